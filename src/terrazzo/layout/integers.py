@@ -1,0 +1,93 @@
+"""Arithmetic on integers that are static (a Python int) or known only at run time.
+
+A run-time integer cannot be compared or branched on, and each operation on it may emit an instruction.
+So the predicates here mean "known to hold", and the operations skip what changes nothing.
+"""
+
+import operator
+from collections.abc import Iterable
+from functools import reduce
+from typing import Any, TypeAlias
+
+# The compiler owns the class of run-time integers, and this layer may not import it.
+Integer: TypeAlias = Any
+
+
+def as_integer(value: object, name: str) -> Integer:
+    """Return `value` as a Python int if it is one in any guise, and unchanged if it is a run-time integer."""
+    if type(value) is int:
+        return value
+    if not isinstance(value, bool):
+        try:
+            return int(operator.index(value))  # type: ignore[arg-type]
+        except TypeError:
+            kind = type(value)
+            # Arrays, and NumPy's floats and bools, have every operator without being integers.
+            if hasattr(kind, "__floordiv__") and hasattr(kind, "__xor__") and not hasattr(kind, "__array__"):
+                return value
+    raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+
+
+def as_static(value: object, name: str) -> int:
+    integer = as_integer(value, name)
+    if not isinstance(integer, int):
+        raise TypeError(f"{name} must be a static integer, not a run-time value")
+    return integer
+
+
+def is_static(*values: Integer) -> bool:
+    return all(type(value) is int for value in values)
+
+
+def same(left: Integer, right: Integer) -> bool:
+    """Whether the two are known to be equal."""
+    return left is right or (type(left) is int and type(right) is int and left == right)
+
+
+def is_negative(value: Integer) -> bool:
+    """Whether `value` is known to be negative."""
+    return type(value) is int and value < 0
+
+
+def add(left: Integer, right: Integer) -> Integer:
+    if same(left, 0):
+        return right
+    return left if same(right, 0) else left + right
+
+
+def multiply(left: Integer, right: Integer) -> Integer:
+    if same(left, 0) or same(right, 0):
+        return 0
+    if same(left, 1):
+        return right
+    return left if same(right, 1) else left * right
+
+
+def product(values: Iterable[Integer]) -> Integer:
+    # Static factors first, so that they fold into one.
+    return reduce(multiply, sorted(values, key=is_static, reverse=True), 1)
+
+
+def is_product(value: Integer, left: Integer, right: Integer) -> bool:
+    """Whether `value` is known to be `left * right`. Emits no run-time operation."""
+    needs_no_instruction = is_static(left, right) or any(
+        same(factor, trivial) for factor in (left, right) for trivial in (0, 1)
+    )
+    return needs_no_instruction and same(value, multiply(left, right))
+
+
+def ceil_divide(dividend: Integer, divisor: Integer) -> Integer:
+    if same(divisor, 1) or same(dividend, 0):
+        return dividend
+    return 1 if same(dividend, divisor) else add(dividend, divisor - 1) // divisor
+
+
+def sign_mask(value: Integer) -> Integer:
+    """-1 for a negative run-time value of up to 64 bits, else 0."""
+    # In steps, because a 32-bit value cannot be shifted by 63 at once.
+    return value >> 31 >> 31 >> 1
+
+
+def positive_part(value: Integer) -> Integer:
+    """`max(value, 0)`, without a comparison."""
+    return max(value, 0) if is_static(value) else value - (value & sign_mask(value))
