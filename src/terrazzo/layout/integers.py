@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from functools import reduce
 from typing import Any, TypeAlias
 
+from terrazzo.layout.factors import has_factors, remember_product
+
 # The compiler owns the class of run-time integers, and this layer may not import it.
 Integer: TypeAlias = Any
 
@@ -60,7 +62,12 @@ def multiply(left: Integer, right: Integer) -> Integer:
         return 0
     if same(left, 1):
         return right
-    return left if same(right, 1) else left * right
+    if same(right, 1):
+        return left
+    result = left * right
+    if not is_static(result):
+        remember_product(result, left, right)
+    return result
 
 
 def product(values: Iterable[Integer]) -> Integer:
@@ -73,7 +80,9 @@ def is_product(value: Integer, left: Integer, right: Integer) -> bool:
     needs_no_instruction = is_static(left, right) or any(
         same(factor, trivial) for factor in (left, right) for trivial in (0, 1)
     )
-    return needs_no_instruction and same(value, multiply(left, right))
+    if needs_no_instruction and same(value, multiply(left, right)):
+        return True
+    return has_factors(value, left, right)
 
 
 def ceil_divide(dividend: Integer, divisor: Integer) -> Integer:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import final
 
 from terrazzo.layout import nested
 from terrazzo.layout.drawable import Drawable
@@ -23,6 +24,7 @@ from terrazzo.layout.integers import (
 from terrazzo.layout.nested import Nested, as_nested, flatten, show, unflatten
 
 
+@final
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class Layout(Drawable):
     """A shape and a stride, nested alike. The offset of a coordinate is its dot product with the stride.

@@ -1,6 +1,7 @@
 """XOR swizzles, which spread the rows of a tile over the banks of shared memory."""
 
 from dataclasses import dataclass
+from typing import final
 
 from terrazzo.layout.drawable import Drawable
 from terrazzo.layout.errors import LayoutError
@@ -11,6 +12,7 @@ from terrazzo.layout.strided import Layout, require_layout
 _OFFSET_BITS = 63
 
 
+@final
 @dataclass(frozen=True)
 class Swizzle:
     """XORs the `bits` bits at position `base + shift` of an offset into those at position `base`.
@@ -51,6 +53,7 @@ class Swizzle:
         return self.base - min(self.shift, 0)
 
 
+@final
 @dataclass(frozen=True, repr=False)
 class SwizzledLayout(Drawable):
     """A layout whose offsets pass through a swizzle."""
