@@ -1,0 +1,75 @@
+"""The files that make up a checkpoint folder, and the small ones among them."""
+
+import json
+import shutil
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
+
+# What travels with the weights. No Python file is among them, since none is ever run.
+COMPANIONS = (
+    *VOCABULARIES,
+    GENERATION_CONFIG,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "*processor_config.json",
+    "LICENSE*",
+    "NOTICE*",
+)
+
+
+def is_checkpoint_file(relative_path: str) -> bool:
+    patterns = (CONFIG, INDEX, WEIGHTS, "model-*-of-*.safetensors", *COMPANIONS)
+    depth = relative_path.count("/")
+    return any(fnmatchcase(relative_path, pattern) for pattern in patterns if pattern.count("/") == depth)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        # Given bytes, json detects UTF-16 and byte-order marks itself.
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} should hold a JSON object, not a {type(content).__name__}")
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def copy_companions(source: Path, destination: Path) -> None:
+    """Copy tokenizer, templates and the like. Text becomes plain UTF-8, which is all transformers reads."""
+    for path in {path for pattern in COMPANIONS for path in source.glob(pattern) if path.is_file()}:
+        copy = destination / path.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        if path.suffix in (".json", ".jinja"):
+            if path.suffix == ".json":
+                read_json(path)
+            content = path.read_bytes()
+            copy.write_bytes(content.decode(json.detect_encoding(content)).encode())
+        else:
+            shutil.copyfile(path, copy)
+
+
+def read_weight_map(index: Path) -> dict[str, str]:
+    """The shard that holds each tensor."""
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ValueError(f"{index} has no weight_map")
+    for tensor, shard in weight_map.items():
+        if not isinstance(shard, str) or Path(shard).name != shard or not shard.endswith(".safetensors"):
+            raise ValueError(f"{index} puts {tensor} in {shard!r}, not in a .safetensors file beside it")
+    return weight_map

@@ -1,0 +1,45 @@
+"""The `terrazzo` command. Commands import what is heavy only when they run, so that `--help` is quick."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from terrazzo.cli import bench, generate, info, quantize
+from terrazzo.cli.errors import reporting_bad_input
+
+__all__ = ["main"]
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+for _command in (info.info, bench.bench, quantize.quantize, generate.generate):
+    app.command()(reporting_bad_input(_command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"terrazzo {version('terrazzo')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _terrazzo(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """A Python kernel language, and low-precision LLM operators written in it."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command line, by default on `sys.argv`, and exit with its status."""
+    app(arguments, prog_name="terrazzo")

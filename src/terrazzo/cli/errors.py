@@ -1,0 +1,38 @@
+"""Bad input, in any command, ends with one line and exit status 2."""
+
+import functools
+from collections.abc import Callable
+
+import typer
+
+BAD_INPUT = 2
+
+_EXTRAS = {
+    "accelerate": "models",
+    "huggingface_hub": "models",
+    "matplotlib": "plot",
+    "torch": "models",
+    "transformers": "models",
+}
+
+
+def reporting_bad_input(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def guarded(*args: object, **kwargs: object) -> None:
+        try:
+            command(*args, **kwargs)
+        except BrokenPipeError:
+            raise  # The reader left, as `head` does; typer exits quietly.
+        except (ValueError, TypeError, OSError, ImportError) as error:
+            typer.echo(f"Error: {_one_line(error)}", err=True)
+            raise typer.Exit(BAD_INPUT) from None
+
+    return guarded
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        package = (error.name or "").partition(".")[0]
+        if package in _EXTRAS:
+            return f'{package} is missing: run pip install ".[{_EXTRAS[package]}]" in the Terrazzo checkout'
+    return " ".join(line.strip() for line in str(error).splitlines() if line.strip())

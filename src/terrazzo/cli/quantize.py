@@ -1,0 +1,56 @@
+"""`terrazzo quantize`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from terrazzo.checkpoints.convert import Report
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(help="A folder or a Hugging Face hub name, with float weights.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
+    scheme: Annotated[str, typer.Option(help="fp8-block128 or fp8-group128.")] = "fp8-block128",
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace a checkpoint in the output folder.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Report as JSON, with each layer's error.")] = False,
+) -> None:
+    """Write a model as a Hugging Face FP8 checkpoint."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from terrazzo.integrations.transformers.quantize import quantize_checkpoint
+
+    console = Console(stderr=True)
+    progress = Progress(console=console, transient=True)
+    task = progress.add_task("Quantising")
+
+    def show_progress(done: int, total: int) -> None:
+        progress.update(task, completed=done, total=total)
+        if console.is_terminal:
+            progress.start()  # Only now, since a download draws bars of its own.
+
+    try:
+        report = quantize_checkpoint(model, output, scheme, force=force, on_progress=show_progress)
+    finally:
+        if progress.live.is_started:
+            progress.stop()
+    typer.echo(json.dumps(asdict(report), indent=2) if as_json else _summary(report))
+
+
+def _summary(report: "Report") -> str:
+    from rich.filesize import decimal
+
+    worst, worst_error = max(report.errors.items(), key=lambda item: item[1])
+    share = report.output_bytes / report.source_bytes
+    return (
+        f"Wrote    {report.output}\n"
+        f"Tensors  {len(report.errors)} in {report.scheme}, {report.float_tensors} left as they were\n"
+        f"Size     {decimal(report.source_bytes)} -> {decimal(report.output_bytes)} ({share:.0%})\n"
+        f"Error    {report.error:.2%} relative L2; at worst {worst_error:.2%}, in {worst}"
+    )

@@ -1,0 +1,3 @@
+"""Terrazzo inside other libraries. Each subpackage needs its own extra."""
+
+__all__: list[str] = []

@@ -1,0 +1,56 @@
+"""Configs and tokenizer, read by transformers from clean copies of a checkpoint's small files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
+
+from terrazzo.checkpoints import files
+from terrazzo.checkpoints.reader import Checkpoint
+
+
+@contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Name the file at fault: given a bad value, transformers raises errors of any type."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{subject}: {type(error).__name__}: {error}") from error
+
+
+def read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
+    model_type = checkpoint.config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        raise ValueError(
+            f"{checkpoint.config_file}: transformers does not know model_type {model_type!r}, "
+            "and a checkpoint's own code is never run"
+        )
+    with TemporaryDirectory() as folder, blaming(f"{checkpoint.config_file} is not a valid config"):
+        files.write_json(Path(folder, files.CONFIG), checkpoint.config)
+        config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.name_or_path = str(checkpoint.folder)
+    return config
+
+
+def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig | None:
+    file = checkpoint.folder / files.GENERATION_CONFIG
+    if not file.is_file():
+        return None
+    settings = files.read_json(file)
+    with blaming(f"{file} is not a valid config"):
+        return GenerationConfig.from_dict(settings)
+
+
+def read_tokenizer(checkpoint: Checkpoint) -> Any:
+    # Without a vocabulary, transformers would make an empty tokenizer and say nothing.
+    if not any(any(checkpoint.folder.glob(pattern)) for pattern in files.VOCABULARIES):
+        raise FileNotFoundError(f"{checkpoint.folder} has no tokenizer files, such as tokenizer.json")
+    config = read_config(checkpoint)
+    with TemporaryDirectory() as folder:
+        files.copy_companions(checkpoint.folder, Path(folder))
+        files.write_json(Path(folder, files.CONFIG), checkpoint.config)
+        with blaming(f"the tokenizer in {checkpoint.folder} cannot be loaded"):
+            return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)

@@ -1,0 +1,155 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from terrazzo.checkpoints.reader import Checkpoint
+
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+CODES = np.random.default_rng(0).normal(size=(192, 131)).astype(ml_dtypes.float8_e4m3fn)
+SCALE = np.array([[1, 32], [0.25, 5]], np.float32)
+TENSORS = {"up.weight": CODES, "up.weight_scale_inv": SCALE, "norm.weight": np.ones(7, ml_dtypes.bfloat16)}
+
+
+def write(folder: Path, tensors=TENSORS, settings=FP8, *, sharded=False) -> Path:
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    if sharded:
+        weight_map = {name: f"shard{number}.safetensors" for number, name in enumerate(tensors)}
+        for name, shard in weight_map.items():
+            save_file({name: tensors[name]}, folder / shard)
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    else:
+        save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def read_weight(source):
+    checkpoint = Checkpoint(source)
+    return checkpoint.read_quantized("up.weight", checkpoint.scheme)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("scale_type", [np.float32, ml_dtypes.bfloat16])
+def test_block_size_comes_from_the_config(tmp_path, sharded, scale_type):
+    tensors = TENSORS | {"up.weight_scale_inv": SCALE.astype(scale_type)}
+    weight = read_weight(write(tmp_path / "modèle à moi [1]", tensors, sharded=sharded))
+    expected = CODES.astype(np.float32) * np.kron(SCALE, np.ones((128, 128), np.float32))[:192, :131]
+    np.testing.assert_array_equal(weight.dequantize(), expected)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_config_saved_on_windows(tmp_path, encoding):
+    text = json.dumps({"quantization_config": FP8 | {"note": "é"}}, indent=2, ensure_ascii=False)
+    (write(tmp_path) / "config.json").write_text(text, encoding=encoding, newline="\r\n")
+    assert Checkpoint(tmp_path).scheme == "fp8-block128"
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"up.weight_scale_inv": None}, "up.weight is FP8, but its scale up.weight_scale_inv is missing"),
+        ({"up.weight_scale_inv": SCALE[:1]}, r"up.weight_scale_inv has shape \[1, 2\].*needs \[2, 2\]"),
+        ({"up.weight_scale_inv": SCALE.astype(np.uint8)}, "up.weight_scale_inv has type U8"),
+        ({"up.weight_scale_inv": SCALE * np.inf}, "up.weight_scale_inv holds NaN or infinity"),
+        ({"up.weight": None}, "up.weight_scale_inv is a scale, but its weight is missing"),
+        ({"up.weight": CODES.astype(np.float32)}, "up.weight_scale_inv is a scale, but its weight is F32"),
+        ({"up.weight": CODES[None]}, "up.weight has shape .* only matrices"),
+    ],
+)
+def test_inconsistent_tensors_are_named(tmp_path, changes, message):
+    with pytest.raises(ValueError, match=f"model.safetensors: {message}"):
+        read_weight(write(tmp_path, TENSORS | changes))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (FP8 | {"quant_method": "gptq"}, "config.json: quant_method is 'gptq'"),
+        ({"load_in_8bit": True}, "config.json: quant_method is None"),
+        (FP8 | {"weight_block_size": [96, 96]}, r"config.json: weight_block_size is \[96, 96\]"),
+        (FP8 | {"weight_block_size": None}, "config.json: weight_block_size is None"),
+        (FP8 | {"fmt": "e5m2"}, "config.json: fmt is 'e5m2'"),
+        ("fp8", "config.json: quantization_config should be an object"),
+        (None, "up.weight is FP8, but config.json has no quantization_config"),
+    ],
+)
+def test_unsupported_settings_are_named(tmp_path, settings, message):
+    with pytest.raises(ValueError, match=message):
+        Checkpoint(write(tmp_path, settings=settings))
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("model.safetensors", lambda content: content[:-100], ": up.weight is cut short"),
+        ("model.safetensors", lambda content: content[:20], " is truncated"),
+        ("model.safetensors", lambda content: b"", " is truncated"),
+        ("model.safetensors", lambda content: content.replace(b"shape", b"shapo"), " is damaged"),
+        ("model.safetensors", lambda content: content.replace(b"[192,", b"[193,"), " is damaged"),
+        ("config.json", lambda content: content[:-3], " is not valid JSON"),
+        ("config.json", lambda content: b"[]", " should hold a JSON object"),
+    ],
+)
+def test_damaged_files_are_named(tmp_path, file, damage, message):
+    path = write(tmp_path) / file
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match=file + message):
+        Checkpoint(tmp_path)
+
+
+def test_shards_must_agree_with_the_index(tmp_path):
+    write(tmp_path, sharded=True)
+    (tmp_path / "shard1.safetensors").replace(tmp_path / "shard2.safetensors")
+    with pytest.raises(FileNotFoundError, match=r"shard1.safetensors is missing.*up.weight_scale_inv"):
+        Checkpoint(tmp_path)
+    index = tmp_path / "model.safetensors.index.json"
+    for shard, message in [("shard0.safetensors", "has no tensor a"), ("../b.safetensors", "beside it")]:
+        index.write_text(json.dumps({"weight_map": {"a": shard}}))
+        with pytest.raises(ValueError, match=message):
+            Checkpoint(tmp_path)
+
+
+def test_what_is_not_a_checkpoint(tmp_path):
+    with pytest.raises(FileNotFoundError, match="there is no folder"):
+        Checkpoint(str(tmp_path / "absent"))
+    with pytest.raises(FileNotFoundError, match=r"no config\.json"):
+        Checkpoint(tmp_path)
+    (write(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(FileNotFoundError, match="pickled weights are never read"):
+        Checkpoint(tmp_path)
+    with pytest.raises(NotADirectoryError, match="give the folder"):
+        Checkpoint(tmp_path / "config.json")
+
+
+def test_hub_download_takes_only_the_indexed_shards(tmp_path, monkeypatch):
+    repository = write(tmp_path / "repository", sharded=True)
+    for unwanted in ("consolidated.safetensors", "pytorch_model.bin", "modeling.py"):
+        (repository / unwanted).touch()
+    snapshot = tmp_path / "snapshot"
+    snapshot.mkdir()
+
+    def download(name, allow_patterns, revision=None):
+        if name != "someone/model":
+            raise RuntimeError("404")
+        for file in (file for pattern in allow_patterns for file in repository.glob(pattern)):
+            (snapshot / file.name).write_bytes(file.read_bytes())
+        return str(snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert tuple(read_weight("someone/model").shape) == CODES.shape
+    assert len(list(snapshot.iterdir())) == 2 + len(TENSORS)
+    with pytest.raises(OSError, match=r"someone/typo is not a folder.*404"):
+        Checkpoint("someone/typo")
+
+
+def test_needs_no_torch():
+    code = "import sys, terrazzo.checkpoints.convert; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,47 @@
+import json
+
+import pytest
+from integrations import tiny_models as tiny
+from typer.testing import CliRunner
+
+from terrazzo.cli import app
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("modèle à moi"))
+
+
+def quantize(*arguments):
+    return CliRunner().invoke(app, ["quantize", *map(str, arguments)])
+
+
+def test_reports_and_replaces_only_when_forced(source, tmp_path):
+    output = tmp_path / "[fp8] é"
+    result = quantize(source, "--scheme", "fp8-block128", "-o", output)
+    assert result.exit_code == 0, result.output
+    assert str(output) in result.stdout
+    assert "14 in fp8-block128" in result.stdout
+
+    result = quantize(source, "-o", output)
+    assert result.exit_code == 2
+    assert "--force" in result.stderr
+
+    report = json.loads(quantize(source, "-o", output, "--force", "--json").stdout)
+    assert 0.5 < report["output_bytes"] / report["source_bytes"] < 0.6
+    assert min(report["errors"].values()) <= report["error"] <= max(report["errors"].values())
+
+    assert "already fp8-block128" in quantize(output, "-o", tmp_path / "twice").stderr
+
+
+def test_bad_input_is_one_line(source, tmp_path):
+    for arguments, message in [
+        ((tmp_path / "absent", "-o", tmp_path / "output"), "no folder"),
+        ((source, "-o", tmp_path / "output", "--scheme", "fp7"), "fp8-block128"),
+        ((source, "-o", source, "--force"), "holds the source"),
+        ((source, "-o", source / "config.json"), "is a file"),
+    ]:
+        result = quantize(*arguments)
+        assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+        assert message in result.stderr
+    assert not any(tmp_path.iterdir())
