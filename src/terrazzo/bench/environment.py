@@ -1,0 +1,64 @@
+"""The installation and the machine, for `terrazzo info` and the head of a benchmark report."""
+
+import platform
+from importlib import metadata
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+from terrazzo.formats import SCHEMES
+from terrazzo.runtime.status import status
+
+EXTRAS = {"models": ("torch", "transformers", "accelerate", "huggingface-hub"), "plot": ("matplotlib",)}
+PEERS = ("numpy", "torch", "openvino", "numkong")
+
+
+def describe_environment() -> dict[str, Any]:
+    """Versions come from package metadata, so that nothing heavy is imported."""
+    runtime = status()
+    return {
+        "version": _version("terrazzo"),
+        "python": platform.python_version(),
+        **{key: runtime[key] for key in ("llvm", "cpu", "path", "paths")},
+        **{key: runtime[key] for key in ("threads", "allowed_cores", "pool", "cache")},
+        "schemes": list(SCHEMES),
+        "extras": {extra: all(map(_version, packages)) for extra, packages in EXTRAS.items()},
+        "peers": {package: _version(package) for package in PEERS},
+    }
+
+
+def environment_table(environment: dict[str, Any]) -> Table:
+    cache = environment["cache"]
+    access = "" if cache["writable"] else ", read-only"
+    extras = (
+        f"{extra}: " + ("installed" if installed else f'pip install ".[{extra}]"')
+        for extra, installed in environment["extras"].items()
+    )
+    peers = (f"{package} {version or 'not installed'}" for package, version in environment["peers"].items())
+    rows = {
+        "Terrazzo": environment["version"],
+        "Python": environment["python"],
+        "LLVM": environment["llvm"],
+        "CPU": environment["cpu"],
+        "Path": f"{environment['path']} (this host runs {', '.join(environment['paths'])})",
+        "Threads": f"{environment['threads']} of {environment['allowed_cores']} allowed cores",
+        "Pool": environment["pool"],
+        "Cache": f"{cache['folder']}\n{cache['entries']} entries, {cache['bytes'] / 1e6:.1f} MB{access}",
+        "Schemes": ", ".join(environment["schemes"]),
+        "Extras": "\n".join(extras),
+        "Peers": "\n".join(peers),
+    }
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold")
+    table.add_column(overflow="fold")
+    for name, value in rows.items():
+        table.add_row(name, Text(str(value)))
+    return table
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,59 @@
+"""Keeps weights out of cache, as a real model's are, by calling on distinct copies in turn."""
+
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+CACHE_PASSES = 4
+MAX_COPIES = 256  # tiny weights would need tens of thousands; they are reported as in cache instead
+ASSUMED_CACHE = 64 << 20
+CACHE_LINE = 64
+
+Copy = TypeVar("Copy")
+
+
+class Rotation(Generic[Copy]):
+    """Enough results of `make` to fill the last-level cache several times over."""
+
+    def __init__(self, make: Callable[[], Copy], nbytes: Callable[[Copy], int]) -> None:
+        first = make()
+        self.nbytes = nbytes(first)
+        needed = max(2, math.ceil(CACHE_PASSES * last_level_cache() / self.nbytes))
+        self.copies = min(needed, MAX_COPIES)
+        self.out_of_cache = needed <= MAX_COPIES
+        self.next = itertools.cycle([first, *(make() for _ in range(self.copies - 1))]).__next__
+
+
+def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
+    """A copy that starts on a cache line, as torch's tensors do, in the huge pages that NumPy asks for."""
+    buffer = np.empty(array.nbytes + CACHE_LINE, np.uint8)
+    start = -buffer.ctypes.data % CACHE_LINE
+    copy = buffer[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@functools.cache
+def last_level_cache() -> int:
+    """Bytes in all the last-level caches that this process's cores reach."""
+    try:
+        caches = {
+            (int(_read(index / "level")), _read(index / "shared_cpu_list")): _read(index / "size")
+            for core in os.sched_getaffinity(0)
+            for index in Path(f"/sys/devices/system/cpu/cpu{core}/cache").glob("index*")
+        }
+        last = max(level for level, _ in caches)
+        return sum(int(size.removesuffix("K")) << 10 for (level, _), size in caches.items() if level == last)
+    except (AttributeError, OSError, ValueError):  # not Linux, or the caches are not described
+        return ASSUMED_CACHE
+
+
+def _read(path: Path) -> str:
+    return path.read_text().strip()

@@ -1,0 +1,48 @@
+"""`terrazzo bench`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def bench(
+    op: Annotated[str | None, typer.Option(help="Operators: linear, quantize.", show_default="all")] = None,
+    shape: Annotated[
+        str | None,
+        typer.Option(help="Weight shapes as NxK, such as 576x1536.", show_default="DeepSeek-sized"),
+    ] = None,
+    m: Annotated[
+        str | None, typer.Option("--m", "-m", help="Rows of activations.", show_default="1 to 16, and 512")
+    ] = None,
+    threads: Annotated[str, typer.Option(help="Thread counts; 'all' is every allowed core.")] = "1,all",
+    peers: Annotated[
+        str | None, typer.Option(help="Peers or their packages, or 'none'.", show_default="all installed")
+    ] = None,
+    seconds: Annotated[float, typer.Option(help="Time for each case, shared by its contenders.")] = 1.0,
+    probes: Annotated[bool, typer.Option(help="Also measure call overhead, first calls and memory.")] = True,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+    plot: Annotated[Path | None, typer.Option(help="Also draw the times to a .png, .svg or .pdf.")] = None,
+) -> None:
+    """Time each operator beside each installed peer. Lists are comma-separated."""
+    from rich.console import Console
+
+    from terrazzo.bench.plot import check_plot_file, save_plot
+    from terrazzo.bench.run import run
+    from terrazzo.bench.settings import parse_settings
+    from terrazzo.bench.tables import report_tables
+
+    settings = parse_settings(
+        operators=op, shapes=shape, batches=m, threads=threads, peers=peers, seconds=seconds, probes=probes
+    )
+    if plot is not None:
+        check_plot_file(plot)
+    report = run(settings, progress=lambda message: typer.echo(message, err=True))
+    if as_json:
+        typer.echo(report.to_json())
+    else:
+        Console().print(report_tables(report))
+    if plot is not None:
+        save_plot(report, plot)
+    if not report.terrazzo_correct:
+        raise typer.Exit(1)
