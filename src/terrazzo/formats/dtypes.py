@@ -1,0 +1,75 @@
+"""Element types."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DType:
+    """An element type. There is one object for each, named as NumPy and PyTorch name it."""
+
+    name: str
+    kind: Literal["bool", "int", "uint", "float"]
+    bits: int
+    mantissa_bits: int = 0
+    has_infinity: bool = True
+
+    @property
+    def itemsize(self) -> int:
+        """Bytes in memory."""
+        return max(1, self.bits // 8)
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("int", "uint")
+
+    @property
+    def exponent_bias(self) -> int:
+        return (1 << (self.bits - self.mantissa_bits - 2)) - 1
+
+    @property
+    def max(self) -> int | float:
+        """The largest finite value."""
+        if not self.is_float:
+            return (1 << (self.bits - (self.kind == "int"))) - 1
+        step = 2.0**-self.mantissa_bits
+        if self.has_infinity:
+            return (2 - step) * 2.0**self.exponent_bias
+        # Without infinities the top exponent holds numbers too, all but the last, which is NaN.
+        return (2 - 2 * step) * 2.0 ** (self.exponent_bias + 1)
+
+    @property
+    def min(self) -> int | float:
+        """The most negative finite value."""
+        return {"float": -self.max, "int": -self.max - 1}.get(self.kind, 0)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        return _named, (self.name,)
+
+
+bool_ = DType("bool", "bool", 1)
+int8, int16, int32, int64 = (DType(f"int{bits}", "int", bits) for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (DType(f"uint{bits}", "uint", bits) for bits in (8, 16, 32, 64))
+float8_e4m3fn = DType("float8_e4m3fn", "float", 8, 3, has_infinity=False)
+float8_e5m2 = DType("float8_e5m2", "float", 8, 2)
+bfloat16 = DType("bfloat16", "float", 16, 7)
+float16 = DType("float16", "float", 16, 10)
+float32 = DType("float32", "float", 32, 23)
+float64 = DType("float64", "float", 64, 52)
+
+DTYPES = {dtype.name: dtype for dtype in list(globals().values()) if isinstance(dtype, DType)}
+
+
+def integer_dtype(bits: int, *, signed: bool) -> DType:
+    return DTYPES[f"int{bits}" if signed else f"uint{bits}"]
+
+
+def _named(name: str) -> DType:
+    return DTYPES[name]

@@ -1,0 +1,104 @@
+"""The IR's data structures."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from os.path import basename
+from typing import Any, Literal, NamedTuple
+
+from terrazzo.ir.types import Type
+
+JUMPS = frozenset({"leave", "repeat"})
+TERMINATORS = JUMPS | {"return", "fail"}
+
+_serials = itertools.count()
+
+
+def next_serial() -> int:
+    """A number above that of every Var made so far, and below that of every later one."""
+    return next(_serials)
+
+
+class Location(NamedTuple):
+    """A source line, and the line of the call through which it was reached."""
+
+    file: str
+    line: int
+    text: str
+    caller: Location | None = None
+
+    @property
+    def brief(self) -> str:
+        """Without the folder, so that compiled code does not depend on where its source lies."""
+        return f"{basename(self.file)}:{self.line}"
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(eq=False, slots=True)
+class Var:
+    """An SSA value."""
+
+    type: Type
+    serial: int = field(default_factory=next_serial)
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    params: list[Var] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+
+    @property
+    def is_terminated(self) -> bool:
+        """Whether control cannot reach the end of what the block holds so far."""
+        return bool(self.ops) and (self.ops[-1].name in TERMINATORS or "diverges" in self.ops[-1].attrs)
+
+    def walk(self) -> Iterator[Op]:
+        """Every operation, nested ones included, in source order."""
+        for op in self.ops:
+            yield op
+            for block in op.blocks:
+                yield from block.walk()
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    name: str
+    operands: list[Var] = field(default_factory=list)
+    results: list[Var] = field(default_factory=list)
+    attrs: dict[str, Any] = field(default_factory=dict)
+    blocks: list[Block] = field(default_factory=list)
+    location: Location | None = None
+    # Of a jump: the enclosing if, loop or scope that it leaves or repeats.
+    target: Op | None = None
+
+    @property
+    def result(self) -> Var:
+        return self.results[0]
+
+    @property
+    def receivers(self) -> list[Var]:
+        """The variables that this operation's operands flow into: empty unless it is a jump or a loop."""
+        if self.name == "loop":
+            return self.blocks[0].params
+        if self.target is None:
+            return []
+        return self.target.results if self.name == "leave" else self.target.receivers
+
+
+@dataclass(eq=False)
+class Function:
+    """A kernel, run once for each workgroup, or a program, which runs on the host and launches kernels."""
+
+    name: str
+    kind: Literal["kernel", "program"]
+    body: Block = field(default_factory=Block)
+    # What the passes found or decided: "conversions", "scratch_bytes".
+    report: dict[str, int] = field(default_factory=dict)
+
+    def with_kernels(self) -> list[Function]:
+        """The kernels that this function launches, then itself."""
+        return [*dict.fromkeys(op.attrs["kernel"] for op in self.body.walk() if op.name == "launch"), self]

@@ -1,0 +1,212 @@
+"""What each operation means, and the rule that its types obey.
+
+Control flow is structured. `if`, `loop` and `scope` hold blocks. A block ends by jumping to any operation
+that encloses it: `leave` passes that operation's results, and `repeat` a loop's next parameters.
+An operation that no jump leaves has the attribute `diverges`, and ends its block.
+
+Tile operations exist only until `passes.expand_tiles`. Pointers count in elements.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from terrazzo.formats.dtypes import bool_, int64
+from terrazzo.ir.types import BOOL, INDEX, Type
+
+Types = list[Type]
+Attrs = dict[str, Any]
+Rule = Callable[[Types, Types, Attrs], bool]
+
+
+class Spec(NamedTuple):
+    meaning: str
+    rule: Rule  # of operand types, result types and attributes
+    has_effects: bool = False
+    is_elementwise: bool = False
+
+
+def _alike(types: Types) -> bool:
+    """Of one shape. A layout that is not yet assigned agrees with any."""
+    layouts = {type.layout for type in types} - {None}
+    return len({(type.shape, type.is_tile, type.space) for type in types}) == 1 and len(layouts) <= 1
+
+
+def same(*types: Type) -> bool:
+    return _alike(list(types)) and len({type.dtype for type in types}) == 1
+
+
+def _arithmetic(meaning: str, count: int, *kinds: str) -> Spec:
+    def rule(ins: Types, outs: Types, attrs: Attrs) -> bool:
+        dtype = outs[0].dtype
+        computable = dtype.kind in kinds and not (dtype.is_float and dtype.bits < 32)
+        return len(ins) == count and same(*ins, *outs) and computable
+
+    return Spec(meaning, rule, is_elementwise=True)
+
+
+def _comparison(meaning: str) -> Spec:
+    def rule(ins: Types, outs: Types, attrs: Attrs) -> bool:
+        return len(ins) == 2 and same(*ins) and _alike(ins + outs) and outs[0].dtype is bool_
+
+    return Spec(meaning, rule, is_elementwise=True)
+
+
+def _broadcasts(ins: Types, outs: Types, attrs: Attrs) -> bool:
+    (source,), (result,) = ins, outs
+    fits = source.is_scalar or all(a in (1, b) for a, b in zip(source.shape, result.shape, strict=True))
+    return fits and source.dtype is result.dtype
+
+
+def _reduces(ins: Types, outs: Types, attrs: Attrs) -> bool:
+    kept = tuple(size for axis, size in enumerate(ins[0].shape) if axis != attrs["axis"])
+    return outs[0].shape == kept and outs[0].dtype is ins[0].dtype and attrs["combine"] in SPECS
+
+
+def _multiplies(ins: Types, outs: Types, attrs: Attrs) -> bool:
+    (rows, depth), (other_depth, columns) = ins[0].shape, ins[1].shape
+    return depth == other_depth and ins[2].shape == (rows, columns) and same(ins[2], outs[0])
+
+
+def _accesses(pointer: Type, value: Type) -> bool:
+    return pointer.is_pointer and pointer.dtype is value.dtype and not value.is_tile
+
+
+def _accesses_part(ins: Types, outs: Types, attrs: Attrs) -> bool:
+    return _accesses(ins[0], ins[4]) and ins[4].is_vector and ins[1:4] == [INDEX] * 3
+
+
+def _scatters(ins: Types, outs: Types, attrs: Attrs) -> bool:
+    pointer, offsets, mask, value = ins
+    typed = offsets.dtype is int64 and mask.dtype is bool_
+    return typed and _accesses(pointer, value) and _alike([offsets, mask, value])
+
+
+def _accesses_tile(pointer: Type, tile: Type, axes: Types) -> bool:
+    indices_fit = all(
+        index.dtype is int64 and index.shape in ((), (size,))
+        for index, size in zip(axes[::3], tile.shape, strict=True)
+    )
+    return pointer.is_pointer and pointer.dtype is tile.dtype and indices_fit
+
+
+def _launches(ins: Types, outs: Types, attrs: Attrs) -> bool:
+    return ins == [INDEX] * 3 + [param.type for param in attrs["kernel"].body.params]
+
+
+def _untyped(ins: Types, outs: Types, attrs: Attrs) -> bool:
+    return not any(type.is_pointer for type in ins) and not outs
+
+
+def _gives_index(ins: Types, outs: Types, attrs: Attrs) -> bool:
+    return not ins and outs == [INDEX]
+
+
+_INTEGERS = ("int", "uint")
+_NUMBERS = (*_INTEGERS, "float")
+_BITS = (*_INTEGERS, "bool")
+
+SPECS: dict[str, Spec] = {
+    "const": Spec("`value` in every element, or a tuple of a vector's elements", lambda i, o, a: not i),
+    "add": _arithmetic("a + b; integers wrap", 2, *_NUMBERS),
+    "sub": _arithmetic("a - b; integers wrap", 2, *_NUMBERS),
+    "mul": _arithmetic("a * b; integers wrap", 2, *_NUMBERS),
+    "div": _arithmetic("a / b; integers round to zero, and need a result that exists", 2, *_NUMBERS),
+    "rem": _arithmetic("the remainder of `div`, with the sign of a", 2, *_NUMBERS),
+    "min": _arithmetic("the smaller, or NaN if either is", 2, *_NUMBERS),
+    "max": _arithmetic("the larger, or NaN if either is", 2, *_NUMBERS),
+    "and": _arithmetic("a & b", 2, *_BITS),
+    "or": _arithmetic("a | b", 2, *_BITS),
+    "xor": _arithmetic("a ^ b", 2, *_BITS),
+    "shl": _arithmetic("a << b, for b below the width", 2, *_INTEGERS),
+    "shr": _arithmetic("a >> b, for b below the width; signed types keep their sign", 2, *_INTEGERS),
+    "fma": _arithmetic("a * b + c, rounded once where the target can", 3, "float"),
+    **{
+        name: _arithmetic(f"{name}(a)", 1, "float")
+        for name in ("neg", "abs", "sqrt", "floor", "ceil", "rint", "exp", "exp2", "log", "log2", "tanh")
+    },
+    **{name: _comparison(f"a {name} b") for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "select": Spec(
+        "b where a, else c",
+        lambda i, o, a: i[0].dtype is bool_ and _alike(i) and same(i[1], i[2], o[0]),
+        is_elementwise=True,
+    ),
+    "cast": Spec(
+        "the nearest value of another type; floats to integers truncate and saturate, integers wrap",
+        lambda i, o, a: len(i) == 1 and _alike(i + o),
+        is_elementwise=True,
+    ),
+    "bitcast": Spec(
+        "the same bits as another type, or a pointer to another type",
+        lambda i, o, a: (
+            i[0].space == o[0].space
+            and (i[0].is_pointer or i[0].size * i[0].dtype.bits == o[0].size * o[0].dtype.bits)
+        ),
+        is_elementwise=True,
+    ),
+    "broadcast": Spec("a scalar, or a tile's axes of size 1, repeated", _broadcasts),
+    # Vectors
+    "permute": Spec(
+        "the elements at `indices` of a followed by b",
+        lambda i, o, a: same(*i) and o[0].shape == (len(a["indices"]),) and max(a["indices"]) < 2 * i[0].size,
+    ),
+    "extract": Spec("element b of vector a", lambda i, o, a: i[0].is_vector and o == [Type(i[0].dtype)]),
+    "insert": Spec("vector a with c at b", lambda i, o, a: o == [i[0]] and i[2] == Type(i[0].dtype)),
+    "atom": Spec("the instruction `atom`", lambda i, o, a: (*i, *o) == a["atom"].signature),
+    # Tiles
+    "iota": Spec("0, 1, 2, ...", lambda i, o, a: len(o[0].shape) == 1 and o[0].dtype is int64),
+    "reshape": Spec("the same elements in row-major order", lambda i, o, a: i[0].size == o[0].size),
+    "transpose": Spec(
+        "axes reordered as `axes`", lambda i, o, a: o[0].shape == tuple(i[0].shape[n] for n in a["axes"])
+    ),
+    "convert": Spec("the same tile in another layout", lambda i, o, a: same(i[0].with_layout(None), o[0])),
+    "reduce": Spec("`combine` along `axis`, in an order fixed by the type", _reduces),
+    "dot": Spec("a @ b + c, on `atom`", _multiplies),
+    "load_tile": Spec(
+        "(pointer, fill, then for each axis: start or indices, extent, stride, then origin)",
+        lambda i, o, a: _accesses_tile(i[0], o[0], i[2:-1]) and i[1] == Type(o[0].dtype),
+    ),
+    "store_tile": Spec(
+        "as load_tile, with the tile in place of fill",
+        lambda i, o, a: _accesses_tile(i[0], i[1], i[2:-1]),
+        has_effects=True,
+    ),
+    # Memory
+    "alloc": Spec("`size` elements of shared or private memory", lambda i, o, a: o[0].is_pointer),
+    "workspace": Spec("a bytes that last until the program ends", lambda i, o, a: i == [INDEX], True),
+    "offset": Spec("pointer a, b elements on", lambda i, o, a: i == [o[0], INDEX] and o[0].is_pointer),
+    "load": Spec("a scalar, or adjacent elements", lambda i, o, a: _accesses(i[0], o[0])),
+    "store": Spec("b to pointer a", lambda i, o, a: _accesses(*i), True),
+    "load_part": Spec(
+        "(pointer, stride, low, high, fill): lanes low..high from memory, the others from fill",
+        lambda i, o, a: _accesses_part(i, o, a) and o == [i[4]],
+    ),
+    "store_part": Spec("(pointer, stride, low, high, values)", _accesses_part, True),
+    "gather": Spec("(pointer, offsets, mask, fill)", lambda i, o, a: _scatters(i, o, a) and o == [i[3]]),
+    "scatter": Spec("(pointer, offsets, mask, values)", _scatters, True),
+    "prefetch": Spec("a hint, harmless at any address", lambda i, o, a: i[0].is_pointer, True),
+    "atomic": Spec(
+        "`combine` (or exchange, compare_exchange) into memory; gives the old value",
+        lambda i, o, a: _accesses(i[0], o[0]) and same(*i[1:], *o),
+        has_effects=True,
+    ),
+    # The grid
+    "program_id": Spec("this workgroup's index along `axis`", _gives_index),
+    "num_programs": Spec("the grid's size along `axis`", _gives_index),
+    "num_workers": Spec("how many workgroups can run at once", _gives_index),
+    "thread_id": Spec("this thread's index in its workgroup", _gives_index),
+    "shuffle": Spec("a as thread b holds it", lambda i, o, a: i == [o[0], INDEX], True),
+    "barrier": Spec("wait for the workgroup's threads and their writes", _untyped, True),
+    "launch": Spec("run `kernel` on (three grid sizes, arguments)", _launches, True),
+    "print": Spec("show the operands between `parts`", lambda i, o, a: not o, True),
+    # Control flow; the verifier checks the blocks and what jumps pass.
+    "if": Spec("the first block where a, else the second", lambda i, o, a: i == [BOOL], True),
+    "loop": Spec("the block, with the operands as its first parameters", lambda i, o, a: True, True),
+    "scope": Spec("the block, once", lambda i, o, a: not i, True),
+    "leave": Spec("go on after the target", lambda i, o, a: not o, True),
+    "repeat": Spec("run the target loop again", lambda i, o, a: not o, True),
+    "return": Spec("end this thread, or the program", _untyped, True),
+    "fail": Spec("raise `error`, with the operands between `parts` as its message", _untyped, True),
+}
+
+# A failed program returns 1 + the index here of what it raises.
+ERRORS: tuple[type[Exception], ...] = (ValueError, IndexError, ZeroDivisionError, AssertionError, MemoryError)
