@@ -1,0 +1,78 @@
+"""Where traced operations go."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from terrazzo.ir.nodes import Block, Function, Location, Op, Var
+from terrazzo.ir.types import Type
+from terrazzo.lang.errors import CompileError
+from terrazzo.lang.protocols import Target
+
+# Operations and unrolled steps in one kernel. Past this, LLVM would take minutes.
+MAX_STEPS = 200_000
+
+_active: ContextVar[Builder | None] = ContextVar("builder", default=None)
+
+
+class Builder:
+    """Appends operations to one function."""
+
+    def __init__(self, function: Function, target: Target) -> None:
+        self.function = function
+        self.target = target
+        self.block = function.body
+        self.location: Location | None = None
+        self.call_depth = 0
+        self.steps = 0
+        # The pending jumps of each open control operation; see `control.Join`.
+        self.open_edges: list[list[Any]] = []
+
+    def count_step(self) -> None:
+        self.steps += 1
+        if self.steps > MAX_STEPS:
+            raise CompileError(
+                f"the kernel unrolls to more than {MAX_STEPS:,} operations; "
+                "use range() in place of tz.unrolled() for the outer loops"
+            )
+
+    def emit(self, name: str, operands: Sequence[Var] = (), result: Type | None = None, **attrs: Any) -> Op:
+        self.count_step()
+        op = Op(name, list(operands), [] if result is None else [Var(result)], attrs, [], self.location)
+        self.block.ops.append(op)
+        return op
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[None]:
+        outer, self.block = self.block, block
+        try:
+            yield
+        finally:
+            self.block = outer
+
+    @contextmanager
+    def active(self) -> Iterator[Builder]:
+        token = _active.set(self)
+        try:
+            yield self
+        finally:
+            _active.reset(token)
+
+
+def is_tracing() -> bool:
+    return _active.get() is not None
+
+
+def current() -> Builder:
+    builder = _active.get()
+    if builder is None:
+        raise CompileError("this belongs to the kernel language; use it inside a @tz.kernel or @tz.program")
+    return builder
+
+
+def only_in(kind: str, what: str) -> None:
+    if current().function.kind != kind:
+        raise CompileError(f"{what} belongs in a @tz.{kind}, not in a @tz.{current().function.kind}")

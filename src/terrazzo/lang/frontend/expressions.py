@@ -1,0 +1,292 @@
+"""Evaluates expressions."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
+from typing import Any
+
+from terrazzo.lang.builder import current
+from terrazzo.lang.control import Diverged, State, branch
+from terrazzo.lang.errors import CompileError
+from terrazzo.lang.frontend.builtins import elements, is_run_time, resolve_call
+from terrazzo.lang.frontend.captures import captured
+from terrazzo.lang.frontend.source import Source
+from terrazzo.lang.merging import Unusable
+from terrazzo.lang.messages import Field, Message, parts_of, scalar_truth
+from terrazzo.lang.values import Value, describe
+
+_BINARY: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.MatMult: operator.matmul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_UNARY: dict[type[ast.AST], Callable[[Any], Any]] = {
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+}
+_REMEDIES: dict[type[ast.AST], str] = {
+    ast.Lambda: "define a @tz.function instead",
+    ast.FunctionDef: "define it outside, as a @tz.function",
+    ast.NamedExpr: "assign in a statement of its own",
+    ast.GeneratorExp: "write a list comprehension",
+    ast.Set: "write a tuple",
+    ast.SetComp: "write a list comprehension",
+    ast.DictComp: "write a list comprehension",
+    ast.Import: "import outside the kernel",
+    ast.ImportFrom: "import outside the kernel",
+    ast.Global: "pass the value as an argument, and write results to a tensor",
+    ast.Nonlocal: "pass the value as an argument, and write results to a tensor",
+    ast.Try: "test for the condition with `if`",
+    ast.Match: "use if and elif",
+}
+# These use up a generator at once and in full, so evaluating it ahead of them changes nothing.
+_CONSUMERS = (sum, tuple, list, min, max)
+_MAX_CONSTANT_BITS = 4096
+
+
+def _negation(condition: Any) -> Any:
+    return condition ^ True
+
+
+def _equal(a: Any, b: Any) -> Any:
+    if isinstance(a, tuple | list) and isinstance(b, tuple | list) and is_run_time((a, b)):
+        if isinstance(a, tuple) != isinstance(b, tuple) or len(a) != len(b):
+            return False
+        result = True
+        for pair in zip(a, b, strict=True):
+            result = result & scalar_truth(_equal(*pair))
+        return result
+    if any(isinstance(x, Value) and isinstance(y, str | None) for x, y in ((a, b), (b, a))):
+        return False
+    return a == b
+
+
+def _contains(container: Any, item: Any) -> Any:
+    if not is_run_time((container, item)):
+        return item in container
+    if not isinstance(container, tuple | list):
+        raise CompileError(
+            f"`in` takes a run-time value only with a tuple or a list, not {describe(container)}"
+        )
+    result = False
+    for each in container:
+        result = result | scalar_truth(_equal(item, each))
+    return result
+
+
+def _identical(a: Any, b: Any) -> bool:
+    if a is not None and b is not None and is_run_time((a, b)):
+        raise CompileError("`is` compares run-time values only with None; use ==")
+    return a is b
+
+
+class Expressions:
+    """One call of a traced function. `Statements` completes it."""
+
+    def __init__(self, function: FunctionType, source: Source, arguments: State) -> None:
+        self.function = function
+        self.source = source
+        self.variables = arguments
+        self.caller = current().location
+
+    def visit(self, node: ast.expr | ast.stmt) -> Any:
+        builder = current()
+        outer = builder.location
+        if outer is None or outer.line != node.lineno or outer.caller is not self.caller:
+            builder.location = self.source.location(node.lineno, self.caller)
+        try:
+            handler = getattr(self, f"visit_{type(node).__name__}", None)
+            if handler is None:
+                remedy = _REMEDIES.get(type(node), "do this outside the kernel")
+                raise CompileError(f"a kernel cannot hold this {type(node).__name__} syntax; {remedy}")
+            return captured(handler(node))
+        except CompileError as error:
+            error.location = error.location or builder.location
+            raise
+        except Diverged:
+            raise
+        except RecursionError:
+            raise CompileError(
+                "the kernel nests too deeply; split it into statements", builder.location
+            ) from None
+        except Exception as error:
+            raise CompileError(f"{type(error).__name__}: {error}", builder.location) from error
+        finally:
+            builder.location = outer
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        raise NotImplementedError
+
+    def visit_Constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def visit_Name(self, node: ast.Name) -> Any:
+        name, code = node.id, self.function.__code__
+        if name in self.variables:
+            value = self.variables[name]
+            if isinstance(value, Unusable):
+                raise CompileError(f"{name} {value.reason}")
+            return value
+        if name in code.co_varnames or name in code.co_cellvars:
+            raise CompileError(f"{name} is used before it is assigned")
+        if name in code.co_freevars:
+            return (self.function.__closure__ or ())[code.co_freevars.index(name)].cell_contents
+        for namespace in (self.function.__globals__, vars(builtins)):
+            if name in namespace:
+                return namespace[name]
+        raise CompileError(f"{name} is not defined")
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        return getattr(self.visit(node.value), node.attr)
+
+    def visit_Subscript(self, node: ast.Subscript) -> Any:
+        return self.visit(node.value)[self.visit(node.slice)]
+
+    def visit_Slice(self, node: ast.Slice) -> slice:
+        return slice(*(each and self.visit(each) for each in (node.lower, node.upper, node.step)))
+
+    def sequence(self, nodes: Sequence[ast.expr]) -> list[Any]:
+        items: list[Any] = []
+        for node in nodes:
+            items += elements(self.visit(node.value)) if isinstance(node, ast.Starred) else [self.visit(node)]
+        return items
+
+    def visit_Tuple(self, node: ast.Tuple) -> tuple[Any, ...]:
+        return tuple(self.sequence(node.elts))
+
+    def visit_List(self, node: ast.List) -> list[Any]:
+        return self.sequence(node.elts)
+
+    def visit_Dict(self, node: ast.Dict) -> dict[Any, Any]:
+        result: dict[Any, Any] = {}
+        for key, value in zip(node.keys, node.values, strict=True):
+            result.update(self.visit(value) if key is None else {self.visit(key): self.visit(value)})
+        if is_run_time([*result]):
+            raise CompileError("a dict's keys should be compile-time constants")
+        return result
+
+    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> list[Any]:
+        outer, self.variables = self.variables, dict(self.variables)
+        try:
+            return [self.visit(node.elt) for _ in self._bindings(node.generators)]
+        finally:
+            self.variables = outer
+
+    def _bindings(self, generators: list[ast.comprehension]) -> Iterator[None]:
+        if not generators:
+            yield
+            return
+        for item in elements(self.visit(generators[0].iter)):
+            current().count_step()
+            self.assign(generators[0].target, item)
+            if all(self.visit(test) for test in generators[0].ifs):
+                yield from self._bindings(generators[1:])
+
+    def binary(self, op: ast.operator, left: Any, right: Any) -> Any:
+        if isinstance(left, int) and isinstance(right, int) and isinstance(op, ast.Pow | ast.LShift):
+            if right > _MAX_CONSTANT_BITS:
+                raise CompileError(f"this constant has more than {_MAX_CONSTANT_BITS} bits")
+        elif isinstance(left, str) and is_run_time(right):
+            raise CompileError("a run-time value can be formatted only by an f-string")
+        return _BINARY[type(op)](left, right)
+
+    def visit_BinOp(self, node: ast.BinOp) -> Any:
+        return self.binary(node.op, self.visit(node.left), self.visit(node.right))
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        if isinstance(node.op, ast.Not):
+            return _negation(self.condition(node.operand))
+        return _UNARY[type(node.op)](self.visit(node.operand))
+
+    def condition(self, node: ast.expr) -> Any:
+        """The truth of an expression. The operands of its `and` and `or` need not share a type."""
+        if isinstance(node, ast.BoolOp):
+            return self._short_circuit(node.op, node.values, self.condition)
+        return scalar_truth(self.visit(node))
+
+    def _short_circuit(
+        self, op: ast.boolop, nodes: list[ast.expr], evaluate: Callable[[ast.expr], Any]
+    ) -> Any:
+        first = evaluate(nodes[0])
+        if len(nodes) == 1:
+            return first
+        arms = (lambda: self._short_circuit(op, nodes[1:], evaluate), lambda: first)
+        return branch(scalar_truth(first), *(arms if isinstance(op, ast.And) else arms[::-1]))
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
+        return self._short_circuit(node.op, node.values, self.visit)
+
+    def visit_IfExp(self, node: ast.IfExp) -> Any:
+        return branch(
+            self.condition(node.test), lambda: self.visit(node.body), lambda: self.visit(node.orelse)
+        )
+
+    def visit_Compare(self, node: ast.Compare) -> Any:
+        def chain(left: Any, position: int) -> Any:
+            right = self.visit(node.comparators[position])
+            holds = self._compare(node.ops[position], left, right)
+            if position + 1 == len(node.ops):
+                return holds
+            return branch(scalar_truth(holds), lambda: chain(right, position + 1), lambda: False)
+
+        return chain(self.visit(node.left), 0)
+
+    def _compare(self, op: ast.cmpop, left: Any, right: Any) -> Any:
+        if isinstance(op, ast.Eq | ast.NotEq):
+            holds = _equal(left, right)
+        elif isinstance(op, ast.Is | ast.IsNot):
+            holds = _identical(left, right)
+        elif isinstance(op, ast.In | ast.NotIn):
+            holds = _contains(right, left)
+        else:
+            return _BINARY[type(op)](left, right)
+        return _negation(holds) if isinstance(op, ast.NotEq | ast.IsNot | ast.NotIn) else holds
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> str | Message:
+        parts = [part for each in node.values for part in parts_of(self.visit(each))]
+        return (
+            Message(tuple(parts))
+            if any(isinstance(part, Field) for part in parts)
+            else "".join(map(str, parts))
+        )
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> Message:
+        spec = "" if node.format_spec is None else format(self.visit(node.format_spec))
+        return Message(tuple(parts_of(self.visit(node.value), spec, quoted=node.conversion == ord("r"))))
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        callee = self.visit(node.func)
+        if (
+            any(callee is each for each in _CONSUMERS)
+            and node.args
+            and isinstance(node.args[0], ast.GeneratorExp)
+        ):
+            arguments = [self.visit_ListComp(node.args[0]), *self.sequence(node.args[1:])]
+        else:
+            arguments = self.sequence(node.args)
+        keywords: dict[str, Any] = {}
+        for keyword in node.keywords:
+            value = self.visit(keyword.value)
+            keywords = dict(**keywords, **(value if keyword.arg is None else {keyword.arg: value}))
+        # zip and its like hide what they hold, so they are opened here.
+        arguments = [elements(each) if isinstance(each, Iterator) else each for each in arguments]
+        return resolve_call(callee, (arguments, keywords))(*arguments, **keywords)

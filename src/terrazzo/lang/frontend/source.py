@@ -1,0 +1,44 @@
+"""A function's source text and syntax tree."""
+
+import ast
+import linecache
+from functools import cached_property, lru_cache
+from types import FunctionType
+
+from terrazzo.ir.nodes import Location
+from terrazzo.lang.errors import CompileError
+
+
+@lru_cache(maxsize=64)
+def _definitions(text: str) -> dict[int, ast.FunctionDef]:
+    """The functions of a file, by the line at which Python says that they start."""
+    nodes = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef))
+    return {min([node.lineno, *(each.lineno for each in node.decorator_list)]): node for node in nodes}
+
+
+class Source:
+    """Taken when the function is defined, so that a later edit to its file cannot change its meaning."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.code = function.__code__
+        self.file = self.code.co_filename
+        linecache.checkcache(self.file)
+        self.lines = linecache.getlines(self.file, function.__globals__)
+
+    @cached_property
+    def tree(self) -> ast.FunctionDef:
+        name = self.code.co_name
+        if not self.lines:
+            raise CompileError(
+                f"the source of {name} cannot be found; define it in a file or a notebook cell"
+            )
+        try:
+            node = _definitions("".join(self.lines)).get(self.code.co_firstlineno)
+        except SyntaxError:
+            node = None
+        if node is None or node.name != name:
+            raise CompileError(f"{name} is not a plain `def` at {self.file}:{self.code.co_firstlineno}")
+        return node
+
+    def location(self, line: int, caller: Location | None) -> Location:
+        return Location(self.file, line, self.lines[line - 1].strip(), caller)

@@ -1,0 +1,86 @@
+"""Text with run-time values in it: `tz.print` and `tz.require`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from terrazzo.lang.arithmetic import truth
+from terrazzo.lang.control import branch, fail
+from terrazzo.lang.errors import CompileError
+from terrazzo.lang.indices import Span
+from terrazzo.lang.merging import leaves
+from terrazzo.lang.promotion import materialize
+from terrazzo.lang.values import Value, describe, perform
+
+MAX_PRINTED_ELEMENTS = 1 << 16
+
+
+class Field(NamedTuple):
+    value: Value
+    format_spec: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Message:
+    """An f-string that has run-time values in it."""
+
+    parts: tuple[str | Field, ...]
+
+    def __eq__(self, other: object) -> bool:
+        raise CompileError("text with run-time values can only be printed or raised")
+
+    def __format__(self, spec: str) -> str:
+        raise CompileError("text with run-time values can only be printed or raised")
+
+
+def parts_of(item: Any, format_spec: str = "", *, quoted: bool = False) -> list[str | Field]:
+    """What `format(item, format_spec)` gives, with the run-time values left open."""
+    if isinstance(item, Message) and not format_spec:
+        return list(item.parts)
+    if isinstance(item, Value | Span):
+        value = materialize(item)
+        format(0.0 if value.dtype.is_float else 0, format_spec)  # a bad one fails now, not at run time
+        return [Field(value, format_spec)]
+    if type(item) in (tuple, list) and any(isinstance(leaf, Value) for leaf in leaves(item)):
+        opening, closing = "[]" if isinstance(item, list) else ("(", ",)" if len(item) == 1 else ")")
+        inner = [part for each in item for part in (", ", *parts_of(each, quoted=True))]
+        return [opening, *inner[1:], closing]
+    return [repr(item) if quoted else format(item, format_spec)]
+
+
+def print(*items: Any, sep: str = " ", end: str = "\n") -> None:
+    """Prints when the kernel runs, to `sys.stdout`. It takes text, f-strings, scalars, vectors and tiles."""
+    parts = [*[part for item in items for part in (sep, *parts_of(item))][1:], end]
+    fields = [part.value for part in parts if isinstance(part, Field)]
+    if any(value.type.size > MAX_PRINTED_ELEMENTS for value in fields):
+        raise CompileError(f"tz.print shows at most {MAX_PRINTED_ELEMENTS:,} elements of a tile")
+    described = tuple(
+        (part.value.dtype.name, part.value.shape, part.format_spec) if isinstance(part, Field) else str(part)
+        for part in parts
+    )
+    perform("print", *fields, parts=described)
+
+
+def raise_error(error: type[Exception], message: Any) -> None:
+    parts = parts_of(message)
+    if any(isinstance(part, Field) and (part.value.shape or part.format_spec) for part in parts):
+        raise CompileError("an error message takes only run-time scalars, without format specifications")
+    fail(error, *(part.value if isinstance(part, Field) else part for part in parts))
+
+
+def scalar_truth(condition: Any) -> Any:
+    """What `if condition:` tests: a bool, or a scalar bool Value."""
+    if not isinstance(condition, Value | Span):
+        return bool(condition)
+    value = truth(condition)
+    if value.shape:
+        raise CompileError(f"{describe(value)} has no one truth value; use tz.where, tz.any, tz.all, & or |")
+    return value
+
+
+def require(condition: Any, message: str) -> None:
+    """Raises ValueError with the message, which may be an f-string, unless the condition holds."""
+    condition = scalar_truth(condition)
+    if condition is not True:
+        branch(materialize(condition), lambda: None, lambda: raise_error(ValueError, message))

@@ -1,0 +1,50 @@
+"""What the language knows of a chip."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol
+
+from terrazzo.formats.dtypes import DType
+from terrazzo.layout import Layout
+
+if TYPE_CHECKING:
+    from terrazzo.lang.atoms import Atom, MatrixAtom
+
+
+class Target(Protocol):
+    """A chip's facts and atoms. A kernel gets its own from `tz.target()`, at compile time."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def threads(self) -> int:
+        """Threads in a workgroup."""
+
+    @property
+    def vector_bytes(self) -> int:
+        """The width of a thread's vector registers."""
+
+    @property
+    def registers(self) -> int:
+        """How many vector registers a thread has."""
+
+    @property
+    def converts_float16(self) -> bool:
+        """Whether instructions convert between float16 and float32."""
+
+    @property
+    def fast_subnormals(self) -> bool:
+        """Whether subnormal float32 operands multiply at full speed."""
+
+    def tile_layout(self, shape: tuple[int, ...]) -> Layout:
+        """The layout of a tile that nothing else decides, and in which tiles are best loaded."""
+
+    def supports(self, atom: Atom) -> bool:
+        """Whether the atom becomes its instruction here. If not, its body runs."""
+
+    def matrix_atom(self, dtype: DType, shape: tuple[int, int, int] | None = None) -> MatrixAtom:
+        """The fastest atom whose operands hold `dtype` exactly, and that divides (m, n, k) if given."""
+
+    def conversion_atom(self, source: DType, result: DType) -> Atom | None:
+        """An atom that converts vectors faster than the portable code does."""
