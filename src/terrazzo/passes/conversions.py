@@ -1,0 +1,80 @@
+"""Conversions that LLVM would turn into a library call for each element, written to vectorise."""
+
+from typing import Any
+
+from terrazzo.formats.dtypes import (
+    DType,
+    bfloat16,
+    float8_e4m3fn,
+    float16,
+    float32,
+    int8,
+    int16,
+    int32,
+    uint16,
+)
+from terrazzo.lang.arithmetic import where
+from terrazzo.lang.builder import current
+from terrazzo.lang.maths import minimum
+from terrazzo.lang.values import Value, emit
+
+_SIGN = -(1 << 31)
+_INFINITY = 0x7F800000
+
+
+def _codes(dtype: DType) -> DType:
+    return int8 if dtype.bits == 8 else int16
+
+
+def _top_code(dtype: DType) -> int:
+    """The code of infinity, or of the largest number if there is none. Those above it are NaN."""
+    all_ones = (1 << (dtype.bits - 1)) - 1
+    return all_ones >> dtype.mantissa_bits << dtype.mantissa_bits if dtype.has_infinity else all_ones - 1
+
+
+def widen(x: Any) -> Any:
+    """A narrow float as float32, exactly."""
+    dtype = x.dtype
+    if dtype is bfloat16:
+        return (x.bitcast(uint16).to(int32) << 16).bitcast(float32)
+    if dtype is float8_e4m3fn and current().target.converts_float16:
+        # As float16 the code is worth 1/256. Bit 14 holds a copy of the sign, and has to say "NaN" instead:
+        # adding one to the code carries into it just when the code is NaN.
+        half = x.bitcast(int8).to(int16) << 7
+        return (half ^ ((half + 0x80) & 0x4000)).bitcast(float16).to(float32) * 256.0
+    code = x.bitcast(_codes(dtype)).to(int32)
+    magnitude, shift = code & ((1 << (dtype.bits - 1)) - 1), 23 - dtype.mantissa_bits
+    normal = (magnitude << shift) + ((127 - dtype.exponent_bias) << 23)
+    subnormal = (magnitude.to(float32) * 2.0 ** (1 - dtype.exponent_bias - dtype.mantissa_bits)).bitcast(
+        int32
+    )
+    bits = where(magnitude < 1 << dtype.mantissa_bits, subnormal, normal)
+    is_special = magnitude >= _top_code(dtype) + (not dtype.has_infinity)
+    return (where(is_special, bits | _INFINITY, bits) | (code & _SIGN)).bitcast(float32)
+
+
+def narrow(x: Any, dtype: DType) -> Any:
+    """float32 as a narrow float: ties go to even, and a format without infinity saturates."""
+    bits, shift = x.bitcast(int32), 23 - dtype.mantissa_bits
+    magnitude = bits & ~_SIGN
+
+    def rounded(bits: Any) -> Any:
+        return (bits + ((1 << (shift - 1)) - 1) + ((bits >> shift) & 1)) >> shift
+
+    if dtype is bfloat16:
+        return where(magnitude > _INFINITY, 0x7FC0, rounded(bits)).to(int16).bitcast(dtype)
+    normal = rounded(magnitude) - ((127 - dtype.exponent_bias) << dtype.mantissa_bits)
+    # Adding a number whose last place is the smallest subnormal makes the float adder do the rounding.
+    anchor = 1 - dtype.exponent_bias + shift
+    subnormal = (abs(x) + 2.0**anchor).bitcast(int32) - ((127 + anchor) << 23)
+    code = minimum(where(magnitude < (128 - dtype.exponent_bias) << 23, subnormal, normal), _top_code(dtype))
+    sign_bit = 1 << (dtype.bits - 1)
+    code = where(magnitude > _INFINITY, sign_bit - 1, code) | ((bits >> 31) & -sign_bit)
+    return code.to(_codes(dtype)).bitcast(dtype)
+
+
+def saturate(x: Value, dtype: DType) -> Any:
+    """A float as an integer: truncated, kept in range, and 0 for NaN."""
+    truncated = emit("cast", (x,), x.type.with_dtype(dtype), in_range=True)
+    limited = where(x >= float(dtype.max + 1), dtype.max, where(x <= float(dtype.min), dtype.min, truncated))
+    return where(x != x, 0, limited)

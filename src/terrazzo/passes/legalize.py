@@ -1,0 +1,60 @@
+"""Rewrites the casts and functions that the target has no instruction for."""
+
+from typing import Any
+
+from terrazzo.formats.dtypes import DType, bfloat16, bool_, float16, float32, int16, int32
+from terrazzo.ir.nodes import Block, Function, Op
+from terrazzo.lang.protocols import Target
+from terrazzo.lang.values import Value
+from terrazzo.lang.vectors import concat
+from terrazzo.passes import conversions, transcendentals
+from terrazzo.passes.rewriting import Rewriter
+
+_TRANSCENDENTALS = ("exp", "exp2", "log", "log2", "tanh")
+
+
+def legalize(function: Function, target: Target) -> None:
+    rewriter = Rewriter(function, target)
+
+    def handle(op: Op) -> None:
+        if op.name != "cast" and op.name not in _TRANSCENDENTALS:
+            rewriter.keep(op, handle)
+            return
+        expansion = Block()
+        with rewriter.builder.inside(expansion):
+            value = _expand(op, target)
+        if value is None:
+            rewriter.keep(op, handle)
+            return
+        rewriter.rewrite(expansion, handle)
+        rewriter.builder.block.ops += expansion.ops
+        rewriter.replacements[op.result] = rewriter.replacements.get(value.var, value.var)
+
+    rewriter.rewrite(function.body, handle)
+
+
+def _is_narrow(dtype: DType) -> bool:
+    return dtype.is_float and dtype.bits < 32
+
+
+def _expand(op: Op, target: Target) -> Any:
+    """What replaces the operation, or None if it stays."""
+    x, dtype = Value(op.operands[0]), op.result.type.dtype
+    if op.name != "cast":
+        return getattr(transcendentals, op.name)(x) if dtype is float32 else None
+    atom = target.conversion_atom(x.dtype, dtype)
+    if atom is not None and x.type.size % (lanes := atom.result[1]) == 0:
+        return concat(*(atom(x[start : start + lanes]) for start in range(0, len(x), lanes)))
+    if _is_narrow(x.dtype) or _is_narrow(dtype):
+        if x.dtype.is_float and x.dtype.bits == 8 and dtype is bfloat16:  # exact, so nothing to round
+            return (x.to(float32).bitcast(int32) >> 16).to(int16).bitcast(dtype)
+        if float32 not in (x.dtype, dtype):
+            return x.to(float32).to(dtype)
+        if float16 in (x.dtype, dtype) and target.converts_float16:
+            return None
+        return conversions.widen(x) if dtype is float32 else conversions.narrow(x, dtype)
+    if dtype is bool_:
+        return x != 0
+    if x.dtype.is_float and dtype.is_integer and "in_range" not in op.attrs:
+        return conversions.saturate(x, dtype)
+    return None
