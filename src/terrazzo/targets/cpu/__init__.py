@@ -1,0 +1,3 @@
+"""The CPU paths. Nothing here is public."""
+
+__all__: list[str] = []

@@ -1,0 +1,70 @@
+"""The matrix atoms that every CPU has, and the shape that most vector dot instructions share."""
+
+from functools import cache
+from typing import Any
+
+from terrazzo.formats.dtypes import DType
+from terrazzo.lang.atoms import MatrixAtom
+from terrazzo.lang.frontend.builtins import unrolled
+from terrazzo.lang.functions import function
+from terrazzo.lang.maths import fma
+from terrazzo.lang.tile_layouts import bits_of, tile_layout
+from terrazzo.layout import Layout
+
+
+@function
+def dot_into_lanes(a: Any, b: Any, c: Any) -> Any:
+    """Each lane of c gains the dot product of a with that lane's adjacent elements of b."""
+    a, depth = a.to(c.dtype), len(a)
+    for k in reversed(unrolled(depth)):
+        column = b[k::depth].to(c.dtype)
+        c = fma(a[k], column, c) if c.dtype.is_float else a[k] * column + c
+    return c
+
+
+def row_layouts(rows: int, columns: int, depth: int, group: int) -> tuple[Layout, Layout, Layout]:
+    """a and c are row-major. In b, `group` consecutive k of one column lie side by side."""
+    b = bits_of(group, columns) + bits_of(columns) + bits_of(depth // group, group * columns)
+    return tile_layout(bits_of(rows * depth)), tile_layout(b), tile_layout(bits_of(rows * columns))
+
+
+@cache
+def lane_dot(
+    name: str,
+    operand: DType,
+    accumulator: DType,
+    lanes: int,
+    depth: int,
+    block: tuple[int, int],
+    llvm: str | None = None,
+    features: tuple[str, ...] = (),
+) -> MatrixAtom:
+    """A 1 x `lanes` x `depth` atom: a is broadcast, and each lane accumulates on its own."""
+    return MatrixAtom(
+        name,
+        ((operand, depth), (operand, lanes * depth), (accumulator, lanes)),
+        (accumulator, lanes),
+        dot_into_lanes,
+        llvm,
+        features,
+        shape=(1, lanes, depth),
+        layouts=row_layouts(1, lanes, depth, depth),
+        block=block,
+    )
+
+
+def broadcast_pair(lanes: int) -> str:
+    """LLVM text that defines %pairs: the two 16-bit elements of %0, in each of `lanes` 32-bit lanes."""
+    return f"""
+        %pair = bitcast <2 x i16> %0 to <1 x i32>
+        %words = shufflevector <1 x i32> %pair, <1 x i32> poison, <{lanes} x i32> zeroinitializer
+        %pairs = bitcast <{lanes} x i32> %words to <{2 * lanes} x i16>"""
+
+
+def bfloat16_dot_text(intrinsic: str, lanes: int) -> str:
+    operand, total = f"<{2 * lanes} x bfloat>", f"<{lanes} x float>"
+    return f"""{broadcast_pair(lanes)}
+        %a = bitcast <{2 * lanes} x i16> %pairs to {operand}
+        %b = bitcast <{2 * lanes} x i16> %1 to {operand}
+        %sum = call {total} @llvm.{intrinsic}({total} %2, {operand} %b, {operand} %a)
+        ret {total} %sum"""

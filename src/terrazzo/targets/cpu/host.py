@@ -1,0 +1,63 @@
+"""Which paths the CPU in front of us can take."""
+
+import ctypes
+import os
+import sys
+from dataclasses import replace
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from terrazzo.targets.codegen import Machine
+from terrazzo.targets.cpu.paths import OPTIONAL_FEATURES, PATHS, CpuTarget
+
+_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
+
+
+def _may_use_amx() -> bool:
+    """Linux kills a process that touches the tile registers without asking first."""
+    request = map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    return sys.platform == "linux" and bool(ctypes.CDLL(None).syscall(*request) == 0)
+
+
+def _features(architecture: str) -> set[str]:
+    try:
+        found = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    except RuntimeError:
+        found = set()
+    if "amx-tile" in found and not _may_use_amx():
+        found.remove("amx-tile")
+    return found | {"neon"} if architecture == "aarch64" else found
+
+
+@cache
+def host_paths() -> dict[str, CpuTarget]:
+    """The paths that run natively here, from the slowest to the fastest."""
+    triple = llvm.get_process_triple()
+    architecture = Machine(triple, "").architecture
+    features = _features(architecture)
+    # Intel's cores take about 150 cycles over a subnormal operand. SSE4a is found only on AMD's.
+    fast_subnormals = "sse4a" in features or architecture == "aarch64"
+    paths = {}
+    for name, path in PATHS.items():
+        suits = name == "generic" or path.machine.architecture == architecture
+        if suits and set(path.machine.features) - OPTIONAL_FEATURES <= features:
+            present = tuple(feature for feature in path.machine.features if feature in features)
+            native = path.on(Machine(triple, path.machine.cpu, present))
+            atoms = tuple(filter(native.supports, path.atoms))
+            paths[name] = replace(native, atoms=atoms, fast_subnormals=fast_subnormals)
+    return paths
+
+
+@cache
+def host_target() -> CpuTarget:
+    """The fastest path here that TERRAZZO_CPU allows."""
+    cap = os.environ.get("TERRAZZO_CPU", "").strip().lower()
+    if cap and cap not in PATHS:
+        raise ValueError(f"TERRAZZO_CPU is {cap!r}; it should be one of {', '.join(PATHS)}")
+    paths = list(host_paths().values())
+    if cap:
+        ceiling, ranks = PATHS[cap].machine.architecture, list(PATHS)
+        allowed = [path for path in paths[1:] if path.machine.architecture == ceiling]
+        paths = [paths[0], *(path for path in allowed if ranks.index(path.name) <= ranks.index(cap))]
+    return paths[-1]

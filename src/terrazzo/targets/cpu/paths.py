@@ -1,0 +1,88 @@
+"""The facts of each CPU path."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import prod
+
+from terrazzo.formats.dtypes import DType, float32, int8, int16, int32, uint8
+from terrazzo.lang.atoms import Atom, MatrixAtom
+from terrazzo.lang.tile_layouts import bits_of, tile_layout
+from terrazzo.layout import Layout
+from terrazzo.targets.codegen import Machine
+from terrazzo.targets.cpu import arm, x86
+from terrazzo.targets.cpu.dot_atoms import lane_dot
+
+
+@dataclass(frozen=True, eq=False)
+class CpuTarget:
+    """The facts and atoms shape a schedule. `machine` decides which atoms become their instructions."""
+
+    name: str
+    machine: Machine
+    vector_bytes: int
+    registers: int
+    atoms: tuple[Atom, ...] = ()  # the fastest first
+    fast_subnormals: bool = False
+    threads: int = 1
+
+    @property
+    def converts_float16(self) -> bool:
+        return not {"f16c", "neon"}.isdisjoint(self.machine.features)
+
+    def tile_layout(self, shape: tuple[int, ...]) -> Layout:
+        return tile_layout(bits_of(prod(shape)))
+
+    def supports(self, atom: Atom) -> bool:
+        return set(atom.features) <= set(self.machine.features)
+
+    def matrix_atom(self, dtype: DType, shape: tuple[int, int, int] | None = None) -> MatrixAtom:
+        operand = int16 if dtype in (int8, uint8) else dtype
+        for atom in (each for each in self.atoms if isinstance(each, MatrixAtom)):
+            if atom.operand_dtype is operand and _divides(atom.shape, shape or atom.shape):
+                return atom
+        wide = dtype if dtype.bits >= 32 else float32 if dtype.is_float else int32
+        lanes = self.vector_bytes // wide.itemsize
+        block = (self.registers // 4, 2)
+        return lane_dot("multiply_add", wide, wide, min(lanes, shape[1]) if shape else lanes, 1, block)
+
+    def conversion_atom(self, source: DType, result: DType) -> Atom | None:
+        conversions = (atom for atom in self.atoms if len(atom.operands) == 1)
+        return next(
+            (atom for atom in conversions if (atom.operands[0][0], atom.result[0]) == (source, result)), None
+        )
+
+    def on(self, machine: Machine) -> CpuTarget:
+        """This path's schedules for another machine, where the atoms that it lacks run their bodies."""
+        return replace(self, machine=machine)
+
+    def __repr__(self) -> str:
+        facts = (self.machine, self.vector_bytes, self.registers, self.atoms, self.fast_subnormals)
+        return f"{self.name}{facts}"
+
+
+def _divides(step: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    return all(size % each == 0 for size, each in zip(shape, step, strict=True))
+
+
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+_AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_AVX512 = (*_AVX2, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+_AVX512_BF16 = (*_AVX512, "avx512bf16", "avx512vbmi", "avx512vnni")
+_AMX = (*_AVX512_BF16, "amx-bf16", "amx-tile")
+_BF16_ATOMS = (x86.VDPBF16PS, x86.VPDPWSSD, x86.VPERMI2B_E4M3)
+
+# Each architecture's paths, from the slowest to the fastest. `generic` suits any machine.
+PATHS = {
+    path.name: path
+    for path in (
+        CpuTarget("generic", Machine(_X86, "generic"), 16, 16),
+        CpuTarget("avx2", Machine(_X86, "x86-64-v3", _AVX2), 32, 16, (x86.VPMADDWD_256,)),
+        CpuTarget("avx512", Machine(_X86, "x86-64-v4", _AVX512), 64, 32, (x86.VPMADDWD_512,)),
+        CpuTarget("avx512-bf16", Machine(_X86, "x86-64-v4", _AVX512_BF16), 64, 32, _BF16_ATOMS),
+        CpuTarget("amx", Machine(_X86, "x86-64-v4", _AMX), 64, 32, (x86.TDPBF16PS, *_BF16_ATOMS)),
+        CpuTarget("neon", Machine(_ARM, "generic", ("neon", "bf16")), 16, 32, (arm.BFDOT,), True),
+    )
+}
+# A host that lacks one of these still takes the path, without the atoms that need it.
+OPTIONAL_FEATURES = {"bf16"}
