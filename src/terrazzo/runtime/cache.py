@@ -1,0 +1,61 @@
+"""The disk cache. An entry appears whole or not at all, and one that is damaged counts as absent."""
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+import platformdirs
+
+Shelf = Literal["objects", "index"]
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def folder() -> Path:
+    chosen = os.environ.get("TERRAZZO_CACHE")
+    return Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("terrazzo")
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()
+
+
+@cache
+def package_key() -> str:
+    """Stands for the compiler's version, and follows edits to a checkout too."""
+    root = Path(__file__).parents[1]
+    sources = sorted(path for pattern in ("*.py", "*.ll") for path in root.rglob(pattern))
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def _seal(key: str, contents: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + contents).digest()
+
+
+def read(shelf: Shelf, key: str) -> bytes | None:
+    try:
+        stored = (folder() / shelf / key).read_bytes()
+    except OSError:
+        return None
+    seal, contents = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return contents if seal == _seal(key, contents) else None
+
+
+def write(shelf: Shelf, key: str, contents: bytes) -> None:
+    """Does nothing if the folder is read-only or full: the cache only saves time."""
+    with suppress(OSError):
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that will be run
+        (folder() / shelf).mkdir(exist_ok=True)
+        descriptor, draft = tempfile.mkstemp(dir=folder() / shelf, prefix=".")
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_seal(key, contents) + contents)
+            os.chmod(draft, 0o644)
+            os.replace(draft, folder() / shelf / key)
+        except BaseException:
+            os.unlink(draft)
+            raise

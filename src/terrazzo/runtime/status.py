@@ -1,0 +1,48 @@
+"""What the runtime has found and chosen, for `terrazzo info`."""
+
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from terrazzo.runtime import cache
+from terrazzo.runtime.cores import allowed_cores, torch_openmp
+from terrazzo.runtime.threads import get_num_threads
+from terrazzo.targets import codegen
+from terrazzo.targets.cpu.host import host_paths, host_target
+
+
+def _cpu_name() -> str:
+    brand = platform.machine()
+    with suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        brand = next(
+            (line.partition(":")[2].strip() for line in lines if line.startswith("model name")), brand
+        )
+    return f"{brand} ({llvm.get_host_cpu_name()})"
+
+
+def _cache_status() -> dict[str, Any]:
+    folder, sizes = cache.folder().absolute(), []
+    with suppress(OSError):
+        sizes = [path.stat().st_size for path in folder.glob("objects/[!.]*")]
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    writable = existing.is_dir() and os.access(existing, os.W_OK)
+    return {"folder": str(folder), "entries": len(sizes), "bytes": sum(sizes), "writable": writable}
+
+
+def status() -> dict[str, Any]:
+    return {
+        "cpu": _cpu_name(),
+        "path": host_target().name,
+        "paths": list(host_paths()),
+        "llvm": ".".join(map(str, llvm.llvm_version_info)),
+        "threads": get_num_threads(),
+        "allowed_cores": allowed_cores(),
+        "pool": "PyTorch's OpenMP threads" if torch_openmp() else "Terrazzo's own threads",
+        "cache": _cache_status(),
+        "compilations": codegen.compilations,
+    }

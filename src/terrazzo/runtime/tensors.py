@@ -1,0 +1,187 @@
+"""Reads PyTorch, NumPy and DLPack tensors without copying them, and makes results of the same kind.
+
+This is most of what a small call costs, so the readers do as little as they can.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from terrazzo.formats.dtypes import DTYPES, DType
+from terrazzo.runtime import dlpack, threads
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """All that compiled code depends on in a tensor. There is one object for each."""
+
+    dtype: DType
+    ndim: int
+    has_unit_stride: bool  # along the last axis
+
+
+@cache
+def signature_of(dtype: DType, ndim: int, has_unit_stride: bool) -> Signature:
+    return Signature(dtype, ndim, has_unit_stride)
+
+
+# A tensor's signature and its argument slots: the address, the sizes, then the strides in elements.
+Reading = tuple[Signature, tuple[int, ...]]
+
+
+@cache
+def numpy_dtype(dtype: DType) -> np.dtype[Any]:
+    return np.dtype(getattr(ml_dtypes, dtype.name, dtype.name))
+
+
+def as_dtype(dtype: Any, name: str) -> DType:
+    """Ours, for one of ours, PyTorch's or NumPy's, or its name."""
+    if isinstance(dtype, DType):
+        return dtype
+    text = str(dtype).removeprefix("torch.")
+    if isinstance(dtype, type) and issubclass(dtype, np.generic):
+        text = dtype.__name__
+    if text not in DTYPES:
+        raise TypeError(f"{name} is {dtype!r}; it should be one of {', '.join(DTYPES)}")
+    return DTYPES[text]
+
+
+class Library:
+    """What the runtime needs of a tensor library."""
+
+    def __init__(self) -> None:
+        self.signatures: dict[tuple[Any, int, bool], Signature] = {}
+
+    def learn(self, key: tuple[Any, int, bool], name: str) -> Signature:
+        self.signatures[key] = signature_of(as_dtype(key[0], f"the dtype of {name}"), *key[1:])
+        return self.signatures[key]
+
+    def read(self, tensor: Any, name: str) -> Reading:
+        raise NotImplementedError
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> tuple[Any, int]:
+        """A new row-major tensor, and its address."""
+        raise NotImplementedError
+
+    def address(self, tensor: Any) -> int:
+        raise NotImplementedError
+
+    def alias(self, tensor: Any) -> Any:
+        """The same memory, with a shape and strides that no one else can change."""
+        raise NotImplementedError
+
+    def is_writable(self, tensor: Any) -> bool:
+        return True
+
+
+_DATA_FIELD = object.__basicsize__  # PyArrayObject's first; `array.ctypes.data` takes nine times as long
+_word_at = ctypes.c_size_t.from_address
+
+
+class _NumPy(Library):
+    def read(self, tensor: Any, name: str) -> Reading:
+        shape, strides, itemsize = tensor.shape, tensor.strides, tensor.itemsize
+        key = (tensor.dtype, len(shape), not shape or strides[-1] == itemsize or shape[-1] < 2)
+        signature = self.signatures.get(key) or self.learn(key, name)
+        slots = [_word_at(id(tensor) + _DATA_FIELD).value, *shape]
+        for stride in strides:
+            if stride % itemsize:
+                raise ValueError(f"{name} has byte strides {strides}; they should be multiples of {itemsize}")
+            slots.append(stride // itemsize)
+        return signature, tuple(slots)
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> tuple[Any, int]:
+        tensor = np.empty(shape, numpy_dtype(dtype))
+        return tensor, _word_at(id(tensor) + _DATA_FIELD).value
+
+    def address(self, tensor: Any) -> int:
+        return _word_at(id(tensor) + _DATA_FIELD).value
+
+    def alias(self, tensor: Any) -> Any:
+        return tensor.view(np.ndarray)
+
+    def is_writable(self, tensor: Any) -> bool:
+        return bool(tensor.flags.writeable)
+
+
+class _Torch(Library):
+    def __init__(self) -> None:
+        super().__init__()
+        self.torch: Any = sys.modules["torch"]
+        # new_empty is the quickest way to a tensor, and ignores the default device.
+        self.makers = {
+            dtype: self.torch.empty(0, dtype=getattr(self.torch, name), device="cpu").new_empty
+            for name, dtype in DTYPES.items()
+        }
+
+    def read(self, tensor: Any, name: str) -> Reading:
+        if not tensor.is_cpu:
+            raise ValueError(f"{name} is on device {tensor.device}; it should be on the CPU")
+        try:
+            address, shape, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
+        except RuntimeError:
+            raise TypeError(f"{name} is a sparse, nested or fake tensor; it should be a dense one") from None
+        if tensor.is_neg():
+            raise ValueError(f"{name} is a lazily negated view; call .resolve_neg() on it")
+        if not address and tensor.numel():
+            raise ValueError(f"{name} has no memory; it should be a dense tensor on the CPU")
+        key = (tensor.dtype, len(strides), not strides or strides[-1] == 1 or shape[-1] < 2)
+        return self.signatures.get(key) or self.learn(key, name), (address, *shape, *strides)
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> tuple[Any, int]:
+        tensor = self.makers[dtype](*shape)
+        return tensor, tensor.data_ptr()
+
+    def address(self, tensor: Any) -> int:
+        return tensor.data_ptr()  # type: ignore[no-any-return]
+
+    def alias(self, tensor: Any) -> Any:
+        return tensor.detach()
+
+
+NUMPY = _NumPy()
+# By the type of tensor. DLPack's are absent: they become NumPy views first.
+libraries: dict[type, Library] = {np.ndarray: NUMPY}
+
+
+@cache
+def torch_library() -> Library:
+    import torch  # noqa: F401
+
+    if threads.current_pool.value:
+        threads.refresh_pool()
+    return _Torch()
+
+
+def adopt(tensor: Any, name: str) -> tuple[Any, Library]:
+    """The tensor, or a NumPy view of it, and its library."""
+    kind = type(tensor)
+    if kind not in libraries:
+        if isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
+            libraries[kind] = torch_library()
+        elif isinstance(tensor, np.ndarray):
+            if hasattr(tensor, "mask"):
+                raise TypeError(
+                    f"{name} is a masked array; it should be a plain one, such as {name}.filled()"
+                )
+            libraries[kind] = NUMPY
+        elif hasattr(tensor, "__dlpack__"):
+            return dlpack.as_numpy(tensor, name), NUMPY
+        else:
+            raise TypeError(f"{name} is a {kind.__name__}; it should be a PyTorch, NumPy or DLPack tensor")
+    return tensor, libraries[kind]
+
+
+def like(original: Any, result: Any) -> Any:
+    """A NumPy result as the kind of a DLPack input, if that has an array namespace."""
+    if type(original) in libraries or not hasattr(original, "__array_namespace__"):
+        return result
+    return original.__array_namespace__().asarray(result)

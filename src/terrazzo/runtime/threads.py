@@ -1,0 +1,111 @@
+"""The threads that workgroups run on: our own pool, or PyTorch's OpenMP threads where they are loaded.
+
+Two pools that spin on the same cores stall each other for milliseconds, hence the sharing.
+"""
+
+import ctypes
+import operator
+import os
+import threading
+
+from terrazzo.runtime.cores import allowed_cores, torch_openmp
+from terrazzo.runtime.services import services
+
+MAX_THREADS = 1024
+_OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_max_threads")
+
+
+class _Pool(ctypes.Structure):
+    """%pool in host.ll."""
+
+    _fields_ = (
+        ("state", ctypes.c_int64 * 16),
+        ("job", ctypes.c_void_p),
+        ("threads", ctypes.c_int64),
+        ("counters", ctypes.c_int64 * 4),
+        ("openmp_parallel", ctypes.c_void_p),
+        ("openmp_threads", ctypes.c_void_p),
+        ("mutex_and_condition", ctypes.c_int64 * 32),
+    )
+
+
+_libc = ctypes.CDLL(None)
+_libc.calloc.restype = ctypes.c_void_p
+_takes_pool = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+_lock = threading.RLock()
+_chosen: int | None = None
+# Every context points here. Pools are never freed: their workers may outlive Python's objects.
+current_pool = ctypes.c_void_p.from_address(_libc.calloc(1, ctypes.sizeof(ctypes.c_void_p)))
+
+
+def _checked(count: object, name: str) -> int:
+    if isinstance(count, bool) or not hasattr(count, "__index__"):
+        raise TypeError(f"{name} is {count!r}; it should be an integer")
+    if not 1 <= operator.index(count) <= MAX_THREADS:
+        raise ValueError(f"{name} is {count!r}; it should be from 1 to {MAX_THREADS}")
+    return operator.index(count)
+
+
+def _requested() -> int | None:
+    text = os.environ.get("TERRAZZO_NUM_THREADS", "").strip()
+    if _chosen is not None or not text:
+        return _chosen
+    if not text.isdecimal():
+        raise ValueError(f"TERRAZZO_NUM_THREADS is {text!r}; it should be from 1 to {MAX_THREADS}")
+    return _checked(int(text), "TERRAZZO_NUM_THREADS")
+
+
+def _wanted() -> tuple[int, int | None, int | None]:
+    """The pool's `threads`, `openmp_parallel` and `openmp_threads`."""
+    requested, openmp = _requested(), torch_openmp()
+    if openmp is None:
+        return requested or allowed_cores(), None, None
+    parallel, setting = (ctypes.cast(openmp[name], ctypes.c_void_p).value for name in _OPENMP_FUNCTIONS)
+    return requested or allowed_cores(), parallel, None if requested else setting
+
+
+def refresh_pool() -> None:
+    """Makes the pool match the settings, and the libraries that are loaded now."""
+    with _lock:
+        wanted, old = _wanted(), current_pool.value
+        if old:
+            pool = _Pool.from_address(old)
+            if (pool.threads, pool.openmp_parallel, pool.openmp_threads) == wanted:
+                return
+        address = _libc.calloc(1, ctypes.sizeof(_Pool))
+        pool = _Pool.from_address(address)
+        pool.threads, pool.openmp_parallel, pool.openmp_threads = wanted
+        _takes_pool(services()["pool_init"])(address)
+        current_pool.value = address
+        if old:
+            _takes_pool(services()["pool_retire"])(old)
+
+
+def _replace_pool_after_fork() -> None:
+    """The workers are gone, and their locks may be held."""
+    global _lock
+    _lock = threading.RLock()
+    if current_pool.value:
+        current_pool.value = None
+        refresh_pool()
+
+
+os.register_at_fork(after_in_child=_replace_pool_after_fork)
+
+
+def set_num_threads(n: int) -> None:
+    """Sets how many threads run a kernel's workgroups. Results do not depend on it."""
+    global _chosen
+    with _lock:
+        _chosen = _checked(n, "n")
+        if current_pool.value:
+            refresh_pool()
+
+
+def get_num_threads() -> int:
+    """The count that was set; else the allowed cores, and no more than PyTorch's setting if it is loaded."""
+    if current_pool.value:
+        refresh_pool()
+    threads, _, setting = _wanted()
+    return min(threads, ctypes.CFUNCTYPE(ctypes.c_int)(setting)()) if setting else threads

@@ -1,0 +1,25 @@
+import os
+import tempfile
+
+import pytest
+
+# Set before anything compiles, and inherited by subprocesses: tests never touch the user's cache.
+_cache = tempfile.TemporaryDirectory(prefix="terrazzo-tests-")
+os.environ["TERRAZZO_CACHE"] = _cache.name
+
+from terrazzo.runtime.specialization import use_target  # noqa: E402
+from terrazzo.targets.cpu.host import host_paths  # noqa: E402
+from terrazzo.targets.cpu.paths import PATHS  # noqa: E402
+
+
+@pytest.fixture(params=list(PATHS))
+def cpu_path(request):
+    """Each path's schedules: natively where the host can, else with the atoms' bodies."""
+    native = host_paths()
+    target = native.get(request.param) or PATHS[request.param].on([*native.values()][-1].machine)
+    with use_target(target):
+        yield target
+
+
+def pytest_unconfigure():
+    _cache.cleanup()
