@@ -3,6 +3,7 @@
 import atexit
 import marshal
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,8 @@ import llvmlite
 from terrazzo.lang.errors import CompileError
 
 _SCRIPT = Path(__file__).with_name("codegen_worker.py")
+_KILLED_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)
+_SHOWN_BYTES = 2000
 
 
 @dataclass(frozen=True)
@@ -45,18 +48,19 @@ class _Worker:
         )
 
     def ask(self, request: tuple[str, ...]) -> bytes | str:
+        """The code, or why there is none."""
         assert self.process.stdin and self.process.stdout
+        earlier_output = os.fstat(self.errors.fileno()).st_size if self.errors else 0
         try:
-            with open(self.process.stdin.fileno(), "wb", closefd=False) as pipe:
-                marshal.dump(request, pipe)
+            unsent = memoryview(marshal.dumps(request))
+            while unsent:
+                unsent = unsent[os.write(self.process.stdin.fileno(), unsent) :]
             with open(self.process.stdout.fileno(), "rb", closefd=False) as pipe:
                 reply: bytes | str = marshal.load(pipe)
         except (EOFError, OSError):
-            self.process.wait()
-            if self.errors is None:
-                return "it stopped"
-            self.errors.seek(0)
-            return self.errors.read(2000).decode(errors="replace")
+            status = self.process.wait()
+            output = os.pread(self.errors.fileno(), _SHOWN_BYTES, earlier_output) if self.errors else b""
+            return output.decode(errors="replace").strip() or f"its process ended with status {status}"
         return reply
 
     def close(self) -> None:
@@ -83,7 +87,10 @@ def start() -> _Worker:
     with _lock:
         if _worker is not None and _worker.process.poll() is not None:
             _stop()
-        _worker = _worker or _Worker()
+        try:
+            _worker = _worker or _Worker()
+        except OSError as error:
+            raise CompileError(f"cannot start the process that runs LLVM: {error}") from None
         return _worker
 
 
@@ -116,9 +123,13 @@ def options_key() -> bytes:
 def generate(text: str, machine: Machine, output: Literal["object", "assembly"] = "object") -> bytes:
     global compilations
     features = ",".join(f"+{feature}" for feature in machine.features)
+    request = (text, machine.triple, machine.cpu, features, output)
     with _lock:
         try:
-            reply = start().ask((text, machine.triple, machine.cpu, features, output))
+            worker = start()
+            reply = worker.ask(request)
+            if worker.process.returncode in _KILLED_FROM_OUTSIDE:
+                reply = start().ask(request)
         except BaseException:  # an interrupt leaves a reply in the pipe
             _stop()
             raise

@@ -2,6 +2,7 @@
 
 import marshal
 import os
+import resource
 import sys
 from typing import Any
 
@@ -36,6 +37,7 @@ def generate(text: str, triple: str, cpu: str, features: str, output: str) -> by
 def serve() -> None:
     """Answers requests until its input closes."""
     sys.path.append(sys.argv[1])
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # an abort is an ordinary error here
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever LLVM prints must not get between the replies
     import llvmlite.binding  # noqa: F401  (loads while the parent is still tracing)

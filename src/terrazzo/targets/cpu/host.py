@@ -49,6 +49,18 @@ def host_paths() -> dict[str, CpuTarget]:
     return paths
 
 
+def check_runnable(target: CpuTarget) -> None:
+    """An instruction that the CPU lacks would kill the process."""
+    wanted, paths = target.machine, host_paths()
+    for machine in (path.machine for path in paths.values()):
+        if replace(machine, features=wanted.features) == wanted and {*wanted.features} <= {*machine.features}:
+            return
+    raise ValueError(
+        f"target is {target.name} for {wanted.triple}, which cannot run here; "
+        f"it should be for the machine of one of this host's paths: {', '.join(paths)}"
+    )
+
+
 @cache
 def host_target() -> CpuTarget:
     """The fastest path here that TERRAZZO_CPU allows."""
