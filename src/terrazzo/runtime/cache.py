@@ -3,6 +3,7 @@
 import hashlib
 import os
 import tempfile
+import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,7 @@ import platformdirs
 Shelf = Literal["objects", "index"]
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_IMPORTED_AT = time.time()
 
 
 def folder() -> Path:
@@ -28,8 +30,13 @@ def key_of(*parts: object) -> str:
 def package_key() -> str:
     """Stands for the compiler's version, and follows edits to a checkout too."""
     root = Path(__file__).parents[1]
-    sources = sorted(path for pattern in ("*.py", "*.ll") for path in root.rglob(pattern))
-    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).hexdigest()
+    with suppress(OSError):
+        sources = sorted(path for pattern in ("*.py", "*.ll") for path in root.rglob(pattern))
+        key = hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).hexdigest()
+        if not any(_IMPORTED_AT < path.stat().st_ctime <= time.time() for path in sources):
+            return key
+    # Upgraded or edited since the import: the files are not the code that is running.
+    return os.urandom(_DIGEST_BYTES).hex()
 
 
 def _seal(key: str, contents: bytes) -> bytes:

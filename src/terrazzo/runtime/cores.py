@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, in the flags of /proc/self/stat
+_IMPORTED_BY = os.getpid()
 
 
 def _text(path: Path) -> str:
@@ -22,7 +23,7 @@ def _quotas(root: Path) -> Iterator[float]:
     """The CPU limit of this process's control group and of each above it, in cgroup v2 and v1."""
     groups = {""}
     for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
+        controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers or "cpu" in controllers.split(","):
             groups.update(str(each).lstrip("/") for each in (Path(group), *Path(group).parents))
     for group in groups:
@@ -44,6 +45,9 @@ def allowed_cores(root: Path = Path("/")) -> int:
 
 
 def _was_forked() -> bool:
+    """The flag tells of a fork before the import, but sandboxes such as gVisor do not report it."""
+    if os.getpid() != _IMPORTED_BY:
+        return True
     fields = _text(Path("/proc/self/stat")).rpartition(")")[2].split()
     return len(fields) > 6 and bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
 

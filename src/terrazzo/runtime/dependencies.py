@@ -7,12 +7,12 @@ captured value has changed since. Terrazzo's own functions are covered by `cache
 from __future__ import annotations
 
 import dis
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import partial
 from operator import is_
-from types import CellType, CodeType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, CodeType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,8 @@ from terrazzo.runtime.cache import key_of
 
 MAX_OBJECTS = 100_000
 _ABSENT = object()
-_PLAIN = (type(None), int, float, str, bytes, range, slice, np.generic)
+_PLAIN = (type(None), int, float, complex, str, bytes, range, slice, np.generic)
+_MUTABLE = (list, dict, MappingProxyType, KeysView, ValuesView, ItemsView)
 
 Guard = tuple[Callable[[], object], object]
 
@@ -48,7 +49,22 @@ def _contents(cell: CellType) -> object:
 
 
 def _items(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+    if isinstance(container, list | tuple):
+        return list(container)
+    if isinstance(container, dict | MappingProxyType):
+        return [*container, *container.values()]
+    if isinstance(container, ItemsView):  # its pairs are new objects each time
+        return [each for pair in container for each in pair]
+    return list(container)
+
+
+def _parts_of_ours(value: Any) -> list[object]:
+    """Terrazzo's own objects do not change, so these need no guards."""
+    if isinstance(value, Enum):
+        return [value.name]
+    if isinstance(value, tuple):
+        return list(value)
+    return [getattr(value, field.name) for field in fields(value)] if is_dataclass(type(value)) else []
 
 
 def _is_unchanged(container: Any, snapshot: list[Any]) -> bool:
@@ -58,8 +74,8 @@ def _is_unchanged(container: Any, snapshot: list[Any]) -> bool:
 
 def _is_equivalent(now: object, then: object) -> bool:
     """For attributes that make a new object each time that they are read."""
-    if isinstance(then, MethodType) or (callable(then) and hasattr(then, "__self__")):
-        return now == then
+    if callable(then) and hasattr(then, "__self__"):
+        return type(now) is type(then) and now == then
     if type(now) is tuple and type(then) is tuple:
         return len(now) == len(then) and all(
             a is b or _is_equivalent(a, b) for a, b in zip(now, then, strict=True)
@@ -114,18 +130,19 @@ class Dependencies:
             return self._describe_function(value)
         if isinstance(value, MethodType):
             return "method", [value.__func__, value.__self__]
+        if isinstance(value, BuiltinMethodType) and not isinstance(value.__self__, ModuleType):
+            return value.__qualname__, [value.__self__]
         names = [_attribute(each, name) for each in (kind, value) for name in ("__module__", "__name__")]
         label = [name for name in names if isinstance(name, str)]
         is_our_module = isinstance(value, ModuleType) and value.__name__.partition(".")[0] == "terrazzo"
         if value is _ABSENT or hides_state(kind) or is_our_module:
             return label, []
         if is_ours(value):
-            parts = fields(value) if is_dataclass(kind) else ()
-            return label, [getattr(value, field.name) for field in parts]
+            return label, _parts_of_ours(value)
         children: list[object] = []
         if isinstance(value, frozenset):
             children += sorted(value, key=repr)
-        elif isinstance(value, tuple | list | dict):
+        elif isinstance(value, (tuple, *_MUTABLE)):
             children += _items(value)
             if not isinstance(value, tuple):
                 self.guards.append((partial(_is_unchanged, value, list(children)), True))
@@ -142,7 +159,8 @@ class Dependencies:
         python, code = function.python, function.source.code
         cells = [self._watch(partial(_contents, cell)) for cell in python.__closure__ or ()]
         if is_ours(python):
-            return (python.__module__, python.__qualname__), cells
+            defaults = (python.__defaults__, *(python.__kwdefaults__ or {}).items())
+            return (python.__module__, python.__qualname__, code.co_firstlineno), [*cells, *defaults]
         names: dict[str, None] = {}
         for instruction in (each for inner in _codes(code) for each in dis.get_instructions(inner)):
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):

@@ -8,8 +8,16 @@ import numpy as np
 
 _HOST_DEVICES = (1, 3, 11)  # the CPU, and memory pinned by CUDA or ROCm
 _READ_ONLY, _IS_COPY = 1, 2
-_KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
-_EXTRA_DTYPES = {4: ml_dtypes.bfloat16, 10: ml_dtypes.float8_e4m3fn, 12: ml_dtypes.float8_e5m2}
+# By DLPack's type code and width in bits.
+_DTYPES: dict[tuple[int, int], Any] = {
+    **{(0, bits): f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{(1, bits): f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{(2, bits): f"float{bits}" for bits in (16, 32, 64)},
+    (4, 16): ml_dtypes.bfloat16,
+    (6, 8): np.bool_,
+    (10, 8): ml_dtypes.float8_e4m3fn,
+    (12, 8): ml_dtypes.float8_e5m2,
+}
 
 
 class _Tensor(ctypes.Structure):
@@ -35,7 +43,9 @@ class _Versioned(ctypes.Structure):
     )
 
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -49,34 +59,50 @@ class _Borrowed:
         self.__array_interface__ = interface
 
 
+def _export(source: Any, name: str) -> object:
+    try:
+        try:
+            return source.__dlpack__(max_version=(1, 1))
+        except TypeError:  # a producer from before DLPack 1.0
+            return source.__dlpack__()
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise TypeError(f"{name} cannot be shared through DLPack: {error}") from error
+
+
+def _open(capsule: object, name: str) -> tuple[_Tensor, int]:
+    """The capsule's tensor and flags."""
+    if _is_capsule(capsule, b"dltensor"):
+        return _Tensor.from_address(_capsule_pointer(capsule, b"dltensor")), 0
+    if _is_capsule(capsule, b"dltensor_versioned"):
+        versioned = _Versioned.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
+        if versioned.version[0] == 1:
+            return versioned.tensor, versioned.flags
+    raise ValueError(f"{name} gave {capsule!r:.80}; it should give an unused capsule of DLPack 0 or 1")
+
+
 def as_numpy(source: Any, name: str) -> np.ndarray[Any, Any]:
     if hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] not in _HOST_DEVICES:
         raise ValueError(f"{name} is on DLPack device {source.__dlpack_device__()}; it should be on the CPU")
-    try:
-        capsule = source.__dlpack__(max_version=(1, 1))
-    except TypeError:  # a producer from before DLPack 1.0
-        capsule = source.__dlpack__()
-    kind = _capsule_name(capsule)
-    address, flags = _capsule_pointer(capsule, kind), 0
-    if kind == b"dltensor":
-        tensor = _Tensor.from_address(address)
-    elif kind == b"dltensor_versioned" and _Versioned.from_address(address).version[0] == 1:
-        tensor, flags = _Versioned.from_address(address).tensor, _Versioned.from_address(address).flags
-    else:
-        raise ValueError(f"{name} gave a used DLPack capsule, or one of an unknown version")
+    capsule = _export(source, name)
+    tensor, flags = _open(capsule, name)
     if tensor.device[0] not in _HOST_DEVICES:
         raise ValueError(f"{name} is on DLPack device {tuple(tensor.device)}; it should be on the CPU")
-    if tensor.lanes != 1 or tensor.bits not in (8, 16, 32, 64) or tensor.code not in _KINDS | _EXTRA_DTYPES:
+    if tensor.lanes != 1 or (tensor.code, tensor.bits) not in _DTYPES:
         raise TypeError(
             f"{name} has DLPack type code {tensor.code} of {tensor.bits} bits, which is not supported"
         )
-    itemsize, axes = tensor.bits // 8, range(tensor.ndim)
+    dtype, axes = np.dtype(_DTYPES[tensor.code, tensor.bits]), range(tensor.ndim)
+    shape = tuple(tensor.shape[axis] for axis in axes)
+    if 0 in shape:  # it may have no address, which NumPy refuses
+        return np.empty(shape, dtype)
+    if not tensor.data:
+        raise ValueError(f"{name} has no memory; it should be a dense tensor on the CPU")
     interface = {
         "version": 3,
         "data": (tensor.data + tensor.byte_offset, bool(flags & (_READ_ONLY | _IS_COPY))),
-        "typestr": f"={_KINDS.get(tensor.code, 'u')}{itemsize}",
-        "shape": tuple(tensor.shape[axis] for axis in axes),
-        "strides": tuple(tensor.strides[axis] * itemsize for axis in axes) if tensor.strides else None,
+        "typestr": f"=u{dtype.itemsize}",
+        "shape": shape,
+        "strides": tuple(tensor.strides[axis] * dtype.itemsize for axis in axes) if tensor.strides else None,
     }
-    array = np.asarray(_Borrowed(capsule, interface))
-    return array.view(_EXTRA_DTYPES[tensor.code]) if tensor.code in _EXTRA_DTYPES else array
+    array: np.ndarray[Any, Any] = np.asarray(_Borrowed(capsule, interface)).view(dtype)
+    return array

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from terrazzo.formats.dtypes import DType, int64
+from terrazzo.formats.dtypes import DType
 from terrazzo.lang.builder import is_tracing, only_in
 from terrazzo.lang.control import State
 from terrazzo.lang.functions import EntryPoint, Function, KernelFunction, Parameter
@@ -26,14 +26,13 @@ from terrazzo.targets.cpu.paths import PATHS
 # Python cannot spell these, so they clash with no argument.
 _GRID = [Parameter(f"grid[{axis}]", False, int) for axis in range(GRID_AXES)]
 _ACCEPTED = {bool: (bool,), int: (int, bool), float: (float, int, bool)}
-_DESCRIPTIONS = {
+_DESCRIPTIONS: dict[type | None, str] = {
     Tensor: "a PyTorch, NumPy or DLPack tensor",
     int: "an int",
     float: "a float",
     bool: "a bool",
     None: "a tensor or a number, or be marked tz.Const",
 }
-_INT_RANGE = range(int(int64.min), int(int64.max) + 1)
 
 
 def _constant_key(value: Any, name: str) -> tuple[Any, ...]:
@@ -59,8 +58,6 @@ def _scalar(parameter: Parameter, value: Any) -> tuple[type, Any]:
     given = next((kind for kind in (bool, int, float) if isinstance(value, kind)), None)
     if given is None or given not in _ACCEPTED.get(wanted or given, ()):
         raise TypeError(f"{name} is {value!r:.80}; it should be {_DESCRIPTIONS[wanted]}")
-    if (wanted or given) is int and int(value) not in _INT_RANGE:
-        raise ValueError(f"{name} is {value}; it should fit in 64 bits")
     return wanted or given, value
 
 
@@ -145,7 +142,7 @@ class _Callable(EntryPoint):
 
 
 class Program(_Callable):
-    """Host code that checks sizes, takes workspace and launches kernels. It compiles to one native function."""
+    """Host code that checks sizes, takes workspace and launches kernels, as one native function."""
 
     kind = "program"
 
@@ -161,11 +158,19 @@ class Program(_Callable):
         return lambda *args, **kwargs: self._report(self.parameters, self._in_order(*args, **kwargs), target)
 
 
+class _Launch(partial[None]):
+    """A kernel with its grid."""
+
+    traceable = True
+
+
 class Kernel(_Callable, KernelFunction):
     """Code that runs once for each workgroup of a grid: `kernel[workgroups](*arguments)`."""
 
+    __iter__ = None  # else Python would iterate through __getitem__, for ever
+
     def __getitem__(self, grid: Any) -> Callable[..., None]:
-        return partial(self._launch, grid)
+        return _Launch(self._launch, grid)
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> None:
         if is_tracing():

@@ -36,6 +36,11 @@ declare i32 @sched_yield()
 declare ptr @aligned_alloc(i64, i64)
 declare void @free(ptr)
 
+define i64 @terrazzo_swap_float_mode(i64 %mode) #0 {
+  %old = call i64 @swap_float_mode(i64 %mode)
+  ret i64 %old
+}
+
 define void @terrazzo_pool_init(ptr %pool) #0 {
   %mutex = getelementptr %pool, ptr %pool, i32 0, i32 10
   %condition = getelementptr %pool, ptr %pool, i32 0, i32 11
@@ -68,9 +73,8 @@ define internal ptr @pool_of(ptr %context) #0 {
   ret ptr %pool
 }
 
-define i64 @terrazzo_workers(ptr %context) #0 {
+define internal i64 @threads_of(ptr %pool) #0 {
 entry:
-  %pool = call ptr @pool_of(ptr %context)
   %threads.at = getelementptr %pool, ptr %pool, i32 0, i32 3
   %threads = load i64, ptr %threads.at
   %ask.at = getelementptr %pool, ptr %pool, i32 0, i32 9
@@ -84,6 +88,12 @@ follow:
   %wide = sext i32 %theirs to i64
   %fewer = call i64 @llvm.smin.i64(i64 %threads, i64 %wide)
   ret i64 %fewer
+}
+
+define i64 @terrazzo_workers(ptr %context) #0 {
+  %pool = call ptr @pool_of(ptr %context)
+  %threads = call i64 @threads_of(ptr %pool)
+  ret i64 %threads
 }
 
 ; Takes chunks of the job until none is left, or one has failed.
@@ -237,7 +247,8 @@ entry:
   %job = alloca %job, align 128
   switch i64 %count, label %several [i64 0, label %done  i64 1, label %alone]
 several:
-  %threads = call i64 @terrazzo_workers(ptr %context)
+  %pool = call ptr @pool_of(ptr %context)  ; read once: another thread may replace it
+  %threads = call i64 @threads_of(ptr %pool)
   %single = icmp sle i64 %threads, 1
   br i1 %single, label %alone, label %describe
 describe:
@@ -255,7 +266,6 @@ describe:
   store ptr %data, ptr %data.at
   store i64 %count, ptr %count.at
   store i64 %chunk, ptr %chunk.at
-  %pool = call ptr @pool_of(ptr %context)
   %openmp.at = getelementptr %pool, ptr %pool, i32 0, i32 8
   %openmp = load ptr, ptr %openmp.at
   %own = icmp eq ptr %openmp, null
@@ -288,7 +298,8 @@ entry:
   %size.at = getelementptr %host, ptr %context, i32 0, i32 3
   %used.at = getelementptr %host, ptr %context, i32 0, i32 4
   %extra.at = getelementptr %host, ptr %context, i32 0, i32 5
-  %last = or i64 %bytes, 63
+  %bounded = call i64 @llvm.umin.i64(i64 %bytes, i64 $BEYOND_ANY_MEMORY)  ; so that no sum wraps
+  %last = or i64 %bounded, 63
   %rounded = add i64 %last, 1
   %used = load i64, ptr %used.at
   %needed = add i64 %used, %rounded

@@ -34,7 +34,7 @@ def _immortal(owner: Any) -> Any:
 def _jit() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return _immortal(llvm.create_lljit_compiler(suppress_errors=True))
+    return _immortal(llvm.create_lljit_compiler())  # only its report on stderr names a missing symbol
 
 
 def load(key: str, symbols: Sequence[str], code: bytes | None = None) -> list[int] | None:

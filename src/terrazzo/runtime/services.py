@@ -9,7 +9,7 @@ from terrazzo.targets.codegen import Machine
 from terrazzo.targets.cpu import abi
 from terrazzo.targets.cpu.host import host_paths
 
-_SYMBOLS = ("pool_init", "pool_retire", "parallel_for", "workers", "allocate", "release")
+_SYMBOLS = ("pool_init", "pool_retire", "parallel_for", "workers", "allocate", "release", "swap_float_mode")
 _OPEN = 1 << 31
 
 
@@ -21,6 +21,7 @@ def module_text(machine: Machine) -> str:
         SPINS=8192,  # a few hundred microseconds: enough to span the Python between two launches
         CHUNKS_PER_THREAD=16,
         KEPT_BYTES=64 << 20,
+        BEYOND_ANY_MEMORY=1 << 60,
     )
 
 

@@ -24,11 +24,12 @@ from terrazzo.layout import Layout
 from terrazzo.passes import lower_to_threads
 from terrazzo.runtime import cache, loader, threads
 from terrazzo.runtime.context import HostContext, idle_contexts
-from terrazzo.runtime.dependencies import Dependencies
+from terrazzo.runtime.dependencies import Dependencies, still_hold
+from terrazzo.runtime.float_mode import default_float_mode
 from terrazzo.runtime.tensors import Signature
 from terrazzo.targets import codegen
 from terrazzo.targets.cpu.abi import ENTRY_SYMBOL
-from terrazzo.targets.cpu.host import host_target
+from terrazzo.targets.cpu.host import check_runnable, host_target
 from terrazzo.targets.cpu.lowering import emit_module
 from terrazzo.targets.cpu.paths import CpuTarget
 
@@ -109,6 +110,7 @@ class Report:
     _machine: codegen.Machine
 
     @classmethod
+    @default_float_mode()
     def of(cls, request: Request, target: CpuTarget) -> Report:
         program = request.trace(target)
         tile_ir = print_function(program)
@@ -128,11 +130,15 @@ class Report:
 
 
 class Specialization:
+    """Native code, valid for as long as its `guards` hold."""
+
+    @default_float_mode()
     def __init__(self, request: Request) -> None:
         target = chosen_target.get() or host_target()
-        dependencies = Dependencies((request.function, request.kinds))
+        check_runnable(target)
+        dependencies = Dependencies((request.function, target, *request.kinds.items()))
         self.guards = dependencies.guards
-        index_key = cache.key_of(dependencies.fingerprint, target, cache.package_key(), loader.TOOLCHAIN)
+        index_key = cache.key_of(dependencies.fingerprint, cache.package_key(), loader.TOOLCHAIN)
         entry = json.loads(cache.read("index", index_key) or "null")
         addresses = entry and loader.load(entry["object"], [ENTRY_SYMBOL])
         if not addresses:
@@ -143,15 +149,27 @@ class Specialization:
             entry["object"], addresses = loader.build(
                 emit_module(program, target), target.machine, [ENTRY_SYMBOL]
             )
-            cache.write("index", index_key, json.dumps(entry).encode())
-        slots = request.slots()
+            if still_hold(self.guards):  # else another thread changed what was being traced
+                cache.write("index", index_key, json.dumps(entry).encode())
+        slots = self._slots = request.slots()
         self.written = {slots[number][0] for number in entry["written"]}
         self._pack = struct.Struct("=" + "".join(each for _, each in slots)).pack
         self._entry = _ENTRY(addresses[0])
         threads.refresh_pool()
 
+    def _check_fit(self, slots: tuple[float, ...]) -> None:
+        for (name, code), value in zip(self._slots, slots, strict=True):
+            try:
+                struct.pack(code, value)
+            except (struct.error, OverflowError):
+                raise ValueError(f"{name} is {value!r:.80}; it should fit in 64 bits") from None
+
     def run(self, *slots: float) -> None:
-        arguments = self._pack(*slots)
+        try:
+            arguments = self._pack(*slots)
+        except (struct.error, OverflowError):
+            self._check_fit(slots)
+            raise
         try:
             context = idle_contexts.pop()
         except IndexError:

@@ -65,6 +65,14 @@ def _wanted() -> tuple[int, int | None, int | None]:
     return requested or allowed_cores(), parallel, None if requested else setting
 
 
+def _install_pool(threads: int, openmp_parallel: int | None, openmp_threads: int | None) -> None:
+    address = _libc.calloc(1, ctypes.sizeof(_Pool))
+    pool = _Pool.from_address(address)
+    pool.threads, pool.openmp_parallel, pool.openmp_threads = threads, openmp_parallel, openmp_threads
+    _takes_pool(services()["pool_init"])(address)
+    current_pool.value = address
+
+
 def refresh_pool() -> None:
     """Makes the pool match the settings, and the libraries that are loaded now."""
     with _lock:
@@ -73,11 +81,7 @@ def refresh_pool() -> None:
             pool = _Pool.from_address(old)
             if (pool.threads, pool.openmp_parallel, pool.openmp_threads) == wanted:
                 return
-        address = _libc.calloc(1, ctypes.sizeof(_Pool))
-        pool = _Pool.from_address(address)
-        pool.threads, pool.openmp_parallel, pool.openmp_threads = wanted
-        _takes_pool(services()["pool_init"])(address)
-        current_pool.value = address
+        _install_pool(*wanted)
         if old:
             _takes_pool(services()["pool_retire"])(old)
 
@@ -87,8 +91,7 @@ def _replace_pool_after_fork() -> None:
     global _lock
     _lock = threading.RLock()
     if current_pool.value:
-        current_pool.value = None
-        refresh_pool()
+        _install_pool(_Pool.from_address(current_pool.value).threads, None, None)
 
 
 os.register_at_fork(after_in_child=_replace_pool_after_fork)
