@@ -1,0 +1,124 @@
+"""Whatever stops LLVM is a CompileError, and the next compilation works."""
+
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import terrazzo as tz
+from terrazzo.runtime.specialization import use_target
+from terrazzo.targets import codegen
+from terrazzo.targets.cpu.host import host_paths
+
+MACHINE = host_paths()["generic"].machine
+# Each is of its architecture, but beyond the generic path.
+LACKED = {
+    "x86_64": "%r = call <4 x float> @llvm.x86.avx512.rcp14.ps.128(<4 x float> %0, <4 x float> %0, i8 -1)",
+    "aarch64": """%h = bitcast <4 x float> %0 to <8 x bfloat>
+        %r = call <4 x float> @llvm.aarch64.neon.bfdot.v4f32.v8bf16(
+            <4 x float> %0, <8 x bfloat> %h, <8 x bfloat> %h)""",
+}
+BROKEN = {
+    "unknown intrinsic": "%r = call <4 x float> @llvm.no.such.thing(<4 x float> %0)",
+    "lacked intrinsic": LACKED[MACHINE.architecture],
+    "undeclared function": "%r = call <4 x float> @missing(<4 x float> %0)",
+    "undefined symbol": """%r = call <4 x float> @terrazzo_missing(<4 x float> %0)
+        ret <4 x float> %r
+    }
+    declare <4 x float> @terrazzo_missing(<4 x float>)
+    define internal <4 x float> @unused(<4 x float> %r) {""",
+    "bad syntax": "%r = this is no instruction",
+    "wrong type": "%r = fadd <2 x float> %0, %0",
+    "unverifiable": "%r = fadd <4 x float> %r, %0",
+    "inline assembly": '%r = fadd <4 x float> %0, %0\ncall void asm sideeffect "nonsense", ""()',
+}
+
+
+@tz.function
+def unchanged(x):
+    return x
+
+
+@tz.kernel
+def apply(x: tz.Tensor, atom: tz.Const[tz.Atom]):
+    x[tz.lanes(0, 4)] = atom(x[tz.lanes(0, 4)])
+
+
+def applied(llvm):
+    x = np.ones(4, np.float32)
+    with use_target(host_paths()["generic"]):
+        apply[1](x, tz.Atom("trial", ((tz.float32, 4),), (tz.float32, 4), unchanged, llvm))
+    return x.tolist()
+
+
+def compiles(name="marker"):
+    text = f"define i32 @{name}() {{\n ret i32 7\n}}"
+    return name.encode() in codegen.generate(text, MACHINE, "assembly")
+
+
+@pytest.mark.parametrize("case", BROKEN)
+def test_a_broken_atom(case):
+    with pytest.raises(tz.CompileError, match=r"LLVM could not compile this for \S+: \S|needs a symbol"):
+        applied(f"{BROKEN[case]}\nret <4 x float> %r")
+    assert compiles()
+
+
+def test_a_sound_atom_after_a_fatal_error():
+    with pytest.raises(tz.CompileError):
+        applied(f"{BROKEN['lacked intrinsic']}\nret <4 x float> %r")
+    assert applied("%r = fadd <4 x float> %0, %0\nret <4 x float> %r") == [2] * 4
+
+
+def test_a_worker_that_was_killed_between_requests():
+    process = codegen.start().process
+    process.kill()
+    process.wait()
+    assert compiles()
+
+
+def kill_workers_when_asked(monkeypatch, times):
+    ask, lives = codegen._Worker.ask, iter(range(times))
+
+    def kill_then_ask(worker, request):
+        if next(lives, None) is not None:
+            worker.process.kill()
+        return ask(worker, request)
+
+    monkeypatch.setattr(codegen._Worker, "ask", kill_then_ask)
+
+
+def test_a_worker_that_is_killed_during_a_request(monkeypatch):
+    kill_workers_when_asked(monkeypatch, 1)
+    assert compiles()
+
+
+def test_workers_that_are_killed_again_and_again(monkeypatch):
+    kill_workers_when_asked(monkeypatch, 2)
+    with pytest.raises(tz.CompileError, match="status -9"):
+        compiles()
+    assert compiles()
+
+
+def test_an_interrupt_leaves_no_reply_for_the_next_request(monkeypatch):
+    def interrupt(pipe):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(codegen.marshal, "load", interrupt)
+        compiles("first")
+    assert compiles("second")
+
+
+def test_a_worker_that_cannot_start(monkeypatch):
+    codegen._stop()
+    with monkeypatch.context() as patch, pytest.raises(tz.CompileError, match="cannot start"):
+        patch.setattr(sys, "executable", os.devnull)
+        compiles()
+    assert compiles()
+
+
+def test_threads_get_their_own_replies():
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(compiles, [f"marker_{number}_" for number in range(12)]))
