@@ -29,6 +29,7 @@ class _Verifier:
         self.misplaced = _ONLY_IN["kernel" if function.kind == "program" else "program"]
         self.visible: set[Var] = set()
         self.defined: set[Var] = set()
+        self.left: set[Op] = set()
 
     def reject(self, op: Op, reason: str) -> NoReturn:
         raise InvalidIRError(f"invalid IR in {self.function.name}: {op.name} at {op.location} {reason}")
@@ -38,6 +39,7 @@ class _Verifier:
             raise InvalidIRError(f"invalid IR in {self.function.name}: a block has no terminator")
         local = list(block.params)
         self.visible.update(local)
+        self.defined.update(local)
         for op in block.ops:
             if op is not block.ops[-1] and (op.name in TERMINATORS or "diverges" in op.attrs):
                 self.reject(op, "is not the last of its block")
@@ -68,9 +70,13 @@ class _Verifier:
                 self.reject(op, "jumps to an operation that does not enclose it")
             if op.target.name != "loop" if op.name == "repeat" else "diverges" in op.target.attrs:
                 self.reject(op, f"cannot jump to this {op.target.name}")
+            if op.name == "leave":
+                self.left.add(op.target)
         if op.name in JUMPS or op.name == "loop":
             wanted = [var.type for var in op.receivers]
             if len(ins) != len(wanted) or not all(map(same, ins, wanted)):
                 self.reject(op, "passes values of the wrong types")
         for block in op.blocks:
             self.check_block(block, [*enclosing, op])
+        if op.blocks and op not in self.left and "diverges" not in op.attrs:
+            self.reject(op, "is never left, but is not marked as diverging")

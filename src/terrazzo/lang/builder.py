@@ -36,7 +36,8 @@ class Builder:
         if self.steps > MAX_STEPS:
             raise CompileError(
                 f"the kernel unrolls to more than {MAX_STEPS:,} operations; "
-                "use range() in place of tz.unrolled() for the outer loops"
+                "use range() in place of tz.unrolled() for the outer loops",
+                self.location,
             )
 
     def emit(self, name: str, operands: Sequence[Var] = (), result: Type | None = None, **attrs: Any) -> Op:

@@ -16,7 +16,7 @@ from terrazzo.lang.values import Value, perform
 
 State = dict[str, Any]
 
-_UNASSIGNED = Unusable("is not assigned on every path to here; assign it before the branch or loop")
+UNASSIGNED = Unusable("is not assigned on every path to here; assign it before the branch or loop")
 
 
 class _Edge(NamedTuple):
@@ -64,7 +64,7 @@ class Join:
             return self.edges[0].state
         merged, templates = {}, {}
         for name in dict.fromkeys(name for edge in self.edges for name in edge.state):
-            values = [edge.state.get(name, _UNASSIGNED) for edge in self.edges]
+            values = [edge.state.get(name, UNASSIGNED) for edge in self.edges]
             if name in self.entry and all(value is self.entry[name] for value in values):
                 merged[name] = values[0]
             else:
@@ -173,7 +173,7 @@ def build_loop(entry: State, assigned: Iterable[str], body: Callable[[State, Loo
         with current().inside(block):
             body(entry | {name: unpack(each, block.params) for name, each in templates.items()}, loop)
         settled = {
-            name: reduce(unify, [edge.state.get(name, _UNASSIGNED) for edge in loop.back_edges], template)
+            name: reduce(unify, [edge.state.get(name, UNASSIGNED) for edge in loop.back_edges], template)
             for name, template in templates.items()
         }
         if all(settled[name] is templates[name] for name in templates):

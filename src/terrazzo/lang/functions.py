@@ -17,11 +17,10 @@ from terrazzo.lang import promotion
 from terrazzo.lang.builder import Builder, current, is_tracing, only_in
 from terrazzo.lang.control import Diverged, State, check
 from terrazzo.lang.errors import CompileError
-from terrazzo.lang.frontend.builtins import is_run_time
 from terrazzo.lang.frontend.source import Source
 from terrazzo.lang.frontend.statements import trace_call
 from terrazzo.lang.grid import GRID_AXES
-from terrazzo.lang.merging import pack, unpack, varying
+from terrazzo.lang.merging import is_run_time, pack, unpack, varying
 from terrazzo.lang.protocols import Target
 from terrazzo.lang.values import Value, describe, perform
 from terrazzo.lang.views import Tensor

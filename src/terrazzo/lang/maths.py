@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from terrazzo.lang.arithmetic import apply, float_type, number_type
-from terrazzo.lang.promotion import is_constant, operand
+from terrazzo.lang.promotion import operand
 
 
 def _float_function(name: str, *operands: Any) -> Any:
@@ -108,4 +108,4 @@ def isnan(x: Any) -> Any:
 
 def cdiv(a: Any, b: Any) -> Any:
     """`a / b` rounded up. It works outside kernels too, for grid sizes."""
-    return (a + (b - 1)) // b if is_constant(b) and b > 0 else -(-a // b)
+    return a // b + (a % b != 0)  # adding to `a` or negating it could wrap

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from terrazzo.formats.dtypes import DType, float64
+from terrazzo.formats.dtypes import DType
 from terrazzo.ir.types import INDEX, Type, pointer_type
 from terrazzo.lang.builder import only_in
 from terrazzo.lang.control import check
 from terrazzo.lang.errors import CompileError
-from terrazzo.lang.merging import leaves
-from terrazzo.lang.promotion import assignable, cast, check_dtype, coerce, scalar_index
+from terrazzo.lang.promotion import assignable, check_dtype, coerce, scalar_index
 from terrazzo.lang.values import Value, describe, emit, perform
-from terrazzo.lang.views import Tensor, checked_layout, view_of
+from terrazzo.lang.views import Tensor, checked_layout, estimated_span, view_of
 from terrazzo.layout import Layout, SwizzledLayout, row_major
 
 _MAX_WORKSPACE_BYTES = 2.0**48
@@ -47,9 +46,9 @@ def workspace(shape: Any, dtype: DType) -> Tensor:
     """Uninitialised memory that lasts until the program ends. Its sizes may be run-time values."""
     only_in("program", "tz.workspace")
     layout, dtype = checked_layout(_layout_of(shape)), check_dtype(dtype)
-    estimate = cast(dtype.itemsize, float64)  # in floats, which do not wrap
-    for size in leaves(layout.shape):
-        estimate = estimate * size
+    estimate = (
+        estimated_span(layout.layout if isinstance(layout, SwizzledLayout) else layout) * dtype.itemsize
+    )
     check(estimate < _MAX_WORKSPACE_BYTES, MemoryError, "the workspace is larger than any memory")
     size = coerce(layout.cosize * dtype.itemsize, INDEX)
     return view_of(emit("workspace", (size,), pointer_type(dtype)), layout)

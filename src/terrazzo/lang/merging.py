@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
+from types import MethodType
 from typing import Any
 
 from terrazzo.ir.nodes import Var
@@ -15,7 +16,7 @@ from terrazzo.ir.types import Type
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.promotion import coerce, common_type, fits, is_constant
 from terrazzo.lang.values import Value, describe
-from terrazzo.layout import Layout
+from terrazzo.layout import Layout, SwizzledLayout
 
 
 class Record:
@@ -49,13 +50,17 @@ def _branches(tree: Any) -> list[Any] | None:
         return [tree.start, tree.stop, tree.step]
     if isinstance(tree, Layout):
         return [tree.shape, tree.stride]
+    if isinstance(tree, SwizzledLayout):
+        return [tree.swizzle, tree.layout]
+    if isinstance(tree, MethodType):
+        return [tree.__func__, tree.__self__]
     return None
 
 
 def _rebuild(like: Any, branches: list[Any]) -> Any:
     if isinstance(like, dict):
         return dict(zip(like, branches, strict=True))
-    if isinstance(like, Record | Layout | slice) or hasattr(like, "_fields"):
+    if isinstance(like, Record | Layout | SwizzledLayout | MethodType | slice) or hasattr(like, "_fields"):
         return type(like)(*branches)
     return type(like)(branches)
 
@@ -79,6 +84,10 @@ def leaves(tree: Any) -> Iterator[Any]:
             yield from leaves(branch)
 
 
+def is_run_time(tree: Any) -> bool:
+    return any(isinstance(leaf, Value) for leaf in leaves(tree))
+
+
 def slot_for(leaf: Any) -> Any:
     return Slot(leaf.type, leaf.weak) if isinstance(leaf, Value) else leaf
 
@@ -88,7 +97,7 @@ def varying(tree: Any) -> Any:
     branches = _branches(tree)
     if branches is None:
         return Slot(*common_type([tree])) if is_constant(tree) else slot_for(tree)
-    if isinstance(tree, Record | Layout):
+    if isinstance(tree, Record | Layout | SwizzledLayout | MethodType):
         return map_leaves(slot_for, tree)
     return _rebuild(tree, [varying(branch) for branch in branches])
 
@@ -117,6 +126,8 @@ def _unify_leaves(template: Any, other: Any) -> Any:
         return template if type(template) is type(other) and template == other else _mismatch(template, other)
     if all(map(is_constant, pair)) and repr(template) == repr(other):
         return template
+    if len({each.type.shape for each in pair if not is_constant(each)} - {()}) > 1:
+        return _mismatch(template, other)  # broadcasting one of them would change its sum
     if any(not is_constant(each) and each.type.is_pointer for each in pair):
         slot = Slot(template.type)
         if template.type != other.type:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,11 +10,12 @@ from terrazzo.lang.arithmetic import truth
 from terrazzo.lang.control import branch, fail
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.indices import Span
-from terrazzo.lang.merging import leaves
+from terrazzo.lang.merging import Record, is_run_time
 from terrazzo.lang.promotion import materialize
 from terrazzo.lang.values import Value, describe, perform
 
 MAX_PRINTED_ELEMENTS = 1 << 16
+_CONVERSIONS: dict[str, Callable[[Any], str]] = {"s": str, "r": repr, "a": ascii}
 
 
 class Field(NamedTuple):
@@ -22,7 +24,7 @@ class Field(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Message:
+class Message(Record):
     """An f-string that has run-time values in it."""
 
     parts: tuple[str | Field, ...]
@@ -34,19 +36,21 @@ class Message:
         raise CompileError("text with run-time values can only be printed or raised")
 
 
-def parts_of(item: Any, format_spec: str = "", *, quoted: bool = False) -> list[str | Field]:
-    """What `format(item, format_spec)` gives, with the run-time values left open."""
-    if isinstance(item, Message) and not format_spec:
+def parts_of(item: Any, format_spec: str = "", conversion: str = "") -> list[str | Field]:
+    """What f"{item!conversion:format_spec}" gives, with the run-time values left open."""
+    if isinstance(item, Message) and not format_spec and conversion in ("", "s"):
         return list(item.parts)
-    if isinstance(item, Value | Span):
+    if isinstance(item, Value | Span) and not (conversion and format_spec):
         value = materialize(item)
         format(0.0 if value.dtype.is_float else 0, format_spec)  # a bad one fails now, not at run time
         return [Field(value, format_spec)]
-    if type(item) in (tuple, list) and any(isinstance(leaf, Value) for leaf in leaves(item)):
+    if type(item) in (tuple, list) and is_run_time(item) and not format_spec:
         opening, closing = "[]" if isinstance(item, list) else ("(", ",)" if len(item) == 1 else ")")
-        inner = [part for each in item for part in (", ", *parts_of(each, quoted=True))]
+        inner = [part for each in item for part in (", ", *parts_of(each, conversion="r"))]
         return [opening, *inner[1:], closing]
-    return [repr(item) if quoted else format(item, format_spec)]
+    if is_run_time(item):
+        raise CompileError(f"{describe(item)} cannot be formatted like this; show numbers, or tuples of them")
+    return [format(_CONVERSIONS[conversion](item) if conversion else item, format_spec)]
 
 
 def print(*items: Any, sep: str = " ", end: str = "\n") -> None:

@@ -135,7 +135,9 @@ def _represent(number: float, dtype: DType) -> float:
 
 def constant(number: float | tuple[float, ...], type: Type) -> Value:
     if type.dtype.is_float and type.dtype.bits < 32:
-        return cast(constant(number, type.with_dtype(float32)), type.dtype)
+        numbers = number if isinstance(number, tuple) else (number,)
+        is_exact = all(_represent(each, float32) == each for each in numbers)  # else it would round twice
+        return cast(constant(number, type.with_dtype(float32 if is_exact else float64)), type.dtype)
     if isinstance(number, tuple):
         return emit("const", (), type, value=tuple(_represent(each, type.dtype) for each in number))
     return emit("const", (), type, value=_represent(number, type.dtype))

@@ -79,6 +79,7 @@ class Tensor(Record):
         if not self.access.checked:
             return result.unchecked()
         check(self._is_contiguous(), ValueError, "only a contiguous view can take another layout")
+        check(estimated_span(result.modes) < 2.0**62, IndexError, "the layout spans more than any memory")
         needed, available = result.layout.cosize, self.modes.size
         check(needed <= available, IndexError, "the layout spans ", needed, " elements of ", available)
         return result
@@ -212,6 +213,12 @@ def checked_layout(layout: Any) -> Any:
     for leaf in leaves(layout):
         check(leaf >= 0, ValueError, "a size or stride is ", leaf, "; it should not be negative")
     return layout
+
+
+def estimated_span(layout: Layout) -> Any:
+    """About the largest offset, in floats, which do not wrap as `cosize` can."""
+    pairs = zip(leaves(layout.shape), leaves(layout.stride), strict=True)
+    return sum((size - 1.0) * stride for size, stride in pairs)
 
 
 def view_of(pointer: Value, layout: Any) -> Tensor:

@@ -8,6 +8,7 @@ from terrazzo.formats.dtypes import (
     float8_e4m3fn,
     float16,
     float32,
+    float64,
     int8,
     int16,
     int32,
@@ -71,6 +72,17 @@ def narrow(x: Any, dtype: DType) -> Any:
     sign_bit = 1 << (dtype.bits - 1)
     code = where(magnitude > _INFINITY, sign_bit - 1, code) | ((bits >> 31) & -sign_bit)
     return code.to(_codes(dtype)).bitcast(dtype)
+
+
+def round_to_odd(x: Any) -> Any:
+    """A wide number as float32, with the last bit set if inexact: rounding that again is as rounding once."""
+    if x.dtype.is_integer and x.dtype.bits == 64:
+        spare = (1 << 11) - 1  # the bits that float64 may have no room for
+        x = where(abs(x.to(float64)) < 2.0**53, x, (x | ((x & spare) + spare)) >> 11 << 11)
+    x = x.to(float64)
+    nearest = x.to(float32)
+    towards_zero = nearest.bitcast(int32) - (abs(nearest) > abs(x))
+    return (towards_zero | (nearest != x)).bitcast(float32)
 
 
 def saturate(x: Value, dtype: DType) -> Any:

@@ -49,7 +49,8 @@ def _expand(op: Op, target: Target) -> Any:
         if x.dtype.is_float and x.dtype.bits == 8 and dtype is bfloat16:  # exact, so nothing to round
             return (x.to(float32).bitcast(int32) >> 16).to(int16).bitcast(dtype)
         if float32 not in (x.dtype, dtype):
-            return x.to(float32).to(dtype)
+            would_round_twice = _is_narrow(dtype) and x.dtype.bits >= 32
+            return (conversions.round_to_odd(x) if would_round_twice else x.to(float32)).to(dtype)
         if float16 in (x.dtype, dtype) and target.converts_float16:
             return None
         return conversions.widen(x) if dtype is float32 else conversions.narrow(x, dtype)

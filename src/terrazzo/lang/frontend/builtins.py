@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import builtins
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial, reduce
 from types import BuiltinFunctionType
 from typing import Any
 
-from terrazzo.formats.dtypes import float64, int64
+from terrazzo.formats.dtypes import float64, int64, uint64
 from terrazzo.lang import messages
 from terrazzo.lang.arithmetic import divide_and_remainder, where
 from terrazzo.lang.builder import MAX_STEPS
 from terrazzo.lang.control import check
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.maths import rint
-from terrazzo.lang.merging import leaves
+from terrazzo.lang.merging import Record, is_run_time
 from terrazzo.lang.promotion import cast, operand, scalar_index
 from terrazzo.lang.values import Value, describe
 from terrazzo.lang.views import Tensor
 
+MAX_CONSTANT_BITS = 4096
 _LANGUAGE_MODULES = ("terrazzo.lang.", "terrazzo.layout.", "terrazzo.formats.", "terrazzo.targets.")
 _PURE_METHODS = {
     str: None,
@@ -33,7 +35,7 @@ _PURE_METHODS = {
 
 
 @dataclass(frozen=True)
-class Range:
+class Range(Record):
     """A range with a run-time bound. Only a `for` statement can use it."""
 
     start: Any
@@ -59,8 +61,17 @@ def elements(iterable: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(iterable)
 
 
-def is_run_time(tree: Any) -> bool:
-    return any(isinstance(leaf, Value | messages.Message) for leaf in leaves(tree))
+def check_growth(operation: Callable[..., Any], left: Any, right: Any) -> None:
+    """Refuses arithmetic on constants whose result could exhaust the compiler's memory."""
+    if isinstance(left, int) and isinstance(right, int):
+        bits = {operator.pow: (abs(left).bit_length() - 1) * right, operator.lshift: right}.get(operation, 0)
+        if max(bits, left.bit_length()) > MAX_CONSTANT_BITS and right > 0:
+            raise CompileError(f"this constant has more than {MAX_CONSTANT_BITS} bits; use a float")
+    elif operation is operator.mul:
+        for items, count in ((left, right), (right, left)):
+            repeats = isinstance(items, str | bytes | tuple | list) and isinstance(count, int)
+            if repeats and len(items) * count > MAX_STEPS:
+                raise CompileError(f"this constant has more than {MAX_STEPS:,} items; use a tensor")
 
 
 def _scalar(value: Any, name: str) -> Any:
@@ -85,7 +96,15 @@ def _int(value: Any) -> Value:
     value = _scalar(value, "int")
     if value.dtype.is_float:
         check((value >= -(2.0**63)) & (value < 2.0**63), ValueError, "cannot convert ", value, " to int64")
+    elif value.dtype is uint64:
+        check(value <= int64.max, ValueError, "cannot convert ", value, " to int64")
     return cast(value, int64)
+
+
+def _round(value: Any, *digits: Any) -> Value:
+    if digits:
+        raise CompileError("round() of a run-time value takes no digits; scale it, and use tz.rint")
+    return _int(rint(_scalar(value, "round")))
 
 
 def _extreme(name: str, *items: Any) -> Any:
@@ -106,7 +125,7 @@ _ON_RUN_TIME_VALUES: dict[Any, Callable[..., Any]] = {
     int: _int,
     float: lambda value: Value(cast(_scalar(value, "float"), float64).var, weak=True),
     bool: messages.scalar_truth,
-    round: lambda value: _int(rint(_scalar(value, "round"))),
+    round: _round,
     divmod: lambda a, b: divide_and_remainder(operand(a), operand(b)),
     min: partial(_extreme, "min"),
     max: partial(_extreme, "max"),
@@ -118,22 +137,39 @@ _ON_RUN_TIME_VALUES: dict[Any, Callable[..., Any]] = {
 _ON_CONSTANTS = {*_ON_RUN_TIME_VALUES, sorted, str, repr, isinstance}
 
 
-def resolve_call(callee: Any, arguments: Any) -> Callable[..., Any]:
+def resolve_call(callee: Any, arguments: list[Any], keywords: dict[str, Any]) -> Callable[..., Any]:
     """The function that stands for `callee`. Anything that could hide state or effects is refused."""
     if callee is builtins.print:
         raise CompileError("print() would run once, while compiling; use tz.print")
     if isinstance(callee, type | BuiltinFunctionType) and callee in _ON_CONSTANTS:
-        if not is_run_time(arguments):
+        _check_builtin_arguments(callee, arguments, keywords)
+        if not is_run_time((arguments, keywords)):
             return callee
         if callee in _ON_RUN_TIME_VALUES:
             return _ON_RUN_TIME_VALUES[callee]
         raise CompileError(f"{callee.__name__}() takes only compile-time constants")
+    if isinstance(getattr(callee, "__self__", None), str) and is_run_time((arguments, keywords)):
+        raise CompileError("a run-time value can be formatted only by an f-string")
     if _is_pure(callee):
         return callee  # type: ignore[no-any-return]
     name = getattr(callee, "__name__", describe(callee))
     raise CompileError(
         f"{name} cannot be called in a kernel; mark it @tz.function, or call it outside and pass the result"
     )
+
+
+def _check_builtin_arguments(callee: Any, arguments: list[Any], keywords: dict[str, Any]) -> None:
+    if callee is pow and len(arguments) == 2:
+        check_growth(operator.pow, *arguments)
+    if callee not in (len, isinstance):
+        for argument in arguments:
+            if isinstance(argument, range):
+                elements(argument)
+    if callee in (min, max, sorted) and keywords:
+        if is_run_time((arguments, keywords)):
+            raise CompileError(f"{callee.__name__}() of run-time values takes no keywords; compare with `if`")
+        if keywords.get("key") is not None:
+            resolve_call(keywords["key"], [], {})
 
 
 def _is_pure(callee: Any) -> bool:

@@ -5,19 +5,20 @@ from __future__ import annotations
 import ast
 import builtins
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, ItemsView, Iterator, Sequence, ValuesView
 from types import FunctionType
 from typing import Any
 
 from terrazzo.lang.builder import current
-from terrazzo.lang.control import Diverged, State, branch
+from terrazzo.lang.control import UNASSIGNED, Diverged, State, branch
 from terrazzo.lang.errors import CompileError
-from terrazzo.lang.frontend.builtins import elements, is_run_time, resolve_call
+from terrazzo.lang.frontend.builtins import check_growth, elements, resolve_call
 from terrazzo.lang.frontend.captures import captured
 from terrazzo.lang.frontend.source import Source
-from terrazzo.lang.merging import Unusable
+from terrazzo.lang.merging import Unusable, is_run_time
 from terrazzo.lang.messages import Field, Message, parts_of, scalar_truth
 from terrazzo.lang.values import Value, describe
+from terrazzo.layout import Layout, SwizzledLayout
 
 _BINARY: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -60,7 +61,6 @@ _REMEDIES: dict[type[ast.AST], str] = {
 }
 # These use up a generator at once and in full, so evaluating it ahead of them changes nothing.
 _CONSUMERS = (sum, tuple, list, min, max)
-_MAX_CONSTANT_BITS = 4096
 
 
 def _negation(condition: Any) -> Any:
@@ -68,6 +68,10 @@ def _negation(condition: Any) -> Any:
 
 
 def _equal(a: Any, b: Any) -> Any:
+    if isinstance(a, Layout) and isinstance(b, Layout):
+        return _equal((a.shape, a.stride), (b.shape, b.stride))
+    if isinstance(a, SwizzledLayout) and isinstance(b, SwizzledLayout):
+        return _equal((a.swizzle, a.layout), (b.swizzle, b.layout))
     if isinstance(a, tuple | list) and isinstance(b, tuple | list) and is_run_time((a, b)):
         if isinstance(a, tuple) != isinstance(b, tuple) or len(a) != len(b):
             return False
@@ -75,8 +79,9 @@ def _equal(a: Any, b: Any) -> Any:
         for pair in zip(a, b, strict=True):
             result = result & scalar_truth(_equal(*pair))
         return result
-    if any(isinstance(x, Value) and isinstance(y, str | None) for x, y in ((a, b), (b, a))):
-        return False
+    for value, other in ((a, b), (b, a)):
+        if isinstance(value, Value) and isinstance(other, str | None if value.shape else str | tuple | None):
+            return False
     return a == b
 
 
@@ -147,7 +152,7 @@ class Expressions:
                 raise CompileError(f"{name} {value.reason}")
             return value
         if name in code.co_varnames or name in code.co_cellvars:
-            raise CompileError(f"{name} is used before it is assigned")
+            raise CompileError(f"{name} {UNASSIGNED.reason}")
         if name in code.co_freevars:
             return (self.function.__closure__ or ())[code.co_freevars.index(name)].cell_contents
         for namespace in (self.function.__globals__, vars(builtins)):
@@ -202,10 +207,8 @@ class Expressions:
                 yield from self._bindings(generators[1:])
 
     def binary(self, op: ast.operator, left: Any, right: Any) -> Any:
-        if isinstance(left, int) and isinstance(right, int) and isinstance(op, ast.Pow | ast.LShift):
-            if right > _MAX_CONSTANT_BITS:
-                raise CompileError(f"this constant has more than {_MAX_CONSTANT_BITS} bits")
-        elif isinstance(left, str) and is_run_time(right):
+        check_growth(_BINARY[type(op)], left, right)
+        if isinstance(left, str) and is_run_time(right):
             raise CompileError("a run-time value can be formatted only by an f-string")
         return _BINARY[type(op)](left, right)
 
@@ -270,8 +273,9 @@ class Expressions:
         )
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> Message:
+        value = self.visit(node.value)
         spec = "" if node.format_spec is None else format(self.visit(node.format_spec))
-        return Message(tuple(parts_of(self.visit(node.value), spec, quoted=node.conversion == ord("r"))))
+        return Message(tuple(parts_of(value, spec, "" if node.conversion < 0 else chr(node.conversion))))
 
     def visit_Call(self, node: ast.Call) -> Any:
         callee = self.visit(node.func)
@@ -289,4 +293,6 @@ class Expressions:
             keywords = dict(**keywords, **(value if keyword.arg is None else {keyword.arg: value}))
         # zip and its like hide what they hold, so they are opened here.
         arguments = [elements(each) if isinstance(each, Iterator) else each for each in arguments]
-        return resolve_call(callee, (arguments, keywords))(*arguments, **keywords)
+        result = resolve_call(callee, arguments, keywords)(*arguments, **keywords)
+        # A dict's view would hide its run-time values when paths merge.
+        return tuple(result) if isinstance(result, ValuesView | ItemsView) else result

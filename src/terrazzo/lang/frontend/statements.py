@@ -17,6 +17,7 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.lang.frontend.builtins import Range, elements
 from terrazzo.lang.frontend.expressions import Expressions
 from terrazzo.lang.frontend.source import Source
+from terrazzo.lang.merging import leaves
 from terrazzo.lang.messages import raise_error
 from terrazzo.lang.promotion import cast, is_constant, materialize
 from terrazzo.lang.values import Value, describe
@@ -52,6 +53,13 @@ def _assigned_names(node: ast.AST) -> list[str]:
     return [name for child in ast.iter_child_nodes(node) for name in _assigned_names(child)]
 
 
+def _storable(value: Any) -> Any:
+    """An iterator would be used up once while tracing, however often the code that reads it runs."""
+    if any(isinstance(leaf, Iterator) for leaf in leaves(value)):
+        raise CompileError("an iterator cannot be kept or returned; wrap it in tuple()")
+    return value
+
+
 def _trip_count(start: Any, stop: Any, step: Any) -> Any:
     """Counted in unsigned integers, so that no bounds overflow it."""
     if all(map(is_constant, (start, stop, step))):
@@ -84,9 +92,7 @@ class Statements(Expressions):
 
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
-            if isinstance(value, Iterator):
-                raise CompileError("a variable cannot hold an iterator; wrap it in tuple()")
-            self.variables[target.id] = value
+            self.variables[target.id] = _storable(value)
         elif isinstance(target, ast.Tuple | ast.List):
             self._unpack(target.elts, list(elements(value)))
         else:
@@ -139,7 +145,8 @@ class Statements(Expressions):
         pass
 
     def visit_Return(self, node: ast.Return) -> None:
-        self.returns.arrive({"": None if node.value is None else self.visit(node.value)})
+        value = None if node.value is None else self.visit(node.value)
+        self.returns.arrive({"": _storable(value)})
 
     def visit_Assert(self, node: ast.Assert) -> None:
         def fail() -> None:
@@ -226,8 +233,11 @@ class Statements(Expressions):
             self.variables[counter] = count + 1
             self.assign(node.target, count if counts_by_one else steps.start + count * steps.step)
 
+        def goes_on() -> Any:  # a trip count may be past the largest int64
+            return self.variables[counter] < end if counts_by_one else self.variables[counter] != end
+
         self.variables[counter] = steps.start if counts_by_one else 0
-        self._loop(node, lambda: self.variables[counter] < end, start, counter)
+        self._loop(node, goes_on, start, counter)
         self.variables.pop(counter, None)
 
     @contextmanager
