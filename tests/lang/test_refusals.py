@@ -1,0 +1,135 @@
+"""What is refused says why, and on which line."""
+
+import numpy as np
+import pytest
+from lang.generated import kernel_of, load_source
+
+import terrazzo as tz
+
+PRELUDE = """
+import numpy
+TABLE = numpy.arange(4)
+BY_ROW, BY_COLUMN = tz.Layout((1, 16), (0, 1)), tz.Layout((1, (4, 4)), (0, (4, 1)))
+K_REVERSED = tz.Layout((1, (2, 2, 4)), (0, (2, 1, 4)))
+def plain(n):
+    return n
+@tz.function
+def square():
+    return tz.zeros((4, 4))
+"""
+# The last line of each is the one to blame.
+REFUSALS = {
+    "f = lambda: 0": "define a @tz.function",
+    "(m := n)": "statement of its own",
+    "import os": "import outside",
+    "global TABLE": "pass the value as an argument",
+    "del n": "Delete",
+    "yield n": "Yield",
+    "{n, 1}": "write a tuple",
+    "any(i for i in (n,))": "list comprehension",
+    "print(n)": "use tz.print",
+    "plain(n)": "mark it @tz.function",
+    "min(1, 2, key=plain)": "mark it @tz.function",
+    "min(n, 2, key=abs)": "takes no keywords",
+    "TABLE[0]": "pass it as an argument",
+    "[n].append(1)": "do not change",
+    "a = [n]\na += [1]": "do not change",
+    "a = [n]\na[0] = 1": "does not change",
+    "x.shape = 1": "cannot set an attribute",
+    "a = zip((n,), (n,))": "wrap it in tuple",
+    "a = (zip((n,), (n,)), 1)": "wrap it in tuple",
+    "(1, 2)[n]": "compile-time integer",
+    "tz.unrolled(n)": "compile-time integer",
+    "[i for i in range(n)]": "only in a for statement",
+    "[i for i in (1, 2) if n]": "compile-time truth value",
+    "math.sqrt(n)": "tz.sqrt",
+    "isinstance(range(n), range)": "only compile-time constants",
+    "n is n": "use ==",
+    "~(n > 0)": "use `not`",
+    "2 ** n": "constant integer",
+    "round(n / 2, 1)": "takes no digits",
+    "'%d' % n": "f-string",
+    "'{!r}'.format(n)": "f-string",
+    "tz.print({'n': n})": "cannot be formatted",
+    "tz.print(f'{n!s:4}')": "cannot be formatted",
+    "raise KeyError": "can raise only",
+    "1 // 0": "ZeroDivisionError",
+    "missing": "not defined",
+    "if n:\n    a = 1\na": "not assigned on every path",
+    "for i in range(n):\n    pass\ni": "not assigned on every path",
+    "a = None\nif n:\n    a = 1\na": "give it one type",
+    "square() if n else tz.zeros((4, 1))": "give it one type and shape",
+    "n.to(tz.int8) + 200": "does not fit int8",
+    "n + n.to(tz.uint64)": "convert one with .to()",
+    "(n / 2) & 1": "needs integers",
+    "n.bitcast(tz.float32)": "another width",
+    "x[0] = n / 2": "drops its fraction",
+    "x[0, 0]": "too many",
+    "x[n / 2]": "should be an integer",
+    "x[::-1]": "positive constant step",
+    "x[:] = 0": "slices only make views",
+    "x + 1": "unsupported operand",
+    "if x: pass": "no truth value",
+    "if square(): pass": "tz.where",
+    "square()[0]": "only with : and None",
+    "square() + tz.zeros((2, 4))": "do not broadcast",
+    "square() + tz.splat(0.0, 4)": "do not combine",
+    "tz.convert(square(), BY_ROW) + tz.convert(square(), BY_COLUMN)": "use tz.convert",
+    "tz.convert(square(), K_REVERSED) @ tz.convert(square(), BY_ROW)": "different K orders",
+    "tz.convert(square(), tz.Layout((1, 16), (0, 2)))": "each element",
+    "tz.convert(square(), tz.Layout((4, 4), (4, 1)))": "4 threads",
+    "square() @ square().to(tz.float16)": "one dtype",
+    "tz.dot(square(), square(), square().to(tz.float64))": "the accumulator is",
+    "tz.private(n, tz.int8)": "compile-time sizes",
+    "tz.private(4, tz.int8)[4]": "outside axis 0",
+    "tz.workspace(n, tz.int8)": "belongs in a @tz.program",
+    "tz.atomic_add(tz.shared(1, tz.int8), 0, 1)": "32- or 64-bit",
+    "tz.program_id(3)": "0, 1 or 2",
+    # Limits
+    "tz.span(0, 3)": "powers of two",
+    "tz.zeros((2048, 1024))": "1,048,576 elements",
+    "tz.lanes(0, 1025)": "1 to 1024 lanes",
+    "tz.print(tz.zeros(1 << 17))": "65,536 elements",
+    "tz.private(1 << 27, tz.int8)[0] = 1": "64 MiB",
+    "tz.unrolled(10**9)": "too many to unroll",
+    "list(range(10**12))": "too many to unroll",
+    "[0 for i in range(1000) for j in range(1000)]": "200,000 operations",
+    "(0,) * 10**11": "200,000 items",
+    "1 << 10**12": "4096 bits",
+    "pow(3, 10**12)": "4096 bits",
+    "(9**999) ** 999": "4096 bits",
+}
+
+
+@pytest.mark.parametrize("body", REFUSALS)
+def test_refusal(body, tmp_path):
+    with pytest.raises(tz.CompileError) as raised:
+        kernel_of(tmp_path, "x, n", body, PRELUDE)[1](np.arange(4), 1)
+    assert REFUSALS[body] in raised.value.reason
+    where = raised.value.location
+    assert where.line == len((tmp_path / "generated_0.py").read_text().splitlines())
+    assert f"{where.file}:{where.line}\n    {body.splitlines()[-1]}" in str(raised.value)
+
+
+def test_a_refusal_in_a_helper_names_its_caller(tmp_path):
+    kernel = kernel_of(
+        tmp_path, "n", "forever(n)", "@tz.function\ndef forever(n):\n    return forever(n - 1)"
+    )
+    with pytest.raises(tz.CompileError, match=r"(?s)more than 32 deep.*called from .*:8\n    forever\(n\)"):
+        kernel[1](1)
+
+
+def test_a_kernel_returns_nothing(tmp_path):
+    with pytest.raises(tz.CompileError, match="write its results to a tensor"):
+        kernel_of(tmp_path, "n", "return n")[1](1)
+
+
+def test_deep_nesting_is_refused(tmp_path):
+    body = "if n == 0: pass\n" + "".join(f"elif n == {case}: pass\n" for case in range(400))
+    with pytest.raises(tz.CompileError, match="nests too deeply"):
+        kernel_of(tmp_path, "n", body)[1](1)
+
+
+def test_tiles_belong_in_kernels(tmp_path):
+    with pytest.raises(tz.CompileError, match=r"belongs in a @tz\.kernel"):
+        load_source(tmp_path, "@tz.program\ndef run():\n    tz.zeros(4)")["run"]()

@@ -1,0 +1,159 @@
+"""Random tile programs, and NumPy stand-ins that run the same source.
+
+All values are small whole numbers, so every order of addition gives the same result.
+"""
+
+import random
+from math import prod
+from types import SimpleNamespace
+
+import numpy as np
+
+SIZES = (1, 2, 4, 8, 16, 32)
+REDUCTIONS = {name: getattr(np, name) for name in ("sum", "max", "min", "any")}
+NUMPY = SimpleNamespace(
+    **REDUCTIONS,
+    kernel=lambda f: f,
+    span=lambda start, size: np.arange(start, start + size),
+    convert=lambda tile, layout: tile,
+    Layout=lambda shape, stride: None,
+    dot=lambda a, b, c: a @ b + c,
+    full=np.full,
+    where=np.where,
+    maximum=np.maximum,
+    transpose=np.transpose,
+    float32=np.float32,
+    int32=np.int32,
+)
+
+
+class MaskedMatrix:
+    """What indexing a tensor with tiles means, element by element."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def inside(self, index):
+        for i, row in enumerate(index[0]):
+            for j, column in enumerate(index[1]):
+                if 0 <= row < self.array.shape[0] and 0 <= column < self.array.shape[1]:
+                    yield (i, j), (row, column)
+
+    def load(self, index, fill):
+        tile = np.full([len(each) for each in index], fill, self.array.dtype)
+        for place, element in self.inside(index):
+            tile[place] = self.array[element]
+        return tile
+
+    def __setitem__(self, index, tile):
+        for place, element in self.inside(index):
+            self.array[element] = tile[place]
+
+
+class TileWriter:
+    def __init__(self, seed, dtype):
+        self.random = random.Random(seed)
+        self.dtype = dtype
+        self.variables = {}
+
+    def size(self):
+        return self.random.choice(SIZES)
+
+    def index(self, size, may_gather):
+        start = self.random.choice(["0", "n", "-n", "n - 3", "-2", "5", "30 + n"])
+        if may_gather and self.random.random() < 0.3:
+            return f"(tz.span({start}, {size}) * 7 % 43 - 2)"
+        return f"tz.span({start}, {size})"
+
+    def indices(self, shape):
+        gathered = self.random.randrange(2)
+        return ", ".join(self.index(size, axis == gathered) for axis, size in enumerate(shape))
+
+    def layout(self, shape):
+        weights = [1 << bit for bit in range(prod(shape).bit_length() - 1)] or [0]
+        self.random.shuffle(weights)
+        sizes = tuple(2 if weight else 1 for weight in weights)
+        return f"tz.Layout((1, {sizes}), (0, {tuple(weights)}))"
+
+    def leaf(self, shape):
+        known = [name for name, each in self.variables.items() if each == shape]
+        if known and self.random.random() < 0.7:
+            return self.random.choice(known)
+        if self.random.random() < 0.15:
+            return f"tz.full({shape}, n, tz.{self.dtype})"
+        return f"{self.random.choice('xy')}.load(({self.indices(shape)}), {self.random.randint(-1, 1)})"
+
+    def tile(self, shape, depth):
+        if depth == 0:
+            return self.leaf(shape)
+        rows, columns = shape
+
+        def of(*shape):
+            return self.tile(shape, depth - 1)
+
+        def reduction():
+            return f"tz.{self.random.choice(['sum', 'max', 'min'])}"
+
+        def product(inner):
+            return f"(tz.dot({of(rows, inner)}, {of(inner, columns)}, {of(*shape)}) % 7)"
+
+        def reshaped():
+            height = self.random.choice([s for s in SIZES if rows * columns / s in SIZES])
+            return f"{of(height, rows * columns // height)}.reshape({rows}, {columns})"
+
+        def through_three_axes():
+            axis = self.random.randrange(3)
+            axes = [1, 2]
+            axes.insert(axis, 0)
+            cube = f"({of(2, rows)}[:, :, None] * {of(rows, columns)})"
+            return f"({reduction()}(tz.transpose({cube}, {tuple(axes)}), {axis}) % 5)"
+
+        def named():  # transposing twice drops the name, so that the result combines with anything
+            layout = self.layout(shape)
+            return f"(tz.convert({of(*shape)}, {layout}) + {of(*shape)}).T.T"
+
+        return self.random.choice(
+            [
+                lambda: f"({of(*shape)} - {of(*shape)})",
+                lambda: f"({of(rows, 1)} * {of(1, columns)} % 9)",
+                lambda: f"tz.maximum({of(*shape)}, {of(1, columns)})",
+                lambda: f"{of(columns, rows)}.T",
+                lambda: f"tz.where({of(rows, 1)} > 0, {of(*shape)}, {of(*shape)})",
+                lambda: f"tz.where(tz.span(n, {rows})[:, None] > tz.span(0, {columns}), {of(*shape)}, 2)",
+                lambda: f"tz.where(tz.any({of(self.size(), columns)} > 2, 0), {of(*shape)}, -1)",
+                lambda: f"({of(*shape)} + {reduction()}({of(rows, self.size())}, 1)[:, None] % 5)",
+                lambda: f"({of(*shape)} + {reduction()}({of(self.size(), columns)}, 0) % 5)",
+                lambda: f"({of(*shape)} + {reduction()}({of(self.size(), self.size())}) % 5)",
+                lambda: f"({of(*shape)} if n > 1 else {of(*shape)})",
+                lambda: product(self.size()),
+                reshaped,
+                through_three_axes,
+                named,
+            ]
+        )()
+
+    def block(self, depth, in_loop=False):
+        return [f"    {line}" for _ in range(2) for line in self.statement(depth, in_loop)]
+
+    def statement(self, depth, in_loop):
+        name = self.random.choice([*self.variables])
+        kind = self.random.choice(["assign", "swap", *(("for", "if") if depth else ()), *["jump"] * in_loop])
+        if kind == "assign":
+            return [f"{name} = {self.tile(self.variables[name], 2)} % 11"]
+        if kind == "swap":
+            return [self.random.choice(["a, b = b, a", "a, c = c.T, a.T", "a, b, c = b, (a + c.T) % 9, b.T"])]
+        if kind == "jump":
+            return [f"if tz.sum({name}) % 2:", f"    {self.random.choice(['break', 'continue'])}"]
+        if kind == "for":
+            return ["for _ in range(n):", *self.block(depth - 1, True)]
+        return ["if n % 2:", *self.block(depth - 1, in_loop), "else:", *self.block(depth - 1, in_loop)]
+
+    def kernel(self):
+        shape = self.size(), self.size()
+        lines = ["@tz.kernel", "def run(x, y, out_a, out_b, out_c, n):"]
+        for name, each in {"a": shape, "b": shape, "c": shape[::-1]}.items():
+            lines.append(f"    {name} = {self.tile(each, 1)}")
+            self.variables[name] = each
+        lines += self.block(2)
+        lines += [f"    out_{name}[{self.indices(each)}] = {name}" for name, each in self.variables.items()]
+        return "\n".join(lines) + "\n"
