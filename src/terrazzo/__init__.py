@@ -1,5 +1,7 @@
 """Terrazzo: a Python kernel language, and low-precision LLM operators written in it."""
 
+from typing import TYPE_CHECKING
+
 from terrazzo import formats, layout
 from terrazzo.formats.dtypes import (
     DType,
@@ -65,7 +67,29 @@ from terrazzo.lang.views import Tensor
 from terrazzo.layout import Layout
 from terrazzo.runtime import get_num_threads, kernel, program, set_num_threads
 
+# isort: split
+# Operators are written with the names above.
+from terrazzo import ops
+from terrazzo.ops import QuantizedTensor, quantize
+
+if TYPE_CHECKING:
+    from terrazzo.integrations.transformers import load_model
+else:
+
+    def __getattr__(name: str) -> object:
+        """`load_model` is imported on first use, since it brings in torch and transformers."""
+        if name != "load_model":
+            raise AttributeError(f"module 'terrazzo' has no attribute {name!r}")
+        from terrazzo.integrations.transformers import load_model
+
+        return load_model
+
+
 __all__ = [
+    "QuantizedTensor",
+    "load_model",
+    "ops",
+    "quantize",
     "Atom",
     "CompileError",
     "Const",

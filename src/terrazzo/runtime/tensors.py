@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -71,7 +71,12 @@ class Library:
         """A new row-major tensor, and its address."""
         raise NotImplementedError
 
-    def address(self, tensor: Any) -> int:
+    def address_getter(self, tensor: Any) -> Callable[[], int]:
+        """The quickest way to an alias's current address."""
+        raise NotImplementedError
+
+    def copy(self, tensor: Any) -> Any:
+        """A row-major copy."""
         raise NotImplementedError
 
     def alias(self, tensor: Any) -> Any:
@@ -89,7 +94,7 @@ _word_at = ctypes.c_size_t.from_address
 class _NumPy(Library):
     def read(self, tensor: Any, name: str) -> Reading:
         shape, strides, itemsize = tensor.shape, tensor.strides, tensor.itemsize
-        key = (tensor.dtype, len(shape), not shape or strides[-1] == itemsize or shape[-1] < 2)
+        key = (tensor.dtype, len(shape), not shape or strides[-1] == itemsize or shape[-1] < 2 or 0 in shape)
         signature = self.signatures.get(key) or self.learn(key, name)
         slots = [_word_at(id(tensor) + _DATA_FIELD).value, *shape]
         for stride in strides:
@@ -102,8 +107,11 @@ class _NumPy(Library):
         tensor = np.empty(shape, numpy_dtype(dtype))
         return tensor, _word_at(id(tensor) + _DATA_FIELD).value
 
-    def address(self, tensor: Any) -> int:
-        return _word_at(id(tensor) + _DATA_FIELD).value
+    def address_getter(self, tensor: Any) -> Callable[[], int]:
+        return _word_at(id(tensor) + _DATA_FIELD).value.__index__  # an array that has views cannot move
+
+    def copy(self, tensor: Any) -> Any:
+        return tensor.copy()
 
     def alias(self, tensor: Any) -> Any:
         return tensor.view(np.ndarray)
@@ -133,15 +141,18 @@ class _Torch(Library):
             raise ValueError(f"{name} is a lazily negated view; call .resolve_neg() on it")
         if not address and tensor.numel():
             raise ValueError(f"{name} has no memory; it should be a dense tensor on the CPU")
-        key = (tensor.dtype, len(strides), not strides or strides[-1] == 1 or shape[-1] < 2)
+        key = (tensor.dtype, len(strides), not strides or strides[-1] == 1 or shape[-1] < 2 or 0 in shape)
         return self.signatures.get(key) or self.learn(key, name), (address, *shape, *strides)
 
     def empty(self, shape: Sequence[int], dtype: DType) -> tuple[Any, int]:
         tensor = self.makers[dtype](*shape)
         return tensor, tensor.data_ptr()
 
-    def address(self, tensor: Any) -> int:
-        return tensor.data_ptr()  # type: ignore[no-any-return]
+    def address_getter(self, tensor: Any) -> Callable[[], int]:
+        return tensor.data_ptr  # type: ignore[no-any-return]
+
+    def copy(self, tensor: Any) -> Any:
+        return tensor.clone(memory_format=self.torch.contiguous_format)
 
     def alias(self, tensor: Any) -> Any:
         return tensor.detach()

@@ -1,0 +1,46 @@
+"""What operators share in reading their arguments."""
+
+from math import prod
+from typing import Any
+
+from terrazzo.formats.dtypes import DType, bfloat16, float16, float32
+from terrazzo.runtime.tensors import Library, Reading, signature_of
+
+FLOATS = (float32, bfloat16, float16)
+
+
+def check_float(dtype: DType, name: str, hint: str = "") -> DType:
+    if dtype not in FLOATS:
+        raise TypeError(f"{name} is {dtype}; it should be float32, bfloat16 or float16{hint}")
+    return dtype
+
+
+def shape_in(reading: Reading) -> tuple[int, ...]:
+    signature, slots = reading
+    return slots[1 : 1 + signature.ndim]
+
+
+def matrices_shape(reading: Reading, name: str) -> tuple[int, ...]:
+    """The shape of a matrix, or of a stack of them."""
+    if reading[0].ndim < 2:
+        raise ValueError(f"{name} has shape {shape_in(reading)}; it should have at least two axes")
+    return shape_in(reading)
+
+
+def as_matrix(tensor: Any, library: Library, reading: Reading, name: str) -> tuple[Any, Reading]:
+    """The tensor with its leading axes merged. It is copied only if no one stride steps through them."""
+    signature, slots = reading
+    ndim = signature.ndim
+    if ndim == 0:
+        raise ValueError(f"{name} has shape (); it should have at least one axis")
+    rows, row_stride = 1, 0
+    for axis in range(ndim - 1, 0, -1):
+        size, stride = slots[axis], slots[ndim + axis]
+        if rows == 1:
+            row_stride = stride
+        elif size != 1 and stride != rows * row_stride:
+            tensor = tensor.reshape(prod(slots[1:ndim]), slots[ndim])
+            return tensor, library.read(tensor, name)
+        rows *= size
+    matrix = signature_of(signature.dtype, 2, signature.has_unit_stride)
+    return tensor, (matrix, (slots[0], rows, slots[ndim], row_stride, slots[-1]))

@@ -1,0 +1,3 @@
+"""`linear`: y = x @ w.T."""
+
+__all__: list[str] = []

@@ -1,0 +1,78 @@
+"""The quickest ways from a register of weights to float32, for loops that do little else."""
+
+from typing import Any, NamedTuple
+
+import terrazzo as tz
+
+
+class Decoder(NamedTuple):
+    """`decode(raw)` gives `parts` float32 vectors: the elements `part::parts`, over 2**`exponent`."""
+
+    decode: Any
+    parts: int
+    exponent: int
+    # Whether NaN codes come out as numbers, so that the caller has to look for them.
+    hides_nan: bool
+
+
+@tz.function
+def _widen(raw: Any) -> Any:
+    return [raw.to(tz.float32)]
+
+
+@tz.function
+def _low_bytes_times_16(pairs: Any) -> Any:
+    return (pairs << 8) >> 4
+
+
+# One instruction for those two shifts, on a port that they do not use: a tenth of a matrix-vector product.
+_VPMADDUBSW = tz.Atom(
+    "vpmaddubsw",
+    ((tz.int16, 16),),
+    (tz.int16, 16),
+    _low_bytes_times_16,
+    """
+    %bytes = bitcast <16 x i16> %0 to <32 x i8>
+    %factors = bitcast <16 x i16> splat (i16 16) to <32 x i8>
+    %products = call <16 x i16> @llvm.x86.avx2.pmadd.ub.sw(<32 x i8> %factors, <32 x i8> %bytes)
+    ret <16 x i16> %products""",
+    ("avx2",),
+)
+
+
+@tz.function
+def _e4m3_in_place(codes: Any) -> Any:
+    """Sign, exponent and mantissa go where float32 has them. Subnormal codes become subnormal floats."""
+    pairs = codes.bitcast(tz.int16)
+    even = _VPMADDUBSW(pairs) if len(pairs) == 16 else _low_bytes_times_16(pairs)
+    even, odd = even.bitcast(tz.uint32), (pairs >> 4).bitcast(tz.uint32)
+    return [(word & 0x87F00000).bitcast(tz.float32) for word in (even << 16, odd << 16, even, odd)]
+
+
+@tz.function
+def _e4m3_through_float16(codes: Any) -> Any:
+    """The same with float16's fields, which the hardware widens to normal floats."""
+    pairs = codes.bitcast(tz.int16)
+    halves = [(each >> 1).bitcast(tz.uint16) & 0xBF80 for each in (pairs << 8, pairs)]
+    return [each.bitcast(tz.float16).to(tz.float32) for each in halves]
+
+
+EXACT = Decoder(_widen, 1, 0, False)
+
+
+@tz.function
+def decoder_for(dtype: tz.DType) -> Decoder:
+    if dtype is not tz.float8_e4m3fn:
+        return EXACT
+    if tz.target().fast_subnormals or not tz.target().converts_float16:
+        return Decoder(_e4m3_in_place, 4, 120, True)
+    return Decoder(_e4m3_through_float16, 2, 8, True)
+
+
+@tz.function
+def magnitude_codes(codes: Any) -> Any:
+    """Bytes that order as the magnitudes of e4m3 codes do; NAN_MAGNITUDE is the highest."""
+    return codes.bitcast(tz.uint8) | 0x80
+
+
+NAN_MAGNITUDE = 0xFF

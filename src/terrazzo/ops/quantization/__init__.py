@@ -1,0 +1,3 @@
+"""Quantisers, and their inverses."""
+
+__all__: list[str] = []

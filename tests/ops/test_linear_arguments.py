@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import torch
+from gemm_support import BF16, FP8, random_quantized, worst_row
+
+import terrazzo as tz
+from terrazzo.ops import linear
+
+RNG = np.random.default_rng(0)
+X, W = RNG.standard_normal((3, 140), np.float32), random_quantized(RNG, (6, 140))
+
+
+class OnlyDLPack:
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
+class WithNamespace(OnlyDLPack):
+    def __array_namespace__(self):
+        return torch
+
+
+def test_the_result_is_of_the_kind_of_x():
+    expected, x = linear(X, W), torch.from_numpy(X)
+    assert worst_row(expected, X, W) < 1e-5
+    kinds = [(x, torch.Tensor), (OnlyDLPack(x), np.ndarray), (WithNamespace(x), torch.Tensor)]
+    for given, kind in kinds:
+        result = linear(given, W)
+        assert type(result) is kind
+        assert np.array_equal(result, expected)
+
+
+def test_result_dtypes():
+    x = torch.from_numpy(X)
+    assert linear(x.half(), W).dtype == torch.float16
+    assert linear(tz.quantize(x, "fp8-group128"), W).dtype == torch.bfloat16
+    for spelling in (torch.bfloat16, BF16, np.dtype(BF16), tz.bfloat16, "bfloat16"):
+        assert linear(x, W, out_dtype=spelling).dtype == torch.bfloat16
+
+
+def test_parameters_are_constants_and_x_may_not_want_a_gradient():
+    layer, x = torch.nn.Linear(140, 6), torch.from_numpy(X).requires_grad_()
+    with pytest.raises(ValueError, match="x requires a gradient"):
+        linear(x, layer.weight, layer.bias)
+    with torch.no_grad():
+        torch.testing.assert_close(linear(x, layer.weight, layer.bias), layer(x))
+
+
+def test_the_default_device_is_ignored():
+    x = torch.from_numpy(X)
+    with torch.device("meta"):
+        assert np.array_equal(linear(x, W), linear(X, W))
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"x": X[:, :139]}, ValueError, r"x has 139 columns; it should have 140"),
+        ({"x": X[:0, :139]}, ValueError, r"x has 139 columns"),
+        ({"x": np.float32(1)}, TypeError, r"x is a float32; it should be a PyTorch"),
+        ({"x": np.ones((), np.float32)}, ValueError, r"x has shape \(\)"),
+        ({"x": X.tolist()}, TypeError, r"x is a list"),
+        ({"x": X.astype(np.float64)}, TypeError, r"dtype of x is float64"),
+        ({"x": X.astype(np.int32)}, TypeError, r"dtype of x is int32"),
+        ({"x": X.astype(np.complex64)}, TypeError, r"dtype of x is .*complex64"),
+        ({"x": X.astype(FP8)}, TypeError, r"dtype of x is float8_e4m3fn.*QuantizedTensor"),
+        ({"x": torch.ones(3, 140, device="meta")}, ValueError, r"x is on device meta"),
+        ({"x": random_quantized(RNG, (2, 3, 140))}, ValueError, r"x has shape \(2, 3, 140\)"),
+        ({"w": W.data}, TypeError, r"dtype of w is float8_e4m3fn.*QuantizedTensor"),
+        ({"w": None}, TypeError, r"w is a NoneType"),
+        ({"w": X[0]}, ValueError, r"w has shape \(140,\)"),
+        ({"w": X.T}, ValueError, r"x has 140 columns; it should have 3, as w of shape \(140, 3\)"),
+        ({"w": random_quantized(RNG, (2, 6, 140))}, ValueError, r"w has shape \(2, 6, 140\)"),
+        ({"bias": np.ones(5, np.float32)}, ValueError, r"bias has shape \(5,\); it should be \(6,\)"),
+        ({"bias": np.ones((1, 6), np.float32)}, ValueError, r"bias has shape \(1, 6\)"),
+        ({"bias": np.ones(6, np.int8)}, TypeError, r"dtype of bias is int8"),
+        ({"bias": 1.0}, TypeError, r"bias is a float"),
+        ({"out_dtype": np.int32}, TypeError, r"out_dtype is int32"),
+        ({"out_dtype": ["float32"]}, TypeError, r"out_dtype is \['float32'\]"),
+        ({"precision": "quick"}, ValueError, r"precision is 'quick'"),
+        ({"precision": ["fast"]}, ValueError, r"precision is \['fast'\]"),
+    ],
+)
+def test_bad_arguments_are_named(changes, error, message):
+    with pytest.raises(error, match=message):
+        linear(**{"x": X, "w": W} | changes)
