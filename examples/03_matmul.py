@@ -1,0 +1,31 @@
+"""A tile GEMM for any sizes, and the instructions that it becomes on other CPUs."""
+
+import ml_dtypes
+import numpy as np
+
+import terrazzo as tz
+
+BLOCK = 64
+
+
+@tz.kernel
+def matmul(a: tz.Tensor, b: tz.Tensor, out: tz.Tensor) -> None:
+    rows, columns = tz.span(tz.program_id(0) * BLOCK, BLOCK), tz.span(tz.program_id(1) * BLOCK, BLOCK)
+    total = tz.zeros((BLOCK, BLOCK))
+    for start in range(0, a.shape[1], BLOCK):
+        depth = tz.span(start, BLOCK)
+        total = tz.dot(a[rows, depth], b[depth, columns], total)
+    out[rows, columns] = total
+
+
+rng = np.random.default_rng(0)
+a, b = (rng.standard_normal(shape).astype(ml_dtypes.bfloat16) for shape in ((200, 300), (300, 100)))
+out = np.empty((200, 100), np.float32)
+matmul[tz.cdiv(200, BLOCK), tz.cdiv(100, BLOCK)](a, b, out)
+np.testing.assert_allclose(out, a.astype(np.float64) @ b.astype(np.float64), atol=1e-3)
+
+for path, instruction in (("avx2", "vfmadd"), ("amx", "tdpbf16ps"), ("neon", "bfdot")):
+    report = matmul.report(path)(a, b, out)
+    print(
+        f"{path}: {report.assembly.count(instruction)} x {instruction}, {report.conversions} layout conversions"
+    )
