@@ -104,6 +104,27 @@ def test_print_shows_vectors_and_tiles(tmp_path, capsys):
     assert capsys.readouterr().out == f"{x[1]} {x.T}\n"
 
 
+def test_print_takes_none_and_run_time_text_as_separators(tmp_path, capsys):
+    kernel_of(tmp_path, "n", "tz.print(1, 2, sep=None, end=None)\ntz.print(1, 2, sep=f'<{n}>')")[1](3)
+    assert capsys.readouterr().out == "1 2\n1<3>2\n"
+
+
+def test_a_span_acts_as_the_tile_of_its_indices(tmp_path, capsys):
+    uses = "abs(s), ~s, +s, 1 - s, s.reshape((2, 2)), s.shape"
+    kernel_of(tmp_path, "n", f"s = tz.span(n, 4)\ntz.print({uses})")[1](-2)
+    assert capsys.readouterr().out == " ".join(map(str, eval(uses, {"s": np.arange(-2, 2)}))) + "\n"
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["n and stop()", "while stop(): pass", "[stop() for _ in (1, 2)]", "for x[stop()] in (1, 2): pass"],
+)
+def test_a_helper_that_always_raises(line, tmp_path):
+    kernel = kernel_of(tmp_path, "x, n", line, "@tz.function\ndef stop():\n    raise ValueError('stopped')")
+    with pytest.raises(ValueError, match="stopped"):
+        kernel[1](np.zeros(1), 1)
+
+
 class Pair(NamedTuple):
     low: int
     high: int

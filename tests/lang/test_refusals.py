@@ -25,6 +25,13 @@ REFUSALS = {
     "global TABLE": "pass the value as an argument",
     "del n": "Delete",
     "yield n": "Yield",
+    "return\nyield n": "Yield",
+    "if False:\n    global TABLE": "pass the value as an argument",
+    "{1: 2}.get(n)": "keys should be compile-time constants",
+    "{1: 2}[n]": "keys should be compile-time constants",
+    "dict([(n, 1)])": "keys should be compile-time constants",
+    "tz.print(f'{n:c}')": "print the number",
+    "x.pointer + 1": "index the tensor",
     "{n, 1}": "write a tuple",
     "any(i for i in (n,))": "list comprehension",
     "print(n)": "use tz.print",
@@ -96,6 +103,7 @@ REFUSALS = {
     "[0 for i in range(1000) for j in range(1000)]": "200,000 operations",
     "(0,) * 10**11": "200,000 items",
     "1 << 10**12": "4096 bits",
+    "math.factorial(10**9)": "4096 bits",
     "pow(3, 10**12)": "4096 bits",
     "(9**999) ** 999": "4096 bits",
 }
@@ -108,7 +116,7 @@ def test_refusal(body, tmp_path):
     assert REFUSALS[body] in raised.value.reason
     where = raised.value.location
     assert where.line == len((tmp_path / "generated_0.py").read_text().splitlines())
-    assert f"{where.file}:{where.line}\n    {body.splitlines()[-1]}" in str(raised.value)
+    assert f"{where.file}:{where.line}\n    {body.splitlines()[-1].strip()}" in str(raised.value)
 
 
 def test_a_refusal_in_a_helper_names_its_caller(tmp_path):

@@ -73,7 +73,7 @@ def test_layout_algebra_on_run_time_values():
         out[tz.span(0, 4), tz.span(0, 8)] = view[tz.span(0, 4), tz.span(0, 8)]
         same[0] = tz.Layout(width * 2, 1) == tz.Layout(width + width, 1)
         same[1] = tz.Layout(width, 1) == tz.Layout((2, 2), (1, 2))
-        same[2] = x.reshape(width, len(x) // width).T[1, 0]
+        same[2] = x.reshape((width, len(x) // width)).T[1, 0]
 
     for width in (2, 3, 4):
         x, out, same = np.arange(12), np.zeros((width, 12 // width), int), np.zeros(3, int)

@@ -5,6 +5,7 @@ import pytest
 from lang.generated import kernel_of, numpy_dtype
 
 import terrazzo as tz
+from terrazzo.formats.dtypes import DTYPES
 
 BY_ROW = "tz.Layout((1, 16), (0, 1))"
 BY_COLUMN = "tz.Layout((1, (4, 4)), (0, (4, 1)))"
@@ -32,14 +33,10 @@ def assert_multiplies(dtype, block):
     np.testing.assert_array_equal(out, a.astype(np.float64) @ b.astype(np.float64))
 
 
-@pytest.mark.parametrize("dtype", [tz.float32, tz.bfloat16, tz.int8], ids=str)
-def test_dot_on_each_paths_atoms(dtype, cpu_path):
-    assert_multiplies(dtype, (16, 16, 32) if cpu_path.name == "amx" else (2, 16, 4))
-
-
-@pytest.mark.parametrize("dtype", [d for d in tz.formats.dtypes.DTYPES.values() if d.bits > 1], ids=str)
-def test_dot_of_each_dtype(dtype):
-    assert_multiplies(dtype, (2, 8, 2))
+@pytest.mark.parametrize("dtype", [each for each in DTYPES.values() if each.kind != "bool"], ids=str)
+def test_dot_of_each_dtype_on_each_path(dtype, cpu_path):
+    fills_an_amx_tile = cpu_path.name == "amx" and dtype is tz.bfloat16
+    assert_multiplies(dtype, (16, 16, 32) if fills_an_amx_tile else (2, 16, 4))
 
 
 def test_dot_smaller_than_any_atom(cpu_path):

@@ -47,6 +47,13 @@ class Span(Record):
     def indices_tile(self) -> Any:
         return emit("iota", (), tile_type(int64, (len(self),))) + self.start
 
+    @property
+    def shape(self) -> tuple[int]:
+        return (len(self),)
+
+    def reshape(self, *shape: int) -> Any:
+        return self.indices_tile().reshape(*shape)
+
     def to(self, dtype: Any) -> Any:
         return self.indices_tile().to(dtype)
 
@@ -55,6 +62,15 @@ class Span(Record):
 
     def __neg__(self) -> Any:
         return -self.indices_tile()
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __invert__(self) -> Any:
+        return ~self.indices_tile()
+
+    def __abs__(self) -> Any:
+        return abs(self.indices_tile())
 
     __add__, __sub__, __mul__, __truediv__, __floordiv__, __mod__ = map(_on_indices, [*"+-*/", "//", "%"])
     __radd__, __rsub__, __rmul__, __rtruediv__ = (_on_indices(symbol, True) for symbol in "+-*/")

@@ -43,6 +43,8 @@ def parts_of(item: Any, format_spec: str = "", conversion: str = "") -> list[str
     if isinstance(item, Value | Span) and not (conversion and format_spec):
         value = materialize(item)
         format(0.0 if value.dtype.is_float else 0, format_spec)  # a bad one fails now, not at run time
+        if format_spec.endswith("c"):
+            raise CompileError("not every integer is a character; print the number")
         return [Field(value, format_spec)]
     if type(item) in (tuple, list) and is_run_time(item) and not format_spec:
         opening, closing = "[]" if isinstance(item, list) else ("(", ",)" if len(item) == 1 else ")")
@@ -53,9 +55,12 @@ def parts_of(item: Any, format_spec: str = "", conversion: str = "") -> list[str
     return [format(_CONVERSIONS[conversion](item) if conversion else item, format_spec)]
 
 
-def print(*items: Any, sep: str = " ", end: str = "\n") -> None:
+def print(*items: Any, sep: str | None = " ", end: str | None = "\n") -> None:
     """Prints when the kernel runs, to `sys.stdout`. It takes text, f-strings, scalars, vectors and tiles."""
-    parts = [*[part for item in items for part in (sep, *parts_of(item))][1:], end]
+    between, parts = parts_of(" " if sep is None else sep), []
+    for position, item in enumerate(items):
+        parts += (between if position else []) + parts_of(item)
+    parts += parts_of("\n" if end is None else end)
     fields = [part.value for part in parts if isinstance(part, Field)]
     if any(value.type.size > MAX_PRINTED_ELEMENTS for value in fields):
         raise CompileError(f"tz.print shows at most {MAX_PRINTED_ELEMENTS:,} elements of a tile")

@@ -66,6 +66,8 @@ def _wider(a: DType, b: DType) -> DType:
 def common_type(operands: Sequence[Typed | float]) -> tuple[Type, bool]:
     """The type that holds all the operands, and whether it is a weak float."""
     typed = [each for each in operands if not isinstance(each, int | float)]
+    if any(each.type.is_pointer for each in typed):
+        raise CompileError("a pointer is not a number; index the tensor")
     form = common_form([each.type for each in typed])
     dtype = reduce(_wider, [each.type.dtype for each in typed if not each.weak], bool_)
     if not dtype.is_float:

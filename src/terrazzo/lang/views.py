@@ -86,7 +86,8 @@ class Tensor(Record):
 
     def reshape(self, *shape: Any) -> Tensor:
         """This contiguous memory in another row-major shape."""
-        layout = row_major(*(scalar_index(size, "a size") for size in shape))
+        sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+        layout = row_major(*(scalar_index(size, "a size") for size in sizes))
         if self.access.checked:
             size, wanted = self.modes.size, layout.size
             check(size == wanted, ValueError, "cannot reshape ", size, " elements to ", wanted)

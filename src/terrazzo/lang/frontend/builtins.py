@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import math
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -74,6 +75,18 @@ def check_growth(operation: Callable[..., Any], left: Any, right: Any) -> None:
                 raise CompileError(f"this constant has more than {MAX_STEPS:,} items; use a tensor")
 
 
+def check_keys(*keys: Any) -> None:
+    """A dict would look a run-time value up by its identity."""
+    if is_run_time(keys):
+        raise CompileError("a dict's keys should be compile-time constants; use if and elif, or a tensor")
+
+
+def _dict(*arguments: Any, **keywords: Any) -> dict[Any, Any]:
+    result = dict(*arguments, **keywords)
+    check_keys(*result)
+    return result
+
+
 def _scalar(value: Any, name: str) -> Any:
     value = operand(value)
     if isinstance(value, Value) and value.shape:
@@ -126,13 +139,14 @@ _ON_RUN_TIME_VALUES: dict[Any, Callable[..., Any]] = {
     float: lambda value: Value(cast(_scalar(value, "float"), float64).var, weak=True),
     bool: messages.scalar_truth,
     round: _round,
+    dict: _dict,
     divmod: lambda a, b: divide_and_remainder(operand(a), operand(b)),
     min: partial(_extreme, "min"),
     max: partial(_extreme, "max"),
     any: lambda items: reduce(lambda a, b: a | b, _truths(items), False),
     all: lambda items: reduce(lambda a, b: a & b, _truths(items), True),
     len: lambda sized: sized.shape[0] if isinstance(sized, Tensor) else len(sized),
-    **{same: same for same in (abs, sum, pow, tuple, list, dict, zip, enumerate, reversed, slice)},
+    **{same: same for same in (abs, sum, pow, tuple, list, zip, enumerate, reversed, slice)},
 }
 _ON_CONSTANTS = {*_ON_RUN_TIME_VALUES, sorted, str, repr, isinstance}
 
@@ -148,9 +162,8 @@ def resolve_call(callee: Any, arguments: list[Any], keywords: dict[str, Any]) ->
         if callee in _ON_RUN_TIME_VALUES:
             return _ON_RUN_TIME_VALUES[callee]
         raise CompileError(f"{callee.__name__}() takes only compile-time constants")
-    if isinstance(getattr(callee, "__self__", None), str) and is_run_time((arguments, keywords)):
-        raise CompileError("a run-time value can be formatted only by an f-string")
     if _is_pure(callee):
+        _check_library_arguments(callee, arguments, keywords)
         return callee  # type: ignore[no-any-return]
     name = getattr(callee, "__name__", describe(callee))
     raise CompileError(
@@ -170,6 +183,16 @@ def _check_builtin_arguments(callee: Any, arguments: list[Any], keywords: dict[s
             raise CompileError(f"{callee.__name__}() of run-time values takes no keywords; compare with `if`")
         if keywords.get("key") is not None:
             resolve_call(keywords["key"], [], {})
+
+
+def _check_library_arguments(callee: Any, arguments: list[Any], keywords: dict[str, Any]) -> None:
+    owner = getattr(callee, "__self__", None)
+    if isinstance(owner, str) and is_run_time((arguments, keywords)):
+        raise CompileError("a run-time value can be formatted only by an f-string")
+    if isinstance(owner, dict):
+        check_keys(*arguments[:1])
+    if any(callee is each for each in (math.factorial, math.comb, math.perm)):
+        check_growth(operator.lshift, 1, min(arguments, default=0))
 
 
 def _is_pure(callee: Any) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from terrazzo.lang.builder import current
 from terrazzo.lang.control import UNASSIGNED, Diverged, State, branch
 from terrazzo.lang.errors import CompileError
-from terrazzo.lang.frontend.builtins import check_growth, elements, resolve_call
+from terrazzo.lang.frontend.builtins import check_growth, check_keys, elements, resolve_call
 from terrazzo.lang.frontend.captures import captured
 from terrazzo.lang.frontend.source import Source
 from terrazzo.lang.merging import Unusable, is_run_time
@@ -164,7 +164,10 @@ class Expressions:
         return getattr(self.visit(node.value), node.attr)
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
-        return self.visit(node.value)[self.visit(node.slice)]
+        container, index = self.visit(node.value), self.visit(node.slice)
+        if isinstance(container, dict):
+            check_keys(index)
+        return container[index]
 
     def visit_Slice(self, node: ast.Slice) -> slice:
         return slice(*(each and self.visit(each) for each in (node.lower, node.upper, node.step)))
@@ -185,8 +188,7 @@ class Expressions:
         result: dict[Any, Any] = {}
         for key, value in zip(node.keys, node.values, strict=True):
             result.update(self.visit(value) if key is None else {self.visit(key): self.visit(value)})
-        if is_run_time([*result]):
-            raise CompileError("a dict's keys should be compile-time constants")
+        check_keys(*result)
         return result
 
     def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> list[Any]:

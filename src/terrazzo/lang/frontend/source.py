@@ -40,5 +40,11 @@ class Source:
             raise CompileError(f"{name} is not a plain `def` at {self.file}:{self.code.co_firstlineno}")
         return node
 
+    @cached_property
+    def declarations(self) -> list[ast.expr | ast.stmt]:
+        """What changes the meaning of the whole function, even from a line that never runs."""
+        kinds = (ast.Yield, ast.YieldFrom, ast.Global, ast.Nonlocal)
+        return [node for node in ast.walk(self.tree) if isinstance(node, kinds)]
+
     def location(self, line: int, caller: Location | None) -> Location:
         return Location(self.file, line, self.lines[line - 1].strip(), caller)

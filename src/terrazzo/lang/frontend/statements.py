@@ -72,6 +72,8 @@ def _trip_count(start: Any, stop: Any, step: Any) -> Any:
 
 class Statements(Expressions):
     def run(self) -> Any:
+        for node in self.source.declarations:
+            self.visit(node)  # refuses it
         self.loops: list[_Jumps] = []
         self.returns = open_control("scope", {})
         with current().inside(self.returns.op.blocks[0]):
@@ -252,9 +254,11 @@ class Statements(Expressions):
     def _unroll(self, node: ast.For, items: Sequence[Any]) -> None:
         with self._scope() as on_break:
             for item in items:
+                if not current().block.is_terminated:
+                    with suppress(Diverged):
+                        self.assign(node.target, item)
                 if current().block.is_terminated:
                     break
-                self.assign(node.target, item)
                 with self._scope() as on_continue:
                     self._iterate(node.body, _Jumps(on_break, on_continue))
             self.execute(node.orelse)
