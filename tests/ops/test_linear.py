@@ -13,7 +13,7 @@ from terrazzo.runtime.status import status
 
 VECTORS = Path(__file__).parents[3] / "shared/vectors/operators"
 # Either side of each change of schedule, register block, scale block and workgroup.
-TOKENS = (1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 33, 50)
+TOKENS = (1, 2, 3, 4, 5, 6, 7, 9, 13, 16, 17, 33, 50)
 SHAPES = ((1, 1), (5, 31), (13, 131), (97, 128), (130, 192), (259, 576))
 
 

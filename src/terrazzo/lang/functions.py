@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, update_wrapper
-from types import FunctionType, MethodType
-from typing import Annotated, Any, Literal, TypeVar, cast, get_args
+from types import FunctionType, MethodType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
 from terrazzo.formats.dtypes import float64
 from terrazzo.ir import nodes
@@ -106,7 +106,7 @@ class EntryPoint(Function):
                 annotation = eval(annotation, self.python.__globals__)
             except NameError as error:
                 raise CompileError(f"the annotation of {name} in {self!r} cannot be read: {error}") from None
-        options = (annotation, *get_args(annotation))
+        options = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
         is_constant = any(_CONSTANT in getattr(each, "__metadata__", ()) for each in options)
         kinds = [kind for kind in (Tensor, int, float, bool) if any(kind is each for each in options)]
         is_optional = not kinds or parameter.default is None or any(each is type(None) for each in options)
@@ -182,7 +182,7 @@ def _launch_argument(parameter: Parameter, argument: Any) -> Any:
         if fits and kind is float and given is not None and not given.is_float:
             return Value(promotion.cast(argument, float64).var, weak=True)
     if not fits:
-        raise CompileError(f"{name} is {describe(argument)}; it should be a {kind.__name__}")
+        raise CompileError(f"{name} is {describe(argument)}; it should be of type {kind.__name__}")
     return argument
 
 

@@ -1,23 +1,113 @@
 """The in-memory form of packed weights on a CPU.
 
-The codes keep their order: rows that lie far apart make the fastest streams, and no order of the bits
-decodes in fewer instructions. What packing buys is rows that start on cache lines, huge pages, and the
-knowledge that no code is NaN, without which the quick decoders have to look for one on every call.
+Rows go in *bands* of as many as a float32 vector has lanes. A band is contiguous, and each register of it,
+a *cell*, holds four consecutive codes of each row. So the lanes of a product run along the output: nothing
+is summed across lanes, and each band is one long stream. Packing also finds out whether any code is NaN.
 """
 
 import mmap
 from contextlib import suppress
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import terrazzo as tz
-from terrazzo.ops.gemm.decoders import NAN_MAGNITUDE, magnitude_codes
+from terrazzo.layout import Layout
+from terrazzo.ops.decoders import NAN_MAGNITUDE, magnitude_codes, quickest_decoder
+from terrazzo.runtime.specialization import current_target
 from terrazzo.runtime.tensors import numpy_dtype
 
+# K is padded with zeros to a multiple of this, the bytes in a row that one transposition takes at most.
+PADDING = 64
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
+
+
+class Packing(NamedTuple):
+    """What code that reads packed weights has to know of them."""
+
+    target: str
+    has_nan: bool
+
+
+@tz.function
+def band_rows() -> int:
+    return tz.target().vector_bytes // 4
+
+
+@tz.function
+def transposed_cell(dtype: tz.DType) -> Layout:
+    """(row, k) to a lane of the cells that `transpose_band` gives."""
+    depth = 4 // dtype.itemsize
+    return Layout((band_rows(), depth), (depth, 1))
+
+
+@tz.function
+def packed_cell(dtype: tz.DType) -> Layout:
+    """(row, k) to a lane, such that the quickest decoder gives one vector for each k."""
+    by_rows = transposed_cell(dtype)
+    return by_rows if quickest_decoder(dtype).parts > 1 else Layout(by_rows.shape)
+
+
+@tz.function
+def rearrange(cell: Any, source: Layout, destination: Layout) -> Any:
+    places = sorted([(destination(index), source(index)) for index in range(len(cell))])
+    return tz.permute(cell, [lane for _, lane in places])
+
+
+@tz.function
+def transpose_band(registers: Any) -> Any:
+    """A register of each row of a band into as many cells, or back: a transposition of 32-bit words."""
+    count, words = len(registers), [each.bitcast(tz.int32) for each in registers]
+    for distance in [1 << bit for bit in range(count.bit_length() - 1)]:
+        low = [lane if lane & distance == 0 else count + lane - distance for lane in range(count)]
+        words = [
+            tz.permute(
+                words[row & ~distance], [lane + (row & distance) for lane in low], words[row | distance]
+            )
+            for row in range(count)
+        ]
+    return [each.bitcast(registers[0].dtype) for each in words]
+
+
+@tz.kernel
+def _pack_band(codes: tz.Tensor, packed: tz.Tensor, found_nan: tz.Tensor) -> None:
+    band, rows, width = tz.program_id(0), band_rows(), tz.target().vector_bytes
+    largest = tz.splat(0, width, tz.uint8)
+    for start in range(0, packed.shape[1] // rows, width):
+        tile = tz.private((rows, width), codes.dtype)
+        for row in range(rows):
+            tile[row, tz.lanes(0, width)] = 0
+            if band * rows + row < codes.shape[0]:
+                tile[row, tz.lanes(0, width)] = codes[band * rows + row, tz.lanes(start, width)]
+        for number, cell in enumerate(transpose_band([tile[row, tz.lanes(0, width)] for row in range(rows)])):
+            largest = tz.maximum(largest, magnitude_codes(cell))
+            arranged = rearrange(cell, transposed_cell(codes.dtype), packed_cell(codes.dtype))
+            packed.unchecked()[band, tz.lanes(start * rows + number * width, width)] = arranged
+    if tz.max(largest) == NAN_MAGNITUDE:
+        tz.atomic_max(found_nan, 0, 1)
+
+
+@tz.kernel
+def _unpack_band(codes: tz.Tensor, packed: tz.Tensor, found_nan: None) -> None:
+    band, rows, cell = tz.program_id(0), band_rows(), packed_cell(codes.dtype)
+    along_k = Layout((4, packed.shape[1] // (4 * rows)), (cell.stride[1], 4 * rows))
+    for row in range(min(rows, codes.shape[0] - band * rows)):
+        source, destination = packed[band].unchecked(), codes[band * rows + row]
+        for k in range(codes.shape[1]):
+            destination[k] = source[cell(row, 0) + along_k(k)]
+
+
+@tz.program
+def _for_each_band(
+    kernel: tz.Const[Any], codes: tz.Tensor, packed: tz.Tensor, found_nan: tz.Tensor | None
+) -> None:
+    if codes.ndim == 2:
+        kernel[packed.shape[0]](codes, packed, found_nan)
+    else:
+        for index in range(codes.shape[0]):
+            _for_each_band(kernel, codes[index], packed[index], found_nan)
 
 
 def _aligned_bytes(size: int) -> np.ndarray[Any, Any]:
@@ -33,34 +123,22 @@ def _aligned_bytes(size: int) -> np.ndarray[Any, Any]:
     return memory[start : start + size]
 
 
-@tz.kernel
-def _copy_rows(source: tz.Tensor, destination: tz.Tensor, found_nan: tz.Tensor) -> None:
-    row, largest = tz.program_id(0), tz.splat(0, _CACHE_LINE, tz.uint8)
-    for start in range(0, source.shape[1], _CACHE_LINE):
-        codes = source[row, tz.lanes(start, _CACHE_LINE)]
-        destination[row, tz.lanes(start, _CACHE_LINE)] = codes
-        largest = tz.maximum(largest, magnitude_codes(codes))
-    if tz.max(largest) == NAN_MAGNITUDE:
-        tz.atomic_max(found_nan, 0, 1)
+def pack(codes: Any, shape: tuple[int, ...], dtype: tz.DType) -> tuple[np.ndarray[Any, Any], Packing]:
+    """[..., N, K] codes as [..., bands, bytes]."""
+    *leading, rows, depth = shape
+    target, found_nan = current_target(), np.zeros(1, np.int32)
+    lanes = target.vector_bytes // 4
+    packed_shape = (*leading, tz.cdiv(rows, lanes), tz.cdiv(depth, PADDING) * PADDING * lanes)
+    packed = _aligned_bytes(prod(packed_shape)).view(numpy_dtype(dtype)).reshape(packed_shape)
+    _for_each_band(_pack_band, codes, packed, found_nan)
+    return packed, Packing(target.name, bool(found_nan[0]))
 
 
-@tz.program
-def _copy_codes(source: tz.Tensor, destination: tz.Tensor, found_nan: tz.Tensor) -> None:
-    if source.ndim == 2:
-        _copy_rows[source.shape[0]](source, destination, found_nan)
-    else:
-        for index in range(source.shape[0]):
-            _copy_codes(source[index], destination[index], found_nan)
+def unpack(packed: Any, packing: Packing, codes: Any) -> None:
+    check_target(packing)
+    _for_each_band(_unpack_band, codes, packed, None)
 
 
-def copy_codes(source: Any, destination: Any) -> bool:
-    """Returns whether any code is NaN."""
-    found_nan = np.zeros(1, np.int32)
-    _copy_codes(source, destination, found_nan)
-    return bool(found_nan[0])
-
-
-def empty_packed(shape: tuple[int, ...], dtype: tz.DType) -> np.ndarray[Any, Any]:
-    *leading, columns = shape
-    padded = (*leading, tz.cdiv(columns, _CACHE_LINE) * _CACHE_LINE)
-    return _aligned_bytes(prod(padded)).reshape(padded)[..., :columns].view(numpy_dtype(dtype))
+def check_target(packing: Packing) -> None:
+    if packing.target != current_target().name:
+        raise ValueError(f"the weights are packed for {packing.target}, not for {current_target().name}")

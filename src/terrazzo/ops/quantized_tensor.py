@@ -10,7 +10,7 @@ from typing import Any
 from terrazzo.formats import Scheme, get_scheme
 from terrazzo.formats.dtypes import float32
 from terrazzo.ops.arguments import check_float, matrices_shape, shape_in
-from terrazzo.ops.packing import copy_codes, empty_packed
+from terrazzo.ops.packing import Packing, pack, unpack
 from terrazzo.ops.quantization.kernels import convert_blocks
 from terrazzo.runtime.tensors import Signature, adopt, like
 
@@ -37,7 +37,7 @@ class Form:
     data: Signature
     scale: Signature | None = None
     scheme: Scheme | None = None
-    is_free_of_nan: bool = False
+    packing: Packing | None = None
 
 
 form_of = cache(Form)
@@ -47,29 +47,34 @@ class QuantizedTensor:
     """`data` holds the codes, and `scale` one multiplier for each block of the last two axes. No copy is made."""
 
     def __init__(self, data: Any, scale: Any, scheme: str | Scheme) -> None:
-        self._scheme = get_scheme(scheme)
-        self._codes, self._scales = Held(data, "data"), Held(scale, "scale")
-        self._shape = matrices_shape(self._codes.read(), "data")
-        dtype, element = self._codes.signature.dtype, self._scheme.element
-        if dtype is not element:
-            raise TypeError(f"the dtype of data is {dtype}; for {scheme} it should be {element}")
-        check_float(self._scales.signature.dtype, "the dtype of scale")
-        given, wanted = shape_in(self._scales.read()), self._scheme.scale_shape(self._shape)
+        scheme, codes, scales = get_scheme(scheme), Held(data, "data"), Held(scale, "scale")
+        shape, dtype = matrices_shape(codes.read(), "data"), codes.signature.dtype
+        if dtype is not scheme.element:
+            raise TypeError(f"the dtype of data is {dtype}; for {scheme} it should be {scheme.element}")
+        check_float(scales.signature.dtype, "the dtype of scale")
+        given, wanted = shape_in(scales.read()), scheme.scale_shape(shape)
         if given != wanted:
             raise ValueError(
-                f"scale has shape {given}; for {scheme} data of shape {self._shape} it should be {wanted}"
+                f"scale has shape {given}; for {scheme} data of shape {shape} it should be {wanted}"
             )
-        self._is_packed = False
-        self._form = form_of(self._codes.signature, self._scales.signature, self._scheme)
+        self._hold(codes, scales, scheme, shape, None)
+
+    def _hold(
+        self, codes: Held, scales: Held, scheme: Scheme, shape: tuple[int, ...], packing: Packing | None
+    ) -> None:
+        self._codes, self._scales, self._scheme, self._shape = codes, scales, scheme, shape
+        self._form = form_of(codes.signature, scales.signature, scheme, packing)
+        # The part whose kind of tensor results take. Packed codes are always NumPy's.
+        self._origin = codes if packing is None else scales
 
     @property
     def data(self) -> Any:
         """The codes, in their ordinary order. A packed tensor gives a new copy each time."""
-        if not self._is_packed:
+        if self._form.packing is None:
             return self._codes.given
-        codes, _ = self._scales.library.empty(self._shape, self._scheme.element)
-        copy_codes(self._codes.tensor, codes)
-        return like(self._scales.given, codes)
+        codes, _ = self._origin.library.empty(self._shape, self._scheme.element)
+        unpack(self._codes.tensor, self._form.packing, codes)
+        return like(self._origin.given, codes)
 
     @property
     def scale(self) -> Any:
@@ -85,42 +90,35 @@ class QuantizedTensor:
 
     @property
     def is_packed(self) -> bool:
-        return self._is_packed
+        return self._form.packing is not None
 
     @property
     def nbytes(self) -> int:
-        """Of the codes and the scales."""
+        """The memory that the codes and the scales take, padding included."""
         parts = (self._codes, self._scales)
         return sum(prod(shape_in(each.read())) * each.signature.dtype.itemsize for each in parts)
 
     def dequantize(self) -> Any:
         """The values, in a new float32 tensor."""
-        out, _ = self._kind.library.empty(self._shape, float32)
-        convert_blocks(out, self._codes.tensor, self._scales.tensor, self._scheme, False)
-        return like(self._kind.given, out)
+        out, _ = self._origin.library.empty(self._shape, float32)
+        convert_blocks(out, self.data, self._scales.tensor, self._scheme, False)
+        return like(self._origin.given, out)
 
     def packed(self) -> QuantizedTensor:
         """A lossless copy, laid out for this machine, that multiplies faster. It exists only in memory."""
-        if self._is_packed:
+        if self.is_packed:
             return self
-        codes = empty_packed(self._shape, self._scheme.element)
-        has_nan = copy_codes(self._codes.tensor, codes)
+        codes, packing = pack(self._codes.tensor, self._shape, self._scheme.element)
         scales = like(self._scales.given, self._scales.library.copy(self._scales.tensor))
-        result = QuantizedTensor(codes, scales, self._scheme)
-        result._is_packed = True
-        result._form = form_of(result._form.data, result._form.scale, self._scheme, not has_nan)
+        result = object.__new__(QuantizedTensor)
+        result._hold(Held(codes, "data"), Held(scales, "scale"), self._scheme, self._shape, packing)
         return result
 
-    @property
-    def _kind(self) -> Held:
-        """The part whose library results come from."""
-        return self._scales if self._is_packed else self._codes
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.data, self.scale, self._scheme.name, self._is_packed)
+        return _restore, (self.data, self.scale, self._scheme.name, self.is_packed)
 
     def __repr__(self) -> str:
-        return f"QuantizedTensor({self._scheme}, shape={self._shape}{', packed' if self._is_packed else ''})"
+        return f"QuantizedTensor({self._scheme}, shape={self._shape}{', packed' if self.is_packed else ''})"
 
 
 def _restore(data: Any, scale: Any, scheme: str, is_packed: bool) -> QuantizedTensor:

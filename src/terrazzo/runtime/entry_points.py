@@ -18,9 +18,16 @@ from terrazzo.lang.functions import EntryPoint, Function, KernelFunction, Parame
 from terrazzo.lang.grid import GRID_AXES
 from terrazzo.lang.views import Tensor
 from terrazzo.runtime.dependencies import still_hold
-from terrazzo.runtime.specialization import Constant, Kind, Report, Request, Specialization, chosen_target
+from terrazzo.runtime.specialization import (
+    Constant,
+    Kind,
+    Report,
+    Request,
+    Specialization,
+    chosen_target,
+    current_target,
+)
 from terrazzo.runtime.tensors import adopt, libraries
-from terrazzo.targets.cpu.host import host_target
 from terrazzo.targets.cpu.paths import PATHS
 
 # Python cannot spell these, so they clash with no argument.
@@ -138,7 +145,7 @@ class _Callable(EntryPoint):
         if target is not None and target not in PATHS:
             raise ValueError(f"target is {target!r}; it should be one of {', '.join(PATHS)}")
         request = self._request_for(parameters, values, self._read(parameters, values)[0])
-        return Report.of(request, PATHS[target] if target else chosen_target.get() or host_target())
+        return Report.of(request, PATHS[target] if target else current_target())
 
 
 class Program(_Callable):

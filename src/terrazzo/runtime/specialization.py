@@ -17,6 +17,7 @@ from terrazzo.ir.nodes import Function
 from terrazzo.ir.printer import print_function
 from terrazzo.ir.types import BOOL, INDEX, Type, pointer_type
 from terrazzo.lang.control import State
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.functions import EntryPoint, trace_entry
 from terrazzo.lang.merging import Slot
 from terrazzo.lang.views import Tensor
@@ -38,6 +39,10 @@ _SCALARS = {int: Slot(INDEX), bool: Slot(BOOL), float: Slot(Type(float64), weak=
 
 # None stands for the host's own. It is part of every key that finds a specialisation.
 chosen_target: ContextVar[CpuTarget | None] = ContextVar("target", default=None)
+
+
+def current_target() -> CpuTarget:
+    return chosen_target.get() or host_target()
 
 
 @contextmanager
@@ -78,7 +83,12 @@ class Request:
             self.body(arguments)
 
         templates = {name: _template(kind) for name, kind in self.kinds.items()}
-        return trace_entry(self.function.python.__name__, "program", templates, target, with_known_strides)
+        try:
+            return trace_entry(
+                self.function.python.__name__, "program", templates, target, with_known_strides
+            )
+        except CompileError as error:
+            raise error.with_traceback(None) from None  # it names the kernel's lines; ours would bury them
 
     def slots(self) -> list[tuple[str, str]]:
         """For each argument slot, whose it is, and its `struct` format."""
@@ -134,7 +144,7 @@ class Specialization:
 
     @default_float_mode()
     def __init__(self, request: Request) -> None:
-        target = chosen_target.get() or host_target()
+        target = current_target()
         check_runnable(target)
         dependencies = Dependencies((request.function, target, *request.kinds.items()))
         self.guards = dependencies.guards

@@ -1,18 +1,29 @@
 """The CPU's program. Few tokens are bound by memory and many by arithmetic, so there are two schedules."""
 
+from typing import Any
+
 import terrazzo as tz
 from terrazzo.formats import Scheme
-from terrazzo.ops.gemm import cpu_panels, cpu_stream
-from terrazzo.ops.gemm.operands import Matrix
+from terrazzo.ops.gemm import cpu_panels, cpu_streams
+from terrazzo.ops.gemm.operands import Matrix, Output
+from terrazzo.ops.packing import PADDING, Packing, band_rows
 
 
 @tz.function
-def _matrix(name: str, data: tz.Tensor, scale: tz.Tensor | None, scheme: Scheme | None) -> Matrix:
-    if scheme is None or scale is None:
-        return Matrix(data, None, 0)
-    wanted = tz.cdiv(data.shape[0], scheme.block[0]), tz.cdiv(data.shape[1], scheme.block[1])
-    tz.require(scale.shape == wanted, f"the scale of {name} has shape {scale.shape}; it should be {wanted}")
-    return Matrix(data, scale, scheme.block[0].bit_length() - 1)
+def _require_shape(name: str, tensor: Any, wanted: tuple[Any, ...]) -> None:
+    if tensor is not None:
+        tz.require(tensor.shape == wanted, f"{name} has shape {tensor.shape}; it should be {wanted}")
+
+
+@tz.function
+def _check(name: str, matrix: Matrix) -> Matrix:
+    shape = matrix.rows, matrix.depth
+    if matrix.scheme is not None:
+        _require_shape(f"the scale of {name}", matrix.scale, matrix.scheme.scale_shape(shape))
+    if matrix.packing is not None:
+        shape = tz.cdiv(matrix.rows, band_rows()), tz.cdiv(matrix.depth, PADDING) * PADDING * band_rows()
+    _require_shape(name, matrix.data, shape)
+    return matrix
 
 
 @tz.program
@@ -21,27 +32,31 @@ def linear_program(
     x_scale: tz.Tensor | None,
     w: tz.Tensor,
     w_scale: tz.Tensor | None,
+    rows: int,
+    depth: int,
     bias: tz.Tensor | None,
     out: tz.Tensor,
     x_scheme: tz.Const[Scheme | None],
     w_scheme: tz.Const[Scheme | None],
-    w_is_free_of_nan: tz.Const[bool],
+    w_packing: tz.Const[Packing | None],
     fast: tz.Const[bool],
 ) -> None:
-    (tokens, depth), rows = x.shape, w.shape[0]
+    """`rows` and `depth` are the shape of w, which packed weights do not show."""
+    count, columns = x.shape
     tz.require(
-        depth == w.shape[1],
-        f"x has {depth} columns; it should have {w.shape[1]}, as w of shape {w.shape} has",
+        columns == depth,
+        f"x has {columns} columns; it should have {depth}, as w of shape {(rows, depth)} has",
     )
-    tz.require(out.shape == (tokens, rows), f"out has shape {out.shape}; it should be {(tokens, rows)}")
-    if bias is not None:
-        tz.require(
-            bias.shape[0] == rows, f"bias has shape {bias.shape}; it should be {(rows,)}, for the rows of w"
-        )
-    activations, weights = _matrix("x", x, x_scale, x_scheme), _matrix("w", w, w_scale, w_scheme)
-    if tokens == 0 or rows == 0:
+    _require_shape("bias", bias, (rows,))
+    _require_shape("out", out, (count, rows))
+    tokens = _check("x", Matrix(x, x_scale, x_scheme, None, count, depth))
+    weights = _check("w", Matrix(w, w_scale, w_scheme, w_packing, rows, depth))
+    if count == 0 or rows == 0:
         return
-    if tokens <= cpu_stream.max_tokens():
-        cpu_stream.multiply(activations, weights, bias, out, w_is_free_of_nan)
+    plan = cpu_panels.plan_for(tokens, weights, fast)
+    # A matrix unit finishes a whole tile of tokens sooner than vectors finish three.
+    streamed = 2 if plan.atom.shape[0] > 1 else cpu_streams.max_tokens()
+    if count <= streamed:
+        cpu_streams.multiply(tokens, weights, Output(out, bias), streamed)
     else:
-        cpu_panels.multiply(activations, weights, bias, out, w_is_free_of_nan, fast)
+        cpu_panels.multiply(tokens, weights, Output(out, bias), plan)

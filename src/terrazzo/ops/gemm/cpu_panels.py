@@ -1,159 +1,130 @@
-"""Many tokens: a few weight rows at a time are decoded into L1, and meet every token there.
+"""Many tokens: a panel of weights, a few bands by one DEPTH, is decoded into L1 and meets every token there.
 
-The weights are the matrix atom's A operand, and the tokens, which run along the vector lanes, its B.
+The tokens are the matrix atom's A operand, and the weights, whose rows run along the lanes, its B.
 """
 
 import math
 from typing import Any, NamedTuple
 
 import terrazzo as tz
-from terrazzo.layout import Layout, coalesce, concatenate, row_major
-from terrazzo.ops.gemm.decoders import EXACT, NAN_MAGNITUDE, Decoder, decoder_for, magnitude_codes
-from terrazzo.ops.gemm.operands import DEPTH, Matrix, scale_at
-from terrazzo.ops.quantization.kernels import largest_magnitude
+from terrazzo.layout import Layout
+from terrazzo.ops.decoders import NAN_MAGNITUDE, SAFE, magnitude_codes, quickest_decoder
+from terrazzo.ops.gemm.cpu_tokens import (
+    WEIGHT_INTEGER_BITS,
+    TokenFormat,
+    Tokens,
+    allocate_tokens,
+    nearest_integer,
+    power_of_two,
+    stage_tokens,
+)
+from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
+from terrazzo.ops.packing import PADDING, band_rows, packed_cell, rearrange, transpose_band, transposed_cell
 
+# By (vector registers, their bytes): the bands in a panel, and the usual and the last block of tokens.
+_REGISTER_BLOCKS = {(16, 16): (2, 6, 4), (16, 32): (2, 6, 4), (32, 16): (4, 6, 4), (32, 64): (2, 12, 8)}
+_UNROLL = 4
 # A workgroup's totals and one DEPTH of its tokens stay in L2.
-_WORKGROUP_ROWS, _WORKGROUP_TOKENS = 96, 256
-# Bounds the workspace.
-_TOKENS_AT_ONCE = 1024
+_WORKGROUP_ROWS, _WORKGROUP_TOKENS = 128, 288
+_TOKENS_AT_ONCE = 4 * _WORKGROUP_TOKENS  # bounds the workspace
 _WORKGROUPS_PER_WORKER = 4
 _CACHE_LINE = 64
-NARROW, ROWS, UNROLL, AHEAD, SMALL = 12, 12, 4, 1, 96
-
-# precision="fast": weights become integers of at most 15 * 2**9. Tokens are scaled so that DEPTH products
-# cannot overflow 32 bits, which bounds the sum of their magnitudes; rounding adds up to half to each.
-_WEIGHT_EXPONENT = 12
-_TOKEN_SUM_LIMIT = (2**31 / (15 * 2**9) - DEPTH) * 0.999
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 
 
 class Plan(NamedTuple):
     atom: tz.MatrixAtom
-    # Register blocks, in atoms down (weight rows) and across (tokens): the usual one, and one for the rest.
-    wide: tuple[int, int]
-    narrow: tuple[int, int]
-    decoded_rows: int
-    unroll: int
-    # Whether tokens come with a scale for each DEPTH.
-    scales_tokens: bool
-    decoder: Decoder = EXACT
+    format: TokenFormat
+    bands: int
+    token_blocks: tuple[int, int]
+    # How much of K one pass of the microkernel's loop takes.
+    step: int
 
 
 @tz.function
-def plan_for(x: tz.DType, w: tz.DType, is_free_of_nan: bool, fast: bool) -> Plan:
-    target = tz.target()
+def plan_for(x: Matrix, w: Matrix, fast: bool) -> Plan:
+    target, exact_in_bfloat16 = tz.target(), (tz.bfloat16, tz.float8_e4m3fn)
     atom = target.matrix_atom(tz.float32)
-    fits_bfloat16 = x in (tz.bfloat16, tz.float8_e4m3fn) and w in (tz.bfloat16, tz.float8_e4m3fn)
+    if fast and target.matrix_atom(tz.int16).operand_dtype is tz.int16:
+        atom = target.matrix_atom(tz.int16)
+    fits_bfloat16 = x.data.dtype in exact_in_bfloat16 and w.data.dtype in exact_in_bfloat16
     if fits_bfloat16 and target.matrix_atom(tz.bfloat16).operand_dtype is tz.bfloat16:
         atom = target.matrix_atom(tz.bfloat16)
-    elif fast and w is tz.float8_e4m3fn and target.matrix_atom(tz.int16).operand_dtype is tz.int16:
-        atom = target.matrix_atom(tz.int16)
-    scales_tokens = x is tz.float8_e4m3fn or atom.operand_dtype is tz.int16
-    if atom.shape[0] > 1:  # tile registers: their accumulators cannot be carried round a loop
-        return Plan(
-            atom,
-            atom.block,
-            (atom.block[0], 1),
-            atom.block[0] * atom.shape[0],
-            DEPTH // atom.shape[2],
-            scales_tokens,
-        )
-    across = 4 if target.vector_bytes == 16 and target.registers == 32 else 2
-    down = target.registers * 3 // 4 // across
-    decoder = decoder_for(w) if is_free_of_nan and atom.operand_dtype is tz.float32 else EXACT
-    return Plan(atom, (down, across), (NARROW, 1), ROWS, UNROLL, scales_tokens, decoder)
+    height, _, depth = atom.shape
+    if height > 1:  # tile registers, which LLVM keeps only through straight-line code
+        format = TokenFormat(atom.operand_dtype, tile=(height, depth))
+        return Plan(atom, format, atom.block[1], (atom.block[0] * height, height), DEPTH)
+    is_quick = atom.operand_dtype is tz.float32
+    format = TokenFormat(atom.operand_dtype, quickest_decoder(w.data.dtype) if is_quick else SAFE)
+    bands, usual, last = _REGISTER_BLOCKS[target.registers, target.vector_bytes]
+    return Plan(atom, format, bands, (usual, last), _UNROLL * depth)
 
 
 @tz.function
-def _nearest_int16(values: Any) -> Any:
-    return (values + _ROUNDER).bitcast(tz.int32).to(tz.int16)
-
-
-@tz.kernel
-def _stage_tokens(x: Matrix, first: int, staged: tz.Tensor, factors: tz.Tensor, plan: tz.Const[Plan]) -> None:
-    """Lays a group of tokens out as B operands, with zeros past the edges."""
-    group, lanes, dtype = tz.program_id(0), plan.atom.shape[1], plan.atom.operand_dtype
-    tokens, side_by_side = tz.span(first + group * lanes, lanes), 4 // dtype.itemsize
-    for block in range(tz.program_id(1), staged.shape[0], tz.num_programs(1)):
-        values = x.data[tokens, tz.span(block * DEPTH, DEPTH)]
-        factor = 1.0
-        if x.scale is not None:
-            factor = x.scale[(tokens >> x.block_height_log2), block].to(tz.float32)
-        if dtype is tz.int16:
-            values = values.to(tz.float32)
-            step = tz.maximum(
-                largest_magnitude(values, 1) / 32767, tz.sum(abs(values) * (1 / _TOKEN_SUM_LIMIT), 1)
-            )
-            step = tz.maximum(step, 2.0**-126)
-            values, factor = _nearest_int16(values * (1 / step)[:, None]), factor * (step + step * 0.0)
-        if plan.scales_tokens:
-            factors.unchecked()[block, group, tz.span(0, lanes)] = factor
-        operands = tz.transpose(
-            values.to(dtype).reshape(lanes, DEPTH // side_by_side, side_by_side), (1, 0, 2)
-        )
-        staged.unchecked()[block, group, tz.span(0, lanes * DEPTH)] = operands.reshape(lanes * DEPTH)
+def _cells(w: Matrix, band: Any, block: Any, depth: Any) -> Any:
+    """One DEPTH of a band as cells, and their layout. Weights that are not packed are transposed for it."""
+    lanes, dtype = band_rows(), w.data.dtype
+    if w.packing is not None:
+        return w.data.unchecked()[band, block * DEPTH * lanes :], packed_cell(dtype)
+    width, cells = tz.target().vector_bytes // dtype.itemsize, tz.private(DEPTH * lanes, dtype).unchecked()
+    rows = w.data.unchecked()[band * lanes :]
+    for start in range(0, depth, width):
+        columns = tz.lanes(block * DEPTH + start, width)
+        if (band + 1) * lanes <= w.rows and columns.start + width <= w.depth:
+            registers = [rows[row, columns] for row in range(lanes)]
+        else:
+            registers = w.load_edges(tz.vector(range(lanes)) + band * lanes, columns)
+        for number, cell in enumerate(transpose_band(registers)):
+            cells[tz.lanes(start * lanes + number * width, width)] = cell
+    return cells, transposed_cell(dtype)
 
 
 @tz.function
-def _decoded_layout(plan: Plan) -> Layout:
-    """(row, k) to an offset, such that each A operand is contiguous."""
-    height, _, depth = plan.atom.shape
-    rows = Layout((height, plan.decoded_rows // height), (depth, height * DEPTH))
-    parts = plan.decoder.parts
-    k = (
-        Layout((depth, DEPTH // depth), (1, height * depth))
-        if parts == 1
-        else row_major(parts, DEPTH // parts)
+def _largest_codes(cells: tz.Tensor, layout: Layout, depth: Any) -> Any:
+    """Of each row, as `magnitude_codes`."""
+    lanes, largest = band_rows(), tz.splat(0, layout.size, tz.uint8)
+    for start in range(0, depth * lanes, layout.size):
+        largest = tz.maximum(largest, magnitude_codes(cells[tz.lanes(start, layout.size)]))
+    words = rearrange(largest, layout, transposed_cell(cells.dtype)).bitcast(tz.int32)
+    return tz.maximum(
+        tz.maximum(words & 255, words >> 8 & 255), tz.maximum(words >> 16 & 255, words >> 24 & 255)
     )
-    return concatenate(coalesce(rows), coalesce(k))
 
 
 @tz.function
-def _decode_row(w: Matrix, row: Any, block: Any, decoded: tz.Tensor, slot: Any, plan: Plan) -> Any:
-    """Writes one DEPTH of a weight row as part of the A operands, and returns what to scale its sums by."""
-    dtype, (height, _, depth) = plan.atom.operand_dtype, plan.atom.shape
-    source, scale = w.data[row], scale_at(w.scales_of_row(row), block)
-    for line in tz.unrolled(0, DEPTH, _CACHE_LINE // w.data.dtype.itemsize):
-        tz.prefetch(source, (block + AHEAD) * DEPTH + line)
-    codes = source[tz.lanes(block * DEPTH, DEPTH)]
-    width = max(32, tz.target().vector_bytes)
-    if dtype is tz.int16:
-        largest = tz.max(magnitude_codes(codes))
-        exponent = _WEIGHT_EXPONENT + w.data.dtype.exponent_bias - int(largest >> 3 & 15)
-        gain = ((127 + exponent) << 23).to(tz.int32).bitcast(tz.float32)
-        scale = tz.where(largest == NAN_MAGNITUDE, math.nan, scale / gain)
-    place, run = _decoded_layout(plan), width if height == 1 else depth
-    for start in tz.unrolled(0, DEPTH, width):
-        raw = codes[start : start + width]
-        if plan.decoder is not EXACT:
-            for part, values in enumerate(plan.decoder.decode(raw)):
-                decoded[tz.lanes(place(slot, start + part), len(values))] = (
-                    values * 2.0**plan.decoder.exponent
-                )
-            continue
-        values = _nearest_int16(raw * gain) if dtype is tz.int16 else raw.to(dtype)
-        for part in tz.unrolled(0, width, run):
-            decoded[tz.lanes(place(slot, start + part), run)] = values[part : part + run]
-    return scale
+def _operands(cell: Any, layout: Layout, gains: Any, dtype: tz.DType) -> Any:
+    """A cell as B operands, end to end."""
+    lanes, decoder = band_rows(), quickest_decoder(cell.dtype)
+    if dtype is tz.bfloat16:
+        pairs = Layout((lanes, (2, len(cell) // lanes // 2)), (2, (1, 2 * lanes)))
+        return rearrange(cell, layout, pairs).to(dtype)
+    values = decoder.decode(rearrange(cell, layout, packed_cell(cell.dtype)))
+    if dtype is tz.float32:
+        return values
+    words = [
+        nearest_integer(values[k : k + lanes] * 2.0**decoder.exponent, gains)
+        for k in range(0, len(cell), lanes)
+    ]
+    return tz.concat(*[(words[k] & 0xFFFF | words[k + 1] << 16).bitcast(dtype) for k in (0, 2)])
 
 
 @tz.function
-def _block_sums(
-    decoded: tz.Tensor, slot: Any, tokens: tz.Tensor, depth: Any, block: tuple[int, int], plan: Plan
-) -> Any:
-    """The microkernel: sums[down][across], over `depth` elements of K."""
-    atom, place = plan.atom, _decoded_layout(plan)
-    height, lanes, step = atom.shape
-    sums = [[tz.splat(0, height * lanes, atom.accumulator_dtype)] * block[1]] * block[0]
-    for start in [0] if plan.unroll * step == DEPTH else range(0, depth, plan.unroll * step):
-        for offset in tz.unrolled(0, plan.unroll * step, step):
-            k = start + offset
-            b = [tokens[across, tz.lanes(k * lanes, step * lanes)] for across in range(block[1])]
-            sums = [
-                _row_of_atoms(atom, decoded[tz.lanes(place(slot + down * height, k), height * step)], b, row)
-                for down, row in enumerate(sums)
-            ]
-    return sums
+def _decode_band(w: Matrix, band: Any, block: Any, depth: Any, operands: tz.Tensor, plan: Plan) -> Any:
+    """Writes one DEPTH of a band as B operands, and returns what to scale each row's sums by."""
+    dtype, lanes, gains = plan.format.dtype, band_rows(), None
+    (cells, layout), scales = _cells(w, band, block, depth), w.scales_of(band * lanes, lanes, block)
+    if dtype is tz.int16 or (plan.format.decoder.hides_nan and (w.packing is None or w.packing.has_nan)):
+        largest = _largest_codes(cells, layout, depth)
+        scales = tz.where(largest == NAN_MAGNITUDE, math.nan, scales)
+        if dtype is tz.int16:  # each row's largest code goes to the top of the integers
+            exponent = WEIGHT_INTEGER_BITS - 1 + w.data.dtype.exponent_bias - (largest >> 3 & 15)
+            gains, scales = power_of_two(exponent), scales * power_of_two(-exponent)
+    for start in range(0, depth * lanes, 2 * layout.size):
+        for cell in [tz.lanes(start + offset, layout.size) for offset in (0, layout.size)]:
+            operands[cell] = _operands(cells[cell], layout, gains, dtype)
+    if plan.step > PADDING:
+        for start in range(depth * lanes, DEPTH * lanes, layout.size):
+            operands[tz.lanes(start, layout.size)] = 0
+    return scales
 
 
 @tz.function
@@ -162,91 +133,126 @@ def _row_of_atoms(atom: tz.MatrixAtom, a: Any, b: Any, sums: Any) -> Any:
 
 
 @tz.function
-def _add_scaled(totals: tz.Tensor, sums: Any, scales: tz.Tensor, factors: tz.Tensor, plan: Plan) -> None:
-    """totals[across, row] gains the sums, times their weight rows' scales and their tokens' factors."""
+def _prefetch_share(upcoming: Matrix, start: Any, plan: Plan) -> None:
+    """One pass's share of a panel. Asked for all at once, it would stall the core until it arrived."""
+    lanes, line = band_rows(), _CACHE_LINE // upcoming.data.dtype.itemsize
+    if upcoming.packing is not None:
+        for band in tz.unrolled(plan.bands):
+            for offset in tz.unrolled(0, plan.step * lanes, line):
+                tz.prefetch(upcoming.data, (band, start * lanes + offset))
+    else:
+        rows = plan.bands * lanes
+        for row in tz.unrolled(tz.cdiv(rows * plan.step, DEPTH)):
+            for offset in tz.unrolled(0, DEPTH, line):
+                tz.prefetch(upcoming.data, (start * rows // DEPTH + row, offset))
+
+
+@tz.function
+def _block_sums(
+    tokens: tz.Tensor, count: int, panel: tz.Tensor, depth: Any, upcoming: Matrix, plan: Plan
+) -> Any:
+    """The microkernel: sums[down][band] for `count` tokens, over `depth` elements of K."""
+    atom = plan.atom
+    height, lanes, atom_depth = atom.shape
+    sums = [[tz.splat(0, height * lanes, atom.accumulator_dtype)] * plan.bands] * (count // height)
+    for start in [0] if plan.step == DEPTH else range(0, depth, plan.step):
+        _prefetch_share(upcoming, start, plan)
+        for k in [start + offset for offset in range(0, plan.step, atom_depth)]:
+            b = [panel[band, tz.lanes(k * lanes, atom_depth * lanes)] for band in range(plan.bands)]
+            sums = [
+                _row_of_atoms(
+                    atom, tokens[tz.lanes((down * DEPTH + k) * height, height * atom_depth)], b, row
+                )
+                for down, row in enumerate(sums)
+            ]
+    return sums
+
+
+@tz.function
+def _add_scaled(
+    totals: tz.Tensor, sums: Any, scales: tz.Tensor, tokens: Tokens, block: Any, first: Any, plan: Plan
+) -> None:
     height, lanes, _ = plan.atom.shape
-    every = tz.lanes(0, lanes)
-    spilled = tz.private((height, lanes), plan.atom.accumulator_dtype).unchecked()
-    for down, row_of_sums in enumerate(sums):
-        for across, atom_sums in enumerate(row_of_sums):
-            spilled.reshape(height * lanes)[tz.lanes(0, height * lanes)] = atom_sums
+    spilled = tz.private(height * lanes, plan.atom.accumulator_dtype).unchecked()
+    for band in tz.unrolled(plan.bands):
+        rows = tz.lanes(band * lanes, lanes)
+        band_scales = scales[rows]
+        for down, row_of_sums in enumerate(sums):
+            spilled[tz.lanes(0, height * lanes)] = row_of_sums[band]
             for inner in range(height) if height > 1 else [0]:
-                row, partial = down * height + inner, spilled[inner, every].to(tz.float32)
-                if plan.scales_tokens:
-                    partial = partial * factors[across, every]
-                totals[across, row, every] = tz.fma(partial, scales[row], totals[across, row, every])
+                token, part = down * height + inner, spilled[tz.lanes(inner * lanes, lanes)]
+                totals[token, rows] = tz.fma(
+                    part, tokens.scaled(band_scales, block, first + token), totals[token, rows]
+                )
 
 
 @tz.kernel
 def _multiply_panels(
-    w: Matrix,
-    staged: tz.Tensor,
-    factors: tz.Tensor,
-    bias: tz.Tensor | None,
-    out: tz.Tensor,
-    row_share: int,
-    group_share: int,
-    plan: tz.Const[Plan],
+    w: Matrix, tokens: Tokens, out: Output, shares: tuple[int, int], plan: tz.Const[Plan]
 ) -> None:
-    height, lanes, _ = plan.atom.shape
-    first_row, first_group = tz.program_id(0) * row_share, tz.program_id(1) * group_share
-    rows, groups = (
-        min(row_share, w.data.shape[0] - first_row),
-        min(group_share, staged.shape[1] - first_group),
-    )
-    staged, factors = staged.unchecked()[:, first_group:], factors.unchecked()[:, first_group:]
-    totals = tz.shared((_WORKGROUP_TOKENS // lanes, _WORKGROUP_ROWS, lanes), tz.float32).unchecked()
-    decoded = tz.shared(plan.decoded_rows * DEPTH, plan.atom.operand_dtype).unchecked()
-    scales = tz.shared(plan.decoded_rows, tz.float32).unchecked()
-    for group in range(groups):
-        for row in range(_WORKGROUP_ROWS):
-            totals[group, row, tz.lanes(0, lanes)] = 0
+    """Takes `shares` rows and tokens."""
+    lanes, panel_rows, (usual, last) = band_rows(), plan.bands * band_rows(), plan.token_blocks
+    first_row, first_token = tz.program_id(0) * shares[0], tz.program_id(1) * shares[1]
+    rows, count = min(shares[0], w.rows - first_row), min(shares[1], out.data.shape[0] - first_token)
+    totals = tz.shared(
+        (_WORKGROUP_ROWS // panel_rows, _WORKGROUP_TOKENS + usual, panel_rows), tz.float32
+    ).unchecked()
+    panel = tz.shared((plan.bands, DEPTH * lanes), plan.format.dtype).unchecked()
+    scales = tz.shared(panel_rows, tz.float32).unchecked()
+    panels = tz.cdiv(rows, panel_rows)
+    for number in range(panels):
+        for token in range(count + usual):
+            totals[number, token, tz.lanes(0, panel_rows)] = 0
 
-    for block in range(staged.shape[0]):
-        depth = min(DEPTH, w.data.shape[1] - block * DEPTH)
-        for top in range(0, rows, plan.decoded_rows):
-            for slot in range(plan.decoded_rows):
-                scales[slot] = _decode_row(
-                    w, first_row + min(top + slot, rows - 1), block, decoded, slot, plan
-                )
+    for block in range(tokens.values.shape[0]):
+        depth = tz.cdiv(min(DEPTH, w.depth - block * DEPTH), PADDING) * PADDING
+        for number in range(panels):
+            for slot in range(plan.bands):
+                band = min(first_row + number * panel_rows + slot * lanes, w.rows - 1) // lanes
+                scales[tz.lanes(slot * lanes, lanes)] = _decode_band(w, band, block, depth, panel[slot], plan)
+            wraps = number + 1 == panels
+            upcoming = w.from_corner(first_row + (0 if wraps else (number + 1) * panel_rows), block + wraps)
             done = 0
-            for down, across in (plan.wide, plan.narrow):
-                while done + across <= groups:
-                    for slot in range(0, plan.decoded_rows, down * height):
-                        sums = _block_sums(decoded, slot, staged[block, done:], depth, (down, across), plan)
-                        _add_scaled(
-                            totals[done:, top + slot :], sums, scales[slot:], factors[block, done:], plan
-                        )
-                    done += across
+            for size in (usual, last):
+                # Two of the smaller blocks beat a larger one and a mostly empty one.
+                while done < count and (
+                    size == last or count - done > 2 * last or last < count - done <= usual
+                ):
+                    values = tokens.values.unchecked()[block, (first_token + done) * DEPTH :]
+                    ahead = (
+                        size * DEPTH * panel_rows // _WORKGROUP_ROWS
+                    )  # this panel's share of the next tokens
+                    for offset in tz.unrolled(0, ahead, _CACHE_LINE // values.dtype.itemsize):
+                        tz.prefetch(values, tokens.values.shape[1] + number * ahead + offset)
+                    sums = _block_sums(values, size, panel, depth, upcoming, plan)
+                    _add_scaled(totals[number, done:], sums, scales, tokens, block, first_token + done, plan)
+                    done += size
 
-    ours = out[:, first_row : first_row + rows]
-    for group in range(groups):
-        for top in range(0, rows, 32):
-            values = totals[group, tz.span(top, 32), tz.span(0, lanes)].T
-            if bias is not None:
-                values = values + bias[tz.span(first_row + top, 32)]
-            ours[tz.span((first_group + group) * lanes, lanes), tz.span(top, 32)] = values
+    for token in range(count):
+        for number in range(panels):
+            values = totals[number, token, tz.lanes(0, panel_rows)]
+            out.store(first_token + token, tz.lanes(first_row + number * panel_rows, panel_rows), values)
 
 
 @tz.function
-def multiply(
-    x: Matrix, w: Matrix, bias: tz.Tensor | None, out: tz.Tensor, is_free_of_nan: bool, fast: bool
-) -> None:
-    plan = plan_for(x.data.dtype, w.data.dtype, is_free_of_nan, fast)
-    (tokens, depth), rows, lanes = x.data.shape, w.data.shape[0], plan.atom.shape[1]
-    blocks, most_groups = tz.cdiv(depth, DEPTH), tz.cdiv(min(tokens, _TOKENS_AT_ONCE), lanes)
-    staged = tz.workspace((blocks, most_groups, lanes * DEPTH), plan.atom.operand_dtype)
-    factors = tz.workspace((blocks, most_groups, lanes), tz.float32)
+def multiply(x: Matrix, w: Matrix, out: Output, plan: Plan) -> None:
+    panel_rows, (usual, last) = plan.bands * band_rows(), plan.token_blocks
+    tokens = allocate_tokens(x, _padded(min(x.rows, _TOKENS_AT_ONCE), plan), plan.format)
     workgroups = tz.num_workers() * _WORKGROUPS_PER_WORKER
-    for first in range(0, tokens, _TOKENS_AT_ONCE):
-        groups = tz.cdiv(min(tokens - first, _TOKENS_AT_ONCE), lanes)
-        _stage_tokens[groups, min(blocks // 4 + 1, tz.cdiv(workgroups, groups))](
-            x, first, staged, factors, plan
-        )
-        across = tz.cdiv(groups, _WORKGROUP_TOKENS // lanes)
-        group_share = tz.cdiv(tz.cdiv(groups, across), plan.wide[1]) * plan.wide[1]
-        row_share = tz.cdiv(tz.cdiv(rows * across, workgroups), plan.decoded_rows) * plan.decoded_rows
-        row_share = min(row_share, _WORKGROUP_ROWS if groups > 4 else SMALL)
-        _multiply_panels[tz.cdiv(rows, row_share), tz.cdiv(groups, group_share)](
-            w, staged[:, :groups], factors, bias, out[first:], row_share, group_share, plan
-        )
+    for first in range(0, x.rows, _TOKENS_AT_ONCE):
+        count = min(x.rows - first, _TOKENS_AT_ONCE)
+        stage_tokens(x, first, _padded(count, plan), tokens, plan.format)
+        token_share = tz.cdiv(count, tz.cdiv(count, _WORKGROUP_TOKENS) * usual) * usual
+        across = tz.cdiv(count, token_share)
+        row_share = min(tz.cdiv(w.rows * across, workgroups * panel_rows) * panel_rows, _WORKGROUP_ROWS)
+        if w.packing is None and count <= 2 * usual:
+            row_share = panel_rows  # memory sets the pace, and the core follows only so many rows at once
+        chunk = Output(out.data[first : first + count], out.bias)
+        _multiply_panels[tz.cdiv(w.rows, row_share), across](w, tokens, chunk, (row_share, token_share), plan)
+
+
+@tz.function
+def _padded(count: Any, plan: Plan) -> Any:
+    """The most tokens that the blocks for `count` can reach."""
+    usual, last = plan.token_blocks
+    return tz.cdiv(count, last) * last if usual % last == 0 else count + last - 1

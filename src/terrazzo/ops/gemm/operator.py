@@ -8,6 +8,7 @@ from typing import Any
 from terrazzo.formats.dtypes import DType, bfloat16
 from terrazzo.ops.arguments import as_matrix, check_float
 from terrazzo.ops.gemm.cpu import linear_program
+from terrazzo.ops.packing import check_target
 from terrazzo.ops.quantized_tensor import Form, QuantizedTensor, form_of
 from terrazzo.runtime.specialization import Constant, Specialization, chosen_target
 from terrazzo.runtime.tensors import Signature, adopt, as_dtype, libraries, like, signature_of
@@ -24,11 +25,12 @@ def linear(x: Any, w: Any, bias: Any = None, out_dtype: Any = None, precision: s
     tensor of x's kind. Its dtype is `out_dtype`; by default x's, or bfloat16 if x is quantised.
     `precision="fast"` allows 16-bit integer arithmetic where that is quicker. There is no gradient.
     """
-    # This runs for every layer of every token, so the usual cases avoid calls. Names hold what slots point to.
+    # This runs for each layer of each token, so the usual cases avoid calls.
+    # x, w and bias keep alive whatever their slots point to.
     x_form: Any
     w_form: Any
     if isinstance(x, QuantizedTensor):
-        library, model, leading = x._kind.library, x._kind.given, x.shape[:-1]
+        library, model, leading = x._origin.library, x._origin.given, x.shape[:-1]
         x, x_form, x_slots = _read_quantized_tokens(x)
     else:
         model = x
@@ -44,10 +46,12 @@ def linear(x: Any, w: Any, bias: Any = None, out_dtype: Any = None, precision: s
 
     if isinstance(w, QuantizedTensor):
         codes, scales = w._codes, w._scales
-        w_form, w_slots = w._form, (codes.address(), *codes.geometry, scales.address(), *scales.geometry)
+        w_form, w_shape = w._form, w._shape
+        w_slots = (codes.address(), *codes.geometry, scales.address(), *scales.geometry)
     else:
         w, w_library = adopt(w, "w")
         w_form, w_slots = w_library.read(w, "w")
+        w_shape = w_slots[1:3]
 
     bias_form, bias_slots = None, _NO_SLOTS
     if bias is not None:
@@ -57,13 +61,15 @@ def linear(x: Any, w: Any, bias: Any = None, out_dtype: Any = None, precision: s
     key = (x_form, w_form, bias_form, out_dtype, precision, chosen_target.get())
     try:
         plan, dtype = _plans[key]
-    except (KeyError, TypeError):
+    except (KeyError, TypeError):  # new, or too wrong to hash
+        plan = None
+    if plan is None:
         plan, dtype = _plans[key] = _plan(
             _form(x_form), _form(w_form), w, bias_form, bias, out_dtype, precision
         )
-    rows = w_slots[1]
+    rows = w_shape[0]
     out, address = library.empty((*leading, rows), dtype)
-    plan.run(*x_slots, *w_slots, *bias_slots, address, x_slots[1], rows, rows, 1)
+    plan.run(*x_slots, *w_slots, *w_shape, *bias_slots, address, x_slots[1], rows, rows, 1)
     return out if model is x else like(model, out)
 
 
@@ -73,6 +79,7 @@ def _read_quantized_tokens(x: QuantizedTensor) -> tuple[object, Form, tuple[int,
         raise ValueError(
             f"x has shape {x.shape}; in {x.scheme}, whose blocks span rows, it should be a matrix"
         )
+    x = QuantizedTensor(x.data, x.scale, x.scheme) if x.is_packed else x
     (codes, (data, data_slots)), (scales, (scale, scale_slots)) = (
         as_matrix(part.tensor, part.library, part.read(), "x") for part in (x._codes, x._scales)
     )
@@ -99,6 +106,8 @@ def _plan(
         check_float(bias.dtype, "the dtype of bias")
         if bias.ndim != 1:
             raise ValueError(f"bias has shape {tuple(given_bias.shape)}; it should have one axis, [N]")
+    if w.packing is not None:
+        check_target(w.packing)
     default = x.data.dtype if x.scheme is None else bfloat16
     dtype = default if out_dtype is None else check_float(as_dtype(out_dtype, "out_dtype"), "out_dtype")
     absent = Constant(None)
@@ -107,11 +116,13 @@ def _plan(
         x_scale=x.scale or absent,
         w=w.data,
         w_scale=w.scale or absent,
+        rows=int,
+        depth=int,
         bias=bias or absent,
         out=signature_of(dtype, 2, True),
         x_scheme=Constant(x.scheme),
         w_scheme=Constant(w.scheme),
-        w_is_free_of_nan=Constant(w.is_free_of_nan),
+        w_packing=Constant(w.packing),
         fast=Constant(precision == "fast" and w.scheme is not None),
     )
     return specialization, dtype

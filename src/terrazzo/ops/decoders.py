@@ -4,20 +4,28 @@ from typing import Any, NamedTuple
 
 import terrazzo as tz
 
+NAN_MAGNITUDE = 0xFF
+
+
+@tz.function
+def magnitude_codes(codes: Any) -> Any:
+    """Bytes that order as the magnitudes of e4m3 codes do. NAN_MAGNITUDE is the highest."""
+    return codes.bitcast(tz.uint8) | 0x80
+
 
 class Decoder(NamedTuple):
-    """`decode(raw)` gives `parts` float32 vectors: the elements `part::parts`, over 2**`exponent`."""
+    """`decode(raw)` gives the values over 2**`exponent`, in `parts` runs: run j holds `raw[j::parts]`."""
 
     decode: Any
     parts: int
     exponent: int
-    # Whether NaN codes come out as numbers, so that the caller has to look for them.
+    # Whether NaN codes come out as numbers, so that the caller has to rule them out.
     hides_nan: bool
 
 
 @tz.function
 def _widen(raw: Any) -> Any:
-    return [raw.to(tz.float32)]
+    return raw.to(tz.float32)
 
 
 @tz.function
@@ -46,33 +54,32 @@ def _e4m3_in_place(codes: Any) -> Any:
     pairs = codes.bitcast(tz.int16)
     even = _VPMADDUBSW(pairs) if len(pairs) == 16 else _low_bytes_times_16(pairs)
     even, odd = even.bitcast(tz.uint32), (pairs >> 4).bitcast(tz.uint32)
-    return [(word & 0x87F00000).bitcast(tz.float32) for word in (even << 16, odd << 16, even, odd)]
+    return tz.concat(
+        *[(word & 0x87F00000).bitcast(tz.float32) for word in (even << 16, odd << 16, even, odd)]
+    )
 
 
 @tz.function
 def _e4m3_through_float16(codes: Any) -> Any:
     """The same with float16's fields, which the hardware widens to normal floats."""
-    pairs = codes.bitcast(tz.int16)
-    halves = [(each >> 1).bitcast(tz.uint16) & 0xBF80 for each in (pairs << 8, pairs)]
-    return [each.bitcast(tz.float16).to(tz.float32) for each in halves]
-
-
-EXACT = Decoder(_widen, 1, 0, False)
+    halves = (codes.bitcast(tz.int8).to(tz.int16) << 7).bitcast(tz.uint16) & 0xBF80
+    return halves.bitcast(tz.float16).to(tz.float32)
 
 
 @tz.function
-def decoder_for(dtype: tz.DType) -> Decoder:
+def _bfloat16_in_place(values: Any) -> Any:
+    words = values.bitcast(tz.uint32)
+    return tz.concat(words << 16, words & 0xFFFF0000).bitcast(tz.float32)
+
+
+SAFE = Decoder(_widen, 1, 0, False)
+IN_PLACE = Decoder(_e4m3_in_place, 4, 120, True)
+THROUGH_FLOAT16 = Decoder(_e4m3_through_float16, 1, 8, True)
+BFLOAT16 = Decoder(_bfloat16_in_place, 2, 0, False)
+
+
+@tz.function
+def quickest_decoder(dtype: tz.DType) -> Decoder:
     if dtype is not tz.float8_e4m3fn:
-        return EXACT
-    if tz.target().fast_subnormals or not tz.target().converts_float16:
-        return Decoder(_e4m3_in_place, 4, 120, True)
-    return Decoder(_e4m3_through_float16, 2, 8, True)
-
-
-@tz.function
-def magnitude_codes(codes: Any) -> Any:
-    """Bytes that order as the magnitudes of e4m3 codes do; NAN_MAGNITUDE is the highest."""
-    return codes.bitcast(tz.uint8) | 0x80
-
-
-NAN_MAGNITUDE = 0xFF
+        return BFLOAT16 if dtype is tz.bfloat16 else SAFE
+    return IN_PLACE if tz.target().fast_subnormals or not tz.target().converts_float16 else THROUGH_FLOAT16
