@@ -25,9 +25,7 @@ rng = np.random.default_rng(0)
 weight = rng.standard_normal((ROWS, COLUMNS), np.float32) / 50
 quantized = tz.quantize(weight, "fp8-block128")
 restored = quantized.dequantize().astype(np.float64)
-print(
-    f"Weights {ROWS} x {COLUMNS}: {weight.nbytes / 1e6:.1f} MB in float32, {quantized.nbytes / 1e6:.1f} MB in FP8"
-)
+print(f"{ROWS} x {COLUMNS} weights: {weight.nbytes / 1e6:.1f} MB in f32, {quantized.nbytes / 1e6:.1f} in FP8")
 print(f"Quantisation changes them by {np.linalg.norm(restored - weight) / np.linalg.norm(weight):.1%}")
 print(
     f"\nOn {tz.get_num_threads()} threads; the error is the worst row's, against float64 on the FP8 weights"

@@ -26,6 +26,4 @@ np.testing.assert_allclose(out, a.astype(np.float64) @ b.astype(np.float64), ato
 
 for path, instruction in (("avx2", "vfmadd"), ("amx", "tdpbf16ps"), ("neon", "bfdot")):
     report = matmul.report(path)(a, b, out)
-    print(
-        f"{path}: {report.assembly.count(instruction)} x {instruction}, {report.conversions} layout conversions"
-    )
+    print(f"{path}: {report.assembly.count(instruction)} x {instruction}, {report.conversions} conversions")

@@ -1,12 +1,37 @@
 """What operators share in reading their arguments."""
 
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
+from terrazzo.formats import Scheme
 from terrazzo.formats.dtypes import DType, bfloat16, float16, float32
-from terrazzo.runtime.tensors import Library, Reading, signature_of
+from terrazzo.ops.packing import Packing
+from terrazzo.runtime.tensors import Library, Reading, Signature, signature_of
 
 FLOATS = (float32, bfloat16, float16)
+
+
+class Form(NamedTuple):
+    """All that compiled code depends on in an operand."""
+
+    data: Signature
+    scale: Signature | None = None
+    scheme: Scheme | None = None
+    packing: Packing | None = None
+
+
+class Operand(NamedTuple):
+    """A tensor or a QuantizedTensor, read for one call."""
+
+    form: Form
+    shape: tuple[int, ...]
+    slots: tuple[int, ...]
+    # The tensor whose kind results take, and the library that allocates them.
+    origin: Any
+    library: Library
+    # What the slots point to, which has to outlive the call, and whether it was copied for it.
+    memory: object
+    is_copy: bool
 
 
 def check_float(dtype: DType, name: str, hint: str = "") -> DType:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cache
 from math import prod
 from typing import Any
 
 from terrazzo.formats import Scheme, get_scheme
 from terrazzo.formats.dtypes import float32
-from terrazzo.ops.arguments import check_float, matrices_shape, shape_in
+from terrazzo.ops.arguments import Form, Operand, as_matrix, check_float, matrices_shape, shape_in
 from terrazzo.ops.packing import Packing, pack, unpack
 from terrazzo.ops.quantization.kernels import convert_blocks
-from terrazzo.runtime.tensors import Signature, adopt, like
+from terrazzo.runtime.tensors import Signature, adopt, glances, like
 
 
 class Held:
@@ -30,21 +28,8 @@ class Held:
         return self.signature, (self.address(), *self.geometry)
 
 
-@dataclass(frozen=True, eq=False)
-class Form:
-    """All that compiled code depends on in an operand. There is one object for each, which hashes quickly."""
-
-    data: Signature
-    scale: Signature | None = None
-    scheme: Scheme | None = None
-    packing: Packing | None = None
-
-
-form_of = cache(Form)
-
-
 class QuantizedTensor:
-    """`data` holds the codes, and `scale` one multiplier for each block of the last two axes. No copy is made."""
+    """`data` holds the codes, and `scale` a multiplier for each block of the last two axes. Not copied."""
 
     def __init__(self, data: Any, scale: Any, scheme: str | Scheme) -> None:
         scheme, codes, scales = get_scheme(scheme), Held(data, "data"), Held(scale, "scale")
@@ -63,17 +48,19 @@ class QuantizedTensor:
         self, codes: Held, scales: Held, scheme: Scheme, shape: tuple[int, ...], packing: Packing | None
     ) -> None:
         self._codes, self._scales, self._scheme, self._shape = codes, scales, scheme, shape
-        self._form = form_of(codes.signature, scales.signature, scheme, packing)
+        self._packing = packing
         # The part whose kind of tensor results take. Packed codes are always NumPy's.
         self._origin = codes if packing is None else scales
+        parts = [(each.signature, each.geometry, type(each.given)) for each in (codes, scales)]
+        self._key = repr((parts, scheme.name, shape, packing))  # a string keeps its hash
 
     @property
     def data(self) -> Any:
         """The codes, in their ordinary order. A packed tensor gives a new copy each time."""
-        if self._form.packing is None:
+        if self._packing is None:
             return self._codes.given
-        codes, _ = self._origin.library.empty(self._shape, self._scheme.element)
-        unpack(self._codes.tensor, self._form.packing, codes)
+        codes = self._origin.library.empty(self._shape, self._scheme.element)
+        unpack(self._codes.tensor, self._packing, codes)
         return like(self._origin.given, codes)
 
     @property
@@ -90,7 +77,7 @@ class QuantizedTensor:
 
     @property
     def is_packed(self) -> bool:
-        return self._form.packing is not None
+        return self._packing is not None
 
     @property
     def nbytes(self) -> int:
@@ -100,7 +87,7 @@ class QuantizedTensor:
 
     def dequantize(self) -> Any:
         """The values, in a new float32 tensor."""
-        out, _ = self._origin.library.empty(self._shape, float32)
+        out = self._origin.library.empty(self._shape, float32)
         convert_blocks(out, self.data, self._scales.tensor, self._scheme, False)
         return like(self._origin.given, out)
 
@@ -124,3 +111,38 @@ class QuantizedTensor:
 def _restore(data: Any, scale: Any, scheme: str, is_packed: bool) -> QuantizedTensor:
     tensor = QuantizedTensor(data, scale, scheme)
     return tensor.packed() if is_packed else tensor
+
+
+def _glance(tensor: QuantizedTensor) -> tuple[object, tuple[int, ...]]:
+    codes, scales = tensor._codes.address(), tensor._scales.address()
+    return tensor._key if codes and scales else object(), (codes, scales)
+
+
+glances[QuantizedTensor] = _glance
+
+
+def read_operand(tensor: Any, name: str, *, as_rows: bool = False) -> Operand:
+    """`as_rows` asks for a matrix that is not packed, with the leading axes merged."""
+    if isinstance(tensor, QuantizedTensor):
+        held, scheme, shape = [tensor._codes, tensor._scales], tensor.scheme, tensor.shape
+        origin, packing = tensor._origin, tensor._packing
+        if as_rows and len(shape) > 2 and scheme.block[0] > 1:
+            raise ValueError(
+                f"{name} has shape {shape}; in {scheme}, whose blocks span rows, it should be a matrix"
+            )
+        if as_rows and packing is not None:
+            held[0], packing = Held(tensor.data, name), None
+    else:
+        held, scheme, packing = [origin := Held(tensor, name)], None, None
+        shape = shape_in(origin.read())
+    parts = [(each.tensor, each.library.read(each.tensor, name)) for each in held]
+    if as_rows:
+        parts = [
+            as_matrix(part, each.library, reading, name)
+            for each, (part, reading) in zip(held, parts, strict=True)
+        ]
+    is_copy = any(part is not each.tensor for each, (part, _) in zip(held, parts, strict=True))
+    signatures, slots = zip(*(reading for _, reading in parts), strict=True)
+    form = Form(signatures[0], signatures[1] if scheme else None, scheme, packing)
+    was_unpacked = getattr(tensor, "is_packed", False) and packing is None
+    return Operand(form, shape, sum(slots, ()), origin.given, origin.library, parts, is_copy or was_unpacked)

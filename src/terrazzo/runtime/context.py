@@ -3,6 +3,7 @@
 import ctypes
 import json
 import sys
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -51,7 +52,7 @@ class HostContext(ctypes.Structure):
             setattr(self.public, name, services()[name])
         self.public.print = ctypes.cast(_PRINT, ctypes.c_void_p)
         self.pool = ctypes.addressof(threads.current_pool)
-        self.address = ctypes.c_void_p(ctypes.addressof(self))
+        self.address = ctypes.addressof(self)
 
     def error(self, status: int) -> Exception:
         return ERRORS[status - 1](self.public.message.decode(errors="replace"))
@@ -59,3 +60,17 @@ class HostContext(ctypes.Structure):
 
 # Taking one and putting it back are atomic, so any number of threads may call programs at once.
 idle_contexts: list[HostContext] = []
+
+
+def call_in_context(program: Callable[..., int], arguments: tuple[object, ...]) -> None:
+    """Calls `program(context, *arguments)`, and raises what its status says."""
+    try:
+        context = idle_contexts.pop()
+    except IndexError:
+        context = HostContext()
+    try:
+        status = program(context.address, *arguments)
+        if status:
+            raise context.error(status)
+    finally:
+        idle_contexts.append(context)

@@ -24,8 +24,8 @@ _libraries: dict[str, Any] = {}
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-def _immortal(owner: Any) -> Any:
-    """Worker threads may still be running its code when Python exits."""
+def immortal(owner: Any) -> Any:
+    """For what native code may still be using when Python exits."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
     return owner
 
@@ -34,7 +34,7 @@ def _immortal(owner: Any) -> Any:
 def _jit() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return _immortal(llvm.create_lljit_compiler())  # only its report on stderr names a missing symbol
+    return immortal(llvm.create_lljit_compiler())  # only its report on stderr names a missing symbol
 
 
 def load(key: str, symbols: Sequence[str], code: bytes | None = None) -> list[int] | None:
@@ -48,7 +48,7 @@ def load(key: str, symbols: Sequence[str], code: bytes | None = None) -> list[in
             for symbol in symbols:
                 builder.export_symbol(symbol)
             try:
-                _libraries[key] = _immortal(builder.link(_jit(), os.urandom(8).hex()))
+                _libraries[key] = immortal(builder.link(_jit(), os.urandom(8).hex()))
             except RuntimeError as error:
                 raise CompileError(f"the compiled code needs a symbol that does not exist: {error}") from None
         return [_libraries[key][symbol] for symbol in symbols]

@@ -24,9 +24,10 @@ from terrazzo.lang.views import Tensor
 from terrazzo.layout import Layout
 from terrazzo.passes import lower_to_threads
 from terrazzo.runtime import cache, loader, threads
-from terrazzo.runtime.context import HostContext, idle_contexts
+from terrazzo.runtime.context import call_in_context
 from terrazzo.runtime.dependencies import Dependencies, still_hold
 from terrazzo.runtime.float_mode import default_float_mode
+from terrazzo.runtime.repeats import repeater
 from terrazzo.runtime.tensors import Signature
 from terrazzo.targets import codegen
 from terrazzo.targets.cpu.abi import ENTRY_SYMBOL
@@ -164,7 +165,7 @@ class Specialization:
         slots = self._slots = request.slots()
         self.written = {slots[number][0] for number in entry["written"]}
         self._pack = struct.Struct("=" + "".join(each for _, each in slots)).pack
-        self._entry = _ENTRY(addresses[0])
+        self._address, self._entry = addresses[0], _ENTRY(addresses[0])
         threads.refresh_pool()
 
     def _check_fit(self, slots: tuple[float, ...]) -> None:
@@ -180,13 +181,9 @@ class Specialization:
         except (struct.error, OverflowError):
             self._check_fit(slots)
             raise
-        try:
-            context = idle_contexts.pop()
-        except IndexError:
-            context = HostContext()
-        try:
-            status = self._entry(context.address, arguments)
-            if status:
-                raise context.error(status)
-        finally:
-            idle_contexts.append(context)
+        call_in_context(self._entry, (arguments,))
+
+    def with_other_addresses(self, slots: tuple[float, ...]) -> Callable[..., int]:
+        """For `call_in_context`: a call with these slots, that takes only the tensors' addresses."""
+        places = [number for number, (_, code) in enumerate(self._slots) if code == "Q"]
+        return repeater(self._address, self._pack(*slots), places)

@@ -1,7 +1,4 @@
-"""Reads PyTorch, NumPy and DLPack tensors without copying them, and makes results of the same kind.
-
-This is most of what a small call costs, so the readers do as little as they can.
-"""
+"""Reads PyTorch, NumPy and DLPack tensors without copying them, and makes results of the same kind."""
 
 from __future__ import annotations
 
@@ -9,7 +6,7 @@ import ctypes
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import ml_dtypes
@@ -35,6 +32,8 @@ def signature_of(dtype: DType, ndim: int, has_unit_stride: bool) -> Signature:
 
 # A tensor's signature and its argument slots: the address, the sizes, then the strides in elements.
 Reading = tuple[Signature, tuple[int, ...]]
+# A key, and the addresses that it leaves out.
+Glance = tuple[object, tuple[int, ...]]
 
 
 @cache
@@ -57,7 +56,8 @@ def as_dtype(dtype: Any, name: str) -> DType:
 class Library:
     """What the runtime needs of a tensor library."""
 
-    def __init__(self) -> None:
+    def __init__(self, address: Callable[[Any], int]) -> None:
+        self.address = address
         self.signatures: dict[tuple[Any, int, bool], Signature] = {}
 
     def learn(self, key: tuple[Any, int, bool], name: str) -> Signature:
@@ -67,13 +67,19 @@ class Library:
     def read(self, tensor: Any, name: str) -> Reading:
         raise NotImplementedError
 
-    def empty(self, shape: Sequence[int], dtype: DType) -> tuple[Any, int]:
-        """A new row-major tensor, and its address."""
+    def glance(self, tensor: Any) -> Glance:
+        """Checks nothing. Tensors with equal keys give the same `read`, but for the address."""
         raise NotImplementedError
 
-    def address_getter(self, tensor: Any) -> Callable[[], int]:
-        """The quickest way to an alias's current address."""
+    def allocator(self, shape: Sequence[int], dtype: DType) -> Callable[[], Any]:
+        """The quickest way to new row-major tensors."""
         raise NotImplementedError
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> Any:
+        return self.allocator(shape, dtype)()
+
+    def address_getter(self, alias: Any) -> Callable[[], int]:
+        return partial(self.address, alias)
 
     def copy(self, tensor: Any) -> Any:
         """A row-major copy."""
@@ -91,24 +97,30 @@ _DATA_FIELD = object.__basicsize__  # PyArrayObject's first; `array.ctypes.data`
 _word_at = ctypes.c_size_t.from_address
 
 
+def _array_address(array: Any) -> int:
+    return _word_at(id(array) + _DATA_FIELD).value
+
+
 class _NumPy(Library):
     def read(self, tensor: Any, name: str) -> Reading:
         shape, strides, itemsize = tensor.shape, tensor.strides, tensor.itemsize
         key = (tensor.dtype, len(shape), not shape or strides[-1] == itemsize or shape[-1] < 2 or 0 in shape)
         signature = self.signatures.get(key) or self.learn(key, name)
-        slots = [_word_at(id(tensor) + _DATA_FIELD).value, *shape]
+        slots = [_array_address(tensor), *shape]
         for stride in strides:
             if stride % itemsize:
                 raise ValueError(f"{name} has byte strides {strides}; they should be multiples of {itemsize}")
             slots.append(stride // itemsize)
         return signature, tuple(slots)
 
-    def empty(self, shape: Sequence[int], dtype: DType) -> tuple[Any, int]:
-        tensor = np.empty(shape, numpy_dtype(dtype))
-        return tensor, _word_at(id(tensor) + _DATA_FIELD).value
+    def glance(self, tensor: Any) -> Glance:
+        return (tensor.dtype, tensor.shape, tensor.strides), (_array_address(tensor),)
 
-    def address_getter(self, tensor: Any) -> Callable[[], int]:
-        return _word_at(id(tensor) + _DATA_FIELD).value.__index__  # an array that has views cannot move
+    def allocator(self, shape: Sequence[int], dtype: DType) -> Callable[[], Any]:
+        return partial(np.empty, shape, numpy_dtype(dtype))
+
+    def address_getter(self, alias: Any) -> Callable[[], int]:
+        return _array_address(alias).__index__  # an array that has views cannot move
 
     def copy(self, tensor: Any) -> Any:
         return tensor.copy()
@@ -122,8 +134,8 @@ class _NumPy(Library):
 
 class _Torch(Library):
     def __init__(self) -> None:
-        super().__init__()
         self.torch: Any = sys.modules["torch"]
+        super().__init__(self.torch.Tensor.data_ptr)
         # new_empty is the quickest way to a tensor, and ignores the default device.
         self.makers = {
             dtype: self.torch.empty(0, dtype=getattr(self.torch, name), device="cpu").new_empty
@@ -144,12 +156,13 @@ class _Torch(Library):
         key = (tensor.dtype, len(strides), not strides or strides[-1] == 1 or shape[-1] < 2 or 0 in shape)
         return self.signatures.get(key) or self.learn(key, name), (address, *shape, *strides)
 
-    def empty(self, shape: Sequence[int], dtype: DType) -> tuple[Any, int]:
-        tensor = self.makers[dtype](*shape)
-        return tensor, tensor.data_ptr()
+    def glance(self, tensor: Any) -> Glance:
+        address = tensor.data_ptr()
+        is_plain = address and tensor.is_cpu and not tensor.is_neg()
+        return (tensor.dtype, tensor.shape, tensor.stride(), is_plain, tensor.requires_grad), (address,)
 
-    def address_getter(self, tensor: Any) -> Callable[[], int]:
-        return tensor.data_ptr  # type: ignore[no-any-return]
+    def allocator(self, shape: Sequence[int], dtype: DType) -> Callable[[], Any]:
+        return partial(self.makers[dtype], *shape)
 
     def copy(self, tensor: Any) -> Any:
         return tensor.clone(memory_format=self.torch.contiguous_format)
@@ -158,9 +171,10 @@ class _Torch(Library):
         return tensor.detach()
 
 
-NUMPY = _NumPy()
+NUMPY = _NumPy(_array_address)
 # By the type of tensor. DLPack's are absent: they become NumPy views first.
 libraries: dict[type, Library] = {np.ndarray: NUMPY}
+glances: dict[type, Callable[[Any], Glance]] = {np.ndarray: NUMPY.glance}
 
 
 @cache
@@ -188,6 +202,7 @@ def adopt(tensor: Any, name: str) -> tuple[Any, Library]:
             return dlpack.as_numpy(tensor, name), NUMPY
         else:
             raise TypeError(f"{name} is a {kind.__name__}; it should be a PyTorch, NumPy or DLPack tensor")
+        glances[kind] = libraries[kind].glance
     return tensor, libraries[kind]
 
 

@@ -236,7 +236,7 @@ def _multiply_panels(
 
 @tz.function
 def multiply(x: Matrix, w: Matrix, out: Output, plan: Plan) -> None:
-    panel_rows, (usual, last) = plan.bands * band_rows(), plan.token_blocks
+    panel_rows, usual = plan.bands * band_rows(), plan.token_blocks[0]
     tokens = allocate_tokens(x, _padded(min(x.rows, _TOKENS_AT_ONCE), plan), plan.format)
     workgroups = tz.num_workers() * _WORKGROUPS_PER_WORKER
     for first in range(0, x.rows, _TOKENS_AT_ONCE):

@@ -12,7 +12,7 @@ DEPTH = 128
 
 
 class Matrix(NamedTuple):
-    """[rows, K]: plain floats, or codes with a scale for each block. `data` is packed if `packing` says so."""
+    """[rows, K]: plain floats, or codes with a scale for each block. `packing` describes packed data."""
 
     data: tz.Tensor
     scale: Any
@@ -44,7 +44,7 @@ class Matrix(NamedTuple):
 
     @tz.function
     def load_edges(self, rows: Any, columns: Any) -> Any:
-        """These lanes of each of a vector of rows, with zeros past the last column. Rows past the last repeat it.
+        """These lanes of each of a vector of rows: zero past the last column, the last row past the last row.
 
         It is a loop, so that the masked load is compiled once.
         """
