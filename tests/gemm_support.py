@@ -1,9 +1,11 @@
-"""Operands that expose mistakes, and a float64 judge that shares no code with the operators."""
+"""Operands that expose mistakes, and the float64 references that judge the operators."""
 
 import ml_dtypes
 import numpy as np
 
 import terrazzo as tz
+from terrazzo.ops.gemm.reference import worst_row_error
+from terrazzo.ops.quantization.reference import dequantize
 
 FP8, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16
 BLOCK_HEIGHTS = {"fp8-block128": 128, "fp8-group128": 1}
@@ -21,16 +23,9 @@ def random_quantized(rng, shape, scheme="fp8-block128"):
 def exact_values(operand):
     if not isinstance(operand, tz.QuantizedTensor):
         return np.asarray(operand).astype(np.float64)
-    rows, columns = (np.arange(size) for size in operand.shape[-2:])
-    scale = operand.scale[..., rows[:, None] // BLOCK_HEIGHTS[operand.scheme], columns // 128]
-    return operand.data.astype(np.float64) * scale.astype(np.float64)
+    return dequantize(operand.data, operand.scale, operand.scheme)
 
 
 def worst_row(result, x, w, bias=None):
-    x, w = exact_values(x), exact_values(w)
-    expected = x @ w.T + (0 if bias is None else exact_values(bias))
-    assert result.shape == expected.shape
-    floor = np.linalg.norm(np.sqrt(x**2 @ (w**2).T), axis=-1)
-    norm = np.maximum(np.linalg.norm(expected, axis=-1), floor)
-    error = np.linalg.norm(result.astype(np.float64) - expected, axis=-1)
-    return np.max(error / np.maximum(norm, 1e-300), initial=0)
+    assert result.shape == (*x.shape[:-1], w.shape[0])
+    return worst_row_error(result, exact_values(x), exact_values(w), bias)

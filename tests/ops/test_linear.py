@@ -1,4 +1,6 @@
 import mmap
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,12 @@ from safetensors.torch import load_file
 
 import terrazzo as tz
 from terrazzo.ops import linear
+from terrazzo.ops.gemm.cpu import linear_program
+from terrazzo.ops.packing import Packing
+from terrazzo.runtime.specialization import use_target
 from terrazzo.runtime.status import status
+from terrazzo.targets.cpu.host import host_target
+from terrazzo.targets.cpu.paths import PATHS
 
 VECTORS = Path(__file__).parents[3] / "shared/vectors/operators"
 # Either side of each change of schedule, register block, scale block and workgroup.
@@ -45,7 +52,8 @@ def sweep(x_kind, w_kind, has_bias, tokens=TOKENS):
 
 
 @pytest.mark.parametrize(
-    ("x_kind", "w_kind", "has_bias"), [(BF16, "packed", False), ("fp8-group128", "fp8-block128", True)]
+    ("x_kind", "w_kind", "has_bias"),
+    [(BF16, "packed", False), ("fp8-group128", "fp8-block128", True), (BF16, BF16, False)],
 )
 def test_every_path(cpu_path, x_kind, w_kind, has_bias):
     sweep(x_kind, w_kind, has_bias)
@@ -65,6 +73,39 @@ def test_every_path(cpu_path, x_kind, w_kind, has_bias):
 )
 def test_every_kind_of_operand(x_kind, w_kind, has_bias):
     sweep(x_kind, w_kind, has_bias, (*TOKENS, 300))
+
+
+@pytest.mark.parametrize(("path", "fast_subnormals"), [("avx2", False), ("avx512", True), ("amx", True)])
+def test_the_other_vendors_decoder(path, fast_subnormals):
+    target = replace(PATHS[path], fast_subnormals=fast_subnormals).on(host_target().machine)
+    with use_target(target):
+        sweep(BF16, "packed", False)
+        sweep(np.float32, "fp8-block128", False)
+
+
+@pytest.mark.parametrize(
+    ("path", "x_dtype", "fast", "instructions"),
+    [
+        ("generic", BF16, False, ["mulps"]),
+        ("avx2", BF16, True, [r"vfmadd\w+ps.*ymm", "vpmaddwd.*ymm"]),
+        ("avx512", BF16, True, [r"vfmadd\w+ps.*zmm", "vpmaddwd.*zmm"]),
+        ("avx512-bf16", BF16, False, ["vdpbf16ps", "vperm[it]2b"]),
+        ("avx512-bf16", np.float32, True, ["vpdpwssd"]),
+        ("amx", BF16, False, ["tdpbf16ps", "tilezero", "ldtilecfg"]),
+        ("neon", BF16, False, ["fmla", "bfdot"]),
+    ],
+)
+def test_each_path_compiles_to_its_instructions(path, x_dtype, fast, instructions):
+    w, x = weights_of(np.random.default_rng(0), (1, 1), "fp8-block128"), np.ones((1, 1), x_dtype)
+    arguments = (x, None, w.data, w.scale, 1, 1, None, x, None, w.scheme, Packing(path, False), fast)
+    assembly = linear_program.report(path)(*arguments).assembly
+    assert [pattern for pattern in instructions if not re.search(pattern, assembly)] == []
+
+
+def test_the_judge_sees_a_mispaired_sum():
+    rng = np.random.default_rng(0)
+    x, w = tokens_of(rng, (3, 128), np.float32), weights_of(rng, (40, 128), "fp8-block128")
+    assert worst_row(np.roll(x, 16, axis=1) @ exact_values(w).T, x, w) > 0.5
 
 
 def test_random_sizes():

@@ -84,3 +84,36 @@ def test_the_default_device_is_ignored():
 def test_bad_arguments_are_named(changes, error, message):
     with pytest.raises(error, match=message):
         linear(**{"x": X, "w": W} | changes)
+
+
+def test_a_repeated_call_reads_its_own_operands():
+    rng = np.random.default_rng(1)
+    square = rng.standard_normal((140, 140), np.float32)
+    stack = rng.standard_normal((2, 3, 140), np.float32)
+    for _ in range(3):
+        w, bias = random_quantized(rng, (6, 140)), rng.standard_normal(6, np.float32)
+        quantized = random_quantized(rng, (3, 140), "fp8-group128")
+        for x in (square, square.T, square + 1, stack, stack.swapaxes(0, 1), quantized, quantized.packed()):
+            assert worst_row(linear(x, w, bias, np.float32), x, w, bias) < 1e-5
+
+
+def test_a_repeated_call_still_refuses():
+    x = torch.from_numpy(X).clone()
+    for _ in range(3):
+        linear(x, W)
+    with pytest.raises(ValueError, match="x is a lazily negated view"):
+        linear(torch._neg_view(x), W)
+    with pytest.raises(ValueError, match="x is on device meta"):
+        linear(x.to("meta"), W)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="x has no memory"):
+        linear(x, W)
+
+
+def test_weights_whose_memory_was_freed_are_refused():
+    w = tz.quantize(torch.ones(6, 140), "fp8-block128")
+    for _ in range(3):
+        linear(X, w)
+    w.data.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="w has no memory"):
+        linear(X, w)

@@ -7,6 +7,7 @@ import torch
 from gemm_support import BF16, BLOCK_HEIGHTS, FP8, exact_values, random_quantized
 
 import terrazzo as tz
+from terrazzo.ops.quantization import reference
 
 
 def quantize_block_by_block(values, scheme):
@@ -31,6 +32,10 @@ def assert_quantizes_rightly(shape, scheme, dtype):
     assert (result.shape, result.scheme, result.data.dtype) == (shape, scheme, FP8)
     assert np.array_equal(result.scale, scales)
     assert np.array_equal(result.data.view(np.uint8), codes)
+    if values.size:
+        assert all(
+            map(np.array_equal, reference.quantize(values, result.scheme), (result.data, result.scale))
+        )
     assert np.array_equal(result.dequantize(), exact_values(result).astype(np.float32))
 
 

@@ -4,7 +4,7 @@ import enum
 import importlib.util
 import math
 from dataclasses import dataclass, replace
-from types import MappingProxyType, ModuleType
+from types import MappingProxyType, ModuleType, SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -232,6 +232,46 @@ def test_a_file_with_string_annotations_that_is_edited_after_import(tmp_path):
     assert result_of(old.kernel, 3) == 3
     assert result_of(imported(path).kernel, 3) == 300
     assert result_of(old.kernel, 4) == 4
+
+
+FACTORY = """
+import terrazzo as tz
+FIRST, SECOND = 1, 2
+
+def make():
+    @tz.kernel
+    def kernel(out: tz.Tensor):
+        out[0] = [FIRST for FIRST in [FIRST]][0]
+    return kernel
+"""
+
+
+def test_the_globals_of_the_text_that_is_traced_are_guarded(tmp_path):
+    path = tmp_path / "factory.py"
+    path.write_text(FACTORY)
+    module = imported(path)
+    path.write_text(FACTORY.replace("[FIRST]]", "[SECOND]]"))
+    kernel = module.make()
+    assert result_of(kernel) == 2
+    module.SECOND = 5
+    assert result_of(kernel) == 5
+
+
+def test_a_namespace_may_be_captured():
+    settings = SimpleNamespace(value=3)
+
+    @tz.kernel
+    def kernel(out: tz.Tensor):
+        out[0] = settings.value
+
+    assert result_of(kernel) == 3
+    settings.value = 4
+    assert result_of(kernel) == 4
+
+
+def test_an_atom_with_an_untracked_body_is_refused():
+    with pytest.raises(TypeError, match=r"should be a @tz\.function"):
+        tz.Atom("double", ((tz.float32, 2),), (tz.float32, 2), lambda x: 2 * x)
 
 
 def test_a_warm_index_needs_no_tracing(monkeypatch):

@@ -7,6 +7,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from terrazzo.ops.gemm import reference
+
 Array = NDArray[Any]
 Indices = NDArray[np.intp]
 Rows = Callable[[Indices], Array]  # the values in some rows of an operand
@@ -38,19 +40,9 @@ def dequantized_rows(codes: Array, scale: Array, block: tuple[int, int], dtype: 
     return rows
 
 
-def worst_row_error(result: Array, expected: Array, floor: Array | float = 0.0) -> float:
-    """The largest relative L2 error of a row; NaN if the result holds one."""
-    norms = np.maximum(np.linalg.norm(expected, axis=1), floor)
-    errors = np.linalg.norm(result.astype(np.float64) - expected, axis=1)
-    return float(np.max(errors / np.maximum(norms, np.finfo(np.float64).tiny)))
-
-
 def product_error(result: Array, x: Rows, weight: Rows, shape: tuple[int, int]) -> float:
     """The error of `result` as `x @ weight.T`, which has the given shape."""
     if result.shape != shape:
         return float("inf")
     rows, columns = sample(shape[0], SAMPLED_ROWS), sample(shape[1], SAMPLED_COLUMNS)
-    left, right = x(rows).astype(np.float64), weight(columns).astype(np.float64)
-    # The floor keeps cancellation in a narrow output from counting as an error.
-    floor = np.sqrt((left**2 @ (right**2).T).sum(axis=1))
-    return worst_row_error(result[np.ix_(rows, columns)], left @ right.T, floor)
+    return reference.worst_row_error(result[np.ix_(rows, columns)], x(rows), weight(columns))

@@ -8,11 +8,12 @@ import ml_dtypes
 import numpy as np
 
 from terrazzo.bench import operands
-from terrazzo.bench.accuracy import SAMPLED_ROWS, Array, dequantized_rows, sample, worst_row_error
+from terrazzo.bench.accuracy import SAMPLED_ROWS, Array, dequantized_rows, sample
 from terrazzo.bench.packages import from_torch, load, to_torch
 from terrazzo.bench.rotation import Rotation, aligned_copy
 from terrazzo.bench.suite import Contender, Entry, Shape, Suite, Trial
 from terrazzo.ops import quantize
+from terrazzo.ops.gemm.reference import relative_row_error
 
 BLOCKS = {"fp8-block128": (128, 128), "fp8-group128": (1, 128)}
 E4M3_MAX = 448.0
@@ -49,7 +50,7 @@ class QuantizeProblem:
         def error(result: Any) -> float:
             codes, scale = codes_and_scale(result)
             restored = dequantized_rows(codes, scale, self.block)(sampled)[:, :columns]
-            return worst_row_error(restored, self.matrix[sampled].astype(np.float64))
+            return relative_row_error(restored, self.matrix[sampled].astype(np.float64))
 
         nbytes = self.matrix.nbytes + self.matrix.size
         trial = Trial(None, lambda: call(inputs.next()), error, nbytes, flops=0)

@@ -33,6 +33,11 @@ class Atom:
     llvm: str | None = None
     features: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        # What a plain function captures could change unseen.
+        if not getattr(self.body, "traceable", False):
+            raise TypeError(f"the body of atom {self.name} is {self.body!r}; it should be a @tz.function")
+
     @property
     def signature(self) -> tuple[Type, ...]:
         """The operands' types, then the result's."""

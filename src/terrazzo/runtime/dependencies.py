@@ -6,13 +6,12 @@ captured value has changed since. Terrazzo's own functions are covered by `cache
 
 from __future__ import annotations
 
-import dis
 from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import partial
 from operator import is_
-from types import BuiltinMethodType, CellType, CodeType, MappingProxyType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -28,13 +27,6 @@ _PLAIN = (type(None), int, float, complex, str, bytes, range, slice, np.generic)
 _MUTABLE = (list, dict, MappingProxyType, KeysView, ValuesView, ItemsView)
 
 Guard = tuple[Callable[[], object], object]
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
 
 
 def _attribute(owner: object, name: str) -> object:
@@ -161,12 +153,8 @@ class Dependencies:
         if is_ours(python):
             defaults = (python.__defaults__, *(python.__kwdefaults__ or {}).items())
             return (python.__module__, python.__qualname__, code.co_firstlineno), [*cells, *defaults]
-        names: dict[str, None] = {}
-        for instruction in (each for inner in _codes(code) for each in dis.get_instructions(inner)):
-            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                names[instruction.argval] = None
-            elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                self.attributes.add(instruction.argval)
+        names, attributes = function.source.names_read
+        self.attributes |= attributes
         captured = [self._watch(partial(python.__globals__.get, name, _ABSENT)) for name in names]
         parameters = function.parameters if isinstance(function, EntryPoint) else None
         label = (

@@ -6,6 +6,7 @@ and for attributes, but not for state that an object hides behind its own operat
 
 from enum import Enum
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ def is_ours(value: object) -> bool:
 def hides_state(kind: type) -> bool:
     if issubclass(kind, _TRANSPARENT) or is_ours(kind) or kind.__module__ == "builtins":
         return kind in (set, bytearray, memoryview)
+    if kind is SimpleNamespace:
+        return False
     return any(name in vars(base) for base in kind.__mro__[:-1] for name in map("__{}__".format, _OPERATORS))
 
 

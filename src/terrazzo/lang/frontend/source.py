@@ -46,5 +46,28 @@ class Source:
         kinds = (ast.Yield, ast.YieldFrom, ast.Global, ast.Nonlocal)
         return [node for node in ast.walk(self.tree) if isinstance(node, kinds)]
 
+    @cached_property
+    def names_read(self) -> tuple[list[str], set[str]]:
+        """The globals and the attributes that the text names. It is the text that is traced, not the bytecode."""
+        try:
+            statements = self.tree.body
+        except CompileError:  # an error only if it is called
+            return [], set()
+        code, names, attributes = self.code, set(), set()
+        local = frozenset((*code.co_varnames, *code.co_cellvars, *code.co_freevars))
+        pending: list[tuple[ast.AST, frozenset[str]]] = [(statement, local) for statement in statements]
+        while pending:
+            node, bound = pending.pop()
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id not in bound:
+                names.add(node.id)
+            elif isinstance(node, ast.Attribute):
+                attributes.add(node.attr)
+            elif isinstance(node, ast.ListComp | ast.GeneratorExp):
+                pending.append((node.generators[0].iter, bound))
+                targets = (each for generator in node.generators for each in ast.walk(generator.target))
+                bound |= {each.id for each in targets if isinstance(each, ast.Name)}
+            pending += [(child, bound) for child in ast.iter_child_nodes(node)]
+        return sorted(names), attributes
+
     def location(self, line: int, caller: Location | None) -> Location:
         return Location(self.file, line, self.lines[line - 1].strip(), caller)

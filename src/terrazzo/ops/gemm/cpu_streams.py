@@ -14,8 +14,8 @@ from terrazzo.ops.gemm.cpu_tokens import TokenFormat, Tokens, allocate_tokens, s
 from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
 from terrazzo.ops.packing import band_rows, packed_cell, rearrange
 
-# By the number of vector registers: how many streams run together for one token, for two, and so on.
-_STREAMS = {16: (4, 3, 2, 2, 2), 32: (4, 4, 4, 4)}
+# By (vector registers, their bytes): how many streams run together for one token, for two, and so on.
+_STREAMS = {(16, 16): (4, 3, 2, 2), (16, 32): (4, 3, 2, 2, 2), (32, 16): (8, 4, 4, 3), (32, 64): (4, 4, 4, 4)}
 _PREFETCH_BYTES = 1024
 _CACHE_LINE = 64
 # A workgroup should outlast the microsecond that handing it to another thread takes.
@@ -24,8 +24,13 @@ _WORKGROUPS_PER_WORKER = 8
 
 
 @tz.function
+def _stream_counts() -> tuple[int, ...]:
+    return _STREAMS[tz.target().registers, tz.target().vector_bytes]
+
+
+@tz.function
 def max_tokens() -> int:
-    return len(_STREAMS[tz.target().registers])
+    return len(_stream_counts())
 
 
 @tz.function
@@ -52,14 +57,14 @@ def _multiply_bands(w: Matrix, bands: Any, tokens: Tokens, count: int, out: Outp
         [w.data.unchecked()[band] for band in bands],
         [[tz.splat(0.0, lanes)] * count] * len(bands),
     )
-    totals, step = zeros, _CACHE_LINE // lanes
+    totals, cells = zeros, min(2, _CACHE_LINE // width)
     for block in range(tokens.values.shape[0]):
         sums, values = zeros, tokens.values.unchecked()[block]
-        for start in range(0, min(DEPTH, w.depth - block * DEPTH), step):
+        for start in range(0, min(DEPTH, w.depth - block * DEPTH), 4 * cells):
             line = (block * DEPTH + start) * lanes
             for stream in streams:
                 tz.prefetch(stream, line + _PREFETCH_BYTES)
-            for cell in tz.unrolled(_CACHE_LINE // width):
+            for cell in tz.unrolled(cells):
                 decoded = [
                     _decode_cell(each[tz.lanes(line + cell * width, width)], decoder) for each in streams
                 ]
@@ -135,7 +140,7 @@ def _stream(
     """Takes `share` rows, or bands. Each count of tokens has code of its own."""
     first, multiply = tz.program_id(0) * share, _multiply_rows if w.packing is None else _multiply_bands
     ours = min(share, w.data.shape[0] - first)
-    for count, streams in enumerate(_STREAMS[tz.target().registers][:most], 1):
+    for count, streams in enumerate(_stream_counts()[:most], 1):
         if count == out.data.shape[0]:
             spacing = tz.cdiv(ours, streams)
             for offset in range(spacing):
@@ -150,7 +155,7 @@ def multiply(x: Matrix, w: Matrix, out: Output, most: int) -> None:
     format = TokenFormat(decoder=decoder, is_in_decoded_order=w.packing is None and decoder.parts > 1)
     tokens = allocate_tokens(x, x.rows, format)
     stage_tokens(x, 0, x.rows, tokens, format)
-    workers, streams = tz.num_workers(), tz.vector(_STREAMS[tz.target().registers])[x.rows - 1]
+    workers, streams = tz.num_workers(), tz.vector(_stream_counts())[x.rows - 1]
     share = tz.cdiv(w.data.shape[0], 1 if workers == 1 else workers * _WORKGROUPS_PER_WORKER)
     share = max(share, tz.cdiv(_MIN_WORKGROUP_PRODUCTS, x.rows * w.data.shape[1] + 1))
     share = tz.cdiv(share, streams) * streams

@@ -12,10 +12,14 @@ def linear(x: Array, w: Array, bias: Array | None = None) -> Array:
     return product if bias is None else product + bias.astype(np.float64)
 
 
-def worst_row_error(result: Array, x: Array, w: Array, bias: Array | None = None) -> float:
-    """The largest relative L2 error of a row. A row's norm is floored, so that cancellation is no failure."""
-    expected = linear(x, w, bias)
-    floor = np.sqrt(linear(x.astype(np.float64) ** 2, w.astype(np.float64) ** 2))
-    norms = np.maximum(np.linalg.norm(expected, axis=-1), np.linalg.norm(floor, axis=-1))
+def relative_row_error(result: Array, expected: Array, floor: Array | float = 0.0) -> float:
+    """The largest relative L2 error of a row; NaN if the result holds one."""
+    norms = np.maximum(np.linalg.norm(expected, axis=-1), floor)
     errors = np.linalg.norm(result.astype(np.float64) - expected, axis=-1)
     return float(np.max(errors / np.maximum(norms, np.finfo(np.float64).tiny), initial=0.0))
+
+
+def worst_row_error(result: Array, x: Array, w: Array, bias: Array | None = None) -> float:
+    """A row's norm is floored, so that cancellation in a narrow output does not count as an error."""
+    floor = np.sqrt(linear(x.astype(np.float64) ** 2, w.astype(np.float64) ** 2).sum(axis=-1))
+    return relative_row_error(result, linear(x, w, bias), floor)

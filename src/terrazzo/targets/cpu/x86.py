@@ -54,15 +54,29 @@ def _tile_dot(a: Any, b: Any, c: Any) -> Any:
 
 
 # LLVM folds each cast into the load, the store or the other cast beside it, and configures the tiles.
+# Constant zeros get a tilezero each: LLVM would share one, and copy it through memory.
 TDPBF16PS = MatrixAtom(
     "tdpbf16ps",
     ((bfloat16, 512), (bfloat16, 512), (float32, 256)),
     (float32, 256),
     _tile_dot,
     """
+    %known = call i1 @llvm.is.constant.v256f32(<256 x float> %2)
+    %words = bitcast <256 x float> %2 to <256 x i32>
+    %bits = call i32 @llvm.vector.reduce.or.v256i32(<256 x i32> %words)
+    %none = icmp eq i32 %bits, 0
+    %fresh = and i1 %known, %none
+    br i1 %fresh, label %clear, label %load
+clear:
+    %zeros = call x86_amx @llvm.x86.tilezero.internal(i16 16, i16 64)
+    br label %multiply
+load:
+    %given = call x86_amx @llvm.x86.cast.vector.to.tile.v256f32(<256 x float> %2)
+    br label %multiply
+multiply:
+    %c = phi x86_amx [%zeros, %clear], [%given, %load]
     %a = call x86_amx @llvm.x86.cast.vector.to.tile.v512i16(<512 x i16> %0)
     %b = call x86_amx @llvm.x86.cast.vector.to.tile.v512i16(<512 x i16> %1)
-    %c = call x86_amx @llvm.x86.cast.vector.to.tile.v256f32(<256 x float> %2)
     %d = call x86_amx @llvm.x86.tdpbf16ps.internal(i16 16, i16 64, i16 64, x86_amx %c, x86_amx %a, x86_amx %b)
     %sum = call <256 x float> @llvm.x86.cast.tile.to.vector.v256f32(x86_amx %d)
     ret <256 x float> %sum""",
