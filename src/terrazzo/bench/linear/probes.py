@@ -23,7 +23,7 @@ COLD_CALL = 1.5
 CACHED_CALL = 0.15
 FRESH_PROCESSES = 3
 CALLS_A_SAMPLE = 500
-OVERHEAD_SAMPLES = 41
+OVERHEAD_SAMPLES = 501  # about a second, to outlast a burst of noise
 SMALLEST_JUDGED_WEIGHTS = 4 << 20  # below this, stacks and page rounding outweigh the weights
 
 # The clock starts before the first import of Terrazzo, which `python -m` would do unseen.

@@ -48,7 +48,7 @@ class Source:
 
     @cached_property
     def names_read(self) -> tuple[list[str], set[str]]:
-        """The globals and the attributes that the text names. It is the text that is traced, not the bytecode."""
+        """The globals and attributes that the text names. The text is what is traced, not the bytecode."""
         try:
             statements = self.tree.body
         except CompileError:  # an error only if it is called

@@ -60,6 +60,15 @@ def plan_for(x: Matrix, w: Matrix, fast: bool) -> Plan:
 
 
 @tz.function
+def _load_edge(w: Matrix, band: Any, columns: Any) -> Any:
+    """A register of each row of a band that crosses an edge. The loop compiles the masked load once."""
+    registers, every = tz.private((band_rows(), len(columns)), w.data.dtype), tz.lanes(0, len(columns))
+    for row in range(band_rows()):
+        registers.unchecked()[row, every] = w.data[min(band * band_rows() + row, w.rows - 1), columns]
+    return [registers[row, every] for row in range(band_rows())]
+
+
+@tz.function
 def _cells(w: Matrix, band: Any, block: Any, depth: Any) -> Any:
     """One DEPTH of a band as cells, and their layout. Weights that are not packed are transposed for it."""
     lanes, dtype = band_rows(), w.data.dtype
@@ -72,7 +81,7 @@ def _cells(w: Matrix, band: Any, block: Any, depth: Any) -> Any:
         if (band + 1) * lanes <= w.rows and columns.start + width <= w.depth:
             registers = [rows[row, columns] for row in range(lanes)]
         else:
-            registers = w.load_edges(tz.vector(range(lanes)) + band * lanes, columns)
+            registers = _load_edge(w, band, columns)
         for number, cell in enumerate(transpose_band(registers)):
             cells[tz.lanes(start * lanes + number * width, width)] = cell
     return cells, transposed_cell(dtype)

@@ -51,7 +51,16 @@ def _add_scaled(totals: Any, sums: Any, scales: Any, tokens: Tokens, block: Any)
 
 
 @tz.function
-def _multiply_bands(w: Matrix, bands: Any, tokens: Tokens, count: int, out: Output, decoder: Decoder) -> None:
+def _decode_cell(cell: Any, decoder: Decoder) -> Any:
+    """One vector for each k, end to end."""
+    if decoder is SAFE:
+        cell = rearrange(cell, packed_cell(cell.dtype), Layout((band_rows(), 4)))
+    return decoder.decode(cell)
+
+
+@tz.function
+def _band_totals(w: Matrix, bands: Any, tokens: Tokens, count: int, decoder: Decoder) -> Any:
+    """totals[stream][token]: the results for the rows of each band."""
     lanes, width = band_rows(), tz.target().vector_bytes
     streams, zeros = (
         [w.data.unchecked()[band] for band in bands],
@@ -61,7 +70,7 @@ def _multiply_bands(w: Matrix, bands: Any, tokens: Tokens, count: int, out: Outp
     for block in range(tokens.values.shape[0]):
         sums, values = zeros, tokens.values.unchecked()[block]
         for start in range(0, min(DEPTH, w.depth - block * DEPTH), 4 * cells):
-            line = (block * DEPTH + start) * lanes
+            line, x = (block * DEPTH + start) * lanes, values[start:]
             for stream in streams:
                 tz.prefetch(stream, line + _PREFETCH_BYTES)
             for cell in tz.unrolled(cells):
@@ -69,83 +78,95 @@ def _multiply_bands(w: Matrix, bands: Any, tokens: Tokens, count: int, out: Outp
                     _decode_cell(each[tz.lanes(line + cell * width, width)], decoder) for each in streams
                 ]
                 for k in tz.unrolled(4):
-                    weights = [each[k * lanes : (k + 1) * lanes] for each in decoded]
-                    x = [values[token * DEPTH + start + 4 * cell + k] for token in range(count)]
-                    sums = _fma_each(weights, x, sums)
-        totals = _add_scaled(
-            totals, sums, [w.scales_of(band * lanes, lanes, block) for band in bands], tokens, block
-        )
-    results = tz.private((len(bands), count, lanes), tz.float32).unchecked()
-    for stream, row in enumerate(totals):
-        for token, total in enumerate(row):
-            results[stream, token, tz.lanes(0, lanes)] = total
-    for stream in range(len(bands)):  # loops, so that the masked store is compiled once
-        for token in range(count):
-            out.store(
-                token,
-                tz.lanes(tz.vector(bands)[stream] * lanes, lanes),
-                results[stream, token, tz.lanes(0, lanes)],
-            )
+                    factors = [tz.splat(x[token * DEPTH + 4 * cell + k], lanes) for token in range(count)]
+                    sums = _fma_each([each[k * lanes : (k + 1) * lanes] for each in decoded], factors, sums)
+        scales = [w.scales_of(band * lanes, lanes, block) for band in bands]
+        totals = _add_scaled(totals, sums, scales, tokens, block)
+    return totals
 
 
 @tz.function
-def _decode_cell(cell: Any, decoder: Decoder) -> Any:
-    """One vector for each k, end to end."""
-    if decoder is SAFE:
-        cell = rearrange(cell, packed_cell(cell.dtype), Layout((band_rows(), 4)))
-    return decoder.decode(cell)
-
-
-@tz.function
-def _row_step(raws: Any, values: tz.Tensor, sums: Any, largest: Any, decoder: Decoder) -> Any:
-    """Adds the products of one register of each row to `sums`, and keeps each row's largest codes."""
+def _row_step(raws: Any, values: tz.Tensor, sums: Any, decoder: Decoder) -> Any:
+    """Adds the products of one register of each row to sums[stream][token]."""
     lanes, decoded = band_rows(), [decoder.decode(raw) for raw in raws]
     for k in tz.unrolled(0, len(raws[0]), lanes):
         x = [values[tz.lanes(token * DEPTH + k, lanes)] for token in range(len(sums[0]))]
         sums = _fma_each([each[k : k + lanes] for each in decoded], x, sums)
-    if decoder.hides_nan:
-        largest = [tz.maximum(each, magnitude_codes(raw)) for each, raw in zip(largest, raws, strict=True)]
-    return sums, largest
+    return sums
 
 
 @tz.function
-def _multiply_rows(w: Matrix, rows: Any, tokens: Tokens, count: int, out: Output, decoder: Decoder) -> None:
+def _row_totals(w: Matrix, rows: Any, tokens: Tokens, count: int, decoder: Decoder, codes: tz.Tensor) -> Any:
+    """totals[stream][token], over the registers that a row fills. `codes` gets each row's largest."""
     lanes, step, itemsize = band_rows(), tz.target().vector_bytes, w.data.dtype.itemsize
     streams, zeros = [w.data.unchecked()[row] for row in rows], [[tz.splat(0.0, lanes)] * count] * len(rows)
     totals, largest = zeros, [tz.splat(0, step, tz.uint8)] * len(rows)
     values, whole = tokens.values.unchecked(), w.depth - w.depth % step
     for block in range(tz.cdiv(whole, DEPTH)):
-        for stream in streams:
+        sums, sources = zeros, [stream[block * DEPTH :] for stream in streams]
+        for source in sources:
             for line in tz.unrolled(0, DEPTH * itemsize, _CACHE_LINE):
-                tz.prefetch(stream, block * DEPTH + (_PREFETCH_BYTES + line) // itemsize)
-        sums = zeros
+                tz.prefetch(source, (_PREFETCH_BYTES + line) // itemsize)
         for start in range(0, min(DEPTH, whole - block * DEPTH), step):
-            raws = [stream[tz.lanes(block * DEPTH + start, step)] for stream in streams]
-            sums, largest = _row_step(raws, values[block, start:], sums, largest, decoder)
+            raws = [source[tz.lanes(start, step)] for source in sources]
+            sums = _row_step(raws, values[block, start:], sums, decoder)
+            if decoder.hides_nan:
+                largest = [tz.maximum(a, magnitude_codes(raw)) for a, raw in zip(largest, raws, strict=True)]
         totals = _add_scaled(totals, sums, [w.scale_of(row, block) for row in rows], tokens, block)
+    for stream, each in enumerate(largest):
+        codes[stream, tz.lanes(0, step)] = each
+    return totals
+
+
+@tz.function
+def _finish_row(
+    w: Matrix, row: Any, tokens: Tokens, token: Any, total: Any, codes: Any, decoder: Decoder
+) -> Any:
+    """Adds the register that the row does not fill, sums the lanes, and brings back a hidden NaN."""
+    whole = w.depth - w.depth % len(codes)
     if whole < w.depth:
-        raws, (block, start) = w.load_edges(tz.vector(rows), tz.lanes(whole, step)), divmod(whole, DEPTH)
-        sums, largest = _row_step(raws, values[block, start:], zeros, largest, decoder)
-        totals = _add_scaled(totals, sums, [w.scale_of(row, block) for row in rows], tokens, block)
-    for row, row_totals, codes in zip(rows, totals, largest, strict=True):
-        has_nan = decoder.hides_nan and tz.max(codes) == NAN_MAGNITUDE
-        for token, total in enumerate(row_totals):
-            out.store(token, row, tz.where(has_nan, math.nan, tz.sum(total)))
+        raw, (block, start) = w.data[row, tz.lanes(whole, len(codes))], divmod(whole, DEPTH)
+        values = tokens.values.unchecked()[block, token * DEPTH + start :]
+        rest = _row_step([raw], values, [[tz.splat(0.0, len(total))]], decoder)[0][0]
+        total = tz.fma(rest, tokens.scaled(w.scale_of(row, block), block, token), total)
+        codes = tz.maximum(codes, magnitude_codes(raw)) if decoder.hides_nan else codes
+    return tz.where(decoder.hides_nan and tz.max(codes) == NAN_MAGNITUDE, math.nan, tz.sum(total))
 
 
 @tz.kernel
 def _stream(
     w: Matrix, tokens: Tokens, out: Output, share: int, decoder: tz.Const[Decoder], most: tz.Const[int]
 ) -> None:
-    """Takes `share` rows, or bands. Each count of tokens has code of its own."""
-    first, multiply = tz.program_id(0) * share, _multiply_rows if w.packing is None else _multiply_bands
-    ours = min(share, w.data.shape[0] - first)
-    for count, streams in enumerate(_stream_counts()[:most], 1):
-        if count == out.data.shape[0]:
-            spacing = tz.cdiv(ours, streams)
-            for offset in range(spacing):
-                starts = [first + min(offset + stream * spacing, ours - 1) for stream in range(streams)]
-                multiply(w, starts, tokens, count, out, decoder)
+    """Takes `share` rows, or bands. Only the inner loops are compiled for each count of tokens."""
+    counts, count, first = _stream_counts()[:most], out.data.shape[0], tz.program_id(0) * share
+    ours, streams = min(share, w.data.shape[0] - first), tz.vector(counts)[count - 1]
+    spacing, floats, register = tz.cdiv(ours, streams), tz.lanes(0, band_rows()), tz.lanes(0, 4 * band_rows())
+    totals = tz.private((max(counts), most, len(floats)), tz.float32).unchecked()
+    codes = tz.private((max(counts), len(register)), tz.uint8).unchecked()
+    for offset in range(spacing):
+        starts = [first + min(offset + stream * spacing, ours - 1) for stream in range(max(counts))]
+        for fixed, together in enumerate(counts, 1):
+            if fixed == count:
+                if w.packing is None:
+                    found = _row_totals(w, starts[:together], tokens, fixed, decoder, codes)
+                else:
+                    found = _band_totals(w, starts[:together], tokens, fixed, decoder)
+                for stream, each in enumerate(found):
+                    totals[stream].reshape(most * len(floats))[tz.lanes(0, fixed * len(floats))] = tz.concat(
+                        *each
+                    )
+        for stream in range(tz.cdiv(ours - offset, spacing)):
+            start = first + offset + stream * spacing
+            for token in range(count):
+                total = totals[stream, token, floats]
+                if w.packing is None:
+                    out.store(
+                        token,
+                        start,
+                        _finish_row(w, start, tokens, token, total, codes[stream, register], decoder),
+                    )
+                else:
+                    out.store(token, tz.lanes(start * len(floats), len(floats)), total)
 
 
 @tz.function

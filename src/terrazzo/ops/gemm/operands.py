@@ -42,20 +42,6 @@ class Matrix(NamedTuple):
         data = self.data.unchecked()[row // rows :, block * DEPTH * rows :]
         return Matrix(data, None, None, self.packing, 0, 0)
 
-    @tz.function
-    def load_edges(self, rows: Any, columns: Any) -> Any:
-        """These lanes of each of a vector of rows: zero past the last column, the last row past the last row.
-
-        It is a loop, so that the masked load is compiled once.
-        """
-        edges, every = (
-            tz.private((len(rows), len(columns)), self.data.dtype).unchecked(),
-            tz.lanes(0, len(columns)),
-        )
-        for number in range(len(rows)):
-            edges[number, every] = self.data[min(rows[number], self.rows - 1), columns]
-        return [edges[number, every] for number in range(len(rows))]
-
 
 class Output(NamedTuple):
     data: tz.Tensor
