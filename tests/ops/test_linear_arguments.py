@@ -98,7 +98,7 @@ def test_a_repeated_call_reads_its_own_operands():
 
 
 def test_a_repeated_call_still_refuses():
-    x = torch.from_numpy(X).clone()
+    x = torch.from_numpy(X).clone()[1:]
     for _ in range(3):
         linear(x, W)
     with pytest.raises(ValueError, match="x is a lazily negated view"):
@@ -110,8 +110,21 @@ def test_a_repeated_call_still_refuses():
         linear(x, W)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_torch_tracers_never_record_a_constant():
+    x = torch.from_numpy(X)
+    for _ in range(3):
+        linear(x, W)
+    with pytest.raises(ValueError, match=r"x is being traced by torch\.jit"):
+        torch.jit.trace(lambda x: linear(x, W) + 1, x)
+    compiled = torch.compile(lambda x: linear(x, W) + 1, backend="eager")
+    for tokens in (x, 2 * x, 3 * x[:2]):
+        assert torch.equal(compiled(tokens), linear(tokens, W) + 1)
+
+
 def test_weights_whose_memory_was_freed_are_refused():
     w = tz.quantize(torch.ones(6, 140), "fp8-block128")
+    w = tz.QuantizedTensor(w.data[1:], w.scale, w.scheme)
     for _ in range(3):
         linear(X, w)
     w.data.untyped_storage().resize_(0)

@@ -96,6 +96,17 @@ def test_packing_is_lossless_and_survives_copies():
         assert np.array_equal(each.scale, w.scale)
 
 
+def test_rebinding_a_part_leaves_the_whole_consistent():
+    w = tz.quantize(torch.randn(130, 140, generator=torch.Generator().manual_seed(0)), "fp8-block128")
+    before = w.dequantize()
+    w.scale.data = w.scale * 2
+    w.data.resize_(2, 140)
+    assert w.data.shape == w.shape
+    for each in (w, pickle.loads(pickle.dumps(w)), pickle.loads(pickle.dumps(w.packed()))):
+        assert torch.equal(each.dequantize(), before)
+        assert torch.equal(tz.ops.linear(torch.eye(140), each), before.T)
+
+
 def test_bfloat16_scales():
     w = random_quantized(np.random.default_rng(0), (130, 200))
     w = tz.QuantizedTensor(w.data, w.scale.astype(BF16), w.scheme)

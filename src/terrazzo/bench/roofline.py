@@ -56,7 +56,7 @@ def read_bandwidth() -> float:
     """Bytes a second from main memory, with the best of several patterns."""
     workgroups = tz.get_num_threads() * _WORKGROUPS_PER_THREAD
     pieces, out = np.ones((_PIECES, _BUFFER_BYTES // _PIECES // 4), np.int32), np.empty(workgroups, np.int32)
-    return pieces[0].nbytes / min(
+    return (_BUFFER_BYTES // _PIECES) / min(
         _best_time(partial(_read[workgroups], piece, out, streams, distance), 1)
         for streams in _STREAM_COUNTS * 2
         for distance in _PREFETCH_DISTANCES

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from math import prod
 from typing import Any
 
@@ -10,7 +11,7 @@ from terrazzo.formats.dtypes import float32
 from terrazzo.ops.arguments import Form, Operand, as_matrix, check_float, matrices_shape, shape_in
 from terrazzo.ops.packing import Packing, pack, unpack
 from terrazzo.ops.quantization.kernels import convert_blocks
-from terrazzo.runtime.tensors import Signature, adopt, glances, like
+from terrazzo.runtime.tensors import Signature, adopt, glances, libraries, like
 
 
 class Held:
@@ -23,6 +24,12 @@ class Held:
         self.tensor = self.library.alias(adopted)
         self.geometry = slots[1:]
         self.address = self.library.address_getter(self.tensor)
+        self.null_address = self.library.null_address(self.tensor)
+
+    def shown(self) -> Any:
+        """The tensor that was given, unless it has since been resized or pointed at other memory."""
+        is_ours = type(self.given) not in libraries or self.library.read(self.given, "it") == self.read()
+        return self.given if is_ours else self.library.alias(self.tensor)
 
     def read(self) -> tuple[Signature, tuple[int, ...]]:
         return self.signature, (self.address(), *self.geometry)
@@ -58,14 +65,14 @@ class QuantizedTensor:
     def data(self) -> Any:
         """The codes, in their ordinary order. A packed tensor gives a new copy each time."""
         if self._packing is None:
-            return self._codes.given
+            return self._codes.shown()
         codes = self._origin.library.empty(self._shape, self._scheme.element)
         unpack(self._codes.tensor, self._packing, codes)
         return like(self._origin.given, codes)
 
     @property
     def scale(self) -> Any:
-        return self._scales.given
+        return self._scales.shown()
 
     @property
     def scheme(self) -> Scheme:
@@ -102,20 +109,24 @@ class QuantizedTensor:
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.data, self.scale, self._scheme.name, self.is_packed)
+        data, dtype = self.data, None
+        if hasattr(data, "untyped_storage"):  # torch cannot unpickle its own FP8 tensors
+            data, dtype = data.view(sys.modules["torch"].uint8), data.dtype
+        return _restore, (data, dtype, self.scale, self._scheme.name, self.is_packed)
 
     def __repr__(self) -> str:
         return f"QuantizedTensor({self._scheme}, shape={self._shape}{', packed' if self.is_packed else ''})"
 
 
-def _restore(data: Any, scale: Any, scheme: str, is_packed: bool) -> QuantizedTensor:
-    tensor = QuantizedTensor(data, scale, scheme)
+def _restore(data: Any, dtype: Any, scale: Any, scheme: str, is_packed: bool) -> QuantizedTensor:
+    tensor = QuantizedTensor(data if dtype is None else data.view(dtype), scale, scheme)
     return tensor.packed() if is_packed else tensor
 
 
 def _glance(tensor: QuantizedTensor) -> tuple[object, tuple[int, ...]]:
     codes, scales = tensor._codes.address(), tensor._scales.address()
-    return tensor._key if codes and scales else object(), (codes, scales)
+    has_memory = codes != tensor._codes.null_address and scales != tensor._scales.null_address
+    return tensor._key if has_memory else object(), (codes, scales)
 
 
 glances[QuantizedTensor] = _glance

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -41,7 +41,7 @@ def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, dtype.name, dtype.name))
 
 
-def as_dtype(dtype: Any, name: str) -> DType:
+def as_dtype(dtype: Any, name: str, allowed: Collection[DType] = DTYPES.values()) -> DType:
     """Ours, for one of ours, PyTorch's or NumPy's, or its name."""
     if isinstance(dtype, DType):
         return dtype
@@ -49,7 +49,7 @@ def as_dtype(dtype: Any, name: str) -> DType:
     if isinstance(dtype, type) and issubclass(dtype, np.generic):
         text = dtype.__name__
     if text not in DTYPES:
-        raise TypeError(f"{name} is {dtype!r}; it should be one of {', '.join(DTYPES)}")
+        raise TypeError(f"{name} is {dtype!r}; it should be one of {', '.join(map(str, allowed))}")
     return DTYPES[text]
 
 
@@ -77,6 +77,10 @@ class Library:
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Any:
         return self.allocator(shape, dtype)()
+
+    def null_address(self, tensor: Any) -> int:
+        """What its address would be if its memory were freed."""
+        return 0
 
     def address_getter(self, alias: Any) -> Callable[[], int]:
         return partial(self.address, alias)
@@ -151,18 +155,25 @@ class _Torch(Library):
             raise TypeError(f"{name} is a sparse, nested or fake tensor; it should be a dense one") from None
         if tensor.is_neg():
             raise ValueError(f"{name} is a lazily negated view; call .resolve_neg() on it")
-        if not address and tensor.numel():
+        if self.torch.jit.is_tracing():
+            raise ValueError(f"{name} is being traced by torch.jit, which cannot record Terrazzo's kernels")
+        if address == self.null_address(tensor) and tensor.numel():
             raise ValueError(f"{name} has no memory; it should be a dense tensor on the CPU")
         key = (tensor.dtype, len(strides), not strides or strides[-1] == 1 or shape[-1] < 2 or 0 in shape)
         return self.signatures.get(key) or self.learn(key, name), (address, *shape, *strides)
 
     def glance(self, tensor: Any) -> Glance:
         address = tensor.data_ptr()
-        is_plain = address and tensor.is_cpu and not tensor.is_neg()
+        is_plain = (
+            address != tensor.storage_offset() * tensor.itemsize and tensor.is_cpu and not tensor.is_neg()
+        )
         return (tensor.dtype, tensor.shape, tensor.stride(), is_plain, tensor.requires_grad), (address,)
 
     def allocator(self, shape: Sequence[int], dtype: DType) -> Callable[[], Any]:
         return partial(self.makers[dtype], *shape)
+
+    def null_address(self, tensor: Any) -> int:
+        return int(tensor.storage_offset() * tensor.itemsize)
 
     def copy(self, tensor: Any) -> Any:
         return tensor.clone(memory_format=self.torch.contiguous_format)

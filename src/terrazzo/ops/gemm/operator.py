@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from terrazzo.formats.dtypes import DType, bfloat16
-from terrazzo.ops.arguments import Form, Operand, check_float
+from terrazzo.ops.arguments import FLOATS, Form, Operand, check_float
 from terrazzo.ops.gemm.cpu import linear_program
 from terrazzo.ops.packing import check_target
 from terrazzo.ops.quantized_tensor import QuantizedTensor, read_operand
@@ -62,7 +62,7 @@ def _check_and_run(x: Any, w: Any, bias: Any, out_dtype: Any, precision: str, ke
         )
     dtype = tokens.form.data.dtype if tokens.form.scheme is None else bfloat16
     if out_dtype is not None:
-        dtype = check_float(as_dtype(out_dtype, "out_dtype"), "out_dtype")
+        dtype = check_float(as_dtype(out_dtype, "out_dtype", FLOATS), "out_dtype")
 
     fast = precision == "fast" and weights.form.scheme is not None
     program = _compiled(tokens.form, weights.form, offsets and offsets.form, dtype, fast, chosen_target.get())
