@@ -163,10 +163,8 @@ class _Torch(Library):
         return self.signatures.get(key) or self.learn(key, name), (address, *shape, *strides)
 
     def glance(self, tensor: Any) -> Glance:
-        address = tensor.data_ptr()
-        is_plain = (
-            address != tensor.storage_offset() * tensor.itemsize and tensor.is_cpu and not tensor.is_neg()
-        )
+        address, offset = tensor.data_ptr(), tensor.storage_offset()
+        is_plain = address != (offset and offset * tensor.itemsize) and tensor.is_cpu and not tensor.is_neg()
         return (tensor.dtype, tensor.shape, tensor.stride(), is_plain, tensor.requires_grad), (address,)
 
     def allocator(self, shape: Sequence[int], dtype: DType) -> Callable[[], Any]:

@@ -15,8 +15,8 @@ from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
 from terrazzo.ops.packing import band_rows, packed_cell, rearrange
 
 # By (vector registers, their bytes): how many streams run together for one token, for two, and so on.
-_STREAMS = {(16, 16): (4, 3, 2, 2), (16, 32): (4, 3, 2, 2, 2), (32, 16): (8, 4, 4, 3), (32, 64): (4, 4, 4, 4)}
-_PREFETCH_BYTES = 1024
+_STREAMS = {(16, 16): (4, 3, 2, 2), (16, 32): (3, 3, 2, 2, 2), (32, 16): (6, 4, 4, 3), (32, 64): (4, 4, 4, 4)}
+_PREFETCH_BYTES = 2560
 _CACHE_LINE = 64
 # A workgroup should outlast the microsecond that handing it to another thread takes.
 _MIN_WORKGROUP_PRODUCTS = 1 << 15
@@ -59,27 +59,47 @@ def _decode_cell(cell: Any, decoder: Decoder) -> Any:
 
 
 @tz.function
+def _cell_step(cells: Any, x: tz.Tensor, sums: Any, count: int, decoder: Decoder) -> Any:
+    """Adds the products of one cell of each band to sums[stream][token]."""
+    lanes, decoded = band_rows(), [_decode_cell(cell, decoder) for cell in cells]
+    for k in tz.unrolled(4):
+        factors = [tz.splat(x[token * DEPTH + k], lanes) for token in range(count)]
+        sums = _fma_each([each[k * lanes : (k + 1) * lanes] for each in decoded], factors, sums)
+    return sums
+
+
+@tz.function
+def _single_cell_step(cell: Any, factors: Any, sums: Any, decoder: Decoder) -> Any:
+    """For one token, a band alternates between two sums: with one, it would wait on each FMA."""
+    lanes, decoded, (even, odd) = band_rows(), _decode_cell(cell, decoder), sums
+    for k, factor in enumerate(factors):
+        even, odd = odd, tz.fma(decoded[k * lanes : (k + 1) * lanes], factor, even)
+    return [even, odd]
+
+
+@tz.function
 def _band_totals(w: Matrix, bands: Any, tokens: Tokens, count: int, decoder: Decoder) -> Any:
     """totals[stream][token]: the results for the rows of each band."""
     lanes, width = band_rows(), tz.target().vector_bytes
-    streams, zeros = (
-        [w.data.unchecked()[band] for band in bands],
-        [[tz.splat(0.0, lanes)] * count] * len(bands),
-    )
-    totals, cells = zeros, min(2, _CACHE_LINE // width)
+    streams, zero = [w.data.unchecked()[band] for band in bands], tz.splat(0.0, lanes)
+    totals, unroll = [[zero] * count] * len(bands), min(2, _CACHE_LINE // width)
     for block in range(tokens.values.shape[0]):
-        sums, values = zeros, tokens.values.unchecked()[block]
-        for start in range(0, min(DEPTH, w.depth - block * DEPTH), 4 * cells):
-            line, x = (block * DEPTH + start) * lanes, values[start:]
+        sums = [[zero] * max(2, count)] * len(bands)
+        for start in range(0, min(DEPTH, w.depth - block * DEPTH), 4 * unroll):
+            line, x = (block * DEPTH + start) * lanes, tokens.values.unchecked()[block, start:]
             for stream in streams:
                 tz.prefetch(stream, line + _PREFETCH_BYTES)
-            for cell in tz.unrolled(cells):
-                decoded = [
-                    _decode_cell(each[tz.lanes(line + cell * width, width)], decoder) for each in streams
-                ]
-                for k in tz.unrolled(4):
-                    factors = [tz.splat(x[token * DEPTH + 4 * cell + k], lanes) for token in range(count)]
-                    sums = _fma_each([each[k * lanes : (k + 1) * lanes] for each in decoded], factors, sums)
+            for cell in tz.unrolled(unroll):
+                cells = [stream[tz.lanes(line + cell * width, width)] for stream in streams]
+                if count == 1:
+                    factors = [tz.splat(x[4 * cell + k], lanes) for k in range(4)]
+                    sums = [
+                        _single_cell_step(each, factors, pair, decoder)
+                        for each, pair in zip(cells, sums, strict=True)
+                    ]
+                else:
+                    sums = _cell_step(cells, x[4 * cell :], sums, count, decoder)
+        sums = [[even + odd] for even, odd in sums] if count == 1 else sums
         scales = [w.scales_of(band * lanes, lanes, block) for band in bands]
         totals = _add_scaled(totals, sums, scales, tokens, block)
     return totals
