@@ -20,7 +20,7 @@ from terrazzo.runtime.tensors import numpy_dtype
 
 # K is padded with zeros to a multiple of this, the bytes in a row that one transposition takes at most.
 PADDING = 64
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 
 
@@ -113,8 +113,8 @@ def _for_each_band(
 def _aligned_bytes(size: int) -> np.ndarray[Any, Any]:
     """Huge pages back only the whole ones in the range, so no more memory is touched than is asked for."""
     if size < _HUGE_PAGE:
-        memory = np.empty(size + _CACHE_LINE, np.uint8)
-        return memory[-memory.ctypes.data % _CACHE_LINE :][:size]
+        memory = np.empty(size + CACHE_LINE, np.uint8)
+        return memory[-memory.ctypes.data % CACHE_LINE :][:size]
     pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     memory = np.frombuffer(pages, np.uint8)
     start = -memory.ctypes.data % _HUGE_PAGE

@@ -12,12 +12,11 @@ from terrazzo.layout import Layout
 from terrazzo.ops.decoders import NAN_MAGNITUDE, SAFE, Decoder, magnitude_codes, quickest_decoder
 from terrazzo.ops.gemm.cpu_tokens import TokenFormat, Tokens, allocate_tokens, stage_tokens
 from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
-from terrazzo.ops.packing import band_rows, packed_cell, rearrange
+from terrazzo.ops.packing import CACHE_LINE, band_rows, packed_cell, rearrange
 
 # By (vector registers, their bytes): how many streams run together for one token, for two, and so on.
 _STREAMS = {(16, 16): (4, 3, 2, 2), (16, 32): (3, 3, 2, 2, 2), (32, 16): (6, 4, 4, 3), (32, 64): (4, 4, 4, 4)}
 _PREFETCH_BYTES = 2560
-_CACHE_LINE = 64
 # A workgroup should outlast the microsecond that handing it to another thread takes.
 _MIN_WORKGROUP_PRODUCTS = 1 << 15
 _WORKGROUPS_PER_WORKER = 8
@@ -82,7 +81,7 @@ def _band_totals(w: Matrix, bands: Any, tokens: Tokens, count: int, decoder: Dec
     """totals[stream][token]: the results for the rows of each band."""
     lanes, width = band_rows(), tz.target().vector_bytes
     streams, zero = [w.data.unchecked()[band] for band in bands], tz.splat(0.0, lanes)
-    totals, unroll = [[zero] * count] * len(bands), min(2, _CACHE_LINE // width)
+    totals, unroll = [[zero] * count] * len(bands), min(2, CACHE_LINE // width)
     for block in range(tokens.values.shape[0]):
         sums = [[zero] * max(2, count)] * len(bands)
         for start in range(0, min(DEPTH, w.depth - block * DEPTH), 4 * unroll):
@@ -125,7 +124,7 @@ def _row_totals(w: Matrix, rows: Any, tokens: Tokens, count: int, decoder: Decod
     for block in range(tz.cdiv(whole, DEPTH)):
         sums, sources = zeros, [stream[block * DEPTH :] for stream in streams]
         for source in sources:
-            for line in tz.unrolled(0, DEPTH * itemsize, _CACHE_LINE):
+            for line in tz.unrolled(0, DEPTH * itemsize, CACHE_LINE):
                 tz.prefetch(source, (_PREFETCH_BYTES + line) // itemsize)
         for start in range(0, min(DEPTH, whole - block * DEPTH), step):
             raws = [source[tz.lanes(start, step)] for source in sources]

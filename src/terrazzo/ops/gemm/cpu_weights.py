@@ -1,0 +1,98 @@
+"""Decodes a band of weights, packed or not, into the B operands of a matrix atom."""
+
+import math
+from typing import Any
+
+import terrazzo as tz
+from terrazzo.layout import Layout
+from terrazzo.ops.decoders import NAN_MAGNITUDE, magnitude_codes, quickest_decoder
+from terrazzo.ops.gemm.cpu_tokens import WEIGHT_INTEGER_BITS, nearest_integer, power_of_two
+from terrazzo.ops.gemm.operands import DEPTH, Matrix
+from terrazzo.ops.packing import PADDING, band_rows, packed_cell, rearrange, transpose_band, transposed_cell
+
+
+@tz.function
+def padded_depth(w: Matrix, block: Any) -> Any:
+    """How much of K this block has to cover: DEPTH, or less for the last."""
+    return tz.cdiv(min(DEPTH, w.depth - block * DEPTH), PADDING) * PADDING
+
+
+@tz.function
+def _load_edge(w: Matrix, band: Any, columns: Any) -> Any:
+    """A register of each row of a band that crosses an edge. The loop compiles the masked load once."""
+    registers, every = tz.private((band_rows(), len(columns)), w.data.dtype), tz.lanes(0, len(columns))
+    for row in range(band_rows()):
+        registers.unchecked()[row, every] = w.data[min(band * band_rows() + row, w.rows - 1), columns]
+    return [registers[row, every] for row in range(band_rows())]
+
+
+@tz.function
+def _cells(w: Matrix, band: Any, block: Any, depth: Any) -> Any:
+    """One DEPTH of a band as cells, and their layout. Weights that are not packed are transposed for it."""
+    lanes, dtype = band_rows(), w.data.dtype
+    if w.packing is not None:
+        return w.data.unchecked()[band, block * DEPTH * lanes :], packed_cell(dtype)
+    width, cells = tz.target().vector_bytes // dtype.itemsize, tz.private(DEPTH * lanes, dtype).unchecked()
+    rows = w.data.unchecked()[band * lanes :]
+    for start in range(0, depth, width):
+        columns = tz.lanes(block * DEPTH + start, width)
+        if (band + 1) * lanes <= w.rows and columns.start + width <= w.depth:
+            registers = [rows[row, columns] for row in range(lanes)]
+        else:
+            registers = _load_edge(w, band, columns)
+        for number, cell in enumerate(transpose_band(registers)):
+            cells[tz.lanes(start * lanes + number * width, width)] = cell
+    return cells, transposed_cell(dtype)
+
+
+@tz.function
+def _largest_codes(cells: tz.Tensor, layout: Layout, depth: Any) -> Any:
+    """Of each row, as `magnitude_codes`."""
+    lanes, largest = band_rows(), tz.splat(0, layout.size, tz.uint8)
+    for start in range(0, depth * lanes, layout.size):
+        largest = tz.maximum(largest, magnitude_codes(cells[tz.lanes(start, layout.size)]))
+    words = rearrange(largest, layout, transposed_cell(cells.dtype)).bitcast(tz.int32)
+    return tz.maximum(
+        tz.maximum(words & 255, words >> 8 & 255), tz.maximum(words >> 16 & 255, words >> 24 & 255)
+    )
+
+
+@tz.function
+def _operands(cell: Any, layout: Layout, gains: Any, dtype: tz.DType) -> Any:
+    """A cell as B operands, end to end."""
+    lanes, decoder = band_rows(), quickest_decoder(cell.dtype)
+    if dtype is tz.bfloat16:
+        pairs = Layout((lanes, (2, len(cell) // lanes // 2)), (2, (1, 2 * lanes)))
+        return rearrange(cell, layout, pairs).to(dtype)
+    values = decoder.decode(rearrange(cell, layout, packed_cell(cell.dtype)))
+    if dtype is tz.float32:
+        return values
+    words = [
+        nearest_integer(values[k : k + lanes] * 2.0**decoder.exponent, gains)
+        for k in range(0, len(cell), lanes)
+    ]
+    return tz.concat(*[(words[k] & 0xFFFF | words[k + 1] << 16).bitcast(dtype) for k in (0, 2)])
+
+
+@tz.function
+def decode_band(w: Matrix, band: Any, block: Any, operands: tz.Tensor, fills_depth: bool) -> Any:
+    """Writes one DEPTH of a band as B operands, and returns what to scale each row's sums by.
+
+    It writes `padded_depth` of K; with `fills_depth`, zeros follow up to DEPTH.
+    """
+    dtype, lanes, depth, gains = operands.dtype, band_rows(), padded_depth(w, block), None
+    (cells, layout), scales = _cells(w, band, block, depth), w.scales_of(band * lanes, lanes, block)
+    hides_nan = dtype is tz.float32 and quickest_decoder(w.data.dtype).hides_nan
+    if dtype is tz.int16 or (hides_nan and (w.packing is None or w.packing.has_nan)):
+        largest = _largest_codes(cells, layout, depth)
+        scales = tz.where(largest == NAN_MAGNITUDE, math.nan, scales)
+        if dtype is tz.int16:  # each row's largest code goes to the top of the integers
+            exponent = WEIGHT_INTEGER_BITS - 1 + w.data.dtype.exponent_bias - (largest >> 3 & 15)
+            gains, scales = power_of_two(exponent), scales * power_of_two(-exponent)
+    for start in range(0, depth * lanes, 2 * layout.size):
+        for cell in [tz.lanes(start + offset, layout.size) for offset in (0, layout.size)]:
+            operands[cell] = _operands(cells[cell], layout, gains, dtype)
+    if fills_depth:
+        for start in range(depth * lanes, DEPTH * lanes, layout.size):
+            operands[tz.lanes(start, layout.size)] = 0
+    return scales
