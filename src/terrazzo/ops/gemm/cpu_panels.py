@@ -51,7 +51,8 @@ def plan_for(x: Matrix, w: Matrix, fast: bool) -> Plan:
     is_quick = atom.operand_dtype is tz.float32
     format = TokenFormat(atom.operand_dtype, quickest_decoder(w.data.dtype) if is_quick else SAFE)
     bands, usual, last = _REGISTER_BLOCKS[target.registers, target.vector_bytes]
-    return Plan(atom, format, bands, (usual, last), _UNROLL * depth)
+    unroll = 1 if atom.operand_dtype is tz.int16 else _UNROLL  # LLVM reorders integer sums until they spill
+    return Plan(atom, format, bands, (usual, last), unroll * depth)
 
 
 @tz.function
