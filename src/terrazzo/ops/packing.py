@@ -15,6 +15,7 @@ import numpy as np
 import terrazzo as tz
 from terrazzo.layout import Layout
 from terrazzo.ops.decoders import NAN_MAGNITUDE, magnitude_codes, quickest_decoder
+from terrazzo.ops.stacks import launch_on_matrices
 from terrazzo.runtime.specialization import current_target
 from terrazzo.runtime.tensors import numpy_dtype
 
@@ -58,7 +59,7 @@ def rearrange(cell: Any, source: Layout, destination: Layout) -> Any:
 
 @tz.function
 def transpose_band(registers: Any) -> Any:
-    """A register of each row of a band into as many cells, or back: a transposition of 32-bit words."""
+    """A register of each row of a band into as many cells: a transposition of 32-bit words."""
     count, words = len(registers), [each.bitcast(tz.int32) for each in registers]
     for distance in [1 << bit for bit in range(count.bit_length() - 1)]:
         low = [lane if lane & distance == 0 else count + lane - distance for lane in range(count)]
@@ -103,11 +104,7 @@ def _unpack_band(codes: tz.Tensor, packed: tz.Tensor, found_nan: None) -> None:
 def _for_each_band(
     kernel: tz.Const[Any], codes: tz.Tensor, packed: tz.Tensor, found_nan: tz.Tensor | None
 ) -> None:
-    if codes.ndim == 2:
-        kernel[packed.shape[0]](codes, packed, found_nan)
-    else:
-        for index in range(codes.shape[0]):
-            _for_each_band(kernel, codes[index], packed[index], found_nan)
+    launch_on_matrices(kernel, packed.shape[-2], (codes, packed), found_nan)
 
 
 def _aligned_bytes(size: int) -> np.ndarray[Any, Any]:

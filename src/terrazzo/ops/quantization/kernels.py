@@ -4,15 +4,16 @@ from typing import Any
 
 import terrazzo as tz
 from terrazzo.formats import Scheme
+from terrazzo.ops.stacks import launch_on_matrices
 
 # Enough elements for a workgroup to be worth handing to another thread.
 _WORKGROUP_ELEMENTS = 1 << 14
 
 
 @tz.function
-def largest_magnitude(values: Any, axis: int | None = None) -> Any:
+def largest_magnitude(values: Any) -> Any:
     """Of float32 values. Their bits order as they do, NaN above all, and integers compare faster."""
-    return tz.max(abs(values).bitcast(tz.int32), axis).bitcast(tz.float32)
+    return tz.max(abs(values).bitcast(tz.int32)).bitcast(tz.float32)
 
 
 @tz.function
@@ -65,15 +66,4 @@ def convert_blocks(
     """Quantises or dequantises matrices, or stacks of them."""
     blocks = tz.cdiv(floats.shape[-2], scheme.block[0]) * tz.cdiv(floats.shape[-1], scheme.block[1])
     kernel = _quantize_blocks if to_codes else _dequantize_blocks
-    _launch_on_matrices(
-        kernel, tz.cdiv(blocks, _blocks_in_workgroup(scheme)), (floats, codes, scales), scheme
-    )
-
-
-@tz.function
-def _launch_on_matrices(kernel: Any, workgroups: Any, tensors: Any, scheme: Scheme) -> None:
-    if tensors[0].ndim == 2:
-        kernel[workgroups](*tensors, scheme)
-    else:
-        for index in range(tensors[0].shape[0]):
-            _launch_on_matrices(kernel, workgroups, [each[index] for each in tensors], scheme)
+    launch_on_matrices(kernel, tz.cdiv(blocks, _blocks_in_workgroup(scheme)), (floats, codes, scales), scheme)

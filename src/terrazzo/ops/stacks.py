@@ -1,0 +1,15 @@
+"""Runs a kernel that takes matrices over stacks of them, such as a layer's experts."""
+
+from typing import Any
+
+import terrazzo as tz
+
+
+@tz.function
+def launch_on_matrices(kernel: Any, workgroups: Any, stacks: Any, *others: Any) -> None:
+    """One launch for each index into the leading axes, which the stacks share."""
+    if stacks[0].ndim == 2:
+        kernel[workgroups](*stacks, *others)
+    else:
+        for index in range(stacks[0].shape[0]):
+            launch_on_matrices(kernel, workgroups, [each[index] for each in stacks], *others)
