@@ -25,5 +25,5 @@ $(BIN)/python:
 # The tests are known to pass with this torch. Users may have any that the [models] extra allows.
 .venv/test-installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --editable ".[models,plot,test]"
+	$(BIN)/python -m pip install --quiet --editable ".[cuda,gpu,models,plot,test]"
 	touch $@

@@ -9,10 +9,14 @@ BAD_INPUT = 2
 
 _EXTRAS = {
     "accelerate": "models",
+    "cuda": "cuda",
+    "elftools": "gpu",
     "huggingface_hub": "models",
     "matplotlib": "plot",
+    "msgpack": "gpu",
     "torch": "models",
     "transformers": "models",
+    "ziglang": "gpu",
 }
 
 

@@ -1,0 +1,3 @@
+"""Runs and checks kernels without their hardware."""
+
+__all__: list[str] = []
