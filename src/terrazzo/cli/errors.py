@@ -9,6 +9,7 @@ BAD_INPUT = 2
 
 _EXTRAS = {
     "accelerate": "models",
+    "backports": "gpu",
     "cuda": "cuda",
     "elftools": "gpu",
     "huggingface_hub": "models",
