@@ -8,7 +8,9 @@ from terrazzo.formats.dtypes import (
     bfloat16,
     bool_,
     float8_e4m3fn,
+    float8_e4m3fnuz,
     float8_e5m2,
+    float8_e8m0fnu,
     float16,
     float32,
     float64,
@@ -23,10 +25,26 @@ from terrazzo.formats.dtypes import (
 )
 from terrazzo.lang.arithmetic import where
 from terrazzo.lang.atoms import Atom, MatrixAtom
+from terrazzo.lang.copies import CopyAtom, await_copies, commit_copies
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.frontend.builtins import unrolled
 from terrazzo.lang.functions import Const, function
-from terrazzo.lang.grid import barrier, num_programs, num_workers, program_id, shuffle, target, thread_id
+from terrazzo.lang.grid import (
+    barrier,
+    barrier_arrive,
+    barrier_wait,
+    lane_id,
+    num_programs,
+    num_workers,
+    program_id,
+    set_workgroup,
+    shuffle,
+    target,
+    thread_id,
+    wave_id,
+    wave_shuffle,
+)
+from terrazzo.lang.hints import schedule_fence, schedule_group, set_priority
 from terrazzo.lang.indices import lanes, span
 from terrazzo.lang.maths import (
     cdiv,
@@ -89,6 +107,7 @@ __all__ = [
     "Atom",
     "CompileError",
     "Const",
+    "CopyAtom",
     "DType",
     "Layout",
     "MatrixAtom",
@@ -102,19 +121,25 @@ __all__ = [
     "atomic_exchange",
     "atomic_max",
     "atomic_min",
+    "await_copies",
     "barrier",
+    "barrier_arrive",
+    "barrier_wait",
     "bfloat16",
     "bool_",
     "cdiv",
     "ceil",
     "clamp",
+    "commit_copies",
     "concat",
     "convert",
     "dot",
     "exp",
     "exp2",
     "float8_e4m3fn",
+    "float8_e4m3fnuz",
     "float8_e5m2",
+    "float8_e8m0fnu",
     "float16",
     "float32",
     "float64",
@@ -130,6 +155,7 @@ __all__ = [
     "int64",
     "isnan",
     "kernel",
+    "lane_id",
     "lanes",
     "layout",
     "load_model",
@@ -152,7 +178,11 @@ __all__ = [
     "require",
     "rint",
     "rsqrt",
+    "schedule_fence",
+    "schedule_group",
     "set_num_threads",
+    "set_priority",
+    "set_workgroup",
     "shared",
     "shuffle",
     "sigmoid",
@@ -170,6 +200,8 @@ __all__ = [
     "uint64",
     "unrolled",
     "vector",
+    "wave_id",
+    "wave_shuffle",
     "where",
     "workspace",
     "zeros",

@@ -13,6 +13,8 @@ class DType:
     bits: int
     mantissa_bits: int = 0
     has_infinity: bool = True
+    # Without one, its code is the only NaN, and the bias is one higher.
+    has_negative_zero: bool = True
 
     @property
     def itemsize(self) -> int:
@@ -29,7 +31,13 @@ class DType:
 
     @property
     def exponent_bias(self) -> int:
-        return (1 << (self.bits - self.mantissa_bits - 2)) - 1
+        exponent_bits = self.bits - self.mantissa_bits - (not self.is_power_of_two)
+        return (1 << (exponent_bits - 1)) - self.has_negative_zero
+
+    @property
+    def is_power_of_two(self) -> bool:
+        """Whether it is only an exponent, with no sign and no zero."""
+        return self.is_float and not self.mantissa_bits
 
     @property
     def max(self) -> int | float:
@@ -37,14 +45,16 @@ class DType:
         if not self.is_float:
             return (1 << (self.bits - (self.kind == "int"))) - 1
         step = 2.0**-self.mantissa_bits
-        if self.has_infinity:
-            return (2 - step) * 2.0**self.exponent_bias
+        if self.has_infinity or self.is_power_of_two or not self.has_negative_zero:
+            return (2 - step) * 2.0 ** (self.exponent_bias - (not self.has_negative_zero))
         # Without infinities the top exponent holds numbers too, all but the last, which is NaN.
         return (2 - 2 * step) * 2.0 ** (self.exponent_bias + 1)
 
     @property
     def min(self) -> int | float:
-        """The most negative finite value."""
+        """The lowest finite value."""
+        if self.is_power_of_two:
+            return 2.0**-self.exponent_bias
         return {"float": -self.max, "int": -self.max - 1}.get(self.kind, 0)
 
     def __repr__(self) -> str:
@@ -58,7 +68,9 @@ bool_ = DType("bool", "bool", 1)
 int8, int16, int32, int64 = (DType(f"int{bits}", "int", bits) for bits in (8, 16, 32, 64))
 uint8, uint16, uint32, uint64 = (DType(f"uint{bits}", "uint", bits) for bits in (8, 16, 32, 64))
 float8_e4m3fn = DType("float8_e4m3fn", "float", 8, 3, has_infinity=False)
+float8_e4m3fnuz = DType("float8_e4m3fnuz", "float", 8, 3, has_infinity=False, has_negative_zero=False)
 float8_e5m2 = DType("float8_e5m2", "float", 8, 2)
+float8_e8m0fnu = DType("float8_e8m0fnu", "float", 8, 0, has_infinity=False)
 bfloat16 = DType("bfloat16", "float", 16, 7)
 float16 = DType("float16", "float", 16, 10)
 float32 = DType("float32", "float", 32, 23)

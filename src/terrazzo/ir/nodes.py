@@ -96,8 +96,11 @@ class Function:
     name: str
     kind: Literal["kernel", "program"]
     body: Block = field(default_factory=Block)
-    # What the passes found or decided: "conversions", "scratch_bytes".
+    # What the passes found or decided: "conversions", "scratch_bytes", and on a GPU "shared_bytes".
     report: dict[str, int] = field(default_factory=dict)
+    # Of a kernel: the threads in a workgroup, and the workgroups in a cluster along each axis of the grid.
+    threads: int = 1
+    cluster: tuple[int, int, int] = (1, 1, 1)
 
     def with_kernels(self) -> list[Function]:
         """The kernels that this function launches, then itself."""

@@ -25,7 +25,8 @@ class _Printer:
         return ", ".join(f"{self.name(var)}: {var.type}" for var in variables)
 
     def function(self, function: Function) -> Iterator[str]:
-        yield f"{function.kind} {self.functions[function]}({self.define(function.body.params)}):"
+        size = f" threads={function.threads} cluster={function.cluster}" if function.threads > 1 else ""
+        yield f"{function.kind} {self.functions[function]}({self.define(function.body.params)}){size}:"
         yield from self.block(function.body, "  ")
         yield ""
 

@@ -10,7 +10,7 @@ Tile operations exist only until `passes.expand_tiles`. Pointers count in elemen
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from terrazzo.formats.dtypes import bool_, int64
+from terrazzo.formats.dtypes import bool_, int32, int64
 from terrazzo.ir.types import BOOL, INDEX, Type
 
 Types = list[Type]
@@ -64,7 +64,8 @@ def _reduces(ins: Types, outs: Types, attrs: Attrs) -> bool:
 
 def _multiplies(ins: Types, outs: Types, attrs: Attrs) -> bool:
     (rows, depth), (other_depth, columns) = ins[0].shape, ins[1].shape
-    return depth == other_depth and ins[2].shape == (rows, columns) and same(ins[2], outs[0])
+    scales_fit = [scale.shape for scale in ins[3:]] in ([], [(rows,), (columns,)])
+    return depth == other_depth and ins[2].shape == (rows, columns) and same(ins[2], outs[0]) and scales_fit
 
 
 def _accesses(pointer: Type, value: Type) -> bool:
@@ -151,7 +152,10 @@ SPECS: dict[str, Spec] = {
     ),
     "extract": Spec("element b of vector a", lambda i, o, a: i[0].is_vector and o == [Type(i[0].dtype)]),
     "insert": Spec("vector a with c at b", lambda i, o, a: o == [i[0]] and i[2] == Type(i[0].dtype)),
-    "atom": Spec("the instruction `atom`", lambda i, o, a: (*i, *o) == a["atom"].signature),
+    "atom": Spec(
+        "the instruction `atom`; a matrix atom needs the whole wave",
+        lambda i, o, a: (*i, *o) == a["atom"].signature,
+    ),
     # Tiles
     "iota": Spec("0, 1, 2, ...", lambda i, o, a: len(o[0].shape) == 1 and o[0].dtype is int64),
     "reshape": Spec("the same elements in row-major order", lambda i, o, a: i[0].size == o[0].size),
@@ -160,7 +164,7 @@ SPECS: dict[str, Spec] = {
     ),
     "convert": Spec("the same tile in another layout", lambda i, o, a: same(i[0].with_layout(None), o[0])),
     "reduce": Spec("`combine` along `axis`, in an order fixed by the type", _reduces),
-    "dot": Spec("a @ b + c, on `atom`", _multiplies),
+    "dot": Spec("a @ b + c on `atom`; d and e, if given, scale the product's rows and columns", _multiplies),
     "load_tile": Spec(
         "(pointer, fill, then for each axis: start or indices, extent, stride, then origin)",
         lambda i, o, a: _accesses_tile(i[0], o[0], i[2:-1]) and i[1] == Type(o[0].dtype),
@@ -171,11 +175,24 @@ SPECS: dict[str, Spec] = {
         has_effects=True,
     ),
     # Memory
-    "alloc": Spec("`size` elements of shared or private memory", lambda i, o, a: o[0].is_pointer),
+    "alloc": Spec(
+        "`size` elements of shared or private memory; all the `transient` ones may overlap",
+        lambda i, o, a: o[0].is_pointer,
+    ),
     "workspace": Spec("a bytes that last until the program ends", lambda i, o, a: i == [INDEX], True),
     "offset": Spec("pointer a, b elements on", lambda i, o, a: i == [o[0], INDEX] and o[0].is_pointer),
-    "load": Spec("a scalar, or adjacent elements", lambda i, o, a: _accesses(i[0], o[0])),
-    "store": Spec("b to pointer a", lambda i, o, a: _accesses(*i), True),
+    "load": Spec(
+        "a scalar, or adjacent elements; the address is a multiple of `align` bytes, if that is given",
+        lambda i, o, a: _accesses(i[0], o[0]),
+    ),
+    "store": Spec("b to pointer a, with `align` as in load", lambda i, o, a: _accesses(*i), True),
+    "copy": Spec(
+        "the copy `atom`; if it is asynchronous, its writes land at some time before they are awaited",
+        lambda i, o, a: (*i, *o) == a["atom"].signature,
+        has_effects=True,
+    ),
+    "commit_copies": Spec("make one group of this thread's copies since the last group", _untyped, True),
+    "await_copies": Spec("wait for all but this thread's last `pending` groups", _untyped, True),
     "load_part": Spec(
         "(pointer, stride, low, high, fill): lanes low..high from memory, the others from fill",
         lambda i, o, a: _accesses_part(i, o, a) and o == [i[4]],
@@ -194,8 +211,19 @@ SPECS: dict[str, Spec] = {
     "num_programs": Spec("the grid's size along `axis`", _gives_index),
     "num_workers": Spec("how many workgroups can run at once", _gives_index),
     "thread_id": Spec("this thread's index in its workgroup", _gives_index),
+    "wave_id": Spec("this wave's index in its workgroup", _gives_index),
     "shuffle": Spec("a as thread b holds it", lambda i, o, a: i == [o[0], INDEX], True),
-    "barrier": Spec("wait for the workgroup's threads and their writes", _untyped, True),
+    "wave_shuffle": Spec(
+        "a as lane b, modulo the wave's size, holds it; that lane has to be here too",
+        lambda i, o, a: i == [o[0], Type(int32)],
+    ),
+    "barrier": Spec(
+        "wait for the threads of the `scope` (workgroup or cluster), and for their accesses to `memory` "
+        "(all or shared), but not for their copies; the `phase` is both, or arrive and later wait",
+        _untyped,
+        has_effects=True,
+    ),
+    "hint": Spec("no effect but on the order of instructions: see `lang.hints`", _untyped, True),
     "launch": Spec("run `kernel` on (three grid sizes, arguments)", _launches, True),
     "print": Spec("show the operands between `parts`", lambda i, o, a: not o, True),
     # Control flow; the verifier checks the blocks and what jumps pass.

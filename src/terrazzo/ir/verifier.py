@@ -8,7 +8,7 @@ from terrazzo.ir.spec import SPECS, same
 _BLOCK_COUNTS = {"if": 2, "loop": 1, "scope": 1}
 _ONLY_IN = {
     "program": {"launch", "workspace", "num_workers"},
-    "kernel": {"program_id", "num_programs", "thread_id", "shuffle", "barrier"},
+    "kernel": {"program_id", "num_programs", "thread_id", "wave_id", "shuffle", "wave_shuffle", "barrier"},
 }
 
 

@@ -58,6 +58,9 @@ class Atom:
             raise CompileError(f"the body of atom {self.name} returns {describe(value)}, not {result}")
         return value
 
+    def converts(self, source: DType, result: DType) -> bool:
+        return [dtype for dtype, _ in (*self.operands, self.result)] == [source, result]
+
     def __repr__(self) -> str:
         return self.name
 
@@ -67,12 +70,33 @@ class MatrixAtom(Atom):
     """`a @ b + c` for `shape` (m, n, k).
 
     Each layout maps (thread, value) to an offset in its row-major operand: a [m, k], b [k, n] and c [m, n].
-    `block` is how many atoms, down and across, keep the unit busy without spilling registers.
+    `block` is how many atoms, down and across, keep a CPU's unit busy without spilling registers.
+    On a GPU a whole wave runs the atom. A scaled one takes two more operands, the E8M0 scales of a and b.
     """
 
     shape: tuple[int, int, int] = field(kw_only=True)
     layouts: tuple[Layout, Layout, Layout] = field(kw_only=True)
     block: tuple[int, int] = field(kw_only=True)
+
+    def __call__(self, *operands: Any) -> Any:
+        target = current().target
+        if self.threads not in (1, target.wave_size):
+            raise CompileError(
+                f"atom {self.name} needs waves of {self.threads}; those of {target.name} have {target.wave_size}"
+            )
+        return super().__call__(*operands)
+
+    @property
+    def threads(self) -> int:
+        """How many threads run it together."""
+        return int(self.layouts[2][0].size)
+
+    def divides(self, shape: tuple[int, int, int] | None) -> bool:
+        return all(size % step == 0 for size, step in zip(shape or self.shape, self.shape, strict=True))
+
+    @property
+    def is_scaled(self) -> bool:
+        return len(self.operands) > 3
 
     @property
     def operand_dtype(self) -> DType:

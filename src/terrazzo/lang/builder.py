@@ -28,6 +28,9 @@ class Builder:
         self.location: Location | None = None
         self.call_depth = 0
         self.steps = 0
+        # Whether anything has been traced that depends on the workgroup's size.
+        self.workgroup_is_settled = False
+        self.threads_asked: int | None = None
         # The pending jumps of each open control operation; see `control.Join`.
         self.open_edges: list[list[Any]] = []
 

@@ -127,7 +127,7 @@ def trace_entry(
     caller: nodes.Location | None = None,
 ) -> nodes.Function:
     """The IR of `body` for arguments of these templates, whose slots become its parameters."""
-    result = nodes.Function(name, kind)
+    result = nodes.Function(name, kind, threads=target.threads if kind == "kernel" else 1)
     with Builder(result, target).active() as builder, suppress(Diverged):
         builder.location = caller
         body({name: unpack(template, result.body.params) for name, template in templates.items()})

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from terrazzo.ir.types import INDEX
+from terrazzo.formats.dtypes import int32
+from terrazzo.ir.types import INDEX, Type
 from terrazzo.lang.builder import current, only_in
 from terrazzo.lang.control import check
 from terrazzo.lang.errors import CompileError
-from terrazzo.lang.promotion import coerce, materialize, scalar_index
+from terrazzo.lang.promotion import cast, coerce, materialize, scalar_index
 from terrazzo.lang.protocols import Target
 from terrazzo.lang.values import Value, describe, emit, perform
 
 GRID_AXES = 3
+BARRIER_SCOPES = ("workgroup", "cluster")
+BARRIER_MEMORIES = ("all", "shared")
 
 
 def _along(name: str, axis: int) -> Any:
@@ -40,19 +43,101 @@ def num_workers() -> Any:
 
 def thread_id() -> Any:
     """This thread's index in its workgroup, which has `tz.target().threads`."""
-    only_in("kernel", "tz.thread_id")
+    _about_threads("tz.thread_id")
     return emit("thread_id", (), INDEX)
 
 
-def barrier() -> None:
-    """Waits until every thread of the workgroup is here, and makes their writes visible to each other."""
-    only_in("kernel", "tz.barrier")
-    perform("barrier")
+def lane_id() -> Any:
+    """This thread's index in its wave, which has `tz.target().wave_size`."""
+    _about_threads("tz.lane_id")
+    return thread_id() & (current().target.wave_size - 1)
+
+
+def wave_id() -> Any:
+    """This wave's index in its workgroup. The chip holds it once for the whole wave."""
+    _about_threads("tz.wave_id")
+    return emit("wave_id", (), INDEX) if current().target.wave_size > 1 else thread_id()
+
+
+def wave_shuffle(value: Any, lane: Any) -> Any:
+    """The scalar or vector `value`, as another lane of this wave holds it. `lane` wraps round the wave."""
+    _about_threads("tz.wave_shuffle")
+    value = materialize(value)
+    if value.type.is_tile:
+        raise CompileError(
+            "tz.wave_shuffle takes a scalar or a vector; move a tile's elements with tz.convert"
+        )
+    if not (isinstance(lane, Value) and lane.type == Type(int32)):
+        lane = cast(scalar_index(lane, "lane"), int32)
+    if current().target.wave_size == 1:
+        return value
+    return Value(emit("wave_shuffle", (value, lane), value.type).var, value.weak)
+
+
+def set_workgroup(threads: int, cluster: tuple[int, ...] = (1,)) -> None:
+    """As a kernel's first statement: its threads on a GPU, and how many workgroups form a cluster."""
+    only_in("kernel", "tz.set_workgroup")
+    builder, function = current(), current().function
+    made_tiles = any(var.type.is_tile for op in function.body.walk() for var in op.results)
+    if builder.workgroup_is_settled or made_tiles or any(op.blocks for op in function.body.ops):
+        raise CompileError("tz.set_workgroup should be the kernel's first statement")
+    if type(threads) is not int or threads < 1 or threads & (threads - 1):
+        raise CompileError(f"threads is {describe(threads)}; it should be a constant power of two")
+    is_shape = isinstance(cluster, tuple) and 1 <= len(cluster) <= GRID_AXES
+    if not is_shape or any(type(size) is not int or size < 1 for size in cluster):
+        raise CompileError(
+            f"cluster is {describe(cluster)}; it should be a tuple of 1 to 3 positive constants"
+        )
+    across, down, deep = (*cluster, 1, 1)[:GRID_AXES]
+    builder.target = builder.target.with_workgroup(threads, (across, down, deep))
+    builder.workgroup_is_settled, builder.threads_asked = True, threads
+    function.threads = builder.target.threads
+    if builder.target.wave_size > 1:
+        function.cluster = across, down, deep
+
+
+def _about_threads(what: str) -> None:
+    only_in("kernel", what)
+    builder = current()
+    builder.workgroup_is_settled = True
+    if builder.threads_asked not in (None, builder.target.threads):
+        raise CompileError(
+            f"{what} needs the {builder.threads_asked} threads that the kernel asked for, but a workgroup of "
+            f"{builder.target.name} has one; run it on a GPU, or under tz.simulate"
+        )
+
+
+def _barrier(phase: str, scope: str, memory: str) -> None:
+    only_in("kernel", "a barrier")
+    for name, given, options in (("scope", scope, BARRIER_SCOPES), ("memory", memory, BARRIER_MEMORIES)):
+        if not isinstance(given, str) or given not in options:
+            raise CompileError(f"{name} is {describe(given)}; it should be {' or '.join(map(repr, options))}")
+    if current().function.cluster == (1, 1, 1):
+        scope = "workgroup"
+    perform("barrier", phase=phase, scope=scope, memory=memory)
+
+
+def barrier(scope: str = "workgroup", memory: str = "all") -> None:
+    """Waits until every thread of the workgroup is here, and makes their writes visible to each other.
+
+    With `memory="shared"` it orders only shared memory, and leaves global loads in flight.
+    """
+    _barrier("both", scope, memory)
+
+
+def barrier_arrive(scope: str = "workgroup", memory: str = "all") -> None:
+    """The first half of a barrier: it publishes this thread's accesses so far, and does not wait."""
+    _barrier("arrive", scope, memory)
+
+
+def barrier_wait(scope: str = "workgroup", memory: str = "all") -> None:
+    """The second half of a barrier: it waits until every thread has arrived."""
+    _barrier("wait", scope, memory)
 
 
 def shuffle(value: Any, thread: Any) -> Any:
     """The scalar or vector `value`, as another thread of the workgroup holds it."""
-    only_in("kernel", "tz.shuffle")
+    _about_threads("tz.shuffle")
     value, thread, threads = materialize(value), scalar_index(thread, "thread"), current().target.threads
     if value.type.is_tile:
         raise CompileError("tz.shuffle takes a scalar or a vector; move a tile's elements with tz.convert")
@@ -68,4 +153,5 @@ def shuffle(value: Any, thread: Any) -> Any:
 
 def target() -> Target:
     """The facts and atoms of the chip that is being compiled for."""
+    current().workgroup_is_settled = True
     return current().target

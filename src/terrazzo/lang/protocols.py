@@ -9,6 +9,8 @@ from terrazzo.layout import Layout
 
 if TYPE_CHECKING:
     from terrazzo.lang.atoms import Atom, MatrixAtom
+    from terrazzo.lang.banks import Banks
+    from terrazzo.lang.copies import CopyAtom
 
 
 class Target(Protocol):
@@ -20,6 +22,30 @@ class Target(Protocol):
     @property
     def threads(self) -> int:
         """Threads in a workgroup."""
+
+    @property
+    def wave_size(self) -> int:
+        """Threads that run in step. It is 1 on a CPU."""
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most shared memory that a workgroup can have."""
+
+    @property
+    def banks(self) -> Banks | None:
+        """How shared memory is banked, if it is."""
+
+    @property
+    def atoms(self) -> tuple[Atom, ...]:
+        """The chip's atoms, the fastest first."""
+
+    @property
+    def copy_atoms(self) -> tuple[CopyAtom, ...]:
+        """The chip's ways to fill shared memory, the fastest first."""
+
+    @property
+    def needs_alignment(self) -> bool:
+        """Whether a vector in global memory has to start at a multiple of its size."""
 
     @property
     def vector_bytes(self) -> int:
@@ -37,10 +63,13 @@ class Target(Protocol):
     def fast_subnormals(self) -> bool:
         """Whether subnormal float32 operands multiply at full speed."""
 
+    def with_workgroup(self, threads: int, cluster: tuple[int, int, int] = (1, 1, 1)) -> Target:
+        """The same chip, for workgroups of this size. Raises CompileError if it cannot run them."""
+
     def tile_layout(self, shape: tuple[int, ...]) -> Layout:
         """The layout of a tile that nothing else decides, and in which tiles are best loaded."""
 
-    def supports(self, atom: Atom) -> bool:
+    def supports(self, atom: Atom | CopyAtom) -> bool:
         """Whether the atom becomes its instruction here. If not, its body runs."""
 
     def matrix_atom(self, dtype: DType, shape: tuple[int, int, int] | None = None) -> MatrixAtom:

@@ -21,6 +21,14 @@ def axis_bits(shape: Sequence[int], axis: int) -> list[int]:
     return bits_of(shape[axis], prod(shape[axis + 1 :]))
 
 
+def offsets_of(weights: Sequence[int]) -> list[int]:
+    """The offset for each setting of these bits, in counting order."""
+    offsets = [0]
+    for weight in weights:
+        offsets += [offset + weight for offset in offsets]
+    return offsets
+
+
 def weights_of(mode: Layout) -> list[int]:
     return [
         bit for leaf in zip(flatten(mode.shape), flatten(mode.stride), strict=True) for bit in bits_of(*leaf)
@@ -33,6 +41,15 @@ def mode_of(weights: Sequence[int]) -> Layout:
 
 def tile_layout(value_weights: Sequence[int], thread_weights: Sequence[int] = ()) -> Layout:
     return concatenate(mode_of(thread_weights), mode_of(value_weights))
+
+
+def coalesced_layout(shape: Sequence[int], threads: int, lanes: int, axis: int = -1) -> Layout:
+    """Each thread holds runs of up to `lanes` along the axis, and the next thread the next run."""
+    along, thread_bits = axis_bits(shape, axis % len(shape)), len(bits_of(threads))
+    order = along + [bit for bit in bits_of(prod(shape)) if bit not in along]
+    run = max(0, min(len(bits_of(lanes)), len(along), len(order) - thread_bits))
+    spread = order[run : run + thread_bits]
+    return tile_layout(order[:run] + order[run + thread_bits :], spread + [0] * (thread_bits - len(spread)))
 
 
 def normalized_layout(layout: object, shape: tuple[int, ...], threads: int) -> Layout:

@@ -2,8 +2,15 @@
 
 from terrazzo.ir.nodes import Function
 from terrazzo.ir.verifier import verify
+from terrazzo.lang.atoms import Atom
+from terrazzo.lang.control import Diverged, State
+from terrazzo.lang.copies import CopyAtom
+from terrazzo.lang.functions import trace_entry
+from terrazzo.lang.merging import Slot
 from terrazzo.lang.protocols import Target
+from terrazzo.lang.values import perform
 from terrazzo.passes.assign_layouts import assign_layouts
+from terrazzo.passes.count_copies import count_copies
 from terrazzo.passes.dead_code import remove_dead_code
 from terrazzo.passes.expand_tiles import expand_tiles
 from terrazzo.passes.legalize import legalize
@@ -12,15 +19,39 @@ from terrazzo.passes.plan_memory import plan_memory
 __all__: list[str] = []
 
 
-def lower_to_threads(program: Function, target: Target) -> None:
-    """Turns tile IR, in place, into thread IR that the target's emitter takes."""
+def lower_to_threads(program: Function, target: Target, host: Target | None = None) -> None:
+    """Turns tile IR, in place, into thread IR. The program itself runs on `host`, if that is another chip."""
     verify(program)
     for function in program.with_kernels():
-        remove_dead_code(function)
-        if assign_layouts(function, target):
-            verify(function)
-            expand_tiles(function, target)
-        legalize(function, target)
-        remove_dead_code(function)
-        plan_memory(function)
+        is_kernel = function.kind == "kernel"
+        _lower(function, target.with_workgroup(function.threads) if is_kernel else host or target)
     verify(program, tiles_allowed=False)
+
+
+def lower_atom(atom: Atom | CopyAtom, target: Target) -> Function:
+    """The atom's body as thread IR. It takes the atom's operands, and its `return` passes the result."""
+
+    def body(arguments: State) -> None:
+        operands = list(arguments.values())
+        result = atom.meaning(*operands) if isinstance(atom, CopyAtom) else atom.body(*operands)
+        perform("return", *([] if result is None else [result]))
+        raise Diverged
+
+    types = atom.operand_types if isinstance(atom, CopyAtom) else atom.signature[:-1]
+    function = trace_entry(
+        atom.name, "kernel", {str(n): Slot(type) for n, type in enumerate(types)}, target, body
+    )
+    _lower(function, target)
+    verify(function, tiles_allowed=False)
+    return function
+
+
+def _lower(function: Function, target: Target) -> None:
+    remove_dead_code(function)
+    if assign_layouts(function, target):
+        verify(function)
+        expand_tiles(function, target)
+    legalize(function, target)
+    remove_dead_code(function)
+    count_copies(function)
+    plan_memory(function, target)

@@ -12,6 +12,7 @@ from terrazzo.formats.dtypes import (
     int8,
     int16,
     int32,
+    uint8,
     uint16,
 )
 from terrazzo.lang.arithmetic import where
@@ -21,6 +22,7 @@ from terrazzo.lang.values import Value, emit
 
 _SIGN = -(1 << 31)
 _INFINITY = 0x7F800000
+_NAN = 0x7FC00000
 
 
 def _codes(dtype: DType) -> DType:
@@ -30,6 +32,8 @@ def _codes(dtype: DType) -> DType:
 def _top_code(dtype: DType) -> int:
     """The code of infinity, or of the largest number if there is none. Those above it are NaN."""
     all_ones = (1 << (dtype.bits - 1)) - 1
+    if not dtype.has_negative_zero:
+        return all_ones
     return all_ones >> dtype.mantissa_bits << dtype.mantissa_bits if dtype.has_infinity else all_ones - 1
 
 
@@ -38,6 +42,9 @@ def widen(x: Any) -> Any:
     dtype = x.dtype
     if dtype is bfloat16:
         return (x.bitcast(uint16).to(int32) << 16).bitcast(float32)
+    if dtype.is_power_of_two:
+        code = x.bitcast(uint8).to(int32)
+        return where((code == 0) | (code == 255), code << 23 | 1 << 22, code << 23).bitcast(float32)
     if dtype is float8_e4m3fn and current().target.converts_float16:
         # As float16 the code is worth 1/256. Bit 14 holds a copy of the sign, and has to say "NaN" instead:
         # adding one to the code carries into it just when the code is NaN.
@@ -50,6 +57,8 @@ def widen(x: Any) -> Any:
         int32
     )
     bits = where(magnitude < 1 << dtype.mantissa_bits, subnormal, normal)
+    if not dtype.has_negative_zero:
+        return where(code == -128, _NAN, bits | (code & _SIGN)).bitcast(float32)
     is_special = magnitude >= _top_code(dtype) + (not dtype.has_infinity)
     return (where(is_special, bits | _INFINITY, bits) | (code & _SIGN)).bitcast(float32)
 
@@ -64,13 +73,20 @@ def narrow(x: Any, dtype: DType) -> Any:
 
     if dtype is bfloat16:
         return where(magnitude > _INFINITY, 0x7FC0, rounded(bits)).to(int16).bitcast(dtype)
+    if dtype.is_power_of_two:  # ties go up, and what is not positive is NaN
+        code = where(bits < 1 << 23, (bits > 1 << 22).to(int32), minimum((bits + (1 << 22)) >> 23, 254))
+        return where((bits <= 0) | (bits > _INFINITY), 255, code).to(uint8).bitcast(dtype)
     normal = rounded(magnitude) - ((127 - dtype.exponent_bias) << dtype.mantissa_bits)
     # Adding a number whose last place is the smallest subnormal makes the float adder do the rounding.
     anchor = 1 - dtype.exponent_bias + shift
     subnormal = (abs(x) + 2.0**anchor).bitcast(int32) - ((127 + anchor) << 23)
     code = minimum(where(magnitude < (128 - dtype.exponent_bias) << 23, subnormal, normal), _top_code(dtype))
     sign_bit = 1 << (dtype.bits - 1)
-    code = where(magnitude > _INFINITY, sign_bit - 1, code) | ((bits >> 31) & -sign_bit)
+    sign = (bits >> 31) & -sign_bit
+    if dtype.has_negative_zero:
+        code = where(magnitude > _INFINITY, sign_bit - 1, code) | sign
+    else:
+        code = where(magnitude > _INFINITY, -sign_bit, where(code == 0, 0, code | sign))
     return code.to(_codes(dtype)).bitcast(dtype)
 
 

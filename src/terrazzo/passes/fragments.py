@@ -13,21 +13,13 @@ from terrazzo.lang.control import count_up
 from terrazzo.lang.indices import lanes
 from terrazzo.lang.memory import private
 from terrazzo.lang.promotion import coerce
-from terrazzo.lang.tile_layouts import axis_bits, mode_of, weights_of
+from terrazzo.lang.tile_layouts import axis_bits, mode_of, offsets_of, weights_of
 from terrazzo.lang.values import Value, emit
 from terrazzo.lang.vectors import concat, permute, vector
 from terrazzo.lang.views import Tensor
 
 # Loops of at most this many vectors are unrolled, which lets small tiles live in registers.
 UNROLL = 2
-
-
-def offsets_of(weights: Sequence[int]) -> list[int]:
-    """The offset for each setting of these bits, in counting order."""
-    offsets = [0]
-    for weight in weights:
-        offsets += [offset + weight for offset in offsets]
-    return offsets
 
 
 @dataclass(frozen=True, eq=False)

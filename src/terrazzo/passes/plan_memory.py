@@ -1,7 +1,8 @@
 """Places a kernel's shared and private memory."""
 
-from terrazzo.ir.nodes import Function
+from terrazzo.ir.nodes import Function, Op
 from terrazzo.lang.errors import CompileError
+from terrazzo.lang.protocols import Target
 
 ALIGNMENT = 64
 MAX_SCRATCH_BYTES = 64 << 20
@@ -9,14 +10,57 @@ MAX_SCRATCH_BYTES = 64 << 20
 _SMALL_BYTES = 1024
 _STACK_BYTES = 16 << 10
 
+# Each array starts in the first bank, as swizzles expect.
+SHARED_ALIGNMENT = 256
+MAX_PRIVATE_BYTES = 64 << 10
 
-def plan_memory(function: Function) -> None:
+
+def plan_memory(function: Function, target: Target) -> None:
+    if target.wave_size > 1 and function.kind == "kernel":
+        _plan_for_gpu(function, target)
+    else:
+        _plan_for_cpu(function)
+
+
+def _bytes(op: Op, alignment: int) -> int:
+    size: int = op.attrs["size"] * op.result.type.dtype.itemsize
+    return -(-size // alignment) * alignment
+
+
+def _plan_for_gpu(function: Function, target: Target) -> None:
+    """Gives each shared allocation an `offset`. The transient ones share the end of the memory."""
+    allocations = [op for op in function.body.walk() if op.name == "alloc"]
+    lasting = total = private = 0
+    for op in sorted(allocations, key=lambda op: "transient" in op.attrs):
+        if op.result.type.space == "private":
+            private += _bytes(op, 4)
+            if private > MAX_PRIVATE_BYTES:
+                raise CompileError(
+                    f"private memory takes {private:,} bytes; a GPU's thread can have {MAX_PRIVATE_BYTES:,}",
+                    op.location,
+                )
+            continue
+        op.attrs["offset"] = lasting
+        total = max(total, lasting + _bytes(op, 16))
+        if total > target.shared_bytes:
+            needed_for = ", with what converts this tile's layout" if "transient" in op.attrs else ""
+            raise CompileError(
+                f"shared memory (LDS) takes {total:,} bytes{needed_for}; {target.name} has "
+                f"{target.shared_bytes:,}; use smaller tiles or fewer stages",
+                op.location,
+            )
+        if "transient" not in op.attrs:
+            lasting += _bytes(op, SHARED_ALIGNMENT)
+    function.report.update(shared_bytes=total, scratch_bytes=total)
+
+
+def _plan_for_cpu(function: Function) -> None:
     """Gives each large allocation an `offset` in one block, whose size the report gets as "scratch_bytes"."""
     on_stack = in_block = 0
     for op in function.body.walk():
         if op.name != "alloc":
             continue
-        size = -(-op.attrs["size"] * op.result.type.dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        size = _bytes(op, ALIGNMENT)
         if size <= _SMALL_BYTES and on_stack + size <= _STACK_BYTES:
             on_stack += size
             continue

@@ -16,7 +16,9 @@ _DTYPES: dict[tuple[int, int], Any] = {
     (4, 16): ml_dtypes.bfloat16,
     (6, 8): np.bool_,
     (10, 8): ml_dtypes.float8_e4m3fn,
+    (11, 8): ml_dtypes.float8_e4m3fnuz,
     (12, 8): ml_dtypes.float8_e5m2,
+    (14, 8): ml_dtypes.float8_e8m0fnu,
 }
 
 

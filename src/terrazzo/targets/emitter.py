@@ -111,19 +111,22 @@ class Emitter:
         self.lines.append(f"{label}:")
         self.label = label
 
+    def spell(self, type: Type) -> str:
+        return type_text(type)
+
     def typed(self, *variables: Var) -> str:
-        return ", ".join(f"{type_text(var.type)} {self.values[var]}" for var in variables)
+        return ", ".join(f"{self.spell(var.type)} {self.values[var]}" for var in variables)
 
     def block(self, block: Block) -> None:
         for op in block.ops:
             if op.name in _INSTRUCTIONS:
                 instruction = _INSTRUCTIONS[op.name][_COLUMNS[op.operands[0].type.dtype.kind]]
                 operands = ", ".join(self.values[var] for var in op.operands)
-                result = self.let(f"{instruction} {type_text(op.operands[0].type)} {operands}")
+                result = self.let(f"{instruction} {self.spell(op.operands[0].type)} {operands}")
             elif op.name in _INTRINSICS:
                 type = op.result.type
                 name = f"@llvm.{_INTRINSICS[op.name][_COLUMNS[type.dtype.kind]]}.{overload_suffix(type)}"
-                result = self.let(f"call {type_text(type)} {name}({self.typed(*op.operands)})")
+                result = self.let(f"call {self.spell(type)} {name}({self.typed(*op.operands)})")
             else:
                 result = getattr(self, f"emit_{op.name}")(op)
             if result is not None:
@@ -138,10 +141,10 @@ class Emitter:
         return self.let(f"select {self.typed(*op.operands)}")
 
     def emit_bitcast(self, op: Op) -> str:
-        return self.let(f"bitcast {self.typed(*op.operands)} to {type_text(op.result.type)}")
+        return self.let(f"bitcast {self.typed(*op.operands)} to {self.spell(op.result.type)}")
 
     def emit_cast(self, op: Op) -> str:
-        value, to = self.typed(*op.operands), type_text(op.result.type)
+        value, to = self.typed(*op.operands), self.spell(op.result.type)
         source, result, halves = (
             op.operands[0].type.dtype,
             op.result.type.dtype,
@@ -165,7 +168,7 @@ class Emitter:
         return self.let(f"{instruction} {value} to {to}")
 
     def emit_broadcast(self, op: Op) -> str:
-        type = type_text(op.result.type)
+        type = self.spell(op.result.type)
         first = self.let(f"insertelement {type} poison, {self.typed(*op.operands)}, i32 0")
         return self.let(
             f"shufflevector {type} {first}, {type} poison, <{op.result.type.size} x i32> zeroinitializer"
@@ -184,21 +187,25 @@ class Emitter:
         vector, index, element = op.operands
         return self.let(f"insertelement {self.typed(vector, element, index)}")
 
-    def emit_atom(self, op: Op) -> str:
-        atom, result = op.attrs["atom"], type_text(op.result.type)
-        params = ", ".join(type_text(var.type) for var in op.operands)
+    def emit_atom(self, op: Op) -> str | None:
+        atom, result = op.attrs["atom"], self.spell(op.result.type) if op.results else "void"
+        params = ", ".join(self.spell(var.type) for var in op.operands)
         name = self.module.define(
             atom,
             "atom",
             lambda name: f"define internal {result} {name}({params}) alwaysinline #0 {{\n{atom.llvm}\n}}",
         )
-        return self.let(f"call {result} {name}({self.typed(*op.operands)})")
+        call = f"call {result} {name}({self.typed(*op.operands)})"
+        if op.results:
+            return self.let(call)
+        self.do(call)
+        return None
 
     # Memory. Nothing is taken to be aligned: NumPy arrays need not be.
 
     def load(self, type: Type, pointer: str) -> str:
         if type.dtype is not bool_ or type.is_pointer:
-            return self.let(f"load {type_text(type)}, ptr {pointer}, align 1")
+            return self.let(f"load {self.spell(type)}, ptr {pointer}, align 1")
         stored = shaped_text(type, "i8")
         return self.let(
             f"icmp ne {stored} {self.let(f'load {stored}, ptr {pointer}, align 1')}, zeroinitializer"
@@ -223,11 +230,17 @@ class Emitter:
     def emit_prefetch(self, op: Op) -> None:
         self.do(f"call void @llvm.prefetch.p0({self.typed(*op.operands)}, i32 0, i32 3, i32 1)")
 
+    def atomic_scope(self, pointer: Type) -> str:
+        return ""
+
     def emit_atomic(self, op: Op) -> str:
-        type, operands = op.result.type, self.typed(*op.operands)
+        type, operands = (
+            op.result.type,
+            f"{self.typed(*op.operands)} {self.atomic_scope(op.operands[0].type)}",
+        )
         if op.attrs["combine"] == "compare_exchange":
             pair = self.let(f"cmpxchg {operands} acq_rel acquire")
-            return self.let(f"extractvalue {{{type_text(type)}, i1}} {pair}, 0")
+            return self.let(f"extractvalue {{{self.spell(type)}, i1}} {pair}, 0")
         return self.let(
             f"atomicrmw {_ATOMICS[op.attrs['combine']][_COLUMNS[type.dtype.kind]]} {operands} acq_rel"
         )
@@ -248,7 +261,7 @@ class Emitter:
         def write_phis() -> None:
             for number, var in enumerate(receivers):
                 incoming = ", ".join(f"[{values[number]}, %{source}]" for source, values in self.edges[label])
-                self.lines[first + number] = f"  {self.values[var]} = phi {type_text(var.type)} {incoming}"
+                self.lines[first + number] = f"  {self.values[var]} = phi {self.spell(var.type)} {incoming}"
 
         return write_phis
 

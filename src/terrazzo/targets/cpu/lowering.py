@@ -264,6 +264,8 @@ class _CpuEmitter(Emitter):
     def emit_barrier(self, op: Op) -> None:
         pass
 
+    emit_hint = emit_barrier
+
     def spill(self, var: Var, role: int) -> str:
         """A copy in memory, valid until the next spill with this role."""
         key = (f"[{var.type.size} x {memory_text(var.type.dtype)}]", role)

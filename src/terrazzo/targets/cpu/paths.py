@@ -7,8 +7,10 @@ from math import prod
 
 from terrazzo.formats.dtypes import DType, float32, int8, int16, int32, uint8
 from terrazzo.lang.atoms import Atom, MatrixAtom
+from terrazzo.lang.copies import CopyAtom
 from terrazzo.lang.tile_layouts import bits_of, tile_layout
 from terrazzo.layout import Layout
+from terrazzo.passes.plan_memory import MAX_SCRATCH_BYTES
 from terrazzo.targets.codegen import Machine
 from terrazzo.targets.cpu import arm, x86
 from terrazzo.targets.cpu.dot_atoms import lane_dot
@@ -26,20 +28,29 @@ class CpuTarget:
     fast_subnormals: bool = False
     threads: int = 1
 
+    wave_size = 1
+    shared_bytes = MAX_SCRATCH_BYTES
+    banks = None
+    copy_atoms = ()
+    needs_alignment = False
+
     @property
     def converts_float16(self) -> bool:
         return not {"f16c", "neon"}.isdisjoint(self.machine.features)
 
+    def with_workgroup(self, threads: int, cluster: tuple[int, int, int] = (1, 1, 1)) -> CpuTarget:
+        return self
+
     def tile_layout(self, shape: tuple[int, ...]) -> Layout:
         return tile_layout(bits_of(prod(shape)))
 
-    def supports(self, atom: Atom) -> bool:
+    def supports(self, atom: Atom | CopyAtom) -> bool:
         return set(atom.features) <= set(self.machine.features)
 
     def matrix_atom(self, dtype: DType, shape: tuple[int, int, int] | None = None) -> MatrixAtom:
         operand = int16 if dtype in (int8, uint8) else dtype
         for atom in (each for each in self.atoms if isinstance(each, MatrixAtom)):
-            if atom.operand_dtype is operand and _divides(atom.shape, shape or atom.shape):
+            if atom.operand_dtype is operand and atom.divides(shape):
                 return atom
         wide = dtype if dtype.bits >= 32 else float32 if dtype.is_float else int32
         lanes = self.vector_bytes // wide.itemsize
@@ -47,10 +58,7 @@ class CpuTarget:
         return lane_dot("multiply_add", wide, wide, min(lanes, shape[1]) if shape else lanes, 1, block)
 
     def conversion_atom(self, source: DType, result: DType) -> Atom | None:
-        conversions = (atom for atom in self.atoms if len(atom.operands) == 1)
-        return next(
-            (atom for atom in conversions if (atom.operands[0][0], atom.result[0]) == (source, result)), None
-        )
+        return next((atom for atom in self.atoms if atom.converts(source, result)), None)
 
     def on(self, machine: Machine) -> CpuTarget:
         """This path's schedules for another machine, where the atoms that it lacks run their bodies."""
@@ -59,10 +67,6 @@ class CpuTarget:
     def __repr__(self) -> str:
         facts = (self.machine, self.vector_bytes, self.registers, self.atoms, self.fast_subnormals)
         return f"{self.name}{facts}"
-
-
-def _divides(step: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    return all(size % each == 0 for size, each in zip(shape, step, strict=True))
 
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"

@@ -1,0 +1,164 @@
+"""A kernel as an LLVM module for an AMD GPU."""
+
+from __future__ import annotations
+
+from terrazzo.ir.nodes import Op
+from terrazzo.ir.types import Type
+from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
+from terrazzo.targets.gpu.emitter import GpuEmitter
+
+# The masks of llvm.amdgcn.sched.barrier and sched.group.barrier.
+_KINDS = {
+    "vector": 0x2,
+    "scalar": 0x4,
+    "matrix": 0x8,
+    "global_read": 0x20,
+    "global_write": 0x40,
+    "shared_read": 0x100,
+    "shared_write": 0x200,
+}
+_BARRIER_IDS = {"workgroup": -1, "cluster": -3}
+_MAX_COUNT = 63
+# CDNA's s_waitcnt: vmcnt is in bits 0-3 and 14-15, expcnt in 4-6, and lgkmcnt in 8-11.
+_WAIT_FOR_LDS, _IGNORE_ALL_BUT_VMCNT = 0xC07F, 0x0F70
+# Scope !0 is that of direct copies to LDS, and !1 that of loads from it.
+_SCOPES = """
+!0 = !{!2}
+!1 = !{!3}
+!2 = distinct !{!2, !4, !"copies"}
+!3 = distinct !{!3, !4, !"loads"}
+!4 = distinct !{!4, !"shared"}"""
+
+
+class AmdEmitter(GpuEmitter):
+    device_scope, workgroup_scope, private_pointer = "agent", "workgroup", "ptr addrspace(5)"
+
+    @property
+    def is_gfx12(self) -> bool:
+        """Whether it has a counter for each kind of access, and barriers in two halves."""
+        return "gfx12" in self.target.features
+
+    def definition(self, symbol: str, parameters: str) -> str:
+        kernel, target = self.kernel, self.target
+        attributes = {
+            "amdgpu-flat-work-group-size": f"{kernel.threads},{kernel.threads}",
+            "uniform-work-group-size": "true",
+        }
+        if target.registers < target.unit.registers_per_lane:  # this many waves leave each no more registers
+            attributes["amdgpu-waves-per-eu"] = str(target.unit.registers_per_lane // target.registers)
+        if target.max_cluster > 1:
+            sizes = kernel.cluster if kernel.cluster != (1, 1, 1) else (0, 0, 0)
+            attributes["amdgpu-cluster-dims"] = ",".join(map(str, sizes))
+        listed = " ".join(f'"{name}"="{value}"' for name, value in attributes.items())
+        size = kernel.report["shared_bytes"]
+        return f"""
+@shared = internal addrspace(3) global [{size} x i8] poison, align {SHARED_ALIGNMENT}
+define amdgpu_kernel void @"{symbol}"({parameters}) #1 !reqd_work_group_size !5 {{
+{self.text()}
+}}
+attributes #0 = {{convergent nounwind}}
+attributes #1 = {{convergent nounwind {listed}}}
+!llvm.module.flags = !{{!6}}{_SCOPES}
+!5 = !{{i32 {kernel.threads}, i32 1, i32 1}}
+!6 = !{{i32 1, !"amdhsa_code_object_version", i32 500}}
+"""
+
+    def call(self, intrinsic: str, *arguments: str) -> None:
+        self.do(f"call void @llvm.amdgcn.{intrinsic}({', '.join(arguments)})")
+
+    def emit_thread_id(self, op: Op) -> str:
+        return self.index_from("amdgcn.workitem.id.x", self.kernel.threads)
+
+    def emit_program_id(self, op: Op) -> str:
+        return self.index_from(f"amdgcn.workgroup.id.{'xyz'[op.attrs['axis']]}")
+
+    def emit_wave_id(self, op: Op) -> str:
+        thread, waves = (
+            self.let("call i32 @llvm.amdgcn.workitem.id.x()"),
+            self.kernel.threads // self.target.wave_size,
+        )
+        first = self.let(f"call i32 @llvm.amdgcn.readfirstlane(i32 {thread})")
+        wave = self.let(f"and i32 {self.let(f'udiv i32 {first}, {self.target.wave_size}')}, {waves - 1}")
+        return self.let(f"zext i32 {wave} to i64")
+
+    def shuffle_word(self, word: str, lane: str) -> str:
+        return self.let(
+            f"call i32 @llvm.amdgcn.ds.bpermute(i32 {self.let(f'shl i32 {lane}, 2')}, i32 {word})"
+        )
+
+    def load_metadata(self, pointer: Type) -> str:
+        """LLVM would wait for every direct copy before each load from LDS, unless told that they differ."""
+        return ", !alias.scope !1, !noalias !0" if pointer.space == "shared" else ""
+
+    def keep_order(self) -> None:
+        """No instruction, but the compiler moves no access across it."""
+        self.do('fence syncscope("wavefront") acq_rel')
+
+    def emit_commit_copies(self, op: Op) -> None:
+        pass
+
+    def emit_await_copies(self, op: Op) -> None:
+        self.keep_order()
+        for counter, allowed in op.attrs["counts"].items():
+            count = min(allowed, _MAX_COUNT)
+            if counter == "vmcnt":
+                self.call("s.waitcnt", f"i32 {_IGNORE_ALL_BUT_VMCNT | count & 15 | count >> 4 << 14}")
+            else:
+                self.call(f"s.wait.{counter}", f"i16 {count}")
+        self.keep_order()
+
+    def emit_barrier(self, op: Op) -> None:
+        phase, scope, memory = (op.attrs[name] for name in ("phase", "scope", "memory"))
+        if not self.is_gfx12:  # the whole barrier stands in for its second half
+            if phase != "arrive":
+                self.release(scope, memory)
+                self.call("s.barrier")
+                self.acquire(scope, memory)
+            return
+        if phase != "wait":
+            self.release(scope, memory)
+            self.call("s.barrier.signal", f"i32 {_BARRIER_IDS['workgroup']}")
+            if scope == "cluster":
+                self.call("s.barrier.wait", f"i16 {_BARRIER_IDS['workgroup']}")
+                self.signal_cluster(op)
+        if phase != "arrive":
+            self.call("s.barrier.wait", f"i16 {_BARRIER_IDS[scope]}")
+            self.acquire(scope, memory)
+
+    def signal_cluster(self, op: Op) -> None:
+        """One wave signals for its workgroup."""
+        is_first, first, after = (
+            self.let(f"icmp eq i64 {self.emit_wave_id(op)}, 0"),
+            self.fresh("first"),
+            self.fresh("after"),
+        )
+        self.do(f"br i1 {is_first}, label %{first}, label %{after}")
+        self.start(first)
+        self.call("s.barrier.signal", f"i32 {_BARRIER_IDS['cluster']}")
+        self.do(f"br label %{after}")
+        self.start(after)
+
+    def release(self, scope: str, memory: str) -> None:
+        if memory == "all":
+            self.do(f'fence syncscope("{scope}") release')
+            return
+        self.keep_order()  # a workgroup's fence would wait for direct copies too
+        if self.is_gfx12:
+            self.call("s.wait.dscnt", "i16 0")
+        else:
+            self.call("s.waitcnt", f"i32 {_WAIT_FOR_LDS}")
+
+    def acquire(self, scope: str, memory: str) -> None:
+        if memory == "all":
+            self.do(f'fence syncscope("{scope}") acquire')
+        else:
+            self.keep_order()
+
+    def emit_hint(self, op: Op) -> None:
+        hint, mask = op.attrs["hint"], sum({_KINDS[kind] for kind in op.attrs["kinds"]})
+        if hint == "fence":
+            self.call("sched.barrier", f"i32 {mask}")
+        elif hint == "group":
+            self.call("sched.group.barrier", f"i32 {mask}", f"i32 {op.attrs['count']}", "i32 0")
+        else:
+            self.call("s.setprio", f"i16 {op.attrs['count']}")

@@ -1,0 +1,150 @@
+"""gfx1250 (MI450)."""
+
+from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float16, float32, int8, uint8
+from terrazzo.lang.banks import Banks
+from terrazzo.lang.copies import CopyAtom
+from terrazzo.targets.amd import TRIPLE
+from terrazzo.targets.amd.matrix_atoms import Family, Instruction, matrix_atoms
+from terrazzo.targets.amd.memory_atoms import E4M3_TO_FLOAT32, buffer_load
+from terrazzo.targets.codegen import Machine
+from terrazzo.targets.gpu import copy_bodies
+from terrazzo.targets.gpu.conversion_atoms import bfloat16_rounding
+from terrazzo.targets.gpu.matrix_atoms import Holding
+from terrazzo.targets.gpu.target import GpuTarget, Unit
+
+
+def _wmma(arguments: str, scales: Holding | None = None) -> Family:
+    return Family("gfx1250", 32, 8, arguments, scales)
+
+
+def _scaled(format: int) -> Family:
+    operands = f"i32 {format}, {{a}}, i32 {format}, {{b}}, i16 0, {{c}}"
+    scales = "i32 0, i32 0, {a_scale}, i32 0, i32 0, {b_scale}"
+    return _wmma(f"{operands}, {scales}, i1 false, i1 false", Holding("x0", "k5 k6"))
+
+
+_SCALED = "wmma.scale.f32.16x16x128.f8f6f4"
+
+# fmt: off
+_ATOMS = (
+    *matrix_atoms(
+        _wmma("{a}, {b}, i16 0, {c}, i1 false, i1 false"),
+        Instruction(
+            "v_wmma_f32_16x16x128_fp8_fp8", 16, 128, float8_e4m3fn, 16, "wmma.f32.16x16x128.fp8.fp8", "<16 x i32>"
+        ),
+        Instruction(
+            "v_wmma_f32_16x16x64_fp8_fp8", 16, 64, float8_e4m3fn, 16, "wmma.f32.16x16x64.fp8.fp8", "<8 x i32>"
+        ),
+    ),
+    *matrix_atoms(
+        _scaled(0),
+        Instruction("v_wmma_scale_f32_16x16x128_f8f6f4_fp8", 16, 128, float8_e4m3fn, 16, _SCALED, "<16 x i32>"),
+    ),
+    *matrix_atoms(
+        _scaled(4),
+        Instruction("v_wmma_scale_f32_16x16x128_f8f6f4_fp4", 16, 128, uint8, 32, _SCALED, "<8 x i32>"),
+    ),
+    *matrix_atoms(
+        _wmma("i1 false, {a}, i1 false, {b}, i16 0, {c}, i1 false, i1 false"),
+        Instruction("v_wmma_f32_16x16x32_bf16", 16, 32, bfloat16, 8, "wmma.f32.16x16x32.bf16", "<16 x bfloat>"),
+        Instruction("v_wmma_f32_16x16x32_f16", 16, 32, float16, 8, "wmma.f32.16x16x32.f16", "<16 x half>"),
+        Instruction("v_wmma_f32_16x16x4_f32", 16, 4, float32, 2, "wmma.f32.16x16x4.f32", "<2 x float>"),
+    ),
+    *matrix_atoms(
+        _wmma("i1 true, {a}, i1 true, {b}, {c}, i1 false, i1 false, i1 false"),
+        Instruction("v_wmma_i32_16x16x64_iu8", 16, 64, int8, 16, "wmma.i32.16x16x64.iu8", "<8 x i32>"),
+    ),
+    E4M3_TO_FLOAT32,
+    bfloat16_rounding("v_cvt_pk_bf16_f32", "gfx1250"),
+)
+# fmt: on
+
+# The descriptor's first group is {enable, LDS address, global address with 2 in its top bits}. Its second is
+# one 256-bit number. Padding is counted in words: an interval of 2 << code, and an amount of code + 1.
+_TENSOR_LOAD_TEXT = """
+    %lds = ptrtoint ptr addrspace(3) %0 to i32
+    %address = ptrtoint ptr addrspace(1) %1 to i64
+    %typed = or i64 %address, -9223372036854775808
+    %low = insertelement <4 x i32> <i32 1, i32 0, i32 0, i32 0>, i32 %lds, i32 1
+    %halves = bitcast <4 x i32> %low to <2 x i64>
+    %both = insertelement <2 x i64> %halves, i64 %typed, i32 1
+    %first = bitcast <2 x i64> %both to <4 x i32>
+
+    %twos = call i32 @llvm.cttz.i32(i32 %6, i1 false)
+    %interval.code = sub i32 %twos, 3
+    %interval = shl i32 %interval.code, 22
+    %amount.words = lshr i32 %7, 2
+    %amount.code = sub i32 %amount.words, 1
+    %amount = shl i32 %amount.code, 25
+    %pad.fields = or i32 %interval, %amount
+    %pad.enabled = or i32 %pad.fields, 1048576
+    %is.padded = icmp ne i32 %7, 0
+    %pad = select i1 %is.padded, i32 %pad.enabled, i32 0
+    %word0 = or i32 %pad, %8
+    %rows = call i32 @llvm.smax.i32(i32 %3, i32 0)
+    %width = call i32 @llvm.smax.i32(i32 %4, i32 0)
+    %word1 = shl i32 %width, 16
+    %word2 = call i32 @llvm.fshl.i32(i32 %rows, i32 %width, i32 16)
+    %word3 = call i32 @llvm.fshl.i32(i32 %6, i32 %rows, i32 16)
+    %word5 = trunc i64 %2 to i32
+    %stride.high = lshr i64 %2, 32
+    %stride.word = trunc i64 %stride.high to i32
+    %word6 = and i32 %stride.word, 65535
+    %with0 = insertelement <8 x i32> zeroinitializer, i32 %word0, i32 0
+    %with1 = insertelement <8 x i32> %with0, i32 %word1, i32 1
+    %with2 = insertelement <8 x i32> %with1, i32 %word2, i32 2
+    %with3 = insertelement <8 x i32> %with2, i32 %word3, i32 3
+    %with4 = insertelement <8 x i32> %with3, i32 %5, i32 4
+    %with5 = insertelement <8 x i32> %with4, i32 %word5, i32 5
+    %second = insertelement <8 x i32> %with5, i32 %word6, i32 6
+    call void @llvm.amdgcn.tensor.load.to.lds.d2(<4 x i32> %first, <8 x i32> %second, i32 0)
+    ret void"""
+
+# The instruction has no bounds, so lanes outside them store their own zeros.
+_ASYNCHRONOUS_LOAD_TEXT = """
+    entry:
+      %bound = call i32 @llvm.smax.i32(i32 %3, i32 0)
+      %inside = icmp ult i32 %2, %bound
+      br i1 %inside, label %copy, label %clear
+    copy:
+      %offset = zext i32 %2 to i64
+      %source = getelementptr i8, ptr addrspace(1) %1, i64 %offset
+      call void @llvm.amdgcn.global.load.async.to.lds.b128(
+          ptr addrspace(1) %source, ptr addrspace(3) %0, i32 0, i32 0)
+      ret void
+    clear:
+      store <4 x i32> zeroinitializer, ptr addrspace(3) %0, align 16
+      ret void"""
+
+GFX1250 = GpuTarget(
+    name="gfx1250",
+    vendor="amd",
+    machine=Machine(TRIPLE, "gfx1250"),
+    features=frozenset({"gfx12", "gfx1250", "amd-ocp-fp8"}),
+    wave_size=32,
+    # The chip has 1,024, but LLVM 22 selects the banks above 256 wrongly (LLVM PR 186491).
+    registers=256,
+    shared_bytes=320 << 10,
+    banks=Banks(64, 64),
+    unit=Unit(
+        simds=4, waves_per_simd=16, registers_per_lane=1024, register_granule=16, shared_bytes=320 << 10
+    ),
+    units=256,
+    atoms=_ATOMS,
+    copy_atoms=(
+        CopyAtom(
+            "tensor_load_to_lds", "tile", copy_bodies.copy_tile, _TENSOR_LOAD_TEXT, ("gfx1250",), "tensorcnt"
+        ),
+        CopyAtom(
+            "global_load_async_to_lds_b128",
+            "thread",
+            copy_bodies.copy_for_thread,
+            _ASYNCHRONOUS_LOAD_TEXT,
+            ("gfx1250",),
+            "asynccnt",
+            always_counts=False,
+        ),
+        buffer_load("buffer_load_b128", 0, "gfx1250"),
+    ),
+    max_cluster=16,
+)

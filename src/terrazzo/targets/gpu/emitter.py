@@ -1,0 +1,252 @@
+"""A kernel as an LLVM module for a GPU: what is the same for both vendors.
+
+Each parameter of the kernel is an 8-byte slot, as in a CPU's launch: the grid's three sizes, the kernel's
+arguments in the low bytes, and last the address of an error record. That is `ERROR_RECORD_WORDS` zeroed words
+of 8 bytes. The first thread to fail writes 1 + the index of its operation in `failure_sites`, and then each
+of the message's values in the low bytes of a word. A thread that fails ends; the others go on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from terrazzo.formats.dtypes import bool_, int32
+from terrazzo.ir.nodes import Block, Function, Op, Var
+from terrazzo.ir.types import Type, vector_type
+from terrazzo.lang.errors import CompileError
+from terrazzo.targets.emitter import Emitter, Module
+from terrazzo.targets.gpu.target import GpuTarget
+from terrazzo.targets.llvm_text import memory_text, shaped_text
+
+ERROR_RECORD_WORDS = 32
+_LIBRARY_FUNCTIONS = ("exp", "exp2", "log", "log2", "tanh")
+
+
+def failure_sites(kernel: Function) -> list[Op]:
+    return [op for op in kernel.body.walk() if op.name == "fail"]
+
+
+def _as_words(type: Type) -> Type:
+    """LLVM would give each narrow element a register of its own, wherever it moves such a vector."""
+    words, spare = divmod(type.size * type.dtype.bits, 32)
+    is_narrow = type.is_vector and type.dtype.bits in (8, 16)
+    return vector_type(int32, words) if is_narrow and not spare else type
+
+
+class GpuEmitter(Emitter):
+    """A vendor adds the rest: `definition`, `shuffle_word`, and the grid, barriers, copies and hints."""
+
+    device_scope: str
+    workgroup_scope: str
+    private_pointer: str
+
+    def __init__(self, kernel: Function, target: GpuTarget) -> None:
+        super().__init__(Module())
+        self.kernel, self.target = kernel, target
+        self.sites = {op: number for number, op in enumerate(failure_sites(kernel), 1)}
+
+    def definition(self, symbol: str, parameters: str) -> str:
+        """The kernel's function around `self.text()`, with the array @shared and the attributes #0."""
+        raise NotImplementedError
+
+    def shuffle_word(self, word: str, lane: str) -> str:
+        raise NotImplementedError
+
+    def module_text(self, symbol: str) -> str:
+        parameters = [f"i64 %num_programs{axis}" for axis in range(3)]
+        for number, var in enumerate(self.kernel.body.params):
+            slot = f"%argument{number}"
+            parameters.append(f"{self.spell(var.type) if var.type.is_pointer else 'i64'} {slot}")
+            self.values[var] = slot if var.type.is_pointer else self.from_slot(var.type, slot)
+        self.block(self.kernel.body)
+        kernel = self.definition(symbol, ", ".join([*parameters, "ptr addrspace(1) %errors"]))
+        return "\n".join([*self.module.definitions, kernel])
+
+    def from_slot(self, type: Type, slot: str) -> str:
+        if type.dtype.bits < 64:
+            slot = self.let(f"trunc i64 {slot} to i{type.dtype.bits}")
+        return self.let(f"bitcast i{type.dtype.bits} {slot} to {self.spell(type)}")
+
+    def block(self, block: Block) -> None:
+        for op in block.ops:
+            if op.name in _LIBRARY_FUNCTIONS:
+                raise CompileError(
+                    f"a GPU has no {op.name} of float64; convert with .to(tz.float32)", op.location
+                )
+        super().block(block)
+
+    def spell(self, type: Type) -> str:
+        spaces = {"global": "ptr addrspace(1)", "shared": "ptr addrspace(3)", "private": self.private_pointer}
+        return spaces[type.space] if type.space else super().spell(type)
+
+    def recast(self, value: str, source: Type, result: Type) -> str:
+        if source == result:
+            return value
+        return self.let(f"bitcast {self.spell(source)} {value} to {self.spell(result)}")
+
+    # Values
+
+    def jump(self, label: str, operands: list[Var]) -> None:
+        packed = [Var(_as_words(var.type)) for var in operands]
+        for var, words in zip(operands, packed, strict=True):
+            self.values[words] = self.recast(self.values[var], var.type, words.type)
+        super().jump(label, packed)
+
+    def receive(self, label: str, receivers: list[Var]) -> Callable[[], None]:
+        packed = [Var(_as_words(var.type)) for var in receivers]
+        write_phis = super().receive(label, packed)
+        for var, words in zip(receivers, packed, strict=True):
+            self.values[var] = self.recast(self.values[words], words.type, var.type)
+        return write_phis
+
+    def emit_permute(self, op: Op) -> str:
+        source, result, indices = op.operands[0].type, op.result.type, op.attrs["indices"]
+        step = max(1, 32 // source.dtype.bits)
+        firsts = [index // step for index in indices[::step]]
+        whole_words = list(indices) == [first * step + n for first in firsts for n in range(step)]
+        if _as_words(source) is source or not whole_words:
+            return super().emit_permute(op)
+        words = [Var(_as_words(source)) for _ in op.operands]
+        for var, packed in zip(op.operands, words, strict=True):
+            self.values[packed] = self.recast(self.values[var], source, packed.type)
+        picked = super().emit_permute(Op("permute", words, [Var(_as_words(result))], {"indices": firsts}))
+        return self.recast(picked, _as_words(result), result)
+
+    def emit_wave_shuffle(self, op: Op) -> str:
+        type, (value, lane) = op.result.type, (self.values[var] for var in op.operands)
+        bits = type.size * type.dtype.bits
+        count = -(-bits // 32)
+        number = self.let(f"bitcast {self.spell(type)} {value} to i{bits}")
+        if bits % 32:
+            number = self.let(f"zext i{bits} {number} to i{32 * count}")
+        words = self.let(f"bitcast i{32 * count} {number} to <{count} x i32>")
+        lane = self.let(f"and i32 {lane}, {self.target.wave_size - 1}")
+        for n in range(count):
+            word = self.shuffle_word(self.let(f"extractelement <{count} x i32> {words}, i32 {n}"), lane)
+            words = self.let(f"insertelement <{count} x i32> {words}, i32 {word}, i32 {n}")
+        number = self.let(f"bitcast <{count} x i32> {words} to i{32 * count}")
+        if bits % 32:
+            number = self.let(f"trunc i{32 * count} {number} to i{bits}")
+        return self.let(f"bitcast i{bits} {number} to {self.spell(type)}")
+
+    def emit_copy(self, op: Op) -> str | None:
+        return self.emit_atom(op)
+
+    # Memory. Each element is aligned to its size.
+
+    def load_metadata(self, pointer: Type) -> str:
+        return ""
+
+    def read(self, type: Type, space: Type, pointer: str, align: int) -> str:
+        moved = shaped_text(type, "i8") if type.dtype is bool_ else self.spell(_as_words(type))
+        value = self.let(
+            f"load {moved}, {self.spell(space)} {pointer}, align {align}{self.load_metadata(space)}"
+        )
+        if type.dtype is bool_:
+            return self.let(f"icmp ne {moved} {value}, zeroinitializer")
+        return self.recast(value, _as_words(type), type)
+
+    def write(self, type: Type, value: str, space: Type, pointer: str, align: int) -> None:
+        if type.dtype is bool_:
+            moved = shaped_text(type, "i8")
+            value = self.let(f"zext {self.spell(type)} {value} to {moved}")
+        else:
+            moved, value = self.spell(_as_words(type)), self.recast(value, type, _as_words(type))
+        self.do(f"store {moved} {value}, {self.spell(space)} {pointer}, align {align}")
+
+    def emit_load(self, op: Op) -> str:
+        (pointer,), type = op.operands, op.result.type
+        return self.read(type, pointer.type, self.values[pointer], op.attrs.get("align", type.dtype.itemsize))
+
+    def emit_store(self, op: Op) -> None:
+        pointer, var = op.operands
+        align = op.attrs.get("align", var.type.dtype.itemsize)
+        self.write(var.type, self.values[var], pointer.type, self.values[pointer], align)
+
+    def emit_load_part(self, op: Op) -> str | None:
+        """Each lane that is wanted moves under a branch of its own."""
+        pointer, *where, vector = op.operands
+        element, values = Type(vector.type.dtype), self.values[vector]
+        for lane in range(vector.type.size):
+            wanted, offset = self.locate_lane(where, lane)
+            before, taken, after = self.label, self.fresh("lane"), self.fresh("after")
+            self.do(f"br i1 {wanted}, label %{taken}, label %{after}")
+            self.start(taken)
+            at = self.let(f"getelementptr {memory_text(element.dtype)}, {self.typed(pointer)}, i64 {offset}")
+            value = self.let(f"extractelement {self.typed(vector)}, i32 {lane}")
+            if op.results:
+                value = self.read(element, pointer.type, at, element.dtype.itemsize)
+            else:
+                self.write(element, value, pointer.type, at, element.dtype.itemsize)
+            self.do(f"br label %{after}")
+            self.start(after)
+            if op.results:
+                fill = self.fresh("%v")
+                chosen = self.let(f"phi {self.spell(element)} [{value}, %{taken}], [poison, %{before}]")
+                self.do(f"{fill} = extractelement {self.typed(vector)}, i32 {lane}")
+                value = self.let(
+                    f"select i1 {wanted}, {self.spell(element)} {chosen}, {self.spell(element)} {fill}"
+                )
+                values = self.let(
+                    f"insertelement {self.spell(vector.type)} {values}, {self.spell(element)} {value}, i32 {lane}"
+                )
+        return values if op.results else None
+
+    emit_store_part = emit_gather = emit_scatter = emit_load_part
+
+    def locate_lane(self, where: list[Var], lane: int) -> tuple[str, str]:
+        """Whether the lane is wanted, and its offset: from (offsets, mask), or from (stride, low, high)."""
+        if len(where) == 2:
+            offset, wanted = (self.let(f"extractelement {self.typed(var)}, i32 {lane}") for var in where)
+            return wanted, offset
+        stride, low, high = (self.typed(var) for var in where)
+        above, below = self.let(f"icmp sle {low}, {lane}"), self.let(f"icmp sgt {high}, {lane}")
+        return self.let(f"and i1 {above}, {below}"), self.let(f"mul {stride}, {lane}")
+
+    def atomic_scope(self, pointer: Type) -> str:
+        return f'syncscope("{self.device_scope if pointer.space == "global" else self.workgroup_scope}")'
+
+    def emit_alloc(self, op: Op) -> str:
+        if op.result.type.space == "shared":
+            return self.let(f"getelementptr inbounds i8, ptr addrspace(3) @shared, i32 {op.attrs['offset']}")
+        name, space = self.fresh("%slot"), self.private_pointer.removeprefix("ptr").replace(" ", ", ")
+        self.allocas.append(
+            f"  {name} = alloca [{op.attrs['size']} x {memory_text(op.result.type.dtype)}], align 16{space}"
+        )
+        return name
+
+    def emit_prefetch(self, op: Op) -> None:
+        pass
+
+    # The grid, and the end of a thread
+
+    def index_from(self, intrinsic: str, limit: int = (1 << 31) - 1) -> str:
+        return self.let(f"zext i32 {self.let(f'call range(i32 0, {limit}) i32 @llvm.{intrinsic}()')} to i64")
+
+    def emit_num_programs(self, op: Op) -> str:
+        return f"%num_programs{op.attrs['axis']}"
+
+    def emit_return(self, op: Op) -> None:
+        self.do("ret void")
+
+    def emit_fail(self, op: Op) -> None:
+        if len(op.operands) >= ERROR_RECORD_WORDS:
+            raise CompileError(
+                f"on a GPU a message holds at most {ERROR_RECORD_WORDS - 1} values", op.location
+            )
+        scope = f'syncscope("{self.device_scope}") monotonic monotonic'
+        claim = self.let(f"cmpxchg ptr addrspace(1) %errors, i64 0, i64 {self.sites[op]} {scope}")
+        first, done = self.fresh("first"), self.fresh("done")
+        self.do(f"br i1 {self.let(f'extractvalue {{i64, i1}} {claim}, 1')}, label %{first}, label %{done}")
+        self.start(first)
+        for number, var in enumerate(op.operands, 1):
+            word = self.let(f"getelementptr i64, ptr addrspace(1) %errors, i64 {number}")
+            self.write(var.type, self.values[var], Type(var.type.dtype, space="global"), word, 8)
+        self.do(f"br label %{done}")
+        self.start(done)
+        self.do("ret void")
+
+    def emit_print(self, op: Op) -> None:
+        raise CompileError(
+            "tz.print does not compile for a GPU; run the kernel under tz.simulate", op.location
+        )

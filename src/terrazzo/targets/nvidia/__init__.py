@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: facts and atoms, the emitter, and ptxas."""

@@ -1,0 +1,83 @@
+"""sm_90 (Hopper, H100)."""
+
+from functools import partial
+
+from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float16, int8
+from terrazzo.ir.types import vector_type
+from terrazzo.lang.atoms import MatrixAtom, Operand
+from terrazzo.lang.banks import Banks
+from terrazzo.lang.copies import CopyAtom
+from terrazzo.targets.codegen import Machine
+from terrazzo.targets.gpu import copy_bodies
+from terrazzo.targets.gpu.conversion_atoms import bfloat16_rounding
+from terrazzo.targets.gpu.matrix_atoms import Holding, bits, wave_atom
+from terrazzo.targets.gpu.target import GpuTarget, Unit
+from terrazzo.targets.llvm_text import element_text, type_text
+
+
+def _mma_text(intrinsic: str, register_type: str, operands: tuple[Operand, ...]) -> str:
+    """The intrinsic takes and gives each register on its own."""
+    element, lines, arguments = element_text(operands[2][0]), [], []
+    for number, operand in enumerate(operands):
+        count, word = operand[0].bits * operand[1] // 32, element if number == 2 else "i32"
+        passed = element if number == 2 else register_type
+        lines.append(
+            f"%words{number} = bitcast {type_text(vector_type(*operand))} %{number} to <{count} x {word}>"
+        )
+        for n in range(count):
+            lines.append(f"%word{number}.{n} = extractelement <{count} x {word}> %words{number}, i32 {n}")
+            lines.append(f"%register{number}.{n} = bitcast {word} %word{number}.{n} to {passed}")
+            arguments.append(f"{passed} %register{number}.{n}")
+    results, total, so_far = f"{{{', '.join([element] * 4)}}}", f"<4 x {element}>", "poison"
+    lines.append(f"%d = call {results} @llvm.nvvm.mma.{intrinsic}({', '.join(arguments)})")
+    for n in range(4):
+        lines.append(f"%d{n} = extractvalue {results} %d, {n}")
+        lines.append(f"%with{n} = insertelement {total} {so_far}, {element} %d{n}, i32 {n}")
+        so_far = f"%with{n}"
+    return "\n".join([*lines, f"ret {total} {so_far}"])
+
+
+def _mma(name: str, dtype: DType, suffix: str, register_type: str = "i32") -> MatrixAtom:
+    """Four adjacent lanes share a row. Each register holds adjacent k (PTX ISA, "Matrix fragments")."""
+    run = 4 // dtype.itemsize
+    within, across, halves = bits("k", 1, run), bits("k", run, 4 * run), bits("k", 4 * run, 8 * run)
+    holdings = (
+        Holding(f"{across} m0 m1 m2", f"{within} m3 {halves}"),
+        Holding(f"{across} n0 n1 n2", within + halves),
+        Holding("n1 n2 m0 m1 m2", "n0 m3"),
+    )
+    text = partial(_mma_text, f"m16n8k{8 * run}.row.col.{suffix}", register_type)
+    return wave_atom(name, (16, 8, 8 * run), dtype, holdings, text, "sm_90")
+
+
+# It reads as many bytes as its last operand says, and fills the rest with zeros.
+_CP_ASYNC_TEXT = """
+    %bound = call i32 @llvm.smax.i32(i32 %3, i32 0)
+    %inside = icmp ult i32 %2, %bound
+    %bytes = select i1 %inside, i32 16, i32 0
+    %offset = zext i32 %2 to i64
+    %source = getelementptr i8, ptr addrspace(1) %1, i64 %offset
+    call void @llvm.nvvm.cp.async.cg.shared.global.16.s(ptr addrspace(3) %0, ptr addrspace(1) %source, i32 %bytes)
+    ret void"""
+
+SM_90 = GpuTarget(
+    name="sm_90",
+    vendor="nvidia",
+    machine=Machine("nvptx64-nvidia-cuda", "sm_90", ("ptx84",)),
+    features=frozenset({"sm_90"}),
+    wave_size=32,
+    registers=255,
+    shared_bytes=227 << 10,
+    banks=Banks(32, 32),
+    unit=Unit(simds=4, waves_per_simd=16, registers_per_lane=512, register_granule=8, shared_bytes=228 << 10),
+    units=132,
+    atoms=(
+        _mma("mma.m16n8k32.e4m3", float8_e4m3fn, "f32.e4m3.e4m3.f32"),
+        _mma("mma.m16n8k16.bf16", bfloat16, "bf16"),
+        _mma("mma.m16n8k16.f16", float16, "f32.f32", "<2 x half>"),
+        _mma("mma.m16n8k32.s8", int8, "s8"),
+        bfloat16_rounding("cvt.rn.bf16x2.f32", "sm_90"),
+    ),
+    copy_atoms=(CopyAtom("cp.async", "thread", copy_bodies.copy_for_thread, _CP_ASYNC_TEXT, ("sm_90",)),),
+    needs_alignment=True,
+)
