@@ -1,0 +1,62 @@
+"""Running the programs that turn assembly into binaries."""
+
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+from terrazzo.lang.errors import CompileError
+
+_TIME_LIMIT_SECONDS = 600
+_SHOWN_CHARACTERS = 2000
+
+
+def _missing(package: str, extra: str) -> ImportError:
+    return ImportError(f'{package} is missing: run pip install ".[{extra}]" in the Terrazzo checkout')
+
+
+@cache
+def installed_tool(package: str, pattern: str, extra: str) -> tuple[Path, str]:
+    """The program that matches `pattern` in the package's folder, and the package's version."""
+    try:
+        distribution = metadata.distribution(package)
+    except metadata.PackageNotFoundError:
+        raise _missing(package, extra) from None
+    found = sorted(Path(str(distribution.locate_file(""))).glob(pattern))
+    if not found:
+        raise _missing(package, extra)
+    return found[-1], distribution.version
+
+
+@contextmanager
+def work_folder() -> Iterator[Path]:
+    """Where tools run. They get relative names only, so that no path finds its way into a binary."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="terrazzo-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise CompileError(f"cannot build a GPU binary in the temporary folder: {error}") from None
+
+
+def run_tool(role: str, folder: Path, *command: str | Path) -> str:
+    """What the tool printed. It sees none of the environment, whose variables could add options."""
+    try:
+        result = subprocess.run(
+            command,
+            cwd=folder,
+            env={"TMPDIR": str(folder)},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=_TIME_LIMIT_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise CompileError(f"cannot run {role}: {error}") from None
+    output = result.stdout.decode(errors="replace")
+    if result.returncode:
+        reason = output.strip()[:_SHOWN_CHARACTERS] or f"it ended with status {result.returncode}"
+        raise CompileError(f"{role} failed: {reason}")
+    return output
