@@ -1,13 +1,21 @@
-"""Which of a function's pointer parameters it may write through."""
+"""What a function does to memory."""
 
 from collections import defaultdict
 
-from terrazzo.ir.nodes import Function, Var
+from terrazzo.ir.nodes import Function, Op, Var
 
 _WRITES = {"store", "store_part", "scatter", "store_tile", "atomic"}
+_READS = {"load", "load_part", "gather", "load_tile"}
+
+
+def global_accesses(function: Function, *, only_writes: bool = False) -> list[Op]:
+    """The function's own reads and writes of tensors and workspace, without those of its kernels."""
+    names = _WRITES if only_writes else _WRITES | _READS
+    return [op for op in function.body.walk() if op.name in names and op.operands[0].type.space == "global"]
 
 
 def written_parameters(function: Function) -> list[int]:
+    """The pointer parameters that it, or a kernel that it launches, may write through."""
     sources: defaultdict[Var, list[Var]] = defaultdict(list)
     pending: list[Var] = []
     for each in function.with_kernels():

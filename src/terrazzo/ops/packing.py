@@ -16,7 +16,7 @@ import terrazzo as tz
 from terrazzo.layout import Layout
 from terrazzo.ops.decoders import NAN_MAGNITUDE, magnitude_codes, quickest_decoder
 from terrazzo.ops.stacks import launch_on_matrices
-from terrazzo.runtime.specialization import current_target
+from terrazzo.runtime.devices import current_target
 from terrazzo.runtime.tensors import numpy_dtype
 
 # K is padded with zeros to a multiple of this, the bytes in a row that one transposition takes at most.

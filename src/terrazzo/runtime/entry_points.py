@@ -18,17 +18,11 @@ from terrazzo.lang.functions import EntryPoint, Function, KernelFunction, Parame
 from terrazzo.lang.grid import GRID_AXES
 from terrazzo.lang.views import Tensor
 from terrazzo.runtime.dependencies import still_hold
-from terrazzo.runtime.specialization import (
-    Constant,
-    Kind,
-    Report,
-    Request,
-    Specialization,
-    chosen_target,
-    current_target,
-)
+from terrazzo.runtime.devices import chosen_target, current_target, target_named
+from terrazzo.runtime.reports import Report
+from terrazzo.runtime.requests import Constant, Kind, Request
+from terrazzo.runtime.specialization import Specialization, specialize
 from terrazzo.runtime.tensors import adopt, libraries
-from terrazzo.targets.cpu.paths import PATHS
 
 # Python cannot spell these, so they clash with no argument.
 _GRID = [Parameter(f"grid[{axis}]", False, int) for axis in range(GRID_AXES)]
@@ -94,7 +88,7 @@ class _Callable(EntryPoint):
 
     def specialize(self, **kinds: Kind) -> Specialization:
         """The code for one kind of each parameter. Operators read their own arguments."""
-        return Specialization(self._request({each.name: kinds[each.name] for each in self.parameters}))
+        return specialize(self._request({each.name: kinds[each.name] for each in self.parameters}))
 
     @staticmethod
     def _read(
@@ -134,7 +128,7 @@ class _Callable(EntryPoint):
         key = (chosen_target.get(), *keys)
         found = self._specializations.get(key)
         if found is None or not still_hold(found.guards):
-            found = self._specializations[key] = Specialization(self._request_for(parameters, values, keys))
+            found = self._specializations[key] = specialize(self._request_for(parameters, values, keys))
         for name in found.written:
             tensor, library = tensors[name]
             if not library.is_writable(tensor):
@@ -142,10 +136,9 @@ class _Callable(EntryPoint):
         found.run(*slots)
 
     def _report(self, parameters: Sequence[Parameter], values: Sequence[Any], target: str | None) -> Report:
-        if target is not None and target not in PATHS:
-            raise ValueError(f"target is {target!r}; it should be one of {', '.join(PATHS)}")
+        chosen = current_target() if target is None else target_named(target)
         request = self._request_for(parameters, values, self._read(parameters, values)[0])
-        return Report.of(request, PATHS[target] if target else current_target())
+        return Report.of(request, chosen)
 
 
 class Program(_Callable):

@@ -109,7 +109,7 @@ entry:
   %data = load ptr, ptr %data.at
   %count = load i64, ptr %count.at
   %chunk = load i64, ptr %chunk.at
-  %status.at = getelementptr %context, ptr %context, i32 0, i32 6
+  %status.at = getelementptr %context, ptr %context, i32 0, i32 $STATUS_FIELD
   br label %take
 take:
   %begin = atomicrmw add ptr %job, i64 %chunk monotonic
@@ -292,7 +292,7 @@ done:
   ret void
 }
 
-define ptr @terrazzo_allocate(ptr %context, i64 %bytes) #0 {
+define ptr @terrazzo_allocate(ptr %context, i64 %bytes, ptr %name) #0 {
 entry:
   %arena.at = getelementptr %host, ptr %context, i32 0, i32 2
   %size.at = getelementptr %host, ptr %context, i32 0, i32 3

@@ -15,6 +15,7 @@ _OPEN = 1 << 31
 
 def module_text(machine: Machine) -> str:
     return abi.prelude(machine) + Template(Path(__file__).with_name("host.ll").read_text()).substitute(
+        STATUS_FIELD=abi.CONTEXT_FIELDS.index("status"),
         OPEN=_OPEN,
         NEXT_GENERATION_AND_OPEN=(1 << 32) + _OPEN,
         SPIN_HINT=abi.SPIN_HINT[machine.architecture],

@@ -5,185 +5,163 @@ from __future__ import annotations
 import ctypes
 import json
 import struct
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from terrazzo.formats.dtypes import float64
-from terrazzo.ir.effects import written_parameters
+from terrazzo.ir.effects import global_accesses, written_parameters
 from terrazzo.ir.nodes import Function
-from terrazzo.ir.printer import print_function
-from terrazzo.ir.types import BOOL, INDEX, Type, pointer_type
-from terrazzo.lang.control import State
-from terrazzo.lang.errors import CompileError
-from terrazzo.lang.functions import EntryPoint, trace_entry
-from terrazzo.lang.merging import Slot
-from terrazzo.lang.views import Tensor
-from terrazzo.layout import Layout
 from terrazzo.passes import lower_to_threads
 from terrazzo.runtime import cache, loader, threads
 from terrazzo.runtime.context import call_in_context
 from terrazzo.runtime.dependencies import Dependencies, still_hold
+from terrazzo.runtime.device_context import DeviceCall
+from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel, Outline
+from terrazzo.runtime.devices import Device, OnDevice, chosen_device, chosen_target, use_target
 from terrazzo.runtime.float_mode import default_float_mode
+from terrazzo.runtime.regions import Region
 from terrazzo.runtime.repeats import repeater
+from terrazzo.runtime.requests import Request
 from terrazzo.runtime.tensors import Signature
 from terrazzo.targets import codegen
 from terrazzo.targets.cpu.abi import ENTRY_SYMBOL
 from terrazzo.targets.cpu.host import check_runnable, host_target
 from terrazzo.targets.cpu.lowering import emit_module
+from terrazzo.targets.cpu.offload import emit_offloaded
 from terrazzo.targets.cpu.paths import CpuTarget
+from terrazzo.targets.gpu.target import GpuTarget
+
+__all__ = ["Request", "Specialization", "specialize", "use_target"]
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)  # releases the GIL
-_SCALARS = {int: Slot(INDEX), bool: Slot(BOOL), float: Slot(Type(float64), weak=True)}
-
-# None stands for the host's own. It is part of every key that finds a specialisation.
-chosen_target: ContextVar[CpuTarget | None] = ContextVar("target", default=None)
 
 
-def current_target() -> CpuTarget:
-    return chosen_target.get() or host_target()
-
-
-@contextmanager
-def use_target(target: CpuTarget) -> Iterator[None]:
-    """Runs programs with this target's schedules. Its machine has to be one that the host can run."""
-    token = chosen_target.set(target)
-    try:
-        yield
-    finally:
-        chosen_target.reset(token)
-
-
-@dataclass(frozen=True)
-class Constant:
-    value: Any
-
-
-# What an argument is at compile time: a tensor's signature, int, float, bool, or a constant.
-Kind = Signature | type | Constant
-
-
-@dataclass(frozen=True)
-class Request:
-    """What to compile. `body` traces the program, given its arguments."""
-
-    function: EntryPoint
-    kinds: dict[str, Kind]
-    body: Callable[[State], None]
-
-    def trace(self, target: CpuTarget) -> Function:
-        def with_known_strides(arguments: State) -> None:
-            for name, kind in self.kinds.items():
-                if isinstance(kind, Signature) and kind.ndim and kind.has_unit_stride:
-                    modes = arguments[name].modes
-                    arguments[name] = replace(
-                        arguments[name], modes=Layout(modes.shape, (*modes.stride[:-1], 1))
-                    )
-            self.body(arguments)
-
-        templates = {name: _template(kind) for name, kind in self.kinds.items()}
-        try:
-            return trace_entry(
-                self.function.python.__name__, "program", templates, target, with_known_strides
-            )
-        except CompileError as error:
-            raise error.with_traceback(None) from None  # it names the kernel's lines; ours would bury them
-
-    def slots(self) -> list[tuple[str, str]]:
-        """For each argument slot, whose it is, and its `struct` format."""
-
-        def formats(kind: Kind) -> str:
-            if isinstance(kind, Signature):
-                return "Q" + "qq" * kind.ndim
-            return "" if isinstance(kind, Constant) else "d" if kind is float else "q"
-
-        return [(name, each) for name, kind in self.kinds.items() for each in formats(kind)]
-
-
-def _template(kind: Kind) -> Any:
-    if isinstance(kind, Signature):
-        sizes = (Slot(INDEX),) * kind.ndim
-        return Tensor(Slot(pointer_type(kind.dtype)), Layout(sizes, sizes))  # type: ignore[arg-type]
-    return kind.value if isinstance(kind, Constant) else _SCALARS[kind]
-
-
-@dataclass(frozen=True)
-class Report:
-    """A program at each stage of compilation."""
-
-    tile_ir: str
-    thread_ir: str
-    llvm_ir: str
-    conversions: int  # between tile layouts, added by the compiler
-    scratch_bytes: int  # the most that one workgroup takes
-    _machine: codegen.Machine
-
-    @classmethod
-    @default_float_mode()
-    def of(cls, request: Request, target: CpuTarget) -> Report:
-        program = request.trace(target)
-        tile_ir = print_function(program)
-        lower_to_threads(program, target)
-        reports = [each.report for each in program.with_kernels()]
-        conversions = sum(report["conversions"] for report in reports)
-        scratch_bytes = max(report["scratch_bytes"] for report in reports)
-        llvm_ir = emit_module(program, target)
-        return cls(tile_ir, print_function(program), llvm_ir, conversions, scratch_bytes, target.machine)
-
-    @property
-    def assembly(self) -> str:
-        return codegen.generate(self.llvm_ir, self._machine, "assembly").decode()
-
-    def __repr__(self) -> str:
-        return f"Report(conversions={self.conversions}, scratch_bytes={self.scratch_bytes})"
+def specialize(request: Request) -> Specialization:
+    """For the device or the path that has been chosen."""
+    chosen = chosen_target.get()
+    if isinstance(chosen, OnDevice):
+        return DeviceSpecialization(request, chosen.target, chosen_device.get)
+    target = chosen or host_target()
+    check_runnable(target)
+    return Specialization(request, target, target)
 
 
 class Specialization:
     """Native code, valid for as long as its `guards` hold."""
 
     @default_float_mode()
-    def __init__(self, request: Request) -> None:
-        target = current_target()
-        check_runnable(target)
-        dependencies = Dependencies((request.function, target, *request.kinds.items()))
+    def __init__(self, request: Request, target: AnyTarget, host: CpuTarget) -> None:
+        self.request, self.target, self.host = request, target, host
+        dependencies = Dependencies((request.function, target, host, *request.kinds.items()))
         self.guards = dependencies.guards
-        index_key = cache.key_of(dependencies.fingerprint, cache.package_key(), loader.TOOLCHAIN)
-        entry = json.loads(cache.read("index", index_key) or "null")
+        self._index_key = cache.key_of(
+            type(self).__name__, dependencies.fingerprint, cache.package_key(), loader.TOOLCHAIN
+        )
+        entry = json.loads(cache.read("index", self._index_key) or "null")
         addresses = entry and loader.load(entry["object"], [ENTRY_SYMBOL])
         if not addresses:
             codegen.start()
             program = request.trace(target)
             entry = {"written": written_parameters(program)}
-            lower_to_threads(program, target)
-            entry["object"], addresses = loader.build(
-                emit_module(program, target), target.machine, [ENTRY_SYMBOL]
-            )
+            lower_to_threads(program, target, host)
+            text = self._emit(program, entry)
+            entry["object"], addresses = loader.build(text, host.machine, [ENTRY_SYMBOL])
             if still_hold(self.guards):  # else another thread changed what was being traced
-                cache.write("index", index_key, json.dumps(entry).encode())
+                cache.write("index", self._index_key, json.dumps(entry).encode())
         slots = self._slots = request.slots()
         self.written = {slots[number][0] for number in entry["written"]}
         self._pack = struct.Struct("=" + "".join(each for _, each in slots)).pack
-        self._address, self._entry = addresses[0], _ENTRY(addresses[0])
+        self._address, self._entry, self._indexed = addresses[0], _ENTRY(addresses[0]), entry
+        self._address_slots = [number for number, (_, code) in enumerate(slots) if code == "Q"]
         threads.refresh_pool()
 
-    def _check_fit(self, slots: tuple[float, ...]) -> None:
-        for (name, code), value in zip(self._slots, slots, strict=True):
-            try:
-                struct.pack(code, value)
-            except (struct.error, OverflowError):
-                raise ValueError(f"{name} is {value!r:.80}; it should fit in 64 bits") from None
+    def _emit(self, program: Function, entry: dict[str, Any]) -> str:
+        """The LLVM module. What else a later process needs of the IR goes into the index's entry."""
+        return emit_module(program, self.host)
 
-    def run(self, *slots: float) -> None:
+    def _packed(self, slots: tuple[Any, ...]) -> bytes:
         try:
-            arguments = self._pack(*slots)
+            return self._pack(*slots)
         except (struct.error, OverflowError):
-            self._check_fit(slots)
+            for (name, code), value in zip(self._slots, slots, strict=True):
+                try:
+                    struct.pack(code, value)
+                except (struct.error, OverflowError):
+                    raise ValueError(f"{name} is {value!r:.80}; it should fit in 64 bits") from None
             raise
-        call_in_context(self._entry, (arguments,))
 
-    def with_other_addresses(self, slots: tuple[float, ...]) -> Callable[..., int]:
+    def run(self, *slots: Any) -> None:
+        call_in_context(self._entry, (self._packed(slots),))
+
+    def with_other_addresses(self, slots: tuple[Any, ...]) -> Callable[..., int]:
         """For `call_in_context`: a call with these slots, that takes only the tensors' addresses."""
-        places = [number for number, (_, code) in enumerate(self._slots) if code == "Q"]
-        return repeater(self._address, self._pack(*slots), places)
+        return repeater(self._address, self._pack(*slots), self._address_slots)
+
+
+class DeviceSpecialization(Specialization):
+    """A native program, and the kernels that it hands to whichever device `device` gives."""
+
+    def __init__(self, request: Request, target: AnyTarget, device: Callable[[], Device]) -> None:
+        self._device = device
+        self._functions: list[Function] = []
+        super().__init__(request, target, host_target())
+        index_key = self._index_key if still_hold(self.guards) else None
+        self.kernels = [
+            DeviceKernel(
+                Outline(*outline), target, partial(self._kernel, n), index_key and f"{index_key}.{n}"
+            )
+            for n, outline in enumerate(self._indexed["kernels"])
+        ]
+        tensors = [(name, kind) for name, kind in request.kinds.items() if isinstance(kind, Signature)]
+        self._tensors = [(*tensor, at) for tensor, at in zip(tensors, self._address_slots, strict=True)]
+        self._alignments = [
+            (name, at, kind.dtype.itemsize)
+            for name, kind, at in self._tensors
+            if isinstance(target, GpuTarget) and kind.dtype.itemsize > 1
+        ]
+
+    def _emit(self, program: Function, entry: dict[str, Any]) -> str:
+        self._functions = program.with_kernels()
+        entry["kernels"] = [Outline.of(kernel) for kernel in self._functions[:-1]]
+        entry["host_writes"] = bool(global_accesses(program, only_writes=True))
+        return emit_offloaded(program, self.host)
+
+    @default_float_mode()
+    def _kernel(self, number: int) -> Function:
+        """Traces the program after all, if it came from the index."""
+        if not self._functions:
+            program = self.request.trace(self.target)
+            if not still_hold(self.guards):
+                raise RuntimeError(f"what {program.name} captures was changed while it ran")
+            lower_to_threads(program, self.target, self.host)
+            self._functions = program.with_kernels()
+        return self._functions[number]
+
+    def _regions(self, slots: tuple[Any, ...]) -> list[Region]:
+        regions = []
+        for name, kind, at in self._tensors:
+            geometry = slots[at + 1 : at + 1 + 2 * kind.ndim]
+            shape, strides = geometry[: kind.ndim], geometry[kind.ndim :]
+            regions.append(Region(name, slots[at], kind.dtype, shape, strides, name in self.written))
+        return regions
+
+    def run(self, *slots: Any) -> None:
+        for name, at, itemsize in self._alignments:
+            if slots[at] % itemsize:
+                raise ValueError(
+                    f"{name} is at address {slots[at]:#x}; on {self.target.name} it should be at a multiple "
+                    f"of its element size, {itemsize}"
+                )
+        regions = partial(self._regions, slots)
+        call = DeviceCall(self._device(), self.kernels, regions, self._indexed["host_writes"])
+        call.run(self._entry, self._packed(slots))
+
+    def with_other_addresses(self, slots: tuple[Any, ...]) -> Callable[..., int]:
+        def repeat(host_context: int, *addresses: int) -> int:
+            patched = list(slots)
+            for at, address in zip(self._address_slots, addresses, strict=True):
+                patched[at] = address
+            self.run(*patched)
+            return 0
+
+        return repeat

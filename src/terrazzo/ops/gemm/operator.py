@@ -12,7 +12,9 @@ from terrazzo.ops.gemm.cpu import linear_program
 from terrazzo.ops.packing import check_target
 from terrazzo.ops.quantized_tensor import QuantizedTensor, read_operand
 from terrazzo.runtime.context import call_in_context
-from terrazzo.runtime.specialization import Constant, Specialization, chosen_target
+from terrazzo.runtime.devices import chosen_target
+from terrazzo.runtime.requests import Constant
+from terrazzo.runtime.specialization import Specialization
 from terrazzo.runtime.tensors import as_dtype, glances, like, signature_of
 
 _PRECISIONS = ("exact", "fast")

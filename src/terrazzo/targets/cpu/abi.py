@@ -3,6 +3,8 @@
 A program is `int32 f(context *, const uint64 *arguments)`. Each parameter takes the low bytes of one slot;
 a tensor is a pointer, then its sizes, then its strides in elements.
 It returns 0, or 1 + an index into `ir.spec.ERRORS` with the text in the context's `message`.
+Where a device runs the kernels, the program sets `status` to DEVICE_FAILED before it calls `workers`,
+`allocate` or `launch`, and returns that unless the service has cleared it.
 """
 
 import ctypes
@@ -11,6 +13,7 @@ from terrazzo.targets.codegen import Machine
 
 ENTRY_SYMBOL = "terrazzo_program"
 MESSAGE_BYTES = 1024
+DEVICE_FAILED = -1
 
 
 class Context(ctypes.Structure):
@@ -19,16 +22,17 @@ class Context(ctypes.Structure):
     _fields_ = (
         ("parallel_for", ctypes.c_void_p),  # (context, task, data, count); task(context, data, begin, end)
         ("workers", ctypes.c_void_p),  # (context) -> int64
-        ("allocate", ctypes.c_void_p),  # (context, bytes) -> memory aligned to 64 bytes, or null
+        ("allocate", ctypes.c_void_p),  # (context, bytes, name) -> memory aligned to 64 bytes, or null
         ("release", ctypes.c_void_p),  # (context): frees all that was allocated
         ("print", ctypes.c_void_p),  # (context, JSON list of text and [dtype, shape, format], values)
+        ("launch", ctypes.c_void_p),  # (context, kernel's number, slots of the grid and the arguments)
         ("stream", ctypes.c_void_p),  # where a device's launches are queued; null on the CPU
         ("status", ctypes.c_int64),
         ("message", ctypes.c_char * MESSAGE_BYTES),
     )
 
 
-CONTEXT_TYPE = f"%context = type {{ptr, ptr, ptr, ptr, ptr, ptr, i64, [{MESSAGE_BYTES} x i8]}}"
+CONTEXT_TYPE = f"%context = type {{ptr, ptr, ptr, ptr, ptr, ptr, ptr, i64, [{MESSAGE_BYTES} x i8]}}"
 CONTEXT_FIELDS = [field[0] for field in Context._fields_]
 
 # Kernels run with IEEE defaults whatever the thread has set, such as flush-to-zero: otherwise subnormals

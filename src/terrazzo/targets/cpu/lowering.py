@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 
 from terrazzo.formats.dtypes import DType, float32
 from terrazzo.ir.nodes import Function, Op, Var
@@ -62,11 +63,13 @@ _SCATTERED = (
 )
 
 
-def emit_module(program: Function, target: CpuTarget) -> str:
+def emit_module(
+    program: Function, target: CpuTarget, emitter: Callable[[Module, CpuTarget], CpuEmitter] | None = None
+) -> str:
     """The module exports one function, `abi.ENTRY_SYMBOL`."""
     module = Module()
-    body = _define_body(module, program, target)
-    entry = _CpuEmitter(module, target)
+    body = _define_body(program, (emitter or CpuEmitter)(module, target))
+    entry = CpuEmitter(module, target)
     arguments = entry.load_slots(program.body.params, "%arguments", 0)
     entry.do(f"store i64 0, ptr {entry.field('status')}")
     status = entry.with_default_float_mode(f"call i32 {body}({', '.join(['ptr %context', *arguments])})")
@@ -77,11 +80,11 @@ def emit_module(program: Function, target: CpuTarget) -> str:
     return "\n".join([abi.prelude(target.machine), _SUPPORT, *module.definitions, exported])
 
 
-def _define_body(module: Module, function: Function, target: CpuTarget) -> str:
+def _define_body(function: Function, emitter: CpuEmitter) -> str:
     """The function's own code, returning a status."""
 
     def text(name: str) -> str:
-        emitter, params = _CpuEmitter(module, target), function.body.params
+        params = function.body.params
         emitter.values.update((var, f"%argument{number}") for number, var in enumerate(params))
         leading = ["ptr %context"]
         if function.kind == "kernel":
@@ -92,14 +95,14 @@ def _define_body(module: Module, function: Function, target: CpuTarget) -> str:
         inlining = "alwaysinline" if function.kind == "kernel" else "noinline"
         return f"define internal i32 {name}({signature}) {inlining} #0 {{\n{emitter.text()}\n}}"
 
-    return module.define(function, function.name, text)
+    return emitter.module.define(function, function.name, text)
 
 
 def _define_workgroup_loop(module: Module, kernel: Function, target: CpuTarget) -> str:
     """Runs workgroups `begin` to `end`. The data holds the grid's sizes, then the kernel's arguments."""
 
     def text(name: str) -> str:
-        body, emitter = _define_body(module, kernel, target), _CpuEmitter(module, target)
+        body, emitter = _define_body(kernel, CpuEmitter(module, target)), CpuEmitter(module, target)
         sizes = [emitter.let(f"load i64, ptr {emitter.slot('%data', axis)}") for axis in range(3)]
         arguments = emitter.load_slots(kernel.body.params, "%data", 3)
         emitter.do("br label %next")
@@ -128,7 +131,7 @@ def _define_task(module: Module, kernel: Function, target: CpuTarget) -> str:
     """What the context's parallel-for calls."""
 
     def text(name: str) -> str:
-        loop, emitter = _define_workgroup_loop(module, kernel, target), _CpuEmitter(module, target)
+        loop, emitter = _define_workgroup_loop(module, kernel, target), CpuEmitter(module, target)
         scratch, size = "null", kernel.report["scratch_bytes"]
         if size:
             scratch = emitter.let(f"call ptr @aligned_alloc(i64 {ALIGNMENT}, i64 {size})")
@@ -144,7 +147,7 @@ def _define_task(module: Module, kernel: Function, target: CpuTarget) -> str:
     return module.define((kernel, "task"), f"{kernel.name}.task", text)
 
 
-class _CpuEmitter(Emitter):
+class CpuEmitter(Emitter):
     def __init__(self, module: Module, target: CpuTarget) -> None:
         super().__init__(module)
         self.target = target
@@ -155,6 +158,9 @@ class _CpuEmitter(Emitter):
 
     def service(self, name: str) -> str:
         return self.let(f"load ptr, ptr {self.field(name)}")
+
+    def ask(self, result: str, service: str, *arguments: str) -> str:
+        return self.let(f"call {result} {self.service(service)}({', '.join(['ptr %context', *arguments])})")
 
     def slot(self, slots: str, number: int) -> str:
         return self.let(f"getelementptr i64, ptr {slots}, i64 {number}")
@@ -220,23 +226,33 @@ class _CpuEmitter(Emitter):
         template = self.module.string(json.dumps(op.attrs["parts"]))
         self.do(f"call void {self.service('print')}(ptr %context, ptr {template}, ptr {pointers})")
 
-    def emit_launch(self, op: Op) -> None:
+    def launch_data(self, op: Op, zeroed: bool = False) -> str:
         data = self.alloca(f"[{len(op.operands)} x i64]")
         for number, var in enumerate(op.operands):
+            if zeroed:
+                self.do(f"store i64 0, ptr {self.slot(data, number)}")
             self.store(var, self.slot(data, number))
+        return data
+
+    def emit_launch(self, op: Op) -> None:
+        data = self.launch_data(op)
         across, down, deep = (self.values[var] for var in op.operands[:3])
         count = self.let(f"mul i64 {self.let(f'mul i64 {across}, {down}')}, {deep}")
         task = _define_task(self.module, op.attrs["kernel"], self.target)
         self.do(
             f"call void {self.service('parallel_for')}(ptr %context, ptr {task}, ptr {data}, i64 {count})"
         )
+        self.return_if_failed()
+
+    def return_if_failed(self) -> None:
         status = self.let(f"load i64, ptr {self.field('status')}")
         usual = self.start_unlikely(self.let(f"icmp ne i64 {status}, 0"))
         self.do(f"ret i32 {self.let(f'trunc i64 {status} to i32')}")
         self.start(usual)
 
     def emit_workspace(self, op: Op) -> str:
-        pointer = self.let(f"call ptr {self.service('allocate')}(ptr %context, {self.typed(*op.operands)})")
+        name = self.module.string(f"the workspace of {op.location.brief}" if op.location else "workspace")
+        pointer = self.ask("ptr", "allocate", self.typed(*op.operands), f"ptr {name}")
         self.fail_if_null(pointer, self.typed(*op.operands))
         return pointer
 
@@ -246,7 +262,7 @@ class _CpuEmitter(Emitter):
         return self.alloca(f"[{op.attrs['size']} x {memory_text(op.result.type.dtype)}]")
 
     def emit_num_workers(self, op: Op) -> str:
-        return self.let(f"call i64 {self.service('workers')}(ptr %context)")
+        return self.ask("i64", "workers")
 
     def emit_program_id(self, op: Op) -> str:
         return f"%{op.name}{op.attrs['axis']}"

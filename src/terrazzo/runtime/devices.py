@@ -1,0 +1,144 @@
+"""Devices: what runs a program's kernels in place of the host's threads.
+
+The program itself is always native code for the host. Its launches, its workspace and `tz.num_workers` reach
+the device through its context.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from terrazzo.formats.dtypes import uint8
+from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel
+from terrazzo.runtime.regions import Region
+from terrazzo.runtime.threads import get_num_threads
+from terrazzo.targets.cpu.host import host_target
+from terrazzo.targets.cpu.paths import PATHS, CpuTarget
+from terrazzo.targets.gpu.chips import CHIPS
+from terrazzo.targets.gpu.emitter import ERROR_RECORD_WORDS
+from terrazzo.targets.gpu.target import GpuTarget
+
+WORKSPACE_ALIGNMENT = 256
+
+
+class Device(Protocol):
+    """What any of these raises reaches the program's caller as it is."""
+
+    @property
+    def target(self) -> AnyTarget: ...
+
+    def workers(self) -> int:
+        """How many workgroups can run at once."""
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        """The address of new workspace, and an owner that is dropped when the program has returned."""
+
+    def launch(
+        self, kernel: DeviceKernel, slots: tuple[int, ...], memory: Callable[[], tuple[Region, ...]]
+    ) -> None:
+        """Runs or queues a kernel. The slots hold a valid grid that is not empty, then the arguments."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One run of a kernel on host memory."""
+
+    kernel: DeviceKernel
+    # Unsigned, and zero above each value: the grid's sizes, the arguments, and the error record's address.
+    slots: tuple[int, ...]
+    # All that the kernel may touch, with the error record last. Tensors may overlap each other.
+    memory: tuple[Region, ...]
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return self.slots[:3]
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        """A slot for each parameter of `kernel.function`."""
+        return self.slots[3:-1]
+
+
+class HostDevice:
+    """A device that works on host memory, and has ended a launch when `run` returns."""
+
+    def __init__(self, target: AnyTarget) -> None:
+        self.target = target
+
+    def run(self, launch: Launch) -> None:
+        """Runs the grid. A failure of the kernel is either raised, or left in the error record."""
+        raise NotImplementedError
+
+    def workers(self) -> int:
+        return self.target.units if isinstance(self.target, GpuTarget) else get_num_threads()
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        """The slack keeps workspaces apart, so that an overrun of one is not an access to the next."""
+        memory = np.empty(size + 2 * WORKSPACE_ALIGNMENT, np.uint8)
+        return memory.ctypes.data + -memory.ctypes.data % WORKSPACE_ALIGNMENT, memory
+
+    def launch(
+        self, kernel: DeviceKernel, slots: tuple[int, ...], memory: Callable[[], tuple[Region, ...]]
+    ) -> None:
+        record = np.zeros(ERROR_RECORD_WORDS, np.uint64)
+        errors = Region("the error record", record.ctypes.data, uint8, (record.nbytes,), (1,), True)
+        with use_target(None):  # the device may call kernels of its own
+            self.run(Launch(kernel, (*slots, errors.address), (*memory(), errors)))
+        if record[0]:
+            raise kernel.error(record.tolist())
+
+
+@dataclass(frozen=True, eq=False)
+class OnDevice:
+    """A target whose kernels a device runs. There is one for each, so devices share compiled code."""
+
+    target: AnyTarget
+
+
+_on_device = cache(OnDevice)
+_Device = TypeVar("_Device", bound=Device)
+
+# None stands for the host's own path. It is part of every key that finds a specialisation.
+chosen_target: ContextVar[CpuTarget | OnDevice | None] = ContextVar("target", default=None)
+chosen_device: ContextVar[Device] = ContextVar("device")
+
+
+def current_target() -> AnyTarget:
+    """What kernels on host tensors are compiled for."""
+    chosen = chosen_target.get()
+    return chosen.target if isinstance(chosen, OnDevice) else chosen or host_target()
+
+
+def target_named(name: str) -> AnyTarget:
+    targets: dict[str, AnyTarget] = {**PATHS, **CHIPS}
+    if not isinstance(name, str) or name not in targets:
+        raise ValueError(f"target is {name!r}; it should be one of {', '.join(targets)}")
+    return targets[name]
+
+
+@contextmanager
+def use_target(target: CpuTarget | OnDevice | None) -> Iterator[None]:
+    """Runs programs with this target's schedules. Its machine has to be one that the host can run."""
+    token = chosen_target.set(target)
+    try:
+        yield
+    finally:
+        chosen_target.reset(token)
+
+
+@contextmanager
+def use_device(device: _Device) -> Iterator[_Device]:
+    """Sends the launches of this thread's calls on host tensors to the device."""
+    token = chosen_device.set(device)
+    try:
+        with use_target(_on_device(device.target)):
+            yield device
+    finally:
+        chosen_device.reset(token)
