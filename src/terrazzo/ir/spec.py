@@ -4,7 +4,7 @@ Control flow is structured. `if`, `loop` and `scope` hold blocks. A block ends b
 that encloses it: `leave` passes that operation's results, and `repeat` a loop's next parameters.
 An operation that no jump leaves has the attribute `diverges`, and ends its block.
 
-Tile operations exist only until `passes.expand_tiles`. Pointers count in elements.
+Tile operations exist only until the passes expand them. Pointers count in elements.
 """
 
 from collections.abc import Callable
@@ -181,6 +181,9 @@ SPECS: dict[str, Spec] = {
     ),
     "workspace": Spec("a bytes that last until the program ends", lambda i, o, a: i == [INDEX], True),
     "offset": Spec("pointer a, b elements on", lambda i, o, a: i == [o[0], INDEX] and o[0].is_pointer),
+    "address": Spec(
+        "where global pointer a points, in bytes", lambda i, o, a: i[0].is_pointer and o == [INDEX]
+    ),
     "load": Spec(
         "a scalar, or adjacent elements; the address is a multiple of `align` bytes, if that is given",
         lambda i, o, a: _accesses(i[0], o[0]),

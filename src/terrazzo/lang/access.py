@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from terrazzo.formats.dtypes import bool_, int64
@@ -9,12 +10,14 @@ from terrazzo.ir.types import INDEX, Type, tile_type, vector_type
 from terrazzo.lang.arithmetic import where
 from terrazzo.lang.control import branch
 from terrazzo.lang.errors import CompileError
-from terrazzo.lang.indices import Lanes, Span
+from terrazzo.lang.indices import Lanes, Span, span
 from terrazzo.lang.maths import clamp
 from terrazzo.lang.promotion import assignable, checked_tile_shape, coerce, is_constant
 from terrazzo.lang.values import Value, emit, perform
 from terrazzo.lang.vectors import vector
 from terrazzo.lang.views import Tensor
+from terrazzo.layout import Layout, concatenate
+from terrazzo.layout.nested import flatten
 
 
 def load(view: Tensor, selectors: list[Any], fill: Any) -> Any:
@@ -22,8 +25,10 @@ def load(view: Tensor, selectors: list[Any], fill: Any) -> Any:
     if type.is_scalar:
         return emit("load", (view.address(),), type)
     if type.is_tile:
+        view, selectors = _unnested(view, selectors)
         operands = (view.pointer, assignable(fill, Type(view.dtype)), *_tile_axes(view, selectors))
-        return emit("load_tile", operands, type, swizzle=view.access.swizzle, checked=view.access.checked)
+        attrs = {"swizzle": view.access.swizzle, "checked": view.access.checked}
+        return emit("load_tile", operands, _selected_type(view, selectors), **attrs).reshape(*type.shape)
     return _access_vector(view, selectors[0], _Loading(type, fill))
 
 
@@ -33,7 +38,8 @@ def store(view: Tensor, selectors: list[Any], value: Any) -> None:
     if type.is_scalar:
         perform("store", view.address(), value)
     elif type.is_tile:
-        operands = (view.pointer, value, *_tile_axes(view, selectors))
+        view, selectors = _unnested(view, selectors)
+        operands = (view.pointer, value.reshape(*map(len, selectors)), *_tile_axes(view, selectors))
         perform("store_tile", *operands, swizzle=view.access.swizzle, checked=view.access.checked)
     else:
         _access_vector(view, selectors[0], _Storing(value))
@@ -54,6 +60,21 @@ def _selected_type(view: Tensor, selectors: list[Any]) -> Type:
             "only one axis can be indexed by a tile, of one dimension; use tz.span on the others"
         )
     return tile_type(view.dtype, checked_tile_shape(list(map(len, selectors))) if selectors else ())
+
+
+def _unnested(view: Tensor, selectors: list[Any]) -> tuple[Tensor, list[Any]]:
+    """Each nested axis that a span covers exactly becomes an axis for each leaf, so its runs stay vectors."""
+    modes, spans = [], []
+    for mode, selector in zip(view.modes, selectors, strict=True):
+        starts_at_zero = isinstance(selector, Span) and is_constant(selector.start) and selector.start == 0
+        if mode.depth and starts_at_zero and is_constant(mode.size) and mode.size == len(selector):
+            leaves = list(zip(flatten(mode.shape), flatten(mode.stride), strict=True))[::-1]
+            modes += [Layout(*leaf) for leaf in leaves]
+            spans += [span(0, size) for size, _ in leaves]
+        else:
+            modes.append(mode)
+            spans.append(selector)
+    return replace(view, modes=concatenate(*modes)), spans
 
 
 def _tile_axes(view: Tensor, selectors: list[Any]) -> list[Value]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
-from terrazzo.formats.dtypes import DType, float32
+from terrazzo.formats.dtypes import DType, float8_e8m0fnu, float32
 from terrazzo.ir.types import Type, tile_type
 from terrazzo.lang.builder import current, only_in
 from terrazzo.lang.errors import CompileError
+from terrazzo.lang.maths import fma
 from terrazzo.lang.promotion import assignable, cast, checked_tile_shape, coerce, element_dtype, operand
 from terrazzo.lang.tile_layouts import depth_order, normalized_layout
 from terrazzo.lang.values import Value, describe, emit
@@ -70,8 +71,12 @@ def add_axes(tile: Value, index: Any) -> Value:
     return reshape(tile, [(*(1 if part is None else next(sizes) for part in parts), *sizes)])
 
 
-def dot(a: Any, b: Any, accumulator: Any = None) -> Any:
-    """`a @ b + accumulator`. Narrow floats accumulate in float32, and narrow integers in int32."""
+def dot(a: Any, b: Any, accumulator: Any = None, scales: tuple[Any, Any] | None = None) -> Any:
+    """`a @ b + accumulator`. Narrow floats accumulate in float32, and narrow integers in int32.
+
+    `scales` multiply the rows and the columns of `a @ b` first, and the result is then float32.
+    Each is a 1-D tile or a scalar.
+    """
     a, b = _check_tile(a, "tz.dot"), _check_tile(b, "tz.dot")
     if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
         raise CompileError(f"tz.dot needs shapes (m, k) and (k, n), not {a.shape} and {b.shape}")
@@ -87,10 +92,38 @@ def dot(a: Any, b: Any, accumulator: Any = None) -> Any:
             )
     (rows, depth), columns = a.shape, b.shape[1]
     atom = current().target.matrix_atom(a.dtype, (rows, columns, depth))
-    type = tile_type(atom.accumulator_dtype, checked_tile_shape((rows, columns)))
+    type = tile_type(
+        atom.accumulator_dtype if scales is None else float32, checked_tile_shape((rows, columns))
+    )
     total = coerce(0, type) if accumulator is None else _check_accumulator(accumulator, type)
-    operands = cast(a, atom.operand_dtype), cast(b, atom.operand_dtype), total
+    factors = [] if scales is None else _check_scales(scales, (rows, columns))
+    if factors and all(each.dtype is float8_e8m0fnu for each in factors):
+        atom = next((each for each in _scaled_atoms(a.dtype) if each.divides((rows, columns, depth))), atom)
+    if not atom.is_scaled:
+        factors = [cast(each, float32) for each in factors]
+    if factors and (atom.threads == 1 or atom.accumulator_dtype is not float32):
+        return fma(cast(dot(a, b), float32), factors[0][:, None] * factors[1][None, :], total)
+    operands = cast(a, atom.operand_dtype), cast(b, atom.operand_dtype), total, *factors
     return emit("dot", operands, type, atom=atom)
+
+
+def _scaled_atoms(dtype: DType) -> list[Any]:
+    atoms: Any = current().target.atoms
+    return [
+        atom
+        for atom in atoms
+        if getattr(atom, "is_scaled", False) and atom.operand_dtype is dtype and dtype.is_float
+    ]
+
+
+def _check_scales(scales: Any, shape: tuple[int, int]) -> list[Any]:
+    if not isinstance(scales, tuple | list) or len(scales) != 2:
+        raise CompileError(f"scales is {describe(scales)}; it should be a pair, for the rows and the columns")
+    dtypes = [each.dtype if isinstance(each, Value) and not each.weak else float32 for each in scales]
+    return [
+        coerce(operand(each), tile_type(dtype, (size,)))
+        for each, dtype, size in zip(scales, dtypes, shape, strict=True)
+    ]
 
 
 def _check_accumulator(accumulator: Any, type: Type) -> Value:

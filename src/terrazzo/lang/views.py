@@ -65,6 +65,12 @@ class Tensor(Record):
         """The same view without bounds checks or masks. An access outside it is then undefined."""
         return replace(self, access=replace(self.access, checked=False))
 
+    def is_aligned(self, size: int) -> Any:
+        """Whether this view of global memory starts at a multiple of `size` bytes."""
+        if self.pointer.type.space != "global" or type(size) is not int or size < 1:
+            raise CompileError("is_aligned needs a view of global memory, and a positive constant size")
+        return emit("address", (self.address(),), INDEX) % size == 0
+
     def view(self, dtype: DType) -> Tensor:
         """The same memory as another dtype of the same width."""
         if check_dtype(dtype).bits != self.dtype.bits or bool_ in (dtype, self.dtype):

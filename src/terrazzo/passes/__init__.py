@@ -9,10 +9,12 @@ from terrazzo.lang.functions import trace_entry
 from terrazzo.lang.merging import Slot
 from terrazzo.lang.protocols import Target
 from terrazzo.lang.values import perform
-from terrazzo.passes.assign_layouts import assign_layouts
-from terrazzo.passes.count_copies import count_copies
+from terrazzo.passes.cpu import assign_layouts as cpu_layouts
+from terrazzo.passes.cpu import expand_tiles as cpu_tiles
 from terrazzo.passes.dead_code import remove_dead_code
-from terrazzo.passes.expand_tiles import expand_tiles
+from terrazzo.passes.gpu import assign_layouts as gpu_layouts
+from terrazzo.passes.gpu import expand_tiles as gpu_tiles
+from terrazzo.passes.gpu.count_copies import count_copies
 from terrazzo.passes.legalize import legalize
 from terrazzo.passes.plan_memory import plan_memory
 
@@ -48,9 +50,13 @@ def lower_atom(atom: Atom | CopyAtom, target: Target) -> Function:
 
 def _lower(function: Function, target: Target) -> None:
     remove_dead_code(function)
-    if assign_layouts(function, target):
+    if target.wave_size > 1:
+        gpu_layouts.assign_layouts(function, target)
         verify(function)
-        expand_tiles(function, target)
+        gpu_tiles.expand_tiles(function, target)
+    elif cpu_layouts.assign_layouts(function, target):
+        verify(function)
+        cpu_tiles.expand_tiles(function, target)
     legalize(function, target)
     remove_dead_code(function)
     count_copies(function)

@@ -221,6 +221,9 @@ class Emitter:
     def emit_offset(self, op: Op) -> str:
         return self.let(f"getelementptr {memory_text(op.result.type.dtype)}, {self.typed(*op.operands)}")
 
+    def emit_address(self, op: Op) -> str:
+        return self.let(f"ptrtoint {self.typed(*op.operands)} to i64")
+
     def emit_load(self, op: Op) -> str:
         return self.load(op.result.type, self.values[op.operands[0]])
 

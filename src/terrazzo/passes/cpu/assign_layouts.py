@@ -1,19 +1,17 @@
 """Gives every tile a layout, and converts between layouts where two meet.
 
-Tiles joined by elementwise operations and by jumps form a group that shares one layout, so a layout spreads
-through arithmetic and round loops. A group takes the first of: the layout that its author named, that of an
-atom's result, the target's best for loading, that of an atom's operand, the target's default.
+A group of tiles takes the first of: the layout that its author named, that of an atom's result, the target's
+best for loading, that of an atom's operand, the target's default.
 """
 
-from collections.abc import Iterator
 from math import prod
 
-from terrazzo.ir.nodes import Function, Op, Var
-from terrazzo.ir.spec import SPECS
+from terrazzo.ir.nodes import Function, Op
 from terrazzo.lang.atoms import MatrixAtom
 from terrazzo.lang.protocols import Target
 from terrazzo.lang.tile_layouts import axis_bits, bits_of, tile_layout, weights_of
 from terrazzo.layout import Layout
+from terrazzo.passes.layout_groups import Groups, partners, tiles_of
 from terrazzo.passes.rewriting import Rewriter
 
 
@@ -31,37 +29,6 @@ def operand_layout(atom: MatrixAtom, operand: int, shape: tuple[int, ...]) -> La
     return tile_layout(values + [bit for bit in bits_of(prod(shape)) if bit not in threads + values], threads)
 
 
-class _Groups:
-    """Union-find over tiles, in which a group has at most one layout."""
-
-    def __init__(self, tiles: list[Var]) -> None:
-        self.parents = {tile: tile for tile in tiles}
-        self.layouts = {tile: tile.type.layout for tile in tiles}
-
-    def root(self, tile: Var) -> Var:
-        while self.parents[tile] is not tile:
-            self.parents[tile] = self.parents[self.parents[tile]]
-            tile = self.parents[tile]
-        return tile
-
-    def suggest(self, tile: Var, layout: Layout | None) -> None:
-        root = self.root(tile)
-        if self.layouts[root] is None:
-            self.layouts[root] = layout
-
-    def join(self, a: Var, b: Var) -> None:
-        a, b = self.root(a), self.root(b)
-        if len({self.layouts[a], self.layouts[b]} - {None}) < 2:
-            self.suggest(a, self.layouts[b])
-            self.parents[b] = a
-
-
-def _partners(op: Op) -> Iterator[tuple[int, Var]]:
-    """For each tile operand that must share a layout with another tile: its position, and that tile."""
-    partners = [op.result] * len(op.operands) if SPECS[op.name].is_elementwise else op.receivers
-    return ((position, partner) for position, partner in enumerate(partners) if partner.type.is_tile)
-
-
 def _demands(op: Op) -> dict[int, Layout]:
     if op.name != "dot":
         return {}
@@ -72,17 +39,16 @@ def assign_layouts(function: Function, target: Target) -> bool:
     """Returns whether the function has tiles. The report counts the conversions that were added."""
     function.report["conversions"] = 0
     ops = list(function.body.walk())
-    defined = (var for op in ops for var in (*op.results, *(op.receivers if op.blocks else ())))
-    tiles = [var for var in defined if var.type.is_tile]
+    tiles = tiles_of(ops)
     if not tiles:
         return False
 
-    groups = _Groups(tiles)
+    groups = Groups(tiles)
     for op in ops:
         if op.name == "dot":
             groups.suggest(op.result, _demands(op)[2])
     for op in ops:
-        for position, partner in _partners(op):
+        for position, partner in partners(op):
             groups.join(partner, op.operands[position])
     for op in ops:
         if op.name == "load_tile":
@@ -92,12 +58,12 @@ def assign_layouts(function: Function, target: Target) -> bool:
             groups.suggest(op.operands[position], layout)
     for tile in tiles:
         groups.suggest(tile, target.tile_layout(tile.type.shape))
-        tile.type = tile.type.with_layout(groups.layouts[groups.root(tile)])
+        tile.type = tile.type.with_layout(groups.layout(tile))
 
     rewriter = Rewriter(function, target)
 
     def convert_operands(op: Op) -> None:
-        wanted = {position: partner.type.layout for position, partner in _partners(op)} | _demands(op)
+        wanted = {position: partner.type.layout for position, partner in partners(op)} | _demands(op)
         for position, layout in wanted.items():
             tile = op.operands[position]
             if tile.type.layout != layout:

@@ -5,8 +5,8 @@ from typing import Any
 from terrazzo.ir.nodes import Op
 from terrazzo.lang.control import count_up
 from terrazzo.lang.tile_layouts import axis_bits, bits_of
-from terrazzo.passes.assign_layouts import atom_weights
-from terrazzo.passes.fragments import Buffer, Fragments, Position
+from terrazzo.passes.cpu.assign_layouts import atom_weights
+from terrazzo.passes.cpu.fragments import Buffer, Fragments, Position
 
 _DOWN, _ACROSS, _DEEP = range(3)
 # Which of those directions are the rows and the columns of a, b and c.

@@ -21,9 +21,9 @@ from terrazzo.lang.values import Value
 from terrazzo.lang.vectors import permute
 from terrazzo.lang.views import Access, Tensor
 from terrazzo.layout import Layout
-from terrazzo.passes.expand_dot import expand_dot
-from terrazzo.passes.fragments import UNROLL, Buffer, Fragments, Position, for_each_vector, value_weights
-from terrazzo.passes.fusion import fused_tiles
+from terrazzo.passes.cpu.expand_dot import expand_dot
+from terrazzo.passes.cpu.fragments import UNROLL, Buffer, Fragments, Position, for_each_vector, value_weights
+from terrazzo.passes.cpu.fusion import fused_tiles
 from terrazzo.passes.rewriting import Rewriter
 
 

@@ -1,0 +1,1 @@
+"""Tiles on workgroups of one thread: they become loops over vectors."""

@@ -1,0 +1,1 @@
+"""Tiles on workgroups of many threads: each thread keeps its part in registers."""

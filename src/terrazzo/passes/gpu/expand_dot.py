@@ -1,0 +1,122 @@
+"""A tile's matrix product, as each wave's atoms."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from terrazzo.ir.nodes import Op
+from terrazzo.ir.types import vector_type
+from terrazzo.lang.control import count_up
+from terrazzo.lang.hints import schedule_fence
+from terrazzo.lang.maths import fma
+from terrazzo.lang.promotion import coerce
+from terrazzo.lang.tile_layouts import axis_bits, offsets_of
+from terrazzo.lang.vectors import permute
+from terrazzo.passes.gpu.dot_plan import COLUMNS, DEPTH, ROWS, A, B, C, DotPlan
+from terrazzo.passes.gpu.exchange import Placement, scratch, synchronize
+from terrazzo.passes.gpu.fragments import Fragments, Registers
+from terrazzo.passes.gpu.positions import Position, onto_axis
+from terrazzo.passes.gpu.tile_access import moved
+
+Corner = tuple[int, int]
+
+# Registers of unscaled products that wait for their multiply-adds. This many outlast the atom's latency.
+_PRODUCTS_IN_FLIGHT = 16
+
+
+def expand_dot(op: Op, fragments: Fragments) -> Registers:
+    product = _Product(op, fragments)
+    if product.plan.atom.threads == 1:
+        return product.by_multiply_adds()
+    is_rescaled = len(op.operands) > 3 and not product.plan.atom.is_scaled
+    totals = product.rescaled() if is_rescaled else product.accumulated()
+    return Registers((product.plan.one(C, *corner), total) for corner, total in totals.items())
+
+
+class _Product:
+    def __init__(self, op: Op, fragments: Fragments) -> None:
+        self.plan: DotPlan = op.attrs["plan"]
+        self.tiles, self.fragments = op.operands, fragments
+        rows, columns, self.depths = (offsets_of(self.plan.steps(each)) for each in (ROWS, COLUMNS, DEPTH))
+        # The lines of the inner loop stay in registers throughout, so it is the shorter.
+        self.corners = [(row, column) for row in rows for column in columns]
+        if len(rows) < len(columns):
+            self.corners.sort(key=lambda corner: corner[::-1])
+        self.lines: dict[Position, Registers] = {}
+
+    def line(self, operand: int, corner: Corner) -> Registers:
+        position = self.plan.line(operand, *corner)
+        if position not in self.lines:
+            self.lines[position] = Registers([(position, self.fragments.read(self.tiles[operand], position))])
+        return self.lines[position]
+
+    def start(self, corner: Corner) -> Any:
+        return self.fragments.read(self.tiles[C], self.plan.one(C, *corner))
+
+    def scales(self, corner: Corner) -> list[Any]:
+        return [
+            self.fragments.read(tile, self.plan.scales(n, corner)) for n, tile in enumerate(self.tiles[3:])
+        ]
+
+    def multiply(self, corner: Corner, depth: int, total: Any) -> Any:
+        plan, order = self.plan, -1 if self.plan.is_swapped else 1
+        factors = [self.line(each, corner)(plan.one(each, *corner, depth)) for each in (A, B)]
+        scales = [permute(each, [0] * 4) for each in self.scales(corner)] if plan.atom.is_scaled else []
+        return plan.atom(*factors[::order], total, *scales[::order])
+
+    def accumulated(self) -> dict[Corner, Any]:
+        """Atoms that follow each other are independent."""
+        totals = {corner: self.start(corner) for corner in self.corners}
+        for depth in self.depths:
+            totals = {corner: self.multiply(corner, depth, total) for corner, total in totals.items()}
+        return totals
+
+    def rescaled(self) -> dict[Corner, Any]:
+        """Each product starts from zero, and is scaled into the total while later atoms are running.
+
+        Loads of later operands go in the same gaps. Left to itself, LLVM would put all the atoms first,
+        and hold every product in registers.
+        """
+        type, totals, products = vector_type(*self.plan.atom.result), {}, {}
+        lag = max(1, _PRODUCTS_IN_FLIGHT // type.size)
+        for step in range(-lag, len(self.corners) + lag):
+            if 0 <= step < len(self.corners):
+                corner, product = self.corners[step], coerce(0, type)
+                for depth in self.depths:
+                    product = self.multiply(corner, depth, product)
+                products[corner] = product
+                schedule_fence()
+            for corner in self.corners[step + lag : step + lag + 1]:
+                self.line(A, corner), self.line(B, corner)
+            if step >= lag:
+                corner = self.corners[step - lag]
+                by_row, by_column = self.scales(corner)
+                totals[corner] = fma(products[corner], by_row * by_column, self.start(corner))
+            if step >= -1:
+                schedule_fence()
+        return totals
+
+    def by_multiply_adds(self) -> Registers:
+        """Without a matrix unit: both operands go to shared memory, k-major, and a loop runs along k."""
+        (rows, columns, depth), result = self.plan.shape, self.plan.whole(C)
+        memory = scratch((rows + columns) * depth, self.plan.atom.operand_dtype)
+        # The larger goes first, which keeps the other aligned.
+        firsts = (0, rows * depth) if rows >= columns else (columns * depth, 0)
+        synchronize()
+        for direction, tile in enumerate(self.tiles[:2]):
+            order = axis_bits(tile.type.shape, direction) + axis_bits(tile.type.shape, 1 - direction)
+            held = Position.of(tile.type.layout)
+            Placement(moved(memory, firsts[direction]), order).write(held, partial(self.fragments.read, tile))
+        synchronize()
+
+        def factor(direction: int, k: Any) -> Any:
+            size, wanted = self.plan.shape[direction], result.mapped(onto_axis((rows, columns), direction))
+            line = Placement(moved(memory, firsts[direction] + k * size), axis_bits((size,), 0))
+            return Registers(line.read(wanted.distinct()))(wanted)
+
+        def step(k: Any, total: Any) -> Any:
+            a, b = factor(ROWS, k), factor(COLUMNS, k)
+            return fma(a, b, total) if total.dtype.is_float else a * b + total
+
+        return Registers([(result, count_up(depth, step, self.fragments.read(self.tiles[C], result)))])

@@ -1,0 +1,191 @@
+"""Turns tile operations into each thread's operations on short vectors."""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import partial
+
+from terrazzo.ir.nodes import Block, Function, Op, Var
+from terrazzo.ir.spec import SPECS
+from terrazzo.ir.types import Type, vector_type
+from terrazzo.lang.control import branch
+from terrazzo.lang.errors import CompileError
+from terrazzo.lang.grid import thread_id
+from terrazzo.lang.protocols import Target
+from terrazzo.lang.tile_layouts import bits_of
+from terrazzo.lang.values import Value, perform
+from terrazzo.passes.gpu import exchange
+from terrazzo.passes.gpu.dot_plan import C
+from terrazzo.passes.gpu.expand_dot import expand_dot
+from terrazzo.passes.gpu.expand_reduce import expand_reduce
+from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers
+from terrazzo.passes.gpu.known_values import KnownValues
+from terrazzo.passes.gpu.positions import VIEWS, Position
+from terrazzo.passes.gpu.tile_access import TileAccess, moved
+from terrazzo.passes.layout_groups import tiles_of
+from terrazzo.passes.rewriting import Rewriter
+
+# Past this, most of a tile would be spilled, and LLVM would take minutes.
+MAX_VALUES_PER_THREAD = 1024
+_PIECE_BITS = 3
+
+
+def expand_tiles(function: Function, target: Target) -> None:
+    """The report counts the conversions that move data between threads."""
+    expansion = _Expansion(function, target)
+    expansion.rewriter.rewrite(function.body, expansion.handle)
+    function.report["conversions"] = expansion.conversions
+    for op in function.body.walk():
+        for block in op.blocks:
+            op.results, block.params = expansion.in_pieces(op.results), expansion.in_pieces(block.params)
+
+
+def _loads_left_to_dots(block: Block, uses: Counter[Var]) -> set[Op]:
+    """Loads from shared memory that one dot alone reads, with no write between. It loads as it goes."""
+    found: set[Op] = set()
+    sources: dict[Var, Op] = {}
+    for op in block.ops:
+        if op.name == "dot" and op.attrs["atom"].threads > 1:
+            found.update(sources[var] for var in op.operands[:C] if var in sources)
+        elif SPECS[op.name].has_effects:
+            sources.clear()
+        elif op.name == "load_tile" and op.operands[0].type.space == "shared" and uses[op.result] == 1:
+            sources[op.result] = op
+        elif op.name in VIEWS and op.operands[0] in sources and uses[op.result] == 1:
+            sources[op.result] = sources[op.operands[0]]
+        for inner in op.blocks:
+            found |= _loads_left_to_dots(inner, uses)
+    return found
+
+
+class _Expansion:
+    def __init__(self, function: Function, target: Target) -> None:
+        self.rewriter, self.fragments, self.known = (
+            Rewriter(function, target),
+            Fragments(),
+            KnownValues(function),
+        )
+        ops = list(function.body.walk())
+        self.deferred = _loads_left_to_dots(function.body, Counter(var for op in ops for var in op.operands))
+        # An accumulator is kept in the pieces that its atom takes.
+        dots = [op for op in ops if op.name == "dot" and op.attrs["atom"].threads > 1]
+        self.piece_bits = {op.result.type.layout: len(op.attrs["plan"].one(C).values) for op in dots}
+        self.received: dict[Var, list[Var]] = {}
+        self.conversions = 0
+
+    def pieces(self, type: Type) -> list[Position]:
+        whole = Position.of(type.layout)
+        return whole.split(whole.values[: self.piece_bits.get(type.layout, _PIECE_BITS)])
+
+    def in_pieces(self, variables: list[Var]) -> list[Var]:
+        return [piece for var in variables for piece in self.received.get(var, [var])]
+
+    def handle(self, op: Op) -> None:
+        for tile in tiles_of([op]):
+            if tile.type.layout is not None and (count := tile.type.layout[1].size) > MAX_VALUES_PER_THREAD:
+                raise CompileError(
+                    f"each thread would hold {count:,} elements of this {tile.type.shape} tile, and can hold "
+                    f"{MAX_VALUES_PER_THREAD:,}; use a smaller tile, or more threads",
+                    op.location,
+                )
+        if op.blocks or op.target is not None:
+            self.control(op)
+        elif op.name == "shuffle":
+            self.rewriter.replace(op, exchange.shuffle(*map(Value, op.operands)))
+        elif not any(var.type.is_tile for var in (*op.operands, *op.results)):
+            self.rewriter.keep(op, self.handle)
+        elif op.name in ("load_tile", "store_tile", "reduce", "convert", "dot", "print"):
+            getattr(self, op.name)(op)
+        else:
+            compute = partial(self.fragments.compute, op)
+            is_lazy = op.name in VIEWS or op.result.type.layout is None
+            self.fragments.readers[op.result] = compute if is_lazy else self.held(op.result.type, compute)
+
+    def held(self, type: Type, read: Reader) -> Registers:
+        return Registers((piece, read(piece)) for piece in self.pieces(type))
+
+    def control(self, op: Op) -> None:
+        """A tile crosses a jump as its pieces."""
+        for tile in tiles_of([op]):
+            pieces = self.pieces(tile.type)
+            self.received[tile] = [
+                Var(vector_type(tile.type.dtype, 1 << len(each.values))) for each in pieces
+            ]
+            self.fragments.readers[tile] = Registers(
+                zip(pieces, map(Value, self.received[tile]), strict=True)
+            )
+        if op.receivers:
+            passed: list[Var] = []
+            for receiver, var in zip(op.receivers, op.operands, strict=True):
+                is_tile = var.type.is_tile
+                passed += (
+                    [self.fragments.read(var, each).var for each in self.pieces(receiver.type)]
+                    if is_tile
+                    else [var]
+                )
+            op.operands = passed
+        self.rewriter.keep(op, self.handle)
+
+    def deliver(self, tile: Var, read: Reader, source: Position) -> None:
+        """Gives the tile these contents, which have to move if other threads hold them."""
+        wanted = Position.of(tile.type.layout)
+        if wanted.threads != source.threads:
+            read = exchange.relayout(read, source, wanted, tile.type.dtype)
+            self.conversions += 1
+        self.fragments.readers[tile] = read
+
+    def convert(self, op: Op) -> None:
+        (tile,) = op.operands
+        self.deliver(
+            op.result,
+            partial(self.fragments.read, tile),
+            Position.of(tile.type.layout or op.result.type.layout),
+        )
+
+    def dot(self, op: Op) -> None:
+        self.fragments.readers[op.result] = expand_dot(op, self.fragments)
+
+    def reduce(self, op: Op) -> None:
+        result = expand_reduce(op, self.fragments)
+        position, values = result.pieces[0]
+        if op.result.type.is_tile:
+            self.deliver(op.result, result, position)
+        else:
+            self.rewriter.replace(op, values[0])
+
+    def load_tile(self, op: Op) -> None:
+        def load(position: Position) -> Registers:
+            return TileAccess(op, position, self.fragments, self.known).load()
+
+        def load_later(position: Position) -> Value:
+            builder = self.rewriter.builder
+            reader_location, builder.location = builder.location, op.location
+            values: Value = load(position)(position)
+            builder.location = reader_location
+            return values
+
+        is_deferred = op in self.deferred
+        self.fragments.readers[op.result] = (
+            load_later if is_deferred else load(Position.of(op.result.type.layout))
+        )
+
+    def store_tile(self, op: Op) -> None:
+        tile = op.operands[1]
+        access = TileAccess(op, Position.of(tile.type.layout), self.fragments, self.known)
+        access.store(partial(self.fragments.read, tile))
+
+    def print(self, op: Op) -> None:
+        """The first thread prints row-major copies of the tiles."""
+        tiles = [var for var in op.operands if var.type.is_tile]
+        sizes = [-(-tile.type.size * tile.type.dtype.itemsize // 16) * 16 for tile in tiles]
+        copies = {}
+        exchange.synchronize()
+        for number, tile in enumerate(tiles):
+            dtype = tile.type.dtype
+            memory = exchange.scratch(sum(sizes) // dtype.itemsize, dtype)  # these all start at one address
+            copies[tile] = moved(memory, sum(sizes[:number]) // dtype.itemsize)
+            placement = exchange.Placement(copies[tile], bits_of(tile.type.size))
+            placement.write(Position.of(tile.type.layout), partial(self.fragments.read, tile))
+        exchange.synchronize()
+        operands = [copies.get(var, Value(var)) for var in op.operands]
+        branch(thread_id() == 0, lambda: perform("print", *operands, **op.attrs))
