@@ -28,7 +28,7 @@ class Machine:
 
     triple: str
     cpu: str
-    features: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()  # one that starts with "-" is turned off
 
     @property
     def architecture(self) -> str:
@@ -122,7 +122,7 @@ def options_key() -> bytes:
 
 def generate(text: str, machine: Machine, output: Literal["object", "assembly"] = "object") -> bytes:
     global compilations
-    features = ",".join(f"+{feature}" for feature in machine.features)
+    features = ",".join(feature if feature.startswith("-") else f"+{feature}" for feature in machine.features)
     request = (text, machine.triple, machine.cpu, features, output)
     with _lock:
         try:

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
+from terrazzo.targets import codegen
 from terrazzo.targets.amd import TRIPLE
-from terrazzo.targets.amd.fixups import fix_assembly
+from terrazzo.targets.amd.fixups import FIXUPS, Fixups
 from terrazzo.targets.gpu.resources import Resources
 from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
@@ -17,8 +19,13 @@ def version() -> str:
     return f"ziglang {installed_tool(*_ZIG)[1]}"
 
 
-def finish(assembly: str, target: GpuTarget) -> str:
-    return fix_assembly(assembly, target.name)
+def generate(llvm_ir: str, target: GpuTarget) -> str:
+    fixups = FIXUPS.get(target.name, Fixups())
+    machine = replace(target.machine, features=target.machine.features + fixups.features)
+    assembly = codegen.generate(llvm_ir, machine, "assembly").decode()
+    for fix in fixups.of_assembly:
+        assembly = fix(assembly)
+    return assembly
 
 
 def assemble(assembly: str, target: GpuTarget) -> tuple[bytes, Resources]:
@@ -31,7 +38,10 @@ def assemble(assembly: str, target: GpuTarget) -> tuple[bytes, Resources]:
         run_tool("the assembler", folder, zig, *assembler, "kernel.s", "-o", "kernel.o")
         linker = ("ld.lld", "-shared", "--no-undefined", "--threads=1")
         run_tool("the linker", folder, zig, *linker, "kernel.o", "-o", "kernel.co")
-        return (folder / "kernel.co").read_bytes(), resources_of(assembly)
+        code = (folder / "kernel.co").read_bytes()
+    for fix in FIXUPS.get(target.name, Fixups()).of_code:
+        code = fix(code, assembly)
+    return code, resources_of(assembly)
 
 
 def resources_of(assembly: str) -> Resources:

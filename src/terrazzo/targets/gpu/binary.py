@@ -12,7 +12,6 @@ import llvmlite
 
 from terrazzo.ir.nodes import Function
 from terrazzo.lang.errors import CompileError
-from terrazzo.targets import codegen
 from terrazzo.targets.amd import toolchain as amd
 from terrazzo.targets.gpu.lowering import emit_kernel, kernel_symbol
 from terrazzo.targets.gpu.resources import Resources, occupancy
@@ -21,10 +20,10 @@ from terrazzo.targets.nvidia import toolchain as nvidia
 
 
 class Toolchain(Protocol):
-    """A vendor's steps after LLVM."""
+    """A vendor's steps from LLVM text to a binary."""
 
     def version(self) -> str: ...
-    def finish(self, assembly: str, target: GpuTarget) -> str: ...
+    def generate(self, llvm_ir: str, target: GpuTarget) -> str: ...
     def assemble(self, assembly: str, target: GpuTarget) -> tuple[bytes, Resources]: ...
     def merge(self, assemblies: Sequence[str]) -> str: ...
 
@@ -71,10 +70,10 @@ def build(
     toolchain, symbol = _TOOLCHAINS[target.vendor], symbol or kernel_symbol(kernel)
     toolchain.version()  # a missing extra is named before any work is done
     llvm_ir = llvm_ir or emit_kernel(kernel, target, symbol)
-    assembly = toolchain.finish(codegen.generate(llvm_ir, target.machine, "assembly").decode(), target)
+    assembly = toolchain.generate(llvm_ir, target)
     code, resources = toolchain.assemble(assembly, target)
     shared_bytes = kernel.report["shared_bytes"]
-    _check_fit(kernel, target, resources.vector_registers, shared_bytes)
+    _check_fit(kernel, target, resources, shared_bytes)
     return Binary(
         code=code,
         target=target.name,
@@ -103,13 +102,14 @@ def link(binaries: Sequence[Binary], target: GpuTarget) -> bytes:
     return _TOOLCHAINS[target.vendor].assemble(merged_assembly(binaries, target), target)[0]
 
 
-def _check_fit(kernel: Function, target: GpuTarget, registers: int, shared_bytes: int) -> None:
+def _check_fit(kernel: Function, target: GpuTarget, resources: Resources, shared_bytes: int) -> None:
+    registers = resources.vector_registers
     if registers > target.registers:
         raise CompileError(
             f"{kernel.name} takes {registers} vector registers; on {target.name} a thread can have "
             f"{target.registers}; use smaller tiles"
         )
-    fit = occupancy(target, kernel.threads, registers, shared_bytes)
+    fit = occupancy(target, kernel.threads, resources, shared_bytes)
     if not fit.workgroups_per_unit:
         raise CompileError(
             f"{target.name} has too little room in its {fit.limited_by} for one workgroup of {kernel.name} "

@@ -44,8 +44,9 @@ def _sass_shape(opcode: str) -> tuple[int, int, int]:
 AMD = Dialect(
     name="AMD",
     ignored=r";.*",
-    branch=r"s_c?branch\w*\s+(\S+)",
-    no_return=r"s_branch|s_endpgm|s_set_?pc",
+    # A far jump adds the distance to a label, as in `s_add_u32 s0, s0, (.LBB0_9-.Lpost_getpc0)&4294967295`.
+    branch=r"s_(?:c?branch|add).*?(\.LBB\w+)",
+    no_return=r"s_branch|s_endpgm|s_set_?pc|s_add_pc",
     classes=(
         ("matrix", r"v_(mfma|smfmac|wmma|swmmac)"),
         ("nops", r"[sv]_nop|s_delay_alu"),

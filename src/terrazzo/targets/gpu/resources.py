@@ -4,6 +4,11 @@ from dataclasses import dataclass
 
 from terrazzo.targets.gpu.target import GpuTarget
 
+# By feature: the scalar registers that a SIMD's waves share, and what the driver adds to a workgroup's memory.
+_SCALAR_REGISTERS = {"cdna": 800}
+_RESERVED_SHARED_BYTES = {"sm_90": 1024}
+_MAX_WORKGROUPS = {"sm_90": 32}
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -24,15 +29,21 @@ class Occupancy:
     limited_by: str
 
 
-def occupancy(target: GpuTarget, threads: int, vector_registers: int, shared_bytes: int) -> Occupancy:
+def occupancy(target: GpuTarget, threads: int, resources: Resources, shared_bytes: int) -> Occupancy:
     """Only whole workgroups count, since a unit starts all of a workgroup's waves or none."""
+
+    def fact(table: dict[str, int]) -> int:
+        return max((value for feature, value in table.items() if feature in target.features), default=0)
+
     unit, waves = target.unit, -(-threads // target.wave_size)
-    granules = max(1, -(-vector_registers // unit.register_granule))
-    limits = {
-        "wave slots": unit.waves_per_simd * unit.simds // waves,
-        "registers": unit.registers_per_lane // (granules * unit.register_granule) * unit.simds // waves,
-    }
+    registers = max(1, -(-resources.vector_registers // unit.register_granule)) * unit.register_granule
+    waves_per_simd = {"wave slots": unit.waves_per_simd, "registers": unit.registers_per_lane // registers}
+    if fact(_SCALAR_REGISTERS) and resources.scalar_registers:
+        waves_per_simd["scalar registers"] = fact(_SCALAR_REGISTERS) // resources.scalar_registers
+    limits = {name: most * unit.simds // waves for name, most in waves_per_simd.items()}
     if shared_bytes:
-        limits["shared memory"] = unit.shared_bytes // shared_bytes
+        limits["shared memory"] = unit.shared_bytes // (shared_bytes + fact(_RESERVED_SHARED_BYTES))
+    if fact(_MAX_WORKGROUPS):
+        limits["workgroup slots"] = fact(_MAX_WORKGROUPS)
     limit, workgroups = min(limits.items(), key=lambda item: item[1])
     return Occupancy(workgroups, workgroups * waves / unit.simds, limit)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from terrazzo.lang.errors import CompileError
+from terrazzo.targets import codegen
 from terrazzo.targets.gpu.resources import Resources
 from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
@@ -17,8 +18,8 @@ def version() -> str:
     return f"nvidia-cuda-nvcc {installed_tool(*_PTXAS)[1]}"
 
 
-def finish(assembly: str, target: GpuTarget) -> str:
-    return assembly
+def generate(llvm_ir: str, target: GpuTarget) -> str:
+    return codegen.generate(llvm_ir, target.machine, "assembly").decode()
 
 
 def assemble(assembly: str, target: GpuTarget) -> tuple[bytes, Resources]:
