@@ -27,6 +27,7 @@ from terrazzo.lang.arithmetic import where
 from terrazzo.lang.atoms import Atom, MatrixAtom
 from terrazzo.lang.copies import CopyAtom, await_copies, commit_copies
 from terrazzo.lang.errors import CompileError
+from terrazzo.lang.feeds import Feed, can_feed
 from terrazzo.lang.frontend.builtins import unrolled
 from terrazzo.lang.functions import Const, function
 from terrazzo.lang.grid import (
@@ -77,13 +78,14 @@ from terrazzo.lang.memory import (
     workspace,
 )
 from terrazzo.lang.messages import print, require
+from terrazzo.lang.pipeline import Pipeline
 from terrazzo.lang.protocols import Target
 from terrazzo.lang.reductions import all, any, max, min, sum
 from terrazzo.lang.tiles import convert, dot, full, transpose, zeros
 from terrazzo.lang.vectors import concat, permute, splat, vector
 from terrazzo.lang.views import Tensor
 from terrazzo.layout import Layout
-from terrazzo.runtime import get_num_threads, kernel, program, set_num_threads
+from terrazzo.runtime import get_num_threads, kernel, program, set_num_threads, synchronize
 
 # isort: split
 # Operators are written with the names above.
@@ -109,8 +111,10 @@ __all__ = [
     "Const",
     "CopyAtom",
     "DType",
+    "Feed",
     "Layout",
     "MatrixAtom",
+    "Pipeline",
     "QuantizedTensor",
     "Target",
     "Tensor",
@@ -127,6 +131,7 @@ __all__ = [
     "barrier_wait",
     "bfloat16",
     "bool_",
+    "can_feed",
     "cdiv",
     "ceil",
     "clamp",
@@ -190,6 +195,7 @@ __all__ = [
     "splat",
     "sqrt",
     "sum",
+    "synchronize",
     "tanh",
     "target",
     "thread_id",

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import terrazzo as tz
 from terrazzo.ops import linear
-from terrazzo.ops.gemm.cpu import linear_program
+from terrazzo.ops.gemm.program import linear_program
 from terrazzo.ops.packing import Packing
 from terrazzo.runtime.specialization import use_target
 from terrazzo.runtime.status import status

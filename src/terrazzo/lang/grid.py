@@ -78,8 +78,7 @@ def set_workgroup(threads: int, cluster: tuple[int, ...] = (1,)) -> None:
     """As a kernel's first statement: its threads on a GPU, and how many workgroups form a cluster."""
     only_in("kernel", "tz.set_workgroup")
     builder, function = current(), current().function
-    made_tiles = any(var.type.is_tile for op in function.body.walk() for var in op.results)
-    if builder.workgroup_is_settled or made_tiles or any(op.blocks for op in function.body.ops):
+    if builder.workgroup_is_settled or any(op.name != "scope" for op in function.body.walk()):
         raise CompileError("tz.set_workgroup should be the kernel's first statement")
     if type(threads) is not int or threads < 1 or threads & (threads - 1):
         raise CompileError(f"threads is {describe(threads)}; it should be a constant power of two")

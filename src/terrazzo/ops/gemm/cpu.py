@@ -1,62 +1,16 @@
-"""The CPU's program. Few tokens are bound by memory and many by arithmetic, so there are two schedules."""
-
-from typing import Any
+"""The GEMM on CPUs. Few tokens are bound by memory and many by arithmetic, so there are two schedules."""
 
 import terrazzo as tz
-from terrazzo.formats import Scheme
 from terrazzo.ops.gemm import cpu_panels, cpu_streams
 from terrazzo.ops.gemm.operands import Matrix, Output
-from terrazzo.ops.packing import PADDING, Packing, band_rows
 
 
 @tz.function
-def _require_shape(name: str, tensor: Any, wanted: tuple[Any, ...]) -> None:
-    if tensor is not None:
-        tz.require(tensor.shape == wanted, f"{name} has shape {tensor.shape}; it should be {wanted}")
-
-
-@tz.function
-def _check(name: str, matrix: Matrix) -> Matrix:
-    shape = matrix.rows, matrix.depth
-    if matrix.scheme is not None:
-        _require_shape(f"the scale of {name}", matrix.scale, matrix.scheme.scale_shape(shape))
-    if matrix.packing is not None:
-        shape = tz.cdiv(matrix.rows, band_rows()), tz.cdiv(matrix.depth, PADDING) * PADDING * band_rows()
-    _require_shape(name, matrix.data, shape)
-    return matrix
-
-
-@tz.program
-def linear_program(
-    x: tz.Tensor,
-    x_scale: tz.Tensor | None,
-    w: tz.Tensor,
-    w_scale: tz.Tensor | None,
-    rows: int,
-    depth: int,
-    bias: tz.Tensor | None,
-    out: tz.Tensor,
-    x_scheme: tz.Const[Scheme | None],
-    w_scheme: tz.Const[Scheme | None],
-    w_packing: tz.Const[Packing | None],
-    fast: tz.Const[bool],
-) -> None:
-    """`rows` and `depth` are the shape of w, which packed weights do not show."""
-    count, columns = x.shape
-    tz.require(
-        columns == depth,
-        f"x has {columns} columns; it should have {depth}, as w of shape {(rows, depth)} has",
-    )
-    _require_shape("bias", bias, (rows,))
-    _require_shape("out", out, (count, rows))
-    tokens = _check("x", Matrix(x, x_scale, x_scheme, None, count, depth))
-    weights = _check("w", Matrix(w, w_scale, w_scheme, w_packing, rows, depth))
-    if count == 0 or rows == 0:
-        return
+def multiply(tokens: Matrix, weights: Matrix, output: Output, fast: bool) -> None:
     plan = cpu_panels.plan_for(tokens, weights, fast)
     # A matrix unit finishes a whole tile of tokens sooner than vectors finish three.
     streamed = 2 if plan.atom.shape[0] > 1 else cpu_streams.max_tokens()
-    if count <= streamed:
-        cpu_streams.multiply(tokens, weights, Output(out, bias), streamed)
+    if tokens.rows <= streamed:
+        cpu_streams.multiply(tokens, weights, output, streamed)
     else:
-        cpu_panels.multiply(tokens, weights, Output(out, bias), plan)
+        cpu_panels.multiply(tokens, weights, output, plan)

@@ -8,7 +8,7 @@ from typing import Any
 
 from terrazzo.formats.dtypes import DType, bfloat16
 from terrazzo.ops.arguments import FLOATS, Form, Operand, check_float
-from terrazzo.ops.gemm.cpu import linear_program
+from terrazzo.ops.gemm.program import linear_program
 from terrazzo.ops.packing import check_target
 from terrazzo.ops.quantized_tensor import QuantizedTensor, read_operand
 from terrazzo.runtime.context import call_in_context
@@ -68,8 +68,11 @@ def _check_and_run(x: Any, w: Any, bias: Any, out_dtype: Any, precision: str, ke
 
     fast = precision == "fast" and weights.form.scheme is not None
     program = _compiled(tokens.form, weights.form, offsets and offsets.form, dtype, fast, chosen_target.get())
-    rows = weights.shape[0]
-    allocate, address_of = tokens.library.allocator((*tokens.shape[:-1], rows), dtype), tokens.library.address
+    rows, place = weights.shape[0], tokens.form.data.place
+    allocate, address_of = (
+        tokens.library.allocator((*tokens.shape[:-1], rows), dtype, place),
+        tokens.library.address,
+    )
     out = allocate()
     slots = (*tokens.slots, *weights.slots, *weights.shape, *(offsets.slots if offsets else ()))
     slots += (address_of(out), tokens.slots[1], rows, rows, 1)
@@ -110,7 +113,7 @@ def _compiled(x: Form, w: Form, bias: Form | None, out: DType, fast: bool, targe
         rows=int,
         depth=int,
         bias=bias.data if bias else absent,
-        out=signature_of(out, 2, True),
+        out=signature_of(out, 2, True, x.data.place),
         x_scheme=Constant(x.scheme),
         w_scheme=Constant(w.scheme),
         w_packing=Constant(w.packing),
