@@ -64,8 +64,8 @@ def as_matrix(tensor: Any, library: Library, reading: Reading, name: str) -> tup
         if rows == 1:
             row_stride = stride
         elif size != 1 and stride != rows * row_stride:
-            tensor = tensor.reshape(prod(slots[1:ndim]), slots[ndim])
+            tensor = library.reshape(tensor, (prod(slots[1:ndim]), slots[ndim]), name)
             return tensor, library.read(tensor, name)
         rows *= size
-    matrix = signature_of(signature.dtype, 2, signature.has_unit_stride)
+    matrix = signature_of(signature.dtype, 2, signature.has_unit_stride, signature.place)
     return tensor, (matrix, (slots[0], rows, slots[ndim], row_stride, slots[-1]))

@@ -1,4 +1,4 @@
-"""The in-memory form of packed weights on a CPU.
+"""The in-memory form of packed weights on a CPU. `shuffling` has that on a GPU.
 
 Rows go in *bands* of as many as a float32 vector has lanes. A band is contiguous, and each register of it,
 a *cell*, holds four consecutive codes of each row. So the lanes of a product run along the output: nothing
@@ -15,9 +15,13 @@ import numpy as np
 import terrazzo as tz
 from terrazzo.layout import Layout
 from terrazzo.ops.decoders import NAN_MAGNITUDE, magnitude_codes, quickest_decoder
+from terrazzo.ops.shuffling import shuffle_band, shuffled_shape, unshuffle_band
 from terrazzo.ops.stacks import launch_on_matrices
-from terrazzo.runtime.devices import current_target
-from terrazzo.runtime.tensors import numpy_dtype
+from terrazzo.runtime.devices import current_target, use_target
+from terrazzo.runtime.places import Place
+from terrazzo.runtime.tensors import Library, Signature, numpy_dtype
+from terrazzo.targets.cpu.host import host_paths
+from terrazzo.targets.cpu.paths import PATHS
 
 # K is padded with zeros to a multiple of this, the bytes in a row that one transposition takes at most.
 PADDING = 64
@@ -30,6 +34,10 @@ class Packing(NamedTuple):
 
     target: str
     has_nan: bool
+
+
+# The same for all GPUs. It does not look for NaN, since the answer would have to be waited for.
+SHUFFLED = Packing("gpu", has_nan=True)
 
 
 @tz.function
@@ -120,22 +128,41 @@ def _aligned_bytes(size: int) -> np.ndarray[Any, Any]:
     return memory[start : start + size]
 
 
-def pack(codes: Any, shape: tuple[int, ...], dtype: tz.DType) -> tuple[np.ndarray[Any, Any], Packing]:
+def packing_target(place: Place | None) -> str:
+    """Whose form weights in this place take now."""
+    target = current_target(place)
+    return SHUFFLED.target if target.wave_size > 1 else target.name
+
+
+def pack(codes: Any, library: Library, signature: Signature, shape: tuple[int, ...]) -> tuple[Any, Packing]:
     """[..., N, K] codes as [..., bands, bytes]."""
+    if packing_target(signature.place) == SHUFFLED.target:
+        shuffled = library.empty(shuffled_shape(shape), signature.dtype, signature.place)
+        _for_each_band(shuffle_band, codes, shuffled, None)
+        return shuffled, SHUFFLED
     *leading, rows, depth = shape
     target, found_nan = current_target(), np.zeros(1, np.int32)
     lanes = target.vector_bytes // 4
     packed_shape = (*leading, tz.cdiv(rows, lanes), tz.cdiv(depth, PADDING) * PADDING * lanes)
-    packed = _aligned_bytes(prod(packed_shape)).view(numpy_dtype(dtype)).reshape(packed_shape)
+    packed = _aligned_bytes(prod(packed_shape)).view(numpy_dtype(signature.dtype)).reshape(packed_shape)
     _for_each_band(_pack_band, codes, packed, found_nan)
     return packed, Packing(target.name, bool(found_nan[0]))
 
 
 def unpack(packed: Any, packing: Packing, codes: Any) -> None:
-    check_target(packing)
-    _for_each_band(_unpack_band, codes, packed, None)
+    """Works whichever target is in use."""
+    if packing.target == SHUFFLED.target:
+        _for_each_band(unshuffle_band, codes, packed, None)
+        return
+    native = host_paths()
+    with use_target(native.get(packing.target) or PATHS[packing.target].on(native["generic"].machine)):
+        _for_each_band(_unpack_band, codes, packed, None)
 
 
-def check_target(packing: Packing) -> None:
-    if packing.target != current_target().name:
-        raise ValueError(f"the weights are packed for {packing.target}, not for {current_target().name}")
+def check_target(packing: Packing, place: Place | None) -> None:
+    if packing.target != packing_target(place):
+        packed_for = "GPUs" if packing.target == SHUFFLED.target else packing.target
+        raise ValueError(
+            f"the weights are packed for {packed_for}, not for {current_target(place).name}; "
+            "call .packed() on them again"
+        )

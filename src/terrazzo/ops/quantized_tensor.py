@@ -7,10 +7,14 @@ from math import prod
 from typing import Any
 
 from terrazzo.formats import Scheme, get_scheme
-from terrazzo.formats.dtypes import float32
-from terrazzo.ops.arguments import Form, Operand, as_matrix, check_float, matrices_shape, shape_in
-from terrazzo.ops.packing import Packing, pack, unpack
+from terrazzo.formats.dtypes import DType, float8_e8m0fnu, float32
+from terrazzo.ops.arguments import FLOATS, Form, Operand, as_matrix, matrices_shape, shape_in
+from terrazzo.ops.packing import SHUFFLED, Packing, pack, packing_target, unpack
 from terrazzo.ops.quantization.kernels import convert_blocks
+from terrazzo.ops.shuffling import SQUARE, shuffled_shape
+from terrazzo.ops.stacks import copy_matrices
+from terrazzo.runtime.dlpack import is_row_major
+from terrazzo.runtime.places import common_place
 from terrazzo.runtime.tensors import Signature, adopt, glances, libraries, like
 
 
@@ -34,6 +38,17 @@ class Held:
     def read(self) -> tuple[Signature, tuple[int, ...]]:
         return self.signature, (self.address(), *self.geometry)
 
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        """A new tensor of the same library, in the same place."""
+        return self.library.empty(shape, dtype, self.signature.place)
+
+    def copy(self) -> Any:
+        if self.signature.place is None:
+            return like(self.given, self.library.copy(self.tensor))
+        result = self.empty(shape_in(self.read()), self.signature.dtype)
+        copy_matrices(self.tensor, result)
+        return like(self.given, result)
+
 
 class QuantizedTensor:
     """`data` holds the codes, and `scale` a multiplier for each block of the last two axes. Not copied."""
@@ -43,7 +58,12 @@ class QuantizedTensor:
         shape, dtype = matrices_shape(codes.read(), "data"), codes.signature.dtype
         if dtype is not scheme.element:
             raise TypeError(f"the dtype of data is {dtype}; for {scheme} it should be {scheme.element}")
-        check_float(scales.signature.dtype, "the dtype of scale")
+        if scales.signature.dtype not in (*FLOATS, float8_e8m0fnu):
+            raise TypeError(
+                f"the dtype of scale is {scales.signature.dtype}; "
+                "it should be float32, bfloat16, float16 or float8_e8m0fnu"
+            )
+        common_place({"data": codes.signature.place, "scale": scales.signature.place})
         given, wanted = shape_in(scales.read()), scheme.scale_shape(shape)
         if given != wanted:
             raise ValueError(
@@ -51,12 +71,26 @@ class QuantizedTensor:
             )
         self._hold(codes, scales, scheme, shape, None)
 
+    @classmethod
+    def from_shuffled(cls, data: Any, scale: Any, scheme: str | Scheme) -> QuantizedTensor:
+        """Wraps [..., N, K] codes that AITER's `shuffle_weight(w, (16, 16))` has permuted. Not copied."""
+        result = cls(data, scale, scheme)
+        codes, shape = result._codes, result._shape
+        if shape[-2] % SQUARE or shape[-1] % SQUARE:
+            raise ValueError(f"data has shape {shape}; shuffled, N and K should be multiples of {SQUARE}")
+        strides = codes.geometry[len(shape) :]
+        if not is_row_major(shape, strides):
+            raise ValueError(f"data has strides {strides}; shuffled, it should be contiguous")
+        bands = Held(codes.library.reshape(codes.tensor, shuffled_shape(shape), "data"), "data")
+        result._hold(bands, result._scales, result._scheme, shape, SHUFFLED)
+        return result
+
     def _hold(
         self, codes: Held, scales: Held, scheme: Scheme, shape: tuple[int, ...], packing: Packing | None
     ) -> None:
         self._codes, self._scales, self._scheme, self._shape = codes, scales, scheme, shape
         self._packing = packing
-        # The part whose kind of tensor results take. Packed codes are always NumPy's.
+        # The part whose kind of tensor results take. Packed codes may be of any.
         self._origin = codes if packing is None else scales
         parts = [(each.signature, each.geometry, type(each.given)) for each in (codes, scales)]
         self._key = repr((parts, scheme.name, shape, packing))  # a string keeps its hash
@@ -66,7 +100,7 @@ class QuantizedTensor:
         """The codes, in their ordinary order. A packed tensor gives a new copy each time."""
         if self._packing is None:
             return self._codes.shown()
-        codes = self._origin.library.empty(self._shape, self._scheme.element)
+        codes = self._origin.empty(self._shape, self._scheme.element)
         unpack(self._codes.tensor, self._packing, codes)
         return like(self._origin.given, codes)
 
@@ -94,31 +128,40 @@ class QuantizedTensor:
 
     def dequantize(self) -> Any:
         """The values, in a new float32 tensor."""
-        out = self._origin.library.empty(self._shape, float32)
+        out = self._origin.empty(self._shape, float32)
         convert_blocks(out, self.data, self._scales.tensor, self._scheme, False)
         return like(self._origin.given, out)
 
     def packed(self) -> QuantizedTensor:
-        """A lossless copy, laid out for this machine, that multiplies faster. It exists only in memory."""
-        if self.is_packed:
+        """A lossless copy, laid out for this target, that multiplies faster. It exists only in memory."""
+        if self._packing is not None and self._packing.target == packing_target(self._codes.signature.place):
             return self
-        codes, packing = pack(self._codes.tensor, self._shape, self._scheme.element)
-        scales = like(self._scales.given, self._scales.library.copy(self._scales.tensor))
+        plain = Held(self.data, "data") if self.is_packed else self._codes
+        codes, packing = pack(plain.tensor, plain.library, plain.signature, self._shape)
+        scales = self._scales.copy()
         result = object.__new__(QuantizedTensor)
         result._hold(Held(codes, "data"), Held(scales, "scale"), self._scheme, self._shape, packing)
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        data, dtype = self.data, None
-        if hasattr(data, "untyped_storage"):  # torch cannot unpickle its own FP8 tensors
-            data, dtype = data.view(sys.modules["torch"].uint8), data.dtype
-        return _restore, (data, dtype, self.scale, self._scheme.name, self.is_packed)
+        (data, dtype), (scale, scale_dtype) = _picklable(self.data), _picklable(self.scale)
+        return _restore, (data, dtype, scale, self._scheme.name, self.is_packed, scale_dtype)
 
     def __repr__(self) -> str:
         return f"QuantizedTensor({self._scheme}, shape={self._shape}{', packed' if self.is_packed else ''})"
 
 
-def _restore(data: Any, dtype: Any, scale: Any, scheme: str, is_packed: bool) -> QuantizedTensor:
+def _picklable(tensor: Any) -> tuple[Any, Any]:
+    """torch cannot unpickle its own FP8 tensors, so they go as bytes, with their dtype beside them."""
+    if hasattr(tensor, "untyped_storage") and tensor.itemsize == 1:
+        return tensor.view(sys.modules["torch"].uint8), tensor.dtype
+    return tensor, None
+
+
+def _restore(
+    data: Any, dtype: Any, scale: Any, scheme: str, is_packed: bool, scale_dtype: Any = None
+) -> QuantizedTensor:
+    scale = scale if scale_dtype is None else scale.view(scale_dtype)
     tensor = QuantizedTensor(data if dtype is None else data.view(dtype), scale, scheme)
     return tensor.packed() if is_packed else tensor
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from terrazzo.runtime.regions import Region
 from terrazzo.targets.cpu.abi import DEVICE_FAILED
 
 _WORD = ctypes.c_int64
+_Slots = ctypes.c_char * (1 << 30)  # of any length: only as many are read as the kernel has
 _SERVICES = {
     "launch": ctypes.CFUNCTYPE(_WORD, ctypes.c_void_p, _WORD, ctypes.c_void_p),
     "workers": ctypes.CFUNCTYPE(_WORD, ctypes.c_void_p),
@@ -49,8 +49,7 @@ class DeviceCall:
 
     def launch(self, number: int, data: int) -> int:
         kernel = self.kernels[number]
-        count = 3 + kernel.parameters
-        slots = struct.unpack(f"={count}Q", ctypes.string_at(data, 8 * count))
+        slots = kernel.unpack_slots(_Slots.from_address(data))
         if slots[0] and slots[1] and slots[2]:
             kernel.check_grid(slots[:3])
             self.device.launch(kernel, slots, self.memory)

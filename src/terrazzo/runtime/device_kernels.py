@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from terrazzo.ir.nodes import Function
 from terrazzo.runtime import cache
 from terrazzo.runtime.failures import Failure
 from terrazzo.runtime.float_mode import default_float_mode
 from terrazzo.targets.cpu.paths import CpuTarget
-from terrazzo.targets.gpu.binary import Binary, build, toolchain_key
 from terrazzo.targets.gpu.emitter import failure_sites
-from terrazzo.targets.gpu.lowering import emit_kernel
 from terrazzo.targets.gpu.target import GpuTarget
+
+if TYPE_CHECKING:
+    from terrazzo.targets.gpu.binary import Binary
+    from terrazzo.targets.gpu.report import KernelReport
 
 AnyTarget = CpuTarget | GpuTarget
 
@@ -52,6 +55,10 @@ class DeviceKernel:
         self.name, self.parameters, self.threads, cluster, self.shared_bytes, self._failures = outline
         self.cluster = tuple(cluster)
         self.target = target.with_workgroup(self.threads)
+        self.can_fail = bool(self._failures)
+        # From and to memory: the grid's sizes and the arguments; to it, the error record's address too.
+        self.unpack_slots = struct.Struct(f"={3 + self.parameters}Q").unpack_from
+        self.pack_slots = struct.Struct(f"={4 + self.parameters}Q").pack_into
         self._lower, self._index_key = lower, index_key
         self._max_grid = (1 << 63,) * 3
         if isinstance(target, GpuTarget):
@@ -66,6 +73,9 @@ class DeviceKernel:
     @cached_property
     @default_float_mode()
     def binary(self) -> Binary:
+        from terrazzo.targets.gpu.binary import Binary, build, toolchain_key
+        from terrazzo.targets.gpu.lowering import emit_kernel
+
         if not isinstance(self.target, GpuTarget):
             raise ValueError(f"target is {self.target.name}; only a GPU's kernels have binaries of their own")
         tools = (self.target.name, toolchain_key(self.target), cache.package_key())
@@ -83,7 +93,18 @@ class DeviceKernel:
                 cache.write("index", shortcut, key.encode())
         return Binary.from_bytes(stored)
 
+    @cached_property
+    def report(self) -> KernelReport:
+        """Its registers, shared memory, occupancy and main loop."""
+        from terrazzo.targets.gpu.report import KernelReport
+
+        binary = self.binary
+        assert isinstance(self.target, GpuTarget)
+        return KernelReport.of(binary, self.target, self.function.report["conversions"])
+
     def check_grid(self, grid: Sequence[int]) -> None:
+        if max(grid) <= _MAX_GRID[-1] and self.cluster == (1, 1, 1):
+            return
         for axis, (size, limit, cluster) in enumerate(zip(grid, self._max_grid, self.cluster, strict=True)):
             if size > limit or size % cluster:
                 wanted = f"at most {limit:,}" if size > limit else f"a multiple of its cluster's, {cluster}"

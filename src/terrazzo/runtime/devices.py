@@ -6,6 +6,7 @@ the device through its context.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,11 +18,11 @@ import numpy as np
 
 from terrazzo.formats.dtypes import uint8
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel
+from terrazzo.runtime.places import Place
 from terrazzo.runtime.regions import Region
 from terrazzo.runtime.threads import get_num_threads
 from terrazzo.targets.cpu.host import host_target
 from terrazzo.targets.cpu.paths import PATHS, CpuTarget
-from terrazzo.targets.gpu.chips import CHIPS
 from terrazzo.targets.gpu.emitter import ERROR_RECORD_WORDS
 from terrazzo.targets.gpu.target import GpuTarget
 
@@ -110,17 +111,29 @@ chosen_target: ContextVar[CpuTarget | OnDevice | None] = ContextVar("target", de
 chosen_device: ContextVar[Device] = ContextVar("device")
 
 
-def current_target() -> AnyTarget:
-    """What kernels on host tensors are compiled for."""
+def current_target(place: Place | None = None) -> AnyTarget:
+    """What kernels are compiled for, when their tensors are in this place."""
+    if place is not None:
+        from terrazzo.runtime.gpus.registry import gpu_at
+
+        return gpu_at(place).target
     chosen = chosen_target.get()
     return chosen.target if isinstance(chosen, OnDevice) else chosen or host_target()
 
 
 def target_named(name: str) -> AnyTarget:
+    from terrazzo.targets.gpu.chips import CHIPS  # their atoms take a while to build
+
     targets: dict[str, AnyTarget] = {**PATHS, **CHIPS}
     if not isinstance(name, str) or name not in targets:
         raise ValueError(f"target is {name!r}; it should be one of {', '.join(targets)}")
     return targets[name]
+
+
+def synchronize() -> None:
+    """Waits for every GPU that Terrazzo has used, and raises the failure of any kernel on them."""
+    if registry := sys.modules.get("terrazzo.runtime.gpus.registry"):
+        registry.wait_for_all()
 
 
 @contextmanager

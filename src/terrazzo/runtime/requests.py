@@ -17,7 +17,8 @@ from terrazzo.lang.merging import Slot
 from terrazzo.lang.views import Tensor
 from terrazzo.layout import Layout
 from terrazzo.runtime.device_kernels import AnyTarget
-from terrazzo.runtime.tensors import Signature
+from terrazzo.runtime.places import Place, common_place
+from terrazzo.runtime.tensors import Signature, signature_of
 from terrazzo.targets.gpu.target import GpuTarget
 
 _SCALARS = {int: Slot(INDEX), bool: Slot(BOOL), float: Slot(Type(float64), weak=True)}
@@ -64,6 +65,21 @@ class Request:
                 accesses[0].location,
             )
         return program
+
+    def place(self) -> Place | None:
+        """Where its tensors are."""
+        kinds = self.kinds.items()
+        return common_place({name: kind.place for name, kind in kinds if isinstance(kind, Signature)})
+
+    def without_places(self) -> Request:
+        """The same code serves every GPU of one chip."""
+        kinds = {
+            name: signature_of(kind.dtype, kind.ndim, kind.has_unit_stride)
+            if isinstance(kind, Signature)
+            else kind
+            for name, kind in self.kinds.items()
+        }
+        return replace(self, kinds=kinds)
 
     def slots(self) -> list[tuple[str, str]]:
         """For each argument slot, whose it is, and its `struct` format."""

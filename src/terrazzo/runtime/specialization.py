@@ -6,6 +6,7 @@ import ctypes
 import json
 import struct
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -37,10 +38,21 @@ _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)  # r
 
 
 def specialize(request: Request) -> Specialization:
-    """For the device or the path that has been chosen."""
-    chosen = chosen_target.get()
+    """For the GPU that the tensors are on, or else the device or the path that has been chosen."""
+    chosen, place = chosen_target.get(), request.place()
     if isinstance(chosen, OnDevice):
-        return DeviceSpecialization(request, chosen.target, chosen_device.get)
+        if place is not None:
+            raise ValueError(
+                f"the tensors are on {place}; to simulate or emulate {chosen.target.name}, "
+                "they should be on the CPU"
+            )
+        return DeviceSpecialization(request, chosen.target, lambda: nullcontext(chosen_device.get()))
+    if place is not None:
+        from terrazzo.runtime.gpus.gpu import GpuCall
+        from terrazzo.runtime.gpus.registry import gpu_at
+
+        gpu = gpu_at(place)
+        return DeviceSpecialization(request.without_places(), gpu.target, partial(GpuCall, gpu))
     target = chosen or host_target()
     check_runnable(target)
     return Specialization(request, target, target)
@@ -101,7 +113,9 @@ class Specialization:
 class DeviceSpecialization(Specialization):
     """A native program, and the kernels that it hands to whichever device `device` gives."""
 
-    def __init__(self, request: Request, target: AnyTarget, device: Callable[[], Device]) -> None:
+    def __init__(
+        self, request: Request, target: AnyTarget, device: Callable[[], AbstractContextManager[Device]]
+    ) -> None:
         self._device = device
         self._functions: list[Function] = []
         super().__init__(request, target, host_target())
@@ -152,9 +166,9 @@ class DeviceSpecialization(Specialization):
                     f"{name} is at address {slots[at]:#x}; on {self.target.name} it should be at a multiple "
                     f"of its element size, {itemsize}"
                 )
-        regions = partial(self._regions, slots)
-        call = DeviceCall(self._device(), self.kernels, regions, self._indexed["host_writes"])
-        call.run(self._entry, self._packed(slots))
+        regions, host_writes = partial(self._regions, slots), self._indexed["host_writes"]
+        with self._device() as device:
+            DeviceCall(device, self.kernels, regions, host_writes).run(self._entry, self._packed(slots))
 
     def with_other_addresses(self, slots: tuple[Any, ...]) -> Callable[..., int]:
         def repeat(host_context: int, *addresses: int) -> int:

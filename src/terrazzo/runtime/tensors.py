@@ -14,6 +14,7 @@ import numpy as np
 
 from terrazzo.formats.dtypes import DTYPES, DType
 from terrazzo.runtime import dlpack, threads
+from terrazzo.runtime.places import Place
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,11 +24,14 @@ class Signature:
     dtype: DType
     ndim: int
     has_unit_stride: bool  # along the last axis
+    place: Place | None = None
 
 
-@cache
-def signature_of(dtype: DType, ndim: int, has_unit_stride: bool) -> Signature:
-    return Signature(dtype, ndim, has_unit_stride)
+_interned = cache(Signature)
+
+
+def signature_of(dtype: DType, ndim: int, has_unit_stride: bool, place: Place | None = None) -> Signature:
+    return _interned(dtype, ndim, has_unit_stride, place)
 
 
 # A tensor's signature and its argument slots: the address, the sizes, then the strides in elements.
@@ -58,9 +62,9 @@ class Library:
 
     def __init__(self, address: Callable[[Any], int]) -> None:
         self.address = address
-        self.signatures: dict[tuple[Any, int, bool], Signature] = {}
+        self.signatures: dict[tuple[Any, ...], Signature] = {}
 
-    def learn(self, key: tuple[Any, int, bool], name: str) -> Signature:
+    def learn(self, key: tuple[Any, ...], name: str) -> Signature:
         self.signatures[key] = signature_of(as_dtype(key[0], f"the dtype of {name}"), *key[1:])
         return self.signatures[key]
 
@@ -71,12 +75,16 @@ class Library:
         """Checks nothing. Tensors with equal keys give the same `read`, but for the address."""
         raise NotImplementedError
 
-    def allocator(self, shape: Sequence[int], dtype: DType) -> Callable[[], Any]:
+    def allocator(self, shape: Sequence[int], dtype: DType, place: Place | None) -> Callable[[], Any]:
         """The quickest way to new row-major tensors."""
         raise NotImplementedError
 
-    def empty(self, shape: Sequence[int], dtype: DType) -> Any:
-        return self.allocator(shape, dtype)()
+    def empty(self, shape: Sequence[int], dtype: DType, place: Place | None = None) -> Any:
+        return self.allocator(shape, dtype, place)()
+
+    def reshape(self, tensor: Any, shape: tuple[int, ...], name: str) -> Any:
+        """A view if there is one, else a copy."""
+        return tensor.reshape(shape)
 
     def null_address(self, tensor: Any) -> int:
         """What its address would be if its memory were freed."""
@@ -120,7 +128,7 @@ class _NumPy(Library):
     def glance(self, tensor: Any) -> Glance:
         return (tensor.dtype, tensor.shape, tensor.strides), (_array_address(tensor),)
 
-    def allocator(self, shape: Sequence[int], dtype: DType) -> Callable[[], Any]:
+    def allocator(self, shape: Sequence[int], dtype: DType, place: Place | None) -> Callable[[], Any]:
         return partial(np.empty, shape, numpy_dtype(dtype))
 
     def address_getter(self, alias: Any) -> Callable[[], int]:
@@ -140,15 +148,17 @@ class _Torch(Library):
     def __init__(self) -> None:
         self.torch: Any = sys.modules["torch"]
         super().__init__(self.torch.Tensor.data_ptr)
-        # new_empty is the quickest way to a tensor, and ignores the default device.
-        self.makers = {
-            dtype: self.torch.empty(0, dtype=getattr(self.torch, name), device="cpu").new_empty
-            for name, dtype in DTYPES.items()
-        }
+        self.makers: dict[tuple[DType, Place | None], Callable[..., Any]] = {}
+
+    def _gpu_of(self, tensor: Any, name: str) -> Place:
+        if not tensor.is_cuda:
+            raise ValueError(
+                f"{name} is on device {tensor.device}; it should be on the CPU, or a CUDA or ROCm GPU"
+            )
+        return Place("amd" if self.torch.version.hip else "nvidia", tensor.get_device())
 
     def read(self, tensor: Any, name: str) -> Reading:
-        if not tensor.is_cpu:
-            raise ValueError(f"{name} is on device {tensor.device}; it should be on the CPU")
+        place = None if tensor.is_cpu else self._gpu_of(tensor, name)
         try:
             address, shape, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
         except RuntimeError:
@@ -158,17 +168,26 @@ class _Torch(Library):
         if self.torch.jit.is_tracing():
             raise ValueError(f"{name} is being traced by torch.jit, which cannot record Terrazzo's kernels")
         if address == self.null_address(tensor) and tensor.numel():
-            raise ValueError(f"{name} has no memory; it should be a dense tensor on the CPU")
-        key = (tensor.dtype, len(strides), not strides or strides[-1] == 1 or shape[-1] < 2 or 0 in shape)
+            raise ValueError(f"{name} has no memory; it should be a dense tensor")
+        has_unit_stride = not strides or strides[-1] == 1 or shape[-1] < 2 or 0 in shape
+        key = (tensor.dtype, len(strides), has_unit_stride, place)
         return self.signatures.get(key) or self.learn(key, name), (address, *shape, *strides)
 
     def glance(self, tensor: Any) -> Glance:
         address, offset = tensor.data_ptr(), tensor.storage_offset()
-        is_plain = address != (offset and offset * tensor.itemsize) and tensor.is_cpu and not tensor.is_neg()
-        return (tensor.dtype, tensor.shape, tensor.stride(), is_plain, tensor.requires_grad), (address,)
+        is_plain = address != (offset and offset * tensor.itemsize) and not tensor.is_neg()
+        where = is_plain and (tensor.is_cpu or tensor.device)
+        return (tensor.dtype, tensor.shape, tensor.stride(), where, tensor.requires_grad), (address,)
 
-    def allocator(self, shape: Sequence[int], dtype: DType) -> Callable[[], Any]:
-        return partial(self.makers[dtype], *shape)
+    def allocator(self, shape: Sequence[int], dtype: DType, place: Place | None) -> Callable[[], Any]:
+        if (dtype, place) not in self.makers:
+            if not hasattr(self.torch, dtype.name):
+                raise TypeError(f"PyTorch {self.torch.__version__} has no {dtype}; install a newer one")
+            device = "cpu" if place is None else f"cuda:{place.ordinal}"
+            # new_empty is the quickest way to a tensor, and ignores the default device.
+            seed = self.torch.empty(0, dtype=getattr(self.torch, dtype.name), device=device)
+            self.makers[dtype, place] = seed.new_empty
+        return partial(self.makers[dtype, place], *shape)
 
     def null_address(self, tensor: Any) -> int:
         return int(tensor.storage_offset() * tensor.itemsize)
@@ -181,7 +200,7 @@ class _Torch(Library):
 
 
 NUMPY = _NumPy(_array_address)
-# By the type of tensor. DLPack's are absent: they become NumPy views first.
+# By the type of tensor. DLPack's are absent: they become NumPy views or GPU arrays first.
 libraries: dict[type, Library] = {np.ndarray: NUMPY}
 glances: dict[type, Callable[[Any], Glance]] = {np.ndarray: NUMPY.glance}
 
@@ -196,7 +215,7 @@ def torch_library() -> Library:
 
 
 def adopt(tensor: Any, name: str) -> tuple[Any, Library]:
-    """The tensor, or a NumPy view of it, and its library."""
+    """The tensor, or a view of it in a library that we read, and its library."""
     kind = type(tensor)
     if kind not in libraries:
         if isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
@@ -208,15 +227,25 @@ def adopt(tensor: Any, name: str) -> tuple[Any, Library]:
                 )
             libraries[kind] = NUMPY
         elif hasattr(tensor, "__dlpack__"):
-            return dlpack.as_numpy(tensor, name), NUMPY
+            return _borrow(tensor, name)
         else:
             raise TypeError(f"{name} is a {kind.__name__}; it should be a PyTorch, NumPy or DLPack tensor")
         glances[kind] = libraries[kind].glance
     return tensor, libraries[kind]
 
 
+def _borrow(tensor: Any, name: str) -> tuple[Any, Library]:
+    if place := dlpack.gpu_of(tensor, name):
+        from terrazzo.runtime.gpus import arrays
+
+        return arrays.borrow(tensor, name, place), arrays.GPU_ARRAYS
+    memory = dlpack.borrow(tensor, name, None)
+    return dlpack.as_unsigned(memory).view(numpy_dtype(memory.dtype)), NUMPY
+
+
 def like(original: Any, result: Any) -> Any:
-    """A NumPy result as the kind of a DLPack input, if that has an array namespace."""
+    """A result as the kind of a DLPack input, if that has an array namespace."""
     if type(original) in libraries or not hasattr(original, "__array_namespace__"):
         return result
-    return original.__array_namespace__().asarray(result)
+    namespace = original.__array_namespace__()
+    return namespace.asarray(result) if isinstance(result, np.ndarray) else namespace.from_dlpack(result)

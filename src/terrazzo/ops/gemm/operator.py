@@ -69,10 +69,8 @@ def _check_and_run(x: Any, w: Any, bias: Any, out_dtype: Any, precision: str, ke
     fast = precision == "fast" and weights.form.scheme is not None
     program = _compiled(tokens.form, weights.form, offsets and offsets.form, dtype, fast, chosen_target.get())
     rows, place = weights.shape[0], tokens.form.data.place
-    allocate, address_of = (
-        tokens.library.allocator((*tokens.shape[:-1], rows), dtype, place),
-        tokens.library.address,
-    )
+    allocate = tokens.library.allocator((*tokens.shape[:-1], rows), dtype, place)
+    address_of = tokens.library.address
     out = allocate()
     slots = (*tokens.slots, *weights.slots, *weights.shape, *(offsets.slots if offsets else ()))
     slots += (address_of(out), tokens.slots[1], rows, rows, 1)
@@ -98,7 +96,7 @@ def _check_operands(x: Operand, w: Operand, bias: Operand | None) -> None:
     if bias is not None and len(bias.shape) != 1:
         raise ValueError(f"bias has shape {bias.shape}; it should have one axis, [N]")
     if w.form.packing is not None:
-        check_target(w.form.packing)
+        check_target(w.form.packing, w.form.data.place)
 
 
 @cache

@@ -19,8 +19,8 @@ def quantize(weight: Any, scheme: str | Scheme) -> QuantizedTensor:
     tensor, library = adopt(weight, "weight")
     reading = library.read(tensor, "weight")
     check_float(reading[0].dtype, "the dtype of weight")
-    shape = matrices_shape(reading, "weight")
-    codes = library.empty(shape, scheme.element)
-    scales = library.empty(scheme.scale_shape(shape), scheme.scale)
+    shape, place = matrices_shape(reading, "weight"), reading[0].place
+    codes = library.empty(shape, scheme.element, place)
+    scales = library.empty(scheme.scale_shape(shape), scheme.scale, place)
     convert_blocks(tensor, codes, scales, scheme, True)
     return QuantizedTensor(like(weight, codes), like(weight, scales), scheme)

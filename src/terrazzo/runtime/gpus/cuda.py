@@ -1,0 +1,100 @@
+"""NVIDIA's driver, through cuda-bindings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from terrazzo.runtime.gpus.driver import Description, DriverError, refusal
+from terrazzo.targets.gpu.binary import Binary
+
+_NAME_BYTES = 256
+
+
+class CudaDriver:
+    def __init__(self) -> None:
+        try:
+            from cuda.bindings import driver
+        except ImportError:
+            raise ImportError('NVIDIA GPUs need the cuda extra: pip install "terrazzo[cuda]"') from None
+        self.api: Any = driver
+        self.contexts: dict[int, Any] = {}
+        try:
+            (status,) = self.api.cuInit(0)
+        except RuntimeError as error:
+            raise DriverError(f"NVIDIA's driver cannot be loaded: {error}") from None
+        self.check("cuInit", status)
+
+    def check(self, call: str, status: Any) -> None:
+        if status:
+            text = (self.api.cuGetErrorString(status)[1] or b"unknown error").decode(errors="replace")
+            raise refusal(
+                call, f"{text} ({status.name})", status == self.api.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+            )
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        """The call's result, if it has one."""
+        answer = getattr(self.api, name)(*arguments)
+        if answer[0]:
+            self.check(name, answer[0])
+        return answer[-1]
+
+    def count(self) -> int:
+        return int(self.call("cuDeviceGetCount"))
+
+    def describe(self, ordinal: int) -> Description:
+        device = self.call("cuDeviceGet", ordinal)
+        major, minor, units = (
+            self.call(
+                "cuDeviceGetAttribute", self.api.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device
+            )
+            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+        )
+        name = self.call("cuDeviceGetName", _NAME_BYTES, device).partition(b"\0")[0]
+        return Description(name.decode(errors="replace"), f"sm_{major}{minor}", units)
+
+    def enter(self, ordinal: int) -> None:
+        if ordinal not in self.contexts:
+            self.contexts[ordinal] = self.call("cuDevicePrimaryCtxRetain", self.call("cuDeviceGet", ordinal))
+        self.call("cuCtxPushCurrent", self.contexts[ordinal])
+
+    def leave(self, previous: None) -> None:
+        self.call("cuCtxPopCurrent")
+
+    @contextmanager
+    def outside_capture(self) -> Iterator[None]:
+        relaxed = self.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        previous = self.call("cuThreadExchangeStreamCaptureMode", relaxed)
+        try:
+            yield
+        finally:
+            self.call("cuThreadExchangeStreamCaptureMode", previous)
+
+    def load(self, binary: Binary) -> Any:
+        module = self.call("cuModuleLoadData", binary.code)
+        function = self.call("cuModuleGetFunction", module, binary.symbol.encode())
+        if binary.dynamic_shared_bytes:  # a function may take only 48 KiB unless it has asked
+            limit = self.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self.call("cuFuncSetAttribute", function, limit, binary.dynamic_shared_bytes)
+        return function
+
+    def launch(self, function: Any, binary: Binary, grid: Sequence[int], stream: int, pointers: int) -> None:
+        (status,) = self.api.cuLaunchKernel(
+            function, *grid, binary.threads, 1, 1, binary.dynamic_shared_bytes, stream, pointers, 0
+        )
+        if status:
+            self.check(f"the launch of {binary.symbol}", status)
+
+    def allocate(self, size: int, stream: int) -> int:
+        return int(self.call("cuMemAllocAsync", size, stream))
+
+    def free(self, address: int, stream: int) -> None:
+        self.call("cuMemFreeAsync", address, stream)
+
+    def allocate_mapped(self, size: int) -> tuple[int, int]:
+        host = int(self.call("cuMemHostAlloc", size, self.api.CU_MEMHOSTALLOC_DEVICEMAP))
+        return host, int(self.call("cuMemHostGetDevicePointer", host, 0))
+
+    def synchronize(self) -> None:
+        self.call("cuCtxSynchronize")

@@ -1,0 +1,54 @@
+"""What the runtime needs of a vendor's driver."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from terrazzo.targets.gpu.binary import Binary
+
+
+class DriverError(RuntimeError):
+    """The driver is missing, or refused a call."""
+
+
+class Description(NamedTuple):
+    name: str
+    chip: str  # as a target would be named, whether or not there is one
+    units: int
+
+
+class Driver(Protocol):
+    """Streams and addresses are integers. All but the first three methods act on the current GPU."""
+
+    def count(self) -> int: ...
+
+    def describe(self, ordinal: int) -> Description: ...
+
+    def enter(self, ordinal: int) -> Any:
+        """Makes the GPU's primary context this thread's current one. Gives what `leave` takes."""
+
+    def leave(self, previous: Any) -> None: ...
+
+    def outside_capture(self) -> AbstractContextManager[None]:
+        """Allows the calls that are no part of any stream, while a graph is being captured."""
+
+    def load(self, binary: Binary) -> Any:
+        """The kernel's function, which stays loaded for good."""
+
+    def launch(self, function: Any, binary: Binary, grid: Sequence[int], stream: int, pointers: int) -> None:
+        """`pointers` is the address of an array with the address of each parameter."""
+
+    def allocate(self, size: int, stream: int) -> int: ...
+
+    def free(self, address: int, stream: int) -> None: ...
+
+    def allocate_mapped(self, size: int) -> tuple[int, int]:
+        """Host memory that kernels can write to: its address for the host, and for them."""
+
+    def synchronize(self) -> None: ...
+
+
+def refusal(call: str, reason: str, is_out_of_memory: bool) -> Exception:
+    return (MemoryError if is_out_of_memory else DriverError)(f"{call} failed: {reason}")

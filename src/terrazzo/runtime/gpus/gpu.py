@@ -1,0 +1,159 @@
+"""One GPU, and one call of a program on it."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from terrazzo.runtime.device_kernels import DeviceKernel
+from terrazzo.runtime.gpus.driver import Driver, DriverError
+from terrazzo.runtime.gpus.error_records import ErrorRecords
+from terrazzo.runtime.places import Place
+from terrazzo.runtime.regions import Region
+from terrazzo.targets.gpu.binary import Binary
+from terrazzo.targets.gpu.chips import CHIPS
+
+DEFAULT_STREAM = 0
+MAX_SLOTS = 512  # every driver takes 4 KiB of parameters
+
+
+class _Parameters(threading.local):
+    """A driver has copied them by the time that a launch returns, so each thread needs one set."""
+
+    def __init__(self) -> None:
+        self.slots = (ctypes.c_uint64 * MAX_SLOTS)()
+        first = ctypes.addressof(self.slots)
+        self.pointers = (ctypes.c_void_p * MAX_SLOTS)(*range(first, first + 8 * MAX_SLOTS, 8))
+        self.address = ctypes.addressof(self.pointers)
+
+
+_parameters = _Parameters()
+
+
+class Allocation:
+    """Memory from the driver's stream-ordered pool. It goes back when this object does."""
+
+    def __init__(self, gpu: Gpu, size: int, stream: int) -> None:
+        with gpu.current():
+            self.address = gpu.driver.allocate(size, stream)
+        weakref.finalize(self, self._free, gpu, self.address, stream).atexit = False
+
+    @staticmethod
+    def _free(gpu: Gpu, address: int, stream: int) -> None:
+        with suppress(DriverError), gpu.current():  # a broken context is for the next call to report
+            gpu.driver.free(address, stream)
+
+
+class Gpu:
+    def __init__(self, place: Place, driver: Driver) -> None:
+        self.place, self.driver = place, driver
+        name, chip, self.units = driver.describe(place.ordinal)
+        if chip not in CHIPS:
+            raise ValueError(f"{place} is {name} ({chip}); Terrazzo compiles for {', '.join(CHIPS)}")
+        self.target = CHIPS[chip]
+        # For each kernel: its function, its binary, and the address of its error record.
+        self.loaded: dict[DeviceKernel, tuple[Any, Binary, int]] = {}
+        self.records = ErrorRecords(driver)
+        self._lock = threading.RLock()
+        self._torch: Any = None
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        previous = self.driver.enter(self.place.ordinal)
+        try:
+            yield
+        finally:
+            self.driver.leave(previous)
+
+    def torch(self) -> Any:
+        """PyTorch, once it has begun to use this vendor's GPUs. Its streams and its memory are then ours."""
+        if self._torch is None and hasattr(torch := sys.modules.get("torch"), "cuda"):
+            assert torch is not None
+            if torch.cuda.is_initialized() and bool(torch.version.hip) == (self.place.vendor == "amd"):
+                self._torch = torch
+        return self._torch
+
+    def stream(self) -> int:
+        """The caller's current stream."""
+        torch = self._torch or self.torch()
+        # What torch.compile's own launches use: `torch.cuda.current_stream` builds a Python object.
+        return torch._C._cuda_getCurrentRawStream(self.place.ordinal) if torch else DEFAULT_STREAM
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        """An address and its owner, which may be dropped while the current stream still uses the memory."""
+        if torch := self._torch or self.torch():  # its allocator also keeps a captured graph's memory apart
+            tensor = torch.empty(size or 1, dtype=torch.uint8, device=f"cuda:{self.place.ordinal}")
+            return tensor.data_ptr(), tensor
+        allocation = Allocation(self, size or 1, DEFAULT_STREAM)
+        return allocation.address, allocation
+
+    def load(self, kernel: DeviceKernel) -> tuple[Any, Binary, int]:
+        if kernel.parameters + 4 > MAX_SLOTS:
+            raise ValueError(
+                f"the arguments of {kernel.name} take {kernel.parameters} words; "
+                f"on a GPU they should take at most {MAX_SLOTS - 4}"
+            )
+        binary = kernel.binary
+        with self._lock, self.driver.outside_capture():
+            if kernel not in self.loaded:
+                function = self.driver.load(binary)
+                self.loaded[kernel] = function, binary, self.records.add(kernel) if kernel.can_fail else 0
+            return self.loaded[kernel]
+
+    def wait(self) -> list[Exception]:
+        """Waits for all of its streams, and gives the failures that have not been raised yet."""
+        broken: list[Exception] = []
+        with self._lock:
+            try:
+                with self.current():
+                    self.driver.synchronize()
+            except DriverError as error:
+                broken.append(error)
+            failures = self.records.take()
+        for kernel, failure in failures:
+            failure.add_note(f"This comes from an earlier launch of {kernel.name} on {self.place}.")
+        return [*(failure for _, failure in failures), *broken]
+
+
+def raise_first(failures: list[Exception]) -> None:
+    if failures:
+        first, *others = failures
+        for other in others:
+            first.add_note(
+                "\n".join([f"Also {type(other).__name__}: {other}", *getattr(other, "__notes__", ())])
+            )
+        raise first
+
+
+class GpuCall:
+    """The device for one call. While it is entered, the GPU is current."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu, self.target, self.allocate = gpu, gpu.target, gpu.allocate
+
+    def __enter__(self) -> GpuCall:
+        gpu = self.gpu
+        if gpu.records.any_failed():
+            raise_first(gpu.wait())
+        self.stream = gpu.stream()
+        self.previous = gpu.driver.enter(gpu.place.ordinal)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.gpu.driver.leave(self.previous)
+
+    def workers(self) -> int:
+        return self.gpu.units
+
+    def launch(
+        self, kernel: DeviceKernel, slots: tuple[int, ...], memory: Callable[[], tuple[Region, ...]]
+    ) -> None:
+        gpu = self.gpu
+        function, binary, record = gpu.loaded.get(kernel) or gpu.load(kernel)
+        kernel.pack_slots(_parameters.slots, 0, *slots, record)
+        gpu.driver.launch(function, binary, slots[:3], self.stream, _parameters.address)
