@@ -24,11 +24,11 @@ def report_tables(report: Report) -> RenderableType:
     if report.skipped:
         parts.append(_notes("Peers that did not run", report.skipped))
     if report.goals:
-        parts.append(_goals(report.goals))
+        parts.append(goals_table(report.goals))
     return Group(*itertools.chain.from_iterable((part, "") for part in parts))
 
 
-def _table(title: str, *columns: Column | str) -> Table:
+def titled_table(title: str, *columns: Column | str) -> Table:
     return Table(
         *columns,
         title=Text(title, "bold"),
@@ -57,7 +57,7 @@ def _machine(report: Report) -> Text:
 
 def _times(title: str, measurements: Sequence[Measurement]) -> Table:
     figures = ("Median ms", "Best ms", "Ratio", "Read", "FMA", "Error", "Calls")
-    table = _table(
+    table = titled_table(
         title,
         Column("M", justify="right"),
         Column("Contender", no_wrap=True),
@@ -89,14 +89,14 @@ def _milliseconds(seconds: float) -> str:
 
 
 def _notes(title: str, notes: Sequence[Note]) -> Table:
-    table = _table(title, "Operator", Column("Contender", no_wrap=True), "")
+    table = titled_table(title, "Operator", Column("Contender", no_wrap=True), "")
     for note in notes:
         table.add_row(note.operator, note.contender, Text(note.text))
     return table
 
 
-def _goals(goals: Sequence[Goal]) -> Table:
-    table = _table("Goals", "Goal", "Case", "Measured", Column("", no_wrap=True))
+def goals_table(goals: Sequence[Goal]) -> Table:
+    table = titled_table("Goals", "Goal", "Case", "Measured", Column("", no_wrap=True))
     sections: dict[str, list[Goal]] = {}
     for goal in goals:
         sections.setdefault(f"{goal.name}: {goal.target}", []).append(goal)

@@ -21,11 +21,23 @@ def bench(
     ] = None,
     seconds: Annotated[float, typer.Option(help="Time for each case, shared by its contenders.")] = 1.0,
     probes: Annotated[bool, typer.Option(help="Also measure call overhead, first calls and memory.")] = True,
+    gpus: Annotated[
+        str | None,
+        typer.Option(help="Instead: static figures of the GEMM beside Triton's, for these GPUs or 'all'."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Also draw the times to a .png, .svg or .pdf.")] = None,
 ) -> None:
     """Time each operator beside each installed peer. Lists are comma-separated."""
     from rich.console import Console
+
+    if gpus is not None:
+        if (op, shape, m, plot) != (None,) * 4:
+            raise ValueError(
+                "--gpus has one fixed problem and no plot; leave out --op, --shape, -m and --plot"
+            )
+        _bench_gpus(gpus, peers, as_json)
+        return
 
     from terrazzo.bench.plot import check_plot_file, save_plot
     from terrazzo.bench.run import run
@@ -46,3 +58,16 @@ def bench(
         save_plot(report, plot)
     if not report.terrazzo_correct:
         raise typer.Exit(1)
+
+
+def _bench_gpus(gpus: str, peers: str | None, as_json: bool) -> None:
+    from rich.console import Console
+
+    from terrazzo.bench.gpu.run import run
+    from terrazzo.bench.gpu.tables import report_tables
+
+    report = run(gpus, peers, progress=lambda message: typer.echo(message, err=True))
+    if as_json:
+        typer.echo(report.to_json())
+    else:
+        Console().print(report_tables(report))

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from terrazzo.targets.gpu.dialects import AMD
 from terrazzo.targets.gpu.flow_graph import Block, Instruction, read_blocks
 
-# How many vector instructions have to follow a WMMA before one may touch its registers. The first match counts.
+# How many vector instructions must follow a WMMA before one may touch its registers, by the first match.
 _WMMA_SHADOWS = (("_16x16x4_f32", 0), ("_iu8", 8), ("", 4))
 _VECTOR_REGISTERS = re.compile(r"\bv(?:(\d+)|\[(\d+):(\d+)\])")
 _MOST_PENDING_TENSOR_COPIES = 10  # when another starts

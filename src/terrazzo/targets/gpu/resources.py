@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from terrazzo.targets.gpu.target import GpuTarget
 
-# By feature: the scalar registers that a SIMD's waves share, and what the driver adds to a workgroup's memory.
+# By feature: the scalar registers that a SIMD's waves share, and the driver's own shared memory.
 _SCALAR_REGISTERS = {"cdna": 800}
 _RESERVED_SHARED_BYTES = {"sm_90": 1024}
 _MAX_WORKGROUPS = {"sm_90": 32}

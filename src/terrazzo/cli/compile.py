@@ -1,0 +1,54 @@
+"""`terrazzo compile`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+
+def compile(
+    source: Annotated[str, typer.Argument(help="linear, or FILE.py:NAME for a kernel or program of yours.")],
+    target: Annotated[str, typer.Option("--target", "-t", help="The GPU, such as gfx950 or sm_90.")],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Types and constants for FILE.py:NAME, such as 'x=bf16[:,:]' block=128. "
+            "By default, those of the file's own first call."
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the binary here, or with --emit the text.")
+    ] = None,
+    emit: Annotated[
+        Literal["ir", "thread-ir", "llvm", "asm"] | None,
+        typer.Option(help="Give this stage as text, instead of the binary and the report."),
+    ] = None,
+    activations: Annotated[str, typer.Option(help="linear: a scheme, or f32, bf16 or f16.")] = "fp8-group128",
+    weights: Annotated[str, typer.Option(help="linear: a scheme, or f32, bf16 or f16.")] = "fp8-block128",
+    scales: Annotated[Literal["f32", "e8m0"], typer.Option(help="linear: the dtype of the scales.")] = "f32",
+    fnuz: Annotated[bool, typer.Option("--fnuz", help="linear: FP8 codes are e4m3fnuz, not e4m3fn.")] = False,
+    preshuffled: Annotated[bool, typer.Option("--preshuffled", help="linear: for packed weights.")] = False,
+    bias: Annotated[str | None, typer.Option(help="linear: the dtype of a bias.")] = None,
+    out_dtype: Annotated[
+        str | None, typer.Option(help="linear: of the result.", show_default="as tz.ops.linear")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Report as JSON.")] = False,
+) -> None:
+    """Build a GPU binary, with no GPU, and report its registers, LDS, occupancy and main loop."""
+    from terrazzo.bundle.compilation import check_output, compile_source
+    from terrazzo.bundle.operators import LinearOptions
+
+    if output is not None:
+        check_output(output, source)
+    options = LinearOptions(activations, weights, scales, fnuz, preshuffled, bias, out_dtype)
+    compilation = compile_source(source, arguments or [], target, options)
+    text = compilation.text(emit) if emit else None
+    if output is not None:
+        output.write_bytes(compilation.link() if text is None else text.encode())
+    if as_json:
+        typer.echo(json.dumps(compilation.as_dict() | ({} if text is None else {"text": text}), indent=2))
+    elif text is None:
+        typer.echo(str(compilation))
+    elif output is None:
+        typer.echo(text)
