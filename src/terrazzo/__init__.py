@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from terrazzo import formats, layout
+from terrazzo import formats, layout, verify
 from terrazzo.formats.dtypes import (
     DType,
     bfloat16,
@@ -86,6 +86,7 @@ from terrazzo.lang.vectors import concat, permute, splat, vector
 from terrazzo.lang.views import Tensor
 from terrazzo.layout import Layout
 from terrazzo.runtime import get_num_threads, kernel, program, set_num_threads, synchronize
+from terrazzo.verify.simulator import simulate
 
 # isort: split
 # Operators are written with the names above.
@@ -191,6 +192,7 @@ __all__ = [
     "shared",
     "shuffle",
     "sigmoid",
+    "simulate",
     "span",
     "splat",
     "sqrt",
@@ -206,6 +208,7 @@ __all__ = [
     "uint64",
     "unrolled",
     "vector",
+    "verify",
     "wave_id",
     "wave_shuffle",
     "where",

@@ -1,3 +1,5 @@
 """Runs and checks kernels without their hardware."""
 
-__all__: list[str] = []
+from terrazzo.verify.simulator import BankConflicts, Finding, Simulation, SimulationError, Site
+
+__all__ = ["BankConflicts", "Finding", "Simulation", "SimulationError", "Site"]

@@ -1,0 +1,268 @@
+"""Loads, stores and atomics, and the checks that each of them goes through."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from terrazzo.formats.dtypes import DType, bool_
+from terrazzo.lang.copies import CHUNK_BYTES
+from terrazzo.verify.simulator.arithmetic import Array, as_bytes, carrier, elementwise
+from terrazzo.verify.simulator.batches import Batch
+from terrazzo.verify.simulator.code import Step
+from terrazzo.verify.simulator.memory import Allocation
+from terrazzo.verify.simulator.ordering import BY_WAVE, IN_FLIGHT, THREAD, TIME_SHIFT, time_of
+from terrazzo.verify.simulator.races import Action, Clash, History, Touch
+from terrazzo.verify.simulator.strands import Strand
+
+_VERBS = {
+    "read": ("reads", "read"),
+    "write": ("writes", "wrote"),
+    "atomic": ("atomically updates", "updated"),
+}
+
+
+@dataclass
+class AtomRun:
+    """An atom whose body is running. The body's accesses are those of its step."""
+
+    step: Step
+    # For the stamps of a copy.
+    flags: int = 0
+    touches: list[tuple[History, Touch]] = field(default_factory=list)
+
+
+class _Rows(NamedTuple):
+    """Accesses of `size` adjacent bytes each."""
+
+    step: Step
+    threads: Array
+    pointers: Array
+    size: int
+    alignment: int
+    # Which element of its thread's vector each is, if they move one at a time.
+    elements: Array | None = None
+
+    def only(self, kept: Array) -> _Rows:
+        elements = None if self.elements is None else self.elements[kept]
+        return self._replace(threads=self.threads[kept], pointers=self.pointers[kept], elements=elements)
+
+
+def _typed(data: Array, dtype: DType) -> Array:
+    return data != 0 if dtype is bool_ else data.view(carrier(dtype))
+
+
+class Accesses:
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.atom: AtomRun | None = None
+        self.writes = self.signals = 0
+
+    # Operations
+
+    def load(self, step: Step, strand: Strand, pointer: Array) -> Array:
+        type = step.op.result.type
+        return _typed(self.load_bytes(step, strand, pointer, type.size * type.dtype.itemsize), type.dtype)
+
+    def load_bytes(self, step: Step, strand: Strand, pointer: Array, size: int) -> Array:
+        data = self._read(self._whole(step, strand, pointer, size))
+        is_uniform = len(pointer) == 1 and self.batch.allocations[pointer[0, 1]].copies is None
+        return data[:1] if is_uniform else strand.spread(data)
+
+    def store(self, step: Step, strand: Strand, pointer: Array, value: Array) -> None:
+        data = as_bytes(strand.own_rows(value))
+        self._write(self._whole(step, strand, pointer, data.shape[1]), data)
+
+    def gather(self, step: Step, strand: Strand, pointer: Array, *operands: Array) -> Array:
+        rows, wanted = self._each_element(step, strand, pointer, operands)
+        result = strand.own_rows(operands[-1]).copy()
+        if len(rows.threads):
+            result[wanted] = _typed(self._read(rows), step.op.result.type.dtype)[:, 0]
+        return strand.spread(result)
+
+    def scatter(self, step: Step, strand: Strand, pointer: Array, *operands: Array) -> None:
+        rows, wanted = self._each_element(step, strand, pointer, operands)
+        if len(rows.threads):
+            self._write(rows, as_bytes(strand.own_rows(operands[-1])[wanted][:, None]))
+
+    def atomic(self, step: Step, strand: Strand, pointer: Array, *operands: Array) -> Array:
+        """Threads that update one word take turns, in the order of their numbers."""
+        dtype, combine = step.op.result.type.dtype, step.op.attrs["combine"]
+        whole = self._whole(step, strand, pointer, dtype.itemsize)
+        whole = whole._replace(alignment=dtype.itemsize)
+        results = np.empty((len(whole.threads), 1), carrier(dtype))
+        update = elementwise(combine, dtype) or (_compare_exchange if len(operands) > 1 else _exchange)
+        for allocation, rows, places, kept in self._located(whole, "atomic"):
+            storage, given = allocation.storage, [strand.own_rows(each)[kept] for each in operands]
+            self._check_initialised(allocation, rows, places)
+            time = self._check_order(allocation, rows, places, "atomic")
+            before, old = storage.read(places, rows.size), np.empty_like(given[0])
+            for turn in _turns(places):
+                old[turn] = storage.read(places[turn], rows.size).view(old.dtype)
+                storage.write(places[turn], as_bytes(update(old[turn], *(each[turn] for each in given))))
+            results[kept] = old
+            if not np.array_equal(before, storage.read(places, rows.size)):
+                self.writes, self.signals = self.writes + 1, self.signals + 1
+            if time:
+                threads, words = rows.threads + self.batch.first_thread, storage.words(places)
+                self.batch.ordering.note_atomics(time, threads, words, acquires=step.observes)
+        return strand.spread(results)
+
+    # Which bytes
+
+    def _whole(self, step: Step, strand: Strand, pointer: Array, size: int) -> _Rows:
+        is_copy = self.atom is not None and self.atom.step.name == "copy"
+        alignment = CHUNK_BYTES if is_copy else step.op.attrs.get("align", self._least_alignment(step))
+        return _Rows(self._author(step), strand.threads, strand.own_rows(pointer), size, alignment)
+
+    def _each_element(
+        self, step: Step, strand: Strand, pointer: Array, operands: tuple[Array, ...]
+    ) -> tuple[_Rows, Array]:
+        """From (offsets, mask, vector), or (stride, low, high, vector). Also gives the mask."""
+        *where, vector = operands
+        if len(where) == 3:
+            elements = np.arange(vector.shape[1])
+            where = [where[0] * elements, (where[1] <= elements) & (elements < where[2])]
+        offsets, wanted = map(strand.own_rows, where)
+        (owners, elements), size = wanted.nonzero(), vector.itemsize
+        pointers = strand.own_rows(pointer).take(owners, axis=0)
+        pointers[:, 0] += offsets[wanted] * size
+        alignment = self._least_alignment(step)
+        return _Rows(self._author(step), strand.threads[owners], pointers, size, alignment, elements), wanted
+
+    def _author(self, step: Step) -> Step:
+        return self.atom.step if self.atom else step
+
+    def _least_alignment(self, step: Step) -> int:
+        return step.operands[0].type.dtype.itemsize if self.batch.grid.wave_size > 1 else 1
+
+    def _located(
+        self, rows: _Rows, action: Action
+    ) -> Iterator[tuple[Allocation, _Rows, Array, Array | slice]]:
+        """For each allocation: its rows, their places in its storage, and which of all the rows they are."""
+        numbers = rows.pointers[:, 1]
+        parts: list[tuple[_Rows, Array | slice]] = [(rows, slice(None))]
+        if (numbers != numbers[0]).any():
+            parts = [(rows.only(numbers == each), numbers == each) for each in np.unique(numbers)]
+        for part, kept in parts:
+            allocation, offsets = self.batch.allocations[part.pointers[0, 1]], part.pointers[:, 0]
+            self._check_address(allocation, part, action)
+            places = offsets + allocation.start
+            if allocation.copies is not None:
+                places += allocation.copies[part.threads]
+            if allocation.space == "shared":
+                self._count_conflicts(part, offsets + allocation.start, action)
+            yield allocation, part, places, kept
+
+    def _read(self, whole: _Rows) -> Array:
+        data = np.empty((len(whole.threads), whole.size), np.uint8)
+        for allocation, rows, places, kept in self._located(whole, "read"):
+            self._check_order(allocation, rows, places, "read")
+            self._check_initialised(allocation, rows, places)
+            data[kept] = allocation.storage.read(places, rows.size)
+        return data
+
+    def _write(self, whole: _Rows, data: Array) -> None:
+        self.writes += 1
+        for allocation, rows, places, kept in self._located(whole, "write"):
+            storage = allocation.storage
+            before = None if storage.history is None else storage.read(places, rows.size)
+            storage.write(places, data[kept])
+            if before is not None:
+                values = before, data[kept], storage.read(places, rows.size)
+                self._check_order(allocation, rows, places, "write", values)
+
+    # Checks
+
+    def _check_address(self, allocation: Allocation, rows: _Rows, action: Action) -> None:
+        offsets, batch = rows.pointers[:, 0], self.batch
+        if int(offsets.view(np.uint64).max()) + rows.size > allocation.size:
+            row = int(((offsets < 0) | (offsets > allocation.size - rows.size)).argmax())
+            first = int(offsets[row])
+            batch.findings.stop(
+                "out-of-bounds",
+                f"bytes {first:,} to {first + rows.size:,} of {allocation.name}, "
+                f"which has {allocation.size:,}",
+                batch.site(_VERBS[action][0], rows.threads[row], rows.step.op),
+            )
+        if rows.alignment > 1 and (excess := (offsets + allocation.address) & rows.alignment - 1).any():
+            row = int((excess != 0).argmax())
+            batch.findings.add(
+                "misaligned",
+                f"byte {offsets[row]:,} of {allocation.name} has an address that is {excess[row]} past a "
+                f"multiple of {rows.alignment}, which this access needs",
+                batch.site(_VERBS[action][0], rows.threads[row], rows.step.op),
+            )
+
+    def _check_initialised(self, allocation: Allocation, rows: _Rows, places: Array) -> None:
+        found = allocation.storage.first_uninitialised(places, rows.size)
+        if found is not None:
+            row, byte = found
+            self.batch.findings.add(
+                "uninitialised",
+                f"nothing has written byte {rows.pointers[row, 0] + byte:,} of {allocation.name}",
+                self.batch.site("reads it", rows.threads[row], rows.step.op),
+            )
+
+    def _check_order(
+        self,
+        allocation: Allocation,
+        rows: _Rows,
+        places: Array,
+        action: Action,
+        values: tuple[Array, Array, Array] | None = None,
+    ) -> int:
+        """Gives the accesses' time, or 0 if no other thread can reach this memory."""
+        history, batch = allocation.storage.history, self.batch
+        if history is None:
+            return 0
+        time, flags = batch.ordering.tick(rows.step.op), self.atom.flags if self.atom else 0
+        stamps = rows.threads + (batch.first_thread + (time << TIME_SHIFT) + flags)
+        touch = Touch(action, rows.step.op, places, rows.size, stamps)
+        for clash in history.access(touch, values):
+            self._report(allocation, rows, action, clash)
+        if self.atom and flags:
+            self.atom.touches.append((history, touch))
+        return time
+
+    def _report(self, allocation: Allocation, rows: _Rows, action: Action, clash: Clash) -> None:
+        batch, other_op = self.batch, self.batch.ordering.ops[time_of(clash.stamp)]
+        where = f"byte {rows.pointers[clash.row, 0] + clash.byte:,} of {allocation.name}"
+        this = batch.site(f"{_VERBS[action][0]} it", rows.threads[clash.row], rows.step.op)
+        did = _VERBS[clash.action][1] + (" it by a copy" if other_op.name == "copy" else " it")
+        other = batch.grid.site(did, clash.stamp & THREAD, other_op)
+        if clash.stamp >= IN_FLIGHT and this.workgroup == other.workgroup and other_op is not rows.step.op:
+            message = f"a copy that has not been awaited may still {clash.action} {where}"
+            batch.findings.add("copy-in-flight", message, this, other)
+        elif this.workgroup == other.workgroup:
+            needed = "barrier" if allocation.space == "shared" else "barrier for all memory"
+            after = " after the copy's wait" if other_op.name == "copy" else ""
+            batch.findings.add("race", f"no {needed}{after} orders two accesses to {where}", this, other)
+        else:
+            batch.findings.add("race", f"nothing orders two workgroups' accesses to {where}", this, other)
+
+    def _count_conflicts(self, rows: _Rows, addresses: Array, action: Action) -> None:
+        banks = self.batch.launch.banks
+        if banks is not None and not (self.atom and self.atom.flags & BY_WAVE):
+            issuers = (
+                rows.threads if rows.elements is None else rows.threads + rows.elements * self.batch.size
+            )
+            banks.count(rows.step, action != "read", issuers, addresses, rows.size)
+
+
+def _exchange(old: Array, value: Array) -> Array:
+    return value
+
+
+def _compare_exchange(old: Array, expected: Array, value: Array) -> Array:
+    return np.where(old == expected, value, old)
+
+
+def _turns(places: Array) -> list[Array]:
+    """The rows that are first at their place, then those that are second, and so on."""
+    order = places.argsort(kind="stable")
+    ranks = np.arange(len(places)) - places[order].searchsorted(places[order])
+    return np.split(order[ranks.argsort(kind="stable")], np.bincount(ranks).cumsum()[:-1])

@@ -1,0 +1,207 @@
+"""The operations that need only their operands.
+
+A value is an array of (threads, lanes), with one row where all threads agree. Narrow floats are their bits.
+A pointer has two lanes: a byte offset, and the number of the allocation that it came from.
+Threads that are not running compute too, on whatever they hold, so nothing here may raise.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from terrazzo.formats.dtypes import DType, bool_, float16, float32
+from terrazzo.ir.nodes import Op
+
+Array = NDArray[Any]
+Computation = Callable[..., Array]
+
+_ON_ANY_NUMBER: dict[str, Computation] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "rem": np.fmod,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "neg": np.negative,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "select": np.where,
+    **{
+        name: getattr(np, name)
+        for name in ("abs", "sqrt", "floor", "ceil", "rint", "exp", "exp2", "log", "log2", "tanh")
+    },
+}
+
+
+@cache
+def carrier(dtype: DType) -> np.dtype[Any]:
+    return np.dtype(f"uint{dtype.bits}" if dtype.is_float and dtype.bits < 32 else dtype.name)
+
+
+def _bits(x: Array) -> Array:
+    return x.view(f"u{x.itemsize}")
+
+
+def _float_extreme(pick: Computation, join_signs: Computation, a: Array, b: Array) -> Array:
+    """NumPy leaves open which of 0.0 and -0.0 it picks."""
+    return np.where(a == b, join_signs(_bits(a), _bits(b)).view(a.dtype), pick(a, b))
+
+
+def _truncated_quotient(a: Array, b: Array) -> Array:
+    quotient: Array = (a - np.fmod(a, b)) // b
+    return quotient
+
+
+_ON_INTEGERS: dict[str, Computation] = {"div": _truncated_quotient, "min": np.minimum, "max": np.maximum}
+_ON_FLOATS: dict[str, Computation] = {
+    "div": np.divide,
+    "min": partial(_float_extreme, np.minimum, np.bitwise_or),
+    "max": partial(_float_extreme, np.maximum, np.bitwise_and),
+}
+
+
+def elementwise(name: str, dtype: DType) -> Computation | None:
+    return _ON_ANY_NUMBER.get(name) or (_ON_FLOATS if dtype.is_float else _ON_INTEGERS).get(name)
+
+
+def _fma_float32(a: Array, b: Array, c: Array) -> Array:
+    """The product is exact in float64. The sum is rounded to odd, which a second rounding cannot tell."""
+    product = np.multiply(a, b, dtype=np.float64)
+    total = product + c
+    of_c = total - product
+    lost = (product - (total - of_c)) + (c - of_c)
+    is_inexact = np.abs(lost) > 0
+    if is_inexact.any():
+        towards_zero = total.view(np.int64) - (is_inexact & ((lost < 0) != (total < 0)))
+        total = (towards_zero | is_inexact).view(np.float64)
+    result: Array = total.astype(np.float32)
+    return result
+
+
+@cache
+def _c_fma() -> np.ufunc:
+    prototype = ctypes.CFUNCTYPE(*[ctypes.c_double] * 4)
+    return np.frompyfunc(prototype(("fma", ctypes.CDLL(None))), 3, 1)
+
+
+def _fma(op: Op, fuses: bool) -> Computation:
+    if not fuses:
+        return lambda a, b, c: a * b + c
+    if op.result.type.dtype is float32:
+        return _fma_float32
+    return lambda a, b, c: _c_fma()(a, b, c).astype(np.float64)
+
+
+def _const(op: Op) -> Computation:
+    type, given = op.result.type, op.attrs["value"]
+    elements = given if isinstance(given, tuple) else (given,) * type.size
+    if type.dtype.is_float:
+        value = np.array([elements], np.float64).astype(carrier(type.dtype))
+    else:
+        value = np.array([[int(each) % (1 << 64) for each in elements]], np.uint64).astype(
+            carrier(type.dtype)
+        )
+    return lambda: value
+
+
+def _cast(op: Op) -> Computation:
+    source, result = op.operands[0].type.dtype, op.result.type.dtype
+    if result is float16:
+        return lambda x: x.astype(np.float16).view(np.uint16)
+    to = carrier(result)
+    return (lambda x: x.view(np.float16).astype(to)) if source is float16 else (lambda x: x.astype(to))
+
+
+def _bitcast(op: Op) -> Computation:
+    source, result = op.operands[0].type, op.result.type
+    to = carrier(result.dtype)
+    if result.is_pointer or source.dtype is result.dtype:
+        return lambda x: x
+    if source.dtype is bool_:
+        return lambda x: np.ascontiguousarray(np.packbits(x, axis=1, bitorder="little")).view(to)
+    if result.dtype is bool_:
+        return lambda x: np.unpackbits(as_bytes(x), axis=1, bitorder="little").view(to)
+    if source.size == result.size:
+        return lambda x: x.view(to)
+    return lambda x: np.ascontiguousarray(x).view(to)
+
+
+def as_bytes(x: Array) -> Array:
+    return np.ascontiguousarray(x).view(np.uint8)
+
+
+def _broadcast(op: Op) -> Computation:
+    lanes = op.result.type.size
+    return lambda x: x.repeat(lanes, axis=1)
+
+
+def _picker(indices: list[int]) -> Callable[[Array], Array]:
+    step = indices[1] - indices[0] if len(indices) > 1 else 1
+    if step > 0 and indices == list(range(indices[0], indices[-1] + 1, step)):
+        picked: Any = (slice(None), slice(indices[0], indices[-1] + 1, step))
+    else:
+        picked = (slice(None), np.array(indices))
+    return lambda x: x[picked]
+
+
+def _side_by_side(a: Array, b: Array) -> Array:
+    return np.concatenate((a, b) if len(a) == len(b) else np.broadcast_arrays(a, b), axis=1)
+
+
+def _permute(op: Op) -> Computation:
+    lanes, indices = op.operands[0].type.size, list(op.attrs["indices"])
+    if max(indices) < lanes:
+        from_first = _picker(indices)
+        return lambda a, b: from_first(a)
+    pick = _picker(indices)
+    return lambda a, b: pick(_side_by_side(a, b))
+
+
+def _extract(vector: Array, lane: Array) -> Array:
+    if len(lane) == 1:
+        first = int(lane[0, 0]) % vector.shape[1]
+        return vector[:, first : first + 1]
+    return np.take_along_axis(vector, lane % vector.shape[1], axis=1)
+
+
+def _insert(vector: Array, lane: Array, element: Array) -> Array:
+    return np.where(np.arange(vector.shape[1]) == lane, element, vector)
+
+
+def _offset(op: Op) -> Computation:
+    step = np.array([[op.result.type.dtype.itemsize, 0]], np.int64)
+    return lambda pointer, count: pointer + count * step
+
+
+_MAKERS: dict[str, Callable[[Op], Computation]] = {
+    "const": _const,
+    "cast": _cast,
+    "bitcast": _bitcast,
+    "broadcast": _broadcast,
+    "permute": _permute,
+    "extract": lambda op: _extract,
+    "insert": lambda op: _insert,
+    "offset": _offset,
+}
+
+
+def computation(op: Op, *, fuses: bool) -> Computation | None:
+    """The function of its operands that `op` is, if it is one. `fuses` says that the chip has an FMA."""
+    if op.name in _MAKERS:
+        return _MAKERS[op.name](op)
+    if op.name == "fma":
+        return _fma(op, fuses)
+    return elementwise(op.name, op.result.type.dtype) if op.results else None

@@ -1,0 +1,93 @@
+"""Thread IR as a flat list of steps.
+
+The order is that of the source, and a loop repeats through a `latch` after its body. So threads that part at
+a branch meet again if those that are furthest behind always run first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from terrazzo.ir.nodes import JUMPS, Block, Function, Op, Var
+from terrazzo.runtime.device_kernels import AnyTarget
+from terrazzo.verify.simulator.arithmetic import Computation, computation
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    name: str  # the operation's, or "jump" or "latch"
+    op: Op
+    operands: Sequence[Var]
+    # The variables that take a jump's operands, or the operation's result.
+    results: Sequence[Var]
+    compute: Computation | None = None
+    # Where a jump or a latch goes, and an `if` whose condition is false.
+    destination: int = 0
+    is_in_loop: bool = False
+    # Of an atomic, whether anything reads its result. Of a latch, whether its loop holds an atomic.
+    observes: bool = False
+    last_uses: list[Var] = field(default_factory=list)
+
+
+class Code:
+    def __init__(self, function: Function, target: AnyTarget) -> None:
+        self.params = function.body.params
+        self.steps: list[Step] = []
+        machine = target.machine
+        self._fuses = machine.architecture != "x86_64" or "fma" in machine.features
+        self._open_loops: list[Op] = []
+        self._loop_depths: dict[Var, int] = {}
+        # Each variable's last use so far: a step's number, or the loop that it has to outlive.
+        self._last_uses: dict[Var, int | Op] = {}
+        self._jumps: list[Step] = []
+        self._labels: dict[tuple[Op | None, str], int] = {}
+        self._flatten(function.body)
+        for step in self._jumps:
+            step.destination = self._labels[step.op.target, step.op.name]
+        for var, use in self._last_uses.items():
+            number = use if isinstance(use, int) else self._labels[use, "leave"]
+            if number < len(self.steps):
+                self.steps[number].last_uses.append(var)
+        for step in self.steps:
+            if step.name == "atomic":
+                step.observes = step.op.result in self._last_uses
+
+    def _add(self, name: str, op: Op, operands: Sequence[Var], results: Sequence[Var]) -> Step:
+        loops = self._open_loops
+        for var in operands:
+            depth = self._loop_depths.get(var, 0)
+            self._last_uses[var] = loops[depth] if depth < len(loops) else len(self.steps)
+        self.steps.append(Step(name, op, operands, results, is_in_loop=bool(loops)))
+        return self.steps[-1]
+
+    def _flatten(self, block: Block) -> None:
+        for op in block.ops:
+            self._loop_depths.update(dict.fromkeys(op.results, len(self._open_loops)))
+            if op.name in JUMPS:
+                self._jumps.append(self._add("jump", op, op.operands, op.receivers))
+            elif not op.blocks:
+                self._add(op.name, op, op.operands, op.results).compute = computation(op, fuses=self._fuses)
+            elif op.name == "loop":
+                self._flatten_loop(op)
+            elif op.name == "if":
+                branch = self._add("if", op, op.operands, ())
+                self._flatten(op.blocks[0])
+                branch.destination = len(self.steps)
+                self._flatten(op.blocks[1])
+            else:
+                self._flatten(op.blocks[0])
+            if op.blocks:
+                self._labels[op, "leave"] = len(self.steps)
+
+    def _flatten_loop(self, loop: Op) -> None:
+        self._add("loop", loop, loop.operands, loop.receivers)
+        first = len(self.steps)
+        self._open_loops.append(loop)
+        self._loop_depths.update(dict.fromkeys(loop.receivers, len(self._open_loops)))
+        self._flatten(loop.blocks[0])
+        self._labels[loop, "repeat"] = len(self.steps)
+        latch = self._add("latch", loop, (), ())
+        latch.destination = first
+        latch.observes = any(step.name == "atomic" for step in self.steps[first:])
+        self._open_loops.pop()

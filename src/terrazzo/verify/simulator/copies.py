@@ -1,0 +1,106 @@
+"""The rules of copy atoms, and the asynchronous copies that are in flight.
+
+A copy's bytes move at once, but its stamps say "in flight" until its thread has awaited it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from terrazzo.lang.copies import CHUNK_BYTES
+from terrazzo.verify.simulator.accesses import AtomRun
+from terrazzo.verify.simulator.arithmetic import Array
+from terrazzo.verify.simulator.batches import Batch
+from terrazzo.verify.simulator.code import Step
+from terrazzo.verify.simulator.ordering import BY_WAVE, IN_FLIGHT, THREAD, TIME_SHIFT
+from terrazzo.verify.simulator.races import History, Touch
+from terrazzo.verify.simulator.strands import Strand
+
+_TILE_OPERANDS = "destination source stride rows width tile_rows tile_width padding multicast"
+# For each kind of copy, the operands that a wave passes only once, by position.
+_UNIFORM = {
+    "registers": {0: "source", 2: "bound"},
+    "thread": {},
+    "wave": {0: "destination", 1: "source", 3: "bound"},
+    "tile": dict(enumerate(_TILE_OPERANDS.split())),
+}
+_FLAGS = {"registers": 0, "thread": IN_FLIGHT, "wave": IN_FLIGHT | BY_WAVE, "tile": IN_FLIGHT | BY_WAVE}
+
+
+class _Flight(NamedTuple):
+    history: History
+    touch: Touch
+    # For each row: its thread in the batch, and how many groups that had committed before.
+    threads: Array
+    groups: Array
+
+    def only(self, kept: Array) -> _Flight:
+        touch = self.touch._replace(places=self.touch.places[kept], stamps=self.touch.stamps[kept])
+        return _Flight(self.history, touch, self.threads[kept], self.groups[kept])
+
+
+class Copies:
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.committed = np.zeros(batch.size, np.int64)
+        self.flights: list[_Flight] = []
+
+    def start(self, step: Step, strand: Strand, operands: list[Array]) -> AtomRun:
+        kind = step.op.attrs["atom"].kind
+        for position, name in _UNIFORM[kind].items():
+            self._check_uniform(step, strand, name, operands[position])
+        if kind == "tile":
+            self._check_rows_aligned(step, strand, *operands[1:5])
+        return AtomRun(step, _FLAGS[kind])
+
+    def _check_uniform(self, step: Step, strand: Strand, name: str, value: Array) -> None:
+        if len(value) > 1:
+            rows, waves = strand.own_rows(value), strand.threads // self.batch.grid.wave_size
+            differs = (rows[1:] != rows[:-1]).any(axis=1) & (waves[1:] == waves[:-1])
+            if differs.any():
+                before, thread = strand.threads[differs.argmax() :][:2]
+                self.batch.findings.stop(
+                    "divergent-wave",
+                    f"{step.op.attrs['atom']} takes one {name} for a whole wave",
+                    self.batch.site("passes one", before, step.op),
+                    self.batch.site("passes another", thread, step.op),
+                )
+
+    def _check_rows_aligned(
+        self, step: Step, strand: Strand, source: Array, stride: Array, rows: Array, width: Array
+    ) -> None:
+        """The body of a tile's copy reads single bytes, which would pass any check."""
+        pointers, stride, rows, width = map(strand.own_rows, (source, stride, rows, width))
+        starts = self.batch.address(pointers) | np.where(rows > 1, stride, 0)
+        misaligned = (starts % CHUNK_BYTES != 0) & (rows > 0) & (width > 0)
+        if misaligned.any():
+            row = misaligned.argmax()
+            name = self.batch.allocations[pointers[row, 1]].name
+            self.batch.findings.add(
+                "misaligned",
+                f"rows of {name} from byte {pointers[row, 0]:,}, {stride[row, 0]:,} bytes apart, have "
+                f"addresses that are not multiples of {CHUNK_BYTES}, which this copy needs",
+                self.batch.site("copies them", strand.threads[row], step.op),
+            )
+
+    def finish(self, run: AtomRun) -> None:
+        for history, touch in run.touches:
+            threads = touch.threads - self.batch.first_thread
+            self.flights.append(_Flight(history, touch, threads, self.committed[threads]))
+
+    def commit(self, step: Step, strand: Strand) -> None:
+        self.committed += strand.mask
+
+    def wait(self, step: Step, strand: Strand) -> None:
+        awaited = np.where(strand.mask, self.committed - step.op.attrs["pending"], 0)
+        flights, self.flights = self.flights, []
+        for flight in flights:
+            lands = flight.groups < awaited[flight.threads]
+            if not lands.all():
+                self.flights.append(flight.only(~lands) if lands.any() else flight)
+            if lands.any():
+                touch = flight.only(lands).touch
+                now = self.batch.ordering.tick(touch.op) << TIME_SHIFT
+                flight.history.land(touch, touch.stamps & (THREAD | BY_WAVE) | now)

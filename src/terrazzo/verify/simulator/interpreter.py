@@ -1,0 +1,143 @@
+"""Runs one batch of workgroups: gives each step that has an effect to the part that knows it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from math import prod
+from typing import NoReturn
+
+import numpy as np
+
+from terrazzo.formats.dtypes import DTYPES
+from terrazzo.lang.atoms import Atom
+from terrazzo.lang.copies import CopyAtom
+from terrazzo.passes import lower_atom
+from terrazzo.runtime.context import _shown
+from terrazzo.runtime.device_kernels import AnyTarget
+from terrazzo.runtime.failures import Failure
+from terrazzo.verify.simulator.accesses import Accesses, AtomRun
+from terrazzo.verify.simulator.arithmetic import Array, as_bytes
+from terrazzo.verify.simulator.batches import Batch
+from terrazzo.verify.simulator.code import Code, Step
+from terrazzo.verify.simulator.copies import Copies
+from terrazzo.verify.simulator.meetings import Meetings
+from terrazzo.verify.simulator.scheduler import Scheduler
+from terrazzo.verify.simulator.strands import Strand
+
+_MEETINGS = frozenset({"barrier", "shuffle", "wave_shuffle", "atom", "copy"})
+
+
+@lru_cache(maxsize=256)
+def _body_of(atom: Atom | CopyAtom, target: AnyTarget) -> Code:
+    return Code(lower_atom(atom, target), target)
+
+
+def _compact(column: Array) -> Array:
+    """A value from one number for each thread."""
+    return (column[:1] if (column == column[0]).all() else column)[:, None].astype(np.int64)
+
+
+class Interpreter:
+    def __init__(self, batch: Batch, target: AnyTarget) -> None:
+        """`target` is the chip whatever its workgroup's size, so that all kernels share the atoms' bodies."""
+        self.batch, self.target = batch, target
+        accesses, copies, meetings = Accesses(batch), Copies(batch), Meetings(batch)
+        self.accesses, self.copies, self.meetings = accesses, copies, meetings
+        program_ids, thread_id = list(map(_compact, batch.program_ids)), _compact(batch.thread_ids)
+        wave_id = _compact(batch.thread_ids // batch.grid.wave_size)
+        sizes = np.array([batch.grid.sizes], np.int64)
+        self.handlers: dict[str, Callable[..., Array | None]] = {
+            "thread_id": lambda step, strand: thread_id,
+            "wave_id": lambda step, strand: wave_id,
+            "program_id": lambda step, strand: program_ids[step.op.attrs["axis"]],
+            "num_programs": lambda step, strand: sizes[:, [step.op.attrs["axis"]]],
+            "alloc": lambda step, strand: batch.allocate(step.op),
+            "address": lambda step, strand, pointer: batch.address(pointer),
+            "load": accesses.load,
+            "store": accesses.store,
+            "atomic": accesses.atomic,
+            **dict.fromkeys(("gather", "load_part"), accesses.gather),
+            **dict.fromkeys(("scatter", "store_part"), accesses.scatter),
+            **dict.fromkeys(("atom", "copy"), self._run_atom),
+            "commit_copies": copies.commit,
+            "await_copies": copies.wait,
+            "barrier": meetings.barrier,
+            **dict.fromkeys(("shuffle", "wave_shuffle"), meetings.shuffle),
+            **dict.fromkeys(("hint", "prefetch"), lambda *ignored: None),
+            "print": self._print,
+            "fail": self._fail,
+            "return": lambda *arguments: None if accesses.atom else meetings.end(*arguments),
+        }
+
+    def run(self) -> None:
+        launch = self.batch.launch
+        Scheduler(launch.code, self, launch.step_limit).run(np.ones(self.batch.size, bool), launch.arguments)
+
+    # What the scheduler needs
+
+    @property
+    def writes(self) -> int:
+        return self.accesses.writes
+
+    @property
+    def signals(self) -> int:
+        return self.accesses.signals
+
+    def perform(self, step: Step, strand: Strand, operands: list[Array]) -> Array | None:
+        return self.handlers[step.name](step, strand, *operands)
+
+    def must_wait(self, step: Step, strand: Strand, operands: list[Array]) -> Array | None:
+        if step.name not in _MEETINGS or self.batch.grid.wave_size == 1:
+            return None
+        if self.accesses.atom and strand.is_everyone:
+            return None
+        return self.meetings.must_wait(step, strand, operands)
+
+    def falls_behind(self, strand: Strand) -> None:
+        self.meetings.falls_behind(strand)
+
+    def never_ends(self, step: Step, strand: Strand, step_limit: int | None) -> NoReturn:
+        if step.name != "latch":
+            self.meetings.never_meets(step, strand)
+        batch = self.batch
+        message = "a loop repeats without changing anything, and no other thread can run"
+        if step_limit is not None:
+            message = f"a loop still runs after {step_limit:,} steps; if it does end, raise step_limit"
+        if step.observes and batch.workgroups.stop < batch.grid.workgroups:
+            message += (
+                f". It may be waiting for a workgroup that has not started: only {len(batch.workgroups):,} "
+                f"of the {batch.grid.workgroups:,} run at once here, and no chip promises to run them all"
+            )
+        batch.findings.stop("endless-loop", message, batch.site("repeats it", strand.threads[0], step.op))
+
+    # Operations
+
+    def _run_atom(self, step: Step, strand: Strand, *given: Array) -> Array | None:
+        operands, outer = list(given), self.accesses.atom
+        run = outer or (self.copies.start(step, strand, operands) if step.name == "copy" else AtomRun(step))
+        scheduler = Scheduler(
+            _body_of(step.op.attrs["atom"], self.target), self, self.batch.launch.step_limit
+        )
+        self.accesses.atom = run
+        results = scheduler.run(strand.mask, operands)
+        self.accesses.atom = outer
+        if outer is None:
+            self.copies.finish(run)
+        return results[0] if results else None
+
+    def _fail(self, step: Step, strand: Strand, *values: Array) -> NoReturn:
+        raise Failure.of(step.op).with_values([strand.own_rows(value)[0, 0].item() for value in values])
+
+    def _print(self, step: Step, strand: Strand, *values: Array) -> None:
+        """Each thread prints in turn."""
+        parts, operands, columns = step.op.attrs["parts"], zip(step.operands, values, strict=True), []
+        for part in parts:
+            if isinstance(part, str):
+                columns.append([part] * len(strand.threads))
+                continue
+            (var, value), (dtype, shape, _) = next(operands), part
+            if var.type.is_pointer:
+                value = self.accesses.load_bytes(step, strand, value, prod(shape) * DTYPES[dtype].itemsize)
+            columns.append([_shown(row.ctypes.data, *part) for row in as_bytes(strand.own_rows(value))])
+        print("".join(text for line in zip(*columns, strict=True) for text in line), end="", flush=True)

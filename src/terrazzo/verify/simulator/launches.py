@@ -1,0 +1,82 @@
+"""What all the workgroups of one launch share."""
+
+from __future__ import annotations
+
+from collections.abc import MutableMapping
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from terrazzo.formats.dtypes import bool_
+from terrazzo.ir.effects import written_parameters
+from terrazzo.ir.types import Type
+from terrazzo.runtime.device_kernels import DeviceKernel
+from terrazzo.runtime.devices import Launch
+from terrazzo.runtime.regions import Region
+from terrazzo.verify.simulator.arithmetic import Array, carrier
+from terrazzo.verify.simulator.banks import BankCounter
+from terrazzo.verify.simulator.code import Code
+from terrazzo.verify.simulator.findings import Findings
+from terrazzo.verify.simulator.grid import Grid
+from terrazzo.verify.simulator.memory import Allocation, global_allocations, region_of
+from terrazzo.verify.simulator.ordering import Ordering
+from terrazzo.verify.simulator.races import History
+
+# The threads that run at once. Few fit in the host's caches; but workgroups that poll may need each other.
+BATCH_THREADS = 1 << 13
+POLLING_BATCH_THREADS = 1 << 17
+BATCH_SCRATCH_BYTES = 1 << 27
+
+_prepared: WeakKeyDictionary[DeviceKernel, tuple[Code, list[int]]] = WeakKeyDictionary()
+
+
+class LaunchState:
+    def __init__(
+        self,
+        launch: Launch,
+        initialised: MutableMapping[Region, Array],
+        banks: BankCounter | None,
+        step_limit: int,
+    ) -> None:
+        kernel = self.kernel = launch.kernel
+        self.target, self.banks, self.step_limit = kernel.target, banks, step_limit
+        self.grid, self.findings = Grid(kernel, launch.grid), Findings(kernel.name)
+        if kernel not in _prepared:
+            _prepared[kernel] = Code(kernel.function, kernel.target), written_parameters(kernel.function)
+        self.code, written = _prepared[kernel]
+        has_atomics = any(step.name == "atomic" for step in self.code.steps)
+        self.ordering = Ordering(self.grid, keeps_log=has_atomics or self.grid.cluster_size > 1)
+        self._regions = global_allocations(launch.memory[:-1], initialised)
+        self.allocations: list[Allocation] = []
+        self.arguments = [
+            self._argument(param.type, slot, number in written)
+            for number, (param, slot) in enumerate(zip(self.code.params, launch.arguments, strict=True))
+        ]
+
+    def _argument(self, type: Type, slot: int, is_written: bool) -> Array:
+        if not type.is_pointer:
+            word = np.array([[slot & 1 if type.dtype is bool_ else slot]], np.uint64)
+            return word.view(carrier(type.dtype))[:, :1]
+        allocation = self._regions[region_of(slot, list(self._regions))]
+        storage = allocation.storage
+        if is_written and storage.history is None and self.grid.threads > 1:
+            storage.history = History(len(storage.data), "global", self.ordering)
+        self.allocations.append(allocation)
+        offset = (slot - allocation.address) % (1 << 64)
+        return np.array([[offset, len(self.allocations) - 1]], np.uint64).view(np.int64)
+
+    def batches(self) -> list[range]:
+        """Whole clusters of workgroups."""
+        grid, steps = self.grid, self.code.steps
+        polls = any(step.name == "latch" and step.observes for step in steps)
+        scratch = sum(
+            step.op.attrs["size"]
+            * type.dtype.itemsize
+            * (grid.workgroup_size if type.space == "private" else 1)
+            for step in steps
+            if step.name == "alloc" and (type := step.op.result.type)
+        )
+        threads = POLLING_BATCH_THREADS if polls else BATCH_THREADS
+        most = min(threads // grid.workgroup_size, BATCH_SCRATCH_BYTES // max(scratch, 1))
+        size = max(1, most // grid.cluster_size) * grid.cluster_size
+        return [range(first, min(first + size, grid.workgroups)) for first in range(0, grid.workgroups, size)]

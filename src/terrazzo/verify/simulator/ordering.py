@@ -1,0 +1,161 @@
+"""Happens-before: whether an earlier access is ordered before what a thread does now.
+
+Time counts the steps that touch memory or synchronise. An access leaves a *stamp*, its time and its thread in
+one integer. Program order and a workgroup's barriers decide nearly every case at once. Atomics and cluster
+barriers go into a log, which is searched only for the cases that remain.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from terrazzo.ir.nodes import Op
+from terrazzo.verify.simulator.arithmetic import Array
+from terrazzo.verify.simulator.grid import MAX_THREADS, Grid
+
+THREAD = MAX_THREADS - 1
+# The access was a whole wave's, so each of its lanes comes after it.
+BY_WAVE = MAX_THREADS
+TIME_SHIFT = BY_WAVE.bit_length()
+# It is part of a copy that has not been awaited, and so later than any time.
+IN_FLIGHT = 1 << 62
+
+SPACES = {"all": ("shared", "global"), "shared": ("shared",)}
+
+
+def time_of(stamp: int) -> int:
+    return (stamp & ~IN_FLIGHT) >> TIME_SHIFT
+
+
+@dataclass
+class _Past:
+    """What is known to come before one thread's present, from the end of the log back to entry `searched`."""
+
+    # For each thread, the time before which its accesses do.
+    until: Array
+    searched: int
+    acquired: set[int] = field(default_factory=set)
+
+
+@dataclass
+class _Barrier:
+    """Workgroups that passed it, each after all that the threads of its team did before they arrived."""
+
+    time: int
+    spaces: tuple[str, ...]
+    size: int  # threads in a workgroup
+    workgroups: Array
+    teams: Array  # for each workgroup, those that it waited for
+    arrivals: Array  # and their times
+
+    def extend(self, past: _Past, space: str) -> None:
+        if space in self.spaces:
+            until = past.until.reshape(-1, self.size)
+            for row in (until[self.workgroups].max(axis=1) > self.time).nonzero()[0]:
+                until[self.teams[row]] = np.maximum(until[self.teams[row]], self.arrivals[row, :, None])
+
+
+@dataclass
+class _Atomics:
+    """One step's, in the order in which they ran. Each releases; it acquires if its result is read."""
+
+    time: int
+    threads: Array
+    words: Array
+    acquires: bool
+
+    @cached_property
+    def distinct(self) -> tuple[Array, Array]:
+        return np.unique(self.words, return_inverse=True)
+
+    def extend(self, past: _Past, space: str) -> None:
+        words, word_of = self.distinct
+        count = len(self.threads)
+        last_seen = np.where(np.isin(words, list(past.acquired)), count, -1)
+        if self.acquires:
+            turns = (past.until[self.threads] > self.time).nonzero()[0]
+            np.maximum.at(last_seen, word_of[turns], turns)
+            past.acquired.update(self.words[turns].tolist())
+        released = self.threads[np.arange(count) <= last_seen[word_of]]
+        past.until[released] = np.maximum(past.until[released], self.time + 1)
+
+
+class Ordering:
+    def __init__(self, grid: Grid, *, keeps_log: bool) -> None:
+        self.grid, self.keeps_log = grid, keeps_log
+        self.ops: list[Op] = [Op("nothing")]  # by time
+        # For each workgroup, the time before which all its threads' accesses come before its present.
+        self.published = {space: np.zeros(grid.workgroups, np.int64) for space in SPACES["all"]}
+        self.passed = {space: np.zeros(grid.workgroups, np.int64) for space in SPACES["all"]}
+        # Stamps below these come before the present of every running thread.
+        self.settled = {"shared": 1, "global": 1}
+        self.running = slice(0)
+        self.log: list[_Barrier | _Atomics] = []
+        self.last_acquire = np.zeros(grid.threads if keeps_log else 0, np.int64)
+        self.pasts: dict[tuple[int, str], _Past] = {}
+
+    def tick(self, op: Op) -> int:
+        self.ops.append(op)
+        return len(self.ops) - 1
+
+    def start(self, workgroups: range) -> None:
+        self.running, self.settled["shared"] = slice(workgroups.start, workgroups.stop), 1
+
+    def pass_barrier(self, op: Op, memory: str, workgroups: Array, teams: Array, arrivals: Array) -> None:
+        time = self.tick(op)
+        for space in SPACES[memory]:
+            self.passed[space][workgroups] = time
+            published = self.published[space]
+            published[workgroups] = np.maximum(published[workgroups], arrivals[teams == workgroups[:, None]])
+        self.settled["shared"] = max(1, int(self.published["shared"][self.running].min()) << TIME_SHIFT)
+        if self.keeps_log:
+            size = self.grid.workgroup_size
+            self._note(_Barrier(time, SPACES[memory], size, workgroups, teams, arrivals))
+
+    def note_atomics(self, time: int, threads: Array, words: Array, *, acquires: bool) -> None:
+        if acquires:
+            self.last_acquire[threads] = time
+        self._note(_Atomics(time, threads, words, acquires))
+
+    def _note(self, entry: _Barrier | _Atomics) -> None:
+        self.log.append(entry)
+        self.pasts.clear()
+
+    def unordered(self, stamps: Array, threads: Array, space: str) -> Array | None:
+        """Which stamps do not come before the present of their row's thread, or None if all do."""
+        if stamps.max() < self.settled[space]:
+            return None
+        grid = self.grid
+        distance, times = (stamps & THREAD) ^ threads[:, None], stamps >> TIME_SHIFT
+        published = self.published[space][threads // grid.workgroup_size]
+        is_own = (distance < np.where(stamps & BY_WAVE, grid.wave_size, 1)) & (stamps < IN_FLIGHT)
+        is_published = (distance < grid.workgroup_size) & (times < published[:, None])
+        unordered: Array = ~(is_own | is_published) & (stamps != 0)
+        if self.log and unordered.any():
+            # Threads that have acquired nothing since their workgroup's last barrier share one past.
+            viewpoints = np.where(
+                self.last_acquire[threads] > published, threads, ~(threads // grid.workgroup_size)
+            )
+            doubtful = unordered.any(axis=1)
+            for viewpoint in np.unique(viewpoints[doubtful]).tolist():
+                rows = (doubtful & (viewpoints == viewpoint)).nonzero()[0]
+                oldest = int(times[rows][unordered[rows]].min())
+                until = self._past(viewpoint, int(threads[rows[0]]), space, oldest)
+                unordered[rows] &= times[rows] >= until[stamps[rows] & THREAD]
+                if unordered[rows].any():  # one case is enough to report
+                    unordered[viewpoints > viewpoint] = False
+                    break
+        return unordered if unordered.any() else None
+
+    def _past(self, viewpoint: int, thread: int, space: str, oldest: int) -> Array:
+        past = self.pasts.get((viewpoint, space))
+        if past is None:
+            past = self.pasts[viewpoint, space] = _Past(np.zeros(self.grid.threads, np.int64), len(self.log))
+            past.until[thread] = len(self.ops) if viewpoint >= 0 else self.passed[space][~viewpoint] + 1
+        while past.searched and self.log[past.searched - 1].time >= oldest:
+            past.searched -= 1
+            self.log[past.searched].extend(past, space)
+        return past.until
