@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
-from terrazzo.formats.dtypes import int32, int64, uint8
+from terrazzo.formats.dtypes import int32, int64, uint8, uint32
 from terrazzo.lang import staging
 from terrazzo.lang.arithmetic import where
 from terrazzo.lang.builder import current
 from terrazzo.lang.control import check, count_up
 from terrazzo.lang.copies import CHUNK_BYTES, CopyAtom
 from terrazzo.lang.errors import CompileError
-from terrazzo.lang.grid import GRID_AXES, program_id, thread_id, wave_id
+from terrazzo.lang.grid import GRID_AXES, lane_id, program_id, thread_id, wave_id, wave_shuffle
 from terrazzo.lang.indices import lanes
-from terrazzo.lang.maths import minimum
-from terrazzo.lang.memory import private, shared
+from terrazzo.lang.maths import cdiv, minimum
+from terrazzo.lang.memory import private
 from terrazzo.lang.merging import Record
 from terrazzo.lang.promotion import cast, checked_tile_shape, is_constant
 from terrazzo.lang.tile_layouts import bits_of, weights_of
@@ -43,6 +43,14 @@ class Feed(Record):
     layout: Layout | None = None
     convert: Any = None
     multicast: int | None = None
+
+
+class Step(NamedTuple):
+    """The tile to fetch. What is known of it saves masks."""
+
+    number: Any
+    exists: Any = True
+    is_whole: bool = False
 
 
 def can_feed(source: Tensor, rows: int) -> Any:
@@ -102,9 +110,9 @@ def _multicast_mask(axis: int | None) -> Any:
 
 
 class Channel:
-    """A feed's buffers in shared memory. Each thread or wave fills the same part of every tile."""
+    """How a feed fills a buffer in shared memory. Each thread or wave takes the same part of every tile."""
 
-    def __init__(self, feed: Feed, atom: CopyAtom | None, stages: int) -> None:
+    def __init__(self, feed: Feed, atom: CopyAtom | None) -> None:
         _check(feed)
         target, source = current().target, feed.source
         self.feed, self.atom, self.dtype = feed, atom, source.dtype
@@ -115,12 +123,17 @@ class Channel:
         )
         self.rows = cast(minimum(source.shape[0], feed.shape[0]), int32)
         self.length = cast(source.shape[1] * source.dtype.itemsize, int32)
+        self.steps = cdiv(self.length, self.width)
         self.swizzle, self.padding = Swizzle(0, 0, 0), 0
         # A tile too small to give every thread or wave a part gets more rows, of zeros.
         if atom is not None and atom.kind == "tile":
             if self.width > _MAX_TILE_COPY_BYTES:
                 raise CompileError(f"atom {atom} copies rows of at most {_MAX_TILE_COPY_BYTES:,} bytes")
-            self.height = max(feed.shape[0], target.threads // target.wave_size)
+            waves = target.threads // target.wave_size
+            self.height = max(feed.shape[0], waves)
+            self.share = self.height // waves
+            # Read from a lane, it lies in a scalar register. Else LLVM may build descriptors in vector ones.
+            self.rows_from_wave = wave_shuffle(cast(self.rows - wave_id() * self.share + lane_id(), int32), 0)
             if feed.layout is None and self.width <= _MAX_PADDED_ROW_BYTES:
                 self.padding = staging.best_padding(target, self.layout, self.dtype)
                 self.layout = Layout(feed.shape, ((self.width + self.padding) // self.dtype.itemsize, 1))
@@ -128,34 +141,33 @@ class Channel:
             self.height = max(feed.shape[0], target.threads * CHUNK_BYTES // self.width)
             self.swizzle = staging.best_swizzle(target, self.layout, self.dtype)
         self.stage_bytes = self.height * (self.width + self.padding)
-        self.memory = shared(stages * self.stage_bytes, uint8).pointer
         self.turns = self.stage_bytes // (target.threads * CHUNK_BYTES)
         if atom is not None and not atom.is_asynchronous:
             self.registers = private((self.turns, CHUNK_BYTES), uint8).unchecked()
 
-    def tile(self, stage: Any) -> Tensor:
+    def tile(self, buffer: Tensor) -> Tensor:
         shift = self.dtype.itemsize.bit_length() - 1
         swizzle = (
             Swizzle(self.swizzle.bits, self.swizzle.base - shift, self.swizzle.shift)
             if self.swizzle.bits
             else None
         )
-        start = _bytes_at(self.memory, stage * self.stage_bytes).pointer
-        return Tensor(retype_pointer(start, self.dtype), self.layout, 0, Access(swizzle))
+        return Tensor(retype_pointer(buffer.pointer, self.dtype), self.layout, 0, Access(swizzle))
 
     def _place(self, turn: int, thread: Any) -> Any:
         """Threads fill memory in order, as direct copies must. The swizzle decides what they fetch."""
         return (turn * current().target.threads + thread) * CHUNK_BYTES
 
-    def _source(self, turn: int, step: Any) -> tuple[Tensor, Any, int]:
+    def _source(self, turn: int, step: Step) -> tuple[Tensor, Any, Any]:
         place = self.swizzle(self._place(turn, cast(thread_id(), int32)))
-        row, column = place // self.width, place % self.width
+        row, column, start = place // self.width, place % self.width, step.number * self.width
         offset = where(row < self.rows, row * cast(self.stride, int32) + column, _OUTSIDE)
-        start = step * self.width
+        if not step.is_whole:
+            offset = where(column < self.length - start, offset, _OUTSIDE)
         return (
-            _bytes_at(self.feed.source.pointer, start),
-            where(column < self.length - start, offset, _OUTSIDE),
-            int32.max,
+            _bytes_at(self.feed.source.pointer, cast(start, uint32)),
+            offset,
+            where(step.exists, int32.max, 0),
         )
 
     def _converted(self, chunk: Any) -> Any:
@@ -170,44 +182,41 @@ class Channel:
             raise CompileError(f"convert returns {describe(result)}; it should return a vector of 16 bytes")
         return result.bitcast(uint8)
 
-    def fetch(self, step: Any) -> None:
+    def fetch(self, step: Step) -> None:
         """Starts to load a tile into registers."""
         assert self.atom is not None
         for turn in range(self.turns):
             self.registers[turn, lanes(0, CHUNK_BYTES)] = self.atom(*self._source(turn, step))
 
-    def deposit(self, stage: Any) -> None:
+    def deposit(self, buffer: Tensor) -> None:
         """Stores the tile that was fetched."""
         for turn in range(self.turns):
-            place = _bytes_at(self.memory, stage * self.stage_bytes + self._place(turn, thread_id()))
+            place = buffer.shifted(self._place(turn, thread_id()))
             chunk = self._converted(self.registers[turn, lanes(0, CHUNK_BYTES)])
             perform("store", place.pointer, chunk, align=CHUNK_BYTES)
 
-    def start_copy(self, step: Any, stage: Any) -> None:
+    def start_copy(self, step: Step, buffer: Tensor) -> None:
         assert self.atom is not None
-        target, buffer = current().target, stage * self.stage_bytes
+        target = current().target
         if self.atom.kind != "tile":
             thread = thread_id() if self.atom.kind == "thread" else wave_id() * target.wave_size
             for turn in range(self.turns):
-                self.atom(
-                    _bytes_at(self.memory, buffer + self._place(turn, thread)), *self._source(turn, step)
-                )
+                self.atom(buffer.shifted(self._place(turn, thread)), *self._source(turn, step))
             return
-        share = self.height * target.wave_size // target.threads
-        first, start = cast(wave_id(), int32) * share, step * self.width
+        first, start = cast(wave_id(), int32) * self.share, step.number * self.width
         self.atom(
-            _bytes_at(self.memory, buffer + first * (self.width + self.padding)),
-            _bytes_at(self.feed.source.pointer, first * self.stride).shifted(start),
+            buffer.shifted(first * (self.width + self.padding)),
+            _bytes_at(self.feed.source.pointer, first * self.stride).shifted(cast(start, uint32)),
             self.stride,
-            self.rows - first,
-            self.length - start,
-            share,
+            self.rows_from_wave,
+            where(step.exists, self.width if step.is_whole else self.length - start, 0),
+            self.share,
             self.width,
             self.padding,
             _multicast_mask(self.feed.multicast),
         )
 
-    def copy_plainly(self, step: Any) -> None:
+    def copy_plainly(self, step: Step, buffer: Tensor) -> None:
         """For a workgroup of one thread."""
         source, count = self.feed.source, CHUNK_BYTES // self.dtype.itemsize
 
@@ -215,7 +224,7 @@ class Channel:
             row, column = number * count // self.feed.shape[1], number * count % self.feed.shape[1]
             width = where(row < self.rows, source.shape[1], 0)
             line = Tensor(source.unchecked()[row].pointer, Layout((width,), (1,)))
-            chunk = line[lanes(step * self.feed.shape[1] + column, count)].bitcast(uint8)
-            _bytes_at(self.memory)[lanes(number * CHUNK_BYTES, CHUNK_BYTES)] = self._converted(chunk)
+            chunk = line[lanes(step.number * self.feed.shape[1] + column, count)].bitcast(uint8)
+            buffer[lanes(number * CHUNK_BYTES, CHUNK_BYTES)] = self._converted(chunk)
 
         count_up(self.turns, copy)

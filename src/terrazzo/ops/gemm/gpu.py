@@ -38,12 +38,14 @@ def _halved(codes: Any) -> Any:
     That format's NaN is the code of -0, so zeros lose their sign. A NaN among the codes becomes a NaN in
     the first place: they all lie in one row, and so go into the same sums.
     """
-    words = codes.bitcast(tz.uint32)
-    magnitudes = words & 0x7F7F7F7F
-    # Each addition carries into a byte's top bit: unless the byte is zero, and if it is NaN.
-    cleaned, carries = magnitudes | (words & (magnitudes + 0x7F7F7F7F)), magnitudes + 0x01010101
-    has_nan = (carries[0] | carries[1] | carries[2] | carries[3]) & 0x80808080 != 0
-    return tz.concat(tz.where(has_nan, 0x80, cleaned[:1]), cleaned[1:]).bitcast(tz.float8_e4m3fnuz)
+    words, carries = [], 0
+    for word in codes.bitcast(tz.uint32):
+        magnitude = word & 0x7F7F7F7F
+        # Each addition carries into a byte's top bit: unless the byte is zero, and if it is NaN.
+        words = [*words, (word & (magnitude + 0x7F7F7F7F) & 0x80808080) | magnitude]
+        carries |= magnitude + 0x01010101
+    first = tz.where(carries & 0x80808080 != 0, 0x80, words[0])
+    return tz.vector([first, *words[1:]]).bitcast(tz.float8_e4m3fnuz)
 
 
 @tz.function
@@ -75,10 +77,20 @@ def _operand(tile: tz.Tensor, product: tz.DType) -> Any:
 def _scales(matrix: Matrix, first: Any, count: int, block: Any) -> Any:
     """For `count` rows: a tile, or one that they share. Rows past the last take its scale."""
     if matrix.scheme is None:
-        return 1.0
+        return None
     height = matrix.scheme.block[0]
-    rows = first if height % count == 0 else tz.span(first, count)
-    return matrix.scale.unchecked()[tz.minimum(rows, matrix.rows - 1) // height, block]
+    rows = (first if height % count == 0 else tz.span(first, count)).to(tz.uint32)
+    return matrix.scale.unchecked()[tz.minimum(rows, (matrix.rows - 1).to(tz.uint32)) // height, block]
+
+
+@tz.function
+def _merged(by_token: Any, by_row: Any) -> Any:
+    """A scale that all rows share goes into the tokens', unless the matrix unit may take both as they are."""
+    if by_token is None or by_row is None:
+        return [1.0 if each is None else each for each in (by_token, by_row)]
+    if by_row.shape or by_token.dtype is by_row.dtype is tz.float8_e8m0fnu:
+        return by_token, by_row
+    return by_token * by_row, 1.0
 
 
 @tz.kernel
@@ -105,16 +117,19 @@ def multiply_tiles(
         _feed(x, first_token, config.tokens, (first, end), product, multicast=1),
         _feed(w, first_row, config.rows, (first, end), product, multicast=0),
         stages=config.stages,
+        backwards=True,
     )
     total, is_scaled = tz.zeros((config.tokens, config.rows)), x.scheme is not None or w.scheme is not None
     if first < end:
-        block, last = first.to(tz.int32), (end - 1).to(tz.int32)
-        scales = _scales(x, first_token, config.tokens, block), _scales(w, first_row, config.rows, block)
-        while block <= last:
+        lowest, block = first.to(tz.int32), (end - 1).to(tz.int32)
+        scales = _merged(
+            _scales(x, first_token, config.tokens, block), _scales(w, first_row, config.rows, block)
+        )
+        while block >= lowest:
             x_tile, w_tile = pipeline.next()
             # Loads return in order, so scales for this same step would come only after the copies above.
-            block += 1
-            ahead = min(block, last)
+            block -= 1
+            ahead = max(block, 0).to(tz.uint32)
             upcoming = (
                 _scales(x, first_token, config.tokens, ahead),
                 _scales(w, first_row, config.rows, ahead),
@@ -122,7 +137,7 @@ def multiply_tiles(
             total = tz.dot(
                 _operand(x_tile, product), _operand(w_tile, product).T, total, scales if is_scaled else None
             )
-            scales = upcoming
+            scales = _merged(*upcoming)
 
     tokens, rows = tz.span(first_token, config.tokens), tz.span(first_row, config.rows)
     if parts is not None and tz.num_programs(2) > 1:
@@ -191,10 +206,10 @@ def multiply_with(x: Matrix, w: Matrix, output: Output, config: Config) -> None:
 
 
 @tz.function
-def multiply(x: Matrix, w: Matrix, output: Output) -> None:
+def multiply(x: Matrix, w: Matrix, output: Output, configs: tuple[Config, ...] | None) -> None:
     tz.require(x.depth <= MAX_DEPTH, f"K is {x.depth}; on a GPU it should be at most {MAX_DEPTH}")
     dtypes = x.data.dtype, w.data.dtype, _product_dtype(x.data.dtype, w.data.dtype)
-    for config in CONFIGS[tz.target().name, *[each.itemsize for each in dtypes]]:
+    for config in configs or CONFIGS[tz.target().name, *[each.itemsize for each in dtypes]]:
         if config.max_tokens is None or x.rows <= config.max_tokens:
             multiply_with(x, w, output, config)
             break

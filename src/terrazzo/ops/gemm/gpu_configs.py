@@ -20,31 +20,31 @@ class Config(NamedTuple):
     cluster: tuple[int, int] = (1, 1)
 
 
-# For 8-bit operands, with the shared memory that wider ones may take.
+# For 8-bit operands. Each chip's first figure is the KiB of shared memory that wider ones may take.
 _TABLE = {
     "gfx942": (
         64,
         Config(16, 16, 128, 256, 2, 608),
-        Config(256, 64, 128, 256, 1, 608),
+        Config(1024, 64, 128, 256, 1, 608),
         Config(None, 256, 128, 512, 1),
     ),
     "gfx950": (
         160,
         Config(32, 32, 128, 256, 2, 768),
-        Config(256, 64, 128, 256, 2, 512),
-        Config(None, 128, 128, 256, 2),
+        Config(1024, 64, 128, 256, 2, 512),
+        Config(None, 256, 128, 512, 2),
     ),
     "gfx1250": (
         320,
         Config(16, 16, 128, 128, 4, 1024),
-        Config(256, 64, 128, 256, 4, 512),
-        Config(None, 128, 128, 256, 3),
+        Config(512, 64, 128, 128, 4, 512),
+        Config(None, 128, 128, 128, 3),
     ),
     "sm_90": (
         224,
         Config(32, 32, 128, 256, 3, 396),
         Config(256, 64, 128, 256, 3, 264),
-        Config(None, 128, 128, 256, 3),
+        Config(None, 128, 64, 128, 3),
     ),
 }
 

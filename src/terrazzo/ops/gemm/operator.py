@@ -6,7 +6,7 @@ import sys
 from functools import cache
 from typing import Any
 
-from terrazzo.formats.dtypes import DType, bfloat16
+from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn
 from terrazzo.ops.arguments import FLOATS, Form, Operand, check_float
 from terrazzo.ops.gemm.program import linear_program
 from terrazzo.ops.packing import check_target
@@ -66,7 +66,7 @@ def _check_and_run(x: Any, w: Any, bias: Any, out_dtype: Any, precision: str, ke
     if out_dtype is not None:
         dtype = check_float(as_dtype(out_dtype, "out_dtype", FLOATS), "out_dtype")
 
-    fast = precision == "fast" and weights.form.scheme is not None
+    fast = precision == "fast" and weights.form.data.dtype is float8_e4m3fn
     program = _compiled(tokens.form, weights.form, offsets and offsets.form, dtype, fast, chosen_target.get())
     rows, place = weights.shape[0], tokens.form.data.place
     allocate = tokens.library.allocator((*tokens.shape[:-1], rows), dtype, place)
@@ -116,4 +116,5 @@ def _compiled(x: Form, w: Form, bias: Form | None, out: DType, fast: bool, targe
         w_scheme=Constant(w.scheme),
         w_packing=Constant(w.packing),
         fast=Constant(fast),
+        configs=absent,
     )

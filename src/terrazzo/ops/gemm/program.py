@@ -5,6 +5,7 @@ from typing import Any
 import terrazzo as tz
 from terrazzo.formats import Scheme
 from terrazzo.ops.gemm import cpu, gpu
+from terrazzo.ops.gemm.gpu_configs import Config
 from terrazzo.ops.gemm.operands import Matrix, Output
 from terrazzo.ops.packing import PADDING, Packing, band_rows
 
@@ -42,8 +43,12 @@ def linear_program(
     w_scheme: tz.Const[Scheme | None],
     w_packing: tz.Const[Packing | None],
     fast: tz.Const[bool],
+    configs: tz.Const[tuple[Config, ...] | None] = None,
 ) -> None:
-    """`rows` and `depth` are the shape of w, which packed weights do not show."""
+    """`rows` and `depth` are the shape of w, which packed weights do not show.
+
+    `configs` stands in for the GPU's own. Its last has no limit on the tokens.
+    """
     count, columns = x.shape
     tz.require(
         columns == depth,
@@ -56,6 +61,6 @@ def linear_program(
     if count == 0 or rows == 0:
         return
     if tz.target().wave_size > 1:
-        gpu.multiply(tokens, weights, Output(out, bias))
+        gpu.multiply(tokens, weights, Output(out, bias), configs)
     else:
         cpu.multiply(tokens, weights, Output(out, bias), fast)

@@ -17,6 +17,9 @@ A, B, C = range(3)
 # The directions of the two axes of a, b and c.
 AXES = ((ROWS, DEPTH), (DEPTH, COLUMNS), (ROWS, COLUMNS))
 
+# A wave's share is square, which reads least, unless that leaves too few registers for all else.
+_PLAIN_REGISTERS, _SPARE_REGISTERS = 256, 48
+
 
 class Bit(NamedTuple):
     """A bit of the index along one direction. A weight of 0 moves nowhere."""
@@ -67,7 +70,17 @@ class DotPlan:
         # Each lane takes 16 adjacent bytes, for as many atoms as that feeds.
         run = min(CHUNK_BYTES // atom.operand_dtype.itemsize, depth >> len(own))
         depth_lanes = tuple(weight * max(1, run // own[0]) for weight in own)
-        return cls(atom, (rows, columns, depth), is_swapped, tuple(groups), depth_lanes)
+        plan = cls(atom, (rows, columns, depth), is_swapped, tuple(groups), depth_lanes)
+        if rows_first or plan.registers <= min(target.registers, _PLAIN_REGISTERS) - _SPARE_REGISTERS:
+            return plan
+        return min(plan, cls.of(dot, target, rows_first=True), key=lambda each: each.registers)
+
+    @property
+    def registers(self) -> int:
+        """For the results, all the lines of the operand that has fewer, and two lines of the other."""
+        line = self.atom.operand_dtype.itemsize << len(self.line(A).values) >> 2
+        fewest = min(len(self.steps(ROWS)), len(self.steps(COLUMNS)))
+        return (1 << len(self.whole(C).values)) + line * ((1 << fewest) + 2)
 
     def matching(self, a: Position) -> DotPlan:
         """With the order of k that suits an a in this layout, if any order does."""

@@ -44,8 +44,8 @@ class AmdEmitter(GpuEmitter):
             "amdgpu-flat-work-group-size": f"{kernel.threads},{kernel.threads}",
             "uniform-work-group-size": "true",
         }
-        if target.registers < target.unit.registers_per_lane:  # this many waves leave each no more registers
-            attributes["amdgpu-waves-per-eu"] = str(target.unit.registers_per_lane // target.registers)
+        if "gfx1250" in target.features:  # LLVM doubles this, as if the chip had accumulator registers
+            attributes["amdgpu-num-vgpr"] = str(target.registers // 2)
         if target.max_cluster > 1:
             sizes = kernel.cluster if kernel.cluster != (1, 1, 1) else (0, 0, 0)
             attributes["amdgpu-cluster-dims"] = ",".join(map(str, sizes))
@@ -70,18 +70,23 @@ attributes #1 = {{convergent nounwind {listed}}}
         return self.index_from("amdgcn.workitem.id.x", self.kernel.threads)
 
     def emit_program_id(self, op: Op) -> str:
-        return self.index_from(f"amdgcn.workgroup.id.{'xyz'[op.attrs['axis']]}")
+        index = self.index_from(f"amdgcn.workgroup.id.{'xyz'[op.attrs['axis']]}")
+        # On gfx12, y shares a register with z, and LLVM masks it only in kernels that read z.
+        return self.let(f"and i64 {index}, 65535") if self.is_gfx12 and op.attrs["axis"] == 1 else index
+
+    def module_text(self, symbol: str) -> str:
+        """The wave's index is read at the entry, since LLVM moves no lane read out of a loop."""
+        size, thread = self.target.wave_size, self.let("call i32 @llvm.amdgcn.workitem.id.x()")
+        wave = self.let(f"udiv i32 {self.let(f'call i32 @llvm.amdgcn.readfirstlane(i32 {thread})')}, {size}")
+        self.do(f"%wave = zext i32 {self.let(f'and i32 {wave}, {self.kernel.threads // size - 1}')} to i64")
+        return super().module_text(symbol)
 
     def emit_wave_id(self, op: Op) -> str:
-        thread, waves = (
-            self.let("call i32 @llvm.amdgcn.workitem.id.x()"),
-            self.kernel.threads // self.target.wave_size,
-        )
-        first = self.let(f"call i32 @llvm.amdgcn.readfirstlane(i32 {thread})")
-        wave = self.let(f"and i32 {self.let(f'udiv i32 {first}, {self.target.wave_size}')}, {waves - 1}")
-        return self.let(f"zext i32 {wave} to i64")
+        return "%wave"
 
     def shuffle_word(self, word: str, lane: str) -> str:
+        if lane.isdigit():
+            return self.let(f"call i32 @llvm.amdgcn.readlane(i32 {word}, i32 {lane})")
         return self.let(
             f"call i32 @llvm.amdgcn.ds.bpermute(i32 {self.let(f'shl i32 {lane}, 2')}, i32 {word})"
         )
@@ -89,6 +94,14 @@ attributes #1 = {{convergent nounwind {listed}}}
     def load_metadata(self, pointer: Type) -> str:
         """LLVM would wait for every direct copy before each load from LDS, unless told that they differ."""
         return ", !alias.scope !1, !noalias !0" if pointer.space == "shared" else ""
+
+    def emit_copy(self, op: Op) -> str | None:
+        result = super().emit_copy(op)
+        if (
+            op.attrs["atom"].kind == "wave"
+        ):  # on the call: inlining would give a scope inside it a new identity
+            self.lines[-1] += ", !alias.scope !0"
+        return result
 
     def keep_order(self) -> None:
         """No instruction, but the compiler moves no access across it."""
@@ -120,15 +133,15 @@ attributes #1 = {{convergent nounwind {listed}}}
             self.call("s.barrier.signal", f"i32 {_BARRIER_IDS['workgroup']}")
             if scope == "cluster":
                 self.call("s.barrier.wait", f"i16 {_BARRIER_IDS['workgroup']}")
-                self.signal_cluster(op)
+                self.signal_cluster()
         if phase != "arrive":
             self.call("s.barrier.wait", f"i16 {_BARRIER_IDS[scope]}")
             self.acquire(scope, memory)
 
-    def signal_cluster(self, op: Op) -> None:
+    def signal_cluster(self) -> None:
         """One wave signals for its workgroup."""
         is_first, first, after = (
-            self.let(f"icmp eq i64 {self.emit_wave_id(op)}, 0"),
+            self.let("icmp eq i64 %wave, 0"),
             self.fresh("first"),
             self.fresh("after"),
         )

@@ -120,7 +120,8 @@ class GpuEmitter(Emitter):
         if bits % 32:
             number = self.let(f"zext i{bits} {number} to i{32 * count}")
         words = self.let(f"bitcast i{32 * count} {number} to <{count} x i32>")
-        lane = self.let(f"and i32 {lane}, {self.target.wave_size - 1}")
+        last = self.target.wave_size - 1
+        lane = str(int(lane) & last) if lane.isdigit() else self.let(f"and i32 {lane}, {last}")
         for n in range(count):
             word = self.shuffle_word(self.let(f"extractelement <{count} x i32> {words}, i32 {n}"), lane)
             words = self.let(f"insertelement <{count} x i32> {words}, i32 {word}, i32 {n}")
