@@ -42,7 +42,7 @@ def _halved(codes: Any) -> Any:
     for word in codes.bitcast(tz.uint32):
         magnitude = word & 0x7F7F7F7F
         # Each addition carries into a byte's top bit: unless the byte is zero, and if it is NaN.
-        words = [*words, (word & (magnitude + 0x7F7F7F7F) & 0x80808080) | magnitude]
+        words = [*words, word & (magnitude + 0x7F7F7F7F) | magnitude]
         carries |= magnitude + 0x01010101
     first = tz.where(carries & 0x80808080 != 0, 0x80, words[0])
     return tz.vector([first, *words[1:]]).bitcast(tz.float8_e4m3fnuz)
@@ -185,9 +185,13 @@ def _feedable(matrix: Matrix) -> Matrix:
 def multiply_with(x: Matrix, w: Matrix, output: Output, config: Config) -> None:
     product = _product_dtype(x.data.dtype, w.data.dtype)
     gain = 1 << sum(_needs_halving(each.data.dtype, product) for each in (x, w))
-    # Many tokens are halved once, and not again by each workgroup that reads them.
-    is_halved_first = config.max_tokens is None and _needs_halving(x.data.dtype, product)
-    x, w = _copied(x, product) if is_halved_first else _feedable(x), _feedable(w)
+    # With many tokens, each operand is halved once, and not again by each workgroup that reads it.
+    x, w = [
+        _copied(each, product)
+        if config.max_tokens is None and _needs_halving(each.data.dtype, product)
+        else _feedable(each)
+        for each in (x, w)
+    ]
 
     down, across = (
         tz.cdiv(x.rows, config.tokens * config.cluster[0]) * config.cluster[0],
