@@ -86,6 +86,7 @@ from terrazzo.lang.vectors import concat, permute, splat, vector
 from terrazzo.lang.views import Tensor
 from terrazzo.layout import Layout
 from terrazzo.runtime import get_num_threads, kernel, program, set_num_threads, synchronize
+from terrazzo.verify.amd.emulator import emulate
 from terrazzo.verify.simulator import simulate
 
 # isort: split
@@ -140,6 +141,7 @@ __all__ = [
     "concat",
     "convert",
     "dot",
+    "emulate",
     "exp",
     "exp2",
     "float8_e4m3fn",

@@ -1,0 +1,76 @@
+"""Runs AMD code objects without the GPU. docs/emulator.md describes it.
+
+`translation` turns each instruction into a few steps, as `meanings` says, and `native` runs the steps.
+All of that is imported on first use, since it needs the gpu extra.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from terrazzo.verify.amd.emulator.errors import EmulationError
+from terrazzo.verify.amd.emulator.facts import FACTS
+from terrazzo.verify.amd.emulator.options import MAX_INSTRUCTIONS, Options
+
+if TYPE_CHECKING:
+    from terrazzo.verify.amd.emulator.device import Emulator
+
+__all__ = ["EmulationError", "Run", "emulate", "run_code_object"]
+
+
+class Run(NamedTuple):
+    chip: str
+    kernel_name: str
+    instructions: int  # Executed, by all waves together.
+
+
+def _require_extra() -> None:
+    for package in ("elftools", "msgpack"):
+        if find_spec(package) is None:
+            raise ImportError(f'{package} is missing: run pip install ".[gpu]" in the Terrazzo checkout')
+
+
+def run_code_object(
+    path: str | os.PathLike[str] | bytes,
+    kernel_name: str | None,
+    grid: int | Sequence[int],
+    block: int | Sequence[int],
+    args: Sequence[Any],
+    dynamic_lds: int = 0,
+    *,
+    cluster: int | Sequence[int] | None = None,
+    chip: str | None = None,
+    races: bool = True,
+    max_instructions: int = MAX_INSTRUCTIONS,
+) -> Run:
+    """Runs a kernel of an AMD code object on host tensors, instruction by instruction.
+
+    `path` may also be the file's bytes. `grid` counts workgroups, and `block` threads. `args` are tensors,
+    NumPy scalars, or None for a null pointer, in kernarg order. A fault raises `EmulationError`.
+    """
+    _require_extra()
+    from terrazzo.verify.amd.emulator import arguments, dispatch, loading, machine
+
+    options, program = Options.of(races, max_instructions), loading.load_kernel(path, kernel_name, chip)
+    kernel = program.kernel
+    shape = dispatch.Shape.of(kernel, grid, block, cluster, dynamic_lds)
+    packed = arguments.pack_arguments(kernel, args)
+    return Run(kernel.chip, kernel.name, machine.run(program, shape, packed.data, packed.buffers, options))
+
+
+def emulate(
+    target: str, *, races: bool = True, max_instructions: int = MAX_INSTRUCTIONS
+) -> AbstractContextManager[Emulator]:
+    """Within it, kernels on host tensors are compiled for an AMD chip, and their binaries are emulated."""
+    if not isinstance(target, str) or target not in FACTS:
+        chips = ", ".join(FACTS)
+        raise ValueError(f"target is {target!r}; it should be one of {chips} (tz.simulate runs the others)")
+    _require_extra()
+    from terrazzo.runtime.devices import use_device
+    from terrazzo.verify.amd.emulator.device import Emulator
+
+    return use_device(Emulator(target, Options.of(races, max_instructions)))

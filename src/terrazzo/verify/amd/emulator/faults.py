@@ -1,0 +1,131 @@
+"""Turns the record of a fault into an error that says what happened, where, and what would mend it."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from terrazzo.verify.amd.emulator.dispatch import Buffer, Shape
+from terrazzo.verify.amd.emulator.errors import EmulationError
+from terrazzo.verify.amd.emulator.facts import FACTS
+from terrazzo.verify.amd.emulator.native import state
+from terrazzo.verify.amd.emulator.translation import Translation
+from terrazzo.verify.amd.instructions import Instruction
+
+_WAITS = {
+    9: {state.VECTOR: "s_waitcnt vmcnt", state.LDS: "s_waitcnt lgkmcnt", state.SCALAR: "s_waitcnt lgkmcnt"},
+    12: {
+        state.VECTOR: "s_wait_loadcnt",
+        state.LDS: "s_wait_dscnt",
+        state.SCALAR: "s_wait_kmcnt",
+        state.ASYNC_LOAD: "s_wait_asynccnt",
+        state.ASYNC_STORE: "s_wait_asynccnt",
+        state.TENSOR: "s_wait_tensorcnt",
+    },
+}
+_NEAR_BYTES = 1 << 32
+
+
+class _Fault:
+    def __init__(self, program: Translation, shape: Shape, arrays: Mapping[str, np.ndarray]) -> None:
+        self.program, self.shape, self.arrays = program, shape, arrays
+        status, self.records = arrays["status"].tolist(), arrays["records"].tolist()
+        self.fault, self.wave, self.detail, self.tag = status[state.FAULT : state.OTHER_TAG + 1]
+        self.group_waves = len(self.records) // math.prod(shape.cluster)
+        self.earlier: Instruction | None = None
+        if self.fault == state.DEADLOCK:
+            self.wave = next(at for at, each in enumerate(self.records) if each[state.STATE] != state.ENDED)
+
+    def instruction_of(self, wave: int) -> Instruction:
+        return self.program.listing[int(self.records[wave][state.PC])]
+
+    def workgroup(self) -> tuple[int, ...]:
+        number = int(self.arrays["files"][self.wave, state.CLUSTER_NUMBER * state.ROW])
+        cluster = np.unravel_index(number, self.shape.clusters, order="F")
+        within = np.unravel_index(self.wave // self.group_waves, self.shape.cluster, order="F")
+        return tuple((np.multiply(cluster, self.shape.cluster) + within).tolist())
+
+    def register(self) -> str:
+        row, vgprs = self.detail // 2 - state.VECTOR_ROW, self.program.kernel.descriptor.vgprs
+        return f"s{self.detail // 2}" if row < 0 else f"v{row}" if row < vgprs else f"a{row - vgprs}"
+
+    def unordered(self) -> tuple[str, str]:
+        stream, index = divmod(self.tag, 1 << state.INSTRUCTION_BITS)
+        number, stream = divmod(stream, 1 << state.STREAM_BITS)
+        (member, queue), self.earlier = divmod(stream, state.QUEUES), self.program.listing[index]
+        other = self.wave - self.wave % self.group_waves + member
+        generation = FACTS[self.program.kernel.chip].generation
+        wait, later = _WAITS[generation][queue], self.records[other][state.ISSUED + queue] - number
+        if other == self.wave:
+            what = self.register() if self.fault == state.EARLY_USE else f"LDS byte {self.detail:#x}"
+            count = 0 if queue == state.SCALAR else later
+            remedy = f"{wait}({count})" if generation == 9 else f"{wait} {count}"
+            return (
+                "missing wait",
+                f"{what} is used while an earlier access is in flight; it needs {remedy} first",
+            )
+        message = f"wave {member} also accessed LDS byte {self.detail:#x}, and nothing orders the two; "
+        if number > self.arrays["clocks"][other, stream]:
+            return "LDS race", f"{message}that wave needs {wait}, and then both need a barrier"
+        return "LDS race", f"{message}they need a barrier after that wave's {wait}"
+
+    def stray(self, buffers: Sequence[Buffer]) -> tuple[str, str]:
+        count, lane = divmod(self.tag, 256)
+        access = f"lane {lane} accesses {count} bytes at {self.detail % 2**64:#x}"
+        if self.fault == state.WILD_LDS:
+            sizes = f"{self.shape.lds_bytes} bytes, {self.shape.dynamic_lds} of them dynamic"
+            return "wild address", f"{access} of LDS, which has {sizes}"
+        if self.fault == state.WILD_SCRATCH:
+            return "wild address", f"{access} of its scratch, which has {self.shape.scratch_bytes} bytes"
+        nearest = min(
+            buffers,
+            key=lambda each: max(each.address - self.detail, self.detail - each.address - each.size + 1),
+        )
+        offset = self.detail - nearest.address
+        if self.fault == state.READ_ONLY:
+            return "wild address", f"{access}, and writes to {nearest.name}, which is read-only"
+        if abs(offset) > nearest.size + _NEAR_BYTES:
+            return "wild address", f"{access}, far from every buffer"
+        return (
+            "wild address",
+            f"{access}, which is offset {offset} in {nearest.name}, of {nearest.size} bytes",
+        )
+
+    def deadlock(self) -> tuple[str, str]:
+        places: dict[str, list[int]] = {}
+        for wave, record in enumerate(self.records):
+            place = (
+                "ended"
+                if record[state.STATE] == state.ENDED
+                else f"at {self.instruction_of(wave).address:#x}"
+            )
+            places.setdefault(place, []).append(wave)
+        waves = "; ".join(f"{', '.join(map(str, numbers))} {place}" for place, numbers in places.items())
+        return "deadlock", f"no wave is left to signal the barrier (waves {waves})"
+
+    def explain(self, buffers: Sequence[Buffer]) -> tuple[str, str]:
+        if self.fault in (state.EARLY_USE, state.RACE):
+            return self.unordered()
+        if self.fault == state.DEADLOCK:
+            return self.deadlock()
+        if self.fault == state.ENDLESS:
+            count = int(self.arrays["status"][state.AGE])
+            return "endless loop", f"the workgroup has run {count:,} instructions, past max_instructions"
+        if self.fault < state.CHECK_FAILED:
+            return self.stray(buffers)
+        kind, message = self.program.checks[self.fault]
+        return kind, message.format(self.detail)
+
+
+def describe_fault(
+    program: Translation, shape: Shape, buffers: Sequence[Buffer], arrays: Mapping[str, np.ndarray]
+) -> EmulationError:
+    fault = _Fault(program, shape, arrays)
+    kind, explanation = fault.explain(buffers)
+    at, earlier, kernel = fault.instruction_of(fault.wave), fault.earlier, program.kernel
+    where = f"{kernel.name} on {kernel.chip}, workgroup {fault.workgroup()}, wave {fault.wave % fault.group_waves}"
+    message = f"{kind}: {explanation}\n  in {where}\n  at {at.address:#x}: {at.text}"
+    if earlier is None:
+        return EmulationError(message, kind, at.address, at.text)
+    message += f"\n  after {earlier.address:#x}: {earlier.text}"
+    return EmulationError(message, kind, at.address, at.text, earlier.address, earlier.text)

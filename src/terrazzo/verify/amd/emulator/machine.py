@@ -1,0 +1,135 @@
+"""Runs a translated kernel. A `Machine` holds one cluster at a time; a launch may need several at once."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from terrazzo.runtime.devices import use_target
+from terrazzo.verify.amd.code_object import CodeObject
+from terrazzo.verify.amd.emulator.arguments import kernarg_segment
+from terrazzo.verify.amd.emulator.dispatch import Buffer, Shape, aligned_zeros
+from terrazzo.verify.amd.emulator.faults import describe_fault
+from terrazzo.verify.amd.emulator.launch_facts import fill_launch_facts
+from terrazzo.verify.amd.emulator.native import interpreter, matrix, state
+from terrazzo.verify.amd.emulator.options import Options
+from terrazzo.verify.amd.emulator.translation import Translation
+
+_SLICE = 1 << 20  # Instructions between returns to Python, where Ctrl-C takes effect.
+_RESIDENT_BYTES, _MAX_RESIDENT, _MAX_IMAGE_BYTES = 2 << 30, 512, 1 << 30
+
+
+class _Launch:
+    """What the machines of one launch share."""
+
+    def __init__(self, program: Translation, shape: Shape, kernarg: bytes, buffers: Sequence[Buffer]) -> None:
+        self.program, self.shape = program, shape
+        self.kernarg = kernarg_segment(program.kernel, kernarg, shape)
+        self.packet = shape.packet(self.kernarg.ctypes.data)
+        self.image, segments = _load(program.code_object)
+        own = Buffer.of("the kernarg segment", self.kernarg), Buffer.of("the dispatch packet", self.packet)
+        self.buffers = [*buffers, *own, *segments]
+        bounds = [(each.address, each.address + each.size, each.writable) for each in self.buffers]
+        self.regions = np.array(bounds, np.int64)
+        self.clusters = np.array([0, math.prod(shape.clusters)], np.int64)
+
+    def facts(self) -> dict[str, int]:
+        arrays = {"image": self.image, "kernarg": self.kernarg, "dispatch_packet": self.packet}
+        facts = {name: array.ctypes.data for name, array in arrays.items()}
+        for name in ("clusters", "cluster", "block"):
+            facts |= {
+                f"{name}_{axis}": size for axis, size in zip("xyz", getattr(self.shape, name), strict=True)
+            }
+        return facts | {"cluster_size": math.prod(self.shape.cluster)}
+
+
+def _load(code_object: CodeObject) -> tuple[np.ndarray, list[Buffer]]:
+    """The segments in memory, for the constants and variables that code reaches from its own address."""
+    size = max(segment.address + segment.size for segment in code_object.segments)
+    if size > _MAX_IMAGE_BYTES:
+        raise ValueError(f"the code object spans {size} bytes when loaded; the limit is {_MAX_IMAGE_BYTES}")
+    image, buffers = aligned_zeros(size, 4096), []
+    for segment in code_object.segments:
+        loaded = image[segment.address :][: segment.size]
+        loaded[: len(segment.data)] = np.frombuffer(segment.data, np.uint8)
+        buffers.append(
+            Buffer.of(f"the code object's segment at {segment.address:#x}", loaded, segment.writable)
+        )
+    return image, buffers
+
+
+class _Machine:
+    def __init__(self, launch: _Launch, options: Options) -> None:
+        self.launch, self.options = launch, options
+        program, shape = launch.program, launch.shape
+        self.lanes, groups = program.kernel.descriptor.wave_size, math.prod(shape.cluster)
+        self.group_waves = -(-math.prod(shape.block) // self.lanes)
+        waves, streams = groups * self.group_waves, self.group_waves * state.QUEUES
+        files = np.zeros((waves, program.first_constant + len(program.constants), state.ROW), np.uint32)
+        files[:, program.first_constant :] = program.constants
+        fill_launch_facts(files, launch.facts())
+        planes = 1 + state.WRITE * self.group_waves if options.races else 0
+        self.arrays: dict[str, np.ndarray] = {
+            "status": np.zeros(state.STATUS_WORDS, np.int64),
+            "records": np.zeros((waves, state.WAVE_WORDS), np.int64),
+            "files": files.reshape(waves, -1),
+            "pending": np.zeros((waves, 2 * program.first_constant), np.int64),
+            "clocks": np.zeros((waves, streams), np.int64),
+            "barriers": np.zeros((groups, 2, state.BARRIER_WORDS + 2 * streams), np.int64),
+            "lds": np.zeros((groups, shape.lds_bytes), np.uint8),
+            "shadow": np.zeros((groups, planes, shape.lds_bytes), np.int64),
+            "scratch": np.full((waves, self.lanes, shape.scratch_bytes), 0xFF, np.uint8),
+            "places": np.zeros(state.ROW, np.int64),
+            "matrices": np.zeros(matrix.MATRIX_WORDS, np.float64),
+        }
+        self.status = self.arrays["status"]
+
+    def run(self, fuel: int) -> None:
+        launch, program, arrays = self.launch, self.launch.program, self.arrays
+        try:
+            interpreter.run[1](
+                program.instructions,
+                program.steps,
+                program.uses,
+                program.tables,
+                launch.regions,
+                launch.clusters,
+                **arrays,
+                host=launch.packet,
+                host_address=launch.packet.ctypes.data,
+                lds_address=arrays["lds"].ctypes.data,
+                scratch_address=arrays["scratch"].ctypes.data,
+                lanes=self.lanes,
+                vector_rows=program.kernel.descriptor.vgprs + program.kernel.descriptor.agprs,
+                group_waves=self.group_waves,
+                checks_races=self.options.races,
+                max_instructions=self.options.max_instructions,
+                fuel=fuel,
+            )
+        except AssertionError:
+            raise describe_fault(program, launch.shape, launch.buffers, arrays) from None
+
+
+def run(
+    program: Translation, shape: Shape, kernarg: bytes, buffers: Sequence[Buffer], options: Options
+) -> int:
+    """Runs the grid, and gives the number of instructions that its waves executed."""
+    launch = _Launch(program, shape, kernarg, buffers)
+    machines, executed = [_Machine(launch, options)], 0
+    most = min(_RESIDENT_BYTES // sum(array.nbytes for array in machines[0].arrays.values()), _MAX_RESIDENT)
+    while machines:
+        oldest = max(machines, key=lambda machine: int(machine.status[state.AGE]))
+        for machine in machines:
+            with use_target(None):
+                # The oldest has half of the time, so that an endless loop is found as soon in a large grid.
+                for _ in range(len(machines) if machine is oldest else 1):
+                    machine.run(_SLICE)
+        unstarted = int(launch.clusters[1] - launch.clusters[0])
+        if not unstarted:
+            executed += sum(int(m.status[state.EXECUTED]) for m in machines if not m.status[state.LIVE_WAVES])
+            machines = [machine for machine in machines if machine.status[state.LIVE_WAVES]]
+        elif all(machine.status[state.AGE] >= _SLICE for machine in machines):
+            # They may be polling for a workgroup that the chip would be running beside them.
+            more = min(len(machines), unstarted, most - len(machines))
+            machines += [_Machine(launch, options) for _ in range(more)]
+    return executed

@@ -1,0 +1,162 @@
+"""The loop that runs clusters of workgroups, wave by wave and step by step."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import terrazzo as tz
+from terrazzo.verify.amd.emulator.native import control, crosslane, matrix, memory, ordering, state
+from terrazzo.verify.amd.emulator.native.lanewise import LANEWISE, Lanewise, apply
+from terrazzo.verify.amd.emulator.native.state import CHUNK, POISON, ROW, Wave, fail, fill
+
+TURN = 4096  # Instructions after which a wave gives way, in case it is polling for another.
+FIRST_STEP, FIRST_USE = range(2)  # An instruction's columns.
+
+# A step's code is its place here.
+STEPS: tuple[Lanewise | Callable[..., None], ...] = (
+    *LANEWISE.values(),
+    *(crosslane.ballot, crosslane.spread, crosslane.gather, crosslane.scatter, crosslane.look_up),
+    *(control.jump, control.go_to_step, control.give_way, control.fail_if),
+    *(memory.locate_global, memory.locate_lds, memory.locate_scratch),
+    *(memory.load, memory.store, memory.first_at_each_place),
+    *(ordering.issue, ordering.retire, ordering.signal, ordering.wait_at, ordering.end),
+    *(matrix.unpack, matrix.scale, matrix.multiply, matrix.pack),
+)
+_ARGUMENT_COUNTS = tuple(
+    len(step.operands) + 1 if isinstance(step, Lanewise) else len(inspect.signature(step).parameters) - 1
+    for step in STEPS
+)
+
+
+@tz.function
+def _take_step(wave: Wave, words: Any) -> None:
+    code = words[0]
+    for number in tz.unrolled(len(STEPS)):
+        if code == number:
+            step = STEPS[number]
+            arguments = [words[1 + at].to(tz.int64) for at in range(_ARGUMENT_COUNTS[number])]
+            if isinstance(step, Lanewise):
+                apply(wave, step, arguments[0], arguments[1:])
+            else:
+                step(wave, *arguments)
+            return
+
+
+@tz.function
+def _take_turn(wave: Wave, instructions: Any, steps: Any, uses: Any) -> Any:
+    """Runs the wave until it stops or its turn is over. Gives the number of instructions."""
+    record, count = wave.record, 0
+    record[state.FUEL] = TURN
+    while count < record[state.FUEL]:
+        pc = record[state.PC] = record[state.NEXT_PC]
+        record[state.NEXT_PC], record[state.NEXT_STEP] = pc + 1, instructions[pc, FIRST_STEP]
+        for at in range(instructions[pc, FIRST_USE], instructions[pc + 1, FIRST_USE]):
+            ordering.check_use(wave, uses[at].to(tz.int64))
+        end = instructions[pc + 1, FIRST_STEP]
+        while record[state.NEXT_STEP] < end:
+            record[state.NEXT_STEP] += 1
+            _take_step(wave, steps[record[state.NEXT_STEP] - 1])
+        count += 1
+    return count
+
+
+@tz.function
+def _start(wave: Wave, cluster: Any, records: Any, vector_rows: Any) -> None:
+    """Readies a wave for a new cluster. Its first instruction sets the registers that the chip would."""
+    for first, count in ((0, state.SCALAR_ROWS), (state.VECTOR_ROW, vector_rows)):
+        for at in range(first * ROW, (first + count) * ROW, CHUNK):
+            wave.file[tz.lanes(at, CHUNK)] = POISON
+    fill(wave, state.CLUSTER_NUMBER, cluster)
+    fill(wave, state.WAVE_NUMBER, wave.number)
+    for field in range(state.ISSUED):
+        wave.record[field] = tz.where(field == state.STATE, state.RUNNING, 0)
+    # Operations keep their numbers from one cluster to the next, so old tags need no clearing.
+    for stream in range(wave.group_waves * state.QUEUES):
+        member, queue = divmod(stream, state.QUEUES)
+        wave.clock[stream] = records[wave.number - wave.member + member, state.ISSUED + queue]
+    if wave.member == 0:
+        for at in range(wave.lds.shape[0]):
+            wave.lds[at] = tz.where(at & 1, POISON >> 8 & 0xFF, POISON & 0xFF)
+        for barrier in tz.unrolled(2):
+            wave.barriers[barrier, state.SIGNALS] = 0
+        wave.barriers[state.WORKGROUP_BARRIER, state.MEMBERS] = wave.group_waves
+        wave.cluster_barriers[0, state.MEMBERS] = wave.cluster_barriers.shape[0]
+
+
+@tz.kernel
+def run(
+    instructions: tz.Tensor,
+    steps: tz.Tensor,
+    uses: tz.Tensor,
+    tables: tz.Tensor,
+    regions: tz.Tensor,
+    clusters: tz.Tensor,
+    status: tz.Tensor,
+    records: tz.Tensor,
+    files: tz.Tensor,
+    pending: tz.Tensor,
+    clocks: tz.Tensor,
+    barriers: tz.Tensor,
+    lds: tz.Tensor,
+    shadow: tz.Tensor,
+    scratch: tz.Tensor,
+    places: tz.Tensor,
+    matrices: tz.Tensor,
+    host: tz.Tensor,
+    host_address: int,
+    lds_address: int,
+    scratch_address: int,
+    lanes: int,
+    vector_rows: int,
+    group_waves: int,
+    checks_races: bool,
+    max_instructions: int,
+    fuel: int,
+) -> None:
+    """Runs about `fuel` instructions. When a cluster ends, it takes another from `clusters` (next, end)."""
+    status, records, barriers = status.unchecked(), records.unchecked(), barriers.unchecked()
+    while fuel > 0:
+        starts, cluster, is_stuck = status[state.LIVE_WAVES] == 0, clusters[0], True
+        if starts:
+            if cluster == clusters[1]:
+                return
+            clusters[0], status[state.LIVE_WAVES], status[state.AGE] = cluster + 1, records.shape[0], 0
+        for number in range(records.shape[0]):
+            group, member = divmod(number, group_waves)
+            wave = Wave(
+                number=number,
+                member=member,
+                group_waves=group_waves,
+                lanes=lanes,
+                record=records[number],
+                file=files.unchecked()[number],
+                pending=pending.unchecked()[number],
+                clock=clocks.unchecked()[number],
+                barriers=barriers[group],
+                cluster_barriers=barriers[:, state.CLUSTER_BARRIER],
+                lds=lds.unchecked()[group],
+                shadow=shadow.unchecked()[group],
+                scratch=scratch.unchecked()[number],
+                places=places.unchecked(),
+                matrices=matrices.unchecked(),
+                tables=tables.unchecked(),
+                regions=regions.unchecked(),
+                memory=host.unchecked(),
+                origin=host_address,
+                lds_place=lds_address - host_address + group * lds.shape[1],
+                scratch_place=scratch_address - host_address + number * lanes * scratch.shape[2],
+                checks_races=checks_races,
+                status=status,
+            )
+            if starts:
+                _start(wave, cluster, records, vector_rows)
+            elif ordering.resumes(wave):
+                count = _take_turn(wave, instructions.unchecked(), steps.unchecked(), uses.unchecked())
+                fuel, is_stuck = fuel - count, False
+                status[state.AGE] += count
+                status[state.EXECUTED] += count
+                if status[state.AGE] > max_instructions:
+                    fail(wave, state.ENDLESS)
+                ordering.release_barriers(wave, barriers, records)
+            if is_stuck and not starts and number == records.shape[0] - 1:
+                fail(wave, state.DEADLOCK)

@@ -1,0 +1,211 @@
+"""Steps in which each lane works on its own values."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import terrazzo as tz
+from terrazzo.verify.amd.emulator.native.state import CHUNK, Wave, read, write
+
+KINDS = {
+    "u32": tz.uint32,
+    "i32": tz.int32,
+    "u64": tz.uint64,
+    "i64": tz.int64,
+    "f32": tz.float32,
+    "f64": tz.float64,
+}
+
+
+@tz.function
+def _add(a: Any, b: Any) -> Any:
+    return a + b
+
+
+@tz.function
+def _subtract(a: Any, b: Any) -> Any:
+    return a - b
+
+
+@tz.function
+def _multiply(a: Any, b: Any) -> Any:
+    return a * b
+
+
+@tz.function
+def _divide(a: Any, b: Any) -> Any:
+    if a.dtype.is_float:
+        return a / b
+    return (a.to(tz.float64) / b.to(tz.float64)).to(a.dtype)  # Exact, and CPUs have no vector integer divide.
+
+
+@tz.function
+def _and(a: Any, b: Any) -> Any:
+    return a & b
+
+
+@tz.function
+def _or(a: Any, b: Any) -> Any:
+    return a | b
+
+
+@tz.function
+def _xor(a: Any, b: Any) -> Any:
+    return a ^ b
+
+
+@tz.function
+def _shift_left(a: Any, count: Any) -> Any:
+    return a << (count & (a.dtype.bits - 1))
+
+
+@tz.function
+def _shift_right(a: Any, count: Any) -> Any:
+    return a >> (count & (a.dtype.bits - 1))
+
+
+@tz.function
+def _equal(a: Any, b: Any) -> Any:
+    return a == b
+
+
+@tz.function
+def _less(a: Any, b: Any) -> Any:
+    return a < b
+
+
+@tz.function
+def _less_or_equal(a: Any, b: Any) -> Any:
+    return a <= b
+
+
+@tz.function
+def _copy(a: Any) -> Any:
+    return a
+
+
+@tz.function
+def _select(mask: Any, a: Any, b: Any) -> Any:
+    return (a & mask) | (b & ~mask)
+
+
+@tz.function
+def _fma_body(a: Any, b: Any, c: Any) -> Any:
+    return tz.fma(a, b, c)
+
+
+def _fused(dtype: tz.DType, element: str) -> tz.Atom:
+    """`tz.fma` rounds twice on a CPU without the instruction, which would break division sequences."""
+    vector, type = (dtype, CHUNK), f"<{CHUNK} x {element}>"
+    call = f"%r = call {type} @llvm.fma.v{CHUNK}f{dtype.bits}({type} %0, {type} %1, {type} %2)"
+    return tz.Atom("fma", (vector,) * 3, vector, _fma_body, llvm=f"{call}\nret {type} %r")
+
+
+@tz.function
+def _to_f32(a: Any) -> Any:
+    return a.to(tz.float32)
+
+
+@tz.function
+def _to_f64(a: Any) -> Any:
+    return a.to(tz.float64)
+
+
+@tz.function
+def _to_i32(a: Any) -> Any:
+    return a.to(tz.int32)
+
+
+@tz.function
+def _to_u32(a: Any) -> Any:
+    return a.to(tz.uint32)
+
+
+@tz.function
+def _from_f16(a: Any) -> Any:
+    return a.to(tz.uint16).bitcast(tz.float16).to(tz.float32)
+
+
+@tz.function
+def _to_f16(a: Any) -> Any:
+    return a.to(tz.float16).bitcast(tz.uint16).to(tz.uint32)
+
+
+@tz.function
+def _to_bf16(a: Any) -> Any:
+    return a.to(tz.bfloat16).bitcast(tz.uint16).to(tz.uint32)
+
+
+@tz.function
+def _flush(a: Any, keeps: Any) -> Any:
+    return tz.where(((a & 0x7F800000) | keeps) == 0, a & 0x80000000, a)
+
+
+@tz.function
+def _pick_bytes(high: Any, low: Any, selectors: Any) -> Any:
+    result = selectors & 0
+    for shift in range(0, 32, 8):
+        selector = (selectors >> shift) & 0xFF
+        byte = tz.where((selector & 4) != 0, high, low) >> (selector & 3) * 8
+        sign = tz.where((selector & 2) != 0, high, low) >> (selector & 1) * 16 + 15
+        special = tz.where(selector < 12, sign & 1, (selector > 12).to(tz.uint32)) * 0xFF
+        result |= tz.where(selector < 8, byte & 0xFF, special) << shift
+    return result
+
+
+class Lanewise(NamedTuple):
+    name: str
+    function: Callable[..., Any]
+    operands: tuple[str, ...]
+    result: str
+
+
+# The name, the function, the kinds that T stands for, and the signature. A step for unsigned integers serves
+# the signed ones too, where these have none.
+_TABLE: tuple[tuple[str, Callable[..., Any], str, str], ...] = (
+    ("copy", _copy, "u32", "T T"),
+    ("select", _select, "u32", "T T T T"),
+    ("add", _add, "u32 u64 f32 f64", "T T T"),
+    ("subtract", _subtract, "u32 u64 f32 f64", "T T T"),
+    ("multiply", _multiply, "u32 u64 f32 f64", "T T T"),
+    ("divide", _divide, "u32 f32 f64", "T T T"),
+    ("and", _and, "u32 u64", "T T T"),
+    ("or", _or, "u32 u64", "T T T"),
+    ("xor", _xor, "u32 u64", "T T T"),
+    ("shift_left", _shift_left, "u32 u64", "T u32 T"),
+    ("shift_right", _shift_right, "u32 i32 u64 i64", "T u32 T"),
+    ("equal", _equal, "u32 u64 f32 f64", "T T u32"),
+    ("less", _less, "u32 i32 u64 i64 f32 f64", "T T u32"),
+    ("less_or_equal", _less_or_equal, "f32 f64", "T T u32"),
+    ("minimum", tz.minimum, "u32 i32 u64 i64 f32 f64", "T T T"),
+    ("maximum", tz.maximum, "u32 i32 u64 i64 f32 f64", "T T T"),
+    ("fma", _fused(tz.float32, "float"), "f32", "T T T T"),
+    ("fma", _fused(tz.float64, "double"), "f64", "T T T T"),
+    ("sqrt", tz.sqrt, "f32 f64", "T T"),
+    ("floor", tz.floor, "f32 f64", "T T"),
+    ("rint", tz.rint, "f32 f64", "T T"),
+    ("exp2", tz.exp2, "f32", "T T"),
+    ("log2", tz.log2, "f32", "T T"),
+    ("tanh", tz.tanh, "f32", "T T"),
+    ("to_f32", _to_f32, "f64", "T f32"),
+    ("to_f64", _to_f64, "u32 i32 f32", "T f64"),
+    ("to_i32", _to_i32, "f64", "T i32"),
+    ("to_u32", _to_u32, "f64", "T u32"),
+    ("from_f16", _from_f16, "u32", "T f32"),
+    ("to_f16", _to_f16, "f32 f64", "T u32"),
+    ("to_bf16", _to_bf16, "f32 f64", "T u32"),
+    ("flush", _flush, "f32", "u32 u32 T"),
+    ("pick_bytes", _pick_bytes, "u32", "T T T T"),
+)
+
+LANEWISE: dict[tuple[str, str], Lanewise] = {}
+for _name, _function, _kinds, _signature in _TABLE:
+    for _kind in _kinds.split():
+        *_operands, _result = _signature.replace("T", _kind).split()
+        LANEWISE[_name, _kind] = Lanewise(_name, _function, tuple(_operands), _result)
+
+
+@tz.function
+def apply(wave: Wave, step: Lanewise, out: Any, rows: Any) -> None:
+    for lane in range(0, wave.lanes, CHUNK):
+        operands = [read(wave, rows[at], lane, KINDS[kind]) for at, kind in enumerate(step.operands)]
+        write(wave, out, lane, step.function(*operands))

@@ -1,0 +1,211 @@
+"""Reads and writes one instruction's operands, with their modifiers, so that its meaning sees plain numbers.
+
+A *type* is a kind of `Lanes`, or a narrow one that is widened to 32 bits, or "mask": a bit for each lane.
+"""
+
+import math
+from typing import Any
+
+from terrazzo.verify.amd.emulator import facts
+from terrazzo.verify.amd.emulator.constants import constant_bits, named_value
+from terrazzo.verify.amd.emulator.dpp import apply_dpp
+from terrazzo.verify.amd.emulator.native import crosslane, state
+from terrazzo.verify.amd.emulator.steps import Lanes, Unsupported, ballot, is_nan, spread, where
+from terrazzo.verify.amd.emulator.translator import Translator
+from terrazzo.verify.amd.instructions import M0, NULL, VCC, Constant, Instruction, Operand, Register
+from terrazzo.verify.amd.operand_roles import destination_count
+
+BITS = {f"{family}{bits}": bits for family in "uif" for bits in (16, 32, 64)} | {"bf16": 16}
+
+# SDWA's fields: the first bit, and how many.
+FIELDS = {f"BYTE_{at}": (8 * at, 8) for at in range(4)} | {"WORD_0": (0, 16), "WORD_1": (16, 16)}
+_OUTPUT_FACTORS = (("mul", 1), ("div", -1))
+
+
+class Operands:
+    def __init__(self, translator: Translator, instruction: Instruction) -> None:
+        self.translator, self.instruction = translator, instruction
+        self.steps, self.facts = translator.steps, translator.facts
+        self.count, self.first_source = len(instruction.operands), destination_count(instruction)
+        self.mask = self.steps.active  # The lanes that a vector result is written to.
+        self.unread = set(instruction.modifiers)  # A modifier that nothing reads must not be ignored.
+
+    def modifier(self, name: str, default: Any = 0) -> Any:
+        self.unread.discard(name)
+        return self.instruction.modifiers.get(name, default)
+
+    @property
+    def offset(self) -> int:
+        return int(self.modifier("offset"))
+
+    def selector(self, name: str, slot: int, default: int = 0) -> int:
+        """One entry of a modifier such as op_sel:[0,1,0]."""
+        entries = self.modifier(name, ())
+        return int(entries[slot]) if -len(entries) <= slot < len(entries) else default
+
+    def mode(self, flag: int) -> Lanes:
+        """A mask: whether the MODE register has this bit."""
+        return Lanes(self.steps, state.MODE, "u32").field(flag.bit_length() - 1, 1, signed=True).view("u32")
+
+    def operand(self, index: int) -> Operand:
+        if index >= self.count:
+            raise Unsupported("this form of the instruction is not emulated")
+        return self.instruction.operands[index]
+
+    def register(self, index: int, words: int | None = None) -> Register:
+        register = self.operand(index)
+        if not isinstance(register, Register) or (
+            words not in (None, register.width) and not self.is_off(index)
+        ):
+            raise Unsupported("this form of the instruction is not emulated")
+        return register
+
+    def is_off(self, index: int) -> bool:
+        """Whether the operand is absent, `off` or `null`."""
+        return index >= self.count or self.instruction.operands[index][:2] in (("off", False), ("s", NULL))
+
+    def halves(self, index: int, half: int | None = None) -> range:
+        register = self.register(index)
+        first = 2 * self.translator.row_of(register)
+        return (
+            range(first, first + 2 * register.width)
+            if half is None
+            else range(first + half, first + half + 1)
+        )
+
+    # Reading
+
+    def rows(self, index: int, words: int | None = None, half: int | None = None) -> Lanes:
+        """A register's first row, as it is."""
+        register = self.register(index, words)
+        if self.is_off(index):
+            return self.steps.constant(0, "u64").view("u32")
+        halves = self.halves(index, half)
+        self.translator.use(halves)
+        rows = Lanes(self.steps, halves.start // 2, "u32")
+        slot = 3 if index < self.first_source else index - self.first_source
+        if self.translator.indexed_slots >> slot & 1 and register.file == "v":
+            indices = self.relative(register, self.translator.scalar(M0) & 0xFF)
+            return self.steps.join(*(rows.word(at).from_lane(indices) for at in range(register.width)))
+        return rows
+
+    def relative(self, register: Register, distance: Lanes) -> Lanes:
+        """Indices for a gather or a scatter that reach the register `distance` after this one."""
+        room = self.translator.files[register.file][1] - register.first - register.width
+        self.steps.fail_if(
+            distance > room, "undeclared register", "the register index {} is too large", distance
+        )
+        return distance * state.ROW + self.steps.lane
+
+    def bits(self, index: int, type: str, half: int | None = None) -> Lanes:
+        """An operand's words, before any modifier. The type says what a constant's bits are."""
+        operand, kind = self.operand(index), "u64" if BITS[type] == 64 else "u32"
+        if isinstance(operand, Register):
+            return self.rows(index, 2 if kind == "u64" else 1, half).view(kind)
+        if isinstance(operand, Constant):
+            type = "f32" if type == "bf16" and self.facts.has_high_bf16_constants else type
+            return self.steps.constant(constant_bits(operand, type, self.instruction), kind)
+        return named_value(self.translator, operand.text, kind)
+
+    def read(self, index: int, type: str) -> Lanes:
+        if type == "mask":
+            if index == self.count:  # Dual issue leaves it unnamed.
+                return spread(self.translator.scalar(VCC))
+            return spread(self.bits(index, f"u{self.steps.lanes}"))
+        operand, slot, width = self.operand(index), index - self.first_source, BITS[type]
+        half = self._half(index, slot if slot >= 0 else -1) if width == 16 else None
+        value = self.bits(index, type, None if self.instruction.encoding == "sdwa" else half)
+        if slot == 0 and self.instruction.encoding.endswith("dpp"):
+            value = apply_dpp(self, value)
+        if slot >= 0 and (field := self.modifier(f"src{slot}_sel", "DWORD")) != "DWORD":
+            first, count = FIELDS[field]
+            value = value.field(first, count, operand.sign_extended).bits
+        if half:
+            value = value >> 16
+        return self.number(self.with_sign(value, width, operand.absolute, operand.negated), type)
+
+    def _half(self, index: int, slot: int) -> int:
+        operand = self.operand(index)
+        return self.selector("op_sel", slot) | (isinstance(operand, Register) and operand.half == "h")
+
+    def with_sign(self, value: Lanes, width: int, absolute: bool, negated: bool) -> Lanes:
+        value = value & ~(1 << width - 1) if absolute else value
+        return value ^ 1 << width - 1 if negated else value
+
+    def number(self, value: Lanes, type: str) -> Lanes:
+        """What the low bits of `value` are worth."""
+        if type == "f16":
+            return value.call("from_f16")
+        if type == "bf16":
+            return (value << 16).view("f32")
+        if BITS[type] == 16:
+            return value.field(0, 16, signed=type == "i16")
+        if type == "f32" and self.translator.heeds_mode:
+            return self.steps.apply("flush", "f32", value, self.mode(facts.KEEPS_INPUT_SUBNORMALS))
+        return value.view(type)
+
+    # Writing
+
+    def encode(self, value: Lanes, type: str) -> Lanes:
+        """A result's bits, after the modifiers of floats. A narrow integer keeps its upper bits."""
+        if "f" not in type:
+            return value.bits
+        for name, power in _OUTPUT_FACTORS:
+            if name in self.instruction.modifiers:
+                value = value * float(self.modifier(name) ** power)
+        if self.modifier("clamp"):
+            value = where(is_nan(value), 0.0, value.clamp(0.0, 1.0))
+        if type == "f16" and self.translator.heeds_mode:
+            saturates = self.mode(facts.SATURATES_NARROW_FLOATS) & (abs(value) < math.inf)
+            value = where(saturates, value.clamp(-65504.0, 65504.0), value)
+        if BITS[type] == 16:
+            return value.call(f"to_{type}")
+        value = value.to(type).bits
+        if type == "f32" and self.translator.heeds_mode:
+            return self.steps.apply("flush", "f32", value, self.mode(facts.KEEPS_OUTPUT_SUBNORMALS)).bits
+        return value
+
+    def write(self, index: int, type: str, value: Lanes, keeps_other_half: bool = False) -> None:
+        if type == "mask":
+            self.put(index, ballot(value & self.mask), self.steps.lanes // 32)
+            return
+        value, field = self.encode(value, type), self.modifier("dst_sel", "DWORD")
+        unused = self.modifier("dst_unused", "UNUSED_PAD")
+        if field != "DWORD":
+            first, count = FIELDS[field]
+            if unused == "UNUSED_PRESERVE":
+                self.put_field(index, value, first, count)
+            else:
+                self.put(index, value.field(0, count, signed=unused == "UNUSED_SEXT") << first)
+        elif BITS[type] > 16:
+            self.put(index, value, BITS[type] // 32)
+        elif self.register(index).file != "s" and (keeps_other_half or self.facts.generation > 9):
+            self.put_field(index, value, 16 * self._half(index, -1), 16)
+        else:
+            self.put(index, value & 0xFFFF)
+
+    def put_field(self, index: int, value: Lanes, first: int, count: int, loads: bool = False) -> None:
+        """Writes some bits of a vector register, and keeps the others."""
+        if not loads:
+            self.translator.use(self.halves(index, first // 16))
+        mask = self.mask & ((1 << count) - 1) << first
+        self._put_rows(self.register(index, 1), value.word(0) << first if first else value, mask)
+
+    def put(self, index: int, value: Lanes, words: int = 1, loads: bool = False) -> None:
+        """Writes whole words. The registers that an instruction `loads` are checked when it is issued."""
+        register = self.register(index, words)
+        if not self.is_off(index):
+            if not loads:
+                self.translator.use(self.halves(index))
+            self._put_rows(register, value, None if register.file == "s" else self.mask)
+
+    def _put_rows(self, register: Register, value: Lanes, mask: Lanes | None) -> None:
+        row = self.translator.row_of(register)
+        for at in range(register.width):
+            if self.translator.indexed_slots & 8 and register.file == "v":
+                assert mask is not None
+                indices = self.relative(register, self.translator.scalar(M0) & 0xFF)
+                merged = where(mask, value.word(at), Lanes(self.steps, row + at, "u32").from_lane(indices))
+                self.steps.do(crosslane.scatter, row + at, indices, merged, self.mask)
+            else:
+                self.translator.write(row + at, value.word(at), mask)

@@ -1,0 +1,266 @@
+"""Builds a kernel's steps. `Lanes` stands for one value in each lane, and its operators append steps."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from terrazzo.verify.amd.emulator.native import control, crosslane, state
+from terrazzo.verify.amd.emulator.native.interpreter import STEPS
+from terrazzo.verify.amd.emulator.native.lanewise import LANEWISE
+
+TEMPORARY_ROWS = 1024
+WORDS = {"u32": 1, "i32": 1, "f32": 1, "u64": 2, "i64": 2, "f64": 2}
+
+_CODES = {step: code for code, step in enumerate(STEPS)}
+_PADDING = [(0,) * (state.STEP_WORDS - 1 - count) for count in range(state.STEP_WORDS)]
+# By name and kind: the step's code, its operands' kinds, and the result's.
+_OPERATIONS = {key: (_CODES[step], step.operands, step.result) for key, step in LANEWISE.items()}
+for (_name, _kind), (_code, _operands, _result) in list(_OPERATIONS.items()):
+    if _kind[0] == "u" and (_signed := f"i{_kind[1:]}"):
+        _result = "u32" if _name == "equal" else _signed
+        _OPERATIONS.setdefault((_name, _signed), (_code, _operands, _result))
+
+
+class Unsupported(Exception):
+    """The instruction cannot be emulated. That is an error only if a wave reaches it."""
+
+
+class Steps:
+    """The steps, constants and tables of one kernel."""
+
+    def __init__(self, lanes: int, vector_rows: int) -> None:
+        self.lanes = lanes
+        self.words: list[int] = []
+        self.first_temporary = self.next_temporary = state.VECTOR_ROW + vector_rows
+        self.first_constant = self.first_temporary + TEMPORARY_ROWS
+        self.constants: list[int | Sequence[int]] = []
+        self.tables: list[np.ndarray] = []
+        self.checks: dict[tuple[str, str], int] = {}
+        self._known: dict[Hashable, int] = {}
+        self._table_words = 0
+        self.zero, self.all = self.constant(0), self.constant(-1)
+        self.lane = self.per_lane(range(lanes))
+        self.active = Lanes(self, state.ACTIVE, "u32")
+
+    @property
+    def count(self) -> int:
+        return len(self.words) // state.STEP_WORDS
+
+    def do(self, step: Callable[..., None], *arguments: Lanes | int) -> None:
+        """Appends a step. It takes `Lanes` as their first row."""
+        self.words.append(_CODES[step])
+        self.words += [each if isinstance(each, int) else each.row for each in arguments]
+        self.words += _PADDING[len(arguments)]
+
+    def make(self, step: Callable[..., None], *arguments: Lanes | int, rows: int = 1) -> Lanes:
+        """Appends a step whose first argument is its result."""
+        result = self.temporary(rows)
+        self.do(step, result, *arguments)
+        return result
+
+    def apply(self, name: str, kind: str, *operands: Lanes | float, out: int | None = None) -> Lanes:
+        code, kinds, result = _OPERATIONS[name, kind]
+        rows = [0, 0, 0]
+        for at, operand in enumerate(operands):
+            if not isinstance(operand, Lanes):
+                operand = self.constant(operand, kinds[at])
+            assert WORDS[operand.kind] == WORDS[kinds[at]], f"{name} takes {kinds}, not {operand.kind}"
+            rows[at] = operand.row
+        value = self.temporary(WORDS[result], result) if out is None else Lanes(self, out, result)
+        self.words += (code, value.row, *rows, 0, 0, 0)
+        return value
+
+    def temporary(self, rows: int, kind: str = "u32") -> Lanes:
+        """Rows that last until the end of the instruction."""
+        self.next_temporary += rows
+        assert self.next_temporary <= self.first_constant
+        return Lanes(self, self.next_temporary - rows, kind)
+
+    def constant(self, number: float, kind: str = "u32") -> Lanes:
+        if kind[0] == "f":
+            number = int.from_bytes(struct.pack("<f" if kind == "f32" else "<d", number), "little")
+        assert isinstance(number, int)
+        low = number & 0xFFFFFFFF
+        words = (low,) if WORDS[kind] == 1 else (low, number >> 32 & 0xFFFFFFFF)
+        return Lanes(self, self._constant_rows(words), kind)
+
+    def per_lane(self, numbers: Sequence[int]) -> Lanes:
+        row = [number & 0xFFFFFFFF for number in numbers] + [0] * (state.ROW - len(numbers))
+        return Lanes(self, self._constant_rows((tuple(row),)), "u32")
+
+    def _constant_rows(self, rows: tuple[int | Sequence[int], ...]) -> int:
+        if rows not in self._known:
+            self._known[rows] = self.first_constant + len(self.constants)
+            self.constants += rows
+        return self._known[rows]
+
+    def table(self, build: Callable[..., np.ndarray], *arguments: Hashable) -> int:
+        """Where the 32-bit entries of `build(*arguments)` are."""
+        if (build, arguments) not in self._known:
+            self._known[build, arguments] = self._table_words
+            self.tables.append(build(*arguments).view(np.uint32).ravel())
+            self._table_words += self.tables[-1].size
+        return self._known[build, arguments]
+
+    def join(self, *values: Lanes | int, kind: str = "u32") -> Lanes:
+        """A copy of 32-bit values in consecutive rows."""
+        result = self.temporary(len(values), kind)
+        for at, value in enumerate(values):
+            self.apply("copy", "u32", value, out=result.row + at)
+        return result
+
+    def fail_if(self, mask: Lanes, kind: str, message: str, detail: Lanes | None = None) -> None:
+        """Faults if any lane of `mask` is set. The message may show that lane's `detail` with {}."""
+        fault = self.checks.setdefault((kind, message), state.CHECK_FAILED + len(self.checks))
+        self.do(control.fail_if, mask, fault, mask if detail is None else detail)
+
+    @contextmanager
+    def unless(self, mask: Lanes) -> Iterator[None]:
+        """The steps inside are skipped if any lane of `mask` is set."""
+        self.do(control.go_to_step, mask, 0)
+        target_at = len(self.words) - state.STEP_WORDS + 2
+        yield
+        self.words[target_at] = self.count
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Lanes, Lanes | float], Lanes]:
+    if reflected:
+        return lambda self, other: self.steps.apply(name, self.kind, other, self)
+    return lambda self, other: self.steps.apply(name, self.kind, self, other)
+
+
+class Lanes:
+    """Comparisons give masks, all ones or all zeros. Shift counts wrap at the width, as on the chip."""
+
+    __slots__ = ("kind", "row", "steps")
+
+    def __init__(self, steps: Steps, row: int, kind: str) -> None:
+        self.steps, self.row, self.kind = steps, row, kind
+
+    __add__, __radd__ = _operator("add"), _operator("add")
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply")
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __floordiv__ = __truediv__
+    __and__ = __rand__ = _operator("and")
+    __or__ = __ror__ = _operator("or")
+    __xor__ = __rxor__ = _operator("xor")
+    __lshift__, __rlshift__ = _operator("shift_left"), _operator("shift_left", reflected=True)
+    __rshift__ = _operator("shift_right")
+    __lt__, __gt__ = _operator("less"), _operator("less", reflected=True)
+    minimum, maximum = _operator("minimum"), _operator("maximum")  # NaN if either is.
+
+    def __eq__(self, other: Any) -> Lanes:  # type: ignore[override]
+        return self.steps.apply("equal", self.kind, self, other)
+
+    def __ne__(self, other: Any) -> Lanes:  # type: ignore[override]
+        return ~self.__eq__(other)
+
+    def __le__(self, other: Lanes | float) -> Lanes:
+        return self.steps.apply("less_or_equal", self.kind, self, other) if self.is_float else ~(self > other)
+
+    def __ge__(self, other: Lanes | float) -> Lanes:
+        return self.steps.apply("less_or_equal", self.kind, other, self) if self.is_float else ~(self < other)
+
+    def __mod__(self, other: Lanes | int) -> Lanes:
+        return self - self / other * other
+
+    def __invert__(self) -> Lanes:
+        return self ^ -1
+
+    def __neg__(self) -> Lanes:
+        return (self.bits ^ 1 << self.width - 1).view(self.kind) if self.is_float else 0 - self
+
+    def __abs__(self) -> Lanes:
+        return (self.bits & ~(1 << self.width - 1)).view(self.kind) if self.is_float else self.maximum(-self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("lanes have no truth value while translating; use where()")
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind[0] == "f"
+
+    @property
+    def width(self) -> int:
+        return 32 * WORDS[self.kind]
+
+    @property
+    def bits(self) -> Lanes:
+        return self.view(f"u{self.width}")
+
+    def view(self, kind: str) -> Lanes:
+        return Lanes(self.steps, self.row, kind)
+
+    def word(self, number: int) -> Lanes:
+        return Lanes(self.steps, self.row + number, "u32")
+
+    def call(self, name: str, *others: Lanes | float) -> Lanes:
+        """A step of `native.lanewise`, by its name."""
+        return self.steps.apply(name, self.kind, self, *others)
+
+    def to(self, kind: str) -> Lanes:
+        """The same number. Integers wrap; floats round to nearest, or truncate and saturate to 32 bits."""
+        if kind == self.kind:
+            return self
+        if self.is_float or kind[0] == "f":
+            wide = self if self.kind == "f64" else self.call("to_f64").view("f64")
+            return wide if kind == "f64" else wide.call(f"to_{kind}")
+        if WORDS[kind] <= WORDS[self.kind]:
+            return self.view(kind)
+        return self.steps.join(self, self >> 31 if self.kind == "i32" else 0, kind=kind)
+
+    def field(self, first: int, count: int, signed: bool = False) -> Lanes:
+        """`count` bits, within one word, extended to 32."""
+        word, first = self.word(first // 32), first % 32
+        if signed:
+            return (word << 32 - first - count if first + count < 32 else word).view("i32") >> 32 - count
+        shifted = word >> first if first else word
+        return shifted & (1 << count) - 1 if first + count < 32 else shifted
+
+    def clamp(self, low: Lanes | float, high: Lanes | float) -> Lanes:
+        return self.maximum(low).minimum(high)
+
+    def assign(self, value: Lanes | int) -> None:
+        """Overwrites a 32-bit value at once, in every lane."""
+        self.steps.apply("copy", "u32", value, out=self.row)
+
+    def from_lane(self, lane: Lanes) -> Lanes:
+        """The caller bounds `lane`."""
+        return self.steps.make(crosslane.gather, self, lane)
+
+
+def where(mask: Lanes, then: Lanes | float, otherwise: Lanes | float) -> Lanes:
+    steps = mask.steps
+    kind = then.kind if isinstance(then, Lanes) else otherwise.kind if isinstance(otherwise, Lanes) else "u32"
+    a, b = (each if isinstance(each, Lanes) else steps.constant(each, kind) for each in (then, otherwise))
+    result = steps.temporary(WORDS[kind], kind)
+    for at in range(WORDS[kind]):
+        steps.apply("select", "u32", mask, a.word(at), b.word(at), out=result.row + at)
+    return result
+
+
+def fma(a: Lanes, b: Lanes | float, c: Lanes | float) -> Lanes:
+    return a.call("fma", b, c)
+
+
+def is_nan(x: Lanes) -> Lanes:
+    return x != x
+
+
+def ballot(mask: Lanes) -> Lanes:
+    return mask.steps.make(crosslane.ballot, mask, rows=2).view("u64")
+
+
+def spread(bits: Lanes) -> Lanes:
+    return bits.steps.make(crosslane.spread, bits)
+
+
+def look_up(table: int, index: Lanes) -> Lanes:
+    """The caller bounds `index`."""
+    return index.steps.make(crosslane.look_up, table, index)
