@@ -82,7 +82,7 @@ class MatrixAtom(Atom):
         target = current().target
         if self.threads not in (1, target.wave_size):
             raise CompileError(
-                f"atom {self.name} needs waves of {self.threads}; those of {target.name} have {target.wave_size}"
+                f"atom {self.name} needs waves of {self.threads}; {target.name}'s have {target.wave_size}"
             )
         return super().__call__(*operands)
 

@@ -29,7 +29,7 @@ _OPERANDS = {
 
 @dataclass(frozen=True, repr=False)
 class CopyAtom:
-    """One instruction that reads global memory with bounds. Call it in a kernel; views stand for their starts.
+    """One instruction that reads global memory with bounds. In a call, a view stands for its start.
 
     By `kind`, with all sizes in bytes and all addresses multiples of 16:
 
@@ -37,12 +37,13 @@ class CopyAtom:
       `range(bound)`. The whole wave passes one source and one bound.
     - "thread": `atom(destination, source, offset, bound)` starts to copy them to shared memory.
     - "wave": the same, but the wave passes one destination, after which its lanes' bytes land in turn.
-    - "tile": `atom(destination, source, stride, rows, width, tile_rows, tile_width, padding, multicast)` starts
-      one copy for the wave: a tile, with zeros past the source's rows and width, and `padding` after each row.
+    - "tile": `atom(destination, source, stride, rows, width, tile_rows, tile_width, padding, multicast)`
+      starts one copy for the wave: a tile, with zeros past the source's rows and width, and `padding` after
+      each row. Padded rows are a power of two long, up to 1,024, and the padding is at most 512.
       `multicast` is a mask of the cluster's workgroups that all ask for the same, or 0.
 
     All but the first are asynchronous: see `commit_copies`. `counter` names the hardware counter that tracks
-    the copy, if the copy always adds one to it. The other fields are as in `Atom`.
+    the copy, and `always_counts` says that each call adds one to it. The other fields are as in `Atom`.
     """
 
     name: str

@@ -33,7 +33,7 @@ def synchronize() -> None:
 
 
 class Placement:
-    """Where a tile lies in shared memory: bit `order[n]` is bit n of the offset, and `flips` XORs others in."""
+    """A tile in shared memory: bit `order[n]` is bit n of the offset, and `flips` XORs others in."""
 
     def __init__(self, pointer: Value, order: Sequence[int], flips: dict[int, int] | None = None) -> None:
         self.pointer, self.order = pointer, list(order)

@@ -25,18 +25,17 @@ def _f8f6f4(format: int, *, is_scaled: bool) -> Family:
 
 _SCALED = "mfma.scale.f32.16x16x128.f8f6f4"
 
-# fmt: off
 _BOTH = matrix_atoms(
     _MFMA,
-    Instruction("v_mfma_f32_16x16x16_bf16", 16, 16, bfloat16, 4, "mfma.f32.16x16x16bf16.1k", "<4 x i16>"),
-    Instruction("v_mfma_f32_16x16x16_f16", 16, 16, float16, 4, "mfma.f32.16x16x16f16", "<4 x half>"),
-    Instruction("v_mfma_i32_16x16x32_i8", 16, 32, int8, 8, "mfma.i32.16x16x32.i8", "i64"),
-    Instruction("v_mfma_f32_16x16x4_f32", 16, 4, float32, 1, "mfma.f32.16x16x4f32", "float"),
+    Instruction("v_mfma_f32_16x16x16_bf16", bfloat16, 4, "<4 x i16>", "mfma.f32.16x16x16bf16.1k"),
+    Instruction("v_mfma_f32_16x16x16_f16", float16, 4, "<4 x half>", "mfma.f32.16x16x16f16"),
+    Instruction("v_mfma_i32_16x16x32_i8", int8, 8, "i64"),
+    Instruction("v_mfma_f32_16x16x4_f32", float32, 1, "float", "mfma.f32.16x16x4f32"),
 )
 # The same two instructions read e4m3fnuz on gfx942, and e4m3fn on gfx950.
 _FP8 = (
-    Instruction("v_mfma_f32_16x16x32_fp8_fp8", 16, 32, float8_e4m3fn, 8, "mfma.f32.16x16x32.fp8.fp8", "i64"),
-    Instruction("v_mfma_f32_32x32x16_fp8_fp8", 32, 16, float8_e4m3fn, 8, "mfma.f32.32x32x16.fp8.fp8", "i64"),
+    Instruction("v_mfma_f32_16x16x32_fp8_fp8", float8_e4m3fn, 8, "i64"),
+    Instruction("v_mfma_f32_32x32x16_fp8_fp8", float8_e4m3fn, 8, "i64"),
 )
 _GFX942_ATOMS = (
     *matrix_atoms(_MFMA._replace(feature="gfx942"), *(each._replace(dtype=float8_e4m3fnuz) for each in _FP8)),
@@ -45,39 +44,37 @@ _GFX942_ATOMS = (
 _GFX950_ATOMS = (
     *matrix_atoms(
         _f8f6f4(0, is_scaled=False),
-        Instruction("v_mfma_f32_16x16x128_f8f6f4", 16, 128, float8_e4m3fn, 16, _SCALED, "<8 x i32>"),
+        Instruction("v_mfma_f32_16x16x128_f8f6f4", float8_e4m3fn, 16, "<8 x i32>", _SCALED),
     ),
     *matrix_atoms(
         _f8f6f4(0, is_scaled=True),
-        Instruction("v_mfma_scale_f32_16x16x128_f8f6f4_fp8", 16, 128, float8_e4m3fn, 16, _SCALED, "<8 x i32>"),
+        Instruction("v_mfma_scale_f32_16x16x128_f8f6f4_fp8", float8_e4m3fn, 16, "<8 x i32>", _SCALED),
     ),
     *matrix_atoms(
         _f8f6f4(4, is_scaled=True),
-        Instruction("v_mfma_scale_f32_16x16x128_f8f6f4_fp4", 16, 128, uint8, 32, _SCALED, "<4 x i32>"),
+        Instruction("v_mfma_scale_f32_16x16x128_f8f6f4_fp4", uint8, 32, "<4 x i32>", _SCALED),
     ),
     *matrix_atoms(
         _CDNA4,
-        Instruction("v_mfma_f32_16x16x32_bf16", 16, 32, bfloat16, 8, "mfma.f32.16x16x32.bf16", "<8 x bfloat>"),
-        Instruction("v_mfma_f32_16x16x32_f16", 16, 32, float16, 8, "mfma.f32.16x16x32.f16", "<8 x half>"),
-        Instruction("v_mfma_i32_16x16x64_i8", 16, 64, int8, 16, "mfma.i32.16x16x64.i8", "<4 x i32>"),
+        Instruction("v_mfma_f32_16x16x32_bf16", bfloat16, 8, "<8 x bfloat>"),
+        Instruction("v_mfma_f32_16x16x32_f16", float16, 8, "<8 x half>"),
+        Instruction("v_mfma_i32_16x16x64_i8", int8, 16, "<4 x i32>"),
         *_FP8,
     ),
     *_BOTH,
     E4M3_TO_FLOAT32,
     bfloat16_rounding("v_cvt_pk_bf16_f32", "gfx950"),
 )
-# fmt: on
 
 _RAW_BUFFER = 0x27000
 _BUFFER_LOAD = buffer_load("buffer_load_dwordx4", _RAW_BUFFER, "cdna")
-# The scope tells LLVM to leave the waiting to us: see `AmdEmitter.load_metadata`.
 _DIRECT_LOAD = CopyAtom(
     "buffer_load_dwordx4_lds",
     "wave",
     copy_bodies.copy_for_wave,
     f"""{buffer_resource("%1", "%3", _RAW_BUFFER)}
         call void @llvm.amdgcn.raw.ptr.buffer.load.lds(
-            ptr addrspace(8) %buffer, ptr addrspace(3) %0, i32 16, i32 %2, i32 0, i32 0, i32 0), !alias.scope !0
+            ptr addrspace(8) %buffer, ptr addrspace(3) %0, i32 16, i32 %2, i32 0, i32 0, i32 0)
         ret void""",
     ("gfx950",),
     counter="vmcnt",

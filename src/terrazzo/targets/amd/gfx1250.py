@@ -25,39 +25,33 @@ def _scaled(format: int) -> Family:
 
 _SCALED = "wmma.scale.f32.16x16x128.f8f6f4"
 
-# fmt: off
 _ATOMS = (
     *matrix_atoms(
         _wmma("{a}, {b}, i16 0, {c}, i1 false, i1 false"),
-        Instruction(
-            "v_wmma_f32_16x16x128_fp8_fp8", 16, 128, float8_e4m3fn, 16, "wmma.f32.16x16x128.fp8.fp8", "<16 x i32>"
-        ),
-        Instruction(
-            "v_wmma_f32_16x16x64_fp8_fp8", 16, 64, float8_e4m3fn, 16, "wmma.f32.16x16x64.fp8.fp8", "<8 x i32>"
-        ),
+        Instruction("v_wmma_f32_16x16x128_fp8_fp8", float8_e4m3fn, 16, "<16 x i32>"),
+        Instruction("v_wmma_f32_16x16x64_fp8_fp8", float8_e4m3fn, 16, "<8 x i32>"),
     ),
     *matrix_atoms(
         _scaled(0),
-        Instruction("v_wmma_scale_f32_16x16x128_f8f6f4_fp8", 16, 128, float8_e4m3fn, 16, _SCALED, "<16 x i32>"),
+        Instruction("v_wmma_scale_f32_16x16x128_f8f6f4_fp8", float8_e4m3fn, 16, "<16 x i32>", _SCALED),
     ),
     *matrix_atoms(
         _scaled(4),
-        Instruction("v_wmma_scale_f32_16x16x128_f8f6f4_fp4", 16, 128, uint8, 32, _SCALED, "<8 x i32>"),
+        Instruction("v_wmma_scale_f32_16x16x128_f8f6f4_fp4", uint8, 32, "<8 x i32>", _SCALED),
     ),
     *matrix_atoms(
         _wmma("i1 false, {a}, i1 false, {b}, i16 0, {c}, i1 false, i1 false"),
-        Instruction("v_wmma_f32_16x16x32_bf16", 16, 32, bfloat16, 8, "wmma.f32.16x16x32.bf16", "<16 x bfloat>"),
-        Instruction("v_wmma_f32_16x16x32_f16", 16, 32, float16, 8, "wmma.f32.16x16x32.f16", "<16 x half>"),
-        Instruction("v_wmma_f32_16x16x4_f32", 16, 4, float32, 2, "wmma.f32.16x16x4.f32", "<2 x float>"),
+        Instruction("v_wmma_f32_16x16x32_bf16", bfloat16, 8, "<16 x bfloat>"),
+        Instruction("v_wmma_f32_16x16x32_f16", float16, 8, "<16 x half>"),
+        Instruction("v_wmma_f32_16x16x4_f32", float32, 2, "<2 x float>"),
     ),
     *matrix_atoms(
         _wmma("i1 true, {a}, i1 true, {b}, {c}, i1 false, i1 false, i1 false"),
-        Instruction("v_wmma_i32_16x16x64_iu8", 16, 64, int8, 16, "wmma.i32.16x16x64.iu8", "<8 x i32>"),
+        Instruction("v_wmma_i32_16x16x64_iu8", int8, 16, "<8 x i32>"),
     ),
     E4M3_TO_FLOAT32,
     bfloat16_rounding("v_cvt_pk_bf16_f32", "gfx1250"),
 )
-# fmt: on
 
 # The descriptor's first group is {enable, LDS address, global address with 2 in its top bits}. Its second is
 # one 256-bit number. Padding is counted in words: an interval of 2 << code, and an amount of code + 1.

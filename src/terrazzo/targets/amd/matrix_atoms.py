@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from terrazzo.formats.dtypes import DType, uint8
@@ -14,13 +15,11 @@ from terrazzo.targets.llvm_text import type_text
 class Instruction(NamedTuple):
     """Lane l holds row l % size of a and that column of b. Its k come in runs, in turn with other lanes'."""
 
-    name: str
-    size: int  # m and n
-    depth: int
+    name: str  # it holds the shape
     dtype: DType  # uint8 stands for pairs of FP4
     run: int
-    intrinsic: str
     register_type: str  # of a and b, in the intrinsic
+    intrinsic: str | None = None  # if it is not named as the instruction is
 
 
 class Family(NamedTuple):
@@ -46,13 +45,15 @@ def _text(instruction: Instruction, family: Family, operands: tuple[Operand, ...
     names = dict(zip(("a", "b", "c", "a_scale", "b_scale"), passed[: len(types)], strict=False))
     casts = [f"%{name} = bitcast {types[n]} %{n} to {type}" for n, (name, type) in enumerate(names.items())]
     arguments = family.arguments.format(**{name: f"{type} %{name}" for name, type in names.items()})
-    call = f"%d = call {types[2]} @llvm.amdgcn.{instruction.intrinsic}({arguments})"
+    intrinsic = instruction.intrinsic or instruction.name.removeprefix("v_").replace("_", ".")
+    call = f"%d = call {types[2]} @llvm.amdgcn.{intrinsic}({arguments})"
     return "\n".join([*casts, call, f"ret {types[2]} %d"])
 
 
 def matrix_atoms(family: Family, *instructions: Instruction) -> tuple[MatrixAtom, ...]:
     def build(instruction: Instruction) -> MatrixAtom:
-        name, size, depth, dtype, run, *_ = instruction
+        name, dtype, run, *_ = instruction
+        size, _, depth = map(int, re.findall(r"(\d+)x(\d+)x(\d+)", name)[0])
         holdings = [_holding(axis, size, "k", depth, run, family.wave_size) for axis in "mn"]
         holdings.append(_holding("n", size, "m", size, family.result_run, family.wave_size))
         if family.scales is not None:

@@ -19,7 +19,8 @@ def buffer_resource(source: str, bound: str, flags: int) -> str:
 def buffer_load(name: str, flags: int, feature: str) -> CopyAtom:
     """A negative offset is a large unsigned one, so the bound stops it too."""
     text = f"""{buffer_resource("%0", "%2", flags)}
-        %words = call <4 x i32> @llvm.amdgcn.raw.ptr.buffer.load(ptr addrspace(8) %buffer, i32 %1, i32 0, i32 0)
+        %words = call <4 x i32> @llvm.amdgcn.raw.ptr.buffer.load(
+            ptr addrspace(8) %buffer, i32 %1, i32 0, i32 0)
         %bytes = bitcast <4 x i32> %words to <16 x i8>
         ret <16 x i8> %bytes"""
     return CopyAtom(name, "registers", copy_bodies.read_chunk, text, (feature,))

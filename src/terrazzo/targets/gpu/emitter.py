@@ -168,28 +168,24 @@ class GpuEmitter(Emitter):
         """Each lane that is wanted moves under a branch of its own."""
         pointer, *where, vector = op.operands
         element, values = Type(vector.type.dtype), self.values[vector]
+        scalar, align = self.spell(element), element.dtype.itemsize
         for lane in range(vector.type.size):
             wanted, offset = self.locate_lane(where, lane)
+            given = self.let(f"extractelement {self.typed(vector)}, i32 {lane}")
             before, taken, after = self.label, self.fresh("lane"), self.fresh("after")
             self.do(f"br i1 {wanted}, label %{taken}, label %{after}")
             self.start(taken)
             at = self.let(f"getelementptr {memory_text(element.dtype)}, {self.typed(pointer)}, i64 {offset}")
-            value = self.let(f"extractelement {self.typed(vector)}, i32 {lane}")
             if op.results:
-                value = self.read(element, pointer.type, at, element.dtype.itemsize)
+                loaded = self.read(element, pointer.type, at, align)
             else:
-                self.write(element, value, pointer.type, at, element.dtype.itemsize)
+                self.write(element, given, pointer.type, at, align)
             self.do(f"br label %{after}")
             self.start(after)
             if op.results:
-                fill = self.fresh("%v")
-                chosen = self.let(f"phi {self.spell(element)} [{value}, %{taken}], [poison, %{before}]")
-                self.do(f"{fill} = extractelement {self.typed(vector)}, i32 {lane}")
-                value = self.let(
-                    f"select i1 {wanted}, {self.spell(element)} {chosen}, {self.spell(element)} {fill}"
-                )
+                chosen = self.let(f"phi {scalar} [{loaded}, %{taken}], [{given}, %{before}]")
                 values = self.let(
-                    f"insertelement {self.spell(vector.type)} {values}, {self.spell(element)} {value}, i32 {lane}"
+                    f"insertelement {self.spell(vector.type)} {values}, {scalar} {chosen}, i32 {lane}"
                 )
         return values if op.results else None
 

@@ -57,7 +57,8 @@ _CP_ASYNC_TEXT = """
     %bytes = select i1 %inside, i32 16, i32 0
     %offset = zext i32 %2 to i64
     %source = getelementptr i8, ptr addrspace(1) %1, i64 %offset
-    call void @llvm.nvvm.cp.async.cg.shared.global.16.s(ptr addrspace(3) %0, ptr addrspace(1) %source, i32 %bytes)
+    call void @llvm.nvvm.cp.async.cg.shared.global.16.s(
+        ptr addrspace(3) %0, ptr addrspace(1) %source, i32 %bytes)
     ret void"""
 
 SM_90 = GpuTarget(
