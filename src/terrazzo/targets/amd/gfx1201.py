@@ -1,0 +1,43 @@
+"""gfx1201 (RDNA 4, Radeon RX 9070)."""
+
+from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float16, int8
+from terrazzo.lang.banks import Banks
+from terrazzo.targets.amd import TRIPLE
+from terrazzo.targets.amd.matrix_atoms import Family, Instruction, matrix_atoms
+from terrazzo.targets.amd.memory_atoms import E4M3_TO_FLOAT32, buffer_load
+from terrazzo.targets.codegen import Machine
+from terrazzo.targets.gpu.target import GpuTarget, Unit
+
+_WMMA = Family("gfx1201", 32, 8, "{a}, {b}, {c}")
+_RAW_BUFFER = 0x31027000  # as on CDNA, and bounds are tested on the byte offset
+
+_ATOMS = (
+    *matrix_atoms(
+        _WMMA,
+        Instruction("v_wmma_f32_16x16x16_fp8_fp8", float8_e4m3fn, 8, "<2 x i32>"),
+        Instruction("v_wmma_f32_16x16x16_bf16", bfloat16, 4, "<8 x i16>"),
+        Instruction("v_wmma_f32_16x16x16_f16", float16, 4, "<8 x half>"),
+    ),
+    *matrix_atoms(
+        _WMMA._replace(arguments="i1 true, {a}, i1 true, {b}, {c}, i1 false"),
+        Instruction("v_wmma_i32_16x16x16_iu8", int8, 8, "<2 x i32>"),
+    ),
+    E4M3_TO_FLOAT32,
+)
+
+GFX1201 = GpuTarget(
+    name="gfx1201",
+    vendor="amd",
+    machine=Machine(TRIPLE, "gfx1201"),
+    features=frozenset({"gfx12", "gfx1201", "amd-ocp-fp8"}),
+    wave_size=32,
+    registers=256,
+    shared_bytes=64 << 10,
+    banks=Banks(32, 32),
+    unit=Unit(
+        simds=4, waves_per_simd=16, registers_per_lane=1536, register_granule=24, shared_bytes=128 << 10
+    ),
+    units=32,
+    atoms=_ATOMS,
+    copy_atoms=(buffer_load("buffer_load_b128", _RAW_BUFFER, "gfx1201"),),
+)
