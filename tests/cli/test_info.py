@@ -21,6 +21,7 @@ def test_json():
     assert "fp8-block128" in facts["schemes"]
     assert facts["peers"]["numpy"] == np.__version__
     assert set(facts["cache"]) == {"folder", "entries", "bytes", "writable"}
+    assert isinstance(facts["gpus"], list) and {"gfx950", "sm_90"} <= set(facts["toolchains"])
 
 
 def test_the_table_says_what_is_missing(monkeypatch):

@@ -8,9 +8,14 @@ from rich.table import Table
 from rich.text import Text
 
 from terrazzo.formats import SCHEMES
-from terrazzo.runtime.status import status
+from terrazzo.runtime.status import gpu_status, status
 
-EXTRAS = {"models": ("torch", "transformers", "accelerate", "huggingface-hub"), "plot": ("matplotlib",)}
+EXTRAS = {
+    "gpu": ("ziglang", "pyelftools", "msgpack"),
+    "cuda": ("cuda-bindings", "nvidia-cuda-nvcc"),
+    "models": ("torch", "transformers", "accelerate", "huggingface-hub"),
+    "plot": ("matplotlib",),
+}
 PEERS = ("numpy", "torch", "openvino", "numkong")
 
 
@@ -22,6 +27,7 @@ def describe_environment() -> dict[str, Any]:
         "python": platform.python_version(),
         **{key: runtime[key] for key in ("llvm", "cpu", "path", "paths")},
         **{key: runtime[key] for key in ("threads", "allowed_cores", "pool", "cache")},
+        **gpu_status(),
         "schemes": list(SCHEMES),
         "extras": {extra: all(map(_version, packages)) for extra, packages in EXTRAS.items()},
         "peers": {package: _version(package) for package in PEERS},
@@ -36,6 +42,12 @@ def environment_table(environment: dict[str, Any]) -> Table:
         for extra, installed in environment["extras"].items()
     )
     peers = (f"{package} {version or 'not installed'}" for package, version in environment["peers"].items())
+    gpus = [
+        f"{gpu['device']}: {gpu['name']} ({gpu['chip']}, {gpu['units']} compute units)"
+        + ("" if gpu["supported"] else ", not supported")
+        for gpu in environment["gpus"]
+    ]
+    toolchains = (f"{chip}: {tools or 'not installed'}" for chip, tools in environment["toolchains"].items())
     rows = {
         "Terrazzo": environment["version"],
         "Python": environment["python"],
@@ -44,6 +56,8 @@ def environment_table(environment: dict[str, Any]) -> Table:
         "Path": f"{environment['path']} (this host runs {', '.join(environment['paths'])})",
         "Threads": f"{environment['threads']} of {environment['allowed_cores']} allowed cores",
         "Pool": environment["pool"],
+        "GPUs": "\n".join(gpus) or "none found",
+        "Toolchains": "\n".join(toolchains),
         "Cache": f"{cache['folder']}\n{cache['entries']} entries, {cache['bytes'] / 1e6:.1f} MB{access}",
         "Schemes": ", ".join(environment["schemes"]),
         "Extras": "\n".join(extras),

@@ -9,7 +9,7 @@ import typer
 def info(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
-    """Show the versions, CPU path, threads, cache, schemes, extras and peers."""
+    """Show the versions, CPU path, threads, GPUs, toolchains, cache, schemes, extras and peers."""
     from rich.console import Console
 
     from terrazzo.bench.environment import describe_environment, environment_table

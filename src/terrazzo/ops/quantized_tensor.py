@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from terrazzo.formats import Scheme, get_scheme
-from terrazzo.formats.dtypes import DType, float8_e8m0fnu, float32
+from terrazzo.formats.dtypes import DType, float8_e4m3fn, float8_e4m3fnuz, float8_e8m0fnu, float32
 from terrazzo.ops.arguments import FLOATS, Form, Operand, as_matrix, matrices_shape, shape_in
 from terrazzo.ops.packing import SHUFFLED, Packing, pack, packing_target, unpack
 from terrazzo.ops.quantization.kernels import convert_blocks
@@ -16,6 +16,9 @@ from terrazzo.ops.stacks import copy_matrices
 from terrazzo.runtime.dlpack import is_row_major
 from terrazzo.runtime.places import common_place
 from terrazzo.runtime.tensors import Signature, adopt, glances, libraries, like
+
+# Weights that were converted for gfx942 are in that chip's own FP8.
+_STAND_INS = {float8_e4m3fn: float8_e4m3fnuz}
 
 
 class Held:
@@ -56,7 +59,7 @@ class QuantizedTensor:
     def __init__(self, data: Any, scale: Any, scheme: str | Scheme) -> None:
         scheme, codes, scales = get_scheme(scheme), Held(data, "data"), Held(scale, "scale")
         shape, dtype = matrices_shape(codes.read(), "data"), codes.signature.dtype
-        if dtype is not scheme.element:
+        if dtype not in (scheme.element, _STAND_INS.get(scheme.element)):
             raise TypeError(f"the dtype of data is {dtype}; for {scheme} it should be {scheme.element}")
         if scales.signature.dtype not in (*FLOATS, float8_e8m0fnu):
             raise TypeError(
@@ -100,7 +103,7 @@ class QuantizedTensor:
         """The codes, in their ordinary order. A packed tensor gives a new copy each time."""
         if self._packing is None:
             return self._codes.shown()
-        codes = self._origin.empty(self._shape, self._scheme.element)
+        codes = self._origin.empty(self._shape, self._codes.signature.dtype)
         unpack(self._codes.tensor, self._packing, codes)
         return like(self._origin.given, codes)
 

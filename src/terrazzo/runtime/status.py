@@ -34,6 +34,19 @@ def _cache_status() -> dict[str, Any]:
     return {"folder": str(folder), "entries": len(sizes), "bytes": sum(sizes), "writable": writable}
 
 
+def gpu_status() -> dict[str, Any]:
+    """The GPUs that are here, and for each target the tools that build its binaries, or None."""
+    from terrazzo.runtime.gpus.registry import find_gpus
+    from terrazzo.targets.gpu.binary import toolchain_key
+    from terrazzo.targets.gpu.chips import CHIPS
+
+    toolchains: dict[str, str | None] = dict.fromkeys(CHIPS)
+    for name, chip in CHIPS.items():
+        with suppress(ImportError):
+            toolchains[name] = toolchain_key(chip)
+    return {"gpus": find_gpus(), "toolchains": toolchains}
+
+
 def status() -> dict[str, Any]:
     return {
         "cpu": _cpu_name(),

@@ -17,7 +17,9 @@ class CudaDriver:
         try:
             from cuda.bindings import driver
         except ImportError:
-            raise ImportError('NVIDIA GPUs need the cuda extra: pip install "terrazzo[cuda]"') from None
+            raise ImportError(
+                'NVIDIA GPUs need the cuda extra: run pip install ".[cuda]" in the Terrazzo checkout'
+            ) from None
         self.api: Any = driver
         self.contexts: dict[int, Any] = {}
         try:
@@ -45,10 +47,9 @@ class CudaDriver:
 
     def describe(self, ordinal: int) -> Description:
         device = self.call("cuDeviceGet", ordinal)
+        attributes = self.api.CUdevice_attribute
         major, minor, units = (
-            self.call(
-                "cuDeviceGetAttribute", self.api.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device
-            )
+            self.call("cuDeviceGetAttribute", getattr(attributes, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
             for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
         )
         name = self.call("cuDeviceGetName", _NAME_BYTES, device).partition(b"\0")[0]
