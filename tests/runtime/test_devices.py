@@ -111,16 +111,18 @@ def test_an_error_record_gives_the_cpus_exception(value):
 
 def test_nothing_compiled_for_one_target_or_device_serves_another():
     x, w = np.ones((2, 128), np.float32), tz.quantize(np.ones((16, 128), np.float32), "fp8-block128")
-    devices = [Recorder(name) for name in ("gfx950", "generic", "gfx950")]
+    devices = [Recorder(name) for name in ("gfx950", "gfx950")]
     for device in devices:
         for _ in range(2):
             with use_device(device):
                 tz.ops.linear(x, w)
             np.testing.assert_allclose(tz.ops.linear(x, w), 128, rtol=1e-6)
-    assert len(devices[0].launches) == len(devices[2].launches) >= 2
-    assert devices[0].launches[0].kernel is devices[2].launches[0].kernel
-    for device in devices:
-        assert {launch.kernel.target.name for launch in device.launches} == {device.target.name}
+    assert len(devices[0].launches) == len(devices[1].launches) >= 2
+    assert devices[0].launches[0].kernel is devices[1].launches[0].kernel
+    for name in ("gfx950", "generic", "gfx942"):
+        with use_device(Recorder(name)) as device:
+            touch[1](floats(), floats())
+        assert device.launches[0].kernel.target.name == name
 
 
 def test_a_device_belongs_to_its_thread_and_runs_its_own_kernels_natively():

@@ -136,9 +136,8 @@ class _Callable(EntryPoint):
         found.run(*slots)
 
     def _report(self, parameters: Sequence[Parameter], values: Sequence[Any], target: str | None) -> Report:
-        chosen = current_target() if target is None else target_named(target)
         request = self._request_for(parameters, values, self._read(parameters, values)[0])
-        return Report.of(request, chosen)
+        return Report.of(request, current_target(request.place()) if target is None else target_named(target))
 
 
 class Program(_Callable):
@@ -154,7 +153,7 @@ class Program(_Callable):
             self._run(self.parameters, self._in_order(*args, **kwargs))
 
     def report(self, target: str | None = None) -> Callable[..., Report]:
-        """`program.report("neon")(*arguments)` compiles without running, by default for the host."""
+        """`program.report("neon")(*arguments)` compiles without running, by default for where they are."""
         return lambda *args, **kwargs: self._report(self.parameters, self._in_order(*args, **kwargs), target)
 
 
@@ -185,7 +184,7 @@ class Kernel(_Callable, KernelFunction):
         self.trace_launch(tuple(arguments[each.name] for each in _GRID if each.name in arguments), arguments)
 
     def report(self, target: str | None = None) -> Callable[..., Report]:
-        """`kernel.report("neon")(*arguments)` compiles without running, by default for the host."""
+        """`kernel.report("neon")(*arguments)` compiles without running, by default for where they are."""
         parameters = _GRID[:1] + self.parameters
         return lambda *args, **kwargs: self._report(parameters, (1, *self._in_order(*args, **kwargs)), target)
 

@@ -13,7 +13,6 @@ from terrazzo.runtime.requests import Request
 from terrazzo.targets import codegen
 from terrazzo.targets.cpu.host import host_target
 from terrazzo.targets.cpu.lowering import emit_module
-from terrazzo.targets.gpu.lowering import emit_kernel
 from terrazzo.targets.gpu.target import GpuTarget
 
 
@@ -40,6 +39,8 @@ class Report:
         conversions = sum(each.report["conversions"] for each in functions)
         scratch_bytes = max(each.report["scratch_bytes"] for each in functions)
         if isinstance(target, GpuTarget):
+            from terrazzo.targets.gpu.lowering import emit_kernel
+
             llvm_ir = "\n".join(
                 emit_kernel(each, target.with_workgroup(each.threads)) for each in functions[:-1]
             )

@@ -19,6 +19,7 @@ from terrazzo.targets.gpu.binary import Binary
 from terrazzo.targets.gpu.chips import CHIPS
 
 DEFAULT_STREAM = 0
+_NOWHERE = 256  # the address of no bytes: aligned, and not the null of a failed allocation
 MAX_SLOTS = 512  # every driver takes 4 KiB of parameters
 
 
@@ -86,10 +87,12 @@ class Gpu:
 
     def allocate(self, size: int) -> tuple[int, object]:
         """An address and its owner, which may be dropped while the current stream still uses the memory."""
+        if not size:
+            return _NOWHERE, None
         if torch := self._torch or self.torch():  # its allocator also keeps a captured graph's memory apart
-            tensor = torch.empty(size or 1, dtype=torch.uint8, device=f"cuda:{self.place.ordinal}")
+            tensor = torch.empty(size, dtype=torch.uint8, device=f"cuda:{self.place.ordinal}")
             return tensor.data_ptr(), tensor
-        allocation = Allocation(self, size or 1, DEFAULT_STREAM)
+        allocation = Allocation(self, size, DEFAULT_STREAM)
         return allocation.address, allocation
 
     def load(self, kernel: DeviceKernel) -> tuple[Any, Binary, int]:

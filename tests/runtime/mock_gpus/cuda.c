@@ -1,0 +1,77 @@
+/* A stand-in for libcuda.so.1. The compiler checks each definition against NVIDIA's own declaration. */
+#include <cuda.h>
+
+#include "forward.h"
+
+CUresult cuInit(unsigned flags) { return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int *version) { return *version = CUDA_VERSION, CUDA_SUCCESS; }
+CUresult cuGetErrorString(CUresult error, const char **text) { return *text = "mock refusal", CUDA_SUCCESS; }
+CUresult cuDeviceGetCount(int *count) { return ASK("count", W(count)); }
+CUresult cuDeviceGet(CUdevice *device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
+
+CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
+  char chip[256];
+  int units;
+  return ASK("describe", W(device), W(name), W(chip), W(&units));
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+  char name[256], chip[256];
+  CUresult result = ASK("describe", W(device), W(name), W(chip), W(value));
+  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) *value = chip[3] - '0';
+  else if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) *value = chip[4] - '0';
+  else if (attribute != CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return CUDA_ERROR_INVALID_VALUE;
+  return result;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+  return *context = (CUcontext)W(device + 1), CUDA_SUCCESS;
+}
+CUresult cuCtxPushCurrent(CUcontext context) { return ASK("push", W(context) - 1); }
+CUresult cuCtxPopCurrent(CUcontext *context) { return ASK("pop", 0); }
+CUresult cuCtxSynchronize(void) { return ASK("synchronize", 0); }
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+  return ASK("exchange_capture_mode", W(mode), CU_STREAM_CAPTURE_MODE_RELAXED);
+}
+CUresult cuModuleLoadData(CUmodule *module, const void *image) { return ASK("load", W(module), W(image)); }
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+  return ASK("get_function", W(function), W(module), W(name));
+}
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_ERROR_INVALID_VALUE;
+  return ASK("allow_shared_bytes", W(function), value);
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned across, unsigned down, unsigned deep, unsigned x,
+                        unsigned y, unsigned z, unsigned shared, CUstream stream, void **parameters,
+                        void **extra) {
+  if (extra || y != 1 || z != 1) return CUDA_ERROR_INVALID_VALUE;
+  return ASK("launch", W(function), across, down, deep, x, shared, W(stream), W(parameters), 1, 1, 1);
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr *address, size_t size, CUstream stream) {
+  return ASK("allocate", W(address), size, W(stream));
+}
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) { return ASK("free", address, W(stream)); }
+CUresult cuMemHostAlloc(void **address, size_t size, unsigned flags) {
+  if (!(flags & CU_MEMHOSTALLOC_DEVICEMAP)) return CUDA_ERROR_INVALID_VALUE;
+  return ASK("allocate_mapped", W(address), size);
+}
+CUresult cuMemHostGetDevicePointer(CUdeviceptr *address, void *host, unsigned flags) {
+  return *address = W(host), CUDA_SUCCESS;
+}
+
+#define OFFER(name) if (!strcmp(symbol, #name)) *function = (void *)name;
+
+CUresult cuGetProcAddress(const char *symbol, void **function, int version, cuuint64_t flags,
+                          CUdriverProcAddressQueryResult *found) {
+  *function = 0;
+  OFFER(cuInit) OFFER(cuDriverGetVersion) OFFER(cuGetErrorString) OFFER(cuGetProcAddress)
+  OFFER(cuDeviceGetCount) OFFER(cuDeviceGet) OFFER(cuDeviceGetName) OFFER(cuDeviceGetAttribute)
+  OFFER(cuDevicePrimaryCtxRetain) OFFER(cuCtxPushCurrent) OFFER(cuCtxPopCurrent) OFFER(cuCtxSynchronize)
+  OFFER(cuThreadExchangeStreamCaptureMode) OFFER(cuModuleLoadData) OFFER(cuModuleGetFunction)
+  OFFER(cuFuncSetAttribute) OFFER(cuLaunchKernel) OFFER(cuMemAllocAsync) OFFER(cuMemFreeAsync)
+  OFFER(cuMemHostAlloc) OFFER(cuMemHostGetDevicePointer)
+  return CUDA_SUCCESS;
+}

@@ -1,0 +1,167 @@
+"""Mock GPUs behind the mock drivers. Work waits in a queue until the host synchronises, as it may on a GPU.
+
+AMD's code objects run on the emulator. No one here can run a cubin, so its kernel's IR is simulated.
+"""
+
+import ctypes
+import subprocess
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import terrazzo as tz
+from terrazzo.runtime.devices import Launch
+from terrazzo.runtime.gpus import registry
+from terrazzo.runtime.regions import Region
+
+INVALID, OUT_OF_MEMORY = 1, 2  # in both vendors' numbering
+MEMORY_BYTES = 1 << 32
+UNITS = 4
+
+# Devices take the last region for the error record; here that lies in mapped memory.
+_UNUSED_RECORD = Region("nothing", 0, tz.uint8, (0,), (1,), False)
+_HOOK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64))
+_word, _int = ctypes.c_uint64.from_address, ctypes.c_int.from_address
+
+
+@dataclass
+class Function:
+    ordinal: int
+    image: int
+    symbol: str
+    shared_limit: int = 48 << 10
+
+
+class Launched(NamedTuple):
+    symbol: str
+    ordinal: int
+    stream: int
+    grid: tuple[int, ...]
+    cluster: tuple[int, ...]
+    shared_bytes: int
+
+
+def build_driver(source, include, library):
+    command = ["cc", "-shared", "-fPIC", "-Werror=incompatible-pointer-types", f"-I{include}", "-o", library]
+    subprocess.run([*command, f"-Wl,-soname,{library.name}", Path(__file__).with_name(source)], check=True)
+    return ctypes.CDLL(str(library))
+
+
+class Machine:
+    def __init__(self, vendor, chips, library):
+        self.vendor, self.chips, self.library = vendor, chips, library
+        # NVIDIA's driver starts with no context, and AMD's on the first GPU.
+        self.contexts = [None if vendor == "nvidia" else 0]
+        self.functions, self.launched, self.queues = [], [], defaultdict(list)
+        self.memory, self.pooled = {}, {}
+        self.capture_mode, self.is_capturing, self.synchronisations = 0, False, 0
+        self.refusals, self.mistakes = {}, []
+        self.hook = _HOOK(self.serve)
+        ctypes.c_void_p.in_dll(library, "machine").value = ctypes.cast(self.hook, ctypes.c_void_p).value
+
+    def serve(self, name, words):
+        action = getattr(self, name.decode())
+        try:
+            return self.refusals.get(name.decode()) or action(*words[: action.__code__.co_argcount - 1]) or 0
+        except Exception as error:
+            self.mistakes.append(error)
+            return INVALID
+
+    @property
+    def ordinal(self):
+        assert self.contexts[-1] is not None, "no context is current"
+        return self.contexts[-1]
+
+    def map(self, address, size, owner):
+        """Makes host memory a GPU's."""
+        if size:
+            self.memory[address] = Region("memory", address, tz.uint8, (size,), (1,), True), owner
+
+    def count(self, result):
+        _int(result).value = len(self.chips)
+
+    def describe(self, ordinal, name, chip, units):
+        for address, text in ((name, b"Mock GPU"), (chip, self.chips[ordinal].encode())):
+            ctypes.memmove(address, text, len(text) + 1)
+        _int(units).value = UNITS
+
+    def push(self, ordinal):
+        self.contexts.append(ordinal)
+
+    def pop(self):
+        self.contexts.pop()
+
+    def get_current(self, result):
+        _int(result).value = self.ordinal
+
+    def set_current(self, ordinal):
+        self.contexts[-1] = ordinal
+
+    def exchange_capture_mode(self, mode, relaxed):
+        self.capture_mode, _int(mode).value, self.relaxed = _int(mode).value, self.capture_mode, relaxed
+
+    def check_outside_capture(self):
+        assert not self.is_capturing or self.capture_mode == self.relaxed, "this ends a graph's capture"
+
+    def load(self, result, image):
+        self.check_outside_capture()
+        assert ctypes.string_at(image, 4) == b"\x7fELF"
+        _word(result).value = image
+
+    def get_function(self, result, module, symbol):
+        self.functions.append(Function(self.ordinal, module, ctypes.string_at(symbol).decode()))
+        _word(result).value = len(self.functions)
+
+    def allow_shared_bytes(self, function, size):
+        self.functions[function - 1].shared_limit = size
+
+    def new_memory(self, result, size):
+        memory = np.full(size + 256, 0xA5, np.uint8)
+        _word(result).value = address = memory.ctypes.data + -memory.ctypes.data % 256
+        self.map(address, size, memory)
+        return address
+
+    def allocate(self, result, size, stream):
+        if size > MEMORY_BYTES:
+            return OUT_OF_MEMORY
+        self.pooled[self.new_memory(result, size)] = self.ordinal
+
+    def free(self, address, stream):
+        assert self.pooled.pop(address) == self.ordinal
+        self.queues[self.ordinal].append(partial(self.memory.pop, address))
+
+    def allocate_mapped(self, result, size):
+        self.check_outside_capture()
+        self.new_memory(result, size)
+
+    def launch(self, handle, across, down, deep, threads, shared_bytes, stream, pointers, x, y, z):
+        function, grid = self.functions[handle - 1], (across, down, deep)
+        loaded = registry.gpu_at(registry.Place(self.vendor, self.ordinal)).loaded
+        kernel = next(kernel for kernel, (known, *_) in loaded.items() if int(known) == handle)
+        code = kernel.binary.code
+        assert function.ordinal == self.ordinal and ctypes.string_at(function.image, len(code)) == code
+        assert (threads, (x, y, z)) == (kernel.threads, kernel.cluster)
+        assert function.shared_limit >= shared_bytes == (self.vendor == "nvidia") * kernel.shared_bytes
+        slots = tuple(_word(_word(pointers + 8 * n).value).value for n in range(kernel.parameters + 4))
+        assert slots[:3] == grid
+        self.launched.append(Launched(function.symbol, self.ordinal, stream, grid, (x, y, z), shared_bytes))
+        self.queues[self.ordinal].append(partial(self.run, kernel, slots))
+
+    def run(self, kernel, slots):
+        memory = tuple(region for region, _ in self.memory.values())
+        with (tz.emulate if self.vendor == "amd" else tz.simulate)(kernel.target.name) as device:
+            pass
+        device.run(Launch(kernel, slots, (*memory, _UNUSED_RECORD)))
+
+    def synchronize(self):
+        assert not self.is_capturing, "this ends a graph's capture"
+        self.synchronisations += 1
+        self.drain(self.ordinal)
+
+    def drain(self, ordinal):
+        while self.queues[ordinal]:
+            self.queues[ordinal].pop(0)()

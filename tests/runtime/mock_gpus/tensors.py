@@ -1,0 +1,94 @@
+"""Tensors that say that they are on a GPU, and whose memory only the mock machine may touch."""
+
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from terrazzo.runtime import dlpack
+from terrazzo.runtime.tensors import numpy_dtype
+
+STREAM = 0x5EED00
+
+
+def install_torch(monkeypatch, machine):
+    """Makes PyTorch look like its build for this vendor. Gives the function that moves a tensor to a GPU."""
+    empty = torch.empty
+
+    class OnGpu(torch.Tensor):
+        is_cpu, is_cuda = False, True
+
+        @property
+        def device(self):
+            return torch.device("cuda", self.ordinal)
+
+        def get_device(self):
+            return self.ordinal
+
+        def cpu(self):
+            machine.drain(self.ordinal)
+            return self.as_subclass(torch.Tensor).clone()
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            with torch._C.DisableTorchFunctionSubclass():
+                result = function(*args, **(kwargs or {}))
+            is_ours = type(result) is torch.Tensor and function.__name__ != "as_subclass"
+            return place(result, args[0].ordinal) if is_ours else result
+
+    def place(tensor, ordinal):
+        storage, result = tensor.untyped_storage(), tensor.as_subclass(OnGpu)
+        machine.map(storage.data_ptr(), storage.nbytes(), storage)
+        result.ordinal = ordinal
+        return result
+
+    def empty_anywhere(*shape, device="cpu", **options):
+        result, device = empty(*shape, **options), torch.device(device)
+        return result if device.type == "cpu" else place(result, device.index)
+
+    monkeypatch.setattr(torch, "empty", empty_anywhere)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.version, "hip", "7.0" if machine.vendor == "amd" else None)
+    monkeypatch.setattr(
+        torch._C, "_cuda_getCurrentRawStream", lambda ordinal: STREAM + ordinal, raising=False
+    )
+    return lambda tensor, ordinal=0: place(tensor.clone(), ordinal)
+
+
+class Foreign:
+    """An array of another library, known only through DLPack. NumPy makes its capsules."""
+
+    codes = {ml_dtypes.bfloat16: 4, ml_dtypes.float8_e4m3fn: 10}  # noqa: RUF012
+
+    def __init__(self, machine, array, ordinal=0):
+        self.machine, self.array, self.streams = machine, array, []
+        self.device = {"nvidia": 2, "amd": 10}[machine.vendor], ordinal
+        base = array if array.base is None else array.base
+        machine.map(base.ctypes.data, base.nbytes, base)
+
+    def __dlpack_device__(self):
+        return self.device
+
+    def __dlpack__(self, *, stream=None, max_version=None):
+        self.streams.append(stream)
+        code = self.codes.get(self.array.dtype.type)
+        array = self.array.view(f"u{self.array.itemsize}") if code else self.array
+        capsule = array.__dlpack__(max_version=max_version)
+        tensor, _ = dlpack._open(capsule, "it")
+        tensor.device[:], tensor.code = self.device, code or tensor.code
+        return capsule
+
+    def __array_namespace__(self):
+        return SimpleNamespace(from_dlpack=self.from_dlpack)
+
+    def from_dlpack(self, source, **options):
+        place = dlpack.gpu_of(source, "it")
+        memory = dlpack.borrow(source, "it", place, **options)
+        result = object.__new__(Foreign)
+        vars(result).update(vars(self), array=dlpack.as_unsigned(memory).view(numpy_dtype(memory.dtype)))
+        return result
+
+    def get(self):
+        self.machine.drain(self.device[1])
+        return np.array(self.array)
