@@ -13,11 +13,13 @@ from terrazzo.formats.dtypes import DType
 from terrazzo.ops.gemm.gpu import multiply_tiles, multiply_with
 from terrazzo.ops.gemm.gpu_configs import CONFIGS, Config
 from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
-from terrazzo.runtime.tensors import numpy_dtype
+from terrazzo.passes import lower_to_threads
+from terrazzo.runtime.requests import Constant, Kind, Request
+from terrazzo.runtime.tensors import numpy_dtype, signature_of
+from terrazzo.targets.cpu.host import host_target
 from terrazzo.targets.gpu.binary import Binary, build
 from terrazzo.targets.gpu.report import main_loop_of
 from terrazzo.targets.gpu.target import GpuTarget
-from terrazzo.verify.simulator.simulation import simulate
 
 _X_SCHEME, _W_SCHEME = SCHEMES["fp8-group128"], SCHEMES["fp8-block128"]
 
@@ -47,19 +49,27 @@ def _small_problem(config: Config, dtype: DType) -> tuple[object, ...]:
 
 
 def _compile(target: GpuTarget, config: Config, dtype: DType) -> tuple[Binary, float]:
-    """The time includes tracing the configuration's other kernels, but not building them."""
-    arguments = _small_problem(config, dtype)
+    """The steps of a first launch. The configuration's other kernels are traced too, but not built."""
+    dtypes = {"x": dtype, "x_scale": tz.float32, "w": dtype, "w_scale": tz.float32, "out": tz.bfloat16}
+    kinds: dict[str, Kind] = {name: signature_of(each, 2, True) for name, each in dtypes.items()}
+    request = Request(_one_configuration, kinds | {"config": Constant(config)}, _one_configuration.trace_body)
     start = time.perf_counter()
-    kernels = _one_configuration.report(target.name)(*arguments).kernels
-    (kernel,) = (each for each in kernels if each.name == multiply_tiles.python.__name__)
-    binary = build(kernel.function, target.with_workgroup(kernel.threads))
+    program = request.trace(target)
+    lower_to_threads(program, target, host_target())
+    (kernel,) = (each for each in program.with_kernels() if each.name == multiply_tiles.python.__name__)
+    binary = build(kernel, target.with_workgroup(kernel.threads))
     return binary, time.perf_counter() - start
 
 
 def _bank_conflict_cycles(target: GpuTarget, config: Config, dtype: DType) -> int:
-    with simulate(target.name) as simulation:
+    with tz.simulate(target.name) as simulation:
         _one_configuration(*_small_problem(config, dtype))
     return sum(line.lost_cycles for line in simulation.bank_conflicts if line.is_in_loop)
+
+
+def chosen_config(target: GpuTarget) -> Config:
+    configs = CONFIGS[target.name, 1, 1, 1]
+    return next(each for each in configs if each.max_tokens is None or each.max_tokens >= PROBLEM[0])
 
 
 def warm_up(target: GpuTarget) -> None:
@@ -69,8 +79,7 @@ def warm_up(target: GpuTarget) -> None:
 
 def measure(target: GpuTarget, contender: str, *, is_fnuz: bool) -> Figures:
     dtype = tz.float8_e4m3fnuz if is_fnuz else tz.float8_e4m3fn
-    configs = CONFIGS[target.name, 1, 1, 1]
-    config = next(each for each in configs if each.max_tokens is None or each.max_tokens >= PROBLEM[0])
+    config = chosen_config(target)
     binary, kernel_seconds = _compile(target, config, dtype)
     start = time.perf_counter()
     Compilation(*linear_call(LinearOptions(fnuz=is_fnuz)), target).link()

@@ -32,7 +32,7 @@ def run(gpus: str, peers: str | None, progress: Callable[[str], None]) -> Report
         measured = [ours.measure(target, "terrazzo", is_fnuz=is_fnuz)]
         if is_fnuz:
             measured.append(ours.measure(target, "terrazzo, e4m3fn", is_fnuz=False))
-        peer = triton_peer.measure(target) if has_triton else None
+        peer = triton_peer.measure(target, ours.chosen_config(target).tokens) if has_triton else None
         figures += [*measured, *filter(None, [peer])]
         goals += judge(measured[0], peer)
     return Report(versions, figures, goals, skipped)

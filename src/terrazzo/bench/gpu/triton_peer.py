@@ -22,8 +22,8 @@ WAVES, STAGES = (4, 8), (2, 3)
 class Options(NamedTuple):
     waves: int
     stages: int
+    tokens: int = TILE
     descriptors: bool = False
-    tile: int = TILE
 
 
 def compile_kernel(target: GpuTarget, options: Options) -> tuple[Any, float]:
@@ -33,12 +33,12 @@ def compile_kernel(target: GpuTarget, options: Options) -> tuple[Any, float]:
 
     is_amd, codes = target.vendor == "amd", "*fp8e4b8" if FACTS[target.name].is_fnuz else "*fp8e4nv"
     pointers, sizes = (codes, codes, "*fp32", "*fp32", "*bf16"), (*PROBLEM, PROBLEM[2] // TILE)
-    types = (*pointers, *["i32"] * len(sizes), "constexpr", "constexpr")
+    types = (*pointers, *["i32"] * len(sizes), *["constexpr"] * 3)
     # What Triton's launcher finds out about these arguments: alignment, and on AMD a size under 2 GiB.
     aligned, small = ["tt.divisibility", 16], ["tt.pointer_range", 32]
     hints = {(at,): [aligned, small] if is_amd else [aligned] for at in range(len(pointers))}
     hints |= {(at,): [aligned] for at, size in enumerate(sizes, len(pointers)) if size % 16 == 0}
-    constants = {"TILE": options.tile, "DESCRIPTORS": options.descriptors}
+    constants = {"TOKENS": options.tokens, "TILE": TILE, "DESCRIPTORS": options.descriptors}
     chip = ("hip", target.name) if is_amd else ("cuda", int(target.name.removeprefix("sm_")))
     settings = {"num_warps": options.waves, "num_stages": options.stages}
     settings |= {"matrix_instr_nonkdim": 16} if is_amd else {}
@@ -67,7 +67,7 @@ def _figures(target: GpuTarget, options: Options) -> Figures:
     return Figures(
         target.name,
         "triton",
-        f"{TILE}x{TILE}x{TILE}, waves {options.waves}, stages {options.stages}{copies}",
+        f"{options.tokens}x{TILE}x{TILE}, waves {options.waves}, stages {options.stages}{copies}",
         resources,
         kernel.metadata.shared,
         *normalised(main_loop_of(code, assembly, target), target.name),
@@ -75,10 +75,11 @@ def _figures(target: GpuTarget, options: Options) -> Figures:
     )
 
 
-def measure(target: GpuTarget) -> Figures:
-    """Of the configurations that fit the chip: the fewest spills, and then the fewest instructions."""
-    compile_kernel(target, Options(4, 1, tile=64))  # loads the back end
+def measure(target: GpuTarget, our_tokens: int) -> Figures:
+    """It may take our tile too. Of the configurations that fit: the fewest spills, then instructions."""
+    compile_kernel(target, Options(4, 1, tokens=32))  # loads the back end
     descriptors = (False, True) if FACTS[target.name].has_tensor_copies else (False,)
-    tried = [_figures(target, Options(*each)) for each in product(WAVES, STAGES, descriptors)]
+    choices = product(WAVES, STAGES, sorted({TILE, our_tokens}), descriptors)
+    tried = [_figures(target, Options(*each)) for each in choices]
     fitting = [each for each in tried if each.shared_bytes <= target.shared_bytes]
     return min(fitting, key=lambda each: (each.spills, each.per_matrix_instruction))

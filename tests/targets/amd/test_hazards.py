@@ -1,0 +1,71 @@
+import random
+
+import pytest
+
+from terrazzo.targets.amd.hazards import limit_tensor_copies, separate_from_wmma
+
+WMMA = "v_wmma_f32_16x16x128_fp8_fp8 v[0:7], v[16:31], v[32:47], v[8:15]"
+OTHER, COPY = "v_mov_b32_e32 v90, v91", "tensor_load_to_lds s[0:3], s[4:11]"
+
+
+def listing(*lines):
+    return "".join(f"{line}\n" if line.endswith(":") else f"\t{line}\n" for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("after", "nops"),
+    [
+        (["v_exp_f32_e32 v90, v7"], 4),
+        (["v_dual_mov_b32 v90, v91 :: v_dual_mov_b32 v47, v92"], 4),
+        (["v_mov_b32_e32 v8, 0"], 4),
+        (["v_swap_b32 v90, v16"], 4),
+        (["v_pk_mul_f32 v[90:91], v[8:9], v[16:17]"], 0),
+        (["v_cmpx_eq_u32_e32 v16, v17"], 0),
+        (["ds_load_b32 v16, v90"], 0),
+        (["s_nop 7", OTHER, "v_nop", "v_add_f32_e64 v90, -|v3|, v91", "v_mov_b32_e32 v0, 0"], 2),
+        ([OTHER] * 4 + ["v_exp_f32_e32 v90, v7"], 0),
+        ([WMMA], 0),
+        (["s_cbranch_scc1 .LBB0_1", *[OTHER] * 4, ".LBB0_1:", "v_exp_f32_e32 v90, v7"], 4),
+        (["s_branch .LBB0_1", "v_exp_f32_e32 v90, v7", ".LBB0_1:"], 0),
+    ],
+)
+def test_no_ops_go_where_a_wmma_is_too_near(after, nops):
+    before = listing(WMMA, *after, "s_endpgm")
+    fixed = separate_from_wmma(before)
+    assert fixed.count("v_nop") - before.count("v_nop") == nops
+    assert fixed.replace("\tv_nop\n", "") == before.replace("\tv_nop\n", "")
+    assert separate_from_wmma(fixed) == fixed
+
+
+def test_the_shadow_reaches_round_a_loop():
+    fixed = separate_from_wmma(
+        listing(".LBB0_1:", "v_exp_f32_e32 v90, v7", WMMA, OTHER, "s_cbranch_scc1 .LBB0_1")
+    )
+    assert fixed.startswith(listing(".LBB0_1:", *["v_nop"] * 3, "v_exp_f32_e32 v90, v7"))
+
+
+def test_a_pipeline_that_waits_gets_no_more_waits():
+    steady = listing(
+        *[COPY] * 4, ".LBB0_1:", "s_wait_tensorcnt 0x2", COPY, COPY, "s_cbranch_scc1 .LBB0_1", COPY
+    )
+    assert limit_tensor_copies(steady) == steady
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_run_starts_a_copy_with_more_than_ten_pending(seed):
+    rng = random.Random(seed)
+    lines = [rng.choice([COPY] * 6 + [f"s_wait_tensorcnt {rng.randrange(14):#x}"]) for _ in range(40)]
+    for label in range(3):
+        for line in (f".LBB0_{label}:", f"s_cbranch_scc1 .LBB0_{label}"):
+            lines.insert(rng.randrange(len(lines)), line)
+    fixed = [line.strip() for line in limit_tensor_copies(listing(*lines)).splitlines()]
+    for _ in range(20):
+        at = pending = 0
+        while at < len(fixed):
+            opcode, _, operand = fixed[at].partition(" ")
+            if opcode == "tensor_load_to_lds":
+                assert pending <= 10
+                pending += 1
+            elif opcode == "s_wait_tensorcnt":
+                pending = min(pending, int(operand, 0))
+            at = fixed.index(f"{operand}:") if opcode == "s_cbranch_scc1" and rng.random() < 0.5 else at + 1

@@ -1,0 +1,130 @@
+from collections import Counter
+
+import pytest
+
+from terrazzo.targets.gpu.dialects import AMD, PTX, SASS
+from terrazzo.targets.gpu.instruction_mix import main_loop
+
+MFMA = "v_mfma_f32_32x32x16_fp8_fp8 a[0:15], v[0:1], v[2:3], a[0:15]"
+
+
+def counts(loop):
+    return {name: count for name, count in loop.classes.items() if count}
+
+
+def test_amd_classes_and_blocks_that_lie_outside_the_loops_span():
+    loop = main_loop(
+        f"""
+kernel:
+    s_load_dword s0, s[0:1], 0x0
+.LBB0_1:  ; the header
+    {MFMA}
+    ds_read_b128 v[0:3], v4
+    .loc 1 2 3
+    s_cbranch_scc1 .LBB0_4
+.LBB0_2:
+    s_waitcnt vmcnt(0)
+    s_barrier
+    s_nop 3
+    v_add_f32_e32 v0, v0, v0
+    s_cbranch_vccz .LBB0_1
+    global_store_dword v0, v1, s[0:1]
+    s_endpgm
+.LBB0_4:
+    buffer_load_dword v0, v1, s[0:3], 0 offen
+    s_branch .LBB0_2
+""",
+        AMD,
+    )
+    assert counts(loop) == {
+        "matrix": 1,
+        "vector": 1,
+        "scalar": 3,
+        "shared": 1,
+        "global": 1,
+        "waits": 2,
+        "nops": 1,
+    }
+    assert loop.per_matrix_instruction() == 10
+    assert loop.per_matrix_instruction((16, 16, 32)) == 5
+
+
+def amd_loop(label, *body):
+    return "\n".join([f".LBB0_{label}:", *body, f"s_cbranch_scc1 .LBB0_{label}"])
+
+
+@pytest.mark.parametrize(
+    ("text", "instructions"),
+    [
+        (amd_loop(1, MFMA, MFMA, amd_loop(2, MFMA)), 2),
+        (amd_loop(1, MFMA, amd_loop(2, "v_nop")), 4),
+        (amd_loop(1, MFMA) + "\n" + amd_loop(2, MFMA, MFMA, "v_nop"), 4),
+        (amd_loop(1, MFMA, "v_nop") + "\n" + amd_loop(2, MFMA), 2),
+        (amd_loop(1, "v_nop") + "\n" + amd_loop(2, "v_nop", "v_nop"), 3),
+        (f".LBB0_1:\n{MFMA}\ns_add_pc_i64 .LBB0_1-.Lpost_addpc0", 2),
+    ],
+)
+def test_which_loop_is_the_main_one(text, instructions):
+    assert main_loop(text, AMD).instructions == instructions
+
+
+def test_a_backward_jump_need_not_be_a_loop():
+    assert main_loop(f"s_branch .LBB0_2\n.LBB0_1:\n{MFMA}\ns_endpgm\n.LBB0_2:\ns_branch .LBB0_1", AMD) is None
+
+
+def test_ptx():
+    loop = main_loop(
+        """
+.visible .entry k()
+{
+    .reg .b32 %r<9>;
+$L__BB0_1:  // the header
+    cp.async.cg.shared.global [%r1], [%rd1], 16, %r2;
+    cp.async.wait_group 1;
+    ld.shared.v4.b32 {%r1, %r2, %r3, %r4}, [%r5];
+    mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32
+        {%r1, %r2, %r3, %r4},
+        {%r5, %r6};
+    fma.rn.f32 %r1, %r2, %r3, %r4;
+    @%p1 bra $L__BB0_1;
+    ret;
+}""",
+        PTX,
+    )
+    assert counts(loop) == {"matrix": 1, "vector": 1, "scalar": 1, "shared": 1, "global": 1, "waits": 1}
+    assert loop.multiply_adds == 16 * 8 * 32
+
+
+def test_sass():
+    loop = main_loop(
+        """
+.L_x_0:
+    /*0010*/       HMMA.16816.F32 R4, R8, R12, R4 ;
+    /*0020*/       QGMMA.64x128x32.F32.E4M3.E4M3 R24, gdesc[UR4], R24 ;
+    /*0030*/  @!P0 LDGSTS.E.BYPASS.128 [R3], desc[UR8][R4.64] ;
+    /*0040*/   @P1 EXIT ;
+    /*0050*/       LDS.128 R8, [R2] ;
+    /*0060*/       BRA P2, `(.L_x_0) ;
+    /*0070*/       EXIT ;
+.L_x_1:
+    /*0080*/       BRA `(.L_x_1);""",
+        SASS,
+    )
+    assert counts(loop) == {"matrix": 2, "scalar": 2, "shared": 1, "global": 1}
+    assert loop.multiply_adds == 16 * 8 * 16 + 16 * 128 * 32
+
+
+@pytest.mark.parametrize("chip", ["gfx942", "gfx1250"])
+def test_the_loop_is_the_one_that_llvm_annotates(chip):
+    import triton_kernels
+
+    assembly = triton_kernels.compiled("gemm_bf16", chip).assembly
+    is_inside, opcodes = False, []
+    for line in assembly.splitlines():
+        if line.startswith((".LBB", "; %bb.")):
+            is_inside = "Loop" in line
+        elif is_inside and line.startswith("\t") and line[1].isalpha():
+            opcodes.append(line.split()[0])
+    if opcodes[-2].startswith("s_cbranch") and opcodes[-1] == "s_branch":
+        opcodes.pop()  # the way out, which no round takes
+    assert main_loop(assembly, AMD).opcodes == Counter(opcodes) and len(opcodes) > 20
