@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from terrazzo.cli import bench, compile, generate, info, quantize
+from terrazzo.cli import bench, check, compile, diff, generate, info, quantize
 from terrazzo.cli.errors import reporting_bad_input
 
 __all__ = ["main"]
@@ -18,7 +18,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-for _command in (info.info, bench.bench, compile.compile, quantize.quantize, generate.generate):
+for _command in (
+    info.info,
+    bench.bench,
+    compile.compile,
+    check.check,
+    diff.diff,
+    quantize.quantize,
+    generate.generate,
+):
     app.command()(reporting_bad_input(_command))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import typer
 
 BAD_INPUT = 2
+EXIT_STATUSES = {"clean": 0, "findings": 1, "could not decide": 3}
 
 _EXTRAS = {
     "accelerate": "models",

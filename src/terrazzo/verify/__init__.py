@@ -1,7 +1,23 @@
 """Runs and checks kernels without their hardware."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from terrazzo.verify.amd.emulator import EmulationError, Run, run_code_object
 from terrazzo.verify.simulator import BankConflicts, Finding, Simulation, SimulationError, Site
+
+if TYPE_CHECKING:
+    from terrazzo.verify.amd.checker import check_code_object
+    from terrazzo.verify.amd.diff import diff_code_objects
+else:
+
+    def __getattr__(name: str) -> object:
+        """These are imported on first use, since they need the `gpu` extra."""
+        packages = {"check_code_object": "checker", "diff_code_objects": "diff"}
+        if name not in packages:
+            raise AttributeError(f"module 'terrazzo.verify' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"terrazzo.verify.amd.{packages[name]}"), name)
+
 
 __all__ = [
     "BankConflicts",
@@ -11,5 +27,7 @@ __all__ = [
     "Simulation",
     "SimulationError",
     "Site",
+    "check_code_object",
+    "diff_code_objects",
     "run_code_object",
 ]

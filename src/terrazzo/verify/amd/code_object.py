@@ -4,17 +4,20 @@ import contextlib
 import io
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
-
-import msgpack
-from elftools.elf.constants import P_FLAGS
-from elftools.elf.elffile import ELFFile
 
 from terrazzo.verify.amd.chips import CHIPS, chip_named, name_of_machine
 from terrazzo.verify.amd.descriptor import DESCRIPTOR_BYTES, Descriptor, parse_descriptor
 from terrazzo.verify.amd.offload_bundle import MAX_BYTES, is_bundle, unbundle
+
+try:
+    import msgpack
+    from elftools.elf.constants import P_FLAGS, SH_FLAGS
+    from elftools.elf.elffile import ELFFile
+except ModuleNotFoundError as error:
+    raise ImportError(f'{error.name} is missing: run pip install ".[gpu]" in the Terrazzo checkout') from None
 
 __all__ = ["Argument", "CodeObject", "Kernel", "Segment", "Source", "read_code_object", "read_code_objects"]
 
@@ -62,6 +65,9 @@ class CodeObject:
     kernels: tuple[Kernel, ...]
     segments: tuple[Segment, ...]
     functions: Mapping[str, range]  # The addresses of each function, kernels included.
+    data: Mapping[str, bytes] = field(
+        repr=False
+    )  # The sections of constants and variables, without descriptors.
 
     def kernel(self, name: str | None = None) -> Kernel:
         """The kernel of that name; without a name, the only one."""
@@ -155,6 +161,7 @@ def _parse(image: bytes, chip: str) -> CodeObject:
             raise EOFError(f"its section table lies past its {len(image)} bytes")
         segments = tuple(_segment(image, header) for header in elf.iter_segments("PT_LOAD"))
         functions, descriptors = _symbols(elf)
+        data = _data(elf, image, descriptors.values())
         notes = [
             note["n_descdata"]
             for segment in elf.iter_segments("PT_NOTE")
@@ -180,7 +187,9 @@ def _parse(image: bytes, chip: str) -> CodeObject:
         code = _read(segments, entry, by_address[entry].stop - entry)
         described = arguments.get(symbol, ()), metadata.get(symbol, {})
         kernels.append(Kernel(name, chip, entry, code, descriptor, address, *described))
-    return CodeObject(chip, tuple(sorted(kernels, key=lambda kernel: kernel.address)), segments, functions)
+    return CodeObject(
+        chip, tuple(sorted(kernels, key=lambda kernel: kernel.address)), segments, functions, data
+    )
 
 
 def _segment(image: bytes, header: Any) -> Segment:
@@ -217,6 +226,18 @@ def _symbols(elf: Any) -> tuple[dict[str, range], dict[str, int]]:
             end = min([section["sh_addr"] + section["sh_size"], *later])
         functions[name] = range(start, end)
     return functions, descriptors
+
+
+def _data(elf: Any, image: bytes, descriptors: Collection[int]) -> dict[str, bytes]:
+    sections = {}
+    for section in elf.iter_sections("SHT_PROGBITS"):
+        if section["sh_flags"] & (SH_FLAGS.SHF_ALLOC | SH_FLAGS.SHF_EXECINSTR) == SH_FLAGS.SHF_ALLOC:
+            contents = bytearray(image[section["sh_offset"] : section["sh_offset"] + section["sh_size"]])
+            for start in sorted((address - section["sh_addr"] for address in descriptors), reverse=True):
+                if start >= 0:
+                    del contents[start : start + DESCRIPTOR_BYTES]
+            sections[section.name] = bytes(contents)
+    return sections
 
 
 def _argument(entry: Mapping[str, Any]) -> Argument:

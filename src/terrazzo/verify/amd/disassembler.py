@@ -29,6 +29,9 @@ _THREE_SOURCE_ENCODINGS = {9: range(0xD0, 0xD4), 12: (0xCC, *range(0xD4, 0xD8))}
 _FILLINGS = (0x000, 0x080, 0x100)
 _SCALE_PREFIXES = (0xCC35, 0xCC3A)
 
+# LLVM takes v_wmma_f32_32x16x128_f4 only with a bit set that means nothing to it. AMD's assembler clears it.
+_WMMA_F4, _WMMA_F4_SPARE_BIT = 0xCC88, 1 << 14
+
 
 def disassemble(kernel: Kernel) -> list[Instruction]:
     return decode(kernel.code, kernel.chip, kernel.address, kernel.descriptor.wave_size)
@@ -75,6 +78,12 @@ def _decode_one(llvm: LlvmDisassembler, chip: Chip, code: bytes) -> tuple[int, s
     if chip.has_tensor_dma and first & _TENSOR_OPCODE_MASK in _TENSOR_OPCODES:
         return _decode_tensor_dma(_TENSOR_OPCODES[first & _TENSOR_OPCODE_MASK], code)
     least = 16 if chip.has_tensor_dma and first >> 16 in _SCALE_PREFIXES else 4
+    matrix = 8 if least == 16 else 0
+    if (
+        chip.has_tensor_dma
+        and (word := int.from_bytes(code[matrix : matrix + 4], "little")) >> 16 == _WMMA_F4
+    ):
+        code = code[:matrix] + (word | _WMMA_F4_SPARE_BIT).to_bytes(4, "little") + code[matrix + 4 :]
     size, text = llvm.decode(code)
     if size >= least:
         return size, text

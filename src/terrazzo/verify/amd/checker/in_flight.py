@@ -1,0 +1,179 @@
+"""Follows the operations in flight along every path, and reports an instruction that needs one finished."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from terrazzo.verify.amd.checker import kinds
+from terrazzo.verify.amd.checker.counters import HOLDS, QUEUES, Hold, Queue
+from terrazzo.verify.amd.checker.effects import Effects, union
+from terrazzo.verify.amd.checker.findings import Doubt, Finding
+from terrazzo.verify.amd.checker.flow import Program
+from terrazzo.verify.amd.checker.indexing import reach_of_index
+from terrazzo.verify.amd.checker.registers import names_of
+from terrazzo.verify.amd.checker.waits import wait_text
+
+__all__ = ["check_in_flight", "is_finished", "queues_of"]
+
+
+class _Group(NamedTuple):
+    """Operations with the same hold, in the same queues. The first queue is the one to wait on."""
+
+    hold: Hold
+    queues: tuple[Queue, ...]
+
+
+# By the registers held: the operation's index, and its age in each queue (how many were issued after it).
+_Held = dict[int, tuple[int, tuple[int, ...]]]
+_State = dict[_Group, _Held]
+
+
+def check_in_flight(program: Program, modes: Sequence[int]) -> Iterator[Finding | Doubt]:
+    reports: dict[range, list[Finding | Doubt]] = {}
+
+    def run(block: range, state: _State) -> _State:
+        wave = _Wave(program, state)
+        for index in block:
+            wave.run(index, modes[index])
+        reports[block] = wave.reports
+        return wave.state()
+
+    program.solve(_State(), run, _join)
+    for found in reports.values():
+        yield from found
+
+
+def is_finished(queue: Queue, age: int, left: int | None = None) -> bool:
+    """Whether an operation of that age is done, once a wait has left at most `left` in flight."""
+    if left is None:
+        return queue.ordered and queue.stalls and age >= queue.capacity
+    return left == 0 or (queue.ordered and age >= left)
+
+
+@functools.cache
+def queues_of(chip: str, kind: int, mode: int) -> tuple[Queue, ...]:
+    return tuple(
+        q for q in QUEUES[chip] if kind & q.members and not kind & q.unless and mode & q.mode == q.mode
+    )
+
+
+@functools.cache
+def _groups(queues: tuple[Queue, ...]) -> tuple[_Group, ...]:
+    return tuple(
+        _Group(hold, (queue, *(later for later in queues if later.counter in hold.implied_by)))
+        for hold in HOLDS
+        for queue in queues
+        if queue.counter in hold.counters
+    )
+
+
+def _join(first: _State, second: _State) -> _State:
+    joined = dict(first)
+    for group, held in second.items():
+        joined[group] = merged = dict(first.get(group, ()))
+        for registers, (index, ages) in held.items():
+            old_index, old_ages = merged.get(registers, (index, ages))
+            merged[registers] = index if ages[0] < old_ages[0] else old_index, tuple(map(min, ages, old_ages))
+    return joined
+
+
+@dataclass(slots=True)
+class _Pending:
+    """A group's operations while a block runs. Here they have the queues' clocks at issue, not ages."""
+
+    held: _Held = field(default_factory=dict)
+    registers: int = 0
+
+
+class _Wave:
+    def __init__(self, program: Program, state: _State) -> None:
+        self.program, self.chip = program, program.chip.name
+        self.reports: list[Finding | Doubt] = []
+        self.clocks = dict.fromkeys(QUEUES[self.chip], 0)
+        self.pending = {
+            group: _Pending(
+                {r: (i, tuple(-age for age in ages)) for r, (i, ages) in held.items()}, union(held)
+            )
+            for group, held in state.items()
+        }
+
+    def state(self) -> _State:
+        return {group: held for group in self.pending if (held := self._unfinished(group, -1))}
+
+    def run(self, index: int, mode: int) -> None:
+        effects = self.program.effects[index]
+        for counter, left in effects.waits:
+            self._wait(counter, left)
+        indexed = reach_of_index(effects, mode)
+        for group, pending in tuple(self.pending.items()):
+            queue = group.queues[0]
+            if effects.kind & queue.drained_by or mode & queue.mode != queue.mode:
+                del self.pending[group]
+            elif broken := pending.registers & group.hold.broken_by(effects):
+                self._conflict(index, group, broken)
+            elif group.hold.ordered_before and not effects.kind & queue.members:
+                if needed := pending.registers & group.hold.ordered_before(effects):
+                    self._finish(group, needed)
+            elif indexed and (loading := union(self._unfinished(group, indexed)) & indexed):
+                reason = f"its register is chosen at run time, while {names_of(loading)} may be in flight"
+                self.reports.append(Doubt(self.program.instructions[index], reason))
+        if queues := queues_of(self.chip, effects.kind, mode):
+            self._issue(index, effects, queues)
+
+    def _issue(self, index: int, effects: Effects, queues: tuple[Queue, ...]) -> None:
+        # The hardware counts a scaled WMMA's prefix as an instruction of its own (LLVM PR 196353).
+        count = 2 if effects.kind & kinds.WMMA and "_scale" in effects.instruction.opcode else 1
+        for queue in queues:
+            self.clocks[queue] += count
+        for group in _groups(queues):
+            if registers := group.hold.takes(effects):
+                pending = self.pending.get(group) or self.pending.setdefault(group, _Pending())
+                pending.held[registers] = index, tuple(map(self.clocks.__getitem__, group.queues))
+                pending.registers |= registers
+
+    def _unfinished(self, group: _Group, among: int) -> _Held:
+        """The group's operations that hold any of those registers, with their ages."""
+        found = {}
+        for registers, (index, issued) in self.pending[group].held.items():
+            if registers & among:
+                ages = tuple(
+                    min(self.clocks[q] - at, q.capacity) for q, at in zip(group.queues, issued, strict=True)
+                )
+                if not any(map(is_finished, group.queues, ages)):
+                    found[registers] = index, ages
+        return found
+
+    def _finish(self, group: _Group, registers: int) -> None:
+        """Finishes the operations that hold those registers, and the older ones of their queue."""
+        queue, held = group.queues[0], self.pending[group].held
+        newest = max(issued[0] for taken, (_, issued) in held.items() if taken & registers)
+        self._wait(queue, self.clocks[queue] - newest)
+
+    def _wait(self, on: str | Queue, left: int) -> None:
+        """On one queue, or on all those of a counter."""
+        for group, pending in self.pending.items():
+            for at, queue in enumerate(group.queues):
+                if on in (queue, queue.counter) and pending.held:
+                    clock = self.clocks[queue]
+                    pending.held = {
+                        registers: operation
+                        for registers, operation in pending.held.items()
+                        if not is_finished(queue, clock - operation[1][at], left)
+                    }
+                    pending.registers = union(pending.held)
+
+    def _conflict(self, index: int, group: _Group, broken: int) -> None:
+        """Reports the newest operation in the way, and goes on as if the wait for it were there."""
+        hold, queue = group.hold, group.queues[0]
+        in_the_way = self._unfinished(group, broken)
+        if not in_the_way:
+            return
+        registers, (first, ages) = min(in_the_way.items(), key=lambda entry: entry[1][1][0])
+        left = min(ages[0], queue.capacity - 1) if queue.ordered else 0
+        self._wait(queue.counter, left)
+        if not self.program.effects[index].kind & hold.waited_by:
+            instructions = self.program.instructions
+            message = hold.message.format(registers=names_of(registers & broken))
+            fix = f"insert `{wait_text(queue.counter, left)}` before the second"
+            self.reports.append(Finding(hold.rule, instructions[first], instructions[index], message, fix))

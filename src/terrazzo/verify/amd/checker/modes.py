@@ -1,0 +1,50 @@
+"""Which of the wave's modes may be on at each instruction."""
+
+from terrazzo.verify.amd.banks import MODE_REGISTER
+from terrazzo.verify.amd.checker.flow import Program
+from terrazzo.verify.amd.instructions import Constant, Instruction
+
+__all__ = ["EXPERT", "INDEXED_DESTINATION", "INDEXED_SOURCE", "REPLAY", "SKIPPING", "modes_of"]
+
+EXPERT = 1  # The hardware leaves dependencies between ALU and memory instructions to the code.
+REPLAY = 2  # It runs on past memory instructions whose address translation may yet be retried.
+SKIPPING = 4  # It skips vector instructions.
+INDEXED_SOURCE, INDEXED_DESTINATION = 8, 16  # It adds M0 to the numbers of those VGPRs.
+
+_SCHEDULING_REGISTER = 26
+# By generation: the hardware register and the bit that turn a mode on.
+_SWITCHES = {
+    9: {SKIPPING: (MODE_REGISTER, 28)},
+    12: {EXPERT: (_SCHEDULING_REGISTER, 1), REPLAY: (MODE_REGISTER, 25)},
+}
+
+
+def modes_of(program: Program) -> list[int]:
+    modes = [0] * len(program.instructions)
+
+    def run(block: range, mode: int) -> int:
+        for index in block:
+            modes[index] = mode
+            if program.instructions[index].opcode.startswith("s_set"):
+                mode = _mode_after(program.instructions[index], mode, program.chip.generation)
+        return mode
+
+    program.solve(0, run, int.__or__)
+    return modes
+
+
+def _mode_after(instruction: Instruction, mode: int, generation: int) -> int:
+    opcode = instruction.opcode
+    if opcode in ("s_set_gpr_idx_on", "s_set_gpr_idx_off", "s_set_gpr_idx_mode"):
+        indexed = instruction.words[0] >> (8 if opcode.endswith("on") else 0)
+        mode &= ~(INDEXED_SOURCE | INDEXED_DESTINATION)
+        return mode | (INDEXED_SOURCE if indexed & 7 else 0) | (INDEXED_DESTINATION if indexed & 8 else 0)
+    if opcode == "s_setvskip":
+        return mode & ~SKIPPING if instruction.operands[0] == Constant(0) else mode | SKIPPING
+    if opcode.startswith("s_setreg"):
+        register, first, count = instruction.hardware_register
+        value = instruction.words[1] if "imm32" in opcode else -1
+        for switched, (its_register, bit) in _SWITCHES[generation].items():
+            if register == its_register and first <= bit < first + count:
+                mode = mode | switched if value >> bit - first & 1 else mode & ~switched
+    return mode

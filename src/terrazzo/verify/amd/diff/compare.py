@@ -1,0 +1,224 @@
+"""Pairs the kernels of two builds, and the instructions of each pair."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from terrazzo.verify.amd.checker import Doubt, Finding, check_kernel
+from terrazzo.verify.amd.code_object import CodeObject, Kernel, Source, read_code_objects
+from terrazzo.verify.amd.diff.changes import Diff, Edit, KernelDiff
+from terrazzo.verify.amd.disassembler import disassemble
+from terrazzo.verify.amd.instructions import Instruction
+
+try:
+    from rapidfuzz.distance import Indel
+except ModuleNotFoundError:
+    raise ImportError('rapidfuzz is missing: run pip install ".[gpu]" in the Terrazzo checkout') from None
+
+__all__ = ["diff_code_objects"]
+
+_ORDERING = ("s_wait", "s_barrier", "s_nop", "v_nop", "s_sleep")
+_MOST_INSTRUCTIONS = 100_000  # Aligning takes a bit for each pair of them.
+_METADATA = {"largest workgroup": ".max_flat_workgroup_size", "workgroup": ".reqd_workgroup_size"}
+_METADATA |= {"VGPRs used": ".vgpr_count", "SGPRs used": ".sgpr_count"}
+_METADATA |= {"VGPRs spilled": ".vgpr_spill_count", "SGPRs spilled": ".sgpr_spill_count"}
+_REGISTER_COUNT_BITS = 0x3FF  # Of RSRC1. They are shown as counts.
+
+_Pair = tuple[Instruction | None, Instruction | None]
+
+
+class _Build(NamedTuple):
+    name: str | None = None
+    resources: dict[str, object] | None = None
+    instructions: Sequence[Instruction] = ()
+    findings: Sequence[Finding] = ()
+    undecided: Sequence[Doubt] = ()
+
+
+def diff_code_objects(old: Source | None, new: Source | None) -> Diff:
+    """Compares two code objects or bundles, each given by its path or its bytes. None stands for no file."""
+    before, after = ([] if source is None else read_code_objects(source) for source in (old, new))
+    pairs = _paired(*([kernel for found in side for kernel in found.kernels] for side in (before, after)))
+    kernels = [_compare(chip, _build(first), _build(second)) for chip, first, second in pairs]
+    parts = {"constants or variables": _data, "functions that are not kernels": _functions}
+    elsewhere = [
+        f"Outside the kernels, {name} changed"
+        for name, part in parts.items()
+        if before and after and list(map(part, before)) != list(map(part, after))
+    ]
+    return Diff(kernels, elsewhere)
+
+
+def _data(found: CodeObject) -> dict[str, bytes]:
+    return {name: contents for name, contents in found.data.items() if contents}
+
+
+def _functions(found: CodeObject) -> dict[str, bytes]:
+    entries = {kernel.address for kernel in found.kernels}
+    return {
+        name: found.read(at.start, at.stop - at.start)
+        for name, at in found.functions.items()
+        if at.start not in entries
+    }
+
+
+def _paired(old: list[Kernel], new: list[Kernel]) -> Iterator[tuple[str, Kernel | None, Kernel | None]]:
+    for chip in dict.fromkeys(kernel.chip for kernel in old + new):
+        removed, added = [kernel for kernel in old if kernel.chip == chip], []
+        for kernel in (kernel for kernel in new if kernel.chip == chip):
+            if same := next((other for other in removed if other.name == kernel.name), None):
+                removed.remove(same)
+                yield chip, same, kernel
+            else:
+                added.append(kernel)
+        if len(removed) == len(added) == 1:  # It was renamed.
+            yield chip, removed[0], added[0]
+        else:
+            yield from ((chip, kernel, None) for kernel in removed)
+            yield from ((chip, None, kernel) for kernel in added)
+
+
+def _build(kernel: Kernel | None) -> _Build:
+    if kernel is None:
+        return _Build()
+    instructions, descriptor = disassemble(kernel), kernel.descriptor
+    report = check_kernel(kernel, None, instructions)
+    while instructions and (
+        instructions[-1].text in ("s_code_end", "s_nop 0") or instructions[-1].words == (0,)
+    ):
+        instructions.pop()  # Padding.
+    if len(instructions) > _MOST_INSTRUCTIONS:
+        raise ValueError(
+            f"{kernel.name} has {len(instructions)} instructions; the limit is {_MOST_INSTRUCTIONS}"
+        )
+    settings = (
+        descriptor.rsrc1 & ~_REGISTER_COUNT_BITS,
+        descriptor.rsrc2,
+        descriptor.rsrc3,
+        descriptor.properties,
+    )
+    resources: dict[str, object] = {
+        "instructions": len(instructions),
+        "VGPRs": descriptor.vgprs,
+        "AGPRs": descriptor.agprs,
+        "SGPRs": descriptor.sgprs,
+        "LDS bytes": descriptor.lds_bytes,
+        "scratch bytes": descriptor.scratch_bytes,
+        "kernarg bytes": descriptor.kernarg_bytes,
+        "preloaded kernargs": list(descriptor.preloaded_kernargs) or None,
+        "wave size": descriptor.wave_size,
+        **{
+            name: f"{word:#x}"
+            for name, word in zip(("RSRC1", "RSRC2", "RSRC3", "properties"), settings, strict=True)
+        },
+        **{
+            name: value
+            for name, key in _METADATA.items()
+            if isinstance(value := kernel.metadata.get(key), int | list)
+        },
+        **{f"argument at {a.offset}": f"{a.name} {a.kind}[{a.size}]".strip() for a in kernel.arguments},
+    }
+    return _Build(kernel.name, resources, instructions, report.findings, report.undecided)
+
+
+def _compare(chip: str, old: _Build, new: _Build) -> KernelDiff:
+    before, after = old.resources or {}, new.resources or {}
+    both = bool(before and after)
+    resources = {
+        name: (before.get(name), after.get(name))
+        for name in before | after
+        if before.get(name) != after.get(name)
+        and (both or not name.startswith(("argument", "RSRC", "properties")))
+    }
+    counts = (
+        [Counter(i.opcode for i in build.instructions) for build in (old, new)]
+        if both
+        else [Counter[str]()] * 2
+    )
+    changed = (opcode for opcode in counts[0] | counts[1] if counts[0][opcode] != counts[1][opcode])
+    largest_first = sorted(changed, key=lambda opcode: (-abs(counts[0][opcode] - counts[1][opcode]), opcode))
+    mix = {opcode: (counts[0][opcode], counts[1][opcode]) for opcode in largest_first}
+
+    pairs = list(_aligned(old.instructions, new.instructions)) if both else []
+    moved = {first.address: second.address for first, second in pairs if first and second}
+    edits, others = _edits(pairs, moved)
+    lost, gained = _unmatched(old.findings, new.findings, moved)
+    kept = len(new.findings) - len(gained)
+    return KernelDiff(
+        chip, old.name, new.name, resources, mix, edits, others, gained, lost, kept, new.undecided
+    )
+
+
+def _aligned(old: Sequence[Instruction], new: Sequence[Instruction]) -> Iterator[_Pair]:
+    """By opcode, so that another choice of registers does not hide what else changed."""
+    numbers: dict[str, int] = {}
+    tokens = [
+        [
+            numbers.setdefault(i.text if i.opcode.startswith(_ORDERING) else i.opcode, len(numbers))
+            for i in side
+        ]
+        for side in (old, new)
+    ]
+    at_old = at_new = 0
+    for block in Indel.opcodes(*tokens).as_matching_blocks():
+        removed, added = list(old[at_old : block.a]), list(new[at_new : block.b])
+        for instruction in removed:  # A wait whose count changed is one edit, not two.
+            same = next((other for other in added if other.opcode == instruction.opcode), None)
+            added = [other for other in added if other is not same]
+            yield instruction, same
+        yield from zip(itertools.repeat(None), added)
+        at_old, at_new = block.a + block.size, block.b + block.size
+        yield from zip(old[block.a : at_old], new[block.b : at_new], strict=True)
+
+
+def _edits(pairs: Sequence[_Pair], moved: dict[int, int]) -> tuple[list[Edit], dict[str, int]]:
+    edits, others, working = [], Counter[str](), None
+    for old, new in reversed(pairs):
+        either = new or old
+        assert either
+        differs = not (old and new and _is_same(old, new, moved))
+        if not either.opcode.startswith(_ORDERING):
+            working = new or working
+            others["changed" if old and new else "added" if new else "removed"] += differs
+        elif differs:
+            edits.append(Edit(old, new, working))
+    return edits[::-1], {verb: others[verb] for verb in ("added", "removed", "changed") if others[verb]}
+
+
+def _is_same(old: Instruction, new: Instruction, moved: dict[int, int]) -> bool:
+    if old.branch_target is None or old.branch_target not in moved or new.branch_target is None:
+        return old.words == new.words or old.text == new.text
+    return moved[old.branch_target] == new.branch_target
+
+
+def _unmatched(
+    old: Sequence[Finding], new: Sequence[Finding], moved: dict[int, int]
+) -> tuple[list[Finding], list[Finding]]:
+    """Findings are the same if they are at the same place, or else if they name the same opcodes."""
+
+    def opcodes(finding: Finding) -> Hashable:
+        return finding.rule, finding.first and finding.first.opcode, finding.second.opcode
+
+    lost, gained = _without_common(
+        old, lambda f: (f.rule, moved.get(f.second.address)), new, lambda f: (f.rule, f.second.address)
+    )
+    return _without_common(lost, opcodes, gained, opcodes)
+
+
+def _without_common(
+    old: Sequence[Finding],
+    old_key: Callable[[Finding], Hashable],
+    new: Sequence[Finding],
+    new_key: Callable[[Finding], Hashable],
+) -> tuple[list[Finding], list[Finding]]:
+    common = Counter(map(old_key, old)) & Counter(map(new_key, new))
+
+    def rest(findings: Sequence[Finding], key: Callable[[Finding], Hashable]) -> Iterator[Finding]:
+        left = common.copy()
+        for finding in findings:
+            left[key(finding)] -= 1
+            if left[key(finding)] < 0:
+                yield finding
+
+    return list(rest(old, old_key)), list(rest(new, new_key))
