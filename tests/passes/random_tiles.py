@@ -14,6 +14,7 @@ REDUCTIONS = {name: getattr(np, name) for name in ("sum", "max", "min", "any")}
 NUMPY = SimpleNamespace(
     **REDUCTIONS,
     kernel=lambda f: f,
+    set_workgroup=lambda threads: None,
     span=lambda start, size: np.arange(start, start + size),
     convert=lambda tile, layout: tile,
     Layout=lambda shape, stride: None,
@@ -51,13 +52,13 @@ class MaskedMatrix:
 
 
 class TileWriter:
-    def __init__(self, seed, dtype):
+    def __init__(self, seed, dtype, threads=1):
         self.random = random.Random(seed)
-        self.dtype = dtype
+        self.dtype, self.threads = dtype, threads
         self.variables = {}
 
     def size(self):
-        return self.random.choice(SIZES)
+        return self.random.choice(SIZES + SIZES[-2:] * 3 * (self.threads > 1))
 
     def index(self, size, may_gather):
         start = self.random.choice(["0", "n", "-n", "n - 3", "-2", "5", "30 + n"])
@@ -70,10 +71,14 @@ class TileWriter:
         return ", ".join(self.index(size, axis == gathered) for axis, size in enumerate(shape))
 
     def layout(self, shape):
-        weights = [1 << bit for bit in range(prod(shape).bit_length() - 1)] or [0]
+        weights = [1 << bit for bit in range(prod(shape).bit_length() - 1)]
         self.random.shuffle(weights)
-        sizes = tuple(2 if weight else 1 for weight in weights)
-        return f"tz.Layout((1, {sizes}), (0, {tuple(weights)}))"
+        threads = [
+            weights.pop() if weights and self.random.random() < 0.8 else 0
+            for _ in range(self.threads.bit_length() - 1)
+        ]
+        sizes = tuple((2,) * len(mode) or 1 for mode in (threads, weights))
+        return f"tz.Layout({sizes}, {tuple(tuple(mode) or 0 for mode in (threads, weights))})"
 
     def leaf(self, shape):
         known = [name for name, each in self.variables.items() if each == shape]
@@ -95,7 +100,10 @@ class TileWriter:
             return f"tz.{self.random.choice(['sum', 'max', 'min'])}"
 
         def product(inner):
-            return f"(tz.dot({of(rows, inner)}, {of(inner, columns)}, {of(*shape)}) % 7)"
+            a, b = of(rows, inner), of(inner, columns)
+            if self.threads > 1 and self.random.random() < 0.7:  # through the matrix unit
+                a, b = f"narrow({a} % 9 - 4)", f"narrow({b} % 9 - 4)"
+            return f"(tz.dot({a}, {b}, {of(*shape)}) % 7)"
 
         def reshaped():
             height = self.random.choice([s for s in SIZES if rows * columns / s in SIZES])
@@ -125,7 +133,7 @@ class TileWriter:
                 lambda: f"({of(*shape)} + {reduction()}({of(self.size(), columns)}, 0) % 5)",
                 lambda: f"({of(*shape)} + {reduction()}({of(self.size(), self.size())}) % 5)",
                 lambda: f"({of(*shape)} if n > 1 else {of(*shape)})",
-                lambda: product(self.size()),
+                *[lambda: product(self.size())] * (3 if self.threads > 1 else 1),
                 reshaped,
                 through_three_axes,
                 named,
@@ -151,6 +159,7 @@ class TileWriter:
     def kernel(self):
         shape = self.size(), self.size()
         lines = ["@tz.kernel", "def run(x, y, out_a, out_b, out_c, n):"]
+        lines.append(f"    tz.set_workgroup({self.threads})")
         for name, each in {"a": shape, "b": shape, "c": shape[::-1]}.items():
             lines.append(f"    {name} = {self.tile(each, 1)}")
             self.variables[name] = each

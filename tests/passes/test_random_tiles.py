@@ -1,28 +1,51 @@
-"""Random tile programs against NumPy, taking the CPU paths in turn."""
+"""Random tile programs against NumPy, taking the targets in turn."""
 
 import numpy as np
 import pytest
+from gpu_support import AMD_CHIPS, emulated
 from lang.generated import load_source, seeds
 from passes.random_tiles import NUMPY, MaskedMatrix, TileWriter
 
+import terrazzo as tz
 from terrazzo.runtime.specialization import use_target
 from terrazzo.targets.cpu.host import host_target
 from terrazzo.targets.cpu.paths import PATHS
+from terrazzo.targets.gpu.chips import CHIPS
+
+NARROW = {"float32": ("bfloat16", "float16", "float8_e4m3fn"), "int32": ("int8",) * 3}
 
 
-@pytest.mark.parametrize("seed", seeds(12))
-def test_random_tile_programs_match_numpy(seed, tmp_path):
-    dtype = "float32" if seed % 4 == 0 else "int32"
-    source = TileWriter(seed, dtype).kernel()
-    compiled, plain = load_source(tmp_path, source)["run"], {"tz": NUMPY}
+def assert_matches_numpy(seed, folder, dtype, threads, running, sizes):
+    source = TileWriter(seed, dtype, threads).kernel()
+    narrow = f"@tz.function\ndef narrow(tile):\n    return tile.to(tz.{NARROW[dtype][seed % 3]})\n"
+    compiled, plain = load_source(folder, narrow + source)["run"], {"tz": NUMPY, "narrow": lambda tile: tile}
     exec(source, plain)
     numbers = np.random.default_rng(seed)
-    x = numbers.integers(-4, 5, (37, 41)).astype(dtype)
+    x = numbers.integers(-4, 5, (37, 40 if seed % 2 and threads > 1 else 41)).astype(dtype)
     y = numbers.integers(-4, 5, (70, 39)).astype(dtype)[::-2].T
-    path = PATHS[("generic", "avx2", "avx512")[seed % 3]].on(host_target().machine)
-    for n in range(5):
+    for n in sizes:
         got, expected = np.full((2, 3, 40, 38), 99, dtype)
-        with use_target(path):
+        with running():
             compiled[1](x, y, got[0], got[1], got[2].T, n)
         plain["run"](*map(MaskedMatrix, (x, y, expected[0], expected[1], expected[2].T)), n)
         np.testing.assert_array_equal(got, expected, err_msg=f"n = {n} in\n{source}")
+
+
+@pytest.mark.parametrize("seed", seeds(12))
+def test_on_cpus(seed, tmp_path):
+    path = PATHS[("generic", "avx2", "avx512")[seed % 3]].on(host_target().machine)
+    dtype = "float32" if seed % 4 == 0 else "int32"
+    assert_matches_numpy(seed, tmp_path, dtype, 1, lambda: use_target(path), range(5))
+
+
+@pytest.mark.parametrize("seed", seeds(10))
+def test_on_simulated_gpus(seed, tmp_path):
+    chip, threads = list(CHIPS)[seed % len(CHIPS)], (64, 128, 256)[seed // 2 % 3]
+    dtype = "float32" if seed % 2 else "int32"
+    assert_matches_numpy(seed, tmp_path, dtype, threads, lambda: tz.simulate(chip), (1, 4))
+
+
+@pytest.mark.parametrize("seed", seeds(4))
+def test_on_emulated_gpus(seed, tmp_path):
+    chip, dtype = AMD_CHIPS[seed % len(AMD_CHIPS)], "float32" if seed % 5 == 4 else "int32"
+    assert_matches_numpy(seed + 1000, tmp_path, dtype, 256, lambda: emulated(chip), (1, 4))

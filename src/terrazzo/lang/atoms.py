@@ -70,7 +70,7 @@ class MatrixAtom(Atom):
     """`a @ b + c` for `shape` (m, n, k).
 
     Each layout maps (thread, value) to an offset in its row-major operand: a [m, k], b [k, n] and c [m, n].
-    `block` is how many atoms, down and across, keep a CPU's unit busy without spilling registers.
+    `block` is how many atoms, down and across, keep the unit busy without spilling registers.
     On a GPU a whole wave runs the atom. A scaled one takes two more operands, the E8M0 scales of a and b.
     """
 

@@ -57,7 +57,7 @@ def can_feed(source: Tensor, rows: int) -> Any:
     """Whether tiles of this many rows can be copied from this matrix. If not, pad a copy of it."""
     if not isinstance(source, Tensor) or source.ndim != 2 or source.pointer.type.space != "global":
         raise CompileError(f"a feed's source should be a matrix in global memory, not {describe(source)}")
-    (stride, step), size = source.modes.stride, source.dtype.itemsize  # type: ignore[misc]
+    (stride, step), size = source.modes.stride, source.dtype.itemsize
     if source.modes.depth > 1 or source.access.swizzle or not (is_constant(step) and step == 1):
         return False
     width = source.shape[1]

@@ -14,6 +14,7 @@ from terrazzo.lang.copies import CopyAtom, await_copies, commit_copies
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.feeds import Channel, Feed, Step
 from terrazzo.lang.grid import barrier, barrier_arrive, barrier_wait
+from terrazzo.lang.hints import schedule_fence
 from terrazzo.lang.maths import cdiv
 from terrazzo.lang.memory import private, shared
 from terrazzo.lang.values import describe
@@ -35,7 +36,7 @@ def _choose_atom(feeds: Sequence[Feed], stages: int, atom: Any) -> CopyAtom | No
         if not (needs_registers and each.is_asynchronous):
             return each
     raise CompileError(
-        f"an asynchronous copy cannot convert, and needs two stages or more; {atom or target.name} has no other"
+        f"{atom or target.copy_atoms[0]} is asynchronous: it cannot convert, and needs two stages or more"
     )
 
 
@@ -85,6 +86,7 @@ class Pipeline:
         barrier(memory="shared")
         for stage in range(self._stages - 1 if self._is_asynchronous else int(self._atom is not None)):
             self._fetch(stage, is_first=stage == 0)
+        schedule_fence()  # else LLVM puts these loads off until the loop
 
     def _buffers(self, stage: Any) -> list[tuple[Channel, Tensor]]:
         memory = self._memory[stage]

@@ -8,6 +8,7 @@ from terrazzo.lang.protocols import Target
 from terrazzo.lang.values import Value
 from terrazzo.lang.vectors import concat
 from terrazzo.passes import conversions, transcendentals
+from terrazzo.passes.gpu.remainder import remainder
 from terrazzo.passes.rewriting import Rewriter
 
 _TRANSCENDENTALS = ("exp", "exp2", "log", "log2", "tanh")
@@ -17,7 +18,7 @@ def legalize(function: Function, target: Target) -> None:
     rewriter = Rewriter(function, target)
 
     def handle(op: Op) -> None:
-        if op.name != "cast" and op.name not in _TRANSCENDENTALS:
+        if op.name not in ("cast", "rem", *_TRANSCENDENTALS):
             rewriter.keep(op, handle)
             return
         expansion = Block()
@@ -40,6 +41,8 @@ def _is_narrow(dtype: DType) -> bool:
 def _expand(op: Op, target: Target) -> Any:
     """What replaces the operation, or None if it stays."""
     x, dtype = Value(op.operands[0]), op.result.type.dtype
+    if op.name == "rem":
+        return remainder(x, Value(op.operands[1])) if dtype.is_float and target.wave_size > 1 else None
     if op.name != "cast":
         return getattr(transcendentals, op.name)(x) if dtype is float32 else None
     atom = target.conversion_atom(x.dtype, dtype)
@@ -48,6 +51,12 @@ def _expand(op: Op, target: Target) -> Any:
     if _is_narrow(x.dtype) or _is_narrow(dtype):
         if x.dtype.is_float and x.dtype.bits == 8 and dtype is bfloat16:  # exact, so nothing to round
             return (x.to(float32).bitcast(int32) >> 16).to(int16).bitcast(dtype)
+        if (
+            dtype is float32
+            and (halves := target.conversion_atom(x.dtype, float16))
+            and x.type.size % halves.result[1] == 0
+        ):
+            return x.to(float16).to(dtype)
         if float32 not in (x.dtype, dtype):
             would_round_twice = _is_narrow(dtype) and x.dtype.bits >= 32
             return (conversions.round_to_odd(x) if would_round_twice else x.to(float32)).to(dtype)

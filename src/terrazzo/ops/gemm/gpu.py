@@ -38,7 +38,8 @@ def _halved(codes: Any) -> Any:
     That format's NaN is the code of -0, so zeros lose their sign. A NaN among the codes becomes a NaN in
     the first place: they all lie in one row, and so go into the same sums.
     """
-    words, carries = [], 0
+    words: list[Any] = []
+    carries = 0
     for word in codes.bitcast(tz.uint32):
         magnitude = word & 0x7F7F7F7F
         # Each addition carries into a byte's top bit: unless the byte is zero, and if it is NaN.
@@ -79,7 +80,7 @@ def _scales(matrix: Matrix, first: Any, count: int, block: Any) -> Any:
     if matrix.scheme is None:
         return None
     height = matrix.scheme.block[0]
-    rows = (first if height % count == 0 else tz.span(first, count)).to(tz.uint32)
+    rows: Any = (first if height % count == 0 else tz.span(first, count)).to(tz.uint32)
     return matrix.scale.unchecked()[tz.minimum(rows, (matrix.rows - 1).to(tz.uint32)) // height, block]
 
 
@@ -110,7 +111,7 @@ def multiply_tiles(
         return
     blocks = tz.cdiv(x.depth, DEPTH)
     share = blocks if parts is None else tz.cdiv(blocks.to(tz.uint32), tz.num_programs(2).to(tz.uint32))
-    first, end = part * share, min(part * share + share, blocks)
+    first, end = part * share, tz.minimum(part * share + share, blocks)
 
     product = _product_dtype(x.data.dtype, w.data.dtype)
     pipeline = tz.Pipeline(

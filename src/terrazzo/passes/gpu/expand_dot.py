@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import product
+from math import prod
 from typing import Any
 
 from terrazzo.ir.nodes import Op
@@ -23,18 +25,19 @@ Corner = tuple[int, int]
 
 # Registers of unscaled products that wait for their multiply-adds. This many outlast the atom's latency.
 _PRODUCTS_IN_FLIGHT = 16
+# This many accumulators take turns, so that no atom waits for the one before it.
+_INDEPENDENT_ATOMS = 4
 
 
 def expand_dot(op: Op, fragments: Fragments) -> Registers:
-    product = _Product(op, fragments)
-    if product.plan.atom.threads == 1:
-        return product.by_multiply_adds()
-    is_rescaled = len(op.operands) > 3 and not product.plan.atom.is_scaled
-    totals = product.rescaled() if is_rescaled else product.accumulated()
-    return Registers((product.plan.one(C, *corner), total) for corner, total in totals.items())
+    dot = _Dot(op, fragments)
+    if dot.plan.atom.threads == 1:
+        return dot.by_multiply_adds()
+    totals = dot.rescaled() if len(op.operands) > 3 and not dot.plan.atom.is_scaled else dot.accumulated()
+    return Registers((dot.plan.one(C, *corner), total) for corner, total in totals.items())
 
 
-class _Product:
+class _Dot:
     def __init__(self, op: Op, fragments: Fragments) -> None:
         self.plan: DotPlan = op.attrs["plan"]
         self.tiles, self.fragments = op.operands, fragments
@@ -66,10 +69,10 @@ class _Product:
         return plan.atom(*factors[::order], total, *scales[::order])
 
     def accumulated(self) -> dict[Corner, Any]:
-        """Atoms that follow each other are independent."""
-        totals = {corner: self.start(corner) for corner in self.corners}
-        for depth in self.depths:
-            totals = {corner: self.multiply(corner, depth, total) for corner, total in totals.items()}
+        totals: dict[Corner, Any] = {}
+        for first in range(0, len(self.corners), _INDEPENDENT_ATOMS):
+            for depth, corner in product(self.depths, self.corners[first : first + _INDEPENDENT_ATOMS]):
+                totals[corner] = self.multiply(corner, depth, totals[corner] if depth else self.start(corner))
         return totals
 
     def rescaled(self) -> dict[Corner, Any]:
@@ -78,19 +81,24 @@ class _Product:
         Loads of later operands go in the same gaps. Left to itself, LLVM would put all the atoms first,
         and hold every product in registers.
         """
-        type, totals, products = vector_type(*self.plan.atom.result), {}, {}
-        lag = max(1, _PRODUCTS_IN_FLIGHT // type.size)
-        for step in range(-lag, len(self.corners) + lag):
-            if 0 <= step < len(self.corners):
-                corner, product = self.corners[step], coerce(0, type)
-                for depth in self.depths:
-                    product = self.multiply(corner, depth, product)
-                products[corner] = product
+        type, together = vector_type(*self.plan.atom.result), prod(self.plan.atom.block)
+        groups = [self.corners[first : first + together] for first in range(0, len(self.corners), together)]
+        lag = _PRODUCTS_IN_FLIGHT // (type.size * together)
+        lead, totals, products = max(1, lag), {}, dict[Corner, Any]()
+
+        def group(step: int) -> list[Corner]:
+            return groups[step] if 0 <= step < len(groups) else []
+
+        for step in range(-lead, len(groups) + lag):
+            for depth, corner in product(self.depths, group(step)):
+                products[corner] = self.multiply(
+                    corner, depth, products[corner] if depth else coerce(0, type)
+                )
+            if group(step):
                 schedule_fence()
-            for corner in self.corners[step + lag : step + lag + 1]:
-                self.line(A, corner), self.line(B, corner)
-            if step >= lag:
-                corner = self.corners[step - lag]
+            for operand, corner in product((A, B), group(step + lead)):
+                self.line(operand, corner)
+            for corner in group(step - lag):
                 by_row, by_column = self.scales(corner)
                 totals[corner] = fma(products[corner], by_row * by_column, self.start(corner))
             if step >= -1:

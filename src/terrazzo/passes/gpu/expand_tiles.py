@@ -40,21 +40,24 @@ def expand_tiles(function: Function, target: Target) -> None:
             op.results, block.params = expansion.in_pieces(op.results), expansion.in_pieces(block.params)
 
 
-def _loads_left_to_dots(block: Block, uses: Counter[Var]) -> set[Op]:
-    """Loads from shared memory that one dot alone reads, with no write between. It loads as it goes."""
+def _left_to_dots(block: Block, uses: Counter[Var]) -> set[Op]:
+    """Loads from shared memory, and casts of them, that one dot alone reads with no write between.
+
+    The dot does them as it goes, so that only some of each operand is in registers at a time.
+    """
     found: set[Op] = set()
-    sources: dict[Var, Op] = {}
+    chains: dict[Var, list[Op]] = {}
     for op in block.ops:
         if op.name == "dot" and op.attrs["atom"].threads > 1:
-            found.update(sources[var] for var in op.operands[:C] if var in sources)
+            found.update(each for var in op.operands[:C] for each in chains.get(var, ()))
         elif SPECS[op.name].has_effects:
-            sources.clear()
+            chains.clear()
         elif op.name == "load_tile" and op.operands[0].type.space == "shared" and uses[op.result] == 1:
-            sources[op.result] = op
-        elif op.name in VIEWS and op.operands[0] in sources and uses[op.result] == 1:
-            sources[op.result] = sources[op.operands[0]]
+            chains[op.result] = [op]
+        elif op.name in (*VIEWS, "cast") and op.operands[0] in chains and uses[op.result] == 1:
+            chains[op.result] = [*chains[op.operands[0]], op]
         for inner in op.blocks:
-            found |= _loads_left_to_dots(inner, uses)
+            found |= _left_to_dots(inner, uses)
     return found
 
 
@@ -66,7 +69,7 @@ class _Expansion:
             KnownValues(function),
         )
         ops = list(function.body.walk())
-        self.deferred = _loads_left_to_dots(function.body, Counter(var for op in ops for var in op.operands))
+        self.deferred = _left_to_dots(function.body, Counter(var for op in ops for var in op.operands))
         # An accumulator is kept in the pieces that its atom takes.
         dots = [op for op in ops if op.name == "dot" and op.attrs["atom"].threads > 1]
         self.piece_bits = {op.result.type.layout: len(op.attrs["plan"].one(C).values) for op in dots}
@@ -98,7 +101,7 @@ class _Expansion:
             getattr(self, op.name)(op)
         else:
             compute = partial(self.fragments.compute, op)
-            is_lazy = op.name in VIEWS or op.result.type.layout is None
+            is_lazy = op.name in VIEWS or op in self.deferred or op.result.type.layout is None
             self.fragments.readers[op.result] = compute if is_lazy else self.held(op.result.type, compute)
 
     def held(self, type: Type, read: Reader) -> Registers:

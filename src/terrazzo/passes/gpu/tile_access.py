@@ -54,7 +54,8 @@ class TileAccess:
         self.op, self.position, self.fragments, self.known = op, position, fragments, known
         self.type = (op.result if op.results else op.operands[1]).type
         self.pointer, self.swizzle = Value(op.operands[0]), op.attrs["swizzle"]
-        *axes, self.origin = (var if var.type.is_tile else known.value(var) for var in op.operands[2:])
+        axes = [var if var.type.is_tile else known.value(var) for var in op.operands[2:-1]]
+        self.origin = known.value(op.operands[-1])
         self.starts, self.extents, self.strides = (list[Any](axes[first::3]) for first in range(3))
         self.axes = [onto_axis(self.type.shape, axis) for axis in range(len(self.type.shape))]
         self.along = contiguous_axis(op, known)

@@ -8,7 +8,7 @@ from terrazzo.targets.amd.matrix_atoms import Family, Instruction, matrix_atoms
 from terrazzo.targets.amd.memory_atoms import E4M3_TO_FLOAT32, buffer_load, buffer_resource
 from terrazzo.targets.codegen import Machine
 from terrazzo.targets.gpu import copy_bodies
-from terrazzo.targets.gpu.conversion_atoms import bfloat16_rounding
+from terrazzo.targets.gpu.conversion_atoms import bfloat16_rounding, e4m3_widening
 from terrazzo.targets.gpu.matrix_atoms import Holding
 from terrazzo.targets.gpu.target import GpuTarget, Unit
 
@@ -63,6 +63,15 @@ _GFX950_ATOMS = (
     ),
     *_BOTH,
     E4M3_TO_FLOAT32,
+    *(
+        e4m3_widening(
+            f"v_cvt_scalef32_pk_{name}_fp8",
+            dtype,
+            "gfx950",
+            *(f"amdgcn.cvt.scalef32.pk.{name}.fp8(i32 %word, float 1.0, i1 {half})" for half in (0, 1)),
+        )
+        for name, dtype in (("bf16", bfloat16), ("f16", float16))
+    ),
     bfloat16_rounding("v_cvt_pk_bf16_f32", "gfx950"),
 )
 

@@ -44,8 +44,6 @@ class AmdEmitter(GpuEmitter):
             "amdgpu-flat-work-group-size": f"{kernel.threads},{kernel.threads}",
             "uniform-work-group-size": "true",
         }
-        if "gfx1250" in target.features:  # LLVM doubles this, as if the chip had accumulator registers
-            attributes["amdgpu-num-vgpr"] = str(target.registers // 2)
         if target.max_cluster > 1:
             sizes = kernel.cluster if kernel.cluster != (1, 1, 1) else (0, 0, 0)
             attributes["amdgpu-cluster-dims"] = ",".join(map(str, sizes))

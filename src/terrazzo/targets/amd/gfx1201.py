@@ -8,13 +8,16 @@ from terrazzo.targets.amd.memory_atoms import E4M3_TO_FLOAT32, buffer_load
 from terrazzo.targets.codegen import Machine
 from terrazzo.targets.gpu.target import GpuTarget, Unit
 
-_WMMA = Family("gfx1201", 32, 8, "{a}, {b}, {c}")
+_WMMA = Family("gfx1201", 32, 8, "{a}, {b}, {c}", block=(2, 2))
 _RAW_BUFFER = 0x31027000  # as on CDNA, and bounds are tested on the byte offset
 
 _ATOMS = (
     *matrix_atoms(
         _WMMA,
         Instruction("v_wmma_f32_16x16x16_fp8_fp8", float8_e4m3fn, 8, "<2 x i32>"),
+    ),
+    *matrix_atoms(
+        _WMMA._replace(block=(2, 1)),  # their operands take twice the registers
         Instruction("v_wmma_f32_16x16x16_bf16", bfloat16, 4, "<8 x i16>"),
         Instruction("v_wmma_f32_16x16x16_f16", float16, 4, "<8 x half>"),
     ),

@@ -8,7 +8,7 @@ from terrazzo.targets.amd.matrix_atoms import Family, Instruction, matrix_atoms
 from terrazzo.targets.amd.memory_atoms import E4M3_TO_FLOAT32, buffer_load
 from terrazzo.targets.codegen import Machine
 from terrazzo.targets.gpu import copy_bodies
-from terrazzo.targets.gpu.conversion_atoms import bfloat16_rounding
+from terrazzo.targets.gpu.conversion_atoms import bfloat16_rounding, e4m3_widening
 from terrazzo.targets.gpu.matrix_atoms import Holding
 from terrazzo.targets.gpu.target import GpuTarget, Unit
 
@@ -50,6 +50,12 @@ _ATOMS = (
         Instruction("v_wmma_i32_16x16x64_iu8", int8, 16, "<8 x i32>"),
     ),
     E4M3_TO_FLOAT32,
+    e4m3_widening(
+        "v_cvt_pk_f16_fp8",
+        float16,
+        "gfx1250",
+        *(f"amdgcn.cvt.pk.f16.fp8(i16 %half{half})" for half in (0, 1)),
+    ),
     bfloat16_rounding("v_cvt_pk_bf16_f32", "gfx1250"),
 )
 
@@ -113,7 +119,7 @@ _ASYNCHRONOUS_LOAD_TEXT = """
 GFX1250 = GpuTarget(
     name="gfx1250",
     vendor="amd",
-    machine=Machine(TRIPLE, "gfx1250"),
+    machine=Machine(TRIPLE, "gfx1250", ("-1024-addressable-vgprs",)),
     features=frozenset({"gfx12", "gfx1250", "amd-ocp-fp8"}),
     wave_size=32,
     # The chip has 1,024, but LLVM 22 selects the banks above 256 wrongly (LLVM PR 186491).

@@ -30,6 +30,8 @@ class Family(NamedTuple):
     arguments: str
     # What the lane bits above the row's, and the four bytes, select in a scale operand. x is not used.
     scales: Holding | None = None
+    # How many atoms should take turns. One is enough where an atom can follow one that it depends on at once.
+    block: tuple[int, int] = (1, 1)
 
 
 def _holding(lane_axis: str, size: int, axis: str, length: int, run: int, wave_size: int) -> Holding:
@@ -68,6 +70,7 @@ def matrix_atoms(family: Family, *instructions: Instruction) -> tuple[MatrixAtom
             lambda operands: _text(instruction, family, operands),
             family.feature,
             is_fp4=dtype is uint8,
+            block=family.block,
         )
 
     return tuple(map(build, instructions))

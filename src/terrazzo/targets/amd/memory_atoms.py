@@ -1,10 +1,9 @@
 """Copies from global memory, and conversions, that several AMD chips share."""
 
-from terrazzo.formats.dtypes import float8_e4m3fn, float32
-from terrazzo.lang.atoms import Atom
+from terrazzo.formats.dtypes import float32
 from terrazzo.lang.copies import CopyAtom
 from terrazzo.targets.gpu import copy_bodies
-from terrazzo.targets.gpu.conversion_atoms import widened
+from terrazzo.targets.gpu.conversion_atoms import e4m3_widening
 
 
 def buffer_resource(source: str, bound: str, flags: int) -> str:
@@ -26,16 +25,9 @@ def buffer_load(name: str, flags: int, feature: str) -> CopyAtom:
     return CopyAtom(name, "registers", copy_bodies.read_chunk, text, (feature,))
 
 
-E4M3_TO_FLOAT32 = Atom(
+E4M3_TO_FLOAT32 = e4m3_widening(
     "v_cvt_pk_f32_fp8",
-    ((float8_e4m3fn, 4),),
-    (float32, 4),
-    widened,
-    """
-    %word = bitcast <4 x i8> %0 to i32
-    %low = call <2 x float> @llvm.amdgcn.cvt.pk.f32.fp8(i32 %word, i1 false)
-    %high = call <2 x float> @llvm.amdgcn.cvt.pk.f32.fp8(i32 %word, i1 true)
-    %all = shufflevector <2 x float> %low, <2 x float> %high, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
-    ret <4 x float> %all""",
-    ("amd-ocp-fp8",),
+    float32,
+    "amd-ocp-fp8",
+    *(f"amdgcn.cvt.pk.f32.fp8(i32 %word, i1 {half})" for half in (0, 1)),
 )

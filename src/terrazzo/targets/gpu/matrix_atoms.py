@@ -99,7 +99,8 @@ def _body(holdings: Sequence[Holding], depth: int, is_fp4: bool) -> Callable[...
     @function
     def multiply(a: Any, b: Any, c: Any, *scales: Any) -> Any:
         """Floats are summed in float64 and rounded once. Chips differ from that in the last bits."""
-        wide, factors = float64 if c.dtype.is_float else c.dtype, []
+        wide = float64 if c.dtype.is_float else c.dtype
+        factors: list[Any] = []
         for side, codes in enumerate((a, b)):
             fetched = _fetch((_decode_e2m1(codes) if is_fp4 else codes).to(wide), lines[side])
             if scales:
@@ -121,6 +122,7 @@ def wave_atom(
     feature: str,
     *,
     is_fp4: bool = False,
+    block: tuple[int, int] = (1, 1),
 ) -> MatrixAtom:
     """`holdings` are those of a, b and c, then of the two scales if it has them. FP4 comes as uint8 pairs."""
     _, columns, depth = shape
@@ -135,5 +137,5 @@ def wave_atom(
     )
     body = _body(holdings, depth, is_fp4)
     return MatrixAtom(
-        name, operands, total, body, llvm(operands), (feature,), shape=shape, layouts=layouts, block=(1, 1)
+        name, operands, total, body, llvm(operands), (feature,), shape=shape, layouts=layouts, block=block
     )

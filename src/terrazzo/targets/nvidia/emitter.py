@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from terrazzo.ir.nodes import Block, Op
-from terrazzo.lang.errors import CompileError
+from terrazzo.ir.nodes import Op
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 from terrazzo.targets.gpu.emitter import GpuEmitter
 
@@ -21,14 +20,6 @@ define ptx_kernel void @"{symbol}"({parameters}) #1 {{
 attributes #0 = {{convergent nounwind}}
 attributes #1 = {{convergent nounwind "nvvm.reqntid"="{self.kernel.threads}" "nvvm.minctasm"="1"}}
 """
-
-    def block(self, block: Block) -> None:
-        for op in block.ops:
-            if op.name == "rem" and op.result.type.dtype.is_float:  # LLVM's stand-in is not exact
-                raise CompileError(
-                    f"{self.target.name} has no exact % or // of floats; use tz.floor(a / b)", op.location
-                )
-        super().block(block)
 
     def emit_thread_id(self, op: Op) -> str:
         return self.index_from("nvvm.read.ptx.sreg.tid.x", self.kernel.threads)

@@ -1,0 +1,46 @@
+"""Ways to run a GPU kernel with no GPU."""
+
+import functools
+from contextlib import contextmanager
+
+import pytest
+
+import terrazzo as tz
+from terrazzo.targets.gpu.chips import CHIPS
+
+AMD_CHIPS = tuple(name for name, chip in CHIPS.items() if chip.vendor == "amd")
+# Each chip's IR in the simulator, and each AMD chip's binary in the emulator.
+WAYS = (*(f"simulated {chip}" for chip in CHIPS), *(f"emulated {chip}" for chip in AMD_CHIPS))
+# One for each chip: the binary where that can be run.
+BEST_WAYS = (*(f"emulated {chip}" for chip in AMD_CHIPS), "simulated sm_90")
+
+
+@functools.cache
+def _assert_clean(code):
+    report = tz.verify.check_code_object(code)
+    assert report.clean, str(report)
+
+
+@contextmanager
+def _watched(device, inspect):
+    run = device.run
+
+    def inspect_and_run(launch):
+        inspect(launch.kernel.binary)
+        run(launch)
+
+    device.run = inspect_and_run
+    yield device
+
+
+@contextmanager
+def emulated(chip):
+    """Every binary that is launched also has to check clean."""
+    pytest.importorskip("amd_assembly")
+    with tz.emulate(chip) as device, _watched(device, lambda binary: _assert_clean(binary.code)):
+        yield device
+
+
+def running(way):
+    how, chip = way.split()
+    return emulated(chip) if how == "emulated" else tz.simulate(chip)

@@ -1,0 +1,84 @@
+"""The copy pipeline, over every copy atom."""
+
+import numpy as np
+import pytest
+from gpu_support import running
+
+import terrazzo as tz
+from terrazzo.targets.gpu.chips import CHIPS
+
+ATOMS = [(name, number) for name, chip in CHIPS.items() for number in range(len(chip.copy_atoms))]
+
+
+@tz.function
+def inverted(chunk):
+    return ~chunk
+
+
+@tz.kernel
+def copy_through(
+    source, out, shape: tz.Const[tuple], number: tz.Const, stages: tz.Const, backwards: tz.Const
+):
+    """Twice over, and one step past the end."""
+    atom, (height, width) = None if number is None else tz.target().copy_atoms[number], shape
+    steps = tz.cdiv(source.shape[1], width)
+    for top in range(0, 2 * height, height):
+        pipeline = tz.Pipeline(tz.Feed(source[top:], shape), stages=stages, atom=atom, backwards=backwards)
+        for step in range(steps + 1):
+            (tile,) = pipeline.next()
+            column = (steps - 1 - step if backwards and step < steps else step) * width
+            out[tz.span(top, height), tz.span(column, width)] = tile[tz.span(0, height), tz.span(0, width)]
+
+
+def assert_copies(shape, number, stages, backwards, dtype=np.int16):
+    source = np.random.default_rng(0).integers(-99, 99, (shape[0] + 3, 4 * shape[1] + 16)).astype(dtype)
+    out = np.full((2 * shape[0], 6 * shape[1]), 7, dtype)
+    copy_through[1](source, out, shape, number, stages, backwards)
+    expected = np.zeros_like(out)
+    expected[: len(source), : source.shape[1]] = source
+    np.testing.assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize(("chip", "number"), ATOMS)
+@pytest.mark.parametrize("how", ["simulated", "emulated"])
+def test_each_atom(how, chip, number):
+    if (how, chip) == ("emulated", "sm_90"):
+        pytest.skip("the emulator runs AMD's binaries")
+    fewest = 1 + CHIPS[chip].copy_atoms[number].is_asynchronous
+    with running(f"{how} {chip}"):
+        assert_copies((64, 64), number, 3, False)
+        assert_copies((4, 32), number, fewest, True, np.int8)
+        assert_copies((16, 128), number, 4, True, np.int32)
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_on_the_cpu(backwards):
+    assert_copies((8, 32), None, 3, backwards)
+
+
+@tz.kernel
+def one_tile(source, out, convert: tz.Const = None, stages: tz.Const = 2):
+    (tile,) = tz.Pipeline(tz.Feed(source, (16, 16), convert=convert), stages=stages).next()
+    whole = tz.span(0, 16)
+    out[whole, whole] = tile[whole, whole]
+
+
+def test_conversion_takes_an_atom_that_goes_through_registers():
+    source, out = np.arange(256, dtype=np.int32).reshape(16, 16), np.zeros((16, 16), np.int32)
+    with tz.simulate("gfx1250"):
+        one_tile[1](source, out, inverted)
+    np.testing.assert_array_equal(out, ~source)
+    with tz.simulate("sm_90"), pytest.raises(tz.CompileError, match=r"cp\.async is asynchronous"):
+        one_tile[1](source, out, inverted)
+
+
+def test_sources_that_cannot_be_copied_are_refused():
+    source, out = np.zeros((16, 32), np.int32), np.zeros((16, 16), np.int32)
+    with tz.simulate("gfx950"):
+        for view in (source[:, 1:17], source[:, :15], source[::-1]):
+            with pytest.raises(ValueError, match="multiples of 16 bytes"):
+                one_tile[1](view, out)
+        with pytest.raises(tz.CompileError, match="last stride of 1"):
+            one_tile[1](source.T, out)
+        with pytest.raises(tz.CompileError, match="stages is 9"):
+            one_tile[1](source, out, stages=9)
