@@ -99,13 +99,13 @@ class Accesses:
             storage, given = allocation.storage, [strand.own_rows(each)[kept] for each in operands]
             self._check_initialised(allocation, rows, places)
             time = self._check_order(allocation, rows, places, "atomic")
-            before, old = storage.read(places, rows.size), np.empty_like(given[0])
-            for turn in _turns(places):
-                old[turn] = storage.read(places[turn], rows.size).view(old.dtype)
-                storage.write(places[turn], as_bytes(update(old[turn], *(each[turn] for each in given))))
-            results[kept] = old
-            if not np.array_equal(before, storage.read(places, rows.size)):
+            old = storage.read(places, rows.size).view(results.dtype)
+            if update(old, *given).tobytes() != old.tobytes():
                 self.writes, self.signals = self.writes + 1, self.signals + 1
+                for turn in _turns(places):
+                    old[turn] = storage.read(places[turn], rows.size).view(old.dtype)
+                    storage.write(places[turn], as_bytes(update(old[turn], *(each[turn] for each in given))))
+            results[kept] = old
             if time:
                 threads, words = rows.threads + self.batch.first_thread, storage.words(places)
                 self.batch.ordering.note_atomics(time, threads, words, acquires=step.observes)
@@ -149,7 +149,8 @@ class Accesses:
             parts = [(rows.only(numbers == each), numbers == each) for each in np.unique(numbers)]
         for part, kept in parts:
             allocation, offsets = self.batch.allocations[part.pointers[0, 1]], part.pointers[:, 0]
-            self._check_address(allocation, part, action)
+            self._check_bounds(allocation, part, action)
+            self._check_alignment(allocation, part, action)
             places = offsets + allocation.start
             if allocation.copies is not None:
                 places += allocation.copies[part.threads]
@@ -177,24 +178,34 @@ class Accesses:
 
     # Checks
 
-    def _check_address(self, allocation: Allocation, rows: _Rows, action: Action) -> None:
-        offsets, batch = rows.pointers[:, 0], self.batch
-        if int(offsets.view(np.uint64).max()) + rows.size > allocation.size:
-            row = int(((offsets < 0) | (offsets > allocation.size - rows.size)).argmax())
+    def _check_bounds(self, allocation: Allocation, rows: _Rows, action: Action) -> None:
+        offsets, size = rows.pointers[:, 0], rows.size
+        if int(offsets.view(np.uint64).max()) + size > allocation.size:
+            outside = (offsets < 0) | (offsets > allocation.size - size)
+            where = f"are outside {allocation.name}, which has {allocation.size:,}"
+        elif allocation.gaps and not self.atom:  # a copy's bound is one range, which takes in the gaps
+            outside = allocation.gaps.touched_by(offsets, size)
+            where = f"reach into a gap between the strided elements of {allocation.name}"
+        else:
+            return
+        if outside.any():
+            row = int(outside.argmax())
             first = int(offsets[row])
-            batch.findings.stop(
+            self.batch.findings.stop(
                 "out-of-bounds",
-                f"bytes {first:,} to {first + rows.size:,} of {allocation.name}, "
-                f"which has {allocation.size:,}",
-                batch.site(_VERBS[action][0], rows.threads[row], rows.step.op),
+                f"bytes {first:,} to {first + size - 1:,} {where}",
+                self.batch.site(f"{_VERBS[action][0]} them", rows.threads[row], rows.step.op),
             )
+
+    def _check_alignment(self, allocation: Allocation, rows: _Rows, action: Action) -> None:
+        offsets, batch = rows.pointers[:, 0], self.batch
         if rows.alignment > 1 and (excess := (offsets + allocation.address) & rows.alignment - 1).any():
             row = int((excess != 0).argmax())
             batch.findings.add(
                 "misaligned",
                 f"byte {offsets[row]:,} of {allocation.name} has an address that is {excess[row]} past a "
                 f"multiple of {rows.alignment}, which this access needs",
-                batch.site(_VERBS[action][0], rows.threads[row], rows.step.op),
+                batch.site(f"{_VERBS[action][0]} it", rows.threads[row], rows.step.op),
             )
 
     def _check_initialised(self, allocation: Allocation, rows: _Rows, places: Array) -> None:
@@ -223,18 +234,18 @@ class Accesses:
         stamps = rows.threads + (batch.first_thread + (time << TIME_SHIFT) + flags)
         touch = Touch(action, rows.step.op, places, rows.size, stamps)
         for clash in history.access(touch, values):
-            self._report(allocation, rows, action, clash)
+            self._report(allocation, rows, action, clash, time)
         if self.atom and flags:
             self.atom.touches.append((history, touch))
         return time
 
-    def _report(self, allocation: Allocation, rows: _Rows, action: Action, clash: Clash) -> None:
+    def _report(self, allocation: Allocation, rows: _Rows, action: Action, clash: Clash, time: int) -> None:
         batch, other_op = self.batch, self.batch.ordering.ops[time_of(clash.stamp)]
         where = f"byte {rows.pointers[clash.row, 0] + clash.byte:,} of {allocation.name}"
         this = batch.site(f"{_VERBS[action][0]} it", rows.threads[clash.row], rows.step.op)
         did = _VERBS[clash.action][1] + (" it by a copy" if other_op.name == "copy" else " it")
         other = batch.grid.site(did, clash.stamp & THREAD, other_op)
-        if clash.stamp >= IN_FLIGHT and this.workgroup == other.workgroup and other_op is not rows.step.op:
+        if clash.stamp >= IN_FLIGHT and this.workgroup == other.workgroup and time_of(clash.stamp) != time:
             message = f"a copy that has not been awaited may still {clash.action} {where}"
             batch.findings.add("copy-in-flight", message, this, other)
         elif this.workgroup == other.workgroup:

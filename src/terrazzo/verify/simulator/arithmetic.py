@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -148,26 +149,30 @@ def _broadcast(op: Op) -> Computation:
     return lambda x: x.repeat(lanes, axis=1)
 
 
-def _picker(indices: list[int]) -> Callable[[Array], Array]:
-    step = indices[1] - indices[0] if len(indices) > 1 else 1
-    if step > 0 and indices == list(range(indices[0], indices[-1] + 1, step)):
-        picked: Any = (slice(None), slice(indices[0], indices[-1] + 1, step))
-    else:
-        picked = (slice(None), np.array(indices))
-    return lambda x: x[picked]
-
-
-def _side_by_side(a: Array, b: Array) -> Array:
-    return np.concatenate((a, b) if len(a) == len(b) else np.broadcast_arrays(a, b), axis=1)
+def _side_by_side(parts: list[Array]) -> Array:
+    rows = max(map(len, parts))
+    return np.concatenate(
+        [part if len(part) == rows else part.repeat(rows, axis=0) for part in parts], axis=1
+    )
 
 
 def _permute(op: Op) -> Computation:
-    lanes, indices = op.operands[0].type.size, list(op.attrs["indices"])
+    """Most are a slice, or join two."""
+    lanes, indices = op.operands[0].type.size, op.attrs["indices"]
+    breaks = [n for n, index in enumerate(indices) if not n or index != indices[n - 1] + 1 or index == lanes]
+    runs = [
+        (indices[first] // lanes, slice(indices[first] % lanes, indices[end - 1] % lanes + 1))
+        for first, end in pairwise([*breaks, len(indices)])
+    ]
+    if len(runs) == 1:
+        ((side, run),) = runs
+        return lambda *sides: sides[side][:, run]
+    if len(runs) == 2:
+        return lambda *sides: _side_by_side([sides[side][:, run] for side, run in runs])
+    picked = np.array(indices)
     if max(indices) < lanes:
-        from_first = _picker(indices)
-        return lambda a, b: from_first(a)
-    pick = _picker(indices)
-    return lambda a, b: pick(_side_by_side(a, b))
+        return lambda a, b: a[:, picked]
+    return lambda a, b: _side_by_side([a, b])[:, picked]
 
 
 def _extract(vector: Array, lane: Array) -> Array:

@@ -8,10 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from terrazzo.ir.nodes import JUMPS, Block, Function, Op, Var
 from terrazzo.runtime.device_kernels import AnyTarget
 from terrazzo.verify.simulator.arithmetic import Computation, computation
+
+_ENDING = ("commit_copies", "await_copies", "return")
 
 
 @dataclass(eq=False, slots=True)
@@ -25,7 +28,7 @@ class Step:
     # Where a jump or a latch goes, and an `if` whose condition is false.
     destination: int = 0
     is_in_loop: bool = False
-    # Of an atomic, whether anything reads its result. Of a latch, whether its loop holds an atomic.
+    # Of an atomic, whether anything reads its result. Of a latch, whether its loop holds such an atomic.
     observes: bool = False
     last_uses: list[Var] = field(default_factory=list)
 
@@ -42,6 +45,11 @@ class Code:
         self._last_uses: dict[Var, int | Op] = {}
         self._jumps: list[Step] = []
         self._labels: dict[tuple[Op | None, str], int] = {}
+        # A kernel's early `return` leaves a scope, after which only these are left. Such a thread ends at
+        # once: it does not go on to miss the barriers in between.
+        ops = function.body.ops
+        self._ending = list(takewhile(lambda op: op.name in _ENDING and not op.operands, reversed(ops)))[::-1]
+        self._last_scope = next((op for op in ops[-len(self._ending) - 1 :][:1] if op.name == "scope"), None)
         self._flatten(function.body)
         for step in self._jumps:
             step.destination = self._labels[step.op.target, step.op.name]
@@ -49,9 +57,11 @@ class Code:
             number = use if isinstance(use, int) else self._labels[use, "leave"]
             if number < len(self.steps):
                 self.steps[number].last_uses.append(var)
-        for step in self.steps:
+        for number, step in enumerate(self.steps):
             if step.name == "atomic":
                 step.observes = step.op.result in self._last_uses
+            elif step.name == "latch":
+                step.observes = any(each.observes for each in self.steps[step.destination : number])
 
     def _add(self, name: str, op: Op, operands: Sequence[Var], results: Sequence[Var]) -> Step:
         loops = self._open_loops
@@ -64,7 +74,9 @@ class Code:
     def _flatten(self, block: Block) -> None:
         for op in block.ops:
             self._loop_depths.update(dict.fromkeys(op.results, len(self._open_loops)))
-            if op.name in JUMPS:
+            if op.name == "leave" and op.target is self._last_scope:
+                self._flatten(Block(ops=self._ending))
+            elif op.name in JUMPS:
                 self._jumps.append(self._add("jump", op, op.operands, op.receivers))
             elif not op.blocks:
                 self._add(op.name, op, op.operands, op.results).compute = computation(op, fuses=self._fuses)
@@ -87,7 +99,5 @@ class Code:
         self._loop_depths.update(dict.fromkeys(loop.receivers, len(self._open_loops)))
         self._flatten(loop.blocks[0])
         self._labels[loop, "repeat"] = len(self.steps)
-        latch = self._add("latch", loop, (), ())
-        latch.destination = first
-        latch.observes = any(step.name == "atomic" for step in self.steps[first:])
+        self._add("latch", loop, (), ()).destination = first
         self._open_loops.pop()

@@ -5,10 +5,12 @@ A copy's bytes move at once, but its stamps say "in flight" until its thread has
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
+from terrazzo.ir.nodes import Op
 from terrazzo.lang.copies import CHUNK_BYTES
 from terrazzo.verify.simulator.accesses import AtomRun
 from terrazzo.verify.simulator.arithmetic import Array
@@ -46,6 +48,8 @@ class Copies:
         self.batch = batch
         self.committed = np.zeros(batch.size, np.int64)
         self.flights: list[_Flight] = []
+        # By cluster and operands: a thread that asked, its operation, and how often each workgroup did.
+        self.multicasts: dict[tuple[int, ...], tuple[int, Op, Counter[int]]] = {}
 
     def start(self, step: Step, strand: Strand, operands: list[Array]) -> AtomRun:
         kind = step.op.attrs["atom"].kind
@@ -53,6 +57,7 @@ class Copies:
             self._check_uniform(step, strand, name, operands[position])
         if kind == "tile":
             self._check_rows_aligned(step, strand, *operands[1:5])
+            self._note_multicasts(step, strand, operands[1:])
         return AtomRun(step, _FLAGS[kind])
 
     def _check_uniform(self, step: Step, strand: Strand, name: str, value: Array) -> None:
@@ -84,6 +89,28 @@ class Copies:
                 f"addresses that are not multiples of {CHUNK_BYTES}, which this copy needs",
                 self.batch.site("copies them", strand.threads[row], step.op),
             )
+
+    def _note_multicasts(self, step: Step, strand: Strand, operands: list[Array]) -> None:
+        if operands[-1].any():
+            grid, (source, *sizes) = self.batch.grid, map(strand.own_rows, operands)
+            requests = np.hstack([self.batch.address(source), *sizes])
+            for row in ((strand.threads % grid.wave_size == 0) & (requests[:, -1] != 0)).nonzero()[0]:
+                thread = int(strand.threads[row])
+                cluster, member = divmod(thread // grid.workgroup_size, grid.cluster_size)
+                key = cluster, *requests[row].tolist()
+                self.multicasts.setdefault(key, (thread, step.op, Counter()))[2][member] += 1
+
+    def check_multicasts(self) -> None:
+        """At the end: the chip merges requests, and sends nothing to a workgroup that made none."""
+        for (*_, mask), (thread, op, counts) in self.multicasts.items():
+            named = [member for member in range(32) if mask >> member & 1]
+            if sorted(counts) != named or len(set(counts.values())) > 1:
+                self.batch.findings.add(
+                    "multicast",
+                    f"the mask names workgroups {named} of the cluster, which should each ask for this tile "
+                    f"equally often; those that do are {sorted(counts.elements())[:32]}",
+                    self.batch.site("asks for it", thread, op),
+                )
 
     def finish(self, run: AtomRun) -> None:
         for history, touch in run.touches:

@@ -17,6 +17,7 @@ Kind = Literal[
     "copy-in-flight",
     "divergent-barrier",
     "divergent-wave",
+    "multicast",
     "endless-loop",
 ]
 

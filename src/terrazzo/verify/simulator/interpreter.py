@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
 from math import prod
 from typing import NoReturn
 
 import numpy as np
 
 from terrazzo.formats.dtypes import DTYPES
-from terrazzo.lang.atoms import Atom
-from terrazzo.lang.copies import CopyAtom
-from terrazzo.passes import lower_atom
 from terrazzo.runtime.context import _shown
-from terrazzo.runtime.device_kernels import AnyTarget
 from terrazzo.runtime.failures import Failure
 from terrazzo.verify.simulator.accesses import Accesses, AtomRun
 from terrazzo.verify.simulator.arithmetic import Array, as_bytes
 from terrazzo.verify.simulator.batches import Batch
-from terrazzo.verify.simulator.code import Code, Step
+from terrazzo.verify.simulator.code import Step
 from terrazzo.verify.simulator.copies import Copies
 from terrazzo.verify.simulator.meetings import Meetings
 from terrazzo.verify.simulator.scheduler import Scheduler
@@ -28,20 +23,14 @@ from terrazzo.verify.simulator.strands import Strand
 _MEETINGS = frozenset({"barrier", "shuffle", "wave_shuffle", "atom", "copy"})
 
 
-@lru_cache(maxsize=256)
-def _body_of(atom: Atom | CopyAtom, target: AnyTarget) -> Code:
-    return Code(lower_atom(atom, target), target)
-
-
 def _compact(column: Array) -> Array:
     """A value from one number for each thread."""
     return (column[:1] if (column == column[0]).all() else column)[:, None].astype(np.int64)
 
 
 class Interpreter:
-    def __init__(self, batch: Batch, target: AnyTarget) -> None:
-        """`target` is the chip whatever its workgroup's size, so that all kernels share the atoms' bodies."""
-        self.batch, self.target = batch, target
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
         accesses, copies, meetings = Accesses(batch), Copies(batch), Meetings(batch)
         self.accesses, self.copies, self.meetings = accesses, copies, meetings
         program_ids, thread_id = list(map(_compact, batch.program_ids)), _compact(batch.thread_ids)
@@ -73,6 +62,7 @@ class Interpreter:
     def run(self) -> None:
         launch = self.batch.launch
         Scheduler(launch.code, self, launch.step_limit).run(np.ones(self.batch.size, bool), launch.arguments)
+        self.copies.check_multicasts()
 
     # What the scheduler needs
 
@@ -116,9 +106,8 @@ class Interpreter:
     def _run_atom(self, step: Step, strand: Strand, *given: Array) -> Array | None:
         operands, outer = list(given), self.accesses.atom
         run = outer or (self.copies.start(step, strand, operands) if step.name == "copy" else AtomRun(step))
-        scheduler = Scheduler(
-            _body_of(step.op.attrs["atom"], self.target), self, self.batch.launch.step_limit
-        )
+        launch = self.batch.launch
+        scheduler = Scheduler(launch.body_of(step.op.attrs["atom"]), self, launch.step_limit)
         self.accesses.atom = run
         results = scheduler.run(strand.mask, operands)
         self.accesses.atom = outer

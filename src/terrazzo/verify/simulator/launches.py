@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import MutableMapping
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,6 +11,10 @@ import numpy as np
 from terrazzo.formats.dtypes import bool_
 from terrazzo.ir.effects import written_parameters
 from terrazzo.ir.types import Type
+from terrazzo.lang.atoms import Atom
+from terrazzo.lang.copies import CopyAtom
+from terrazzo.passes import lower_atom
+from terrazzo.runtime.dependencies import Dependencies, still_hold
 from terrazzo.runtime.device_kernels import DeviceKernel
 from terrazzo.runtime.devices import Launch
 from terrazzo.runtime.regions import Region
@@ -28,6 +33,8 @@ POLLING_BATCH_THREADS = 1 << 17
 BATCH_SCRATCH_BYTES = 1 << 27
 
 _prepared: WeakKeyDictionary[DeviceKernel, tuple[Code, list[int]]] = WeakKeyDictionary()
+# By atom, target and workgroup size: the body, and the guards of what it captures.
+_bodies: dict[tuple[Atom | CopyAtom, str, int], tuple[Code, Any]] = {}
 
 
 class LaunchState:
@@ -47,6 +54,7 @@ class LaunchState:
         has_atomics = any(step.name == "atomic" for step in self.code.steps)
         self.ordering = Ordering(self.grid, keeps_log=has_atomics or self.grid.cluster_size > 1)
         self._regions = global_allocations(launch.memory[:-1], initialised)
+        self._bodies: dict[int, Code] = {}
         self.allocations: list[Allocation] = []
         self.arguments = [
             self._argument(param.type, slot, number in written)
@@ -64,6 +72,15 @@ class LaunchState:
         self.allocations.append(allocation)
         offset = (slot - allocation.address) % (1 << 64)
         return np.array([[offset, len(self.allocations) - 1]], np.uint64).view(np.int64)
+
+    def body_of(self, atom: Atom | CopyAtom) -> Code:
+        if id(atom) not in self._bodies:
+            key = atom, self.target.name, self.target.threads
+            if key not in _bodies or not still_hold(_bodies[key][1]):
+                guards = Dependencies((atom,)).guards
+                _bodies[key] = Code(lower_atom(atom, self.target), self.target), guards
+            self._bodies[id(atom)] = _bodies[key][0]
+        return self._bodies[id(atom)]
 
     def batches(self) -> list[range]:
         """Whole clusters of workgroups."""

@@ -110,7 +110,8 @@ class Meetings:
 
     def _teams(self, workgroups: Array) -> Array:
         size = self.grid.cluster_size
-        return (workgroups // size * size)[:, None] + np.arange(size)
+        teams: Array = (workgroups // size * size)[:, None] + np.arange(size)
+        return teams
 
     def _waits_for_cluster(self, step: Step, is_here: Array) -> Array:
         """A whole barrier arrives now, once, since it may have to wait for long."""

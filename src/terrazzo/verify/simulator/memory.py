@@ -63,6 +63,38 @@ class Storage:
         return places + self._name
 
 
+@dataclass(frozen=True)
+class Gaps:
+    """What lies between the elements of a strided tensor is not the tensor's."""
+
+    run: int  # adjacent bytes
+    axes: tuple[tuple[int, int], ...]  # the sizes and byte strides that repeat a run, outermost first
+
+    @classmethod
+    def of(cls, region: Region) -> Gaps | None:
+        """None also where the axes overlap or interleave."""
+        run = reach = itemsize = region.dtype.itemsize
+        axes: list[tuple[int, int]] = []
+        for stride, size in sorted(zip(map(abs, region.strides), region.shape, strict=True)):
+            if stride == 0 or size < 2:
+                continue
+            if stride * itemsize < reach:
+                return None
+            if stride * itemsize == run:
+                run *= size
+            else:
+                axes.insert(0, (size, stride * itemsize))
+            reach += (size - 1) * stride * itemsize
+        return cls(run, tuple(axes)) if axes else None
+
+    def touched_by(self, offsets: Array, size: int) -> Array:
+        outside = np.zeros(len(offsets), bool)
+        for count, stride in self.axes:
+            index, offsets = np.divmod(offsets, stride)
+            outside |= index >= count
+        return outside | (offsets + size > self.run)
+
+
 @dataclass(eq=False)
 class Allocation:
     """A tensor, a workspace, or a shared or private array. Pointers count bytes from its lowest."""
@@ -76,6 +108,7 @@ class Allocation:
     address: int = 0
     # For each thread of the batch, what its own copy of a shared or private array adds to `start`.
     copies: Array | None = None
+    gaps: Gaps | None = None
 
 
 def array_name(op: Op) -> str:
@@ -101,14 +134,14 @@ def global_allocations(
     for run in runs:
         first = run[0]
         size = max(region.address + region.size for region in run) - first.address
-        data = np.frombuffer((ctypes.c_uint8 * size).from_address(first.address), np.uint8)
+        data = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(first.address)), np.uint8)
         if first.is_uninitialised and first not in initialised:
             initialised[first] = np.zeros(size, bool)
         storage = Storage(data, initialised.get(first))
         for region in run:
             start = region.address - first.address
             allocations[region] = Allocation(
-                region.name, "global", region.size, storage, start, region.address
+                region.name, "global", region.size, storage, start, region.address, gaps=Gaps.of(region)
             )
     return allocations
 

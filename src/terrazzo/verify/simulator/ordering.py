@@ -23,6 +23,8 @@ TIME_SHIFT = BY_WAVE.bit_length()
 # It is part of a copy that has not been awaited, and so later than any time.
 IN_FLIGHT = 1 << 62
 
+_PASTS_KEPT = 1 << 24  # in times, of all threads
+
 SPACES = {"all": ("shared", "global"), "shared": ("shared",)}
 
 
@@ -37,6 +39,8 @@ class _Past:
     # For each thread, the time before which its accesses do.
     until: Array
     searched: int
+    # If this is the past of any thread that has acquired nothing since its last barrier: their workgroup.
+    workgroup: int = -1
     acquired: set[int] = field(default_factory=set)
 
 
@@ -54,7 +58,8 @@ class _Barrier:
     def extend(self, past: _Past, space: str) -> None:
         if space in self.spaces:
             until = past.until.reshape(-1, self.size)
-            for row in (until[self.workgroups].max(axis=1) > self.time).nonzero()[0]:
+            is_passed = (until[self.workgroups].max(axis=1) > self.time) | (self.workgroups == past.workgroup)
+            for row in is_passed.nonzero()[0]:
                 until[self.teams[row]] = np.maximum(until[self.teams[row]], self.arrivals[row, :, None])
 
 
@@ -89,7 +94,6 @@ class Ordering:
         self.ops: list[Op] = [Op("nothing")]  # by time
         # For each workgroup, the time before which all its threads' accesses come before its present.
         self.published = {space: np.zeros(grid.workgroups, np.int64) for space in SPACES["all"]}
-        self.passed = {space: np.zeros(grid.workgroups, np.int64) for space in SPACES["all"]}
         # Stamps below these come before the present of every running thread.
         self.settled = {"shared": 1, "global": 1}
         self.running = slice(0)
@@ -105,15 +109,13 @@ class Ordering:
         self.running, self.settled["shared"] = slice(workgroups.start, workgroups.stop), 1
 
     def pass_barrier(self, op: Op, memory: str, workgroups: Array, teams: Array, arrivals: Array) -> None:
-        time = self.tick(op)
         for space in SPACES[memory]:
-            self.passed[space][workgroups] = time
             published = self.published[space]
             published[workgroups] = np.maximum(published[workgroups], arrivals[teams == workgroups[:, None]])
         self.settled["shared"] = max(1, int(self.published["shared"][self.running].min()) << TIME_SHIFT)
         if self.keeps_log:
             size = self.grid.workgroup_size
-            self._note(_Barrier(time, SPACES[memory], size, workgroups, teams, arrivals))
+            self._note(_Barrier(self.tick(op), SPACES[memory], size, workgroups, teams, arrivals))
 
     def note_atomics(self, time: int, threads: Array, words: Array, *, acquires: bool) -> None:
         if acquires:
@@ -143,18 +145,24 @@ class Ordering:
             for viewpoint in np.unique(viewpoints[doubtful]).tolist():
                 rows = (doubtful & (viewpoints == viewpoint)).nonzero()[0]
                 oldest = int(times[rows][unordered[rows]].min())
-                until = self._past(viewpoint, int(threads[rows[0]]), space, oldest)
+                until = self._past(viewpoint, space, oldest)
                 unordered[rows] &= times[rows] >= until[stamps[rows] & THREAD]
                 if unordered[rows].any():  # one case is enough to report
                     unordered[viewpoints > viewpoint] = False
                     break
         return unordered if unordered.any() else None
 
-    def _past(self, viewpoint: int, thread: int, space: str, oldest: int) -> Array:
+    def _past(self, viewpoint: int, space: str, oldest: int) -> Array:
+        """The viewpoint is a thread's number, or the complement of a workgroup's."""
         past = self.pasts.get((viewpoint, space))
         if past is None:
+            if len(self.pasts) * self.grid.threads > _PASTS_KEPT:
+                self.pasts.clear()
             past = self.pasts[viewpoint, space] = _Past(np.zeros(self.grid.threads, np.int64), len(self.log))
-            past.until[thread] = len(self.ops) if viewpoint >= 0 else self.passed[space][~viewpoint] + 1
+            if viewpoint >= 0:
+                past.until[viewpoint] = len(self.ops)
+            else:
+                past.workgroup = ~viewpoint
         while past.searched and self.log[past.searched - 1].time >= oldest:
             past.searched -= 1
             self.log[past.searched].extend(past, space)

@@ -22,6 +22,7 @@ _CLASHES: dict[Action, tuple[Action, ...]] = {
 _LATEST, _OTHER_THREAD, _OTHER_WORKGROUP = range(3)
 _LARGEST_CELL = 64
 _PAGE = 4096
+_JOINT_WRITES_KEPT = 1024
 
 
 class Touch(NamedTuple):
@@ -98,6 +99,8 @@ class History:
             self._keep_others(touch.action, cells, np.where(lost, stamps, 0), winners)
             if values is not None:
                 self.joint_writes[time_of(int(touch.stamps[0]))] = touch
+                if len(self.joint_writes) > _JOINT_WRITES_KEPT:
+                    del self.joint_writes[next(iter(self.joint_writes))]
                 clashes += self._first("write", winners, lost & self._differ(values[1], values[2]))
         return clashes
 

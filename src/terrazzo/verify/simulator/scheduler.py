@@ -23,9 +23,13 @@ _PASSES_PER_TURN = 16
 class Effects(Protocol):
     """All that a step does but compute and jump."""
 
-    # How many steps have written to memory, and how many of those were atomics that changed it.
-    writes: int
-    signals: int
+    @property
+    def writes(self) -> int:
+        """How many steps have written to memory."""
+
+    @property
+    def signals(self) -> int:
+        """How many of those were atomics that changed it."""
 
     def perform(self, step: Step, strand: Strand, operands: list[Array]) -> Array | None: ...
 
@@ -53,6 +57,7 @@ class Scheduler:
         self.code, self.effects, self.step_limit = code, effects, step_limit
         self.ready: dict[int, Strand] = {}
         self.asleep: dict[int, Strand] = {}
+        self.spinning: Step | None = None  # the latch of a loop in which a strand is asleep
         self.passes: dict[Op, _Pass] = {}
         self.steps_taken = self.useful_passes = self.signals_seen = 0
         self.last_standstill: object = None
@@ -121,15 +126,14 @@ class Scheduler:
             if standstill == self.last_standstill:
                 self._give_up()
             self.last_standstill = standstill
-        self.signals_seen = self.effects.signals
+        self.signals_seen, self.spinning = self.effects.signals, None
         while self.asleep:
             self._put(self.ready, self.asleep.popitem()[1])
 
     def _give_up(self) -> NoReturn:
         """Blames a loop if one spins, since those at a barrier may only be waiting for it."""
-        for step in self.code.steps:
-            if step.name == "latch" and step.destination in self.asleep and step.op in self.passes:
-                self.effects.never_ends(step, self.asleep[step.destination], None)
+        if self.spinning is not None:
+            self.effects.never_ends(self.spinning, self.asleep[self.spinning.destination], None)
         place = min(self.asleep)
         self.effects.never_ends(self.code.steps[place], self.asleep[place], None)
 
@@ -171,6 +175,7 @@ class Scheduler:
         )
         if is_idle or (polls and (self.ready or self.asleep)):
             effects.falls_behind(strand)
+            self.spinning = step
             self.signals_seen = self.signals_seen if self.asleep else effects.signals
             self._put(self.asleep, strand)
         else:

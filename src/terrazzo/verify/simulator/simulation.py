@@ -13,10 +13,7 @@ from terrazzo.runtime.float_mode import default_float_mode
 from terrazzo.runtime.regions import Region
 from terrazzo.verify.simulator.arithmetic import Array
 from terrazzo.verify.simulator.banks import BankConflicts, BankCounter
-from terrazzo.verify.simulator.batches import Batch
 from terrazzo.verify.simulator.findings import Finding, SimulationError
-from terrazzo.verify.simulator.interpreter import Interpreter
-from terrazzo.verify.simulator.launches import LaunchState
 
 DEFAULT_STEP_LIMIT = 5_000_000
 
@@ -38,12 +35,17 @@ class Simulation(HostDevice):
 
     @default_float_mode()
     def run(self, launch: Launch) -> None:
+        # Here, so that `import terrazzo` stays quick.
+        from terrazzo.verify.simulator.batches import Batch
+        from terrazzo.verify.simulator.interpreter import Interpreter
+        from terrazzo.verify.simulator.launches import LaunchState
+
         state = LaunchState(launch, self._initialised, self._banks, self._step_limit)
         stopped: Exception | None = None
         try:
             with np.errstate(all="ignore"):
                 for workgroups in state.batches():
-                    Interpreter(Batch(state, workgroups), self.target).run()
+                    Interpreter(Batch(state, workgroups)).run()
         except Exception as error:
             stopped = error
         findings = state.findings.all
