@@ -133,9 +133,13 @@ class Compiled:
 
 @functools.cache
 def compiled(name, chip):
+    return compile_for(chip, *KERNELS[name])
+
+
+def compile_for(chip, function, types, constants=None):
     from triton.backends.compiler import GPUTarget
 
-    function, types, constants = KERNELS[name]
+    name, constants = function.__name__, constants or {}
     types = types.replace("fp8", "fp8e4b8" if chip == "gfx942" else "fp8e4nv").split()
     signature = dict(zip(function.arg_names, (kind.removesuffix(":16") for kind in types), strict=False))
     signature |= dict.fromkeys(constants, "constexpr")

@@ -123,8 +123,10 @@ def describe_fault(
     fault = _Fault(program, shape, arrays)
     kind, explanation = fault.explain(buffers)
     at, earlier, kernel = fault.instruction_of(fault.wave), fault.earlier, program.kernel
-    where = f"{kernel.name} on {kernel.chip}, workgroup {fault.workgroup()}, wave {fault.wave % fault.group_waves}"
-    message = f"{kind}: {explanation}\n  in {where}\n  at {at.address:#x}: {at.text}"
+    wave = f"workgroup {fault.workgroup()}, wave {fault.wave % fault.group_waves}"
+    message = (
+        f"{kind}: {explanation}\n  in {kernel.name} on {kernel.chip}, {wave}\n  at {at.address:#x}: {at.text}"
+    )
     if earlier is None:
         return EmulationError(message, kind, at.address, at.text)
     message += f"\n  after {earlier.address:#x}: {earlier.text}"

@@ -20,7 +20,8 @@ class Translator:
         self.steps = Steps(descriptor.wave_size, descriptor.vgprs + descriptor.agprs)
         self.files = {
             "s": (0, state.SCALAR_ROWS),
-            "v": (state.VECTOR_ROW, descriptor.vgprs),
+            # There is one vector file: hand-written kernels reach the accumulators by their v names too.
+            "v": (state.VECTOR_ROW, descriptor.vgprs + descriptor.agprs),
             "a": (state.VECTOR_ROW + descriptor.vgprs, descriptor.agprs),
         }
         self.initial_mode = (descriptor.rsrc1 >> 12 & 0xFF) | (descriptor.rsrc1 >> 26 & 1) << 23

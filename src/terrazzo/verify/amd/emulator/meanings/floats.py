@@ -228,9 +228,13 @@ def _scale_for_division(x: Lanes, divisor: Lanes, dividend: Lanes) -> tuple[Lane
 
 
 def _finish_division(a: Lanes, b: Lanes, quotient: Lanes, is_scaled: Lanes) -> Lanes:
-    power = _DIVISION[a.kind][2]
-    exponent = where(abs(quotient) >= 2.0, power, -power) & is_scaled
-    return fma(a.to("f64"), b.to("f64"), quotient.to("f64")) * _power_of_two(exponent)
+    mantissa_bits, exponent_bits, power = _DIVISION[a.kind]
+    factor = _power_of_two(where(abs(quotient) >= 2.0, power, -power) & is_scaled).to(a.kind)
+    # The chip rounds once. Here a subnormal result rounds again, so the first rounding's error breaks a tie.
+    total, half_of_least = fma(a, b, quotient), 2.0 ** (power + 1 - 2 ** (exponent_bits - 1) - mantissa_bits)
+    dropped, error = total - total * factor / factor, fma(a, b, quotient - total)
+    is_tie = (abs(dropped) == half_of_least) & (error != 0.0)
+    return where(is_tie, total + copy_sign(dropped, error), total) * factor
 
 
 def _mend_division(quotient: Lanes, divisor: Lanes, dividend: Lanes) -> Lanes:
