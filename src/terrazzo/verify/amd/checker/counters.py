@@ -75,14 +75,12 @@ class Hold:
 
 _WAITCNTS = "LLVM, SIInsertWaitcnts"
 _LOAD = Rule("load-in-flight", f"{_WAITCNTS}: generateWaitcntInstBefore; RDNA4 ISA, 5.7.1")
-_BARRIER = Rule("lds-write-at-barrier", "LLVM, AMDGPUUsage: Memory Model, release at workgroup scope")
 _REPLAY = Rule("replay-source", f"{_WAITCNTS}: X_CNT")
 _ALU = Rule("expert-alu-in-flight", f"{_WAITCNTS}: VA_VDST (PRs 170319, 201619)")
 _SOURCE = Rule("expert-source-unread", f"{_WAITCNTS}: VM_VSRC (PR 170319)")
 
 _LOADING = "{registers} may still be loading"
 _FINISHED = ("loadcnt", "storecnt", "dscnt", "kmcnt", "asynccnt")
-_LDS_CONTENTS = 1 << 129  # Stands for LDS among the registers.
 
 
 def _writes(effects: Effects) -> int:
@@ -107,13 +105,6 @@ HOLDS = (
     Hold(_LOAD, ("loadcnt", "kmcnt"), _writes, _touches, _LOADING),
     Hold(_LOAD, ("lgkmcnt", "dscnt"), _of(k.DS, _writes), _touches_unless_behind(k.DS), _LOADING),
     Hold(_LOAD, ("lgkmcnt", "dscnt"), _of(k.SMEM | k.FLAT, _writes), _touches, _LOADING),
-    Hold(
-        _BARRIER,
-        ("lgkmcnt", "dscnt"),
-        _of(k.WRITES_LDS, lambda _: _LDS_CONTENTS),
-        _of(k.ARRIVES, lambda _: _LDS_CONTENTS),
-        "other waves may pass the barrier before this write lands",
-    ),
     Hold(
         _REPLAY,
         ("xcnt",),

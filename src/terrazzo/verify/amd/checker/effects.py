@@ -85,7 +85,7 @@ def _of_single(instruction: Instruction, wave_size: int) -> Effects:
     if instruction.encoding.endswith("dpp"):
         kind |= kinds.DPP
     if "lds" in instruction.modifiers:
-        kind, reads = kind | kinds.COPIES_TO_LDS, reads | M0
+        kind, reads = kind | kinds.ACCESSES_LDS | kinds.COPIES_TO_LDS, reads | M0
     if kind & kinds.LOAD and "_atomic_" in opcode and not written:
         kind ^= kinds.LOAD | kinds.STORE
     if kind & kinds.SETREG:

@@ -11,7 +11,7 @@ DPP, LANE_READ, LANE_WRITE, PERMLANE, COMPARE_EXEC, DIV_FMAS = (next(_bits) for 
 # Of VMEM: how it is addressed, and what counts it.
 BUFFER, GLOBAL, FLAT, LOAD, STORE, ASYNC, PREFETCH = (next(_bits) for _ in range(7))
 # Others.
-COPIES_TO_LDS, WRITES_LDS, NEEDS_M0, ARRIVES, DEPARTS, MESSAGE = (next(_bits) for _ in range(6))
+ACCESSES_LDS, COPIES_TO_LDS, WRITES_LDS, NEEDS_M0, ARRIVES, DEPARTS, MESSAGE = (next(_bits) for _ in range(7))
 SETREG, GETREG, SETS_BANKS, DRAINS_XCNT, ACCUMULATES, INDEXED = (next(_bits) for _ in range(6))
 
 MEMORY = VMEM | DS
@@ -50,6 +50,7 @@ _TRAITS = (
     ("t?buffer_|image_", BUFFER),
     ("(global|flat|scratch|cluster)_", GLOBAL),
     ("flat_", FLAT),
+    (r"ds_(?!b?permute|swizzle|nop)|\w+_(load_lds_|to_lds|from_lds)", ACCESSES_LDS),
     (r"\w+_load_(lds_|async_to_lds|to_lds)", COPIES_TO_LDS),
     (r"ds_(?!read|load|b?permute|swizzle|nop|bvh|param|direct|atomic_(async_)?barrier)", WRITES_LDS),
     (r"[sv]_movrel|s_sendmsg(halt)?$|s_ttracedata$|ds_\w+_addtid|\w+_load_lds_|cluster_", NEEDS_M0),

@@ -14,9 +14,8 @@ from terrazzo.verify.amd.checker.lds.values import UNKNOWN, Values
 from terrazzo.verify.amd.instructions import EXEC, M0
 from terrazzo.verify.amd.operand_roles import destination_count
 
-__all__ = ["USES_LDS", "Access", "Overlap", "accesses_of", "address_registers", "overlap"]
+__all__ = ["Access", "Overlap", "accesses_of", "address_registers", "overlap"]
 
-USES_LDS = kinds.DS | kinds.COPIES_TO_LDS | kinds.ASYNC | kinds.TENSOR
 
 _TRANSFER = re.compile(r"ds_(read|load|write|store)(2|_2addr)?(st64|_stride64)?_(?:tr\d+_)?[biu](\d+)")
 _ATOMIC = re.compile(r"ds_(add|sub|inc|dec|min|max|and|or|xor|pk_add)_(\w+_)?b?[biuf](\d+)")
@@ -53,15 +52,22 @@ class Overlap(NamedTuple):
     address: int
 
 
-def accesses_of(effects: Effects, values: Values, waves: int, lds_bytes: int) -> list[Access]:
-    """What the known addresses touch. `waves` is the workgroup's count."""
+def accesses_of(effects: Effects, values: Values, waves: int, lds_bytes: int) -> tuple[list[Access], bool]:
+    """What the known addresses touch, and whether that is all. `waves` is the workgroup's count."""
     addresses, offsets, size, writes = _addressing(effects, values)
     active = 1 if effects.kind & kinds.TENSOR else values.lane_mask(EXEC)
     if any(type(value) is int and value < 0 for value in (addresses, active)):
-        return []
+        return [], False
+    is_all = (
+        bool(offsets)
+        and not effects.kind & kinds.TENSOR
+        and not np.any((active < 0) | (active > 0) & (addresses < 0))
+    )
     addresses = np.where(active > 0, addresses, np.full((waves, values.wave_size), UNKNOWN))
     found = (_shape(addresses.tobytes(), waves, offset, size, lds_bytes) for offset in offsets)
-    return [Access(shape, start, writes, not effects.kind & kinds.DS) for shape, start in filter(None, found)]
+    return [
+        Access(shape, start, writes, not effects.kind & kinds.DS) for shape, start in filter(None, found)
+    ], is_all
 
 
 def address_registers(effects: Effects) -> int:
@@ -136,8 +142,9 @@ def _relative_shape(packed: bytes, waves: int, size: int) -> _Shape:
     return _Shape(by_wave, touched.shape[1], hash(rows.tobytes()))
 
 
-def overlap(first: Access, second: Access, waves: tuple[int, ...], same_wave: bool) -> Overlap | None:
+def overlap(first: Access, second: Access, waves: tuple[int, ...] | None, same_wave: bool) -> Overlap | None:
     """A byte that two different waves touch, one with each access; with `same_wave`, any two."""
+    waves = waves or tuple(range(len(first.shape.by_wave)))
     found = _relative_overlap(first.shape, second.shape, second.start - first.start, waves, same_wave)
     return found and found._replace(address=found.address + min(first.start, second.start))
 

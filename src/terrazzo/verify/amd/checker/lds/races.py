@@ -1,10 +1,7 @@
 """Reports a read and a write of the same LDS bytes that no wait and barrier put in order."""
 
-import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeGuard
-
-import numpy as np
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from terrazzo.verify.amd.checker import kinds
 from terrazzo.verify.amd.checker.counters import QUEUES, Queue
@@ -12,21 +9,18 @@ from terrazzo.verify.amd.checker.declarations import LDS_SIZE
 from terrazzo.verify.amd.checker.findings import Finding, Rule
 from terrazzo.verify.amd.checker.flow import Program
 from terrazzo.verify.amd.checker.in_flight import is_finished, queues_of
-from terrazzo.verify.amd.checker.lds.accesses import USES_LDS, Access, Overlap, accesses_of, overlap
-from terrazzo.verify.amd.checker.lds.arithmetic import Word
+from terrazzo.verify.amd.checker.lds.accesses import Access, Overlap, accesses_of, overlap
 from terrazzo.verify.amd.checker.lds.exploration import Walker, explore
-from terrazzo.verify.amd.checker.lds.slicing import Step, steps_of
+from terrazzo.verify.amd.checker.lds.slicing import Step
 from terrazzo.verify.amd.checker.lds.values import Values
 from terrazzo.verify.amd.checker.modes import SKIPPING
 from terrazzo.verify.amd.checker.waits import wait_text
 from terrazzo.verify.amd.instructions import Instruction
 
-__all__ = ["check_lds"]
+__all__ = ["RaceChecker"]
 
 _RACE = Rule("lds-race", "LLVM, AMDGPUUsage: Memory Model, workgroup scope")
 _UNFINISHED = Rule("lds-access-in-flight", "LLVM, AMDGPUUsage: Memory Model; SIInsertWaitcnts: LDS DMA")
-_MOST_THREADS = 1024  # Also what compilers declare when the author states no size.
-_Y, _Z = 10, 20  # Where v0 has those thread ids.
 _WORKGROUP_BARRIER = (
     "s_barrier",
     "s_barrier_signal -1",
@@ -44,44 +38,10 @@ class _Progress(NamedTuple):
     age: int  # In `queue`, while in flight. Within a block, it is less that queue's clock.
     issuer: int
     queue: Queue
-    crossed: bool = False  # It was in flight at a barrier.
+    crossed: int | None = None  # The address of the first barrier that it was in flight at.
 
 
 _Unordered = dict[Access, _Progress]
-
-
-def check_lds(program: Program, modes: Sequence[int], dynamic_lds: int | None) -> Iterable[Finding]:
-    if not any(program.effects[index].kind & USES_LDS for index in program.reached):
-        return ()
-    kernel, steps = program.kernel, steps_of(program, modes)
-
-    def checked(thread_ids: Word) -> _Checker:
-        values = Values.at_entry(kernel.descriptor.wave_size, thread_ids, program.chip.generation)
-        waves = -(-len(thread_ids) // kernel.descriptor.wave_size)
-        checker = _Checker(program, modes, steps, waves, dynamic_lds)
-        explore(program, Walker[_Unordered](tuple(range(waves)), values, {}), checker.run, _common)
-        return checker
-
-    stated, most = (
-        kernel.metadata.get(".reqd_workgroup_size"),
-        kernel.metadata.get(".max_flat_workgroup_size"),
-    )
-    if _is_block(stated):
-        z, y, x = np.indices(stated[::-1]).reshape(3, -1)
-        return checked(x | y << _Y | z << _Z).findings.values()
-    if _is_block(row := [most, 1, 1]) and most != _MOST_THREADS:
-        in_a_row = checked(threads := np.arange(row[0]))
-        # The threads lie in one row, unless y or z makes a difference.
-        is_flat = kernel.descriptor.workitem_dimensions == 1 or not in_a_row.findings
-        if is_flat or checked(threads | 1 << _Y | 1 << _Z).accesses == in_a_row.accesses:
-            return in_a_row.findings.values()
-    return checked(np.arange(1)).findings.values()  # Every launch has that thread.
-
-
-def _is_block(sizes: object) -> TypeGuard[list[int]]:
-    if not isinstance(sizes, list) or len(sizes) != 3:
-        return False
-    return all(isinstance(size, int) and size > 0 for size in sizes) and math.prod(sizes) <= _MOST_THREADS
 
 
 def _common(first: _Unordered, second: _Unordered) -> _Unordered:
@@ -97,7 +57,7 @@ def _has_other_barriers(instruction: Instruction) -> bool:
     return "barrier" in instruction.opcode and instruction.text not in _WORKGROUP_BARRIER + _CLUSTER_BARRIER
 
 
-class _Checker:
+class RaceChecker:
     def __init__(
         self,
         program: Program,
@@ -112,11 +72,21 @@ class _Checker:
         # Named barriers, and those held in LDS, order accesses in ways that this analysis cannot see.
         self.sees_all_order = not any(_has_other_barriers(program.instructions[i]) for i in program.reached)
         self.findings: dict[object, Finding] = {}
-        self.accesses: set[Access] = set()
+        self.crossed: dict[object, int | None] = {}  # For findings about a write by the wave itself.
+        self.accesses: dict[int, set[Access]] = {}
+        self.partly_known: set[int] = set()
         self.unordered: _Unordered = {}
         self.clocks: dict[Queue, int] = {}
 
-    def run(self, block: range, walker: Walker[_Unordered]) -> _Unordered:
+    def check(self, values: Values) -> "RaceChecker":
+        explore(self.program, Walker[_Unordered](tuple(range(self.waves)), values, {}), self._run, _common)
+        return self
+
+    def footprints(self) -> dict[int, set[Access]]:
+        """Of the instructions whose addresses were always known."""
+        return {index: found for index, found in self.accesses.items() if index not in self.partly_known}
+
+    def _run(self, block: range, walker: Walker[_Unordered]) -> _Unordered:
         program, values = self.program, walker.values
         self.unordered, self.clocks = dict(walker.facts), dict.fromkeys(QUEUES[program.chip.name], 0)
         for clobbered, index, evaluated in self.steps[block]:
@@ -132,13 +102,17 @@ class _Checker:
                 effects.kind & (kinds.ARRIVES | kinds.DEPARTS)
                 and effects.instruction.text in _WORKGROUP_BARRIER
             ):
-                self._barrier(effects.kind)
+                self._barrier(effects.kind, program.instructions[index].address)
             if effects.kind & (kinds.MEMORY | kinds.TENSOR):
                 queues = queues_of(program.chip.name, effects.kind, 0)
                 for queue in queues:
                     self.clocks[queue] += 1
-                if effects.kind & USES_LDS and not mode & SKIPPING:
-                    for access in accesses_of(effects, values, self.waves, program.chip.lds_bytes):
+                if effects.kind & kinds.ACCESSES_LDS:
+                    accesses, is_all = accesses_of(effects, values, self.waves, program.chip.lds_bytes)
+                    self.accesses.setdefault(index, set()).update(accesses)
+                    if not is_all:
+                        self.partly_known.add(index)
+                    for access in () if mode & SKIPPING else accesses:
                         self._access(index, access, queues[0], walker.waves)
         return {access: p._replace(age=p.age + self.clocks[p.queue]) for access, p in self.unordered.items()}
 
@@ -150,12 +124,12 @@ class _Checker:
                 and queue.counter == counter
                 and is_finished(queue, age + self.clocks[queue], left)
             ):
-                self.unordered[access] = progress._replace(stage=_FINISHED, crossed=False)
+                self.unordered[access] = progress._replace(stage=_FINISHED, crossed=None)
 
-    def _barrier(self, kind: int) -> None:
+    def _barrier(self, kind: int, address: int) -> None:
         if kind & kinds.ARRIVES:
             self.unordered = {
-                access: progress._replace(crossed=True)
+                access: progress._replace(crossed=progress.crossed or address)
                 if progress.stage == _IN_FLIGHT
                 else progress._replace(stage=_SIGNALLED)
                 for access, progress in self.unordered.items()
@@ -165,7 +139,6 @@ class _Checker:
 
     def _access(self, index: int, access: Access, queue: Queue, waves: tuple[int, ...]) -> None:
         instruction, start, end = self.program.instructions[index], access.start, access.end
-        self.accesses.add(access)
         if end > self.lds_bytes and len(waves) == self.waves and LDS_SIZE not in self.findings:
             message = f"it reaches byte {end - 1} of LDS, and the kernel has {self.lds_bytes}"
             fix = "raise .amdhsa_group_segment_fixed_size, or state the LDS that the launch adds"
@@ -202,5 +175,6 @@ class _Checker:
             rule, fix = _RACE, f"insert {wait} and a barrier before the second"
         instructions = self.program.instructions
         finding = Finding(rule, instructions[progress.issuer], instructions[index], message, fix)
-        self.findings.setdefault(index, finding)
+        if self.findings.setdefault(index, finding) is finding and earlier.writes and not earlier.by_copy:
+            self.crossed[index] = progress.crossed
         self.unordered = {a: p for a, p in self.unordered.items() if a.writes != earlier.writes}

@@ -7,7 +7,7 @@ from terrazzo.verify.amd.checker import kinds
 from terrazzo.verify.amd.checker.effects import Effects
 from terrazzo.verify.amd.checker.flow import Program
 from terrazzo.verify.amd.checker.indexing import reach_of_index
-from terrazzo.verify.amd.checker.lds.accesses import USES_LDS, address_registers
+from terrazzo.verify.amd.checker.lds.accesses import address_registers
 from terrazzo.verify.amd.checker.lds.values import is_evaluated, writes_of
 from terrazzo.verify.amd.checker.modes import SKIPPING
 from terrazzo.verify.amd.checker.registers import numbers_in
@@ -39,7 +39,7 @@ def steps_of(program: Program, modes: Sequence[int]) -> dict[range, list[Step]]:
                 if is_evaluated(effects) and not _is_obscured(effects, modes[index]):
                     evaluated.add(index)
                     wanted |= effects.reads
-            if effects.kind & USES_LDS:
+            if effects.kind & kinds.ACCESSES_LDS:
                 wanted |= address_registers(effects)
             elif len(program.successors[index]) > 1:
                 wanted |= effects.reads

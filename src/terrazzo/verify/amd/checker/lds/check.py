@@ -1,0 +1,58 @@
+"""Runs the LDS analyses, on as much of the workgroup as the metadata tells of."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeGuard
+
+import numpy as np
+
+from terrazzo.verify.amd.checker import kinds
+from terrazzo.verify.amd.checker.findings import Finding
+from terrazzo.verify.amd.checker.flow import Program
+from terrazzo.verify.amd.checker.lds.arithmetic import Word
+from terrazzo.verify.amd.checker.lds.barriers import check_barriers
+from terrazzo.verify.amd.checker.lds.races import RaceChecker
+from terrazzo.verify.amd.checker.lds.slicing import steps_of
+from terrazzo.verify.amd.checker.lds.values import Values
+
+__all__ = ["check_lds"]
+
+_MOST_THREADS = 1024  # Also what compilers declare when the author states no size.
+_Y, _Z = 10, 20  # Where v0 has those thread ids.
+
+
+def check_lds(program: Program, modes: Sequence[int], dynamic_lds: int | None) -> list[Finding]:
+    if not any(program.effects[index].kind & kinds.ACCESSES_LDS for index in program.reached):
+        return []
+    races = _races(program, modes, dynamic_lds)
+    at_barriers = list(check_barriers(program, races.footprints() if races.waves > 1 else {}))
+    # A write that is reported at its barrier is not reported again at the read that follows.
+    reported = {finding.second.address for finding in at_barriers}
+    return at_barriers + [f for key, f in races.findings.items() if races.crossed.get(key) not in reported]
+
+
+def _races(program: Program, modes: Sequence[int], dynamic_lds: int | None) -> RaceChecker:
+    metadata, descriptor, steps = program.kernel.metadata, program.kernel.descriptor, steps_of(program, modes)
+
+    def checked(thread_ids: Word) -> RaceChecker:
+        waves = -(-len(thread_ids) // descriptor.wave_size)
+        values = Values.at_entry(descriptor.wave_size, thread_ids, program.chip.generation)
+        return RaceChecker(program, modes, steps, waves, dynamic_lds).check(values)
+
+    if _is_block(stated := metadata.get(".reqd_workgroup_size")):
+        z, y, x = np.indices(stated[::-1]).reshape(3, -1)
+        return checked(x | y << _Y | z << _Z)
+    if _is_block(row := [metadata.get(".max_flat_workgroup_size"), 1, 1]) and row[0] != _MOST_THREADS:
+        in_a_row = checked(threads := np.arange(row[0]))
+        # The threads lie in one row, unless y or z makes a difference.
+        if descriptor.workitem_dimensions == 1:
+            return in_a_row
+        if checked(threads | 1 << _Y | 1 << _Z).accesses == in_a_row.accesses:
+            return in_a_row
+    return checked(np.arange(1))  # Every launch has that thread.
+
+
+def _is_block(sizes: object) -> TypeGuard[list[int]]:
+    if not isinstance(sizes, list) or len(sizes) != 3:
+        return False
+    return all(isinstance(size, int) and size > 0 for size in sizes) and math.prod(sizes) <= _MOST_THREADS
