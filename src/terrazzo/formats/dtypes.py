@@ -15,6 +15,7 @@ class DType:
     has_infinity: bool = True
     # Without one, its code is the only NaN, and the bias is one higher.
     has_negative_zero: bool = True
+    has_nan: bool = True
 
     @property
     def itemsize(self) -> int:
@@ -45,6 +46,8 @@ class DType:
         if not self.is_float:
             return (1 << (self.bits - (self.kind == "int"))) - 1
         step = 2.0**-self.mantissa_bits
+        if not self.has_nan:
+            return (2 - step) * 2.0 ** (self.exponent_bias + 1)
         if self.has_infinity or self.is_power_of_two or not self.has_negative_zero:
             return (2 - step) * 2.0 ** (self.exponent_bias - (not self.has_negative_zero))
         # Without infinities the top exponent holds numbers too, all but the last, which is NaN.
@@ -78,10 +81,14 @@ float64 = DType("float64", "float", 64, 52)
 
 DTYPES = {dtype.name: dtype for dtype in list(globals().values()) if isinstance(dtype, DType)}
 
+# Only schemes have these, two to a byte. No tensor or kernel value does.
+int4 = DType("int4", "int", 4)
+float4_e2m1fn = DType("float4_e2m1fn", "float", 4, 1, has_infinity=False, has_nan=False)
+
 
 def integer_dtype(bits: int, *, signed: bool) -> DType:
     return DTYPES[f"int{bits}" if signed else f"uint{bits}"]
 
 
 def _named(name: str) -> DType:
-    return DTYPES[name]
+    return {**DTYPES, int4.name: int4, float4_e2m1fn.name: float4_e2m1fn}[name]

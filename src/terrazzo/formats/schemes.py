@@ -2,23 +2,55 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from terrazzo.formats.dtypes import DType, float8_e4m3fn, float32
+from terrazzo.formats.dtypes import (
+    DType,
+    float4_e2m1fn,
+    float8_e4m3fn,
+    float8_e8m0fnu,
+    float32,
+    int4,
+    int8,
+    uint8,
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Scheme:
-    """Each `block` (rows, columns) of `element` codes shares one multiplier. Equal to its own name."""
+    """Each `block` (rows, columns) of `element` codes shares one multiplier. Equal to its own name.
+
+    A size of None spans the whole axis. `extra` names a third tensor that the scheme may have: an offset
+    that is added to each value of a block, or a scale of the whole matrix.
+    """
 
     name: str
     element: DType
-    block: tuple[int, int]
+    block: tuple[int | None, int | None]
     scale: DType
+    extra: Literal["offset", "tensor_scale"] | None = None
+
+    @property
+    def codes_per_byte(self) -> int:
+        """Where there are two, the first is in the low nibble."""
+        return 8 // self.element.bits
+
+    @property
+    def storage(self) -> DType:
+        """The dtype of the tensor that holds the codes."""
+        return self.element if self.codes_per_byte == 1 else uint8
+
+    def data_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape of the tensor that holds the codes for values of `shape`."""
+        return (*shape[:-1], shape[-1] // self.codes_per_byte)
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The shape of the scales for data of `shape`. Blocks at the edges are just shorter."""
-        *leading, rows, columns = shape
-        return (*leading, -(-rows // self.block[0]), -(-columns // self.block[1]))
+        """The shape of the scales for values of `shape`. Blocks at the edges are just shorter."""
+        axes = zip(shape[-2:], self.block, strict=True)
+        return (*shape[:-2], *(1 if block is None else -(-size // block) for size, block in axes))
+
+    def extra_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return self.scale_shape(shape) if self.extra == "offset" else (*shape[:-2], 1, 1)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Scheme):
@@ -37,6 +69,13 @@ SCHEMES = {
     for scheme in (
         Scheme("fp8-block128", float8_e4m3fn, (128, 128), float32),
         Scheme("fp8-group128", float8_e4m3fn, (1, 128), float32),
+        Scheme("fp8-row", float8_e4m3fn, (1, None), float32),
+        Scheme("fp8-tensor", float8_e4m3fn, (None, None), float32),
+        Scheme("int8-row", int8, (1, None), float32),
+        Scheme("int4-group128", int4, (1, 128), float32, "offset"),
+        Scheme("mxfp8", float8_e4m3fn, (1, 32), float8_e8m0fnu),
+        Scheme("mxfp4", float4_e2m1fn, (1, 32), float8_e8m0fnu),
+        Scheme("nvfp4", float4_e2m1fn, (1, 16), float8_e4m3fn, "tensor_scale"),
     )
 }
 

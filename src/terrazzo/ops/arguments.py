@@ -18,6 +18,7 @@ class Form(NamedTuple):
     scale: Signature | None = None
     scheme: Scheme | None = None
     packing: Packing | None = None
+    extra: Signature | None = None
 
 
 class Operand(NamedTuple):

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import terrazzo as tz
+from terrazzo.formats.dtypes import integer_dtype
 
 NAN_MAGNITUDE = 0xFF
 
@@ -11,6 +12,35 @@ NAN_MAGNITUDE = 0xFF
 def magnitude_codes(codes: Any) -> Any:
     """Bytes that order as the magnitudes of e4m3 codes do. NAN_MAGNITUDE is the highest."""
     return codes.bitcast(tz.uint8) | 0x80
+
+
+@tz.function
+def split_nibbles(pairs: Any) -> Any:
+    """A vector or tile of uint8, with its last axis twice as long: each low nibble, then the high one."""
+    if pairs.type.is_vector:
+        count = len(pairs)
+        return tz.permute(pairs & 15, [lane // 2 + lane % 2 * count for lane in range(2 * count)], pairs >> 4)
+    shifts = (tz.span(0, 2) * 4).to(tz.uint8)
+    return (pairs.reshape(*pairs.shape, 1) >> shifts & 15).reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
+
+
+@tz.function
+def nibble_values(nibbles: Any, element: tz.DType, dtype: tz.DType) -> Any:
+    """The values of 4-bit codes, each in an unsigned integer of its own, as a float `dtype`. All are exact."""
+    if element.is_integer:
+        return ((nibbles.to(tz.int8) ^ 8) - 8).to(dtype)
+    codes = nibbles.to(integer_dtype(dtype.bits, signed=False))
+    magnitude, half = codes & 7, (dtype.exponent_bias - 1) << dtype.mantissa_bits
+    # Code 1 is e2m1's only subnormal, 0.5. The others need just the wider format's bias.
+    bits = tz.where(magnitude < 2, magnitude * half, (magnitude << (dtype.mantissa_bits - 1)) + half)
+    sign = (codes if dtype.has_negative_zero else tz.where(magnitude == 0, magnitude, codes)) & 8
+    return (bits | sign << (dtype.bits - 4)).bitcast(dtype)
+
+
+@tz.function
+def code_values(stored: Any, element: tz.DType, dtype: tz.DType = tz.float32) -> Any:
+    """The unscaled values in a vector or tile of any scheme's data, on any target."""
+    return nibble_values(split_nibbles(stored), element, dtype) if element.bits == 4 else stored.to(dtype)
 
 
 class Decoder(NamedTuple):

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from terrazzo.formats import Scheme, get_scheme
-from terrazzo.formats.dtypes import DType, float8_e4m3fn, float8_e4m3fnuz, float8_e8m0fnu, float32
+from terrazzo.formats.dtypes import DType, float8_e4m3fn, float8_e4m3fnuz, float8_e8m0fnu, float32, uint8
 from terrazzo.ops.arguments import FLOATS, Form, Operand, as_matrix, matrices_shape, shape_in
 from terrazzo.ops.packing import SHUFFLED, Packing, pack, packing_target, unpack
 from terrazzo.ops.quantization.kernels import convert_blocks
@@ -15,10 +18,11 @@ from terrazzo.ops.shuffling import SQUARE, shuffled_shape
 from terrazzo.ops.stacks import copy_matrices
 from terrazzo.runtime.dlpack import is_row_major
 from terrazzo.runtime.places import common_place
-from terrazzo.runtime.tensors import Signature, adopt, glances, libraries, like
+from terrazzo.runtime.tensors import Signature, adopt, glances, libraries, like, numpy_dtype
 
 # Weights that were converted for gfx942 are in that chip's own FP8.
 _STAND_INS = {float8_e4m3fn: float8_e4m3fnuz}
+_SPELLINGS = {float8_e8m0fnu: ("uint8",), uint8: ("int8", "float4_e2m1fn_x2")}
 
 
 class Held:
@@ -53,49 +57,82 @@ class Held:
         return like(self.given, result)
 
 
-class QuantizedTensor:
-    """`data` holds the codes, and `scale` a multiplier for each block of the last two axes. Not copied."""
+def _reinterpreted(tensor: Any, dtype: DType) -> Any:
+    """Other libraries keep e8m0 scales as bytes, and pairs of 4-bit codes in several dtypes."""
+    name = str(getattr(tensor, "dtype", "")).removeprefix("torch.")
+    if name not in _SPELLINGS.get(dtype, ()) or not hasattr(tensor, "view"):
+        return tensor
+    is_numpy = isinstance(tensor, np.ndarray)
+    return tensor.view(numpy_dtype(dtype) if is_numpy else getattr(sys.modules["torch"], dtype.name))
 
-    def __init__(self, data: Any, scale: Any, scheme: str | Scheme) -> None:
-        scheme, codes, scales = get_scheme(scheme), Held(data, "data"), Held(scale, "scale")
-        shape, dtype = matrices_shape(codes.read(), "data"), codes.signature.dtype
-        if dtype not in (scheme.element, _STAND_INS.get(scheme.element)):
-            raise TypeError(f"the dtype of data is {dtype}; for {scheme} it should be {scheme.element}")
-        if scales.signature.dtype not in (*FLOATS, float8_e8m0fnu):
-            raise TypeError(
-                f"the dtype of scale is {scales.signature.dtype}; "
-                "it should be float32, bfloat16, float16 or float8_e8m0fnu"
-            )
-        common_place({"data": codes.signature.place, "scale": scales.signature.place})
-        given, wanted = shape_in(scales.read()), scheme.scale_shape(shape)
-        if given != wanted:
-            raise ValueError(
-                f"scale has shape {given}; for {scheme} data of shape {shape} it should be {wanted}"
-            )
-        self._hold(codes, scales, scheme, shape, None)
+
+def _check_part(part: Held, name: str, dtypes: Sequence[DType], wanted: tuple[int, ...], owner: str) -> None:
+    if part.signature.dtype not in dtypes:
+        choices = " or ".join([", ".join(map(str, dtypes[:-1])), str(dtypes[-1])]).removeprefix(" or ")
+        raise TypeError(f"the dtype of {name} is {part.signature.dtype}; it should be {choices}")
+    if shape_in(part.read()) != wanted:
+        raise ValueError(f"{name} has shape {shape_in(part.read())}; for {owner} it should be {wanted}")
+
+
+class QuantizedTensor:
+    """`data` holds the codes, and `scale` a multiplier for each block of the last two axes. Not copied.
+
+    4-bit codes lie two to a byte, the first in the low nibble. In int4-group128, `offset` is added to each
+    value of a block. In nvfp4, `tensor_scale` multiplies each matrix.
+    """
+
+    def __init__(
+        self, data: Any, scale: Any, scheme: str | Scheme, *, offset: Any = None, tensor_scale: Any = None
+    ) -> None:
+        scheme = get_scheme(scheme)
+        codes = Held(_reinterpreted(data, scheme.storage), "data")
+        scales = Held(_reinterpreted(scale, scheme.scale), "scale")
+        stored, dtype = matrices_shape(codes.read(), "data"), codes.signature.dtype
+        if dtype not in (scheme.storage, _STAND_INS.get(scheme.storage)):
+            raise TypeError(f"the dtype of data is {dtype}; for {scheme} it should be {scheme.storage}")
+        shape, owner = (*stored[:-1], stored[-1] * scheme.codes_per_byte), f"{scheme} data of shape {stored}"
+        scale_dtypes = (*FLOATS, float8_e8m0fnu) if scheme.scale is float32 else (scheme.scale,)
+        _check_part(scales, "scale", scale_dtypes, scheme.scale_shape(shape), owner)
+        extra, places = None, {"data": codes.signature.place, "scale": scales.signature.place}
+        for name, given in (("offset", offset), ("tensor_scale", tensor_scale)):
+            if given is not None:
+                if name != scheme.extra:
+                    raise ValueError(f"{name} is given, but {scheme} has none")
+                extra = Held(given, name)
+                _check_part(extra, name, FLOATS, scheme.extra_shape(shape), owner)
+                places[name] = extra.signature.place
+        common_place(places)
+        self._hold(codes, scales, extra, scheme, shape, None)
 
     @classmethod
     def from_shuffled(cls, data: Any, scale: Any, scheme: str | Scheme) -> QuantizedTensor:
         """Wraps [..., N, K] codes that AITER's `shuffle_weight(w, (16, 16))` has permuted. Not copied."""
         result = cls(data, scale, scheme)
-        codes, shape = result._codes, result._shape
+        codes, shape = result._codes, result.scheme.data_shape(result.shape)
         if shape[-2] % SQUARE or shape[-1] % SQUARE:
             raise ValueError(f"data has shape {shape}; shuffled, N and K should be multiples of {SQUARE}")
         strides = codes.geometry[len(shape) :]
         if not is_row_major(shape, strides):
             raise ValueError(f"data has strides {strides}; shuffled, it should be contiguous")
         bands = Held(codes.library.reshape(codes.tensor, shuffled_shape(shape), "data"), "data")
-        result._hold(bands, result._scales, result._scheme, shape, SHUFFLED)
+        result._hold(bands, result._scales, None, result.scheme, result.shape, SHUFFLED)
         return result
 
     def _hold(
-        self, codes: Held, scales: Held, scheme: Scheme, shape: tuple[int, ...], packing: Packing | None
+        self,
+        codes: Held,
+        scales: Held,
+        extra: Held | None,
+        scheme: Scheme,
+        shape: tuple[int, ...],
+        packing: Packing | None,
     ) -> None:
-        self._codes, self._scales, self._scheme, self._shape = codes, scales, scheme, shape
-        self._packing = packing
+        self._codes, self._scales, self._extra = codes, scales, extra
+        self._scheme, self._shape, self._packing = scheme, shape, packing
+        self._parts = [codes, scales] if extra is None else [codes, scales, extra]
         # The part whose kind of tensor results take. Packed codes may be of any.
         self._origin = codes if packing is None else scales
-        parts = [(each.signature, each.geometry, type(each.given)) for each in (codes, scales)]
+        parts = [(each.signature, each.geometry, type(each.given)) for each in self._parts]
         self._key = repr((parts, scheme.name, shape, packing))  # a string keeps its hash
 
     @property
@@ -103,7 +140,7 @@ class QuantizedTensor:
         """The codes, in their ordinary order. A packed tensor gives a new copy each time."""
         if self._packing is None:
             return self._codes.shown()
-        codes = self._origin.empty(self._shape, self._codes.signature.dtype)
+        codes = self._origin.empty(self._scheme.data_shape(self._shape), self._codes.signature.dtype)
         unpack(self._codes.tensor, self._packing, codes)
         return like(self._origin.given, codes)
 
@@ -112,11 +149,22 @@ class QuantizedTensor:
         return self._scales.shown()
 
     @property
+    def offset(self) -> Any:
+        """None if there is none."""
+        return self._extra.shown() if self._extra and self._scheme.extra == "offset" else None
+
+    @property
+    def tensor_scale(self) -> Any:
+        """None if there is none."""
+        return self._extra.shown() if self._extra and self._scheme.extra == "tensor_scale" else None
+
+    @property
     def scheme(self) -> Scheme:
         return self._scheme
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of the values."""
         return self._shape
 
     @property
@@ -126,8 +174,7 @@ class QuantizedTensor:
     @property
     def nbytes(self) -> int:
         """The memory that the codes and the scales take, padding included."""
-        parts = (self._codes, self._scales)
-        return sum(prod(shape_in(each.read())) * each.signature.dtype.itemsize for each in parts)
+        return sum(prod(shape_in(each.read())) * each.signature.dtype.itemsize for each in self._parts)
 
     def dequantize(self) -> Any:
         """The values, in a new float32 tensor."""
@@ -140,15 +187,16 @@ class QuantizedTensor:
         if self._packing is not None and self._packing.target == packing_target(self._codes.signature.place):
             return self
         plain = Held(self.data, "data") if self.is_packed else self._codes
-        codes, packing = pack(plain.tensor, plain.library, plain.signature, self._shape)
-        scales = self._scales.copy()
+        codes, packing = pack(plain.tensor, plain.library, plain.signature, shape_in(plain.read()))
+        scales, extra = Held(self._scales.copy(), "scale"), self._extra and Held(self._extra.copy(), "extra")
         result = object.__new__(QuantizedTensor)
-        result._hold(Held(codes, "data"), Held(scales, "scale"), self._scheme, self._shape, packing)
+        result._hold(Held(codes, "data"), scales, extra, self._scheme, self._shape, packing)
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
         (data, dtype), (scale, scale_dtype) = _picklable(self.data), _picklable(self.scale)
-        return _restore, (data, dtype, scale, self._scheme.name, self.is_packed, scale_dtype)
+        extra = self._extra and self._extra.shown()
+        return _restore, (data, dtype, scale, self._scheme.name, self.is_packed, scale_dtype, extra)
 
     def __repr__(self) -> str:
         return f"QuantizedTensor({self._scheme}, shape={self._shape}{', packed' if self.is_packed else ''})"
@@ -162,17 +210,31 @@ def _picklable(tensor: Any) -> tuple[Any, Any]:
 
 
 def _restore(
-    data: Any, dtype: Any, scale: Any, scheme: str, is_packed: bool, scale_dtype: Any = None
+    data: Any,
+    dtype: Any,
+    scale: Any,
+    scheme: str,
+    is_packed: bool,
+    scale_dtype: Any = None,
+    extra: Any = None,
 ) -> QuantizedTensor:
     scale = scale if scale_dtype is None else scale.view(scale_dtype)
-    tensor = QuantizedTensor(data if dtype is None else data.view(dtype), scale, scheme)
+    named = {} if extra is None else {str(get_scheme(scheme).extra): extra}
+    tensor = QuantizedTensor(data if dtype is None else data.view(dtype), scale, scheme, **named)
     return tensor.packed() if is_packed else tensor
 
 
 def _glance(tensor: QuantizedTensor) -> tuple[object, tuple[int, ...]]:
     codes, scales = tensor._codes.address(), tensor._scales.address()
     has_memory = codes != tensor._codes.null_address and scales != tensor._scales.null_address
-    return tensor._key if has_memory else object(), (codes, scales)
+    if tensor._extra is None:
+        return tensor._key if has_memory else object(), (codes, scales)
+    extra = tensor._extra.address()
+    return tensor._key if has_memory and extra != tensor._extra.null_address else object(), (
+        codes,
+        scales,
+        extra,
+    )
 
 
 glances[QuantizedTensor] = _glance
@@ -181,11 +243,11 @@ glances[QuantizedTensor] = _glance
 def read_operand(tensor: Any, name: str, *, as_rows: bool = False) -> Operand:
     """`as_rows` asks for a matrix that is not packed, with the leading axes merged."""
     if isinstance(tensor, QuantizedTensor):
-        held, scheme, shape = [tensor._codes, tensor._scales], tensor.scheme, tensor.shape
+        held, scheme, shape = [*tensor._parts], tensor.scheme, tensor.shape
         origin, packing = tensor._origin, tensor._packing
-        if as_rows and len(shape) > 2 and scheme.block[0] > 1:
+        if as_rows and len(shape) > 2 and (scheme.block[0] != 1 or tensor.tensor_scale is not None):
             raise ValueError(
-                f"{name} has shape {shape}; in {scheme}, whose blocks span rows, it should be a matrix"
+                f"{name} has shape {shape}; in {scheme}, whose scales span rows, it should be a matrix"
             )
         if as_rows and packing is not None:
             held[0], packing = Held(tensor.data, name), None
@@ -200,6 +262,6 @@ def read_operand(tensor: Any, name: str, *, as_rows: bool = False) -> Operand:
         ]
     is_copy = any(part is not each.tensor for each, (part, _) in zip(held, parts, strict=True))
     signatures, slots = zip(*(reading for _, reading in parts), strict=True)
-    form = Form(signatures[0], signatures[1] if scheme else None, scheme, packing)
+    form = Form(signatures[0], signatures[1] if scheme else None, scheme, packing, *signatures[2:])
     was_unpacked = getattr(tensor, "is_packed", False) and packing is None
     return Operand(form, shape, sum(slots, ()), origin.given, origin.library, parts, is_copy or was_unpacked)

@@ -6,13 +6,17 @@ import terrazzo as tz
 from terrazzo.formats import Scheme
 from terrazzo.ops.packing import Packing, band_rows
 
-# Products are summed this many at a time, and each such sum is scaled once. Every scheme's blocks are this
-# wide. Short sums also keep rounding errors small, and let 16-bit integers accumulate in 32 bits.
+# Products are summed at most this many at a time, and each such sum is scaled once. A scheme's blocks are
+# this wide, or divide it, or span K. Short sums keep rounding errors small, and let integers fit 32 bits.
 DEPTH = 128
 
 
 class Matrix(NamedTuple):
-    """[rows, K]: plain floats, or codes with a scale for each block. `packing` describes packed data."""
+    """[rows, K]: plain floats, or codes with a scale for each block. `packing` describes packed data.
+
+    `depth` is K, in values. `extra` is the tensor that the scheme's `extra` names, or None. The tensors may
+    have a leading axis, which `member` removes.
+    """
 
     data: tz.Tensor
     scale: Any
@@ -20,20 +24,59 @@ class Matrix(NamedTuple):
     packing: Packing | None
     rows: Any
     depth: Any
+    extra: Any = None
 
     @tz.function
-    def scale_of(self, row: Any, block: Any) -> Any:
-        """For one DEPTH of a row that exists."""
+    def element(self) -> tz.DType:
+        """The format of one code, which may be half of an element of `data`."""
+        return self.data.dtype if self.codes_per_element() == 1 else self.scheme.element
+
+    @tz.function
+    def codes_per_element(self) -> int:
+        return 1 if self.scheme is None else self.scheme.codes_per_byte
+
+    @tz.function
+    def group(self) -> int:
+        """How many consecutive values of one DEPTH share a scale."""
+        return DEPTH if self.scheme is None else self.scheme.block[1] or DEPTH
+
+    @tz.function
+    def has_offset(self) -> bool:
+        return self.extra is not None and self.scheme.extra == "offset"
+
+    @tz.function
+    def member(self, index: Any) -> "Matrix":
+        """One matrix of a stack."""
+        data, scale, extra = [
+            None if each is None else each[index] for each in (self.data, self.scale, self.extra)
+        ]
+        return Matrix(data, scale, self.scheme, self.packing, self.rows, self.depth, extra)
+
+    @tz.function
+    def _of_block(self, tensor: tz.Tensor, row: Any, group: Any) -> Any:
+        height, width = self.scheme.block
+        return tensor.unchecked()[0 if height is None else row // height, 0 if width is None else group].to(
+            tz.float32
+        )
+
+    @tz.function
+    def scale_of(self, row: Any, group: Any) -> Any:
+        """For the values from K = `group * self.group()` in a row, which exist. The tensor scale is in it."""
         if self.scheme is None:
             return 1.0
-        return self.scale.unchecked()[row // self.scheme.block[0], block].to(tz.float32)
+        scale = self._of_block(self.scale, row, group)
+        return scale if self.extra is None or self.has_offset() else scale * self.extra.unchecked()[0, 0]
 
     @tz.function
-    def scales_of(self, first_row: Any, count: int, block: Any) -> Any:
+    def offset_of(self, row: Any, group: Any) -> Any:
+        return self._of_block(self.extra, row, group)
+
+    @tz.function
+    def scales_of(self, first_row: Any, count: int, group: Any) -> Any:
         """For `count` rows from a multiple of `count` that exists: a vector, or a scalar that they share."""
-        if self.scheme is None or self.scheme.block[0] % count == 0:
-            return self.scale_of(first_row, block)
-        return tz.vector([self.scale_of(min(first_row + row, self.rows - 1), block) for row in range(count)])
+        if self.scheme is None or (self.scheme.block[0] or count) % count == 0:
+            return self.scale_of(first_row, group)
+        return tz.vector([self.scale_of(min(first_row + row, self.rows - 1), group) for row in range(count)])
 
     @tz.function
     def from_corner(self, row: Any, block: Any) -> "Matrix":
