@@ -1,7 +1,7 @@
 """Ways to run a GPU kernel with no GPU."""
 
 import functools
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 
@@ -42,5 +42,8 @@ def emulated(chip):
 
 
 def running(way):
+    """None is the CPU itself."""
+    if way is None:
+        return nullcontext()
     how, chip = way.split()
     return emulated(chip) if how == "emulated" else tz.simulate(chip)

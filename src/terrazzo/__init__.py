@@ -26,6 +26,7 @@ from terrazzo.formats.dtypes import (
 from terrazzo.lang.arithmetic import where
 from terrazzo.lang.atoms import Atom, MatrixAtom
 from terrazzo.lang.copies import CopyAtom, await_copies, commit_copies
+from terrazzo.lang.dots import dot, dot_mx
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.feeds import Feed, can_feed
 from terrazzo.lang.frontend.builtins import unrolled
@@ -81,7 +82,7 @@ from terrazzo.lang.messages import print, require
 from terrazzo.lang.pipeline import Pipeline
 from terrazzo.lang.protocols import Target
 from terrazzo.lang.reductions import all, any, max, min, sum
-from terrazzo.lang.tiles import convert, dot, full, transpose, zeros
+from terrazzo.lang.tiles import convert, full, transpose, zeros
 from terrazzo.lang.vectors import concat, permute, splat, vector
 from terrazzo.lang.views import Tensor
 from terrazzo.layout import Layout
@@ -141,6 +142,7 @@ __all__ = [
     "concat",
     "convert",
     "dot",
+    "dot_mx",
     "emulate",
     "exp",
     "exp2",

@@ -64,7 +64,7 @@ def _reduces(ins: Types, outs: Types, attrs: Attrs) -> bool:
 
 def _multiplies(ins: Types, outs: Types, attrs: Attrs) -> bool:
     (rows, depth), (other_depth, columns) = ins[0].shape, ins[1].shape
-    scales_fit = [scale.shape for scale in ins[3:]] in ([], [(rows,), (columns,)])
+    scales_fit = [scale.shape[0] for scale in ins[3:]] in ([], [rows, columns])
     return depth == other_depth and ins[2].shape == (rows, columns) and same(ins[2], outs[0]) and scales_fit
 
 
@@ -164,7 +164,10 @@ SPECS: dict[str, Spec] = {
     ),
     "convert": Spec("the same tile in another layout", lambda i, o, a: same(i[0].with_layout(None), o[0])),
     "reduce": Spec("`combine` along `axis`, in an order fixed by the type", _reduces),
-    "dot": Spec("a @ b + c on `atom`; d and e, if given, scale the product's rows and columns", _multiplies),
+    "dot": Spec(
+        "a @ b + c on `atom`; d and e scale its rows and columns, on a scaled atom for each part of k",
+        _multiplies,
+    ),
     "load_tile": Spec(
         "(pointer, fill, then for each axis: start or indices, extent, stride, then origin)",
         lambda i, o, a: _accesses_tile(i[0], o[0], i[2:-1]) and i[1] == Type(o[0].dtype),

@@ -71,12 +71,14 @@ class MatrixAtom(Atom):
 
     Each layout maps (thread, value) to an offset in its row-major operand: a [m, k], b [k, n] and c [m, n].
     `block` is how many atoms, down and across, keep the unit busy without spilling registers.
-    On a GPU a whole wave runs the atom. A scaled one takes two more operands, the E8M0 scales of a and b.
+    On a GPU a whole wave runs the atom. A scaled one takes two more operands, the E8M0 scales of a
+    and b: `scale_layout` places them in [m or n, k / 32]. FP4 operands are uint8 pairs.
     """
 
     shape: tuple[int, int, int] = field(kw_only=True)
     layouts: tuple[Layout, Layout, Layout] = field(kw_only=True)
     block: tuple[int, int] = field(kw_only=True)
+    scale_layout: Layout | None = field(default=None, kw_only=True)
 
     def __call__(self, *operands: Any) -> Any:
         target = current().target
@@ -96,7 +98,7 @@ class MatrixAtom(Atom):
 
     @property
     def is_scaled(self) -> bool:
-        return len(self.operands) > 3
+        return self.scale_layout is not None
 
     @property
     def operand_dtype(self) -> DType:

@@ -102,7 +102,7 @@ class Value:
         return arithmetic.absolute(self)
 
     def __matmul__(self, other: Any) -> Any:
-        return tiles.dot(self, other)
+        return dots.dot(self, other)
 
     def __repr__(self) -> str:
         return f"<run-time {self.type}>"
@@ -154,4 +154,4 @@ def describe(value: object) -> str:
 
 
 # Last, because these modules build on Value and its operators lead to them.
-from terrazzo.lang import arithmetic, promotion, tiles, vectors  # noqa: E402
+from terrazzo.lang import arithmetic, dots, promotion, tiles, vectors  # noqa: E402

@@ -58,10 +58,37 @@ def test_dot_with_scales(way, dtype, scale_dtype):
     rng, out = np.random.default_rng(0), np.zeros((32, 64), np.float32)
     a, b = (rng.integers(-8, 9, (size, 256)).astype(numpy_dtype(dtype)) for size in out.shape)
     scales = (2.0 ** rng.integers(-9, 9, (2, 64))).astype(numpy_dtype(scale_dtype))
-    with running(way or "simulated generic"):
+    with running(way):
         multiply[1](a, b, out, (32, 64, 256), scales)
     a, b, scales = (each.astype(np.float64) for each in (a, b, scales))
     np.testing.assert_array_equal(out, a @ b.T * scales[0, :32, None] * scales[1])
+
+
+@tz.kernel
+def multiply_mx(a, a_scales, b, b_scales, out):
+    rows, columns, blocks = tz.span(0, 32), tz.span(0, 64), tz.span(0, 8)
+    x, w = [
+        each[lines, tz.span(0, 256 >> (each.dtype is tz.uint8))] for each, lines in ((a, rows), (b, columns))
+    ]
+    out[rows, columns] = tz.dot_mx(x, a_scales[rows, blocks], w.T, b_scales[columns, blocks])
+
+
+@pytest.mark.parametrize("way", [None, "emulated gfx950", "emulated gfx1250", "simulated sm_90"])
+@pytest.mark.parametrize("bits", [(8, 8), (4, 4), (8, 4)], ids=str)
+def test_dot_mx(way, bits):
+    rng, out, arguments, exact = np.random.default_rng(0), np.zeros((32, 64), np.float32), [], []
+    for lines, width in zip(out.shape, bits, strict=True):
+        dtype = ml_dtypes.float8_e4m3fn if width == 8 else ml_dtypes.float4_e2m1fn
+        values, scales = (
+            rng.uniform(-7, 7, (lines, 256)).astype(dtype),
+            2.0 ** rng.integers(-3, 4, (lines, 8)),
+        )
+        codes = values if width == 8 else values.view(np.uint8)[:, ::2] | values.view(np.uint8)[:, 1::2] << 4
+        arguments += [codes, scales.astype(ml_dtypes.float8_e8m0fnu)]
+        exact.append(values.astype(np.float64) * scales.repeat(32, 1))
+    with running(way):
+        multiply_mx[1](*arguments, out)
+    np.testing.assert_allclose(out, exact[0] @ exact[1].T, atol=0.02)
 
 
 @tz.kernel
@@ -83,6 +110,19 @@ def test_conversions_that_have_atoms(way):
             convert_all[tz.cdiv(len(x), 2048)](x, out)
         with np.errstate(invalid="ignore"):
             np.testing.assert_array_equal(out.astype(np.float32), x.astype(dtype).astype(np.float32))
+
+
+@tz.kernel
+def multiply_to_half(x, out):
+    out[tz.span(0, 4)] = x[tz.span(0, 4)] * x[3]
+
+
+@pytest.mark.parametrize("chip", AMD_CHIPS)
+def test_a_product_keeps_the_sign_of_zero_as_float16(chip):
+    out = np.ones(4, np.float16)
+    with emulated(chip):
+        multiply_to_half[1](np.float32([-0.0, 0, -1, 2]), out)
+    assert out.tobytes() == np.float16([-0.0, 0, -2, 4]).tobytes()
 
 
 @tz.kernel

@@ -120,7 +120,7 @@ class _Assignment:
         )
 
     def demand(self, dot: Op, positions: range) -> None:
-        for position, wanted in dot.attrs["plan"].demands(len(dot.operands)).items():
+        for position, wanted in dot.attrs["plan"].demands(dot).items():
             if position in positions:
                 self.suggest(dot.operands[position], wanted.layout)
 
@@ -172,7 +172,7 @@ class _Assignment:
                     self.convert(op, position, layout)
             wanted = {position: partner.type.layout for position, partner in partners(op)}
             if op.name == "dot":
-                wanted = {n: each.layout for n, each in op.attrs["plan"].demands(len(op.operands)).items()}
+                wanted = {n: each.layout for n, each in op.attrs["plan"].demands(op).items()}
             for position, tile, bits in _views(op):
                 if tile not in self.computed:
                     wanted[position] = _mapped(tile.type.layout, bits)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from terrazzo.ir.nodes import Op
 from terrazzo.lang.atoms import MatrixAtom
 from terrazzo.lang.copies import CHUNK_BYTES
+from terrazzo.lang.dots import MX_BLOCK
 from terrazzo.lang.protocols import Target
 from terrazzo.lang.tile_layouts import bits_of, weights_of
 from terrazzo.passes.gpu.positions import Position, onto_axis
@@ -28,14 +29,21 @@ class Bit(NamedTuple):
     weight: int
 
 
+def _packing(atom: MatrixAtom) -> int:
+    """How many of the atom's k lie in one element of its operands."""
+    return int(atom.layouts[A][1].size) // atom.operands[A][1]
+
+
 def _atom_bits(atom: MatrixAtom, operand: int) -> list[list[Bit]]:
     """What the lane's bits, and the value's, are in one of the atom's own operands."""
     down, across = AXES[operand]
-    width = atom.shape[across]
-    return [
-        [Bit(across, weight) if weight < width else Bit(down, weight // width) for weight in weights_of(mode)]
-        for mode in atom.layouts[operand]
-    ]
+
+    def bit_of(offset: int) -> Bit:
+        width = atom.shape[across]
+        direction, weight = (across, offset) if offset < width else (down, offset // width)
+        return Bit(direction, weight // _packing(atom) if direction == DEPTH else weight)
+
+    return [[bit for bit in map(bit_of, weights_of(mode)) if bit.weight] for mode in atom.layouts[operand]]
 
 
 @dataclass(frozen=True)
@@ -89,7 +97,7 @@ class DotPlan:
             for weight in a.threads[: len(bits_of(self.atom.threads))]
             if 0 < weight < self.shape[DEPTH]
         ]
-        if len(lanes) != len(self.depth_lanes):
+        if len(lanes) != len(self.depth_lanes) or self.atom.is_scaled:  # its scales fix the order
             return self
         adapted = replace(self, depth_lanes=tuple(lanes))
         return adapted if adapted.whole(A).threads == a.threads else self
@@ -131,13 +139,30 @@ class DotPlan:
         ]
         return one._replace(values=(*one.values, *steps))
 
-    def scales(self, direction: int, corner: tuple[int, int] | None = None) -> Position:
-        """A scaled atom takes a scale beside each line of a and b. Otherwise they go beside the results."""
-        operand = (A, B)[direction] if self.atom.is_scaled else C
-        position = self.whole(operand) if corner is None else self.one(operand, *corner)
-        return position.mapped(onto_axis([self.shape[each] for each in AXES[operand]], direction))
+    def scales(self, direction: int, parts: int, corner: tuple[int, ...] | None = None) -> Position:
+        """Of the rows or the columns, for one atom or for all. A scaled atom's are [lines, `parts` of k]."""
+        if self.atom.scale_layout is None:
+            results = self.whole(C) if corner is None else self.one(C, *corner)
+            return results.mapped(onto_axis(self.shape[:DEPTH], direction))
+        own, blocks = Position.of(self.atom.scale_layout), self.atom.shape[DEPTH] // MX_BLOCK
+        block = MX_BLOCK // _packing(self.atom)
 
-    def demands(self, operands: int) -> dict[int, Position]:
+        def weight(line: int, k: int) -> int:
+            return line * parts + k * parts // self.shape[DEPTH]
+
+        lanes, values = ([weight(each // blocks, each % blocks * block) for each in mode] for mode in own[:2])
+        threads = (
+            *lanes,
+            *(weight(bit.weight, 0) if bit.direction == direction else 0 for bit in self.groups),
+        )
+        if corner is not None:
+            return Position(threads, tuple(values), weight(corner[direction], corner[DEPTH]))
+        values += [weight(0, k) for k in self.steps(DEPTH)] + [
+            weight(line, 0) for line in self.steps(direction)
+        ]
+        return Position(threads, tuple(values))
+
+    def demands(self, dot: Op) -> dict[int, Position]:
         """The layouts in which the dot takes its operands. Plain multiply-adds take a and b in any."""
         tiles = {each: self.whole(each) for each in ((A, B, C) if self.atom.threads > 1 else (C,))}
-        return tiles | {3 + direction: self.scales(direction) for direction in range(operands - 3)}
+        return tiles | {3 + n: self.scales(n, var.type.shape[-1]) for n, var in enumerate(dot.operands[3:])}

@@ -14,7 +14,6 @@ from terrazzo.lang.hints import schedule_fence
 from terrazzo.lang.maths import fma
 from terrazzo.lang.promotion import coerce
 from terrazzo.lang.tile_layouts import axis_bits, offsets_of
-from terrazzo.lang.vectors import permute
 from terrazzo.passes.gpu.dot_plan import COLUMNS, DEPTH, ROWS, A, B, C, DotPlan
 from terrazzo.passes.gpu.exchange import Placement, scratch, synchronize
 from terrazzo.passes.gpu.fragments import Fragments, Registers
@@ -57,15 +56,16 @@ class _Dot:
     def start(self, corner: Corner) -> Any:
         return self.fragments.read(self.tiles[C], self.plan.one(C, *corner))
 
-    def scales(self, corner: Corner) -> list[Any]:
+    def scales(self, *corner: int) -> list[Any]:
         return [
-            self.fragments.read(tile, self.plan.scales(n, corner)) for n, tile in enumerate(self.tiles[3:])
+            self.fragments.read(tile, self.plan.scales(direction, tile.type.shape[-1], corner))
+            for direction, tile in enumerate(self.tiles[3:])
         ]
 
     def multiply(self, corner: Corner, depth: int, total: Any) -> Any:
         plan, order = self.plan, -1 if self.plan.is_swapped else 1
         factors = [self.line(each, corner)(plan.one(each, *corner, depth)) for each in (A, B)]
-        scales = [permute(each, [0] * 4) for each in self.scales(corner)] if plan.atom.is_scaled else []
+        scales = self.scales(*corner, depth) if plan.atom.is_scaled else []
         return plan.atom(*factors[::order], total, *scales[::order])
 
     def accumulated(self) -> dict[Corner, Any]:
@@ -99,7 +99,7 @@ class _Dot:
             for operand, corner in product((A, B), group(step + lead)):
                 self.line(operand, corner)
             for corner in group(step - lag):
-                by_row, by_column = self.scales(corner)
+                by_row, by_column = self.scales(*corner)
                 totals[corner] = fma(products[corner], by_row * by_column, self.start(corner))
             if step >= -1:
                 schedule_fence()

@@ -28,6 +28,7 @@ from terrazzo.passes.rewriting import Rewriter
 # Past this, most of a tile would be spilled, and LLVM would take minutes.
 MAX_VALUES_PER_THREAD = 1024
 _PIECE_BITS = 3
+_MAX_DEFERRED = 100  # reading them recurses
 
 
 def expand_tiles(function: Function, target: Target) -> None:
@@ -41,21 +42,25 @@ def expand_tiles(function: Function, target: Target) -> None:
 
 
 def _left_to_dots(block: Block, uses: Counter[Var]) -> set[Op]:
-    """Loads from shared memory, and casts of them, that one dot alone reads with no write between.
+    """The loads from shared memory, and arithmetic, that only make one dot's a and b, with no write between.
 
     The dot does them as it goes, so that only some of each operand is in registers at a time.
     """
     found: set[Op] = set()
-    chains: dict[Var, list[Op]] = {}
-    for op in block.ops:
+    wanted, room = Counter[Var](), 0
+    for op in reversed(block.ops):
+        is_shared_load = op.name == "load_tile" and op.operands[0].type.space == "shared"
+        may_wait = (
+            is_shared_load or op.name in VIEWS or SPECS[op.name].is_elementwise
+        ) and op.result.type.is_tile
         if op.name == "dot" and op.attrs["atom"].threads > 1:
-            found.update(each for var in op.operands[:C] for each in chains.get(var, ()))
+            wanted, room = Counter(op.operands[:C]), _MAX_DEFERRED
         elif SPECS[op.name].has_effects:
-            chains.clear()
-        elif op.name == "load_tile" and op.operands[0].type.space == "shared" and uses[op.result] == 1:
-            chains[op.result] = [op]
-        elif op.name in (*VIEWS, "cast") and op.operands[0] in chains and uses[op.result] == 1:
-            chains[op.result] = [*chains[op.operands[0]], op]
+            room = 0
+        elif room and may_wait and wanted[op.result] == uses[op.result]:
+            found.add(op)
+            wanted.update(op.operands)
+            room -= 1
         for inner in op.blocks:
             found |= _left_to_dots(inner, uses)
     return found

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from terrazzo.formats.dtypes import int64
-from terrazzo.ir.nodes import Op, Var
+from terrazzo.ir.nodes import Block, Op, Var
 from terrazzo.ir.types import vector_type
+from terrazzo.lang.builder import current
 from terrazzo.lang.promotion import coerce
 from terrazzo.lang.values import Value, emit
 from terrazzo.lang.vectors import concat, permute, vector
@@ -42,11 +43,18 @@ class Fragments:
 
     def __init__(self) -> None:
         self.readers: dict[Var, Reader] = {}
+        self.known: dict[tuple[Block, Var, Position], Any] = {}
 
     def read(self, tile: Var, position: Position) -> Any:
-        distinct = position.distinct()
-        values = self.readers[tile](distinct)
-        return values if distinct == position else Registers([(distinct, values)])(position)
+        key, distinct = (current().block, tile, position), position.distinct()
+        if key not in self.known:
+            read = (
+                self.readers[tile]
+                if distinct == position
+                else Registers([(distinct, self.read(tile, distinct))])
+            )
+            self.known[key] = read(position)
+        return self.known[key]
 
     def compute(self, op: Op, position: Position) -> Any:
         """A vector of the result of an elementwise operation, a view, a constant or an iota."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from terrazzo.ir.nodes import Op
+from terrazzo.formats.dtypes import float16
+from terrazzo.ir.nodes import Op, Var
 from terrazzo.ir.types import Type
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 from terrazzo.targets.gpu.emitter import GpuEmitter
@@ -81,6 +82,14 @@ attributes #1 = {{convergent nounwind {listed}}}
 
     def emit_wave_id(self, op: Op) -> str:
         return "%wave"
+
+    def emit_cast(self, op: Op) -> str:
+        """LLVM would fuse a product's rounding to float16 into a multiply-add of +0, and lose -0's sign."""
+        if op.result.type.dtype is float16:
+            fenced = Var(op.operands[0].type)
+            call = f"call {self.spell(fenced.type)} @llvm.arithmetic.fence({self.typed(*op.operands)})"
+            self.values[fenced], op = self.let(call), Op("cast", [fenced], op.results)
+        return super().emit_cast(op)
 
     def shuffle_word(self, word: str, lane: str) -> str:
         if lane.isdigit():

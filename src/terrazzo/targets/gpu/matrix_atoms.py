@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from terrazzo.formats.dtypes import DType, float8_e8m0fnu, float32, float64, int32, uint8
 from terrazzo.lang import reductions
-from terrazzo.lang.arithmetic import where
 from terrazzo.lang.atoms import MatrixAtom
+from terrazzo.lang.dots import MX_BLOCK, e2m1_values
 from terrazzo.lang.functions import function
 from terrazzo.lang.grid import lane_id, wave_shuffle
 from terrazzo.lang.tile_layouts import mode_of, offsets_of, tile_layout
@@ -82,9 +82,7 @@ def _decode_e2m1(codes: Any) -> Any:
     """Two 4-bit floats in each byte, the first in the low half."""
     count = len(codes)
     nibbles = permute(codes & 15, [n // 2 + n % 2 * count for n in range(2 * count)], codes >> 4).to(int32)
-    exponent, mantissa = nibbles >> 1 & 3, nibbles & 1
-    quarters = where(exponent == 0, mantissa * 2, (2 + mantissa) << exponent)
-    return where(nibbles >= 8, -0.25, 0.25) * quarters.to(float32)
+    return e2m1_values(nibbles)
 
 
 def _body(holdings: Sequence[Holding], depth: int, is_fp4: bool) -> Callable[..., Any]:
@@ -135,7 +133,20 @@ def wave_atom(
         holdings[1].layout(k=columns, n=1),
         holdings[2].layout(m=columns, n=1),
     )
+    scale_layout = None
+    for held in holdings[3:4]:
+        lanes, values = ([weight // MX_BLOCK for weight in mode] for mode in held.weights(m=depth, k=1))
+        scale_layout = tile_layout(values, lanes)
     body = _body(holdings, depth, is_fp4)
     return MatrixAtom(
-        name, operands, total, body, llvm(operands), (feature,), shape=shape, layouts=layouts, block=block
+        name,
+        operands,
+        total,
+        body,
+        llvm(operands),
+        (feature,),
+        shape=shape,
+        layouts=layouts,
+        block=block,
+        scale_layout=scale_layout,
     )
