@@ -1,7 +1,10 @@
 """Atomics: their results, the order that they give, and loops that wait on them."""
 
+import itertools
+
 import numpy as np
 import pytest
+from lang.generated import seeds
 from verify.simulator.support import findings, marks, only_finding
 
 import terrazzo as tz
@@ -168,3 +171,59 @@ def test_a_polling_loop_that_writes_still_gives_way():
     words = np.zeros(2, int)
     assert not findings("avx2", count_polls[2], words)
     assert words[0] == 1 and 0 < words[1] < 100
+
+
+STEPS, WORKGROUPS, ACTORS = 8, 3, 2
+NOTHING, WRITE, RELEASE, ACQUIRE = range(4)
+NO_BARRIER, FOR_SHARED, FOR_ALL = range(3)
+
+
+@tz.kernel
+def follow_script(script, barriers, words, x, sink):
+    tz.set_workgroup(32)
+    group, me = tz.program_id(0), tz.thread_id()
+    for step in range(STEPS):
+        if me < ACTORS:
+            action, word = script[step, group, me, 0], script[step, group, me, 1]
+            if action == WRITE:
+                x[0] = step + 1
+            elif action == RELEASE:
+                tz.atomic_add(words, word, 1)
+            elif action == ACQUIRE:
+                sink[group, me] = tz.atomic_add(words, word, 1)
+        if barriers[step, group] == FOR_SHARED:
+            tz.barrier(memory="shared")
+        elif barriers[step, group] == FOR_ALL:
+            tz.barrier()
+
+
+def news_reaches_second_writer(script, barriers):
+    """Follows who has heard of the first write, forwards, in the order in which the simulator runs."""
+    informed_threads, informed_words = set(), set()
+    for step, action in itertools.product(range(STEPS), (WRITE, RELEASE, ACQUIRE)):
+        for thread in map(tuple, np.argwhere(script[step, ..., 0] == action).tolist()):
+            word = script[step][thread][1]
+            if action == WRITE and informed_threads:
+                return thread in informed_threads
+            if action == WRITE or (action == ACQUIRE and word in informed_words):
+                informed_threads.add(thread)
+            if action != WRITE and thread in informed_threads:
+                informed_words.add(word)
+        if action == ACQUIRE:
+            meeting = {group for group, _ in informed_threads if barriers[step, group] == FOR_ALL}
+            informed_threads.update(itertools.product(meeting, range(ACTORS)))
+
+
+@pytest.mark.parametrize("seed", seeds(1))
+def test_random_chains_of_atomics_and_barriers(seed):
+    rng, verdicts = np.random.default_rng(seed), []
+    for _ in range(60):
+        shape = STEPS, WORKGROUPS, ACTORS
+        script = np.stack([rng.choice([NOTHING, RELEASE, ACQUIRE], shape), rng.integers(0, 5, shape)], axis=3)
+        for step in (rng.integers(0, 3), rng.integers(4, STEPS)):
+            script[step, rng.integers(WORKGROUPS), rng.integers(ACTORS), 0] = WRITE
+        barriers, sink = rng.integers(0, 3, shape[:2]), np.zeros(shape[1:], int)
+        found = findings("sm_90", follow_script[WORKGROUPS], script, barriers, *np.zeros((2, 5), int), sink)
+        verdicts.append(not found)
+        assert verdicts[-1] == news_reaches_second_writer(script, barriers), (script, barriers)
+    assert 5 < sum(verdicts) < 55

@@ -10,12 +10,13 @@ import numpy as np
 
 from terrazzo.formats.dtypes import DType, bool_
 from terrazzo.lang.copies import CHUNK_BYTES
-from terrazzo.verify.simulator.arithmetic import Array, as_bytes, carrier, elementwise
+from terrazzo.verify.simulator.arithmetic import Array, as_bytes, carrier
+from terrazzo.verify.simulator.atomics import update_in_turn
 from terrazzo.verify.simulator.batches import Batch
 from terrazzo.verify.simulator.code import Step
 from terrazzo.verify.simulator.memory import Allocation
 from terrazzo.verify.simulator.ordering import BY_WAVE, IN_FLIGHT, THREAD, TIME_SHIFT, time_of
-from terrazzo.verify.simulator.races import Action, Clash, History, Touch
+from terrazzo.verify.simulator.races import Action, Clash, History, Touch, Values
 from terrazzo.verify.simulator.strands import Strand
 
 _VERBS = {
@@ -89,23 +90,16 @@ class Accesses:
             self._write(rows, as_bytes(strand.own_rows(operands[-1])[wanted][:, None]))
 
     def atomic(self, step: Step, strand: Strand, pointer: Array, *operands: Array) -> Array:
-        """Threads that update one word take turns, in the order of their numbers."""
         dtype, combine = step.op.result.type.dtype, step.op.attrs["combine"]
         whole = self._whole(step, strand, pointer, dtype.itemsize)
         whole = whole._replace(alignment=dtype.itemsize)
         results = np.empty((len(whole.threads), 1), carrier(dtype))
-        update = elementwise(combine, dtype) or (_compare_exchange if len(operands) > 1 else _exchange)
         for allocation, rows, places, kept in self._located(whole, "atomic"):
             storage, given = allocation.storage, [strand.own_rows(each)[kept] for each in operands]
             self._check_initialised(allocation, rows, places)
             time = self._check_order(allocation, rows, places, "atomic")
-            old = storage.read(places, rows.size).view(results.dtype)
-            if update(old, *given).tobytes() != old.tobytes():
-                self.writes, self.signals = self.writes + 1, self.signals + 1
-                for turn in _turns(places):
-                    old[turn] = storage.read(places[turn], rows.size).view(old.dtype)
-                    storage.write(places[turn], as_bytes(update(old[turn], *(each[turn] for each in given))))
-            results[kept] = old
+            results[kept], has_changed = update_in_turn(storage, places, dtype, combine, given)
+            self.writes, self.signals = self.writes + has_changed, self.signals + has_changed
             if time:
                 threads, words = rows.threads + self.batch.first_thread, storage.words(places)
                 self.batch.ordering.note_atomics(time, threads, words, acquires=step.observes)
@@ -173,7 +167,7 @@ class Accesses:
             before = None if storage.history is None else storage.read(places, rows.size)
             storage.write(places, data[kept])
             if before is not None:
-                values = before, data[kept], storage.read(places, rows.size)
+                values = Values(before, data[kept], storage.read(places, rows.size))
                 self._check_order(allocation, rows, places, "write", values)
 
     # Checks
@@ -224,7 +218,7 @@ class Accesses:
         rows: _Rows,
         places: Array,
         action: Action,
-        values: tuple[Array, Array, Array] | None = None,
+        values: Values | None = None,
     ) -> int:
         """Gives the accesses' time, or 0 if no other thread can reach this memory."""
         history, batch = allocation.storage.history, self.batch
@@ -262,18 +256,3 @@ class Accesses:
                 rows.threads if rows.elements is None else rows.threads + rows.elements * self.batch.size
             )
             banks.count(rows.step, action != "read", issuers, addresses, rows.size)
-
-
-def _exchange(old: Array, value: Array) -> Array:
-    return value
-
-
-def _compare_exchange(old: Array, expected: Array, value: Array) -> Array:
-    return np.where(old == expected, value, old)
-
-
-def _turns(places: Array) -> list[Array]:
-    """The rows that are first at their place, then those that are second, and so on."""
-    order = places.argsort(kind="stable")
-    ranks = np.arange(len(places)) - places[order].searchsorted(places[order])
-    return np.split(order[ranks.argsort(kind="stable")], np.bincount(ranks).cumsum()[:-1])

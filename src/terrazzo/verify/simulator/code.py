@@ -49,7 +49,8 @@ class Code:
         # once: it does not go on to miss the barriers in between.
         ops = function.body.ops
         self._ending = list(takewhile(lambda op: op.name in _ENDING and not op.operands, reversed(ops)))[::-1]
-        self._last_scope = next((op for op in ops[-len(self._ending) - 1 :][:1] if op.name == "scope"), None)
+        work = ops[: len(ops) - len(self._ending)]
+        self._last_scope = work[-1] if self._ending and work and work[-1].name == "scope" else None
         self._flatten(function.body)
         for step in self._jumps:
             step.destination = self._labels[step.op.target, step.op.name]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -12,14 +11,16 @@ from terrazzo.verify.simulator.arithmetic import Array
 from terrazzo.verify.simulator.ordering import IN_FLIGHT, THREAD, TIME_SHIFT, Ordering, time_of
 
 Action = Literal["read", "write", "atomic"]
-_CLASHES: dict[Action, tuple[Action, ...]] = {
-    "read": ("write", "atomic"),
-    "write": ("write", "read", "atomic"),
-    "atomic": ("write", "read"),
-}
 # A cell has the stamp of its latest access of each kind. To find a clash with any of many readers it is
 # enough to keep two more: the latest from another thread of the same workgroup, and from another one.
 _LATEST, _OTHER_THREAD, _OTHER_WORKGROUP = range(3)
+_READS, _WRITES, _ATOMICS = ([(action, slot) for slot in range(3)] for action in get_args(Action))
+# What each kind of access is checked against. A cell's other writers wrote the same as its latest.
+_CLASHES: dict[Action, list[tuple[Action, int]]] = {
+    "read": [_WRITES[_LATEST], *_ATOMICS],
+    "write": [*_WRITES, *_READS, *_ATOMICS],
+    "atomic": [*_WRITES, *_READS],
+}
 _LARGEST_CELL = 64
 _PAGE = 4096
 _JOINT_WRITES_KEPT = 1024
@@ -37,6 +38,14 @@ class Touch(NamedTuple):
     @property
     def threads(self) -> Array:
         return self.stamps & THREAD
+
+
+class Values(NamedTuple):
+    """The bytes at a write's places."""
+
+    before: Array
+    written: Array
+    after: Array
 
 
 class Clash(NamedTuple):
@@ -85,12 +94,13 @@ class History:
             self.stamps[action, slot] = np.zeros(self.capacity // self.cell, np.int64)
         return self.stamps[action, slot]
 
-    def access(self, touch: Touch, values: tuple[Array, Array, Array] | None = None) -> list[Clash]:
-        """Records the accesses. A write's `values` are its bytes before, as it wrote them, and after."""
+    def access(self, touch: Touch, values: Values | None = None) -> list[Clash]:
+        """Records the accesses. Only a write has `values`."""
         cells = self._cells(touch)
-        clashes = list(self._with_earlier(touch, cells, values))
+        clashes, repeats = self._with_earlier(touch, cells, values)
         latest, stamps = self._slot(touch.action, _LATEST), touch.stamps[:, None]
-        earlier = latest[cells]
+        # A write that this one comes after needs no record of its own.
+        earlier = latest[cells] if values is None else repeats
         latest[cells] = stamps
         winners = latest[cells]
         self._keep_others(touch.action, cells, earlier, winners)
@@ -101,7 +111,7 @@ class History:
                 self.joint_writes[time_of(int(touch.stamps[0]))] = touch
                 if len(self.joint_writes) > _JOINT_WRITES_KEPT:
                     del self.joint_writes[next(iter(self.joint_writes))]
-                clashes += self._first("write", winners, lost & self._differ(values[1], values[2]))
+                clashes += self._first("write", winners, lost & self._differ(values.written, values.after))
         return clashes
 
     def _keep_others(self, action: Action, cells: Array, displaced: Array, winners: Array) -> None:
@@ -114,23 +124,31 @@ class History:
             if is_kept.any():
                 self._slot(action, slot)[cells[is_kept]] = displaced[is_kept]
 
-    def _with_earlier(
-        self, touch: Touch, cells: Array, values: tuple[Array, Array, Array] | None
-    ) -> Iterator[Clash]:
-        threads = touch.threads
-        for (action, slot), stamps in self.stamps.items():
-            # The other writers come before the latest, or wrote what it did.
-            is_covered = action == "write" and slot != _LATEST and values is None
-            if action not in _CLASHES[touch.action] or is_covered:
+    def _with_earlier(self, touch: Touch, cells: Array, values: Values | None) -> tuple[list[Clash], Array]:
+        """Also gives the stamps of the latest writes, where this access only repeats them."""
+        clashes: list[Clash] = []
+        threads, repeats, superseded = touch.threads, np.zeros_like(cells), None
+        for action, slot in _CLASHES[touch.action]:
+            if (action, slot) not in self.stamps:
                 continue
-            earlier = stamps[cells]
-            if action == "write" and earlier.max() >= self.ordering.settled[self.space]:
-                earlier[self._are_harmless(touch, earlier, values)] = 0
+            earlier = self.stamps[action, slot][cells]
+            if earlier.max() < self.ordering.settled[self.space]:
+                continue
+            if action == "write":
+                is_harmless = self._are_harmless(touch, earlier, values)
+                if slot == _LATEST:
+                    repeats = np.where(is_harmless, earlier, 0)
+                earlier[is_harmless] = 0
+            elif superseded is not None:
+                earlier[earlier < superseded] = 0
             unordered = self.ordering.unordered(earlier, threads, self.space)
             if unordered is not None:
-                yield from self._first(action, earlier, unordered)
+                clashes += self._first(action, earlier, unordered)
+            elif (action, slot) == ("write", _LATEST):
+                superseded = earlier  # what came before these writes was checked against them
+        return clashes, repeats
 
-    def _are_harmless(self, touch: Touch, writes: Array, values: tuple[Array, Array, Array] | None) -> Array:
+    def _are_harmless(self, touch: Touch, writes: Array, values: Values | None) -> Array:
         """Threads may store the same value with the same operation, and each may then read it back."""
         harmless = np.zeros(writes.shape, bool)
         if values is None and not self.joint_writes:
@@ -138,7 +156,7 @@ class History:
         times = writes >> TIME_SHIFT
         for time in np.unique(times[(writes != 0) & (writes < IN_FLIGHT)]).tolist():
             if values is not None and self.ordering.ops[time] is touch.op:
-                harmless |= (times == time) & ~self._differ(values[0], values[1])
+                harmless |= (times == time) & ~self._differ(values.before, values.written)
             elif values is None and time in self.joint_writes:
                 harmless |= (times == time) & np.isin(
                     self._claims(touch), self._claims(self.joint_writes[time])
