@@ -1,0 +1,139 @@
+"""The routers, as one kernel for every target: score the experts, keep the best groups, take the best k."""
+
+import math
+from typing import Any, NamedTuple
+
+import terrazzo as tz
+
+_REJECTED, _HIGHEST = -(2**31), 2**31 - 1
+# On a CPU, a workgroup looks at about this many scores.
+_WORKGROUP_SCORES = 1 << 14
+_THREADS = 64
+
+
+@tz.function
+def _softmax(logits: Any, row: Any) -> Any:
+    largest = tz.max(row)
+    return tz.exp(logits - largest) / tz.sum(tz.exp(row - largest))
+
+
+@tz.function
+def _sigmoid(logits: Any, row: Any) -> Any:
+    return tz.sigmoid(logits)
+
+
+@tz.function
+def _sqrt_softplus(logits: Any, row: Any) -> Any:
+    small = tz.exp(-abs(logits))
+    rounded = 1 + small
+    # Kahan's log(1 + small): the quotient makes up for what the sum lost.
+    log = tz.where(rounded == 1, small, tz.log(rounded) * (small / (rounded - 1)))
+    return tz.sqrt(tz.maximum(logits, 0.0) + log)
+
+
+@tz.function
+def _identity(logits: Any, row: Any) -> Any:
+    return logits
+
+
+# Each takes some of a token's logits, and all of them. All rise with the logit.
+SCORES = {"softmax": _softmax, "sigmoid": _sigmoid, "sqrtsoftplus": _sqrt_softplus, "identity": _identity}
+
+
+class Router(NamedTuple):
+    """What is compiled in. The sizes are rounded up to powers of two."""
+
+    score: Any
+    groups: int
+    group_size: int
+    slots: int
+
+
+@tz.function
+def _ordered(values: Any) -> Any:
+    """Integers in the order of the floats, above _REJECTED. NaN is the highest, so it reaches the weights."""
+    bits = (values + 0.0).bitcast(tz.int32)
+    return tz.where(tz.isnan(values), _HIGHEST, tz.where(bits < 0, bits ^ _HIGHEST, bits))
+
+
+@tz.function
+def _sum_of_best_two(values: Any) -> Any:
+    best, places = tz.max(values, 1), tz.span(0, values.shape[1]).to(tz.int32)[None, :]
+    place = tz.min(tz.where(values == best[:, None], places, _HIGHEST), 1)
+    return best + tz.max(tz.where(places == place[:, None], -math.inf, values), 1)
+
+
+@tz.function
+def _are_among_best(keys: Any, count: Any) -> Any:
+    numbers = tz.span(0, keys.shape[0]).to(tz.int32)
+    ours, others = keys[:, None], keys[None, :]
+    is_beaten = (others > ours) | ((others == ours) & (numbers[None, :] < numbers[:, None]))
+    return tz.sum(is_beaten.to(tz.int32), 1) < count
+
+
+@tz.function
+def _candidates(
+    logits: tz.Tensor, bias: Any, groups: Any, top_groups: Any, router: Router
+) -> tuple[Any, Any, Any]:
+    """The token's logits, their experts, and keys to choose by: _REJECTED for those not to be chosen."""
+    size, shape = logits.shape[0] // groups, (router.groups, router.group_size)
+    group, member = tz.span(0, shape[0]).to(tz.int32), tz.span(0, shape[1]).to(tz.int32)
+    exists = (group[:, None] < groups) & (member[None, :] < size)
+    experts = tz.where(exists, group[:, None] * size.to(tz.int32) + member[None, :], -1)
+    index = tz.span(0, shape[1]) if router.groups == 1 else experts.reshape(shape[0] * shape[1])
+    row = tz.where(exists, logits[index].to(tz.float32).reshape(*shape), -math.inf)
+    # Without a bias the logits themselves decide: they still differ where their scores have saturated.
+    choice = row
+    if bias is not None:
+        choice = tz.where(exists, router.score(row, row) + bias[index].reshape(*shape), -math.inf)
+    if router.groups > 1:
+        merit = tz.max(choice, 1) if bias is None or shape[1] == 1 else _sum_of_best_two(choice)
+        is_kept = _are_among_best(tz.where(group < groups, _ordered(merit), _REJECTED), top_groups)
+        exists = exists & is_kept[:, None]
+    return row, experts, tz.where(exists, _ordered(choice), _REJECTED)
+
+
+@tz.kernel
+def _route(
+    logits: tz.Tensor,
+    bias: tz.Tensor | None,
+    weights: tz.Tensor,
+    ids: tz.Tensor,
+    groups: int,
+    top_groups: int,
+    renormalize: bool,
+    scale: float,
+    share: int,
+    router: tz.Const[Router],
+) -> None:
+    tz.set_workgroup(_THREADS)
+    first, slots = tz.program_id(0) * share, tz.span(0, router.slots)
+    for token in range(first, min(first + share, logits.shape[0])):
+        row, experts, keys = _candidates(logits[token], bias, groups, top_groups, router)
+        chosen = tz.full(router.slots, -1, tz.int32)
+        for slot in range(ids.shape[1]):
+            best = tz.min(tz.where(keys == tz.max(keys), experts, _HIGHEST))
+            keys, chosen = tz.where(experts == best, _REJECTED, keys), tz.where(slots == slot, best, chosen)
+        scores = tz.where(chosen >= 0, router.score(logits[token, chosen].to(tz.float32), row), 0.0)
+        total = tz.sum(scores)
+        weights[token, slots] = scores / tz.where(renormalize & (total != 0), total, 1.0) * scale
+        ids[token, slots] = chosen
+
+
+@tz.program
+def route_program(
+    logits: tz.Tensor,
+    bias: tz.Tensor | None,
+    weights: tz.Tensor,
+    ids: tz.Tensor,
+    groups: int,
+    top_groups: int,
+    renormalize: bool,
+    scale: float,
+    router: tz.Const[Router],
+) -> None:
+    tokens, experts = logits.shape
+    share = 1 if tz.target().wave_size > 1 else tz.cdiv(_WORKGROUP_SCORES, experts * (ids.shape[1] + 1))
+    _route[tz.cdiv(tokens, share)](
+        logits, bias, weights, ids, groups, top_groups, renormalize, scale, share, router
+    )
