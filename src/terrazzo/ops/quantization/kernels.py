@@ -1,69 +1,285 @@
-"""One pair of kernels for every target and scheme."""
+"""The quantisers and their inverse, for every target and scheme. They read any source of `ops.rows`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.formats import Scheme
-from terrazzo.ops.stacks import launch_on_matrices
+from terrazzo.ops.quantization.blocks import (
+    Recipe,
+    decode,
+    encode,
+    largest_magnitude,
+    pack_nibbles,
+    plain_scale,
+    scale_for,
+    unpack_nibbles,
+)
+from terrazzo.ops.rows import THREADS, WIDTH, Stored, is_cpu, my_share, store_rows, workgroups_for
 
-# Enough elements for a workgroup to be worth handing to another thread.
-_WORKGROUP_ELEMENTS = 1 << 14
-
-
-@tz.function
-def largest_magnitude(values: Any) -> Any:
-    """Of float32 values. Their bits order as they do, NaN above all, and integers compare faster."""
-    return tz.max(abs(values).bitcast(tz.int32)).bitcast(tz.float32)
-
-
-@tz.function
-def _blocks_of_workgroup(matrix: tz.Tensor, scheme: Scheme) -> Any:
-    """The range of block numbers, counted along rows, for this workgroup; and the blocks in a row."""
-    across = tz.cdiv(matrix.shape[1], scheme.block[1])
-    total, share = tz.cdiv(matrix.shape[0], scheme.block[0]) * across, _blocks_in_workgroup(scheme)
-    return tz.program_id(0) * share, min((tz.program_id(0) + 1) * share, total), across
+# The most workgroups that search a whole matrix for its largest magnitude.
+_SEARCHERS = 1024
 
 
-@tz.function
-def _blocks_in_workgroup(scheme: Scheme) -> int:
-    return max(1, _WORKGROUP_ELEMENTS // (scheme.block[0] * scheme.block[1]))
+class Blocks(NamedTuple):
+    """A quantised matrix. `extra` is the tensor that its scheme names so, and `ceiling` holds `max_amax`."""
+
+    data: tz.Tensor
+    scale: tz.Tensor
+    recipe: Recipe
+    extra: Any = None
+    ceiling: Any = None
+
+    @tz.function
+    def shape(self) -> Any:
+        return self.data.shape[0], self.data.shape[1] * self.recipe.scheme.codes_per_byte
+
+    @tz.function
+    def grouped(self, values: Any) -> Any:
+        """A row's tile, with one row for each block that it meets."""
+        width = min(self.recipe.scheme.block[1] or WIDTH, WIDTH)
+        return values.reshape(WIDTH // width, width)
+
+    @tz.function
+    def place(self, row: Any, start: Any) -> Any:
+        """Where the scales of a row's tile are."""
+        height, width = self.recipe.scheme.block
+        down, across = 0 if height is None else row // height, 0 if width is None else start // width
+        return down, tz.span(across, WIDTH // min(width or WIDTH, WIDTH))
+
+    @tz.function
+    def tensor_scale(self) -> Any:
+        has_one = self.extra is not None and self.recipe.scheme.extra == "tensor_scale"
+        return self.extra[0, 0] if has_one else None
+
+    @tz.function
+    def choose_scales(self, row: Any, start: Any, amax: Any) -> Any:
+        ceiling = None if self.ceiling is None else self.ceiling[0]
+        scales = scale_for(amax, self.recipe, ceiling, self.tensor_scale())
+        self.scale[self.place(row, start)] = scales
+        return scales
+
+    @tz.function
+    def write(self, row: Any, start: Any, values: Any, scales: Any) -> None:
+        outer = self.tensor_scale()
+        divisors = scales if outer is None else scales * outer
+        codes = encode(self.grouped(values), divisors[:, None], self.recipe).reshape(WIDTH)
+        if self.recipe.scheme.codes_per_byte == 1:
+            self.data[row, tz.span(start, WIDTH)] = codes
+        else:
+            self.data[row, tz.span(start // 2, WIDTH // 2)] = pack_nibbles(codes)
 
 
-@tz.function
-def _block_indices(down: Any, across: Any, scheme: Scheme) -> Any:
-    height, width = scheme.block
-    return tz.span(down * height, height), tz.span(across * width, width)
+class _Decoded(NamedTuple):
+    """A quantised matrix as a source."""
+
+    blocks: Blocks
+    at: Any = 0
+
+    @tz.function
+    def row(self, index: Any) -> "_Decoded":
+        return _Decoded(self.blocks, index)
+
+    @tz.function
+    def values(self, start: Any) -> Any:
+        blocks, scheme = self.blocks, self.blocks.recipe.scheme
+        if scheme.codes_per_byte == 1:
+            codes = blocks.data[self.at, tz.span(start, WIDTH)]
+        else:
+            codes = unpack_nibbles(blocks.data[self.at, tz.span(start // 2, WIDTH // 2)])
+        place, values = blocks.place(self.at, start), blocks.grouped(decode(codes, scheme))
+        scales = blocks.scale[place].to(tz.float32)[:, None]
+        if blocks.extra is None:
+            values *= scales
+        elif scheme.extra == "offset":
+            values = tz.fma(values, scales, blocks.extra[place][:, None])
+        else:
+            values = values * scales * blocks.tensor_scale()
+        return values.reshape(WIDTH)
+
+    @tz.function
+    def look_ahead(self, start: Any) -> None:
+        """Writing takes most of the time."""
 
 
 @tz.kernel
-def _quantize_blocks(x: tz.Tensor, codes: tz.Tensor, scales: tz.Tensor, scheme: tz.Const[Scheme]) -> None:
-    first, last, blocks_across = _blocks_of_workgroup(x, scheme)
-    for number in range(first, last):
-        down, across = divmod(number, blocks_across)
-        block = _block_indices(down, across, scheme)
-        values = x[block].to(tz.float32)
-        largest = largest_magnitude(values)
-        # A subnormal scale would be too coarse, and an infinite one would turn finite values into zeros.
-        scale = tz.maximum(largest / scheme.element.max, 2.0**-126) + largest * 0.0
-        scale = tz.where(largest == 0, 1.0, scale)
-        scales[down, across] = scale
-        codes[block] = values / scale
+def _quantize_tiles(source: Any, out: Blocks, has_scales: tz.Const[bool]) -> None:
+    """One pass, for scales that are known, and for blocks that lie within a tile."""
+    tz.set_workgroup(THREADS)
+    rows, columns = out.shape()
+    first, last = my_share(rows)
+    for index in range(first, last):
+        row = source.row(index)
+        for start in range(0, columns, WIDTH):
+            row.look_ahead(start)
+            values = row.values(start)
+            if has_scales:
+                scales = out.scale.load(out.place(index, start), 1.0).to(tz.float32)
+            else:
+                scales = out.choose_scales(index, start, largest_magnitude(out.grouped(values), 1))
+            out.write(index, start, values, scales)
+
+
+@tz.function
+def _larger(a: Any, b: Any) -> Any:
+    return tz.maximum(a.bitcast(tz.int32), b.bitcast(tz.int32)).bitcast(tz.float32)
 
 
 @tz.kernel
-def _dequantize_blocks(out: tz.Tensor, codes: tz.Tensor, scales: tz.Tensor, scheme: tz.Const[Scheme]) -> None:
-    first, last, blocks_across = _blocks_of_workgroup(out, scheme)
-    for number in range(first, last):
-        down, across = divmod(number, blocks_across)
-        block = _block_indices(down, across, scheme)
-        out[block] = codes[block] * scales[down, across]
+def _quantize_rows(source: Any, out: Blocks, kept: tz.Tensor | None) -> None:
+    """Two passes over each row. `kept` has a row for each workgroup, which saves computing values again."""
+    tz.set_workgroup(THREADS)
+    rows, columns = out.shape()
+    first, last = my_share(rows)
+    for index in range(first, last):
+        row, amax = source.row(index), tz.zeros(1)
+        for start in range(0, columns, WIDTH):
+            values = row.values(start)
+            if kept is not None:
+                row.look_ahead(start)
+                kept[tz.program_id(0), tz.span(start, WIDTH)] = values
+            amax = _larger(amax, largest_magnitude(values))
+        scales = out.choose_scales(index, 0, amax)
+        for start in range(0, columns, WIDTH):
+            if kept is None:
+                row.look_ahead(start)
+            values = row.values(start) if kept is None else kept[tz.program_id(0), tz.span(start, WIDTH)]
+            out.write(index, start, values, scales)
+
+
+@tz.function
+def _panels(out: Blocks) -> Any:
+    """The height and width of the pieces that hold whole blocks and whole tiles; how many down and across."""
+    (rows, columns), (height, width) = out.shape(), out.recipe.scheme.block
+    down = 1 if height is None else tz.cdiv(rows, height)
+    across = 1 if width is None else tz.cdiv(columns, max(width, WIDTH))
+    return height or rows, columns if width is None else max(width, WIDTH), down, across
+
+
+@tz.kernel
+def _quantize_panels(x: tz.Tensor, out: Blocks) -> None:
+    """Two passes over each panel, for blocks of any size. The second prefetches the next panel."""
+    tz.set_workgroup(THREADS)
+    (rows, columns), (height, width, down, across) = out.shape(), _panels(out)
+    first, last = my_share(down * across)
+    for panel in range(first, last):
+        top, left = panel // across * height, panel % across * width
+        bottom, right = min(top + height, rows), min(left + width, columns)
+        source = Stored(x, (0, width) if right < columns else (height, -left))
+        amax = tz.zeros(len(out.place(0, 0)[1]))
+        for index in range(top, bottom):
+            for start in range(left, right, WIDTH):
+                amax = _larger(amax, largest_magnitude(out.grouped(source.row(index).values(start)), 1))
+        scales = out.choose_scales(top, left, amax)
+        for index in range(top, bottom):
+            for start in range(left, right, WIDTH):
+                source.row(index).look_ahead(start)
+                out.write(index, start, source.row(index).values(start), scales)
+
+
+@tz.kernel
+def _search_rows(x: tz.Tensor, found: tz.Tensor) -> None:
+    tz.set_workgroup(THREADS)
+    (first, last), amax = my_share(x.shape[0]), tz.zeros(1)
+    for index in range(first, last):
+        row = Stored(x).row(index)
+        for start in range(0, x.shape[1], WIDTH):
+            row.look_ahead(start)
+            amax = _larger(amax, largest_magnitude(row.values(start)))
+    found[tz.span(tz.program_id(0), 1)] = amax
+
+
+@tz.kernel
+def _scale_matrix(found: tz.Tensor, out: Blocks) -> None:
+    tz.set_workgroup(THREADS)
+    scheme, amax = (
+        out.recipe.scheme,
+        largest_magnitude(found[tz.span(0, _SEARCHERS)].reshape(1, _SEARCHERS), 1),
+    )
+    if scheme.block == (None, None):
+        out.choose_scales(0, 0, amax)
+    else:
+        out.extra[0, tz.span(0, 1)] = plain_scale(amax, scheme.element.max * scheme.scale.max)
+
+
+@tz.function
+def _lies_in_tiles(scheme: Scheme) -> bool:
+    return scheme.block[0] == 1 and scheme.block[1] is not None and scheme.block[1] <= WIDTH
+
+
+@tz.function
+def _quantize_matrix(x: tz.Tensor, out: Blocks) -> None:
+    (rows, columns), scheme = x.shape, out.recipe.scheme
+    workgroups, has_scales = workgroups_for(rows, rows * columns), out.recipe.is_static
+    if not has_scales and (scheme.block == (None, None) or out.extra is not None):
+        found = tz.workspace(min(workgroups, _SEARCHERS), tz.float32)
+        _search_rows[found.shape[0]](x, found)
+        _scale_matrix[1](found, out)
+        has_scales = scheme.block == (None, None)
+    if has_scales or _lies_in_tiles(scheme):
+        _quantize_tiles[workgroups](Stored(x), out, has_scales)
+    elif scheme.block == (1, None):
+        _quantize_rows[workgroups](Stored(x), out, None)
+    else:
+        _, _, down, across = _panels(out)
+        _quantize_panels[workgroups_for(down * across, rows * columns)](x, out)
+
+
+@tz.function
+def deliver_rows(source: Any, out: tz.Tensor, scale: Any, extra: Any, ceiling: Any, recipe: Any) -> None:
+    """In a program: stores the source's rows, as they are if `recipe` is None, and else quantised.
+
+    Scales that depend on several rows cannot be fused, so those values go through a workspace.
+    """
+    if recipe is None:
+        store_rows(source, out)
+        return
+    blocks = Blocks(out, scale, recipe, extra, ceiling)
+    rows, columns = blocks.shape()
+    workgroups = workgroups_for(rows, rows * columns)
+    if recipe.is_static or (_lies_in_tiles(recipe.scheme) and extra is None):
+        _quantize_tiles[workgroups](source, blocks, recipe.is_static)
+    elif recipe.scheme.block == (1, None) and extra is None:
+        kept = tz.workspace((workgroups, columns), tz.float32) if is_cpu() else None
+        _quantize_rows[workgroups](source, blocks, kept)
+    else:
+        values = tz.workspace((rows, columns), tz.float32)
+        store_rows(source, values)
+        _quantize_matrix(values, blocks)
+
+
+@tz.function
+def _convert_stack(floats: tz.Tensor, blocks: Blocks, to_codes: bool) -> None:
+    if floats.ndim > 2:
+        for index in range(floats.shape[0]):
+            extra = None if blocks.extra is None else blocks.extra[index]
+            member = Blocks(blocks.data[index], blocks.scale[index], blocks.recipe, extra, blocks.ceiling)
+            _convert_stack(floats[index], member, to_codes)
+    elif to_codes:
+        _quantize_matrix(floats, blocks)
+    else:
+        store_rows(_Decoded(blocks), floats)
+
+
+@tz.program
+def quantize_program(
+    x: tz.Tensor,
+    out: tz.Tensor,
+    scale: tz.Tensor,
+    extra: tz.Tensor | None,
+    ceiling: tz.Tensor | None,
+    recipe: tz.Const[Recipe],
+) -> None:
+    _convert_stack(x, Blocks(out, scale, recipe, extra, ceiling), True)
 
 
 @tz.program
 def convert_blocks(
-    floats: tz.Tensor, codes: tz.Tensor, scales: tz.Tensor, scheme: tz.Const[Scheme], to_codes: tz.Const[bool]
+    floats: tz.Tensor,
+    codes: tz.Tensor,
+    scales: tz.Tensor,
+    scheme: tz.Const[Scheme],
+    to_codes: tz.Const[bool],
+    extra: tz.Tensor | None = None,
 ) -> None:
-    """Quantises or dequantises matrices, or stacks of them."""
-    blocks = tz.cdiv(floats.shape[-2], scheme.block[0]) * tz.cdiv(floats.shape[-1], scheme.block[1])
-    kernel = _quantize_blocks if to_codes else _dequantize_blocks
-    launch_on_matrices(kernel, tz.cdiv(blocks, _blocks_in_workgroup(scheme)), (floats, codes, scales), scheme)
+    """Quantises with no options, or dequantises, matrices or stacks of them."""
+    _convert_stack(floats, Blocks(codes, scales, Recipe(scheme), extra), to_codes)

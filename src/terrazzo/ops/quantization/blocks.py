@@ -1,0 +1,141 @@
+"""The arithmetic of one block: from its largest magnitude to its scale, and between values and codes.
+
+These work on tiles, vectors and scalars alike, so that any kernel can quantise what it has computed.
+"""
+
+from typing import Any, NamedTuple
+
+import terrazzo as tz
+from terrazzo.formats import Scheme
+
+SCALE_ROUNDINGS = ("up", "floor", "even", "ceil")
+CODE_ROUNDINGS = ("nearest", "toward-zero")
+
+# A subnormal scale would be too coarse.
+_SMALLEST_SCALE = 2.0**-126
+_MANTISSA_BITS, _EXPONENT_MASK = 23, 0x7F800000
+# Adding this leaves the nearest integer in a float's low bits.
+_ROUNDER = 1.5 * 2**23
+
+
+class Recipe(NamedTuple):
+    """A scheme, and the options of `tz.quantize` that are known at compile time."""
+
+    scheme: Scheme
+    min_amax: float | None = None
+    max_amax: float | None = None
+    scale_rounding: str | None = None
+    code_rounding: str = "nearest"
+    is_static: bool = False
+
+    @tz.function
+    def has_exact_reciprocals(self) -> bool:
+        is_rounded = self.scale_rounding is not None or self.scheme.scale.is_power_of_two
+        return is_rounded and not self.is_static
+
+
+@tz.function
+def largest_magnitude(values: Any, axis: int | None = None) -> Any:
+    """As float32. The bits of magnitudes order as they do, NaN above all, and integers compare faster."""
+    bits = values.bitcast(tz.int32 if values.dtype.bits == 32 else tz.int16)
+    return tz.max(bits & bits.dtype.max, axis).bitcast(values.dtype).to(tz.float32)
+
+
+@tz.function
+def plain_scale(amax: Any, limit: float) -> Any:
+    """What brings `amax` to `limit`. An infinite scale would turn finite values into zeros, so it is NaN."""
+    scale = tz.maximum(amax / limit, _SMALLEST_SCALE) + amax * 0.0
+    return tz.where(amax == 0, 1.0, scale)
+
+
+@tz.function
+def _power_of_two_scale(amax: Any, element: tz.DType, rounding: str) -> Any:
+    top = 0
+    for exponent in tz.unrolled(16):
+        top = exponent if 2**exponent <= element.max else top
+    dividend = amax / element.max if rounding == "up" else amax * 2.0**-top
+    half_step = 1 << (_MANTISSA_BITS - 1 - (element.mantissa_bits if element.is_float else top))
+    carry = 0 if rounding == "floor" else half_step if rounding == "even" else (1 << _MANTISSA_BITS) - 1
+    scale = ((dividend.bitcast(tz.int32) + carry) & _EXPONENT_MASK).bitcast(tz.float32)
+    return tz.where(amax == 0, 1.0, tz.maximum(scale, _SMALLEST_SCALE) + amax * 0.0)
+
+
+@tz.function
+def scale_for(amax: Any, recipe: Recipe, ceiling: Any = None, tensor_scale: Any = None) -> Any:
+    """A block's scale in float32, exactly as it will be stored. `ceiling` is a run-time `max_amax`."""
+    scheme, bounded = recipe.scheme, amax
+    for bound in (recipe.max_amax, ceiling):
+        if bound is not None:
+            bounded = tz.minimum(bounded, bound) + amax * 0.0
+    if recipe.min_amax is not None:
+        bounded = tz.maximum(bounded, recipe.min_amax)
+    if recipe.has_exact_reciprocals():
+        return _power_of_two_scale(bounded, scheme.element, recipe.scale_rounding or "up")
+    if scheme.scale is tz.float32 and tensor_scale is None:
+        return plain_scale(bounded, scheme.element.max)
+    scale = bounded / scheme.element.max
+    if tensor_scale is not None:
+        scale /= tensor_scale
+    smallest = 2.0 ** (1 - scheme.scale.exponent_bias - scheme.scale.mantissa_bits)
+    return (tz.clamp(scale, smallest, scheme.scale.max) + amax * 0.0).to(scheme.scale).to(tz.float32)
+
+
+@tz.function
+def _limited(values: Any, limit: float) -> Any:
+    """Quicker than `tz.clamp`, which has to keep NaN."""
+    values = tz.where(values < limit, values, limit)
+    return tz.where(values > -limit, values, -limit)
+
+
+@tz.function
+def _to_e2m1(values: Any) -> Any:
+    """Adding a number whose last place is the format's step makes the float adder do the rounding."""
+    size = abs(values)
+    size = tz.where(size < 6.0, size, 6.0)
+    binade = tz.where(size > 1.0, size, 1.0).bitcast(tz.int32) & _EXPONENT_MASK
+    steps = tz.fma(binade.bitcast(tz.float32), 2.0**22, size).bitcast(tz.int32)
+    return (steps + (binade >> 22) - 254) & 7 | (values.bitcast(tz.int32) >> 28) & 8
+
+
+@tz.function
+def encode(values: Any, scale: Any, recipe: Recipe) -> Any:
+    """The codes of `values / scale`, saturated. Each 4-bit code is an int32, from 0 to 15."""
+    element = recipe.scheme.element
+    scaled = values * (1.0 / scale) if recipe.has_exact_reciprocals() else values / scale
+    if element.is_float and element.bits == 4:
+        return _to_e2m1(scaled)
+    if element.is_float:
+        return (tz.clamp(scaled, -element.max, element.max) if element.has_infinity else scaled).to(element)
+    scaled = _limited(scaled, float(element.max))
+    whole = (
+        (scaled + _ROUNDER).bitcast(tz.int32) if recipe.code_rounding == "nearest" else scaled.to(tz.int32)
+    )
+    return whole & 15 if element.bits == 4 else whole.to(element)
+
+
+@tz.function
+def decode(codes: Any, scheme: Scheme) -> Any:
+    """What `encode` gave, as float32, before scaling."""
+    if scheme.element.bits == 8:
+        return codes.to(tz.float32)
+    if not scheme.element.is_float:
+        return (codes << 28 >> 28).to(tz.float32)
+    magnitude = codes & 7
+    bits = tz.where(magnitude < 2, magnitude * (126 << 23), (magnitude + 252) << 22)
+    return (bits | codes >> 3 << 31).bitcast(tz.float32)
+
+
+@tz.function
+def _nibble_shifts() -> Any:
+    return (tz.span(0, 2) * 4).to(tz.int32)[None, :]
+
+
+@tz.function
+def pack_nibbles(codes: Any) -> Any:
+    """A 1-D tile of 4-bit codes as half as many bytes."""
+    return tz.sum(codes.reshape(codes.shape[0] // 2, 2) << _nibble_shifts(), axis=1).to(tz.uint8)
+
+
+@tz.function
+def unpack_nibbles(pairs: Any) -> Any:
+    return (pairs.to(tz.int32)[:, None] >> _nibble_shifts() & 15).reshape(2 * pairs.shape[0])
