@@ -82,11 +82,12 @@ from terrazzo.lang.messages import print, require
 from terrazzo.lang.pipeline import Pipeline
 from terrazzo.lang.protocols import Target
 from terrazzo.lang.reductions import all, any, max, min, sum
-from terrazzo.lang.tiles import convert, full, transpose, zeros
+from terrazzo.lang.tiles import broadcast_to, convert, full, transpose, zeros
 from terrazzo.lang.vectors import concat, permute, splat, vector
 from terrazzo.lang.views import Tensor
 from terrazzo.layout import Layout
 from terrazzo.runtime import get_num_threads, kernel, program, set_num_threads, synchronize
+from terrazzo.runtime.tuning import autotune
 from terrazzo.verify.amd.emulator import emulate
 from terrazzo.verify.simulator import simulate
 
@@ -128,12 +129,14 @@ __all__ = [
     "atomic_exchange",
     "atomic_max",
     "atomic_min",
+    "autotune",
     "await_copies",
     "barrier",
     "barrier_arrive",
     "barrier_wait",
     "bfloat16",
     "bool_",
+    "broadcast_to",
     "can_feed",
     "cdiv",
     "ceil",

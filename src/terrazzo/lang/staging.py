@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 
-from terrazzo.formats.dtypes import DType
-from terrazzo.lang.atoms import MatrixAtom
+from terrazzo.formats.dtypes import DType, bfloat16, int8
 from terrazzo.lang.banks import WORD_BYTES, Banks
 from terrazzo.lang.copies import CHUNK_BYTES
 from terrazzo.lang.protocols import Target
@@ -19,8 +18,9 @@ def _conflicts(banks: Banks, addresses: tuple[int, ...], place: Callable[[int], 
     return banks.conflicts(dict(enumerate(map(place, addresses))), CHUNK_BYTES, False)
 
 
-def _first_read(atom: MatrixAtom, layout: Layout, dtype: DType) -> tuple[int, ...]:
+def _first_read(target: Target, layout: Layout, dtype: DType) -> tuple[int, ...]:
     """Each lane's address, when a wave reads 16 bytes a lane of the atom's operand from a [rows, k] tile."""
+    atom = target.matrix_atom({1: int8, 2: bfloat16}.get(dtype.itemsize, dtype))
     places = [divmod(int(atom.layouts[0][0](lane)), atom.shape[2]) for lane in range(atom.threads)]
     turns, (rows, depth) = sorted({k for _, k in places}), (int(mode.size) for mode in layout)
     run = CHUNK_BYTES // dtype.itemsize
@@ -46,7 +46,7 @@ def best_swizzle(target: Target, layout: Layout, dtype: DType) -> Swizzle:
     """Of byte offsets."""
     if target.banks is None:
         return Swizzle(0, _CHUNK_BITS, 0)
-    addresses = _first_read(target.matrix_atom(dtype), layout, dtype)
+    addresses = _first_read(target, layout, dtype)
     return _best_swizzle(target.banks, addresses, int(layout.size) * dtype.itemsize)
 
 
@@ -54,7 +54,7 @@ def best_padding(target: Target, layout: Layout, dtype: DType) -> int:
     """Bytes to leave after each row of a row-major tile, for copies that cannot swizzle."""
     assert target.banks is not None
     banks, width = target.banks, int(layout[1].size) * dtype.itemsize
-    addresses = _first_read(target.matrix_atom(dtype), layout, dtype)
+    addresses = _first_read(target, layout, dtype)
 
     def conflicts(padding: int) -> int:
         return _conflicts(banks, addresses, lambda address: address + address // width * padding)

@@ -9,7 +9,7 @@ from terrazzo.formats.dtypes import DType, float32
 from terrazzo.ir.types import tile_type
 from terrazzo.lang.builder import current, only_in
 from terrazzo.lang.errors import CompileError
-from terrazzo.lang.promotion import assignable, checked_tile_shape, element_dtype, operand
+from terrazzo.lang.promotion import assignable, checked_tile_shape, coerce, element_dtype, operand
 from terrazzo.lang.tile_layouts import normalized_layout
 from terrazzo.lang.values import Value, describe, emit
 from terrazzo.layout import Layout
@@ -32,6 +32,12 @@ def full(shape: int | tuple[int, ...], value: Any, dtype: DType | None = None) -
 def zeros(shape: int | tuple[int, ...], dtype: DType = float32) -> Any:
     """A tile of zeros."""
     return full(shape, 0, dtype)
+
+
+def broadcast_to(tile: Any, shape: tuple[int, ...]) -> Any:
+    """The tile with its axes of size 1 repeated, as in NumPy."""
+    tile = check_tile(tile, "tz.broadcast_to")
+    return coerce(tile, tile_type(tile.dtype, checked_tile_shape(shape)))
 
 
 def convert(tile: Any, layout: Layout) -> Any:

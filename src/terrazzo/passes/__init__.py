@@ -15,6 +15,7 @@ from terrazzo.passes.dead_code import remove_dead_code
 from terrazzo.passes.gpu import assign_layouts as gpu_layouts
 from terrazzo.passes.gpu import expand_tiles as gpu_tiles
 from terrazzo.passes.gpu.count_copies import count_copies
+from terrazzo.passes.gpu.sequence import keep_sequence
 from terrazzo.passes.legalize import legalize
 from terrazzo.passes.plan_memory import plan_memory
 
@@ -52,6 +53,7 @@ def _lower(function: Function, target: Target) -> None:
     remove_dead_code(function)
     if target.wave_size > 1:
         gpu_layouts.assign_layouts(function, target)
+        keep_sequence(function, target)
         verify(function)
         gpu_tiles.expand_tiles(function, target)
     elif cpu_layouts.assign_layouts(function, target):

@@ -159,6 +159,29 @@ def test_threads_cooperate(way):
 
 
 @tz.kernel
+def one_program(x, same, counter):
+    few, many = tz.span(0, 16), tz.span(0, 1024)
+    x[few] = x[few] + 1
+    same[few] = x[few] * 3
+    for _ in range(2):
+        x[many] = x[many + 1] - x[5]
+        x[0] += x[1000]
+    x[1] = tz.atomic_add(counter, 0, 7)
+    x[2] = counter[0]
+
+
+@pytest.mark.parametrize("way", ["simulated sm_90", "emulated gfx950"])
+def test_a_kernel_that_never_asks_for_its_thread_runs_as_on_a_cpu(way):
+    results = []
+    for each in (None, way):
+        x, counter = np.random.default_rng(0).integers(-99, 99, 1100), np.full(1, 4)
+        with running(each):
+            one_program[1](x, x, counter)
+        results.append([*x, *counter])
+    assert results[0] == results[1] and results[0][1:3] == [4, 11]
+
+
+@tz.kernel
 def meet_in_cluster(x, out):
     tz.set_workgroup(64, cluster=(2, 1, 2))
     own = tz.program_id(2), tz.program_id(1), tz.program_id(0), tz.thread_id()

@@ -1,97 +1,139 @@
 """The GEMM on every GPU. Chips differ in their atoms, and in their rows of `gpu_configs`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.layout import Layout
 from terrazzo.ops.gemm.gpu_configs import CONFIGS, Config
+from terrazzo.ops.gemm.gpu_formats import halved, is_fine, needs_halving, operand, product_dtype
 from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
+from terrazzo.ops.shuffling import SQUARE
 
-# Preshuffled weights are squares of this many rows and bytes, with those along K adjacent.
-SHUFFLE = 16
 CHUNK_BYTES = 16
 # This many tiles of tokens go through all the weights before the next do, so that they stay in the cache.
 BAND = 16
 # A part of K shorter than this many steps costs more to add up than it saves.
 MIN_STEPS = 4
 SUM_BLOCK = 1024
-# A tile's offsets are 32-bit.
-MAX_TILE_ROWS, MAX_DEPTH = 256, 1_000_000
+# A tile's offsets are 32-bit, and so are the sums of int8 products.
+MAX_TILE_ROWS, MAX_DEPTH, MAX_INT8_DEPTH = 256, 1_000_000, (1 << 17) - 1
+
+
+class Rows(NamedTuple):
+    """A workgroup's rows of one operand. `is_aligned` says that `first` is a multiple of `count`."""
+
+    matrix: Matrix
+    first: Any
+    size: int
+    is_aligned: bool
+
+    @tz.function
+    def feed(self, blocks: Any, product: tz.DType, multicast: int) -> tz.Feed:
+        """Their tiles, through a range of blocks of K."""
+        width, band, layout = DEPTH // self.matrix.codes_per_element(), 1, None
+        if self.matrix.packing is not None:
+            band, shape = SQUARE, ((SQUARE, self.size // SQUARE), (SQUARE, width // SQUARE))
+            layout = Layout(shape, ((SQUARE, SQUARE * width), (1, SQUARE * SQUARE)))
+        source = self.matrix.data[self.first // band :, blocks[0] * band * width : blocks[1] * band * width]
+        convert = halved if needs_halving(self.matrix, product) else None
+        return tz.Feed(source, (self.size // band, band * width), layout, convert, multicast)
+
+    @tz.function
+    def read(self, table: tz.Tensor, column: Any) -> Any:
+        """Their scales or offsets: one for each block that they span. Rows past the last take its."""
+        height = self.matrix.scheme.block[0]
+        if height is None:
+            return table.unchecked()[0, column]
+        rows: Any = self.first
+        if not self.is_aligned or height < self.size:
+            step = height if self.is_aligned else 1
+            rows += tz.span(0, self.size // step) * step
+        last = (self.matrix.rows - 1).to(tz.uint32)
+        return table.unchecked()[tz.minimum(rows.to(tz.uint32), last) // height, column]
+
+    @tz.function
+    def for_each(self, scales: Any) -> Any:
+        """What `read` gave, for each row."""
+        if scales is None:
+            return 1.0
+        if scales.shape in ((), (self.size,)):
+            return scales
+        return tz.broadcast_to(scales[:, None], (len(scales), self.size // len(scales))).reshape(self.size)
+
+    @tz.function
+    def scales(self, block: Any) -> Any:
+        """For one block of K: its scales and its offsets. Each is None if it has none of its own."""
+        matrix = self.matrix
+        if matrix.scheme is None or matrix.scheme.block[1] is None:
+            return None, None
+        if is_fine(matrix):
+            groups = DEPTH // matrix.group()
+            return matrix.scale[tz.span(self.first, self.size), tz.span(block * groups, groups)], None
+        return self.read(matrix.scale, block), self.read(matrix.extra, block) if matrix.has_offset() else None
+
+    @tz.function
+    def last_factor(self, product: tz.DType) -> Any:
+        """All that is the same along K, for each row."""
+        matrix, factor = self.matrix, 2.0 if needs_halving(self.matrix, product) else 1.0
+        if matrix.scheme is not None and matrix.scheme.block[1] is None:
+            factor *= self.for_each(self.read(matrix.scale, 0))
+        if matrix.extra is not None and not matrix.has_offset():
+            factor *= matrix.extra.unchecked()[0, 0]
+        return tz.full(self.size, 1.0) * factor
 
 
 @tz.function
-def _product_dtype(x: tz.DType, w: tz.DType) -> tz.DType:
-    """The narrowest type that the chip multiplies, and that holds both exactly or but for a factor of 2."""
-    if x.bits == w.bits == 8:
-        if tz.target().matrix_atom(tz.float8_e4m3fnuz).operand_dtype is tz.float8_e4m3fnuz:
-            return tz.float8_e4m3fnuz
-        return x if x is w is tz.float8_e4m3fn else tz.bfloat16
-    if min(x.bits, w.bits) == 8:
-        return x if w.bits == 8 else w
-    return x if x is w else tz.float32
+def _merged(x: Any, w: Any) -> Any:
+    """A scale that all the weights share goes into the tokens', unless the matrix unit may take both."""
+    if x[0] is None or w[0] is None or x[1] is not None or w[1] is not None:
+        return x, w
+    if w[0].shape or len(x[0].shape) > 1 or x[0].dtype is w[0].dtype is tz.float8_e8m0fnu:
+        return x, w
+    return (x[0] * w[0], None), (None, None)
 
 
 @tz.function
-def _halved(codes: Any) -> Any:
-    """16 e4m3fn codes as e4m3fnuz, in which the same bits are worth half.
+def _terms(rows: Rows, stage: tz.Tensor, scales: Any, product: tz.DType, depth_left: Any) -> Any:
+    """Pairs of a tile and its rows' scales, which add up to the operand. An offset scales a tile of ones."""
+    codes = operand(rows.matrix, stage, scales[0], product), None if is_fine(rows.matrix) else scales[0]
+    if scales[1] is None:
+        return [codes]
+    return [codes, ((tz.zeros((rows.size, 1)) + (tz.span(0, DEPTH) < depth_left)).to(product), scales[1])]
 
-    That format's NaN is the code of -0, so zeros lose their sign. A NaN among the codes becomes a NaN in
-    the first place: they all lie in one row, and so go into the same sums.
+
+@tz.function
+def product_tile(
+    x: Matrix, w: Matrix, first_token: Any, first_row: Any, config: Config, blocks: Any = None
+) -> Any:
+    """One workgroup's float32 tile of `x @ w.T`, over all of K or a range of its blocks.
+
+    Both have been through `feedable`. `first_token` is any token; `first_row` is a multiple of the tile's.
     """
-    words: list[Any] = []
-    carries = 0
-    for word in codes.bitcast(tz.uint32):
-        magnitude = word & 0x7F7F7F7F
-        # Each addition carries into a byte's top bit: unless the byte is zero, and if it is NaN.
-        words = [*words, word & (magnitude + 0x7F7F7F7F) | magnitude]
-        carries |= magnitude + 0x01010101
-    first = tz.where(carries & 0x80808080 != 0, 0x80, words[0])
-    return tz.vector([first, *words[1:]]).bitcast(tz.float8_e4m3fnuz)
-
-
-@tz.function
-def _needs_halving(dtype: tz.DType, product: tz.DType) -> bool:
-    return dtype is tz.float8_e4m3fn and product is tz.float8_e4m3fnuz
-
-
-@tz.function
-def _feed(matrix: Matrix, first: Any, count: int, blocks: Any, product: tz.DType, multicast: int) -> tz.Feed:
-    """Tiles of `count` rows, through a range of blocks of K."""
-    convert = _halved if _needs_halving(matrix.data.dtype, product) else None
-    band, layout = 1, None
-    if matrix.packing is not None:
-        band = SHUFFLE
-        layout = Layout(
-            ((band, count // band), (band, DEPTH // band)), ((band, band * DEPTH), (1, band * band))
-        )
-    source = matrix.data[first // band :, blocks[0] * band * DEPTH : blocks[1] * band * DEPTH]
-    return tz.Feed(source, (count // band, band * DEPTH), layout, convert, multicast)
-
-
-@tz.function
-def _operand(tile: tz.Tensor, product: tz.DType) -> Any:
-    held = tile.view(product) if product.bits == 8 else tile
-    return held[tz.span(0, tile.shape[0]), tz.span(0, DEPTH)].to(product)
-
-
-@tz.function
-def _scales(matrix: Matrix, first: Any, count: int, block: Any) -> Any:
-    """For `count` rows: a tile, or one that they share. Rows past the last take its scale."""
-    if matrix.scheme is None:
-        return None
-    height = matrix.scheme.block[0]
-    rows: Any = (first if height % count == 0 else tz.span(first, count)).to(tz.uint32)
-    return matrix.scale.unchecked()[tz.minimum(rows, (matrix.rows - 1).to(tz.uint32)) // height, block]
-
-
-@tz.function
-def _merged(by_token: Any, by_row: Any) -> Any:
-    """A scale that all rows share goes into the tokens', unless the matrix unit may take both as they are."""
-    if by_token is None or by_row is None:
-        return [1.0 if each is None else each for each in (by_token, by_row)]
-    if by_row.shape or by_token.dtype is by_row.dtype is tz.float8_e8m0fnu:
-        return by_token, by_row
-    return by_token * by_row, 1.0
+    first, end = blocks or (0, tz.cdiv(x.depth, DEPTH))
+    tokens, rows = Rows(x, first_token, config.tokens, False), Rows(w, first_row, config.rows, True)
+    product = product_dtype(x, w)
+    feeds = tokens.feed((first, end), product, multicast=1), rows.feed((first, end), product, multicast=0)
+    pipeline = tz.Pipeline(*feeds, stages=config.stages, backwards=True)
+    total = tz.zeros((config.tokens, config.rows), tz.int32 if product is tz.int8 else tz.float32)
+    if first < end:
+        lowest, block = (end * 0 + first).to(tz.int32), (end - 1).to(tz.int32)
+        x_scales, w_scales = _merged(tokens.scales(block), rows.scales(block))
+        while block >= lowest:
+            x_stage, w_stage = pipeline.next()
+            depth_left, block = x.depth - block * DEPTH, block - 1
+            # Loads return in order, so scales for this same step would come only after the copies above.
+            upcoming = [each.scales(max(block, 0).to(tz.uint32)) for each in (tokens, rows)]
+            x_terms = _terms(tokens, x_stage, x_scales, product, depth_left)
+            w_terms = _terms(rows, w_stage, w_scales, product, depth_left)
+            for (a, by_token), (b, by_row) in [(one, other) for one in x_terms for other in w_terms]:
+                if product.bits == 8 and is_fine(x):
+                    total = tz.dot_mx(a, x_scales[0], b.T, w_scales[0], total)
+                elif by_token is None and by_row is None:
+                    total = tz.dot(a, b.T, total)
+                else:
+                    total = tz.dot(a, b.T, total, (tokens.for_each(by_token), rows.for_each(by_row)))
+            x_scales, w_scales = _merged(*upcoming)
+    return total * tokens.last_factor(product)[:, None] * rows.last_factor(product)
 
 
 @tz.kernel
@@ -111,34 +153,9 @@ def multiply_tiles(
         return
     blocks = tz.cdiv(x.depth, DEPTH)
     share = blocks if parts is None else tz.cdiv(blocks.to(tz.uint32), tz.num_programs(2).to(tz.uint32))
-    first, end = part * share, tz.minimum(part * share + share, blocks)
-
-    product = _product_dtype(x.data.dtype, w.data.dtype)
-    pipeline = tz.Pipeline(
-        _feed(x, first_token, config.tokens, (first, end), product, multicast=1),
-        _feed(w, first_row, config.rows, (first, end), product, multicast=0),
-        stages=config.stages,
-        backwards=True,
+    total = product_tile(
+        x, w, first_token, first_row, config, (part * share, min(part * share + share, blocks))
     )
-    total, is_scaled = tz.zeros((config.tokens, config.rows)), x.scheme is not None or w.scheme is not None
-    if first < end:
-        lowest, block = first.to(tz.int32), (end - 1).to(tz.int32)
-        scales = _merged(
-            _scales(x, first_token, config.tokens, block), _scales(w, first_row, config.rows, block)
-        )
-        while block >= lowest:
-            x_tile, w_tile = pipeline.next()
-            # Loads return in order, so scales for this same step would come only after the copies above.
-            block -= 1
-            ahead = max(block, 0).to(tz.uint32)
-            upcoming = (
-                _scales(x, first_token, config.tokens, ahead),
-                _scales(w, first_row, config.rows, ahead),
-            )
-            total = tz.dot(
-                _operand(x_tile, product), _operand(w_tile, product).T, total, scales if is_scaled else None
-            )
-            scales = _merged(*upcoming)
 
     tokens, rows = tz.span(first_token, config.tokens), tz.span(first_row, config.rows)
     if parts is not None and tz.num_programs(2) > 1:
@@ -159,45 +176,52 @@ def add_parts(parts: tz.Tensor, output: Output) -> None:
 
 @tz.kernel
 def copy_rows(source: tz.Tensor, copy: tz.Tensor) -> None:
-    """Zeros pad each row."""
-    row, count = tz.program_id(0), CHUNK_BYTES // source.dtype.itemsize
+    """Of a matrix or a stack of them. Zeros pad each row."""
+    row, count = (tz.program_id(2), tz.program_id(0))[3 - source.ndim :], CHUNK_BYTES // source.dtype.itemsize
     columns = tz.lanes((tz.program_id(1) * tz.target().threads + tz.thread_id()) * count, count)
-    if columns.start < copy.shape[1]:
-        chunk = source[row, columns]
-        copy.unchecked()[row, columns] = chunk if copy.dtype is source.dtype else _halved(chunk)
+    if columns.start < copy.shape[-1]:
+        chunk = source[*row, columns]
+        copy.unchecked()[*row, columns] = chunk if copy.dtype is source.dtype else halved(chunk)
 
 
 @tz.function
 def _copied(matrix: Matrix, dtype: tz.DType) -> Matrix:
-    rows, columns = matrix.data.shape
+    *stack, rows, columns = matrix.data.shape
     chunks = tz.cdiv(columns * dtype.itemsize, CHUNK_BYTES)
-    copy = tz.workspace((rows, chunks * (CHUNK_BYTES // dtype.itemsize)), dtype)
-    copy_rows[rows, tz.cdiv(chunks, tz.target().threads)](matrix.data, copy)
+    copy = tz.workspace((*stack, rows, chunks * (CHUNK_BYTES // dtype.itemsize)), dtype)
+    copy_rows[rows, tz.cdiv(chunks, tz.target().threads), *stack](matrix.data, copy)
     return Matrix(copy, *matrix[1:])
 
 
 @tz.function
-def _feedable(matrix: Matrix) -> Matrix:
-    """The matrix itself, unless its rows are strided or are not whole, aligned chunks."""
-    return matrix if tz.can_feed(matrix.data, MAX_TILE_ROWS) else _copied(matrix, matrix.data.dtype)
+def feedable(matrix: Matrix) -> Matrix:
+    """In a program: the matrix or stack itself, or a copy if its rows are not whole, aligned chunks."""
+    data, limit = matrix.data.unchecked(), MAX_INT8_DEPTH if matrix.element() is tz.int8 else MAX_DEPTH
+    tz.require(matrix.depth <= limit, f"K is {matrix.depth}; on a GPU it should be at most {limit}")
+    is_ready = tz.can_feed(data if data.ndim == 2 else data[0], MAX_TILE_ROWS)
+    if data.ndim == 3:
+        is_ready = is_ready and data[1].is_aligned(CHUNK_BYTES)
+    return matrix if is_ready else _copied(matrix, data.dtype)
+
+
+@tz.function
+def configs_for(x: Matrix, w: Matrix) -> tuple[Config, ...]:
+    """The chip's configurations for such operands, from the fewest tokens to any number."""
+    dtypes = x.data.dtype, w.data.dtype, product_dtype(x, w)
+    return CONFIGS[tz.target().name, *[each.itemsize for each in dtypes]]
 
 
 @tz.function
 def multiply_with(x: Matrix, w: Matrix, output: Output, config: Config) -> None:
-    product = _product_dtype(x.data.dtype, w.data.dtype)
-    gain = 1 << sum(_needs_halving(each.data.dtype, product) for each in (x, w))
+    """Both have been through `feedable`."""
     # With many tokens, each operand is halved once, and not again by each workgroup that reads it.
-    x, w = [
-        _copied(each, product)
-        if config.max_tokens is None and _needs_halving(each.data.dtype, product)
-        else _feedable(each)
-        for each in (x, w)
-    ]
+    product = product_dtype(x, w)
+    halving = [config.max_tokens is None and needs_halving(each, product) for each in (x, w)]
+    x, w = [_copied(each, product) if is_due else each for each, is_due in zip((x, w), halving, strict=True)]
+    gain = 1 << sum(halving)
 
-    down, across = (
-        tz.cdiv(x.rows, config.tokens * config.cluster[0]) * config.cluster[0],
-        tz.cdiv(w.rows, config.rows * config.cluster[1]) * config.cluster[1],
-    )
+    down = tz.cdiv(x.rows, config.tokens * config.cluster[0]) * config.cluster[0]
+    across = tz.cdiv(w.rows, config.rows * config.cluster[1]) * config.cluster[1]
     if not config.workgroups:
         multiply_tiles[min(down, BAND), across, tz.cdiv(down, BAND)](x, w, output, None, gain, config)
         return
@@ -211,10 +235,9 @@ def multiply_with(x: Matrix, w: Matrix, output: Output, config: Config) -> None:
 
 
 @tz.function
-def multiply(x: Matrix, w: Matrix, output: Output, configs: tuple[Config, ...] | None) -> None:
-    tz.require(x.depth <= MAX_DEPTH, f"K is {x.depth}; on a GPU it should be at most {MAX_DEPTH}")
-    dtypes = x.data.dtype, w.data.dtype, _product_dtype(x.data.dtype, w.data.dtype)
-    for config in configs or CONFIGS[tz.target().name, *[each.itemsize for each in dtypes]]:
+def multiply(x: Matrix, w: Matrix, output: Output, configs: tuple[Config, ...] | None = None) -> None:
+    x, w = feedable(x), feedable(w)
+    for config in configs or configs_for(x, w):
         if config.max_tokens is None or x.rows <= config.max_tokens:
             multiply_with(x, w, output, config)
             break

@@ -31,8 +31,9 @@ _TABLE = {
     "gfx950": (
         160,
         Config(32, 32, 128, 256, 2, 768),
-        Config(1024, 64, 128, 256, 2, 512),
-        Config(None, 256, 128, 512, 2),
+        Config(512, 64, 128, 256, 2, 512),
+        Config(2048, 128, 128, 256, 2),
+        Config(None, 256, 256, 512, 2),
     ),
     "gfx1201": (
         64,
@@ -72,7 +73,11 @@ def _fitted(
 
 # By the chip, and the bytes of an element: of the tokens, of the weights, and of both in the product.
 CONFIGS = {
-    (chip, *sizes): tuple(each if sizes[2] == 1 else _fitted(each, kibibytes, *sizes) for each in configs)
+    (chip, *sizes): tuple(
+        configs
+        if sizes[2] == 1
+        else (_fitted(each, kibibytes, *sizes) for each in (*configs[:2], configs[-1]))
+    )
     for chip, (kibibytes, *configs) in _TABLE.items()
     for sizes in product((1, 2, 4), repeat=3)
 }

@@ -8,6 +8,7 @@ from terrazzo.ops.gemm import cpu, gpu
 from terrazzo.ops.gemm.gpu_configs import Config
 from terrazzo.ops.gemm.operands import Matrix, Output
 from terrazzo.ops.packing import PADDING, Packing, band_rows
+from terrazzo.ops.shuffling import SQUARE
 
 
 @tz.function
@@ -22,7 +23,7 @@ def _check(name: str, matrix: Matrix) -> Matrix:
     if matrix.scheme is not None:
         _require_shape(f"the scale of {name}", matrix.scale, matrix.scheme.scale_shape(shape))
     if matrix.packing is not None and tz.target().wave_size > 1:
-        shape = tz.cdiv(matrix.rows, gpu.SHUFFLE), tz.cdiv(matrix.depth, gpu.SHUFFLE) * gpu.SHUFFLE**2
+        shape = tz.cdiv(matrix.rows, SQUARE), tz.cdiv(matrix.depth, SQUARE) * SQUARE**2
     elif matrix.packing is not None:
         shape = tz.cdiv(matrix.rows, band_rows()), tz.cdiv(matrix.depth, PADDING) * PADDING * band_rows()
     _require_shape(name, matrix.data, shape)

@@ -17,10 +17,15 @@ _CDNA4 = _MFMA._replace(feature="gfx950")
 
 
 def _f8f6f4(format: int, *, is_scaled: bool) -> Family:
-    """With two constant scales of 0, LLVM picks the instruction that has no scales."""
+    """With two constant scales of 0, LLVM picks the instruction that has no scales.
+
+    Issued in pairs, they leave LLVM room to keep half of the scaling multiply-adds packed.
+    """
     scales = "i32 0, {a_scale}, i32 0, {b_scale}" if is_scaled else "i32 0, i32 0, i32 0, i32 0"
     arguments = f"{{a}}, {{b}}, {{c}}, i32 {format}, i32 {format}, {scales}"
-    return _CDNA4._replace(arguments=arguments, scales=Holding("k5 k6", "x0 x1") if is_scaled else None)
+    return _CDNA4._replace(
+        arguments=arguments, block=(2, 1), scales=Holding("k5 k6", "x0 x1") if is_scaled else None
+    )
 
 
 _SCALED = "mfma.scale.f32.16x16x128.f8f6f4"
