@@ -1,6 +1,7 @@
 """What a function does to memory."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 from terrazzo.ir.nodes import Function, Op, Var
 
@@ -16,23 +17,37 @@ def global_accesses(function: Function, *, only_writes: bool = False) -> list[Op
 
 def written_parameters(function: Function) -> list[int]:
     """The pointer parameters that it, or a kernel that it launches, may write through."""
+    return _parameters_behind(function, lambda op: op.operands[:1] if op.name in _WRITES else ())
+
+
+def read_parameters(function: Function) -> list[int]:
+    """The parameters that are put to any use but being stored through."""
+
+    def read_by(op: Op) -> Sequence[Var]:
+        if op.name in ("offset", "bitcast", "launch"):
+            return ()
+        return op.operands[1 if op.name in _WRITES - {"atomic"} else len(op.receivers) :]
+
+    return _parameters_behind(function, read_by)
+
+
+def _parameters_behind(function: Function, pointers_of: Callable[[Op], Sequence[Var]]) -> list[int]:
     sources: defaultdict[Var, list[Var]] = defaultdict(list)
     pending: list[Var] = []
     for each in function.with_kernels():
         for op in each.body.walk():
-            if op.name in _WRITES:
-                pending.append(op.operands[0])
-            elif op.name in ("offset", "bitcast"):
+            pending += pointers_of(op)
+            if op.name in ("offset", "bitcast"):
                 sources[op.result].append(op.operands[0])
             elif op.name == "launch":
                 for param, argument in zip(op.attrs["kernel"].body.params, op.operands[3:], strict=True):
                     sources[param].append(argument)
             for receiver, passed in zip(op.receivers, op.operands, strict=False):
                 sources[receiver].append(passed)
-    written: set[Var] = set()
+    reached: set[Var] = set()
     while pending:
         pointer = pending.pop()
-        if pointer not in written:
-            written.add(pointer)
+        if pointer not in reached:
+            reached.add(pointer)
             pending += sources[pointer]
-    return [number for number, param in enumerate(function.body.params) if param in written]
+    return [number for number, param in enumerate(function.body.params) if param in reached]

@@ -11,7 +11,7 @@ from typing import Literal
 
 import platformdirs
 
-Shelf = Literal["objects", "index"]
+Shelf = Literal["objects", "index", "tunings"]
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _IMPORTED_AT = time.time()

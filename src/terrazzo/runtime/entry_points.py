@@ -36,7 +36,7 @@ _DESCRIPTIONS: dict[type | None, str] = {
 }
 
 
-def _constant_key(value: Any, name: str) -> tuple[Any, ...]:
+def constant_key(value: Any, name: str) -> tuple[Any, ...]:
     """Equal only for constants that compile alike: 1, 1.0 and True do not, nor do 0.0 and -0.0."""
     kind = type(value)
     if value is None or isinstance(value, int | str | DType | Function | Enum):
@@ -46,7 +46,7 @@ def _constant_key(value: Any, name: str) -> tuple[Any, ...]:
     if is_dataclass(kind) and kind.__dataclass_params__.frozen:  # type: ignore[attr-defined]
         value = tuple(getattr(value, field.name) for field in fields(value))
     if isinstance(value, tuple):
-        return kind, *(_constant_key(each, name) for each in value)
+        return kind, *(constant_key(each, name) for each in value)
     raise TypeError(
         f"{name} holds a {kind.__name__}; a tz.Const should be a number, a string, None, a dtype, a layout, "
         "an enum, a @tz.function, or a tuple or frozen dataclass of these"
@@ -60,6 +60,16 @@ def _scalar(parameter: Parameter, value: Any) -> tuple[type, Any]:
     if given is None or given not in _ACCEPTED.get(wanted or given, ()):
         raise TypeError(f"{name} is {value!r:.80}; it should be {_DESCRIPTIONS[wanted]}")
     return wanted or given, value
+
+
+def with_grid(
+    grid: Any, parameters: list[Parameter], values: tuple[Any, ...]
+) -> tuple[list[Parameter], tuple[Any, ...]]:
+    """A launch is a program whose first arguments are the grid's sizes."""
+    sizes = grid if isinstance(grid, tuple) else (grid,)
+    if not 1 <= len(sizes) <= GRID_AXES:
+        raise ValueError(f"the grid is {grid}; it should have 1 to {GRID_AXES} sizes")
+    return _GRID[: len(sizes)] + parameters, sizes + values
 
 
 class _Callable(EntryPoint):
@@ -101,7 +111,7 @@ class _Callable(EntryPoint):
         for parameter, value in zip(parameters, values, strict=True):
             name = parameter.name
             if parameter.is_constant or (value is None and parameter.is_optional):
-                keys.append(_constant_key(value, name))
+                keys.append(constant_key(value, name))
             elif parameter.kind in (Tensor, None) and (
                 type(value) in libraries or hasattr(value, "__dlpack__")
             ):
@@ -175,10 +185,7 @@ class Kernel(_Callable, KernelFunction):
         if is_tracing():
             self.trace_launch(grid, self.bind(args, kwargs))
             return
-        sizes = grid if isinstance(grid, tuple) else (grid,)
-        if not 1 <= len(sizes) <= GRID_AXES:
-            raise ValueError(f"the grid is {grid}; it should have 1 to {GRID_AXES} sizes")
-        self._run(_GRID[: len(sizes)] + self.parameters, sizes + self._in_order(*args, **kwargs))
+        self._run(*with_grid(grid, self.parameters, self._in_order(*args, **kwargs)))
 
     def _trace_call(self, arguments: State) -> None:
         self.trace_launch(tuple(arguments[each.name] for each in _GRID if each.name in arguments), arguments)

@@ -15,7 +15,7 @@ from terrazzo.targets import codegen
 from terrazzo.targets.cpu.host import host_paths, host_target
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     brand = platform.machine()
     with suppress(OSError):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
@@ -49,7 +49,7 @@ def gpu_status() -> dict[str, Any]:
 
 def status() -> dict[str, Any]:
     return {
-        "cpu": _cpu_name(),
+        "cpu": cpu_name(),
         "path": host_target().name,
         "paths": list(host_paths()),
         "llvm": ".".join(map(str, llvm.llvm_version_info)),

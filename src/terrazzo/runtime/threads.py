@@ -111,4 +111,16 @@ def get_num_threads() -> int:
     if current_pool.value:
         refresh_pool()
     threads, _, setting = _wanted()
+    return _capped(threads, setting)
+
+
+def threads_in_use() -> int:
+    """What a launch would take now. Unlike `get_num_threads`, it reads no files, so any call can ask."""
+    if not current_pool.value:
+        refresh_pool()
+    pool = _Pool.from_address(current_pool.value or 0)
+    return _capped(pool.threads, pool.openmp_threads)
+
+
+def _capped(threads: int, setting: int | None) -> int:
     return min(threads, ctypes.CFUNCTYPE(ctypes.c_int)(setting)()) if setting else threads

@@ -211,3 +211,33 @@ def test_gpus_are_listed(machines):
         ("rocm:2", "gfx90a", UNITS, False),
         ("cuda:0", "sm_90", UNITS, True),
     ]
+
+
+@tz.kernel
+def accumulate(a: tz.Tensor, out: tz.Tensor, block: tz.Const[int]):
+    places = tz.span(tz.program_id(0) * block, block)
+    out[places] += a[places]
+
+
+@only_amd
+def test_tuning_waits_around_each_timing_but_never_in_a_capture(machine, to_gpu, monkeypatch):
+    def seconds_of(call):
+        assert not machine.queues[0]
+        call.run()
+        assert not machine.queues[0]
+        return 1 / call.code.request.kinds["block"].value
+
+    monkeypatch.setattr("terrazzo.runtime.tuning.search.seconds_of", seconds_of)
+    monkeypatch.setattr("terrazzo.runtime.tuning.search.MAX_ROUNDS", 2)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: machine.is_capturing)
+    tuned = tz.autotune({"block": [256, 512]}, progress=False)(accumulate)
+    launch, a, out = tuned[lambda block: 1024 // block], to_gpu(torch.ones(1000)), to_gpu(torch.zeros(1000))
+    for is_capturing, grid in [(True, 4), (False, 2), (True, 2)]:
+        machine.is_capturing = is_capturing
+        launch(a, out)
+        assert machine.launched[-1].grid[0] == grid
+    machine.is_capturing = False
+    assert out.cpu().eq(3).all() and "Mock GPU (gfx950)" in str(*tuned.tunings)
+    foreign = Foreign(machine, np.ones(9, np.float32))
+    with pytest.raises(TypeError, match="out is a DLPack tensor"):
+        launch(foreign, foreign)

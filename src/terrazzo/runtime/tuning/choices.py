@@ -1,0 +1,116 @@
+"""Where a choice comes from: the disk, a search, or, when nothing may be timed, the order of candidates."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from terrazzo.lang.errors import CompileError
+from terrazzo.runtime import cache
+from terrazzo.runtime.dependencies import Dependencies, Guard
+from terrazzo.runtime.devices import OnDevice, chosen_target, current_target
+from terrazzo.runtime.loader import TOOLCHAIN
+from terrazzo.runtime.places import Place
+from terrazzo.runtime.requests import Request
+from terrazzo.runtime.status import cpu_name
+from terrazzo.runtime.tensors import adopt
+from terrazzo.runtime.threads import get_num_threads
+from terrazzo.runtime.tuning.records import Candidate, Tuning, recall, store
+from terrazzo.runtime.tuning.search import Problem, search
+
+MODES = ("off", "on", "operators")
+
+# Two searches at once would time each other. A reference may call another tuned kernel.
+_one_at_a_time = threading.RLock()
+_NEVER_HOLD: list[Guard] = [(object, None)]
+
+
+class Choice(NamedTuple):
+    """It stands for as long as its guards hold. It has no tuning if nothing could be timed."""
+
+    candidate: Candidate
+    tuning: Tuning | None
+    guards: list[Guard]
+
+
+def mode() -> str:
+    chosen = os.environ.get("TERRAZZO_AUTOTUNE") or "on"
+    if chosen not in MODES:
+        raise ValueError(f"TERRAZZO_AUTOTUNE is {chosen!r}; it should be one of {', '.join(MODES)}")
+    return chosen
+
+
+def bucketed(key: Any) -> Hashable:
+    """Each int goes up to a power of two, and a tensor stands for its shape."""
+    if isinstance(key, tuple | list):
+        return tuple([bucketed(each) for each in key])
+    if isinstance(key, np.generic):
+        key = key.item()
+    if key is None or isinstance(key, bool | str):
+        return key
+    if isinstance(key, int):
+        return key and (1 if key > 0 else -1) << (abs(key) - 1).bit_length()
+    if hasattr(key, "__dlpack__"):
+        return bucketed(adopt(key, "the key")[0].shape)
+    raise TypeError(
+        f"the key holds a {type(key).__name__}; it should hold only ints, tensors, strings, bools and None"
+    )
+
+
+def _is_capturing(place: Place | None) -> bool:
+    """Waiting for the GPU would end the capture of a graph."""
+    if place is None:
+        return False
+    from terrazzo.runtime.gpus.registry import gpu_at
+
+    torch = gpu_at(place).torch()
+    return bool(torch and torch.cuda.is_current_stream_capturing())
+
+
+def _device(place: Place | None) -> tuple[str, object]:
+    """What to call it, and what else a time depends on."""
+    target = current_target(place)
+    if place is None:
+        return f"{target.name} (threads: {get_num_threads()})", cpu_name()
+    from terrazzo.runtime.gpus.registry import gpu_at
+    from terrazzo.targets.gpu.binary import toolchain_key
+
+    gpu = gpu_at(place)
+    name, _, units = gpu.driver.describe(place.ordinal)
+    return f"{name} ({target.name})", (units, toolchain_key(gpu.target))
+
+
+def _first_that_compiles(problem: Problem) -> Candidate:
+    """If none does, the first, whose call will say why."""
+    for candidate in problem.candidates:
+        with suppress(CompileError):
+            problem.prepare(candidate)
+            return candidate
+    return problem.candidates[0]
+
+
+def choose(problem: Problem, request: Request, key: Hashable, context: object = None) -> Choice:
+    """`request` is that of any candidate. The repr of `context` has all else that a verdict depends on."""
+    place = request.place()
+    kinds, constants = request.without_places().kinds, [tuple(each.items()) for each in problem.candidates]
+    dependencies = Dependencies((request.function, current_target(place), *kinds.items(), *constants))
+    if mode() == "off" or isinstance(chosen_target.get(), OnDevice):
+        return Choice(_first_that_compiles(problem), None, dependencies.guards)
+    device, details = _device(place)
+    subject = f"{problem.name} at {key} on {device}"
+    stored_as = cache.key_of(
+        dependencies.fingerprint, cache.package_key(), TOOLCHAIN, subject, details, problem.tolerance, context
+    )
+    with _one_at_a_time:
+        tuning = recall(stored_as, subject, problem.candidates)
+        if tuning is None:
+            if _is_capturing(place):
+                return Choice(_first_that_compiles(problem), None, _NEVER_HOLD)
+            tuning = search(problem, subject)
+            store(stored_as, tuning)
+    return Choice(tuning.choice, tuning, dependencies.guards)

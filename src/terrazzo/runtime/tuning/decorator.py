@@ -1,0 +1,222 @@
+"""`tz.autotune`: kernels and programs that choose some of their own constants."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
+from itertools import islice, product
+from types import CodeType
+from typing import Any, NamedTuple, Protocol, overload
+
+from terrazzo.lang.builder import is_tracing
+from terrazzo.lang.functions import Parameter
+from terrazzo.runtime.dependencies import still_hold
+from terrazzo.runtime.devices import chosen_target
+from terrazzo.runtime.entry_points import Kernel, Program, _Callable, constant_key, with_grid
+from terrazzo.runtime.specialization import specialize
+from terrazzo.runtime.threads import threads_in_use
+from terrazzo.runtime.tuning.choices import Choice, bucketed, choose
+from terrazzo.runtime.tuning.records import Candidate, Tuning
+from terrazzo.runtime.tuning.search import Call, Problem
+
+MAX_CANDIDATES = 1024
+
+Arguments = dict[str, Any]
+
+_bucketed_sizes = lru_cache(4096)(bucketed)
+
+
+class _Settings(NamedTuple):
+    candidates: Sequence[Candidate]
+    key: Callable[..., Any] | None
+    reference: Callable[..., Any] | None
+    tolerance: float | None
+    progress: bool
+
+
+def _source_of(value: Any) -> object:
+    """A plain function's code, without the addresses that differ between processes."""
+    code = getattr(value, "__code__", value)
+    if isinstance(code, CodeType):
+        return code.co_code, code.co_names, code.co_varnames, [_source_of(each) for each in code.co_consts]
+    if isinstance(value, frozenset):
+        return sorted(map(repr, value))
+    return getattr(value, "__name__", type(value).__name__) if callable(value) else value
+
+
+class _Tuned(_Callable):
+    def __init__(self, python: Callable[..., Any], settings: _Settings) -> None:
+        super().__init__(python)
+        self._settings = settings
+        self._names = [each.name for each in self.parameters]
+        constants = [each.name for each in self.parameters if each.is_constant]
+        for name in settings.candidates[0]:
+            if name not in constants:
+                raise ValueError(
+                    f"candidates set {name}; they should set only tz.Const parameters of {python.__name__}, "
+                    f"which has {', '.join(constants) or 'none'}"
+                )
+        self._first_tuned = min(map(self._names.index, settings.candidates[0]))
+        self._taken: dict[object, list[str]] = {}
+        for role in ("key", "reference"):
+            if function := getattr(settings, role):
+                self._names_taken_by(function, role)
+        self._known: dict[Hashable, Choice] = {}
+
+    @property
+    def tunings(self) -> list[Tuning]:
+        """The searches that this process has made or recalled."""
+        return [each.tuning for each in self._known.values() if each.tuning]
+
+    def _names_taken_by(self, function: Callable[..., Any], role: str) -> list[str]:
+        # A grid's lambda is a new object at each launch, but its code is not.
+        identity = function.__code__ if inspect.isfunction(function) else None
+        if identity in self._taken:
+            return self._taken[identity]
+        offered = [name for name in self._names if role == "grid" or name not in self._settings.candidates[0]]
+        names = []
+        for name, parameter in inspect.signature(function).parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                names += offered
+            elif name in offered and parameter.kind is not parameter.POSITIONAL_ONLY:
+                names.append(name)
+            elif parameter.default is parameter.empty:
+                raise TypeError(f"{role} takes {name}; it should take some of {', '.join(offered)}, by name")
+        if identity:
+            self._taken[identity] = names
+        return names
+
+    def _apply(self, function: Callable[..., Any], role: str, arguments: Arguments) -> Any:
+        return function(**{name: arguments[name] for name in self._names_taken_by(function, role)})
+
+    def _complete(self, grid: Any, arguments: Arguments) -> tuple[Sequence[Parameter], Sequence[Any]]:
+        values = tuple(arguments.values())
+        if self.kind == "program":
+            return self.parameters, values
+        return with_grid(
+            self._apply(grid, "grid", arguments) if callable(grid) else grid, self.parameters, values
+        )
+
+    def _prepare(self, grid: Any, arguments: Arguments, candidate: Candidate) -> Call:
+        parameters, values = self._complete(grid, {**arguments, **candidate})
+        keys, slots, _ = self._read(parameters, values)
+        return Call(specialize(self._request_for(parameters, values, keys)), slots)
+
+    def _choice(self, grid: Any, arguments: Arguments) -> Candidate:
+        """`arguments` are those of the first candidate."""
+        candidates, key_of, reference, tolerance, progress = self._settings
+        values = tuple(arguments.values())
+        kinds, _, tensors = self._read(self.parameters, values)
+        if key_of is None:
+            shapes = [tensor.shape for tensor, _ in tensors.values()]
+            counts = [value for value, kind in zip(values, kinds, strict=True) if kind is int]
+            key = _bucketed_sizes((*shapes, *map(int, counts)))
+        else:
+            key = bucketed(self._apply(key_of, "key", arguments))
+        grid_code = getattr(grid, "__code__", None)
+        situation = (chosen_target.get(), threads_in_use(), grid_code, key, *kinds)
+        known = self._known.get(situation)
+        if known and still_hold(known.guards):
+            return known.candidate
+
+        adopted = {name: tensor for name, (tensor, _) in tensors.items()}
+        prepare = partial(self._prepare, grid, {**arguments, **adopted})
+        expected = reference and partial(self._apply, reference, "reference", arguments)
+        problem = Problem(self.python.__name__, candidates, prepare, adopted, expected, tolerance, progress)
+        request = self._request_for(self.parameters, values, kinds)
+        sources = callable(grid) and _source_of(grid), _source_of(reference)
+        known = self._known[situation] = choose(problem, request, key, sources)
+        return known.candidate
+
+    def _call(self, grid: Any, args: tuple[Any, ...], kwargs: Arguments) -> None:
+        first = self._settings.candidates[0]
+        is_chosen = len(args) > self._first_tuned or not first.keys().isdisjoint(kwargs)
+        values = self._in_order(*args, **kwargs, **({} if is_chosen else first))
+        arguments = dict(zip(self._names, values, strict=True))
+        if not is_chosen:
+            arguments.update(self._choice(grid, arguments))
+        self._run(*self._complete(grid, arguments))
+
+
+class TunedProgram(_Tuned, Program):
+    """A program that chooses the constants that its caller leaves out."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        if is_tracing():
+            super().__call__(*args, **kwargs)
+        else:
+            self._call(None, args, kwargs)
+
+
+class TunedKernel(_Tuned, Kernel):
+    """A kernel that chooses the constants that its caller leaves out. Its grid may be a function."""
+
+    def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> None:
+        if is_tracing():
+            super()._launch(grid, *args, **kwargs)
+        else:
+            self._call(grid, args, kwargs)
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, function: Kernel, /) -> TunedKernel: ...
+    @overload
+    def __call__(self, function: Program, /) -> TunedProgram: ...
+
+
+def _listed(candidates: Any) -> list[Candidate]:
+    wanted = "it should be a list of dicts of constants, or a dict of lists of them"
+    if isinstance(candidates, Mapping) and all(
+        isinstance(each, list | tuple | range) for each in candidates.values()
+    ):
+        names, axes = list(candidates), [each[: MAX_CANDIDATES + 1] for each in candidates.values()]
+        candidates = (dict(zip(names, each, strict=True)) for each in product(*axes))
+    listed: list[Any] = (
+        list(islice(candidates, MAX_CANDIDATES + 1)) if isinstance(candidates, Iterable) else [None]
+    )
+    if not all(isinstance(each, Mapping) for each in listed):
+        raise TypeError(f"candidates is {candidates!r:.80}; {wanted}")
+    if not listed or not listed[0] or len(listed) > MAX_CANDIDATES:
+        raise ValueError(f"there should be 1 to {MAX_CANDIDATES} candidates, each with at least one constant")
+    for candidate in listed:
+        if candidate.keys() != listed[0].keys():
+            raise ValueError(
+                f"candidate {dict(candidate)} should set {', '.join(listed[0])}, as the first does"
+            )
+        for name, value in candidate.items():
+            constant_key(value, name)
+    return [dict(each) for each in listed]
+
+
+def autotune(
+    candidates: Iterable[Mapping[str, Any]] | Mapping[str, Sequence[Any]],
+    *,
+    key: Callable[..., Any] | None = None,
+    reference: Callable[..., Any] | None = None,
+    tolerance: float | None = None,
+    progress: bool = True,
+) -> _Decorator:
+    """Goes above `@tz.kernel` or `@tz.program`. Calls then use the fastest candidate that is right.
+
+    A candidate is a dict of tz.Const arguments; a dict of lists stands for every combination.
+    `key` gives the sizes that the choice depends on; by default every shape and int. `reference` gives what
+    should be written: a tensor, or a dict of them by parameter; by default the first candidate's result.
+    Both, and a kernel's grid if it is a function, are given the arguments that they name.
+    """
+    for name, function in (("key", key), ("reference", reference)):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} is {function!r:.80}; it should be a function of some of the arguments")
+    if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < 1):
+        raise ValueError(f"tolerance is {tolerance!r}; it should be at least 0, and less than 1")
+    settings = _Settings(_listed(candidates), key, reference, tolerance, progress)
+
+    def decorate(function: Any, /) -> Any:
+        if isinstance(function, _Tuned) or not isinstance(function, Kernel | Program):
+            raise TypeError(
+                f"tz.autotune was given {function!r}; put it just above @tz.kernel or @tz.program"
+            )
+        return (TunedKernel if isinstance(function, Kernel) else TunedProgram)(function.python, settings)
+
+    return decorate

@@ -1,0 +1,212 @@
+"""Checks each candidate's result, and times those that are right."""
+
+from __future__ import annotations
+
+import sys
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from terrazzo.ir.effects import read_parameters
+from terrazzo.lang.errors import CompileError
+from terrazzo.runtime.devices import synchronize
+from terrazzo.runtime.specialization import DeviceSpecialization, Specialization
+from terrazzo.runtime.tuning.contents import Array, Contents, difference
+from terrazzo.runtime.tuning.records import Candidate, Outcome, Tuning, Verdict
+
+MIN_ROUNDS, MAX_ROUNDS = 3, 100
+SECONDS_PER_CANDIDATE = 0.1
+# The first right candidate stays unless another beats it by more than noise does.
+MARGIN = 0.03
+
+
+class Call(NamedTuple):
+    """One candidate's code, and the slots that it runs on."""
+
+    code: Specialization
+    slots: Sequence[Any]
+
+    def run(self) -> None:
+        self.code.run(*self.slots)
+        if isinstance(self.code, DeviceSpecialization):
+            synchronize()
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One call, and the ways to make it. `tensors` has, by parameter, at least all that may be written."""
+
+    name: str
+    candidates: Sequence[Candidate]
+    prepare: Callable[[Candidate], Call]
+    tensors: Mapping[str, Any]
+    reference: Callable[[], Any] | None = None
+    tolerance: float | None = None
+    progress: bool = True
+
+
+def search(problem: Problem, subject: str) -> Tuning:
+    """Leaves every tensor as it found it."""
+    return _Search(problem, subject).run()
+
+
+class _Search:
+    def __init__(self, problem: Problem, subject: str) -> None:
+        self.problem, self.subject = problem, subject
+        self.tensors = {name: Contents(tensor, name) for name, tensor in problem.tensors.items()}
+        self.is_on_gpu = any(each.place for each in self.tensors.values())
+        # By the candidate's number: those that are still in the running, and the others.
+        self.calls: dict[int, Call] = {}
+        self.outcomes: dict[int, Outcome] = {}
+        self.errors: list[Exception] = []
+        self.saved: dict[str, Array] = {}
+
+    def run(self) -> Tuning:
+        self._say(f"terrazzo: tuning {self.subject}")
+        self._compile()
+        self._save()
+        try:
+            self._check()
+            times = self._time()
+        finally:
+            self._restore()
+        for number, seconds in times.items():
+            self.outcomes[number] = Outcome(self.problem.candidates[number], "right", seconds)
+        outcomes = tuple(outcome for _, outcome in sorted(self.outcomes.items()))
+        if not times:
+            report = f"no candidate is right for {Tuning(self.subject, outcomes, -1)}"
+            if len(self.errors) < len(outcomes):
+                raise ValueError(report)
+            self.errors[0].add_note(report)  # the arguments are the likely cause, so it comes as it is
+            raise self.errors[0]
+        first, fastest = min(times), min(times, key=times.__getitem__)
+        tuning = Tuning(
+            self.subject, outcomes, fastest if times[fastest] < times[first] * (1 - MARGIN) else first
+        )
+        self._say(f"terrazzo: tuned {tuning}")
+        if not self.problem.progress and any(each.verdict == "wrong" for each in outcomes):
+            warnings.warn(f"some candidates are wrong for {tuning}", RuntimeWarning, stacklevel=2)
+        return tuning
+
+    def _say(self, line: str) -> None:
+        if self.problem.progress:
+            print(line, file=sys.stderr, flush=True)
+
+    def _reject(self, number: int, verdict: Verdict, cause: str | Exception) -> None:
+        if isinstance(cause, Exception):
+            self.errors.append(cause)
+            cause = f"{type(cause).__name__}: {cause}"
+        self.calls.pop(number, None)
+        self.outcomes[number] = Outcome(self.problem.candidates[number], verdict, reason=cause)
+
+    def _compile(self) -> None:
+        for number, candidate in enumerate(self.problem.candidates):
+            self._say(f"  compiling {number + 1} of {len(self.problem.candidates)}")
+            try:
+                code, _ = self.calls[number] = self.problem.prepare(candidate)
+                for kernel in code.kernels if isinstance(code, DeviceSpecialization) else ():
+                    _ = kernel.binary
+            except CompileError as error:
+                self._reject(number, "not compiled", error)
+
+    def _save(self) -> None:
+        if self.is_on_gpu:
+            synchronize()  # an earlier launch's failure is no candidate's
+        for name in sorted({name for call in self.calls.values() for name in call.code.written}):
+            contents = self.tensors[name]
+            if not contents.library.is_writable(contents.tensor):
+                raise ValueError(f"{name} is read-only, but {self.problem.name} writes to it")
+            self.saved[name] = contents.get()
+
+    def _restore(self) -> None:
+        for name, words in self.saved.items():
+            self.tensors[name].put(words)
+        if self.is_on_gpu:
+            synchronize()
+
+    def _expected(self, reference: Callable[[], Any]) -> dict[str, Array]:
+        results, written = reference(), ", ".join(self.saved) or "nothing"
+        if not isinstance(results, Mapping) and len(self.saved) == 1:
+            results = dict.fromkeys(self.saved, results)
+        if not isinstance(results, Mapping) or not results or not results.keys() <= self.saved.keys():
+            given = list(results) if isinstance(results, Mapping) else f"a {type(results).__name__}"
+            raise ValueError(
+                f"reference returned {given}; it should return a dict of what {self.problem.name} "
+                f"writes, which is {written}"
+            )
+        expected = {}
+        for name, result in results.items():
+            result = np.asarray(result) if isinstance(result, np.generic | int | float) else result
+            expected[name] = Contents(result, f"the reference's {name}").values()
+            if expected[name].shape != self.saved[name].shape:
+                raise ValueError(
+                    f"the reference's {name} has shape {expected[name].shape}; "
+                    f"it should be {self.saved[name].shape}"
+                )
+        return expected
+
+    def _check(self) -> None:
+        reference = self.problem.reference
+        expected = self._expected(reference) if reference and self.calls else None
+        unwritten = {}
+        for number, call in list(self.calls.items()):
+            self._restore()
+            try:
+                call.run()
+                found = {name: self.tensors[name].values() for name in self.saved}
+                unwritten[number] = self._count_unwritten(call)
+            except ImportError:
+                raise
+            except Exception as error:
+                self._reject(number, "failed", error)
+                continue
+            expected = found if expected is None else expected
+            for name, wanted in expected.items():
+                if fault := difference(name, found[name], wanted, self.problem.tolerance):
+                    self._reject(number, "wrong", fault)
+                    break
+        for name in expected or ():
+            counts = {number: unwritten[number][name] for number in self.calls if name in unwritten[number]}
+            for number, count in counts.items():
+                if missed := count - min(counts.values()):
+                    self._reject(number, "wrong", f"it leaves {missed:,} of the elements of {name} unwritten")
+
+    def _count_unwritten(self, call: Call) -> dict[str, int]:
+        """An output may hold the right answer from an earlier call. So it is spoilt, and computed again."""
+        request = call.code.request
+        slots = request.slots()
+        used = [slots[number] for number in read_parameters(request.trace(call.code.target))]
+        read = {name for name, code in used if code == "Q"}  # addresses, not sizes
+        spoilt = {
+            name: ~self.tensors[name].get()
+            for name in self.saved.keys() - read
+            if not any(self.tensors[name].overlaps(self.tensors[each]) for each in read & self.tensors.keys())
+        }
+        self._restore()
+        for name, words in spoilt.items():
+            self.tensors[name].put(words)
+        call.run()
+        return {name: int(np.sum(self.tensors[name].get() == words)) for name, words in spoilt.items()}
+
+    def _time(self) -> dict[int, float]:
+        """The candidates take turns, so that a busy spell of the machine costs them all alike."""
+        self._say(f"  timing the {len(self.calls)} that were right")
+        best = dict.fromkeys(self.calls, float("inf"))
+        deadline = time.perf_counter() + SECONDS_PER_CANDIDATE * len(best)
+        for finished in range(MAX_ROUNDS):
+            if finished >= MIN_ROUNDS and time.perf_counter() > deadline:
+                break
+            for number, call in self.calls.items():
+                self._restore()
+                best[number] = min(best[number], seconds_of(call))
+        return best
+
+
+def seconds_of(call: Call) -> float:
+    start = time.perf_counter()
+    call.run()
+    return time.perf_counter() - start
