@@ -14,6 +14,7 @@ for _package in ("elftools", "msgpack"):
     pytest.importorskip(_package)
 ZIG = Path(pytest.importorskip("ziglang").__file__).with_name("zig")
 
+from terrazzo.verify.amd.checker import check_code_object  # noqa: E402
 from terrazzo.verify.amd.disassembler import decode  # noqa: E402
 
 try:
@@ -56,7 +57,7 @@ def kernel_text(body, chip, name="kernel", *, vgprs=128, agprs=0, lds=0, prologu
     return "\n".join([*lines, ".end_amdhsa_kernel", ""])
 
 
-def metadata_text(chip, name, arguments, lds=0):
+def metadata_text(chip, name, arguments, lds=0, threads=1024):
     """`arguments` has "*" for a pointer and a size in bytes for a value, as in "* * 4"."""
     entries, end = [], 0
     for argument in arguments.split():
@@ -71,7 +72,8 @@ amdhsa.version: [1, 2]
 amdhsa.kernels:
   - {{.name: {name}, .symbol: {name}.kd, .args: [{", ".join(entries)}], .kernarg_segment_size: {end},
      .kernarg_segment_align: 8, .group_segment_fixed_size: {lds}, .private_segment_fixed_size: 0,
-     .wavefront_size: {WAVE_SIZES[chip]}, .sgpr_count: 96, .vgpr_count: 128, .max_flat_workgroup_size: 1024}}
+     .wavefront_size: {WAVE_SIZES[chip]}, .sgpr_count: 96, .vgpr_count: 128,
+     .max_flat_workgroup_size: {threads}}}
 .end_amdgpu_metadata
 """
 
@@ -88,7 +90,19 @@ def link(text, chip, linked=True):
         return Path(folder, "k.co" if linked else "k.o").read_bytes()
 
 
-def assemble(body, chip, name="kernel", *, arguments="", lds=0, **options):
+def assemble(body, chip, name="kernel", *, arguments="", lds=0, threads=1024, **options):
     """One kernel, as the bytes of a code object. See `kernel_text` and `metadata_text`."""
     text = kernel_text(body, chip, name, lds=lds, **options)
-    return link(text + metadata_text(chip, name, arguments, lds), chip)
+    return link(text + metadata_text(chip, name, arguments, lds, threads), chip)
+
+
+def checked(body, chip, **options):
+    """The checker's report on one kernel. `threads` states the workgroup's size in its metadata."""
+    return check_code_object(assemble(body, chip, **options))
+
+
+def rules(body, chip, **options):
+    """The names of the rules that the kernel breaks. The checker must be able to decide."""
+    report = checked(body, chip, **options)
+    assert not report.undecided, str(report)
+    return [finding.rule.name for finding in report.findings]

@@ -59,7 +59,8 @@ def _unsafe_barriers(program: Program, write: int, footprints: Footprints) -> It
             barrier, age_at_barrier = index, age
         if age is None and (barrier is None or effects.kind & kinds.ARRIVES):
             continue
-        if barrier is not None and (not following or _may_meet(program, write, index, footprints)):
+        is_abandoned = age is not None and not following
+        if barrier is not None and (is_abandoned or _may_meet(program, write, index, footprints)):
             yield barrier, age_at_barrier
         else:
             work += (_Place(successor, age, barrier, age_at_barrier) for successor in following)
