@@ -17,7 +17,7 @@ from terrazzo.runtime.tensors import numpy_dtype
 from terrazzo.targets.cpu import abi
 
 
-def _shown(address: int, dtype_name: str, shape: list[int], format_spec: str) -> str:
+def shown_value(address: int, dtype_name: str, shape: list[int], format_spec: str) -> str:
     dtype = DTYPES[dtype_name]
     data = ctypes.string_at(address, prod(shape) * dtype.itemsize)
     values = np.frombuffer(data, numpy_dtype(dtype)).reshape(shape)
@@ -33,7 +33,7 @@ def _print(context: int, template: bytes, addresses: "ctypes._Pointer[ctypes.c_v
     fields = iter(range(sys.maxsize))
     parts = json.loads(template)
     text = "".join(
-        part if isinstance(part, str) else _shown(addresses[next(fields)], *part) for part in parts
+        part if isinstance(part, str) else shown_value(addresses[next(fields)], *part) for part in parts
     )
     print(text, end="", flush=True)
 

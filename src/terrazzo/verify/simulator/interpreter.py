@@ -9,7 +9,7 @@ from typing import NoReturn
 import numpy as np
 
 from terrazzo.formats.dtypes import DTYPES
-from terrazzo.runtime.context import _shown
+from terrazzo.runtime.context import shown_value
 from terrazzo.runtime.failures import Failure
 from terrazzo.verify.simulator.accesses import Accesses, AtomRun
 from terrazzo.verify.simulator.arithmetic import Array, as_bytes
@@ -128,5 +128,5 @@ class Interpreter:
             (var, value), (dtype, shape, _) = next(operands), part
             if var.type.is_pointer:
                 value = self.accesses.load_bytes(step, strand, value, prod(shape) * DTYPES[dtype].itemsize)
-            columns.append([_shown(row.ctypes.data, *part) for row in as_bytes(strand.own_rows(value))])
+            columns.append([shown_value(row.ctypes.data, *part) for row in as_bytes(strand.own_rows(value))])
         print("".join(text for line in zip(*columns, strict=True) for text in line), end="", flush=True)
