@@ -46,6 +46,13 @@ def _atom_bits(atom: MatrixAtom, operand: int) -> list[list[Bit]]:
     return [[bit for bit in map(bit_of, weights_of(mode)) if bit.weight] for mode in atom.layouts[operand]]
 
 
+def _neighbours(groups: list[Bit], share: list[int]) -> list[Bit]:
+    """The same shares for single threads, dealt out in runs of four, so that a wave reads side by side."""
+    counts = [sum(bit.direction == each and bit.weight > 0 for bit in groups) for each in (ROWS, COLUMNS)]
+    bits = [Bit(each, min(4, share[each]) << n) for each in (COLUMNS, ROWS) for n in range(counts[each])]
+    return bits + [Bit(ROWS, 0)] * (len(groups) - len(bits))
+
+
 @dataclass(frozen=True)
 class DotPlan:
     atom: MatrixAtom
@@ -63,7 +70,7 @@ class DotPlan:
         atom, ((rows, depth), (_, columns)) = dot.attrs["atom"], (var.type.shape for var in dot.operands[:2])
         is_square = atom.shape[ROWS] == atom.shape[COLUMNS] > 1
         is_swapped = is_square and _atom_bits(atom, C)[1][0].direction == ROWS
-        share, groups = [rows, columns], []
+        share, groups, rows_first = [rows, columns], [], rows_first and atom.threads > 1
         for _ in bits_of(target.threads // atom.threads):
             divisible = [each for each in (ROWS, COLUMNS) if share[each] > atom.shape[each]]
             direction = max(
@@ -72,14 +79,18 @@ class DotPlan:
             if direction is not None:
                 share[direction] //= 2
             groups.append(Bit(ROWS, 0) if direction is None else Bit(direction, share[direction]))
-        if atom.threads == 1:  # neighbours should store side by side
-            groups.sort(key=lambda bit: (not bit.weight, -bit.direction, bit.weight))
+        if atom.threads == 1:
+            groups = _neighbours(groups, share)
         own = [bit.weight for bit in _atom_bits(atom, A)[0] if bit.direction == DEPTH]
         # Each lane takes 16 adjacent bytes, for as many atoms as that feeds.
         run = min(CHUNK_BYTES // atom.operand_dtype.itemsize, depth >> len(own))
         depth_lanes = tuple(weight * max(1, run // own[0]) for weight in own)
         plan = cls(atom, (rows, columns, depth), is_swapped, tuple(groups), depth_lanes)
-        if rows_first or plan.registers <= min(target.registers, _PLAIN_REGISTERS) - _SPARE_REGISTERS:
+        if (
+            rows_first
+            or atom.threads == 1
+            or plan.registers <= min(target.registers, _PLAIN_REGISTERS) - _SPARE_REGISTERS
+        ):
             return plan
         return min(plan, cls.of(dot, target, rows_first=True), key=lambda each: each.registers)
 
