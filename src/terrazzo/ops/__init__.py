@@ -1,8 +1,37 @@
 """Low-precision operators, each written in the kernel language."""
 
+from terrazzo.ops.activations.operator import silu_mul
 from terrazzo.ops.experts.dispatch import moe_route, moe_sort
+from terrazzo.ops.experts.operator import moe
 from terrazzo.ops.gemm.operator import linear
+from terrazzo.ops.gqa.operator import append_kv, attention
+from terrazzo.ops.indexer.operator import indexer_logits, paged_indexer_logits, top_k_indices
+from terrazzo.ops.mla.arguments import PackedRows
+from terrazzo.ops.mla.operator import paged_mla, sparse_mla
+from terrazzo.ops.norms.operator import rms_norm
 from terrazzo.ops.quantization.operator import quantize
 from terrazzo.ops.quantized_tensor import QuantizedTensor
+from terrazzo.ops.rotary.operator import rope
+from terrazzo.ops.tokens.operator import gather_scale, scatter_add
 
-__all__ = ["QuantizedTensor", "linear", "moe_route", "moe_sort", "quantize"]
+__all__ = [
+    "PackedRows",
+    "QuantizedTensor",
+    "append_kv",
+    "attention",
+    "gather_scale",
+    "indexer_logits",
+    "linear",
+    "moe",
+    "moe_route",
+    "moe_sort",
+    "paged_indexer_logits",
+    "paged_mla",
+    "quantize",
+    "rms_norm",
+    "rope",
+    "scatter_add",
+    "silu_mul",
+    "sparse_mla",
+    "top_k_indices",
+]

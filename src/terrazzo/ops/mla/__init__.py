@@ -1,0 +1,3 @@
+"""Multi-head latent attention: all heads share one row for each key, which also holds its value."""
+
+__all__: list[str] = []

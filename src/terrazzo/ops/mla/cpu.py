@@ -1,0 +1,182 @@
+"""Attention on CPUs. Heads run along the lanes, so softmax crosses none and keys are never transposed.
+
+A workgroup decodes a tile of one token's rows to float32. Each block of heads then meets that tile twice, in
+one microkernel that broadcasts its elements: along the rows for the scores, and down them for the values.
+"""
+
+from typing import Any, NamedTuple
+
+import terrazzo as tz
+from terrazzo.ops.mla.rows import SCALE_GROUP, VALUE_WIDTH, Rows
+from terrazzo.ops.mla.softmax import Results, Scales, closing, opening, weight
+from terrazzo.ops.mla.sources import NOWHERE, Walk, walk_of
+
+# By (vector registers, their bytes): the heads of a block, and the elements that it meets at once.
+_REGISTER_BLOCKS = {(16, 16): (8, 6), (16, 32): (16, 6), (32, 16): (16, 6), (32, 64): (32, 12)}
+_UNROLL = 4
+# A tile stays in L2. Its rows are padded to a multiple of _WHOLE, which each step of the microkernel divides.
+_TILE_KEYS, _WHOLE = 96, 12
+# Rows lie an odd number of cache lines apart, so that a column does not crowd into a few sets.
+_ROW_PADDING = 16
+_DEPTH_CHUNKS = 2
+# Keys are split until there are this many workgroups, but not so finely that merging them matters.
+WORKGROUPS, MIN_SPLIT_KEYS = 64, 1024
+
+
+class _Block(NamedTuple):
+    heads: int
+    span: int
+
+
+@tz.function
+def _accumulated(sums: Any, elements: tz.Tensor, vectors: tz.Tensor, depth: Any) -> Any:
+    """The microkernel: `sums[n] += elements[n, k] * vectors[k]`, for each k below `depth`."""
+    for start in range(0, depth, _UNROLL):
+        for k in [start + offset for offset in range(_UNROLL)]:
+            vector = vectors[k, tz.lanes(0, vectors.shape[1])]
+            sums = [tz.fma(elements[n, k], vector, total) for n, total in enumerate(sums)]
+    return sums
+
+
+@tz.function
+def _exchanged(square: Any, bit: int) -> Any:
+    """Swaps this bit of each element's row with that of its lane."""
+    size = len(square)
+    picks = [[(lane & ~bit | own) + (size if lane & bit else 0) for lane in range(size)] for own in (0, bit)]
+    return [tz.permute(square[n & ~bit], picks[bool(n & bit)], square[n | bit]) for n in range(size)]
+
+
+@tz.function
+def _transpose(source: tz.Tensor, destination: tz.Tensor, rows: int, columns: int) -> None:
+    size = tz.target().vector_bytes // 4
+    for top in range(0, rows, size):
+        for left in range(0, columns, size):
+            square = [source[top + n, tz.lanes(left, size)] for n in range(size)]
+            for bit in [bit for bit in (1, 2, 4, 8) if bit < size]:
+                square = _exchanged(square, bit)
+            for n, line in enumerate(square):
+                destination[left + n, tz.lanes(top, size)] = line
+
+
+@tz.function
+def _decode(rows: Rows, page: Any, slot: Any, row: tz.Tensor, width: int, factor: Any = None) -> None:
+    for column in range(0, width, SCALE_GROUP):
+        values = rows.load(page, slot, column, SCALE_GROUP, tz.float32)
+        row[tz.lanes(column, SCALE_GROUP)] = values if factor is None else values * factor
+
+
+@tz.function
+def _gather(walk: Walk, position: Any, end: Any, tile: tz.Tensor, width: int) -> Any:
+    """Fills the tile with the next rows that are not skipped. Gives their count, and the next position."""
+    count = 0
+    while position < end and count < _TILE_KEYS:
+        page, slot = walk.locate(position)
+        if page != NOWHERE:
+            _decode(walk.pool(position), page, slot, tile[count], width)
+            count += 1
+        position += 1
+    for key in range(count, tz.cdiv(count, _WHOLE) * _WHOLE):
+        for column in range(0, width, SCALE_GROUP):
+            tile[key, tz.lanes(column, SCALE_GROUP)] = 0
+    return count, position
+
+
+@tz.function
+def _score(tile: tz.Tensor, count: Any, queries: tz.Tensor, scores: tz.Tensor, block: _Block) -> None:
+    """A chunk of the queries stays in L1 while the keys go past."""
+    heads, depth = tz.lanes(0, block.heads), queries.shape[0] // _DEPTH_CHUNKS
+    for key in range(tz.cdiv(count, _WHOLE) * _WHOLE):
+        scores[key, heads] = 0
+    for start in range(0, queries.shape[0], depth):
+        for key in range(0, count, block.span):
+            sums = [scores[key + n, heads] for n in range(block.span)]
+            for n, total in enumerate(_accumulated(sums, tile[key:, start:], queries[start:], depth)):
+                scores[key + n, heads] = total
+
+
+@tz.function
+def _weigh(scores: tz.Tensor, count: Any, peaks: tz.Tensor, masses: tz.Tensor) -> Any:
+    """Turns scores into weights, and gives the factor by which all earlier weights have shrunk."""
+    heads = tz.lanes(0, scores.shape[1])
+    peak = peaks[heads]
+    for key in range(count):
+        peak = tz.where(scores[key, heads] > peak, scores[key, heads], peak)
+    shrinkage = weight(peaks[heads], peak)
+    mass = masses[heads] * shrinkage
+    for key in range(count):
+        scores[key, heads] = share = weight(scores[key, heads], peak)
+        mass += share
+    for key in range(count, tz.cdiv(count, _UNROLL) * _UNROLL):
+        scores[key, heads] = 0
+    peaks[heads], masses[heads] = peak, mass
+    return shrinkage
+
+
+@tz.function
+def _prefetch(walk: Walk, first: Any, end: Any, width: int) -> None:
+    for position in range(first, end):
+        page, slot = walk.locate(position)
+        if page != NOWHERE:
+            walk.pool(position).prefetch(page, slot, width)
+
+
+@tz.kernel
+def attend(
+    q: Rows,
+    sources: Any,
+    sink: tz.Tensor | None,
+    scales: Scales,
+    results: Results,
+    width: tz.Const[int],
+    group: tz.Const[int],
+) -> None:
+    """One token, one group of heads and one split."""
+    token, first_head, split = tz.program_id(0), tz.program_id(1) * group, tz.program_id(2)
+    most_heads, span = _REGISTER_BLOCKS[tz.target().registers, tz.target().vector_bytes]
+    block, columns = _Block(min(most_heads, group), span), tz.cdiv(VALUE_WIDTH, span) * span
+    head_count, lanes = min(group, q.data.shape[1] - first_head), tz.lanes(0, block.heads)
+    blocks, most = tz.cdiv(head_count, block.heads), group // block.heads
+    queries = tz.shared((most, width, block.heads), tz.float32).unchecked()
+    totals = tz.shared((most, columns, block.heads), tz.float32).unchecked()
+    peaks, masses = [tz.shared((most, block.heads), tz.float32).unchecked() for _ in range(2)]
+    tile = tz.shared((_TILE_KEYS, width + _ROW_PADDING), tz.float32).unchecked()
+    scores = tz.shared((_TILE_KEYS, block.heads), tz.float32).unchecked()
+
+    for key in range(_TILE_KEYS):
+        tile[key, tz.lanes(width, _ROW_PADDING)] = 0
+    for number in range(blocks):
+        head = first_head + number * block.heads
+        for n in range(block.heads):
+            _decode(q, token, min(head + n, q.data.shape[1] - 1), tile[n], width, scales.of_scores())
+        _transpose(tile, queries[number], block.heads, width)
+        peaks[number, lanes], masses[number, lanes] = opening(
+            sink, tz.lanes(head, block.heads), split, tz.splat(0, block.heads, tz.float32)
+        )
+        for column in range(columns):
+            totals[number, column, lanes] = 0
+
+    walk, ahead = walk_of(sources, token), tz.cdiv(_TILE_KEYS * span, columns)
+    position, end = walk.share(split, tz.num_programs(2), _WHOLE)
+    while position < end:
+        count, position = _gather(walk, position, end, tile, width)
+        for number in range(blocks):
+            _score(tile, count, queries[number], scores, block)
+            shrinkage = _weigh(scores, count, peaks[number], masses[number])
+            for column in range(0, columns, span):
+                if number == blocks - 1:  # the next tile's rows, a few at a time
+                    upcoming = position + column // span * ahead
+                    _prefetch(walk, upcoming, min(upcoming + ahead, position + _TILE_KEYS, end), width)
+                sums = [totals[number, column + n, lanes] * shrinkage for n in range(span)]
+                for n, total in enumerate(_accumulated(sums, tile.T[column:], scores, count)):
+                    totals[number, column + n, lanes] = total
+
+    for number in range(blocks):
+        head = first_head + number * block.heads
+        factors, lse = closing(peaks[number, lanes], masses[number, lanes])
+        results.store_lse(split, token, tz.lanes(head, block.heads), lse)
+        masses[number, lanes] = factors * scales.of_values()
+        _transpose(totals[number], tile, VALUE_WIDTH, block.heads)
+        for n in range(min(block.heads, q.data.shape[1] - head)):
+            for column in range(0, VALUE_WIDTH, SCALE_GROUP):
+                run = tz.lanes(column, SCALE_GROUP)
+                results.store_values(split, token, head + n, run, tile[n, run] * masses[number, n])

@@ -1,0 +1,93 @@
+"""Online softmax, in base 2, on vectors or tiles with an element for each head; and the merging of splits."""
+
+import math
+from typing import Any, NamedTuple
+
+import terrazzo as tz
+from terrazzo.ops.mla.rows import VALUE_WIDTH
+
+LOG2_E = math.log2(math.e)
+# A running maximum stays finite, so that no difference from it is inf - inf.
+LARGEST = tz.float32.max
+# Smaller weights cannot matter, and their products would be subnormal, which some CPUs are slow at.
+_NEGLIGIBLE = -80.0
+
+
+class Scales(NamedTuple):
+    """The factors that are known on the host, and those of q and kv that lie in one-element tensors."""
+
+    score: Any
+    value: Any
+    q: Any
+    kv: Any
+
+    @tz.function
+    def of_scores(self) -> Any:
+        return self.score * (1.0 if self.q is None else self.q.unchecked()[0]) * self.of_values()
+
+    @tz.function
+    def of_values(self) -> Any:
+        return self.value * (1.0 if self.kv is None else self.kv.unchecked()[0])
+
+
+@tz.function
+def weight(score: Any, peak: Any) -> Any:
+    distance = score - peak
+    return tz.where(distance < _NEGLIGIBLE, 0.0, tz.exp2(tz.where(distance < _NEGLIGIBLE, 0.0, distance)))
+
+
+@tz.function
+def opening(sink: Any, heads: Any, split: Any, zeros: Any) -> Any:
+    """The peak and the sum of weights before any key. A sink is a key of the first split, with no value."""
+    if sink is None or split > 0:
+        return zeros - LARGEST, zeros
+    score = sink[heads].to(tz.float32) * LOG2_E
+    peak = tz.clamp(score, -LARGEST, LARGEST)
+    return peak, tz.where(score < -LARGEST, 0.0, weight(peak, peak))
+
+
+@tz.function
+def closing(peak: Any, mass: Any) -> Any:
+    """What normalises the weighted sum, and the log-sum-exp in base 2."""
+    return tz.where(mass == 0, 0.0, 1.0 / mass), peak + tz.log2(mass)
+
+
+class Results(NamedTuple):
+    """With several splits, each leaves its own output and log-sum-exp in `parts` and `part_lse`."""
+
+    out: tz.Tensor
+    lse: Any
+    parts: tz.Tensor
+    part_lse: tz.Tensor
+
+    @tz.function
+    def store_values(self, split: Any, token: Any, heads: Any, columns: Any, values: Any) -> None:
+        if self.parts.shape[0] > 0:
+            self.parts[split, token, heads, columns] = values
+        else:
+            self.out[token, heads, columns] = values
+
+    @tz.function
+    def store_lse(self, split: Any, token: Any, heads: Any, lse: Any) -> None:
+        if self.parts.shape[0] > 0:
+            self.part_lse[split, token, heads] = lse
+        elif self.lse is not None:
+            self.lse[token, heads] = lse / LOG2_E
+
+
+@tz.kernel
+def merge_splits(results: Results) -> None:
+    """In a fixed order, so that results repeat bit for bit."""
+    tz.set_workgroup(128)
+    token, head, columns = tz.program_id(0), tz.program_id(1), tz.span(0, VALUE_WIDTH)
+    parts, scores = results.parts.unchecked()[:, token, head], results.part_lse.unchecked()[:, token, head]
+    peak, mass, total = -LARGEST, 0.0, tz.zeros(VALUE_WIDTH)
+    for split in range(parts.shape[0]):
+        peak = tz.maximum(peak, scores[split])
+    for split in range(parts.shape[0]):
+        share = weight(scores[split], peak)
+        mass, total = mass + share, tz.fma(parts[split, columns], share, total)
+    factor, lse = closing(peak, mass)
+    results.out[token, head, columns] = total * factor
+    if results.lse is not None:
+        results.lse[token, tz.span(head, 1)] = lse / LOG2_E
