@@ -22,6 +22,8 @@ from terrazzo.layout.nested import flatten
 
 def load(view: Tensor, selectors: list[Any], fill: Any) -> Any:
     type = _selected_type(view, selectors)
+    if view.dtype.is_power_of_two and is_constant(fill) and fill == 0:  # it has no zero
+        fill = view.dtype.min
     if type.is_scalar:
         return emit("load", (view.address(),), type)
     if type.is_tile:

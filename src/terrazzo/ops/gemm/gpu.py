@@ -208,7 +208,11 @@ def feedable(matrix: Matrix) -> Matrix:
 def configs_for(x: Matrix, w: Matrix) -> tuple[Config, ...]:
     """The chip's configurations for such operands, from the fewest tokens to any number."""
     dtypes = x.data.dtype, w.data.dtype, product_dtype(x, w)
-    return CONFIGS[tz.target().name, *[each.itemsize for each in dtypes]]
+    configs = CONFIGS[tz.target().name, *[each.itemsize for each in dtypes]]
+    # A scale for each row of the weights in each step takes registers that the largest tiles need.
+    if w.scheme is not None and w.scheme.block == (1, DEPTH):
+        return configs[0], Config(None, *configs[1][1:])
+    return configs
 
 
 @tz.function
