@@ -4,6 +4,7 @@ from terrazzo.ops.activations.operator import silu_mul
 from terrazzo.ops.experts.dispatch import moe_route, moe_sort
 from terrazzo.ops.experts.operator import moe
 from terrazzo.ops.gemm.operator import linear
+from terrazzo.ops.gemm.stacked import batched_linear, grouped_linear
 from terrazzo.ops.gqa.operator import append_kv, attention
 from terrazzo.ops.indexer.operator import indexer_logits, paged_indexer_logits, top_k_indices
 from terrazzo.ops.mla.arguments import PackedRows
@@ -21,7 +22,7 @@ __all__ = [
     "attention",
     "gather_scale",
     "indexer_logits",
-    "linear",
+    "batched_linear", "grouped_linear", "linear",
     "moe",
     "moe_route",
     "moe_sort",

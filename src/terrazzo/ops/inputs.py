@@ -50,6 +50,15 @@ class Input:
             )
         return self
 
+    def for_writing(self) -> "Input":
+        if any(
+            size > 1 and not stride for size, stride in zip(self.shape, self.strides, strict=True)
+        ) and prod(self.shape):
+            raise ValueError(
+                f"{self.name} has strides {self.strides}; written to, it should not repeat elements"
+            )
+        return self.without_gradient()
+
     def merged(self, kept: int = 1, tensor: Any = None) -> Any:
         """This tensor, or a result, with all axes but the last `kept` as one. A view where there is one."""
         tensor = self.tensor if tensor is None else tensor

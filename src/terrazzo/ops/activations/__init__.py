@@ -1,0 +1,3 @@
+"""Gated activations."""
+
+__all__: list[str] = []

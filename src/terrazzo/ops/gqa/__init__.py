@@ -1,0 +1,3 @@
+"""Grouped-query attention, and its KV cache."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""RMSNorm."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Rotary position embeddings."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Gathering and scattering the rows of tokens."""
+
+__all__: list[str] = []
