@@ -6,24 +6,32 @@ import numpy as np
 import terrazzo as tz
 from terrazzo.ops.gemm.reference import worst_row_error
 from terrazzo.ops.quantization.reference import dequantize
+from terrazzo.runtime.tensors import numpy_dtype
 
 FP8, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16
 BLOCK_HEIGHTS = {"fp8-block128": 128, "fp8-group128": 1}
 NAN_CODES = (0x7F, 0xFF)
 
 
-def random_quantized(rng, shape, scheme="fp8-block128"):
+def random_quantized(rng, shape, scheme="fp8-block128", has_extra=True):
     """Every finite code is as likely as any other, and neighbouring scales differ by up to 2**12."""
-    codes = rng.choice([code for code in range(256) if code not in NAN_CODES], shape).astype(np.uint8)
-    grid = (*shape[:-2], -(-shape[-2] // BLOCK_HEIGHTS[scheme]), -(-shape[-1] // 128))
-    scale = (2.0 ** rng.uniform(-14, -2, grid)).astype(np.float32)
-    return tz.QuantizedTensor(codes.view(FP8), scale, scheme)
+    scheme, extra = tz.formats.get_scheme(scheme), {}
+    finite = [code for code in range(256) if code not in NAN_CODES or scheme.storage.is_integer]
+    codes = rng.choice(finite, scheme.data_shape(shape)).astype(np.uint8)
+    lowest = -9 if scheme.extra == "tensor_scale" else -14
+    scale = 2.0 ** rng.uniform(lowest, lowest + 12, scheme.scale_shape(shape))
+    if scheme.extra and has_extra:
+        sizes = 3 * scale if scheme.extra == "offset" else 0.01
+        extra[scheme.extra] = (rng.standard_normal(scheme.extra_shape(shape)) * sizes).astype(np.float32)
+    scale = scale.astype(np.float32).astype(numpy_dtype(scheme.scale))
+    return tz.QuantizedTensor(codes.view(numpy_dtype(scheme.storage)), scale, scheme, **extra)
 
 
 def exact_values(operand):
     if not isinstance(operand, tz.QuantizedTensor):
         return np.asarray(operand).astype(np.float64)
-    return dequantize(operand.data, operand.scale, operand.scheme)
+    extra = operand.tensor_scale if operand.offset is None else operand.offset
+    return dequantize(operand.data, operand.scale, operand.scheme, extra)
 
 
 def worst_row(result, x, w, bias=None):

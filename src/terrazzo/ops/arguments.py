@@ -31,7 +31,7 @@ class Operand(NamedTuple):
     origin: Any
     library: Library
     # What the slots point to, which has to outlive the call, and whether it was copied for it.
-    memory: object
+    memory: list[tuple[Any, Reading]]
     is_copy: bool
 
 

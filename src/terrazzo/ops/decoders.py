@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import terrazzo as tz
-from terrazzo.formats.dtypes import integer_dtype
+from terrazzo.formats.dtypes import float4_e2m1fn, int4, integer_dtype
 
 NAN_MAGNITUDE = 0xFF
 
@@ -26,7 +26,7 @@ def split_nibbles(pairs: Any) -> Any:
 
 @tz.function
 def nibble_values(nibbles: Any, element: tz.DType, dtype: tz.DType) -> Any:
-    """The values of 4-bit codes, each in an unsigned integer of its own, as a float `dtype`. All are exact."""
+    """The exact values of 4-bit codes, each in an unsigned integer of its own, as a float `dtype`."""
     if element.is_integer:
         return ((nibbles.to(tz.int8) ^ 8) - 8).to(dtype)
     codes = nibbles.to(integer_dtype(dtype.bits, signed=False))
@@ -44,7 +44,7 @@ def code_values(stored: Any, element: tz.DType, dtype: tz.DType = tz.float32) ->
 
 
 class Decoder(NamedTuple):
-    """`decode(raw)` gives the values over 2**`exponent`, in `parts` runs: run j holds `raw[j::parts]`."""
+    """`decode(raw)` gives the values over 2**`exponent`, in `parts` runs: run j holds `codes[j::parts]`."""
 
     decode: Any
     parts: int
@@ -102,14 +102,35 @@ def _bfloat16_in_place(values: Any) -> Any:
     return tz.concat(words << 16, words & 0xFFFF0000).bitcast(tz.float32)
 
 
+@tz.function
+def _int4_in_words(pairs: Any) -> Any:
+    words = pairs.bitcast(tz.int32)
+    return tz.concat(*[(words << 28 - shift >> 28).to(tz.float32) for shift in range(0, 32, 4)])
+
+
+@tz.function
+def _e2m1_in_words(pairs: Any) -> Any:
+    words = pairs.bitcast(tz.int32)
+    if tz.target().fast_subnormals:  # as for e4m3
+        placed = [(words << 28 - shift >> 6).bitcast(tz.uint32) & 0x81C00000 for shift in range(0, 32, 4)]
+        return tz.concat(*placed).bitcast(tz.float32) * 2.0**126
+    nibbles = tz.concat(*[words.bitcast(tz.uint32) >> shift & 15 for shift in range(0, 32, 4)])
+    return nibble_values(nibbles, float4_e2m1fn, tz.float32)
+
+
 SAFE = Decoder(_widen, 1, 0, False)
 IN_PLACE = Decoder(_e4m3_in_place, 4, 120, True)
 THROUGH_FLOAT16 = Decoder(_e4m3_through_float16, 1, 8, True)
 BFLOAT16 = Decoder(_bfloat16_in_place, 2, 0, False)
+_DECODERS = {
+    tz.bfloat16: BFLOAT16,
+    int4: Decoder(_int4_in_words, 8, 0, False),
+    float4_e2m1fn: Decoder(_e2m1_in_words, 8, 0, False),
+}
 
 
 @tz.function
 def quickest_decoder(dtype: tz.DType) -> Decoder:
     if dtype is not tz.float8_e4m3fn:
-        return BFLOAT16 if dtype is tz.bfloat16 else SAFE
+        return _DECODERS.get(dtype, SAFE)
     return IN_PLACE if tz.target().fast_subnormals or not tz.target().converts_float16 else THROUGH_FLOAT16

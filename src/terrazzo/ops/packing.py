@@ -3,12 +3,15 @@
 Rows go in *bands* of as many as a float32 vector has lanes. A band is contiguous, and each register of it,
 a *cell*, holds four consecutive codes of each row. So the lanes of a product run along the output: nothing
 is summed across lanes, and each band is one long stream. Packing also finds out whether any code is NaN.
+4-bit codes are packed as their bytes, so a cell holds eight. Where each row has scales of its own, those of a
+band lie side by side too.
 """
 
 import mmap
 from contextlib import suppress
+from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -29,11 +32,13 @@ CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 
 
-class Packing(NamedTuple):
+@dataclass(frozen=True)
+class Packing:
     """What code that reads packed weights has to know of them."""
 
     target: str
     has_nan: bool
+    has_banded_scales: bool = False
 
 
 # The same for all GPUs. It does not look for NaN, since the answer would have to be waited for.
@@ -56,7 +61,7 @@ def transposed_cell(dtype: tz.DType) -> Layout:
 def packed_cell(dtype: tz.DType) -> Layout:
     """(row, k) to a lane, such that the quickest decoder gives one vector for each k."""
     by_rows = transposed_cell(dtype)
-    return by_rows if quickest_decoder(dtype).parts > 1 else Layout(by_rows.shape)
+    return by_rows if dtype is tz.uint8 or quickest_decoder(dtype).parts > 1 else Layout(by_rows.shape)
 
 
 @tz.function
@@ -94,7 +99,7 @@ def _pack_band(codes: tz.Tensor, packed: tz.Tensor, found_nan: tz.Tensor) -> Non
             largest = tz.maximum(largest, magnitude_codes(cell))
             arranged = rearrange(cell, transposed_cell(codes.dtype), packed_cell(codes.dtype))
             packed.unchecked()[band, tz.lanes(start * rows + number * width, width)] = arranged
-    if tz.max(largest) == NAN_MAGNITUDE:
+    if codes.dtype.is_float and tz.max(largest) == NAN_MAGNITUDE:
         tz.atomic_max(found_nan, 0, 1)
 
 
@@ -106,6 +111,25 @@ def _unpack_band(codes: tz.Tensor, packed: tz.Tensor, found_nan: None) -> None:
         source, destination = packed[band].unchecked(), codes[band * rows + row]
         for k in range(codes.shape[1]):
             destination[k] = source[cell(row, 0) + along_k(k)]
+
+
+@tz.kernel
+def _pack_scales(scales: tz.Tensor, packed: tz.Tensor, found_nan: tz.Tensor) -> None:
+    band, lanes = tz.program_id(0), band_rows()
+    for lane in range(lanes):
+        row = scales[min(band * lanes + lane, scales.shape[0] - 1)]
+        for group in range(scales.shape[1]):
+            packed[band, group * lanes + lane] = row[group]
+            if scales.dtype.bits == 8 and tz.isnan(row[group].to(tz.float32)):
+                tz.atomic_max(found_nan, 0, 1)
+
+
+@tz.kernel
+def _unpack_scales(scales: tz.Tensor, packed: tz.Tensor, found_nan: None) -> None:
+    band, lanes = tz.program_id(0), packed.shape[1] // max(1, scales.shape[1])
+    for lane in range(min(lanes, scales.shape[0] - band * lanes)):
+        for group in range(scales.shape[1]):
+            scales[band * lanes + lane, group] = packed[band, group * lanes + lane]
 
 
 @tz.program
@@ -147,6 +171,21 @@ def pack(codes: Any, library: Library, signature: Signature, shape: tuple[int, .
     packed = _aligned_bytes(prod(packed_shape)).view(numpy_dtype(signature.dtype)).reshape(packed_shape)
     _for_each_band(_pack_band, codes, packed, found_nan)
     return packed, Packing(target.name, bool(found_nan[0]))
+
+
+def pack_scales(scales: Any, library: Library, packing: Packing) -> tuple[Any, Packing]:
+    """[..., N, groups] scales or offsets as [..., bands, groups * rows of a band]."""
+    signature, slots = library.read(scales, "scale")
+    *leading, rows, groups = slots[1 : 1 + signature.ndim]
+    lanes, found_nan = current_target().vector_bytes // 4, np.zeros(1, np.int32)
+    packed = library.empty((*leading, tz.cdiv(rows, lanes), groups * lanes), signature.dtype)
+    _for_each_band(_pack_scales, scales, packed, found_nan)
+    return packed, Packing(packing.target, packing.has_nan or bool(found_nan[0]), True)
+
+
+def unpack_scales(packed: Any, scales: Any) -> None:
+    with use_target(host_paths()["generic"]):
+        _for_each_band(_unpack_scales, scales, packed, None)
 
 
 def unpack(packed: Any, packing: Packing, codes: Any) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from terrazzo.formats import Scheme, get_scheme
 from terrazzo.formats.dtypes import DType, float8_e4m3fn, float8_e4m3fnuz, float8_e8m0fnu, float32, uint8
 from terrazzo.ops.arguments import FLOATS, Form, Operand, as_matrix, matrices_shape, shape_in
-from terrazzo.ops.packing import SHUFFLED, Packing, pack, packing_target, unpack
+from terrazzo.ops.packing import SHUFFLED, Packing, pack, pack_scales, packing_target, unpack, unpack_scales
 from terrazzo.ops.quantization.kernels import convert_blocks
 from terrazzo.ops.shuffling import SQUARE, shuffled_shape
 from terrazzo.ops.stacks import copy_matrices
@@ -144,14 +144,25 @@ class QuantizedTensor:
         unpack(self._codes.tensor, self._packing, codes)
         return like(self._origin.given, codes)
 
+    def _by_block(self, part: Held) -> Any:
+        if self._packing is None or not self._packing.has_banded_scales:
+            return part.shown()
+        plain = part.empty(self._scheme.scale_shape(self._shape), part.signature.dtype)
+        unpack_scales(part.tensor, plain)
+        return like(part.given, plain)
+
+    def _extra_shown(self) -> Any:
+        return self.offset if self._scheme.extra == "offset" else self.tensor_scale
+
     @property
     def scale(self) -> Any:
-        return self._scales.shown()
+        """Like `data`, that of a packed tensor may be a new copy."""
+        return self._by_block(self._scales)
 
     @property
     def offset(self) -> Any:
         """None if there is none."""
-        return self._extra.shown() if self._extra and self._scheme.extra == "offset" else None
+        return self._by_block(self._extra) if self._extra and self._scheme.extra == "offset" else None
 
     @property
     def tensor_scale(self) -> Any:
@@ -179,7 +190,7 @@ class QuantizedTensor:
     def dequantize(self) -> Any:
         """The values, in a new float32 tensor."""
         out = self._origin.empty(self._shape, float32)
-        convert_blocks(out, self.data, self._scales.tensor, self._scheme, False)
+        convert_blocks(out, self.data, self.scale, self._scheme, False, self._extra_shown())
         return like(self._origin.given, out)
 
     def packed(self) -> QuantizedTensor:
@@ -188,14 +199,22 @@ class QuantizedTensor:
             return self
         plain = Held(self.data, "data") if self.is_packed else self._codes
         codes, packing = pack(plain.tensor, plain.library, plain.signature, shape_in(plain.read()))
-        scales, extra = Held(self._scales.copy(), "scale"), self._extra and Held(self._extra.copy(), "extra")
+        parts = []
+        for name in ("scale", *([self._scheme.extra] if self._extra else [])):
+            part = Held(getattr(self, name), name)
+            if packing != SHUFFLED and self._scheme.block[0] == 1 and name != "tensor_scale":
+                banded, packing = pack_scales(part.tensor, part.library, packing)
+                parts.append(Held(like(part.given, banded), name))
+            else:
+                parts.append(Held(part.copy(), name))
+        scales, extra = parts[0], parts[1] if self._extra else None
         result = object.__new__(QuantizedTensor)
         result._hold(Held(codes, "data"), scales, extra, self._scheme, self._shape, packing)
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
         (data, dtype), (scale, scale_dtype) = _picklable(self.data), _picklable(self.scale)
-        extra = self._extra and self._extra.shown()
+        extra = self._extra_shown()
         return _restore, (data, dtype, scale, self._scheme.name, self.is_packed, scale_dtype, extra)
 
     def __repr__(self) -> str:
@@ -240,8 +259,8 @@ def _glance(tensor: QuantizedTensor) -> tuple[object, tuple[int, ...]]:
 glances[QuantizedTensor] = _glance
 
 
-def read_operand(tensor: Any, name: str, *, as_rows: bool = False) -> Operand:
-    """`as_rows` asks for a matrix that is not packed, with the leading axes merged."""
+def read_operand(tensor: Any, name: str, *, as_rows: bool = False, unpacked: bool = False) -> Operand:
+    """`as_rows` asks for a matrix that is not packed, with the leading axes merged; `unpacked` keeps them."""
     if isinstance(tensor, QuantizedTensor):
         held, scheme, shape = [*tensor._parts], tensor.scheme, tensor.shape
         origin, packing = tensor._origin, tensor._packing
@@ -249,8 +268,9 @@ def read_operand(tensor: Any, name: str, *, as_rows: bool = False) -> Operand:
             raise ValueError(
                 f"{name} has shape {shape}; in {scheme}, whose scales span rows, it should be a matrix"
             )
-        if as_rows and packing is not None:
-            held[0], packing = Held(tensor.data, name), None
+        if (as_rows or unpacked) and packing is not None:
+            plain = (tensor.data, tensor.scale, tensor._extra_shown())
+            held, packing = [Held(each, name) for each in plain[: len(held)]], None
     else:
         held, scheme, packing = [origin := Held(tensor, name)], None, None
         shape = shape_in(origin.read())

@@ -1,16 +1,55 @@
-"""The GEMM on CPUs. Few tokens are bound by memory and many by arithmetic, so there are two schedules."""
+"""The GEMM on CPUs. Few tokens are bound by memory and many by arithmetic, so each has its schedule."""
+
+from typing import Any, NamedTuple
 
 import terrazzo as tz
-from terrazzo.ops.gemm import cpu_panels, cpu_streams
+from terrazzo.ops.gemm import cpu_limbs, cpu_panels, cpu_streams
+from terrazzo.ops.gemm.cpu_tokens import allocate_tokens
 from terrazzo.ops.gemm.operands import Matrix, Output
+
+# Up to here, a pass of byte products for each token beats decoding to float32 once.
+_MAX_LIMB_TOKENS = 8
+
+
+class Schedules(NamedTuple):
+    """Up to `most` tokens are staged in the format `few`, of limbs or of streams. More go through panels."""
+
+    most: int
+    has_limbs: bool
+    few: Any
+    many: cpu_panels.Plan
 
 
 @tz.function
-def multiply(tokens: Matrix, weights: Matrix, output: Output, fast: bool) -> None:
-    plan = cpu_panels.plan_for(tokens, weights, fast)
+def schedules_for(x: Matrix, w: Matrix, fast: bool = False) -> Schedules:
+    plan = cpu_panels.plan_for(x, w, fast)
     # A matrix unit finishes a whole tile of tokens sooner than vectors finish three.
-    streamed = 2 if plan.atom.shape[0] > 1 else cpu_streams.max_tokens()
-    if tokens.rows <= streamed:
-        cpu_streams.multiply(tokens, weights, output, streamed)
+    most = 2 if plan.atom.shape[0] > 1 else cpu_streams.max_tokens()
+    if cpu_limbs.suits(w):
+        most = _MAX_LIMB_TOKENS if plan.atom.operand_dtype is tz.float32 else most
+        return Schedules(most, True, cpu_limbs.format_for(x, w), plan)
+    return Schedules(most, False, cpu_streams.format_for(x, w), plan)
+
+
+@tz.function
+def allocate_few(x: Matrix, w: Matrix, count: Any, schedules: Schedules) -> Any:
+    if schedules.has_limbs:
+        return cpu_limbs.allocate_terms(w, count, schedules.few)
+    return allocate_tokens(x, count, schedules.few)
+
+
+@tz.function
+def _multiply_few(x: Matrix, w: Matrix, output: Output, staged: Any, schedules: Schedules) -> None:
+    if schedules.has_limbs:
+        cpu_limbs.multiply(x, w, output, staged, schedules.few)
     else:
-        cpu_panels.multiply(tokens, weights, output, plan)
+        cpu_streams.multiply(x, w, output, staged, schedules.few, schedules.most)
+
+
+@tz.function
+def multiply(x: Matrix, w: Matrix, output: Output, fast: bool) -> None:
+    schedules = schedules_for(x, w, fast)
+    if x.rows <= schedules.most:
+        _multiply_few(x, w, output, allocate_few(x, w, x.rows, schedules), schedules)
+    else:
+        cpu_panels.multiply(x, w, output, schedules.many)

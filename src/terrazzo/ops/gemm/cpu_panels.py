@@ -11,6 +11,8 @@ from terrazzo.ops.gemm.cpu_tokens import (
     TokenFormat,
     Tokens,
     allocate_tokens,
+    has_inner_scales,
+    is_integral,
     stage_tokens,
 )
 from terrazzo.ops.gemm.cpu_weights import decode_band, padded_depth
@@ -21,8 +23,8 @@ from terrazzo.ops.packing import CACHE_LINE, band_rows
 _REGISTER_BLOCKS = {(16, 16): (2, 6, 4), (16, 32): (2, 6, 4), (32, 16): (4, 6, 4), (32, 64): (2, 12, 8)}
 _UNROLL = 4
 # A workgroup's totals and one DEPTH of its tokens stay in L2.
-_WORKGROUP_ROWS, _WORKGROUP_TOKENS = 128, 288
-_TOKENS_AT_ONCE = 4 * _WORKGROUP_TOKENS  # bounds the workspace
+WORKGROUP_ROWS, WORKGROUP_TOKENS = 128, 288
+TOKENS_AT_ONCE = 4 * WORKGROUP_TOKENS  # bounds the workspace
 _WORKGROUPS_PER_WORKER = 4
 
 
@@ -36,20 +38,37 @@ class Plan(NamedTuple):
 
 
 @tz.function
+def _fits_bfloat16(matrix: Matrix) -> bool:
+    """With its inner scales, which are powers of two or add few bits to few."""
+    return matrix.element() is tz.bfloat16 or (
+        matrix.element().bits <= 8 and matrix.element() is not tz.float8_e4m3fnuz
+    )
+
+
+@tz.function
+def _atom_for(x: Matrix, w: Matrix, fast: bool) -> tz.MatrixAtom:
+    target = tz.target()
+    halves, shorts = target.matrix_atom(tz.bfloat16), target.matrix_atom(tz.int16)
+    has_shorts = shorts.operand_dtype is tz.int16
+    if is_integral(x, w) and has_shorts and halves.shape[0] == 1:
+        return shorts
+    if _fits_bfloat16(x) and _fits_bfloat16(w) and not x.has_offset() and halves.operand_dtype is tz.bfloat16:
+        return halves
+    return shorts if fast and has_shorts and not has_inner_scales(w) else target.matrix_atom(tz.float32)
+
+
+@tz.function
 def plan_for(x: Matrix, w: Matrix, fast: bool) -> Plan:
-    target, exact_in_bfloat16 = tz.target(), (tz.bfloat16, tz.float8_e4m3fn)
-    atom = target.matrix_atom(tz.float32)
-    if fast and target.matrix_atom(tz.int16).operand_dtype is tz.int16:
-        atom = target.matrix_atom(tz.int16)
-    fits_bfloat16 = x.data.dtype in exact_in_bfloat16 and w.data.dtype in exact_in_bfloat16
-    if fits_bfloat16 and target.matrix_atom(tz.bfloat16).operand_dtype is tz.bfloat16:
-        atom = target.matrix_atom(tz.bfloat16)
+    target, atom = tz.target(), _atom_for(x, w, fast)
     height, _, depth = atom.shape
+    keeps_exponent = atom.operand_dtype is tz.float32 and not has_inner_scales(w)
+    decoder, tile = (
+        quickest_decoder(w.element()) if keeps_exponent else SAFE,
+        (height, depth if height > 1 else DEPTH),
+    )
+    format = TokenFormat(atom.operand_dtype, decoder, tile, 0, is_integral(x, w), w.has_offset())
     if height > 1:  # tile registers, which LLVM keeps only through straight-line code
-        format = TokenFormat(atom.operand_dtype, tile=(height, depth))
         return Plan(atom, format, atom.block[1], (atom.block[0] * height, height), DEPTH)
-    is_quick = atom.operand_dtype is tz.float32
-    format = TokenFormat(atom.operand_dtype, quickest_decoder(w.data.dtype) if is_quick else SAFE)
     bands, usual, last = _REGISTER_BLOCKS[target.registers, target.vector_bytes]
     unroll = 1 if atom.operand_dtype is tz.int16 else _UNROLL  # LLVM reorders integer sums until they spill
     return Plan(atom, format, bands, (usual, last), unroll * depth)
@@ -63,15 +82,15 @@ def _row_of_atoms(atom: tz.MatrixAtom, a: Any, b: Any, sums: Any) -> Any:
 @tz.function
 def _prefetch_share(upcoming: Matrix, start: Any, plan: Plan) -> None:
     """One pass's share of a panel. Asked for all at once, it would stall the core until it arrived."""
-    lanes, line = band_rows(), CACHE_LINE // upcoming.data.dtype.itemsize
+    lanes, line, codes = band_rows(), CACHE_LINE // upcoming.data.dtype.itemsize, upcoming.codes_per_element()
     if upcoming.packing is not None:
         for band in tz.unrolled(plan.bands):
-            for offset in tz.unrolled(0, plan.step * lanes, line):
-                tz.prefetch(upcoming.data, (band, start * lanes + offset))
+            for offset in tz.unrolled(0, plan.step * lanes // codes, line):
+                tz.prefetch(upcoming.data, (band, start * (lanes // codes) + offset))
     else:
         rows = plan.bands * lanes
         for row in tz.unrolled(tz.cdiv(rows * plan.step, DEPTH)):
-            for offset in tz.unrolled(0, DEPTH, line):
+            for offset in tz.unrolled(0, DEPTH // codes, line):
                 tz.prefetch(upcoming.data, (start * rows // DEPTH + row, offset))
 
 
@@ -109,15 +128,15 @@ def _add_scaled(
             spilled[tz.lanes(0, height * lanes)] = row_of_sums[band]
             for inner in range(height) if height > 1 else [0]:
                 token, part = down * height + inner, spilled[tz.lanes(inner * lanes, lanes)]
-                totals[token, rows] = tz.fma(
-                    part, tokens.scaled(band_scales, block, first + token), totals[token, rows]
+                totals[token, rows] = tokens.accumulate(
+                    totals[token, rows], part, band_scales, block, first + token
                 )
 
 
 @tz.function
 def _prefetch_next_tokens(values: tz.Tensor, block_stride: Any, size: int, number: Any, plan: Plan) -> None:
     """Each panel asks for its share of these tokens' next DEPTH, which lies in L3 or beyond."""
-    share = size * DEPTH * plan.bands * band_rows() // _WORKGROUP_ROWS
+    share = size * DEPTH * plan.bands * band_rows() // WORKGROUP_ROWS
     for offset in tz.unrolled(0, share, CACHE_LINE // values.dtype.itemsize):
         tz.prefetch(values, block_stride + number * share + offset)
 
@@ -129,16 +148,15 @@ def _suits(size: int, remaining: Any, plan: Plan) -> Any:
     return remaining > 0 if size == last else remaining > 2 * last or last < remaining <= usual
 
 
-@tz.kernel
-def _multiply_panels(
-    w: Matrix, tokens: Tokens, out: Output, row_share: int, token_share: int, plan: tz.Const[Plan]
+@tz.function
+def multiply_tile(
+    w: Matrix, tokens: Tokens, out: Any, first_token: Any, count: Any, first_row: Any, rows: Any, plan: Plan
 ) -> None:
+    """At most WORKGROUP_TOKENS by WORKGROUP_ROWS. Whole bands are stored."""
     lanes, panel_rows, spare = band_rows(), plan.bands * band_rows(), plan.token_blocks[0]
-    first_row, first_token = tz.program_id(0) * row_share, tz.program_id(1) * token_share
-    panels = tz.cdiv(min(row_share, w.rows - first_row), panel_rows)
-    count = min(token_share, out.data.shape[0] - first_token)
-    most = _WORKGROUP_ROWS // panel_rows, _WORKGROUP_TOKENS + spare, panel_rows
-    totals = tz.shared(most, tz.float32).unchecked()
+    panels = tz.cdiv(rows, panel_rows)
+    most = WORKGROUP_ROWS // panel_rows, WORKGROUP_TOKENS + spare, panel_rows
+    totals = tz.shared(most, tz.int32 if plan.format.is_integral else tz.float32).unchecked()
     panel = tz.shared((plan.bands, DEPTH * lanes), plan.format.dtype).unchecked()
     scales = tz.shared((plan.bands, lanes), tz.float32).unchecked()
     for number in range(panels):
@@ -164,22 +182,36 @@ def _multiply_panels(
                     done += size
 
     for token in range(count):
-        for number in range(panels):
-            rows = tz.lanes(first_row + number * panel_rows, panel_rows)
-            out.store(first_token + token, rows, totals[number, token, tz.lanes(0, panel_rows)])
+        for band in range(tz.cdiv(rows, lanes)):
+            top, total = (
+                first_row + band * lanes,
+                totals[band // plan.bands, token, tz.lanes(band % plan.bands * lanes, lanes)],
+            )
+            out.store(
+                first_token + token, tz.lanes(top, lanes), tokens.finish(total, w, top, first_token + token)
+            )
+
+
+@tz.kernel
+def _multiply_panels(
+    w: Matrix, tokens: Tokens, out: Output, row_share: int, token_share: int, plan: tz.Const[Plan]
+) -> None:
+    first_row, first_token = tz.program_id(0) * row_share, tz.program_id(1) * token_share
+    count, rows = min(token_share, out.data.shape[0] - first_token), min(row_share, w.rows - first_row)
+    multiply_tile(w, tokens, out, first_token, count, first_row, rows, plan)
 
 
 @tz.function
 def multiply(x: Matrix, w: Matrix, out: Output, plan: Plan) -> None:
     panel_rows, usual = plan.bands * band_rows(), plan.token_blocks[0]
-    tokens = allocate_tokens(x, _padded(min(x.rows, _TOKENS_AT_ONCE), plan), plan.format)
+    tokens = allocate_tokens(x, padded_count(min(x.rows, TOKENS_AT_ONCE), plan), plan.format)
     workgroups = tz.num_workers() * _WORKGROUPS_PER_WORKER
-    for first in range(0, x.rows, _TOKENS_AT_ONCE):
-        count = min(x.rows - first, _TOKENS_AT_ONCE)
-        stage_tokens(x, first, _padded(count, plan), tokens, plan.format)
-        token_share = tz.cdiv(count, tz.cdiv(count, _WORKGROUP_TOKENS) * usual) * usual
+    for first in range(0, x.rows, TOKENS_AT_ONCE):
+        count = min(x.rows - first, TOKENS_AT_ONCE)
+        stage_tokens(x, first, padded_count(count, plan), tokens, plan.format)
+        token_share = token_share_for(count, plan)
         across = tz.cdiv(count, token_share)
-        row_share = min(tz.cdiv(w.rows * across, workgroups * panel_rows) * panel_rows, _WORKGROUP_ROWS)
+        row_share = min(tz.cdiv(w.rows * across, workgroups * panel_rows) * panel_rows, WORKGROUP_ROWS)
         if w.packing is None and count <= 2 * usual:
             row_share = panel_rows  # memory sets the pace, and the core follows only so many rows at once
         chunk = Output(out.data[first : first + count], out.bias)
@@ -187,7 +219,14 @@ def multiply(x: Matrix, w: Matrix, out: Output, plan: Plan) -> None:
 
 
 @tz.function
-def _padded(count: Any, plan: Plan) -> Any:
+def token_share_for(count: Any, plan: Plan) -> Any:
+    """Equal shares of whole blocks."""
+    usual = plan.token_blocks[0]
+    return tz.cdiv(count, tz.cdiv(count, WORKGROUP_TOKENS) * usual) * usual
+
+
+@tz.function
+def padded_count(count: Any, plan: Plan) -> Any:
     """The most tokens that the blocks for `count` can reach."""
     usual, last = plan.token_blocks
     return tz.cdiv(count, last) * last if usual % last == 0 else count + last - 1

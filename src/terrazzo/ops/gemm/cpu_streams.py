@@ -10,7 +10,14 @@ from typing import Any
 import terrazzo as tz
 from terrazzo.layout import Layout
 from terrazzo.ops.decoders import NAN_MAGNITUDE, SAFE, Decoder, magnitude_codes, quickest_decoder
-from terrazzo.ops.gemm.cpu_tokens import TokenFormat, Tokens, allocate_tokens, stage_tokens
+from terrazzo.ops.gemm.cpu_tokens import (
+    TokenFormat,
+    Tokens,
+    has_inner_scales,
+    is_integral,
+    outer_scales,
+    stage_tokens,
+)
 from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
 from terrazzo.ops.packing import CACHE_LINE, band_rows, packed_cell, rearrange
 
@@ -44,7 +51,7 @@ def _fma_each(weights: Any, values: Any, sums: Any) -> Any:
 @tz.function
 def _add_scaled(totals: Any, sums: Any, scales: Any, tokens: Tokens, block: Any) -> Any:
     return [
-        [tz.fma(part, tokens.scaled(scale, block, token), total[token]) for token, part in enumerate(parts)]
+        [tokens.accumulate(total[token], part, scale, block, token) for token, part in enumerate(parts)]
         for parts, total, scale in zip(sums, totals, scales, strict=True)
     ]
 
@@ -61,7 +68,7 @@ def _decode_cell(cell: Any, decoder: Decoder) -> Any:
 def _cell_step(cells: Any, x: tz.Tensor, sums: Any, count: int, decoder: Decoder) -> Any:
     """Adds the products of one cell of each band to sums[stream][token]."""
     lanes, decoded = band_rows(), [_decode_cell(cell, decoder) for cell in cells]
-    for k in tz.unrolled(4):
+    for k in tz.unrolled(len(decoded[0]) // lanes):
         factors = [tz.splat(x[token * DEPTH + k], lanes) for token in range(count)]
         sums = _fma_each([each[k * lanes : (k + 1) * lanes] for each in decoded], factors, sums)
     return sums
@@ -77,61 +84,94 @@ def _single_cell_step(cell: Any, factors: Any, sums: Any, decoder: Decoder) -> A
 
 
 @tz.function
-def _band_totals(w: Matrix, bands: Any, tokens: Tokens, count: int, decoder: Decoder) -> Any:
+def _zero_totals(streams: int, count: int, format: TokenFormat) -> Any:
+    return [[tz.splat(0, band_rows(), tz.int32 if format.is_integral else tz.float32)] * count] * streams
+
+
+@tz.function
+def _band_totals(
+    w: Matrix, bands: Any, tokens: Tokens, count: int, decoder: Decoder, format: TokenFormat
+) -> Any:
     """totals[stream][token]: the results for the rows of each band."""
-    lanes, width = band_rows(), tz.target().vector_bytes
+    lanes, width, codes = band_rows(), tz.target().vector_bytes, w.codes_per_element()
     streams, zero = [w.data.unchecked()[band] for band in bands], tz.splat(0.0, lanes)
-    totals, unroll = [[zero] * count] * len(bands), min(2, CACHE_LINE // width)
-    for block in range(tokens.values.shape[0]):
-        sums = [[zero] * max(2, count)] * len(bands)
-        for start in range(0, min(DEPTH, w.depth - block * DEPTH), 4 * unroll):
-            line, x = (block * DEPTH + start) * lanes, tokens.values.unchecked()[block, start:]
+    totals, unroll = _zero_totals(len(bands), count, format), max(1, min(2, CACHE_LINE // width) // codes)
+    for group in range(tz.cdiv(w.depth, w.group())):
+        (block, inner), first = divmod(group, DEPTH // w.group()), group * w.group()
+        sums, values = (
+            [[zero] * max(2, count)] * len(bands),
+            tokens.values.unchecked()[block, inner * w.group() :],
+        )
+        for start in range(0, min(w.group(), w.depth - first), 4 * codes * unroll):
+            line, x = (first + start) * (lanes // codes), values[start:]
             for stream in streams:
                 tz.prefetch(stream, line + _PREFETCH_BYTES)
             for cell in tz.unrolled(unroll):
                 cells = [stream[tz.lanes(line + cell * width, width)] for stream in streams]
                 if count == 1:
-                    factors = [tz.splat(x[4 * cell + k], lanes) for k in range(4)]
+                    factors = [tz.splat(x[4 * codes * cell + k], lanes) for k in range(4 * codes)]
                     sums = [
                         _single_cell_step(each, factors, pair, decoder)
                         for each, pair in zip(cells, sums, strict=True)
                     ]
                 else:
-                    sums = _cell_step(cells, x[4 * cell :], sums, count, decoder)
+                    sums = _cell_step(cells, x[4 * codes * cell :], sums, count, decoder)
         sums = [[even + odd] for even, odd in sums] if count == 1 else sums
-        scales = [w.scales_of(band * lanes, lanes, block) for band in bands]
+        scales = [w.scales_of(band * lanes, lanes, group) for band in bands]
         totals = _add_scaled(totals, sums, scales, tokens, block)
     return totals
 
 
 @tz.function
-def _row_step(raws: Any, values: tz.Tensor, sums: Any, decoder: Decoder) -> Any:
+def _row_values(w: Matrix, row: Any, raw: Any, start: Any, decoder: Decoder, is_inside: bool) -> Any:
+    """Decodes the register of a row that begins at K = `start`, and applies any inner scales."""
+    values = decoder.decode(raw)
+    if not has_inner_scales(w):
+        return values
+    size, first, run = len(values), start // w.group(), len(values) // decoder.parts
+    groups = tz.lanes(first, tz.cdiv(size, w.group()))
+    scales = (w.scale.unchecked()[row, groups] if is_inside else w.scale[row].load(groups, 1.0)).to(
+        tz.float32
+    )
+    spread = tz.permute(scales, [lane % run * decoder.parts // w.group() for lane in range(size)])
+    return values * 2.0**decoder.exponent * spread
+
+
+@tz.function
+def _row_step(decoded: Any, values: tz.Tensor, sums: Any) -> Any:
     """Adds the products of one register of each row to sums[stream][token]."""
-    lanes, decoded = band_rows(), [decoder.decode(raw) for raw in raws]
-    for k in tz.unrolled(0, len(raws[0]), lanes):
+    lanes = band_rows()
+    for k in tz.unrolled(0, len(decoded[0]), lanes):
         x = [values[tz.lanes(token * DEPTH + k, lanes)] for token in range(len(sums[0]))]
         sums = _fma_each([each[k : k + lanes] for each in decoded], x, sums)
     return sums
 
 
 @tz.function
-def _row_totals(w: Matrix, rows: Any, tokens: Tokens, count: int, decoder: Decoder, codes: tz.Tensor) -> Any:
+def _row_totals(
+    w: Matrix, rows: Any, tokens: Tokens, count: int, decoder: Decoder, format: TokenFormat, codes: tz.Tensor
+) -> Any:
     """totals[stream][token], over the registers that a row fills. `codes` gets each row's largest."""
     lanes, step, itemsize = band_rows(), tz.target().vector_bytes, w.data.dtype.itemsize
     streams, zeros = [w.data.unchecked()[row] for row in rows], [[tz.splat(0.0, lanes)] * count] * len(rows)
-    totals, largest = zeros, [tz.splat(0, step, tz.uint8)] * len(rows)
-    values, whole = tokens.values.unchecked(), w.depth - w.depth % step
-    for block in range(tz.cdiv(whole, DEPTH)):
-        sums, sources = zeros, [stream[block * DEPTH :] for stream in streams]
+    totals, largest = _zero_totals(len(rows), count, format), [tz.splat(0, step, tz.uint8)] * len(rows)
+    values, whole = tokens.values.unchecked(), w.data.shape[1] - w.data.shape[1] % step
+    stored = DEPTH // w.codes_per_element()
+    for block in range(tz.cdiv(whole, stored)):
+        sums, sources = zeros, [stream[block * stored :] for stream in streams]
         for source in sources:
-            for line in tz.unrolled(0, DEPTH * itemsize, CACHE_LINE):
+            for line in tz.unrolled(0, stored * itemsize, CACHE_LINE):
                 tz.prefetch(source, (_PREFETCH_BYTES + line) // itemsize)
-        for start in range(0, min(DEPTH, whole - block * DEPTH), step):
-            raws = [source[tz.lanes(start, step)] for source in sources]
-            sums = _row_step(raws, values[block, start:], sums, decoder)
+        for start in range(0, min(stored, whole - block * stored), step):
+            raws, k = [source[tz.lanes(start, step)] for source in sources], start * w.codes_per_element()
+            decoded = [
+                _row_values(w, row, raw, block * DEPTH + k, decoder, True)
+                for row, raw in zip(rows, raws, strict=True)
+            ]
+            sums = _row_step(decoded, values[block, k:], sums)
             if decoder.hides_nan:
                 largest = [tz.maximum(a, magnitude_codes(raw)) for a, raw in zip(largest, raws, strict=True)]
-        totals = _add_scaled(totals, sums, [w.scale_of(row, block) for row in rows], tokens, block)
+        totals = _add_scaled(totals, sums, [outer_scales(w, row, 1, block) for row in rows], tokens, block)
     for stream, each in enumerate(largest):
         codes[stream, tz.lanes(0, step)] = each
     return totals
@@ -142,34 +182,58 @@ def _finish_row(
     w: Matrix, row: Any, tokens: Tokens, token: Any, total: Any, codes: Any, decoder: Decoder
 ) -> Any:
     """Adds the register that the row does not fill, sums the lanes, and brings back a hidden NaN."""
-    whole = w.depth - w.depth % len(codes)
-    if whole < w.depth:
-        raw, (block, start) = w.data[row, tz.lanes(whole, len(codes))], divmod(whole, DEPTH)
-        values = tokens.values.unchecked()[block, token * DEPTH + start :]
-        rest = _row_step([raw], values, [[tz.splat(0.0, len(total))]], decoder)[0][0]
-        total = tz.fma(rest, tokens.scaled(w.scale_of(row, block), block, token), total)
+    whole = w.data.shape[1] - w.data.shape[1] % len(codes)
+    if whole < w.data.shape[1]:
+        raw, k = w.data[row, tz.lanes(whole, len(codes))], whole * w.codes_per_element()
+        values, zero = (
+            tokens.values.unchecked()[k // DEPTH, token * DEPTH + k % DEPTH :],
+            tz.splat(0.0, len(total)),
+        )
+        rest = _row_step([_row_values(w, row, raw, k, decoder, False)], values, [[zero]])[0][0]
+        total = tokens.accumulate(total, rest, outer_scales(w, row, 1, k // DEPTH), k // DEPTH, token)
         codes = tz.maximum(codes, magnitude_codes(raw)) if decoder.hides_nan else codes
-    return tz.where(decoder.hides_nan and tz.max(codes) == NAN_MAGNITUDE, math.nan, tz.sum(total))
+    result = tokens.finish(tz.sum(total), w, row, token)
+    return tz.where(decoder.hides_nan and tz.max(codes) == NAN_MAGNITUDE, math.nan, result)
 
 
-@tz.kernel
-def _stream(
-    w: Matrix, tokens: Tokens, out: Output, share: int, decoder: tz.Const[Decoder], most: tz.Const[int]
+@tz.function
+def _decoder_for(w: Matrix) -> Decoder:
+    decoder = quickest_decoder(w.element())
+    return SAFE if decoder.hides_nan and w.packing is not None and w.packing.has_nan else decoder
+
+
+@tz.function
+def format_for(x: Matrix, w: Matrix) -> TokenFormat:
+    decoder, run = _decoder_for(w), 0
+    if w.packing is None and decoder.parts > 1:
+        run = tz.target().vector_bytes * w.codes_per_element()
+    if w.packing is None and has_inner_scales(w):  # the weights make up for the exponent themselves
+        decoder = Decoder(decoder.decode, decoder.parts, 0, decoder.hides_nan)
+    return TokenFormat(
+        decoder=decoder, decoded_run=run, is_integral=is_integral(x, w), has_sums=w.has_offset()
+    )
+
+
+@tz.function
+def multiply_streams(
+    w: Matrix, tokens: Tokens, out: Any, count: Any, first: Any, ours: Any, format: TokenFormat, most: int
 ) -> None:
-    """Takes `share` rows, or bands. Only the inner loops are compiled for each count of tokens."""
-    counts, count, first = _stream_counts()[:most], out.data.shape[0], tz.program_id(0) * share
-    ours, streams = min(share, w.data.shape[0] - first), tz.vector(counts)[count - 1]
-    spacing, floats, register = tz.cdiv(ours, streams), tz.lanes(0, band_rows()), tz.lanes(0, 4 * band_rows())
-    totals = tz.private((max(counts), most, len(floats)), tz.float32).unchecked()
+    """Takes `ours` rows, or bands, from `first`. Only the inner loops are compiled for each count of tokens."""
+    counts, decoder = _stream_counts()[:most], _decoder_for(w)
+    spacing = tz.cdiv(ours, tz.vector(counts)[count - 1])
+    floats, register = tz.lanes(0, band_rows()), tz.lanes(0, 4 * band_rows())
+    totals = tz.private(
+        (max(counts), most, len(floats)), tz.int32 if format.is_integral else tz.float32
+    ).unchecked()
     codes = tz.private((max(counts), len(register)), tz.uint8).unchecked()
     for offset in range(spacing):
         starts = [first + min(offset + stream * spacing, ours - 1) for stream in range(max(counts))]
         for fixed, together in enumerate(counts, 1):
             if fixed == count:
                 if w.packing is None:
-                    found = _row_totals(w, starts[:together], tokens, fixed, decoder, codes)
+                    found = _row_totals(w, starts[:together], tokens, fixed, decoder, format, codes)
                 else:
-                    found = _band_totals(w, starts[:together], tokens, fixed, decoder)
+                    found = _band_totals(w, starts[:together], tokens, fixed, decoder, format)
                 for stream, each in enumerate(found):
                     totals[stream].reshape(most * len(floats))[tz.lanes(0, fixed * len(floats))] = tz.concat(
                         *each
@@ -179,24 +243,35 @@ def _stream(
             for token in range(count):
                 total = totals[stream, token, floats]
                 if w.packing is None:
-                    out.store(
-                        token,
-                        start,
-                        _finish_row(w, start, tokens, token, total, codes[stream, register], decoder),
-                    )
+                    result = _finish_row(w, start, tokens, token, total, codes[stream, register], decoder)
+                    out.store(token, start, result)
                 else:
-                    out.store(token, tz.lanes(start * len(floats), len(floats)), total)
+                    top = start * len(floats)
+                    out.store(token, tz.lanes(top, len(floats)), tokens.finish(total, w, top, token))
+
+
+@tz.kernel
+def _stream(
+    w: Matrix, tokens: Tokens, out: Output, share: int, format: tz.Const[TokenFormat], most: tz.Const[int]
+) -> None:
+    first = tz.program_id(0) * share
+    multiply_streams(
+        w, tokens, out, out.data.shape[0], first, min(share, w.data.shape[0] - first), format, most
+    )
 
 
 @tz.function
-def multiply(x: Matrix, w: Matrix, out: Output, most: int) -> None:
-    """For 1 to `most` tokens."""
-    decoder = SAFE if w.packing is not None and w.packing.has_nan else quickest_decoder(w.data.dtype)
-    format = TokenFormat(decoder=decoder, is_in_decoded_order=w.packing is None and decoder.parts > 1)
-    tokens = allocate_tokens(x, x.rows, format)
-    stage_tokens(x, 0, x.rows, tokens, format)
-    workers, streams = tz.num_workers(), tz.vector(_stream_counts())[x.rows - 1]
+def workgroup_share(w: Matrix, count: Any, streams: Any) -> Any:
+    """How many rows, or bands, a workgroup takes."""
+    workers = tz.num_workers()
     share = tz.cdiv(w.data.shape[0], 1 if workers == 1 else workers * _WORKGROUPS_PER_WORKER)
-    share = max(share, tz.cdiv(_MIN_WORKGROUP_PRODUCTS, x.rows * w.data.shape[1] + 1))
-    share = tz.cdiv(share, streams) * streams
-    _stream[tz.cdiv(w.data.shape[0], share)](w, tokens, out, share, decoder, most)
+    share = max(share, tz.cdiv(_MIN_WORKGROUP_PRODUCTS, count * w.data.shape[1] + 1))
+    return tz.cdiv(share, streams) * streams
+
+
+@tz.function
+def multiply(x: Matrix, w: Matrix, out: Output, tokens: Tokens, format: TokenFormat, most: int) -> None:
+    """For 1 to `most` tokens."""
+    stage_tokens(x, 0, x.rows, tokens, format)
+    share = workgroup_share(w, x.rows, tz.vector(_stream_counts())[x.rows - 1])
+    _stream[tz.cdiv(w.data.shape[0], share)](w, tokens, out, share, format, most)

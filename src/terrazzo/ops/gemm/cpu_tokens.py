@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 import terrazzo as tz
-from terrazzo.ops.decoders import SAFE, Decoder
+from terrazzo.ops.decoders import SAFE, Decoder, code_values
 from terrazzo.ops.gemm.operands import DEPTH, Matrix
-from terrazzo.ops.quantization.kernels import largest_magnitude
+from terrazzo.ops.quantization.blocks import largest_magnitude
 
 # precision="fast": weights become integers below 2**13, at most 15 * 2**9. Tokens are scaled so that DEPTH
 # products cannot overflow 32 bits, which bounds the sum of their magnitudes; rounding adds to each.
@@ -13,6 +13,7 @@ WEIGHT_INTEGER_BITS = 13
 _TOKEN_SUM_LIMIT = (2**31 / (15 * 2**9) - DEPTH) * 0.999
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _WORKGROUP_BLOCKS = 256
+_MAX_INTEGRAL_DEPTH = (2**31 - 1) // 128**2
 
 
 class TokenFormat(NamedTuple):
@@ -21,8 +22,12 @@ class TokenFormat(NamedTuple):
     decoder: Decoder = SAFE
     # This many tokens lie side by side, in runs of this many elements.
     tile: tuple[int, int] = (1, DEPTH)
-    # Whether each register of elements is in the order in which the decoder gives weights.
-    is_in_decoded_order: bool = False
+    # If not 0, each run of this many elements is in the order in which the decoder gives weights.
+    decoded_run: int = 0
+    # Whether all of K is summed in integers, and scaled only then.
+    is_integral: bool = False
+    # Whether the weights have offsets, which multiply the tokens' sums.
+    has_sums: bool = False
 
 
 class Tokens(NamedTuple):
@@ -30,10 +35,66 @@ class Tokens(NamedTuple):
 
     values: tz.Tensor  # [block, token * DEPTH]
     factors: Any  # [block, token], or None for ones
+    sums: Any = None  # [block, token], or None
 
     @tz.function
-    def scaled(self, scales: Any, block: Any, token: Any) -> Any:
-        return scales if self.factors is None else scales * self.factors.unchecked()[block, token]
+    def accumulate(self, total: Any, part: Any, scales: Any, block: Any, token: Any) -> Any:
+        """Adds a sum of products from one block. Integers are left for `finish` to scale."""
+        if total.dtype.is_integer:
+            return total + part.to(total.dtype)
+        return tz.fma(
+            part, scales if self.factors is None else scales * self.factors.unchecked()[block, token], total
+        )
+
+    @tz.function
+    def finish(self, total: Any, w: Matrix, first_row: Any, token: Any) -> Any:
+        """The result, for one row or a band."""
+        if total.dtype.is_integer:
+            if w.depth == 0:
+                return total.to(tz.float32)
+            scales = w.scales_of(first_row, len(total) if total.shape else 1, 0)
+            return total.to(tz.float32) * (scales * self.factors.unchecked()[0, token])
+        return add_offsets(total, w, first_row, self.sums, token)
+
+
+@tz.function
+def add_offsets(total: Any, w: Matrix, first_row: Any, sums: Any, token: Any) -> Any:
+    if w.has_offset():
+        for block in range(sums.shape[0]):
+            offsets = w.of_rows(w.extra, first_row, len(total) if total.shape else 1, block)
+            total = tz.fma(offsets.to(tz.float32), sums.unchecked()[block, token], total)
+    return total
+
+
+@tz.function
+def is_integral(x: Matrix, w: Matrix) -> bool:
+    return all([each.element() is tz.int8 and each.scheme.block[1] is None for each in (x, w)])
+
+
+@tz.function
+def has_inner_scales(matrix: Matrix) -> bool:
+    """Whether scales change within a DEPTH, so that they go into the values and not into their sum."""
+    return matrix.group() < DEPTH
+
+
+@tz.function
+def outer_scales(matrix: Matrix, first_row: Any, count: int, block: Any) -> Any:
+    return matrix.tensor_scale() if has_inner_scales(matrix) else matrix.scales_of(first_row, count, block)
+
+
+@tz.function
+def token_block(x: Matrix, row: Any, block: Any) -> Any:
+    """One DEPTH of a row in float32, zero past the edges, and what remains to scale it by."""
+    width, last = DEPTH // x.codes_per_element(), min(row, x.rows - 1)
+    values = code_values(x.data[tz.span(row, 1), tz.span(block * width, width)], x.element())
+    if x.has_offset():
+        exists = (tz.span(block * DEPTH, DEPTH) < x.depth) & (row < x.rows)
+        return tz.where(exists, tz.fma(values, x.scale_of(last, block), x.offset_of(last, block)), 0.0), 1.0
+    if has_inner_scales(x):
+        count = DEPTH // x.group()
+        scales = x.scale[last, tz.minimum(tz.span(block * count, count), x.scale.shape[1] - 1)]
+        values = (values.reshape(count, x.group()) * scales[:, None].to(tz.float32)).reshape(1, DEPTH)
+    return values, outer_scales(x, last, 1, block)
 
 
 @tz.function
@@ -50,6 +111,8 @@ def power_of_two(exponent: Any) -> Any:
 @tz.function
 def _normalize(values: Any, format: TokenFormat) -> Any:
     """The values to store, and the factor that restores them."""
+    if format.is_integral and format.dtype is tz.int16:
+        return nearest_integer(values, 1.0), 1.0
     if format.dtype is tz.int16:
         step = tz.maximum(largest_magnitude(values) / 32767, tz.sum(abs(values) * (1 / _TOKEN_SUM_LIMIT)))
         step = tz.maximum(step, 2.0**-126)
@@ -61,35 +124,50 @@ def _normalize(values: Any, format: TokenFormat) -> Any:
     return values * power_of_two(exponent), power_of_two(format.decoder.exponent - exponent)
 
 
+@tz.function
+def stage_token(x: Matrix, row: Any, staged: Tokens, token: Any, format: TokenFormat) -> None:
+    """A row past the last gives zeros."""
+    (height, run), count = format.tile, staged.values.shape[1] // DEPTH
+    for block in range(staged.values.shape[0]):
+        values, scale = token_block(x, row, block)
+        if format.has_sums:
+            staged.sums.unchecked()[block, token] = tz.sum(values) * scale
+        values, factor = _normalize(values, format)
+        if staged.factors is not None:
+            staged.factors.unchecked()[block, token] = factor * scale
+        if format.decoded_run:
+            width, parts = format.decoded_run, format.decoder.parts
+            values = tz.transpose(values.reshape(DEPTH // width, width // parts, parts), (0, 2, 1))
+        tiles = staged.values.unchecked()[block].reshape(count // height, DEPTH // run, height, run)
+        place = token // height, tz.span(0, DEPTH // run), token % height, tz.span(0, run)
+        tiles[place] = values.reshape(DEPTH // run, run)
+
+
 @tz.kernel
 def _stage(x: Matrix, first: int, staged: Tokens, share: int, format: tz.Const[TokenFormat]) -> None:
-    (height, run), count = format.tile, staged.values.shape[1] // DEPTH
+    count = staged.values.shape[1] // DEPTH
     for token in range(tz.program_id(0) * share, min((tz.program_id(0) + 1) * share, count)):
-        for block in range(staged.values.shape[0]):
-            values = x.data[tz.span(first + token, 1), tz.span(block * DEPTH, DEPTH)]
-            values, factor = _normalize(values.to(tz.float32), format)
-            if staged.factors is not None:
-                staged.factors.unchecked()[block, token] = factor * x.scale_of(
-                    min(first + token, x.rows - 1), block
-                )
-            if format.is_in_decoded_order:
-                width, parts = tz.target().vector_bytes, format.decoder.parts
-                values = tz.transpose(values.reshape(DEPTH // width, width // parts, parts), (0, 2, 1))
-            tiles = staged.values.unchecked()[block].reshape(count // height, DEPTH // run, height, run)
-            place = token // height, tz.span(0, DEPTH // run), token % height, tz.span(0, run)
-            tiles[place] = values.reshape(DEPTH // run, run)
+        stage_token(x, first + token, staged, token, format)
 
 
 @tz.function
 def allocate_tokens(x: Matrix, count: Any, format: TokenFormat) -> Tokens:
+    if format.is_integral:
+        limit = _MAX_INTEGRAL_DEPTH
+        tz.require(
+            x.depth <= limit, f"K is {x.depth}; for int8 sums to fit 32 bits it should be at most {limit}"
+        )
     blocks = tz.cdiv(x.depth, DEPTH)
     has_factors = x.scheme is not None or format.dtype is tz.int16 or format.decoder.exponent != 0
-    factors = tz.workspace((blocks, count), tz.float32) if has_factors else None
-    return Tokens(tz.workspace((blocks, count * DEPTH), format.dtype), factors)
+    factors, sums = [
+        tz.workspace((blocks, count), tz.float32) if wanted else None
+        for wanted in (has_factors, format.has_sums)
+    ]
+    return Tokens(tz.workspace((blocks, count * DEPTH), format.dtype), factors, sums)
 
 
 @tz.function
 def stage_tokens(x: Matrix, first: Any, count: Any, staged: Tokens, format: TokenFormat) -> None:
     share = tz.cdiv(_WORKGROUP_BLOCKS, staged.values.shape[0] + 1)
-    wanted = Tokens(staged.values.unchecked()[:, : count * DEPTH], staged.factors)
+    wanted = Tokens(staged.values.unchecked()[:, : count * DEPTH], *staged[1:])
     _stage[tz.cdiv(count, share)](x, first, wanted, share, format)

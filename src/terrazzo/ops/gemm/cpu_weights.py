@@ -6,7 +6,13 @@ from typing import Any
 import terrazzo as tz
 from terrazzo.layout import Layout
 from terrazzo.ops.decoders import NAN_MAGNITUDE, magnitude_codes, quickest_decoder
-from terrazzo.ops.gemm.cpu_tokens import WEIGHT_INTEGER_BITS, nearest_integer, power_of_two
+from terrazzo.ops.gemm.cpu_tokens import (
+    WEIGHT_INTEGER_BITS,
+    has_inner_scales,
+    nearest_integer,
+    outer_scales,
+    power_of_two,
+)
 from terrazzo.ops.gemm.operands import DEPTH, Matrix
 from terrazzo.ops.packing import PADDING, band_rows, packed_cell, rearrange, transpose_band, transposed_cell
 
@@ -29,14 +35,14 @@ def _load_edge(w: Matrix, band: Any, columns: Any) -> Any:
 @tz.function
 def _cells(w: Matrix, band: Any, block: Any, depth: Any) -> Any:
     """One DEPTH of a band as cells, and their layout. Weights that are not packed are transposed for it."""
-    lanes, dtype = band_rows(), w.data.dtype
+    lanes, dtype, stored = band_rows(), w.data.dtype, DEPTH // w.codes_per_element()
     if w.packing is not None:
-        return w.data.unchecked()[band, block * DEPTH * lanes :], packed_cell(dtype)
-    width, cells = tz.target().vector_bytes // dtype.itemsize, tz.private(DEPTH * lanes, dtype).unchecked()
+        return w.data.unchecked()[band, block * stored * lanes :], packed_cell(dtype)
+    width, cells = tz.target().vector_bytes // dtype.itemsize, tz.private(stored * lanes, dtype).unchecked()
     rows = w.data.unchecked()[band * lanes :]
-    for start in range(0, depth, width):
-        columns = tz.lanes(block * DEPTH + start, width)
-        if (band + 1) * lanes <= w.rows and columns.start + width <= w.depth:
+    for start in range(0, depth // w.codes_per_element(), width):
+        columns = tz.lanes(block * stored + start, width)
+        if (band + 1) * lanes <= w.rows and columns.start + width <= w.data.shape[1]:
             registers = [rows[row, columns] for row in range(lanes)]
         else:
             registers = _load_edge(w, band, columns)
@@ -58,20 +64,26 @@ def _largest_codes(cells: tz.Tensor, layout: Layout, depth: Any) -> Any:
 
 
 @tz.function
-def _operands(cell: Any, layout: Layout, gains: Any, dtype: tz.DType) -> Any:
-    """A cell as B operands, end to end."""
-    lanes, decoder = band_rows(), quickest_decoder(cell.dtype)
-    if dtype is tz.bfloat16:
+def _operands(cell: Any, layout: Layout, element: tz.DType, gains: Any, dtype: tz.DType) -> Any:
+    """A cell as B operands, end to end. `gains` is None, or multiplies each row."""
+    lanes, decoder = band_rows(), quickest_decoder(element)
+    if dtype.bits == 16 and gains is None and element.bits > 4:
         pairs = Layout((lanes, (2, len(cell) // lanes // 2)), (2, (1, 2 * lanes)))
         return rearrange(cell, layout, pairs).to(dtype)
     values = decoder.decode(rearrange(cell, layout, packed_cell(cell.dtype)))
-    if dtype is tz.float32:
+    if dtype is tz.float32 and gains is None:
         return values
-    words = [
-        nearest_integer(values[k : k + lanes] * 2.0**decoder.exponent, gains)
-        for k in range(0, len(cell), lanes)
-    ]
-    return tz.concat(*[(words[k] & 0xFFFF | words[k + 1] << 16).bitcast(dtype) for k in (0, 2)])
+    columns = [values[k : k + lanes] * 2.0**decoder.exponent for k in range(0, len(values), lanes)]
+    if dtype is tz.int16:
+        words = [nearest_integer(each, gains) for each in columns]
+    else:
+        columns = columns if gains is None else [each * gains for each in columns]
+        if dtype is tz.float32:
+            return tz.concat(*columns)
+        words = [each.bitcast(tz.int32) >> 16 for each in columns]  # the rest of the bits are zero
+    return tz.concat(
+        *[(words[k] & 0xFFFF | words[k + 1] << 16).bitcast(dtype) for k in range(0, len(words), 2)]
+    )
 
 
 @tz.function
@@ -81,17 +93,24 @@ def decode_band(w: Matrix, band: Any, block: Any, operands: tz.Tensor, fills_dep
     It writes `padded_depth` of K; with `fills_depth`, zeros follow up to DEPTH.
     """
     dtype, lanes, depth, gains = operands.dtype, band_rows(), padded_depth(w, block), None
-    (cells, layout), scales = _cells(w, band, block, depth), w.scales_of(band * lanes, lanes, block)
-    hides_nan = dtype is tz.float32 and quickest_decoder(w.data.dtype).hides_nan
-    if dtype is tz.int16 or (hides_nan and (w.packing is None or w.packing.has_nan)):
+    (cells, layout), scales = _cells(w, band, block, depth), outer_scales(w, band * lanes, lanes, block)
+    is_rounded = dtype is tz.int16 and w.element().is_float
+    hides_nan = (dtype is tz.float32 or has_inner_scales(w)) and quickest_decoder(w.element()).hides_nan
+    if is_rounded or (hides_nan and (w.packing is None or w.packing.has_nan)):
         largest = _largest_codes(cells, layout, depth)
         scales = tz.where(largest == NAN_MAGNITUDE, math.nan, scales)
-        if dtype is tz.int16:  # each row's largest code goes to the top of the integers
+        if is_rounded:  # each row's largest code goes to the top of the integers
             exponent = WEIGHT_INTEGER_BITS - 1 + w.data.dtype.exponent_bias - (largest >> 3 & 15)
             gains, scales = power_of_two(exponent), scales * power_of_two(-exponent)
-    for start in range(0, depth * lanes, 2 * layout.size):
-        for cell in [tz.lanes(start + offset, layout.size) for offset in (0, layout.size)]:
-            operands[cell] = _operands(cells[cell], layout, gains, dtype)
+    codes, run = w.codes_per_element(), w.group() if has_inner_scales(w) else depth
+    for first in range(0, depth, run) if has_inner_scales(w) else [0]:
+        if has_inner_scales(w):
+            group = min(block * DEPTH + first, w.depth - 1) // w.group()
+            gains = w.of_rows(w.scale, band * lanes, lanes, group).to(tz.float32)
+        for pair in range(0, run * lanes // codes, 2 * layout.size):
+            for start in [first * lanes // codes + pair + offset for offset in (0, layout.size)]:
+                values = _operands(cells[tz.lanes(start, layout.size)], layout, w.element(), gains, dtype)
+                operands[tz.lanes(start * codes, len(values))] = values
     if fills_depth:
         for start in range(depth * lanes, DEPTH * lanes, layout.size):
             operands[tz.lanes(start, layout.size)] = 0

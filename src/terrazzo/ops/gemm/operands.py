@@ -4,11 +4,18 @@ from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.formats import Scheme
-from terrazzo.ops.packing import Packing, band_rows
+from terrazzo.ops.packing import PADDING, Packing, band_rows
+from terrazzo.ops.shuffling import SQUARE
 
 # Products are summed at most this many at a time, and each such sum is scaled once. A scheme's blocks are
 # this wide, or divide it, or span K. Short sums keep rounding errors small, and let integers fit 32 bits.
 DEPTH = 128
+
+
+@tz.function
+def require_shape(name: str, tensor: Any, wanted: tuple[Any, ...]) -> None:
+    if tensor is not None:
+        tz.require(tensor.shape == wanted, f"{name} has shape {tensor.shape}; it should be {wanted}")
 
 
 class Matrix(NamedTuple):
@@ -53,37 +60,78 @@ class Matrix(NamedTuple):
         return Matrix(data, scale, self.scheme, self.packing, self.rows, self.depth, extra)
 
     @tz.function
-    def _of_block(self, tensor: tz.Tensor, row: Any, group: Any) -> Any:
+    def _is_banded(self) -> bool:
+        return self.packing is not None and self.packing.has_banded_scales
+
+    @tz.function
+    def _of_row(self, tensor: tz.Tensor, row: Any, group: Any) -> Any:
         height, width = self.scheme.block
-        return tensor.unchecked()[0 if height is None else row // height, 0 if width is None else group].to(
-            tz.float32
+        row, group = 0 if height is None else row // height, 0 if width is None else group
+        if self._is_banded():
+            row, group = row // band_rows(), group * band_rows() + row % band_rows()
+        return tensor.unchecked()[row, group]
+
+    @tz.function
+    def of_rows(self, tensor: tz.Tensor, first_row: Any, count: int, group: Any) -> Any:
+        """From the scales or the offsets, as stored: a vector, or a scalar that the rows share.
+
+        `first_row` exists, and is a multiple of `count`.
+        """
+        if (self.scheme.block[0] or count) % count == 0:
+            return self._of_row(tensor, first_row, group)
+        if self._is_banded() and count == band_rows():
+            start = 0 if self.scheme.block[1] is None else group * count
+            return tensor.unchecked()[first_row // count, tz.lanes(start, count)]
+        return tz.vector(
+            [self._of_row(tensor, min(first_row + row, self.rows - 1), group) for row in range(count)]
         )
+
+    @tz.function
+    def tensor_scale(self) -> Any:
+        return 1.0 if self.extra is None or self.has_offset() else self.extra.unchecked()[0, 0].to(tz.float32)
 
     @tz.function
     def scale_of(self, row: Any, group: Any) -> Any:
         """For the values from K = `group * self.group()` in a row, which exist. The tensor scale is in it."""
-        if self.scheme is None:
-            return 1.0
-        scale = self._of_block(self.scale, row, group)
-        return scale if self.extra is None or self.has_offset() else scale * self.extra.unchecked()[0, 0]
+        return self.scales_of(row, 1, group)
 
     @tz.function
     def offset_of(self, row: Any, group: Any) -> Any:
-        return self._of_block(self.extra, row, group)
+        return self._of_row(self.extra, row, group).to(tz.float32)
 
     @tz.function
     def scales_of(self, first_row: Any, count: int, group: Any) -> Any:
         """For `count` rows from a multiple of `count` that exists: a vector, or a scalar that they share."""
-        if self.scheme is None or (self.scheme.block[0] or count) % count == 0:
-            return self.scale_of(first_row, group)
-        return tz.vector([self.scale_of(min(first_row + row, self.rows - 1), group) for row in range(count)])
+        if self.scheme is None:
+            return 1.0
+        return self.of_rows(self.scale, first_row, count, group).to(tz.float32) * self.tensor_scale()
 
     @tz.function
     def from_corner(self, row: Any, block: Any) -> "Matrix":
         """For prefetching: its data starts at this band's first row and this DEPTH, which need not exist."""
         rows = 1 if self.packing is None else band_rows()
-        data = self.data.unchecked()[row // rows :, block * DEPTH * rows :]
-        return Matrix(data, None, None, self.packing, 0, 0)
+        data = self.data.unchecked()[row // rows :, block * (DEPTH // self.codes_per_element()) * rows :]
+        return Matrix(data, None, self.scheme, self.packing, 0, 0)
+
+    @tz.function
+    def checked(self, name: str, *leading: Any) -> "Matrix":
+        """Requires the shapes that `rows` and `depth` call for, after the `leading` sizes of a stack."""
+        values, lanes = (*leading, self.rows, self.depth), band_rows()
+        rows, columns = self.rows, self.depth // self.codes_per_element()
+        if self.packing is not None and tz.target().wave_size > 1:
+            rows, columns = tz.cdiv(rows, SQUARE), tz.cdiv(columns, SQUARE) * SQUARE**2
+        elif self.packing is not None:
+            rows, columns = tz.cdiv(rows, lanes), tz.cdiv(columns, PADDING) * PADDING * lanes
+        if self.scheme is not None:
+            scales = self.scheme.scale_shape(values)
+            scales = (*leading, rows, scales[-1] * lanes) if self._is_banded() else scales
+            require_shape(f"the scale of {name}", self.scale, scales)
+            extras = scales if self.has_offset() else self.scheme.extra_shape(values)
+            require_shape(f"the {self.scheme.extra} of {name}", self.extra, extras)
+        if self.codes_per_element() > 1:
+            tz.require(self.depth % 2 == 0, f"K is {self.depth}; for the 4-bit {name} it should be even")
+        require_shape(name, self.data, (*leading, rows, columns))
+        return self
 
 
 class Output(NamedTuple):

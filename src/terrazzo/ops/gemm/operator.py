@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn
@@ -52,19 +53,13 @@ def linear(x: Any, w: Any, bias: Any = None, out_dtype: Any = None, precision: s
 def _check_and_run(x: Any, w: Any, bias: Any, out_dtype: Any, precision: str, key: object) -> Any:
     if not isinstance(precision, str) or precision not in _PRECISIONS:
         raise ValueError(f"precision is {precision!r}; it should be 'exact' or 'fast'")
-    if isinstance(bias, QuantizedTensor):
-        raise TypeError("bias is a QuantizedTensor; it should be a float tensor")
-    tokens, weights = read_operand(x, "x", as_rows=True), read_operand(w, "w")
-    offsets = None if bias is None else read_operand(bias, "bias")
-    _check_operands(tokens, weights, offsets)
-    wants_gradient = getattr(x, "requires_grad", False)
-    if wants_gradient and sys.modules["torch"].is_grad_enabled():
-        raise ValueError(
-            "x requires a gradient, which linear does not have; use torch.no_grad() or x.detach()"
-        )
-    dtype = tokens.form.data.dtype if tokens.form.scheme is None else bfloat16
-    if out_dtype is not None:
-        dtype = check_float(as_dtype(out_dtype, "out_dtype", FLOATS), "out_dtype")
+    tokens = check_operand(read_operand(x, "x", as_rows=True), "x")
+    weights, offsets = check_operand(read_operand(w, "w"), "w"), read_bias(bias)
+    if len(weights.shape) != 2:
+        raise ValueError(f"w has shape {weights.shape}; it should be a matrix, [N, K]")
+    if offsets is not None and len(offsets.shape) != 1:
+        raise ValueError(f"bias has shape {offsets.shape}; it should have one axis, [N]")
+    dtype = result_dtype(x, tokens, out_dtype)
 
     fast = precision == "fast" and weights.form.data.dtype is float8_e4m3fn
     program = _compiled(tokens.form, weights.form, offsets and offsets.form, dtype, fast, chosen_target.get())
@@ -72,31 +67,61 @@ def _check_and_run(x: Any, w: Any, bias: Any, out_dtype: Any, precision: str, ke
     allocate = tokens.library.allocator((*tokens.shape[:-1], rows), dtype, place)
     address_of = tokens.library.address
     out = allocate()
-    slots = (*tokens.slots, *weights.slots, *weights.shape, *(offsets.slots if offsets else ()))
-    slots += (address_of(out), tokens.slots[1], rows, rows, 1)
+    (x_slots, x_extra), (w_slots, w_extra) = _without_extra(tokens), _without_extra(weights)
+    slots = (*x_slots, *w_slots, *weights.shape, *(offsets.slots if offsets else ()))
+    slots += (address_of(out), tokens.slots[1], rows, rows, 1, *x_extra, *w_extra)
     program.run(*slots)
 
     result = like(tokens.origin, out)
-    if key is not None and result is out and not tokens.is_copy and not wants_gradient:
+    if key is not None and result is out and not tokens.is_copy and not getattr(x, "requires_grad", False):
         if len(_checked) >= _MAX_CHECKED:
             _checked.clear()
-        _checked[key] = allocate, address_of, program.with_other_addresses(slots)
+        repeat = program.with_other_addresses(slots)
+        if x_extra or w_extra:
+            repeat = _taking_extras_in_place(repeat, tokens, weights, 2 if offsets else 1)
+        _checked[key] = allocate, address_of, repeat
     return result
 
 
-def _check_operands(x: Operand, w: Operand, bias: Operand | None) -> None:
+def _without_extra(operand: Operand) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Its slots, and apart from them those of its extra tensor, which the program takes last."""
+    extra = operand.memory[2][1][1] if operand.form.extra else ()
+    return operand.slots[: len(operand.slots) - len(extra)], extra
+
+
+def _taking_extras_in_place(repeat: Any, x: Operand, w: Operand, others: int) -> Any:
+    is_extra = [part == 2 for count in (len(x.memory), len(w.memory), others) for part in range(count)]
+    reorder = itemgetter(*sorted(range(len(is_extra)), key=is_extra.__getitem__))
+    return lambda context, *addresses: repeat(context, *reorder(addresses))
+
+
+def check_operand(operand: Operand, name: str) -> Operand:
     """All that compiling depends on. The program checks the sizes."""
-    for name, operand in (("x", x), ("w", w), ("bias", bias)):
-        if operand is not None and operand.form.scheme is None:
-            dtype = operand.form.data.dtype
-            hint = f", or {name} should be a QuantizedTensor" if dtype.bits == 8 and name != "bias" else ""
-            check_float(dtype, f"the dtype of {name}", hint)
-    if len(w.shape) != 2:
-        raise ValueError(f"w has shape {w.shape}; it should be a matrix, [N, K]")
-    if bias is not None and len(bias.shape) != 1:
-        raise ValueError(f"bias has shape {bias.shape}; it should have one axis, [N]")
-    if w.form.packing is not None:
-        check_target(w.form.packing, w.form.data.place)
+    form = operand.form
+    if form.scheme is None:
+        is_codes = form.data.dtype.bits == 8 and name != "bias"
+        check_float(
+            form.data.dtype, f"the dtype of {name}", f", or {name} should be a QuantizedTensor" * is_codes
+        )
+    if form.packing is not None:
+        check_target(form.packing, form.data.place)
+    return operand
+
+
+def read_bias(bias: Any) -> Operand | None:
+    if isinstance(bias, QuantizedTensor):
+        raise TypeError("bias is a QuantizedTensor; it should be a float tensor")
+    return None if bias is None else check_operand(read_operand(bias, "bias"), "bias")
+
+
+def result_dtype(x: Any, tokens: Operand, out_dtype: Any) -> DType:
+    if getattr(x, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
+        raise ValueError(
+            "x requires a gradient, which linear does not have; use torch.no_grad() or x.detach()"
+        )
+    if out_dtype is not None:
+        return check_float(as_dtype(out_dtype, "out_dtype", FLOATS), "out_dtype")
+    return tokens.form.data.dtype if tokens.form.scheme is None else bfloat16
 
 
 @cache
@@ -117,4 +142,6 @@ def _compiled(x: Form, w: Form, bias: Form | None, out: DType, fast: bool, targe
         w_packing=Constant(w.packing),
         fast=Constant(fast),
         configs=absent,
+        x_extra=x.extra or absent,
+        w_extra=w.extra or absent,
     )

@@ -12,6 +12,19 @@ def linear(x: Array, w: Array, bias: Array | None = None) -> Array:
     return product if bias is None else product + bias.astype(np.float64)
 
 
+def batched_linear(x: Array, w: Array, bias: Array | None = None) -> Array:
+    product: Array = x.astype(np.float64) @ w.astype(np.float64).swapaxes(1, 2)
+    return product if bias is None else product + bias.astype(np.float64)[..., None, :]
+
+
+def grouped_linear(x: Array, w: Array, group_sizes: Array, bias: Array | None = None) -> Array:
+    result = np.zeros((len(x), w.shape[1]))
+    for group, end in enumerate(np.cumsum(group_sizes)):
+        rows = slice(end - group_sizes[group], end)
+        result[rows] = linear(x[rows], w[group], bias if bias is None or bias.ndim == 1 else bias[group])
+    return result
+
+
 def relative_row_error(result: Array, expected: Array, floor: Array | float = 0.0) -> float:
     """The largest relative L2 error of a row; NaN if the result holds one."""
     norms = np.maximum(np.linalg.norm(expected, axis=-1), floor)
