@@ -8,6 +8,7 @@ from typing import Any
 from terrazzo.formats.dtypes import bool_, int64
 from terrazzo.ir.types import INDEX, Type, tile_type, vector_type
 from terrazzo.lang.arithmetic import where
+from terrazzo.lang.builder import current
 from terrazzo.lang.control import branch
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.indices import Lanes, Span, span
@@ -104,8 +105,8 @@ class _Loading:
         self.type = type
         self.fill = fill
 
-    def whole(self, pointer: Value) -> Any:
-        return emit("load", (pointer,), self.type)
+    def whole(self, pointer: Value, **attrs: int) -> Any:
+        return emit("load", (pointer,), self.type, **attrs)
 
     def part(self, *operands: Value) -> Any:
         return emit("load_part", (*operands, assignable(self.fill, self.type)), self.type)
@@ -118,8 +119,8 @@ class _Storing:
     def __init__(self, value: Value) -> None:
         self.value = value
 
-    def whole(self, pointer: Value) -> Any:
-        perform("store", pointer, self.value)
+    def whole(self, pointer: Value, **attrs: int) -> Any:
+        perform("store", pointer, self.value, **attrs)
 
     def part(self, *operands: Value) -> Any:
         perform("store_part", *operands, self.value)
@@ -150,4 +151,10 @@ def _access_vector(view: Tensor, selector: Any, how: _Loading | _Storing) -> Any
     if not (is_constant(mode.stride) and mode.stride == 1):
         return part()
     is_whole = (start >= 0) & (start <= mode.size - count) if view.access.checked else True
+    size, target = count * view.dtype.itemsize, current().target
+    align = min(size & -size, target.vector_bytes)
+    if target.needs_alignment and pointer.type.space == "global" and align > view.dtype.itemsize:
+        # Such a chip moves a vector element by element, unless it is known to be aligned.
+        is_aligned = emit("address", (pointer,), INDEX) & (align - 1) == 0
+        return branch(is_whole & is_aligned, lambda: how.whole(pointer, align=align), part)
     return branch(is_whole, lambda: how.whole(pointer), part)
