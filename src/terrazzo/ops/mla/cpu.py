@@ -61,7 +61,7 @@ def _transpose(source: tz.Tensor, destination: tz.Tensor, rows: int, columns: in
 @tz.function
 def _decode(rows: Rows, page: Any, slot: Any, row: tz.Tensor, width: int, factor: Any = None) -> None:
     for column in range(0, width, SCALE_GROUP):
-        values = rows.load(page, slot, column, SCALE_GROUP, tz.float32)
+        (values,) = rows.load([(page, slot)], column, SCALE_GROUP, tz.float32)
         row[tz.lanes(column, SCALE_GROUP)] = values if factor is None else values * factor
 
 
@@ -155,7 +155,7 @@ def attend(
         for column in range(columns):
             totals[number, column, lanes] = 0
 
-    walk, ahead = walk_of(sources, token), tz.cdiv(_TILE_KEYS * span, columns)
+    walk, ahead = walk_of(sources, token, 1), tz.cdiv(_TILE_KEYS * span, columns)
     position, end = walk.share(split, tz.num_programs(2), _WHOLE)
     while position < end:
         count, position = _gather(walk, position, end, tile, width)

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import terrazzo as tz
 from terrazzo.ops.mla.rows import VALUE_WIDTH, Rows
 from terrazzo.ops.mla.softmax import Results, Scales, closing, opening, weight
-from terrazzo.ops.mla.sources import NOWHERE, Walk, walk_of
+from terrazzo.ops.mla.sources import NOWHERE, walk_of
 
-# A thread moves this many adjacent values of a row: 16 bytes in shared memory, which is also the padding.
+# A thread moves this many adjacent values of a row: 16 bytes in shared memory.
 _RUN = 8
 # It takes the same columns of this many keys, so that it can also write them transposed, as whole words.
 _KEYS_TOGETHER = 4
+# This many threads go along a row. More would crowd the banks in the transposed writes; fewer, in the others.
+_NEIGHBOURS = 4
 # Scores are summed over this many columns at a time.
 _CHUNK = 64
 MIN_SPLIT_KEYS = 128
@@ -27,16 +29,18 @@ class Config(NamedTuple):
     keys: int
     threads: int
     queries_in_registers: bool
+    # After a row of keys or queries, and after one of transposed values: products then read without conflicts.
+    padding: tuple[int, int]
     # Keys are split until there are about this many workgroups.
     workgroups: int
 
 
 CONFIGS = {
-    "gfx942": Config(64, 16, 256, True, 608),
-    "gfx950": Config(64, 32, 256, True, 512),
-    "gfx1201": Config(16, 16, 128, False, 64),
-    "gfx1250": Config(64, 32, 256, False, 512),
-    "sm_90": Config(64, 32, 256, False, 264),
+    "gfx942": Config(64, 16, 256, True, (16, 4), 608),
+    "gfx950": Config(64, 32, 256, True, (16, 8), 512),
+    "gfx1201": Config(16, 16, 128, False, (8, 8), 64),
+    "gfx1250": Config(64, 32, 256, False, (8, 8), 512),
+    "sm_90": Config(32, 32, 256, False, (32, 0), 264),
 }
 
 
@@ -52,55 +56,44 @@ def _product_dtype(q: tz.DType, kv: tz.DType) -> tz.DType:
 
 
 @tz.function
-def _stage_queries(q: Rows, token: Any, first_head: Any, left: int, staged: tz.Tensor) -> None:
-    """From column `left` on. Heads past the last repeat it."""
-    across = staged.shape[1] // _RUN - 1
-    for item in range(tz.thread_id(), staged.shape[0] * across, tz.target().threads):
-        head, column = _quotient_and_remainder(item, across, _RUN)
-        source = min(first_head + head, q.data.shape[1] - 1)
-        staged[head, tz.lanes(column, _RUN)] = q.load(token, source, left + column, _RUN, staged.dtype)
-
-
-@tz.function
-def _quotient_and_remainder(item: Any, across: int, step: int) -> Any:
-    """Of a small number, in 32 bits. The remainder counts steps."""
-    down, rest = divmod(item.to(tz.uint32), across)
-    return down, rest * step
+def _stage_queries(q: Rows, token: Any, first_head: Any, left: int, width: int, staged: tz.Tensor) -> None:
+    """`width` columns from `left` on. Heads past the last repeat it."""
+    for item in range(tz.thread_id(), staged.shape[0] * width // _RUN, tz.target().threads):
+        head, run = divmod(item.to(tz.uint32), width // _RUN)
+        place = token, min(first_head + head, q.data.shape[1] - 1)
+        (staged[head, tz.lanes(run * _RUN, _RUN)],) = q.load([place], left + run * _RUN, _RUN, staged.dtype)
 
 
 @tz.function
 def _held_chunk(q: Rows, token: Any, first_head: Any, left: int, staged: tz.Tensor) -> Any:
     tz.barrier(memory="shared")
-    _stage_queries(q, token, first_head, left, staged)
+    _stage_queries(q, token, first_head, left, _CHUNK, staged)
     tz.barrier(memory="shared")
     return staged[tz.span(0, staged.shape[0]), tz.span(0, _CHUNK)]
 
 
 @tz.function
-def _locate(walk: Walk, start: Any, end: Any, pages: tz.Tensor, slots: tz.Tensor) -> None:
-    key = tz.thread_id()
-    if key < pages.shape[0]:
-        pages[key], slots[key] = walk.locate(start + key) if start + key < end else (NOWHERE, 0)
+def _gather(pool: Rows, width: int, pages: Any, slots: Any, keys: tz.Tensor, values: tz.Tensor) -> None:
+    """`keys` is [key, column], and `values` is [column, key]: each product reads along its own depth.
 
-
-@tz.function
-def _run_of(pool: Rows, page: Any, slot: Any, column: Any, dtype: tz.DType) -> Any:
-    return tz.splat(0, _RUN, dtype) if page == NOWHERE else pool.load(page, slot, column, _RUN, dtype)
-
-
-@tz.function
-def _gather(walk: Walk, start: Any, pages: Any, slots: Any, keys: tz.Tensor, values: tz.Tensor) -> None:
-    """`keys` is [key, column], and `values` is [column, key]: each product reads along its own depth."""
-    groups, across = keys.shape[0] // _KEYS_TOGETHER, keys.shape[1] // _RUN - 1
-    for item in range(tz.thread_id(), groups * across, tz.target().threads):
-        number, first = _quotient_and_remainder(item, groups, _KEYS_TOGETHER)
-        column, own = number * _RUN, [first + n for n in range(_KEYS_TOGETHER)]
-        runs = [_run_of(walk.pool(start + key), pages[key], slots[key], column, keys.dtype) for key in own]
+    A key that is skipped is read from page 0 and then cleared, so that no load waits behind a branch.
+    """
+    groups = keys.shape[0] // _KEYS_TOGETHER
+    for item in range(tz.thread_id(), groups * width // _RUN, tz.target().threads):
+        rest, neighbour = divmod(item.to(tz.uint32), _NEIGHBOURS)
+        number, group = divmod(rest, groups)
+        column = (number * _NEIGHBOURS + neighbour) * _RUN
+        own = [group * _KEYS_TOGETHER + n for n in range(_KEYS_TOGETHER)]
+        runs = pool.load([(max(pages[key], 0), slots[key]) for key in own], column, _RUN, keys.dtype)
+        runs = [
+            tz.where(pages[key] == NOWHERE, 0, run.bitcast(tz.uint32)).bitcast(keys.dtype)
+            for key, run in zip(own, runs, strict=True)
+        ]
         for key, run in zip(own, runs, strict=True):
             keys[key, tz.lanes(column, _RUN)] = run
         if column < VALUE_WIDTH:
             for n in tz.unrolled(_RUN):
-                values[column + n, tz.lanes(first, _KEYS_TOGETHER)] = tz.concat(*runs)[n::_RUN]
+                values[column + n, tz.lanes(own[0], _KEYS_TOGETHER)] = tz.concat(*runs)[n::_RUN]
 
 
 @tz.kernel
@@ -117,8 +110,8 @@ def attend(
     tz.set_workgroup(config.threads)
     token, first_head, split = tz.program_id(0), tz.program_id(1) * config.heads, tz.program_id(2)
     dtype = _product_dtype(q.dtype(), sources[0].pool.dtype())
-    keys = tz.shared((config.keys, width + _RUN), dtype).unchecked()
-    values = tz.shared((VALUE_WIDTH, config.keys + _RUN), dtype).unchecked()
+    keys = tz.shared((config.keys, width + config.padding[0]), dtype).unchecked()
+    values = tz.shared((VALUE_WIDTH, config.keys + config.padding[1]), dtype).unchecked()
     pages, slots = [tz.shared(config.keys, tz.int64).unchecked() for _ in range(2)]
     heads, all_keys, columns = (
         tz.span(first_head, config.heads),
@@ -127,20 +120,21 @@ def attend(
     )
 
     staged_width = _CHUNK if config.queries_in_registers else width
-    staged = tz.shared((config.heads, staged_width + _RUN), dtype).unchecked()
+    staged = tz.shared((config.heads, staged_width + config.padding[0]), dtype).unchecked()
     if config.queries_in_registers:
         held = [_held_chunk(q, token, first_head, left, staged) for left in range(0, width, _CHUNK)]
     else:
-        _stage_queries(q, token, first_head, 0, staged)
+        _stage_queries(q, token, first_head, 0, width, staged)
 
-    walk, factor = walk_of(sources, token), scales.of_scores()
+    walk, factor = walk_of(sources, token, config.keys), scales.of_scores()
     first, end = walk.share(split, tz.num_programs(2), config.keys)
     peak, mass = opening(sink, heads, split, tz.zeros(config.heads))
     total = tz.zeros((config.heads, VALUE_WIDTH))
     for start in range(first, end, config.keys):
-        _locate(walk, start, end, pages, slots)
+        if tz.thread_id() < config.keys:
+            pages[tz.thread_id()], slots[tz.thread_id()] = walk.locate(start + tz.thread_id())
         tz.barrier(memory="shared")
-        _gather(walk, start, pages, slots, keys, values)
+        _gather(walk.pool(start), width, pages, slots, keys, values)
         is_named = pages[all_keys] != NOWHERE
         tz.barrier(memory="shared")
 

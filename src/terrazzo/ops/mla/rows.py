@@ -40,19 +40,25 @@ class Rows(NamedTuple):
         return 1 if self.data.ndim == 2 else self.data.shape[1]
 
     @tz.function
+    def size(self) -> Any:
+        return self.data.shape[0] * self.page_size()
+
+    @tz.function
     def dtype(self) -> tz.DType:
         """Of its widest values."""
         return self.data.dtype if self.scales is None else tz.bfloat16
 
     @tz.function
-    def load(self, page: Any, slot: Any, column: Any, count: int, dtype: tz.DType) -> Any:
-        """A vector of values. `count` divides both `column` and SCALE_GROUP. Nothing is checked."""
+    def load(self, places: Any, column: Any, count: int, dtype: tz.DType) -> Any:
+        """A vector for each (page, slot). `count` divides both `column` and SCALE_GROUP. Nothing is checked."""
         if self.rope is not None and column >= PACKED_CODES:
-            return _converted(_row(self.rope, page, slot)[tz.lanes(column - PACKED_CODES, count)], dtype)
-        values = _row(self.data, page, slot)[tz.lanes(column, count)]
+            runs = [_row(self.rope, *place)[tz.lanes(column - PACKED_CODES, count)] for place in places]
+            return [_converted(run, dtype) for run in runs]
+        runs = [_row(self.data, *place)[tz.lanes(column, count)] for place in places]
         if self.scales is not None:
-            values = values * _row(self.scales, page, slot)[column // SCALE_GROUP].to(tz.float32)
-        return _converted(values, dtype)
+            scales = [_row(self.scales, *place)[column // SCALE_GROUP] for place in places]
+            runs = [run * scale.to(tz.float32) for run, scale in zip(runs, scales, strict=True)]
+        return [_converted(run, dtype) for run in runs]
 
     @tz.function
     def prefetch(self, page: Any, slot: Any, width: int) -> None:

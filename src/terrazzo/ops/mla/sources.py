@@ -60,10 +60,8 @@ class ListedRows(NamedTuple):
 
     @tz.function
     def locate(self, keys: Keys, position: Any) -> Any:
-        row, size = keys.indices[position].to(tz.int64), self.pool.page_size()
-        if not 0 <= row < self.pool.data.shape[0] * size:
-            return NOWHERE, 0
-        return divmod(row, max(size, 1))
+        row = keys.indices[position].to(tz.int64)
+        return divmod(row, max(self.pool.page_size(), 1)) if 0 <= row < self.pool.size() else (NOWHERE, 0)
 
     @tz.function
     def typical_length(self, tokens: Any) -> Any:
@@ -73,7 +71,7 @@ class ListedRows(NamedTuple):
     def check(self, tokens: Any, prefix: str) -> None:
         if self.indptr is not None:
             _check_offsets(prefix + "indptr", self.indptr, tokens, self.indices.shape[0], "indices")
-        rows = self.pool.data.shape[0] * self.pool.page_size()
+        rows = self.pool.size()
         for token in range(tokens):
             _check_indices(prefix + "indices", self.keys_of(token).indices, "token", token, rows, "rows")
 
@@ -145,32 +143,47 @@ class PagedRows(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """One token's keys: those of the first source, then those of the second if there is one."""
+    """One token's keys: the first source's from position 0, and the second's, if any, from `boundary`."""
 
     sources: Any
     lists: Any
+    boundary: Any
 
     @tz.function
     def share(self, split: Any, splits: Any, multiple: int) -> Any:
         """The positions from which and up to which one split goes."""
-        length = sum(keys.length for keys in self.lists)
-        size = tz.cdiv(length, splits * multiple) * multiple
+        length = self.boundary + sum(keys.length for keys in self.lists[1:])
+        size = tz.cdiv(length, max(splits * multiple, 1)) * multiple
         return min(split * size, length), min(split * size + size, length)
 
     @tz.function
     def locate(self, position: Any) -> Any:
         """The key's page and slot, in `pool(position)`."""
-        if len(self.sources) > 1 and position >= self.lists[0].length:
-            return self.sources[1].locate(self.lists[1], position - self.lists[0].length)
-        return self.sources[0].locate(self.lists[0], position)
+        if len(self.sources) > 1 and position >= self.boundary:
+            return _locate(self.sources[1], self.lists[1], position - self.boundary)
+        return _locate(self.sources[0], self.lists[0], position)
 
     @tz.function
     def pool(self, position: Any) -> Any:
-        if len(self.sources) > 1 and position >= self.lists[0].length:
+        """It has at least one row, if the position is in a share."""
+        if len(self.sources) > 1 and position >= self.boundary:
             return self.sources[1].pool
         return self.sources[0].pool
 
 
 @tz.function
-def walk_of(sources: Any, token: Any) -> Walk:
-    return Walk(sources, [source.keys_of(token) for source in sources])
+def _locate(source: Any, keys: Keys, position: Any) -> Any:
+    return source.locate(keys, position) if position < keys.length else (NOWHERE, 0)
+
+
+@tz.function
+def _keys_of(source: Any, token: Any) -> Keys:
+    indices, length = source.keys_of(token)
+    return Keys(indices, length if source.pool.size() > 0 else 0)
+
+
+@tz.function
+def walk_of(sources: Any, token: Any, tile: int) -> Walk:
+    """No aligned run of `tile` positions has keys of both sources."""
+    lists = [_keys_of(source, token) for source in sources]
+    return Walk(sources, lists, tz.cdiv(lists[0].length, tile) * tile)
