@@ -85,7 +85,7 @@ def test_strided_torch_logits():
         ({"score": "tanh"}, ValueError, "score is 'tanh'"),
         ({"scale": None}, TypeError, "scale is None"),
         ({"renormalize": "no"}, TypeError, "renormalize is 'no'"),
-        ({"bias": np.zeros(7, np.float32)}, ValueError, r"bias has shape \(7,\); it should be \[E = 8\]"),
+        ({"bias": np.zeros(7, np.float32)}, ValueError, r"bias has shape \(7,\); it should be \[8\]"),
         ({"logits": np.zeros((2, 8))}, TypeError, "the dtype of logits is float64"),
         ({"logits": np.zeros((1, 5000), np.float32)}, ValueError, "experts in logits is 5000"),
     ],

@@ -60,7 +60,7 @@ def test_outside_vector():
         ({"topk_ids": np.int32([[0, 4]])}, ValueError, "topk_ids holds 4; with 4 experts"),
         ({"topk_ids": np.int64([[0, 2**32]])}, ValueError, "topk_ids holds 4294967296"),
         ({"topk_ids": np.float32([[0, 1]])}, TypeError, "the dtype of topk_ids is float32"),
-        ({"topk_weights": np.float32([[1]])}, ValueError, r"it should be \[T = 1, k = 2\]"),
+        ({"topk_weights": np.float32([[1]])}, ValueError, r"it should be \[1, 2\]"),
         ({"expert_mask": np.int32([0, 1, -1, -1])}, ValueError, "expert_mask holds -1"),
         ({"expert_mask": np.int32([0, 1])}, ValueError, r"expert_mask has shape \(2,\)"),
         ({"live_tokens": np.int32([0, 1])}, ValueError, "it should have one element"),

@@ -5,21 +5,18 @@ from typing import Any
 from terrazzo.formats.dtypes import float32, int32
 from terrazzo.ops.experts.arguments import (
     MAX_EXPERTS,
-    floats,
+    MAX_SLOTS,
     one_of,
     read_choices,
     read_live_tokens,
     read_mask,
-    real_number,
-    refuse_gradients,
-    shape_of,
     whole_number,
 )
 from terrazzo.ops.experts.routing import SCORES, Router, route_program
 from terrazzo.ops.experts.sorting import TOKEN_BITS, sort_program
-from terrazzo.runtime.tensors import like
+from terrazzo.ops.inputs import Input, finite_number, flag
 
-MAX_GROUPS, MAX_SLOTS, MAX_BLOCK_SIZE = 64, 127, 4096
+MAX_GROUPS, MAX_BLOCK_SIZE = 64, 4096
 # Models differ in k, and all up to this share a kernel.
 _USUAL_SLOTS = 8
 
@@ -46,9 +43,8 @@ def moe_route(
     bias, as its best two together. Weights are the scores without the bias, divided by their sum if
     `renormalize`, times `scale`.
     """
-    held = floats(logits, "logits", T=None, E=None)
-    refuse_gradients(logits=logits)
-    tokens, experts = shape_of(held)
+    given = Input(logits, "logits").with_shape("T", "E").without_gradient()
+    tokens, experts = given.shape
     whole_number(experts, "the number of experts in logits", 1, MAX_EXPERTS)
     groups = whole_number(groups, "groups", 1, MAX_GROUPS)
     if experts % groups:
@@ -59,20 +55,11 @@ def moe_route(
         groups = top_groups = 1
     sizes = map(_power_of_two_from, (groups, experts // groups, max(k, _USUAL_SLOTS)))
     router = Router(one_of(score, "score", SCORES), *sizes)
-    offsets = None if bias is None else floats(bias, "bias", E=experts).tensor
-    weights, ids = held.empty((tokens, k), float32), held.empty((tokens, k), int32)
-    route_program(
-        held.tensor,
-        offsets,
-        weights,
-        ids,
-        groups,
-        top_groups,
-        renormalize,
-        real_number(scale, "scale"),
-        router,
-    )
-    return like(logits, weights), like(logits, ids)
+    offsets = None if bias is None else Input(bias, "bias").with_shape(experts).tensor
+    renormalize, scale = flag(renormalize, "renormalize"), finite_number(scale, "scale")
+    weights, ids = given.empty((tokens, k), float32), given.empty((tokens, k), int32)
+    route_program(given.tensor, offsets, weights, ids, groups, top_groups, renormalize, scale, router)
+    return given.result(weights), given.result(ids)
 
 
 def moe_sort(
@@ -90,13 +77,14 @@ def moe_sort(
     the entries in the blocks that are in use, and of the live tokens. Padding is `(k << 24) | T`, of weight 0.
     """
     weights, ids = read_choices(topk_weights, topk_ids)
-    tokens = whole_number(shape_of(ids)[0], "the number of tokens in topk_ids", 0, (1 << TOKEN_BITS) - 1)
-    slots = whole_number(shape_of(ids)[1], "the number of slots in topk_ids", 0, MAX_SLOTS)
+    tokens, slots = ids.shape
+    whole_number(tokens, "the number of tokens in topk_ids", 0, (1 << TOKEN_BITS) - 1)
     experts = whole_number(experts, "experts", 1, MAX_EXPERTS)
     block_size = whole_number(block_size, "block_size", 1, MAX_BLOCK_SIZE)
     mask, live = read_mask(expert_mask, experts), read_live_tokens(live_tokens)
     # Each expert is padded by less than a block. With k <= experts this is AITER's capacity.
     capacity = max(0, tokens * slots + experts * block_size - min(slots, experts))
+    whole_number(capacity, "the number of entries, padding included,", 0, 2**31 - 1)
     results = [
         ids.empty((capacity,), int32),
         ids.empty((capacity,), float32),
@@ -104,5 +92,5 @@ def moe_sort(
         ids.empty((2,), int32),
     ]
     sort_program(weights.tensor, ids.tensor, experts, mask, live, block_size, *results)
-    entries, sorted_weights, block_experts, totals = (like(topk_ids, each) for each in results)
+    entries, sorted_weights, block_experts, totals = map(ids.result, results)
     return entries, sorted_weights, block_experts, totals

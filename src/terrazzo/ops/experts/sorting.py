@@ -23,6 +23,13 @@ class Choices(NamedTuple):
     def all_experts(self) -> Any:
         return self.experts if self.mask is None else self.mask.shape[0]
 
+    @tz.function
+    def live_count(self) -> Any:
+        tokens = self.ids.shape[0]
+        if self.live_tokens is None:
+            return tokens
+        return tz.clamp(max(self.live_tokens.unchecked()[0].to(tz.int64), 0) - self.first_token, 0, tokens)
+
 
 class Runs(NamedTuple):
     """The pairs that count, by expert. Each expert's are cut into runs of a given length at most."""
@@ -45,19 +52,11 @@ class Runs(NamedTuple):
         return [self.table.unchecked()[number, field].to(tz.int64) for field in range(3)]
 
 
-@tz.function
-def _live_count(choices: Choices) -> Any:
-    tokens = choices.ids.shape[0]
-    if choices.live_tokens is None:
-        return tokens
-    return tz.clamp(choices.live_tokens.unchecked()[0].to(tz.int64) - choices.first_token, 0, tokens)
-
-
 @tz.kernel
 def _read_ids(choices: Choices, keys: tz.Tensor, places: tz.Tensor) -> None:
     """On a GPU later kernels run even after a failure, so each check comes when all is safely written."""
     (tokens, slots), first = choices.ids.shape, tz.program_id(0) * _TOKENS_IN_WORKGROUP
-    live, experts, highest = _live_count(choices), choices.all_experts(), -1
+    live, experts, highest = choices.live_count(), choices.all_experts(), -1
     for token in range(
         first + tz.thread_id(), min(first + _TOKENS_IN_WORKGROUP, tokens), tz.target().threads
     ):
@@ -205,7 +204,7 @@ def _pad_runs(choices: Choices, weights: tz.Tensor, runs: Runs, blocks: Blocks, 
         if block < blocks.experts.shape[0]:
             blocks.experts[block] = expert
         if block == 0:
-            blocks.totals[0], blocks.totals[1] = runs.count() * size, _live_count(choices)
+            blocks.totals[0], blocks.totals[1] = runs.count() * size, choices.live_count()
 
 
 @tz.program
