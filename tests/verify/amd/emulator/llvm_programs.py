@@ -1,4 +1,4 @@
-"""Expressions in LLVM IR that mean the same on every target, so that the host can say what a GPU should get."""
+"""Expressions in LLVM IR that mean the same on every target, so the host can say what a GPU should get."""
 
 import random
 
@@ -13,15 +13,16 @@ _DTYPES = {"i8": "u1", "i16": "u2", "i32": "u4", "i64": "u8", "half": "f2", "flo
 _TABLE_BYTES = 8 * LEAVES * POINTS
 
 _INTEGER_OPERATIONS = """
-    add sub mul and or xor not shl lshr ashr udiv sdiv urem srem smin smax umin umax abs uadd.sat usub.sat sadd.sat
-    ssub.sat ctpop ctlz cttz bitreverse fshl fshr select overflow constant narrow high convert shuffle
+    add sub mul and or xor not shl lshr ashr udiv sdiv urem srem smin smax umin umax abs uadd.sat usub.sat
+    sadd.sat ssub.sat ctpop ctlz cttz bitreverse fshl fshr select overflow constant narrow high
+    convert shuffle
 """
 _FLOAT_OPERATIONS = """
-    fadd fsub fmul fdiv fneg fabs sqrt fma floor ceil trunc roundeven round minnum maxnum minimum maximum ldexp
-    frexp select constant convert shuffle
+    fadd fsub fmul fdiv fneg fabs sqrt fma floor ceil trunc roundeven round minnum maxnum minimum maximum
+    ldexp frexp select constant convert shuffle
 """
-_INTEGER_TESTS = ["eq", "ne", "ugt", "uge", "ult", "ule", "sgt", "sge", "slt", "sle"]
-_FLOAT_TESTS = ["oeq", "ogt", "oge", "olt", "ole", "one", "ord", "ueq", "ugt", "uge", "ult", "ule", "une", "uno", "class"]
+_INTEGER_TESTS = "eq ne ugt uge ult ule sgt sge slt sle"
+_FLOAT_TESTS = "oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno class"
 
 
 def parts(type):
@@ -70,10 +71,10 @@ def inputs(seed):
 
 
 class Writer:
-    """`lines` use %inputs, %results and %point, and the address space SPACE. Each case stores 64 bits a point."""
+    """`lines` use %inputs, %results and %point, in address space SPACE. A case stores 64 bits a point."""
 
     def __init__(self, seed):
-        self.random, self.lines, self.cases = random.Random(seed), [], []
+        self.random, self.lines, self.cases, self.turn = random.Random(seed), [], [], 0
 
     def let(self, text):
         self.lines.append(f"%v{len(self.lines)} = {text}")
@@ -106,7 +107,7 @@ class Writer:
             self.case(self.random.choice([*TYPES, "i32", "i32", "float"]), self.random.choice([2, 2, 3]))
 
     def leaf(self, type):
-        self.turn = (getattr(self, "turn", 0) + 1) % LEAVES
+        self.turn = (self.turn + 1) % LEAVES
         offset = TYPES.index(type) * _TABLE_BYTES + self.turn * 8 * POINTS
         table = self.let(f"getelementptr i8, ptr SPACE %inputs, i64 {offset}")
         return self.let(
@@ -138,7 +139,7 @@ class Writer:
     def test(self, type, depth):
         type = self.partner(type)
         name, a = (
-            self.random.choice(_FLOAT_TESTS if type in FLOATS else _INTEGER_TESTS),
+            self.random.choice((_FLOAT_TESTS if type in FLOATS else _INTEGER_TESTS).split()),
             self.value(type, depth),
         )
         if name == "class":
@@ -207,9 +208,8 @@ class Writer:
             )
         if name == "narrow":
             spare = _splat(type, self.random.choice([bits // 4, bits // 2, bits * 3 // 4]))
-            return self.let(
-                f"{self.random.choice(['ashr', 'lshr'])} {type} {self.let(f'shl {type} {a}, {spare}')}, {spare}"
-            )
+            shift = self.random.choice(["ashr", "lshr"])
+            return self.let(f"{shift} {type} {self.let(f'shl {type} {a}, {spare}')}, {spare}")
         if name == "high":
             wide, extension = like(type, f"i{2 * bits}"), self.random.choice(["sext", "zext"])
             a, b = (self.let(f"{extension} {type} {each} to {wide}") for each in (a, operand()))

@@ -51,7 +51,7 @@ def wait_for_all(chip):
 
 
 def kernel(body, chip, pointers=1, **options):
-    """The body starts with pointers in s[8:9], s[10:11] and so on, and four times the thread's number in v1."""
+    """The body starts with pointers in s[8:9], s[10:11] and so on, and 4 times the thread's id in v1."""
     loads = [f"s_load_b64 s[{8 + 2 * at}:{9 + 2 * at}], s[0:1], {8 * at}" for at in range(pointers)]
     text = "\n".join([*loads, "s_wait_kmcnt 0", "v_lshlrev_b32 v1, 2, v0", body])
     return assemble(spelled(text, chip), chip, arguments="* " * pointers, **options)
@@ -76,9 +76,9 @@ def words(values):
 
 
 def compute(body, chip, sources, results=1, tensors=(), **options):
-    """Rows of `sources`, a word for each lane, are in v10 and up. Gives the rows from v80 up, which start as 7.
+    """Rows of `sources`, a word for each lane, are in v10 and up. Gives the rows from v80 up.
 
-    Further tensors are at s[12:13] and up.
+    Those start as 7. Further tensors are at s[12:13] and up.
     """
     lanes = WAVE_SIZES[chip]
     sources, out = np.array([words(row) for row in sources]), np.zeros((results, lanes), np.uint32)

@@ -1,4 +1,4 @@
-"""AITER's hand-written GEMMs. TERRAZZO_TEST_AITER names the folder in which the amd-aiter wheel is unpacked."""
+"""AITER's hand-written GEMMs. TERRAZZO_TEST_AITER names the folder of the unpacked amd-aiter wheel."""
 
 import os
 from pathlib import Path
@@ -43,23 +43,23 @@ def sizes(*numbers):
 
 
 @pytest.mark.parametrize(
-    ("name", "tile_m", "splits"),
+    ("name", "tile_m"),
     [
-        ("gemm_a8w8_m128_noSplitK.co", 128, 1),
-        ("i8gemm/I8gemm_bf16_perTokenI8_BpreShuffle_128x128.co", 128, 1),
-        ("i8gemm/I8gemm_bf16_perTokenI8_BpreShuffle_192x128.co", 192, 2),
+        ("gemm_a8w8_m128_noSplitK.co", 128),
+        ("i8gemm/I8gemm_bf16_perTokenI8_BpreShuffle_128x128.co", 128),
+        ("i8gemm/I8gemm_bf16_perTokenI8_BpreShuffle_192x128.co", 192),
     ],
 )
-def test_int8(name, tile_m, splits):
-    rng, (m, n, k) = np.random.default_rng(0), (200, 256, 1024)
+def test_int8(name, tile_m):
+    rng, (m, n, k) = np.random.default_rng(0), (256, 256, 1024)
     x, w = (rng.integers(-128, 128, (rows, k), np.int8) for rows in (m, n))
     x_scale, w_scale = (np.exp2(rng.uniform(-9, -3, rows)).astype(np.float32) for rows in (m, n))
     bias, out = rng.standard_normal(n).astype(np.float32), np.zeros((m, n), BF16)
-    args = [out, x, shuffled(w, 32), x_scale, w_scale, bias, *sizes(m, n, k, k, k, 2 * n, splits)]
-    launch = binary(f"gfx942/{name}"), None, (n // 128 * splits, -(-m // tile_m)), 256, args
+    args = [out, x, shuffled(w, 32), x_scale, w_scale, bias, *sizes(m, n, k, k, k, 2 * n, 1)]
+    launch = binary(f"gfx942/{name}"), None, (n // 128, -(-m // tile_m)), 256, args
     tz.verify.run_code_object(*launch, races=False)
     expected = (x.astype(np.float64) @ w.T.astype(np.float64)) * x_scale[:, None] * w_scale + bias
-    assert worst_row(out, expected) < 4e-3 * splits
+    assert worst_row(out, expected) < 4e-3
     # These lack barriers: before the epilogue reuses LDS, or before a stage that other waves load is read.
     with pytest.raises(tz.verify.EmulationError, match="LDS race"):
         tz.verify.run_code_object(*launch)

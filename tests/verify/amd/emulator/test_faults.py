@@ -91,14 +91,25 @@ def test_an_endless_loop_is_stopped_by_default():
 
 
 def test_a_deadlock_lists_the_waves():
-    body = "v_readfirstlane_b32 s20, v0\ns_cmp_eq_u32 s20, 0\ns_cbranch_scc1 1\ns_barrier_signal -1\ns_barrier_wait -1"
+    body = """
+        v_readfirstlane_b32 s20, v0
+        s_cmp_eq_u32 s20, 0
+        s_cbranch_scc1 1
+        s_barrier_signal -1
+        s_barrier_wait -1
+    """
     error = fault(body, "gfx1201", waves=3)
     assert error.kind == "deadlock" and f"waves 0, 1, 2 at {error.address:#x}" in str(error)
 
 
 def test_unset_registers_and_lds_hold_nan():
     out = np.zeros((2, 64), np.float32)
-    body = "ds_load_b32 v3, v1\ns_wait_dscnt 0\nglobal_store_b32 v1, v3, s[8:9]\nglobal_store_b32 v1, v9, s[8:9] offset:256"
+    body = """
+        ds_load_b32 v3, v1
+        s_wait_dscnt 0
+        global_store_b32 v1, v3, s[8:9]
+        global_store_b32 v1, v9, s[8:9] offset:256
+    """
     run(f"{body}\nv_mov_b32 v9, 0\nds_store_b32 v1, v9", "gfx942", out, grid=2, lds=256)
     assert np.isnan(out).all()
 

@@ -63,6 +63,7 @@ def small_numbers(rng, shape, dtype):
     ("chip", "opcode", "modifiers", "dtypes", "runs"),
     [
         ("gfx942", "v_mfma_f32_16x16x4_f32", "", ("f4", "f4", "f4"), (1, 1)),
+        ("gfx942", "v_mfma_f64_16x16x4_f64", "", ("f8", "f8", "f8"), (1, 1)),
         ("gfx942", "v_mfma_f32_32x32x4_xf32", "", ("f4", "f4", "f4"), (2, 2)),
         ("gfx942", "v_mfma_f32_16x16x32_bf8_fp8", "", ("float8_e5m2fnuz", "float8_e4m3fnuz", "f4"), (8, 8)),
         ("gfx950", "v_mfma_f32_32x32x16_fp8_bf8", "", (E4M3, E5M2, "f4"), (8, 8)),
@@ -88,7 +89,10 @@ def test_other_shapes_and_formats(chip, opcode, modifiers, dtypes, runs):
     rng, lanes = np.random.default_rng(0), WAVE_SIZES[chip]
     size, depth = map(int, re.search(r"(\d+)x(\d+)_", opcode).groups())
     a, b = (small_numbers(rng, (size, depth), dtype) for dtype in dtypes[:2])
-    c, result_run = small_numbers(rng, (size, size), dtypes[2]), 4 if lanes == 64 else 8
+    c, result_run = (
+        small_numbers(rng, (size, size), dtypes[2]),
+        1 if "f64" in opcode else 4 if lanes == 64 else 8,
+    )
     d = (a.astype(np.float64) @ b.astype(np.float64).T + c.astype(np.float64)).astype(c.dtype)
     operands = (
         in_lanes(a, lanes, runs[0]),

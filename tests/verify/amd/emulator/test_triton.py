@@ -1,6 +1,7 @@
 """Binaries from another compiler give the right numbers, and no false alarm."""
 
 import amd_assembly  # noqa: F401  (skips without the gpu extra)
+import ml_dtypes
 import numpy as np
 import pytest
 from triton_kernels import CHIPS, NAMES, compile_for, launch, tl, triton
@@ -71,3 +72,31 @@ def test_tensor_dma_in_three_dimensions_with_ragged_edges():
     tz.verify.run_code_object(kernel.binary, kernel.name, (2, 2, 2), kernel.block, args, kernel.dynamic_lds)
     expected[:, :21, :43], expected[:, 21, :43] = 2 * x[:, :, :43] + 1, 1
     np.testing.assert_array_equal(out, expected)
+
+
+@triton.jit
+def through_fp8(x, codes, out):
+    at = tl.arange(0, 2048)
+    rounded = tl.load(x + at).to(codes.dtype.element_ty)
+    tl.store(codes + at, rounded)
+    tl.store(out + at, rounded.to(tl.float32))
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_conversions_to_and_from_fp8(chip):
+    rng, fp8 = (
+        np.random.default_rng(0),
+        ml_dtypes.float8_e4m3fnuz if chip == "gfx942" else ml_dtypes.float8_e4m3fn,
+    )
+    x = (rng.standard_normal(2048) * 4.0 ** rng.integers(-5, 5, 2048)).astype(np.float32)
+    kernel, codes, out = (
+        compile_for(chip, through_fp8, "*fp32 *fp8 *fp32"),
+        np.zeros(2048, fp8),
+        np.zeros_like(x),
+    )
+    tz.verify.run_code_object(
+        kernel.binary, None, 1, kernel.block, [x, codes, out, None, None], kernel.dynamic_lds
+    )
+    largest = float(ml_dtypes.finfo(fp8).max)
+    np.testing.assert_array_equal(out, x.clip(-largest, largest).astype(fp8).astype(np.float32))
+    np.testing.assert_array_equal(codes.astype(np.float32), out)

@@ -1,5 +1,6 @@
 """Lays a launch's arguments out in the kernarg segment, as the kernel's metadata describes it."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,77 +23,88 @@ class Arguments(NamedTuple):
 
 def _buffer(tensor: Any, name: str) -> tuple[Any, int, Buffer]:
     """The tensor as it is held, its first element's address, and all the bytes between its elements."""
+    tensor, library = adopt(tensor, name)
     if isinstance(tensor, np.ndarray):  # Of any dtype, also those that the language lacks.
         if tensor.dtype.hasobject:
             raise TypeError(f"{name} holds Python objects; it should hold numbers")
-        address, shape, strides, size = tensor.ctypes.data, tensor.shape, tensor.strides, tensor.itemsize
-        writable = bool(tensor.flags.writeable)
+        address, size, strides = tensor.ctypes.data, tensor.itemsize, tensor.strides
     else:
-        tensor, library = adopt(tensor, name)
-        if isinstance(tensor, np.ndarray):
-            return _buffer(tensor, name)
-        size, shape, writable = tensor.element_size(), tensor.shape, True
-        address, *layout = library.read(tensor.detach().view(_same_width(tensor)), name)[1]
-        strides = tuple(stride * size for stride in layout[len(shape) :])
-    reaches = [(count - 1) * stride for count, stride in zip(shape, strides, strict=True)]
-    span = 0 if 0 in shape else sum(map(abs, reaches)) + size
-    return tensor, address, Buffer(name, address + sum(min(reach, 0) for reach in reaches), span, writable)
-
-
-def _same_width(tensor: Any) -> Any:
-    import torch
-
-    return torch.uint8 if tensor.element_size() == 1 else tensor.dtype
+        torch: Any = sys.modules.get("torch")
+        is_narrow = torch is not None and torch.is_tensor(tensor) and tensor.itemsize == 1
+        signature, (address, *layout) = library.read(tensor.view(torch.uint8) if is_narrow else tensor, name)
+        if signature.place is not None:
+            raise ValueError(f"{name} is on a GPU; the emulator takes tensors on the CPU")
+        size = signature.dtype.itemsize
+        strides = tuple(stride * size for stride in layout[signature.ndim :])
+    reaches = [(count - 1) * stride for count, stride in zip(tensor.shape, strides, strict=True)]
+    lowest = address + sum(min(reach, 0) for reach in reaches)
+    span = 0 if 0 in tensor.shape else sum(map(abs, reaches)) + size
+    return tensor, address, Buffer(name, lowest, span, library.is_writable(tensor))
 
 
 def _declared(kernel: Kernel, count: int) -> list[Argument]:
     """Hand-written kernels list their padding as arguments, which a caller may give or leave out."""
     explicit = [each for each in kernel.arguments if not each.kind.startswith("hidden")]
-    unpadded = [each for each in explicit if not each.name.lower().lstrip("_").startswith("pad")]
+    unpadded = [each for each in explicit if not _is_padding(each)]
     return unpadded if count == len(unpadded) else explicit
+
+
+def _is_padding(argument: Argument) -> bool:
+    return argument.name.lower().lstrip("_").startswith("pad")
 
 
 def pack_arguments(kernel: Kernel, args: Sequence[Any]) -> Arguments:
     if not isinstance(args, tuple | list):
         raise TypeError(f"args is a {type(args).__name__}; it should be a list or a tuple")
-    declared, data, buffers, owners = _declared(kernel, len(args)), bytearray(), [], []
-    wrong_count = f"args has {len(args)} values, which do not make up the {len(declared)} of {kernel.name}"
-    left, is_described = (
-        0,
-        bool(kernel.arguments),
-    )  # A struct may be given as its fields; `left` bytes remain.
+    encoded, buffers, owners = [], [], []
     for number, value in enumerate(args):
         name = f"args[{number}]"
-        if is_described and not left:
-            if not declared:
-                raise ValueError(wrong_count)
-            argument = declared.pop(0)
-            _check_size(kernel, argument.offset + argument.size)
-            data, left = data.ljust(argument.offset, b"\0"), argument.size
         if isinstance(value, np.generic | bytes):
-            encoded = value if isinstance(value, bytes) else value.tobytes()
-        elif value is None:
-            encoded = bytes(left if is_described and argument.name.startswith("pad") else _POINTER_BYTES)
+            encoded.append(bytes(value) if isinstance(value, bytes) else value.tobytes())
         elif isinstance(value, int | float):
-            raise TypeError(
-                f"{name} is a Python number; give its width, as in np.int32({value}) or np.float32"
-            )
+            raise TypeError(f"{name} is the Python number {value}; give it a width, as in np.int32({value})")
+        elif value is None:
+            encoded.append(b"")
         else:
             owner, address, buffer = _buffer(value, name)
-            encoded = address.to_bytes(_POINTER_BYTES, "little")
+            encoded.append(address.to_bytes(_POINTER_BYTES, "little"))
             buffers.append(buffer)
             owners.append(owner)
-        if not isinstance(value, bytes) and not (is_described and left == argument.size):
-            encoded = bytes(-len(data) % len(encoded)) + encoded
-        if is_described:
-            if len(encoded) > left or (argument.kind == "global_buffer" and len(encoded) != left):
-                wanted = "a tensor or None" if argument.kind == "global_buffer" else f"{left} bytes"
-                raise TypeError(f"{name} has {len(encoded)} bytes, but {kernel.name} takes {wanted} there")
-            left -= len(encoded)
-        data += encoded
-    if declared or left:
+    return Arguments(
+        _as_declared(kernel, encoded) if kernel.arguments else _in_turn(encoded), buffers, owners
+    )
+
+
+def _in_turn(values: list[bytes], data: bytes = b"") -> bytes:
+    """As a C struct. An empty value is a null pointer."""
+    for value in values:
+        value = value or bytes(_POINTER_BYTES)
+        data += bytes(-len(data) % min(len(value) & -len(value), _POINTER_BYTES)) + value
+    return data
+
+
+def _as_declared(kernel: Kernel, values: list[bytes]) -> bytes:
+    """Several values may make up one argument, such as a struct."""
+    declared, data, number = _declared(kernel, len(values)), b"", 0
+    wrong_count = f"args has {len(values)} values, but {kernel.name} takes {len(declared)} arguments"
+    for argument in declared:
+        end, first = _check_size(kernel, argument.offset + argument.size), number
+        data = data.ljust(argument.offset, b"\0")
+        while len(data) < end:
+            if number == len(values):
+                raise ValueError(wrong_count)
+            value = values[number] or bytes(argument.size if _is_padding(argument) else _POINTER_BYTES)
+            is_whole = number == first and len(value) == argument.size
+            data, number = data + value if is_whole else _in_turn([value], data), number + 1
+            is_pointer = argument.kind == "global_buffer"
+            if len(data) > end or (not is_whole and (is_pointer or len(values) <= len(declared))):
+                wanted = "a tensor or None" if is_pointer else f"{argument.size} bytes"
+                raise TypeError(
+                    f"args[{number - 1}] has {len(value)} bytes, but {kernel.name} takes {wanted}"
+                )
+    if number < len(values):
         raise ValueError(wrong_count)
-    return Arguments(bytes(data), buffers, owners)
+    return data
 
 
 def _check_size(kernel: Kernel, size: int) -> int:

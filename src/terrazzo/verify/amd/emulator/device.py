@@ -1,17 +1,12 @@
 """`tz.emulate`: the emulator as a device of the runtime."""
 
 import struct
-from weakref import WeakKeyDictionary
 
-from terrazzo.runtime.device_kernels import DeviceKernel
 from terrazzo.runtime.devices import HostDevice, Launch, target_named
 from terrazzo.verify.amd.emulator import machine
 from terrazzo.verify.amd.emulator.dispatch import Buffer, Shape
-from terrazzo.verify.amd.emulator.loading import load_kernel
+from terrazzo.verify.amd.emulator.loading import load_binary
 from terrazzo.verify.amd.emulator.options import Options
-from terrazzo.verify.amd.emulator.translation import Translation
-
-_translations: WeakKeyDictionary[DeviceKernel, Translation] = WeakKeyDictionary()
 
 
 class Emulator(HostDevice):
@@ -24,9 +19,7 @@ class Emulator(HostDevice):
 
     def run(self, launch: Launch) -> None:
         kernel, binary = launch.kernel, launch.kernel.binary
-        if kernel not in _translations:
-            _translations[kernel] = load_kernel(binary.code, binary.symbol)
-        program = _translations[kernel]
+        program = load_binary(binary.code, binary.symbol)
         shape = Shape.of(
             program.kernel, launch.grid, kernel.threads, kernel.cluster, binary.dynamic_shared_bytes
         )

@@ -25,9 +25,6 @@ def _translated(key: _Key) -> Translation:
     return translate(key.code_object, key.kernel)
 
 
-forget_translations = _translated.cache_clear
-
-
 def load_kernel(source: Source, kernel_name: str | None, chip: str | None = None) -> Translation:
     objects = [each for each in read_code_objects(source) if chip in (None, each.chip)]
     if not objects:
@@ -36,3 +33,14 @@ def load_kernel(source: Source, kernel_name: str | None, chip: str | None = None
     if len(chips := dict.fromkeys(each.chip for each in holders)) > 1:
         raise ValueError(f"the file has the kernel for {', '.join(chips)}; choose one with chip=")
     return _translated(_Key((holders or objects)[0], kernel_name))
+
+
+@functools.lru_cache(maxsize=64)
+def load_binary(code: bytes, kernel_name: str) -> Translation:
+    """Quicker than `load_kernel` for the same bytes again, since it does not read them."""
+    return load_kernel(code, kernel_name)
+
+
+def forget_translations() -> None:
+    _translated.cache_clear()
+    load_binary.cache_clear()

@@ -107,6 +107,8 @@ class _Machine:
                 fuel=fuel,
             )
         except AssertionError:
+            if not self.status[state.FAULT]:
+                raise
             raise describe_fault(program, launch.shape, launch.buffers, arrays) from None
 
 

@@ -28,6 +28,7 @@ class Operands:
         self.steps, self.facts = translator.steps, translator.facts
         self.count, self.first_source = len(instruction.operands), destination_count(instruction)
         self.mask = self.steps.active  # The lanes that a vector result is written to.
+        self.indexed_slots = translator.indexed_slots if instruction.opcode.startswith("v_") else 0
         self.unread = set(instruction.modifiers)  # A modifier that nothing reads must not be ignored.
 
     def modifier(self, name: str, default: Any = 0) -> Any:
@@ -79,12 +80,12 @@ class Operands:
         """A register's first row, as it is."""
         register = self.register(index, words)
         if self.is_off(index):
-            return self.steps.constant(0, "u64").view("u32")
+            return self.steps.join(*[0] * (words or 2))
         halves = self.halves(index, half)
         self.translator.use(halves)
         rows = Lanes(self.steps, halves.start // 2, "u32")
         slot = 3 if index < self.first_source else index - self.first_source
-        if self.translator.indexed_slots >> slot & 1 and register.file == "v":
+        if self.indexed_slots >> slot & 1 and register.file == "v":
             indices = self.relative(register, self.translator.scalar(M0) & 0xFF)
             return self.steps.join(*(rows.word(at).from_lane(indices) for at in range(register.width)))
         return rows
@@ -202,7 +203,7 @@ class Operands:
     def _put_rows(self, register: Register, value: Lanes, mask: Lanes | None) -> None:
         row = self.translator.row_of(register)
         for at in range(register.width):
-            if self.translator.indexed_slots & 8 and register.file == "v":
+            if self.indexed_slots & 8 and register.file == "v":
                 assert mask is not None
                 indices = self.relative(register, self.translator.scalar(M0) & 0xFF)
                 merged = where(mask, value.word(at), Lanes(self.steps, row + at, "u32").from_lane(indices))

@@ -21,7 +21,9 @@ _BARRIERS = {-1: state.WORKGROUP_BARRIER, -3: state.CLUSTER_BARRIER}
 _DEALLOCATE_VGPRS = 3
 
 
-@instruction("{s,v}_nop s_{clause,delay_alu,setprio,setprio_inc_wg,wakeup,set_vgpr_msb,version,icache_inv}")
+@instruction(
+    "{s,v,ds}_nop s_{clause,delay_alu,setprio,setprio_inc_wg,wakeup,set_vgpr_msb,version,icache_inv}"
+)
 @instruction(
     "s_wait_{alu,xcnt,storecnt,expcnt,samplecnt,bvhcnt,event} s_{in,de}cperflevel s_ttracedata{,_imm}"
 )
@@ -64,6 +66,8 @@ def _scc(translator: Translator) -> Lanes:
 
 
 def _branch(condition: Callable[[Translator], Lanes], op: Operands) -> None:
+    if op.translator.indexed_slots:
+        raise Unsupported("a branch between s_set_gpr_idx_on and s_set_gpr_idx_off is not emulated")
     target, taken = op.instruction.branch_target, condition(op.translator)
     if target is not None and target in op.translator.index_at:
         op.steps.do(control.jump, taken, op.steps.constant(op.translator.index_at[target]))

@@ -5,7 +5,7 @@ import math
 from terrazzo.verify.amd.emulator.facts import SATURATES_NARROW_FLOATS
 from terrazzo.verify.amd.emulator.formats import bits_of, decode, encode
 from terrazzo.verify.amd.emulator.meanings.table import alu, instruction, pack
-from terrazzo.verify.amd.emulator.operands import Operands
+from terrazzo.verify.amd.emulator.operands import BITS, Operands
 from terrazzo.verify.amd.emulator.steps import Lanes, where
 
 for _to, _source in ("f32", "f64"), ("f64", "f32"), ("f16", "f32"), ("f32", "f16"), ("f32", "bf16"):
@@ -31,6 +31,10 @@ def _f16_towards_zero(x: Lanes) -> Lanes:
     return nearest + (abs(nearest.call("from_f16")) > abs(x))
 
 
+def _saturate_bytes(pair: Lanes) -> Lanes:
+    return pack(*(pair.field(first, 16, signed=True).clamp(0, 255) for first in (0, 16)), bits=8)
+
+
 def _insert_byte(x: Lanes, byte: Lanes, old: Lanes) -> Lanes:
     return where(0xFF << byte * 8, x.call("rint").to("u32").minimum(255) << byte * 8, old)
 
@@ -43,6 +47,9 @@ alu(
     "T T -> u32",
     lambda *xs: pack(*map(_f16_towards_zero, xs)),
 )
+alu("v_cvt_pk_i16_f32", "T T -> u32", lambda *pair: pack(*(x.to("i32").clamp(-0x8000, 0x7FFF) for x in pair)))
+alu("v_cvt_pk_u16_f32", "T T -> u32", lambda *pair: pack(*(x.to("u32").minimum(0xFFFF) for x in pair)))
+alu("v_sat_pk_u8_i16", "u32 -> u16", _saturate_bytes)
 alu("v_cvt_pk_u8_f32", "f32 u32 u32 -> u32", _insert_byte)
 
 
@@ -68,12 +75,10 @@ def _byte_selector(op: Operands, first_slot: int) -> int:
     return op.selector("op_sel", first_slot) | op.selector("op_sel", first_slot + 1) << 1
 
 
-def _put_pair(op: Operands, type: str, pair: list[Lanes]) -> None:
-    low, high = (op.encode(value, type) for value in pair)
-    if type == "f32":
-        op.put(0, op.steps.join(low, high), 2)
-    else:
-        op.put(0, pack(low, high))
+def _put_numbers(op: Operands, type: str, numbers: list[Lanes]) -> None:
+    words = [op.encode(number, type) for number in numbers]
+    words = words if type == "f32" else list(map(pack, words[::2], words[1::2]))
+    op.put(0, op.steps.join(*words), len(words))
 
 
 @instruction("v_cvt_{f32,f16}_{fp8,bf8}")
@@ -98,7 +103,7 @@ def _widen_pair(op: Operands) -> None:
     if op.count == 3:
         scale = _scale(op)
         pair = [value.to("f64") * scale for value in pair]
-    _put_pair(op, type, pair)
+    _put_numbers(op, type, pair)
 
 
 @instruction("v_cvt_pk_{fp8,bf8}_{f32,f16} v_cvt_scalef32_pk_{fp8,bf8,fp4}_{f32,f16,bf16}")
@@ -117,3 +122,26 @@ def _narrow_to_codes(op: Operands) -> None:
         op.write(0, "u16", pack(low, high, bits=8), keeps_other_half=True)
     else:
         op.put_field(0, pack(low, high, bits=4), 8 * _byte_selector(op, 2), 8)
+
+
+@instruction("v_cvt_scalef32_pk8_{fp8,bf8,fp4}_{f32,f16,bf16}")
+def _narrow_eight(op: Operands) -> None:
+    name, type = _formats(op)
+    source, scale, width = op.rows(1, BITS[type] // 4), _scale(op), bits_of(name)
+    words, saturates = [op.steps.zero] * (width // 4), op.mode(SATURATES_NARROW_FLOATS)
+    for at in range(8):
+        number = op.number(source.field(at * BITS[type], BITS[type]), type).to("f64") / scale
+        words[at * width // 32] |= encode(number, name, saturates) << at * width % 32
+    op.put(0, op.steps.join(*words), len(words))
+
+
+@instruction("v_cvt_scale_pk8_{f32,f16,bf16}_{fp8,bf8,fp4}")
+def _widen_eight(op: Operands) -> None:
+    """scale_sel picks a byte of this lane or of the one 16 away, and only its simplest case is known here."""
+    (type, name), scales = _formats(op), op.read(2, "u32")
+    width, scale = bits_of(name), scales.from_lane(op.steps.lane & 15) & 0xFF
+    if op.modifier("scale_sel") or width < 8:
+        message = "it is emulated only where all the scales that scale_sel could pick are equal"
+        op.steps.fail_if((scales != scale * 0x01010101) & op.mask, "unsupported", message)
+    codes, factor = op.rows(1, width // 4), decode(scale, 0, "float8_e8m0fnu").to("f64")
+    _put_numbers(op, type, [decode(codes, at * width, name).to("f64") * factor for at in range(8)])

@@ -35,9 +35,9 @@ def _funnel(high: Lanes, low: Lanes, count: Lanes) -> Lanes:
     return (low.steps.join(low, high, kind="u64") >> count).word(0)
 
 
-def _saturating_add(a: Lanes, b: Lanes) -> Lanes:
-    low = -(1 << 31) if a.kind == "i32" else 0
-    return (a.to("i64") + b.to("i64")).clamp(low, low + 0xFFFFFFFF).view(a.kind)
+def _saturating_add(bits: int, a: Lanes, b: Lanes) -> Lanes:
+    low = -(1 << bits - 1) if a.kind == "i32" else 0
+    return (a.to("i64") + b.to("i64")).clamp(low, low + (1 << bits) - 1).view(a.kind)
 
 
 def _shift_and_pack(low: int, a: Lanes, b: Lanes, count: Lanes) -> Lanes:
@@ -94,15 +94,8 @@ alu("v_minmax_{i,u}32", "T T T -> T", lambda a, b, c: a.minimum(b).maximum(c))
 alu("v_maxmin_{i,u}32", "T T T -> T", lambda a, b, c: a.maximum(b).minimum(c))
 
 
-def _add_then(name: str, op: Operands) -> None:
-    type = type_in(op.instruction.opcode)
-    a, b, c = (op.read(index, type) for index in (1, 2, 3))
-    op.modifier("clamp")  # The sum saturates with or without it.
-    op.write(0, type, _saturating_add(a, b).call(name, c))
-
-
-instruction("v_add_min_{i,u}32")(partial(_add_then, "minimum"))
-instruction("v_add_max_{i,u}32")(partial(_add_then, "maximum"))
+alu("v_add_min_{i,u}32", "T T T -> T", lambda a, b, c: _saturating_add(32, a, b).minimum(c))
+alu("v_add_max_{i,u}32", "T T T -> T", lambda a, b, c: _saturating_add(32, a, b).maximum(c))
 
 alu("v_and_b{16,32}", "T T -> T", operator.and_)
 alu("v_or_b{16,32}", "T T -> T", operator.or_)
@@ -143,6 +136,8 @@ packed("v_pk_min_{i,u}16", 2, Lanes.minimum)
 packed("v_pk_max_{i,u}16", 2, Lanes.maximum)
 packed("v_pk_min3_{i,u}16", 3, lambda a, b, c: a.minimum(b).minimum(c))
 packed("v_pk_max3_{i,u}16", 3, lambda a, b, c: a.maximum(b).maximum(c))
+packed("v_pk_add_min_{i,u}16", 3, lambda a, b, c: _saturating_add(16, a, b).minimum(c))
+packed("v_pk_add_max_{i,u}16", 3, lambda a, b, c: _saturating_add(16, a, b).maximum(c))
 packed("v_pk_lshlrev_b16", 2, lambda count, a: a << (count & 15))
 packed("v_pk_lshrrev_b16 v_pk_ashrrev_i16", 2, lambda count, a: a >> (count & 15))
 

@@ -12,11 +12,12 @@ import numpy as np
 from terrazzo.verify.amd.emulator.formats import bits_of, values_of
 from terrazzo.verify.amd.emulator.meanings.table import expand, instruction, pack
 from terrazzo.verify.amd.emulator.native import matrix
-from terrazzo.verify.amd.emulator.native.matrix import ACCUMULATOR, FLOAT32, INT32, RUN, SCALES, UNUSED
-from terrazzo.verify.amd.emulator.operands import Operands
+from terrazzo.verify.amd.emulator.native.matrix import ACCUMULATOR, RUN, SCALES, UNUSED
+from terrazzo.verify.amd.emulator.operands import BITS, Operands
 from terrazzo.verify.amd.emulator.steps import Lanes, Unsupported
 from terrazzo.verify.amd.instructions import Constant, Register
 
+_WHOLE_WORDS = {"f32": matrix.FLOAT32, "xf32": matrix.FLOAT32, "f64": matrix.FLOAT64, "i32": matrix.INT32}
 _FORMATS = {"f16": "float16", "bf16": "bfloat16", "i8": "int8"}
 # By their numbers in cbsz and blgp, and their names in matrix_a_fmt and matrix_b_fmt.
 _MIXED = {
@@ -56,20 +57,21 @@ def _format(op: Operands, name: str, slot: int) -> str:
         name = dict(enumerate(_MIXED)).get(op.modifier(("cbsz", "blgp")[slot]), "")
     elif name == "f8f6f4":
         name = str(op.modifier(f"matrix_{'ab'[slot]}_fmt", "FP8")).rpartition("_")[2]
+        name = name if name in _MIXED else ""
     elif name.startswith("iu"):
         return f"{'' if op.selector('neg_lo', slot) else 'u'}int{name[2:]}"
     elif op.selector("neg_lo", slot) or op.selector("neg_hi", slot):
         raise Unsupported("negated A and B operands are not emulated")
-    formats = _FORMATS | _MIXED | {"fp8": op.facts.fp8, "bf8": op.facts.bf8, "f32": "f32", "xf32": "xf32"}
-    if name not in formats:
+    if not name:
         raise Unsupported("this operand format is not emulated")
-    return formats[name]
+    return (_FORMATS | _MIXED | {"fp8": op.facts.fp8, "bf8": op.facts.bf8}).get(name, name)
 
 
 def _unpack_input(op: Operands, product: _Product, slot: int) -> None:
     steps, name = op.steps, _format(op, product.inputs[slot], slot)
     elements = product.depth * product.size // steps.lanes
-    bits, values = (32, FLOAT32) if name.endswith("f32") else (bits_of(name), steps.table(values_of, name))
+    bits = int(name[-2:]) if name in _WHOLE_WORDS else bits_of(name)
+    values = _WHOLE_WORDS[name] if name in _WHOLE_WORDS else steps.table(values_of, name)
     if op.register(1 + slot).width * 32 < elements * bits:
         raise Unsupported("an operand has fewer registers than its format needs")
     rows = op.rows(1 + slot)
@@ -86,7 +88,9 @@ def _unpack_mfma_scales(op: Operands, product: _Product, slot: int) -> None:
     for name in ("op_sel", "op_sel_hi"):
         op.modifier(name)
     first_bit = 8 * (first >> 11 + slot & 1 | (second >> 27 + slot & 1) << 1)
-    scales = op.bits(4 + slot, "f32") >> (23 if isinstance(op.operand(4 + slot), Constant) else first_bit)
+    if op.operand(4 + slot)[0] not in ("v", "a"):  # The chip takes its exponent (LLVM PR 158117).
+        first_bit = 23
+    scales = op.bits(4 + slot, "f32") >> first_bit
     values, layout = (
         steps.table(values_of, _SCALE_FORMATS["E8"]),
         steps.table(_layout, 64, product.size, 1, 1),
@@ -117,11 +121,11 @@ def _unpack_wmma_scales(op: Operands, product: _Product, slot: int) -> None:
 
 
 def _unpack_accumulator(op: Operands, type: str, elements: int, layout: int) -> None:
-    steps, bits, numbers = op.steps, 32, INT32 if type == "i32" else FLOAT32
+    steps, bits, numbers = op.steps, max(BITS[type], 32), _WHOLE_WORDS.get(type, matrix.FLOAT32)
     if not isinstance(op.operand(3), Register):
         rows, bits = op.read(3, type), 0
-    elif type.endswith("32"):
-        rows = op.rows(3, elements)
+    elif type in _WHOLE_WORDS:
+        rows = op.rows(3, elements * bits // 32)
     else:
         words = op.rows(3, elements // 2)
         rows = steps.join(*(op.number(words.field(16 * at, 16), type) for at in range(elements)))
@@ -142,17 +146,17 @@ def _multiply(product: _Product, op: Operands) -> None:
             (_unpack_mfma_scales if is_mfma else _unpack_wmma_scales)(op, product, slot)
             blocks = product.depth // product.scale_block
             steps.do(matrix.scale, (matrix.A, matrix.B)[slot], size, blocks, product.scale_block)
-    elements = size * size // steps.lanes
-    layout = steps.table(_layout, steps.lanes, size, elements, 4 if is_mfma else 8)
+    elements, run = size * size // steps.lanes, 1 if product.result == "f64" else 4 if is_mfma else 8
+    layout = steps.table(_layout, steps.lanes, size, elements, run)
     _unpack_accumulator(op, product.accumulator, elements, layout)
     steps.do(matrix.multiply, size, size, product.depth)
 
     # Every lane is written, whatever EXEC is.
-    op.mask, numbers = steps.all, FLOAT32
-    if product.result == "i32":
-        numbers = matrix.SATURATED_INT32 if op.modifier("clamp") else INT32
-    if product.result.endswith("32"):
-        steps.do(matrix.pack, op.rows(0, elements), elements, numbers, layout)
+    op.mask, numbers = steps.all, _WHOLE_WORDS.get(product.result, matrix.FLOAT32)
+    if product.result == "i32" and op.modifier("clamp"):
+        numbers = matrix.SATURATED_INT32
+    if product.result in _WHOLE_WORDS:
+        steps.do(matrix.pack, op.rows(0, elements * BITS[product.result] // 32), elements, numbers, layout)
         return
     wide = steps.make(matrix.pack, elements, numbers, layout, rows=elements)
     halves: list[Lanes] = [op.encode(wide.word(at).view("f32"), product.result) for at in range(elements)]
@@ -161,7 +165,7 @@ def _multiply(product: _Product, op: Operands) -> None:
 
 _EIGHT_BITS = "{fp8,bf8}_{fp8,bf8}"
 _OPCODES = f"""
-    v_mfma_f32_{{16x16x4,32x32x2}}_f32  v_mfma_f32_{{16x16x8,32x32x4}}_xf32
+    v_mfma_f32_{{16x16x4,32x32x2}}_f32  v_mfma_f32_{{16x16x8,32x32x4}}_xf32  v_mfma_f64_16x16x4_f64
     v_mfma_f32_{{16x16x16,32x32x8,16x16x32,32x32x16}}_{{f16,bf16}}
     v_mfma_f32_{{16x16x32,32x32x16}}_{_EIGHT_BITS}  v_mfma_i32_{{16x16x32,32x32x16,16x16x64,32x32x32}}_i8
     v_mfma{{,_scale}}_f32_{{16x16x128,32x32x64}}_f8f6f4

@@ -9,7 +9,7 @@ import terrazzo as tz
 from terrazzo.verify.amd.emulator.native.state import CHUNK, ROW, Wave, read, word, write
 
 RUN = 16
-FLOAT32, INT32, SATURATED_INT32 = -1, -2, -3  # In place of a table of what each code is worth.
+FLOAT32, FLOAT64, INT32, SATURATED_INT32 = -1, -2, -3, -4  # In place of a table of what each code is worth.
 
 # Where each matrix starts. A is held as [k][m], and B as [k][n], like their scales.
 A, B, ACCUMULATOR, SCALES, UNUSED = range(0, 5 * 4096, 4096)
@@ -26,6 +26,8 @@ def unpack(wave: Wave, matrix: Any, first: Any, elements: Any, bits: Any, values
             to = matrix + wave.tables[layout + element * runs + lane // RUN].to(tz.int64) + lane % RUN
             if values == FLOAT32:
                 wave.matrices[tz.lanes(to, CHUNK)] = read(wave, first + row, lane, tz.float32)
+            elif values == FLOAT64:
+                wave.matrices[tz.lanes(to, CHUNK)] = read(wave, first + row, lane, tz.float64)
             elif values == INT32:
                 wave.matrices[tz.lanes(to, CHUNK)] = read(wave, first + row, lane, tz.int32).to(tz.float64)
             else:
@@ -60,7 +62,7 @@ def multiply(wave: Wave, m: Any, n: Any, depth: Any) -> None:
 
 @tz.function
 def pack(wave: Wave, out: Any, elements: Any, values: Any, layout: Any) -> None:
-    """The accumulator, as a row of 32-bit numbers for each element."""
+    """The accumulator, as registers."""
     runs = wave.lanes // RUN
     for element in range(elements):
         for lane in range(0, wave.lanes, CHUNK):
@@ -68,6 +70,8 @@ def pack(wave: Wave, out: Any, elements: Any, values: Any, layout: Any) -> None:
             totals = wave.matrices[tz.lanes(ACCUMULATOR + at, CHUNK)]
             if values == FLOAT32:
                 write(wave, out + element, lane, totals.to(tz.float32))
+            elif values == FLOAT64:
+                write(wave, out + 2 * element, lane, totals)
             else:
                 if values == SATURATED_INT32:
                     totals = tz.clamp(totals, -(2.0**31), 2.0**31 - 1)
