@@ -96,6 +96,26 @@ def test_float_operands(number, way):
         assert worst_row(result, x, w) < 1e-5, kinds
 
 
+SCHEME_PAIRS = [
+    ("emulated gfx942", "int8-row", "int8-row"),
+    ("emulated gfx942", "fp8-row", "fp8-tensor"),
+    ("emulated gfx950", "mxfp4", "mxfp4"),
+    ("emulated gfx1250", "mxfp8", "mxfp8"),
+    ("emulated gfx1201", "mxfp8", "mxfp4"),
+    ("simulated sm_90", "nvfp4", "nvfp4"),
+    ("simulated gfx950", "int4-group128", "int4-group128"),
+]
+
+
+@pytest.mark.parametrize(("way", "x_scheme", "w_scheme"), SCHEME_PAIRS)
+def test_other_schemes(way, x_scheme, w_scheme):
+    rng = np.random.default_rng(0)
+    x, w = random_quantized(rng, (13, 1072), x_scheme), random_quantized(rng, (140, 1072), w_scheme)
+    with running(way):
+        result = linear(x, w.packed() if "fp4" in w_scheme else w, out_dtype=np.float32)
+    assert worst_row(result, x, w) < 1e-5
+
+
 @pytest.mark.parametrize("way", BEST_WAYS)
 def test_every_code_is_exact_and_nan_reaches_its_row_and_column(way):
     """On gfx942 this proves the conversion to e4m3fnuz, in the loop and ahead of it."""

@@ -103,14 +103,20 @@ def _terms(rows: Rows, stage: tz.Tensor, scales: Any, product: tz.DType, depth_l
 
 @tz.function
 def product_tile(
-    x: Matrix, w: Matrix, first_token: Any, first_row: Any, config: Config, blocks: Any = None
+    x: Matrix,
+    w: Matrix,
+    first_token: Any,
+    first_row: Any,
+    config: Config,
+    blocks: Any = None,
+    is_aligned: bool = True,
 ) -> Any:
     """One workgroup's float32 tile of `x @ w.T`, over all of K or a range of its blocks.
 
-    Both have been through `feedable`. `first_token` is any token; `first_row` is a multiple of the tile's.
+    Both have been through `feedable`. `is_aligned` says that `first_row` is a multiple of the tile's rows.
     """
     first, end = blocks or (0, tz.cdiv(x.depth, DEPTH))
-    tokens, rows = Rows(x, first_token, config.tokens, False), Rows(w, first_row, config.rows, True)
+    tokens, rows = Rows(x, first_token, config.tokens, False), Rows(w, first_row, config.rows, is_aligned)
     product = product_dtype(x, w)
     feeds = tokens.feed((first, end), product, multicast=1), rows.feed((first, end), product, multicast=0)
     pipeline = tz.Pipeline(*feeds, stages=config.stages, backwards=True)
@@ -211,7 +217,7 @@ def configs_for(x: Matrix, w: Matrix) -> tuple[Config, ...]:
     configs = CONFIGS[tz.target().name, *[each.itemsize for each in dtypes]]
     # A scale for each row of the weights in each step takes registers that the largest tiles need.
     if w.scheme is not None and w.scheme.block == (1, DEPTH):
-        return configs[0], Config(None, *configs[1][1:])
+        return configs[0], Config(None, configs[1].tokens, configs[1].rows, 256, *configs[1][4:])
     return configs
 
 
