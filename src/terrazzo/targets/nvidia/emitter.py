@@ -33,6 +33,16 @@ attributes #1 = {{convergent nounwind "nvvm.reqntid"="{self.kernel.threads}" "nv
     def shuffle_word(self, word: str, lane: str) -> str:
         return self.let(f"call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, i32 {word}, i32 {lane}, i32 31)")
 
+    def emit_atomic(self, op: Op) -> str:
+        """LLVM 22 drops the ordering of all atomics but the compare-exchange (LLVM PR 179553)."""
+        if op.attrs["combine"] == "compare_exchange":
+            return super().emit_atomic(op)
+        scope = self.atomic_scope(op.operands[0].type)
+        self.do(f"fence {scope} acq_rel")
+        old = super().emit_atomic(op)
+        self.do(f"fence {scope} acq_rel")
+        return old
+
     def emit_barrier(self, op: Op) -> None:
         """The whole barrier stands in for its second half."""
         if op.attrs["phase"] != "arrive":
