@@ -14,6 +14,11 @@ from terrazzo.targets.gpu.target import GpuTarget, Unit
 
 _MFMA = Family("cdna", 64, 4, "{a}, {b}, {c}, i32 0, i32 0, i32 0")
 _CDNA4 = _MFMA._replace(feature="gfx950")
+# Only the first byte counts. A bit in the second keeps a constant 2**-127 from reading as "no scale".
+_NEVER_CONSTANT_ZERO = """
+    %{0}.known = call i1 @llvm.is.constant.i32(i32 %{0})
+    %{0}.mark = select i1 %{0}.known, i32 256, i32 0
+    %{0}.guarded = or i32 %{0}, %{0}.mark"""
 
 
 def _f8f6f4(format: int, *, is_scaled: bool) -> Family:
@@ -24,7 +29,10 @@ def _f8f6f4(format: int, *, is_scaled: bool) -> Family:
     scales = "i32 0, {a_scale}, i32 0, {b_scale}" if is_scaled else "i32 0, i32 0, i32 0, i32 0"
     arguments = f"{{a}}, {{b}}, {{c}}, i32 {format}, i32 {format}, {scales}"
     return _CDNA4._replace(
-        arguments=arguments, block=(2, 1), scales=Holding("k5 k6", "x0 x1") if is_scaled else None
+        arguments=arguments,
+        block=(2, 1),
+        scales=Holding("k5 k6", "x0 x1") if is_scaled else None,
+        scale_guard=_NEVER_CONSTANT_ZERO,
     )
 
 

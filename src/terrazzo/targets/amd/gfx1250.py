@@ -12,9 +12,13 @@ from terrazzo.targets.gpu.conversion_atoms import bfloat16_rounding, e4m3_wideni
 from terrazzo.targets.gpu.matrix_atoms import Holding
 from terrazzo.targets.gpu.target import GpuTarget, Unit
 
+# The chip reads a constant 0 as "no scale", and takes a scalar register's first byte for all four
+# (ROCm/rocm-systems PR 10347).
+_IN_VECTOR_REGISTER = '%{0}.guarded = call i32 asm "", "=v,0"(i32 %{0}) nounwind willreturn memory(none)'
+
 
 def _wmma(arguments: str, scales: Holding | None = None) -> Family:
-    return Family("gfx1250", 32, 8, arguments, scales)
+    return Family("gfx1250", 32, 8, arguments, scales, scale_guard=_IN_VECTOR_REGISTER)
 
 
 def _scaled(format: int) -> Family:

@@ -32,6 +32,8 @@ class Family(NamedTuple):
     scales: Holding | None = None
     # How many atoms should take turns. One is enough where an atom can follow one that it depends on at once.
     block: tuple[int, int] = (1, 1)
+    # LLVM text that makes %{0}.guarded of a scale %{0}, in a form that the instruction cannot misread.
+    scale_guard: str = ""
 
 
 def _holding(lane_axis: str, size: int, axis: str, length: int, run: int, wave_size: int) -> Holding:
@@ -46,7 +48,11 @@ def _text(instruction: Instruction, family: Family, operands: tuple[Operand, ...
     passed = [instruction.register_type] * 2 + [types[2], "i32", "i32"]
     names = dict(zip(("a", "b", "c", "a_scale", "b_scale"), passed[: len(types)], strict=False))
     casts = [f"%{name} = bitcast {types[n]} %{n} to {type}" for n, (name, type) in enumerate(names.items())]
-    arguments = family.arguments.format(**{name: f"{type} %{name}" for name, type in names.items()})
+    given = {name: f"{type} %{name}" for name, type in names.items()}
+    for name in list(names)[3:]:
+        casts.append(family.scale_guard.format(name))
+        given[name] += ".guarded"
+    arguments = family.arguments.format(**given)
     intrinsic = instruction.intrinsic or instruction.name.removeprefix("v_").replace("_", ".")
     call = f"%d = call {types[2]} @llvm.amdgcn.{intrinsic}({arguments})"
     return "\n".join([*casts, call, f"ret {types[2]} %d"])
