@@ -17,9 +17,17 @@ def inverted(chunk):
 
 @tz.kernel
 def copy_through(
-    source, out, shape: tz.Const[tuple], number: tz.Const, stages: tz.Const, backwards: tz.Const
+    source,
+    out,
+    shape: tz.Const[tuple],
+    number: tz.Const,
+    stages: tz.Const,
+    backwards: tz.Const,
+    threads: tz.Const,
 ):
     """Twice over, and one step past the end."""
+    if threads is not None:
+        tz.set_workgroup(threads)
     atom, (height, width) = None if number is None else tz.target().copy_atoms[number], shape
     steps = tz.cdiv(source.shape[1], width)
     for top in range(0, 2 * height, height):
@@ -30,10 +38,10 @@ def copy_through(
             out[tz.span(top, height), tz.span(column, width)] = tile[tz.span(0, height), tz.span(0, width)]
 
 
-def assert_copies(shape, number, stages, backwards, dtype=np.int16):
+def assert_copies(shape, number, stages, backwards, dtype=np.int16, threads=None):
     source = np.random.default_rng(0).integers(-99, 99, (shape[0] + 3, 4 * shape[1] + 16)).astype(dtype)
     out = np.full((2 * shape[0], 6 * shape[1]), 7, dtype)
-    copy_through[1](source, out, shape, number, stages, backwards)
+    copy_through[1](source, out, shape, number, stages, backwards, threads)
     expected = np.zeros_like(out)
     expected[: len(source), : source.shape[1]] = source
     np.testing.assert_array_equal(out, expected)
@@ -49,6 +57,11 @@ def test_each_atom(how, chip, number):
         assert_copies((64, 64), number, 3, False)
         assert_copies((4, 32), number, fewest, True, np.int8)
         assert_copies((16, 128), number, 4, True, np.int32)
+
+
+def test_more_copies_in_flight_than_a_counter_holds():
+    with running("emulated gfx950"):
+        assert_copies((64, 128), 0, 8, False, threads=64)
 
 
 @pytest.mark.parametrize("backwards", [False, True])

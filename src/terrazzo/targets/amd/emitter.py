@@ -19,7 +19,7 @@ _KINDS = {
     "shared_write": 0x200,
 }
 _BARRIER_IDS = {"workgroup": -1, "cluster": -3}
-_MAX_COUNT = 63
+_MAX_COUNT = 62  # a wait for 63, the most that a counter holds, is no wait at all
 # CDNA's s_waitcnt: vmcnt is in bits 0-3 and 14-15, expcnt in 4-6, and lgkmcnt in 8-11.
 _WAIT_FOR_LDS, _IGNORE_ALL_BUT_VMCNT = 0xC07F, 0x0F70
 # Scope !0 is that of direct copies to LDS, and !1 that of loads from it.
