@@ -36,6 +36,8 @@ tz.dot(a, b)""",
     "an atom of another chip": ("tz.target().atom('tensor_load_to_lds')", "gfx942 has no atom"),
     "too large a tile": ("x[tz.span(0, 1024), tz.span(0, 1024)] = 0", "each thread would hold 4,096"),
     "too much private memory": ("tz.private(40000, x.dtype)[tz.thread_id()] = 0", "private memory takes"),
+    "a tile in private memory": ("tz.private(256, x.dtype)[tz.span(0, 256)] = 0", "use tz.shared"),
+    "an atomic in private memory": ("tz.atomic_add(tz.private(1, tz.int32), 0, 1)", "use tz.shared"),
     "an unknown barrier": ("tz.barrier(memory='global')", "should be 'all' or 'shared'"),
 }
 

@@ -96,6 +96,12 @@ class _Expansion:
                     f"{MAX_VALUES_PER_THREAD:,}; use a smaller tile, or more threads",
                     op.location,
                 )
+        if op.name in ("store_tile", "atomic") and op.operands[0].type.space == "private":
+            what = "an atomic" if op.name == "atomic" else "a tile's store"
+            raise CompileError(
+                f"on a GPU each thread has private memory of its own, so {what} cannot use it; use tz.shared",
+                op.location,
+            )
         if op.blocks or op.target is not None:
             self.control(op)
         elif op.name == "shuffle":
