@@ -16,6 +16,7 @@ from terrazzo.passes.gpu import assign_layouts as gpu_layouts
 from terrazzo.passes.gpu import expand_tiles as gpu_tiles
 from terrazzo.passes.gpu.count_copies import count_copies
 from terrazzo.passes.gpu.sequence import keep_sequence
+from terrazzo.passes.gpu.split_barriers import barriers_of, join_interrupted_barriers
 from terrazzo.passes.legalize import legalize
 from terrazzo.passes.plan_memory import plan_memory
 
@@ -52,10 +53,12 @@ def lower_atom(atom: Atom | CopyAtom, target: Target) -> Function:
 def _lower(function: Function, target: Target) -> None:
     remove_dead_code(function)
     if target.wave_size > 1:
+        written = barriers_of(function)
         gpu_layouts.assign_layouts(function, target)
         keep_sequence(function, target)
         verify(function)
         gpu_tiles.expand_tiles(function, target)
+        join_interrupted_barriers(function, written)
     elif cpu_layouts.assign_layouts(function, target):
         verify(function)
         cpu_tiles.expand_tiles(function, target)

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from terrazzo.formats.dtypes import bool_
 from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.lang.values import Value
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 
-_LARGEST = SHARED_ALIGNMENT
+_LARGEST_BITS = 20  # no tile is longer
+_LARGEST = 1 << _LARGEST_BITS
 
 
 def power_dividing(number: int) -> int:
@@ -51,12 +53,16 @@ class KnownValues:
             return min(given[0], given[1] * type.dtype.itemsize) if op.name == "offset" else given[0]
         if not all(var.type.is_scalar and not var.type.dtype.is_float for var in (op.result, *op.operands)):
             return 1
+        if type.dtype is bool_:
+            return 1
         if op.name == "const":
             return power_dividing(int(op.attrs["value"]))
         if op.name == "mul":
             return min(given[0] * given[1], _LARGEST)
         if op.name == "shl":
-            return min(given[0] << min(self.constants.get(op.operands[1], 0), 8), _LARGEST)
+            return min(
+                given[0] << min(max(self.constants.get(op.operands[1], 0), 0), _LARGEST_BITS), _LARGEST
+            )
         if op.name == "and":
             return max(given)
         if op.name == "select":

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable
-from functools import cache
+from functools import cache, partial
+from typing import NamedTuple
 
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.spec import SPECS
@@ -18,6 +19,8 @@ from terrazzo.lang.grid import barrier, thread_id
 from terrazzo.lang.promotion import coerce
 from terrazzo.lang.protocols import Target
 from terrazzo.lang.values import Value, emit, perform
+from terrazzo.passes.gpu.known_values import KnownValues
+from terrazzo.passes.gpu.loop_motion import LoopMotion
 from terrazzo.passes.gpu.positions import Position
 from terrazzo.passes.rewriting import Rewriter
 
@@ -31,7 +34,7 @@ def keep_sequence(function: Function, target: Target) -> None:
     ops = list(function.body.walk())
     if any(op.name in _ABOUT_THREADS for op in ops):
         return
-    hazards = _Hazards(ops)
+    hazards = _Hazards(function, ops)
     hazards.scan(function.body, frozenset())
     rewriter, used = Rewriter(function, target), {var for op in ops for var in op.operands}
 
@@ -62,13 +65,21 @@ def _tile_of(access: Op) -> Var | None:
     return access.result if access.results else access.operands[1]
 
 
+class _Earlier(NamedTuple):
+    """An access that may have happened since the last barrier, and a loop that has repeated since."""
+
+    access: Op
+    loop: Op | None = None
+
+
 class _Hazards:
-    def __init__(self, ops: list[Op]) -> None:
+    def __init__(self, function: Function, ops: list[Op]) -> None:
         self.definitions = {op.result: op for op in ops if op.results and not op.blocks}
         self.need_barriers: set[Op] = set()
-        self.arriving: defaultdict[tuple[Op, str], frozenset[Op]] = defaultdict(frozenset)
+        self.arriving: defaultdict[tuple[Op, str], frozenset[_Earlier]] = defaultdict(frozenset)
         self.joined = {var for op in ops if op.blocks for var in (*op.results, *op.receivers)}
         self.formula = cache(self._formula)
+        self.motion = cache(partial(LoopMotion, known=KnownValues(function)))
 
     def _formula(self, var: Var, depth: int = _MAX_COMPARED_DEPTH) -> Hashable:
         """Equal for values that are computed alike."""
@@ -84,12 +95,16 @@ class _Hazards:
             pointer = self.definitions[pointer].operands[0]
         return None if pointer in self.joined else pointer
 
-    def conflict(self, earlier: Op, later: Op) -> bool:
-        if earlier is later or (earlier.name in _READS and later.name in _READS):
+    def conflict(self, earlier: Op, loop: Op | None, later: Op) -> bool:
+        if earlier.name in _READS and later.name in _READS:
             return False
         first, second = _tile_of(earlier), _tile_of(later)
         tensors = self.tensor(earlier), self.tensor(later)
         is_one_tensor = tensors[0] is tensors[1] or None in tensors
+        if first is None and second is None:
+            # Each thread does the whole access, so the last store of all is the last of some thread.
+            may_be_in_place = earlier.name in _READS and earlier.operands[0].type == later.operands[0].type
+            return earlier is not later and (is_one_tensor or may_be_in_place)
         if first is None or second is None:
             return is_one_tensor
         threads = [Position.of(tile.type.layout).threads for tile in (first, second)]
@@ -99,23 +114,27 @@ class _Hazards:
             places = [
                 [self.formula(var) for var in (op.operands[0], *op.operands[2:])] for op in (earlier, later)
             ]
-            return not stays_in_its_thread or places[0] != places[1]
+            may_repeat_elements = any(index.type.is_tile for index in later.operands[2:-1:3])
+            if may_repeat_elements or not stays_in_its_thread or places[0] != places[1]:
+                return True
+            return loop is not None and not self.motion(loop).moves_by_whole_tiles(later, second.type.shape)
         # An output may be given the memory of an input, to work in place.
         return earlier.name in _READS and first.type.dtype is second.type.dtype and not stays_in_its_thread
 
-    def scan(self, block: Block, pending: frozenset[Op]) -> None:
-        """`pending` holds the accesses that may have happened since the last barrier."""
+    def scan(self, block: Block, pending: frozenset[_Earlier]) -> None:
         for op in block.ops:
             if op.name in _READS | _WRITES and op.operands[0].type.space == "global":
-                if op in self.need_barriers or any(self.conflict(earlier, op) for earlier in pending):
+                if op in self.need_barriers or any(self.conflict(*earlier, op) for earlier in pending):
                     self.need_barriers.add(op)
                     pending = frozenset()
-                pending |= {op}
+                pending |= {_Earlier(op)}
             elif op.name == "atomic" or (
                 op.name == "barrier" and (op.attrs["phase"], op.attrs["memory"]) == ("both", "all")
             ):
                 pending = frozenset()
             elif op.target is not None:
+                if op.name == "repeat":
+                    pending |= {_Earlier(each.access, op.target) for each in pending}
                 self.arriving[op.target, op.name] |= pending
             elif op.blocks:
                 entering = None
