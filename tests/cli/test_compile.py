@@ -148,6 +148,7 @@ def test_the_loop_of_a_cubin_is_labelled_with_its_dialect(monkeypatch):
         ("linear --weights fp7", "--weights is 'fp7'; it should be one of fp8-block128"),
         ("linear --weights bf16 --preshuffled", "--preshuffled needs quantised weights"),
         ("linear --weights bf16 --activations f32 --fnuz", "need a quantised operand"),
+        ("linear --weights mxfp4 --activations bf16 --fnuz", "--fnuz needs an operand in an FP8 scheme"),
         ("linear --out-dtype i8", "--out-dtype is 'i8'"),
         ("linear -o FILE/out.co", "a folder that exists"),
     ],

@@ -4,7 +4,15 @@ from typing import Any, NamedTuple
 
 from terrazzo.bundle.arguments import stand_in
 from terrazzo.formats import SCHEMES
-from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fnuz, float8_e8m0fnu, float16, float32
+from terrazzo.formats.dtypes import (
+    DType,
+    bfloat16,
+    float8_e4m3fn,
+    float8_e4m3fnuz,
+    float8_e8m0fnu,
+    float16,
+    float32,
+)
 from terrazzo.ops.gemm.program import linear_program
 from terrazzo.ops.packing import SHUFFLED
 from terrazzo.runtime.entry_points import Program
@@ -31,8 +39,11 @@ def linear_call(options: LinearOptions) -> tuple[Program, dict[str, Any]]:
     w = _operand("w", "--weights", options.weights, options)
     if options.preshuffled and w["w_scheme"] is None:
         raise ValueError(f"--preshuffled needs quantised weights, but --weights is {options.weights}")
-    if (options.fnuz or options.scales != "f32") and x["x_scheme"] is w["w_scheme"] is None:
+    schemes = [SCHEMES[kind] for kind in (options.activations, options.weights) if kind in SCHEMES]
+    if (options.fnuz or options.scales != "f32") and not schemes:
         raise ValueError("--fnuz and --scales need a quantised operand, but both are floats")
+    if options.fnuz and not any(each.element is float8_e4m3fn for each in schemes):
+        raise ValueError("--fnuz needs an operand in an FP8 scheme, but neither is")
     out = _FLOATS.get(options.activations, bfloat16)
     if options.out_dtype is not None:
         out = _float("--out-dtype", options.out_dtype)
@@ -59,8 +70,7 @@ def _operand(name: str, option: str, kind: str, options: LinearOptions) -> dict[
         return {name: stand_in(_FLOATS[kind], 2), f"{name}_scale": None, f"{name}_scheme": None}
     if kind not in SCHEMES:
         raise ValueError(f"{option} is {kind!r}; it should be one of {', '.join([*SCHEMES, *_FLOATS])}")
-    return {
-        name: stand_in(float8_e4m3fnuz if options.fnuz else SCHEMES[kind].element, 2),
-        f"{name}_scale": stand_in(_SCALES[options.scales], 2),
-        f"{name}_scheme": SCHEMES[kind],
-    }
+    scheme = SCHEMES[kind]
+    codes = float8_e4m3fnuz if options.fnuz and scheme.element is float8_e4m3fn else scheme.storage
+    scales = _SCALES[options.scales] if scheme.scale is float32 else scheme.scale
+    return {name: stand_in(codes, 2), f"{name}_scale": stand_in(scales, 2), f"{name}_scheme": scheme}
