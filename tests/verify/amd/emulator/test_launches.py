@@ -72,12 +72,12 @@ def test_workgroups_may_poll_for_later_ones():
         s_waitcnt lgkmcnt(0)
         s_nop 0
         s_nop 0
-        s_cmp_lt_u32 s20, 3
+        s_cmp_lt_u32 s20, 40
         s_cbranch_scc1 again
     """
     count = np.zeros(1, np.int32)
-    run(body, "gfx942", count, grid=3)
-    assert count == 3
+    run(body, "gfx942", count, grid=40)
+    assert count == 40
 
 
 def echo(arguments):

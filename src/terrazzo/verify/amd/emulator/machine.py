@@ -84,6 +84,19 @@ class _Machine:
         }
         self.status = self.arrays["status"]
 
+    @property
+    def age(self) -> int:
+        """The instructions that its present cluster has run."""
+        return int(self.status[state.AGE])
+
+    @property
+    def executed(self) -> int:
+        return int(self.status[state.EXECUTED])
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.status[state.LIVE_WAVES]
+
     def run(self, fuel: int) -> None:
         launch, program, arrays = self.launch, self.launch.program, self.arrays
         try:
@@ -120,17 +133,16 @@ def run(
     machines, executed = [_Machine(launch, options)], 0
     most = min(_RESIDENT_BYTES // sum(array.nbytes for array in machines[0].arrays.values()), _MAX_RESIDENT)
     while machines:
-        oldest = max(machines, key=lambda machine: int(machine.status[state.AGE]))
-        for machine in machines:
-            with use_target(None):
-                # The oldest has half of the time, so that an endless loop is found as soon in a large grid.
-                for _ in range(len(machines) if machine is oldest else 1):
-                    machine.run(_SLICE)
+        # The oldest has half of the time, so that an endless loop is found as soon in a large grid.
+        oldest, share = max(machines, key=lambda machine: machine.age), _SLICE // len(machines)
+        with use_target(None):
+            for machine in machines:
+                machine.run(_SLICE if machine is oldest else share)
         unstarted = int(launch.clusters[1] - launch.clusters[0])
         if not unstarted:
-            executed += sum(int(m.status[state.EXECUTED]) for m in machines if not m.status[state.LIVE_WAVES])
-            machines = [machine for machine in machines if machine.status[state.LIVE_WAVES]]
-        elif all(machine.status[state.AGE] >= _SLICE for machine in machines):
+            executed += sum(machine.executed for machine in machines if machine.is_idle)
+            machines = [machine for machine in machines if not machine.is_idle]
+        elif oldest.age >= _SLICE and all(machine.age >= share for machine in machines):
             # They may be polling for a workgroup that the chip would be running beside them.
             more = min(len(machines), unstarted, most - len(machines))
             machines += [_Machine(launch, options) for _ in range(more)]

@@ -68,11 +68,9 @@ class Operands:
     def halves(self, index: int, half: int | None = None) -> range:
         register = self.register(index)
         first = 2 * self.translator.row_of(register)
-        return (
-            range(first, first + 2 * register.width)
-            if half is None
-            else range(first + half, first + half + 1)
-        )
+        if half is not None:
+            return range(first + half, first + half + 1)
+        return range(first, first + 2 * register.width)
 
     # Reading
 

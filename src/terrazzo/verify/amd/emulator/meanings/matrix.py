@@ -91,10 +91,8 @@ def _unpack_mfma_scales(op: Operands, product: _Product, slot: int) -> None:
     if op.operand(4 + slot)[0] not in ("v", "a"):  # The chip takes its exponent (LLVM PR 158117).
         first_bit = 23
     scales = op.bits(4 + slot, "f32") >> first_bit
-    values, layout = (
-        steps.table(values_of, _SCALE_FORMATS["E8"]),
-        steps.table(_layout, 64, product.size, 1, 1),
-    )
+    values = steps.table(values_of, _SCALE_FORMATS["E8"])
+    layout = steps.table(_layout, steps.lanes, product.size, 1, 1)
     steps.do(matrix.unpack, SCALES, scales, 1, 8, values, layout)
 
 
@@ -113,10 +111,8 @@ def _unpack_wmma_scales(op: Operands, product: _Product, slot: int) -> None:
         steps.fail_if(
             differ, "unsupported", "a scalar register's scales are emulated only if they are all equal"
         )
-    values, layout = (
-        steps.table(values_of, _SCALE_FORMATS[name]),
-        steps.table(_wmma_scale_layout, blocks, half),
-    )
+    values = steps.table(values_of, _SCALE_FORMATS[name])
+    layout = steps.table(_wmma_scale_layout, blocks, half)
     steps.do(matrix.unpack, SCALES, scales, blocks, 8, values, layout)
 
 
