@@ -18,7 +18,9 @@ def on(way):
 def assert_logits_match(result, expected):
     is_masked = expected == -np.inf
     np.testing.assert_array_equal(result == -np.inf, is_masked)
-    assert relative_row_error(np.where(is_masked, 0, result), np.where(is_masked, 0, expected)) < 1e-5
+    # The heads' terms may cancel in a row of one key, so a row's norm is floored at a typical logit.
+    floor = np.abs(expected[~is_masked]).sum() / max(np.count_nonzero(~is_masked), 1)
+    assert relative_row_error(np.where(is_masked, 0, result), np.where(is_masked, 0, expected), floor) < 1e-5
 
 
 def scales_for(rng, shape):
@@ -89,6 +91,15 @@ def test_empty_and_ragged_sizes(rows, heads, keys):
     operands = plain_problem(np.random.default_rng(1), rows, heads, keys)
     expected = reference.logits(*operands, np.zeros(rows), np.full(rows, keys))
     assert_logits_match(tz.ops.indexer_logits(*operands), expected)
+
+
+def test_logits_and_top_k_on_each_path(cpu_path):
+    operands, bounds = plain_problem(np.random.default_rng(9), 2, 13, 70, 32), (np.zeros(2), np.full(2, 70))
+    logits = tz.ops.indexer_logits(*operands)
+    assert_logits_match(logits, reference.logits(*operands, *bounds))
+    np.testing.assert_array_equal(
+        tz.ops.top_k_indices(logits, 9), reference.top_k_indices(logits, 9, *bounds)
+    )
 
 
 def test_a_nan_key_reaches_its_own_logits_only():

@@ -4,7 +4,7 @@ from numbers import Integral
 from typing import Any
 
 from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float8_e4m3fnuz, float32, int32
-from terrazzo.ops.indexer.logits import logits_program, paged_logits_program
+from terrazzo.ops.indexer.program import logits_program, paged_logits_program
 from terrazzo.ops.indexer.top_k import top_k_program
 from terrazzo.ops.inputs import INDICES, Input, flag
 

@@ -4,16 +4,14 @@ A workgroup decodes a tile of one token's rows to float32. Each block of heads t
 one microkernel that broadcasts its elements: along the rows for the scores, and down them for the values.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import terrazzo as tz
+from terrazzo.ops.mla.microkernel import UNROLL, Block, accumulated, register_block, transpose
 from terrazzo.ops.mla.rows import SCALE_GROUP, VALUE_WIDTH, Rows
 from terrazzo.ops.mla.softmax import Results, Scales, closing, opening, weight
 from terrazzo.ops.mla.sources import NOWHERE, Walk, walk_of
 
-# By (vector registers, their bytes): the heads of a block, and the elements that it meets at once.
-_REGISTER_BLOCKS = {(16, 16): (8, 6), (16, 32): (16, 6), (32, 16): (16, 6), (32, 64): (32, 12)}
-_UNROLL = 4
 # A tile stays in L2. Its rows are padded to a multiple of _WHOLE, which each step of the microkernel divides.
 _TILE_KEYS, _WHOLE = 96, 12
 # Rows lie an odd number of cache lines apart, so that a column does not crowd into a few sets.
@@ -21,41 +19,6 @@ _ROW_PADDING = 16
 _DEPTH_CHUNKS = 2
 # Keys are split until there are this many workgroups, but not so finely that merging them matters.
 WORKGROUPS, MIN_SPLIT_KEYS = 64, 1024
-
-
-class _Block(NamedTuple):
-    heads: int
-    span: int
-
-
-@tz.function
-def _accumulated(sums: Any, elements: tz.Tensor, vectors: tz.Tensor, depth: Any) -> Any:
-    """The microkernel: `sums[n] += elements[n, k] * vectors[k]`, for each k below `depth`."""
-    for start in range(0, depth, _UNROLL):
-        for k in [start + offset for offset in range(_UNROLL)]:
-            vector = vectors[k, tz.lanes(0, vectors.shape[1])]
-            sums = [tz.fma(elements[n, k], vector, total) for n, total in enumerate(sums)]
-    return sums
-
-
-@tz.function
-def _exchanged(square: Any, bit: int) -> Any:
-    """Swaps this bit of each element's row with that of its lane."""
-    size = len(square)
-    picks = [[(lane & ~bit | own) + (size if lane & bit else 0) for lane in range(size)] for own in (0, bit)]
-    return [tz.permute(square[n & ~bit], picks[bool(n & bit)], square[n | bit]) for n in range(size)]
-
-
-@tz.function
-def _transpose(source: tz.Tensor, destination: tz.Tensor, rows: int, columns: int) -> None:
-    size = tz.target().vector_bytes // 4
-    for top in range(0, rows, size):
-        for left in range(0, columns, size):
-            square = [source[top + n, tz.lanes(left, size)] for n in range(size)]
-            for bit in [bit for bit in (1, 2, 4, 8) if bit < size]:
-                square = _exchanged(square, bit)
-            for n, line in enumerate(square):
-                destination[left + n, tz.lanes(top, size)] = line
 
 
 @tz.function
@@ -82,15 +45,15 @@ def _gather(walk: Walk, position: Any, end: Any, tile: tz.Tensor, width: int) ->
 
 
 @tz.function
-def _score(tile: tz.Tensor, count: Any, queries: tz.Tensor, scores: tz.Tensor, block: _Block) -> None:
+def _score(tile: tz.Tensor, count: Any, queries: tz.Tensor, scores: tz.Tensor, block: Block) -> None:
     """A chunk of the queries stays in L1 while the keys go past."""
-    heads, depth = tz.lanes(0, block.heads), queries.shape[0] // _DEPTH_CHUNKS
+    heads, depth = tz.lanes(0, block.lanes), queries.shape[0] // _DEPTH_CHUNKS
     for key in range(tz.cdiv(count, _WHOLE) * _WHOLE):
         scores[key, heads] = 0
     for start in range(0, queries.shape[0], depth):
         for key in range(0, count, block.span):
             sums = [scores[key + n, heads] for n in range(block.span)]
-            for n, total in enumerate(_accumulated(sums, tile[key:, start:], queries[start:], depth)):
+            for n, total in enumerate(accumulated(sums, tile[key:, start:], queries[start:], depth)):
                 scores[key + n, heads] = total
 
 
@@ -106,7 +69,7 @@ def _weigh(scores: tz.Tensor, count: Any, peaks: tz.Tensor, masses: tz.Tensor) -
     for key in range(count):
         scores[key, heads] = share = weight(scores[key, heads], peak)
         mass += share
-    for key in range(count, tz.cdiv(count, _UNROLL) * _UNROLL):
+    for key in range(count, tz.cdiv(count, UNROLL) * UNROLL):
         scores[key, heads] = 0
     peaks[heads], masses[heads] = peak, mass
     return shrinkage
@@ -132,25 +95,25 @@ def attend(
 ) -> None:
     """One token, one group of heads and one split."""
     token, first_head, split = tz.program_id(0), tz.program_id(1) * group, tz.program_id(2)
-    most_heads, span = _REGISTER_BLOCKS[tz.target().registers, tz.target().vector_bytes]
-    block, columns = _Block(min(most_heads, group), span), tz.cdiv(VALUE_WIDTH, span) * span
-    head_count, lanes = min(group, q.data.shape[1] - first_head), tz.lanes(0, block.heads)
-    blocks, most = tz.cdiv(head_count, block.heads), group // block.heads
-    queries = tz.shared((most, width, block.heads), tz.float32).unchecked()
-    totals = tz.shared((most, columns, block.heads), tz.float32).unchecked()
-    peaks, masses = [tz.shared((most, block.heads), tz.float32).unchecked() for _ in range(2)]
+    block = register_block(group)
+    span, columns = block.span, tz.cdiv(VALUE_WIDTH, block.span) * block.span
+    head_count, lanes = min(group, q.data.shape[1] - first_head), tz.lanes(0, block.lanes)
+    blocks, most = tz.cdiv(head_count, block.lanes), group // block.lanes
+    queries = tz.shared((most, width, block.lanes), tz.float32).unchecked()
+    totals = tz.shared((most, columns, block.lanes), tz.float32).unchecked()
+    peaks, masses = [tz.shared((most, block.lanes), tz.float32).unchecked() for _ in range(2)]
     tile = tz.shared((_TILE_KEYS, width + _ROW_PADDING), tz.float32).unchecked()
-    scores = tz.shared((_TILE_KEYS, block.heads), tz.float32).unchecked()
+    scores = tz.shared((_TILE_KEYS, block.lanes), tz.float32).unchecked()
 
     for key in range(_TILE_KEYS):
         tile[key, tz.lanes(width, _ROW_PADDING)] = 0
     for number in range(blocks):
-        head = first_head + number * block.heads
-        for n in range(block.heads):
+        head = first_head + number * block.lanes
+        for n in range(block.lanes):
             _decode(q, token, min(head + n, q.data.shape[1] - 1), tile[n], width, scales.of_scores())
-        _transpose(tile, queries[number], block.heads, width)
+        transpose(tile, queries[number], block.lanes, width)
         peaks[number, lanes], masses[number, lanes] = opening(
-            sink, tz.lanes(head, block.heads), split, tz.splat(0, block.heads, tz.float32)
+            sink, tz.lanes(head, block.lanes), split, tz.splat(0, block.lanes, tz.float32)
         )
         for column in range(columns):
             totals[number, column, lanes] = 0
@@ -167,16 +130,16 @@ def attend(
                     upcoming = position + column // span * ahead
                     _prefetch(walk, upcoming, min(upcoming + ahead, position + _TILE_KEYS, end), width)
                 sums = [totals[number, column + n, lanes] * shrinkage for n in range(span)]
-                for n, total in enumerate(_accumulated(sums, tile.T[column:], scores, count)):
+                for n, total in enumerate(accumulated(sums, tile.T[column:], scores, count)):
                     totals[number, column + n, lanes] = total
 
     for number in range(blocks):
-        head = first_head + number * block.heads
+        head = first_head + number * block.lanes
         factors, lse = closing(peaks[number, lanes], masses[number, lanes])
-        results.store_lse(split, token, tz.lanes(head, block.heads), lse)
+        results.store_lse(split, token, tz.lanes(head, block.lanes), lse)
         masses[number, lanes] = factors * scales.of_values()
-        _transpose(totals[number], tile, VALUE_WIDTH, block.heads)
-        for n in range(min(block.heads, q.data.shape[1] - head)):
+        transpose(totals[number], tile, VALUE_WIDTH, block.lanes)
+        for n in range(min(block.lanes, q.data.shape[1] - head)):
             for column in range(0, VALUE_WIDTH, SCALE_GROUP):
                 run = tz.lanes(column, SCALE_GROUP)
                 results.store_values(split, token, head + n, run, tile[n, run] * masses[number, n])

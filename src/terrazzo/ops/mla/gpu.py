@@ -29,7 +29,7 @@ class Config(NamedTuple):
     keys: int
     threads: int
     queries_in_registers: bool
-    # After a row of keys or queries, and after one of transposed values: products then read without conflicts.
+    # After a row of keys or queries, and after one of transposed values: no product's reads then conflict.
     padding: tuple[int, int]
     # Keys are split until there are about this many workgroups.
     workgroups: int
@@ -56,10 +56,16 @@ def _product_dtype(q: tz.DType, kv: tz.DType) -> tz.DType:
 
 
 @tz.function
+def _narrow(item: Any) -> Any:
+    """A GPU computes in 64 bits at half speed or less."""
+    return item.to(tz.uint32)
+
+
+@tz.function
 def _stage_queries(q: Rows, token: Any, first_head: Any, left: int, width: int, staged: tz.Tensor) -> None:
     """`width` columns from `left` on. Heads past the last repeat it."""
     for item in range(tz.thread_id(), staged.shape[0] * width // _RUN, tz.target().threads):
-        head, run = divmod(item.to(tz.uint32), width // _RUN)
+        head, run = divmod(_narrow(item), width // _RUN)
         place = token, min(first_head + head, q.data.shape[1] - 1)
         (staged[head, tz.lanes(run * _RUN, _RUN)],) = q.load([place], left + run * _RUN, _RUN, staged.dtype)
 
@@ -80,7 +86,7 @@ def _gather(pool: Rows, width: int, pages: Any, slots: Any, keys: tz.Tensor, val
     """
     groups = keys.shape[0] // _KEYS_TOGETHER
     for item in range(tz.thread_id(), groups * width // _RUN, tz.target().threads):
-        rest, neighbour = divmod(item.to(tz.uint32), _NEIGHBOURS)
+        rest, neighbour = divmod(_narrow(item), _NEIGHBOURS)
         number, group = divmod(rest, groups)
         column = (number * _NEIGHBOURS + neighbour) * _RUN
         own = [group * _KEYS_TOGETHER + n for n in range(_KEYS_TOGETHER)]

@@ -40,7 +40,8 @@ def _attend(q: Rows, sources: Any, sink: Any, scales: Scales, outputs: Any, spli
         splits = tz.clamp(min(workgroups // (tokens * groups), length // least), 1, MAX_SPLITS)
     parts = splits if splits > 1 else 0
     results = Results(
-        *outputs,
+        outputs[0],
+        outputs[1],
         tz.workspace((parts, tokens, heads, VALUE_WIDTH), tz.float32),
         tz.workspace((parts, tokens, heads), tz.float32),
     )

@@ -50,7 +50,7 @@ class Rows(NamedTuple):
 
     @tz.function
     def load(self, places: Any, column: Any, count: int, dtype: tz.DType) -> Any:
-        """A vector for each (page, slot). `count` divides both `column` and SCALE_GROUP. Nothing is checked."""
+        """A vector for each (page, slot). `count` divides `column` and SCALE_GROUP. Nothing is checked."""
         if self.rope is not None and column >= PACKED_CODES:
             runs = [_row(self.rope, *place)[tz.lanes(column - PACKED_CODES, count)] for place in places]
             return [_converted(run, dtype) for run in runs]

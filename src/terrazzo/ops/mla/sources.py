@@ -50,7 +50,7 @@ class ListedRows(NamedTuple):
     """Each token names its own rows."""
 
     pool: Rows
-    indices: tz.Tensor
+    indices: Any
     indptr: Any
 
     @tz.function
@@ -81,7 +81,7 @@ class PagedRows(NamedTuple):
 
     pool: Rows
     indices: tz.Tensor
-    indptr: tz.Tensor
+    indptr: Any
     query_indptr: Any
     last_page_lens: Any
     causal: Any
