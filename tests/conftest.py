@@ -5,7 +5,8 @@ import pytest
 
 # Set before anything compiles, and inherited by subprocesses: tests never touch the user's cache.
 _cache = tempfile.TemporaryDirectory(prefix="terrazzo-tests-")
-os.environ["TERRAZZO_CACHE"] = _cache.name
+if "PYTEST_XDIST_WORKER" not in os.environ:  # workers share their parent's
+    os.environ["TERRAZZO_CACHE"] = _cache.name
 
 from terrazzo.runtime.specialization import use_target  # noqa: E402
 from terrazzo.targets.cpu.host import host_paths  # noqa: E402

@@ -48,6 +48,10 @@ class Target(Protocol):
         """Whether a vector in global memory has to start at a multiple of its size."""
 
     @property
+    def truncates_sums(self) -> bool:
+        """Whether the matrix unit rounds its sums towards zero, so that errors pile up along a long K."""
+
+    @property
     def vector_bytes(self) -> int:
         """The width of a thread's vector registers."""
 

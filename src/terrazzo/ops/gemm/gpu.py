@@ -121,6 +121,7 @@ def product_tile(
     feeds = tokens.feed((first, end), product, multicast=1), rows.feed((first, end), product, multicast=0)
     pipeline = tz.Pipeline(*feeds, stages=config.stages, backwards=True)
     total = tz.zeros((config.tokens, config.rows), tz.int32 if product is tz.int8 else tz.float32)
+    is_summed_apart = product.is_float and tz.target().truncates_sums
     if first < end:
         lowest, block = (end * 0 + first).to(tz.int32), (end - 1).to(tz.int32)
         x_scales, w_scales = _merged(tokens.scales(block), rows.scales(block))
@@ -134,7 +135,7 @@ def product_tile(
             for (a, by_token), (b, by_row) in [(one, other) for one in x_terms for other in w_terms]:
                 if product.bits == 8 and is_fine(x):
                     total = tz.dot_mx(a, x_scales[0], b.T, w_scales[0], total)
-                elif by_token is None and by_row is None:
+                elif by_token is None and by_row is None and not is_summed_apart:
                     total = tz.dot(a, b.T, total)
                 else:
                     total = tz.dot(a, b.T, total, (tokens.for_each(by_token), rows.for_each(by_row)))

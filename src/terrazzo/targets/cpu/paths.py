@@ -34,6 +34,7 @@ class CpuTarget:
     banks = None
     copy_atoms = ()
     needs_alignment = False
+    truncates_sums = False
 
     @property
     def converts_float16(self) -> bool:

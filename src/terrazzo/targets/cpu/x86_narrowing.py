@@ -1,4 +1,4 @@
-"""float32 to E4M3 on AVX2, in ten instructions a vector. Its packs saturate, which LLVM's truncations do not."""
+"""float32 to E4M3 on AVX2. Its packs saturate, which LLVM's truncations do not."""
 
 from typing import Any
 
@@ -28,8 +28,8 @@ def _codes_times_16(n: int) -> str:
         %x{n} = shufflevector <32 x float> %0, <32 x float> poison, {_INTS} <{lanes}>
         %bits{n} = bitcast {_FLOATS} %x{n} to {_INTS}
         %abs{n} = call {_FLOATS} @llvm.fabs.v8f32({_FLOATS} %x{n})
-        %saturated{n} = call {_FLOATS} @llvm.x86.avx.min.ps.256({_FLOATS} splat (float 448.0), {_FLOATS} %abs{n})
-        %or.nan{n} = bitcast {_FLOATS} %saturated{n} to {_INTS}
+        %capped{n} = call {_FLOATS} @llvm.x86.avx.min.ps.256({_FLOATS} splat (float 448.0), {_FLOATS} %abs{n})
+        %or.nan{n} = bitcast {_FLOATS} %capped{n} to {_INTS}
         %size{n} = call {_INTS} @llvm.umin.v8i32({_INTS} %or.nan{n}, {_INTS} splat (i32 {_BEYOND_LARGEST}))
         %normal{n} = call {_INTS} @llvm.umax.v8i32({_INTS} %size{n}, {_INTS} splat (i32 {_SMALLEST_NORMAL}))
         %binade{n} = and {_INTS} %normal{n}, splat (i32 {0xFF << 23})
@@ -44,11 +44,11 @@ def _packed(name: str, shift: int) -> str:
     pairs = "".join(
         f"""
         %{name}.words{n} = call {_WORDS} @llvm.x86.avx2.packssdw({_INTS} %{name}{n}, {_INTS} %{name}{n + 1})
-        %{name}.shifted{n} = ashr {_WORDS} %{name}.words{n}, splat (i16 {shift})"""
+        %{name}.final{n} = ashr {_WORDS} %{name}.words{n}, splat (i16 {shift})"""
         for n in (0, 2)
     )
     return f"""{pairs}
-        %{name} = call {_BYTES} @llvm.x86.avx2.packsswb({_WORDS} %{name}.shifted0, {_WORDS} %{name}.shifted2)"""
+        %{name} = call {_BYTES} @llvm.x86.avx2.packsswb({_WORDS} %{name}.final0, {_WORDS} %{name}.final2)"""
 
 
 # Packing works within each half of a register, so a last permute puts the words in order.

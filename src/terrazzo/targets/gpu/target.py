@@ -50,6 +50,7 @@ class GpuTarget:
     copy_atoms: tuple[CopyAtom, ...]
     max_cluster: int = 1
     needs_alignment: bool = False
+    truncates_sums: bool = False
     threads: int = 256
 
     vector_bytes = 16

@@ -87,4 +87,5 @@ SM_90 = GpuTarget(
     ),
     copy_atoms=(CopyAtom("cp.async", "thread", copy_bodies.copy_for_thread, _CP_ASYNC_TEXT, ("sm_90",)),),
     needs_alignment=True,
+    truncates_sums=True,
 )
