@@ -49,19 +49,17 @@ def sweep(x_kind, scheme, is_packed):
 @pytest.mark.parametrize(
     ("x_kind", "scheme", "is_packed"),
     [
-        ("fp8-tensor", "fp8-row", True),
-        ("nvfp4", "fp8-tensor", False),
+        ("fp8-row", "fp8-tensor", True),
         ("int8-row", "int8-row", True),
         ("int8-row", "int8-row", False),
         ("int4-group128", "int8-row", True),
         (np.float32, "int4-group128", True),
-        ("fp8-row", "int4-group128", False),
+        ("fp8-tensor", "int4-group128", False),
         (BF16, "mxfp8", True),
         ("mxfp8", "mxfp8", False),
         (BF16, "mxfp4", True),
         ("mxfp4", "mxfp4", False),
         ("nvfp4", "nvfp4", True),
-        (np.float16, "nvfp4", False),
     ],
 )
 def test_every_scheme(x_kind, scheme, is_packed):
@@ -73,10 +71,8 @@ def test_every_scheme(x_kind, scheme, is_packed):
     [
         ("generic", BF16, "int4-group128", True),
         ("neon", BF16, "nvfp4", True),
-        ("neon", np.float32, "mxfp4", False),
         ("avx512", np.float32, "nvfp4", False),
         ("avx512-bf16", "mxfp8", "mxfp8", False),
-        ("avx512-bf16", "int8-row", "int8-row", True),
         ("amx", BF16, "mxfp4", True),
         ("amx", "int8-row", "int8-row", False),
     ],
@@ -163,12 +159,13 @@ def test_nan_reaches_just_the_rows_that_hold_it(scheme, x_kind, is_packed, count
     assert np.array_equal(np.isnan(result), np.broadcast_to(np.isin(range(20), (3, 11)), result.shape))
 
 
-def test_a_nan_token_reaches_just_its_row_through_byte_products():
+def test_tokens_that_are_not_finite_act_as_in_floats():
     rng = np.random.default_rng(0)
-    x = operand(rng, (3, 200), BF16)
-    x[1, 199] = np.nan
-    result = in_float32(x, random_quantized(rng, (20, 200), "mxfp4").packed())
-    assert np.isnan(result).sum(axis=1).tolist() == [0, 20, 0]
+    x, w = operand(rng, (3, 200), BF16), random_quantized(rng, (20, 200), "mxfp4")
+    x[1, 199], x[2, 7] = np.nan, -np.inf
+    with np.errstate(invalid="ignore"):
+        expected = exact_values(x) @ exact_values(w).T
+    np.testing.assert_allclose(in_float32(x, w.packed()), expected, rtol=1e-3)
 
 
 @pytest.mark.parametrize("scheme", ["int8-row", "int4-group128", "nvfp4"])

@@ -6,11 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from terrazzo.bench.linear import LINEAR
+from terrazzo.bench.moe import MOE
 from terrazzo.bench.quantize import QUANTIZE
+from terrazzo.bench.rows import ROW_SUITES
+from terrazzo.bench.schemes import SCHEME_SUITES
 from terrazzo.bench.suite import Shape, Suite
 from terrazzo.runtime.status import status
 
-SUITES: dict[str, Suite[Any]] = {"linear": LINEAR, "quantize": QUANTIZE}
+SUITES: dict[str, Suite[Any]] = {
+    "linear": LINEAR,
+    **SCHEME_SUITES,
+    "moe": MOE,
+    "quantize": QUANTIZE,
+    **ROW_SUITES,
+}
 DEFAULT_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 512)
 
 

@@ -60,10 +60,11 @@ class Held:
 def _reinterpreted(tensor: Any, dtype: DType) -> Any:
     """Other libraries keep e8m0 scales as bytes, and pairs of 4-bit codes in several dtypes."""
     name = str(getattr(tensor, "dtype", "")).removeprefix("torch.")
-    if name not in _SPELLINGS.get(dtype, ()) or not hasattr(tensor, "view"):
+    if name not in _SPELLINGS.get(dtype, ()):
         return tensor
-    is_numpy = isinstance(tensor, np.ndarray)
-    return tensor.view(numpy_dtype(dtype) if is_numpy else getattr(sys.modules["torch"], dtype.name))
+    if isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return tensor.view(getattr(sys.modules["torch"], dtype.name))
+    return tensor.view(numpy_dtype(dtype)) if isinstance(tensor, np.ndarray) else tensor
 
 
 def _check_part(part: Held, name: str, dtypes: Sequence[DType], wanted: tuple[int, ...], owner: str) -> None:
@@ -200,7 +201,7 @@ class QuantizedTensor:
         plain = Held(self.data, "data") if self.is_packed else self._codes
         codes, packing = pack(plain.tensor, plain.library, plain.signature, shape_in(plain.read()))
         parts = []
-        for name in ("scale", *([self._scheme.extra] if self._extra else [])):
+        for name in ("scale", *([str(self._scheme.extra)] if self._extra else [])):
             part = Held(getattr(self, name), name)
             if packing != SHUFFLED and self._scheme.block[0] == 1 and name != "tensor_scale":
                 banded, packing = pack_scales(part.tensor, part.library, packing)

@@ -35,21 +35,29 @@ LEADS = (
 )
 
 
-def speed_goals(measurements: Sequence[Measurement]) -> Iterator[Goal]:
-    """Judges one shape at one thread count. Goals for batch sizes that did not run are left out."""
-    exact = {one.m: one for one in measurements if one.contender == "terrazzo" and one.m}
-    if 1 in exact:
-        share = exact[1].bandwidth_share
-        goal = Goal("M = 1", case_name(exact[1]), f"{BANDWIDTH_SHARE:.0%} of read bandwidth", share, "", None)
-        if exact[1].out_of_cache:
-            goal = replace(goal, measured=f"{share:.0%}", met=share >= BANDWIDTH_SHARE)
+def bandwidth_goals(measurements: Sequence[Measurement], wanted: float) -> Iterator[Goal]:
+    for one in (one for one in measurements if one.contender == "terrazzo" and one.m == 1):
+        share = one.bandwidth_share
+        goal = Goal("M = 1", case_name(one), f"{wanted:.0%} of read bandwidth", share, "", None)
+        if one.out_of_cache:
+            goal = replace(goal, measured=f"{share:.0%}", met=share >= wanted)
         else:
             goal = replace(goal, value=None, measured="the weights fit in cache")
-        yield _failed_if_wrong(goal, [exact[1]])
-    for lead in LEADS:
+        yield _failed_if_wrong(goal, [one])
+
+
+def lead_goals(measurements: Sequence[Measurement], leads: Sequence[Lead]) -> Iterator[Goal]:
+    for lead in leads:
         ours = [one for one in measurements if one.contender == lead.ours]
         if ours := [one for one in ours if lead.batches is None or one.m in lead.batches]:
             yield _failed_if_wrong(_judge_lead(lead, ours, measurements), ours)
+
+
+def speed_goals(measurements: Sequence[Measurement]) -> Iterator[Goal]:
+    """Judges one shape at one thread count. Goals for batch sizes that did not run are left out."""
+    yield from bandwidth_goals(measurements, BANDWIDTH_SHARE)
+    yield from lead_goals(measurements, LEADS)
+    exact = {one.m: one for one in measurements if one.contender == "terrazzo" and one.m}
     if len(exact) > 1:
         in_order = [exact[m] for m in sorted(exact)]
         yield _failed_if_wrong(_judge_order(in_order), in_order)

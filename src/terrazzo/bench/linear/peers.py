@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from terrazzo.bench.accuracy import Array, decode_e4m3
+from terrazzo.bench.accuracy import Array
 from terrazzo.bench.linear.problem import Activations, LinearProblem
 from terrazzo.bench.packages import from_torch, is_installed, load, to_torch
 from terrazzo.bench.rotation import Rotation, aligned_copy
@@ -19,7 +19,7 @@ from terrazzo.runtime.status import status
 PEER_ERROR = 1e-2
 
 
-def _cast(x: Array, dtype: Any, wrap: Any = np.asarray) -> Activations:
+def cast(x: Array, dtype: Any, wrap: Any = np.asarray) -> Activations:
     values = aligned_copy(x.astype(np.float32).astype(dtype))
     return Activations(wrap(values), values.__getitem__)
 
@@ -30,7 +30,7 @@ def _torch_linear(problem: LinearProblem, threads: int, *, dtype: Any) -> Entry:
         f"torch.nn.functional.linear, all in {dense.dtype.name}",
         weights=Rotation(lambda: to_torch(aligned_copy(dense)), lambda weight: dense.nbytes),
         weight_rows=dense.__getitem__,
-        convert=partial(_cast, dtype=dtype, wrap=to_torch),
+        convert=partial(cast, dtype=dtype, wrap=to_torch),
         multiply=load("torch").nn.functional.linear,
         to_array=from_torch,
     )
@@ -49,7 +49,7 @@ def _torch_prepacked(problem: LinearProblem, threads: int, *, dtype: Any) -> Ent
         f"oneDNN's linear on prepacked weights, as torch.compile can use it, all in {dense.dtype.name}",
         weights=Rotation(lambda: onednn._reorder_linear_weight(to_torch(dense)), lambda weight: dense.nbytes),
         weight_rows=dense.__getitem__,
-        convert=partial(_cast, dtype=dtype, wrap=to_torch),
+        convert=partial(cast, dtype=dtype, wrap=to_torch),
         multiply=lambda x, weight: multiply(x, weight, None, "none", [], ""),
         to_array=from_torch,
     )
@@ -63,7 +63,7 @@ def _torch_scaled_mm(problem: LinearProblem, threads: int) -> Entry:
         "torch._scaled_mm, both operands in e4m3 with one scale a tensor, bf16 output",
         weights=Rotation(lambda: to_torch(aligned_copy(codes)).t(), lambda weight: codes.nbytes),
         weight_rows=codes.__getitem__,
-        convert=partial(_cast, dtype=ml_dtypes.float8_e4m3fn, wrap=to_torch),
+        convert=partial(cast, dtype=ml_dtypes.float8_e4m3fn, wrap=to_torch),
         multiply=lambda x, weight: torch._scaled_mm(x, weight, one, one, out_dtype=torch.bfloat16),
         to_array=from_torch,
     )
@@ -77,7 +77,7 @@ def _numpy(problem: LinearProblem, threads: int) -> Entry:
         "(w @ x.T).T, all in float32",
         weights=Rotation(lambda: aligned_copy(dense), lambda weight: dense.nbytes),
         weight_rows=dense.__getitem__,
-        convert=partial(_cast, dtype=np.float32),
+        convert=partial(cast, dtype=np.float32),
         multiply=lambda x, weight: (weight @ x.T).T,  # OpenBLAS runs this faster than x @ w.T
     )
 
@@ -121,14 +121,18 @@ def _openvino(problem: LinearProblem, threads: int) -> Entry:
         f"MatMul of f32 activations and e4m3 constants with a scale a row, {fate}; compiled beforehand",
         weights=layers,
         weight_rows=problem.row_scaled_rows(),
-        convert=partial(_cast, dtype=np.float32, wrap=ov.Tensor),
+        convert=partial(cast, dtype=np.float32, wrap=ov.Tensor),
         multiply=multiply,
     )
 
 
 def _numkong(problem: LinearProblem, threads: int) -> Entry:
+    dtype = ml_dtypes.float8_e4m3fn
+    return numkong_entry(problem, threads, problem.codes.view(dtype), "e4m3", partial(cast, dtype=dtype))
+
+
+def numkong_entry(problem: LinearProblem, threads: int, codes: Array, dtype: str, convert: Any) -> Entry:
     numkong = load("numkong")
-    codes = problem.codes.view(ml_dtypes.float8_e4m3fn)
     # Its own threads split the rows of x, which leaves all but one idle at small M: split the weights.
     slices = np.array_split(codes, min(threads, len(codes)))
     helpers = ThreadPoolExecutor(threads)
@@ -138,15 +142,15 @@ def _numkong(problem: LinearProblem, threads: int) -> Entry:
         return [numkong.dots_packed(x, packed[0]), *(other.result() for other in others)]
 
     weights = Rotation(
-        lambda: [numkong.dots_pack(part, dtype="e4m3") for part in slices],
+        lambda: [numkong.dots_pack(part, dtype=dtype) for part in slices],
         lambda packed: sum(part.nbytes for part in packed),
     )
     entry = problem.entry(
-        "dots_packed, both operands in e4m3 with no scales, a slice of the weights a thread; "
+        f"dots_packed, both operands in {dtype} with no scales, a slice of the weights a thread; "
         f"prepacked, which takes {weights.nbytes / codes.size:.0f} bytes a weight here",
         weights=weights,
-        weight_rows=lambda rows: decode_e4m3(codes[rows]),
-        convert=partial(_cast, dtype=ml_dtypes.float8_e4m3fn),
+        weight_rows=codes.__getitem__,
+        convert=convert,
         multiply=multiply,
         to_array=lambda parts: np.hstack([np.asarray(part) for part in parts]),
     )

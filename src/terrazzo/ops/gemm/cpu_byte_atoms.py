@@ -45,6 +45,26 @@ _VPSHUFB = _by_size("vpshufb", "pshuf.b", "pshuf.b", _look_up, tz.uint8, tz.uint
 
 
 @tz.function
+def _unchanged(values: Any) -> Any:
+    return values
+
+
+def _pin(lanes: int, feature: str) -> tz.Atom:
+    vector = f"<{lanes} x i16>"
+    text = f'%r = call {vector} asm sideeffect "", "=v,0"({vector} %0)\nret {vector} %r'
+    return tz.Atom("pin", ((tz.int16, lanes),), (tz.int16, lanes), _unchanged, text, (feature,))
+
+
+_PINS = {16: _pin(16, "avx2"), 32: _pin(32, "avx512bw")}
+
+
+@tz.function
+def pinned(values: Any) -> Any:
+    """No instruction. It stops LLVM from reordering integer sums until they spill."""
+    return _PINS[len(values)](values)
+
+
+@tz.function
 def has_byte_products() -> bool:
     return tz.target().vector_bytes in _VPMADDUBSW
 

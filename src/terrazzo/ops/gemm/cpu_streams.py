@@ -218,7 +218,7 @@ def format_for(x: Matrix, w: Matrix) -> TokenFormat:
 def multiply_streams(
     w: Matrix, tokens: Tokens, out: Any, count: Any, first: Any, ours: Any, format: TokenFormat, most: int
 ) -> None:
-    """Takes `ours` rows, or bands, from `first`. Only the inner loops are compiled for each count of tokens."""
+    """Takes `ours` rows, or bands, from `first`. Only inner loops are compiled for each count of tokens."""
     counts, decoder = _stream_counts()[:most], _decoder_for(w)
     spacing = tz.cdiv(ours, tz.vector(counts)[count - 1])
     floats, register = tz.lanes(0, band_rows()), tz.lanes(0, 4 * band_rows())

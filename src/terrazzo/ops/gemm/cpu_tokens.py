@@ -68,7 +68,7 @@ def add_offsets(total: Any, w: Matrix, first_row: Any, sums: Any, token: Any) ->
 
 @tz.function
 def is_integral(x: Matrix, w: Matrix) -> bool:
-    return all([each.element() is tz.int8 and each.scheme.block[1] is None for each in (x, w)])
+    return x.element() is w.element() is tz.int8
 
 
 @tz.function

@@ -36,7 +36,11 @@ class Matrix(NamedTuple):
     @tz.function
     def element(self) -> tz.DType:
         """The format of one code, which may be half of an element of `data`."""
-        return self.data.dtype if self.codes_per_element() == 1 else self.scheme.element
+        return (
+            self.scheme.element
+            if self.scheme is not None and self.codes_per_element() > 1
+            else self.data.dtype
+        )
 
     @tz.function
     def codes_per_element(self) -> int:
@@ -45,19 +49,21 @@ class Matrix(NamedTuple):
     @tz.function
     def group(self) -> int:
         """How many consecutive values of one DEPTH share a scale."""
-        return DEPTH if self.scheme is None else self.scheme.block[1] or DEPTH
+        return self._block()[1] or DEPTH
 
     @tz.function
     def has_offset(self) -> bool:
-        return self.extra is not None and self.scheme.extra == "offset"
+        return self.scheme is not None and self.scheme.extra == "offset" and self.extra is not None
 
     @tz.function
     def member(self, index: Any) -> "Matrix":
         """One matrix of a stack."""
-        data, scale, extra = [
-            None if each is None else each[index] for each in (self.data, self.scale, self.extra)
-        ]
-        return Matrix(data, scale, self.scheme, self.packing, self.rows, self.depth, extra)
+        scale, extra = [None if each is None else each[index] for each in (self.scale, self.extra)]
+        return Matrix(self.data[index], scale, self.scheme, self.packing, self.rows, self.depth, extra)
+
+    @tz.function
+    def _block(self) -> tuple[int | None, int | None]:
+        return (None, None) if self.scheme is None else self.scheme.block
 
     @tz.function
     def _is_banded(self) -> bool:
@@ -65,7 +71,7 @@ class Matrix(NamedTuple):
 
     @tz.function
     def _of_row(self, tensor: tz.Tensor, row: Any, group: Any) -> Any:
-        height, width = self.scheme.block
+        height, width = self._block()
         row, group = 0 if height is None else row // height, 0 if width is None else group
         if self._is_banded():
             row, group = row // band_rows(), group * band_rows() + row % band_rows()
@@ -77,10 +83,10 @@ class Matrix(NamedTuple):
 
         `first_row` exists, and is a multiple of `count`.
         """
-        if (self.scheme.block[0] or count) % count == 0:
+        if (self._block()[0] or count) % count == 0:
             return self._of_row(tensor, first_row, group)
         if self._is_banded() and count == band_rows():
-            start = 0 if self.scheme.block[1] is None else group * count
+            start = 0 if self._block()[1] is None else group * count
             return tensor.unchecked()[first_row // count, tz.lanes(start, count)]
         return tz.vector(
             [self._of_row(tensor, min(first_row + row, self.rows - 1), group) for row in range(count)]

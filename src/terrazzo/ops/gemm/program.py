@@ -1,6 +1,5 @@
 """The GEMM's program: it checks sizes, and hands over to the schedule for the target."""
 
-
 import terrazzo as tz
 from terrazzo.formats import Scheme
 from terrazzo.ops.gemm import cpu, gpu
