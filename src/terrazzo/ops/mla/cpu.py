@@ -16,7 +16,6 @@ from terrazzo.ops.mla.sources import NOWHERE, Walk, walk_of
 _TILE_KEYS, _WHOLE = 96, 12
 # Rows lie an odd number of cache lines apart, so that a column does not crowd into a few sets.
 _ROW_PADDING = 16
-_DEPTH_CHUNKS = 2
 # Keys are split until there are this many workgroups, but not so finely that merging them matters.
 WORKGROUPS, MIN_SPLIT_KEYS = 64, 1024
 
@@ -46,15 +45,10 @@ def _gather(walk: Walk, position: Any, end: Any, tile: tz.Tensor, width: int) ->
 
 @tz.function
 def _score(tile: tz.Tensor, count: Any, queries: tz.Tensor, scores: tz.Tensor, block: Block) -> None:
-    """A chunk of the queries stays in L1 while the keys go past."""
-    heads, depth = tz.lanes(0, block.lanes), queries.shape[0] // _DEPTH_CHUNKS
-    for key in range(tz.cdiv(count, _WHOLE) * _WHOLE):
-        scores[key, heads] = 0
-    for start in range(0, queries.shape[0], depth):
-        for key in range(0, count, block.span):
-            sums = [scores[key + n, heads] for n in range(block.span)]
-            for n, total in enumerate(accumulated(sums, tile[key:, start:], queries[start:], depth)):
-                scores[key + n, heads] = total
+    zeros = [tz.splat(0, block.lanes, tz.float32)] * block.span
+    for key in range(0, count, block.span):
+        for n, total in enumerate(accumulated(zeros, tile[key:], queries, queries.shape[0])):
+            scores[key + n, tz.lanes(0, block.lanes)] = total
 
 
 @tz.function
@@ -76,11 +70,10 @@ def _weigh(scores: tz.Tensor, count: Any, peaks: tz.Tensor, masses: tz.Tensor) -
 
 
 @tz.function
-def _prefetch(walk: Walk, first: Any, end: Any, width: int) -> None:
-    for position in range(first, end):
-        page, slot = walk.locate(position)
-        if page != NOWHERE:
-            walk.pool(position).prefetch(page, slot, width)
+def _prefetch(walk: Walk, position: Any, width: int) -> None:
+    page, slot = walk.locate(position)
+    if page != NOWHERE:
+        walk.pool(position).prefetch(page, slot, width)
 
 
 @tz.kernel
@@ -118,17 +111,20 @@ def attend(
         for column in range(columns):
             totals[number, column, lanes] = 0
 
-    walk, ahead = walk_of(sources, token, 1), tz.cdiv(_TILE_KEYS * span, columns)
+    walk = walk_of(sources, token, 1)
     position, end = walk.share(split, tz.num_programs(2), _WHOLE)
     while position < end:
         count, position = _gather(walk, position, end, tile, width)
+        upcoming, credit = position, 0
         for number in range(blocks):
             _score(tile, count, queries[number], scores, block)
             shrinkage = _weigh(scores, count, peaks[number], masses[number])
             for column in range(0, columns, span):
-                if number == blocks - 1:  # the next tile's rows, a few at a time
-                    upcoming = position + column // span * ahead
-                    _prefetch(walk, upcoming, min(upcoming + ahead, position + _TILE_KEYS, end), width)
+                # The next tile's rows are asked for at an even pace: all at once, they would stall the core.
+                credit += _TILE_KEYS * span
+                while credit >= blocks * columns and upcoming < end:
+                    _prefetch(walk, upcoming, width)
+                    upcoming, credit = upcoming + 1, credit - blocks * columns
                 sums = [totals[number, column + n, lanes] * shrinkage for n in range(span)]
                 for n, total in enumerate(accumulated(sums, tile.T[column:], scores, count)):
                     totals[number, column + n, lanes] = total

@@ -64,7 +64,8 @@ class Rows(NamedTuple):
     def prefetch(self, page: Any, slot: Any, width: int) -> None:
         for tensor, columns in ((self.data, width), (self.rope, ROPE_WIDTH)):
             if tensor is not None:
-                for column in tz.unrolled(0, columns, CACHE_LINE // tensor.dtype.itemsize):
+                # The last column is on a line of its own, unless the row starts on one.
+                for column in [*range(0, columns, CACHE_LINE // tensor.dtype.itemsize), columns - 1]:
                     tz.prefetch(_row(tensor, page, slot), column)
 
 
