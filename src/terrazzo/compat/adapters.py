@@ -1,0 +1,99 @@
+"""What adapters share in reading their arguments."""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from functools import wraps
+from itertools import accumulate
+from math import prod
+from operator import mul
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+
+
+def _shown(value: Any) -> str:
+    return "a tensor" if isinstance(value, Tensor) else f"{value!r:.80}"
+
+
+def refusal(name: str, value: Any, supported: str) -> ValueError:
+    return ValueError(f"{name} is {_shown(value)}, which Terrazzo does not support; it should be {supported}")
+
+
+def one_of(value: Any, name: str, choices: Collection[Any]) -> Any:
+    if isinstance(value, Tensor) or value not in tuple(choices):
+        raise refusal(name, value, " or ".join(map(repr, choices)))
+    return value
+
+
+def adapter(
+    *, refuses: str = "", scheduling: str = ""
+) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
+    """Names the arguments that the body does not read. The manual's table is tested against these.
+
+    One that it `refuses` has to be left at its default. One that is for `scheduling` cannot change a result.
+    """
+
+    def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        parameters = list(inspect.signature(function).parameters.values())
+        refused = [(at, each) for at, each in enumerate(parameters) if each.name in refuses.split()]
+        tensors = [
+            (at, each.name, each.annotation)
+            for at, each in enumerate(parameters)
+            if each.annotation in (Tensor, Tensor | None) and each.name not in scheduling.split()
+        ]
+
+        @wraps(function)
+        def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            for at, parameter in refused:
+                value = args[at] if at < len(args) else kwargs.get(parameter.name, parameter.default)
+                one_of(value, parameter.name, [parameter.default])
+            for at, name, kind in tensors:
+                value = args[at] if at < len(args) else kwargs.get(name)
+                if not isinstance(value, kind) and (at < len(args) or name in kwargs):
+                    raise TypeError(f"{name} is a {type(value).__name__}; it should be a PyTorch tensor")
+            return function(*args, **kwargs)
+
+        vars(checked).update(refuses=refuses.split(), scheduling=scheduling.split())
+        return checked
+
+    return decorate
+
+
+def with_axes(tensor: Tensor, name: str, *axes: str) -> Sequence[int]:
+    """Its shape, which has to have these axes. "..." first stands for any number."""
+    is_open = axes[0] == "..."
+    if tensor.ndim < len(axes) - 1 if is_open else tensor.ndim != len(axes):
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it should be [{', '.join(axes)}]")
+    return tensor.shape
+
+
+def shaped(tensor: Tensor, name: str, *shape: int) -> Tensor:
+    """Callers merge and split axes freely. A transposed shape has as many elements, but is refused."""
+    if tensor.shape == shape:
+        return tensor
+    given, wanted = ({1, *accumulate(reversed(each), mul)} for each in (tensor.shape, shape))
+    if tensor.numel() != prod(shape) or not (given <= wanted or wanted <= given or 0 in wanted):
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it should be {shape}")
+    return tensor.reshape(shape)
+
+
+def as_rows(tensor: Tensor, name: str) -> Tensor:
+    *leading, columns = with_axes(tensor, name, "...", "K")
+    return tensor if len(leading) == 1 else tensor.reshape(prod(leading), columns)
+
+
+def filled(destination: Tensor | None, name: str, result: Tensor) -> Tensor:
+    """For functions whose caller may own the result."""
+    if destination is None:
+        return result
+    if destination.shape != result.shape:
+        raise ValueError(f"{name} has shape {tuple(destination.shape)}; it should be {tuple(result.shape)}")
+    if destination.dtype != result.dtype:
+        raise TypeError(f"the dtype of {name} is {destination.dtype}; it should be {result.dtype}")
+    return destination.copy_(result)

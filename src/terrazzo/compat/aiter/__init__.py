@@ -1,0 +1,115 @@
+"""AITER's functions, under their own names, signatures and layouts. docs/compat.md has the table."""
+
+from terrazzo.compat.aiter import dtypes
+from terrazzo.compat.aiter.enums import ActivationType, MxScaleRoundMode, QuantType
+from terrazzo.compat.aiter.experts import fused_moe, moe_sorting
+from terrazzo.compat.aiter.gemms import (
+    gemm_a4w4,
+    gemm_a8w8,
+    gemm_a8w8_blockscale,
+    gemm_a8w8_blockscale_bpreshuffle,
+    gemm_a8w8_bpreshuffle,
+)
+from terrazzo.compat.aiter.indexer import (
+    deepgemm_fp8_paged_mqa_logits,
+    fp8_mqa_logits,
+    top_k_per_row_decode,
+    top_k_per_row_prefill,
+)
+from terrazzo.compat.aiter.layouts import e8m0_shuffle, shuffle_scale, shuffle_scale_f4, shuffle_weight
+from terrazzo.compat.aiter.paged_attention import (
+    get_mla_metadata_info_v1,
+    get_mla_metadata_v1,
+    mla_decode_fwd,
+    mla_decode_fwd_v4_nm,
+    mla_prefill_fwd,
+    mla_v40_decode_fwd,
+)
+from terrazzo.compat.aiter.quantizers import (
+    get_hip_quant,
+    get_torch_quant,
+    get_triton_quant,
+    per_1x32_f4_quant,
+    per_1x32_f4_quant_triton,
+    per_1x32_mx_quant_hip,
+    per_group_quant_hip,
+    per_tensor_quant,
+    per_token_quant_hip,
+    pertoken_quant,
+)
+from terrazzo.compat.aiter.routers import (
+    biased_grouped_topk,
+    fused_topk,
+    grouped_topk,
+    topk_gating,
+    topk_softmax,
+)
+from terrazzo.compat.aiter.sparse_attention import (
+    mla_sparse_prefill,
+    mla_sparse_prefill_fp8_asm,
+    mla_sparse_prefill_v4,
+    mla_sparse_prefill_v41,
+    pa_decode_sparse,
+    pa_prefill_sparse,
+    pa_sparse_prefill_fp8_opus,
+    pa_sparse_prefill_fp8_opus_fwd,
+    pa_sparse_prefill_opus,
+    pa_sparse_prefill_opus_fwd,
+    unified_attention_sparse_mla,
+)
+from terrazzo.compat.weights import forget_weights
+
+__all__ = [
+    "ActivationType",
+    "MxScaleRoundMode",
+    "QuantType",
+    "biased_grouped_topk",
+    "deepgemm_fp8_paged_mqa_logits",
+    "dtypes",
+    "e8m0_shuffle",
+    "forget_weights",
+    "fp8_mqa_logits",
+    "fused_moe",
+    "fused_topk",
+    "gemm_a4w4",
+    "gemm_a8w8",
+    "gemm_a8w8_blockscale",
+    "gemm_a8w8_blockscale_bpreshuffle",
+    "gemm_a8w8_bpreshuffle",
+    "get_hip_quant",
+    "get_mla_metadata_info_v1",
+    "get_mla_metadata_v1",
+    "get_torch_quant",
+    "get_triton_quant",
+    "grouped_topk",
+    "mla_decode_fwd",
+    "mla_decode_fwd_v4_nm",
+    "mla_prefill_fwd",
+    "mla_sparse_prefill",
+    "mla_sparse_prefill_fp8_asm",
+    "mla_sparse_prefill_v4",
+    "mla_sparse_prefill_v41",
+    "mla_v40_decode_fwd",
+    "moe_sorting",
+    "pa_decode_sparse",
+    "pa_prefill_sparse",
+    "pa_sparse_prefill_fp8_opus",
+    "pa_sparse_prefill_fp8_opus_fwd",
+    "pa_sparse_prefill_opus",
+    "pa_sparse_prefill_opus_fwd",
+    "per_1x32_f4_quant",
+    "per_1x32_f4_quant_triton",
+    "per_1x32_mx_quant_hip",
+    "per_group_quant_hip",
+    "per_tensor_quant",
+    "per_token_quant_hip",
+    "pertoken_quant",
+    "shuffle_scale",
+    "shuffle_scale_f4",
+    "shuffle_weight",
+    "top_k_per_row_decode",
+    "top_k_per_row_prefill",
+    "topk_gating",
+    "topk_softmax",
+    "unified_attention_sparse_mla",
+]

@@ -1,0 +1,206 @@
+"""AITER's fused MoE, and its sorting."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from terrazzo import ops
+from terrazzo.compat.adapters import FP8, adapter, one_of, refusal, shaped, with_axes
+from terrazzo.compat.aiter.enums import ActivationType, QuantType, look_up
+from terrazzo.compat.aiter.layouts import SCALE_BAND
+from terrazzo.compat.operands import FP4_PAIRS, operand, scale_of, unshuffled_scale
+from terrazzo.compat.shuffles import GFX950_SCALES, WEIGHTS, gate_up_shuffle
+from terrazzo.compat.weights import converted, from_shuffled, marking
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_FP4 = (FP4_PAIRS, torch.uint8)
+# By quant_type, then by the dtype of the codes: the schemes of weights and of activations.
+_SCHEMES: dict[QuantType, dict[torch.dtype, Any]] = {
+    QuantType.No: dict.fromkeys(_FLOATS, (None, None)),
+    QuantType.per_Tensor: dict.fromkeys(FP8, ("fp8-tensor", "fp8-tensor")),
+    QuantType.per_Token: {**dict.fromkeys(FP8, ("fp8-row",) * 2), torch.int8: ("int8-row",) * 2},
+    QuantType.per_1x32: {FP8[0]: ("mxfp8",) * 2, **dict.fromkeys(_FP4, ("mxfp4",) * 2)},
+    QuantType.per_1x128: dict.fromkeys(FP8, ("fp8-block128", "fp8-group128")),
+    QuantType.per_128x128: dict.fromkeys(FP8, ("fp8-block128", "fp8-group128")),
+}
+_ACTIVATIONS = {each: each.name.lower() for each in ActivationType if each is not ActivationType.No}
+_SWIGLU_LIMIT, _SOFTCAPS = 7.0, (4.0, 25.0)
+
+
+def _is_shuffled(codes: Tensor, name: str, scheme: str | None) -> bool:
+    if (is_shuffled := marking(codes)) is not None:
+        return is_shuffled
+    remedy = f"{name} does not say whether it is shuffled; set {name}.is_shuffled to True or False"
+    if scheme == "mxfp4":  # AITER has kernels for both
+        raise ValueError(remedy)
+    warnings.warn(f"{remedy}. It is taken to be, as in AITER", stacklevel=5)
+    return True
+
+
+def _convert(
+    codes: Tensor,
+    scale: Tensor | None,
+    scheme: str | None,
+    name: str,
+    is_shuffled: bool,
+    is_interleaved: bool,
+) -> Any:
+    experts, rows, columns = codes.shape
+    if scale is not None and scheme in ("mxfp4", "mxfp8"):
+        groups = -(-columns // (16 if scheme == "mxfp4" else 32))
+        # Only `is_guinterleave` leaves the rows unpadded.
+        band = 1 if scale.numel() == experts * rows * (groups + -groups % 8) else SCALE_BAND
+        scale = unshuffled_scale(scale, f"{name}_scale", experts * rows, groups, GFX950_SCALES, band)
+        scale = scale.reshape(experts, rows, groups)
+        scale = gate_up_shuffle(rows, groups).undo(scale, f"{name}_scale") if is_interleaved else scale
+    if scale is None or scheme is None:
+        return WEIGHTS.undo(codes, name)
+    scale = scale_of(codes, scale, scheme, f"{name}_scale")
+    if is_interleaved:
+        codes = gate_up_shuffle(rows, columns).undo(WEIGHTS.undo(codes, name), name)
+    elif is_shuffled:
+        return from_shuffled(codes, scale, scheme, name)
+    return ops.QuantizedTensor(codes, scale, scheme).packed()
+
+
+def _weights(codes: Tensor, scale: Tensor | None, scheme: str | None, name: str, is_interleaved: bool) -> Any:
+    with_axes(codes, name, "E", "N", "K")
+    if (scale is None) != (scheme is None):
+        raise refusal(
+            f"{name}_scale", scale, "a tensor, for this quant_type" if scheme else "None, with QuantType.No"
+        )
+    is_shuffled, is_mx = _is_shuffled(codes, name, scheme), scheme in ("mxfp4", "mxfp8")
+    if is_interleaved and not (is_shuffled and is_mx):
+        raise refusal("gate_mode", "interleave", "'separated', but for shuffled per_1x32 weights")
+    if is_shuffled and marking(codes, "is_interleaved") not in (None, is_interleaved):
+        raise ValueError(
+            f"{name} was shuffled with gate_up={not is_interleaved}, which gate_mode contradicts"
+        )
+    if is_shuffled or is_mx:
+        return converted(_convert, codes, scale, scheme, name, is_shuffled, is_interleaved)
+    return codes if scale is None or scheme is None else operand(codes, scale, scheme, f"{name}_scale")
+
+
+def _activation(
+    kind: Any, limit: float | None, beta: float | None, linear_beta: float | None
+) -> dict[str, Any]:
+    name = look_up(_ACTIVATIONS, kind, "activation")
+    if name == "situv2":
+        one_of(limit or None, "swiglu_limit, with Situv2,", [None])
+        caps = [
+            default if each is None else each
+            for each, default in zip((beta, linear_beta), _SOFTCAPS, strict=True)
+        ]
+        return {"activation": name, "softcaps": tuple(caps)}
+    one_of(beta, "beta, without Situv2,", [None])
+    one_of(linear_beta, "linear_beta, without Situv2,", [None])
+    return {"activation": name, "limit": limit or (_SWIGLU_LIMIT if name == "swiglu" else None)}
+
+
+@adapter(
+    refuses="a2_scale hidden_pad intermediate_pad shared_w1 shared_w2 shared_w1_scale shared_w2_scale "
+    "shared_expert_id stage2_scatter",
+    scheduling="block_size_M moe_sorting_dispatch_policy splitk",
+)
+def fused_moe(
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weight: Tensor,
+    topk_ids: Tensor,
+    expert_mask: Tensor | None = None,
+    activation: ActivationType = ActivationType.Silu,
+    quant_type: QuantType = QuantType.No,
+    doweight_stage1: bool = False,
+    w1_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
+    a1_scale: Tensor | None = None,
+    a2_scale: Tensor | None = None,
+    block_size_M: int | None = None,
+    num_local_tokens: Tensor | None = None,
+    moe_sorting_dispatch_policy: int = 0,
+    dtype: torch.dtype | None = None,
+    hidden_pad: int = 0,
+    intermediate_pad: int = 0,
+    bias1: Tensor | None = None,
+    bias2: Tensor | None = None,
+    splitk: int = 0,
+    swiglu_limit: float | None = None,
+    beta: float | None = None,
+    linear_beta: float | None = None,
+    gate_mode: str = "separated",
+    shared_w1: Tensor | None = None,
+    shared_w2: Tensor | None = None,
+    shared_w1_scale: Tensor | None = None,
+    shared_w2_scale: Tensor | None = None,
+    shared_expert_id: int = -1,
+    stage2_scatter: Any = None,
+) -> Tensor:
+    """The weights are as `shuffle_weight` leaves them, unless their `is_shuffled` is False."""
+    schemes = look_up(_SCHEMES, quant_type, "quant_type")
+    scheme, token_scheme = schemes[one_of(w1.dtype, "the dtype of w1, for this quant_type,", schemes)]
+    one_of(w2.dtype, "the dtype of w2", [w1.dtype])
+    mode = one_of(getattr(gate_mode, "value", gate_mode), "gate_mode", ("separated", "interleave"))
+    options = _activation(activation, swiglu_limit, beta, linear_beta)
+
+    x: Any = hidden_states
+    if x.dtype not in _FLOATS:
+        token_scheme = schemes[one_of(x.dtype, "the dtype of quantised hidden_states", schemes)][1]
+        if a1_scale is None:
+            raise ValueError("hidden_states is quantised, so a1_scale should be given")
+        x = operand(x, a1_scale, token_scheme, "a1_scale")
+    elif a1_scale is not None and scheme == "fp8-tensor":
+        x, dtype = ops.quantize(x, scheme, scale=shaped(a1_scale, "a1_scale", 1, 1)), dtype or x.dtype
+    else:
+        one_of(a1_scale, "a1_scale, but for per_Tensor or quantised hidden_states,", [None])
+        if scheme == "mxfp4" and (mode == "interleave" or options["activation"] in ("swiglu", "situv2")):
+            token_scheme = None  # as in AITER at small batches
+    first = _weights(w1, w1_scale, scheme, "w1", mode == "interleave")
+    second = _weights(w2, w2_scale, scheme, "w2", False)
+    result: Tensor = ops.moe(
+        x,
+        first,
+        second,
+        topk_weight,
+        topk_ids,
+        expert_mask=expert_mask,
+        bias1=None if bias1 is None else shaped(bias1, "bias1", *w1.shape[:2]),
+        bias2=None if bias2 is None else shaped(bias2, "bias2", *w2.shape[:2]),
+        quantize_activations=token_scheme,
+        weigh_first=bool(doweight_stage1),
+        live_tokens=num_local_tokens,
+        out_dtype=dtype,
+        **options,
+    )
+    return result
+
+
+@adapter(refuses="return_local_topk_ids flat output_aux", scheduling="dispatch_policy")
+def moe_sorting(
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    num_experts: int,
+    model_dim: int,
+    moebuf_dtype: torch.dtype,
+    block_size: int = 32,
+    expert_mask: Tensor | None = None,
+    num_local_tokens: Tensor | None = None,
+    dispatch_policy: int = 0,
+    return_local_topk_ids: bool = False,
+    accumulate: bool = True,
+    flat: bool = False,
+    output_aux: bool = False,
+) -> tuple[Tensor, ...]:
+    """`sorted_ids, sorted_weights, sorted_expert_ids, num_valid_ids, moe_buf`."""
+    results = ops.moe_sort(
+        topk_weights,
+        topk_ids,
+        num_experts,
+        block_size=block_size,
+        expert_mask=expert_mask,
+        live_tokens=num_local_tokens,
+    )
+    shape = (len(topk_ids), model_dim) if accumulate or expert_mask is not None else (0, 0)
+    return *results, topk_ids.new_zeros(shape, dtype=moebuf_dtype)

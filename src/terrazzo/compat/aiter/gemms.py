@@ -1,0 +1,132 @@
+"""AITER's GEMMs. Each is `XQ @ WQ.T`."""
+
+import torch
+from torch import Tensor
+
+from terrazzo.compat.adapters import FP8, adapter, as_rows, filled, one_of, with_axes
+from terrazzo.compat.aiter.layouts import SCALE_BAND
+from terrazzo.compat.operands import operand, product, row_scheme, scale_of, unshuffled_scale
+from terrazzo.compat.shuffles import GFX950_SCALES
+from terrazzo.compat.weights import converted, from_shuffled, marking
+from terrazzo.ops import QuantizedTensor
+
+
+def _plain(WQ: Tensor, w_scale: Tensor, scheme: str) -> QuantizedTensor:
+    if marking(WQ):
+        raise ValueError("WQ is shuffled; this function takes plain weights, and its bpreshuffle form those")
+    with_axes(WQ, "WQ", "N", "K")
+    return operand(WQ, w_scale, scheme, "w_scale")
+
+
+def _shuffled(WQ: Tensor, w_scale: Tensor, scheme: str, depth: int | None = None) -> QuantizedTensor:
+    with_axes(WQ, "WQ", "N", "K")
+    one_of(WQ.dtype, "the dtype of WQ", FP8)
+    result: QuantizedTensor = from_shuffled(WQ, scale_of(WQ, w_scale, scheme, "w_scale"), scheme, "WQ", depth)
+    return result
+
+
+@adapter()
+def gemm_a8w8_blockscale(
+    XQ: Tensor,
+    WQ: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    dtype: torch.dtype = torch.bfloat16,
+    isBpreshuffled: bool = False,
+) -> Tensor:
+    arguments = WQ, w_scale, "fp8-block128"
+    weights = converted(_shuffled, *arguments) if isBpreshuffled else _plain(*arguments)
+    return product(XQ, x_scale, "fp8-group128", weights, None, dtype)
+
+
+@adapter()
+def gemm_a8w8_blockscale_bpreshuffle(
+    XQ: Tensor,
+    WQ: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    dtype: torch.dtype = torch.bfloat16,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`x_scale` has the shape [M, K / 128], but is stored column by column whatever its strides claim."""
+    tokens, blocks = with_axes(x_scale, "x_scale", "M", "K / 128")
+    if x_scale.is_contiguous():
+        x_scale = x_scale.view(blocks, tokens).T
+    elif not x_scale.T.is_contiguous():
+        raise ValueError(f"x_scale has strides {x_scale.stride()}; it should be contiguous, or its transpose")
+    weights = converted(_shuffled, WQ, w_scale, "fp8-block128")
+    return filled(out, "out", product(XQ, x_scale, "fp8-group128", weights, None, dtype))
+
+
+@adapter(scheduling="splitK")
+def gemm_a8w8(
+    XQ: Tensor,
+    WQ: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    splitK: int | None = None,
+) -> Tensor:
+    return product(XQ, x_scale, row_scheme(XQ, "XQ"), _plain(WQ, w_scale, row_scheme(WQ, "WQ")), bias, dtype)
+
+
+@adapter(refuses="check")
+def gemm_a8w8_bpreshuffle(
+    XQ: Tensor,
+    WQ: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    check: bool = False,
+) -> Tensor:
+    """The rows of `WQ` may be padded beyond those of `XQ`."""
+    weights = converted(_shuffled, WQ, w_scale, "fp8-row", with_axes(XQ, "XQ", "...", "K")[-1])
+    return product(XQ, x_scale, row_scheme(XQ, "XQ"), weights, bias, dtype)
+
+
+def _scale_shape(codes: Tensor) -> tuple[int, int]:
+    return codes.shape[0], -(-codes.shape[1] // 16)
+
+
+def _mx_scale(codes: Tensor, scale: Tensor, name: str) -> Tensor:
+    return unshuffled_scale(scale, name, *_scale_shape(codes), GFX950_SCALES, SCALE_BAND)
+
+
+def _shuffled_fp4(B: Tensor, B_scale: Tensor) -> QuantizedTensor:
+    result: QuantizedTensor = from_shuffled(B, _mx_scale(B, B_scale, "B_scale"), "mxfp4", "B")
+    return result
+
+
+@adapter(refuses="bias alpha beta apreshuffle global_A_scale global_B_scale")
+def gemm_a4w4(
+    A: Tensor,
+    B: Tensor,
+    A_scale: Tensor,
+    B_scale: Tensor,
+    bias: Tensor | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    bpreshuffle: bool = True,
+    apreshuffle: bool = False,
+    global_A_scale: Tensor | None = None,
+    global_B_scale: Tensor | None = None,
+) -> Tensor:
+    """`B` and both scales are shuffled as for gfx950. Without `bpreshuffle`, the scales need not be."""
+    with_axes(B, "B", "N", "K / 2")
+    pairs = (as_rows(A, "A"), A_scale), (B, B_scale)
+    has_plain_scales = not bpreshuffle and all(
+        scale.shape == _scale_shape(codes) and not marking(scale) for codes, scale in pairs
+    )
+    if bpreshuffle:
+        weights = converted(_shuffled_fp4, B, B_scale)
+    elif marking(B):
+        raise ValueError("bpreshuffle is False, but B is shuffled")
+    else:
+        weights = operand(
+            B, B_scale if has_plain_scales else _mx_scale(B, B_scale, "B_scale"), "mxfp4", "B_scale"
+        )
+    scale = A_scale if has_plain_scales else _mx_scale(*pairs[0], "A_scale")
+    return product(A, scale, "mxfp4", weights, None, dtype)

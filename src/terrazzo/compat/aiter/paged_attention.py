@@ -1,0 +1,216 @@
+"""AITER's latent attention over a paged cache. Results go into the caller's tensor.
+
+AITER also returns scratch with an axis for its splits. Here there is one split, and it is the output.
+"""
+
+from math import isclose
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from terrazzo import ops
+from terrazzo.compat.adapters import adapter, one_of, refusal, with_axes
+from terrazzo.ops import PackedRows
+
+_V4_SCALE = 512**-0.5
+
+
+def _attend(q: Any, kv: Any, out: Tensor, lists: tuple[Any, ...], **options: Any) -> Tensor:
+    """Gives the log-sum-exp, [T, H]."""
+    qo_indptr, kv_indptr, kv_indices, last_page_lens = lists
+    pages = kv.codes if isinstance(kv, PackedRows) else kv
+    if with_axes(pages, "kv_buffer", "pages", "page size", "1", "width")[1] > 1:
+        options["last_page_lens"] = last_page_lens
+    _, lse = ops.paged_mla(
+        q, kv, kv_indices, kv_indptr, query_indptr=qo_indptr, out=out, return_lse=True, **options
+    )
+    result: Tensor = lse
+    return result
+
+
+def _check_cap(logit_cap: float) -> None:
+    if logit_cap > 0:
+        raise refusal("logit_cap", logit_cap, "0")
+
+
+@adapter(
+    refuses="nhead_kv return_logits g_kv_indptr cp_world_size cp_rank",
+    scheduling="max_seqlen_q num_kv_splits num_kv_splits_indptr work_meta_data work_indptr work_info_set "
+    "reduce_indptr reduce_final_map reduce_partial_map intra_batch_mode",
+)
+def mla_decode_fwd(
+    q: Tensor,
+    kv_buffer: Tensor,
+    o: Tensor,
+    qo_indptr: Tensor,
+    kv_indptr: Tensor,
+    kv_indices: Tensor,
+    kv_last_page_lens: Tensor,
+    max_seqlen_q: int,
+    page_size: int = 1,
+    nhead_kv: int = 1,
+    sm_scale: float | None = None,
+    logit_cap: float = 0.0,
+    num_kv_splits: int | None = None,
+    num_kv_splits_indptr: Tensor | None = None,
+    work_meta_data: Tensor | None = None,
+    work_indptr: Tensor | None = None,
+    work_info_set: Tensor | None = None,
+    reduce_indptr: Tensor | None = None,
+    reduce_final_map: Tensor | None = None,
+    reduce_partial_map: Tensor | None = None,
+    q_scale: Tensor | None = None,
+    kv_scale: Tensor | None = None,
+    intra_batch_mode: bool = False,
+    return_logits: bool = False,
+    return_lse: bool = False,
+    g_kv_indptr: Tensor | None = None,
+    cp_world_size: int = 1,
+    cp_rank: int = 0,
+    causal: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    """The cache's shape gives the page size. `page_size` has to agree, unless it is left at 1."""
+    _check_cap(logit_cap)
+    one_of(page_size, "page_size", {1, *kv_buffer.shape[1:2]})
+    lists = qo_indptr, kv_indptr, kv_indices, kv_last_page_lens
+    lse = _attend(
+        q, kv_buffer, o, lists, scale=sm_scale, q_scale=q_scale, kv_scale=kv_scale, causal=bool(causal)
+    )
+    return o[:, None], lse if return_lse else None
+
+
+@adapter(scheduling="max_seqlen_q num_kv_splits")
+def mla_prefill_fwd(
+    q: Tensor,
+    kv_buffer: Tensor,
+    o: Tensor,
+    qo_indptr: Tensor,
+    kv_indptr: Tensor,
+    kv_indices: Tensor,
+    kv_last_page_lens: Tensor,
+    max_seqlen_q: int,
+    sm_scale: float | None = None,
+    logit_cap: float = 0.0,
+    num_kv_splits: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    _check_cap(logit_cap)
+    lse = _attend(q, kv_buffer, o, (qo_indptr, kv_indptr, kv_indices, kv_last_page_lens), scale=sm_scale)
+    return o, lse[:, None, :, None]
+
+
+@adapter(scheduling="max_seqlen_q split_indptr out_16_nosplit num_kv_splits logits attn_lse")
+def mla_decode_fwd_v4_nm(
+    q: Tensor,
+    qrope: Tensor,
+    kv_buffer: Tensor,
+    kvrope: Tensor,
+    output: Tensor,
+    qo_indptr: Tensor,
+    kv_indptr: Tensor,
+    kv_page_indices: Tensor,
+    max_seqlen_q: int,
+    *,
+    sink: Tensor,
+    split_indptr: Tensor | None = None,
+    sm_scale: float | None = None,
+    out_16_nosplit: int = 0,
+    num_kv_splits: int | None = None,
+    logits: Tensor | None = None,
+    attn_lse: Tensor | None = None,
+    kv_last_page_lens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Not causal. AITER ignores `sm_scale`, so any but the one that it uses is refused."""
+    if sm_scale is not None and not isclose(sm_scale, _V4_SCALE, rel_tol=1e-6):
+        raise refusal("sm_scale", sm_scale, "None or 512 ** -0.5, the scale that AITER's kernel always uses")
+    lists = qo_indptr, kv_indptr, kv_page_indices, kv_last_page_lens
+    lse = _attend(PackedRows(q, qrope), PackedRows(kv_buffer, kvrope), output, lists, sink=sink, causal=False)
+    return output[:, None], lse[:, None, :, None]
+
+
+@adapter(
+    scheduling="max_seqlen_q work_indptr work_info_set reduce_indptr reduce_final_map reduce_partial_map"
+)
+def mla_v40_decode_fwd(
+    q: Tensor,
+    q_rope: Tensor,
+    kv_buffer: Tensor,
+    kv_buffer_rope: Tensor,
+    o: Tensor,
+    qo_indptr: Tensor,
+    kv_indptr: Tensor,
+    kv_indices: Tensor,
+    kv_last_page_lens: Tensor,
+    max_seqlen_q: int,
+    work_indptr: Tensor,
+    work_info_set: Tensor,
+    reduce_indptr: Tensor,
+    reduce_final_map: Tensor,
+    reduce_partial_map: Tensor,
+    sm_scale: float | None = None,
+    return_lse: bool = False,
+    attn_sink: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    lists, pool = (qo_indptr, kv_indptr, kv_indices, kv_last_page_lens), PackedRows(kv_buffer, kv_buffer_rope)
+    lse = _attend(PackedRows(q, q_rope), pool, o, lists, scale=sm_scale, sink=attn_sink)
+    return o[:, None], lse if return_lse else None
+
+
+@adapter(
+    scheduling="batch_size max_seqlen_qo num_head_qo q_dtype kv_dtype is_sparse fast_mode num_kv_splits "
+    "intra_batch_mode max_split_per_batch"
+)
+def get_mla_metadata_info_v1(
+    batch_size: int,
+    max_seqlen_qo: int,
+    num_head_qo: int,
+    q_dtype: torch.dtype,
+    kv_dtype: torch.dtype,
+    is_sparse: bool,
+    fast_mode: bool = True,
+    num_kv_splits: int = 32,
+    intra_batch_mode: bool = False,
+    max_split_per_batch: int = -1,
+) -> tuple[tuple[Any, torch.dtype], ...]:
+    """The shape and dtype of each of six buffers for a schedule. None is read here, so they are small."""
+    return (2, torch.uint64), *[(shape, torch.int32) for shape in (1, (1, 8), 1, (1, 2), 1)]
+
+
+@adapter(
+    refuses="topk is_cp_round_robin",
+    scheduling="seqlens_qo_indptr seqlens_kv_indptr kv_last_page_lens num_heads_per_head_k num_heads_k "
+    "is_causal work_metadata_ptrs work_info_set work_indptr reduce_indptr reduce_final_map "
+    "reduce_partial_map page_size kv_granularity max_seqlen_qo uni_seqlen_qo fast_mode max_split_per_batch "
+    "intra_batch_mode mla_version dtype_q_nope dtype_q_rope dtype_kv_nope dtype_kv_rope dtype_q dtype_kv",
+)
+def get_mla_metadata_v1(
+    seqlens_qo_indptr: Tensor,
+    seqlens_kv_indptr: Tensor,
+    kv_last_page_lens: Tensor,
+    num_heads_per_head_k: int,
+    num_heads_k: int,
+    is_causal: bool,
+    work_metadata_ptrs: Tensor,
+    work_info_set: Tensor,
+    work_indptr: Tensor,
+    reduce_indptr: Tensor,
+    reduce_final_map: Tensor,
+    reduce_partial_map: Tensor,
+    page_size: int = 1,
+    kv_granularity: int = 16,
+    max_seqlen_qo: int = -1,
+    uni_seqlen_qo: int = -1,
+    fast_mode: bool = True,
+    topk: int = -1,
+    max_split_per_batch: int = -1,
+    intra_batch_mode: bool = False,
+    is_cp_round_robin: bool = False,
+    mla_version: int = 0,
+    dtype_q_nope: torch.dtype | None = None,
+    dtype_q_rope: torch.dtype | None = None,
+    dtype_kv_nope: torch.dtype | None = None,
+    dtype_kv_rope: torch.dtype | None = None,
+    dtype_q: torch.dtype | None = None,
+    dtype_kv: torch.dtype | None = None,
+) -> None:
+    """Fills nothing: Terrazzo's attention makes its own schedule. It refuses what would change the result."""

@@ -1,0 +1,71 @@
+"""FBGEMM GenAI's and MSLK's functions, under their own names and layouts. docs/compat.md has the table."""
+
+from terrazzo.compat.fbgemm.experts import (
+    gather_scale_dense_tokens,
+    gather_scale_quant_dense_tokens,
+    index_shuffling,
+    scatter_add_dense_tokens,
+    scatter_add_padded_tokens,
+    silu_mul,
+    silu_mul_quant,
+)
+from terrazzo.compat.fbgemm.gemms import (
+    bf16bf16bf16_grouped_stacked,
+    bf16i4bf16_rowwise,
+    ck_preshuffle,
+    f4f4bf16,
+    f8f8bf16_blockwise,
+    f8f8bf16_groupwise,
+    f8f8bf16_rowwise,
+    f8f8bf16_rowwise_batched,
+    f8f8bf16_rowwise_grouped_stacked,
+    f8f8bf16_rowwise_out,
+    f8f8bf16_rowwise_preshuffle,
+    f8i4bf16_rowwise,
+    i8i8bf16,
+    i8i8bf16_dynamic,
+)
+from terrazzo.compat.fbgemm.quantizers import (
+    quantize_fp8_block,
+    quantize_fp8_group,
+    quantize_fp8_per_col,
+    quantize_fp8_per_row,
+    quantize_fp8_per_tensor,
+    quantize_fp8_row,
+    quantize_fp8_tensor,
+)
+from terrazzo.compat.fbgemm.registration import register_torch_ops
+from terrazzo.compat.weights import forget_weights
+
+__all__ = [
+    "bf16bf16bf16_grouped_stacked",
+    "bf16i4bf16_rowwise",
+    "ck_preshuffle",
+    "f4f4bf16",
+    "f8f8bf16_blockwise",
+    "f8f8bf16_groupwise",
+    "f8f8bf16_rowwise",
+    "f8f8bf16_rowwise_batched",
+    "f8f8bf16_rowwise_grouped_stacked",
+    "f8f8bf16_rowwise_out",
+    "f8f8bf16_rowwise_preshuffle",
+    "f8i4bf16_rowwise",
+    "forget_weights",
+    "gather_scale_dense_tokens",
+    "gather_scale_quant_dense_tokens",
+    "i8i8bf16",
+    "i8i8bf16_dynamic",
+    "index_shuffling",
+    "quantize_fp8_block",
+    "quantize_fp8_group",
+    "quantize_fp8_per_col",
+    "quantize_fp8_per_row",
+    "quantize_fp8_per_tensor",
+    "quantize_fp8_row",
+    "quantize_fp8_tensor",
+    "register_torch_ops",
+    "scatter_add_dense_tokens",
+    "scatter_add_padded_tokens",
+    "silu_mul",
+    "silu_mul_quant",
+]

@@ -1,0 +1,82 @@
+"""Codes and scales as other libraries pass them, to and from QuantizedTensors."""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from terrazzo import ops
+from terrazzo.compat.adapters import FP8, as_rows, one_of, shaped, with_axes
+from terrazzo.compat.shuffles import Shuffle, as_bytes
+from terrazzo.formats import get_scheme
+from terrazzo.ops import QuantizedTensor
+
+FP4_PAIRS = getattr(torch, "float4_e2m1fn_x2", torch.uint8)
+E8M0 = getattr(torch, "float8_e8m0fnu", torch.uint8)
+
+# Blocks that have a scheme of their own in FP8. None spans the axis.
+_FP8_SCHEMES = {(1, 128): "fp8-group128", (128, 128): "fp8-block128", (None, None): "fp8-tensor"}
+
+
+def row_scheme(codes: Tensor, name: str) -> str:
+    return "fp8-row" if one_of(codes.dtype, f"the dtype of {name}", (*FP8, torch.int8)) in FP8 else "int8-row"
+
+
+def scale_of(codes: Tensor, scale: Tensor, scheme: str, name: str) -> Tensor:
+    """In the scheme's shape. One scale may stand for all rows, and bytes are E8M0."""
+    found = get_scheme(scheme)
+    shape = found.scale_shape((*codes.shape[:-1], codes.shape[-1] * found.codes_per_byte))
+    if scale.dtype == torch.uint8:
+        scale = scale.view(FP8[0] if scheme == "nvfp4" else E8M0)
+    if found.block == (1, None) and scale.numel() == 1:
+        return scale.reshape(1).expand(shape)
+    return shaped(scale, name, *shape)
+
+
+def operand(codes: Tensor, scale: Tensor, scheme: str, name: str) -> QuantizedTensor:
+    """`name` is the scale's."""
+    with_axes(codes, f"the tensor that {name} scales", "...", "rows", "K")
+    return QuantizedTensor(codes, scale_of(codes, scale, scheme, name), scheme)
+
+
+def product(x: Tensor, x_scale: Tensor, scheme: str, w: Any, bias: Tensor | None, dtype: Any) -> Tensor:
+    """Of quantised x, whose leading axes are kept."""
+    offsets = None if bias is None else shaped(bias, "bias", w.shape[0])
+    result: Tensor = ops.linear(operand(as_rows(x, "XQ"), x_scale, scheme, "x_scale"), w, offsets, dtype)
+    return result if x.ndim == 2 else result.view(*x.shape[:-1], result.shape[1])
+
+
+def unshuffled_scale(
+    scale: Tensor, name: str, rows: int, columns: int, how: Shuffle, band: int = 1
+) -> Tensor:
+    """Bytes that were padded, the rows to a multiple of `band` if that is more than `how` needs."""
+    one_of(scale.itemsize, f"the size of an element of {name}", [1])
+    whole = shaped(scale, f"{name}, shuffled,", *how.padded_shape(rows, columns, band))
+    return how.undo(as_bytes(whole), name)[:rows, :columns]
+
+
+def format_of(dtype: Any, name: str, choices: tuple[Any, ...] = (*FP8, torch.int8)) -> dict[str, Any]:
+    """The options of `tz.quantize` for codes of this dtype. AITER truncates integers."""
+    is_float = one_of(dtype, name, choices) in FP8
+    return {"code_dtype": dtype} if is_float else {"code_rounding": "toward-zero"}
+
+
+def quantize_blocks(x: Tensor, block: tuple[int | None, int | None], **options: Any) -> tuple[Tensor, Tensor]:
+    """Codes of x's shape, and the blocks' scales, [down, across]. The options include `format_of`'s."""
+    matrix, is_fp8 = as_rows(x, "x"), "code_dtype" in options
+    scheme = "fp8-row" if is_fp8 else "int8-row"
+    if block == (1, None) or (is_fp8 and block in _FP8_SCHEMES):
+        result = ops.quantize(matrix, _FP8_SCHEMES.get(block, scheme), **options)
+        return result.data.view(x.shape), result.scale
+    # Any other block becomes a row of its own.
+    rows, columns = matrix.shape
+    height, width = block[0] or max(rows, 1), block[1] or max(columns, 1)
+    down, across = -(-rows // height), -(-columns // width)
+    if rows % height or columns % width:
+        matrix = pad(matrix, (0, -columns % width, 0, -rows % height))
+    blocks = matrix.reshape(down, height, across, width).transpose(1, 2)
+    result = ops.quantize(blocks.reshape(down * across, prod(blocks.shape[2:])), scheme, **options)
+    codes = result.data.view(blocks.shape).transpose(1, 2).reshape(matrix.shape)[:rows, :columns]
+    return codes.contiguous().view(x.shape), result.scale.view(down, across)

@@ -1,0 +1,70 @@
+"""Weights in a GPU library's layout, converted for the CPU once and kept for as long as they live."""
+
+import ctypes
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from terrazzo.compat.shuffles import WEIGHTS
+from terrazzo.ops import QuantizedTensor
+
+SAMPLES = 1024
+# A tensor of up to this many bytes is compared in full.
+SMALL = 16 << 10
+
+# By the weights' storage, then by the view of it and the conversion: what the inputs were, and the result.
+_kept: weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[object, Any]]] = weakref.WeakKeyDictionary()
+
+
+def forget_weights() -> None:
+    """Drops every converted copy. Needed only after a write that autograd's version counter cannot see."""
+    _kept.clear()
+
+
+def _state(tensor: Tensor) -> object:
+    """Changes when the tensor does. Writes through `.data` leave its version alone, so it is also sampled."""
+    shape, strides, address = tensor.shape, tensor.stride(), tensor.data_ptr()
+    reach = sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
+    size = (reach + 1) * tensor.itemsize if tensor.numel() else 0
+    if size <= SMALL:
+        return tensor.dtype, shape, strides, ctypes.string_at(address, size) if size else b""
+    step = (size - 8) // (SAMPLES - 1)
+    memory = memoryview((ctypes.c_char * size).from_address(address))
+    sample = np.ndarray(SAMPLES, np.uint64, memory, strides=(step,)).tobytes()
+    return tensor.dtype, shape, strides, sample, address, tensor.is_inference() or tensor._version
+
+
+def converted(convert: Callable[..., Any], codes: Tensor, *more: Any) -> Any:
+    """`convert(codes, *more)`, which must not share memory with `codes`."""
+    tensors = [codes, *[each for each in more if isinstance(each, Tensor)]]
+    if not all(each.is_cpu and each.data_ptr() for each in tensors):
+        return convert(codes, *more)
+    entries = _kept.setdefault(codes.untyped_storage(), {})
+    key = convert, codes.storage_offset(), codes.shape, *[each for each in more if not torch.is_tensor(each)]
+    state = [_state(each) for each in tensors]
+    if (entry := entries.get(key)) is None or entry[0] != state:
+        entry = entries[key] = state, convert(codes, *more)
+    return entry[1]
+
+
+def from_shuffled(codes: Tensor, scale: Tensor, scheme: str, name: str, depth: int | None = None) -> Any:
+    """`depth` drops the padding after that many codes of each row. A GPU reads this order as it is."""
+    if not codes.is_cpu and depth in (None, codes.shape[-1]):
+        return QuantizedTensor.from_shuffled(codes, scale, scheme)
+    return QuantizedTensor(WEIGHTS.undo(codes, name)[..., :depth], scale, scheme).packed()
+
+
+def mark_shuffled(tensor: Tensor, is_interleaved: bool = False) -> Tensor:
+    """The storage is marked too, since views and Parameters share that but lose a tensor's attributes."""
+    vars(tensor)["is_shuffled"] = True
+    vars(tensor.untyped_storage()).update(is_shuffled=True, is_interleaved=is_interleaved)
+    return tensor
+
+
+def marking(tensor: Tensor, name: str = "is_shuffled") -> bool | None:
+    """None if nothing is known."""
+    return getattr(tensor, name, getattr(tensor.untyped_storage(), name, None))
