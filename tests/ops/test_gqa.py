@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 from gemm_support import BF16
-from gpu_support import BEST_WAYS
-from rows_support import assert_close, assert_same_bits, run
+from rows_support import GFX942, GFX950, GFX1250, SM_90, assert_close, assert_same_bits, run
 
 import terrazzo as tz
 from terrazzo.ops.gqa import reference
@@ -68,7 +67,7 @@ def test_against_torch_in_its_layout():
     assert not tz.ops.attention(q, k[:, :0], v[:, :0]).any()
 
 
-@pytest.mark.parametrize(("way", "has_pages"), zip(BEST_WAYS, (False, True) * 3, strict=False))
+@pytest.mark.parametrize(("way", "has_pages"), [(GFX942, False), (GFX1250, True), (SM_90, False)])
 def test_gpus(way, has_pages):
     for tokens, lengths in ((2, [520]), (23, [40])):
         q, k, v, lengths = problem(tokens, lengths, (128, 128))
@@ -78,9 +77,7 @@ def test_gpus(way, has_pages):
         assert_close(result, reference.attention(q, k, v, lengths), 1e-2)
 
 
-@pytest.mark.parametrize(
-    ("way", "has_pages"), [("natively", True), *zip(("natively", *BEST_WAYS), (False, True) * 3, strict=True)]
-)
+@pytest.mark.parametrize(("way", "has_pages"), [("natively", True), ("natively", False), (GFX950, True)])
 def test_appending_writes_just_the_new_tokens(way, has_pages):
     _, k, v, lengths = problem(1, [26, 3])
     new, (old_k, old_v) = [np.stack([each[0, 23:26], each[1, :3]]) for each in (k, v)], (k.copy(), v.copy())

@@ -2,7 +2,15 @@ import numpy as np
 import pytest
 import torch
 from gemm_support import BF16
-from rows_support import EVERYWHERE, assert_close, assert_same_bits, assert_same_quantized, run, signed
+from rows_support import (
+    GFX1250,
+    SM_90,
+    assert_close,
+    assert_same_bits,
+    assert_same_quantized,
+    run,
+    signed,
+)
 
 import terrazzo as tz
 from terrazzo.ops.norms import reference
@@ -10,7 +18,7 @@ from terrazzo.ops.norms import reference
 
 @pytest.mark.parametrize("dtype", [BF16, np.float32])
 def test_any_shape(dtype):
-    for shape in ((1, 1), (2, 3, 131), (40, 7168), (600,), (0, 8)):
+    for shape in ((1, 1), (2, 3, 131), (7, 43, 128), (40, 7168), (600,), (0, 8)):
         x, weight = signed(shape, dtype), signed(shape[-1:], dtype, seed=1)
         assert_close(tz.ops.rms_norm(x, weight, eps=0.01), reference.rms_norm(x, weight, 0.01))
     assert tz.ops.rms_norm(np.ones((3, 0), dtype), np.ones(0, dtype)).shape == (3, 0)
@@ -22,7 +30,7 @@ def test_against_torch_without_a_weight():
     torch.testing.assert_close(tz.ops.rms_norm(x), torch.nn.functional.rms_norm(x, [200], eps=1e-6))
 
 
-@pytest.mark.parametrize("way", EVERYWHERE)
+@pytest.mark.parametrize("way", ["natively", GFX1250, SM_90])
 def test_residual(way):
     (x, residual), weight = signed((2, 3, 700)), signed((700,), np.float32)
     with run(way):

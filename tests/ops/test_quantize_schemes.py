@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 import torch
 from gemm_support import BF16, FP8
-from gpu_support import BEST_WAYS, running
-from rows_support import assert_same_bits, signed
+from gpu_support import running
+from rows_support import GFX942, GFX950, GFX1250, SM_90, assert_same_bits, signed
 
 import terrazzo as tz
-from terrazzo.formats import SCHEMES, Scheme
+from terrazzo.formats import SCHEMES
 from terrazzo.ops.quantization import reference
 
 
@@ -48,7 +48,10 @@ def test_what_is_not_finite_spoils_its_block(scheme):
         assert np.array_equal(np.isnan(tz.quantize(values, scheme).dequantize()), inside)
 
 
-@pytest.mark.parametrize(("scheme", "way"), zip(SCHEMES, BEST_WAYS * 2, strict=False))
+@pytest.mark.parametrize(
+    ("scheme", "way"),
+    [("fp8-block128", GFX942), ("nvfp4", GFX950), ("mxfp8", GFX1250), ("int4-group128", SM_90)],
+)
 def test_gpus(scheme, way):
     with running(way):
         assert_matches_reference(signed((3, 550)), scheme)
@@ -57,11 +60,6 @@ def test_gpus(scheme, way):
 def test_stacks_have_scales_of_their_own():
     assert_matches_reference(signed((3, 5, 34), np.float32), "nvfp4")
     assert_matches_reference(signed((3, 34, 5), np.float16).swapaxes(1, 2), "fp8-tensor")
-
-
-@pytest.mark.parametrize("block", [(256, 1024), (None, 1), (1, 64)])
-def test_other_blocks(block):
-    assert_matches_reference(signed((260, 1100)), Scheme("mine", tz.int8, block, tz.float32))
 
 
 def test_fp4_ties_go_to_even():

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from rows_support import EVERYWHERE, assert_close, run, signed
+from rows_support import GFX942, SM_90, assert_close, run, signed
 
 import terrazzo as tz
 from terrazzo.ops.rotary import reference
@@ -13,7 +13,7 @@ def tables(pairs):
 
 
 @pytest.mark.parametrize(
-    ("way", "interleaved"), [("natively", True), *zip(EVERYWHERE, (False, True) * 3, strict=True)]
+    ("way", "interleaved"), [("natively", True), ("natively", False), (GFX942, False), (SM_90, True)]
 )
 def test_whole_and_partial_rotations(way, interleaved):
     for shape, pairs in (((2, 2, 9, 128), 64), ((3, 2, 81), 21), ((0, 2, 8), 4)):

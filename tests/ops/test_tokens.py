@@ -1,13 +1,22 @@
 import numpy as np
 import pytest
 from gemm_support import BF16
-from rows_support import EVERYWHERE, assert_close, assert_same_bits, assert_same_quantized, run, signed
+from rows_support import (
+    GFX942,
+    GFX1250,
+    SM_90,
+    assert_close,
+    assert_same_bits,
+    assert_same_quantized,
+    run,
+    signed,
+)
 
 import terrazzo as tz
 from terrazzo.ops.tokens import reference
 
 
-@pytest.mark.parametrize("way", EVERYWHERE)
+@pytest.mark.parametrize("way", ["natively", GFX942])
 def test_gather_by_expert(way):
     x, scores = signed((5, 600)), signed((5, 3), np.float32)
     x[0] = scores[0] = np.nan
@@ -28,7 +37,7 @@ def test_gather_plain_scaled_and_quantised():
     )
 
 
-@pytest.mark.parametrize("way", EVERYWHERE)
+@pytest.mark.parametrize("way", ["natively", GFX1250, SM_90])
 def test_scatter_adds_in_order_and_rounds_once(way):
     tokens, places = (300, 900) if way == "natively" else (4, 9)
     out, x = signed((tokens, 520)), signed((places, 520), np.float32, seed=1)

@@ -51,9 +51,8 @@ class Input:
         return self
 
     def for_writing(self) -> "Input":
-        if any(
-            size > 1 and not stride for size, stride in zip(self.shape, self.strides, strict=True)
-        ) and prod(self.shape):
+        axes = zip(self.shape, self.strides, strict=True)
+        if 0 not in self.shape and any(size > 1 and not stride for size, stride in axes):
             raise ValueError(
                 f"{self.name} has strides {self.strides}; written to, it should not repeat elements"
             )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import terrazzo as tz
 
+# Of a tile. The blocks of every scheme divide it, or span the row.
 WIDTH = 512
 # On a GPU. So few that a tile's reductions stay within a wave or two.
 THREADS = 64

@@ -72,7 +72,7 @@ def narrow(x: Any, dtype: DType) -> Any:
         return (bits + ((1 << (shift - 1)) - 1) + ((bits >> shift) & 1)) >> shift
 
     if dtype is bfloat16:
-        return where(magnitude > _INFINITY, 0x7FC0, rounded(bits)).to(int16).bitcast(dtype)
+        return rounded(where(x != x, _NAN, bits)).to(int16).bitcast(dtype)
     if dtype.is_power_of_two:  # ties go up, and what is not positive is NaN
         code = where(bits < 1 << 23, (bits > 1 << 22).to(int32), minimum((bits + (1 << 22)) >> 23, 254))
         return where((bits <= 0) | (bits > _INFINITY), 255, code).to(uint8).bitcast(dtype)

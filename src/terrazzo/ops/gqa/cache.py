@@ -1,11 +1,34 @@
 """Where a sequence's keys and values lie, and appending to them."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.ops.rows import THREADS, is_cpu, my_share, workgroups_for
 
 _COLUMNS = 64
+_TILE_WIDTHS = (32, 64, 128, 256)
+MAX_WIDTH = _TILE_WIDTHS[-1]
+
+
+@tz.function
+def tile_width(width: int) -> int:
+    return min(each for each in _TILE_WIDTHS if each >= width)
+
+
+@tz.function
+def gather_heads(matrix: tz.Tensor, rows: Any, width: int) -> Any:
+    """The rows are all inside the matrix, so only a head that does not fill its tile needs masks."""
+    return (matrix.unchecked() if width == tile_width(width) else matrix)[rows, tz.span(0, tile_width(width))]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The sizes that are compiled in: heads for each KV head, tokens in a page, and a key's and a value's."""
+
+    group: int
+    page_size: int
+    widths: tuple[int, int]
 
 
 class Cache(NamedTuple):
@@ -14,23 +37,33 @@ class Cache(NamedTuple):
     k: tz.Tensor
     v: tz.Tensor
     table: Any
-    page_size: Any
+    geometry: Geometry
 
     @tz.function
     def capacity(self) -> Any:
         """Of one sequence."""
-        return self.k.shape[1] if self.table is None else self.table.shape[1] * self.page_size
+        return self.k.shape[1] if self.table is None else self.table.shape[1] * self.geometry.page_size
 
     @tz.function
-    def tiles(self, sequence: Any, head: Any, keys: Any, end: Any, widths: tuple[int, int]) -> Any:
-        """Of keys and of values. What lies at `end` or past it is not read, and gives zeros."""
+    def length(self, lengths: Any, sequence: Any) -> Any:
+        """A GPU runs on after a failed check, so what it reads is kept in range."""
+        most = self.capacity() if self.k.shape[0] else 0
+        return most if lengths is None else tz.clamp(lengths[sequence].to(tz.int64), 0, most)
+
+    @tz.function
+    def tiles(self, sequence: Any, head: Any, keys: Any) -> Any:
+        """Of keys and of values. All of `keys` lie below the sequence's length."""
         if self.table is None:
-            views, rows = [each[sequence, :end, head] for each in (self.k, self.v)], keys
+            views, rows = [each[sequence, :, head] for each in (self.k, self.v)], keys
         else:
-            first_slots = self.table[sequence, keys // self.page_size].to(tz.int64) * self.page_size
+            pages = self.table[sequence].unchecked()[keys // self.geometry.page_size].to(tz.int64)
             views = [each[:, head] for each in (self.k, self.v)]
-            rows = tz.where(keys < end, first_slots + keys % self.page_size, -1)
-        return [view[rows, tz.span(0, width)] for view, width in zip(views, widths, strict=True)]
+            rows = tz.clamp(
+                pages * self.geometry.page_size + keys % self.geometry.page_size, 0, self.k.shape[0] - 1
+            )
+        return [
+            gather_heads(view, rows, width) for view, width in zip(views, self.geometry.widths, strict=True)
+        ]
 
 
 @tz.function

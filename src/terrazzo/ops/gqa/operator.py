@@ -2,12 +2,9 @@
 
 from typing import Any
 
-from terrazzo.ops.gqa.cache import append_program
+from terrazzo.ops.gqa.cache import MAX_WIDTH, Geometry, append_program
 from terrazzo.ops.gqa.program import attention_program
 from terrazzo.ops.inputs import INDICES, Input, finite_number, flag
-
-MAX_WIDTH = 256
-_NARROWEST_TILE = 32
 
 
 def _check_cache(k: Input, v: Input, page_table: Any, sequences: int) -> Any:
@@ -21,10 +18,10 @@ def _check_cache(k: Input, v: Input, page_table: Any, sequences: int) -> Any:
     return Input(page_table, "page_table", INDICES).with_shape(sequences, "pages of a sequence").tensor
 
 
-def _tile_width(heads: Input) -> int:
+def _head_width(heads: Input) -> int:
     if not 1 <= heads.shape[3] <= MAX_WIDTH:
         raise ValueError(f"{heads.name} has shape {heads.shape}; a head should be 1 to {MAX_WIDTH} wide")
-    return max(1 << (heads.shape[3] - 1).bit_length(), _NARROWEST_TILE)
+    return heads.shape[3]
 
 
 def _slots(pages: Input) -> Any:
@@ -32,7 +29,8 @@ def _slots(pages: Input) -> Any:
     (count, size, heads, _), (between, within, _, _) = pages.shape, pages.strides
     if count > 1 and size > 1 and heads and between != size * within:
         raise ValueError(
-            f"{pages.name} has strides {pages.strides}; paged, the first should be the page size times the second"
+            f"{pages.name} has strides {pages.strides}; "
+            "paged, the first should be the page size times the second"
         )
     return pages.merged(2)
 
@@ -49,7 +47,7 @@ def attention(
 ) -> Any:
     """`softmax(q @ k.T * scale) @ v`, for q of shape [B, T, H, D], as a new tensor [B, T, H, Dv].
 
-    `k` is [B, S, KV heads, D] and `v` [B, S, KV heads, Dv]; each KV head serves H / KV heads consecutive heads.
+    `k` is [B, S, KV heads, D] and `v` [B, S, KV heads, Dv]; each KV head serves as many consecutive heads.
     With `page_table`, [B, n], their first axes are [pages, page size] instead, and it lists each sequence's
     pages. Sequence b has `lengths[b]` keys, by default all, and its queries are its last T tokens: if
     `causal`, query i sees the keys up to `lengths[b] - T + i`. A query that sees none gives zeros.
@@ -64,7 +62,7 @@ def attention(
     kv_heads = keys.with_shape(*keys.shape[:3], width).shape[2]
     if not kv_heads or heads % kv_heads:
         raise ValueError(f"q has {heads} heads; that should be a multiple of k's {kv_heads}")
-    widths = _tile_width(queries), _tile_width(values)
+    widths = _head_width(queries), _head_width(values)
     out = queries.empty((sequences, tokens, heads, values.shape[3]), queries.dtype)
     attention_program(
         queries.merged(),
@@ -76,9 +74,7 @@ def attention(
         tokens,
         width**-0.5 if scale is None else finite_number(scale, "scale"),
         flag(causal, "causal"),
-        group=max(heads // kv_heads, 1),
-        page_size=1 if table is None else keys.shape[1],
-        widths=widths,
+        Geometry(max(heads // kv_heads, 1), 1 if table is None else keys.shape[1], widths),
     )
     return queries.result(out)
 

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import terrazzo as tz
-from terrazzo.ops.gqa.cache import Cache, check_pages
+from terrazzo.ops.gqa.cache import Cache, Geometry, check_pages, gather_heads, tile_width
 from terrazzo.ops.mla.softmax import LARGEST, LOG2_E, closing, weight
 from terrazzo.ops.rows import THREADS, is_cpu
 
@@ -13,7 +13,7 @@ from terrazzo.ops.rows import THREADS, is_cpu
 _DECODE_QUERIES = 32
 _WORKGROUPS_ON_CPU, _WORKGROUPS_ON_GPU = 64, 1024
 _MIN_SPLIT_KEYS, _MAX_SPLITS = 256, 64
-_MATRIX_ROWS = 16
+_MATRIX_ROWS, _PREFILL_THREADS = 16, 256
 
 
 class _Tile(NamedTuple):
@@ -29,13 +29,14 @@ class _Queries(NamedTuple):
     out: tz.Tensor
     tokens: Any
     kv_heads: Any
-    group: Any
+    geometry: Geometry
 
     @tz.function
     def row(self, sequence: Any, kv_head: Any, query: Any) -> Any:
         """In `q` and `out`, or -1."""
-        token, member = query // self.group, query % self.group
-        row = ((sequence * self.tokens + token) * self.kv_heads + kv_head) * self.group + member
+        group = self.geometry.group
+        token, member = query // group, query % group
+        row = ((sequence * self.tokens + token) * self.kv_heads + kv_head) * group + member
         return tz.where(token < self.tokens, row, -1)
 
 
@@ -43,13 +44,12 @@ class _Queries(NamedTuple):
 def _tile_for(widths: tuple[int, int], is_decode: bool) -> _Tile:
     if is_cpu():
         return _Tile(max(tz.target().vector_bytes // 4, 8) if is_decode else 32, 64, 1)
-    waves = 1 if is_decode else 4
-    keys = 16 if is_decode or max(widths) > 128 else 32
-    return _Tile(
-        _MATRIX_ROWS * waves,
-        max(keys, tz.target().matrix_atom(tz.bfloat16).shape[2]),
-        waves * tz.target().wave_size,
-    )
+    # Chosen so that heads 128 wide all but fit in the registers; nothing has been timed.
+    shallowest = max(tz.target().matrix_atom(tz.bfloat16).shape[2], _MATRIX_ROWS)
+    if is_decode:
+        return _Tile(_MATRIX_ROWS, shallowest, THREADS)
+    keys = shallowest if max(widths) > 128 or tz.target().wave_size == 32 else 32
+    return _Tile(_MATRIX_ROWS * _PREFILL_THREADS // tz.target().wave_size, keys, _PREFILL_THREADS)
 
 
 @tz.function
@@ -62,36 +62,34 @@ def _attend(
     queries: _Queries,
     cache: Cache,
     lengths: tz.Tensor | None,
-    factor: Any,
+    factor: float,
     causal: bool,
     parts: Any,
-    widths: tz.Const[tuple[int, int]],
     tile: tz.Const[_Tile],
 ) -> None:
     """One tile of queries and one split of the keys. `parts` is None, or takes each split's result."""
     tz.set_workgroup(tile.threads)
     (sequence, kv_head), split = divmod(tz.program_id(1), queries.kv_heads), tz.program_id(2)
+    group, widths = cache.geometry.group, cache.geometry.widths
     first = (tz.num_programs(0) - 1 - tz.program_id(0)) * tile.queries  # the longest go first
     numbers = tz.span(first, tile.queries)
     rows = queries.row(sequence, kv_head, numbers)
-    q = _operand(queries.q[rows, tz.span(0, widths[0])])
+    q = _operand(gather_heads(queries.q, tz.maximum(rows, 0), widths[0]))
     if is_cpu():  # vectors run along the queries, so that only they are transposed
         q = tz.convert(q.T, tz.target().tile_layout(q.T.shape))
 
-    length = (
-        cache.capacity() if lengths is None else tz.clamp(lengths[sequence].to(tz.int64), 0, cache.capacity())
-    )
+    length = cache.length(lengths, sequence)
     lead = length - queries.tokens if causal else length
-    last_seen = tz.minimum(numbers // queries.group + lead, length - 1)
-    end = tz.clamp((first + tile.queries - 1) // queries.group + lead + 1, 0, length)
+    last_seen = tz.minimum(numbers // group + lead, length - 1)
+    end = tz.clamp((first + tile.queries - 1) // group + lead + 1, 0, length)
     share = tz.cdiv(end, tz.num_programs(2) * tile.keys) * tile.keys
 
     peak, mass = tz.full(tile.queries, -LARGEST, tz.float32), tz.zeros(tile.queries)
-    total = tz.zeros((tile.queries, widths[1]))
+    total = tz.zeros((tile.queries, tile_width(widths[1])))
     for start in range(split * share, min((split + 1) * share, end), tile.keys):
-        keys = tz.span(start, tile.keys)
-        k, v = [_operand(each) for each in cache.tiles(sequence, kv_head, keys, end, widths)]
-        scores = (tz.dot(k, q).T if is_cpu() else tz.dot(q, k.T)) * factor
+        keys = tz.minimum(tz.span(start, tile.keys), end - 1)  # what lies past the end may be anything
+        k, v = [_operand(each) for each in cache.tiles(sequence, kv_head, keys)]
+        scores = (tz.dot(k, q).T if is_cpu() else tz.dot(q, k.T)) * (factor * LOG2_E)
         is_seen = (
             tz.span(0, tile.keys).to(tz.int32)[None, :]
             <= tz.clamp(last_seen - start, -1, tile.keys).to(tz.int32)[:, None]
@@ -104,7 +102,7 @@ def _attend(
 
     normalizer, log_mass = closing(peak, mass)
     out = queries.out if parts is None else parts[0][split]
-    out[rows, tz.span(0, widths[1])] = total * normalizer[:, None]
+    out[rows, tz.span(0, total.shape[1])] = total * normalizer[:, None]
     if parts is not None:
         parts[1][split, rows] = log_mass
 
@@ -127,8 +125,8 @@ def _check_lengths(cache: Cache, lengths: tz.Tensor | None) -> None:
     length = capacity if lengths is None else lengths[sequence].to(tz.int64)
     tz.require(0 <= length <= capacity, f"lengths[{sequence}] is {length}; it should be from 0 to {capacity}")
     if cache.table is not None:
-        pages = cache.k.shape[0] // cache.page_size
-        check_pages(cache.table, sequence, 0, tz.cdiv(length, cache.page_size), pages)
+        pages = cache.k.shape[0] // cache.geometry.page_size
+        check_pages(cache.table, sequence, 0, tz.cdiv(length, cache.geometry.page_size), pages)
 
 
 @tz.program
@@ -141,23 +139,22 @@ def attention_program(
     out: tz.Tensor,
     sequences: int,
     tokens: int,
-    scale: float,
+    factor: float,
     causal: bool,
-    group: tz.Const[int],
-    page_size: tz.Const[int],
-    widths: tz.Const[tuple[int, int]],
+    geometry: tz.Const[Geometry],
 ) -> None:
-    """`widths` are those of a key and of a value, rounded up to powers of two."""
-    cache, kv_heads, factor = Cache(k, v, table, page_size), k.shape[-2], (scale * LOG2_E).to(tz.float32)
+    """`factor` is the scale of the scores."""
+    group, widths = geometry.group, geometry.widths
+    cache, kv_heads = Cache(k, v, table, geometry), k.shape[-2]
     if lengths is not None or table is not None:
         _check_lengths[sequences](cache, lengths)
     if out.shape[0] == 0:
         return
-    queries, pairs = _Queries(q, out, tokens, kv_heads, group), sequences * kv_heads
+    queries, pairs = _Queries(q, out, tokens, kv_heads, geometry), sequences * kv_heads
     if tokens * group > _DECODE_QUERIES:
         tile = _tile_for(widths, False)
         _attend[tz.cdiv(tokens * group, tile.queries), pairs](
-            queries, cache, lengths, factor, causal, None, widths, tile
+            queries, cache, lengths, factor, causal, None, tile
         )
         return
     tile = _tile_for(widths, True)
@@ -168,5 +165,5 @@ def attention_program(
     # From the shapes alone, since the order of the sums follows from it.
     splits = tz.clamp(min(wanted // (tiles * pairs), cache.capacity() // _MIN_SPLIT_KEYS), 1, _MAX_SPLITS)
     parts = tz.workspace((splits, *out.shape), tz.float32), tz.workspace((splits, out.shape[0]), tz.float32)
-    _attend[tiles, pairs, splits](queries, cache, lengths, factor, causal, parts, widths, tile)
-    _merge_splits[out.shape[0]](*parts, out, widths[1])
+    _attend[tiles, pairs, splits](queries, cache, lengths, factor, causal, parts, tile)
+    _merge_splits[out.shape[0]](*parts, out, tile_width(widths[1]))

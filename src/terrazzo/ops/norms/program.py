@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 import terrazzo as tz
 from terrazzo.ops.quantization.blocks import Recipe
 from terrazzo.ops.quantization.kernels import deliver_rows
-from terrazzo.ops.rows import WIDTH, Stored
+from terrazzo.ops.rows import THREADS, WIDTH, Stored, my_share, workgroups_for
+
+# Rows as short as an attention head would leave most of a tile empty, so several share one.
+_SHORT = 128
 
 
 class _Normalized(NamedTuple):
@@ -25,7 +28,7 @@ class _Normalized(NamedTuple):
         squares = 0.0
         for start in range(0, columns, WIDTH):
             values = x.values(start)
-            if residual is not None:
+            if residual is not None and total is not None:
                 values = (values + residual.values(start)).to(total.matrix.dtype)
                 total.matrix[at, tz.span(start, WIDTH)] = values
             squares += tz.sum(values * values)
@@ -45,6 +48,18 @@ class _Normalized(NamedTuple):
                 each.look_ahead(start)
 
 
+@tz.kernel
+def _normalize_short_rows(x: tz.Tensor, weight: tz.Tensor | None, eps: float, out: tz.Tensor) -> None:
+    tz.set_workgroup(THREADS)
+    height, columns = WIDTH // _SHORT, tz.span(0, _SHORT)
+    gains = 1.0 if weight is None else weight[columns].to(tz.float32)[None, :]
+    first, last = my_share(tz.cdiv(x.shape[0], height))
+    for top in range(first * height, last * height, height):
+        values = x[tz.span(top, height), columns]
+        factors = tz.rsqrt(tz.sum(values * values, axis=1) / x.shape[1] + eps)
+        out[tz.span(top, height), columns] = values * factors[:, None] * gains
+
+
 @tz.program
 def rms_norm_program(
     x: tz.Tensor,
@@ -58,5 +73,11 @@ def rms_norm_program(
     ceiling: tz.Tensor | None,
     recipe: tz.Const[Recipe | None],
 ) -> None:
+    rows, columns = x.shape
+    if residual is None and recipe is None and columns <= _SHORT:
+        _normalize_short_rows[workgroups_for(tz.cdiv(rows, WIDTH // _SHORT), rows * columns)](
+            x, weight, eps, out
+        )
+        return
     addend, sums = [None if each is None else Stored(each) for each in (residual, total)]
     deliver_rows(_Normalized(Stored(x), addend, sums, weight, eps), out, scale, extra, ceiling, recipe)

@@ -3,7 +3,8 @@
 These work on tiles, vectors and scalars alike, so that any kernel can quantise what it has computed.
 """
 
-from typing import Any, NamedTuple
+import math
+from typing import Any, Literal, NamedTuple
 
 import terrazzo as tz
 from terrazzo.formats import Scheme
@@ -26,12 +27,16 @@ class Recipe(NamedTuple):
     max_amax: float | None = None
     scale_rounding: str | None = None
     code_rounding: str = "nearest"
-    is_static: bool = False
+    scales: Literal["computed", "given"] = "computed"
+
+    @tz.function
+    def is_static(self) -> bool:
+        return self.scales == "given"
 
     @tz.function
     def has_exact_reciprocals(self) -> bool:
         is_rounded = self.scale_rounding is not None or self.scheme.scale.is_power_of_two
-        return is_rounded and not self.is_static
+        return is_rounded and not self.is_static()
 
 
 @tz.function
@@ -50,9 +55,7 @@ def plain_scale(amax: Any, limit: float) -> Any:
 
 @tz.function
 def _power_of_two_scale(amax: Any, element: tz.DType, rounding: str) -> Any:
-    top = 0
-    for exponent in tz.unrolled(16):
-        top = exponent if 2**exponent <= element.max else top
+    top = math.floor(math.log2(element.max))
     dividend = amax / element.max if rounding == "up" else amax * 2.0**-top
     half_step = 1 << (_MANTISSA_BITS - 1 - (element.mantissa_bits if element.is_float else top))
     carry = 0 if rounding == "floor" else half_step if rounding == "even" else (1 << _MANTISSA_BITS) - 1
@@ -105,7 +108,7 @@ def encode(values: Any, scale: Any, recipe: Recipe) -> Any:
     if element.is_float and element.bits == 4:
         return _to_e2m1(scaled)
     if element.is_float:
-        return (tz.clamp(scaled, -element.max, element.max) if element.has_infinity else scaled).to(element)
+        return scaled.to(element)
     scaled = _limited(scaled, float(element.max))
     whole = (
         (scaled + _ROUNDER).bitcast(tz.int32) if recipe.code_rounding == "nearest" else scaled.to(tz.int32)

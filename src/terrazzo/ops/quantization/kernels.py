@@ -36,7 +36,7 @@ class Blocks(NamedTuple):
     @tz.function
     def grouped(self, values: Any) -> Any:
         """A row's tile, with one row for each block that it meets."""
-        width = min(self.recipe.scheme.block[1] or WIDTH, WIDTH)
+        width = self.recipe.scheme.block[1] or WIDTH
         return values.reshape(WIDTH // width, width)
 
     @tz.function
@@ -44,7 +44,7 @@ class Blocks(NamedTuple):
         """Where the scales of a row's tile are."""
         height, width = self.recipe.scheme.block
         down, across = 0 if height is None else row // height, 0 if width is None else start // width
-        return down, tz.span(across, WIDTH // min(width or WIDTH, WIDTH))
+        return down, tz.span(across, WIDTH // (width or WIDTH))
 
     @tz.function
     def tensor_scale(self) -> Any:
@@ -146,34 +146,24 @@ def _quantize_rows(source: Any, out: Blocks, kept: tz.Tensor | None) -> None:
             out.write(index, start, values, scales)
 
 
-@tz.function
-def _panels(out: Blocks) -> Any:
-    """The height and width of the pieces that hold whole blocks and whole tiles; how many down and across."""
-    (rows, columns), (height, width) = out.shape(), out.recipe.scheme.block
-    down = 1 if height is None else tz.cdiv(rows, height)
-    across = 1 if width is None else tz.cdiv(columns, max(width, WIDTH))
-    return height or rows, columns if width is None else max(width, WIDTH), down, across
-
-
 @tz.kernel
 def _quantize_panels(x: tz.Tensor, out: Blocks) -> None:
-    """Two passes over each panel, for blocks of any size. The second prefetches the next panel."""
+    """Two passes over each panel, which is as high as a block and as wide as a tile."""
     tz.set_workgroup(THREADS)
-    (rows, columns), (height, width, down, across) = out.shape(), _panels(out)
-    first, last = my_share(down * across)
+    block: Any = out.recipe.scheme.block
+    (rows, columns), (height, width) = x.shape, block
+    across = tz.cdiv(columns, WIDTH)
+    first, last = my_share(tz.cdiv(rows, height) * across)
     for panel in range(first, last):
-        top, left = panel // across * height, panel % across * width
-        bottom, right = min(top + height, rows), min(left + width, columns)
-        source = Stored(x, (0, width) if right < columns else (height, -left))
-        amax = tz.zeros(len(out.place(0, 0)[1]))
-        for index in range(top, bottom):
-            for start in range(left, right, WIDTH):
-                amax = _larger(amax, largest_magnitude(out.grouped(source.row(index).values(start)), 1))
-        scales = out.choose_scales(top, left, amax)
-        for index in range(top, bottom):
-            for start in range(left, right, WIDTH):
-                source.row(index).look_ahead(start)
-                out.write(index, start, source.row(index).values(start), scales)
+        top, start = panel // across * height, panel % across * WIDTH
+        source = Stored(x, (0, WIDTH) if start + WIDTH < columns else (height, -start))
+        amax = tz.zeros(WIDTH // width)
+        for index in range(top, min(top + height, rows)):
+            amax = _larger(amax, largest_magnitude(out.grouped(source.row(index).values(start)), 1))
+        scales = out.choose_scales(top, start, amax)
+        for index in range(top, min(top + height, rows)):
+            source.row(index).look_ahead(start)
+            out.write(index, start, source.row(index).values(start), scales)
 
 
 @tz.kernel
@@ -191,10 +181,7 @@ def _search_rows(x: tz.Tensor, found: tz.Tensor) -> None:
 @tz.kernel
 def _scale_matrix(found: tz.Tensor, out: Blocks) -> None:
     tz.set_workgroup(THREADS)
-    scheme, amax = (
-        out.recipe.scheme,
-        largest_magnitude(found[tz.span(0, _SEARCHERS)].reshape(1, _SEARCHERS), 1),
-    )
+    scheme, amax = out.recipe.scheme, largest_magnitude(found[tz.span(0, _SEARCHERS)][None, :], 1)
     if scheme.block == (None, None):
         out.choose_scales(0, 0, amax)
     else:
@@ -203,13 +190,13 @@ def _scale_matrix(found: tz.Tensor, out: Blocks) -> None:
 
 @tz.function
 def _lies_in_tiles(scheme: Scheme) -> bool:
-    return scheme.block[0] == 1 and scheme.block[1] is not None and scheme.block[1] <= WIDTH
+    return scheme.block[0] == 1 and scheme.block[1] is not None
 
 
 @tz.function
 def _quantize_matrix(x: tz.Tensor, out: Blocks) -> None:
     (rows, columns), scheme = x.shape, out.recipe.scheme
-    workgroups, has_scales = workgroups_for(rows, rows * columns), out.recipe.is_static
+    workgroups, has_scales = workgroups_for(rows, rows * columns), out.recipe.is_static()
     if not has_scales and (scheme.block == (None, None) or out.extra is not None):
         found = tz.workspace(min(workgroups, _SEARCHERS), tz.float32)
         _search_rows[found.shape[0]](x, found)
@@ -220,8 +207,8 @@ def _quantize_matrix(x: tz.Tensor, out: Blocks) -> None:
     elif scheme.block == (1, None):
         _quantize_rows[workgroups](Stored(x), out, None)
     else:
-        _, _, down, across = _panels(out)
-        _quantize_panels[workgroups_for(down * across, rows * columns)](x, out)
+        panels = tz.cdiv(rows, scheme.block[0]) * tz.cdiv(columns, WIDTH)
+        _quantize_panels[workgroups_for(panels, rows * columns)](x, out)
 
 
 @tz.function
@@ -236,9 +223,9 @@ def deliver_rows(source: Any, out: tz.Tensor, scale: Any, extra: Any, ceiling: A
     blocks = Blocks(out, scale, recipe, extra, ceiling)
     rows, columns = blocks.shape()
     workgroups = workgroups_for(rows, rows * columns)
-    if recipe.is_static or (_lies_in_tiles(recipe.scheme) and extra is None):
-        _quantize_tiles[workgroups](source, blocks, recipe.is_static)
-    elif recipe.scheme.block == (1, None) and extra is None:
+    if recipe.is_static() or (_lies_in_tiles(recipe.scheme) and extra is None):
+        _quantize_tiles[workgroups](source, blocks, recipe.is_static())
+    elif recipe.scheme.block == (1, None):
         kept = tz.workspace((workgroups, columns), tz.float32) if is_cpu() else None
         _quantize_rows[workgroups](source, blocks, kept)
     else:

@@ -30,8 +30,6 @@ def _check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:
 
 
 def _recipe(scheme: Scheme, options: dict[str, Any]) -> Recipe:
-    if any(size is not None and (size < 1 or size & (size - 1)) for size in scheme.block):
-        raise ValueError(f"the blocks of {scheme} are {scheme.block}; their sides should be powers of two")
     if "scale" in options and (unused := options.keys() & {"min_amax", "max_amax", "scale_rounding"}):
         raise ValueError(f"{min(unused)} is given, but so is scale, and then no scale is computed")
     if "scale_rounding" in options:
@@ -50,7 +48,14 @@ def _recipe(scheme: Scheme, options: dict[str, Any]) -> Recipe:
     low, high = options.get("min_amax"), options.get("max_amax")
     low = None if low is None else finite_number(low, "min_amax", 0)
     high = finite_number(high, "max_amax", low or 2.0**-126) if isinstance(high, Real) else None
-    return Recipe(scheme, low, high, options.get("scale_rounding"), code_rounding, "scale" in options)
+    return Recipe(
+        scheme,
+        low,
+        high,
+        options.get("scale_rounding"),
+        code_rounding,
+        "given" if "scale" in options else "computed",
+    )
 
 
 class Result:
@@ -65,7 +70,8 @@ class Result:
             )
         given = {name: value for name, value in options.items() if value is not None}
         self.origin, self.scheme = origin, None if scheme is None else get_scheme(scheme)
-        self.scale = self.extra = self.ceiling = self.recipe = None
+        self.scale = self.extra = self.ceiling = None
+        self.recipe: Recipe | None = None
         if self.scheme is None:
             if given:
                 raise ValueError(f"{min(given)} is given, but there is no scheme to quantise in")
@@ -83,12 +89,12 @@ class Result:
                 f"{origin.name} has shape {origin.shape}; for {scheme} its last size should be even"
             )
         self.recipe, self.data = recipe, origin.empty(scheme.data_shape(shape), scheme.storage)
-        if recipe.is_static:
+        if "scale" in options:
             scale = Input(options["scale"], "scale", FLOATS if scheme.scale is float32 else (scheme.scale,))
             self.scale = scale.with_shape(*scheme.scale_shape(shape)).tensor
         else:
             self.scale = origin.empty(scheme.scale_shape(shape), scheme.scale)
-        if scheme.extra == "tensor_scale" and not recipe.is_static:
+        if scheme.extra == "tensor_scale" and "scale" not in options:
             self.extra = origin.empty(scheme.extra_shape(shape), float32)
         if "max_amax" in options and recipe.max_amax is None:
             self.ceiling = Input(options["max_amax"], "max_amax", (float32,)).only_element()
@@ -107,11 +113,7 @@ class Result:
                 f"{origin.name} has shape {origin.shape}; for {scheme}, whose scales span rows, "
                 "it should be a matrix"
             )
-        scale = (
-            self.scale
-            if len(origin.shape) == 2
-            else Input(self.scale, "scale", (*FLOATS, scheme.scale)).merged()
-        )
+        scale = Input(self.scale, "scale", (*FLOATS, scheme.scale)).merged()
         return origin.merged(1, self.data), scale, self.extra, self.ceiling, self.recipe
 
     def finished(self) -> Any:

@@ -82,7 +82,7 @@ def gather_scale_program(
 
 @tz.kernel
 def _link(indices: tz.Tensor, count: tz.Tensor | None, heads: tz.Tensor, following: tz.Tensor) -> None:
-    """Chains, in ascending order, the places that name each row. One thread owns a row, so none needs atomics."""
+    """Chains, in ascending order, the places that name each row. A row has one owner, so no atomics."""
     threads = tz.target().threads
     me, everyone = tz.program_id(0) * threads + tz.thread_id(), tz.num_programs(0) * threads
     for token in range(me, heads.shape[0], everyone):
