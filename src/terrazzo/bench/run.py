@@ -99,7 +99,7 @@ class _Run:
 
     def measure_suite(self, suite: Suite[Any], contenders: Sequence[Contender[Any]]) -> None:
         for shape in self.settings.shapes or suite.shapes:
-            for label, problem in suite.problems(shape, self.settings.batches).items():
+            for label, problem in suite.problems(shape, self.settings.batches_of(suite)).items():
                 for threads in self.settings.threads:
                     with thread_count(threads):
                         if time.monotonic() >= self.roofline_due[threads]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from terrazzo.bench.linear import LINEAR
+from terrazzo.bench.mla import MLA
 from terrazzo.bench.moe import MOE
 from terrazzo.bench.quantize import QUANTIZE
 from terrazzo.bench.rows import ROW_SUITES
@@ -17,6 +18,7 @@ SUITES: dict[str, Suite[Any]] = {
     "linear": LINEAR,
     **SCHEME_SUITES,
     "moe": MOE,
+    "mla": MLA,
     "quantize": QUANTIZE,
     **ROW_SUITES,
 }
@@ -33,6 +35,9 @@ class Settings:
     seconds: float
     probes: bool
 
+    def batches_of(self, suite: Suite[Any]) -> Sequence[int]:
+        return suite.batches if suite.batches and self.batches is DEFAULT_BATCHES else self.batches
+
 
 def parse_settings(
     *,
@@ -48,6 +53,8 @@ def parse_settings(
     if not (math.isfinite(seconds) and seconds > 0):
         raise ValueError(f"--seconds is {seconds}; it should be a positive number")
     suites = [SUITES[name] for name in _choices("--op", operators, SUITES)]
+    if operators is None and (shapes or batches):
+        suites = [suite for suite in suites if suite.batches is None]
     return Settings(
         suites=suites,
         shapes=[] if shapes is None else [_shape(text, suites) for text in _items(shapes)],

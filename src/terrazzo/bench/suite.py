@@ -61,3 +61,5 @@ class Suite(Generic[Problem]):
     goals: Callable[[Sequence[Measurement]], Iterable[Goal]] = lambda measurements: ()
     # Measures what is not a steady-state time, given the shapes and batch sizes.
     probes: Callable[[Sequence[Shape], Sequence[int]], Iterable[Goal]] | None = None
+    # For an operator that the usual shapes and batch sizes do not suit. Others need --op to name it.
+    batches: Sequence[int] | None = None
