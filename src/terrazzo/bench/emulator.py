@@ -76,7 +76,7 @@ def main(
     if as_json:
         print(json.dumps(rows, indent=2))
         return
-    table = Table(*_COLUMNS)
+    table = Table(*_COLUMNS, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(template.format(row[name]) for name, template in _COLUMNS.items()))
     Console().print(table)
