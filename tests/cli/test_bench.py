@@ -65,7 +65,7 @@ def test_a_bad_option_is_named():
 
 def test_a_wrong_result_of_ours_is_a_finding(monkeypatch):
     suite = settings.SUITES["quantize"]
-    too_strict = replace(suite, contenders=[replace(suite.contenders[0], tolerance=0.0)])
+    too_strict = replace(suite, contenders=[replace(suite.contenders[0], tolerance=-1.0)])
     monkeypatch.setitem(settings.SUITES, "quantize", too_strict)
     result = bench("--op", "quantize")
     assert result.exit_code == 1 and "WRONG" in result.stdout
