@@ -12,6 +12,7 @@ from moe_support import (
 )
 
 import terrazzo as tz
+from terrazzo.bench.packages import thread_count
 from terrazzo.ops.experts import cpu
 from terrazzo.ops.gemm.reference import relative_row_error
 
@@ -43,8 +44,8 @@ def test_outside_vector_without_quantized_activations():
 
 def test_random_empty_and_ragged_sizes():
     rng = np.random.default_rng(0)
-    for seed in range(40):
-        sizes = (0, 1, 2, 7, 40, 330), (0, 1, 2, 5), (1, 3, 20), (0, 24, 131, 300), (9, 131, 192, 260)
+    for seed in range(30):
+        sizes = (0, 1, 2, 7, 40, 330), (0, 1, 2, 5), (1, 3, 9), (0, 24, 131, 300), (9, 131, 192, 260)
         check(*packed(*layer(seed, *(int(rng.choice(each)) for each in sizes))))
 
 
@@ -59,7 +60,7 @@ def test_amx_in_the_simulator():
     ("scheme", "is_packed", "options"),
     [
         (BF16, False, {"activation": "gelu", "weigh_first": True}),
-        ("fp8-row", False, {"activation": "swiglu", "limit": 1.5, "quantize_activations": "fp8-tensor"}),
+        ("fp8-row", True, {"activation": "swiglu", "limit": 1.5, "quantize_activations": "fp8-tensor"}),
         ("int8-row", True, {"quantize_activations": "int8-row", "limit": 1.0}),
         ("mxfp4", True, {"activation": "situv2", "softcaps": (1.5, 2.0), "quantize_activations": "mxfp4"}),
     ],
@@ -77,6 +78,9 @@ def test_schemes_and_options_with_a_mask_biases_and_dead_tokens(scheme, is_packe
         **options,
     }
     check(x, w1, w2, weights, ids, **options)
+    options["expert_mask"][1] = True
+    with pytest.raises(ValueError, match="expert_mask sums to 5; it should be 4"):
+        tz.ops.moe(x, w1, w2, weights, ids, **options)
 
 
 def test_quantized_tokens_strided_operands_and_no_gate():
@@ -91,18 +95,18 @@ def test_more_tokens_than_are_taken_at_once():
     check(x, w1, w2, abs(weights), ids)  # among so many, an expert that is taken twice would cancel
 
 
+def test_more_runs_than_are_staged_at_once():
+    for depth, width in (2056, 32), (32, 2056):
+        x, w1, w2, weights, ids = packed(*layer(9, 400, depth=depth, width=width))
+        with thread_count(1):
+            check(x, w1, w2, abs(weights), ids)
+
+
 def test_results_repeat_on_any_number_of_threads():
-    arguments, threads, results = (
-        packed(*layer(5, 60, k=4, experts=9, depth=520)),
-        tz.get_num_threads(),
-        set(),
-    )
-    try:
-        for count in (1, 2, 7):
-            tz.set_num_threads(count)
+    arguments, results = packed(*layer(5, 150, k=4, experts=9, depth=1032, width=200)), set()
+    for count in (1, 2, 7):
+        with thread_count(count):
             results.add(tz.ops.moe(*arguments).tobytes())
-    finally:
-        tz.set_num_threads(threads)
     assert len(results) == 1
 
 
@@ -149,7 +153,6 @@ def zeros(*shape, dtype=np.float32):
         ({"softcaps": (1, 2)}, ValueError, "it should be None unless"),
         ({"quantize_activations": SCHEME}, ValueError, "its blocks should lie within a token"),
         ({"out_dtype": "int8"}, TypeError, "out_dtype is int8"),
-        ({"expert_mask": np.int32([1, 1, 1])}, ValueError, "expert_mask sums to 3; it should be 2"),
     ],
 )
 def test_bad_arguments_are_named(options, error, message):

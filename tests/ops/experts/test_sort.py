@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from gpu_support import BEST_WAYS, running
+from gpu_support import running
 from moe_support import outside_vector
 
 import terrazzo as tz
@@ -30,7 +30,7 @@ def test_random_sizes_masks_and_skipped_slots():
         check(rng, *(int(rng.choice(each)) for each in sizes))
 
 
-@pytest.mark.parametrize("way", BEST_WAYS)
+@pytest.mark.parametrize("way", ["emulated gfx950", "simulated sm_90"])
 def test_sorting_on_gpus(way):
     with running(way):
         check(np.random.default_rng(1), 700, 7, 5, 16)

@@ -74,7 +74,7 @@ def moe_sort(
     """Sorts the router's choices by expert, into blocks of one expert each, as AITER's `moe_sorting` does.
 
     Returns the entries, `(slot << 24) | token`; their weights; each block's local expert; and two counts: of
-    the entries in the blocks that are in use, and of the live tokens. Padding is `(k << 24) | T`, of weight 0.
+    the entries in the blocks in use, and of the live tokens. Padding is `(k << 24) | T`, of weight 0.
     """
     weights, ids = read_choices(topk_weights, topk_ids)
     tokens, slots = ids.shape

@@ -49,7 +49,7 @@ def activate_tiles(
     config: tz.Const[Config],
 ) -> None:
     tz.set_workgroup(config.threads)
-    if tz.program_id(0) >= routed.runs.count():
+    if tz.program_id(0) >= routed.runs.in_use():
         return
     (expert, first, count), first_row = routed.runs.run(tz.program_id(0)), tz.program_id(1) * config.rows
     x, w, places = _up_to(x, first + count), layer.weights.member(expert), tz.span(first, config.tokens)
@@ -75,7 +75,7 @@ def project_tiles(
     x: Matrix, routed: Routed, layer: Layer, results: tz.Tensor, config: tz.Const[Config]
 ) -> None:
     tz.set_workgroup(config.threads)
-    if tz.program_id(0) >= routed.runs.count():
+    if tz.program_id(0) >= routed.runs.in_use():
         return
     expert, first, count = routed.runs.run(tz.program_id(0))
     rows = tz.span(tz.program_id(1) * config.rows, config.rows)
@@ -111,7 +111,7 @@ class _Sums(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    layers: tuple[Layer, Layer]
+    layers: tuple[Layer, ...]
     gathered: Matrix
     results: tz.Tensor
     # Which of each layer's two configurations runs, and the most tokens that both take.

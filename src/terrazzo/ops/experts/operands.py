@@ -41,7 +41,7 @@ class Variant(NamedTuple):
     activation: Activation
     # Whether the router's weights multiply the first layer's products, and not the second's results.
     weighs_first: bool
-    # Whether the up rows start at a multiple of any tile's rows.
+    # Whether the up rows start at a multiple of any tile's rows. Only GPUs ask.
     is_aligned: bool
 
     @tz.function

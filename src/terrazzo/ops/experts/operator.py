@@ -21,7 +21,7 @@ from terrazzo.ops.inputs import Input, finite_number, flag
 from terrazzo.ops.packing import check_target
 from terrazzo.ops.quantized_tensor import QuantizedTensor, read_operand
 from terrazzo.runtime.context import call_in_context
-from terrazzo.runtime.devices import chosen_target
+from terrazzo.runtime.devices import chosen_target, current_target
 from terrazzo.runtime.requests import Constant
 from terrazzo.runtime.specialization import Specialization
 from terrazzo.runtime.tensors import adopt, as_dtype, glances, like
@@ -69,20 +69,23 @@ def moe(
     x's dtype, or bfloat16 if x is quantised. There is no gradient.
     """
     tensors = x, w1, w2, topk_weights, topk_ids, expert_mask, live_tokens, bias1, bias2
-    options = _Options(activation, limit, softcaps, quantize_activations, weigh_first, out_dtype)
+    options = activation, limit, softcaps, quantize_activations, weigh_first, out_dtype
     # This runs for each layer of each token, so a call like an earlier one skips the checks.
     try:
-        seen = [(None, ()) if each is None else glances[type(each)](each) for each in tensors]
-        keys, addresses = zip(*seen, strict=True)
-        key: object = keys, options, chosen_target.get()
+        key: Any = (options, chosen_target.get())
+        addresses: tuple[int, ...] = ()
+        for each in tensors:
+            form, at = (None, ()) if each is None else glances[type(each)](each)
+            key += (form,)
+            addresses += at
         known = _checked.get(key)
     except (KeyError, TypeError, RuntimeError):  # of a new kind, or wrong: the checks will say
         key = known = None
     if known is None:
-        return _check_and_run(tensors, options, key)
+        return _check_and_run(tensors, _Options(*options), key)
     allocate, address_of, program = known
     out = allocate()
-    call_in_context(program, (*sum(addresses, ()), address_of(out)))
+    call_in_context(program, (*addresses, address_of(out)))
     return out
 
 
@@ -104,7 +107,7 @@ def _check_and_run(tensors: tuple[Any, ...], options: _Options, key: object) -> 
     variant = Variant(
         _read_activation(options, is_gated),
         flag(options.weigh_first, "weigh_first"),
-        not is_gated or width % _ALIGNMENT == 0,
+        not is_gated or width % _ALIGNMENT == 0 or current_target(first.form.data.place).wave_size == 1,
     )
     dtype = inputs.form.data.dtype if inputs.form.scheme is None else bfloat16
     if options.out_dtype is not None:

@@ -17,19 +17,19 @@ Format = tuple[Scheme | None, Packing | None]
 
 
 class _Live(NamedTuple):
-    """A source of rows: those of a matrix, then zeros from `count()` on. Dead rows must not reach a scale."""
+    """A source of rows: those of a matrix, then zeros from `end` on. Dead rows must not reach a scale."""
 
     matrix: tz.Tensor
-    count: Any  # one element, or None for all
+    end: Any  # one element, or None for all
     at: Any = 0
 
     @tz.function
     def row(self, index: Any) -> "_Live":
-        return _Live(self.matrix, self.count, index)
+        return _Live(self.matrix, self.end, index)
 
     @tz.function
     def values(self, start: Any) -> Any:
-        live = self.matrix if self.count is None else self.matrix[: max(self.count.unchecked()[0], 0)]
+        live = self.matrix if self.end is None else self.matrix[: max(self.end.unchecked()[0], 0)]
         return live[tz.span(self.at, 1), tz.span(start, WIDTH)].reshape(WIDTH).to(tz.float32)
 
     @tz.function
@@ -45,9 +45,9 @@ def _allocate_codes(floats: Matrix, scheme: Scheme) -> Matrix:
 
 
 @tz.function
-def _quantize(floats: tz.Tensor, live: Any, codes: Matrix) -> None:
+def _quantize(floats: tz.Tensor, live: Any, codes: Matrix, scheme: Scheme) -> None:
     rows = floats.shape[0]
-    deliver_rows(_Live(floats, live), codes.data[:rows], codes.scale, None, None, Recipe(codes.scheme))
+    deliver_rows(_Live(floats, live), codes.data[:rows], codes.scale, None, None, Recipe(scheme))
 
 
 @tz.program
@@ -85,7 +85,7 @@ def moe_program(
         require_mask_fits[1](mask, experts)
     if scheme is not None and x_scale is None:
         inputs = _allocate_codes(inputs, scheme)
-        _quantize(x, live_tokens, inputs)
+        _quantize(x, live_tokens, inputs, scheme)
 
     # Taking some tokens at a time bounds the workspace, but one scale for all of them needs them all.
     shares_scale = scheme is not None and scheme.block[0] is None
@@ -93,6 +93,9 @@ def moe_program(
         tokens if shares_scale else tz.cdiv(tokens, tz.cdiv(tokens * max(slots, 1), target.PAIRS_AT_ONCE))
     )
     shape = at_once * slots, tz.cdiv(width, target.PADDING) * target.PADDING
+    tz.require(
+        shape[0] < 2**31, f"topk_ids has {shape[0]} elements; for one scale it should have under 2**31"
+    )
     floats = tz.workspace(shape, x.dtype if x_scale is None else tz.bfloat16)
     hidden = Matrix(floats, None, None, None, shape[0], width)
     if scheme is not None:
@@ -106,5 +109,5 @@ def moe_program(
         routed, activations = Routed(runs, weights[start:end], start), floats[: (end - start) * slots]
         schedule.activate(inputs, routed, activations, variant)
         if scheme is not None:
-            _quantize(activations, runs.totals[1:], hidden)
+            _quantize(activations, runs.totals[1:], hidden, scheme)
         schedule.combine(hidden, routed, out[start:end], variant)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import terrazzo as tz
 
-_TILE, _LANES = 256, 16
+_LANES = 16
 _TOKENS_IN_WORKGROUP = 256
 # In AITER's form, an entry is (slot << TOKEN_BITS) | token.
 TOKEN_BITS = 24
@@ -40,7 +40,7 @@ class Runs(NamedTuple):
     totals: tz.Tensor  # the runs, and the places, that are in use
 
     @tz.function
-    def count(self) -> Any:
+    def in_use(self) -> Any:
         return self.totals.unchecked()[0].to(tz.int64)
 
     @tz.function
@@ -69,24 +69,29 @@ def _read_ids(choices: Choices, keys: tz.Tensor, places: tz.Tensor) -> None:
 
 
 @tz.function
+def _tile_size() -> int:
+    return max(_LANES, tz.target().threads)
+
+
+@tz.function
 def _sum_of_blocks(values: tz.Tensor, block: Any = 1) -> Any:
     """How many blocks the values fill, each on its own."""
-    total = tz.zeros(_TILE, tz.int32)
-    for start in range(0, values.shape[0], _TILE):
-        part = values[tz.span(start, _TILE)].to(tz.int32)
+    total = tz.zeros(_tile_size(), tz.int32)
+    for start in range(0, values.shape[0], _tile_size()):
+        part = values[tz.span(start, _tile_size())].to(tz.int32)
         total += tz.cdiv(part, block)
     return tz.sum(total)
 
 
 @tz.kernel
 def _count(choices: Choices, keys: tz.Tensor, counts: tz.Tensor, local_ids: tz.Tensor) -> None:
-    expert, matches = tz.program_id(0), tz.zeros(_TILE, tz.int32)
+    expert, matches = tz.program_id(0), tz.zeros(_tile_size(), tz.int32)
     local, flag = expert, 1
     if choices.mask is not None:
         local, flag = _sum_of_blocks(choices.mask[:expert]), choices.mask.unchecked()[expert].to(tz.int64)
     if flag == 1 and 0 <= local < choices.experts:
-        for start in range(0, keys.shape[0], _TILE):
-            matches += (keys.load(tz.span(start, _TILE), -1) == expert.to(tz.int32)).to(tz.int32)
+        for start in range(0, keys.shape[0], _tile_size()):
+            matches += (keys.load(tz.span(start, _tile_size()), -1) == expert.to(tz.int32)).to(tz.int32)
     count = tz.sum(matches)
     if tz.thread_id() == 0:
         counts.unchecked()[expert], local_ids.unchecked()[expert] = count, local
@@ -122,7 +127,7 @@ def _place_pairs(keys: tz.Tensor, expert: Any, first: Any, runs: Runs) -> None:
 
 
 @tz.kernel
-def _place(keys: tz.Tensor, counts: tz.Tensor, local_ids: tz.Tensor, runs: Runs, length: int) -> None:
+def _place(keys: tz.Tensor, counts: tz.Tensor, local_ids: tz.Tensor, runs: Runs, length: Any) -> None:
     expert = tz.program_id(0)
     count, is_last = counts.unchecked()[expert], expert == counts.shape[0] - 1
     if count == 0 and not is_last:
@@ -190,7 +195,7 @@ class Blocks(NamedTuple):
 def _pad_runs(choices: Choices, weights: tz.Tensor, runs: Runs, blocks: Blocks, size: int) -> None:
     """Blocks that are not in use are all padding, of expert -1."""
     (tokens, slots), block = weights.shape, tz.program_id(0)
-    expert, first, count = runs.run(block) if block < runs.count() else [-1, 0, 0]
+    expert, first, count = runs.run(block) if block < runs.in_use() else [-1, 0, 0]
     for offset in range(
         tz.thread_id(), min(size, blocks.entries.shape[0] - block * size), tz.target().threads
     ):
@@ -204,7 +209,7 @@ def _pad_runs(choices: Choices, weights: tz.Tensor, runs: Runs, blocks: Blocks, 
         if block < blocks.experts.shape[0]:
             blocks.experts[block] = expert
         if block == 0:
-            blocks.totals[0], blocks.totals[1] = runs.count() * size, choices.live_count()
+            blocks.totals[0], blocks.totals[1] = runs.in_use() * size, choices.live_count()
 
 
 @tz.program
