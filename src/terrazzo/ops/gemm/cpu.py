@@ -47,9 +47,11 @@ def _multiply_few(x: Matrix, w: Matrix, output: Output, staged: Any, schedules: 
 
 
 @tz.function
-def multiply(x: Matrix, w: Matrix, output: Output, fast: bool) -> None:
+def multiply(x: Matrix, w: Matrix, output: Output, fast: bool, variation: Any = None) -> None:
     schedules = schedules_for(x, w, fast)
-    if x.rows <= schedules.most:
+    if variation is not None:
+        schedules = variation.of(schedules)
+    if schedules.most and x.rows <= schedules.most:
         _multiply_few(x, w, output, allocate_few(x, w, x.rows, schedules), schedules)
     else:
         cpu_panels.multiply(x, w, output, schedules.many)

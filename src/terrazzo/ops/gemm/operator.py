@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
-from functools import cache
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any
 
 from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn
 from terrazzo.ops.arguments import FLOATS, Form, Operand, check_float
 from terrazzo.ops.gemm.program import linear_program
+from terrazzo.ops.gemm.tuning import tuned
 from terrazzo.ops.packing import check_target
 from terrazzo.ops.quantized_tensor import QuantizedTensor, read_operand
 from terrazzo.runtime.context import call_in_context
@@ -17,6 +18,7 @@ from terrazzo.runtime.devices import chosen_target
 from terrazzo.runtime.requests import Constant
 from terrazzo.runtime.specialization import Specialization
 from terrazzo.runtime.tensors import as_dtype, glances, like, signature_of
+from terrazzo.runtime.tuning.choices import mode
 
 _PRECISIONS = ("exact", "fast")
 _NO_BIAS = None, ()
@@ -62,7 +64,8 @@ def _check_and_run(x: Any, w: Any, bias: Any, out_dtype: Any, precision: str, ke
     dtype = result_dtype(x, tokens, out_dtype)
 
     fast = precision == "fast" and weights.form.data.dtype is float8_e4m3fn
-    program = _compiled(tokens.form, weights.form, offsets and offsets.form, dtype, fast, chosen_target.get())
+    forms = tokens.form, weights.form, offsets and offsets.form, dtype, fast, chosen_target.get()
+    program = _compiled(*forms)
     rows, place = weights.shape[0], tokens.form.data.place
     allocate = tokens.library.allocator((*tokens.shape[:-1], rows), dtype, place)
     address_of = tokens.library.address
@@ -71,6 +74,10 @@ def _check_and_run(x: Any, w: Any, bias: Any, out_dtype: Any, precision: str, ke
     slots = (*x_slots, *w_slots, *weights.shape, *(offsets.slots if offsets else ()))
     slots += (address_of(out), tokens.slots[1], rows, rows, 1, *x_extra, *w_extra)
     program.run(*slots)
+    if mode() == "operators":
+        shipped, program = program, tuned(partial(_compiled, *forms), slots, out, tokens, weights)
+        if program is not shipped:
+            program.run(*slots)
 
     result = like(tokens.origin, out)
     if key is not None and result is out and not tokens.is_copy and not getattr(x, "requires_grad", False):
@@ -125,7 +132,9 @@ def result_dtype(x: Any, tokens: Operand, out_dtype: Any) -> DType:
 
 
 @cache
-def _compiled(x: Form, w: Form, bias: Form | None, out: DType, fast: bool, target: object) -> Specialization:
+def _compiled(
+    x: Form, w: Form, bias: Form | None, out: DType, fast: bool, target: object, configs: Any = None
+) -> Specialization:
     """`target` is here only to key the cache."""
     absent = Constant(None)
     return linear_program.specialize(
@@ -141,7 +150,7 @@ def _compiled(x: Form, w: Form, bias: Form | None, out: DType, fast: bool, targe
         w_scheme=Constant(w.scheme),
         w_packing=Constant(w.packing),
         fast=Constant(fast),
-        configs=absent,
+        configs=Constant(configs),
         x_extra=x.extra or absent,
         w_extra=w.extra or absent,
     )

@@ -5,6 +5,7 @@ from terrazzo.formats import Scheme
 from terrazzo.ops.gemm import cpu, gpu
 from terrazzo.ops.gemm.gpu_configs import Config
 from terrazzo.ops.gemm.operands import Matrix, Output, require_shape
+from terrazzo.ops.gemm.variations import CpuVariation, GpuVariation
 from terrazzo.ops.packing import Packing
 
 
@@ -22,13 +23,13 @@ def linear_program(
     w_scheme: tz.Const[Scheme | None],
     w_packing: tz.Const[Packing | None],
     fast: tz.Const[bool],
-    configs: tz.Const[tuple[Config, ...] | None] = None,
+    configs: tz.Const[tuple[Config, ...] | CpuVariation | GpuVariation | None] = None,
     x_extra: tz.Tensor | None = None,
     w_extra: tz.Tensor | None = None,
 ) -> None:
     """`rows` and `depth` are the shape of w, which packed weights do not show.
 
-    `configs` stands in for the GPU's own. Its last has no limit on the tokens.
+    `configs` stands in for the GPU's own. Its last has no limit on the tokens. Or it is a variation.
     """
     count, columns = x.shape[0], x.shape[1] * (1 if x_scheme is None else x_scheme.codes_per_byte)
     tz.require(
@@ -42,6 +43,8 @@ def linear_program(
     if count == 0 or rows == 0:
         return
     if tz.target().wave_size > 1:
-        gpu.multiply(tokens, weights, Output(out, bias), configs)
+        given = configs.of(gpu.configs_for(tokens, weights)) if isinstance(configs, GpuVariation) else configs
+        gpu.multiply(tokens, weights, Output(out, bias), None if isinstance(given, CpuVariation) else given)
     else:
-        cpu.multiply(tokens, weights, Output(out, bias), fast)
+        variation = configs if isinstance(configs, CpuVariation) else None
+        cpu.multiply(tokens, weights, Output(out, bias), fast, variation)

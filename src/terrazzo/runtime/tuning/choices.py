@@ -94,9 +94,10 @@ def _first_that_compiles(problem: Problem) -> Candidate:
     return problem.candidates[0]
 
 
-def choose(problem: Problem, request: Request, key: Hashable, context: object = None) -> Choice:
+def choose(
+    problem: Problem, request: Request, place: Place | None, key: Hashable, context: object = None
+) -> Choice:
     """`request` is that of any candidate. The repr of `context` has all else that a verdict depends on."""
-    place = request.place()
     kinds, constants = request.without_places().kinds, [tuple(each.items()) for each in problem.candidates]
     dependencies = Dependencies((request.function, current_target(place), *kinds.items(), *constants))
     if mode() == "off" or isinstance(chosen_target.get(), OnDevice):

@@ -126,7 +126,7 @@ class _Tuned(_Callable):
         problem = Problem(self.python.__name__, candidates, prepare, adopted, expected, tolerance, progress)
         request = self._request_for(self.parameters, values, kinds)
         sources = callable(grid) and _source_of(grid), _source_of(reference)
-        known = self._known[situation] = choose(problem, request, key, sources)
+        known = self._known[situation] = choose(problem, request, request.place(), key, sources)
         return known.candidate
 
     def _call(self, grid: Any, args: tuple[Any, ...], kwargs: Arguments) -> None:
