@@ -38,6 +38,7 @@ def test_bad_input_is_one_line(source, tmp_path):
     for arguments, message in [
         ((tmp_path / "absent", "-o", tmp_path / "output"), "no folder"),
         ((source, "-o", tmp_path / "output", "--scheme", "fp7"), "fp8-block128"),
+        ((source, "-o", tmp_path / "output", "--scheme", "mxfp4"), "checkpoints can hold only"),
         ((source, "-o", source, "--force"), "holds the source"),
         ((source, "-o", source / "config.json"), "is a file"),
     ]:

@@ -173,7 +173,14 @@ def test_code_named_by_a_config_is_ignored(editable):
 
 
 @pytest.mark.parametrize(
-    "argument", [{"dtype": torch.int8}, {"precision": "quick"}, {"scheme": "fp7"}, {"scheme": "fp8-group128"}]
+    "argument",
+    [
+        {"dtype": torch.int8},
+        {"precision": "quick"},
+        {"scheme": "fp7"},
+        {"scheme": "int8-row"},
+        {"scheme": "fp8-group128"},
+    ],
 )
 def test_bad_arguments_are_named(fp8, argument):
     with pytest.raises(ValueError, match=next(iter(argument))):

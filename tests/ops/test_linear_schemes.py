@@ -78,7 +78,8 @@ def test_every_scheme(x_kind, scheme, is_packed):
     ],
 )
 def test_other_paths(path, x_kind, scheme, is_packed):
-    with use_target(host_paths().get(path) or PATHS[path].on(host_target().machine)):
+    target = host_paths().get(path) or PATHS[path].on(host_target().machine)
+    with use_target(replace(target, fast_subnormals=path == "neon")):  # the host's own choice is tested above
         sweep(x_kind, scheme, is_packed)
 
 

@@ -78,7 +78,8 @@ def test_batches(kinds):
 
 def test_groups_on_a_gpu():
     with running("emulated gfx950"):
-        check_groups("fp8-row", "fp8-row", False, [3, 0, 20])
+        for sizes in ([3, 0, 20], []):
+            check_groups("fp8-row", "fp8-row", False, sizes)
 
 
 def test_batches_on_a_gpu():

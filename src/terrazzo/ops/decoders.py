@@ -109,12 +109,16 @@ def _int4_in_words(pairs: Any) -> Any:
 
 
 @tz.function
-def _e2m1_in_words(pairs: Any) -> Any:
+def _e2m1_in_place(pairs: Any) -> Any:
+    """As for e4m3."""
     words = pairs.bitcast(tz.int32)
-    if tz.target().fast_subnormals:  # as for e4m3
-        placed = [(words << 28 - shift >> 6).bitcast(tz.uint32) & 0x81C00000 for shift in range(0, 32, 4)]
-        return tz.concat(*placed).bitcast(tz.float32) * 2.0**126
-    nibbles = tz.concat(*[words.bitcast(tz.uint32) >> shift & 15 for shift in range(0, 32, 4)])
+    placed = [(words << 28 - shift >> 6).bitcast(tz.uint32) & 0x81C00000 for shift in range(0, 32, 4)]
+    return tz.concat(*placed).bitcast(tz.float32)
+
+
+@tz.function
+def _e2m1_in_words(pairs: Any) -> Any:
+    nibbles = tz.concat(*[pairs.bitcast(tz.uint32) >> shift & 15 for shift in range(0, 32, 4)])
     return nibble_values(nibbles, float4_e2m1fn, tz.float32)
 
 
@@ -122,15 +126,17 @@ SAFE = Decoder(_widen, 1, 0, False)
 IN_PLACE = Decoder(_e4m3_in_place, 4, 120, True)
 THROUGH_FLOAT16 = Decoder(_e4m3_through_float16, 1, 8, True)
 BFLOAT16 = Decoder(_bfloat16_in_place, 2, 0, False)
+# By element: where subnormal floats are fast or there is no other way, and elsewhere.
 _DECODERS = {
-    tz.bfloat16: BFLOAT16,
-    int4: Decoder(_int4_in_words, 8, 0, False),
-    float4_e2m1fn: Decoder(_e2m1_in_words, 8, 0, False),
+    tz.float8_e4m3fn: (IN_PLACE, THROUGH_FLOAT16),
+    tz.bfloat16: (BFLOAT16, BFLOAT16),
+    int4: (Decoder(_int4_in_words, 8, 0, False),) * 2,
+    float4_e2m1fn: (Decoder(_e2m1_in_place, 8, 126, False), Decoder(_e2m1_in_words, 8, 0, False)),
 }
 
 
 @tz.function
 def quickest_decoder(dtype: tz.DType) -> Decoder:
-    if dtype is not tz.float8_e4m3fn:
-        return _DECODERS.get(dtype, SAFE)
-    return IN_PLACE if tz.target().fast_subnormals or not tz.target().converts_float16 else THROUGH_FLOAT16
+    in_place, other = _DECODERS.get(dtype, (SAFE, SAFE))
+    is_stuck = other is THROUGH_FLOAT16 and not tz.target().converts_float16
+    return in_place if tz.target().fast_subnormals or is_stuck else other

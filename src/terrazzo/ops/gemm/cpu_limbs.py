@@ -26,7 +26,7 @@ _PREFETCH_BYTES = 2048
 
 
 class _Integers(NamedTuple):
-    """A code's value is `(unsigned - bias) * unit`. `unsigned` is from the table, or else is `code ^ bias`."""
+    """A code's value is `(unsigned - bias) * unit`. `unsigned` is from the table, else `code ^ bias`."""
 
     table: tuple[int, ...] | None
     bias: int
@@ -220,9 +220,8 @@ def _column(w: Matrix, band: Any, k: Any) -> Any:
     """One weight of each row of a band, without its scale."""
     width = tz.target().vector_bytes
     words = w.data.unchecked()[band, tz.lanes(k // _CELL_CODES * width, width)].bitcast(tz.uint32)
-    return quickest_decoder(w.element()).decode((words >> k % _CELL_CODES * 4).bitcast(tz.uint8))[
-        : band_rows()
-    ]
+    decoder, lowest = quickest_decoder(w.element()), words >> k % _CELL_CODES * 4
+    return decoder.decode(lowest.bitcast(tz.uint8))[: band_rows()] * 2.0**decoder.exponent
 
 
 @tz.function

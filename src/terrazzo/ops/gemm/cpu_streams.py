@@ -15,7 +15,6 @@ from terrazzo.ops.gemm.cpu_tokens import (
     Tokens,
     has_inner_scales,
     is_integral,
-    outer_scales,
     stage_tokens,
 )
 from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
@@ -123,18 +122,34 @@ def _band_totals(
 
 
 @tz.function
-def _row_values(w: Matrix, row: Any, raw: Any, start: Any, decoder: Decoder, is_inside: bool) -> Any:
-    """Decodes the register of a row that begins at K = `start`, and applies any inner scales."""
-    values = decoder.decode(raw)
-    if not has_inner_scales(w):
-        return values
-    size, first, run = len(values), start // w.group(), len(values) // decoder.parts
-    groups = tz.lanes(first, tz.cdiv(size, w.group()))
-    scales = (w.scale.unchecked()[row, groups] if is_inside else w.scale[row].load(groups, 1.0)).to(
-        tz.float32
-    )
-    spread = tz.permute(scales, [lane % run * decoder.parts // w.group() for lane in range(size)])
-    return values * 2.0**decoder.exponent * spread
+def _add_inner_scaled(
+    totals: Any,
+    w: Matrix,
+    rows: Any,
+    raws: Any,
+    start: Any,
+    tokens: Tokens,
+    decoder: Decoder,
+    is_inside: bool,
+) -> Any:
+    """Adds the products of the register of each row that begins at K = `start`, which has several scales.
+
+    A decoder of several parts keeps each lane within one group, so the whole register makes one sum.
+    """
+    lanes, decoded, block = band_rows(), [decoder.decode(raw) for raw in raws], start // DEPTH
+    size, zeros = len(decoded[0]), [[tz.splat(0.0, lanes)] * len(totals[0])] * len(rows)
+    groups = tz.lanes(start // w.group(), tz.cdiv(size, w.group()))
+    stored = [
+        w.scale.unchecked()[row, groups] if is_inside else w.scale[row].load(groups, 1.0) for row in rows
+    ]
+    run = size if decoder.parts > 1 else min(size, w.group())
+    for first in tz.unrolled(0, size, run):
+        values = tokens.values.unchecked()[block, start % DEPTH + first :]
+        sums = _row_step([each[first : first + run] for each in decoded], values, zeros)
+        by_lane = [(first + lane * decoder.parts) // w.group() for lane in range(lanes)]
+        scales = [tz.permute(each.to(tz.float32), by_lane) * w.tensor_scale() for each in stored]
+        totals = _add_scaled(totals, sums, scales, tokens, block)
+    return totals
 
 
 @tz.function
@@ -164,14 +179,14 @@ def _row_totals(
                 tz.prefetch(source, (_PREFETCH_BYTES + line) // itemsize)
         for start in range(0, min(stored, whole - block * stored), step):
             raws, k = [source[tz.lanes(start, step)] for source in sources], start * w.codes_per_element()
-            decoded = [
-                _row_values(w, row, raw, block * DEPTH + k, decoder, True)
-                for row, raw in zip(rows, raws, strict=True)
-            ]
-            sums = _row_step(decoded, values[block, k:], sums)
+            if has_inner_scales(w):
+                totals = _add_inner_scaled(totals, w, rows, raws, block * DEPTH + k, tokens, decoder, True)
+            else:
+                sums = _row_step([decoder.decode(raw) for raw in raws], values[block, k:], sums)
             if decoder.hides_nan:
                 largest = [tz.maximum(a, magnitude_codes(raw)) for a, raw in zip(largest, raws, strict=True)]
-        totals = _add_scaled(totals, sums, [outer_scales(w, row, 1, block) for row in rows], tokens, block)
+        if not has_inner_scales(w):
+            totals = _add_scaled(totals, sums, [w.scale_of(row, block) for row in rows], tokens, block)
     for stream, each in enumerate(largest):
         codes[stream, tz.lanes(0, step)] = each
     return totals
@@ -185,12 +200,13 @@ def _finish_row(
     whole = w.data.shape[1] - w.data.shape[1] % len(codes)
     if whole < w.data.shape[1]:
         raw, k = w.data[row, tz.lanes(whole, len(codes))], whole * w.codes_per_element()
-        values, zero = (
-            tokens.values.unchecked()[k // DEPTH, token * DEPTH + k % DEPTH :],
-            tz.splat(0.0, len(total)),
-        )
-        rest = _row_step([_row_values(w, row, raw, k, decoder, False)], values, [[zero]])[0][0]
-        total = tokens.accumulate(total, rest, outer_scales(w, row, 1, k // DEPTH), k // DEPTH, token)
+        own, block = tokens.from_token(token), k // DEPTH
+        if has_inner_scales(w):
+            total = _add_inner_scaled([[total]], w, [row], [raw], k, own, decoder, False)[0][0]
+        else:
+            values, zero = own.values[block, k % DEPTH :], tz.splat(0.0, len(total))
+            rest = _row_step([decoder.decode(raw)], values, [[zero]])[0][0]
+            total = own.accumulate(total, rest, w.scale_of(row, block), block, 0)
         codes = tz.maximum(codes, magnitude_codes(raw)) if decoder.hides_nan else codes
     result = tokens.finish(tz.sum(total), w, row, token)
     return tz.where(decoder.hides_nan and tz.max(codes) == NAN_MAGNITUDE, math.nan, result)
@@ -207,8 +223,6 @@ def format_for(x: Matrix, w: Matrix) -> TokenFormat:
     decoder, run = _decoder_for(w), 0
     if w.packing is None and decoder.parts > 1:
         run = tz.target().vector_bytes * w.codes_per_element()
-    if w.packing is None and has_inner_scales(w):  # the weights make up for the exponent themselves
-        decoder = Decoder(decoder.decode, decoder.parts, 0, decoder.hides_nan)
     return TokenFormat(
         decoder=decoder, decoded_run=run, is_integral=is_integral(x, w), has_sums=w.has_offset()
     )

@@ -38,6 +38,11 @@ class Tokens(NamedTuple):
     sums: Any = None  # [block, token], or None
 
     @tz.function
+    def from_token(self, first: Any) -> "Tokens":
+        factors, sums = [None if each is None else each.unchecked()[:, first:] for each in self[1:]]
+        return Tokens(self.values.unchecked()[:, first * DEPTH :], factors, sums)
+
+    @tz.function
     def accumulate(self, total: Any, part: Any, scales: Any, block: Any, token: Any) -> Any:
         """Adds a sum of products from one block. Integers are left for `finish` to scale."""
         if total.dtype.is_integer:
