@@ -63,9 +63,10 @@ class Program:
         self, entry: State, run: Callable[[range, State], State], join: Callable[[State, State], State]
     ) -> None:
         """Runs blocks until their states stop changing. A block's last run has its final state."""
-        states, work, waiting = {0: entry}, [0], {0}
+        states, work, waiting = {0: entry}, [(0, 0)], {0}
         while work:
-            waiting.remove(number := heapq.heappop(work))
+            sweep, number = heapq.heappop(work)
+            waiting.remove(number)
             leaving = run(self.blocks[number], states[number])
             for successor in self.following(number):
                 known = successor in states
@@ -74,7 +75,7 @@ class Program:
                     states[successor] = joined
                     if successor not in waiting:
                         waiting.add(successor)
-                        heapq.heappush(work, successor)
+                        heapq.heappush(work, (sweep + (successor <= number), successor))
 
     def _blocks(self) -> list[range]:
         """In reverse postorder, so that only an edge that closes a loop leads to an earlier block."""

@@ -4,6 +4,7 @@ import functools
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -23,27 +24,23 @@ _COPY_BYTES = {"dwordx3": (12, 16), "dwordx4": (16, 16)}  # Each lane's bytes an
 _M0_ADDRESS_BITS = 0x3FFFF
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Shape:
-    """Sets of bytes as the bits of integers, from the lowest byte touched."""
+    """Sets of bytes as the bits of integers, from the lowest byte touched. Equal shapes are one object."""
 
     by_wave: tuple[int, ...]
     size: int
-    digest: int
-
-    def __hash__(self) -> int:
-        return self.digest
 
 
 class Access(NamedTuple):
     shape: _Shape
     start: int
+    end: int
     writes: bool
     by_copy: bool
 
-    @property
-    def end(self) -> int:
-        return self.start + self.shape.size
+
+_shapes: WeakValueDictionary[tuple[int, ...], _Shape] = WeakValueDictionary()
 
 
 class Overlap(NamedTuple):
@@ -66,7 +63,8 @@ def accesses_of(effects: Effects, values: Values, waves: int, lds_bytes: int) ->
     addresses = np.where(active > 0, addresses, np.full((waves, values.wave_size), UNKNOWN))
     found = (_shape(addresses.tobytes(), waves, offset, size, lds_bytes) for offset in offsets)
     return [
-        Access(shape, start, writes, not effects.kind & kinds.DS) for shape, start in filter(None, found)
+        Access(shape, start, start + shape.size, writes, not effects.kind & kinds.DS)
+        for shape, start in filter(None, found)
     ], is_all
 
 
@@ -139,7 +137,7 @@ def _relative_shape(packed: bytes, waves: int, size: int) -> _Shape:
     touched[wave[:, None], addresses[wave, lane][:, None] + np.arange(size)] = True
     rows = np.packbits(touched, axis=1, bitorder="little")
     by_wave = tuple(int.from_bytes(row.tobytes(), "little") for row in rows)
-    return _Shape(by_wave, touched.shape[1], hash(rows.tobytes()))
+    return _shapes.setdefault(by_wave, _Shape(by_wave, touched.shape[1]))
 
 
 def overlap(first: Access, second: Access, waves: tuple[int, ...] | None, same_wave: bool) -> Overlap | None:

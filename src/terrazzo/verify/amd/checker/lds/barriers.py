@@ -10,12 +10,18 @@ from terrazzo.verify.amd.checker.in_flight import is_finished, queues_of
 from terrazzo.verify.amd.checker.lds.accesses import Access, overlap
 from terrazzo.verify.amd.checker.waits import wait_text
 
-__all__ = ["Footprints", "check_barriers"]
+__all__ = ["barrier_findings", "unsafe_writes", "writes_at_barriers"]
 
 _RULE = Rule("lds-write-at-barrier", "LLVM, AMDGPUUsage: Memory Model, release at workgroup scope")
+_MOST_PLACES = 200_000
 
 # By an LDS instruction's index: all that it touches. One with any unknown address is absent.
-Footprints = Mapping[int, Iterable[Access]]
+_Footprints = Mapping[int, Iterable[Access]]
+
+
+class _Write(NamedTuple):
+    age: int
+    at: int
 
 
 class _Place(NamedTuple):
@@ -25,48 +31,79 @@ class _Place(NamedTuple):
     age_at_barrier: int = 0
 
 
-def check_barriers(program: Program, footprints: Footprints) -> Iterator[Finding]:
-    effects, newest = program.effects, dict[int, tuple[int, int]]()
-    if not any(effects[index].kind & kinds.ARRIVES for index in program.reached):
-        return
-    for write in program.reached:
-        if effects[write].kind & kinds.WRITES_LDS:
-            for barrier, age in _unsafe_barriers(program, write, footprints):
-                newest[barrier] = min(newest.get(barrier, (age, write)), (age, write))
-    for barrier, (age, write) in newest.items():
-        queue = queues_of(program.chip.name, effects[write].kind, 0)[0]
+def writes_at_barriers(program: Program) -> dict[int, _Write]:
+    """By a barrier's index: the newest write that may be in flight at it."""
+    found = {}
+
+    def run(block: range, newest: _Write | None) -> _Write | None:
+        for index in block:
+            if newest is not None:
+                age = _age_after(program, index, newest.age)
+                newest = None if age is None else _Write(age, newest.at)
+            if program.effects[index].kind & kinds.WRITES_LDS:
+                newest = _Write(0, index)
+            elif newest is not None and program.effects[index].kind & kinds.ARRIVES:
+                found[index], newest = newest, None  # As if the wait were there.
+        return newest
+
+    def newer(first: _Write | None, second: _Write | None) -> _Write | None:
+        return min(first, second) if first and second else first or second
+
+    nothing: _Write | None = None
+    program.solve(nothing, run, newer)
+    return found
+
+
+def unsafe_writes(program: Program, footprints: _Footprints) -> dict[int, _Write] | None:
+    """The same, without those whose bytes nothing touches until a later barrier. None if that takes long."""
+    found: dict[int, _Write] = {}
+    places = 0
+    for write in (index for index in program.reached if program.effects[index].kind & kinds.WRITES_LDS):
+        for place, is_unsafe in _follow(program, write, footprints):
+            if (places := places + 1) > _MOST_PLACES:
+                return None
+            if is_unsafe and place.barrier is not None:
+                unsafe = _Write(place.age_at_barrier, write)
+                found[place.barrier] = min(found.get(place.barrier, unsafe), unsafe)
+    return found
+
+
+def barrier_findings(program: Program, writes: Mapping[int, _Write]) -> Iterator[Finding]:
+    (queue,) = queues_of(program.chip.name, kinds.DS, 0)
+    for barrier, write in writes.items():
         message = "other waves may pass the barrier before this write lands"
-        fix = f"insert `{wait_text(queue.counter, min(age, queue.capacity - 1))}` before the second"
-        yield Finding(_RULE, program.instructions[write], program.instructions[barrier], message, fix)
+        fix = f"insert `{wait_text(queue.counter, min(write.age, queue.capacity - 1))}` before the second"
+        yield Finding(_RULE, program.instructions[write.at], program.instructions[barrier], message, fix)
 
 
-def _unsafe_barriers(program: Program, write: int, footprints: Footprints) -> Iterator[tuple[int, int]]:
-    chip = program.chip.name
-    queue = queues_of(chip, program.effects[write].kind, 0)[0]
+def _age_after(program: Program, index: int, age: int) -> int | None:
+    effects, (queue,) = program.effects[index], queues_of(program.chip.name, kinds.DS, 0)
+    age = min(age + bool(effects.kind & queue.members), queue.capacity)
+    lefts = (left for counter, left in effects.waits if counter == queue.counter)
+    return None if is_finished(queue, age) or any(is_finished(queue, age, left) for left in lefts) else age
+
+
+def _follow(program: Program, write: int, footprints: _Footprints) -> Iterator[tuple[_Place, bool]]:
+    """Each place that the write reaches unpublished, and whether it is unsafe there."""
     work, seen = [_Place(index, 0) for index in program.successors[write]], set()
     while work:
         if (place := work.pop()) in seen:
             continue
         seen.add(place)
         index, age, barrier, age_at_barrier = place
-        effects, following = program.effects[index], program.successors[index]
-        if age is not None:
-            age = min(age + (queue in queues_of(chip, effects.kind, 0)), queue.capacity)
-            lefts = (left for counter, left in effects.waits if counter == queue.counter)
-            if is_finished(queue, age) or any(is_finished(queue, age, left) for left in lefts):
-                age = None
-        if barrier is None and age is not None and effects.kind & kinds.ARRIVES:
+        arrives, following = program.effects[index].kind & kinds.ARRIVES, program.successors[index]
+        age = None if age is None else _age_after(program, index, age)
+        if barrier is None and age is not None and arrives:
             barrier, age_at_barrier = index, age
-        if age is None and (barrier is None or effects.kind & kinds.ARRIVES):
+        if age is None and (barrier is None or arrives):
             continue
         is_abandoned = age is not None and not following
-        if barrier is not None and (is_abandoned or _may_meet(program, write, index, footprints)):
-            yield barrier, age_at_barrier
-        else:
-            work += (_Place(successor, age, barrier, age_at_barrier) for successor in following)
+        is_unsafe = barrier is not None and (is_abandoned or _may_meet(program, write, index, footprints))
+        yield _Place(index, age, barrier, age_at_barrier), is_unsafe
+        work += (_Place(successor, age, barrier, age_at_barrier) for successor in following if not is_unsafe)
 
 
-def _may_meet(program: Program, write: int, other: int, footprints: Footprints) -> bool:
+def _may_meet(program: Program, write: int, other: int, footprints: _Footprints) -> bool:
     if write not in footprints:
         return True
     if not program.effects[other].kind & (kinds.ACCESSES_LDS | kinds.FLAT):

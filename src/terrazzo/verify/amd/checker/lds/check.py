@@ -7,10 +7,10 @@ from typing import TypeGuard
 import numpy as np
 
 from terrazzo.verify.amd.checker import kinds
-from terrazzo.verify.amd.checker.findings import Finding
+from terrazzo.verify.amd.checker.findings import Doubt, Finding
 from terrazzo.verify.amd.checker.flow import Program
 from terrazzo.verify.amd.checker.lds.arithmetic import Word
-from terrazzo.verify.amd.checker.lds.barriers import check_barriers
+from terrazzo.verify.amd.checker.lds.barriers import barrier_findings, unsafe_writes, writes_at_barriers
 from terrazzo.verify.amd.checker.lds.races import RaceChecker
 from terrazzo.verify.amd.checker.lds.slicing import steps_of
 from terrazzo.verify.amd.checker.lds.values import Values
@@ -21,17 +21,23 @@ _MOST_THREADS = 1024  # Also what compilers declare when the author states no si
 _Y, _Z = 10, 20  # Where v0 has those thread ids.
 
 
-def check_lds(program: Program, modes: Sequence[int], dynamic_lds: int | None) -> list[Finding]:
+def check_lds(program: Program, modes: Sequence[int], dynamic_lds: int | None) -> list[Finding | Doubt]:
     if not any(program.effects[index].kind & kinds.ACCESSES_LDS for index in program.reached):
         return []
-    races = _races(program, modes, dynamic_lds)
-    at_barriers = list(check_barriers(program, races.footprints() if races.waves > 1 else {}))
+    writes = writes_at_barriers(program)
+    races = _races(program, modes, dynamic_lds, for_footprints=bool(writes))
+    if writes and races.waves > 1 and not races.doubts:
+        unsafe = unsafe_writes(program, races.footprints())
+        writes = writes if unsafe is None else unsafe
     # A write that is reported at its barrier is not reported again at the read that follows.
-    reported = {finding.second.address for finding in at_barriers}
-    return at_barriers + [f for key, f in races.findings.items() if races.crossed.get(key) not in reported]
+    reported = {program.instructions[barrier].address for barrier in writes}
+    others = (finding for key, finding in races.findings.items() if races.crossed.get(key) not in reported)
+    return [*barrier_findings(program, writes), *others, *races.doubts]
 
 
-def _races(program: Program, modes: Sequence[int], dynamic_lds: int | None) -> RaceChecker:
+def _races(
+    program: Program, modes: Sequence[int], dynamic_lds: int | None, for_footprints: bool
+) -> RaceChecker:
     metadata, descriptor, steps = program.kernel.metadata, program.kernel.descriptor, steps_of(program, modes)
 
     def checked(thread_ids: Word) -> RaceChecker:
@@ -45,7 +51,7 @@ def _races(program: Program, modes: Sequence[int], dynamic_lds: int | None) -> R
     if _is_block(row := [metadata.get(".max_flat_workgroup_size"), 1, 1]) and row[0] != _MOST_THREADS:
         in_a_row = checked(threads := np.arange(row[0]))
         # The threads lie in one row, unless y or z makes a difference.
-        if descriptor.workitem_dimensions == 1:
+        if descriptor.workitem_dimensions == 1 or not (in_a_row.findings or for_footprints):
             return in_a_row
         if checked(threads | 1 << _Y | 1 << _Z).accesses == in_a_row.accesses:
             return in_a_row

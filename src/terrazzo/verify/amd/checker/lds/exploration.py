@@ -1,5 +1,6 @@
 """Walks a workgroup through its kernel, with the first laps of each loop unrolled."""
 
+import functools
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -16,7 +17,8 @@ from terrazzo.verify.amd.checker.registers import numbers_in
 __all__ = ["Walker", "explore"]
 
 _LAPS = 5  # Enough to come round a ring of four stages.
-_MOST_VISITS = 16  # Of one block by the same waves.
+_MOST_VISITS = 7  # Of one block by the same waves, apart from the laps of its own loop.
+_MOST_BLOCK_RUNS = 30_000
 
 Facts = TypeVar("Facts")
 
@@ -38,28 +40,35 @@ class _Place(NamedTuple):
     waves: tuple[int, ...]
 
 
+class _Loop(NamedTuple):
+    body: set[int]
+    written: frozenset[int]
+
+
 def explore(
     program: Program,
     start: Walker[Facts],
     run: Callable[[range, Walker[Facts]], Facts],
     common: Callable[[Facts, Facts], Facts],
-) -> None:
+) -> bool:
     """`run` takes a walker through a block, and gives the facts at its end. Facts are never changed in place.
 
     Where the inputs choose between paths that meet again, only what is `common` to them goes on.
+    False if it gave up.
     """
     entry = _Place(0, 0, -1, 0, start.waves)
     walkers, work, no_facts = {entry: start}, [entry], start.facts
-    seen, visits = set(), Counter[object]()
-    loop_writes: dict[tuple[int, int], frozenset[int]] = {}
+    seen, visits = set[object](), Counter[object]()
+    loop_at = functools.cache(functools.partial(_loop_at, program))
     while work:
         walker = walkers.pop(place := heapq.heappop(work))
-        if place[1:] in seen or visits[place.block, place.waves] >= _MOST_VISITS:
+        is_lapping = place.loop >= 0 and place.block in loop_at(place.loop).body
+        if place[1:] in seen or (visits[place.block, place.waves] >= _MOST_VISITS and not is_lapping):
             continue
-        if visits[place.block] >= _MOST_VISITS * len(start.waves):
-            continue
+        if len(seen) >= _MOST_BLOCK_RUNS:
+            return False
         seen.add(place[1:])
-        visits.update([place.block, (place.block, place.waves)])
+        visits[place.block, place.waves] += 1
         facts = run(program.blocks[place.block], walker)
         for block, waves in _branches(program, place.block, walker):
             going, to = Walker(waves, walker.values.copy(), facts), place._replace(block=block, waves=waves)
@@ -67,9 +76,7 @@ def explore(
                 lap = place.lap + 1 if place.loop == block else 1
                 to = to._replace(laps_in_all=place.laps_in_all + 1, loop=block, lap=min(lap, _LAPS))
                 if lap >= _LAPS:  # This lap stands for all later ones, so that a long loop is left too.
-                    if (block, place.block) not in loop_writes:
-                        loop_writes[block, place.block] = _written_in_loop(program, block, place.block)
-                    going.values.forget(loop_writes[block, place.block])
+                    going.values.forget(loop_at(block).written)
                     going.facts = no_facts
             if to in walkers:
                 walkers[to].values.keep_common(going.values)
@@ -77,6 +84,7 @@ def explore(
             else:
                 walkers[to] = going
                 heapq.heappush(work, to)
+    return True
 
 
 def _branches(program: Program, block: int, walker: Walker[Facts]) -> Iterator[tuple[int, tuple[int, ...]]]:
@@ -98,12 +106,11 @@ def _branches(program: Program, block: int, walker: Walker[Facts]) -> Iterator[t
             yield successor, going
 
 
-def _written_in_loop(program: Program, header: int, latch: int) -> frozenset[int]:
-    body, work = {header}, [latch]
+def _loop_at(program: Program, header: int) -> _Loop:
+    body, work = {header}, [block for block in program.preceding[header] if block >= header]
     while work:
         if (block := work.pop()) not in body:
             body.add(block)
             work += program.preceding[block]
-    return numbers_in(
-        union(writes_of(program.effects[index]) for block in body for index in program.blocks[block])
-    )
+    written = union(writes_of(program.effects[index]) for block in body for index in program.blocks[block])
+    return _Loop(body, numbers_in(written))

@@ -70,7 +70,7 @@ def writes_of(effects: Effects) -> int:
 
 
 def is_evaluated(effects: Effects) -> bool:
-    """Whether `Values.run` takes it. The results of all others are unknown."""
+    """Whether `Values.results_of` takes it. The results of all others are unknown."""
     instruction = effects.instruction
     if effects.kind & kinds.SALU:
         return True
@@ -106,8 +106,8 @@ class Values:
         }
 
     def forget(self, numbers: frozenset[int]) -> None:
-        for number in numbers:
-            self.known.pop(number, None)
+        for number in self.known.keys() & numbers:
+            del self.known[number]
 
     def of(self, operand: Operand, word: int = 0) -> Word:
         if operand.negated or operand.absolute or operand.sign_extended:
@@ -137,15 +137,16 @@ class Values:
         words = (self.known.get(first + word, UNKNOWN) for word in range(self.wave_size // 32))
         return _compute(lambda low, high=0: (low | high != 0) == opcode.endswith("nz"), *words)
 
-    def run(self, effects: Effects) -> None:
-        instruction, results = effects.instruction, list[tuple[int, Word]]()
-        if effects.kind & kinds.SALU:
-            results += self._scalar(instruction)
-        else:
-            for half in instruction.halves or (instruction,):
-                results += self._vector(half)
-        self.forget(numbers_in(writes_of(effects)))
-        for number, value in results:
+    def results_of(self, effects: Effects) -> dict[int, Word]:
+        """The new value of each register that the instruction writes."""
+        instruction = effects.instruction
+        results = dict.fromkeys(numbers_in(writes_of(effects)), UNKNOWN)
+        for part in instruction.halves or (instruction,):
+            results.update(self._scalar(part) if effects.kind & kinds.SALU else self._vector(part))
+        return results
+
+    def assign(self, results: dict[int, Word]) -> None:
+        for number, value in results.items():
             if type(value) is int and value < 0:
                 self.known.pop(number, None)
             else:
