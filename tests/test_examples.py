@@ -14,7 +14,9 @@ def test_example(example, capsys):
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operators.md", "docs/compat.md", "docs/operators/moe.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/operators.md", "docs/compat.md", "docs/operators/moe.md"]
+)
 def test_code_in_the_manual(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     script = tmp_path / "page.py"

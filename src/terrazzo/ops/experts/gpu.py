@@ -13,6 +13,8 @@ from terrazzo.ops.shuffling import SQUARE
 PAIRS_AT_ONCE = 1 << 15
 # Rows of workspace are padded with zeros to a multiple of this, so that they are whole chunks in any format.
 PADDING = 32
+# With fewer threads, the gate's tile and the up's together would spill.
+_GATE_THREADS = 256
 
 
 @tz.kernel
@@ -48,7 +50,7 @@ def activate_tiles(
     variant: tz.Const[Variant],
     config: tz.Const[Config],
 ) -> None:
-    tz.set_workgroup(config.threads)
+    tz.set_workgroup(max(config.threads, _GATE_THREADS))
     if tz.program_id(0) >= routed.runs.in_use():
         return
     (expert, first, count), first_row = routed.runs.run(tz.program_id(0)), tz.program_id(1) * config.rows
