@@ -56,7 +56,7 @@ def broken(steps, chip, left=0, **options):
         ("v_mov_b32 v2, v1; WRITE; READ", []),
         ("COPY; LANDED; BARRIER; READ", []),
         ("COPY; BARRIER; READ", ["lds-access-in-flight"]),
-        ("COPY; BARRIER; LANDED; READ", ["lds-race"]),
+        ("COPY; BARRIER; LANDED; READ", ["lds-access-in-flight"]),
         ("v_mov_b32 v2, v1; COPY; READ", ["lds-access-in-flight"]),
         ("COPY; BARRIER; READ offset:512", []),
         # Left in flight for a later barrier.

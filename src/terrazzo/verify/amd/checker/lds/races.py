@@ -128,10 +128,10 @@ class RaceChecker:
         message += f" before wave {found.first_wave}'s {first} of it"
         counter = issue.queue.counter
         wait = f"`{wait_text(counter, min(self.unordered.age(issue), issue.queue.capacity - 1))}`"
-        if not in_flight:
-            rule, fix = _RACE, "put a barrier between them"
-        elif issue.crossed is not None:
+        if issue.crossed is not None:
             rule, fix = _UNFINISHED, f"wait on {counter} for the first before the barrier between them"
+        elif not in_flight:
+            rule, fix = _RACE, "put a barrier between them"
         elif found.first_wave == found.second_wave:
             rule, fix = _UNFINISHED, f"insert {wait} before the second"
         else:
