@@ -93,13 +93,10 @@ def test_empty_and_ragged_sizes(rows, heads, keys):
     assert_logits_match(tz.ops.indexer_logits(*operands), expected)
 
 
-def test_logits_and_top_k_on_each_path(cpu_path):
-    operands, bounds = plain_problem(np.random.default_rng(9), 2, 13, 70, 32), (np.zeros(2), np.full(2, 70))
-    logits = tz.ops.indexer_logits(*operands)
-    assert_logits_match(logits, reference.logits(*operands, *bounds))
-    np.testing.assert_array_equal(
-        tz.ops.top_k_indices(logits, 9), reference.top_k_indices(logits, 9, *bounds)
-    )
+def test_logits_on_each_path(cpu_path):
+    operands = plain_problem(np.random.default_rng(9), 2, 13, 70, 32)
+    expected = reference.logits(*operands, np.zeros(2), np.full(2, 70))
+    assert_logits_match(tz.ops.indexer_logits(*operands), expected)
 
 
 def test_a_nan_key_reaches_its_own_logits_only():

@@ -67,7 +67,7 @@ def test_the_outside_vector_of_decode():
 def test_packed_rows_of_two_sources_with_sinks_on_each_path(cpu_path):
     rng = np.random.default_rng(0)
     q, sink = packed(rng, 6, 72), plain(rng, 72, np.float32, 8)
-    sink[:2] = -np.inf, 300
+    sink[:3] = -np.inf, 300, 70
     first, second = (
         source(rng, packed(rng, 300), lengths) for lengths in ([0, 0, 1, 97, 33, 230], [0, 5, 0, 0, 96, 31])
     )

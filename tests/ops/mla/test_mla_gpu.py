@@ -17,7 +17,7 @@ from mla_support import (
     sparse_reference,
 )
 
-from terrazzo.ops import paged_mla, sparse_mla
+from terrazzo.ops import PackedRows, paged_mla, sparse_mla
 
 
 @pytest.mark.parametrize("way", BEST_WAYS)
@@ -53,6 +53,17 @@ def test_paged_causal_queries_with_split_keys(way, q_dtype, kv_dtype, size):
     with running(way):
         results = paged_mla(q, **problem, kv_scale=np.full(1, 0.5, np.float32), splits=2, return_lse=True)
     assert_close(results, paged_reference(q, problem, kv_scale=0.5))
+
+
+def test_rows_with_separate_scales():
+    rng = np.random.default_rng(3)
+    q, kv = (
+        PackedRows(plain(rng, (*shape, 512), FP8, 40), scales=rng.integers(118, 125, (*shape, 16), np.uint8))
+        for shape in ((2, 20), (50,))
+    )
+    rows = source(rng, kv, [40, 3])
+    with running("emulated gfx1250"):
+        assert_close(sparse_mla(q, *rows, return_lse=True), sparse_reference(q, rows))
 
 
 def test_no_offsets_and_no_empty_pool_lead_to_a_stray_read():

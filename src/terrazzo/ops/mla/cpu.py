@@ -9,7 +9,7 @@ from typing import Any
 import terrazzo as tz
 from terrazzo.ops.mla.microkernel import UNROLL, Block, accumulated, register_block, transpose
 from terrazzo.ops.mla.rows import SCALE_GROUP, VALUE_WIDTH, Rows
-from terrazzo.ops.mla.softmax import Results, Scales, closing, opening, weight
+from terrazzo.ops.mla.softmax import LARGEST, Results, Scales, weight
 from terrazzo.ops.mla.sources import NOWHERE, Walk, walk_of
 
 # A tile stays in L2. Its rows are padded to a multiple of _WHOLE, which each step of the microkernel divides.
@@ -23,7 +23,7 @@ WORKGROUPS, MIN_SPLIT_KEYS = 64, 1024
 @tz.function
 def _decode(rows: Rows, page: Any, slot: Any, row: tz.Tensor, width: int, factor: Any = None) -> None:
     for column in range(0, width, SCALE_GROUP):
-        (values,) = rows.load([(page, slot)], column, SCALE_GROUP, tz.float32)
+        values = rows.load([(page, slot)], column, SCALE_GROUP, tz.float32)[0].values
         row[tz.lanes(column, SCALE_GROUP)] = values if factor is None else values * factor
 
 
@@ -80,7 +80,6 @@ def _prefetch(walk: Walk, position: Any, width: int) -> None:
 def attend(
     q: Rows,
     sources: Any,
-    sink: tz.Tensor | None,
     scales: Scales,
     results: Results,
     width: tz.Const[int],
@@ -105,9 +104,7 @@ def attend(
         for n in range(block.lanes):
             _decode(q, token, min(head + n, q.data.shape[1] - 1), tile[n], width, scales.of_scores())
         transpose(tile, queries[number], block.lanes, width)
-        peaks[number, lanes], masses[number, lanes] = opening(
-            sink, tz.lanes(head, block.lanes), split, tz.splat(0, block.lanes, tz.float32)
-        )
+        peaks[number, lanes], masses[number, lanes] = -LARGEST, 0
         for column in range(columns):
             totals[number, column, lanes] = 0
 
@@ -131,8 +128,8 @@ def attend(
 
     for number in range(blocks):
         head = first_head + number * block.lanes
-        factors, lse = closing(peaks[number, lanes], masses[number, lanes])
-        results.store_lse(split, token, tz.lanes(head, block.lanes), lse)
+        heads = tz.lanes(head, block.lanes)
+        factors = results.conclude_split(split, token, heads, peaks[number, lanes], masses[number, lanes])
         masses[number, lanes] = factors * scales.of_values()
         transpose(totals[number], tile, VALUE_WIDTH, block.lanes)
         for n in range(min(block.lanes, q.data.shape[1] - head)):

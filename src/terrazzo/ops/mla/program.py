@@ -22,8 +22,8 @@ def _check_gpu_dtypes(q: Rows, kv: Rows) -> None:
 
 
 @tz.function
-def _attend(q: Rows, sources: Any, sink: Any, scales: Scales, outputs: Any, splits: Any, form: Any) -> None:
-    (tokens, heads, _), (width, group) = q.data.shape, form
+def _attend(q: Rows, sources: Any, scales: Scales, outputs: Any, splits: Any, form: Any) -> None:
+    (tokens, heads, _), (out, lse, sink), (width, group) = q.data.shape, outputs, form
     if tz.target().wave_size > 1:
         _check_gpu_dtypes(q, sources[0].pool)
         kernel, setting = gpu.attend, gpu.config_for(group)
@@ -40,13 +40,14 @@ def _attend(q: Rows, sources: Any, sink: Any, scales: Scales, outputs: Any, spli
         splits = tz.clamp(min(workgroups // (tokens * groups), length // least), 1, MAX_SPLITS)
     parts = splits if splits > 1 else 0
     results = Results(
-        outputs[0],
-        outputs[1],
+        out,
+        lse,
+        sink,
         tz.workspace((parts, tokens, heads, VALUE_WIDTH), tz.float32),
         tz.workspace((parts, tokens, heads), tz.float32),
     )
     scales = Scales((scales.score * LOG2_E).to(tz.float32), scales.value.to(tz.float32), *scales[2:])
-    kernel[tokens, groups, splits](q, sources, sink, scales, results, width, setting)
+    kernel[tokens, groups, splits](q, sources, scales, results, width, setting)
     if splits > 1:
         merge_splits[tokens, heads](results)
 
@@ -89,4 +90,4 @@ def mla_program(
     if extra is not None:
         sources += (ListedRows(rows_of(extra, extra_rope, extra_scales), extra_indices, extra_indptr),)
     scales = Scales(score_factor, value_factor, q_scale, kv_scale)
-    _attend(rows_of(q, q_rope, q_scales), sources, sink, scales, (out, lse), splits, (width, group))
+    _attend(rows_of(q, q_rope, q_scales), sources, scales, (out, lse, sink), splits, (width, group))

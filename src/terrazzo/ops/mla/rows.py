@@ -3,13 +3,13 @@
 from typing import Any, NamedTuple
 
 import terrazzo as tz
+from terrazzo.ops.packing import CACHE_LINE
 
 # A row's first values are also the value that it stands for.
 VALUE_WIDTH = 512
 WIDTHS = (512, 576)
 # A packed row is this many codes, their scales, and padding. Its other values lie in a second tensor.
 PACKED_CODES, ROPE_WIDTH, SCALE_GROUP = 448, 64, 32
-CACHE_LINE = 64
 
 
 @tz.function
@@ -23,6 +23,14 @@ def _converted(values: Any, dtype: tz.DType) -> Any:
 @tz.function
 def _row(tensor: tz.Tensor, page: Any, slot: Any) -> Any:
     return tensor.unchecked()[page] if tensor.ndim == 2 else tensor.unchecked()[page, slot]
+
+
+class Run(NamedTuple):
+    """A vector of a row's values. Rows with scales also give its codes, which are zeros in `rope`."""
+
+    values: Any
+    codes: Any = None
+    scale: Any = None
 
 
 class Rows(NamedTuple):
@@ -49,16 +57,20 @@ class Rows(NamedTuple):
         return self.data.dtype if self.scales is None else tz.bfloat16
 
     @tz.function
-    def load(self, places: Any, column: Any, count: int, dtype: tz.DType) -> Any:
-        """A vector for each (page, slot). `count` divides `column` and SCALE_GROUP. Nothing is checked."""
+    def load(self, places: Any, column: Any, count: int, dtype: tz.DType) -> list[Run]:
+        """One for each (page, slot). `count` divides `column` and SCALE_GROUP. Nothing is checked."""
         if self.rope is not None and column >= PACKED_CODES:
             runs = [_row(self.rope, *place)[tz.lanes(column - PACKED_CODES, count)] for place in places]
-            return [_converted(run, dtype) for run in runs]
+            codes, one = tz.splat(0, count, self.data.dtype), tz.splat(1, 1, tz.float8_e8m0fnu)[0]
+            return [Run(_converted(run, dtype), codes, one) for run in runs]
         runs = [_row(self.data, *place)[tz.lanes(column, count)] for place in places]
-        if self.scales is not None:
-            scales = [_row(self.scales, *place)[column // SCALE_GROUP] for place in places]
-            runs = [run * scale.to(tz.float32) for run, scale in zip(runs, scales, strict=True)]
-        return [_converted(run, dtype) for run in runs]
+        if self.scales is None:
+            return [Run(_converted(run, dtype)) for run in runs]
+        scales = [_row(self.scales, *place)[column // SCALE_GROUP] for place in places]
+        return [
+            Run(_converted(run * scale.to(tz.float32), dtype), run, scale)
+            for run, scale in zip(runs, scales, strict=True)
+        ]
 
     @tz.function
     def prefetch(self, page: Any, slot: Any, width: int) -> None:

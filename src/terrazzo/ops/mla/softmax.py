@@ -37,28 +37,46 @@ def weight(score: Any, peak: Any) -> Any:
 
 
 @tz.function
-def opening(sink: Any, heads: Any, split: Any, zeros: Any) -> Any:
-    """The peak and the sum of weights before any key. A sink is a key of the first split, with no value."""
-    if sink is None or split > 0:
-        return zeros - LARGEST, zeros
-    score = sink[heads].to(tz.float32) * LOG2_E
-    peak = tz.clamp(score, -LARGEST, LARGEST)
-    return peak, tz.where(score < -LARGEST, 0.0, weight(peak, peak))
-
-
-@tz.function
 def closing(peak: Any, mass: Any) -> Any:
     """What normalises the weighted sum, and the log-sum-exp in base 2."""
     return tz.where(mass == 0, 0.0, 1.0 / mass), peak + tz.log2(mass)
 
 
+@tz.function
+def _closing_with(sink: Any, heads: Any, peak: Any, mass: Any) -> Any:
+    """The sink joins last, so that however large it is, it costs the weights no precision."""
+    if sink is None:
+        return closing(peak, mass)
+    score = tz.minimum(sink[heads].to(tz.float32) * LOG2_E, LARGEST)
+    top = tz.maximum(peak, score)
+    shrinkage = tz.exp2(peak - top)
+    factor, lse = closing(top, mass * shrinkage + tz.exp2(score - top))
+    return factor * shrinkage, lse
+
+
 class Results(NamedTuple):
-    """With several splits, each leaves its own output and log-sum-exp in `parts` and `part_lse`."""
+    """With several splits, each leaves its output and log-sum-exp, without the sink, in the parts."""
 
     out: tz.Tensor
     lse: Any
+    sink: Any
     parts: tz.Tensor
     part_lse: tz.Tensor
+
+    @tz.function
+    def conclude(self, token: Any, heads: Any, peak: Any, mass: Any) -> Any:
+        """Stores the log-sum-exp of all a token's keys, and gives what normalises their weighted sum."""
+        factor, lse = _closing_with(self.sink, heads, peak, mass)
+        if self.lse is not None:
+            self.lse[token, heads] = lse / LOG2_E
+        return factor
+
+    @tz.function
+    def conclude_split(self, split: Any, token: Any, heads: Any, peak: Any, mass: Any) -> Any:
+        if self.parts.shape[0] == 0:
+            return self.conclude(token, heads, peak, mass)
+        factor, self.part_lse[split, token, heads] = closing(peak, mass)
+        return factor
 
     @tz.function
     def store_values(self, split: Any, token: Any, heads: Any, columns: Any, values: Any) -> None:
@@ -67,13 +85,6 @@ class Results(NamedTuple):
         else:
             self.out[token, heads, columns] = values
 
-    @tz.function
-    def store_lse(self, split: Any, token: Any, heads: Any, lse: Any) -> None:
-        if self.parts.shape[0] > 0:
-            self.part_lse[split, token, heads] = lse
-        elif self.lse is not None:
-            self.lse[token, heads] = lse / LOG2_E
-
 
 @tz.kernel
 def merge_splits(results: Results) -> None:
@@ -81,13 +92,10 @@ def merge_splits(results: Results) -> None:
     tz.set_workgroup(128)
     token, head, columns = tz.program_id(0), tz.program_id(1), tz.span(0, VALUE_WIDTH)
     parts, scores = results.parts.unchecked()[:, token, head], results.part_lse.unchecked()[:, token, head]
-    peak, mass, total = -LARGEST, 0.0, tz.zeros(VALUE_WIDTH)
+    peak, mass, total = tz.full(1, -LARGEST, tz.float32), tz.zeros(1), tz.zeros(VALUE_WIDTH)
     for split in range(parts.shape[0]):
         peak = tz.maximum(peak, scores[split])
     for split in range(parts.shape[0]):
         share = weight(scores[split], peak)
         mass, total = mass + share, tz.fma(parts[split, columns], share, total)
-    factor, lse = closing(peak, mass)
-    results.out[token, head, columns] = total * factor
-    if results.lse is not None:
-        results.lse[token, tz.span(head, 1)] = lse / LOG2_E
+    results.out[token, head, columns] = total * results.conclude(token, tz.span(head, 1), peak, mass)
