@@ -13,7 +13,10 @@ def test_facts_match_numpys(dtype):
     number = float if dtype.is_float else int
     assert (dtype.min, dtype.max, 8 * dtype.itemsize) == (number(info.min), number(info.max), info.bits)
     if dtype.is_float:
-        assert (dtype.mantissa_bits, dtype.exponent_bias) == (info.nmant, 1 - info.minexp)
+        assert (dtype.mantissa_bits, dtype.exponent_bias) == (
+            info.nmant,
+            (not dtype.is_power_of_two) - info.minexp,
+        )
 
 
 def test_a_dtype_stays_itself_through_pickle():

@@ -177,6 +177,16 @@ def test_packing_and_pickling_lose_nothing(scheme):
         assert np.array_equal(exact_values(copy), exact_values(w))
 
 
+def test_weights_packed_for_the_other_vendors_decoder_unpack_and_are_not_misread():
+    host, w = host_target(), random_quantized(np.random.default_rng(0), (48, 40), "fp8-row")
+    with use_target(replace(host, fast_subnormals=not host.fast_subnormals)):
+        foreign = w.packed()
+    assert np.array_equal(exact_values(foreign), exact_values(w))
+    assert np.array_equal(exact_values(foreign.packed()), exact_values(w))
+    with pytest.raises(ValueError, match="on another machine"):
+        linear(np.ones((1, 40), np.float32), foreign)
+
+
 def test_other_libraries_spellings_share_memory():
     data, scale = torch.zeros((2, 16), dtype=torch.uint8), torch.full((2, 1), 127, dtype=torch.uint8)
     w = tz.QuantizedTensor(data.view(torch.float4_e2m1fn_x2), scale, "mxfp4")

@@ -136,7 +136,11 @@ _DECODERS = {
 
 
 @tz.function
-def quickest_decoder(dtype: tz.DType) -> Decoder:
+def decoder_for(dtype: tz.DType, fast_subnormals: bool, converts_float16: bool) -> Decoder:
     in_place, other = _DECODERS.get(dtype, (SAFE, SAFE))
-    is_stuck = other is THROUGH_FLOAT16 and not tz.target().converts_float16
-    return in_place if tz.target().fast_subnormals or is_stuck else other
+    return in_place if fast_subnormals or (other is THROUGH_FLOAT16 and not converts_float16) else other
+
+
+@tz.function
+def quickest_decoder(dtype: tz.DType) -> Decoder:
+    return decoder_for(dtype, tz.target().fast_subnormals, tz.target().converts_float16)

@@ -9,7 +9,7 @@ band lie side by side too.
 
 import mmap
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -17,7 +17,7 @@ import numpy as np
 
 import terrazzo as tz
 from terrazzo.layout import Layout
-from terrazzo.ops.decoders import NAN_MAGNITUDE, magnitude_codes, quickest_decoder
+from terrazzo.ops.decoders import NAN_MAGNITUDE, Decoder, decoder_for, magnitude_codes, quickest_decoder
 from terrazzo.ops.shuffling import shuffle_band, shuffled_shape, unshuffle_band
 from terrazzo.ops.stacks import launch_on_matrices
 from terrazzo.runtime.devices import current_target, use_target
@@ -39,6 +39,8 @@ class Packing:
     target: str
     has_nan: bool
     has_banded_scales: bool = False
+    # The facts that choose the decoder, and so the order within a cell. They differ among hosts of one path.
+    decoding: tuple[bool, ...] = ()
 
 
 # The same for all GPUs. It does not look for NaN, since the answer would have to be waited for.
@@ -60,8 +62,13 @@ def transposed_cell(dtype: tz.DType) -> Layout:
 @tz.function
 def packed_cell(dtype: tz.DType) -> Layout:
     """(row, k) to a lane, such that the quickest decoder gives one vector for each k."""
-    by_rows = transposed_cell(dtype)
-    return by_rows if dtype is tz.uint8 or quickest_decoder(dtype).parts > 1 else Layout(by_rows.shape)
+    return _cell_for(dtype, band_rows(), quickest_decoder(dtype))
+
+
+@tz.function
+def _cell_for(dtype: tz.DType, rows: int, decoder: Decoder) -> Layout:
+    depth = 4 // dtype.itemsize
+    return Layout((rows, depth), (depth, 1) if dtype is tz.uint8 or decoder.parts > 1 else (1, rows))
 
 
 @tz.function
@@ -104,13 +111,19 @@ def _pack_band(codes: tz.Tensor, packed: tz.Tensor, found_nan: tz.Tensor) -> Non
 
 
 @tz.kernel
-def _unpack_band(codes: tz.Tensor, packed: tz.Tensor, found_nan: None) -> None:
-    band, rows, cell = tz.program_id(0), band_rows(), packed_cell(codes.dtype)
+def _unpack_band(codes: tz.Tensor, packed: tz.Tensor, cell: tz.Const[Layout]) -> None:
+    band, rows = tz.program_id(0), cell.shape[0]
     along_k = Layout((4, packed.shape[1] // (4 * rows)), (cell.stride[1], 4 * rows))
     for row in range(min(rows, codes.shape[0] - band * rows)):
         source, destination = packed[band].unchecked(), codes[band * rows + row]
         for k in range(codes.shape[1]):
             destination[k] = source[cell(row, 0) + along_k(k)]
+
+
+@tz.program
+def _unpack_bands(codes: tz.Tensor, packed: tz.Tensor, rows: tz.Const[int], decoding: tz.Const[Any]) -> None:
+    cell = _cell_for(codes.dtype, rows, decoder_for(codes.dtype, *decoding))
+    launch_on_matrices(_unpack_band, packed.shape[-2], (codes, packed), cell)
 
 
 @tz.kernel
@@ -152,6 +165,15 @@ def _aligned_bytes(size: int) -> np.ndarray[Any, Any]:
     return memory[start : start + size]
 
 
+def _decoding(target: tz.Target) -> tuple[bool, ...]:
+    return () if target.wave_size > 1 else (target.fast_subnormals, target.converts_float16)
+
+
+def is_packed_for(packing: Packing, place: Place | None) -> bool:
+    """Whether weights in this place would take the same form now."""
+    return (packing.target, packing.decoding) == (packing_target(place), _decoding(current_target(place)))
+
+
 def packing_target(place: Place | None) -> str:
     """Whose form weights in this place take now."""
     target = current_target(place)
@@ -170,7 +192,7 @@ def pack(codes: Any, library: Library, signature: Signature, shape: tuple[int, .
     packed_shape = (*leading, tz.cdiv(rows, lanes), tz.cdiv(depth, PADDING) * PADDING * lanes)
     packed = _aligned_bytes(prod(packed_shape)).view(numpy_dtype(signature.dtype)).reshape(packed_shape)
     _for_each_band(_pack_band, codes, packed, found_nan)
-    return packed, Packing(target.name, bool(found_nan[0]))
+    return packed, Packing(target.name, bool(found_nan[0]), decoding=_decoding(target))
 
 
 def pack_scales(scales: Any, library: Library, packing: Packing) -> tuple[Any, Packing]:
@@ -180,7 +202,7 @@ def pack_scales(scales: Any, library: Library, packing: Packing) -> tuple[Any, P
     lanes, found_nan = current_target().vector_bytes // 4, np.zeros(1, np.int32)
     packed = library.empty((*leading, tz.cdiv(rows, lanes), groups * lanes), signature.dtype)
     _for_each_band(_pack_scales, scales, packed, found_nan)
-    return packed, Packing(packing.target, packing.has_nan or bool(found_nan[0]), True)
+    return packed, replace(packing, has_nan=packing.has_nan or bool(found_nan[0]), has_banded_scales=True)
 
 
 def unpack_scales(packed: Any, scales: Any) -> None:
@@ -193,14 +215,14 @@ def unpack(packed: Any, packing: Packing, codes: Any) -> None:
     if packing.target == SHUFFLED.target:
         _for_each_band(unshuffle_band, codes, packed, None)
         return
-    native = host_paths()
-    with use_target(native.get(packing.target) or PATHS[packing.target].on(native["generic"].machine)):
-        _for_each_band(_unpack_band, codes, packed, None)
+    with use_target(host_paths()["generic"]):
+        _unpack_bands(codes, packed, PATHS[packing.target].vector_bytes // 4, packing.decoding)
 
 
 def check_target(packing: Packing, place: Place | None) -> None:
-    if packing.target != packing_target(place):
+    if not is_packed_for(packing, place):
         packed_for = "GPUs" if packing.target == SHUFFLED.target else packing.target
+        packed_for += " on another machine" * (packing.target == packing_target(place))
         raise ValueError(
             f"the weights are packed for {packed_for}, not for {current_target(place).name}; "
             "call .packed() on them again"

@@ -12,7 +12,7 @@ import numpy as np
 from terrazzo.formats import Scheme, get_scheme
 from terrazzo.formats.dtypes import DType, float8_e4m3fn, float8_e4m3fnuz, float8_e8m0fnu, float32, uint8
 from terrazzo.ops.arguments import FLOATS, Form, Operand, as_matrix, matrices_shape, shape_in
-from terrazzo.ops.packing import SHUFFLED, Packing, pack, pack_scales, packing_target, unpack, unpack_scales
+from terrazzo.ops.packing import SHUFFLED, Packing, is_packed_for, pack, pack_scales, unpack, unpack_scales
 from terrazzo.ops.quantization.kernels import convert_blocks
 from terrazzo.ops.shuffling import SQUARE, shuffled_shape
 from terrazzo.ops.stacks import copy_matrices
@@ -196,7 +196,7 @@ class QuantizedTensor:
 
     def packed(self) -> QuantizedTensor:
         """A lossless copy, laid out for this target, that multiplies faster. It exists only in memory."""
-        if self._packing is not None and self._packing.target == packing_target(self._codes.signature.place):
+        if self._packing is not None and is_packed_for(self._packing, self._codes.signature.place):
             return self
         plain = Held(self.data, "data") if self.is_packed else self._codes
         codes, packing = pack(plain.tensor, plain.library, plain.signature, shape_in(plain.read()))
