@@ -62,8 +62,9 @@ def _reinterpreted(tensor: Any, dtype: DType) -> Any:
     name = str(getattr(tensor, "dtype", "")).removeprefix("torch.")
     if name not in _SPELLINGS.get(dtype, ()):
         return tensor
-    if isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return tensor.view(getattr(sys.modules["torch"], dtype.name))
+    torch: Any = sys.modules.get("torch")
+    if torch is not None and torch.is_tensor(tensor):
+        return tensor.view(getattr(torch, dtype.name))
     return tensor.view(numpy_dtype(dtype)) if isinstance(tensor, np.ndarray) else tensor
 
 
