@@ -27,7 +27,7 @@ class Config(NamedTuple):
     keys: int
     threads: int
     queries_in_registers: bool
-    # After a row of keys or queries, and after one of transposed values: no product's reads then conflict.
+    # Against bank conflicts: after a row of keys or queries, and after one of transposed values.
     padding: tuple[int, int]
     # Keys are split until there are about this many workgroups.
     workgroups: int

@@ -11,6 +11,9 @@ LOG2_E = math.log2(math.e)
 LARGEST = tz.float32.max
 # Smaller weights cannot matter, and their products would be subnormal, which some CPUs are slow at.
 _NEGLIGIBLE = -80.0
+# Adding this leaves the nearest integer in a float32's low bits, with the exponent's bias.
+_ROUNDER = 1.5 * 2**23 + 127
+_EXP2_SERIES = tuple(math.log(2) ** power / math.factorial(power) for power in range(7))
 
 
 class Scales(NamedTuple):
@@ -32,8 +35,15 @@ class Scales(NamedTuple):
 
 @tz.function
 def weight(score: Any, peak: Any) -> Any:
-    distance = score - peak
-    return tz.where(distance < _NEGLIGIBLE, 0.0, tz.exp2(tz.where(distance < _NEGLIGIBLE, 0.0, distance)))
+    """`2 ** (score - peak)`, for scores up to the peak. That range halves the work of tz.exp2."""
+    distance = (score - peak).to(tz.float32)
+    rounded = distance + _ROUNDER
+    fraction, power = distance - (rounded - _ROUNDER), _EXP2_SERIES[-1]
+    for coefficient in reversed(_EXP2_SERIES[:-1]):
+        power = tz.fma(power, fraction, coefficient)
+    return tz.where(
+        distance < _NEGLIGIBLE, 0.0, power * (rounded.bitcast(tz.int32) << 23).bitcast(tz.float32)
+    )
 
 
 @tz.function
