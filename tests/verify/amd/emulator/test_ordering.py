@@ -86,6 +86,15 @@ def test_waves_may_store_the_same_value():
     )
 
 
+@pytest.mark.parametrize("wave", [0, 1])
+@pytest.mark.parametrize("access", ["ds_store_b32 v2, v2", "ds_load_b32 v4, v2"])
+def test_storing_the_same_value_hides_no_other_race(wave, access):
+    clear = f"v_and_b32 v2, 0xff, v1\nv_mov_b32 v3, 0\nds_store_b32 v2, v3\n{WAIT}\n"
+    then = only_in_wave(wave, "gfx950", access)
+    assert fault(clear + then, "gfx950", memory(), waves=2, lds=256).kind == "LDS race"
+    run(f"{clear}BARRIER\n{then}", "gfx950", memory(), waves=2, grid=2, lds=256)
+
+
 def test_atomics_race_only_with_plain_accesses():
     add = "v_mov_b32 v2, 0\nds_add_u32 v2, v0\n"
     run(f"{add}{WAIT}\nBARRIER\nds_load_b32 v3, v2", "gfx1250", memory(), waves=2, lds=4)

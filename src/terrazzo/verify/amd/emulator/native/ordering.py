@@ -70,7 +70,7 @@ def check_use(wave: Wave, use: Any) -> None:
 
 @tz.function
 def _check_plane(wave: Wave, plane: Any, start: Any, count: Any, access: Any, queue: Any, data: Any) -> None:
-    harmless, (row, lane) = 0, data
+    harmless, (row, lane), repeated = 0, data, 1 + state.REPEATED * wave.group_waves
     for at in range(count):
         tag = wave.shadow[plane, start + at]
         if tag == harmless:
@@ -82,20 +82,22 @@ def _check_plane(wave: Wave, plane: Any, start: Any, count: Any, access: Any, qu
             harmless = tag
             continue
         # Replicated layouts have several waves store the same value, in any order.
-        rewrites = access == state.WRITE and plane == 0
+        rewrites = access == state.WRITE and (plane == 0 or plane >= repeated)
         if not rewrites or (word(wave, row + (at >> 2), lane) >> (at & 3) * 8) & 0xFF != wave.lds[start + at]:
             fail(wave, state.RACE, start + at, tag)
+        wave.shadow[repeated + member, start + at] = tag  # It may yet land on another value.
+        wave.status[state.ACCESS_KINDS] |= 1 << state.REPEATED
 
 
 @tz.function
 def track(wave: Wave, start: Any, count: Any, access: Any, queue: Any, data: Any) -> None:
     """Checks one lane's LDS access against earlier ones, and records it. `data` is where its bytes are."""
-    kinds = wave.status[state.ACCESS_KINDS] = wave.status[state.ACCESS_KINDS] | 1 << (access & 3)
+    kinds = wave.status[state.ACCESS_KINDS] = wave.status[state.ACCESS_KINDS] | 1 << (access & 7)
     readers = 1 << state.READ | 1 << state.ASYNC_READ
     allowed = tz.where(access == state.ATOMIC, 1 << state.ATOMIC, tz.where(access == state.WRITE, 0, readers))
     conflicting = (kinds & ~allowed) | 1 << state.WRITE
     for kind in range(state.WRITE + 1):
-        if (conflicting >> (kind & 3)) & 1:
+        if (conflicting >> (kind & 7)) & 1:
             first = 0 if kind == state.WRITE else 1 + kind * wave.group_waves
             for plane in range(first, first + (1 if kind == state.WRITE else wave.group_waves)):
                 _check_plane(wave, plane, start, count, access, queue, data)

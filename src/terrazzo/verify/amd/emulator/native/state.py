@@ -27,7 +27,8 @@ VECTOR, LDS, SCALAR, ASYNC_LOAD, ASYNC_STORE, TENSOR, NO_QUEUE = range(7)
 INSTRUCTION_BITS, STREAM_BITS = 22, 8
 
 # How LDS is accessed. All but WRITE are remembered for each wave.
-READ, ATOMIC, ASYNC_READ, WRITE = range(4)
+# REPEATED is a write that another, of the same value, has replaced while it might still be in flight.
+READ, ATOMIC, ASYNC_READ, REPEATED, WRITE = range(5)
 
 WORKGROUP_BARRIER, CLUSTER_BARRIER, RUNNING, ENDED = range(4)  # A wave's state: the first two wait.
 
