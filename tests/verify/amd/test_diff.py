@@ -88,3 +88,17 @@ def test_a_new_file_gains_all_its_findings():
     diff = tz.verify.diff_code_objects(None, assemble(LOOP.format(""), "gfx942"))
     (kernel,) = json.loads(json.dumps(diff.as_json()))["kernels"]
     assert (diff.verdict, kernel["status"], len(kernel["findings_gained"])) == ("findings", "added", 1)
+
+
+def test_a_mended_finding_does_not_hide_a_new_one_of_its_kind():
+    body = "global_load_dword v1, v0, s[0:1]\n{}\nv_mov_b32 v2, v1\n"
+    body += "v_add_u32 v2, v2, v2\n" + body
+    kernel = compared(body.format("", "s_waitcnt vmcnt(0)"), body.format("s_waitcnt vmcnt(0)", ""))
+    assert (len(kernel.gained), len(kernel.lost), kernel.kept) == (1, 1, 0)
+
+
+def test_a_change_in_a_called_function_is_undecided():
+    text = kernel_text("s_swappc_b64 s[30:31], s[4:5]", "gfx950") + ".text\n.type f,@function\nf: {}"
+    old, new = (link(text.format(body), "gfx950") for body in ("s_waitcnt 0", "s_nop 0"))
+    assert tz.verify.diff_code_objects(old, new).verdict == "could not decide"
+    assert tz.verify.diff_code_objects(old, old).verdict == "clean"

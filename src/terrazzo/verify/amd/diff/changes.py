@@ -104,10 +104,11 @@ class Diff:
 
     @property
     def verdict(self) -> str:
-        """One of "findings" (some were gained), "could not decide" (in a kernel that changed) and "clean"."""
+        """One of "findings" (some were gained), "could not decide" (about what changed) and "clean"."""
         if any(kernel.gained for kernel in self.kernels):
             return "findings"
-        undecided = any(kernel.undecided and kernel.status != "unchanged" for kernel in self.kernels)
+        # A kernel that is the same may call a function that is not.
+        undecided = any(k.undecided and (self.elsewhere or k.status != "unchanged") for k in self.kernels)
         return "could not decide" if undecided else "clean"
 
     def as_json(self) -> dict[str, Any]:

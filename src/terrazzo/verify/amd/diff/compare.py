@@ -143,7 +143,7 @@ def _compare(chip: str, old: _Build, new: _Build) -> KernelDiff:
     pairs = list(_aligned(old.instructions, new.instructions)) if both else []
     moved = {first.address: second.address for first, second in pairs if first and second}
     edits, others = _edits(pairs, moved)
-    lost, gained = _unmatched(old.findings, new.findings, moved)
+    lost, gained = _unmatched(old.findings, new.findings, moved, was_rewritten=bool(others))
     kept = len(new.findings) - len(gained)
     return KernelDiff(
         chip, old.name, new.name, resources, mix, edits, others, gained, lost, kept, new.undecided
@@ -193,9 +193,9 @@ def _is_same(old: Instruction, new: Instruction, moved: dict[int, int]) -> bool:
 
 
 def _unmatched(
-    old: Sequence[Finding], new: Sequence[Finding], moved: dict[int, int]
+    old: Sequence[Finding], new: Sequence[Finding], moved: dict[int, int], was_rewritten: bool
 ) -> tuple[list[Finding], list[Finding]]:
-    """Findings are the same if they are at the same place, or else if they name the same opcodes."""
+    """Findings are the same if they are at the same place, or, in rewritten code, name the same opcodes."""
 
     def opcodes(finding: Finding) -> Hashable:
         return finding.rule, finding.first and finding.first.opcode, finding.second.opcode
@@ -203,7 +203,7 @@ def _unmatched(
     lost, gained = _without_common(
         old, lambda f: (f.rule, moved.get(f.second.address)), new, lambda f: (f.rule, f.second.address)
     )
-    return _without_common(lost, opcodes, gained, opcodes)
+    return _without_common(lost, opcodes, gained, opcodes) if was_rewritten else (lost, gained)
 
 
 def _without_common(
