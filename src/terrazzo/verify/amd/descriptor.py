@@ -9,6 +9,7 @@ __all__ = ["DESCRIPTOR_BYTES", "Descriptor", "parse_descriptor"]
 
 _LAYOUT = struct.Struct("<III4xq20xIIIHH4x")
 DESCRIPTOR_BYTES = _LAYOUT.size
+_PRELOAD_PROLOGUE_BYTES = 256
 
 # In the order of their enabling bits, which is also their order in the registers; each with its width.
 _USER_SGPRS = (
@@ -35,6 +36,7 @@ class Descriptor:
     user_sgprs: tuple[tuple[str, int], ...]  # The enabled ones from s0 up, as (name, width).
     user_sgpr_count: int
     preloaded_kernargs: range  # Dwords of the kernarg segment that follow `user_sgprs` in the registers.
+    skipped_bytes: int  # At the entry, by firmware that preloads those: the code there would load them.
     workgroup_ids: tuple[bool, bool, bool]
     workitem_dimensions: int
     rsrc1: int
@@ -63,6 +65,7 @@ def parse_descriptor(data: bytes, chip: Chip) -> Descriptor:
         user_sgprs=tuple(sgprs for bit, sgprs in enumerate(_USER_SGPRS) if _bits(properties, bit, 1)),
         user_sgpr_count=_bits(rsrc2, 1, 6 if chip.has_vgpr_banks else 5),
         preloaded_kernargs=range(first_preloaded, first_preloaded + _bits(preload, 0, 7)),
+        skipped_bytes=_PRELOAD_PROLOGUE_BYTES if _bits(preload, 0, 7) and chip.generation == 9 else 0,
         workgroup_ids=(bool(_bits(rsrc2, 7, 1)), bool(_bits(rsrc2, 8, 1)), bool(_bits(rsrc2, 9, 1))),
         workitem_dimensions=_bits(rsrc2, 11, 2) + 1,
         rsrc1=rsrc1,

@@ -104,3 +104,11 @@ def test_arguments():
     for name, (value, reason) in refusals.items():
         with pytest.raises(ValueError, match=f"{name} .*{reason}"):
             tz.verify.check_code_object(binary, **{name: value})
+
+
+@pytest.mark.parametrize("stop", ["s_trap 2", "s_endpgm"])
+def test_a_kernel_that_preloads_arguments_is_checked_past_its_header(stop):
+    body = f"{stop}\n" + "s_nop 0\n" * 63 + MISSING_WAIT
+    preloading = {"user_sgpr_kernarg_preload_length": 2, "user_sgpr_count": 4}
+    assert rules(body, "gfx942", directives=preloading, arguments="*") == ["load-in-flight"]
+    assert rules(body, "gfx942") == []

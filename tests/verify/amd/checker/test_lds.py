@@ -142,3 +142,20 @@ def test_addresses_beyond_the_declared_and_the_dynamic_lds():
     assert found(512, None) == found(0, None) == found(256, 256) == []
     assert found(508, None) == found(0, 508) == ["it reaches byte 511 of LDS, and the kernel has 508"]
     assert "gives a workgroup 163840" in found(512, 160 << 10)[0]
+
+
+@each_chip
+def test_a_race_in_a_workgroup_of_no_stated_size_is_undecided(chip):
+    steps = "v_xor_b32 v2, {}, v1; WRITE; WAIT; {} READ"
+    other_wave = 256 if chip == "gfx950" else 128
+    (doubt,) = checked(text(steps.format(other_wave, ""), chip), chip, lds=4096).undecided
+    assert "no workgroup size" in doubt.reason
+    assert broken(steps.format(other_wave, "BARRIER;"), chip, threads=1024) == []
+    assert broken(steps.format(4, ""), chip, threads=1024) == []
+
+
+def test_accesses_that_only_a_named_barrier_could_order_are_undecided():
+    steps = "WRITE; WAIT; s_barrier_signal 1; s_barrier_wait 1; {} READ"
+    report = checked(text(steps.format(""), "gfx1250"), "gfx1250", threads=128, lds=512)
+    assert report.verdict == "could not decide"
+    assert broken(steps.format("BARRIER;"), "gfx1250") == []

@@ -67,7 +67,7 @@ def check_kernel(
         raise ValueError(
             f"{kernel.name} has {len(kernel.code)} bytes of code; the checker takes 4 to {_MAX_CODE_BYTES}"
         )
-    program = Program(kernel, instructions or disassemble(kernel))
+    program = Program(kernel, _from_entry(kernel, instructions or disassemble(kernel)))
     modes = modes_of(program)
     reports = [
         *program.doubts,
@@ -81,3 +81,12 @@ def check_kernel(
     findings = sorted((r for r in reports if isinstance(r, Finding)), key=lambda found: found.second.address)
     doubts = sorted((r for r in reports if isinstance(r, Doubt)), key=lambda doubt: doubt.instruction.address)
     return KernelReport(kernel.name, kernel.chip, len(program.reached), tuple(findings), tuple(doubts))
+
+
+def _from_entry(kernel: Kernel, instructions: Sequence[Instruction]) -> Sequence[Instruction]:
+    """Older compilers begin a kernel that preloads arguments with a stop, for firmware that cannot."""
+    if instructions[0].opcode in ("s_trap", "s_endpgm"):
+        for index, instruction in enumerate(instructions):
+            if instruction.address == kernel.address + kernel.descriptor.skipped_bytes:
+                return instructions[index:]
+    return instructions

@@ -7,8 +7,6 @@ from terrazzo.verify.amd.emulator.steps import Lanes, ballot
 from terrazzo.verify.amd.emulator.translator import Translator
 from terrazzo.verify.amd.instructions import EXEC, TTMP
 
-# Firmware that preloads arguments skips the code at the entry that would load them.
-_PRELOAD_PROLOGUE_BYTES = 256
 _POINTERS = {"dispatch_ptr": "dispatch_packet", "kernarg_segment_ptr": "kernarg"}
 _WORKGROUP_INFO = 1 << 10  # In rsrc2.
 
@@ -72,8 +70,7 @@ def start_wave(translator: Translator) -> None:
         translator.write(row, value)
     set_mode(translator, steps.constant(translator.initial_mode), 0, 32)
 
-    skips_prologue = descriptor.preloaded_kernargs and translator.facts.generation == 9
-    first = translator.index_at.get(kernel.address + (_PRELOAD_PROLOGUE_BYTES if skips_prologue else 0))
+    first = translator.index_at.get(kernel.address + descriptor.skipped_bytes)
     if first is None:
         steps.fail_if(steps.all, "wild jump", "no instruction starts where the kernel is entered")
     else:

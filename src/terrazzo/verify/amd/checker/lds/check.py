@@ -45,17 +45,27 @@ def _races(
         values = Values.at_entry(descriptor.wave_size, thread_ids, program.chip.generation)
         return RaceChecker(program, modes, steps, waves, dynamic_lds).check(values)
 
+    def lies_in_a_row(races: RaceChecker, threads: Word) -> bool:
+        """The threads are taken to, unless y or z makes a difference."""
+        is_flat = descriptor.workitem_dimensions == 1
+        return is_flat or checked(threads | 1 << _Y | 1 << _Z).accesses == races.accesses
+
     if _is_block(stated := metadata.get(".reqd_workgroup_size")):
         z, y, x = np.indices(stated[::-1]).reshape(3, -1)
         return checked(x | y << _Y | z << _Z)
     if _is_block(row := [metadata.get(".max_flat_workgroup_size"), 1, 1]) and row[0] != _MOST_THREADS:
         in_a_row = checked(threads := np.arange(row[0]))
-        # The threads lie in one row, unless y or z makes a difference.
-        if descriptor.workitem_dimensions == 1 or not (in_a_row.findings or for_footprints):
+        if not (in_a_row.findings or for_footprints) or lies_in_a_row(in_a_row, threads):
             return in_a_row
-        if checked(threads | 1 << _Y | 1 << _Z).accesses == in_a_row.accesses:
-            return in_a_row
-    return checked(np.arange(1))  # Every launch has that thread.
+    alone = checked(np.arange(1))  # Every launch has that thread.
+    if not (alone.findings or alone.doubts) and (not _is_block(row) or row[0] == _MOST_THREADS):
+        pair = checked(threads := np.arange(2 * descriptor.wave_size))
+        race = next((found for found in pair.findings.values() if found.first), None)
+        if race and lies_in_a_row(pair, threads):
+            reason = f"the metadata states no workgroup size, and with two waves, {race.message}"
+            alone.doubts.append(Doubt(race.second, reason))
+        alone.doubts += pair.doubts
+    return alone
 
 
 def _is_block(sizes: object) -> TypeGuard[list[int]]:

@@ -111,11 +111,12 @@ class RaceChecker:
             message = f"it reaches byte {access.end - 1} of LDS, and the kernel has {self.lds_bytes}"
             fix = "raise .amdhsa_group_segment_fixed_size, or state the LDS that the launch adds"
             self.findings[LDS_SIZE] = Finding(LDS_SIZE, None, self.program.instructions[index], message, fix)
-        if not self.sees_all_order:
-            return
         for earlier, issue, in_flight in self.unordered.opposing(access):
             if found := overlap(earlier, access, waves, same_wave=in_flight and issue.queue is not queue):
-                if index not in self.findings:
+                if not self.sees_all_order:
+                    reason = "only a named barrier, or one in LDS, could order this after an earlier access"
+                    self.doubts = self.doubts or [Doubt(self.program.instructions[index], reason)]
+                elif index not in self.findings:
                     self.findings[index] = self._finding(index, earlier, issue, in_flight, found)
                     self.crossed[index] = issue.crossed if earlier.writes and not earlier.by_copy else None
                 self.unordered.forget(earlier.writes)  # The same fix is likely to mend the others.
