@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.ops.decoders import SAFE, quickest_decoder
+from terrazzo.ops.gemm.cpu_byte_atoms import pinned
 from terrazzo.ops.gemm.cpu_tokens import (
     TokenFormat,
     Tokens,
@@ -70,13 +71,15 @@ def plan_for(x: Matrix, w: Matrix, fast: bool) -> Plan:
     if height > 1:  # tile registers, which LLVM keeps only through straight-line code
         return Plan(atom, format, atom.block[1], (atom.block[0] * height, height), DEPTH)
     bands, usual, last = _REGISTER_BLOCKS[target.registers, target.vector_bytes]
-    unroll = 1 if atom.operand_dtype is tz.int16 else _UNROLL  # LLVM reorders integer sums until they spill
-    return Plan(atom, format, bands, (usual, last), unroll * depth)
+    return Plan(atom, format, bands, (usual, last), _UNROLL * depth)
 
 
 @tz.function
 def _row_of_atoms(atom: tz.MatrixAtom, a: Any, b: Any, sums: Any) -> Any:
-    return [atom(a, each, total) for each, total in zip(b, sums, strict=True)]
+    sums = [atom(a, each, total) for each, total in zip(b, sums, strict=True)]
+    if atom.operand_dtype is tz.int16:
+        return [pinned(each.bitcast(tz.int16)).bitcast(tz.int32) for each in sums]
+    return sums
 
 
 @tz.function
