@@ -112,6 +112,6 @@ def test_bad_arguments_are_named():
     with pytest.raises(
         ValueError, match=r"starts\[0\] is 47; 2 tokens from there do not fit in a cache of 48"
     ):
-        tz.ops.append_kv(k, v, k[:, :2], v[:, :2], np.int32([47]))
+        tz.ops.append_kv(k, v, k[:, :2].copy(), v[:, :2].copy(), np.int32([47]))
     with pytest.raises(ValueError, match=r"page_table\[0, 1\] is -1"):
         tz.ops.append_kv(k_pages, v_pages, k[:, :2], v[:, :2], np.int32([23]), page_table=np.int32([[0, -1]]))

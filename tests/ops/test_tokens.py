@@ -22,7 +22,7 @@ def test_gather_by_expert(way):
     x[0] = scores[0] = np.nan
     indices, experts = np.int32([4, -1, 2, 2, 1, 99]), np.int32([0, 7, 2, 1, -1, 99])
     with run(way):
-        result = tz.ops.gather_scale(x, indices, scores, experts=experts, count=np.int32([5]))
+        result = tz.ops.gather_scale(x, indices, scores, expert_ids=experts, live_tokens=np.int32([5]))
     live = np.int32([4, -1, 2, 2, -1, -1])
     assert_close(result, reference.gather_scale(x, live, scores[live, experts % 3]))
 
@@ -49,7 +49,7 @@ def test_scatter_adds_in_order_and_rounds_once(way):
         if index >= 0:
             in_order[index] += row
     with run(way):
-        tz.ops.scatter_add(out, x, indices, count=np.array(places - 1))
+        tz.ops.scatter_add(out, x, indices, live_tokens=np.array(places - 1))
     assert_same_bits(out, in_order.astype(BF16))
     assert_close(out, exact)
 
@@ -73,6 +73,6 @@ def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match=r"x has shape \(2, 3\); it should be \[N, 4\]"):
         tz.ops.scatter_add(out, x[:, :3], indices)
     with pytest.raises(ValueError, match="no scores"):
-        tz.ops.gather_scale(x, indices, experts=indices)
+        tz.ops.gather_scale(x, indices, expert_ids=indices)
     with pytest.raises(TypeError, match="dtype of indices is float32"):
         tz.ops.gather_scale(x, np.zeros(2, np.float32))

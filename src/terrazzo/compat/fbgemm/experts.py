@@ -66,7 +66,7 @@ def gather_scale_dense_tokens(
     valid_token_count: Tensor | None = None,
 ) -> Tensor:
     result: Tensor = ops.gather_scale(
-        x, token_indices, scores, experts=expert_indices, count=valid_token_count
+        x, token_indices, scores, expert_ids=expert_indices, live_tokens=valid_token_count
     )
     return result
 
@@ -84,8 +84,8 @@ def gather_scale_quant_dense_tokens(
         x,
         token_indices,
         scores,
-        experts=expert_indices,
-        count=valid_token_count,
+        expert_ids=expert_indices,
+        live_tokens=valid_token_count,
         scheme="fp8-row",
         min_amax=PYTHON_MIN_AMAX,
         max_amax=scale_ub,
@@ -97,7 +97,7 @@ def gather_scale_quant_dense_tokens(
 def scatter_add_dense_tokens(
     out_tokens: Tensor, in_tokens: Tensor, token_indices: Tensor, valid_token_count: Tensor | None = None
 ) -> None:
-    ops.scatter_add(out_tokens, in_tokens, token_indices, count=valid_token_count)
+    ops.scatter_add(out_tokens, in_tokens, token_indices, live_tokens=valid_token_count)
 
 
 @adapter()

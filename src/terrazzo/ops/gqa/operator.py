@@ -5,6 +5,7 @@ from typing import Any
 from terrazzo.ops.gqa.cache import MAX_WIDTH, Geometry, append_program
 from terrazzo.ops.gqa.program import attention_program
 from terrazzo.ops.inputs import INDICES, Input, finite_number, flag
+from terrazzo.ops.writing import prepare_writes
 
 
 def _check_cache(k: Input, v: Input, page_table: Any, sequences: int) -> Any:
@@ -84,15 +85,15 @@ def append_kv(k_cache: Any, v_cache: Any, k: Any, v: Any, starts: Any, *, page_t
 
     Token i of sequence b takes the place `starts[b] + i`, and is rounded to the cache's dtype.
     """
-    keys, values = Input(k_cache, "k_cache").for_writing(), Input(v_cache, "v_cache").for_writing()
+    keys, values = Input(k_cache, "k_cache"), Input(v_cache, "v_cache")
     new_keys = Input(k, "k").with_shape("B", "T", "KV heads", "D").without_gradient()
     sequences, tokens, _, _ = new_keys.shape
     table = _check_cache(keys, values, page_table, sequences)
-    append_program(
-        keys.tensor,
-        values.tensor,
-        new_keys.with_shape(sequences, tokens, *keys.shape[2:]).tensor,
-        Input(v, "v").with_shape(sequences, tokens, *values.shape[2:]).without_gradient().tensor,
-        Input(starts, "starts", INDICES).with_shape(sequences).tensor,
-        table,
-    )
+    read = {
+        "k": new_keys.with_shape(sequences, tokens, *keys.shape[2:]).tensor,
+        "v": Input(v, "v").with_shape(sequences, tokens, *values.shape[2:]).without_gradient().tensor,
+        "starts": Input(starts, "starts", INDICES).with_shape(sequences).tensor,
+        "page_table": table,
+    }
+    prepare_writes([keys, values], read)
+    append_program(keys.tensor, values.tensor, *read.values())

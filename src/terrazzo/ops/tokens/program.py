@@ -1,4 +1,4 @@
-"""Gathers rows, and adds them back. A negative index, or a place past `count`, names no row."""
+"""Gathers rows, and adds them back. A negative index, or a place past `live_tokens`, names no row."""
 
 from typing import Any, NamedTuple
 
@@ -12,11 +12,11 @@ _LINKERS_ON_GPU = 256
 
 
 @tz.function
-def _live(indices: tz.Tensor, count: Any) -> Any:
-    if count is None:
+def _live(indices: tz.Tensor, live_tokens: Any) -> Any:
+    if live_tokens is None:
         return indices.shape[0]
-    tz.require(count[0] >= 0, f"count is {count[0]}; it should not be negative")
-    return min(count[0], indices.shape[0])
+    tz.require(live_tokens[0] >= 0, f"live_tokens is {live_tokens[0]}; it should not be negative")
+    return min(live_tokens[0], indices.shape[0])
 
 
 @tz.function
@@ -45,7 +45,7 @@ class _Gathered(NamedTuple):
     x: tz.Tensor
     indices: tz.Tensor
     scores: Any
-    experts: Any
+    expert_ids: Any
     live: Any
 
     @tz.function
@@ -53,13 +53,13 @@ class _Gathered(NamedTuple):
         token, score = _NONE, 1.0
         if at < _live(self.indices, self.live):
             token = _checked(self.indices, "indices", at, self.x.shape[0])
-        if self.experts is not None and token >= 0:
-            expert = _checked(self.experts, "experts", at, self.scores.shape[1])
+        if self.expert_ids is not None and token >= 0:
+            expert = _checked(self.expert_ids, "expert_ids", at, self.scores.shape[1])
             if expert < 0:
                 token = _NONE
             else:
                 score = self.scores[token, expert].to(tz.float32)
-        if self.experts is None and self.scores is not None and token >= 0:
+        if self.expert_ids is None and self.scores is not None and token >= 0:
             score = self.scores[at].to(tz.float32)
         return _GatheredRow(self.x, token, self.indices[min(at + 1, self.indices.shape[0] - 1)], score)
 
@@ -69,25 +69,25 @@ def gather_scale_program(
     x: tz.Tensor,
     indices: tz.Tensor,
     scores: tz.Tensor | None,
-    experts: tz.Tensor | None,
-    count: tz.Tensor | None,
+    expert_ids: tz.Tensor | None,
+    live_tokens: tz.Tensor | None,
     out: tz.Tensor,
     scale: tz.Tensor | None,
     extra: tz.Tensor | None,
     ceiling: tz.Tensor | None,
     recipe: tz.Const[Recipe | None],
 ) -> None:
-    deliver_rows(_Gathered(x, indices, scores, experts, count), out, scale, extra, ceiling, recipe)
+    deliver_rows(_Gathered(x, indices, scores, expert_ids, live_tokens), out, scale, extra, ceiling, recipe)
 
 
 @tz.kernel
-def _link(indices: tz.Tensor, count: tz.Tensor | None, heads: tz.Tensor, following: tz.Tensor) -> None:
+def _link(indices: tz.Tensor, live_tokens: tz.Tensor | None, heads: tz.Tensor, following: tz.Tensor) -> None:
     """Chains, in ascending order, the places that name each row. A row has one owner, so no atomics."""
     threads = tz.target().threads
     me, everyone = tz.program_id(0) * threads + tz.thread_id(), tz.num_programs(0) * threads
     for token in range(me, heads.shape[0], everyone):
         heads[token] = _NONE
-    for at in range(_live(indices, count) - 1, -1, -1):
+    for at in range(_live(indices, live_tokens) - 1, -1, -1):
         if indices[at] >= 0 and indices[at] & (everyone - 1) == me:
             token = _checked(indices, "indices", at, heads.shape[0])
             following[at] = heads[token]
@@ -110,11 +110,13 @@ def _add_chains(out: tz.Tensor, x: tz.Tensor, heads: tz.Tensor, following: tz.Te
 
 
 @tz.program
-def scatter_add_program(out: tz.Tensor, x: tz.Tensor, indices: tz.Tensor, count: tz.Tensor | None) -> None:
+def scatter_add_program(
+    out: tz.Tensor, x: tz.Tensor, indices: tz.Tensor, live_tokens: tz.Tensor | None
+) -> None:
     (tokens, columns), places = out.shape, x.shape[0]
     heads, following = tz.workspace(tokens, tz.int64), tz.workspace(places, tz.int64)
     linkers = 1
     while not is_cpu() and linkers < min(tokens // tz.target().threads, _LINKERS_ON_GPU):
         linkers *= 2
-    _link[linkers](indices, count, heads, following)
+    _link[linkers](indices, live_tokens, heads, following)
     _add_chains[workgroups_for(tokens, places * columns)](out, x, heads, following)
