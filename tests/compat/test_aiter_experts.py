@@ -67,6 +67,13 @@ def test_fp4_as_gpt_oss_has_it(interleaves):
     assert_rows_close(aiter.fused_moe(*arguments, gate_mode=right, **options), wanted, 1e-2)
     with pytest.raises(ValueError, match="gate_mode contradicts"):
         aiter.fused_moe(*arguments, gate_mode=wrong, **options)
+    other = aiter.shuffle_scale(s1.flatten(0, 1), 3, not interleaves, not interleaves)
+    with pytest.raises(ValueError, match="w1_scale was shuffled with gate_up"):
+        aiter.fused_moe(*arguments, gate_mode=right, **options | {"w1_scale": other})
+    with pytest.raises(ValueError, match="w2 was shuffled in an order"):
+        aiter.fused_moe(
+            *arguments[:2], aiter.shuffle_weight(w2, (32, 16)), WEIGHTS, IDS, gate_mode=right, **options
+        )
     with pytest.raises(ValueError, match=r"set w1\.is_shuffled"):
         aiter.fused_moe(X, w1, w2, WEIGHTS, IDS, **options)
 

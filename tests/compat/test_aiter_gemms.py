@@ -5,7 +5,7 @@ import torch
 from compat.support import assert_rows_close, fp8, integers, mxfp4_values, scales, values
 from mla_support import vectors
 
-from terrazzo.compat import aiter, weights
+from terrazzo.compat import aiter, fbgemm, weights
 
 
 def test_block_scales_against_aiters():
@@ -68,3 +68,25 @@ def test_fp4_with_shuffled_scales(tokens, bpreshuffle):
 def test_a_transposed_scale_is_not_taken_for_a_reshaped_one():
     with pytest.raises(ValueError, match=r"x_scale has shape \(2, 3\); it should be \(3, 2\)"):
         aiter.gemm_a8w8_blockscale(fp8(3, 256), fp8(16, 256), scales(2, 3), scales(1, 2))
+
+
+@pytest.mark.parametrize(
+    "order", [{"layout": (32, 16)}, {"use_int4": True}, {"is_guinterleave": True, "gate_up": True}]
+)
+def test_weights_in_another_order_are_refused(order):
+    x, w, x_scale, w_scale = fp8(2, 64), fp8(32, 64), scales(2, 1), scales(32, 1)
+    shuffled = torch.nn.Parameter(aiter.shuffle_weight(w, **order), requires_grad=False)
+    for gemm in (aiter.gemm_a8w8_bpreshuffle, fbgemm.f8f8bf16_rowwise_preshuffle):
+        with pytest.raises(ValueError, match="WQ was shuffled"):
+            gemm(x, shuffled, x_scale, w_scale)
+    with pytest.raises(ValueError, match="WQ is shuffled"):
+        fbgemm.f8f8bf16_rowwise(x, shuffled, x_scale, w_scale)
+    w.is_shuffled = False
+    with pytest.raises(ValueError, match="is_shuffled is False"):
+        aiter.gemm_a8w8_bpreshuffle(x, w, x_scale, w_scale)
+
+
+def test_scales_in_the_order_of_gfx1250_are_refused():
+    codes, scale = integers(0, 256, 256, 128), aiter.shuffle_scale_f4(integers(120, 130, 256, 8))
+    with pytest.raises(ValueError, match="B_scale was shuffled in an order"):
+        aiter.gemm_a4w4(codes, aiter.shuffle_weight(codes), scale, scale)

@@ -53,18 +53,43 @@ def converted(convert: Callable[..., Any], codes: Tensor, *more: Any) -> Any:
 
 def from_shuffled(codes: Tensor, scale: Tensor, scheme: str, name: str, depth: int | None = None) -> Any:
     """`depth` drops the padding after that many codes of each row. A GPU reads this order as it is."""
+    if marking(codes) is False:
+        raise ValueError(f"{name}.is_shuffled is False; this function takes shuffled weights")
+    check_order(codes, name, False)
     if not codes.is_cpu and depth in (None, codes.shape[-1]):
         return QuantizedTensor.from_shuffled(codes, scale, scheme)
     return QuantizedTensor(WEIGHTS.undo(codes, name)[..., :depth], scale, scheme).packed()
 
 
-def mark_shuffled(tensor: Tensor, is_interleaved: bool = False) -> Tensor:
+def mark_shuffled(tensor: Tensor, is_interleaved: bool = False, is_readable: bool = True) -> Tensor:
     """The storage is marked too, since views and Parameters share that but lose a tensor's attributes."""
     vars(tensor)["is_shuffled"] = True
-    vars(tensor.untyped_storage()).update(is_shuffled=True, is_interleaved=is_interleaved)
+    vars(tensor.untyped_storage()).update(
+        is_shuffled=True, is_interleaved=is_interleaved, is_readable=is_readable
+    )
     return tensor
 
 
 def marking(tensor: Tensor, name: str = "is_shuffled") -> bool | None:
     """None if nothing is known."""
     return getattr(tensor, name, getattr(tensor.untyped_storage(), name, None))
+
+
+def check_order(shuffled: Tensor, name: str, is_interleaved: bool) -> None:
+    """Every order has the same shape, so only the marks can tell them apart."""
+    if marking(shuffled, "is_readable") is False:
+        raise ValueError(
+            f"{name} was shuffled in an order that Terrazzo does not read; "
+            "weights should be in that of layout=(16, 16) without use_int4, and scales in shuffle_scale's"
+        )
+    if marking(shuffled, "is_interleaved") not in (None, is_interleaved):
+        raise ValueError(
+            f"{name} was shuffled with gate_up={not is_interleaved}, which its use or gate_mode contradicts"
+        )
+
+
+def unshuffled(weights: Tensor, name: str) -> Tensor:
+    """For functions that take only plain weights."""
+    if marking(weights):
+        raise ValueError(f"{name} is shuffled; this function takes plain weights")
+    return weights

@@ -12,7 +12,7 @@ from terrazzo.compat.aiter.enums import ActivationType, QuantType, look_up
 from terrazzo.compat.aiter.layouts import SCALE_BAND
 from terrazzo.compat.operands import FP4_PAIRS, operand, scale_of, unshuffled_scale
 from terrazzo.compat.shuffles import GFX950_SCALES, WEIGHTS, gate_up_shuffle
-from terrazzo.compat.weights import converted, from_shuffled, marking
+from terrazzo.compat.weights import check_order, converted, from_shuffled, marking
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _FP4 = (FP4_PAIRS, torch.uint8)
@@ -74,10 +74,10 @@ def _weights(codes: Tensor, scale: Tensor | None, scheme: str | None, name: str,
     is_shuffled, is_mx = _is_shuffled(codes, name, scheme), scheme in ("mxfp4", "mxfp8")
     if is_interleaved and not (is_shuffled and is_mx):
         raise refusal("gate_mode", "interleave", "'separated', but for shuffled per_1x32 weights")
-    if is_shuffled and marking(codes, "is_interleaved") not in (None, is_interleaved):
-        raise ValueError(
-            f"{name} was shuffled with gate_up={not is_interleaved}, which gate_mode contradicts"
-        )
+    if is_shuffled:
+        check_order(codes, name, is_interleaved)
+    if scale is not None and is_mx:
+        check_order(scale, f"{name}_scale", is_interleaved)
     if is_shuffled or is_mx:
         return converted(_convert, codes, scale, scheme, name, is_shuffled, is_interleaved)
     return codes if scale is None or scheme is None else operand(codes, scale, scheme, f"{name}_scale")

@@ -7,15 +7,13 @@ from terrazzo.compat.adapters import FP8, adapter, as_rows, filled, one_of, with
 from terrazzo.compat.aiter.layouts import SCALE_BAND
 from terrazzo.compat.operands import operand, product, row_scheme, scale_of, unshuffled_scale
 from terrazzo.compat.shuffles import GFX950_SCALES
-from terrazzo.compat.weights import converted, from_shuffled, marking
+from terrazzo.compat.weights import check_order, converted, from_shuffled, marking, unshuffled
 from terrazzo.ops import QuantizedTensor
 
 
 def _plain(WQ: Tensor, w_scale: Tensor, scheme: str) -> QuantizedTensor:
-    if marking(WQ):
-        raise ValueError("WQ is shuffled; this function takes plain weights, and its bpreshuffle form those")
     with_axes(WQ, "WQ", "N", "K")
-    return operand(WQ, w_scale, scheme, "w_scale")
+    return operand(unshuffled(WQ, "WQ"), w_scale, scheme, "w_scale")
 
 
 def _shuffled(WQ: Tensor, w_scale: Tensor, scheme: str, depth: int | None = None) -> QuantizedTensor:
@@ -91,6 +89,7 @@ def _scale_shape(codes: Tensor) -> tuple[int, int]:
 
 
 def _mx_scale(codes: Tensor, scale: Tensor, name: str) -> Tensor:
+    check_order(scale, name, False)
     return unshuffled_scale(scale, name, *_scale_shape(codes), GFX950_SCALES, SCALE_BAND)
 
 

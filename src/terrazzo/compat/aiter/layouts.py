@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from terrazzo.compat.adapters import adapter, one_of, refusal, with_axes
-from terrazzo.compat.shuffles import GFX950_SCALES, Shuffle, gate_up_shuffle, padded, weight_shuffle
+from terrazzo.compat.shuffles import GFX950_SCALES, WEIGHTS, Shuffle, gate_up_shuffle, padded, weight_shuffle
 from terrazzo.compat.weights import mark_shuffled
 
 # `shuffle_scale` pads the rows to a multiple of this.
@@ -41,7 +41,8 @@ def shuffle_weight(
         x = gate_up_shuffle(rows, depth).apply(x, "x") if gate_up else x
     else:
         one_of(gate_up, "gate_up, without is_guinterleave,", [False])
-    return mark_shuffled(weight_shuffle(layout[0], width).apply(x, "x"), gate_up)
+    order = weight_shuffle(layout[0], width)
+    return mark_shuffled(order.apply(x, "x"), gate_up, order == WEIGHTS)
 
 
 @adapter()
@@ -72,4 +73,5 @@ def e8m0_shuffle(scale: Tensor | None) -> Tensor | None:
 def shuffle_scale_f4(src: Tensor, intype: int = 7) -> Tensor:
     """gfx1250's order. No adapter reads it: they take gfx950's."""
     one_of(src.itemsize, "the size of an element of src", [1])
-    return _GFX1250_SCALES[one_of(intype, "intype", _GFX1250_SCALES)].apply(src, "src")
+    order = _GFX1250_SCALES[one_of(intype, "intype", _GFX1250_SCALES)]
+    return mark_shuffled(order.apply(src, "src"), is_readable=False)

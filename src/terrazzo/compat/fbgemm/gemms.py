@@ -9,7 +9,7 @@ from terrazzo import ops
 from terrazzo.compat.adapters import adapter, as_rows, filled, one_of, refusal, shaped, with_axes
 from terrazzo.compat.operands import operand, product, scale_of, unshuffled_scale
 from terrazzo.compat.shuffles import NVIDIA_SCALES, WEIGHTS
-from terrazzo.compat.weights import converted, from_shuffled, mark_shuffled
+from terrazzo.compat.weights import converted, from_shuffled, mark_shuffled, unshuffled
 from terrazzo.ops import QuantizedTensor
 
 _BF16 = torch.bfloat16
@@ -18,7 +18,7 @@ _GROUP = 128
 
 def _weights(WQ: Tensor, w_scale: Tensor, scheme: str, *leading: str) -> QuantizedTensor:
     with_axes(WQ, "WQ", *leading, "N", "K")
-    return operand(WQ, w_scale, scheme, "w_scale")
+    return operand(unshuffled(WQ, "WQ"), w_scale, scheme, "w_scale")
 
 
 @adapter(scheduling="use_fast_accum")
@@ -95,7 +95,7 @@ def f8f8bf16_rowwise_grouped_stacked(
 def bf16bf16bf16_grouped_stacked(
     X: Tensor, W: Tensor, M_sizes: Tensor, out: Tensor | None = None, num_sms: int | None = None
 ) -> Tensor:
-    return filled(out, "out", ops.grouped_linear(X, W, M_sizes, out_dtype=_BF16))
+    return filled(out, "out", ops.grouped_linear(X, unshuffled(W, "W"), M_sizes, out_dtype=_BF16))
 
 
 @adapter(refuses="block_n block_k")
@@ -136,7 +136,7 @@ def _int4_weights(codes: Tensor, scale: Tensor, zero: Tensor, names: tuple[str, 
     )
     if repeats > 1:
         scale, zero = (each.repeat_interleave(repeats, 1) for each in (scale, zero))
-    return QuantizedTensor(codes, scale, "int4-group128", offset=zero)
+    return QuantizedTensor(unshuffled(codes, "the matrix of weights"), scale, "int4-group128", offset=zero)
 
 
 @adapter()
@@ -176,7 +176,7 @@ def f4f4bf16(
     gain = None if global_scale is None else shaped(global_scale, "global_scale", 1, 1)
     tokens, weights = (
         _fp4_operand(XQ, x_scale, "x_scale", scheme),
-        _fp4_operand(WQ, w_scale, "w_scale", scheme, gain),
+        _fp4_operand(unshuffled(WQ, "WQ"), w_scale, "w_scale", scheme, gain),
     )
     return filled(output, "output", ops.linear(tokens, weights, out_dtype=_BF16))
 
