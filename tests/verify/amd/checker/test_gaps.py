@@ -169,6 +169,11 @@ def test_mfmas_in_between_count_for_their_passes():
     assert rules(spaced(FP8, "v_mov_b32 v1, v9", other, 2), "gfx942") == []
 
 
+def test_a_result_that_a_later_mfma_replaced_is_no_hazard():
+    shifted = FP8.replace("8:11", "10:13")
+    assert rules(spaced(FP8, shifted, shifted.rpartition(",")[0] + ", 0", 1), "gfx942") == []
+
+
 def test_the_shortest_path_decides():
     (finding,) = checked(f"{FP8}\ns_cbranch_scc0 use\ns_nop 7\nuse: v_mov_b32 v1, v9", "gfx942").findings
     assert finding.message == "v9 needs 7 wait states between these, and has 1"

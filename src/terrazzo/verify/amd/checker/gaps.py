@@ -77,6 +77,8 @@ def _look_ahead(program: Program, first: int, opened: _Opened) -> Iterator[tuple
             if busy and second.kind & kinds.MFMA:
                 elapsed = max(elapsed, matrix_free)
                 matrix_free = elapsed + mfma_passes(second, chip)
+                if second.writes & opener.writes:  # Those registers now hold the later one's result.
+                    gaps = tuple((gap, registers & ~second.writes) for gap, registers in gaps)
             step = bool(second.kind & filled_by) if filled_by else second.wait_states
             distance, elapsed = distance + step, elapsed + step
             if not (following := successors[index]):
