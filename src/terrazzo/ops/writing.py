@@ -24,8 +24,10 @@ class _Footprint(NamedTuple):
     elements: np.ndarray[Any, Any]
 
     def meets(self, other: "_Footprint") -> bool:
+        if self.place != other.place:
+            return False
         try:
-            return self.place == other.place and np.shares_memory(self.elements, other.elements, _MOST_STEPS)
+            return np.shares_memory(self.elements, other.elements, _MOST_STEPS)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return False
 

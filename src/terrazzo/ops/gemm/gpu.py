@@ -41,7 +41,7 @@ class Rows(NamedTuple):
     @tz.function
     def read(self, table: tz.Tensor, column: Any) -> Any:
         """Their scales or offsets: one for each block that they span. Rows past the last take its."""
-        height = self.matrix.scheme.block[0]
+        height = self.matrix.scheme.block[0]  # type: ignore[union-attr]
         if height is None:
             return table.unchecked()[0, column]
         rows: Any = self.first
@@ -115,10 +115,11 @@ def product_tile(
 
     Both have been through `feedable`. `is_aligned` says that `first_row` is a multiple of the tile's rows.
     """
-    first, end = blocks or (0, tz.cdiv(x.depth, DEPTH))
+    blocks = blocks or (0, tz.cdiv(x.depth, DEPTH))
+    first, end = blocks
     tokens, rows = Rows(x, first_token, config.tokens, False), Rows(w, first_row, config.rows, is_aligned)
     product = product_dtype(x, w)
-    feeds = tokens.feed((first, end), product, multicast=1), rows.feed((first, end), product, multicast=0)
+    feeds = tokens.feed(blocks, product, multicast=1), rows.feed(blocks, product, multicast=0)
     pipeline = tz.Pipeline(*feeds, stages=config.stages, backwards=True)
     total = tz.zeros((config.tokens, config.rows), tz.int32 if product is tz.int8 else tz.float32)
     is_summed_apart = product.is_float and tz.target().truncates_sums

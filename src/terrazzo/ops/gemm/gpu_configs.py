@@ -20,35 +20,32 @@ class Config(NamedTuple):
     cluster: tuple[int, int] = (1, 1)
 
 
-# For 8-bit operands. Each chip's first figure is the KiB of shared memory that wider ones may take.
+# The shared memory that operands wider than 8 bits may take.
+_KIBIBYTES = {"gfx942": 64, "gfx950": 160, "gfx1201": 64, "gfx1250": 320, "sm_90": 224}
+# For 8-bit operands.
 _TABLE = {
     "gfx942": (
-        64,
         Config(16, 16, 128, 256, 2, 608),
         Config(1024, 64, 128, 256, 1, 608),
         Config(None, 256, 128, 512, 1),
     ),
     "gfx950": (
-        160,
         Config(32, 32, 128, 256, 2, 768),
         Config(512, 64, 128, 256, 2, 512),
         Config(2048, 128, 128, 256, 2),
         Config(None, 256, 256, 512, 2),
     ),
     "gfx1201": (
-        64,
         Config(16, 16, 128, 256, 2, 96),
         Config(256, 64, 128, 256, 1, 64),
         Config(None, 128, 128, 256, 1),
     ),
     "gfx1250": (
-        320,
         Config(16, 16, 128, 128, 4, 1024),
         Config(512, 64, 128, 128, 4, 512),
         Config(None, 128, 128, 128, 3),
     ),
     "sm_90": (
-        224,
         Config(32, 32, 128, 256, 3, 396),
         Config(256, 64, 128, 256, 3, 264),
         Config(None, 128, 64, 256, 3),
@@ -76,8 +73,8 @@ CONFIGS = {
     (chip, *sizes): tuple(
         configs
         if sizes[2] == 1
-        else (_fitted(each, kibibytes, *sizes) for each in (*configs[:2], configs[-1]))
+        else (_fitted(each, _KIBIBYTES[chip], *sizes) for each in (*configs[:2], configs[-1]))
     )
-    for chip, (kibibytes, *configs) in _TABLE.items()
+    for chip, configs in _TABLE.items()
     for sizes in product((1, 2, 4), repeat=3)
 }
