@@ -7,7 +7,7 @@ import typer
 
 
 def bench(
-    op: Annotated[str | None, typer.Option(help="Operators: linear, quantize.", show_default="all")] = None,
+    op: Annotated[str | None, typer.Option(help="Operators, such as linear or moe.", show_default="all")] = None,
     shape: Annotated[
         str | None,
         typer.Option(help="Weight shapes as NxK, such as 576x1536.", show_default="DeepSeek-sized"),

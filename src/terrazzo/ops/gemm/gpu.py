@@ -115,11 +115,11 @@ def product_tile(
 
     Both have been through `feedable`. `is_aligned` says that `first_row` is a multiple of the tile's rows.
     """
-    blocks = blocks or (0, tz.cdiv(x.depth, DEPTH))
-    first, end = blocks
+    steps: Any = blocks or (0, tz.cdiv(x.depth, DEPTH))
+    first, end = steps
     tokens, rows = Rows(x, first_token, config.tokens, False), Rows(w, first_row, config.rows, is_aligned)
     product = product_dtype(x, w)
-    feeds = tokens.feed(blocks, product, multicast=1), rows.feed(blocks, product, multicast=0)
+    feeds = tokens.feed(steps, product, multicast=1), rows.feed(steps, product, multicast=0)
     pipeline = tz.Pipeline(*feeds, stages=config.stages, backwards=True)
     total = tz.zeros((config.tokens, config.rows), tz.int32 if product is tz.int8 else tz.float32)
     is_summed_apart = product.is_float and tz.target().truncates_sums
