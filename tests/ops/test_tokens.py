@@ -16,7 +16,7 @@ import terrazzo as tz
 from terrazzo.ops.tokens import reference
 
 
-@pytest.mark.parametrize("way", ["natively", GFX942])
+@pytest.mark.parametrize("way", ["natively", GFX942, "emulated gfx1201"])  # which keeps a value in vcc_hi
 def test_gather_by_expert(way):
     x, scores = signed((5, 600)), signed((5, 3), np.float32)
     x[0] = scores[0] = np.nan

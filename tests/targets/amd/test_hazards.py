@@ -1,8 +1,12 @@
 import random
 
+import ml_dtypes
+import numpy as np
 import pytest
+from gpu_support import emulated
 
-from terrazzo.targets.amd.hazards import limit_tensor_copies, separate_from_wmma
+import terrazzo as tz
+from terrazzo.targets.amd.hazards import limit_tensor_copies, separate_from_wmma, separate_unlike_mfmas
 
 WMMA = "v_wmma_f32_16x16x128_fp8_fp8 v[0:7], v[16:31], v[32:47], v[8:15]"
 OTHER, COPY = "v_mov_b32_e32 v90, v91", "tensor_load_to_lds s[0:3], s[4:11]"
@@ -69,3 +73,29 @@ def test_no_run_starts_a_copy_with_more_than_ten_pending(seed):
             elif opcode == "s_wait_tensorcnt":
                 pending = min(pending, int(operand, 0))
             at = fixed.index(f"{operand}:") if opcode == "s_cbranch_scc1" and rng.random() < 0.5 else at + 1
+
+
+def test_only_an_unlike_mfma_waits_for_the_accumulator():
+    short = "v_mfma_f32_16x16x32_bf16 a[0:3], v[4:7], v[8:11], a[0:3]"
+    long = "v_mfma_f32_16x16x128_f8f6f4 a[0:3], v[4:11], v[12:19], a[0:3]"
+    elsewhere, narrow = long.replace("a[0:3]", "a[4:7]"), f"{long} cbsz:4 blgp:4"
+    assert separate_unlike_mfmas(listing(short, short, elsewhere)) == listing(short, short, elsewhere)
+    assert separate_unlike_mfmas(listing(short, OTHER, long)) == listing(
+        short, OTHER, "s_nop 15", "s_nop 0", long
+    )
+    assert separate_unlike_mfmas(listing(long, narrow)) == listing(long, "s_nop 15", "s_nop 1", narrow)
+
+
+def test_products_of_two_types_share_an_accumulator():
+    @tz.kernel
+    def both(a, b, out):
+        tz.set_workgroup(64)
+        rows, depth = tz.span(0, 16), tz.span(0, 128)
+        wide, narrow = a.unchecked()[rows, depth], b.unchecked()[rows, depth]
+        out[rows, rows] = tz.dot(narrow, narrow.T, tz.dot(wide, wide.T))
+
+    a, b = np.random.default_rng(0).integers(-4, 5, (2, 16, 128))
+    out = np.zeros((16, 16), np.float32)
+    with emulated("gfx950"):
+        both[1](a.astype(ml_dtypes.bfloat16), b.astype(ml_dtypes.float8_e4m3fn), out)
+    np.testing.assert_array_equal(out, a @ a.T + b @ b.T)

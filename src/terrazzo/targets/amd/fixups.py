@@ -1,4 +1,4 @@
-"""What it takes to make LLVM 22's output right for a chip that is newer than it."""
+"""What it takes to make LLVM 22's output right for each chip."""
 
 import re
 import struct
@@ -6,7 +6,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from terrazzo.lang.errors import CompileError
-from terrazzo.targets.amd.hazards import limit_tensor_copies, separate_from_wmma
+from terrazzo.targets.amd.hazards import (
+    limit_tensor_copies,
+    separate_from_wmma,
+    separate_unlike_mfmas,
+    wait_around_vcc_hi,
+)
 
 
 class Fixups(NamedTuple):
@@ -59,6 +64,9 @@ def drop_xnack_mode(code: bytes, assembly: str) -> bytes:
 
 
 FIXUPS = {
+    "gfx942": Fixups(of_assembly=(separate_unlike_mfmas,)),
+    "gfx950": Fixups(of_assembly=(separate_unlike_mfmas,)),
+    "gfx1201": Fixups(of_assembly=(wait_around_vcc_hi,)),
     "gfx1250": Fixups(
         # These read the wrong half of an inline constant as LLVM 22 writes them (LLVM PRs 183487 and 209861).
         features=("-fma-mix-bf16-insts", "-bf16-pk-insts", "-bf16-trans-insts"),

@@ -1,48 +1,104 @@
-"""Waits and no-ops that gfx1250 needs and LLVM 22 leaves out, added to its assembly."""
+"""Waits and no-ops that the chips need and LLVM 22 leaves out, added to its assembly."""
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from terrazzo.targets.gpu.dialects import AMD
 from terrazzo.targets.gpu.flow_graph import Block, Instruction, read_blocks
 
 # How many vector instructions must follow a WMMA before one may touch its registers, by the first match.
 _WMMA_SHADOWS = (("_16x16x4_f32", 0), ("_iu8", 8), ("", 4))
+_LONGEST_MFMA_SHADOW, _LONGEST_NOP = 18, 16  # in wait states
 _VECTOR_REGISTERS = re.compile(r"\bv(?:(\d+)|\[(\d+):(\d+)\])")
 _MOST_PENDING_TENSOR_COPIES = 10  # when another starts
+# Not loads, which may be in a clause, nor sums with relocations, which count bytes from an s_getpc.
+_USE_OF_VCC_HI = re.compile(r"(?m)^\t(?:v_|s_(?!load|buffer))[^@\n]*\bvcc_hi\b[^@\n]*\n")
+_WAIT_FOR_VCC = "\ts_wait_alu depctr_sa_sdst(0) depctr_va_vcc(0)\n"
 
 
 def separate_from_wmma(assembly: str) -> str:
     """LLVM 22 overlooks transcendental and dual instructions (LLVM PRs 186269 and 183573), and writes to a C
     operand that is not also the result (LLVM issue 222932)."""
-    if "v_wmma" not in assembly:
-        return assembly
     nops: Counter[int] = Counter()
-    for block in read_blocks(assembly, AMD):
-        for position, instruction in enumerate(block.instructions):
-            if instruction.opcode.startswith("v_wmma"):
-                _clear_shadow(block, position, nops)
+    for block, position, wmma in _each(assembly, "v_wmma"):
+        shadow = next(count for part, count in _WMMA_SHADOWS if part in wmma.opcode)
+        _clear_shadow(block, position, shadow, "v_", _disturbs_wmma(wmma), nops)
     return _insert(assembly, {line: "\tv_nop\n" * count for line, count in nops.items()})
 
 
-def _clear_shadow(block: Block, position: int, nops: Counter[int]) -> None:
-    """Follows each path from the WMMA at this position, and adds to the no-ops that go before each line."""
-    wmma = block.instructions[position]
+def _disturbs_wmma(wmma: Instruction) -> Callable[[Instruction], bool]:
     result, *sources = map(_registers, wmma.operands.split(",")[:4])
     used = result.union(*sources)
-    shadow = next(count for part, count in _WMMA_SHADOWS if part in wmma.opcode)
+    return lambda other: (
+        not other.opcode.startswith("v_wmma")
+        and bool(result & _registers(other.operands) or used & _written(other))
+    )
+
+
+def separate_unlike_mfmas(assembly: str) -> str:
+    """An accumulator is forwarded only between MFMAs of the same length. LLVM 22 assumes it of any two."""
+    if len(set(map(_mfma_kind, re.findall(r"\tv_mfma.*", assembly)))) < 2:
+        return assembly
+    nops: Counter[int] = Counter()
+    for block, position, mfma in _each(assembly, "v_mfma"):
+        _clear_shadow(block, position, _LONGEST_MFMA_SHADOW, "", _continues_unlike(mfma), nops)
+    steps = {line: range(count, 0, -_LONGEST_NOP) for line, count in nops.items()}
+    return _insert(
+        assembly,
+        {
+            line: "".join(f"\ts_nop {min(n, _LONGEST_NOP) - 1}\n" for n in each)
+            for line, each in steps.items()
+        },
+    )
+
+
+def _mfma_kind(text: str) -> tuple[str, ...]:
+    """Its opcode and its operands' formats, on which its length depends."""
+    return tuple(re.findall(r"v_mfma\w+|(?:cbsz|blgp):\d", text))
+
+
+def _continues_unlike(mfma: Instruction) -> Callable[[Instruction], bool]:
+    result, kind = mfma.operands.split(",")[0].strip(), _mfma_kind(f"{mfma.opcode} {mfma.operands}")
+    return lambda other: (
+        other.opcode.startswith("v_mfma")
+        and other.operands.split(",")[3].split()[0] == result
+        and _mfma_kind(f"{other.opcode} {other.operands}") != kind
+    )
+
+
+def wait_around_vcc_hi(assembly: str) -> str:
+    """With 32 lanes, LLVM keeps ordinary values in vcc_hi, yet tracks writes in flight to VCC as a whole."""
+    return _USE_OF_VCC_HI.sub(rf"{_WAIT_FOR_VCC}\g<0>{_WAIT_FOR_VCC}", assembly)
+
+
+def _each(assembly: str, prefix: str) -> Iterator[tuple[Block, int, Instruction]]:
+    for block in read_blocks(assembly, AMD) if prefix in assembly else ():
+        for position, instruction in enumerate(block.instructions):
+            if instruction.opcode.startswith(prefix):
+                yield block, position, instruction
+
+
+def _clear_shadow(
+    block: Block,
+    position: int,
+    shadow: int,
+    filler: str,
+    conflicts: Callable[[Instruction], bool],
+    nops: Counter[int],
+) -> None:
+    """Follows each path from this position for `shadow` instructions whose opcodes start with `filler`, and
+    adds to the no-ops that go before each line that conflicts."""
     paths, seen = [(block, position + 1, shadow)], set()
     while paths:
         block, start, left = paths.pop()
         for instruction in block.instructions[start:]:
-            if not instruction.opcode.startswith("v_"):
+            if not instruction.opcode.startswith(filler):
                 continue
             left -= nops[instruction.line]
             if left <= 0:
                 break
-            is_wmma = instruction.opcode.startswith("v_wmma")
-            if not is_wmma and (result & _registers(instruction.operands) or used & _written(instruction)):
+            if conflicts(instruction):
                 nops[instruction.line] += left
                 break
             left -= 1
