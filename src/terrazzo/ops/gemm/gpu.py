@@ -115,11 +115,10 @@ def product_tile(
 
     Both have been through `feedable`. `is_aligned` says that `first_row` is a multiple of the tile's rows.
     """
-    steps: Any = blocks or (0, tz.cdiv(x.depth, DEPTH))
-    first, end = steps
+    first, end = blocks or (0, tz.cdiv(x.depth, DEPTH))
     tokens, rows = Rows(x, first_token, config.tokens, False), Rows(w, first_row, config.rows, is_aligned)
     product = product_dtype(x, w)
-    feeds = tokens.feed(steps, product, multicast=1), rows.feed(steps, product, multicast=0)
+    feeds = tokens.feed((first, end), product, multicast=1), rows.feed((first, end), product, multicast=0)
     pipeline = tz.Pipeline(*feeds, stages=config.stages, backwards=True)
     total = tz.zeros((config.tokens, config.rows), tz.int32 if product is tz.int8 else tz.float32)
     is_summed_apart = product.is_float and tz.target().truncates_sums
@@ -130,7 +129,8 @@ def product_tile(
             x_stage, w_stage = pipeline.next()
             depth_left, block = x.depth - block * DEPTH, block - 1
             # Loads return in order, so scales for this same step would come only after the copies above.
-            upcoming = [each.scales(max(block, 0).to(tz.uint32)) for each in (tokens, rows)]
+            following: Any = max(block, 0)
+            upcoming = [each.scales(following.to(tz.uint32)) for each in (tokens, rows)]
             x_terms = _terms(tokens, x_stage, x_scales, product, depth_left)
             w_terms = _terms(rows, w_stage, w_scales, product, depth_left)
             for (a, by_token), (b, by_row) in [(one, other) for one in x_terms for other in w_terms]:
