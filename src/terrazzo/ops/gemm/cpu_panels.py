@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.ops.decoders import SAFE, quickest_decoder
+from terrazzo.ops.gemm import cpu_columns
 from terrazzo.ops.gemm.cpu_byte_atoms import pinned
 from terrazzo.ops.gemm.cpu_tokens import (
     TokenFormat,
@@ -90,7 +91,7 @@ def _prefetch_share(upcoming: Matrix, start: Any, plan: Plan) -> None:
         for band in tz.unrolled(plan.bands):
             for offset in tz.unrolled(0, plan.step * lanes // codes, line):
                 tz.prefetch(upcoming.data, (band, start * (lanes // codes) + offset))
-    else:
+    elif not upcoming.is_column_major():
         rows = plan.bands * lanes
         for row in tz.unrolled(tz.cdiv(rows * plan.step, DEPTH)):
             for offset in tz.unrolled(0, DEPTH // codes, line):
@@ -180,6 +181,14 @@ def multiply_tile(
                 while _suits(size, count - done, plan):
                     values = tokens.values.unchecked()[block, (first_token + done) * DEPTH :]
                     _prefetch_next_tokens(values, tokens.values.shape[1], size, number, plan)
+                    if w.is_column_major():  # each block of tokens asks for its share of the next DEPTH
+                        ahead = [
+                            (number * count + each) * DEPTH // (panels * count)
+                            for each in (done, done + size)
+                        ]
+                        cpu_columns.prefetch_runs(
+                            w, first_row, rows, *[(block + 1) * DEPTH + k for k in ahead]
+                        )
                     sums = _block_sums(values, size, panel, padded_depth(w, block), upcoming, plan)
                     _add_scaled(totals[number, done:], sums, scales, tokens, block, first_token + done, plan)
                     done += size
@@ -215,7 +224,7 @@ def multiply(x: Matrix, w: Matrix, out: Output, plan: Plan) -> None:
         token_share = token_share_for(count, plan)
         across = tz.cdiv(count, token_share)
         row_share = min(tz.cdiv(w.rows * across, workgroups * panel_rows) * panel_rows, WORKGROUP_ROWS)
-        if w.packing is None and count <= 2 * usual:
+        if w.packing is None and count <= 2 * usual and not w.is_column_major():
             row_share = panel_rows  # memory sets the pace, and the core follows only so many rows at once
         chunk = Output(out.data[first : first + count], out.bias)
         _multiply_panels[tz.cdiv(w.rows, row_share), across](w, tokens, chunk, row_share, token_share, plan)

@@ -10,6 +10,7 @@ from typing import Any
 import terrazzo as tz
 from terrazzo.layout import Layout
 from terrazzo.ops.decoders import NAN_MAGNITUDE, SAFE, Decoder, magnitude_codes, quickest_decoder
+from terrazzo.ops.gemm import cpu_columns
 from terrazzo.ops.gemm.cpu_tokens import (
     TokenFormat,
     Tokens,
@@ -34,8 +35,8 @@ def _stream_counts() -> tuple[int, ...]:
 
 
 @tz.function
-def max_tokens() -> int:
-    return len(_stream_counts())
+def max_tokens(w: Matrix) -> int:
+    return cpu_columns.MAX_TOKENS if w.is_column_major() else len(_stream_counts())
 
 
 @tz.function
@@ -221,7 +222,7 @@ def _decoder_for(w: Matrix) -> Decoder:
 @tz.function
 def format_for(x: Matrix, w: Matrix) -> TokenFormat:
     decoder, run = _decoder_for(w), 0
-    if w.packing is None and decoder.parts > 1:
+    if w.packing is None and decoder.parts > 1 and not w.is_column_major():
         run = tz.target().vector_bytes * w.codes_per_element()
     return TokenFormat(
         decoder=decoder, decoded_run=run, is_integral=is_integral(x, w), has_sums=w.has_offset()
@@ -233,6 +234,8 @@ def multiply_streams(
     w: Matrix, tokens: Tokens, out: Any, count: Any, first: Any, ours: Any, format: TokenFormat, most: int
 ) -> None:
     """Takes `ours` rows, or bands, from `first`. Only inner loops are compiled for each count of tokens."""
+    if w.is_column_major():
+        return cpu_columns.multiply_few(w, tokens, out, count, first, ours)
     counts, decoder = _stream_counts()[:most], _decoder_for(w)
     spacing = tz.cdiv(ours, tz.vector(counts)[count - 1])
     floats, register = tz.lanes(0, band_rows()), tz.lanes(0, 4 * band_rows())
@@ -287,5 +290,6 @@ def workgroup_share(w: Matrix, count: Any, streams: Any) -> Any:
 def multiply(x: Matrix, w: Matrix, out: Output, tokens: Tokens, format: TokenFormat, most: int) -> None:
     """For 1 to `most` tokens."""
     stage_tokens(x, 0, x.rows, tokens, format)
-    share = workgroup_share(w, x.rows, tz.vector(_stream_counts())[x.rows - 1])
+    together = cpu_columns.SHARE if w.is_column_major() else tz.vector(_stream_counts())[x.rows - 1]
+    share = workgroup_share(w, x.rows, together)
     _stream[tz.cdiv(w.data.shape[0], share)](w, tokens, out, share, format, most)

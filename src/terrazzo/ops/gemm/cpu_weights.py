@@ -6,6 +6,7 @@ from typing import Any
 import terrazzo as tz
 from terrazzo.layout import Layout
 from terrazzo.ops.decoders import NAN_MAGNITUDE, magnitude_codes, quickest_decoder
+from terrazzo.ops.gemm.cpu_columns import band_cells
 from terrazzo.ops.gemm.cpu_tokens import (
     WEIGHT_INTEGER_BITS,
     has_inner_scales,
@@ -38,6 +39,8 @@ def _cells(w: Matrix, band: Any, block: Any, depth: Any) -> Any:
     lanes, dtype, stored = band_rows(), w.data.dtype, DEPTH // w.codes_per_element()
     if w.packing is not None:
         return w.data.unchecked()[band, block * stored * lanes :], packed_cell(dtype)
+    if w.is_column_major():
+        return band_cells(w, band, block, depth)
     width, cells = tz.target().vector_bytes // dtype.itemsize, tz.private(stored * lanes, dtype).unchecked()
     rows = w.data.unchecked()[band * lanes :]
     for start in range(0, depth // w.codes_per_element(), width):

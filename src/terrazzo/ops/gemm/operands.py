@@ -56,6 +56,12 @@ class Matrix(NamedTuple):
         return self.scheme is not None and self.scheme.extra == "offset" and self.extra is not None
 
     @tz.function
+    def is_column_major(self) -> bool:
+        """Whether it is known to be the transpose of a float matrix with unit stride."""
+        stride = self.data.layout.stride[-2]
+        return self.scheme is None and tz.Layout(2, stride).is_static and stride == 1
+
+    @tz.function
     def member(self, index: Any) -> "Matrix":
         """One matrix of a stack."""
         scale, extra = [None if each is None else each[index] for each in (self.scale, self.extra)]
