@@ -38,10 +38,8 @@ def test_result_dtypes():
         assert linear(x, W, out_dtype=spelling).dtype == torch.bfloat16
 
 
-def test_parameters_are_constants_and_x_may_not_want_a_gradient():
+def test_parameters_are_read():
     layer, x = torch.nn.Linear(140, 6), torch.from_numpy(X).requires_grad_()
-    with pytest.raises(ValueError, match="x requires a gradient"):
-        linear(x, layer.weight, layer.bias)
     with torch.no_grad():
         torch.testing.assert_close(linear(x, layer.weight, layer.bias), layer(x))
 

@@ -13,6 +13,28 @@ from terrazzo.runtime.tensors import adopt, like
 INDICES = (int32, int64)
 
 
+def wants_gradient(*tensors: Any) -> bool:
+    """Whether PyTorch's autograd is on, and is watching any of them."""
+    for each in tensors:
+        if getattr(each, "requires_grad", False):
+            return bool(sys.modules["torch"].is_grad_enabled())
+    return False
+
+
+def refuse_gradient(tensor: Any, name: str, *, is_activation: bool = False) -> None:
+    """Quantising freezes weights. For activations it would lose a gradient."""
+    if wants_gradient(tensor):
+        raise ValueError(
+            f"{name} requires a gradient, which this operator does not have; "
+            f"use torch.no_grad() or {name}.detach()"
+        )
+    if is_activation and getattr(tensor, "_hides_gradient", False) and sys.modules["torch"].is_grad_enabled():
+        raise ValueError(
+            f"{name} was quantised from a tensor that requires a gradient, which tz.quantize does not have; "
+            "use torch.no_grad(), or detach that tensor"
+        )
+
+
 class Input:
     """Checks the kind and the dtype. Its methods check the shape, and make results of the same kind."""
 
@@ -43,11 +65,7 @@ class Input:
         return self
 
     def without_gradient(self) -> "Input":
-        if getattr(self.given, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
-            raise ValueError(
-                f"{self.name} requires a gradient, which this operator does not have; "
-                f"use torch.no_grad() or {self.name}.detach()"
-            )
+        refuse_gradient(self.given, self.name)
         return self
 
     def for_writing(self) -> "Input":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from dataclasses import astuple
 from math import prod
 from typing import Any
 
@@ -68,6 +69,14 @@ def _reinterpreted(tensor: Any, dtype: DType) -> Any:
     return tensor.view(numpy_dtype(dtype)) if isinstance(tensor, np.ndarray) else tensor
 
 
+def _beside(scales: Any, codes: Any) -> Any:
+    """Packed codes lie in NumPy's memory. Beside PyTorch's scales, this is PyTorch's view of them."""
+    torch: Any = sys.modules.get("torch")
+    if torch is None or not isinstance(codes, np.ndarray) or not torch.is_tensor(scales):
+        return codes
+    return torch.from_numpy(codes.view(np.uint8)).view(getattr(torch, codes.dtype.name))
+
+
 def _check_part(part: Held, name: str, dtypes: Sequence[DType], wanted: tuple[int, ...], owner: str) -> None:
     if part.signature.dtype not in dtypes:
         choices = " or ".join([", ".join(map(str, dtypes[:-1])), str(dtypes[-1])]).removeprefix(" or ")
@@ -82,6 +91,9 @@ class QuantizedTensor:
     4-bit codes lie two to a byte, the first in the low nibble. In int4-group128, `offset` is added to each
     value of a block. In nvfp4, `tensor_scale` multiplies each matrix.
     """
+
+    # Whether it was quantised from a tensor that requires a gradient. Such activations are refused.
+    _hides_gradient = False
 
     def __init__(
         self, data: Any, scale: Any, scheme: str | Scheme, *, offset: Any = None, tensor_scale: Any = None
@@ -136,6 +148,11 @@ class QuantizedTensor:
         self._origin = codes if packing is None else scales
         parts = [(each.signature, each.geometry, type(each.given)) for each in self._parts]
         self._key = repr((parts, scheme.name, shape, packing))  # a string keeps its hash
+        # What `integrations.torch` hands to PyTorch's dispatcher. Its compiler reads these attributes.
+        data = codes.tensor if packing in (None, SHUFFLED) else _beside(scales.tensor, codes.tensor)
+        self._stored = data, scales.tensor, extra.tensor if extra else None
+        self._scheme_name = scheme.name
+        self._layout = None if packing is None else repr((*shape[-2:], *astuple(packing)))
 
     @property
     def data(self) -> Any:
@@ -212,7 +229,11 @@ class QuantizedTensor:
         scales, extra = parts[0], parts[1] if self._extra else None
         result = object.__new__(QuantizedTensor)
         result._hold(Held(codes, "data"), scales, extra, self._scheme, self._shape, packing)
-        return result
+        return result._hiding_gradient() if self._hides_gradient else result
+
+    def _hiding_gradient(self) -> QuantizedTensor:
+        self._hides_gradient, self._key = True, f"{self._key}, hides a gradient"
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         (data, dtype), (scale, scale_dtype) = _picklable(self.data), _picklable(self.scale)

@@ -177,7 +177,8 @@ class _Torch(Library):
         address, offset = tensor.data_ptr(), tensor.storage_offset()
         is_plain = address != (offset and offset * tensor.itemsize) and not tensor.is_neg()
         where = is_plain and (tensor.is_cpu or tensor.device)
-        return (tensor.dtype, tensor.shape, tensor.stride(), where, tensor.requires_grad), (address,)
+        is_watched = tensor.requires_grad and self.torch.is_grad_enabled()
+        return (tensor.dtype, tensor.shape, tensor.stride(), where, is_watched), (address,)
 
     def allocator(self, shape: Sequence[int], dtype: DType, place: Place | None) -> Callable[[], Any]:
         if (dtype, place) not in self.makers:

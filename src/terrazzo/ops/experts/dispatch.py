@@ -55,7 +55,7 @@ def moe_route(
         groups = top_groups = 1
     sizes = map(_power_of_two_from, (groups, experts // groups, max(k, _USUAL_SLOTS)))
     router = Router(one_of(score, "score", SCORES), *sizes)
-    offsets = None if bias is None else Input(bias, "bias").with_shape(experts).tensor
+    offsets = None if bias is None else Input(bias, "bias").with_shape(experts).without_gradient().tensor
     renormalize, scale = flag(renormalize, "renormalize"), finite_number(scale, "scale")
     weights, ids = given.empty((tokens, k), float32), given.empty((tokens, k), int32)
     route_program(given.tensor, offsets, weights, ids, groups, top_groups, renormalize, scale, router)

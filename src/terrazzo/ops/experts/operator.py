@@ -17,7 +17,7 @@ from terrazzo.ops.experts.arguments import (
 )
 from terrazzo.ops.experts.operands import Variant
 from terrazzo.ops.experts.program import moe_program
-from terrazzo.ops.inputs import Input, finite_number, flag
+from terrazzo.ops.inputs import Input, finite_number, flag, refuse_gradient
 from terrazzo.ops.packing import check_target
 from terrazzo.ops.quantized_tensor import QuantizedTensor, read_operand
 from terrazzo.runtime.context import call_in_context
@@ -91,6 +91,8 @@ def moe(
 
 def _check_and_run(tensors: tuple[Any, ...], options: _Options, key: object) -> Any:
     x, w1, w2, topk_weights, topk_ids, expert_mask, live_tokens, bias1, bias2 = tensors
+    for name, tensor in {"x": x, "w1": w1, "w2": w2, "bias1": bias1, "bias2": bias2}.items():
+        refuse_gradient(tensor, name, is_activation=name == "x")
     inputs, first, second = operands = _read_operands(x, w1, w2)
     (tokens, depth), (experts, rows, _), width = inputs.shape, first.shape, second.shape[2]
     weights, ids = read_choices(topk_weights, topk_ids, tokens)
@@ -125,8 +127,7 @@ def _check_and_run(tensors: tuple[Any, ...], options: _Options, key: object) -> 
     program.run(*slots, width)
 
     result = like(inputs.origin, out)
-    wants_gradient = any(getattr(each, "requires_grad", False) for each in (x, topk_weights))
-    if key is not None and result is out and not inputs.is_copy and not wants_gradient:
+    if key is not None and result is out and not inputs.is_copy and not getattr(x, "_hides_gradient", False):
         if len(_checked) >= _MAX_CHECKED:
             _checked.clear()
         _checked[key] = allocate, inputs.library.address, program.with_other_addresses((*slots, width))
@@ -135,7 +136,7 @@ def _check_and_run(tensors: tuple[Any, ...], options: _Options, key: object) -> 
 
 def _read_operands(x: Any, w1: Any, w2: Any) -> tuple[Operand, Operand, Operand]:
     if not isinstance(x, QuantizedTensor):
-        Input(x, "x").without_gradient()
+        Input(x, "x")
     inputs, first, second = read_operand(x, "x", as_rows=True), read_operand(w1, "w1"), read_operand(w2, "w2")
     for name, each in ("w1", first), ("w2", second):
         if each.form.scheme is None:

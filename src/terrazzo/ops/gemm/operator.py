@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from functools import cache, partial
 from operator import itemgetter
 from typing import Any
@@ -11,6 +10,7 @@ from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn
 from terrazzo.ops.arguments import FLOATS, Form, Operand, check_float
 from terrazzo.ops.gemm.program import linear_program
 from terrazzo.ops.gemm.tuning import tuned
+from terrazzo.ops.inputs import refuse_gradient, wants_gradient
 from terrazzo.ops.packing import check_target
 from terrazzo.ops.quantized_tensor import QuantizedTensor, read_operand
 from terrazzo.runtime.context import call_in_context
@@ -33,7 +33,8 @@ def linear(x: Any, w: Any, bias: Any = None, out_dtype: Any = None, precision: s
 
     Each of `x` and `w` is a float32, bfloat16 or float16 tensor, or a QuantizedTensor. The result is a new
     tensor of x's kind. Its dtype is `out_dtype`; by default x's, or bfloat16 if x is quantised.
-    `precision="fast"` allows 16-bit integer arithmetic where that is quicker. There is no gradient.
+    `precision="fast"` allows 16-bit integer arithmetic where that is quicker. Under PyTorch's autograd,
+    each float tensor has a gradient.
     """
     # This runs for each layer of each token, so a call like an earlier one skips the checks.
     try:
@@ -45,11 +46,21 @@ def linear(x: Any, w: Any, bias: Any = None, out_dtype: Any = None, precision: s
     except (KeyError, TypeError, RuntimeError):  # of a new kind, or wrong: the checks will say
         key = known = None
     if known is None:
+        if wants_gradient(x, w, bias):
+            return _with_gradient(x, w, bias, out_dtype, precision)
         return _check_and_run(x, w, bias, out_dtype, precision, key)
     allocate, address_of, program = known
     out = allocate()
     call_in_context(program, x_at + w_at + bias_at + (address_of(out),))
     return out
+
+
+def _with_gradient(x: Any, w: Any, bias: Any, out_dtype: Any, precision: str) -> Any:
+    from terrazzo.ops.gemm.autograd import Linear
+
+    if isinstance(x, QuantizedTensor):
+        refuse_gradient(x, "x", is_activation=True)
+    return Linear.apply(x, w, bias, partial(linear, out_dtype=out_dtype, precision=precision))  # type: ignore[no-untyped-call]
 
 
 def _check_and_run(x: Any, w: Any, bias: Any, out_dtype: Any, precision: str, key: object) -> Any:
@@ -80,7 +91,7 @@ def _check_and_run(x: Any, w: Any, bias: Any, out_dtype: Any, precision: str, ke
             program.run(*slots)
 
     result = like(tokens.origin, out)
-    if key is not None and result is out and not tokens.is_copy and not getattr(x, "requires_grad", False):
+    if key is not None and result is out and not tokens.is_copy and not getattr(x, "_hides_gradient", False):
         if len(_checked) >= _MAX_CHECKED:
             _checked.clear()
         repeat = program.with_other_addresses(slots)
@@ -122,10 +133,7 @@ def read_bias(bias: Any) -> Operand | None:
 
 
 def result_dtype(x: Any, tokens: Operand, out_dtype: Any) -> DType:
-    if getattr(x, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
-        raise ValueError(
-            "x requires a gradient, which linear does not have; use torch.no_grad() or x.detach()"
-        )
+    refuse_gradient(x, "x", is_activation=True)
     if out_dtype is not None:
         return check_float(as_dtype(out_dtype, "out_dtype", FLOATS), "out_dtype")
     return tokens.form.data.dtype if tokens.form.scheme is None else bfloat16

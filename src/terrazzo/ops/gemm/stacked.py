@@ -8,7 +8,7 @@ from terrazzo.ops.arguments import Operand
 from terrazzo.ops.gemm import cpu_stacks, gpu_stacks
 from terrazzo.ops.gemm.operands import Matrix, Output, require_shape
 from terrazzo.ops.gemm.operator import check_operand, read_bias, result_dtype
-from terrazzo.ops.inputs import INDICES, Input
+from terrazzo.ops.inputs import INDICES, Input, refuse_gradient
 from terrazzo.ops.packing import Packing
 from terrazzo.ops.quantized_tensor import read_operand
 from terrazzo.runtime.tensors import like
@@ -72,6 +72,8 @@ def _tensors(operand: Operand | None) -> list[Any]:
 
 
 def _multiply(x: Any, w: Any, sizes: Input | None, bias: Any, out_dtype: Any) -> Any:
+    refuse_gradient(w, "w")
+    refuse_gradient(bias, "bias")
     tokens = check_operand(read_operand(x, "x", unpacked=True), "x")
     weights, offsets = check_operand(read_operand(w, "w"), "w"), read_bias(bias)
     if len(weights.shape) != 3:

@@ -81,6 +81,8 @@ def top_k_indices(
     if scores.shape[1] > int32.max:
         raise ValueError(f"logits has {scores.shape[1]} columns; it should have at most {int32.max}")
     result = _output(out, "out", scores, shape, int32)
+    if values is not None:  # columns alone have no gradient to lose
+        scores.without_gradient()
     chosen = None if values is None else _output(values, "values", scores, shape, float32)
     ranges = _read_ranges(starts, ends, shape[0])
     top_k_program(scores.tensor, *ranges, flag(relative, "relative"), result, chosen)
@@ -96,7 +98,10 @@ def _read_queries(q: Any, *axes: str) -> Input:
 
 def _operands(q: Input, keys: Input, key_scale: Any, weights: Any, shape: tuple[int, int]) -> list[Any]:
     scales = Input(key_scale, "key_scale", (float32,)).with_shape(*keys.shape[:-1])
-    return [each.tensor for each in (q, keys, scales, Input(weights, "weights").with_shape(*shape))]
+    return [
+        each.without_gradient().tensor
+        for each in (q, keys, scales, Input(weights, "weights").with_shape(*shape))
+    ]
 
 
 def _read_ranges(starts: Any, ends: Any, rows: int) -> list[Any]:
@@ -109,7 +114,7 @@ def _read_ranges(starts: Any, ends: Any, rows: int) -> list[Any]:
 def _output(given: Any, name: str, origin: Input, shape: tuple[int, int], dtype: DType) -> Any:
     if given is None:
         return origin.empty(shape, dtype)
-    return Input(given, name, (dtype,)).with_shape(*shape).tensor
+    return Input(given, name, (dtype,)).with_shape(*shape).without_gradient().tensor
 
 
 def _count(given: Any, name: str) -> int:

@@ -41,11 +41,11 @@ class RowsInput(NamedTuple):
 def _read_packed(rows: PackedRows, name: str) -> RowsInput:
     if (rows.rope is None) == (rows.scales is None):
         raise ValueError(f"{name} should have either rope or scales beside its codes")
-    codes = Input(rows.codes, f"{name}.codes", (*FP8, uint8))
+    codes = Input(rows.codes, f"{name}.codes", (*FP8, uint8)).without_gradient()
     leading = codes.shape[:-1]
     codes.with_shape(*leading, VALUE_WIDTH)
     if rows.rope is not None:
-        rope = Input(rows.rope, f"{name}.rope", (bfloat16,))
+        rope = Input(rows.rope, f"{name}.rope", (bfloat16,)).without_gradient()
         return RowsInput(codes, rope=rope.with_shape(*leading, ROPE_WIDTH))
     scales = Input(rows.scales, f"{name}.scales", (float8_e8m0fnu, uint8))
     return RowsInput(codes, scales=scales.with_shape(*leading, VALUE_WIDTH // SCALE_GROUP))
@@ -79,7 +79,7 @@ def read_factor(given: Any, name: str) -> tuple[float, Any]:
     """As a number and a tensor of one element, or None, whose product it is."""
     if given is None or isinstance(given, Real):
         return 1.0 if given is None else finite_number(given, name), None
-    return 1.0, Input(given, name, (float32,)).only_element()
+    return 1.0, Input(given, name, (float32,)).without_gradient().only_element()
 
 
 def read_splits(given: Any) -> int:

@@ -126,7 +126,11 @@ def _run(queries: RowsInput, source: list[Any], options: _Options, **more: Any) 
     tokens, heads, width = q.shape
     if heads > MAX_HEADS:
         raise ValueError(f"q has {heads} heads; it should have at most {MAX_HEADS}")
-    sink = None if options.sink is None else Input(options.sink, "sink").with_shape(heads).tensor
+    sink = (
+        None
+        if options.sink is None
+        else Input(options.sink, "sink").with_shape(heads).without_gradient().tensor
+    )
     scale = width**-0.5 if options.scale is None else finite_number(options.scale, "scale")
     q_factor, q_scale = read_factor(options.q_scale, "q_scale")
     kv_factor, kv_scale = read_factor(options.kv_scale, "kv_scale")
@@ -136,7 +140,7 @@ def _run(queries: RowsInput, source: list[Any], options: _Options, **more: Any) 
     if options.out is None:
         out = q.empty(shape, q.dtype if q.dtype in FLOATS else bfloat16)
     else:
-        out = Input(options.out, "out").with_shape(*shape).tensor
+        out = Input(options.out, "out").with_shape(*shape).without_gradient().tensor
     lse = q.empty(shape[:2], float32) if flag(options.return_lse, "return_lse") else None
     group = next((each for each in _HEAD_GROUPS if heads <= each), _HEAD_GROUPS[-1])
     factors = scale * q_factor, kv_factor, q_scale, kv_scale

@@ -25,7 +25,11 @@ def rms_norm(
     `tz.quantize`, it is a QuantizedTensor of the float32 values.
     """
     values, eps = Input(x, "x").with_axes(1).without_gradient(), finite_number(eps, "eps", 0)
-    gains = None if weight is None else Input(weight, "weight").with_shape(values.shape[-1]).tensor
+    gains = (
+        None
+        if weight is None
+        else Input(weight, "weight").with_shape(values.shape[-1]).without_gradient().tensor
+    )
     result = Result(values, values.shape, out_dtype, scheme, options)
     if residual is None:
         rms_norm_program(values.merged(), gains, eps, None, None, *result.for_rows())

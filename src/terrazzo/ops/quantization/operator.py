@@ -3,7 +3,7 @@
 from typing import Any, Unpack
 
 from terrazzo.formats import Scheme, get_scheme
-from terrazzo.ops.inputs import Input
+from terrazzo.ops.inputs import Input, wants_gradient
 from terrazzo.ops.quantization.kernels import quantize_program
 from terrazzo.ops.quantization.results import Options, Result
 from terrazzo.ops.quantized_tensor import QuantizedTensor
@@ -26,4 +26,4 @@ def quantize(weight: Any, scheme: str | Scheme, **options: Unpack[Options]) -> Q
     result = Result(values, values.shape, None, scheme, options)
     quantize_program(values.tensor, *result.for_matrices())
     quantized: QuantizedTensor = result.finished()
-    return quantized
+    return quantized._hiding_gradient() if wants_gradient(weight) else quantized

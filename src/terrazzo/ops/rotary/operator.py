@@ -13,8 +13,8 @@ def rope(x: Any, cos: Any, sin: Any, positions: Any, *, interleaved: bool = Fals
     Feature i pairs with i + R / 2, as in Llama; or, if `interleaved`, feature 2i with 2i + 1.
     """
     heads = Input(x, "x").with_axes(2).without_gradient()
-    cosines = Input(cos, "cos").with_shape("P", "R / 2")
-    sines = Input(sin, "sin").with_shape(*cosines.shape)
+    cosines = Input(cos, "cos").with_shape("P", "R / 2").without_gradient()
+    sines = Input(sin, "sin").with_shape(*cosines.shape).without_gradient()
     places = Input(positions, "positions", INDICES).with_shape(*heads.shape[:-2])
     out, interleaved = heads.empty(heads.shape, heads.dtype), flag(interleaved, "interleaved")
     rope_program(
