@@ -8,6 +8,7 @@ from terrazzo.ops.gemm.operands import DEPTH, Matrix
 from terrazzo.ops.packing import PADDING, band_rows, packed_cell, rearrange, transpose_band, transposed_cell
 
 _PANEL_ROWS = 128
+_UNROLL = 4
 # So many values share a scale in every scheme.
 _RUN = 16
 # A workgroup's tokens, their totals and the panel stay in L2.
@@ -55,6 +56,8 @@ def _decode_panel(w: Matrix, first_row: Any, rows: Any, first_column: Any, colum
                 panel[top + inner, tz.lanes(start, _RUN)] = (
                     values + w.offset_of(row, group) if w.has_offset() else values
                 )
+    for row in range(rows, tz.cdiv(rows, _UNROLL) * _UNROLL):
+        panel[row, tz.lanes(0, DEPTH)] = 0
 
 
 @tz.function
@@ -63,12 +66,13 @@ def _add_products(totals: tz.Tensor, tokens: tz.Tensor, panel: tz.Tensor, rows: 
     (height, strip), lanes = _register_block(), band_rows()
     places = [tz.lanes(start, lanes) for start in range(0, strip, lanes)]
     sums = [[tz.splat(0, lanes, tz.float32)] * len(places)] * height
-    for row in range(rows):
-        weights = [panel[row, place] for place in places]
-        sums = [
-            [tz.fma(tokens[token, row], each, total) for each, total in zip(weights, line, strict=True)]
-            for token, line in enumerate(sums)
-        ]
+    for first in range(0, rows, _UNROLL):
+        for row in [first + step for step in range(_UNROLL)]:
+            weights = [panel[row, place] for place in places]
+            sums = [
+                [tz.fma(tokens[token, row], each, total) for each, total in zip(weights, line, strict=True)]
+                for token, line in enumerate(sums)
+            ]
     for token, line in enumerate(sums):
         for place, total in zip(places, line, strict=True):
             totals[token, place] += total
