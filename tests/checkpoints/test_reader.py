@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from terrazzo.checkpoints.reader import Checkpoint
+from terrazzo.checkpoints.weights import Weight
 
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 CODES = np.random.default_rng(0).normal(size=(192, 131)).astype(ml_dtypes.float8_e4m3fn)
@@ -32,8 +33,7 @@ def write(folder: Path, tensors=TENSORS, settings=FP8, *, sharded=False) -> Path
 
 
 def read_weight(source):
-    checkpoint = Checkpoint(source)
-    return checkpoint.read_quantized("up.weight", checkpoint.scheme)
+    return Weight(((Checkpoint(source).values["up.weight"],),)).read()
 
 
 @pytest.mark.parametrize("sharded", [False, True])
@@ -49,19 +49,22 @@ def test_block_size_comes_from_the_config(tmp_path, sharded, scale_type):
 def test_config_saved_on_windows(tmp_path, encoding):
     text = json.dumps({"quantization_config": FP8 | {"note": "é"}}, indent=2, ensure_ascii=False)
     (write(tmp_path) / "config.json").write_text(text, encoding=encoding, newline="\r\n")
-    assert Checkpoint(tmp_path).scheme == "fp8-block128"
+    assert read_weight(tmp_path).scheme == "fp8-block128"
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"up.weight_scale_inv": None}, "up.weight is FP8, but its scale up.weight_scale_inv is missing"),
+        (
+            {"up.weight_scale_inv": None},
+            "up.weight is quantised, but its scale up.weight_scale_inv is missing",
+        ),
         ({"up.weight_scale_inv": SCALE[:1]}, r"up.weight_scale_inv has shape \[1, 2\].*needs \[2, 2\]"),
-        ({"up.weight_scale_inv": SCALE.astype(np.uint8)}, "up.weight_scale_inv has type U8"),
+        ({"up.weight_scale_inv": SCALE.astype(np.int32)}, "up.weight_scale_inv has type I32"),
         ({"up.weight_scale_inv": SCALE * np.inf}, "up.weight_scale_inv holds NaN or infinity"),
         ({"up.weight": None}, "up.weight_scale_inv is a scale, but its weight is missing"),
         ({"up.weight": CODES.astype(np.float32)}, "up.weight_scale_inv is a scale, but its weight is F32"),
-        ({"up.weight": CODES[None]}, "up.weight has shape .* only matrices"),
+        ({"up.weight": CODES[0]}, "up.weight has shape .* only matrices"),
     ],
 )
 def test_inconsistent_tensors_are_named(tmp_path, changes, message):
@@ -74,8 +77,10 @@ def test_inconsistent_tensors_are_named(tmp_path, changes, message):
     [
         (FP8 | {"quant_method": "gptq"}, "config.json: quant_method is 'gptq'"),
         ({"load_in_8bit": True}, "config.json: quant_method is None"),
-        (FP8 | {"weight_block_size": [96, 96]}, r"config.json: weight_block_size is \[96, 96\]"),
-        (FP8 | {"weight_block_size": None}, "config.json: weight_block_size is None"),
+        (FP8 | {"weight_block_size": [0, 128]}, r"config.json: weight_block_size is \[0, 128\]"),
+        (FP8 | {"weight_block_size": "128"}, "config.json: weight_block_size is '128'"),
+        (FP8 | {"weight_block_size": None}, r"up.weight_scale_inv has shape \[2, 2\]"),
+        (FP8 | {"quant_method": ["fp8"]}, r"config.json: quant_method is \['fp8'\]"),
         (FP8 | {"fmt": "e5m2"}, "config.json: fmt is 'e5m2'"),
         ("fp8", "config.json: quantization_config should be an object"),
         (None, "up.weight is FP8, but config.json has no quantization_config"),

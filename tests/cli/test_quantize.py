@@ -31,14 +31,13 @@ def test_reports_and_replaces_only_when_forced(source, tmp_path):
     assert 0.5 < report["output_bytes"] / report["source_bytes"] < 0.6
     assert min(report["errors"].values()) <= report["error"] <= max(report["errors"].values())
 
-    assert "already fp8-block128" in quantize(output, "-o", tmp_path / "twice").stderr
+    assert "already quantised" in quantize(output, "-o", tmp_path / "twice").stderr
 
 
 def test_bad_input_is_one_line(source, tmp_path):
     for arguments, message in [
         ((tmp_path / "absent", "-o", tmp_path / "output"), "no folder"),
         ((source, "-o", tmp_path / "output", "--scheme", "fp7"), "fp8-block128"),
-        ((source, "-o", tmp_path / "output", "--scheme", "mxfp4"), "checkpoints can hold only"),
         ((source, "-o", source, "--force"), "holds the source"),
         ((source, "-o", source / "config.json"), "is a file"),
     ]:

@@ -110,8 +110,6 @@ def test_casting_changes_activations_but_no_matrix(fp8):
         state = model.state_dict()
         assert all(state[name].dtype == tensor.dtype for name, tensor in matrices.items())
         assert_same_tensors({name: state[name] for name in matrices}, matrices)
-    with pytest.raises(ValueError, match="CPU only"):
-        model.to("meta")
 
 
 def test_state_dict_round_trip(fp8):
@@ -179,6 +177,7 @@ def test_code_named_by_a_config_is_ignored(editable):
         {"precision": "quick"},
         {"scheme": "fp7"},
         {"scheme": "int8-row"},
+        {"scheme": "mxfp8"},
         {"scheme": "fp8-group128"},
     ],
 )

@@ -78,9 +78,7 @@ def test_companion_files_are_copied_as_plain_utf8(tmp_path):
     }
 
 
-@pytest.mark.parametrize(
-    ("model_type", "message"), [("gpt2", "c_attn.weight belongs to a Conv1D"), ("mixtral", "fused or split")]
-)
+@pytest.mark.parametrize(("model_type", "message"), [("gpt2", "belongs to a Conv1D"), ("mamba", "recurrent")])
 def test_other_kinds_of_matrix_are_refused(tmp_path, model_type, message):
     source = tiny.save_model(tmp_path / "source", model_type, hidden_size=32, intermediate_size=32)
     with pytest.raises(ValueError, match=message):

@@ -1,86 +1,95 @@
-"""From a float checkpoint to an FP8 one, tensor by tensor."""
+"""From a float checkpoint to a quantised one, tensor by tensor."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from terrazzo.checkpoints import fp8
 from terrazzo.checkpoints.destination import staged
 from terrazzo.checkpoints.files import CONFIG, copy_companions, write_json
+from terrazzo.checkpoints.quantizing import Quantized, Target
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.tensors import Array
+from terrazzo.checkpoints.weights import Weight
 from terrazzo.checkpoints.writer import write_weights
-from terrazzo.formats import Scheme
-from terrazzo.ops import QuantizedTensor
 
 
 @dataclass(frozen=True)
 class Report:
-    """Sizes count tensors only. Errors are relative L2: over all quantised weights, and for each."""
+    """Sizes count tensors only. Errors are relative L2: over all quantised weights, and for each.
+
+    `misfits` are weights that were left as floats because the scheme's groups do not divide their rows.
+    """
 
     output: str
     scheme: str
+    format: str
     source_bytes: int
     output_bytes: int
     float_tensors: int
+    misfits: list[str]
     error: float
     errors: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Which weights to quantise, and to what. `settings` is the `quantization_config` that says so."""
+
+    target: Target
+    weights: dict[str, Weight]
+    misfits: list[str]
+    settings: dict[str, Any]
 
 
 def convert(
     source: Checkpoint,
     output: Path,
-    scheme: Scheme,
-    weights: Collection[str],
-    float_modules: Sequence[str],
+    conversion: Conversion,
     *,
     force: bool = False,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Report:
-    """Write `source` to `output` with `weights` quantised. Progress is in bytes of the source."""
-    norms: dict[str, tuple[float, float]] = {}
+    """Write `source` to `output`. Progress is in bytes of the source."""
+    norms: dict[str, Array] = {}
+    weights = conversion.weights.values()
+    replaced = {value.name for weight in weights for value in weight.values}
+    kept = [tensor for name, tensor in source.tensors.items() if name not in replaced]
 
-    def converted() -> Iterator[dict[str, Array]]:
+    def groups() -> Iterator[tuple[dict[str, Array], int]]:
+        for tensor in kept:
+            yield {tensor.name: tensor.read()}, tensor.nbytes
+        for weight in weights:
+            sizes = (value.tensor.nbytes for value in weight.values)
+            yield from zip(Quantized.of(weight, conversion.target, norms).tensors(), sizes, strict=True)
+
+    def with_progress() -> Iterator[dict[str, Array]]:
         done = 0
-        for name, tensor in source.tensors.items():
-            if name in weights:
-                quantized = source.read_quantized(name, scheme)
-                norms[name] = _error_and_norm(quantized, tensor.read())
-                yield {
-                    name: np.ascontiguousarray(quantized.data),
-                    name + fp8.SCALE_SUFFIX: np.ascontiguousarray(quantized.scale),
-                }
-            else:
-                yield {name: tensor.read()}
-            done += tensor.nbytes
+        for group, size in groups():
+            yield group
+            group.clear()  # Before the next is read.
+            done += size
             on_progress(done, source.nbytes)
 
     with staged(output, force=force, source=source.folder) as folder:
         copy_companions(source.folder, folder)
-        output_bytes = write_weights(folder, converted())
-        settings = fp8.quantization_config(scheme, float_modules)
-        write_json(folder / CONFIG, source.config | {"quantization_config": settings})
+        output_bytes = write_weights(folder, with_progress())
+        write_json(folder / CONFIG, source.config | {"quantization_config": conversion.settings})
 
-    total_error = math.hypot(*(error for error, _ in norms.values()))
-    total_norm = math.hypot(*(norm for _, norm in norms.values()))
     return Report(
         output=str(output),
-        scheme=scheme.name,
+        scheme=conversion.target.scheme.name,
+        format=conversion.settings["quant_method"],
         source_bytes=source.nbytes,
         output_bytes=output_bytes,
-        float_tensors=len(source.tensors) - len(norms),
-        error=total_error / (total_norm or 1),
-        errors={name: error / (norm or 1) for name, (error, norm) in norms.items()},
+        float_tensors=len(kept),
+        misfits=conversion.misfits,
+        error=_relative([*norms.values()]),
+        errors={name: _relative([squares]) for name, squares in norms.items()},
     )
 
 
-def _error_and_norm(quantized: QuantizedTensor, original: Array) -> tuple[float, float]:
-    original = original.astype(np.float32, copy=False)
-    return _norm(quantized.dequantize() - original), _norm(original)
-
-
-def _norm(matrix: Array) -> float:
-    return math.sqrt(np.einsum("ij,ij->", matrix, matrix, dtype=np.float64))
+def _relative(squares: Sequence[Array]) -> float:
+    error, norm = map(sum, zip(*squares, strict=True))
+    return math.sqrt(error / (norm or 1))

@@ -1,20 +1,22 @@
 """An opened checkpoint: checked as a whole, then read one tensor at a time."""
 
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-
-from terrazzo.checkpoints import fp8
 from terrazzo.checkpoints.files import CONFIG, INDEX, WEIGHTS, read_json, read_weight_map
 from terrazzo.checkpoints.hub import locate
+from terrazzo.checkpoints.methods import method_of
+from terrazzo.checkpoints.methods.base import Method
 from terrazzo.checkpoints.tensors import StoredTensor, list_tensors
-from terrazzo.formats import Scheme
-from terrazzo.ops import QuantizedTensor, quantize
+from terrazzo.checkpoints.values import Value, encoded_value
+
+_SCALE = re.compile(r"(.*(?:\.weight|_proj))_(?:scale_inv|scales?|global_scale|zero_point)")
 
 
 class Checkpoint:
-    """`tensors` lists everything but scales, which `scales` has under their weights' names."""
+    """`tensors` is all that the files hold. `values` gathers them, by the names that float weights have."""
 
     def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
         self.folder = locate(name_or_folder)
@@ -22,24 +24,43 @@ class Checkpoint:
         if not self.config_file.is_file():
             raise FileNotFoundError(f"{self.folder} is not a checkpoint: it has no {CONFIG}")
         self.config = read_json(self.config_file)
-        self.scheme = fp8.scheme_of(self.config, self.config_file)
-        self.weights_file, stored = _list_weights(self.folder)
-        self.nbytes = sum(tensor.nbytes for tensor in stored.values())
-        self.scales = fp8.pair_scales(stored, self.scheme)
-        scale_names = {scale.name for scale in self.scales.values()}
-        self.tensors = {name: tensor for name, tensor in stored.items() if name not in scale_names}
+        method = method_of(self.config, self.config_file)
+        self.weights_file, self.tensors = _list_weights(self.folder)
+        self.nbytes = sum(tensor.nbytes for tensor in self.tensors.values())
+        self.is_quantized = method is not None
+        self.values = _gather(self.tensors, method)
 
-    def read_quantized(self, name: str, scheme: Scheme) -> QuantizedTensor:
-        """The weight as it is stored if that is FP8, or else quantised to `scheme`."""
-        weight = self.tensors[name]
-        if name in self.scales:
-            quantized = QuantizedTensor(weight.read(), self.scales[name].read(), scheme.name)
+
+def _gather(tensors: Mapping[str, StoredTensor], method: Method | None) -> dict[str, Value]:
+    values = {}
+    for name, tensor in tensors.items():
+        if method and (encoding := method.encoding_of(tensor, tensors)):
+            weight = name.removesuffix(encoding.codes_suffix)
+            values[weight] = encoded_value(weight, encoding, tensors)
+        elif not method and tensor.dtype == "F8_E4M3":
+            raise ValueError(f"{tensor} is FP8, but config.json has no quantization_config")
+    taken = {part.name for value in values.values() for part in value.parts.values()}
+    for name, tensor in tensors.items():
+        if name in taken:
+            continue
+        if name in values:
+            raise ValueError(f"{tensor} is there twice: also as {values[name].tensor.name}")
+        if method and (match := _SCALE.fullmatch(name)):
+            _check_spare_scale(tensor, match[1], tensors, values)
         else:
-            quantized = quantize(weight.read(), scheme.name)
-        # A weight that is not finite makes its block's scale NaN, so one check covers both cases.
-        if not np.isfinite(quantized.scale).all():
-            raise ValueError(f"{self.scales.get(name, weight)} holds NaN or infinity")
-        return quantized
+            values[name] = Value.plain(tensor)
+    return values
+
+
+def _check_spare_scale(
+    scale: StoredTensor, weight: str, tensors: Mapping[str, StoredTensor], values: Mapping[str, Value]
+) -> None:
+    """Older writers stored the zero points of symmetric weights too."""
+    if weight not in values or values[weight].encoding is None:
+        found = f"{tensors[weight].dtype}, which is not quantised" if weight in tensors else "missing"
+        raise ValueError(f"{scale} is a scale, but its weight is {found}")
+    if not scale.name.endswith("_zero_point") or scale.read().any():
+        raise ValueError(f"{scale} has no use in the quantisation that config.json describes")
 
 
 def _list_weights(folder: Path) -> tuple[Path, dict[str, StoredTensor]]:

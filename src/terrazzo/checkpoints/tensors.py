@@ -1,7 +1,8 @@
 """Tensors in a safetensors file. The library's own NumPy reader has no FP8 types."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from math import prod
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,51 +13,88 @@ from safetensors import SafetensorError, safe_open
 
 Array: TypeAlias = npt.NDArray[Any]
 
-_DTYPES: dict[str, type[np.generic]] = {
-    "BOOL": np.bool_,
-    "U8": np.uint8,
-    "I8": np.int8,
-    "I16": np.int16,
-    "I32": np.int32,
-    "I64": np.int64,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F16": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-    "F32": np.float32,
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(np.bool_),
+    "U8": np.dtype(np.uint8),
+    "I8": np.dtype(np.int8),
+    "I16": np.dtype(np.int16),
+    "I32": np.dtype(np.int32),
+    "I64": np.dtype(np.int64),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F32": np.dtype(np.float32),
 }
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 FLOATS = ("F32", "BF16", "F16")
 
-_LENGTH_BYTES = 8
+LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _CACHE_LINE = 64
 
 
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Kernels use float matrices where they lie, and aligned rows split no cache lines."""
+    size = prod(shape) * dtype.itemsize
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
+
+
+def as_bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
 @dataclass(frozen=True)
 class StoredTensor:
-    """Where a tensor lies on disk. As a string it names file and tensor, for messages."""
+    """Where a tensor lies: on disk, or in `memory`. As a string it names file and tensor, for messages."""
 
     file: Path
     name: str
     dtype: str
     shape: tuple[int, ...]
-    offset: int
-    nbytes: int
+    offset: int = 0
+    nbytes: int = 0
+    memory: Array | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.file}: {self.name}"
 
+    @property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        if self.dtype not in DTYPES:
+            raise ValueError(f"{self} has type {self.dtype}; supported are {', '.join(DTYPES)}")
+        return DTYPES[self.dtype]
+
+    def holding(self, array: Array) -> "StoredTensor":
+        """The same tensor, with other content."""
+        if (array.dtype, array.shape) != (self.numpy_dtype, self.shape):
+            raise ValueError(
+                f"{self.name} is {array.dtype} of shape {list(array.shape)}; "
+                f"it should be {self.numpy_dtype} of shape {list(self.shape)}"
+            )
+        return replace(self, offset=0, nbytes=array.nbytes, memory=as_bytes(array))
+
+    def rows(self, start: int, stop: int) -> "StoredTensor":
+        """A run of its first axis."""
+        stride, count = self.nbytes // max(1, self.shape[0]), min(stop, self.shape[0]) - start
+        offset = self.offset + start * stride
+        return replace(self, shape=(count, *self.shape[1:]), offset=offset, nbytes=count * stride)
+
+    def member(self, index: int) -> "StoredTensor":
+        return replace(self.rows(index, index + 1), shape=self.shape[1:])
+
     def read(self) -> Array:
-        """Read rather than map: a mapped file that is overwritten would kill the process."""
-        if self.dtype not in _DTYPES:
-            raise ValueError(f"{self} has type {self.dtype}; supported are {', '.join(_DTYPES)}")
-        # Kernels use float matrices where they lie, and aligned rows split no cache lines.
-        memory = np.empty(self.nbytes + _CACHE_LINE, np.uint8)
-        content: Array = memory[-memory.ctypes.data % _CACHE_LINE :][: self.nbytes]
+        """A new array. Read rather than map: a mapped file that is overwritten would kill the process."""
+        array = aligned_empty(self.shape, self.numpy_dtype)
+        if self.memory is not None:
+            as_bytes(array)[:] = self.memory[self.offset : self.offset + self.nbytes]
+            return array
         with self.file.open("rb") as stream:
             stream.seek(self.offset)
-            if stream.readinto(content.data) != self.nbytes:
+            if stream.readinto(as_bytes(array).data) != self.nbytes:
                 raise ValueError(f"{self} is cut short; the file changed while it was read")
-        return content.view(_DTYPES[self.dtype]).reshape(self.shape)
+        return array
 
 
 def list_tensors(file: Path) -> dict[str, StoredTensor]:
@@ -75,8 +113,8 @@ def list_tensors(file: Path) -> dict[str, StoredTensor]:
 
 def _parse_header(file: Path, size: int) -> dict[str, StoredTensor]:
     with file.open("rb") as stream:
-        length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
-        start = _LENGTH_BYTES + length
+        length = int.from_bytes(stream.read(LENGTH_BYTES), "little")
+        start = LENGTH_BYTES + length
         if start > size or length > _MAX_HEADER_BYTES:
             raise ValueError(f"{file} is truncated, or is not a safetensors file (a Git LFS pointer?)")
         header = stream.read(length)
@@ -86,7 +124,10 @@ def _parse_header(file: Path, size: int) -> dict[str, StoredTensor]:
             if name != "__metadata__":
                 begin, end = entry["data_offsets"]
                 shape = tuple(entry["shape"])
-                tensors[name] = StoredTensor(file, name, entry["dtype"], shape, start + begin, end - begin)
-    except (ValueError, TypeError, KeyError, AttributeError):
+                dtype = entry["dtype"]
+                if dtype == "F4":  # Its shape counts the codes, which lie two to a byte.
+                    dtype, shape = "I8", (*shape[:-1], shape[-1] // 2)
+                tensors[name] = StoredTensor(file, name, dtype, shape, start + begin, end - begin)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         raise ValueError(f"{file} is damaged: its header does not describe tensors") from None
     return tensors

@@ -1,60 +1,66 @@
-"""Writing tensors as one safetensors file, or as shards with an index."""
+"""Writing tensors as one safetensors file, or as shards with an index.
 
-from collections.abc import Iterable, Iterator
+The library's writer takes a whole file's tensors in memory. Here each goes to disk as it comes.
+"""
+
+import json
+from collections.abc import Iterable
 from pathlib import Path
-
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
+from tempfile import TemporaryFile
+from typing import IO, Any
 
 from terrazzo.checkpoints.files import INDEX, WEIGHTS, write_json
-from terrazzo.checkpoints.tensors import Array
+from terrazzo.checkpoints.tensors import DTYPE_NAMES, LENGTH_BYTES, Array, StoredTensor, as_bytes
 
-# One shard is all that is held in memory.
 SHARD_BYTES = 2_000_000_000
+_COPY_BYTES = 1 << 20
 
 
 def write_weights(folder: Path, groups: Iterable[dict[str, Array]]) -> int:
     """Write the tensors and return their size. A group, such as a weight and its scale, is never split."""
-    parts: dict[Path, list[str]] = {}
-    total = 0
-    for shard in _fill_shards(groups):
-        part = folder / f"part-{len(parts)}"
-        _save(shard, part)
-        parts[part] = list(shard)
-        total += _size(shard)
-        shard.clear()
+    shards: list[list[StoredTensor]] = [[]]
+    # A file begins with the list of its tensors, so until that is complete they wait in another.
+    with TemporaryFile(dir=folder) as spool:
+        for group in groups:
+            if shards[-1] and spool.tell() + sum(array.nbytes for array in group.values()) > SHARD_BYTES:
+                _write_shard(shards[-1], spool)
+                shards.append([])
+            part = folder / f"part-{len(shards)}"
+            shards[-1] += [_spooled(part, name, array, spool) for name, array in group.items()]
+        _write_shard(shards[-1], spool)
 
     # Names include the number of shards, which is known only now.
     weight_map: dict[str, str] = {}
-    for number, (part, names) in enumerate(parts.items(), start=1):
-        name = WEIGHTS if len(parts) == 1 else f"model-{number:05}-of-{len(parts):05}.safetensors"
-        part.rename(folder / name)
-        weight_map |= dict.fromkeys(names, name)
-    if len(parts) > 1:
+    for number, shard in enumerate(shards, start=1):
+        name = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        shard[0].file.rename(folder / name)
+        weight_map |= {tensor.name: name for tensor in shard}
+    total = sum(tensor.nbytes for shard in shards for tensor in shard)
+    if len(shards) > 1:
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
     return total
 
 
-def _fill_shards(groups: Iterable[dict[str, Array]]) -> Iterator[dict[str, Array]]:
-    shard: dict[str, Array] = {}
-    for group in groups:
-        if shard and _size(shard) + _size(group) > SHARD_BYTES:
-            yield shard
-            shard = {}
-        shard |= group
-    yield shard
+def _spooled(part: Path, name: str, array: Array, spool: IO[bytes]) -> StoredTensor:
+    tensor = StoredTensor(part, name, DTYPE_NAMES[array.dtype], array.shape, spool.tell(), array.nbytes)
+    spool.write(as_bytes(array).data)
+    return tensor
 
 
-def _size(tensors: dict[str, Array]) -> int:
-    return sum(tensor.nbytes for tensor in tensors.values())
-
-
-def _save(tensors: dict[str, Array], file: Path) -> None:
-    # safetensors makes files that only their owner can read; keep what the umask gives instead.
-    file.touch()
-    mode = file.stat().st_mode
-    try:
-        save_file(tensors, file, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(f"could not write {file}: {error}") from None
-    file.chmod(mode)
+def _write_shard(tensors: list[StoredTensor], spool: IO[bytes]) -> None:
+    # The format allows no gaps, so wide types come first to keep each tensor aligned.
+    tensors = sorted(tensors, key=lambda tensor: -tensor.numpy_dtype.itemsize)
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for tensor in tensors:
+        start, end = end, end + tensor.nbytes
+        entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, end]}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % LENGTH_BYTES)
+    with tensors[0].file.open("wb") as stream:
+        stream.write(len(header).to_bytes(LENGTH_BYTES, "little") + header)
+        for tensor in tensors:
+            spool.seek(tensor.offset)
+            for done in range(0, tensor.nbytes, _COPY_BYTES):
+                stream.write(spool.read(min(_COPY_BYTES, tensor.nbytes - done)))
+    spool.seek(0)

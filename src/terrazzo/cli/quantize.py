@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from terrazzo.formats import SCHEMES
+
 if TYPE_CHECKING:
     from terrazzo.checkpoints.convert import Report
 
@@ -14,13 +16,13 @@ if TYPE_CHECKING:
 def quantize(
     model: Annotated[str, typer.Argument(help="A folder or a Hugging Face hub name, with float weights.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
-    scheme: Annotated[str, typer.Option(help="fp8-block128 or fp8-group128.")] = "fp8-block128",
+    scheme: Annotated[str, typer.Option(help=f"One of {', '.join(SCHEMES)}.")] = "fp8-block128",
     force: Annotated[
         bool, typer.Option("--force", help="Replace a checkpoint in the output folder.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Report as JSON, with each layer's error.")] = False,
 ) -> None:
-    """Write a model as a Hugging Face FP8 checkpoint."""
+    """Write a model as a quantised checkpoint: Hugging Face FP8, compressed-tensors or MXFP4."""
     from rich.console import Console
     from rich.progress import Progress
 
@@ -48,9 +50,15 @@ def _summary(report: "Report") -> str:
 
     worst, worst_error = max(report.errors.items(), key=lambda item: item[1])
     share = report.output_bytes / report.source_bytes
-    return (
-        f"Wrote    {report.output}\n"
+    summary = (
+        f"Wrote    {report.output} ({report.format})\n"
         f"Tensors  {len(report.errors)} in {report.scheme}, {report.float_tensors} left as they were\n"
         f"Size     {decimal(report.source_bytes)} -> {decimal(report.output_bytes)} ({share:.0%})\n"
         f"Error    {report.error:.2%} relative L2; at worst {worst_error:.2%}, in {worst}"
     )
+    if report.misfits:
+        summary += (
+            f"\nSkipped  {len(report.misfits)} whose rows the scheme's groups do not divide, "
+            f"such as {report.misfits[0]}"
+        )
+    return summary

@@ -1,7 +1,7 @@
 """Quantisation schemes, as data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from terrazzo.formats.dtypes import (
@@ -79,11 +79,23 @@ SCHEMES = {
     )
 }
 
+# A GEMM sums 128 products at a time, so a group is that wide or divides it.
+GROUP_WIDTHS = (128, 64, 32, 16)
+
+# The same codes in groups of other widths, as published checkpoints have them.
+REGROUPED = {
+    name: replace(SCHEMES[base], name=name, block=(1, width))
+    for codes, base in (("fp8", "fp8-group128"), ("int8", "int8-row"), ("int4", "int4-group128"))
+    for width in GROUP_WIDTHS
+    if (name := f"{codes}-group{width}") not in SCHEMES
+}
+
 
 def get_scheme(scheme: str | Scheme) -> Scheme:
     """The scheme of this name."""
     if not isinstance(scheme, str | Scheme):
         raise TypeError(f"scheme is {scheme!r}; it should be one of {', '.join(SCHEMES)}")
-    if scheme not in SCHEMES:
+    known = SCHEMES if scheme in SCHEMES else REGROUPED
+    if scheme not in known:
         raise ValueError(f"scheme is {scheme!r}; it should be one of {', '.join(SCHEMES)}")
-    return SCHEMES[str(scheme)]
+    return known[str(scheme)]

@@ -8,6 +8,14 @@ for _package in ("torch", "transformers", "accelerate", "huggingface_hub"):
             f'models need {_package}: run pip install ".[models]" in the Terrazzo checkout', name=_package
         )
 
-from terrazzo.integrations.transformers.load import load_model  # noqa: E402
+try:
+    from terrazzo.integrations.transformers.load import load_model
+    from terrazzo.integrations.transformers.pretrained import disable, enable
+except ImportError as error:
+    if not (error.name or "").startswith("transformers"):
+        raise
+    raise ImportError(
+        f"this release of transformers has moved something that Terrazzo uses: {error}"
+    ) from error
 
-__all__ = ["load_model"]
+__all__ = ["disable", "enable", "load_model"]

@@ -1,22 +1,30 @@
 """Filling a model from a checkpoint, one tensor at a time."""
 
 import os
-from typing import get_args
+from collections.abc import Callable, Mapping
+from math import prod
+from typing import Any, TypeAlias, get_args
 
-import numpy as np
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from terrazzo.checkpoints import fp8
+from terrazzo.checkpoints.quantizing import Quantized, target_for
 from terrazzo.checkpoints.reader import Checkpoint
-from terrazzo.checkpoints.tensors import Array
-from terrazzo.formats import Scheme
+from terrazzo.checkpoints.shares import Share
+from terrazzo.formats import Scheme, get_scheme
+from terrazzo.integrations.transformers.arrays import weight_to_torch
+from terrazzo.integrations.transformers.experts import Experts
 from terrazzo.integrations.transformers.layers import FloatEmbedding, FloatLinear, Precision, QuantizedLinear
 from terrazzo.integrations.transformers.metadata import read_generation_config
+from terrazzo.integrations.transformers.running import accelerate
+from terrazzo.integrations.transformers.saving import keep_stored_form
 from terrazzo.integrations.transformers.selection import select
-from terrazzo.integrations.transformers.skeleton import Skeleton
+from terrazzo.integrations.transformers.skeleton import Skeleton, build_skeleton
 from terrazzo.ops import QuantizedTensor
+
+# The share of each key that this process reads. Keys that it leaves out are read whole.
+Plan: TypeAlias = Callable[[Skeleton], Mapping[str, Share]]
 
 _ACTIVATION_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -31,59 +39,109 @@ def load_model(
     """Load a causal language model for inference, with its matrices kept as they are stored.
 
     Args:
-        name_or_folder: A folder, or a name on the Hugging Face hub, with float or FP8 safetensors.
+        name_or_folder: A folder, or a name on the Hugging Face hub, with float or quantised safetensors.
         scheme: Quantise a float checkpoint to this scheme while loading, such as "fp8-block128".
         dtype: The type of the activations: torch.float32, torch.bfloat16 or torch.float16.
         precision: "exact" or "fast", as in `terrazzo.ops.linear`.
     """
-    if dtype not in _ACTIVATION_TYPES:
-        raise ValueError(f"dtype is {dtype!r}; it should be one of {_ACTIVATION_TYPES}")
-    if precision not in get_args(Precision):
-        raise ValueError(f"precision is {precision!r}; it should be one of {get_args(Precision)}")
-    wanted = None if scheme is None else fp8.storable_scheme(scheme)
-    checkpoint = Checkpoint(name_or_folder)
-    if wanted and checkpoint.scheme and wanted.name != checkpoint.scheme.name:
-        raise ValueError(f"scheme is {scheme!r}, but {checkpoint.folder} is already {checkpoint.scheme.name}")
-
-    skeleton = Skeleton(checkpoint, dtype)
-    model = skeleton.model
-    model.generation_config = read_generation_config(checkpoint) or model.generation_config
-    quantized = frozenset(checkpoint.scales)
-    if wanted and not checkpoint.scheme:
-        selection = select(skeleton)
-        quantized = selection.weights
-        model.config.quantization_config = fp8.quantization_config(wanted, selection.float_modules)
-
-    _load_floats(skeleton, quantized)
-    _replace_layers(skeleton, quantized, checkpoint.scheme or wanted, dtype, precision)
-    model.requires_grad_(False)
-    model.eval()  # type: ignore[no-untyped-call]
+    model = fill_model(name_or_folder, scheme, dtype, precision=precision)
+    accelerate(model)
     return model
 
 
-def _load_floats(skeleton: Skeleton, quantized: frozenset[str]) -> None:
-    sources = {key: tensor for key, tensor in skeleton.sources.items() if tensor.name not in quantized}
+def fill_model(
+    name_or_folder: str | os.PathLike[str],
+    scheme: str | None = None,
+    dtype: torch.dtype = torch.float32,
+    *,
+    precision: Precision = "exact",
+    plan: Plan | None = None,
+) -> PreTrainedModel:
+    """`load_model`, up to the point where only linear layers, experts and embeddings are ours."""
+    check_dtype(dtype)
+    check_precision(precision)
+    wanted = None if scheme is None else get_scheme(scheme)
+    checkpoint = Checkpoint(name_or_folder)
+    skeleton = build_skeleton(checkpoint, dtype)
+    model = skeleton.model
+    model.generation_config = read_generation_config(checkpoint) or model.generation_config
+    if wanted is not None:
+        apply_scheme(skeleton, wanted)
+    fill(skeleton, dtype, precision, {} if plan is None else plan(skeleton))
+    return model
+
+
+def check_dtype(dtype: Any) -> None:
+    if dtype not in _ACTIVATION_TYPES:
+        raise ValueError(f"dtype is {dtype!r}; it should be one of {_ACTIVATION_TYPES}")
+
+
+def check_precision(precision: Any) -> None:
+    if precision not in get_args(Precision):
+        raise ValueError(f"precision is {precision!r}; it should be one of {get_args(Precision)}")
+
+
+def apply_scheme(skeleton: Skeleton, scheme: Scheme) -> None:
+    """Has a float checkpoint's matrices quantised when they are read. A quantised one must agree."""
+    if not skeleton.checkpoint.is_quantized:
+        conversion = select(skeleton, scheme)
+        for key, weight in conversion.weights.items():
+            skeleton.weights[key] = Quantized.of(weight, conversion.target)
+        skeleton.model.config.quantization_config = conversion.settings
+        return
+    stored = {key: weight.encoding for key, weight in skeleton.weights.items() if weight.encoding}
+    blocks = (scheme.block, target_for(scheme, {skeleton.shapes[key][-1] for key in stored}).encoding.block)
+    for key, encoding in stored.items():
+        if encoding.scheme.element is not scheme.element or encoding.block not in blocks:
+            raise ValueError(f"scheme is {scheme.name!r}, but {skeleton.weights[key]} is already in another")
+
+
+def fill(skeleton: Skeleton, dtype: torch.dtype, precision: Precision, shares: Mapping[str, Share]) -> None:
+    if unknown := shares.keys() - skeleton.weights.keys():
+        raise ValueError(f"there is a share of {min(unknown)}, but the model has no such tensor")
+    loaded = _read(skeleton, shares)
+    if not shares:
+        keep_stored_form(skeleton)
+    for key, value in loaded.items():
+        if not isinstance(value, QuantizedTensor):
+            setattr(skeleton.owner(key), key.rpartition(".")[2], value)
+    _replace_layers(skeleton, loaded, dtype, precision)
+    skeleton.model.requires_grad_(False)
+    skeleton.model.eval()  # type: ignore[no-untyped-call]
+
+
+def _read(skeleton: Skeleton, shares: Mapping[str, Share]) -> dict[str, Any]:
     # Only our layers take a type other than the activations', so sharing with any other layer converts.
     types = {
-        tensor.name: _parameter_type(skeleton, key)
-        for key, tensor in sources.items()
+        weight.first.name: _parameter_type(skeleton, key)
+        for key, weight in skeleton.weights.items()
         if not _can_stay_as_stored(skeleton, key)
     }
-    loaded: dict[str, torch.Tensor] = {}
-    for key, tensor in sources.items():
-        owner, attribute = skeleton.owner(key), key.rpartition(".")[2]
-        if tensor.name not in loaded:
-            value = _to_torch(tensor.read())
-            value = value.to(types.get(tensor.name, value.dtype))
-            is_parameter = isinstance(getattr(owner, attribute), nn.Parameter)
-            loaded[tensor.name] = nn.Parameter(value, requires_grad=False) if is_parameter else value
-        setattr(owner, attribute, loaded[tensor.name])
+
+    def read(key: str) -> Any:
+        weight = skeleton.weights[key]
+        value = weight_to_torch(weight.read(shares.get(key)))
+        if isinstance(value, QuantizedTensor):
+            return value.packed()
+        value = value.to(types.get(weight.first.name, value.dtype))
+        is_parameter = isinstance(getattr(skeleton.owner(key), key.rpartition(".")[2]), nn.Parameter)
+        return nn.Parameter(value, requires_grad=False) if is_parameter else value
+
+    # Packing copies a matrix. With the largest first, that memory is not yet needed for the others.
+    def order(key: str) -> tuple[bool, int]:
+        return skeleton.weights[key].encoding is None, -prod(skeleton.shapes[key])
+
+    loaded: dict[str, Any] = {}
+    first_keys: dict[tuple[str, str], str] = {}
+    for key in sorted(skeleton.weights, key=order):
+        first = first_keys.setdefault((skeleton.weights[key].first.name, repr(shares.get(key))), key)
+        loaded[key] = read(key) if first == key else loaded[first]
+    return loaded
 
 
 def _can_stay_as_stored(skeleton: Skeleton, key: str) -> bool:
-    if skeleton.is_recurrent:
-        return False
-    return skeleton.is_linear_weight(key) or FloatEmbedding.can_replace(skeleton.owner(key))
+    is_table = not skeleton.is_recurrent and FloatEmbedding.can_replace(skeleton.owner(key))
+    return is_table or skeleton.is_matrix(key)
 
 
 def _parameter_type(skeleton: Skeleton, key: str) -> torch.dtype:
@@ -96,31 +154,20 @@ def _parameter_type(skeleton: Skeleton, key: str) -> torch.dtype:
 
 
 def _replace_layers(
-    skeleton: Skeleton,
-    quantized: frozenset[str],
-    scheme: Scheme | None,
-    dtype: torch.dtype,
-    precision: Precision,
+    skeleton: Skeleton, loaded: Mapping[str, Any], dtype: torch.dtype, precision: Precision
 ) -> None:
-    for key, tensor in skeleton.sources.items():
-        original = skeleton.owner(key)
-        layer: nn.Module
-        if isinstance(original, nn.Linear) and skeleton.is_linear_weight(key):
-            if scheme and tensor.name in quantized:
-                stored = skeleton.checkpoint.read_quantized(tensor.name, scheme)
-                weight = QuantizedTensor(_to_torch(stored.data), _to_torch(stored.scale), scheme.name)
-                layer = QuantizedLinear(weight, original.bias, precision)
-            else:
-                layer = FloatLinear(original.weight, original.bias, precision)
-        elif isinstance(original, nn.Embedding) and FloatEmbedding.can_replace(original):
-            layer = FloatEmbedding(original, dtype)
-        else:
-            continue
-        skeleton.model.set_submodule(key.rpartition(".")[0], layer)
-
-
-def _to_torch(array: Array) -> torch.Tensor:
-    # torch does not know ml_dtypes' types, but gives its own the same names.
-    bits = torch.from_numpy(array.view(np.dtype(f"i{array.itemsize}")))
-    dtype: torch.dtype = getattr(torch, array.dtype.name)
-    return bits.view(dtype)
+    layers: dict[str, nn.Module] = {}
+    experts: dict[str, dict[str, Any]] = {path: {} for path in skeleton.experts}
+    for key, value in loaded.items():
+        path, original = key.rpartition(".")[0], skeleton.owner(key)
+        if part := skeleton.expert_part(key):
+            experts[path][part] = value
+        elif skeleton.is_linear_weight(key):
+            kind = QuantizedLinear if isinstance(value, QuantizedTensor) else FloatLinear
+            layers[path] = kind(value, original.bias, precision)
+        elif FloatEmbedding.can_replace(original):
+            layers[path] = FloatEmbedding(original, dtype)
+    for path, parts in experts.items():
+        layers[path] = Experts(skeleton.model.get_submodule(path), **parts)
+    for path, layer in layers.items():
+        skeleton.model.set_submodule(path, layer)

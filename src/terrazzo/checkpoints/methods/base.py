@@ -1,0 +1,60 @@
+"""What every method has to say about a checkpoint."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from terrazzo.checkpoints.encodings import Encoding, scale_name
+from terrazzo.checkpoints.tensors import FLOATS, StoredTensor
+
+Tensors: TypeAlias = Mapping[str, StoredTensor]
+
+# ue8m0 scales come in their own type, or as its bytes.
+EXPONENTS = ("F8_E8M0", "U8")
+SCALES = (*FLOATS, *EXPONENTS)
+
+
+class Method(ABC):
+    """Made from a `quantization_config`, which it checks. Keys that it does not know are passed over."""
+
+    def __init__(self, settings: Mapping[str, Any], file: Path) -> None:
+        self.file = file
+
+    @abstractmethod
+    def encoding_of(self, codes: StoredTensor, tensors: Tensors) -> Encoding | None:
+        """None unless this tensor holds a weight's codes."""
+
+    def choice(self, settings: Mapping[str, Any], key: str, choices: Sequence[Any]) -> Any:
+        """The first choice is the default."""
+        value = choices[0] if settings.get(key) is None else settings[key]
+        value = value.lower() if isinstance(value, str) else value
+        if value not in choices:
+            raise ValueError(f"{self.file}: {key} is {value!r}; supported: {', '.join(map(repr, choices))}")
+        return value
+
+    def block(self, sizes: Any, key: str) -> tuple[int, int]:
+        if not (isinstance(sizes, list | tuple) and len(sizes) == 2 and all(map(_is_size, sizes))):
+            raise ValueError(f"{self.file}: {key} is {sizes!r}; it should be two positive integers")
+        return sizes[0], sizes[1]
+
+    def width(self, size: Any, key: str) -> int:
+        if not _is_size(size):
+            raise ValueError(f"{self.file}: {key} is {size!r}; it should be a positive integer")
+        return int(size)
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) is int and 0 < value < 2**31
+
+
+def find_scale(
+    codes: StoredTensor, weight: str, suffixes: Sequence[str], dtypes: Collection[str], tensors: Tensors
+) -> tuple[str, str]:
+    """The suffix and the dtype of a weight's scale."""
+    for suffix in suffixes:
+        if scale := tensors.get(scale_name(weight, suffix)):
+            if scale.dtype not in dtypes:
+                raise ValueError(f"{scale} has type {scale.dtype}; supported are {', '.join(dtypes)}")
+            return suffix, scale.dtype
+    raise ValueError(f"{codes} is quantised, but its scale {scale_name(weight, suffixes[0])} is missing")

@@ -1,0 +1,141 @@
+"""Weights that are floats on disk, and are quantised as they are read."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from terrazzo.checkpoints.encodings import Encoding
+from terrazzo.checkpoints.methods import compressed, fp8, mxfp4
+from terrazzo.checkpoints.tensors import Array, StoredTensor
+from terrazzo.checkpoints.values import Scales, Value
+from terrazzo.checkpoints.weights import Weight
+from terrazzo.formats import Scheme
+from terrazzo.formats.dtypes import float8_e4m3fn, float32
+from terrazzo.formats.schemes import GROUP_WIDTHS
+from terrazzo.ops import QuantizedTensor, quantize
+
+# About how many values are read at a time.
+_SLAB = 1 << 19
+
+
+@dataclass(frozen=True)
+class Target:
+    """A scheme, and the format that holds it. `settings` gives the config, from the modules that are left."""
+
+    scheme: Scheme
+    encoding: Encoding
+    settings: Callable[[Encoding, Sequence[str]], dict[str, Any]]
+
+    def can_hold(self, columns: int) -> bool:
+        """Only the FP8 format has shorter blocks at the edges."""
+        if self.settings is fp8.settings_for:
+            return True
+        return columns % (self.encoding.block[1] or 1) == 0
+
+
+def target_for(scheme: Scheme, row_lengths: Collection[int]) -> Target:
+    """Where groups do not divide the rows, the file repeats each scale over narrower ones that do."""
+    height, width = scheme.block
+    if (scheme.element, scheme.scale) == (float8_e4m3fn, float32) and width is not None:
+        return Target(scheme, fp8.encoding_for(scheme), fp8.settings_for)
+    if width is not None and scheme.scale is float32:
+        width = math.gcd(width, *(length for length in row_lengths if length % GROUP_WIDTHS[-1] == 0))
+    return Target(scheme, compressed.encoding_for(scheme, (height, width)), compressed.settings_for)
+
+
+def experts_only_target(scheme: Scheme) -> Target:
+    return Target(scheme, mxfp4.experts_encoding(), mxfp4.settings_for)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantized(Weight):
+    """Its values name the tensors that a checkpoint would have, but their content comes from `floats`.
+
+    If there is a dict of `norms`, it sums each value's squared error and squared norm.
+    """
+
+    floats: Weight
+    scheme: Scheme
+    norms: dict[str, Array] | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, floats: Weight, target: Target, norms: dict[str, Array] | None = None) -> "Quantized":
+        members = tuple(
+            tuple(
+                _planned(value, value.shape if floats.is_listed else floats.shape, target.encoding)
+                for value in member
+            )
+            for member in floats.members
+        )
+        return cls(
+            members, floats.is_listed, floats.is_interleaved, floats=floats, scheme=target.scheme, norms=norms
+        )
+
+    def matrix(self, index: int) -> Sequence[Value]:
+        """By way of the file's form, so that loading and converting give the very same weights."""
+        sources = self.floats.matrix(index)
+        # Operators take one tensor scale for an expert's gate and up together.
+        together = [sources] if self.scheme.extra == "tensor_scale" else [[value] for value in sources]
+        results = [result for values in together for result in self._quantize(values)]
+        planned = super().matrix(index)
+        return [value.holding(value.encode(*result)) for value, result in zip(planned, results, strict=True)]
+
+    def _quantize(self, values: Sequence[Value]) -> Iterator[tuple[Array, Scales]]:
+        slabs = [self._quantize_slab(values, floats) for floats in self._slabs(values)]
+        codes = np.concatenate([slab.data for slab in slabs])
+        scale = np.concatenate([slab.scale for slab in slabs])
+        tensor_scale = slabs[0].tensor_scale
+        del slabs
+        assert self.encoding is not None
+        if (width := self.encoding.block[1]) and width != self.scheme.block[1]:
+            repeats = (self.scheme.block[1] or 0) // width
+            scale = scale.repeat(repeats, axis=1)[:, : values[0].shape[1] // width]
+        ends = np.cumsum([value.shape[0] for value in values])[:-1]
+        for piece, piece_scale in zip(np.split(codes, ends), np.split(scale, ends), strict=True):
+            yield piece, Scales(piece_scale, tensor_scale)
+
+    def _slabs(self, values: Sequence[Value]) -> Iterator[Array]:
+        (rows, columns), height = values[0].shape, self.scheme.block[0]
+        if height is None or self.scheme.extra == "tensor_scale":
+            pieces = [value.tensor.read() for value in values]
+            yield pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+            return
+        step = height * max(1, _SLAB // (height * columns))
+        for start in range(0, rows, step):
+            yield values[0].read_rows(start, start + step)
+
+    def _quantize_slab(self, values: Sequence[Value], floats: Array) -> QuantizedTensor:
+        result = quantize(floats, self.scheme)
+        # A value that is not finite makes its block's scale NaN.
+        if not np.isfinite(result.scale).all():
+            raise ValueError(f"{' or '.join(map(str, values))} holds NaN or infinity")
+        if self.norms is not None:
+            error = result.dequantize()
+            error -= floats
+            ends = np.cumsum([value.shape[0] for value in values])[:-1]
+            for value, *pair in zip(values, np.split(error, ends), np.split(floats, ends), strict=True):
+                self.norms[value.name] = self.norms.get(value.name, 0) + np.array([*map(_squares, pair)])
+        return result
+
+    def tensors(self) -> Iterator[dict[str, Array]]:
+        """The checkpoint's tensors, with each weight beside its scales."""
+        if self.is_stack and not self.is_listed:
+            yield self.stored(self.read())
+            return
+        for index in range(len(self.members)):
+            for value in self.matrix(index):
+                yield {part.name: part.read() for part in value.parts.values()}
+
+
+def _planned(floats: Value, shape: tuple[int, ...], encoding: Encoding) -> Value:
+    parts = encoding.parts(floats.name, shape)
+    tensors = {role: StoredTensor(floats.tensor.file, *part) for role, part in parts.items()}
+    return replace(floats, shape=shape, encoding=encoding, parts=tensors)
+
+
+def _squares(matrix: Array) -> float:
+    # In float64, so that large weights do not overflow; einsum converts a buffer at a time.
+    return float(np.einsum("ij,ij->", matrix, matrix, dtype=np.float64))

@@ -1,0 +1,143 @@
+"""A checkpoint's tensors, gathered into values: each quantised matrix with its scales, and checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from terrazzo.checkpoints.encodings import Encoding, Role, offsets_from, zero_points_from
+from terrazzo.checkpoints.tensors import DTYPE_NAMES, FLOATS, Array, StoredTensor
+
+
+class Scales(NamedTuple):
+    """One for each block. `extra` is what the scheme calls so: an offset a block, or the matrix's scale."""
+
+    scale: Array
+    extra: Array | None
+
+
+@dataclass(frozen=True)
+class Value:
+    """What the model sees as one tensor. Without an encoding, it is its "codes" as they are stored.
+
+    `shape` counts values. As a string it names file and tensor.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    encoding: Encoding | None
+    parts: Mapping[Role, StoredTensor]
+
+    @classmethod
+    def plain(cls, tensor: StoredTensor) -> "Value":
+        return cls(tensor.name, tensor.shape, None, {"codes": tensor})
+
+    def __str__(self) -> str:
+        return str(self.tensor)
+
+    @property
+    def tensor(self) -> StoredTensor:
+        return self.parts["codes"]
+
+    def member(self, index: int) -> "Value":
+        """One matrix of a stack."""
+        parts = {role: part.member(index) for role, part in self.parts.items() if role != "shape"}
+        return replace(self, shape=self.shape[1:], parts=parts)
+
+    def holding(self, arrays: Mapping[str, Array]) -> "Value":
+        """With other content, by the names of its tensors."""
+        if self.encoding is None and (dtype := DTYPE_NAMES.get(arrays[self.name].dtype)) in FLOATS:
+            return Value.plain(replace(self.tensor, dtype=dtype).holding(arrays[self.name]))
+        parts = {role: part.holding(arrays[part.name]) for role, part in self.parts.items()}
+        return replace(self, parts=parts)
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        """Floats, or codes as a `QuantizedTensor` holds them."""
+        stored = self.tensor.rows(start, stop).read()
+        return stored if self.encoding is None else self.encoding.decode_codes(stored, self.shape[-1])
+
+    def read_scales(self) -> Scales:
+        """Those of one matrix."""
+        assert self.encoding is not None
+        stored = self.parts["scale"].read()
+        scale = stored.view(self.encoding.held_scale_dtype).reshape(self.encoding.grid(self.shape))
+        if not np.isfinite(scale).all():
+            raise ValueError(f"{self.parts['scale']} holds NaN or infinity")
+        if "zero_point" in self.parts:
+            return Scales(scale, offsets_from(self.parts["zero_point"].read(), scale))
+        if "global_scale" not in self.parts:
+            return Scales(scale, None)
+        divisor = self.parts["global_scale"].read().reshape(1, 1)
+        if not 0 < divisor.item() < np.inf:
+            raise ValueError(f"{self.parts['global_scale']} is {divisor.item()}; it should be positive")
+        return Scales(scale, 1 / divisor)
+
+    def encode(self, codes: Array, scales: Scales) -> dict[str, Array]:
+        """The inverse of reading: its tensors, by name, for these codes and scales."""
+        assert self.encoding is not None
+        scale, extra = scales
+        layout = self.encoding.parts(self.name, self.shape)
+        arrays = {
+            "codes": self.encoding.encode_codes(codes, layout["codes"]),
+            "scale": np.ascontiguousarray(scale).view(self.parts["scale"].numpy_dtype),
+            "shape": np.array(self.shape),
+        }
+        if extra is not None and "zero_point" in layout:
+            arrays["zero_point"] = zero_points_from(extra, scale, layout["zero_point"])
+        elif extra is not None:
+            arrays["global_scale"] = 1 / extra
+        return {
+            part.name: arrays[role].astype(part.numpy_dtype, copy=False).reshape(part.shape)
+            for role, part in self.parts.items()
+        }
+
+
+def encoded_value(name: str, encoding: Encoding, tensors: Mapping[str, StoredTensor]) -> Value:
+    """The matrix, or stack of them, of this name. Its tensors are there, and agree with each other."""
+    codes = tensors[name + encoding.codes_suffix]
+    shape = _shape_of(name, codes, encoding, tensors)
+    parts = {}
+    for role, wanted in encoding.parts(name, shape).items():
+        parts[role] = part = _required(wanted.name, codes, tensors)
+        if role != "shape" and part.dtype != wanted.dtype:
+            raise ValueError(f"{part} has type {part.dtype}; it should be {wanted.dtype}")
+        if not _fits(part.shape, wanted.shape, len(shape) - 2):
+            block = [size or whole for size, whole in zip(encoding.block, shape[-2:], strict=True)]
+            raise ValueError(
+                f"{part} has shape {list(part.shape)}, but a {list(shape)} weight "
+                f"in blocks of {block} needs {list(wanted.shape)}"
+            )
+    return Value(name, shape, encoding, parts)
+
+
+def _fits(actual: tuple[int, ...], wanted: tuple[int, ...], leading: int) -> bool:
+    """Writers differ on axes of one: a matrix's scale is (), (1,) or (1, 1), and its rows' may be (N,)."""
+    if actual == wanted or (actual == wanted[:-1] and wanted[-1] == 1):
+        return True
+    return wanted[leading:] == (1,) and actual == (*wanted, 1)
+
+
+def _required(name: str, codes: StoredTensor, tensors: Mapping[str, StoredTensor]) -> StoredTensor:
+    if name not in tensors:
+        raise ValueError(f"{codes} is quantised, but {name} is missing")
+    return tensors[name]
+
+
+def _shape_of(
+    name: str, codes: StoredTensor, encoding: Encoding, tensors: Mapping[str, StoredTensor]
+) -> tuple[int, ...]:
+    stored = codes.shape
+    if encoding.codes_suffix == "_blocks" and len(stored) > 2:
+        stored = (*stored[:-2], stored[-2] * stored[-1])
+    if len(stored) not in (2, 3) or 0 in stored:
+        raise ValueError(f"{codes} has shape {list(codes.shape)}; only matrices and stacks can be quantised")
+    if not encoding.is_in_words:
+        return (*stored[:-1], stored[-1] * encoding.scheme.codes_per_byte)
+    sizes = _required(f"{name}_shape", codes, tensors)
+    if sizes.dtype not in ("I32", "I64") or sizes.shape != (len(stored),):
+        raise ValueError(f"{sizes} should be {len(stored)} integers, not {sizes.dtype} {list(sizes.shape)}")
+    shape = tuple(sizes.read().tolist())
+    if shape[-1] % encoding.scheme.codes_per_byte:
+        raise ValueError(f"{sizes} is {list(shape)}; rows of 4-bit codes should have an even length")
+    return shape

@@ -1,0 +1,108 @@
+"""State dicts in the checkpoint's own names and format, so that `save_pretrained` writes what was read."""
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from terrazzo.checkpoints.weights import Weight
+from terrazzo.integrations.transformers.arrays import to_numpy, to_torch
+from terrazzo.integrations.transformers.skeleton import EXPERT_PARTS, Skeleton
+from terrazzo.ops import QuantizedTensor
+
+
+def keep_stored_form(skeleton: Skeleton) -> None:
+    """transformers can undo its own renaming and stacking of floats, but knows nothing of the rest."""
+    if not any(weight.encoding or weight.is_transposed for weight in skeleton.weights.values()):
+        return
+    uses = Counter(weight.first.name for weight in skeleton.weights.values())
+    weights = {
+        _state_key(skeleton, key): weight
+        for key, weight in skeleton.weights.items()
+        # Tied keys keep their names, by which `save_pretrained` drops all but one.
+        if uses[weight.first.name] == 1 and (weight.encoding or weight.is_rearranged or weight.names != [key])
+    }
+    calibration = {value.name: to_torch(value.tensor.read()) for value in skeleton.calibration}
+    model = skeleton.model
+    model.register_state_dict_post_hook(partial(_to_stored, weights, calibration))  # type: ignore[no-untyped-call]
+    model.register_load_state_dict_pre_hook(partial(_from_stored, weights, calibration))  # type: ignore[no-untyped-call]
+    model._weight_conversions = []  # type: ignore[assignment]  # So nothing is renamed a second time.
+
+
+def _state_key(skeleton: Skeleton, key: str) -> str:
+    """`Experts` has the same names with a gate and without."""
+    path, _, name = key.rpartition(".")
+    return f"{path}.gate_{name}" if skeleton.expert_part(key) and name.startswith("up_") else key
+
+
+def _to_stored(
+    weights: Mapping[str, Weight],
+    calibration: Mapping[str, torch.Tensor],
+    model: nn.Module,
+    state: dict[str, Any],
+    prefix: str,
+    metadata: Any,
+) -> None:
+    stored = dict(calibration)
+    for key, weight in weights.items():
+        tensor = state.get(prefix + key)
+        if tensor is None or tensor.is_meta:  # A layer that has been wrapped has other keys.
+            continue
+        del state[prefix + key]
+        if weight.encoding is None and not weight.is_rearranged:
+            stored[weight.first.name] = tensor
+            continue
+        content: Any = to_numpy(tensor)
+        if weight.encoding is not None:
+            path, _, name = key.rpartition(".")
+            scheme = getattr(model.get_submodule(path), EXPERT_PARTS.get(name, name)).scheme
+            scale, extra = (state.pop(f"{prefix}{key}_{part}", None) for part in ("scale_inv", scheme.extra))
+            named = {} if extra is None else {scheme.extra: to_numpy(extra)}
+            content = QuantizedTensor(content, to_numpy(scale), scheme, **named)
+        stored |= {name: to_torch(array) for name, array in weight.stored(content).items()}
+    state.update({prefix + name: tensor for name, tensor in stored.items()})
+
+
+def _from_stored(
+    weights: Mapping[str, Weight],
+    calibration: dict[str, torch.Tensor],
+    model: nn.Module,
+    state: dict[str, Any],
+    prefix: str,
+    metadata: Any,
+    strict: bool,
+    missing: list[str],
+    unexpected: list[str],
+    errors: list[str],
+) -> None:
+    calibration |= {name: state.pop(prefix + name) for name in calibration if prefix + name in state}
+    ours: dict[str, torch.Tensor] = {}
+    for key, weight in weights.items():
+        given = {name: state.pop(prefix + name) for name in weight.names if prefix + name in state}
+        if absent := [name for name in weight.names if name not in given]:
+            if given:
+                errors.append(f"{next(iter(given))} can only be loaded together with {absent[0]}")
+            continue
+        try:
+            ours |= _read(key, weight, given)
+        except (TypeError, ValueError) as error:
+            errors.append(f"{weight.first.name}: {error}")
+    state.update({prefix + key: tensor for key, tensor in ours.items()})
+
+
+def _read(key: str, weight: Weight, given: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    if weight.encoding is None and not weight.is_rearranged:
+        return {key: given[weight.first.name]}
+    content = weight.holding({name: to_numpy(tensor) for name, tensor in given.items()}).read()
+    if not isinstance(content, QuantizedTensor):
+        return {key: to_torch(content)}
+    parts = {
+        key: content.data,
+        f"{key}_scale_inv": content.scale,
+        f"{key}_offset": content.offset,
+        f"{key}_tensor_scale": content.tensor_scale,
+    }
+    return {name: to_torch(part) for name, part in parts.items() if part is not None}
