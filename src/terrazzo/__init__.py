@@ -86,7 +86,17 @@ from terrazzo.lang.tiles import broadcast_to, convert, full, transpose, zeros
 from terrazzo.lang.vectors import concat, permute, splat, vector
 from terrazzo.lang.views import Tensor
 from terrazzo.layout import Layout
-from terrazzo.runtime import get_num_threads, kernel, program, set_num_threads, synchronize
+from terrazzo.runtime import (
+    Event,
+    Graph,
+    Stream,
+    copy,
+    get_num_threads,
+    kernel,
+    program,
+    set_num_threads,
+    synchronize,
+)
 from terrazzo.runtime.tuning import autotune
 from terrazzo.verify.amd.emulator import emulate
 from terrazzo.verify.simulator import simulate
@@ -115,11 +125,14 @@ __all__ = [
     "Const",
     "CopyAtom",
     "DType",
+    "Event",
     "Feed",
+    "Graph",
     "Layout",
     "MatrixAtom",
     "Pipeline",
     "QuantizedTensor",
+    "Stream",
     "Target",
     "Tensor",
     "all",
@@ -144,6 +157,7 @@ __all__ = [
     "commit_copies",
     "concat",
     "convert",
+    "copy",
     "dot",
     "dot_mx",
     "emulate",

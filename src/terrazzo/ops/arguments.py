@@ -34,6 +34,10 @@ class Operand(NamedTuple):
     memory: list[tuple[Any, Reading]]
     is_copy: bool
 
+    @property
+    def tensors(self) -> list[Any]:
+        return [tensor for tensor, _ in self.memory]
+
 
 def check_float(dtype: DType, name: str, hint: str = "") -> DType:
     if dtype not in FLOATS:

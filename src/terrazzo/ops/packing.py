@@ -22,6 +22,7 @@ from terrazzo.ops.shuffling import shuffle_band, shuffled_shape, unshuffle_band
 from terrazzo.ops.stacks import launch_on_matrices
 from terrazzo.runtime.devices import current_target, use_target
 from terrazzo.runtime.places import Place
+from terrazzo.runtime.scopes import on_host
 from terrazzo.runtime.tensors import Library, Signature, numpy_dtype
 from terrazzo.targets.cpu.host import host_paths
 from terrazzo.targets.cpu.paths import PATHS
@@ -191,7 +192,8 @@ def pack(codes: Any, library: Library, signature: Signature, shape: tuple[int, .
     lanes = target.vector_bytes // 4
     packed_shape = (*leading, tz.cdiv(rows, lanes), tz.cdiv(depth, PADDING) * PADDING * lanes)
     packed = _aligned_bytes(prod(packed_shape)).view(numpy_dtype(signature.dtype)).reshape(packed_shape)
-    _for_each_band(_pack_band, codes, packed, found_nan)
+    with on_host("packing"):
+        _for_each_band(_pack_band, codes, packed, found_nan)
     return packed, Packing(target.name, bool(found_nan[0]), decoding=_decoding(target))
 
 
@@ -201,7 +203,8 @@ def pack_scales(scales: Any, library: Library, packing: Packing) -> tuple[Any, P
     *leading, rows, groups = slots[1 : 1 + signature.ndim]
     lanes, found_nan = current_target().vector_bytes // 4, np.zeros(1, np.int32)
     packed = library.empty((*leading, tz.cdiv(rows, lanes), groups * lanes), signature.dtype)
-    _for_each_band(_pack_scales, scales, packed, found_nan)
+    with on_host("packing"):
+        _for_each_band(_pack_scales, scales, packed, found_nan)
     return packed, replace(packing, has_nan=packing.has_nan or bool(found_nan[0]), has_banded_scales=True)
 
 

@@ -19,7 +19,7 @@ from terrazzo.ops.shuffling import SQUARE, shuffled_shape
 from terrazzo.ops.stacks import copy_matrices
 from terrazzo.runtime.dlpack import is_row_major
 from terrazzo.runtime.places import common_place
-from terrazzo.runtime.tensors import Signature, adopt, glances, libraries, like, numpy_dtype
+from terrazzo.runtime.tensors import Signature, adopt, glances, libraries, like, numpy_dtype, tensors_in
 
 # Weights that were converted for gfx942 are in that chip's own FP8.
 _STAND_INS = {float8_e4m3fn: float8_e4m3fnuz}
@@ -280,6 +280,7 @@ def _glance(tensor: QuantizedTensor) -> tuple[object, tuple[int, ...]]:
 
 
 glances[QuantizedTensor] = _glance
+tensors_in[QuantizedTensor] = lambda tensor: [each.tensor for each in tensor._parts]
 
 
 def read_operand(tensor: Any, name: str, *, as_rows: bool = False, unpacked: bool = False) -> Operand:

@@ -3,7 +3,6 @@
 import ctypes
 import json
 import sys
-from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from terrazzo.formats.dtypes import DTYPES
 from terrazzo.ir.spec import ERRORS
 from terrazzo.runtime import threads
+from terrazzo.runtime.scopes import PLAIN, current_scope, is_diverted, observers
 from terrazzo.runtime.services import services
 from terrazzo.runtime.tensors import numpy_dtype
 from terrazzo.targets.cpu import abi
@@ -60,10 +60,17 @@ class HostContext(ctypes.Structure):
 
 # Taking one and putting it back are atomic, so any number of threads may call programs at once.
 idle_contexts: list[HostContext] = []
+_scope = current_scope.get
 
 
-def call_in_context(program: Callable[..., int], arguments: tuple[object, ...]) -> None:
-    """Calls `program(context, *arguments)`, and raises what its status says."""
+def call_in_context(program: Any, arguments: tuple[object, ...], tensors: object = None) -> None:
+    """Calls `program(context, *arguments)`, and raises what its status says.
+
+    On a stream or in a graph, `program` is a repeat, and `tensors` are what its addresses point to.
+    """
+    if (observers or _scope() is not PLAIN) and is_diverted():
+        program.__self__.divert(arguments, tensors)
+        return
     try:
         context = idle_contexts.pop()
     except IndexError:

@@ -7,6 +7,7 @@ the device through its context.
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,8 +19,10 @@ import numpy as np
 
 from terrazzo.formats.dtypes import uint8
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel
+from terrazzo.runtime.failures import raise_first
 from terrazzo.runtime.places import Place
 from terrazzo.runtime.regions import Region
+from terrazzo.runtime.scopes import PRIVATE, current_scope, use_scope
 from terrazzo.runtime.threads import get_num_threads
 from terrazzo.targets.cpu.host import host_target
 from terrazzo.targets.cpu.paths import PATHS, CpuTarget
@@ -72,6 +75,7 @@ class HostDevice:
 
     def __init__(self, target: AnyTarget) -> None:
         self.target = target
+        self._one_launch = threading.RLock()  # streams share the device
 
     def run(self, launch: Launch) -> None:
         """Runs the grid. A failure of the kernel is either raised, or left in the error record."""
@@ -90,7 +94,7 @@ class HostDevice:
     ) -> None:
         record = np.zeros(ERROR_RECORD_WORDS, np.uint64)
         errors = Region("the error record", record.ctypes.data, uint8, (record.nbytes,), (1,), True)
-        with use_target(None):  # the device may call kernels of its own
+        with self._one_launch, use_target(None), use_scope(PRIVATE):  # the device may call kernels of its own
             self.run(Launch(kernel, (*slots, errors.address), (*memory(), errors)))
         if record[0]:
             raise kernel.error(record.tolist())
@@ -131,9 +135,16 @@ def target_named(name: str) -> AnyTarget:
 
 
 def synchronize() -> None:
-    """Waits for every GPU that Terrazzo has used, and raises the failure of any kernel on them."""
+    """Waits for every stream, and every GPU that Terrazzo has used. Raises any failure of their work."""
+    failures = []
+    # A private trial waits only for its own launches, and must not take a stream's failure for its own.
+    if current_scope.get() is not PRIVATE and (
+        streams := sys.modules.get("terrazzo.runtime.streams.lifetime")
+    ):
+        failures += streams.wait_for_streams()
     if registry := sys.modules.get("terrazzo.runtime.gpus.registry"):
-        registry.wait_for_all()
+        failures += registry.wait_for_all()
+    raise_first(failures)
 
 
 @contextmanager

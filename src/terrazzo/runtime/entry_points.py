@@ -21,6 +21,7 @@ from terrazzo.runtime.dependencies import still_hold
 from terrazzo.runtime.devices import chosen_target, current_target, target_named
 from terrazzo.runtime.reports import Report
 from terrazzo.runtime.requests import Constant, Kind, Request
+from terrazzo.runtime.scopes import is_diverted
 from terrazzo.runtime.specialization import Specialization, specialize
 from terrazzo.runtime.tensors import adopt, libraries
 
@@ -143,7 +144,7 @@ class _Callable(EntryPoint):
             tensor, library = tensors[name]
             if not library.is_writable(tensor):
                 raise ValueError(f"{name} is read-only, but {self.python.__name__} writes to it")
-        found.run(*slots)
+        found.run(*slots, tensors=[tensor for tensor, _ in tensors.values()] if is_diverted() else None)
 
     def _report(self, parameters: Sequence[Parameter], values: Sequence[Any], target: str | None) -> Report:
         request = self._request_for(parameters, values, self._read(parameters, values)[0])

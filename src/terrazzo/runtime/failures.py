@@ -37,6 +37,17 @@ class Failure(NamedTuple):
         return self.with_values([_from_word(word, DTYPES[name]) for word, name in pairs])
 
 
+def raise_first(failures: Sequence[BaseException]) -> None:
+    """The others become notes on it."""
+    if failures:
+        first, *others = failures
+        for other in others:
+            first.add_note(
+                "\n".join([f"Also {type(other).__name__}: {other}", *getattr(other, "__notes__", ())])
+            )
+        raise first
+
+
 def _from_word(word: int, dtype: DType) -> float:
     data = word.to_bytes(8, "little")[: dtype.itemsize]
     if dtype.is_float:

@@ -2,8 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
 
 from terrazzo.formats.dtypes import DType
+
+_MOST_STEPS = 100_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +37,32 @@ class Region:
     def size(self) -> int:
         """The bytes from its lowest to its highest. A strided tensor does not own them all."""
         return 0 if 0 in self.shape else (sum(map(abs, self._reaches())) + 1) * self.dtype.itemsize
+
+    @property
+    def element_bytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def as_array(self) -> np.ndarray[Any, Any]:
+        """A view of its elements' bytes that owns nothing. It may not be empty."""
+        itemsize = self.dtype.itemsize
+        interface = {
+            "data": (self.first_element, True),
+            "typestr": f"V{itemsize}",
+            "shape": tuple(self.shape),
+            "strides": tuple(stride * itemsize for stride in self.strides),
+            "version": 3,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    def meets(self, other: "Region") -> bool:
+        """Whether they share a byte. Strides that are too tangled to tell count as sharing."""
+        end = min(self.address + self.size, other.address + other.size)
+        if max(self.address, other.address) >= end:
+            return False
+        try:
+            return np.shares_memory(self.as_array(), other.as_array(), _MOST_STEPS)  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            return True
 
     def _reaches(self) -> list[int]:
         pairs = zip(self.shape, self.strides, strict=True)

@@ -79,10 +79,18 @@ def _method() -> int:
     return ctypes.addressof(loader.immortal(_Method(b"repeat", function, _METH_FASTCALL, None)))
 
 
-def repeater(entry: int, slots: bytes, address_slots: Sequence[int]) -> Callable[..., int]:
+class _Call(bytes):
+    """The built-in's `__self__`, through which a stream or a graph takes the call over."""
+
+    divert: Callable[..., None]
+
+
+def repeater(
+    entry: int, slots: bytes, address_slots: Sequence[int], divert: Callable[..., None]
+) -> Callable[..., int]:
     """`repeat(context, *addresses)` runs the program, and gives its status."""
     words = (entry, len(slots), 8 * (3 + len(address_slots)), *address_slots)
-    repeat: Callable[..., int] = _new_built_in(
-        _method(), struct.pack(f"={len(words)}Q", *words) + slots, None
-    )
+    call = _Call(struct.pack(f"={len(words)}Q", *words) + slots)
+    call.divert = divert
+    repeat: Callable[..., int] = _new_built_in(_method(), call, None)
     return repeat

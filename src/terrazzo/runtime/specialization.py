@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -20,10 +20,14 @@ from terrazzo.runtime.device_context import DeviceCall
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel, Outline
 from terrazzo.runtime.devices import Device, OnDevice, chosen_device, chosen_target, use_target
 from terrazzo.runtime.float_mode import default_float_mode
+from terrazzo.runtime.places import Place
 from terrazzo.runtime.regions import Region
 from terrazzo.runtime.repeats import repeater
 from terrazzo.runtime.requests import Request
-from terrazzo.runtime.tensors import Signature
+from terrazzo.runtime.scopes import current_scope, is_diverted
+from terrazzo.runtime.streams.dispatch import submit
+from terrazzo.runtime.streams.work import Work, program_names, python_work
+from terrazzo.runtime.tensors import Signature, owners_of, region_of
 from terrazzo.targets import codegen
 from terrazzo.targets.cpu.abi import ENTRY_SYMBOL
 from terrazzo.targets.cpu.host import check_runnable, host_target
@@ -52,7 +56,7 @@ def specialize(request: Request) -> Specialization:
         from terrazzo.runtime.gpus.registry import gpu_at
 
         gpu = gpu_at(place)
-        return DeviceSpecialization(request.without_places(), gpu.target, partial(GpuCall, gpu))
+        return DeviceSpecialization(request.without_places(), gpu.target, partial(GpuCall, gpu), place)
     target = chosen or host_target()
     check_runnable(target)
     return Specialization(request, target, target)
@@ -83,8 +87,11 @@ class Specialization:
         slots = self._slots = request.slots()
         self.written = {slots[number][0] for number in entry["written"]}
         self._pack = struct.Struct("=" + "".join(each for _, each in slots)).pack
-        self._address, self._entry, self._indexed = addresses[0], _ENTRY(addresses[0]), entry
+        self.address, self._entry, self._indexed = addresses[0], _ENTRY(addresses[0]), entry
+        self.name = program_names[self.address] = request.function.python.__name__
         self._address_slots = [number for number, (_, code) in enumerate(slots) if code == "Q"]
+        tensors = [(name, kind) for name, kind in request.kinds.items() if isinstance(kind, Signature)]
+        self._tensors = [(*tensor, at) for tensor, at in zip(tensors, self._address_slots, strict=True)]
         threads.refresh_pool()
 
     def _emit(self, program: Function, entry: dict[str, Any]) -> str:
@@ -102,21 +109,51 @@ class Specialization:
                     raise ValueError(f"{name} is {value!r:.80}; it should fit in 64 bits") from None
             raise
 
-    def run(self, *slots: Any) -> None:
+    def _regions(self, slots: tuple[Any, ...]) -> list[Region]:
+        return [region_of(name, kind, slots[at:], name in self.written) for name, kind, at in self._tensors]
+
+    def run(self, *slots: Any, tensors: object = None) -> None:
+        """`tensors` are what the slots point to, in any nesting. Streams and graphs keep them alive."""
+        if is_diverted():
+            self._divert(slots, tensors)
+        else:
+            self._run_now(slots)
+
+    def _run_now(self, slots: tuple[Any, ...]) -> None:
         call_in_context(self._entry, (self._packed(slots),))
 
-    def with_other_addresses(self, slots: tuple[Any, ...]) -> Callable[..., int]:
-        """For `call_in_context`: a call with these slots, that takes only the tensors' addresses."""
-        return repeater(self._address, self._pack(*slots), self._address_slots)
+    def _divert(self, slots: tuple[Any, ...], tensors: object) -> None:
+        scope = current_scope.get()
+        if tensors is None and (scope.queue or scope.recorder):
+            raise RuntimeError(f"{self.name} was not given its tensors, so no stream or graph can keep them")
+        submit(self._work(slots, owners_of(tensors)))
+
+    def _work(self, slots: tuple[Any, ...], owners: Sequence[object]) -> Work:
+        regions = partial(self._regions, slots)
+        return Work(self.name, "program", regions, owners, self.address, self._packed(slots))
+
+    def with_other_addresses(
+        self, slots: tuple[Any, ...], order: Sequence[int] | None = None
+    ) -> Callable[..., int]:
+        """For `call_in_context`: a call with these slots, that takes only the tensors' addresses.
+
+        `order` says for each address which of the program's tensors it is of; by default they come in turn.
+        """
+        repeat = _Repeat(self, slots, order)
+        return repeater(self.address, self._pack(*slots), repeat.address_slots, repeat.divert)
 
 
 class DeviceSpecialization(Specialization):
     """A native program, and the kernels that it hands to whichever device `device` gives."""
 
     def __init__(
-        self, request: Request, target: AnyTarget, device: Callable[[], AbstractContextManager[Device]]
+        self,
+        request: Request,
+        target: AnyTarget,
+        device: Callable[[], AbstractContextManager[Device]],
+        place: Place | None = None,
     ) -> None:
-        self._device = device
+        self._device, self._place = device, place
         self._functions: list[Function] = []
         super().__init__(request, target, host_target())
         index_key = self._index_key if still_hold(self.guards) else None
@@ -126,8 +163,6 @@ class DeviceSpecialization(Specialization):
             )
             for n, outline in enumerate(self._indexed["kernels"])
         ]
-        tensors = [(name, kind) for name, kind in request.kinds.items() if isinstance(kind, Signature)]
-        self._tensors = [(*tensor, at) for tensor, at in zip(tensors, self._address_slots, strict=True)]
         self._alignments = [
             (name, at, kind.dtype.itemsize)
             for name, kind, at in self._tensors
@@ -151,31 +186,56 @@ class DeviceSpecialization(Specialization):
             self._functions = program.with_kernels()
         return self._functions[number]
 
-    def _regions(self, slots: tuple[Any, ...]) -> list[Region]:
-        regions = []
-        for name, kind, at in self._tensors:
-            geometry = slots[at + 1 : at + 1 + 2 * kind.ndim]
-            shape, strides = geometry[: kind.ndim], geometry[kind.ndim :]
-            regions.append(Region(name, slots[at], kind.dtype, shape, strides, name in self.written))
-        return regions
-
-    def run(self, *slots: Any) -> None:
+    def _check_alignments(self, slots: tuple[Any, ...]) -> None:
         for name, at, itemsize in self._alignments:
             if slots[at] % itemsize:
                 raise ValueError(
                     f"{name} is at address {slots[at]:#x}; on {self.target.name} it should be at a multiple "
                     f"of its element size, {itemsize}"
                 )
+
+    def _run_on(self, device: AbstractContextManager[Device], slots: tuple[Any, ...]) -> None:
         regions, host_writes = partial(self._regions, slots), self._indexed["host_writes"]
-        with self._device() as device:
-            DeviceCall(device, self.kernels, regions, host_writes).run(self._entry, self._packed(slots))
+        with device as entered:
+            DeviceCall(entered, self.kernels, regions, host_writes).run(self._entry, self._packed(slots))
 
-    def with_other_addresses(self, slots: tuple[Any, ...]) -> Callable[..., int]:
-        def repeat(host_context: int, *addresses: int) -> int:
-            patched = list(slots)
-            for at, address in zip(self._address_slots, addresses, strict=True):
-                patched[at] = address
-            self.run(*patched)
-            return 0
+    def _run_now(self, slots: tuple[Any, ...]) -> None:
+        self._check_alignments(slots)
+        self._run_on(self._device(), slots)
 
-        return repeat
+    def _work(self, slots: tuple[Any, ...], owners: Sequence[object]) -> Work:
+        self._check_alignments(slots)
+        self._packed(slots)
+        regions = partial(self._regions, slots)
+        if self._place is None:  # a simulated or emulated GPU
+            return python_work(self.name, partial(self._run_on, self._device(), slots), regions, owners)
+        from terrazzo.runtime.gpus.graphs import RepeatableCall
+
+        issue = RepeatableCall(self._place, partial(self._run_on, slots=slots))
+        return Work(self.name, "program", regions, owners, place=self._place, issue=issue)
+
+    def with_other_addresses(
+        self, slots: tuple[Any, ...], order: Sequence[int] | None = None
+    ) -> Callable[..., int]:
+        return _Repeat(self, slots, order).run
+
+
+class _Repeat:
+    """A call that takes only the tensors' addresses, in Python."""
+
+    def __init__(self, code: Specialization, slots: tuple[Any, ...], order: Sequence[int] | None) -> None:
+        self.code, self.slots = code, slots
+        self.address_slots = code._address_slots if order is None else [code._address_slots[n] for n in order]
+
+    def _patched(self, addresses: Sequence[int]) -> tuple[Any, ...]:
+        patched = list(self.slots)
+        for at, address in zip(self.address_slots, addresses, strict=True):
+            patched[at] = address
+        return tuple(patched)
+
+    def run(self, host_context: int, *addresses: int) -> int:
+        self.code._run_now(self._patched(addresses))
+        return 0
+
+    def divert(self, addresses: Sequence[int], tensors: object) -> None:
+        self.code._divert(self._patched(addresses), tensors)

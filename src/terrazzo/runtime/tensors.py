@@ -15,6 +15,8 @@ import numpy as np
 from terrazzo.formats.dtypes import DTYPES, DType
 from terrazzo.runtime import dlpack, threads
 from terrazzo.runtime.places import Place
+from terrazzo.runtime.regions import Region
+from terrazzo.runtime.scopes import is_diverted, prepare_host_work
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +86,16 @@ class Library:
 
     def reshape(self, tensor: Any, shape: tuple[int, ...], name: str) -> Any:
         """A view if there is one, else a copy."""
+        if is_diverted() and not self.can_view(tensor, shape):
+            tensor = self.copy(tensor)
         return tensor.reshape(shape)
+
+    def can_view(self, tensor: Any, shape: tuple[int, ...]) -> bool:
+        raise NotImplementedError
+
+    def owner(self, tensor: Any) -> object:
+        """What keeps its present memory alive."""
+        return tensor
 
     def null_address(self, tensor: Any) -> int:
         """What its address would be if its memory were freed."""
@@ -94,7 +105,17 @@ class Library:
         return partial(self.address, alias)
 
     def copy(self, tensor: Any) -> Any:
-        """A row-major copy."""
+        """A row-major copy. A stream or a graph sees it."""
+        signature, slots = self.read(tensor, "the tensor")
+        if signature.place is not None or not is_diverted():
+            return self.clone(tensor)
+        from terrazzo.runtime.streams.copies import copy
+
+        result = self.empty(slots[1 : 1 + signature.ndim] or (1,), signature.dtype).reshape(tensor.shape)
+        copy(result, tensor)
+        return result
+
+    def clone(self, tensor: Any) -> Any:
         raise NotImplementedError
 
     def alias(self, tensor: Any) -> Any:
@@ -134,7 +155,10 @@ class _NumPy(Library):
     def address_getter(self, alias: Any) -> Callable[[], int]:
         return _array_address(alias).__index__  # an array that has views cannot move
 
-    def copy(self, tensor: Any) -> Any:
+    def can_view(self, tensor: Any, shape: tuple[int, ...]) -> bool:
+        return not tensor.size or np.may_share_memory(tensor, tensor.reshape(shape))
+
+    def clone(self, tensor: Any) -> Any:
         return tensor.copy()
 
     def alias(self, tensor: Any) -> Any:
@@ -193,7 +217,17 @@ class _Torch(Library):
     def null_address(self, tensor: Any) -> int:
         return int(tensor.storage_offset() * tensor.itemsize)
 
-    def copy(self, tensor: Any) -> Any:
+    def can_view(self, tensor: Any, shape: tuple[int, ...]) -> bool:
+        try:
+            tensor.view(shape)
+        except RuntimeError:
+            return False
+        return True
+
+    def owner(self, tensor: Any) -> object:
+        return tensor.untyped_storage()
+
+    def clone(self, tensor: Any) -> Any:
         return tensor.clone(memory_format=self.torch.contiguous_format)
 
     def alias(self, tensor: Any) -> Any:
@@ -204,6 +238,8 @@ NUMPY = _NumPy(_array_address)
 # By the type of tensor. DLPack's are absent: they become NumPy views or GPU arrays first.
 libraries: dict[type, Library] = {np.ndarray: NUMPY}
 glances: dict[type, Callable[[Any], Glance]] = {np.ndarray: NUMPY.glance}
+# For each type that is made of tensors, what gives them.
+tensors_in: dict[type, Callable[[Any], Sequence[Any]]] = {}
 
 
 @cache
@@ -249,4 +285,40 @@ def like(original: Any, result: Any) -> Any:
     if type(original) in libraries or not hasattr(original, "__array_namespace__"):
         return result
     namespace = original.__array_namespace__()
-    return namespace.asarray(result) if isinstance(result, np.ndarray) else namespace.from_dlpack(result)
+    if not isinstance(result, np.ndarray):
+        return namespace.from_dlpack(result)
+    prepare_host_work(f"handing a result to the library of {type(original).__name__}")  # which may copy it
+    return namespace.asarray(result)
+
+
+def region_of(name: str, signature: Signature, slots: Sequence[int], is_written: bool) -> Region:
+    """`slots` start with the tensor's."""
+    ndim = signature.ndim
+    shape, strides = tuple(slots[1 : 1 + ndim]), tuple(slots[1 + ndim : 1 + 2 * ndim])
+    return Region(name, slots[0], signature.dtype, shape, strides, is_written)
+
+
+def plain_tensors(nest: Any) -> list[Any]:
+    """All but None in nested tuples and lists, with what is made of tensors taken apart."""
+    found = []
+    for each in nest if isinstance(nest, tuple | list) else (nest,):
+        if type(each) in tensors_in:
+            found += tensors_in[type(each)](each)
+        elif isinstance(each, tuple | list):
+            found += plain_tensors(each)
+        elif each is not None:
+            found.append(each)
+    return found
+
+
+def owners_of(nest: Any) -> list[object]:
+    """What keeps the memory of these tensors alive."""
+    return [
+        libraries[type(each)].owner(each) if type(each) in libraries else each for each in plain_tensors(nest)
+    ]
+
+
+def count_change(tensor: Any) -> None:
+    """As PyTorch's in-place operators do: autograd and caches watch that count."""
+    if hasattr(tensor, "is_inference") and not tensor.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(tensor)

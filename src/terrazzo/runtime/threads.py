@@ -22,7 +22,8 @@ class _Pool(ctypes.Structure):
         ("state", ctypes.c_int64 * 16),
         ("job", ctypes.c_void_p),
         ("threads", ctypes.c_int64),
-        ("counters", ctypes.c_int64 * 4),
+        ("counters", ctypes.c_int64 * 3),
+        ("retired", ctypes.c_int64),
         ("openmp_parallel", ctypes.c_void_p),
         ("openmp_threads", ctypes.c_void_p),
         ("mutex_and_condition", ctypes.c_int64 * 32),
@@ -37,6 +38,8 @@ _lock = threading.RLock()
 _chosen: int | None = None
 # Every context points here. Pools are never freed: their workers may outlive Python's objects.
 current_pool = ctypes.c_void_p.from_address(_libc.calloc(1, ctypes.sizeof(ctypes.c_void_p)))
+# The same, for streams. They never enter OpenMP, which would start a whole team for each of them.
+stream_pool = ctypes.c_void_p.from_address(_libc.calloc(1, ctypes.sizeof(ctypes.c_void_p)))
 
 
 def _checked(count: object, name: str) -> int:
@@ -65,12 +68,12 @@ def _wanted() -> tuple[int, int | None, int | None]:
     return requested or allowed_cores(), parallel, None if requested else setting
 
 
-def _install_pool(threads: int, openmp_parallel: int | None, openmp_threads: int | None) -> None:
+def _new_pool(threads: int, openmp_parallel: int | None = None, openmp_threads: int | None = None) -> int:
     address = _libc.calloc(1, ctypes.sizeof(_Pool))
     pool = _Pool.from_address(address)
     pool.threads, pool.openmp_parallel, pool.openmp_threads = threads, openmp_parallel, openmp_threads
     _takes_pool(services()["pool_init"])(address)
-    current_pool.value = address
+    return int(address)
 
 
 def refresh_pool() -> None:
@@ -81,9 +84,28 @@ def refresh_pool() -> None:
             pool = _Pool.from_address(old)
             if (pool.threads, pool.openmp_parallel, pool.openmp_threads) == wanted:
                 return
-        _install_pool(*wanted)
+        current_pool.value = _new_pool(*wanted)
         if old:
             _takes_pool(services()["pool_retire"])(old)
+        if stream_pool.value:
+            refresh_stream_pool()
+
+
+def refresh_stream_pool() -> None:
+    """Gives streams as many threads as a plain call on this thread would take."""
+    count, old = threads_in_use(), stream_pool.value
+    is_shared = not _Pool.from_address(current_pool.value or 0).openmp_parallel
+    if old == current_pool.value or (old and not is_shared and _has_threads(old, count)):
+        return
+    with _lock:
+        old, stream_pool.value = stream_pool.value, current_pool.value if is_shared else _new_pool(count)
+        if old and old != stream_pool.value:
+            _takes_pool(services()["pool_retire"])(old)
+
+
+def _has_threads(address: int, count: int) -> bool:
+    pool = _Pool.from_address(address)
+    return bool(pool.threads == count and not pool.retired)
 
 
 def _replace_pool_after_fork() -> None:
@@ -91,7 +113,8 @@ def _replace_pool_after_fork() -> None:
     global _lock
     _lock = threading.RLock()
     if current_pool.value:
-        _install_pool(_Pool.from_address(current_pool.value).threads, None, None)
+        current_pool.value = _new_pool(_Pool.from_address(current_pool.value).threads)
+        stream_pool.value = stream_pool.value and current_pool.value
 
 
 os.register_at_fork(after_in_child=_replace_pool_after_fork)

@@ -6,6 +6,7 @@ from torch import Tensor
 from terrazzo import ops
 from terrazzo.compat.adapters import adapter, with_axes
 from terrazzo.compat.fbgemm.quantizers import PYTHON_MIN_AMAX, Quantized
+from terrazzo.runtime.scopes import prepare_host_work
 
 _TOKEN_MASK = (1 << 24) - 1
 
@@ -106,6 +107,7 @@ def scatter_add_padded_tokens(
 ) -> None:
     """Row i, which belongs to an expert by the counts, is taken from the slab of that expert's rank."""
     ranks, rows, _ = with_axes(in_tokens, "in_tokens", "EP", "T * k", "D")
+    prepare_host_work("reading token_counts")
     (experts,), counts = with_axes(token_counts, "token_counts", "E"), token_counts.tolist()
     if not ranks or experts % ranks or min(counts, default=0) < 0 or sum(counts) > rows:
         raise ValueError(

@@ -85,7 +85,7 @@ def moe(
         return _check_and_run(tensors, _Options(*options), key)
     allocate, address_of, program = known
     out = allocate()
-    call_in_context(program, (*addresses, address_of(out)))
+    call_in_context(program, (*addresses, address_of(out)), (tensors, out))
     return out
 
 
@@ -124,7 +124,7 @@ def _check_and_run(tensors: tuple[Any, ...], options: _Options, key: object) -> 
         kinds, slots = [*kinds, kind], slots + words
     formats = tuple((each.form.scheme, each.form.packing) for each in operands)
     program = _compiled(tuple(kinds), formats, scheme, variant, chosen_target.get())
-    program.run(*slots, width)
+    program.run(*slots, width, tensors=([each.tensors for each in operands], [*others.values()], out))
 
     result = like(inputs.origin, out)
     if key is not None and result is out and not inputs.is_copy and not getattr(x, "_hides_gradient", False):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cache, partial
-from operator import itemgetter
 from typing import Any
 
 from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn
@@ -51,7 +50,7 @@ def linear(x: Any, w: Any, bias: Any = None, out_dtype: Any = None, precision: s
         return _check_and_run(x, w, bias, out_dtype, precision, key)
     allocate, address_of, program = known
     out = allocate()
-    call_in_context(program, x_at + w_at + bias_at + (address_of(out),))
+    call_in_context(program, x_at + w_at + bias_at + (address_of(out),), (x, w, bias, out))
     return out
 
 
@@ -84,19 +83,18 @@ def _check_and_run(x: Any, w: Any, bias: Any, out_dtype: Any, precision: str, ke
     (x_slots, x_extra), (w_slots, w_extra) = _without_extra(tokens), _without_extra(weights)
     slots = (*x_slots, *w_slots, *weights.shape, *(offsets.slots if offsets else ()))
     slots += (address_of(out), tokens.slots[1], rows, rows, 1, *x_extra, *w_extra)
-    program.run(*slots)
+    tensors = tokens.tensors, weights.tensors, offsets and offsets.tensors, out
+    program.run(*slots, tensors=tensors)
     if mode() == "operators":
         shipped, program = program, tuned(partial(_compiled, *forms), slots, out, tokens, weights)
         if program is not shipped:
-            program.run(*slots)
+            program.run(*slots, tensors=tensors)
 
     result = like(tokens.origin, out)
     if key is not None and result is out and not tokens.is_copy and not getattr(x, "_hides_gradient", False):
         if len(_checked) >= _MAX_CHECKED:
             _checked.clear()
-        repeat = program.with_other_addresses(slots)
-        if x_extra or w_extra:
-            repeat = _taking_extras_in_place(repeat, tokens, weights, 2 if offsets else 1)
+        repeat = program.with_other_addresses(slots, _extras_last(tokens, weights, 2 if offsets else 1))
         _checked[key] = allocate, address_of, repeat
     return result
 
@@ -107,10 +105,11 @@ def _without_extra(operand: Operand) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return operand.slots[: len(operand.slots) - len(extra)], extra
 
 
-def _taking_extras_in_place(repeat: Any, x: Operand, w: Operand, others: int) -> Any:
+def _extras_last(x: Operand, w: Operand, others: int) -> list[int]:
+    """For each address of a call, which of the program's tensors it is of."""
     is_extra = [part == 2 for count in (len(x.memory), len(w.memory), others) for part in range(count)]
-    reorder = itemgetter(*sorted(range(len(is_extra)), key=is_extra.__getitem__))
-    return lambda context, *addresses: repeat(context, *reorder(addresses))
+    taken = sorted(range(len(is_extra)), key=is_extra.__getitem__)
+    return [taken.index(number) for number in range(len(taken))]
 
 
 def check_operand(operand: Operand, name: str) -> Operand:

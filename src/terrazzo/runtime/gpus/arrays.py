@@ -95,7 +95,7 @@ def borrow(source: Any, name: str, place: Place) -> GpuArray:
 
 def _new(shape: tuple[int, ...], dtype: DType, place: Place) -> GpuArray:
     gpu = gpu_at(place)
-    address, owner = gpu.allocate(prod(shape) * dtype.itemsize)
+    address, owner = gpu.allocate(prod(shape) * dtype.itemsize, is_kept=True)
     memory = dlpack.Memory(address, dtype, shape, dlpack.row_major_strides(shape), True, owner)
     return GpuArray(memory, place, _stream_number(place, gpu.stream()))
 

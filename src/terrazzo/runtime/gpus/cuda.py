@@ -99,3 +99,53 @@ class CudaDriver:
 
     def synchronize(self) -> None:
         self.call("cuCtxSynchronize")
+
+    def free_mapped(self, host_address: int) -> None:
+        self.call("cuMemFreeHost", host_address)
+
+    def create_stream(self) -> int:
+        return int(self.call("cuStreamCreate", self.api.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    def create_event(self, is_timed: bool) -> int:
+        flags = self.api.CUevent_flags
+        return int(
+            self.call("cuEventCreate", flags.CU_EVENT_DEFAULT if is_timed else flags.CU_EVENT_DISABLE_TIMING)
+        )
+
+    def record(self, event: int, stream: int) -> None:
+        self.call("cuEventRecord", event, stream)
+
+    def wait_for_event(self, stream: int, event: int) -> None:
+        self.call("cuStreamWaitEvent", stream, event, 0)
+
+    def has_happened(self, event: int) -> bool:
+        (status,) = self.api.cuEventQuery(event)
+        if status == self.api.CUresult.CUDA_ERROR_NOT_READY:
+            return False
+        self.check("cuEventQuery", status)
+        return True
+
+    def milliseconds_between(self, first: int, second: int) -> float:
+        return float(self.call("cuEventElapsedTime", first, second))
+
+    def copy(self, to: int, source: int, size: int, stream: int) -> None:
+        self.call("cuMemcpyAsync", to, source, size, stream)
+
+    def call_on_host(self, function: int, data: int, stream: int) -> None:
+        self.call("cuLaunchHostFunc", stream, function, data)
+
+    def begin_capture(self, stream: int) -> None:
+        self.call("cuStreamBeginCapture", stream, self.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+
+    def end_capture(self, stream: int) -> int:
+        graph = self.call("cuStreamEndCapture", stream)
+        try:
+            return int(self.call("cuGraphInstantiate", graph, 0))
+        finally:
+            self.call("cuGraphDestroy", graph)
+
+    def launch_graph(self, graph: int, stream: int) -> None:
+        self.call("cuGraphLaunch", graph, stream)
+
+    def destroy_graph(self, graph: int) -> None:
+        self.call("cuGraphExecDestroy", graph)

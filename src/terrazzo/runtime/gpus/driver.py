@@ -47,7 +47,37 @@ class Driver(Protocol):
     def allocate_mapped(self, size: int) -> tuple[int, int]:
         """Host memory that kernels can write to: its address for the host, and for them."""
 
+    def free_mapped(self, host_address: int) -> None: ...
+
     def synchronize(self) -> None: ...
+
+    def create_stream(self) -> int:
+        """One that the default stream does not wait for, nor it for the default stream."""
+
+    def create_event(self, is_timed: bool) -> int: ...
+
+    def record(self, event: int, stream: int) -> None: ...
+
+    def wait_for_event(self, stream: int, event: int) -> None: ...
+
+    def has_happened(self, event: int) -> bool: ...
+
+    def milliseconds_between(self, first: int, second: int) -> float: ...
+
+    def copy(self, to: int, source: int, size: int, stream: int) -> None:
+        """The addresses say which way it goes. Host memory is pinned."""
+
+    def call_on_host(self, function: int, data: int, stream: int) -> None: ...
+
+    def begin_capture(self, stream: int) -> None:
+        """In the relaxed mode."""
+
+    def end_capture(self, stream: int) -> int:
+        """The graph, ready to launch."""
+
+    def launch_graph(self, graph: int, stream: int) -> None: ...
+
+    def destroy_graph(self, graph: int) -> None: ...
 
 
 def refusal(call: str, reason: str, is_out_of_memory: bool) -> Exception:

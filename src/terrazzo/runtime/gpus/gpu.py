@@ -11,10 +11,12 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from terrazzo.runtime.device_kernels import DeviceKernel
+from terrazzo.runtime.failures import raise_first
 from terrazzo.runtime.gpus.driver import Driver, DriverError
 from terrazzo.runtime.gpus.error_records import ErrorRecords
 from terrazzo.runtime.places import Place
 from terrazzo.runtime.regions import Region
+from terrazzo.runtime.scopes import current_scope
 from terrazzo.targets.gpu.binary import Binary
 from terrazzo.targets.gpu.chips import CHIPS
 
@@ -39,10 +41,10 @@ _parameters = _Parameters()
 class Allocation:
     """Memory from the driver's stream-ordered pool. It goes back when this object does."""
 
-    def __init__(self, gpu: Gpu, size: int, stream: int) -> None:
+    def __init__(self, gpu: Gpu, size: int, stream: int, freed_on: int) -> None:
         with gpu.current():
             self.address = gpu.driver.allocate(size, stream)
-        weakref.finalize(self, self._free, gpu, self.address, stream).atexit = False
+        weakref.finalize(self, self._free, gpu, self.address, freed_on).atexit = False
 
     @staticmethod
     def _free(gpu: Gpu, address: int, stream: int) -> None:
@@ -81,18 +83,33 @@ class Gpu:
 
     def stream(self) -> int:
         """The caller's current stream."""
+        if queue := self._current_queue():
+            return int(queue.handle)
+        return self.library_stream()
+
+    def _current_queue(self) -> Any:
+        queue = current_scope.get().queue
+        return queue if queue is not None and queue.place == self.place else None
+
+    def library_stream(self) -> int:
         torch = self._torch or self.torch()
         # What torch.compile's own launches use: `torch.cuda.current_stream` builds a Python object.
         return torch._C._cuda_getCurrentRawStream(self.place.ordinal) if torch else DEFAULT_STREAM
 
-    def allocate(self, size: int) -> tuple[int, object]:
-        """An address and its owner, which may be dropped while the current stream still uses the memory."""
+    def allocate(self, size: int, is_kept: bool = False) -> tuple[int, object]:
+        """An address and its owner, which may be dropped while the current stream still uses the memory.
+
+        What `is_kept` beyond a call may be used outside that stream later, so it is not freed in its order.
+        """
         if not size:
             return _NOWHERE, None
         if torch := self._torch or self.torch():  # its allocator also keeps a captured graph's memory apart
             tensor = torch.empty(size, dtype=torch.uint8, device=f"cuda:{self.place.ordinal}")
             return tensor.data_ptr(), tensor
-        allocation = Allocation(self, size, DEFAULT_STREAM)
+        stream = self.stream()
+        allocation = Allocation(self, size, stream, DEFAULT_STREAM if is_kept else stream)
+        if is_kept and (queue := self._current_queue()):
+            queue.keep(allocation)
         return allocation.address, allocation
 
     def load(self, kernel: DeviceKernel) -> tuple[Any, Binary, int]:
@@ -123,21 +140,11 @@ class Gpu:
         return [*(failure for _, failure in failures), *broken]
 
 
-def raise_first(failures: list[Exception]) -> None:
-    if failures:
-        first, *others = failures
-        for other in others:
-            first.add_note(
-                "\n".join([f"Also {type(other).__name__}: {other}", *getattr(other, "__notes__", ())])
-            )
-        raise first
-
-
 class GpuCall:
     """The device for one call. While it is entered, the GPU is current."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self.gpu, self.target, self.allocate = gpu, gpu.target, gpu.allocate
+        self.gpu, self.target = gpu, gpu.target
 
     def __enter__(self) -> GpuCall:
         gpu = self.gpu
@@ -149,6 +156,9 @@ class GpuCall:
 
     def __exit__(self, *exception: object) -> None:
         self.gpu.driver.leave(self.previous)
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        return self.gpu.allocate(size)
 
     def workers(self) -> int:
         return self.gpu.units

@@ -15,7 +15,8 @@ from terrazzo.runtime.gpus.driver import Description, DriverError, refusal
 from terrazzo.targets.gpu.binary import Binary
 
 _LIBRARY = "libamdhip64.so"
-_OUT_OF_MEMORY = 2
+_OUT_OF_MEMORY, _NOT_READY = 2, 600
+_STREAM_NON_BLOCKING, _EVENT_DISABLE_TIMING, _MEMCPY_DEFAULT = 0x1, 0x2, 4
 _CAPTURE_MODE_RELAXED = 2
 _HOST_MALLOC_MAPPED, _HOST_MALLOC_COHERENT = 0x2, 0x40000000
 _ATTRIBUTE_CLUSTER_DIMENSION = 4  # newer than ROCm 7.1
@@ -36,7 +37,22 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "hipFreeAsync": (c_void_p, c_void_p),
     "hipHostMalloc": (c_void_p, c_size_t, c_uint),
     "hipHostGetDevicePointer": (c_void_p, c_void_p, c_uint),
+    "hipHostFree": (c_void_p,),
     "hipDeviceSynchronize": (),
+    "hipStreamCreateWithFlags": (c_void_p, c_uint),
+    "hipStreamWaitEvent": (c_void_p, c_void_p, c_uint),
+    "hipEventCreateWithFlags": (c_void_p, c_uint),
+    "hipEventRecord": (c_void_p, c_void_p),
+    "hipEventQuery": (c_void_p,),
+    "hipEventElapsedTime": (c_void_p, c_void_p, c_void_p),
+    "hipMemcpyAsync": (c_void_p, c_void_p, c_size_t, c_int, c_void_p),
+    "hipLaunchHostFunc": (c_void_p, c_void_p, c_void_p),
+    "hipStreamBeginCapture": (c_void_p, c_int),
+    "hipStreamEndCapture": (c_void_p, c_void_p),
+    "hipGraphInstantiateWithFlags": (c_void_p, c_void_p, ctypes.c_ulonglong),
+    "hipGraphLaunch": (c_void_p, c_void_p),
+    "hipGraphDestroy": (c_void_p,),
+    "hipGraphExecDestroy": (c_void_p,),
 }
 
 
@@ -193,3 +209,52 @@ class HipDriver:
 
     def synchronize(self) -> None:
         self.call("hipDeviceSynchronize")
+
+    def free_mapped(self, host_address: int) -> None:
+        self.call("hipHostFree", host_address)
+
+    def create_stream(self) -> int:
+        return self.fetch(c_void_p, "hipStreamCreateWithFlags", _STREAM_NON_BLOCKING)
+
+    def create_event(self, is_timed: bool) -> int:
+        return self.fetch(c_void_p, "hipEventCreateWithFlags", 0 if is_timed else _EVENT_DISABLE_TIMING)
+
+    def record(self, event: int, stream: int) -> None:
+        self.call("hipEventRecord", event, stream)
+
+    def wait_for_event(self, stream: int, event: int) -> None:
+        self.call("hipStreamWaitEvent", stream, event, 0)
+
+    def has_happened(self, event: int) -> bool:
+        status = self.api.hipEventQuery(event)
+        if status == _NOT_READY:
+            self.api.hipGetLastError()
+            return False
+        self.check("hipEventQuery", status)
+        return True
+
+    def milliseconds_between(self, first: int, second: int) -> float:
+        return self.fetch(ctypes.c_float, "hipEventElapsedTime", first, second)
+
+    def copy(self, to: int, source: int, size: int, stream: int) -> None:
+        self.call("hipMemcpyAsync", to, source, size, _MEMCPY_DEFAULT, stream)
+
+    def call_on_host(self, function: int, data: int, stream: int) -> None:
+        self.call("hipLaunchHostFunc", stream, function, data)
+
+    def begin_capture(self, stream: int) -> None:
+        self.call("hipStreamBeginCapture", stream, _CAPTURE_MODE_RELAXED)
+
+    def end_capture(self, stream: int) -> int:
+        graph = c_void_p()
+        self.call("hipStreamEndCapture", stream, byref(graph))
+        try:
+            return self.fetch(c_void_p, "hipGraphInstantiateWithFlags", graph, 0)
+        finally:
+            self.call("hipGraphDestroy", graph)
+
+    def launch_graph(self, graph: int, stream: int) -> None:
+        self.call("hipGraphLaunch", graph, stream)
+
+    def destroy_graph(self, graph: int) -> None:
+        self.call("hipGraphExecDestroy", graph)

@@ -11,9 +11,10 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from terrazzo.runtime.failures import raise_first
 from terrazzo.runtime.gpus.cuda import CudaDriver
 from terrazzo.runtime.gpus.driver import Driver, DriverError
-from terrazzo.runtime.gpus.gpu import Gpu, raise_first
+from terrazzo.runtime.gpus.gpu import Gpu
 from terrazzo.runtime.gpus.hip import HipDriver
 from terrazzo.runtime.places import Place, Vendor
 from terrazzo.targets.gpu.chips import CHIPS
@@ -53,14 +54,15 @@ def find_gpus() -> list[dict[str, Any]]:
     return found
 
 
-def wait_for_all() -> None:
-    raise_first([failure for gpu in list(_in_use.values()) for failure in gpu.wait()])
+def wait_for_all() -> list[Exception]:
+    """Gives their failures."""
+    return [failure for gpu in list(_in_use.values()) for failure in gpu.wait()]
 
 
 @atexit.register
 def _report_last_failures() -> None:
     try:
-        wait_for_all()
+        raise_first(wait_for_all())
     except Exception as error:
         print("terrazzo: a GPU failed, and no call was left to raise it in:", file=sys.stderr)
         traceback.print_exception(error.with_traceback(None))

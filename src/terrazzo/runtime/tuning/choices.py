@@ -17,6 +17,7 @@ from terrazzo.runtime.devices import OnDevice, chosen_target, current_target
 from terrazzo.runtime.loader import TOOLCHAIN
 from terrazzo.runtime.places import Place
 from terrazzo.runtime.requests import Request
+from terrazzo.runtime.scopes import in_private
 from terrazzo.runtime.status import cpu_name
 from terrazzo.runtime.tensors import adopt
 from terrazzo.runtime.threads import get_num_threads
@@ -112,6 +113,7 @@ def choose(
         if tuning is None:
             if _is_capturing(place):
                 return Choice(_first_that_compiles(problem), None, _NEVER_HOLD)
-            tuning = search(problem, subject)
+            with in_private():
+                tuning = search(problem, subject)
             store(stored_as, tuning)
     return Choice(tuning.choice, tuning, dependencies.guards)

@@ -1,0 +1,66 @@
+"""The memory behind `Stream.empty` and `Stream.staging`."""
+
+from __future__ import annotations
+
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from terrazzo.formats.dtypes import DType
+from terrazzo.runtime.streams.native import native
+from terrazzo.runtime.tensors import as_dtype, numpy_dtype
+
+_MOST_BYTES = 1 << 60
+_MOST_AXES = 32
+
+
+class Block:
+    """Host memory that stays allocated for as long as a tensor, a queue or a graph refers to this."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self.address, self.size = address, size
+        interface = {"data": (address, False), "typestr": "|u1", "shape": (size,)}
+        self.__array_interface__ = {"version": 3, **interface}
+
+
+def host_block(size: int) -> Block:
+    if not (address := native().allocate(None, size)):
+        raise MemoryError(f"there is no memory for a buffer of {size:,} bytes")
+    block = Block(address, size)
+    # Queued work refers to it, so it is idle by then.
+    weakref.finalize(block, native().free, None, address).atexit = False
+    return block
+
+
+def read_request(shape: int | Sequence[int], dtype: Any) -> tuple[tuple[int, ...], DType]:
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
+    except TypeError:
+        raise TypeError(f"shape is {shape!r:.80}; it should be an int or a sequence of ints") from None
+    ours = as_dtype(dtype, "dtype")
+    if min(sizes, default=0) < 0 or len(sizes) > _MOST_AXES:
+        raise ValueError(f"shape is {sizes}; it should have at most {_MOST_AXES} sizes, none negative")
+    if (size := prod(sizes) * ours.itemsize) > _MOST_BYTES:
+        raise MemoryError(f"there is no memory for a buffer of {size:,} bytes")
+    return sizes, ours
+
+
+def is_torch_dtype(dtype: Any) -> bool:
+    return isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ()))
+
+
+def host_tensor(allocate: Callable[[int], Block], shape: tuple[int, ...], dtype: Any) -> Any:
+    """PyTorch's for one of its dtypes, and else NumPy's."""
+    ours = as_dtype(dtype, "dtype")
+    memory = np.asarray(allocate(prod(shape) * ours.itemsize))
+    if not is_torch_dtype(dtype):
+        return memory.view(numpy_dtype(ours)).reshape(shape)
+    torch = sys.modules["torch"]
+    if not memory.size:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(memory, dtype=dtype).view(shape)

@@ -1,0 +1,64 @@
+"""`tz.copy`."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import replace
+from typing import Any
+
+from terrazzo.runtime.places import Place
+from terrazzo.runtime.regions import Region
+from terrazzo.runtime.scopes import current_scope
+from terrazzo.runtime.streams.dispatch import submit
+from terrazzo.runtime.streams.native import native
+from terrazzo.runtime.streams.work import Work
+from terrazzo.runtime.tensors import adopt, count_change, owners_of, region_of
+
+
+def copy_slots(to: Region, source: Region) -> bytes:
+    """For the native copy: the longest contiguous runs, with the destination's largest strides outermost."""
+    run = itemsize = to.dtype.itemsize
+    if 0 in to.shape:
+        return bytes(40)
+    every = zip(to.shape, to.strides, source.strides, strict=True)
+    axes = [(size, ours * itemsize, theirs * itemsize) for size, ours, theirs in every if size > 1]
+    axes.sort(key=lambda axis: -abs(axis[1]))
+    while axes and axes[-1][1:] == (run, run):
+        run *= axes.pop()[0]
+    words = [word for axis in axes for word in axis]
+    header = to.element_bytes, to.first_element, source.first_element, run, len(axes)
+    return struct.pack(f"=5Q{len(words)}q", *header, *words)
+
+
+def _read(tensor: Any, name: str, is_written: bool) -> tuple[Any, Region, Place | None]:
+    tensor, library = adopt(tensor, name)
+    signature, slots = library.read(tensor, name)
+    if is_written and not library.is_writable(tensor):
+        raise ValueError(f"{name} is read-only; it should be writable")
+    return tensor, region_of(name, signature, slots, is_written), signature.place
+
+
+def copy(destination: Any, source: Any) -> None:
+    """Copies a tensor into another of its shape and dtype, on the current stream or else at once.
+
+    Either may be on the host or on a GPU. On a GPU, it is contiguous. They do not overlap.
+    """
+    destination, to, to_place = _read(destination, "destination", True)
+    source, origin, from_place = _read(source, "source", False)
+    if to.dtype != origin.dtype:
+        raise TypeError(f"the dtype of source is {origin.dtype}; it should be destination's, {to.dtype}")
+    if to.shape != origin.shape:
+        raise ValueError(f"source has shape {origin.shape}; it should have destination's, {to.shape}")
+    if to.size and any(size > 1 and not stride for size, stride in zip(to.shape, to.strides, strict=True)):
+        raise ValueError(f"destination has strides {to.strides}; written to, it should not repeat elements")
+    if to_place == from_place and to.meets(origin):
+        raise ValueError("destination shares memory with source; it should not")
+    count_change(destination)
+    work = Work("copy", "copy", lambda: (to, origin), owners_of((destination, source)))
+    queue = current_scope.get().queue
+    if to_place or from_place or (queue and queue.place):
+        from terrazzo.runtime.gpus.copies import copy_on_gpu
+
+        copy_on_gpu(work, to_place, from_place)
+    else:
+        submit(replace(work, program=native().addresses["copy_program"], slots=copy_slots(to, origin)))

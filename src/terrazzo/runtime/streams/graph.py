@@ -1,0 +1,136 @@
+"""`tz.Graph`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import call
+from typing import Any
+
+from terrazzo.runtime import threads
+from terrazzo.runtime.failures import raise_first
+from terrazzo.runtime.places import Place
+from terrazzo.runtime.regions import Region
+from terrazzo.runtime.scopes import current_scope, use_scope
+from terrazzo.runtime.streams.dispatch import submit
+from terrazzo.runtime.streams.native import native
+from terrazzo.runtime.streams.plans import CpuPlan
+from terrazzo.runtime.streams.queues import Marker, Queue, wait_on_host
+from terrazzo.runtime.streams.torch_guard import watching_torch
+from terrazzo.runtime.streams.work import Record, Run, Step, Work
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.works: list[Work] = []
+        self.queues: dict[Queue, None] = {}
+        self._markers: set[Marker] = set()
+
+    def __call__(self, step: Step) -> None:
+        if isinstance(step, Run):
+            self.works.append(step.work)
+            if step.queue is not None:
+                self.queues[step.queue] = None
+        elif isinstance(step, Record):
+            self._markers.add(step.marker)
+        elif step.marker not in self._markers:
+            raise RuntimeError(
+                "a graph can wait only for an event that was recorded in it; wait for this one before the "
+                "recording, and before each replay"
+            )
+        self.steps.append(step)
+
+    def place(self) -> Place | None:
+        places = {work.place for work in self.works}
+        if len(places) > 1:
+            names = " and ".join(sorted(str(place or "the CPU") for place in places))
+            raise ValueError(f"the graph has work on {names}; it should all be on one device")
+        return places.pop() if places else None
+
+    def join(self) -> None:
+        """What follows the recording comes after all of it, as after a replay."""
+        current, failures = current_scope.get().queue, []
+        for queue in self.queues:
+            if current is None or current.place != queue.place:
+                failures += wait_on_host(queue.record())
+            elif queue is not current:
+                current.wait(queue.record())
+        raise_first(failures)
+
+
+class Graph:
+    """Calls that are recorded once, and replayed with no Python between them.
+
+    Addresses, shapes and scalars stay as they were recorded; the contents of tensors may change.
+    The graph keeps all of its tensors alive, results included, and each replay writes the same ones.
+    """
+
+    def __init__(self) -> None:
+        self._work: Work | None = None
+        self._is_recording = self._has_branches = False
+        self._launches = 0
+        # PyTorch can move a tensor's memory.
+        self._address_getters: list[Any] = []
+        self._addresses: list[int] = []
+
+    @contextmanager
+    def record(self) -> Iterator[Graph]:
+        """This thread's calls, copies and waits inside the block run as usual, and are recorded."""
+        scope = current_scope.get()
+        if self._work is not None or self._is_recording:
+            raise RuntimeError("this graph has been recorded already; make a new one")
+        if scope.recorder is not None or scope.is_private:
+            raise RuntimeError("a graph cannot be recorded inside another recording, or inside queued work")
+        recorder, self._is_recording = _Recorder(), True
+        try:
+            with use_scope(scope._replace(recorder=recorder)), watching_torch():
+                yield self
+            recorder.join()
+            self._finish(recorder)
+        finally:
+            self._is_recording = False
+
+    def _finish(self, recorder: _Recorder) -> None:
+        works, place = recorder.works, recorder.place()
+        steps = [step for step in recorder.steps if isinstance(step, Run) or step.marker.queue.place == place]
+
+        def regions() -> list[Region]:
+            return [region for work in works for region in work.regions()]
+
+        owners = list({id(owner): owner for work in works for owner in work.owners}.values())
+        self._address_getters = [owner.data_ptr for owner in owners if hasattr(owner, "data_ptr")]
+        self._addresses = list(map(call, self._address_getters))
+        work = Work("graph", "graph", regions, owners, place=place, steps=steps)
+        if work.place is None:
+            owners.append(plan := CpuPlan(steps))
+            work.program, work.slots = native().addresses["graph_program"], plan.slots
+            self._has_branches = plan.has_branches
+        else:
+            from terrazzo.runtime.gpus.graphs import GpuPlan
+
+            work.issue = GpuPlan(work.place, steps).launch
+            work.uses_host_memory = any(each.uses_host_memory for each in works)
+        self._work, self._launches = work, len(works)
+
+    def replay(self) -> None:
+        """Runs it again: on the current stream, or else as a plain call does."""
+        if self._work is None:
+            raise RuntimeError("this graph holds no finished recording; use `with graph.record():` first")
+        if list(map(call, self._address_getters)) != self._addresses:
+            raise RuntimeError(
+                "a tensor of this graph has moved, as in resize_() or share_memory_(); record a new graph"
+            )
+        if self._has_branches:
+            threads.refresh_stream_pool()
+        submit(self._work)
+
+    def __len__(self) -> int:
+        """The calls and copies that it holds."""
+        return self._launches
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a graph holds addresses, so it cannot be copied or pickled; record another")

@@ -1,0 +1,228 @@
+"""`tz.Stream` and `tz.Event`."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from math import prod
+from typing import Any, Literal
+
+from terrazzo.formats.dtypes import DType
+from terrazzo.runtime.dlpack import is_row_major
+from terrazzo.runtime.failures import raise_first
+from terrazzo.runtime.places import Place, Vendor
+from terrazzo.runtime.regions import Region
+from terrazzo.runtime.scopes import current_scope, use_scope
+from terrazzo.runtime.streams import buffers, lifetime  # noqa: F401  (lifetime drains the streams at exit)
+from terrazzo.runtime.streams.copies import copy
+from terrazzo.runtime.streams.queues import (
+    CpuQueue,
+    Marker,
+    Queue,
+    all_queues,
+    announce,
+    release_all_finished,
+    wait_on_host,
+)
+from terrazzo.runtime.streams.torch_guard import watching_torch
+from terrazzo.runtime.streams.work import Run, Work, python_work
+from terrazzo.runtime.tensors import adopt, owners_of, plain_tensors, region_of
+
+# One stream may be entered by several threads, and more than once.
+_entered: ContextVar[tuple[AbstractContextManager[None], ...]] = ContextVar("entered", default=())
+
+
+def _place_named(device: Any) -> Place | None:
+    """PyTorch's build for ROCm also calls its GPUs "cuda"."""
+    text = str(device)
+    if text == "cpu":
+        return None
+    if not (match := re.fullmatch(r"(cuda|rocm)(?::([0-9]{1,4}))?", text)):
+        raise ValueError(f'device is {device!r:.80}; it should be "cpu", or such as "cuda:0" or "rocm:0"')
+    is_hip = getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None)
+    vendor: Vendor = "amd" if match[1] == "rocm" or is_hip else "nvidia"
+    return Place(vendor, int(match[2] or 0))
+
+
+def _regions(tensors: Any, name: str, is_written: bool) -> list[tuple[Any, Region]]:
+    found = []
+    for given in plain_tensors(tensors):
+        tensor, library = adopt(given, name)
+        found.append((tensor, region_of(name, *library.read(tensor, name), is_written)))
+    return found
+
+
+class Event:
+    """A point in a stream's work. One that was never recorded counts as reached."""
+
+    def __init__(self) -> None:
+        self._marker: Marker | None = None
+
+    def query(self) -> bool:
+        """Whether the stream has got there. If so, it is as `synchronize`."""
+        marker = self._marker
+        if current_scope.get().recorder is not None:
+            raise RuntimeError("a query cannot be recorded in a graph; wait for the event instead")
+        if marker is not None:
+            if not marker.queue.has_reached(marker.position):
+                return False
+            if not current_scope.get().is_queued:
+                raise_first(wait_on_host(marker))
+        return True
+
+    def synchronize(self) -> None:
+        """Waits until the stream has got there, and raises any failure before that point."""
+        if self._marker is not None:
+            raise_first(wait_on_host(self._marker))
+
+    def __reduce__(self) -> Any:
+        raise TypeError("an event cannot be copied or pickled")
+
+
+class Stream:
+    """A queue of work on one device. Inside `with stream:`, calls are queued on it and return at once.
+
+    Its work runs in order, and after all that this thread has done outside streams. Only a wait orders it
+    with another stream's. The tensors of queued work are kept alive.
+    """
+
+    def __init__(self, device: Any = "cpu", *, name: str | None = None) -> None:
+        """`device` is "cpu", "cuda:0", "rocm:0" or a torch.device. Reports and profiles show the name."""
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name is {name!r:.80}; it should be a string")
+        release_all_finished()
+        self._queue: Queue
+        if (place := _place_named(device)) is None:
+            self._queue = CpuQueue(name)
+        else:
+            from terrazzo.runtime.gpus.queues import GpuQueue
+
+            self._queue = GpuQueue(place, name)
+        all_queues.add(self._queue)
+        # Freed buffers: by whether they are PyTorch's, their dtype and their length, then by address.
+        self._freed: defaultdict[tuple[bool, DType, int], dict[int, Any]] = defaultdict(dict)
+
+    @property
+    def name(self) -> str:
+        return self._queue.name
+
+    @property
+    def device(self) -> str:
+        return str(self._queue.place or "cpu")
+
+    @contextmanager
+    def _current(self, watches_torch: bool = False) -> Iterator[None]:
+        scope = current_scope.get()._replace(queue=self._queue, is_private=False)
+        with self._queue.entered(), use_scope(scope), watching_torch() if watches_torch else nullcontext():
+            yield
+
+    def __enter__(self) -> Stream:
+        block = self._current(watches_torch=self._queue.place is None)
+        block.__enter__()
+        _entered.set((*_entered.get(), block))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        *outer, block = _entered.get()
+        _entered.set(tuple(outer))
+        block.__exit__(None, None, None)
+
+    def copy(self, destination: Any, source: Any) -> None:
+        """Queues `tz.copy`."""
+        with self._current():
+            copy(destination, source)
+
+    def call(self, function: Callable[[], object], *, reads: Any = (), writes: Any = ()) -> None:
+        """Queues a Python function, which runs on another thread. It may not wait for a stream.
+
+        `reads` and `writes` tell `tz.check_streams` which tensors it touches.
+        """
+        if not callable(function):
+            raise TypeError(f"function is {function!r:.80}; it should be callable")
+        touched = _regions(reads, "reads", False) + _regions(writes, "writes", True)
+        regions, owners = [region for _, region in touched], owners_of([tensor for tensor, _ in touched])
+        work = python_work(getattr(function, "__name__", "a function"), function, regions.copy, owners)
+        with self._current():
+            self._queue.run(self._queue.from_host(work))
+
+    def record(self, event: Event | None = None) -> Event:
+        """Sets an event, by default a new one, to the point after all that has been queued so far."""
+        if event is not None and not isinstance(event, Event):
+            raise TypeError(f"event is {event!r:.80}; it should be a tz.Event")
+        event = event or Event()
+        event._marker = self._queue.record()
+        return event
+
+    def wait(self, other: Event | Stream) -> None:
+        """Later work waits for an event as it is now, or for all that another stream has queued so far."""
+        if not isinstance(other, Event | Stream):
+            raise TypeError(f"other is {other!r:.80}; it should be a tz.Event or a tz.Stream")
+        marker = (other.record() if isinstance(other, Stream) else other)._marker
+        if marker is None:
+            return
+        if marker.queue.place != self._queue.place:
+            raise ValueError(
+                f"{marker.queue.name} is on {marker.queue.place or 'the CPU'}, but {self.name} is on "
+                f"{self._queue.place or 'the CPU'}; across devices, call synchronize() instead"
+            )
+        self._queue.wait(marker)
+
+    def query(self) -> bool:
+        """Whether all its work has ended. If so, it is as `synchronize`."""
+        return self.record().query()
+
+    def synchronize(self) -> None:
+        """Waits for all that has been queued so far, and raises the first failure in it."""
+        self._freed.clear()
+        self._queue.synchronize()
+
+    def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
+        """A buffer on the stream's device: PyTorch's, for one of its dtypes.
+
+        On a GPU, or if it is one that was given to `free`, it is ready only in this stream's order.
+        """
+        shape, ours = buffers.read_request(shape, dtype)
+        try:
+            _, buffer = self._freed[buffers.is_torch_dtype(dtype), ours, prod(shape)].popitem()
+        except KeyError:
+            with self._current():
+                return self._queue.empty(shape, dtype)
+        self._announce("empty", buffer)
+        return adopt(buffer, "buffer")[1].reshape(buffer, shape, "buffer")
+
+    def free(self, buffer: Any) -> None:
+        """Lets this stream's `empty` reuse a buffer at once. One that is just dropped is reused when idle."""
+        if current_scope.get().recorder is not None:
+            raise RuntimeError("a graph keeps its buffers, so none can be freed while it is recorded")
+        buffer, library = adopt(buffer, "buffer")
+        signature, slots = library.read(buffer, "buffer")
+        region = region_of("buffer", signature, slots, True)
+        if signature.place != self._queue.place:
+            raise ValueError(f"buffer is on {signature.place or 'cpu'}; it should be on {self.device}")
+        if not is_row_major(region.shape, region.strides) or not library.is_writable(buffer):
+            raise ValueError(f"buffer has strides {region.strides}; it should be contiguous and writable")
+        if any(region.address in each for each in list(self._freed.values())):
+            raise ValueError("buffer has been freed already")
+        if region.size:
+            self._announce("free", buffer)
+            key = hasattr(buffer, "untyped_storage"), region.dtype, prod(region.shape)
+            self._freed[key][region.address] = library.alias(buffer)
+
+    def _announce(self, kind: Literal["empty", "free"], buffer: Any) -> None:
+        regions = [region for _, region in _regions(buffer, "buffer", True)]
+        announce(Run(self._queue, Work(kind, kind, regions.copy, owners_of(buffer), place=self._queue.place)))
+
+    def staging(self, shape: int | Sequence[int], dtype: Any) -> Any:
+        """A host tensor that the device copies directly: for a GPU, it is pinned. It is ready at once."""
+        shape, _ = buffers.read_request(shape, dtype)
+        return buffers.host_tensor(self._queue.allocate_staging, shape, dtype)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a stream cannot be copied or pickled")
+
+    def __repr__(self) -> str:
+        return f"Stream({self.device!r}, name={self.name!r})"

@@ -1,0 +1,100 @@
+"""Sees PyTorch's own operators between our calls, which would otherwise run ahead of the queued work."""
+
+from __future__ import annotations
+
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from terrazzo.runtime.regions import Region
+from terrazzo.runtime.scopes import current_scope, observers, prepare_host_work
+from terrazzo.runtime.streams.queues import announce
+from terrazzo.runtime.streams.work import Run, Work
+from terrazzo.runtime.tensors import owners_of, region_of, torch_library
+
+# Beside views, these touch no elements.
+_HARMLESS = re.compile(
+    r"(new_)?empty(_like|_strided|_permuted)?|(squeeze|unsqueeze|t|transpose|detach|as_strided)_"
+    r"|_unsafe_view|is_pinned|is_same_size|record_stream"
+)
+
+
+class _Watch(threading.local):
+    is_on = False
+
+
+_watch = _Watch()
+
+
+@cache
+def _role(operator: Any) -> str:
+    namespace, _, name = operator._schema.name.partition("::")
+    if sys.modules["torch"]._C._dispatch_has_kernel_for_dispatch_key(
+        operator.name(), "CompositeImplicitAutograd"
+    ):
+        return "composite"  # under inference_mode; reshape and its like may be views or copies
+    is_harmless = (
+        operator.is_view or _HARMLESS.fullmatch(name) or namespace in ("terrazzo", "prim", "profiler")
+    )
+    return "harmless" if is_harmless else "touches"
+
+
+def _announce(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    torch, library = sys.modules["torch"], torch_library()
+    regions: list[Region] = []
+    tensors, queue = [], None
+    for number, parameter in enumerate(operator._schema.arguments):
+        value = args[number] if number < len(args) else kwargs.get(parameter.name)
+        is_written = parameter.alias_info is not None and parameter.alias_info.is_write
+        for tensor in value if isinstance(value, list | tuple) else (value,):
+            if isinstance(tensor, torch.Tensor):
+                try:
+                    signature, slots = library.read(tensor, parameter.name)
+                except (TypeError, ValueError):  # then no stream can have been given it
+                    continue
+                regions.append(region_of(parameter.name, signature, slots, is_written))
+                tensors.append(tensor)
+                queue = queue or (signature.place and current_scope.get().queue)
+    name = f"PyTorch's {operator._schema.name.partition('::')[2]}"
+    announce(Run(queue, Work(name, "torch", regions.copy, owners_of(tensors), place=queue and queue.place)))
+
+
+@cache
+def _mode() -> Any:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Guard(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # else the first operator imports torch.compile, which takes seconds
+
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            role, kwargs = _role(operator), kwargs or {}
+            if role == "composite":
+                with self:
+                    return operator.decompose(*args, **kwargs)
+            if role == "touches" and not current_scope.get().is_private:
+                prepare_host_work(f"PyTorch's {operator}")
+                if observers:
+                    _announce(operator, args, kwargs)
+            return operator(*args, **kwargs)
+
+    return Guard
+
+
+@contextmanager
+def watching_torch() -> Iterator[None]:
+    """On this thread, if PyTorch is loaded."""
+    if _watch.is_on or not hasattr(sys.modules.get("torch"), "Tensor"):
+        yield
+        return
+    _watch.is_on = True
+    try:
+        with _mode()():
+            yield
+    finally:
+        _watch.is_on = False
