@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+# TensorFlow needs a process of its own, in which integrations/test_tensorflow.py runs its example.
+EXAMPLES = [path for path in sorted((ROOT / "examples").glob("*.py")) if "tensorflow" not in path.name]
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_example(example, capsys):
     """Each checks its own result."""
     runpy.run_path(str(example), run_name="__main__")

@@ -8,14 +8,18 @@ class PeakMemory:
     """Watches from its creation on. Raises OSError on a system without Linux's resettable peak."""
 
     def __init__(self) -> None:
-        # Freed memory that malloc keeps could be used again without raising the peak.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
+        self._start = resident_bytes()
         Path("/proc/self/clear_refs").write_text("5")  # proc(5): sets the peak to the present size
-        self._start = _status_bytes("VmRSS")
 
     def extra(self) -> int:
         return max(0, _status_bytes("VmHWM") - self._start)
+
+
+def resident_bytes() -> int:
+    """Without the freed memory that malloc keeps, which could be used again unseen."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    return _status_bytes("VmRSS")
 
 
 def _status_bytes(field: str) -> int:

@@ -25,12 +25,30 @@ def bench(
         str | None,
         typer.Option(help="Instead: static figures of the GEMM beside Triton's, for these GPUs or 'all'."),
     ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="Instead: decode and prefill of this float checkpoint, beside stock transformers."),
+    ] = None,
+    scheme: Annotated[str, typer.Option(help="What --model is quantised to.")] = "fp8-block128",
+    tensorflow: Annotated[
+        bool, typer.Option("--tensorflow", help="Instead: the TensorFlow device beside TensorFlow's CPU.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Also draw the times to a .png, .svg or .pdf.")] = None,
 ) -> None:
     """Time each operator beside each installed peer. Lists are comma-separated."""
     from rich.console import Console
 
+    if model is not None:
+        if (op, shape, m, gpus, peers, plot) != (None,) * 6:
+            raise ValueError("--model takes only --scheme, --threads and --json")
+        _bench_model(model, scheme, threads, as_json)
+        return
+    if tensorflow:
+        if (op, shape, m, peers, gpus, plot, threads) != (*[None] * 6, "1,all"):
+            raise ValueError("--tensorflow has fixed problems and no plot; it takes --seconds and --json")
+        _bench_tensorflow(seconds, as_json)
+        return
     if gpus is not None:
         if (op, shape, m, plot) != (None,) * 4:
             raise ValueError(
@@ -60,6 +78,22 @@ def bench(
         raise typer.Exit(1)
 
 
+def _bench_tensorflow(seconds: float, as_json: bool) -> None:
+    from rich.console import Console
+
+    from terrazzo.bench.settings import parse_settings
+    from terrazzo.bench.tables import goals_table
+    from terrazzo.bench.tensorflow.run import run
+
+    report = run(parse_settings(seconds=seconds).seconds, lambda message: typer.echo(message, err=True))
+    if as_json:
+        typer.echo(report.to_json())
+    else:
+        Console().print(goals_table(report.goals))
+    if not report.is_correct:
+        raise typer.Exit(1)
+
+
 def _bench_gpus(gpus: str, peers: str | None, as_json: bool) -> None:
     from rich.console import Console
 
@@ -71,3 +105,20 @@ def _bench_gpus(gpus: str, peers: str | None, as_json: bool) -> None:
         typer.echo(report.to_json())
     else:
         Console().print(report_tables(report))
+
+
+def _bench_model(model: str, scheme: str, threads: str, as_json: bool) -> None:
+    from rich.console import Console
+
+    from terrazzo.bench.models.run import run
+    from terrazzo.bench.models.tables import report_tables
+    from terrazzo.bench.settings import parse_settings
+
+    count = max(parse_settings(threads=threads).threads)
+    report = run(model, scheme, count, progress=lambda message: typer.echo(message, err=True))
+    if as_json:
+        typer.echo(report.to_json())
+    else:
+        Console().print(report_tables(report))
+    if not report.accuracy.is_met:
+        raise typer.Exit(1)

@@ -1,4 +1,4 @@
-"""Float weights that are stored as [K, N]. Their lanes already run along the output: nothing is transposed."""
+"""Float weights that are stored as [K, N], so that their lanes already run along the output."""
 
 from typing import Any
 

@@ -38,7 +38,7 @@ def work_folder() -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="terrazzo-") as folder:
             yield Path(folder)
     except OSError as error:
-        raise CompileError(f"cannot build a GPU binary in the temporary folder: {error}") from None
+        raise CompileError(f"cannot build a binary in the temporary folder: {error}") from None
 
 
 def run_tool(role: str, folder: Path, *command: str | Path) -> str:
@@ -47,7 +47,7 @@ def run_tool(role: str, folder: Path, *command: str | Path) -> str:
         result = subprocess.run(
             command,
             cwd=folder,
-            env={"TMPDIR": str(folder)},
+            env={"TMPDIR": str(folder), "HOME": str(folder)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -1,0 +1,54 @@
+"""The block-scaled FP8 `linear`, as a TensorFlow op."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from terrazzo.integrations.tensorflow.plugin import DEVICE, loaded_ops, tensorflow
+from terrazzo.integrations.tensorflow.products import SCHEME
+from terrazzo.ops import QuantizedTensor
+from terrazzo.runtime import dlpack
+from terrazzo.runtime.tensors import numpy_dtype
+
+
+class Weight(NamedTuple):
+    """An fp8-block128 matrix, as TensorFlow tensors or variables."""
+
+    codes: Any  # [N, K], the bytes of float8_e4m3fn as uint8
+    scale: Any  # [ceil(N / 128), ceil(K / 128)], float32
+
+
+def _as_numpy(tensor: Any) -> Any:
+    if isinstance(tensor, np.ndarray):
+        return tensor
+    memory = dlpack.borrow(tensor, "w", None)
+    return dlpack.as_unsigned(memory).view(numpy_dtype(memory.dtype))
+
+
+def upload(w: QuantizedTensor) -> Weight:
+    """Copies an fp8-block128 matrix to the device."""
+    loaded_ops()
+    if not isinstance(w, QuantizedTensor):
+        raise TypeError(f'w is a {type(w).__name__}; it should be the result of tz.quantize(w, "{SCHEME}")')
+    if w.scheme != SCHEME or len(w.shape) != 2:
+        raise ValueError(f"w is {w.scheme}, of shape {w.shape}; it should be an {SCHEME} matrix")
+    codes, scale = (_as_numpy(part) for part in (w.data, w.scale))
+    if codes.dtype.name != SCHEME.storage.name:
+        raise TypeError(f"the codes of w are {codes.dtype}; they should be {SCHEME.storage}")
+    tf = tensorflow()
+    with tf.device(DEVICE):
+        return Weight(tf.identity(codes.view(np.uint8)), tf.identity(scale.astype(np.float32)))
+
+
+def linear(x: Any, w: Weight, bias: Any = None) -> Any:
+    """`x @ w.T + bias`, for float32 or bfloat16 x of shape [..., K], and a bias of x's dtype and shape [N].
+
+    It runs on the device, and the result has x's dtype. There is no gradient.
+    """
+    if not isinstance(w, Weight):
+        raise TypeError(f"w is a {type(w).__name__}; it should be a Weight, such as upload() returns")
+    y = loaded_ops().terrazzo_linear(x, w.codes, w.scale, [] if bias is None else [bias])
+    if y.shape.rank is None:  # it is being traced
+        tokens, codes = (each.shape for each in y.op.inputs[:2])
+        y.set_shape(tokens[:-1].concatenate(codes[:1]) if codes.rank == 2 else None)
+    return y
