@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from terrazzo.formats import Scheme
+from terrazzo.formats import Scheme, get_scheme
 from terrazzo.integrations.torch.parts import Parts, parts_of
 from terrazzo.ops import PackedRows, QuantizedTensor
 from terrazzo.runtime.tensors import as_dtype
@@ -36,9 +36,19 @@ def _split_operand(value: Any) -> tuple[Any, ...]:
     return parts_of(value) if isinstance(value, QuantizedTensor) else (value, None, None, None, None)
 
 
+def _from_bytes(data: Tensor, scale: Tensor, name: str) -> tuple[Tensor, Tensor]:
+    """FP8 may come as bytes, since parts of PyTorch, `opcheck` among them, cannot compare FP8 tensors."""
+    if data.dtype is torch.uint8 and (storage := get_scheme(name).storage).is_float:
+        data = data.view(getattr(torch, storage.name))
+    if scale.dtype is torch.uint8:
+        dtype = get_scheme(name).scale
+        scale = scale.view(getattr(torch, dtype.name) if dtype.bits == 8 else torch.float8_e8m0fnu)
+    return data, scale
+
+
 def _join_operand(data: Tensor, scale: Any, extra: Any, scheme: str | None, layout: str | None) -> Any:
     if scheme is not None and scale is not None:
-        return Parts(data, scale, extra, scheme, layout)
+        return Parts(*_from_bytes(data, scale, scheme), extra, scheme, layout)
     if any(each is not None for each in (scale, extra, scheme, layout)):
         raise ValueError("a quantised operand should be given both its scale and its scheme")
     return data

@@ -5,6 +5,7 @@ new tensor, and the traced call copies it.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -127,10 +128,24 @@ def traced(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return _TRACE[name](name, *args, **kwargs) if name in _TRACE else OPERATORS[name].call(*args, **kwargs)
 
 
+def _keep_compiler_out(function: Callable[..., Any]) -> None:
+    """Where a caller is left uncompiled, `torch.compile` would try its callees: all of our runtime.
+
+    `torch.compiler.disable` would slow every call. Without these private names, such calls are only slower.
+    """
+    with suppress(ImportError):
+        from torch._C._dynamo.eval_frame import set_code_exec_strategy
+        from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+        set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
 def _substitute(name: str) -> None:
     @torch.compiler.substitute_in_graph(getattr(ops, name))
     def _(*args: Any, **kwargs: Any) -> Any:
         return traced(name, *args, **kwargs)
+
+    _keep_compiler_out(getattr(ops, name))
 
 
 for _name in OPERATORS.keys() & ops.__all__:
