@@ -40,6 +40,19 @@ def test_prefill_and_decode(dtype, limit):
             assert_close(result, reference.attention(q, k, v, lengths, causal=causal), limit)
 
 
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_padding_is_never_read(tokens):
+    q, k, v, lengths = problem(tokens, [70, 700, 90], dtype=np.float32)
+    starts = np.int32([30, 333, 90])
+    for sequence, start in enumerate(starts):
+        k[sequence, :start] = v[sequence, :start] = np.nan
+    unpadded = [np.stack([np.roll(*pair, 0) for pair in zip(each, -starts, strict=True)]) for each in (k, v)]
+    result = tz.ops.attention(q, k, v, lengths=lengths, starts=starts)
+    assert_close(result, reference.attention(q, *unpadded, lengths - starts), 1e-5)
+    with pytest.raises(ValueError, match=r"starts\[2\] is 91; it should be from 0 to 90"):
+        tz.ops.attention(q, k, v, lengths=lengths, starts=starts + 1)
+
+
 def test_pages_and_threads_change_no_bit():
     before = tz.get_num_threads()
     for tokens, lengths in CASES:

@@ -65,7 +65,7 @@ class Report:
     terrazzo_correct: bool
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self, dict_factory=_without_non_finite), indent=2, default=str)
+        return json.dumps(asdict(self, dict_factory=without_non_finite), indent=2, default=str)
 
 
 def by_problem(measurements: Iterable[Measurement]) -> dict[str, list[Measurement]]:
@@ -84,7 +84,7 @@ def count_threads(threads: int) -> str:
     return "1 thread" if threads == 1 else f"{threads} threads"
 
 
-def _without_non_finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_non_finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     # A wrong kernel's error can be NaN, which JSON cannot spell.
     return {
         name: None if isinstance(value, float) and not math.isfinite(value) else value

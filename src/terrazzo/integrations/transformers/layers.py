@@ -1,80 +1,18 @@
 """Layers that keep their matrix as it was stored, whatever type the activations have."""
 
-from collections.abc import Callable
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any
 
 import torch
 from torch import nn
 
-from terrazzo.checkpoints.fp8 import SCALE_SUFFIX
-from terrazzo.ops import QuantizedTensor, linear
+from terrazzo.integrations.torch.modules import Precision, QuantizedLinear
+from terrazzo.integrations.torch.stored import StoredWeights
+from terrazzo.ops import linear
 
-Precision: TypeAlias = Literal["exact", "fast"]
-
-
-class _StoredWeight(nn.Module):
-    """Makes `.to(dtype)` and its kin pass over `weight`."""
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        device = fn(torch.empty(0, device="cpu")).device
-        if device.type != "cpu":
-            raise ValueError(f"this model runs on the CPU only, and cannot move to {device}")
-        super()._apply(lambda tensor: tensor if tensor is self.weight else fn(tensor), recurse)  # type: ignore[no-untyped-call]
-        return self
+__all__ = ["FloatEmbedding", "FloatLinear", "Precision", "QuantizedLinear"]
 
 
-class QuantizedLinear(_StoredWeight):
-    """`weight` is no torch tensor, so code that would take the codes without their scales fails."""
-
-    def __init__(self, weight: QuantizedTensor, bias: nn.Parameter | None, precision: Precision) -> None:
-        super().__init__()
-        self.out_features, self.in_features = weight.shape
-        self.weight: Any = weight.packed()
-        self.bias: nn.Parameter | None
-        self.register_parameter("bias", bias)
-        self.precision = precision
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        result: torch.Tensor = linear(x, self.weight, self.bias, precision=self.precision)
-        return result
-
-    def extra_repr(self) -> str:
-        return f"{self.in_features} -> {self.out_features}, {self.weight.scheme.name}, {self.precision}"
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[f"{prefix}weight"] = self.weight.data.contiguous()
-        destination[f"{prefix}weight{SCALE_SUFFIX}"] = self.weight.scale.contiguous()
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        keys = (f"{prefix}weight", f"{prefix}weight{SCALE_SUFFIX}")
-        data, scale = (state_dict.pop(key, None) for key in keys)
-        if data is None and scale is None:
-            missing_keys.extend(keys)
-        elif data is None or scale is None:
-            error_msgs.append(f"{keys[0]} and {keys[1]} can only be loaded together")
-        elif tuple(data.shape) != tuple(self.weight.shape):
-            error_msgs.append(f"{keys[0]} has shape {list(data.shape)}, not {list(self.weight.shape)}")
-        else:
-            try:
-                self.weight = QuantizedTensor(data, scale, self.weight.scheme.name).packed()
-            except (TypeError, ValueError) as error:
-                error_msgs.append(f"{keys[0]}: {error}")
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-
-
-class FloatLinear(_StoredWeight, nn.Linear):
+class FloatLinear(StoredWeights, nn.Linear):
     def __init__(self, weight: torch.Tensor, bias: nn.Parameter | None, precision: Precision) -> None:
         super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
         self.weight = weight
@@ -86,7 +24,7 @@ class FloatLinear(_StoredWeight, nn.Linear):
         return result
 
 
-class FloatEmbedding(_StoredWeight, nn.Embedding):
+class FloatEmbedding(StoredWeights, nn.Embedding):
     """Converts the rows that are looked up, not the table."""
 
     def __init__(self, original: nn.Embedding, dtype: torch.dtype) -> None:

@@ -42,6 +42,7 @@ def attention(
     v: Any,
     *,
     lengths: Any = None,
+    starts: Any = None,
     page_table: Any = None,
     causal: bool = True,
     scale: float | None = None,
@@ -51,8 +52,8 @@ def attention(
     `k` is [B, S, KV heads, D] and `v` [B, S, KV heads, Dv]; each KV head serves as many consecutive heads.
     With `page_table`, [B, n], their first axes are [pages, page size] instead, and it lists each sequence's
     pages. Sequence b has `lengths[b]` keys, by default all, and its queries are its last T tokens: if
-    `causal`, query i sees the keys up to `lengths[b] - T + i`. A query that sees none gives zeros.
-    `scale` is `D ** -0.5` by default.
+    `causal`, query i sees the keys up to `lengths[b] - T + i`. Those before `starts[b]` are padding,
+    and are never read. A query that sees none gives zeros. `scale` is `D ** -0.5` by default.
     """
     queries = Input(q, "q").with_shape("B", "T", "H", "D").without_gradient()
     keys, values = (
@@ -68,7 +69,10 @@ def attention(
     attention_program(
         queries.merged(),
         *(each.tensor if table is None else _slots(each) for each in (keys, values)),
-        None if lengths is None else Input(lengths, "lengths", INDICES).with_shape(sequences).tensor,
+        *(
+            None if each is None else Input(each, name, INDICES).with_shape(sequences).tensor
+            for each, name in ((lengths, "lengths"), (starts, "starts"))
+        ),
         table,
         queries.merged(1, out),
         sequences,

@@ -62,6 +62,7 @@ def _attend(
     queries: _Queries,
     cache: Cache,
     lengths: tz.Tensor | None,
+    starts: tz.Tensor | None,
     factor: float,
     causal: bool,
     parts: Any,
@@ -79,6 +80,8 @@ def _attend(
         q = tz.convert(q.T, tz.target().tile_layout(q.T.shape))
 
     length = cache.length(lengths, sequence)
+    padding = 0 if starts is None else tz.clamp(starts[sequence].to(tz.int64), 0, length)
+    length -= padding
     lead = length - queries.tokens if causal else length
     last_seen = tz.minimum(numbers // group + lead, length - 1)
     end = tz.clamp((first + tile.queries - 1) // group + lead + 1, 0, length)
@@ -88,7 +91,7 @@ def _attend(
     total = tz.zeros((tile.queries, tile_width(widths[1])))
     for start in range(split * share, min((split + 1) * share, end), tile.keys):
         keys = tz.minimum(tz.span(start, tile.keys), end - 1)  # what lies past the end may be anything
-        k, v = [_operand(each) for each in cache.tiles(sequence, kv_head, keys)]
+        k, v = [_operand(each) for each in cache.tiles(sequence, kv_head, keys + padding)]
         scores = (tz.dot(k, q).T if is_cpu() else tz.dot(q, k.T)) * (factor * LOG2_E)
         is_seen = (
             tz.span(0, tile.keys).to(tz.int32)[None, :]
@@ -120,10 +123,12 @@ def _merge_splits(outputs: tz.Tensor, log_masses: tz.Tensor, out: tz.Tensor, wid
 
 
 @tz.kernel
-def _check_lengths(cache: Cache, lengths: tz.Tensor | None) -> None:
+def _check_lengths(cache: Cache, lengths: tz.Tensor | None, starts: tz.Tensor | None) -> None:
     sequence, capacity = tz.program_id(0), cache.capacity()
     length = capacity if lengths is None else lengths[sequence].to(tz.int64)
     tz.require(0 <= length <= capacity, f"lengths[{sequence}] is {length}; it should be from 0 to {capacity}")
+    start = 0 if starts is None else starts[sequence].to(tz.int64)
+    tz.require(0 <= start <= length, f"starts[{sequence}] is {start}; it should be from 0 to {length}")
     if cache.table is not None:
         pages = cache.k.shape[0] // cache.geometry.page_size
         check_pages(cache.table, sequence, 0, tz.cdiv(length, cache.geometry.page_size), pages)
@@ -135,6 +140,7 @@ def attention_program(
     k: tz.Tensor,
     v: tz.Tensor,
     lengths: tz.Tensor | None,
+    starts: tz.Tensor | None,
     table: tz.Tensor | None,
     out: tz.Tensor,
     sequences: int,
@@ -146,15 +152,15 @@ def attention_program(
     """`factor` is the scale of the scores."""
     group, widths = geometry.group, geometry.widths
     cache, kv_heads = Cache(k, v, table, geometry), k.shape[-2]
-    if lengths is not None or table is not None:
-        _check_lengths[sequences](cache, lengths)
+    if lengths is not None or starts is not None or table is not None:
+        _check_lengths[sequences](cache, lengths, starts)
     if out.shape[0] == 0:
         return
     queries, pairs = _Queries(q, out, tokens, kv_heads, geometry), sequences * kv_heads
     if tokens * group > _DECODE_QUERIES:
         tile = _tile_for(widths, False)
         _attend[tz.cdiv(tokens * group, tile.queries), pairs](
-            queries, cache, lengths, factor, causal, None, tile
+            queries, cache, lengths, starts, factor, causal, None, tile
         )
         return
     tile = _tile_for(widths, True)
@@ -165,5 +171,5 @@ def attention_program(
     # From the shapes alone, since the order of the sums follows from it.
     splits = tz.clamp(min(wanted // (tiles * pairs), cache.capacity() // _MIN_SPLIT_KEYS), 1, _MAX_SPLITS)
     parts = tz.workspace((splits, *out.shape), tz.float32), tz.workspace((splits, out.shape[0]), tz.float32)
-    _attend[tiles, pairs, splits](queries, cache, lengths, factor, causal, parts, tile)
+    _attend[tiles, pairs, splits](queries, cache, lengths, starts, factor, causal, parts, tile)
     _merge_splits[out.shape[0]](*parts, out, tile_width(widths[1]))

@@ -1,0 +1,105 @@
+"""A layer's experts, called as transformers calls them."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.integrations.moe import _default_apply_gate
+
+from terrazzo.integrations.torch import modules
+from terrazzo.integrations.torch.parts import member
+from terrazzo.integrations.transformers.stock import activation_name, modeling, same_code
+from terrazzo.ops import linear
+from terrazzo.ops.inputs import wants_gradient
+
+# The slope of `tz.ops.moe`'s "swiglu".
+_SWIGLU_ALPHA = 1.702
+_NAMES = {"w1": "gate_up_proj", "w2": "down_proj", "bias1": "gate_up_proj_bias", "bias2": "down_proj_bias"}
+
+
+def _options(original: Any) -> dict[str, Any]:
+    """transformers has several implementations of these modules, so their flags and gate say all they do."""
+    name, gate = type(original).__name__, getattr(type(original), "_apply_gate", None)
+    if gate is None or getattr(original, "has_post_expert_norm", True):
+        raise ValueError(f"{name} is not a plain layer of experts")
+    if gate is _default_apply_gate or not original.has_gate:
+        if activation := activation_name(original.act_fn):
+            return {"activation": activation}
+        raise ValueError(f"{name} has the activation {type(original.act_fn).__name__}, not SiLU or GELU")
+    has_slope = getattr(original, "alpha", None) == _SWIGLU_ALPHA
+    if has_slope and same_code(gate, modeling("gpt_oss").GptOssExperts._apply_gate):
+        return {"activation": "swiglu", "limit": float(original.limit)}
+    raise ValueError(f"{name} has a gate of its own")
+
+
+def _rename(state: dict[str, Any], prefix: str, names: dict[str, str], keys: list[str]) -> None:
+    for key in keys:
+        # The longest first, since one name can begin another.
+        for old in sorted(names, key=len, reverse=True):
+            if key.startswith(prefix + old):
+                state[prefix + names[old] + key.removeprefix(prefix + old)] = state.pop(key)
+                break
+
+
+def _project(x: torch.Tensor, stack: Any, biases: Any, expert: int) -> torch.Tensor:
+    result: torch.Tensor = linear(x, member(stack, expert), None if biases is None else biases[expert])
+    return result
+
+
+class Experts(modules.Experts):
+    """Stands in for `original`, whose weights it does not read. The state dict has transformers' names."""
+
+    def __init__(
+        self, original: nn.Module, w1: Any, w2: Any, *, bias1: Any = None, bias2: Any = None
+    ) -> None:
+        super().__init__(w1, w2, bias1, bias2, **_options(original))
+
+    @staticmethod
+    def can_replace(original: nn.Module) -> bool:
+        try:
+            _options(original)
+        except ValueError:
+            return False
+        return True
+
+    def forward(  # type: ignore[override]
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        operands = hidden_states, top_k_weights, self.w1, self.w2, self.bias1, self.bias2
+        if wants_gradient(*operands):
+            return self._one_by_one(hidden_states, top_k_index, top_k_weights)
+        return super().forward(hidden_states, top_k_weights, top_k_index)
+
+    def _one_by_one(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """`tz.ops.moe` has no gradient, but `tz.ops.linear` has."""
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert in sorted(set(ids[ids >= 0].tolist())):
+            tokens, slots = torch.where(ids == expert)
+            hidden = self._activate(_project(x[tokens], self.w1, self.bias1, expert))
+            results = _project(hidden, self.w2, self.bias2, expert) * weights[tokens, slots, None]
+            total.index_add_(0, tokens, results.float())
+        return total.to(x.dtype)
+
+    def _activate(self, projected: torch.Tensor) -> torch.Tensor:
+        gate, *ups = projected.split(self.w2.shape[2], -1)
+        if self.options["activation"] == "swiglu":
+            limit = self.options["limit"]
+            gate = gate.clamp(max=limit)
+            return gate * torch.sigmoid(_SWIGLU_ALPHA * gate) * (ups[0].clamp(-limit, limit) + 1)
+        activated: torch.Tensor = getattr(nn.functional, self.options["activation"])(gate)
+        return activated * ups[0] if ups else activated
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        ours: dict[str, Any] = {}
+        super()._save_to_state_dict(ours, prefix, keep_vars)
+        _rename(ours, prefix, _NAMES, list(ours))
+        destination.update(ours)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        metadata, strict, missing, *others = rest
+        absent: list[str] = []
+        _rename(state_dict, prefix, {theirs: ours for ours, theirs in _NAMES.items()}, list(state_dict))
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, absent, *others)
+        named = dict.fromkeys(absent)
+        _rename(named, prefix, _NAMES, absent)
+        missing.extend(named)

@@ -1,0 +1,136 @@
+"""A whole causal language model as a sequence of operator calls, with nothing of torch's between them."""
+
+import sys
+from typing import Any, NamedTuple
+
+import torch
+
+from terrazzo.integrations.transformers.layers import FloatEmbedding
+from terrazzo.integrations.transformers.running.feedforward import Dense, Sparse
+from terrazzo.integrations.transformers.running.grouped import GroupedQuery
+from terrazzo.integrations.transformers.running.latent import Latent
+from terrazzo.integrations.transformers.running.layerwise import ATTENTION
+from terrazzo.integrations.transformers.running.parts import (
+    checked_linear,
+    checked_norm,
+    checked_stock,
+    normalize,
+    project,
+    require,
+)
+from terrazzo.integrations.transformers.running.shortcuts import FLOATS, original_class
+from terrazzo.integrations.transformers.running.step import Step
+from terrazzo.integrations.transformers.stock import is_hooked
+from terrazzo.ops import gather_scale
+
+
+class Family(NamedTuple):
+    """`prefix` begins the names of its classes. Granite scales its embeddings, residuals and logits."""
+
+    prefix: str
+    attention: type[GroupedQuery | Latent] = GroupedQuery
+    has_multipliers: bool = False
+
+
+# The tests hold each of these to transformers' own code.
+FAMILIES = {
+    "llama": Family("Llama"),
+    "mistral": Family("Mistral"),
+    "mixtral": Family("Mixtral"),
+    "qwen2": Family("Qwen2"),
+    "qwen2_moe": Family("Qwen2Moe"),
+    "qwen3": Family("Qwen3"),
+    "qwen3_moe": Family("Qwen3Moe"),
+    "granite": Family("Granite", has_multipliers=True),
+    "granitemoe": Family("GraniteMoe", has_multipliers=True),
+    "deepseek_v3": Family("DeepseekV3", Latent),
+}
+RECORDED_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+
+
+def is_off(flag: Any) -> bool:
+    """0 is not: it picks the first hidden state."""
+    return flag is None or flag is False
+
+
+def family_of(model: Any) -> Family | None:
+    family = FAMILIES.get(model.config.model_type)
+    return family if family and original_class(model).__name__ == f"{family.prefix}ForCausalLM" else None
+
+
+class _Layer:
+    def __init__(self, layer: Any, index: int, family: Family, dtype: torch.dtype) -> None:
+        checked_stock(layer, f"{family.prefix}DecoderLayer")
+        self.attention = family.attention(checked_stock(layer.self_attn, f"{family.prefix}Attention"), dtype)
+        require(layer.self_attn.layer_idx == index, "the layers have been reordered")
+        require(layer.self_attn.is_causal, "attention is not causal")
+        block = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
+        self.feedforward = Sparse(block, family.prefix) if hasattr(block, "experts") else Dense(block)
+        self.norms = [
+            checked_norm(each, dtype) for each in (layer.input_layernorm, layer.post_attention_layernorm)
+        ]
+        self.gain = float(layer.residual_multiplier) if family.has_multipliers else 1.0
+
+
+def _check_settings(model: Any) -> None:
+    config = model.config
+    require(config._attn_implementation == ATTENTION, f"attention is {config._attn_implementation!r}")
+    require(all(is_off(getattr(config, name, None)) for name in RECORDED_OUTPUTS), "outputs are recorded")
+    require(getattr(config, "is_causal", True), "attention is not causal")
+    kinds = set(getattr(config, "layer_types", None) or ())
+    has_window = getattr(config, "sliding_window", None) or kinds - {"full_attention"}
+    require(not has_window, "attention has a sliding window")
+    for name, function in vars(sys.modules[type(model).__module__]).items():
+        if name.startswith(("apply_rotary_pos_emb", "rotate_half")):
+            require(getattr(function, "__module__", "") == type(model).__module__, f"{name} has been patched")
+    for name, module in model.named_modules():
+        require(not module.training, "it is in training mode")
+        require(module is model or not is_hooked(module), f"{name} has a hook")
+
+
+class Decoder:
+    """Raises Unsupported unless it computes what the model, as it is now, would."""
+
+    def __init__(self, model: Any) -> None:
+        family = FAMILIES[model.config.model_type]
+        _check_settings(checked_stock(model, f"{family.prefix}ForCausalLM"))
+        body = checked_stock(model.model, f"{family.prefix}Model")
+        self.embedding = body.embed_tokens
+        is_plain = type(self.embedding) is FloatEmbedding and self.embedding.max_norm is None
+        require(is_plain and self.embedding.scale == 1, f"the embedding is a {type(self.embedding).__name__}")
+        self.dtype = self.embedding.activation_type.dtype
+        require(self.dtype in FLOATS and self.embedding.weight.is_cpu, "it is not in floats on the CPU")
+        layers = list(body.layers)[: model.config.num_hidden_layers]
+        self.layers = [_Layer(each, index, family, self.dtype) for index, each in enumerate(layers)]
+        self.norm, self.head = checked_norm(body.norm, self.dtype), checked_linear(model.lm_head)
+        self.rotary = checked_stock(body.rotary_emb, f"{family.prefix}RotaryEmbedding")
+        shapes = {(each.attention.cache_shape, each.attention.rotated_width) for each in self.layers}
+        require(len(shapes) == 1, "the layers' heads differ")
+        self.attention = self.layers[0].attention
+        require(self.attention.rotated_width == 2 * len(self.rotary.inv_freq), "RoPE covers part of a head")
+        self.embedding_gain = float(body.embedding_multiplier) if family.has_multipliers else 1.0
+        self.logits_divisor = model.config.logits_scaling if family.has_multipliers else 1
+
+    def new_step(self, sequences: int, tokens: int) -> Step:
+        return Step(sequences, tokens, {self.embedding_gain, *(each.gain for each in self.layers)})
+
+    def angles(self, positions: torch.Tensor) -> list[torch.Tensor]:
+        """Cosines and sines, [B * T, pairs], for positions [B, T]. The module knows every kind of scaling."""
+        tables = self.rotary.forward(torch.empty(0, dtype=torch.float32), positions)
+        return [each.flatten(0, 1)[:, : each.shape[-1] // 2] for each in tables]
+
+    def hidden_states(self, step: Step, cache: torch.Tensor) -> torch.Tensor:
+        """After the last norm. Each norm also adds what the half layer before it gave."""
+        gains = step.factors[self.embedding_gain]
+        residual = gather_scale(self.embedding.weight, step.tokens, gains, out_dtype=self.dtype)
+        x: torch.Tensor = normalize(self.layers[0].norms[0], residual)
+        following = [*(each.norms[0] for each in self.layers[1:]), self.norm]
+        for layer, own_cache, next_norm in zip(self.layers, cache, following, strict=True):
+            update = step.scaled(layer.attention(x, step, own_cache), layer.gain)
+            x, residual = normalize(layer.norms[1], update, residual)
+            update = step.scaled(layer.feedforward(x, step), layer.gain)
+            x, residual = normalize(next_norm, update, residual)
+        return x.view(*step.shape, -1)
+
+    def unscaled_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        return project(self.head, hidden_states)

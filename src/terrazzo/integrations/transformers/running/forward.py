@@ -1,0 +1,163 @@
+"""The shortcut of a whole model: which calls the decoder can answer, and answering them."""
+
+import logging
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from transformers import DynamicCache
+from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
+
+from terrazzo.integrations.transformers.running.decoder import RECORDED_OUTPUTS, Decoder, is_off
+from terrazzo.integrations.transformers.running.parts import Unsupported
+from terrazzo.integrations.transformers.running.replay import Replay
+from terrazzo.integrations.transformers.running.step import Indices
+from terrazzo.integrations.transformers.running.storage import Storage, layers_of
+from terrazzo.integrations.transformers.running.watch import Watch
+
+_logger = logging.getLogger("terrazzo")
+_MUST_BE_OFF = {"inputs_embeds", "labels", *RECORDED_OUTPUTS}
+_INDICES = (torch.int32, torch.int64)
+
+# Beside the caches, so that copies and pickles of those stay plain.
+_storages: WeakKeyDictionary[Any, Storage] = WeakKeyDictionary()
+
+
+class _Reading(NamedTuple):
+    """What a model was last seen to be. A copy or a pickle of the model has nothing in its place."""
+
+    watch: Watch
+    decoder: Decoder | None
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return tuple, ()
+
+
+class _Call(NamedTuple):
+    tokens: Indices
+    positions: Indices
+    past: int
+    padding: Indices | int
+
+
+def _decoder_of(model: Any) -> Decoder | None:
+    watch, decoder = vars(model).get("_terrazzo_reading") or (None, None)
+    if watch is None or not watch.sees_no_change(model):
+        try:
+            decoder = Decoder(model)
+        except Unsupported as reason:
+            decoder = None
+            _logger.info("%s runs layer by layer: %s", type(model).__name__, reason)
+        watch = Watch(model)
+        model._terrazzo_reading = _Reading(watch, decoder)
+    wants_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in watch.parameters)
+    return None if wants_gradients else decoder
+
+
+def _matrix(tensor: Any, dtypes: tuple[torch.dtype, ...]) -> Any:
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.ndim == 2 and tensor.dtype in dtypes
+    return tensor.numpy() if is_plain else None
+
+
+def _left_padding(given: Any, shape: tuple[int, int]) -> Indices | int | None:
+    """None for a mask that hides anything else."""
+    if given is None:
+        return 0
+    mask = _matrix(given, (*_INDICES, torch.bool))
+    if mask is None or mask.shape != shape:
+        return None
+    if np.count_nonzero(mask) == mask.size:
+        return 0
+    is_seen = mask != 0
+    return None if (is_seen[:, :-1] > is_seen[:, 1:]).any() else shape[1] - is_seen.sum(1)
+
+
+def _read_call(decoder: Decoder, input_ids: Any, mask: Any, position_ids: Any, past: int) -> _Call | None:
+    """What is wrong is also left to the model's own `forward`, which says so."""
+    tokens = _matrix(input_ids, _INDICES)
+    if (
+        tokens is None
+        or not tokens.size
+        or not 0 <= tokens.min() <= tokens.max() < len(decoder.embedding.weight)
+    ):
+        return None
+    sequences, count = tokens.shape
+    positions = (
+        np.arange(past, past + count)[None] if position_ids is None else _matrix(position_ids, _INDICES)
+    )
+    padding = _left_padding(mask, (sequences, past + count))
+    if padding is None or positions is None or positions.shape not in ((1, count), tokens.shape):
+        return None
+    if count > 1 and not decoder.attention.serves_prompts:
+        return None
+    positions = positions if len(positions) == sequences else positions.repeat(sequences, 0)
+    return _Call(tokens, positions.astype(np.int64), past, padding)
+
+
+def _run_once(decoder: Decoder, storage: Storage, call: _Call, kept: int) -> torch.Tensor:
+    step = decoder.new_step(*call.tokens.shape)
+    step.write(call.tokens, call.past, call.padding)
+    step.angles = *decoder.angles(torch.from_numpy(call.positions)), step.rows
+    decoder.attention.prepare(step, storage.capacity)
+    logits = decoder.unscaled_logits(decoder.hidden_states(step, storage.tensor)[:, -kept:])
+    return logits if decoder.logits_divisor == 1 else logits.div_(decoder.logits_divisor)
+
+
+def _logits(decoder: Decoder, cache: Any, inputs: tuple[Any, Any, Any], kept: int) -> torch.Tensor | None:
+    if (layers := layers_of(cache, len(decoder.layers))) is None:
+        return None
+    storage = _storages.get(cache)
+    if storage is not None and not (storage.decoder is decoder and storage.is_behind(layers)):
+        storage = None
+    call = _read_call(decoder, *inputs, layers[0].get_seq_length() if storage is None else storage.length)
+    if call is None:
+        return None
+    sequences, count = call.tokens.shape
+    length = call.past + count
+    is_new = storage is None or storage.sequences != sequences or storage.capacity < length
+    if storage is None or is_new:
+        storage = Storage(decoder, sequences, length)
+        if not storage.take_over(layers, call.past):
+            return None
+    # Recording pays only if the storage lasts, which in beam search it never does.
+    if is_new or count > 1:
+        logits = _run_once(decoder, storage, call, kept)
+    else:
+        storage.replay = storage.replay or Replay(decoder, storage.tensor)
+        logits = storage.replay(*call)
+        logits = logits.clone() if decoder.logits_divisor == 1 else logits / decoder.logits_divisor
+    storage.show(layers, length)
+    _storages[cache] = storage
+    return logits
+
+
+def whole_forward(
+    model: Any,
+    input_ids: Any = None,
+    *positional: Any,
+    attention_mask: Any = None,
+    position_ids: Any = None,
+    cache: Any = None,
+    use_cache: bool | None = None,
+    logits_to_keep: Any = 0,
+    return_dict: bool | None = None,
+    **others: Any,
+) -> Any:
+    config = model.config
+    if (
+        positional
+        or not all(name in _MUST_BE_OFF and is_off(value) for name, value in others.items())
+        or not (config.use_cache if use_cache is None else use_cache)
+        or not (config.return_dict if return_dict is None else return_dict)
+        or type(logits_to_keep) is not int
+        or logits_to_keep < 0
+        or (decoder := _decoder_of(model)) is None
+    ):
+        return None
+    cache = DynamicCache(config=config) if cache is None else cache
+    logits = _logits(decoder, cache, (input_ids, attention_mask, position_ids), logits_to_keep)
+    if logits is None:
+        return None
+    output = MoeCausalLMOutputWithPast if hasattr(config, "num_experts_per_tok") else CausalLMOutputWithPast
+    return output(logits=logits, cache=cache)  # type: ignore[arg-type]

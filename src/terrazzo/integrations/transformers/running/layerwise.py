@@ -1,0 +1,127 @@
+"""Shortcuts for single modules, which serve any architecture and honour whatever surrounds them."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from terrazzo.integrations.transformers.running.routers import is_known_router, route
+from terrazzo.integrations.transformers.running.shortcuts import (
+    Shortcut,
+    are_plain,
+    is_intercepted,
+    original_class,
+)
+from terrazzo.integrations.transformers.stock import activation_name, is_hooked, modeling, same_code
+from terrazzo.ops import attention, rms_norm, silu_mul
+from terrazzo.ops.gqa.cache import MAX_WIDTH
+
+ATTENTION = "terrazzo"
+# Other arguments of an attention function may change its meaning. A window that matters brings a mask.
+_IDLE_ARGUMENTS = {"position_ids", "use_cache", "sliding_window"}
+
+
+def is_rms_norm(module: nn.Module) -> bool:
+    """OLMo's rounds at another point than Llama's, as ours does."""
+    return hasattr(module, "variance_epsilon") and any(
+        same_code(original_class(module).forward, getattr(modeling(model_type), name).forward)
+        for model_type, name in (("llama", "LlamaRMSNorm"), ("olmo2", "Olmo2RMSNorm"))
+    )
+
+
+def is_gated_mlp(module: nn.Module) -> bool:
+    return hasattr(module, "gate_proj") and same_code(
+        original_class(module).forward, modeling("llama").LlamaMLP.forward
+    )
+
+
+def shortcut_for(module: nn.Module) -> Shortcut | None:
+    if is_rms_norm(module):
+        return _norm
+    if is_gated_mlp(module):
+        return _gated_mlp
+    return _router if is_known_router(module) else None
+
+
+def _norm(norm: Any, hidden_states: torch.Tensor) -> Any:
+    x, weight = hidden_states, norm.weight
+    if not are_plain(x, weight) or weight.dtype != x.dtype or weight.shape != x.shape[-1:]:
+        return None
+    return rms_norm(x, weight, eps=norm.variance_epsilon)
+
+
+def _gated_mlp(mlp: Any, x: torch.Tensor) -> Any:
+    if activation_name(mlp.act_fn) != "silu" or is_hooked(mlp.act_fn):
+        return None
+    gate, up = mlp.gate_proj(x), mlp.up_proj(x)
+    is_ours = are_plain(gate, up) and (gate.dtype, gate.shape) == (up.dtype, up.shape)
+    return mlp.down_proj(silu_mul(gate, up) if is_ours else mlp.act_fn(gate) * up)
+
+
+def _router(router: Any, hidden_states: torch.Tensor) -> Any:
+    if not are_plain(hidden_states, router.weight):
+        return None
+    logits, weights, ids = route(router, hidden_states.reshape(-1, hidden_states.shape[-1]))
+    return logits, weights, ids.long()
+
+
+def _attend(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    """Means what transformers' "sdpa" does, and calls it for masks, gradients and whatever else is new."""
+    if (
+        is_intercepted()
+        or attention_mask is not None
+        or dropout
+        or not all(name in _IDLE_ARGUMENTS or each is None or each is False for name, each in others.items())
+        or not are_plain(query, key, value)
+        or not _fit_our_attention(query, key, value)
+    ):
+        return sdpa_attention_forward(
+            module, query, key, value, attention_mask, dropout, scaling, is_causal, **others
+        )
+    sequences, _, tokens, _ = query.shape
+    causal = tokens > 1 and bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    # Without a mask, causal queries are the first keys: a static cache has room after them.
+    lengths = torch.full((sequences,), tokens if causal else key.shape[2])
+    q, k, v = (each.transpose(1, 2) for each in (query, key, value))
+    starts = torch.zeros_like(lengths)  # so that this shares its machine code with the whole decoder's
+    return attention(q, k, v, lengths=lengths, starts=starts, causal=causal, scale=scaling), None
+
+
+def _fit_our_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
+    return (
+        query.dtype == key.dtype == value.dtype
+        and key.shape[:3] == value.shape[:3]
+        and query.shape[0] == key.shape[0]
+        and 0 < query.shape[2] <= key.shape[2]
+        and max(query.shape[3], value.shape[3]) <= MAX_WIDTH
+    )
+
+
+AttentionInterface.register(ATTENTION, _attend)
+AttentionMaskInterface.register(ATTENTION, sdpa_mask)
+
+
+def use_our_attention(model: PreTrainedModel) -> None:
+    """In place of "sdpa", unless the model's own code treats that name specially."""
+    if model.config._attn_implementation != "sdpa" or not model.is_backend_compatible():  # type: ignore[no-untyped-call]
+        return
+    try:
+        source = inspect.getsource(inspect.getmodule(type(model)))  # type: ignore[arg-type]
+    except (OSError, TypeError):
+        return
+    if '"sdpa"' not in source and not model.config.sub_configs:
+        model.set_attn_implementation(ATTENTION)

@@ -1,0 +1,68 @@
+"""A *shortcut* takes a module and the arguments of its `forward`, and gives the same result sooner.
+
+Where it cannot, it gives None, and the module's own `forward` runs. So does it while a compiler is tracing.
+"""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+Shortcut: TypeAlias = Callable[..., Any]
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def add_shortcut(module: nn.Module, shortcut: Shortcut) -> None:
+    """The module stays an instance of its class, which is how transformers and adapters find it."""
+    module.__class__ = _with_shortcut(original_class(module), shortcut)
+
+
+def original_class(module: nn.Module) -> type[nn.Module]:
+    original: type[nn.Module] = vars(type(module)).get("_without_shortcut", type(module))
+    return original
+
+
+def are_plain(*tensors: Any) -> bool:
+    """Whether they are floats on the CPU, of which no gradient is wanted."""
+    wants_gradients = torch.is_grad_enabled()
+    return all(
+        type(each) in (torch.Tensor, nn.Parameter)
+        and each.is_cpu
+        and each.dtype in FLOATS
+        and not (wants_gradients and each.requires_grad)
+        for each in tensors
+    )
+
+
+def is_intercepted() -> bool:
+    """Whether something wants to see, or to change, each of torch's operations."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        or torch.is_autocast_enabled("cpu")
+    )
+
+
+@cache
+def _with_shortcut(original: type[nn.Module], shortcut: Shortcut) -> type[nn.Module]:
+    known = original.forward
+
+    @wraps(known)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        is_barred = is_intercepted() or original.forward is not known
+        result = None if is_barred else shortcut(self, *args, **kwargs)
+        return original.forward(self, *args, **kwargs) if result is None else result
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank, (original, shortcut), self.__getstate__()
+
+    # transformers looks a class up by its module and name, and writes the name into config.json.
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    members = {"forward": forward, "__reduce_ex__": reduce, "_without_shortcut": original}
+    return type(original.__name__, (original,), names | members)
+
+
+def _blank(original: type[nn.Module], shortcut: Shortcut) -> nn.Module:
+    return object.__new__(_with_shortcut(original, shortcut))

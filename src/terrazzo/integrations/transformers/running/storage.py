@@ -1,0 +1,74 @@
+"""Keys and values with room to grow, behind an ordinary `DynamicCache`.
+
+The cache's layers hold views of one tensor, which is only ever appended to, so a view that a caller has kept
+stays right. Whatever else changes a cache, such as beam search or `crop`, gives its layers other tensors.
+That is noticed, and those are then copied into new storage.
+"""
+
+from math import prod
+from operator import attrgetter, is_
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+from terrazzo.integrations.transformers.running.decoder import Decoder
+from terrazzo.integrations.transformers.running.shortcuts import are_plain
+
+_LEAST_ROOM = 256
+_KEYS, _VALUES = attrgetter("keys"), attrgetter("values")
+
+
+def layers_of(cache: Any, count: int) -> list[Any] | None:
+    """None for any other kind of cache. One that was made without a config gains its layers."""
+    if type(cache) is not DynamicCache or cache.offloading:
+        return None
+    if not cache.layers and cache.layer_class_to_replicate is DynamicLayer:
+        cache.layers += [DynamicLayer() for _ in range(count)]  # type: ignore[no-untyped-call]
+    is_plain = len(cache.layers) == count and set(map(type, cache.layers)) == {DynamicLayer}
+    return cache.layers if is_plain else None
+
+
+class Storage:
+    """`tensor` is [layers, B, heads, capacity, width]."""
+
+    def __init__(self, decoder: Decoder, sequences: int, needed: int) -> None:
+        self.decoder, self.sequences, self.length = decoder, sequences, 0
+        self.capacity = needed + max(_LEAST_ROOM, needed // 2)
+        heads, width = decoder.attention.cache_shape
+        shape = len(decoder.layers), sequences, heads, self.capacity, width
+        # NumPy's zeros take no memory until they are written.
+        zeros = np.zeros(prod(shape) * decoder.dtype.itemsize, np.uint8)
+        with torch.inference_mode(False):
+            self.tensor = torch.from_numpy(zeros).view(decoder.dtype).view(shape)
+            self._halves = decoder.attention.keys_and_values(self.tensor)
+        self._shown: list[tuple[torch.Tensor, ...]] = []
+        self.replay: Any = None
+
+    def is_behind(self, layers: list[Any]) -> bool:
+        """Whether they still hold what `show` gave them."""
+        keys, values = self._shown
+        return all(map(is_, map(_KEYS, layers), keys)) and all(map(is_, map(_VALUES, layers), values))
+
+    def take_over(self, layers: list[Any], length: int) -> bool:
+        """Copies what the layers hold, unless any of it is not as this decoder would have left it."""
+        if length == 0:
+            return not any(each.get_seq_length() for each in layers)
+        for half, getter in zip(self._halves, (_KEYS, _VALUES), strict=True):
+            for ours, theirs in zip(half[..., :length, :], map(getter, layers), strict=True):
+                if not are_plain(theirs) or (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
+                    return False
+        for half, getter in zip(self._halves, (_KEYS, _VALUES), strict=True):
+            for index, layer in enumerate(layers):
+                half[index, ..., :length, :] = getter(layer).detach()
+        return True
+
+    def show(self, layers: list[Any], length: int) -> None:
+        self.length = length
+        self._shown = [half.narrow(-2, 0, length).unbind() for half in self._halves]
+        for layer, keys, values in zip(layers, *self._shown, strict=True):
+            if not layer.is_initialized:
+                layer.lazy_initialization(keys, values)
+            layer.keys, layer.values = keys, values

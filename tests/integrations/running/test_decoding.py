@@ -1,0 +1,244 @@
+"""Every way of calling a model is either replayed rightly, or left to its layers."""
+
+import copy
+import gc
+import io
+import logging
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from integrations.running.model_pairs import (
+    PROMPTS,
+    assert_close,
+    counting_replays,
+    generated,
+    model_pair,
+    replays_in_same_generation,
+)
+from torch import nn
+from transformers import DynamicCache
+from transformers.models.llama import modeling_llama
+
+import terrazzo as tz
+from terrazzo.integrations.transformers.running import replay, storage
+
+
+@pytest.fixture
+def pair():
+    return model_pair()
+
+
+@pytest.mark.parametrize(
+    ("options", "replays"),
+    [
+        ({"do_sample": True, "top_k": 20, "num_return_sequences": 3}, 4),
+        ({"repetition_penalty": 1.5}, 4),
+        ({"prefill_chunk_size": 3}, 5),
+        ({"num_beams": 3}, 0),
+        ({"use_cache": False}, 0),
+        ({"cache_implementation": "static"}, 0),
+        ({"output_hidden_states": True}, 0),
+        ({"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1, 1], [1, 1, 1, 1, 1, 0, 1]])}, 0),
+        ({"position_ids": torch.tensor([[0, 1, 2, 3, 4, 5, 900], [5, 4, 3, 2, 1, 0, 0]])}, 4),
+    ],
+)
+def test_options_of_generate(pair, options, replays):
+    assert replays_in_same_generation(*pair, **options) == replays
+    assert replays_in_same_generation(*pair) == 4
+
+
+def test_speculation_crops_the_cache(pair):
+    prompt = PROMPTS[:1].repeat(1, 3)
+    actual, expected = (generated(each, prompt, 12, prompt_lookup_num_tokens=3) for each in pair)
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert_close(torch.stack(actual.logits), torch.stack(expected.logits))
+
+
+def test_the_cache_grows_and_the_angles_turn_over(pair, monkeypatch):
+    monkeypatch.setattr(storage, "_LEAST_ROOM", 6)
+    monkeypatch.setattr(replay, "_STEPS_AHEAD", 4)
+    # It is full at 13, 21 and 33 tokens. Each new storage takes a step to fill, and one to record.
+    assert replays_in_same_generation(*pair, count=30) == 30 - 2 * 4
+
+
+def test_a_conversation_goes_on_from_its_cache_in_any_mode(pair):
+    def talk(model):
+        with torch.inference_mode():
+            first = generated(model, cache=DynamicCache())
+        longer = torch.cat([first.sequences, PROMPTS[:, :3]], 1)
+        copied = generated(model, longer, cache=copy.deepcopy(first.cache))
+        return torch.stack([*copied.logits, *generated(model, longer, cache=first.cache).logits])
+
+    assert_close(*map(talk, pair))
+
+
+def test_a_cache_may_be_edited_between_steps(pair):
+    def steps(model):
+        cache, token, logits = model(PROMPTS).cache, PROMPTS[:, :1], []
+        for edit in (
+            lambda: cache.layers[1].values.mul_(2),
+            lambda: cache.crop(-3),
+            lambda: cache.reorder_cache(torch.tensor([1, 1])),
+            lambda: setattr(cache.layers[1], "keys", -cache.layers[1].keys),
+            lambda: model(token, cache=cache, output_hidden_states=True),
+            cache.reset,
+        ):
+            logits += [model(token + step, cache=cache).logits for step in range(3)]
+            kept = cache.layers[0].keys
+            before = kept.clone()
+            edit()
+            logits.append(model(token, cache=cache).logits)
+            assert torch.equal(kept, before)
+        return torch.stack(logits)
+
+    assert_close(*map(steps, pair))
+
+
+class Adapted(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.gain = base, nn.Parameter(torch.tensor(1.5), requires_grad=False)
+
+    def forward(self, x):
+        return self.base(x) * self.gain
+
+
+def _wrap(layer):
+    layer.self_attn.q_proj = Adapted(layer.self_attn.q_proj).eval()
+
+
+def _assign_weight(layer):
+    up, gate = layer.mlp.up_proj, layer.mlp.gate_proj
+    up.weight, gate.weight = gate.weight, up.weight
+
+
+def _assign_data(layer):
+    layer.input_layernorm.weight.data = layer.input_layernorm.weight.flip(0)
+
+
+CHANGES = {
+    "wrapper": _wrap,
+    "weight": _assign_weight,
+    "data": _assign_data,
+    "contents": lambda layer: layer.input_layernorm.weight.data.mul_(2),
+    "attribute": lambda layer: setattr(layer.self_attn, "scaling", 0.5),
+    "activation": lambda layer: setattr(layer.mlp, "act_fn", nn.Tanh().eval()),
+    "forward": lambda layer: setattr(layer.mlp, "forward", torch.sin),
+    "hook": lambda layer: layer.mlp.act_fn.register_forward_hook(lambda module, inputs, output: -output),
+    "pre-hook": lambda layer: layer.mlp.up_proj.register_forward_pre_hook(lambda module, x: 2 * x[0]),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_between_two_steps_takes_effect(pair, change):
+    def steps(model):
+        cache = generated(model).cache
+        change(model.model.layers[1])
+        return torch.stack([model(PROMPTS[:, step, None], cache=cache).logits for step in range(3)])
+
+    assert_close(*map(steps, pair))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(modeling_llama.LlamaRMSNorm, "forward"), (modeling_llama, "rotate_half")]
+)
+def test_a_patch_of_transformers_takes_effect(pair, owner, name):
+    generated(pair[0])
+    original = getattr(owner, name)
+    with mock.patch.object(owner, name, lambda *arguments: -original(*arguments)):
+        assert replays_in_same_generation(*pair) == 0
+
+
+def test_it_says_why_it_runs_layer_by_layer(pair, caplog):
+    ours, stock = pair
+    handle = ours.lm_head.register_forward_hook(lambda *arguments: None)
+    with caplog.at_level(logging.INFO, "terrazzo"):
+        assert replays_in_same_generation(ours, stock) == 0
+    assert caplog.messages == ["LlamaForCausalLM runs layer by layer: lm_head has a hook"]
+    handle.remove()
+    assert replays_in_same_generation(ours, stock) == 4
+
+
+def test_other_arguments_of_forward(pair):
+    ours, stock = pair
+    packed = torch.tensor([[0, 1, 2, 0, 1, 2, 3]] * 2)
+    for options in (
+        {"logits_to_keep": 3},
+        {"logits_to_keep": torch.tensor([1, 4])},
+        {"labels": PROMPTS},
+        {"is_causal": False},
+        {"position_ids": packed, "use_cache": False},
+        {"position_ids": packed[:1]},
+        {"attention_mask": torch.tensor([[1, 1, 1, 1, 0, 0, 0]] * 2)},
+        {"attention_mask": torch.tensor([[0, 0, 1, 1, 1, 1, 1], [0] * 7])},
+    ):
+        actual, expected = ours(PROMPTS, **options), stock(PROMPTS, **options)
+        assert actual.keys() == expected.keys()
+        assert_close(actual.logits, expected.logits)
+    assert isinstance(ours(PROMPTS, return_dict=False), tuple)
+    for token in (-1, 67):
+        with pytest.raises(IndexError):
+            ours(torch.tensor([[token]]))
+
+
+def test_eager_attention_gives_its_weights(pair):
+    for model in pair:
+        model.set_attn_implementation("eager")
+    assert_close(*(torch.stack(model(PROMPTS, output_attentions=True).attentions) for model in pair))
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_gradients_reach_an_adapter_and_a_norm(family):
+    def gradients(model):
+        first = model.model.layers[0]
+        first.input_layernorm.requires_grad_(True)
+        assert model(PROMPTS).logits.requires_grad
+        _wrap(first)
+        wanted = first.self_attn.q_proj.gain.requires_grad_(True), first.input_layernorm.weight
+        return torch.hstack(torch.autograd.grad(model(PROMPTS, labels=PROMPTS).loss, wanted))
+
+    assert_close(*map(gradients, model_pair(family)))
+
+
+def test_threads_generate_at_once(pair):
+    ours, stock = pair
+    prompts = [PROMPTS[:1], PROMPTS[1:], PROMPTS]
+    with ThreadPoolExecutor(3) as pool:
+        for prompt, result in zip(
+            prompts, pool.map(lambda each: generated(ours, each), prompts), strict=True
+        ):
+            assert_close(torch.stack(result.logits), torch.stack(generated(stock, prompt).logits))
+
+
+def test_copies_and_pickles_replay_too(pair):
+    ours, stock = pair
+    generated(ours)
+    torch.save(ours, file := io.BytesIO())
+    for twin in copy.deepcopy(ours), torch.load(io.BytesIO(file.getvalue()), weights_only=False):
+        ours.model.norm.weight.zero_()
+        assert isinstance(twin, type(stock))
+        assert replays_in_same_generation(twin, stock) == 4
+
+
+def test_a_model_is_freed_without_the_collector():
+    ours, _ = model_pair()
+    gc.collect()
+    gc.disable()
+    try:
+        generated(ours)
+        weight = weakref.ref(ours.model.layers[0].mlp.up_proj)
+        del ours
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_a_step_is_one_graph_of_few_launches(pair):
+    with counting_replays() as replays, mock.patch.object(tz, "Graph", wraps=tz.Graph) as graphs:
+        generated(pair[0], PROMPTS[:1], 20)
+    assert (graphs.call_count, replays.call_count) == (1, 18)
+    # The embedding, a norm and the output; then in each layer, two norms and seven more.
+    assert len(replays.call_args.args[0]) == 3 + 2 * 9
