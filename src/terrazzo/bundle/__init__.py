@@ -1,3 +1,3 @@
-"""Ahead-of-time builds. The interface is `terrazzo compile`; no name here is public."""
+"""Ahead-of-time builds. The interface is the command line; no name here is public."""
 
 __all__: list[str] = []

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from terrazzo.cli import bench, check, compile, diff, generate, info, quantize
+from terrazzo.cli import bench, build, check, compile, diff, generate, info, quantize, rollback, verify
 from terrazzo.cli.errors import reporting_bad_input
 
 __all__ = ["main"]
@@ -24,6 +24,9 @@ for _command in (
     compile.compile,
     check.check,
     diff.diff,
+    build.build,
+    verify.verify,
+    rollback.rollback,
     quantize.quantize,
     generate.generate,
 ):

@@ -2,7 +2,8 @@
 
 import json
 import os
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -15,20 +16,24 @@ _FROM_GIT = (7, 9)
 
 
 def diff(
-    files: Annotated[list[str], typer.Argument(metavar="OLD NEW", help="Code objects or offload bundles.")],
+    files: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="OLD NEW", help="Code objects, offload bundles, or the folders of two bundles."
+        ),
+    ],
     show_all: Annotated[
         bool, typer.Option("--all", help=f"Show more than {SHOWN} entries of a kind.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every entry.")] = False,
 ) -> None:
-    """Show what changed between two builds of an AMD GPU binary. It also serves git as a diff driver.
+    """Show what changed between two AMD GPU binaries, or two bundles. It also serves git as a diff driver.
 
     Exit status: 0 no finding gained, 1 findings gained, 2 bad input, 3 could not decide.
     """
-    from terrazzo.verify.amd.diff import diff_code_objects
 
     def show(*paths: str) -> str:
-        changes = diff_code_objects(*(None if path in (os.devnull, "/dev/null") else path for path in paths))
+        changes = _compared(*paths)
         text = (
             json.dumps(changes.as_json(), indent=2, default=str)
             if as_json
@@ -50,3 +55,13 @@ def diff(
             typer.echo(f"Cannot compare: {error}")
     else:
         raise ValueError(f"diff takes two files, OLD and NEW, but got {len(files)}")
+
+
+def _compared(*paths: str) -> Any:
+    if any(map(os.path.isdir, paths)):
+        from terrazzo.bundle.comparison import BundleDiff
+
+        return BundleDiff(*map(Path, paths))
+    from terrazzo.verify.amd.diff import diff_code_objects
+
+    return diff_code_objects(*(None if path in (os.devnull, "/dev/null") else path for path in paths))

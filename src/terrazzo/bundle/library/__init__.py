@@ -1,0 +1,1 @@
+"""Terrazzo's operators as a bundle offers them: the functions, the layers, and the cases that build them."""

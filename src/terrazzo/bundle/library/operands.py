@@ -1,0 +1,84 @@
+"""Operands for the operators' cases, each beside its exact values, and the comparison of results."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from terrazzo.formats import SCHEMES, get_scheme
+from terrazzo.formats.dtypes import DTYPES
+from terrazzo.ops.gemm.reference import relative_row_error
+from terrazzo.ops.quantization import reference
+from terrazzo.runtime.tensors import numpy_dtype
+
+DTYPE_NAMES = {
+    "f32": "float32",
+    "bf16": "bfloat16",
+    "f16": "float16",
+    "e4m3": "float8_e4m3fn",
+    "e4m3fnuz": "float8_e4m3fnuz",
+    "i32": "int32",
+    "i64": "int64",
+}
+_TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 4e-3, torch.float16: 1e-3}
+
+
+def dtype_of(name: str) -> Any:
+    return getattr(torch, DTYPE_NAMES[name])
+
+
+def stored(tensor: Any) -> Any:
+    """As a NumPy array of the same dtype."""
+    dtype = numpy_dtype(DTYPES[str(tensor.dtype).removeprefix("torch.")])
+    return tensor.contiguous().view(torch.uint8).numpy().view(dtype)
+
+
+def values(tensor: Any) -> Any:
+    """Of a tensor or a QuantizedTensor, in float64."""
+    if hasattr(tensor, "scheme"):
+        extra = None if tensor.tensor_scale is None else stored(tensor.tensor_scale)
+        return reference.dequantize(
+            stored(tensor.data), stored(tensor.scale), get_scheme(tensor.scheme.name), extra
+        )
+    return None if tensor is None else tensor.double().numpy()
+
+
+def from_numpy(array: Any) -> Any:
+    return torch.from_numpy(np.ascontiguousarray(array).view(np.uint8)).view(getattr(torch, array.dtype.name))
+
+
+def floats(kind: str, *shape: int) -> Any:
+    return None if kind == "none" else torch.randn(shape).to(dtype_of(kind))
+
+
+def operand(bundle: Any, kind: str, *shape: int) -> tuple[Any, Any]:
+    """Floats, or codes whose neighbouring scales differ; and their values."""
+    if kind not in SCHEMES:
+        return (tensor := floats(kind, *shape)), values(tensor)
+    scheme, exact = (
+        SCHEMES[kind],
+        (torch.randn(shape) * 2.0 ** (torch.arange(shape[-1]) // 128 % 3 - 3)).numpy(),
+    )
+    (codes, scale), outer = reference.quantize(exact, scheme), reference.tensor_scale(exact, scheme)
+    extra = {} if outer is None else {"tensor_scale": from_numpy(outer)}
+    tensor = bundle.QuantizedTensor(from_numpy(codes), from_numpy(scale), kind, **extra)
+    return tensor, reference.dequantize(codes, scale, scheme, outer)
+
+
+def indices(kind: str, *numbers: Any) -> Any:
+    return torch.tensor(numbers, dtype=dtype_of(kind))
+
+
+def check(result: Any, expected: Any, tolerance: float | None = None) -> None:
+    """By the worst row's relative error. A quantised result may be off by half a step of its codes."""
+    if hasattr(result, "scheme"):
+        tolerance = 0.2 if result.scheme.codes_per_byte > 1 else 0.05
+    tolerance = tolerance or _TOLERANCES[result.dtype]
+    if tuple(result.shape) != expected.shape:
+        raise AssertionError(f"the result has shape {tuple(result.shape)}, not {expected.shape}")
+    if not (error := relative_row_error(values(result), expected, 1e-30)) <= tolerance:
+        raise AssertionError(f"a row of the result has a relative error of {error:.2g}, above {tolerance:g}")
+
+
+def check_equal(result: Any, expected: Any) -> None:
+    np.testing.assert_array_equal(result.numpy(), expected)

@@ -1,0 +1,159 @@
+"""A bundle's manifest, which docs/bundles.md specifies. Every later release has to read what this writes."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict, get_args, get_origin, get_type_hints, is_typeddict
+
+FORMAT, FORMAT_VERSION = "terrazzo-bundle", 1
+# Of the programs' context and slots, and of the launch table. A library runs only programs of its own.
+ABI_VERSION = 1
+BUILD, MANIFEST, PACKAGE, HISTORY = "build", "manifest.json", "torch-universal", "history"
+_MAX_BYTES = 256 << 20
+_PLAIN_PATH = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
+
+
+class Binary(TypedDict):
+    file: str
+    sha256: str
+    bytes: int
+    resources: dict[str, Any]
+    symbol: NotRequired[str]  # of a GPU's kernel
+    hazards: NotRequired[str]  # the checker's verdict
+
+
+class Variant(TypedDict):
+    flavour: str
+    arguments: str
+    writes: list[str]
+    source_sha256: str
+    ir_sha256: str
+    options: dict[str, Any]
+    verified: str
+    tests: list[str]
+    binaries: list[Binary]  # the program, then its GPU kernels
+
+
+class Build(TypedDict):
+    """Of one kernel for one target. It is what a rollback replaces."""
+
+    kernel: str
+    target: str
+    hash: str
+    convention: dict[str, Any]
+    python_sha256: str
+    toolchain: dict[str, str]
+    variants: list[Variant]
+
+
+class Rollback(TypedDict):
+    kernel: str
+    target: str
+    withdrawn: str
+    restored: str
+    reason: str
+    time: str
+
+
+class Flavour(TypedDict):
+    name: str
+    target: str
+    platform: str
+    features: list[str]
+    caps: list[str]
+    facts: dict[str, Any]
+
+
+class Manifest(TypedDict):
+    format: str
+    format_version: int
+    name: str
+    version: int
+    license: str
+    recipe: dict[str, Any]
+    sources: dict[str, str]
+    flavours: list[Flavour]
+    builds: list[Build]
+    history: list[Build]  # the oldest first
+    rollbacks: list[Rollback]
+    files: dict[str, str]
+
+
+class DamagedManifest(ValueError):
+    pass
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def canonical(value: Any) -> bytes:
+    return json.dumps(value, indent=1, sort_keys=True).encode() + b"\n"
+
+
+def binaries_of(build: Build) -> Iterator[Binary]:
+    return (binary for variant in build["variants"] for binary in variant["binaries"])
+
+
+def builds_of(manifest: Manifest) -> dict[tuple[str, str], Build]:
+    return {(build["kernel"], build["target"]): build for build in manifest["builds"]}
+
+
+def to_bytes(manifest: Manifest) -> bytes:
+    return canonical({**manifest, "checksum": sha256(canonical(manifest))})
+
+
+def read(folder: Path) -> Manifest:
+    path = folder / BUILD / MANIFEST
+    if not path.is_file():
+        raise FileNotFoundError(f"{folder} is not a bundle: it has no {BUILD}/{MANIFEST}")
+    if path.stat().st_size > _MAX_BYTES:
+        raise DamagedManifest(f"{path} is larger than {_MAX_BYTES >> 20} MiB, which no manifest is")
+    data = path.read_bytes()
+    try:
+        found = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise DamagedManifest(f"{path} is damaged: {error}") from None
+    if (
+        not isinstance(found, dict)
+        or found.get("format") != FORMAT
+        or type(found.get("format_version")) is not int
+    ):
+        raise DamagedManifest(f"{path} is not the manifest of a Terrazzo bundle")
+    if found["format_version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {found['format_version']}, but this Terrazzo reads only up to "
+            f"{FORMAT_VERSION}; install a newer one"
+        )
+    manifest: Any = {key: value for key, value in found.items() if key != "checksum"}
+    if to_bytes(manifest) != data:
+        raise DamagedManifest(f"{path} has been changed: it does not match its checksum")
+    if wrong := next(_misfits(manifest, Manifest, "the manifest"), None) or next(
+        _stray_paths(manifest), None
+    ):
+        raise DamagedManifest(f"{path} is damaged: {wrong}")
+    result: Manifest = manifest
+    return result
+
+
+def _misfits(value: Any, kind: Any, name: str) -> Iterator[str]:
+    """Keys that this release does not know are allowed, and kept."""
+    expected = dict if is_typeddict(kind) else get_origin(kind) or kind
+    if kind is not Any and type(value) is not expected:
+        yield f"{name} should be a {expected.__name__}"
+    elif is_typeddict(kind):
+        yield from (f"{name} has no {key}" for key in sorted(kind.__required_keys__ - value.keys()))
+        for key, inner in get_type_hints(kind).items():
+            yield from _misfits(value[key], inner, key) if key in value else ()
+    elif expected in (list, dict):
+        for each in value.values() if expected is dict else value:
+            yield from _misfits(each, get_args(kind)[-1], f"an entry of {name}")
+
+
+def _stray_paths(manifest: Manifest) -> Iterator[str]:
+    binaries = [each for build in manifest["builds"] + manifest["history"] for each in binaries_of(build)]
+    for path in (*manifest["files"], *(each[key] for each in binaries for key in ("file", "sha256"))):  # type: ignore[literal-required]
+        if not _PLAIN_PATH.fullmatch(path):
+            yield f"{path!r} is not a path inside the bundle"

@@ -1,0 +1,49 @@
+"""What a bundle's Python has in place of the parts of Terrazzo that need NumPy or the compiler."""
+
+PROGRAMS, SUBSTITUTES = "terrazzo.bundle.launcher.programs", "terrazzo.bundle.launcher.substitutes"
+
+# A name, below `terrazzo` unless it is NumPy's, and its stand-in, below `launcher`.
+_TABLE = {
+    "numpy.generic": "substitutes.Absent",
+    "numpy.int32": "substitutes.int32",
+    "numpy.ndarray": "substitutes.Absent",
+    "numpy.zeros": "substitutes.zeros",
+    "lang.functions.Function": "substitutes.Traced",
+    "lang.views.Tensor": "substitutes.Absent",
+    "ops.gemm.operator._with_gradient": "substitutes.refuse_gradients",
+    "ops.gemm.tuning.tuned": "substitutes.nothing",
+    "ops.packing._aligned_bytes": "packing.aligned_bytes",
+    "ops.quantized_tensor._beside": "substitutes.like",
+    "ops.writing._footprint": "tensors.footprint",
+    "runtime.context.call_in_context": "programs.call_in_context",
+    "runtime.devices.chosen_target": "programs.chosen_target",
+    "runtime.devices.current_target": "programs.current_target",
+    "runtime.devices.synchronize": "programs.synchronize",
+    "runtime.devices.use_target": "substitutes.no_scope",
+    "runtime.scopes.is_diverted": "substitutes.nothing",
+    "runtime.scopes.on_host": "substitutes.no_scope",
+    "runtime.streams.copies.copy": "substitutes.refuse_streams",
+    "runtime.tensors.adopt": "tensors.adopt",
+    "runtime.tensors.glances": "tensors.glances",
+    "runtime.tensors.libraries": "tensors.libraries",
+    "runtime.tensors.like": "substitutes.like",
+    "runtime.tensors.numpy_dtype": "packing.torch_dtype",
+    "runtime.threads.get_num_threads": "programs.get_num_threads",
+    "runtime.threads.set_num_threads": "programs.set_num_threads",
+    "runtime.tuning.choices.mode": "substitutes.nothing",
+    "targets.cpu.host.host_paths": "packing.host_paths",
+    "targets.cpu.paths.PATHS": "packing.paths",
+}
+
+
+def _split(path: str) -> tuple[str, str]:
+    module, _, name = path.rpartition(".")
+    return module, name
+
+
+STAND_INS = {
+    _split(name if name.startswith("numpy.") else f"terrazzo.{name}"): _split(
+        f"terrazzo.bundle.launcher.{stand_in}"
+    )
+    for name, stand_in in _TABLE.items()
+}

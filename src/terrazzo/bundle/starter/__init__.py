@@ -1,0 +1,19 @@
+"""`terrazzo build --init`: a small project that builds as it is."""
+
+import re
+from pathlib import Path
+from string import Template
+
+
+def start_project(folder: Path) -> list[Path]:
+    """Returns the files that it wrote. It replaces none."""
+    templates = {folder / each.stem: each for each in sorted(Path(__file__).parent.glob("*.in"))}
+    if present := [path for path in templates if path.exists() or path.is_symlink()]:
+        raise FileExistsError(f"{present[0]} already exists; start the project in another folder")
+    name = "-".join(re.findall(r"[a-z][a-z0-9]*", folder.resolve().name.lower()))[:64].rstrip("-")
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, template in templates.items():
+        path.write_text(
+            Template(template.read_text()).substitute(name=name if len(name) > 1 else "my-kernels")
+        )
+    return list(templates)
