@@ -1,5 +1,6 @@
 """Terrazzo: a Python kernel language, and low-precision LLM operators written in it."""
 
+from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from terrazzo import formats, layout, verify
@@ -86,17 +87,7 @@ from terrazzo.lang.tiles import broadcast_to, convert, full, transpose, zeros
 from terrazzo.lang.vectors import concat, permute, splat, vector
 from terrazzo.lang.views import Tensor
 from terrazzo.layout import Layout
-from terrazzo.runtime import (
-    Event,
-    Graph,
-    Stream,
-    copy,
-    get_num_threads,
-    kernel,
-    program,
-    set_num_threads,
-    synchronize,
-)
+from terrazzo.runtime import get_num_threads, kernel, program, set_num_threads, synchronize
 from terrazzo.runtime.tuning import autotune
 from terrazzo.verify.amd.emulator import emulate
 from terrazzo.verify.simulator import simulate
@@ -108,15 +99,27 @@ from terrazzo.ops import QuantizedTensor, quantize
 
 if TYPE_CHECKING:
     from terrazzo.integrations.transformers import load_model
+    from terrazzo.runtime.streams.copies import copy
+    from terrazzo.runtime.streams.graph import Graph
+    from terrazzo.runtime.streams.profiles import profile
+    from terrazzo.runtime.streams.races import RaceError, check_streams
+    from terrazzo.runtime.streams.stream import Event, Stream
 else:
+    # These are imported on first use. `load_model` brings in torch and transformers.
+    _HOMES = {
+        "load_model": "integrations.transformers",
+        "copy": "runtime.streams.copies",
+        "Graph": "runtime.streams.graph",
+        "profile": "runtime.streams.profiles",
+        **dict.fromkeys(("RaceError", "check_streams"), "runtime.streams.races"),
+        **dict.fromkeys(("Event", "Stream"), "runtime.streams.stream"),
+    }
 
     def __getattr__(name: str) -> object:
-        """`load_model` is imported on first use, since it brings in torch and transformers."""
-        if name != "load_model":
+        if name not in _HOMES:
             raise AttributeError(f"module 'terrazzo' has no attribute {name!r}")
-        from terrazzo.integrations.transformers import load_model
-
-        return load_model
+        value = globals()[name] = getattr(_import_module(f"terrazzo.{_HOMES[name]}"), name)
+        return value
 
 
 __all__ = [
@@ -132,6 +135,7 @@ __all__ = [
     "MatrixAtom",
     "Pipeline",
     "QuantizedTensor",
+    "RaceError",
     "Stream",
     "Target",
     "Tensor",
@@ -153,6 +157,7 @@ __all__ = [
     "can_feed",
     "cdiv",
     "ceil",
+    "check_streams",
     "clamp",
     "commit_copies",
     "concat",
@@ -199,6 +204,7 @@ __all__ = [
     "prefetch",
     "print",
     "private",
+    "profile",
     "program",
     "program_id",
     "quantize",

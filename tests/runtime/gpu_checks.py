@@ -116,3 +116,49 @@ def check_failure(to_gpu):
     pick[1](table, out, 3)
     tz.synchronize()
     assert out.cpu()[0] == table.cpu()[3]
+
+
+def double_buffered(to_gpu, streams, source, result):
+    """Three times each row of `source`, uploaded, computed and downloaded on three streams."""
+    upload, compute, download = streams
+    buffers, sums = ([to_gpu(torch.zeros(source.shape[1])) for _ in range(2)] for _ in range(2))
+    used, fetched = [tz.Event(), tz.Event()], [tz.Event(), tz.Event()]
+
+    def run():
+        for row in range(len(source)):
+            turn = row % 2
+            upload.wait(used[turn])
+            upload.copy(buffers[turn], source[row])
+            compute.wait(upload)
+            compute.wait(fetched[turn])
+            with compute:
+                add_three(buffers[turn], buffers[turn], buffers[turn], sums[turn])
+            download.wait(compute.record(used[turn]))
+            download.copy(result[row], sums[turn])
+            download.record(fetched[turn])
+
+    return run
+
+
+def check_streams(to_gpu):
+    """From strided pageable memory, into pinned memory."""
+    streams = [tz.Stream(to_gpu(torch.zeros(1)).device) for _ in range(3)]
+    source, result = random(300, 5).T, streams[2].staging((5, 300), torch.float32)
+    run = double_buffered(to_gpu, streams, source, result)
+    with tz.check_streams():
+        run()
+    assert torch.equal(result, source + source + source)
+
+
+def check_graph_across_streams(to_gpu):
+    streams = [tz.Stream(to_gpu(torch.zeros(1)).device) for _ in range(3)]
+    source, result = random(4, 300), torch.zeros(4, 300)
+    run = double_buffered(to_gpu, streams, source, result)
+    with tz.Graph().record() as graph:
+        run()
+    for where in (contextlib.nullcontext(), streams[0]):
+        source.mul_(-2)
+        with where:
+            graph.replay()
+        streams[0].synchronize()
+        assert torch.equal(result, source + source + source)

@@ -20,6 +20,11 @@ def test_kernels(name):
     getattr(gpu_checks, f"check_{name}")(torch.Tensor.cuda)
 
 
+@pytest.mark.parametrize("name", ["streams", "graph_across_streams"])
+def test_streams(name):
+    getattr(gpu_checks, f"check_{name}")(torch.Tensor.cuda)
+
+
 @pytest.mark.parametrize("packs", [False, True])
 @pytest.mark.parametrize("quantizes_x", [False, True])
 @pytest.mark.parametrize("shape", [(1, 512, 7168), (16, 300, 131), (200, 1000, 1024), (1024, 2048, 2048)])

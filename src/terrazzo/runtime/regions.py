@@ -42,6 +42,16 @@ class Region:
     def element_bytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
+    @cached_property
+    def is_gapless(self) -> bool:
+        """Whether every byte from its lowest to its highest is its own."""
+        covered = 1
+        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if size > 1 and stride > covered:
+                return False
+            covered += (size - 1) * stride
+        return True
+
     def as_array(self) -> np.ndarray[Any, Any]:
         """A view of its elements' bytes that owns nothing. It may not be empty."""
         itemsize = self.dtype.itemsize
@@ -59,6 +69,8 @@ class Region:
         end = min(self.address + self.size, other.address + other.size)
         if max(self.address, other.address) >= end:
             return False
+        if self.is_gapless and other.is_gapless:
+            return True
         try:
             return np.shares_memory(self.as_array(), other.as_array(), _MOST_STEPS)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from terrazzo.ir.effects import global_accesses, written_parameters
 from terrazzo.ir.nodes import Function
@@ -25,8 +25,6 @@ from terrazzo.runtime.regions import Region
 from terrazzo.runtime.repeats import repeater
 from terrazzo.runtime.requests import Request
 from terrazzo.runtime.scopes import current_scope, is_diverted
-from terrazzo.runtime.streams.dispatch import submit
-from terrazzo.runtime.streams.work import Work, program_names, python_work
 from terrazzo.runtime.tensors import Signature, owners_of, region_of
 from terrazzo.targets import codegen
 from terrazzo.targets.cpu.abi import ENTRY_SYMBOL
@@ -36,9 +34,14 @@ from terrazzo.targets.cpu.offload import emit_offloaded
 from terrazzo.targets.cpu.paths import CpuTarget
 from terrazzo.targets.gpu.target import GpuTarget
 
+if TYPE_CHECKING:
+    from terrazzo.runtime.streams.work import Work
+
 __all__ = ["Request", "Specialization", "specialize", "use_target"]
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)  # releases the GIL
+# By address, for profiles.
+program_names: dict[int, str] = {}
 
 
 def specialize(request: Request) -> Specialization:
@@ -123,12 +126,16 @@ class Specialization:
         call_in_context(self._entry, (self._packed(slots),))
 
     def _divert(self, slots: tuple[Any, ...], tensors: object) -> None:
+        from terrazzo.runtime.streams.dispatch import submit
+
         scope = current_scope.get()
         if tensors is None and (scope.queue or scope.recorder):
             raise RuntimeError(f"{self.name} was not given its tensors, so no stream or graph can keep them")
         submit(self._work(slots, owners_of(tensors)))
 
     def _work(self, slots: tuple[Any, ...], owners: Sequence[object]) -> Work:
+        from terrazzo.runtime.streams.work import Work
+
         regions = partial(self._regions, slots)
         return Work(self.name, "program", regions, owners, self.address, self._packed(slots))
 
@@ -204,6 +211,8 @@ class DeviceSpecialization(Specialization):
         self._run_on(self._device(), slots)
 
     def _work(self, slots: tuple[Any, ...], owners: Sequence[object]) -> Work:
+        from terrazzo.runtime.streams.work import Work, python_work
+
         self._check_alignments(slots)
         self._packed(slots)
         regions = partial(self._regions, slots)

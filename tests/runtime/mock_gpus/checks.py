@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import pickle
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from runtime import gpu_checks
 from runtime.gpu_checks import add, add_three, pick
 from runtime.mock_gpus.machine import UNITS, Machine, build_driver
 from runtime.mock_gpus.tensors import STREAM, Foreign, install_torch
+from runtime.streams.random_programs import Runner, expected, ordered_program
 
 import terrazzo as tz
 from terrazzo.runtime.gpus import registry
@@ -241,3 +243,116 @@ def test_tuning_waits_around_each_timing_but_never_in_a_capture(machine, to_gpu,
     foreign = Foreign(machine, np.ones(9, np.float32))
     with pytest.raises(TypeError, match="out is a DLPack tensor"):
         launch(foreign, foreign)
+
+
+def stream_on(machine, **options):
+    return tz.Stream(str(Place(machine.vendor, 0)), **options)
+
+
+@pytest.mark.parametrize("name", ["streams", "graph_across_streams"])
+def test_streams_are_the_drivers_and_never_wait_for_the_whole_gpu(name, machine, to_gpu):
+    before = machine.synchronisations
+    getattr(gpu_checks, f"check_{name}")(to_gpu)
+    assert {each.stream for each in machine.launched} <= machine.streams.keys()
+    gpus = sum(gpu.place.vendor == machine.vendor for gpu in registry._in_use.values())
+    assert machine.synchronisations - before == 2 * gpus * (name == "streams")  # the checker's own
+
+
+def test_a_random_program_and_its_graph_in_whichever_order_the_driver_takes(machine):
+    runner, steps = Runner(str(Place(machine.vendor, 0))), ordered_program(1, 40)
+    with tz.check_streams():
+        with tz.Graph().record() as graph:
+            runner.queue(steps)
+        graph.replay()
+        assert np.array_equal(runner.results(), expected(steps, times=2))
+
+
+def test_a_stream_comes_after_the_work_outside_streams(machine, to_gpu):
+    (a, b, c), stream = map(to_gpu, (torch.ones(8), *torch.zeros(2, 8))), stream_on(machine)
+    for _ in range(4):
+        add[1](b, a, b)
+    with stream:
+        add[1](b, b, c)
+    stream.synchronize()
+    tz.copy(result := torch.zeros(8), c)
+    assert result.eq(8).all()
+
+
+def test_pageable_memory_is_staged_in_order_and_in_pieces(machine, monkeypatch):
+    monkeypatch.setattr("terrazzo.runtime.gpus.copies.BOUNCE_BYTES", 1024)
+    first, second = stream_on(machine), stream_on(machine)
+    values, results = np.zeros((2, 1000), np.float32), np.zeros((2, 1000), np.float32)
+    for number, stream in enumerate((first, second)):
+        stream.call(partial(np.copyto, values[number], np.arange(1000.0) + number))
+        stream.copy(buffer := stream.empty(1000, tz.float32), values[number])
+        stream.copy(results[number], buffer)
+    del buffer
+    tz.synchronize()
+    assert np.array_equal(results, np.arange(1000) + np.arange(2)[:, None]) and not machine.pooled
+
+
+def test_pinned_memory_is_copied_directly_and_reused_only_when_idle(machine):
+    stream = stream_on(machine)
+    buffer, staging = stream.empty(77_000, tz.uint8), stream.staging(77_000, tz.uint8)
+    staging[:], address, pinned = 7, staging.ctypes.data, set(machine.pinned)
+    stream.copy(buffer, staging)
+    assert machine.pinned == pinned
+    del staging
+    assert stream.staging(77_000, tz.uint8).ctypes.data != address
+    stream.synchronize()
+    assert stream.staging(77_000, tz.uint8).ctypes.data == address
+
+
+def test_a_graph_keeps_its_workspace_and_replays_with_one_call(machine):
+    stream, result = stream_on(machine), np.zeros(600, np.float32)
+    a, out = (stream.empty(600, tz.float32) for _ in range(2))
+    stream.copy(a, np.ones(600, np.float32))
+    with stream, tz.Graph().record() as graph:
+        add_three(a, a, a, out)
+        tz.copy(a, out)
+    launches = len(machine.launched)
+    with stream, tz.profile(None, summary=False) as profile:
+        graph.replay()
+        graph.replay()
+        tz.copy(result, out)
+    assert (result == 27).all() and len(machine.launched) == launches and len(machine.pooled) == 3
+    assert [(span.lane, span.name) for span in profile.spans] == [
+        (stream.name, name) for name in ("graph", "graph", "copy")
+    ]
+    assert all(0 <= span.start <= span.end for span in profile.spans) and profile.spans[2].bytes == 2400
+    del graph, a, out
+    assert not machine.pooled
+
+
+def test_misuse_of_a_gpus_stream(machine, to_gpu):
+    stream, host, there = stream_on(machine, name="work"), torch.ones(4, 4), to_gpu(torch.ones(4, 4))
+    with stream, pytest.raises(ValueError, match="are on the CPU, but work is on"):
+        add[1](*host[:3])
+    with tz.Stream(), pytest.raises(ValueError, match="is on the CPU; they should be on one device"):
+        add[1](there[0], there[1], there[2])
+    with pytest.raises(ValueError, match="across devices"):
+        stream.wait(tz.Stream())
+    with pytest.raises(ValueError, match="on a GPU it should be contiguous"):
+        stream.copy(there.t(), host)
+    other, buffer = stream_on(machine), stream.empty((4, 4), torch.float32)
+    with pytest.raises(tz.RaceError, match="should wait for work"), tz.check_streams():
+        stream.copy(buffer, host)
+        other.copy(there, buffer)
+    stream.call(lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        stream.synchronize()
+    stream.record()
+    machine.refusals = {"query": 700}  # an illegal address
+    with pytest.raises(DriverError, match="EventQuery failed"):
+        stream.synchronize()
+    machine.drain(0)
+
+
+@only_amd
+def test_a_kernels_failure_comes_at_its_streams_synchronisation(machine, to_gpu):
+    table, out, stream = to_gpu(torch.ones(5)), to_gpu(torch.zeros(1)), stream_on(machine)
+    with stream:
+        pick[1](table, out, 9)
+    with pytest.raises(IndexError, match="index 9"):
+        stream.synchronize()
+    stream.synchronize()

@@ -62,6 +62,41 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr *address, void *host, unsigned fl
   return *address = W(host), CUDA_SUCCESS;
 }
 
+CUresult cuMemFreeHost(void *address) { return ASK("free_mapped", W(address)); }
+
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
+  return flags == CU_STREAM_NON_BLOCKING ? ASK("create_stream", W(stream)) : CUDA_ERROR_INVALID_VALUE;
+}
+CUresult cuEventCreate(CUevent *event, unsigned flags) {
+  if (flags & ~CU_EVENT_DISABLE_TIMING) return CUDA_ERROR_INVALID_VALUE;
+  return ASK("create_event", W(event), !flags);
+}
+CUresult cuEventRecord(CUevent event, CUstream stream) { return ASK("record", W(event), W(stream)); }
+CUresult cuEventQuery(CUevent event) { return ASK("query", W(event), CUDA_ERROR_NOT_READY); }
+CUresult cuEventElapsedTime(float *time, CUevent first, CUevent second) {
+  return ASK("elapsed", W(time), W(first), W(second));
+}
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+  return flags ? CUDA_ERROR_INVALID_VALUE : ASK("wait", W(stream), W(event));
+}
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+  return ASK("copy", to, from, size, W(stream));
+}
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *data) {
+  return ASK("call_on_host", W(stream), W(function), W(data));
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+  return mode == CU_STREAM_CAPTURE_MODE_RELAXED ? ASK("begin_capture", W(stream)) : CUDA_ERROR_INVALID_VALUE;
+}
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) { return ASK("end_capture", W(stream), W(graph)); }
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *ready, CUgraph graph, unsigned long long flags) {
+  return flags ? CUDA_ERROR_INVALID_VALUE : ASK("instantiate", W(ready), W(graph));
+}
+CUresult cuGraphLaunch(CUgraphExec ready, CUstream stream) { return ASK("launch_graph", W(ready), W(stream)); }
+CUresult cuGraphDestroy(CUgraph graph) { return ASK("destroy_graph", W(graph)); }
+CUresult cuGraphExecDestroy(CUgraphExec ready) { return ASK("destroy_graph", W(ready)); }
+
 #define OFFER(name) if (!strcmp(symbol, #name)) *function = (void *)name;
 
 CUresult cuGetProcAddress(const char *symbol, void **function, int version, cuuint64_t flags,
@@ -72,6 +107,10 @@ CUresult cuGetProcAddress(const char *symbol, void **function, int version, cuui
   OFFER(cuDevicePrimaryCtxRetain) OFFER(cuCtxPushCurrent) OFFER(cuCtxPopCurrent) OFFER(cuCtxSynchronize)
   OFFER(cuThreadExchangeStreamCaptureMode) OFFER(cuModuleLoadData) OFFER(cuModuleGetFunction)
   OFFER(cuFuncSetAttribute) OFFER(cuLaunchKernel) OFFER(cuMemAllocAsync) OFFER(cuMemFreeAsync)
-  OFFER(cuMemHostAlloc) OFFER(cuMemHostGetDevicePointer)
+  OFFER(cuMemHostAlloc) OFFER(cuMemHostGetDevicePointer) OFFER(cuMemFreeHost)
+  OFFER(cuStreamCreate) OFFER(cuEventCreate) OFFER(cuEventRecord) OFFER(cuEventQuery) OFFER(cuEventElapsedTime)
+  OFFER(cuStreamWaitEvent) OFFER(cuMemcpyAsync) OFFER(cuLaunchHostFunc)
+  OFFER(cuStreamBeginCapture) OFFER(cuStreamEndCapture) OFFER(cuGraphInstantiateWithFlags)
+  OFFER(cuGraphLaunch) OFFER(cuGraphDestroy) OFFER(cuGraphExecDestroy)
   return CUDA_SUCCESS;
 }

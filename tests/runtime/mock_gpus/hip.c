@@ -63,3 +63,40 @@ hipError_t hipHostMalloc(void **address, size_t size, unsigned flags) {
 hipError_t hipHostGetDevicePointer(void **address, void *host, unsigned flags) {
   return *address = host, hipSuccess;
 }
+hipError_t hipHostFree(void *address) { return ASK("free_mapped", W(address)); }
+
+hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) {
+  return flags == hipStreamNonBlocking ? ASK("create_stream", W(stream)) : hipErrorInvalidValue;
+}
+hipError_t hipEventCreateWithFlags(hipEvent_t *event, unsigned flags) {
+  return flags & ~hipEventDisableTiming ? hipErrorInvalidValue : ASK("create_event", W(event), !flags);
+}
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) { return ASK("record", W(event), W(stream)); }
+hipError_t hipEventQuery(hipEvent_t event) { return ASK("query", W(event), hipErrorNotReady); }
+hipError_t hipEventElapsedTime(float *time, hipEvent_t first, hipEvent_t second) {
+  return ASK("elapsed", W(time), W(first), W(second));
+}
+hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
+  return flags ? hipErrorInvalidValue : ASK("wait", W(stream), W(event));
+}
+hipError_t hipMemcpyAsync(void *to, const void *from, size_t size, hipMemcpyKind kind, hipStream_t stream) {
+  return kind == hipMemcpyDefault ? ASK("copy", W(to), W(from), size, W(stream)) : hipErrorInvalidValue;
+}
+hipError_t hipLaunchHostFunc(hipStream_t stream, hipHostFn_t function, void *data) {
+  return ASK("call_on_host", W(stream), W(function), W(data));
+}
+
+hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) {
+  return mode == hipStreamCaptureModeRelaxed ? ASK("begin_capture", W(stream)) : hipErrorInvalidValue;
+}
+hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t *graph) {
+  return ASK("end_capture", W(stream), W(graph));
+}
+hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t *ready, hipGraph_t graph, unsigned long long flags) {
+  return flags ? hipErrorInvalidValue : ASK("instantiate", W(ready), W(graph));
+}
+hipError_t hipGraphLaunch(hipGraphExec_t ready, hipStream_t stream) {
+  return ASK("launch_graph", W(ready), W(stream));
+}
+hipError_t hipGraphDestroy(hipGraph_t graph) { return ASK("destroy_graph", W(graph)); }
+hipError_t hipGraphExecDestroy(hipGraphExec_t ready) { return ASK("destroy_graph", W(ready)); }

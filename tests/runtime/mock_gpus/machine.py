@@ -5,18 +5,19 @@ AMD's code objects run on the emulator. No one here can run a cubin, so its kern
 
 import ctypes
 import subprocess
-from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from runtime.mock_gpus.scheduler import Scheduler
 
 import terrazzo as tz
 from terrazzo.runtime.devices import Launch
 from terrazzo.runtime.gpus import registry
 from terrazzo.runtime.regions import Region
+from terrazzo.runtime.scopes import PRIVATE, use_scope
 
 INVALID, OUT_OF_MEMORY = 1, 2  # in both vendors' numbering
 MEMORY_BYTES = 1 << 32
@@ -51,12 +52,13 @@ def build_driver(source, include, library):
     return ctypes.CDLL(str(library))
 
 
-class Machine:
+class Machine(Scheduler):
     def __init__(self, vendor, chips, library):
+        super().__init__()
         self.vendor, self.chips, self.library = vendor, chips, library
         # NVIDIA's driver starts with no context, and AMD's on the first GPU.
         self.contexts = [None if vendor == "nvidia" else 0]
-        self.functions, self.launched, self.queues = [], [], defaultdict(list)
+        self.functions, self.launched, self.pinned = [], [], set()
         self.memory, self.pooled = {}, {}
         self.capture_mode, self.is_capturing, self.synchronisations = 0, False, 0
         self.refusals, self.mistakes = {}, []
@@ -132,11 +134,25 @@ class Machine:
 
     def free(self, address, stream):
         assert self.pooled.pop(address) == self.ordinal
-        self.queues[self.ordinal].append(partial(self.memory.pop, address))
+        self.enqueue(stream, partial(self.memory.pop, address))
 
     def allocate_mapped(self, result, size):
         self.check_outside_capture()
-        self.new_memory(result, size)
+        self.pinned.add(self.new_memory(result, size))
+
+    def free_mapped(self, address):
+        self.pinned.remove(address)
+        del self.memory[address]
+
+    def copy(self, to, source, size, stream):
+        def move():
+            for address in (to, source):
+                assert any(0 <= address - at <= each.size - size for at, (each, _) in self.memory.items()), (
+                    "the memory is pageable, or has been freed"
+                )
+            ctypes.memmove(to, source, size)
+
+        self.enqueue(stream, move)
 
     def launch(self, handle, across, down, deep, threads, shared_bytes, stream, pointers, x, y, z):
         function, grid = self.functions[handle - 1], (across, down, deep)
@@ -149,19 +165,16 @@ class Machine:
         slots = tuple(_word(_word(pointers + 8 * n).value).value for n in range(kernel.parameters + 4))
         assert slots[:3] == grid
         self.launched.append(Launched(function.symbol, self.ordinal, stream, grid, (x, y, z), shared_bytes))
-        self.queues[self.ordinal].append(partial(self.run, kernel, slots))
+        self.enqueue(stream, partial(self.run, kernel, slots))
 
     def run(self, kernel, slots):
         memory = tuple(region for region, _ in self.memory.values())
         with (tz.emulate if self.vendor == "amd" else tz.simulate)(kernel.target.name) as device:
             pass
-        device.run(Launch(kernel, slots, (*memory, _UNUSED_RECORD)))
+        with use_scope(PRIVATE):
+            device.run(Launch(kernel, slots, (*memory, _UNUSED_RECORD)))
 
     def synchronize(self):
         assert not self.is_capturing, "this ends a graph's capture"
         self.synchronisations += 1
         self.drain(self.ordinal)
-
-    def drain(self, ordinal):
-        while self.queues[ordinal]:
-            self.queues[ordinal].pop(0)()

@@ -1,5 +1,6 @@
 """Tensors that say that they are on a GPU, and whose memory only the mock machine may touch."""
 
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -14,7 +15,7 @@ STREAM = 0x5EED00
 
 def install_torch(monkeypatch, machine):
     """Makes PyTorch look like its build for this vendor. Gives the function that moves a tensor to a GPU."""
-    empty = torch.empty
+    empty, current = torch.empty, [STREAM + ordinal for ordinal in range(len(machine.chips))]
 
     class OnGpu(torch.Tensor):
         is_cpu, is_cuda = False, True
@@ -47,12 +48,21 @@ def install_torch(monkeypatch, machine):
         result, device = empty(*shape, **options), torch.device(device)
         return result if device.type == "cpu" else place(result, device.index)
 
+    @contextmanager
+    def use_stream(stream):
+        handle, ordinal = stream
+        previous, current[ordinal] = current[ordinal], handle
+        try:
+            yield
+        finally:
+            current[ordinal] = previous
+
     monkeypatch.setattr(torch, "empty", empty_anywhere)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.version, "hip", "7.0" if machine.vendor == "amd" else None)
-    monkeypatch.setattr(
-        torch._C, "_cuda_getCurrentRawStream", lambda ordinal: STREAM + ordinal, raising=False
-    )
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", current.__getitem__, raising=False)
+    monkeypatch.setattr(torch.cuda, "ExternalStream", lambda handle, device: (handle, device))
+    monkeypatch.setattr(torch.cuda, "stream", use_stream)
     return lambda tensor, ordinal=0: place(tensor.clone(), ordinal)
 
 

@@ -125,6 +125,15 @@ class Gpu:
                 self.loaded[kernel] = function, binary, self.records.add(kernel) if kernel.can_fail else 0
             return self.loaded[kernel]
 
+    def launch(self, kernel: DeviceKernel, slots: tuple[int, ...], stream: int) -> None:
+        function, binary, record = self.loaded.get(kernel) or self.load(kernel)
+        kernel.pack_slots(_parameters.slots, 0, *slots, record)
+        self.driver.launch(function, binary, slots[:3], stream, _parameters.address)
+
+    def raise_earlier_failures(self) -> None:
+        if self.records.any_failed():
+            raise_first(self.wait())
+
     def wait(self) -> list[Exception]:
         """Waits for all of its streams, and gives the failures that have not been raised yet."""
         broken: list[Exception] = []
@@ -148,8 +157,7 @@ class GpuCall:
 
     def __enter__(self) -> GpuCall:
         gpu = self.gpu
-        if gpu.records.any_failed():
-            raise_first(gpu.wait())
+        gpu.raise_earlier_failures()
         self.stream = gpu.stream()
         self.previous = gpu.driver.enter(gpu.place.ordinal)
         return self
@@ -166,7 +174,4 @@ class GpuCall:
     def launch(
         self, kernel: DeviceKernel, slots: tuple[int, ...], memory: Callable[[], tuple[Region, ...]]
     ) -> None:
-        gpu = self.gpu
-        function, binary, record = gpu.loaded.get(kernel) or gpu.load(kernel)
-        kernel.pack_slots(_parameters.slots, 0, *slots, record)
-        gpu.driver.launch(function, binary, slots[:3], self.stream, _parameters.address)
+        self.gpu.launch(kernel, slots, self.stream)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from math import prod
@@ -12,11 +13,15 @@ from typing import Any
 import numpy as np
 
 from terrazzo.formats.dtypes import DType
-from terrazzo.runtime.streams.native import native
+from terrazzo.runtime.streams.native import KEPT_BYTES, native
 from terrazzo.runtime.tensors import as_dtype, numpy_dtype
 
 _MOST_BYTES = 1 << 60
 _MOST_AXES = 32
+_MOST_FREED = 1024
+
+# Whether it is PyTorch's, its dtype, and its length.
+_Kind = tuple[bool, DType, int]
 
 
 class Block:
@@ -26,6 +31,42 @@ class Block:
         self.address, self.size = address, size
         interface = {"data": (address, False), "typestr": "|u1", "shape": (size,)}
         self.__array_interface__ = {"version": 3, **interface}
+
+
+class FreedBuffers:
+    """Those that one stream may have again at once. Dropping one is safe: queued work keeps its own."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._kinds: dict[int, _Kind] = {}  # by address, the oldest first
+        self._buffers: dict[_Kind, dict[int, Any]] = {}
+        self._bytes = 0
+
+    def holds(self, address: int) -> bool:
+        return address in self._kinds
+
+    def add(self, kind: _Kind, address: int, buffer: Any) -> None:
+        with self._lock:
+            while self._bytes > KEPT_BYTES or len(self._kinds) >= _MOST_FREED:
+                self._remove(next(iter(self._kinds)))
+            self._buffers.setdefault(kind, {})[address], self._kinds[address] = buffer, kind
+            self._bytes += kind[1].itemsize * kind[2]
+
+    def take(self, kind: _Kind) -> Any:
+        with self._lock:
+            return self._remove(next(reversed(self._buffers[kind]))) if kind in self._buffers else None
+
+    def clear(self) -> None:
+        with self._lock:
+            self._kinds, self._buffers, self._bytes = {}, {}, 0
+
+    def _remove(self, address: int) -> Any:
+        kind = self._kinds.pop(address)
+        self._bytes -= kind[1].itemsize * kind[2]
+        buffer = self._buffers[kind].pop(address)
+        if not self._buffers[kind]:
+            del self._buffers[kind]
+        return buffer
 
 
 def host_block(size: int) -> Block:

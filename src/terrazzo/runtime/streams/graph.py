@@ -16,6 +16,7 @@ from terrazzo.runtime.streams.dispatch import submit
 from terrazzo.runtime.streams.native import native
 from terrazzo.runtime.streams.plans import CpuPlan
 from terrazzo.runtime.streams.queues import Marker, Queue, wait_on_host
+from terrazzo.runtime.streams.sites import call_site
 from terrazzo.runtime.streams.torch_guard import watching_torch
 from terrazzo.runtime.streams.work import Record, Run, Step, Work
 
@@ -29,6 +30,7 @@ class _Recorder:
 
     def __call__(self, step: Step) -> None:
         if isinstance(step, Run):
+            step.work.site = call_site()
             self.works.append(step.work)
             if step.queue is not None:
                 self.queues[step.queue] = None

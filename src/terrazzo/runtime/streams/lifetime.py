@@ -38,11 +38,14 @@ def _finish() -> None:
         if native.is_built():
             # A forked child need not hear that its parent's work was not its own.
             for stream in native.native().streams():
-                if stream.status == native.FORKED:
-                    stream.failed_ticket = 0
-            failures = wait_for_streams()
-        while queues.unsettled:  # queued functions may have queued more
+                if stream.failure_count and stream.failures[0].status == native.FORKED:
+                    native.native().take_error(stream.address(), native.NEVER, native.message_buffer())
+        # Queued functions may queue more. Other threads wait for their own by now, and may never stop.
+        has_more = True
+        while has_more:
+            queues.is_queueing_at_exit = False
             failures += wait_for_streams()
+            has_more = queues.is_queueing_at_exit
         raise_first(failures)
     except KeyboardInterrupt:
         loader.immortal(list(queues.unsettled))  # the threads still use their tensors

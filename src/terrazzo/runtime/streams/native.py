@@ -21,12 +21,13 @@ from terrazzo.targets.cpu.host import host_paths
 NEVER = (1 << 63) - 1  # a ticket after all others
 MOST_SPANS = 1 << 20
 KEPT_BYTES = 256 << 20
+MOST_FAILURES = 8  # that a stream keeps until they are raised
 _BINS = 256
 # Statuses beside those of compiled programs.
 PYTHON_FAILED, NOT_QUEUED, FORKED = -2, -3, -4
 
 _Pointer = c_void_p
-# The table that C is given, in order: each function's result and parameters. docs/streams.md declares it.
+# The table that C is given, in order: each function's result and parameters.
 _C_INTERFACE: dict[str, tuple[Any, ...]] = {
     "stream_create": (_Pointer,),
     "stream_destroy": (None, _Pointer),
@@ -52,6 +53,7 @@ _C_INTERFACE: dict[str, tuple[Any, ...]] = {
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     **_C_INTERFACE,
     "run": (c_int32, _Pointer, _Pointer, _Pointer),
+    "enqueue": _C_INTERFACE["launch"],
     "has_reached": (c_int32, _Pointer, c_int64),
     "wait_briefly": (c_int32, _Pointer, c_int64),
     "wait_for_ticket": (c_int32, _Pointer, _Pointer, c_int64),
@@ -62,6 +64,10 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 }
 _PROGRAMS = [f"{name}_program" for name in ("copy", "fill", "callback", "graph", "branch", "record", "wait")]
 _OTHERS = ("await", "copy_callback", "streams", "template", "trace", "traced", "bins", "bytes_cached")
+
+
+class Failure(ctypes.Structure):
+    _fields_ = (("ticket", c_int64), ("status", c_int32), ("message", ctypes.c_char * abi.MESSAGE_BYTES))
 
 
 class NativeStream(ctypes.Structure):
@@ -77,14 +83,11 @@ class NativeStream(ctypes.Structure):
         ("awaited", c_int64),  # the earliest ticket that a sleeper wants
         ("arrival", c_int64 * 16),  # condition variables
         ("progress", c_int64 * 16),
-        # Its own first failure.
-        ("failed_ticket", c_int64),
-        ("serial", c_int64),
-        ("status", c_int32),
-        ("message", ctypes.c_char * abi.MESSAGE_BYTES),
-        # A failure of a stream that it has waited for.
+        ("failure_count", c_int64),
+        ("failures", Failure * MOST_FAILURES),
+        # Failed work of another stream that it has waited for, and the ticket of that wait.
         ("culprit", c_void_p),
-        ("culprit_serial", c_int64),
+        ("culprit_ticket", c_int64),
         ("spoilt_from", c_int64),
     )
 
@@ -103,6 +106,8 @@ def module_text(machine: Machine) -> str:
         context_arena=HostContext.arena.offset,
         CONTEXT_BYTES=ctypes.sizeof(HostContext),
         STREAM_BYTES=ctypes.sizeof(NativeStream),
+        FAILURE_BYTES=ctypes.sizeof(Failure),
+        MOST_FAILURES=MOST_FAILURES,
         MESSAGE_BYTES=abi.MESSAGE_BYTES,
         CLOCK_REALTIME=time.CLOCK_REALTIME,
         CLOCK_MONOTONIC=time.CLOCK_MONOTONIC,
@@ -156,13 +161,17 @@ class Native:
             self.init_conditions(stream.address())
             stream.head, stream.thread = None, 0
             if stream.completed < stream.submitted:
-                stream.failed_ticket, stream.status = stream.completed + 1, FORKED
+                stream.failures[0], stream.failure_count = Failure(stream.completed + 1, FORKED), 1
                 stream.completed, stream.context.arena[:] = stream.submitted, [0] * 4
 
 
 _built: list[Native] = []
 _building = threading.RLock()
 os.register_at_fork(after_in_child=_building._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def message_buffer() -> ctypes.Array[ctypes.c_char]:
+    return ctypes.create_string_buffer(abi.MESSAGE_BYTES)
 
 
 def is_built() -> bool:

@@ -94,63 +94,73 @@ done:
   ret void
 }
 
-; Failures. A stream keeps its first, and passes it on to those that wait for it. Taking a failure advances
-; the serial number of the stream where it happened, which withdraws it from all the others.
+; Failures. A stream keeps its own in order, until they are taken. One that has waited for failed work remembers
+; only that work's stream and ticket, so each failure is taken once, through whichever stream comes first.
 
-; The stream whose failure spoils this one's work up to the ticket, or null. Under the lock.
-define internal ptr @culprit(ptr %stream, i64 %ticket) #0 {
+%failure = type {i64, i32, [$MESSAGE_BYTES x i8]}  ; ticket, status, message
+
+; Under the lock.
+define internal i1 @has_failed(ptr %stream, i64 %ticket) #0 {
+  %count.at = getelementptr i8, ptr %stream, i64 $stream_failure_count
+  %first.at = getelementptr i8, ptr %stream, i64 $stream_failures
+  %count = load i64, ptr %count.at
+  %first = load i64, ptr %first.at
+  %some = icmp ne i64 %count, 0
+  %before = icmp sle i64 %first, %ticket
+  %failed = and i1 %some, %before
+  ret i1 %failed
+}
+
+; The stream and the ticket of the failed work that spoils this one's up to the ticket, or null. Under the lock.
+define internal {ptr, i64} @culprit(ptr %stream, i64 %ticket) #0 {
 entry:
-  %other.at = getelementptr i8, ptr %stream, i64 $stream_culprit
-  %other = load ptr, ptr %other.at
+  %culprit.at = getelementptr i8, ptr %stream, i64 $stream_culprit
+  %theirs = load {ptr, i64}, ptr %culprit.at
+  %other = extractvalue {ptr, i64} %theirs, 0
   %none = icmp eq ptr %other, null
-  br i1 %none, label %own, label %inherited
-inherited:
-  %serial.at = getelementptr i8, ptr %other, i64 $stream_serial
-  %seen.at = getelementptr i8, ptr %stream, i64 $stream_culprit_serial
+  br i1 %none, label %own, label %look
+look:
+  %awaited = extractvalue {ptr, i64} %theirs, 1
   %since.at = getelementptr i8, ptr %stream, i64 $stream_spoilt_from
-  %serial = load i64, ptr %serial.at
-  %seen = load i64, ptr %seen.at
   %since = load i64, ptr %since.at
-  %untaken = icmp eq i64 %serial, %seen
+  %untaken = call i1 @has_failed(ptr %other, i64 %awaited)
   %covered = icmp sle i64 %since, %ticket
   %holds = and i1 %untaken, %covered
-  br i1 %holds, label %theirs, label %own
-theirs:
-  ret ptr %other
+  br i1 %holds, label %inherited, label %own
+inherited:
+  ret {ptr, i64} %theirs
 own:
-  %failed.at = getelementptr i8, ptr %stream, i64 $stream_failed_ticket
-  %failed = load i64, ptr %failed.at
-  %some = icmp ne i64 %failed, 0
-  %before = icmp sle i64 %failed, %ticket
-  %ours = and i1 %some, %before
-  %result = select i1 %ours, ptr %stream, ptr null
-  ret ptr %result
+  %failed = call i1 @has_failed(ptr %stream, i64 %ticket)
+  %who = select i1 %failed, ptr %stream, ptr null
+  %ours.0 = insertvalue {ptr, i64} poison, ptr %who, 0
+  %ours = insertvalue {ptr, i64} %ours.0, i64 %ticket, 1
+  ret {ptr, i64} %ours
 }
 
-define internal void @withdraw_failure(ptr %stream) #0 {
-  %failed.at = getelementptr i8, ptr %stream, i64 $stream_failed_ticket
-  %serial.at = getelementptr i8, ptr %stream, i64 $stream_serial
-  store i64 0, ptr %failed.at
-  atomicrmw add ptr %serial.at, i64 1 monotonic
-  ret void
-}
-
-; The status of a failure up to the ticket, or 0. With a null message, the failure stays where it is.
+; The status of the first failure up to the ticket, or 0. With a null message, the failure stays where it is.
 define i32 @terrazzo_take_error(ptr %stream, i64 %ticket, ptr %message) #0 {
 entry:
   call void @lock()
-  %culprit = call ptr @culprit(ptr %stream, i64 %ticket)
+  %work = call {ptr, i64} @culprit(ptr %stream, i64 %ticket)
+  %culprit = extractvalue {ptr, i64} %work, 0
   %none = icmp eq ptr %culprit, null
   br i1 %none, label %done, label %found
 found:
-  %status.at = getelementptr i8, ptr %culprit, i64 $stream_status
+  %first = getelementptr i8, ptr %culprit, i64 $stream_failures
+  %status.at = getelementptr %failure, ptr %first, i64 0, i32 1
   %status = load i32, ptr %status.at
   %peeks = icmp eq ptr %message, null
   br i1 %peeks, label %done, label %take
 take:
-  %text = getelementptr i8, ptr %culprit, i64 $stream_message
+  %text = getelementptr %failure, ptr %first, i64 0, i32 2
+  %second = getelementptr %failure, ptr %first, i64 1
+  %count.at = getelementptr i8, ptr %culprit, i64 $stream_failure_count
+  %count = load i64, ptr %count.at
+  %left = sub i64 %count, 1
+  %bytes = mul i64 %left, $FAILURE_BYTES
   call ptr @memmove(ptr %message, ptr %text, i64 $MESSAGE_BYTES)
-  call void @withdraw_failure(ptr %culprit)
+  call ptr @memmove(ptr %first, ptr %second, i64 %bytes)
+  store i64 %left, ptr %count.at
   br label %done
 done:
   %result = phi i32 [0, %entry], [%status, %found], [%status, %take]
@@ -158,8 +168,21 @@ done:
   ret i32 %result
 }
 
+; Gives the first, and drops the others.
 define i32 @terrazzo_stream_take_error(ptr %stream, ptr %message) #0 {
-  %status = call i32 @terrazzo_take_error(ptr %stream, i64 $NEVER, ptr %message)
+entry:
+  %ignored = alloca [$MESSAGE_BYTES x i8]
+  %ticket = call i64 @submitted(ptr %stream)
+  %status = call i32 @terrazzo_take_error(ptr %stream, i64 %ticket, ptr %message)
+  %fine = icmp eq i32 %status, 0
+  %peeks = icmp eq ptr %message, null
+  %finished = or i1 %fine, %peeks
+  br i1 %finished, label %done, label %drop
+drop:
+  %other = call i32 @terrazzo_take_error(ptr %stream, i64 %ticket, ptr %ignored)
+  %more = icmp ne i32 %other, 0
+  br i1 %more, label %drop, label %done
+done:
   ret i32 %status
 }
 
@@ -171,23 +194,23 @@ entry:
   %ticket = extractvalue {ptr, i64} %event, 1
   call void @wait(ptr %other, i64 %ticket)
   call void @lock()
-  %theirs = call ptr @culprit(ptr %other, i64 %ticket)
-  %ours = call ptr @culprit(ptr %stream, i64 $NEVER)
-  %spoilt = icmp ne ptr %theirs, null
-  %clean = icmp eq ptr %ours, null
-  %inherits = and i1 %spoilt, %clean
+  %theirs = call {ptr, i64} @culprit(ptr %other, i64 %ticket)
+  %ours = call {ptr, i64} @culprit(ptr %stream, i64 $NEVER)
+  %their.stream = extractvalue {ptr, i64} %theirs, 0
+  %our.stream = extractvalue {ptr, i64} %ours, 0
+  %spoilt = icmp ne ptr %their.stream, null
+  %clean = icmp eq ptr %our.stream, null
+  %only.own = icmp eq ptr %our.stream, %stream
+  %vacant = or i1 %clean, %only.own
+  %inherits = and i1 %spoilt, %vacant
   br i1 %inherits, label %inherit, label %done
 inherit:
-  %serial.at = getelementptr i8, ptr %theirs, i64 $stream_serial
   %completed.at = getelementptr i8, ptr %stream, i64 $stream_completed
   %culprit.at = getelementptr i8, ptr %stream, i64 $stream_culprit
-  %seen.at = getelementptr i8, ptr %stream, i64 $stream_culprit_serial
   %since.at = getelementptr i8, ptr %stream, i64 $stream_spoilt_from
-  %serial = load i64, ptr %serial.at
   %completed = load i64, ptr %completed.at
   %this = add i64 %completed, 1
-  store ptr %theirs, ptr %culprit.at
-  store i64 %serial, ptr %seen.at
+  store {ptr, i64} %theirs, ptr %culprit.at
   store i64 %this, ptr %since.at
   br label %done
 done:
@@ -196,25 +219,30 @@ done:
 }
 
 ; Counts the work at the head of the queue as done. Under the lock.
+; When the list of failures is full, the newest takes the last place.
 define internal void @complete(ptr %stream, i32 %status) #0 {
 entry:
   %completed.at = getelementptr i8, ptr %stream, i64 $stream_completed
-  %failed.at = getelementptr i8, ptr %stream, i64 $stream_failed_ticket
   %awaited.at = getelementptr i8, ptr %stream, i64 $stream_awaited
   %completed = load i64, ptr %completed.at
   %ticket = add i64 %completed, 1
-  %earlier = load i64, ptr %failed.at
   %fails = icmp ne i32 %status, 0
-  %first = icmp eq i64 %earlier, 0
-  %keeps = and i1 %fails, %first
-  br i1 %keeps, label %keep, label %count
+  br i1 %fails, label %keep, label %count
 keep:
-  %status.at = getelementptr i8, ptr %stream, i64 $stream_status
-  %kept = getelementptr i8, ptr %stream, i64 $stream_message
+  %kept.at = getelementptr i8, ptr %stream, i64 $stream_failure_count
+  %failures = getelementptr i8, ptr %stream, i64 $stream_failures
   %text = getelementptr i8, ptr %stream, i64 $context_message
-  store i64 %ticket, ptr %failed.at
+  %kept = load i64, ptr %kept.at
+  %one.more = add i64 %kept, 1
+  %now.kept = call i64 @llvm.umin.i64(i64 %one.more, i64 $MOST_FAILURES)
+  %place = sub i64 %now.kept, 1
+  %failure = getelementptr %failure, ptr %failures, i64 %place
+  %status.at = getelementptr %failure, ptr %failure, i64 0, i32 1
+  %message = getelementptr %failure, ptr %failure, i64 0, i32 2
+  store i64 %ticket, ptr %failure
   store i32 %status, ptr %status.at
-  call ptr @memmove(ptr %kept, ptr %text, i64 $MESSAGE_BYTES)
+  call ptr @memmove(ptr %message, ptr %text, i64 $MESSAGE_BYTES)
+  store i64 %now.kept, ptr %kept.at
   br label %count
 count:
   store atomic i64 %ticket, ptr %completed.at release, align 8
@@ -307,10 +335,16 @@ done:
   ret void
 }
 
-; The thread starts with the first work, so a stream also works in a forked child.
 define i32 @terrazzo_launch(ptr %stream, ptr %program, ptr %slots, i64 %bytes) #0 {
-entry:
   call void @make_room(ptr %stream)
+  %refusal = call i32 @terrazzo_enqueue(ptr %stream, ptr %program, ptr %slots, i64 %bytes)
+  ret i32 %refusal
+}
+
+; Never waits, so its caller may hold a lock that the stream's work needs.
+; The thread starts with the first work, so a stream also works in a forked child.
+define i32 @terrazzo_enqueue(ptr %stream, ptr %program, ptr %slots, i64 %bytes) #0 {
+entry:
   %size = add i64 %bytes, 24  ; a trace reads the first slot, even if there is none
   %node = call ptr @calloc(i64 1, i64 %size)
   %no.memory = icmp eq ptr %node, null
@@ -424,10 +458,11 @@ define i32 @terrazzo_stream_query(ptr %stream) #0 {
 define void @terrazzo_stream_destroy(ptr %stream) #0 {
   %in.use.at = getelementptr i8, ptr %stream, i64 $stream_in_use
   %culprit.at = getelementptr i8, ptr %stream, i64 $stream_culprit
+  %failures.at = getelementptr i8, ptr %stream, i64 $stream_failure_count
   %arrival = getelementptr i8, ptr %stream, i64 $stream_arrival
   call void @terrazzo_stream_synchronize(ptr %stream)
   call void @lock()
-  call void @withdraw_failure(ptr %stream)
+  store i64 0, ptr %failures.at
   store ptr null, ptr %culprit.at
   store i64 0, ptr %in.use.at
   call void @unlock()
@@ -513,7 +548,7 @@ queue:
   %ticket.at = getelementptr i64, ptr %slots, i64 1
   store ptr %other, ptr %slots
   store i64 %ticket, ptr %ticket.at
-  %refusal = call i32 @terrazzo_launch(ptr %stream, ptr @terrazzo_await, ptr %slots, i64 16)
+  %refusal = call i32 @terrazzo_enqueue(ptr %stream, ptr @terrazzo_await, ptr %slots, i64 16)
   ret i32 %refusal
 done:
   ret i32 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import os
 import threading
@@ -18,9 +17,8 @@ from terrazzo.runtime.failures import raise_first
 from terrazzo.runtime.places import Place
 from terrazzo.runtime.scopes import current_scope, observers
 from terrazzo.runtime.streams.buffers import Block, host_block, host_tensor
-from terrazzo.runtime.streams.native import NOT_QUEUED, NativeStream, native
+from terrazzo.runtime.streams.native import NOT_QUEUED, NativeStream, message_buffer, native
 from terrazzo.runtime.streams.work import Record, Run, Step, Wait, Work, error_of
-from terrazzo.targets.cpu.abi import MESSAGE_BYTES
 
 # A caller that is further ahead waits, so that the tensors that are kept alive cannot pile up.
 MOST_PENDING = 1024
@@ -30,8 +28,11 @@ _numbers = itertools.count(1)
 unsettled: dict[Queue, None] = {}
 # Those of users' streams.
 all_queues: weakref.WeakSet[Queue] = weakref.WeakSet()
+# Of CPU streams, by address, for profiles.
+stream_names: dict[int, str] = {}
 # Once Python has begun to exit, nothing is left in a queue.
-is_exiting = False
+is_exiting = not threading.main_thread().is_alive()
+is_queueing_at_exit = False
 
 
 @dataclass(eq=False)
@@ -108,21 +109,30 @@ class Queue:
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
         return host_tensor(host_block, shape, dtype)
 
-    def _keeping(self, owner: object, action: Any, argument: Any) -> None:
+    def _keeping(self, owner: object, action: Any, argument: Any, step: Step | None = None) -> None:
+        global is_queueing_at_exit
+        may_wait = not current_scope.get().is_queued
         self.release_finished()
-        if len(self._pending) >= MOST_PENDING and not current_scope.get().is_queued:
+        if len(self._pending) >= MOST_PENDING and may_wait:
             with self._lock:
                 oldest = self._pending[len(self._pending) // 8][0] if self._pending else None
             self.block_until(oldest or self.position())
         with self._lock:
+            if step is not None:  # under the lock, so that observers hear of steps in the queue's order
+                announce(step)
             # Held first: an interrupt between two of these lines must not free memory that is in use.
             self._pending.append(entry := [None, owner])
             unsettled[self] = None
             if action:
                 action(argument)
             entry[0] = self.position()
-        if is_exiting and not current_scope.get().is_queued:
+            if not self._pending or self._pending[-1] is not entry:  # the action itself used the queue
+                self._pending.append(entry)
+                unsettled[self] = None
+        if is_exiting and may_wait:
             self.block_until(entry[0])
+        elif is_exiting:
+            is_queueing_at_exit = True
 
     def keep(self, owner: object) -> None:
         """Keeps something alive until all that has been queued so far has run."""
@@ -141,21 +151,22 @@ class Queue:
             if not self.has_failure():
                 unsettled.pop(self, None)
 
-    def run(self, work: Work) -> None:
-        announce(step := Run(self, work))
+    def enqueue(self, work: Work) -> None:
         self._keeping(work, self._issue, work)
+
+    def run(self, work: Work) -> None:
+        self._keeping(work, self._issue, work, step := Run(self, work))
         remember(step)
 
     def record(self) -> Marker:
-        marker = Marker(self, self.position())
-        announce(step := Record(self, marker))
+        with self._lock:
+            announce(step := Record(self, Marker(self, self.position())))
         remember(step)
-        return marker
+        return step.marker
 
     def wait(self, marker: Marker) -> None:
         remember(step := Wait(self, marker))
-        announce(step)
-        self._keeping(marker.position, self._issue_wait, marker)
+        self._keeping(marker.position, self._issue_wait, marker, step)
 
     def synchronize(self) -> None:
         raise_first(wait_on_host(self.record()))
@@ -188,11 +199,12 @@ class CpuQueue(Queue):
             raise error_of(NOT_QUEUED, b"")
         self.state = NativeStream.from_address(self.address)
         super().__init__(name)
+        stream_names[self.address] = self.name
         # It is idle by then: with work in flight, it is among the unsettled.
         weakref.finalize(self, self.native.stream_destroy, self.address).atexit = False
 
     def _issue(self, work: Work) -> None:
-        if self.native.launch(self.address, work.program, work.slots, len(work.slots)):
+        if self.native.enqueue(self.address, work.program, work.slots, len(work.slots)):
             raise error_of(NOT_QUEUED, b"")
 
     def _issue_wait(self, marker: Marker) -> None:
@@ -213,8 +225,8 @@ class CpuQueue(Queue):
 
     def take_failures(self, position: int) -> list[BaseException]:
         failures = []
-        while self.state.failed_ticket or self.state.culprit:
-            message = ctypes.create_string_buffer(MESSAGE_BYTES)
+        while self.state.failure_count or self.state.culprit:
+            message = message_buffer()
             if not (status := self.native.take_error(self.address, position, message)):
                 break
             failures.append(error_of(status, message.value))
@@ -222,7 +234,7 @@ class CpuQueue(Queue):
         return failures
 
     def has_failure(self) -> bool:
-        return bool(self.state.failed_ticket)
+        return bool(self.state.failure_count)
 
     @contextmanager
     def entered(self) -> Iterator[None]:

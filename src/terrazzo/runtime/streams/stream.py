@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import re
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from math import prod
 from typing import Any, Literal
 
-from terrazzo.formats.dtypes import DType
 from terrazzo.runtime.dlpack import is_row_major
 from terrazzo.runtime.failures import raise_first
 from terrazzo.runtime.places import Place, Vendor
@@ -103,8 +101,7 @@ class Stream:
 
             self._queue = GpuQueue(place, name)
         all_queues.add(self._queue)
-        # Freed buffers: by whether they are PyTorch's, their dtype and their length, then by address.
-        self._freed: defaultdict[tuple[bool, DType, int], dict[int, Any]] = defaultdict(dict)
+        self._freed = buffers.FreedBuffers()
 
     @property
     def name(self) -> str:
@@ -186,9 +183,7 @@ class Stream:
         On a GPU, or if it is one that was given to `free`, it is ready only in this stream's order.
         """
         shape, ours = buffers.read_request(shape, dtype)
-        try:
-            _, buffer = self._freed[buffers.is_torch_dtype(dtype), ours, prod(shape)].popitem()
-        except KeyError:
+        if (buffer := self._freed.take((buffers.is_torch_dtype(dtype), ours, prod(shape)))) is None:
             with self._current():
                 return self._queue.empty(shape, dtype)
         self._announce("empty", buffer)
@@ -205,12 +200,12 @@ class Stream:
             raise ValueError(f"buffer is on {signature.place or 'cpu'}; it should be on {self.device}")
         if not is_row_major(region.shape, region.strides) or not library.is_writable(buffer):
             raise ValueError(f"buffer has strides {region.strides}; it should be contiguous and writable")
-        if any(region.address in each for each in list(self._freed.values())):
+        if self._freed.holds(region.address):
             raise ValueError("buffer has been freed already")
         if region.size:
             self._announce("free", buffer)
             key = hasattr(buffer, "untyped_storage"), region.dtype, prod(region.shape)
-            self._freed[key][region.address] = library.alias(buffer)
+            self._freed.add(key, region.address, library.alias(buffer))
 
     def _announce(self, kind: Literal["empty", "free"], buffer: Any) -> None:
         regions = [region for _, region in _regions(buffer, "buffer", True)]

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from terrazzo.runtime.streams.queues import Marker, Queue
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Work:
     name: str
     kind: Literal["program", "copy", "call", "graph", "free", "empty", "torch"]
@@ -37,6 +37,8 @@ class Work:
     place: Place | None = None
     issue: Callable[[int], None] | None = None
     uses_host_memory: bool = False
+    host_source: Region | None = None  # of an upload
+    site: str | None = None  # where a graph recorded it
     # Of a graph.
     steps: Sequence[Step] = ()
 
@@ -60,11 +62,8 @@ class Wait(NamedTuple):
 Step = Run | Record | Wait
 Observer = Callable[[Step], None]
 
-# By address, for profiles.
-program_names: dict[int, str] = {}
-
 _IN_QUEUED_FUNCTION = Scope(is_private=True, is_queued=True)
-_MOST_KEPT_EXCEPTIONS = 64
+_RECENT_EXCEPTIONS = 16  # may still be on their way into a stream's list
 _numbers = itertools.count(1)
 # No exception can pass through native code, so it waits here, and its number goes into the message.
 _raised: dict[int, BaseException] = {}
@@ -79,15 +78,22 @@ def _call_in_scope(function: Callable[[], object]) -> None:
     function()
 
 
+def _forget_dropped_exceptions() -> None:
+    if older := list(_raised)[:-_RECENT_EXCEPTIONS]:
+        failures = (each for stream in native().streams() for each in stream.failures[: stream.failure_count])
+        kept = {failure.message.partition(b" ")[0] for failure in failures}
+        for number in older:
+            if b"%d" % number not in kept:
+                _raised.pop(number, None)
+
+
 def _call_python(context: int, slots: int) -> int:
     try:
         Context().run(_call_in_scope, _PythonSlots.from_address(slots).function)
     except BaseException as error:
         number = next(_numbers)
         _raised[number] = error
-        # Streams report their first failure, so it is the later ones that can go.
-        for forgotten in list(_raised)[_MOST_KEPT_EXCEPTIONS // 2 : -_MOST_KEPT_EXCEPTIONS // 2]:
-            _raised.pop(forgotten, None)
+        _forget_dropped_exceptions()
         text = f"{number} {type(error).__name__}".encode()
         abi.Context.from_address(context).message = text[: abi.MESSAGE_BYTES - 1]
         return PYTHON_FAILED

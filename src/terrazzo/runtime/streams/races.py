@@ -1,0 +1,199 @@
+"""`tz.check_streams`: finds accesses that no wait orders, with vector clocks, so timing plays no part."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from terrazzo.runtime.devices import synchronize
+from terrazzo.runtime.regions import Region
+from terrazzo.runtime.scopes import observers
+from terrazzo.runtime.streams.queues import Marker, Queue
+from terrazzo.runtime.streams.region_index import RegionIndex
+from terrazzo.runtime.streams.sites import call_site
+from terrazzo.runtime.streams.torch_guard import watching_torch
+from terrazzo.runtime.streams.work import Record, Run, Step, Work
+
+# For each stream, how much of its work is known to have ended.
+Clock = dict[Queue, int]
+
+
+class RaceError(RuntimeError):
+    """Two accesses to the same memory, one of them a write, that nothing orders."""
+
+
+@dataclass(eq=False)
+class _Access:
+    """It holds its work's tensors, so their addresses are not given to others."""
+
+    queue: Queue | None
+    time: int
+    work: Work
+    region: Region
+    site: str
+    # Of host memory that is only read, to notice a write that no call makes.
+    checksum: int | None = None
+
+    def __str__(self) -> str:
+        verb = {"free": "frees", "empty": "reuses"}.get(self.work.kind) or (
+            "writes" if self.region.is_written else "reads"
+        )
+        where = self.queue.name if self.queue else "the host"
+        return f"{self.work.name} {verb} {self.region.name} on {where}, at {self.site}"
+
+
+def _checksum(region: Region) -> int:
+    return zlib.crc32(np.ascontiguousarray(region.as_array()).reshape(-1).view(np.uint8).data)
+
+
+def _is_same(first: Region, second: Region) -> bool:
+    return all(
+        getattr(first, each) == getattr(second, each)
+        for each in ("first_element", "dtype", "shape", "strides")
+    )
+
+
+def _race(earlier: _Access, later: _Access) -> RaceError:
+    assert earlier.queue is not None
+    if later.queue is None:
+        remedy = f"synchronize {earlier.queue.name}, or an event on it, between the two"
+    else:
+        remedy = (
+            f"{later.queue.name} should wait for {earlier.queue.name}, or an event on it, between the two"
+        )
+    return RaceError(f"nothing orders two accesses to the same memory:\n  {earlier}\n  {later}\n{remedy}")
+
+
+class _Checker:
+    """All of Python's threads count as one host, since the locks that order them cannot be seen."""
+
+    def __init__(self, is_inside_graph: bool = False) -> None:
+        self.is_inside_graph, self.lock = is_inside_graph, threading.RLock()
+        self.host: Clock = {}
+        self.clocks: dict[Queue, Clock] = {}
+        self.marked: weakref.WeakKeyDictionary[Marker, Clock] = weakref.WeakKeyDictionary()
+        # Those that the host does not yet come after.
+        self.accesses: RegionIndex[_Access] = RegionIndex()
+        self.freed: RegionIndex[_Access] = RegionIndex()
+        self.sound_graphs: weakref.WeakSet[Work] = weakref.WeakSet()
+
+    def clock_of(self, queue: Queue | None) -> Clock:
+        """What is queued now comes after all that the host has waited for."""
+        return self.host if queue is None else _merge(self.clocks.setdefault(queue, {}), self.host)
+
+    def __call__(self, step: Step) -> None:
+        with self.lock:
+            clock = self.clock_of(step.queue)
+            if isinstance(step, Run):
+                self.run(step.queue, step.work, clock)
+            elif isinstance(step, Record):
+                self.marked[step.marker] = dict(clock)
+            else:
+                _merge(clock, self.marked.get(step.marker, {}))
+                if step.queue is None:
+                    self.retire()
+
+    def run(self, queue: Queue | None, work: Work, clock: Clock) -> None:
+        site = f"{work.site} (in a graph)" if self.is_inside_graph else call_site()
+        time = 0 if queue is None else clock.get(queue, 0) + 1
+        if work.steps and work not in self.sound_graphs:
+            inside = _Checker(is_inside_graph=True)
+            for step in work.steps:
+                inside(step)
+            self.sound_graphs.add(work)
+        new = [_Access(queue, time, work, region, site) for region in work.regions() if region.size]
+        if work.kind == "empty":
+            for gone in self.freed.meeting(new[0].region):
+                self.freed.remove(gone)
+        for access in new:
+            self.check(access, clock)
+        if queue is not None:
+            clock[queue] = time
+            # Writes first, so that what this work also writes is not taken for steady.
+            for access in sorted(new, key=lambda each: not each.region.is_written):
+                self.keep(access)
+        if work.kind == "free":
+            self.freed.add(new[0], new[0].region)
+
+    def check(self, access: _Access, clock: Clock) -> None:
+        region = access.region
+        if gone := self.freed.meeting(region):
+            raise RaceError(f"a buffer is used after it was freed:\n  {gone[0]}\n  {access}")
+        for earlier in sorted(self.accesses.meeting(region), key=lambda each: -each.time):
+            if (region.is_written or earlier.region.is_written) and not _is_before(earlier, clock):
+                raise _race(earlier, access)
+            if region.is_written:
+                self.verify(earlier)
+
+    def keep(self, access: _Access) -> None:
+        region = access.region
+        is_steady = not (self.is_inside_graph or region.is_written) and self.is_on_host(access)
+        for earlier in self.accesses.meeting(region):
+            is_steady &= not earlier.region.is_written
+            # Whatever races with the earlier access also races with this one.
+            covers = region.is_written or (earlier.queue is access.queue and not earlier.region.is_written)
+            if covers and _is_same(earlier.region, region):
+                self.accesses.remove(earlier)
+                access.checksum = self.verify(earlier)
+        self.accesses.add(access, region)
+        if is_steady and access.checksum is None:
+            access.checksum = _checksum(region)
+
+    @staticmethod
+    def is_on_host(access: _Access) -> bool:
+        work = access.work
+        return work.place is None or access.region is work.host_source
+
+    def retire(self) -> None:
+        ended = [each for each in self.accesses if _is_before(each, self.host)]
+        for access in ended:
+            self.accesses.remove(access)
+        for access in ended:
+            self.verify(access)
+
+    @staticmethod
+    def verify(access: _Access) -> int | None:
+        """Ends the watch on its memory, and gives the checksum that still held."""
+        checksum, access.checksum = access.checksum, None
+        if checksum is not None and _checksum(access.region) != checksum:
+            assert access.queue is not None
+            raise RaceError(
+                f"the host changed memory that queued work may not have read yet:\n  {access}\n"
+                f"  it was changed between that line and {call_site()}\n"
+                f"synchronize {access.queue.name}, or an event on it, before the change; "
+                "if a queued function made it, name the tensor in its `writes`"
+            )
+        return checksum
+
+
+def _is_before(access: _Access, clock: Clock) -> bool:
+    return access.queue is None or access.time <= clock.get(access.queue, 0)
+
+
+def _merge(clock: Clock, other: Clock) -> Clock:
+    for queue, time in other.items():
+        if time > clock.get(queue, 0):
+            clock[queue] = time
+    return clock
+
+
+@contextmanager
+def check_streams() -> Iterator[None]:
+    """Raises `tz.RaceError` at a call whose tensors conflict with earlier work that nothing orders it after.
+
+    It watches every thread, and waits for all streams when the block begins and when it ends.
+    """
+    synchronize()
+    observers.append(checker := _Checker())
+    try:
+        with watching_torch():
+            yield
+        synchronize()
+    finally:
+        observers.remove(checker)
