@@ -10,6 +10,7 @@ import re
 import resource
 import runpy
 import sys
+import tempfile
 import traceback
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,9 +21,11 @@ import pytest
 import tensorflow as tf
 
 import terrazzo as tz
+from terrazzo.bench.tensorflow.run import round_trip
 from terrazzo.bench.tensorflow.stress import stress
 from terrazzo.integrations import tensorflow as tz_tf
 from terrazzo.ops.gemm.reference import relative_row_error, worst_row_error
+from terrazzo.runtime.streams.native import native
 
 ROOT = Path(__file__).parents[2]
 DEVICE, CPU = "/TERRAZZO:0", "/CPU:0"
@@ -50,6 +53,15 @@ def soft_placement():
         tf.config.set_soft_device_placement(False)
 
 
+@contextmanager
+def queues(compute, uploads, downloads):
+    """Asserts how much work the block gives to each of TensorFlow's streams."""
+    streams = list(native().streams())[::-1][:3]
+    before = np.array([stream.submitted for stream in streams])
+    yield
+    assert ([stream.submitted for stream in streams] - before).tolist() == [compute, uploads, downloads]
+
+
 def assert_product(a_shape, b_shape, dtype, transpose_a, transpose_b):
     """The shapes are those after transposing."""
     a, b = normal(a_shape, dtype), -normal(b_shape, dtype)
@@ -70,6 +82,16 @@ def assert_every_form(a_shape, b_shape):
 def check_loading_twice():
     tz_tf.load()
     assert len(tf.config.list_logical_devices("TERRAZZO")) == 1
+
+
+def check_a_round_trip_takes_three_streams():
+    """Every time, so that the benchmark does include the copies."""
+    with tf.device(CPU):
+        a, b = tf.constant(normal((3, 4))), tf.constant(normal((4, 5)))
+    for _ in range(2):
+        with queues(compute=1, uploads=2, downloads=1):
+            result = round_trip(tf, DEVICE, tf.matmul, a, b)
+        assert result.backing_device.endswith(CPU[1:])
 
 
 def check_matmul():
@@ -264,6 +286,32 @@ def check_linear_refuses():
         tape.gradient(tz_tf.linear(x, weight), x)
 
 
+def check_linear_casts_no_array():
+    w, x = quantized(5, 130), normal((2, 130))
+    weight = tz_tf.upload(w)
+    for arguments, message in [
+        ((x, tz_tf.Weight(w.data, w.scale)), "w.codes is float8_e4m3fn; it should be uint8"),
+        ((x, weight._replace(scale=np.ones((1, 2), np.uint8))), "w.scale is uint8; it should be float32"),
+        ((x.astype(float), weight), "x is float64; it should be float32 or bfloat16"),
+        ((x.astype(ml_dtypes.bfloat16), weight, normal(5)), "bias is float32; it should be bfloat16"),
+    ]:
+        for function in (tz_tf.linear, tf.function(tz_tf.linear, autograph=False)):
+            with pytest.raises(TypeError, match=message):
+                function(*arguments)
+    assert np.array_equal(tz_tf.linear([0] * 130, weight, [1, 2, 3, 4, 5]), [1, 2, 3, 4, 5])
+
+
+def check_linear_in_a_saved_model():
+    w, x, module = quantized(5, 130), normal((3, 130)), tf.Module()
+    module.weight = tz_tf.Weight(*map(tf.Variable, tz_tf.upload(w)))
+    signature = [tf.TensorSpec([None, 130])]
+    module.apply = tf.function(lambda x: tz_tf.linear(x, module.weight), signature, autograph=False)
+    with soft_placement(), tempfile.TemporaryDirectory() as folder:
+        tf.saved_model.save(module, folder)
+        loaded = tf.saved_model.load(folder)
+        assert worst_row_error(loaded.apply(x).numpy(), x, w.dequantize()) <= 1e-5
+
+
 def check_gradients_eagerly_and_in_a_function():
     def gradients(x, w, bias):
         with tf.GradientTape() as tape:
@@ -280,15 +328,20 @@ def check_gradients_eagerly_and_in_a_function():
 
 
 def check_a_function_stays_on_the_device():
-    w, bias, x = normal((7, 5)), normal(5), normal((3, 7))
-
     @tf.function(autograph=False)
-    def layer(x):
-        with tf.device(DEVICE):
-            return tf.nn.softmax(tf.nn.relu(tf.nn.bias_add(tf.matmul(x, w), bias)))
+    def layer(x, w, bias):
+        return tf.nn.softmax(tf.nn.relu(tf.nn.bias_add(tf.matmul(x, w), bias)))
 
-    weights = np.exp(np.maximum(x.astype(float) @ w + bias, 0))
-    assert relative_row_error(on(DEVICE, layer, x), weights / weights.sum(-1, keepdims=True)) <= 1e-5
+    for leading, dtype in itertools.product([(3,), (2, 3)], TOLERANCES):
+        x, w, bias = (normal(shape, dtype) for shape in ((*leading, 7), (7, 5), (5,)))
+        with tf.device(DEVICE):
+            operands = [tf.constant(each) for each in (x, w, bias)]
+            with queues(compute=4, uploads=0, downloads=0):
+                result = layer(*operands)
+        sums = (x.astype(float) @ w.astype(float)).astype(dtype) + bias
+        weights = np.exp(np.maximum(sums.astype(float), 0))
+        expected = weights / weights.sum(-1, keepdims=True)
+        assert relative_row_error(result.numpy(), expected) <= TOLERANCES[dtype]
 
 
 def check_tensorflows_own_kernels_see_finished_results():
@@ -301,6 +354,17 @@ def check_tensorflows_own_kernels_see_finished_results():
             items = ops.TensorListFromTensor(tensor=tf.matmul(a, total), element_shape=[400])
             stacked = ops.TensorListStack(input_handle=items, element_shape=[400], element_dtype=tf.float32)
             assert (product.numpy() == 400 * (step - 1)).all() and (stacked.numpy() == 400 * step).all()
+
+
+def check_updates_in_place_spare_earlier_values():
+    start = normal((600, 600))
+    with tf.device(DEVICE):
+        first = tf.constant(start)
+        variable = tf.Variable(first)
+        earlier = variable.read_value()
+        variable.assign_add(tf.nn.relu(variable))
+    assert np.array_equal(first, start) and np.array_equal(earlier, start)
+    assert np.array_equal(variable, start + np.maximum(start, 0))
 
 
 def check_keras_trains_on_the_device():

@@ -4,6 +4,7 @@ import json
 import statistics
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,19 +35,23 @@ class Report(NamedTuple):
         return json.dumps({"goals": [asdict(goal) for goal in self.goals]}, indent=2)
 
 
-def _trial(tf: Any, device: str, call: Callable[[], Any], x: Array, w: Array) -> Trial:
-    """Of a call that gives `x @ w.T`."""
-
-    def round_trip() -> Any:
+def round_trip(tf: Any, device: str, op: Callable[..., Any], *operands: Any) -> Any:
+    """From tensors on the CPU to a tensor on the CPU."""
+    with tf.device(_CPU):
+        # A tensor remembers its copy on a device. These share the memory, and have no copy yet.
+        fresh = [tf.raw_ops.Identity(input=operand) for operand in operands]
         with tf.device(device):
-            result = call()
-        with tf.device(_CPU):
-            return tf.identity(result)
+            result = op(*fresh)
+        return tf.identity(result)
+
+
+def _trial(call: Callable[[], Any], x: Array, w: Array) -> Trial:
+    """Of a call that gives `x @ w.T`."""
 
     def error(result: Any) -> float:
         return product_error(result.numpy(), x.__getitem__, w.__getitem__, (len(x), len(w)))
 
-    return Trial(len(x), round_trip, error, w.nbytes, 2 * len(x) * w.size)
+    return Trial(len(x), call, error, w.nbytes, 2 * len(x) * w.size)
 
 
 def _on_cpu(tf: Any, array: Array) -> Any:
@@ -70,7 +75,9 @@ def _judge(name: str, case: str, least: float, ours: Trial, *peers: Trial, secon
 def _square(tf: Any, seconds: float) -> Goal:
     a, b = np.random.default_rng(0).standard_normal((2, SQUARE, SQUARE), np.float32)
     tensors = _on_cpu(tf, a), _on_cpu(tf, b)
-    trials = [_trial(tf, device, lambda: tf.matmul(*tensors), a, b.T) for device in (DEVICE, _CPU)]
+    trials = [
+        _trial(partial(round_trip, tf, device, tf.matmul, *tensors), a, b.T) for device in (DEVICE, _CPU)
+    ]
     return _judge("f32 MatMul", f"{SQUARE}x{SQUARE}, with copies", 0.9, *trials, seconds=4 * seconds)
 
 
@@ -80,13 +87,16 @@ def _one_token(tf: Any, seconds: float) -> list[Goal]:
     w, x = quantized.dequantize(), operands.activations(1, LAYER[1]).astype(np.float32)
     token = _on_cpu(tf, x)
 
+    def trial(device: str, op: Callable[[Any], Any]) -> Trial:
+        return _trial(partial(round_trip, tf, device, op, token), x, w)
+
     def dense(device: str, transpose_b: bool) -> Trial:
         with tf.device(device):
             copies = Rotation(lambda: tf.constant(w if transpose_b else w.T), lambda _: w.nbytes)
-        return _trial(tf, device, lambda: tf.matmul(token, copies.next(), transpose_b=transpose_b), x, w)
+        return trial(device, lambda x: tf.matmul(x, copies.next(), transpose_b=transpose_b))
 
     weights = Rotation(lambda: upload(quantized), lambda _: w.size)
-    fp8 = _trial(tf, DEVICE, lambda: linear(token, weights.next()), x, w)
+    fp8 = trial(DEVICE, lambda x: linear(x, weights.next()))
     peers, case = [dense(_CPU, False), dense(_CPU, True)], f"M = 1, {LAYER[0]}x{LAYER[1]}"
     return [
         _judge("FP8 linear", case, 2, fp8, *peers, seconds=seconds),

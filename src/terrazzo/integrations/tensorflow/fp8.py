@@ -40,6 +40,16 @@ def upload(w: QuantizedTensor) -> Weight:
         return Weight(tf.identity(codes.view(np.uint8)), tf.identity(scale.astype(np.float32)))
 
 
+def _tensor(name: str, value: Any, *dtypes: Any) -> Any:
+    """TensorFlow's own conversion would cast an array by value, and so turn FP8 codes into other codes."""
+    tf = tensorflow()
+    tensor = tf.convert_to_tensor(value, dtype_hint=None if hasattr(value, "dtype") else dtypes[0])
+    if tensor.dtype not in dtypes:
+        allowed = " or ".join(dtype.name for dtype in dtypes)
+        raise TypeError(f"{name} is {tensor.dtype.name}; it should be {allowed}")
+    return tensor
+
+
 def linear(x: Any, w: Weight, bias: Any = None) -> Any:
     """`x @ w.T + bias`, for float32 or bfloat16 x of shape [..., K], and a bias of x's dtype and shape [N].
 
@@ -47,8 +57,10 @@ def linear(x: Any, w: Weight, bias: Any = None) -> Any:
     """
     if not isinstance(w, Weight):
         raise TypeError(f"w is a {type(w).__name__}; it should be a Weight, such as upload() returns")
-    y = loaded_ops().terrazzo_linear(x, w.codes, w.scale, [] if bias is None else [bias])
-    if y.shape.rank is None:  # it is being traced
-        tokens, codes = (each.shape for each in y.op.inputs[:2])
-        y.set_shape(tokens[:-1].concatenate(codes[:1]) if codes.rank == 2 else None)
+    ops, tf = loaded_ops(), tensorflow()
+    x = _tensor("x", x, tf.float32, tf.bfloat16)
+    codes, scale = _tensor("w.codes", w.codes, tf.uint8), _tensor("w.scale", w.scale, tf.float32)
+    y = ops.terrazzo_linear(x, codes, scale, [] if bias is None else [_tensor("bias", bias, x.dtype)])
+    if tf.is_symbolic_tensor(y) and codes.shape.rank == 2:
+        y.set_shape(x.shape[:-1].concatenate(codes.shape[:1]))
     return y

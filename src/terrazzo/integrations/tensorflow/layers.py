@@ -12,12 +12,12 @@ _RUN = 128
 
 
 @tz.function
-def rectified(features: Any, _: Any) -> Any:
+def _rectified(features: Any, _: Any) -> Any:
     return tz.where(features < 0, 0.0, features)  # NaN stays
 
 
 @tz.function
-def rectified_gradient(gradients: Any, features: Any) -> Any:
+def _where_positive(gradients: Any, features: Any) -> Any:
     return gradients * tz.where(features > 0, 1.0, 0.0)  # a product, as in TensorFlow: NaN stays
 
 
@@ -30,8 +30,13 @@ def _combine(x: tz.Tensor, y: tz.Tensor, out: tz.Tensor, formula: tz.Const[Any])
 
 
 @tz.program
-def elementwise(x: tz.Tensor, y: tz.Tensor, out: tz.Tensor, formula: tz.Const[Any]) -> None:
-    _combine[workgroups_for(out.shape[0], out.shape[0])](x, y, out, formula)
+def relu(features: tz.Tensor, out: tz.Tensor) -> None:
+    _combine[workgroups_for(out.shape[0], out.shape[0])](features, features, out, _rectified)
+
+
+@tz.program
+def relu_gradient(gradients: tz.Tensor, features: tz.Tensor, out: tz.Tensor) -> None:
+    _combine[workgroups_for(out.shape[0], out.shape[0])](gradients, features, out, _where_positive)
 
 
 @tz.kernel

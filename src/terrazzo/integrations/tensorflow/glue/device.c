@@ -9,6 +9,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "tensorflow/c/experimental/stream_executor/stream_executor.h"
@@ -89,9 +90,11 @@ static void download(const SP_Device *, SP_Stream stream, void *to, const SP_Dev
   copy(stream, to, from->opaque, bytes, status);
 }
 
+// TensorFlow counts this as done at once, and each further logical device has a compute stream of its own.
 static void copy_within(const SP_Device *, SP_Stream stream, SP_DeviceMemoryBase *to,
                         const SP_DeviceMemoryBase *from, uint64_t bytes, TF_Status *status) {
   copy(stream, to->opaque, from->opaque, bytes, status);
+  tz->stream_synchronize(stream);
 }
 
 static void upload_now(const SP_Device *, SP_DeviceMemoryBase *to, const void *from, uint64_t bytes,
@@ -182,8 +185,17 @@ static void synchronize_event(const SP_Device *, SP_Event event, TF_Status *) { 
 
 // Memory
 
+#define HUGE_PAGE ((uintptr_t)2 << 20)
+
+// Weights stream faster from huge pages, which many systems give only on request.
+static void prefer_huge_pages(uintptr_t address, uint64_t bytes) {
+  uintptr_t first = (address + HUGE_PAGE - 1) & -HUGE_PAGE, end = (address + bytes) & -HUGE_PAGE;
+  if (first < end) madvise((void *)first, end - first, MADV_HUGEPAGE);
+}
+
 static void allocate(const SP_Device *, uint64_t bytes, int64_t, SP_DeviceMemoryBase *memory) {
   void *address = tz->allocate(NULL, bytes);
+  if (address) prefer_huge_pages((uintptr_t)address, bytes);
   *memory = (SP_DeviceMemoryBase){SP_DEVICE_MEMORY_BASE_STRUCT_SIZE, .opaque = address, .size = bytes};
 }
 

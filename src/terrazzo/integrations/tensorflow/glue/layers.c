@@ -4,27 +4,25 @@
 
 #include "calls.h"
 
-static void map(Call *call, const char *program, const Tensor *x, const Tensor *y) {
-  Tensor out;
-  if (!allocate_output(call, &x->shape, &out)) return;
-  PASS(call, x->data, out.count);
-  PASS(call, y->data, out.count);
-  PASS(call, out.data, out.count);
-  launch(call, program);
-}
-
 KERNEL(relu) {
-  Tensor features = input(call, 0);
-  map(call, "relu", &features, &features);
+  Tensor features = input(call, 0), out;
+  if (!allocate_output(call, &features.shape, &out)) return;
+  PASS(call, features.data, out.count);
+  PASS(call, out.data, out.count);
+  launch(call, "relu");
 }
 
 KERNEL(relu_gradient) {
-  Tensor gradients = input(call, 0), features = input(call, 1);
-  if (memcmp(gradients.shape.sizes, features.shape.sizes, features.shape.rank * sizeof(int64_t)) ||
-      gradients.shape.rank != features.shape.rank)
+  Tensor gradients = input(call, 0), features = input(call, 1), out;
+  if (gradients.shape.rank != features.shape.rank ||
+      memcmp(gradients.shape.sizes, features.shape.sizes, features.shape.rank * sizeof(int64_t)))
     return refuse(call, "gradients has shape %s and features has %s; they should be equal",
                   shown(&gradients.shape).text, shown(&features.shape).text);
-  map(call, "relu_gradient", &gradients, &features);
+  if (!allocate_output(call, &features.shape, &out)) return;
+  PASS(call, gradients.data, out.count);
+  PASS(call, features.data, out.count);
+  PASS(call, out.data, out.count);
+  launch(call, "relu_gradient");
 }
 
 KERNEL(softmax) {
