@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from terrazzo.integrations.torch.recordable import Recordable
 from terrazzo.integrations.transformers.layers import FloatEmbedding
 from terrazzo.integrations.transformers.running.feedforward import Dense, Sparse
 from terrazzo.integrations.transformers.running.grouped import GroupedQuery
@@ -96,10 +97,13 @@ class Decoder:
         _check_settings(checked_stock(model, f"{family.prefix}ForCausalLM"))
         body = checked_stock(model.model, f"{family.prefix}Model")
         self.embedding = body.embed_tokens
-        is_plain = type(self.embedding) is FloatEmbedding and self.embedding.max_norm is None
-        require(is_plain and self.embedding.scale == 1, f"the embedding is a {type(self.embedding).__name__}")
+        if not isinstance(table := self.embedding, Recordable):
+            is_plain = type(table) is FloatEmbedding and table.max_norm is None
+            require(is_plain and table.scale == 1, f"the embedding is a {type(table).__name__}")
         self.dtype = self.embedding.activation_type.dtype
-        require(self.dtype in FLOATS and self.embedding.weight.is_cpu, "it is not in floats on the CPU")
+        require(
+            self.dtype in FLOATS and self.embedding.activation_type.is_cpu, "it is not in floats on the CPU"
+        )
         layers = list(body.layers)[: model.config.num_hidden_layers]
         self.layers = [_Layer(each, index, family, self.dtype) for index, each in enumerate(layers)]
         self.norm, self.head = checked_norm(body.norm, self.dtype), checked_linear(model.lm_head)
@@ -121,8 +125,11 @@ class Decoder:
 
     def hidden_states(self, step: Step, cache: torch.Tensor) -> torch.Tensor:
         """After the last norm. Each norm also adds what the half layer before it gave."""
-        gains = step.factors[self.embedding_gain]
-        residual = gather_scale(self.embedding.weight, step.tokens, gains, out_dtype=self.dtype)
+        if isinstance(self.embedding, Recordable):
+            residual = step.scaled(self.embedding.forward(step.tokens), self.embedding_gain)
+        else:
+            gains = step.factors[self.embedding_gain]
+            residual = gather_scale(self.embedding.weight, step.tokens, gains, out_dtype=self.dtype)
         x: torch.Tensor = normalize(self.layers[0].norms[0], residual)
         following = [*(each.norms[0] for each in self.layers[1:]), self.norm]
         for layer, own_cache, next_norm in zip(self.layers, cache, following, strict=True):

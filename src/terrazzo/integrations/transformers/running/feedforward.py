@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from terrazzo.integrations.torch.recordable import Recordable
 from terrazzo.integrations.transformers.experts import Experts
 from terrazzo.integrations.transformers.running.layerwise import is_gated_mlp
 from terrazzo.integrations.transformers.running.parts import (
@@ -36,7 +37,8 @@ class Sparse:
         checked_stock(block, f"{prefix}SparseMoeBlock", f"{prefix}MoE")
         self.router, self.experts = block.router if hasattr(block, "router") else block.gate, block.experts
         require(is_known_router(self.router), f"a router is a {type(self.router).__name__}")
-        require(type(self.experts) is Experts, f"the experts are a {type(self.experts).__name__}")
+        is_known = type(self.experts) is Experts or isinstance(self.experts, Recordable)
+        require(is_known, f"the experts are a {type(self.experts).__name__}")
         shared = getattr(block, "shared_experts", getattr(block, "shared_expert", None))
         self.shared = None if shared is None else Dense(shared)
         gate = getattr(block, "shared_expert_gate", None)

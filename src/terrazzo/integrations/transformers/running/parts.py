@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from terrazzo.integrations.torch.recordable import Recordable
 from terrazzo.integrations.transformers.layers import FloatLinear, QuantizedLinear
 from terrazzo.integrations.transformers.running.layerwise import is_rms_norm
 from terrazzo.integrations.transformers.running.shortcuts import original_class
@@ -32,7 +33,8 @@ def checked_stock(module: nn.Module, *names: str) -> Any:
 
 
 def checked_linear(module: nn.Module) -> Any:
-    require(type(module) in (QuantizedLinear, FloatLinear), f"a linear layer is a {type(module).__name__}")
+    is_known = type(module) in (QuantizedLinear, FloatLinear) or isinstance(module, Recordable)
+    require(is_known, f"a linear layer is a {type(module).__name__}")
     return module
 
 
@@ -43,12 +45,16 @@ def checked_norm(module: Any, dtype: torch.dtype) -> Any:
 
 
 def project(layer: Any, x: torch.Tensor) -> torch.Tensor:
-    result: torch.Tensor = linear(x, layer.weight, layer.bias, precision=layer.precision)
+    result: torch.Tensor
+    if isinstance(layer, Recordable):
+        result = layer.forward(x)
+    else:
+        result = linear(x, layer.weight, layer.bias, precision=layer.precision)
     return result
 
 
 def project_each(layers: Sequence[Any], x: torch.Tensor) -> Sequence[torch.Tensor]:
-    if len(x) > 1:
+    if len(x) > 1 or any(isinstance(each, Recordable) for each in layers):
         return [project(each, x) for each in layers]
     return sibling_linears(x, [each.weight for each in layers], [each.bias for each in layers])
 
