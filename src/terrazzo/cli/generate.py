@@ -1,7 +1,10 @@
 """`terrazzo generate`."""
 
 import json
+import os
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated, Literal
 
 import typer
@@ -20,14 +23,20 @@ def generate(
     seed: Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="Make sampling repeatable.")] = None,
     chat: Annotated[bool, typer.Option(help="Apply the chat template, if the model has one.")] = True,
     threads: Annotated[int | None, typer.Option(min=1, help="By default, all allowed cores.")] = None,
+    rank_timeout: Annotated[float, typer.Option(help="Under torchrun, seconds to wait for a rank.")] = 120,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print text and timings as JSON at the end.")
     ] = False,
 ) -> None:
     """Stream a model's answer to a prompt, then print tokens a second."""
-    from terrazzo.integrations.transformers.generate import generate_text
+    from terrazzo.integrations.transformers.generate import Generation, generate_text
 
-    result = generate_text(
+    run: Callable[..., Generation | None] = generate_text
+    if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        from terrazzo.integrations.distributed.generate import generate_on_ranks
+
+        run = partial(generate_on_ranks, timeout=rank_timeout)
+    result = run(
         model,
         prompt,
         scheme=scheme,
@@ -40,6 +49,8 @@ def generate(
         threads=threads,
         on_text=lambda text: None if as_json else typer.echo(text, nl=False),
     )
+    if result is None:
+        return
     if as_json:
         typer.echo(json.dumps(asdict(result), indent=2))
         return

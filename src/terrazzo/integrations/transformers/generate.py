@@ -54,6 +54,7 @@ def generate_text(
     chat: bool,
     threads: int | None,
     on_text: Callable[[str], None],
+    load: Callable[..., Any] = load_model,
 ) -> Generation:
     if not math.isfinite(temperature):
         raise ValueError(f"temperature is {temperature}; it should be a finite number")
@@ -70,7 +71,7 @@ def generate_text(
             raise ValueError(f"the prompt has {prompt_tokens} tokens, but the model's context is {context}")
         max_new_tokens = min(max_new_tokens, context - prompt_tokens)
 
-    model: Any = load_model(checkpoint.folder, scheme, getattr(torch, dtype), precision=precision)
+    model = load(checkpoint.folder, scheme, getattr(torch, dtype), precision=precision)
     if model.generation_config.pad_token_id is None:
         model.generation_config.pad_token_id = tokenizer.eos_token_id  # Unused, but warned about.
     model.generation_config.max_length = None

@@ -1,0 +1,118 @@
+"""Loading one rank's share of a model."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, Literal, NoReturn, TypeAlias, get_args
+
+import torch
+import torch.distributed as dist
+from transformers import PreTrainedModel
+
+from terrazzo.checkpoints.reader import Checkpoint
+from terrazzo.checkpoints.shares import Share
+from terrazzo.integrations.distributed.plan import Plan
+from terrazzo.integrations.distributed.ranks import RankError, Ranks
+from terrazzo.integrations.transformers.layers import Precision
+from terrazzo.integrations.transformers.load import fill_model
+from terrazzo.integrations.transformers.running import accelerate
+from terrazzo.integrations.transformers.skeleton import Skeleton
+
+Parallel: TypeAlias = Literal["tensor", "expert"]
+
+
+def load_model(
+    name_or_folder: str | os.PathLike[str],
+    scheme: str | None = None,
+    dtype: torch.dtype = torch.float32,
+    *,
+    precision: Precision = "exact",
+    parallel: Parallel = "tensor",
+    group: dist.ProcessGroup | None = None,
+) -> PreTrainedModel:
+    """`tz.load_model`, of which each rank holds a share. All ranks call it, and then make each call of it.
+
+    Args:
+        parallel: With "tensor", all ranks pass the same tokens and get the same logits; matrices and
+            experts are split. With "expert", each rank passes tokens of its own; only experts are split.
+        group: A process group that carries CPU tensors; by default, the one of all ranks.
+    """
+    ranks, plans = Ranks(group), list[Plan]()
+    report = {"scheme": str(scheme), "dtype": str(dtype), "precision": str(precision), "parallel": parallel}
+
+    def shares(skeleton: Skeleton) -> Mapping[str, Share]:
+        report["checkpoint"] = _fingerprint(skeleton.checkpoint)
+        plans.append(plan := Plan(skeleton, ranks))
+        if ranks.count > 1:
+            plan.split_tensors() if parallel == "tensor" else plan.split_experts()
+        return plan.shares
+
+    try:
+        if parallel not in get_args(Parallel):
+            raise ValueError(f"parallel is {parallel!r:.80}; it should be one of {get_args(Parallel)}")
+        model = fill_model(name_or_folder, scheme, dtype, precision=precision, plan=shares)
+    except Exception as error:
+        try:
+            ranks.reports({"error": str(error) or type(error).__name__})
+        except RankError:
+            error.add_note("The other ranks could not be told.")
+        raise
+    _require_agreement(ranks.reports(report))
+
+    for path, wrap in plans[0].wrappers.items():
+        model.set_submodule(path, wrap(model.get_submodule(path)).eval())
+    if ranks.count > 1:
+        model.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
+        if parallel == "tensor":
+            model.register_forward_pre_hook(partial(_require_same_call, ranks), with_kwargs=True)
+    accelerate(model)
+    return model
+
+
+def _digest(pieces: Iterable[Any]) -> int:
+    digest = hashlib.blake2b(digest_size=7)  # it fits an int64
+    for piece in pieces:
+        digest.update(piece)
+    return int.from_bytes(digest.digest())
+
+
+def _fingerprint(checkpoint: Checkpoint) -> str:
+    """Of the config, and of each tensor's name, type and shape. Copies may lie in different folders."""
+    forms = {name: (each.dtype, each.shape) for name, each in checkpoint.tensors.items()}
+    return f"{_digest([json.dumps([checkpoint.config, forms], sort_keys=True).encode()]):014x}"
+
+
+def _require_agreement(reports: list[dict[str, str]]) -> None:
+    for rank, report in enumerate(reports):
+        if "error" in report:
+            raise RankError(f"rank {rank} could not load its share: {report['error']}")
+    for rank, report in enumerate(reports):
+        for name, first in reports[0].items():
+            if report[name] != first:
+                raise ValueError(f"{name} is {first} on rank 0, but {report[name]} on rank {rank}")
+
+
+def _pieces(name: str, value: Any) -> Iterable[Any]:
+    if isinstance(value, torch.Tensor):
+        yield f"{name} {value.dtype} {value.shape}".encode()
+        yield value.detach().flatten().contiguous().view(torch.uint8).numpy()
+    elif isinstance(value, int):
+        yield f"{name} {value}".encode()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _require_same_call(ranks: Ranks, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Sums over ranks with different tokens would be nonsense, and gloo aborts if their sizes differ."""
+    named = {str(place): each for place, each in enumerate(args)} | kwargs
+    digests = ranks.numbers(_digest(piece for name in sorted(named) for piece in _pieces(name, named[name])))
+    if others := [rank for rank, each in enumerate(digests) if each != digests[0]]:
+        raise ValueError(
+            f"ranks 0 and {others[0]} called the model with different inputs; with parallel='tensor' they "
+            "should pass the same, and sample with the same torch.manual_seed"
+        )
+
+
+def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError("this rank holds only a share of the model; save one from tz.load_model instead")

@@ -1,0 +1,140 @@
+"""Which share of each of a model's tensors a rank holds, and which layers then have to talk to the others."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from terrazzo.checkpoints.shares import Share
+from terrazzo.integrations.distributed.cuts import cut, least_unit
+from terrazzo.integrations.distributed.experts import TravellingExperts
+from terrazzo.integrations.distributed.heads import are_linear, has_independent_heads
+from terrazzo.integrations.distributed.layers import (
+    GatheredLinear,
+    SummedEmbedding,
+    SummedExperts,
+    SummedLinear,
+)
+from terrazzo.integrations.distributed.ranks import Ranks
+from terrazzo.integrations.transformers.layers import FloatEmbedding
+from terrazzo.integrations.transformers.running.layerwise import is_gated_mlp
+from terrazzo.integrations.transformers.skeleton import Skeleton
+
+_logger = logging.getLogger("terrazzo")
+
+_ROWS, _COLUMNS = 0, 1
+# Where one scale spans a whole row, 4-bit codes and regrouped scales still come in runs this long.
+_NARROWEST_GROUP = 16
+# They are too small to be worth a message.
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
+
+
+class _Axis(NamedTuple):
+    """Of the tensor with this key."""
+
+    key: str
+    number: int
+
+
+class Plan:
+    """`shares` is by key of the state dict. `wrappers` make, by path, a whole layer of a rank's share."""
+
+    def __init__(self, skeleton: Skeleton, ranks: Ranks) -> None:
+        self._skeleton, self._ranks = skeleton, ranks
+        self.shares: dict[str, Share] = {}
+        self.wrappers: dict[str, Callable[[Any], nn.Module]] = {}
+
+    def split_experts(self) -> None:
+        """For ranks that each have tokens of their own."""
+        if not self._skeleton.experts:
+            name = type(self._skeleton.model).__name__
+            raise ValueError(f"parallel is 'expert', but {name} has no experts that Terrazzo runs")
+        for path in sorted(self._skeleton.experts):
+            if self._divide_experts(path) is None:
+                raise ValueError(f"{path} has fewer experts than there are ranks, {self._ranks.count}")
+            self.wrappers[path] = partial(TravellingExperts, group=self._ranks.group)
+
+    def split_tensors(self) -> None:
+        """For ranks that all have the same tokens."""
+        if self._skeleton.is_recurrent:
+            raise ValueError(f"{type(self._skeleton.model).__name__} is recurrent, and cannot be split")
+        self._visit("", self._skeleton.model)
+
+    def _visit(self, path: str, module: Any) -> None:
+        skeleton = self._skeleton
+        if path in skeleton.experts:
+            self._wrap(path, SummedExperts, self._divide_experts(path))
+        elif module is skeleton.model.get_input_embeddings() and FloatEmbedding.can_replace(module):
+            self._wrap(path, SummedEmbedding, self._divide(module.num_embeddings, self._rows(path)))
+        elif is_gated_mlp(module) and are_linear(skeleton, path, "gate_proj", "up_proj", "down_proj"):
+            axes = [*self._rows(path, "gate_proj", "up_proj"), _Axis(f"{path}.down_proj.weight", _COLUMNS)]
+            self._wrap(f"{path}.down_proj", SummedLinear, self._divide(module.down_proj.in_features, axes))
+        elif has_independent_heads(skeleton, path, module):
+            self._wrap(f"{path}.o_proj", SummedLinear, self._divide_heads(path, module))
+        elif type(module) is nn.Linear:
+            # Whatever surrounds it, this is right, at the price of a message for each matrix.
+            if _ROUTERS.isdisjoint(path.split(".")):
+                self._wrap(path, GatheredLinear, self._divide(module.out_features, self._rows(path)))
+        else:
+            for name, child in module.named_children():
+                self._visit(f"{path}.{name}".removeprefix("."), child)
+
+    def _wrap(self, path: str, kind: Callable[..., nn.Module], runs: list[range] | None) -> None:
+        if runs is None:
+            _logger.info("%s stays whole: it has too few blocks for %d ranks", path, self._ranks.count)
+        else:
+            self.wrappers[path] = partial(kind, runs=runs, ranks=self._ranks)
+
+    def _rows(self, path: str, *children: str) -> list[_Axis]:
+        """Of the module's weight and bias, or else of those of such children as it has."""
+        layers = [f"{path}.{name}" for name in children] or [path]
+        keys = [f"{layer}.{name}" for layer in layers for name in ("weight", "bias")]
+        return [_Axis(key, _ROWS) for key in keys if key in self._skeleton.weights]
+
+    def _block(self, axis: _Axis) -> int:
+        block = self._skeleton.block(axis.key)[axis.number]
+        return block or (_NARROWEST_GROUP if axis.number == _COLUMNS else 1)
+
+    def _width(self, axis: _Axis, items: int) -> int:
+        return self._skeleton.shapes[axis.key][axis.number] // items
+
+    def _unit(self, items: int, axes: list[_Axis]) -> int:
+        return least_unit((self._width(axis, items), self._block(axis)) for axis in axes)
+
+    def _take(self, own: range, items: int, axes: list[_Axis]) -> None:
+        for axis in axes:
+            width, count = self._width(axis, items), len(self._skeleton.shapes[axis.key])
+            run = [range(own.start * width, own.stop * width)]
+            self.shares[axis.key] = tuple(run if number == axis.number else None for number in range(count))
+
+    def _divide(self, items: int, axes: list[_Axis], unit: int | None = None) -> list[range] | None:
+        """Each of the axes is made of this many items, of which a rank takes the same ones from all."""
+        if runs := cut(items, unit or self._unit(items, axes), self._ranks.count):
+            self._take(runs[self._ranks.rank], items, axes)
+        return runs
+
+    def _divide_experts(self, path: str) -> list[range] | None:
+        names = self._skeleton.model.get_submodule(path).state_dict()
+        axes = [_Axis(f"{path}.{name}", 0) for name in names]
+        return self._divide(self._skeleton.shapes[axes[0].key][0], axes, unit=1)
+
+    def _divide_heads(self, path: str, module: Any) -> list[range] | None:
+        queries = [*self._rows(path, "q_proj", "q_b_proj"), _Axis(f"{path}.o_proj.weight", _COLUMNS)]
+        if f"{path}.sinks" in self._skeleton.weights:
+            queries.append(_Axis(f"{path}.sinks", 0))
+        if hasattr(module, "kv_b_proj"):
+            return self._divide(module.config.num_attention_heads, queries + self._rows(path, "kv_b_proj"))
+        keys, groups = self._rows(path, "k_proj", "v_proj"), module.k_proj.out_features // module.head_dim
+        if runs := self._divide(groups, queries + keys):
+            return runs
+
+        # With more ranks than key heads, several hold the same one and divide its queries.
+        count, heads = self._ranks.count, groups * module.num_key_value_groups
+        has_whole_blocks = groups == 1 or self._unit(groups, keys) == 1
+        if count % groups or heads % (count * self._unit(heads, queries)) or not has_whole_blocks:
+            return None
+        module.num_key_value_groups, group = heads // count, self._ranks.rank * groups // count
+        self._take(range(group, group + 1), groups, keys)
+        return self._divide(heads, queries)

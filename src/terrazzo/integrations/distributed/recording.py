@@ -1,0 +1,28 @@
+"""Collectives as steps of a `tz.Graph` or of a stream, between the operators' own."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from terrazzo.runtime.scopes import is_diverted
+from terrazzo.runtime.streams.dispatch import submit
+from terrazzo.runtime.streams.work import python_work
+from terrazzo.runtime.tensors import owners_of, region_of, torch_library
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def fill(out: Tensor, compute: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+    """Copies `compute(*inputs)` to `out`. A graph that is recording will call it again at each replay."""
+
+    def collective() -> None:
+        with torch.inference_mode():  # which may write tensors of either mode
+            out.copy_(compute(*inputs))
+
+    if out.is_cpu and is_diverted():
+        tensors, read = [out, *inputs], torch_library().read
+        regions = [region_of("tensor", *read(each, "tensor"), each is out) for each in tensors]
+        submit(python_work("a collective", collective, regions.copy, owners_of(tensors)))
+    else:
+        collective()
+    return out
