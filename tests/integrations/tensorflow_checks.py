@@ -6,12 +6,14 @@ Soft placement is off, so an op under ON_DEVICE that has no kernel there fails.
 import itertools
 import json
 import math
+import multiprocessing
 import re
 import resource
 import runpy
 import sys
 import tempfile
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -79,8 +81,25 @@ def assert_every_form(a_shape, b_shape):
         assert_product(a_shape, b_shape, *form)
 
 
-def check_loading_twice():
+def load_too_late():
+    tf.constant(1)
+    with pytest.raises(RuntimeError, match="already fixed its devices"):
+        tz_tf.load()
+
+
+def check_loading_too_late():
+    """It comes first, while TensorFlow has started nothing, so that a fork saves importing it again."""
+    child = multiprocessing.get_context("fork").Process(target=load_too_late)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def check_loading():
+    """The checks after this one need it."""
     tz_tf.load()
+    tz_tf.load()
+    tf.config.set_soft_device_placement(False)
     assert len(tf.config.list_logical_devices("TERRAZZO")) == 1
 
 
@@ -97,6 +116,13 @@ def check_a_round_trip_takes_three_streams():
 def check_matmul():
     for m, n, k in [(1, 1, 1), (1, 1100, 77), (3, 17, 130), (8, 64, 256), (9, 1, 40), (300, 140, 260)]:
         assert_every_form((m, k), (k, n))
+
+
+def check_long_sums_of_one_sign():
+    for m, transpose_b in itertools.product((1, 20), (False, True)):
+        a, b = np.full((m, 70_000), 0.1, np.float32), np.ones((70_000, 40), np.float32)
+        result = on(DEVICE, tf.matmul, a, b.T if transpose_b else b, transpose_b=transpose_b)
+        np.testing.assert_allclose(result, 7000, rtol=2e-5, err_msg=f"{m=}, {transpose_b=}")
 
 
 def check_broadcasting():
@@ -203,6 +229,19 @@ def check_bad_shapes():
         for device, pattern in ((CPU, None), (DEVICE, message)):
             with pytest.raises(tf.errors.InvalidArgumentError, match=pattern):
                 on(device, op, **{name: normal(shape) for name, shape in shapes.items()})
+
+
+def check_an_error_reaches_only_its_own_thread():
+    def work(thread):
+        for _ in range(20):
+            if thread % 2:
+                with pytest.raises(tf.errors.InvalidArgumentError, match="should be equal"):
+                    on(DEVICE, tf.matmul, normal((2, 3)), normal((4, 5)))
+            else:
+                assert_product((40, 50), (50, 60), np.float32, False, False)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
 
 
 def check_results_too_large_for_memory():
@@ -388,8 +427,6 @@ def check_mixed_operations_from_four_threads():
 
 
 if __name__ == "__main__":
-    tz_tf.load()
-    tf.config.set_soft_device_placement(False)
     with open(sys.argv[1], "w", buffering=1) as results:
         for name in sys.argv[2:]:
             try:

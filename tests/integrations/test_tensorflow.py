@@ -24,6 +24,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the device need
 needs_tensorflow = pytest.mark.skipif(
     not (find_spec("tensorflow") and find_spec("ziglang")), reason="needs the tensorflow extra"
 )
+slow = pytest.mark.skipif(not os.environ.get("TERRAZZO_TEST_SLOW"), reason="set TERRAZZO_TEST_SLOW=1")
 
 
 def python(*arguments):
@@ -52,12 +53,6 @@ def test_device(check, failures):
     assert not failure, failure
 
 
-@needs_tensorflow
-def test_loading_too_late():
-    code = "import tensorflow as tf, terrazzo.integrations.tensorflow as t; tf.constant(1); t.load()"
-    assert "RuntimeError: TensorFlow has already fixed its devices" in python("-c", code).stderr
-
-
 def test_without_tensorflow(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
     with pytest.raises(ImportError, match=r"\[tensorflow\]"):
@@ -70,6 +65,7 @@ def test_before_loading():
 
 
 @needs_tensorflow
+@slow
 def test_builds_that_race_leave_one_good_library(monkeypatch, tmp_path):
     monkeypatch.setenv("TERRAZZO_CACHE", str(tmp_path))
     folder = Path(find_spec("tensorflow").origin).parent
@@ -84,7 +80,7 @@ def test_builds_that_race_leave_one_good_library(monkeypatch, tmp_path):
 
 
 @needs_tensorflow
-@pytest.mark.skipif(not os.environ.get("TERRAZZO_TEST_SLOW"), reason="set TERRAZZO_TEST_SLOW=1")
+@slow
 def test_benchmark():
     process = python("-c", "from terrazzo.cli import main; main()", "bench", "--tensorflow", "--json")
     assert process.returncode == 0, process.stderr

@@ -18,7 +18,7 @@ def product(x: tz.Tensor, w: tz.Tensor, bias: tz.Tensor, out: tz.Tensor) -> None
 def check_sizes(dtype):
     rng = np.random.default_rng(0)
     for m in (1, 2, 3, 8, 9, 37):
-        for n, k in ((1, 1), (5, 0), (16, 8), (33, 131), (1100, 77), (130, 300)):
+        for n, k in ((1, 1), (5, 0), (16, 8), (33, 131), (1100, 77), (9000, 9), (130, 300)):
             x, w, bias = (rng.standard_normal(shape).astype(dtype) for shape in ((m, k), (k, n), n))
             if k:
                 w[-1, -1] = np.inf  # padding must not turn it into NaN

@@ -10,8 +10,8 @@ from terrazzo.ops.packing import CACHE_LINE, band_rows
 
 # Up to here, streaming the weights in the order of memory beats gathering panels from them.
 MAX_TOKENS = 8
-# A workgroup reads runs of memory that are about this many weights long.
-SHARE = 512
+# A workgroup reads runs of memory. The core's prefetcher keeps up only in long ones; these are in weights.
+SHARE, _LONGEST_RUN = 512, 4096
 # How much of K is in registers at once.
 _STEP = 8
 
@@ -47,24 +47,46 @@ def prefetch_runs(w: Matrix, first_row: Any, rows: Any, first_k: Any, last_k: An
 
 
 @tz.function
+def _add_products(sums: tz.Tensor, some: Any, weights: Any, values: Any) -> None:
+    total = sums[some]
+    for each, value in zip(weights, values, strict=True):
+        total = tz.fma(each.to(tz.float32), value, total)
+    sums[some] = total
+
+
+@tz.function
+def _add_step(sums: tz.Tensor, w: Matrix, token: tz.Tensor, top: Any, height: Any, k: Any) -> None:
+    """One token's products over _STEP places in K. The tokens after the first find the weights in cache."""
+    stored, line = w.data.T.unchecked(), CACHE_LINE // w.data.dtype.itemsize
+    values = [token[k % DEPTH + offset] for offset in range(_STEP)]
+    inside = height // line * line if k + _STEP <= w.depth else 0
+    for row in range(0, inside, line):
+        weights = [stored[k + offset, tz.lanes(top + row, line)] for offset in range(_STEP)]
+        _add_products(sums, tz.lanes(row, line), weights, values)
+    for row in range(inside, height, band_rows()):
+        _add_products(sums, tz.lanes(row, band_rows()), _load_step(w, top + row, k), values)
+
+
+@tz.function
 def multiply_few(w: Matrix, tokens: Tokens, out: Any, count: Any, first_row: Any, rows: Any) -> None:
     """At most MAX_TOKENS by `rows` rows, from the first of a band. Whole bands are stored."""
-    lanes, totals = band_rows(), tz.shared((MAX_TOKENS, SHARE), tz.float32).unchecked()
-    for top in range(first_row, first_row + rows, SHARE):
-        height = min(SHARE, first_row + rows - top)
+    lanes, values = band_rows(), tokens.values.unchecked()
+    # Each DEPTH is summed apart, which keeps the rounding errors of a long K small.
+    totals, sums = [tz.shared((MAX_TOKENS, _LONGEST_RUN), tz.float32).unchecked() for _ in range(2)]
+    for top in range(first_row, first_row + rows, _LONGEST_RUN):
+        height = min(_LONGEST_RUN, first_row + rows - top)
         for token in range(count):
-            totals[token, tz.span(0, SHARE)] = 0
-        for k in range(0, w.depth, _STEP):
-            block, values = k // DEPTH, tokens.values.unchecked()[k // DEPTH, k % DEPTH :]
             for row in range(0, height, lanes):
-                band, weights = tz.lanes(row, lanes), _load_step(w, top + row, k)
-                for offset in tz.unrolled(_STEP):
-                    tz.prefetch(w.data, (top + row, k + _STEP + offset))
+                totals[token, tz.lanes(row, lanes)] = sums[token, tz.lanes(row, lanes)] = 0
+        for block in range(values.shape[0]):
+            for k in range(block * DEPTH, min((block + 1) * DEPTH, w.depth), _STEP):
                 for token in range(count):
-                    part = tz.splat(0.0, lanes)
-                    for offset, each in enumerate(weights):
-                        part = tz.fma(each.to(tz.float32), values[token * DEPTH + offset], part)
-                    totals[token, band] = tokens.accumulate(totals[token, band], part, 1.0, block, token)
+                    _add_step(sums[token], w, values[block, token * DEPTH :], top, height, k)
+            for token in range(count):
+                for row in range(0, height, lanes):
+                    band = token, tz.lanes(row, lanes)
+                    totals[band] = tokens.accumulate(totals[band], sums[band], 1.0, block, token)
+                    sums[band] = 0
         for token in range(count):
             for row in range(0, height, lanes):
                 out.store(token, tz.lanes(top + row, lanes), totals[token, tz.lanes(row, lanes)])
