@@ -18,7 +18,14 @@ def test_example(example, capsys):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/operators.md", "docs/compat.md", "docs/operators/moe.md", "docs/operators/layers.md"],
+    [
+        "README.md",
+        "docs/operators.md",
+        "docs/compat.md",
+        "docs/operators/moe.md",
+        "docs/operators/layers.md",
+        "docs/streams.md",
+    ],
 )
 def test_code_in_the_manual(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

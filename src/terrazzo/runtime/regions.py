@@ -1,7 +1,7 @@
 """The memory that a call may touch."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 from types import SimpleNamespace
 from typing import Any
@@ -30,13 +30,12 @@ class Region:
     @cached_property
     def address(self) -> int:
         """Of its lowest byte."""
-        below = sum(min(0, reach) for reach in self._reaches())
-        return self.first_element + below * self.dtype.itemsize
+        return self.first_element + _extent(tuple(self.shape), tuple(self.strides))[0] * self.dtype.itemsize
 
     @cached_property
     def size(self) -> int:
         """The bytes from its lowest to its highest. A strided tensor does not own them all."""
-        return 0 if 0 in self.shape else (sum(map(abs, self._reaches())) + 1) * self.dtype.itemsize
+        return _extent(tuple(self.shape), tuple(self.strides))[1] * self.dtype.itemsize
 
     @property
     def element_bytes(self) -> int:
@@ -76,6 +75,11 @@ class Region:
         except np.exceptions.TooHardError:
             return True
 
-    def _reaches(self) -> list[int]:
-        pairs = zip(self.shape, self.strides, strict=True)
-        return [] if 0 in self.shape else [(size - 1) * stride for size, stride in pairs]
+
+@lru_cache(maxsize=1024)
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
+    """In elements: the offset of the lowest, and how many lie from there to the highest."""
+    if 0 in shape:
+        return 0, 0
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum(min(0, reach) for reach in reaches), sum(map(abs, reaches)) + 1

@@ -300,7 +300,7 @@ def region_of(name: str, signature: Signature, slots: Sequence[int], is_written:
 
 def plain_tensors(nest: Any) -> list[Any]:
     """All but None in nested tuples and lists, with what is made of tensors taken apart."""
-    found = []
+    found: list[Any] = []
     for each in nest if isinstance(nest, tuple | list) else (nest,):
         if type(each) in tensors_in:
             found += tensors_in[type(each)](each)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from terrazzo.runtime.places import Place
@@ -14,20 +14,26 @@ from terrazzo.runtime.streams.native import native
 from terrazzo.runtime.streams.work import Work
 from terrazzo.runtime.tensors import adopt, count_change, owners_of, region_of
 
+_Sizes = tuple[int, ...]
 
-def copy_slots(to: Region, source: Region) -> bytes:
-    """For the native copy: the longest contiguous runs, with the destination's largest strides outermost."""
-    run = itemsize = to.dtype.itemsize
-    if 0 in to.shape:
-        return bytes(40)
-    every = zip(to.shape, to.strides, source.strides, strict=True)
+
+@lru_cache(maxsize=1024)
+def _walk(shape: _Sizes, to_strides: _Sizes, source_strides: _Sizes, itemsize: int) -> bytes:
+    """The longest contiguous runs, with the destination's largest strides outermost."""
+    if 0 in shape:
+        return bytes(16)
+    run, every = itemsize, zip(shape, to_strides, source_strides, strict=True)
     axes = [(size, ours * itemsize, theirs * itemsize) for size, ours, theirs in every if size > 1]
     axes.sort(key=lambda axis: -abs(axis[1]))
     while axes and axes[-1][1:] == (run, run):
         run *= axes.pop()[0]
-    words = [word for axis in axes for word in axis]
-    header = to.element_bytes, to.first_element, source.first_element, run, len(axes)
-    return struct.pack(f"=5Q{len(words)}q", *header, *words)
+    return struct.pack(f"={2 + 3 * len(axes)}q", run, len(axes), *(word for axis in axes for word in axis))
+
+
+def copy_slots(to: Region, source: Region) -> bytes:
+    """%copy in programs.ll, and its axes."""
+    header = struct.pack("=3Q", to.element_bytes, to.first_element, source.first_element)
+    return header + _walk(to.shape, to.strides, source.strides, to.dtype.itemsize)
 
 
 def _read(tensor: Any, name: str, is_written: bool) -> tuple[Any, Region, Place | None]:
@@ -49,7 +55,11 @@ def copy(destination: Any, source: Any) -> None:
         raise TypeError(f"the dtype of source is {origin.dtype}; it should be destination's, {to.dtype}")
     if to.shape != origin.shape:
         raise ValueError(f"source has shape {origin.shape}; it should have destination's, {to.shape}")
-    if to.size and any(size > 1 and not stride for size, stride in zip(to.shape, to.strides, strict=True)):
+    if (
+        0 in to.strides
+        and to.size
+        and any(size > 1 and not stride for size, stride in zip(to.shape, to.strides, strict=True))
+    ):
         raise ValueError(f"destination has strides {to.strides}; written to, it should not repeat elements")
     if to_place == from_place and to.meets(origin):
         raise ValueError("destination shares memory with source; it should not")
@@ -61,4 +71,5 @@ def copy(destination: Any, source: Any) -> None:
 
         copy_on_gpu(work, to_place, from_place)
     else:
-        submit(replace(work, program=native().addresses["copy_program"], slots=copy_slots(to, origin)))
+        work.program, work.slots = native().addresses["copy_program"], copy_slots(to, origin)
+        submit(work)

@@ -42,7 +42,8 @@ class CpuPlan:
         return ctypes.addressof(words)
 
     def _graph(self, rows: Sequence[_Row], streams: Sequence[int] = ()) -> bytes:
-        at, table = self._store(b"".join(slots for _, slots in rows)), []
+        at = self._store(b"".join(slots for _, slots in rows))
+        table: list[int] = []
         for program, slots in rows:
             table += program, at
             at += len(slots)

@@ -46,7 +46,7 @@ def _role(operator: Any) -> str:
 def _announce(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     torch, library = sys.modules["torch"], torch_library()
     regions: list[Region] = []
-    tensors, queue = [], None
+    tensors, place = [], None
     for number, parameter in enumerate(operator._schema.arguments):
         value = args[number] if number < len(args) else kwargs.get(parameter.name)
         is_written = parameter.alias_info is not None and parameter.alias_info.is_write
@@ -58,16 +58,19 @@ def _announce(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
                     continue
                 regions.append(region_of(parameter.name, signature, slots, is_written))
                 tensors.append(tensor)
-                queue = queue or (signature.place and current_scope.get().queue)
+                place = place or signature.place
     name = f"PyTorch's {operator._schema.name.partition('::')[2]}"
-    announce(Run(queue, Work(name, "torch", regions.copy, owners_of(tensors), place=queue and queue.place)))
+    # Only a GPU's stream queues them.
+    queue = current_scope.get().queue
+    queue = queue if queue and place and queue.place == place else None
+    announce(Run(queue, Work(name, "torch", regions.copy, owners_of(tensors), place=place)))
 
 
 @cache
 def _mode() -> Any:
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    class Guard(TorchDispatchMode):
+    class Guard(TorchDispatchMode):  # type: ignore[no-untyped-call]
         @classmethod
         def _should_skip_dynamo(cls) -> bool:
             return False  # else the first operator imports torch.compile, which takes seconds
