@@ -45,7 +45,7 @@ def _tidy(folder: Path) -> None:
 
 
 def extra_files(folder: Path, manifest: Manifest | None) -> list[str]:
-    """Those that the manifest does not list. Python's own bytecode, which importing leaves, is not among them."""
+    """Those that the manifest does not list, but for the bytecode that importing leaves."""
     known = {f"{BUILD}/{path}" for path in (MANIFEST, *manifest["files"])} if manifest else set()
     extras = []
     for root, folders, files in os.walk(folder):
@@ -54,12 +54,9 @@ def extra_files(folder: Path, manifest: Manifest | None) -> list[str]:
         for name in [*files, *(each for each in folders if Path(root, each).is_symlink())]:
             source = (here.parent / f"{name.partition('.')[0]}.py").as_posix()
             is_bytecode = here.name == "__pycache__" and name.endswith(".pyc") and source in known
-            if (
-                not is_bytecode
-                and (here / name).as_posix() not in (*_NEIGHBOURS,)
-                and (here / name).as_posix() not in known
-            ):
-                extras.append((here / name).as_posix())
+            path = (here / name).as_posix()
+            if not is_bytecode and path not in _NEIGHBOURS and path not in known:
+                extras.append(path)
         if extras and manifest is None:  # it may be anyone's home
             break
     return sorted(extras)

@@ -37,12 +37,14 @@ def _differences(earlier: Build, current: Build) -> Iterator[str]:
     for key in sorted(before.keys() | now.keys()):
         if before.get(key) != now.get(key):
             yield f"its {key} was {before.get(key)}, and is now {now.get(key)}"
-    offered = {(each["flavour"], each["arguments"]): each["writes"] for each in earlier["variants"]}
+    offered = {(each["flavour"], each["arguments"]): each for each in earlier["variants"]}
     for variant in current["variants"]:
-        if (writes := offered.get((variant["flavour"], variant["arguments"]))) is None:
+        if (old := offered.get((variant["flavour"], variant["arguments"]))) is None:
             yield f"it has no variant for {variant['arguments']}"
-        elif writes != variant["writes"]:
-            yield f"it writes to {', '.join(writes) or 'nothing'}, and not to {', '.join(variant['writes']) or 'nothing'}"
+        elif old["writes"] != variant["writes"]:
+            yield f"it writes to {old['writes']}, and not to {variant['writes']}"
+        elif old["options"] != variant["options"]:  # the launcher checks a machine only for the present ones
+            yield f"it was compiled for {old['options']}, and not for {variant['options']}"
 
 
 def _withdrawal(manifest: Manifest, build: Build) -> Rollback | None:

@@ -1,4 +1,4 @@
-"""`terrazzo verify`: whether a bundle's files are those of its manifest, and whether they come from the source."""
+"""`terrazzo verify`: whether a bundle's files are those of its manifest, and come from the source."""
 
 import os
 import tempfile
@@ -44,7 +44,7 @@ def check_files(folder: Path) -> tuple[Manifest | None, list[Finding]]:
 def check_rebuild(
     manifest: Manifest, source: Path | None, workers: int, progress: "Progress"
 ) -> list[Finding]:
-    """Builds the manifest's recipe again, from an empty cache. `source` is the project's folder or its build.toml."""
+    """Builds the recipe again, from an empty cache. `source` is the project's folder or its build.toml."""
     from terrazzo.bundle.building import build
     from terrazzo.bundle.recipe import recipe_of
 

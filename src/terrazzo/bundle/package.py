@@ -24,7 +24,8 @@ def python_files(project: Project) -> dict[str, bytes]:
     functions = sorted(project.exports.keys() - set(project.layers))
     main = [
         f'"""{project.recipe.name}, written by `terrazzo build`."""\n',
-        f"from ._python.{slice_name(PROGRAMS)} import open_library as _open_library\n\n_open_library(__file__)\n",
+        f"from ._python.{slice_name(PROGRAMS)} import open_library as _open_library\n",
+        "_open_library(__file__)\n",
         *imports(functions),
         f"from . import layers\n\n__all__ = {[*functions, 'layers']}\n",
     ]

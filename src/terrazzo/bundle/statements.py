@@ -70,7 +70,7 @@ def _bound_name(alias: ast.alias) -> str:
 
 
 def _affected_names(node: ast.AST) -> Iterator[str]:
-    """Those that a statement binds, or whose objects it changes, as `TABLE[key] = 1` and `TABLE.update()` do."""
+    """Those that a statement binds, or changes as `TABLE[key] = 1` and `TABLE.update()` do."""
     if isinstance(node, _DEFINITIONS):
         yield node.name
         return

@@ -32,7 +32,7 @@ HOST_PLATFORM = f"{'macos' if sys.platform == 'darwin' else sys.platform}-{platf
 
 @dataclass(frozen=True, eq=False)
 class Flavour:
-    """A target's code for one kind of machine. CPUs of one path differ in what the JIT would emit for them."""
+    """A target's code for one kind of machine. The JIT does not emit the same for all CPUs of a path."""
 
     name: str
     platform: Platform

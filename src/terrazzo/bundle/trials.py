@@ -1,4 +1,4 @@
-"""Runs a test case through the bundle's own Python, for one flavour. Whatever it calls is compiled, and run."""
+"""Runs a test case through the bundle's own Python, for one flavour, and compiles whatever it calls."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)
 
 
 class Draft:
-    """The bundle's Python, imported before it has any binaries. `originals` names the module of each slice."""
+    """The bundle's Python, before it has any binaries. `originals` names the module of each slice."""
 
     def __init__(self, package: ModuleType, originals: Mapping[str, str], scratch: Path) -> None:
         self.package, self.scratch, self.linker = package, scratch, Linker(scratch / "linker")
@@ -179,7 +179,6 @@ class _Code:
 
 
 def _opened(code: bytes, scratch: Path) -> ctypes.CDLL:
-
     descriptor, path = tempfile.mkstemp(dir=scratch)
     with open(descriptor, "wb") as file:
         file.write(code)

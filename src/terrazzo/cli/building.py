@@ -1,4 +1,4 @@
-"""What `terrazzo build` and `terrazzo verify --rebuild` share: their progress, and how a failed test ends them."""
+"""What `terrazzo build` and `terrazzo verify --rebuild` share: progress, and how a failed test ends them."""
 
 import sys
 from collections.abc import Callable, Iterator

@@ -5,7 +5,7 @@ from typing import Any
 
 from terrazzo.ops.gemm.operator import linear as _linear
 from terrazzo.ops.quantized_tensor import QuantizedTensor
-from terrazzo.runtime.tensors import glances
+from terrazzo.runtime.tensors import adopt, glances
 
 # By the id of the codes, for as long as they live: what they and their scales were, and the pair.
 _paired: dict[int, tuple[Any, QuantizedTensor]] = {}
@@ -15,8 +15,10 @@ def paired(codes: Any, scale: Any, scheme: str = "fp8-block128") -> QuantizedTen
     """Checking a pair takes longer than a small product, so it is done once."""
     try:
         key = glances[type(codes)](codes), glances[type(scale)](scale), scheme
-    except (KeyError, RuntimeError):
-        return QuantizedTensor(codes, scale, scheme)
+    except (KeyError, RuntimeError):  # of a new kind, or wrong: the checks will say
+        for name, each in {"weight": codes, "weight_scale": scale}.items():
+            adopt(each, name)[1].read(each, name)
+        key = glances[type(codes)](codes), glances[type(scale)](scale), scheme
     known = _paired.get(id(codes))
     if known is None or known[0] != key:
         pair = QuantizedTensor(codes.detach(), scale.detach(), scheme)

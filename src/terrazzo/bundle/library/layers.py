@@ -9,6 +9,8 @@ from terrazzo.ops.activations.operator import silu_mul
 from terrazzo.ops.experts.operator import moe
 from terrazzo.ops.norms.operator import rms_norm
 
+_GATE_OPTIONS = ("limit", "swiglu_alpha", "gate_softcap", "up_softcap")
+
 
 def _require_blocks_of_128(module: Any) -> None:
     """Other sizes can give scales of the same shape."""
@@ -31,6 +33,9 @@ class FP8Experts(torch.nn.Module):
         _require_blocks_of_128(self)
         if "silu" not in (activation := type(getattr(self, "act_fn", torch.nn.SiLU())).__name__).lower():
             raise ValueError(f"act_fn is a {activation}; it should be SiLU")
+        for name in _GATE_OPTIONS:
+            if (value := getattr(self, name, None)) is not None:
+                raise ValueError(f"{name} is {value}; it should be None, since this layer has the plain gate")
         first = paired(self.gate_up_proj, self.gate_up_proj_scale_inv)
         second = paired(self.down_proj, self.down_proj_scale_inv)
         return moe(hidden_states, first, second, top_k_weights.float(), top_k_index.int())

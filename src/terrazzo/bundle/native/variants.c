@@ -1,4 +1,4 @@
-/* Chooses a build for the machine, and finds and runs its variants. package.py writes the index. */
+/* Chooses a build for the machine, and finds and runs its variants. listings.py writes the index. */
 
 enum { FIELDS = 6 };
 

@@ -1,0 +1,61 @@
+"""A bundle's Python is cut from the operators' own, so a change to them can break it. Nothing is compiled."""
+
+import importlib
+from contextlib import suppress
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from bundle_support import edit, terrazzo
+
+import terrazzo as tz
+from terrazzo.bundle import trials
+from terrazzo.bundle.library.catalogue import OPERATORS
+from terrazzo.bundle.package import imported_draft, python_files
+from terrazzo.bundle.project import opened_project
+from terrazzo.bundle.recipe import read_recipe
+from terrazzo.bundle.stand_ins import STAND_INS
+from terrazzo.bundle.targets import TARGETS
+
+
+def test_every_operator_can_be_shipped():
+    assert {name for name in tz.ops.__all__ if name.islower()} <= OPERATORS.keys()
+
+
+def test_every_stand_in_has_an_original():
+    assert [each for each in STAND_INS if not hasattr(importlib.import_module(each[0]), each[1])] == []
+
+
+def test_every_operators_python_reaches_its_program(tmp_path, monkeypatch):
+    """If this fails after a change to an operator, `bundle/stand_ins.py` may need an entry."""
+    idle = SimpleNamespace(run=lambda slots: None, repeater=lambda *_: lambda *addresses: None)
+    reached = []
+    monkeypatch.setattr(trials, "_Code", lambda *_: idle)
+    monkeypatch.setattr(trials.Trial, "compile", lambda self, kernel, request: reached.append(kernel))
+    with (
+        opened_project(read_recipe(None, "all")) as project,
+        imported_draft(python_files(project), tmp_path) as package,
+    ):
+        draft = trials.Draft(package, project.slicer.modules(), tmp_path)
+        for target in ("avx2", "gfx950"):
+            for name, case in project.library_cases.items():
+                reached.clear()
+                draft.programs.chosen_target.set(trials.Trial(draft, TARGETS[target][0]))
+                with suppress(AssertionError), np.errstate(all="ignore"):
+                    case(package)  # no program ran, so its result is wrong
+                assert reached, name
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("out = torch.empty(", "import numpy; out = numpy.empty(", "it needs numpy, but a bundle has only"),
+        ("    out = torch", "    tz.simulate('sm_90')\n    out = torch", "cannot ship operators.scale_rows"),
+        ('"scale_rows"]', '"scale_row"]', "did you mean scale_rows?"),
+        ("import torch\n", "import torch\n1 / 0\n", "operators.py:4 raised ZeroDivisionError"),
+    ],
+)
+def test_what_cannot_be_shipped_is_refused(old, new, message, tmp_path):
+    terrazzo("build", "--init", tmp_path)
+    edit(tmp_path / "operators.py", old, new)
+    assert message in terrazzo("build", tmp_path, "-o", tmp_path / "bundle", status=2).stderr
