@@ -13,7 +13,14 @@ from terrazzo.formats.dtypes import float4_e2m1fn, int4
 from terrazzo.ops.decoders import quickest_decoder
 from terrazzo.ops.gemm.cpu_byte_atoms import has_byte_products, look_up, pair_products, pair_sums, pinned
 from terrazzo.ops.gemm.cpu_streams import workgroup_share
-from terrazzo.ops.gemm.cpu_tokens import add_offsets, power_of_two, token_block
+from terrazzo.ops.gemm.cpu_tokens import (
+    add_offsets,
+    allocate_sums,
+    power_of_two,
+    store_sums,
+    summed_run,
+    token_block,
+)
 from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
 from terrazzo.ops.packing import CACHE_LINE, band_rows
 from terrazzo.ops.quantization.blocks import largest_magnitude
@@ -47,6 +54,7 @@ class LimbFormat(NamedTuple):
     limbs: int
     step: int
     integers: _Integers
+    summed_run: int
 
     @tz.function
     def starts(self) -> int:
@@ -62,7 +70,7 @@ class Terms(NamedTuple):
     words: tz.Tensor  # [token, step, word]
     remainders: tz.Tensor  # [token, remainder, 2]: its k, and its value's bits
     counts: tz.Tensor  # [token], of remainders
-    sums: Any  # [block, token] where the weights have offsets, else None
+    sums: Any  # [group, token] where the weights have offsets, else None
 
     @tz.function
     def from_token(self, first: Any) -> "Terms":
@@ -84,14 +92,14 @@ def format_for(x: Matrix, w: Matrix) -> LimbFormat:
         3 if x.element() in (tz.float32, tz.float16) or x.has_offset() else 2,
         _INTEGERS[w.element()],
     )
-    return LimbFormat(limbs, min(integers.step, w.group()), integers)
+    return LimbFormat(limbs, min(integers.step, w.group()), integers, summed_run(w))
 
 
 @tz.function
 def allocate_terms(w: Matrix, count: Any, format: LimbFormat) -> Terms:
     tz.require(w.depth <= tz.int32.max, f"K is {w.depth}; it should be at most {tz.int32.max}")
     words = tz.workspace((count, tz.cdiv(w.depth, format.step), format.factor() + 1), tz.int32)
-    sums = tz.workspace((tz.cdiv(w.depth, DEPTH), count), tz.float32) if w.has_offset() else None
+    sums = allocate_sums(w.depth, count, format.summed_run)
     return Terms(words, tz.workspace((count, w.depth + 1, 2), tz.int32), tz.workspace(count, tz.int32), sums)
 
 
@@ -131,7 +139,7 @@ def stage_terms(x: Matrix, row: Any, terms: Terms, token: Any, format: LimbForma
         tile, scale = token_block(x, row, block)
         held[tz.span(0, DEPTH)] = tile.reshape(DEPTH)
         if terms.sums is not None:
-            terms.sums.unchecked()[block, token] = tz.sum(tile) * scale
+            store_sums(terms.sums, tile, scale, block, token, format.summed_run)
         for start in range(0, min(DEPTH, x.depth - block * DEPTH), format.step):
             values, first = held[tz.lanes(start, format.step)], block * DEPTH + start
             is_finite = abs(values) < math.inf

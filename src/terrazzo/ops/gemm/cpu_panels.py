@@ -16,6 +16,7 @@ from terrazzo.ops.gemm.cpu_tokens import (
     has_inner_scales,
     is_integral,
     stage_tokens,
+    summed_run,
 )
 from terrazzo.ops.gemm.cpu_weights import decode_band, padded_depth
 from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
@@ -41,7 +42,9 @@ class Plan(NamedTuple):
 
 @tz.function
 def _fits_bfloat16(matrix: Matrix) -> bool:
-    """With its inner scales, which are powers of two or add few bits to few."""
+    """With its inner scales, if those are powers of two or add few bits to few."""
+    if has_inner_scales(matrix) and matrix.scale.dtype.bits > 8:
+        return False
     return matrix.element() is tz.bfloat16 or (
         matrix.element().bits <= 8 and matrix.element() is not tz.float8_e4m3fnuz
     )
@@ -68,7 +71,7 @@ def plan_for(x: Matrix, w: Matrix, fast: bool) -> Plan:
         quickest_decoder(w.element()) if keeps_exponent else SAFE,
         (height, depth if height > 1 else DEPTH),
     )
-    format = TokenFormat(atom.operand_dtype, decoder, tile, 0, is_integral(x, w), w.has_offset())
+    format = TokenFormat(atom.operand_dtype, decoder, tile, 0, is_integral(x, w), summed_run(w))
     if height > 1:  # tile registers, which LLVM keeps only through straight-line code
         return Plan(atom, format, atom.block[1], (atom.block[0] * height, height), DEPTH)
     bands, usual, last = _REGISTER_BLOCKS[target.registers, target.vector_bytes]

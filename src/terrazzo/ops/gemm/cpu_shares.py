@@ -60,7 +60,7 @@ def stage(
     x: Matrix, row: Any, staging: Staging, first_slot: Any, count: Any, token: Any, schedules: Schedules
 ) -> None:
     """A row of `x` becomes this token of the run of `count` at `first_slot`. The last pads the run."""
-    if count > schedules.most:
+    if not schedules.most or count > schedules.most:
         slots = room(count, schedules)
         for slot in range(token, slots if token + 1 == count else token + 1):
             source = row if slot == token else x.rows
@@ -88,7 +88,7 @@ def multiply_share(
     `rows` is a row of `w` or the `tz.lanes` of a band. A band may reach past the share's last row.
     """
     lanes = band_rows()
-    if count > schedules.most:
+    if not schedules.most or count > schedules.most:
         tokens, plan = _run(staging.many, first_slot, room(count, schedules)), schedules.many
         share = cpu_panels.token_share_for(count, plan)
         for first in range(0, count, share):

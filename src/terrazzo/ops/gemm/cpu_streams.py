@@ -17,6 +17,7 @@ from terrazzo.ops.gemm.cpu_tokens import (
     has_inner_scales,
     is_integral,
     stage_tokens,
+    summed_run,
 )
 from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
 from terrazzo.ops.packing import CACHE_LINE, band_rows, packed_cell, rearrange
@@ -225,7 +226,7 @@ def format_for(x: Matrix, w: Matrix) -> TokenFormat:
     if w.packing is None and decoder.parts > 1 and not w.is_column_major():
         run = tz.target().vector_bytes * w.codes_per_element()
     return TokenFormat(
-        decoder=decoder, decoded_run=run, is_integral=is_integral(x, w), has_sums=w.has_offset()
+        decoder=decoder, decoded_run=run, is_integral=is_integral(x, w), summed_run=summed_run(w)
     )
 
 

@@ -26,8 +26,8 @@ class TokenFormat(NamedTuple):
     decoded_run: int = 0
     # Whether all of K is summed in integers, and scaled only then.
     is_integral: bool = False
-    # Whether the weights have offsets, which multiply the tokens' sums.
-    has_sums: bool = False
+    # If not 0, the weights have offsets, which multiply the tokens' sums over runs of this many elements.
+    summed_run: int = 0
 
 
 class Tokens(NamedTuple):
@@ -35,7 +35,7 @@ class Tokens(NamedTuple):
 
     values: tz.Tensor  # [block, token * DEPTH]
     factors: Any  # [block, token], or None for ones
-    sums: Any = None  # [block, token], or None
+    sums: Any = None  # [run, token], or None
 
     @tz.function
     def from_token(self, first: Any) -> "Tokens":
@@ -65,15 +65,31 @@ class Tokens(NamedTuple):
 @tz.function
 def add_offsets(total: Any, w: Matrix, first_row: Any, sums: Any, token: Any) -> Any:
     if w.has_offset():
-        for block in range(sums.shape[0]):
-            offsets = w.of_rows(w.extra, first_row, len(total) if total.shape else 1, block)
-            total = tz.fma(offsets.to(tz.float32), sums.unchecked()[block, token], total)
+        for group in range(tz.cdiv(w.depth, w.group())):
+            offsets = w.of_rows(w.extra, first_row, len(total) if total.shape else 1, group)
+            total = tz.fma(offsets.to(tz.float32), sums.unchecked()[group, token], total)
     return total
 
 
 @tz.function
+def summed_run(w: Matrix) -> int:
+    return w.group() if w.has_offset() else 0
+
+
+@tz.function
+def allocate_sums(depth: Any, count: Any, run: int) -> Any:
+    return tz.workspace((tz.cdiv(depth, DEPTH) * (DEPTH // run), count), tz.float32) if run else None
+
+
+@tz.function
+def store_sums(sums: tz.Tensor, values: Any, scale: Any, block: Any, token: Any, run: int) -> None:
+    runs = DEPTH // run
+    sums.unchecked()[tz.span(block * runs, runs), token] = tz.sum(values.reshape(runs, run), axis=1) * scale
+
+
+@tz.function
 def is_integral(x: Matrix, w: Matrix) -> bool:
-    return x.element() is w.element() is tz.int8
+    return x.is_int8_throughout() and w.is_int8_throughout()
 
 
 @tz.function
@@ -92,13 +108,15 @@ def token_block(x: Matrix, row: Any, block: Any) -> Any:
     """One DEPTH of a row in float32, zero past the edges, and what remains to scale it by."""
     width, last = DEPTH // x.codes_per_element(), min(row, x.rows - 1)
     values = code_values(x.data[tz.span(row, 1), tz.span(block * width, width)], x.element())
-    if x.has_offset():
-        exists = (tz.span(block * DEPTH, DEPTH) < x.depth) & (row < x.rows)
-        return tz.where(exists, tz.fma(values, x.scale_of(last, block), x.offset_of(last, block)), 0.0), 1.0
-    if has_inner_scales(x):
+    if x.has_offset() or has_inner_scales(x):
         count = DEPTH // x.group()
-        scales = x.scale[last, tz.minimum(tz.span(block * count, count), x.scale.shape[1] - 1)]
-        values = (values.reshape(count, x.group()) * scales[:, None].to(tz.float32)).reshape(1, DEPTH)
+        groups = tz.minimum(tz.span(block * count, count), x.scale.shape[1] - 1)
+        values, scales = values.reshape(count, x.group()), x.scale[last, groups][:, None].to(tz.float32)
+        if x.has_offset():
+            exists = (tz.span(block * DEPTH, DEPTH) < x.depth) & (row < x.rows)
+            values = tz.fma(values, scales, x.extra[last, groups][:, None].to(tz.float32))
+            return tz.where(exists, values.reshape(1, DEPTH), 0.0), 1.0
+        values = (values * scales).reshape(1, DEPTH)
     return values, outer_scales(x, last, 1, block)
 
 
@@ -135,8 +153,8 @@ def stage_token(x: Matrix, row: Any, staged: Tokens, token: Any, format: TokenFo
     (height, run), count = format.tile, staged.values.shape[1] // DEPTH
     for block in range(staged.values.shape[0]):
         values, scale = token_block(x, row, block)
-        if format.has_sums:
-            staged.sums.unchecked()[block, token] = tz.sum(values) * scale
+        if format.summed_run:
+            store_sums(staged.sums, values, scale, block, token, format.summed_run)
         values, factor = _normalize(values, format)
         if staged.factors is not None:
             staged.factors.unchecked()[block, token] = factor * scale
@@ -164,10 +182,8 @@ def allocate_tokens(x: Matrix, count: Any, format: TokenFormat) -> Tokens:
         )
     blocks = tz.cdiv(x.depth, DEPTH)
     has_factors = x.scheme is not None or format.dtype is tz.int16 or format.decoder.exponent != 0
-    factors, sums = [
-        tz.workspace((blocks, count), tz.float32) if wanted else None
-        for wanted in (has_factors, format.has_sums)
-    ]
+    factors = tz.workspace((blocks, count), tz.float32) if has_factors else None
+    sums = allocate_sums(x.depth, count, format.summed_run)
     return Tokens(tz.workspace((blocks, count * DEPTH), format.dtype), factors, sums)
 
 

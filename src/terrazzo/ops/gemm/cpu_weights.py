@@ -17,6 +17,8 @@ from terrazzo.ops.gemm.cpu_tokens import (
 from terrazzo.ops.gemm.operands import DEPTH, Matrix
 from terrazzo.ops.packing import PADDING, band_rows, packed_cell, rearrange, transpose_band, transposed_cell
 
+_CELL_DEPTH = 4  # in 8-bit codes
+
 
 @tz.function
 def padded_depth(w: Matrix, block: Any) -> Any:
@@ -68,7 +70,7 @@ def _largest_codes(cells: tz.Tensor, layout: Layout, depth: Any) -> Any:
 
 @tz.function
 def _operands(cell: Any, layout: Layout, element: tz.DType, gains: Any, dtype: tz.DType) -> Any:
-    """A cell as B operands, end to end. `gains` is None, or multiplies each row."""
+    """A cell as B operands, end to end. `gains` is None, or multiplies each row, or each value."""
     lanes, decoder = band_rows(), quickest_decoder(element)
     if dtype.bits == 16 and gains is None and element.bits > 4:
         pairs = Layout((lanes, (2, len(cell) // lanes // 2)), (2, (1, 2 * lanes)))
@@ -80,13 +82,20 @@ def _operands(cell: Any, layout: Layout, element: tz.DType, gains: Any, dtype: t
     if dtype is tz.int16:
         words = [nearest_integer(each, gains) for each in columns]
     else:
-        columns = columns if gains is None else [each * gains for each in columns]
+        if gains is not None:
+            columns = [each * gains[k * lanes % len(gains) :][:lanes] for k, each in enumerate(columns)]
         if dtype is tz.float32:
             return tz.concat(*columns)
         words = [each.bitcast(tz.int32) >> 16 for each in columns]  # the rest of the bits are zero
     return tz.concat(
         *[(words[k] & 0xFFFF | words[k + 1] << 16).bitcast(dtype) for k in range(0, len(words), 2)]
     )
+
+
+@tz.function
+def _inner_scales(w: Matrix, band: Any, k: Any) -> Any:
+    group = min(k, w.depth - 1) // w.group()
+    return w.of_rows(w.scale, band * band_rows(), band_rows(), group).to(tz.float32)
 
 
 @tz.function
@@ -105,13 +114,15 @@ def decode_band(w: Matrix, band: Any, block: Any, operands: tz.Tensor, fills_dep
         if is_rounded:  # each row's largest code goes to the top of the integers
             exponent = WEIGHT_INTEGER_BITS - 1 + w.data.dtype.exponent_bias - (largest >> 3 & 15)
             gains, scales = power_of_two(exponent), scales * power_of_two(-exponent)
-    codes, run = w.codes_per_element(), w.group() if has_inner_scales(w) else depth
+    codes, run = w.codes_per_element(), max(w.group(), 2 * _CELL_DEPTH) if has_inner_scales(w) else depth
     for first in range(0, depth, run) if has_inner_scales(w) else [0]:
         if has_inner_scales(w):
-            group = min(block * DEPTH + first, w.depth - 1) // w.group()
-            gains = w.of_rows(w.scale, band * lanes, lanes, group).to(tz.float32)
+            gains = _inner_scales(w, band, block * DEPTH + first)
         for pair in range(0, run * lanes // codes, 2 * layout.size):
             for start in [first * lanes // codes + pair + offset for offset in (0, layout.size)]:
+                if w.has_narrow_groups():
+                    k = block * DEPTH + start // lanes
+                    gains = tz.concat(*[_inner_scales(w, band, k + each) for each in range(_CELL_DEPTH)])
                 values = _operands(cells[tz.lanes(start, layout.size)], layout, w.element(), gains, dtype)
                 operands[tz.lanes(start * codes, len(values))] = values
     if fills_depth:

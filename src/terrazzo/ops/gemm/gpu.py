@@ -68,7 +68,8 @@ class Rows(NamedTuple):
             return None, None
         if is_fine(matrix):
             groups = DEPTH // matrix.group()
-            return matrix.scale[tz.span(self.first, self.size), tz.span(block * groups, groups)], None
+            place = tz.span(self.first, self.size), tz.span(block * groups, groups)
+            return matrix.scale[place], matrix.extra[place] if matrix.has_offset() else None
         return self.read(matrix.scale, block), self.read(matrix.extra, block) if matrix.has_offset() else None
 
     @tz.function
@@ -98,6 +99,10 @@ def _terms(rows: Rows, stage: tz.Tensor, scales: Any, product: tz.DType, depth_l
     codes = operand(rows.matrix, stage, scales[0], product), None if is_fine(rows.matrix) else scales[0]
     if scales[1] is None:
         return [codes]
+    if is_fine(rows.matrix):  # the values are float32 already, and take their offsets
+        width, offsets = rows.matrix.group(), scales[1][:, :, None].to(tz.float32)
+        groups = codes[0].reshape(rows.size, DEPTH // width, width) + offsets
+        return [(tz.where(tz.span(0, DEPTH) < depth_left, groups.reshape(rows.size, DEPTH), 0.0), None)]
     return [codes, ((tz.zeros((rows.size, 1)) + (tz.span(0, DEPTH) < depth_left)).to(product), scales[1])]
 
 

@@ -18,7 +18,7 @@ def is_fine(matrix: Matrix) -> bool:
 @tz.function
 def _is_native_mx(matrix: Matrix) -> bool:
     atoms = [each for each in tz.target().atoms if isinstance(each, tz.MatrixAtom) and each.is_scaled]
-    is_mx = matrix.group() == 32 and matrix.scale.dtype is tz.float8_e8m0fnu
+    is_mx = matrix.group() == 32 and matrix.scale.dtype is tz.float8_e8m0fnu and matrix.element().is_float
     return is_mx and matrix.data.dtype in [each.operand_dtype for each in atoms]
 
 
@@ -29,7 +29,7 @@ def _holding(matrix: Matrix) -> tuple[tz.DType, ...]:
         return (matrix.data.dtype,)
     if not is_fine(matrix):
         return tz.bfloat16, tz.float16
-    return (tz.bfloat16,) if matrix.scale.dtype.bits == 8 else ()
+    return (tz.bfloat16,) if matrix.scale.dtype.bits == 8 and not matrix.has_offset() else ()
 
 
 @tz.function
@@ -41,7 +41,8 @@ def product_dtype(x: Matrix, w: Matrix) -> tz.DType:
         is_fnuz_chip = tz.target().matrix_atom(tz.float8_e4m3fnuz).operand_dtype is tz.float8_e4m3fnuz
         if is_fnuz_chip and x.element() in _FP8 and w.element() in _FP8:
             return tz.float8_e4m3fnuz
-        if x.element() is w.element() and x.element() in (tz.float8_e4m3fn, tz.int8):
+        is_integral = x.is_int8_throughout() and w.is_int8_throughout()
+        if is_integral or x.element() is w.element() is tz.float8_e4m3fn:
             return x.element()
     return (*[dtype for dtype in _holding(x) if dtype in _holding(w)], tz.float32)[0]
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.formats import Scheme
+from terrazzo.formats.schemes import GROUP_WIDTHS
 from terrazzo.ops.packing import PADDING, Packing, band_rows
 from terrazzo.ops.shuffling import SQUARE
 
@@ -52,6 +53,11 @@ class Matrix(NamedTuple):
         return self._block()[1] or DEPTH
 
     @tz.function
+    def has_narrow_groups(self) -> bool:
+        """Whether scales change within the shortest run of K that inner loops take."""
+        return self.group() < GROUP_WIDTHS[-1]
+
+    @tz.function
     def has_offset(self) -> bool:
         return self.scheme is not None and self.scheme.extra == "offset" and self.extra is not None
 
@@ -60,6 +66,11 @@ class Matrix(NamedTuple):
         """Whether it is known to be the transpose of a float matrix with unit stride."""
         stride = self.data.layout.stride[-2]
         return self.scheme is None and tz.Layout(2, stride).is_static and stride == 1
+
+    @tz.function
+    def is_int8_throughout(self) -> bool:
+        """Whether a row is integers under one scale."""
+        return self.element() is tz.int8 and self._block()[1] is None
 
     @tz.function
     def member(self, index: Any) -> "Matrix":
@@ -106,6 +117,13 @@ class Matrix(NamedTuple):
     def scale_of(self, row: Any, group: Any) -> Any:
         """For the values from K = `group * self.group()` in a row, which exist. The tensor scale is in it."""
         return self.scales_of(row, 1, group)
+
+    @tz.function
+    def scales_along(self, row: Any, first: Any, count: int) -> Any:
+        """For `count` values of a row from a multiple of `count`: a vector, or a scalar that they share."""
+        starts = [min(first + k, self.depth - 1) for k in range(0, count, self.group())]
+        scales = [self.scale_of(row, start // self.group()) for start in starts]
+        return scales[0] if len(scales) == 1 else tz.vector([scales[k // self.group()] for k in range(count)])
 
     @tz.function
     def offset_of(self, row: Any, group: Any) -> Any:
