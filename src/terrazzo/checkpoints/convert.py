@@ -53,16 +53,15 @@ def convert(
 ) -> Report:
     """Write `source` to `output`. Progress is in bytes of the source."""
     norms: dict[str, Array] = {}
-    weights = conversion.weights.values()
-    replaced = {value.name for weight in weights for value in weight.values}
+    replaced = {value.name for weight in conversion.weights.values() for value in weight.values}
     kept = [tensor for name, tensor in source.tensors.items() if name not in replaced]
 
     def groups() -> Iterator[tuple[dict[str, Array], int]]:
         for tensor in kept:
             yield {tensor.name: tensor.read()}, tensor.nbytes
-        for weight in weights:
+        for key, weight in conversion.weights.items():
             sizes = (value.tensor.nbytes for value in weight.values)
-            yield from zip(Quantized.of(weight, conversion.target, norms).tensors(), sizes, strict=True)
+            yield from zip(Quantized.of(key, weight, conversion.target, norms).tensors(), sizes, strict=True)
 
     def with_progress() -> Iterator[dict[str, Array]]:
         done = 0

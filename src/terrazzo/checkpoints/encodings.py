@@ -28,7 +28,7 @@ class Part(NamedTuple):
 class Encoding:
     """`family` names a scheme with the same codes and kinds of scale, whose block may differ.
 
-    A suffix is added to the weight's name, but one that starts with a dot replaces the name's last word.
+    A suffix is added to the weight's name; each dot that it starts with first removes the name's last word.
     Integer codes in I32 words are unsigned, with half their range added. `_blocks` have an axis a group.
     """
 
@@ -104,7 +104,9 @@ class Encoding:
 
 
 def scale_name(weight: str, suffix: str) -> str:
-    return (weight.rpartition(".")[0] if suffix.startswith(".") else weight) + suffix
+    ending = suffix.lstrip(".")
+    dots = len(suffix) - len(ending)
+    return f"{weight.rsplit('.', dots)[0]}.{ending}" if dots else weight + suffix
 
 
 def offsets_from(words: Array, scale: Array) -> Array:

@@ -39,7 +39,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         # Given bytes, json detects UTF-16 and byte-order marks itself.
         content = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} should hold a JSON object, not a {type(content).__name__}")

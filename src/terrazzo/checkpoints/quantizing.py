@@ -29,17 +29,19 @@ class Target:
     encoding: Encoding
     settings: Callable[[Encoding, Sequence[str]], dict[str, Any]]
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.settings is fp8.settings_for
+
     def can_hold(self, columns: int) -> bool:
         """Only the FP8 format has shorter blocks at the edges."""
-        if self.settings is fp8.settings_for:
-            return True
-        return columns % (self.encoding.block[1] or 1) == 0
+        return self.is_fp8 or columns % (self.encoding.block[1] or 1) == 0
 
 
 def target_for(scheme: Scheme, row_lengths: Collection[int]) -> Target:
     """Where groups do not divide the rows, the file repeats each scale over narrower ones that do."""
     height, width = scheme.block
-    if (scheme.element, scheme.scale) == (float8_e4m3fn, float32) and width is not None:
+    if scheme.element is float8_e4m3fn and width is not None:
         return Target(scheme, fp8.encoding_for(scheme), fp8.settings_for)
     if width is not None and scheme.scale is float32:
         width = math.gcd(width, *(length for length in row_lengths if length % GROUP_WIDTHS[-1] == 0))
@@ -62,14 +64,18 @@ class Quantized(Weight):
     norms: dict[str, Array] | None = field(default=None, compare=False)
 
     @classmethod
-    def of(cls, floats: Weight, target: Target, norms: dict[str, Array] | None = None) -> "Quantized":
-        members = tuple(
-            tuple(
-                _planned(value, value.shape if floats.is_listed else floats.shape, target.encoding)
-                for value in member
-            )
-            for member in floats.members
-        )
+    def of(
+        cls, key: str, floats: Weight, target: Target, norms: dict[str, Array] | None = None
+    ) -> "Quantized":
+        """`key` is the model's name for it, the only one under which transformers finds a stack's scales."""
+
+        def planned(value: Value) -> Value:
+            if floats.is_listed:
+                return _planned(value, value.shape, target.encoding)
+            named = replace(value, name=key) if floats.is_stack and target.is_fp8 else value
+            return _planned(named, floats.shape, target.encoding)
+
+        members = tuple(tuple(map(planned, member)) for member in floats.members)
         return cls(
             members, floats.is_listed, floats.is_interleaved, floats=floats, scheme=target.scheme, norms=norms
         )

@@ -1,6 +1,7 @@
 """`terrazzo quantize`."""
 
 import json
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -20,7 +21,7 @@ def quantize(
     force: Annotated[
         bool, typer.Option("--force", help="Replace a checkpoint in the output folder.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Report as JSON, with each layer's error.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Report as JSON.")] = False,
 ) -> None:
     """Write a model as a quantised checkpoint: Hugging Face FP8, compressed-tensors or MXFP4."""
     from rich.console import Console
@@ -42,7 +43,18 @@ def quantize(
     finally:
         if progress.live.is_started:
             progress.stop()
-    typer.echo(json.dumps(asdict(report), indent=2) if as_json else _summary(report))
+    typer.echo(
+        json.dumps(asdict(report), indent=2) if as_json else f"{_layers(report)}\n\n{_summary(report)}"
+    )
+
+
+def _layers(report: "Report") -> str:
+    """A line for each, but experts share the line of their worst."""
+    errors: dict[str, float] = {}
+    for name, error in report.errors.items():
+        layer = re.sub(r"(?<=experts\.)[0-9]+", "*", name.removesuffix(".weight"))
+        errors[layer] = max(error, errors.get(layer, 0))
+    return "\n".join(f"{error:7.2%}  {layer}" for layer, error in errors.items())
 
 
 def _summary(report: "Report") -> str:

@@ -15,11 +15,11 @@ _FORMATS = {
     "fp8-row": "float-quantized",
     "int8-row": "pack-quantized",
     "int4-group128": "pack-quantized",
-    "mxfp8": "mxfp8-quantized",
     "mxfp4": "mxfp4-pack-quantized",
     "nvfp4": "nvfp4-pack-quantized",
 }
-_READABLE = tuple(dict.fromkeys([*_FORMATS.values(), "int-quantized", "naive-quantized", "mixed-precision"]))
+_ONLY_READ = ("int-quantized", "naive-quantized", "mxfp8-quantized", "mixed-precision", "dense")
+_READABLE = (*dict.fromkeys(_FORMATS.values()), *_ONLY_READ)
 _PACKED = "_packed"
 
 
@@ -36,7 +36,7 @@ class _Group(NamedTuple):
 class CompressedTensors(Method):
     def __init__(self, settings: Mapping[str, Any], file: Path) -> None:
         super().__init__(settings, file)
-        self.choice(settings, "format", (*_READABLE, "dense"))
+        self.choice(settings, "format", _READABLE)
         self.choice(self._object(settings, "sparsity_config"), "format", ("dense",))
         if any(self._object(settings, "transform_config").values()):
             raise ValueError(f"{file}: transform_config is not supported")
@@ -51,7 +51,7 @@ class CompressedTensors(Method):
         return value
 
     def _group(self, group: Mapping[str, Any]) -> _Group:
-        self.choice(group, "format", (*_READABLE, "dense"))
+        self.choice(group, "format", _READABLE)
         weights, targets = self._object(group, "weights"), group.get("targets")
         if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
             raise ValueError(f"{self.file}: targets is {targets!r}; it should be a list of names")
@@ -130,8 +130,7 @@ def encoding_for(scheme: Scheme, block: Block) -> Encoding:
 def settings_for(encoding: Encoding, float_modules: Sequence[str]) -> dict[str, Any]:
     """Only the weights are quantised."""
     (height, width), element = encoding.block, encoding.scheme.element
-    has_exponents = encoding.scale_dtype == "U8"
-    family = "mxfp8" if has_exponents and element is float8_e4m3fn else encoding.family
+    family, has_exponents = encoding.family, encoding.scale_dtype == "U8"
     grouped = "tensor_group" if family == "nvfp4" else "group"
     weights = {
         "num_bits": element.bits,

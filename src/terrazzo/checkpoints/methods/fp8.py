@@ -12,6 +12,11 @@ from terrazzo.formats import Scheme
 
 # Whatever its name, codes are multiplied by the scale.
 _SUFFIXES = ("_scale_inv", ".scale", "_scale")
+# When transformers saves Granite's experts, it gives their codes the old names back, but not their scales.
+_RENAMED = {
+    "input_linear.weight": ("..experts.gate_up_proj_scale_inv",),
+    "output_linear.weight": ("..experts.down_proj_scale_inv",),
+}
 _MX_BLOCK = (1, 32)
 
 
@@ -33,7 +38,8 @@ class Fp8(Method):
             return Encoding("mxfp4", _MX_BLOCK, "I8", dtype, suffix)
         if codes.dtype != "F8_E4M3":
             return None
-        suffix, dtype = find_scale(codes, codes.name, _SUFFIXES, SCALES, tensors)
+        suffixes = _SUFFIXES + _RENAMED.get(".".join(codes.name.split(".")[-2:]), ())
+        suffix, dtype = find_scale(codes, codes.name, suffixes, SCALES, tensors)
         # Checkpoints with one scale a matrix often leave the block out of their config.
         is_single = prod(tensors[scale_name(codes.name, suffix)].shape) == prod(codes.shape[:-2])
         block = (
@@ -43,13 +49,15 @@ class Fp8(Method):
 
 
 def encoding_for(scheme: Scheme) -> Encoding:
-    return Encoding("fp8-row", scheme.block, "F8_E4M3", "F32", _SUFFIXES[0])
+    scale_dtype = "U8" if scheme.scale.is_power_of_two else "F32"
+    return Encoding("fp8-row", scheme.block, "F8_E4M3", scale_dtype, _SUFFIXES[0])
 
 
 def settings_for(encoding: Encoding, float_modules: Sequence[str]) -> dict[str, Any]:
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",
+        **({"scale_fmt": "ue8m0"} if encoding.scale_dtype in EXPONENTS else {}),
         "activation_scheme": "dynamic",
         "weight_block_size": list(encoding.block),
         "modules_to_not_convert": list(float_modules),

@@ -86,7 +86,7 @@ def apply_scheme(skeleton: Skeleton, scheme: Scheme) -> None:
     if not skeleton.checkpoint.is_quantized:
         conversion = select(skeleton, scheme)
         for key, weight in conversion.weights.items():
-            skeleton.weights[key] = Quantized.of(weight, conversion.target)
+            skeleton.weights[key] = Quantized.of(key, weight, conversion.target)
         skeleton.model.config.quantization_config = conversion.settings
         return
     stored = {key: weight.encoding for key, weight in skeleton.weights.items() if weight.encoding}

@@ -5,13 +5,19 @@ state dict, so that it reads nothing. Then the model is filled as `load_model` f
 """
 
 import copy
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import transformers
+from transformers import GenerationConfig, PreTrainedConfig
 from transformers.quantizers import AutoHfQuantizer, HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from terrazzo.checkpoints.files import CONFIG, read_json, write_json
 from terrazzo.checkpoints.methods import METHODS
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.integrations.transformers.layers import Precision
@@ -20,10 +26,15 @@ from terrazzo.integrations.transformers.running import accelerate
 from terrazzo.integrations.transformers.skeleton import Skeleton
 
 _TABLES = ("AUTO_QUANTIZER_MAPPING", "AUTO_QUANTIZATION_CONFIG_MAPPING")
-_HOOKS = ("update_device_map", "preprocess_model", "postprocess_model", "remove_quantization_config")
+_HOOKS: dict[Any, tuple[str, ...]] = {
+    auto: _TABLES,
+    HfQuantizer: ("update_device_map", "preprocess_model", "postprocess_model", "remove_quantization_config"),
+    AutoHfQuantizer: ("supports_quant_method",),
+    PreTrainedConfig: ("_dict_from_json_file",),
+    GenerationConfig: ("_dict_from_json_file",),
+}
 
-# What the tables held before, by table and method.
-_replaced: dict[tuple[str, str], Any] = {}
+_undoing = ExitStack()
 
 
 def enable(*, precision: Precision = "exact") -> None:
@@ -33,15 +44,18 @@ def enable(*, precision: Precision = "exact") -> None:
         precision: "exact" or "fast", as in `terrazzo.ops.linear`.
     """
     check_precision(precision)
-    for owner, names in ((auto, _TABLES), (HfQuantizer, _HOOKS)):
+    for owner, names in _HOOKS.items():
         for name in names:
-            if not hasattr(owner, name):
+            if name not in vars(owner):
                 raise _moved(f"has no {owner.__name__}.{name}")
+    disable()
     _Quantizer.precision = precision
     for table, ours in zip(_TABLES, (_Quantizer, _Settings), strict=True):
         for method in METHODS:
-            _replaced.setdefault((table, method), getattr(auto, table).get(method))
-            getattr(auto, table)[method] = ours
+            _register(getattr(auto, table), method, ours)
+    _wrap(AutoHfQuantizer, "supports_quant_method", _refusing_unknown_methods)
+    for owner in (PreTrainedConfig, GenerationConfig):
+        _wrap(owner, "_dict_from_json_file", _reading_any_encoding)
     if not isinstance(AutoHfQuantizer.from_config({"quant_method": "fp8"}), _Quantizer):
         disable()
         raise _moved(f"no longer picks its quantiser from {_TABLES[0]}")
@@ -49,11 +63,40 @@ def enable(*, precision: Precision = "exact") -> None:
 
 def disable() -> None:
     """Gives `from_pretrained` its own loaders back. Models that are loaded stay as they are."""
-    for (table, method), theirs in _replaced.items():
-        getattr(auto, table).pop(method, None)
-        if theirs is not None:
-            getattr(auto, table)[method] = theirs
-    _replaced.clear()
+    _undoing.close()
+
+
+def _register(table: dict[str, Any], method: str, ours: type) -> None:
+    if method in table:
+        _undoing.callback(table.update, {method: table[method]})
+    else:
+        _undoing.callback(table.pop, method)
+    table[method] = ours
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    _undoing.callback(setattr, owner, name, vars(owner)[name])
+    setattr(owner, name, staticmethod(partial(wrapper, getattr(owner, name))))
+
+
+def _refusing_unknown_methods(is_known: Callable[[Any], bool], settings: Any) -> bool:
+    """transformers would only warn, and load the codes without their scales."""
+    if not is_known(settings):
+        raise ValueError(
+            f"{CONFIG}: quant_method is {settings.get('quant_method')!r}; "
+            f"supported are {', '.join(METHODS)}, and transformers' own"
+        )
+    return True
+
+
+def _reading_any_encoding(read: Callable[[Path], Any], file: str | Path) -> Any:
+    """transformers refuses a byte-order mark."""
+    try:
+        return read(Path(file))
+    except ValueError:
+        with TemporaryDirectory() as folder:
+            write_json(Path(folder, CONFIG), read_json(Path(file)))
+            return read(Path(folder, CONFIG))
 
 
 def _moved(what: str) -> RuntimeError:
@@ -89,19 +132,21 @@ class _Quantizer(HfQuantizer):
             raise _moved("does not tell its quantisers the checkpoint's files and the dtype")
         check_dtype(dtype)
         self.dtype, self.skeleton = dtype, Skeleton(_checkpoint_of(given["checkpoint_files"]), model)
-        self.hiding = model.register_state_dict_post_hook(lambda module, state, *_: state.clear())
-        self.ignored, model._keys_to_ignore_on_load_unexpected = (
-            model._keys_to_ignore_on_load_unexpected,
-            {""},
-        )
+        self.hiding = ExitStack()
+        self.hiding.enter_context(model.register_state_dict_post_hook(lambda _, state, *rest: state.clear()))
+        ignored = "_keys_to_ignore_on_load_unexpected"
+        self.hiding.callback(setattr, model, ignored, getattr(model, ignored))
+        setattr(model, ignored, {""})
+        # Our operators take the place of the hub's kernels, which are remote code.
+        self.hiding.callback(delattr, model, "set_use_kernels")
+        model.set_use_kernels = lambda *args, **kwargs: None
 
     def postprocess_model(self, model: Any, **given: Any) -> Any:
         if self.skeleton is None or self.skeleton.model is not model:
             raise _moved("did not call preprocess_model")
         if not all(parameter.is_meta for parameter in model.parameters()):
             raise _moved("has read weights that were hidden from it")
-        self.hiding.remove()
-        model._keys_to_ignore_on_load_unexpected = self.ignored
+        self.hiding.close()
         self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
         model.config.quantization_config = self.quantization_config.to_dict()
         fill(self.skeleton, self.dtype, self.precision, {})

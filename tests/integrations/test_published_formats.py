@@ -1,0 +1,129 @@
+"""What others write, we read. Each format's kernels take seconds to compile, so most logits are slow tests."""
+
+import os
+
+import pytest
+import torch
+from integrations import published
+from integrations import tiny_models as tiny
+
+from terrazzo.integrations.transformers import load_model
+
+QUANTIZED = {"llama": 7, "qwen3_moe": 6}
+
+
+def check(folder, values, count, rtol=0.0):
+    model, stock = load_model(folder), published.stock_model(folder, values)
+    assert published.assert_same_matrices(model, stock, rtol) == count
+    if os.environ.get("TERRAZZO_TEST_SLOW"):
+        assert tiny.logit_error(model, stock) < 1e-4 + 2 * rtol
+
+    saved, stored = model.state_dict(), tiny.stored_tensors(folder)
+    model.load_state_dict(stored)
+    for name in stored.keys() | saved.keys():
+        assert (saved[name].shape, saved[name].float().tolist()) == (
+            stored[name].shape,
+            stored[name].float().tolist(),
+        ), name
+    return model
+
+
+@pytest.mark.parametrize(
+    ("block", "scale_type", "suffix", "settings"),
+    [
+        ([128, 128], torch.bfloat16, "weight_scale_inv", {"ignored_layers": ["lm_head"]}),
+        ([128, 128], torch.float8_e8m0fnu, "scale", {"scale_fmt": "ue8m0"}),
+        ([128, 128], torch.uint8, "weight_scale_inv", {"scale_fmt": "ue8m0"}),
+        ([256, 256], torch.float32, "weight_scale_inv", {"modules_to_not_convert": ["lm_head"]}),
+        ([64, 64], torch.float32, "weight_scale_inv", {}),
+        ([7, 96], torch.float32, "weight_scale_inv", {}),
+        ([100, 100], torch.float32, "weight_scale_inv", {}),
+        ([1, 32], torch.uint8, "weight_scale_inv", {"quant_method": "mxfp8"}),
+        (None, torch.float32, "weight_scale", {}),
+    ],
+)
+def test_fp8(tmp_path, block, scale_type, suffix, settings):
+    tiny.save_model(tmp_path, num_hidden_layers=1)
+    check(tmp_path, published.to_fp8(tmp_path, block, scale_type, suffix, **settings), 7)
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(128, "fp8-block128"), (72, "fp8-group128")])
+def test_fp8_experts_keep_their_own_blocks(tmp_path, width, scheme):
+    published.save_aligned(tmp_path, "qwen3_moe", moe_intermediate_size=width)
+    model = check(tmp_path, published.to_fp8(tmp_path, [128, 128]), 6)
+    assert model.model.layers[0].mlp.experts.w1.scheme == scheme
+
+
+@pytest.mark.parametrize(
+    ("model_type", "preset", "settings"),
+    [
+        ("llama", "FP8_BLOCK", {}),
+        ("llama", "FP8_DYNAMIC", {}),
+        ("llama", "FP8", {}),
+        ("llama", "W8A8", {}),
+        ("llama", "W8A16", {}),
+        ("llama", "W8A16", {"strategy": "group", "group_size": 128}),
+        ("llama", "W4A16", {}),
+        ("llama", "W4A16", {"strategy": "channel", "group_size": None}),
+        ("llama", "W4A16_ASYM", {"group_size": 32}),
+        ("llama", "MXFP8A16", {}),
+        ("llama", "MXFP4A16", {}),
+        ("llama", "NVFP4", {}),
+        ("qwen3_moe", "FP8_BLOCK", {}),
+        ("qwen3_moe", "FP8", {}),
+        ("qwen3_moe", "W4A16_ASYM", {}),
+        ("qwen3_moe", "NVFP4A16", {}),
+    ],
+)
+def test_compressed_tensors(tmp_path, model_type, preset, settings):
+    published.save_aligned(tmp_path, model_type)
+    values = published.to_compressed(tmp_path, preset, **settings)
+    # The library rounds NVFP4's values to bf16.
+    check(tmp_path, values, QUANTIZED[model_type], 2**-7 if "NVFP4" in preset else 0)
+
+
+def test_mxfp4_experts_of_gpt_oss(tmp_path):
+    published.save_aligned(tmp_path, "gpt_oss")
+    values, changes = tiny.dequantized_tensors(tmp_path), {}
+    for name in [name for name in values if name.endswith("_proj")]:
+        codes, exponents, stack = published.random_mxfp4(values[name].mT.shape)
+        changes |= {name: None, f"{name}_blocks": codes.unflatten(-1, (-1, 16)), f"{name}_scales": exponents}
+        values[name] = stack.mT.contiguous()
+    tiny.edit_tensors(tmp_path, changes)
+    tiny.edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    check(tmp_path, values, 2)
+
+
+def test_fp4_experts_beside_fp8_layers(tmp_path):
+    published.save_aligned(tmp_path, "qwen3_moe")
+    values = published.to_fp8(tmp_path, [128, 128], torch.float8_e8m0fnu, "scale", expert_dtype="fp4")
+    changes = {}
+    for name in [name for name in values if ".experts." in name]:
+        codes, exponents, values[name] = published.random_mxfp4(values[name].shape)
+        scale = name.removesuffix("weight") + "scale"
+        changes |= {name: codes.view(torch.int8), scale: exponents.view(torch.float8_e8m0fnu)}
+    tiny.edit_tensors(tmp_path, changes)
+    check(tmp_path, values, 6)
+
+
+EXPERT = "model.layers.0.mlp.experts.1.up_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict.fromkeys([f"{EXPERT}_{part}" for part in ("packed", "scale", "shape")]), f"no tensor {EXPERT}"),
+        ({f"{EXPERT}_scale": None}, f"{EXPERT}_scale is missing"),
+        ({f"{EXPERT}_shape": None}, f"{EXPERT}_shape is missing"),
+        ({f"{EXPERT}_scale": torch.ones(128, 3)}, rf"{EXPERT}_scale has shape \[128, 3\]"),
+        ({f"{EXPERT}_scale": torch.ones(128, 2)}, f"{EXPERT}_packed is stored unlike"),
+        ({f"{EXPERT}_shape": torch.tensor([128, 512])}, f"{EXPERT}_packed has shape"),
+        ({f"{EXPERT}_zero_point": torch.ones(16, 2).int()}, f"{EXPERT}_zero_point has no use"),
+        ({f"{EXPERT}_g_idx": torch.zeros(256).int()}, f"{EXPERT}_g_idx reorders"),
+    ],
+)
+def test_inconsistent_experts_are_named(tmp_path, changes, message):
+    published.to_compressed(published.save_aligned(tmp_path, "qwen3_moe"), "W4A16")
+    tiny.edit_tensors(tmp_path, changes)
+    with pytest.raises(ValueError, match=f"model.safetensors.*{message}"):
+        load_model(tmp_path)
