@@ -36,11 +36,12 @@ def is_diverted() -> bool:
 
 @contextmanager
 def use_scope(scope: Scope) -> Iterator[None]:
-    token = current_scope.set(scope)
+    previous = current_scope.get()
     try:
+        current_scope.set(scope)  # inside, so that no Ctrl-C leaves it set
         yield
     finally:
-        current_scope.reset(token)
+        current_scope.set(previous)
 
 
 def prepare_host_work(what: str) -> None:

@@ -1,10 +1,13 @@
 import copy
 import ctypes
+import itertools
 import os
 import signal
+import sys
 import threading
 import time
 import weakref
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -13,6 +16,7 @@ import torch
 from runtime.gpu_checks import add, add_three, pick, random
 
 import terrazzo as tz
+from terrazzo.runtime.scopes import PLAIN, current_scope
 from terrazzo.runtime.streams import buffers, queues, work
 from terrazzo.runtime.streams.native import MOST_FAILURES
 
@@ -153,6 +157,36 @@ def test_ctrl_c_interrupts_a_wait_and_loses_no_work(hold):
     release()
     stream.synchronize()
     assert done == [1]
+
+
+def test_ctrl_c_at_any_call_leaves_the_streams_sound():
+    first, second = tz.Stream(), tz.Stream()
+
+    def relay(value):
+        buffer, out = first.empty(8, np.int64), np.zeros(8, np.int64)
+        first.copy(buffer, np.full(8, value))
+        second.wait(first)
+        second.copy(out, buffer)
+        first.wait(second)
+        first.free(buffer)
+        second.synchronize()
+        return out
+
+    def interrupt(frame, event, argument):
+        if (
+            event in ("call", "c_return")
+            and "terrazzo" in frame.f_globals["__name__"]
+            and next(calls) == moment
+        ):
+            raise KeyboardInterrupt
+
+    for moment in range(0, 400, 2):
+        calls = itertools.count()
+        with suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            relay(-1)
+        sys.setprofile(None)
+        assert current_scope.get() is PLAIN and (relay(moment) == moment).all()
 
 
 def test_a_caller_cannot_run_ahead_without_limit(monkeypatch):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from math import prod
@@ -18,7 +17,7 @@ from terrazzo.runtime.tensors import as_dtype, numpy_dtype
 
 _MOST_BYTES = 1 << 60
 _MOST_AXES = 32
-_MOST_FREED = 1024
+_MOST_FREED = 64
 
 # Whether it is PyTorch's, its dtype, and its length.
 _Kind = tuple[bool, DType, int]
@@ -37,36 +36,29 @@ class FreedBuffers:
     """Those that one stream may have again at once. Dropping one is safe: queued work keeps its own."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._kinds: dict[int, _Kind] = {}  # by address, the oldest first
-        self._buffers: dict[_Kind, dict[int, Any]] = {}
-        self._bytes = 0
+        # By kind and address, the oldest first. Each change is one step, so threads and Ctrl-C are harmless.
+        self._buffers: dict[tuple[_Kind, int], Any] = {}
 
     def holds(self, address: int) -> bool:
-        return address in self._kinds
+        return any(at == address for _, at in list(self._buffers))
 
     def add(self, kind: _Kind, address: int, buffer: Any) -> None:
-        with self._lock:
-            while self._bytes > KEPT_BYTES or len(self._kinds) >= _MOST_FREED:
-                self._remove(next(iter(self._kinds)))
-            self._buffers.setdefault(kind, {})[address], self._kinds[address] = buffer, kind
-            self._bytes += kind[1].itemsize * kind[2]
+        size = 0
+        for count, key in enumerate(reversed(list(self._buffers)), 1):
+            (_, dtype, length), _ = key
+            size += dtype.itemsize * length
+            if size > KEPT_BYTES or count >= _MOST_FREED:
+                self._buffers.pop(key, None)
+        self._buffers[kind, address] = buffer
 
     def take(self, kind: _Kind) -> Any:
-        with self._lock:
-            return self._remove(next(reversed(self._buffers[kind]))) if kind in self._buffers else None
+        for key in reversed(list(self._buffers)):
+            if key[0] == kind and (buffer := self._buffers.pop(key, None)) is not None:
+                return buffer
+        return None
 
     def clear(self) -> None:
-        with self._lock:
-            self._kinds, self._buffers, self._bytes = {}, {}, 0
-
-    def _remove(self, address: int) -> Any:
-        kind = self._kinds.pop(address)
-        self._bytes -= kind[1].itemsize * kind[2]
-        buffer = self._buffers[kind].pop(address)
-        if not self._buffers[kind]:
-            del self._buffers[kind]
-        return buffer
+        self._buffers.clear()
 
 
 def host_block(size: int) -> Block:

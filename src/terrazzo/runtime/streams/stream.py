@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from math import prod
 from typing import Any, Literal
 
@@ -14,7 +14,7 @@ from terrazzo.runtime.dlpack import is_row_major
 from terrazzo.runtime.failures import raise_first
 from terrazzo.runtime.places import Place, Vendor
 from terrazzo.runtime.regions import Region
-from terrazzo.runtime.scopes import current_scope, use_scope
+from terrazzo.runtime.scopes import Scope, current_scope, use_scope
 from terrazzo.runtime.streams import buffers, lifetime  # noqa: F401  (lifetime drains the streams at exit)
 from terrazzo.runtime.streams.copies import copy
 from terrazzo.runtime.streams.queues import (
@@ -112,13 +112,27 @@ class Stream:
         return str(self._queue.place or "cpu")
 
     @contextmanager
-    def _current(self, watches_torch: bool = False) -> Iterator[None]:
-        scope = current_scope.get()._replace(queue=self._queue, is_private=False)
-        with self._queue.entered(), use_scope(scope), watching_torch() if watches_torch else nullcontext():
+    def _current(self) -> Iterator[None]:
+        guard = watching_torch() if self._queue.place is None else nullcontext()
+        with self._queue.entered(), use_scope(self._scope()), guard:
             yield
 
+    def _scope(self) -> Scope:
+        outer = current_scope.get()
+        return Scope(self._queue, outer.recorder, is_queued=outer.is_queued)
+
+    def _as_current(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """In a copy of the context, so that no Ctrl-C can leave the stream current."""
+
+        def run() -> Any:
+            with self._queue.entered():
+                current_scope.set(self._scope())
+                return function(*arguments)
+
+        return copy_context().run(run)
+
     def __enter__(self) -> Stream:
-        block = self._current(watches_torch=self._queue.place is None)
+        block = self._current()
         block.__enter__()
         _entered.set((*_entered.get(), block))
         return self
@@ -130,8 +144,7 @@ class Stream:
 
     def copy(self, destination: Any, source: Any) -> None:
         """Queues `tz.copy`."""
-        with self._current():
-            copy(destination, source)
+        self._as_current(copy, destination, source)
 
     def call(self, function: Callable[[], object], *, reads: Any = (), writes: Any = ()) -> None:
         """Queues a Python function, which runs on another thread. It may not wait for a stream.
@@ -143,8 +156,7 @@ class Stream:
         touched = _regions(reads, "reads", False) + _regions(writes, "writes", True)
         regions, owners = [region for _, region in touched], owners_of([tensor for tensor, _ in touched])
         work = python_work(getattr(function, "__name__", "a function"), function, regions.copy, owners)
-        with self._current():
-            self._queue.run(self._queue.from_host(work))
+        self._as_current(self._queue.run, self._queue.from_host(work))
 
     def record(self, event: Event | None = None) -> Event:
         """Sets an event, by default a new one, to the point after all that has been queued so far."""
@@ -184,8 +196,7 @@ class Stream:
         """
         shape, ours = buffers.read_request(shape, dtype)
         if (buffer := self._freed.take((buffers.is_torch_dtype(dtype), ours, prod(shape)))) is None:
-            with self._current():
-                return self._queue.empty(shape, dtype)
+            return self._as_current(self._queue.empty, shape, dtype)
         self._announce("empty", buffer)
         return adopt(buffer, "buffer")[1].reshape(buffer, shape, "buffer")
 
