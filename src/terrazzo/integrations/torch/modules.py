@@ -22,24 +22,28 @@ def call(function: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> 
     return function(x, *args, **kwargs)
 
 
-class QuantizedLinear(StoredWeights):
-    """`x @ weight.T + bias`. The weight is packed and frozen; gradients reach `x` and the bias."""
+class QuantizedLinear(StoredWeights, nn.Linear):
+    """`x @ weight.T + bias`. The weight is packed and frozen; gradients reach `x` and the bias.
+
+    It is an `nn.Linear`, since that is how libraries of adapters find the layers to wrap.
+    """
 
     def __init__(
         self, weight: QuantizedTensor, bias: Tensor | None = None, precision: Precision = "exact"
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         if not isinstance(weight, QuantizedTensor):
             raise TypeError(f"weight is a {type(weight).__name__}; it should be a QuantizedTensor")
         self.weight: Any = ready(weight, "weight", 2)
         self.out_features, self.in_features = weight.shape
-        self.bias: nn.Parameter | None
         self.register_parameter("bias", frozen(bias))
         self.precision = precision
 
     @classmethod
     def from_float(cls, layer: nn.Linear, scheme: str | Scheme, precision: Precision = "exact") -> Self:
         """It shares the layer's bias. A layer on the meta device gives one there, for `load_state_dict`."""
+        if not isinstance(getattr(layer, "weight", None), Tensor):
+            raise TypeError(f"layer is a {type(layer).__name__}; it should be an nn.Linear of floats")
         if not layer.weight.is_meta:
             return cls(quantize(layer.weight.detach(), scheme), layer.bias, precision)
         has_extra = get_scheme(scheme).extra == "tensor_scale"

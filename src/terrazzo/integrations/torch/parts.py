@@ -9,7 +9,7 @@ from torch import Tensor
 from terrazzo.formats import Scheme, get_scheme
 from terrazzo.ops.packing import Packing
 from terrazzo.ops.quantized_tensor import Held, QuantizedTensor
-from terrazzo.runtime.tensors import glances, torch_library
+from terrazzo.runtime.tensors import glances, tensors_in, torch_library
 
 
 class Parts(QuantizedTensor):
@@ -148,3 +148,4 @@ def _glance(tensor: Parts) -> tuple[object, tuple[int, ...]]:
 
 
 glances[Parts] = _glance
+tensors_in[Parts] = lambda tensor: [each for each in tensor._stored if each is not None]

@@ -8,6 +8,34 @@ from torch import Tensor, nn
 
 from terrazzo.integrations.torch.parts import Parts, parts_of, unpacked_parts
 from terrazzo.ops import QuantizedTensor
+from terrazzo.runtime.tensors import glances, tensors_in
+
+
+class _Weight(QuantizedTensor):
+    """Has what libraries of adapters, such as PEFT, read from a layer's weight."""
+
+    # That of its values, as `dequantize` gives them.
+    dtype = torch.float32
+
+    @property
+    def device(self) -> torch.device:
+        return device_of(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, super().__reduce__()
+
+
+glances[_Weight], tensors_in[_Weight] = glances[QuantizedTensor], tensors_in[QuantizedTensor]
+
+
+def _as_weight(tensor: QuantizedTensor) -> _Weight:
+    weight, packed = object.__new__(_Weight), tensor.packed()
+    vars(weight).update(vars(packed))
+    return weight
+
+
+def _unpickled(restore: Callable[..., QuantizedTensor], arguments: tuple[Any, ...]) -> _Weight:
+    return _as_weight(restore(*arguments))
 
 
 def ready(weight: Any, name: str, axes: int) -> Any:
@@ -16,7 +44,7 @@ def ready(weight: Any, name: str, axes: int) -> Any:
         raise TypeError(f"{name} is a {type(weight).__name__}; it should be a QuantizedTensor or a tensor")
     if len(weight.shape) != axes:
         raise ValueError(f"{name} has shape {tuple(weight.shape)}; it should have {axes} axes")
-    return weight if isinstance(weight, Tensor) or device_of(weight).type == "meta" else weight.packed()
+    return weight if isinstance(weight, Tensor) or device_of(weight).type == "meta" else _as_weight(weight)
 
 
 def device_of(weight: QuantizedTensor | Tensor) -> torch.device:
