@@ -106,7 +106,7 @@ def check_loading():
 def check_a_round_trip_takes_three_streams():
     """Every time, so that the benchmark does include the copies."""
     with tf.device(CPU):
-        a, b = tf.constant(normal((3, 4))), tf.constant(normal((4, 5)))
+        a, b = tf.constant(normal((100, 110))), tf.constant(normal((110, 120)))
     for _ in range(2):
         with queues(compute=1, uploads=2, downloads=1):
             result = round_trip(tf, DEVICE, tf.matmul, a, b)
@@ -371,7 +371,7 @@ def check_a_function_stays_on_the_device():
     def layer(x, w, bias):
         return tf.nn.softmax(tf.nn.relu(tf.nn.bias_add(tf.matmul(x, w), bias)))
 
-    for leading, dtype in itertools.product([(3,), (2, 3)], TOLERANCES):
+    for leading, dtype in itertools.product([(4000,), (2, 2000)], TOLERANCES):
         x, w, bias = (normal(shape, dtype) for shape in ((*leading, 7), (7, 5), (5,)))
         with tf.device(DEVICE):
             operands = [tf.constant(each) for each in (x, w, bias)]
@@ -421,8 +421,8 @@ def check_the_manual():
 
 def check_mixed_operations_from_four_threads():
     with soft_placement():
-        wrong, growth = stress(2000)
-    assert wrong == 0
+        wrong, growth, device_growth = stress(2000)
+    assert wrong == 0 and device_growth <= 0
     assert growth < 4 << 20  # one tensor lost in each operation would be more
 
 

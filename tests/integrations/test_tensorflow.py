@@ -84,6 +84,6 @@ def test_builds_that_race_leave_one_good_library(monkeypatch, tmp_path):
 def test_benchmark():
     process = python("-c", "from terrazzo.cli import main; main()", "bench", "--tensorflow", "--json")
     assert process.returncode == 0, process.stderr
-    *speeds, wrong, growth = json.loads(process.stdout)["goals"]
-    assert all(goal["value"] > 0 for goal in speeds)
-    assert wrong["met"] and growth["met"]
+    goals = json.loads(process.stdout)["goals"]
+    assert all(goal["value"] > 0 for goal in goals[:3])
+    assert [goal["met"] for goal in goals[3:]] == [True] * 3

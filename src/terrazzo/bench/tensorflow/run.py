@@ -111,11 +111,12 @@ def run(seconds: float, progress: Callable[[str], None]) -> Report:
     goals = [_square(tensorflow(), seconds), *_one_token(tensorflow(), seconds)]
     is_correct = all(goal.value is not None for goal in goals)
     progress("tensorflow: mixed operations")
-    wrong, growth = stress(OPERATIONS)
+    wrong, growth, device_growth = stress(OPERATIONS)
     name, case = "Mixed operations", f"{OPERATIONS:,} from {THREADS} threads"
-    flat = f"memory grows by under {MOST_GROWTH >> 20} MiB"
+    flat = f"the process grows by under {MOST_GROWTH >> 20} MiB"
     goals += [
         Goal(name, case, "no wrong result", wrong, f"{wrong} wrong", not wrong),
+        Goal(name, case, "no device memory lost", device_growth, f"{device_growth} B", device_growth <= 0),
         Goal(name, case, flat, growth, f"{growth / 2**20:.2f} MiB", growth < MOST_GROWTH),
     ]
     return Report(goals, is_correct and not wrong)

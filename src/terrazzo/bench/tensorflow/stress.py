@@ -1,5 +1,7 @@
 """Mixed operations on the device from several threads, each checked against float64."""
 
+import ctypes
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ from terrazzo.integrations.tensorflow import linear, upload
 from terrazzo.integrations.tensorflow.plugin import DEVICE, tensorflow
 from terrazzo.ops import quantize
 from terrazzo.ops.gemm.reference import relative_row_error
+from terrazzo.runtime.streams.native import native
 
 THREADS = 4
 # A few sizes, so that one thread's freed memory is soon another's.
@@ -24,6 +27,7 @@ _TOLERANCES = {np.float32: 1e-5, ml_dtypes.bfloat16: 4e-3}
 class Outcome(NamedTuple):
     wrong: int
     growth: int  # of resident memory, in bytes, after the first fifth of the operations
+    device_growth: int  # of the bytes that the allocator has handed out, over the same time
 
 
 class _Case(NamedTuple):
@@ -66,6 +70,16 @@ def _cases(tf: Any, rng: np.random.Generator) -> Iterator[_Case]:
     yield case(graph, lambda x, w: _softmax(np.tanh(x @ w) @ w.T / 8), np.float32, (24, 7), (7, 96))
 
 
+def _device_bytes() -> int:
+    """The least of a few looks: TensorFlow lets go of a copy's tensors a moment after it ends."""
+    in_use, cached, seen = ctypes.c_int64(), ctypes.c_int64(), []
+    for _ in range(10):
+        time.sleep(0.02)
+        native().memory_usage(ctypes.byref(in_use), ctypes.byref(cached))
+        seen.append(in_use.value)
+    return min(seen)
+
+
 def stress(operations: int) -> Outcome:
     tf = tensorflow()
     cases = [list(_cases(tf, np.random.default_rng(seed))) for seed in range(THREADS)]
@@ -78,6 +92,6 @@ def stress(operations: int) -> Outcome:
     with ThreadPoolExecutor(THREADS) as pool:
         first = operations // 5 // THREADS
         wrong = sum(pool.map(count_wrong, range(THREADS), [first] * THREADS))
-        before = resident_bytes()
+        resident, in_use = resident_bytes(), _device_bytes()
         wrong += sum(pool.map(count_wrong, range(THREADS), [operations // THREADS - first] * THREADS))
-        return Outcome(wrong, resident_bytes() - before)
+        return Outcome(wrong, resident_bytes() - resident, _device_bytes() - in_use)

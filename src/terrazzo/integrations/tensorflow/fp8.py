@@ -43,11 +43,12 @@ def upload(w: QuantizedTensor) -> Weight:
 def _tensor(name: str, value: Any, *dtypes: Any) -> Any:
     """TensorFlow's own conversion would cast an array by value, and so turn FP8 codes into other codes."""
     tf = tensorflow()
-    tensor = tf.convert_to_tensor(value, dtype_hint=None if hasattr(value, "dtype") else dtypes[0])
-    if tensor.dtype not in dtypes:
+    if not isinstance(value, tf.Tensor):
+        value = tf.convert_to_tensor(value, dtype_hint=None if hasattr(value, "dtype") else dtypes[0])
+    if value.dtype not in dtypes:
         allowed = " or ".join(dtype.name for dtype in dtypes)
-        raise TypeError(f"{name} is {tensor.dtype.name}; it should be {allowed}")
-    return tensor
+        raise TypeError(f"{name} is {value.dtype.name}; it should be {allowed}")
+    return value
 
 
 def linear(x: Any, w: Weight, bias: Any = None) -> Any:

@@ -1,6 +1,7 @@
 """Loads the glue into TensorFlow, and hands it the streams and the programs."""
 
 import ctypes
+import functools
 import os
 import sys
 import threading
@@ -25,6 +26,7 @@ class _Compiled(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char * 32), ("dtype", ctypes.c_int), ("entry", ctypes.c_void_p))
 
 
+@functools.cache
 def tensorflow() -> Any:
     try:
         return import_module("tensorflow")

@@ -9,6 +9,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -75,7 +76,11 @@ void end_turn(TF_Status *status) {
 
 // Copies
 
+// Copying this much takes less time than waking a thread.
+#define SMALL_COPY (32 << 10)
+
 static void copy(SP_Stream stream, void *to, const void *from, uint64_t bytes, TF_Status *status) {
+  if (bytes <= SMALL_COPY && tz->stream_query(stream)) return (void)memmove(to, from, bytes);
   require_room(!tz->copy(stream, to, from, bytes), status);
   if (stream == compute) tz->stream_synchronize(stream);
 }
