@@ -14,6 +14,7 @@ import terrazzo as tz
 from terrazzo.integrations.transformers.experts import Experts
 from terrazzo.integrations.transformers.layers import FloatEmbedding, FloatLinear, QuantizedLinear
 from terrazzo.integrations.transformers.running import accelerate
+from terrazzo.integrations.transformers.running.replay import Replay
 
 slow = pytest.mark.skipif(not os.environ.get("TERRAZZO_TEST_SLOW"), reason="compiles many more kernels")
 
@@ -85,7 +86,8 @@ def generated(model, prompts=PROMPTS, count=6, **options):
 
 @contextmanager
 def counting_replays():
-    with mock.patch.object(tz.Graph, "replay", autospec=True, side_effect=tz.Graph.replay) as replay:
+    """Counts the steps that are one graph, be it recorded or replayed."""
+    with mock.patch.object(Replay, "__call__", autospec=True, side_effect=Replay.__call__) as replay:
         yield replay
 
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import logging
+import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -23,7 +24,7 @@ from transformers import DynamicCache
 from transformers.models.llama import modeling_llama
 
 import terrazzo as tz
-from terrazzo.integrations.transformers.running import replay, storage
+from terrazzo.integrations.transformers.running import replay, rooms
 
 
 @pytest.fixture
@@ -34,20 +35,20 @@ def pair():
 @pytest.mark.parametrize(
     ("options", "replays"),
     [
-        ({"do_sample": True, "top_k": 20, "num_return_sequences": 3}, 4),
-        ({"repetition_penalty": 1.5}, 4),
-        ({"prefill_chunk_size": 3}, 5),
-        ({"num_beams": 3}, 0),
+        ({"do_sample": True, "top_k": 20, "num_return_sequences": 3}, 5),
+        ({"repetition_penalty": 1.5}, 5),
+        ({"prefill_chunk_size": 3}, 6),
+        ({"num_beams": 3}, 5),
         ({"use_cache": False}, 0),
         ({"cache_implementation": "static"}, 0),
         ({"output_hidden_states": True}, 0),
         ({"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1, 1], [1, 1, 1, 1, 1, 0, 1]])}, 0),
-        ({"position_ids": torch.tensor([[0, 1, 2, 3, 4, 5, 900], [5, 4, 3, 2, 1, 0, 0]])}, 4),
+        ({"position_ids": torch.tensor([[0, 1, 2, 3, 4, 5, 900], [5, 4, 3, 2, 1, 0, 0]])}, 5),
     ],
 )
 def test_options_of_generate(pair, options, replays):
     assert replays_in_same_generation(*pair, **options) == replays
-    assert replays_in_same_generation(*pair) == 4
+    assert replays_in_same_generation(*pair) == 5
 
 
 def test_speculation_crops_the_cache(pair):
@@ -57,11 +58,75 @@ def test_speculation_crops_the_cache(pair):
     assert_close(torch.stack(actual.logits), torch.stack(expected.logits))
 
 
-def test_the_cache_grows_and_the_angles_turn_over(pair, monkeypatch):
-    monkeypatch.setattr(storage, "_LEAST_ROOM", 6)
+@pytest.mark.parametrize(("kept_bytes", "replays"), [(1 << 20, 29), (0, 26)])
+def test_the_cache_grows_and_the_angles_turn_over(pair, monkeypatch, kept_bytes, replays):
+    monkeypatch.setattr(rooms, "_LEAST_CAPACITY", 4)
+    monkeypatch.setattr(rooms, "_KEPT_BYTES", kept_bytes)
     monkeypatch.setattr(replay, "_STEPS_AHEAD", 4)
-    # It is full at 13, 21 and 33 tokens. Each new storage takes a step to fill, and one to record.
-    assert replays_in_same_generation(*pair, count=30) == 30 - 2 * 4
+    # It moves at 8, 16 and 32 tokens. A large room records only if it lasts for a second step.
+    assert replays_in_same_generation(*pair, count=30) == replays
+
+
+def test_memory_is_reused_only_when_no_view_of_it_is_left(pair):
+    ours, stock = pair
+    first = generated(ours)
+    address, view = first.cache.layers[0].keys.data_ptr(), first.cache.layers[1].values[1, 0].numpy()
+    before, logits = view.copy(), torch.stack(first.logits)
+    del first
+    assert generated(ours, PROMPTS.flip(1)).cache.layers[0].keys.data_ptr() != address
+    assert (view == before).all()
+    del view
+    longer = generated(ours, PROMPTS.repeat(1, 3))
+    assert longer.cache.layers[0].keys.data_ptr() == address
+    for layer in longer.cache.layers:
+        layer.keys.fill_(torch.nan), layer.values.fill_(torch.nan)
+    del longer, layer
+    assert torch.equal(torch.stack(generated(ours).logits), logits)
+    assert replays_in_same_generation(ours, stock, attention_mask=(PROMPTS.cumsum(1) > 16).long()) == 5
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_caches_that_take_turns_at_random(pair, monkeypatch, seed):
+    monkeypatch.setattr(rooms, "_LEAST_CAPACITY", 8)
+
+    def steps(model):
+        draw, caches, logits = random.Random(seed), [DynamicCache() for _ in range(3)], []
+        for _ in range(40):
+            at, action = draw.randrange(3), draw.randrange(8)
+            if action == 0:
+                caches[at] = DynamicCache()
+            elif action == 1:
+                caches[at] = copy.deepcopy(caches[at - 1])
+            elif action == 2 and caches[at].get_seq_length() > 2:
+                caches[at].crop(-2)
+            elif action == 3:
+                caches[at].reorder_cache(torch.tensor([1, 0]))
+            tokens = (PROMPTS[:, : draw.choice([1, 1, 1, 3])] + draw.randrange(67)) % 67
+            logits.append(model(tokens, cache=caches[at]).logits)
+        return torch.cat(logits, 1)
+
+    assert_close(*map(steps, pair))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_older_name_of_the_cache(pair):
+    with counting_replays() as replays:
+        logits = [model(PROMPTS[:, :1], past_key_values=model(PROMPTS).cache).logits for model in pair]
+    assert_close(*logits)
+    assert replays.call_count == 1
+
+
+def test_frequencies_that_change_in_place_take_effect(pair):
+    for model in pair:
+        generated(model)
+        model.model.rotary_emb.inv_freq.data.mul_(0.5)
+    assert replays_in_same_generation(*pair) == 5
+
+
+def test_on_a_stream(pair):
+    ours, stock = pair
+    with tz.Stream():
+        assert replays_in_same_generation(ours, stock, count=3) == 0
 
 
 def test_a_conversation_goes_on_from_its_cache_in_any_mode(pair):
@@ -84,6 +149,7 @@ def test_a_cache_may_be_edited_between_steps(pair):
             lambda: cache.reorder_cache(torch.tensor([1, 1])),
             lambda: setattr(cache.layers[1], "keys", -cache.layers[1].keys),
             lambda: model(token, cache=cache, output_hidden_states=True),
+            lambda: cache.layers[0].keys.share_memory_(),
             cache.reset,
         ):
             logits += [model(token + step, cache=cache).logits for step in range(3)]
@@ -159,7 +225,7 @@ def test_it_says_why_it_runs_layer_by_layer(pair, caplog):
         assert replays_in_same_generation(ours, stock) == 0
     assert caplog.messages == ["LlamaForCausalLM runs layer by layer: lm_head has a hook"]
     handle.remove()
-    assert replays_in_same_generation(ours, stock) == 4
+    assert replays_in_same_generation(ours, stock) == 5
 
 
 def test_other_arguments_of_forward(pair):
@@ -220,25 +286,29 @@ def test_copies_and_pickles_replay_too(pair):
     for twin in copy.deepcopy(ours), torch.load(io.BytesIO(file.getvalue()), weights_only=False):
         ours.model.norm.weight.zero_()
         assert isinstance(twin, type(stock))
-        assert replays_in_same_generation(twin, stock) == 4
+        assert replays_in_same_generation(twin, stock) == 5
 
 
-def test_a_model_is_freed_without_the_collector():
+def test_a_model_is_freed_without_the_collector_though_its_cache_lives():
     ours, _ = model_pair()
     gc.collect()
     gc.disable()
     try:
-        generated(ours)
+        cache = generated(ours).cache
         weight = weakref.ref(ours.model.layers[0].mlp.up_proj)
         del ours
-        assert weight() is None
+        assert weight() is None and cache.get_seq_length() == 12
     finally:
         gc.enable()
 
 
 def test_a_step_is_one_graph_of_few_launches(pair):
-    with counting_replays() as replays, mock.patch.object(tz, "Graph", wraps=tz.Graph) as graphs:
-        generated(pair[0], PROMPTS[:1], 20)
-    assert (graphs.call_count, replays.call_count) == (1, 18)
+    with (
+        mock.patch.object(tz.Graph, "replay", autospec=True, side_effect=tz.Graph.replay) as replays,
+        mock.patch.object(tz, "Graph", wraps=tz.Graph) as graphs,
+    ):
+        for _ in range(2):
+            generated(pair[0], PROMPTS[:1], 20)
+    assert (graphs.call_count, replays.call_count) == (1, 18 + 19)
     # The embedding, a norm and the output; then in each layer, two norms and seven more.
     assert len(replays.call_args.args[0]) == 3 + 2 * 9

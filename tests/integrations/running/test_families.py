@@ -64,10 +64,8 @@ def test_a_family_generates_as_stock(family):
     ours, stock = model_pair(family, **SETTINGS[family])
     assert_close(ours(PROMPTS).logits, stock(PROMPTS).logits)
     assert type(ours(PROMPTS)) is type(stock(PROMPTS))
-    # One step takes the prompt and one records. DeepSeek's first takes the cache over.
-    expected = 3 if family == "deepseek_v3" else 4
-    assert replays_in_same_generation(ours, stock, PROMPTS[:1]) == expected
-    assert replays_in_same_generation(ours, stock, attention_mask=LEFT_PADDED) == expected
+    assert replays_in_same_generation(ours, stock, PROMPTS[:1]) == 5
+    assert replays_in_same_generation(ours, stock, attention_mask=LEFT_PADDED) == 5
     layerwise = ours(PROMPTS, output_hidden_states=True)
     assert_close(layerwise.logits, stock(PROMPTS).logits)
 
@@ -78,13 +76,14 @@ def test_a_family_generates_as_stock(family):
     [
         ("fp8-block128", PUBLISHED_WIDTHS),
         ("fp8-row", PUBLISHED_WIDTHS | {"q_lora_rank": None}),
+        *((scheme, {"kv_lora_rank": 64}) for scheme in ("fp8-tensor", "int4-group128", "nvfp4")),
         (None, {"rope_interleave": False, "norm_topk_prob": False, "attention_bias": True}),
     ],
 )
 def test_latent_attention(scheme, settings):
     ours, stock = model_pair("deepseek_v3", scheme, **DEEPSEEK | settings)
-    assert replays_in_same_generation(ours, stock, PROMPTS[:1]) == 3
-    assert replays_in_same_generation(ours, stock, attention_mask=LEFT_PADDED) == 3
+    assert replays_in_same_generation(ours, stock, PROMPTS[:1]) == 5
+    assert replays_in_same_generation(ours, stock, attention_mask=LEFT_PADDED) == 5
 
 
 @pytest.mark.parametrize(
@@ -96,7 +95,7 @@ def test_latent_attention(scheme, settings):
 )
 def test_scaled_rope(rope):
     ours, stock = model_pair(rope_parameters={"rope_theta": 100.0, **rope}, max_position_embeddings=8)
-    assert replays_in_same_generation(ours, stock) == 4
+    assert replays_in_same_generation(ours, stock) == 5
 
 
 @pytest.mark.parametrize(
@@ -118,7 +117,7 @@ def test_others_run_layer_by_layer(model_type, settings):
 @slow
 @pytest.mark.parametrize("scheme", ["int4-group128", "mxfp4", "nvfp4", "int8-row", None])
 def test_other_schemes(scheme):
-    assert replays_in_same_generation(*model_pair("qwen3_moe", scheme, **SETTINGS["qwen3_moe"])) == 4
+    assert replays_in_same_generation(*model_pair("qwen3_moe", scheme, **SETTINGS["qwen3_moe"])) == 5
 
 
 @slow

@@ -11,27 +11,15 @@ from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOut
 
 from terrazzo.integrations.transformers.running.decoder import RECORDED_OUTPUTS, Decoder, is_off
 from terrazzo.integrations.transformers.running.parts import Unsupported
-from terrazzo.integrations.transformers.running.replay import Replay
+from terrazzo.integrations.transformers.running.rooms import Room, Rooms
 from terrazzo.integrations.transformers.running.step import Indices
 from terrazzo.integrations.transformers.running.storage import Storage, layers_of
 from terrazzo.integrations.transformers.running.watch import Watch
+from terrazzo.runtime.scopes import PLAIN, current_scope
 
 _logger = logging.getLogger("terrazzo")
 _MUST_BE_OFF = {"inputs_embeds", "labels", *RECORDED_OUTPUTS}
 _INDICES = (torch.int32, torch.int64)
-
-# Beside the caches, so that copies and pickles of those stay plain.
-_storages: WeakKeyDictionary[Any, Storage] = WeakKeyDictionary()
-
-
-class _Reading(NamedTuple):
-    """What a model was last seen to be. A copy or a pickle of the model has nothing in its place."""
-
-    watch: Watch
-    decoder: Decoder | None
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return tuple, ()
 
 
 class _Call(NamedTuple):
@@ -39,20 +27,6 @@ class _Call(NamedTuple):
     positions: Indices
     past: int
     padding: Indices | int
-
-
-def _decoder_of(model: Any) -> Decoder | None:
-    watch, decoder = vars(model).get("_terrazzo_reading") or (None, None)
-    if watch is None or not watch.sees_no_change(model):
-        try:
-            decoder = Decoder(model)
-        except Unsupported as reason:
-            decoder = None
-            _logger.info("%s runs layer by layer: %s", type(model).__name__, reason)
-        watch = Watch(model)
-        model._terrazzo_reading = _Reading(watch, decoder)
-    wants_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in watch.parameters)
-    return None if wants_gradients else decoder
 
 
 def _matrix(tensor: Any, dtypes: tuple[torch.dtype, ...]) -> Any:
@@ -79,7 +53,7 @@ def _read_call(decoder: Decoder, input_ids: Any, mask: Any, position_ids: Any, p
     if (
         tokens is None
         or not tokens.size
-        or not 0 <= tokens.min() <= tokens.max() < len(decoder.embedding.weight)
+        or not 0 <= tokens.min() <= tokens.max() < decoder.embedding.num_embeddings
     ):
         return None
     sequences, count = tokens.shape
@@ -95,41 +69,69 @@ def _read_call(decoder: Decoder, input_ids: Any, mask: Any, position_ids: Any, p
     return _Call(tokens, positions.astype(np.int64), past, padding)
 
 
-def _run_once(decoder: Decoder, storage: Storage, call: _Call, kept: int) -> torch.Tensor:
-    step = decoder.new_step(*call.tokens.shape)
-    step.write(call.tokens, call.past, call.padding)
-    step.angles = *decoder.angles(torch.from_numpy(call.positions)), step.rows
-    decoder.attention.prepare(step, storage.capacity)
-    logits = decoder.unscaled_logits(decoder.hidden_states(step, storage.tensor)[:, -kept:])
-    return logits if decoder.logits_divisor == 1 else logits.div_(decoder.logits_divisor)
+class _Runner:
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder, self._rooms = decoder, Rooms(decoder)
+        # Beside the caches, so that copies and pickles of those stay plain, and none keeps the model alive.
+        self._storages: WeakKeyDictionary[Any, Storage] = WeakKeyDictionary()
 
-
-def _logits(decoder: Decoder, cache: Any, inputs: tuple[Any, Any, Any], kept: int) -> torch.Tensor | None:
-    if (layers := layers_of(cache, len(decoder.layers))) is None:
-        return None
-    storage = _storages.get(cache)
-    if storage is not None and not (storage.decoder is decoder and storage.is_behind(layers)):
-        storage = None
-    call = _read_call(decoder, *inputs, layers[0].get_seq_length() if storage is None else storage.length)
-    if call is None:
-        return None
-    sequences, count = call.tokens.shape
-    length = call.past + count
-    is_new = storage is None or storage.sequences != sequences or storage.capacity < length
-    if storage is None or is_new:
-        storage = Storage(decoder, sequences, length)
-        if not storage.take_over(layers, call.past):
+    def logits(self, cache: Any, inputs: tuple[Any, Any, Any], kept: int) -> torch.Tensor | None:
+        decoder = self._decoder
+        if (layers := layers_of(cache, len(decoder.layers))) is None:
             return None
-    # Recording pays only if the storage lasts, which in beam search it never does.
-    if is_new or count > 1:
-        logits = _run_once(decoder, storage, call, kept)
-    else:
-        storage.replay = storage.replay or Replay(decoder, storage.tensor)
-        logits = storage.replay(*call)
-        logits = logits.clone() if decoder.logits_divisor == 1 else logits / decoder.logits_divisor
-    storage.show(layers, length)
-    _storages[cache] = storage
-    return logits
+        storage = self._storages.get(cache)
+        if storage is not None and not storage.is_behind(layers):
+            del self._storages[cache]
+            storage = None
+        call = _read_call(decoder, *inputs, layers[0].get_seq_length() if storage is None else storage.length)
+        if call is None:
+            return None
+        sequences, count = call.tokens.shape
+        length, will_last = call.past + count, True
+        if storage is None or not storage.suits(sequences, length):
+            storage = Storage(decoder, *self._rooms.lend(sequences, length))
+            if not storage.take_over(layers, call.past):
+                return None
+            will_last = storage.room.is_small  # beam search leaves a large one after each step
+        if count == 1 and will_last:
+            logits = storage.room.replay(*call)
+        else:
+            logits = self._run_once(storage.room, call, kept)
+        storage.show(layers, length)
+        self._storages[cache] = storage
+        return logits if decoder.logits_divisor == 1 else logits.div_(decoder.logits_divisor)
+
+    def _run_once(self, room: Room, call: _Call, kept: int) -> torch.Tensor:
+        decoder = self._decoder
+        step = decoder.new_step(*call.tokens.shape)
+        step.write(call.tokens, call.past, call.padding)
+        step.angles = *decoder.angles(torch.from_numpy(call.positions)), step.rows
+        decoder.attention.prepare(step, room.capacity)
+        return decoder.unscaled_logits(decoder.hidden_states(step, room.tensor)[:, -kept:])
+
+
+class _Reading(NamedTuple):
+    """What a model was last seen to be. A copy or a pickle of the model has nothing in its place."""
+
+    watch: Watch
+    runner: _Runner | None
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return tuple, ()
+
+
+def _runner_of(model: Any) -> _Runner | None:
+    watch, runner = vars(model).get("_terrazzo_reading") or (None, None)
+    if watch is None or not watch.sees_no_change(model):
+        try:
+            runner = _Runner(Decoder(model))
+        except Unsupported as reason:
+            runner = None
+            _logger.info("%s runs layer by layer: %s", type(model).__name__, reason)
+        watch = Watch(model)
+        model._terrazzo_reading = _Reading(watch, runner)
+    wants_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in watch.parameters)
+    return None if wants_gradients else runner
 
 
 def whole_forward(
@@ -145,6 +147,8 @@ def whole_forward(
     **others: Any,
 ) -> Any:
     config = model.config
+    if cache is None:
+        cache = others.pop("past_key_values", None)  # its older name
     if (
         positional
         or not all(name in _MUST_BE_OFF and is_off(value) for name, value in others.items())
@@ -152,11 +156,12 @@ def whole_forward(
         or not (config.return_dict if return_dict is None else return_dict)
         or type(logits_to_keep) is not int
         or logits_to_keep < 0
-        or (decoder := _decoder_of(model)) is None
+        or current_scope.get() is not PLAIN  # a stream or a graph would not see the step being written
+        or (runner := _runner_of(model)) is None
     ):
         return None
     cache = DynamicCache(config=config) if cache is None else cache
-    logits = _logits(decoder, cache, (input_ids, attention_mask, position_ids), logits_to_keep)
+    logits = runner.logits(cache, (input_ids, attention_mask, position_ids), logits_to_keep)
     if logits is None:
         return None
     output = MoeCausalLMOutputWithPast if hasattr(config, "num_experts_per_tok") else CausalLMOutputWithPast

@@ -4,12 +4,12 @@ Expanding the cache to keys and values would cost a matrix product for every pas
 half of that matrix multiplies the query, the values' half the result, and all heads attend to the cache.
 """
 
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from terrazzo.integrations.transformers.running.absorption import Absorption
 from terrazzo.integrations.transformers.running.parts import (
     checked_linear,
     checked_norm,
@@ -19,7 +19,7 @@ from terrazzo.integrations.transformers.running.parts import (
     require,
 )
 from terrazzo.integrations.transformers.running.step import Step
-from terrazzo.ops import QuantizedTensor, attention, batched_linear, gather_scale, paged_mla
+from terrazzo.ops import attention, gather_scale, paged_mla
 from terrazzo.ops.gqa.cache import MAX_WIDTH
 from terrazzo.ops.rotary.appending import rotate_and_append
 
@@ -33,24 +33,6 @@ class _Lookups(NamedTuple):
     rows: torch.Tensor
     offsets: torch.Tensor
     by_sequence: torch.Tensor
-
-
-def _by_head(weight: Any, heads: int, key_width: int) -> tuple[Any, Any]:
-    """[H * (key + value), latent] as two stacks, [H, latent, key] and [H, value, latent]."""
-
-    def split(matrix: torch.Tensor, height: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
-        stack = matrix.unflatten(0, (heads, -1))
-        return stack[:, : key_width // height].mT, stack[:, key_width // height :]
-
-    if not isinstance(weight, QuantizedTensor):
-        return split(weight.detach())
-    height, width = weight.scheme.block
-    if height and height == width and key_width % height == weight.shape[0] // heads % height == 0:
-        halves = zip(split(weight.data), split(weight.scale, height), strict=True)
-        keys, values = (QuantizedTensor(data, scale, weight.scheme).packed() for data, scale in halves)
-    else:  # scales that run along rows have no transposed form
-        keys, values = (each.contiguous() for each in split(weight.dequantize()))
-    return keys, values
 
 
 class Latent:
@@ -75,10 +57,7 @@ class Latent:
         require(self.expansion.bias is None and module.num_key_value_groups == 1, "heads share their keys")
         is_served = self.widths == _PUBLISHED_WIDTHS or sum(self.widths) <= MAX_WIDTH
         require(is_served, f"the latent and rotated widths are {self.widths}")
-
-    @cached_property
-    def stacks(self) -> tuple[Any, Any]:
-        return _by_head(self.expansion.weight, self.heads, self.key_width)
+        self.absorption = Absorption(self.expansion.weight, self.heads, self.key_width)
 
     def keys_and_values(self, cache: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """As transformers holds them, with any leading axes."""
@@ -103,8 +82,8 @@ class Latent:
             q = project(self.query_expansion, normalize(self.query_norm, q))
         q, rows = step.heads(q, self.key_width + self.rotated_width), cache.transpose(1, 2)
         latent, rotated = self.keys_and_values(step.heads(compressed, sum(self.widths)))
-        (to_latent, to_values), (old_latents, old_rotated) = self.stacks, self.keys_and_values(rows)
-        absorbed = batched_linear(q[:, 0, :, : self.key_width].transpose(0, 1), to_latent)
+        old_latents, old_rotated = self.keys_and_values(rows)
+        absorbed = self.absorption.to_latent(q[:, 0, :, : self.key_width].transpose(0, 1))
         q = rotate_and_append(
             (q[..., self.key_width :], rotated, normalize(self.latent_norm, latent)),
             (old_rotated, old_latents),
@@ -119,7 +98,7 @@ class Latent:
         else:
             limits = {"lengths": step.lengths, "starts": step.padding}
             mixed = attention(q, rows, old_latents, scale=self.scale, **limits)[:, 0]
-        values = batched_linear(mixed.transpose(0, 1), to_values).flatten(0, 1)
+        values = self.absorption.to_values(mixed.transpose(0, 1)).flatten(0, 1)
         if len(x) > 1:
             values = gather_scale(values, step.latent.by_sequence)
         return project(self.output, values.view(len(x), -1))

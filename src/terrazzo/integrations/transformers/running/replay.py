@@ -1,4 +1,4 @@
-"""A decode step as one graph, which serves until its cache is full."""
+"""A decode step as one graph, which serves every cache that lies in the same memory."""
 
 import numpy as np
 import torch
@@ -22,22 +22,24 @@ class Replay:
         self._rows = self._first_rows.copy()
         self._step.angles = *torch.from_numpy(self._tables), torch.from_numpy(self._rows)
         self._first_positions: Indices | None = None
+        self._frequencies = decoder.rotary.inv_freq.clone()
         self._graph: tz.Graph | None = None
 
     def _turn_to(self, positions: Indices) -> None:
-        if self._first_positions is not None:
+        frequencies = self._decoder.rotary.inv_freq
+        if self._first_positions is not None and self._ahead > 1 and frequencies.equal(self._frequencies):
             steps = positions - self._first_positions
             if all(0 <= each < self._ahead for each in steps.tolist()):
                 np.add(self._first_rows, steps, out=self._rows)
                 return
         tables = self._decoder.angles(torch.from_numpy(positions[:, None] + np.arange(self._ahead)))
         self._tables[:], self._rows[:] = [each.numpy() for each in tables], self._first_rows
-        self._first_positions = positions.copy()
+        self._first_positions, self._frequencies = positions.copy(), frequencies.clone()
 
     def __call__(
         self, tokens: Indices, positions: Indices, past: int, padding: Indices | int
     ) -> torch.Tensor:
-        """The unscaled logits, which the next call overwrites."""
+        """The unscaled logits."""
         decoder, step = self._decoder, self._step
         step.write(tokens, past, padding)
         decoder.attention.prepare(step, self._cache.shape[-2])
@@ -49,4 +51,4 @@ class Replay:
             self._graph = graph
         else:
             self._graph.replay()
-        return self._logits
+        return self._logits.clone()

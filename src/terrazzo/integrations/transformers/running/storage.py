@@ -5,19 +5,17 @@ stays right. Whatever else changes a cache, such as beam search or `crop`, gives
 That is noticed, and those are then copied into new storage.
 """
 
-from math import prod
 from operator import attrgetter, is_
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from terrazzo.integrations.transformers.running.decoder import Decoder
+from terrazzo.integrations.transformers.running.rooms import Room, capacity_for
 from terrazzo.integrations.transformers.running.shortcuts import are_plain
 
-_LEAST_ROOM = 256
 _KEYS, _VALUES = attrgetter("keys"), attrgetter("values")
 
 
@@ -32,25 +30,25 @@ def layers_of(cache: Any, count: int) -> list[Any] | None:
 
 
 class Storage:
-    """`tensor` is [layers, B, heads, capacity, width]."""
+    """One cache's use of a room."""
 
-    def __init__(self, decoder: Decoder, sequences: int, needed: int) -> None:
-        self.decoder, self.sequences, self.length = decoder, sequences, 0
-        self.capacity = needed + max(_LEAST_ROOM, needed // 2)
-        heads, width = decoder.attention.cache_shape
-        shape = len(decoder.layers), sequences, heads, self.capacity, width
-        # NumPy's zeros take no memory until they are written.
-        zeros = np.zeros(prod(shape) * decoder.dtype.itemsize, np.uint8)
+    def __init__(self, decoder: Decoder, room: Room, lent: torch.Tensor) -> None:
+        self.room, self.length = room, 0
         with torch.inference_mode(False):
-            self.tensor = torch.from_numpy(zeros).view(decoder.dtype).view(shape)
-            self._halves = decoder.attention.keys_and_values(self.tensor)
+            self._halves = decoder.attention.keys_and_values(lent)
         self._shown: list[tuple[torch.Tensor, ...]] = []
-        self.replay: Any = None
 
     def is_behind(self, layers: list[Any]) -> bool:
-        """Whether they still hold what `show` gave them."""
+        """Whether they still hold what `show` gave them, and that has not moved, as to shared memory."""
         keys, values = self._shown
-        return all(map(is_, map(_KEYS, layers), keys)) and all(map(is_, map(_VALUES, layers), values))
+        return (
+            all(map(is_, map(_KEYS, layers), keys))
+            and all(map(is_, map(_VALUES, layers), values))
+            and self._halves[0].data_ptr() == self.room.tensor.data_ptr()
+        )
+
+    def suits(self, sequences: int, length: int) -> bool:
+        return (self.room.sequences, self.room.capacity) == (sequences, capacity_for(length))
 
     def take_over(self, layers: list[Any], length: int) -> bool:
         """Copies what the layers hold, unless any of it is not as this decoder would have left it."""
