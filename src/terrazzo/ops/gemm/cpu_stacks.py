@@ -72,6 +72,7 @@ def multiply(x: Matrix, w: Matrix, output: Output, sizes: Any) -> None:
 
     staging = cpu_shares.allocate_staging(x, w, slots, schedules)
     _stage_runs[found, tz.cdiv(longest, _STAGED_TOGETHER)](x, runs, staging, schedules)
-    across = tz.cdiv(tz.num_workers() * _WORKGROUPS_PER_WORKER, max(found, 1))
+    wants_long_runs = w.is_column_major() and longest <= schedules.most
+    across = tz.cdiv(tz.num_workers() * (1 if wants_long_runs else _WORKGROUPS_PER_WORKER), max(found, 1))
     share = tz.cdiv(w.rows, across * WORKGROUP_ROWS) * WORKGROUP_ROWS
     _multiply_runs[tz.cdiv(w.rows, share), found](w, runs, staging, output, share, schedules)

@@ -282,7 +282,8 @@ def _stream(
 def workgroup_share(w: Matrix, count: Any, streams: Any) -> Any:
     """How many rows, or bands, a workgroup takes."""
     workers = tz.num_workers()
-    share = tz.cdiv(w.data.shape[0], 1 if workers == 1 else workers * _WORKGROUPS_PER_WORKER)
+    each = 1 if w.is_column_major() else _WORKGROUPS_PER_WORKER  # columns want long runs of memory
+    share = tz.cdiv(w.data.shape[0], 1 if workers == 1 else workers * each)
     share = max(share, tz.cdiv(_MIN_WORKGROUP_PRODUCTS, count * w.data.shape[1] + 1))
     return tz.cdiv(share, streams) * streams
 
