@@ -58,7 +58,7 @@ def load() -> None:
         with ThreadPoolExecutor(1) as builder:
             library, programs = builder.submit(glue_library, tf), compile_programs()
         table = [
-            (name.encode(), tf.as_dtype(dtype.name).as_datatype_enum, program.address)
+            _Compiled(name.encode(), tf.as_dtype(dtype.name).as_datatype_enum, program.address)
             for (name, dtype), program in programs.items()
         ]
         _refuse_if_started()  # another thread has had some seconds to do so
