@@ -31,7 +31,8 @@ def terrazzo(*arguments, status=0):
 
 
 def edit(path, old, new):
-    assert old in (text := path.read_text())
+    text = path.read_text()
+    assert old in text
     path.write_text(text.replace(old, new))
 
 

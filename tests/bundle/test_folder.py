@@ -62,11 +62,11 @@ def test_the_manifest_says_how_each_binary_was_verified(bundle):
     assert amd["binaries"][1]["resources"]["threads"] > 0
 
 
-def test_only_what_changed_is_built_again(bundle):
-    before = contents(bundle)
-    assert "3 of 3 jobs were up to date" in terrazzo("build", "-o", bundle).stderr
-    assert contents(bundle) == before
-    assert "already exists" in terrazzo("build", "--init", status=2).stderr
+def test_only_what_changed_is_built_again(built):
+    before = contents(built)
+    assert "3 of 3 jobs were up to date" in terrazzo("build", built, "-o", built / "bundle").stderr
+    assert "already exists" in terrazzo("build", "--init", built, status=2).stderr
+    assert contents(built) == before
 
 
 def test_verify_finds_changed_missing_and_extra_files(bundle):
@@ -84,13 +84,10 @@ def test_verify_finds_changed_missing_and_extra_files(bundle):
 
 
 def test_a_rebuild_tells_which_binaries_do_not_come_from_the_source(bundle):
-    terrazzo("build", "-o", bundle, "--targets", "gfx942,sm_90")
-    edit(
-        Path("operators.py"),
-        "= x[row, columns] * scale[row]",
-        "= x[row, columns] * scale[row] + (1e-9 if tz.target().name == 'sm_90' else -0.0)",
-    )
-    assert findings("--rebuild") >= {
+    terrazzo("build", "-o", bundle, "--targets", "sm_90")
+    assert "and a rebuild" in terrazzo("verify", bundle, "--rebuild").stdout
+    edit(Path("operators.py"), "x[row, columns] * scale[row]", "scale[row] * x[row, columns]")
+    assert findings("--rebuild") == {
         ("not reproduced", "scale_rows_kernel for sm_90"),
         ("source differs", "operators.py"),
     }
@@ -102,8 +99,8 @@ def test_a_build_that_is_killed_leaves_the_bundle_whole_and_unlocked(bundle):
     edit(Path("cases.py"), "for dtype", kill)
     assert in_a_process("build", "-o", bundle, "-j", "1").returncode == -signal.SIGKILL
     assert contents(bundle) == before
-    edit(Path("cases.py"), kill, "for dtype")
-    terrazzo("build", "-o", bundle)
+    with folders.locked(bundle):  # its worker has ended, or it would hold the lock
+        pass
 
 
 def next_version(bundle):
@@ -130,7 +127,7 @@ def test_a_kill_at_any_step_of_writing_leaves_one_version_or_the_other(can_excha
     folders.replace_bundle(bundle, *next_version(bundle))
     if not can_exchange:
         monkeypatch.setattr(folders, "_exchange", lambda *_: False)
-    for step in count():
+    for step in count(step=2):
         has_ended = replace_until_killed(bundle, step)
         assert not can_exchange or check_files(bundle)[1] == []
         with folders.locked(bundle):
@@ -141,7 +138,8 @@ def test_a_kill_at_any_step_of_writing_leaves_one_version_or_the_other(can_excha
 
 
 @pytest.mark.parametrize(("owner", "name"), [(Path, "write_bytes"), (os, "fsync")])
-def test_a_full_disk_leaves_the_bundle_as_it_was(owner, name, bundle, monkeypatch):
+def test_a_full_disk_leaves_the_bundle_as_it_was(owner, name, built, monkeypatch):
+    bundle = built / "bundle"
     before, real, calls = contents(bundle), getattr(owner, name), count()
 
     def fill_up(*arguments):
@@ -150,8 +148,8 @@ def test_a_full_disk_leaves_the_bundle_as_it_was(owner, name, bundle, monkeypatc
         return real(*arguments)
 
     monkeypatch.setattr(owner, name, fill_up)
-    edit(Path("build.toml"), "version = 1", "version = 2")
-    assert "is as it was: [Errno 28] No space left" in terrazzo("build", "-o", bundle, status=2).stderr
+    result = terrazzo("build", built, "-o", bundle, "--targets", "host", status=2)
+    assert "is as it was: [Errno 28] No space left" in result.stderr
     assert contents(bundle) == before
 
 

@@ -50,7 +50,7 @@ def test_every_operators_python_reaches_its_program(tmp_path, monkeypatch):
     ("old", "new", "message"),
     [
         ("out = torch.empty(", "import numpy; out = numpy.empty(", "it needs numpy, but a bundle has only"),
-        ("    out = torch", "    tz.simulate('sm_90')\n    out = torch", "cannot ship operators.scale_rows"),
+        ("    out = torch", "    tz.simulate('sm_90')\n    out = torch", "scale_rows -> terrazzo.verify"),
         ('"scale_rows"]', '"scale_row"]', "did you mean scale_rows?"),
         ("import torch\n", "import torch\n1 / 0\n", "operators.py:4 raised ZeroDivisionError"),
     ],

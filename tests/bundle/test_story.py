@@ -106,6 +106,16 @@ def test_the_story(source):
     assert package(source) == second
 
 
+def test_a_kernel_that_no_test_launches_is_not_called_emulated(source):
+    either = "@tz.program\ndef either(x: tz.Tensor, out: tz.Tensor):\n    if len(x) > 1:\n"
+    either += "        flip_chunks[1](x, out)\n    else:\n        fill[1](out)\n\ndef flip(x):"
+    edit(source, "    flip_chunks[1](x, out)", "    either(x, out)")
+    edit(source, "def flip(x):", either)
+    assert "either for gfx1250: no test's sizes launch 1 of" in terrazzo("build", "-o", "bundle").stdout
+    binaries = manifest.binaries_of(manifest.read(source.parent / "bundle")["builds"][0])
+    assert [each["verified"] for each in binaries] == ["emulated", "emulated", "only compiled"]
+
+
 def test_a_rollback_touches_no_other_kernel(source):
     edit(source, "= 7", "= 8")
     edit(source, "tz.await_copies()", "tz.await_copies()\n    tz.set_priority(1)")

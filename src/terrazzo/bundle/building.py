@@ -16,7 +16,16 @@ from terrazzo.bundle import manifest as manifests
 from terrazzo.bundle.header import header
 from terrazzo.bundle.jobs import Job, run_jobs
 from terrazzo.bundle.linking import linker_version
-from terrazzo.bundle.manifest import PACKAGE, Build, Manifest, Variant, canonical, sha256
+from terrazzo.bundle.manifest import (
+    PACKAGE,
+    UNVERIFIED,
+    Build,
+    Manifest,
+    Variant,
+    canonical,
+    files_of,
+    sha256,
+)
 from terrazzo.bundle.package import imported_draft, python_files
 from terrazzo.bundle.project import Project, opened_project
 from terrazzo.bundle.recipe import Recipe
@@ -135,12 +144,15 @@ def _jobs(project: Project, sources: dict[str, str], toolchains: dict[str, dict[
 
 def _merge(variants: dict[tuple[str, str], Variant], new: Variant) -> None:
     known = variants.setdefault((new["flavour"], new["arguments"]), new)
-    if known["binaries"] != new["binaries"]:
+    if files_of(known) != files_of(new):
         raise ValueError(
             f"two calls with {new['arguments']} compiled differently for {new['flavour']}; "
             "a kernel's globals should not change, and constants that differ should have different names"
         )
-    known["verified"] = new["verified"] if new["tests"] else known["verified"]
+    pairs: list[Any] = [(known, new), *zip(known["binaries"], new["binaries"], strict=True)]
+    for kept, other in pairs:
+        if kept["verified"] == UNVERIFIED:
+            kept["verified"] = other["verified"]
     known["tests"] = sorted({*known["tests"], *new["tests"]})
 
 

@@ -8,7 +8,17 @@ from typing import Any
 from terrazzo.bundle.history import SHORT
 from terrazzo.bundle.integrity import check_files
 from terrazzo.bundle.listings import INDEX, METADATA
-from terrazzo.bundle.manifest import BUILD, HISTORY, PACKAGE, Binary, Build, Manifest, Variant, builds_of
+from terrazzo.bundle.manifest import (
+    BUILD,
+    HISTORY,
+    PACKAGE,
+    Binary,
+    Build,
+    Manifest,
+    Variant,
+    builds_of,
+    files_of,
+)
 
 _VERDICTS = ("clean", "could not decide", "findings")
 
@@ -48,9 +58,7 @@ class BundleDiff:
         self.builds = [each for each in compared if each.old != each.new or each.changes]
         self.unchanged = len(compared) - len(self.builds)
         self.elsewhere = [
-            *_changes(
-                *({key: each[key] for key in ("name", "version", "license")} for each in (before, after))
-            ),  # type: ignore[literal-required]
+            *_changes(*map(_titles, (before, after))),
             *(f"source {each}" for each in _changed_files(before["sources"], after["sources"])),
             *_changed_files(*map(_other_files, (before, after))),
         ]
@@ -75,13 +83,13 @@ class BundleDiff:
 
     def _compare_variant(self, old: Variant, new: Variant, result: BuildDiff) -> Iterator[str]:
         yield from _changes(*({"verified": each["verified"], **each["options"]} for each in (old, new)))
-        if old["binaries"] == new["binaries"]:
+        if files_of(old) == files_of(new):
             return
         yield "its IR changed" if old["ir_sha256"] != new["ir_sha256"] else "the same IR gave other code"
         first, second = _numbered(old["binaries"]), _numbered(new["binaries"])
         for key in sorted(first | second):
             sides = first.get(key), second.get(key)
-            if sides[0] == sides[1]:
+            if sides[0] and sides[1] and sides[0]["sha256"] == sides[1]["sha256"]:
                 continue
             if any(each and "hazards" in each for each in sides):
                 from terrazzo.verify.amd.diff import diff_code_objects
@@ -123,6 +131,10 @@ def _intact_manifest(folder: Path) -> Manifest:
     if manifest is None or findings:
         raise ValueError(f"{folder} does not match its manifest, {findings[0]}; `terrazzo verify` lists all")
     return manifest
+
+
+def _titles(manifest: Manifest) -> dict[str, Any]:
+    return {"name": manifest["name"], "version": manifest["version"], "license": manifest["license"]}
 
 
 def _numbered(binaries: list[Binary]) -> dict[tuple[str, int], Binary]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import marshal
 import multiprocessing
 import os
@@ -18,6 +19,8 @@ from terrazzo.bundle.targets import TARGETS
 from terrazzo.bundle.trials import Draft, Trial
 from terrazzo.bundle.variants import VerificationError
 from terrazzo.runtime import cache
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 class Job(NamedTuple):
@@ -43,6 +46,8 @@ def _start_worker() -> None:
     import torch
 
     torch.set_num_threads(1)  # GNU OpenMP hangs after a fork
+    gc.freeze()  # collections would walk, and so copy, all that was inherited
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     parent = multiprocessing.parent_process()
     assert parent is not None

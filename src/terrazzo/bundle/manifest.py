@@ -10,6 +10,7 @@ from typing import Any, NotRequired, TypedDict, get_args, get_origin, get_type_h
 FORMAT, FORMAT_VERSION = "terrazzo-bundle", 1
 # Of the programs' context and slots, and of the launch table. A library runs only programs of its own.
 ABI_VERSION = 1
+UNVERIFIED = "only compiled"
 BUILD, MANIFEST, PACKAGE, HISTORY = "build", "manifest.json", "torch-universal", "history"
 _MAX_BYTES = 256 << 20
 _PLAIN_PATH = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
@@ -20,6 +21,7 @@ class Binary(TypedDict):
     sha256: str
     bytes: int
     resources: dict[str, Any]
+    verified: str  # as its variant, unless it is a GPU's kernel that no test launched
     symbol: NotRequired[str]  # of a GPU's kernel
     hazards: NotRequired[str]  # the checker's verdict
 
@@ -95,6 +97,11 @@ def canonical(value: Any) -> bytes:
 
 def binaries_of(build: Build) -> Iterator[Binary]:
     return (binary for variant in build["variants"] for binary in variant["binaries"])
+
+
+def files_of(variant: Variant) -> list[str]:
+    """Each is named after its contents."""
+    return [binary["file"] for binary in variant["binaries"]]
 
 
 def builds_of(manifest: Manifest) -> dict[tuple[str, str], Build]:

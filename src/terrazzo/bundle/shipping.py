@@ -8,7 +8,7 @@ from typing import Any
 from terrazzo.bundle.building import Progress, build
 from terrazzo.bundle.folder import locked, previous_manifest, replace_bundle
 from terrazzo.bundle.history import SHORT, inherit
-from terrazzo.bundle.manifest import binaries_of, builds_of
+from terrazzo.bundle.manifest import UNVERIFIED, binaries_of, builds_of
 from terrazzo.bundle.recipe import Recipe
 
 
@@ -58,6 +58,9 @@ def ship(recipe: Recipe, folder: Path, workers: int, progress: Progress) -> dict
                 "variants": verified,
             }
         )
+        tested = [variant for variant in each["variants"] if variant["tests"]]
+        if idle := sum(b["verified"] == UNVERIFIED for variant in tested for b in variant["binaries"]):
+            notes.append(f"{place[0]} for {place[1]}: no test's sizes launch {idle} of its GPU kernels")
         if any(binary.get("hazards", "clean") != "clean" for binary in binaries_of(each)):
             notes.append(
                 f"{place[0]} for {place[1]}: the checker found no hazard, but could not rule all out"

@@ -27,6 +27,7 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.runtime import loader, threads
 from terrazzo.runtime.context import call_in_context
 from terrazzo.runtime.device_context import DeviceCall
+from terrazzo.runtime.device_kernels import DeviceKernel
 from terrazzo.runtime.devices import HostDevice
 from terrazzo.runtime.regions import Region
 from terrazzo.runtime.requests import Request
@@ -96,7 +97,7 @@ class Trial:
         if self._refusal is not None:
             raise self._refusal
         for variant in self.variants.values():
-            variant.record.update({"verified": self._flavour.verification, "tests": [name]})
+            variant.passed(name)
 
     def compile(self, kernel: str, request: Request) -> CompiledVariant:
         key = variant_key(request.kinds)
@@ -136,6 +137,26 @@ class Trial:
         """Each call has ended when it returns."""
 
 
+class _Watched:
+    """A device that notes which kernels are launched: a program may choose among them by its sizes."""
+
+    def __init__(self, device: HostDevice, variant: CompiledVariant) -> None:
+        self._device, self._variant = device, variant
+        self.target = device.target
+
+    def workers(self) -> int:
+        return self._device.workers()
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        return self._device.allocate(size)
+
+    def launch(
+        self, kernel: DeviceKernel, slots: tuple[int, ...], memory: Callable[[], tuple[Region, ...]]
+    ) -> None:
+        self._device.launch(kernel, slots, memory)
+        self._variant.launches.add(self._variant.kernels.index(kernel))
+
+
 class _Code:
     def __init__(self, variant: CompiledVariant, scratch: Path) -> None:
         self._variant, flavour = variant, variant.flavour
@@ -157,7 +178,8 @@ class _Code:
             call_in_context(self._entry, (slots,))
         else:
             regions = partial(self._regions, slots)
-            DeviceCall(self._device, variant.kernels, regions, variant.host_writes).run(self._entry, slots)
+            device = _Watched(self._device, variant)
+            DeviceCall(device, variant.kernels, regions, variant.host_writes).run(self._entry, slots)
 
     def _regions(self, slots: bytes) -> list[Region]:
         request, written = self._variant.request, self._variant.record["writes"]

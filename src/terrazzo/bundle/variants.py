@@ -11,7 +11,7 @@ from typing import Any
 from terrazzo.bundle import manifest
 from terrazzo.bundle.launch_table import launch_table
 from terrazzo.bundle.linking import Linker
-from terrazzo.bundle.manifest import sha256
+from terrazzo.bundle.manifest import UNVERIFIED, sha256
 from terrazzo.bundle.targets import Flavour
 from terrazzo.ir.effects import global_accesses, written_parameters
 from terrazzo.ir.nodes import Function
@@ -47,7 +47,7 @@ class CompiledVariant:
             "source_sha256": _source_hash(program),
             "ir_sha256": sha256(print_function(program).encode()),
             "options": json.loads(json.dumps(asdict(chip.machine))),
-            "verified": "only compiled",
+            "verified": UNVERIFIED,
             "tests": [],
             "binaries": [],
         }
@@ -68,12 +68,28 @@ class CompiledVariant:
         scratch = 0 if launched else max(each.report["scratch_bytes"] for each in functions)
         own = self._add(code, flavour.platform.suffix, {"scratch_bytes": scratch})
         self.record["binaries"] = [own, *{each["file"]: each for each in launched}.values()]
+        self._kernel_files = [each["file"] for each in launched]
+        self.launches: set[int] = set()  # the numbers of the kernels that have run
+
+    def passed(self, test: str) -> None:
+        how = self.flavour.verification
+        self.record.update({"verified": how, "tests": [test]})
+        ran = {file for number, file in enumerate(self._kernel_files) if number in self.launches}
+        for number, binary in enumerate(self.record["binaries"]):
+            if number == 0 or binary["file"] in ran:
+                binary["verified"] = how
 
     def _add(self, code: bytes, suffix: str, resources: dict[str, Any]) -> manifest.Binary:
         digest = sha256(code)
         path = f"{manifest.PACKAGE}/bin/{self._kernel}/{self.flavour.target}/{digest[:16]}.{suffix}"
         self.files[path] = code
-        return {"file": path, "sha256": digest, "bytes": len(code), "resources": resources}
+        return {
+            "file": path,
+            "sha256": digest,
+            "bytes": len(code),
+            "resources": resources,
+            "verified": UNVERIFIED,
+        }
 
     def _add_kernel(self, kernel: DeviceKernel) -> manifest.Binary:
         binary = kernel.binary

@@ -124,7 +124,7 @@ class Library:
 
     def synchronize(self) -> None:
         for place in filter(None, list(self._targets)):
-            self.call("synchronize", _device(place))
+            self.call("synchronize", byref(_Device(_BACKENDS[place.vendor], place.ordinal)))
 
     def _report_last_failures(self) -> None:
         try:

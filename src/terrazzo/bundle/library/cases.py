@@ -15,15 +15,18 @@ from terrazzo.bundle.library.operands import (
     stored,
     values,
 )
+from terrazzo.formats import SCHEMES
 from terrazzo.ops.activations import reference as activations
 from terrazzo.ops.experts import reference as experts
 from terrazzo.ops.gemm import reference as gemm
+from terrazzo.ops.gemm.gpu_configs import CONFIGS
 from terrazzo.ops.gqa import reference as gqa
 from terrazzo.ops.indexer import reference as indexer
 from terrazzo.ops.mla import reference as mla
 from terrazzo.ops.norms import reference as norms
 from terrazzo.ops.rotary import reference as rotary
 from terrazzo.ops.tokens import reference as tokens
+from terrazzo.targets.gpu.chips import CHIPS
 
 # What docs/operators.md allows attention and MoE.
 _LOOSE = 1e-2
@@ -38,10 +41,18 @@ def _scheme(name: str) -> str | None:
     return None if name == "none" else name
 
 
+def _token_counts(target: str, x: str) -> tuple[int, ...]:
+    """The fewest that reach each of the GEMM's schedules, since simulating takes seconds."""
+    if target not in CHIPS:
+        return 1, 9
+    limits = [each.max_tokens for each in CONFIGS[(target, *(1 if x in SCHEMES else 2,) * 3)]]
+    return 1, *(limit + 1 for limit in limits if limit)
+
+
 def linear(bundle: Any, x: str, weight: str, packed: bool, bias: str, out_dtype: str, precision: str) -> None:
-    (weights, exact), offsets = _weights(bundle, weight, packed, 24, 256), floats(bias, 24)
+    (weights, exact), offsets = _weights(bundle, weight, packed, 10, 256), floats(bias, 10)
     options = {"out_dtype": None if out_dtype == "default" else dtype_of(out_dtype), "precision": precision}
-    for count in (1, 33):  # the schedules for few tokens and for many
+    for count in _token_counts(bundle.target(), x):
         inputs, given = operand(bundle, x, count, 256)
         result = bundle.linear(inputs, weights, None, offsets, **options)
         check(result, gemm.linear(given, exact, values(offsets)), _LOOSE if precision == "fast" else None)

@@ -1,0 +1,77 @@
+"""A bundle's launcher against the mock drivers, which no process can unload. `test_gpus` runs these apart."""
+
+import ctypes
+
+import kernels
+import pytest
+import torch
+from bundle_support import terrazzo
+from runtime.gpu_checks import add_three, pick
+from runtime.mock_gpus.checks import machine, machines, only_amd, to_gpu  # noqa: F401  (fixtures)
+from runtime.mock_gpus.machine import Machine
+from runtime.mock_gpus.tensors import STREAM
+
+from terrazzo.runtime.gpus import registry
+
+RECIPE = """\
+[bundle]
+name = "sums"
+source = "gpu_checks.py"
+targets = ["gfx950", "sm_90"]
+[variants]
+add_three = ["a=f32[:] b=f32[:] c=f32[:] out=f32[:]"]
+pick = ["table=f32[:] out=f32[:]"]
+"""
+
+
+@pytest.fixture(scope="module")
+def ops(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sums")
+    with open(pick.python.__code__.co_filename) as file:
+        (folder / "gpu_checks.py").write_text(f'{file.read()}\n__all__ = ["add_three", "pick"]\n')
+    (folder / "build.toml").write_text(RECIPE)
+    terrazzo("build", folder, "-o", folder / "bundle")
+    return kernels.get_local_kernel(folder / "bundle")
+
+
+@pytest.fixture(autouse=True)
+def same_functions(monkeypatch):
+    """The mock runs only what the JIT has loaded. So the bundle's binaries have to be the same."""
+    load = Machine.get_function
+
+    def get_function(self, result, module, symbol):
+        gpu = registry.gpu_at(registry.Place(self.vendor, self.ordinal))
+        for handle, binary, _ in gpu.loaded.values():
+            if ctypes.string_at(module, 64) == binary.code[:64] and (
+                ctypes.string_at(module, len(binary.code)) == binary.code
+            ):
+                ctypes.c_uint64.from_address(result).value = int(handle)
+                return
+        load(self, result, module, symbol)
+
+    monkeypatch.setattr(Machine, "get_function", get_function)
+
+
+def test_a_program_with_workspace_runs_on_torchs_stream(ops, machine, to_gpu):  # noqa: F811
+    parts, waits = torch.randn(3, 600), machine.synchronisations
+    for program in (add_three, ops.add_three):
+        program(*map(to_gpu, parts), out := to_gpu(torch.zeros(600)))
+        assert torch.equal(out.cpu(), parts[0] + parts[1] + parts[2])
+    assert machine.launched[:2] == machine.launched[2:] and machine.launched[2].stream == STREAM
+    assert machine.synchronisations == waits
+
+
+@only_amd  # the simulator stops at the access
+def test_a_kernels_failure_is_raised(ops, machine, to_gpu):  # noqa: F811
+    table, out = to_gpu(torch.ones(4)), to_gpu(torch.zeros(1))
+    pick[1](table, out, 0)
+    ops.pick[1](table, out, -7)
+    with pytest.raises(IndexError, match="index -7 is outside axis 0, of size 4"):
+        ops.synchronize()
+    ops.synchronize()
+
+
+def test_another_chip_is_refused(ops, machine, to_gpu):  # noqa: F811
+    old = to_gpu(torch.ones(4), 2)
+    with pytest.raises(RuntimeError, match=f"no code for this GPU, {machine.chips[2]}. It was built for"):
+        ops.pick[1](old, old, 0)
