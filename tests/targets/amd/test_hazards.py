@@ -6,7 +6,12 @@ import pytest
 from gpu_support import emulated
 
 import terrazzo as tz
-from terrazzo.targets.amd.hazards import limit_tensor_copies, separate_from_wmma, separate_unlike_mfmas
+from terrazzo.targets.amd.hazards import (
+    limit_tensor_copies,
+    separate_from_transcendentals,
+    separate_from_wmma,
+    separate_unlike_mfmas,
+)
 
 WMMA = "v_wmma_f32_16x16x128_fp8_fp8 v[0:7], v[16:31], v[32:47], v[8:15]"
 OTHER, COPY = "v_mov_b32_e32 v90, v91", "tensor_load_to_lds s[0:3], s[4:11]"
@@ -39,6 +44,21 @@ def test_no_ops_go_where_a_wmma_is_too_near(after, nops):
     assert fixed.count("v_nop") - before.count("v_nop") == nops
     assert fixed.replace("\tv_nop\n", "") == before.replace("\tv_nop\n", "")
     assert separate_from_wmma(fixed) == fixed
+
+
+@pytest.mark.parametrize(
+    ("lines", "nops"),
+    [
+        (["v_rcp_iflag_f32_e32 v4, v5", "v_dual_mov_b32 v5, v60 :: v_dual_mov_b32 v6, v60"], 1),
+        (["v_exp_f32_e32 v4, v5", "s_nop 0", "v_dual_mov_b32 v7, v60 :: v_dual_mov_b32 v6, v4"], 1),
+        (["v_s_rcp_f32 s4, s5", "v_dual_mov_b32 v7, s4 :: v_dual_mov_b32 v6, v60"], 1),
+        (["v_exp_f32_e32 v4, v5", "v_dual_mov_b32 v7, v5 :: v_dual_mov_b32 v6, v60"], 0),
+        (["v_exp_f32_e32 v4, v5", OTHER, "v_dual_mov_b32 v5, v4 :: v_dual_mov_b32 v6, v60"], 0),
+    ],
+)
+def test_a_dual_instruction_keeps_clear_of_a_transcendental(lines, nops):
+    fixed = separate_from_transcendentals(listing(*lines, "s_endpgm"))
+    assert fixed == listing(*lines[:-1], *["v_nop"] * nops, lines[-1], "s_endpgm")
 
 
 def test_the_shadow_reaches_round_a_loop():

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from terrazzo.lang.errors import CompileError
 from terrazzo.targets.amd.hazards import (
     limit_tensor_copies,
+    separate_from_transcendentals,
     separate_from_wmma,
     separate_unlike_mfmas,
     wait_around_vcc_hi,
@@ -70,7 +71,12 @@ FIXUPS = {
     "gfx1250": Fixups(
         # These read the wrong half of an inline constant as LLVM 22 writes them (LLVM PRs 183487 and 209861).
         features=("-fma-mix-bf16-insts", "-bf16-pk-insts", "-bf16-trans-insts"),
-        of_assembly=(add_entry_prologue, separate_from_wmma, limit_tensor_copies),
+        of_assembly=(
+            add_entry_prologue,
+            separate_from_wmma,
+            separate_from_transcendentals,
+            limit_tensor_copies,
+        ),
         of_code=(encode_scaled_wmma, drop_xnack_mode),
     ),
 }

@@ -10,6 +10,7 @@ from terrazzo.targets.gpu.flow_graph import Block, Instruction, read_blocks
 # How many vector instructions must follow a WMMA before one may touch its registers, by the first match.
 _WMMA_SHADOWS = (("_16x16x4_f32", 0), ("_iu8", 8), ("", 4))
 _LONGEST_MFMA_SHADOW, _LONGEST_NOP = 18, 16  # in wait states
+_TRANSCENDENTAL = re.compile("v_(s_)?(exp|log|rcp|rsq|sqrt|sin|cos|tanh)_")
 _VECTOR_REGISTERS = re.compile(r"\bv(?:(\d+)|\[(\d+):(\d+)\])")
 _MOST_PENDING_TENSOR_COPIES = 10  # when another starts
 # Not loads, which may be in a clause, nor sums with relocations, which count bytes from an s_getpc.
@@ -33,6 +34,29 @@ def _disturbs_wmma(wmma: Instruction) -> Callable[[Instruction], bool]:
     return lambda other: (
         not other.opcode.startswith("v_wmma")
         and bool(result & _registers(other.operands) or used & _written(other))
+    )
+
+
+def separate_from_transcendentals(assembly: str) -> str:
+    """The next vector instruction runs beside one. Here too LLVM 22 overlooks dual instructions."""
+    nops: Counter[int] = Counter()
+    for block, position, first in _each(assembly, "v_") if "v_dual" in assembly else ():
+        if _TRANSCENDENTAL.match(first.opcode):
+            _clear_shadow(block, position, 1, "v_", _disturbs_transcendental(first), nops)
+    return _insert(assembly, dict.fromkeys(nops, "\tv_nop\n"))
+
+
+def _disturbs_transcendental(first: Instruction) -> Callable[[Instruction], bool]:
+    result, used = _written(first), _registers(first.operands)
+    # The forms that start with v_s_ write a scalar register.
+    scalar = re.findall(r"^s\d+", first.operands.strip())
+    return lambda other: (
+        other.opcode.startswith("v_dual")
+        and bool(
+            result & _registers(other.operands)
+            or used & _written(other)
+            or {*scalar} & {*re.findall(r"\bs\d+", other.operands)}
+        )
     )
 
 
