@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 import terrazzo as tz
 from terrazzo.cli import app
 from terrazzo.integrations.distributed import ParallelExperts, RankError, layers, load_model
+from terrazzo.integrations.distributed.ranks import Ranks
 from terrazzo.integrations.torch import Experts
 from terrazzo.integrations.torch.stored import StoredWeights
 
@@ -94,6 +95,10 @@ def travelling_tokens(rank, parts, bounds, seeds):
     return [layer(*expert_case(rank, seed, bounds[-1])) for seed in seeds]
 
 
+def sums(rank, sizes):
+    return [Ranks(None).total(torch.arange(size * 2.0).view(2, size) * (rank + 1)) for size in sizes]
+
+
 def mistakes(rank, folder, other, missing):
     with pytest.raises(RankError if rank == 0 else OSError, match=missing.name):
         load_model(missing if rank else folder)
@@ -139,14 +144,14 @@ def silence(rank, folder, sign):
 
 def command(rank, arguments, last_sum=None):
     """Rank 1 is killed in the middle of a step, after `last_sum` sums."""
-    add_up, calls = dist.all_reduce, []
+    total, calls = Ranks.total, []
 
     def mortal(*args, **kwargs):
         calls.append(None)
         if rank == 1 and len(calls) == last_sum:
             os.kill(os.getpid(), signal.SIGKILL)
-        return add_up(*args, **kwargs)
+        return total(*args, **kwargs)
 
-    with mock.patch.object(dist, "all_reduce", mortal):
+    with mock.patch.object(Ranks, "total", mortal):
         result = CliRunner().invoke(app, ["generate", *map(str, arguments)], catch_exceptions=False)
     return result.exit_code, result.stdout, result.stderr

@@ -132,6 +132,13 @@ def test_tokens_travel_to_their_experts_and_back():
             assert_close(result, torch.einsum("tki,tkdi->td", hidden, w2[ids]).float())
 
 
+def test_short_and_long_sums():
+    sizes = [0, 5, 100_000]
+    for results in on_ranks(3, programs.sums, sizes):
+        for size, result in zip(sizes, results, strict=True):
+            assert torch.equal(result, torch.arange(size * 2.0).view(2, size) * 6)
+
+
 def test_mistakes_are_raised_on_every_rank_and_do_no_harm(dense, sparse, tmp_path):
     for logits in on_ranks(2, programs.mistakes, dense, sparse, tmp_path / "absent"):
         assert_close(logits, tz.load_model(dense)(tiny.TOKENS).logits)

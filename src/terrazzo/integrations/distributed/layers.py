@@ -28,10 +28,6 @@ class _Split(Recordable):
         if wants_gradient(*inputs, *self.local._parameters.values()):
             raise ValueError("a model that is split over ranks has no gradients; use torch.no_grad()")
 
-    def _total(self, partial: Tensor) -> Tensor:
-        self.ranks.add_up(partial)
-        return partial
-
     def extra_repr(self) -> str:
         own = self.runs[self.ranks.rank]
         return f"{own.start}:{own.stop} of {self.runs[-1].stop}"
@@ -45,7 +41,7 @@ class SummedLinear(_Split):
         local = self.local
         bias = local.bias if self.ranks.rank == 0 else None
         partial = linear(x, local.weight, bias, torch.float32, local.precision)
-        return fill(x.new_empty(partial.shape), self._total, [partial])
+        return fill(x.new_empty(partial.shape), self.ranks.total, [partial])
 
 
 class GatheredLinear(_Split):
@@ -92,7 +88,7 @@ class SummedEmbedding(_Split):
         own = self.runs[self.ranks.rank]
         nearest = tokens.clamp(own.start, own.stop - 1)
         rows = self.local.forward(nearest - own.start).float()
-        return self._total(rows.masked_fill_((nearest != tokens)[..., None], 0))
+        return self.ranks.total(rows.masked_fill_((nearest != tokens)[..., None], 0))
 
 
 class SummedExperts(_Split):
@@ -108,4 +104,4 @@ class SummedExperts(_Split):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         self._refuse_gradients(hidden_states, top_k_weights)
         partial = partial_sums(self.local, hidden_states, top_k_weights, top_k_index, self.mask)
-        return fill(hidden_states.new_empty(partial.shape), self._total, [partial])
+        return fill(hidden_states.new_empty(partial.shape), self.ranks.total, [partial])

@@ -4,11 +4,15 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+# An all-reduce sends the fewest bytes, in several rounds. Up to this size, one round of all to all is sooner.
+_MOST_BYTES_TO_ALL = 1 << 18
 
 
 class RankError(ConnectionError):
@@ -55,10 +59,14 @@ class Ranks:
         """Each rank's vector, of these sizes."""
         return self.exchange(piece.repeat(self.count), [len(piece)] * self.count, sizes).split(list(sizes))  # type: ignore[no-untyped-call, no-any-return]
 
-    def add_up(self, partial: Tensor) -> None:
-        """In place. All ranks get the same bits."""
+    def total(self, partial: Tensor) -> Tensor:
+        """The sum over the ranks, with the same bits on each."""
+        if partial.nbytes * (self.count - 1) <= _MOST_BYTES_TO_ALL:
+            return reduce(torch.add, self.swap(partial.expand(self.count, *partial.shape)))
+        result = partial.clone()
         with self._in_touch():
-            dist.all_reduce(partial, group=self.group)
+            dist.all_reduce(result, group=self.group)
+        return result
 
     def numbers(self, *own: int, device: Any = "cpu") -> list[list[int]]:
         """Those of each rank."""
