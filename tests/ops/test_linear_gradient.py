@@ -5,6 +5,7 @@ import pytest
 import torch
 from gemm_support import BF16, exact_values, random_quantized, worst_row
 from gpu_support import WAYS, running
+from ml_dtypes import float8_e4m3fn
 
 import terrazzo as tz
 from terrazzo.formats import SCHEMES
@@ -29,6 +30,14 @@ def test_every_scheme(scheme, is_packed):
     rng = np.random.default_rng(0)
     for tokens, rows, depth in [(250, 130, 258), (1, 1, 2), *rng.integers(1, (20, 300, 200), (8, 3))]:
         check(rng, tokens, (rows, depth + depth % 2), scheme, is_packed)
+
+
+def test_groups_narrower_than_a_vector():
+    rng = np.random.default_rng(2)
+    codes, scale = rng.standard_normal((20, 150)).astype(float8_e4m3fn), rng.random((20, 38), np.float32)
+    x, w = rng.standard_normal((3, 20), np.float32), tz.QuantizedTensor(codes, scale, "fp8-group4")
+    values = codes.astype(np.float64) * scale.repeat(4, 1)[:, :150]
+    assert worst_row(linear_transposed(x, w.packed()), x, values.T) < 1e-5
 
 
 def test_every_path(cpu_path):

@@ -9,7 +9,7 @@ from terrazzo.ops.packing import PADDING, band_rows, packed_cell, rearrange, tra
 
 _PANEL_ROWS = 128
 _UNROLL = 4
-# So many values share a scale in every scheme.
+# So many values share an offset in every scheme that has them.
 _RUN = 16
 # A workgroup's tokens, their totals and the panel stay in L2.
 _WORKGROUP_TOKENS = 240
@@ -48,14 +48,10 @@ def _decode_panel(w: Matrix, first_row: Any, rows: Any, first_column: Any, colum
             row = first_row + top + inner
             for start in range(0, tz.cdiv(columns, strip) * strip, _RUN):
                 stored = codes[inner, tz.lanes(start // per_element, _RUN // per_element)]
-                values, group = (
-                    code_values(stored, w.element()),
-                    min(first_column + start, w.depth - 1) // w.group(),
-                )
-                values *= w.scale_of(row, group)
-                panel[top + inner, tz.lanes(start, _RUN)] = (
-                    values + w.offset_of(row, group) if w.has_offset() else values
-                )
+                values = code_values(stored, w.element()) * w.scales_along(row, first_column + start, _RUN)
+                if w.has_offset():
+                    values += w.offset_of(row, min(first_column + start, w.depth - 1) // w.group())
+                panel[top + inner, tz.lanes(start, _RUN)] = values
     for row in range(rows, tz.cdiv(rows, _UNROLL) * _UNROLL):
         panel[row, tz.lanes(0, DEPTH)] = 0
 
