@@ -18,6 +18,7 @@ from integrations.running.model_pairs import (
     generated,
     model_pair,
     replays_in_same_generation,
+    slow,
 )
 from torch import nn
 from transformers import DynamicCache
@@ -233,6 +234,7 @@ def test_other_arguments_of_forward(pair):
     packed = torch.tensor([[0, 1, 2, 0, 1, 2, 3]] * 2)
     for options in (
         {"logits_to_keep": 3},
+        {"logits_to_keep": 9},
         {"logits_to_keep": torch.tensor([1, 4])},
         {"labels": PROMPTS},
         {"is_causal": False},
@@ -256,7 +258,7 @@ def test_eager_attention_gives_its_weights(pair):
     assert_close(*(torch.stack(model(PROMPTS, output_attentions=True).attentions) for model in pair))
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("mixtral", marks=slow)])
 def test_gradients_reach_an_adapter_and_a_norm(family):
     def gradients(model):
         first = model.model.layers[0]

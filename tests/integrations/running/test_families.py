@@ -56,7 +56,7 @@ SETTINGS = {
     "deepseek_v3": DEEPSEEK,
 }
 LEFT_PADDED = torch.tensor([[0, 0, 0, 1, 1, 1, 1], [1] * 7])
-COSTLY = {"qwen2_moe", "deepseek_v3"}
+COSTLY = {"qwen2", "qwen2_moe"}
 
 
 @pytest.mark.parametrize("family", [pytest.param(each, marks=[slow] * (each in COSTLY)) for each in FAMILIES])
@@ -81,7 +81,7 @@ def test_a_family_generates_as_stock(family):
     ],
 )
 def test_latent_attention(scheme, settings):
-    ours, stock = model_pair("deepseek_v3", scheme, **DEEPSEEK | settings)
+    ours, stock = model_pair("deepseek_v3", scheme, **DEEPSEEK | {"first_k_dense_replace": 2} | settings)
     assert replays_in_same_generation(ours, stock, PROMPTS[:1]) == 5
     assert replays_in_same_generation(ours, stock, attention_mask=LEFT_PADDED) == 5
 

@@ -45,10 +45,10 @@ def _dequantize_into(stock: Any, ours: Any) -> None:
 def measure_accuracy(ours: Any, stock: Any, tokens: torch.Tensor) -> Accuracy:
     """Overwrites the weights of `stock`. Ours takes half the tokens as a prompt, and the rest one by one."""
     _dequantize_into(stock, ours)
-    count, chosen = tokens.shape[1], getattr(stock.config, "num_experts_per_tok", None)
+    count, chosen = tokens.shape[1], getattr(stock.config, "num_experts_per_tok", 0)
     expected = stock(tokens, **({"output_router_logits": True} if chosen else {}))
     steps = [ours(tokens[:, : count // 2], use_cache=True)]
-    for token in tokens[:, count // 2 :].split(1, 1):
+    for token in torch.split(tokens[:, count // 2 :], 1, 1):
         steps.append(ours(token, cache=steps[-1].cache, use_cache=True))
     actual, wanted = torch.cat([each.logits[0] for each in steps]).double(), expected.logits[0].double()
     errors = (actual - wanted).norm(dim=-1) / wanted.norm(dim=-1)

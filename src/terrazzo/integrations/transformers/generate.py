@@ -18,7 +18,7 @@ from terrazzo.runtime import set_num_threads
 
 @dataclass(frozen=True)
 class Generation:
-    """The rate leaves out the first token, which pays for the prompt and for compiling kernels."""
+    """The rate leaves out two tokens: the first pays for the prompt, the second for recording the step."""
 
     text: str
     prompt_tokens: int
@@ -96,7 +96,7 @@ def generate_text(
         prompt_tokens=prompt_tokens,
         new_tokens=1 + len(later),
         first_token_seconds=first - start,
-        tokens_per_second=len(later) / (later[-1] - first) if later else None,
+        tokens_per_second=(len(later) - 1) / (later[-1] - later[0]) if len(later) > 1 else None,
     )
 
 

@@ -12,7 +12,7 @@ from terrazzo.ops.gemm.transposed import linear_transposed
 
 
 def _split(matrix: torch.Tensor, heads: int, key_rows: int) -> tuple[torch.Tensor, torch.Tensor]:
-    stack = matrix.unflatten(0, (heads, -1))
+    stack = torch.unflatten(matrix, 0, (heads, -1))
     return stack[:, :key_rows], stack[:, key_rows:]
 
 

@@ -123,8 +123,8 @@ class Decoder:
         tables = self.rotary.forward(torch.empty(0, dtype=torch.float32), positions)
         return [each.flatten(0, 1)[:, : each.shape[-1] // 2] for each in tables]
 
-    def hidden_states(self, step: Step, cache: torch.Tensor) -> torch.Tensor:
-        """After the last norm. Each norm also adds what the half layer before it gave."""
+    def hidden_states(self, step: Step, cache: torch.Tensor, kept: int = 0) -> torch.Tensor:
+        """Of the last `kept` tokens, or all. Each norm also adds what the half layer before it gave."""
         if isinstance(self.embedding, Recordable):
             residual = step.scaled(self.embedding.forward(step.tokens), self.embedding_gain)
         else:
@@ -134,6 +134,9 @@ class Decoder:
         following = [*(each.norms[0] for each in self.layers[1:]), self.norm]
         for layer, own_cache, next_norm in zip(self.layers, cache, following, strict=True):
             update = step.scaled(layer.attention(x, step, own_cache), layer.gain)
+            if layer is self.layers[-1] and 0 < kept < step.shape[1]:  # nothing more reads the other tokens
+                update, residual = (step.last(each, kept) for each in (update, residual))
+                step = self.new_step(step.shape[0], kept)
             x, residual = normalize(layer.norms[1], update, residual)
             update = step.scaled(layer.feedforward(x, step), layer.gain)
             x, residual = normalize(next_norm, update, residual)

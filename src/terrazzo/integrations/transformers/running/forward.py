@@ -107,7 +107,7 @@ class _Runner:
         step.write(call.tokens, call.past, call.padding)
         step.angles = *decoder.angles(torch.from_numpy(call.positions)), step.rows
         decoder.attention.prepare(step, room.capacity)
-        return decoder.unscaled_logits(decoder.hidden_states(step, room.tensor)[:, -kept:])
+        return decoder.unscaled_logits(decoder.hidden_states(step, room.tensor, kept))
 
 
 class _Reading(NamedTuple):
@@ -165,4 +165,4 @@ def whole_forward(
     if logits is None:
         return None
     output = MoeCausalLMOutputWithPast if hasattr(config, "num_experts_per_tok") else CausalLMOutputWithPast
-    return output(logits=logits, cache=cache)  # type: ignore[arg-type]
+    return output(logits=logits, cache=cache)

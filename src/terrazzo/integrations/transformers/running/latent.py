@@ -67,9 +67,10 @@ class Latent:
         """Once for all layers, after the step has been written."""
         sequences = step.shape[0]
         if step.latent is None:
-            lists = (torch.zeros(size, dtype=torch.int64) for size in (sequences * capacity, sequences + 1))
+            sizes = sequences * capacity, sequences + 1
+            listed, bounds = (torch.zeros(size, dtype=torch.int64) for size in sizes)
             by_sequence = torch.arange(self.heads * sequences).view(self.heads, sequences).T.flatten()
-            step.latent = _Lookups(*lists, by_sequence)
+            step.latent = _Lookups(listed, bounds, by_sequence)
         spans = enumerate(zip(step.padding.tolist(), step.lengths.tolist(), strict=True))
         rows = [np.arange(*span) + sequence * capacity for sequence, span in spans]
         offsets = step.latent.offsets.numpy()
@@ -96,7 +97,7 @@ class Latent:
             pool = cache.view(-1, cache.shape[-1])
             mixed = paged_mla(q[:, 0], pool, step.latent.rows, step.latent.offsets, scale=self.scale)
         else:
-            limits = {"lengths": step.lengths, "starts": step.padding}
+            limits: dict[str, Any] = {"lengths": step.lengths, "starts": step.padding}
             mixed = attention(q, rows, old_latents, scale=self.scale, **limits)[:, 0]
         values = self.absorption.to_values(mixed.transpose(0, 1)).flatten(0, 1)
         if len(x) > 1:

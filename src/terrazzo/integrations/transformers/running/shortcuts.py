@@ -16,7 +16,8 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 def add_shortcut(module: nn.Module, shortcut: Shortcut) -> None:
     """The module stays an instance of its class, which is how transformers and adapters find it."""
-    module.__class__ = _with_shortcut(original_class(module), shortcut)
+    kind: Any = original_class(module)
+    module.__class__ = _with_shortcut(kind, shortcut)
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
@@ -46,7 +47,7 @@ def is_intercepted() -> bool:
 
 
 @cache
-def _with_shortcut(original: type[nn.Module], shortcut: Shortcut) -> type[nn.Module]:
+def _with_shortcut(original: Any, shortcut: Shortcut) -> type[nn.Module]:
     known = original.forward
 
     @wraps(known)
@@ -55,7 +56,7 @@ def _with_shortcut(original: type[nn.Module], shortcut: Shortcut) -> type[nn.Mod
         result = None if is_barred else shortcut(self, *args, **kwargs)
         return original.forward(self, *args, **kwargs) if result is None else result
 
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _blank, (original, shortcut), self.__getstate__()
 
     # transformers looks a class up by its module and name, and writes the name into config.json.
@@ -64,5 +65,5 @@ def _with_shortcut(original: type[nn.Module], shortcut: Shortcut) -> type[nn.Mod
     return type(original.__name__, (original,), names | members)
 
 
-def _blank(original: type[nn.Module], shortcut: Shortcut) -> nn.Module:
+def _blank(original: Any, shortcut: Shortcut) -> nn.Module:
     return object.__new__(_with_shortcut(original, shortcut))

@@ -40,6 +40,10 @@ class Step:
     def heads(self, x: torch.Tensor, width: int) -> torch.Tensor:
         return x.view(*self.shape, -1, width)
 
+    def last(self, x: torch.Tensor, count: int) -> torch.Tensor:
+        """The rows of each sequence's last tokens."""
+        return x.view(*self.shape, -1)[:, -count:].flatten(0, 1).contiguous()
+
     def scaled(self, x: torch.Tensor, factor: float) -> torch.Tensor:
         result: torch.Tensor = x if factor == 1 else gather_scale(x, self.rows, self.factors[factor])
         return result
