@@ -11,7 +11,7 @@ from torch import nn
 import terrazzo as tz
 from terrazzo.integrations.transformers.quantize import quantize_checkpoint
 
-slow = pytest.mark.skipif(not os.environ.get("TERRAZZO_TEST_SLOW"), reason="traces a whole model")
+slow = pytest.mark.skipif(not os.environ.get("TERRAZZO_TEST_SLOW"), reason="compiles many more kernels")
 TARGETS = ["q_proj", "v_proj", "o_proj", "down_proj"]
 SETTINGS = {
     "llama": {},
@@ -37,7 +37,7 @@ def adapted(model):
     return model
 
 
-@pytest.fixture(scope="module", params=list(SETTINGS))
+@pytest.fixture(scope="module", params=["llama", pytest.param("qwen3_moe", marks=slow)])
 def folder(request, tmp_path_factory):
     source = tiny.save_model(tmp_path_factory.mktemp("source"), request.param, **SETTINGS[request.param])
     quantize_checkpoint(source, output := tmp_path_factory.mktemp("fp8"), "fp8-block128")
@@ -55,7 +55,7 @@ def assert_same_gradients(actual, expected):
         assert (actual[name] - grad).norm() < 1e-4 * grad.norm(), name
 
 
-@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("recomputes", [False, pytest.param(True, marks=slow)])
 def test_adapters_train_as_on_dequantised_weights(folder, recomputes):
     ours, stock = adapted(tz.load_model(folder)).train(), adapted(tiny.reference_model(folder)).train()
     if recomputes:

@@ -119,6 +119,7 @@ def test_each_rank_brings_its_own_prompts_to_split_experts(sparse):
         assert held < 0.85 * whole
 
 
+@slow
 def test_tokens_travel_to_their_experts_and_back():
     torch.manual_seed(0)
     stacks = [tz.quantize(torch.randn(6, *shape) / 8, "fp8-block128") for shape in ((272, 192), (192, 136))]
