@@ -45,9 +45,26 @@ def test_block_size_comes_from_the_config(tmp_path, sharded, scale_type):
     np.testing.assert_array_equal(weight.dequantize(), expected)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_any_share_of_any_blocks_has_the_same_values(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    block = [int(rng.integers(1, 200)), int(rng.choice([16, 24, 50, 96, 128, 256]))]
+    down, across = (np.arange(size) // step for size, step in zip(CODES.shape, block, strict=True))
+    scale = rng.uniform(0.1, 10, (down[-1] + 1, across[-1] + 1)).astype(np.float32)
+    write(tmp_path, TENSORS | {"up.weight_scale_inv": scale}, FP8 | {"weight_block_size": block})
+    rows, columns = range(rng.integers(90), rng.integers(100, 193)), range(16 * rng.integers(8), 131)
+    weight = Weight(((Checkpoint(tmp_path).values["up.weight"],),)).read(([rows], [columns]))
+
+    height, width = weight.scheme.block
+    spread = weight.scale.repeat(height, 0).repeat(width, 1)[: len(rows), : len(columns)]
+    np.testing.assert_array_equal(spread, scale[down[rows]][:, across[columns]])
+    np.testing.assert_array_equal(weight.data, CODES[rows][:, columns])
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_config_saved_on_windows(tmp_path, encoding):
-    text = json.dumps({"quantization_config": FP8 | {"note": "é"}}, indent=2, ensure_ascii=False)
+    settings = FP8 | {"note": "é", "weight_block_size": [128.0, 128.0]}
+    text = json.dumps({"quantization_config": settings}, indent=2, ensure_ascii=False)
     (write(tmp_path) / "config.json").write_text(text, encoding=encoding, newline="\r\n")
     assert read_weight(tmp_path).scheme == "fp8-block128"
 
@@ -100,6 +117,7 @@ def test_unsupported_settings_are_named(tmp_path, settings, message):
         ("model.safetensors", lambda content: content.replace(b"shape", b"shapo"), " is damaged"),
         ("model.safetensors", lambda content: content.replace(b"[192,", b"[193,"), " is damaged"),
         ("config.json", lambda content: content[:-3], " is not valid JSON"),
+        ("config.json", lambda content: b"[" * 100_000, " is not valid JSON"),
         ("config.json", lambda content: b"[]", " should hold a JSON object"),
     ],
 )

@@ -1,6 +1,8 @@
 import json
+import re
 
 import pytest
+from integrations import published
 from integrations import tiny_models as tiny
 from typer.testing import CliRunner
 
@@ -22,6 +24,7 @@ def test_reports_and_replaces_only_when_forced(source, tmp_path):
     assert result.exit_code == 0, result.output
     assert str(output) in result.stdout
     assert "14 in fp8-block128" in result.stdout
+    assert len(re.findall(r"^ +2\.\d\d%  model\.layers\.\d\.\w+\.\w+$", result.stdout, re.MULTILINE)) == 14
 
     result = quantize(source, "-o", output)
     assert result.exit_code == 2
@@ -32,6 +35,12 @@ def test_reports_and_replaces_only_when_forced(source, tmp_path):
     assert min(report["errors"].values()) <= report["error"] <= max(report["errors"].values())
 
     assert "already quantised" in quantize(output, "-o", tmp_path / "twice").stderr
+
+
+def test_experts_share_a_line(tmp_path):
+    source = published.save_aligned(tmp_path / "source", "qwen3_moe")
+    report = quantize(source, "-o", tmp_path / "fp8").stdout
+    assert re.findall(r"%  .*experts\.(.*)", report) == ["*.gate_proj", "*.up_proj", "*.down_proj"]
 
 
 def test_bad_input_is_one_line(source, tmp_path):

@@ -20,9 +20,28 @@ MODELS = {
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "head_dim": 64},
     "granitemoe": {"num_local_experts": 3, "num_experts_per_tok": 2},
     "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "deepseek_v3": {
+        "num_hidden_layers": 2,
+        "first_k_dense_replace": 1,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 96,
+        "kv_lora_rank": 128,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 32,
+        "moe_intermediate_size": 128,
+        "n_routed_experts": 4,
+        "n_group": 2,
+        "topk_group": 1,
+        "num_experts_per_tok": 2,
+    },
     "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2, "head_dim": 32},
 }
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def slow_case(*values):
+    return pytest.param(*values, marks=slow)
 
 
 def save_aligned(folder: Path, model_type: str = "llama", **settings) -> Path:
@@ -31,7 +50,7 @@ def save_aligned(folder: Path, model_type: str = "llama", **settings) -> Path:
 
 def _matrices(folder: Path) -> dict[str, torch.Tensor]:
     tensors = tiny.stored_tensors(folder)
-    return {name: tensors[name] for name in sorted(tensors) if name.endswith("proj.weight")}
+    return {name: tensors[name] for name in sorted(tensors) if name.endswith(("proj.weight", "mqa.weight"))}
 
 
 def _powers_of_two(shape, least: int) -> torch.Tensor:

@@ -135,6 +135,15 @@ def test_output_matrix_stored_beside_a_tied_embedding(editable, factor):
     assert tiny.logit_error(model, tiny.reference_model(editable)) < 1e-4
 
 
+def test_output_matrix_in_fp8(editable):
+    codes = torch.randn(tiny.VOCABULARY, 192).to(torch.float8_e4m3fn)
+    scale = torch.tensor([[0.01, 0.2]])
+    tiny.edit_tensors(editable, {"lm_head.weight": codes, "lm_head.weight_scale_inv": scale})
+    model = load_model(editable)
+    assert model.lm_head.weight.scheme == SCHEME
+    assert tiny.logit_error(model, tiny.reference_model(editable)) < 1e-4
+
+
 def test_configs_saved_on_windows(editable, fp8):
     (editable / "generation_config.json").write_text('{\n"eos_token_id": 5\n}')
     for file in editable.glob("*.json"):

@@ -1,11 +1,13 @@
-"""What others write, we read. Each format's kernels take seconds to compile, so most logits are slow tests."""
+"""What others write, we read. Kernels take seconds to compile, so logits are compared in slow runs."""
 
 import os
+import shutil
 
 import pytest
 import torch
 from integrations import published
 from integrations import tiny_models as tiny
+from integrations.published import slow_case
 
 from terrazzo.integrations.transformers import load_model
 
@@ -16,15 +18,14 @@ def check(folder, values, count, rtol=0.0):
     model, stock = load_model(folder), published.stock_model(folder, values)
     assert published.assert_same_matrices(model, stock, rtol) == count
     if os.environ.get("TERRAZZO_TEST_SLOW"):
-        assert tiny.logit_error(model, stock) < 1e-4 + 2 * rtol
+        print(f"logits within {(error := tiny.logit_error(model, stock)):.1e}")
+        assert error < 1e-4 + 2 * rtol
 
-    saved, stored = model.state_dict(), tiny.stored_tensors(folder)
-    model.load_state_dict(stored)
-    for name in stored.keys() | saved.keys():
-        assert (saved[name].shape, saved[name].float().tolist()) == (
-            stored[name].shape,
-            stored[name].float().tolist(),
-        ), name
+    model.load_state_dict(stored := tiny.stored_tensors(folder))
+    saved = model.state_dict()
+    assert saved.keys() == stored.keys()
+    for name, tensor in stored.items():
+        assert torch.equal(saved[name].float(), tensor.float()), name
     return model
 
 
@@ -34,12 +35,12 @@ def check(folder, values, count, rtol=0.0):
         ([128, 128], torch.bfloat16, "weight_scale_inv", {"ignored_layers": ["lm_head"]}),
         ([128, 128], torch.float8_e8m0fnu, "scale", {"scale_fmt": "ue8m0"}),
         ([128, 128], torch.uint8, "weight_scale_inv", {"scale_fmt": "ue8m0"}),
-        ([256, 256], torch.float32, "weight_scale_inv", {"modules_to_not_convert": ["lm_head"]}),
-        ([64, 64], torch.float32, "weight_scale_inv", {}),
+        slow_case([256, 256], torch.float32, "weight_scale_inv", {"modules_to_not_convert": ["lm_head"]}),
+        slow_case([64, 64], torch.float32, "weight_scale_inv", {}),
         ([7, 96], torch.float32, "weight_scale_inv", {}),
-        ([100, 100], torch.float32, "weight_scale_inv", {}),
-        ([1, 32], torch.uint8, "weight_scale_inv", {"quant_method": "mxfp8"}),
-        (None, torch.float32, "weight_scale", {}),
+        slow_case([100, 100], torch.float32, "weight_scale_inv", {}),
+        slow_case([1, 32], torch.uint8, "weight_scale_inv", {"quant_method": "mxfp8"}),
+        slow_case(None, torch.float32, "weight_scale", {}),
     ],
 )
 def test_fp8(tmp_path, block, scale_type, suffix, settings):
@@ -59,20 +60,20 @@ def test_fp8_experts_keep_their_own_blocks(tmp_path, width, scheme):
     [
         ("llama", "FP8_BLOCK", {}),
         ("llama", "FP8_DYNAMIC", {}),
-        ("llama", "FP8", {}),
+        slow_case("llama", "FP8", {}),
         ("llama", "W8A8", {}),
-        ("llama", "W8A16", {}),
-        ("llama", "W8A16", {"strategy": "group", "group_size": 128}),
-        ("llama", "W4A16", {}),
-        ("llama", "W4A16", {"strategy": "channel", "group_size": None}),
+        slow_case("llama", "W8A16", {}),
+        slow_case("llama", "W8A16", {"strategy": "group", "group_size": 128}),
+        slow_case("llama", "W4A16", {}),
+        slow_case("llama", "W4A16", {"strategy": "channel", "group_size": None}),
         ("llama", "W4A16_ASYM", {"group_size": 32}),
-        ("llama", "MXFP8A16", {}),
-        ("llama", "MXFP4A16", {}),
-        ("llama", "NVFP4", {}),
-        ("qwen3_moe", "FP8_BLOCK", {}),
-        ("qwen3_moe", "FP8", {}),
-        ("qwen3_moe", "W4A16_ASYM", {}),
-        ("qwen3_moe", "NVFP4A16", {}),
+        slow_case("llama", "MXFP8A16", {}),
+        slow_case("llama", "MXFP4A16", {}),
+        slow_case("llama", "NVFP4", {}),
+        slow_case("qwen3_moe", "FP8_BLOCK", {}),
+        slow_case("qwen3_moe", "FP8", {}),
+        slow_case("qwen3_moe", "W4A16_ASYM", {}),
+        slow_case("qwen3_moe", "NVFP4A16", {}),
     ],
 )
 def test_compressed_tensors(tmp_path, model_type, preset, settings):
@@ -106,6 +107,19 @@ def test_fp4_experts_beside_fp8_layers(tmp_path):
     check(tmp_path, values, 6)
 
 
+def test_deepseek_v3(tmp_path):
+    """Its kv_a_proj_with_mqa has 144 rows, so a partial block, as the real one has."""
+    values = published.to_fp8(published.save_aligned(tmp_path, "deepseek_v3"), [128, 128])
+    check(tmp_path, values, 18)
+
+
+@pytest.fixture(scope="module")
+def int4(tmp_path_factory):
+    folder = published.save_aligned(tmp_path_factory.mktemp("int4"), "qwen3_moe")
+    published.to_compressed(folder, "W4A16")
+    return folder
+
+
 EXPERT = "model.layers.0.mlp.experts.1.up_proj.weight"
 
 
@@ -122,8 +136,8 @@ EXPERT = "model.layers.0.mlp.experts.1.up_proj.weight"
         ({f"{EXPERT}_g_idx": torch.zeros(256).int()}, f"{EXPERT}_g_idx reorders"),
     ],
 )
-def test_inconsistent_experts_are_named(tmp_path, changes, message):
-    published.to_compressed(published.save_aligned(tmp_path, "qwen3_moe"), "W4A16")
+def test_inconsistent_experts_are_named(int4, tmp_path, changes, message):
+    shutil.copytree(int4, tmp_path, dirs_exist_ok=True)
     tiny.edit_tensors(tmp_path, changes)
     with pytest.raises(ValueError, match=f"model.safetensors.*{message}"):
         load_model(tmp_path)

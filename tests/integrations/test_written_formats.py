@@ -1,11 +1,13 @@
 """What we write, each format's own reader opens."""
 
 import json
+from functools import cache
 
 import pytest
 import torch
 from integrations import published
 from integrations import tiny_models as tiny
+from integrations.published import slow_case
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig, Mxfp4Config
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
@@ -20,7 +22,7 @@ WORST_ERRORS = {"int8-row": 0.02, "int4-group128": 0.14, "mxfp4": 0.14, "nvfp4":
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    return {name: published.save_aligned(tmp_path_factory.mktemp(name), name) for name in published.MODELS}
+    return cache(lambda name: published.save_aligned(tmp_path_factory.mktemp(name), name))
 
 
 def stock_reading(folder, **options):
@@ -38,17 +40,18 @@ def tolerance(scheme):
 
 @pytest.mark.parametrize(
     ("model_type", "scheme"),
-    [("llama", scheme) for scheme in SCHEMES]
+    [("llama", "fp8-row"), ("llama", "int8-row"), ("qwen3_moe", "fp8-block128"), ("gpt_oss", "mxfp4")]
+    + [slow_case("llama", scheme) for scheme in SCHEMES if not scheme.endswith("row")]
     # transformers passes over the global scales of experts.
-    + [("qwen3_moe", scheme) for scheme in SCHEMES if scheme != "nvfp4"]
-    + [("mixtral", "fp8-block128"), ("gpt_oss", "mxfp4")],
+    + [slow_case("qwen3_moe", scheme) for scheme in SCHEMES if scheme not in ("fp8-block128", "nvfp4")]
+    + [slow_case("mixtral", "fp8-block128")],
 )
 def test_transformers_reads_the_same_weights(sources, tmp_path, model_type, scheme):
-    report = quantize_checkpoint(sources[model_type], tmp_path, scheme)
+    report = quantize_checkpoint(sources(model_type), tmp_path, scheme)
     assert 0 < max(report.errors.values()) < WORST_ERRORS.get(scheme, 0.03)
     kind = {"compressed-tensors": CompressedTensorsConfig, "mxfp4": Mxfp4Config}.get(report.format)
     stock = stock_reading(tmp_path, **({"quantization_config": kind(dequantize=True)} if kind else {}))
-    for model in load_model(tmp_path), load_model(sources[model_type], scheme):
+    for model in load_model(tmp_path), load_model(sources(model_type), scheme):
         count = published.assert_same_matrices(model, stock, tolerance(scheme))
         assert count == {"llama": 7, "gpt_oss": 2}.get(model_type, 6)
 
@@ -57,7 +60,7 @@ def test_transformers_reads_the_same_weights(sources, tmp_path, model_type, sche
 def test_transformers_keeps_stacked_experts_in_fp8(sources, tmp_path, monkeypatch, has_old_names):
     """As it does on a GPU. When it dequantises, it passes over the scales of Granite's experts."""
     monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *args, **kwargs: None)
-    quantize_checkpoint(sources["granitemoe"], tmp_path, "fp8-block128")
+    quantize_checkpoint(sources("granitemoe"), tmp_path, "fp8-block128")
     if has_old_names:
         tensors, moe = tiny.stored_tensors(tmp_path), "model.layers.0.block_sparse_moe"
         for new, old in (("gate_up_proj", "input_linear"), ("down_proj", "output_linear")):
@@ -74,12 +77,13 @@ def test_transformers_keeps_stacked_experts_in_fp8(sources, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("model_type", "scheme"), [("qwen3_moe", "nvfp4")] + [("granitemoe", scheme) for scheme in COMPRESSED]
+    ("model_type", "scheme"),
+    [slow_case("qwen3_moe", "nvfp4")] + [slow_case("granitemoe", scheme) for scheme in COMPRESSED],
 )
 def test_the_library_reads_experts_that_transformers_cannot(sources, tmp_path, model_type, scheme):
     from compressed_tensors import BaseCompressor, QuantizationConfig
 
-    quantize_checkpoint(sources[model_type], tmp_path, scheme)
+    quantize_checkpoint(sources(model_type), tmp_path, scheme)
     config = QuantizationConfig.model_validate(tiny.stored_config(tmp_path)["quantization_config"])
     library, tensors = BaseCompressor.get_value_from_registry(config.format), tiny.stored_tensors(tmp_path)
 

@@ -25,8 +25,8 @@ def running_on(place):
     ("place", "x_kind", "scheme"),
     [
         (None, "int4-group16", "int4-group32"),  # Both have offsets.
-        (None, "int8-row", "int8-group128"),  # These cannot be summed in integers throughout.
         (None, np.float32, "fp8-group2"),  # Scales change within a cell.
+        pytest.param(None, "int8-row", "int8-group128", marks=slow),  # Not summed in integers throughout.
         # A code times its scale does not fit bfloat16.
         pytest.param("avx512-bf16", BF16, "fp8-group64", marks=slow),
         pytest.param("generic", "fp8-group4", "fp8-group1", marks=slow),

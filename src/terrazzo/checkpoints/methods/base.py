@@ -36,7 +36,7 @@ class Method(ABC):
     def block(self, sizes: Any, key: str) -> tuple[int, int]:
         if not (isinstance(sizes, list | tuple) and len(sizes) == 2 and all(map(_is_size, sizes))):
             raise ValueError(f"{self.file}: {key} is {sizes!r}; it should be two positive integers")
-        return sizes[0], sizes[1]
+        return int(sizes[0]), int(sizes[1])
 
     def width(self, size: Any, key: str) -> int:
         if not _is_size(size):
@@ -45,7 +45,7 @@ class Method(ABC):
 
 
 def _is_size(value: Any) -> bool:
-    return type(value) is int and 0 < value < 2**31
+    return type(value) in (int, float) and 0 < value < 2**31 and value % 1 == 0
 
 
 def find_scale(
