@@ -1,22 +1,17 @@
-"""What double buffering wins, and what a launch costs: `python -m terrazzo.bench.streams`."""
+"""What double buffering wins, and what a launch costs: `terrazzo bench --streams`."""
 
-import json
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-import typer
-from rich.console import Console
 
 import terrazzo as tz
 from terrazzo.bench import operands
 from terrazzo.bench.report import Goal
 from terrazzo.bench.suite import Trial
-from terrazzo.bench.tables import goals_table
 from terrazzo.bench.timing import race
 
 SCHEME, EXPERT, EXPERTS, BATCHES = "fp8-block128", (7168, 2048), 16, (1, 4, 16)
@@ -135,17 +130,8 @@ def launches(seconds: float) -> list[Goal]:
     return goals
 
 
-def main(
-    seconds: Annotated[float, typer.Option(min=0.01, help="Time for each case.")] = 3.0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the rows as JSON.")] = False,
-) -> None:
-    """Times streamed experts with and without overlap, and launches with and without a graph."""
-    goals = [*overlap(EXPERT, EXPERTS, BATCHES, seconds), *launches(seconds)]
-    if as_json:
-        print(json.dumps({"goals": [asdict(goal) for goal in goals]}, indent=2))
-    else:
-        Console().print(goals_table(goals))
-
-
-if __name__ == "__main__":
-    typer.run(main)
+def run(seconds: float, progress: Callable[[str], None]) -> list[Goal]:
+    progress("streams: double buffering")
+    goals = overlap(EXPERT, EXPERTS, BATCHES, seconds)
+    progress("streams: launches")
+    return [*goals, *launches(seconds)]

@@ -1,5 +1,7 @@
 """`terrazzo bench`."""
 
+import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +9,9 @@ import typer
 
 
 def bench(
-    op: Annotated[str | None, typer.Option(help="Operators, such as linear or moe.", show_default="all")] = None,
+    op: Annotated[
+        str | None, typer.Option(help="Operators, such as linear or moe.", show_default="all")
+    ] = None,
     shape: Annotated[
         str | None,
         typer.Option(help="Weight shapes as NxK, such as 576x1536.", show_default="DeepSeek-sized"),
@@ -33,21 +37,27 @@ def bench(
     tensorflow: Annotated[
         bool, typer.Option("--tensorflow", help="Instead: the TensorFlow device beside TensorFlow's CPU.")
     ] = False,
+    streams: Annotated[
+        bool, typer.Option("--streams", help="Instead: what double buffering wins, and a launch's cost.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Also draw the times to a .png, .svg or .pdf.")] = None,
 ) -> None:
     """Time each operator beside each installed peer. Lists are comma-separated."""
     from rich.console import Console
 
+    if (model is not None) + (gpus is not None) + tensorflow + streams > 1:
+        raise ValueError("--model, --gpus, --tensorflow and --streams are separate benchmarks; give one")
     if model is not None:
         if (op, shape, m, gpus, peers, plot) != (None,) * 6:
             raise ValueError("--model takes only --scheme, --threads and --json")
         _bench_model(model, scheme, threads, as_json)
         return
-    if tensorflow:
+    if tensorflow or streams:
+        name = "tensorflow" if tensorflow else "streams"
         if (op, shape, m, peers, gpus, plot, threads) != (*[None] * 6, "1,all"):
-            raise ValueError("--tensorflow has fixed problems and no plot; it takes --seconds and --json")
-        _bench_tensorflow(seconds, as_json)
+            raise ValueError(f"--{name} has fixed problems and no plot; it takes --seconds and --json")
+        (_bench_tensorflow if tensorflow else _bench_streams)(seconds, as_json)
         return
     if gpus is not None:
         if (op, shape, m, plot) != (None,) * 4:
@@ -92,6 +102,20 @@ def _bench_tensorflow(seconds: float, as_json: bool) -> None:
         Console().print(goals_table(report.goals))
     if not report.is_correct:
         raise typer.Exit(1)
+
+
+def _bench_streams(seconds: float, as_json: bool) -> None:
+    from rich.console import Console
+
+    from terrazzo.bench.settings import parse_settings
+    from terrazzo.bench.streams import run
+    from terrazzo.bench.tables import goals_table
+
+    goals = run(parse_settings(seconds=seconds).seconds, lambda message: typer.echo(message, err=True))
+    if as_json:
+        typer.echo(json.dumps({"goals": [asdict(goal) for goal in goals]}, indent=2))
+    else:
+        Console().print(goals_table(goals))
 
 
 def _bench_gpus(gpus: str, peers: str | None, as_json: bool) -> None:
