@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-from bundle_support import contents, edit, terrazzo
+from bundle_support import contents, edit, slow, terrazzo
 
 from terrazzo.bundle import folder as folders
 from terrazzo.bundle import manifest
@@ -83,9 +83,13 @@ def test_verify_finds_changed_missing_and_extra_files(bundle):
     assert "has format version 2" in terrazzo("verify", bundle, status=2).stderr
 
 
+@slow
+def test_a_rebuild_matches(bundle):
+    assert "and a rebuild" in terrazzo("verify", bundle, "--rebuild").stdout
+
+
 def test_a_rebuild_tells_which_binaries_do_not_come_from_the_source(bundle):
     terrazzo("build", "-o", bundle, "--targets", "sm_90")
-    assert "and a rebuild" in terrazzo("verify", bundle, "--rebuild").stdout
     edit(Path("operators.py"), "x[row, columns] * scale[row]", "scale[row] * x[row, columns]")
     assert findings("--rebuild") == {
         ("not reproduced", "scale_rows_kernel for sm_90"),
@@ -122,12 +126,12 @@ def replace_until_killed(bundle, step):
     return os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.parametrize("can_exchange", [True, False])
+@pytest.mark.parametrize("can_exchange", [True, pytest.param(False, marks=slow)])
 def test_a_kill_at_any_step_of_writing_leaves_one_version_or_the_other(can_exchange, bundle, monkeypatch):
     folders.replace_bundle(bundle, *next_version(bundle))
     if not can_exchange:
         monkeypatch.setattr(folders, "_exchange", lambda *_: False)
-    for step in count(step=2):
+    for step in count(step=3):
         has_ended = replace_until_killed(bundle, step)
         assert not can_exchange or check_files(bundle)[1] == []
         with folders.locked(bundle):

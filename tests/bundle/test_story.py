@@ -52,13 +52,19 @@ fill = ["out=f32[:]"]
 """
 
 
-@pytest.fixture
-def source(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture(scope="module")
+def shipped(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("story")
     for name, text in {"story.py": KERNELS, "story_cases.py": CASES, "build.toml": RECIPE}.items():
-        (tmp_path / name).write_text(text)
-    terrazzo("build", "-o", "bundle")
-    return tmp_path / "story.py"
+        (folder / name).write_text(text)
+    terrazzo("build", folder, "-o", folder / "bundle")
+    return folder
+
+
+@pytest.fixture
+def source(shipped, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(shipped, tmp_path / "project"))
+    return tmp_path / "project/story.py"
 
 
 def package(source):
@@ -111,7 +117,7 @@ def test_a_kernel_that_no_test_launches_is_not_called_emulated(source):
     either += "        flip_chunks[1](x, out)\n    else:\n        fill[1](out)\n\ndef flip(x):"
     edit(source, "    flip_chunks[1](x, out)", "    either(x, out)")
     edit(source, "def flip(x):", either)
-    assert "either for gfx1250: no test's sizes launch 1 of" in terrazzo("build", "-o", "bundle").stdout
+    assert "are only compiled: 1 of either" in terrazzo("build", "-o", "bundle").stdout
     binaries = manifest.binaries_of(manifest.read(source.parent / "bundle")["builds"][0])
     assert [each["verified"] for each in binaries] == ["emulated", "emulated", "only compiled"]
 

@@ -3,9 +3,11 @@
 import ctypes
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from terrazzo.bundle.targets import Platform
+from terrazzo.lang.errors import CompileError
 from terrazzo.runtime import cache, loader, services
 from terrazzo.runtime.context import HostContext
 from terrazzo.runtime.threads import _Pool
@@ -51,13 +53,13 @@ def object_code(text: str, machine: Machine) -> bytes:
 
 
 class Linker:
-    """In `scratch`, the linker keeps the stubs of the system's libraries, which take a second to make."""
+    """Stubs of the system's libraries take a second to make. They go in the cache, or else in `scratch`."""
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = str(scratch)
 
     def _link(self, system: Platform, name: str, files: dict[str, bytes], *arguments: str) -> bytes:
-        def link() -> bytes:
+        def link_with(stubs: str) -> bytes:
             with work_folder() as folder:
                 for file, contents in files.items():
                     (folder / file).write_bytes(contents)
@@ -66,9 +68,15 @@ class Linker:
                     folder,
                     installed_tool(*_ZIG)[0],
                     *(*_LINK, "-target", system.linker_target, "-z", "defs", "--name", name),
-                    *("--cache-dir", "cache", "--global-cache-dir", self._scratch, *arguments),
+                    *("--cache-dir", "cache", "--global-cache-dir", stubs, *arguments),
                 )
                 return (folder / f"lib{name}.{system.suffix}").read_bytes()
+
+        def link() -> bytes:
+            with suppress(CompileError):  # the cache may be read-only, full or damaged
+                if cache.folder().is_dir():
+                    return link_with(str(cache.folder().resolve() / "linker"))
+            return link_with(self._scratch)
 
         return _cached(link, system, name, files, _LINK, arguments, linker_version())
 

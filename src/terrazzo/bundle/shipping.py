@@ -1,6 +1,7 @@
 """`terrazzo build`: builds a recipe, and replaces the bundle in a folder."""
 
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from terrazzo.bundle.building import Progress, build
 from terrazzo.bundle.folder import locked, previous_manifest, replace_bundle
 from terrazzo.bundle.history import SHORT, inherit
-from terrazzo.bundle.manifest import UNVERIFIED, binaries_of, builds_of
+from terrazzo.bundle.manifest import UNVERIFIED, Manifest, binaries_of, builds_of
 from terrazzo.bundle.recipe import Recipe
 
 
@@ -58,14 +59,23 @@ def ship(recipe: Recipe, folder: Path, workers: int, progress: Progress) -> dict
                 "variants": verified,
             }
         )
-        tested = [variant for variant in each["variants"] if variant["tests"]]
-        if idle := sum(b["verified"] == UNVERIFIED for variant in tested for b in variant["binaries"]):
-            notes.append(f"{place[0]} for {place[1]}: no test's sizes launch {idle} of its GPU kernels")
-        if any(binary.get("hazards", "clean") != "clean" for binary in binaries_of(each)):
-            notes.append(
-                f"{place[0]} for {place[1]}: the checker found no hazard, but could not rule all out"
-            )
+    notes += _doubts(manifest)
     return {"name": recipe.name, "folder": str(folder), "builds": builds, "notes": notes}
+
+
+def _doubts(manifest: Manifest) -> Iterator[str]:
+    idle: dict[str, set[str]] = {}
+    for build in manifest["builds"]:
+        if any(binary.get("hazards", "clean") != "clean" for binary in binaries_of(build)):
+            title = f"{build['kernel']} for {build['target']}"
+            yield f"{title}: the checker found no hazard, but could not rule all out"
+        for variant in build["variants"]:
+            for binary in variant["binaries"]:
+                if variant["tests"] and binary["verified"] == UNVERIFIED:
+                    idle.setdefault(build["kernel"], set()).add(binary["file"])
+    if idle:
+        counts = ", ".join(f"{len(files)} of {kernel}" for kernel, files in idle.items())
+        yield f"no test's sizes launch some GPU kernels, which are only compiled: {counts}"
 
 
 def describe(report: dict[str, Any]) -> str:
