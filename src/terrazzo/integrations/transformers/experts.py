@@ -62,7 +62,7 @@ class Experts(modules.Experts):
             return False
         return True
 
-    def forward(  # type: ignore[override]
+    def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
         operands = hidden_states, top_k_weights, self.w1, self.w2, self.bias1, self.bias2
@@ -81,9 +81,9 @@ class Experts(modules.Experts):
         return total.to(x.dtype)
 
     def _activate(self, projected: torch.Tensor) -> torch.Tensor:
-        gate, *ups = projected.split(self.w2.shape[2], -1)
+        gate, *ups = torch.split(projected, self.w2.shape[2], -1)
         if self.options["activation"] == "swiglu":
-            limit = self.options["limit"]
+            limit: float = self.options["limit"]
             gate = gate.clamp(max=limit)
             return gate * torch.sigmoid(_SWIGLU_ALPHA * gate) * (ups[0].clamp(-limit, limit) + 1)
         activated: torch.Tensor = getattr(nn.functional, self.options["activation"])(gate)

@@ -45,11 +45,11 @@ def checked_norm(module: Any, dtype: torch.dtype) -> Any:
 
 
 def project(layer: Any, x: torch.Tensor) -> torch.Tensor:
-    result: torch.Tensor
-    if isinstance(layer, Recordable):
-        result = layer.forward(x)
-    else:
-        result = linear(x, layer.weight, layer.bias, precision=layer.precision)
+    result: torch.Tensor = (
+        layer.forward(x)
+        if isinstance(layer, Recordable)
+        else linear(x, layer.weight, layer.bias, precision=layer.precision)
+    )
     return result
 
 
