@@ -113,5 +113,5 @@ def _retyped(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 class TravellingExperts(ParallelExperts):
     """With the arguments in transformers' order."""
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return super().forward(hidden_states, top_k_weights, top_k_index)

@@ -67,7 +67,9 @@ class Plan:
         if path in skeleton.experts:
             self._wrap(path, SummedExperts, self._divide_experts(path))
         elif module is skeleton.model.get_input_embeddings() and FloatEmbedding.can_replace(module):
-            self._wrap(path, SummedEmbedding, self._divide(module.num_embeddings, self._rows(path)))
+            self._wrap(
+                path, SummedEmbedding, self._divide(len(skeleton.slots[f"{path}.weight"]), self._rows(path))
+            )
         elif is_gated_mlp(module) and are_linear(skeleton, path, "gate_proj", "up_proj", "down_proj"):
             axes = [*self._rows(path, "gate_proj", "up_proj"), _Axis(f"{path}.down_proj.weight", _COLUMNS)]
             self._wrap(f"{path}.down_proj", SummedLinear, self._divide(module.down_proj.in_features, axes))

@@ -62,7 +62,7 @@ class Ranks:
     def total(self, partial: Tensor) -> Tensor:
         """The sum over the ranks, with the same bits on each."""
         if partial.nbytes * (self.count - 1) <= _MOST_BYTES_TO_ALL:
-            return reduce(torch.add, self.swap(partial.expand(self.count, *partial.shape)))
+            return reduce(Tensor.add, self.swap(partial.expand(self.count, *partial.shape)).unbind())
         result = partial.clone()
         with self._in_touch():
             dist.all_reduce(result, group=self.group)

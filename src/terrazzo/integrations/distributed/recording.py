@@ -11,10 +11,14 @@ from terrazzo.runtime.streams.work import python_work
 from terrazzo.runtime.tensors import owners_of, region_of, torch_library
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def fill(out: Tensor, compute: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
     """Copies `compute(*inputs)` to `out`. A graph that is recording will call it again at each replay."""
+    _fill(out, compute, inputs)
+    return out
 
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _fill(out: Tensor, compute: Callable[..., Tensor], inputs: Sequence[Tensor]) -> None:
     def collective() -> None:
         with torch.inference_mode():  # which may write tensors of either mode
             out.copy_(compute(*inputs))
@@ -25,4 +29,3 @@ def fill(out: Tensor, compute: Callable[..., Tensor], inputs: Sequence[Tensor]) 
         submit(python_work("a collective", collective, regions.copy, owners_of(tensors)))
     else:
         collective()
-    return out

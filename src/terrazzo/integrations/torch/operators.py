@@ -134,10 +134,9 @@ def _keep_compiler_out(function: Callable[..., Any]) -> None:
     `torch.compiler.disable` would slow every call. Without these private names, such calls are only slower.
     """
     with suppress(ImportError):
-        from torch._C._dynamo.eval_frame import set_code_exec_strategy
-        from torch._dynamo.types import FrameAction, FrameExecStrategy
+        from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
-        set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+        set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
 
 
 def _substitute(name: str) -> None:

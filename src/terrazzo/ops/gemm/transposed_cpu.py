@@ -22,7 +22,7 @@ def _register_block() -> tuple[int, int]:
 
 
 @tz.function
-def _band_codes(w: Matrix, band: Any, first_column: Any, columns: Any) -> tz.Tensor:
+def _band_codes(w: Matrix, band: Any, first_column: Any, columns: Any) -> Any:
     """The rows of a band from this column on, in their ordinary order."""
     lanes, start, dtype = band_rows(), first_column // w.codes_per_element(), w.data.dtype
     if w.packing is None:
