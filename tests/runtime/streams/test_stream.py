@@ -114,6 +114,35 @@ def test_a_failure_reaches_those_that_waited_for_it():
     tz.synchronize()
 
 
+@pytest.mark.parametrize("shape", ["two streams", "one stream twice", "a chain"])
+def test_raising_one_awaited_failure_does_not_hide_another(shape):
+    first, last = tz.Stream(), tz.Stream()
+    second = first if shape == "one stream twice" else tz.Stream()
+    first.call(partial(fail, KeyError("first")))
+    early = first.record()
+    (second if shape == "a chain" else last).wait(early)
+    second.call(partial(fail, OSError("second")))
+    last.wait(second)
+    last.call((has_run := threading.Event()).set)
+    has_run.wait()
+    with pytest.raises(KeyError):
+        early.synchronize()
+    with pytest.raises(OSError, match="second"):
+        last.synchronize()
+    tz.synchronize()
+
+
+def test_streams_that_waited_for_each_other_do_not_keep_each_other(hold):
+    first, second = tz.Stream(), tz.Stream()
+    release, alive = hold(first), weakref.ref(first._queue)
+    second.wait(first)
+    first.wait(second)
+    release()
+    tz.synchronize()
+    del first
+    assert alive() is None
+
+
 @pytest.mark.parametrize("count", [2, 100])
 def test_raising_one_failure_does_not_hide_a_later_one(count):
     stream, events, has_run = tz.Stream(), [], threading.Event()

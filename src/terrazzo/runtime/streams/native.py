@@ -85,10 +85,6 @@ class NativeStream(ctypes.Structure):
         ("progress", c_int64 * 16),
         ("failure_count", c_int64),
         ("failures", Failure * MOST_FAILURES),
-        # Failed work of another stream that it has waited for, and the ticket of that wait.
-        ("culprit", c_void_p),
-        ("culprit_ticket", c_int64),
-        ("spoilt_from", c_int64),
     )
 
     def address(self) -> int:

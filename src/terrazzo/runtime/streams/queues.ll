@@ -94,68 +94,27 @@ done:
   ret void
 }
 
-; Failures. A stream keeps its own in order, until they are taken. One that has waited for failed work remembers
-; only that work's stream and ticket, so each failure is taken once, through whichever stream comes first.
+; Failures. A stream keeps its own in order, until they are taken.
 
 %failure = type {i64, i32, [$MESSAGE_BYTES x i8]}  ; ticket, status, message
 
-; Under the lock.
-define internal i1 @has_failed(ptr %stream, i64 %ticket) #0 {
-  %count.at = getelementptr i8, ptr %stream, i64 $stream_failure_count
-  %first.at = getelementptr i8, ptr %stream, i64 $stream_failures
-  %count = load i64, ptr %count.at
-  %first = load i64, ptr %first.at
-  %some = icmp ne i64 %count, 0
-  %before = icmp sle i64 %first, %ticket
-  %failed = and i1 %some, %before
-  ret i1 %failed
-}
-
-; The stream and the ticket of the failed work that spoils this one's up to the ticket, or null. Under the lock.
-define internal {ptr, i64} @culprit(ptr %stream, i64 %ticket) #0 {
-entry:
-  %culprit.at = getelementptr i8, ptr %stream, i64 $stream_culprit
-  %theirs = load {ptr, i64}, ptr %culprit.at
-  %other = extractvalue {ptr, i64} %theirs, 0
-  %none = icmp eq ptr %other, null
-  br i1 %none, label %own, label %look
-look:
-  %awaited = extractvalue {ptr, i64} %theirs, 1
-  %since.at = getelementptr i8, ptr %stream, i64 $stream_spoilt_from
-  %since = load i64, ptr %since.at
-  %untaken = call i1 @has_failed(ptr %other, i64 %awaited)
-  %covered = icmp sle i64 %since, %ticket
-  %holds = and i1 %untaken, %covered
-  br i1 %holds, label %inherited, label %own
-inherited:
-  ret {ptr, i64} %theirs
-own:
-  %failed = call i1 @has_failed(ptr %stream, i64 %ticket)
-  %who = select i1 %failed, ptr %stream, ptr null
-  %ours.0 = insertvalue {ptr, i64} poison, ptr %who, 0
-  %ours = insertvalue {ptr, i64} %ours.0, i64 %ticket, 1
-  ret {ptr, i64} %ours
-}
-
-; The status of the first failure up to the ticket, or 0. With a null message, the failure stays where it is.
+; Takes the first failure up to the ticket, and gives its status, or 0.
 define i32 @terrazzo_take_error(ptr %stream, i64 %ticket, ptr %message) #0 {
 entry:
+  %count.at = getelementptr i8, ptr %stream, i64 $stream_failure_count
+  %first = getelementptr i8, ptr %stream, i64 $stream_failures
   call void @lock()
-  %work = call {ptr, i64} @culprit(ptr %stream, i64 %ticket)
-  %culprit = extractvalue {ptr, i64} %work, 0
-  %none = icmp eq ptr %culprit, null
-  br i1 %none, label %done, label %found
-found:
-  %first = getelementptr i8, ptr %culprit, i64 $stream_failures
-  %status.at = getelementptr %failure, ptr %first, i64 0, i32 1
-  %status = load i32, ptr %status.at
-  %peeks = icmp eq ptr %message, null
-  br i1 %peeks, label %done, label %take
+  %count = load i64, ptr %count.at
+  %its.ticket = load i64, ptr %first
+  %some = icmp ne i64 %count, 0
+  %before = icmp sle i64 %its.ticket, %ticket
+  %failed = and i1 %some, %before
+  br i1 %failed, label %take, label %done
 take:
+  %status.at = getelementptr %failure, ptr %first, i64 0, i32 1
   %text = getelementptr %failure, ptr %first, i64 0, i32 2
   %second = getelementptr %failure, ptr %first, i64 1
-  %count.at = getelementptr i8, ptr %culprit, i64 $stream_failure_count
-  %count = load i64, ptr %count.at
+  %status = load i32, ptr %status.at
   %left = sub i64 %count, 1
   %bytes = mul i64 %left, $FAILURE_BYTES
   call ptr @memmove(ptr %message, ptr %text, i64 $MESSAGE_BYTES)
@@ -163,7 +122,7 @@ take:
   store i64 %left, ptr %count.at
   br label %done
 done:
-  %result = phi i32 [0, %entry], [%status, %found], [%status, %take]
+  %result = phi i32 [0, %entry], [%status, %take]
   call void @unlock()
   ret i32 %result
 }
@@ -175,9 +134,7 @@ entry:
   %ticket = call i64 @submitted(ptr %stream)
   %status = call i32 @terrazzo_take_error(ptr %stream, i64 %ticket, ptr %message)
   %fine = icmp eq i32 %status, 0
-  %peeks = icmp eq ptr %message, null
-  %finished = or i1 %fine, %peeks
-  br i1 %finished, label %done, label %drop
+  br i1 %fine, label %done, label %drop
 drop:
   %other = call i32 @terrazzo_take_error(ptr %stream, i64 %ticket, ptr %ignored)
   %more = icmp ne i32 %other, 0
@@ -188,33 +145,10 @@ done:
 
 ; A program that holds up the stream that runs it. Its slots are another stream and a ticket.
 define i32 @terrazzo_await(ptr %stream, ptr %slots) #0 {
-entry:
   %event = load {ptr, i64}, ptr %slots
   %other = extractvalue {ptr, i64} %event, 0
   %ticket = extractvalue {ptr, i64} %event, 1
   call void @wait(ptr %other, i64 %ticket)
-  call void @lock()
-  %theirs = call {ptr, i64} @culprit(ptr %other, i64 %ticket)
-  %ours = call {ptr, i64} @culprit(ptr %stream, i64 $NEVER)
-  %their.stream = extractvalue {ptr, i64} %theirs, 0
-  %our.stream = extractvalue {ptr, i64} %ours, 0
-  %spoilt = icmp ne ptr %their.stream, null
-  %clean = icmp eq ptr %our.stream, null
-  %only.own = icmp eq ptr %our.stream, %stream
-  %vacant = or i1 %clean, %only.own
-  %inherits = and i1 %spoilt, %vacant
-  br i1 %inherits, label %inherit, label %done
-inherit:
-  %completed.at = getelementptr i8, ptr %stream, i64 $stream_completed
-  %culprit.at = getelementptr i8, ptr %stream, i64 $stream_culprit
-  %since.at = getelementptr i8, ptr %stream, i64 $stream_spoilt_from
-  %completed = load i64, ptr %completed.at
-  %this = add i64 %completed, 1
-  store {ptr, i64} %theirs, ptr %culprit.at
-  store i64 %this, ptr %since.at
-  br label %done
-done:
-  call void @unlock()
   ret i32 0
 }
 
@@ -457,13 +391,11 @@ define i32 @terrazzo_stream_query(ptr %stream) #0 {
 
 define void @terrazzo_stream_destroy(ptr %stream) #0 {
   %in.use.at = getelementptr i8, ptr %stream, i64 $stream_in_use
-  %culprit.at = getelementptr i8, ptr %stream, i64 $stream_culprit
   %failures.at = getelementptr i8, ptr %stream, i64 $stream_failure_count
   %arrival = getelementptr i8, ptr %stream, i64 $stream_arrival
   call void @terrazzo_stream_synchronize(ptr %stream)
   call void @lock()
   store i64 0, ptr %failures.at
-  store ptr null, ptr %culprit.at
   store i64 0, ptr %in.use.at
   call void @unlock()
   call i32 @pthread_cond_signal(ptr %arrival)
@@ -530,20 +462,14 @@ define void @terrazzo_event_synchronize(ptr %event) #0 {
   ret void
 }
 
-; Queues nothing if the ticket has been reached, unless there is a failure to pass on.
+; Queues nothing if the ticket has been reached.
 define i32 @terrazzo_wait_for_ticket(ptr %stream, ptr %other, i64 %ticket) #0 {
 entry:
   %slots = alloca {ptr, i64}
-  %never.recorded = icmp eq ptr %other, null
-  %same = icmp eq ptr %other, %stream
-  %needless = or i1 %never.recorded, %same
-  br i1 %needless, label %done, label %look
-look:
   %reached = call i1 @has_reached(ptr %other, i64 %ticket)
-  %status = call i32 @terrazzo_take_error(ptr %other, i64 %ticket, ptr null)
-  %fine = icmp eq i32 %status, 0
-  %past = and i1 %reached, %fine
-  br i1 %past, label %done, label %queue
+  %same = icmp eq ptr %other, %stream
+  %needless = or i1 %reached, %same
+  br i1 %needless, label %done, label %queue
 queue:
   %ticket.at = getelementptr i64, ptr %slots, i64 1
   store ptr %other, ptr %slots

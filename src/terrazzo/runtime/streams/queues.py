@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +41,7 @@ class Marker:
 
     queue: Queue
     position: Any
+    awaited: Mapping[Queue, Any]
 
 
 def announce(step: Step) -> None:
@@ -69,6 +70,9 @@ class Queue:
         # Pairs of a position, and what has to live until the queue has reached it.
         self._pending: deque[list[Any]] = deque()
         self._lock = threading.RLock()
+        # How far it has waited for each other queue that may have a failure to raise. Markers share it,
+        # so it is replaced and never changed.
+        self._awaited: Mapping[Queue, Any] = {}
 
     def _issue(self, work: Work) -> None:
         raise NotImplementedError
@@ -148,6 +152,8 @@ class Queue:
                 if not self.has_reached(entry[0]):
                     return
                 finished.append(self._pending.popleft())
+            if self._awaited:
+                self._awaited = _in_doubt(self._awaited)
             if not self.has_failure():
                 unsettled.pop(self, None)
 
@@ -160,7 +166,7 @@ class Queue:
 
     def record(self) -> Marker:
         with self._lock:
-            announce(step := Record(self, Marker(self, self.position())))
+            announce(step := Record(self, Marker(self, self.position(), self._awaited)))
         remember(step)
         return step.marker
 
@@ -172,13 +178,22 @@ class Queue:
         raise_first(wait_on_host(self.record()))
 
 
+def _in_doubt(positions: Mapping[Queue, Any]) -> dict[Queue, Any]:
+    return {queue: at for queue, at in positions.items() if not queue.has_reached(at) or queue.has_failure()}
+
+
+def _covered(marker: Marker) -> list[tuple[Queue, Any]]:
+    """Causes come before their effects."""
+    return [*marker.awaited.items(), (marker.queue, marker.position)]
+
+
 def wait_on_host(marker: Marker) -> list[BaseException]:
     """Gives the failures before the marker."""
     refuse_in_queued_function("wait for a stream")
     remember(step := Wait(None, marker))
     marker.queue.block_until(marker.position)
     announce(step)
-    failures = marker.queue.take_failures(marker.position)
+    failures = [failure for queue, at in _covered(marker) for failure in queue.take_failures(at)]
     release_all_finished()
     return failures
 
@@ -209,6 +224,11 @@ class CpuQueue(Queue):
 
     def _issue_wait(self, marker: Marker) -> None:
         assert isinstance(marker.queue, CpuQueue)
+        awaited = dict(self._awaited)
+        for queue, position in _covered(marker):
+            if queue is not self:
+                awaited[queue] = max(position, awaited.get(queue, 0))
+        self._awaited = _in_doubt(awaited)
         if self.native.wait_for_ticket(self.address, marker.queue.address, marker.position):
             raise error_of(NOT_QUEUED, b"")
 
@@ -225,12 +245,12 @@ class CpuQueue(Queue):
 
     def take_failures(self, position: int) -> list[BaseException]:
         failures = []
-        while self.state.failure_count or self.state.culprit:
+        while self.state.failure_count:
             message = message_buffer()
             if not (status := self.native.take_error(self.address, position, message)):
                 break
             failures.append(error_of(status, message.value))
-            failures[-1].add_note(f"This comes from earlier work on {self.name}, or that it waited for.")
+            failures[-1].add_note(f"This comes from earlier work on {self.name}.")
         return failures
 
     def has_failure(self) -> bool:
