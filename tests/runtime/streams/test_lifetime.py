@@ -33,3 +33,20 @@ def test_a_forked_child_has_working_streams_and_none_of_its_parents_work(tmp_pat
 def test_a_failure_that_no_call_raised_is_printed_at_exit(tmp_path):
     output, errors = start(write_script(tmp_path, "tz.Stream().call(lambda: 1 / 0)")).communicate(timeout=180)
     assert "work on a stream failed" in errors and "ZeroDivisionError" in errors and not output
+
+
+def test_a_worker_of_multiprocessing_runs_its_queued_work(tmp_path):
+    body = """
+        import multiprocessing
+
+        def work():
+            stream = tz.Stream()
+            stream.call(lambda: time.sleep(0.05))
+            stream.call(lambda: os.write(1, b"ran "))
+
+        for _ in range(2):  # before the parent has loaded streams, and after
+            (worker := multiprocessing.get_context("fork").Process(target=work)).start()
+            worker.join()
+            tz.Stream()
+    """
+    assert run(write_script(tmp_path, body)) == ["ran", "ran"]

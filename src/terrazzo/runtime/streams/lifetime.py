@@ -1,8 +1,10 @@
 """Waits for every stream: when asked, and before Python exits."""
 
 import atexit
+import multiprocessing.util
 import sys
 import traceback
+from collections.abc import Callable
 
 from terrazzo.runtime import loader
 from terrazzo.runtime.failures import raise_first
@@ -52,3 +54,13 @@ def _finish() -> None:
     except BaseException as error:
         print("terrazzo: work on a stream failed, and no call was left to raise it in:", file=sys.stderr)
         traceback.print_exception(error.with_traceback(None))
+
+
+def _finish_with_worker(finish: Callable[[], None]) -> None:
+    """A worker of `multiprocessing` may end in `os._exit`, which skips `atexit`."""
+    multiprocessing.util.Finalize(None, finish, exitpriority=sys.maxsize)
+
+
+multiprocessing.util.register_after_fork(_finish, _finish_with_worker)
+if multiprocessing.parent_process() is not None:
+    _finish_with_worker(_finish)
