@@ -45,6 +45,13 @@ def test_a_graphs_steps_and_short_lived_streams_keep_their_names():
     ]
 
 
+def test_streams_of_one_name_have_their_own_lanes():
+    with tz.profile(None, summary=False) as profile:
+        for _ in range(2):
+            tz.Stream(name="worker").call(int)
+    assert {span.lane for span in profile.spans} == {"worker", "worker #2"}
+
+
 def test_a_failure_still_leaves_a_trace(tmp_path):
     with pytest.raises(ZeroDivisionError), tz.profile(tmp_path / "trace.json", summary=False):
         tz.Stream().call(lambda: 1 / 0)

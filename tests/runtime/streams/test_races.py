@@ -1,4 +1,6 @@
 import sys
+import threading
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -79,6 +81,27 @@ def test_queued_functions_say_what_they_touch(streams):
         second.wait(first)
         second.copy(b, a)
     assert (b == 2).all()
+
+
+@pytest.mark.parametrize("is_later", [False, True])
+def test_what_a_function_queues_comes_after_the_work_before_it(is_later, streams, hold):
+    (first, second), (a, b, c), has_run = streams, np.arange(24).reshape(3, 8), threading.Event()
+
+    def relay():
+        try:
+            second.copy(c, b)
+        finally:
+            has_run.set()
+
+    with pytest.raises(tz.RaceError) if is_later else nullcontext(), tz.check_streams():
+        release = hold(first)
+        first.copy(b, a)
+        first.call(relay)
+        if is_later:
+            first.copy(b, a)
+        release()
+        has_run.wait()
+    assert is_later or np.array_equal(c, a)
 
 
 def test_freeing_is_a_write_and_nothing_may_follow_it(streams):

@@ -108,9 +108,7 @@ class GpuQueue(Queue):
             work.issue(stream)
         if start is not None:
             for profile in profiles.active:
-                profile.add_gpu_span(
-                    self.name, work, partial(_times, start, GpuEvent(self.gpu, stream, True))
-                )
+                profile.add_gpu_span(self, work, partial(_times, start, GpuEvent(self.gpu, stream, True)))
 
     def _issue_wait(self, marker: Marker) -> None:
         marker.position.hold_up(self.handle)

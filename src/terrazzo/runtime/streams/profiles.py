@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import struct
 import threading
 import time
 from collections import defaultdict
@@ -21,7 +20,7 @@ from terrazzo.runtime.devices import synchronize
 from terrazzo.runtime.scopes import observers
 from terrazzo.runtime.specialization import program_names
 from terrazzo.runtime.streams.native import MOST_SPANS, native
-from terrazzo.runtime.streams.queues import stream_names
+from terrazzo.runtime.streams.queues import Queue, stream_names
 from terrazzo.runtime.streams.work import PYTHON_PROGRAM, Run, Step, Work
 
 _SPAN_WORDS = 6
@@ -79,6 +78,7 @@ class Profile:
         self.seconds, self._start, self._dropped = 0.0, _now(), 0
         self._python_names: dict[int, str] = {}
         self._threads: dict[int, str] = {}
+        self._lanes: defaultdict[str, dict[object, int]] = defaultdict(dict)
         # Streams and graphs, kept so that no other takes their lanes.
         self._seen: set[object] = set()
         self._gpu_spans: list[tuple[str, str, str, Callable[[dict[Any, Any]], tuple[int, int]], int]] = []
@@ -89,15 +89,20 @@ class Profile:
         if isinstance(step, Run) and step.work not in self._seen:
             if step.work.steps:
                 self._seen.add(step.work)
-            if step.work.program == PYTHON_PROGRAM:
-                self._python_names[struct.unpack_from("=q", step.work.slots)[0]] = step.work.name
-            for inner in step.work.steps:
-                self._observe(inner)
+            self._python_names.update(step.work.functions())
 
-    def add_gpu_span(self, lane: str, work: Work, times: Callable[[dict[Any, Any]], tuple[int, int]]) -> None:
+    def _lane(self, owner: object, name: str) -> str:
+        """Streams or threads that share a name are numbered."""
+        owners = self._lanes[name]
+        number = owners.setdefault(owner, len(owners) + 1)
+        return name if number == 1 else f"{name} #{number}"
+
+    def add_gpu_span(
+        self, queue: Queue, work: Work, times: Callable[[dict[Any, Any]], tuple[int, int]]
+    ) -> None:
         size = work.regions()[0].element_bytes if work.kind == "copy" else 0
         kind = "copy" if size else "program"  # a graph's steps are not timed apart
-        self._gpu_spans.append((lane, work.name, kind, times, size))
+        self._gpu_spans.append((self._lane(queue, queue.name), work.name, kind, times, size))
 
     def _add(self, lane: str, name: str, kind: str, times: Sequence[int], size: int) -> None:
         start, end = ((each - self._start) / 1e9 for each in times)
@@ -116,13 +121,17 @@ class Profile:
             name, kind = built_in.get(program) or (program_names.get(program, "native function"), "program")
             if program == PYTHON_PROGRAM:
                 name, kind = self._python_names.get(first, "a function"), "call"
-            lane = lanes.get(context) or f"host ({self._threads.get(thread, 'another thread')})"
+            if context in lanes:
+                lane = self._lane(context, lanes[context])
+            else:
+                lane = self._lane(thread, f"host ({self._threads.get(thread, 'another thread')})")
             self._add(lane, name, kind, times, first if kind == "copy" else 0)
         clocks: dict[Any, Any] = {}
         for lane, name, kind, measure, size in self._gpu_spans:
             self._add(lane, name, kind, measure(clocks), size)
         self._gpu_spans.clear()
         self._seen.clear()
+        self._lanes.clear()
         self.spans.sort(key=lambda span: (span.start, -span.end))
 
     def _trace_events(self) -> list[dict[str, Any]]:

@@ -18,7 +18,7 @@ from terrazzo.runtime.streams.queues import Marker, Queue
 from terrazzo.runtime.streams.region_index import RegionIndex
 from terrazzo.runtime.streams.sites import call_site
 from terrazzo.runtime.streams.torch_guard import watching_torch
-from terrazzo.runtime.streams.work import Record, Run, Step, Work
+from terrazzo.runtime.streams.work import Record, Run, Step, Work, running_function
 
 # For each stream, how much of its work is known to have ended.
 Clock = dict[Queue, int]
@@ -79,13 +79,17 @@ class _Checker:
         self.clocks: dict[Queue, Clock] = {}
         self.marked: weakref.WeakKeyDictionary[Marker, Clock] = weakref.WeakKeyDictionary()
         # Those that the host does not yet come after.
+        self.functions: dict[int | None, Clock] = {}
         self.accesses: RegionIndex[_Access] = RegionIndex()
         self.freed: RegionIndex[_Access] = RegionIndex()
         self.sound_graphs: weakref.WeakSet[Work] = weakref.WeakSet()
 
     def clock_of(self, queue: Queue | None) -> Clock:
-        """What is queued now comes after all that the host has waited for."""
-        return self.host if queue is None else _merge(self.clocks.setdefault(queue, {}), self.host)
+        """What is queued now comes after all that the host, or the function that queues it, comes after."""
+        if queue is None:
+            return self.host
+        clock = _merge(self.clocks.setdefault(queue, {}), self.host)
+        return _merge(clock, self.functions.get(running_function.get(), {}))
 
     def __call__(self, step: Step) -> None:
         with self.lock:
@@ -115,6 +119,8 @@ class _Checker:
             self.check(access, clock)
         if queue is not None:
             clock[queue] = time
+            for number, _ in work.functions():
+                _merge(self.functions.setdefault(number, {}), clock)
             # Writes first, so that what this work also writes is not taken for steady.
             for access in sorted(new, key=lambda each: not each.region.is_written):
                 self.keep(access)
@@ -151,6 +157,9 @@ class _Checker:
         return work.place is None or access.region is work.host_source
 
     def retire(self) -> None:
+        for number, clock in list(self.functions.items()):
+            if all(time <= self.host.get(queue, 0) for queue, time in clock.items()):
+                del self.functions[number]
         ended = [each for each in self.accesses if _is_before(each, self.host)]
         for access in ended:
             self.accesses.remove(access)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import itertools
 import struct
-from collections.abc import Callable, Sequence
-from contextvars import Context
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -42,6 +42,14 @@ class Work:
     # Of a graph.
     steps: Sequence[Step] = ()
 
+    def functions(self) -> Iterator[tuple[int, str]]:
+        """The number and the name of each Python function that it runs."""
+        if self.program == PYTHON_PROGRAM:
+            yield struct.unpack_from("=q", self.slots)[0], self.name
+        for step in self.steps:
+            if isinstance(step, Run):
+                yield from step.work.functions()
+
 
 # In each step, None stands for the calling thread.
 class Run(NamedTuple):
@@ -65,6 +73,7 @@ Observer = Callable[[Step], None]
 _IN_QUEUED_FUNCTION = Scope(is_private=True, is_queued=True)
 _RECENT_EXCEPTIONS = 16  # may still be on their way into a stream's list
 _numbers = itertools.count(1)
+running_function: ContextVar[int | None] = ContextVar("running function", default=None)
 # No exception can pass through native code, so it waits here, and its number goes into the message.
 _raised: dict[int, BaseException] = {}
 
@@ -73,9 +82,10 @@ class _PythonSlots(ctypes.Structure):
     _fields_ = (("number", ctypes.c_int64), ("function", ctypes.py_object))
 
 
-def _call_in_scope(function: Callable[[], object]) -> None:
+def _call_in_scope(slots: _PythonSlots) -> None:
     current_scope.set(_IN_QUEUED_FUNCTION)
-    function()
+    running_function.set(slots.number)
+    slots.function()
 
 
 def _forget_dropped_exceptions() -> None:
@@ -89,7 +99,7 @@ def _forget_dropped_exceptions() -> None:
 
 def _call_python(context: int, slots: int) -> int:
     try:
-        Context().run(_call_in_scope, _PythonSlots.from_address(slots).function)
+        Context().run(_call_in_scope, _PythonSlots.from_address(slots))
     except BaseException as error:
         number = next(_numbers)
         _raised[number] = error
@@ -110,7 +120,7 @@ def python_work(
     regions: Callable[[], Sequence[Region]],
     owners: Sequence[object],
 ) -> Work:
-    """The first slot tells a profile which work a span is of."""
+    """The first slot tells a profile or a checker which function is running."""
     slots = struct.pack("=qQ", next(_numbers), id(function))
     return Work(name, "call", regions, (*owners, function), PYTHON_PROGRAM, slots)
 
