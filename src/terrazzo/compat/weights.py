@@ -11,7 +11,7 @@ from torch import Tensor
 
 from terrazzo.compat.shuffles import WEIGHTS
 from terrazzo.ops import QuantizedTensor
-from terrazzo.runtime.scopes import prepare_host_work
+from terrazzo.runtime.scopes import on_host
 
 SAMPLES = 1024
 # A tensor of up to this many bytes is compared in full.
@@ -44,12 +44,12 @@ def converted(convert: Callable[..., Any], codes: Tensor, *more: Any) -> Any:
     tensors = [codes, *[each for each in more if isinstance(each, Tensor)]]
     if not all(each.is_cpu and each.data_ptr() for each in tensors):
         return convert(codes, *more)
-    prepare_host_work("converting weights from another library's layout")
     entries = _kept.setdefault(codes.untyped_storage(), {})
     key = convert, codes.storage_offset(), codes.shape, *[each for each in more if not torch.is_tensor(each)]
-    state = [_state(each) for each in tensors]
-    if (entry := entries.get(key)) is None or entry[0] != state:
-        entry = entries[key] = state, convert(codes, *more)
+    with on_host("converting weights from another library's layout"):  # any stream may use the result
+        state = [_state(each) for each in tensors]
+        if (entry := entries.get(key)) is None or entry[0] != state:
+            entry = entries[key] = state, convert(codes, *more)
     return entry[1]
 
 

@@ -1,3 +1,4 @@
+import asyncio
 import copy
 import ctypes
 import itertools
@@ -16,6 +17,7 @@ import torch
 from runtime.gpu_checks import add, add_three, pick, random
 
 import terrazzo as tz
+from terrazzo.compat.weights import converted
 from terrazzo.runtime.scopes import PLAIN, current_scope
 from terrazzo.runtime.streams import buffers, queues, work
 from terrazzo.runtime.streams.native import MOST_FAILURES
@@ -70,6 +72,50 @@ def test_pytorchs_operators_wait_for_the_current_stream():
         stream.call(partial(time.sleep, 0.02))
         add[1](a, a, out)
         assert torch.equal(out + 1, 2 * a + 1)
+
+
+def copied_late(stream, source):
+    stream.call(partial(time.sleep, 0.02))
+    tz.copy(result := torch.empty_like(source), source)
+    return result
+
+
+def test_pytorch_still_waits_when_another_task_has_left_its_stream():
+    async def task(turns):
+        with tz.Stream() as stream:
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            return copied_late(stream, torch.full((1,), 7.0 * turns)).item()
+
+    async def both():
+        return await asyncio.gather(task(1), task(3))
+
+    assert asyncio.run(both()) == [7, 21]
+    assert not torch._C._len_torch_dispatch_stack()
+
+
+def test_a_custom_operator_may_mix_our_calls_with_pytorchs():
+    library, x = torch.library.Library("stream_tests", "DEF"), random(50)
+    library.define("increment(Tensor x) -> Tensor")
+    library.impl("increment", lambda x: copied_late(stream, x) + 1, "CPU")
+    with tz.Stream() as stream:
+        assert torch.equal(torch.ops.stream_tests.increment(x), x + 1)
+
+
+def test_a_registered_operator_returns_a_scale_that_queued_work_writes():
+    import terrazzo.integrations.torch  # noqa: F401
+
+    x, scale = random(2, 128), torch.tensor([[0.375]])
+    torch.ops.terrazzo.quantize(x, "fp8-tensor", scale=scale)  # compiling would hide the delay
+    with tz.Stream() as stream:
+        assert torch.ops.terrazzo.quantize(x, "fp8-tensor", scale=copied_late(stream, scale))[1] == 0.375
+
+
+def test_weights_that_one_stream_converts_are_ready_for_any():
+    codes = random(50)
+    with tz.Stream() as stream:
+        result = converted(partial(copied_late, stream), codes)
+    assert torch.equal(result, codes)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -257,6 +303,15 @@ def test_a_freed_buffer_is_reused_at_once_only_by_its_stream(dtype, hold):
     assert address(again) == at and again.shape == (300, 4) and again.dtype == dtype
 
 
+def test_a_dropped_buffer_is_reused_without_a_synchronisation():
+    stream = tz.Stream()
+    stream.copy(buffer := stream.empty(12_345, np.uint8), np.ones(12_345, np.uint8))
+    at = buffer.ctypes.data
+    del buffer
+    stream._queue.block_until(stream._queue.position())
+    assert stream.empty(12_345, np.uint8).ctypes.data == at
+
+
 def test_freed_buffers_of_ever_new_sizes_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(buffers, "KEPT_BYTES", 10_000)
     stream, alive = tz.Stream(), []
@@ -277,6 +332,7 @@ ROW = np.zeros(4, np.float32)
         (lambda s: s.wait(None), TypeError, "other is None"),
         (lambda s: s.record(s), TypeError, "should be a tz.Event"),
         (lambda s: s.call(5), TypeError, "should be callable"),
+        (lambda s: s.call(partial(asyncio.sleep, 0)), TypeError, "whose body a call does not run"),
         (lambda s: s.call(print, reads=[3]), TypeError, "reads is a int"),
         (lambda s: s.copy(ROW, np.zeros(4)), TypeError, "dtype of source is float64"),
         (lambda s: s.copy(ROW, ROW[:3].copy()), ValueError, r"source has shape \(3,\)"),
@@ -289,6 +345,7 @@ ROW = np.zeros(4, np.float32)
         (lambda s: s.staging((1 << 40, 1 << 40), tz.uint8), MemoryError, "no memory for a buffer"),
         (lambda s: s.free(ROW[::2]), ValueError, "should be contiguous"),
         (lambda s: (s.free(ROW), s.free(ROW)), ValueError, "freed already"),
+        (lambda s: (s.free(ROW[:3]), s.free(ROW[2:])), ValueError, "a part of it, has been freed"),
         (copy.copy, TypeError, "cannot be copied"),
     ],
 )

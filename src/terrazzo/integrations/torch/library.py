@@ -12,6 +12,7 @@ from terrazzo.integrations.torch.arguments import DTypeOrNone, Factor, kind_of
 from terrazzo.integrations.torch.parts import Parts, parts_of
 from terrazzo.ops import QuantizedTensor
 from terrazzo.ops.inputs import refuse_gradient
+from terrazzo.runtime.scopes import prepare_host_work
 
 # A registration lasts as long as its library does.
 LIBRARY: Any = torch.library.Library("terrazzo", "DEF")  # type: ignore[no-untyped-call]
@@ -120,13 +121,10 @@ class Operator:
         if not isinstance(first, QuantizedTensor):
             return [first, *others]
         data, scale, extra = parts_of(first)[:3]
-        # A scale that was given is the result's too, but a result may not be an argument.
-        return [
-            data,
-            scale if named["scale"] is None else scale.clone(),
-            *([] if extra is None else [extra]),
-            *others,
-        ]
+        if named["scale"] is not None:  # it is the result's too, but a result may not be an argument
+            prepare_host_work("copying a given scale")
+            scale = scale.clone()
+        return [data, scale, *([] if extra is None else [extra]), *others]
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """Takes and gives what the function of `tz.ops` does, in Python that PyTorch can trace."""

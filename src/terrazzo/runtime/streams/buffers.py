@@ -39,8 +39,11 @@ class FreedBuffers:
         # By kind and address, the oldest first. Each change is one step, so threads and Ctrl-C are harmless.
         self._buffers: dict[tuple[_Kind, int], Any] = {}
 
-    def holds(self, address: int) -> bool:
-        return any(at == address for _, at in list(self._buffers))
+    def overlaps(self, address: int, size: int) -> bool:
+        return any(
+            at < address + size and address < at + dtype.itemsize * length
+            for (_, dtype, length), at in list(self._buffers)
+        )
 
     def add(self, kind: _Kind, address: int, buffer: Any) -> None:
         size = 0

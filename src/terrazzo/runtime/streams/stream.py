@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -153,6 +154,10 @@ class Stream:
         """
         if not callable(function):
             raise TypeError(f"function is {function!r:.80}; it should be callable")
+        if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+            raise TypeError(
+                f"function is {function!r:.80}, whose body a call does not run; it should be plain"
+            )
         touched = _regions(reads, "reads", False) + _regions(writes, "writes", True)
         regions, owners = [region for _, region in touched], owners_of([tensor for tensor, _ in touched])
         work = python_work(getattr(function, "__name__", "a function"), function, regions.copy, owners)
@@ -196,6 +201,7 @@ class Stream:
         """
         shape, ours = buffers.read_request(shape, dtype)
         if (buffer := self._freed.take((buffers.is_torch_dtype(dtype), ours, prod(shape)))) is None:
+            release_all_finished()
             return self._as_current(self._queue.empty, shape, dtype)
         self._announce("empty", buffer)
         return adopt(buffer, "buffer")[1].reshape(buffer, shape, "buffer")
@@ -211,8 +217,8 @@ class Stream:
             raise ValueError(f"buffer is on {signature.place or 'cpu'}; it should be on {self.device}")
         if not is_row_major(region.shape, region.strides) or not library.is_writable(buffer):
             raise ValueError(f"buffer has strides {region.strides}; it should be contiguous and writable")
-        if self._freed.holds(region.address):
-            raise ValueError("buffer has been freed already")
+        if region.size and self._freed.overlaps(region.address, region.size):
+            raise ValueError("buffer, or a part of it, has been freed already")
         if region.size:
             self._announce("free", buffer)
             key = hasattr(buffer, "untyped_storage"), region.dtype, prod(region.shape)

@@ -6,12 +6,12 @@ import re
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
 from terrazzo.runtime.regions import Region
-from terrazzo.runtime.scopes import current_scope, observers, prepare_host_work
+from terrazzo.runtime.scopes import PLAIN, current_scope, observers, prepare_host_work, use_scope
 from terrazzo.runtime.streams.queues import announce
 from terrazzo.runtime.streams.work import Run, Work
 from terrazzo.runtime.tensors import owners_of, region_of, torch_library
@@ -24,7 +24,11 @@ _HARMLESS = re.compile(
 
 
 class _Watch(threading.local):
-    is_on = False
+    """Tasks and generators may leave their blocks in any order, so the last to leave ends the watch."""
+
+    def __init__(self) -> None:
+        self.blocks: set[object] = set()
+        self.mode = ExitStack()
 
 
 _watch = _Watch()
@@ -80,11 +84,15 @@ def _mode() -> Any:
             if role == "composite":
                 with self:
                     return operator.decompose(*args, **kwargs)
-            if role == "touches" and not current_scope.get().is_private:
-                prepare_host_work(f"PyTorch's {operator}")
-                if observers:
-                    _announce(operator, args, kwargs)
-            return operator(*args, **kwargs)
+            scope = current_scope.get()
+            if role == "harmless" or scope.is_private:
+                return operator(*args, **kwargs)
+            prepare_host_work(f"PyTorch's {operator}")
+            if observers:
+                _announce(operator, args, kwargs)
+            # A custom operator may mix our calls with PyTorch's, which no mode sees in there.
+            with use_scope(scope if scope.queue and scope.queue.place else PLAIN):
+                return operator(*args, **kwargs)
 
     return Guard
 
@@ -92,12 +100,16 @@ def _mode() -> Any:
 @contextmanager
 def watching_torch() -> Iterator[None]:
     """On this thread, if PyTorch is loaded."""
-    if _watch.is_on or not hasattr(sys.modules.get("torch"), "Tensor"):
+    if not hasattr(sys.modules.get("torch"), "Tensor"):
         yield
         return
-    _watch.is_on = True
+    blocks, mode, block = _watch.blocks, _watch.mode, object()
     try:
-        with _mode()():
-            yield
+        blocks.add(block)
+        if len(blocks) == 1:
+            mode.enter_context(_mode()())
+        yield
     finally:
-        _watch.is_on = False
+        blocks.discard(block)
+        if not blocks:
+            mode.close()
