@@ -10,7 +10,7 @@ from terrazzo.bench.models import run
 from terrazzo.bench.models.accuracy import measure_accuracy
 from terrazzo.cli import app
 
-EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64}
 
 
 @pytest.fixture(autouse=True)
