@@ -24,7 +24,7 @@ _LAYOUTS = {
     "CONTEXT_BYTES": ctypes.sizeof(abi.Context),
     "MESSAGE_BYTES": abi.MESSAGE_BYTES,
     "HOST_BYTES": ctypes.sizeof(HostContext),
-    "HOST_POOL": HostContext.pool.offset,
+    "HOST_POOL": vars(HostContext)["pool"].offset,
     "POOL_BYTES": ctypes.sizeof(_Pool),
     **{
         f"POOL_{name.upper()}": getattr(_Pool, name).offset

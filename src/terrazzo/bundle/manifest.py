@@ -161,6 +161,6 @@ def _misfits(value: Any, kind: Any, name: str) -> Iterator[str]:
 
 def _stray_paths(manifest: Manifest) -> Iterator[str]:
     binaries = [each for build in manifest["builds"] + manifest["history"] for each in binaries_of(build)]
-    for path in (*manifest["files"], *(each[key] for each in binaries for key in ("file", "sha256"))):  # type: ignore[literal-required]
+    for path in (*manifest["files"], *(each[key] for each in binaries for key in ("file", "sha256"))):
         if not _PLAIN_PATH.fullmatch(path):
             yield f"{path!r} is not a path inside the bundle"

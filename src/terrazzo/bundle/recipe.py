@@ -129,11 +129,8 @@ def _read_ops(tables: Mapping[str, Any], only: str | None) -> dict[str, list[Opt
     result = {}
     for name in OPERATORS:
         if name in names or "all" in names:
-            listed = (
-                tables[name]
-                if isinstance(tables.get(name), list) and tables[name]
-                else [tables.get(name, {})]
-            )
+            given = tables.get(name, {})
+            listed = given if isinstance(given, list) and given else [given]
             variants = [
                 each for table in listed for each in variants_of(name, _typed(table, dict, f"ops.{name}"))
             ]

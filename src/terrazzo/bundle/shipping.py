@@ -65,14 +65,14 @@ def ship(recipe: Recipe, folder: Path, workers: int, progress: Progress) -> dict
 
 def _doubts(manifest: Manifest) -> Iterator[str]:
     idle: dict[str, set[str]] = {}
-    for build in manifest["builds"]:
-        if any(binary.get("hazards", "clean") != "clean" for binary in binaries_of(build)):
-            title = f"{build['kernel']} for {build['target']}"
+    for each in manifest["builds"]:
+        if any(binary.get("hazards", "clean") != "clean" for binary in binaries_of(each)):
+            title = f"{each['kernel']} for {each['target']}"
             yield f"{title}: the checker found no hazard, but could not rule all out"
-        for variant in build["variants"]:
+        for variant in each["variants"]:
             for binary in variant["binaries"]:
                 if variant["tests"] and binary["verified"] == UNVERIFIED:
-                    idle.setdefault(build["kernel"], set()).add(binary["file"])
+                    idle.setdefault(each["kernel"], set()).add(binary["file"])
     if idle:
         counts = ", ".join(f"{len(files)} of {kernel}" for kernel, files in idle.items())
         yield f"no test's sizes launch some GPU kernels, which are only compiled: {counts}"

@@ -126,7 +126,7 @@ class Slicer:
         for inner in ast.walk(node):
             if isinstance(inner, Import):
                 edits.append((inner, self._imports_text(statements, inner)))
-                local_modules |= {name: _imported(*origin) for name, *origin in statements.imported(inner)}
+                local_modules |= {each[0]: _imported(*each[1:]) for each in statements.imported(inner)}
         text = statements.text(node, edits)
         self._take_reads(module, text, local_modules)
         return f"\n{text}\n" if isinstance(node, ast.FunctionDef | ast.ClassDef) else text
@@ -189,7 +189,7 @@ class Slicer:
         kernel = self._kernel_name(function)
         if self.programs.setdefault(kernel, function) is not function:
             raise self._refuse(f"another kernel or program is also named {kernel}; rename one of them")
-        kinds = {None: "None", int: "int", float: "float", bool: "bool"}
+        kinds: dict[type | None, str] = {None: "None", int: "int", float: "float", bool: "bool"}
         parameters = "".join(
             f"\n    {need('terrazzo.lang.functions', 'Parameter')}({each.name!r}, {each.is_constant}, "
             f"{kinds.get(each.kind) or need('terrazzo.lang.views', 'Tensor')}, {each.is_optional}),"

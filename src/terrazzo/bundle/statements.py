@@ -106,7 +106,8 @@ def attribute_chains(text: str) -> Iterator[list[str]]:
     """`a.b.c` gives [a, b, c], and a plain `a` gives [a]. Annotations are left out."""
     pending: list[ast.AST] = [ast.parse(text)]
     while pending:
-        node, chain = pending.pop(), []
+        node = pending.pop()
+        chain: list[str] = []
         while isinstance(node, ast.Attribute):
             chain.insert(0, node.attr)
             node = node.value

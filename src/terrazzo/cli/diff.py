@@ -40,7 +40,7 @@ def diff(
             else changes.describe(None if show_all else SHOWN)
         )
         typer.echo(text)
-        return changes.verdict
+        return str(changes.verdict)
 
     if len(files) == 2:
         raise typer.Exit(EXIT_STATUSES[show(*files)])

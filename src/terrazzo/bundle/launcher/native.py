@@ -89,7 +89,8 @@ class Library:
     def _error(self, status: int) -> Exception:
         read = self._function("error")
         read.restype = c_char_p
-        return (*ERRORS, RuntimeError)[status - 1](read().decode(errors="replace"))
+        kind: type[Exception] = (*ERRORS, RuntimeError)[status - 1]
+        return kind(read().decode(errors="replace"))
 
     def call(self, name: str, *arguments: Any) -> None:
         if status := self._function(name)(*arguments):

@@ -99,7 +99,8 @@ def moe_route(bundle: Any, logits: str, score: str, bias: str, shape: str) -> No
 def moe_sort(bundle: Any, scores: str, ids: str) -> None:
     weights, chosen = floats(scores, 3, 2), indices(ids, [0, 3], [3, 1], [-1, 0])
     results = bundle.moe_sort(weights, chosen, 4, block_size=4)
-    for result, expected in zip(results, experts.sort(values(weights), chosen.numpy(), 4), strict=False):
+    references: Any = experts.sort(values(weights), chosen.numpy(), 4)
+    for result, expected in zip(results, references, strict=False):
         check_equal(result[: len(expected)], expected)
 
 
@@ -184,7 +185,8 @@ def silu_mul(bundle: Any, x: str, scheme: str) -> None:
 
 def rope(bundle: Any, x: str, tables: str, interleaved: bool, ids: str) -> None:
     given, positions = (floats(x, 2, 3, 48), *floats(tables, 2, 5, 16)), indices(ids, 4, 1)
-    expected = rotary.rope(*map(values, given), positions.numpy(), interleaved=interleaved)  # type: ignore[call-arg]
+    rows, cos, sin = map(values, given)
+    expected = rotary.rope(rows, cos, sin, positions.numpy(), interleaved=interleaved)
     check(bundle.rope(*given, positions, interleaved=interleaved), expected)
 
 
