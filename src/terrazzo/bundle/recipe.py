@@ -130,7 +130,7 @@ def _read_ops(tables: Mapping[str, Any], only: str | None) -> dict[str, list[Opt
     for name in OPERATORS:
         if name in names or "all" in names:
             given = tables.get(name, {})
-            listed = given if isinstance(given, list) and given else [given]
+            listed: list[Any] = given if isinstance(given, list) and given else [given]
             variants = [
                 each for table in listed for each in variants_of(name, _typed(table, dict, f"ops.{name}"))
             ]
