@@ -40,8 +40,8 @@ def tolerance(scheme):
 
 @pytest.mark.parametrize(
     ("model_type", "scheme"),
-    [("llama", "fp8-row"), ("llama", "int8-row"), ("qwen3_moe", "fp8-block128"), ("gpt_oss", "mxfp4")]
-    + [slow_case("llama", scheme) for scheme in SCHEMES if not scheme.endswith("row")]
+    [("llama", "int8-row"), ("qwen3_moe", "fp8-block128"), ("gpt_oss", "mxfp4")]
+    + [slow_case("llama", scheme) for scheme in SCHEMES if scheme != "int8-row"]
     # transformers passes over the global scales of experts.
     + [slow_case("qwen3_moe", scheme) for scheme in SCHEMES if scheme not in ("fp8-block128", "nvfp4")]
     + [slow_case("mixtral", "fp8-block128")],

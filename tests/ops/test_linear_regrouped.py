@@ -25,7 +25,7 @@ def running_on(place):
     ("place", "x_kind", "scheme"),
     [
         (None, "int4-group16", "int4-group32"),  # Both have offsets.
-        (None, np.float32, "fp8-group2"),  # Scales change within a cell.
+        pytest.param(None, np.float32, "fp8-group2", marks=slow),  # Scales change within a cell.
         pytest.param(None, "int8-row", "int8-group128", marks=slow),  # Not summed in integers throughout.
         # A code times its scale does not fit bfloat16.
         pytest.param("avx512-bf16", BF16, "fp8-group64", marks=slow),

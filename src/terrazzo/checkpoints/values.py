@@ -42,7 +42,9 @@ class Value:
 
     def member(self, index: int) -> "Value":
         """One matrix of a stack."""
-        parts = {role: part.member(index) for role, part in self.parts.items() if role != "shape"}
+        parts: dict[Role, StoredTensor] = {
+            role: part.member(index) for role, part in self.parts.items() if role != "shape"
+        }
         return replace(self, shape=self.shape[1:], parts=parts)
 
     def holding(self, arrays: Mapping[str, Array]) -> "Value":

@@ -139,7 +139,7 @@ class Weight:
         data = content.data if isinstance(content, QuantizedTensor) else content
         places = np.argsort(self._stored_rows())
         starts = np.cumsum([0, *self._heights()])
-        arrays = {}
+        arrays: dict[str, Array] = {}
         for expert, member in enumerate(self.members):
             lead: tuple[Any, ...] = (expert,) if self.is_listed else (slice(None),) * self.is_stack
             for value, start, stop in zip(member, starts, starts[1:], strict=False):
@@ -193,7 +193,8 @@ def _scales_for(value: Value, content: QuantizedTensor, lead: tuple[Any, ...], r
     across = columns[:: value.encoding.block[1] or len(columns)] // (width or len(columns))
 
     def picked(grid: Array) -> Array:
-        return grid[lead][..., as_slice(down), :][..., as_slice(across)]
+        kept: Array = grid[lead][..., as_slice(down), :][..., as_slice(across)]
+        return kept
 
     if content.tensor_scale is not None:
         return Scales(picked(content.scale), content.tensor_scale[lead])

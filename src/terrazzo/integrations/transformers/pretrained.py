@@ -14,7 +14,9 @@ from typing import Any
 
 import transformers
 from transformers import GenerationConfig, PreTrainedConfig
-from transformers.quantizers import AutoHfQuantizer, HfQuantizer, auto
+from transformers.quantizers import auto
+from transformers.quantizers.auto import AutoHfQuantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from terrazzo.checkpoints.files import CONFIG, read_json, write_json
