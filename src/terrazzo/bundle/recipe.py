@@ -112,7 +112,8 @@ def _items(text: str) -> list[str]:
 
 
 def _typed(value: Any, kind: type, key: str) -> Any:
-    if type(value) is not kind or (kind is list and not all(isinstance(each, str) for each in value)):
+    entries = value if isinstance(value, list) else []
+    if type(value) is not kind or not all(isinstance(each, str) for each in entries):
         raise ValueError(f"{key} is {value!r:.80}; it should be {_KINDS[kind]}")
     return value
 
@@ -130,7 +131,7 @@ def _read_ops(tables: Mapping[str, Any], only: str | None) -> dict[str, list[Opt
     for name in OPERATORS:
         if name in names or "all" in names:
             given = tables.get(name, {})
-            listed: list[Any] = given if isinstance(given, list) and given else [given]
+            listed = given if isinstance(given, list) and given else [given]
             variants = [
                 each for table in listed for each in variants_of(name, _typed(table, dict, f"ops.{name}"))
             ]
