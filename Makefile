@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo setup test
+.PHONY: demo setup test test-all
 
 demo: .venv/core-installed
 	$(BIN)/python examples/01_fp8_linear.py
@@ -14,6 +14,9 @@ test: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-all:
+	TERRAZZO_TEST_SLOW=1 $(MAKE) test
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

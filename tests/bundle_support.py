@@ -5,12 +5,9 @@ import subprocess
 import sys
 from textwrap import dedent
 
-import pytest
 from typer.testing import CliRunner
 
 from terrazzo.cli import app
-
-slow = pytest.mark.skipif(os.environ.get("TERRAZZO_TEST_SLOW") != "1", reason="set TERRAZZO_TEST_SLOW=1")
 
 # Neither these packages nor a compiler can be found.
 _BARE = """\

@@ -11,7 +11,8 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-from bundle_support import contents, edit, slow, terrazzo
+from bundle_support import contents, edit, terrazzo
+from tiers import slow
 
 from terrazzo.bundle import folder as folders
 from terrazzo.bundle import manifest

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from bundle_support import slow
+from tiers import slow
 
 
 @slow

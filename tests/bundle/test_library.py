@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from bundle_support import edit, run_without_terrazzo, slow, terrazzo
+from bundle_support import edit, run_without_terrazzo, terrazzo
+from tiers import slow
 
 import terrazzo as tz
 from terrazzo.bundle.targets import HOST_PLATFORM

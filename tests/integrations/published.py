@@ -1,18 +1,16 @@
 """Checkpoints as others publish them: written by compressed-tensors, or by the FP8 format's definition."""
 
 import copy
-import os
 from pathlib import Path
 
 import pytest
 import torch
 from integrations import tiny_models as tiny
+from tiers import slow
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from terrazzo.ops import QuantizedTensor
-
-slow = pytest.mark.skipif(not os.environ.get("TERRAZZO_TEST_SLOW"), reason="set TERRAZZO_TEST_SLOW=1")
 
 ALIGNED = {"hidden_size": 256, "intermediate_size": 128, "num_hidden_layers": 1}
 MODELS = {

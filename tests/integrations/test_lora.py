@@ -1,17 +1,16 @@
 """Adapters on whole models, beside the same adapters on stock transformers with dequantised weights."""
 
 import copy
-import os
 
 import pytest
 import torch
 from integrations import tiny_models as tiny
+from tiers import slow
 from torch import nn
 
 import terrazzo as tz
 from terrazzo.integrations.transformers.quantize import quantize_checkpoint
 
-slow = pytest.mark.skipif(not os.environ.get("TERRAZZO_TEST_SLOW"), reason="compiles many more kernels")
 TARGETS = ["q_proj", "v_proj", "o_proj", "down_proj"]
 SETTINGS = {
     "llama": {},

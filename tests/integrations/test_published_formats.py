@@ -1,6 +1,5 @@
 """What others write, we read. Kernels take seconds to compile, so logits are compared in slow runs."""
 
-import os
 import shutil
 
 import pytest
@@ -8,6 +7,7 @@ import torch
 from integrations import published
 from integrations import tiny_models as tiny
 from integrations.published import slow_case
+from tiers import RUNS_SLOW
 
 from terrazzo.integrations.transformers import load_model
 
@@ -17,7 +17,7 @@ QUANTIZED = {"llama": 7, "qwen3_moe": 6}
 def check(folder, values, count, rtol=0.0):
     model, stock = load_model(folder), published.stock_model(folder, values)
     assert published.assert_same_matrices(model, stock, rtol) == count
-    if os.environ.get("TERRAZZO_TEST_SLOW"):
+    if RUNS_SLOW:
         print(f"logits within {(error := tiny.logit_error(model, stock)):.1e}")
         assert error < 1e-4 + 2 * rtol
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 from accelerate import init_empty_weights
-from integrations import published
 from integrations import tiny_models as tiny
+from tiers import slow
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from terrazzo.checkpoints.hub import locate
@@ -90,7 +90,7 @@ def stock_twin(ours, folder):
     return stock.eval()
 
 
-@published.slow
+@slow
 @pytest.mark.parametrize("scheme", [None, *SCHEMES])
 @pytest.mark.parametrize("name", [NAME, GRANITE])
 def test_logits_and_perplexity(name, scheme):
@@ -130,7 +130,7 @@ print(1024 * (kibibytes("VmHWM") - before))
 """
 
 
-@published.slow
+@slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(("name", "scheme"), [(NAME, "fp8-block128"), (GRANITE, "fp8-block128")])
 def test_peak_memory(tmp_path, name, scheme):

@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import os
 import re
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from tiers import slow
 
 from terrazzo.integrations import tensorflow as tz_tf
 from terrazzo.integrations.tensorflow import build
@@ -24,7 +24,6 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the device need
 needs_tensorflow = pytest.mark.skipif(
     not (find_spec("tensorflow") and find_spec("ziglang")), reason="needs the tensorflow extra"
 )
-slow = pytest.mark.skipif(not os.environ.get("TERRAZZO_TEST_SLOW"), reason="set TERRAZZO_TEST_SLOW=1")
 
 
 def python(*arguments):

@@ -1,9 +1,9 @@
 import inspect
-import os
 from functools import partial
 
 import pytest
 import torch
+from tiers import RUNS_SLOW, slow
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -12,7 +12,6 @@ from terrazzo import ops
 from terrazzo.integrations.torch.operators import OPERATORS, traced
 from terrazzo.integrations.torch.parts import unpacked_parts
 
-IS_SLOW = os.environ.get("TERRAZZO_TEST_SLOW") == "1"
 NAMES = [name for name in ops.__all__ if name.islower()]
 FP8 = torch.float8_e4m3fn
 floats, integers = torch.randn, partial(torch.tensor, dtype=torch.int32)
@@ -144,7 +143,7 @@ OTHER_FORMS = [
         },
     ),
 ]
-RUN = [*CASES.items(), *OTHER_FORMS] if IS_SLOW else [*CASES.items(), *OTHER_FORMS[1:4]]
+RUN = [*CASES.items(), *OTHER_FORMS] if RUNS_SLOW else [*CASES.items(), *OTHER_FORMS[1:4]]
 
 
 def arguments(make, tokens=3):
@@ -264,7 +263,7 @@ def test_operators_take_the_tensors_of_a_checkpoint():
             torch.ops.terrazzo.linear(x, w.data, **wrong)
 
 
-@pytest.mark.skipif(not IS_SLOW, reason="inductor compiles C++")
+@slow
 def test_inductor():
     w1, w2, cache = weights(48, 140).packed(), weights(140, 48).packed(), torch.zeros(9, 140)
 

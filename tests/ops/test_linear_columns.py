@@ -1,10 +1,9 @@
 """Float weights that are stored as [K, N]."""
 
-import os
-
 import ml_dtypes
 import numpy as np
 import pytest
+from tiers import slow
 
 import terrazzo as tz
 from terrazzo.ops.gemm.program import linear_program
@@ -32,7 +31,7 @@ def test_on_the_host():
     check_sizes(ml_dtypes.bfloat16)
 
 
-@pytest.mark.skipif(not os.environ.get("TERRAZZO_TEST_SLOW"), reason="set TERRAZZO_TEST_SLOW=1")
+@slow
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, np.float16])
 def test_on_each_path(cpu_path, dtype):
     check_sizes(dtype)

@@ -1,21 +1,19 @@
-import os
-
 import numpy as np
 import pytest
 import torch
 from gemm_support import BF16, exact_values, random_quantized, worst_row
 from gpu_support import WAYS, running
 from ml_dtypes import float8_e4m3fn
+from tiers import RUNS_SLOW
 
 import terrazzo as tz
 from terrazzo.formats import SCHEMES
 from terrazzo.ops import linear
 from terrazzo.ops.gemm.transposed import linear_transposed
 
-IS_SLOW = os.environ.get("TERRAZZO_TEST_SLOW") == "1"
 EVERY_FORM = [(scheme, is_packed) for scheme in SCHEMES for is_packed in (False, True)]
 # Each format of codes and each shape of block, in turn packed and not.
-FORMS = EVERY_FORM if IS_SLOW else [(scheme, index % 2 == 0) for index, scheme in enumerate(SCHEMES)]
+FORMS = EVERY_FORM if RUNS_SLOW else [(scheme, index % 2 == 0) for index, scheme in enumerate(SCHEMES)]
 
 
 def check(rng, tokens, shape, scheme, is_packed, dtype=np.float32, limit=1e-5):
@@ -41,7 +39,7 @@ def test_groups_narrower_than_a_vector():
 
 
 def test_every_path(cpu_path):
-    for scheme, is_packed in EVERY_FORM if IS_SLOW else [("fp8-block128", True)]:
+    for scheme, is_packed in EVERY_FORM if RUNS_SLOW else [("fp8-block128", True)]:
         check(np.random.default_rng(1), 13, (150, 200), scheme, is_packed)
 
 
@@ -49,7 +47,7 @@ GPU_CASES = [
     ("emulated gfx950", "fp8-block128", True, BF16),
     ("simulated sm_90", "int4-group128", False, np.float32),
 ]
-if IS_SLOW:
+if RUNS_SLOW:
     GPU_CASES += [(way, "fp8-block128", True, dtype) for way in WAYS for dtype in (np.float32, BF16)]
     GPU_CASES += [("emulated gfx942", *form, BF16) for form in EVERY_FORM]
     GPU_CASES += [("simulated avx512", "nvfp4", True, np.float32), ("simulated neon", "fp8-row", False, BF16)]

@@ -1,18 +1,16 @@
 """Schemes whose groups are narrower than usual, or whose integers have groups at all."""
 
-import os
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from gemm_support import BF16, random_quantized, worst_row
+from tiers import slow
 
 import terrazzo as tz
 from terrazzo.runtime.specialization import use_target
 from terrazzo.targets.cpu.host import host_paths, host_target
 from terrazzo.targets.cpu.paths import PATHS
-
-slow = pytest.mark.skipif(not os.environ.get("TERRAZZO_TEST_SLOW"), reason="set TERRAZZO_TEST_SLOW=1")
 
 
 def running_on(place):

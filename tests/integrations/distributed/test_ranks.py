@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 
@@ -8,14 +7,13 @@ from integrations import tiny_models as tiny
 from integrations.distributed import groups
 from integrations.distributed import rank_programs as programs
 from integrations.distributed.groups import PATIENCE, loopback_store, on_ranks
+from tiers import slow
 from typer.testing import CliRunner
 
 import terrazzo as tz
 from terrazzo.cli import app
 from terrazzo.integrations.distributed import load_model
 from terrazzo.integrations.transformers.quantize import quantize_checkpoint
-
-slow = pytest.mark.skipif(not os.environ.get("TERRAZZO_TEST_SLOW"), reason="compiles many more kernels")
 
 # As in SmolLM2, there are three groups of heads, and only one place to cut them between blocks.
 HEADS = {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 64, "initializer_range": 0.1}
@@ -184,7 +182,7 @@ def test_a_dead_rank_is_an_error_on_all_others(dense):
         assert status == 2 and error.startswith(f"Error: rank {rank} of 3 lost") and error.count("\n") == 1
 
 
-@pytest.mark.skipif(not os.environ.get("TERRAZZO_TEST_SLOW"), reason="imports torch three more times")
+@slow
 def test_torchrun(dense):
     arguments = [str(dense), "w7 w8", "-n", "6"]
     command = [

@@ -1,11 +1,9 @@
 """Tiny random models, each beside stock transformers on the same weights, dequantised."""
 
 import copy
-import os
 from contextlib import contextmanager
 from unittest import mock
 
-import pytest
 import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -15,8 +13,6 @@ from terrazzo.integrations.transformers.experts import Experts
 from terrazzo.integrations.transformers.layers import FloatEmbedding, FloatLinear, QuantizedLinear
 from terrazzo.integrations.transformers.running import accelerate
 from terrazzo.integrations.transformers.running.replay import Replay
-
-slow = pytest.mark.skipif(not os.environ.get("TERRAZZO_TEST_SLOW"), reason="compiles many more kernels")
 
 PROMPTS = torch.tensor([[3, 14, 15, 9, 26, 53, 58], [9, 7, 9, 32, 38, 46, 26]])
 SIZES = {

@@ -18,8 +18,8 @@ from integrations.running.model_pairs import (
     generated,
     model_pair,
     replays_in_same_generation,
-    slow,
 )
+from tiers import slow
 from torch import nn
 from transformers import DynamicCache
 from transformers.models.llama import modeling_llama

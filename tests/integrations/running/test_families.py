@@ -8,8 +8,8 @@ from integrations.running.model_pairs import (
     generated,
     model_pair,
     replays_in_same_generation,
-    slow,
 )
+from tiers import slow
 
 from terrazzo.integrations.transformers.running.decoder import FAMILIES
 
