@@ -1,3 +1,5 @@
+import errno
+import os
 from pathlib import Path
 
 import pytest
@@ -77,6 +79,18 @@ def test_interruption_keeps_the_old_checkpoint(tmp_path, source):
     with pytest.raises(KeyboardInterrupt), staged(output, force=True, source=source) as folder:
         fill(folder, text="new")
         raise KeyboardInterrupt
+    assert contents(tmp_path) == before
+
+
+def test_old_checkpoint_stays_until_the_disk_has_taken_the_new(tmp_path, source, monkeypatch):
+    def refuse(file):
+        raise OSError(errno.EDQUOT, "over quota")
+
+    output = fill(tmp_path / "output")
+    before = contents(tmp_path)
+    monkeypatch.setattr(os, "fsync", refuse)
+    with pytest.raises(OSError, match="over quota"):
+        write(output, source, force=True)
     assert contents(tmp_path) == before
 
 

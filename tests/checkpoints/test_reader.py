@@ -140,6 +140,16 @@ def test_shards_must_agree_with_the_index(tmp_path):
             Checkpoint(tmp_path)
 
 
+def test_an_older_single_file_does_not_hide_shards(tmp_path):
+    write(write(tmp_path), sharded=True)
+    assert Checkpoint(tmp_path).weights_file.name == "model.safetensors"
+    write(tmp_path, {"up.weight": CODES.astype(np.float32), "norm.weight": TENSORS["norm.weight"]})
+    with pytest.raises(ValueError, match=r"two checkpoints.* differ in up\.weight;"):
+        Checkpoint(tmp_path)
+    (tmp_path / "shard0.safetensors").unlink()
+    assert Checkpoint(tmp_path).tensors["up.weight"].dtype == "F32"
+
+
 def test_what_is_not_a_checkpoint(tmp_path):
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         Checkpoint(str(tmp_path / "absent"))

@@ -1,11 +1,14 @@
 import json
 import re
+import signal
+import threading
 
 import pytest
 from integrations import published
 from integrations import tiny_models as tiny
 from typer.testing import CliRunner
 
+from terrazzo.checkpoints import convert
 from terrazzo.cli import app
 
 
@@ -35,6 +38,20 @@ def test_reports_and_replaces_only_when_forced(source, tmp_path):
     assert min(report["errors"].values()) <= report["error"] <= max(report["errors"].values())
 
     assert "already quantised" in quantize(output, "-o", tmp_path / "twice").stderr
+
+
+def test_being_stopped_leaves_nothing(source, tmp_path, monkeypatch):
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("only the main thread can handle signals")
+
+    def stop(folder, groups):
+        assert callable(signal.getsignal(signal.SIGTERM))  # or the tests would end here
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(convert, "write_weights", stop)
+    assert quantize(source, "-o", tmp_path / "output").exit_code == 128 + signal.SIGTERM
+    assert not any(tmp_path.iterdir())
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 
 
 def test_experts_share_a_line(tmp_path):

@@ -53,6 +53,10 @@ def staged(folder: Path, *, force: bool, source: Path) -> Iterator[Path]:
     try:
         new.mkdir()
         yield new
+        # Otherwise a power cut could keep the renaming, and lose the content.
+        for path in filter(Path.is_file, new.rglob("*")):
+            with path.open("rb") as stream:
+                os.fsync(stream)
         # Writing takes minutes, in which the folder may have appeared or changed.
         check_destination(folder, force=force, source=source)
         if folder.exists():

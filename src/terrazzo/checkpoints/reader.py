@@ -66,10 +66,26 @@ def _check_spare_scale(
 def _list_weights(folder: Path) -> tuple[Path, dict[str, StoredTensor]]:
     # The single file wins over an index, as in transformers.
     if (folder / WEIGHTS).is_file():
-        return folder / WEIGHTS, list_tensors(folder / WEIGHTS)
+        tensors = list_tensors(folder / WEIGHTS)
+        _refuse_other_shards(folder, tensors)
+        return folder / WEIGHTS, tensors
     if (folder / INDEX).is_file():
         return folder / INDEX, _list_shards(folder / INDEX)
     raise FileNotFoundError(f"{folder} has neither {WEIGHTS} nor {INDEX}; pickled weights are never read")
+
+
+def _refuse_other_shards(folder: Path, tensors: Mapping[str, StoredTensor]) -> None:
+    """Saving in shards leaves an older single file in place, which would be read instead of them."""
+    try:
+        shards = _list_shards(folder / INDEX)
+    except (OSError, ValueError):  # there is no second checkpoint
+        return
+    ours, theirs = ({(t.name, t.dtype, t.shape) for t in each.values()} for each in (tensors, shards))
+    if ours != theirs:
+        raise ValueError(
+            f"{folder} holds two checkpoints, {WEIGHTS} and the shards in {INDEX}, which differ in "
+            f"{min(ours ^ theirs)[0]}; remove the one that is out of date"
+        )
 
 
 def _list_shards(index: Path) -> dict[str, StoredTensor]:

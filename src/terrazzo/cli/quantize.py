@@ -2,6 +2,11 @@
 
 import json
 import re
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -39,13 +44,28 @@ def quantize(
             progress.start()  # Only now, since a download draws bars of its own.
 
     try:
-        report = quantize_checkpoint(model, output, scheme, force=force, on_progress=show_progress)
+        with _unwinding_when_stopped():
+            report = quantize_checkpoint(model, output, scheme, force=force, on_progress=show_progress)
     finally:
         if progress.live.is_started:
             progress.stop()
     typer.echo(
         json.dumps(asdict(report), indent=2) if as_json else f"{_layers(report)}\n\n{_summary(report)}"
     )
+
+
+@contextmanager
+def _unwinding_when_stopped() -> Iterator[None]:
+    """By default `kill` and a closed terminal end Python at once, leaving gigabytes in a hidden folder."""
+    with ExitStack() as undoing:
+        for each in (signal.SIGTERM, signal.SIGHUP):
+            if (
+                signal.getsignal(each) is signal.SIG_DFL
+                and threading.current_thread() is threading.main_thread()
+            ):
+                signal.signal(each, lambda number, frame: sys.exit(128 + number))
+                undoing.callback(signal.signal, each, signal.SIG_DFL)
+        yield
 
 
 def _layers(report: "Report") -> str:
