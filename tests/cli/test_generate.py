@@ -60,6 +60,25 @@ def test_stops_at_the_end_of_the_context(folder):
     assert report(folder, "w7 " * 60, "--no-chat")["new_tokens"] == 4
 
 
+def test_settings_that_a_model_comes_with(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    arguments = "w7 w8", "-n", 24
+    plain = report(folder, *arguments)
+
+    def report_with(**settings):
+        (copy / "generation_config.json").write_text(json.dumps(settings))
+        return report(copy, *arguments)
+
+    assert report_with(num_beams=3, num_return_sequences=2)["text"] == plain["text"]
+    speculated = report_with(prompt_lookup_num_tokens=3)
+    assert (speculated["text"], speculated["new_tokens"]) == (plain["text"], 24)
+    # To match stop strings, transformers needs a tokenizer that can spell this word.
+    words = copy / "tokenizer.json"
+    words.write_text(words.read_text().replace('"w0"', '"abcdef"'))
+    first = plain["text"].split()[0]
+    assert report_with(stop_strings=[first])["text"] == first
+
+
 def test_files_saved_on_windows(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
     for file in [*copy.glob("*.json"), copy / "chat_template.jinja"]:

@@ -31,10 +31,12 @@ class _TimedStreamer(TextStreamer):
     def __init__(self, tokenizer: Any, on_text: Callable[[str], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.on_text = on_text
-        self.times: list[float] = []  # Of the prompt, then of each new token.
+        self.times: list[float] = []  # Of the prompt, then of each step.
+        self.counts: list[int] = []  # A step that speculates may give several tokens.
 
     def put(self, value: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
+        self.counts.append(value.numel())
         super().put(value)  # type: ignore[no-untyped-call]
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
@@ -85,8 +87,10 @@ def generate_text(
             attention_mask=torch.ones_like(tokens),
             max_new_tokens=max_new_tokens,
             num_beams=1,
+            num_return_sequences=1,
             return_dict_in_generate=False,
             streamer=streamer,
+            tokenizer=tokenizer,  # for the model's stop strings
             **sampling,
         )
 
@@ -94,9 +98,9 @@ def generate_text(
     return Generation(
         text=tokenizer.decode(output[0, prompt_tokens:], skip_special_tokens=True),
         prompt_tokens=prompt_tokens,
-        new_tokens=1 + len(later),
+        new_tokens=output.shape[1] - prompt_tokens,
         first_token_seconds=first - start,
-        tokens_per_second=(len(later) - 1) / (later[-1] - later[0]) if len(later) > 1 else None,
+        tokens_per_second=sum(streamer.counts[3:]) / (later[-1] - later[0]) if len(later) > 1 else None,
     )
 
 
