@@ -77,6 +77,14 @@ class Accesses:
         data = as_bytes(strand.own_rows(value))
         self._write(self._whole(step, strand, pointer, data.shape[1]), data)
 
+    def load_part(self, step: Step, strand: Strand, pointer: Array, *operands: Array) -> Array:
+        """The language splits a misaligned load into elements, which a copy instruction cannot do."""
+        return (
+            self.load(step, strand, pointer)
+            if self._is_copy
+            else self.gather(step, strand, pointer, *operands)
+        )
+
     def gather(self, step: Step, strand: Strand, pointer: Array, *operands: Array) -> Array:
         rows, wanted = self._each_element(step, strand, pointer, operands)
         result = strand.own_rows(operands[-1]).copy()
@@ -107,9 +115,12 @@ class Accesses:
 
     # Which bytes
 
+    @property
+    def _is_copy(self) -> bool:
+        return self.atom is not None and self.atom.step.name == "copy"
+
     def _whole(self, step: Step, strand: Strand, pointer: Array, size: int) -> _Rows:
-        is_copy = self.atom is not None and self.atom.step.name == "copy"
-        alignment = CHUNK_BYTES if is_copy else step.op.attrs.get("align", self._least_alignment(step))
+        alignment = CHUNK_BYTES if self._is_copy else step.op.attrs.get("align", self._least_alignment(step))
         return _Rows(self._author(step), strand.threads, strand.own_rows(pointer), size, alignment)
 
     def _each_element(
