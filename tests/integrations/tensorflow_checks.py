@@ -201,7 +201,11 @@ def check_nan_and_infinity():
         pairs = np.array(list(itertools.product(special, special)), dtype)
         assert_as_on_the_cpu(ops.Relu, features=pairs)
         assert_as_on_the_cpu(ops.ReluGrad, gradients=pairs[:, 0].copy(), features=pairs[:, 1].copy())
-        assert_as_on_the_cpu(ops.Softmax, logits=pairs)
+        # TensorFlow's own answer depends on whether it takes oneDNN's kernels on this CPU.
+        with np.errstate(invalid="ignore"):
+            powers = np.exp(pairs.astype(float) - pairs.astype(float).max(1, keepdims=True))
+        softmax = on(DEVICE, ops.Softmax, logits=pairs).astype(float)
+        np.testing.assert_allclose(softmax, powers / powers.sum(1, keepdims=True), rtol=1e-2, equal_nan=True)
         assert_as_on_the_cpu(ops.BiasAdd, value=pairs, bias=np.array([math.inf, 1], dtype))
         assert_as_on_the_cpu(ops.BiasAddGrad, out_backprop=pairs.T.copy())
         for a in (pairs, pairs[-2:]):
@@ -226,9 +230,11 @@ def check_bad_shapes():
         (ops.Softmax, {"logits": ()}, "at least 1 axis"),
     ]
     for op, shapes, message in cases:
-        for device, pattern in ((CPU, None), (DEVICE, message)):
-            with pytest.raises(tf.errors.InvalidArgumentError, match=pattern):
-                on(device, op, **{name: normal(shape) for name, shape in shapes.items()})
+        arguments = {name: normal(shape) for name, shape in shapes.items()}
+        with pytest.raises((tf.errors.InvalidArgumentError, tf.errors.AbortedError)):  # the last is oneDNN's
+            on(CPU, op, **arguments)
+        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+            on(DEVICE, op, **arguments)
 
 
 def check_an_error_reaches_only_its_own_thread():
