@@ -58,8 +58,10 @@ class Atom:
             raise CompileError(f"the body of atom {self.name} returns {describe(value)}, not {result}")
         return value
 
-    def converts(self, source: DType, result: DType) -> bool:
-        return [dtype for dtype, _ in (*self.operands, self.result)] == [source, result]
+    def converts(self, source: DType, result: DType, count: int) -> bool:
+        """Whether a whole number of calls converts `count` elements."""
+        dtypes = [dtype for dtype, _ in (*self.operands, self.result)]
+        return dtypes == [source, result] and count % self.result[1] == 0
 
     def __repr__(self) -> str:
         return self.name

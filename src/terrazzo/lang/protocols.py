@@ -79,5 +79,5 @@ class Target(Protocol):
     def matrix_atom(self, dtype: DType, shape: tuple[int, int, int] | None = None) -> MatrixAtom:
         """The fastest atom whose operands hold `dtype` exactly, and that divides (m, n, k) if given."""
 
-    def conversion_atom(self, source: DType, result: DType) -> Atom | None:
-        """An atom that converts vectors faster than the portable code does."""
+    def conversion_atom(self, source: DType, result: DType, count: int) -> Atom | None:
+        """An atom that converts vectors of `count` elements faster than the portable code does."""

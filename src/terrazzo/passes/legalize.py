@@ -45,17 +45,13 @@ def _expand(op: Op, target: Target) -> Any:
         return remainder(x, Value(op.operands[1])) if dtype.is_float and target.wave_size > 1 else None
     if op.name != "cast":
         return getattr(transcendentals, op.name)(x) if dtype is float32 else None
-    atom = target.conversion_atom(x.dtype, dtype)
-    if atom is not None and x.type.size % (lanes := atom.result[1]) == 0:
+    if atom := target.conversion_atom(x.dtype, dtype, x.type.size):
+        lanes = atom.result[1]
         return concat(*(atom(x[start : start + lanes]) for start in range(0, len(x), lanes)))
     if _is_narrow(x.dtype) or _is_narrow(dtype):
         if x.dtype.is_float and x.dtype.bits == 8 and dtype is bfloat16:  # exact, so nothing to round
             return (x.to(float32).bitcast(int32) >> 16).to(int16).bitcast(dtype)
-        if (
-            dtype is float32
-            and (halves := target.conversion_atom(x.dtype, float16))
-            and x.type.size % halves.result[1] == 0
-        ):
+        if dtype is float32 and target.conversion_atom(x.dtype, float16, x.type.size):
             return x.to(float16).to(dtype)
         if float32 not in (x.dtype, dtype):
             would_round_twice = _is_narrow(dtype) and x.dtype.bits >= 32

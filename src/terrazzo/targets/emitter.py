@@ -102,9 +102,9 @@ class Emitter:
         self.lines.append(f"  {name} = {instruction}")
         return name
 
-    def alloca(self, type: str) -> str:
+    def alloca(self, type: str, align: int = 16) -> str:
         name = self.fresh("%slot")
-        self.allocas.append(f"  {name} = alloca {type}, align 16")
+        self.allocas.append(f"  {name} = alloca {type}, align {align}")
         return name
 
     def start(self, label: str) -> None:

@@ -26,11 +26,12 @@ def apply(a: tz.Tensor, b: tz.Tensor | None, c: tz.Tensor | None, out: tz.Tensor
 
 
 def operands_of(atom):
-    """Every code for a conversion. For a product, integers whose sums are exact however they are rounded."""
+    """Many codes for a conversion. For a product, integers whose sums are exact however they are rounded."""
     if not isinstance(atom, tz.MatrixAtom):
         ((dtype, lanes),) = atom.operands
         if dtype is tz.float32:  # those of the result, which it holds exactly
-            codes = np.arange(CASES * lanes).astype(np.uint8).view(numpy_dtype(atom.result[0]))
+            codes = (np.arange(CASES * lanes) * 129).astype(f"u{atom.result[0].itemsize}")
+            codes = codes.view(numpy_dtype(atom.result[0]))
             return [codes.astype(np.float32).reshape(CASES, -1)]
         return [
             np.arange(CASES * lanes).astype(f"u{dtype.itemsize}").view(numpy_dtype(dtype)).reshape(CASES, -1)

@@ -69,6 +69,7 @@ SPIN_HINT = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void
 def prelude(machine: Machine) -> str:
     """What every CPU module starts with."""
     widths = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
-    return "\n".join(
-        [CONTEXT_TYPE, f"attributes #0 = {{nounwind {widths}}}", _FLOAT_MODES[machine.architecture]]
-    )
+    # With 64-byte registers a tile's copy is so short a loop that a call of memcpy takes longer.
+    copies = ' "no-builtin-memcpy"' if "avx512f" in machine.features else ""
+    attributes = f"attributes #0 = {{nounwind {widths}{copies}}}"
+    return "\n".join([CONTEXT_TYPE, attributes, _FLOAT_MODES[machine.architecture]])

@@ -259,7 +259,9 @@ class CpuEmitter(Emitter):
     def emit_alloc(self, op: Op) -> str:
         if "offset" in op.attrs:
             return self.let(f"getelementptr i8, ptr %scratch, i64 {op.attrs['offset']}")
-        return self.alloca(f"[{op.attrs['size']} x {memory_text(op.result.type.dtype)}]")
+        # A register that straddles two cache lines takes two accesses.
+        type = f"[{op.attrs['size']} x {memory_text(op.result.type.dtype)}]"
+        return self.alloca(type, self.target.vector_bytes)
 
     def emit_num_workers(self, op: Op) -> str:
         return self.ask("i64", "workers")

@@ -91,8 +91,8 @@ class GpuTarget:
         wide = dtype if dtype.bits >= 32 else float32 if dtype.is_float else int32
         return lane_dot("multiply_add", wide, wide, 1, 1, (1, 1))
 
-    def conversion_atom(self, source: DType, result: DType) -> Atom | None:
-        return next((atom for atom in self.atoms if atom.converts(source, result)), None)
+    def conversion_atom(self, source: DType, result: DType, count: int) -> Atom | None:
+        return next((atom for atom in self.atoms if atom.converts(source, result, count)), None)
 
     def __repr__(self) -> str:
         return self.name
