@@ -7,13 +7,14 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from math import prod
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from terrazzo.formats.dtypes import DTYPES, DType
-from terrazzo.runtime import dlpack, threads
+from terrazzo.runtime import dlpack, recycling, threads
 from terrazzo.runtime.places import Place
 from terrazzo.runtime.regions import Region
 from terrazzo.runtime.scopes import is_diverted, prepare_host_work
@@ -212,7 +213,18 @@ class _Torch(Library):
             # new_empty is the quickest way to a tensor, and ignores the default device.
             seed = self.torch.empty(0, dtype=getattr(self.torch, dtype.name), device=device)
             self.makers[dtype, place] = seed.new_empty
-        return partial(self.makers[dtype, place], *shape)
+        make = partial(self.makers[dtype, place], *shape)
+        if place is not None or (size := prod(shape) * dtype.itemsize) < recycling.LEAST_BYTES:
+            return make
+
+        def make_or_recycle() -> Any:
+            if (recycler := recycling.current_recycler.get()) is None:
+                return make()
+            return self.torch.frombuffer(recycler.lend(size), dtype=getattr(self.torch, dtype.name)).view(
+                shape
+            )
+
+        return make_or_recycle
 
     def null_address(self, tensor: Any) -> int:
         return int(tensor.storage_offset() * tensor.itemsize)

@@ -15,6 +15,7 @@ from terrazzo.integrations.transformers.running.rooms import Room, Rooms
 from terrazzo.integrations.transformers.running.step import Indices
 from terrazzo.integrations.transformers.running.storage import Storage, layers_of
 from terrazzo.integrations.transformers.running.watch import Watch
+from terrazzo.runtime.recycling import recycling
 from terrazzo.runtime.scopes import PLAIN, current_scope
 
 _logger = logging.getLogger("terrazzo")
@@ -107,7 +108,9 @@ class _Runner:
         step.write(call.tokens, call.past, call.padding)
         step.angles = *decoder.angles(torch.from_numpy(call.positions)), step.rows
         decoder.attention.prepare(step, room.capacity)
-        return decoder.unscaled_logits(decoder.hidden_states(step, room.tensor, kept))
+        with recycling():
+            hidden_states = decoder.hidden_states(step, room.tensor, kept)
+        return decoder.unscaled_logits(hidden_states)
 
 
 class _Reading(NamedTuple):
