@@ -42,8 +42,10 @@ class _Queries(NamedTuple):
 
 @tz.function
 def _tile_for(widths: tuple[int, int], is_decode: bool) -> _Tile:
+    if is_cpu() and is_decode:
+        return _Tile(max(tz.target().vector_bytes // 4, 8), 64, 1)
     if is_cpu():
-        return _Tile(max(tz.target().vector_bytes // 4, 8) if is_decode else 32, 64, 1)
+        return _Tile(64, 32, 1) if tz.target().vector_bytes == 64 else _Tile(32, 64, 1)
     # Chosen so that heads 128 wide all but fit in the registers; nothing has been timed.
     shallowest = max(tz.target().matrix_atom(tz.bfloat16).shape[2], _MATRIX_ROWS)
     if is_decode:
