@@ -20,7 +20,7 @@ from terrazzo.targets.cpu.paths import PATHS
 
 VECTORS = Path(__file__).parents[3] / "shared/vectors/operators"
 # Either side of each change of schedule, register block, scale block and workgroup.
-TOKENS = (1, 2, 3, 4, 5, 6, 7, 9, 13, 16, 17, 33, 50)
+TOKENS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 16, 17, 33, 50)
 SHAPES = ((1, 1), (5, 31), (13, 131), (97, 128), (130, 192), (259, 576))
 
 
@@ -81,6 +81,12 @@ def test_the_other_vendors_decoder(path, fast_subnormals):
     with use_target(target):
         sweep(BF16, "packed", False)
         sweep(np.float32, "fp8-block128", False)
+
+
+@pytest.mark.parametrize(("x_kind", "w_kind"), [("int8-row", "int8-row"), (np.float32, "packed")])
+def test_byte_products_and_second_passes_of_avx512(x_kind, w_kind):
+    with use_target(PATHS["avx512-bf16"].on(host_target().machine)):
+        sweep(x_kind, w_kind, True)
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ MIXES = [
 ]
 
 
-@pytest.mark.parametrize(("number", "way"), enumerate(BEST_WAYS))
+@pytest.mark.parametrize(("number", "way"), list(enumerate(BEST_WAYS)))
 def test_float_operands(number, way):
     rng = np.random.default_rng(number)
     for kinds in (MIXES[0], MIXES[1 + number]):

@@ -24,7 +24,7 @@ class Schedules(NamedTuple):
 def schedules_for(x: Matrix, w: Matrix, fast: bool = False) -> Schedules:
     plan = cpu_panels.plan_for(x, w, fast)
     # A matrix unit finishes a whole tile of tokens sooner than vectors finish three.
-    most = 2 if plan.atom.shape[0] > 1 else cpu_streams.max_tokens(w)
+    most = 2 if plan.atom.shape[0] > 1 else cpu_streams.max_tokens(w, plan.atom.operand_dtype)
     most = 0 if w.has_narrow_groups() else most
     if cpu_limbs.suits(w):
         most = _MAX_LIMB_TOKENS if plan.atom.operand_dtype is tz.float32 else most

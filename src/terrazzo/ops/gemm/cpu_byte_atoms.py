@@ -3,6 +3,7 @@
 from typing import Any
 
 import terrazzo as tz
+from terrazzo.targets.cpu.x86 import VPDPBUSD
 
 
 @tz.function
@@ -67,6 +68,11 @@ def pinned(values: Any) -> Any:
 @tz.function
 def has_byte_products() -> bool:
     return tz.target().vector_bytes in _VPMADDUBSW
+
+
+@tz.function
+def has_byte_dots() -> bool:
+    return VPDPBUSD in tz.target().atoms
 
 
 @tz.function

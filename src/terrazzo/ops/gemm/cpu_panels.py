@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import terrazzo as tz
 from terrazzo.ops.decoders import SAFE, quickest_decoder
 from terrazzo.ops.gemm import cpu_columns
-from terrazzo.ops.gemm.cpu_byte_atoms import pinned
+from terrazzo.ops.gemm.cpu_byte_atoms import has_byte_dots, pinned
 from terrazzo.ops.gemm.cpu_tokens import (
     TokenFormat,
     Tokens,
@@ -21,6 +21,7 @@ from terrazzo.ops.gemm.cpu_tokens import (
 from terrazzo.ops.gemm.cpu_weights import decode_band, padded_depth
 from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
 from terrazzo.ops.packing import CACHE_LINE, band_rows
+from terrazzo.targets.cpu.x86 import VPDPBUSD
 
 # By (vector registers, their bytes): the bands in a panel, and the usual and the last block of tokens.
 _REGISTER_BLOCKS = {(16, 16): (2, 6, 4), (16, 32): (2, 6, 4), (32, 16): (4, 6, 4), (32, 64): (2, 12, 8)}
@@ -56,7 +57,7 @@ def _atom_for(x: Matrix, w: Matrix, fast: bool) -> tz.MatrixAtom:
     halves, shorts = target.matrix_atom(tz.bfloat16), target.matrix_atom(tz.int16)
     has_shorts = shorts.operand_dtype is tz.int16
     if is_integral(x, w) and has_shorts and halves.shape[0] == 1:
-        return shorts
+        return VPDPBUSD if has_byte_dots() else shorts
     if _fits_bfloat16(x) and _fits_bfloat16(w) and not x.has_offset() and halves.operand_dtype is tz.bfloat16:
         return halves
     return shorts if fast and has_shorts and not has_inner_scales(w) else target.matrix_atom(tz.float32)
@@ -71,7 +72,8 @@ def plan_for(x: Matrix, w: Matrix, fast: bool) -> Plan:
         quickest_decoder(w.element()) if keeps_exponent else SAFE,
         (height, depth if height > 1 else DEPTH),
     )
-    format = TokenFormat(atom.operand_dtype, decoder, tile, 0, is_integral(x, w), summed_run(w))
+    run = DEPTH if atom.operand_dtype is tz.int8 else summed_run(w)
+    format = TokenFormat(atom.operand_dtype, decoder, tile, 0, is_integral(x, w), run)
     if height > 1:  # tile registers, which LLVM keeps only through straight-line code
         return Plan(atom, format, atom.block[1], (atom.block[0] * height, height), DEPTH)
     bands, usual, last = _REGISTER_BLOCKS[target.registers, target.vector_bytes]
@@ -164,7 +166,7 @@ def multiply_tile(
     panels = tz.cdiv(rows, panel_rows)
     most = WORKGROUP_ROWS // panel_rows, WORKGROUP_TOKENS + spare, panel_rows
     totals = tz.shared(most, tz.int32 if plan.format.is_integral else tz.float32).unchecked()
-    panel = tz.shared((plan.bands, DEPTH * lanes), plan.format.dtype).unchecked()
+    panel = tz.shared((plan.bands, DEPTH * lanes), plan.atom.operands[1][0]).unchecked()
     scales = tz.shared((plan.bands, lanes), tz.float32).unchecked()
     for number in range(panels):
         for token in range(count + spare):
@@ -172,13 +174,13 @@ def multiply_tile(
 
     for block in range(tokens.values.shape[0]):
         for number in range(panels):
-            top, wraps = first_row + number * panel_rows, number + 1 == panels
+            top, is_last = first_row + number * panel_rows, block + 1 == tokens.values.shape[0]
             for slot in range(plan.bands):
                 band = min(top + slot * lanes, w.rows - 1) // lanes
                 scales[slot, tz.lanes(0, lanes)] = decode_band(
                     w, band, block, panel[slot], plan.step == DEPTH
                 )
-            upcoming = w.from_corner(first_row if wraps else top + panel_rows, block + wraps)
+            upcoming = w.from_corner(top + rows if is_last else top, 0 if is_last else block + 1)
             done = 0
             for size in plan.token_blocks:
                 while _suits(size, count - done, plan):

@@ -24,6 +24,9 @@ from terrazzo.ops.packing import CACHE_LINE, band_rows, packed_cell, rearrange
 
 # By (vector registers, their bytes): how many streams run together for one token, for two, and so on.
 _STREAMS = {(16, 16): (4, 3, 2, 2), (16, 32): (3, 3, 2, 2, 2), (32, 16): (6, 4, 4, 3), (32, 64): (4, 4, 4, 4)}
+# Where every count has the same streams, further passes can take more tokens while the weights are in cache.
+# Up to this many beat panels of float32.
+_PASSES = {(32, 64): 2}
 _PREFETCH_BYTES = 2560
 # A workgroup should outlast the microsecond that handing it to another thread takes.
 _MIN_WORKGROUP_PRODUCTS = 1 << 15
@@ -36,8 +39,11 @@ def _stream_counts() -> tuple[int, ...]:
 
 
 @tz.function
-def max_tokens(w: Matrix) -> int:
-    return cpu_columns.MAX_TOKENS if w.is_column_major() else len(_stream_counts())
+def max_tokens(w: Matrix, panel_dtype: tz.DType) -> int:
+    if w.is_column_major():
+        return cpu_columns.MAX_TOKENS
+    passes = _PASSES.get((tz.target().registers, tz.target().vector_bytes), 1)
+    return len(_stream_counts()) * (passes if w.packing is not None and panel_dtype is tz.float32 else 1)
 
 
 @tz.function
@@ -237,35 +243,55 @@ def multiply_streams(
     """Takes `ours` rows, or bands, from `first`. Only inner loops are compiled for each count of tokens."""
     if w.is_column_major():
         return cpu_columns.multiply_few(w, tokens, out, count, first, ours)
-    counts, decoder = _stream_counts()[:most], _decoder_for(w)
-    spacing = tz.cdiv(ours, tz.vector(counts)[count - 1])
-    floats, register = tz.lanes(0, band_rows()), tz.lanes(0, 4 * band_rows())
-    totals = tz.private(
-        (max(counts), most, len(floats)), tz.int32 if format.is_integral else tz.float32
-    ).unchecked()
-    codes = tz.private((max(counts), len(register)), tz.uint8).unchecked()
+    counts = _stream_counts()[:most]
+    spacing = tz.cdiv(ours, tz.vector(counts)[min(count, len(counts)) - 1])
     for offset in range(spacing):
-        starts = [first + min(offset + stream * spacing, ours - 1) for stream in range(max(counts))]
-        for fixed, together in enumerate(counts, 1):
-            if fixed == count:
-                if w.packing is None:
-                    found = _row_totals(w, starts[:together], tokens, fixed, decoder, format, codes)
-                else:
-                    found = _band_totals(w, starts[:together], tokens, fixed, decoder, format)
-                for stream, each in enumerate(found):
-                    totals[stream].reshape(most * len(floats))[tz.lanes(0, fixed * len(floats))] = tz.concat(
-                        *each
-                    )
-        for stream in range(tz.cdiv(ours - offset, spacing)):
-            start = first + offset + stream * spacing
-            for token in range(count):
-                total = totals[stream, token, floats]
-                if w.packing is None:
-                    result = _finish_row(w, start, tokens, token, total, codes[stream, register], decoder)
-                    out.store(token, start, result)
-                else:
-                    top = start * len(floats)
-                    out.store(token, tz.lanes(top, len(floats)), tokens.finish(total, w, top, token))
+        for token in range(0, count, len(counts)) if most > len(counts) else [0]:
+            some = token, min(count - token, len(counts))
+            _pass(w, tokens, out, some, first + offset, ours - offset, spacing, format, counts)
+
+
+@tz.function
+def _pass(
+    w: Matrix,
+    tokens: Tokens,
+    out: Any,
+    some: Any,
+    first: Any,
+    left: Any,
+    spacing: Any,
+    format: TokenFormat,
+    counts: Any,
+) -> None:
+    """`some` is a first token and a count. Streams lie `spacing` apart, in the `left` rows or bands."""
+    (first_token, count), decoder, most = some, _decoder_for(w), len(counts)
+    floats, register = tz.lanes(0, band_rows()), tz.lanes(0, 4 * band_rows())
+    dtype, tokens = tz.int32 if format.is_integral else tz.float32, tokens.from_token(first_token)
+    totals = tz.private((max(counts), most, len(floats)), dtype).unchecked()
+    codes = tz.private((max(counts), len(register)), tz.uint8).unchecked()
+    starts = [first + min(stream * spacing, left - 1) for stream in range(max(counts))]
+    for fixed, together in enumerate(counts, 1):
+        if fixed == count:
+            if w.packing is None:
+                found = _row_totals(w, starts[:together], tokens, fixed, decoder, format, codes)
+            else:
+                found = _band_totals(w, starts[:together], tokens, fixed, decoder, format)
+            for stream, each in enumerate(found):
+                totals[stream].reshape(most * len(floats))[tz.lanes(0, fixed * len(floats))] = tz.concat(
+                    *each
+                )
+    for stream in range(tz.cdiv(left, spacing)):
+        start = first + stream * spacing
+        for token in range(count):
+            total = totals[stream, token, floats]
+            if w.packing is None:
+                result = _finish_row(w, start, tokens, token, total, codes[stream, register], decoder)
+                out.store(first_token + token, start, result)
+            else:
+                top = start * len(floats)
+                out.store(
+                    first_token + token, tz.lanes(top, len(floats)), tokens.finish(total, w, top, token)
+                )
 
 
 @tz.kernel
@@ -292,6 +318,7 @@ def workgroup_share(w: Matrix, count: Any, streams: Any) -> Any:
 def multiply(x: Matrix, w: Matrix, out: Output, tokens: Tokens, format: TokenFormat, most: int) -> None:
     """For 1 to `most` tokens."""
     stage_tokens(x, 0, x.rows, tokens, format)
-    together = cpu_columns.SHARE if w.is_column_major() else tz.vector(_stream_counts())[x.rows - 1]
+    counts = _stream_counts()
+    together = cpu_columns.SHARE if w.is_column_major() else tz.vector(counts)[min(x.rows, len(counts)) - 1]
     share = workgroup_share(w, x.rows, together)
     _stream[tz.cdiv(w.data.shape[0], share)](w, tokens, out, share, format, most)

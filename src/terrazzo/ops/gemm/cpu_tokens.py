@@ -13,6 +13,8 @@ WEIGHT_INTEGER_BITS = 13
 _TOKEN_SUM_LIMIT = (2**31 / (15 * 2**9) - DEPTH) * 0.999
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _WORKGROUP_BLOCKS = 256
+# Byte products take unsigned weights, so this is added to each. Sums may then wrap, until it is taken back.
+BYTE_BIAS = 128
 _MAX_INTEGRAL_DEPTH = (2**31 - 1) // 128**2
 
 
@@ -27,6 +29,7 @@ class TokenFormat(NamedTuple):
     # Whether all of K is summed in integers, and scaled only then.
     is_integral: bool = False
     # If not 0, the weights have offsets, which multiply the tokens' sums over runs of this many elements.
+    # For int8 the offset is BYTE_BIAS, and a token's first sum is that of all its codes.
     summed_run: int = 0
 
 
@@ -57,6 +60,8 @@ class Tokens(NamedTuple):
         if total.dtype.is_integer:
             if w.depth == 0:
                 return total.to(tz.float32)
+            if self.sums is not None:
+                total -= self.sums.unchecked()[0, token].to(tz.int32) * BYTE_BIAS
             scales = w.scales_of(first_row, len(total) if total.shape else 1, 0)
             return total.to(tz.float32) * (scales * self.factors.unchecked()[0, token])
         return add_offsets(total, w, first_row, self.sums, token)
@@ -134,7 +139,7 @@ def power_of_two(exponent: Any) -> Any:
 @tz.function
 def _normalize(values: Any, format: TokenFormat) -> Any:
     """The values to store, and the factor that restores them."""
-    if format.is_integral and format.dtype is tz.int16:
+    if format.is_integral and format.dtype.is_integer:
         return nearest_integer(values, 1.0), 1.0
     if format.dtype is tz.int16:
         step = tz.maximum(largest_magnitude(values) / 32767, tz.sum(abs(values) * (1 / _TOKEN_SUM_LIMIT)))
@@ -151,9 +156,12 @@ def _normalize(values: Any, format: TokenFormat) -> Any:
 def stage_token(x: Matrix, row: Any, staged: Tokens, token: Any, format: TokenFormat) -> None:
     """A row past the last gives zeros."""
     (height, run), count = format.tile, staged.values.shape[1] // DEPTH
+    code_sum = 0.0  # exact, since K is limited
     for block in range(staged.values.shape[0]):
         values, scale = token_block(x, row, block)
-        if format.summed_run:
+        if format.dtype is tz.int8:
+            staged.sums.unchecked()[0, token] = code_sum = code_sum + tz.sum(values)
+        elif format.summed_run:
             store_sums(staged.sums, values, scale, block, token, format.summed_run)
         values, factor = _normalize(values, format)
         if staged.factors is not None:

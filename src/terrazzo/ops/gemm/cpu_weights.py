@@ -8,6 +8,7 @@ from terrazzo.layout import Layout
 from terrazzo.ops.decoders import NAN_MAGNITUDE, magnitude_codes, quickest_decoder
 from terrazzo.ops.gemm.cpu_columns import band_cells
 from terrazzo.ops.gemm.cpu_tokens import (
+    BYTE_BIAS,
     WEIGHT_INTEGER_BITS,
     has_inner_scales,
     nearest_integer,
@@ -72,6 +73,8 @@ def _largest_codes(cells: tz.Tensor, layout: Layout, depth: Any) -> Any:
 def _operands(cell: Any, layout: Layout, element: tz.DType, gains: Any, dtype: tz.DType) -> Any:
     """A cell as B operands, end to end. `gains` is None, or multiplies each row, or each value."""
     lanes, decoder = band_rows(), quickest_decoder(element)
+    if dtype is tz.uint8:
+        return rearrange(cell, layout, transposed_cell(cell.dtype)).bitcast(dtype) ^ BYTE_BIAS
     if dtype.bits == 16 and gains is None and element.bits > 4:
         pairs = Layout((lanes, (2, len(cell) // lanes // 2)), (2, (1, 2 * lanes)))
         return rearrange(cell, layout, pairs).to(dtype)

@@ -53,18 +53,18 @@ def lane_dot(
     )
 
 
-def broadcast_pair(lanes: int) -> str:
-    """LLVM text that defines %pairs: the two 16-bit elements of %0, in each of `lanes` 32-bit lanes."""
+def broadcast_word(lanes: int, bits: int) -> str:
+    """LLVM text that defines %a: the elements of %0, which fill 32 bits, in each of `lanes` such lanes."""
     return f"""
-        %pair = bitcast <2 x i16> %0 to <1 x i32>
-        %words = shufflevector <1 x i32> %pair, <1 x i32> poison, <{lanes} x i32> zeroinitializer
-        %pairs = bitcast <{lanes} x i32> %words to <{2 * lanes} x i16>"""
+        %word = bitcast <{32 // bits} x i{bits}> %0 to <1 x i32>
+        %words = shufflevector <1 x i32> %word, <1 x i32> poison, <{lanes} x i32> zeroinitializer
+        %a = bitcast <{lanes} x i32> %words to <{32 // bits * lanes} x i{bits}>"""
 
 
 def bfloat16_dot_text(intrinsic: str, lanes: int) -> str:
     operand, total = f"<{2 * lanes} x bfloat>", f"<{lanes} x float>"
-    return f"""{broadcast_pair(lanes)}
-        %a = bitcast <{2 * lanes} x i16> %pairs to {operand}
+    return f"""{broadcast_word(lanes, 16)}
+        %pairs = bitcast <{2 * lanes} x i16> %a to {operand}
         %b = bitcast <{2 * lanes} x i16> %1 to {operand}
-        %sum = call {total} @llvm.{intrinsic}({total} %2, {operand} %b, {operand} %a)
+        %sum = call {total} @llvm.{intrinsic}({total} %2, {operand} %b, {operand} %pairs)
         ret {total} %sum"""

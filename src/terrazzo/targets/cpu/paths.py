@@ -77,7 +77,7 @@ _AVX512 = (*_AVX2, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 _AVX512_BF16 = (*_AVX512, "avx512bf16", "avx512vbmi", "avx512vnni")
 _AMX = (*_AVX512_BF16, "amx-bf16", "amx-tile")
 _TO_E4M3 = (TO_E4M3_512, TO_E4M3_256)
-_BF16_ATOMS = (x86.VDPBF16PS, x86.VPDPWSSD, x86.VPERMI2B_E4M3, TO_BFLOAT16, *_TO_E4M3)
+_BF16_ATOMS = (x86.VDPBF16PS, x86.VPDPWSSD, x86.VPDPBUSD, x86.VPERMI2B_E4M3, TO_BFLOAT16, *_TO_E4M3)
 
 # Each architecture's paths, from the slowest to the fastest. `generic` suits any machine.
 PATHS = {

@@ -1,18 +1,19 @@
 """The atoms of x86-64."""
 
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float32, int16, int32
+from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float32, int8, int16, int32, uint8
 from terrazzo.lang.atoms import Atom, MatrixAtom
 from terrazzo.lang.functions import function
 from terrazzo.lang.indices import lanes
 from terrazzo.lang.memory import private
 from terrazzo.targets.cpu.dot_atoms import (
     bfloat16_dot_text,
-    broadcast_pair,
+    broadcast_word,
     dot_into_lanes,
     lane_dot,
     row_layouts,
@@ -21,8 +22,8 @@ from terrazzo.targets.cpu.dot_atoms import (
 
 def _pmaddwd(intrinsic: str, count: int, block: tuple[int, int], feature: str) -> MatrixAtom:
     operand, total = f"<{2 * count} x i16>", f"<{count} x i32>"
-    text = f"""{broadcast_pair(count)}
-        %products = call {total} @llvm.x86.{intrinsic}({operand} %1, {operand} %pairs)
+    text = f"""{broadcast_word(count, 16)}
+        %products = call {total} @llvm.x86.{intrinsic}({operand} %1, {operand} %a)
         %sum = add {total} %2, %products
         ret {total} %sum"""
     return lane_dot("vpmaddwd", int16, int32, count, 2, block, text, (feature,))
@@ -31,10 +32,19 @@ def _pmaddwd(intrinsic: str, count: int, block: tuple[int, int], feature: str) -
 VPMADDWD_256 = _pmaddwd("avx2.pmadd.wd", 8, (4, 2), "avx2")
 VPMADDWD_512 = _pmaddwd("avx512.pmaddw.d.512", 16, (8, 2), "avx512bw")
 
-_VPDPWSSD_TEXT = f"""{broadcast_pair(16)}
-    %sum = call <16 x i32> @llvm.x86.avx512.vpdpwssd.512(<16 x i32> %2, <32 x i16> %1, <32 x i16> %pairs)
+_VPDPWSSD_TEXT = f"""{broadcast_word(16, 16)}
+    %sum = call <16 x i32> @llvm.x86.avx512.vpdpwssd.512(<16 x i32> %2, <32 x i16> %1, <32 x i16> %a)
     ret <16 x i32> %sum"""
 VPDPWSSD = lane_dot("vpdpwssd", int16, int32, 16, 2, (8, 2), _VPDPWSSD_TEXT, ("avx512vnni",))
+
+_VPDPBUSD_TEXT = f"""{broadcast_word(16, 8)}
+    %sum = call <16 x i32> @llvm.x86.avx512.vpdpbusd.512(<16 x i32> %2, <64 x i8> %1, <64 x i8> %a)
+    ret <16 x i32> %sum"""
+# Its b is unsigned, so `tz.dot` does not take it.
+VPDPBUSD = replace(
+    lane_dot("vpdpbusd", int8, int32, 16, 4, (8, 2), _VPDPBUSD_TEXT, ("avx512vnni",)),
+    operands=((int8, 4), (uint8, 64), (int32, 16)),
+)
 
 # This and AMX treat subnormal operands and results as zero; their bodies keep them.
 _VDPBF16PS_TEXT = bfloat16_dot_text("x86.avx512bf16.dpbf16ps.512", 16)
