@@ -8,6 +8,7 @@ import pytest
 import torch
 from gemm_support import BF16, FP8, NAN_CODES, exact_values, random_quantized, worst_row
 from safetensors.torch import load_file
+from tiers import slow
 
 import terrazzo as tz
 from terrazzo.ops import linear
@@ -264,6 +265,21 @@ def test_strided_operands(count):
         assert np.array_equal(linear(view(x), moved, view(bias)), expected)
         assert np.array_equal(moved.packed().data.view(np.uint8), w.data.view(np.uint8))
     assert np.array_equal(linear(np.broadcast_to(x[0], x.shape), w, bias)[-1], expected[0])
+
+
+@pytest.mark.parametrize(
+    ("x_kind", "w_dtype"),
+    [(np.float32, np.float32), (BF16, BF16), pytest.param("fp8-row", np.float16, marks=slow)],
+)
+def test_weights_stored_as_k_by_n(x_kind, w_dtype):
+    rng = np.random.default_rng(12)
+    for rows, depth in (*SHAPES, (300, 8200)):  # the last takes two slabs
+        framed = np.pad(rng.standard_normal((depth, rows)), 3, constant_values=np.nan).astype(w_dtype)
+        stored, bias = framed[3:-3, 3:-3], rng.standard_normal(rows).astype(np.float32)
+        for count in (1, 8, 9, 30, 1160 if depth == 31 else 2):
+            x = tokens_of(rng, (count, depth), x_kind)
+            for w in (stored.T, stored[::-1].T, stored[:, ::-1].T):
+                assert worst_row(linear(x, w, bias, np.float32), x, w, bias) < 1e-5, (count, rows, depth)
 
 
 @pytest.mark.parametrize("x_kind", [np.float32, "fp8-group128"])

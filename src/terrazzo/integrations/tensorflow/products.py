@@ -2,7 +2,7 @@
 
 import terrazzo as tz
 from terrazzo.formats import SCHEMES
-from terrazzo.ops.gemm import cpu_stacks
+from terrazzo.ops.gemm import cpu_panels, cpu_stacks
 from terrazzo.ops.gemm.operands import Matrix, Output
 from terrazzo.ops.gemm.program import linear_program
 from terrazzo.ops.rows import my_share, workgroups_for
@@ -38,7 +38,10 @@ def matmul(
     strides = (b_step, depth, 1) if transpose_b else (b_step, 1, rows)
     weights = b.with_layout(tz.Layout((members, rows, depth), strides))
     x, w = Matrix(a, None, None, None, count, depth), Matrix(weights, None, None, None, rows, depth)
-    cpu_stacks.multiply(x, w, Output(out, None), None)
+    if not transpose_b and members == 1 and count > cpu_panels.WORKGROUP_TOKENS:  # it pays to pack b
+        cpu_panels.multiply(x.member(0), w.member(0), Output(out[0], None), cpu_panels.plan_for(x, w, False))
+    else:
+        cpu_stacks.multiply(x, w, Output(out, None), None)
 
 
 @tz.program

@@ -49,6 +49,16 @@ def _multiply_few(x: Matrix, w: Matrix, output: Output, staged: Any, schedules: 
 
 @tz.function
 def multiply(x: Matrix, w: Matrix, output: Output, fast: bool, variation: Any = None) -> None:
+    down, across = w.data.layout.stride
+    if w.scheme is None and not tz.Layout(2, across).is_static and down == 1:  # as in linear(x, matrix.T)
+        columns = tz.Tensor(w.data.pointer, tz.Layout(w.data.shape, (1, across)))
+        _multiply(x, Matrix(columns, *w[1:]), output, fast, variation)
+    else:
+        _multiply(x, w, output, fast, variation)
+
+
+@tz.function
+def _multiply(x: Matrix, w: Matrix, output: Output, fast: bool, variation: Any) -> None:
     schedules = schedules_for(x, w, fast)
     if variation is not None:
         schedules = variation.of(schedules)

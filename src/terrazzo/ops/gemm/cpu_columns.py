@@ -6,7 +6,7 @@ import terrazzo as tz
 from terrazzo.layout import Layout
 from terrazzo.ops.gemm.cpu_tokens import Tokens
 from terrazzo.ops.gemm.operands import DEPTH, Matrix
-from terrazzo.ops.packing import CACHE_LINE, band_rows
+from terrazzo.ops.packing import CACHE_LINE, PADDING, Packing, band_rows, packed_cell, rearrange
 
 # Up to here, streaming the weights in the order of memory beats gathering panels from them.
 MAX_TOKENS = 8
@@ -14,6 +14,9 @@ MAX_TOKENS = 8
 SHARE, _LONGEST_RUN = 512, 4096
 # How much of K is in registers at once.
 _STEP = 8
+# Packed this much at a time, weights are still in the last cache when the panels read them.
+_SLAB_BYTES, _SLAB_UNIT = 4 << 20, 256
+_IN_A_SLAB = Packing("slab", has_nan=True)
 
 
 @tz.function
@@ -36,7 +39,40 @@ def band_cells(w: Matrix, band: Any, block: Any, depth: Any) -> Any:
     lanes, cells = band_rows(), tz.private(DEPTH * band_rows(), w.data.dtype).unchecked()
     for k in range(0, depth, _STEP):
         cells[tz.lanes(k * lanes, _STEP * lanes)] = tz.concat(*_load_step(w, band * lanes, block * DEPTH + k))
-    return cells, Layout((lanes, 4 // w.data.dtype.itemsize), (1, lanes))
+    return cells, _cell(w)
+
+
+@tz.function
+def _cell(w: Matrix) -> Layout:
+    return Layout((band_rows(), 4 // w.data.dtype.itemsize), (1, band_rows()))
+
+
+@tz.function
+def allocate_slab(w: Matrix) -> tz.Tensor:
+    """Room for some bands of the weights, packed."""
+    depth, lanes = tz.cdiv(w.depth, PADDING) * PADDING, band_rows()
+    rows = tz.cdiv(_SLAB_BYTES, max(depth, 1) * w.data.dtype.itemsize * _SLAB_UNIT) * _SLAB_UNIT
+    return tz.workspace((tz.cdiv(min(rows, w.rows), lanes), depth * lanes), w.data.dtype)
+
+
+@tz.kernel
+def _pack(w: Matrix, top: int, slab: tz.Tensor) -> None:
+    lanes, cell = band_rows(), _cell(w)
+    for k in range(tz.program_id(0) * PADDING, (tz.program_id(0) + 1) * PADDING, _STEP):
+        for band in range(slab.shape[0]):
+            step = tz.concat(*_load_step(w, top + band * lanes, k))
+            for start in tz.unrolled(0, len(step), cell.size):
+                packed = rearrange(step[start : start + cell.size], cell, packed_cell(step.dtype))
+                slab.unchecked()[band, tz.lanes(k * lanes + start, cell.size)] = packed
+
+
+@tz.function
+def packed_rows(w: Matrix, top: Any, slab: tz.Tensor) -> Matrix:
+    """As many as fit, from `top`. As stored, their lines may crowd into a few sets of the cache."""
+    rows = min(slab.shape[0] * band_rows(), w.rows - top)
+    used = slab[: tz.cdiv(rows, band_rows())]
+    _pack[tz.cdiv(w.depth, PADDING)](w, top, used)
+    return Matrix(used, None, None, _IN_A_SLAB, rows, w.depth)
 
 
 @tz.function

@@ -219,20 +219,33 @@ def _multiply_panels(
 
 
 @tz.function
+def _multiply_staged(w: Matrix, tokens: Tokens, out: Output, plan: Plan) -> None:
+    panel_rows, count = plan.bands * band_rows(), out.data.shape[0]
+    token_share, workgroups = token_share_for(count, plan), tz.num_workers() * _WORKGROUPS_PER_WORKER
+    across = tz.cdiv(count, token_share)
+    row_share = min(tz.cdiv(w.rows * across, workgroups * panel_rows) * panel_rows, WORKGROUP_ROWS)
+    if w.packing is None and count <= 2 * plan.token_blocks[0]:
+        row_share = panel_rows  # memory sets the pace, and the core follows only so many rows at once
+    _multiply_panels[tz.cdiv(w.rows, row_share), across](w, tokens, out, row_share, token_share, plan)
+
+
+@tz.function
 def multiply(x: Matrix, w: Matrix, out: Output, plan: Plan) -> None:
-    panel_rows, usual = plan.bands * band_rows(), plan.token_blocks[0]
     tokens = allocate_tokens(x, padded_count(min(x.rows, TOKENS_AT_ONCE), plan), plan.format)
-    workgroups = tz.num_workers() * _WORKGROUPS_PER_WORKER
+    slab = cpu_columns.allocate_slab(w) if w.is_column_major() else None
     for first in range(0, x.rows, TOKENS_AT_ONCE):
         count = min(x.rows - first, TOKENS_AT_ONCE)
         stage_tokens(x, first, padded_count(count, plan), tokens, plan.format)
-        token_share = token_share_for(count, plan)
-        across = tz.cdiv(count, token_share)
-        row_share = min(tz.cdiv(w.rows * across, workgroups * panel_rows) * panel_rows, WORKGROUP_ROWS)
-        if w.packing is None and count <= 2 * usual and not w.is_column_major():
-            row_share = panel_rows  # memory sets the pace, and the core follows only so many rows at once
-        chunk = Output(out.data[first : first + count], out.bias)
-        _multiply_panels[tz.cdiv(w.rows, row_share), across](w, tokens, chunk, row_share, token_share, plan)
+        chunk = out.data[first : first + count]
+        if slab is None:
+            _multiply_staged(w, tokens, Output(chunk, out.bias), plan)
+        else:
+            top = 0
+            while top < w.rows:
+                some = cpu_columns.packed_rows(w, top, slab)
+                bias = None if out.bias is None else out.bias[top:]
+                _multiply_staged(some, tokens, Output(chunk[:, top : top + some.rows], bias), plan)
+                top += some.rows
 
 
 @tz.function
