@@ -8,13 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
+
+from terrazzo.runtime.alignment import aligned_empty
 
 CACHE_PASSES = 4
 MAX_COPIES = 256  # tiny weights would need tens of thousands; they are reported as in cache instead
 ASSUMED_CACHE = 64 << 20
-CACHE_LINE = 64
 
 Copy = TypeVar("Copy")
 
@@ -33,9 +33,7 @@ class Rotation(Generic[Copy]):
 
 def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
     """A copy that starts on a cache line, as torch's tensors do, in the huge pages that NumPy asks for."""
-    buffer = np.empty(array.nbytes + CACHE_LINE, np.uint8)
-    start = -buffer.ctypes.data % CACHE_LINE
-    copy = buffer[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
 

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass, field, replace
-from math import prod
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -10,6 +9,8 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 from safetensors import SafetensorError, safe_open
+
+from terrazzo.runtime.alignment import aligned_empty
 
 Array: TypeAlias = npt.NDArray[Any]
 
@@ -31,14 +32,6 @@ FLOATS = ("F32", "BF16", "F16")
 
 LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-_CACHE_LINE = 64
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Kernels use float matrices where they lie, and aligned rows split no cache lines."""
-    size = prod(shape) * dtype.itemsize
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
 
 
 def as_bytes(array: Array) -> Array:

@@ -9,9 +9,10 @@ import numpy as np
 from terrazzo.checkpoints.encodings import Encoding
 from terrazzo.checkpoints.regrouping import block_numbers, coarsened, scheme_for
 from terrazzo.checkpoints.shares import Share, as_slice, indices_of
-from terrazzo.checkpoints.tensors import Array, aligned_empty
+from terrazzo.checkpoints.tensors import Array
 from terrazzo.checkpoints.values import Scales, Value
 from terrazzo.ops import QuantizedTensor
+from terrazzo.runtime.alignment import aligned_empty
 
 
 @dataclass(frozen=True)

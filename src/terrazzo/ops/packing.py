@@ -20,6 +20,7 @@ from terrazzo.layout import Layout
 from terrazzo.ops.decoders import NAN_MAGNITUDE, Decoder, decoder_for, magnitude_codes, quickest_decoder
 from terrazzo.ops.shuffling import shuffle_band, shuffled_shape, unshuffle_band
 from terrazzo.ops.stacks import launch_on_matrices
+from terrazzo.runtime.alignment import aligned_empty
 from terrazzo.runtime.devices import current_target, use_target
 from terrazzo.runtime.places import Place
 from terrazzo.runtime.scopes import on_host
@@ -156,8 +157,7 @@ def _for_each_band(
 def _aligned_bytes(size: int) -> np.ndarray[Any, Any]:
     """Huge pages back only the whole ones in the range, so no more memory is touched than is asked for."""
     if size < _HUGE_PAGE:
-        memory = np.empty(size + CACHE_LINE, np.uint8)
-        return memory[-memory.ctypes.data % CACHE_LINE :][:size]
+        return aligned_empty((size,))
     pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     memory = np.frombuffer(pages, np.uint8)
     start = -memory.ctypes.data % _HUGE_PAGE

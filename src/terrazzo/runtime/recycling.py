@@ -9,17 +9,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-import numpy as np
+from terrazzo.runtime.alignment import aligned_empty
 
 # Smaller blocks stay with the C allocator.
 LEAST_BYTES = 128 << 10
-_ALIGNMENT = 64
 
 
 class _Block:
     def __init__(self, size: int) -> None:
-        memory = np.empty(size + _ALIGNMENT, np.uint8)
-        self.memory = memory[-memory.ctypes.data % _ALIGNMENT :][:size].data
+        self.memory = aligned_empty((size,)).data
         self.lease: Callable[[], object] = lambda: None
 
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import terrazzo as tz
-from terrazzo.targets.cpu.x86 import VPDPBUSD
 
 
 @tz.function
@@ -68,11 +67,6 @@ def pinned(values: Any) -> Any:
 @tz.function
 def has_byte_products() -> bool:
     return tz.target().vector_bytes in _VPMADDUBSW
-
-
-@tz.function
-def has_byte_dots() -> bool:
-    return VPDPBUSD in tz.target().atoms
 
 
 @tz.function

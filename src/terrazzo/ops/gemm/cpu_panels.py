@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import terrazzo as tz
 from terrazzo.ops.decoders import SAFE, quickest_decoder
 from terrazzo.ops.gemm import cpu_columns
-from terrazzo.ops.gemm.cpu_byte_atoms import has_byte_dots, pinned
+from terrazzo.ops.gemm.cpu_byte_atoms import pinned
 from terrazzo.ops.gemm.cpu_tokens import (
     TokenFormat,
     Tokens,
@@ -57,7 +57,7 @@ def _atom_for(x: Matrix, w: Matrix, fast: bool) -> tz.MatrixAtom:
     halves, shorts = target.matrix_atom(tz.bfloat16), target.matrix_atom(tz.int16)
     has_shorts = shorts.operand_dtype is tz.int16
     if is_integral(x, w) and has_shorts and halves.shape[0] == 1:
-        return VPDPBUSD if has_byte_dots() else shorts
+        return VPDPBUSD if VPDPBUSD in target.atoms else shorts
     if _fits_bfloat16(x) and _fits_bfloat16(w) and not x.has_offset() and halves.operand_dtype is tz.bfloat16:
         return halves
     return shorts if fast and has_shorts and not has_inner_scales(w) else target.matrix_atom(tz.float32)
