@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import typer
 
+from terrazzo.diagnostics import printable
+
 BAD_INPUT = 2
 EXIT_STATUSES = {"clean": 0, "findings": 1, "could not decide": 3}
 
@@ -30,7 +32,7 @@ def reporting_bad_input(command: Callable[..., None]) -> Callable[..., None]:
         except BrokenPipeError:
             raise  # The reader left, as `head` does; typer exits quietly.
         except (ValueError, TypeError, OSError, ImportError) as error:
-            typer.echo(f"Error: {_one_line(error)}", err=True)
+            typer.echo(f"Error: {printable(_one_line(error))}", err=True)
             raise typer.Exit(BAD_INPUT) from None
 
     return guarded
