@@ -34,7 +34,9 @@ def immortal(owner: Any) -> Any:
 def _jit() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return immortal(llvm.create_lljit_compiler())  # only its report on stderr names a missing symbol
+    # JITLink maps each object as one block. RuntimeDyld, the default, maps each section apart, and aborts the
+    # process when code and constants land over 2 GiB from each other.
+    return immortal(llvm.create_lljit_compiler(use_jit_link=True))  # it names a missing symbol on stderr
 
 
 def load(key: str, symbols: Sequence[str], code: bytes | None = None) -> list[int] | None:
