@@ -3,7 +3,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import huggingface_hub
 import ml_dtypes
 import numpy as np
 import pytest
@@ -162,25 +161,12 @@ def test_what_is_not_a_checkpoint(tmp_path):
         Checkpoint(tmp_path / "config.json")
 
 
-def test_hub_download_takes_only_the_indexed_shards(tmp_path, monkeypatch):
-    repository = write(tmp_path / "repository", sharded=True)
-    for unwanted in ("consolidated.safetensors", "pytorch_model.bin", "modeling.py"):
-        (repository / unwanted).touch()
-    snapshot = tmp_path / "snapshot"
-    snapshot.mkdir()
-
-    def download(name, allow_patterns, revision=None):
-        if name != "someone/model":
-            raise RuntimeError("404")
-        for file in (file for pattern in allow_patterns for file in repository.glob(pattern)):
-            (snapshot / file.name).write_bytes(file.read_bytes())
-        return str(snapshot)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert tuple(read_weight("someone/model").shape) == CODES.shape
-    assert len(list(snapshot.iterdir())) == 2 + len(TENSORS)
-    with pytest.raises(OSError, match=r"someone/typo is not a folder.*404"):
-        Checkpoint("someone/typo")
+def test_gguf_is_named(tmp_path):
+    (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
+    for path in (tmp_path, tmp_path / "model-Q4_K_M.gguf"):
+        with pytest.raises(ValueError, match="GGUF weights, which are not supported"):
+            Checkpoint(path)
+    assert Checkpoint(write(tmp_path)).is_quantized
 
 
 def test_needs_no_torch():

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
+LICENCES = ("LICENSE*", "NOTICE*")
 
 # What travels with the weights. No Python file is among them, since none is ever run.
 COMPANIONS = (
@@ -24,15 +26,26 @@ COMPANIONS = (
     "chat_template.*",
     "additional_chat_templates/*.jinja",
     "*processor_config.json",
-    "LICENSE*",
-    "NOTICE*",
+    *LICENCES,
 )
 
 
-def is_checkpoint_file(relative_path: str) -> bool:
-    patterns = (CONFIG, INDEX, WEIGHTS, "model-*-of-*.safetensors", *COMPANIONS)
+def matches_any(relative_path: str, patterns: Iterable[str]) -> bool:
     depth = relative_path.count("/")
     return any(fnmatchcase(relative_path, pattern) for pattern in patterns if pattern.count("/") == depth)
+
+
+def is_checkpoint_file(relative_path: str) -> bool:
+    return matches_any(relative_path, (CONFIG, INDEX, WEIGHTS, "model-*-of-*.safetensors", *COMPANIONS))
+
+
+def refuse_gguf(place: str, files: Collection[str]) -> None:
+    """Raise if the only weights among the `files` of a folder or repository are GGUF."""
+    suffixes = {Path(file).suffix.lower() for file in files}
+    if ".gguf" in suffixes and ".safetensors" not in suffixes:
+        raise ValueError(
+            f"{place} holds GGUF weights, which are not supported; use the model's safetensors checkpoint"
+        )
 
 
 def read_json(path: Path) -> dict[str, Any]:

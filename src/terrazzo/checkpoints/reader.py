@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from terrazzo.checkpoints.files import CONFIG, INDEX, WEIGHTS, read_json, read_weight_map
+from terrazzo.checkpoints.files import CONFIG, INDEX, WEIGHTS, read_json, read_weight_map, refuse_gguf
 from terrazzo.checkpoints.hub import locate
 from terrazzo.checkpoints.methods import method_of
 from terrazzo.checkpoints.methods.base import Method
@@ -18,8 +18,9 @@ _SCALE = re.compile(r"(.*(?:\.weight|_proj))_(?:scale_inv|scales?|global_scale|z
 class Checkpoint:
     """`tensors` is all that the files hold. `values` gathers them, by the names that float weights have."""
 
-    def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
-        self.folder = locate(name_or_folder)
+    def __init__(self, name_or_folder: str | os.PathLike[str], *, revision: str | None = None) -> None:
+        self.folder = locate(name_or_folder, revision)
+        refuse_gguf(str(self.folder), [file.name for file in self.folder.glob("*")])
         self.config_file = self.folder / CONFIG
         if not self.config_file.is_file():
             raise FileNotFoundError(f"{self.folder} is not a checkpoint: it has no {CONFIG}")

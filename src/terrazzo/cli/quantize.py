@@ -27,6 +27,7 @@ def quantize(
         bool, typer.Option("--force", help="Replace a checkpoint in the output folder.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Report as JSON.")] = False,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub model.")] = None,
 ) -> None:
     """Write a model as a quantised checkpoint: Hugging Face FP8, compressed-tensors or MXFP4."""
     from rich.console import Console
@@ -45,7 +46,9 @@ def quantize(
 
     try:
         with _unwinding_when_stopped():
-            report = quantize_checkpoint(model, output, scheme, force=force, on_progress=show_progress)
+            report = quantize_checkpoint(
+                model, output, scheme, force=force, revision=revision, on_progress=show_progress
+            )
     finally:
         if progress.live.is_started:
             progress.stop()

@@ -29,6 +29,7 @@ def load_model(
     dtype: torch.dtype = torch.float32,
     *,
     precision: Precision = "exact",
+    revision: str | None = None,
     parallel: Parallel = "tensor",
     group: dist.ProcessGroup | None = None,
 ) -> PreTrainedModel:
@@ -52,7 +53,7 @@ def load_model(
     try:
         if parallel not in get_args(Parallel):
             raise ValueError(f"parallel is {parallel!r:.80}; it should be one of {get_args(Parallel)}")
-        model = fill_model(name_or_folder, scheme, dtype, precision=precision, plan=shares)
+        model = fill_model(name_or_folder, scheme, dtype, precision=precision, revision=revision, plan=shares)
     except Exception as error:
         try:
             ranks.reports({"error": str(error) or type(error).__name__})

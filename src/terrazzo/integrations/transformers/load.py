@@ -35,6 +35,7 @@ def load_model(
     dtype: torch.dtype = torch.float32,
     *,
     precision: Precision = "exact",
+    revision: str | None = None,
 ) -> PreTrainedModel:
     """Load a causal language model for inference, with its matrices kept as they are stored.
 
@@ -43,8 +44,9 @@ def load_model(
         scheme: Quantise a float checkpoint to this scheme while loading, such as "fp8-block128".
         dtype: The type of the activations: torch.float32, torch.bfloat16 or torch.float16.
         precision: "exact" or "fast", as in `terrazzo.ops.linear`.
+        revision: A branch, tag or commit hash of the model on the hub.
     """
-    model = fill_model(name_or_folder, scheme, dtype, precision=precision)
+    model = fill_model(name_or_folder, scheme, dtype, precision=precision, revision=revision)
     accelerate(model)
     return model
 
@@ -55,13 +57,14 @@ def fill_model(
     dtype: torch.dtype = torch.float32,
     *,
     precision: Precision = "exact",
+    revision: str | None = None,
     plan: Plan | None = None,
 ) -> PreTrainedModel:
     """`load_model`, up to the point where only linear layers, experts and embeddings are ours."""
     check_dtype(dtype)
     check_precision(precision)
     wanted = None if scheme is None else get_scheme(scheme)
-    checkpoint = Checkpoint(name_or_folder)
+    checkpoint = Checkpoint(name_or_folder, revision=revision)
     skeleton = build_skeleton(checkpoint, dtype)
     model = skeleton.model
     model.generation_config = read_generation_config(checkpoint) or model.generation_config

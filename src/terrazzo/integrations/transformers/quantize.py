@@ -17,6 +17,7 @@ def quantize_checkpoint(
     scheme: str,
     *,
     force: bool = False,
+    revision: str | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Report:
     # Refuse what can be refused before a long download.
@@ -25,7 +26,7 @@ def quantize_checkpoint(
     folder = Path(name_or_folder).expanduser()
     check_destination(output, force=force, source=folder if folder.is_dir() else None)
 
-    source = Checkpoint(name_or_folder)
+    source = Checkpoint(name_or_folder, revision=revision)
     if source.is_quantized:
         raise ValueError(f"{source.folder} is already quantised; start from the float checkpoint")
     conversion = select(build_skeleton(source), wanted)
