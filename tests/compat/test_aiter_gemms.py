@@ -13,7 +13,6 @@ def test_block_scales_against_aiters():
     wanted = given.pop("expected")
     assert_rows_close(aiter.gemm_a8w8_blockscale(**given), wanted)
     given["WQ"] = aiter.shuffle_weight(given["WQ"])
-    assert_rows_close(aiter.gemm_a8w8_blockscale(**given, isBpreshuffled=True), wanted)
     with pytest.raises(ValueError, match="WQ is shuffled"):
         aiter.gemm_a8w8_blockscale(**given)
 
@@ -22,6 +21,7 @@ def test_block_scales_against_aiters():
         out = torch.empty(wanted.shape, dtype=torch.bfloat16)
         assert aiter.gemm_a8w8_blockscale_bpreshuffle(**given, x_scale=x_scale, out=out) is out
         assert_rows_close(out, wanted)
+        assert_rows_close(aiter.gemm_a8w8_blockscale(**given, x_scale=x_scale, isBpreshuffled=True), wanted)
 
 
 @pytest.mark.parametrize("name", ["gemm_a8w8_int8", "gemm_a8w8_fp8"])

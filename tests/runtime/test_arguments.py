@@ -1,4 +1,5 @@
 import enum
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -302,3 +303,22 @@ def test_offsets_beyond_32_bits():
     pool = np.zeros((3, 2**30 + 8), np.int8)[:, :4]  # its pages are never touched
     pool[2] = 7
     np.testing.assert_array_equal(copied(pool), pool)
+
+
+@tz.program
+def copy_all(x: tz.Tensor, out: tz.Tensor):
+    copy[x.shape[0]](x, out)
+
+
+@pytest.mark.parametrize("launch", [copy[2], copy_all], ids=["kernel", "program"])
+@pytest.mark.parametrize("is_queued", [False, True])
+def test_autograd_sees_what_is_written_and_nothing_else(launch, is_queued):
+    leaf, x, saved = torch.ones(2, 3, requires_grad=True), torch.full((2, 3), -2.0), torch.ones(2, 3)
+    for _ in range(2):  # the second call finds its code
+        of_input, of_output = (leaf * x).sum(), (leaf * saved).sum()
+        with tz.Stream() if is_queued else nullcontext():
+            launch(x, saved[:])
+        tz.synchronize()
+        assert torch.equal(torch.autograd.grad(of_input, leaf)[0], saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            of_output.backward()

@@ -11,6 +11,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from terrazzo.ops.writing import prepare_writes
+
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -31,12 +33,24 @@ def one_of(value: Any, name: str, choices: Collection[Any]) -> Any:
     return value
 
 
+def _check_outputs(tensors: dict[str, Tensor | None], outputs: list[str]) -> None:
+    written = {name: tensors.pop(name) for name in outputs}
+    if any(each is not None for each in written.values()):
+        # Operators know pairs of FP4 codes only as bytes.
+        read = {
+            name: each.view(torch.uint8) if each is not None and each.itemsize == 1 else each
+            for name, each in tensors.items()
+        }
+        prepare_writes(written, read)
+
+
 def adapter(
-    *, refuses: str = "", scheduling: str = ""
+    *, refuses: str = "", scheduling: str = "", writes: str = ""
 ) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
     """Names the arguments that the body does not read. The manual's table is tested against these.
 
     One that it `refuses` has to be left at its default. One that is for `scheduling` cannot change a result.
+    `writes` names outputs to check for aliasing here, where no operator sees them beside all the inputs.
     """
 
     def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -48,6 +62,8 @@ def adapter(
             if each.annotation in (Tensor, Tensor | None) and each.name not in scheduling.split()
         ]
 
+        names, outputs = [each.name for each in parameters], writes.split()
+
         @wraps(function)
         def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
             for at, parameter in refused:
@@ -57,9 +73,12 @@ def adapter(
                 value = args[at] if at < len(args) else kwargs.get(name)
                 if not isinstance(value, kind) and (at < len(args) or name in kwargs):
                     raise TypeError(f"{name} is a {type(value).__name__}; it should be a PyTorch tensor")
+            if outputs and not torch.compiler.is_compiling():
+                given = dict(zip(names, args, strict=False)) | kwargs
+                _check_outputs({name: given.get(name) for _, name, _ in tensors}, outputs)
             return function(*args, **kwargs)
 
-        vars(checked).update(refuses=refuses.split(), scheduling=scheduling.split())
+        vars(checked).update(refuses=refuses.split(), scheduling=scheduling.split(), writes=outputs)
         return checked
 
     return decorate

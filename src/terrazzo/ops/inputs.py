@@ -68,13 +68,13 @@ class Input:
         refuse_gradient(self.given, self.name)
         return self
 
-    def for_writing(self) -> "Input":
-        axes = zip(self.shape, self.strides, strict=True)
-        if 0 not in self.shape and any(size > 1 and not stride for size, stride in axes):
-            raise ValueError(
-                f"{self.name} has strides {self.strides}; written to, it should not repeat elements"
-            )
-        return self.without_gradient()
+    def is_prefix_of(self, other: "Input") -> bool:
+        """Whether each index of this tensor is the very element that it is in `other`."""
+        ours, theirs = (
+            (each.library.address(each.tensor), each.place, each.dtype, each.strides)
+            for each in (self, other)
+        )
+        return ours == theirs
 
     def merged(self, kept: int = 1, tensor: Any = None) -> Any:
         """This tensor, or a result, with all axes but the last `kept` as one. A view where there is one."""

@@ -1,66 +1,53 @@
-"""What an operator owes the caller's tensors before it writes into them."""
+"""Checks that an operator's outputs alias nothing, before it writes into the caller's tensors."""
 
-import sys
 from collections.abc import Mapping
 from itertools import combinations, product
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from terrazzo.ops.inputs import Input
+from terrazzo.ops.inputs import refuse_gradient
 from terrazzo.runtime.places import Place
-from terrazzo.runtime.tensors import adopt
-
-# Deciding whether strided tensors meet is NP-hard. Views that slicing makes take a few steps.
-_MOST_STEPS = 10_000
+from terrazzo.runtime.regions import Region, check_distinct_elements
+from terrazzo.runtime.tensors import adopt, count_change, region_of
 
 
 class _Footprint(NamedTuple):
-    """`elements` only has the tensor's addresses. It is never read, since they may be a GPU's."""
+    """A tensor's bytes, and the device that they are on."""
 
     name: str
     place: Place | None
-    elements: np.ndarray[Any, Any]
+    region: Region
 
     def meets(self, other: "_Footprint") -> bool:
-        if self.place != other.place:
-            return False
-        try:
-            return np.shares_memory(self.elements, other.elements, _MOST_STEPS)  # type: ignore[arg-type]
-        except np.exceptions.TooHardError:
-            return False
+        return self.place == other.place and self.region.meets(other.region)
 
 
 def _footprint(tensor: Any, name: str) -> _Footprint:
     adopted, library = adopt(tensor, name)
-    signature, (address, *geometry) = library.read(adopted, name)
-    itemsize, shape, strides = (
-        signature.dtype.itemsize,
-        geometry[: signature.ndim],
-        geometry[signature.ndim :],
-    )
-    interface = {
-        "data": (address, True),
-        "typestr": f"V{itemsize}",
-        "shape": tuple(shape),
-        "strides": tuple(stride * itemsize for stride in strides),
-        "version": 3,
-    }
-    elements = np.empty(0) if 0 in shape else np.asarray(SimpleNamespace(__array_interface__=interface))
-    return _Footprint(name, signature.place, elements)
+    signature, slots = library.read(adopted, name)
+    return _Footprint(name, signature.place, region_of(name, signature, slots, False))
 
 
-def prepare_writes(written: list[Input], read: Mapping[str, Any]) -> None:
-    """Refuses a write whose result would depend on the order of workgroups. `read` may hold None.
+def _check_output(tensor: Any, name: str) -> None:
+    adopted, library = adopt(tensor, name)
+    signature, (_, *geometry) = library.read(adopted, name)
+    check_distinct_elements(name, geometry[: signature.ndim], geometry[signature.ndim :])
+    refuse_gradient(tensor, name)
 
-    It also counts the change, as PyTorch's in-place operators do: autograd and caches watch that count.
+
+def prepare_writes(written: Mapping[str, Any], read: Mapping[str, Any]) -> None:
+    """Refuses outputs that overlap themselves, each other or an input, and moves their version counters.
+
+    Both mappings hold tensors by their names. None stands for an argument that was not given.
     """
-    targets = [_footprint(each.for_writing().tensor, each.name) for each in written]
-    sources = [_footprint(each, name) for name, each in read.items() if each is not None and written]
+    outputs = {name: each for name, each in written.items() if each is not None}
+    if not outputs:
+        return
+    for name, each in outputs.items():
+        _check_output(each, name)
+    targets = [_footprint(each, name) for name, each in outputs.items()]
+    sources = [_footprint(each, name) for name, each in read.items() if each is not None]
     for target, other in (*combinations(targets, 2), *product(targets, sources)):
         if target.meets(other):
             raise ValueError(f"{target.name} shares memory with {other.name}; written to, it should not")
-    for each in written:
-        if hasattr(each.given, "is_inference") and not each.given.is_inference():
-            sys.modules["torch"].autograd.graph.increment_version(each.given)
+    for each in outputs.values():
+        count_change(each)

@@ -23,7 +23,7 @@ from terrazzo.runtime.reports import Report
 from terrazzo.runtime.requests import Constant, Kind, Request
 from terrazzo.runtime.scopes import is_diverted
 from terrazzo.runtime.specialization import Specialization, specialize
-from terrazzo.runtime.tensors import adopt, libraries
+from terrazzo.runtime.tensors import adopt, count_change, libraries
 
 # Python cannot spell these, so they clash with no argument.
 _GRID = [Parameter(f"grid[{axis}]", False, int) for axis in range(GRID_AXES)]
@@ -144,6 +144,7 @@ class _Callable(EntryPoint):
             tensor, library = tensors[name]
             if not library.is_writable(tensor):
                 raise ValueError(f"{name} is read-only, but {self.python.__name__} writes to it")
+            count_change(tensor)
         found.run(*slots, tensors=[tensor for tensor, _ in tensors.values()] if is_diverted() else None)
 
     def _report(self, parameters: Sequence[Parameter], values: Sequence[Any], target: str | None) -> Report:

@@ -1,5 +1,6 @@
 """The memory that a call may touch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import prod
@@ -74,6 +75,21 @@ class Region:
             return np.shares_memory(self.as_array(), other.as_array(), _MOST_STEPS)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
+
+
+def check_distinct_elements(name: str, shape: Sequence[int], strides: Sequence[int]) -> None:
+    """Refuses an output unless each axis steps past all that the axes of smaller stride span.
+
+    Slices and transposes of a dense tensor pass. Broadcasts and sliding windows do not.
+    """
+    span = 0
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride <= span and 0 not in shape:
+            raise ValueError(
+                f"{name} has strides {tuple(strides)}; written to, it should not repeat elements, "
+                "nor interleave its axes"
+            )
+        span += (size - 1) * stride
 
 
 @lru_cache(maxsize=1024)

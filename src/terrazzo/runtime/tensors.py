@@ -331,6 +331,6 @@ def owners_of(nest: Any) -> list[object]:
 
 
 def count_change(tensor: Any) -> None:
-    """As PyTorch's in-place operators do: autograd and caches watch that count."""
+    """Moves a PyTorch tensor's version counter, as in-place operators do. Autograd and caches watch it."""
     if hasattr(tensor, "is_inference") and not tensor.is_inference():
         sys.modules["torch"].autograd.graph.increment_version(tensor)

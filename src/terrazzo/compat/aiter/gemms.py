@@ -32,12 +32,13 @@ def gemm_a8w8_blockscale(
     dtype: torch.dtype = torch.bfloat16,
     isBpreshuffled: bool = False,
 ) -> Tensor:
-    arguments = WQ, w_scale, "fp8-block128"
-    weights = converted(_shuffled, *arguments) if isBpreshuffled else _plain(*arguments)
-    return product(XQ, x_scale, "fp8-group128", weights, None, dtype)
+    """With `isBpreshuffled`, `x_scale` is column-major, as in all of AITER's kernels for shuffled weights."""
+    if isBpreshuffled:
+        return gemm_a8w8_blockscale_bpreshuffle(XQ, WQ, x_scale, w_scale, dtype)
+    return product(XQ, x_scale, "fp8-group128", _plain(WQ, w_scale, "fp8-block128"), None, dtype)
 
 
-@adapter()
+@adapter(writes="out")
 def gemm_a8w8_blockscale_bpreshuffle(
     XQ: Tensor,
     WQ: Tensor,

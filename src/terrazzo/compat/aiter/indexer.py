@@ -85,7 +85,7 @@ def top_k_per_row_prefill(
     )
 
 
-@adapter(scheduling="stable")
+@adapter(scheduling="stable", writes="indices")
 def top_k_per_row_decode(
     logits: Tensor,
     next_n: int,

@@ -16,7 +16,10 @@ def _route(logits: Tensor, weights: Tensor, ids: Tensor, renormalize: bool, **op
     filled(ids, "the ids", found_ids)
 
 
-@adapter(refuses="num_shared_experts shared_expert_scoring_func")
+@adapter(
+    refuses="num_shared_experts shared_expert_scoring_func",
+    writes="topk_weights topk_indices token_expert_indices",
+)
 def topk_softmax(
     topk_weights: Tensor,
     topk_indices: Tensor,
@@ -32,7 +35,7 @@ def topk_softmax(
     filled(token_expert_indices, "token_expert_indices", places.view(slots, tokens).T)
 
 
-@adapter()
+@adapter(writes="topk_ids topk_weights")
 def fused_topk(
     hidden_states: Tensor,
     gating_output: Tensor,
@@ -50,7 +53,7 @@ def fused_topk(
     return filled(topk_weights, "topk_weights", weights), filled(topk_ids, "topk_ids", ids)
 
 
-@adapter()
+@adapter(writes="topk_weights topk_ids")
 def grouped_topk(
     gating_output: Tensor,
     topk_weights: Tensor,
@@ -72,7 +75,7 @@ def grouped_topk(
     )
 
 
-@adapter()
+@adapter(writes="topk_weights topk_ids")
 def biased_grouped_topk(
     gating_output: Tensor,
     correction_bias: Tensor,
@@ -89,7 +92,7 @@ def biased_grouped_topk(
     )
 
 
-@adapter()
+@adapter(writes="topk_weights topk_indices")
 def topk_gating(
     topk_weights: Tensor,
     topk_indices: Tensor,

@@ -94,14 +94,14 @@ def gather_scale_quant_dense_tokens(
     return result.data, result.scale.squeeze(-1)
 
 
-@adapter()
+@adapter(writes="out_tokens")
 def scatter_add_dense_tokens(
     out_tokens: Tensor, in_tokens: Tensor, token_indices: Tensor, valid_token_count: Tensor | None = None
 ) -> None:
     ops.scatter_add(out_tokens, in_tokens, token_indices, live_tokens=valid_token_count)
 
 
-@adapter()
+@adapter(writes="out_tokens")
 def scatter_add_padded_tokens(
     in_tokens: Tensor, token_counts: Tensor, token_indices: Tensor, out_tokens: Tensor
 ) -> None:

@@ -33,7 +33,7 @@ def f8f8bf16_rowwise(
     return product(XQ, x_scale, "fp8-row", _weights(WQ, w_scale, "fp8-row"), bias, _BF16)
 
 
-@adapter(scheduling="use_fast_accum")
+@adapter(scheduling="use_fast_accum", writes="output")
 def f8f8bf16_rowwise_out(
     XQ: Tensor,
     WQ: Tensor,
@@ -67,7 +67,7 @@ def f8f8bf16_rowwise_preshuffle(
     return product(XQ, x_scale, "fp8-row", weights, bias, _BF16)
 
 
-@adapter(scheduling="use_fast_accum")
+@adapter(scheduling="use_fast_accum", writes="output")
 def f8f8bf16_rowwise_batched(
     XQ: Tensor,
     WQ: Tensor,
@@ -91,7 +91,7 @@ def f8f8bf16_rowwise_grouped_stacked(
     return result
 
 
-@adapter(scheduling="num_sms")
+@adapter(scheduling="num_sms", writes="out")
 def bf16bf16bf16_grouped_stacked(
     X: Tensor, W: Tensor, M_sizes: Tensor, out: Tensor | None = None, num_sms: int | None = None
 ) -> Tensor:
@@ -161,7 +161,7 @@ def _fp4_operand(
     return QuantizedTensor(codes, scale_of(codes, scale, scheme, name), scheme, tensor_scale=tensor_scale)
 
 
-@adapter(refuses="mxfp4_block_size")
+@adapter(refuses="mxfp4_block_size", writes="output")
 def f4f4bf16(
     XQ: Tensor,
     WQ: Tensor,

@@ -11,7 +11,6 @@ from terrazzo.compat.fbgemm import experts, gemms, quantizers
 
 # Upstream these are Python functions, not operators.
 _PYTHON_ONLY = ("ck_preshuffle", *(f"quantize_fp8_{each}" for each in ("row", "block", "group", "tensor")))
-_WRITTEN = {"out", "output", "out_tokens"}
 
 # A registration lasts as long as its library does.
 _libraries: dict[str, Any] = {}
@@ -38,6 +37,6 @@ def register_torch_ops(namespace: str = "fbgemm") -> None:
     library: Any = torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
     _libraries[namespace] = library
     for name, function in operators.items():
-        written = _WRITTEN & inspect.signature(function).parameters.keys()
+        written = vars(function)["writes"]
         library.define(name + torch.library.infer_schema(inspect.unwrap(function), mutates_args=written))
         library.impl(name, function, "CPU")

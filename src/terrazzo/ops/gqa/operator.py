@@ -99,5 +99,5 @@ def append_kv(k_cache: Any, v_cache: Any, k: Any, v: Any, starts: Any, *, page_t
         "starts": Input(starts, "starts", INDICES).with_shape(sequences).tensor,
         "page_table": table,
     }
-    prepare_writes([keys, values], read)
+    prepare_writes({"k_cache": k_cache, "v_cache": v_cache}, read)
     append_program(keys.tensor, values.tensor, *read.values())

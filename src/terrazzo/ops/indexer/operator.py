@@ -7,6 +7,7 @@ from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float8_e4m3f
 from terrazzo.ops.indexer.program import logits_program, paged_logits_program
 from terrazzo.ops.indexer.top_k import top_k_program
 from terrazzo.ops.inputs import INDICES, Input, flag
+from terrazzo.ops.writing import prepare_writes
 
 _OPERANDS = (float8_e4m3fn, float8_e4m3fnuz, bfloat16)
 _DEPTHS = (32, 64, 128)
@@ -25,7 +26,9 @@ def indexer_logits(
     pool = Input(keys, "keys", (queries.dtype,)).with_shape("N", depth)
     result = _output(out, "out", queries, (rows, pool.shape[0]), float32)
     operands = _operands(queries, pool, key_scale, weights, (rows, heads))
-    logits_program(*operands, *_read_ranges(starts, ends, rows), result, depth)
+    ranges = _read_ranges(starts, ends, rows)
+    prepare_writes({"out": out}, operands | ranges)
+    logits_program(*operands.values(), *ranges.values(), result, depth)
     return queries.result(result) if out is None else out
 
 
@@ -56,7 +59,8 @@ def paged_indexer_logits(
     columns = table.shape[1] * pool.shape[1] if max_len is None else _count(max_len, "max_len")
     result = _output(out, "out", queries, (batch * count, columns), float32)
     operands = _operands(queries, pool, key_scale, weights, (batch * count, heads))
-    paged_logits_program(*operands, table.tensor, lengths.tensor, result, depth)
+    prepare_writes({"out": out}, operands | {"block_table": block_table, "context_lens": context_lens})
+    paged_logits_program(*operands.values(), table.tensor, lengths.tensor, result, depth)
     return queries.result(result) if out is None else out
 
 
@@ -84,8 +88,9 @@ def top_k_indices(
     if values is not None:  # columns alone have no gradient to lose
         scores.without_gradient()
     chosen = None if values is None else _output(values, "values", scores, shape, float32)
-    ranges = _read_ranges(starts, ends, shape[0])
-    top_k_program(scores.tensor, *ranges, flag(relative, "relative"), result, chosen)
+    ranges, relative = _read_ranges(starts, ends, shape[0]), flag(relative, "relative")
+    prepare_writes({"out": out, "values": values}, {"logits": logits, **ranges})
+    top_k_program(scores.tensor, *ranges.values(), relative, result, chosen)
     return scores.result(result) if out is None else out
 
 
@@ -96,25 +101,25 @@ def _read_queries(q: Any, *axes: str) -> Input:
     return queries
 
 
-def _operands(q: Input, keys: Input, key_scale: Any, weights: Any, shape: tuple[int, int]) -> list[Any]:
+def _operands(q: Input, keys: Input, key_scale: Any, weights: Any, shape: tuple[int, int]) -> dict[str, Any]:
     scales = Input(key_scale, "key_scale", (float32,)).with_shape(*keys.shape[:-1])
-    return [
-        each.without_gradient().tensor
+    return {
+        each.name: each.without_gradient().tensor
         for each in (q, keys, scales, Input(weights, "weights").with_shape(*shape))
-    ]
+    }
 
 
-def _read_ranges(starts: Any, ends: Any, rows: int) -> list[Any]:
-    return [
-        None if given is None else Input(given, name, INDICES).with_shape(rows).tensor
+def _read_ranges(starts: Any, ends: Any, rows: int) -> dict[str, Any]:
+    return {
+        name: None if given is None else Input(given, name, INDICES).with_shape(rows).tensor
         for name, given in (("starts", starts), ("ends", ends))
-    ]
+    }
 
 
 def _output(given: Any, name: str, origin: Input, shape: tuple[int, int], dtype: DType) -> Any:
     if given is None:
         return origin.empty(shape, dtype)
-    return Input(given, name, (dtype,)).with_shape(*shape).without_gradient().tensor
+    return Input(given, name, (dtype,)).with_shape(*shape).tensor
 
 
 def _count(given: Any, name: str) -> int:

@@ -8,10 +8,14 @@ from terrazzo.ops.inputs import INDICES, Input, finite_number, flag
 from terrazzo.ops.mla.arguments import RowsInput, read_factor, read_pool, read_queries, read_splits
 from terrazzo.ops.mla.program import mla_program
 from terrazzo.ops.mla.rows import VALUE_WIDTH
+from terrazzo.ops.writing import prepare_writes
 
 # The most heads that a workgroup may take. Each has its own compiled code.
 _HEAD_GROUPS = (16, 32, 128)
 MAX_HEADS = 4096
+_SOURCE_NAMES = ("kv", "kv.rope", "kv.scales", "indices", "indptr")
+# The program's optional arguments that are not tensors.
+_FLAGS = ("is_paged", "causal")
 
 
 class _Options(NamedTuple):
@@ -48,6 +52,7 @@ def sparse_mla(
     `sink`, [H], is each head's logit for a key with no value. `scale` is `W ** -0.5` by default. `q_scale`
     and `kv_scale` multiply what is stored. `splits` shares each token's keys among that many workgroups.
     With `return_lse`, the log of the softmax's denominator, [T, H], is a second result.
+    `out` may be `q[..., :512]` itself; it shares no other memory with an argument.
     """
     queries = read_queries(q)
     pool, tokens = read_pool(kv, "kv", queries), queries.data.shape[0]
@@ -140,7 +145,16 @@ def _run(queries: RowsInput, source: list[Any], options: _Options, **more: Any) 
     if options.out is None:
         out = q.empty(shape, q.dtype if q.dtype in FLOATS else bfloat16)
     else:
-        out = Input(options.out, "out").with_shape(*shape).without_gradient().tensor
+        given = Input(options.out, "out").with_shape(*shape)
+        read = {**dict(zip(_SOURCE_NAMES, source, strict=True)), **more}
+        read |= {"q.rope": queries.tensors()[1], "q.scales": queries.tensors()[2]}
+        read |= {"sink": sink, "q_scale": q_scale, "kv_scale": kv_scale}
+        # A workgroup has read all its queries before it writes their results, so they may replace q.
+        read["q"] = None if given.is_prefix_of(q) else q.tensor
+        prepare_writes(
+            {"out": options.out}, {name: each for name, each in read.items() if name not in _FLAGS}
+        )
+        out = given.tensor
     lse = q.empty(shape[:2], float32) if flag(options.return_lse, "return_lse") else None
     group = next((each for each in _HEAD_GROUPS if heads <= each), _HEAD_GROUPS[-1])
     factors = scale * q_factor, kv_factor, q_scale, kv_scale

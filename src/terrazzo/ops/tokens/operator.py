@@ -53,5 +53,5 @@ def scatter_add(out: Any, x: Any, indices: Any, *, live_tokens: Any = None) -> N
     rows = Input(x, "x").with_shape("N", totals.shape[1]).without_gradient()
     picks = Input(indices, "indices", INDICES).with_shape(rows.shape[0])
     live = read_live_tokens(live_tokens)
-    prepare_writes([totals], {"x": x, "indices": indices, "live_tokens": live})
+    prepare_writes({"out": out}, {"x": x, "indices": indices, "live_tokens": live})
     scatter_add_program(totals.tensor, rows.tensor, picks.tensor, live)
