@@ -15,10 +15,15 @@ from terrazzo.targets.gpu.chips import CHIPS
 NARROW = {"float32": ("bfloat16", "float16", "float8_e4m3fn"), "int32": ("int8",) * 3}
 
 
-def assert_matches_numpy(seed, folder, dtype, threads, running, sizes):
+def random_kernel(seed, folder, dtype, threads):
     source = TileWriter(seed, dtype, threads).kernel()
     narrow = f"@tz.function\ndef narrow(tile):\n    return tile.to(tz.{NARROW[dtype][seed % 3]})\n"
-    compiled, plain = load_source(folder, narrow + source)["run"], {"tz": NUMPY, "narrow": lambda tile: tile}
+    return load_source(folder, narrow + source)["run"], source
+
+
+def assert_matches_numpy(seed, folder, dtype, threads, running, sizes):
+    compiled, source = random_kernel(seed, folder, dtype, threads)
+    plain = {"tz": NUMPY, "narrow": lambda tile: tile}
     exec(source, plain)
     numbers = np.random.default_rng(seed)
     x = numbers.integers(-4, 5, (37, 40 if seed % 2 and threads > 1 else 41)).astype(dtype)
@@ -49,3 +54,13 @@ def test_on_simulated_gpus(seed, tmp_path):
 def test_on_emulated_gpus(seed, tmp_path):
     chip, dtype = AMD_CHIPS[seed % len(AMD_CHIPS)], "float32" if seed % 5 == 4 else "int32"
     assert_matches_numpy(seed + 1000, tmp_path, dtype, 256, lambda: emulated(chip), (1, 4))
+
+
+@pytest.mark.parametrize("seed", seeds(4))
+def test_binaries_with_matrix_instructions_have_no_hazards(seed, tmp_path):
+    pytest.importorskip("amd_assembly")
+    chip, threads = AMD_CHIPS[seed % len(AMD_CHIPS)], (256, 64, 128)[seed // 4 % 3]
+    kernel, source = random_kernel(seed + 2000, tmp_path, "float32", threads)
+    x = np.zeros((40, 40), np.float32)
+    report = tz.verify.check_code_object(kernel.report(chip)(x, x, x, x, x, 2).kernels[0].binary.code)
+    assert not report.findings, f"{report}\nin\n{source}"

@@ -8,6 +8,7 @@ from gpu_support import emulated
 import terrazzo as tz
 from terrazzo.targets.amd.hazards import (
     limit_tensor_copies,
+    separate_across_branches,
     separate_from_transcendentals,
     separate_from_wmma,
     separate_unlike_mfmas,
@@ -119,3 +120,69 @@ def test_products_of_two_types_share_an_accumulator():
     with emulated("gfx950"):
         both[1](a.astype(ml_dtypes.bfloat16), b.astype(ml_dtypes.float8_e4m3fn), out)
     np.testing.assert_array_equal(out, a @ a.T + b @ b.T)
+
+
+MFMA = "v_mfma_f32_16x16x16_f16 v[0:3], v[4:5], v[6:7], v[8:11]"
+
+
+def forked(first, second, *nops):
+    """Two paths join before `second`: one of a single wait state, and one that is long enough."""
+    return listing(
+        first, "s_cbranch_scc1 .LBB0_1", "s_nop 15", "s_nop 15", ".LBB0_1:", *nops, second, "s_endpgm"
+    )
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "wait_states"),
+    [
+        (MFMA, "ds_write_b32 v20, v3", 7),
+        (MFMA, "v_mov_b32_e32 v0, 0", 7),
+        (MFMA, "v_mov_b32_e32 v9, 0", 3),
+        (MFMA, "v_mov_b32_e32 v20, v9", 0),
+        (MFMA, "v_mfma_f32_16x16x16_f16 v[12:15], v[0:1], v[6:7], 0", 7),
+        (MFMA, "v_mfma_f32_16x16x16_f16 v[12:15], v[4:5], v[6:7], v[2:5]", 5),
+        (MFMA, "v_mfma_f32_16x16x16_f16 v[0:3], v[4:5], v[6:7], v[0:3]", 0),
+        ("v_mfma_f32_16x16x4_f32 a[0:3], v4, v5, a[0:3]", "v_accvgpr_read_b32 v0, a2", 10),
+        ("v_mov_b32_e32 v4, 0", MFMA, 2),
+        ("v_mov_b32_e32 v4, 0", "v_mov_b32_dpp v5, v4 row_shr:1 row_mask:0xf bank_mask:0xf", 2),
+        ("v_mov_b32_e32 v4, 0", "v_mov_b32_e32 v5, v4", 0),
+        ("v_readfirstlane_b32 s5, v4", "global_load_dword v0, v1, s[4:5]", 5),
+        ("v_readfirstlane_b32 s5, v4", "v_readlane_b32 s0, v1, s5", 4),
+        ("v_add_co_u32_e64 v0, s[4:5], v1, v2", "v_mov_b32_e32 v3, s4", 2),
+        ("v_div_scale_f32 v0, vcc, v1, v2, v1", "v_div_fmas_f32 v3, v4, v5, v6", 4),
+        ("global_store_dwordx4 v[0:1], v[4:7], off", "v_mov_b32_e32 v7, 0", 2),
+    ],
+)
+def test_wait_states_are_counted_along_the_shortest_path(first, second, wait_states):
+    fixed = separate_across_branches(forked(first, second), "gfx942")
+    assert fixed == forked(first, second, *[f"s_nop {wait_states - 2}"] * (wait_states > 1))
+    assert separate_across_branches(fixed, "gfx942") == fixed
+
+
+def test_a_wmma_waits_for_its_factor_past_a_branch():
+    second = "v_wmma_f32_16x16x128_fp8_fp8 v[48:55], v[0:15], v[32:47], 0"
+    assert separate_from_wmma(forked(WMMA, second)) == forked(WMMA, second, *["v_nop"] * 5)
+
+
+@tz.kernel
+def recurrence(a, out, steps: int, size: tz.Const[int]):
+    i, state = tz.span(0, size), tz.zeros((size, size))
+    for _ in range(steps):
+        out[i, i] = tz.dot(a[i, i], state.to(a.dtype))
+        state = tz.dot(a[i, i].T, a[i, i], state)
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype", "size"),
+    [
+        ("gfx942", np.float32, 32),
+        ("gfx950", np.float32, 32),
+        ("gfx950", np.float16, 64),
+        ("gfx950", ml_dtypes.bfloat16, 64),
+    ],
+)
+def test_an_accumulator_that_is_read_at_the_top_of_a_loop(chip, dtype, size):
+    a, out = np.random.default_rng(0).integers(-1, 2, (size, size)), np.zeros((size, size), np.float32)
+    with emulated(chip):
+        recurrence[1](a.astype(dtype), out, 3, size)
+    np.testing.assert_array_equal(out, a @ (2 * a.T @ a))

@@ -86,10 +86,28 @@ attributes #1 = {{convergent nounwind {listed}}}
     def emit_cast(self, op: Op) -> str:
         """LLVM would fuse a product's rounding to float16 into a multiply-add of +0, and lose -0's sign."""
         if op.result.type.dtype is float16:
-            fenced = Var(op.operands[0].type)
-            call = f"call {self.spell(fenced.type)} @llvm.arithmetic.fence({self.typed(*op.operands)})"
-            self.values[fenced], op = self.let(call), Op("cast", [fenced], op.results)
+            hidden = Var(op.operands[0].type)
+            self.values[hidden], op = self.opaque(op.operands[0]), Op("cast", [hidden], op.results)
         return super().emit_cast(op)
+
+    def opaque(self, floats: Var) -> str:
+        """Pass float32 values through empty inline assembly, which hides their origin from LLVM.
+
+        `llvm.arithmetic.fence` is meant for this, but LLVM 22 cannot select it on a wave-uniform value.
+        """
+
+        def hide(element: str) -> str:
+            return self.let(f'call float asm "", "=v,0"(float {element}) nounwind memory(none)')
+
+        result = self.values[floats]
+        if floats.type.is_scalar:
+            return hide(result)
+        for lane in range(floats.type.size):
+            element = hide(self.let(f"extractelement {self.typed(floats)}, i32 {lane}"))
+            result = self.let(
+                f"insertelement {self.spell(floats.type)} {result}, float {element}, i32 {lane}"
+            )
+        return result
 
     def shuffle_word(self, word: str, lane: str) -> str:
         if lane.isdigit():

@@ -3,11 +3,14 @@
 import re
 import struct
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from terrazzo.lang.errors import CompileError
 from terrazzo.targets.amd.hazards import (
     limit_tensor_copies,
+    separate_across_branches,
+    separate_from_mode_writes,
     separate_from_transcendentals,
     separate_from_wmma,
     separate_unlike_mfmas,
@@ -65,14 +68,15 @@ def drop_xnack_mode(code: bytes, assembly: str) -> bytes:
 
 
 FIXUPS = {
-    "gfx942": Fixups(of_assembly=(separate_unlike_mfmas,)),
-    "gfx950": Fixups(of_assembly=(separate_unlike_mfmas,)),
+    "gfx942": Fixups(of_assembly=(separate_unlike_mfmas, partial(separate_across_branches, chip="gfx942"))),
+    "gfx950": Fixups(of_assembly=(separate_unlike_mfmas, partial(separate_across_branches, chip="gfx950"))),
     "gfx1201": Fixups(of_assembly=(wait_around_vcc_hi,)),
     "gfx1250": Fixups(
         # These read the wrong half of an inline constant as LLVM 22 writes them (LLVM PRs 183487 and 209861).
         features=("-fma-mix-bf16-insts", "-bf16-pk-insts", "-bf16-trans-insts"),
         of_assembly=(
             add_entry_prologue,
+            separate_from_mode_writes,
             separate_from_wmma,
             separate_from_transcendentals,
             limit_tensor_copies,

@@ -1,9 +1,11 @@
 """Waits and no-ops that the chips need and LLVM 22 leaves out, added to its assembly."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
+from terrazzo.targets.amd.mfma_timing import mfma_timing
 from terrazzo.targets.gpu.dialects import AMD
 from terrazzo.targets.gpu.flow_graph import Block, Instruction, read_blocks
 
@@ -11,20 +13,32 @@ from terrazzo.targets.gpu.flow_graph import Block, Instruction, read_blocks
 _WMMA_SHADOWS = (("_16x16x4_f32", 0), ("_iu8", 8), ("", 4))
 _LONGEST_MFMA_SHADOW, _LONGEST_NOP = 18, 16  # in wait states
 _TRANSCENDENTAL = re.compile("v_(s_)?(exp|log|rcp|rsq|sqrt|sin|cos|tanh)_")
-_VECTOR_REGISTERS = re.compile(r"\bv(?:(\d+)|\[(\d+):(\d+)\])")
+_REGISTERS = re.compile(r"\b([vas])(?:(\d+)\b|\[(\d+):(\d+)\])")
+_LONGEST_HAZARD = 20  # in wait states
+_MFMA = ("v_mfma", "v_smfmac")
+_VECTOR_MEMORY = ("global_", "buffer_", "flat_", "scratch_")
+_LANE_ACCESS = ("v_readlane", "v_readfirstlane", "v_writelane")
+_WRITES_CARRY = re.compile(r"v_(\w+_co_|mad_[iu]64_|div_scale)")
+_WIDE_STORE = re.compile(r"(global|buffer|flat|scratch)_(store_dwordx[34]|atomic_cmpswap_x2)")
+# But for the write of the replay mode, in bit 25, which is a kernel's first instruction.
+_MODE_WRITE = re.compile(r"\ts_setreg\w+ hwreg\(HW_REG_WAVE_MODE(?!, 25, 1\))")
 _MOST_PENDING_TENSOR_COPIES = 10  # when another starts
 # Not loads, which may be in a clause, nor sums with relocations, which count bytes from an s_getpc.
 _USE_OF_VCC_HI = re.compile(r"(?m)^\t(?:v_|s_(?!load|buffer))[^@\n]*\bvcc_hi\b[^@\n]*\n")
 _WAIT_FOR_VCC = "\ts_wait_alu depctr_sa_sdst(0) depctr_va_vcc(0)\n"
 
+# A distance in wait states, and a test for the instructions that must stay that far behind.
+_Hazard = tuple[int, Callable[[Instruction], bool]]
+
 
 def separate_from_wmma(assembly: str) -> str:
     """LLVM 22 overlooks transcendental and dual instructions (LLVM PRs 186269 and 183573), and writes to a C
-    operand that is not also the result (LLVM issue 222932)."""
+    operand that is not also the result (LLVM issue 222932). Past a branch it can overlook any instruction."""
     nops: Counter[int] = Counter()
     for block, position, wmma in _each(assembly, "v_wmma"):
         shadow = next(count for part, count in _WMMA_SHADOWS if part in wmma.opcode)
         _clear_shadow(block, position, shadow, "v_", _disturbs_wmma(wmma), nops)
+        _clear_shadow_past_block(block, position, shadow + 1, "v_", _multiplies_result(wmma), nops)
     return _insert(assembly, {line: "\tv_nop\n" * count for line, count in nops.items()})
 
 
@@ -35,6 +49,20 @@ def _disturbs_wmma(wmma: Instruction) -> Callable[[Instruction], bool]:
         not other.opcode.startswith("v_wmma")
         and bool(result & _registers(other.operands) or used & _written(other))
     )
+
+
+def _multiplies_result(first: Instruction) -> Callable[[Instruction], bool]:
+    """Finds a matrix instruction that reads the result of `first` as anything but its accumulator."""
+    result = _written(first)
+
+    def conflicts(other: Instruction) -> bool:
+        if not other.opcode.startswith(("v_wmma", *_MFMA)):
+            return False
+        _, a, b, c, *scales = other.operands.split(",")
+        indices = [c] if other.opcode.startswith("v_smfmac") else []
+        return bool(result & _registers(" ".join([a, b, *indices, *scales])))
+
+    return conflicts
 
 
 def separate_from_transcendentals(assembly: str) -> str:
@@ -67,6 +95,10 @@ def separate_unlike_mfmas(assembly: str) -> str:
     nops: Counter[int] = Counter()
     for block, position, mfma in _each(assembly, "v_mfma"):
         _clear_shadow(block, position, _LONGEST_MFMA_SHADOW, "", _continues_unlike(mfma), nops)
+    return _insert_wait_states(assembly, nops)
+
+
+def _insert_wait_states(assembly: str, nops: Counter[int]) -> str:
     steps = {line: range(count, 0, -_LONGEST_NOP) for line, count in nops.items()}
     return _insert(
         assembly,
@@ -89,6 +121,87 @@ def _continues_unlike(mfma: Instruction) -> Callable[[Instruction], bool]:
         and other.operands.split(",")[3].split()[0] == result
         and _mfma_kind(f"{other.opcode} {other.operands}") != kind
     )
+
+
+def separate_across_branches(assembly: str, chip: str) -> str:
+    """Add the wait states that CDNA needs on the shortest path between two blocks.
+
+    LLVM 22 searches backwards for a hazard and visits each block once, so where paths join it may measure a
+    longer one. A hazard of one wait state is safe: the branch that forks the paths fills it.
+    """
+    nops: Counter[int] = Counter()
+    for block in read_blocks(assembly, AMD):
+        for position in range(len(block.instructions))[-_LONGEST_HAZARD:]:
+            first = block.instructions[position]
+            hazards = _mfma_hazards(first, chip) if first.opcode.startswith(_MFMA) else _other_hazards(first)
+            for distance, conflicts in hazards:
+                _clear_shadow_past_block(block, position, distance, "", conflicts, nops)
+    return _insert_wait_states(assembly, nops)
+
+
+def _mfma_hazards(mfma: Instruction, chip: str) -> Iterator[_Hazard]:
+    """The hazards of the CDNA3 ISA's section 7.5 that start at an MFMA."""
+    formats = {name: int(code) for name, code in re.findall(r"(cbsz|blgp):(\d)", mfma.operands)}
+    passes, unit, latency = mfma_timing(mfma.opcode, chip, **formats)
+    result, accumulator = _written(mfma), _accumulator(mfma)
+
+    def uses(other: Instruction) -> bool:
+        return not other.opcode.startswith(_MFMA) and bool(result & _registers(other.operands))
+
+    def accumulates(other: Instruction) -> bool:
+        if not other.opcode.startswith(_MFMA) or not result & _accumulator(other):
+            return False
+        return result != _accumulator(other) or passes == 2 or unit == "double"  # else it is forwarded
+
+    def overwrites(other: Instruction) -> bool:
+        return not other.opcode.startswith(_MFMA) and bool(accumulator & _written(other))
+
+    yield _LONGEST_HAZARD if unit == "double" else latency, uses
+    yield latency, _multiplies_result(mfma)
+    yield latency if unit == "double" else latency - 2, accumulates
+    if unit == "xdl":
+        yield passes - 1, overwrites
+
+
+def _accumulator(mfma: Instruction) -> frozenset[str]:
+    return _registers(mfma.operands.split(",")[0 if mfma.opcode.startswith("v_smfmac") else 3])
+
+
+def _other_hazards(first: Instruction) -> Iterator[_Hazard]:
+    """The hazards of the CDNA3 ISA's sections 4.5 and 7.5 that start at any other instruction."""
+
+    def naming(registers: frozenset[str], *opcodes: str) -> Callable[[Instruction], bool]:
+        return lambda other: (
+            other.opcode.startswith(opcodes) and bool(registers & _registers(other.operands, "vas"))
+        )
+
+    def crosses_lanes(other: Instruction) -> bool:
+        return other.opcode.startswith(("v_permlane", *_MFMA)) or other.opcode.endswith("_dpp")
+
+    if first.opcode.startswith("s_setreg"):
+        yield 2, lambda other: other.opcode.startswith(("s_setreg", "s_getreg"))
+    if _WIDE_STORE.match(first.opcode):
+        stored = _registers(first.operands.split(",")[not first.opcode.startswith("buffer_")])
+        yield 2, lambda other: other.opcode.startswith("v_") and bool(stored & _written(other))
+    if not first.opcode.startswith("v_"):
+        return
+    if first.opcode.startswith("v_cmpx"):
+        yield 5, lambda other: crosses_lanes(other) or other.opcode.startswith(_LANE_ACCESS)
+    if vectors := _written(first):
+        yield 2, lambda other: crosses_lanes(other) and bool(vectors & _registers(other.operands))
+        if first.opcode.startswith("v_dot"):
+            yield 3, naming(vectors, "")
+    if scalars := _registers(first.operands.split(",")[bool(_WRITES_CARRY.match(first.opcode))], "s"):
+        yield 5, naming(scalars, *_VECTOR_MEMORY)
+        yield 4, naming(scalars, *_LANE_ACCESS)
+        yield 2, naming(scalars, "v_")
+        if "vcc" in scalars:
+            yield 4, lambda other: other.opcode.startswith("v_div_fmas")
+
+
+def separate_from_mode_writes(assembly: str) -> str:
+    """On gfx1250 a write to the MODE register needs two `v_nop`s before it (fixSetRegMode in newer LLVM)."""
+    return _MODE_WRITE.sub(r"\tv_nop\n\tv_nop\n\g<0>", assembly)
 
 
 def wait_around_vcc_hi(assembly: str) -> str:
@@ -125,24 +238,49 @@ def _clear_shadow(
             if conflicts(instruction):
                 nops[instruction.line] += left
                 break
-            left -= 1
+            left -= _wait_states(instruction)
         else:
             fresh = [path for each in block.successors if left > 0 and (path := (each, 0, left)) not in seen]
             seen.update(fresh)
             paths += fresh
 
 
-def _registers(operands: str) -> set[int]:
-    spans = (
-        (int(one or first), int(one or last)) for one, first, last in _VECTOR_REGISTERS.findall(operands)
-    )
-    return {number for first, last in spans for number in range(first, last + 1)}
+def _clear_shadow_past_block(
+    block: Block,
+    position: int,
+    shadow: int,
+    filler: str,
+    conflicts: Callable[[Instruction], bool],
+    nops: Counter[int],
+) -> None:
+    """Like `_clear_shadow`, but leaves the rest of the position's own block to LLVM."""
+    rest = block.instructions[position + 1 :]
+    left = shadow - sum(_wait_states(each) for each in rest if each.opcode.startswith(filler))
+    for successor in block.successors if left > 0 else ():
+        _clear_shadow(successor, -1, left, filler, conflicts, nops)
 
 
-def _written(instruction: Instruction) -> set[int]:
-    if instruction.opcode.startswith("v_cmpx"):
-        return set()
-    if "swap" in instruction.opcode:
+def _wait_states(instruction: Instruction) -> int:
+    return int(instruction.operands, 0) + 1 if instruction.opcode == "s_nop" else 1
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _registers(operands: str, files: str = "va") -> frozenset[str]:
+    """The registers of these files that the operands name. VCC counts as one scalar register."""
+    names = {
+        f"{file}{number}"
+        for file, one, first, last in _REGISTERS.findall(operands)
+        if file in files
+        for number in range(int(one or first), int(one or last) + 1)
+    }
+    return frozenset(names | {"vcc"} if "s" in files and "vcc" in operands else names)
+
+
+def _written(instruction: Instruction) -> frozenset[str]:
+    """The vector registers that an instruction writes. For an atomic, they may be its address."""
+    if re.match("v_cmpx|ds_write|[a-z]+_store", instruction.opcode):
+        return frozenset()
+    if instruction.opcode.startswith("v_") and "swap" in instruction.opcode:
         return _registers(instruction.operands)
     return _registers(" ".join(half.partition(",")[0] for half in instruction.operands.split("::")))
 
