@@ -1,14 +1,9 @@
-"""Each matrix atom's body against register contents from AMD's own emulator."""
-
-from pathlib import Path
+"""Each matrix atom's body against seeded register contents, and those from AMD's own emulator."""
 
 import numpy as np
-import pytest
+from isa_vectors import each_case
 
 import terrazzo as tz
-
-VECTORS = Path(__file__).parents[4] / "shared" / "vectors" / "isa"
-ABSENT = pytest.param(None, marks=pytest.mark.skip(reason=f"{VECTORS} is absent"), id="absent")
 
 
 @tz.kernel
@@ -23,12 +18,12 @@ def run_atom(a, b, c, scale_a, scale_b, d, name: tz.Const[str], wave_size: tz.Co
     d[case, lane, tz.lanes(0, len(result))] = result
 
 
-@pytest.mark.parametrize("path", sorted(VECTORS.glob("*.npz")) or [ABSENT], ids=lambda path: path.stem)
-def test_body_gives_the_same_registers(path):
-    chip, name = path.stem.split("_", 1)
-    given = np.load(path)
+@each_case
+def test_body_gives_the_same_registers(name, source):
+    chip, atom = name.split("_", 1)
+    given = source(name)
     operands = [given.get(key, given["c"]) for key in ("a", "b", "c", "scale_a", "scale_b")]
     d = np.zeros_like(given["d"])
     with tz.simulate(chip):
-        run_atom[len(d)](*operands, d, name, d.shape[1])
+        run_atom[len(d)](*operands, d, atom, d.shape[1])
     np.testing.assert_array_equal(d, given["d"])

@@ -1,15 +1,14 @@
-"""Matrix instructions against AMD's emulator, and against the lane formulas of the vectors' README."""
+"""Matrix instructions against AMD's emulator, and against NumPy on seeded operands."""
 
 import re
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 from amd_assembly import WAVE_SIZES
+from isa_vectors import each_case
 from verify.amd.emulator.support import compute
 
-VECTORS = Path(__file__).parents[5] / "shared/vectors/isa"
 E4M3, E5M2, E2M3, E3M2, E2M1 = (
     getattr(ml_dtypes, f"float{name}") for name in ("8_e4m3fn", "8_e5m2", "6_e2m3fn", "6_e3m2fn", "4_e2m1fn")
 )
@@ -26,18 +25,17 @@ def multiply(chip, opcode, modifiers, operands, results):
     return compute(f"{opcode} {', '.join(names)} {modifiers}", chip, rows, results).T
 
 
-@pytest.mark.skipif(not VECTORS.is_dir(), reason="the outside vectors are not beside this checkout")
-@pytest.mark.parametrize("path", sorted(VECTORS.glob("*.npz")) or [None], ids=lambda path: path and path.stem)
-def test_outside_vectors(path):
-    chip, opcode, element = re.fullmatch(r"(gfx\d+)_(.*?)(?:(?<=f4)_(fp.))?", path.stem).groups()
+@each_case
+def test_register_vectors(name, source):
+    chip, opcode, element = re.fullmatch(r"(gfx\d+)_(.*?)(?:(?<=f4)_(fp.))?", name).groups()
     modifiers = ""
     if chip == "gfx950" and element:
         modifiers = "op_sel_hi:[0,0,0]" + " cbsz:4 blgp:4" * (element == "fp4")
     elif element == "fp4":
         modifiers = "matrix_a_fmt:MATRIX_FMT_FP4 matrix_b_fmt:MATRIX_FMT_FP4"
-    cases = np.load(path)
+    cases = source(name)
     for case, expected in enumerate(cases["d"]):
-        operands = [cases[name][case] for name in ("a", "b", "c", "scale_a", "scale_b") if name in cases]
+        operands = [cases[key][case] for key in ("a", "b", "c", "scale_a", "scale_b") if key in cases]
         operands = [operand.reshape(len(expected), -1) for operand in operands]
         np.testing.assert_array_equal(
             multiply(chip, opcode, modifiers, operands, expected.shape[1]), expected
