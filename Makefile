@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := .venv-lowest
+EXTRAS := cuda,gpu,models,plot,test
+PYTEST_FLAGS ?= --numprocesses 2 --dist worksteal
 
-.PHONY: demo setup test test-all
+.PHONY: demo setup test test-all test-lowest gpu-check
 
 demo: .venv/core-installed
 	$(BIN)/python examples/01_fp8_linear.py
@@ -13,10 +16,16 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest $(PYTEST_FLAGS)
 
 test-all:
 	TERRAZZO_TEST_SLOW=1 $(MAKE) test
+
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/pytest $(PYTEST_FLAGS)
+
+gpu-check:
+	PYTHONPATH=src $(PYTHON) tests/gpu_check.py $(GPU_CHECK_FLAGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -28,5 +37,14 @@ $(BIN)/python:
 # The tests are known to pass with this torch. Users may have any that the [models] extra allows.
 .venv/test-installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --editable ".[cuda,gpu,models,plot,test]"
+	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@
+
+# Our bounds override those of other packages, or torch's pin of Triton would lift torch far above its own.
+$(LOWEST)/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+	$(LOWEST)/bin/python .ci/requirements.py > $(LOWEST)/overrides.txt
+	$(LOWEST)/bin/uv pip install --python $(LOWEST) --resolution lowest-direct \
+		--overrides $(LOWEST)/overrides.txt --editable ".[$(EXTRAS)]"
 	touch $@
