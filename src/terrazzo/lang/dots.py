@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from terrazzo.diagnostics import warn_once
 from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float8_e8m0fnu, float32, int32, uint8
 from terrazzo.ir.types import Type, tile_type
 from terrazzo.lang.arithmetic import where
@@ -18,6 +19,8 @@ from terrazzo.lang.tiles import check_tile
 from terrazzo.lang.values import Value, describe, emit
 
 MX_BLOCK = 32
+
+_FILLS_MATRIX_UNIT = 32  # a product with a smaller M, N or K loses little without one
 
 
 def dot(a: Any, b: Any, accumulator: Any = None, scales: tuple[Any, Any] | None = None) -> Any:
@@ -41,6 +44,13 @@ def dot(a: Any, b: Any, accumulator: Any = None, scales: tuple[Any, Any] | None 
             )
     (rows, depth), columns = a.shape, b.shape[1]
     atom = current().target.matrix_atom(a.dtype, (rows, columns, depth))
+    if atom.threads == 1 < current().target.wave_size and min(rows, columns, depth) >= _FILLS_MATRIX_UNIT:
+        warn_once(
+            "tz.dot of %s runs on the vector units of %s, which has no matrix instruction for it; "
+            "16-bit floats and int8 are far faster.",
+            a.dtype,
+            current().target.name,
+        )
     type = tile_type(
         atom.accumulator_dtype if scales is None else float32, checked_tile_shape((rows, columns))
     )

@@ -1,9 +1,11 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import terrazzo as tz
+from terrazzo import diagnostics
 from terrazzo.runtime.specialization import use_target
 from terrazzo.targets.cpu import host
 from terrazzo.targets.cpu.paths import PATHS
@@ -25,7 +27,10 @@ def pretend(monkeypatch):
 
     def choose(triple, features, cap="", amx_allowed=True):
         monkeypatch.setattr(host.llvm, "get_process_triple", lambda: triple)
-        monkeypatch.setattr(host.llvm, "get_host_cpu_features", lambda: dict.fromkeys(features, True))
+        reported = dict.fromkeys(features if triple == X86 else (), True)  # LLVM never reports Arm's bf16
+        monkeypatch.setattr(host.llvm, "get_host_cpu_features", lambda: reported)
+        monkeypatch.setattr(host, "_arm_has_bf16", lambda: "bf16" in features)
+        monkeypatch.setattr(diagnostics, "_warned", set())
         monkeypatch.setattr(host, "_may_use_amx", lambda: amx_allowed)
         monkeypatch.setenv("TERRAZZO_CPU", cap)
         forget()
@@ -66,6 +71,46 @@ def test_amx_needs_the_permission_of_the_system(pretend):
 def test_arm_without_bf16_has_no_bfdot(pretend):
     assert pretend(ARM, ["bf16"]).matrix_atom(tz.bfloat16).name == "bfdot"
     assert pretend(ARM, []).matrix_atom(tz.bfloat16).name == "multiply_add"
+
+
+@pytest.mark.parametrize("present", [False, True])
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+def test_the_system_says_whether_arm_has_bf16(monkeypatch, platform, present):
+    def getauxval(key):  # AT_HWCAP2, in which every other bit is the opposite of HWCAP2_BF16
+        return {26: 1 << 14 if present else ~(1 << 14)}[key.value]
+
+    def sysctlbyname(name, value, size, new, new_size):
+        value._obj.value = {b"hw.optional.arm.FEAT_BF16": present}[name]
+        return 0
+
+    libc = SimpleNamespace(getauxval=getauxval, sysctlbyname=sysctlbyname)
+    with monkeypatch.context() as patch:
+        patch.setattr(host.ctypes, "CDLL", lambda name: libc)
+        patch.setattr(host.sys, "platform", platform)
+        found = host._arm_has_bf16()
+    assert found is present
+
+
+@pytest.mark.parametrize(
+    ("triple", "features", "cap", "warning"),
+    [
+        (X86, features_of("amx"), "", "avx512-bf16 path and not amx: the system denied"),
+        (
+            X86,
+            features_of("avx2", without="fma"),
+            "",
+            "generic CPU path, and no tuned one: the CPU does not report fma.",
+        ),
+        ("riscv64-unknown-linux-gnu", [], "", "there is none for riscv64"),
+        (X86, features_of("amx"), "avx2", None),
+        (X86, features_of("avx2"), "generic", None),
+        (X86, features_of("avx2"), "", None),
+        (ARM, [], "", None),
+    ],
+)
+def test_only_a_slow_path_that_nobody_chose_is_announced(pretend, caplog, triple, features, cap, warning):
+    pretend(triple, features, cap, amx_allowed=False)
+    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
 
 
 def test_a_bad_cap(pretend):

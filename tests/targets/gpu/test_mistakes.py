@@ -72,3 +72,23 @@ def test_what_no_gpu_binary_can_do(line, tmp_path):
     with pytest.raises(tz.CompileError, match="GPU") as caught:
         kernel_of(tmp_path, "x", line).report("gfx950")(np.zeros(4)).llvm_ir  # noqa: B018
     assert caught.value.location.text == line
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype", "size", "warns"),
+    [
+        ("sm_90", np.float32, 32, True),
+        ("sm_90", np.float32, 8, False),
+        ("sm_90", np.float16, 32, False),
+        ("gfx942", np.float32, 32, False),
+    ],
+)
+def test_a_large_dot_that_misses_the_matrix_unit_says_so(chip, dtype, size, warns, caplog, monkeypatch):
+    @tz.kernel
+    def square(x):
+        i = tz.span(0, size)
+        x[i, i] = x[i, i] @ x[i, i]
+
+    monkeypatch.setattr("terrazzo.diagnostics._warned", set())
+    assert square.report(chip)(np.zeros((size, size), dtype)).tile_ir
+    assert ("tz.dot of float32 runs on the vector units of sm_90" in caplog.text) == warns

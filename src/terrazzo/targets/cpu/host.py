@@ -8,10 +8,12 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from terrazzo.diagnostics import warn_once
 from terrazzo.targets.codegen import Machine
 from terrazzo.targets.cpu.paths import OPTIONAL_FEATURES, PATHS, CpuTarget
 
 _SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
+_AT_HWCAP2, _HWCAP2_BF16 = 26, 1 << 14
 
 
 def _may_use_amx() -> bool:
@@ -20,14 +22,31 @@ def _may_use_amx() -> bool:
     return sys.platform == "linux" and bool(ctypes.CDLL(None).syscall(*request) == 0)
 
 
-def _features(architecture: str) -> set[str]:
+def _arm_has_bf16() -> bool:
+    """Ask the operating system, since LLVM does not report this feature."""
+    libc = ctypes.CDLL(None)
+    if sys.platform == "darwin":
+        present, size = ctypes.c_int(), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+        answer = ctypes.byref(present), ctypes.byref(size)
+        failed = libc.sysctlbyname(b"hw.optional.arm.FEAT_BF16", *answer, None, ctypes.c_size_t(0))
+        return not failed and bool(present.value)
+    return sys.platform == "linux" and bool(libc.getauxval(ctypes.c_ulong(_AT_HWCAP2)) & _HWCAP2_BF16)
+
+
+def _reported_features() -> set[str]:
     try:
-        found = {name for name, present in llvm.get_host_cpu_features().items() if present}
+        return {name for name, present in llvm.get_host_cpu_features().items() if present}
     except RuntimeError:
-        found = set()
+        return set()
+
+
+def _features(architecture: str) -> set[str]:
+    if architecture == "aarch64":
+        return {"neon", "bf16"} if _arm_has_bf16() else {"neon"}
+    found = _reported_features()
     if "amx-tile" in found and not _may_use_amx():
         found.remove("amx-tile")
-    return found | {"neon"} if architecture == "aarch64" else found
+    return found
 
 
 @cache
@@ -72,4 +91,23 @@ def host_target() -> CpuTarget:
         ceiling, ranks = PATHS[cap].machine.architecture, list(PATHS)
         allowed = [path for path in paths[1:] if path.machine.architecture == ceiling]
         paths = [paths[0], *(path for path in allowed if ranks.index(path.name) <= ranks.index(cap))]
+    if not cap:  # whoever sets a cap has chosen the path
+        _warn_if_slow(paths[-1])
     return paths[-1]
+
+
+def _warn_if_slow(chosen: CpuTarget) -> None:
+    reported = _reported_features()
+    if chosen.name == "generic":
+        lacked = ", ".join(sorted(set(PATHS["avx2"].machine.features) - reported))
+        is_x86 = chosen.machine.architecture == "x86_64"
+        reason = (
+            f"the CPU does not report {lacked}" if is_x86 else f"there is none for {chosen.machine.triple}"
+        )
+        warn_once("Kernels take the slow generic CPU path, and no tuned one: %s.", reason)
+    elif chosen.name != "amx" and reported.issuperset(PATHS["amx"].machine.features):
+        warn_once(
+            "Kernels take the %s path and not amx: the system denied this process the AMX tile registers "
+            "(they need Linux 5.16 or later, and a sandbox that allows arch_prctl).",
+            chosen.name,
+        )
