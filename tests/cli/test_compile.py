@@ -32,6 +32,12 @@ def thrice(x: tz.Tensor) -> None:
     scale[2](x, 1, 256)
     scale[3](x, 2, 256)
 
+@tz.kernel
+def racy(x: tz.Tensor) -> None:
+    x, staged = x.unchecked(), tz.shared(256, x.dtype)
+    staged[tz.thread_id()] = x[tz.thread_id()]
+    x[tz.thread_id()] = staged[255 - tz.thread_id()]
+
 @tz.program
 def idle() -> None:
     pass
@@ -91,7 +97,14 @@ def test_a_program_gives_each_distinct_kernel_once_and_sees_the_whole_file(file)
 def test_the_report(file):
     result = run(f"{file}:scale", "x=bf16[:]", "size=512")
     assert result.exit_code == 0 and result.stderr == "loading\n"
-    for text in ("static figures", "tz_scale", "256 threads", "1,024 bytes", "limited by wave slots"):
+    for text in (
+        "static figures",
+        "tz_scale",
+        "256 threads",
+        "1,024 bytes",
+        "limited by wave slots",
+        "Hazards: clean",
+    ):
         assert text in result.stdout
 
 
@@ -109,6 +122,23 @@ def test_each_stage_can_be_printed_or_written(file, stage, landmark):
     assert run(*arguments, "-o", file.with_suffix(".txt")).stdout == ""
     text = file.with_suffix(".txt").read_text()
     assert landmark in text and run(*arguments).stdout == text + "\n"
+
+
+def test_a_binary_with_a_hazard_is_no_success(file):
+    pytest.importorskip("amd_assembly")
+    result = run(f"{file}:racy", "x=f32[:]", "--json")
+    assert result.exit_code == 1 and json.loads(result.stdout)["hazards"] == "findings"
+    assert "hazards in tz_racy" in result.stderr and "add tz.barrier()" in result.stderr
+
+
+def test_a_binary_that_cannot_be_checked_says_so(file, monkeypatch, caplog):
+    def missing():
+        raise ImportError("no AMDGPU disassembler")
+
+    monkeypatch.setattr("terrazzo.verify.amd.disassembler._take_worker", missing)
+    result = run(f"{file}:racy", "x=f32[:]")
+    assert result.exit_code == 0 and "Hazards: not checked" in result.stdout
+    assert "not checked for hazards: no AMDGPU disassembler" in caplog.text
 
 
 def test_an_example_gives_its_own_argument_types_and_runs_no_further():
@@ -133,7 +163,7 @@ def test_the_loop_of_a_cubin_is_labelled_with_its_dialect(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("FILE", "write mine.py:NAME; it has scale, thrice, idle"),
+        ("FILE", "write mine.py:NAME; it has scale, thrice, racy, idle"),
         ("FILE:SIZES", "no kernel or program named 'SIZES'"),
         ("FILE:idle", "idle launches no kernel"),
         ("FILE:scale", "scale needs x; add, say, 'x=f32[:,:]'"),

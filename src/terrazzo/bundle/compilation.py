@@ -6,11 +6,12 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from terrazzo.bundle.arguments import bind_arguments, split_assignments
 from terrazzo.bundle.operators import LinearOptions, linear_call
 from terrazzo.bundle.user_file import opened
+from terrazzo.diagnostics import warn_once
 from terrazzo.runtime.entry_points import Kernel, Program
 from terrazzo.runtime.float_mode import default_float_mode
 from terrazzo.targets.gpu.binary import Binary, build, link, merged_assembly, toolchain_key
@@ -18,6 +19,9 @@ from terrazzo.targets.gpu.chips import CHIPS
 from terrazzo.targets.gpu.lowering import emit_kernel, kernel_symbol, kernel_symbols
 from terrazzo.targets.gpu.report import KernelReport
 from terrazzo.targets.gpu.target import GpuTarget
+
+if TYPE_CHECKING:
+    from terrazzo.verify.amd.checker.findings import Report
 
 Stage = Literal["ir", "thread-ir", "llvm", "asm"]
 
@@ -61,6 +65,23 @@ class Compilation:
             for each in self.binaries
         ]
 
+    @cached_property
+    def hazards(self) -> Report | None:
+        """What the checker finds in an AMD binary, or None where it cannot run."""
+        if self.target.vendor != "amd":
+            return None
+        try:
+            from terrazzo.verify.amd.checker import check_code_object
+
+            return check_code_object(self.link())
+        except ImportError as error:
+            warn_once("The binary was not checked for hazards: %s.", error)
+            return None
+
+    @property
+    def verdict(self) -> str:
+        return self.hazards.verdict if self.hazards else "not checked"
+
     def link(self) -> bytes:
         return link(self.binaries, self.target)
 
@@ -76,12 +97,13 @@ class Compilation:
             "name": self.name,
             "target": self.target.name,
             "toolchain": toolchain_key(self.target),
+            "hazards": self.verdict,
             "kernels": [report.as_dict() for report in self.reports],
         }
 
     def __str__(self) -> str:
         heading = f"{self.name} for {self.target.name}: static figures, read from the binary"
-        return "\n\n".join([heading, *map(str, self.reports)])
+        return "\n\n".join([heading, *map(str, self.reports), f"Hazards: {self.verdict}"])
 
 
 def compile_source(

@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from terrazzo.cli.errors import EXIT_STATUSES
+
 
 def compile(
     source: Annotated[str, typer.Argument(help="linear, or FILE.py:NAME for a kernel or program of yours.")],
@@ -35,7 +37,10 @@ def compile(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Report as JSON.")] = False,
 ) -> None:
-    """Build a GPU binary, with no GPU, and report its registers, LDS, occupancy and main loop."""
+    """Build a GPU binary, with no GPU, and report its registers, LDS, occupancy and main loop.
+
+    Exit status: 0 fine, 1 the checker found hazards in the binary, 2 bad input.
+    """
     from terrazzo.bundle.compilation import check_output, compile_source
     from terrazzo.bundle.operators import LinearOptions
 
@@ -52,3 +57,7 @@ def compile(
         typer.echo(str(compilation))
     elif output is None:
         typer.echo(text)
+    is_built = as_json or emit in (None, "asm")
+    if is_built and compilation.hazards and compilation.hazards.findings:
+        typer.echo(f"Error: {compilation.hazards.refusal()}", err=True)
+        raise typer.Exit(EXIT_STATUSES["findings"])

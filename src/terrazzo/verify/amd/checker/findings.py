@@ -123,6 +123,16 @@ class Report:
     def clean(self) -> bool:
         return self.verdict == "clean"
 
+    def refusal(self) -> str:
+        """The first findings in a binary that Terrazzo compiled, and what the kernel's author can do."""
+        found = "\n".join(kernel.describe(3) for kernel in self.kernels if kernel.findings)
+        return (
+            f"the checker found hazards in {found}\n"
+            "For a race in shared memory or a copy in flight, add tz.barrier() or tz.await_copies(); "
+            "tz.simulate names the source lines. Any other finding is a fault of the compiler: please report "
+            "it, and meanwhile try other tile sizes or another workgroup size."
+        )
+
     def as_json(self) -> dict[str, list[dict[str, Any]]]:
         result: dict[str, list[dict[str, Any]]] = {"findings": [], "undecided": [], "kernels": []}
         for kernel in self.kernels:
