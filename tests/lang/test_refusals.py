@@ -75,7 +75,17 @@ REFUSALS = {
     "x[n / 2]": "should be an integer",
     "x[::-1]": "positive constant step",
     "x[:] = 0": "slices only make views",
-    "x + 1": "unsupported operand",
+    "x + 1": "not a tensor of rank 1; to load elements, give it an index for every axis",
+    "x[0] = x.reshape(2, 2)[n]": "not a tensor of rank 1; to load elements",
+    "x.reshape(2, 2)[n] * n": "not a tensor of rank 1; to load elements",
+    "n * x.reshape(2, 2)[n]": "not a tensor of rank 1; to load elements",
+    "0 < x.reshape(2, 2)[n]": "not a tensor of rank 1; to load elements",
+    "x.reshape(2, 2)[n].to(tz.int8)": "not a tensor of rank 1; to load elements",
+    "x.reshape(2, 2)[n] = 1": "leaves 1 of the tensor's axes open; give as many indices as its rank",
+    "x.reshape(2, 2)[tz.span(0, 2)]": "as many indices as its rank",
+    "tz.atomic_add(x.reshape(2, 2), n, 1)": "one element of a tensor of rank 2",
+    "tz.Tensor(x.pointer, (4,))[0]": "write tz.Layout(shape, stride)",
+    "tz.Tensor(x, x.layout)[0]": "another tensor's .pointer",
     "if x: pass": "no truth value",
     "if square(): pass": "tz.where",
     "square()[0]": "only with : and None",
@@ -91,6 +101,8 @@ REFUSALS = {
     "tz.private(4, tz.int8)[4]": "outside axis 0",
     "tz.workspace(n, tz.int8)": "belongs in a @tz.program",
     "tz.atomic_add(tz.shared(1, tz.int8), 0, 1)": "32- or 64-bit",
+    "tz.atomic_add(tz.shared(1, tz.float16), 0, 1)": "float16; use a tensor of float32 or float64",
+    "tz.atomic_compare_exchange(tz.shared(1, tz.float32), 0, 1, 2)": "tensor.view(tz.int32)",
     "tz.program_id(3)": "0, 1 or 2",
     # Limits
     "tz.span(0, 3)": "powers of two",
@@ -106,6 +118,36 @@ REFUSALS = {
     "math.factorial(10**9)": "4096 bits",
     "pow(3, 10**12)": "4096 bits",
     "(9**999) ** 999": "4096 bits",
+    "pow(base=3, exp=10**12)": "4096 bits",
+    "round(1, -(10**12))": "4096 bits",
+    "math.prod((1 << 4000,) * 100_000)": "4096 bits",
+    "math.fsum(range(10**30))": "too many to unroll",
+    "0.5 in range(10**18)": "too many to unroll",
+    "'a'.ljust(10**12)": "200,000 items",
+    "(1).to_bytes(10**12, 'big')": "200,000 items",
+    "('a' * 10**5).replace('a', 'a' * 10**5)": "200,000 items",
+    "('a' * 10**5).join('a' * 10**5)": "200,000 items",
+    "f'{1:{10**12}}'": "200,000 items",
+    "f'{n:.2000000000f}'": "200,000 items",
+    "'%999999999999d' % 1": "200,000 items",
+    "'%*d' % (10**12, 1)": "200,000 items",
+    "'{:{}}'.format(1, 10**12)": "200,000 items",
+    "t = ()\nfor i in tz.unrolled(50_000):\n    t = t + (i,)": "4,000,000 items in all",
+}
+# Each step doubles the size of t.
+DOUBLINGS = {
+    "(1,)": ("t + t", "t * 2", "(*t, *t)", "(t, t)", "{0: t, 1: t}", "sum((t, t), ())", "slice(t, t)"),
+    "[n]": ("t + t", "[t for _ in (0, 1)]"),
+    "'a'": ("t + t", "f'{t}{t}'", "'%s%s' % (t, t)", "t.replace('a', 'aa')", "''.join((t, t))"),
+    "f'{n}'": ("f'{t}{t}'",),
+    "3": ("t * t", "t * -abs(t)", "t**2", "t << t.bit_length()", "math.prod((t, t))"),
+}
+REFUSALS |= {
+    f"t = {first}\nfor _ in tz.unrolled(40):\n    t = {step}": "4096 bits"
+    if first == "3"
+    else "200,000 items"
+    for first, steps in DOUBLINGS.items()
+    for step in steps
 }
 
 
@@ -117,6 +159,19 @@ def test_refusal(body, tmp_path):
     where = raised.value.location
     assert where.line == len((tmp_path / "generated_0.py").read_text().splitlines())
     assert f"{where.file}:{where.line}\n    {body.splitlines()[-1].strip()}" in str(raised.value)
+
+
+def test_constants_within_the_limits_are_computed(tmp_path):
+    body = """
+        t = (1,)
+        for _ in tz.unrolled(12):
+            t = t + t
+        x[0], x[1] = sum(t), len('%d {:>5}'.format(10**12) % 10**12)
+        x[2], x[3] = 10**17 in range(10**18), pow(3, 10**12, 1001)
+    """
+    x = np.zeros(4, np.int64)
+    kernel_of(tmp_path, "x", body)[1](x)
+    assert x.tolist() == [4096, 27, 1, pow(3, 10**12, 1001)]
 
 
 def test_a_refusal_in_a_helper_names_its_caller(tmp_path):

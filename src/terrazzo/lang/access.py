@@ -49,8 +49,12 @@ def store(view: Tensor, selectors: list[Any], value: Any) -> None:
 
 
 def _selected_type(view: Tensor, selectors: list[Any]) -> Type:
-    if any(selector is None for selector in selectors):
-        raise CompileError("every axis needs an integer, a tz.span or tz.lanes here; slices only make views")
+    if open_axes := sum(selector is None for selector in selectors):
+        raise CompileError(
+            f"this index leaves {open_axes} of the tensor's axes open; give as many "
+            "indices as its rank, each an integer, a tz.span or tz.lanes: "
+            "fewer indices and slices only make views"
+        )
     if any(
         isinstance(each, Lanes) or (isinstance(each, Value) and each.type.is_vector) for each in selectors
     ):

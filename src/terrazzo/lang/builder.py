@@ -28,6 +28,7 @@ class Builder:
         self.location: Location | None = None
         self.call_depth = 0
         self.steps = 0
+        self.constant_items = 0  # see `frontend.limits`
         # Whether anything has been traced that depends on the workgroup's size.
         self.workgroup_is_settled = False
         self.threads_asked: int | None = None

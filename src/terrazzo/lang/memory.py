@@ -59,7 +59,7 @@ def _element(tensor: Any, index: Any) -> Value:
         raise CompileError(f"expected a tensor, not {describe(tensor)}")
     view, selectors = tensor.narrow(index)
     if selectors:
-        raise CompileError(f"this needs one element: give each of the {tensor.ndim} axes an integer")
+        raise CompileError(f"this needs one element of {describe(tensor)}: give each axis an integer")
     return view.address()
 
 
@@ -71,8 +71,16 @@ def prefetch(tensor: Tensor, index: Any) -> None:
 def _atomic(combine: str, tensor: Tensor, index: Any, *values: Any) -> Any:
     pointer = _element(tensor, index)
     type = Type(pointer.dtype)
-    if type.dtype.bits < 32 or (type.dtype.is_float and combine == "compare_exchange"):
-        raise CompileError(f"this atomic does not take {type}; use a 32- or 64-bit integer")
+    if type.dtype.is_float and combine == "compare_exchange":
+        raise CompileError(
+            f"tz.atomic_compare_exchange does not take {type}; use a 32- or 64-bit integer, "
+            "such as tensor.view(tz.int32) of float32"
+        )
+    if type.dtype.bits < 32:
+        remedy = (
+            "float32 or float64, and convert afterwards" if type.dtype.is_float else "32- or 64-bit integers"
+        )
+        raise CompileError(f"tz.atomic_{combine} does not take {type}; use a tensor of {remedy}")
     return emit("atomic", (pointer, *(assignable(each, type) for each in values)), type, combine=combine)
 
 

@@ -84,6 +84,17 @@ def leaves(tree: Any) -> Iterator[Any]:
             yield from leaves(branch)
 
 
+def nodes(tree: Any) -> Iterator[Any]:
+    """The tree, its subtrees and its leaves, in no set order."""
+    waiting = [tree]
+    while waiting:
+        yield (node := waiting.pop())
+        if type(node) is tuple:
+            waiting += node
+        elif type(node) not in (int, Value, str):
+            waiting += _branches(node) or ()
+
+
 def is_run_time(tree: Any) -> bool:
     return any(isinstance(leaf, Value) for leaf in leaves(tree))
 

@@ -36,7 +36,7 @@ def operand(value: Any) -> Any:
         return value
     if hasattr(value, "indices_tile"):
         return value.indices_tile()
-    hint = "; index it to load elements" if hasattr(value, "with_layout") else ""
+    hint = "; to load elements, give it an index for every axis" if hasattr(value, "modes") else ""
     raise CompileError(f"expected a number, a vector or a tile, not {describe(value)}{hint}")
 
 

@@ -16,7 +16,7 @@ from terrazzo.layout import Layout
 def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
         if not isinstance(other, Value | int | float):
-            if hasattr(other, "__radd__"):  # a span, which knows what to do
+            if hasattr(other, "__radd__"):  # a span or a tensor, which knows what to do
                 return NotImplemented
             raise CompileError(f"a run-time value does not combine with {describe(other)}")
         return arithmetic.OPERATORS[name](*((other, self) if reflected else (self, other)))
@@ -150,6 +150,10 @@ def describe(value: object) -> str:
         return f"a run-time {value.type}"
     if value is None or isinstance(value, int | float | str | DType):
         return repr(value)
+    if isinstance(
+        modes := getattr(value, "modes", None), Layout
+    ):  # a Tensor, whose module builds on this one
+        return f"a tensor of rank {modes.rank}"
     return f"a {type(value).__name__}"
 
 

@@ -14,8 +14,8 @@ from terrazzo.lang.control import check
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.indices import Lanes, Span
 from terrazzo.lang.maths import maximum, minimum
-from terrazzo.lang.merging import Record, leaves, map_leaves
-from terrazzo.lang.promotion import check_dtype, coerce, index_value, is_constant, scalar_index
+from terrazzo.lang.merging import Record, Slot, leaves, map_leaves
+from terrazzo.lang.promotion import check_dtype, coerce, index_value, is_constant, operand, scalar_index
 from terrazzo.lang.values import Value, describe, emit
 from terrazzo.layout import Layout, Swizzle, SwizzledLayout, concatenate, row_major
 
@@ -39,6 +39,14 @@ class Tensor(Record):
     modes: Layout  # one mode an axis
     origin: Any = 0  # of a swizzled view, which cannot move its pointer
     access: Access = Access()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.modes, Layout):
+            raise CompileError(
+                f"tz.Tensor needs a layout, not {describe(self.modes)}; write tz.Layout(shape, stride)"
+            )
+        if not (isinstance(self.pointer, Value | Slot) and self.pointer.type.is_pointer):
+            raise CompileError(f"tz.Tensor needs another tensor's .pointer, not {describe(self.pointer)}")
 
     @property
     def dtype(self) -> DType:
@@ -121,10 +129,19 @@ class Tensor(Record):
         return size
 
     def __bool__(self) -> bool:
-        raise CompileError("a tensor has no truth value; test `is None`, or load an element")
+        raise CompileError(f"{describe(self)} has no truth value; test `is None`, or load an element")
 
     def __eq__(self, other: object) -> bool:
-        raise CompileError("tensors cannot be compared; load elements and compare those")
+        raise CompileError(f"{describe(self)} cannot be compared; load elements and compare those")
+
+    def _as_operand(self, *_: Any) -> Any:
+        return operand(self)  # refuses it
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _as_operand
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _as_operand
+    __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __neg__ = __pos__ = __invert__ = _as_operand
+    __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = __abs__ = to = bitcast = _as_operand
+    __lt__ = __le__ = __gt__ = __ge__ = _as_operand
 
     def __iter__(self) -> Any:
         raise CompileError("cannot iterate over a tensor; loop over range(tensor.shape[0])")

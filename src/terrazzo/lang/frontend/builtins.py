@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import math
-import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -14,16 +12,15 @@ from typing import Any
 from terrazzo.formats.dtypes import float64, int64, uint64
 from terrazzo.lang import messages
 from terrazzo.lang.arithmetic import divide_and_remainder, where
-from terrazzo.lang.builder import MAX_STEPS
 from terrazzo.lang.control import check
 from terrazzo.lang.errors import CompileError
+from terrazzo.lang.frontend.limits import check_call, check_range
 from terrazzo.lang.maths import rint
 from terrazzo.lang.merging import Record, is_run_time
 from terrazzo.lang.promotion import cast, operand, scalar_index
 from terrazzo.lang.values import Value, describe
 from terrazzo.lang.views import Tensor
 
-MAX_CONSTANT_BITS = 4096
 _LANGUAGE_MODULES = ("terrazzo.lang.", "terrazzo.layout.", "terrazzo.formats.", "terrazzo.targets.")
 _PURE_METHODS = {
     str: None,
@@ -55,24 +52,8 @@ def unrolled(*bounds: int) -> tuple[int, ...]:
 
 
 def elements(iterable: Iterable[Any]) -> tuple[Any, ...]:
-    if isinstance(iterable, range) and len(iterable) > MAX_STEPS:
-        raise CompileError(
-            f"{len(iterable):,} steps are too many to unroll; use a for statement over range()"
-        )
+    check_range(iterable)
     return tuple(iterable)
-
-
-def check_growth(operation: Callable[..., Any], left: Any, right: Any) -> None:
-    """Refuses arithmetic on constants whose result could exhaust the compiler's memory."""
-    if isinstance(left, int) and isinstance(right, int):
-        bits = {operator.pow: (abs(left).bit_length() - 1) * right, operator.lshift: right}.get(operation, 0)
-        if max(bits, left.bit_length()) > MAX_CONSTANT_BITS and right > 0:
-            raise CompileError(f"this constant has more than {MAX_CONSTANT_BITS} bits; use a float")
-    elif operation is operator.mul:
-        for items, count in ((left, right), (right, left)):
-            repeats = isinstance(items, str | bytes | tuple | list) and isinstance(count, int)
-            if repeats and len(items) * count > MAX_STEPS:
-                raise CompileError(f"this constant has more than {MAX_STEPS:,} items; use a tensor")
 
 
 def check_keys(*keys: Any) -> None:
@@ -172,12 +153,7 @@ def resolve_call(callee: Any, arguments: list[Any], keywords: dict[str, Any]) ->
 
 
 def _check_builtin_arguments(callee: Any, arguments: list[Any], keywords: dict[str, Any]) -> None:
-    if callee is pow and len(arguments) == 2:
-        check_growth(operator.pow, *arguments)
-    if callee not in (len, isinstance):
-        for argument in arguments:
-            if isinstance(argument, range):
-                elements(argument)
+    check_call(callee, arguments, keywords)
     if callee in (min, max, sorted) and keywords:
         if is_run_time((arguments, keywords)):
             raise CompileError(f"{callee.__name__}() of run-time values takes no keywords; compare with `if`")
@@ -191,8 +167,8 @@ def _check_library_arguments(callee: Any, arguments: list[Any], keywords: dict[s
         raise CompileError("a run-time value can be formatted only by an f-string")
     if isinstance(owner, dict):
         check_keys(*arguments[:1])
-    if any(callee is each for each in (math.factorial, math.comb, math.perm)):
-        check_growth(operator.lshift, 1, min(arguments, default=0))
+    if isinstance(callee, BuiltinFunctionType):
+        check_call(callee, arguments, keywords)
 
 
 def _is_pure(callee: Any) -> bool:

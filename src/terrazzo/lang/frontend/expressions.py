@@ -12,8 +12,9 @@ from typing import Any
 from terrazzo.lang.builder import current
 from terrazzo.lang.control import UNASSIGNED, Diverged, State, branch
 from terrazzo.lang.errors import CompileError
-from terrazzo.lang.frontend.builtins import check_growth, check_keys, elements, resolve_call
+from terrazzo.lang.frontend.builtins import check_keys, elements, resolve_call
 from terrazzo.lang.frontend.captures import captured
+from terrazzo.lang.frontend.limits import check_constant, check_format_spec, check_operation, check_range
 from terrazzo.lang.frontend.source import Source
 from terrazzo.lang.merging import Unusable, is_run_time
 from terrazzo.lang.messages import Field, Message, parts_of, scalar_truth
@@ -61,6 +62,8 @@ _REMEDIES: dict[type[ast.AST], str] = {
 }
 # These use up a generator at once and in full, so evaluating it ahead of them changes nothing.
 _CONSUMERS = (sum, tuple, list, min, max)
+# The syntax that can build a larger constant out of smaller ones, apart from the binary operators.
+_BUILDERS = (ast.Tuple, ast.List, ast.Dict, ast.ListComp, ast.JoinedStr, ast.Call)
 
 
 def _negation(condition: Any) -> Any:
@@ -87,6 +90,8 @@ def _equal(a: Any, b: Any) -> Any:
 
 def _contains(container: Any, item: Any) -> Any:
     if not is_run_time((container, item)):
+        if not isinstance(item, int):  # a range compares anything else with each of its elements
+            check_range(container)
         return item in container
     if not isinstance(container, tuple | list):
         raise CompileError(
@@ -123,7 +128,8 @@ class Expressions:
             if handler is None:
                 remedy = _REMEDIES.get(type(node), "do this outside the kernel")
                 raise CompileError(f"a kernel cannot hold this {type(node).__name__} syntax; {remedy}")
-            return captured(handler(node))
+            value = captured(handler(node))
+            return check_constant(value) if isinstance(node, _BUILDERS) else value
         except CompileError as error:
             error.location = error.location or builder.location
             raise
@@ -209,10 +215,10 @@ class Expressions:
                 yield from self._bindings(generators[1:])
 
     def binary(self, op: ast.operator, left: Any, right: Any) -> Any:
-        check_growth(_BINARY[type(op)], left, right)
+        check_operation(_BINARY[type(op)], left, right)
         if isinstance(left, str) and is_run_time(right):
             raise CompileError("a run-time value can be formatted only by an f-string")
-        return _BINARY[type(op)](left, right)
+        return check_constant(_BINARY[type(op)](left, right))
 
     def visit_BinOp(self, node: ast.BinOp) -> Any:
         return self.binary(node.op, self.visit(node.left), self.visit(node.right))
@@ -277,6 +283,7 @@ class Expressions:
     def visit_FormattedValue(self, node: ast.FormattedValue) -> Message:
         value = self.visit(node.value)
         spec = "" if node.format_spec is None else format(self.visit(node.format_spec))
+        check_format_spec(spec)
         return Message(tuple(parts_of(value, spec, "" if node.conversion < 0 else chr(node.conversion))))
 
     def visit_Call(self, node: ast.Call) -> Any:
@@ -286,7 +293,7 @@ class Expressions:
             and node.args
             and isinstance(node.args[0], ast.GeneratorExp)
         ):
-            arguments = [self.visit_ListComp(node.args[0]), *self.sequence(node.args[1:])]
+            arguments = [check_constant(self.visit_ListComp(node.args[0])), *self.sequence(node.args[1:])]
         else:
             arguments = self.sequence(node.args)
         keywords: dict[str, Any] = {}

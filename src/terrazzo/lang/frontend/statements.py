@@ -16,8 +16,9 @@ from terrazzo.lang.control import Diverged, Loop, State, branch, build_loop, fin
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.frontend.builtins import Range, elements
 from terrazzo.lang.frontend.expressions import Expressions
+from terrazzo.lang.frontend.limits import charge
 from terrazzo.lang.frontend.source import Source
-from terrazzo.lang.merging import leaves
+from terrazzo.lang.merging import nodes
 from terrazzo.lang.messages import raise_error
 from terrazzo.lang.promotion import cast, is_constant, materialize
 from terrazzo.lang.values import Value, describe
@@ -55,7 +56,8 @@ def _assigned_names(node: ast.AST) -> list[str]:
 
 def _storable(value: Any) -> Any:
     """An iterator would be used up once while tracing, however often the code that reads it runs."""
-    if any(isinstance(leaf, Iterator) for leaf in leaves(value)):
+    charge(value)
+    if any(issubclass(kind, Iterator) for kind in set(map(type, nodes(value)))):
         raise CompileError("an iterator cannot be kept or returned; wrap it in tuple()")
     return value
 
