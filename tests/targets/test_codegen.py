@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from targets.orphans import assert_worker_ends
 
 import terrazzo as tz
 from terrazzo.runtime.specialization import use_target
@@ -122,3 +123,69 @@ def test_a_worker_that_cannot_start(monkeypatch):
 def test_threads_get_their_own_replies():
     with ThreadPoolExecutor(4) as threads:
         assert all(threads.map(compiles, [f"marker_{number}_" for number in range(12)]))
+
+
+@tz.kernel
+def count_down(x, out, repeats: int, steps: tz.Const[int]):
+    for _ in range(repeats):
+        t = x[0]
+        for i in tz.unrolled(steps):
+            if t > i:
+                t = t - 1.0
+        out[0] = t
+
+
+@tz.kernel
+def iterate(x, out, steps: tz.Const[int]):
+    t = x[0]
+    for _ in tz.unrolled(steps):
+        t = t * t - t
+    out[0] = t
+
+
+@pytest.mark.parametrize("steps", [20, 200])
+def test_a_long_chain_that_reuses_each_value_compiles(steps):
+    x, out = np.float32([100, -1]), np.zeros((2, 1), np.float32)
+    count_down[1](x, out[0], 2, steps)
+    iterate[1](x[1:], out[1], 2 * steps)
+    assert out.tolist() == [[max(100 - steps, 50)], [2]]
+
+
+def endless_module():
+    """A loop on which LLVM's vectoriser takes 2**60 steps."""
+    steps = "".join(f"%t{n + 1} = fmul float %t{n}, %t{n}\n" for n in range(60))
+    return f"""define void @endless(ptr %x, ptr %out, i64 %n) {{
+        entry: br label %loop
+        loop: %i = phi i64 [0, %entry], [%next, %loop]
+        %t0 = load float, ptr %x
+        {steps} store float %t60, ptr %out
+        %next = add i64 %i, 1
+        %more = icmp slt i64 %next, %n
+        br i1 %more, label %loop, label %done
+        done: ret void
+    }}"""
+
+
+def test_llvm_is_stopped_at_the_time_limit(monkeypatch):
+    monkeypatch.setenv("TERRAZZO_COMPILE_SECONDS", "1")
+    with pytest.raises(tz.CompileError, match=r"did not finish \d+ lines .* in 1 s; use smaller tiles"):
+        codegen.generate(endless_module(), MACHINE)
+    assert compiles()
+
+
+def test_a_bad_time_limit(monkeypatch):
+    monkeypatch.setenv("TERRAZZO_COMPILE_SECONDS", "soon")
+    with pytest.raises(ValueError, match="TERRAZZO_COMPILE_SECONDS is 'soon'"):
+        compiles()
+
+
+def test_a_busy_worker_ends_when_python_is_killed(tmp_path):
+    body = f"""
+        from terrazzo.targets import codegen
+        from terrazzo.targets.cpu.host import host_target
+
+        worker = codegen.start().process
+        codegen.marshal.load = lambda pipe: die_before(worker)
+        codegen.generate({endless_module()!r}, host_target().machine)
+    """
+    assert_worker_ends(tmp_path, body)

@@ -96,7 +96,8 @@ class Function:
     name: str
     kind: Literal["kernel", "program"]
     body: Block = field(default_factory=Block)
-    # What the passes found or decided: "conversions", "scratch_bytes", and on a GPU "shared_bytes".
+    # What the passes found or decided: "conversions", "scratch_bytes", and on a GPU "shared_bytes" and
+    # "tile_registers", which a thread needs for the largest tile that it loads or multiplies into.
     report: dict[str, int] = field(default_factory=dict)
     # Of a kernel: the threads in a workgroup, and the workgroups in a cluster along each axis of the grid.
     threads: int = 1

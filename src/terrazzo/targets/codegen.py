@@ -20,6 +20,7 @@ from terrazzo.lang.errors import CompileError
 _SCRIPT = Path(__file__).with_name("codegen_worker.py")
 _KILLED_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)
 _SHOWN_BYTES = 2000
+_DEFAULT_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class _Worker:
             start_new_session=True,  # Ctrl-C is for the parent to handle
         )
 
-    def ask(self, request: tuple[str, ...]) -> bytes | str:
+    def ask(self, request: tuple[int | str, ...]) -> bytes | str:
         """The code, or why there is none."""
         assert self.process.stdin and self.process.stdout
         earlier_output = os.fstat(self.errors.fileno()).st_size if self.errors else 0
@@ -120,20 +121,37 @@ def options_key() -> bytes:
     return _SCRIPT.read_bytes()
 
 
+def _time_limit() -> int:
+    """The seconds of CPU time that LLVM may spend on one module, or 0 for no limit."""
+    text = os.environ.get("TERRAZZO_COMPILE_SECONDS", "").strip() or str(_DEFAULT_SECONDS)
+    if not text.isdecimal() or len(text) > 6:
+        raise ValueError(
+            f"TERRAZZO_COMPILE_SECONDS is {text!r}; it should be a whole number from 0 to 999999"
+        )
+    return int(text)
+
+
 def generate(text: str, machine: Machine, output: Literal["object", "assembly"] = "object") -> bytes:
     global compilations
     features = ",".join(feature if feature.startswith("-") else f"+{feature}" for feature in machine.features)
-    request = (text, machine.triple, machine.cpu, features, output)
+    seconds = _time_limit()
+    request = (seconds, text, machine.triple, machine.cpu, features, output)
     with _lock:
         try:
             worker = start()
             reply = worker.ask(request)
             if worker.process.returncode in _KILLED_FROM_OUTSIDE:
-                reply = start().ask(request)
+                worker = start()
+                reply = worker.ask(request)
         except BaseException:  # an interrupt leaves a reply in the pipe
             _stop()
             raise
         compilations += 1
+    if worker.process.returncode == -signal.SIGPROF:
+        raise CompileError(
+            f"LLVM did not finish {len(text.splitlines()):,} lines of IR for {machine.cpu} in {seconds} s; "
+            "use smaller tiles, or range() in place of tz.unrolled(), or raise TERRAZZO_COMPILE_SECONDS"
+        )
     if isinstance(reply, str):
         raise CompileError(f"LLVM could not compile this for {machine.triple}: {reply.strip()}")
     return reply

@@ -2,8 +2,11 @@
 
 import marshal
 import os
+import queue
 import resource
+import signal
 import sys
+import threading
 from typing import Any
 
 
@@ -34,24 +37,36 @@ def generate(text: str, triple: str, cpu: str, features: str, output: str) -> by
         )
 
 
+def receive(requests: "queue.SimpleQueue[Any]") -> None:
+    """Queue requests, and end the process when its input closes, which the parent's death does too."""
+    try:
+        while True:
+            requests.put(marshal.load(sys.stdin.buffer))
+    finally:
+        os._exit(0)
+
+
 def serve() -> None:
-    """Answers requests until its input closes."""
+    """Answer requests. One that takes more CPU time than it allows ends the process with SIGPROF."""
     sys.path.append(sys.argv[1])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # an abort is an ordinary error here
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever LLVM prints must not get between the replies
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=receive, args=(requests,), daemon=True).start()  # LLVM runs without the GIL
     import llvmlite.binding  # noqa: F401  (loads while the parent is still tracing)
 
     while True:
-        try:
-            request: Any = marshal.load(sys.stdin.buffer)
-        except EOFError:
-            os._exit(0)
+        seconds, *request = requests.get()
+        signal.setitimer(signal.ITIMER_PROF, seconds)
         reply: bytes | str
         try:
             reply = generate(*request)
         except RuntimeError as error:
             reply = str(error)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         marshal.dump(reply, replies)
         replies.flush()
 

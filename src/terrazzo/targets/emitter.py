@@ -16,6 +16,7 @@ from terrazzo.targets.llvm_text import (
     string_text,
     type_text,
 )
+from terrazzo.targets.vectorization import SKIP_VECTORIZER, has_too_many_paths
 
 # For each operation, its spelling for floats, signed integers, and unsigned integers or booleans.
 _INSTRUCTIONS = {
@@ -279,7 +280,16 @@ class Emitter:
         assert op.target is not None
         self.jump(self.label_of(op.target, op.name), op.operands)
 
-    emit_repeat = emit_leave
+    def emit_repeat(self, op: Op) -> None:
+        assert op.target is not None
+        self.emit_leave(op)
+        self.mark_back_edge(op.target.blocks[0])
+
+    def mark_back_edge(self, body: Block) -> None:
+        """Keep LLVM's vectoriser off the loop that the last branch closes, if it would take too long."""
+        if has_too_many_paths(body):
+            self.module.define(SKIP_VECTORIZER, "loop", lambda _: SKIP_VECTORIZER)
+            self.lines[-1] += ", !llvm.loop !100"
 
     def emit_scope(self, op: Op) -> None:
         self.block(op.blocks[0])

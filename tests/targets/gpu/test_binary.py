@@ -3,9 +3,11 @@ import shutil
 import tempfile
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from gpu_builds import AMD_CHIPS, FLOATS, built, hoard, lowered, reverse, with_tools
 
+import terrazzo as tz
 from terrazzo.ir.nodes import Function
 from terrazzo.lang.errors import CompileError
 from terrazzo.targets.amd import toolchain as amd
@@ -133,3 +135,18 @@ def test_a_missing_extra_is_named(chip, extra, monkeypatch):
     monkeypatch.setattr(tools.metadata, "distribution", absent)
     with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
         build(kernel, CHIPS[chip])
+
+
+@tz.kernel
+def softmax(x, out, block: tz.Const[int]):
+    columns = tz.span(0, block)
+    weights = tz.exp(x[columns] - tz.max(x[columns]))
+    out[columns] = weights / tz.sum(weights)
+
+
+def test_a_tile_that_would_take_minutes_to_spill_is_refused():
+    with_tools("gfx942")
+    x = np.zeros(8, np.float32)
+    (kernel,) = softmax.report("gfx942")(x, x, 131_072).kernels
+    with pytest.raises(tz.CompileError, match=r"takes 512 registers .* loop over smaller tiles"):
+        _ = kernel.binary

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from amd_assembly import CHIPS, assemble
+from targets.orphans import assert_worker_ends
 
 from terrazzo.verify.amd.code_object import read_code_object
 from terrazzo.verify.amd.disassembler import decode, disassemble
@@ -141,3 +142,13 @@ def test_threads_get_their_own_answers():
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(texts, range(12))) == [{f"s_nop {count}"} for count in range(12)]
+
+
+def test_the_worker_ends_when_python_is_killed(tmp_path):
+    body = """
+        from terrazzo.verify.amd import disassembler
+
+        disassembler.decode(bytes(4), "gfx942")
+        die_before(*disassembler._idle)
+    """
+    assert_worker_ends(tmp_path, body)

@@ -34,6 +34,9 @@ _MAX_DEFERRED = 100  # reading them recurses
 def expand_tiles(function: Function, target: Target) -> None:
     """The report counts the conversions that move data between threads."""
     expansion = _Expansion(function, target)
+    types = [op.result.type for op in function.body.walk() if op.name in ("load_tile", "dot")]
+    bits = (type.layout[1].size * type.dtype.bits for type in types if type.layout is not None)
+    function.report["tile_registers"] = max(bits, default=0) // 32
     expansion.rewriter.rewrite(function.body, expansion.handle)
     function.report["conversions"] = expansion.conversions
     for op in function.body.walk():

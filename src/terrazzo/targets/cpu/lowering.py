@@ -119,6 +119,7 @@ def _define_workgroup_loop(module: Module, kernel: Function, target: CpuTarget) 
         emitter.do("%following = add i64 %number, 1")
         fine, more = emitter.let(f"icmp eq i32 {status}, 0"), emitter.let("icmp slt i64 %following, %end")
         emitter.do(f"br i1 {emitter.let(f'and i1 {fine}, {more}')}, label %next, label %done")
+        emitter.mark_back_edge(kernel.body)
         emitter.start("done")
         emitter.do(f"ret i32 {status}")
         signature = "ptr %context, ptr %scratch, ptr %data, i64 %begin, i64 %end"

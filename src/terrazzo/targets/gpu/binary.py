@@ -29,6 +29,7 @@ class Toolchain(Protocol):
 
 
 _TOOLCHAINS: dict[str, Toolchain] = {"amd": amd, "nvidia": nvidia}
+_MAX_SPILLED_REGISTERS_BY_BRANCHES = 500_000
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ def build(
     toolchain, symbol = _TOOLCHAINS[target.vendor], symbol or kernel_symbol(kernel)
     toolchain.version()  # a missing extra is named before any work is done
     llvm_ir = llvm_ir or emit_kernel(kernel, target, symbol)
+    _check_allocation_work(kernel, target, llvm_ir)
     assembly = toolchain.generate(llvm_ir, target)
     code, resources = toolchain.assemble(assembly, target)
     shared_bytes = kernel.report["shared_bytes"]
@@ -100,6 +102,18 @@ def link(binaries: Sequence[Binary], target: GpuTarget) -> bytes:
     if len(binaries) == 1:
         return binaries[0].code
     return _TOOLCHAINS[target.vendor].assemble(merged_assembly(binaries, target), target)[0]
+
+
+def _check_allocation_work(kernel: Function, target: GpuTarget, llvm_ir: str) -> None:
+    """LLVM's register allocator takes minutes to spill a large tile across many branches."""
+    registers, branches = kernel.report["tile_registers"], llvm_ir.count("br i1 ")
+    spills = target.vendor == "amd" and registers >= target.registers
+    if spills and registers * branches > _MAX_SPILLED_REGISTERS_BY_BRANCHES:
+        raise CompileError(
+            f"a tile of {kernel.name} takes {registers} registers in each thread, which has "
+            f"{target.registers} on {target.name}, and spilling it across {branches:,} branches would take "
+            "LLVM minutes; loop over smaller tiles, or use more threads with tz.set_workgroup"
+        )
 
 
 def _check_fit(kernel: Function, target: GpuTarget, resources: Resources, shared_bytes: int) -> None:

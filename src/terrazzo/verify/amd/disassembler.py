@@ -19,8 +19,7 @@ from terrazzo.verify.amd.syntax import parse_instruction
 
 __all__ = ["decode", "disassemble"]
 
-# Workers that nobody is using, by the process that started them: a forked child starts its own.
-_idle: dict[int, list["subprocess.Popen[bytes]"]] = {}
+_idle: list["subprocess.Popen[bytes]"] = []  # Workers that nobody is using.
 
 
 def disassemble(kernel: Kernel) -> list[Instruction]:
@@ -67,13 +66,13 @@ def _texts(code: bytes, chip: Chip, wave_size: int) -> list[tuple[int, bytes]]:
     except BaseException:  # An interrupt leaves a reply in the pipe.
         _stop(worker)
         raise
-    _idle.setdefault(os.getpid(), []).append(worker)
+    _idle.append(worker)
     return texts
 
 
 def _take_worker() -> "subprocess.Popen[bytes]":
     with contextlib.suppress(LookupError):
-        while (worker := _idle[os.getpid()].pop()).poll() is not None:
+        while (worker := _idle.pop()).poll() is not None:
             _stop(worker)
         return worker
     rocm = importlib.util.find_spec("rocm")
@@ -103,5 +102,15 @@ def _stop(worker: "subprocess.Popen[bytes]") -> None:
 
 @atexit.register
 def _stop_idle() -> None:
-    for worker in _idle.pop(os.getpid(), ()):
-        _stop(worker)
+    while _idle:
+        _stop(_idle.pop())
+
+
+def _forget_after_fork() -> None:
+    """A worker ends when its input closes, so a forked child must not hold that open."""
+    while _idle:
+        with _idle.pop() as worker:
+            worker.returncode = 0  # Not our child to wait for.
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)
