@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import terrazzo as tz
+from terrazzo.runtime.threads import _Pool, current_pool
 
 
 @tz.kernel
@@ -54,8 +55,18 @@ def assert_threads_meet(threads):
     assert arrived[0] == threads
 
 
+def thread_ids():
+    time.sleep(0.1)  # a thread that has been joined is listed until it next runs
+    return set(os.listdir("/proc/self/task"))
+
+
 def thread_count():
-    return len(os.listdir("/proc/self/task"))
+    return len(thread_ids())
+
+
+def has_backed_off():
+    """Whether PyTorch's threads have stalled, as they do on busy cores, so that ours were started."""
+    return _Pool.from_address(current_pool.value).backoff[0] > 0
 
 
 def check_the_gil_is_released():

@@ -6,10 +6,12 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, in the flags of /proc/self/stat
 _IMPORTED_BY = os.getpid()
+_OMP_PAUSE_SOFT = 1
 
 
 def _text(path: Path) -> str:
@@ -57,5 +59,15 @@ def torch_openmp() -> ctypes.CDLL | None:
     extension = getattr(sys.modules.get("torch._C"), "__file__", None)
     if extension is None or sys.platform != "linux" or _was_forked():
         return None
+    return _openmp_of(extension)
+
+
+@cache
+def _openmp_of(extension: str) -> ctypes.CDLL | None:
     library = ctypes.CDLL(extension)  # a look-up searches its dependencies, and so finds torch's own copy
-    return library if hasattr(library, "GOMP_parallel") else None
+    if not hasattr(library, "GOMP_parallel"):
+        return None
+    # A child would wait for ever for the parent's threads. Once they have ended, each side starts its own.
+    if hasattr(library, "omp_pause_resource_all"):
+        os.register_at_fork(before=partial(library.omp_pause_resource_all, _OMP_PAUSE_SOFT))
+    return library

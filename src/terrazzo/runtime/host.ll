@@ -12,9 +12,12 @@
   ptr,              ; 8  GOMP_parallel, if another library's OpenMP threads are shared
   ptr,              ; 9  omp_get_max_threads, if its setting is followed
   [16 x i64],       ; 10 mutex
-  [16 x i64]        ; 11 condition variable
+  [16 x i64],       ; 11 condition variable
+  i64,              ; 12 the time until which OpenMP's threads are avoided, after a stall
+  i64               ; 13 the length of that back-off
 }
-%job = type { i64, [15 x i64], ptr, ptr, ptr, i64, i64 }  ; next, padding, context, task, data, count, chunk
+; next, padding, context, task, data, count, chunk, the longest time that one thread spent on it
+%job = type { i64, [15 x i64], ptr, ptr, ptr, i64, i64, i64 }
 %host = type {
   %context,
   ptr,  ; 1  where the current pool's address is kept
@@ -26,6 +29,7 @@
 
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @pthread_detach(i64)
+declare i32 @pthread_join(i64, ptr)
 declare i32 @pthread_mutex_init(ptr, ptr)
 declare i32 @pthread_mutex_lock(ptr)
 declare i32 @pthread_mutex_unlock(ptr)
@@ -41,11 +45,68 @@ define i64 @terrazzo_swap_float_mode(i64 %mode) #0 {
   ret i64 %old
 }
 
+define internal ptr @pass_gate(ptr %gate) #0 {
+  call i32 @pthread_mutex_lock(ptr %gate)
+  call i32 @pthread_mutex_unlock(ptr %gate)
+  ret ptr null
+}
+
+; How many more threads, up to `wanted`, the system lets this process have at once. `gate` is a free mutex.
+define internal i64 @spare_threads(ptr %gate, i64 %wanted) #0 {
+entry:
+  %ids = alloca i64, i64 %wanted
+  call i32 @pthread_mutex_lock(ptr %gate)
+  br label %next
+next:
+  %count = phi i64 [0, %entry], [%more, %create]
+  %short = icmp slt i64 %count, %wanted
+  br i1 %short, label %create, label %open
+create:
+  %new.at = getelementptr i64, ptr %ids, i64 %count
+  %error = call i32 @pthread_create(ptr %new.at, ptr null, ptr @pass_gate, ptr %gate)
+  %more = add i64 %count, 1
+  %created = icmp eq i32 %error, 0
+  br i1 %created, label %next, label %open
+open:
+  call i32 @pthread_mutex_unlock(ptr %gate)
+  br label %collect
+collect:
+  %joined = phi i64 [0, %open], [%following, %join]
+  %left = icmp slt i64 %joined, %count
+  br i1 %left, label %join, label %done
+join:
+  %id.at = getelementptr i64, ptr %ids, i64 %joined
+  %id = load i64, ptr %id.at
+  call i32 @pthread_join(i64 %id, ptr null)
+  %following = add i64 %joined, 1
+  br label %collect
+done:
+  ret i64 %count
+}
+
+; Under a limit on memory or processes, the pool takes at most half of the threads that are left, and none of
+; OpenMP's: GNU OpenMP ends the process when it is refused one.
 define void @terrazzo_pool_init(ptr %pool) #0 {
+entry:
+  %threads.at = getelementptr %pool, ptr %pool, i32 0, i32 3
+  %openmp.at = getelementptr %pool, ptr %pool, i32 0, i32 8
   %mutex = getelementptr %pool, ptr %pool, i32 0, i32 10
   %condition = getelementptr %pool, ptr %pool, i32 0, i32 11
   call i32 @pthread_mutex_init(ptr %mutex, ptr null)
   call i32 @pthread_cond_init(ptr %condition, ptr null)
+  %threads = load i64, ptr %threads.at
+  %helpers = sub i64 %threads, 1
+  %twice = shl i64 %helpers, 1
+  %spare = call i64 @spare_threads(ptr %mutex, i64 %twice)
+  %limited = icmp slt i64 %spare, %twice
+  br i1 %limited, label %shrink, label %done
+shrink:
+  %half = lshr i64 %spare, 1
+  %fewer = add i64 %half, 1
+  store i64 %fewer, ptr %threads.at
+  store ptr null, ptr %openmp.at
+  br label %done
+done:
   ret void
 }
 
@@ -242,6 +303,56 @@ done:
   ret void
 }
 
+define internal void @drain_and_time(ptr %job) #0 {
+  %longest = getelementptr %job, ptr %job, i32 0, i32 7
+  %start = call i64 @nanoseconds(i32 $MONOTONIC)
+  call void @drain(ptr %job)
+  %end = call i64 @nanoseconds(i32 $MONOTONIC)
+  %spent = sub i64 %end, %start
+  atomicrmw max ptr %longest, i64 %spent monotonic
+  ret void
+}
+
+; Runs the job on OpenMP's threads, or returns false during a back-off. OpenMP waits for every thread of its
+; team, even for one that is not running, so on busy cores each job costs a time slice. Such a stall starts a
+; back-off, which doubles while the stalls recur.
+define internal i1 @run_on_openmp(ptr %pool, ptr %openmp, ptr %job, i64 %threads) #0 {
+entry:
+  %until.at = getelementptr %pool, ptr %pool, i32 0, i32 12
+  %backoff.at = getelementptr %pool, ptr %pool, i32 0, i32 13
+  %longest.at = getelementptr %job, ptr %job, i32 0, i32 7
+  %until = load atomic i64, ptr %until.at monotonic, align 8
+  %start = call i64 @nanoseconds(i32 $MONOTONIC)
+  %avoided = icmp slt i64 %start, %until
+  br i1 %avoided, label %decline, label %run
+run:
+  store i64 0, ptr %longest.at
+  %team = trunc i64 %threads to i32
+  call void %openmp(ptr @drain_and_time, ptr %job, i32 %team, i32 0)
+  %end = call i64 @nanoseconds(i32 $MONOTONIC)
+  %longest = load i64, ptr %longest.at
+  %elapsed = sub i64 %end, %start
+  %stall = sub i64 %elapsed, %longest
+  %stalled = icmp sgt i64 %stall, $STALL_NS
+  br i1 %stalled, label %back.off, label %done
+back.off:
+  %last = load atomic i64, ptr %backoff.at monotonic, align 8
+  %calm = sub i64 %start, %until
+  %doubled = shl i64 %last, 1
+  %left = sub i64 %doubled, %calm  ; time without stalls wears it off
+  %least = mul i64 %stall, $BACKOFF_PER_STALL
+  %longer = call i64 @llvm.smax.i64(i64 %left, i64 %least)
+  %backoff = call i64 @llvm.smin.i64(i64 %longer, i64 $MAX_BACKOFF_NS)
+  %later = add i64 %end, %backoff
+  store atomic i64 %backoff, ptr %backoff.at monotonic, align 8
+  store atomic i64 %later, ptr %until.at monotonic, align 8
+  br label %done
+done:
+  ret i1 true
+decline:
+  ret i1 false
+}
+
 define void @terrazzo_parallel_for(ptr %context, ptr %task, ptr %data, i64 %count) #0 {
 entry:
   %job = alloca %job, align 128
@@ -271,9 +382,8 @@ describe:
   %own = icmp eq ptr %openmp, null
   br i1 %own, label %claim, label %borrow
 borrow:
-  %team = trunc i64 %threads to i32
-  call void %openmp(ptr @drain, ptr %job, i32 %team, i32 0)
-  ret void
+  %ran = call i1 @run_on_openmp(ptr %pool, ptr %openmp, ptr %job, i64 %threads)
+  br i1 %ran, label %done, label %claim
 claim:
   %busy = getelementptr %pool, ptr %pool, i32 0, i32 5
   %taken = atomicrmw xchg ptr %busy, i64 1 acquire

@@ -14,13 +14,18 @@ _OPEN = 1 << 31
 
 
 def module_text(machine: Machine) -> str:
-    return abi.prelude(machine) + Template(Path(__file__).with_name("host.ll").read_text()).substitute(
+    text = "\n".join(Path(__file__).with_name(f"{name}.ll").read_text() for name in ("clock", "host"))
+    return abi.prelude(machine) + Template(text).substitute(
         STATUS_FIELD=abi.CONTEXT_FIELDS.index("status"),
         OPEN=_OPEN,
         NEXT_GENERATION_AND_OPEN=(1 << 32) + _OPEN,
         SPIN_HINT=abi.SPIN_HINT[machine.architecture],
         SPINS=8192,  # a few hundred microseconds: enough to span the Python between two launches
         CHUNKS_PER_THREAD=16,
+        MONOTONIC=1,  # on Linux, the only system whose OpenMP threads are shared
+        STALL_NS=1_000_000,  # more than waking a thread takes, and less than a time slice
+        BACKOFF_PER_STALL=16,
+        MAX_BACKOFF_NS=4_000_000_000,
         KEPT_BYTES=64 << 20,
         BEYOND_ANY_MEMORY=1 << 60,
     )

@@ -1,6 +1,7 @@
 """The threads that workgroups run on: our own pool, or PyTorch's OpenMP threads where they are loaded.
 
 Two pools that spin on the same cores stall each other for milliseconds, hence the sharing.
+While other processes keep the cores busy, OpenMP's barriers stall instead, and the pool uses its own threads.
 """
 
 import ctypes
@@ -8,6 +9,7 @@ import operator
 import os
 import threading
 
+from terrazzo.diagnostics import warn_once
 from terrazzo.runtime.cores import allowed_cores, torch_openmp
 from terrazzo.runtime.services import services
 
@@ -27,6 +29,7 @@ class _Pool(ctypes.Structure):
         ("openmp_parallel", ctypes.c_void_p),
         ("openmp_threads", ctypes.c_void_p),
         ("mutex_and_condition", ctypes.c_int64 * 32),
+        ("backoff", ctypes.c_int64 * 2),
     )
 
 
@@ -36,6 +39,8 @@ _takes_pool = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 _lock = threading.RLock()
 _chosen: int | None = None
+# What each pool was asked for. It has fewer threads if the system would not give that many.
+_settings: dict[int, tuple[int, int | None, int | None]] = {}
 # Every context points here. Pools are never freed: their workers may outlive Python's objects.
 current_pool = ctypes.c_void_p.from_address(_libc.calloc(1, ctypes.sizeof(ctypes.c_void_p)))
 # The same, for streams. They never enter OpenMP, which would start a whole team for each of them.
@@ -73,6 +78,10 @@ def _new_pool(threads: int, openmp_parallel: int | None = None, openmp_threads: 
     pool = _Pool.from_address(address)
     pool.threads, pool.openmp_parallel, pool.openmp_threads = threads, openmp_parallel, openmp_threads
     _takes_pool(services()["pool_init"])(address)
+    if pool.threads < threads:
+        cause = "a limit on memory or processes, such as ulimit -v, leaves no room for more"
+        warn_once("using %d threads, not %d: %s", pool.threads, threads, cause)
+    _settings[address] = threads, openmp_parallel, openmp_threads
     return int(address)
 
 
@@ -80,10 +89,8 @@ def refresh_pool() -> None:
     """Makes the pool match the settings, and the libraries that are loaded now."""
     with _lock:
         wanted, old = _wanted(), current_pool.value
-        if old:
-            pool = _Pool.from_address(old)
-            if (pool.threads, pool.openmp_parallel, pool.openmp_threads) == wanted:
-                return
+        if old and _settings[old] == wanted:
+            return
         current_pool.value = _new_pool(*wanted)
         if old:
             _takes_pool(services()["pool_retire"])(old)
@@ -104,8 +111,7 @@ def refresh_stream_pool() -> None:
 
 
 def _has_threads(address: int, count: int) -> bool:
-    pool = _Pool.from_address(address)
-    return bool(pool.threads == count and not pool.retired)
+    return _settings[address][0] == count and not _Pool.from_address(address).retired
 
 
 def _replace_pool_after_fork() -> None:
@@ -133,6 +139,7 @@ def get_num_threads() -> int:
     """The count that was set; else the allowed cores, and no more than PyTorch's setting if it is loaded."""
     if current_pool.value:
         refresh_pool()
+        return threads_in_use()
     threads, _, setting = _wanted()
     return _capped(threads, setting)
 

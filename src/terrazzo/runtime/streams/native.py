@@ -93,7 +93,8 @@ class NativeStream(ctypes.Structure):
 
 def module_text(machine: Machine) -> str:
     text = "\n".join(
-        Path(__file__).with_name(f"{name}.ll").read_text() for name in ("programs", "queues", "blocks")
+        (Path(__file__).parent / f"{name}.ll").read_text()
+        for name in ("../clock", "programs", "queues", "blocks")
     )
     fields = {f"stream_{name}": getattr(NativeStream, name).offset for name, *_ in NativeStream._fields_}
     return abi.prelude(machine) + Template(text).substitute(

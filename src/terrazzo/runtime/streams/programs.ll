@@ -15,22 +15,10 @@ declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_timedwait(ptr, ptr, ptr)
 declare i32 @pthread_cond_signal(ptr)
 declare i32 @pthread_cond_broadcast(ptr)
-declare i32 @clock_gettime(i32, ptr)
 declare ptr @calloc(i64, i64)
 declare ptr @aligned_alloc(i64, i64)
 declare void @free(ptr)
 declare ptr @memmove(ptr, ptr, i64)
-
-define internal i64 @nanoseconds(i32 %clock) #0 {
-  %time = alloca {i64, i64}
-  call i32 @clock_gettime(i32 %clock, ptr %time)
-  %parts = load {i64, i64}, ptr %time
-  %seconds = extractvalue {i64, i64} %parts, 0
-  %fraction = extractvalue {i64, i64} %parts, 1
-  %whole = mul i64 %seconds, 1000000000
-  %sum = add i64 %whole, %fraction
-  ret i64 %sum
-}
 
 ; Every program is run through this. A span is its context, thread, program, first slot, start and end.
 define i32 @terrazzo_run(ptr %context, ptr %program, ptr %slots) #0 {
