@@ -3,8 +3,8 @@
 import ctypes
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 
+from terrazzo.interrupts import safe_contextmanager
 from terrazzo.runtime.services import services
 from terrazzo.targets.cpu.abi import DEFAULT_FLOAT_MODE
 from terrazzo.targets.cpu.host import host_paths
@@ -13,7 +13,7 @@ _SWAP = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 _SMALLEST_NORMAL = math.ldexp(1.0, -1022)
 
 
-@contextmanager
+@safe_contextmanager
 def default_float_mode() -> Iterator[None]:
     if _SMALLEST_NORMAL / 2 > 0:
         yield

@@ -5,10 +5,10 @@ The C allocator hands such blocks back to the system, so that each page of the n
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 
+from terrazzo.interrupts import Block, assigned
 from terrazzo.runtime.alignment import aligned_empty
 
 # Smaller blocks stay with the C allocator.
@@ -40,11 +40,6 @@ class Recycler:
 current_recycler: ContextVar[Recycler | None] = ContextVar("recycler", default=None)
 
 
-@contextmanager
-def recycling() -> Iterator[None]:
+def recycling() -> Block[None]:
     """Inside, large PyTorch results on the CPU reuse each other's memory, and cannot be resized."""
-    token = current_recycler.set(Recycler())
-    try:
-        yield
-    finally:
-        current_recycler.reset(token)
+    return assigned(current_recycler, Recycler())

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
+
+from terrazzo.interrupts import Block, assigned, safe_contextmanager
 
 if TYPE_CHECKING:
     from terrazzo.runtime.streams.queues import Queue
@@ -34,14 +35,8 @@ def is_diverted() -> bool:
     return bool(observers or scope is not PLAIN) and not scope.is_private
 
 
-@contextmanager
-def use_scope(scope: Scope) -> Iterator[None]:
-    previous = current_scope.get()
-    try:
-        current_scope.set(scope)  # inside, so that no Ctrl-C leaves it set
-        yield
-    finally:
-        current_scope.set(previous)
+def use_scope(scope: Scope) -> Block[None]:
+    return assigned(current_scope, scope)
 
 
 def prepare_host_work(what: str) -> None:
@@ -56,7 +51,7 @@ def prepare_host_work(what: str) -> None:
         scope.queue.synchronize()
 
 
-@contextmanager
+@safe_contextmanager
 def on_host(what: str) -> Iterator[None]:
     """For an operator's work on the contents of host tensors. Calls inside have ended when they return."""
     prepare_host_work(what)
@@ -64,7 +59,7 @@ def on_host(what: str) -> Iterator[None]:
         yield
 
 
-@contextmanager
+@safe_contextmanager
 def in_private() -> Iterator[None]:
     """For trials that leave no trace. They come after the stream's work, and are no part of a graph."""
     scope = current_scope.get()

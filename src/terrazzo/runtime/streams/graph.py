@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from operator import call
 from typing import Any
 
+from terrazzo.interrupts import safe_contextmanager
 from terrazzo.runtime import threads
 from terrazzo.runtime.failures import raise_first
 from terrazzo.runtime.places import Place
@@ -76,7 +76,7 @@ class Graph:
         self._address_getters: list[Any] = []
         self._addresses: list[int] = []
 
-    @contextmanager
+    @safe_contextmanager
     def record(self) -> Iterator[Graph]:
         """This thread's calls, copies and waits inside the block run as usual, and are recorded."""
         scope = current_scope.get()
@@ -84,8 +84,9 @@ class Graph:
             raise RuntimeError("this graph has been recorded already; make a new one")
         if scope.recorder is not None or scope.is_private:
             raise RuntimeError("a graph cannot be recorded inside another recording, or inside queued work")
-        recorder, self._is_recording = _Recorder(), True
+        recorder = _Recorder()
         try:
+            self._is_recording = True
             with use_scope(scope._replace(recorder=recorder)), watching_torch():
                 yield self
             recorder.join()

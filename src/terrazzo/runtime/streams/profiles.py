@@ -8,13 +8,13 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from terrazzo.interrupts import appended, safe_contextmanager
 from terrazzo.runtime import loader
 from terrazzo.runtime.devices import synchronize
 from terrazzo.runtime.scopes import observers
@@ -36,7 +36,8 @@ _BUILT_IN = {
 }
 
 active: list[Profile] = []
-_one_at_a_time = threading.Lock()
+# The first of these may go on; the others are refused.
+_claims: list[Profile] = []
 
 
 class Span(NamedTuple):
@@ -186,23 +187,21 @@ def _check_path(path: Path) -> None:
         raise PermissionError(f"path is {path}, which cannot be written")
 
 
-@contextmanager
+@safe_contextmanager
 def _tracing(result: Profile) -> Iterator[None]:
     trace, traced = native().word("trace"), native().word("traced")
-    traced.value, trace.value = 0, _trace().ctypes.data
-    observers.append(result._observe)
-    active.append(result)
+    traced.value = 0
     try:
-        yield
-        synchronize()
+        trace.value = _trace().ctypes.data
+        with appended(observers, result._observe), appended(active, result):
+            yield
+            synchronize()
     finally:
         trace.value = 0
-        observers.remove(result._observe)
-        active.remove(result)
         result._collect(traced.value)
 
 
-@contextmanager
+@safe_contextmanager
 def profile(
     path: str | os.PathLike[str] | None = "terrazzo-trace.json", *, summary: bool = True
 ) -> Iterator[Profile]:
@@ -213,12 +212,12 @@ def profile(
     file = None if path is None else Path(path).absolute()
     if file:
         _check_path(file)
-    if not _one_at_a_time.acquire(blocking=False):
-        raise RuntimeError("a profile is being taken already; there can be one at a time")
-    try:
+    result = Profile()
+    with appended(_claims, result):
+        if _claims[0] is not result:
+            raise RuntimeError("a profile is being taken already; there can be one at a time")
         synchronize()
         native()
-        result = Profile()
         try:
             with _tracing(result):
                 yield result
@@ -227,5 +226,3 @@ def profile(
                 file.write_text(json.dumps({"traceEvents": result._trace_events()}))
             if summary:
                 print(result, *[f"trace: {file}"] * bool(file), sep="\n")
-    finally:
-        _one_at_a_time.release()

@@ -6,11 +6,11 @@ import threading
 import weakref
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
+from terrazzo.interrupts import appended, safe_contextmanager
 from terrazzo.runtime.devices import synchronize
 from terrazzo.runtime.regions import Region
 from terrazzo.runtime.scopes import observers
@@ -192,17 +192,14 @@ def _merge(clock: Clock, other: Clock) -> Clock:
     return clock
 
 
-@contextmanager
+@safe_contextmanager
 def check_streams() -> Iterator[None]:
     """Raises `tz.RaceError` at a call whose tensors conflict with earlier work that nothing orders it after.
 
     It watches every thread, and waits for all streams when the block begins and when it ends.
     """
     synchronize()
-    observers.append(checker := _Checker())
-    try:
+    with appended(observers, _Checker()):
         with watching_torch():
             yield
         synchronize()
-    finally:
-        observers.remove(checker)

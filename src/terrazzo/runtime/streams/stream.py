@@ -6,11 +6,13 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import nullcontext
 from contextvars import ContextVar, copy_context
+from functools import partial
 from math import prod
 from typing import Any, Literal
 
+from terrazzo.interrupts import Block, GuardedExit, safe_contextmanager
 from terrazzo.runtime.dlpack import is_row_major
 from terrazzo.runtime.failures import raise_first
 from terrazzo.runtime.places import Place, Vendor
@@ -32,7 +34,14 @@ from terrazzo.runtime.streams.work import Run, Work, python_work
 from terrazzo.runtime.tensors import adopt, owners_of, plain_tensors, region_of
 
 # One stream may be entered by several threads, and more than once.
-_entered: ContextVar[tuple[AbstractContextManager[None], ...]] = ContextVar("entered", default=())
+_entered: ContextVar[tuple[Block[None], ...]] = ContextVar("entered", default=())
+
+
+def _leave_streams(depth: int) -> None:
+    """Leaves the innermost `with stream:` blocks, until `depth` of them are left."""
+    while len(entered := _entered.get()) > depth:
+        entered[-1].abandon()
+        _entered.set(entered[:-1])
 
 
 def _place_named(device: Any) -> Place | None:
@@ -112,7 +121,7 @@ class Stream:
     def device(self) -> str:
         return str(self._queue.place or "cpu")
 
-    @contextmanager
+    @safe_contextmanager
     def _current(self) -> Iterator[None]:
         guard = watching_torch() if self._queue.place is None else nullcontext()
         with self._queue.entered(), use_scope(self._scope()), guard:
@@ -133,15 +142,19 @@ class Stream:
         return copy_context().run(run)
 
     def __enter__(self) -> Stream:
-        block = self._current()
-        block.__enter__()
-        _entered.set((*_entered.get(), block))
+        outer, block = _entered.get(), self._current()
+        try:
+            _entered.set((*outer, block))
+            block.__enter__()
+        except BaseException:
+            _leave_streams(len(outer))
+            raise
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        *outer, block = _entered.get()
-        _entered.set(tuple(outer))
-        block.__exit__(None, None, None)
+    def _leave(self, *exception: object) -> None:
+        _leave_streams(len(_entered.get()) - 1)
+
+    __exit__ = GuardedExit(_leave, lambda self: partial(_leave_streams, len(_entered.get())))
 
     def copy(self, destination: Any, source: Any) -> None:
         """Queues `tz.copy`."""

@@ -6,10 +6,10 @@ import re
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
+from terrazzo.interrupts import appended, safe_contextmanager
 from terrazzo.runtime.regions import Region
 from terrazzo.runtime.scopes import PLAIN, current_scope, observers, prepare_host_work, use_scope
 from terrazzo.runtime.streams.queues import announce
@@ -27,8 +27,8 @@ class _Watch(threading.local):
     """Tasks and generators may leave their blocks in any order, so the last to leave ends the watch."""
 
     def __init__(self) -> None:
-        self.blocks: set[object] = set()
-        self.mode = ExitStack()
+        self.blocks: list[object] = []
+        self.mode: Any = None
 
 
 _watch = _Watch()
@@ -97,19 +97,35 @@ def _mode() -> Any:
     return Guard
 
 
-@contextmanager
+@safe_contextmanager
 def watching_torch() -> Iterator[None]:
     """On this thread, if PyTorch is loaded."""
     if not hasattr(sys.modules.get("torch"), "Tensor"):
         yield
         return
-    blocks, mode, block = _watch.blocks, _watch.mode, object()
     try:
-        blocks.add(block)
-        if len(blocks) == 1:
-            mode.enter_context(_mode()())
-        yield
+        with appended(_watch.blocks, object()):
+            if _watch.mode is None:
+                _watch.mode = _mode()()
+                _watch.mode.__enter__()
+            yield
     finally:
-        blocks.discard(block)
-        if not blocks:
-            mode.close()
+        try:
+            _end_watch()
+        except KeyboardInterrupt:
+            _end_watch()
+            raise
+
+
+def _end_watch() -> None:
+    """Takes our mode off torch's stack once no block is left. It can be repeated after an interrupt."""
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode
+
+    if _watch.blocks or _watch.mode is None:
+        return
+    if _watch.mode in _get_current_dispatch_mode_stack():
+        try:
+            _watch.mode.__exit__(None, None, None)
+        except IndexError:  # an interrupted exit has restored torch's flags already
+            _pop_mode()
+    _watch.mode = None
