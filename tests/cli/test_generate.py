@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from integrations import tiny_models as tiny
+from integrations.running.model_pairs import counting_replays
 from typer.testing import CliRunner
 
 from terrazzo.cli import app
@@ -24,6 +25,11 @@ def folder(tmp_path_factory):
     return output
 
 
+@pytest.fixture
+def copy(folder, tmp_path):
+    return shutil.copytree(folder, tmp_path / "copy")
+
+
 def generate(*arguments):
     return CliRunner().invoke(app, ["generate", *map(str, arguments)])
 
@@ -34,15 +40,19 @@ def report(*arguments):
     return json.loads(result.stdout)
 
 
-@pytest.mark.parametrize(("options", "prompt"), [((), [1, 7, 8, 2]), (["--no-chat"], [7, 8])])
-def test_streams_the_greedy_answer(folder, options, prompt):
+@pytest.mark.parametrize(
+    ("options", "prompt", "lead"), [((), [1, 7, 8, 2], ""), (["--no-chat"], [7, 8], " ")]
+)
+def test_streams_the_greedy_answer_from_the_graph(folder, caplog, options, prompt, lead):
     reference, tokens = tiny.reference_model(folder), list(prompt)
     for _ in range(6):
         tokens.append(int(reference(torch.tensor([tokens])).logits[0, -1].argmax()))
 
-    result = generate(folder, "w7 w8", "-n", 6, *options)
+    with counting_replays() as replays:
+        result = generate(folder, "w7 w8", "-n", 6, *options)
+    assert (replays.call_count, caplog.messages) == (5, [])
     assert result.exit_code == 0, result.output
-    assert result.stdout == " ".join(f"w{token}" for token in tokens[len(prompt) :]) + "\n"
+    assert result.stdout == lead + " ".join(f"w{token}" for token in tokens[len(prompt) :]) + "\n"
     assert re.search(rf"{len(prompt)} in, 6 out.* [\d.]+ tokens/s", result.stderr)
 
 
@@ -56,12 +66,99 @@ def test_sampling_repeats_with_a_seed(folder):
     assert texts[0] == texts[1] != texts[2]
 
 
-def test_stops_at_the_end_of_the_context(folder):
+def test_extreme_temperatures(folder):
+    greedy = report(folder, "w7", "-n", 4)["text"]
+    for temperature in ("1e-19", "1e-40", "1e-320"):
+        assert report(folder, "w7", "-n", 4, "--temperature", temperature)["text"] == greedy
+    assert report(folder, "w7", "-n", 4, "--temperature", "1e300")["new_tokens"] == 4
+
+
+def test_stops_at_the_end_of_the_context(folder, caplog):
     assert report(folder, "w7 " * 60, "--no-chat")["new_tokens"] == 4
+    assert caplog.messages == ["the answer was cut short at the end of the model's context, 64 tokens"]
 
 
-def test_settings_that_a_model_comes_with(folder, tmp_path):
-    copy = shutil.copytree(folder, tmp_path / "copy")
+@pytest.mark.parametrize(
+    ("scaling", "context"),
+    [
+        ({"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 36}, 72),
+        ({"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}, 64),
+        ({"type": "linear", "factor": 1.125}, 72),
+        ({"type": "dynamic", "factor": 1.125}, 72),
+    ],
+)
+def test_scaled_rope_stretches_the_context(copy, scaling, context):
+    config = tiny.stored_config(copy)
+    del config["rope_parameters"]
+    (copy / "config.json").write_text(json.dumps(config | {"rope_theta": 1e4, "rope_scaling": scaling}))
+    assert report(copy, "w7 " * (context - 3), "--no-chat")["new_tokens"] == 3
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "tokenizer_config.json", "config.json"])
+def test_stops_at_a_stop_token_from_any_file(folder, copy, file):
+    words = report(folder, "w7 w8", "-n", 8)["text"].split()
+    stop = next(word for word in words if word != words[0])
+    settings = {"eos_token": stop} if "tokenizer" in file else {"eos_token_id": int(stop[1:])}
+    if "tokenizer" in file:
+        (copy / "generation_config.json").write_text('{"eos_token_id": 66}')  # the base model's
+    (copy / file).write_text(json.dumps(json.loads((copy / file).read_text()) | settings))
+    result = report(copy, "w7 w8", "-n", 8)
+    assert (result["text"].split(), result["new_tokens"]) == (
+        words[: words.index(stop)],
+        words.index(stop) + 1,
+    )
+
+
+@pytest.mark.parametrize(
+    "settings", [{"use_cache": False}, {"cache_implementation": "offloaded"}, {"output_hidden_states": True}]
+)
+def test_no_setting_takes_the_command_off_the_graph(folder, copy, settings):
+    (copy / "generation_config.json").write_text(json.dumps(settings))
+    with counting_replays() as replays:
+        text = report(copy, "w7", "-n", 4)["text"]
+    assert (replays.call_count, text) == (3, report(folder, "w7", "-n", 4)["text"])
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("eos_token_id", "2"),
+        ("eos_token_id", [1, 2.5]),
+        ("forced_eos_token_id", 999),
+        ("repetition_penalty", "1.1"),
+        ("no_repeat_ngram_size", "2"),
+        ("bad_words_ids", [[999]]),
+        ("max_time", "long"),
+    ],
+)
+def test_a_bad_setting_is_named_with_its_file(copy, key, value):
+    (copy / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 5, key: value}))
+    result = generate(copy, "w7", "-n", 3, "--temperature", 1)
+    assert result.exit_code == 2 and re.search(rf"generation_config\.json.*{key}", result.stderr), (
+        result.stderr
+    )
+
+
+def test_non_finite_logits_are_an_error(copy):
+    name = "model.layers.0.input_layernorm.weight"
+    tiny.edit_tensors(copy, {name: torch.full((192,), 6e4)})
+    result = generate(copy, "w7", "--dtype", "float16")
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert (
+        "logits are NaN or infinite after 3 tokens: activations may have overflowed float16" in result.stderr
+    )
+    tiny.edit_tensors(copy, {name: torch.full((192,), torch.nan)})
+    result = generate(copy, "w7")
+    assert (result.exit_code, result.stdout) == (2, "") and name in result.stderr
+
+
+def test_a_tokenizer_of_another_model_is_refused(copy):
+    words = copy / "tokenizer.json"
+    words.write_text(words.read_text().replace('"w7": 7', '"w7": 700'))
+    assert "gives token 700" in generate(copy, "w7").stderr
+
+
+def test_settings_that_a_model_comes_with(folder, copy):
     arguments = "w7 w8", "-n", 24
     plain = report(folder, *arguments)
 
@@ -79,8 +176,7 @@ def test_settings_that_a_model_comes_with(folder, tmp_path):
     assert report_with(stop_strings=[first])["text"] == first
 
 
-def test_files_saved_on_windows(folder, tmp_path):
-    copy = shutil.copytree(folder, tmp_path / "copy")
+def test_files_saved_on_windows(folder, copy):
     for file in [*copy.glob("*.json"), copy / "chat_template.jinja"]:
         file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert report(copy, "w7", "-n", 3)["text"] == report(folder, "w7", "-n", 3)["text"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -9,11 +10,19 @@ from typing import Annotated, Literal
 
 import typer
 
+from terrazzo.diagnostics import printable
+
+
+def _stream(text: str) -> None:
+    """A pipe gets the model's text as it is, and a terminal gets no control codes."""
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
 
 def generate(
     model: Annotated[str, typer.Argument(help="A folder or a Hugging Face hub name.")],
     prompt: Annotated[str, typer.Argument(help="What to ask, or the text to continue.")],
     max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=1, help="Stop here.")] = 256,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub model.")] = None,
     scheme: Annotated[str | None, typer.Option(help="Quantise a float model while loading it.")] = None,
     dtype: Annotated[
         Literal["float32", "bfloat16", "float16"], typer.Option(help="Of activations.")
@@ -39,6 +48,7 @@ def generate(
     result = run(
         model,
         prompt,
+        revision=revision,
         scheme=scheme,
         dtype=dtype,
         precision=precision,
@@ -47,7 +57,7 @@ def generate(
         seed=seed,
         chat=chat,
         threads=threads,
-        on_text=lambda text: None if as_json else typer.echo(text, nl=False),
+        on_text=(lambda text: None) if as_json else _stream,
     )
     if result is None:
         return

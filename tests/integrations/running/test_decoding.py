@@ -1,12 +1,16 @@
 """Every way of calling a model is either replayed rightly, or left to its layers."""
 
 import copy
+import ctypes
 import gc
 import io
 import logging
+import mmap
 import random
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -19,9 +23,10 @@ from integrations.running.model_pairs import (
     model_pair,
     replays_in_same_generation,
 )
+from interrupting import interrupts
 from tiers import slow
 from torch import nn
-from transformers import DynamicCache
+from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
 from transformers.models.llama import modeling_llama
 
 import terrazzo as tz
@@ -38,6 +43,7 @@ def pair():
     [
         ({"do_sample": True, "top_k": 20, "num_return_sequences": 3}, 5),
         ({"repetition_penalty": 1.5}, 5),
+        ({"tokenizer": object()}, 5),
         ({"prefill_chunk_size": 3}, 6),
         ({"num_beams": 3}, 5),
         ({"use_cache": False}, 0),
@@ -47,8 +53,9 @@ def pair():
         ({"position_ids": torch.tensor([[0, 1, 2, 3, 4, 5, 900], [5, 4, 3, 2, 1, 0, 0]])}, 5),
     ],
 )
-def test_options_of_generate(pair, options, replays):
+def test_options_of_generate(pair, caplog, options, replays):
     assert replays_in_same_generation(*pair, **options) == replays
+    assert caplog.text.count("runs layer by layer") == (replays == 0)
     assert replays_in_same_generation(*pair) == 5
 
 
@@ -222,11 +229,67 @@ def test_a_patch_of_transformers_takes_effect(pair, owner, name):
 def test_it_says_why_it_runs_layer_by_layer(pair, caplog):
     ours, stock = pair
     handle = ours.lm_head.register_forward_hook(lambda *arguments: None)
-    with caplog.at_level(logging.INFO, "terrazzo"):
-        assert replays_in_same_generation(ours, stock) == 0
-    assert caplog.messages == ["LlamaForCausalLM runs layer by layer: lm_head has a hook"]
+    assert replays_in_same_generation(ours, stock) == 0
+    assert [(each.levelno, each.message) for each in caplog.records] == [
+        (logging.WARNING, "LlamaForCausalLM runs layer by layer, which is slower: lm_head has a hook")
+    ]
     handle.remove()
     assert replays_in_same_generation(ours, stock) == 5
+
+
+def test_another_family_and_autocast_are_not_slow_in_silence(pair, caplog):
+    assert replays_in_same_generation(*model_pair("olmo2"), count=3) == 0
+    with torch.autocast("cpu"):
+        generated(pair[0], count=3)
+    unknown, autocast = caplog.messages
+    assert "no whole-model graph for model_type 'olmo2'" in unknown and "under autocast" in autocast
+
+
+def test_continuous_batching(pair):
+    ours, stock = pair
+    sizes = ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
+    settings = GenerationConfig(max_new_tokens=4, eos_token_id=-1)
+    results = ours.generate_batch(PROMPTS.tolist(), settings, sizes).values()
+    actual = {tuple(each.prompt_ids): each.generated_tokens for each in results}
+    expected = generated(stock, count=4).sequences[:, -4:].tolist()
+    assert [actual[tuple(prompt)] for prompt in PROMPTS.tolist()] == expected
+    assert replays_in_same_generation(ours, stock) == 5
+
+
+def test_an_interrupt_anywhere_in_a_step_changes_no_later_result(monkeypatch):
+    monkeypatch.setattr(replay, "_STEPS_AHEAD", 2)
+    ours, _ = model_pair(num_hidden_layers=1)
+
+    def step(position, cache=None):
+        return ours(PROMPTS[:1, :1], position_ids=torch.tensor([[position]]), cache=cache)
+
+    def two_steps():
+        return step(9, step(8).cache).logits
+
+    expected = two_steps()
+    for interrupt in interrupts(lambda: step(500), lambda code: "running" in Path(code.co_filename).parts):
+        interrupt.__traceback__ = None  # so that the same memory and graph serve again
+        assert torch.equal(two_steps(), expected)
+
+
+@pytest.mark.parametrize(("sequences", "replays"), [(10, 5), (66, 0)])
+def test_large_batches(pair, caplog, sequences, replays):
+    prompts = torch.randint(1, 67, (sequences, 29), generator=torch.Generator().manual_seed(0))
+    mask = (torch.arange(29) >= torch.arange(sequences)[:, None] % 5).long()
+    assert replays_in_same_generation(*pair, prompts, attention_mask=mask) == replays
+    assert not caplog.messages
+
+
+@pytest.mark.skipif(sys.platform != "linux" or mmap.PAGESIZE != 4096, reason="counts pages with mincore")
+def test_the_cache_of_many_short_prompts_takes_the_memory_that_it_fills(pair):
+    layers = generated(pair[0], PROMPTS.repeat(100, 1), 2).cache.layers
+    memory = layers[0].keys.untyped_storage()
+    resident = ctypes.create_string_buffer(memory.nbytes() // mmap.PAGESIZE)
+    assert (
+        ctypes.CDLL(None).mincore(*map(ctypes.c_size_t, (memory.data_ptr(), memory.nbytes())), resident) == 0
+    )
+    filled = sum(each.keys.nbytes + each.values.nbytes for each in layers)
+    assert sum(byte & 1 for byte in resident.raw) * mmap.PAGESIZE == filled
 
 
 def test_other_arguments_of_forward(pair):

@@ -1,22 +1,23 @@
-"""Times `model.generate` as users call it, with the contenders taking turns."""
+"""Times models through the code that `terrazzo generate` runs, with the contenders taking turns."""
 
 import json
-import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from statistics import median
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
-from transformers.generation.streamers import BaseStreamer
 
 from terrazzo.bench.environment import describe_environment
 from terrazzo.bench.models.accuracy import LIMIT, Accuracy, measure_accuracy
 from terrazzo.bench.report import Goal, count_threads, without_non_finite
 from terrazzo.bench.timing import FAR_BEHIND, settle
-from terrazzo.checkpoints.hub import locate
+from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.integrations.transformers import load_model
+from terrazzo.integrations.transformers.generate import Generation, generate_tokens
+from terrazzo.integrations.transformers.metadata import read_tokenizer
 from terrazzo.runtime import set_num_threads
 
 OURS = "terrazzo"
@@ -29,7 +30,7 @@ _STOCK = {"stock-f32": torch.float32, "stock-bf16": torch.bfloat16}
 
 @dataclass(frozen=True)
 class Times:
-    """For each round: tokens a second after the first, and seconds to the first after a long prompt."""
+    """For each round: tokens a second after the first two, and seconds to the first after a long prompt."""
 
     decode: list[float]
     prefill: list[float]
@@ -50,30 +51,20 @@ class ModelReport:
         return json.dumps(asdict(self, dict_factory=without_non_finite), indent=2, default=str)
 
 
-class _Clock(BaseStreamer):
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, value: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        """Every token has been timed."""
-
-
-def _token_times(model: Any, prompt: torch.Tensor, count: int) -> list[float]:
-    """When each new token came, from the start of the call."""
+def _timed(model: Any, tokenizer: Any, prompt: torch.Tensor, count: int) -> Generation:
     settle()
-    clock, start = _Clock(), time.perf_counter()
-    model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, streamer=clock)
-    return [each - start for each in clock.times[1:]]
+    return generate_tokens(model, tokenizer, prompt[0].tolist(), count)
 
 
-def _load(name: str, scheme: str, progress: Callable[[str], None]) -> dict[str, Any]:
+def _load(name: str, scheme: str, progress: Callable[[str], None]) -> tuple[dict[str, Any], Any]:
+    """Each contender's model, and the tokenizer if the checkpoint has one."""
     progress(f"Loading {name}")
-    folder = locate(name)
-    if "quantization_config" in json.loads((folder / "config.json").read_text("utf-8-sig")):
+    checkpoint = Checkpoint(name)
+    if checkpoint.is_quantized:
         raise ValueError(f"{name} is quantised; --model should be the float original, for the stock models")
+    folder, tokenizer = checkpoint.folder, None
+    with suppress(FileNotFoundError):
+        tokenizer = read_tokenizer(checkpoint)
     models: dict[str, Any] = {OURS: load_model(folder, scheme)}
     for contender, dtype in _STOCK.items():
         models[contender] = AutoModelForCausalLM.from_pretrained(
@@ -81,23 +72,26 @@ def _load(name: str, scheme: str, progress: Callable[[str], None]) -> dict[str, 
         )
     for model in models.values():  # greedy, and with no token that ends the text
         model.generation_config = GenerationConfig()  # type: ignore[no-untyped-call]
-    return models
+    return models, tokenizer
 
 
-def _race(models: dict[str, Any], tokens: torch.Tensor, progress: Callable[[str], None]) -> dict[str, Times]:
+def _race(
+    models: dict[str, Any], tokenizer: Any, tokens: torch.Tensor, progress: Callable[[str], None]
+) -> dict[str, Times]:
     times, short = {name: Times([], []) for name in models}, tokens[:, :SHORT_PROMPT]
     progress("Warming up")
     for model in models.values():
-        _token_times(model, short, 4)
+        _timed(model, tokenizer, short, 4)
     for number in range(ROUNDS):
         progress(f"Round {number + 1} of {ROUNDS}")
         for name, model in models.items():
-            first, *later = _token_times(model, short, NEW_TOKENS + 1)
-            times[name].decode.append(len(later) / (later[-1] - first))
+            rate = _timed(model, tokenizer, short, NEW_TOKENS + 2).tokens_per_second
+            assert rate is not None
+            times[name].decode.append(rate)
         for name, model in models.items():
             ours, theirs = times[OURS].prefill, times[name].prefill
             if not theirs or min(theirs) < FAR_BEHIND * min(ours):
-                theirs.extend(_token_times(model, tokens, 1))
+                theirs.append(_timed(model, tokenizer, tokens, 1).first_token_seconds)
     return times
 
 
@@ -117,11 +111,11 @@ def _goals(times: dict[str, Times], accuracy: Accuracy, decode_goal: float, case
 def run(name: str, scheme: str, threads: int, progress: Callable[[str], None]) -> ModelReport:
     set_num_threads(threads)
     torch.set_num_threads(threads)
-    models = _load(name, scheme, progress)
+    models, tokenizer = _load(name, scheme, progress)
     config = models[OURS].config.get_text_config()
     length = min(LONG_PROMPT, getattr(config, "max_position_embeddings", LONG_PROMPT + 1) - 1)
     tokens = torch.randint(config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
-    times = _race(models, tokens, progress)
+    times = _race(models, tokenizer, tokens, progress)
     progress("Checking the logits")
     accuracy = measure_accuracy(models[OURS], models["stock-f32"], tokens[:, :CHECKED_TOKENS])
     decode_goal = EXPERTS_GOAL if hasattr(config, "num_experts_per_tok") else DENSE_GOAL

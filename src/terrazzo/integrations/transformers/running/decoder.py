@@ -10,7 +10,6 @@ from terrazzo.integrations.transformers.layers import FloatEmbedding
 from terrazzo.integrations.transformers.running.feedforward import Dense, Sparse
 from terrazzo.integrations.transformers.running.grouped import GroupedQuery
 from terrazzo.integrations.transformers.running.latent import Latent
-from terrazzo.integrations.transformers.running.layerwise import ATTENTION
 from terrazzo.integrations.transformers.running.parts import (
     checked_linear,
     checked_norm,
@@ -19,7 +18,7 @@ from terrazzo.integrations.transformers.running.parts import (
     project,
     require,
 )
-from terrazzo.integrations.transformers.running.shortcuts import FLOATS, original_class
+from terrazzo.integrations.transformers.running.shortcuts import ATTENTION, FLOATS, is_off, original_class
 from terrazzo.integrations.transformers.running.step import Step
 from terrazzo.integrations.transformers.stock import is_hooked
 from terrazzo.ops import gather_scale
@@ -47,11 +46,6 @@ FAMILIES = {
     "deepseek_v3": Family("DeepseekV3", Latent),
 }
 RECORDED_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
-
-
-def is_off(flag: Any) -> bool:
-    """0 is not: it picks the first hidden state."""
-    return flag is None or flag is False
 
 
 def family_of(model: Any) -> Family | None:

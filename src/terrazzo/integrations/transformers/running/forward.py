@@ -1,6 +1,5 @@
 """The shortcut of a whole model: which calls the decoder can answer, and answering them."""
 
-import logging
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -9,16 +8,18 @@ import torch
 from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 
-from terrazzo.integrations.transformers.running.decoder import RECORDED_OUTPUTS, Decoder, is_off
-from terrazzo.integrations.transformers.running.parts import Unsupported
-from terrazzo.integrations.transformers.running.rooms import Room, Rooms
+from terrazzo.diagnostics import warn_once
+from terrazzo.integrations.transformers.running.decoder import RECORDED_OUTPUTS, Decoder, family_of
+from terrazzo.integrations.transformers.running.layerwise import GENERATE_ARGUMENTS
+from terrazzo.integrations.transformers.running.parts import Unsupported, require
+from terrazzo.integrations.transformers.running.rooms import MOST_RECORDED_SEQUENCES, Room, Rooms
+from terrazzo.integrations.transformers.running.shortcuts import is_off
 from terrazzo.integrations.transformers.running.step import Indices
 from terrazzo.integrations.transformers.running.storage import Storage, layers_of
 from terrazzo.integrations.transformers.running.watch import Watch
 from terrazzo.runtime.recycling import recycling
 from terrazzo.runtime.scopes import PLAIN, current_scope
 
-_logger = logging.getLogger("terrazzo")
 _MUST_BE_OFF = {"inputs_embeds", "labels", *RECORDED_OUTPUTS}
 _INDICES = (torch.int32, torch.int64)
 
@@ -49,21 +50,20 @@ def _left_padding(given: Any, shape: tuple[int, int]) -> Indices | int | None:
 
 
 def _read_call(decoder: Decoder, input_ids: Any, mask: Any, position_ids: Any, past: int) -> _Call | None:
-    """What is wrong is also left to the model's own `forward`, which says so."""
+    """None where the model's own `forward` is the better one: it reports bad tokens, and prefills MLA."""
     tokens = _matrix(input_ids, _INDICES)
-    if (
-        tokens is None
-        or not tokens.size
-        or not 0 <= tokens.min() <= tokens.max() < decoder.embedding.num_embeddings
-    ):
+    require(tokens is not None, "input_ids is not a matrix of integers on the CPU")
+    if not tokens.size or not 0 <= tokens.min() <= tokens.max() < decoder.embedding.num_embeddings:
         return None
     sequences, count = tokens.shape
     positions = (
         np.arange(past, past + count)[None] if position_ids is None else _matrix(position_ids, _INDICES)
     )
     padding = _left_padding(mask, (sequences, past + count))
-    if padding is None or positions is None or positions.shape not in ((1, count), tokens.shape):
-        return None
+    if padding is None:
+        raise Unsupported("attention_mask is more than left padding")
+    is_plain = positions is not None and positions.shape in ((1, count), tokens.shape)
+    require(is_plain, "position_ids is not a matrix of integers, one for each token")
     if count > 1 and not decoder.attention.serves_prompts:
         return None
     positions = positions if len(positions) == sequences else positions.repeat(sequences, 0)
@@ -79,7 +79,7 @@ class _Runner:
     def logits(self, cache: Any, inputs: tuple[Any, Any, Any], kept: int) -> torch.Tensor | None:
         decoder = self._decoder
         if (layers := layers_of(cache, len(decoder.layers))) is None:
-            return None
+            raise Unsupported(f"its {type(cache).__name__} is not a plain DynamicCache")
         storage = self._storages.get(cache)
         if storage is not None and not storage.is_behind(layers):
             del self._storages[cache]
@@ -91,10 +91,9 @@ class _Runner:
         length, will_last = call.past + count, True
         if storage is None or not storage.suits(sequences, length):
             storage = Storage(decoder, *self._rooms.lend(sequences, length))
-            if not storage.take_over(layers, call.past):
-                return None
+            require(storage.take_over(layers, call.past), "the cache's tensors have another shape or type")
             will_last = storage.room.is_small  # beam search leaves a large one after each step
-        if count == 1 and will_last:
+        if count == 1 and will_last and sequences <= MOST_RECORDED_SEQUENCES:
             logits = storage.room.replay(*call)
         else:
             logits = self._run_once(storage.room, call, kept)
@@ -117,27 +116,39 @@ class _Reading(NamedTuple):
     """What a model was last seen to be. A copy or a pickle of the model has nothing in its place."""
 
     watch: Watch
-    runner: _Runner | None
+    runner: _Runner | str  # or why there is none
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return tuple, ()
 
 
-def _runner_of(model: Any) -> _Runner | None:
-    watch, runner = vars(model).get("_terrazzo_reading") or (None, None)
+def _runner_of(model: Any) -> _Runner:
+    runner: _Runner | str
+    watch, runner = vars(model).get("_terrazzo_reading") or (None, "")
     if watch is None or not watch.sees_no_change(model):
         try:
             runner = _Runner(Decoder(model))
         except Unsupported as reason:
-            runner = None
-            _logger.info("%s runs layer by layer: %s", type(model).__name__, reason)
+            runner = str(reason)
         watch = Watch(model)
         model._terrazzo_reading = _Reading(watch, runner)
+    if isinstance(runner, str):
+        raise Unsupported(runner)
     wants_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in watch.parameters)
-    return None if wants_gradients else runner
+    require(not wants_gradients, "gradients are wanted")
+    return runner
 
 
-def whole_forward(
+def whole_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """The model's output from the whole decoder; or None, with a warning that gives the reason."""
+    try:
+        return _forward(model, *args, **kwargs)
+    except Unsupported as reason:
+        warn_once("%s runs layer by layer, which is slower: %s", type(model).__name__, reason)
+        return None
+
+
+def _forward(
     model: Any,
     input_ids: Any = None,
     *positional: Any,
@@ -150,19 +161,20 @@ def whole_forward(
     **others: Any,
 ) -> Any:
     config = model.config
+    if family_of(model) is None:
+        raise Unsupported(f"there is no whole-model graph for model_type {config.model_type!r}")
     if cache is None:
         cache = others.pop("past_key_values", None)  # its older name
-    if (
-        positional
-        or not all(name in _MUST_BE_OFF and is_off(value) for name, value in others.items())
-        or not (config.use_cache if use_cache is None else use_cache)
-        or not (config.return_dict if return_dict is None else return_dict)
-        or type(logits_to_keep) is not int
-        or logits_to_keep < 0
-        or current_scope.get() is not PLAIN  # a stream or a graph would not see the step being written
-        or (runner := _runner_of(model)) is None
-    ):
-        return None
+    for name, value in others.items():
+        if not (value is None or name in GENERATE_ARGUMENTS or (name in _MUST_BE_OFF and is_off(value))):
+            raise Unsupported(f"the call has {name}")
+    require(not positional, "the call has positional arguments after input_ids")
+    require(config.use_cache if use_cache is None else use_cache, "use_cache is off")
+    require(config.return_dict if return_dict is None else return_dict, "return_dict is off")
+    require(type(logits_to_keep) is int and logits_to_keep >= 0, "logits_to_keep is not a count")
+    # A stream or a graph would not see the step being written.
+    require(current_scope.get() is PLAIN, "a tz.Stream or a tz.Graph is current")
+    runner = _runner_of(model)
     cache = DynamicCache(config=config) if cache is None else cache
     logits = runner.logits(cache, (input_ids, attention_mask, position_ids), logits_to_keep)
     if logits is None:

@@ -9,20 +9,24 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from terrazzo.diagnostics import warn_once
 from terrazzo.integrations.transformers.running.routers import is_known_router, route
 from terrazzo.integrations.transformers.running.shortcuts import (
+    ATTENTION,
     Shortcut,
     are_plain,
     is_intercepted,
+    is_off,
     original_class,
 )
 from terrazzo.integrations.transformers.stock import activation_name, is_hooked, modeling, same_code
 from terrazzo.ops import attention, rms_norm, silu_mul
 from terrazzo.ops.gqa.cache import MAX_WIDTH
 
-ATTENTION = "terrazzo"
+# `generate` passes these down to every layer, and none reads them.
+GENERATE_ARGUMENTS = {"tokenizer", "assistant_tokenizer"}
 # Other arguments of an attention function may change its meaning. A window that matters brings a mask.
-_IDLE_ARGUMENTS = {"position_ids", "use_cache", "sliding_window"}
+_IDLE_ARGUMENTS = {"position_ids", "use_cache", "sliding_window", *GENERATE_ARGUMENTS}
 
 
 def is_rms_norm(module: nn.Module) -> bool:
@@ -81,14 +85,7 @@ def _attend(
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """Means what transformers' "sdpa" does, and calls it for masks, gradients and whatever else is new."""
-    if (
-        is_intercepted()
-        or attention_mask is not None
-        or dropout
-        or not all(name in _IDLE_ARGUMENTS or each is None or each is False for name, each in others.items())
-        or not are_plain(query, key, value)
-        or not _fit_our_attention(query, key, value)
-    ):
+    if is_intercepted() or _declines_attention((query, key, value), attention_mask, dropout, others):
         return sdpa_attention_forward(
             module, query, key, value, attention_mask, dropout, scaling, is_causal, **others
         )
@@ -99,6 +96,22 @@ def _attend(
     q, k, v = (each.transpose(1, 2) for each in (query, key, value))
     starts = torch.zeros_like(lengths)  # so that this shares its machine code with the whole decoder's
     return attention(q, k, v, lengths=lengths, starts=starts, causal=causal, scale=scaling), None
+
+
+def _declines_attention(qkv: tuple[Any, ...], mask: Any, dropout: float, others: dict[str, Any]) -> bool:
+    unknown = [name for name, each in others.items() if name not in _IDLE_ARGUMENTS and not is_off(each)]
+    if mask is not None:
+        reason = "it has a mask, as for padding or a sliding window"
+    elif dropout or unknown:
+        reason = f"it is given {'dropout' if dropout else unknown[0]}"
+    elif not are_plain(*qkv):
+        reason = "its inputs want gradients, or are not floats on the CPU"
+    elif not _fit_our_attention(*qkv):
+        reason = f"its heads are over {MAX_WIDTH} wide, or q, k and v differ in type or batch"
+    else:
+        return False
+    warn_once("attention is left to PyTorch: %s", reason)
+    return True
 
 
 def _fit_our_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:

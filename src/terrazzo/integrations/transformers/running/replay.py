@@ -33,8 +33,10 @@ class Replay:
                 np.add(self._first_rows, steps, out=self._rows)
                 return
         tables = self._decoder.angles(torch.from_numpy(positions[:, None] + np.arange(self._ahead)))
+        self._first_positions = None  # so that an interrupt leaves the tables invalid, and not mislabelled
         self._tables[:], self._rows[:] = [each.numpy() for each in tables], self._first_rows
-        self._first_positions, self._frequencies = positions.copy(), frequencies.clone()
+        self._frequencies = frequencies.clone()
+        self._first_positions = positions.copy()
 
     def __call__(
         self, tokens: Indices, positions: Indices, past: int, padding: Indices | int

@@ -5,12 +5,16 @@ Where it cannot, it gives None, and the module's own `forward` runs. So does it 
 
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import nn
 
+from terrazzo.diagnostics import warn_once
+
 Shortcut: TypeAlias = Callable[..., Any]
+# The name of our attention, among transformers' implementations.
+ATTENTION = "terrazzo"
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -23,6 +27,11 @@ def add_shortcut(module: nn.Module, shortcut: Shortcut) -> None:
 def original_class(module: nn.Module) -> type[nn.Module]:
     original: type[nn.Module] = vars(type(module)).get("_without_shortcut", type(module))
     return original
+
+
+def is_off(flag: Any) -> bool:
+    """Whether an option of `forward` is unset. 0 is not: it picks the first hidden state."""
+    return flag is None or flag is False
 
 
 def are_plain(*tensors: Any) -> bool:
@@ -39,11 +48,14 @@ def are_plain(*tensors: Any) -> bool:
 
 def is_intercepted() -> bool:
     """Whether something wants to see, or to change, each of torch's operations."""
-    return (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        or torch.is_autocast_enabled("cpu")
-    )
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return True
+    if torch.is_autocast_enabled("cpu"):
+        warn_once(
+            "under autocast a model runs layer by layer, which is slower: choose a dtype when loading it"
+        )
+        return True
+    return False
 
 
 @cache
@@ -52,7 +64,10 @@ def _with_shortcut(original: Any, shortcut: Shortcut) -> type[nn.Module]:
 
     @wraps(known)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        is_barred = is_intercepted() or original.forward is not known
+        if not (is_barred := is_intercepted()) and (is_barred := original.forward is not known):
+            warn_once(
+                "%s is left to PyTorch, which is slower: its forward has been patched", original.__name__
+            )
         result = None if is_barred else shortcut(self, *args, **kwargs)
         return original.forward(self, *args, **kwargs) if result is None else result
 
@@ -62,7 +77,24 @@ def _with_shortcut(original: Any, shortcut: Shortcut) -> type[nn.Module]:
     # transformers looks a class up by its module and name, and writes the name into config.json.
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
     members = {"forward": forward, "__reduce_ex__": reduce, "_without_shortcut": original}
+    if hasattr(original, "init_continuous_batching"):
+        members["init_continuous_batching"] = _init_continuous_batching
     return type(original.__name__, (original,), names | members)
+
+
+def _init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers' continuous batching takes only its own attention, so ours steps aside until it stops."""
+    start = cast(Any, original_class(model)).init_continuous_batching
+    if model.config._attn_implementation != ATTENTION:
+        return start(model, *args, **kwargs)
+    model.set_attn_implementation("sdpa")
+    try:
+        manager = start(model, *args, **kwargs)
+    except BaseException:
+        model.set_attn_implementation(ATTENTION)
+        raise
+    manager._original_attn_impl = ATTENTION  # what it restores
+    return manager
 
 
 def _blank(original: Any, shortcut: Shortcut) -> nn.Module:

@@ -48,7 +48,7 @@ class Storage:
         )
 
     def suits(self, sequences: int, length: int) -> bool:
-        return (self.room.sequences, self.room.capacity) == (sequences, capacity_for(length))
+        return (self.room.sequences, self.room.capacity) == (sequences, capacity_for(sequences, length))
 
     def take_over(self, layers: list[Any], length: int) -> bool:
         """Copies what the layers hold, unless any of it is not as this decoder would have left it."""
@@ -64,8 +64,8 @@ class Storage:
         return True
 
     def show(self, layers: list[Any], length: int) -> None:
-        self.length = length
-        self._shown = [half.narrow(-2, 0, length).unbind() for half in self._halves]
+        """Gives the layers views of this length. Both fields change in one step, which no Ctrl-C splits."""
+        self._shown, self.length = [half.narrow(-2, 0, length).unbind() for half in self._halves], length
         for layer, keys, values in zip(layers, *self._shown, strict=True):
             if not layer.is_initialized:
                 layer.lazy_initialization(keys, values)
