@@ -43,6 +43,9 @@ def test_it_loads_without_terrazzo_and_has_the_jits_programs(bundle):
         for threads in (1, 3):
             ops.set_num_threads(threads)
             assert ops.get_num_threads() == threads and torch.equal(ops.linear(x, weight, scale), y)
+        for sign in (1, -1):  # the second call differs only in its addresses
+            spread = (sign * x).repeat_interleave(2, -1)[..., ::2]
+            assert torch.equal(ops.linear(spread, weight, scale), sign * y)
 
         with raises(ValueError, match="x has 200 columns; it should have 300"):
             ops.linear(x[..., :200], weight, scale)

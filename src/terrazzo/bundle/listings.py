@@ -19,7 +19,8 @@ def index(manifest: Manifest) -> bytes:
     for build in manifest["builds"]:
         for variant in build["variants"]:
             file = variant["binaries"][0]["file"].removeprefix(f"{PACKAGE}/")
-            lines.append(["variant", variant["flavour"], build["kernel"], variant["arguments"], file])
+            writes = " ".join(variant["writes"])
+            lines.append(["variant", variant["flavour"], build["kernel"], variant["arguments"], file, writes])
     return "".join("\t".join(line) + "\n" for line in lines).encode()
 
 

@@ -27,7 +27,9 @@ def python_files(project: Project) -> dict[str, bytes]:
         f"from ._python.{slice_name(PROGRAMS)} import open_library as _open_library\n",
         "_open_library(__file__)\n",
         *imports(functions),
-        f"from . import layers\n\n__all__ = {[*functions, 'layers']}\n",
+        "from . import layers",
+        *(f"from ._python import {slice_name(each)} as _" for each in sorted(project.slicer.registering)),
+        f"\n__all__ = {[*functions, 'layers']}\n",
     ]
     layers = [
         '"""For `kernels.kernelize`."""\n',

@@ -48,6 +48,10 @@ class Project:
                     getattr(cases, operator), **options
                 )
         self._source = self._import(recipe.source) if recipe.source else None
+        # Before the tests are imported: what they register is no part of the bundle.
+        modules = sorted(
+            name for name, each in list(sys.modules.items()) if self.owns(name) and _has_source(each)
+        )
         if self._source is not None:
             self._export(self._source)
         values = {
@@ -62,6 +66,7 @@ class Project:
         self.slicer = Slicer(self.owns, _kernel_name)
         for name, module in [*self.exports.items(), ("open_library", PROGRAMS), ("Program", PROGRAMS)]:
             self.slicer.take(module, name)
+        self.slicer.take_registrations(modules)
         self.declared = [
             self._declare(kernel, text) for kernel, texts in recipe.variants.items() for text in texts
         ]
@@ -157,6 +162,10 @@ def _lies_in(module: ModuleType | None, root: Path) -> bool:
     spec = getattr(module, "__dict__", {}).get("__spec__")
     places = spec and (spec.submodule_search_locations or [spec.origin or ""])
     return any(Path(place).parent == root for place in places or ())
+
+
+def _has_source(module: ModuleType) -> bool:
+    return str(getattr(module, "__file__", None)).endswith(".py")
 
 
 def _kernel_name(function: EntryPoint) -> str:

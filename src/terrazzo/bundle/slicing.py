@@ -1,5 +1,6 @@
 """A bundle's Python is the project's and Terrazzo's own: the top-level definitions that its functions reach.
 
+The project's statements that register something with those are kept too; `registrations` finds them.
 Kernels and programs become launchers of what was built, traced code is left out, and `stand_ins` replaces
 what needs NumPy or the compiler. So an operator's checks are written once, and are the same everywhere.
 """
@@ -10,14 +11,16 @@ import ast
 import copy
 import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from types import ModuleType
 from typing import Any
 
+from terrazzo.bundle.registrations import Registration, Subject, subjects_of_chain, subjects_of_value
 from terrazzo.bundle.stand_ins import PROGRAMS, STAND_INS, SUBSTITUTES
 from terrazzo.bundle.statements import Import, Statements, attribute_chains, global_names
+from terrazzo.diagnostics import warn_once
 from terrazzo.lang.functions import EntryPoint, Function
 from terrazzo.runtime.tuning import TunedKernel, TunedProgram
 
@@ -54,7 +57,10 @@ class Slicer:
         self._slices: dict[str, _Slice] = {}
         self._taken: set[tuple[str, str]] = set()
         self._trail: list[tuple[str, str]] = []
+        self._subjects: set[Subject] = set()
         self.programs: dict[str, EntryPoint] = {}
+        # The modules that have to be imported for their registrations, though nothing may name them.
+        self.registering: set[str] = set()
 
     def files(self) -> dict[str, bytes]:
         # Python runs a package before its modules, and circular imports depend on that.
@@ -76,6 +82,69 @@ class Slicer:
             self._trail.append((module, name))
             self._take(self._slice_of(module), module, name)
             self._trail.pop()
+            if self._is_project(module):
+                self._subjects |= subjects_of_value(vars(sys.modules[module]).get(name))
+
+    def take_registrations(self, modules: Sequence[str]) -> None:
+        """Adds the statements of these modules that register something with what has been taken."""
+        sources = {name: self._slices.get(name) or _Slice(Statements(sys.modules[name])) for name in modules}
+        pending = {
+            (name, place): Registration(node, sys.modules[name], self._is_project)
+            for name, each in sources.items()
+            if each.statements is not None
+            for place, node in enumerate(each.statements.all)
+        }
+        while due := [where for where, each in pending.items() if each.subjects & self._subjects]:
+            for module, place in due:
+                self._try_registration(module, place, pending.pop((module, place)))
+        for module in sources.keys() & self._slices.keys():
+            self._keep_order_of_imports(self._slices[module])
+
+    def _try_registration(self, module: str, place: int, registration: Registration) -> None:
+        """One that cannot be shipped may well be for something that the bundle never does."""
+        parts = {name: _Slice(each.statements, dict(each.parts)) for name, each in self._slices.items()}
+        before = parts, set(self._taken), set(self._subjects), dict(self.programs)
+        statements = self._slice_of(module).statements
+        assert statements is not None
+        node = statements.all[place]
+        self._trail = [(module, f"<line {node.lineno}>")]
+        if registration.defines_operator:
+            raise self._refuse(
+                "PyTorch lets `define` run once in a process, but a build imports both the project and "
+                "its bundle; make the operator with torch.library.custom_op"
+            )
+        try:
+            self._take_registration(statements, place)
+            self.registering.add(module)
+        except ValueError as error:
+            self._slices, self._taken, self._subjects, self.programs = before
+            warn_once("a registration is left out of the bundle: %s", error)
+        self._trail = []
+
+    def _take_registration(self, statements: Statements, place: int) -> None:
+        module, node = statements.module.__name__, statements.all[place]
+        parts, name = self._slices[module].parts, getattr(node, "name", "")
+        value = vars(statements.module).get(name)
+        if isinstance(node, ast.FunctionDef) and isinstance(value, Function | TunedKernel | TunedProgram):
+            # The launcher stands for the innermost decorator, and the others are applied to it.
+            self.take(module, name)
+            outer = [f"({ast.unparse(each)})({name})" for each in reversed(node.decorator_list[:-1])]
+            parts[place, f"{name} decorated"] = text = "\n".join(outer)
+            self._take_reads(module, text, {})
+        elif (place, "") not in parts:
+            parts[place, ""] = ""
+            parts[place, ""] = self._statement_text(statements, node)
+
+    def _keep_order_of_imports(self, target: _Slice) -> None:
+        """A module's registrations are made where it was imported, since what follows may need them."""
+        assert target.statements is not None
+        for place, node in enumerate(target.statements.all):
+            if isinstance(node, Import):
+                named = {each.name for each in node.names if isinstance(node, ast.Import)}
+                for _, origin, attribute in target.statements.imported(node):
+                    named |= {origin, f"{origin}.{attribute}"}
+                for module in named & self.registering:
+                    target.parts[place, f" {module}"] = f"from . import {slice_name(module)}"
 
     def _slice_of(self, module: str) -> _Slice:
         if module not in self._slices:
@@ -142,6 +211,8 @@ class Slicer:
             self.take(module, name)
         for first, *attributes in attribute_chains(text):
             value = (values | local_modules).get(first)
+            if self._is_project(module):
+                self._subjects |= subjects_of_chain(value, attributes)
             while isinstance(value, ModuleType) and value.__name__.partition(".")[0] not in _PRESENT:
                 if not attributes:
                     raise self._refuse(f"it uses the module {first} as a value; name what it needs from it")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import importlib
-import struct
 import tempfile
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +16,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from terrazzo.bundle.launcher.keys import variant_key
+from terrazzo.bundle.launcher.strides import patching_repeater
 from terrazzo.bundle.linking import Linker
 from terrazzo.bundle.slicing import slice_name
 from terrazzo.bundle.stand_ins import PROGRAMS
@@ -191,13 +191,7 @@ class _Code:
         ]
 
     def repeater(self, slots: bytes, address_slots: Sequence[int]) -> Callable[..., None]:
-        def repeat(*addresses: int) -> None:
-            patched = bytearray(slots)
-            for slot, address in zip(address_slots, addresses, strict=True):
-                struct.pack_into("=Q", patched, 8 * slot, address)
-            self.run(bytes(patched))
-
-        return repeat
+        return patching_repeater(self.run, slots, address_slots)
 
 
 def _opened(code: bytes, scratch: Path) -> ctypes.CDLL:

@@ -14,6 +14,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from terrazzo.bundle.launcher.strides import CopyingCode, inputs_to_copy
+from terrazzo.diagnostics import warn_once
 from terrazzo.ir.spec import ERRORS
 from terrazzo.runtime.cores import allowed_cores, torch_openmp
 from terrazzo.runtime.places import Place
@@ -61,10 +63,10 @@ class Library:
     """A machine that it was not built for is refused at the first call, and not on import."""
 
     def __init__(self, folder: Path) -> None:
-        lines = [line.split("\t") for line in (folder / "index.tsv").read_text().splitlines()]
+        lines = [line.split("\t") for line in (folder / "index.tsv").read_text("utf-8").splitlines()]
         self.name = lines[0][1]
         self.flavours = {line[1]: json.loads(line[5]) for line in lines if line[0] == "flavour"}
-        self._variants = [line[1:4] for line in lines if line[0] == "variant"]
+        self._variants = [line[1:] for line in lines if line[0] == "variant"]
         self._targets: dict[Place | None, SimpleNamespace] = {}
         system, suffix = _PLATFORMS.get(sys.platform, (sys.platform, ""))
         self._platform = f"{system}-{platform.machine()}"
@@ -109,14 +111,27 @@ class Library:
             self._targets[place] = SimpleNamespace(flavour=flavour, **self.flavours[flavour])
         return self._targets[place]
 
-    def load(self, program: Any, kinds: Mapping[str, Any], key: str, place: Place | None) -> "Code":
+    def load(self, program: Any, kinds: Mapping[str, Any], key: str, place: Place | None) -> Any:
         flavour = self.target(place).flavour
-        keys = [each[2] for each in self._variants if each[:2] == [flavour, program.kernel]]
-        if key not in keys:
-            raise ValueError(_absence(flavour, program.kernel, key, keys))
-        names = program.kernel.encode(), key.encode()
-        handle = self._fetch(c_void_p, "find", self._handle, *names, _device(place))
-        return Code(self, handle, place)
+        writes = {
+            each[2]: each[4].split() for each in self._variants if each[:2] == [flavour, program.kernel]
+        }
+        copies = {built: inputs_to_copy(key, built, written) for built, written in writes.items()}
+        usable = [(len(names), built, names) for built, names in copies.items() if names is not None]
+        if not usable:
+            raise ValueError(_absence(flavour, program.kernel, key, list(writes)))
+        _, built, copied = min(usable)
+        handle = self._fetch(
+            c_void_p, "find", self._handle, program.kernel.encode(), built.encode(), _device(place)
+        )
+        if not copied:
+            return Code(self, handle, place)
+        warn_once(
+            "%s copies %s on each such call, since it was built only for a last axis of stride 1",
+            program.kernel,
+            " and ".join(copied),
+        )
+        return CopyingCode(Code(self, handle, place), kinds, copied)
 
     def get_num_threads(self) -> int:
         if count := int(self._function("get_num_threads")()):

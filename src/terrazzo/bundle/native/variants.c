@@ -7,7 +7,7 @@ typedef struct {
   union {
     char *fields[FIELDS];
     struct { char *kind, *name, *platform, *features, *caps, *facts; } flavour;
-    struct { char *kind, *flavour, *kernel, *arguments, *file; } variant;
+    struct { char *kind, *flavour, *kernel, *arguments, *file, *writes; } variant;
   };
   program *loaded;
 } line;
