@@ -3,6 +3,7 @@ import pytest
 import torch
 from gemm_support import BF16
 from rows_support import GFX942, GFX950, GFX1250, SM_90, assert_close, assert_same_bits, run
+from tiers import slow
 
 import terrazzo as tz
 from terrazzo.ops.gqa import reference
@@ -49,8 +50,25 @@ def test_padding_is_never_read(tokens):
     unpadded = [np.stack([np.roll(*pair, 0) for pair in zip(each, -starts, strict=True)]) for each in (k, v)]
     result = tz.ops.attention(q, k, v, lengths=lengths, starts=starts)
     assert_close(result, reference.attention(q, *unpadded, lengths - starts), 1e-5)
+    v[:, 69] = np.inf  # the last key of the first sequence, and padding in the others
+    spoilt = tz.ops.attention(q, k, v, lengths=lengths, starts=starts)
+    assert_close(spoilt[:, :-1], result[:, :-1].astype(np.float64), 1e-5)
     with pytest.raises(ValueError, match=r"starts\[2\] is 91; it should be from 0 to 90"):
         tz.ops.attention(q, k, v, lengths=lengths, starts=starts + 1)
+
+
+@pytest.mark.parametrize("way", ["natively", GFX942, pytest.param(SM_90, marks=slow)])
+@pytest.mark.parametrize(("tokens", "length"), [(3, 520), (23, 40)])
+def test_what_the_causal_mask_hides_may_be_anything(way, tokens, length):
+    q, k, v, lengths = problem(tokens, [length], (128, 128))
+    expected = reference.attention(q, k, v, lengths)
+    v[0, length - 2, 0, :3], v[0, length - 1, 1], k[0, length - 1] = (np.inf, -np.inf, np.nan), np.inf, np.inf
+    with run(way):
+        result = tz.ops.attention(q, k, v, lengths=lengths)
+    assert_close(result[:, :-2], expected[:, :-2], 1e-2)
+    assert_close(result[:, -2, 3:], expected[:, -2, 3:], 1e-2)
+    assert_close(result[:, -2, :3, 3:], expected[:, -2, :3, 3:], 1e-2)
+    assert not np.isfinite(result[:, -2, :3, :3]).any() and not np.isfinite(result[:, -1]).any()
 
 
 def test_pages_and_threads_change_no_bit():

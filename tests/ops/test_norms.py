@@ -11,6 +11,7 @@ from rows_support import (
     run,
     signed,
 )
+from tiers import slow
 
 import terrazzo as tz
 from terrazzo.ops.norms import reference
@@ -46,6 +47,25 @@ def test_fused_quantisation_is_that_of_the_float32_result(scheme):
     result, same_total = tz.ops.rms_norm(x, weight, residual=residual, scheme=scheme, max_amax=9)
     assert_same_quantized(result, tz.quantize(values, scheme, max_amax=9))
     assert_same_bits(total, same_total)
+
+
+@pytest.mark.parametrize(
+    "way", ["natively", pytest.param(GFX1250, marks=slow), pytest.param(SM_90, marks=slow)]
+)
+@pytest.mark.parametrize("columns", [100, 700])
+@pytest.mark.parametrize("eps", [0, 1e-6])
+def test_rows_whose_squares_leave_float32(way, columns, eps):
+    sizes = np.float32([1e19, 1, 1e-19, 1e36, 1e-25, 1e15, 1e-35])[:, None]
+    x, weight = signed((7, columns), np.float32) * sizes, signed((columns,), np.float32)
+    with run(way):
+        assert_close(tz.ops.rms_norm(x, weight, eps=eps), reference.rms_norm(x, weight, eps))
+
+
+def test_large_rows_with_a_residual_and_fused_quantisation():
+    (x, residual), weight = signed((2, 3, 20, 700)) * BF16(1e19), signed((700,))
+    result, total = tz.ops.rms_norm(x, weight, residual=residual, scheme="int8-row", max_amax=9)
+    expected = np.clip(reference.rms_norm(total, weight), -9, 9)
+    assert np.all(abs(result.dequantize() - expected) <= 0.501 * result.scale)
 
 
 def test_bad_arguments_are_named():

@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Collection
-from math import isfinite, prod
+from math import inf, isfinite, prod
 from numbers import Real
 from typing import Any
 
-from terrazzo.formats.dtypes import DType, int32, int64
+from terrazzo.formats.dtypes import DType, float32, int32, int64
 from terrazzo.ops.arguments import FLOATS, shape_in
 from terrazzo.runtime.tensors import adopt, like
 
@@ -98,14 +98,15 @@ class Input:
         return like(self.given, tensor)
 
 
-def finite_number(value: Any, name: str, least: float | None = None) -> float:
+def finite_number(value: Any, name: str, least: float | None = None, most: float = float32.max) -> float:
+    """Checks a scalar argument. By default it has to be finite in float32, in which kernels compute."""
     if not isinstance(value, Real) or isinstance(value, bool):
         raise TypeError(f"{name} is {value!r:.80}; it should be a number")
-    if not isfinite(value) or (least is not None and float(value) < least):
-        raise ValueError(
-            f"{name} is {value}; it should be finite{'' if least is None else f', and at least {least:g}'}"
-        )
-    return float(value)
+    number = float(value)
+    if not isfinite(number) or abs(number) > most or (least is not None and number < least):
+        floor = "" if least is None else f", and at least {least:g}"
+        raise ValueError(f"{name} is {value}; it should be finite{floor}{', in float32' * (most < inf)}")
+    return number
 
 
 def flag(value: Any, name: str) -> bool:

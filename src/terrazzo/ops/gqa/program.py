@@ -14,6 +14,7 @@ _DECODE_QUERIES = 32
 _WORKGROUPS_ON_CPU, _WORKGROUPS_ON_GPU = 64, 1024
 _MIN_SPLIT_KEYS, _MAX_SPLITS = 256, 64
 _MATRIX_ROWS, _PREFILL_THREADS = 16, 256
+_CHECKED_QUERIES = 32
 
 
 class _Tile(NamedTuple):
@@ -59,6 +60,14 @@ def _operand(tile: Any) -> Any:
     return tile.to(tz.float32) if is_cpu() else tile
 
 
+@tz.function
+def _key_range(cache: Cache, lengths: Any, starts: Any, sequence: Any) -> Any:
+    """A sequence's first key after its padding, and the number of keys from there."""
+    length = cache.length(lengths, sequence)
+    padding = 0 if starts is None else tz.clamp(starts[sequence].to(tz.int64), 0, length)
+    return padding, length - padding
+
+
 @tz.kernel
 def _attend(
     queries: _Queries,
@@ -81,9 +90,7 @@ def _attend(
     if is_cpu():  # vectors run along the queries, so that only they are transposed
         q = tz.convert(q.T, tz.target().tile_layout(q.T.shape))
 
-    length = cache.length(lengths, sequence)
-    padding = 0 if starts is None else tz.clamp(starts[sequence].to(tz.int64), 0, length)
-    length -= padding
+    padding, length = _key_range(cache, lengths, starts, sequence)
     lead = length - queries.tokens if causal else length
     last_seen = tz.minimum(numbers // group + lead, length - 1)
     end = tz.clamp((first + tile.queries - 1) // group + lead + 1, 0, length)
@@ -125,6 +132,38 @@ def _merge_splits(outputs: tz.Tensor, log_masses: tz.Tensor, out: tz.Tensor, wid
 
 
 @tz.kernel
+def _recompute_nan_rows(
+    queries: _Queries, cache: Cache, lengths: tz.Tensor | None, starts: tz.Tensor | None, factor: float
+) -> None:
+    """Computes each causal query whose result has a NaN again, from just the keys that it sees.
+
+    In `_attend` a masked value meets a weight of 0, which gives NaN if the value is not finite. Guarding
+    against that there would cost registers.
+    """
+    tz.set_workgroup(THREADS)
+    (sequence, kv_head), group = divmod(tz.program_id(1), queries.kv_heads), cache.geometry.group
+    features, columns = [tz.span(0, tile_width(each)) for each in cache.geometry.widths]
+    padding, length = _key_range(cache, lengths, starts, sequence)
+    first = tz.program_id(0) * _CHECKED_QUERIES
+    for number in range(first, min(first + _CHECKED_QUERIES, queries.tokens * group)):
+        row = queries.row(sequence, kv_head, number)
+        if tz.any(tz.isnan(queries.out[row, columns].to(tz.float32))):
+            q, end = queries.q[row, features].to(tz.float32), number // group + length - queries.tokens + 1
+            peak, mass, total = tz.full(1, -LARGEST, tz.float32), tz.zeros(1), tz.zeros(len(columns))
+            for key in range(end):
+                k, v = [
+                    each.to(tz.float32) for each in cache.tiles(sequence, kv_head, tz.span(padding + key, 1))
+                ]
+                score = tz.sum(k * q[None, :], axis=1) * (factor * LOG2_E)
+                previous, peak = peak, tz.maximum(peak, score)
+                share, shrinkage = weight(score, peak), weight(previous, peak)
+                mass, total = mass * shrinkage + share, total * shrinkage + v.reshape(len(columns)) * share
+                if tz.all(tz.isnan(total)):
+                    break
+            queries.out[row, columns] = total * closing(peak, mass)[0]
+
+
+@tz.kernel
 def _check_lengths(cache: Cache, lengths: tz.Tensor | None, starts: tz.Tensor | None) -> None:
     sequence, capacity = tz.program_id(0), cache.capacity()
     length = capacity if lengths is None else lengths[sequence].to(tz.int64)
@@ -160,18 +199,25 @@ def attention_program(
         return
     queries, pairs = _Queries(q, out, tokens, kv_heads, geometry), sequences * kv_heads
     if tokens * group > _DECODE_QUERIES:
-        tile = _tile_for(widths, False)
-        _attend[tz.cdiv(tokens * group, tile.queries), pairs](
-            queries, cache, lengths, starts, factor, causal, None, tile
+        tall = _tile_for(widths, False)
+        _attend[tz.cdiv(tokens * group, tall.queries), pairs](
+            queries, cache, lengths, starts, factor, causal, None, tall
         )
-        return
-    tile = _tile_for(widths, True)
-    tiles, wanted = (
-        tz.cdiv(tokens * group, tile.queries),
-        _WORKGROUPS_ON_CPU if is_cpu() else _WORKGROUPS_ON_GPU,
-    )
-    # From the shapes alone, since the order of the sums follows from it.
-    splits = tz.clamp(min(wanted // (tiles * pairs), cache.capacity() // _MIN_SPLIT_KEYS), 1, _MAX_SPLITS)
-    parts = tz.workspace((splits, *out.shape), tz.float32), tz.workspace((splits, out.shape[0]), tz.float32)
-    _attend[tiles, pairs, splits](queries, cache, lengths, starts, factor, causal, parts, tile)
-    _merge_splits[out.shape[0]](*parts, out, tile_width(widths[1]))
+    else:
+        tile = _tile_for(widths, True)
+        tiles, wanted = (
+            tz.cdiv(tokens * group, tile.queries),
+            _WORKGROUPS_ON_CPU if is_cpu() else _WORKGROUPS_ON_GPU,
+        )
+        # From the shapes alone, since the order of the sums follows from it.
+        splits = tz.clamp(min(wanted // (tiles * pairs), cache.capacity() // _MIN_SPLIT_KEYS), 1, _MAX_SPLITS)
+        parts = (
+            tz.workspace((splits, *out.shape), tz.float32),
+            tz.workspace((splits, out.shape[0]), tz.float32),
+        )
+        _attend[tiles, pairs, splits](queries, cache, lengths, starts, factor, causal, parts, tile)
+        _merge_splits[out.shape[0]](*parts, out, tile_width(widths[1]))
+    if causal and tokens > 1:
+        _recompute_nan_rows[tz.cdiv(tokens * group, _CHECKED_QUERIES), pairs](
+            queries, cache, lengths, starts, factor
+        )

@@ -9,6 +9,15 @@ from terrazzo.ops.rows import THREADS, WIDTH, Stored, my_share, workgroups_for
 
 # Rows as short as an attention head would leave most of a tile empty, so several share one.
 _SHORT = 128
+# A row whose mean square overflows, or is under _TINY, is multiplied by a power of two and summed again.
+_TINY, _SHRINK, _GROW = 2.0**-100, 2.0**-80, 2.0**90
+
+
+@tz.function
+def _gain_for(mean_square: Any) -> Any:
+    return tz.where(mean_square > tz.float32.max, _SHRINK, tz.where(mean_square < _TINY, _GROW, 1.0)).to(
+        tz.float32
+    )
 
 
 class _Normalized(NamedTuple):
@@ -34,7 +43,14 @@ class _Normalized(NamedTuple):
             squares += tz.sum(values * values)
         if residual is not None:
             tz.barrier()
-        return _Normalized(x, residual, total, self.weight, self.eps, tz.rsqrt(squares / columns + self.eps))
+        gain = _gain_for(squares / columns + self.eps)
+        if gain != 1:
+            squares = 0.0
+            for start in range(0, columns, WIDTH):
+                scaled = (x if total is None else total).values(start) * gain
+                squares += tz.sum(scaled * scaled)
+        factor = tz.rsqrt(squares / columns + self.eps * gain * gain) * gain
+        return _Normalized(x, residual, total, self.weight, self.eps, factor)
 
     @tz.function
     def values(self, start: Any) -> Any:
@@ -52,12 +68,16 @@ class _Normalized(NamedTuple):
 def _normalize_short_rows(x: tz.Tensor, weight: tz.Tensor | None, eps: float, out: tz.Tensor) -> None:
     tz.set_workgroup(THREADS)
     height, columns = WIDTH // _SHORT, tz.span(0, _SHORT)
-    gains = 1.0 if weight is None else weight[columns].to(tz.float32)[None, :]
+    weights = 1.0 if weight is None else weight[columns].to(tz.float32)[None, :]
     first, last = my_share(tz.cdiv(x.shape[0], height))
     for top in range(first * height, last * height, height):
-        values = x[tz.span(top, height), columns]
-        factors = tz.rsqrt(tz.sum(values * values, axis=1) / x.shape[1] + eps)
-        out[tz.span(top, height), columns] = values * factors[:, None] * gains
+        values = x[tz.span(top, height), columns].to(tz.float32)
+        means = tz.sum(values * values, axis=1) / x.shape[1] + eps
+        gains = _gain_for(means)
+        if tz.any(gains != 1):
+            values *= gains[:, None]
+            means = tz.sum(values * values, axis=1) / x.shape[1] + eps * gains * gains
+        out[tz.span(top, height), columns] = values * tz.rsqrt(means)[:, None] * weights
 
 
 @tz.program

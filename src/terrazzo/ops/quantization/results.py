@@ -1,6 +1,7 @@
 """The result of an operator that can quantise it: its options, its memory, and what is returned."""
 
 from dataclasses import replace
+from math import inf
 from numbers import Real
 from typing import Any, TypedDict
 
@@ -47,7 +48,7 @@ def _recipe(scheme: Scheme, options: dict[str, Any]) -> Recipe:
         scheme = replace(scheme, element=element)
     low, high = options.get("min_amax"), options.get("max_amax")
     low = None if low is None else finite_number(low, "min_amax", 0)
-    high = finite_number(high, "max_amax", low or 2.0**-126) if isinstance(high, Real) else None
+    high = finite_number(high, "max_amax", low or 2.0**-126, inf) if isinstance(high, Real) else None
     return Recipe(
         scheme,
         low,
