@@ -118,18 +118,18 @@ class Weight:
         codes = np.empty(scheme.data_shape(shape), encoding.held_codes_dtype)
         scale = np.empty(scheme.scale_shape(shape), encoding.held_scale_dtype)
         has_extra = encoding.has_zero_point or scheme.extra == "tensor_scale"
-        extra = np.empty(scheme.extra_shape(shape), np.float32) if has_extra else None
+        extra_columns = across if encoding.has_zero_point else np.zeros(1, int)
+        extra = np.empty((len(experts), len(down), len(extra_columns)), np.float32) if has_extra else None
         for place, expert in enumerate(experts):
             values = self.matrix(expert)
             _copy_rows(values, rows, [columns[::per_byte] // per_byte], codes[place])
             scales = _joined_scales(values)
             scale[place] = scales.scale[as_slice(down)][:, as_slice(across)]
             if extra is not None and scales.extra is not None:
-                is_offset = encoding.has_zero_point
-                extra[place] = (
-                    scales.extra[as_slice(down)][:, as_slice(across)] if is_offset else scales.extra
-                )
+                extra[place] = scales.extra[as_slice(down)][:, as_slice(extra_columns)]
 
+        if extra is not None and not encoding.has_zero_point and (extra == extra[:, :1]).all():
+            extra = extra[:, :1].copy()
         scheme, scale = (scheme, scale) if has_extra else coarsened(scheme, scale)
         whole = slice(None) if self.is_stack else 0
         named = {} if extra is None else {str(scheme.extra): extra[whole]}
@@ -175,15 +175,12 @@ def _copy_rows(values: Sequence[Value], rows: Array, other_axes: Sequence[Array]
 
 
 def _joined_scales(values: Sequence[Value]) -> Scales:
+    """The scales of the fused matrix. Each value's global scale is repeated for each of its rows."""
     each = [value.read_scales() for value in values]
-    scale = np.concatenate([scales.scale for scales in each])
-    extras = [scales.extra for scales in each if scales.extra is not None]
-    if "global_scale" not in values[0].parts:
-        return Scales(scale, np.concatenate(extras) if extras else None)
-    if any(extra != extras[0] for extra in extras):
-        first, last = (value.parts["global_scale"] for value in (values[0], values[-1]))
-        raise ValueError(f"{first} differs from {last.name}; an expert's gate and up should share theirs")
-    return Scales(scale, extras[0])
+    extras = [
+        np.broadcast_to(extra, (len(scale), extra.shape[1])) for scale, extra in each if extra is not None
+    ]
+    return Scales(np.concatenate([scale for scale, _ in each]), np.concatenate(extras) if extras else None)
 
 
 def _scales_for(value: Value, content: QuantizedTensor, lead: tuple[Any, ...], rows: Array) -> Scales:
@@ -198,5 +195,8 @@ def _scales_for(value: Value, content: QuantizedTensor, lead: tuple[Any, ...], r
         return kept
 
     if content.tensor_scale is not None:
-        return Scales(picked(content.scale), content.tensor_scale[lead])
+        by_row = np.broadcast_to(content.tensor_scale, (*content.shape[:-1], 1))[lead][..., rows, :]
+        if (by_row != by_row[..., :1, :]).any():
+            raise ValueError(f"{value.name} has several tensor scales, but its file format holds only one")
+        return Scales(picked(content.scale), by_row[..., :1, :])
     return Scales(picked(content.scale), None if content.offset is None else picked(content.offset))

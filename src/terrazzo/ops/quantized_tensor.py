@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from terrazzo.diagnostics import warn_once
 from terrazzo.formats import Scheme, get_scheme
 from terrazzo.formats.dtypes import DType, float8_e4m3fn, float8_e4m3fnuz, float8_e8m0fnu, float32, uint8
 from terrazzo.ops.arguments import FLOATS, Form, Operand, as_matrix, matrices_shape, shape_in
@@ -89,7 +90,8 @@ class QuantizedTensor:
     """`data` holds the codes, and `scale` a multiplier for each block of the last two axes. Not copied.
 
     4-bit codes lie two to a byte, the first in the low nibble. In int4-group128, `offset` is added to each
-    value of a block. In nvfp4, `tensor_scale` multiplies each matrix.
+    value of a block. In nvfp4, `tensor_scale` multiplies each matrix, [..., 1, 1]; or each row, [..., N, 1],
+    where matrices with scales of their own were fused.
     """
 
     # Whether it was quantised from a tensor that requires a gradient. Such activations are refused.
@@ -113,7 +115,9 @@ class QuantizedTensor:
                 if name != scheme.extra:
                     raise ValueError(f"{name} is given, but {scheme} has none")
                 extra = Held(given, name)
-                _check_part(extra, name, FLOATS, scheme.extra_shape(shape), owner)
+                is_by_row = name == "tensor_scale" and shape_in(extra.read())[-2:-1] > (1,)
+                wanted = (*shape[:-1], 1) if is_by_row else scheme.extra_shape(shape)
+                _check_part(extra, name, FLOATS, wanted, owner)
                 places[name] = extra.signature.place
         common_place(places)
         self._hold(codes, scales, extra, scheme, shape, None)
@@ -293,6 +297,7 @@ def read_operand(tensor: Any, name: str, *, as_rows: bool = False, unpacked: boo
                 f"{name} has shape {shape}; in {scheme}, whose scales span rows, it should be a matrix"
             )
         if (as_rows or unpacked) and packing is not None:
+            warn_once("%s is packed, so it is unpacked on every call; pack only weights", name)
             plain = (tensor.data, tensor.scale, tensor._extra_shown())
             held, packing = [Held(each, name) for each in plain[: len(held)]], None
     else:

@@ -256,7 +256,8 @@ def multiply_bands(
             totals = _add_remainders(w, bands, _term_totals(w, bands, words, format), remainders, found)
             for stream, (band, total) in enumerate(zip(bands, totals, strict=True)):
                 if offset + stream * spacing < ours:
-                    result = add_offsets(total * w.tensor_scale(), w, band * lanes, terms.sums, token)
+                    scaled = total * w.tensor_scales(band * lanes, lanes)
+                    result = add_offsets(scaled, w, band * lanes, terms.sums, token)
                     out.store(token, tz.lanes(band * lanes, lanes), result)
 
 

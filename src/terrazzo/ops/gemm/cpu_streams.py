@@ -103,6 +103,7 @@ def _band_totals(
     lanes, width, codes = band_rows(), tz.target().vector_bytes, w.codes_per_element()
     streams, zero = [w.data.unchecked()[band] for band in bands], tz.splat(0.0, lanes)
     totals, unroll = _zero_totals(len(bands), count, format), max(1, min(2, CACHE_LINE // width) // codes)
+    tensor_scales = [w.tensor_scales(band * lanes, lanes) for band in bands]
     for group in range(tz.cdiv(w.depth, w.group())):
         (block, inner), first = divmod(group, DEPTH // w.group()), group * w.group()
         sums, values = (
@@ -124,7 +125,10 @@ def _band_totals(
                 else:
                     sums = _cell_step(cells, x[4 * codes * cell :], sums, count, decoder)
         sums = [[even + odd] for even, odd in sums] if count == 1 else sums
-        scales = [w.scales_of(band * lanes, lanes, group) for band in bands]
+        scales = [
+            w.block_scales(band * lanes, lanes, group) * outer
+            for band, outer in zip(bands, tensor_scales, strict=True)
+        ]
         totals = _add_scaled(totals, sums, scales, tokens, block)
     return totals
 
@@ -155,7 +159,10 @@ def _add_inner_scaled(
         values = tokens.values.unchecked()[block, start % DEPTH + first :]
         sums = _row_step([each[first : first + run] for each in decoded], values, zeros)
         by_lane = [(first + lane * decoder.parts) // w.group() for lane in range(lanes)]
-        scales = [tz.permute(each.to(tz.float32), by_lane) * w.tensor_scale() for each in stored]
+        scales = [
+            tz.permute(each.to(tz.float32), by_lane) * w.tensor_scales(row, 1)
+            for row, each in zip(rows, stored, strict=True)
+        ]
         totals = _add_scaled(totals, sums, scales, tokens, block)
     return totals
 

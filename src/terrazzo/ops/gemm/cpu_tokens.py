@@ -105,7 +105,9 @@ def has_inner_scales(matrix: Matrix) -> bool:
 
 @tz.function
 def outer_scales(matrix: Matrix, first_row: Any, count: int, block: Any) -> Any:
-    return matrix.tensor_scale() if has_inner_scales(matrix) else matrix.scales_of(first_row, count, block)
+    if has_inner_scales(matrix):
+        return matrix.tensor_scales(first_row, count)
+    return matrix.scales_of(first_row, count, block)
 
 
 @tz.function

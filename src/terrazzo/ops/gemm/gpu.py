@@ -78,8 +78,8 @@ class Rows(NamedTuple):
         matrix, factor = self.matrix, 2.0 if needs_halving(self.matrix, product) else 1.0
         if matrix.scheme is not None and matrix.scheme.block[1] is None:
             factor *= self.for_each(self.read(matrix.scale, 0))
-        if matrix.extra is not None and not matrix.has_offset():
-            factor *= matrix.extra.unchecked()[0, 0]
+        if matrix.has_tensor_scale():
+            factor *= matrix.tensor_scale_tile(self.first, self.size)
         return tz.full(self.size, 1.0) * factor
 
 

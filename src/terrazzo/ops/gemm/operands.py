@@ -68,6 +68,18 @@ class Matrix(NamedTuple):
         return self.scheme is None and tz.Layout(2, stride).is_static and stride == 1
 
     @tz.function
+    def may_be_column_major(self) -> bool:
+        """Whether it holds floats whose stride along K is not known to be 1, as in `linear(x, matrix.T)`."""
+        return self.scheme is None and not tz.Layout(2, self.data.layout.stride[-1]).is_static
+
+    @tz.function
+    def as_column_major(self) -> "Matrix":
+        """The same matrix, for code that has found its stride along N to be 1."""
+        strides = self.data.layout.stride
+        layout = tz.Layout(self.data.shape, (*strides[:-2], 1, strides[-1]))
+        return Matrix(tz.Tensor(self.data.pointer, layout), *self[1:])
+
+    @tz.function
     def is_int8_throughout(self) -> bool:
         """Whether a row is integers under one scale."""
         return self.element() is tz.int8 and self._block()[1] is None
@@ -110,8 +122,26 @@ class Matrix(NamedTuple):
         )
 
     @tz.function
-    def tensor_scale(self) -> Any:
-        return 1.0 if self.extra is None or self.has_offset() else self.extra.unchecked()[0, 0].to(tz.float32)
+    def has_tensor_scale(self) -> bool:
+        return self.extra is not None and not self.has_offset()
+
+    @tz.function
+    def tensor_scales(self, first_row: Any, count: int) -> Any:
+        """The tensor scale of `count` rows: a vector, or a scalar. Fused matrices store one for each row."""
+        if not self.has_tensor_scale():
+            return 1.0
+        column, last = self.extra.unchecked()[:, 0], self.extra.shape[0] - 1
+        if count == 1:
+            return column[min(first_row, last)].to(tz.float32)
+        if last == 0:
+            return tz.splat(column[0].to(tz.float32), count)
+        return tz.vector([column[min(first_row + row, last)] for row in range(count)]).to(tz.float32)
+
+    @tz.function
+    def tensor_scale_tile(self, first_row: Any, count: int) -> Any:
+        """`tensor_scales` as a tile, for a matrix that has them."""
+        rows = tz.minimum(tz.span(first_row, count), self.extra.shape[0] - 1)
+        return self.extra.unchecked()[rows, 0].to(tz.float32)
 
     @tz.function
     def scale_of(self, row: Any, group: Any) -> Any:
@@ -132,9 +162,14 @@ class Matrix(NamedTuple):
     @tz.function
     def scales_of(self, first_row: Any, count: int, group: Any) -> Any:
         """For `count` rows from a multiple of `count` that exists: a vector, or a scalar that they share."""
-        if self.scheme is None:
-            return 1.0
-        return self.of_rows(self.scale, first_row, count, group).to(tz.float32) * self.tensor_scale()
+        return self.block_scales(first_row, count, group) * self.tensor_scales(first_row, count)
+
+    @tz.function
+    def block_scales(self, first_row: Any, count: int, group: Any) -> Any:
+        """`scales_of` without the tensor scale, which a loop over K loads only once."""
+        return (
+            1.0 if self.scheme is None else self.of_rows(self.scale, first_row, count, group).to(tz.float32)
+        )
 
     @tz.function
     def from_corner(self, row: Any, block: Any) -> "Matrix":
@@ -157,6 +192,8 @@ class Matrix(NamedTuple):
             scales = (*leading, rows, scales[-1] * lanes) if self._is_banded() else scales
             require_shape(f"the scale of {name}", self.scale, scales)
             extras = scales if self.has_offset() else self.scheme.extra_shape(values)
+            if self.has_tensor_scale() and self.extra.shape[-2] > 1:
+                extras = (*leading, self.rows, 1)
             require_shape(f"the {self.scheme.extra} of {name}", self.extra, extras)
         if self.codes_per_element() > 1:
             tz.require(self.depth % 2 == 0, f"K is {self.depth}; for the 4-bit {name} it should be even")

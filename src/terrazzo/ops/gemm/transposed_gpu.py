@@ -39,7 +39,10 @@ def _weights(w: Matrix, first_row: Any, block: Any) -> Any:
     if w.scheme is None:
         return values
     grouped = values.reshape(_ROWS, DEPTH // w.group(), w.group())
-    grouped *= _by_group(w, w.scale, first_row, block) * w.tensor_scale()
+    scales = _by_group(w, w.scale, first_row, block)
+    if w.has_tensor_scale():
+        scales *= w.tensor_scale_tile(first_row, _ROWS)[:, None, None]
+    grouped *= scales
     if w.has_offset():
         grouped += _by_group(w, w.extra, first_row, block)
     return grouped.reshape(_ROWS, DEPTH)

@@ -47,20 +47,20 @@ class Blocks(NamedTuple):
         return down, tz.span(across, WIDTH // (width or WIDTH))
 
     @tz.function
-    def tensor_scale(self) -> Any:
+    def tensor_scale(self, row: Any) -> Any:
         has_one = self.extra is not None and self.recipe.scheme.extra == "tensor_scale"
-        return self.extra[0, 0] if has_one else None
+        return self.extra[min(row, self.extra.shape[0] - 1), 0] if has_one else None
 
     @tz.function
     def choose_scales(self, row: Any, start: Any, amax: Any) -> Any:
         ceiling = None if self.ceiling is None else self.ceiling[0]
-        scales = scale_for(amax, self.recipe, ceiling, self.tensor_scale())
+        scales = scale_for(amax, self.recipe, ceiling, self.tensor_scale(row))
         self.scale[self.place(row, start)] = scales
         return scales
 
     @tz.function
     def write(self, row: Any, start: Any, values: Any, scales: Any) -> None:
-        outer = self.tensor_scale()
+        outer = self.tensor_scale(row)
         divisors = scales if outer is None else scales * outer
         codes = encode(self.grouped(values), divisors[:, None], self.recipe).reshape(WIDTH)
         if self.recipe.scheme.codes_per_byte == 1:
@@ -93,7 +93,7 @@ class _Decoded(NamedTuple):
         elif scheme.extra == "offset":
             values = tz.fma(values, scales, blocks.extra[place][:, None])
         else:
-            values = values * scales * blocks.tensor_scale()
+            values = values * scales * blocks.tensor_scale(self.at)
         return values.reshape(WIDTH)
 
     @tz.function
@@ -188,6 +188,12 @@ def _scale_matrix(found: tz.Tensor, out: Blocks) -> None:
         out.extra[0, tz.span(0, 1)] = plain_scale(amax, scheme.element.max * scheme.scale.max)
 
 
+@tz.kernel
+def _check_ceiling(ceiling: tz.Tensor) -> None:
+    tz.set_workgroup(THREADS)
+    tz.require(ceiling[0] > 0, f"max_amax is {ceiling[0]}; it should be positive")
+
+
 @tz.function
 def _lies_in_tiles(scheme: Scheme) -> bool:
     return scheme.block[0] == 1 and scheme.block[1] is not None
@@ -220,6 +226,8 @@ def deliver_rows(source: Any, out: tz.Tensor, scale: Any, extra: Any, ceiling: A
     if recipe is None:
         store_rows(source, out)
         return
+    if ceiling is not None:
+        _check_ceiling[1](ceiling)
     blocks = Blocks(out, scale, recipe, extra, ceiling)
     rows, columns = blocks.shape()
     workgroups = workgroups_for(rows, rows * columns)
@@ -256,6 +264,8 @@ def quantize_program(
     ceiling: tz.Tensor | None,
     recipe: tz.Const[Recipe],
 ) -> None:
+    if ceiling is not None:
+        _check_ceiling[1](ceiling)
     _convert_stack(x, Blocks(out, scale, recipe, extra, ceiling), True)
 
 
