@@ -14,6 +14,7 @@ _TABLE = {
     "ops.gemm.tuning.tuned": "substitutes.nothing",
     "ops.packing._aligned_bytes": "packing.aligned_bytes",
     "ops.quantized_tensor._beside": "substitutes.like",
+    "ops.slow_paths._lacks_int16_products": "substitutes.nothing",
     "ops.writing._footprint": "tensors.footprint",
     "runtime.context.call_in_context": "programs.call_in_context",
     "runtime.devices.chosen_target": "programs.chosen_target",

@@ -3,6 +3,7 @@
 import ctypes
 import weakref
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,29 @@ import torch
 from torch import Tensor
 
 from terrazzo.compat.shuffles import WEIGHTS
+from terrazzo.diagnostics import warn_once
 from terrazzo.ops import QuantizedTensor
 from terrazzo.runtime.scopes import on_host
+from terrazzo.runtime.tensors import plain_tensors
 
 SAMPLES = 1024
 # A tensor of up to this many bytes is compared in full.
 SMALL = 16 << 10
+# So many conversions in a row are no reload of the weights.
+_MANY_MISSES = 3
 
-# By the weights' storage, then by the view of it and the conversion: what the inputs were, and the result.
-_kept: weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[object, Any]]] = weakref.WeakKeyDictionary()
+
+@dataclass
+class _Entry:
+    """A conversion: what its inputs were, its result, and how many calls in a row have had to convert."""
+
+    state: object
+    result: Any
+    misses: int
+
+
+# By the weights' storage, then by the view of it and the conversion.
+_kept: weakref.WeakKeyDictionary[Any, dict[Hashable, _Entry]] = weakref.WeakKeyDictionary()
 
 
 def forget_weights() -> None:
@@ -43,14 +58,21 @@ def converted(convert: Callable[..., Any], codes: Tensor, *more: Any) -> Any:
     """`convert(codes, *more)`, which must not share memory with `codes`."""
     tensors = [codes, *[each for each in more if isinstance(each, Tensor)]]
     if not all(each.is_cpu and each.data_ptr() for each in tensors):
-        return convert(codes, *more)
+        result = convert(codes, *more)
+        if not codes.is_cpu and plain_tensors(result)[0].data_ptr() != codes.data_ptr():
+            warn_once("weights are copied on every call: a GPU reads only shuffled, unpadded codes in place")
+        return result
     entries = _kept.setdefault(codes.untyped_storage(), {})
     key = convert, codes.storage_offset(), codes.shape, *[each for each in more if not torch.is_tensor(each)]
     with on_host("converting weights from another library's layout"):  # any stream may use the result
         state = [_state(each) for each in tensors]
-        if (entry := entries.get(key)) is None or entry[0] != state:
-            entry = entries[key] = state, convert(codes, *more)
-    return entry[1]
+        if (entry := entries.get(key)) is None or entry.state != state:
+            entry = entries[key] = _Entry(state, convert(codes, *more), entry.misses + 1 if entry else 1)
+        else:
+            entry.misses = 0
+    if entry.misses >= _MANY_MISSES:
+        warn_once("weights are converted again on every call, since they or their scales keep changing")
+    return entry.result
 
 
 def from_shuffled(codes: Tensor, scale: Tensor, scheme: str, name: str, depth: int | None = None) -> Any:

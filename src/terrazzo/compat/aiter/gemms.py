@@ -8,6 +8,7 @@ from terrazzo.compat.aiter.layouts import SCALE_BAND
 from terrazzo.compat.operands import operand, product, row_scheme, scale_of, unshuffled_scale
 from terrazzo.compat.shuffles import GFX950_SCALES
 from terrazzo.compat.weights import check_order, converted, from_shuffled, marking, unshuffled
+from terrazzo.diagnostics import warn_once
 from terrazzo.ops import QuantizedTensor
 
 
@@ -125,6 +126,10 @@ def gemm_a4w4(
     elif marking(B):
         raise ValueError("bpreshuffle is False, but B is shuffled")
     else:
+        if not has_plain_scales:
+            warn_once(
+                "gemm_a4w4 unshuffles B_scale on every call; shuffle B too, and both are converted once"
+            )
         weights = operand(
             B, B_scale if has_plain_scales else _mx_scale(B, B_scale, "B_scale"), "mxfp4", "B_scale"
         )

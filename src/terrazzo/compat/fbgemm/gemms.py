@@ -10,6 +10,7 @@ from terrazzo.compat.adapters import adapter, as_rows, filled, one_of, refusal, 
 from terrazzo.compat.operands import operand, product, scale_of, unshuffled_scale
 from terrazzo.compat.shuffles import NVIDIA_SCALES, WEIGHTS
 from terrazzo.compat.weights import converted, from_shuffled, mark_shuffled, unshuffled
+from terrazzo.diagnostics import warn_once
 from terrazzo.ops import QuantizedTensor
 
 _BF16 = torch.bfloat16
@@ -135,6 +136,9 @@ def _int4_weights(codes: Tensor, scale: Tensor, zero: Tensor, names: tuple[str, 
         shaped(each, name, groups, rows).T for each, name in zip((scale, zero), names, strict=True)
     )
     if repeats > 1:
+        warn_once(
+            "%s and %s are expanded on every call, since their groups are wider than %d", *names, _GROUP
+        )
         scale, zero = (each.repeat_interleave(repeats, 1) for each in (scale, zero))
     return QuantizedTensor(unshuffled(codes, "the matrix of weights"), scale, "int4-group128", offset=zero)
 
@@ -157,6 +161,8 @@ def _fp4_operand(
     rows, pairs = with_axes(codes, f"the tensor that {name} scales", "rows", "K / 2")
     if scheme == "nvfp4" or scale.ndim != 2:
         groups = -(-pairs // (8 if scheme == "nvfp4" else 16))
+        if name == "w_scale":
+            warn_once("f4f4bf16 unshuffles w_scale on every call; tz.ops.linear on packed weights does not")
         scale = unshuffled_scale(scale.reshape(-1), name, rows, groups, NVIDIA_SCALES)
     return QuantizedTensor(codes, scale_of(codes, scale, scheme, name), scheme, tensor_scale=tensor_scale)
 

@@ -1,10 +1,11 @@
 """`tz.ops.moe`. It checks its arguments and allocates the result; the program does the rest."""
 
 from functools import cache
+from math import inf
 from typing import Any, NamedTuple
 
 from terrazzo.formats import Scheme, get_scheme
-from terrazzo.formats.dtypes import bfloat16
+from terrazzo.formats.dtypes import bfloat16, float32
 from terrazzo.ops.arguments import FLOATS, Operand, check_float
 from terrazzo.ops.experts.activations import ACTIVATIONS, Activation
 from terrazzo.ops.experts.arguments import (
@@ -20,6 +21,7 @@ from terrazzo.ops.experts.program import moe_program
 from terrazzo.ops.inputs import Input, finite_number, flag, refuse_gradient
 from terrazzo.ops.packing import check_target
 from terrazzo.ops.quantized_tensor import QuantizedTensor, read_operand
+from terrazzo.ops.slow_paths import warn_of_slow_weights
 from terrazzo.runtime.context import call_in_context
 from terrazzo.runtime.devices import chosen_target, current_target
 from terrazzo.runtime.requests import Constant
@@ -151,6 +153,8 @@ def _read_operands(x: Any, w1: Any, w2: Any) -> tuple[Operand, Operand, Operand]
         _check_by_token(inputs.form.scheme, "the scheme of x")
         if inputs.form.extra is not None and inputs.form.scheme.extra == "offset":
             raise ValueError("x has offsets; it should be quantised without them")
+        if inputs.form.extra is not None and x.tensor_scale.shape[0] > 1:
+            raise ValueError("x has a tensor scale for each row; it should have one for all")
     depth = inputs.shape[1]
     if len(second.shape) != 3 or second.shape[1] != depth or second.shape[2] == 0:
         raise ValueError(f"w2 has shape {second.shape}; it should be [E, {depth}, I], where I is not 0")
@@ -161,6 +165,8 @@ def _read_operands(x: Any, w1: Any, w2: Any) -> tuple[Operand, Operand, Operand]
             f"w1 has shape {first.shape}; beside w2 of shape {second.shape} it should be "
             f"{(experts, 2 * width, depth)}, or {(experts, width, depth)} without a gate"
         )
+    warn_of_slow_weights(first, "w1")
+    warn_of_slow_weights(second, "w2")
     return inputs, first, second
 
 
@@ -181,9 +187,9 @@ def _read_scheme(given: str | Scheme | None, sizes: tuple[int, int]) -> Scheme |
     return scheme
 
 
-def _positive(value: Any, name: str) -> float:
-    if finite_number(value, name) <= 0:
-        raise ValueError(f"{name} is {value}; it should be positive")
+def _positive(value: Any, name: str, most: float = float32.max) -> float:
+    if finite_number(value, name, most=most) < 2.0**-126:
+        raise ValueError(f"{name} is {value}; it should be positive, in float32")
     return float(value)
 
 
@@ -196,7 +202,7 @@ def _read_activation(options: _Options, is_gated: bool) -> Activation:
         softcaps = _positive(softcaps[0], "softcaps[0]"), _positive(softcaps[1], "softcaps[1]")
     elif softcaps is not None:
         raise ValueError(f"softcaps is {softcaps!r:.80}; it should be None unless activation is 'situv2'")
-    limit = None if options.limit is None else _positive(options.limit, "limit")
+    limit = None if options.limit is None else _positive(options.limit, "limit", inf)
     return Activation(factors, is_gated, limit, softcaps)
 
 

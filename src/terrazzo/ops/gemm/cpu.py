@@ -49,10 +49,8 @@ def _multiply_few(x: Matrix, w: Matrix, output: Output, staged: Any, schedules: 
 
 @tz.function
 def multiply(x: Matrix, w: Matrix, output: Output, fast: bool, variation: Any = None) -> None:
-    down, across = w.data.layout.stride
-    if w.scheme is None and not tz.Layout(2, across).is_static and down == 1:  # as in linear(x, matrix.T)
-        columns = tz.Tensor(w.data.pointer, tz.Layout(w.data.shape, (1, across)))
-        _multiply(x, Matrix(columns, *w[1:]), output, fast, variation)
+    if w.may_be_column_major() and w.data.layout.stride[0] == 1:
+        _multiply(x, w.as_column_major(), output, fast, variation)
     else:
         _multiply(x, w, output, fast, variation)
 

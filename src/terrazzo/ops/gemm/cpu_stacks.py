@@ -48,6 +48,14 @@ def _clear_row(out: tz.Tensor) -> None:
 @tz.function
 def multiply(x: Matrix, w: Matrix, output: Output, sizes: Any) -> None:
     """Without `sizes`, x and the output are stacks too."""
+    if w.may_be_column_major() and w.data.layout.stride[1] == 1:
+        _multiply(x, w.as_column_major(), output, sizes)
+    else:
+        _multiply(x, w, output, sizes)
+
+
+@tz.function
+def _multiply(x: Matrix, w: Matrix, output: Output, sizes: Any) -> None:
     schedules, members = schedules_for(x, w), w.data.shape[0]
     most = (
         members * tz.cdiv(x.rows, WORKGROUP_TOKENS) if sizes is None else members + x.rows // WORKGROUP_TOKENS

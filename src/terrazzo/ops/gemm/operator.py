@@ -12,6 +12,7 @@ from terrazzo.ops.gemm.tuning import tuned
 from terrazzo.ops.inputs import refuse_gradient, wants_gradient
 from terrazzo.ops.packing import check_target
 from terrazzo.ops.quantized_tensor import QuantizedTensor, read_operand
+from terrazzo.ops.slow_paths import warn_if_fast_is_ignored, warn_of_slow_weights
 from terrazzo.runtime.context import call_in_context
 from terrazzo.runtime.devices import chosen_target
 from terrazzo.runtime.requests import Constant
@@ -72,6 +73,9 @@ def _check_and_run(x: Any, w: Any, bias: Any, out_dtype: Any, precision: str, ke
     if offsets is not None and len(offsets.shape) != 1:
         raise ValueError(f"bias has shape {offsets.shape}; it should have one axis, [N]")
     dtype = result_dtype(x, tokens, out_dtype)
+    warn_of_slow_weights(weights, "w", takes_columns=True)
+    if precision == "fast":
+        warn_if_fast_is_ignored(weights.form)
 
     fast = precision == "fast" and weights.form.data.dtype is float8_e4m3fn
     forms = tokens.form, weights.form, offsets and offsets.form, dtype, fast, chosen_target.get()

@@ -17,6 +17,7 @@ from terrazzo.ops.gemm.operator import check_operand, linear
 from terrazzo.ops.inputs import Input
 from terrazzo.ops.packing import Packing, band_rows
 from terrazzo.ops.quantized_tensor import read_operand
+from terrazzo.ops.slow_paths import warn_of_slow_weights
 from terrazzo.runtime.devices import current_target
 
 _MOST = 3
@@ -88,10 +89,14 @@ def _shared_launch(x: Input, weights: Sequence[Any], biases: Sequence[Any]) -> l
     offsets = [None if each is None else Input(each, "bias") for each in biases]
     pairs = list(zip(matrices, offsets, strict=True))
     if len({(w.form, bias and (bias.dtype, bias.strides)) for w, bias in pairs}) > 1 or not all(
-        w.shape[1:] == x.shape[1:] and 0 not in w.shape and (bias is None or bias.shape == w.shape[:1])
+        w.shape[1:] == x.shape[1:]
+        and 0 not in w.shape
+        and w.form.data.has_unit_stride
+        and (bias is None or bias.shape == w.shape[:1])
         for w, bias in pairs
     ):
         return None
+    warn_of_slow_weights(matrices[0], "w")
     tensors = []
     for w, bias in (*pairs, pairs[-1])[:_MOST]:
         tensors += [*[*(tensor for tensor, _ in w.memory), None, None][:3], bias and bias.tensor]

@@ -11,6 +11,7 @@ from terrazzo.ops.gemm.operator import check_operand, read_bias, result_dtype
 from terrazzo.ops.inputs import INDICES, Input, refuse_gradient
 from terrazzo.ops.packing import Packing
 from terrazzo.ops.quantized_tensor import read_operand
+from terrazzo.ops.slow_paths import warn_of_slow_weights
 from terrazzo.runtime.tensors import like
 
 
@@ -89,6 +90,7 @@ def _multiply(x: Any, w: Any, sizes: Input | None, bias: Any, out_dtype: Any) ->
         raise ValueError(f"bias has shape {offsets.shape}; it should be {(members, rows)} or {(rows,)}")
     counts = None if sizes is None else sizes.with_shape(members).tensor
     dtype = result_dtype(x, tokens, out_dtype)
+    warn_of_slow_weights(weights, "w", takes_columns=True)
     out = tokens.library.empty((*tokens.shape[:-1], rows), dtype, tokens.form.data.place)
     forms = tokens.form.scheme, weights.form.scheme, weights.form.packing
     stacked_program(

@@ -5,6 +5,7 @@ from typing import Any
 from terrazzo.ops.gqa.cache import MAX_WIDTH, Geometry, append_program
 from terrazzo.ops.gqa.program import attention_program
 from terrazzo.ops.inputs import INDICES, Input, finite_number, flag
+from terrazzo.ops.slow_paths import warn_of_strided_cache
 from terrazzo.ops.writing import prepare_writes
 
 
@@ -65,6 +66,8 @@ def attention(
     if not kv_heads or heads % kv_heads:
         raise ValueError(f"q has {heads} heads; that should be a multiple of k's {kv_heads}")
     widths = _head_width(queries), _head_width(values)
+    warn_of_strided_cache(keys)
+    warn_of_strided_cache(values)
     out = queries.empty((sequences, tokens, heads, values.shape[3]), queries.dtype)
     attention_program(
         queries.merged(),

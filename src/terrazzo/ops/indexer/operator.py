@@ -7,6 +7,7 @@ from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float8_e4m3f
 from terrazzo.ops.indexer.program import logits_program, paged_logits_program
 from terrazzo.ops.indexer.top_k import top_k_program
 from terrazzo.ops.inputs import INDICES, Input, flag
+from terrazzo.ops.slow_paths import warn_of_strided_cache
 from terrazzo.ops.writing import prepare_writes
 
 _OPERANDS = (float8_e4m3fn, float8_e4m3fnuz, bfloat16)
@@ -102,6 +103,7 @@ def _read_queries(q: Any, *axes: str) -> Input:
 
 
 def _operands(q: Input, keys: Input, key_scale: Any, weights: Any, shape: tuple[int, int]) -> dict[str, Any]:
+    warn_of_strided_cache(keys)
     scales = Input(key_scale, "key_scale", (float32,)).with_shape(*keys.shape[:-1])
     return {
         each.name: each.without_gradient().tensor

@@ -8,6 +8,7 @@ from terrazzo.ops.arguments import FLOATS
 from terrazzo.ops.inputs import Input, finite_number
 from terrazzo.ops.mla.program import MAX_SPLITS
 from terrazzo.ops.mla.rows import ROPE_WIDTH, SCALE_GROUP, VALUE_WIDTH, WIDTHS
+from terrazzo.ops.slow_paths import warn_of_strided_cache
 
 FP8 = (float8_e4m3fn, float8_e4m3fnuz)
 
@@ -72,6 +73,7 @@ def read_pool(given: Any, name: str, q: RowsInput) -> RowsInput:
             f"{name} has shape {shape}; for this q it should be [rows, {width}], "
             f"[pages, page size, {width}] or [pages, page size, 1, {width}]"
         )
+    warn_of_strided_cache(pool.data)
     return pool
 
 

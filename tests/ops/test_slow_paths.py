@@ -1,0 +1,120 @@
+"""A slow path says so once, and ordinary calls say nothing."""
+
+import numpy as np
+import pytest
+import torch
+from compat.support import fp8, integers, scales
+from gemm_support import random_quantized, worst_row
+from rows_support import signed
+from tiers import slow
+
+import terrazzo as tz
+from terrazzo import diagnostics
+from terrazzo.compat import aiter, fbgemm
+from terrazzo.ops import slow_paths
+from terrazzo.ops.gemm.reference import batched_linear, relative_row_error
+from terrazzo.ops.quantized_tensor import read_operand
+
+X, FLOATS = signed((2, 128), np.float32), signed((32, 128), np.float32)
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    """Gives what has been logged, as though nothing had been before."""
+    monkeypatch.setattr(diagnostics, "_warned", set())
+    return lambda: [each.getMessage() for each in caplog.records if each.name == "terrazzo"]
+
+
+def quantized(scheme="fp8-block128", shape=(32, 128)):
+    return random_quantized(np.random.default_rng(0), shape, scheme)
+
+
+def by_columns(w):
+    return tz.QuantizedTensor(np.asfortranarray(w.data), w.scale, w.scheme)
+
+
+def with_nan(w):
+    w.data[0, 0] = np.nan
+    return w.packed()
+
+
+def test_linear_warns_once_and_is_still_right(warnings):
+    w = by_columns(quantized())
+    assert worst_row(tz.ops.linear(X, w.packed()), X, w) < 1e-5 and not warnings()
+    for rows in (X, X, X[:1]):
+        assert worst_row(tz.ops.linear(rows, w), rows, w) < 1e-5
+    assert warnings() == [
+        "w is read an element at a time, since K is not its contiguous axis; call .packed() on it"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("make", "on_cpu", "on_gpu"),
+    [
+        (lambda: FLOATS, None, None),
+        (lambda: FLOATS.T, None, "copied on every call"),
+        (lambda: FLOATS[:, ::2], "an element at a time", "copied on every call"),
+        (lambda: FLOATS[:, :127], None, "copied on every call"),
+        (lambda: quantized(shape=(5, 77)).packed(), None, None),
+        (lambda: quantized("nvfp4").packed(), None, None),
+        (lambda: with_nan(quantized()), "slower decoder", None),
+        (lambda: quantized("fp8-group8"), "too narrow", "too narrow"),
+    ],
+)
+def test_which_weights_are_slow(warnings, make, on_cpu, on_gpu):
+    slow_paths.warn_of_slow_weights(read_operand(make(), "w"), "w", takes_columns=True)
+    with tz.simulate("gfx950"):
+        slow_paths.warn_of_slow_weights(read_operand(make(), "w2"), "w2", takes_columns=True)
+    wanted = [each for each in (on_cpu, on_gpu) if each]
+    assert all(text in found for text, found in zip(wanted, warnings(), strict=True))
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_stacks_of_transposed_floats_have_a_schedule_of_their_own(warnings, tokens):
+    x, w = signed((2, tokens, 150), np.float32), signed((2, 150, 37), np.float32).swapaxes(1, 2)
+    assert relative_row_error(tz.ops.batched_linear(x, w), batched_linear(x, w)) < 1e-5 and not warnings()
+
+
+def test_fast_precision_says_where_it_is_ignored(warnings, cpu_path):
+    slow_paths.warn_if_fast_is_ignored(read_operand(quantized(), "w").form)
+    is_served = cpu_path.name not in ("generic", "neon")
+    assert len(warnings()) == (not is_served) and all(
+        f"ignored on {cpu_path.name}" in each for each in warnings()
+    )
+
+
+def test_fast_precision_says_for_which_weights_it_is_ignored(warnings):
+    assert np.array_equal(tz.ops.linear(X, FLOATS, precision="fast"), tz.ops.linear(X, FLOATS))
+    slow_paths.warn_if_fast_is_ignored(read_operand(quantized("mxfp8"), "w").form)
+    first, second = warnings()
+    assert "ignored for float32 weights" in first and "ignored for mxfp8" in second
+
+
+def test_packed_activations(warnings):
+    read_operand(quantized().packed(), "x", as_rows=True)
+    assert warnings() == ["x is packed, so it is unpacked on every call; pack only weights"]
+
+
+@slow
+def test_a_transposed_cache(warnings):
+    q, k = signed((1, 1, 1, 32), np.float32), signed((1, 9, 1, 32), np.float32)
+    expected = tz.ops.attention(q, k, k)
+    assert not warnings()
+    np.testing.assert_array_equal(tz.ops.attention(q, np.asfortranarray(k), k), expected)
+    assert warnings() == ["k is read an element at a time, since its last axis is not contiguous"]
+
+
+def test_shuffled_weights_that_change_on_every_call(warnings):
+    x, w, x_scale, w_scale = fp8(2, 128), aiter.shuffle_weight(fp8(32, 128)), scales(2, 1), scales(32, 1)
+    for factor in (1, 1, 2, 2, 3, 3):  # reloads
+        aiter.gemm_a8w8_bpreshuffle(x, w, x_scale, w_scale * factor)
+    assert not warnings()
+    for factor in range(4, 9):
+        aiter.gemm_a8w8_bpreshuffle(x, w, x_scale, w_scale * factor)
+    assert ["converted again on every call" in each for each in warnings()] == [True]
+
+
+@slow
+def test_scales_that_are_copied_on_every_call(warnings):
+    fbgemm.bf16i4bf16_rowwise(torch.ones(1, 256).bfloat16(), integers(0, 256, 8, 128), *[scales(1, 8)] * 2)
+    assert ["expanded on every call" in each for each in warnings()] == [True]
