@@ -1,25 +1,13 @@
-"""Problems for the tests of attention and the indexer, and the outside vectors."""
-
-from pathlib import Path
+"""Problems for the tests of attention and the indexer."""
 
 import ml_dtypes
 import numpy as np
-import pytest
 
 import terrazzo as tz
 from terrazzo.ops.gemm.reference import relative_row_error
 from terrazzo.ops.mla import reference
 
 BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
-VECTORS = Path(__file__).parents[2] / "shared/vectors/operators"
-
-
-def vectors(name):
-    """As PyTorch tensors."""
-    pytest.importorskip("torch")
-    if not VECTORS.is_dir():
-        pytest.skip("needs ../shared/vectors")
-    return pytest.importorskip("safetensors.torch").load_file(VECTORS / f"{name}.safetensors")
 
 
 def offsets(lengths):

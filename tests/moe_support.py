@@ -1,10 +1,7 @@
 """What the tests of the mixture of experts share."""
 
-from pathlib import Path
-
 import ml_dtypes
 import numpy as np
-import pytest
 
 import terrazzo as tz
 from terrazzo.formats import get_scheme
@@ -13,7 +10,6 @@ from terrazzo.ops.gemm.reference import relative_row_error
 from terrazzo.ops.quantization.reference import dequantize, quantize
 
 BF16 = ml_dtypes.bfloat16
-VECTORS = Path(__file__).parents[2] / "shared/vectors/operators"
 
 
 def random_values(rng, shape, scheme=None, size=1.0):
@@ -78,20 +74,8 @@ def check(x, w1, w2, weights, ids, **options):
     return result
 
 
-def outside_vector(name):
-    """Its PyTorch tensors, and its metadata."""
-    pytest.importorskip("torch")
-    if not VECTORS.exists():
-        pytest.skip("needs ../shared/vectors")
-    from safetensors import safe_open
-
-    with safe_open(VECTORS / f"{name}.safetensors", "pt") as file:
-        names = file.keys()
-        return {name: file.get_tensor(name) for name in names}, file.metadata()
-
-
-def check_outside_vector():
-    given, _ = outside_vector("fused_moe_blockscale")
+def check_outside_vector(vectors):
+    given = vectors("fused_moe_blockscale")
     w1, w2 = (
         tz.QuantizedTensor(given[name], given[f"{name}_scale"], "fp8-block128") for name in ("w1", "w2")
     )

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from compat.support import assert_rows_close, fp8, integers, powers, randn, raw, scales, values
-from mla_support import vectors
+from vectors_support import with_vectors
 
 from terrazzo.compat import aiter
 
@@ -24,7 +24,8 @@ def attend(q, rows, scale, sink=None):
         ("bf16", ["mla_sparse_prefill", "pa_prefill_sparse", "pa_sparse_prefill_opus"]),
     ],
 )
-def test_sparse_prefill_against_aiters(kind, names):
+@with_vectors
+def test_sparse_prefill_against_aiters(kind, names, vectors):
     given = vectors(f"mla_sparse_prefill_{kind}")
     wanted, given["softmax_scale"] = given.pop("expected"), 512**-0.5
     for name in names:
@@ -56,7 +57,8 @@ def test_sparse_decode():
     assert_rows_close(found[0], attend(q[0, :, :512], rows[[9, 2], :512], 0.1, sink), 1e-2)
 
 
-def test_v3_decode_and_prefill_against_aiters():
+@with_vectors
+def test_v3_decode_and_prefill_against_aiters(vectors):
     given = vectors("mla_decode_v3")
     wanted, wanted_lse = given.pop("expected"), given.pop("expected_lse")
     given["max_seqlen_q"] = 2
@@ -108,7 +110,8 @@ def test_v4_decode():
     assert_rows_close(out, torch.stack([attend(queries[n], rows[: 2 + n], 0.1, sink) for n in (0, 1)]), 1e-2)
 
 
-def test_indexer_against_aiters():
+@with_vectors
+def test_indexer_against_aiters(vectors):
     given = vectors("fp8_mqa_logits")
     wanted = given.pop("expected")
     found = aiter.fp8_mqa_logits(**given)

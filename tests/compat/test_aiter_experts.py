@@ -1,8 +1,8 @@
 import pytest
 import torch
 from compat.support import FP8, assert_rows_close, fp8, integers, mxfp4_values, randn, scales
-from mla_support import vectors
 from torch.nn.functional import gelu, silu, softplus
+from vectors_support import with_vectors
 
 import terrazzo as tz
 from terrazzo.compat import aiter, shuffles
@@ -22,7 +22,8 @@ def moe(w1, w2, activate, ids=IDS, bias1=None, bias2=None, weigh_first=False):
     return out
 
 
-def test_block_scales_against_aiters_and_unshuffled_once(monkeypatch):
+@with_vectors
+def test_block_scales_against_aiters_and_unshuffled_once(monkeypatch, vectors):
     given = vectors("fused_moe_blockscale")
     wanted, _ = given.pop("expected"), given.pop("expected_unquantised_activations")
     given |= {name: aiter.shuffle_weight(given[name]) for name in ("w1", "w2")}
@@ -124,7 +125,8 @@ def test_what_cannot_be_honoured_is_named(options):
         aiter.fused_moe(X, w, w, WEIGHTS, IDS, **options)
 
 
-def test_sorting_against_aiters():
+@with_vectors
+def test_sorting_against_aiters(vectors):
     given = vectors("moe_sorting")
     *found, totals, buffer = aiter.moe_sorting(
         given["topk_ids"], given["topk_weights"], 8, 256, torch.bfloat16

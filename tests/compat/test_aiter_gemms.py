@@ -3,12 +3,13 @@ import gc
 import pytest
 import torch
 from compat.support import assert_rows_close, fp8, integers, mxfp4_values, scales, values
-from mla_support import vectors
+from vectors_support import with_vectors
 
 from terrazzo.compat import aiter, fbgemm, weights
 
 
-def test_block_scales_against_aiters():
+@with_vectors
+def test_block_scales_against_aiters(vectors):
     given = vectors("gemm_a8w8_blockscale")
     wanted = given.pop("expected")
     assert_rows_close(aiter.gemm_a8w8_blockscale(**given), wanted)
@@ -25,7 +26,8 @@ def test_block_scales_against_aiters():
 
 
 @pytest.mark.parametrize("name", ["gemm_a8w8_int8", "gemm_a8w8_fp8"])
-def test_row_scales_against_aiters(name):
+@with_vectors
+def test_row_scales_against_aiters(name, vectors):
     given = vectors(name)
     wanted = given.pop("expected")
     assert_rows_close(aiter.gemm_a8w8(**given), wanted)
@@ -43,7 +45,8 @@ def test_shuffled_rows_may_be_padded_and_are_not_kept_for_ever():
     assert len(weights._kept) == kept - 1
 
 
-def test_fp4_against_aiters():
+@with_vectors
+def test_fp4_against_aiters(vectors):
     given = vectors("gemm_a4w4")
     wanted = given.pop("expected")
     assert_rows_close(aiter.gemm_a4w4(**given, bpreshuffle=False), wanted)

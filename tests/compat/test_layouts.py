@@ -4,7 +4,7 @@ import weakref
 import pytest
 import torch
 from compat.support import integers, raw
-from mla_support import vectors
+from vectors_support import with_vectors
 
 from terrazzo.compat import aiter, fbgemm, weights
 
@@ -13,7 +13,8 @@ def grid(rows, columns):
     return torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij")
 
 
-def test_shuffle_weight_against_aiters():
+@with_vectors
+def test_shuffle_weight_against_aiters(vectors):
     tensors = vectors("shuffle_weight")
     for shuffle in (aiter.shuffle_weight, fbgemm.ck_preshuffle):
         found = shuffle(tensors["x"])

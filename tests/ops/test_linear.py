@@ -1,14 +1,13 @@
 import mmap
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from gemm_support import BF16, FP8, NAN_CODES, exact_values, random_quantized, worst_row
-from safetensors.torch import load_file
 from tiers import slow
+from vectors_support import with_vectors
 
 import terrazzo as tz
 from terrazzo.ops import linear
@@ -19,7 +18,6 @@ from terrazzo.runtime.status import status
 from terrazzo.targets.cpu.host import host_target
 from terrazzo.targets.cpu.paths import PATHS
 
-VECTORS = Path(__file__).parents[3] / "shared/vectors/operators"
 # Either side of each change of schedule, register block, scale block and workgroup.
 TOKENS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 16, 17, 33, 50)
 SHAPES = ((1, 1), (5, 31), (13, 131), (97, 128), (130, 192), (259, 576))
@@ -140,9 +138,9 @@ def test_bfloat16_result_is_the_float32_one_rounded(count):
     assert np.array_equal(result, linear(x, w, out_dtype=np.float32).astype(BF16))
 
 
-@pytest.mark.skipif(not VECTORS.is_dir(), reason="the outside vectors are not beside this checkout")
-def test_aiter_block_scale_vectors(cpu_path):
-    case = load_file(VECTORS / "gemm_a8w8_blockscale.safetensors")
+@with_vectors
+def test_aiter_block_scale_vectors(cpu_path, vectors):
+    case = vectors("gemm_a8w8_blockscale")
     x = tz.QuantizedTensor(case["XQ"], case["x_scale"], "fp8-group128")
     w = tz.QuantizedTensor(case["WQ"], case["w_scale"], "fp8-block128")
     first = tz.QuantizedTensor(case["XQ"][:3], case["x_scale"][:3], "fp8-group128")

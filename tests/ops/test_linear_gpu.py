@@ -1,13 +1,11 @@
 """`linear` on GPU targets: simulated, and for AMD emulated from its binaries, which have to check clean."""
 
-from pathlib import Path
-
 import ml_dtypes
 import numpy as np
 import pytest
 from gemm_support import BF16, FP8, NAN_CODES, exact_values, random_quantized, worst_row
 from gpu_support import BEST_WAYS, WAYS, emulated, running
-from safetensors.torch import load_file
+from vectors_support import with_vectors
 
 import terrazzo as tz
 from terrazzo.ops import linear
@@ -15,7 +13,6 @@ from terrazzo.ops.gemm.gpu_configs import CONFIGS, Config
 from terrazzo.ops.gemm.program import linear_program
 from terrazzo.targets.gpu.chips import CHIPS
 
-VECTORS = Path(__file__).parents[3] / "shared/vectors/operators"
 E8M0, FNUZ = ml_dtypes.float8_e8m0fnu, ml_dtypes.float8_e4m3fnuz
 
 
@@ -181,10 +178,10 @@ def test_no_kernel_spills(chip):
         assert kernel.binary.resources.private_bytes == 0, kernel
 
 
-@pytest.mark.skipif(not VECTORS.is_dir(), reason="the outside vectors are not beside this checkout")
 @pytest.mark.parametrize("way", BEST_WAYS)
-def test_aiter_vector(way):
-    case = load_file(VECTORS / "gemm_a8w8_blockscale.safetensors")
+@with_vectors
+def test_aiter_vector(way, vectors):
+    case = vectors("gemm_a8w8_blockscale")
     x = tz.QuantizedTensor(case["XQ"], case["x_scale"], "fp8-group128")
     w = tz.QuantizedTensor(case["WQ"], case["w_scale"], "fp8-block128")
     with running(way):

@@ -1,14 +1,13 @@
 import pickle
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from gemm_support import BF16, exact_values, random_quantized, worst_row
-from safetensors.torch import load_file
+from vectors_support import with_vectors
 
 import terrazzo as tz
 from terrazzo.formats import SCHEMES
@@ -20,7 +19,6 @@ from terrazzo.runtime.specialization import use_target
 from terrazzo.targets.cpu.host import host_paths, host_target
 from terrazzo.targets.cpu.paths import PATHS
 
-VECTORS = Path(__file__).parents[3] / "shared/vectors/operators"
 E8M0 = ml_dtypes.float8_e8m0fnu
 E2M1_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 
@@ -90,7 +88,6 @@ def test_byte_products_compile_to_their_instructions_on_avx512():
     assert re.search("vpmaddubsw.*zmm", assembly) and re.search("vpshufb.*zmm", assembly)
 
 
-@pytest.mark.skipif(not VECTORS.exists(), reason="the outside vectors are absent")
 @pytest.mark.parametrize(
     ("name", "scheme", "keys"),
     [
@@ -99,8 +96,9 @@ def test_byte_products_compile_to_their_instructions_on_avx512():
         ("gemm_a4w4", "mxfp4", ("A", "A_scale", "B", "B_scale")),
     ],
 )
-def test_aiters_vectors(name, scheme, keys):
-    case = load_file(VECTORS / f"{name}.safetensors")
+@with_vectors
+def test_aiters_vectors(name, scheme, keys, vectors):
+    case = vectors(name)
     x, w = (tz.QuantizedTensor(case[data], case[scale], scheme) for data, scale in (keys[:2], keys[2:]))
     result = linear(x, w, case["bias"][0] if "bias" in case else None, torch.float32)
     assert relative_row_error(result.numpy(), case["expected"].double().numpy()) < 1e-5

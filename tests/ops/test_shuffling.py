@@ -1,18 +1,15 @@
 """Weights as GPU users hold them: shuffled, in gfx942's FP8, or with E8M0 scales."""
 
 import pickle
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from gemm_support import FP8, random_quantized, worst_row
-from safetensors.torch import load_file
+from vectors_support import with_vectors
 
 import terrazzo as tz
-
-VECTORS = Path(__file__).parents[3] / "shared/vectors/operators/shuffle_weight.safetensors"
 
 
 def stored(weights):
@@ -26,10 +23,10 @@ def shuffled(codes):
     return squares.swapaxes(-3, -2).reshape(*squares.shape[:-3], 16 * padded.shape[-1])
 
 
-@pytest.mark.skipif(not VECTORS.exists(), reason="needs ../shared/vectors")
-def test_the_shuffle_is_aiters():
-    vectors = {name: each.view(torch.uint8).numpy() for name, each in load_file(VECTORS).items()}
-    plain, theirs, scale = vectors["x"], vectors["expected"], np.ones((1, 2), np.float32)
+@with_vectors
+def test_the_shuffle_is_aiters(vectors):
+    given = {name: each.view(torch.uint8).numpy() for name, each in vectors("shuffle_weight").items()}
+    plain, theirs, scale = given["x"], given["expected"], np.ones((1, 2), np.float32)
     with tz.simulate("gfx950"):
         ours = tz.QuantizedTensor(plain.view(FP8), scale, "fp8-block128").packed()
     assert np.array_equal(stored(ours).ravel(), theirs.ravel())

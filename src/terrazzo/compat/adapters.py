@@ -33,7 +33,7 @@ def one_of(value: Any, name: str, choices: Collection[Any]) -> Any:
     return value
 
 
-def _check_outputs(tensors: dict[str, Tensor | None], outputs: list[str]) -> None:
+def _check_outputs(tensors: dict[str, Any], outputs: list[str]) -> None:
     written = {name: tensors.pop(name) for name in outputs}
     if any(each is not None for each in written.values()):
         # Operators know pairs of FP4 codes only as bytes.

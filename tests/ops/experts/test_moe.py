@@ -5,11 +5,11 @@ from moe_support import (
     check,
     check_outside_vector,
     expected,
-    outside_vector,
     random_choices,
     random_values,
     random_weights,
 )
+from vectors_support import with_vectors
 
 import terrazzo as tz
 from terrazzo.bench.packages import thread_count
@@ -29,12 +29,14 @@ def packed(x, w1, w2, *choices):
     return x, w1.packed(), w2.packed(), *choices
 
 
-def test_outside_vector():
-    check_outside_vector()
+@with_vectors
+def test_outside_vector(vectors):
+    check_outside_vector(vectors)
 
 
-def test_outside_vector_without_quantized_activations():
-    given, _ = outside_vector("fused_moe_blockscale")
+@with_vectors
+def test_outside_vector_without_quantized_activations(vectors):
+    given = vectors("fused_moe_blockscale")
     w1, w2 = (tz.QuantizedTensor(given[name], given[f"{name}_scale"], SCHEME) for name in ("w1", "w2"))
     result = tz.ops.moe(
         *packed(given["hidden_states"].float(), w1, w2, given["topk_weight"], given["topk_ids"])

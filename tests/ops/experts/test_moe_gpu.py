@@ -2,15 +2,17 @@ import numpy as np
 import pytest
 from gpu_support import running
 from moe_support import BF16, check, check_outside_vector, random_choices, random_values, random_weights
+from vectors_support import with_vectors
 
 import terrazzo as tz
 
 FEW, MANY = 5, 75
 
 
-def test_outside_vector():
+@with_vectors
+def test_outside_vector(vectors):
     with running("emulated gfx950"):
-        check_outside_vector()
+        check_outside_vector(vectors)
 
 
 @pytest.mark.parametrize(

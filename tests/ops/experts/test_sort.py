@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from gpu_support import running
-from moe_support import outside_vector
+from vectors_support import with_vectors
 
 import terrazzo as tz
 from terrazzo.ops.experts import reference
@@ -36,11 +36,11 @@ def test_sorting_on_gpus(way):
         check(np.random.default_rng(1), 700, 7, 5, 16)
 
 
-def test_outside_vector():
-    given, facts = outside_vector("moe_sorting")
-    size = int(facts["block_size"])
+@with_vectors
+def test_outside_vector(vectors):
+    given, size = vectors("moe_sorting"), 32
     entries, weights, blocks, totals = tz.ops.moe_sort(
-        given["topk_weights"], given["topk_ids"], int(facts["num_experts"]), block_size=size
+        given["topk_weights"], given["topk_ids"], 8, block_size=size
     )
     assert totals.tolist() == given["expected_num_valid_ids"].tolist()
     used = int(totals[0])

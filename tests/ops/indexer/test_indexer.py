@@ -4,7 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from gpu_support import BEST_WAYS, running
-from mla_support import BF16, FP8, plain, vectors
+from mla_support import BF16, FP8, plain
+from vectors_support import with_vectors
 
 import terrazzo as tz
 from terrazzo.ops.gemm.reference import relative_row_error
@@ -55,7 +56,8 @@ def awkward_logits(rng, columns):
     return logits
 
 
-def test_the_outside_vector():
+@with_vectors
+def test_the_outside_vector(vectors):
     data = vectors("fp8_mqa_logits")
     operands = [data[name] for name in ("Q", "KV", "kv_scales", "weights")]
     result = tz.ops.indexer_logits(*operands, starts=data["cu_starts"], ends=data["cu_ends"])

@@ -16,8 +16,8 @@ from mla_support import (
     source,
     sparse_reference,
     values_of,
-    vectors,
 )
+from vectors_support import with_vectors
 
 import terrazzo as tz
 from terrazzo.ops import PackedRows, paged_mla, sparse_mla
@@ -40,7 +40,8 @@ def simple(rng, lengths, heads=3):
 
 
 @pytest.mark.parametrize("form", ["fp8", "bf16"])
-def test_the_outside_vectors_of_sparse_prefill(form):
+@with_vectors
+def test_the_outside_vectors_of_sparse_prefill(form, vectors):
     data = vectors(f"mla_sparse_prefill_{form}")
     q, history, step = (
         data[name] if form == "bf16" else PackedRows(data[f"{name}_nope"], data[f"{name}_rope"])
@@ -54,7 +55,8 @@ def test_the_outside_vectors_of_sparse_prefill(form):
     assert relative_row_error(out.float().numpy(), data["expected"].numpy()) < 3e-3
 
 
-def test_the_outside_vector_of_decode():
+@with_vectors
+def test_the_outside_vector_of_decode(vectors):
     data = vectors("mla_decode_v3")
     operands = [data[name] for name in ("q", "kv_buffer", "kv_indices", "kv_indptr")]
     options = {"query_indptr": data["qo_indptr"], "last_page_lens": data["kv_last_page_lens"]}
