@@ -6,9 +6,12 @@ import pytest
 import torch
 from integrations import tiny_models as tiny
 from integrations.running.model_pairs import counting_replays
+from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
+import terrazzo as tz
 from terrazzo.cli import app
+from terrazzo.integrations.transformers.generate import generate_tokens
 from terrazzo.integrations.transformers.quantize import quantize_checkpoint
 
 TEMPLATE = "w1 {{ messages[0].content }}{% if add_generation_prompt %} w2{% endif %}"
@@ -54,6 +57,19 @@ def test_streams_the_greedy_answer_from_the_graph(folder, caplog, options, promp
     assert result.exit_code == 0, result.output
     assert result.stdout == lead + " ".join(f"w{token}" for token in tokens[len(prompt) :]) + "\n"
     assert re.search(rf"{len(prompt)} in, 6 out.* [\d.]+ tokens/s", result.stderr)
+
+
+def test_torch_has_one_thread_only_while_the_graph_decodes(folder):
+    before, seen = (torch.get_num_threads(), tz.get_num_threads()), set()
+
+    def note(text):
+        seen.add((torch.get_num_threads(), tz.get_num_threads()))
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    for model, expected in (tz.load_model(folder), (1, before[1])), (tiny.reference_model(folder), before):
+        seen.clear()
+        generate_tokens(model, tokenizer, [7, 8], 3, on_text=note)
+        assert seen == {expected} and (torch.get_num_threads(), tz.get_num_threads()) == before
 
 
 def test_one_token_has_no_rate(folder):

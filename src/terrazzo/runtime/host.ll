@@ -13,8 +13,9 @@
   ptr,              ; 9  omp_get_max_threads, if its setting is followed
   [16 x i64],       ; 10 mutex
   [16 x i64],       ; 11 condition variable
-  i64,              ; 12 the time until which OpenMP's threads are avoided, after a stall
-  i64               ; 13 the length of that back-off
+  i64,              ; 12 the time until which OpenMP's threads are avoided, after stalls
+  i64,              ; 13 the length of that back-off
+  i64               ; 14 the time at which OpenMP's stalls so far are forgiven
 }
 ; next, padding, context, task, data, count, chunk, the longest time that one thread spent on it
 %job = type { i64, [15 x i64], ptr, ptr, ptr, i64, i64, i64 }
@@ -314,12 +315,14 @@ define internal void @drain_and_time(ptr %job) #0 {
 }
 
 ; Runs the job on OpenMP's threads, or returns false during a back-off. OpenMP waits for every thread of its
-; team, even for one that is not running, so on busy cores each job costs a time slice. Such a stall starts a
-; back-off, which doubles while the stalls recur.
+; team, even for one that is not running, so on busy cores each job costs a time slice. A stray stall is cheaper
+; than two pools on the same cores, so only stalls that come faster than they are forgiven start a back-off.
+; It doubles while they recur.
 define internal i1 @run_on_openmp(ptr %pool, ptr %openmp, ptr %job, i64 %threads) #0 {
 entry:
   %until.at = getelementptr %pool, ptr %pool, i32 0, i32 12
   %backoff.at = getelementptr %pool, ptr %pool, i32 0, i32 13
+  %forgiven.at = getelementptr %pool, ptr %pool, i32 0, i32 14
   %longest.at = getelementptr %job, ptr %job, i32 0, i32 7
   %until = load atomic i64, ptr %until.at monotonic, align 8
   %start = call i64 @nanoseconds(i32 $MONOTONIC)
@@ -334,13 +337,22 @@ run:
   %elapsed = sub i64 %end, %start
   %stall = sub i64 %elapsed, %longest
   %stalled = icmp sgt i64 %stall, $STALL_NS
-  br i1 %stalled, label %back.off, label %done
+  br i1 %stalled, label %charge, label %done
+charge:
+  %earlier = load atomic i64, ptr %forgiven.at monotonic, align 8
+  %from = call i64 @llvm.smax.i64(i64 %earlier, i64 %start)
+  %cost = mul i64 %stall, $TIME_PER_STALL
+  %forgiven = add i64 %from, %cost
+  store atomic i64 %forgiven, ptr %forgiven.at monotonic, align 8
+  %debt = sub i64 %forgiven, %end
+  %excessive = icmp sgt i64 %debt, $MAX_DEBT_NS
+  br i1 %excessive, label %back.off, label %done
 back.off:
   %last = load atomic i64, ptr %backoff.at monotonic, align 8
   %calm = sub i64 %start, %until
   %doubled = shl i64 %last, 1
   %left = sub i64 %doubled, %calm  ; time without stalls wears it off
-  %least = mul i64 %stall, $BACKOFF_PER_STALL
+  %least = mul i64 %debt, $BACKOFF_PER_DEBT
   %longer = call i64 @llvm.smax.i64(i64 %left, i64 %least)
   %backoff = call i64 @llvm.smin.i64(i64 %longer, i64 $MAX_BACKOFF_NS)
   %later = add i64 %end, %backoff

@@ -24,7 +24,9 @@ def module_text(machine: Machine) -> str:
         CHUNKS_PER_THREAD=16,
         MONOTONIC=1,  # on Linux, the only system whose OpenMP threads are shared
         STALL_NS=1_000_000,  # more than waking a thread takes, and less than a time slice
-        BACKOFF_PER_STALL=16,
+        TIME_PER_STALL=4,  # so stalls may take a quarter of the time
+        MAX_DEBT_NS=30_000_000,  # or 10 ms at once
+        BACKOFF_PER_DEBT=8,
         MAX_BACKOFF_NS=4_000_000_000,
         KEPT_BYTES=64 << 20,
         BEYOND_ANY_MEMORY=1 << 60,

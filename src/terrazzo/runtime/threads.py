@@ -7,9 +7,12 @@ While other processes keep the cores busy, OpenMP's barriers stall instead, and 
 import ctypes
 import operator
 import os
+import sys
 import threading
+from collections.abc import Iterator
 
 from terrazzo.diagnostics import warn_once
+from terrazzo.interrupts import safe_contextmanager
 from terrazzo.runtime.cores import allowed_cores, torch_openmp
 from terrazzo.runtime.services import services
 
@@ -29,7 +32,7 @@ class _Pool(ctypes.Structure):
         ("openmp_parallel", ctypes.c_void_p),
         ("openmp_threads", ctypes.c_void_p),
         ("mutex_and_condition", ctypes.c_int64 * 32),
-        ("backoff", ctypes.c_int64 * 2),
+        ("backoff", ctypes.c_int64 * 3),
     )
 
 
@@ -142,6 +145,25 @@ def get_num_threads() -> int:
         return threads_in_use()
     threads, _, setting = _wanted()
     return _capped(threads, setting)
+
+
+@safe_contextmanager
+def torch_on_one_thread() -> Iterator[None]:
+    """Inside, kernels keep their threads and PyTorch's operators have one.
+
+    For loops in which those operators are tiny: they gain nothing from threads, and stall on busy cores.
+    """
+    global _chosen
+    torch, chosen = sys.modules["torch"], _chosen
+    theirs = torch.get_num_threads()
+    try:
+        set_num_threads(get_num_threads())
+        torch.set_num_threads(1)
+        yield
+    finally:
+        _chosen = chosen
+        torch.set_num_threads(theirs)
+        refresh_pool()
 
 
 def threads_in_use() -> int:

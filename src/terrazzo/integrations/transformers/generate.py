@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,7 +24,8 @@ from terrazzo.integrations.transformers.generation_settings import (
 from terrazzo.integrations.transformers.layers import Precision
 from terrazzo.integrations.transformers.load import load_model
 from terrazzo.integrations.transformers.metadata import blaming, read_config, read_tokenizer
-from terrazzo.runtime import set_num_threads
+from terrazzo.integrations.transformers.running.forward import has_graph
+from terrazzo.runtime.threads import set_num_threads, torch_on_one_thread
 
 # Past these, dividing by the temperature leaves float32's range, and sampling is greedy or uniform anyway.
 _COLDEST, _HOTTEST = 1e-20, 1e20
@@ -115,7 +117,7 @@ def generate_tokens(
     detokenizer = None if tokenizer is None else Detokenizer(tokenizer, prompt if continues_prompt else [])
     streamer = _TimedStreamer(detokenizer, model.generation_config.eos_token_id or (), on_text)
     tokens, start = torch.tensor([prompt]), time.perf_counter()
-    with torch.inference_mode():
+    with torch.inference_mode(), torch_on_one_thread() if has_graph(model) else nullcontext():
         output = model.generate(
             tokens,
             attention_mask=torch.ones_like(tokens),

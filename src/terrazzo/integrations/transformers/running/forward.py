@@ -13,7 +13,7 @@ from terrazzo.integrations.transformers.running.decoder import RECORDED_OUTPUTS,
 from terrazzo.integrations.transformers.running.layerwise import GENERATE_ARGUMENTS
 from terrazzo.integrations.transformers.running.parts import Unsupported, require
 from terrazzo.integrations.transformers.running.rooms import MOST_RECORDED_SEQUENCES, Room, Rooms
-from terrazzo.integrations.transformers.running.shortcuts import is_off
+from terrazzo.integrations.transformers.running.shortcuts import is_off, original_class
 from terrazzo.integrations.transformers.running.step import Indices
 from terrazzo.integrations.transformers.running.storage import Storage, layers_of
 from terrazzo.integrations.transformers.running.watch import Watch
@@ -123,6 +123,8 @@ class _Reading(NamedTuple):
 
 
 def _runner_of(model: Any) -> _Runner:
+    if family_of(model) is None:
+        raise Unsupported(f"there is no whole-model graph for model_type {model.config.model_type!r}")
     runner: _Runner | str
     watch, runner = vars(model).get("_terrazzo_reading") or (None, "")
     if watch is None or not watch.sees_no_change(model):
@@ -137,6 +139,17 @@ def _runner_of(model: Any) -> _Runner:
     wants_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in watch.parameters)
     require(not wants_gradients, "gradients are wanted")
     return runner
+
+
+def has_graph(model: Any) -> bool:
+    """Whether the model, as it is now, decodes as one graph a step."""
+    if type(model) is original_class(model):
+        return False
+    try:
+        _runner_of(model)
+    except Unsupported:
+        return False
+    return True
 
 
 def whole_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -161,8 +174,6 @@ def _forward(
     **others: Any,
 ) -> Any:
     config = model.config
-    if family_of(model) is None:
-        raise Unsupported(f"there is no whole-model graph for model_type {config.model_type!r}")
     if cache is None:
         cache = others.pop("past_key_values", None)  # its older name
     for name, value in others.items():
