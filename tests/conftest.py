@@ -22,5 +22,12 @@ def cpu_path(request):
         yield target
 
 
+@pytest.fixture
+def caplog(caplog, monkeypatch):
+    """pytest's own, in a process that has yet to give any warning."""
+    monkeypatch.setattr("terrazzo.diagnostics._warned", set())
+    return caplog
+
+
 def pytest_unconfigure():
     _cache.cleanup()

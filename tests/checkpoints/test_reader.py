@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from tiers import slow
 
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.weights import Weight
@@ -172,3 +173,92 @@ def test_gguf_is_named(tmp_path):
 def test_needs_no_torch():
     code = "import sys, terrazzo.checkpoints.convert; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def group(targets, **weights):
+    return {"targets": targets, "weights": {"type": "float", "num_bits": 8, **weights}}
+
+
+def blocks(targets, height=128):
+    return group(targets, strategy="block", block_structure=[height, 128])
+
+
+def write_groups(folder, module, *groups):
+    settings = {"quant_method": "compressed-tensors", "config_groups": dict(enumerate(groups))}
+    return write(folder, {f"{module}.weight": CODES, f"{module}.weight_scale": SCALE}, settings)
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [
+        [group(["Linear"], strategy="channel"), blocks(["re:.*mlp\\.experts\\..*gate_proj"])],
+        [group(["re:.*"], strategy="channel"), blocks(["layers.0.mlp.experts"])],
+        [group(["re:.*attn.*"], strategy="tensor"), blocks(["MixtralExperts"]), blocks(["lm_head"])],
+        [blocks(["Linear"], 96), blocks(["re:.*moe.experts"])],
+    ],
+)
+def test_a_group_is_found_under_whatever_name_it_targets(tmp_path, groups):
+    module = "layers.0.block_sparse_moe.experts.0.w1"
+    value = Checkpoint(write_groups(tmp_path, module, *groups)).values[f"{module}.weight"]
+    expected = CODES.astype(np.float32) * np.kron(SCALE, np.ones((128, 128), np.float32))[:192, :131]
+    np.testing.assert_array_equal(Weight(((value,),)).read().dequantize(), expected)
+
+
+def test_a_group_is_never_guessed(tmp_path):
+    """192 rows make two blocks of 96, and two of 128."""
+    with pytest.raises(ValueError, match=r"experts\.0\.w1\.weight fits several"):
+        Checkpoint(write_groups(tmp_path, "experts.0.w1", blocks(["Linear"], 96), blocks(["mlp.experts"])))
+    with pytest.raises(ValueError, match="none of the config_groups"):
+        Checkpoint(write_groups(tmp_path, "experts.0.w1", blocks(["a"], 32), blocks(["b"], 16)))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"num_hidden_layers": 100_000}, "num_hidden_layers is 100,000; the limit is 1,000"),
+        ({"n_layer": 1001}, "n_layer is 1,001"),
+        ({"num_labels": 10**8}, "num_labels is 100,000,000"),
+        ({"text_config": {"n_routed_experts": 10**7}}, "text_config.n_routed_experts is 10,000,000"),
+        ({"vision_config": {"depths": [2, 10**6]}}, "vision_config.depths is 1,000,000"),
+        ({"notes": json.loads("[" * 40 + "]" * 40)}, "notes nests more than 32 deep"),
+        ({"notes": "x" * (16 << 20)}, "bytes; the limit is 16,777,216"),
+        ({"notes": [0] * 4_000_002}, "values; the limit is 4,000,000"),
+    ],
+)
+def test_limits_of_a_config(tmp_path, config, message):
+    (write(tmp_path) / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=f"config.json.*{message}"):
+        Checkpoint(tmp_path)
+
+
+def write_empty_tensors(file, names):
+    entries = ",".join(f'"{name}":{{"dtype":"F32","shape":[0],"data_offsets":[0,0]}}' for name in names)
+    header = f"{{{entries}}}".encode()
+    file.write_bytes(len(header).to_bytes(8, "little") + header)
+
+
+def test_limits_of_tensors_and_shards(tmp_path):
+    write_empty_tensors(write(tmp_path) / "model.safetensors", range(250_001))
+    with pytest.raises(ValueError, match=r"model\.safetensors has 250,001 tensors; the limit is 250,000"):
+        Checkpoint(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    weight_map = {n: f"{n}.safetensors" for n in range(10_001)}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(ValueError, match="has 10,001 shards"):
+        Checkpoint(tmp_path)
+
+
+@slow
+def test_the_largest_models_are_within_the_limits(tmp_path):
+    """As many tensors as Kimi-K2 has in NVFP4: 60 layers of 384 experts, with four for each matrix."""
+    weight_map = {}
+    for layer in range(60):
+        prefix, shard = f"language_model.model.layers.{layer}.mlp.experts", f"model-{layer}.safetensors"
+        names = [
+            f"{prefix}.{expert}.gate_proj.weight_{part:012}" for expert in range(384) for part in range(12)
+        ]
+        write_empty_tensors(tmp_path / shard, names)
+        weight_map |= dict.fromkeys(names, shard)
+    (tmp_path / "config.json").write_text(json.dumps({"num_hidden_layers": 61, "n_routed_experts": 384}))
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}, indent=2))
+    assert len(Checkpoint(tmp_path).values) == 276_480

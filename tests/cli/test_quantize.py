@@ -1,3 +1,4 @@
+import errno
 import json
 import re
 import signal
@@ -71,3 +72,19 @@ def test_bad_input_is_one_line(source, tmp_path):
         assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
         assert message in result.stderr
     assert not any(tmp_path.iterdir())
+
+
+def test_a_full_disk_names_the_output(source, tmp_path, monkeypatch):
+    def fill_disk(folder, groups):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(convert, "write_weights", fill_disk)
+    result = quantize(source, "-o", tmp_path / "output")
+    assert result.exit_code == 2
+    assert f"No space left on device while writing: '{tmp_path / 'output'}'" in result.stderr
+    assert not any(tmp_path.iterdir())
+
+
+def test_names_in_the_report_stay_text(source, tmp_path):
+    result = quantize(source, "-o", tmp_path / "[red]\x1b]0;title\x07")
+    assert "[red]\\x1b]0;title\\x07" in result.stdout

@@ -46,19 +46,20 @@ def save_aligned(folder: Path, model_type: str = "llama", **settings) -> Path:
     return tiny.save_model(folder, model_type, **ALIGNED | MODELS[model_type] | settings)
 
 
-def _matrices(folder: Path) -> dict[str, torch.Tensor]:
+def _matrices(folder: Path, only: str) -> dict[str, torch.Tensor]:
     tensors = tiny.stored_tensors(folder)
-    return {name: tensors[name] for name in sorted(tensors) if name.endswith(("proj.weight", "mqa.weight"))}
+    names = (name for name in sorted(tensors) if name.endswith(("proj.weight", "mqa.weight")))
+    return {name: tensors[name] for name in names if only in name}
 
 
 def _powers_of_two(shape, least: int) -> torch.Tensor:
     return 2.0 ** torch.randint(least, least + 4, shape)
 
 
-def to_fp8(folder: Path, block, scale_type=torch.float32, suffix="weight_scale_inv", **settings):
+def to_fp8(folder: Path, block, scale_type=torch.float32, suffix="weight_scale_inv", only="", **settings):
     """Converts it in place, and returns the values of its tensors."""
     values, changes = tiny.dequantized_tensors(folder), {}
-    for name, weight in _matrices(folder).items():
+    for name, weight in _matrices(folder, only).items():
         sizes = zip(weight.shape, block or weight.shape, strict=True)
         down, across = (torch.arange(size) // step for size, step in sizes)
         scale = _powers_of_two((down[-1] + 1, across[-1] + 1), -10)
@@ -77,12 +78,12 @@ def to_fp8(folder: Path, block, scale_type=torch.float32, suffix="weight_scale_i
     return values
 
 
-def to_compressed(folder: Path, preset: str, **weight_settings):
+def to_compressed(folder: Path, preset: str, only="", **weight_settings):
     """Converts it in place with the library, and returns the values that the library reads back."""
     from compressed_tensors import ModelCompressor, quantization
 
     tree = nn.Module()  # The checkpoint's own layers: transformers would fuse the experts.
-    matrices = _matrices(folder)
+    matrices = _matrices(folder, only)
     for name, weight in matrices.items():
         *parents, leaf, _ = name.split(".")
         owner = tree
@@ -121,12 +122,17 @@ def random_mxfp4(shape):
     return codes[..., 0::2] | codes[..., 1::2] << 4, exponents, values
 
 
-def stock_model(folder: Path, values: dict[str, torch.Tensor]):
+def stock_model(folder: Path, values: dict[str, torch.Tensor], auto_class=AutoModelForCausalLM):
     config = AutoConfig.from_pretrained(folder)
-    vars(config).pop("quantization_config", None)
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
     with torch.device("meta"):
-        architecture = type(AutoModelForCausalLM.from_config(copy.deepcopy(config)))
-    return architecture.from_pretrained(None, config=config, state_dict=values, dtype=torch.float32)
+        architecture = type(auto_class.from_config(copy.deepcopy(config)))
+    model, report = architecture.from_pretrained(
+        None, config=config, state_dict=values, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    return model.requires_grad_(False)
 
 
 def assert_same_matrices(ours, stock, rtol: float = 0) -> int:
@@ -137,8 +143,9 @@ def assert_same_matrices(ours, stock, rtol: float = 0) -> int:
             if isinstance(weight := getattr(module, attribute, None), QuantizedTensor):
                 theirs = stock.get_submodule(path)
                 expected = getattr(theirs, name).detach().float()
-                expected = expected.mT if getattr(theirs, "is_transposed", False) else expected
-                if attribute == "w1" and not theirs.is_concatenated:
+                is_llama4 = type(theirs).__name__ == "Llama4TextExperts"
+                expected = expected.mT if getattr(theirs, "is_transposed", is_llama4) else expected
+                if attribute == "w1" and not (is_llama4 or theirs.is_concatenated):
                     expected = torch.cat([expected[:, 0::2], expected[:, 1::2]], 1)
                 torch.testing.assert_close(weight.dequantize(), expected, rtol=rtol, atol=0, msg=path)
                 count += 1

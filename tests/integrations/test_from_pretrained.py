@@ -72,6 +72,7 @@ def test_configs_saved_on_windows(editable):
             f"safetensors: {UP} is quantised",
         ),
         (lambda folder: tiny.edit_config(folder, quantization_config={"quant_method": "fp9"}), "json.*'fp9'"),
+        (lambda folder: tiny.edit_config(folder, num_labels=10**8), "num_labels is 100,000,000; the limit"),
         (lambda folder: (folder / "config.json").write_text("{"), "config.json is not valid JSON"),
     ],
 )
@@ -112,3 +113,10 @@ def test_a_hook_that_has_moved_is_named(monkeypatch, owner, name):
     monkeypatch.delattr(owner, name)
     with pytest.raises(RuntimeError, match=f"has no .*{name}"):
         enable()
+
+
+def test_what_is_left_to_transformers_is_named(fp8, tmp_path, caplog):
+    AutoModelForCausalLM.from_pretrained(fp8)
+    assert not caplog.records
+    AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path))
+    assert f"leaves {tmp_path} to transformers and PyTorch, since it is not quantised" in caplog.text

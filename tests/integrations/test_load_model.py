@@ -1,9 +1,13 @@
 import copy
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
+from integrations import published
 from integrations import tiny_models as tiny
+from tiers import slow
 
 from terrazzo.integrations.transformers import load_model
 from terrazzo.integrations.transformers.quantize import quantize_checkpoint
@@ -162,6 +166,10 @@ def test_configs_saved_on_windows(editable, fp8):
         ({"tie_word_embeddings": False}, "has no tensor lm_head.weight"),
         ({"hidden_size": "wide"}, "config.json is not a valid config"),
         ({"hidden_act": "unheard_of"}, "config.json describes no valid model"),
+        ({"attention_bias": False}, "self_attn.k_proj.bias has no place"),
+        ({"num_hidden_layers": 0}, "model.layers.0.* has no place"),
+        ({"model_type": "bert"}, "bert is an encoder"),
+        ({"model_type": "distilbert"}, "distilbert is an encoder"),
         ({"model_type": "vit"}, "not a causal language model"),
         ({"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}, "own code is never run"),
     ],
@@ -193,3 +201,128 @@ def test_code_named_by_a_config_is_ignored(editable):
 def test_bad_arguments_are_named(fp8, argument):
     with pytest.raises(ValueError, match=next(iter(argument))):
         load_model(fp8, **argument)
+
+
+def test_the_ordinary_path_warns_of_nothing(source, fp8, caplog):
+    load_model(fp8), load_model(source), load_model(source, SCHEME)
+    assert not caplog.records
+
+
+def test_unused_tensors_are_skipped_and_named_once(editable, fp8, caplog):
+    stored, matrix = tiny.stored_tensors(editable), torch.ones(3, 5)
+    layer = {name.replace(".1.", ".2."): each for name, each in stored.items() if ".layers.1." in name}
+    extras = ["model.layers.2.eh_proj.weight", "model.mm_projector.0.weight", "mtp\x1b[2J.fc.weight"]
+    tiny.edit_tensors(editable, layer | dict.fromkeys(extras, matrix))
+    load_model(editable)
+    assert tiny.logit_error(load_model(editable), tiny.reference_model(fp8)) < 1e-4
+    (message,) = caplog.messages
+    assert all(part in message for part in ("model.layers.2", "model.mm_projector", "mtp\\x1b[2J"))
+
+    tiny.edit_config(editable, num_hidden_layers=1)
+    with pytest.raises(ValueError, match=r"model\.layers\.1\..* has no place"):
+        load_model(editable)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "lm_head.bias",
+        "model.norm.bias",
+        "model.embed_tokens.weight_scale",
+        "model.layers.0.mlp.up_proj.weight_scale",
+        "model.layers.0.self_attn.q_norm.weight",
+        "model.layers.2.input_layernorm.weight",
+    ],
+)
+def test_a_tensor_that_the_model_may_need_is_not_skipped(source, tmp_path, name):
+    tiny.edit_tensors(shutil.copytree(source, tmp_path / "copy"), {name: torch.ones(192)})
+    with pytest.raises(ValueError, match=f"{name} has no place"):
+        load_model(tmp_path / "copy")
+
+
+def test_a_module_that_the_config_turns_off_is_not_skipped(tmp_path):
+    tiny.edit_config(tiny.save_model(tmp_path, "opt", ffn_dim=8), _remove_final_layer_norm=True)
+    with pytest.raises(ValueError, match=r"decoder\.final_layer_norm.* has no place"):
+        load_model(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.embed_tokens.weight"])
+def test_overflow_in_a_cast_is_named(editable, name):
+    tensor = tiny.stored_tensors(editable)[name].clone()
+    tensor.view(-1)[-1] = -1e5
+    tiny.edit_tensors(editable, {name: tensor})
+    with pytest.raises(ValueError, match=rf"{name} holds -9.98e\+04, which overflows torch.float16"):
+        load_model(editable, dtype=torch.float16)
+    assert torch.equal(load_model(editable, dtype=torch.bfloat16).get_parameter(name), tensor)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "message"),
+    [
+        ("qwen3_moe", {"num_experts_per_tok": 9}, "num_experts_per_tok is 9; it should be from 1 to .* 3"),
+        ("granitemoe", {"num_experts_per_tok": 0}, "num_experts_per_tok is 0"),
+        ("gpt_oss", {"num_experts_per_tok": 4}, "num_experts_per_tok is 4"),
+        ("deepseek_v3", {"n_group": 3}, "n_group is 3; it should divide the 4 experts"),
+        ("deepseek_v3", {"topk_group": 3}, "topk_group is 3"),
+        ("llama", {"num_key_value_heads": 3}, "num_key_value_heads is 3; it should divide the 4 query heads"),
+    ],
+)
+def test_counts_that_cannot_run_are_named(tmp_path, model_type, changes, message):
+    tiny.edit_config(published.save_aligned(tmp_path, model_type), **changes)
+    with pytest.raises(ValueError, match=f"config.json: {message}"):
+        load_model(tmp_path)
+
+
+def test_a_config_cannot_ask_for_more_than_the_limits(tmp_path):
+    tiny.edit_config(tiny.save_model(tmp_path / "a", "gpt_bigcode"), n_positions=10**6)
+    with pytest.raises(ValueError, match=r"wpe\.weight has shape"):
+        load_model(tmp_path / "a")
+    tiny.edit_config(tiny.save_model(tmp_path / "b", "gptj", rotary_dim=16), n_positions=10**8)
+    with pytest.raises(ValueError, match=r"bytes of buffers, most of all for .*embed_positions; the limit"):
+        load_model(tmp_path / "b")
+    tiny.edit_config(
+        tiny.save_model(tmp_path / "c"), num_hidden_layers=1000, attention_bias=True, mlp_bias=True
+    )
+    with pytest.raises(ValueError, match="parameters, for 21 stored tensors"):
+        load_model(tmp_path / "c")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "scheme", "message"),
+    [
+        (
+            "gpt2",
+            {"num_hidden_layers": 3},
+            None,
+            "left to PyTorch, in torch.float32, since Conv1D is neither",
+        ),
+        (
+            "mixtral",
+            {"hidden_act": "relu", "num_local_experts": 2},
+            None,
+            "MixtralExperts has the activation ReLU",
+        ),
+        (
+            "llama",
+            {"num_hidden_layers": 3},
+            "mxfp4",
+            "down_proj.weight: left in floats, since the groups of mxfp4",
+        ),
+    ],
+)
+def test_slow_paths_are_named(tmp_path, caplog, model_type, settings, scheme, message):
+    load_model(tiny.save_model(tmp_path, model_type, **settings), scheme)
+    assert sum(message in each for each in caplog.messages) == 1
+
+
+def test_narrow_groups_of_scales_are_named(tmp_path, caplog):
+    published.to_fp8(tiny.save_model(tmp_path), [100, 100])
+    load_model(tmp_path)
+    assert "scales are repeated for every 4 weights" in caplog.text
+
+
+@slow
+def test_a_name_that_transformers_has_moved_is_reported():
+    code = "import transformers.core_model_loading as m, terrazzo; del m.Transpose; terrazzo.load_model"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "has moved something that Terrazzo uses (cannot import name 'Transpose'" in result.stderr

@@ -95,3 +95,31 @@ def test_weight_that_is_not_finite_leaves_no_output(tmp_path):
     with pytest.raises(ValueError, match=f"{UP} holds NaN or infinity"):
         quantize_checkpoint(source, tmp_path / "fp8", SCHEME)
     assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("model.norm.weight", torch.nan),
+        ("model.embed_tokens.weight", -torch.inf),
+        ("lm_head.weight", torch.inf),
+        ("vision_tower.fc.bias", torch.inf),
+        ("vision_tower.mask", torch.nan),
+    ],
+)
+def test_copied_tensor_that_is_not_finite_is_named(tmp_path, name, value):
+    source = tiny.save_model(tmp_path / "source")
+    tensor = tiny.stored_tensors(source).get(name, torch.ones(5)).clone()
+    tensor.view(-1)[-1] = value
+    tiny.edit_tensors(source, {name: tensor})
+    with pytest.raises(ValueError, match=f"{name} holds NaN"):
+        quantize_checkpoint(source, tmp_path / "fp8", SCHEME)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_masks_and_bounds_may_be_infinite(tmp_path):
+    source = tiny.save_model(tmp_path / "source", "gpt_neox")
+    names = ("gpt_neox.layers.0.attention.masked_bias", "audio_tower.fc.input_min")
+    tiny.edit_tensors(source, dict.fromkeys(names, torch.tensor(-torch.inf)))
+    quantize_checkpoint(source, tmp_path / "fp8", SCHEME)
+    assert [tiny.stored_tensors(tmp_path / "fp8")[name] for name in names] == [-torch.inf] * 2

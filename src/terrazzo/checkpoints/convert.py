@@ -6,13 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from terrazzo.checkpoints.destination import staged
 from terrazzo.checkpoints.files import CONFIG, copy_companions, write_json
 from terrazzo.checkpoints.quantizing import Quantized, Target
 from terrazzo.checkpoints.reader import Checkpoint
-from terrazzo.checkpoints.tensors import Array
+from terrazzo.checkpoints.tensors import FLOATS, Array, StoredTensor
 from terrazzo.checkpoints.weights import Weight
 from terrazzo.checkpoints.writer import write_weights
+
+_CHECKED_VALUES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -35,12 +39,16 @@ class Report:
 
 @dataclass(frozen=True)
 class Conversion:
-    """Which weights to quantise, and to what. `settings` is the `quantization_config` that says so."""
+    """Which weights to quantise, and to what. `settings` is the `quantization_config` that says so.
+
+    `unbounded` names the tensors in which an infinity has a meaning, such as masks.
+    """
 
     target: Target
     weights: dict[str, Weight]
     misfits: list[str]
     settings: dict[str, Any]
+    unbounded: frozenset[str]
 
 
 def convert(
@@ -53,12 +61,12 @@ def convert(
 ) -> Report:
     """Write `source` to `output`. Progress is in bytes of the source."""
     norms: dict[str, Array] = {}
-    replaced = {value.name for weight in conversion.weights.values() for value in weight.values}
+    replaced = {name for weight in conversion.weights.values() for name in weight.names}
     kept = [tensor for name, tensor in source.tensors.items() if name not in replaced]
 
     def groups() -> Iterator[tuple[dict[str, Array], int]]:
         for tensor in kept:
-            yield {tensor.name: tensor.read()}, tensor.nbytes
+            yield {tensor.name: _read_finite(tensor, tensor.name in conversion.unbounded)}, tensor.nbytes
         for key, weight in conversion.weights.items():
             sizes = (value.tensor.nbytes for value in weight.values)
             yield from zip(Quantized.of(key, weight, conversion.target, norms).tensors(), sizes, strict=True)
@@ -87,6 +95,15 @@ def convert(
         error=_relative([*norms.values()]),
         errors={name: _relative([squares]) for name, squares in norms.items()},
     )
+
+
+def _read_finite(tensor: StoredTensor, may_be_infinite: bool) -> Array:
+    array = tensor.read()
+    if tensor.dtype in FLOATS:
+        for piece in np.array_split(array.reshape(-1), 1 + array.size // _CHECKED_VALUES):
+            if np.isnan(piece).any() if may_be_infinite else not np.isfinite(piece).all():
+                raise ValueError(f"{tensor} holds NaN{'' if may_be_infinite else ' or infinity'}")
+    return array
 
 
 def _relative(squares: Sequence[Array]) -> float:

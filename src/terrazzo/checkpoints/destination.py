@@ -1,5 +1,6 @@
 """An output folder that appears whole or not at all, and replaces only what may be replaced."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -44,7 +45,16 @@ def _is_within(path: Path, folder: Path) -> bool:
 @contextmanager
 def staged(folder: Path, *, force: bool, source: Path) -> Iterator[Path]:
     """Yield an empty folder, which becomes `folder` if the block ends without an error."""
-    folder = folder.resolve()
+    try:
+        yield from _stage(folder.resolve(), force, source)
+    except OSError as error:
+        # A failed write names no file, or one in the scratch folder, which is gone.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise OSError(error.errno, f"{error.strerror} while writing", str(folder)) from error
+
+
+def _stage(folder: Path, force: bool, source: Path) -> Iterator[Path]:
     check_destination(folder, force=force, source=source)
     folder.parent.mkdir(parents=True, exist_ok=True)
     # A sibling is on the same file system, where renaming is atomic.

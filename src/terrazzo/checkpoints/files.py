@@ -4,8 +4,19 @@ import json
 import shutil
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
+from os.path import basename
 from pathlib import Path
 from typing import Any
+
+from terrazzo.checkpoints.limits import (
+    MAX_CONFIG_BYTES,
+    MAX_JSON_BYTES,
+    MAX_JSON_VALUES,
+    MAX_SHARDS,
+    MAX_TENSORS,
+    check_limit,
+)
+from terrazzo.diagnostics import printable
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -49,9 +60,13 @@ def refuse_gguf(place: str, files: Collection[str]) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    limit = MAX_CONFIG_BYTES if path.name in (CONFIG, GENERATION_CONFIG) else MAX_JSON_BYTES
+    check_limit(path.stat().st_size, limit, path, "bytes")
+    text = path.read_bytes()
+    check_limit(text.count(b","), MAX_JSON_VALUES, path, "comma-separated values")
     try:
         # Given bytes, json detects UTF-16 and byte-order marks itself.
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
@@ -82,7 +97,11 @@ def read_weight_map(index: Path) -> dict[str, str]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise ValueError(f"{index} has no weight_map")
+    check_limit(len(weight_map), MAX_TENSORS, index, "tensors")
     for tensor, shard in weight_map.items():
-        if not isinstance(shard, str) or Path(shard).name != shard or not shard.endswith(".safetensors"):
-            raise ValueError(f"{index} puts {tensor} in {shard!r}, not in a .safetensors file beside it")
+        if not isinstance(shard, str) or basename(shard) != shard or not shard.endswith(".safetensors"):
+            raise ValueError(
+                f"{index} puts {printable(tensor)} in {shard!r}, not in a .safetensors file beside it"
+            )
+    check_limit(len(set(weight_map.values())), MAX_SHARDS, index, "shards")
     return weight_map

@@ -67,13 +67,14 @@ class Quantized(Weight):
     def of(
         cls, key: str, floats: Weight, target: Target, norms: dict[str, Array] | None = None
     ) -> "Quantized":
-        """`key` is the model's name for it, the only one under which transformers finds a stack's scales."""
+        """`key` is the model's name for the weight; transformers needs a stack's name to end as it does."""
 
         def planned(value: Value) -> Value:
             if floats.is_listed:
                 return _planned(value, value.shape, target.encoding)
-            named = replace(value, name=key) if floats.is_stack and target.is_fp8 else value
-            return _planned(named, floats.shape, target.encoding)
+            if floats.is_stack and target.is_fp8 and value.name.split(".")[-1] != key.split(".")[-1]:
+                value = replace(value, name=key)
+            return _planned(value, floats.shape, target.encoding)
 
         members = tuple(tuple(map(planned, member)) for member in floats.members)
         return cls(

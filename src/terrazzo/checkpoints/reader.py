@@ -7,10 +7,12 @@ from pathlib import Path
 
 from terrazzo.checkpoints.files import CONFIG, INDEX, WEIGHTS, read_json, read_weight_map, refuse_gguf
 from terrazzo.checkpoints.hub import locate
+from terrazzo.checkpoints.limits import MAX_TENSORS, check_config, check_limit
 from terrazzo.checkpoints.methods import method_of
 from terrazzo.checkpoints.methods.base import Method
 from terrazzo.checkpoints.tensors import StoredTensor, list_tensors
 from terrazzo.checkpoints.values import Value, encoded_value
+from terrazzo.diagnostics import printable
 
 _SCALE = re.compile(r"(.*(?:\.weight|_proj))_(?:scale_inv|scales?|global_scale|zero_point)")
 
@@ -25,6 +27,7 @@ class Checkpoint:
         if not self.config_file.is_file():
             raise FileNotFoundError(f"{self.folder} is not a checkpoint: it has no {CONFIG}")
         self.config = read_json(self.config_file)
+        check_config(self.config, self.config_file)
         method = method_of(self.config, self.config_file)
         self.weights_file, self.tensors = _list_weights(self.folder)
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors.values())
@@ -91,14 +94,17 @@ def _refuse_other_shards(folder: Path, tensors: Mapping[str, StoredTensor]) -> N
 
 def _list_shards(index: Path) -> dict[str, StoredTensor]:
     shards: dict[str, dict[str, StoredTensor]] = {}
-    tensors = {}
+    tensors, listed = {}, 0
     for name, shard in read_weight_map(index).items():
-        file = index.parent / shard
         if shard not in shards:
-            if not file.is_file():
-                raise FileNotFoundError(f"{file} is missing; {INDEX} says that it holds {name}")
+            if not (file := index.parent / shard).is_file():
+                raise FileNotFoundError(printable(f"{file} is missing; {INDEX} says that it holds {name}"))
             shards[shard] = list_tensors(file)
+            listed += len(shards[shard])
+            check_limit(listed, MAX_TENSORS, index.parent, "tensors or more")
         if name not in shards[shard]:
-            raise ValueError(f"{file} has no tensor {name}, though {INDEX} says so")
+            raise ValueError(
+                printable(f"{index.parent / shard} has no tensor {name}, though {INDEX} says so")
+            )
         tensors[name] = shards[shard][name]
     return tensors

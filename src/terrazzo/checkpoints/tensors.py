@@ -1,6 +1,7 @@
 """Tensors in a safetensors file. The library's own NumPy reader has no FP8 types."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -10,6 +11,8 @@ import numpy as np
 import numpy.typing as npt
 from safetensors import SafetensorError, safe_open
 
+from terrazzo.checkpoints.limits import MAX_FILE_TENSORS, MAX_JSON_VALUES, check_limit
+from terrazzo.diagnostics import printable
 from terrazzo.runtime.alignment import aligned_empty
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -32,6 +35,7 @@ FLOATS = ("F32", "BF16", "F16")
 
 LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_SLAB_BYTES = 1 << 20
 
 
 def as_bytes(array: Array) -> Array:
@@ -51,7 +55,7 @@ class StoredTensor:
     memory: Array | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
-        return f"{self.file}: {self.name}"
+        return printable(f"{self.file}: {self.name}")
 
     @property
     def numpy_dtype(self) -> np.dtype[Any]:
@@ -76,6 +80,15 @@ class StoredTensor:
 
     def member(self, index: int) -> "StoredTensor":
         return replace(self.rows(index, index + 1), shape=self.shape[1:])
+
+    def slabs(self) -> Iterator["StoredTensor"]:
+        """Runs of rows that cover the tensor, each of about a megabyte."""
+        if not self.shape or not self.nbytes:
+            yield self
+            return
+        step = max(1, self.shape[0] * _SLAB_BYTES // self.nbytes)
+        for start in range(0, self.shape[0], step):
+            yield self.rows(start, start + step)
 
     def read(self) -> Array:
         """A new array. Read rather than map: a mapped file that is overwritten would kill the process."""
@@ -111,6 +124,9 @@ def _parse_header(file: Path, size: int) -> dict[str, StoredTensor]:
         if start > size or length > _MAX_HEADER_BYTES:
             raise ValueError(f"{file} is truncated, or is not a safetensors file (a Git LFS pointer?)")
         header = stream.read(length)
+    # Counted before parsing, which takes ten times the header's size in memory.
+    check_limit(header.count(b'"data_offsets"'), MAX_FILE_TENSORS, file, "tensors")
+    check_limit(header.count(b","), MAX_JSON_VALUES, f"the header of {file}", "comma-separated values")
     tensors = {}
     try:
         for name, entry in json.loads(header).items():

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from terrazzo.diagnostics import printable
 from terrazzo.formats import SCHEMES
 
 if TYPE_CHECKING:
@@ -52,9 +53,8 @@ def quantize(
     finally:
         if progress.live.is_started:
             progress.stop()
-    typer.echo(
-        json.dumps(asdict(report), indent=2) if as_json else f"{_layers(report)}\n\n{_summary(report)}"
-    )
+    text = json.dumps(asdict(report), indent=2) if as_json else f"{_layers(report)}\n\n{_summary(report)}"
+    typer.echo(printable(text))
 
 
 @contextmanager

@@ -17,11 +17,17 @@ METHODS: dict[str, type[Method]] = {
 }
 
 
-def method_of(config: Mapping[str, Any], file: Path) -> Method | None:
-    """What a config declares."""
+def settings_of(config: Mapping[str, Any]) -> Any:
+    """The `quantization_config` of a config, or of the text model inside it."""
     settings, text_config = config.get("quantization_config"), config.get("text_config")
     if settings is None and isinstance(text_config, dict):
-        settings = text_config.get("quantization_config")
+        return text_config.get("quantization_config")
+    return settings
+
+
+def method_of(config: Mapping[str, Any], file: Path) -> Method | None:
+    """What a config declares."""
+    settings = settings_of(config)
     if settings is None:
         return None
     if not isinstance(settings, dict):

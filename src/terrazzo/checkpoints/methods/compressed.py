@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from terrazzo.checkpoints.encodings import Block, Encoding
+from terrazzo.checkpoints.limits import MAX_GROUPS, check_limit
 from terrazzo.checkpoints.methods.base import EXPONENTS, SCALES, Method, Tensors, find_scale
 from terrazzo.checkpoints.tensors import FLOATS, StoredTensor
+from terrazzo.checkpoints.values import Value, encoded_value
 from terrazzo.formats import Scheme
 from terrazzo.formats.dtypes import float8_e4m3fn
 
@@ -24,9 +27,8 @@ _PACKED = "_packed"
 
 
 class _Group(NamedTuple):
-    """One of `config_groups`."""
+    """How one of `config_groups` stores its weights."""
 
-    targets: list[str]
     kind: str
     bits: int
     block: Block
@@ -42,7 +44,18 @@ class CompressedTensors(Method):
             raise ValueError(f"{file}: transform_config is not supported")
         groups = self._object(settings, "config_groups")
         described = (self._object(groups, name) for name in groups)
-        self.groups = [self._group(group) for group in described if group.get("weights") is not None]
+        # Some writers make a group for each layer. Those that store their weights alike count as one.
+        numbers: dict[_Group, int] = {}
+        targets = []
+        for group in described:
+            if group.get("weights") is not None:
+                number = numbers.setdefault(self._group(group), len(numbers))
+                targets += [(target, number) for target in self._targets(group)]
+        self.groups = list(numbers)
+        check_limit(len(self.groups), MAX_GROUPS, file, "kinds of config_groups")
+        targets.sort()
+        self.by_name = dict(reversed(targets))
+        self.by_pattern = [(self._pattern(target), n) for target, n in targets if target.startswith("re:")]
 
     def _object(self, settings: Mapping[str, Any], key: str) -> dict[str, Any]:
         value = {} if settings.get(key) is None else settings[key]
@@ -50,16 +63,20 @@ class CompressedTensors(Method):
             raise ValueError(f"{self.file}: {key} should be an object, not {value!r}")
         return value
 
-    def _group(self, group: Mapping[str, Any]) -> _Group:
-        self.choice(group, "format", _READABLE)
-        weights, targets = self._object(group, "weights"), group.get("targets")
+    def _targets(self, group: Mapping[str, Any]) -> list[str]:
+        targets = group.get("targets")
         if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
             raise ValueError(f"{self.file}: targets is {targets!r}; it should be a list of names")
+        return targets
+
+    def _group(self, group: Mapping[str, Any]) -> _Group:
+        self.choice(group, "format", _READABLE)
+        weights = self._object(group, "weights")
         kind, bits = self.choice(weights, "type", ("int", "float")), self.choice(weights, "num_bits", (8, 4))
         is_symmetric = self.choice(
             weights, "symmetric", (True, False) if (kind, bits) == ("int", 4) else (True,)
         )
-        return _Group(targets, kind, bits, self._block_of(weights), is_symmetric)
+        return _Group(kind, bits, self._block_of(weights), is_symmetric)
 
     def _block_of(self, weights: Mapping[str, Any]) -> Block:
         width = weights.get("group_size")
@@ -83,29 +100,74 @@ class CompressedTensors(Method):
         name = codes.name.removesuffix(_PACKED)
         if order := tensors.get(f"{name}_g_idx"):
             raise ValueError(f"{order} reorders the columns (actorder), which is not supported")
-        group = self._group_of(codes)
-        family, dtype = _family(group, is_packed)
-        scales = {"mxfp4": EXPONENTS, "nvfp4": ("F8_E4M3",), "fp8-row": SCALES}.get(family, FLOATS)
-        _, scale_dtype = find_scale(codes, name, ("_scale",), scales, tensors)
-        if not group.is_symmetric and (not is_packed or group.block[0] != 1):
-            raise ValueError(f"{codes} has zero points, which are supported only in packed rows or groups")
-        suffix = _PACKED if is_packed else ""
-        return Encoding(family, group.block, dtype, scale_dtype, "_scale", suffix, not group.is_symmetric)
+        if len(self.groups) == 1:
+            return _encoding(self.groups[0], codes, tensors)
+        return self._encoding_among_groups(codes, tensors)
 
-    def _group_of(self, codes: StoredTensor) -> _Group:
-        """As in the library, a module's name comes before a pattern, and that before its class."""
+    def _encoding_among_groups(self, codes: StoredTensor, tensors: Tensors) -> Encoding:
+        """Pick the group by its targets, or else by the tensors.
+
+        Targets name modules as the writer held them in memory, where experts are fused and wrappers add
+        prefixes. So the name on disk may match no target, or the wrong one.
+        """
         module = codes.name.rpartition(".")[0]
-        targets = [(target, group) for group in self.groups for target in group.targets]
-        for target, group in sorted(targets, key=lambda pair: (pair[0].startswith("re:"), pair[0])):
+        fits: dict[int, Value] = {}
+        errors: dict[int, ValueError] = {}
+        for number, group in enumerate(self.groups):
             try:
-                if re.match(target[3:], module) if target.startswith("re:") else target == module:
-                    return group
-            except re.error as error:
-                raise ValueError(f"{self.file}: the target {target!r} is no pattern: {error}") from None
-        for group in self.groups:
-            if "Linear" in group.targets or len(self.groups) == 1:
-                return group
-        raise ValueError(f"{codes} is quantised, but none of the config_groups in config.json targets it")
+                encoding = _encoding(group, codes, tensors)
+                fits[number] = encoded_value(codes.name.removesuffix(_PACKED), encoding, tensors)
+            except ValueError as error:
+                errors[number] = error
+        targeted = self._targeting(module)
+        if not fits:
+            if targeted:
+                raise errors[targeted[0]]
+            raise ValueError(f"{codes} is quantised, but none of the config_groups in config.json fits it")
+
+        # A symmetric group also fits an asymmetric weight, but leaves its zero points over.
+        most = max(len(value.parts) for value in fits.values())
+        fits = {number: value for number, value in fits.items() if len(value.parts) == most}
+        chosen = [number for number in targeted if number in fits][:1] or list(fits)
+        if len({_effective_encoding(fits[number]) for number in chosen}) > 1:
+            raise ValueError(
+                f"{codes} fits several of the config_groups in config.json, and none has its name among "
+                "its targets; add the name to the right one"
+            )
+        return _encoding(self.groups[chosen[0]], codes, tensors)
+
+    def _targeting(self, module: str) -> list[int]:
+        """The groups that target a module. As in the library: by name, then by pattern, then by class."""
+        numbers = [self.by_name[module]] if module in self.by_name else []
+        numbers += [number for pattern, number in self.by_pattern if pattern.match(module)]
+        # Experts may not have been Linear layers in memory.
+        if "Linear" in self.by_name and not re.search(r"\bexperts\b", module):
+            numbers.append(self.by_name["Linear"])
+        return numbers
+
+    def _pattern(self, target: str) -> re.Pattern[str]:
+        try:
+            return re.compile(target.removeprefix("re:"))
+        except re.error as error:
+            raise ValueError(f"{self.file}: the target {target!r} is no pattern: {error}") from None
+
+
+def _encoding(group: _Group, codes: StoredTensor, tensors: Tensors) -> Encoding:
+    is_packed = codes.name.endswith(_PACKED)
+    family, dtype = _family(group, is_packed)
+    scales = {"mxfp4": EXPONENTS, "nvfp4": ("F8_E4M3",), "fp8-row": SCALES}.get(family, FLOATS)
+    _, scale_dtype = find_scale(codes, codes.name.removesuffix(_PACKED), ("_scale",), scales, tensors)
+    if not group.is_symmetric and (not is_packed or group.block[0] != 1):
+        raise ValueError(f"{codes} has zero points, which are supported only in packed rows or groups")
+    suffix = _PACKED if is_packed else ""
+    return Encoding(family, group.block, dtype, scale_dtype, "_scale", suffix, not group.is_symmetric)
+
+
+def _effective_encoding(value: Value) -> Encoding:
+    """The value's encoding, with blocks clamped to its shape, so that equivalent ones compare equal."""
+    assert value.encoding is not None
+    (height, width), (rows, columns) = value.encoding.block, value.shape[-2:]
+    return replace(value.encoding, block=(min(height or rows, rows), min(width or columns, columns)))
 
 
 def _family(group: _Group, is_packed: bool) -> tuple[str, str]:
@@ -122,7 +184,7 @@ def _family(group: _Group, is_packed: bool) -> tuple[str, str]:
 def encoding_for(scheme: Scheme, block: Block) -> Encoding:
     kind = "float" if scheme.element.is_float else "int"
     is_packed = scheme.element is not float8_e4m3fn
-    family, dtype = _family(_Group([], kind, scheme.element.bits, block, True), is_packed)
+    family, dtype = _family(_Group(kind, scheme.element.bits, block, True), is_packed)
     scale_dtype = "U8" if scheme.scale.is_power_of_two else "F8_E4M3" if family == "nvfp4" else "F32"
     return Encoding(family, block, dtype, scale_dtype, "_scale", _PACKED if is_packed else "")
 

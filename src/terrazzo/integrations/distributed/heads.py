@@ -35,4 +35,7 @@ def has_independent_heads(skeleton: Skeleton, path: str, module: Any) -> bool:
 
 def are_linear(skeleton: Skeleton, path: str, *children: str) -> bool:
     keys = [f"{path}.{name}.weight" for name in children]
-    return all(key in skeleton.weights and skeleton.is_linear_weight(key) for key in keys)
+    return all(
+        key in skeleton.weights and skeleton.is_linear_weight(key) and key not in skeleton.reads
+        for key in keys
+    )

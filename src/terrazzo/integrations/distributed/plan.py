@@ -1,6 +1,6 @@
 """Which share of each of a model's tensors a rank holds, and which layers then have to talk to the others."""
 
-import logging
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from terrazzo.checkpoints.shares import Share
+from terrazzo.diagnostics import warn_once
 from terrazzo.integrations.distributed.cuts import cut, least_unit
 from terrazzo.integrations.distributed.experts import TravellingExperts
 from terrazzo.integrations.distributed.heads import are_linear, has_independent_heads
@@ -19,16 +20,13 @@ from terrazzo.integrations.distributed.layers import (
 )
 from terrazzo.integrations.distributed.ranks import Ranks
 from terrazzo.integrations.transformers.layers import FloatEmbedding
+from terrazzo.integrations.transformers.naming import summarize
 from terrazzo.integrations.transformers.running.layerwise import is_gated_mlp
-from terrazzo.integrations.transformers.skeleton import Skeleton
-
-_logger = logging.getLogger("terrazzo")
+from terrazzo.integrations.transformers.skeleton import Skeleton, is_router
 
 _ROWS, _COLUMNS = 0, 1
 # Where one scale spans a whole row, 4-bit codes and regrouped scales still come in runs this long.
 _NARROWEST_GROUP = 16
-# They are too small to be worth a message.
-_ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
 class _Axis(NamedTuple):
@@ -45,6 +43,7 @@ class Plan:
         self._skeleton, self._ranks = skeleton, ranks
         self.shares: dict[str, Share] = {}
         self.wrappers: dict[str, Callable[[Any], nn.Module]] = {}
+        self._slow_paths = defaultdict[str, list[str]](list)
 
     def split_experts(self) -> None:
         """For ranks that each have tokens of their own."""
@@ -61,11 +60,16 @@ class Plan:
         if self._skeleton.is_recurrent:
             raise ValueError(f"{type(self._skeleton.model).__name__} is recurrent, and cannot be split")
         self._visit("", self._skeleton.model)
+        for reason, paths in self._slow_paths.items():
+            warn_once("%s: %s", summarize(paths), reason)
 
     def _visit(self, path: str, module: Any) -> None:
         skeleton = self._skeleton
         if path in skeleton.experts:
             self._wrap(path, SummedExperts, self._divide_experts(path))
+        elif f"{path}.weight" in skeleton.reads:
+            if isinstance(module, nn.Linear | nn.Embedding) and not is_router(path):
+                self._slow_paths["whole on every rank, since the model's code reads the weight"].append(path)
         elif module is skeleton.model.get_input_embeddings() and FloatEmbedding.can_replace(module):
             self._wrap(
                 path, SummedEmbedding, self._divide(len(skeleton.slots[f"{path}.weight"]), self._rows(path))
@@ -77,15 +81,25 @@ class Plan:
             self._wrap(f"{path}.o_proj", SummedLinear, self._divide_heads(path, module))
         elif type(module) is nn.Linear:
             # Whatever surrounds it, this is right, at the price of a message for each matrix.
-            if _ROUTERS.isdisjoint(path.split(".")):
+            if not is_router(path):  # They are too small to be worth a message.
                 self._wrap(path, GatheredLinear, self._divide(module.out_features, self._rows(path)))
+                if path in self.wrappers and module is not skeleton.model.get_output_embeddings():
+                    reason = "gathered after each call, since the layer around it cannot be split as a whole"
+                    self._slow_paths[reason].append(path)
         else:
+            keys = [f"{path}.{name}".removeprefix(".") for name, _ in module.named_parameters(recurse=False)]
+            if any(map(skeleton.is_foreign_matrix, keys)) and not is_router(path):
+                reason = f"whole on every rank, since a {type(module).__name__} cannot be split"
+                self._slow_paths[reason].append(path)
             for name, child in module.named_children():
                 self._visit(f"{path}.{name}".removeprefix("."), child)
 
     def _wrap(self, path: str, kind: Callable[..., nn.Module], runs: list[range] | None) -> None:
         if runs is None:
-            _logger.info("%s stays whole: it has too few blocks for %d ranks", path, self._ranks.count)
+            reason = (
+                f"whole on every rank, with too few heads, experts or scale blocks for {self._ranks.count}"
+            )
+            self._slow_paths[reason].append(path.removesuffix(".o_proj").removesuffix(".down_proj"))
         else:
             self.wrappers[path] = partial(kind, runs=runs, ranks=self._ranks)
 

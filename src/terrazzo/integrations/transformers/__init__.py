@@ -1,8 +1,9 @@
 """transformers models whose matrices stay in their stored format and run on Terrazzo's operators."""
 
+from importlib.metadata import version
 from importlib.util import find_spec
 
-for _package in ("torch", "transformers", "accelerate", "huggingface_hub"):
+for _package in ("torch", "transformers", "huggingface_hub"):
     if find_spec(_package) is None:
         raise ModuleNotFoundError(
             f'models need {_package}: run pip install ".[models]" in the Terrazzo checkout', name=_package
@@ -15,7 +16,8 @@ except ImportError as error:
     if not (error.name or "").startswith("transformers"):
         raise
     raise ImportError(
-        f"this release of transformers has moved something that Terrazzo uses: {error}"
+        f"transformers {version('transformers')} has moved something that Terrazzo uses ({error}); "
+        'run pip install ".[models]" in the Terrazzo checkout for a release that fits'
     ) from error
 
 __all__ = ["disable", "enable", "load_model"]

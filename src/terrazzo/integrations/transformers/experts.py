@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.integrations.moe import _default_apply_gate
 
 from terrazzo.integrations.torch import modules
 from terrazzo.integrations.torch.parts import member
+from terrazzo.integrations.transformers.llama4 import is_llama4_experts
 from terrazzo.integrations.transformers.stock import activation_name, modeling, same_code
 from terrazzo.ops import linear
 from terrazzo.ops.inputs import wants_gradient
@@ -20,16 +20,30 @@ _NAMES = {"w1": "gate_up_proj", "w2": "down_proj", "bias1": "gate_up_proj_bias",
 def _options(original: Any) -> dict[str, Any]:
     """transformers has several implementations of these modules, so their flags and gate say all they do."""
     name, gate = type(original).__name__, getattr(type(original), "_apply_gate", None)
+    if is_llama4_experts(original):
+        return {"activation": _activation(original), "weigh_first": True}
     if gate is None or getattr(original, "has_post_expert_norm", True):
         raise ValueError(f"{name} is not a plain layer of experts")
-    if gate is _default_apply_gate or not original.has_gate:
-        if activation := activation_name(original.act_fn):
-            return {"activation": activation}
-        raise ValueError(f"{name} has the activation {type(original.act_fn).__name__}, not SiLU or GELU")
+    if not original.has_gate or same_code(gate, modeling("mixtral").MixtralExperts._apply_gate):
+        return {"activation": _activation(original)}
     has_slope = getattr(original, "alpha", None) == _SWIGLU_ALPHA
     if has_slope and same_code(gate, modeling("gpt_oss").GptOssExperts._apply_gate):
         return {"activation": "swiglu", "limit": float(original.limit)}
     raise ValueError(f"{name} has a gate of its own")
+
+
+def can_be_listed(module: nn.Module) -> bool:
+    """Whether a gate, an up and a down Linear layer for each expert stack into the module's weights."""
+    flags = (getattr(module, name, None) for name in ("has_gate", "is_concatenated", "is_transposed"))
+    return is_llama4_experts(module) or tuple(flags) == (True, True, False)
+
+
+def _activation(original: Any) -> str:
+    if activation := activation_name(original.act_fn):
+        return activation
+    raise ValueError(
+        f"{type(original).__name__} has the activation {type(original.act_fn).__name__}, not SiLU or GELU"
+    )
 
 
 def _rename(state: dict[str, Any], prefix: str, names: dict[str, str], keys: list[str]) -> None:
@@ -54,13 +68,22 @@ class Experts(modules.Experts):
     ) -> None:
         super().__init__(w1, w2, bias1, bias2, **_options(original))
 
+    # transformers looks these up by name when it saves Qwen3-VL.
+    gate_up_proj = property(lambda self: self.w1)
+    down_proj = property(lambda self: self.w2)
+
     @staticmethod
     def can_replace(original: nn.Module) -> bool:
+        return Experts.obstacle(original) is None
+
+    @staticmethod
+    def obstacle(original: nn.Module) -> str | None:
+        """Why this class cannot stand in for `original`, or None if it can."""
         try:
             _options(original)
-        except ValueError:
-            return False
-        return True
+        except ValueError as error:
+            return str(error)
+        return None
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
@@ -75,8 +98,10 @@ class Experts(modules.Experts):
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in sorted(set(ids[ids >= 0].tolist())):
             tokens, slots = torch.where(ids == expert)
-            hidden = self._activate(_project(x[tokens], self.w1, self.bias1, expert))
-            results = _project(hidden, self.w2, self.bias2, expert) * weights[tokens, slots, None]
+            gains = weights[tokens, slots, None]
+            before, after = (gains, 1) if self.options["weigh_first"] else (1, gains)
+            hidden = self._activate(_project(x[tokens] * before, self.w1, self.bias1, expert))
+            results = _project(hidden, self.w2, self.bias2, expert) * after
             total.index_add_(0, tokens, results.float())
         return total.to(x.dtype)
 

@@ -24,6 +24,30 @@ class FloatLinear(StoredWeights, nn.Linear):
         return result
 
 
+class CastLinear(FloatLinear):
+    """For a model that reads the weight itself: it has the activations' type, and follows `.to(dtype)`."""
+
+    stored = ()
+
+
+class CastQuantizedLinear(QuantizedLinear):
+    """For a model that reads the weight's dtype: it reports the activations', and follows `.to(dtype)`."""
+
+    activation_type: torch.Tensor
+
+    def __init__(
+        self, weight: Any, bias: nn.Parameter | None, precision: Precision, dtype: torch.dtype
+    ) -> None:
+        super().__init__(weight, bias, precision)
+        self.register_buffer("activation_type", torch.empty(0, dtype=dtype), persistent=False)
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        if name == "weight":  # Set on each access, since loading and copying replace the weight.
+            vars(value)["dtype"] = self.activation_type.dtype
+        return value
+
+
 class FloatEmbedding(StoredWeights, nn.Embedding):
     """Converts the rows that are looked up, not the table."""
 

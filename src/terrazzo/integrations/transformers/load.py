@@ -12,21 +12,34 @@ from transformers import PreTrainedModel
 from terrazzo.checkpoints.quantizing import Quantized, target_for
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.shares import Share
+from terrazzo.checkpoints.weights import Weight
+from terrazzo.diagnostics import warn_once
 from terrazzo.formats import Scheme, get_scheme
 from terrazzo.integrations.transformers.arrays import weight_to_torch
 from terrazzo.integrations.transformers.experts import Experts
-from terrazzo.integrations.transformers.layers import FloatEmbedding, FloatLinear, Precision, QuantizedLinear
+from terrazzo.integrations.transformers.layers import (
+    CastLinear,
+    CastQuantizedLinear,
+    FloatEmbedding,
+    FloatLinear,
+    Precision,
+    QuantizedLinear,
+)
+from terrazzo.integrations.transformers.llama4 import Llama4Moe, is_llama4_experts
 from terrazzo.integrations.transformers.metadata import read_generation_config
+from terrazzo.integrations.transformers.naming import summarize
 from terrazzo.integrations.transformers.running import accelerate
 from terrazzo.integrations.transformers.saving import keep_stored_form
 from terrazzo.integrations.transformers.selection import select
 from terrazzo.integrations.transformers.skeleton import Skeleton, build_skeleton
+from terrazzo.integrations.transformers.slow_paths import warn_of_slow_paths
 from terrazzo.ops import QuantizedTensor
 
 # The share of each key that this process reads. Keys that it leaves out are read whole.
 Plan: TypeAlias = Callable[[Skeleton], Mapping[str, Share]]
 
 _ACTIVATION_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_CHECKED_VALUES = 1 << 20
 
 
 def load_model(
@@ -91,6 +104,12 @@ def apply_scheme(skeleton: Skeleton, scheme: Scheme) -> None:
         for key, weight in conversion.weights.items():
             skeleton.weights[key] = Quantized.of(key, weight, conversion.target)
         skeleton.model.config.quantization_config = conversion.settings
+        if conversion.misfits:
+            warn_once(
+                "%s: left in floats, since the groups of %s do not divide the rows",
+                summarize(conversion.misfits),
+                scheme.name,
+            )
         return
     stored = {key: weight.encoding for key, weight in skeleton.weights.items() if weight.encoding}
     blocks = (scheme.block, target_for(scheme, {skeleton.shapes[key][-1] for key in stored}).encoding.block)
@@ -102,7 +121,14 @@ def apply_scheme(skeleton: Skeleton, scheme: Scheme) -> None:
 def fill(skeleton: Skeleton, dtype: torch.dtype, precision: Precision, shares: Mapping[str, Share]) -> None:
     if unknown := shares.keys() - skeleton.weights.keys():
         raise ValueError(f"there is a share of {min(unknown)}, but the model has no such tensor")
-    loaded = _read(skeleton, shares)
+    if skeleton.unused:
+        warn_once(
+            "%s: skipped %s, which the text model does not use",
+            skeleton.checkpoint.folder,
+            summarize(skeleton.unused),
+        )
+    loaded = _read(skeleton, shares, dtype)
+    warn_of_slow_paths(skeleton, loaded)
     if not shares:
         keep_stored_form(skeleton)
     for key, value in loaded.items():
@@ -113,7 +139,7 @@ def fill(skeleton: Skeleton, dtype: torch.dtype, precision: Precision, shares: M
     skeleton.model.eval()  # type: ignore[no-untyped-call]
 
 
-def _read(skeleton: Skeleton, shares: Mapping[str, Share]) -> dict[str, Any]:
+def _read(skeleton: Skeleton, shares: Mapping[str, Share], dtype: torch.dtype) -> dict[str, Any]:
     # Only our layers take a type other than the activations', so sharing with any other layer converts.
     types = {
         weight.first.name: _parameter_type(skeleton, key)
@@ -121,14 +147,21 @@ def _read(skeleton: Skeleton, shares: Mapping[str, Share]) -> dict[str, Any]:
         if not _can_stay_as_stored(skeleton, key)
     }
 
+    tables = {key for key in skeleton.weights if FloatEmbedding.can_replace(skeleton.owner(key))}
+
     def read(key: str) -> Any:
         weight = skeleton.weights[key]
         value = weight_to_torch(weight.read(shares.get(key)))
         if isinstance(value, QuantizedTensor):
-            return value.packed()
-        value = value.to(types.get(weight.first.name, value.dtype))
-        is_parameter = isinstance(getattr(skeleton.owner(key), key.rpartition(".")[2]), nn.Parameter)
-        return nn.Parameter(value, requires_grad=False) if is_parameter else value
+            if skeleton.reads.get(key) != "values":
+                return value.packed()
+            value = value.dequantize()
+        kind = types.get(weight.first.name, value.dtype)
+        if not skeleton.is_parameter(key):
+            return value.to(kind)  # A mask may well become infinite.
+        # An embedding's rows are cast as they are looked up.
+        _check_range(value, dtype if key in tables and weight.first.name not in types else kind, weight)
+        return nn.Parameter(value.to(kind), requires_grad=False)
 
     # Packing copies a matrix. With the largest first, that memory is not yet needed for the others.
     def order(key: str) -> tuple[bool, int]:
@@ -142,7 +175,19 @@ def _read(skeleton: Skeleton, shares: Mapping[str, Share]) -> dict[str, Any]:
     return loaded
 
 
+def _check_range(value: torch.Tensor, dtype: torch.dtype, weight: Weight) -> None:
+    """Raise if casting would turn a finite value into an infinity."""
+    if not (value.is_floating_point() and dtype.is_floating_point):
+        return
+    if torch.finfo(dtype).max < torch.finfo(value.dtype).max:
+        for piece in torch.split(value.flatten(), _CHECKED_VALUES):
+            if len(lost := piece[piece.to(dtype).isinf() & piece.isfinite()]):
+                raise ValueError(f"{weight} holds {lost[0]:.3g}, which overflows {dtype}; use a wider dtype")
+
+
 def _can_stay_as_stored(skeleton: Skeleton, key: str) -> bool:
+    if key in skeleton.reads:
+        return False
     is_table = not skeleton.is_recurrent and FloatEmbedding.can_replace(skeleton.owner(key))
     return is_table or skeleton.is_matrix(key)
 
@@ -156,6 +201,15 @@ def _parameter_type(skeleton: Skeleton, key: str) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and any(name in key for name in keep_f32) else dtype
 
 
+def _linear(skeleton: Skeleton, key: str, weight: Any, precision: Precision) -> nn.Module:
+    bias, is_read = skeleton.owner(key).bias, key in skeleton.reads
+    if not isinstance(weight, QuantizedTensor):
+        return (CastLinear if is_read else FloatLinear)(weight, bias, precision)
+    if is_read:
+        return CastQuantizedLinear(weight, bias, precision, _parameter_type(skeleton, key))
+    return QuantizedLinear(weight, bias, precision)
+
+
 def _replace_layers(
     skeleton: Skeleton, loaded: Mapping[str, Any], dtype: torch.dtype, precision: Precision
 ) -> None:
@@ -166,11 +220,13 @@ def _replace_layers(
         if part := skeleton.expert_part(key):
             experts[path][part] = value
         elif skeleton.is_linear_weight(key):
-            kind = QuantizedLinear if isinstance(value, QuantizedTensor) else FloatLinear
-            layers[path] = kind(value, original.bias, precision)
-        elif FloatEmbedding.can_replace(original):
+            layers[path] = _linear(skeleton, key, value, precision)
+        elif FloatEmbedding.can_replace(original) and key not in skeleton.reads:
             layers[path] = FloatEmbedding(original, dtype)
     for path, parts in experts.items():
-        layers[path] = Experts(skeleton.model.get_submodule(path), **parts)
+        original, parent = skeleton.model.get_submodule(path), path.rpartition(".")[0]
+        layers[path] = Experts(original, **parts)
+        if is_llama4_experts(original):
+            skeleton.model.set_submodule(parent, Llama4Moe(skeleton.model.get_submodule(parent)))
     for path, layer in layers.items():
         skeleton.model.set_submodule(path, layer)

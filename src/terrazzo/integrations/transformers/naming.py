@@ -2,15 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeAlias
 
-import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
     MergeModulelist,
+    Transpose,
     WeightConverter,
     WeightRenaming,
     rename_source_key,
@@ -19,6 +19,11 @@ from transformers.core_model_loading import (
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.values import Value
 from terrazzo.checkpoints.weights import Weight
+from terrazzo.integrations.transformers.architectures import NotLoaded
+from terrazzo.integrations.transformers.experts import can_be_listed
+from terrazzo.integrations.transformers.unused import unused_parts
+
+Shape: TypeAlias = tuple[int, ...]
 
 # Constants that older releases of transformers saved, and that models now compute.
 _OBSOLETE = r"(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$"
@@ -27,11 +32,15 @@ _OBSOLETE = r"(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bia
 _CALIBRATION = r"[._](activation_scale|(input|output|kv|[qkv])(_global)?_(scale|zero_point))$"
 
 _STACKING = ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
+_NAMES_SHOWN = 4
 
 
 class Matches(NamedTuple):
+    """`unused` names the subtrees of the checkpoint that the model does not need."""
+
     weights: dict[str, Weight]
     calibration: list[Value]
+    unused: list[str]
 
 
 class _Listed(NamedTuple):
@@ -43,50 +52,102 @@ class _Listed(NamedTuple):
     places: int
 
 
-def match_names(checkpoint: Checkpoint, model: PreTrainedModel, slots: dict[str, torch.Tensor]) -> Matches:
-    transforms = get_model_conversion_mapping(model)
-    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    ignored = [_OBSOLETE, *(model._keys_to_ignore_on_load_unexpected or ())]
-    if model.base_model is model:
-        ignored.append(r"^lm_head\.")
+class Renamer:
+    """Maps the name of a tensor on disk to its key in a model's state dict."""
 
-    matches, listed = Matches({}, []), defaultdict[str, list[_Listed]](list)
+    def __init__(self, model: PreTrainedModel) -> None:
+        transforms = get_model_conversion_mapping(model)
+        if any(map(can_be_listed, model.modules())):
+            # compressed-tensors has a Linear layer for each expert, even where float checkpoints have stacks.
+            transforms += [
+                WeightConverter(
+                    [f"experts.*.{name}.weight" for name in names],
+                    f"experts.{stack}",
+                    [MergeModulelist(0), Concatenate(1)][: len(names)],
+                )
+                for stack, names in (("gate_up_proj", ["gate_proj", "up_proj"]), ("down_proj", ["down_proj"]))
+            ]
+        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self.converters = {pattern: each for each in self._converters for pattern in each.source_patterns}
+        self._prefix, self._slots = model.base_model_prefix, model.state_dict()
+
+    def __call__(self, name: str) -> tuple[str, str | None]:
+        """The key, and the pattern of the converter that makes it, if any."""
+        key, pattern = rename_source_key(name, self._renamings, self._converters, self._prefix, self._slots)
+        return (name, None) if key not in self._slots and name in self._slots else (key, pattern)
+
+
+def is_obsolete(name: str) -> bool:
+    return re.search(_OBSOLETE, name) is not None
+
+
+def summarize(names: Iterable[str]) -> str:
+    """A few of the names for a message, with the numbers of layers and experts starred if they vary."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[re.sub(r"(?<=\.)[0-9]+(?=\.|$)", "*", name)].append(name)
+    labels = [starred if len(group) > 1 else group[0] for starred, group in groups.items()]
+    more = f" and {len(labels) - _NAMES_SHOWN} more" if len(labels) > _NAMES_SHOWN else ""
+    return ", ".join(repr(label)[1:-1] for label in labels[:_NAMES_SHOWN]) + more
+
+
+def match_names(checkpoint: Checkpoint, model: PreTrainedModel, shapes: Mapping[str, Shape]) -> Matches:
+    """`shapes` has each key of the state dict, with experts as [E, N, K]."""
+    rename = Renamer(model)
+    skipped = list(model._keys_to_ignore_on_load_unexpected or ())
+    if model.base_model is model:
+        skipped.append(r"^lm_head\.")
+    for path, module in model.named_modules():
+        if isinstance(module, NotLoaded):
+            skipped.append(rf"^{re.escape(path)}\.")
+
+    weights: dict[str, Weight] = {}
+    listed = defaultdict[str, list[_Listed]](list)
+    calibration, used, spare, ignored = [], [], {}, set()
     for name, value in checkpoint.values.items():
-        key, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, slots)
-        if key not in slots and name in slots:
-            key, pattern = name, None
-        if key not in slots:
+        key, pattern = rename(name)
+        if key not in shapes:
             if checkpoint.is_quantized and re.search(_CALIBRATION, name):
-                matches.calibration.append(value)
-            elif not any(re.search(each, key) for each in ignored):
-                raise ValueError(
-                    f"{value} has no place in the {type(model).__name__} that config.json describes"
-                )
-        elif key in matches.weights or (pattern is None and key in listed):
+                calibration.append(value)
+            elif not is_obsolete(key):
+                spare[name] = value
+                if any(re.search(each, key) for each in skipped):
+                    ignored.add(name)
+            continue
+        used.append(name)
+        if key in weights or (pattern is None and key in listed):
             raise ValueError(f"{value} is {key}, which another tensor of the checkpoint is too")
-        elif pattern is None:
-            matches.weights[key] = Weight(((value,),))
-        else:
-            converter, numbers = by_pattern[pattern], re.findall(r"\.([0-9]+)(?=\.)", name)
-            if not _stacks(converter) or not numbers:
-                raise ValueError(
-                    f"{value} would have to be fused or split into {key}; "
-                    f"{type(model).__name__} is not supported"
-                )
+        if pattern is None:
+            weights[key] = Weight(((value,),))
+            continue
+        converter, numbers = rename.converters[pattern], re.findall(r"\.([0-9]+)(?=\.)", name)
+        if _transposes_to_fit(converter):
+            weights[key] = Weight(((value,),), is_transposed=value.shape != shapes[key])
+        elif _stacks(converter) and numbers:
             patterns = converter.source_patterns
             listed[key].append(_Listed(value, int(numbers[-1]), patterns.index(pattern), len(patterns)))
+        else:
+            raise ValueError(
+                f"{value} would have to be fused or split into {key}; {type(model).__name__} is not supported"
+            )
+    unused = unused_parts(model, used, spare, ignored)
     for key, entries in listed.items():
-        matches.weights[key] = _stacked(entries, slots[key].shape, checkpoint)
-    return matches
+        weights[key] = _stacked(entries, shapes[key], checkpoint)
+    return Matches(weights, calibration, unused)
+
+
+def _transposes_to_fit(converter: WeightConverter) -> bool:
+    """Whether it transposes each expert of a stack, unless the stack already has the model's shape."""
+    step, *others = converter.operations
+    return not others and type(step) is Transpose and step.check_dims and {step.dim0, step.dim1} == {1, 2}
 
 
 def _stacks(converter: WeightConverter) -> bool:
     return [(type(step), getattr(step, "dim", None)) for step in converter.operations] in _STACKING
 
 
-def _stacked(entries: list[_Listed], shape: torch.Size, checkpoint: Checkpoint) -> Weight:
+def _stacked(entries: list[_Listed], shape: Shape, checkpoint: Checkpoint) -> Weight:
     first, experts = entries[0].value, shape[0]
     wanted = (shape[1] // entries[0].places, *shape[2:])
     for value, expert, _, _ in entries:

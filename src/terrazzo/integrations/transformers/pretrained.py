@@ -13,15 +13,17 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import transformers
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig, modeling_utils
 from transformers.quantizers import auto
 from transformers.quantizers.auto import AutoHfQuantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from terrazzo.checkpoints.files import CONFIG, read_json, write_json
-from terrazzo.checkpoints.methods import METHODS
+from terrazzo.checkpoints.limits import check_config
+from terrazzo.checkpoints.methods import METHODS, settings_of
 from terrazzo.checkpoints.reader import Checkpoint
+from terrazzo.diagnostics import warn_once
 from terrazzo.integrations.transformers.layers import Precision
 from terrazzo.integrations.transformers.load import check_dtype, check_precision, fill
 from terrazzo.integrations.transformers.running import accelerate
@@ -30,6 +32,7 @@ from terrazzo.integrations.transformers.skeleton import Skeleton
 _TABLES = ("AUTO_QUANTIZER_MAPPING", "AUTO_QUANTIZATION_CONFIG_MAPPING")
 _HOOKS: dict[Any, tuple[str, ...]] = {
     auto: _TABLES,
+    modeling_utils: ("get_hf_quantizer",),
     HfQuantizer: ("update_device_map", "preprocess_model", "postprocess_model", "remove_quantization_config"),
     AutoHfQuantizer: ("supports_quant_method",),
     PreTrainedConfig: ("_dict_from_json_file",),
@@ -56,6 +59,7 @@ def enable(*, precision: Precision = "exact") -> None:
         for method in METHODS:
             _register(getattr(auto, table), method, ours)
     _wrap(AutoHfQuantizer, "supports_quant_method", _refusing_unknown_methods)
+    _wrap(modeling_utils, "get_hf_quantizer", _warning_if_declined)
     for owner in (PreTrainedConfig, GenerationConfig):
         _wrap(owner, "_dict_from_json_file", _reading_any_encoding)
     if not isinstance(AutoHfQuantizer.from_config({"quant_method": "fp8"}), _Quantizer):
@@ -78,7 +82,21 @@ def _register(table: dict[str, Any], method: str, ours: type) -> None:
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     _undoing.callback(setattr, owner, name, vars(owner)[name])
-    setattr(owner, name, staticmethod(partial(wrapper, getattr(owner, name))))
+    wrapped = partial(wrapper, getattr(owner, name))
+    setattr(owner, name, staticmethod(wrapped) if isinstance(owner, type) else wrapped)
+
+
+def _warning_if_declined(choose: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
+    quantizer, *_ = chosen = choose(config, *args, **kwargs)
+    if not isinstance(quantizer, _Quantizer):
+        warn_once(
+            "from_pretrained leaves %s to transformers and PyTorch, since %s",
+            config.name_or_path or config.model_type,
+            "it is not quantised; terrazzo.load_model runs float checkpoints too"
+            if quantizer is None
+            else f"its quant_method is none of {', '.join(METHODS)}",
+        )
+    return chosen
 
 
 def _refusing_unknown_methods(is_known: Callable[[Any], bool], settings: Any) -> bool:
@@ -94,11 +112,14 @@ def _refusing_unknown_methods(is_known: Callable[[Any], bool], settings: Any) ->
 def _reading_any_encoding(read: Callable[[Path], Any], file: str | Path) -> Any:
     """transformers refuses a byte-order mark."""
     try:
-        return read(Path(file))
+        settings = read(Path(file))
     except ValueError:
         with TemporaryDirectory() as folder:
             write_json(Path(folder, CONFIG), read_json(Path(file)))
-            return read(Path(folder, CONFIG))
+            settings = read(Path(folder, CONFIG))
+    if settings_of(settings) is not None:
+        check_config(settings, Path(file))
+    return settings
 
 
 def _moved(what: str) -> RuntimeError:

@@ -3,15 +3,19 @@
 from collections import Counter
 from math import prod
 
+import torch
 from torch import nn
 
 from terrazzo.checkpoints.convert import Conversion
 from terrazzo.checkpoints.quantizing import Target, experts_only_target, target_for
+from terrazzo.checkpoints.stacks import SplitStack
+from terrazzo.checkpoints.weights import Weight
 from terrazzo.formats import Scheme
-from terrazzo.integrations.transformers.skeleton import Skeleton
-
-# Routers are tiny, and a small error in one picks another expert.
-_ROUTERS = {"gate", "router", "shared_expert_gate"}
+from terrazzo.integrations.transformers.architectures import build_multimodal_model
+from terrazzo.integrations.transformers.experts import can_be_listed
+from terrazzo.integrations.transformers.llama4 import is_llama4_experts
+from terrazzo.integrations.transformers.naming import Renamer, is_obsolete
+from terrazzo.integrations.transformers.skeleton import Skeleton, is_router
 
 
 def select(skeleton: Skeleton, scheme: Scheme) -> Conversion:
@@ -21,18 +25,31 @@ def select(skeleton: Skeleton, scheme: Scheme) -> Conversion:
         raise ValueError(f"{name} cannot be quantised: recurrent models are not supported")
     _refuse_other_matrices(skeleton)
     keys, target = _with_target(skeleton, _candidates(skeleton), scheme)
-    weights = {key: skeleton.weights[key] for key in keys if target.can_hold(skeleton.shapes[key][-1])}
+    weights = {
+        key: _source(skeleton, key, target) for key in keys if target.can_hold(skeleton.shapes[key][-1])
+    }
     misfits = [value.name for key in keys if key not in weights for value in skeleton.weights[key].values]
     if not weights:
         reason = f"whose rows are a multiple of {target.encoding.block[1]} long" if keys else "to quantise"
         raise ValueError(f"{skeleton.checkpoint.folder} has no Linear layers or experts {reason}")
     settings = target.settings(target.encoding, _float_modules(skeleton, set(weights)))
-    return Conversion(target, weights, misfits, settings)
+    return Conversion(target, weights, misfits, settings, _unbounded(skeleton))
+
+
+def _source(skeleton: Skeleton, key: str, target: Target) -> Weight:
+    """Readers of compressed-tensors expect a Linear layer for each expert, and drop the scales of a stack."""
+    weight = skeleton.weights[key]
+    is_stack = weight.first.name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
+    return (
+        SplitStack.of(weight)
+        if is_stack and not target.is_fp8 and can_be_listed(skeleton.owner(key))
+        else weight
+    )
 
 
 def _candidates(skeleton: Skeleton) -> list[str]:
     model = skeleton.model
-    keep_float = _ROUTERS.union(model._keep_in_fp32_modules or (), model._keep_in_fp32_modules_strict or ())
+    keep_float = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
     output = model.get_output_embeddings()  # type: ignore[no-untyped-call]
     uses = Counter(weight.first.name for weight in skeleton.weights.values())
     return [
@@ -41,14 +58,23 @@ def _candidates(skeleton: Skeleton) -> list[str]:
         if skeleton.is_matrix(key)
         and uses[skeleton.weights[key].first.name] == 1
         and skeleton.owner(key) is not output
+        and not is_router(key)  # They are tiny, and a small error in one picks another expert.
+        and skeleton.reads.get(key) != "values"
         and not any(f".{name}." in f".{key}" for name in keep_float)
     ]
 
 
 def _with_target(skeleton: Skeleton, keys: list[str], scheme: Scheme) -> tuple[list[str], Target]:
-    transposed = [key for key in keys if skeleton.weights[key].is_transposed]
-    if not transposed:
-        return keys, target_for(scheme, {skeleton.shapes[key][-1] for key in keys})
+    transposed = [key for key in keys if skeleton.is_transposed(key)]
+    is_llama4 = any(is_llama4_experts(skeleton.owner(key)) for key in transposed)
+    if is_llama4 or not transposed:
+        target = target_for(scheme, {skeleton.shapes[key][-1] for key in keys})
+        if is_llama4 and target.is_fp8:
+            raise ValueError(
+                f"scheme is {scheme.name!r}, but transformers reads Llama 4's experts only from "
+                "compressed-tensors; use another, such as 'fp8-row'"
+            )
+        return keys, target
     if scheme != "mxfp4":
         raise ValueError(
             f"scheme is {scheme.name!r}, but {skeleton.weights[transposed[0]]} is transposed, "
@@ -58,17 +84,33 @@ def _with_target(skeleton: Skeleton, keys: list[str], scheme: Scheme) -> tuple[l
 
 
 def _float_modules(skeleton: Skeleton, quantized: set[str]) -> list[str]:
-    """Some readers look for the checkpoint's names, and some for the model's."""
-
-    def modules(keys: set[str]) -> set[str]:
-        stored = [value.name for key in keys for value in skeleton.weights[key].values]
-        return {name.rpartition(".")[0] for name in (*keys, *stored)}
-
-    floats = {key for key in skeleton.weights if key.endswith(".weight") or skeleton.is_matrix(key)}
+    """The skip list, by the names in the checkpoint, the text model and the whole multimodal model."""
+    stored = {value.name for key in quantized for value in skeleton.weights[key].values}
+    shapes = {name: value.shape for name, value in skeleton.checkpoint.values.items()} | skeleton.shapes
+    taken = quantized | stored
+    if whole := build_multimodal_model(skeleton.checkpoint, torch.float32):
+        rename = Renamer(whole)
+        taken |= {rename(name)[0] for name in stored}
+        shapes |= {
+            key: tuple(parameter.shape) for key, parameter in whole.named_parameters(remove_duplicate=False)
+        }
+    floats = {name for name, shape in shapes.items() if name.endswith(".weight") or len(shape) == 3} - taken
     # Readers skip everything beneath a listed module.
-    words = [module.split(".") for module in modules(quantized)]
-    parents = {".".join(each[:count]) for each in words for count in range(len(each) + 1)}
-    return sorted(modules(floats - quantized) - parents)
+    words = [name.split(".") for name in taken]
+    parents = {".".join(each[:count]) for each in words for count in range(len(each))}
+    return sorted({name.rpartition(".")[0] for name in floats} - parents)
+
+
+def _unbounded(skeleton: Skeleton) -> frozenset[str]:
+    """The tensors that may hold infinities: masks, clamping bounds and the like, but no weight or bias."""
+    buffers = {
+        weight.first.name for key, weight in skeleton.weights.items() if not skeleton.is_parameter(key)
+    }
+    return frozenset(
+        name
+        for name in skeleton.checkpoint.tensors
+        if name in buffers or is_obsolete(name) or not name.endswith((".weight", "bias", "_proj"))
+    )
 
 
 def _refuse_other_matrices(skeleton: Skeleton) -> None:

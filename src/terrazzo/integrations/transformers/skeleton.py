@@ -5,18 +5,20 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from terrazzo.checkpoints.encodings import Block
 from terrazzo.checkpoints.quantizing import Quantized
 from terrazzo.checkpoints.reader import Checkpoint
+from terrazzo.checkpoints.stacks import TransposedFp8
 from terrazzo.checkpoints.tensors import FLOATS, StoredTensor
 from terrazzo.checkpoints.weights import Weight
+from terrazzo.integrations.transformers.architectures import build_text_model, check_counts, compute_buffers
 from terrazzo.integrations.transformers.experts import Experts
-from terrazzo.integrations.transformers.metadata import blaming, read_config
+from terrazzo.integrations.transformers.llama4 import is_llama4_experts
 from terrazzo.integrations.transformers.naming import match_names
+from terrazzo.integrations.transformers.weight_reads import weight_reads
 
 # These compute with their Linear layers' matrices directly, instead of calling the layers.
 _RECURRENT = {"falcon_mamba", "jamba", "mamba", "mamba2", "rwkv", "xlstm", "zamba"}
@@ -31,22 +33,26 @@ EXPERT_PARTS = {
     "down_proj_bias": "bias2",
 }
 
-_COMPARED_BYTES = 1 << 20
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
 class Skeleton:
     """`weights` has the source of each key of the model's state dict; tied keys share one.
 
     `shapes` are those that the weights take when read, which for experts is as `Experts` wants them.
+    `reads` has the keys whose dtype or values the model's own code reads.
     """
 
     def __init__(self, checkpoint: Checkpoint, model: PreTrainedModel) -> None:
+        check_counts(model, checkpoint)
         self.checkpoint, self.model = checkpoint, model
+        model.eval()  # type: ignore[no-untyped-call]
+        self.reads = weight_reads(model)
         self.is_recurrent = model.config.model_type in _RECURRENT
         self.experts = {path for path, module in model.named_modules() if _are_plain_experts(module)}
         self.slots: dict[str, torch.Tensor] = model.state_dict()
         self.shapes = {key: self._shape(key) for key in self.slots}
-        self.weights, self.calibration = match_names(checkpoint, model, self.slots)
+        self.weights, self.calibration, self.unused = match_names(checkpoint, model, self.shapes)
         self._share_tied()
         for key in self.weights:
             self.weights[key] = self._arranged(key)
@@ -68,6 +74,14 @@ class Skeleton:
         """Whether our operators multiply by it, so that it can stay as it is stored."""
         return not self.is_recurrent and (self.is_linear_weight(key) or self.expert_part(key) in ("w1", "w2"))
 
+    def is_foreign_matrix(self, key: str) -> bool:
+        """Whether it is a weight of several axes that PyTorch, not our operators, computes with."""
+        is_ours = self.is_matrix(key) or self.expert_part(key) or isinstance(self.owner(key), nn.Embedding)
+        return sum(size > 1 for size in self.shapes[key]) > 1 and self.is_parameter(key) and not is_ours
+
+    def is_parameter(self, key: str) -> bool:
+        return isinstance(getattr(self.owner(key), key.rpartition(".")[2]), nn.Parameter)
+
     def block(self, key: str) -> Block:
         """The rows and columns that share a scale."""
         weight = self.weights[key]
@@ -75,22 +89,33 @@ class Skeleton:
             return weight.scheme.block
         return (1, 1) if weight.encoding is None else weight.encoding.block
 
-    def _is_transposed(self, key: str) -> bool:
-        return self.expert_part(key) in ("w1", "w2") and self.owner(key).is_transposed
+    def is_transposed(self, key: str) -> bool:
+        """Whether the model holds these experts as [E, K, N]."""
+        if self.expert_part(key) not in ("w1", "w2"):
+            return False
+        return is_llama4_experts(experts := self.owner(key)) or experts.is_transposed
 
     def _shape(self, key: str) -> tuple[int, ...]:
         slot = self.slots[key]
-        return tuple((slot.mT if self._is_transposed(key) else slot).shape)
+        return tuple((slot.mT if self.is_transposed(key) else slot).shape)
 
     def _arranged(self, key: str) -> Weight:
         weight = self.weights[key]
         if self.expert_part(key) is None:
             return weight
         experts, encoding = self.owner(key), weight.encoding
-        is_transposed = self._is_transposed(key) and not (encoding and encoding.codes_suffix == "_blocks")
+        is_llama4 = is_llama4_experts(experts)
+        is_upright = (is_llama4 and weight.is_listed) or (encoding and encoding.codes_suffix == "_blocks")
+        is_transposed = weight.is_transposed or (self.is_transposed(key) and not is_upright)
+        is_interleaved = self.expert_part(key) in ("w1", "bias1") and not (
+            is_llama4 or experts.is_concatenated
+        )
         if is_transposed and (encoding or weight.is_listed):
-            raise ValueError(f"{weight} is transposed, which is supported only for a stack of floats")
-        is_interleaved = self.expert_part(key) in ("w1", "bias1") and not experts.is_concatenated
+            if not TransposedFp8.can_read(weight):
+                raise ValueError(
+                    f"{weight} is transposed, which is supported only for a stack of floats or FP8"
+                )
+            return TransposedFp8(weight.members, is_interleaved=is_interleaved)
         return replace(weight, is_interleaved=is_interleaved, is_transposed=is_transposed)
 
     def _share_tied(self) -> None:
@@ -106,7 +131,7 @@ class Skeleton:
         weight, slot = self.weights.get(key), self.slots[key]
         if weight is None:
             optional = self.model._keys_to_ignore_on_load_missing or ()
-            if slot.is_meta or not any(re.search(pattern, key) for pattern in optional):
+            if self.is_parameter(key) or not any(re.search(pattern, key) for pattern in optional):
                 raise ValueError(f"{self.checkpoint.weights_file} has no tensor {key}")
         elif weight.shape != self.shapes[key]:
             actual, wanted = (
@@ -125,37 +150,24 @@ class Skeleton:
             )
 
 
+def is_router(path: str) -> bool:
+    return not _ROUTERS.isdisjoint(path.split("."))
+
+
 def _are_plain_experts(module: nn.Module) -> bool:
     return Experts.can_replace(module) and module.state_dict().keys() <= EXPERT_PARTS.keys()
 
 
 def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> Skeleton:
-    config = read_config(checkpoint)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
-        raise ValueError(f"{checkpoint.config_file}: {config.model_type} is not a causal language model")
-    # Buffers stay real, since checkpoints do not hold those that are computed, such as rotary frequencies.
-    with (
-        init_empty_weights(include_buffers=False),
-        blaming(f"{checkpoint.config_file} describes no valid model"),
-    ):
-        # Implementations are reset because a config can name one that is code on the hub.
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-            config,
-            dtype=dtype,
-            trust_remote_code=False,
-            attn_implementation=None,
-            experts_implementation=None,
-        )
-    return Skeleton(checkpoint, model)
+    model = build_text_model(checkpoint, dtype)
+    # Matched first, so that the checkpoint's shapes bound what is then allocated.
+    skeleton = Skeleton(checkpoint, model)
+    compute_buffers(model, checkpoint)
+    return skeleton
 
 
 def _same_content(first: StoredTensor, second: StoredTensor) -> bool:
     if (first.dtype, first.shape) != (second.dtype, second.shape) or first.dtype not in FLOATS:
         return False
-    if not first.nbytes or not first.shape:
-        return bool((first.read() == second.read()).all())
-    step = max(1, first.shape[0] * _COMPARED_BYTES // first.nbytes)
-    return all(
-        first.rows(start, start + step).read().tobytes() == second.rows(start, start + step).read().tobytes()
-        for start in range(0, first.shape[0], step)
-    )
+    pairs = zip(first.slabs(), second.slabs(), strict=True)
+    return all(ours.read().tobytes() == theirs.read().tobytes() for ours, theirs in pairs)

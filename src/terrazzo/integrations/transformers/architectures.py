@@ -1,0 +1,167 @@
+"""Building, on the meta device, the model that a checkpoint's config describes."""
+
+from itertools import count
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from terrazzo.checkpoints.limits import MAX_BUFFER_BYTES
+from terrazzo.checkpoints.reader import Checkpoint
+from terrazzo.integrations.transformers.metadata import blaming, read_config
+
+# How many more parameters a model may register than its checkpoint has tensors. Ties and splits add some.
+_SPARE_PARAMETERS = 10_000
+
+# The names that routers and configs have for each number.
+_EXPERTS = ("num_experts", "n_routed_experts", "num_local_experts")
+_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_top_k", "moe_k", "top_k_experts")
+
+
+class NotLoaded(nn.Module):
+    """Stands in for a part of a multimodal model that text does not pass through."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.reason = f"{name} is not loaded: Terrazzo runs only the text model of this checkpoint"
+
+    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(self.reason)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(vars(self).get("reason", name))
+
+
+def build_text_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
+    """The causal language model, or else the multimodal model without its encoders and projectors.
+
+    The wrapper stays, since it may set the positions, the mask or the scale of the logits.
+    """
+    config = read_config(checkpoint)
+    subject = f"{checkpoint.config_file}: {config.model_type}"
+    if not config.is_encoder_decoder:
+        if _is_encoder(config):
+            raise ValueError(f"{subject} is an encoder, not a causal language model")
+        if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return _build(AutoModelForCausalLM, config, checkpoint, dtype)
+        if (model := build_multimodal_model(checkpoint, dtype)) and _keep_only_text(model):
+            return model
+    raise ValueError(f"{subject} is not a causal language model")
+
+
+def build_multimodal_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel | None:
+    """The whole model, if the checkpoint is multimodal."""
+    config = read_config(checkpoint)
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return None
+    return _build(AutoModelForImageTextToText, config, checkpoint, dtype)
+
+
+def _is_encoder(config: PreTrainedConfig) -> bool:
+    """BERT and its kin have a causal class too, which attends both ways unless the config says otherwise."""
+    is_causal = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not is_causal
+
+
+def _build(
+    auto_class: Any, config: PreTrainedConfig, checkpoint: Checkpoint, dtype: torch.dtype
+) -> PreTrainedModel:
+    registered, limit = count(1), _SPARE_PARAMETERS + 2 * len(checkpoint.tensors)
+
+    def count_parameter(*registration: Any) -> None:
+        if next(registered) > limit:
+            raise ValueError(
+                f"it has over {limit:,} parameters, for {len(checkpoint.tensors):,} stored tensors"
+            )
+
+    with (
+        torch.device("meta"),
+        register_module_parameter_registration_hook(count_parameter),
+        blaming(f"{checkpoint.config_file} describes no valid model"),
+    ):
+        # Implementations are reset because a config can name one that is code on the hub.
+        model: PreTrainedModel = auto_class.from_config(
+            config,
+            dtype=dtype,
+            trust_remote_code=False,
+            attn_implementation=None,
+            experts_implementation=None,
+        )
+    return model
+
+
+def _keep_only_text(model: Any) -> bool:
+    """Replace all but the decoder and the output layer. False if the model has no such decoder."""
+    decoder, output = model.get_decoder(), model.get_output_embeddings()
+    text_config = model.config.get_text_config()
+    if output is None or decoder is model or text_config.is_encoder_decoder or not model.can_generate():
+        return False
+
+    def prune(parent: nn.Module) -> None:
+        for name, child in list(parent.named_children()):
+            if child in (decoder, output) or next(child.parameters(), None) is None:
+                continue
+            if any(module in (decoder, output) for module in child.modules()):
+                prune(child)
+            else:
+                setattr(parent, name, NotLoaded(name))
+
+    prune(model)
+    return True
+
+
+def compute_buffers(model: PreTrainedModel, checkpoint: Checkpoint) -> None:
+    """Fill the buffers, such as rotary frequencies, that checkpoints do not hold."""
+    stored = model.state_dict()
+    sizes = {name: buffer.nbytes for name, buffer in model.named_buffers() if name not in stored}
+    if (total := sum(sizes.values())) > MAX_BUFFER_BYTES:
+        raise ValueError(
+            f"{checkpoint.config_file} asks for {total:,} bytes of buffers, most of all for "
+            f"{max(sizes, key=sizes.__getitem__)}; the limit is {MAX_BUFFER_BYTES:,}. "
+            "They usually grow with max_position_embeddings"
+        )
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if buffer.is_meta:
+                setattr(module, name, torch.zeros(buffer.shape, dtype=buffer.dtype))
+    with blaming(f"{checkpoint.config_file} describes no valid model"):
+        model.initialize_weights()  # type: ignore[no-untyped-call]
+
+
+def check_counts(model: PreTrainedModel, checkpoint: Checkpoint) -> None:
+    """Refuse numbers in the config that no tensor's shape contradicts, but with which `forward` fails."""
+    config = model.config.get_text_config()
+
+    def require(is_met: bool, key: str, value: int, wanted: str) -> None:
+        if not is_met:
+            raise ValueError(f"{checkpoint.config_file}: {key} is {value}; it should {wanted}")
+
+    heads, kv_heads = _number(config, "num_attention_heads"), _number(config, "num_key_value_heads")
+    for module in model.modules():
+        if heads and kv_heads and _number(module, "num_key_value_groups") == heads // kv_heads:
+            require(heads % kv_heads == 0, "num_key_value_heads", kv_heads, f"divide the {heads} query heads")
+        top_k, experts = _number(module, "top_k"), _number(module, *_EXPERTS)
+        if top_k is None or experts is None:
+            continue
+        key = next((key for key in _TOP_K if hasattr(config, key)), _TOP_K[0])
+        require(0 < top_k <= experts, key, top_k, f"be from 1 to the number of experts, {experts}")
+        groups, top_groups = _number(module, "num_group", "n_group"), _number(module, "topk_group")
+        if groups is not None and top_groups is not None:
+            require(groups > 0 and experts % groups == 0, "n_group", groups, f"divide the {experts} experts")
+            require(0 < top_groups <= groups, "topk_group", top_groups, f"be from 1 to n_group, {groups}")
+
+
+def _number(owner: Any, *names: str) -> int | None:
+    """The first of these attributes that is an integer."""
+    values = (vars(owner).get(name) for name in names)
+    return next((value for value in values if type(value) is int), None)
