@@ -52,6 +52,15 @@ def same_functions(monkeypatch):
     monkeypatch.setattr(Machine, "get_function", get_function)
 
 
+@pytest.mark.parametrize("machine", ["nvidia"], indirect=True)
+def test_a_driver_that_is_too_old_is_named(ops, machine, to_gpu, monkeypatch):  # noqa: F811
+    """It comes first, since the launcher keeps the first driver that it accepts."""
+    monkeypatch.setattr(ctypes.c_int.in_dll(machine.library, "driver_version"), "value", 12080)
+    a = to_gpu(torch.ones(4))
+    with pytest.raises(RuntimeError, match=r"is for CUDA 12\.8; it should be NVIDIA's driver for CUDA 13"):
+        ops.pick[1](a, a, 0)
+
+
 def test_a_program_with_workspace_runs_on_torchs_stream(ops, machine, to_gpu):  # noqa: F811
     parts, waits = torch.randn(3, 600), machine.synchronisations
     for program in (add_three, ops.add_three):

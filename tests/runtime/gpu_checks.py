@@ -104,6 +104,15 @@ def check_linear(to_gpu, shape=(5, 48, 256), quantizes_x=True, packs=False):
         assert out.is_cuda and worst_row_error(out.cpu().numpy(), *exact, None) < 1e-5
 
 
+def check_scheme(to_gpu, scheme):
+    """The GPU quantises as the CPU does, and multiplies by the result."""
+    x, weight = random(5, 256, dtype=torch.bfloat16), random(48, 256)
+    ours, cpus = tz.quantize(to_gpu(weight), scheme), tz.quantize(weight, scheme)
+    assert torch.equal(bits(ours.data), bits(cpus.data)) and torch.equal(bits(ours.scale), bits(cpus.scale))
+    out = tz.ops.linear(to_gpu(x), ours, out_dtype=torch.float32).cpu().numpy()
+    assert worst_row_error(out, x.double().numpy(), cpus.dequantize().double().numpy(), None) < 1e-5
+
+
 def check_failure(to_gpu):
     table, out = random(5), torch.zeros(1)
     with pytest.raises(IndexError) as on_cpu:
@@ -162,3 +171,29 @@ def check_graph_across_streams(to_gpu):
             graph.replay()
         streams[0].synchronize()
         assert torch.equal(result, source + source + source)
+
+
+def check_host_function(to_gpu):
+    """A queued function may use the CPU and its streams. Any use of the GPU is refused."""
+    a, host, cpu = to_gpu(torch.ones(8)), torch.ones(8), tz.Stream()
+    stream = tz.Stream(a.device)
+    stream.call(lambda: tz.Stream().call(int))
+    stream.call(lambda: cpu.call(lambda: host.mul_(3)))
+    stream.synchronize()
+    cpu.synchronize()
+    assert host.eq(3).all()
+    uses = (lambda: add[1](a, a, a), lambda: stream.copy(a, host), lambda: stream.call(int), stream.record)
+    for use in uses:
+        stream.call(use)
+        with pytest.raises(RuntimeError, match="a function that a GPU's stream runs cannot use a GPU"):
+            stream.synchronize()
+    assert a.cpu().eq(1).all()
+
+
+def check_graph_with_host_function(to_gpu):
+    stream, calls = tz.Stream(to_gpu(torch.zeros(1)).device), []
+    with tz.Graph().record() as graph:
+        stream.call(lambda: calls.append(len(calls)))
+    for _ in range(3):
+        graph.replay()
+    assert calls == [0, 1, 2, 3]

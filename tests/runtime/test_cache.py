@@ -152,3 +152,28 @@ def test_the_package_key_stands_for_the_code_that_is_running(tmp_path):
     after = run(script)
     assert before != after != during != before
     assert run(script) == after
+
+
+@pytest.mark.parametrize(
+    ("platform", "xdg", "expected"),
+    [
+        ("linux", "", "/home/ada/.cache/terrazzo"),
+        ("linux", "relative", "/home/ada/.cache/terrazzo"),
+        ("linux", "/scratch", "/scratch/terrazzo"),
+        ("darwin", "", "/home/ada/Library/Caches/terrazzo"),
+    ],
+)
+def test_the_default_folder_is_the_platforms(platform, xdg, expected, monkeypatch):
+    for name, value in {"TERRAZZO_CACHE": "", "HOME": "/home/ada", "XDG_CACHE_HOME": xdg}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(sys, "platform", platform)
+    assert cache.folder() == Path(expected)
+
+
+def test_a_cache_that_cannot_be_written_is_reported_once(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TERRAZZO_CACHE", str(tmp_path / "file" / "cache"))
+    for key in ("first", "second"):
+        cache.write("objects", key, b"contents")
+    (record,) = caplog.records
+    assert record.levelname == "WARNING" and f"cannot write to the cache in {tmp_path}" in record.message

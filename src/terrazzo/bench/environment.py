@@ -1,14 +1,15 @@
 """The installation and the machine, for `terrazzo info` and the head of a benchmark report."""
 
 import platform
-from importlib import metadata
 from typing import Any
 
 from rich.table import Table
 from rich.text import Text
 
 from terrazzo.formats import SCHEMES
+from terrazzo.runtime.gpus.registry import driver_status
 from terrazzo.runtime.status import gpu_status, status
+from terrazzo.version import package_version, terrazzo_version
 
 EXTRAS = {
     "gpu": ("ziglang", "pyelftools", "msgpack"),
@@ -23,14 +24,15 @@ def describe_environment() -> dict[str, Any]:
     """Versions come from package metadata, so that nothing heavy is imported."""
     runtime = status()
     return {
-        "version": _version("terrazzo"),
+        "version": terrazzo_version(),
         "python": platform.python_version(),
         **{key: runtime[key] for key in ("llvm", "cpu", "path", "paths")},
         **{key: runtime[key] for key in ("threads", "allowed_cores", "pool", "cache")},
         **gpu_status(),
+        "drivers": driver_status(),
         "schemes": list(SCHEMES),
-        "extras": {extra: all(map(_version, packages)) for extra, packages in EXTRAS.items()},
-        "peers": {package: _version(package) for package in PEERS},
+        "extras": {extra: all(map(package_version, packages)) for extra, packages in EXTRAS.items()},
+        "peers": {package: package_version(package) for package in PEERS},
     }
 
 
@@ -57,6 +59,7 @@ def environment_table(environment: dict[str, Any]) -> Table:
         "Threads": f"{environment['threads']} of {environment['allowed_cores']} allowed cores",
         "Pool": environment["pool"],
         "GPUs": "\n".join(gpus) or "none found",
+        "Drivers": "\n".join(f"{vendor}: {text}" for vendor, text in environment["drivers"].items()),
         "Toolchains": "\n".join(toolchains),
         "Cache": f"{cache['folder']}\n{cache['entries']} entries, {cache['bytes'] / 1e6:.1f} MB{access}",
         "Schemes": ", ".join(environment["schemes"]),
@@ -69,10 +72,3 @@ def environment_table(environment: dict[str, Any]) -> Table:
     for name, value in rows.items():
         table.add_row(name, Text(str(value)))
     return table
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None

@@ -35,9 +35,9 @@ for _command in (
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
+        from terrazzo.version import terrazzo_version
 
-        typer.echo(f"terrazzo {version('terrazzo')}")
+        typer.echo(f"terrazzo {terrazzo_version()}")
         raise typer.Exit
 
 

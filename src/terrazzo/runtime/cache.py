@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -9,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
-import platformdirs
+from terrazzo.diagnostics import warn_once
 
 Shelf = Literal["objects", "index", "tunings"]
 
@@ -18,8 +19,13 @@ _IMPORTED_AT = time.time()
 
 
 def folder() -> Path:
-    chosen = os.environ.get("TERRAZZO_CACHE")
-    return Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("terrazzo")
+    """Return `TERRAZZO_CACHE`, or else a folder in the user's cache, where XDG or macOS puts that."""
+    if chosen := os.environ.get("TERRAZZO_CACHE"):
+        return Path(os.path.expanduser(chosen))
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(base):
+        base = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
+    return Path(base, "terrazzo")
 
 
 def key_of(*parts: object) -> str:
@@ -36,6 +42,7 @@ def package_key() -> str:
         if not any(_IMPORTED_AT < path.stat().st_ctime <= time.time() for path in sources):
             return key
     # Upgraded or edited since the import: the files are not the code that is running.
+    warn_once("Terrazzo's files changed after it was imported, so this process traces every kernel again")
     return os.urandom(_DIGEST_BYTES).hex()
 
 
@@ -53,8 +60,8 @@ def read(shelf: Shelf, key: str) -> bytes | None:
 
 
 def write(shelf: Shelf, key: str, contents: bytes) -> None:
-    """Does nothing if the folder is read-only or full: the cache only saves time."""
-    with suppress(OSError):
+    """Store an entry. A read-only or full folder gives only a warning, since the cache only saves time."""
+    try:
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that will be run
         (folder() / shelf).mkdir(exist_ok=True)
         descriptor, draft = tempfile.mkstemp(dir=folder() / shelf, prefix=".")
@@ -66,3 +73,10 @@ def write(shelf: Shelf, key: str, contents: bytes) -> None:
         except BaseException:
             os.unlink(draft)
             raise
+    except OSError as error:
+        warn_once(
+            "cannot write to the cache in %s (%s), so the next process will compile and tune again; "
+            "set TERRAZZO_CACHE to a writable folder",
+            folder(),
+            error.strerror,
+        )

@@ -4,8 +4,6 @@ import ctypes
 import gc
 import pickle
 from functools import partial
-from importlib import metadata
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -19,24 +17,19 @@ from runtime.streams.random_programs import Runner, expected, ordered_program
 
 import terrazzo as tz
 from terrazzo.runtime.gpus import registry
+from terrazzo.runtime.gpus.cuda import CudaDriver
 from terrazzo.runtime.gpus.driver import DriverError
 from terrazzo.runtime.places import Place
+from terrazzo.targets.nvidia.toolchain import find_ptxas
 
 CHIPS = {"amd": ["gfx950", "gfx1250", "gfx90a"], "nvidia": ["sm_90", "sm_90", "sm_75"]}
-DRIVERS = {
-    "amd": ("hip.c", "triton", "triton/backends/amd/include", "libamdhip64.so.7"),
-    "nvidia": ("cuda.c", "nvidia-cuda-runtime", "nvidia/cu13/include", "libcuda.so.1"),
-}
 only_amd = pytest.mark.parametrize("machine", ["amd"], indirect=True)
 
 
 @pytest.fixture(scope="session")
 def machines(tmp_path_factory):
-    folder, result = tmp_path_factory.mktemp("drivers"), {}
-    for vendor, (source, package, headers, name) in DRIVERS.items():
-        include = Path(metadata.distribution(package).locate_file(headers))
-        result[vendor] = Machine(vendor, CHIPS[vendor], build_driver(source, include, folder / name))
-    yield result
+    folder = tmp_path_factory.mktemp("drivers")
+    yield {vendor: Machine(vendor, chips, build_driver(vendor, folder)) for vendor, chips in CHIPS.items()}
     gc.collect()
     registry._in_use.clear()
 
@@ -356,3 +349,64 @@ def test_a_kernels_failure_comes_at_its_streams_synchronisation(machine, to_gpu)
     with pytest.raises(IndexError, match="index 9"):
         stream.synchronize()
     stream.synchronize()
+
+
+@pytest.mark.parametrize("name", ["host_function", "graph_with_host_function"])
+def test_a_host_function_never_calls_the_driver(name, machine, to_gpu):
+    getattr(gpu_checks, f"check_{name}")(to_gpu)
+
+
+def test_memory_that_a_host_function_drops_is_freed_afterwards(machine):
+    stream = stream_on(machine)
+    buffers = [stream.empty(8, tz.float32)]
+    stream.synchronize()
+    stream.call(buffers.clear)
+    stream.synchronize()
+    assert not buffers and len(machine.pooled) == 1
+    tz.synchronize()
+    assert not machine.pooled
+
+
+def test_torchs_capture_takes_calls_and_copies_while_a_stream_is_busy(machine, to_gpu):
+    a, b, c = map(to_gpu, (torch.ones(8), *torch.zeros(2, 8)))
+    stream = stream_on(machine)
+    stream.copy(stream.empty(8, torch.float32), a)
+    event = stream.record()
+    with tz.profile(None, summary=False):
+        machine.is_capturing = True
+        add[1](a, a, b)
+        tz.copy(c, b)
+        tz.Stream()  # polls every busy queue
+        event.synchronize()
+        machine.is_capturing = False
+    tz.synchronize()
+    assert c.cpu().eq(2).all()
+
+
+def test_what_would_invalidate_torchs_capture_is_refused(machine, to_gpu):
+    a, stream = to_gpu(torch.ones(8)), stream_on(machine)
+    with tz.Graph().record() as graph:
+        add[1](a, a, a)
+    upload, on_stream = partial(tz.copy, a, torch.ones(8)), partial(stream.call, int)
+    machine.is_capturing = True
+    for refused in (graph.replay, upload, on_stream, stream.__enter__, stream.synchronize, tz.synchronize):
+        with pytest.raises(RuntimeError, match=r"not possible while torch\.cuda\.graph captures"):
+            refused()
+    graphs = len(machine.graphs)
+    del graph
+    assert len(machine.graphs) == graphs
+    machine.is_capturing = False
+    tz.synchronize()
+    assert a.cpu().eq(2).all() and len(machine.graphs) < graphs
+
+
+@pytest.mark.parametrize("machine", ["nvidia"], indirect=True)
+def test_a_driver_that_is_too_old_is_named(machine, monkeypatch):
+    version, ptxas = ctypes.c_int.in_dll(machine.library, "driver_version"), find_ptxas()
+    monkeypatch.setattr(version, "value", 11080)
+    with pytest.raises(DriverError, match=r"is for CUDA 11\.8; it should be for CUDA 12 or later"):
+        CudaDriver()
+    version.value = 12080
+    monkeypatch.setattr("terrazzo.runtime.gpus.cuda.find_ptxas", lambda: ptxas._replace(version=(13, 0, 88)))
+    with pytest.raises(DriverError, match=r"CUDA 12\.8, and cannot load what ptxas 13\.0\.88 builds"):
+        CudaDriver().load(None)

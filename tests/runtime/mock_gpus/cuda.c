@@ -3,8 +3,10 @@
 
 #include "forward.h"
 
+int driver_version = CUDA_VERSION;
+
 CUresult cuInit(unsigned flags) { return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int *version) { return *version = CUDA_VERSION, CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int *version) { return *version = driver_version, CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult error, const char **text) { return *text = "mock refusal", CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int *count) { return ASK("count", W(count)); }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
@@ -89,6 +91,9 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *data) {
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
   return mode == CU_STREAM_CAPTURE_MODE_RELAXED ? ASK("begin_capture", W(stream)) : CUDA_ERROR_INVALID_VALUE;
 }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+  return ASK("capture_status", W(stream), W(status), CU_STREAM_CAPTURE_STATUS_ACTIVE);
+}
 CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) { return ASK("end_capture", W(stream), W(graph)); }
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *ready, CUgraph graph, unsigned long long flags) {
   return flags ? CUDA_ERROR_INVALID_VALUE : ASK("instantiate", W(ready), W(graph));
@@ -110,7 +115,8 @@ CUresult cuGetProcAddress(const char *symbol, void **function, int version, cuui
   OFFER(cuMemHostAlloc) OFFER(cuMemHostGetDevicePointer) OFFER(cuMemFreeHost)
   OFFER(cuStreamCreate) OFFER(cuEventCreate) OFFER(cuEventRecord) OFFER(cuEventQuery) OFFER(cuEventElapsedTime)
   OFFER(cuStreamWaitEvent) OFFER(cuMemcpyAsync) OFFER(cuLaunchHostFunc)
-  OFFER(cuStreamBeginCapture) OFFER(cuStreamEndCapture) OFFER(cuGraphInstantiateWithFlags)
+  OFFER(cuStreamBeginCapture) OFFER(cuStreamIsCapturing) OFFER(cuStreamEndCapture)
+  OFFER(cuGraphInstantiateWithFlags)
   OFFER(cuGraphLaunch) OFFER(cuGraphDestroy) OFFER(cuGraphExecDestroy)
   return CUDA_SUCCESS;
 }

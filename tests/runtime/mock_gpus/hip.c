@@ -8,6 +8,7 @@
 int launches_clusters = 1;
 
 hipError_t hipInit(unsigned flags) { return flags ? hipErrorInvalidValue : hipSuccess; }
+hipError_t hipRuntimeGetVersion(int *version) { return *version = HIP_VERSION, hipSuccess; }
 hipError_t hipGetLastError(void) { return hipSuccess; }
 const char *hipGetErrorString(hipError_t error) { return "mock refusal"; }
 hipError_t hipGetDeviceCount(int *count) { return ASK("count", W(count)); }
@@ -88,6 +89,9 @@ hipError_t hipLaunchHostFunc(hipStream_t stream, hipHostFn_t function, void *dat
 
 hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) {
   return mode == hipStreamCaptureModeRelaxed ? ASK("begin_capture", W(stream)) : hipErrorInvalidValue;
+}
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus *status) {
+  return ASK("capture_status", W(stream), W(status), hipStreamCaptureStatusActive);
 }
 hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t *graph) {
   return ASK("end_capture", W(stream), W(graph));

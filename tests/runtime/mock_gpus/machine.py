@@ -7,6 +7,7 @@ import ctypes
 import subprocess
 from dataclasses import dataclass
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,10 @@ from terrazzo.runtime.scopes import PRIVATE, use_scope
 INVALID, OUT_OF_MEMORY = 1, 2  # in both vendors' numbering
 MEMORY_BYTES = 1 << 32
 UNITS = 4
+DRIVERS = {
+    "amd": ("hip.c", "triton", "triton/backends/amd/include", "libamdhip64.so.7"),
+    "nvidia": ("cuda.c", "nvidia-cuda-runtime", "nvidia/cu13/include", "libcuda.so.1"),
+}
 
 # Devices take the last region for the error record; here that lies in mapped memory.
 _UNUSED_RECORD = Region("nothing", 0, tz.uint8, (0,), (1,), False)
@@ -46,7 +51,10 @@ class Launched(NamedTuple):
     shared_bytes: int
 
 
-def build_driver(source, include, library):
+def build_driver(vendor, folder):
+    """Compile and load a vendor's mock driver. It then answers to the real library's name."""
+    source, package, headers, name = DRIVERS[vendor]
+    include, library = metadata.distribution(package).locate_file(headers), folder / name
     command = ["cc", "-shared", "-fPIC", "-Werror=incompatible-pointer-types", f"-I{include}", "-o", library]
     subprocess.run([*command, f"-Wl,-soname,{library.name}", Path(__file__).with_name(source)], check=True)
     return ctypes.CDLL(str(library))
@@ -60,7 +68,7 @@ class Machine(Scheduler):
         self.contexts = [None if vendor == "nvidia" else 0]
         self.functions, self.launched, self.pinned = [], [], set()
         self.memory, self.pooled = {}, {}
-        self.capture_mode, self.is_capturing, self.synchronisations = 0, False, 0
+        self.synchronisations = 0
         self.refusals, self.mistakes = {}, []
         self.hook = _HOOK(self.serve)
         ctypes.c_void_p.in_dll(library, "machine").value = ctypes.cast(self.hook, ctypes.c_void_p).value
@@ -68,6 +76,7 @@ class Machine(Scheduler):
     def serve(self, name, words):
         action = getattr(self, name.decode())
         try:
+            assert not self.is_in_host_function, f"a host function calls the driver: {name.decode()}"
             return self.refusals.get(name.decode()) or action(*words[: action.__code__.co_argcount - 1]) or 0
         except Exception as error:
             self.mistakes.append(error)
@@ -105,9 +114,6 @@ class Machine(Scheduler):
 
     def exchange_capture_mode(self, mode, relaxed):
         self.capture_mode, _int(mode).value, self.relaxed = _int(mode).value, self.capture_mode, relaxed
-
-    def check_outside_capture(self):
-        assert not self.is_capturing or self.capture_mode == self.relaxed, "this ends a graph's capture"
 
     def load(self, result, image):
         self.check_outside_capture()
@@ -175,6 +181,6 @@ class Machine(Scheduler):
             device.run(Launch(kernel, slots, (*memory, _UNUSED_RECORD)))
 
     def synchronize(self):
-        assert not self.is_capturing, "this ends a graph's capture"
+        assert not self.is_capturing and not self.captured_streams, "this ends a graph's capture"
         self.synchronisations += 1
         self.drain(self.ordinal)

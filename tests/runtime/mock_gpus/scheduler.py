@@ -34,6 +34,19 @@ class Scheduler:
         self.handles = itertools.count(0x1000, 16)
         self.streams, self.events, self.timed, self.graphs = {}, {}, set(), {}
         self.captured_streams, self.captured = [], []
+        # `is_capturing` stands for torch.cuda.graph, in the global capture mode. Its work still runs.
+        self.is_capturing = self.is_in_host_function = False
+        self.capture_mode, self.relaxed = 0, None
+
+    def check_outside_capture(self):
+        assert not self.is_capturing or self.capture_mode == self.relaxed, "this ends a graph's capture"
+
+    def is_captured_by_torch(self, stream):
+        return self.is_capturing and stream and stream not in self.streams
+
+    def capture_status(self, stream, result, active):
+        is_active = stream in self.captured_streams or self.is_captured_by_torch(stream)
+        ctypes.c_int.from_address(result).value = active if is_active else 0
 
     def new_handle(self, result):
         _word(result).value = handle = next(self.handles)
@@ -71,7 +84,7 @@ class Scheduler:
         assert not any(each.awaits is self.events[event] is not None for each in self.queues[self.ordinal]), (
             "the event is reused while a wait for it is queued"
         )
-        self.events[event] = Moment(stream in self.captured_streams)
+        self.events[event] = Moment(stream in self.captured_streams or self.is_captured_by_torch(stream))
         self.enqueue(stream, marks=self.events[event])
 
     def wait(self, stream, event):
@@ -83,7 +96,8 @@ class Scheduler:
 
     def query(self, event, not_ready):
         moment = self.events[event]
-        assert not moment.is_captured
+        self.check_outside_capture()
+        assert not moment.is_captured, "an event that was recorded in a capture is queried"
         if moment.time is None and self.random.random() < 0.25:
             self.advance(self.ordinal)
         return not_ready if moment.time is None else 0
@@ -93,7 +107,12 @@ class Scheduler:
         ctypes.c_float.from_address(result).value = (self.events[second].time - self.events[first].time) * 1e3
 
     def call_on_host(self, stream, function, data):
-        self.enqueue(stream, lambda: _HOST_FUNCTION(function)(data))
+        def call():
+            self.is_in_host_function = True
+            _HOST_FUNCTION(function)(data)
+            self.is_in_host_function = False
+
+        self.enqueue(stream, call)
 
     def begin_capture(self, stream):
         assert stream in self.streams and not self.captured_streams
@@ -118,6 +137,7 @@ class Scheduler:
         del self.graphs[graph]
 
     def launch_graph(self, graph, stream):
+        assert not self.is_captured_by_torch(stream), "a graph is launched into a capture"
         origin, entries = self.graphs[graph]
         lanes, moments = defaultdict(object), defaultdict(Moment, {None: None})
         lanes[origin] = stream if stream in self.streams else None

@@ -10,6 +10,7 @@ from terrazzo.bench.report import Goal
 from terrazzo.bundle.compilation import chip_named
 from terrazzo.targets.gpu.binary import toolchain_key
 from terrazzo.targets.gpu.chips import CHIPS
+from terrazzo.version import terrazzo_version
 
 
 def run(gpus: str, peers: str | None, progress: Callable[[str], None]) -> Report:
@@ -18,7 +19,7 @@ def run(gpus: str, peers: str | None, progress: Callable[[str], None]) -> Report
     targets = [chip_named(name, "an item of --gpus") for name in names]
     if peers not in (None, "triton", "none"):
         raise ValueError(f"--peers is {peers!r}; with --gpus it should be triton or none")
-    versions = {"terrazzo": version("terrazzo")} | {each.vendor: toolchain_key(each) for each in targets}
+    versions = {"terrazzo": terrazzo_version()} | {each.vendor: toolchain_key(each) for each in targets}
     has_triton = peers != "none" and is_installed("triton")
     skipped = [] if has_triton or peers == "none" else ["triton is not installed: pip install triton"]
     if has_triton:

@@ -1,6 +1,6 @@
 /* NVIDIA's driver and AMD's HIP runtime, loaded on first use. Most of their calls differ only in name. */
 
-enum { OUT_OF_DEVICE_MEMORY = 2, RELAXED_CAPTURE = 2, MAX_GPUS = 64 };
+enum { OUT_OF_DEVICE_MEMORY = 2, RELAXED_CAPTURE = 2, MAX_GPUS = 64, OLDEST_CUDA = 13000 };
 
 /* A member, its parameters, and its names in CUDA and in HIP. */
 #define DRIVER_CALLS(CALL)                                                                                      \
@@ -83,6 +83,13 @@ static int open_driver(driver *api, int is_cuda) {
   const char *title = is_cuda ? "NVIDIA's driver for CUDA 13" : "the HIP runtime of ROCm 6 or later", *name;
   void *library = is_cuda ? dlopen("libcuda.so.1", RTLD_NOW) : open_hip();
   if (!library) return FAIL(TERRAZZO_CANNOT_RUN, "cannot load %s: %s", title, dlerror());
+  if (is_cuda) { /* a cubin holds no PTX for an older driver to compile */
+    int version = 0, (*get_version)(int *) = dlsym(library, "cuDriverGetVersion");
+    if (get_version) get_version(&version);
+    if (version < OLDEST_CUDA)
+      return FAIL(TERRAZZO_CANNOT_RUN, "the driver is for CUDA %d.%d; it should be %s or later", version / 1000,
+                  version % 1000 / 10, title);
+  }
 #define LOOK_UP(member, parameters, cuda, hip)                                  \
   if ((name = is_cuda ? cuda : hip) && !(api->member = dlsym(library, name))) \
     return FAIL(TERRAZZO_CANNOT_RUN, "the driver has no %s; it should be %s", name, title);

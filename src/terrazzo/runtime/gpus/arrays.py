@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -56,7 +54,7 @@ class GpuArray:
         gpu, memory = gpu_at(self.place), self.memory
         theirs = _DEFAULT_STREAMS[self.place.vendor] if stream is None else stream
         if stream != _UNORDERED and {self.stream, _stream_number(self.place, gpu.stream())} != {theirs}:
-            _wait_for(gpu)
+            gpu.synchronize()
             memory = memory._replace(owner=_LentToAnotherStream(gpu, memory.owner))
         return dlpack.export(memory, self.__dlpack_device__(), max_version)
 
@@ -67,21 +65,15 @@ class GpuArray:
         return f"GpuArray({self.dtype}, shape={self.shape}, on {self.place})"
 
 
-def _wait_for(gpu: Gpu) -> None:
-    with gpu.current():
-        gpu.driver.synchronize()
-
-
 class _LentToAnotherStream:
     """Memory is freed in the order of our stream, which knows nothing of the borrower's."""
 
     def __init__(self, gpu: Gpu, owner: object) -> None:
-        weakref.finalize(self, self._give_back, gpu, owner).atexit = False
+        gpu.finalize(self, partial(self._give_back, gpu, owner))
 
     @staticmethod
     def _give_back(gpu: Gpu, owner: object) -> None:
-        with suppress(DriverError):
-            _wait_for(gpu)
+        gpu.synchronize()
 
 
 def borrow(source: Any, name: str, place: Place) -> GpuArray:

@@ -2,18 +2,37 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from terrazzo.runtime.gpus.driver import Description, DriverError, refusal
 from terrazzo.targets.gpu.binary import Binary
+from terrazzo.targets.nvidia.toolchain import find_ptxas
 
+_LIBRARY = "libcuda.so.1"
+_OLDEST_DRIVER = 12  # the major version of CUDA
 _NAME_BYTES = 256
 
 
 class CudaDriver:
     def __init__(self) -> None:
+        try:
+            library = ctypes.CDLL(_LIBRARY)
+        except OSError as error:
+            raise DriverError(f"NVIDIA's driver cannot be loaded: {error}") from None
+        # Asked directly, since cuda-bindings cannot start on a driver that is too old.
+        library.cuDriverGetVersion(ctypes.byref(number := ctypes.c_int()))
+        self.major, self.minor = number.value // 1000, number.value % 1000 // 10
+        if self.major < _OLDEST_DRIVER:
+            raise DriverError(
+                f"NVIDIA's driver is for {self.version()}; it should be for CUDA {_OLDEST_DRIVER} or later"
+            )
+        # Before 13.5, cuda-bindings wraps a host function in a record that the first call frees,
+        # so a graph's second replay crashes.
+        self._launch_host_function = library.cuLaunchHostFunc
+        self._launch_host_function.argtypes = (ctypes.c_void_p,) * 3
         try:
             from cuda.bindings import driver
         except ImportError:
@@ -41,6 +60,9 @@ class CudaDriver:
         if answer[0]:
             self.check(name, answer[0])
         return answer[-1]
+
+    def version(self) -> str:
+        return f"CUDA {self.major}.{self.minor}"
 
     def count(self) -> int:
         return int(self.call("cuDeviceGetCount"))
@@ -72,7 +94,16 @@ class CudaDriver:
         finally:
             self.call("cuThreadExchangeStreamCaptureMode", previous)
 
+    def is_capturing(self, stream: int) -> bool:
+        return bool(self.call("cuStreamIsCapturing", stream))
+
     def load(self, binary: Binary) -> Any:
+        # A cubin runs on any driver of its toolkit's major version or a later one, and holds no PTX.
+        if (ptxas := find_ptxas()).version[0] > self.major:
+            raise DriverError(
+                f"NVIDIA's driver is for {self.version()}, and cannot load what {ptxas} builds; update the "
+                f"driver, or set TERRAZZO_PTXAS to a ptxas of CUDA {self.major}"
+            )
         module = self.call("cuModuleLoadData", binary.code)
         function = self.call("cuModuleGetFunction", module, binary.symbol.encode())
         if binary.dynamic_shared_bytes:  # a function may take only 48 KiB unless it has asked
@@ -132,7 +163,8 @@ class CudaDriver:
         self.call("cuMemcpyAsync", to, source, size, stream)
 
     def call_on_host(self, function: int, data: int, stream: int) -> None:
-        self.call("cuLaunchHostFunc", stream, function, data)
+        if status := self._launch_host_function(stream, function, data):
+            self.check("cuLaunchHostFunc", self.api.CUresult(status))
 
     def begin_capture(self, stream: int) -> None:
         self.call("cuStreamBeginCapture", stream, self.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)

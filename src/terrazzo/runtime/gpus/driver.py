@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +14,24 @@ class DriverError(RuntimeError):
     """The driver is missing, or refused a call."""
 
 
+class _HostFunction(threading.local):
+    """Whether this thread is inside a host function (`cuLaunchHostFunc`, `hipLaunchHostFunc`)."""
+
+    is_running = False
+
+
+host_function = _HostFunction()
+
+
+def refuse_in_host_function() -> None:
+    """Raise inside a host function, where a driver call may fail or deadlock."""
+    if host_function.is_running:
+        raise RuntimeError(
+            "a function that a GPU's stream runs cannot use a GPU, since the driver allows no call there; "
+            "queue that work after stream.call instead"
+        )
+
+
 class Description(NamedTuple):
     name: str
     chip: str  # as a target would be named, whether or not there is one
@@ -20,7 +39,10 @@ class Description(NamedTuple):
 
 
 class Driver(Protocol):
-    """Streams and addresses are integers. All but the first three methods act on the current GPU."""
+    """Streams and addresses are integers. All but the first four methods act on the current GPU."""
+
+    def version(self) -> str:
+        """The newest CUDA or HIP that the driver supports, such as "CUDA 13.0"."""
 
     def count(self) -> int: ...
 
@@ -33,6 +55,8 @@ class Driver(Protocol):
 
     def outside_capture(self) -> AbstractContextManager[None]:
         """Allows the calls that are no part of any stream, while a graph is being captured."""
+
+    def is_capturing(self, stream: int) -> bool: ...
 
     def load(self, binary: Binary) -> Any:
         """The kernel's function, which stays loaded for good."""

@@ -8,11 +8,12 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from terrazzo.runtime.device_kernels import DeviceKernel
 from terrazzo.runtime.failures import raise_first
-from terrazzo.runtime.gpus.driver import Driver, DriverError
+from terrazzo.runtime.gpus.driver import Driver, DriverError, host_function, refuse_in_host_function
 from terrazzo.runtime.gpus.error_records import ErrorRecords
 from terrazzo.runtime.places import Place
 from terrazzo.runtime.regions import Region
@@ -44,12 +45,7 @@ class Allocation:
     def __init__(self, gpu: Gpu, size: int, stream: int, freed_on: int) -> None:
         with gpu.current():
             self.address = gpu.driver.allocate(size, stream)
-        weakref.finalize(self, self._free, gpu, self.address, freed_on).atexit = False
-
-    @staticmethod
-    def _free(gpu: Gpu, address: int, stream: int) -> None:
-        with suppress(DriverError), gpu.current():  # a broken context is for the next call to report
-            gpu.driver.free(address, stream)
+        gpu.finalize(self, partial(gpu.driver.free, self.address, freed_on))
 
 
 class Gpu:
@@ -64,14 +60,75 @@ class Gpu:
         self.records = ErrorRecords(driver)
         self._lock = threading.RLock()
         self._torch: Any = None
+        self._is_building_graph = False
+        self._deferred: list[Callable[[], object]] = []
+
+    def enter(self) -> Any:
+        """Make this the current GPU, as every driver call needs. Return what `driver.leave` takes."""
+        refuse_in_host_function()
+        return self.driver.enter(self.place.ordinal)
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        previous = self.driver.enter(self.place.ordinal)
+        previous = self.enter()
         try:
             yield
         finally:
             self.driver.leave(previous)
+
+    def is_captured_by_torch(self) -> bool:
+        """Whether PyTorch's current stream is being captured, as inside `torch.cuda.graph`."""
+        if (stream := self.library_stream()) == DEFAULT_STREAM:  # which no one can capture
+            return False
+        with suppress(DriverError), self.current():  # a broken context is for the next call to report
+            return self.driver.is_capturing(stream)
+        return False
+
+    def refuse_in_capture(self, what: str) -> None:
+        """Raise, before a driver call can invalidate the capture, inside `torch.cuda.graph`."""
+        refuse_in_host_function()
+        if self.is_captured_by_torch():
+            raise RuntimeError(
+                f"{what} is not possible while torch.cuda.graph captures on {self.place}; "
+                "a capture can hold plain calls, and tz.copy within the GPU"
+            )
+
+    @contextmanager
+    def building_graph(self) -> Iterator[None]:
+        """Keep other threads and finalisers from synchronising the GPU, which invalidates our capture."""
+        self.refuse_in_capture("recording a tz.Graph")
+        with self._lock, self.current():
+            try:
+                self._is_building_graph = True
+                yield
+            finally:
+                self._is_building_graph = False
+
+    def finalize(self, owner: object, release: Callable[[], object]) -> None:
+        """Call `release`, with this GPU current, once `owner` is gone and the driver may be called."""
+
+        def defer() -> None:
+            self._deferred.append(release)
+            self.run_deferred()
+
+        weakref.finalize(owner, defer).atexit = False
+
+    def run_deferred(self) -> None:
+        """Run pending finalisers, unless the garbage collector has struck in a host function or a capture."""
+        if not self._deferred or host_function.is_running:
+            return
+        if self._is_building_graph or self.is_captured_by_torch():
+            return
+        # A broken context is for the next call to report.
+        with suppress(DriverError, IndexError), self.current():
+            while True:
+                self._deferred.pop()()
+
+    def synchronize(self) -> None:
+        """Wait for all of this GPU's streams."""
+        self.refuse_in_capture("waiting for the GPU")
+        with self._lock, self.current():
+            self.driver.synchronize()
 
     def torch(self) -> Any:
         """PyTorch, once it has begun to use this vendor's GPUs. Its streams and its memory are then ours."""
@@ -106,6 +163,7 @@ class Gpu:
         if torch := self._torch or self.torch():  # its allocator also keeps a captured graph's memory apart
             tensor = torch.empty(size, dtype=torch.uint8, device=f"cuda:{self.place.ordinal}")
             return tensor.data_ptr(), tensor
+        self.run_deferred()
         stream = self.stream()
         allocation = Allocation(self, size, stream, DEFAULT_STREAM if is_kept else stream)
         if is_kept and (queue := self._current_queue()):
@@ -131,16 +189,17 @@ class Gpu:
         self.driver.launch(function, binary, slots[:3], stream, _parameters.address)
 
     def raise_earlier_failures(self) -> None:
-        if self.records.any_failed():
+        if self.records.any_failed() and not self.is_captured_by_torch():
             raise_first(self.wait())
 
     def wait(self) -> list[Exception]:
         """Waits for all of its streams, and gives the failures that have not been raised yet."""
+        refuse_in_host_function()  # before the lock, whose holder may be waiting for that function
+        self.run_deferred()
         broken: list[Exception] = []
         with self._lock:
             try:
-                with self.current():
-                    self.driver.synchronize()
+                self.synchronize()
             except DriverError as error:
                 broken.append(error)
             failures = self.records.take()
@@ -159,7 +218,7 @@ class GpuCall:
         gpu = self.gpu
         gpu.raise_earlier_failures()
         self.stream = gpu.stream()
-        self.previous = gpu.driver.enter(gpu.place.ordinal)
+        self.previous = gpu.enter()
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from terrazzo.runtime.device_kernels import DeviceKernel
 from terrazzo.runtime.gpus.driver import DriverError
@@ -17,9 +17,6 @@ from terrazzo.runtime.scopes import current_scope
 from terrazzo.runtime.streams.plans import spans_streams
 from terrazzo.runtime.streams.queues import Marker, Queue
 from terrazzo.runtime.streams.work import Record, Run, Step
-
-# A finaliser may run where no call to the driver is allowed, so dropped graphs go when the next is made.
-_dropped: list[tuple[Gpu, int]] = []
 
 
 class _LoggedCall(GpuCall):
@@ -113,14 +110,9 @@ class _Capture:
 class GpuPlan:
     def __init__(self, place: Place, steps: Sequence[Step]) -> None:
         self._gpu = gpu = gpu_at(place)
-        with suppress(IndexError):
-            while True:
-                owner, graph = _dropped.pop()
-                with owner.current():
-                    owner.driver.destroy_graph(graph)
-        with gpu.current():
+        with gpu.building_graph():
             self._graph = _Capture(gpu, spans_streams(steps)).graph_of(steps)
-        weakref.finalize(self, _dropped.append, (gpu, self._graph)).atexit = False
+        gpu.finalize(self, partial(gpu.driver.destroy_graph, self._graph))
 
     def launch(self, stream: int) -> None:
         self._gpu.raise_earlier_failures()

@@ -23,6 +23,7 @@ _ATTRIBUTE_CLUSTER_DIMENSION = 4  # newer than ROCm 7.1
 
 _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "hipInit": (c_uint,),
+    "hipRuntimeGetVersion": (c_void_p,),
     "hipGetLastError": (),
     "hipGetErrorString": (c_int,),
     "hipGetDeviceCount": (c_void_p,),
@@ -48,6 +49,7 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "hipMemcpyAsync": (c_void_p, c_void_p, c_size_t, c_int, c_void_p),
     "hipLaunchHostFunc": (c_void_p, c_void_p, c_void_p),
     "hipStreamBeginCapture": (c_void_p, c_int),
+    "hipStreamIsCapturing": (c_void_p, c_void_p),
     "hipStreamEndCapture": (c_void_p, c_void_p),
     "hipGraphInstantiateWithFlags": (c_void_p, c_void_p, ctypes.c_ulonglong),
     "hipGraphLaunch": (c_void_p, c_void_p),
@@ -138,6 +140,10 @@ class HipDriver:
         self.call(name, byref(result), *arguments)
         return result.value or 0
 
+    def version(self) -> str:
+        number = self.fetch(c_int, "hipRuntimeGetVersion")
+        return f"HIP {number // 10_000_000}.{number // 100_000 % 100}"
+
     def count(self) -> int:
         return self.fetch(c_int, "hipGetDeviceCount")
 
@@ -170,6 +176,11 @@ class HipDriver:
             yield
         finally:
             self.call("hipThreadExchangeStreamCaptureMode", byref(mode))
+
+    def is_capturing(self, stream: int) -> bool:
+        status = c_int()
+        self.call("hipStreamIsCapturing", stream, byref(status))
+        return bool(status.value)
 
     def load(self, binary: Binary) -> int:
         if binary.cluster != (1, 1, 1):

@@ -13,10 +13,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from terrazzo.diagnostics import warn_once
 from terrazzo.runtime import loader
 from terrazzo.runtime.failures import raise_first
 from terrazzo.runtime.gpus.arrays import GPU_ARRAYS
-from terrazzo.runtime.gpus.driver import DriverError
+from terrazzo.runtime.gpus.driver import DriverError, host_function
 from terrazzo.runtime.gpus.gpu import Gpu
 from terrazzo.runtime.gpus.pinned import pinned_pool
 from terrazzo.runtime.gpus.registry import gpu_at
@@ -24,7 +25,7 @@ from terrazzo.runtime.places import Place
 from terrazzo.runtime.streams import profiles
 from terrazzo.runtime.streams.buffers import Block, is_torch_dtype
 from terrazzo.runtime.streams.queues import Marker, Queue
-from terrazzo.runtime.streams.work import Work, run_here
+from terrazzo.runtime.streams.work import Step, Work, run_here
 from terrazzo.runtime.tensors import as_dtype, torch_library
 
 _LONGEST_NAP = 2e-4
@@ -60,7 +61,8 @@ class GpuEvent:
     def has_happened(self) -> bool:
         if not self._has_happened:
             try:
-                with self.gpu.current():
+                # In the default capture mode, a query invalidates any thread's torch.cuda.graph.
+                with self.gpu.current(), self.gpu.driver.outside_capture():
                     self._has_happened = self.gpu.driver.has_happened(self.handle)
             except DriverError as error:  # the context is broken, and nothing more will run
                 self._has_happened = True
@@ -79,7 +81,11 @@ class GpuEvent:
 
 
 def _call_python(function: Callable[[], None]) -> None:
-    function()
+    host_function.is_running = True
+    try:
+        function()
+    finally:
+        host_function.is_running = False
 
 
 _callback = loader.immortal(ctypes.CFUNCTYPE(None, ctypes.py_object)(_call_python))
@@ -99,6 +105,19 @@ class GpuQueue(Queue):
     @property
     def handle(self) -> int:
         return self._handle
+
+    def _keeping(self, owner: object, action: Any, argument: Any, step: Step | None = None) -> None:
+        self.gpu.refuse_in_capture(f"queueing work on {self.name}")
+        super()._keeping(owner, action, argument, step)
+
+    def record(self) -> Marker:
+        self.gpu.refuse_in_capture(f"recording an event on {self.name}, or waiting for it,")
+        return super().record()
+
+    def release_finished(self) -> None:
+        # A host function may use the CPU's streams, which tidy every queue.
+        if not host_function.is_running:
+            super().release_finished()
 
     def _issue(self, work: Work) -> None:
         assert work.issue is not None
@@ -136,6 +155,7 @@ class GpuQueue(Queue):
     def entered(self) -> Iterator[None]:
         """It comes after the work outside streams, and PyTorch's operators and allocator follow it."""
         gpu, torch = self.gpu, self.gpu.torch()
+        gpu.refuse_in_capture(f"using {self.name}")
         outer = {gpu: gpu.library_stream(), **(_outer_streams.get() or {})}
         event = GpuEvent(gpu, outer[gpu])
         self._keeping(event, event.hold_up, self.handle)
@@ -179,7 +199,7 @@ def _times(start: GpuEvent, end: GpuEvent, clocks: dict[Any, Any]) -> tuple[int,
         (event := GpuEvent(gpu, gpu.library_stream(), True)).block()
         clocks[gpu] = event, time.clock_gettime_ns(time.CLOCK_MONOTONIC)
     reference, now = clocks[gpu]
-    with gpu.current():
+    with gpu.current(), gpu.driver.outside_capture():
         ago = gpu.driver.milliseconds_between(start.handle, reference.handle)
         length = gpu.driver.milliseconds_between(start.handle, end.handle)
     return now - round(ago * 1e6), now - round((ago - length) * 1e6)
@@ -198,8 +218,16 @@ _outside: dict[Gpu, _Outside] = {}
 
 def issue_outside_streams(work: Work) -> None:
     """Work on host memory has ended when this returns, as any plain call's has."""
-    assert work.place is not None
+    assert work.place is not None and work.issue is not None
     gpu = gpu_at(work.place)
+    if work.kind == "graph" or work.uses_host_memory:
+        gpu.refuse_in_capture("replaying a tz.Graph" if work.kind == "graph" else "a copy of host memory")
+    elif gpu.is_captured_by_torch():  # nothing runs yet, and an event recorded here could never be queried
+        if profiles.active:
+            warn_once("tz.profile leaves out the calls that torch.cuda.graph captures")
+        with gpu.current():
+            work.issue(gpu.library_stream())
+        return
     if gpu not in _outside:
         _outside[gpu] = _Outside(work.place, str(work.place))
     queue = _outside[gpu]

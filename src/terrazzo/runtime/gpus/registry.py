@@ -13,7 +13,7 @@ from typing import Any
 
 from terrazzo.runtime.failures import raise_first
 from terrazzo.runtime.gpus.cuda import CudaDriver
-from terrazzo.runtime.gpus.driver import Driver, DriverError
+from terrazzo.runtime.gpus.driver import Driver, DriverError, refuse_in_host_function
 from terrazzo.runtime.gpus.gpu import Gpu
 from terrazzo.runtime.gpus.hip import HipDriver
 from terrazzo.runtime.places import Place, Vendor
@@ -32,6 +32,7 @@ def _driver(vendor: Vendor) -> Driver:
 
 def gpu_at(place: Place) -> Gpu:
     if place not in _in_use:
+        refuse_in_host_function()
         with _lock:
             if place not in _in_use:
                 _in_use[place] = Gpu(place, _driver(place.vendor))
@@ -40,6 +41,7 @@ def gpu_at(place: Place) -> Gpu:
 
 def find_gpus() -> list[dict[str, Any]]:
     """Every GPU that a driver shows. It makes no context on any."""
+    refuse_in_host_function()
     found = []
     for vendor in _DRIVERS:
         try:
@@ -51,6 +53,18 @@ def find_gpus() -> list[dict[str, Any]]:
             found.append(
                 {"device": str(Place(vendor, ordinal)), **each._asdict(), "supported": each.chip in CHIPS}
             )
+    return found
+
+
+def driver_status() -> dict[str, str]:
+    """For each vendor, its driver's version, or why the driver cannot be used."""
+    refuse_in_host_function()
+    found: dict[str, str] = {}
+    for vendor in _DRIVERS:
+        try:
+            found[vendor] = _driver(vendor).version()
+        except (DriverError, ImportError) as error:
+            found[vendor] = str(error)
     return found
 
 

@@ -20,12 +20,16 @@ def _missing(package: str, extra: str) -> ImportError:
 
 @cache
 def installed_tool(package: str, pattern: str, extra: str) -> tuple[Path, str]:
-    """The program that matches `pattern` in the package's folder, and the package's version."""
+    """Return the package's own program that matches `pattern`, and the package's version."""
     try:
         distribution = metadata.distribution(package)
     except metadata.PackageNotFoundError:
         raise _missing(package, extra) from None
-    found = sorted(Path(str(distribution.locate_file(""))).glob(pattern))
+    root, record = Path(str(distribution.locate_file(""))), distribution.read_text("RECORD")
+    # NVIDIA's wheels for CUDA 12 and 13 share one folder, so a match may be another package's.
+    found = sorted(
+        path for path in root.glob(pattern) if not record or f"{path.relative_to(root).as_posix()}," in record
+    )
     if not found:
         raise _missing(package, extra)
     return found[-1], distribution.version
