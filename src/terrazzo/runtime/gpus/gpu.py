@@ -120,7 +120,7 @@ class Gpu:
         if self._is_building_graph or self.is_captured_by_torch():
             return
         # A broken context is for the next call to report.
-        with suppress(DriverError, IndexError), self.current():
+        with suppress(DriverError, IndexError), self.current(), self.driver.outside_capture():
             while True:
                 self._deferred.pop()()
 

@@ -1,0 +1,72 @@
+"""What an operator supplies to be checked and timed on a GPU."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from terrazzo.bench.accuracy import SAMPLED_ROWS, Array, Indices, sample
+from terrazzo.bench.packages import load
+from terrazzo.ops.gemm.reference import relative_row_error
+
+Call = Callable[[], Any]
+# Takes the operands, lays them out outside the timing, and returns the call to time.
+Prepare = Callable[..., Call]
+# Takes a call's results as NumPy arrays, and returns their error.
+Judge = Callable[..., float]
+
+BLOCK = 128
+E4M3_MAX = 448.0
+
+
+@dataclass(frozen=True)
+class Problem:
+    operands: Sequence[torch.Tensor]
+    # Takes the operands as NumPy arrays, and computes a float64 reference for a sample of the result.
+    judge: Callable[..., Judge]
+    contenders: Mapping[str, Prepare]
+    nbytes: int  # the memory traffic that a call cannot avoid
+    flops: int = 0
+    tolerance: float = 4e-3  # of Terrazzo's worst row
+
+
+def direct(function: Callable[..., Any], **options: Any) -> Prepare:
+    """Make a contender of a function that takes the operands as they are."""
+    return lambda *operands: partial(function, *operands, **options)
+
+
+def in_triton(name: str, **options: Any) -> Prepare:
+    """Make a contender of a function in `triton_peers`, which is imported only when it is used."""
+
+    def prepare(*operands: Any) -> Call:
+        load("triton")
+        peers = import_module("terrazzo.bench.hardware.triton_peers")
+        return partial(getattr(peers, name), *operands, **options)
+
+    return prepare
+
+
+def sampled_rows(count: int, reference: Callable[[Indices], Array]) -> Judge:
+    """Judge a sample of a result's `count` rows against `reference` of their indices."""
+    rows = sample(count, SAMPLED_ROWS)
+    expected = reference(rows)
+    return lambda result: relative_row_error(result[rows], expected)
+
+
+def bytes_of(*tensors: torch.Tensor) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def random_fp8(*shape: int, block_rows: int = BLOCK) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return Gaussian E4M3 codes, and block scales that differ so much that a misplaced one shows."""
+    codes = torch.randn(shape).mul_(64).clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+    blocks = (*shape[:-2], shape[-2] // block_rows, shape[-1] // BLOCK)
+    return codes, torch.exp2(torch.rand(blocks) * 3 - 14)
+
+
+def dequantized(codes: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Expand FP8 weights with 128x128 block scales, for a peer that has no kernel for them."""
+    return (codes.float() * scale.repeat_interleave(BLOCK, -2).repeat_interleave(BLOCK, -1)).to(dtype)

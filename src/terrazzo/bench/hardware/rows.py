@@ -1,0 +1,125 @@
+"""The problems of the memory-bound operators, which work row by row."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from terrazzo import ops
+from terrazzo.bench.accuracy import Array, dequantized_rows, sample
+from terrazzo.bench.hardware.problem import (
+    BLOCK,
+    E4M3_MAX,
+    Judge,
+    Problem,
+    bytes_of,
+    direct,
+    in_triton,
+    sampled_rows,
+)
+from terrazzo.formats import SCHEMES
+from terrazzo.ops.activations import reference as activations
+from terrazzo.ops.gemm.reference import relative_row_error
+from terrazzo.ops.norms import reference as norms
+from terrazzo.ops.quantization import reference as quantization
+from terrazzo.ops.rotary import reference as rotary
+from terrazzo.ops.tokens import reference as tokens
+
+_HEAD = 128
+
+
+def _contenders(name: str, ours: Callable[..., Any], eager: Callable[..., Any]) -> dict[str, Any]:
+    return {"terrazzo": direct(ours), "torch": direct(eager), "triton": in_triton(name)}
+
+
+def quantize(half: torch.dtype, rows: int, columns: int) -> Problem:
+    scheme = SCHEMES["fp8-group128"]
+
+    def ours(x: Any) -> Any:
+        result = ops.quantize(x, scheme)
+        return result.data, result.scale
+
+    def eager(x: Any) -> Any:
+        groups = x.view(rows, -1, BLOCK)
+        scale = groups.abs().amax(2).float() / E4M3_MAX
+        return (groups / scale[..., None]).to(torch.float8_e4m3fn).view(rows, columns), scale
+
+    def judge(x: Array) -> Judge:
+        at = sample(rows, 16)
+        expected = quantization.dequantize(*quantization.quantize(x[at], scheme), scheme)
+        return lambda codes, scale: relative_row_error(
+            dequantized_rows(codes, scale, (1, BLOCK))(at), expected
+        )
+
+    x = torch.randn(rows, columns, dtype=half)
+    return Problem((x,), judge, _contenders("quantize", ours, eager), 3 * x.numel())
+
+
+def rms_norm(half: torch.dtype, rows: int, columns: int) -> Problem:
+    def eager(x: Any, weight: Any) -> Any:
+        return functional.rms_norm(x, (columns,), weight, 1e-6)
+
+    def judge(x: Array, weight: Array) -> Judge:
+        return sampled_rows(rows, lambda at: norms.rms_norm(x[at], weight))
+
+    x, weight = torch.randn(rows, columns, dtype=half), torch.randn(columns, dtype=half)
+    return Problem((x, weight), judge, _contenders("rms_norm", ops.rms_norm, eager), 2 * x.nbytes)
+
+
+def silu_mul(half: torch.dtype, rows: int, columns: int) -> Problem:
+    def judge(gate: Array, up: Array) -> Judge:
+        return sampled_rows(rows, lambda at: activations.silu_mul(gate[at], up[at]))
+
+    gate, up = torch.randn(2, rows, columns, dtype=half)
+    contenders = _contenders("silu_mul", ops.silu_mul, lambda gate, up: functional.silu(gate) * up)
+    return Problem((gate, up), judge, contenders, 3 * gate.nbytes)
+
+
+def rope(half: torch.dtype, rows: int, heads: int) -> Problem:
+    def eager(x: Any, cos: Any, sin: Any, positions: Any) -> Any:
+        cos, sin = (table[positions][:, None].to(half) for table in (cos, sin))
+        first, second = x.chunk(2, 2)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], 2)
+
+    def judge(x: Array, cos: Array, sin: Array, positions: Array) -> Judge:
+        return sampled_rows(rows, lambda at: rotary.rope(x[at], cos, sin, positions[at]))
+
+    x, angles = torch.randn(rows, heads, _HEAD, dtype=half), torch.randn(rows, _HEAD // 2) * 4
+    operands = (x, angles.cos(), angles.sin(), torch.randperm(rows, dtype=torch.int32))
+    return Problem(operands, judge, _contenders("rope", ops.rope, eager), bytes_of(x, *operands))
+
+
+def _copies_of_each(rows: int, copies: int) -> torch.Tensor:
+    return torch.randperm(rows * copies, dtype=torch.int32) % rows
+
+
+def gather_scale(half: torch.dtype, rows: int, columns: int, copies: int) -> Problem:
+    def eager(x: Any, indices: Any, scores: Any) -> Any:
+        return x[indices] * scores[:, None].to(half)
+
+    def judge(x: Array, indices: Array, scores: Array) -> Judge:
+        return sampled_rows(len(indices), lambda at: tokens.gather_scale(x, indices[at], scores[at]))
+
+    x = torch.randn(rows, columns, dtype=half)
+    operands = (x, _copies_of_each(rows, copies), torch.randn(rows * copies))
+    contenders = _contenders("gather_scale", ops.gather_scale, eager)
+    return Problem(operands, judge, contenders, (1 + copies) * x.nbytes)
+
+
+def scatter_add(half: torch.dtype, rows: int, columns: int, copies: int) -> Problem:
+    def ours(out: Any, x: Any, indices: Any) -> Any:
+        ops.scatter_add(out, x, indices)
+        return out
+
+    def judge(out: Array, x: Array, indices: Array) -> Judge:
+        def summed(row: int) -> Array:
+            own = x[indices == row]
+            return tokens.scatter_add(out[row, None], own, 0 * indices[: len(own)])
+
+        return sampled_rows(rows, lambda at: np.concatenate([summed(row) for row in at]))
+
+    out, x = torch.randn(rows, columns, dtype=half), torch.randn(rows * copies, columns, dtype=half)
+    contenders = _contenders("scatter_add", ours, lambda out, x, indices: out.index_add_(0, indices, x))
+    return Problem((out, x, _copies_of_each(rows, copies)), judge, contenders, bytes_of(out, out, x))
