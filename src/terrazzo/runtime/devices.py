@@ -9,7 +9,6 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
@@ -18,6 +17,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from terrazzo.formats.dtypes import uint8
+from terrazzo.interrupts import assigned, safe_contextmanager
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel
 from terrazzo.runtime.failures import raise_first
 from terrazzo.runtime.places import Place
@@ -147,17 +147,14 @@ def synchronize() -> None:
     raise_first(failures)
 
 
-@contextmanager
+@safe_contextmanager
 def use_target(target: CpuTarget | OnDevice | None) -> Iterator[None]:
     """Runs programs with this target's schedules. Its machine has to be one that the host can run."""
-    token = chosen_target.set(target)
-    try:
+    with assigned(chosen_target, target):
         yield
-    finally:
-        chosen_target.reset(token)
 
 
-@contextmanager
+@safe_contextmanager
 def use_device(device: _Device) -> Iterator[_Device]:
     """Sends the launches of this thread's calls on host tensors to the device."""
     token = chosen_device.set(device)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
+from terrazzo.interrupts import safe_contextmanager
 from terrazzo.runtime.gpus.driver import Description, DriverError, refusal
 from terrazzo.targets.gpu.binary import Binary
 from terrazzo.targets.nvidia.toolchain import find_ptxas
@@ -85,7 +85,7 @@ class CudaDriver:
     def leave(self, previous: None) -> None:
         self.call("cuCtxPopCurrent")
 
-    @contextmanager
+    @safe_contextmanager
     def outside_capture(self) -> Iterator[None]:
         relaxed = self.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         previous = self.call("cuThreadExchangeStreamCaptureMode", relaxed)

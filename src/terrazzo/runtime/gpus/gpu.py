@@ -7,10 +7,11 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from terrazzo.interrupts import safe_contextmanager
 from terrazzo.runtime.device_kernels import DeviceKernel
 from terrazzo.runtime.failures import raise_first
 from terrazzo.runtime.gpus.driver import Driver, DriverError, host_function, refuse_in_host_function
@@ -68,7 +69,7 @@ class Gpu:
         refuse_in_host_function()
         return self.driver.enter(self.place.ordinal)
 
-    @contextmanager
+    @safe_contextmanager
     def current(self) -> Iterator[None]:
         previous = self.enter()
         try:
@@ -93,7 +94,7 @@ class Gpu:
                 "a capture can hold plain calls, and tz.copy within the GPU"
             )
 
-    @contextmanager
+    @safe_contextmanager
     def building_graph(self) -> Iterator[None]:
         """Keep other threads and finalisers from synchronising the GPU, which invalidates our capture."""
         self.refuse_in_capture("recording a tz.Graph")

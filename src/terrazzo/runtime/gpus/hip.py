@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from ctypes import byref, c_char, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from terrazzo.interrupts import safe_contextmanager
 from terrazzo.runtime.gpus.driver import Description, DriverError, refusal
 from terrazzo.targets.gpu.binary import Binary
 
@@ -168,7 +169,7 @@ class HipDriver:
         if previous is not None:
             self.call("hipSetDevice", previous)
 
-    @contextmanager
+    @safe_contextmanager
     def outside_capture(self) -> Iterator[None]:
         mode = c_int(_CAPTURE_MODE_RELAXED)
         self.call("hipThreadExchangeStreamCaptureMode", byref(mode))

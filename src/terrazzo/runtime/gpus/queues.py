@@ -7,13 +7,14 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from terrazzo.diagnostics import warn_once
+from terrazzo.interrupts import assigned, safe_contextmanager
 from terrazzo.runtime import loader
 from terrazzo.runtime.failures import raise_first
 from terrazzo.runtime.gpus.arrays import GPU_ARRAYS
@@ -151,7 +152,7 @@ class GpuQueue(Queue):
     def has_failure(self) -> bool:
         return bool(_host_failures.get(self.gpu))
 
-    @contextmanager
+    @safe_contextmanager
     def entered(self) -> Iterator[None]:
         """It comes after the work outside streams, and PyTorch's operators and allocator follow it."""
         gpu, torch = self.gpu, self.gpu.torch()
@@ -160,12 +161,8 @@ class GpuQueue(Queue):
         event = GpuEvent(gpu, outer[gpu])
         self._keeping(event, event.hold_up, self.handle)
         theirs = torch and torch.cuda.ExternalStream(self.handle, device=gpu.place.ordinal)
-        token = _outer_streams.set(outer)
-        try:
-            with torch.cuda.stream(theirs) if torch else nullcontext():
-                yield
-        finally:
-            _outer_streams.reset(token)
+        with assigned(_outer_streams, outer), torch.cuda.stream(theirs) if torch else nullcontext():
+            yield
 
     def from_host(self, work: Work) -> Work:
         gpu = self.gpu

@@ -7,8 +7,8 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,10 +98,9 @@ class Queue:
         """Whether it has one that only it can report."""
         return False
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
+    def entered(self) -> AbstractContextManager[None]:
         """While it is the current stream."""
-        yield
+        return nullcontext()
 
     def from_host(self, work: Work) -> Work:
         """Work for the CPU, in the form that this queue runs."""
@@ -256,10 +255,9 @@ class CpuQueue(Queue):
     def has_failure(self) -> bool:
         return bool(self.state.failure_count)
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
+    def entered(self) -> AbstractContextManager[None]:
         threads.refresh_stream_pool()
-        yield
+        return nullcontext()
 
 
 def _reset_after_fork() -> None:
