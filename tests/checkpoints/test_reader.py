@@ -216,6 +216,7 @@ def test_a_group_is_never_guessed(tmp_path):
     ("config", "message"),
     [
         ({"num_hidden_layers": 100_000}, "num_hidden_layers is 100,000; the limit is 1,000"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps is NaN"),
         ({"n_layer": 1001}, "n_layer is 1,001"),
         ({"num_labels": 10**8}, "num_labels is 100,000,000"),
         ({"text_config": {"n_routed_experts": 10**7}}, "text_config.n_routed_experts is 10,000,000"),

@@ -1,5 +1,6 @@
 """Limits on a checkpoint's size, which docs/models.md states. They are checked before the work they bound."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ def check_limit(count: int, limit: int, subject: object, unit: str) -> None:
 
 
 def check_config(value: Any, file: Path, keys: tuple[str, ...] = (), depth: int = 0) -> None:
-    """Refuse a config that nests too deeply, or counts too many layers, experts or labels at any level."""
+    """Refuse deep nesting, NaN, and too many layers, experts or labels, at any level of a config."""
     if isinstance(value, dict | list) and depth == MAX_CONFIG_DEPTH:
         raise ValueError(f"{file}: {keys[0]} nests more than {MAX_CONFIG_DEPTH} deep, which is the limit")
     if isinstance(value, dict):
@@ -37,6 +38,8 @@ def check_config(value: Any, file: Path, keys: tuple[str, ...] = (), depth: int 
     elif isinstance(value, list):
         for item in value:
             check_config(item, file, keys, depth + 1)
+    elif isinstance(value, float) and math.isnan(value):
+        raise ValueError(f"{file}: {'.'.join(keys)} is NaN; it should be a number")
     elif isinstance(value, int | float):
         for pattern, limit in _MAX_COUNTS.items():
             if value > limit and len(keys[-1]) < 100 and pattern.fullmatch(keys[-1]):

@@ -83,7 +83,7 @@ class Plan:
             # Whatever surrounds it, this is right, at the price of a message for each matrix.
             if not is_router(path):  # They are too small to be worth a message.
                 self._wrap(path, GatheredLinear, self._divide(module.out_features, self._rows(path)))
-                if path in self.wrappers and module is not skeleton.model.get_output_embeddings():
+                if path in self.wrappers and module is not skeleton.model.get_output_embeddings():  # type: ignore[no-untyped-call]
                     reason = "gathered after each call, since the layer around it cannot be split as a whole"
                     self._slow_paths[reason].append(path)
         else:
