@@ -2,6 +2,7 @@ import os
 import tempfile
 
 import pytest
+import tiers
 
 # Set before anything compiles, and inherited by subprocesses: tests never touch the user's cache.
 _cache = tempfile.TemporaryDirectory(prefix="terrazzo-tests-")
@@ -27,6 +28,21 @@ def caplog(caplog, monkeypatch):
     """pytest's own, in a process that has yet to give any warning."""
     monkeypatch.setattr("terrazzo.diagnostics._warned", set())
     return caplog
+
+
+def pytest_report_header():
+    if tiers.SAMPLE_SEED and not tiers.RUNS_SLOW:
+        return f"a sample of the slow tests runs: TERRAZZO_TEST_SAMPLE={tiers.SAMPLE_SEED}"
+    return []
+
+
+def pytest_collection_modifyitems(items):
+    if tiers.RUNS_SLOW:
+        return
+    slow = {item.nodeid: item for item in items if item.get_closest_marker("slow")}
+    sampled = tiers.sample(slow, tiers.SAMPLE_SEED) if tiers.SAMPLE_SEED else ()
+    for name in slow.keys() - sampled:
+        slow[name].add_marker(pytest.mark.skip(reason="slow: set TERRAZZO_TEST_SLOW=1"))
 
 
 def pytest_unconfigure():

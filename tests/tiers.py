@@ -1,8 +1,29 @@
-"""Tests that `make test` leaves out to stay quick, and that `make test-all` runs."""
+"""The slow tests, which `make test` leaves out and `make test-all` runs, and the sample of them in CI."""
 
+import hashlib
 import os
 
 import pytest
 
 RUNS_SLOW = os.environ.get("TERRAZZO_TEST_SLOW") == "1"
-slow = pytest.mark.skipif(not RUNS_SLOW, reason="slow: set TERRAZZO_TEST_SLOW=1")
+SAMPLE_SEED = os.environ.get("TERRAZZO_TEST_SAMPLE")
+SAMPLE_SIZE = 5
+# Parts of the ids of tests that download a model, or that start processes or whole builds.
+NEVER_SAMPLED = (
+    "tests/bench/test_models.py",
+    "tests/bundle/",
+    "tests/integrations/distributed/",
+    "tests/integrations/test_real_models.py",
+    "tests/integrations/test_tensorflow.py",
+    "test_a_whole_model_compiles_to_one_graph",
+    "test_inductor",
+    "test_the_operators_keep_their_default_variants",
+)
+
+slow = pytest.mark.slow
+
+
+def sample(ids, seed):
+    """It depends on nothing but its arguments, so every xdist worker draws the same."""
+    eligible = [each for each in ids if not any(part in each for part in NEVER_SAMPLED)]
+    return sorted(eligible, key=lambda each: hashlib.sha256(f"{seed} {each}".encode()).digest())[:SAMPLE_SIZE]

@@ -75,7 +75,7 @@ def test_layers_show_what_libraries_of_adapters_read(folder):
 
 
 def test_peft(folder):
-    peft = pytest.importorskip("peft")
+    import peft
 
     def wrapped(model):
         torch.manual_seed(1)
