@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from terrazzo.lang.builder import MAX_STEPS, current
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.merging import nodes
+from terrazzo.lang.values import Value
 
 MAX_CONSTANT_BITS = 4096
 MAX_CONSTANT_ITEMS = 200_000
@@ -45,7 +46,7 @@ def _count_items(value: Any, most: int) -> int:
 
 def charge(value: Any, most: int = MAX_TOTAL_ITEMS) -> int:
     """Add a large value's items to the kernel's total, and return their count."""
-    count = _count_items(value, most)
+    count = 0 if isinstance(value, Value) else _count_items(value, most)
     if count > _SMALL:
         builder = current()
         builder.constant_items += count
