@@ -44,7 +44,8 @@ def test_public_names_keep_their_signatures_and_members(released, needs_tensorfl
             print(f"{path}: {error}")
         else:
             new[path] = surface.describe(found)
-    assert old and broken(old, new, surface.breaks) == []
+    assert old
+    assert broken(old, new, surface.breaks) == []
 
 
 def test_commands_keep_their_flags_and_arguments(released):

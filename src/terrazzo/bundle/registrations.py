@@ -31,7 +31,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 def subjects_of_value(value: Any) -> set[Subject]:
     """The subjects that a bundle has once it has this global."""
-    from torch.library import CustomOpDef
+    from torch.library import CustomOpDef  # type: ignore[attr-defined]
 
     if value is None or isinstance(value, ModuleType):
         return set()
