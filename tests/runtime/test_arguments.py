@@ -322,3 +322,16 @@ def test_autograd_sees_what_is_written_and_nothing_else(launch, is_queued):
         assert torch.equal(torch.autograd.grad(of_input, leaf)[0], saved)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             of_output.backward()
+
+
+def test_each_replay_of_a_graph_moves_the_version_counters_of_what_it_writes():
+    x, out, last, graph = torch.eye(2), torch.ones(2, 2), torch.ones(2, 2), tz.Graph()
+    tz.ops.linear(x, x)  # so that the recorded call is a repeat
+    with graph.record():
+        copy[2](x, out)
+        product = tz.ops.linear(out, x)
+        tz.copy(last, product)
+    tensors = x, out, product, last
+    before = [each._version for each in tensors]
+    graph.replay()
+    assert [each._version - old for each, old in zip(tensors, before, strict=True)] == [0, 1, 1, 1]

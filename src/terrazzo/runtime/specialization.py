@@ -25,7 +25,7 @@ from terrazzo.runtime.regions import Region
 from terrazzo.runtime.repeats import repeater
 from terrazzo.runtime.requests import Request
 from terrazzo.runtime.scopes import current_scope, is_diverted
-from terrazzo.runtime.tensors import Signature, owners_of, region_of
+from terrazzo.runtime.tensors import Signature, owners_of, plain_tensors, region_of, versioned
 from terrazzo.targets import codegen
 from terrazzo.targets.cpu.abi import ENTRY_SYMBOL
 from terrazzo.targets.cpu.host import check_runnable, host_target
@@ -131,7 +131,13 @@ class Specialization:
         scope = current_scope.get()
         if tensors is None and (scope.queue or scope.recorder):
             raise RuntimeError(f"{self.name} was not given its tensors, so no stream or graph can keep them")
-        submit(self._work(slots, owners_of(tensors)))
+        work = self._work(slots, owners_of(tensors))
+        if scope.recorder:
+            addresses = {slots[at] for name, _, at in self._tensors if name in self.written}
+            work.written = [
+                each for each in versioned(plain_tensors(tensors)) if each.data_ptr() in addresses
+            ]
+        submit(work)
 
     def _work(self, slots: tuple[Any, ...], owners: Sequence[object]) -> Work:
         from terrazzo.runtime.streams.work import Work

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from math import prod
@@ -328,6 +328,17 @@ def owners_of(nest: Any) -> list[object]:
     return [
         libraries[type(each)].owner(each) if type(each) in libraries else each for each in plain_tensors(nest)
     ]
+
+
+def versioned(tensors: Iterable[Any]) -> list[Any]:
+    """Those that have a version counter: PyTorch's, unless they were made in inference mode."""
+    return [each for each in tensors if hasattr(each, "is_inference") and not each.is_inference()]
+
+
+def count_changes(tensors: Sequence[Any]) -> None:
+    """`count_change` for what `versioned` gave, in one call."""
+    if tensors:
+        sys.modules["torch"].autograd.graph.increment_version(tensors)
 
 
 def count_change(tensor: Any) -> None:

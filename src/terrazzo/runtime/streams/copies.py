@@ -7,12 +7,12 @@ from functools import lru_cache
 from typing import Any
 
 from terrazzo.runtime.places import Place
-from terrazzo.runtime.regions import Region
+from terrazzo.runtime.regions import Region, check_distinct_elements
 from terrazzo.runtime.scopes import current_scope
 from terrazzo.runtime.streams.dispatch import submit
 from terrazzo.runtime.streams.native import native
 from terrazzo.runtime.streams.work import Work
-from terrazzo.runtime.tensors import adopt, count_change, owners_of, region_of
+from terrazzo.runtime.tensors import adopt, count_change, owners_of, region_of, versioned
 
 _Sizes = tuple[int, ...]
 
@@ -55,16 +55,12 @@ def copy(destination: Any, source: Any) -> None:
         raise TypeError(f"the dtype of source is {origin.dtype}; it should be destination's, {to.dtype}")
     if to.shape != origin.shape:
         raise ValueError(f"source has shape {origin.shape}; it should have destination's, {to.shape}")
-    if (
-        0 in to.strides
-        and to.size
-        and any(size > 1 and not stride for size, stride in zip(to.shape, to.strides, strict=True))
-    ):
-        raise ValueError(f"destination has strides {to.strides}; written to, it should not repeat elements")
+    check_distinct_elements("destination", to.shape, to.strides)
     if to_place == from_place and to.meets(origin):
         raise ValueError("destination shares memory with source; it should not")
     count_change(destination)
     work = Work("copy", "copy", lambda: (to, origin), owners_of((destination, source)))
+    work.written = versioned([destination])
     queue = current_scope.get().queue
     if to_place or from_place or (queue and queue.place):
         from terrazzo.runtime.gpus.copies import copy_on_gpu

@@ -19,6 +19,7 @@ from terrazzo.runtime.streams.queues import Marker, Queue, wait_on_host
 from terrazzo.runtime.streams.sites import call_site
 from terrazzo.runtime.streams.torch_guard import watching_torch
 from terrazzo.runtime.streams.work import Record, Run, Step, Work
+from terrazzo.runtime.tensors import count_changes
 
 
 class _Recorder:
@@ -105,6 +106,7 @@ class Graph:
         self._address_getters = [owner.data_ptr for owner in owners if hasattr(owner, "data_ptr")]
         self._addresses = list(map(call, self._address_getters))
         work = Work("graph", "graph", regions, owners, place=place, steps=steps)
+        work.written = list({id(tensor): tensor for each in works for tensor in each.written}.values())
         if work.place is None:
             owners.append(plan := CpuPlan(steps))
             work.program, work.slots = native().addresses["graph_program"], plan.slots
@@ -126,6 +128,7 @@ class Graph:
             )
         if self._has_branches:
             threads.refresh_stream_pool()
+        count_changes(self._work.written)
         submit(self._work)
 
     def __len__(self) -> int:

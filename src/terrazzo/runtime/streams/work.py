@@ -39,6 +39,8 @@ class Work:
     uses_host_memory: bool = False
     host_source: Region | None = None  # of an upload
     site: str | None = None  # where a graph recorded it
+    # The PyTorch tensors that it writes. A graph moves their version counters on each replay.
+    written: Sequence[object] = ()
     # Of a graph.
     steps: Sequence[Step] = ()
 
