@@ -144,6 +144,7 @@ def test_no_setting_takes_the_command_off_the_graph(folder, copy, settings):
         ("repetition_penalty", "1.1"),
         ("no_repeat_ngram_size", "2"),
         ("bad_words_ids", [[999]]),
+        ("pad_token_id", "0"),
         ("max_time", "long"),
     ],
 )

@@ -43,6 +43,19 @@ def test_runs_and_saves_as_load_model_does(fp8, tmp_path):
     assert tiny.logit_error(load_model(tmp_path), model) == 0
 
 
+def test_an_attention_that_the_caller_chose_is_kept(fp8, caplog):
+    model = AutoModelForCausalLM.from_pretrained(fp8, dtype=torch.float32, attn_implementation="sdpa")
+    assert model.config._attn_implementation == "sdpa"
+    assert tiny.logit_error(model, tiny.reference_model(fp8)) < 1e-4
+    assert "runs layer by layer, which is slower: attention is 'sdpa'" in caplog.text
+
+
+def test_fast_precision_is_for_the_quantised_layers_and_warns_of_no_others(fp8, caplog):
+    model = load_model(fp8, precision="fast")
+    assert tiny.logit_error(model, tiny.reference_model(fp8)) < 2e-2
+    assert "bfloat16 weights" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("model_type", "scheme"), [("granitemoe", "fp8-block128"), ("mixtral", "int8-row"), ("gpt_oss", "mxfp4")]
 )

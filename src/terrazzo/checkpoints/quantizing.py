@@ -84,7 +84,7 @@ class Quantized(Weight):
     def matrix(self, index: int) -> Sequence[Value]:
         """By way of the file's form, so that loading and converting give the very same weights."""
         sources = self.floats.matrix(index)
-        # Operators take one tensor scale for an expert's gate and up together.
+        # An expert's gate and up share one tensor scale, for readers that fuse them.
         together = [sources] if self.scheme.extra == "tensor_scale" else [[value] for value in sources]
         results = [result for values in together for result in self._quantize(values)]
         planned = super().matrix(index)

@@ -33,6 +33,7 @@ BLOCKS = {
     "graph": lambda: tz.Graph().record(),
     "check_streams": tz.check_streams,
     "profile": lambda: tz.profile(None, summary=False),
+    "simulate": lambda: tz.simulate("gfx942"),
     "recycling": recycling,
 }
 

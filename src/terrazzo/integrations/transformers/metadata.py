@@ -40,8 +40,15 @@ def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig | None:
     if not file.is_file():
         return None
     settings = files.read_json(file)
-    with blaming(f"{file} is not a valid config"):
-        return GenerationConfig.from_dict(settings)
+    try:
+        return GenerationConfig.from_dict(dict(settings))
+    except Exception as error:  # of any type, and it may not name the key
+        given: dict[str, Any] = {}
+        for key, value in settings.items():
+            given[key] = value
+            with blaming(f"{file}: {key} is {value!r:.80}"):
+                GenerationConfig.from_dict(dict(given))
+        raise ValueError(f"{file} is not a valid config: {error}") from error
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Any:

@@ -142,11 +142,16 @@ class _Settings(QuantizationConfigMixin):
 class _Quantizer(HfQuantizer):
     precision: Precision = "exact"
     skeleton: Skeleton | None = None
+    keeps_attention = False
 
     def update_device_map(self, device_map: dict[str, Any] | str | None) -> None:
         devices = device_map.values() if isinstance(device_map, dict) else [device_map or "cpu"]
         if any(str(device) not in ("cpu", "auto") for device in devices):
             raise ValueError(f"device_map is {device_map!r}, but Terrazzo loads models on the CPU")
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        self.keeps_attention = config._attn_implementation is not None  # the caller chose it
+        return config
 
     def preprocess_model(self, model: Any, dtype: Any = None, **given: Any) -> None:
         if not self.pre_quantized:
@@ -173,7 +178,7 @@ class _Quantizer(HfQuantizer):
         self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
         model.config.quantization_config = self.quantization_config.to_dict()
         fill(self.skeleton, self.dtype, self.precision, {})
-        accelerate(model)
+        accelerate(model, keep_attention=self.keeps_attention)
         return model
 
     def is_serializable(self) -> bool:
