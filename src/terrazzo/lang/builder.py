@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from terrazzo.interrupts import assigned, safe_contextmanager
 from terrazzo.ir.nodes import Block, Function, Location, Op, Var
 from terrazzo.ir.types import Type
 from terrazzo.lang.errors import CompileError
@@ -50,7 +50,7 @@ class Builder:
         self.block.ops.append(op)
         return op
 
-    @contextmanager
+    @safe_contextmanager
     def inside(self, block: Block) -> Iterator[None]:
         outer, self.block = self.block, block
         try:
@@ -58,13 +58,10 @@ class Builder:
         finally:
             self.block = outer
 
-    @contextmanager
+    @safe_contextmanager
     def active(self) -> Iterator[Builder]:
-        token = _active.set(self)
-        try:
+        with assigned(_active, self):
             yield self
-        finally:
-            _active.reset(token)
 
 
 def is_tracing() -> bool:

@@ -121,6 +121,11 @@ def options_key() -> bytes:
     return _SCRIPT.read_bytes()
 
 
+def is_time_limit_raised() -> bool:
+    """Whether the user allows LLVM longer than the default, so that slow compiles should be tried."""
+    return not 0 < _time_limit() <= _DEFAULT_SECONDS
+
+
 def _time_limit() -> int:
     """The seconds of CPU time that LLVM may spend on one module, or 0 for no limit."""
     text = os.environ.get("TERRAZZO_COMPILE_SECONDS", "").strip() or str(_DEFAULT_SECONDS)

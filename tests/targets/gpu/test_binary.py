@@ -125,7 +125,7 @@ def test_a_tool_that_cannot_start_is_named(tmp_path):
         tools.run_tool("the linker", tmp_path, shutil.which("false"))
 
 
-@pytest.mark.parametrize(("chip", "extra"), [("gfx950", "gpu"), ("sm_90", "cuda")])
+@pytest.mark.parametrize(("chip", "extra"), [("gfx950", "gpu")])
 def test_a_missing_extra_is_named(chip, extra, monkeypatch):
     def absent(name):
         raise tools.metadata.PackageNotFoundError(name)

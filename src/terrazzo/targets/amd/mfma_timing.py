@@ -1,4 +1,7 @@
-"""How long an MFMA keeps its registers busy, from LLVM's SISchedule.td and GCNHazardRecognizer."""
+"""How long an MFMA keeps its registers busy, from LLVM's SISchedule.td and GCNHazardRecognizer.
+
+The checker has a table of its own, so that it can find a mistake in this one.
+"""
 
 import functools
 import re

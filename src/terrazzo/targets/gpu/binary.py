@@ -12,6 +12,7 @@ import llvmlite
 
 from terrazzo.ir.nodes import Function
 from terrazzo.lang.errors import CompileError
+from terrazzo.targets import codegen
 from terrazzo.targets.amd import toolchain as amd
 from terrazzo.targets.gpu.lowering import emit_kernel, kernel_symbol
 from terrazzo.targets.gpu.resources import Resources, occupancy
@@ -108,11 +109,16 @@ def _check_allocation_work(kernel: Function, target: GpuTarget, llvm_ir: str) ->
     """LLVM's register allocator takes minutes to spill a large tile across many branches."""
     registers, branches = kernel.report["tile_registers"], llvm_ir.count("br i1 ")
     spills = target.vendor == "amd" and registers >= target.registers
-    if spills and registers * branches > _MAX_SPILLED_REGISTERS_BY_BRANCHES:
+    if (
+        spills
+        and registers * branches > _MAX_SPILLED_REGISTERS_BY_BRANCHES
+        and not codegen.is_time_limit_raised()
+    ):
         raise CompileError(
             f"a tile of {kernel.name} takes {registers} registers in each thread, which has "
             f"{target.registers} on {target.name}, and spilling it across {branches:,} branches would take "
-            "LLVM minutes; loop over smaller tiles, or use more threads with tz.set_workgroup"
+            "LLVM up to minutes; loop over smaller tiles, use more threads with tz.set_workgroup, "
+            "or raise TERRAZZO_COMPILE_SECONDS"
         )
 
 

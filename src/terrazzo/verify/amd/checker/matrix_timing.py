@@ -5,8 +5,8 @@ The passes and cycles are from LLVM's SISchedule.td, and the distances from its 
 
 import functools
 import re
+from typing import NamedTuple
 
-from terrazzo.targets.amd.mfma_timing import MfmaTiming, mfma_timing
 from terrazzo.verify.amd.checker import kinds
 from terrazzo.verify.amd.checker.effects import Effects
 
@@ -21,6 +21,21 @@ __all__ = [
     "wmma_to_valu",
 ]
 
+# The first pattern that matches the opcode gives the passes, of 4 cycles each.
+_MFMA_PASSES = (
+    ("f64_4x4x", 4),
+    ("f64_16x16x", 8),
+    ("_4x4x", 2),
+    ("smfmac_.32_16x16x", 4),
+    ("smfmac_.32_32x32x", 8),
+    ("16x16x[14]_", 8),
+    ("16x16x", 4),
+    ("32x32x4_xf32", 8),
+    ("32x32x[124]_", 16),
+    ("32x32x", 8),
+)
+_FIRST_NARROW_FORMAT = 2  # Of f8f6f4's codes; an 8-bit operand doubles the passes.
+
 # The first pattern that matches gives the VALU instructions that can issue while the WMMA runs.
 _WMMA_SLOTS = (
     ("16x16x4_f32", 0),
@@ -32,15 +47,26 @@ _WMMA_SLOTS = (
 )
 
 
+class _Mfma(NamedTuple):
+    passes: int
+    unit: str  # "xdl", or "single" or "double" for inputs of those precisions.
+
+
 @functools.cache
 def _lookup(table: tuple[tuple[str, int], ...], opcode: str) -> int:
     return next(value for pattern, value in table if re.search(pattern, opcode))
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _mfma(effects: Effects, chip: str) -> MfmaTiming:
-    formats = (effects.instruction.modifiers.get(name, 0) for name in ("cbsz", "blgp"))
-    return mfma_timing(effects.instruction.opcode, chip, *formats)
+def _mfma(effects: Effects, chip: str) -> _Mfma:
+    opcode, modifiers = effects.instruction.opcode, effects.instruction.modifiers
+    passes = _lookup(_MFMA_PASSES, opcode)
+    if opcode.endswith("f8f6f4"):
+        wide = any(modifiers.get(name, 0) in range(_FIRST_NARROW_FORMAT) for name in ("cbsz", "blgp"))
+        return _Mfma(passes << wide, "xdl")
+    if opcode.endswith("_f64"):
+        return _Mfma(16 if passes == 8 and chip == "gfx950" else passes, "double")
+    return _Mfma(passes, "single" if opcode.endswith("_f32") else "xdl")
 
 
 def mfma_passes(effects: Effects, chip: str) -> int:
@@ -63,11 +89,14 @@ def factors(effects: Effects) -> int:
 
 
 def mfma_to_factor(first: Effects, second: Effects, chip: str) -> int:
-    return _mfma(first, chip).latency
+    passes, unit = _mfma(first, chip)
+    if unit == "xdl":
+        return passes + 3 + (chip == "gfx950" and passes > 2)
+    return passes + (3 if unit == "double" and passes > 4 else 2)
 
 
 def mfma_to_use(first: Effects, second: Effects, chip: str) -> int:
-    passes, unit, _ = _mfma(first, chip)
+    passes, unit = _mfma(first, chip)
     if unit == "double" and not first.writes & second.named:
         return 6 if passes == 4 else 11
     if unit == "double" and second.kind & kinds.MEMORY:
@@ -76,7 +105,7 @@ def mfma_to_use(first: Effects, second: Effects, chip: str) -> int:
 
 
 def mfma_to_accumulator(first: Effects, second: Effects, chip: str) -> int:
-    (passes, unit, _), reader = _mfma(first, chip), _mfma(second, chip)
+    (passes, unit), reader = _mfma(first, chip), _mfma(second, chip)
     if first.writes == accumulator(second) and passes == reader.passes:  # Forwarded inside the unit.
         return 2 if passes == 2 else 4 if (passes, unit, reader.unit) == (4, "double", "double") else 0
     if unit == "xdl":
@@ -85,7 +114,7 @@ def mfma_to_accumulator(first: Effects, second: Effects, chip: str) -> int:
 
 
 def mfma_to_overwritten_accumulator(first: Effects, second: Effects, chip: str) -> int:
-    passes, unit, _ = _mfma(first, chip)
+    passes, unit = _mfma(first, chip)
     return passes - 1 if unit == "xdl" else 0
 
 
