@@ -4,8 +4,6 @@ import tomllib
 from importlib import metadata
 from pathlib import Path
 
-__all__: list[str] = []
-
 
 def package_version(package: str) -> str | None:
     """Return the installed version of `package`, or None."""

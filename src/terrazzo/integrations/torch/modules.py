@@ -17,7 +17,9 @@ Precision: TypeAlias = Literal["exact", "fast"]
 
 def call(function: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """A function of `tz.ops`. Tensors without memory take its PyTorch operator, which is slower to reach."""
-    if torch.compiler.is_compiling() or getattr(x, "is_meta", False):
+    is_abstract = torch.compiler.is_compiling() or getattr(x, "is_meta", False)
+    # Dynamo substitutes the operator by itself, and before torch 2.13 may not read the substitute's name.
+    if is_abstract and not torch.compiler.is_dynamo_compiling():
         return traced(function.__name__, x, *args, **kwargs)
     return function(x, *args, **kwargs)
 
