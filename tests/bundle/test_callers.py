@@ -58,6 +58,7 @@ import torch
 def test_all(bundle):
     bundle.idle()
     bundle.digits[1](*range(10), out := torch.zeros(1, dtype=torch.int64), {TEXT!r})
+    assert out._version == 1
     assert out == 9876543210 and bundle.product(torch.ones(2, 3), torch.ones(2, 3)).eq(2).all()
 """,
 }
@@ -116,6 +117,7 @@ def test_strided_inputs_are_copied_with_a_warning_and_outputs_are_refused(bundle
     for x, y in zip(views, [*views[1:], values[:12].view(3, 4)], strict=True):
         launch(-0.5, x, 8, y, out)
         assert torch.equal(out, -0.5 * x * y)
+    assert out._version == 3
     assert [each.message.partition(" on each")[0] for each in caplog.records] == [
         "product_rows copies x and y",
         "product_rows copies x",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import platform
 import tempfile
 from collections.abc import Callable, Iterable
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,6 +38,7 @@ from terrazzo.runtime import cache
 from terrazzo.runtime.dependencies import Dependencies
 from terrazzo.targets.gpu.binary import toolchain_key
 from terrazzo.targets.gpu.chips import CHIPS
+from terrazzo.version import terrazzo_version
 
 # Is told of each job as it ends: the job, whether it came from the cache, and the number of jobs.
 Progress = Callable[[Job, bool, int], None]
@@ -107,7 +107,7 @@ def build(recipe: Recipe, workers: int, progress: Progress) -> Built:
 
 def _toolchain(target: str) -> dict[str, str]:
     versions = {
-        "terrazzo": metadata.version("terrazzo"),
+        "terrazzo": terrazzo_version(),
         "python": ".".join(platform.python_version_tuple()[:2]),
         "llvmlite": llvmlite.__version__,
         "llvm": ".".join(map(str, llvm.llvm_version_info)),

@@ -160,6 +160,7 @@ class _Watched:
 class _Code:
     def __init__(self, variant: CompiledVariant, scratch: Path) -> None:
         self._variant, flavour = variant, variant.flavour
+        self.written = variant.record["writes"]
         self._device: HostDevice | None = None
         threads.refresh_pool()
         if flavour.verification == "run natively":

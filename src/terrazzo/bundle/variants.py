@@ -113,7 +113,7 @@ def _hazards(code: bytes) -> str:
     if (verdict := cache.read("index", key)) is None:
         report = check_code_object(code)
         if report.findings:
-            raise VerificationError(f"the checker found hazards in {report.kernels[0].describe(3)}")
+            raise VerificationError(report.refusal())
         cache.write("index", key, verdict := report.verdict.encode())
     return verdict.decode()
 

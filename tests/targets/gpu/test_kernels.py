@@ -8,13 +8,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 from gpu_support import AMD_CHIPS, BEST_WAYS, WAYS, emulated, running
+from isa_vectors import each_case
 from lang.generated import numpy_dtype
 
 import terrazzo as tz
 from terrazzo.targets.gpu.chips import CHIPS
 
 ROOT = Path(__file__).parents[3]
-ISA_VECTORS = ROOT.parent / "shared/vectors/isa"
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -245,17 +245,14 @@ def run_atom(a, b, c, a_scale, b_scale, out, name: tz.Const[str], lanes: tz.Cons
     out[*place, tz.lanes(0, atom.result[1])] = atom(*operands).bitcast(tz.uint32)
 
 
-@pytest.mark.skipif(not ISA_VECTORS.is_dir(), reason="the outside vectors are not beside this checkout")
-@pytest.mark.parametrize("chip", ["gfx942", "gfx950", "gfx1250"])
-def test_atoms_become_the_instructions_of_the_isa_vectors(chip):
-    paths = sorted(ISA_VECTORS.glob(f"{chip}_*.npz"))
-    assert paths
-    for path in paths:
-        case, out = np.load(path), np.zeros_like(np.load(path)["d"])
-        with emulated(chip):
-            operands = map(case.get, ("a", "b", "c", "scale_a", "scale_b"))
-            run_atom[4](*operands, out, path.stem.removeprefix(f"{chip}_"), out.shape[1])
-        np.testing.assert_array_equal(out, case["d"], err_msg=path.stem)
+@each_case
+def test_atoms_become_the_instructions_of_the_isa_vectors(name, source):
+    case, (chip, _, instruction) = source(name), name.partition("_")
+    out = np.zeros_like(case["d"])
+    with emulated(chip):
+        operands = map(case.get, ("a", "b", "c", "scale_a", "scale_b"))
+        run_atom[len(out)](*operands, out, instruction, out.shape[1])
+    np.testing.assert_array_equal(out, case["d"])
 
 
 @pytest.mark.parametrize("chip", AMD_CHIPS)

@@ -124,14 +124,15 @@ class Library:
         handle = self._fetch(
             c_void_p, "find", self._handle, program.kernel.encode(), built.encode(), _device(place)
         )
+        code = Code(self, handle, place, writes[built])
         if not copied:
-            return Code(self, handle, place)
+            return code
         warn_once(
             "%s copies %s on each such call, since it was built only for a last axis of stride 1",
             program.kernel,
             " and ".join(copied),
         )
-        return CopyingCode(Code(self, handle, place), kinds, copied)
+        return CopyingCode(code, kinds, copied)
 
     def get_num_threads(self) -> int:
         if count := int(self._function("get_num_threads")()):
@@ -150,10 +151,12 @@ class Library:
 
 
 class Code:
-    """A variant, loaded for one device."""
+    """A variant, loaded for one device. `written` names the tensors that it writes."""
 
-    def __init__(self, library: Library, handle: c_void_p, place: Place | None) -> None:
-        self._library, self._handle, self._place = library, handle, place
+    def __init__(
+        self, library: Library, handle: c_void_p, place: Place | None, written: Sequence[str]
+    ) -> None:
+        self._library, self._handle, self._place, self.written = library, handle, place, written
         self._run = partial(library._function("run"), handle)
 
     def run(self, slots: bytes) -> None:

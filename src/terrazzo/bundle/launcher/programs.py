@@ -17,7 +17,7 @@ from terrazzo.lang.views import Tensor
 from terrazzo.runtime.entry_points import _scalar, constant_key, with_grid
 from terrazzo.runtime.places import Place, common_place
 from terrazzo.runtime.requests import Constant
-from terrazzo.runtime.tensors import Signature, adopt
+from terrazzo.runtime.tensors import Signature, adopt, count_change
 
 # In a build, the trial that compiles and tests whatever is called. Operators key their caches on it.
 chosen_target: ContextVar[Any] = ContextVar("trial", default=None)
@@ -69,6 +69,7 @@ class Specialization:
         tensors = {name: kind for name, kind in kinds.items() if isinstance(kind, Signature)}
         place = common_place({name: kind.place for name, kind in tensors.items()})
         self._code = library().load(program, kinds, variant_key(kinds), place)
+        self.written = [number for number, name in enumerate(kinds) if name in self._code.written]
         formats = "".join(
             "Q" + "qq" * kind.ndim if name in tensors else "d" if kind is float else "q"
             for name, kind in kinds.items()
@@ -134,6 +135,8 @@ class Program(Traced):
                 for parameter, value, kind in zip(parameters, values, keys, strict=True)
             }
             found = self._specializations[key] = Specialization(self, kinds)
+        for number in found.written:
+            count_change(values[number])
         found.run(*slots)
 
 

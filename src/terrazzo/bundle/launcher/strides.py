@@ -32,7 +32,7 @@ class CopyingCode:
     """Stands for a `Code`, and gives it contiguous copies of the arguments in `names`."""
 
     def __init__(self, code: Any, kinds: Mapping[str, Any], names: Sequence[str]) -> None:
-        self._code = code
+        self._code, self.written = code, code.written
         self._copied: dict[int, Signature] = {}  # by the slot of the address
         slot = 0
         for name, kind in kinds.items():
