@@ -151,6 +151,24 @@ def test_a_long_chain_that_reuses_each_value_compiles(steps):
     assert out.tolist() == [[max(100 - steps, 50)], [2]]
 
 
+@tz.kernel
+def iterate_each(x, out, steps: tz.Const[int]):
+    for i in range(x.shape[0]):
+        t = x.unchecked()[i]
+        for _ in tz.unrolled(steps):
+            t = t * t - t
+        out.unchecked()[i] = t
+
+
+def test_such_a_chain_is_left_to_the_vectoriser_if_it_varies():
+    x, out = np.float32([-1, 0, 1, 2] * 25), np.zeros(100, np.float32)
+    iterate_each[1](x, out, 60)
+    assert out.tolist() == [2, 0, 0, 2] * 25
+    # The loop over workgroups is marked in both.
+    assert count_down.report()(x, out, 2, 60).llvm_ir.count(", !llvm.loop ") == 2
+    assert iterate_each.report()(x, out, 60).llvm_ir.count(", !llvm.loop ") == 1
+
+
 def endless_module():
     """A loop on which LLVM's vectoriser takes 2**60 steps."""
     steps = "".join(f"%t{n + 1} = fmul float %t{n}, %t{n}\n" for n in range(60))

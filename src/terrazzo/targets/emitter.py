@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from terrazzo.formats.dtypes import bool_, float16
 from terrazzo.ir.nodes import Block, Op, Var
@@ -283,11 +283,11 @@ class Emitter:
     def emit_repeat(self, op: Op) -> None:
         assert op.target is not None
         self.emit_leave(op)
-        self.mark_back_edge(op.target.blocks[0])
+        self.mark_back_edge(op.target.blocks[0], op.receivers)
 
-    def mark_back_edge(self, body: Block) -> None:
+    def mark_back_edge(self, body: Block, carried: Sequence[Var] = ()) -> None:
         """Keep LLVM's vectoriser off the loop that the last branch closes, if it would take too long."""
-        if has_too_many_paths(body):
+        if has_too_many_paths(body, carried):
             self.module.define(SKIP_VECTORIZER, "loop", lambda _: SKIP_VECTORIZER)
             self.lines[-1] += ", !llvm.loop !100"
 
