@@ -196,3 +196,16 @@ def test_deep_nesting_is_refused(tmp_path):
 def test_tiles_belong_in_kernels(tmp_path):
     with pytest.raises(tz.CompileError, match=r"belongs in a @tz\.kernel"):
         load_source(tmp_path, "@tz.program\ndef run():\n    tz.zeros(4)")["run"]()
+
+
+def test_the_length_of_a_table_is_not_charged_as_a_constant(monkeypatch):
+    monkeypatch.setattr("terrazzo.lang.frontend.limits.MAX_TOTAL_ITEMS", 10_000)
+    table = tuple(range(2000))
+
+    @tz.kernel
+    def look_up(out):
+        for i in tz.unrolled(10):
+            out[i] = table[i * 700 % len(table)]
+
+    look_up[1](out := np.zeros(10, np.int64))
+    assert out.tolist() == [i * 700 % 2000 for i in range(10)]

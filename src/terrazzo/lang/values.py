@@ -150,9 +150,8 @@ def describe(value: object) -> str:
         return f"a run-time {value.type}"
     if value is None or isinstance(value, int | float | str | DType):
         return repr(value)
-    if isinstance(
-        modes := getattr(value, "modes", None), Layout
-    ):  # a Tensor, whose module builds on this one
+    modes = getattr(value, "modes", None)
+    if isinstance(modes, Layout):  # a Tensor, whose module builds on this one
         return f"a tensor of rank {modes.rank}"
     return f"a {type(value).__name__}"
 

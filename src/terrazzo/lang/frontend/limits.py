@@ -100,9 +100,11 @@ def check_format_spec(spec: str) -> None:
 
 def check_call(callee: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
     """Refuse a call of a built-in function or method that would take too much memory or time."""
+    if callee in (len, isinstance):  # they go through nothing
+        return
     given = [*arguments, *keywords.values()]
     charge(given)
-    for argument in given if callee not in (len, isinstance) else ():
+    for argument in given:
         check_range(argument)
     owner, name = getattr(callee, "__self__", None), callee.__name__
     if callee is pow:
