@@ -335,3 +335,14 @@ def test_each_replay_of_a_graph_moves_the_version_counters_of_what_it_writes():
     before = [each._version for each in tensors]
     graph.replay()
     assert [each._version - old for each, old in zip(tensors, before, strict=True)] == [0, 1, 1, 1]
+
+
+def test_a_queued_function_moves_the_version_counters_of_its_writes():
+    x, out, stream, graph = torch.full((2,), -3.0), torch.ones(2), tz.Stream(), tz.Graph()
+    source, destination = x.numpy(), out.numpy()
+    with graph.record():
+        stream.call(lambda: np.copyto(destination, source), reads=x, writes=[out, destination])
+    assert (x._version, out._version) == (0, 1)
+    graph.replay()
+    tz.synchronize()
+    assert (x._version, out._version) == (0, 2) and torch.equal(out, x)

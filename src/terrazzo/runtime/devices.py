@@ -17,7 +17,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from terrazzo.formats.dtypes import uint8
-from terrazzo.interrupts import assigned, safe_contextmanager
+from terrazzo.interrupts import Block, assigned, safe_contextmanager
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel
 from terrazzo.runtime.failures import raise_first
 from terrazzo.runtime.places import Place
@@ -112,7 +112,7 @@ _Device = TypeVar("_Device", bound=Device)
 
 # None stands for the host's own path. It is part of every key that finds a specialisation.
 chosen_target: ContextVar[CpuTarget | OnDevice | None] = ContextVar("target", default=None)
-chosen_device: ContextVar[Device] = ContextVar("device")
+chosen_device: ContextVar[Device | None] = ContextVar("device", default=None)
 
 
 def current_target(place: Place | None = None) -> AnyTarget:
@@ -147,19 +147,13 @@ def synchronize() -> None:
     raise_first(failures)
 
 
-@safe_contextmanager
-def use_target(target: CpuTarget | OnDevice | None) -> Iterator[None]:
+def use_target(target: CpuTarget | OnDevice | None) -> Block[None]:
     """Runs programs with this target's schedules. Its machine has to be one that the host can run."""
-    with assigned(chosen_target, target):
-        yield
+    return assigned(chosen_target, target)
 
 
 @safe_contextmanager
 def use_device(device: _Device) -> Iterator[_Device]:
     """Sends the launches of this thread's calls on host tensors to the device."""
-    token = chosen_device.set(device)
-    try:
-        with use_target(_on_device(device.target)):
-            yield device
-    finally:
-        chosen_device.reset(token)
+    with assigned(chosen_device, device), use_target(_on_device(device.target)):
+        yield device

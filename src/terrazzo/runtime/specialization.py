@@ -53,7 +53,7 @@ def specialize(request: Request) -> Specialization:
                 f"the tensors are on {place}; to simulate or emulate {chosen.target.name}, "
                 "they should be on the CPU"
             )
-        return DeviceSpecialization(request, chosen.target, lambda: nullcontext(chosen_device.get()))
+        return DeviceSpecialization(request, chosen.target, _chosen_device)
     if place is not None:
         from terrazzo.runtime.gpus.gpu import GpuCall
         from terrazzo.runtime.gpus.registry import gpu_at
@@ -63,6 +63,12 @@ def specialize(request: Request) -> Specialization:
     target = chosen or host_target()
     check_runnable(target)
     return Specialization(request, target, target)
+
+
+def _chosen_device() -> AbstractContextManager[Device]:
+    device = chosen_device.get()
+    assert device is not None
+    return nullcontext(device)
 
 
 class Specialization:

@@ -1,15 +1,16 @@
 """Wherever Ctrl-C falls in a `with` block, the calls after it are plain calls."""
 
+import inspect
 from contextlib import ExitStack
 
 import numpy as np
 import pytest
 import torch
 from interrupting import interrupts
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, is_in_torch_dispatch_mode
 
 import terrazzo as tz
-from terrazzo.runtime.devices import chosen_target
+from terrazzo.runtime.devices import chosen_device, chosen_target
 from terrazzo.runtime.recycling import current_recycler, recycling
 from terrazzo.runtime.scopes import PLAIN, current_scope, observers
 
@@ -23,7 +24,8 @@ def increment(x: tz.Tensor):
 
 def assert_plain():
     assert current_scope.get() is PLAIN
-    assert (chosen_target.get(), current_recycler.get()) == (None, None)
+    assert chosen_target.get() is chosen_device.get() is current_recycler.get() is None
+    assert not is_in_torch_dispatch_mode()
     assert observers == _get_current_dispatch_mode_stack() == []
     increment[1](x := np.zeros(1))
     assert x[0] == 1
@@ -88,5 +90,14 @@ def test_blocks_that_are_entered_without_a_with_statement(make):
     assert_plain()
     with ExitStack() as stack:
         stack.enter_context(make())
+        assert current_scope.get() is not PLAIN
+    assert_plain()
+
+
+def test_dropping_an_earlier_look_at_exit_leaves_no_stream():
+    stream = tz.Stream()
+    members = inspect.getmembers(stream)
+    with stream:
+        del members
         assert current_scope.get() is not PLAIN
     assert_plain()

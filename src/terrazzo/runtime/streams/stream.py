@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar, copy_context
-from functools import partial
 from math import prod
 from typing import Any, Literal
 
@@ -31,10 +30,12 @@ from terrazzo.runtime.streams.queues import (
 )
 from terrazzo.runtime.streams.torch_guard import watching_torch
 from terrazzo.runtime.streams.work import Run, Work, python_work
-from terrazzo.runtime.tensors import adopt, owners_of, plain_tensors, region_of
+from terrazzo.runtime.tensors import adopt, count_changes, owners_of, plain_tensors, region_of, versioned
 
 # One stream may be entered by several threads, and more than once.
 _entered: ContextVar[tuple[Block[None], ...]] = ContextVar("entered", default=())
+# For the `with` statement that is starting: the depth at which it enters its stream, once it has.
+_starting: ContextVar[list[int] | None] = ContextVar("starting", default=None)
 
 
 def _leave_streams(depth: int) -> None:
@@ -144,6 +145,8 @@ class Stream:
     def __enter__(self) -> Stream:
         outer, block = _entered.get(), self._current()
         try:
+            if (depth := _starting.get()) == []:
+                depth.append(len(outer))
             _entered.set((*outer, block))
             block.__enter__()
         except BaseException:
@@ -154,7 +157,12 @@ class Stream:
     def _leave(self, *exception: object) -> None:
         _leave_streams(len(_entered.get()) - 1)
 
-    __exit__ = GuardedExit(_leave, lambda self: partial(_leave_streams, len(_entered.get())))
+    def _backstop(self) -> Callable[[], object]:
+        """It does nothing after a mere look at `__exit__`, such as a debugger's."""
+        _starting.set(depth := list[int]())
+        return lambda: _leave_streams(depth[0]) if depth else None
+
+    __exit__ = GuardedExit(_leave, _backstop)
 
     def copy(self, destination: Any, source: Any) -> None:
         """Queues `tz.copy`."""
@@ -163,7 +171,8 @@ class Stream:
     def call(self, function: Callable[[], object], *, reads: Any = (), writes: Any = ()) -> None:
         """Queues a Python function, which runs on another thread. It may not wait for a stream.
 
-        `reads` and `writes` tell `tz.check_streams` which tensors it touches.
+        `reads` and `writes` tell `tz.check_streams` which tensors it touches. PyTorch's version counters of
+        `writes` move.
         """
         if not callable(function):
             raise TypeError(f"function is {function!r:.80}; it should be callable")
@@ -174,6 +183,8 @@ class Stream:
         touched = _regions(reads, "reads", False) + _regions(writes, "writes", True)
         regions, owners = [region for _, region in touched], owners_of([tensor for tensor, _ in touched])
         work = python_work(getattr(function, "__name__", "a function"), function, regions.copy, owners)
+        work.written = versioned(plain_tensors(writes))
+        count_changes(work.written)
         self._as_current(self._queue.run, self._queue.from_host(work))
 
     def record(self, event: Event | None = None) -> Event:

@@ -29,6 +29,7 @@ class _Watch(threading.local):
     def __init__(self) -> None:
         self.blocks: list[object] = []
         self.mode: Any = None
+        self.flags: dict[str, bool] = {}  # torch's record of the modes that were active before ours
 
 
 _watch = _Watch()
@@ -103,9 +104,12 @@ def watching_torch() -> Iterator[None]:
     if not hasattr(sys.modules.get("torch"), "Tensor"):
         yield
         return
+    from torch.utils import _python_dispatch as modes
+
     try:
         with appended(_watch.blocks, object()):
             if _watch.mode is None:
+                _watch.flags = {name: vars(modes)[name] for name in _mode_flags()}
                 _watch.mode = _mode()()
                 _watch.mode.__enter__()
             yield
@@ -119,13 +123,19 @@ def watching_torch() -> Iterator[None]:
 
 def _end_watch() -> None:
     """Takes our mode off torch's stack once no block is left. It can be repeated after an interrupt."""
-    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode
+    from torch.utils import _python_dispatch as modes
 
     if _watch.blocks or _watch.mode is None:
         return
-    if _watch.mode in _get_current_dispatch_mode_stack():
-        try:
-            _watch.mode.__exit__(None, None, None)
-        except IndexError:  # an interrupted exit has restored torch's flags already
-            _pop_mode()
+    while _watch.mode in modes._get_current_dispatch_mode_stack():
+        modes._pop_mode()
+    vars(modes).update(_watch.flags)
+    with _watch.mode:  # leaving a mode copies the flags to torch's native code
+        pass
     _watch.mode = None
+
+
+@cache
+def _mode_flags() -> list[str]:
+    """The globals that torch sets one by one on entering a mode. `torch.compile` and others read them."""
+    return [name for name in vars(sys.modules["torch.utils._python_dispatch"]) if name.startswith("_is_in_")]
