@@ -11,6 +11,7 @@ from tiers import slow
 import terrazzo as tz
 from terrazzo import diagnostics
 from terrazzo.compat import aiter, fbgemm
+from terrazzo.compat.weights import converted
 from terrazzo.ops import slow_paths
 from terrazzo.ops.gemm.reference import batched_linear, relative_row_error
 from terrazzo.ops.quantized_tensor import read_operand
@@ -118,3 +119,26 @@ def test_shuffled_weights_that_change_on_every_call(warnings):
 def test_scales_that_are_copied_on_every_call(warnings):
     fbgemm.bf16i4bf16_rowwise(torch.ones(1, 256).bfloat16(), integers(0, 256, 8, 128), *[scales(1, 8)] * 2)
     assert ["expanded on every call" in each for each in warnings()] == [True]
+
+
+def test_weights_that_a_gpu_cannot_read_in_place(warnings):
+    class OffTheCpu(torch.Tensor):
+        is_cpu = False
+
+    codes = integers(0, 256, 32, 128).as_subclass(OffTheCpu)
+    assert torch.equal(converted(torch.flatten, codes), codes.flatten())
+    assert not warnings()
+    assert torch.equal(converted(torch.flip, codes, [1]), codes.flip(1))
+    assert ["weights are copied on every call" in each for each in warnings()] == [True]
+
+
+def test_fp4_scales_that_are_unshuffled_on_every_call(warnings):
+    codes, scale = integers(0, 256, 256, 128), integers(123, 131, 256, 8)
+    shuffled = aiter.shuffle_scale(scale)
+    aiter.gemm_a4w4(codes, codes, scale, scale, bpreshuffle=False)
+    fbgemm.f4f4bf16(codes, codes, scale, scale)
+    assert not warnings()
+    aiter.gemm_a4w4(codes, codes, shuffled, shuffled, bpreshuffle=False)
+    fbgemm.f4f4bf16(codes, codes, scale, scale.flatten())
+    first, second = warnings()
+    assert "gemm_a4w4 unshuffles B_scale" in first and "f4f4bf16 unshuffles w_scale" in second

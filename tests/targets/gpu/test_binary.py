@@ -1,6 +1,7 @@
 import io
 import shutil
 import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -150,3 +151,12 @@ def test_a_tile_that_would_take_minutes_to_spill_is_refused():
     (kernel,) = softmax.report("gfx942")(x, x, 131_072).kernels
     with pytest.raises(tz.CompileError, match=r"takes 512 registers .* loop over smaller tiles"):
         _ = kernel.binary
+
+
+@pytest.mark.parametrize(("seconds", "is_lifted"), [("120", False), ("121", True), ("0", True)])
+def test_a_longer_time_limit_lifts_the_limit_on_spills(seconds, is_lifted, monkeypatch):
+    kernel, target = lowered(reverse, "gfx942", FLOATS), with_tools("gfx942")
+    kernel.report["tile_registers"] = 10**6
+    monkeypatch.setenv("TERRAZZO_COMPILE_SECONDS", seconds)
+    with nullcontext() if is_lifted else pytest.raises(CompileError, match="raise TERRAZZO_COMPILE_SECONDS"):
+        assert machine_code(build(kernel, target).code, "tz_reverse")
