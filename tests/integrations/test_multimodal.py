@@ -78,6 +78,10 @@ def test_ministral_with_one_scale_a_matrix(tmp_path, caplog):
         model(tiny.TOKENS, pixel_values=torch.zeros(1, 3, 28, 28))
 
 
+def test_gemma3_whose_config_has_no_use_cache(tmp_path):
+    check(tmp_path, tiny.dequantized_tensors(save(tmp_path, "gemma3")), runs=True)
+
+
 def test_kimi_with_int4_experts(tmp_path):
     values = published.to_compressed(save(tmp_path, "kimi_k25"), "W4A16", only=".experts.", group_size=32)
     config = tiny.stored_config(tmp_path)

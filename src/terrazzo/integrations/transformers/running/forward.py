@@ -123,8 +123,6 @@ class _Reading(NamedTuple):
 
 
 def _runner_of(model: Any) -> _Runner:
-    if family_of(model) is None:
-        raise Unsupported(f"there is no whole-model graph for model_type {model.config.model_type!r}")
     runner: _Runner | str
     watch, runner = vars(model).get("_terrazzo_reading") or (None, "")
     if watch is None or not watch.sees_no_change(model):
@@ -143,7 +141,7 @@ def _runner_of(model: Any) -> _Runner:
 
 def has_graph(model: Any) -> bool:
     """Whether the model, as it is now, decodes as one graph a step."""
-    if type(model) is original_class(model):
+    if type(model) is original_class(model) or family_of(model) is None:
         return False
     try:
         _runner_of(model)
@@ -155,6 +153,8 @@ def has_graph(model: Any) -> bool:
 def whole_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     """The model's output from the whole decoder; or None, with a warning that gives the reason."""
     try:
+        if family_of(model) is None:  # First, since its config and its arguments may be unlike ours.
+            raise Unsupported(f"there is no whole-model graph for model_type {model.config.model_type!r}")
         return _forward(model, *args, **kwargs)
     except Unsupported as reason:
         warn_once("%s runs layer by layer, which is slower: %s", type(model).__name__, reason)
