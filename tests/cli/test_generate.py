@@ -156,6 +156,17 @@ def test_a_bad_setting_is_named_with_its_file(copy, key, value):
     )
 
 
+def test_the_cache_that_gemma_names_is_no_cause_for_a_warning(copy, caplog):
+    (copy / "generation_config.json").write_text('{"cache_implementation": "hybrid"}')
+    assert (report(copy, "w7", "-n", 2)["new_tokens"], caplog.messages) == (2, [])
+
+
+def test_a_rope_factor_that_is_no_number_is_blamed_on_the_config(copy):
+    tiny.edit_config(copy, rope_parameters={"rope_type": "linear", "rope_theta": 1e4, "factor": "2"})
+    result = generate(copy, "w7")
+    assert result.exit_code == 2 and "config.json describes no valid model" in result.stderr
+
+
 def test_non_finite_logits_are_an_error(copy):
     name = "model.layers.0.input_layernorm.weight"
     tiny.edit_tensors(copy, {name: torch.full((192,), 6e4)})

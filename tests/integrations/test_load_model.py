@@ -148,6 +148,13 @@ def test_output_matrix_in_fp8(editable):
     assert tiny.logit_error(model, tiny.reference_model(editable)) < 1e-4
 
 
+def test_generation_settings_in_the_config_of_an_older_checkpoint(editable):
+    (editable / "generation_config.json").unlink()
+    tiny.edit_config(editable, repetition_penalty=1.5, eos_token_id=5)
+    settings = load_model(editable).generation_config
+    assert (settings.repetition_penalty, settings.eos_token_id) == (1.5, 5)
+
+
 def test_configs_saved_on_windows(editable, fp8):
     (editable / "generation_config.json").write_text('{\n"eos_token_id": 5\n}')
     for file in editable.glob("*.json"):
@@ -165,7 +172,8 @@ def test_configs_saved_on_windows(editable, fp8):
         ({"intermediate_size": 330}, r"model.safetensors: .*gate_proj.weight has shape \[331, 192\]"),
         ({"tie_word_embeddings": False}, "has no tensor lm_head.weight"),
         ({"hidden_size": "wide"}, "config.json is not a valid config"),
-        ({"hidden_act": "unheard_of"}, "config.json describes no valid model"),
+        ({"hidden_act": "unheard_of"}, "config.json describes no valid model.* hidden_act is 'unheard_of'"),
+        ({"rope_parameters": {"rope_type": "odd"}}, r"config.json.* rope_parameters\.rope_type is 'odd'"),
         ({"attention_bias": False}, "self_attn.k_proj.bias has no place"),
         ({"num_hidden_layers": 0}, "model.layers.0.* has no place"),
         ({"model_type": "bert"}, "bert is an encoder"),

@@ -89,15 +89,27 @@ def _build(
         register_module_parameter_registration_hook(count_parameter),
         blaming(f"{checkpoint.config_file} describes no valid model"),
     ):
-        # Implementations are reset because a config can name one that is code on the hub.
-        model: PreTrainedModel = auto_class.from_config(
-            config,
-            dtype=dtype,
-            trust_remote_code=False,
-            attn_implementation=None,
-            experts_implementation=None,
-        )
+        try:
+            # Implementations are reset because a config can name one that is code on the hub.
+            model: PreTrainedModel = auto_class.from_config(
+                config,
+                dtype=dtype,
+                trust_remote_code=False,
+                attn_implementation=None,
+                experts_implementation=None,
+            )
+        except KeyError as error:  # from a table of activations or of RoPE types, which names only the value
+            if not (keys := _keys_of(error.args, checkpoint.config)):
+                raise
+            raise ValueError(f"{' or '.join(keys)} is {error}, which transformers does not know") from error
     return model
+
+
+def _keys_of(values: tuple[Any, ...], settings: dict[str, Any]) -> list[str]:
+    """The dotted keys, at any level of a config, that have one of these values."""
+    keys = [key for key, value in settings.items() if isinstance(value, str) and value in values]
+    nested = {key: value for key, value in settings.items() if isinstance(value, dict)}
+    return keys + [f"{key}.{inner}" for key, value in nested.items() for inner in _keys_of(values, value)]
 
 
 def _keep_only_text(model: Any) -> bool:

@@ -18,12 +18,11 @@ from terrazzo.integrations.transformers.detokenizer import Detokenizer
 from terrazzo.integrations.transformers.generation_settings import (
     context_length,
     faulty_setting,
-    settings_file,
     settle_settings,
 )
 from terrazzo.integrations.transformers.layers import Precision
 from terrazzo.integrations.transformers.load import load_model
-from terrazzo.integrations.transformers.metadata import blaming, read_config, read_tokenizer
+from terrazzo.integrations.transformers.metadata import blaming, read_config, read_tokenizer, settings_file
 from terrazzo.integrations.transformers.running.forward import has_graph
 from terrazzo.runtime.threads import set_num_threads, torch_on_one_thread
 

@@ -1,6 +1,7 @@
 """What a checkpoint says about generating: its context length, its stop tokens, and its settings' faults."""
 
 import copy
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from transformers import GenerationConfig
 
 from terrazzo.checkpoints import files
 from terrazzo.diagnostics import warn_once
+from terrazzo.integrations.transformers.metadata import settings_file
 
 # These types of RoPE stretch the context by `factor`, and may leave `max_position_embeddings` as it was.
 _STRETCHING = ("linear", "dynamic", "yarn")
@@ -22,15 +24,10 @@ def context_length(config: Any) -> int | None:
     if stated is None or stated <= 0:
         return None
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") not in _STRETCHING or not rope.get("factor"):
+    factor = rope.get("factor")
+    if rope.get("rope_type") not in _STRETCHING or not isinstance(factor, int | float) or math.isinf(factor):
         return int(stated)
-    return int(max(stated, (rope.get("original_max_position_embeddings") or stated) * rope["factor"]))
-
-
-def settings_file(folder: Path) -> Path:
-    """Older checkpoints keep their generation settings in the model's config."""
-    file = folder / files.GENERATION_CONFIG
-    return file if file.is_file() else folder / files.CONFIG
+    return int(max(stated, (rope.get("original_max_position_embeddings") or stated) * factor))
 
 
 def _token_ids(settings: Any, key: str, file: Path) -> list[int]:
@@ -56,12 +53,9 @@ def settle_settings(model: Any, tokenizer: Any, folder: Path) -> None:
     settings.eos_token_id = list(dict.fromkeys(stops)) or None
     if settings.pad_token_id is None and stops:
         settings.pad_token_id = stops[0]  # unused, but warned about
-    if settings.cache_implementation not in (None, "dynamic"):
-        warn_once(
-            "%s: cache_implementation %r is ignored: it has no use on a CPU",
-            file,
-            settings.cache_implementation,
-        )
+    # Gemma's checkpoints say "hybrid", which transformers itself reads as "dynamic".
+    if (cache := settings.cache_implementation) not in (None, "dynamic", "hybrid"):
+        warn_once("%s: cache_implementation %r is ignored; the KV cache is always dynamic", file, cache)
     settings.cache_implementation = settings.max_length = None
     settings.num_beams = settings.num_return_sequences = 1
     # Fine-tunes keep `use_cache: false` from training, where each token would then cost a whole prompt.

@@ -80,7 +80,7 @@ def fill_model(
     checkpoint = Checkpoint(name_or_folder, revision=revision)
     skeleton = build_skeleton(checkpoint, dtype)
     model = skeleton.model
-    model.generation_config = read_generation_config(checkpoint) or model.generation_config
+    model.generation_config = read_generation_config(checkpoint)
     if wanted is not None:
         apply_scheme(skeleton, wanted)
     fill(skeleton, dtype, precision, {} if plan is None else plan(skeleton))

@@ -35,19 +35,27 @@ def read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     return config
 
 
-def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig | None:
-    file = checkpoint.folder / files.GENERATION_CONFIG
-    if not file.is_file():
-        return None
+def settings_file(folder: Path) -> Path:
+    """Older checkpoints keep their generation settings in the model's config."""
+    file = folder / files.GENERATION_CONFIG
+    return file if file.is_file() else folder / files.CONFIG
+
+
+def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
+    file = settings_file(checkpoint.folder)
     settings = files.read_json(file)
+    parse: Any = (
+        GenerationConfig.from_model_config if file.name == files.CONFIG else GenerationConfig.from_dict
+    )
     try:
-        return GenerationConfig.from_dict(dict(settings))
+        config: GenerationConfig = parse(dict(settings))
+        return config
     except Exception as error:  # of any type, and it may not name the key
         given: dict[str, Any] = {}
         for key, value in settings.items():
             given[key] = value
             with blaming(f"{file}: {key} is {value!r:.80}"):
-                GenerationConfig.from_dict(dict(given))
+                parse(dict(given))
         raise ValueError(f"{file} is not a valid config: {error}") from error
 
 
