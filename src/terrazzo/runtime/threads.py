@@ -122,7 +122,10 @@ def _replace_pool_after_fork() -> None:
     global _lock
     _lock = threading.RLock()
     if current_pool.value:
-        current_pool.value = _new_pool(_Pool.from_address(current_pool.value).threads)
+        # The parent has found room for this many. Asking again would start them all in every child.
+        count, address = _Pool.from_address(current_pool.value).threads, _new_pool(1)
+        _Pool.from_address(address).threads, _settings[address] = count, (count, None, None)
+        current_pool.value = address
         stream_pool.value = stream_pool.value and current_pool.value
 
 
