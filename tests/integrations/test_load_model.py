@@ -1,4 +1,5 @@
 import copy
+import json
 import shutil
 import subprocess
 import sys
@@ -150,9 +151,11 @@ def test_output_matrix_in_fp8(editable):
 
 def test_generation_settings_in_the_config_of_an_older_checkpoint(editable):
     (editable / "generation_config.json").unlink()
-    tiny.edit_config(editable, repetition_penalty=1.5, eos_token_id=5)
+    config = tiny.stored_config(editable) | {"repetition_penalty": 1.5}
+    del config["eos_token_id"]  # Llama's default is 2.
+    (editable / "config.json").write_text(json.dumps(config))
     settings = load_model(editable).generation_config
-    assert (settings.repetition_penalty, settings.eos_token_id) == (1.5, 5)
+    assert (settings.repetition_penalty, settings.eos_token_id) == (1.5, 2)
 
 
 def test_configs_saved_on_windows(editable, fp8):

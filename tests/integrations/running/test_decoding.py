@@ -242,7 +242,7 @@ def test_another_family_and_autocast_are_not_slow_in_silence(pair, caplog):
     with torch.autocast("cpu"):
         generated(pair[0], count=3)
     unknown, autocast = caplog.messages
-    assert "no whole-model graph for model_type 'olmo2'" in unknown and "under autocast" in autocast
+    assert "no whole-model graph for this class" in unknown and "under autocast" in autocast
 
 
 def test_continuous_batching(pair):

@@ -44,9 +44,10 @@ def settings_file(folder: Path) -> Path:
 def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
     file = settings_file(checkpoint.folder)
     settings = files.read_json(file)
-    parse: Any = (
-        GenerationConfig.from_model_config if file.name == files.CONFIG else GenerationConfig.from_dict
-    )
+    parse: Any = GenerationConfig.from_dict
+    if file.name == files.CONFIG:
+        # The config's class drops generation settings, but has defaults for the special tokens.
+        parse, settings = GenerationConfig.from_model_config, settings | read_config(checkpoint).to_dict()
     try:
         config: GenerationConfig = parse(dict(settings))
         return config

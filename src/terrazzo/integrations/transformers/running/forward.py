@@ -153,8 +153,8 @@ def has_graph(model: Any) -> bool:
 def whole_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     """The model's output from the whole decoder; or None, with a warning that gives the reason."""
     try:
-        if family_of(model) is None:  # First, since its config and its arguments may be unlike ours.
-            raise Unsupported(f"there is no whole-model graph for model_type {model.config.model_type!r}")
+        # First, since another family's config and arguments may be unlike these.
+        require(family_of(model) is not None, "there is no whole-model graph for this class")
         return _forward(model, *args, **kwargs)
     except Unsupported as reason:
         warn_once("%s runs layer by layer, which is slower: %s", type(model).__name__, reason)
