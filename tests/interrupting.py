@@ -24,12 +24,14 @@ def interrupts(work, within=lambda code: True):
                 if left < 0:
                     raise KeyboardInterrupt
 
+        hook, sys.unraisablehook = sys.unraisablehook, lambda swallowed: None  # as in a finaliser
         try:
             sys.setprofile(profile)
             try:
                 work()
             finally:
                 sys.setprofile(None)
+                sys.unraisablehook = hook
         except KeyboardInterrupt as interrupt:
             yield interrupt
         else:

@@ -50,10 +50,12 @@ def test_an_attention_that_the_caller_chose_is_kept(fp8, caplog):
     assert "runs layer by layer, which is slower: attention is 'sdpa'" in caplog.text
 
 
-def test_fast_precision_is_for_the_quantised_layers_and_warns_of_no_others(fp8, caplog):
+def test_fast_precision_is_for_the_quantised_layers_and_warns_of_no_others(fp8, tmp_path, caplog):
     model = load_model(fp8, precision="fast")
     assert tiny.logit_error(model, tiny.reference_model(fp8)) < 2e-2
-    assert "bfloat16 weights" not in caplog.text
+    assert "bfloat16 weights" not in caplog.text and "only floats" not in caplog.text
+    load_model(tiny.save_model(tmp_path), precision="fast")
+    assert "'fast' is ignored: it needs FP8 weights, and the model has only floats" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -176,7 +176,7 @@ def test_only_the_first_rank_prints_the_answer(dense):
 
 def test_a_dead_rank_is_an_error_on_all_others(dense):
     results = as_under_torchrun(3, [dense, "w7 w8", "-n", 9, "--rank-timeout", 2 * PATIENCE], 14)
-    assert results[1] is None and results[0][1].startswith("w")
+    assert results[1] is None and results[0][1].startswith(" w")
     for rank in (0, 2):
         status, _, error = results[rank]
         assert status == 2 and error.startswith(f"Error: rank {rank} of 3 lost") and error.count("\n") == 1

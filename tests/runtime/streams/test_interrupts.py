@@ -14,8 +14,6 @@ from terrazzo.runtime.devices import chosen_device, chosen_target
 from terrazzo.runtime.recycling import current_recycler, recycling
 from terrazzo.runtime.scopes import PLAIN, current_scope, observers
 
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-
 
 @tz.kernel
 def increment(x: tz.Tensor):

@@ -20,7 +20,7 @@ class FloatLinear(StoredWeights, nn.Linear):
         self.precision = precision
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        result: torch.Tensor = linear(input, self.weight, self.bias, precision=self.precision)
+        result: torch.Tensor = linear(input, self.weight, self.bias)  # floats have no "fast" schedule
         return result
 
 

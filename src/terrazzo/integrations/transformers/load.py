@@ -215,17 +215,14 @@ def _replace_layers(
 ) -> None:
     layers: dict[str, nn.Module] = {}
     experts: dict[str, dict[str, Any]] = {path: {} for path in skeleton.experts}
-    # "fast" is for FP8 weights. Only a model with none at all should be warned that it is ignored.
-    float_precision = (
-        "exact" if any(isinstance(each, QuantizedTensor) for each in loaded.values()) else precision
-    )
+    if precision == "fast" and not any(isinstance(each, QuantizedTensor) for each in loaded.values()):
+        warn_once("precision='fast' is ignored: it needs FP8 weights, and the model has only floats")
     for key, value in loaded.items():
         path, original = key.rpartition(".")[0], skeleton.owner(key)
         if part := skeleton.expert_part(key):
             experts[path][part] = value
         elif skeleton.is_linear_weight(key):
-            own_precision = precision if isinstance(value, QuantizedTensor) else float_precision
-            layers[path] = _linear(skeleton, key, value, own_precision)
+            layers[path] = _linear(skeleton, key, value, precision)
         elif FloatEmbedding.can_replace(original) and key not in skeleton.reads:
             layers[path] = FloatEmbedding(original, dtype)
     for path, parts in experts.items():

@@ -46,9 +46,9 @@ def checked_norm(module: Any, dtype: torch.dtype) -> Any:
 
 def project(layer: Any, x: torch.Tensor) -> torch.Tensor:
     result: torch.Tensor = (
-        layer.forward(x)
-        if isinstance(layer, Recordable)
-        else linear(x, layer.weight, layer.bias, precision=layer.precision)
+        linear(x, layer.weight, layer.bias, precision=layer.precision)
+        if type(layer) is QuantizedLinear
+        else layer.forward(x)
     )
     return result
 
