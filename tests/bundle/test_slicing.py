@@ -28,7 +28,7 @@ def test_every_stand_in_has_an_original():
 
 def test_every_operators_python_reaches_its_program(tmp_path, monkeypatch):
     """If this fails after a change to an operator, `bundle/stand_ins.py` may need an entry."""
-    idle = SimpleNamespace(run=lambda slots: None, repeater=lambda *_: lambda *addresses: None)
+    idle = SimpleNamespace(written=(), run=lambda slots: None, repeater=lambda *_: lambda *addresses: None)
     reached = []
     monkeypatch.setattr(trials, "_Code", lambda *_: idle)
     monkeypatch.setattr(trials.Trial, "compile", lambda self, kernel, request: reached.append(kernel))

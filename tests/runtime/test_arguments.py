@@ -184,6 +184,8 @@ def test_bad_tensors_are_refused_by_name(case):
 
 @pytest.mark.parametrize("wrap", [np.asarray, Versioned])
 def test_read_only_tensors_are_read_but_not_written(wrap):
+    if wrap is Versioned and np.lib.NumpyVersion(np.__version__) < "2.1.0":
+        pytest.skip("NumPy exports read-only arrays through DLPack from 2.1")
     x = grid_of_numbers()
     x.flags.writeable = False
     np.testing.assert_array_equal(copied(wrap(x)), x)

@@ -19,7 +19,7 @@ def as_integer(value: object, name: str) -> Integer:
     """Return `value` as a Python int if it is one in any guise, and unchanged if it is a run-time integer."""
     if type(value) is int:
         return value
-    if not isinstance(value, bool):
+    if type(value).__name__ != "bool":  # NumPy's too, which is an index before 2.3
         try:
             return int(operator.index(value))  # type: ignore[arg-type]
         except TypeError:

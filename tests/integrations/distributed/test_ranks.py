@@ -179,7 +179,9 @@ def test_a_dead_rank_is_an_error_on_all_others(dense):
     assert results[1] is None and results[0][1].startswith(" w")
     for rank in (0, 2):
         status, _, error = results[rank]
-        assert status == 2 and error.startswith(f"Error: rank {rank} of 3 lost") and error.count("\n") == 1
+        *warnings, last = error.splitlines()
+        assert status == 2 and last.startswith(f"Error: rank {rank} of 3 lost")
+        assert all("whole on every rank" in each for each in warnings)
 
 
 @slow
