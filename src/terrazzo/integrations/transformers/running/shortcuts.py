@@ -64,11 +64,15 @@ def _with_shortcut(original: Any, shortcut: Shortcut) -> type[nn.Module]:
 
     @wraps(known)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not (is_barred := is_intercepted()) and (is_barred := original.forward is not known):
+        if is_intercepted():
+            result = None
+        elif original.forward is not known:
             warn_once(
                 "%s is left to PyTorch, which is slower: its forward has been patched", original.__name__
             )
-        result = None if is_barred else shortcut(self, *args, **kwargs)
+            result = None
+        else:
+            result = shortcut(self, *args, **kwargs)
         return original.forward(self, *args, **kwargs) if result is None else result
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
