@@ -15,7 +15,7 @@ for _package in ("elftools", "msgpack"):
 ZIG = Path(pytest.importorskip("ziglang").__file__).with_name("zig")
 
 from terrazzo.verify.amd.checker import check_code_object  # noqa: E402
-from terrazzo.verify.amd.disassembler import decode  # noqa: E402
+from terrazzo.verify.amd.isa.disassembler import decode  # noqa: E402
 
 try:
     decode(bytes(4), "gfx942")

@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 
 import terrazzo as tz
+from terrazzo.host.tensors import numpy_dtype
 from terrazzo.ops.gemm.reference import worst_row_error
 from terrazzo.ops.quantization.reference import dequantize
-from terrazzo.runtime.tensors import numpy_dtype
 
 FP8, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16
 BLOCK_HEIGHTS = {"fp8-block128": 128, "fp8-group128": 1}

@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 
 import terrazzo as tz
+from terrazzo.ops.attn.mla import reference
 from terrazzo.ops.gemm.reference import relative_row_error
-from terrazzo.ops.mla import reference
 
 BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 

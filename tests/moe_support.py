@@ -5,7 +5,7 @@ import numpy as np
 
 import terrazzo as tz
 from terrazzo.formats import get_scheme
-from terrazzo.ops.experts import reference
+from terrazzo.ops.fused_moe import reference
 from terrazzo.ops.gemm.reference import relative_row_error
 from terrazzo.ops.quantization.reference import dequantize, quantize
 

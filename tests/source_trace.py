@@ -8,8 +8,8 @@ import random
 import re
 from dataclasses import dataclass
 
-from terrazzo.verify.amd.instructions import EXEC, NULL, Register
-from terrazzo.verify.amd.operand_roles import destination_count
+from terrazzo.verify.amd.isa.instructions import EXEC, NULL, Register
+from terrazzo.verify.amd.isa.operand_roles import destination_count
 
 PATHS, LONGEST_PATH = 6, 4000
 

@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from terrazzo import formats, layout, verify
+from terrazzo import formats, layout, moves, verify
 from terrazzo.formats.dtypes import (
     DType,
     bfloat16,
@@ -24,15 +24,18 @@ from terrazzo.formats.dtypes import (
     uint32,
     uint64,
 )
-from terrazzo.lang.arithmetic import where
-from terrazzo.lang.atoms import Atom, MatrixAtom
-from terrazzo.lang.copies import CopyAtom, await_copies, commit_copies
-from terrazzo.lang.dots import dot, dot_mx
-from terrazzo.lang.errors import CompileError
-from terrazzo.lang.feeds import Feed, can_feed
+from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.frontend.builtins import unrolled
-from terrazzo.lang.functions import Const, function
-from terrazzo.lang.grid import (
+from terrazzo.lang.frontend.functions import Const, function
+from terrazzo.lang.hardware.atoms import Atom, MatrixAtom
+from terrazzo.lang.hardware.copies import CopyAtom, await_copies, commit_copies
+from terrazzo.lang.hardware.feeds import Feed, can_feed
+from terrazzo.lang.hardware.hints import schedule_fence, schedule_group, set_priority
+from terrazzo.lang.hardware.pipeline import Pipeline
+from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.ops.dots import dot, dot_mx
+from terrazzo.lang.ops.grid import (
     barrier,
     barrier_arrive,
     barrier_wait,
@@ -47,9 +50,8 @@ from terrazzo.lang.grid import (
     wave_id,
     wave_shuffle,
 )
-from terrazzo.lang.hints import schedule_fence, schedule_group, set_priority
-from terrazzo.lang.indices import lanes, span
-from terrazzo.lang.maths import (
+from terrazzo.lang.ops.indices import lanes, span
+from terrazzo.lang.ops.maths import (
     cdiv,
     ceil,
     clamp,
@@ -68,7 +70,7 @@ from terrazzo.lang.maths import (
     sqrt,
     tanh,
 )
-from terrazzo.lang.memory import (
+from terrazzo.lang.ops.memory import (
     atomic_add,
     atomic_compare_exchange,
     atomic_exchange,
@@ -79,13 +81,11 @@ from terrazzo.lang.memory import (
     shared,
     workspace,
 )
-from terrazzo.lang.messages import print, require
-from terrazzo.lang.pipeline import Pipeline
-from terrazzo.lang.protocols import Target
-from terrazzo.lang.reductions import all, any, max, min, sum
-from terrazzo.lang.tiles import broadcast_to, convert, full, transpose, zeros
-from terrazzo.lang.vectors import concat, permute, splat, vector
-from terrazzo.lang.views import Tensor
+from terrazzo.lang.ops.messages import print, require
+from terrazzo.lang.ops.reductions import all, any, max, min, sum
+from terrazzo.lang.ops.tiles import broadcast_to, convert, full, transpose, zeros
+from terrazzo.lang.ops.vectors import concat, permute, splat, vector
+from terrazzo.lang.ops.views import Tensor
 from terrazzo.layout import Layout
 from terrazzo.runtime import get_num_threads, kernel, program, set_num_threads, synchronize
 from terrazzo.runtime.tuning import autotune
@@ -121,6 +121,8 @@ else:
         value = globals()[name] = getattr(_import_module(f"terrazzo.{_HOMES[name]}"), name)
         return value
 
+
+moves.install()
 
 __all__ = [
     "Atom",

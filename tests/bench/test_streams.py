@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 import terrazzo as tz
 from terrazzo.bench import streams
 from terrazzo.cli import app
-from terrazzo.runtime import threads
+from terrazzo.host import threads
 
 
 def bench(*options):

@@ -4,8 +4,8 @@ import re
 import pytest
 
 import terrazzo as tz
-from terrazzo.bundle.arguments import bind_arguments, split_assignments
-from terrazzo.runtime.tensors import adopt
+from terrazzo.bundle.compiling.arguments import bind_arguments, split_assignments
+from terrazzo.host.tensors import adopt
 
 
 @tz.kernel

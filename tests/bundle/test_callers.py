@@ -8,7 +8,7 @@ import pytest
 import torch
 from bundle_support import run_without_terrazzo, terrazzo
 
-from terrazzo.bundle.targets import HOST_PLATFORM
+from terrazzo.bundle.builder.targets import HOST_PLATFORM
 
 ALPHA, BETA = "\N{GREEK SMALL LETTER ALPHA}", "\N{GREEK SMALL LETTER BETA}"
 NAMES = f"{ALPHA} {BETA} {ALPHA}1 u03b1 grid0 double new device arguments __LINE_".split()

@@ -14,9 +14,9 @@ import pytest
 from bundle_support import contents, edit, terrazzo
 from tiers import slow
 
-from terrazzo.bundle import folder as folders
-from terrazzo.bundle import manifest
-from terrazzo.bundle.integrity import check_files
+from terrazzo.bundle.store import folder as folders
+from terrazzo.bundle.store import manifest
+from terrazzo.bundle.store.integrity import check_files
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from bundle_support import edit, run_without_terrazzo, terrazzo
 from tiers import slow
 
 import terrazzo as tz
-from terrazzo.bundle.targets import HOST_PLATFORM
-from terrazzo.targets import codegen
+from terrazzo.bundle.builder.targets import HOST_PLATFORM
+from terrazzo.targets.llvm import codegen
 
 RECIPE = '[ops.linear]\nx = "f32"\n[ops.rms_norm]\nx = "f32"'
 EXAMPLE = Path(__file__).parents[2] / "examples/13_bundle.c"

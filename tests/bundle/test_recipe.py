@@ -3,7 +3,7 @@ import re
 import pytest
 from bundle_support import terrazzo
 
-from terrazzo.bundle.recipe import read_recipe, recipe_of
+from terrazzo.bundle.builder.recipe import read_recipe, recipe_of
 
 MISTAKES = {
     "[bundel]": "the top level has 'bundel'; did you mean bundle?",

@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from terrazzo.bundle.package import imported_draft, python_files
-from terrazzo.bundle.project import opened_project
-from terrazzo.bundle.recipe import read_recipe
+from terrazzo.bundle.builder.package import imported_draft, python_files
+from terrazzo.bundle.builder.project import opened_project
+from terrazzo.bundle.builder.recipe import read_recipe
 
 HEAD = "import functools\nimport torch\nimport terrazzo as tz\n__all__ = ['run']\n"
 

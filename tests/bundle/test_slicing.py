@@ -9,13 +9,13 @@ import pytest
 from bundle_support import edit, terrazzo
 
 import terrazzo as tz
-from terrazzo.bundle import trials
+from terrazzo.bundle.builder import test_run as trials
+from terrazzo.bundle.builder.package import imported_draft, python_files
+from terrazzo.bundle.builder.project import opened_project
+from terrazzo.bundle.builder.recipe import read_recipe
+from terrazzo.bundle.builder.targets import TARGETS
 from terrazzo.bundle.library.catalogue import OPERATORS
-from terrazzo.bundle.package import imported_draft, python_files
-from terrazzo.bundle.project import opened_project
-from terrazzo.bundle.recipe import read_recipe
 from terrazzo.bundle.stand_ins import STAND_INS
-from terrazzo.bundle.targets import TARGETS
 
 
 def test_every_operator_can_be_shipped():

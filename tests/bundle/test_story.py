@@ -6,7 +6,7 @@ import shutil
 import pytest
 from bundle_support import contents, edit, terrazzo
 
-from terrazzo.bundle import manifest
+from terrazzo.bundle.store import manifest
 
 KERNELS = """\
 import torch

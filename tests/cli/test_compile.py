@@ -71,7 +71,7 @@ def kernels(*arguments, target="gfx950"):
 
 
 def symbols_in(path):
-    from terrazzo.verify.amd.code_object import read_code_object
+    from terrazzo.verify.amd.isa.code_object import read_code_object
 
     return [kernel.name for kernel in read_code_object(path).kernels]
 
@@ -135,7 +135,7 @@ def test_a_binary_that_cannot_be_checked_says_so(file, monkeypatch, caplog):
     def missing():
         raise ImportError("no AMDGPU disassembler")
 
-    monkeypatch.setattr("terrazzo.verify.amd.disassembler._take_worker", missing)
+    monkeypatch.setattr("terrazzo.verify.amd.isa.disassembler._take_worker", missing)
     result = run(f"{file}:racy", "x=f32[:]")
     assert result.exit_code == 0 and "Hazards: not checked" in result.stdout
     assert "not checked for hazards: no AMDGPU disassembler" in caplog.text

@@ -8,7 +8,7 @@ import pytest
 from gemm_support import BF16, random_quantized, worst_row
 
 import terrazzo as tz
-from terrazzo.ops.gemm.gpu_configs import Config
+from terrazzo.ops.gemm.gpu.configs import Config
 from terrazzo.ops.gemm.program import linear_program
 
 # 100 blocks of K, for one tile, go in 8 parts.

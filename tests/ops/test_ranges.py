@@ -10,7 +10,7 @@ from tiers import slow
 
 import terrazzo as tz
 from terrazzo.formats import SCHEMES
-from terrazzo.ops.experts.reference import moe as reference_moe
+from terrazzo.ops.fused_moe.reference import moe as reference_moe
 from terrazzo.ops.gemm.reference import relative_row_error
 
 # The documented range, as powers of two of the activations and the weights. Gaussian values reach 2**2.

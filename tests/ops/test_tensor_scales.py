@@ -10,7 +10,7 @@ from rows_support import GFX942, SM_90, assert_same_quantized, run, signed
 from tiers import slow
 
 import terrazzo as tz
-from terrazzo.ops.experts import reference
+from terrazzo.ops.fused_moe import reference
 from terrazzo.ops.gemm.reference import relative_row_error
 from terrazzo.ops.gemm.transposed import linear_transposed
 

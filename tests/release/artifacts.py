@@ -120,10 +120,10 @@ def variants(bundle):
 
 def library_header():
     """The header of a bundle of every operator, written without compiling any."""
-    from terrazzo.bundle.building import _kind_name
-    from terrazzo.bundle.header import header
-    from terrazzo.bundle.project import opened_project
-    from terrazzo.bundle.recipe import read_recipe
+    from terrazzo.bundle.builder.building import _kind_name
+    from terrazzo.bundle.builder.header import header
+    from terrazzo.bundle.builder.project import opened_project
+    from terrazzo.bundle.builder.recipe import read_recipe
 
     with opened_project(read_recipe(None, "all")) as project:
         builds = [

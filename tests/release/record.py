@@ -19,11 +19,11 @@ import numpy as np
 import torch
 from bundle_support import terrazzo
 from release import artifacts, surface
+from terrazzo.verify.amd.code_object import read_code_object
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import terrazzo as tz
 from terrazzo.integrations.torch import QuantizedLinear
-from terrazzo.verify.amd.code_object import read_code_object
 
 SOURCE = Path(tz.__file__).parent
 # The docs name these, though no `__all__` does.

@@ -12,7 +12,7 @@ import torch
 from bundle_support import edit, terrazzo
 from release import artifacts
 
-from terrazzo.bundle.targets import HOST_PLATFORM
+from terrazzo.bundle.builder.targets import HOST_PLATFORM
 
 TARGET = artifacts.BUNDLE_TARGETS.get(HOST_PLATFORM)
 PACKAGE, LIBRARIES = "build/torch-universal", f"build/torch-universal/lib/{HOST_PLATFORM}"

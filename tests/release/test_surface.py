@@ -13,7 +13,7 @@ from bundle_support import terrazzo
 from release import artifacts, surface
 from tiers import slow
 
-from terrazzo.verify.amd.code_object import read_code_object
+from terrazzo.verify.amd.isa.code_object import read_code_object
 
 
 @pytest.fixture(params=artifacts.RELEASES, ids=lambda release: release.name)

@@ -9,9 +9,9 @@ import pytest
 from targets.orphans import assert_worker_ends
 
 import terrazzo as tz
-from terrazzo.runtime.specialization import use_target
-from terrazzo.targets import codegen
+from terrazzo.runtime.jit.specialization import use_target
 from terrazzo.targets.cpu.host import host_paths
+from terrazzo.targets.llvm import codegen
 
 MACHINE = host_paths()["generic"].machine
 # Each is of its architecture, but beyond the generic path.

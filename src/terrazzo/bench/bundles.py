@@ -18,8 +18,8 @@ from terrazzo.bench.report import Goal
 from terrazzo.bench.suite import Trial
 from terrazzo.bench.tables import goals_table
 from terrazzo.bench.timing import race
-from terrazzo.bundle.recipe import recipe_of
-from terrazzo.bundle.shipping import ship
+from terrazzo.bundle.builder.build import ship
+from terrazzo.bundle.builder.recipe import recipe_of
 
 SCHEME, MOST = "fp8-block128", 1.1
 # Tokens, rows and depth. The first is all overhead.

@@ -15,9 +15,9 @@ from terrazzo.bench.packages import from_torch, load, to_torch
 from terrazzo.bench.report import Goal, Measurement, case_name
 from terrazzo.bench.suite import Contender, Entry, Shape, Suite, Trial
 from terrazzo.ops import PackedRows, paged_mla, sparse_mla
+from terrazzo.ops.attn.mla import reference
+from terrazzo.ops.attn.mla.rows import PACKED_CODES, ROPE_WIDTH, SCALE_GROUP, VALUE_WIDTH
 from terrazzo.ops.gemm.reference import relative_row_error
-from terrazzo.ops.mla import reference
-from terrazzo.ops.mla.rows import PACKED_CODES, ROPE_WIDTH, SCALE_GROUP, VALUE_WIDTH
 
 TOLERANCE, FMA_SHARE = 1e-2, 0.80
 LEAD = Lead("Attention", None, "terrazzo", 1.15, ["torch-f32", "torch-f32-batched"], "torch f32")

@@ -17,7 +17,7 @@ from terrazzo.bench.report import Goal, Measurement
 from terrazzo.bench.rotation import CACHE_PASSES, aligned_copy, last_level_cache
 from terrazzo.bench.suite import Contender, Entry, Shape, Suite, Trial
 from terrazzo.ops import QuantizedTensor, moe, quantize
-from terrazzo.ops.experts import reference
+from terrazzo.ops.fused_moe import reference
 from terrazzo.ops.gemm.reference import relative_row_error
 
 EXPERTS, TOP_K, SCHEME = 64, 8, "fp8-block128"

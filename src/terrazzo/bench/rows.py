@@ -15,10 +15,10 @@ from terrazzo.bench.quantize import streaming_goal
 from terrazzo.bench.rotation import Rotation, aligned_copy
 from terrazzo.bench.suite import Contender, Entry, Shape, Suite, Trial, Unavailable
 from terrazzo.formats import get_scheme
-from terrazzo.ops.activations import reference as activations
 from terrazzo.ops.gemm.reference import relative_row_error
-from terrazzo.ops.norms import reference as norms
 from terrazzo.ops.quantization import reference as quantization
+from terrazzo.ops.rowwise.activations import reference as activations
+from terrazzo.ops.rowwise.norms import reference as norms
 
 SCHEME, BLOCK = "fp8-group128", (1, 128)
 # Half a unit in the last place of bf16, twice over, since eager silu_mul rounds twice.

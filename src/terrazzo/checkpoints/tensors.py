@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from terrazzo.checkpoints.limits import MAX_FILE_TENSORS, MAX_JSON_VALUES, check_limit
 from terrazzo.diagnostics import printable
-from terrazzo.runtime.alignment import aligned_empty
+from terrazzo.host.alignment import aligned_empty
 
 Array: TypeAlias = npt.NDArray[Any]
 

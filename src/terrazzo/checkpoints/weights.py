@@ -11,8 +11,8 @@ from terrazzo.checkpoints.regrouping import block_numbers, coarsened, scheme_for
 from terrazzo.checkpoints.shares import Share, as_slice, indices_of
 from terrazzo.checkpoints.tensors import Array
 from terrazzo.checkpoints.values import Scales, Value
+from terrazzo.host.alignment import aligned_empty
 from terrazzo.ops import QuantizedTensor
-from terrazzo.runtime.alignment import aligned_empty
 
 
 @dataclass(frozen=True)

@@ -41,8 +41,8 @@ def build(
         written = ", ".join(map(str, start_project(folder)))
         typer.echo(f"Wrote {written}. Next: terrazzo build {folder / 'build.toml'} -o {folder / 'bundle'}")
         return
-    from terrazzo.bundle.recipe import read_recipe
-    from terrazzo.bundle.shipping import describe, ship
+    from terrazzo.bundle.builder.build import describe, ship
+    from terrazzo.bundle.builder.recipe import read_recipe
 
     chosen = read_recipe(recipe, ops, targets)
     if output is None:

@@ -59,7 +59,7 @@ def diff(
 
 def _compared(*paths: str) -> Any:
     if any(map(os.path.isdir, paths)):
-        from terrazzo.bundle.comparison import BundleDiff
+        from terrazzo.bundle.store.comparison import BundleDiff
 
         return BundleDiff(*map(Path, paths))
     from terrazzo.verify.amd.diff import diff_code_objects

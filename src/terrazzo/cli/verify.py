@@ -25,7 +25,7 @@ def verify(
 
     Exit status: 0 none, 1 findings, 2 bad input.
     """
-    from terrazzo.bundle.integrity import check_files, check_rebuild
+    from terrazzo.bundle.store.integrity import check_files, check_rebuild
 
     if source is not None and not rebuild:
         raise ValueError("--source is given, but it serves only --rebuild")

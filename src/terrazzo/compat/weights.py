@@ -12,9 +12,9 @@ from torch import Tensor
 
 from terrazzo.compat.shuffles import WEIGHTS
 from terrazzo.diagnostics import warn_once
+from terrazzo.host.scopes import on_host
+from terrazzo.host.tensors import plain_tensors
 from terrazzo.ops import QuantizedTensor
-from terrazzo.runtime.scopes import on_host
-from terrazzo.runtime.tensors import plain_tensors
 
 SAMPLES = 1024
 # A tensor of up to this many bytes is compared in full.

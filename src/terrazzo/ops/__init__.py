@@ -1,19 +1,19 @@
 """Low-precision operators, each written in the kernel language."""
 
-from terrazzo.ops.activations.operator import silu_mul
-from terrazzo.ops.experts.dispatch import moe_route, moe_sort
-from terrazzo.ops.experts.operator import moe
+from terrazzo.ops.attn.gqa.operator import append_kv, attention
+from terrazzo.ops.attn.indexer.operator import indexer_logits, paged_indexer_logits, top_k_indices
+from terrazzo.ops.attn.mla.arguments import PackedRows
+from terrazzo.ops.attn.mla.operator import paged_mla, sparse_mla
+from terrazzo.ops.fused_moe.dispatch import moe_route, moe_sort
+from terrazzo.ops.fused_moe.operator import moe
+from terrazzo.ops.gemm.batched import batched_linear, grouped_linear
 from terrazzo.ops.gemm.operator import linear
-from terrazzo.ops.gemm.stacked import batched_linear, grouped_linear
-from terrazzo.ops.gqa.operator import append_kv, attention
-from terrazzo.ops.indexer.operator import indexer_logits, paged_indexer_logits, top_k_indices
-from terrazzo.ops.mla.arguments import PackedRows
-from terrazzo.ops.mla.operator import paged_mla, sparse_mla
-from terrazzo.ops.norms.operator import rms_norm
 from terrazzo.ops.quantization.operator import quantize
 from terrazzo.ops.quantized_tensor import QuantizedTensor
-from terrazzo.ops.rotary.operator import rope
-from terrazzo.ops.tokens.operator import gather_scale, scatter_add
+from terrazzo.ops.rowwise.activations.operator import silu_mul
+from terrazzo.ops.rowwise.norms.operator import rms_norm
+from terrazzo.ops.rowwise.rotary.operator import rope
+from terrazzo.ops.rowwise.tokens.operator import gather_scale, scatter_add
 
 __all__ = [
     "PackedRows",

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from terrazzo.formats import Scheme
 from terrazzo.formats.dtypes import DType, bfloat16, float16, float32
+from terrazzo.host.tensors import Library, Reading, Signature, signature_of
 from terrazzo.ops.packing import Packing
-from terrazzo.runtime.tensors import Library, Reading, Signature, signature_of
 
 FLOATS = (float32, bfloat16, float16)
 

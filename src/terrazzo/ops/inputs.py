@@ -7,8 +7,8 @@ from numbers import Real
 from typing import Any
 
 from terrazzo.formats.dtypes import DType, float32, int32, int64
+from terrazzo.host.tensors import adopt, like
 from terrazzo.ops.arguments import FLOATS, shape_in
-from terrazzo.runtime.tensors import adopt, like
 
 INDICES = (int32, int64)
 

@@ -16,15 +16,15 @@ from typing import Any
 import numpy as np
 
 import terrazzo as tz
+from terrazzo.host.alignment import aligned_empty
+from terrazzo.host.places import Place
+from terrazzo.host.scopes import on_host
+from terrazzo.host.tensors import Library, Signature, numpy_dtype
 from terrazzo.layout import Layout
 from terrazzo.ops.decoders import NAN_MAGNITUDE, Decoder, decoder_for, magnitude_codes, quickest_decoder
 from terrazzo.ops.shuffling import shuffle_band, shuffled_shape, unshuffle_band
 from terrazzo.ops.stacks import launch_on_matrices
-from terrazzo.runtime.alignment import aligned_empty
 from terrazzo.runtime.devices import current_target, use_target
-from terrazzo.runtime.places import Place
-from terrazzo.runtime.scopes import on_host
-from terrazzo.runtime.tensors import Library, Signature, numpy_dtype
 from terrazzo.targets.cpu.host import host_paths
 from terrazzo.targets.cpu.paths import PATHS
 

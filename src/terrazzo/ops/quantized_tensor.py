@@ -13,14 +13,14 @@ import numpy as np
 from terrazzo.diagnostics import warn_once
 from terrazzo.formats import Scheme, get_scheme
 from terrazzo.formats.dtypes import DType, float8_e4m3fn, float8_e4m3fnuz, float8_e8m0fnu, float32, uint8
+from terrazzo.host.dlpack import is_row_major
+from terrazzo.host.places import common_place
+from terrazzo.host.tensors import Signature, adopt, glances, libraries, like, numpy_dtype, tensors_in
 from terrazzo.ops.arguments import FLOATS, Form, Operand, as_matrix, matrices_shape, shape_in
 from terrazzo.ops.packing import SHUFFLED, Packing, is_packed_for, pack, pack_scales, unpack, unpack_scales
 from terrazzo.ops.quantization.kernels import convert_blocks
 from terrazzo.ops.shuffling import SQUARE, shuffled_shape
 from terrazzo.ops.stacks import copy_matrices
-from terrazzo.runtime.dlpack import is_row_major
-from terrazzo.runtime.places import common_place
-from terrazzo.runtime.tensors import Signature, adopt, glances, libraries, like, numpy_dtype, tensors_in
 
 # Weights that were converted for gfx942 are in that chip's own FP8.
 _STAND_INS = {float8_e4m3fn: float8_e4m3fnuz}

@@ -4,7 +4,7 @@ from terrazzo.diagnostics import warn_once
 from terrazzo.formats.dtypes import float8_e4m3fn, int16
 from terrazzo.formats.schemes import GROUP_WIDTHS
 from terrazzo.ops.arguments import Form, Operand
-from terrazzo.ops.gemm.gpu import CHUNK_BYTES
+from terrazzo.ops.gemm.gpu.kernel import CHUNK_BYTES
 from terrazzo.ops.gemm.operands import DEPTH
 from terrazzo.ops.inputs import Input
 from terrazzo.runtime.devices import current_target

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from itertools import combinations, product
 from typing import Any, NamedTuple
 
+from terrazzo.host.places import Place
+from terrazzo.host.regions import Region, check_distinct_elements
+from terrazzo.host.tensors import adopt, count_change, region_of
 from terrazzo.ops.inputs import refuse_gradient
-from terrazzo.runtime.places import Place
-from terrazzo.runtime.regions import Region, check_distinct_elements
-from terrazzo.runtime.tensors import adopt, count_change, region_of
 
 
 class _Footprint(NamedTuple):

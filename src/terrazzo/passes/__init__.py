@@ -2,13 +2,13 @@
 
 from terrazzo.ir.nodes import Function
 from terrazzo.ir.verifier import verify
-from terrazzo.lang.atoms import Atom
-from terrazzo.lang.control import Diverged, State
-from terrazzo.lang.copies import CopyAtom
-from terrazzo.lang.functions import trace_entry
-from terrazzo.lang.merging import Slot
-from terrazzo.lang.protocols import Target
-from terrazzo.lang.values import perform
+from terrazzo.lang.core.control import Diverged, State
+from terrazzo.lang.core.merging import Slot
+from terrazzo.lang.core.values import perform
+from terrazzo.lang.frontend.functions import trace_entry
+from terrazzo.lang.hardware.atoms import Atom
+from terrazzo.lang.hardware.copies import CopyAtom
+from terrazzo.lang.hardware.target import Target
 from terrazzo.passes.cpu import assign_layouts as cpu_layouts
 from terrazzo.passes.cpu import expand_tiles as cpu_tiles
 from terrazzo.passes.dead_code import remove_dead_code

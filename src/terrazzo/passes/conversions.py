@@ -15,10 +15,10 @@ from terrazzo.formats.dtypes import (
     uint8,
     uint16,
 )
-from terrazzo.lang.arithmetic import where
-from terrazzo.lang.builder import current
-from terrazzo.lang.maths import minimum
-from terrazzo.lang.values import Value, emit
+from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.core.builder import current
+from terrazzo.lang.core.values import Value, emit
+from terrazzo.lang.ops.maths import minimum
 
 _SIGN = -(1 << 31)
 _INFINITY = 0x7F800000

@@ -4,9 +4,9 @@ from typing import Any
 
 from terrazzo.formats.dtypes import DType, bfloat16, bool_, float16, float32, int16, int32
 from terrazzo.ir.nodes import Block, Function, Op
-from terrazzo.lang.protocols import Target
-from terrazzo.lang.values import Value
-from terrazzo.lang.vectors import concat
+from terrazzo.lang.core.values import Value
+from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.ops.vectors import concat
 from terrazzo.passes import conversions, transcendentals
 from terrazzo.passes.gpu.remainder import remainder
 from terrazzo.passes.rewriting import Rewriter

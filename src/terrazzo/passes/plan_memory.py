@@ -1,8 +1,8 @@
 """Places a kernel's shared and private memory."""
 
 from terrazzo.ir.nodes import Function, Op
-from terrazzo.lang.errors import CompileError
-from terrazzo.lang.protocols import Target
+from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.hardware.target import Target
 
 ALIGNMENT = 64
 MAX_SCRATCH_BYTES = 64 << 20

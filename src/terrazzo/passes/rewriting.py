@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from terrazzo.ir.nodes import Block, Function, Op, Var
-from terrazzo.lang.builder import Builder
-from terrazzo.lang.protocols import Target
-from terrazzo.lang.values import Value
+from terrazzo.lang.core.builder import Builder
+from terrazzo.lang.core.values import Value
+from terrazzo.lang.hardware.target import Target
 
 
 class Rewriter:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from terrazzo.formats.dtypes import float32, int32
-from terrazzo.lang.arithmetic import where
-from terrazzo.lang.maths import fma
+from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.ops.maths import fma
 
 _LN2 = math.log(2)
 # Few enough bits that any exponent times it is exact.

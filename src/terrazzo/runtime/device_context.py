@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from terrazzo.formats.dtypes import uint8
-from terrazzo.runtime.context import HostContext
+from terrazzo.host.context import HostContext
+from terrazzo.host.regions import Region
 from terrazzo.runtime.device_kernels import DeviceKernel
 from terrazzo.runtime.devices import Device
-from terrazzo.runtime.regions import Region
 from terrazzo.targets.cpu.abi import DEVICE_FAILED
 
 _WORD = ctypes.c_int64

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
+from terrazzo.host.failures import Failure
 from terrazzo.ir.nodes import Function
-from terrazzo.runtime import cache
-from terrazzo.runtime.failures import Failure
-from terrazzo.runtime.float_mode import default_float_mode
+from terrazzo.runtime.jit import cache
+from terrazzo.runtime.jit.float_mode import default_float_mode
 from terrazzo.targets.cpu.paths import CpuTarget
 from terrazzo.targets.gpu.emitter import failure_sites
 from terrazzo.targets.gpu.target import GpuTarget

@@ -17,13 +17,13 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from terrazzo.formats.dtypes import uint8
+from terrazzo.host.failures import raise_first
+from terrazzo.host.places import Place
+from terrazzo.host.regions import Region
+from terrazzo.host.scopes import PRIVATE, current_scope, use_scope
+from terrazzo.host.threads import get_num_threads
 from terrazzo.interrupts import Block, assigned, safe_contextmanager
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel
-from terrazzo.runtime.failures import raise_first
-from terrazzo.runtime.places import Place
-from terrazzo.runtime.regions import Region
-from terrazzo.runtime.scopes import PRIVATE, current_scope, use_scope
-from terrazzo.runtime.threads import get_num_threads
 from terrazzo.targets.cpu.host import host_target
 from terrazzo.targets.cpu.paths import PATHS, CpuTarget
 from terrazzo.targets.gpu.emitter import ERROR_RECORD_WORDS

@@ -8,11 +8,11 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from terrazzo.runtime import cache
-from terrazzo.runtime.cores import allowed_cores, torch_openmp
-from terrazzo.runtime.threads import get_num_threads
-from terrazzo.targets import codegen
+from terrazzo.host.cores import allowed_cores, torch_openmp
+from terrazzo.host.threads import get_num_threads
+from terrazzo.runtime.jit import cache
 from terrazzo.targets.cpu.host import host_paths, host_target
+from terrazzo.targets.llvm import codegen
 
 
 def cpu_name() -> str:

@@ -14,7 +14,7 @@ from terrazzo.bench.gpu.figures import Figures, Report
 from terrazzo.bench.gpu.run import judge
 from terrazzo.bench.gpu.tables import report_tables
 from terrazzo.cli import app
-from terrazzo.lang.banks import Banks
+from terrazzo.lang.hardware.banks import Banks
 from terrazzo.targets.gpu.chips import CHIPS
 from terrazzo.targets.gpu.dialects import CLASSES
 from terrazzo.targets.gpu.instruction_mix import InstructionMix

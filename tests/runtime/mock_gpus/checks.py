@@ -16,10 +16,10 @@ from runtime.mock_gpus.tensors import STREAM, Foreign, install_torch
 from runtime.streams.random_programs import Runner, expected, ordered_program
 
 import terrazzo as tz
+from terrazzo.host.places import Place
 from terrazzo.runtime.gpus import registry
 from terrazzo.runtime.gpus.cuda import CudaDriver
 from terrazzo.runtime.gpus.driver import DriverError
-from terrazzo.runtime.places import Place
 from terrazzo.targets.nvidia.toolchain import find_ptxas
 
 CHIPS = {"amd": ["gfx950", "gfx1250", "gfx90a"], "nvidia": ["sm_90", "sm_90", "sm_75"]}

@@ -15,10 +15,10 @@ import numpy as np
 from runtime.mock_gpus.scheduler import Scheduler
 
 import terrazzo as tz
+from terrazzo.host.regions import Region
+from terrazzo.host.scopes import PRIVATE, use_scope
 from terrazzo.runtime.devices import Launch
 from terrazzo.runtime.gpus import registry
-from terrazzo.runtime.regions import Region
-from terrazzo.runtime.scopes import PRIVATE, use_scope
 
 INVALID, OUT_OF_MEMORY = 1, 2  # in both vendors' numbering
 MEMORY_BYTES = 1 << 32

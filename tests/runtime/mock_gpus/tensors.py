@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from terrazzo.runtime import dlpack
-from terrazzo.runtime.tensors import numpy_dtype
+from terrazzo.host import dlpack
+from terrazzo.host.tensors import numpy_dtype
 
 STREAM = 0x5EED00
 

@@ -1,8 +1,8 @@
 import pytest
 
 from terrazzo.runtime.streams.native import module_text
-from terrazzo.targets import codegen
-from terrazzo.targets.codegen import Machine
+from terrazzo.targets.llvm import codegen
+from terrazzo.targets.llvm.codegen import Machine
 
 
 @pytest.mark.parametrize("triple", ["aarch64-unknown-linux-gnu", "arm64-apple-macosx14.0.0"])

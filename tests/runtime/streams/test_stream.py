@@ -18,7 +18,7 @@ from runtime.gpu_checks import add, add_three, pick, random
 
 import terrazzo as tz
 from terrazzo.compat.weights import converted
-from terrazzo.runtime.scopes import PLAIN, current_scope
+from terrazzo.host.scopes import PLAIN, current_scope
 from terrazzo.runtime.streams import buffers, queues, work
 from terrazzo.runtime.streams.native import MOST_FAILURES
 

@@ -8,7 +8,8 @@ import torch
 from runtime import processes
 
 import terrazzo as tz
-from terrazzo.runtime import cache, threads
+from terrazzo.host import threads
+from terrazzo.runtime.jit import cache
 from terrazzo.runtime.tuning import records, search
 
 GAIN = 2

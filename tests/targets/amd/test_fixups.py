@@ -8,11 +8,11 @@ import triton_kernels
 from amd_assembly import assemble
 from gpu_builds import BYTES, FLOATS, built, one_product, reverse, with_tools
 
-from terrazzo.lang.errors import CompileError
+from terrazzo.lang.core.errors import CompileError
 from terrazzo.targets.amd import toolchain
 from terrazzo.targets.amd.fixups import encode_scaled_wmma
-from terrazzo.verify.amd.code_object import read_code_object
-from terrazzo.verify.amd.disassembler import disassemble
+from terrazzo.verify.amd.isa.code_object import read_code_object
+from terrazzo.verify.amd.isa.disassembler import disassemble
 
 newer_llvm = pytest.importorskip("triton.backends.amd.compiler")
 ELFFile = pytest.importorskip("elftools.elf.elffile").ELFFile

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import terrazzo as tz
-from terrazzo.runtime.services import module_text
-from terrazzo.targets import codegen
-from terrazzo.targets.codegen import Machine
+from terrazzo.host.runtime import module_text
 from terrazzo.targets.cpu.paths import PATHS
+from terrazzo.targets.llvm import codegen
+from terrazzo.targets.llvm.codegen import Machine
 
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 

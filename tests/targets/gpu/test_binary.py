@@ -10,7 +10,7 @@ from gpu_builds import AMD_CHIPS, FLOATS, built, hoard, lowered, reverse, with_t
 
 import terrazzo as tz
 from terrazzo.ir.nodes import Function
-from terrazzo.lang.errors import CompileError
+from terrazzo.lang.core.errors import CompileError
 from terrazzo.targets.amd import toolchain as amd
 from terrazzo.targets.gpu import tools
 from terrazzo.targets.gpu.binary import Binary, build, link
@@ -23,7 +23,7 @@ ONE_OF_EACH_VENDOR = ["gfx950", "sm_90"]
 
 
 def read_code_object(code):
-    from terrazzo.verify.amd.code_object import read_code_object
+    from terrazzo.verify.amd.isa.code_object import read_code_object
 
     return read_code_object(code)
 

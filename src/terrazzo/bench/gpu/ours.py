@@ -6,16 +6,16 @@ import numpy as np
 
 import terrazzo as tz
 from terrazzo.bench.gpu.figures import PROBLEM, Figures, normalised
-from terrazzo.bundle.compilation import Compilation
-from terrazzo.bundle.operators import LinearOptions, linear_call
+from terrazzo.bundle.compiling.compilation import Compilation
+from terrazzo.bundle.compiling.operators import LinearOptions, linear_call
 from terrazzo.formats import SCHEMES
 from terrazzo.formats.dtypes import DType
-from terrazzo.ops.gemm.gpu import multiply_tiles, multiply_with
-from terrazzo.ops.gemm.gpu_configs import CONFIGS, Config
+from terrazzo.host.tensors import numpy_dtype, signature_of
+from terrazzo.ops.gemm.gpu.configs import CONFIGS, Config
+from terrazzo.ops.gemm.gpu.kernel import multiply_tiles, multiply_with
 from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
 from terrazzo.passes import lower_to_threads
-from terrazzo.runtime.requests import Constant, Kind, Request
-from terrazzo.runtime.tensors import numpy_dtype, signature_of
+from terrazzo.runtime.jit.compile_key import Constant, Kind, Request
 from terrazzo.targets.cpu.host import host_target
 from terrazzo.targets.gpu.binary import Binary, build
 from terrazzo.targets.gpu.report import main_loop_of

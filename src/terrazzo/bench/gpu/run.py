@@ -7,7 +7,7 @@ from terrazzo.bench.gpu import ours, triton_peer
 from terrazzo.bench.gpu.figures import FACTS, Figures, Report
 from terrazzo.bench.packages import is_installed
 from terrazzo.bench.report import Goal
-from terrazzo.bundle.compilation import chip_named
+from terrazzo.bundle.compiling.compilation import chip_named
 from terrazzo.targets.gpu.binary import toolchain_key
 from terrazzo.targets.gpu.chips import CHIPS
 from terrazzo.version import terrazzo_version

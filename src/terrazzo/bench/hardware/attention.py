@@ -10,10 +10,10 @@ from torch.nn import functional
 from terrazzo import ops
 from terrazzo.bench.accuracy import Array, sample
 from terrazzo.bench.hardware.problem import Call, Judge, Problem, bytes_of, direct, in_triton, sampled_rows
+from terrazzo.ops.attn.gqa import reference as gqa
+from terrazzo.ops.attn.indexer import reference as indexer
+from terrazzo.ops.attn.mla import reference as mla
 from terrazzo.ops.gemm.reference import relative_row_error
-from terrazzo.ops.gqa import reference as gqa
-from terrazzo.ops.indexer import reference as indexer
-from terrazzo.ops.mla import reference as mla
 
 _HEAD, _LATENT, _ROW, _PAGE = 128, 512, 576, 64
 _TOLERANCE = 1e-2

@@ -20,7 +20,7 @@ from terrazzo.bench.hardware.problem import (
     in_triton,
     random_fp8,
 )
-from terrazzo.ops.experts import reference as experts
+from terrazzo.ops.fused_moe import reference as experts
 from terrazzo.ops.gemm.reference import relative_row_error
 
 _WEIGHTS, _ACTIVATIONS = "fp8-block128", "fp8-group128"

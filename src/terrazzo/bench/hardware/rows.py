@@ -20,12 +20,12 @@ from terrazzo.bench.hardware.problem import (
     sampled_rows,
 )
 from terrazzo.formats import SCHEMES
-from terrazzo.ops.activations import reference as activations
 from terrazzo.ops.gemm.reference import relative_row_error
-from terrazzo.ops.norms import reference as norms
 from terrazzo.ops.quantization import reference as quantization
-from terrazzo.ops.rotary import reference as rotary
-from terrazzo.ops.tokens import reference as tokens
+from terrazzo.ops.rowwise.activations import reference as activations
+from terrazzo.ops.rowwise.norms import reference as norms
+from terrazzo.ops.rowwise.rotary import reference as rotary
+from terrazzo.ops.rowwise.tokens import reference as tokens
 
 _HEAD = 128
 

@@ -17,8 +17,8 @@ from terrazzo.bench.hardware.timer import race
 from terrazzo.bench.packages import from_torch
 from terrazzo.bench.suite import Unavailable
 from terrazzo.bench.timing import ROUNDS
+from terrazzo.host.places import Place
 from terrazzo.runtime.gpus.registry import gpu_at
-from terrazzo.runtime.places import Place
 
 OURS = "terrazzo"
 CONTENDERS = (OURS, "torch", "triton")

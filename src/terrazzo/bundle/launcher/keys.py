@@ -7,9 +7,9 @@ from typing import Any
 
 from terrazzo.formats.dtypes import DType
 from terrazzo.formats.schemes import REGROUPED, SCHEMES, Scheme
-from terrazzo.lang.functions import Function
-from terrazzo.runtime.requests import Constant
-from terrazzo.runtime.tensors import Signature
+from terrazzo.host.tensors import Signature
+from terrazzo.lang.frontend.functions import Function
+from terrazzo.runtime.jit.compile_key import Constant
 
 _NAMED = SCHEMES | REGROUPED
 

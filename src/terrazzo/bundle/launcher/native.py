@@ -16,9 +16,9 @@ from typing import Any
 
 from terrazzo.bundle.launcher.strides import CopyingCode, inputs_to_copy
 from terrazzo.diagnostics import warn_once
+from terrazzo.host.cores import allowed_cores, torch_openmp
+from terrazzo.host.places import Place
 from terrazzo.ir.spec import ERRORS
-from terrazzo.runtime.cores import allowed_cores, torch_openmp
-from terrazzo.runtime.places import Place
 
 _BACKENDS = {"nvidia": 1, "amd": 2}
 _PLATFORMS = {"linux": ("linux", "so"), "darwin": ("macos", "dylib")}

@@ -12,12 +12,12 @@ from typing import Any
 from terrazzo.bundle.launcher.keys import variant_key
 from terrazzo.bundle.launcher.native import Library
 from terrazzo.bundle.launcher.substitutes import Traced
-from terrazzo.lang.functions import Parameter
-from terrazzo.lang.views import Tensor
-from terrazzo.runtime.entry_points import _scalar, constant_key, with_grid
-from terrazzo.runtime.places import Place, common_place
-from terrazzo.runtime.requests import Constant
-from terrazzo.runtime.tensors import Signature, adopt, count_change
+from terrazzo.host.places import Place, common_place
+from terrazzo.host.tensors import Signature, adopt, count_change
+from terrazzo.lang.frontend.functions import Parameter
+from terrazzo.lang.ops.views import Tensor
+from terrazzo.runtime.jit.compile_key import Constant
+from terrazzo.runtime.jit.entry_points import _scalar, constant_key, with_grid
 
 # In a build, the trial that compiles and tests whatever is called. Operators key their caches on it.
 chosen_target: ContextVar[Any] = ContextVar("trial", default=None)

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from terrazzo.runtime.tensors import Signature
+from terrazzo.host.tensors import Signature
 
 
 def inputs_to_copy(wanted: str, built: str, writes: Sequence[str]) -> list[str] | None:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from terrazzo.lang.maths import cdiv
-from terrazzo.runtime.places import Place
-from terrazzo.runtime.tensors import Library, _Torch
+from terrazzo.host.places import Place
+from terrazzo.host.tensors import Library, _Torch
+from terrazzo.lang.ops.maths import cdiv
 
 _MOST_STEPS = 10_000
 

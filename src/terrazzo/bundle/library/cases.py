@@ -16,16 +16,16 @@ from terrazzo.bundle.library.operands import (
     values,
 )
 from terrazzo.formats import SCHEMES
-from terrazzo.ops.activations import reference as activations
-from terrazzo.ops.experts import reference as experts
+from terrazzo.ops.attn.gqa import reference as gqa
+from terrazzo.ops.attn.indexer import reference as indexer
+from terrazzo.ops.attn.mla import reference as mla
+from terrazzo.ops.fused_moe import reference as experts
 from terrazzo.ops.gemm import reference as gemm
-from terrazzo.ops.gemm.gpu_configs import CONFIGS
-from terrazzo.ops.gqa import reference as gqa
-from terrazzo.ops.indexer import reference as indexer
-from terrazzo.ops.mla import reference as mla
-from terrazzo.ops.norms import reference as norms
-from terrazzo.ops.rotary import reference as rotary
-from terrazzo.ops.tokens import reference as tokens
+from terrazzo.ops.gemm.gpu.configs import CONFIGS
+from terrazzo.ops.rowwise.activations import reference as activations
+from terrazzo.ops.rowwise.norms import reference as norms
+from terrazzo.ops.rowwise.rotary import reference as rotary
+from terrazzo.ops.rowwise.tokens import reference as tokens
 from terrazzo.targets.gpu.chips import CHIPS
 
 # What docs/operators.md allows attention and MoE.

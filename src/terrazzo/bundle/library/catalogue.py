@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from terrazzo.bundle.choices import choose
 from terrazzo.formats import SCHEMES
-from terrazzo.ops.experts.activations import ACTIVATIONS
-from terrazzo.ops.experts.routing import SCORES
+from terrazzo.ops.fused_moe.activations import ACTIVATIONS
+from terrazzo.ops.fused_moe.routing import SCORES
 
 MAX_COMBINATIONS = 1000
 

@@ -3,9 +3,9 @@
 import weakref
 from typing import Any
 
+from terrazzo.host.tensors import adopt, glances
 from terrazzo.ops.gemm.operator import linear as _linear
 from terrazzo.ops.quantized_tensor import QuantizedTensor
-from terrazzo.runtime.tensors import adopt, glances
 
 # By the id of the codes, for as long as they live: what they and their scales were, and the pair.
 _paired: dict[int, tuple[Any, QuantizedTensor]] = {}

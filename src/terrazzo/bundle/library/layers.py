@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from terrazzo.bundle.library.functions import linear, paired
-from terrazzo.ops.activations.operator import silu_mul
-from terrazzo.ops.experts.operator import moe
-from terrazzo.ops.norms.operator import rms_norm
+from terrazzo.ops.fused_moe.operator import moe
+from terrazzo.ops.rowwise.activations.operator import silu_mul
+from terrazzo.ops.rowwise.norms.operator import rms_norm
 
 _GATE_OPTIONS = ("limit", "swiglu_alpha", "gate_softcap", "up_softcap")
 

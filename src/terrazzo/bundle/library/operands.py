@@ -7,9 +7,9 @@ import torch
 
 from terrazzo.formats import SCHEMES, get_scheme
 from terrazzo.formats.dtypes import DTYPES
+from terrazzo.host.tensors import numpy_dtype
 from terrazzo.ops.gemm.reference import relative_row_error
 from terrazzo.ops.quantization import reference
-from terrazzo.runtime.tensors import numpy_dtype
 
 DTYPE_NAMES = {
     "f32": "float32",

@@ -65,8 +65,8 @@ static int read_file(const char *folder, const char *name, char **contents) {
 
 /* One translation unit, so that only the interface is visible. */
 #include "features.c"
-#include "cpu.c"
+#include "pool.c"
 #include "drivers.c"
-#include "gpu.c"
+#include "launch.c"
 #include "variants.c"
 #include "calls.c"

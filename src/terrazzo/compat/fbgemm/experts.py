@@ -6,7 +6,7 @@ from torch import Tensor
 from terrazzo import ops
 from terrazzo.compat.adapters import adapter, with_axes
 from terrazzo.compat.fbgemm.quantizers import PYTHON_MIN_AMAX, Quantized
-from terrazzo.runtime.scopes import prepare_host_work
+from terrazzo.host.scopes import prepare_host_work
 
 _TOKEN_MASK = (1 << 24) - 1
 

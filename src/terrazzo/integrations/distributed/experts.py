@@ -13,7 +13,7 @@ from terrazzo.integrations.torch import Experts
 from terrazzo.integrations.torch.recordable import Recordable
 from terrazzo.integrations.torch.stored import device_of
 from terrazzo.ops import moe, scatter_add
-from terrazzo.ops.experts.arguments import MAX_EXPERTS, read_choices, whole_number
+from terrazzo.ops.fused_moe.arguments import MAX_EXPERTS, read_choices, whole_number
 from terrazzo.ops.inputs import Input, refuse_gradient
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)

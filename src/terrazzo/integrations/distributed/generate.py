@@ -11,10 +11,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from terrazzo.host.cores import allowed_cores
 from terrazzo.integrations.distributed.load import load_model
 from terrazzo.integrations.distributed.ranks import RankError, Ranks, gist
 from terrazzo.integrations.transformers.generate import Generation, generate_text
-from terrazzo.runtime.cores import allowed_cores
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _LONGEST_TIMEOUT = 86_400

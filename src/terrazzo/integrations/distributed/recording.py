@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from terrazzo.runtime.scopes import is_diverted
+from terrazzo.host.scopes import is_diverted
+from terrazzo.host.tensors import owners_of, region_of, torch_library
 from terrazzo.runtime.streams.dispatch import submit
 from terrazzo.runtime.streams.work import python_work
-from terrazzo.runtime.tensors import owners_of, region_of, torch_library
 
 
 def fill(out: Tensor, compute: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from terrazzo.ir.spec import ERRORS
-from terrazzo.runtime import cache
+from terrazzo.runtime.jit import cache
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
 
 _SOURCES = Path(__file__).with_name("glue")

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from terrazzo.host import dlpack
+from terrazzo.host.tensors import numpy_dtype
 from terrazzo.integrations.tensorflow.plugin import DEVICE, loaded_ops, tensorflow
 from terrazzo.integrations.tensorflow.products import SCHEME
 from terrazzo.ops import QuantizedTensor
-from terrazzo.runtime import dlpack
-from terrazzo.runtime.tensors import numpy_dtype
 
 
 class Weight(NamedTuple):

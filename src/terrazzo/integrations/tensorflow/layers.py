@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import terrazzo as tz
-from terrazzo.ops.rows import my_share, workgroups_for
+from terrazzo.ops.rowwise.rows import my_share, workgroups_for
 
 _LANES = 32
 # Long sums go in runs of this many terms, which keeps their rounding errors small.

@@ -11,7 +11,7 @@ from typing import Any
 
 from terrazzo.integrations.tensorflow.build import glue_library
 from terrazzo.integrations.tensorflow.programs import compile_programs
-from terrazzo.runtime.loader import immortal
+from terrazzo.runtime.jit.loader import immortal
 from terrazzo.runtime.streams.native import c_interface
 
 DEVICE = "/TERRAZZO:0"

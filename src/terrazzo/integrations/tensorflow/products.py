@@ -2,10 +2,11 @@
 
 import terrazzo as tz
 from terrazzo.formats import SCHEMES
-from terrazzo.ops.gemm import cpu_panels, cpu_stacks
+from terrazzo.ops.gemm.cpu import batched as cpu_stacks
+from terrazzo.ops.gemm.cpu import blocked as cpu_panels
 from terrazzo.ops.gemm.operands import Matrix, Output
 from terrazzo.ops.gemm.program import linear_program
-from terrazzo.ops.rows import my_share, workgroups_for
+from terrazzo.ops.rowwise.rows import my_share, workgroups_for
 
 SCHEME = SCHEMES["fp8-block128"]
 _SQUARE = 16

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from terrazzo.formats import Scheme, get_scheme
+from terrazzo.host.tensors import as_dtype
 from terrazzo.integrations.torch.parts import Parts, parts_of
 from terrazzo.ops import PackedRows, QuantizedTensor
-from terrazzo.runtime.tensors import as_dtype
 
 
 def _itself(value: Any) -> tuple[Any, ...]:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from terrazzo.formats import get_scheme
+from terrazzo.host.scopes import prepare_host_work
 from terrazzo.integrations.torch.arguments import DTypeOrNone, Factor, kind_of
 from terrazzo.integrations.torch.parts import Parts, parts_of
 from terrazzo.ops import QuantizedTensor
 from terrazzo.ops.inputs import refuse_gradient
-from terrazzo.runtime.scopes import prepare_host_work
 
 # A registration lasts as long as its library does.
 LIBRARY: Any = torch.library.Library("terrazzo", "DEF")  # type: ignore[no-untyped-call]

@@ -15,10 +15,10 @@ from torch import Tensor
 from terrazzo import ops
 from terrazzo.integrations.torch import shapes
 from terrazzo.integrations.torch.library import LIBRARY, Operator
+from terrazzo.ops.attn.mla.rows import VALUE_WIDTH
 from terrazzo.ops.gemm.autograd import gradients
 from terrazzo.ops.gemm.transposed import linear_transposed
 from terrazzo.ops.inputs import wants_gradient
-from terrazzo.ops.mla.rows import VALUE_WIDTH
 
 
 def _run_linear(**arguments: Any) -> Any:

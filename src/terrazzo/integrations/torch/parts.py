@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from terrazzo.formats import Scheme, get_scheme
+from terrazzo.host.tensors import glances, tensors_in, torch_library
 from terrazzo.ops.packing import Packing
 from terrazzo.ops.quantized_tensor import Held, QuantizedTensor
-from terrazzo.runtime.tensors import glances, tensors_in, torch_library
 
 
 class Parts(QuantizedTensor):

@@ -21,7 +21,7 @@ from terrazzo.integrations.torch.arguments import (
     Written,
 )
 from terrazzo.integrations.torch.parts import Parts, empty_parts, parts_of
-from terrazzo.ops.mla.rows import VALUE_WIDTH
+from terrazzo.ops.attn.mla.rows import VALUE_WIDTH
 
 
 def _product(x: Any, shape: tuple[int, ...], out_dtype: Any) -> Tensor:

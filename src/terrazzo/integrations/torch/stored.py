@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from terrazzo.host.tensors import glances, tensors_in
 from terrazzo.integrations.torch.parts import Parts, parts_of, unpacked_parts
 from terrazzo.ops import QuantizedTensor
-from terrazzo.runtime.tensors import glances, tensors_in
 
 
 class _Weight(QuantizedTensor):

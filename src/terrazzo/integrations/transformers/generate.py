@@ -14,6 +14,7 @@ from transformers.generation.streamers import BaseStreamer
 
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.diagnostics import warn_once
+from terrazzo.host.threads import set_num_threads, torch_on_one_thread
 from terrazzo.integrations.transformers.detokenizer import Detokenizer
 from terrazzo.integrations.transformers.generation_settings import (
     context_length,
@@ -24,7 +25,6 @@ from terrazzo.integrations.transformers.layers import Precision
 from terrazzo.integrations.transformers.load import load_model
 from terrazzo.integrations.transformers.metadata import blaming, read_config, read_tokenizer, settings_file
 from terrazzo.integrations.transformers.running.forward import has_graph
-from terrazzo.runtime.threads import set_num_threads, torch_on_one_thread
 
 # Past these, dividing by the temperature leaves float32's range, and sampling is greedy or uniform anyway.
 _COLDEST, _HOTTEST = 1e-20, 1e20

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from terrazzo.lang.errors import CompileError
+from terrazzo.lang.core.errors import CompileError
 
 _TRANSPARENT = (int, float, str, bytes, tuple, list, dict, range, frozenset, type, Enum)
 _OPERATORS = ("len", "getitem", "iter", "contains", "bool", "index", "float", "add", "mul", "lt")

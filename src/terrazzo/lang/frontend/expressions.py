@@ -9,16 +9,16 @@ from collections.abc import Callable, ItemsView, Iterator, Sequence, ValuesView
 from types import FunctionType
 from typing import Any
 
-from terrazzo.lang.builder import current
-from terrazzo.lang.control import UNASSIGNED, Diverged, State, branch
-from terrazzo.lang.errors import CompileError
+from terrazzo.lang.core.builder import current
+from terrazzo.lang.core.control import UNASSIGNED, Diverged, State, branch
+from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.core.merging import Unusable, is_run_time
+from terrazzo.lang.core.values import Value, describe
 from terrazzo.lang.frontend.builtins import check_keys, elements, resolve_call
 from terrazzo.lang.frontend.captures import captured
 from terrazzo.lang.frontend.limits import check_constant, check_format_spec, check_operation, check_range
 from terrazzo.lang.frontend.source import Source
-from terrazzo.lang.merging import Unusable, is_run_time
-from terrazzo.lang.messages import Field, Message, parts_of, scalar_truth
-from terrazzo.lang.values import Value, describe
+from terrazzo.lang.ops.messages import Field, Message, parts_of, scalar_truth
 from terrazzo.layout import Layout, SwizzledLayout
 
 _BINARY: dict[type[ast.AST], Callable[[Any, Any], Any]] = {

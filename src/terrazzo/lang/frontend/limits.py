@@ -10,10 +10,10 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
-from terrazzo.lang.builder import MAX_STEPS, current
-from terrazzo.lang.errors import CompileError
-from terrazzo.lang.merging import nodes
-from terrazzo.lang.values import Value
+from terrazzo.lang.core.builder import MAX_STEPS, current
+from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.core.merging import nodes
+from terrazzo.lang.core.values import Value
 
 MAX_CONSTANT_BITS = 4096
 MAX_CONSTANT_ITEMS = 200_000

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from types import FunctionType
 
 from terrazzo.ir.nodes import Location
-from terrazzo.lang.errors import CompileError
+from terrazzo.lang.core.errors import CompileError
 
 
 @lru_cache(maxsize=64)

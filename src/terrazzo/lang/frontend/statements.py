@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 
 from terrazzo.formats.dtypes import int64, uint64
 from terrazzo.ir.spec import ERRORS
-from terrazzo.lang.arithmetic import where
-from terrazzo.lang.builder import current
-from terrazzo.lang.control import Diverged, Loop, State, branch, build_loop, finish_value, open_control
-from terrazzo.lang.errors import CompileError
+from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.core.builder import current
+from terrazzo.lang.core.control import Diverged, Loop, State, branch, build_loop, finish_value, open_control
+from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.core.merging import nodes
+from terrazzo.lang.core.promotion import cast, is_constant, materialize
+from terrazzo.lang.core.values import Value, describe
 from terrazzo.lang.frontend.builtins import Range, elements
 from terrazzo.lang.frontend.expressions import Expressions
 from terrazzo.lang.frontend.limits import charge
 from terrazzo.lang.frontend.source import Source
-from terrazzo.lang.merging import nodes
-from terrazzo.lang.messages import raise_error
-from terrazzo.lang.promotion import cast, is_constant, materialize
-from terrazzo.lang.values import Value, describe
-from terrazzo.lang.views import Tensor
+from terrazzo.lang.ops.messages import raise_error
+from terrazzo.lang.ops.views import Tensor
 
 MAX_CALL_DEPTH = 32
 

@@ -6,6 +6,8 @@ from functools import cache, partial
 from typing import Any
 
 from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn
+from terrazzo.host.context import call_in_context
+from terrazzo.host.tensors import as_dtype, glances, like, signature_of
 from terrazzo.ops.arguments import FLOATS, Form, Operand, check_float
 from terrazzo.ops.gemm.program import linear_program
 from terrazzo.ops.gemm.tuning import tuned
@@ -13,11 +15,9 @@ from terrazzo.ops.inputs import refuse_gradient, wants_gradient
 from terrazzo.ops.packing import check_target
 from terrazzo.ops.quantized_tensor import QuantizedTensor, read_operand
 from terrazzo.ops.slow_paths import warn_if_fast_is_ignored, warn_of_slow_weights
-from terrazzo.runtime.context import call_in_context
 from terrazzo.runtime.devices import chosen_target
-from terrazzo.runtime.requests import Constant
-from terrazzo.runtime.specialization import Specialization
-from terrazzo.runtime.tensors import as_dtype, glances, like, signature_of
+from terrazzo.runtime.jit.compile_key import Constant
+from terrazzo.runtime.jit.specialization import Specialization
 from terrazzo.runtime.tuning.choices import mode
 
 _PRECISIONS = ("exact", "fast")

@@ -2,8 +2,9 @@
 
 import terrazzo as tz
 from terrazzo.formats import Scheme
-from terrazzo.ops.gemm import cpu, gpu
-from terrazzo.ops.gemm.gpu_configs import Config
+from terrazzo.ops.gemm.cpu import dispatch as cpu
+from terrazzo.ops.gemm.gpu import kernel as gpu
+from terrazzo.ops.gemm.gpu.configs import Config
 from terrazzo.ops.gemm.operands import Matrix, Output, require_shape
 from terrazzo.ops.gemm.variations import CpuVariation, GpuVariation
 from terrazzo.ops.packing import Packing

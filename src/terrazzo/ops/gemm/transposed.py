@@ -7,13 +7,14 @@ from typing import Any
 
 import terrazzo as tz
 from terrazzo.formats import Scheme
+from terrazzo.host.tensors import as_dtype
 from terrazzo.ops.arguments import FLOATS, check_float
-from terrazzo.ops.gemm import transposed_cpu, transposed_gpu
+from terrazzo.ops.gemm.cpu import transposed as transposed_cpu
+from terrazzo.ops.gemm.gpu import transposed as transposed_gpu
 from terrazzo.ops.gemm.operands import Matrix, require_shape
 from terrazzo.ops.inputs import Input, refuse_gradient
 from terrazzo.ops.packing import Packing, check_target
 from terrazzo.ops.quantized_tensor import read_operand
-from terrazzo.runtime.tensors import as_dtype
 
 
 @tz.program

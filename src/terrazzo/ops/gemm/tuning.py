@@ -4,11 +4,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from terrazzo.ops.arguments import Operand
-from terrazzo.ops.gemm.gpu_configs import CONFIGS
+from terrazzo.ops.gemm.gpu.configs import CONFIGS
 from terrazzo.ops.gemm.variations import CpuVariation, GpuVariation
-from terrazzo.runtime.dependencies import still_hold
-from terrazzo.runtime.requests import Constant
-from terrazzo.runtime.specialization import Specialization
+from terrazzo.runtime.jit.compile_key import Constant
+from terrazzo.runtime.jit.dependencies import still_hold
+from terrazzo.runtime.jit.specialization import Specialization
 from terrazzo.runtime.tuning.choices import Choice, bucketed, choose
 from terrazzo.runtime.tuning.records import Candidate
 from terrazzo.runtime.tuning.search import Call, Problem

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import terrazzo as tz
-from terrazzo.ops.gemm.cpu import Schedules
-from terrazzo.ops.gemm.gpu_configs import Config
+from terrazzo.ops.gemm.cpu.dispatch import Schedules
+from terrazzo.ops.gemm.gpu.configs import Config
 
 _ANY_TOKENS = 1 << 62
 

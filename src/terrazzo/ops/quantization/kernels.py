@@ -14,7 +14,7 @@ from terrazzo.ops.quantization.blocks import (
     scale_for,
     unpack_nibbles,
 )
-from terrazzo.ops.rows import THREADS, WIDTH, Stored, is_cpu, my_share, store_rows, workgroups_for
+from terrazzo.ops.rowwise.rows import THREADS, WIDTH, Stored, is_cpu, my_share, store_rows, workgroups_for
 
 # The most workgroups that search a whole matrix for its largest magnitude.
 _SEARCHERS = 1024

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from terrazzo.formats import Scheme
-from terrazzo.runtime.tensors import numpy_dtype
+from terrazzo.host.tensors import numpy_dtype
 
 Array = np.ndarray[Any, Any]
 

@@ -7,11 +7,11 @@ from typing import Any, TypedDict
 
 from terrazzo.formats import Scheme, get_scheme
 from terrazzo.formats.dtypes import float8_e4m3fn, float8_e4m3fnuz, float32
+from terrazzo.host.tensors import as_dtype
 from terrazzo.ops.arguments import FLOATS, check_float
 from terrazzo.ops.inputs import Input, finite_number
 from terrazzo.ops.quantization.blocks import CODE_ROUNDINGS, SCALE_ROUNDINGS, Recipe
 from terrazzo.ops.quantized_tensor import QuantizedTensor
-from terrazzo.runtime.tensors import as_dtype
 
 
 class Options(TypedDict, total=False):

@@ -7,9 +7,9 @@ best for loading, that of an atom's operand, the target's default.
 from math import prod
 
 from terrazzo.ir.nodes import Function, Op
-from terrazzo.lang.atoms import MatrixAtom
-from terrazzo.lang.protocols import Target
-from terrazzo.lang.tile_layouts import axis_bits, bits_of, tile_layout, weights_of
+from terrazzo.lang.hardware.atoms import MatrixAtom
+from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, tile_layout, weights_of
 from terrazzo.layout import Layout
 from terrazzo.passes.layout_groups import Groups, partners, tiles_of
 from terrazzo.passes.rewriting import Rewriter

@@ -3,8 +3,8 @@
 from typing import Any
 
 from terrazzo.ir.nodes import Op
-from terrazzo.lang.control import count_up
-from terrazzo.lang.tile_layouts import axis_bits, bits_of
+from terrazzo.lang.core.control import count_up
+from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
 from terrazzo.passes.cpu.assign_layouts import atom_weights
 from terrazzo.passes.cpu.fragments import Buffer, Fragments, Position
 

@@ -10,16 +10,16 @@ from typing import Any
 from terrazzo.formats.dtypes import DType
 from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.types import vector_type
-from terrazzo.lang.arithmetic import where
-from terrazzo.lang.control import branch, count_up
-from terrazzo.lang.indices import lanes
-from terrazzo.lang.promotion import coerce
-from terrazzo.lang.protocols import Target
-from terrazzo.lang.reductions import combine
-from terrazzo.lang.tile_layouts import axis_bits, bits_of
-from terrazzo.lang.values import Value
-from terrazzo.lang.vectors import permute
-from terrazzo.lang.views import Access, Tensor
+from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.core.control import branch, count_up
+from terrazzo.lang.core.promotion import coerce
+from terrazzo.lang.core.values import Value
+from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.ops.indices import lanes
+from terrazzo.lang.ops.reductions import combine
+from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
+from terrazzo.lang.ops.vectors import permute
+from terrazzo.lang.ops.views import Access, Tensor
 from terrazzo.layout import Layout
 from terrazzo.passes.cpu.expand_dot import expand_dot
 from terrazzo.passes.cpu.fragments import UNROLL, Buffer, Fragments, Position, for_each_vector, value_weights

@@ -9,14 +9,14 @@ from typing import Any
 from terrazzo.formats.dtypes import int64
 from terrazzo.ir.nodes import Op, Var
 from terrazzo.ir.types import Type, vector_type
-from terrazzo.lang.control import count_up
-from terrazzo.lang.indices import lanes
-from terrazzo.lang.memory import private
-from terrazzo.lang.promotion import coerce
-from terrazzo.lang.tile_layouts import axis_bits, mode_of, offsets_of, weights_of
-from terrazzo.lang.values import Value, emit
-from terrazzo.lang.vectors import concat, permute, vector
-from terrazzo.lang.views import Tensor
+from terrazzo.lang.core.control import count_up
+from terrazzo.lang.core.promotion import coerce
+from terrazzo.lang.core.values import Value, emit
+from terrazzo.lang.ops.indices import lanes
+from terrazzo.lang.ops.memory import private
+from terrazzo.lang.ops.tile_layouts import axis_bits, mode_of, offsets_of, weights_of
+from terrazzo.lang.ops.vectors import concat, permute, vector
+from terrazzo.lang.ops.views import Tensor
 
 # Loops of at most this many vectors are unrolled, which lets small tiles live in registers.
 UNROLL = 2

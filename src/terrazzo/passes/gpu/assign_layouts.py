@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.spec import SPECS
-from terrazzo.lang.protocols import Target
-from terrazzo.lang.tile_layouts import coalesced_layout
+from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.ops.tile_layouts import coalesced_layout
 from terrazzo.layout import Layout
 from terrazzo.passes.gpu.dot_plan import A, C, DotPlan
 from terrazzo.passes.gpu.known_values import KnownValues

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from terrazzo.ir.nodes import Op
-from terrazzo.lang.atoms import MatrixAtom
-from terrazzo.lang.copies import CHUNK_BYTES
-from terrazzo.lang.dots import MX_BLOCK
-from terrazzo.lang.protocols import Target
-from terrazzo.lang.tile_layouts import bits_of, weights_of
+from terrazzo.lang.hardware.atoms import MatrixAtom
+from terrazzo.lang.hardware.copies import CHUNK_BYTES
+from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.ops.dots import MX_BLOCK
+from terrazzo.lang.ops.tile_layouts import bits_of, weights_of
 from terrazzo.passes.gpu.positions import Position, onto_axis
 
 ROWS, COLUMNS, DEPTH = range(3)

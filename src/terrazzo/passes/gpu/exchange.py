@@ -9,12 +9,12 @@ from typing import Any
 
 from terrazzo.formats.dtypes import DType
 from terrazzo.ir.types import pointer_type, vector_type
-from terrazzo.lang.banks import WORD_BYTES
-from terrazzo.lang.builder import current
-from terrazzo.lang.control import branch
-from terrazzo.lang.grid import barrier, thread_id, wave_shuffle
-from terrazzo.lang.tile_layouts import bits_of
-from terrazzo.lang.values import Value, emit, perform
+from terrazzo.lang.core.builder import current
+from terrazzo.lang.core.control import branch
+from terrazzo.lang.core.values import Value, emit, perform
+from terrazzo.lang.hardware.banks import WORD_BYTES
+from terrazzo.lang.ops.grid import barrier, thread_id, wave_shuffle
+from terrazzo.lang.ops.tile_layouts import bits_of
 from terrazzo.passes.gpu.fragments import Reader, Registers
 from terrazzo.passes.gpu.positions import Position, is_first_copy, thread_offset
 from terrazzo.passes.gpu.tile_access import moved, xor_address

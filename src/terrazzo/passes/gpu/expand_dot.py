@@ -9,11 +9,11 @@ from typing import Any
 
 from terrazzo.ir.nodes import Op
 from terrazzo.ir.types import vector_type
-from terrazzo.lang.control import count_up
-from terrazzo.lang.hints import schedule_fence
-from terrazzo.lang.maths import fma
-from terrazzo.lang.promotion import coerce
-from terrazzo.lang.tile_layouts import axis_bits, offsets_of
+from terrazzo.lang.core.control import count_up
+from terrazzo.lang.core.promotion import coerce
+from terrazzo.lang.hardware.hints import schedule_fence
+from terrazzo.lang.ops.maths import fma
+from terrazzo.lang.ops.tile_layouts import axis_bits, offsets_of
 from terrazzo.passes.gpu.dot_plan import COLUMNS, DEPTH, ROWS, A, B, C, DotPlan
 from terrazzo.passes.gpu.exchange import Placement, scratch, synchronize
 from terrazzo.passes.gpu.fragments import Fragments, Registers

@@ -4,10 +4,10 @@ from functools import partial
 from typing import Any
 
 from terrazzo.ir.nodes import Op
-from terrazzo.lang.builder import current
-from terrazzo.lang.grid import lane_id, wave_shuffle
-from terrazzo.lang.reductions import combine
-from terrazzo.lang.tile_layouts import axis_bits, bits_of
+from terrazzo.lang.core.builder import current
+from terrazzo.lang.ops.grid import lane_id, wave_shuffle
+from terrazzo.lang.ops.reductions import combine
+from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
 from terrazzo.passes.gpu.exchange import Placement, scratch, synchronize
 from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers
 from terrazzo.passes.gpu.positions import Position, without_axis

@@ -8,12 +8,12 @@ from functools import partial
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import Type, vector_type
-from terrazzo.lang.control import branch
-from terrazzo.lang.errors import CompileError
-from terrazzo.lang.grid import thread_id
-from terrazzo.lang.protocols import Target
-from terrazzo.lang.tile_layouts import bits_of
-from terrazzo.lang.values import Value, perform
+from terrazzo.lang.core.control import branch
+from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.core.values import Value, perform
+from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.ops.grid import thread_id
+from terrazzo.lang.ops.tile_layouts import bits_of
 from terrazzo.passes.gpu import exchange
 from terrazzo.passes.gpu.dot_plan import C
 from terrazzo.passes.gpu.expand_dot import expand_dot

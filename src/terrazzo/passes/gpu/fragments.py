@@ -8,10 +8,10 @@ from typing import Any
 from terrazzo.formats.dtypes import int64
 from terrazzo.ir.nodes import Block, Op, Var
 from terrazzo.ir.types import vector_type
-from terrazzo.lang.builder import current
-from terrazzo.lang.promotion import coerce
-from terrazzo.lang.values import Value, emit
-from terrazzo.lang.vectors import concat, permute, vector
+from terrazzo.lang.core.builder import current
+from terrazzo.lang.core.promotion import coerce
+from terrazzo.lang.core.values import Value, emit
+from terrazzo.lang.ops.vectors import concat, permute, vector
 from terrazzo.passes.gpu.positions import VIEWS, Position, onto_source, thread_offset
 
 Reader = Callable[[Position], Any]

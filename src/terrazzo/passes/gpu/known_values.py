@@ -4,7 +4,7 @@ from typing import Any
 
 from terrazzo.formats.dtypes import bool_
 from terrazzo.ir.nodes import Function, Op, Var
-from terrazzo.lang.values import Value
+from terrazzo.lang.core.values import Value
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 
 _LARGEST_BITS = 20  # no tile is longer

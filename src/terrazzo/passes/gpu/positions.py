@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from terrazzo.formats.dtypes import int32
 from terrazzo.ir.nodes import Op
-from terrazzo.lang.grid import thread_id
-from terrazzo.lang.tile_layouts import axis_bits, bits_of, mode_of, offsets_of, tile_layout, weights_of
+from terrazzo.lang.ops.grid import thread_id
+from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, mode_of, offsets_of, tile_layout, weights_of
 from terrazzo.layout import Layout
 
 # From the weight of each bit in one tile to its weight in another. A bit that it lacks is dropped.

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from terrazzo.lang import reductions
-from terrazzo.lang.arithmetic import where
-from terrazzo.lang.functions import function
+from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.frontend.functions import function
+from terrazzo.lang.ops import reductions
 
 
 @function

@@ -14,11 +14,11 @@ from typing import NamedTuple
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import INDEX
-from terrazzo.lang.control import branch
-from terrazzo.lang.grid import barrier, thread_id
-from terrazzo.lang.promotion import coerce
-from terrazzo.lang.protocols import Target
-from terrazzo.lang.values import Value, emit, perform
+from terrazzo.lang.core.control import branch
+from terrazzo.lang.core.promotion import coerce
+from terrazzo.lang.core.values import Value, emit, perform
+from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.ops.grid import barrier, thread_id
 from terrazzo.passes.gpu.known_values import KnownValues
 from terrazzo.passes.gpu.loop_motion import LoopMotion
 from terrazzo.passes.gpu.positions import Position

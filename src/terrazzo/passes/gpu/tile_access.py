@@ -10,12 +10,12 @@ from typing import Any
 from terrazzo.formats.dtypes import bool_, int64
 from terrazzo.ir.nodes import Op, Var
 from terrazzo.ir.types import INDEX, vector_type
-from terrazzo.lang.builder import current
-from terrazzo.lang.control import branch
-from terrazzo.lang.promotion import coerce, is_constant
-from terrazzo.lang.tile_layouts import axis_bits, bits_of
-from terrazzo.lang.values import Value, emit, perform
-from terrazzo.lang.vectors import vector
+from terrazzo.lang.core.builder import current
+from terrazzo.lang.core.control import branch
+from terrazzo.lang.core.promotion import coerce, is_constant
+from terrazzo.lang.core.values import Value, emit, perform
+from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
+from terrazzo.lang.ops.vectors import vector
 from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers
 from terrazzo.passes.gpu.known_values import KnownValues
 from terrazzo.passes.gpu.positions import Position, is_first_copy, onto_axis, thread_offset

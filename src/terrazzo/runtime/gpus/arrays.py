@@ -10,12 +10,12 @@ from operator import attrgetter
 from typing import Any
 
 from terrazzo.formats.dtypes import DType
-from terrazzo.runtime import dlpack
+from terrazzo.host import dlpack
+from terrazzo.host.places import Place
+from terrazzo.host.tensors import Glance, Library, Reading, glances, libraries, signature_of
 from terrazzo.runtime.gpus.driver import DriverError
 from terrazzo.runtime.gpus.gpu import DEFAULT_STREAM, Gpu
 from terrazzo.runtime.gpus.registry import gpu_at
-from terrazzo.runtime.places import Place
-from terrazzo.runtime.tensors import Glance, Library, Reading, glances, libraries, signature_of
 
 # DLPack's number for the default stream.
 _DEFAULT_STREAMS = {"nvidia": 1, "amd": 0}

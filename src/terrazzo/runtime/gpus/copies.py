@@ -12,14 +12,14 @@ from dataclasses import replace
 from functools import partial
 
 from terrazzo.formats.dtypes import uint8
-from terrazzo.runtime.dlpack import is_row_major, row_major_strides
+from terrazzo.host.dlpack import is_row_major, row_major_strides
+from terrazzo.host.places import Place, common_place
+from terrazzo.host.regions import Region
+from terrazzo.host.scopes import PRIVATE, current_scope, use_scope
 from terrazzo.runtime.gpus.gpu import Gpu
 from terrazzo.runtime.gpus.pinned import pinned_pool
 from terrazzo.runtime.gpus.queues import GpuQueue
 from terrazzo.runtime.gpus.registry import gpu_at
-from terrazzo.runtime.places import Place, common_place
-from terrazzo.runtime.regions import Region
-from terrazzo.runtime.scopes import PRIVATE, current_scope, use_scope
 from terrazzo.runtime.streams.buffers import Block
 from terrazzo.runtime.streams.copies import copy_slots
 from terrazzo.runtime.streams.dispatch import submit

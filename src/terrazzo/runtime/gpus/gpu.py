@@ -11,14 +11,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from terrazzo.host.failures import raise_first
+from terrazzo.host.places import Place
+from terrazzo.host.regions import Region
+from terrazzo.host.scopes import current_scope
 from terrazzo.interrupts import safe_contextmanager
 from terrazzo.runtime.device_kernels import DeviceKernel
-from terrazzo.runtime.failures import raise_first
 from terrazzo.runtime.gpus.driver import Driver, DriverError, host_function, refuse_in_host_function
 from terrazzo.runtime.gpus.error_records import ErrorRecords
-from terrazzo.runtime.places import Place
-from terrazzo.runtime.regions import Region
-from terrazzo.runtime.scopes import current_scope
 from terrazzo.targets.gpu.binary import Binary
 from terrazzo.targets.gpu.chips import CHIPS
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
+from terrazzo.host.places import Place
+from terrazzo.host.regions import Region
+from terrazzo.host.scopes import current_scope
 from terrazzo.runtime.device_kernels import DeviceKernel
 from terrazzo.runtime.gpus.driver import DriverError
 from terrazzo.runtime.gpus.gpu import Gpu, GpuCall
 from terrazzo.runtime.gpus.queues import GpuEvent, GpuQueue
 from terrazzo.runtime.gpus.registry import gpu_at
-from terrazzo.runtime.places import Place
-from terrazzo.runtime.regions import Region
-from terrazzo.runtime.scopes import current_scope
 from terrazzo.runtime.streams.plans import spans_streams
 from terrazzo.runtime.streams.queues import Marker, Queue
 from terrazzo.runtime.streams.work import Record, Run, Step

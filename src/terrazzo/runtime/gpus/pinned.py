@@ -7,8 +7,8 @@ from collections import defaultdict
 from contextlib import suppress
 from functools import cache
 
+from terrazzo.host.regions import Region
 from terrazzo.runtime.gpus.gpu import Gpu
-from terrazzo.runtime.regions import Region
 from terrazzo.runtime.streams.buffers import Block
 from terrazzo.runtime.streams.native import KEPT_BYTES
 

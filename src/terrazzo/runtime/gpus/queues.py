@@ -14,20 +14,20 @@ from functools import partial
 from typing import Any
 
 from terrazzo.diagnostics import warn_once
+from terrazzo.host.failures import raise_first
+from terrazzo.host.places import Place
+from terrazzo.host.tensors import as_dtype, torch_library
 from terrazzo.interrupts import assigned, safe_contextmanager
-from terrazzo.runtime import loader
-from terrazzo.runtime.failures import raise_first
 from terrazzo.runtime.gpus.arrays import GPU_ARRAYS
 from terrazzo.runtime.gpus.driver import DriverError, host_function
 from terrazzo.runtime.gpus.gpu import Gpu
 from terrazzo.runtime.gpus.pinned import pinned_pool
 from terrazzo.runtime.gpus.registry import gpu_at
-from terrazzo.runtime.places import Place
+from terrazzo.runtime.jit import loader
 from terrazzo.runtime.streams import profiles
 from terrazzo.runtime.streams.buffers import Block, is_torch_dtype
 from terrazzo.runtime.streams.queues import Marker, Queue
 from terrazzo.runtime.streams.work import Step, Work, run_here
-from terrazzo.runtime.tensors import as_dtype, torch_library
 
 _LONGEST_NAP = 2e-4
 

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from terrazzo.runtime.failures import raise_first
+from terrazzo.host.failures import raise_first
+from terrazzo.host.places import Place, Vendor
 from terrazzo.runtime.gpus.cuda import CudaDriver
 from terrazzo.runtime.gpus.driver import Driver, DriverError, refuse_in_host_function
 from terrazzo.runtime.gpus.gpu import Gpu
 from terrazzo.runtime.gpus.hip import HipDriver
-from terrazzo.runtime.places import Place, Vendor
 from terrazzo.targets.gpu.chips import CHIPS
 
 _DRIVERS: dict[Vendor, Callable[[], Driver]] = {"amd": HipDriver, "nvidia": CudaDriver}

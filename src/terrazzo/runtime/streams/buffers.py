@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from terrazzo.formats.dtypes import DType
+from terrazzo.host.tensors import as_dtype, numpy_dtype
 from terrazzo.runtime.streams.native import KEPT_BYTES, native
-from terrazzo.runtime.tensors import as_dtype, numpy_dtype
 
 _MOST_BYTES = 1 << 60
 _MOST_AXES = 32

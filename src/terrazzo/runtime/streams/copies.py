@@ -6,13 +6,13 @@ import struct
 from functools import lru_cache
 from typing import Any
 
-from terrazzo.runtime.places import Place
-from terrazzo.runtime.regions import Region, check_distinct_elements
-from terrazzo.runtime.scopes import current_scope
+from terrazzo.host.places import Place
+from terrazzo.host.regions import Region, check_distinct_elements
+from terrazzo.host.scopes import current_scope
+from terrazzo.host.tensors import adopt, count_change, owners_of, region_of, versioned
 from terrazzo.runtime.streams.dispatch import submit
 from terrazzo.runtime.streams.native import native
 from terrazzo.runtime.streams.work import Work
-from terrazzo.runtime.tensors import adopt, count_change, owners_of, region_of, versioned
 
 _Sizes = tuple[int, ...]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from terrazzo.runtime.scopes import current_scope
+from terrazzo.host.scopes import current_scope
 from terrazzo.runtime.streams.queues import announce, remember
 from terrazzo.runtime.streams.work import Run, Work, run_here
 

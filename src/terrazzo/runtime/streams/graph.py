@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from operator import call
 from typing import Any
 
+from terrazzo.host import threads
+from terrazzo.host.failures import raise_first
+from terrazzo.host.places import Place
+from terrazzo.host.regions import Region
+from terrazzo.host.scopes import current_scope, use_scope
+from terrazzo.host.tensors import count_changes
 from terrazzo.interrupts import safe_contextmanager
-from terrazzo.runtime import threads
-from terrazzo.runtime.failures import raise_first
-from terrazzo.runtime.places import Place
-from terrazzo.runtime.regions import Region
-from terrazzo.runtime.scopes import current_scope, use_scope
 from terrazzo.runtime.streams.dispatch import submit
 from terrazzo.runtime.streams.native import native
 from terrazzo.runtime.streams.plans import CpuPlan
@@ -19,7 +20,6 @@ from terrazzo.runtime.streams.queues import Marker, Queue, wait_on_host
 from terrazzo.runtime.streams.sites import call_site
 from terrazzo.runtime.streams.torch_guard import watching_torch
 from terrazzo.runtime.streams.work import Record, Run, Step, Work
-from terrazzo.runtime.tensors import count_changes
 
 
 class _Recorder:

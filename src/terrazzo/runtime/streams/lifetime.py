@@ -6,8 +6,8 @@ import sys
 import traceback
 from collections.abc import Callable
 
-from terrazzo.runtime import loader
-from terrazzo.runtime.failures import raise_first
+from terrazzo.host.failures import raise_first
+from terrazzo.runtime.jit import loader
 from terrazzo.runtime.streams import native, queues
 
 

@@ -12,11 +12,12 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from terrazzo.runtime import loader, threads
-from terrazzo.runtime.context import HostContext
-from terrazzo.targets.codegen import Machine
+from terrazzo.host import threads
+from terrazzo.host.context import HostContext
+from terrazzo.runtime.jit import loader
 from terrazzo.targets.cpu import abi
 from terrazzo.targets.cpu.host import host_paths
+from terrazzo.targets.llvm.codegen import Machine
 
 NEVER = (1 << 63) - 1  # a ticket after all others
 MOST_SPANS = 1 << 20
@@ -94,7 +95,7 @@ class NativeStream(ctypes.Structure):
 def module_text(machine: Machine) -> str:
     text = "\n".join(
         (Path(__file__).parent / f"{name}.ll").read_text()
-        for name in ("../clock", "programs", "queues", "blocks")
+        for name in ("../../host/clock", "programs", "queues", "blocks")
     )
     fields = {f"stream_{name}": getattr(NativeStream, name).offset for name, *_ in NativeStream._fields_}
     return abi.prelude(machine) + Template(text).substitute(

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from terrazzo.host.scopes import observers
 from terrazzo.interrupts import appended, safe_contextmanager
-from terrazzo.runtime import loader
 from terrazzo.runtime.devices import synchronize
-from terrazzo.runtime.scopes import observers
-from terrazzo.runtime.specialization import program_names
+from terrazzo.runtime.jit import loader
+from terrazzo.runtime.jit.specialization import program_names
 from terrazzo.runtime.streams.native import MOST_SPANS, native
 from terrazzo.runtime.streams.queues import Queue, stream_names
 from terrazzo.runtime.streams.work import PYTHON_PROGRAM, Run, Step, Work

@@ -12,10 +12,10 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from terrazzo.runtime import threads
-from terrazzo.runtime.failures import raise_first
-from terrazzo.runtime.places import Place
-from terrazzo.runtime.scopes import current_scope, observers
+from terrazzo.host import threads
+from terrazzo.host.failures import raise_first
+from terrazzo.host.places import Place
+from terrazzo.host.scopes import current_scope, observers
 from terrazzo.runtime.streams.buffers import Block, host_block, host_tensor
 from terrazzo.runtime.streams.native import NOT_QUEUED, NativeStream, message_buffer, native
 from terrazzo.runtime.streams.work import Record, Run, Step, Wait, Work, error_of

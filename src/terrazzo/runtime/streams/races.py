@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from terrazzo.host.regions import Region
+from terrazzo.host.scopes import observers
 from terrazzo.interrupts import appended, safe_contextmanager
 from terrazzo.runtime.devices import synchronize
-from terrazzo.runtime.regions import Region
-from terrazzo.runtime.scopes import observers
 from terrazzo.runtime.streams.queues import Marker, Queue
 from terrazzo.runtime.streams.region_index import RegionIndex
 from terrazzo.runtime.streams.sites import call_site

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from terrazzo.runtime.regions import Region
+from terrazzo.host.regions import Region
 
 _Item = TypeVar("_Item")
 

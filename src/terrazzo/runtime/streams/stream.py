@@ -11,12 +11,13 @@ from contextvars import ContextVar, copy_context
 from math import prod
 from typing import Any, Literal
 
+from terrazzo.host.dlpack import is_row_major
+from terrazzo.host.failures import raise_first
+from terrazzo.host.places import Place, Vendor
+from terrazzo.host.regions import Region
+from terrazzo.host.scopes import Scope, current_scope, use_scope
+from terrazzo.host.tensors import adopt, count_changes, owners_of, plain_tensors, region_of, versioned
 from terrazzo.interrupts import Block, GuardedExit, safe_contextmanager
-from terrazzo.runtime.dlpack import is_row_major
-from terrazzo.runtime.failures import raise_first
-from terrazzo.runtime.places import Place, Vendor
-from terrazzo.runtime.regions import Region
-from terrazzo.runtime.scopes import Scope, current_scope, use_scope
 from terrazzo.runtime.streams import buffers, lifetime  # noqa: F401  (lifetime drains the streams at exit)
 from terrazzo.runtime.streams.copies import copy
 from terrazzo.runtime.streams.queues import (
@@ -30,7 +31,6 @@ from terrazzo.runtime.streams.queues import (
 )
 from terrazzo.runtime.streams.torch_guard import watching_torch
 from terrazzo.runtime.streams.work import Run, Work, python_work
-from terrazzo.runtime.tensors import adopt, count_changes, owners_of, plain_tensors, region_of, versioned
 
 # One stream may be entered by several threads, and more than once.
 _entered: ContextVar[tuple[Block[None], ...]] = ContextVar("entered", default=())

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
+from terrazzo.host.regions import Region
+from terrazzo.host.scopes import PLAIN, current_scope, observers, prepare_host_work, use_scope
+from terrazzo.host.tensors import owners_of, region_of, torch_library
 from terrazzo.interrupts import appended, safe_contextmanager
-from terrazzo.runtime.regions import Region
-from terrazzo.runtime.scopes import PLAIN, current_scope, observers, prepare_host_work, use_scope
 from terrazzo.runtime.streams.queues import announce
 from terrazzo.runtime.streams.work import Run, Work
-from terrazzo.runtime.tensors import owners_of, region_of, torch_library
 
 # Beside views, these touch no elements.
 _HARMLESS = re.compile(

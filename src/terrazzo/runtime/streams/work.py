@@ -10,12 +10,12 @@ from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from terrazzo.host.context import HostContext, idle_contexts
+from terrazzo.host.places import Place
+from terrazzo.host.regions import Region
+from terrazzo.host.scopes import Scope, current_scope
 from terrazzo.ir.spec import ERRORS
-from terrazzo.runtime import loader
-from terrazzo.runtime.context import HostContext, idle_contexts
-from terrazzo.runtime.places import Place
-from terrazzo.runtime.regions import Region
-from terrazzo.runtime.scopes import Scope, current_scope
+from terrazzo.runtime.jit import loader
 from terrazzo.runtime.streams.native import FORKED, NOT_QUEUED, PYTHON_FAILED, native
 from terrazzo.targets.cpu import abi
 

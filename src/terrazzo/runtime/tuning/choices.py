@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from terrazzo.lang.errors import CompileError
-from terrazzo.runtime import cache
-from terrazzo.runtime.dependencies import Dependencies, Guard
+from terrazzo.host.places import Place
+from terrazzo.host.scopes import in_private
+from terrazzo.host.tensors import adopt
+from terrazzo.host.threads import get_num_threads
+from terrazzo.lang.core.errors import CompileError
 from terrazzo.runtime.devices import OnDevice, chosen_target, current_target
-from terrazzo.runtime.loader import TOOLCHAIN
-from terrazzo.runtime.places import Place
-from terrazzo.runtime.requests import Request
-from terrazzo.runtime.scopes import in_private
+from terrazzo.runtime.jit import cache
+from terrazzo.runtime.jit.compile_key import Request
+from terrazzo.runtime.jit.dependencies import Dependencies, Guard
+from terrazzo.runtime.jit.loader import TOOLCHAIN
 from terrazzo.runtime.status import cpu_name
-from terrazzo.runtime.tensors import adopt
-from terrazzo.runtime.threads import get_num_threads
 from terrazzo.runtime.tuning.records import Candidate, Tuning, recall, store
 from terrazzo.runtime.tuning.search import Problem, search
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from terrazzo.runtime.regions import Region
-from terrazzo.runtime.tensors import adopt, numpy_dtype
+from terrazzo.host.regions import Region
+from terrazzo.host.tensors import adopt, numpy_dtype
 
 Array = np.ndarray[Any, Any]
 

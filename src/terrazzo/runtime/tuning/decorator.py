@@ -9,13 +9,13 @@ from itertools import islice, product
 from types import CodeType
 from typing import Any, NamedTuple, Protocol, overload
 
-from terrazzo.lang.builder import is_tracing
-from terrazzo.lang.functions import Parameter
-from terrazzo.runtime.dependencies import still_hold
+from terrazzo.host.threads import threads_in_use
+from terrazzo.lang.core.builder import is_tracing
+from terrazzo.lang.frontend.functions import Parameter
 from terrazzo.runtime.devices import chosen_target
-from terrazzo.runtime.entry_points import Kernel, Program, _Callable, constant_key, with_grid
-from terrazzo.runtime.specialization import specialize
-from terrazzo.runtime.threads import threads_in_use
+from terrazzo.runtime.jit.dependencies import still_hold
+from terrazzo.runtime.jit.entry_points import Kernel, Program, _Callable, constant_key, with_grid
+from terrazzo.runtime.jit.specialization import specialize
 from terrazzo.runtime.tuning.choices import Choice, bucketed, choose
 from terrazzo.runtime.tuning.records import Candidate, Tuning
 from terrazzo.runtime.tuning.search import Call, Problem

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from terrazzo.runtime import cache
+from terrazzo.runtime.jit import cache
 
 FORMAT_VERSION = 1
 

@@ -1,16 +1,16 @@
 """gfx942 (CDNA 3, MI300) and gfx950 (CDNA 4, MI350)."""
 
 from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float8_e4m3fnuz, float16, float32, int8, uint8
-from terrazzo.lang.banks import Banks
-from terrazzo.lang.copies import CopyAtom
+from terrazzo.lang.hardware.banks import Banks
+from terrazzo.lang.hardware.copies import CopyAtom
 from terrazzo.targets.amd import TRIPLE
 from terrazzo.targets.amd.matrix_atoms import Family, Instruction, matrix_atoms
 from terrazzo.targets.amd.memory_atoms import E4M3_TO_FLOAT32, buffer_load, buffer_resource
-from terrazzo.targets.codegen import Machine
 from terrazzo.targets.gpu import copy_bodies
 from terrazzo.targets.gpu.conversion_atoms import bfloat16_rounding, e4m3_widening
 from terrazzo.targets.gpu.matrix_atoms import Holding
 from terrazzo.targets.gpu.target import GpuTarget, Unit
+from terrazzo.targets.llvm.codegen import Machine
 
 _MFMA = Family("cdna", 64, 4, "{a}, {b}, {c}, i32 0, i32 0, i32 0")
 _CDNA4 = _MFMA._replace(feature="gfx950")

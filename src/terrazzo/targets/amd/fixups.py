@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from terrazzo.lang.errors import CompileError
+from terrazzo.lang.core.errors import CompileError
 from terrazzo.targets.amd.hazards import (
     limit_tensor_copies,
     separate_across_branches,

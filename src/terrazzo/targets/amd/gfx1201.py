@@ -1,12 +1,12 @@
 """gfx1201 (RDNA 4, Radeon RX 9070)."""
 
 from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float16, int8
-from terrazzo.lang.banks import Banks
+from terrazzo.lang.hardware.banks import Banks
 from terrazzo.targets.amd import TRIPLE
 from terrazzo.targets.amd.matrix_atoms import Family, Instruction, matrix_atoms
 from terrazzo.targets.amd.memory_atoms import E4M3_TO_FLOAT32, buffer_load
-from terrazzo.targets.codegen import Machine
 from terrazzo.targets.gpu.target import GpuTarget, Unit
+from terrazzo.targets.llvm.codegen import Machine
 
 _WMMA = Family("gfx1201", 32, 8, "{a}, {b}, {c}", block=(2, 2))
 _RAW_BUFFER = 0x31027000  # as on CDNA, and bounds are tested on the byte offset

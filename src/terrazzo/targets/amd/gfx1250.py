@@ -1,16 +1,16 @@
 """gfx1250 (MI450)."""
 
 from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float16, float32, int8, uint8
-from terrazzo.lang.banks import Banks
-from terrazzo.lang.copies import CopyAtom
+from terrazzo.lang.hardware.banks import Banks
+from terrazzo.lang.hardware.copies import CopyAtom
 from terrazzo.targets.amd import TRIPLE
 from terrazzo.targets.amd.matrix_atoms import Family, Instruction, matrix_atoms
 from terrazzo.targets.amd.memory_atoms import E4M3_TO_FLOAT32, buffer_load
-from terrazzo.targets.codegen import Machine
 from terrazzo.targets.gpu import copy_bodies
 from terrazzo.targets.gpu.conversion_atoms import bfloat16_rounding, e4m3_widening
 from terrazzo.targets.gpu.matrix_atoms import Holding
 from terrazzo.targets.gpu.target import GpuTarget, Unit
+from terrazzo.targets.llvm.codegen import Machine
 
 # The chip reads a constant 0 as "no scale", and takes a scalar register's first byte for all four
 # (ROCm/rocm-systems PR 10347).

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from terrazzo.formats.dtypes import DType, uint8
 from terrazzo.ir.types import vector_type
-from terrazzo.lang.atoms import MatrixAtom, Operand
+from terrazzo.lang.hardware.atoms import MatrixAtom, Operand
 from terrazzo.targets.gpu.matrix_atoms import Holding, bits, wave_atom
-from terrazzo.targets.llvm_text import type_text
+from terrazzo.targets.llvm.text import type_text
 
 
 class Instruction(NamedTuple):

@@ -1,7 +1,7 @@
 """Copies from global memory, and conversions, that several AMD chips share."""
 
 from terrazzo.formats.dtypes import float32
-from terrazzo.lang.copies import CopyAtom
+from terrazzo.lang.hardware.copies import CopyAtom
 from terrazzo.targets.gpu import copy_bodies
 from terrazzo.targets.gpu.conversion_atoms import e4m3_widening
 

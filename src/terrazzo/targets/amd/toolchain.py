@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from terrazzo.targets import codegen
 from terrazzo.targets.amd import TRIPLE
 from terrazzo.targets.amd.fixups import FIXUPS, Fixups
 from terrazzo.targets.gpu.resources import Resources
 from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
+from terrazzo.targets.llvm import codegen
 
 _ZIG = ("ziglang", "ziglang/zig", "gpu")
 _KERNELS_START, _KERNELS_END = "\t.amdgpu_metadata\n---\namdhsa.kernels:\n", "amdhsa.target:"

@@ -9,7 +9,7 @@ Where a device runs the kernels, the program sets `status` to DEVICE_FAILED befo
 
 import ctypes
 
-from terrazzo.targets.codegen import Machine
+from terrazzo.targets.llvm.codegen import Machine
 
 ENTRY_SYMBOL = "terrazzo_program"
 MESSAGE_BYTES = 1024

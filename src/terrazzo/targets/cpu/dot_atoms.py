@@ -4,11 +4,11 @@ from functools import cache
 from typing import Any
 
 from terrazzo.formats.dtypes import DType
-from terrazzo.lang.atoms import MatrixAtom
 from terrazzo.lang.frontend.builtins import unrolled
-from terrazzo.lang.functions import function
-from terrazzo.lang.maths import fma
-from terrazzo.lang.tile_layouts import bits_of, tile_layout
+from terrazzo.lang.frontend.functions import function
+from terrazzo.lang.hardware.atoms import MatrixAtom
+from terrazzo.lang.ops.maths import fma
+from terrazzo.lang.ops.tile_layouts import bits_of, tile_layout
 from terrazzo.layout import Layout
 
 

@@ -9,8 +9,8 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from terrazzo.diagnostics import warn_once
-from terrazzo.targets.codegen import Machine
 from terrazzo.targets.cpu.paths import OPTIONAL_FEATURES, PATHS, CpuTarget
+from terrazzo.targets.llvm.codegen import Machine
 
 _SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 _AT_HWCAP2, _HWCAP2_BF16 = 26, 1 << 14

@@ -11,8 +11,8 @@ from terrazzo.ir.spec import ERRORS
 from terrazzo.passes.plan_memory import ALIGNMENT
 from terrazzo.targets.cpu import abi
 from terrazzo.targets.cpu.paths import CpuTarget
-from terrazzo.targets.emitter import Emitter, Module
-from terrazzo.targets.llvm_text import memory_text, type_text
+from terrazzo.targets.llvm.emitter import Emitter, Module
+from terrazzo.targets.llvm.text import memory_text, type_text
 
 _STATUSES = {error.__name__: number for number, error in enumerate(ERRORS, 1)}
 

@@ -8,7 +8,7 @@ from terrazzo.ir.nodes import Function, Op
 from terrazzo.targets.cpu import abi
 from terrazzo.targets.cpu.lowering import CpuEmitter, emit_module
 from terrazzo.targets.cpu.paths import CpuTarget
-from terrazzo.targets.emitter import Module
+from terrazzo.targets.llvm.emitter import Module
 
 
 def emit_offloaded(program: Function, host: CpuTarget) -> str:

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from terrazzo.formats.dtypes import DType, float32, int8, int16, int32, uint8
-from terrazzo.lang.atoms import Atom, MatrixAtom
-from terrazzo.lang.copies import CopyAtom
-from terrazzo.lang.tile_layouts import bits_of, tile_layout
+from terrazzo.lang.hardware.atoms import Atom, MatrixAtom
+from terrazzo.lang.hardware.copies import CopyAtom
+from terrazzo.lang.ops.tile_layouts import bits_of, tile_layout
 from terrazzo.layout import Layout
 from terrazzo.passes.plan_memory import MAX_SCRATCH_BYTES
-from terrazzo.targets.codegen import Machine
 from terrazzo.targets.cpu import arm, x86
 from terrazzo.targets.cpu.dot_atoms import lane_dot
 from terrazzo.targets.cpu.x86_narrowing import TO_BFLOAT16, TO_E4M3_256, TO_E4M3_512
+from terrazzo.targets.llvm.codegen import Machine
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,10 +7,10 @@ import ml_dtypes
 import numpy as np
 
 from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float32, int8, int16, int32, uint8
-from terrazzo.lang.atoms import Atom, MatrixAtom
-from terrazzo.lang.functions import function
-from terrazzo.lang.indices import lanes
-from terrazzo.lang.memory import private
+from terrazzo.lang.frontend.functions import function
+from terrazzo.lang.hardware.atoms import Atom, MatrixAtom
+from terrazzo.lang.ops.indices import lanes
+from terrazzo.lang.ops.memory import private
 from terrazzo.targets.cpu.dot_atoms import (
     bfloat16_dot_text,
     broadcast_word,

@@ -3,9 +3,9 @@
 from typing import Any
 
 from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float32
-from terrazzo.lang.atoms import Atom
-from terrazzo.lang.functions import function
-from terrazzo.lang.vectors import concat
+from terrazzo.lang.frontend.functions import function
+from terrazzo.lang.hardware.atoms import Atom
+from terrazzo.lang.ops.vectors import concat
 
 _SMALLEST_NORMAL = 121 << 23
 # 480, which would have NaN's code if that were a number.

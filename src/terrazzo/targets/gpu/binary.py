@@ -11,12 +11,12 @@ from typing import Protocol
 import llvmlite
 
 from terrazzo.ir.nodes import Function
-from terrazzo.lang.errors import CompileError
-from terrazzo.targets import codegen
+from terrazzo.lang.core.errors import CompileError
 from terrazzo.targets.amd import toolchain as amd
 from terrazzo.targets.gpu.lowering import emit_kernel, kernel_symbol
 from terrazzo.targets.gpu.resources import Resources, occupancy
 from terrazzo.targets.gpu.target import GpuTarget
+from terrazzo.targets.llvm import codegen
 from terrazzo.targets.nvidia import toolchain as nvidia
 
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float16, float32
 from terrazzo.ir.types import vector_type
-from terrazzo.lang.atoms import Atom
-from terrazzo.lang.functions import function
+from terrazzo.lang.frontend.functions import function
+from terrazzo.lang.hardware.atoms import Atom
 from terrazzo.passes import conversions
-from terrazzo.targets.llvm_text import type_text
+from terrazzo.targets.llvm.text import type_text
 
 
 def _in_language(name: str, *arguments: Any) -> Any:

@@ -3,13 +3,13 @@
 from typing import Any
 
 from terrazzo.formats.dtypes import int64, uint8
-from terrazzo.lang.arithmetic import where
-from terrazzo.lang.copies import CHUNK_BYTES
-from terrazzo.lang.functions import function
-from terrazzo.lang.grid import lane_id, target
-from terrazzo.lang.indices import lanes
-from terrazzo.lang.vectors import splat, vector
-from terrazzo.lang.views import Tensor
+from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.frontend.functions import function
+from terrazzo.lang.hardware.copies import CHUNK_BYTES
+from terrazzo.lang.ops.grid import lane_id, target
+from terrazzo.lang.ops.indices import lanes
+from terrazzo.lang.ops.vectors import splat, vector
+from terrazzo.lang.ops.views import Tensor
 
 
 @function

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from terrazzo.formats.dtypes import bool_, int32
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.types import Type, vector_type
-from terrazzo.lang.errors import CompileError
-from terrazzo.targets.emitter import Emitter, Module
+from terrazzo.lang.core.errors import CompileError
 from terrazzo.targets.gpu.target import GpuTarget
-from terrazzo.targets.llvm_text import memory_text, shaped_text
+from terrazzo.targets.llvm.emitter import Emitter, Module
+from terrazzo.targets.llvm.text import memory_text, shaped_text
 
 ERROR_RECORD_WORDS = 32
 _LIBRARY_FUNCTIONS = ("exp", "exp2", "log", "log2", "tanh")

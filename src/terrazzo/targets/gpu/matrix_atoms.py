@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from terrazzo.formats.dtypes import DType, float8_e8m0fnu, float32, float64, int32, uint8
-from terrazzo.lang import reductions
-from terrazzo.lang.atoms import MatrixAtom
-from terrazzo.lang.dots import MX_BLOCK, e2m1_values
-from terrazzo.lang.functions import function
-from terrazzo.lang.grid import lane_id, wave_shuffle
-from terrazzo.lang.tile_layouts import mode_of, offsets_of, tile_layout
-from terrazzo.lang.vectors import concat, permute, vector
+from terrazzo.lang.frontend.functions import function
+from terrazzo.lang.hardware.atoms import MatrixAtom
+from terrazzo.lang.ops import reductions
+from terrazzo.lang.ops.dots import MX_BLOCK, e2m1_values
+from terrazzo.lang.ops.grid import lane_id, wave_shuffle
+from terrazzo.lang.ops.tile_layouts import mode_of, offsets_of, tile_layout
+from terrazzo.lang.ops.vectors import concat, permute, vector
 from terrazzo.layout import Layout
 
 SCALES = (float8_e8m0fnu, 4)

@@ -7,14 +7,14 @@ from math import prod
 from typing import Literal
 
 from terrazzo.formats.dtypes import DType, bfloat16, float32, int32
-from terrazzo.lang.atoms import Atom, MatrixAtom
-from terrazzo.lang.banks import Banks
-from terrazzo.lang.copies import CopyAtom
-from terrazzo.lang.errors import CompileError
-from terrazzo.lang.tile_layouts import coalesced_layout
+from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.hardware.atoms import Atom, MatrixAtom
+from terrazzo.lang.hardware.banks import Banks
+from terrazzo.lang.hardware.copies import CopyAtom
+from terrazzo.lang.ops.tile_layouts import coalesced_layout
 from terrazzo.layout import Layout
-from terrazzo.targets.codegen import Machine
 from terrazzo.targets.cpu.dot_atoms import lane_dot
+from terrazzo.targets.llvm.codegen import Machine
 
 MAX_THREADS = 1024
 

@@ -4,7 +4,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from terrazzo.lang.errors import CompileError
+from terrazzo.lang.core.errors import CompileError
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
 
 _PACKAGES = {"nvidia-cuda-nvdisasm": "nvidia/*/bin/nvdisasm", "triton": "triton/backends/nvidia/bin/nvdisasm"}

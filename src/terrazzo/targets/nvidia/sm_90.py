@@ -4,15 +4,15 @@ from functools import partial
 
 from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float16, int8
 from terrazzo.ir.types import vector_type
-from terrazzo.lang.atoms import MatrixAtom, Operand
-from terrazzo.lang.banks import Banks
-from terrazzo.lang.copies import CopyAtom
-from terrazzo.targets.codegen import Machine
+from terrazzo.lang.hardware.atoms import MatrixAtom, Operand
+from terrazzo.lang.hardware.banks import Banks
+from terrazzo.lang.hardware.copies import CopyAtom
 from terrazzo.targets.gpu import copy_bodies
 from terrazzo.targets.gpu.conversion_atoms import bfloat16_rounding, e4m3_widening
 from terrazzo.targets.gpu.matrix_atoms import Holding, bits, wave_atom
 from terrazzo.targets.gpu.target import GpuTarget, Unit
-from terrazzo.targets.llvm_text import element_text, type_text
+from terrazzo.targets.llvm.codegen import Machine
+from terrazzo.targets.llvm.text import element_text, type_text
 
 
 def _mma_text(intrinsic: str, register_type: str, operands: tuple[Operand, ...]) -> str:

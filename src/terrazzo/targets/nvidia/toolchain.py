@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from terrazzo.diagnostics import warn_once
-from terrazzo.lang.errors import CompileError
-from terrazzo.targets import codegen
+from terrazzo.lang.core.errors import CompileError
 from terrazzo.targets.gpu.resources import Resources
 from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
+from terrazzo.targets.llvm import codegen
 
 _OLDEST_PTXAS = (12, 4)  # the first that reads PTX ISA 8.4, which the targets emit
 _DEFAULT_TOOLKIT = "/usr/local/cuda"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from terrazzo.formats.dtypes import DType, bool_
-from terrazzo.lang.copies import CHUNK_BYTES
+from terrazzo.lang.hardware.copies import CHUNK_BYTES
 from terrazzo.verify.simulator.arithmetic import Array, as_bytes, carrier
 from terrazzo.verify.simulator.atomics import update_in_turn
 from terrazzo.verify.simulator.batches import Batch
@@ -17,7 +17,7 @@ from terrazzo.verify.simulator.code import Step
 from terrazzo.verify.simulator.memory import Allocation
 from terrazzo.verify.simulator.ordering import BY_WAVE, IN_FLIGHT, THREAD, TIME_SHIFT, time_of
 from terrazzo.verify.simulator.races import Action, Clash, History, Touch, Values
-from terrazzo.verify.simulator.strands import Strand
+from terrazzo.verify.simulator.thread_groups import Strand
 
 _VERBS = {
     "read": ("reads", "read"),

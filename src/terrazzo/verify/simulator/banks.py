@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from terrazzo.ir.nodes import Location
-from terrazzo.lang.banks import WORD_BYTES, Banks
+from terrazzo.lang.hardware.banks import WORD_BYTES, Banks
 from terrazzo.verify.simulator.arithmetic import Array
 from terrazzo.verify.simulator.code import Step
 from terrazzo.verify.simulator.findings import authors_line

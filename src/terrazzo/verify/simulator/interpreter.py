@@ -9,16 +9,16 @@ from typing import NoReturn
 import numpy as np
 
 from terrazzo.formats.dtypes import DTYPES
-from terrazzo.runtime.context import shown_value
-from terrazzo.runtime.failures import Failure
+from terrazzo.host.context import shown_value
+from terrazzo.host.failures import Failure
 from terrazzo.verify.simulator.accesses import Accesses, AtomRun
 from terrazzo.verify.simulator.arithmetic import Array, as_bytes
 from terrazzo.verify.simulator.batches import Batch
 from terrazzo.verify.simulator.code import Step
+from terrazzo.verify.simulator.collectives import Meetings
 from terrazzo.verify.simulator.copies import Copies
-from terrazzo.verify.simulator.meetings import Meetings
 from terrazzo.verify.simulator.scheduler import Scheduler
-from terrazzo.verify.simulator.strands import Strand
+from terrazzo.verify.simulator.thread_groups import Strand
 
 _MEETINGS = frozenset({"barrier", "shuffle", "wave_shuffle", "atom", "copy"})
 

@@ -9,15 +9,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from terrazzo.formats.dtypes import bool_
+from terrazzo.host.regions import Region
 from terrazzo.ir.effects import written_parameters
 from terrazzo.ir.types import Type
-from terrazzo.lang.atoms import Atom
-from terrazzo.lang.copies import CopyAtom
+from terrazzo.lang.hardware.atoms import Atom
+from terrazzo.lang.hardware.copies import CopyAtom
 from terrazzo.passes import lower_atom
-from terrazzo.runtime.dependencies import Dependencies, still_hold
 from terrazzo.runtime.device_kernels import DeviceKernel
 from terrazzo.runtime.devices import Launch
-from terrazzo.runtime.regions import Region
+from terrazzo.runtime.jit.dependencies import Dependencies, still_hold
 from terrazzo.verify.simulator.arithmetic import Array, carrier
 from terrazzo.verify.simulator.banks import BankCounter
 from terrazzo.verify.simulator.code import Code

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from terrazzo.host.regions import Region
 from terrazzo.ir.nodes import Op
-from terrazzo.runtime.regions import Region
 from terrazzo.verify.simulator.arithmetic import Array
 from terrazzo.verify.simulator.findings import authors_line
 from terrazzo.verify.simulator.races import History

@@ -14,7 +14,7 @@ import numpy as np
 from terrazzo.ir.nodes import Op
 from terrazzo.verify.simulator.arithmetic import Array
 from terrazzo.verify.simulator.code import Code, Step
-from terrazzo.verify.simulator.strands import Strand
+from terrazzo.verify.simulator.thread_groups import Strand
 
 # A polling loop gives way this often even if it changes memory on each pass.
 _PASSES_PER_TURN = 16

@@ -1,7 +1,7 @@
 import pytest
 from amd_assembly import checked, rules
 
-from terrazzo.verify.amd.checker.gap_rules import GAPS
+from terrazzo.verify.amd.checker.wait_states import GAPS
 
 FP8 = "v_mfma_f32_16x16x32_fp8_fp8 v[8:11], v[2:3], v[4:5], v[8:11]"
 LARGE = "v_mfma_f32_32x32x8_bf16 v[16:31], v[2:3], v[4:5], v[32:47]"

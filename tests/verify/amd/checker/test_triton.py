@@ -11,9 +11,9 @@ from source_trace import sources_are_safe
 
 import terrazzo as tz
 from terrazzo.verify.amd.checker import check_kernel
-from terrazzo.verify.amd.code_object import read_code_object
-from terrazzo.verify.amd.disassembler import decode, disassemble
-from terrazzo.verify.amd.instructions import Register
+from terrazzo.verify.amd.isa.code_object import read_code_object
+from terrazzo.verify.amd.isa.disassembler import decode, disassemble
+from terrazzo.verify.amd.isa.instructions import Register
 
 NO_OP = bytes.fromhex("000080bf")
 

@@ -10,7 +10,7 @@ import pytest
 from amd_assembly import WAVE_SIZES, ZIG, assemble
 
 import terrazzo as tz
-from terrazzo.targets import codegen
+from terrazzo.targets.llvm import codegen
 
 _GFX9_SPELLINGS = (
     ("BARRIER", "s_barrier"),

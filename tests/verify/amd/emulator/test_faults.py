@@ -6,8 +6,8 @@ from amd_assembly import CHIPS, assemble
 from verify.amd.emulator.support import fault, kernel, run
 
 import terrazzo as tz
-from terrazzo.verify.amd.code_object import read_code_object
-from terrazzo.verify.amd.disassembler import disassemble
+from terrazzo.verify.amd.isa.code_object import read_code_object
+from terrazzo.verify.amd.isa.disassembler import disassemble
 
 FAULTS = [
     ("gfx942", "v_cubeid_f32 v3, v0, v0, v0", "unknown instruction", "not emulated"),

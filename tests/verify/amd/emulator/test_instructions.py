@@ -6,8 +6,8 @@ import pytest
 from amd_assembly import WAVE_SIZES
 from verify.amd.emulator.support import compute
 
-from terrazzo.verify.amd.emulator.meanings import MEANINGS
-from terrazzo.verify.amd.emulator.meanings.table import alu
+from terrazzo.verify.amd.emulator.semantics import MEANINGS
+from terrazzo.verify.amd.emulator.semantics.table import alu
 
 LANE = np.arange(64)
 KEPT = 7  # What a result holds if it is not written.

@@ -11,7 +11,7 @@ from verify.amd.emulator.llvm_programs import POINTS, Writer, inputs
 from verify.amd.emulator.support import compile_llvm
 
 import terrazzo as tz
-from terrazzo.runtime import loader
+from terrazzo.runtime.jit import loader
 from terrazzo.targets.cpu.host import host_target
 
 pytestmark = pytest.mark.skipif(not host_target().converts_float16, reason="the host has no float16")

@@ -7,8 +7,8 @@ import pytest
 from triton_kernels import CHIPS, NAMES, compile_for, launch, tl, triton
 
 import terrazzo as tz
-from terrazzo.verify.amd.code_object import read_code_object
-from terrazzo.verify.amd.disassembler import disassemble
+from terrazzo.verify.amd.isa.code_object import read_code_object
+from terrazzo.verify.amd.isa.disassembler import disassemble
 
 S_NOP = (0xBF800000).to_bytes(4, "little")
 

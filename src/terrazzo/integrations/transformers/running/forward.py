@@ -9,6 +9,8 @@ from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 
 from terrazzo.diagnostics import warn_once
+from terrazzo.host.recycling import recycling
+from terrazzo.host.scopes import PLAIN, current_scope
 from terrazzo.integrations.transformers.running.decoder import RECORDED_OUTPUTS, Decoder, family_of
 from terrazzo.integrations.transformers.running.layerwise import GENERATE_ARGUMENTS
 from terrazzo.integrations.transformers.running.parts import Unsupported, require
@@ -17,8 +19,6 @@ from terrazzo.integrations.transformers.running.shortcuts import is_off, origina
 from terrazzo.integrations.transformers.running.step import Indices
 from terrazzo.integrations.transformers.running.storage import Storage, layers_of
 from terrazzo.integrations.transformers.running.watch import Watch
-from terrazzo.runtime.recycling import recycling
-from terrazzo.runtime.scopes import PLAIN, current_scope
 
 _MUST_BE_OFF = {"inputs_embeds", "labels", *RECORDED_OUTPUTS}
 _INDICES = (torch.int32, torch.int64)

@@ -14,8 +14,8 @@ from terrazzo.integrations.transformers.running.parts import (
 )
 from terrazzo.integrations.transformers.running.step import Step
 from terrazzo.ops import attention
-from terrazzo.ops.gqa.cache import MAX_WIDTH
-from terrazzo.ops.rotary.appending import rotate_and_append
+from terrazzo.ops.attn.gqa.cache import MAX_WIDTH
+from terrazzo.ops.rowwise.rotary.appending import rotate_and_append
 
 
 class GroupedQuery:

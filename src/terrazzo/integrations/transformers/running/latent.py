@@ -20,8 +20,8 @@ from terrazzo.integrations.transformers.running.parts import (
 )
 from terrazzo.integrations.transformers.running.step import Step
 from terrazzo.ops import attention, gather_scale, paged_mla
-from terrazzo.ops.gqa.cache import MAX_WIDTH
-from terrazzo.ops.rotary.appending import rotate_and_append
+from terrazzo.ops.attn.gqa.cache import MAX_WIDTH
+from terrazzo.ops.rowwise.rotary.appending import rotate_and_append
 
 # The latent and rotated widths that `paged_mla` is built for. Small models fit `attention`.
 _PUBLISHED_WIDTHS = 512, 64

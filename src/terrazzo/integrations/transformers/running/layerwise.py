@@ -21,7 +21,7 @@ from terrazzo.integrations.transformers.running.shortcuts import (
 )
 from terrazzo.integrations.transformers.stock import activation_name, is_hooked, modeling, same_code
 from terrazzo.ops import attention, rms_norm, silu_mul
-from terrazzo.ops.gqa.cache import MAX_WIDTH
+from terrazzo.ops.attn.gqa.cache import MAX_WIDTH
 
 # `generate` passes these down to every layer, and none reads them.
 GENERATE_ARGUMENTS = {"tokenizer", "assistant_tokenizer"}

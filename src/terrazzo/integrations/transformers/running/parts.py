@@ -12,7 +12,7 @@ from terrazzo.integrations.transformers.running.layerwise import is_rms_norm
 from terrazzo.integrations.transformers.running.shortcuts import original_class
 from terrazzo.integrations.transformers.stock import is_unpatched
 from terrazzo.ops import linear, rms_norm
-from terrazzo.ops.gemm.siblings import sibling_linears
+from terrazzo.ops.gemm.fused_qkv import sibling_linears
 
 
 class Unsupported(Exception):

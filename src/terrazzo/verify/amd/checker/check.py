@@ -12,9 +12,9 @@ from terrazzo.verify.amd.checker.lds import check_lds
 from terrazzo.verify.amd.checker.modes import modes_of
 from terrazzo.verify.amd.checker.scalar_forwarding import check_scalar_forwarding
 from terrazzo.verify.amd.checker.tensor_queue import check_tensor_queue
-from terrazzo.verify.amd.code_object import Kernel, Source, read_code_objects
-from terrazzo.verify.amd.disassembler import disassemble
-from terrazzo.verify.amd.instructions import Instruction
+from terrazzo.verify.amd.isa.code_object import Kernel, Source, read_code_objects
+from terrazzo.verify.amd.isa.disassembler import disassemble
+from terrazzo.verify.amd.isa.instructions import Instruction
 
 __all__ = ["check_code_object", "check_kernel", "rules_named"]
 

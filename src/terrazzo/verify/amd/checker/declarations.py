@@ -7,7 +7,7 @@ from terrazzo.verify.amd.checker.effects import union
 from terrazzo.verify.amd.checker.findings import Finding, Rule
 from terrazzo.verify.amd.checker.flow import Program
 from terrazzo.verify.amd.checker.registers import agprs_as_vgprs, names_of, registers_from
-from terrazzo.verify.amd.instructions import FLAT_SCRATCH
+from terrazzo.verify.amd.isa.instructions import FLAT_SCRATCH
 
 __all__ = ["LDS_SIZE", "check_declarations"]
 

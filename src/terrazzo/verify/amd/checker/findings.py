@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from terrazzo.verify.amd.instructions import Instruction
+from terrazzo.verify.amd.isa.instructions import Instruction
 
 __all__ = ["RULE_NAMES", "Doubt", "Finding", "KernelReport", "Report", "Rule"]
 

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from terrazzo.verify.amd.checker.effects import effects_of
 from terrazzo.verify.amd.checker.findings import Doubt
-from terrazzo.verify.amd.chips import CHIPS
-from terrazzo.verify.amd.code_object import Kernel
-from terrazzo.verify.amd.instructions import UNDECODED, Constant, Instruction, Register
+from terrazzo.verify.amd.isa.chips import CHIPS
+from terrazzo.verify.amd.isa.code_object import Kernel
+from terrazzo.verify.amd.isa.instructions import UNDECODED, Constant, Instruction, Register
 
 __all__ = ["Program"]
 

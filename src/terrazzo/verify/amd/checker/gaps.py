@@ -8,9 +8,9 @@ from terrazzo.verify.amd.checker import kinds
 from terrazzo.verify.amd.checker.effects import Effects, union
 from terrazzo.verify.amd.checker.findings import Finding
 from terrazzo.verify.amd.checker.flow import Program
-from terrazzo.verify.amd.checker.gap_rules import GAPS, Gap
 from terrazzo.verify.amd.checker.matrix_timing import mfma_passes
 from terrazzo.verify.amd.checker.registers import names_of
+from terrazzo.verify.amd.checker.wait_states import GAPS, Gap
 
 __all__ = ["check_gaps"]
 

@@ -12,7 +12,7 @@ from terrazzo.verify.amd.checker.findings import Doubt, Finding
 from terrazzo.verify.amd.checker.flow import Program
 from terrazzo.verify.amd.checker.indexing import reach_of_index
 from terrazzo.verify.amd.checker.registers import names_of
-from terrazzo.verify.amd.checker.waits import wait_text
+from terrazzo.verify.amd.isa.waits import wait_text
 
 __all__ = ["check_in_flight", "is_finished", "queues_of"]
 

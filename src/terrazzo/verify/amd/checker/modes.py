@@ -1,8 +1,8 @@
 """Which of the wave's modes may be on at each instruction."""
 
-from terrazzo.verify.amd.banks import MODE_REGISTER
 from terrazzo.verify.amd.checker.flow import Program
-from terrazzo.verify.amd.instructions import Constant, Instruction
+from terrazzo.verify.amd.isa.banks import MODE_REGISTER
+from terrazzo.verify.amd.isa.instructions import Constant, Instruction
 
 __all__ = ["EXPERT", "INDEXED_DESTINATION", "INDEXED_SOURCE", "REPLAY", "SKIPPING", "modes_of"]
 

@@ -3,8 +3,8 @@
 import functools
 import itertools
 
-from terrazzo.verify.amd import instructions as isa
-from terrazzo.verify.amd.instructions import Operand, Register
+from terrazzo.verify.amd.isa import instructions as isa
+from terrazzo.verify.amd.isa.instructions import Operand, Register
 
 __all__ = [
     "AGPRS",

@@ -7,7 +7,7 @@ from terrazzo.verify.amd.checker import kinds
 from terrazzo.verify.amd.checker.findings import Finding, Rule
 from terrazzo.verify.amd.checker.flow import Program
 from terrazzo.verify.amd.checker.registers import EXEC, M0, SGPRS, VCC, names_of
-from terrazzo.verify.amd.checker.waits import wait_text
+from terrazzo.verify.amd.isa.waits import wait_text
 
 __all__ = ["check_scalar_forwarding"]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from terrazzo.verify.amd.checker import kinds
 from terrazzo.verify.amd.checker.findings import Finding, Rule
 from terrazzo.verify.amd.checker.flow import Program
-from terrazzo.verify.amd.checker.waits import wait_text
+from terrazzo.verify.amd.isa.waits import wait_text
 
 __all__ = ["check_tensor_queue"]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from terrazzo.verify.amd.checker import Doubt, Finding
-from terrazzo.verify.amd.instructions import Instruction
+from terrazzo.verify.amd.isa.instructions import Instruction
 
 __all__ = ["Diff", "Edit", "KernelDiff"]
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from terrazzo.verify.amd.checker import Doubt, Finding, check_kernel
-from terrazzo.verify.amd.code_object import CodeObject, Kernel, Source, read_code_objects
 from terrazzo.verify.amd.diff.changes import Diff, Edit, KernelDiff
-from terrazzo.verify.amd.disassembler import disassemble
-from terrazzo.verify.amd.instructions import Instruction
+from terrazzo.verify.amd.isa.code_object import CodeObject, Kernel, Source, read_code_objects
+from terrazzo.verify.amd.isa.disassembler import disassemble
+from terrazzo.verify.amd.isa.instructions import Instruction
 
 try:
     from rapidfuzz.distance import Indel

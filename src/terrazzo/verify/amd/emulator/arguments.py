@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from terrazzo.runtime.tensors import adopt
-from terrazzo.verify.amd.code_object import Argument, Kernel
+from terrazzo.host.tensors import adopt
 from terrazzo.verify.amd.emulator.dispatch import Buffer, Shape, aligned_zeros
+from terrazzo.verify.amd.isa.code_object import Argument, Kernel
 
 MAX_KERNARG_BYTES = 1 << 20
 _POINTER_BYTES = 8

@@ -6,7 +6,7 @@ from terrazzo.verify.amd.emulator.facts import PRIVATE_APERTURE, SHARED_APERTURE
 from terrazzo.verify.amd.emulator.native import state
 from terrazzo.verify.amd.emulator.steps import Lanes, Unsupported
 from terrazzo.verify.amd.emulator.translator import Translator
-from terrazzo.verify.amd.instructions import EXEC, VCC, Constant, Instruction
+from terrazzo.verify.amd.isa.instructions import EXEC, VCC, Constant, Instruction
 
 _INVERSE_TWO_PI = 0x3FC45F306DC9C882  # The chip's, which is one place below the nearest.
 _APERTURES = {

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from terrazzo.verify.amd.chips import CHIPS
-from terrazzo.verify.amd.code_object import Kernel
 from terrazzo.verify.amd.emulator.facts import FACTS
 from terrazzo.verify.amd.emulator.options import whole_number
+from terrazzo.verify.amd.isa.chips import CHIPS
+from terrazzo.verify.amd.isa.code_object import Kernel
 
 MAX_THREADS, MAX_CLUSTER, MAX_WORKGROUPS, MAX_SCRATCH_BYTES = 1024, 16, (1 << 32) - 1, 256 << 10
 _MAX_PACKED_ID = 1 << 16  # gfx12 holds a workgroup's y and z in one register.

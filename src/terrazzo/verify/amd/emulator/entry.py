@@ -1,11 +1,11 @@
 """The registers with which a wave starts ("Initial Kernel Execution State" in LLVM's AMDGPUUsage)."""
 
 from terrazzo.verify.amd.emulator.launch_facts import launch_fact
-from terrazzo.verify.amd.emulator.meanings.control import set_mode
 from terrazzo.verify.amd.emulator.native import control, memory, state
+from terrazzo.verify.amd.emulator.semantics.control import set_mode
 from terrazzo.verify.amd.emulator.steps import Lanes, ballot
 from terrazzo.verify.amd.emulator.translator import Translator
-from terrazzo.verify.amd.instructions import EXEC, TTMP
+from terrazzo.verify.amd.isa.instructions import EXEC, TTMP
 
 _POINTERS = {"dispatch_ptr": "dispatch_packet", "kernarg_segment_ptr": "kernarg"}
 _WORKGROUP_INFO = 1 << 10  # In rsrc2.

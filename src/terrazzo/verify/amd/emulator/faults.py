@@ -10,7 +10,7 @@ from terrazzo.verify.amd.emulator.errors import EmulationError
 from terrazzo.verify.amd.emulator.facts import FACTS
 from terrazzo.verify.amd.emulator.native import state
 from terrazzo.verify.amd.emulator.translation import Translation
-from terrazzo.verify.amd.instructions import Instruction
+from terrazzo.verify.amd.isa.instructions import Instruction
 
 _WAITS = {
     9: {state.VECTOR: "s_waitcnt vmcnt", state.LDS: "s_waitcnt lgkmcnt", state.SCALAR: "s_waitcnt lgkmcnt"},

@@ -2,8 +2,8 @@
 
 import functools
 
-from terrazzo.verify.amd.code_object import CodeObject, Source, read_code_objects
 from terrazzo.verify.amd.emulator.translation import Translation, translate
+from terrazzo.verify.amd.isa.code_object import CodeObject, Source, read_code_objects
 
 
 class _Key:

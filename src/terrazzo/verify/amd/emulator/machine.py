@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from terrazzo.runtime.devices import use_target
-from terrazzo.verify.amd.code_object import CodeObject
 from terrazzo.verify.amd.emulator.arguments import kernarg_segment
 from terrazzo.verify.amd.emulator.dispatch import Buffer, Shape, aligned_zeros
 from terrazzo.verify.amd.emulator.faults import describe_fault
@@ -14,6 +13,7 @@ from terrazzo.verify.amd.emulator.launch_facts import fill_launch_facts
 from terrazzo.verify.amd.emulator.native import interpreter, matrix, state
 from terrazzo.verify.amd.emulator.options import Options
 from terrazzo.verify.amd.emulator.translation import Translation
+from terrazzo.verify.amd.isa.code_object import CodeObject
 
 _SLICE = 1 << 20  # Instructions between returns to Python, where Ctrl-C takes effect.
 _RESIDENT_BYTES, _MAX_RESIDENT, _MAX_IMAGE_BYTES = 2 << 30, 512, 1 << 30

@@ -12,8 +12,8 @@ from terrazzo.verify.amd.emulator.dpp import apply_dpp
 from terrazzo.verify.amd.emulator.native import crosslane, state
 from terrazzo.verify.amd.emulator.steps import Lanes, Unsupported, ballot, is_nan, spread, where
 from terrazzo.verify.amd.emulator.translator import Translator
-from terrazzo.verify.amd.instructions import M0, NULL, VCC, Constant, Instruction, Operand, Register
-from terrazzo.verify.amd.operand_roles import destination_count
+from terrazzo.verify.amd.isa.instructions import M0, NULL, VCC, Constant, Instruction, Operand, Register
+from terrazzo.verify.amd.isa.operand_roles import destination_count
 
 BITS = {f"{family}{bits}": bits for family in "uif" for bits in (16, 32, 64)} | {"bf16": 16}
 

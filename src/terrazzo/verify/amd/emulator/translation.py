@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from terrazzo.verify.amd.code_object import CodeObject, Kernel
-from terrazzo.verify.amd.disassembler import decode, disassemble
 from terrazzo.verify.amd.emulator.entry import start_wave
-from terrazzo.verify.amd.emulator.meanings import MEANINGS
-from terrazzo.verify.amd.emulator.meanings.control import SKIPS_VECTORS, may_change_float_mode
 from terrazzo.verify.amd.emulator.native import state
 from terrazzo.verify.amd.emulator.operands import Operands
+from terrazzo.verify.amd.emulator.semantics import MEANINGS
+from terrazzo.verify.amd.emulator.semantics.control import SKIPS_VECTORS, may_change_float_mode
 from terrazzo.verify.amd.emulator.steps import Unsupported
 from terrazzo.verify.amd.emulator.translator import Translator, Undeclared
-from terrazzo.verify.amd.instructions import UNDECODED, Instruction
+from terrazzo.verify.amd.isa.code_object import CodeObject, Kernel
+from terrazzo.verify.amd.isa.disassembler import decode, disassemble
+from terrazzo.verify.amd.isa.instructions import UNDECODED, Instruction
 
 MAX_CODE_BYTES = 4 << 20
 _CALLS = ("s_swap", "s_call", "s_setpc", "s_set_pc")

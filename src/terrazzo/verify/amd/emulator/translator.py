@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from terrazzo.verify.amd.code_object import Kernel
 from terrazzo.verify.amd.emulator.facts import FACTS
 from terrazzo.verify.amd.emulator.native import ordering, state
 from terrazzo.verify.amd.emulator.steps import Lanes, Steps, Unsupported, spread
-from terrazzo.verify.amd.instructions import EXEC, NULL, Register
+from terrazzo.verify.amd.isa.code_object import Kernel
+from terrazzo.verify.amd.isa.instructions import EXEC, NULL, Register
 
 
 class Undeclared(Unsupported):

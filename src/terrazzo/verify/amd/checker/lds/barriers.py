@@ -8,7 +8,7 @@ from terrazzo.verify.amd.checker.findings import Finding, Rule
 from terrazzo.verify.amd.checker.flow import Program
 from terrazzo.verify.amd.checker.in_flight import is_finished, queues_of
 from terrazzo.verify.amd.checker.lds.accesses import Access, overlap
-from terrazzo.verify.amd.checker.waits import wait_text
+from terrazzo.verify.amd.isa.waits import wait_text
 
 __all__ = ["barrier_findings", "unsafe_writes", "writes_at_barriers"]
 

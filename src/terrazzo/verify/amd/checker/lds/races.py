@@ -17,8 +17,8 @@ from terrazzo.verify.amd.checker.lds.ordering import Issue, Unordered
 from terrazzo.verify.amd.checker.lds.slicing import Step
 from terrazzo.verify.amd.checker.lds.values import Values
 from terrazzo.verify.amd.checker.modes import SKIPPING
-from terrazzo.verify.amd.checker.waits import wait_text
-from terrazzo.verify.amd.instructions import Constant, Instruction
+from terrazzo.verify.amd.isa.instructions import Constant, Instruction
+from terrazzo.verify.amd.isa.waits import wait_text
 
 __all__ = ["RaceChecker"]
 

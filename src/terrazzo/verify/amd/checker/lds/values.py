@@ -22,8 +22,17 @@ from terrazzo.verify.amd.checker.lds.arithmetic import (
     truth_table,
 )
 from terrazzo.verify.amd.checker.registers import SCC, numbered, numbers_in
-from terrazzo.verify.amd.instructions import EXEC, NULL, TTMP, VCC, Constant, Instruction, Operand, Register
-from terrazzo.verify.amd.operand_roles import destination_count
+from terrazzo.verify.amd.isa.instructions import (
+    EXEC,
+    NULL,
+    TTMP,
+    VCC,
+    Constant,
+    Instruction,
+    Operand,
+    Register,
+)
+from terrazzo.verify.amd.isa.operand_roles import destination_count
 
 __all__ = ["UNKNOWN", "Values", "is_evaluated", "writes_of"]
 

@@ -1,0 +1,104 @@
+"""Runs each case for each target, in worker processes, unless the cache knows what came of it."""
+
+from __future__ import annotations
+
+import gc
+import marshal
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from typing import NamedTuple
+
+from terrazzo.bundle.builder.project import Project
+from terrazzo.bundle.builder.targets import TARGETS
+from terrazzo.bundle.builder.test_run import Draft, Trial
+from terrazzo.bundle.builder.variants import VerificationError
+from terrazzo.bundle.store import manifest
+from terrazzo.runtime.jit import cache
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
+
+class Job(NamedTuple):
+    target: str
+    case: str | int  # a test's name, or the number of a declared variant
+    key: str  # stands for all that the outcome depends on
+
+    def __str__(self) -> str:
+        case = self.case if isinstance(self.case, str) else f"variant {self.case + 1} of [variants]"
+        return f"{case} for {self.target}"
+
+
+class Outcome(NamedTuple):
+    variants: list[tuple[str, manifest.Variant]]  # each with its kernel
+    files: dict[str, bytes]
+
+
+# Workers inherit it, and with it the imports of PyTorch and the project, which take seconds.
+_inherited: list[tuple[Project, Draft]] = []
+
+
+def _start_worker() -> None:
+    import torch
+
+    torch.set_num_threads(1)  # GNU OpenMP hangs after a fork
+    gc.freeze()  # collections would walk, and so copy, all that was inherited
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def end_with_parent() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def _work(job: Job) -> bytes:
+    (project, draft), outcome = _inherited[-1], Outcome([], {})
+    for flavour in TARGETS[job.target]:
+        trial = Trial(draft, flavour)
+        if isinstance(job.case, int):
+            trial.compile(*project.declared[job.case])
+        else:
+            trial.run(job.case, (project.library_cases | project.tests)[job.case])
+        for (kernel, _), variant in trial.variants.items():
+            outcome.variants.append((kernel, variant.record))
+            outcome.files.update(variant.files)
+    cache.write("objects", job.key, stored := marshal.dumps(tuple(outcome)))
+    return stored
+
+
+def run_jobs(
+    project: Project, draft: Draft, jobs: Sequence[Job], workers: int
+) -> Iterator[tuple[Job, Outcome, bool]]:
+    """Gives each job as it ends, and whether it came from the cache. The first failure ends them all."""
+    known = {job: cache.read("objects", job.key) for job in jobs}
+    pending = [job for job in jobs if known[job] is None]
+    _inherited.append((project, draft))
+    others = set(multiprocessing.active_children())
+    pool = ProcessPoolExecutor(
+        max(1, min(workers, len(pending))), multiprocessing.get_context("fork"), _start_worker
+    )
+    try:
+        running = {pool.submit(_work, job): job for job in pending}
+        yield from ((job, Outcome(*marshal.loads(stored)), True) for job, stored in known.items() if stored)
+        for future in as_completed(running):
+            try:
+                yield running[future], Outcome(*marshal.loads(future.result())), False
+            except BrokenProcessPool:
+                unfinished = [job for each, job in running.items() if not each.done() or each.exception()]
+                suspects = " or ".join(map(str, unfinished[:workers]))
+                raise VerificationError(f"a worker crashed, or was killed, in {suspects}") from None
+    except BaseException:
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.kill()
+        raise
+    finally:
+        pool.shutdown(cancel_futures=True)
+        _inherited.pop()

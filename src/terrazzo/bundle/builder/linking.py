@@ -1,0 +1,99 @@
+"""Shared libraries for any platform, made with the linkers and the C compiler inside ziglang."""
+
+import ctypes
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from terrazzo.bundle.builder.targets import Platform
+from terrazzo.host import runtime as services
+from terrazzo.host.context import HostContext
+from terrazzo.host.threads import _Pool
+from terrazzo.lang.core.errors import CompileError
+from terrazzo.runtime.jit import cache, loader
+from terrazzo.targets.cpu import abi
+from terrazzo.targets.gpu.emitter import ERROR_RECORD_WORDS
+from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
+from terrazzo.targets.llvm import codegen
+from terrazzo.targets.llvm.codegen import Machine
+
+SOURCES = Path(__file__).parents[1] / "native"
+HOST_SOURCES = Path(__file__).parents[2] / "host" / "native"
+_ZIG = ("ziglang", "ziglang/zig", "build")
+_LINK = ("build-lib", "-dynamic", "-O", "ReleaseFast", "-fstrip", "-fno-compiler-rt", "-fno-ubsan-rt", "-lc")
+_LAYOUTS = {
+    "CONTEXT_BYTES": ctypes.sizeof(abi.Context),
+    "MESSAGE_BYTES": abi.MESSAGE_BYTES,
+    "HOST_BYTES": ctypes.sizeof(HostContext),
+    "HOST_POOL": vars(HostContext)["pool"].offset,
+    "POOL_BYTES": ctypes.sizeof(_Pool),
+    **{
+        f"POOL_{name.upper()}": getattr(_Pool, name).offset
+        for name in ("threads", "openmp_parallel", "openmp_threads")
+    },
+    "RECORD_WORDS": ERROR_RECORD_WORDS,
+}
+
+
+def linker_version() -> str:
+    return installed_tool(*_ZIG)[1]
+
+
+def _cached(make: Callable[[], bytes], *inputs: object) -> bytes:
+    key = cache.key_of(*inputs)
+    if (found := cache.read("objects", key)) is None:
+        cache.write("objects", key, found := make())
+    return found
+
+
+def object_code(text: str, machine: Machine) -> bytes:
+    """Under the key that the JIT has for it."""
+    return _cached(
+        lambda: codegen.generate(text, machine), text, machine, loader.TOOLCHAIN, codegen.options_key()
+    )
+
+
+class Linker:
+    """Stubs of the system's libraries take a second to make. They go in the cache, or else in `scratch`."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = str(scratch)
+
+    def _link(self, system: Platform, name: str, files: dict[str, bytes], *arguments: str) -> bytes:
+        def link_with(stubs: str) -> bytes:
+            with work_folder() as folder:
+                for file, contents in files.items():
+                    (folder / file).write_bytes(contents)
+                run_tool(
+                    "the linker",
+                    folder,
+                    installed_tool(*_ZIG)[0],
+                    *(*_LINK, "-target", system.linker_target, "-z", "defs", "--name", name),
+                    *("--cache-dir", "cache", "--global-cache-dir", stubs, *arguments),
+                )
+                return (folder / f"lib{name}.{system.suffix}").read_bytes()
+
+        def link() -> bytes:
+            with suppress(CompileError):  # the cache may be read-only, full or damaged
+                if cache.folder().is_dir():
+                    return link_with(str(cache.folder().resolve() / "linker"))
+            return link_with(self._scratch)
+
+        return _cached(link, system, name, files, _LINK, arguments, linker_version())
+
+    def program(self, text: str, machine: Machine, system: Platform) -> bytes:
+        return self._link(system, "program", {"program.o": object_code(text, machine)}, "program.o")
+
+    def library(self, name: str, system: Platform) -> bytes:
+        """What C and the bundle's Python call. Its pool and its arena are the JIT's."""
+        machine = Machine(system.triple, "generic")
+        pool = re.sub(r"^define (?!internal)", "define hidden ", services.module_text(machine), flags=re.M)
+        files = {
+            path.name: path.read_bytes()
+            for path in sorted([*SOURCES.glob("*.[ch]"), *HOST_SOURCES.glob("*.[ch]")])
+        }
+        macros = _LAYOUTS | {"BUNDLE": name, "PLATFORM": f'"{system.name}"'}
+        flags = ("-fvisibility=hidden", *(f"-D{macro}={value}" for macro, value in macros.items()))
+        files["pool.o"] = object_code(pool, machine)
+        return self._link(system, name, files, "pool.o", "-cflags", *flags, "--", "library.c")

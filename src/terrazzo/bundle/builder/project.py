@@ -1,0 +1,193 @@
+"""A recipe's Python, imported: what the bundle exports, its test cases, and its sources."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest.mock import patch
+
+from terrazzo.bundle.builder.recipe import Recipe
+from terrazzo.bundle.choices import choose
+from terrazzo.bundle.compiling.arguments import bind_arguments, split_assignments
+from terrazzo.bundle.library import catalogue
+from terrazzo.bundle.slicer.slicing import Slicer
+from terrazzo.bundle.stand_ins import PROGRAMS
+from terrazzo.bundle.store.manifest import sha256
+from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.frontend.captures import is_ours
+from terrazzo.lang.frontend.functions import EntryPoint
+from terrazzo.runtime.jit.compile_key import Request
+from terrazzo.runtime.jit.entry_points import Kernel, with_grid
+
+Case = Callable[[ModuleType], object]
+_ALWAYS = ("get_num_threads", "set_num_threads", "synchronize", "target")
+
+
+class Project:
+    def __init__(self, recipe: Recipe, roots: list[Path]) -> None:
+        import torch
+
+        from terrazzo.bundle.library import cases
+
+        self.recipe, self._roots = recipe, roots
+        # The module of each name, and among them the layers.
+        self.exports = dict.fromkeys(_ALWAYS, PROGRAMS)
+        self.library_cases: dict[str, Case] = {}
+        for operator, variants in recipe.ops.items():
+            self.exports |= catalogue.exports(operator)
+            for options in variants:
+                self.library_cases[catalogue.case_name(operator, options)] = partial(
+                    getattr(cases, operator), **options
+                )
+        self._source = self._import(recipe.source) if recipe.source else None
+        # Before the tests are imported: what they register is no part of the bundle.
+        modules = sorted(
+            name for name, each in list(sys.modules.items()) if self.owns(name) and _has_source(each)
+        )
+        if self._source is not None:
+            self._export(self._source)
+        values = {
+            name: getattr(importlib.import_module(module), name) for name, module in self.exports.items()
+        }
+        self.layers = [
+            name
+            for name, each in values.items()
+            if inspect.isclass(each) and issubclass(each, torch.nn.Module)
+        ]
+        self.tests = _tests_in(self._import(recipe.tests), recipe.tests) if recipe.tests else {}
+        self.slicer = Slicer(self.owns, _kernel_name)
+        for name, module in [*self.exports.items(), ("open_library", PROGRAMS), ("Program", PROGRAMS)]:
+            self.slicer.take(module, name)
+        self.slicer.take_registrations(modules)
+        self.declared = [
+            self._declare(kernel, text) for kernel, texts in recipe.variants.items() for text in texts
+        ]
+
+    def owns(self, module: str) -> bool:
+        """Whether it is one of the project's own files, as opposed to an installed package."""
+        top = module.partition(".")[0]
+        if top in sys.modules:
+            return any(_lies_in(sys.modules[top], root) for root in self._roots)
+        return any((root / f"{top}.py").is_file() or (root / top).is_dir() for root in self._roots)
+
+    def own_kernels(self) -> dict[str, EntryPoint]:
+        return {name: each for name, each in self.slicer.programs.items() if not is_ours(each.python)}
+
+    def sources(self) -> dict[str, str]:
+        files = [
+            getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if self.owns(name)
+        ]
+        paths = sorted(Path(file) for file in files if file)
+        return {path.relative_to(self.recipe.folder).as_posix(): sha256(path.read_bytes()) for path in paths}
+
+    def _import(self, file: str) -> ModuleType:
+        path = self.recipe.folder / file
+        try:
+            module = importlib.import_module(path.stem)
+        except CompileError:
+            raise
+        except (Exception, SystemExit) as error:
+            frames = [
+                each for each in traceback.extract_tb(error.__traceback__) if each.filename == str(path)
+            ]
+            where = f"{path}:{frames[-1].lineno}" if frames else path
+            raise ValueError(f"{where} raised {type(error).__name__}: {error}") from None
+        if not path.samefile(getattr(module, "__file__", None) or self.recipe.folder):
+            raise ValueError(f"{file} has the name of the module {path.stem}, which is in use; rename it")
+        return module
+
+    def _export(self, source: ModuleType) -> None:
+        if not (names := getattr(source, "__all__", None)):
+            raise ValueError(f"{self.recipe.source} should list the functions and layers to ship in __all__")
+        for name in names:
+            choose(
+                name,
+                [each for each in vars(source) if not each.startswith("_")],
+                f"{self.recipe.source}'s __all__",
+            )
+            if name in (*self.exports, "layers"):
+                raise ValueError(
+                    f"{self.recipe.source} exports {name}, which the bundle already has; rename it"
+                )
+        self.exports |= dict.fromkeys(names, source.__name__)
+
+    def _declare(self, kernel: str, text: str) -> tuple[str, Request]:
+        kernels = self.own_kernels()
+        function: Any = kernels[choose(kernel, kernels, "variants")]
+        try:
+            given = split_assignments(text.replace(", ", ",").split())
+            axes = int(choose(given.pop("grid", "1"), "123", "grid")) if isinstance(function, Kernel) else 0
+            arguments = bind_arguments(function, given, {}, function.python.__globals__)
+            parameters, values = (
+                function.parameters,
+                tuple(arguments[each.name] for each in function.parameters),
+            )
+            parameters, values = with_grid((1,) * axes, parameters, values) if axes else (parameters, values)
+            return kernel, function._request_for(parameters, values, function._read(parameters, values)[0])
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"variants.{kernel}: {error}") from None
+
+
+@contextmanager
+def opened_project(recipe: Recipe) -> Iterator[Project]:
+    """Until the block ends, its files can be imported, and what they print goes to stderr."""
+    roots = [*dict.fromkeys((recipe.folder / file).parent for file in (recipe.source, recipe.tests) if file)]
+    with (
+        patch.object(sys, "path", [*map(str, roots), *sys.path]),
+        patch.object(sys, "dont_write_bytecode", True),
+        redirect_stdout(sys.stderr),
+    ):
+        importlib.invalidate_caches()
+        before = set(sys.modules)
+        try:
+            yield Project(recipe, roots)
+        finally:
+            new = {name: sys.modules[name] for name in sys.modules.keys() - before}
+            for name in [
+                name for name in new if any(_lies_in(new.get(name.partition(".")[0]), root) for root in roots)
+            ]:
+                del sys.modules[name]
+
+
+def _lies_in(module: ModuleType | None, root: Path) -> bool:
+    """Directly, so that a virtual environment inside a project is no part of it."""
+    spec = getattr(module, "__dict__", {}).get("__spec__")
+    places = spec and (spec.submodule_search_locations or [spec.origin or ""])
+    return any(Path(place).parent == root for place in places or ())
+
+
+def _has_source(module: ModuleType) -> bool:
+    return str(getattr(module, "__file__", None)).endswith(".py")
+
+
+def _kernel_name(function: EntryPoint) -> str:
+    name = function.python.__name__
+    if not name.isascii():
+        raise ValueError(f"{name} is the name of a kernel; in a bundle it should be ASCII")
+    return catalogue.kernel_name(name) if is_ours(function.python) else name
+
+
+def _tests_in(module: ModuleType, file: str) -> dict[str, Case]:
+    tests = {
+        name: each
+        for name, each in vars(module).items()
+        if name.startswith("test") and inspect.isfunction(each)
+    }
+    if not tests:
+        raise ValueError(f"{file} has no function whose name starts with test")
+    for name, test in tests.items():
+        if (
+            len(inspect.signature(test).parameters) != 1
+            or inspect.isgeneratorfunction(test)
+            or inspect.iscoroutinefunction(test)
+        ):
+            raise ValueError(f"{name} in {file} should be a plain function of one argument, the bundle")
+    return dict(tests)

@@ -1,0 +1,126 @@
+"""What a bundle can be built for."""
+
+from __future__ import annotations
+
+import platform
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from terrazzo.bundle.choices import choose
+from terrazzo.runtime.device_kernels import AnyTarget
+from terrazzo.targets.cpu.host import host_paths
+from terrazzo.targets.cpu.paths import OPTIONAL_FEATURES, PATHS, CpuTarget
+from terrazzo.targets.gpu.chips import CHIPS
+from terrazzo.targets.gpu.target import GpuTarget
+from terrazzo.targets.llvm.codegen import Machine
+
+
+class Platform(NamedTuple):
+    name: str
+    triple: str
+    linker_target: str  # names the oldest system that can load the result
+    suffix: str
+
+
+LINUX_X86 = Platform("linux-x86_64", "x86_64-unknown-linux-gnu", "x86_64-linux-gnu.2.28", "so")
+LINUX_ARM = Platform("linux-aarch64", "aarch64-unknown-linux-gnu", "aarch64-linux-gnu.2.28", "so")
+MACOS_ARM = Platform("macos-arm64", "arm64-apple-macosx12.0.0", "aarch64-macos.12.0", "dylib")
+HOST_PLATFORM = f"{'macos' if sys.platform == 'darwin' else sys.platform}-{platform.machine()}"
+
+
+@dataclass(frozen=True, eq=False)
+class Flavour:
+    """A target's code for one kind of machine. The JIT does not emit the same for all CPUs of a path."""
+
+    name: str
+    platform: Platform
+    chip: AnyTarget
+    features: tuple[str, ...] = ()  # that the CPU needs
+
+    @property
+    def target(self) -> str:
+        return self.name.partition("+")[0]
+
+    @property
+    def host(self) -> CpuTarget:
+        """What the program itself runs on."""
+        return self.chip if isinstance(self.chip, CpuTarget) else PATHS["generic"]
+
+    @property
+    def verification(self) -> str:
+        """The best that this machine can do."""
+        if isinstance(self.chip, GpuTarget):
+            return "emulated" if self.chip.vendor == "amd" else "simulated"
+        here = {feature for path in host_paths().values() for feature in path.machine.features}
+        is_runnable = self.platform.name == HOST_PLATFORM and here >= set(self.chip.machine.features)
+        return "run natively" if is_runnable else "simulated"
+
+    def facts(self) -> dict[str, Any]:
+        """What the operators' Python reads of a target."""
+        names = ("name", "wave_size", "vector_bytes", "fast_subnormals", "converts_float16")
+        return {name: getattr(self.chip, name) for name in names if hasattr(self.chip, name)}
+
+    def caps(self) -> list[str]:
+        """The values of TERRAZZO_CPU that allow it."""
+        if isinstance(self.chip, GpuTarget):
+            return []
+        names, architecture = list(PATHS), self.chip.machine.architecture
+        later = names[names.index(self.chip.name) :]
+        return [
+            name
+            for name in later
+            if self.name == "generic" or PATHS[name].machine.architecture == architecture
+        ]
+
+
+def _x86(name: str, *, for_amd: bool = False) -> tuple[Flavour, ...]:
+    """AMD's cores are quick with subnormals, which allows quicker decoders. Only they have SSE4a."""
+    path = PATHS[name]
+    tuned = Flavour(
+        f"{name}+amd", LINUX_X86, replace(path, fast_subnormals=True), (*path.machine.features, "sse4a")
+    )
+    return (*[tuned] * for_amd, Flavour(name, LINUX_X86, path, path.machine.features))
+
+
+def _arm(name: str, system: Platform) -> tuple[Flavour, ...]:
+    def flavour(title: str, features: tuple[str, ...]) -> Flavour:
+        path = PATHS["neon"].on(Machine(system.triple, "generic", features))
+        return Flavour(title, system, replace(path, atoms=tuple(filter(path.supports, path.atoms))), features)
+
+    features = PATHS["neon"].machine.features
+    plain = tuple(each for each in features if each not in OPTIONAL_FEATURES)
+    return flavour(f"{name}+bf16", features), flavour(name, plain)
+
+
+# A machine takes the first flavour that it can run.
+TARGETS: dict[str, tuple[Flavour, ...]] = {
+    "amx": _x86("amx"),
+    "avx512-bf16": _x86("avx512-bf16", for_amd=True),
+    "avx512": _x86("avx512"),
+    "avx2": _x86("avx2", for_amd=True),
+    "generic": _x86("generic"),
+    "neon": _arm("neon", LINUX_ARM),
+    "neon-macos": _arm("neon-macos", MACOS_ARM),
+    **{name: (Flavour(name, LINUX_X86, chip),) for name, chip in CHIPS.items()},
+}
+_CPUS = [name for name in TARGETS if name not in CHIPS]
+_GROUPS = {
+    "all": list(TARGETS),
+    "cpu": _CPUS,
+    **{
+        system.name: [name for name in _CPUS if TARGETS[name][0].platform is system]
+        for system in (LINUX_X86, LINUX_ARM, MACOS_ARM)
+    },
+    "rocm": [name for name, chip in CHIPS.items() if chip.vendor == "amd"],
+    "cuda": [name for name, chip in CHIPS.items() if chip.vendor == "nvidia"],
+}
+
+
+def targets_named(names: Sequence[str], key: str) -> list[str]:
+    """Each name is a target's, a group's, or `host`: the best target for this CPU."""
+    native = [name for name in _CPUS if TARGETS[name][-1].verification == "run natively"]
+    known = {name: [name] for name in TARGETS} | _GROUPS | ({"host": native[:1]} if native else {})
+    chosen = {target for name in names for target in known[choose(name, known, key)]}
+    return [name for name in TARGETS if name in chosen]

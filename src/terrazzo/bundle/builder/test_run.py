@@ -1,0 +1,214 @@
+"""Runs a test case through the bundle's own Python, for one flavour, and compiles whatever it calls."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import importlib
+import tempfile
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from terrazzo.bundle.builder.linking import Linker
+from terrazzo.bundle.builder.targets import Flavour
+from terrazzo.bundle.builder.variants import CompiledVariant, VerificationError
+from terrazzo.bundle.launcher.keys import variant_key
+from terrazzo.bundle.launcher.strides import patching_repeater
+from terrazzo.bundle.slicer.slicing import slice_name
+from terrazzo.bundle.stand_ins import PROGRAMS
+from terrazzo.formats.dtypes import DType, _named
+from terrazzo.host import threads
+from terrazzo.host.context import call_in_context
+from terrazzo.host.regions import Region
+from terrazzo.host.tensors import Signature, region_of, signature_of
+from terrazzo.lang.core.errors import CompileError
+from terrazzo.runtime.device_context import DeviceCall
+from terrazzo.runtime.device_kernels import DeviceKernel
+from terrazzo.runtime.devices import HostDevice
+from terrazzo.runtime.jit import loader
+from terrazzo.runtime.jit.compile_key import Request
+from terrazzo.targets.cpu.abi import ENTRY_SYMBOL
+from terrazzo.targets.cpu.host import host_paths
+from terrazzo.targets.cpu.offload import emit_offloaded
+from terrazzo.verify.amd.emulator import emulate
+from terrazzo.verify.simulator import simulate
+
+_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)
+
+
+class Draft:
+    """The bundle's Python, before it has any binaries. `originals` names the module of each slice."""
+
+    def __init__(self, package: ModuleType, originals: Mapping[str, str], scratch: Path) -> None:
+        self.package, self.scratch, self.linker = package, scratch, Linker(scratch / "linker")
+        self._originals = {f"{package.__name__}._python.{name}": module for name, module in originals.items()}
+        self.programs = importlib.import_module(f"{package.__name__}._python.{slice_name(PROGRAMS)}")
+
+    def original(self, value: Any) -> Any:
+        """Terrazzo's or the project's own form of a constant, or of an argument's kind."""
+        if isinstance(value, self.programs.Traced):
+            return getattr(importlib.import_module(value.module), value.__name__)
+        kind = type(value)
+        if kind.__module__ in self._originals:
+            kind = attrgetter(kind.__qualname__)(importlib.import_module(self._originals[kind.__module__]))
+        if kind is DType:
+            return _named(value.name)
+        if issubclass(kind, Enum):
+            return kind[value.name]
+        if dataclasses.is_dataclass(kind):
+            parts = {
+                each.name: self.original(getattr(value, each.name))
+                for each in dataclasses.fields(kind)
+                if each.init
+            }
+            return signature_of(**parts) if kind is Signature else kind(**parts)
+        return getattr(kind, "_make", kind)(map(self.original, value)) if issubclass(kind, tuple) else value
+
+
+class Trial:
+    """Takes the place of the bundle's library, as `launcher.native.Library` describes it."""
+
+    def __init__(self, draft: Draft, flavour: Flavour) -> None:
+        self._draft, self._flavour = draft, flavour
+        self.variants: dict[tuple[str, str], CompiledVariant] = {}
+        # What stopped a variant from being built. A test must not be able to catch it.
+        self._refusal: Exception | None = None
+
+    def run(self, name: str, case: Callable[[ModuleType], object]) -> None:
+        import torch
+
+        token = self._draft.programs.chosen_target.set(self)
+        torch.manual_seed(0)
+        try:
+            case(self._draft.package)
+        except Exception as error:
+            if self._refusal is None:
+                how = self._flavour.verification
+                raise VerificationError(
+                    f"{name} failed on {self._flavour.name}, {how}:\n{_shown(error)}"
+                ) from None
+        finally:
+            self._draft.programs.chosen_target.reset(token)
+        if self._refusal is not None:
+            raise self._refusal
+        for variant in self.variants.values():
+            variant.passed(name)
+
+    def compile(self, kernel: str, request: Request) -> CompiledVariant:
+        key = variant_key(request.kinds)
+        if (kernel, key) not in self.variants:
+            try:
+                self.variants[kernel, key] = CompiledVariant(
+                    kernel, key, request, self._flavour, self._draft.linker
+                )
+            except (CompileError, VerificationError, ValueError) as error:
+                kind = VerificationError if isinstance(error, VerificationError) else ValueError
+                self._refusal = kind(f"{kernel} for {self._flavour.name}: {error}")
+                raise self._refusal from None
+            except (OSError, ImportError) as error:
+                self._refusal = error
+                raise
+        return self.variants[kernel, key]
+
+    def target(self, place: object) -> SimpleNamespace:
+        return SimpleNamespace(flavour=self._flavour.name, **self._flavour.facts())
+
+    def load(self, program: Any, kinds: Mapping[str, Any], key: str, place: object) -> _Code:
+        if place is not None:
+            raise ValueError(f"the tensors are on {place}; a build's tests should make them on the CPU")
+        originals = {name: self._draft.original(kind) for name, kind in kinds.items()}
+        request = self._draft.original(program)._request(originals)
+        if variant_key(request.kinds) != key:
+            raise ValueError(f"the constants of {program.kernel} cannot be named in a bundle: {key}")
+        return _Code(self.compile(program.kernel, request), self._draft.scratch)
+
+    def call(self, name: str, *arguments: Any) -> None:
+        getattr(threads, name)(*arguments)
+
+    def get_num_threads(self) -> int:
+        return threads.get_num_threads()
+
+    def synchronize(self) -> None:
+        """Each call has ended when it returns."""
+
+
+class _Watched:
+    """A device that notes which kernels are launched: a program may choose among them by its sizes."""
+
+    def __init__(self, device: HostDevice, variant: CompiledVariant) -> None:
+        self._device, self._variant = device, variant
+        self.target = device.target
+
+    def workers(self) -> int:
+        return self._device.workers()
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        return self._device.allocate(size)
+
+    def launch(
+        self, kernel: DeviceKernel, slots: tuple[int, ...], memory: Callable[[], tuple[Region, ...]]
+    ) -> None:
+        self._device.launch(kernel, slots, memory)
+        self._variant.launches.add(self._variant.kernels.index(kernel))
+
+
+class _Code:
+    def __init__(self, variant: CompiledVariant, scratch: Path) -> None:
+        self._variant, flavour = variant, variant.flavour
+        self.written = variant.record["writes"]
+        self._device: HostDevice | None = None
+        threads.refresh_pool()
+        if flavour.verification == "run natively":
+            binary = variant.record["binaries"][0]
+            self._entry = _ENTRY((ENTRY_SYMBOL, _opened(variant.files[binary["file"]], scratch)))
+            return
+        with (emulate if flavour.verification == "emulated" else simulate)(flavour.chip.name) as self._device:
+            host = host_paths()["generic"]
+        is_shipped = flavour.chip.wave_size > 1 and host.machine == flavour.host.machine
+        text = variant.text if is_shipped else emit_offloaded(variant.program, host)
+        self._entry = _ENTRY(loader.build(text, host.machine, [ENTRY_SYMBOL])[1][0])
+
+    def run(self, slots: bytes) -> None:
+        variant = self._variant
+        if self._device is None:
+            call_in_context(self._entry, (slots,))
+        else:
+            regions = partial(self._regions, slots)
+            device = _Watched(self._device, variant)
+            DeviceCall(device, variant.kernels, regions, variant.host_writes).run(self._entry, slots)
+
+    def _regions(self, slots: bytes) -> list[Region]:
+        request, written = self._variant.request, self._variant.record["writes"]
+        words, owners = memoryview(slots).cast("q").tolist(), [name for name, _ in request.slots()]
+        return [
+            region_of(name, kind, words[owners.index(name) :], name in written)
+            for name, kind in request.kinds.items()
+            if isinstance(kind, Signature)
+        ]
+
+    def repeater(self, slots: bytes, address_slots: Sequence[int]) -> Callable[..., None]:
+        return patching_repeater(self.run, slots, address_slots)
+
+
+def _opened(code: bytes, scratch: Path) -> ctypes.CDLL:
+    descriptor, path = tempfile.mkstemp(dir=scratch)
+    with open(descriptor, "wb") as file:
+        file.write(code)
+    return ctypes.CDLL(path)
+
+
+def _shown(error: Exception) -> str:
+    """With the frames of the test and the project, and none of Terrazzo's."""
+    ours = str(Path(__file__).parents[2]), slice_name("terrazzo.")
+    frames = [
+        each
+        for each in traceback.extract_tb(error.__traceback__)
+        if not any(name in each.filename for name in ours)
+    ]
+    return "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)]).rstrip()

@@ -1,0 +1,1 @@
+"""`terrazzo compile`: one kernel or operator, compiled for one GPU."""

@@ -1,0 +1,113 @@
+"""A kernel's arguments as text, such as `x=bf16[:,:] block=128`, and values that stand in for them."""
+
+import ast
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from terrazzo.formats.dtypes import DTYPES, DType
+from terrazzo.host.tensors import numpy_dtype
+from terrazzo.lang.frontend.functions import EntryPoint, Parameter
+from terrazzo.lang.ops.views import Tensor
+
+_SHORT_NAMES = {
+    **{f"{kind[0]}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "bf16": "bfloat16",
+    "e4m3": "float8_e4m3fn",
+    "e4m3fnuz": "float8_e4m3fnuz",
+    "e5m2": "float8_e5m2",
+    "e8m0": "float8_e8m0fnu",
+}
+_DTYPES = DTYPES | {short: DTYPES[name] for short, name in _SHORT_NAMES.items()}
+_SCALARS = {"int": 0, "float": 0.0, "bool": False}
+_MAX_AXES = 16
+
+
+def parse_dtype(text: str, name: str) -> DType:
+    if text not in _DTYPES:
+        raise ValueError(f"{name} is {text!r}; it should be one of bool, {', '.join(_SHORT_NAMES)}")
+    return _DTYPES[text]
+
+
+def stand_in(dtype: DType, axes: int, *, is_strided: bool = False) -> Any:
+    """A tensor that compiles as any other of its kind does."""
+    if is_strided:
+        return np.empty((1,) * (axes - 1) + (4,), numpy_dtype(dtype))[..., ::2]
+    return np.empty((1,) * axes, numpy_dtype(dtype))
+
+
+def split_assignments(texts: Sequence[str]) -> dict[str, str]:
+    given: dict[str, str] = {}
+    for text in texts:
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not name.isidentifier() or not value:
+            raise ValueError(f"{text!r} should be NAME=VALUE, such as 'x=bf16[:,:]' or block=128")
+        if name in given:
+            raise ValueError(f"{name} is given twice")
+        given[name] = value
+    return given
+
+
+def bind_arguments(
+    function: EntryPoint, given: Mapping[str, str], seen: Mapping[str, Any], names: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A value for each parameter: the one given, else that `seen` in a call, else its default.
+
+    A constant may be one of the `names` of the kernel's file.
+    """
+    title, parameters = function.python.__name__, {each.name: each for each in function.parameters}
+    if unknown := [name for name in given if name not in parameters]:
+        raise ValueError(f"{title} has no argument {unknown[0]}; it has {', '.join(parameters) or 'none'}")
+    values = {
+        each.name: each.kind()
+        for each in function.parameters
+        if each.kind in (int, float, bool) and each.kind and not each.is_constant
+    }
+    declared = function.signature.parameters.values()
+    values |= {each.name: each.default for each in declared if each.default is not each.empty}
+    values |= seen
+    values |= {name: _parse(parameters[name], text, names) for name, text in given.items()}
+    if missing := [each for each in function.parameters if each.name not in values]:
+        example = " ".join(f"{p.name}=VALUE" if p.is_constant else f"'{p.name}=f32[:,:]'" for p in missing)
+        raise ValueError(f"{title} needs {', '.join(each.name for each in missing)}; add, say, {example}")
+    return values
+
+
+def _parse(parameter: Parameter, text: str, names: Mapping[str, Any]) -> Any:
+    name = parameter.name
+    if not parameter.is_constant:
+        if tensor := re.fullmatch(r"(\w+)\[(.*)\]", text):
+            return _tensor(name, tensor[1], tensor[2])
+        if text in _SCALARS:
+            return _SCALARS[text]
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return ast.literal_eval(text)
+    if not parameter.is_constant:
+        scalars = "" if parameter.kind is Tensor else ", or int, float or bool"
+        raise ValueError(f"{name} is {text!r}; it should be a tensor's type, such as bf16[:,:]{scalars}")
+    with suppress(ValueError):
+        return float(text)  # inf and nan
+    first, *attributes = text.split(".")
+    with suppress(KeyError, AttributeError):
+        value = _DTYPES[text] if text in _DTYPES else names[first]
+        for attribute in attributes:
+            value = getattr(value, attribute)
+        return value
+    raise ValueError(
+        f"{name} is {text!r}; it should be a Python literal, a dtype, or a name in the kernel's file "
+        f"(a string needs quotes that reach us: \"{name}='{text}'\")"
+    )
+
+
+def _tensor(name: str, dtype: str, listed: str) -> Any:
+    axes = [axis.strip() for axis in listed.split(",")] if listed.strip() else []
+    if len(axes) > _MAX_AXES or not set(axes) <= {":", "::"}:
+        raise ValueError(
+            f"{name} has the axes [{listed:.80}]; sizes are run-time values, so write ':' for each of "
+            f"at most {_MAX_AXES} axes, and '::' for a last one whose stride may not be 1"
+        )
+    return stand_in(parse_dtype(dtype, f"the dtype of {name}"), len(axes), is_strided=axes[-1:] == ["::"])

@@ -1,0 +1,1 @@
+"""A bundle on disk: its manifest, history, integrity checks and diffs."""

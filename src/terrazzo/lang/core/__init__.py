@@ -1,0 +1,1 @@
+"""The tracer: run-time values, type promotion, and structured control flow."""

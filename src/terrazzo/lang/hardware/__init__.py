@@ -1,0 +1,1 @@
+"""The language's view of a chip: targets, atoms, asynchronous copies and pipelines."""

@@ -1,0 +1,111 @@
+"""Hardware instructions as data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from terrazzo.formats.dtypes import DType
+from terrazzo.ir.types import Type, vector_type
+from terrazzo.lang.core.builder import current
+from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.core.promotion import check_dtype, checked_lanes
+from terrazzo.lang.core.values import Value, describe, emit
+from terrazzo.layout import Layout
+
+# A dtype and a lane count.
+Operand = tuple[DType, int]
+
+
+@dataclass(frozen=True, repr=False)
+class Atom:
+    """One instruction on vectors. Call it in a kernel like a function.
+
+    `body` is a `@tz.function` that says what the instruction means, and runs wherever the target lacks one
+    of `features`. `llvm` is the text of an LLVM function body that emits it, on parameters %0, %1 and so on.
+    """
+
+    name: str
+    operands: tuple[Operand, ...]
+    result: Operand
+    body: Callable[..., Any]
+    llvm: str | None = None
+    features: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        # What a plain function captures could change unseen.
+        if not getattr(self.body, "traceable", False):
+            raise TypeError(f"the body of atom {self.name} is {self.body!r}; it should be a @tz.function")
+
+    @property
+    def signature(self) -> tuple[Type, ...]:
+        """The operands' types, then the result's."""
+        return tuple(
+            vector_type(check_dtype(dtype), checked_lanes(lanes))
+            for dtype, lanes in (*self.operands, self.result)
+        )
+
+    def __call__(self, *operands: Any) -> Any:
+        *wanted, result = self.signature
+        if [each.type if isinstance(each, Value) else None for each in operands] != wanted:
+            given = ", ".join(map(describe, operands))
+            raise CompileError(f"atom {self.name} takes {', '.join(map(str, wanted))}, not {given}")
+        if self.llvm is not None and current().target.supports(self):
+            return emit("atom", operands, result, atom=self)
+        value = self.body(*operands)
+        if not isinstance(value, Value) or value.type != result:
+            raise CompileError(f"the body of atom {self.name} returns {describe(value)}, not {result}")
+        return value
+
+    def converts(self, source: DType, result: DType, count: int) -> bool:
+        """Whether a whole number of calls converts `count` elements."""
+        dtypes = [dtype for dtype, _ in (*self.operands, self.result)]
+        return dtypes == [source, result] and count % self.result[1] == 0
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, repr=False)
+class MatrixAtom(Atom):
+    """`a @ b + c` for `shape` (m, n, k).
+
+    Each layout maps (thread, value) to an offset in its row-major operand: a [m, k], b [k, n] and c [m, n].
+    `block` is how many atoms, down and across, keep the unit busy without spilling registers.
+    On a GPU a whole wave runs the atom. A scaled one takes two more operands, the E8M0 scales of a
+    and b: `scale_layout` places them in [m or n, k / 32]. FP4 operands are uint8 pairs.
+    """
+
+    shape: tuple[int, int, int] = field(kw_only=True)
+    layouts: tuple[Layout, Layout, Layout] = field(kw_only=True)
+    block: tuple[int, int] = field(kw_only=True)
+    scale_layout: Layout | None = field(default=None, kw_only=True)
+
+    def __call__(self, *operands: Any) -> Any:
+        target = current().target
+        if self.threads not in (1, target.wave_size):
+            raise CompileError(
+                f"atom {self.name} needs waves of {self.threads}; {target.name}'s have {target.wave_size}"
+            )
+        return super().__call__(*operands)
+
+    @property
+    def threads(self) -> int:
+        """How many threads run it together."""
+        return int(self.layouts[2][0].size)
+
+    def divides(self, shape: tuple[int, int, int] | None) -> bool:
+        return all(size % step == 0 for size, step in zip(shape or self.shape, self.shape, strict=True))
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.scale_layout is not None
+
+    @property
+    def operand_dtype(self) -> DType:
+        return self.operands[0][0]
+
+    @property
+    def accumulator_dtype(self) -> DType:
+        return self.result[0]

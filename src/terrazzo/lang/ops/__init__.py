@@ -1,0 +1,1 @@
+"""The language's portable operations on tensors, tiles and vectors."""

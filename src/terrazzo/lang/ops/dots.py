@@ -1,0 +1,129 @@
+"""Matrix products of tiles."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from terrazzo.diagnostics import warn_once
+from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float8_e8m0fnu, float32, int32, uint8
+from terrazzo.ir.types import Type, tile_type
+from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.core.builder import current
+from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.core.promotion import cast, checked_tile_shape, coerce, operand
+from terrazzo.lang.core.values import Value, describe, emit
+from terrazzo.lang.hardware.atoms import MatrixAtom
+from terrazzo.lang.ops.indices import span
+from terrazzo.lang.ops.maths import fma
+from terrazzo.lang.ops.tile_layouts import depth_order
+from terrazzo.lang.ops.tiles import check_tile
+
+MX_BLOCK = 32
+
+_FILLS_MATRIX_UNIT = 32  # a product with a smaller M, N or K loses little without one
+
+
+def dot(a: Any, b: Any, accumulator: Any = None, scales: tuple[Any, Any] | None = None) -> Any:
+    """`a @ b + accumulator`. Narrow floats accumulate in float32, and narrow integers in int32.
+
+    `scales` multiply the rows and the columns of `a @ b` first, and the result is then float32.
+    Each is a 1-D tile or a scalar.
+    """
+    a, b = check_tile(a, "tz.dot"), check_tile(b, "tz.dot")
+    if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
+        raise CompileError(f"tz.dot needs shapes (m, k) and (k, n), not {a.shape} and {b.shape}")
+    if a.dtype is not b.dtype or a.dtype.kind == "bool":
+        raise CompileError(
+            f"tz.dot needs two numeric tiles of one dtype, not {a.dtype} and {b.dtype}; use .to()"
+        )
+    if a.layout is not None and b.layout is not None:
+        orders = depth_order(a.layout, a.shape, axis=1), depth_order(b.layout, b.shape, axis=0)
+        if orders[0] != orders[1]:
+            raise CompileError(
+                f"A in layout {a.layout} and B in layout {b.layout} have different K orders; use tz.convert"
+            )
+    (rows, depth), columns = a.shape, b.shape[1]
+    atom = current().target.matrix_atom(a.dtype, (rows, columns, depth))
+    if atom.threads == 1 < current().target.wave_size and min(rows, columns, depth) >= _FILLS_MATRIX_UNIT:
+        warn_once(
+            "tz.dot of %s runs on the vector units of %s, which has no matrix instruction for it; "
+            "16-bit floats and int8 are far faster.",
+            a.dtype,
+            current().target.name,
+        )
+    type = tile_type(
+        atom.accumulator_dtype if scales is None else float32, checked_tile_shape((rows, columns))
+    )
+    total = coerce(0, type) if accumulator is None else _check_accumulator(accumulator, type)
+    factors = [] if scales is None else _check_scales(scales, (rows, columns))
+    if factors and a.dtype.is_float and all(each.dtype is float8_e8m0fnu for each in factors):
+        atom = _scaled_atom(a.dtype, (rows, columns, depth)) or atom
+    factors = [each[:, None] if atom.is_scaled else cast(each, float32) for each in factors]
+    if factors and (atom.threads == 1 or atom.accumulator_dtype is not float32):
+        return fma(cast(dot(a, b), float32), factors[0][:, None] * factors[1][None, :], total)
+    operands = cast(a, atom.operand_dtype), cast(b, atom.operand_dtype), total, *factors
+    return emit("dot", operands, type, atom=atom)
+
+
+def dot_mx(a: Any, a_scales: Any, b: Any, b_scales: Any, accumulator: Any = None) -> Any:
+    """`a @ b + accumulator` in the MX formats, where each 32 elements along k share a float8_e8m0fnu scale.
+
+    Each of a [m, k] and b [k, n] is float8_e4m3fn, or uint8 that holds two FP4 along k, the first in its
+    low half. The scales are [m, k / 32] and [n, k / 32].
+    """
+    a, a_scales, b, b_scales = (check_tile(each, "tz.dot_mx") for each in (a, a_scales, b, b_scales))
+    for codes, scales, axis in ((a, a_scales, 1), (b, b_scales, 0)):
+        if len(codes.shape) != 2 or codes.dtype not in (float8_e4m3fn, uint8):
+            raise CompileError(f"tz.dot_mx needs matrices of float8_e4m3fn or uint8, not {codes.type}")
+        wanted = codes.shape[1 - axis], (codes.shape[axis] << (codes.dtype is uint8)) // MX_BLOCK
+        if scales.dtype is not float8_e8m0fnu or scales.shape != wanted:
+            raise CompileError(
+                f"the scales of {codes.type} should be {wanted} float8_e8m0fnu, not {scales.type}"
+            )
+    (rows, blocks), columns = a_scales.shape, b_scales.shape[0]
+    atom = _scaled_atom(a.dtype, (rows, columns, blocks * MX_BLOCK))
+    if atom is None or a.dtype is not b.dtype or a_scales.shape[1] != b_scales.shape[1]:
+        return dot(_decoded(a, a_scales), _decoded(b.T, b_scales).T, accumulator)
+    type = tile_type(float32, checked_tile_shape((rows, columns)))
+    total = coerce(0, type) if accumulator is None else _check_accumulator(accumulator, type)
+    return emit("dot", (a, b, total, a_scales, b_scales), type, atom=atom)
+
+
+def e2m1_values(nibbles: Any) -> Any:
+    """FP4 codes, as int32 from 0 to 15, as float32."""
+    magnitude = nibbles & 7
+    bits = where(magnitude < 2, magnitude * (126 << 23), (magnitude << 22) + (126 << 23))
+    return (bits | nibbles >> 3 << 31).bitcast(float32)
+
+
+def _decoded(codes: Any, scales: Any) -> Any:
+    rows, blocks = scales.shape
+    if codes.dtype is uint8:
+        codes = e2m1_values(codes.to(int32)[:, :, None] >> span(0, 2).to(int32) * 4 & 15)
+    return (
+        (codes.reshape(rows, blocks, MX_BLOCK) * scales[:, :, None])
+        .to(bfloat16)
+        .reshape(rows, blocks * MX_BLOCK)
+    )
+
+
+def _scaled_atom(dtype: DType, shape: tuple[int, int, int]) -> MatrixAtom | None:
+    atoms = (atom for atom in current().target.atoms if isinstance(atom, MatrixAtom) and atom.is_scaled)
+    return next((atom for atom in atoms if atom.operand_dtype is dtype and atom.divides(shape)), None)
+
+
+def _check_scales(scales: Any, shape: tuple[int, int]) -> list[Any]:
+    if not isinstance(scales, tuple | list) or len(scales) != 2:
+        raise CompileError(f"scales is {describe(scales)}; it should be a pair, for the rows and the columns")
+    dtypes = [each.dtype if isinstance(each, Value) and not each.weak else float32 for each in scales]
+    return [
+        coerce(operand(each), tile_type(dtype, (size,)))
+        for each, dtype, size in zip(scales, dtypes, shape, strict=True)
+    ]
+
+
+def _check_accumulator(accumulator: Any, type: Type) -> Value:
+    tile = check_tile(accumulator, "the accumulator")
+    if tile.type.with_layout(None) != type:
+        raise CompileError(f"the accumulator is {tile.type}; it should be {type}")
+    return tile

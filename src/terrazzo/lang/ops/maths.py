@@ -1,0 +1,111 @@
+"""Elementwise functions of scalars, vectors and tiles."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from terrazzo.lang.core.arithmetic import apply, float_type, number_type
+from terrazzo.lang.core.promotion import operand
+
+
+def _float_function(name: str, *operands: Any) -> Any:
+    values = [operand(each) for each in operands]
+    return apply(name, *float_type(*values), *values)
+
+
+def _rounding(name: str, x: Any) -> Any:
+    x = operand(x)
+    return _float_function(name, x) if number_type(x)[0].dtype.is_float else x
+
+
+def _extreme(name: str, a: Any, b: Any) -> Any:
+    a, b = operand(a), operand(b)
+    if isinstance(a, int) and isinstance(b, int):
+        return min(a, b) if name == "min" else max(a, b)
+    return apply(name, *number_type(a, b), a, b)
+
+
+def minimum(a: Any, b: Any) -> Any:
+    """The smaller of each pair, or NaN where either is."""
+    return _extreme("min", a, b)
+
+
+def maximum(a: Any, b: Any) -> Any:
+    """The larger of each pair, or NaN where either is."""
+    return _extreme("max", a, b)
+
+
+def clamp(x: Any, low: Any, high: Any) -> Any:
+    """`x`, kept within `low` and `high`. NaN stays NaN."""
+    return minimum(maximum(x, low), high)
+
+
+def fma(a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, rounded once on targets that have the instruction. Nothing else is ever fused."""
+    return _float_function("fma", a, b, c)
+
+
+def sqrt(x: Any) -> Any:
+    """The square root, correctly rounded."""
+    return _float_function("sqrt", x)
+
+
+def rsqrt(x: Any) -> Any:
+    """`1 / sqrt(x)`."""
+    return _float_function("div", 1.0, sqrt(x))
+
+
+def exp(x: Any) -> Any:
+    """e to the power `x`."""
+    return _float_function("exp", x)
+
+
+def exp2(x: Any) -> Any:
+    """2 to the power `x`."""
+    return _float_function("exp2", x)
+
+
+def log(x: Any) -> Any:
+    """The natural logarithm."""
+    return _float_function("log", x)
+
+
+def log2(x: Any) -> Any:
+    """The logarithm to base 2."""
+    return _float_function("log2", x)
+
+
+def tanh(x: Any) -> Any:
+    """The hyperbolic tangent."""
+    return _float_function("tanh", x)
+
+
+def sigmoid(x: Any) -> Any:
+    """`1 / (1 + exp(-x))`."""
+    return 1 / (1 + exp(_float_function("neg", x)))
+
+
+def floor(x: Any) -> Any:
+    """Rounded down, in the same type."""
+    return _rounding("floor", x)
+
+
+def ceil(x: Any) -> Any:
+    """Rounded up, in the same type."""
+    return _rounding("ceil", x)
+
+
+def rint(x: Any) -> Any:
+    """Rounded to the nearest whole number, ties to even, in the same type."""
+    return _rounding("rint", x)
+
+
+def isnan(x: Any) -> Any:
+    """Whether each element is NaN."""
+    x = operand(x)
+    return x != x
+
+
+def cdiv(a: Any, b: Any) -> Any:
+    """`a / b` rounded up. It works outside kernels too, for grid sizes."""
+    return a // b + (a % b != 0)  # adding to `a` or negating it could wrap

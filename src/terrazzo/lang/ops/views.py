@@ -1,0 +1,252 @@
+"""Tensor views: a pointer, a layout, and the bounds that the layout's shape gives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import and_
+from typing import Any
+
+from terrazzo.formats.dtypes import DType, bool_
+from terrazzo.ir.types import INDEX, pointer_type
+from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.core.control import check
+from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.core.merging import Record, Slot, leaves, map_leaves
+from terrazzo.lang.core.promotion import check_dtype, coerce, index_value, is_constant, operand, scalar_index
+from terrazzo.lang.core.values import Value, describe, emit
+from terrazzo.lang.ops.indices import Lanes, Span
+from terrazzo.lang.ops.maths import maximum, minimum
+from terrazzo.layout import Layout, Swizzle, SwizzledLayout, concatenate, row_major
+
+
+@dataclass(frozen=True)
+class Access:
+    """What never varies at run time in a view."""
+
+    swizzle: Swizzle | None = None
+    checked: bool = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor(Record):
+    """A view of memory, and the annotation for a kernel's tensor argument.
+
+    Integers and slices give a smaller view or an element, `tz.lanes` a vector, and `tz.span` a tile.
+    """
+
+    pointer: Value
+    modes: Layout  # one mode an axis
+    origin: Any = 0  # of a swizzled view, which cannot move its pointer
+    access: Access = Access()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.modes, Layout):
+            raise CompileError(
+                f"tz.Tensor needs a layout, not {describe(self.modes)}; write tz.Layout(shape, stride)"
+            )
+        if not (isinstance(self.pointer, Value | Slot) and self.pointer.type.is_pointer):
+            raise CompileError(f"tz.Tensor needs another tensor's .pointer, not {describe(self.pointer)}")
+
+    @property
+    def dtype(self) -> DType:
+        return self.pointer.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.modes.rank
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(mode.size for mode in self.modes)
+
+    @property
+    def layout(self) -> Any:
+        """The map from coordinates to offsets, in elements."""
+        return self.modes if self.access.swizzle is None else SwizzledLayout(self.access.swizzle, self.modes)
+
+    @property
+    def T(self) -> Tensor:
+        return replace(self, modes=concatenate(*list(self.modes)[::-1]))
+
+    def unchecked(self) -> Tensor:
+        """The same view without bounds checks or masks. An access outside it is then undefined."""
+        return replace(self, access=replace(self.access, checked=False))
+
+    def is_aligned(self, size: int) -> Any:
+        """Whether this view of global memory starts at a multiple of `size` bytes."""
+        if self.pointer.type.space != "global" or type(size) is not int or size < 1:
+            raise CompileError("is_aligned needs a view of global memory, and a positive constant size")
+        return emit("address", (self.address(),), INDEX) % size == 0
+
+    def view(self, dtype: DType) -> Tensor:
+        """The same memory as another dtype of the same width."""
+        if check_dtype(dtype).bits != self.dtype.bits or bool_ in (dtype, self.dtype):
+            raise CompileError(f"cannot view {self.dtype} as {dtype}; load a vector and .bitcast() it")
+        return replace(self, pointer=retype_pointer(self.pointer, dtype))
+
+    def with_layout(self, layout: Layout | SwizzledLayout) -> Tensor:
+        """This contiguous memory, addressed through another layout."""
+        if self.access.swizzle is not None:
+            raise CompileError("a swizzled view cannot take another layout; start from the plain view")
+        result = view_of(self.pointer, layout)
+        if not self.access.checked:
+            return result.unchecked()
+        check(self._is_contiguous(), ValueError, "only a contiguous view can take another layout")
+        check(estimated_span(result.modes) < 2.0**62, IndexError, "the layout spans more than any memory")
+        needed, available = result.layout.cosize, self.modes.size
+        check(needed <= available, IndexError, "the layout spans ", needed, " elements of ", available)
+        return result
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """This contiguous memory in another row-major shape."""
+        sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+        layout = row_major(*(scalar_index(size, "a size") for size in sizes))
+        if self.access.checked:
+            size, wanted = self.modes.size, layout.size
+            check(size == wanted, ValueError, "cannot reshape ", size, " elements to ", wanted)
+        return self.with_layout(layout)
+
+    def load(self, index: Any, fill: Any = 0) -> Any:
+        """`self[index]`, with `fill` for the elements of a vector or tile that lie outside the view."""
+        from terrazzo.lang.ops import access
+
+        view, selectors = self.narrow(index)
+        if view.ndim and all(selector is None for selector in selectors):
+            return view
+        return access.load(view, selectors, fill)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.load(index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        from terrazzo.lang.ops import access
+
+        access.store(*self.narrow(index), value)
+
+    def __len__(self) -> int:
+        size: int = self.shape[0].__index__()
+        return size
+
+    def __bool__(self) -> bool:
+        raise CompileError(f"{describe(self)} has no truth value; test `is None`, or load an element")
+
+    def __eq__(self, other: object) -> bool:
+        raise CompileError(f"{describe(self)} cannot be compared; load elements and compare those")
+
+    def _as_operand(self, *_: Any) -> Any:
+        return operand(self)  # refuses it
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _as_operand
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _as_operand
+    __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __neg__ = __pos__ = __invert__ = _as_operand
+    __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = __abs__ = to = bitcast = _as_operand
+    __lt__ = __le__ = __gt__ = __ge__ = _as_operand
+
+    def __iter__(self) -> Any:
+        raise CompileError("cannot iterate over a tensor; loop over range(tensor.shape[0])")
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} tensor {self.layout}>"
+
+    def address(self, offset: Any = 0) -> Value:
+        """The pointer to an offset that `modes` gave."""
+        if self.access.swizzle is not None:
+            offset = self.access.swizzle(self.origin + offset)
+        if is_constant(offset) and offset == 0:
+            return self.pointer
+        return emit("offset", (self.pointer, coerce(offset, INDEX)), self.pointer.type)
+
+    def narrow(self, index: Any) -> tuple[Tensor, list[Any]]:
+        """Applies integers and slices. For each axis left: the span, lanes or indices on it, or None."""
+        parts = list(index) if isinstance(index, tuple) else [index]
+        if len(parts) > self.ndim:
+            raise CompileError(f"{len(parts)} indices are too many for a tensor with ndim {self.ndim}")
+        parts += [slice(None)] * (self.ndim - len(parts))
+        offset, modes, selectors = 0, [], []
+        for axis, (part, mode) in enumerate(zip(parts, self.modes, strict=True)):
+            if isinstance(part, slice):
+                start, mode = self._slice(part, mode)
+                offset += start
+                part = None
+            elif not isinstance(part, Span | Lanes):
+                part = index_value(part)
+                if is_constant(part) or not part.shape:
+                    offset += mode(self._checked_index(part, mode.size, axis))
+                    continue
+            modes.append(mode)
+            selectors.append(part)
+        return replace(self.shifted(offset), modes=concatenate(*modes)), selectors
+
+    def shifted(self, offset: Any) -> Tensor:
+        if self.access.swizzle is not None:
+            return replace(self, origin=self.origin + offset)
+        return replace(self, pointer=self.address(offset))
+
+    def _checked_index(self, index: Any, size: Any, axis: int) -> Any:
+        position = index + size if is_constant(index) and index < 0 else index
+        if is_constant(position) and is_constant(size) and not 0 <= position < size:
+            raise CompileError(f"index {index} is outside axis {axis}, of size {size}")
+        if self.access.checked:
+            inside = (position >= 0) & (position < size)
+            check(inside, IndexError, "index ", index, f" is outside axis {axis}, of size ", size)
+        return position
+
+    def _slice(self, part: slice, mode: Layout) -> tuple[Any, Layout]:
+        """The slice's first offset and its mode. Bounds are clamped as in Python."""
+        if part.start is None and part.stop is None and part.step is None:
+            return 0, mode
+        step = 1 if part.step is None else part.step
+        if mode.depth or type(step) is not int or step < 1:
+            raise CompileError("a slice needs an axis that is not nested, and a positive constant step")
+
+        def bound(given: Any, default: Any) -> Any:
+            if given is None:
+                return default
+            given = scalar_index(given, "a slice's bound")
+            if not self.access.checked and not (is_constant(given) and given < 0):
+                return given
+            return where(given < 0, maximum(given + mode.size, 0), minimum(given, mode.size))
+
+        start, stop = bound(part.start, 0), bound(part.stop, mode.size)
+        count = (maximum(stop - start, 0) + (step - 1)) // step
+        return mode(start), Layout(count, mode(step))
+
+    def _is_contiguous(self) -> Any:
+        conditions, expected = [True], 1
+        for size, stride in reversed(
+            list(zip(leaves(self.modes.shape), leaves(self.modes.stride), strict=True))
+        ):
+            if stride is not expected:
+                conditions.append((stride == expected) | (size == 1))
+            expected = expected * size
+        return reduce(and_, conditions) | (expected == 0)
+
+
+def retype_pointer(pointer: Value, dtype: DType) -> Value:
+    return emit("bitcast", (pointer,), pointer_type(dtype, str(pointer.type.space)))
+
+
+def checked_layout(layout: Any) -> Any:
+    """A layout with one mode an axis and int64 leaves, none of them negative."""
+    if isinstance(layout, SwizzledLayout):
+        return SwizzledLayout(layout.swizzle, checked_layout(layout.layout))
+    if not isinstance(layout, Layout):
+        raise CompileError(f"expected a layout, not {describe(layout)}")
+    layout = map_leaves(lambda leaf: scalar_index(leaf, "a size or stride"), concatenate(*layout))
+    for leaf in leaves(layout):
+        check(leaf >= 0, ValueError, "a size or stride is ", leaf, "; it should not be negative")
+    return layout
+
+
+def estimated_span(layout: Layout) -> Any:
+    """About the largest offset, in floats, which do not wrap as `cosize` can."""
+    pairs = zip(leaves(layout.shape), leaves(layout.stride), strict=True)
+    return sum((size - 1.0) * stride for size, stride in pairs)
+
+
+def view_of(pointer: Value, layout: Any) -> Tensor:
+    layout = checked_layout(layout)
+    if isinstance(layout, SwizzledLayout):
+        return Tensor(pointer, layout.layout, 0, Access(layout.swizzle))
+    return Tensor(pointer, layout)

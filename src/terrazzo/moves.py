@@ -1,0 +1,62 @@
+"""The table of moves, which keeps every released import path working after its code has moved.
+
+An old path gives a view of the module that replaced it: the same objects, under their released names.
+"""
+
+import importlib
+import sys
+from collections.abc import Mapping
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+# A released module, and the module that replaced it. Both are below `terrazzo`.
+MOVED_MODULES = {
+    "runtime.specialization": "runtime.jit.specialization",
+    "verify.amd.banks": "verify.amd.isa.banks",
+    "verify.amd.checker.gap_rules": "verify.amd.checker.wait_states",
+    "verify.amd.checker.waits": "verify.amd.isa.waits",
+    "verify.amd.chips": "verify.amd.isa.chips",
+    "verify.amd.code_object": "verify.amd.isa.code_object",
+    "verify.amd.descriptor": "verify.amd.isa.descriptor",
+    "verify.amd.disassembler": "verify.amd.isa.disassembler",
+    "verify.amd.emulator.meanings": "verify.amd.emulator.semantics",
+    "verify.amd.instructions": "verify.amd.isa.instructions",
+    "verify.amd.offload_bundle": "verify.amd.isa.offload_bundle",
+    "verify.amd.operand_roles": "verify.amd.isa.operand_roles",
+    "verify.amd.syntax": "verify.amd.isa.syntax",
+}
+
+# For a moved module, each released name that its replacement lacks, and that object's path today.
+MOVED_NAMES: dict[str, Mapping[str, str]] = {}
+
+
+def _find(path: str) -> object:
+    module, _, name = f"terrazzo.{path}".rpartition(".")
+    return getattr(importlib.import_module(module), name)
+
+
+class _MovedModules:
+    """An import hook. It is asked first, or a stale `__pycache__` folder would pass for a package."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        package, _, rest = name.partition(".")
+        is_moved = package == "terrazzo" and rest in MOVED_MODULES
+        return ModuleSpec(name, self) if is_moved else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        old = module.__name__.removeprefix("terrazzo.")
+        new = importlib.import_module(f"terrazzo.{MOVED_MODULES[old]}")
+        names = {name: _find(path) for name, path in MOVED_NAMES.get(old, {}).items()}
+        vars(module).update(
+            names,
+            __all__=sorted({*getattr(new, "__all__", ()), *names}),
+            __doc__=f"The released path of `{new.__name__}`.",
+            __getattr__=lambda name: getattr(new, name),
+        )
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _MovedModules())

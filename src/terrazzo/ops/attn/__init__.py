@@ -1,0 +1,1 @@
+"""Attention: grouped-query, multi-head latent, and the indexer of sparse attention."""

@@ -1,0 +1,117 @@
+"""Where a sequence's keys and values lie, and appending to them."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import terrazzo as tz
+from terrazzo.ops.rowwise.rows import THREADS, is_cpu, my_share, workgroups_for
+
+_COLUMNS = 64
+_TILE_WIDTHS = (32, 64, 128, 256)
+MAX_WIDTH = _TILE_WIDTHS[-1]
+
+
+@tz.function
+def tile_width(width: int) -> int:
+    return min(each for each in _TILE_WIDTHS if each >= width)
+
+
+@tz.function
+def gather_heads(matrix: tz.Tensor, rows: Any, width: int) -> Any:
+    """The rows are all inside the matrix, so only a head that does not fill its tile needs masks."""
+    return (matrix.unchecked() if width == tile_width(width) else matrix)[rows, tz.span(0, tile_width(width))]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The sizes that are compiled in: heads for each KV head, tokens in a page, and a key's and a value's."""
+
+    group: int
+    page_size: int
+    widths: tuple[int, int]
+
+
+class Cache(NamedTuple):
+    """[B, S, heads, width]; or, with a table of pages, [slots, heads, width]."""
+
+    k: tz.Tensor
+    v: tz.Tensor
+    table: Any
+    geometry: Geometry
+
+    @tz.function
+    def capacity(self) -> Any:
+        """Of one sequence."""
+        return self.k.shape[1] if self.table is None else self.table.shape[1] * self.geometry.page_size
+
+    @tz.function
+    def length(self, lengths: Any, sequence: Any) -> Any:
+        """A GPU runs on after a failed check, so what it reads is kept in range."""
+        most = self.capacity() if self.k.shape[0] else 0
+        return most if lengths is None else tz.clamp(lengths[sequence].to(tz.int64), 0, most)
+
+    @tz.function
+    def tiles(self, sequence: Any, head: Any, keys: Any) -> Any:
+        """Of keys and of values. All of `keys` lie below the sequence's length."""
+        if self.table is None:
+            views, rows = [each[sequence, :, head] for each in (self.k, self.v)], keys
+        else:
+            pages = self.table[sequence].unchecked()[keys // self.geometry.page_size].to(tz.int64)
+            views = [each[:, head] for each in (self.k, self.v)]
+            rows = tz.clamp(
+                pages * self.geometry.page_size + keys % self.geometry.page_size, 0, self.k.shape[0] - 1
+            )
+        return [
+            gather_heads(view, rows, width) for view, width in zip(views, self.geometry.widths, strict=True)
+        ]
+
+
+@tz.function
+def check_pages(table: tz.Tensor, sequence: Any, first: Any, last: Any, pages: Any) -> None:
+    for number in range(first + tz.thread_id(), last, tz.target().threads):
+        page = table[sequence, number]
+        tz.require(0 <= page < pages, f"page_table[{sequence}, {number}] is {page}; there are {pages} pages")
+
+
+@tz.kernel
+def _check_starts(cache: tz.Tensor, starts: tz.Tensor, table: tz.Tensor | None, tokens: int) -> None:
+    sequence, (pages, size, _, _) = tz.program_id(0), cache.shape
+    start, capacity = starts[sequence].to(tz.int64), size if table is None else table.shape[1] * size
+    tz.require(
+        0 <= start <= capacity - tokens,
+        f"starts[{sequence}] is {start}; {tokens} tokens from there do not fit in a cache of {capacity}",
+    )
+    if table is not None and tokens > 0:
+        check_pages(table, sequence, start // size, tz.cdiv(start + tokens, size), pages)
+
+
+@tz.kernel
+def _append(caches: Any, news: Any, starts: tz.Tensor, table: tz.Tensor | None) -> None:
+    tz.set_workgroup(THREADS)
+    (sequences, tokens, heads, _), height = news[0].shape, 1 if is_cpu() else 8
+    first, last = my_share(sequences * tokens)
+    for number in range(first, last):
+        sequence, token = divmod(number, tokens)
+        page, slot = sequence, starts[sequence] + token
+        if table is not None:
+            page, slot = table[sequence, slot // caches[0].shape[1]], slot % caches[0].shape[1]
+        for cache, new in zip(caches, news, strict=True):
+            for head in range(0, heads, height):
+                for start in range(0, new.shape[3], _COLUMNS):
+                    rows, columns = tz.span(head, height), tz.span(start, _COLUMNS)
+                    cache[page, slot, rows, columns] = new[sequence, token, rows, columns]
+
+
+@tz.program
+def append_program(
+    k_cache: tz.Tensor,
+    v_cache: tz.Tensor,
+    k: tz.Tensor,
+    v: tz.Tensor,
+    starts: tz.Tensor,
+    table: tz.Tensor | None,
+) -> None:
+    sequences, tokens, heads, width = k.shape
+    _check_starts[sequences](k_cache, starts, table, tokens)
+    workgroups = workgroups_for(sequences * tokens, sequences * tokens * heads * width)
+    _append[workgroups]((k_cache, v_cache), (k, v), starts, table)

@@ -1,0 +1,1 @@
+"""The GEMM's GPU schedule, generic over each chip's atoms."""

@@ -1,0 +1,1 @@
+"""Memory-bound operators that stream through the rows of a matrix."""

@@ -1,0 +1,99 @@
+"""What to compile: a program, and what each of its arguments is at compile time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from terrazzo.formats.dtypes import float64
+from terrazzo.host.places import Place, common_place
+from terrazzo.host.tensors import Signature, signature_of
+from terrazzo.ir.effects import global_accesses
+from terrazzo.ir.nodes import Function
+from terrazzo.ir.types import BOOL, INDEX, Type, pointer_type
+from terrazzo.lang.core.control import State
+from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.core.merging import Slot
+from terrazzo.lang.frontend.functions import EntryPoint, trace_entry
+from terrazzo.lang.ops.views import Tensor
+from terrazzo.layout import Layout
+from terrazzo.runtime.device_kernels import AnyTarget
+from terrazzo.targets.gpu.target import GpuTarget
+
+_SCALARS = {int: Slot(INDEX), bool: Slot(BOOL), float: Slot(Type(float64), weak=True)}
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: Any
+
+
+# What an argument is at compile time: a tensor's signature, int, float, bool, or a constant.
+Kind = Signature | type | Constant
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to compile. `body` traces the program, given its arguments."""
+
+    function: EntryPoint
+    kinds: dict[str, Kind]
+    body: Callable[[State], None]
+
+    def trace(self, target: AnyTarget) -> Function:
+        def with_known_strides(arguments: State) -> None:
+            for name, kind in self.kinds.items():
+                if isinstance(kind, Signature) and kind.ndim and kind.has_unit_stride:
+                    modes = arguments[name].modes
+                    arguments[name] = replace(
+                        arguments[name], modes=Layout(modes.shape, (*modes.stride[:-1], 1))
+                    )
+            self.body(arguments)
+
+        templates = {name: _template(kind) for name, kind in self.kinds.items()}
+        try:
+            program = trace_entry(
+                self.function.python.__name__, "program", templates, target, with_known_strides
+            )
+        except CompileError as error:
+            raise error.with_traceback(None) from None  # it names the kernel's lines; ours would bury them
+        if isinstance(target, GpuTarget) and (accesses := global_accesses(program)):
+            raise CompileError(
+                f"a program runs on the host, so it cannot read or write the memory of {target.name}; "
+                "do this in a kernel, or pass the value as a scalar",
+                accesses[0].location,
+            )
+        return program
+
+    def place(self) -> Place | None:
+        """Where its tensors are."""
+        kinds = self.kinds.items()
+        return common_place({name: kind.place for name, kind in kinds if isinstance(kind, Signature)})
+
+    def without_places(self) -> Request:
+        """The same code serves every GPU of one chip."""
+        kinds = {
+            name: signature_of(kind.dtype, kind.ndim, kind.has_unit_stride)
+            if isinstance(kind, Signature)
+            else kind
+            for name, kind in self.kinds.items()
+        }
+        return replace(self, kinds=kinds)
+
+    def slots(self) -> list[tuple[str, str]]:
+        """For each argument slot, whose it is, and its `struct` format."""
+
+        def formats(kind: Kind) -> str:
+            if isinstance(kind, Signature):
+                return "Q" + "qq" * kind.ndim
+            return "" if isinstance(kind, Constant) else "d" if kind is float else "q"
+
+        return [(name, each) for name, kind in self.kinds.items() for each in formats(kind)]
+
+
+def _template(kind: Kind) -> Any:
+    if isinstance(kind, Signature):
+        sizes = (Slot(INDEX),) * kind.ndim
+        return Tensor(Slot(pointer_type(kind.dtype)), Layout(sizes, sizes))  # type: ignore[arg-type]
+    return kind.value if isinstance(kind, Constant) else _SCALARS[kind]

@@ -1,0 +1,167 @@
+"""Everything that tracing a function can read, found without tracing it.
+
+That gives a fingerprint, by which the cache finds compiled code, and guards, which tell a call whether a
+captured value has changed since. Terrazzo's own functions are covered by `cache.package_key`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from functools import partial
+from operator import is_
+from types import BuiltinMethodType, CellType, MappingProxyType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.frontend.captures import hides_state, is_ours
+from terrazzo.lang.frontend.functions import EntryPoint, Function
+from terrazzo.runtime.jit.cache import key_of
+
+MAX_OBJECTS = 100_000
+_ABSENT = object()
+_PLAIN = (type(None), int, float, complex, str, bytes, range, slice, np.generic)
+_MUTABLE = (list, dict, MappingProxyType, KeysView, ValuesView, ItemsView)
+
+Guard = tuple[Callable[[], object], object]
+
+
+def _attribute(owner: object, name: str) -> object:
+    try:
+        return getattr(owner, name)
+    except Exception:  # the name may be meant for another object
+        return _ABSENT
+
+
+def _contents(cell: CellType) -> object:
+    return _attribute(cell, "cell_contents")
+
+
+def _items(container: Any) -> list[Any]:
+    if isinstance(container, list | tuple):
+        return list(container)
+    if isinstance(container, dict | MappingProxyType):
+        return [*container, *container.values()]
+    if isinstance(container, ItemsView):  # its pairs are new objects each time
+        return [each for pair in container for each in pair]
+    return list(container)
+
+
+def _parts_of_ours(value: Any) -> list[object]:
+    """Terrazzo's own objects do not change, so these need no guards."""
+    if isinstance(value, Enum):
+        return [value.name]
+    if isinstance(value, tuple):
+        return list(value)
+    return [getattr(value, field.name) for field in fields(value)] if is_dataclass(type(value)) else []
+
+
+def _is_unchanged(container: Any, snapshot: list[Any]) -> bool:
+    items = _items(container)
+    return len(items) == len(snapshot) and all(map(is_, items, snapshot))
+
+
+def _is_equivalent(now: object, then: object) -> bool:
+    """For attributes that make a new object each time that they are read."""
+    if callable(then) and hasattr(then, "__self__"):
+        return type(now) is type(then) and now == then
+    if type(now) is tuple and type(then) is tuple:
+        return len(now) == len(then) and all(
+            a is b or _is_equivalent(a, b) for a, b in zip(now, then, strict=True)
+        )
+    return isinstance(then, _PLAIN) and type(now) is type(then) and repr(now) == repr(then)
+
+
+def still_hold(guards: list[Guard]) -> bool:
+    for read, value in guards:  # noqa: SIM110  (a generator would double the cost)
+        if read() is not value and not _is_equivalent(read(), value):
+            return False
+    return True
+
+
+class Dependencies:
+    def __init__(self, roots: object) -> None:
+        # Any attribute that any function names may be read on any object that reaches it.
+        self.attributes: set[str] = set()
+        while True:
+            known = len(self.attributes)
+            self.guards: list[Guard] = []
+            self.fingerprint = key_of(*self._walk(roots))
+            if len(self.attributes) == known:
+                return
+
+    def _walk(self, roots: object) -> Iterator[object]:
+        pending = [roots]
+        seen: dict[int, tuple[int, object]] = {}
+        while pending:
+            value = pending.pop()
+            if isinstance(value, _PLAIN) and not isinstance(value, Enum):
+                yield type(value).__name__, repr(value)
+            elif id(value) in seen:
+                yield seen[id(value)][0]
+            else:
+                if len(seen) == MAX_OBJECTS:
+                    raise CompileError(
+                        f"the kernel captures more than {MAX_OBJECTS:,} objects; pass a tensor"
+                    )
+                seen[id(value)] = len(seen), value
+                label, children = self._describe(value)
+                yield label, len(children)
+                pending += children
+
+    def _watch(self, read: Callable[[], object]) -> object:
+        self.guards.append((read, read()))
+        return self.guards[-1][1]
+
+    def _describe(self, value: Any) -> tuple[object, list[object]]:
+        kind: type = type(value)
+        if isinstance(value, Function):
+            return self._describe_function(value)
+        if isinstance(value, MethodType):
+            return "method", [value.__func__, value.__self__]
+        if isinstance(value, BuiltinMethodType) and not isinstance(value.__self__, ModuleType):
+            return value.__qualname__, [value.__self__]
+        names = [_attribute(each, name) for each in (kind, value) for name in ("__module__", "__name__")]
+        label = [name for name in names if isinstance(name, str)]
+        is_our_module = isinstance(value, ModuleType) and value.__name__.partition(".")[0] == "terrazzo"
+        if value is _ABSENT or hides_state(kind) or is_our_module:
+            return label, []
+        if is_ours(value):
+            return label, _parts_of_ours(value)
+        children: list[object] = []
+        if isinstance(value, frozenset):
+            children += sorted(value, key=repr)
+        elif isinstance(value, (tuple, *_MUTABLE)):
+            children += _items(value)
+            if not isinstance(value, tuple):
+                self.guards.append((partial(_is_unchanged, value, list(children)), True))
+        if kind not in (tuple, list, dict, frozenset):
+            own = {field.name for field in fields(value)} if is_dataclass(kind) else set()
+            own |= {"name", "value"} if isinstance(value, Enum) else set()
+            own |= {"_fields", "_field_defaults"} if isinstance(value, tuple | type) else set()
+            for name in sorted(self.attributes | own):
+                if _attribute(value, name) is not _ABSENT:
+                    children += [name, self._watch(partial(_attribute, value, name))]
+        return label, children
+
+    def _describe_function(self, function: Function) -> tuple[object, list[object]]:
+        python, code = function.python, function.source.code
+        cells = [self._watch(partial(_contents, cell)) for cell in python.__closure__ or ()]
+        if is_ours(python):
+            defaults = (python.__defaults__, *(python.__kwdefaults__ or {}).items())
+            return (python.__module__, python.__qualname__, code.co_firstlineno), [*cells, *defaults]
+        names, attributes = function.source.names_read
+        self.attributes |= attributes
+        captured = [self._watch(partial(python.__globals__.get, name, _ABSENT)) for name in names]
+        parameters = function.parameters if isinstance(function, EntryPoint) else None
+        label = (
+            type(function).__name__,
+            code.co_filename,
+            code.co_firstlineno,
+            function.source.lines,
+            parameters,
+        )
+        return label, [*cells, *captured, python.__defaults__, python.__kwdefaults__]

@@ -1,0 +1,263 @@
+"""One program, compiled for one set of argument types and constants."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import struct
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from terrazzo.host import threads
+from terrazzo.host.context import call_in_context
+from terrazzo.host.fastcall import repeater
+from terrazzo.host.places import Place
+from terrazzo.host.regions import Region
+from terrazzo.host.scopes import current_scope, is_diverted
+from terrazzo.host.tensors import Signature, owners_of, plain_tensors, region_of, versioned
+from terrazzo.ir.effects import global_accesses, written_parameters
+from terrazzo.ir.nodes import Function
+from terrazzo.passes import lower_to_threads
+from terrazzo.runtime.device_context import DeviceCall
+from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel, Outline
+from terrazzo.runtime.devices import Device, OnDevice, chosen_device, chosen_target, use_target
+from terrazzo.runtime.jit import cache, loader
+from terrazzo.runtime.jit.compile_key import Request
+from terrazzo.runtime.jit.dependencies import Dependencies, still_hold
+from terrazzo.runtime.jit.float_mode import default_float_mode
+from terrazzo.targets.cpu.abi import ENTRY_SYMBOL
+from terrazzo.targets.cpu.host import check_runnable, host_target
+from terrazzo.targets.cpu.lowering import emit_module
+from terrazzo.targets.cpu.offload import emit_offloaded
+from terrazzo.targets.cpu.paths import CpuTarget
+from terrazzo.targets.gpu.target import GpuTarget
+from terrazzo.targets.llvm import codegen
+
+if TYPE_CHECKING:
+    from terrazzo.runtime.streams.work import Work
+
+__all__ = ["Request", "Specialization", "specialize", "use_target"]
+
+_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)  # releases the GIL
+# By address, for profiles.
+program_names: dict[int, str] = {}
+
+
+def specialize(request: Request) -> Specialization:
+    """For the GPU that the tensors are on, or else the device or the path that has been chosen."""
+    chosen, place = chosen_target.get(), request.place()
+    if isinstance(chosen, OnDevice):
+        if place is not None:
+            raise ValueError(
+                f"the tensors are on {place}; to simulate or emulate {chosen.target.name}, "
+                "they should be on the CPU"
+            )
+        return DeviceSpecialization(request, chosen.target, _chosen_device)
+    if place is not None:
+        from terrazzo.runtime.gpus.gpu import GpuCall
+        from terrazzo.runtime.gpus.registry import gpu_at
+
+        gpu = gpu_at(place)
+        return DeviceSpecialization(request.without_places(), gpu.target, partial(GpuCall, gpu), place)
+    target = chosen or host_target()
+    check_runnable(target)
+    return Specialization(request, target, target)
+
+
+def _chosen_device() -> AbstractContextManager[Device]:
+    device = chosen_device.get()
+    assert device is not None
+    return nullcontext(device)
+
+
+class Specialization:
+    """Native code, valid for as long as its `guards` hold."""
+
+    @default_float_mode()
+    def __init__(self, request: Request, target: AnyTarget, host: CpuTarget) -> None:
+        self.request, self.target, self.host = request, target, host
+        dependencies = Dependencies((request.function, target, host, *request.kinds.items()))
+        self.guards = dependencies.guards
+        self._index_key = cache.key_of(
+            type(self).__name__, dependencies.fingerprint, cache.package_key(), loader.TOOLCHAIN
+        )
+        entry = json.loads(cache.read("index", self._index_key) or "null")
+        addresses = entry and loader.load(entry["object"], [ENTRY_SYMBOL])
+        if not addresses:
+            codegen.start()
+            program = request.trace(target)
+            entry = {"written": written_parameters(program)}
+            lower_to_threads(program, target, host)
+            text = self._emit(program, entry)
+            entry["object"], addresses = loader.build(text, host.machine, [ENTRY_SYMBOL])
+            if still_hold(self.guards):  # else another thread changed what was being traced
+                cache.write("index", self._index_key, json.dumps(entry).encode())
+        slots = self._slots = request.slots()
+        self.written = {slots[number][0] for number in entry["written"]}
+        self._pack = struct.Struct("=" + "".join(each for _, each in slots)).pack
+        self.address, self._entry, self._indexed = addresses[0], _ENTRY(addresses[0]), entry
+        self.name = program_names[self.address] = request.function.python.__name__
+        self._address_slots = [number for number, (_, code) in enumerate(slots) if code == "Q"]
+        tensors = [(name, kind) for name, kind in request.kinds.items() if isinstance(kind, Signature)]
+        self._tensors = [(*tensor, at) for tensor, at in zip(tensors, self._address_slots, strict=True)]
+        threads.refresh_pool()
+
+    def _emit(self, program: Function, entry: dict[str, Any]) -> str:
+        """The LLVM module. What else a later process needs of the IR goes into the index's entry."""
+        return emit_module(program, self.host)
+
+    def _packed(self, slots: tuple[Any, ...]) -> bytes:
+        try:
+            return self._pack(*slots)
+        except (struct.error, OverflowError):
+            for (name, code), value in zip(self._slots, slots, strict=True):
+                try:
+                    struct.pack(code, value)
+                except (struct.error, OverflowError):
+                    raise ValueError(f"{name} is {value!r:.80}; it should fit in 64 bits") from None
+            raise
+
+    def _regions(self, slots: tuple[Any, ...]) -> list[Region]:
+        return [region_of(name, kind, slots[at:], name in self.written) for name, kind, at in self._tensors]
+
+    def run(self, *slots: Any, tensors: object = None) -> None:
+        """`tensors` are what the slots point to, in any nesting. Streams and graphs keep them alive."""
+        if is_diverted():
+            self._divert(slots, tensors)
+        else:
+            self._run_now(slots)
+
+    def _run_now(self, slots: tuple[Any, ...]) -> None:
+        call_in_context(self._entry, (self._packed(slots),))
+
+    def _divert(self, slots: tuple[Any, ...], tensors: object) -> None:
+        from terrazzo.runtime.streams.dispatch import submit
+
+        scope = current_scope.get()
+        if tensors is None and (scope.queue or scope.recorder):
+            raise RuntimeError(f"{self.name} was not given its tensors, so no stream or graph can keep them")
+        work = self._work(slots, owners_of(tensors))
+        if scope.recorder:
+            addresses = {slots[at] for name, _, at in self._tensors if name in self.written}
+            work.written = [
+                each for each in versioned(plain_tensors(tensors)) if each.data_ptr() in addresses
+            ]
+        submit(work)
+
+    def _work(self, slots: tuple[Any, ...], owners: Sequence[object]) -> Work:
+        from terrazzo.runtime.streams.work import Work
+
+        regions = partial(self._regions, slots)
+        return Work(self.name, "program", regions, owners, self.address, self._packed(slots))
+
+    def with_other_addresses(
+        self, slots: tuple[Any, ...], order: Sequence[int] | None = None
+    ) -> Callable[..., int]:
+        """For `call_in_context`: a call with these slots, that takes only the tensors' addresses.
+
+        `order` says for each address which of the program's tensors it is of; by default they come in turn.
+        """
+        repeat = _Repeat(self, slots, order)
+        return repeater(self.address, self._pack(*slots), repeat.address_slots, repeat.divert)
+
+
+class DeviceSpecialization(Specialization):
+    """A native program, and the kernels that it hands to whichever device `device` gives."""
+
+    def __init__(
+        self,
+        request: Request,
+        target: AnyTarget,
+        device: Callable[[], AbstractContextManager[Device]],
+        place: Place | None = None,
+    ) -> None:
+        self._device, self._place = device, place
+        self._functions: list[Function] = []
+        super().__init__(request, target, host_target())
+        index_key = self._index_key if still_hold(self.guards) else None
+        self.kernels = [
+            DeviceKernel(
+                Outline(*outline), target, partial(self._kernel, n), index_key and f"{index_key}.{n}"
+            )
+            for n, outline in enumerate(self._indexed["kernels"])
+        ]
+        self._alignments = [
+            (name, at, kind.dtype.itemsize)
+            for name, kind, at in self._tensors
+            if isinstance(target, GpuTarget) and kind.dtype.itemsize > 1
+        ]
+
+    def _emit(self, program: Function, entry: dict[str, Any]) -> str:
+        self._functions = program.with_kernels()
+        entry["kernels"] = [Outline.of(kernel) for kernel in self._functions[:-1]]
+        entry["host_writes"] = bool(global_accesses(program, only_writes=True))
+        return emit_offloaded(program, self.host)
+
+    @default_float_mode()
+    def _kernel(self, number: int) -> Function:
+        """Traces the program after all, if it came from the index."""
+        if not self._functions:
+            program = self.request.trace(self.target)
+            if not still_hold(self.guards):
+                raise RuntimeError(f"what {program.name} captures was changed while it ran")
+            lower_to_threads(program, self.target, self.host)
+            self._functions = program.with_kernels()
+        return self._functions[number]
+
+    def _check_alignments(self, slots: tuple[Any, ...]) -> None:
+        for name, at, itemsize in self._alignments:
+            if slots[at] % itemsize:
+                raise ValueError(
+                    f"{name} is at address {slots[at]:#x}; on {self.target.name} it should be at a multiple "
+                    f"of its element size, {itemsize}"
+                )
+
+    def _run_on(self, device: AbstractContextManager[Device], slots: tuple[Any, ...]) -> None:
+        regions, host_writes = partial(self._regions, slots), self._indexed["host_writes"]
+        with device as entered:
+            DeviceCall(entered, self.kernels, regions, host_writes).run(self._entry, self._packed(slots))
+
+    def _run_now(self, slots: tuple[Any, ...]) -> None:
+        self._check_alignments(slots)
+        self._run_on(self._device(), slots)
+
+    def _work(self, slots: tuple[Any, ...], owners: Sequence[object]) -> Work:
+        from terrazzo.runtime.streams.work import Work, python_work
+
+        self._check_alignments(slots)
+        self._packed(slots)
+        regions = partial(self._regions, slots)
+        if self._place is None:  # a simulated or emulated GPU
+            return python_work(self.name, partial(self._run_on, self._device(), slots), regions, owners)
+        from terrazzo.runtime.gpus.graphs import RepeatableCall
+
+        issue = RepeatableCall(self._place, partial(self._run_on, slots=slots))
+        return Work(self.name, "program", regions, owners, place=self._place, issue=issue)
+
+    def with_other_addresses(
+        self, slots: tuple[Any, ...], order: Sequence[int] | None = None
+    ) -> Callable[..., int]:
+        return _Repeat(self, slots, order).run
+
+
+class _Repeat:
+    """A call that takes only the tensors' addresses, in Python."""
+
+    def __init__(self, code: Specialization, slots: tuple[Any, ...], order: Sequence[int] | None) -> None:
+        self.code, self.slots = code, slots
+        self.address_slots = code._address_slots if order is None else [code._address_slots[n] for n in order]
+
+    def _patched(self, addresses: Sequence[int]) -> tuple[Any, ...]:
+        patched = list(self.slots)
+        for at, address in zip(self.address_slots, addresses, strict=True):
+            patched[at] = address
+        return tuple(patched)
+
+    def run(self, host_context: int, *addresses: int) -> int:
+        self.code._run_now(self._patched(addresses))
+        return 0
+
+    def divert(self, addresses: Sequence[int], tensors: object) -> None:
+        self.code._divert(self._patched(addresses), tensors)

@@ -1,0 +1,1 @@
+"""What the LLVM-based backends share: the emitter and the code generator."""

@@ -1,0 +1,311 @@
+"""Thread IR to LLVM IR: everything that is the same on every target."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from terrazzo.formats.dtypes import bool_, float16
+from terrazzo.ir.nodes import Block, Op, Var
+from terrazzo.ir.types import Type
+from terrazzo.targets.llvm.text import (
+    constant_text,
+    memory_text,
+    overload_suffix,
+    shaped_text,
+    string_text,
+    type_text,
+)
+from terrazzo.targets.llvm.vectorization import SKIP_VECTORIZER, has_too_many_paths
+
+# For each operation, its spelling for floats, signed integers, and unsigned integers or booleans.
+_INSTRUCTIONS = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "rem": ("frem", "srem", "urem"),
+    "neg": ("fneg", "", ""),
+    "and": ("", "and", "and"),
+    "or": ("", "or", "or"),
+    "xor": ("", "xor", "xor"),
+    "shl": ("", "shl", "shl"),
+    "shr": ("", "ashr", "lshr"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
+    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+    "gt": ("fcmp ogt", "icmp sgt", "icmp ugt"),
+    "ge": ("fcmp oge", "icmp sge", "icmp uge"),
+}
+_INTRINSICS = {
+    "min": ("minimum", "smin", "umin"),
+    "max": ("maximum", "smax", "umax"),
+    "fma": ("fmuladd", "", ""),
+    "abs": ("fabs", "", ""),
+    **{
+        name: (name, "", "")
+        for name in ("sqrt", "floor", "ceil", "rint", "exp", "exp2", "log", "log2", "tanh")
+    },
+}
+_ATOMICS = {
+    "add": ("fadd", "add", "add"),
+    "min": ("fminimum", "min", "umin"),
+    "max": ("fmaximum", "max", "umax"),
+    "exchange": ("xchg", "xchg", "xchg"),
+}
+_COLUMNS = {"float": 0, "int": 1, "uint": 2, "bool": 2}
+
+
+class Module:
+    """The definitions of one LLVM module."""
+
+    def __init__(self) -> None:
+        self.definitions: list[str] = []
+        self.names: dict[object, str] = {}
+
+    def define(self, key: object, stem: str, text_for: Callable[[str], str]) -> str:
+        """The name of a global that is defined once for each key."""
+        if key not in self.names:
+            self.names[key] = f'@"{stem}.{len(self.names)}"'
+            self.definitions.append(text_for(self.names[key]))
+        return self.names[key]
+
+    def string(self, text: str) -> str:
+        return self.define(text, "text", lambda name: f"{name} = private constant {string_text(text)}")
+
+
+class Emitter:
+    """One function's instructions. A target adds an `emit_` method for each operation left to it."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.values: dict[Var, str] = {}
+        self.allocas: list[str] = []
+        self.lines: list[str] = []
+        self.label = "entry"
+        self.count = 0
+        self.labels: dict[tuple[Op, str], str] = {}
+        self.edges: defaultdict[str, list[tuple[str, list[str]]]] = defaultdict(list)
+
+    def text(self) -> str:
+        return "\n".join(["entry:", *self.allocas, *self.lines])
+
+    def fresh(self, stem: str) -> str:
+        self.count += 1
+        return f"{stem}{self.count}"
+
+    def do(self, instruction: str) -> None:
+        self.lines.append(f"  {instruction}")
+
+    def let(self, instruction: str) -> str:
+        name = self.fresh("%v")
+        self.lines.append(f"  {name} = {instruction}")
+        return name
+
+    def alloca(self, type: str, align: int = 16) -> str:
+        name = self.fresh("%slot")
+        self.allocas.append(f"  {name} = alloca {type}, align {align}")
+        return name
+
+    def start(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self.label = label
+
+    def spell(self, type: Type) -> str:
+        return type_text(type)
+
+    def typed(self, *variables: Var) -> str:
+        return ", ".join(f"{self.spell(var.type)} {self.values[var]}" for var in variables)
+
+    def block(self, block: Block) -> None:
+        for op in block.ops:
+            if op.name in _INSTRUCTIONS:
+                instruction = _INSTRUCTIONS[op.name][_COLUMNS[op.operands[0].type.dtype.kind]]
+                operands = ", ".join(self.values[var] for var in op.operands)
+                result = self.let(f"{instruction} {self.spell(op.operands[0].type)} {operands}")
+            elif op.name in _INTRINSICS:
+                type = op.result.type
+                name = f"@llvm.{_INTRINSICS[op.name][_COLUMNS[type.dtype.kind]]}.{overload_suffix(type)}"
+                result = self.let(f"call {self.spell(type)} {name}({self.typed(*op.operands)})")
+            else:
+                result = getattr(self, f"emit_{op.name}")(op)
+            if result is not None:
+                self.values[op.result] = result
+
+    # Values
+
+    def emit_const(self, op: Op) -> str:
+        return constant_text(op.attrs["value"], op.result.type)
+
+    def emit_select(self, op: Op) -> str:
+        return self.let(f"select {self.typed(*op.operands)}")
+
+    def emit_bitcast(self, op: Op) -> str:
+        return self.let(f"bitcast {self.typed(*op.operands)} to {self.spell(op.result.type)}")
+
+    def emit_cast(self, op: Op) -> str:
+        value, to = self.typed(*op.operands), self.spell(op.result.type)
+        source, result, halves = (
+            op.operands[0].type.dtype,
+            op.result.type.dtype,
+            shaped_text(op.result.type, "half"),
+        )
+        if source is float16:
+            return self.let(f"fpext {halves} {self.let(f'bitcast {value} to {halves}')} to {to}")
+        if result is float16:
+            return self.let(f"bitcast {halves} {self.let(f'fptrunc {value} to {halves}')} to {to}")
+        if source.is_float and not result.is_float:
+            truncated = self.let(f"{'fptosi' if result.kind == 'int' else 'fptoui'} {value} to {to}")
+            return self.let(f"freeze {to} {truncated}")
+        if result.is_float and not source.is_float:
+            instruction = "sitofp" if source.kind == "int" else "uitofp"
+        elif result.bits > source.bits:
+            instruction = ("fpext", "sext", "zext")[_COLUMNS[source.kind]]
+        else:
+            instruction = (
+                "bitcast" if result.bits == source.bits else "fptrunc" if source.is_float else "trunc"
+            )
+        return self.let(f"{instruction} {value} to {to}")
+
+    def emit_broadcast(self, op: Op) -> str:
+        type = self.spell(op.result.type)
+        first = self.let(f"insertelement {type} poison, {self.typed(*op.operands)}, i32 0")
+        return self.let(
+            f"shufflevector {type} {first}, {type} poison, <{op.result.type.size} x i32> zeroinitializer"
+        )
+
+    def emit_permute(self, op: Op) -> str:
+        indices = ", ".join(f"i32 {index}" for index in op.attrs["indices"])
+        return self.let(
+            f"shufflevector {self.typed(*op.operands)}, <{op.result.type.size} x i32> <{indices}>"
+        )
+
+    def emit_extract(self, op: Op) -> str:
+        return self.let(f"extractelement {self.typed(*op.operands)}")
+
+    def emit_insert(self, op: Op) -> str:
+        vector, index, element = op.operands
+        return self.let(f"insertelement {self.typed(vector, element, index)}")
+
+    def emit_atom(self, op: Op) -> str | None:
+        atom, result = op.attrs["atom"], self.spell(op.result.type) if op.results else "void"
+        params = ", ".join(self.spell(var.type) for var in op.operands)
+        name = self.module.define(
+            atom,
+            "atom",
+            lambda name: f"define internal {result} {name}({params}) alwaysinline #0 {{\n{atom.llvm}\n}}",
+        )
+        call = f"call {result} {name}({self.typed(*op.operands)})"
+        if op.results:
+            return self.let(call)
+        self.do(call)
+        return None
+
+    # Memory. Nothing is taken to be aligned: NumPy arrays need not be.
+
+    def load(self, type: Type, pointer: str) -> str:
+        if type.dtype is not bool_ or type.is_pointer:
+            return self.let(f"load {self.spell(type)}, ptr {pointer}, align 1")
+        stored = shaped_text(type, "i8")
+        return self.let(
+            f"icmp ne {stored} {self.let(f'load {stored}, ptr {pointer}, align 1')}, zeroinitializer"
+        )
+
+    def store(self, var: Var, pointer: str) -> None:
+        value = self.typed(var)
+        if var.type.dtype is bool_ and not var.type.is_pointer:
+            stored = shaped_text(var.type, "i8")
+            value = f"{stored} {self.let(f'zext {value} to {stored}')}"
+        self.do(f"store {value}, ptr {pointer}, align 1")
+
+    def emit_offset(self, op: Op) -> str:
+        return self.let(f"getelementptr {memory_text(op.result.type.dtype)}, {self.typed(*op.operands)}")
+
+    def emit_address(self, op: Op) -> str:
+        return self.let(f"ptrtoint {self.typed(*op.operands)} to i64")
+
+    def emit_load(self, op: Op) -> str:
+        return self.load(op.result.type, self.values[op.operands[0]])
+
+    def emit_store(self, op: Op) -> None:
+        self.store(op.operands[1], self.values[op.operands[0]])
+
+    def emit_prefetch(self, op: Op) -> None:
+        self.do(f"call void @llvm.prefetch.p0({self.typed(*op.operands)}, i32 0, i32 3, i32 1)")
+
+    def atomic_scope(self, pointer: Type) -> str:
+        return ""
+
+    def emit_atomic(self, op: Op) -> str:
+        type, operands = (
+            op.result.type,
+            f"{self.typed(*op.operands)} {self.atomic_scope(op.operands[0].type)}",
+        )
+        if op.attrs["combine"] == "compare_exchange":
+            pair = self.let(f"cmpxchg {operands} acq_rel acquire")
+            return self.let(f"extractvalue {{{self.spell(type)}, i1}} {pair}, 0")
+        return self.let(
+            f"atomicrmw {_ATOMICS[op.attrs['combine']][_COLUMNS[type.dtype.kind]]} {operands} acq_rel"
+        )
+
+    # Control flow
+
+    def jump(self, label: str, operands: list[Var]) -> None:
+        self.edges[label].append((self.label, [self.values[var] for var in operands]))
+        self.do(f"br label %{label}")
+
+    def receive(self, label: str, receivers: list[Var]) -> Callable[[], None]:
+        """Starts a block. Call the result once all the jumps to it are known."""
+        self.start(label)
+        first = len(self.lines)
+        self.lines += [""] * len(receivers)
+        self.values.update((var, self.fresh("%v")) for var in receivers)
+
+        def write_phis() -> None:
+            for number, var in enumerate(receivers):
+                incoming = ", ".join(f"[{values[number]}, %{source}]" for source, values in self.edges[label])
+                self.lines[first + number] = f"  {self.values[var]} = phi {self.spell(var.type)} {incoming}"
+
+        return write_phis
+
+    def label_of(self, op: Op, jump: str) -> str:
+        return self.labels.setdefault((op, jump), self.fresh(jump))
+
+    def finish(self, op: Op) -> None:
+        if "diverges" not in op.attrs:
+            self.receive(self.label_of(op, "leave"), op.results)()
+
+    def emit_leave(self, op: Op) -> None:
+        assert op.target is not None
+        self.jump(self.label_of(op.target, op.name), op.operands)
+
+    def emit_repeat(self, op: Op) -> None:
+        assert op.target is not None
+        self.emit_leave(op)
+        self.mark_back_edge(op.target.blocks[0], op.receivers)
+
+    def mark_back_edge(self, body: Block, carried: Sequence[Var] = ()) -> None:
+        """Keep LLVM's vectoriser off the loop that the last branch closes, if it would take too long."""
+        if has_too_many_paths(body, carried):
+            self.module.define(SKIP_VECTORIZER, "loop", lambda _: SKIP_VECTORIZER)
+            self.lines[-1] += ", !llvm.loop !100"
+
+    def emit_scope(self, op: Op) -> None:
+        self.block(op.blocks[0])
+        self.finish(op)
+
+    def emit_if(self, op: Op) -> None:
+        labels = self.fresh("then"), self.fresh("else")
+        self.do(f"br {self.typed(*op.operands)}, label %{labels[0]}, label %{labels[1]}")
+        for label, block in zip(labels, op.blocks, strict=True):
+            self.start(label)
+            self.block(block)
+        self.finish(op)
+
+    def emit_loop(self, op: Op) -> None:
+        self.jump(self.label_of(op, "repeat"), op.operands)
+        write_phis = self.receive(self.label_of(op, "repeat"), op.receivers)
+        self.block(op.blocks[0])
+        write_phis()
+        self.finish(op)

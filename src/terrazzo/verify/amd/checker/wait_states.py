@@ -1,0 +1,215 @@
+"""Pairs of instructions that the hardware does not interlock, and how far apart the code must keep them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from terrazzo.verify.amd.checker import kinds as k
+from terrazzo.verify.amd.checker import matrix_timing as matrix
+from terrazzo.verify.amd.checker.effects import Effects
+from terrazzo.verify.amd.checker.findings import Rule
+from terrazzo.verify.amd.checker.registers import (
+    EXEC,
+    HARDWARE_REGISTERS,
+    M0,
+    SGPRS,
+    VCC,
+    VECTORS,
+    hardware_register,
+)
+from terrazzo.verify.amd.isa.banks import MODE_REGISTER
+from terrazzo.verify.amd.isa.instructions import Name, Register
+from terrazzo.verify.amd.isa.operand_roles import destination_count
+
+__all__ = ["GAPS", "Gap"]
+
+Part = Callable[[Effects], int]
+
+
+@dataclass(frozen=True, eq=False)
+class Gap:
+    """An instruction of kind `first`, then one of kind `second`, where `of_first` and `of_second` overlap."""
+
+    rule: Rule
+    first: int
+    of_first: Part
+    second: int
+    of_second: Part
+    distance: int  # With `exact`, the most that it gives.
+    exact: Callable[[Effects, Effects, str], int] | None = None
+    filled_by: int = 0  # The kinds of instruction that count, one each. By default, wait states count.
+
+
+def _writes(among: int) -> Part:
+    return lambda effects: effects.writes & among
+
+
+def _named(effects: Effects) -> int:
+    return effects.named
+
+
+def _only_read(effects: Effects) -> int:
+    return effects.named & ~effects.writes
+
+
+def _reads(effects: Effects) -> int:
+    return effects.reads
+
+
+def _touches(effects: Effects) -> int:
+    return effects.touches
+
+
+def _operand(at: int) -> Part:
+    return lambda effects: effects.operands[at] if len(effects.operands) > at else 0
+
+
+def _data_sources(effects: Effects) -> int:
+    """Without a carry in or a selecting mask, which the hardware forwards."""
+    if effects.instruction.opcode.startswith(("v_addc", "v_subb", "v_cndmask")):
+        return effects.operands[-3] | effects.operands[-2]
+    return effects.named
+
+
+def _shuffled_source(effects: Effects) -> int:
+    return effects.operands[destination_count(effects.instruction)] if effects.named else 0
+
+
+def _zero_flags(effects: Effects) -> int:
+    operands = effects.instruction.operands
+    return (VCC if Name("src_vccz") in operands else 0) | (EXEC if Name("src_execz") in operands else 0)
+
+
+def _partial_result(effects: Effects) -> int:
+    """A destination that is written shifted, which the forwarding path does not do."""
+    opcode, modifiers = effects.instruction.opcode, effects.instruction.modifiers
+    selectors = modifiers.get("op_sel")
+    if isinstance(selectors, tuple) and not opcode.startswith(("v_pk_", "v_dot", "v_fma_mix", "v_permlane")):
+        to_a_byte = ("_sr_" in opcode or "_pk_fp4_" in opcode) and any(selectors[2:])
+        shifted = to_a_byte or (selectors[-1] and len(selectors) >= len(effects.operands))
+    else:
+        shifted = modifiers.get("dst_sel", "DWORD") != "DWORD"
+    return effects.writes & VECTORS if shifted or "_sr_pk_fp4_" in opcode else 0
+
+
+def _wide_data(effects: Effects) -> int:
+    instruction = effects.instruction
+    if not effects.kind & k.STORE and "_atomic_" not in instruction.opcode:
+        return 0
+    at = 0 if effects.kind & k.BUFFER else 2 if effects.writes else 1
+    data = instruction.operands[at] if len(instruction.operands) > at else None
+    return effects.operands[at] if isinstance(data, Register) and data.width > 2 else 0
+
+
+def _after_wide_store(first: Effects, second: Effects, chip: str) -> int:
+    scalar_offset = first.kind & k.BUFFER and isinstance(first.instruction.operands[-1], Register)
+    return 1 if scalar_offset else 2
+
+
+def _after_dot(first: Effects, second: Effects, chip: str) -> int:
+    chained = first.instruction.opcode == second.instruction.opcode
+    return 0 if chained and not first.writes & (second.operands[1] | second.operands[2]) else 3
+
+
+def _sets_vskip(effects: Effects) -> int:
+    register, first, count = effects.instruction.hardware_register
+    return _MODE if register == MODE_REGISTER and first <= _VSKIP_BIT < first + count else 0
+
+
+def _sets_mode_from_literal(effects: Effects) -> int:
+    return effects.writes & _MODE if "imm32" in effects.instruction.opcode else 0
+
+
+def _mode(effects: Effects) -> int:
+    return _MODE
+
+
+def _matrix_operands(effects: Effects) -> int:
+    return effects.operands[0] | effects.operands[1] | effects.operands[2] | effects.operands[3]
+
+
+_MODE, _VSKIP_BIT = hardware_register(MODE_REGISTER), 28
+_LLVM = "LLVM, GCNHazardRecognizer::"
+_TABLE_11 = f"CDNA3 ISA, 4.5; {_LLVM}"
+_TABLE_37 = f"CDNA3 ISA, 7.5; {_LLVM}"
+_LANES = k.LANE_READ | k.LANE_WRITE
+_NOT_MATRIX = k.ORDINARY | k.MEMORY
+_NOT_TRANSCENDENTAL = k.PLAIN | k.DOUBLE | k.DOT | k.MFMA | k.WMMA
+_VALU_SLOTS = k.VALU | k.ASYNC | k.TENSOR  # Copies issue through the VALU too.
+
+# fmt: off
+_CDNA = (
+    Gap(Rule("setreg-then-access", _TABLE_11 + "checkGetRegHazards, checkSetRegHazards"),
+        k.SETREG, _writes(HARDWARE_REGISTERS), k.SETREG | k.GETREG, _touches, 2),
+    Gap(Rule("vskip-then-vector", "CDNA3 ISA, 4.5"),
+        k.SETREG, _sets_vskip, k.VALU | k.MEMORY, _mode, 2),
+    Gap(Rule("m0-then-use", _TABLE_11 + "checkReadM0Hazards"),
+        k.SALU, _writes(M0), k.NEEDS_M0, _reads, 1),
+    Gap(Rule("valu-sgpr-then-memory", _TABLE_11 + "checkVMEMHazards"),
+        k.ORDINARY, _writes(SGPRS), k.VMEM, _named, 5),
+    Gap(Rule("valu-sgpr-then-valu", _TABLE_11 + "checkVALUHazards"),
+        k.ORDINARY, _writes(SGPRS), k.VALU, _data_sources, 2),
+    Gap(Rule("valu-sgpr-then-lane-select", _TABLE_11 + "checkRWLaneHazards"),
+        k.ORDINARY, _writes(SGPRS), _LANES, _operand(2), 4),
+    Gap(Rule("valu-mask-then-zero-flag", "CDNA3 ISA, 4.5"),
+        k.ORDINARY, _writes(VCC | EXEC), k.VALU, _zero_flags, 5),
+    Gap(Rule("valu-vcc-then-div-fmas", _TABLE_11 + "checkDivFMasHazards"),
+        k.ORDINARY, _writes(VCC), k.DIV_FMAS, lambda _: VCC, 4),
+    Gap(Rule("valu-exec-then-lane", _TABLE_11 + "checkVALUHazards"),
+        k.ORDINARY, _writes(EXEC), _LANES, _reads, 4),
+    Gap(Rule("valu-then-lane-read", _TABLE_11 + "checkVALUHazards"),
+        k.ORDINARY, _writes(VECTORS), k.LANE_READ, _named, 1),
+    Gap(Rule("valu-then-dpp", _TABLE_11 + "checkDPPHazards"),
+        k.ORDINARY, _writes(VECTORS), k.DPP, _shuffled_source, 2),
+    Gap(Rule("valu-exec-then-dpp", _TABLE_11 + "checkDPPHazards"),
+        k.ORDINARY, _writes(EXEC), k.DPP, _reads, 5),
+    Gap(Rule("transcendental-then-valu", _TABLE_11 + "checkVALUHazards"),
+        k.TRANSCENDENTAL, _writes(VECTORS), _NOT_TRANSCENDENTAL, _named, 1),
+    Gap(Rule("partial-write-then-valu", _TABLE_11 + "getDstSelForwardingOperand"),
+        k.ORDINARY, _partial_result, k.VALU, _touches, 1),
+    Gap(Rule("wide-store-then-overwrite", _TABLE_11 + "createsVALUHazard"),
+        k.VMEM, _wide_data, k.VALU, _writes(VECTORS), 2, _after_wide_store),
+    Gap(Rule("dot-then-use", _TABLE_37 + "checkMAIVALUHazards"),
+        k.DOT, _writes(VECTORS), _NOT_MATRIX, _touches, 3, _after_dot),
+    Gap(Rule("valu-then-mfma", _TABLE_37 + "checkMAIHazards90A"),
+        k.PLAIN | k.DOUBLE | k.TRANSCENDENTAL, _writes(VECTORS), k.MFMA, _named, 2),
+    Gap(Rule("valu-exec-then-mfma", _TABLE_37 + "checkMAIHazards90A"),
+        k.ORDINARY, _writes(EXEC), k.MFMA, _reads, 4),
+    Gap(Rule("mfma-then-use", _TABLE_37 + "checkMAIVALUHazards"),
+        k.MFMA, _writes(VECTORS), _NOT_MATRIX, _touches, 20, matrix.mfma_to_use),
+    Gap(Rule("mfma-then-factor", _TABLE_37 + "getMFMAReadWaitStates"),
+        k.MFMA, _writes(VECTORS), k.MFMA, matrix.factors, 20, matrix.mfma_to_factor),
+    Gap(Rule("mfma-then-accumulator", _TABLE_37 + "getMFMAReadWaitStates"),
+        k.MFMA, _writes(VECTORS), k.MFMA, matrix.accumulator, 18, matrix.mfma_to_accumulator),
+    Gap(Rule("mfma-accumulator-overwritten", _TABLE_37 + "checkMAIVALUHazards"),
+        k.MFMA, lambda effects: matrix.accumulator(effects) & ~effects.writes, _NOT_MATRIX, _writes(VECTORS),
+        15, matrix.mfma_to_overwritten_accumulator),
+)
+_CDNA4 = (
+    Gap(Rule("valu-then-permlane", f"CDNA4 ISA, 4.5; {_LLVM}checkPermlaneHazards"),
+        k.ORDINARY, _writes(VECTORS), k.PERMLANE, _named, 2),
+    Gap(Rule("valu-exec-then-permlane", f"CDNA4 ISA, 4.5; {_LLVM}checkPermlaneHazards"),
+        k.COMPARE_EXEC, _writes(EXEC), k.PERMLANE, _reads, 4),
+)
+_GFX12 = (
+    Gap(Rule("valu-exec-then-permlane", _LLVM + "fixVcmpxPermlaneHazards"),
+        k.COMPARE_EXEC, _writes(EXEC), k.PERMLANE, _reads, 1, filled_by=k.ORDINARY | k.WMMA),
+    Gap(Rule("wmma-then-factor", _LLVM + "fixWMMAHazards, checkWMMACoexecutionHazards"),
+        k.WMMA, _writes(VECTORS), k.WMMA, matrix.factors, 9, matrix.wmma_to_valu, _VALU_SLOTS),
+)
+_GFX1250 = (
+    Gap(Rule("wmma-then-valu", _LLVM + "checkWMMACoexecutionHazards"),
+        k.WMMA, _writes(VECTORS), k.ORDINARY, _named, 8, matrix.wmma_to_valu, _VALU_SLOTS),
+    Gap(Rule("wmma-operand-overwritten", _LLVM + "hasWMMAToVALURegOverlap"),
+        k.WMMA, _matrix_operands, k.ORDINARY, _writes(VECTORS), 8, matrix.wmma_to_valu, _VALU_SLOTS),
+    Gap(Rule("transcendental-then-valu", _LLVM + "fixVALUTransCoexecutionHazards"),
+        k.TRANSCENDENTAL, _writes(VECTORS | SGPRS), _NOT_TRANSCENDENTAL, _named, 1, filled_by=_VALU_SLOTS),
+    Gap(Rule("transcendental-source-overwritten", _LLVM + "fixVALUTransCoexecutionHazards"),
+        k.TRANSCENDENTAL, _only_read, _NOT_TRANSCENDENTAL, _writes(VECTORS), 1, filled_by=_VALU_SLOTS),
+    # LLVM fills this gap with v_nop and AITER with s_nop, so any two wait states pass.
+    Gap(Rule("valu-then-setreg-mode", _LLVM + "fixSetRegMode; AITER PR 4155"),
+        k.ORDINARY | k.WMMA, _mode, k.SETREG, _writes(_MODE), 2),
+    Gap(Rule("setreg-mode-then-banks", "LLVM, AMDGPULowerVGPREncoding (PR 184904)"),
+        k.SETREG, _sets_mode_from_literal, k.SETS_BANKS, _mode, 1),
+)
+# fmt: on
+GAPS = {"gfx942": _CDNA, "gfx950": _CDNA + _CDNA4, "gfx1201": _GFX12, "gfx1250": _GFX12 + _GFX1250}

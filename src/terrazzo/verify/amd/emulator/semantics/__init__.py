@@ -1,0 +1,18 @@
+"""What each instruction means. Importing a module fills in its part of the table."""
+
+from terrazzo.verify.amd.emulator.semantics import (  # noqa: F401
+    atomics,
+    comparisons,
+    control,
+    conversions,
+    crosslane,
+    floats,
+    integers,
+    matrix,
+    memory,
+    scalar,
+    tensor_dma,
+)
+from terrazzo.verify.amd.emulator.semantics.table import MEANINGS
+
+__all__ = ["MEANINGS"]

@@ -1,0 +1,151 @@
+"""The table from opcodes to meanings, and the three ways to add to it.
+
+Names are separated by spaces, and braces expand as in a shell: "v_{min,max}_u32".
+"""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from terrazzo.verify.amd.emulator.native import state
+from terrazzo.verify.amd.emulator.operands import BITS, Operands
+from terrazzo.verify.amd.emulator.steps import Lanes, Unsupported, spread
+from terrazzo.verify.amd.isa.instructions import VCC, Register
+
+Meaning = Callable[[Operands], None]
+_Meaning = TypeVar("_Meaning", bound=Meaning)
+
+MEANINGS: dict[str, Meaning] = {}
+
+_BRACES = re.compile(r"\{([^{}]*)\}")
+_TYPE = re.compile(r"_(bf16|[biuf](?:16|32|64))(?=_|$)")
+# On gfx9 the other 16-bit instructions clear the high half of their destination.
+_KEEPS_OTHER_HALF = re.compile(r"v_((mad|fma|div_fixup|min3|max3|med3|bitop3)_.16|(add|sub)_i16|ashr_pk)")
+
+
+def expand(names: str) -> list[str]:
+    expanded: list[str] = []
+    for name in names.split():
+        if match := _BRACES.search(name):
+            for option in match[1].split(","):
+                expanded += expand(name[: match.start()] + option + name[match.end() :])
+        else:
+            expanded.append(name)
+    return list(dict.fromkeys(expanded))
+
+
+def type_in(name: str) -> str:
+    """The last type that an opcode names."""
+    types = _TYPE.findall(name) or ["u32"]
+    return str(types[-1] if types[-1] == "bf16" else types[-1].replace("b", "u"))
+
+
+def instruction(names: str) -> Callable[[_Meaning], _Meaning]:
+    """For a function that handles its own operands."""
+
+    def register(meaning: _Meaning) -> _Meaning:
+        for name in expand(names):
+            assert name not in MEANINGS, name
+            MEANINGS[name] = meaning
+        return meaning
+
+    return register
+
+
+def alu(names: str, signature: str, function: Callable[..., Any], saturates: bool = False) -> None:
+    """A function from numbers to numbers. The signature has their types, as in "f32 i32 -> f32".
+
+    T is the last type in the name. `scc`, `vcc` and `old` (the destination's value) are not operands, and
+    `k16` is the instruction's immediate. With `saturates`, the clamp modifier keeps an integer in range.
+    """
+    for name in expand(names):
+        sources, results = (part.split() for part in signature.replace("T", type_in(name)).split("->"))
+        keeps = bool(_KEEPS_OTHER_HALF.match(name))
+        instruction(name)(partial(_alu, sources, results, function, saturates, keeps))
+
+
+def _alu(
+    sources: list[str],
+    results: list[str],
+    function: Callable[..., Any],
+    saturates: bool,
+    keeps_other_half: bool,
+    op: Operands,
+) -> None:
+    values, index = [], len(results) - ("scc" in results)
+    for type in sources:
+        if type == "scc":
+            values.append(Lanes(op.steps, state.SCC, "u32"))
+        elif type == "vcc":
+            values.append(spread(op.translator.scalar(VCC, words=op.steps.lanes // 32)))
+        elif type == "old":
+            values.append(op.read(0, results[0]))
+        elif type == "k16":
+            immediate = op.instruction.immediate
+            is_unsigned = op.instruction.opcode.endswith("u32")
+            values.append(
+                op.steps.constant(immediate if is_unsigned else (immediate ^ 0x8000) - 0x8000, "i32")
+            )
+            index += 1
+        else:
+            values.append(op.read(index, type))
+            index += 1
+    if index < op.count:
+        raise Unsupported("this form of the instruction is not emulated")
+    outputs = _evaluate(op, function, values, results[0], saturates)
+    for index, (type, value) in enumerate(zip(results, outputs, strict=True)):
+        if type == "scc":
+            op.translator.write(state.SCC, value)
+        else:
+            op.write(index, type, value, keeps_other_half)
+
+
+def _evaluate(
+    op: Operands, function: Callable[..., Any], values: list[Lanes], type: str, saturates: bool
+) -> tuple[Lanes, ...]:
+    if saturates and BITS[type] < 64 and op.modifier("clamp"):
+        low = -(1 << BITS[type] - 1) if type[0] == "i" else 0
+        exact = function(*(value.to("i64") for value in values))
+        return (exact.clamp(low, low + (1 << BITS[type]) - 1).word(0),)
+    outputs = function(*values)
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def packed_source(op: Operands, index: int, type: str, is_high: bool) -> Lanes:
+    """The half of a source that op_sel picks for the low or the high half of the result."""
+    slot, operand = index - op.first_source, op.operand(index)
+    half = op.selector("op_sel_hi", slot, 1) if is_high else op.selector("op_sel", slot)
+    if BITS[type] == 16:
+        value = op.bits(index, type) >> 16 if half else op.bits(index, type)
+    elif isinstance(operand, Register):
+        value = op.rows(index, 2).word(0 if operand.file == "s" and op.facts.repeats_packed_scalars else half)
+    else:
+        value = op.bits(index, type)
+        if half and not op.facts.repeats_packed_scalars:
+            value = (value.view("i32") >> 31 if isinstance(operand[0], int) else op.steps.zero).bits
+    negated = op.selector("neg_hi" if is_high else "neg_lo", slot)
+    return op.number(op.with_sign(value, BITS[type], False, bool(negated)), type)
+
+
+def packed(names: str, sources: int, function: Callable[..., Lanes], saturates: bool = False) -> None:
+    """A function that is applied to both halves of its operands, of the last type in the name."""
+    for name in expand(names):
+        instruction(name)(partial(_packed, type_in(name), sources, function, saturates))
+
+
+def _packed(type: str, sources: int, function: Callable[..., Lanes], saturates: bool, op: Operands) -> None:
+    halves = []
+    for is_high in (False, True):
+        values = [packed_source(op, 1 + slot, type, is_high) for slot in range(sources)]
+        halves.append(op.encode(_evaluate(op, function, values, type, saturates)[0], type))
+    if BITS[type] == 16:
+        op.put(0, pack(*halves))
+    else:
+        op.put(0, op.steps.join(*halves), 2)
+
+
+def pack(*fields: Lanes, bits: int = 16) -> Lanes:
+    """A low and a high field, side by side."""
+    low, high = fields
+    return low.bits & (1 << bits) - 1 | high.bits << bits
