@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from terrazzo import formats, layout, moves, verify
+from terrazzo import formats, layout, moves
 from terrazzo.formats.dtypes import (
     DType,
     bfloat16,
@@ -26,15 +26,14 @@ from terrazzo.formats.dtypes import (
 )
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.core.values import Index, Scalar, Tile, Value, Vector
 from terrazzo.lang.frontend.builtins import unrolled
 from terrazzo.lang.frontend.functions import Const, function
 from terrazzo.lang.hardware.atoms import Atom, MatrixAtom
-from terrazzo.lang.hardware.copies import CopyAtom, await_copies, commit_copies
-from terrazzo.lang.hardware.feeds import Feed, can_feed
-from terrazzo.lang.hardware.hints import schedule_fence, schedule_group, set_priority
-from terrazzo.lang.hardware.pipeline import Pipeline
+from terrazzo.lang.hardware.copies import CopyAtom
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.dots import dot, dot_mx
+from terrazzo.lang.ops.feeds import Feed, can_feed
 from terrazzo.lang.ops.grid import (
     barrier,
     barrier_arrive,
@@ -51,6 +50,13 @@ from terrazzo.lang.ops.grid import (
     wave_shuffle,
 )
 from terrazzo.lang.ops.indices import lanes, span
+from terrazzo.lang.ops.instructions import (
+    await_copies,
+    commit_copies,
+    schedule_fence,
+    schedule_group,
+    set_priority,
+)
 from terrazzo.lang.ops.maths import (
     cdiv,
     ceil,
@@ -82,44 +88,54 @@ from terrazzo.lang.ops.memory import (
     workspace,
 )
 from terrazzo.lang.ops.messages import print, require
+from terrazzo.lang.ops.pipeline import Pipeline
 from terrazzo.lang.ops.reductions import all, any, max, min, sum
 from terrazzo.lang.ops.tiles import broadcast_to, convert, full, transpose, zeros
 from terrazzo.lang.ops.vectors import concat, permute, splat, vector
 from terrazzo.lang.ops.views import Tensor
 from terrazzo.layout import Layout
-from terrazzo.runtime import get_num_threads, kernel, program, set_num_threads, synchronize
-from terrazzo.runtime.tuning import autotune
-from terrazzo.verify.amd.emulator import emulate
-from terrazzo.verify.simulator import simulate
 
-# isort: split
-# Operators are written with the names above.
-from terrazzo import ops
-from terrazzo.ops import QuantizedTensor, quantize
-
+# The rest is imported on first use, so that a program pays only for the parts that it takes.
 if TYPE_CHECKING:
+    from terrazzo import ops, verify
     from terrazzo.integrations.transformers import load_model
+    from terrazzo.ops import QuantizedTensor, quantize
+    from terrazzo.runtime import get_num_threads, kernel, program, set_num_threads, synchronize
     from terrazzo.runtime.streams.copies import copy
     from terrazzo.runtime.streams.graph import Graph
     from terrazzo.runtime.streams.profiles import profile
     from terrazzo.runtime.streams.races import RaceError, check_streams
     from terrazzo.runtime.streams.stream import Event, Stream
+    from terrazzo.runtime.tuning import autotune
+    from terrazzo.verify.amd.emulator import emulate
+    from terrazzo.verify.simulator import simulate
 else:
-    # These are imported on first use. `load_model` brings in torch and transformers.
+    _PACKAGES = ("ops", "runtime", "verify")
     _HOMES = {
-        "load_model": "integrations.transformers",
-        "copy": "runtime.streams.copies",
-        "Graph": "runtime.streams.graph",
-        "profile": "runtime.streams.profiles",
-        **dict.fromkeys(("RaceError", "check_streams"), "runtime.streams.races"),
-        **dict.fromkeys(("Event", "Stream"), "runtime.streams.stream"),
+        "integrations.transformers": ("load_model",),
+        "ops": ("QuantizedTensor", "quantize"),
+        "runtime": ("get_num_threads", "kernel", "program", "set_num_threads", "synchronize"),
+        "runtime.streams.copies": ("copy",),
+        "runtime.streams.graph": ("Graph",),
+        "runtime.streams.profiles": ("profile",),
+        "runtime.streams.races": ("RaceError", "check_streams"),
+        "runtime.streams.stream": ("Event", "Stream"),
+        "runtime.tuning": ("autotune",),
+        "verify.amd.emulator": ("emulate",),
+        "verify.simulator": ("simulate",),
     }
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'terrazzo' has no attribute {name!r}")
-        value = globals()[name] = getattr(_import_module(f"terrazzo.{_HOMES[name]}"), name)
-        return value
+        if name in _PACKAGES:
+            return _import_module(f"terrazzo.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(_import_module(f"terrazzo.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'terrazzo' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 moves.install()
@@ -133,14 +149,19 @@ __all__ = [
     "Event",
     "Feed",
     "Graph",
+    "Index",
     "Layout",
     "MatrixAtom",
     "Pipeline",
     "QuantizedTensor",
     "RaceError",
+    "Scalar",
     "Stream",
     "Target",
     "Tensor",
+    "Tile",
+    "Value",
+    "Vector",
     "all",
     "any",
     "atomic_add",

@@ -1,6 +1,7 @@
-"""What a kernel author writes. The public names are exported by `terrazzo` itself."""
+"""The kernel language. Its public names are exported by `terrazzo` itself.
 
-# Value and the modules behind its operators need each other; the cycle resolves from this end.
-import terrazzo.lang.core.values  # noqa: F401
+Each folder builds on those before it: `hardware`, `core`, `ops`, `frontend`.
+"""
 
-__all__: list[str] = []
+# These fill in `semantics.SEMANTICS`.
+from terrazzo.lang.ops import access, dots, instructions  # noqa: F401

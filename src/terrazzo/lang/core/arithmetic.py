@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,6 +20,7 @@ from terrazzo.lang.core.promotion import (
     operand,
 )
 from terrazzo.lang.core.values import Value, describe, emit
+from terrazzo.lang.semantics import SEMANTICS, implements
 
 MAX_EXPONENT = 64
 
@@ -182,11 +182,13 @@ def _shift(name: str, symbol: str, a: Any, count: Any) -> Any:
     return shifted if keeps_sign else where(too_far, 0, shifted)
 
 
+@implements("neg")
 def negate(value: Value) -> Any:
     type, weak = number_type(value)
     return apply("neg", type, weak, value) if type.dtype.is_float else 0 - value
 
 
+@implements("~")
 def invert(value: Value) -> Any:
     dtype = _integer_type("~", value.type).dtype
     if dtype is bool_ and not value.shape:
@@ -194,13 +196,14 @@ def invert(value: Value) -> Any:
     return value ^ {"bool": True, "int": -1, "uint": dtype.max}[dtype.kind]
 
 
+@implements("abs")
 def absolute(value: Any) -> Any:
     value = materialize(value)
     type, weak = number_type(value)
     return apply("abs", type, weak, value) if type.dtype.is_float else where(value < 0, -value, value)
 
 
-OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+SEMANTICS |= {
     "+": partial(_ring, "add", 0),
     "-": partial(_ring, "sub", 0),
     "*": partial(_ring, "mul", 1),

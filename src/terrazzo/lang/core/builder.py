@@ -1,4 +1,4 @@
-"""Where traced operations go."""
+"""The IR builder, to which the operations of the function being traced are appended."""
 
 from __future__ import annotations
 

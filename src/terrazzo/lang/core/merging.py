@@ -15,7 +15,7 @@ from terrazzo.ir.nodes import Var
 from terrazzo.ir.types import Type
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.promotion import coerce, common_type, fits, is_constant
-from terrazzo.lang.core.values import Value, describe
+from terrazzo.lang.core.values import Scalar, Value, describe
 from terrazzo.layout import Layout, SwizzledLayout
 
 
@@ -91,7 +91,7 @@ def nodes(tree: Any) -> Iterator[Any]:
         yield (node := waiting.pop())
         if type(node) is tuple:
             waiting += node
-        elif type(node) not in (int, Value, str):
+        elif type(node) not in (int, Scalar, str):
             waiting += _branches(node) or ()
 
 

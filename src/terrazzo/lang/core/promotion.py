@@ -1,4 +1,4 @@
-"""Which type an operation has, and how its operands get there."""
+"""Type promotion, broadcasting and casts."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from terrazzo.formats.dtypes import DType, bool_, float32, float64, int64, integ
 from terrazzo.ir.types import INDEX, Type, tile_type, vector_type
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.values import Value, describe, emit
+from terrazzo.lang.semantics import implements
 
 MAX_TILE_ELEMENTS = 1 << 20
 MAX_LANES = 1024
@@ -154,6 +155,7 @@ def materialize(value: Any) -> Value:
     return Value(constant(value, type).var, weak)
 
 
+@implements("to")
 def cast(value: Any, dtype: DType) -> Value:
     """`value` as `dtype`: rounded to nearest, truncated and saturated, or wrapped, as the types need."""
     value, dtype = operand(value), check_dtype(dtype)
@@ -165,6 +167,7 @@ def cast(value: Any, dtype: DType) -> Value:
     return emit("cast", (value,), value.type.with_dtype(dtype))
 
 
+@implements("bitcast")
 def bitcast(value: Value, dtype: DType) -> Value:
     source, dtype = value.type, check_dtype(dtype)
     lanes, spare = divmod(source.size * source.dtype.bits, dtype.bits)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 from terrazzo.formats.dtypes import DType
 from terrazzo.ir.nodes import Var
 from terrazzo.ir.types import Type
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.semantics import SEMANTICS
 from terrazzo.layout import Layout
 
 
@@ -19,7 +20,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
             if hasattr(other, "__radd__"):  # a span or a tensor, which knows what to do
                 return NotImplemented
             raise CompileError(f"a run-time value does not combine with {describe(other)}")
-        return arithmetic.OPERATORS[name](*((other, self) if reflected else (self, other)))
+        return SEMANTICS[name](*((other, self) if reflected else (self, other)))
 
     return method
 
@@ -32,10 +33,16 @@ def _refusal(message: str) -> Callable[..., NoReturn]:
 
 
 class Value:
-    """A scalar, vector or tile that is known only when the kernel runs. It never changes."""
+    """An immutable value that is known only when the kernel runs: a `Scalar`, a `Vector` or a `Tile`.
+
+    Python's arithmetic, bitwise and comparison operators apply elementwise, with broadcasting.
+    """
 
     __slots__ = ("__weakref__", "var", "weak")
     __array_ufunc__ = None
+
+    def __new__(cls, var: Var, weak: bool = False) -> Any:
+        return object.__new__(Tile if var.type.is_tile else Vector if var.type.shape else Scalar)
 
     def __init__(self, var: Var, weak: bool = False) -> None:
         self.var = var
@@ -48,10 +55,12 @@ class Value:
 
     @property
     def dtype(self) -> DType:
+        """The element type."""
         return self.var.type.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The compile-time shape: `()` for a scalar, and `(lanes,)` for a vector."""
         return self.var.type.shape
 
     @property
@@ -61,23 +70,25 @@ class Value:
 
     @property
     def T(self) -> Any:
-        return tiles.transpose(self)
+        """A tile with its axes reversed."""
+        return SEMANTICS["transpose"](self)
 
     def to(self, dtype: DType) -> Any:
-        """The nearest value of another type."""
-        return promotion.cast(self, dtype)
+        """Converts to `dtype`: a float rounds, or truncates and saturates to an integer; an integer wraps."""
+        return SEMANTICS["to"](self, dtype)
 
     def bitcast(self, dtype: DType) -> Any:
-        """The same bits as another type. A vector's lane count changes with the width."""
-        return promotion.bitcast(self, dtype)
+        """Reinterprets the bits as `dtype`. A vector's lane count changes with the width."""
+        return SEMANTICS["bitcast"](self, dtype)
 
     def reshape(self, *shape: int) -> Any:
-        return tiles.reshape(self, shape)
+        """A tile with the same row-major elements in another shape."""
+        return SEMANTICS["reshape"](self, shape)
 
     def __getitem__(self, index: Any) -> Any:
         if not self.shape:
             raise CompileError(f"{describe(self)} has no elements to index")
-        return tiles.add_axes(self, index) if self.type.is_tile else vectors.pick(self, index)
+        return SEMANTICS["tile[]" if self.type.is_tile else "vector[]"](self, index)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -90,19 +101,19 @@ class Value:
         return iter([self[lane] for lane in range(len(self))])
 
     def __neg__(self) -> Any:
-        return arithmetic.negate(self)
+        return SEMANTICS["neg"](self)
 
     def __pos__(self) -> Any:
         return self * 1
 
     def __invert__(self) -> Any:
-        return arithmetic.invert(self)
+        return SEMANTICS["~"](self)
 
     def __abs__(self) -> Any:
-        return arithmetic.absolute(self)
+        return SEMANTICS["abs"](self)
 
     def __matmul__(self, other: Any) -> Any:
-        return dots.dot(self, other)
+        return SEMANTICS["@"](self, other)
 
     def __repr__(self) -> str:
         return f"<run-time {self.type}>"
@@ -134,6 +145,59 @@ class Value:
     __format__ = _refusal("a run-time value can be formatted only by an f-string")
 
 
+class Scalar(Value):
+    """A run-time number, such as `tz.program_id(0)` or one element of a tensor."""
+
+    __slots__ = ()
+
+
+class _Shaped(Value):
+    __slots__ = ()
+
+    if TYPE_CHECKING:  # Elementwise operations on a vector or a tile give another of its kind.
+
+        def _unary(self) -> Self: ...
+        def _binary(self, other: Any) -> Self: ...
+
+        def to(self, dtype: DType) -> Self: ...
+        def bitcast(self, dtype: DType) -> Self: ...
+
+        __neg__ = __pos__ = __invert__ = __abs__ = _unary
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _binary
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = _binary
+        __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = _binary
+        __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = _binary
+
+
+class Vector(_Shaped):
+    """A short vector in one thread's registers, such as `x[tz.lanes(i, 8)]`. Index it to get its lanes."""
+
+    __slots__ = ()
+
+
+class Tile(_Shaped):
+    """An array that is spread over a workgroup's threads, such as `x[tz.span(i, 64), tz.span(j, 32)]`.
+
+    Its sizes are compile-time powers of two. Index it only with `:` and `None`, to add axes.
+    """
+
+    __slots__ = ()
+
+
+Index: TypeAlias = int | Scalar
+"""An integer that is either a compile-time constant or a run-time scalar: a size, an index or an offset."""
+
+
+def as_tile(value: object) -> Tile:
+    assert isinstance(value, Tile)
+    return value
+
+
+def as_vector(value: object) -> Vector:
+    assert isinstance(value, Vector)
+    return value
+
+
 def emit(name: str, operands: tuple[Value, ...] | list[Value], result: Type, **attrs: Any) -> Value:
     """Appends an operation that has a result."""
     return Value(current().emit(name, [operand.var for operand in operands], result, **attrs).result)
@@ -145,7 +209,7 @@ def perform(name: str, *operands: Value, **attrs: Any) -> None:
 
 
 def describe(value: object) -> str:
-    """Words for an error message."""
+    """Names a value and its type, for an error message."""
     if isinstance(value, Value):
         return f"a run-time {value.type}"
     if value is None or isinstance(value, int | float | str | DType):
@@ -154,8 +218,3 @@ def describe(value: object) -> str:
     if isinstance(modes, Layout):  # a Tensor, whose module builds on this one
         return f"a tensor of rank {modes.rank}"
     return f"a {type(value).__name__}"
-
-
-# Last, because these modules build on Value and its operators lead to them.
-from terrazzo.lang.core import arithmetic, promotion  # noqa: E402
-from terrazzo.lang.ops import dots, tiles, vectors  # noqa: E402

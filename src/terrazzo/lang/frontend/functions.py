@@ -29,8 +29,8 @@ _T = TypeVar("_T")
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
 _CONSTANT = "terrazzo.Const"
-# `block: tz.Const[int]`: the argument is fixed at compile time, and each value of it compiles anew.
 Const = Annotated[_T, _CONSTANT]
+"""Marks a compile-time parameter, as in `block: tz.Const[int]`. Each value compiles a new specialisation."""
 
 MAX_WORKGROUPS = 1 << 48
 
@@ -89,6 +89,11 @@ class EntryPoint(Function):
     """A function with a native signature."""
 
     kind: Literal["kernel", "program"]
+
+    @cached_property
+    def symbol(self) -> str:
+        """The name in generated code. Assign to it to keep a released symbol through a rename."""
+        return self.python.__name__
 
     @cached_property
     def parameters(self) -> list[Parameter]:
@@ -153,7 +158,7 @@ class KernelFunction(EntryPoint):
             for each in self.parameters
         }
         kernel = trace_entry(
-            self.python.__name__, "kernel", templates, builder.target, self.trace_body, builder.location
+            self.symbol, "kernel", templates, builder.target, self.trace_body, builder.location
         )
         if any(param.type.shape for param in kernel.body.params):
             raise CompileError("a kernel cannot take a vector; pass scalars or a tensor")

@@ -1,1 +1,1 @@
-"""The language's view of a chip: targets, atoms, asynchronous copies and pipelines."""
+"""Descriptions of a chip, as data: its target, its atoms and its shared-memory banks."""

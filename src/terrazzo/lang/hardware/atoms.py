@@ -8,10 +8,7 @@ from typing import Any
 
 from terrazzo.formats.dtypes import DType
 from terrazzo.ir.types import Type, vector_type
-from terrazzo.lang.core.builder import current
-from terrazzo.lang.core.errors import CompileError
-from terrazzo.lang.core.promotion import check_dtype, checked_lanes
-from terrazzo.lang.core.values import Value, describe, emit
+from terrazzo.lang.semantics import SEMANTICS
 from terrazzo.layout import Layout
 
 # A dtype and a lane count.
@@ -41,22 +38,10 @@ class Atom:
     @property
     def signature(self) -> tuple[Type, ...]:
         """The operands' types, then the result's."""
-        return tuple(
-            vector_type(check_dtype(dtype), checked_lanes(lanes))
-            for dtype, lanes in (*self.operands, self.result)
-        )
+        return tuple(vector_type(dtype, lanes) for dtype, lanes in (*self.operands, self.result))
 
     def __call__(self, *operands: Any) -> Any:
-        *wanted, result = self.signature
-        if [each.type if isinstance(each, Value) else None for each in operands] != wanted:
-            given = ", ".join(map(describe, operands))
-            raise CompileError(f"atom {self.name} takes {', '.join(map(str, wanted))}, not {given}")
-        if self.llvm is not None and current().target.supports(self):
-            return emit("atom", operands, result, atom=self)
-        value = self.body(*operands)
-        if not isinstance(value, Value) or value.type != result:
-            raise CompileError(f"the body of atom {self.name} returns {describe(value)}, not {result}")
-        return value
+        return SEMANTICS["atom()"](self, *operands)
 
     def converts(self, source: DType, result: DType, count: int) -> bool:
         """Whether a whole number of calls converts `count` elements."""
@@ -81,14 +66,6 @@ class MatrixAtom(Atom):
     layouts: tuple[Layout, Layout, Layout] = field(kw_only=True)
     block: tuple[int, int] = field(kw_only=True)
     scale_layout: Layout | None = field(default=None, kw_only=True)
-
-    def __call__(self, *operands: Any) -> Any:
-        target = current().target
-        if self.threads not in (1, target.wave_size):
-            raise CompileError(
-                f"atom {self.name} needs waves of {self.threads}; {target.name}'s have {target.wave_size}"
-            )
-        return super().__call__(*operands)
 
     @property
     def threads(self) -> int:

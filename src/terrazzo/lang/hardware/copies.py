@@ -1,4 +1,4 @@
-"""Instructions that copy from global memory, as data, and the waits for those that are asynchronous."""
+"""Copy atoms: the instructions that load from global memory with bounds, as data."""
 
 from __future__ import annotations
 
@@ -6,17 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from terrazzo.formats.dtypes import int32, int64, uint8
+from terrazzo.formats.dtypes import int32, uint8
 from terrazzo.ir.types import INDEX, Type, pointer_type, vector_type
-from terrazzo.lang.core.builder import current, only_in
-from terrazzo.lang.core.errors import CompileError
-from terrazzo.lang.core.promotion import assignable
-from terrazzo.lang.core.values import Value, describe, emit, perform
-from terrazzo.lang.ops.views import Access, Tensor, retype_pointer
-from terrazzo.layout import Layout
+from terrazzo.lang.semantics import SEMANTICS
 
 CHUNK_BYTES = 16
-MAX_PENDING_GROUPS = 16
 
 _GLOBAL, _SHARED, _WORD = pointer_type(uint8), pointer_type(uint8, "shared"), Type(int32)
 _OPERANDS = {
@@ -73,52 +67,12 @@ class CopyAtom:
         """The operands' types, then the result's if there is one."""
         return self.operand_types + (() if self.is_asynchronous else (vector_type(uint8, CHUNK_BYTES),))
 
-    def meaning(self, *operands: Value) -> Any:
-        """Traces the body, which sees each pointer as unbounded bytes."""
-        endless, unchecked = Layout((int64.max,), (1,)), Access(checked=False)
-        return self.body(
-            *(Tensor(each, endless, 0, unchecked) if each.type.space else each for each in operands)
-        )
+    def meaning(self, *operands: Any) -> Any:
+        """Traces the atom's body, which sees each pointer as unbounded bytes."""
+        return SEMANTICS["copy body"](self, *operands)
 
     def __call__(self, *operands: Any) -> Any:
-        only_in("kernel", "a copy")
-        if len(operands) != len(self.operand_types):
-            raise CompileError(
-                f"atom {self.name} takes {len(self.operand_types)} operands, not {len(operands)}"
-            )
-        values = [self._operand(*pair) for pair in zip(operands, self.operand_types, strict=True)]
-        if not current().target.supports(self):
-            return self.meaning(*values)
-        if self.is_asynchronous:
-            return perform("copy", *values, atom=self)
-        return emit("copy", values, self.signature[-1], atom=self)
-
-    def _operand(self, given: Any, type: Type) -> Value:
-        if not type.is_pointer:
-            return assignable(given, type)
-        if not isinstance(given, Tensor) or given.pointer.type.space != type.space or given.access.swizzle:
-            raise CompileError(
-                f"atom {self.name} takes a view of {type.space} memory with no swizzle, not {describe(given)}"
-            )
-        return given.pointer if given.dtype is uint8 else retype_pointer(given.pointer, uint8)
+        return SEMANTICS["copy()"](self, *operands)
 
     def __repr__(self) -> str:
         return self.name
-
-
-def commit_copies() -> None:
-    """Makes one group of the asynchronous copies that this thread has started since the last group."""
-    only_in("kernel", "tz.commit_copies")
-    if current().target.copy_atoms:
-        perform("commit_copies")
-
-
-def await_copies(pending: int = 0) -> None:
-    """Waits for all but this thread's last `pending` groups. Other threads see the data after a barrier."""
-    only_in("kernel", "tz.await_copies")
-    if type(pending) is not int or not 0 <= pending <= MAX_PENDING_GROUPS:
-        raise CompileError(
-            f"pending is {describe(pending)}; it should be a constant from 0 to {MAX_PENDING_GROUPS}"
-        )
-    if current().target.copy_atoms:
-        perform("await_copies", pending=pending)

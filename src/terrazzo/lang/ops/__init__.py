@@ -1,1 +1,1 @@
-"""The language's portable operations on tensors, tiles and vectors."""
+"""What a kernel calls: loads and stores, maths, reductions, matrix products, barriers and pipelines."""

@@ -17,10 +17,12 @@ from terrazzo.lang.ops.indices import Lanes, Span, span
 from terrazzo.lang.ops.maths import clamp
 from terrazzo.lang.ops.vectors import vector
 from terrazzo.lang.ops.views import Tensor
+from terrazzo.lang.semantics import implements
 from terrazzo.layout import Layout, concatenate
 from terrazzo.layout.nested import flatten
 
 
+@implements("load")
 def load(view: Tensor, selectors: list[Any], fill: Any) -> Any:
     type = _selected_type(view, selectors)
     if view.dtype.is_power_of_two and is_constant(fill) and fill == 0:  # it has no zero
@@ -35,6 +37,7 @@ def load(view: Tensor, selectors: list[Any], fill: Any) -> Any:
     return _access_vector(view, selectors[0], _Loading(type, fill))
 
 
+@implements("store")
 def store(view: Tensor, selectors: list[Any], value: Any) -> None:
     type = _selected_type(view, selectors)
     value = assignable(value, type)

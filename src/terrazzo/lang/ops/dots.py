@@ -11,19 +11,21 @@ from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.promotion import cast, checked_tile_shape, coerce, operand
-from terrazzo.lang.core.values import Value, describe, emit
+from terrazzo.lang.core.values import Tile, Value, as_tile, describe, emit
 from terrazzo.lang.hardware.atoms import MatrixAtom
 from terrazzo.lang.ops.indices import span
 from terrazzo.lang.ops.maths import fma
 from terrazzo.lang.ops.tile_layouts import depth_order
 from terrazzo.lang.ops.tiles import check_tile
+from terrazzo.lang.semantics import implements
 
 MX_BLOCK = 32
 
 _FILLS_MATRIX_UNIT = 32  # a product with a smaller M, N or K loses little without one
 
 
-def dot(a: Any, b: Any, accumulator: Any = None, scales: tuple[Any, Any] | None = None) -> Any:
+@implements("@")
+def dot(a: Tile, b: Tile, accumulator: Tile | None = None, scales: tuple[Any, Any] | None = None) -> Tile:
     """`a @ b + accumulator`. Narrow floats accumulate in float32, and narrow integers in int32.
 
     `scales` multiply the rows and the columns of `a @ b` first, and the result is then float32.
@@ -60,12 +62,12 @@ def dot(a: Any, b: Any, accumulator: Any = None, scales: tuple[Any, Any] | None 
         atom = _scaled_atom(a.dtype, (rows, columns, depth)) or atom
     factors = [each[:, None] if atom.is_scaled else cast(each, float32) for each in factors]
     if factors and (atom.threads == 1 or atom.accumulator_dtype is not float32):
-        return fma(cast(dot(a, b), float32), factors[0][:, None] * factors[1][None, :], total)
+        return as_tile(fma(cast(dot(a, b), float32), factors[0][:, None] * factors[1][None, :], total))
     operands = cast(a, atom.operand_dtype), cast(b, atom.operand_dtype), total, *factors
-    return emit("dot", operands, type, atom=atom)
+    return as_tile(emit("dot", operands, type, atom=atom))
 
 
-def dot_mx(a: Any, a_scales: Any, b: Any, b_scales: Any, accumulator: Any = None) -> Any:
+def dot_mx(a: Tile, a_scales: Tile, b: Tile, b_scales: Tile, accumulator: Tile | None = None) -> Tile:
     """`a @ b + accumulator` in the MX formats, where each 32 elements along k share a float8_e8m0fnu scale.
 
     Each of a [m, k] and b [k, n] is float8_e4m3fn, or uint8 that holds two FP4 along k, the first in its
@@ -86,7 +88,7 @@ def dot_mx(a: Any, a_scales: Any, b: Any, b_scales: Any, accumulator: Any = None
         return dot(_decoded(a, a_scales), _decoded(b.T, b_scales).T, accumulator)
     type = tile_type(float32, checked_tile_shape((rows, columns)))
     total = coerce(0, type) if accumulator is None else _check_accumulator(accumulator, type)
-    return emit("dot", (a, b, total, a_scales, b_scales), type, atom=atom)
+    return as_tile(emit("dot", (a, b, total, a_scales, b_scales), type, atom=atom))
 
 
 def e2m1_values(nibbles: Any) -> Any:

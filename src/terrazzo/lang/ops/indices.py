@@ -8,11 +8,11 @@ from typing import Any
 
 from terrazzo.formats.dtypes import int64
 from terrazzo.ir.types import tile_type
-from terrazzo.lang.core.arithmetic import OPERATORS
 from terrazzo.lang.core.builder import only_in
 from terrazzo.lang.core.merging import Record
 from terrazzo.lang.core.promotion import checked_lanes, checked_tile_shape, operand, scalar_index
 from terrazzo.lang.core.values import Value, emit
+from terrazzo.lang.semantics import SEMANTICS
 
 
 def _on_indices(symbol: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
@@ -22,7 +22,7 @@ def _on_indices(symbol: str, reflected: bool = False) -> Callable[[Any, Any], An
         if is_offset and (symbol == "+" or (symbol == "-" and not reflected)):
             return Span(self.start + other if symbol == "+" else self.start - other, self.size)
         operands = (self.indices_tile(), other)
-        return OPERATORS[symbol](*(operands[::-1] if reflected else operands))
+        return SEMANTICS[symbol](*(operands[::-1] if reflected else operands))
 
     return method
 

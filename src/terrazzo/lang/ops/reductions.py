@@ -9,7 +9,7 @@ from terrazzo.ir.types import tile_type
 from terrazzo.lang.core.arithmetic import number_type, truth
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.promotion import cast, operand
-from terrazzo.lang.core.values import Value, describe, emit
+from terrazzo.lang.core.values import Value, as_vector, describe, emit
 from terrazzo.lang.ops.vectors import concat
 
 
@@ -24,7 +24,7 @@ def _reduce(name: str, x: Any, axis: int | None) -> Any:
     if x.type.is_vector:
         while len(x) > 1:
             half = len(x) // 2
-            folded = combine(name, x[:half], x[half : 2 * half])
+            folded = as_vector(combine(name, x[:half], x[half : 2 * half]))
             x = concat(folded, x[-1:]) if len(x) % 2 else folded
         return x[0]
     if axis is None:

@@ -10,43 +10,45 @@ from terrazzo.ir.types import tile_type
 from terrazzo.lang.core.builder import current, only_in
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.promotion import assignable, checked_tile_shape, coerce, element_dtype, operand
-from terrazzo.lang.core.values import Value, describe, emit
+from terrazzo.lang.core.values import Tile, Value, as_tile, describe, emit
 from terrazzo.lang.ops.tile_layouts import normalized_layout
+from terrazzo.lang.semantics import implements
 from terrazzo.layout import Layout
 
 
-def check_tile(value: Any, what: str) -> Value:
+def check_tile(value: Any, what: str) -> Tile:
     value = operand(value)
-    if not isinstance(value, Value) or not value.type.is_tile:
+    if not isinstance(value, Tile):
         raise CompileError(f"{what} needs a tile, not {describe(value)}")
     return value
 
 
-def full(shape: int | tuple[int, ...], value: Any, dtype: DType | None = None) -> Any:
+def full(shape: int | tuple[int, ...], value: Any, dtype: DType | None = None) -> Tile:
     """A tile with the scalar `value` in every element."""
     only_in("kernel", "a tile")
     value = operand(value)
-    return assignable(value, tile_type(element_dtype([value], dtype), checked_tile_shape(shape)))
+    return as_tile(assignable(value, tile_type(element_dtype([value], dtype), checked_tile_shape(shape))))
 
 
-def zeros(shape: int | tuple[int, ...], dtype: DType = float32) -> Any:
+def zeros(shape: int | tuple[int, ...], dtype: DType = float32) -> Tile:
     """A tile of zeros."""
     return full(shape, 0, dtype)
 
 
-def broadcast_to(tile: Any, shape: tuple[int, ...]) -> Any:
+def broadcast_to(tile: Tile, shape: tuple[int, ...]) -> Tile:
     """The tile with its axes of size 1 repeated, as in NumPy."""
     tile = check_tile(tile, "tz.broadcast_to")
-    return coerce(tile, tile_type(tile.dtype, checked_tile_shape(shape)))
+    return as_tile(coerce(tile, tile_type(tile.dtype, checked_tile_shape(shape))))
 
 
-def convert(tile: Any, layout: Layout) -> Any:
+def convert(tile: Tile, layout: Layout) -> Tile:
     """The tile in a named layout, which maps (thread, value) to an offset in the row-major tile."""
     tile = check_tile(tile, "tz.convert")
     named = normalized_layout(layout, tile.shape, current().target.threads)
-    return emit("convert", (tile,), tile.type.with_layout(named))
+    return as_tile(emit("convert", (tile,), tile.type.with_layout(named)))
 
 
+@implements("reshape")
 def reshape(tile: Any, shape: Any) -> Value:
     tile = check_tile(tile, "reshape")
     sizes = checked_tile_shape(shape[0] if len(shape) == 1 else shape)
@@ -55,16 +57,20 @@ def reshape(tile: Any, shape: Any) -> Value:
     return tile if sizes == tile.shape else emit("reshape", (tile,), tile_type(tile.dtype, sizes))
 
 
-def transpose(tile: Any, axes: tuple[int, ...] | None = None) -> Any:
+@implements("transpose")
+def transpose(tile: Tile, axes: tuple[int, ...] | None = None) -> Tile:
     """The tile with its axes in the given order, or reversed."""
     tile = check_tile(tile, "a transpose")
     in_order = list(range(len(tile.shape)))
     order = tuple(in_order[::-1] if axes is None else (axis.__index__() for axis in axes))
     if sorted(order) != in_order:
         raise CompileError(f"axes is {order}; it should name each of {in_order} once")
-    return emit("transpose", (tile,), tile_type(tile.dtype, tuple(tile.shape[n] for n in order)), axes=order)
+    return as_tile(
+        emit("transpose", (tile,), tile_type(tile.dtype, tuple(tile.shape[n] for n in order)), axes=order)
+    )
 
 
+@implements("tile[]")
 def add_axes(tile: Value, index: Any) -> Value:
     """`tile[:, None]` and its like."""
     parts = index if isinstance(index, tuple) else (index,)

@@ -19,7 +19,8 @@ from terrazzo.lang.core.promotion import (
     operand,
     scalar_index,
 )
-from terrazzo.lang.core.values import Value, describe, emit
+from terrazzo.lang.core.values import Value, Vector, as_vector, describe, emit
+from terrazzo.lang.semantics import implements
 
 
 def _vector_type(elements: list[Any], lanes: int, dtype: DType | None) -> Type:
@@ -28,13 +29,13 @@ def _vector_type(elements: list[Any], lanes: int, dtype: DType | None) -> Type:
     return vector_type(element_dtype(elements, dtype), checked_lanes(lanes))
 
 
-def splat(value: Any, lanes: int, dtype: DType | None = None) -> Any:
+def splat(value: Any, lanes: int, dtype: DType | None = None) -> Vector:
     """A vector with the scalar `value` in each lane."""
     value = operand(value)
-    return assignable(value, _vector_type([value], lanes, dtype))
+    return as_vector(assignable(value, _vector_type([value], lanes, dtype)))
 
 
-def vector(elements: Iterable[Any], dtype: DType | None = None) -> Any:
+def vector(elements: Iterable[Any], dtype: DType | None = None) -> Vector:
     """A vector of these scalars."""
     scalars = [operand(each) for each in elements]
     type = _vector_type(scalars, len(scalars), dtype)
@@ -42,16 +43,16 @@ def vector(elements: Iterable[Any], dtype: DType | None = None) -> Any:
     for lane, each in enumerate(scalars):
         if not is_constant(each):
             result = emit("insert", (result, constant(lane, INDEX), assignable(each, Type(type.dtype))), type)
-    return result
+    return as_vector(result)
 
 
-def _check_vector(value: Any) -> Value:
-    if not isinstance(value, Value) or not value.type.is_vector:
+def _check_vector(value: Any) -> Vector:
+    if not isinstance(value, Vector):
         raise CompileError(f"expected a vector, not {describe(value)}")
     return value
 
 
-def permute(source: Any, indices: Iterable[int], second: Any = None) -> Any:
+def permute(source: Vector, indices: Iterable[int], second: Vector | None = None) -> Vector:
     """The lanes at these constant indices of `source`, followed by `second` if it is given."""
     source, picked = _check_vector(source), tuple(index.__index__() for index in indices)
     if second is not None and _check_vector(second).type != source.type:
@@ -62,10 +63,10 @@ def permute(source: Any, indices: Iterable[int], second: Any = None) -> Any:
         raise CompileError(f"the lane indices {picked} should each be in range({available})")
     if picked == tuple(range(len(source))):
         return source
-    return emit("permute", (source, source if second is None else second), type, indices=picked)
+    return as_vector(emit("permute", (source, source if second is None else second), type, indices=picked))
 
 
-def concat(*parts: Any) -> Any:
+def concat(*parts: Vector) -> Vector:
     """Vectors of one dtype, end to end."""
     if len({_check_vector(part).dtype for part in parts}) != 1:
         raise CompileError("tz.concat needs one or more vectors, all of one dtype")
@@ -78,11 +79,11 @@ def concat(*parts: Any) -> Any:
     return permute(first, indices, second)
 
 
-def pick(source: Value, index: Any) -> Value:
+@implements("vector[]")
+def pick(source: Vector, index: Any) -> Value:
     """`source[index]`: one lane, or a constant slice of lanes."""
     if isinstance(index, slice):
-        result: Value = permute(source, range(len(source))[index])
-        return result
+        return permute(source, range(len(source))[index])
     index, lanes = scalar_index(index), len(source)
     if not is_constant(index):
         check((index >= 0) & (index < lanes), IndexError, "lane ", index, f" is outside a vector of {lanes}")

@@ -17,12 +17,13 @@ from terrazzo.lang.core.promotion import check_dtype, coerce, index_value, is_co
 from terrazzo.lang.core.values import Value, describe, emit
 from terrazzo.lang.ops.indices import Lanes, Span
 from terrazzo.lang.ops.maths import maximum, minimum
+from terrazzo.lang.semantics import SEMANTICS
 from terrazzo.layout import Layout, Swizzle, SwizzledLayout, concatenate, row_major
 
 
 @dataclass(frozen=True)
 class Access:
-    """What never varies at run time in a view."""
+    """The compile-time options of a view: its swizzle, and whether accesses are bounds-checked."""
 
     swizzle: Swizzle | None = None
     checked: bool = True
@@ -109,20 +110,16 @@ class Tensor(Record):
 
     def load(self, index: Any, fill: Any = 0) -> Any:
         """`self[index]`, with `fill` for the elements of a vector or tile that lie outside the view."""
-        from terrazzo.lang.ops import access
-
         view, selectors = self.narrow(index)
         if view.ndim and all(selector is None for selector in selectors):
             return view
-        return access.load(view, selectors, fill)
+        return SEMANTICS["load"](view, selectors, fill)
 
     def __getitem__(self, index: Any) -> Any:
         return self.load(index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        from terrazzo.lang.ops import access
-
-        access.store(*self.narrow(index), value)
+        SEMANTICS["store"](*self.narrow(index), value)
 
     def __len__(self) -> int:
         size: int = self.shape[0].__index__()

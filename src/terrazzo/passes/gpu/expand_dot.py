@@ -11,7 +11,7 @@ from terrazzo.ir.nodes import Op
 from terrazzo.ir.types import vector_type
 from terrazzo.lang.core.control import count_up
 from terrazzo.lang.core.promotion import coerce
-from terrazzo.lang.hardware.hints import schedule_fence
+from terrazzo.lang.ops.instructions import schedule_fence
 from terrazzo.lang.ops.maths import fma
 from terrazzo.lang.ops.tile_layouts import axis_bits, offsets_of
 from terrazzo.passes.gpu.dot_plan import COLUMNS, DEPTH, ROWS, A, B, C, DotPlan

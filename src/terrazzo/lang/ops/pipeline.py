@@ -12,10 +12,10 @@ from terrazzo.lang.core.builder import current, only_in
 from terrazzo.lang.core.control import check
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.values import describe
-from terrazzo.lang.hardware.copies import CopyAtom, await_copies, commit_copies
-from terrazzo.lang.hardware.feeds import Channel, Feed, Step
-from terrazzo.lang.hardware.hints import schedule_fence
+from terrazzo.lang.hardware.copies import CopyAtom
+from terrazzo.lang.ops.feeds import Channel, Feed, Step
 from terrazzo.lang.ops.grid import barrier, barrier_arrive, barrier_wait
+from terrazzo.lang.ops.instructions import await_copies, commit_copies, schedule_fence
 from terrazzo.lang.ops.maths import cdiv
 from terrazzo.lang.ops.memory import private, shared
 from terrazzo.lang.ops.views import Tensor

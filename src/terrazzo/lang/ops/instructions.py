@@ -1,0 +1,129 @@
+"""Hardware instructions that a kernel asks for by name: calls of atoms, copy waits and scheduling hints."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from terrazzo.formats.dtypes import int64, uint8
+from terrazzo.ir.types import Type
+from terrazzo.lang.core.builder import current, only_in
+from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.core.promotion import assignable, check_dtype, checked_lanes
+from terrazzo.lang.core.values import Value, describe, emit, perform
+from terrazzo.lang.hardware.atoms import Atom, MatrixAtom
+from terrazzo.lang.hardware.copies import CopyAtom
+from terrazzo.lang.ops.views import Access, Tensor, retype_pointer
+from terrazzo.lang.semantics import implements
+from terrazzo.layout import Layout
+
+MAX_PENDING_GROUPS = 16
+INSTRUCTION_KINDS = (
+    "vector",
+    "scalar",
+    "matrix",
+    "global_read",
+    "global_write",
+    "shared_read",
+    "shared_write",
+)
+
+
+@implements("atom()")
+def call_atom(atom: Atom, *operands: Any) -> Any:
+    """Emits the atom's instruction, or traces its body where the target lacks it."""
+    target = current().target
+    if isinstance(atom, MatrixAtom) and atom.threads not in (1, target.wave_size):
+        raise CompileError(
+            f"atom {atom.name} needs waves of {atom.threads}; {target.name}'s have {target.wave_size}"
+        )
+    for dtype, lanes in (*atom.operands, atom.result):
+        check_dtype(dtype)
+        checked_lanes(lanes)
+    *wanted, result = atom.signature
+    if [each.type if isinstance(each, Value) else None for each in operands] != wanted:
+        given = ", ".join(map(describe, operands))
+        raise CompileError(f"atom {atom.name} takes {', '.join(map(str, wanted))}, not {given}")
+    if atom.llvm is not None and target.supports(atom):
+        return emit("atom", operands, result, atom=atom)
+    value = atom.body(*operands)
+    if not isinstance(value, Value) or value.type != result:
+        raise CompileError(f"the body of atom {atom.name} returns {describe(value)}, not {result}")
+    return value
+
+
+@implements("copy body")
+def _trace_copy_body(atom: CopyAtom, *operands: Value) -> Any:
+    unbounded, unchecked = Layout((int64.max,), (1,)), Access(checked=False)
+    return atom.body(
+        *(Tensor(each, unbounded, 0, unchecked) if each.type.space else each for each in operands)
+    )
+
+
+def _copy_operand(atom: CopyAtom, given: Any, type: Type) -> Value:
+    if not type.is_pointer:
+        return assignable(given, type)
+    if not isinstance(given, Tensor) or given.pointer.type.space != type.space or given.access.swizzle:
+        raise CompileError(
+            f"atom {atom.name} takes a view of {type.space} memory with no swizzle, not {describe(given)}"
+        )
+    return given.pointer if given.dtype is uint8 else retype_pointer(given.pointer, uint8)
+
+
+@implements("copy()")
+def call_copy(atom: CopyAtom, *operands: Any) -> Any:
+    """Emits the copy atom's instruction, or traces its body where the target lacks it."""
+    only_in("kernel", "a copy")
+    if len(operands) != len(atom.operand_types):
+        raise CompileError(f"atom {atom.name} takes {len(atom.operand_types)} operands, not {len(operands)}")
+    values = [_copy_operand(atom, *pair) for pair in zip(operands, atom.operand_types, strict=True)]
+    if not current().target.supports(atom):
+        return _trace_copy_body(atom, *values)
+    if atom.is_asynchronous:
+        return perform("copy", *values, atom=atom)
+    return emit("copy", values, atom.signature[-1], atom=atom)
+
+
+def commit_copies() -> None:
+    """Commits the asynchronous copies that this thread has started since the last commit, as one group."""
+    only_in("kernel", "tz.commit_copies")
+    if current().target.copy_atoms:
+        perform("commit_copies")
+
+
+def await_copies(pending: int = 0) -> None:
+    """Waits for all but this thread's last `pending` groups. Other threads see the data after a barrier."""
+    only_in("kernel", "tz.await_copies")
+    _check_number("pending", pending, 0, MAX_PENDING_GROUPS)
+    if current().target.copy_atoms:
+        perform("await_copies", pending=pending)
+
+
+def _check_kinds(kinds: tuple[str, ...]) -> tuple[str, ...]:
+    only_in("kernel", "a scheduling hint")
+    for kind in kinds:
+        if not isinstance(kind, str) or kind not in INSTRUCTION_KINDS:
+            raise CompileError(
+                f"the kind is {describe(kind)}; it should be one of {', '.join(INSTRUCTION_KINDS)}"
+            )
+    return kinds
+
+
+def _check_number(name: str, number: int, low: int, high: int) -> int:
+    if type(number) is not int or not low <= number <= high:
+        raise CompileError(f"{name} is {describe(number)}; it should be a constant from {low} to {high}")
+    return number
+
+
+def schedule_fence(*passing: str) -> None:
+    """Scheduling hint: no instruction moves across this line, except those of the kinds named."""
+    perform("hint", hint="fence", kinds=_check_kinds(passing))
+
+
+def schedule_group(kind: str, count: int) -> None:
+    """Scheduling hint: `count` instructions of one kind come next. A run of these orders the block."""
+    perform("hint", hint="group", kinds=_check_kinds((kind,)), count=_check_number("count", count, 1, 1024))
+
+
+def set_priority(level: int) -> None:
+    """Scheduling hint: from here on, this wave issues ahead of those with a lower level, from 0 to 3."""
+    perform("hint", hint="priority", kinds=_check_kinds(()), count=_check_number("level", level, 0, 3))
