@@ -49,7 +49,7 @@ from terrazzo.lang.ops.grid import (
     wave_id,
     wave_shuffle,
 )
-from terrazzo.lang.ops.indices import lanes, span
+from terrazzo.lang.ops.indices import Lanes, Span, lanes, span
 from terrazzo.lang.ops.instructions import (
     await_copies,
     commit_copies,
@@ -150,12 +150,14 @@ __all__ = [
     "Feed",
     "Graph",
     "Index",
+    "Lanes",
     "Layout",
     "MatrixAtom",
     "Pipeline",
     "QuantizedTensor",
     "RaceError",
     "Scalar",
+    "Span",
     "Stream",
     "Target",
     "Tensor",

@@ -1,4 +1,4 @@
-"""Context managers that leave nothing set, wherever Ctrl-C falls.
+"""Context managers that restore their state even if Ctrl-C interrupts their entry or exit.
 
 Python can raise `KeyboardInterrupt` after `__enter__` has done its work, or before the first line of
 `__exit__`, and no `try` in either method covers that. But a `with` statement looks up `__exit__` before it

@@ -27,7 +27,9 @@ MOVED_MODULES = {
 }
 
 # For a moved module, each released name that its replacement lacks, and that object's path today.
-MOVED_NAMES: dict[str, Mapping[str, str]] = {}
+MOVED_NAMES: dict[str, Mapping[str, str]] = {
+    "verify.amd.emulator.meanings": {"MEANINGS": "verify.amd.emulator.semantics.SEMANTICS"},
+}
 
 
 def _find(path: str) -> object:

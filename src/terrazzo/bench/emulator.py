@@ -12,8 +12,8 @@ from rich.table import Table
 
 import terrazzo as tz
 from terrazzo.bench import accuracy, operands
-from terrazzo.verify.amd.emulator.facts import FACTS
-from terrazzo.verify.amd.emulator.loading import forget_translations
+from terrazzo.verify.amd.emulator.translation import forget_translations
+from terrazzo.verify.amd.isa.chips import CHIPS
 
 # M, N and K; the goal in seconds; and how many runs the median is of.
 SHAPES = (((256, 256, 384), 0.14, 9), ((1024, 1024, 7168), 30.0, 1))
@@ -68,10 +68,10 @@ def main(
     as_json: Annotated[bool, typer.Option("--json", help="Print the rows as JSON.")] = False,
 ) -> None:
     """Times the emulator on two GEMMs, in seconds on one thread."""
-    if unknown := set(chips or ()) - set(FACTS):
-        raise typer.BadParameter(f"{', '.join(sorted(unknown))} is not one of {', '.join(FACTS)}")
+    if unknown := set(chips or ()) - set(CHIPS):
+        raise typer.BadParameter(f"{', '.join(sorted(unknown))} is not one of {', '.join(CHIPS)}")
     rows = [
-        measure(chip, shape, runs) | {"goal": goal} for shape, goal, runs in SHAPES for chip in chips or FACTS
+        measure(chip, shape, runs) | {"goal": goal} for shape, goal, runs in SHAPES for chip in chips or CHIPS
     ]
     if as_json:
         print(json.dumps(rows, indent=2))

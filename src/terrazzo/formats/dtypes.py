@@ -19,7 +19,7 @@ class DType:
 
     @property
     def itemsize(self) -> int:
-        """Bytes in memory."""
+        """The size of one element, in bytes."""
         return max(1, self.bits // 8)
 
     @property
@@ -37,7 +37,7 @@ class DType:
 
     @property
     def is_power_of_two(self) -> bool:
-        """Whether it is only an exponent, with no sign and no zero."""
+        """Whether the type is only an exponent, with no sign and no zero, as E8M0 is."""
         return self.is_float and not self.mantissa_bits
 
     @property

@@ -18,7 +18,7 @@ from terrazzo.formats.dtypes import (
 
 @dataclass(frozen=True, eq=False)
 class Scheme:
-    """Each `block` (rows, columns) of `element` codes shares one multiplier. Equal to its own name.
+    """A quantisation scheme: each `block` of `element` codes shares one scale. It equals its own name.
 
     A size of None spans the whole axis. `extra` names a third tensor that the scheme may have: an offset
     that is added to each value of a block, or a scale of the whole matrix.
@@ -32,7 +32,7 @@ class Scheme:
 
     @property
     def codes_per_byte(self) -> int:
-        """Where there are two, the first is in the low nibble."""
+        """How many codes a byte holds. Where there are two, the first is in the low nibble."""
         return 8 // self.element.bits
 
     @property

@@ -1,4 +1,4 @@
-"""What a function does to memory."""
+"""Memory effects: which pointers a function reads and writes through."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ def global_accesses(function: Function, *, only_writes: bool = False) -> list[Op
 
 
 def written_parameters(function: Function) -> list[int]:
-    """The pointer parameters that it, or a kernel that it launches, may write through."""
+    """The pointer parameters that the function, or a kernel that it launches, may write through."""
     return _parameters_behind(function, lambda op: op.operands[:1] if op.name in _WRITES else ())
 
 

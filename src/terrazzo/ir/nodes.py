@@ -31,7 +31,7 @@ class Location(NamedTuple):
 
     @property
     def brief(self) -> str:
-        """Without the folder, so that compiled code does not depend on where its source lies."""
+        """The file name and line, with no folder, so that compiled code does not depend on where it lies."""
         return f"{basename(self.file)}:{self.line}"
 
     def __str__(self) -> str:

@@ -6,7 +6,7 @@ from terrazzo.ir.nodes import Block, Function, Op, Var
 
 
 def print_function(function: Function) -> str:
-    """The kernels that the function launches, then the function."""
+    """The IR of the kernels that `function` launches, then its own, as text."""
     functions = function.with_kernels()
     names = {each: f"@{each.name}.{number}" for number, each in enumerate(functions)}
     return "\n".join(line for each in functions for line in _Printer(names).function(each))

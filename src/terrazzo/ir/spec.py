@@ -26,7 +26,7 @@ class Spec(NamedTuple):
 
 
 def _alike(types: Types) -> bool:
-    """Of one shape. A layout that is not yet assigned agrees with any."""
+    """Whether the types have one shape and layout. A layout that is not yet assigned agrees with any."""
     layouts = {type.layout for type in types} - {None}
     return len({(type.shape, type.is_tile, type.space) for type in types}) == 1 and len(layouts) <= 1
 

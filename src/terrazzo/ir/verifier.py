@@ -13,7 +13,7 @@ _ONLY_IN = {
 
 
 class InvalidIRError(RuntimeError):
-    """A fault in Terrazzo, not in the user's kernel."""
+    """The IR breaks its specification: a bug in Terrazzo, not in the user's kernel."""
 
 
 def verify(function: Function, *, tiles_allowed: bool = True) -> None:

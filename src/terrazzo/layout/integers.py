@@ -42,7 +42,7 @@ def is_static(*values: Integer) -> bool:
 
 
 def same(left: Integer, right: Integer) -> bool:
-    """Whether the two are known to be equal."""
+    """Whether two integers are known to be equal."""
     return left is right or (type(left) is int and type(right) is int and left == right)
 
 

@@ -101,7 +101,7 @@ def right_inverse(layout: Layout) -> Layout:
 
 
 def _moving(leaves: list[Leaf]) -> list[_Placed]:
-    """The leaves that can change the offset."""
+    """The leaves whose size and stride let them change the offset."""
     return [
         _Placed(leaf, position)
         for position, leaf in enumerate(leaves)

@@ -49,7 +49,7 @@ def depth(tree: Nested) -> int:
 
 
 def congruent(left: Nested, right: Nested) -> bool:
-    """Whether the two are nested alike."""
+    """Whether two nested tuples have the same structure."""
     if isinstance(left, tuple) and isinstance(right, tuple):
         return len(left) == len(right) and all(map(congruent, left, right))
     return not isinstance(left, tuple) and not isinstance(right, tuple)

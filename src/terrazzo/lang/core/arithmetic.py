@@ -38,7 +38,7 @@ def float_type(*operands: Any) -> tuple[Type, bool]:
 
 
 def apply(name: str, type: Type, weak: bool, *operands: Any) -> Any:
-    """One IR operation on operands brought to `type`."""
+    """Emits one IR operation, on operands coerced to `type`."""
     return Value(emit(name, [coerce(each, type) for each in operands], type).var, weak)
 
 
@@ -210,6 +210,7 @@ SEMANTICS |= {
     "/": _divide,
     "//": lambda a, b: divide_and_remainder(a, b)[0],
     "%": lambda a, b: divide_and_remainder(a, b)[1],
+    "divmod": divide_and_remainder,
     "**": _power,
     "&": partial(_bitwise, "and", "&"),
     "|": partial(_bitwise, "or", "|"),

@@ -85,7 +85,7 @@ def open_control(name: str, entry: State, *operands: Value) -> Join:
 
 
 class Diverged(Exception):
-    """No path goes on from the expression that is being traced."""
+    """Raised while tracing an expression after which no path continues."""
 
 
 def finish_value(join: Join, what: str) -> Any:
@@ -133,7 +133,7 @@ def check(condition: Any, error: type[Exception], *parts: Any) -> None:
 
 
 class Loop:
-    """The two jumps that a loop's body can take."""
+    """The jumps out of a loop's body: to its exit, and along its back edges."""
 
     def __init__(self, exit: Join) -> None:
         self.exit = exit
@@ -145,7 +145,7 @@ class Loop:
 
 
 def _checkpoint() -> Callable[[], None]:
-    """A function that takes back everything traced from now on."""
+    """Returns a function that rolls back everything traced from now on."""
     builder = current()
     block, length = builder.block, len(builder.block.ops)
     edge_counts = [len(edges) for edges in builder.open_edges]

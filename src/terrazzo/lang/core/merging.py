@@ -34,7 +34,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Unusable:
-    """What a variable holds when no one value can stand for it. Only reading it is an error."""
+    """Marks a variable that has no one type where paths merge. Only reading it is an error."""
 
     reason: str
 
@@ -114,7 +114,7 @@ def varying(tree: Any) -> Any:
 
 
 def unify(template: Any, other: Any) -> Any:
-    """A template that holds both. It is `template` itself where that already does."""
+    """A template that covers `template` and `other`. It is `template` itself where that already does."""
     if template is other or isinstance(template, Unusable):
         return template
     if isinstance(other, Unusable):

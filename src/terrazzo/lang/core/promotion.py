@@ -32,7 +32,7 @@ def is_constant(value: object) -> bool:
 
 
 def operand(value: Any) -> Any:
-    """A number or a Value; a span stands for its indices."""
+    """Checks an operand of arithmetic: a number or a Value. A span becomes the tile of its indices."""
     if isinstance(value, int | float) or (isinstance(value, Value) and not value.type.is_pointer):
         return value
     if hasattr(value, "indices_tile"):
@@ -197,7 +197,7 @@ def coerce(value: Any, type: Type) -> Value:
 
 
 def assignable(value: Any, type: Type) -> Value:
-    """`value` as it is stored. Only a conversion that drops a fraction has to be spelled out."""
+    """Converts `value` for a store as `type`. Only dropping a fraction needs an explicit conversion."""
     value = operand(value)
     is_float = isinstance(value, float) or (isinstance(value, Value) and value.dtype.is_float)
     if is_float and not type.dtype.is_float:

@@ -124,6 +124,7 @@ class Value:
     __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
     __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", True)
     __mod__, __rmod__ = _operator("%"), _operator("%", True)
+    __divmod__, __rdivmod__ = _operator("divmod"), _operator("divmod", True)
     __pow__, __rpow__ = _operator("**"), _operator("**", True)
     __and__, __rand__ = _operator("&"), _operator("&", True)
     __or__, __ror__ = _operator("|"), _operator("|", True)

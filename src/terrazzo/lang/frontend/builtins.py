@@ -57,7 +57,7 @@ def elements(iterable: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def check_keys(*keys: Any) -> None:
-    """A dict would look a run-time value up by its identity."""
+    """Refuses run-time values as a dict's keys, which would be looked up by identity."""
     if is_run_time(keys):
         raise CompileError("a dict's keys should be compile-time constants; use if and elif, or a tensor")
 

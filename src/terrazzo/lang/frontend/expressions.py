@@ -110,7 +110,7 @@ def _identical(a: Any, b: Any) -> bool:
 
 
 class Expressions:
-    """One call of a traced function. `Statements` completes it."""
+    """Evaluates the expressions of one traced call. The subclass `Statements` executes its statements."""
 
     def __init__(self, function: FunctionType, source: Source, arguments: State) -> None:
         self.function = function

@@ -86,7 +86,7 @@ def function(python: _Callable) -> _Callable:
 
 
 class EntryPoint(Function):
-    """A function with a native signature."""
+    """A kernel or a program: a traced function that has a native signature."""
 
     kind: Literal["kernel", "program"]
 
@@ -141,7 +141,7 @@ def trace_entry(
 
 
 class KernelFunction(EntryPoint):
-    """A kernel, as programs see it."""
+    """A kernel, as a traced program launches it."""
 
     kind = "kernel"
 

@@ -17,7 +17,7 @@ def _definitions(text: str) -> dict[int, ast.FunctionDef]:
 
 
 class Source:
-    """Taken when the function is defined, so that a later edit to its file cannot change its meaning."""
+    """A function's source, read at definition, so that a later edit to its file cannot change its meaning."""
 
     def __init__(self, function: FunctionType) -> None:
         self.code = function.__code__
@@ -42,7 +42,7 @@ class Source:
 
     @cached_property
     def declarations(self) -> list[ast.expr | ast.stmt]:
-        """What changes the meaning of the whole function, even from a line that never runs."""
+        """The `yield`, `global` and `nonlocal` nodes, which affect the function even if they never run."""
         kinds = (ast.Yield, ast.YieldFrom, ast.Global, ast.Nonlocal)
         return [node for node in ast.walk(self.tree) if isinstance(node, kinds)]
 

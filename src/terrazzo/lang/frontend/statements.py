@@ -55,7 +55,7 @@ def _assigned_names(node: ast.AST) -> list[str]:
 
 
 def _storable(value: Any) -> Any:
-    """An iterator would be used up once while tracing, however often the code that reads it runs."""
+    """Refuses to store an iterator, which tracing would use up once, however often its reader runs."""
     charge(value)
     if any(issubclass(kind, Iterator) for kind in set(map(type, nodes(value)))):
         raise CompileError("an iterator cannot be kept or returned; wrap it in tuple()")
@@ -63,7 +63,7 @@ def _storable(value: Any) -> Any:
 
 
 def _trip_count(start: Any, stop: Any, step: Any) -> Any:
-    """Counted in unsigned integers, so that no bounds overflow it."""
+    """The trip count of `range(start, stop, step)`, computed unsigned so that no bounds overflow it."""
     if all(map(is_constant, (start, stop, step))):
         return len(range(start, stop, step))
     rising = step > 0
@@ -246,7 +246,7 @@ class Statements(Expressions):
 
     @contextmanager
     def _scope(self) -> Iterator[Callable[[State], None]]:
-        """Gives the jump to the end of the with statement."""
+        """Opens an IR scope, and yields the function that jumps to its end."""
         join = open_control("scope", self.variables)
         with current().inside(join.op.blocks[0]):
             yield join.arrive

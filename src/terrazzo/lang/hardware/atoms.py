@@ -1,4 +1,4 @@
-"""Hardware instructions as data."""
+"""Atoms: hardware instructions as data."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class MatrixAtom(Atom):
 
     @property
     def threads(self) -> int:
-        """How many threads run it together."""
+        """How many threads execute the instruction together."""
         return int(self.layouts[2][0].size)
 
     def divides(self, shape: tuple[int, int, int] | None) -> bool:

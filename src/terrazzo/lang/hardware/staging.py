@@ -1,4 +1,4 @@
-"""How to lay a matrix operand out in shared memory, so that its reads meet in no bank."""
+"""Chooses a matrix operand's swizzle or padding in shared memory, so that its reads are conflict-free."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _first_read(target: Target, layout: Layout, dtype: DType) -> tuple[int, ...]
 
 @cache
 def _best_swizzle(banks: Banks, addresses: tuple[int, ...], size: int) -> Swizzle:
-    """It moves chunks only within one line of banks, which keeps whole-line writes free of conflicts."""
+    """The swizzle with the fewest conflicts. It keeps chunks in their line, so writes stay conflict-free."""
     line_bits = (banks.count_for_wide_reads * WORD_BYTES).bit_length() - 1
     candidates = (
         Swizzle(bits, base, source - base)
@@ -43,7 +43,7 @@ def _best_swizzle(banks: Banks, addresses: tuple[int, ...], size: int) -> Swizzl
 
 
 def best_swizzle(target: Target, layout: Layout, dtype: DType) -> Swizzle:
-    """Of byte offsets."""
+    """The swizzle of byte offsets under which the matrix atom's reads have the fewest bank conflicts."""
     if target.banks is None:
         return Swizzle(0, _CHUNK_BITS, 0)
     addresses = _first_read(target, layout, dtype)

@@ -73,7 +73,7 @@ def _selected_type(view: Tensor, selectors: list[Any]) -> Type:
 
 
 def _unnested(view: Tensor, selectors: list[Any]) -> tuple[Tensor, list[Any]]:
-    """Each nested axis that a span covers exactly becomes an axis for each leaf, so its runs stay vectors."""
+    """Flattens each nested axis that a span covers exactly, so that its contiguous runs stay vectorised."""
     modes, spans = [], []
     for mode, selector in zip(view.modes, selectors, strict=True):
         starts_at_zero = isinstance(selector, Span) and is_constant(selector.start) and selector.start == 0
@@ -88,7 +88,7 @@ def _unnested(view: Tensor, selectors: list[Any]) -> tuple[Tensor, list[Any]]:
 
 
 def _tile_axes(view: Tensor, selectors: list[Any]) -> list[Value]:
-    """For each axis (start or indices, extent, stride), then the origin."""
+    """The operands of a tile access: (start or indices, extent, stride) for each axis, then the origin."""
     operands = []
     for selector, mode in zip(selectors, view.modes, strict=True):
         index, extent, stride = (

@@ -1,4 +1,4 @@
-"""One operand of a pipeline: where its tiles come from, and how each kind of copy atom moves one."""
+"""A pipeline's operands: their source in global memory, and how each kind of copy atom stages a tile."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _MAX_PADDED_ROW_BYTES, _MAX_TILE_COPY_BYTES = 1024, 1 << 15
 
 @dataclass(frozen=True, eq=False)
 class Feed(Record):
-    """Tiles of `shape` from the first rows of `source`: step s takes its columns from `s * shape[1]` on.
+    """An operand of `tz.Pipeline`: tiles of `shape` from the first rows of `source`, left to right.
 
     What lies outside the source is zero. `layout` is how a tile's row-major memory is read back, if not as
     `shape`. `convert` is a @tz.function from a vector of 16 bytes to another, applied on the way.
@@ -46,7 +46,7 @@ class Feed(Record):
 
 
 class Step(NamedTuple):
-    """The tile to fetch. What is known of it saves masks."""
+    """The tile to fetch. Knowing at compile time that it exists or is whole saves masks."""
 
     number: Any
     exists: Any = True
@@ -54,7 +54,7 @@ class Step(NamedTuple):
 
 
 def can_feed(source: Tensor, rows: int) -> Any:
-    """Whether tiles of this many rows can be copied from this matrix. If not, pad a copy of it."""
+    """Whether `source` is aligned for a `tz.Feed` of tiles with this many rows. If not, pad a copy of it."""
     if not isinstance(source, Tensor) or source.ndim != 2 or source.pointer.type.space != "global":
         raise CompileError(f"a feed's source should be a matrix in global memory, not {describe(source)}")
     (stride, step), size = source.modes.stride, source.dtype.itemsize
@@ -100,7 +100,7 @@ def _bytes_at(pointer: Value, offset: Any = 0) -> Tensor:
 
 
 def _multicast_mask(axis: int | None) -> Any:
-    """Workgroups are numbered within their cluster along x first."""
+    """The mask of the cluster's workgroups along `axis` from this one. They are numbered along x first."""
     sizes = current().function.cluster
     if axis is None or sizes[axis] == 1:
         return 0
@@ -110,7 +110,7 @@ def _multicast_mask(axis: int | None) -> Any:
 
 
 class Channel:
-    """How a feed fills a buffer in shared memory. Each thread or wave takes the same part of every tile."""
+    """Copies one feed into a shared-memory buffer. Each thread or wave takes the same part of every tile."""
 
     def __init__(self, feed: Feed, atom: CopyAtom | None) -> None:
         _check(feed)
@@ -155,7 +155,7 @@ class Channel:
         return Tensor(retype_pointer(buffer.pointer, self.dtype), self.layout, 0, Access(swizzle))
 
     def _place(self, turn: int, thread: Any) -> Any:
-        """Threads fill memory in order, as direct copies must. The swizzle decides what they fetch."""
+        """A thread's byte offset in the buffer. Direct copies fill it in order, so the source is swizzled."""
         return (turn * current().target.threads + thread) * CHUNK_BYTES
 
     def _source(self, turn: int, step: Step) -> tuple[Tensor, Any, Any]:
@@ -189,7 +189,7 @@ class Channel:
             self.registers[turn, lanes(0, CHUNK_BYTES)] = self.atom(*self._source(turn, step))
 
     def deposit(self, buffer: Tensor) -> None:
-        """Stores the tile that was fetched."""
+        """Stores the tile that `fetch` loaded, from registers to shared memory."""
         for turn in range(self.turns):
             place = buffer.shifted(self._place(turn, thread_id()))
             chunk = self._converted(self.registers[turn, lanes(0, CHUNK_BYTES)])
@@ -217,7 +217,7 @@ class Channel:
         )
 
     def copy_plainly(self, step: Step, buffer: Tensor) -> None:
-        """For a workgroup of one thread."""
+        """Copies a tile with plain loads and stores, for a workgroup of one thread."""
         source, count = self.feed.source, CHUNK_BYTES // self.dtype.itemsize
 
         def copy(number: Any, _: None) -> None:

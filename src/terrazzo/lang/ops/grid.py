@@ -1,4 +1,4 @@
-"""Where a thread is, and how the threads of a workgroup meet."""
+"""The thread hierarchy: grid, workgroup, wave and lane indices, barriers and shuffles."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ def _along(name: str, axis: int) -> Any:
 
 
 def program_id(axis: int = 0) -> Any:
-    """This workgroup's index in the grid."""
+    """This workgroup's index along one axis of the grid."""
     return _along("program_id", axis)
 
 
 def num_programs(axis: int = 0) -> Any:
-    """The grid's size."""
+    """The number of workgroups along one axis of the grid."""
     return _along("num_programs", axis)
 
 
@@ -75,7 +75,7 @@ def wave_shuffle(value: Any, lane: Any) -> Any:
 
 
 def set_workgroup(threads: int, cluster: tuple[int, ...] = (1,)) -> None:
-    """As a kernel's first statement: its threads on a GPU, and how many workgroups form a cluster."""
+    """Sets the workgroup's threads on a GPU, and its cluster's shape, as a kernel's first statement."""
     only_in("kernel", "tz.set_workgroup")
     builder, function = current(), current().function
     if builder.workgroup_is_settled or any(op.name != "scope" for op in function.body.walk()):

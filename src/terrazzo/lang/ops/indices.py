@@ -36,7 +36,7 @@ class _Size:
 
 @dataclass(frozen=True, eq=False)
 class Span(Record):
-    """Consecutive indices that select one axis of a tile. In arithmetic it is the int64 tile of them."""
+    """What `tz.span` gives: the consecutive indices of a tile's axis. In arithmetic, an int64 tile."""
 
     start: Any
     size: _Size
@@ -84,7 +84,7 @@ class Span(Record):
 
 @dataclass(frozen=True, eq=False)
 class Lanes(Record):
-    """Consecutive indices that select a vector."""
+    """What `tz.lanes` gives: consecutive indices that select a vector from a tensor."""
 
     start: Any
     size: _Size

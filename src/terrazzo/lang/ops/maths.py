@@ -26,12 +26,12 @@ def _extreme(name: str, a: Any, b: Any) -> Any:
 
 
 def minimum(a: Any, b: Any) -> Any:
-    """The smaller of each pair, or NaN where either is."""
+    """The elementwise minimum, or NaN where either operand is."""
     return _extreme("min", a, b)
 
 
 def maximum(a: Any, b: Any) -> Any:
-    """The larger of each pair, or NaN where either is."""
+    """The elementwise maximum, or NaN where either operand is."""
     return _extreme("max", a, b)
 
 
@@ -86,17 +86,17 @@ def sigmoid(x: Any) -> Any:
 
 
 def floor(x: Any) -> Any:
-    """Rounded down, in the same type."""
+    """Rounds `x` down, keeping its type."""
     return _rounding("floor", x)
 
 
 def ceil(x: Any) -> Any:
-    """Rounded up, in the same type."""
+    """Rounds `x` up, keeping its type."""
     return _rounding("ceil", x)
 
 
 def rint(x: Any) -> Any:
-    """Rounded to the nearest whole number, ties to even, in the same type."""
+    """Rounds `x` to the nearest integer, ties to even, keeping its type."""
     return _rounding("rint", x)
 
 

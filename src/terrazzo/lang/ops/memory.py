@@ -64,7 +64,7 @@ def _element(tensor: Any, index: Any) -> Value:
 
 
 def prefetch(tensor: Tensor, index: Any) -> None:
-    """Asks for the cache line of `tensor[index]`. The index may lie outside the tensor."""
+    """Prefetches the cache line of `tensor[index]`. The index may lie outside the tensor."""
     perform("prefetch", _element(tensor.unchecked() if isinstance(tensor, Tensor) else tensor, index))
 
 
@@ -85,25 +85,25 @@ def _atomic(combine: str, tensor: Tensor, index: Any, *values: Any) -> Any:
 
 
 def atomic_add(tensor: Tensor, index: Any, value: Any) -> Any:
-    """Adds to `tensor[index]`, and returns what was there."""
+    """Atomically adds `value` to `tensor[index]`, and returns the old value."""
     return _atomic("add", tensor, index, value)
 
 
 def atomic_max(tensor: Tensor, index: Any, value: Any) -> Any:
-    """Raises `tensor[index]` to at least `value`, and returns what was there."""
+    """Atomically raises `tensor[index]` to at least `value`, and returns the old value."""
     return _atomic("max", tensor, index, value)
 
 
 def atomic_min(tensor: Tensor, index: Any, value: Any) -> Any:
-    """Lowers `tensor[index]` to at most `value`, and returns what was there."""
+    """Atomically lowers `tensor[index]` to at most `value`, and returns the old value."""
     return _atomic("min", tensor, index, value)
 
 
 def atomic_exchange(tensor: Tensor, index: Any, value: Any) -> Any:
-    """Stores `value`, and returns what was there."""
+    """Atomically stores `value` at `tensor[index]`, and returns the old value."""
     return _atomic("exchange", tensor, index, value)
 
 
 def atomic_compare_exchange(tensor: Tensor, index: Any, expected: Any, value: Any) -> Any:
-    """Stores `value` if `expected` is there, and returns what was there."""
+    """Atomically stores `value` at `tensor[index]` if that equals `expected`, and returns the old value."""
     return _atomic("compare_exchange", tensor, index, expected, value)

@@ -41,7 +41,7 @@ def _choose_atom(feeds: Sequence[Feed], stages: int, atom: Any) -> CopyAtom | No
 
 
 class Pipeline:
-    """Brings each feed's tiles to shared memory ahead of their use. Every thread has to make the same calls.
+    """A multi-stage pipeline from global to shared memory. Every thread has to make the same calls.
 
     `stages` is the number of buffers for each feed. An asynchronous atom keeps all but one of them filling.
     Any other holds one more tile in registers, and gains nothing from more than two.
@@ -114,7 +114,7 @@ class Pipeline:
         return where(stage >= self._stages - turns, stage + (turns - self._stages), stage + turns)
 
     def next(self) -> tuple[Tensor, ...]:
-        """A view of each feed's next tile. It holds until the next call."""
+        """Waits for each feed's next tile, and returns views of them that are valid until the next call."""
         stage = self._counters[1]
         self._counters[1] = self._rotated(stage, 1)
         if self._atom is None:

@@ -46,26 +46,26 @@ def _numbers(x: Any) -> Value:
 
 
 def sum(x: Any, axis: int | None = None) -> Any:
-    """The sum along `axis`, or of everything. Booleans and 8- and 16-bit integers add up in int64."""
+    """The sum of a vector or tile, along `axis` or in all. Booleans and narrow integers add up in int64."""
     x = _numbers(x)
     return _reduce("add", cast(x, int64) if x.dtype.bits < 32 else x, axis)
 
 
 def max(x: Any, axis: int | None = None) -> Any:
-    """The largest along `axis`, or of everything; NaN if any is."""
+    """The maximum of a vector or tile, along `axis` or in all. NaN propagates."""
     return _reduce("max", _numbers(x), axis)
 
 
 def min(x: Any, axis: int | None = None) -> Any:
-    """The smallest along `axis`, or of everything; NaN if any is."""
+    """The minimum of a vector or tile, along `axis` or in all. NaN propagates."""
     return _reduce("min", _numbers(x), axis)
 
 
 def any(x: Any, axis: int | None = None) -> Any:
-    """Whether any element is non-zero."""
+    """Whether any element of a vector or tile is non-zero, along `axis` or in all."""
     return _reduce("or", truth(_shaped(x)), axis)
 
 
 def all(x: Any, axis: int | None = None) -> Any:
-    """Whether every element is non-zero."""
+    """Whether every element of a vector or tile is non-zero, along `axis` or in all."""
     return _reduce("and", truth(_shaped(x)), axis)

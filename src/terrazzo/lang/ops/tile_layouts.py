@@ -13,7 +13,7 @@ from terrazzo.layout.nested import flatten
 
 
 def bits_of(size: int, stride: int = 1) -> list[int]:
-    """The weights of an axis."""
+    """The weights of the index bits of an axis with this size and stride."""
     return [stride << bit for bit in range(size.bit_length() - 1)]
 
 
@@ -22,7 +22,7 @@ def axis_bits(shape: Sequence[int], axis: int) -> list[int]:
 
 
 def offsets_of(weights: Sequence[int]) -> list[int]:
-    """The offset for each setting of these bits, in counting order."""
+    """The offset for each value of the index bits with these weights, in counting order."""
     offsets = [0]
     for weight in weights:
         offsets += [offset + weight for offset in offsets]
@@ -44,7 +44,7 @@ def tile_layout(value_weights: Sequence[int], thread_weights: Sequence[int] = ()
 
 
 def coalesced_layout(shape: Sequence[int], threads: int, lanes: int, axis: int = -1) -> Layout:
-    """Each thread holds runs of up to `lanes` along the axis, and the next thread the next run."""
+    """A layout for coalesced accesses: adjacent threads hold adjacent runs of up to `lanes` along `axis`."""
     along, thread_bits = axis_bits(shape, axis % len(shape)), len(bits_of(threads))
     order = along + [bit for bit in bits_of(prod(shape)) if bit not in along]
     run = max(0, min(len(bits_of(lanes)), len(along), len(order) - thread_bits))

@@ -36,7 +36,7 @@ def splat(value: Any, lanes: int, dtype: DType | None = None) -> Vector:
 
 
 def vector(elements: Iterable[Any], dtype: DType | None = None) -> Vector:
-    """A vector of these scalars."""
+    """Builds a vector from scalars."""
     scalars = [operand(each) for each in elements]
     type = _vector_type(scalars, len(scalars), dtype)
     result = constant(tuple(each if is_constant(each) else 0 for each in scalars), type)
@@ -53,7 +53,7 @@ def _check_vector(value: Any) -> Vector:
 
 
 def permute(source: Vector, indices: Iterable[int], second: Vector | None = None) -> Vector:
-    """The lanes at these constant indices of `source`, followed by `second` if it is given."""
+    """Selects lanes by constant `indices` into `source`, or into `source` and `second` end to end."""
     source, picked = _check_vector(source), tuple(index.__index__() for index in indices)
     if second is not None and _check_vector(second).type != source.type:
         raise CompileError(f"cannot permute {source.type} with {second.type}; their types should match")
@@ -67,7 +67,7 @@ def permute(source: Vector, indices: Iterable[int], second: Vector | None = None
 
 
 def concat(*parts: Vector) -> Vector:
-    """Vectors of one dtype, end to end."""
+    """Concatenates vectors of one dtype."""
     if len({_check_vector(part).dtype for part in parts}) != 1:
         raise CompileError("tz.concat needs one or more vectors, all of one dtype")
     if len(parts) == 1:

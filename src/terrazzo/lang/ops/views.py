@@ -81,13 +81,13 @@ class Tensor(Record):
         return emit("address", (self.address(),), INDEX) % size == 0
 
     def view(self, dtype: DType) -> Tensor:
-        """The same memory as another dtype of the same width."""
+        """Reinterprets the memory as another dtype of the same width."""
         if check_dtype(dtype).bits != self.dtype.bits or bool_ in (dtype, self.dtype):
             raise CompileError(f"cannot view {self.dtype} as {dtype}; load a vector and .bitcast() it")
         return replace(self, pointer=retype_pointer(self.pointer, dtype))
 
     def with_layout(self, layout: Layout | SwizzledLayout) -> Tensor:
-        """This contiguous memory, addressed through another layout."""
+        """A view of this contiguous tensor through another layout."""
         if self.access.swizzle is not None:
             raise CompileError("a swizzled view cannot take another layout; start from the plain view")
         result = view_of(self.pointer, layout)
@@ -100,7 +100,7 @@ class Tensor(Record):
         return result
 
     def reshape(self, *shape: Any) -> Tensor:
-        """This contiguous memory in another row-major shape."""
+        """A view of this contiguous tensor in another row-major shape."""
         sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
         layout = row_major(*(scalar_index(size, "a size") for size in sizes))
         if self.access.checked:

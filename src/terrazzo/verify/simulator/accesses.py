@@ -17,7 +17,7 @@ from terrazzo.verify.simulator.code import Step
 from terrazzo.verify.simulator.memory import Allocation
 from terrazzo.verify.simulator.ordering import BY_WAVE, IN_FLIGHT, THREAD, TIME_SHIFT, time_of
 from terrazzo.verify.simulator.races import Action, Clash, History, Touch, Values
-from terrazzo.verify.simulator.thread_groups import Strand
+from terrazzo.verify.simulator.thread_groups import ThreadGroup
 
 _VERBS = {
     "read": ("reads", "read"),
@@ -64,46 +64,44 @@ class Accesses:
 
     # Operations
 
-    def load(self, step: Step, strand: Strand, pointer: Array) -> Array:
+    def load(self, step: Step, group: ThreadGroup, pointer: Array) -> Array:
         type = step.op.result.type
-        return _typed(self.load_bytes(step, strand, pointer, type.size * type.dtype.itemsize), type.dtype)
+        return _typed(self.load_bytes(step, group, pointer, type.size * type.dtype.itemsize), type.dtype)
 
-    def load_bytes(self, step: Step, strand: Strand, pointer: Array, size: int) -> Array:
-        data = self._read(self._whole(step, strand, pointer, size))
+    def load_bytes(self, step: Step, group: ThreadGroup, pointer: Array, size: int) -> Array:
+        data = self._read(self._whole(step, group, pointer, size))
         is_uniform = len(pointer) == 1 and self.batch.allocations[pointer[0, 1]].copies is None
-        return data[:1] if is_uniform else strand.spread(data)
+        return data[:1] if is_uniform else group.spread(data)
 
-    def store(self, step: Step, strand: Strand, pointer: Array, value: Array) -> None:
-        data = as_bytes(strand.own_rows(value))
-        self._write(self._whole(step, strand, pointer, data.shape[1]), data)
+    def store(self, step: Step, group: ThreadGroup, pointer: Array, value: Array) -> None:
+        data = as_bytes(group.own_rows(value))
+        self._write(self._whole(step, group, pointer, data.shape[1]), data)
 
-    def load_part(self, step: Step, strand: Strand, pointer: Array, *operands: Array) -> Array:
-        """The language splits a misaligned load into elements, which a copy instruction cannot do."""
+    def load_part(self, step: Step, group: ThreadGroup, pointer: Array, *operands: Array) -> Array:
+        """A masked vector load. Inside a copy instruction, a misaligned one is not split into elements."""
         return (
-            self.load(step, strand, pointer)
-            if self._is_copy
-            else self.gather(step, strand, pointer, *operands)
+            self.load(step, group, pointer) if self._is_copy else self.gather(step, group, pointer, *operands)
         )
 
-    def gather(self, step: Step, strand: Strand, pointer: Array, *operands: Array) -> Array:
-        rows, wanted = self._each_element(step, strand, pointer, operands)
-        result = strand.own_rows(operands[-1]).copy()
+    def gather(self, step: Step, group: ThreadGroup, pointer: Array, *operands: Array) -> Array:
+        rows, wanted = self._each_element(step, group, pointer, operands)
+        result = group.own_rows(operands[-1]).copy()
         if len(rows.threads):
             result[wanted] = _typed(self._read(rows), step.op.result.type.dtype)[:, 0]
-        return strand.spread(result)
+        return group.spread(result)
 
-    def scatter(self, step: Step, strand: Strand, pointer: Array, *operands: Array) -> None:
-        rows, wanted = self._each_element(step, strand, pointer, operands)
+    def scatter(self, step: Step, group: ThreadGroup, pointer: Array, *operands: Array) -> None:
+        rows, wanted = self._each_element(step, group, pointer, operands)
         if len(rows.threads):
-            self._write(rows, as_bytes(strand.own_rows(operands[-1])[wanted][:, None]))
+            self._write(rows, as_bytes(group.own_rows(operands[-1])[wanted][:, None]))
 
-    def atomic(self, step: Step, strand: Strand, pointer: Array, *operands: Array) -> Array:
+    def atomic(self, step: Step, group: ThreadGroup, pointer: Array, *operands: Array) -> Array:
         dtype, combine = step.op.result.type.dtype, step.op.attrs["combine"]
-        whole = self._whole(step, strand, pointer, dtype.itemsize)
+        whole = self._whole(step, group, pointer, dtype.itemsize)
         whole = whole._replace(alignment=dtype.itemsize)
         results = np.empty((len(whole.threads), 1), carrier(dtype))
         for allocation, rows, places, kept in self._located(whole, "atomic"):
-            storage, given = allocation.storage, [strand.own_rows(each)[kept] for each in operands]
+            storage, given = allocation.storage, [group.own_rows(each)[kept] for each in operands]
             self._check_initialised(allocation, rows, places)
             time = self._check_order(allocation, rows, places, "atomic")
             results[kept], has_changed = update_in_turn(storage, places, dtype, combine, given)
@@ -111,7 +109,7 @@ class Accesses:
             if time:
                 threads, words = rows.threads + self.batch.first_thread, storage.words(places)
                 self.batch.ordering.note_atomics(time, threads, words, acquires=step.observes)
-        return strand.spread(results)
+        return group.spread(results)
 
     # Which bytes
 
@@ -119,24 +117,24 @@ class Accesses:
     def _is_copy(self) -> bool:
         return self.atom is not None and self.atom.step.name == "copy"
 
-    def _whole(self, step: Step, strand: Strand, pointer: Array, size: int) -> _Rows:
+    def _whole(self, step: Step, group: ThreadGroup, pointer: Array, size: int) -> _Rows:
         alignment = CHUNK_BYTES if self._is_copy else step.op.attrs.get("align", self._least_alignment(step))
-        return _Rows(self._author(step), strand.threads, strand.own_rows(pointer), size, alignment)
+        return _Rows(self._author(step), group.threads, group.own_rows(pointer), size, alignment)
 
     def _each_element(
-        self, step: Step, strand: Strand, pointer: Array, operands: tuple[Array, ...]
+        self, step: Step, group: ThreadGroup, pointer: Array, operands: tuple[Array, ...]
     ) -> tuple[_Rows, Array]:
-        """From (offsets, mask, vector), or (stride, low, high, vector). Also gives the mask."""
+        """The active elements and the mask, from (offsets, mask) or (stride, low, high) operands."""
         *where, vector = operands
         if len(where) == 3:
             elements = np.arange(vector.shape[1])
             where = [where[0] * elements, (where[1] <= elements) & (elements < where[2])]
-        offsets, wanted = map(strand.own_rows, where)
+        offsets, wanted = map(group.own_rows, where)
         (owners, elements), size = wanted.nonzero(), vector.itemsize
-        pointers = strand.own_rows(pointer).take(owners, axis=0)
+        pointers = group.own_rows(pointer).take(owners, axis=0)
         pointers[:, 0] += offsets[wanted] * size
         alignment = self._least_alignment(step)
-        return _Rows(self._author(step), strand.threads[owners], pointers, size, alignment, elements), wanted
+        return _Rows(self._author(step), group.threads[owners], pointers, size, alignment, elements), wanted
 
     def _author(self, step: Step) -> Step:
         return self.atom.step if self.atom else step
@@ -147,7 +145,7 @@ class Accesses:
     def _located(
         self, rows: _Rows, action: Action
     ) -> Iterator[tuple[Allocation, _Rows, Array, Array | slice]]:
-        """For each allocation: its rows, their places in its storage, and which of all the rows they are."""
+        """Yields each allocation with its accesses, their byte offsets and their indices in `rows`."""
         numbers = rows.pointers[:, 1]
         parts: list[tuple[_Rows, Array | slice]] = [(rows, slice(None))]
         if (numbers != numbers[0]).any():
@@ -231,7 +229,7 @@ class Accesses:
         action: Action,
         values: Values | None = None,
     ) -> int:
-        """Gives the accesses' time, or 0 if no other thread can reach this memory."""
+        """Checks accesses for races. Returns their time, or 0 if no other thread can reach the memory."""
         history, batch = allocation.storage.history, self.batch
         if history is None:
             return 0

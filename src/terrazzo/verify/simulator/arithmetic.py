@@ -57,7 +57,7 @@ def _bits(x: Array) -> Array:
 
 
 def _float_extreme(pick: Computation, join_signs: Computation, a: Array, b: Array) -> Array:
-    """NumPy leaves open which of 0.0 and -0.0 it picks."""
+    """A minimum or maximum that orders -0.0 below 0.0, which NumPy leaves open."""
     return np.where(a == b, join_signs(_bits(a), _bits(b)).view(a.dtype), pick(a, b))
 
 
@@ -79,7 +79,7 @@ def elementwise(name: str, dtype: DType) -> Computation | None:
 
 
 def _fma_float32(a: Array, b: Array, c: Array) -> Array:
-    """The product is exact in float64. The sum is rounded to odd, which a second rounding cannot tell."""
+    """A float32 FMA: the product is exact in float64, and rounding the sum to odd avoids double rounding."""
     product = np.multiply(a, b, dtype=np.float64)
     total = product + c
     of_c = total - product
@@ -157,7 +157,7 @@ def _side_by_side(parts: list[Array]) -> Array:
 
 
 def _permute(op: Op) -> Computation:
-    """Most are a slice, or join two."""
+    """A permutation of lanes, done as slices, since most are one slice or the join of two."""
     lanes, indices = op.operands[0].type.size, op.attrs["indices"]
     breaks = [n for n, index in enumerate(indices) if not n or index != indices[n - 1] + 1 or index == lanes]
     runs = [
@@ -204,7 +204,7 @@ _MAKERS: dict[str, Callable[[Op], Computation]] = {
 
 
 def computation(op: Op, *, fuses: bool) -> Computation | None:
-    """The function of its operands that `op` is, if it is one. `fuses` says that the chip has an FMA."""
+    """The NumPy function that computes `op`, or None if `op` has effects. `fuses`: the chip has an FMA."""
     if op.name in _MAKERS:
         return _MAKERS[op.name](op)
     if op.name == "fma":

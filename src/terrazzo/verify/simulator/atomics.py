@@ -1,4 +1,4 @@
-"""What one step's atomics do to memory."""
+"""Applies one step's atomic operations to memory."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _EXCHANGES: dict[str, Computation] = {
 def update_in_turn(
     storage: Storage, places: Array, dtype: DType, combine: str, operands: list[Array]
 ) -> tuple[Array, bool]:
-    """Rows that share a place take turns, in order. Gives what each found, and whether any changed it."""
+    """Serialises atomics that share an address. Returns the old values, and whether memory changed."""
     update = elementwise(combine, dtype) or _EXCHANGES[combine]
     found = np.empty((len(places), 1), carrier(dtype))
 

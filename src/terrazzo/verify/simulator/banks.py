@@ -20,7 +20,7 @@ _PATTERNS_KEPT = 1 << 16
 
 @dataclass(frozen=True)
 class BankConflicts:
-    """The reads or the writes of one source line. Each wave's instructions count on their own."""
+    """The shared-memory bank conflicts of one source line's reads or writes, summed over waves."""
 
     location: Location | None
     is_write: bool
@@ -41,7 +41,7 @@ class BankCounter:
         self.known: dict[tuple[bytes, int, bool], int] = {}
 
     def count(self, step: Step, is_write: bool, issuers: Array, addresses: Array, size: int) -> None:
-        """`issuers` is a lane's number, plus the wave's size times a number for its instruction."""
+        """Counts a step's conflicts. An issuer is lane + wave size * the number of its instruction."""
         width = min(_WIDEST_ACCESS, size & -size)
         table = np.full((int(issuers.max()) // self.wave_size + 1, self.wave_size), _IDLE, np.int32)
         table.reshape(-1)[issuers] = addresses // WORD_BYTES
@@ -64,7 +64,7 @@ class BankCounter:
         return self.known[key]
 
     def by_line(self) -> list[BankConflicts]:
-        """The lines that have any, the worst first."""
+        """The source lines that have bank conflicts, the worst first."""
         totals: dict[tuple[Location | None, bool, bool], tuple[int, int]] = {}
         for (step, is_write), instructions in self.instructions.items():
             line = authors_line(step.op), is_write, step.is_in_loop

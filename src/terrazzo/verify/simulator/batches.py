@@ -1,4 +1,4 @@
-"""The workgroups that run at once, and their own memory."""
+"""A batch: the workgroups that are simulated together, with their shared and private memory."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from terrazzo.verify.simulator.races import History
 
 
 class Batch:
-    """Its threads are numbered from 0. Stamps and `Grid` add `first_thread` to that."""
+    """Workgroups that run together. Threads count from 0; stamps and `Grid` add `first_thread`."""
 
     def __init__(self, launch: LaunchState, workgroups: range) -> None:
         self.launch, self.workgroups, self.grid = launch, workgroups, launch.grid

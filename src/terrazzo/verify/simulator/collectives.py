@@ -1,4 +1,4 @@
-"""Steps that threads have to take together: barriers, shuffles and a wave's instructions."""
+"""Collective operations, which threads have to reach together: barriers, shuffles and wave-wide atoms."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.verify.simulator.arithmetic import Array
 from terrazzo.verify.simulator.batches import Batch
 from terrazzo.verify.simulator.code import Step
-from terrazzo.verify.simulator.thread_groups import Strand
+from terrazzo.verify.simulator.thread_groups import ThreadGroup
 
 
-class Meetings:
-    """Threads that miss a meeting are at fault, unless the scheduler has let some of them sleep."""
+class Collectives:
+    """Runs collectives. A thread that misses one is at fault, unless the scheduler has put it to sleep."""
 
     def __init__(self, batch: Batch) -> None:
         self.batch, self.grid = batch, batch.grid
@@ -31,49 +31,49 @@ class Meetings:
     def _by_workgroup(self, mask: Array) -> Array:
         return np.asarray(mask.reshape(-1, self.grid.workgroup_size).any(axis=1))
 
-    def end(self, step: Step, strand: Strand, *results: Array) -> None:
-        self.is_alive &= ~strand.mask
+    def end(self, step: Step, group: ThreadGroup, *results: Array) -> None:
+        self.is_alive &= ~group.mask
 
-    def falls_behind(self, strand: Strand) -> None:
-        self.is_out_of_step |= self._by_workgroup(strand.mask)
+    def falls_behind(self, group: ThreadGroup) -> None:
+        self.is_out_of_step |= self._by_workgroup(group.mask)
 
     # Who is missing
 
-    def _needed(self, step: Step, strand: Strand, operands: list[Array]) -> Array | None:
-        """The threads that have to take this step if the strand's do."""
+    def _needed(self, step: Step, group: ThreadGroup, operands: list[Array]) -> Array | None:
+        """The threads that have to join this collective, if those of `group` reach it."""
         atom, size = step.op.attrs.get("atom"), self.grid.wave_size
         if step.name in ("barrier", "shuffle"):
-            needed: Array = self._by_workgroup(strand.mask)[self.batch.workgroup_of] & self.is_alive
+            needed: Array = self._by_workgroup(group.mask)[self.batch.workgroup_of] & self.is_alive
             return needed
         if step.name == "wave_shuffle" and not self.shuffles_need_whole_wave:
             needed = np.zeros(self.batch.size, bool)
-            needed[self._source_threads(operands[1], size)[strand.threads]] = True
+            needed[self._source_threads(operands[1], size)[group.threads]] = True
             return needed
         if (
             step.name == "wave_shuffle"
             or getattr(atom, "threads", 1) > 1
             or getattr(atom, "kind", "") == "tile"
         ):
-            return strand.mask.reshape(-1, size).any(axis=1).repeat(size)
+            return group.mask.reshape(-1, size).any(axis=1).repeat(size)
         return None
 
-    def must_wait(self, step: Step, strand: Strand, operands: list[Array]) -> Array | None:
-        needed = None if strand.is_everyone else self._needed(step, strand, operands)
+    def must_wait(self, step: Step, group: ThreadGroup, operands: list[Array]) -> Array | None:
+        needed = None if group.is_everyone else self._needed(step, group, operands)
         waiting = np.zeros_like(self.is_out_of_step)
-        if needed is not None and (missing := needed & ~strand.mask).any():
+        if needed is not None and (missing := needed & ~group.mask).any():
             at_fault = missing & ~(self.is_alive & self.is_out_of_step[self.batch.workgroup_of])
             if at_fault.any():
-                self._report_missing(step, strand, int(at_fault.argmax()))
+                self._report_missing(step, group, int(at_fault.argmax()))
             waiting = self._by_workgroup(missing)
         if step.name == "barrier" and step.op.attrs["scope"] == "cluster":
-            waiting |= self._waits_for_cluster(step, self._by_workgroup(strand.mask) & ~waiting)
-        return strand.mask & waiting[self.batch.workgroup_of] if waiting.any() else None
+            waiting |= self._waits_for_cluster(step, self._by_workgroup(group.mask) & ~waiting)
+        return group.mask & waiting[self.batch.workgroup_of] if waiting.any() else None
 
-    def _report_missing(self, step: Step, strand: Strand, absent: int) -> NoReturn:
+    def _report_missing(self, step: Step, group: ThreadGroup, absent: int) -> NoReturn:
         batch, op = self.batch, step.op
         is_barrier = step.name in ("barrier", "shuffle")
         size = self.grid.workgroup_size if is_barrier else self.grid.wave_size
-        present = strand.threads[strand.threads // size == absent // size]
+        present = group.threads[group.threads // size == absent // size]
         what = f"a {step.name}" if is_barrier else op.attrs.get("atom", "tz.wave_shuffle")
         may_be_partial = step.name == "wave_shuffle" and not self.shuffles_need_whole_wave
         rule = "reads a lane that is not there" if may_be_partial else "needs them all"
@@ -85,15 +85,15 @@ class Meetings:
             batch.site("is not there" if self.is_alive[absent] else "has ended", absent, op),
         )
 
-    def never_meets(self, step: Step, strand: Strand) -> NoReturn:
-        operands = [strand.values[var] for var in step.operands]
-        needed = self._needed(step, strand, operands)
-        if needed is not None and (needed & ~strand.mask).any():
-            self._report_missing(step, strand, int((needed & ~strand.mask).argmax()))
+    def never_meets(self, step: Step, group: ThreadGroup) -> NoReturn:
+        operands = [group.values[var] for var in step.operands]
+        needed = self._needed(step, group, operands)
+        if needed is not None and (needed & ~group.mask).any():
+            self._report_missing(step, group, int((needed & ~group.mask).argmax()))
         self.batch.findings.stop(
             "divergent-barrier",
             "a workgroup of the cluster never arrives at this barrier",
-            self.batch.site("waits", strand.threads[0], step.op),
+            self.batch.site("waits", group.threads[0], step.op),
         )
 
     # Shuffles
@@ -102,7 +102,7 @@ class Meetings:
         threads: Array = (self.batch.threads & -size) + (lane[:, 0] & size - 1)
         return threads
 
-    def shuffle(self, step: Step, strand: Strand, value: Array, lane: Array) -> Array:
+    def shuffle(self, step: Step, group: ThreadGroup, value: Array, lane: Array) -> Array:
         size = self.grid.wave_size if step.name == "wave_shuffle" else self.grid.workgroup_size
         return value if len(value) == 1 else value.take(self._source_threads(lane, size), axis=0)
 
@@ -114,7 +114,7 @@ class Meetings:
         return teams
 
     def _waits_for_cluster(self, step: Step, is_here: Array) -> Array:
-        """A whole barrier arrives now, once, since it may have to wait for long."""
+        """The threads that must wait at a cluster barrier. An unsplit one arrives on the first try."""
         phase = step.op.attrs["phase"]
         if phase == "both":
             arrived = self.open["cluster"]
@@ -142,11 +142,11 @@ class Meetings:
             self.cluster_rounds[workgroups] += 1
             self.cluster_arrivals[workgroups, self.cluster_rounds[workgroups] % 2] = time
 
-    def barrier(self, step: Step, strand: Strand) -> None:
+    def barrier(self, step: Step, group: ThreadGroup) -> None:
         if self.grid.wave_size == 1:
             return
         phase, scope, memory = (step.op.attrs[name] for name in ("phase", "scope", "memory"))
-        workgroups, ordering = self._by_workgroup(strand.mask).nonzero()[0], self.batch.ordering
+        workgroups, ordering = self._by_workgroup(group.mask).nonzero()[0], self.batch.ordering
         self.is_out_of_step[workgroups] = False
         if phase == "arrive" or (phase == "both" and scope == "workgroup"):
             self._arrive(step, workgroups)

@@ -18,7 +18,7 @@ from terrazzo.verify.simulator.batches import Batch
 from terrazzo.verify.simulator.code import Step
 from terrazzo.verify.simulator.ordering import BY_WAVE, IN_FLIGHT, THREAD, TIME_SHIFT
 from terrazzo.verify.simulator.races import History, Touch
-from terrazzo.verify.simulator.thread_groups import Strand
+from terrazzo.verify.simulator.thread_groups import ThreadGroup
 
 _TILE_OPERANDS = "destination source stride rows width tile_rows tile_width padding multicast"
 # For each kind of copy, the operands that a wave passes only once, by position.
@@ -51,21 +51,21 @@ class Copies:
         # By cluster and operands: a thread that asked, its operation, and how often each workgroup did.
         self.multicasts: dict[tuple[int, ...], tuple[int, Op, Counter[int]]] = {}
 
-    def start(self, step: Step, strand: Strand, operands: list[Array]) -> AtomRun:
+    def start(self, step: Step, group: ThreadGroup, operands: list[Array]) -> AtomRun:
         kind = step.op.attrs["atom"].kind
         for position, name in _UNIFORM[kind].items():
-            self._check_uniform(step, strand, name, operands[position])
+            self._check_uniform(step, group, name, operands[position])
         if kind == "tile":
-            self._check_rows_aligned(step, strand, *operands[1:5])
-            self._note_multicasts(step, strand, operands[1:])
+            self._check_rows_aligned(step, group, *operands[1:5])
+            self._note_multicasts(step, group, operands[1:])
         return AtomRun(step, _FLAGS[kind])
 
-    def _check_uniform(self, step: Step, strand: Strand, name: str, value: Array) -> None:
+    def _check_uniform(self, step: Step, group: ThreadGroup, name: str, value: Array) -> None:
         if len(value) > 1:
-            rows, waves = strand.own_rows(value), strand.threads // self.batch.grid.wave_size
+            rows, waves = group.own_rows(value), group.threads // self.batch.grid.wave_size
             differs = (rows[1:] != rows[:-1]).any(axis=1) & (waves[1:] == waves[:-1])
             if differs.any():
-                before, thread = strand.threads[differs.argmax() :][:2]
+                before, thread = group.threads[differs.argmax() :][:2]
                 self.batch.findings.stop(
                     "divergent-wave",
                     f"{step.op.attrs['atom']} takes one {name} for a whole wave",
@@ -74,10 +74,10 @@ class Copies:
                 )
 
     def _check_rows_aligned(
-        self, step: Step, strand: Strand, source: Array, stride: Array, rows: Array, width: Array
+        self, step: Step, group: ThreadGroup, source: Array, stride: Array, rows: Array, width: Array
     ) -> None:
-        """The body of a tile's copy reads single bytes, which would pass any check."""
-        pointers, stride, rows, width = map(strand.own_rows, (source, stride, rows, width))
+        """Checks a tile copy's alignment. Its body reads single bytes, which would pass any check."""
+        pointers, stride, rows, width = map(group.own_rows, (source, stride, rows, width))
         starts = self.batch.address(pointers) | np.where(rows > 1, stride, 0)
         misaligned = (starts % CHUNK_BYTES != 0) & (rows > 0) & (width > 0)
         if misaligned.any():
@@ -87,21 +87,21 @@ class Copies:
                 "misaligned",
                 f"rows of {name} from byte {pointers[row, 0]:,}, {stride[row, 0]:,} bytes apart, have "
                 f"addresses that are not multiples of {CHUNK_BYTES}, which this copy needs",
-                self.batch.site("copies them", strand.threads[row], step.op),
+                self.batch.site("copies them", group.threads[row], step.op),
             )
 
-    def _note_multicasts(self, step: Step, strand: Strand, operands: list[Array]) -> None:
+    def _note_multicasts(self, step: Step, group: ThreadGroup, operands: list[Array]) -> None:
         if operands[-1].any():
-            grid, (source, *sizes) = self.batch.grid, map(strand.own_rows, operands)
+            grid, (source, *sizes) = self.batch.grid, map(group.own_rows, operands)
             requests = np.hstack([self.batch.address(source), *sizes])
-            for row in ((strand.threads % grid.wave_size == 0) & (requests[:, -1] != 0)).nonzero()[0]:
-                thread = int(strand.threads[row])
+            for row in ((group.threads % grid.wave_size == 0) & (requests[:, -1] != 0)).nonzero()[0]:
+                thread = int(group.threads[row])
                 cluster, member = divmod(thread // grid.workgroup_size, grid.cluster_size)
                 key = cluster, *requests[row].tolist()
                 self.multicasts.setdefault(key, (thread, step.op, Counter()))[2][member] += 1
 
     def check_multicasts(self) -> None:
-        """At the end: the chip merges requests, and sends nothing to a workgroup that made none."""
+        """Checks at the end that each workgroup in a multicast mask made the request, as the chip needs."""
         for (*_, mask), (thread, op, counts) in self.multicasts.items():
             named = [member for member in range(32) if mask >> member & 1]
             if sorted(counts) != named or len(set(counts.values())) > 1:
@@ -117,11 +117,11 @@ class Copies:
             threads = touch.threads - self.batch.first_thread
             self.flights.append(_Flight(history, touch, threads, self.committed[threads]))
 
-    def commit(self, step: Step, strand: Strand) -> None:
-        self.committed += strand.mask
+    def commit(self, step: Step, group: ThreadGroup) -> None:
+        self.committed += group.mask
 
-    def wait(self, step: Step, strand: Strand) -> None:
-        awaited = np.where(strand.mask, self.committed - step.op.attrs["pending"], 0)
+    def wait(self, step: Step, group: ThreadGroup) -> None:
+        awaited = np.where(group.mask, self.committed - step.op.attrs["pending"], 0)
         flights, self.flights = self.flights, []
         for flight in flights:
             lands = flight.groups < awaited[flight.threads]

@@ -1,4 +1,4 @@
-"""What the simulator reports."""
+"""The simulator's findings."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _calls(location: Location | None) -> Iterator[Location]:
 
 
 def authors_line(op: Op) -> Location | None:
-    """The innermost line that is not the language's own. Operators count as users of the language."""
+    """The innermost source line of `op` outside the language itself. Operators count as user code."""
     for location in _calls(op.location):
         file = Path(location.file)
         if not file.is_relative_to(_PACKAGE) or file.is_relative_to(_OPERATORS):
@@ -60,7 +60,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Finding:
-    """One mistake. The first site is where it showed; a second is the access that it clashes with."""
+    """One bug that the simulator found. The first site shows it; a second is the conflicting access."""
 
     kind: Kind
     kernel: str
@@ -72,7 +72,7 @@ class Finding:
 
 
 class SimulationError(RuntimeError):
-    """A simulated launch has `findings`."""
+    """Raised when a simulated launch has bugs, which `findings` lists."""
 
     def __init__(self, findings: Sequence[Finding]) -> None:
         super().__init__(tuple(findings))
@@ -85,7 +85,7 @@ class SimulationError(RuntimeError):
 
 
 class Findings:
-    """Those of one launch: the first of each kind, for each line or pair of lines."""
+    """The findings of one launch: the first of each kind, for each line or pair of lines."""
 
     def __init__(self, kernel: str) -> None:
         self.kernel = kernel
@@ -100,6 +100,6 @@ class Findings:
         self._first.setdefault(key, Finding(kind, self.kernel, message, sites))
 
     def stop(self, kind: Kind, message: str, *sites: Site) -> NoReturn:
-        """For a mistake after which the launch cannot go on."""
+        """Records a finding after which the launch cannot go on, and raises."""
         self.add(kind, message, *sites)
         raise SimulationError(self.all)

@@ -1,4 +1,4 @@
-"""What all the workgroups of one launch share."""
+"""The state that all the workgroups of one launch share."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class LaunchState:
         return self._bodies[id(atom)]
 
     def batches(self) -> list[range]:
-        """Whole clusters of workgroups."""
+        """Splits the grid into batches of whole clusters."""
         grid, steps = self.grid, self.code.steps
         polls = any(step.name == "latch" and step.observes for step in steps)
         scratch = sum(

@@ -1,4 +1,4 @@
-"""The bytes behind pointers."""
+"""Simulated memory: allocations, their storage, and which bytes are initialised."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Storage:
         return cls(np.zeros(size, np.uint8), np.zeros(size, bool))
 
     def _window(self, array: Array, size: int) -> Array:
-        """Element n is the `size` bytes from byte n on."""
+        """A sliding window over `array`, whose element n is the `size` bytes from byte n on."""
         key = id(array), size
         if key not in self._windows:
             kind = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
@@ -52,27 +52,27 @@ class Storage:
             window[places] = np.ones(rows.shape[1], bool).view(window.dtype)
 
     def first_uninitialised(self, places: Array, size: int) -> tuple[int, int] | None:
-        """A row, and a byte within it."""
+        """The first access that reads an uninitialised byte, and that byte's offset within it."""
         if self.initialised is None:
             return None
         known = self._window(self.initialised, size)[places].view(bool)
         return None if known.all() else divmod(int(known.argmin()), size)
 
     def words(self, places: Array) -> Array:
-        """Numbers that tell these places from all others, in any storage."""
+        """Keys for these byte offsets that are unique across all storages."""
         return places + self._name
 
 
 @dataclass(frozen=True)
 class Gaps:
-    """What lies between the elements of a strided tensor is not the tensor's."""
+    """The gaps between a strided tensor's elements, which are out of bounds."""
 
     run: int  # adjacent bytes
     axes: tuple[tuple[int, int], ...]  # the sizes and byte strides that repeat a run, outermost first
 
     @classmethod
     def of(cls, region: Region) -> Gaps | None:
-        """None also where the axes overlap or interleave."""
+        """The gaps of `region`, or None if it has none, or if its axes overlap or interleave."""
         run = reach = itemsize = region.dtype.itemsize
         axes: list[tuple[int, int]] = []
         for stride, size in sorted(zip(map(abs, region.strides), region.shape, strict=True)):
@@ -122,7 +122,7 @@ def array_name(op: Op) -> str:
 def global_allocations(
     regions: Sequence[Region], initialised: MutableMapping[Region, Array]
 ) -> dict[Region, Allocation]:
-    """Tensors that overlap share one storage. `initialised` carries workspaces between launches."""
+    """An allocation for each region; overlapping ones share storage. `initialised` outlives the launch."""
     runs: list[list[Region]] = []
     end = 0
     for region in sorted(regions, key=lambda region: region.address):
@@ -147,7 +147,7 @@ def global_allocations(
 
 
 def region_of(address: int, regions: Sequence[Region]) -> Region:
-    """The one that a kernel's argument points into. A view that is empty may start outside it."""
+    """The region that a kernel's pointer argument points into. An empty view may start outside it."""
 
     def misfit(region: Region) -> tuple[int, bool, int]:
         distance = max(0, region.address - address, address - (region.address + max(region.size, 1) - 1))

@@ -34,7 +34,7 @@ def time_of(stamp: int) -> int:
 
 @dataclass
 class _Past:
-    """What is known to come before one thread's present, from the end of the log back to entry `searched`."""
+    """A thread's vector clock, built by searching the log from its end back to entry `searched`."""
 
     # For each thread, the time before which its accesses do.
     until: Array
@@ -46,7 +46,7 @@ class _Past:
 
 @dataclass
 class _Barrier:
-    """Workgroups that passed it, each after all that the threads of its team did before they arrived."""
+    """A logged barrier. Each workgroup that passed it follows all that its team did before arriving."""
 
     time: int
     spaces: tuple[str, ...]
@@ -65,7 +65,7 @@ class _Barrier:
 
 @dataclass
 class _Atomics:
-    """One step's, in the order in which they ran. Each releases; it acquires if its result is read."""
+    """One step's logged atomics, in execution order. Each releases, and acquires if its result is read."""
 
     time: int
     threads: Array
@@ -127,7 +127,7 @@ class Ordering:
         self.pasts.clear()
 
     def unordered(self, stamps: Array, threads: Array, space: str) -> Array | None:
-        """Which stamps do not come before the present of their row's thread, or None if all do."""
+        """Which `stamps` do not happen before the thread of their row, or None if all do."""
         if stamps.max() < self.settled[space]:
             return None
         grid = self.grid
@@ -153,7 +153,7 @@ class Ordering:
         return unordered if unordered.any() else None
 
     def _past(self, viewpoint: int, space: str, oldest: int) -> Array:
-        """The viewpoint is a thread's number, or the complement of a workgroup's."""
+        """The vector clock of `viewpoint`: a thread's number, or the complement of a workgroup's."""
         past = self.pasts.get((viewpoint, space))
         if past is None:
             if len(self.pasts) * self.grid.threads > _PASTS_KEPT:

@@ -1,4 +1,4 @@
-"""Remembers who last touched each part of a memory, and finds the accesses that nothing orders."""
+"""The race detector: shadow memory of the last accesses, checked against the happens-before order."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Touch(NamedTuple):
 
 
 class Values(NamedTuple):
-    """The bytes at a write's places."""
+    """The bytes that a write finds, stores and leaves."""
 
     before: Array
     written: Array
@@ -56,7 +56,7 @@ class Clash(NamedTuple):
 
 
 class History:
-    """Cells shrink to fit the finest access so far, and only pages that have been touched have any."""
+    """The shadow of one storage. Its cells shrink to the finest access, and pages are allocated on use."""
 
     def __init__(self, size: int, space: str, ordering: Ordering) -> None:
         self.space, self.ordering = space, ordering
@@ -95,7 +95,7 @@ class History:
         return self.stamps[action, slot]
 
     def access(self, touch: Touch, values: Values | None = None) -> list[Clash]:
-        """Records the accesses. Only a write has `values`."""
+        """Records the accesses, and returns their races. Only a write has `values`."""
         cells = self._cells(touch)
         clashes, repeats = self._with_earlier(touch, cells, values)
         latest, stamps = self._slot(touch.action, _LATEST), touch.stamps[:, None]
@@ -125,7 +125,7 @@ class History:
                 self._slot(action, slot)[cells[is_kept]] = displaced[is_kept]
 
     def _with_earlier(self, touch: Touch, cells: Array, values: Values | None) -> tuple[list[Clash], Array]:
-        """Also gives the stamps of the latest writes, where this access only repeats them."""
+        """Finds races with earlier accesses, and the stamps of the writes that this one only repeats."""
         clashes: list[Clash] = []
         threads, repeats, superseded = touch.threads, np.zeros_like(cells), None
         for action, slot in _CLASHES[touch.action]:
@@ -149,7 +149,7 @@ class History:
         return clashes, repeats
 
     def _are_harmless(self, touch: Touch, writes: Array, values: Values | None) -> Array:
-        """Threads may store the same value with the same operation, and each may then read it back."""
+        """Which races are benign: threads may store one value by one operation, and then read it back."""
         harmless = np.zeros(writes.shape, bool)
         if values is None and not self.joint_writes:
             return harmless

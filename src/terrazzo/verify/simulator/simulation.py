@@ -19,7 +19,7 @@ DEFAULT_STEP_LIMIT = 5_000_000
 
 
 class Simulation(HostDevice):
-    """What `with tz.simulate(...)` gives: the findings and bank conflicts of its launches so far."""
+    """The device of `tz.simulate`, with the `findings` and bank conflicts of its launches so far."""
 
     def __init__(self, target: AnyTarget, *, raises: bool, step_limit: int) -> None:
         super().__init__(target)

@@ -1,4 +1,4 @@
-"""Groups of threads that are at the same step."""
+"""Thread groups: the threads that are converged at one step."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from terrazzo.ir.nodes import Var
 from terrazzo.verify.simulator.arithmetic import Array
 
 
-class Strand:
-    """Its values have rows for all the threads of the batch; only those under `mask` mean anything."""
+class ThreadGroup:
+    """Converged threads. Values have a row for each thread of the batch, valid only under `mask`."""
 
     __slots__ = ("is_everyone", "mask", "place", "threads", "values")
 
@@ -18,21 +18,21 @@ class Strand:
         self.threads = mask.nonzero()[0]
         self.is_everyone = len(self.threads) == len(mask)
 
-    def part(self, mask: Array) -> Strand:
-        return Strand(self.place, mask, self.values.copy())
+    def part(self, mask: Array) -> ThreadGroup:
+        return ThreadGroup(self.place, mask, self.values.copy())
 
-    def joined(self, other: Strand) -> Strand:
-        """What only one of the two holds is no longer needed."""
+    def joined(self, other: ThreadGroup) -> ThreadGroup:
+        """Reconverges two groups. A value that only one of them holds is dead, and is dropped."""
         chosen, theirs = self.mask[:, None], other.values
         values = {
             var: value if value is theirs[var] else np.where(chosen, value, theirs[var])
             for var, value in self.values.items()
             if var in theirs
         }
-        return Strand(self.place, self.mask | other.mask, values)
+        return ThreadGroup(self.place, self.mask | other.mask, values)
 
     def own_rows(self, value: Array) -> Array:
-        """One row for each of its threads."""
+        """The rows of `value` that belong to this group's threads."""
         if len(value) == 1:
             return value.repeat(len(self.threads), axis=0)
         return value if self.is_everyone else value[self.threads]

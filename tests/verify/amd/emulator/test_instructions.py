@@ -6,7 +6,7 @@ import pytest
 from amd_assembly import WAVE_SIZES
 from verify.amd.emulator.support import compute
 
-from terrazzo.verify.amd.emulator.semantics import MEANINGS
+from terrazzo.verify.amd.emulator.semantics import SEMANTICS
 from terrazzo.verify.amd.emulator.semantics.table import alu
 
 LANE = np.arange(64)
@@ -219,4 +219,4 @@ def test_one_line_adds_an_instruction():
         x = LANE.astype(np.float32)
         each_gives("gfx942", {"v_cubema_f32 D, v10, 4.0, 1.0 div:2": np.maximum(x, 4)}, [x])
     finally:
-        del MEANINGS["v_cubema_f32"]
+        del SEMANTICS["v_cubema_f32"]

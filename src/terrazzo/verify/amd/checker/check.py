@@ -62,7 +62,7 @@ def rules_named(names: Iterable[str]) -> set[str]:
 def check_kernel(
     kernel: Kernel, dynamic_lds: int | None = None, instructions: Sequence[Instruction] | None = None
 ) -> KernelReport:
-    """`instructions` are the kernel's, for a caller that has decoded them already."""
+    """Checks one kernel. Pass its `instructions` if they have been decoded already."""
     if not 4 <= len(kernel.code) <= _MAX_CODE_BYTES:
         raise ValueError(
             f"{kernel.name} has {len(kernel.code)} bytes of code; the checker takes 4 to {_MAX_CODE_BYTES}"
@@ -84,7 +84,7 @@ def check_kernel(
 
 
 def _from_entry(kernel: Kernel, instructions: Sequence[Instruction]) -> Sequence[Instruction]:
-    """Older compilers begin a kernel that preloads arguments with a stop, for firmware that cannot."""
+    """Skips the trap that older compilers put first for firmware that cannot preload kernel arguments."""
     if instructions[0].opcode in ("s_trap", "s_endpgm"):
         for index, instruction in enumerate(instructions):
             if instruction.address == kernel.address + kernel.descriptor.skipped_bytes:

@@ -1,4 +1,4 @@
-"""Each chip's wait counters, and what an operation holds until they count it done.
+"""Each chip's wait counters, and the registers that an operation holds until its counter retires it.
 
 A counter counts several queues. Within an ordered queue, operations finish in the order of their issue, so a
 wait for `n` finishes every operation that has `n` later ones behind it, whatever the other queues hold.
@@ -61,7 +61,7 @@ QUEUES = {"gfx942": _GFX9, "gfx950": _GFX9, "gfx1201": _GFX12, "gfx1250": _GFX12
 
 @dataclass(frozen=True, eq=False)
 class Hold:
-    """An operation in a queue of one of `counters` holds the registers `takes` until it is counted done."""
+    """A rule that an operation counted by `counters` holds the registers `takes` until it retires."""
 
     rule: Rule
     counters: tuple[str, ...]
@@ -92,7 +92,7 @@ def _touches(effects: Effects) -> int:
 
 
 def _touches_unless_behind(kind: int) -> Callable[[Effects], int]:
-    """A later load in the same queue writes its registers later, so it needs no wait."""
+    """The registers that conflict with a load. A later load of the same in-order queue may overwrite them."""
     return lambda effects: effects.reads if effects.kind & (kind | k.FLAT) == kind else effects.touches
 
 

@@ -60,7 +60,7 @@ def check_declarations(program: Program, dynamic_lds: int) -> Iterator[Finding]:
 
 
 def _check_prologue(program: Program) -> Iterator[Finding]:
-    """The first vector memory instruction must be a dummy outside any clause, beside a `v_nop`."""
+    """Checks that the first VMEM instruction is a dummy outside any clause, beside a `v_nop`."""
     missing = [_ENTRY_ACCESSES, ("v_nop",)]
     for index in program.blocks[0]:
         instruction = program.instructions[index]

@@ -1,4 +1,4 @@
-"""What an instruction reads, writes and waits for: all that the rules need to know of it."""
+"""The registers that an instruction reads and writes, and the counters that it waits on."""
 
 import functools
 import operator
@@ -28,7 +28,7 @@ _MAX_CACHED = 1 << 17
 
 @dataclass(eq=False, slots=True)
 class Effects:
-    """Shared by every instruction of the same words, so `instruction.address` is that of any one of them."""
+    """An instruction's reads and writes. Equal encodings share one, so `instruction.address` is arbitrary."""
 
     instruction: Instruction
     kind: int

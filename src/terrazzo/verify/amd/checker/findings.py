@@ -1,4 +1,4 @@
-"""What the checker reports."""
+"""The checker's findings and reports."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +30,7 @@ def _line(instruction: Instruction) -> str:
 
 @dataclass(frozen=True)
 class Finding:
-    """`second` runs too soon after `first`. A rule about one instruction has no `first`."""
+    """A hazard: `second` runs too soon after `first`. A rule about one instruction has no `first`."""
 
     rule: Rule
     first: Instruction | None
@@ -102,7 +102,7 @@ class KernelReport:
 
 @dataclass(frozen=True)
 class Report:
-    """The result for one file."""
+    """The checker's result for one file: a report for each kernel."""
 
     kernels: tuple[KernelReport, ...]
 
@@ -124,7 +124,7 @@ class Report:
         return self.verdict == "clean"
 
     def refusal(self) -> str:
-        """The first findings in a binary that Terrazzo compiled, and what the kernel's author can do."""
+        """The error text for hazards in a binary that Terrazzo compiled, with the author's remedies."""
         found = "\n".join(kernel.describe(3) for kernel in self.kernels if kernel.findings)
         return (
             f"the checker found hazards in {found}\n"

@@ -33,7 +33,7 @@ _ABORT_TRAP = 2
 
 
 class Program:
-    """The instructions that a kernel's entry reaches. Instructions are known by their index."""
+    """The control-flow graph of a kernel's reachable instructions, which are known by their index."""
 
     def __init__(self, kernel: Kernel, instructions: Sequence[Instruction]) -> None:
         self.kernel, self.chip, self.instructions = kernel, CHIPS[kernel.chip], instructions
@@ -56,13 +56,13 @@ class Program:
                 self.preceding[successor].append(number)
 
     def following(self, number: int) -> list[int]:
-        """The blocks that may run after that one."""
+        """The successors of the basic block `number`."""
         return [self._number_at[index] for index in self.successors[self.blocks[number][-1]]]
 
     def solve(
         self, entry: State, run: Callable[[range, State], State], join: Callable[[State, State], State]
     ) -> None:
-        """Runs blocks until their states stop changing. A block's last run has its final state."""
+        """Iterates a forward dataflow analysis to its fixed point. A block's last run is the final one."""
         states, work, waiting = {0: entry}, [(0, 0)], {0}
         while work:
             sweep, number = heapq.heappop(work)
@@ -78,7 +78,7 @@ class Program:
                         heapq.heappush(work, (sweep + (successor <= number), successor))
 
     def _blocks(self) -> list[range]:
-        """In reverse postorder, so that only an edge that closes a loop leads to an earlier block."""
+        """The basic blocks in reverse postorder, so that only a back edge leads to an earlier block."""
         jumps = {index: targets for index, targets in self.successors.items() if targets != (index + 1,)}
         starts = {0, *itertools.chain.from_iterable(jumps.values())}
         blocks = {}

@@ -1,4 +1,4 @@
-"""Looks ahead from each instruction, along every path, for one that follows it too closely."""
+"""Checks wait states: looks along every path from each instruction for one that follows too closely."""
 
 import functools
 from collections.abc import Iterator
@@ -57,7 +57,7 @@ class _Path(NamedTuple):
 
 
 def _look_ahead(program: Program, first: int, opened: _Opened) -> Iterator[tuple[Gap, int, int, int, int]]:
-    """Each gap that is too short: its second's index, the registers, and the needed and actual length."""
+    """Yields each violated rule, its second instruction, the registers, and the needed and actual gap."""
     filled_by, longest, seconds, gaps = opened
     opener, successors, chip = program.effects[first], program.successors, program.chip.name
     busy = mfma_passes(opener, chip) - 1 if opener.kind & kinds.MFMA else 0

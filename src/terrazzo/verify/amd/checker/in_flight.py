@@ -1,4 +1,4 @@
-"""Follows the operations in flight along every path, and reports an instruction that needs one finished."""
+"""Finds missing waits: tracks the outstanding operations on every path, and the uses that need them."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -45,7 +45,7 @@ def check_in_flight(program: Program, modes: Sequence[int]) -> Iterator[Finding 
 
 
 def is_finished(queue: Queue, age: int, left: int | None = None) -> bool:
-    """Whether an operation of that age is done, once a wait has left at most `left` in flight."""
+    """Whether an operation `age` places back in `queue` has retired, after a wait that leaves `left`."""
     if left is None:
         return queue.ordered and queue.stalls and age >= queue.capacity
     return left == 0 or (queue.ordered and age >= left)
@@ -80,7 +80,7 @@ def _join(first: _State, second: _State) -> _State:
 
 @dataclass(slots=True)
 class _Pending:
-    """A group's operations while a block runs. Here they have the queues' clocks at issue, not ages."""
+    """A group's outstanding operations within a block, each with the queues' clocks at its issue."""
 
     held: _Held = field(default_factory=dict)
     registers: int = 0
@@ -133,7 +133,7 @@ class _Wave:
                 pending.registers |= registers
 
     def _unfinished(self, group: _Group, among: int) -> _Held:
-        """The group's operations that hold any of those registers, with their ages."""
+        """The group's outstanding operations that hold any register of `among`, with their ages."""
         found = {}
         for registers, (index, issued) in self.pending[group].held.items():
             if registers & among:
@@ -145,13 +145,13 @@ class _Wave:
         return found
 
     def _finish(self, group: _Group, registers: int) -> None:
-        """Finishes the operations that hold those registers, and the older ones of their queue."""
+        """Retires the operations that hold `registers`, and all older ones in their queue."""
         queue, held = group.queues[0], self.pending[group].held
         newest = max(issued[0] for taken, (_, issued) in held.items() if taken & registers)
         self._wait(queue, self.clocks[queue] - newest)
 
     def _wait(self, on: str | Queue, left: int) -> None:
-        """On one queue, or on all those of a counter."""
+        """Applies a wait that leaves `left` operations in one queue, or in each queue of a counter."""
         for group, pending in self.pending.items():
             for at, queue in enumerate(group.queues):
                 if on in (queue, queue.counter) and pending.held:
@@ -164,7 +164,7 @@ class _Wave:
                     pending.registers = union(pending.held)
 
     def _conflict(self, index: int, group: _Group, broken: int) -> None:
-        """Reports the newest operation in the way, and goes on as if the wait for it were there."""
+        """Reports the newest operation that holds `broken`, and continues as if it had been waited for."""
         hold, queue = group.hold, group.queues[0]
         in_the_way = self._unfinished(group, broken)
         if not in_the_way:

@@ -1,4 +1,4 @@
-"""Registers that an instruction picks at run time, by adding M0 to the number that it names."""
+"""Relative addressing of registers, in which M0 is added to a register's number at run time."""
 
 from terrazzo.verify.amd.checker import kinds
 from terrazzo.verify.amd.checker.effects import Effects
@@ -9,7 +9,7 @@ __all__ = ["reach_of_index"]
 
 
 def reach_of_index(effects: Effects, mode: int) -> int:
-    """Every register that the index could lead to: those from the named one up."""
+    """The registers that relative addressing could reach: the named one and all above it."""
     if effects.kind & kinds.INDEXED:
         file = VGPRS if effects.kind & kinds.VALU else SGPRS & ~(VCC | M0 | EXEC)
         named = effects.touches & file

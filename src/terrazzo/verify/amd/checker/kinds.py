@@ -1,4 +1,4 @@
-"""The classes of instructions that hazard rules speak of, as bits. Plain integers: they are tested often."""
+"""Instruction classes for the hazard rules, as bit flags. They are plain integers, for speed."""
 
 import functools
 import re

@@ -70,7 +70,7 @@ def _mfma(effects: Effects, chip: str) -> _Mfma:
 
 
 def mfma_passes(effects: Effects, chip: str) -> int:
-    """The wait states for which it keeps the next MFMA from issuing."""
+    """The wait states for which an MFMA keeps the next MFMA from issuing."""
     return _mfma(effects, chip).passes
 
 
@@ -83,7 +83,7 @@ def accumulator(effects: Effects) -> int:
 
 
 def factors(effects: Effects) -> int:
-    """A and B, with their scales or the index of a sparse one."""
+    """The registers of a matrix instruction's A and B, with their scales or sparsity index."""
     _, a, b, third, *scales = effects.operands
     return a | b | (third if _is_sparse(effects) else 0) | (scales[0] | scales[1] if len(scales) > 1 else 0)
 
@@ -119,7 +119,7 @@ def mfma_to_overwritten_accumulator(first: Effects, second: Effects, chip: str) 
 
 
 def wmma_to_valu(first: Effects, second: Effects, chip: str) -> int:
-    """In VALU instructions. A WMMA as the second needs one more."""
+    """The VALU instructions that must separate a WMMA from a dependent `second`; one more for a WMMA."""
     opcode, modifiers = first.instruction.opcode, first.instruction.modifiers
     only_fp4 = all(modifiers.get(f"matrix_{name}_fmt") == "MATRIX_FMT_FP4" for name in "ab")
     slots = 0 if chip == "gfx1201" else 1 if only_fp4 else _lookup(_WMMA_SLOTS, opcode)

@@ -1,4 +1,4 @@
-"""Which of the wave's modes may be on at each instruction."""
+"""Dataflow analysis of the wave's mode bits that may be set at each instruction."""
 
 from terrazzo.verify.amd.checker.flow import Program
 from terrazzo.verify.amd.isa.banks import MODE_REGISTER

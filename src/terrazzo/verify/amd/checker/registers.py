@@ -29,7 +29,7 @@ _FILES = {"s": (0, 1, 128), "v": (256, 2, 1024), "a": (2304, 2, 256)}  # First b
 
 
 def registers_from(file: str, first: int) -> int:
-    """That register and all above it."""
+    """The set of register `first` of `file` and all above it."""
     start, bits, count = _FILES[file]
     return (1 << bits * max(0, count - first)) - 1 << start + bits * first
 
@@ -62,7 +62,7 @@ def mask_of(operand: Operand) -> int:
 
 @functools.cache
 def numbered(register: Register) -> int:
-    """A number for its first dword, counting through all the files. A scalar register keeps its own."""
+    """The number of a register's first dword, counting through all files. An SGPR keeps its own number."""
     start, bits, _ = _FILES[register.file]
     return _number_of_bit(start + bits * register.first)
 
@@ -81,7 +81,7 @@ def _number_of_bit(bit: int) -> int:
 
 
 def names_of(mask: int) -> str:
-    """As the assembler writes them: `v[4:7], s2, vcc`."""
+    """The registers of `mask` in assembler syntax, such as `v[4:7], s2, vcc`."""
     names = []
     unnamed = mask & ~sum(_NAMES)
     for file, (start, bits, count) in _FILES.items():

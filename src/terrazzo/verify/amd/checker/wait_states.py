@@ -1,4 +1,4 @@
-"""Pairs of instructions that the hardware does not interlock, and how far apart the code must keep them."""
+"""The wait-state rules: instruction pairs with no hardware interlock, and the distance that each needs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ Part = Callable[[Effects], int]
 
 @dataclass(frozen=True, eq=False)
 class Gap:
-    """An instruction of kind `first`, then one of kind `second`, where `of_first` and `of_second` overlap."""
+    """A wait-state rule: kind `first`, then kind `second`, where `of_first` and `of_second` overlap."""
 
     rule: Rule
     first: int
@@ -64,7 +64,7 @@ def _operand(at: int) -> Part:
 
 
 def _data_sources(effects: Effects) -> int:
-    """Without a carry in or a selecting mask, which the hardware forwards."""
+    """An instruction's source registers, less a carry-in or select mask, which the hardware forwards."""
     if effects.instruction.opcode.startswith(("v_addc", "v_subb", "v_cndmask")):
         return effects.operands[-3] | effects.operands[-2]
     return effects.named
@@ -80,7 +80,7 @@ def _zero_flags(effects: Effects) -> int:
 
 
 def _partial_result(effects: Effects) -> int:
-    """A destination that is written shifted, which the forwarding path does not do."""
+    """The destination if it is written shifted, which the forwarding path cannot do."""
     opcode, modifiers = effects.instruction.opcode, effects.instruction.modifiers
     selectors = modifiers.get("op_sel")
     if isinstance(selectors, tuple) and not opcode.startswith(("v_pk_", "v_dot", "v_fma_mix", "v_permlane")):

@@ -68,7 +68,7 @@ class KernelDiff:
         }
 
     def describe(self, most: int | None = None) -> str:
-        """With at most `most` entries in each section."""
+        """The kernel's changes as text, with at most `most` entries in each section."""
         names = " -> ".join(dict.fromkeys(filter(None, (self.old_name, self.new_name))))
         is_whole = self.status in ("added", "removed")
         sections: dict[str, Sequence[object]] = {

@@ -151,7 +151,7 @@ def _compare(chip: str, old: _Build, new: _Build) -> KernelDiff:
 
 
 def _aligned(old: Sequence[Instruction], new: Sequence[Instruction]) -> Iterator[_Pair]:
-    """By opcode, so that another choice of registers does not hide what else changed."""
+    """Aligns two listings by opcode, so that another register allocation hides no other change."""
     numbers: dict[str, int] = {}
     tokens = [
         [
@@ -195,7 +195,7 @@ def _is_same(old: Instruction, new: Instruction, moved: dict[int, int]) -> bool:
 def _unmatched(
     old: Sequence[Finding], new: Sequence[Finding], moved: dict[int, int], was_rewritten: bool
 ) -> tuple[list[Finding], list[Finding]]:
-    """Findings are the same if they are at the same place, or, in rewritten code, name the same opcodes."""
+    """The findings lost and gained. They match by address or, in rewritten code, by their opcodes."""
 
     def opcodes(finding: Finding) -> Hashable:
         return finding.rule, finding.first and finding.first.opcode, finding.second.opcode

@@ -1,6 +1,6 @@
 """Runs AMD code objects without the GPU. docs/emulator.md describes it.
 
-`translation` turns each instruction into a few steps, as `meanings` says, and `native` runs the steps.
+`translation` turns each instruction into a few steps, as `semantics` says, and `native` runs the steps.
 All of that is imported on first use, since it needs the gpu extra.
 """
 
@@ -13,8 +13,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from terrazzo.verify.amd.emulator.errors import EmulationError
-from terrazzo.verify.amd.emulator.facts import FACTS
 from terrazzo.verify.amd.emulator.options import MAX_INSTRUCTIONS, Options
+from terrazzo.verify.amd.isa.chips import CHIPS
 
 if TYPE_CHECKING:
     from terrazzo.verify.amd.emulator.device import Emulator
@@ -53,9 +53,9 @@ def run_code_object(
     NumPy scalars, or None for a null pointer, in kernarg order. A fault raises `EmulationError`.
     """
     _require_extra()
-    from terrazzo.verify.amd.emulator import arguments, dispatch, loading, machine
+    from terrazzo.verify.amd.emulator import arguments, dispatch, machine, translation
 
-    options, program = Options.of(races, max_instructions), loading.load_kernel(path, kernel_name, chip)
+    options, program = Options.of(races, max_instructions), translation.load_kernel(path, kernel_name, chip)
     kernel = program.kernel
     shape = dispatch.Shape.of(kernel, grid, block, cluster, dynamic_lds)
     packed = arguments.pack_arguments(kernel, args)
@@ -65,9 +65,9 @@ def run_code_object(
 def emulate(
     target: str, *, races: bool = True, max_instructions: int = MAX_INSTRUCTIONS
 ) -> AbstractContextManager[Emulator]:
-    """Within it, kernels on host tensors are compiled for an AMD chip, and their binaries are emulated."""
-    if not isinstance(target, str) or target not in FACTS:
-        chips = ", ".join(FACTS)
+    """Inside `with tz.emulate("gfx950"):`, kernels compile for that chip and their binaries are emulated."""
+    if not isinstance(target, str) or target not in CHIPS:
+        chips = ", ".join(CHIPS)
         raise ValueError(f"target is {target!r}; it should be one of {chips} (tz.simulate runs the others)")
     _require_extra()
     from terrazzo.runtime.devices import use_device

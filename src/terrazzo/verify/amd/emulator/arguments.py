@@ -22,7 +22,7 @@ class Arguments(NamedTuple):
 
 
 def _buffer(tensor: Any, name: str) -> tuple[Any, int, Buffer]:
-    """The tensor as it is held, its first element's address, and all the bytes between its elements."""
+    """Returns the tensor to keep alive, its address, and the buffer that spans all its elements."""
     tensor, library = adopt(tensor, name)
     if isinstance(tensor, np.ndarray):  # Of any dtype, also those that the language lacks.
         if tensor.dtype.hasobject:
@@ -43,7 +43,7 @@ def _buffer(tensor: Any, name: str) -> tuple[Any, int, Buffer]:
 
 
 def _declared(kernel: Kernel, count: int) -> list[Argument]:
-    """Hand-written kernels list their padding as arguments, which a caller may give or leave out."""
+    """The kernel's explicit arguments. A caller may leave out the padding that hand-written kernels list."""
     explicit = [each for each in kernel.arguments if not each.kind.startswith("hidden")]
     unpadded = [each for each in explicit if not _is_padding(each)]
     return unpadded if count == len(unpadded) else explicit
@@ -76,7 +76,7 @@ def pack_arguments(kernel: Kernel, args: Sequence[Any]) -> Arguments:
 
 
 def _in_turn(values: list[bytes], data: bytes = b"") -> bytes:
-    """As a C struct. An empty value is a null pointer."""
+    """Appends `values` to `data` as the fields of a C struct. An empty value is a null pointer."""
     for value in values:
         value = value or bytes(_POINTER_BYTES)
         data += bytes(-len(data) % min(len(value) & -len(value), _POINTER_BYTES)) + value
@@ -84,7 +84,7 @@ def _in_turn(values: list[bytes], data: bytes = b"") -> bytes:
 
 
 def _as_declared(kernel: Kernel, values: list[bytes]) -> bytes:
-    """Several values may make up one argument, such as a struct."""
+    """Packs `values` at the metadata's offsets. Several values may fill one argument, such as a struct."""
     declared, data, number = _declared(kernel, len(values)), b"", 0
     wrong_count = f"args has {len(values)} values, but {kernel.name} takes {len(declared)} arguments"
     for argument in declared:

@@ -5,12 +5,12 @@ import struct
 from terrazzo.runtime.devices import HostDevice, Launch, target_named
 from terrazzo.verify.amd.emulator import machine
 from terrazzo.verify.amd.emulator.dispatch import Buffer, Shape
-from terrazzo.verify.amd.emulator.loading import load_binary
 from terrazzo.verify.amd.emulator.options import Options
+from terrazzo.verify.amd.emulator.translation import load_binary
 
 
 class Emulator(HostDevice):
-    """`launches` and `instructions` count what it has run."""
+    """The device of `tz.emulate`. `launches` and `instructions` count what it has run."""
 
     def __init__(self, target: str, options: Options) -> None:
         super().__init__(target_named(target))

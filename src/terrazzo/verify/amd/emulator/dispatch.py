@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from terrazzo.verify.amd.emulator.facts import FACTS
 from terrazzo.verify.amd.emulator.options import whole_number
 from terrazzo.verify.amd.isa.chips import CHIPS
 from terrazzo.verify.amd.isa.code_object import Kernel
@@ -56,7 +55,7 @@ class Shape:
 
     @classmethod
     def of(cls, kernel: Kernel, grid: Any, block: Any, cluster: Any, dynamic_lds: Any) -> "Shape":
-        """Refuses what the chip's driver would."""
+        """The shape of a launch of `kernel`. Raises for any that the chip's driver would refuse."""
         descriptor, dynamic_lds = kernel.descriptor, whole_number(dynamic_lds, "dynamic_lds")
         cluster = kernel.metadata.get(".cluster_dims", 1) if cluster is None else cluster
         stack = _DYNAMIC_STACK_BYTES if descriptor.properties & _USES_DYNAMIC_STACK else 0
@@ -71,17 +70,17 @@ class Shape:
         return x, y, z
 
     def _check(self, kernel: Kernel) -> None:
-        facts, name, declared = (
-            FACTS[kernel.chip],
+        chip, name, declared = (
+            CHIPS[kernel.chip],
             kernel.name,
             kernel.metadata.get(".max_flat_workgroup_size"),
         )
         threads = min(declared, MAX_THREADS) if isinstance(declared, int) else MAX_THREADS
         limits = (
             ("block has {} threads", math.prod(self.block), threads),
-            ("cluster has {} workgroups", math.prod(self.cluster), MAX_CLUSTER if facts.has_clusters else 1),
+            ("cluster has {} workgroups", math.prod(self.cluster), MAX_CLUSTER if chip.has_clusters else 1),
             ("grid has {} workgroups", math.prod(self.grid), MAX_WORKGROUPS),
-            ("grid has {} along y or z", max(self.clusters[1:]) * (facts.generation > 9), _MAX_PACKED_ID),
+            ("grid has {} along y or z", max(self.clusters[1:]) * (chip.generation > 9), _MAX_PACKED_ID),
             ("static and dynamic_lds come to {} bytes", self.lds_bytes, CHIPS[kernel.chip].lds_bytes),
             ("each lane has {} bytes of scratch", self.scratch_bytes, MAX_SCRATCH_BYTES),
         )
@@ -104,7 +103,7 @@ class Shape:
         return max((axis + 1 for axis in range(3) if self.grid[axis] * self.block[axis] > 1), default=1)
 
     def hidden_arguments(self) -> dict[str, int]:
-        """By their kinds in the metadata. The others are zero."""
+        """The hidden kernel arguments' values, by their kind in the metadata. Those not listed are zero."""
         values = {"hidden_grid_dims": self.dimensions, "hidden_dynamic_lds_size": self.dynamic_lds}
         for axis, count, size in zip("xyz", self.grid, self.block, strict=True):
             values |= {f"hidden_block_count_{axis}": count, f"hidden_group_size_{axis}": size}

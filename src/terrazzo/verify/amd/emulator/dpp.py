@@ -1,4 +1,4 @@
-"""DPP: the first source comes from another lane."""
+"""DPP (data-parallel primitives), in which an instruction's first source comes from another lane."""
 
 from __future__ import annotations
 
@@ -35,14 +35,14 @@ _SOURCES: dict[str, Callable[[int, Any], int]] = {
 
 @functools.cache
 def _tables(name: str, argument: Any, rows: int, banks: int, lanes: int) -> tuple[list[int], ...]:
-    """For each lane: its source, whether it has one, and whether it is enabled."""
+    """For each lane under a DPP control: its source lane, whether that is valid, and its enable bit."""
     sources = [_SOURCES[name](lane, argument) for lane in range(lanes)]
     enabled = [-(rows >> lane // 16 & banks >> lane // 4 % 4 & 1) for lane in range(lanes)]
     return [max(source, 0) for source in sources], [-(source != NONE) for source in sources], enabled
 
 
 def apply_dpp(op: Operands, value: Lanes) -> Lanes:
-    """Also narrows the lanes that the instruction writes."""
+    """Permutes `value` by the instruction's DPP control, and narrows the lanes that it writes."""
     steps, name = op.steps, next((name for name in op.instruction.modifiers if name in _SOURCES), None)
     if name is None:
         raise Unsupported("this DPP control is not emulated")

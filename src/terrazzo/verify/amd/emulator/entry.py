@@ -1,6 +1,6 @@
 """The registers with which a wave starts ("Initial Kernel Execution State" in LLVM's AMDGPUUsage)."""
 
-from terrazzo.verify.amd.emulator.launch_facts import launch_fact
+from terrazzo.verify.amd.emulator.launch_parameters import launch_parameter
 from terrazzo.verify.amd.emulator.native import control, memory, state
 from terrazzo.verify.amd.emulator.semantics.control import set_mode
 from terrazzo.verify.amd.emulator.steps import Lanes, ballot
@@ -24,14 +24,14 @@ def _user_registers(translator: Translator) -> list[Lanes]:
     registers = []
     for name, width in descriptor.user_sgprs:
         if name in _POINTERS:
-            registers += [launch_fact(steps, _POINTERS[name]).word(at) for at in range(width)]
+            registers += [launch_parameter(steps, _POINTERS[name]).word(at) for at in range(width)]
         else:
             registers += [
                 steps.constant(descriptor.scratch_bytes if name == "private_segment_size" else 0)
             ] * width
     if preloaded := descriptor.preloaded_kernargs[: state.SCALAR_ROWS - len(registers)]:
         counts = steps.constant(4 * len(preloaded))
-        steps.do(memory.locate_global, launch_fact(steps, "kernarg") + 4 * preloaded.start, counts, 0, 0)
+        steps.do(memory.locate_global, launch_parameter(steps, "kernarg") + 4 * preloaded.start, counts, 0, 0)
         loaded = steps.make(memory.load, counts, len(preloaded), rows=len(preloaded))
         registers += [loaded.word(at) for at in range(len(preloaded))]
     return registers
@@ -40,7 +40,8 @@ def _user_registers(translator: Translator) -> list[Lanes]:
 def start_wave(translator: Translator) -> None:
     steps, kernel, descriptor = translator.steps, translator.kernel, translator.kernel.descriptor
     clusters, cluster, block = (
-        [launch_fact(steps, f"{name}_{axis}") for axis in "xyz"] for name in ("clusters", "cluster", "block")
+        [launch_parameter(steps, f"{name}_{axis}") for axis in "xyz"]
+        for name in ("clusters", "cluster", "block")
     )
     threads = block[0] * block[1] * block[2]
     waves, number = (threads + (steps.lanes - 1)) // steps.lanes, Lanes(steps, state.WAVE_NUMBER, "u32")
@@ -58,10 +59,10 @@ def start_wave(translator: Translator) -> None:
     if descriptor.rsrc2 & _WORKGROUP_INFO:
         system.append((wave == 0) & 1 << 31 | waves)
     registers |= enumerate(system, descriptor.user_sgpr_count)
-    if translator.facts.generation > 9:
+    if translator.chip.generation > 9:
         registers |= {TTMP + 7: _fields(16, *cluster_id[1:]), TTMP + 8: wave << 25, TTMP + 9: cluster_id[0]}
-    if translator.facts.has_clusters:
-        last = [size - 1 for size in (*cluster, launch_fact(steps, "cluster_size"))]
+    if translator.chip.has_clusters:
+        last = [size - 1 for size in (*cluster, launch_parameter(steps, "cluster_size"))]
         registers[TTMP + 6] = _fields(4, *in_cluster, *last)
     lanes = ballot(thread < threads)
     registers |= {EXEC: lanes.word(0), EXEC + 1: lanes.word(1), state.SCC: steps.zero, state.RANK: rank}

@@ -1,4 +1,4 @@
-"""Turns the record of a fault into an error that says what happened, where, and what would mend it."""
+"""Turns a fault record into an `EmulationError` with the cause, the instruction and the remedy."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,9 +7,9 @@ import numpy as np
 
 from terrazzo.verify.amd.emulator.dispatch import Buffer, Shape
 from terrazzo.verify.amd.emulator.errors import EmulationError
-from terrazzo.verify.amd.emulator.facts import FACTS
 from terrazzo.verify.amd.emulator.native import state
 from terrazzo.verify.amd.emulator.translation import Translation
+from terrazzo.verify.amd.isa.chips import CHIPS
 from terrazzo.verify.amd.isa.instructions import Instruction
 
 _WAITS = {
@@ -54,7 +54,7 @@ class _Fault:
         number, stream = divmod(stream, 1 << state.STREAM_BITS)
         (member, queue), self.earlier = divmod(stream, state.QUEUES), self.program.listing[index]
         other = self.wave - self.wave % self.group_waves + member
-        generation = FACTS[self.program.kernel.chip].generation
+        generation = CHIPS[self.program.kernel.chip].generation
         wait, later = _WAITS[generation][queue], self.records[other][state.ISSUED + queue] - number
         if other == self.wave:
             what = self.register() if self.fault == state.EARLY_USE else f"LDS byte {self.detail:#x}"

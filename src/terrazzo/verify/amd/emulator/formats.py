@@ -1,4 +1,4 @@
-"""Narrow number formats, by their NumPy or ml_dtypes names: what each code is worth, and rounding to one."""
+"""Decodes and encodes narrow number formats, which go by their NumPy or ml_dtypes names."""
 
 import functools
 import math
@@ -25,7 +25,7 @@ def bits_of(name: str) -> int:
 
 @functools.cache
 def values_of(name: str) -> np.ndarray:
-    """By code, in float32."""
+    """The float32 value of each code of the format `name`."""
     dtype = _dtype(name)
     with np.errstate(invalid="ignore"):
         return np.array(np.arange(1 << bits_of(name), dtype=f"u{dtype.itemsize}").view(dtype), np.float32)
@@ -36,7 +36,7 @@ def decode(word: Lanes, first_bit: int, name: str) -> Lanes:
 
 
 def encode(x: Lanes, name: str, saturates: Lanes) -> Lanes:
-    """The nearest code of a float of at most 8 bits. Where `saturates`, no finite number overflows."""
+    """Rounds to a float format of at most 8 bits. Where `saturates`, no finite number overflows."""
     info, x = _limits(name), x.to("f64")
     largest, infinite, nan = (
         int(np.array(value).astype(_dtype(name)).view(np.uint8))

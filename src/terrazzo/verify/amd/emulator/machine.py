@@ -9,7 +9,7 @@ from terrazzo.runtime.devices import use_target
 from terrazzo.verify.amd.emulator.arguments import kernarg_segment
 from terrazzo.verify.amd.emulator.dispatch import Buffer, Shape, aligned_zeros
 from terrazzo.verify.amd.emulator.faults import describe_fault
-from terrazzo.verify.amd.emulator.launch_facts import fill_launch_facts
+from terrazzo.verify.amd.emulator.launch_parameters import fill_launch_parameters
 from terrazzo.verify.amd.emulator.native import interpreter, matrix, state
 from terrazzo.verify.amd.emulator.options import Options
 from terrazzo.verify.amd.emulator.translation import Translation
@@ -20,7 +20,7 @@ _RESIDENT_BYTES, _MAX_RESIDENT, _MAX_IMAGE_BYTES = 2 << 30, 512, 1 << 30
 
 
 class _Launch:
-    """What the machines of one launch share."""
+    """The state that the machines of one launch share: kernarg, dispatch packet and memory regions."""
 
     def __init__(self, program: Translation, shape: Shape, kernarg: bytes, buffers: Sequence[Buffer]) -> None:
         self.program, self.shape = program, shape
@@ -33,18 +33,18 @@ class _Launch:
         self.regions = np.array(bounds, np.int64)
         self.clusters = np.array([0, math.prod(shape.clusters)], np.int64)
 
-    def facts(self) -> dict[str, int]:
+    def parameters(self) -> dict[str, int]:
         arrays = {"image": self.image, "kernarg": self.kernarg, "dispatch_packet": self.packet}
-        facts = {name: array.ctypes.data for name, array in arrays.items()}
+        parameters = {name: array.ctypes.data for name, array in arrays.items()}
         for name in ("clusters", "cluster", "block"):
-            facts |= {
+            parameters |= {
                 f"{name}_{axis}": size for axis, size in zip("xyz", getattr(self.shape, name), strict=True)
             }
-        return facts | {"cluster_size": math.prod(self.shape.cluster)}
+        return parameters | {"cluster_size": math.prod(self.shape.cluster)}
 
 
 def _load(code_object: CodeObject) -> tuple[np.ndarray, list[Buffer]]:
-    """The segments in memory, for the constants and variables that code reaches from its own address."""
+    """Loads the code object's segments, which hold the data that code reaches by PC-relative addresses."""
     size = max(segment.address + segment.size for segment in code_object.segments)
     if size > _MAX_IMAGE_BYTES:
         raise ValueError(f"the code object spans {size} bytes when loaded; the limit is {_MAX_IMAGE_BYTES}")
@@ -67,7 +67,7 @@ class _Machine:
         waves, streams = groups * self.group_waves, self.group_waves * state.QUEUES
         files = np.zeros((waves, program.first_constant + len(program.constants), state.ROW), np.uint32)
         files[:, program.first_constant :] = program.constants
-        fill_launch_facts(files, launch.facts())
+        fill_launch_parameters(files, launch.parameters())
         planes = 1 + state.WRITE * self.group_waves if options.races else 0
         self.arrays: dict[str, np.ndarray] = {
             "status": np.zeros(state.STATUS_WORDS, np.int64),
@@ -86,7 +86,7 @@ class _Machine:
 
     @property
     def age(self) -> int:
-        """The instructions that its present cluster has run."""
+        """The instructions that this machine's current cluster has run."""
         return int(self.status[state.AGE])
 
     @property

@@ -1,19 +1,63 @@
-"""Reads and writes one instruction's operands, with their modifiers, so that its meaning sees plain numbers.
+"""Reads and writes an instruction's operands and applies their modifiers, so semantics see plain numbers.
 
 A *type* is a kind of `Lanes`, or a narrow one that is widened to 32 bits, or "mask": a bit for each lane.
 """
 
 import math
+import struct
 from typing import Any
 
-from terrazzo.verify.amd.emulator import facts
-from terrazzo.verify.amd.emulator.constants import constant_bits, named_value
 from terrazzo.verify.amd.emulator.dpp import apply_dpp
 from terrazzo.verify.amd.emulator.native import crosslane, state
 from terrazzo.verify.amd.emulator.steps import Lanes, Unsupported, ballot, is_nan, spread, where
 from terrazzo.verify.amd.emulator.translator import Translator
-from terrazzo.verify.amd.isa.instructions import M0, NULL, VCC, Constant, Instruction, Operand, Register
+from terrazzo.verify.amd.isa import chips
+from terrazzo.verify.amd.isa.chips import PRIVATE_APERTURE, SHARED_APERTURE
+from terrazzo.verify.amd.isa.instructions import EXEC, M0, NULL, VCC, Constant, Instruction, Operand, Register
 from terrazzo.verify.amd.isa.operand_roles import destination_count
+
+_INVERSE_TWO_PI = 0x3FC45F306DC9C882  # The chip's, which is one place below the nearest.
+_APERTURES = {
+    "src_shared_base": SHARED_APERTURE << 32,
+    "src_shared_limit": SHARED_APERTURE << 32 | 0xFFFFFFFF,
+    "src_private_base": PRIVATE_APERTURE << 32,
+    "src_private_limit": PRIVATE_APERTURE << 32 | 0xFFFFFFFF,
+    "src_flat_scratch_base_lo": PRIVATE_APERTURE << 32,
+    "src_flat_scratch_base_hi": PRIVATE_APERTURE,
+}
+_IS_ZERO = {"src_vccz": VCC, "src_execz": EXEC}
+
+
+def constant_bits(constant: Constant, type: str, instruction: Instruction) -> int:
+    value = constant.value
+    if isinstance(value, float):
+        if type.endswith("64") and 0.159 < value < 0.16:
+            return _INVERSE_TWO_PI
+        bits = int.from_bytes(
+            struct.pack({"f16": "<e"}.get(type, "<d" if "64" in type else "<f"), value), "little"
+        )
+        return bits >> 16 if type == "bf16" else bits
+    if constant.literal and value == instruction.words[-1]:  # 32 bits, which a 64-bit operand extends.
+        return {"f64": value << 32, "i64": (value ^ 1 << 31) - (1 << 31)}.get(type, value)
+    return value
+
+
+def is_zero(translator: Translator, lane_mask: int) -> Lanes:
+    """Whether the lane mask, VCC or EXEC, is zero."""
+    lanes = translator.steps.lanes
+    return translator.scalar(lane_mask, f"u{lanes}", lanes // 32) == 0
+
+
+def named_value(translator: Translator, name: str, kind: str) -> Lanes:
+    steps = translator.steps
+    if name in _APERTURES:
+        return steps.constant(_APERTURES[name], kind)
+    if name == "src_scc":
+        return (Lanes(steps, state.SCC, "u32") & 1).to(kind)
+    if name in _IS_ZERO:
+        return (is_zero(translator, _IS_ZERO[name]) & 1).to(kind)
+    raise Unsupported(f"the operand {name} is not emulated")
+
 
 BITS = {f"{family}{bits}": bits for family in "uif" for bits in (16, 32, 64)} | {"bf16": 16}
 
@@ -25,7 +69,7 @@ _OUTPUT_FACTORS = (("mul", 1), ("div", -1))
 class Operands:
     def __init__(self, translator: Translator, instruction: Instruction) -> None:
         self.translator, self.instruction = translator, instruction
-        self.steps, self.facts = translator.steps, translator.facts
+        self.steps, self.chip = translator.steps, translator.chip
         self.count, self.first_source = len(instruction.operands), destination_count(instruction)
         self.mask = self.steps.active  # The lanes that a vector result is written to.
         self.indexed_slots = translator.indexed_slots if instruction.opcode.startswith("v_") else 0
@@ -75,7 +119,7 @@ class Operands:
     # Reading
 
     def rows(self, index: int, words: int | None = None, half: int | None = None) -> Lanes:
-        """A register's first row, as it is."""
+        """A register operand's first row, with no modifier applied."""
         register = self.register(index, words)
         if self.is_off(index):
             return self.steps.join(*[0] * (words or 2))
@@ -97,12 +141,12 @@ class Operands:
         return distance * state.ROW + self.steps.lane
 
     def bits(self, index: int, type: str, half: int | None = None) -> Lanes:
-        """An operand's words, before any modifier. The type says what a constant's bits are."""
+        """An operand's raw words, before any modifier. `type` decides how a constant is encoded."""
         operand, kind = self.operand(index), "u64" if BITS[type] == 64 else "u32"
         if isinstance(operand, Register):
             return self.rows(index, 2 if kind == "u64" else 1, half).view(kind)
         if isinstance(operand, Constant):
-            type = "f32" if type == "bf16" and self.facts.has_high_bf16_constants else type
+            type = "f32" if type == "bf16" and self.chip.has_high_bf16_constants else type
             return self.steps.constant(constant_bits(operand, type, self.instruction), kind)
         return named_value(self.translator, operand.text, kind)
 
@@ -132,7 +176,7 @@ class Operands:
         return value ^ 1 << width - 1 if negated else value
 
     def number(self, value: Lanes, type: str) -> Lanes:
-        """What the low bits of `value` are worth."""
+        """Decodes the low bits of `value` as `type`."""
         if type == "f16":
             return value.call("from_f16")
         if type == "bf16":
@@ -140,13 +184,13 @@ class Operands:
         if BITS[type] == 16:
             return value.field(0, 16, signed=type == "i16")
         if type == "f32" and self.translator.heeds_mode:
-            return self.steps.apply("flush", "f32", value, self.mode(facts.KEEPS_INPUT_SUBNORMALS))
+            return self.steps.apply("flush", "f32", value, self.mode(chips.KEEPS_INPUT_SUBNORMALS))
         return value.view(type)
 
     # Writing
 
     def encode(self, value: Lanes, type: str) -> Lanes:
-        """A result's bits, after the modifiers of floats. A narrow integer keeps its upper bits."""
+        """Encodes a result as `type`, after omod and clamp. A narrow integer keeps its upper bits."""
         if "f" not in type:
             return value.bits
         for name, power in _OUTPUT_FACTORS:
@@ -155,13 +199,13 @@ class Operands:
         if self.modifier("clamp"):
             value = where(is_nan(value), 0.0, value.clamp(0.0, 1.0))
         if type == "f16" and self.translator.heeds_mode:
-            saturates = self.mode(facts.SATURATES_NARROW_FLOATS) & (abs(value) < math.inf)
+            saturates = self.mode(chips.SATURATES_NARROW_FLOATS) & (abs(value) < math.inf)
             value = where(saturates, value.clamp(-65504.0, 65504.0), value)
         if BITS[type] == 16:
             return value.call(f"to_{type}")
         value = value.to(type).bits
         if type == "f32" and self.translator.heeds_mode:
-            return self.steps.apply("flush", "f32", value, self.mode(facts.KEEPS_OUTPUT_SUBNORMALS)).bits
+            return self.steps.apply("flush", "f32", value, self.mode(chips.KEEPS_OUTPUT_SUBNORMALS)).bits
         return value
 
     def write(self, index: int, type: str, value: Lanes, keeps_other_half: bool = False) -> None:
@@ -178,7 +222,7 @@ class Operands:
                 self.put(index, value.field(0, count, signed=unused == "UNUSED_SEXT") << first)
         elif BITS[type] > 16:
             self.put(index, value, BITS[type] // 32)
-        elif self.register(index).file != "s" and (keeps_other_half or self.facts.generation > 9):
+        elif self.register(index).file != "s" and (keeps_other_half or self.chip.generation > 9):
             self.put_field(index, value, 16 * self._half(index, -1), 16)
         else:
             self.put(index, value & 0xFFFF)

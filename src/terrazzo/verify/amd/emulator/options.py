@@ -1,4 +1,4 @@
-"""What a caller may choose about a run."""
+"""The options of an emulated run, and their checks."""
 
 from typing import Any, NamedTuple
 

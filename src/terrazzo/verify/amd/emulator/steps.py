@@ -1,4 +1,4 @@
-"""Builds a kernel's steps. `Lanes` stands for one value in each lane, and its operators append steps."""
+"""Builds a kernel's steps, or micro-ops. `Lanes` is a value in each lane, whose operators append steps."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Steps:
         return len(self.words) // state.STEP_WORDS
 
     def do(self, step: Callable[..., None], *arguments: Lanes | int) -> None:
-        """Appends a step. It takes `Lanes` as their first row."""
+        """Appends a step. A `Lanes` argument is passed as its first row."""
         self.words.append(_CODES[step])
         self.words += [each if isinstance(each, int) else each.row for each in arguments]
         self.words += _PADDING[len(arguments)]
@@ -76,7 +76,7 @@ class Steps:
         return value
 
     def temporary(self, rows: int, kind: str = "u32") -> Lanes:
-        """Rows that last until the end of the instruction."""
+        """Allocates register rows that last until the end of the instruction."""
         self.next_temporary += rows
         assert self.next_temporary <= self.first_constant
         return Lanes(self, self.next_temporary - rows, kind)
@@ -100,7 +100,7 @@ class Steps:
         return self._known[rows]
 
     def table(self, build: Callable[..., np.ndarray], *arguments: Hashable) -> int:
-        """Where the 32-bit entries of `build(*arguments)` are."""
+        """The offset of the constant table `build(*arguments)`, of 32-bit entries, which is built once."""
         if (build, arguments) not in self._known:
             self._known[build, arguments] = self._table_words
             self.tables.append(build(*arguments).view(np.uint32).ravel())
@@ -121,7 +121,7 @@ class Steps:
 
     @contextmanager
     def unless(self, mask: Lanes) -> Iterator[None]:
-        """The steps inside are skipped if any lane of `mask` is set."""
+        """Skips the steps inside the block if any lane of `mask` is set."""
         self.do(control.go_to_step, mask, 0)
         target_at = len(self.words) - state.STEP_WORDS + 2
         yield
@@ -135,7 +135,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Lanes, Lanes | fl
 
 
 class Lanes:
-    """Comparisons give masks, all ones or all zeros. Shift counts wrap at the width, as on the chip."""
+    """A value in each lane. Comparisons give masks, and shift counts wrap at the width, as on the chip."""
 
     __slots__ = ("kind", "row", "steps")
 
@@ -201,11 +201,11 @@ class Lanes:
         return Lanes(self.steps, self.row + number, "u32")
 
     def call(self, name: str, *others: Lanes | float) -> Lanes:
-        """A step of `native.lanewise`, by its name."""
+        """Applies the step of `native.lanewise` that has this name."""
         return self.steps.apply(name, self.kind, self, *others)
 
     def to(self, kind: str) -> Lanes:
-        """The same number. Integers wrap; floats round to nearest, or truncate and saturate to 32 bits."""
+        """Converts to `kind`. Integers wrap; floats round to nearest, or truncate and saturate to 32 bits."""
         if kind == self.kind:
             return self
         if self.is_float or kind[0] == "f":
@@ -216,7 +216,7 @@ class Lanes:
         return self.steps.join(self, self >> 31 if self.kind == "i32" else 0, kind=kind)
 
     def field(self, first: int, count: int, signed: bool = False) -> Lanes:
-        """`count` bits, within one word, extended to 32."""
+        """Extracts `count` bits of one word, extended to 32."""
         word, first = self.word(first // 32), first % 32
         if signed:
             return (word << 32 - first - count if first + count < 32 else word).view("i32") >> 32 - count
@@ -231,7 +231,7 @@ class Lanes:
         self.steps.apply("copy", "u32", value, out=self.row)
 
     def from_lane(self, lane: Lanes) -> Lanes:
-        """The caller bounds `lane`."""
+        """Reads this value from another lane. The caller keeps `lane` in bounds."""
         return self.steps.make(crosslane.gather, self, lane)
 
 
@@ -262,5 +262,5 @@ def spread(bits: Lanes) -> Lanes:
 
 
 def look_up(table: int, index: Lanes) -> Lanes:
-    """The caller bounds `index`."""
+    """Reads a constant table in each lane. The caller keeps `index` in bounds."""
     return index.steps.make(crosslane.look_up, table, index)

@@ -1,5 +1,6 @@
-"""Turns a kernel's instructions into the tables that the native loop runs."""
+"""Translates a kernel's instructions into the tables that the native loop runs, and caches them."""
 
+import functools
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -8,11 +9,11 @@ import numpy as np
 from terrazzo.verify.amd.emulator.entry import start_wave
 from terrazzo.verify.amd.emulator.native import state
 from terrazzo.verify.amd.emulator.operands import Operands
-from terrazzo.verify.amd.emulator.semantics import MEANINGS
+from terrazzo.verify.amd.emulator.semantics import SEMANTICS
 from terrazzo.verify.amd.emulator.semantics.control import SKIPS_VECTORS, may_change_float_mode
 from terrazzo.verify.amd.emulator.steps import Unsupported
 from terrazzo.verify.amd.emulator.translator import Translator, Undeclared
-from terrazzo.verify.amd.isa.code_object import CodeObject, Kernel
+from terrazzo.verify.amd.isa.code_object import CodeObject, Kernel, Source, read_code_objects
 from terrazzo.verify.amd.isa.disassembler import decode, disassemble
 from terrazzo.verify.amd.isa.instructions import UNDECODED, Instruction
 
@@ -39,7 +40,7 @@ def _marker(address: int, text: str) -> Instruction:
 
 
 def _listing(code_object: CodeObject, kernel: Kernel) -> list[Instruction]:
-    """A marker for the wave's start, then the kernel and what it may call, with a marker after each."""
+    """The instructions to translate: a start marker, then the kernel and each callee, with end markers."""
     kernels = {each.address for each in code_object.kernels}
     others = sorted(
         {extent for extent in code_object.functions.values() if extent.start not in kernels}, key=_start
@@ -69,12 +70,12 @@ def _translate(translator: Translator, instruction: Instruction, may_skip: bool)
     may_skip = may_skip and not instruction.opcode.startswith("s_")
     with translator.steps.unless(parts[0].mode(SKIPS_VECTORS)) if may_skip else nullcontext():
         for op in parts:
-            if op.instruction.opcode not in MEANINGS:
+            if op.instruction.opcode not in SEMANTICS:
                 is_undecoded = instruction.opcode == UNDECODED
                 raise Unsupported(
                     "no instruction has this encoding" if is_undecoded else "it is not emulated"
                 )
-            MEANINGS[op.instruction.opcode](op)
+            SEMANTICS[op.instruction.opcode](op)
             if op.unread:
                 raise Unsupported(f"its modifier {min(op.unread)} is not emulated")
         translator.commit()
@@ -98,7 +99,7 @@ def translate(code_object: CodeObject, kernel: Kernel) -> Translation:
         except Unsupported as error:
             translator.forget()
             del steps.words[starts[-1][0] * state.STEP_WORDS :], translator.uses[starts[-1][1] :]
-            kind = "unsupported" if instruction.opcode in MEANINGS else "unknown instruction"
+            kind = "unsupported" if instruction.opcode in SEMANTICS else "unknown instruction"
             steps.fail_if(
                 steps.all, "undeclared register" if isinstance(error, Undeclared) else kind, str(error)
             )
@@ -123,3 +124,43 @@ def translate(code_object: CodeObject, kernel: Kernel) -> Translation:
         steps.first_constant,
         {fault: check for check, fault in steps.checks.items()},
     )
+
+
+class _Key:
+    """The cache key of a kernel's translation, which compares by contents."""
+
+    def __init__(self, code_object: CodeObject, kernel_name: str | None) -> None:
+        self.code_object, self.kernel = code_object, code_object.kernel(kernel_name)
+        self.contents = (code_object.chip, self.kernel.name, self.kernel.arguments, code_object.segments)
+
+    def __hash__(self) -> int:
+        return hash(self.contents)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Key) and self.contents == other.contents
+
+
+@functools.lru_cache(maxsize=32)
+def _translated(key: _Key) -> Translation:
+    return translate(key.code_object, key.kernel)
+
+
+def load_kernel(source: Source, kernel_name: str | None, chip: str | None = None) -> Translation:
+    objects = [each for each in read_code_objects(source) if chip in (None, each.chip)]
+    if not objects:
+        raise ValueError(f"chip is {chip!r}, but the file has no code object for it")
+    holders = [each for each in objects if any(kernel_name in (None, kernel.name) for kernel in each.kernels)]
+    if len(chips := dict.fromkeys(each.chip for each in holders)) > 1:
+        raise ValueError(f"the file has the kernel for {', '.join(chips)}; choose one with chip=")
+    return _translated(_Key((holders or objects)[0], kernel_name))
+
+
+@functools.lru_cache(maxsize=64)
+def load_binary(code: bytes, kernel_name: str) -> Translation:
+    """`load_kernel`, cached by the file's bytes, so that a repeated launch parses nothing."""
+    return load_kernel(code, kernel_name)
+
+
+def forget_translations() -> None:
+    _translated.cache_clear()
+    load_binary.cache_clear()

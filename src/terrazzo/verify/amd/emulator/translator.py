@@ -1,10 +1,10 @@
-"""What the instructions of one kernel share while they are turned into steps."""
+"""The state that one kernel's instructions share while they are translated into steps."""
 
 from collections.abc import Mapping
 
-from terrazzo.verify.amd.emulator.facts import FACTS
 from terrazzo.verify.amd.emulator.native import ordering, state
 from terrazzo.verify.amd.emulator.steps import Lanes, Steps, Unsupported, spread
+from terrazzo.verify.amd.isa.chips import CHIPS
 from terrazzo.verify.amd.isa.code_object import Kernel
 from terrazzo.verify.amd.isa.instructions import EXEC, NULL, Register
 
@@ -16,7 +16,7 @@ class Undeclared(Unsupported):
 class Translator:
     def __init__(self, kernel: Kernel, index_at: Mapping[int, int], changes_mode: bool) -> None:
         descriptor = kernel.descriptor
-        self.kernel, self.facts, self.index_at = kernel, FACTS[kernel.chip], index_at
+        self.kernel, self.chip, self.index_at = kernel, CHIPS[kernel.chip], index_at
         self.steps = Steps(descriptor.wave_size, descriptor.vgprs + descriptor.agprs)
         self.files = {
             "s": (0, state.SCALAR_ROWS),
@@ -40,7 +40,7 @@ class Translator:
         return first + register.first
 
     def use(self, halves: range, queue: int = state.NO_QUEUE) -> None:
-        """No load may be in flight to these half registers, but for those of `queue`."""
+        """Records that no load may be in flight to these half registers, except those of `queue`."""
         self.uses += range(halves.start * state.QUEUES + queue, halves.stop * state.QUEUES, state.QUEUES)
 
     def scalar(self, number: int, kind: str = "u32", words: int = 1) -> Lanes:
@@ -49,12 +49,12 @@ class Translator:
         return Lanes(self.steps, number, kind)
 
     def write(self, row: int, value: Lanes, mask: Lanes | None = None) -> None:
-        """Takes effect when the instruction ends, so that it reads only what was there before it."""
+        """Defers a register write to the instruction's end, so that its reads all see the old values."""
         if row != NULL:
             self._writes.append((row, value, mask))
 
     def issue(self, queue: int, counted: Lanes, loading: Lanes, halves: range = range(0)) -> None:
-        capacity = {state.LDS: self.facts.lds_counter, state.SCALAR: 1 << 30}.get(queue, 63)
+        capacity = {state.LDS: self.chip.lds_counter, state.SCALAR: 1 << 30}.get(queue, 63)
         self.use(halves, state.NO_QUEUE if queue == state.SCALAR else queue)
         self.loaded.update(halves)
         self.steps.do(ordering.issue, queue, capacity, counted, loading, halves.start, len(halves))

@@ -28,7 +28,7 @@ class _Mode(NamedTuple):
 
 
 def resolve_banks(instructions: Sequence[Instruction]) -> list[Instruction]:
-    """Follows the mode along every path from the first instruction, where it is 0."""
+    """Gives each VGPR its full number, by following the bank mode along every path from the entry."""
     index_at = {instruction.address: index for index, instruction in enumerate(instructions)}
     modes: dict[int, _Mode] = {}
     roots: dict[int, int] = {}

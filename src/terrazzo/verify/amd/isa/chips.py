@@ -1,6 +1,6 @@
-"""The AMD chips whose binaries can be decoded, as their code objects name and describe them."""
+"""The AMD chips that can be decoded, checked and emulated, and how they differ."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 __all__ = ["CHIPS", "Chip", "chip_named", "name_of_machine"]
 
@@ -14,17 +14,36 @@ class Chip:
     has_agprs: bool = False
     has_vgpr_banks: bool = False
     has_tensor_dma: bool = False
+    fp8: str = "float8_e4m3fn"
+    bf8: str = "float8_e5m2"
+    lds_counter: int = 63  # The most LDS operations that a wave can have in flight.
+    m0_lds_bits: int = 18  # Of the address at which a load to LDS starts.
+    has_clusters: bool = False
+    has_wide_buffers: bool = False  # A descriptor has a 57-bit base and a 45-bit size.
+    has_signed_offsets: bool = False  # Of a vector register from a scalar base.
+    has_high_bf16_constants: bool = False  # An inline constant is an f32, and op_sel has to pick its top.
+    repeats_packed_scalars: bool = False  # Packed f32 instructions read 32 bits of a scalar, for both halves.
 
 
-CHIPS = {
-    chip.name: chip
-    for chip in (
-        Chip("gfx942", 9, 64 << 10, {64: 8}, has_agprs=True),
-        Chip("gfx950", 9, 160 << 10, {64: 8}, has_agprs=True),
-        Chip("gfx1201", 12, 64 << 10, {32: 8, 64: 4}),
-        Chip("gfx1250", 12, 320 << 10, {32: 16}, has_vgpr_banks=True, has_tensor_dma=True),
-    )
-}
+_GFX950 = Chip("gfx950", 9, 160 << 10, {64: 8}, has_agprs=True, lds_counter=15)
+_GFX942 = replace(
+    _GFX950, name="gfx942", lds_bytes=64 << 10, fp8="float8_e4m3fnuz", bf8="float8_e5m2fnuz", m0_lds_bits=16
+)
+_GFX1201 = Chip("gfx1201", 12, 64 << 10, {32: 8, 64: 4})
+_GFX1250 = Chip(
+    "gfx1250",
+    12,
+    320 << 10,
+    {32: 16},
+    has_vgpr_banks=True,
+    has_tensor_dma=True,
+    has_clusters=True,
+    has_wide_buffers=True,
+    has_signed_offsets=True,
+    has_high_bf16_constants=True,
+    repeats_packed_scalars=True,
+)
+CHIPS = {chip.name: chip for chip in (_GFX942, _GFX950, _GFX1201, _GFX1250)}
 
 # EF_AMDGPU_MACH, from LLVM's AMDGPUUsage. Chips outside CHIPS are here so that a refusal can name them.
 _MACHINES = {
@@ -43,6 +62,14 @@ _MACHINES = {
     0x4E: "gfx1201",
     0x4F: "gfx950",
 }
+
+# The high words of flat addresses that mean LDS and scratch. No host address is as large.
+SHARED_APERTURE, PRIVATE_APERTURE = 0x1000_0000, 0x2000_0000
+APERTURE_BITS = 26  # gfx1250 puts the lane's number in the high word of a scratch address.
+
+# Fields of the MODE register.
+KEEPS_INPUT_SUBNORMALS, KEEPS_OUTPUT_SUBNORMALS, SATURATES_NARROW_FLOATS = 1 << 4, 1 << 5, 1 << 23
+FIXED_MODE_BITS, FIXED_MODE = 0xCF, 0xC0  # Rounding to nearest, and subnormals in f16 and f64.
 
 
 def name_of_machine(elf_flags: int) -> str:

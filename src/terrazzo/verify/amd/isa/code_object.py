@@ -30,7 +30,7 @@ _AMDGPU = (224).to_bytes(2, "little")
 
 @dataclass(frozen=True)
 class Segment:
-    """What a loader puts at `address`: `data`, then zeros up to `size`."""
+    """An ELF segment, loaded at `address`: `data`, then zeros up to `size`."""
 
     address: int
     size: int
@@ -70,7 +70,7 @@ class CodeObject:
     )  # The sections of constants and variables, without descriptors.
 
     def kernel(self, name: str | None = None) -> Kernel:
-        """The kernel of that name; without a name, the only one."""
+        """The kernel called `name`; without a name, the only kernel."""
         matches = [kernel for kernel in self.kernels if name in (None, kernel.name)]
         if len(matches) != 1:
             names = ", ".join(kernel.name for kernel in self.kernels) or "none"

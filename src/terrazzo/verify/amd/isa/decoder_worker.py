@@ -89,7 +89,7 @@ def _decode_one(llvm: _Decode, chip: str, generation: int, code: bytes) -> tuple
 
 
 def _refillings(sources: int) -> Iterator[int]:
-    """The word with its last source filled in each way, then its last two, then all three."""
+    """Yields the encoding with each filler in its last source, then its last two, then all three."""
     for used in (2, 1, 0):
         if sources >> 9 * used & 0x1FF not in _FILLINGS:
             return

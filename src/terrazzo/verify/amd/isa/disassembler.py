@@ -107,7 +107,7 @@ def _stop_idle() -> None:
 
 
 def _forget_after_fork() -> None:
-    """A worker ends when its input closes, so a forked child must not hold that open."""
+    """Closes a forked child's pipes to the workers, which would otherwise never see their input end."""
     while _idle:
         with _idle.pop() as worker:
             worker.returncode = 0  # Not our child to wait for.

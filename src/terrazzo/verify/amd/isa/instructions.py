@@ -47,7 +47,7 @@ class Constant(NamedTuple):
 
 
 class Name(NamedTuple):
-    """Any other operand, as printed: `off`, `src_scc`, `src_shared_base`, `hwreg(...)`, `sendmsg(...)`."""
+    """An operand that is no register or constant, as printed: `off`, `src_scc`, `hwreg(...)` and so on."""
 
     text: str
     negated: bool = False

@@ -1,4 +1,4 @@
-"""The wait instructions: which bits hold the count of which counter, and how to write one."""
+"""Decodes and prints the wait instructions, `s_waitcnt` and `s_wait_*`."""
 
 from terrazzo.verify.amd.isa.instructions import Instruction
 
@@ -17,7 +17,7 @@ _EVERYTHING = tuple((counter, 0) for counter in (*_OWN_INSTRUCTIONS, *_ALU_FIELD
 
 
 def waits_of(instruction: Instruction) -> tuple[tuple[str, int], ...]:
-    """Each counter that it waits on, with how many operations it leaves in flight."""
+    """The counters that an instruction waits on, each with the operations that it leaves in flight."""
     if not instruction.opcode.startswith("s_wait"):
         return ()
     bits = instruction.immediate

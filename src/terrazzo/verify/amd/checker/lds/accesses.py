@@ -26,7 +26,7 @@ _M0_ADDRESS_BITS = 0x3FFFF
 
 @dataclass(frozen=True, eq=False)
 class _Shape:
-    """Sets of bytes as the bits of integers, from the lowest byte touched. Equal shapes are one object."""
+    """Each wave's bytes as a bit set, from the lowest byte touched. Equal shapes are interned."""
 
     by_wave: tuple[int, ...]
     size: int
@@ -50,7 +50,7 @@ class Overlap(NamedTuple):
 
 
 def accesses_of(effects: Effects, values: Values, waves: int, lds_bytes: int) -> tuple[list[Access], bool]:
-    """What the known addresses touch, and whether that is all. `waves` is the workgroup's count."""
+    """An instruction's LDS accesses at known addresses, and whether all its addresses are known."""
     addresses, offsets, size, writes = _addressing(effects, values)
     active = 1 if effects.kind & kinds.TENSOR else values.lane_mask(EXEC)
     if any(type(value) is int and value < 0 for value in (addresses, active)):
@@ -80,7 +80,7 @@ def address_registers(effects: Effects) -> int:
 
 
 def _addressing(effects: Effects, values: Values) -> tuple[Word, tuple[int, ...], int, bool]:
-    """Each lane's address, the offsets from it, the bytes at each, and whether they are written."""
+    """Decodes an LDS access: each lane's address, its offsets, the bytes at each, and whether it writes."""
     instruction = effects.instruction
     opcode, operands = instruction.opcode, instruction.operands
     offset, first, second = (
@@ -141,7 +141,7 @@ def _relative_shape(packed: bytes, waves: int, size: int) -> _Shape:
 
 
 def overlap(first: Access, second: Access, waves: tuple[int, ...] | None, same_wave: bool) -> Overlap | None:
-    """A byte that two different waves touch, one with each access; with `same_wave`, any two."""
+    """Finds a byte that the two accesses share in different waves or, with `same_wave`, in any."""
     waves = waves or tuple(range(len(first.shape.by_wave)))
     found = _relative_overlap(first.shape, second.shape, second.start - first.start, waves, same_wave)
     return found and found._replace(address=found.address + min(first.start, second.start))

@@ -1,4 +1,4 @@
-"""Reports an LDS write that is in flight at a barrier, unless it provably waits for a later one."""
+"""Reports an LDS write that is still in flight at a barrier, unless a later barrier provably orders it."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -32,7 +32,7 @@ class _Place(NamedTuple):
 
 
 def writes_at_barriers(program: Program) -> dict[int, _Write]:
-    """By a barrier's index: the newest write that may be in flight at it."""
+    """Maps each barrier's index to the newest LDS write that may be in flight there."""
     found = {}
 
     def run(block: range, newest: _Write | None) -> _Write | None:
@@ -55,7 +55,10 @@ def writes_at_barriers(program: Program) -> dict[int, _Write]:
 
 
 def unsafe_writes(program: Program, footprints: _Footprints) -> dict[int, _Write] | None:
-    """The same, without those whose bytes nothing touches until a later barrier. None if that takes long."""
+    """Like `writes_at_barriers`, less the writes that nothing touches before a later barrier.
+
+    Returns None if the search would take too long.
+    """
     found: dict[int, _Write] = {}
     places = 0
     for write in (index for index in program.reached if program.effects[index].kind & kinds.WRITES_LDS):
@@ -84,7 +87,7 @@ def _age_after(program: Program, index: int, age: int) -> int | None:
 
 
 def _follow(program: Program, write: int, footprints: _Footprints) -> Iterator[tuple[_Place, bool]]:
-    """Each place that the write reaches unpublished, and whether it is unsafe there."""
+    """Yields each program point that `write` reaches before it is visible, and whether it is unsafe there."""
     work, seen = [_Place(index, 0) for index in program.successors[write]], set()
     while work:
         if (place := work.pop()) in seen:

@@ -1,4 +1,4 @@
-"""Runs the LDS analyses, on as much of the workgroup as the metadata tells of."""
+"""Runs the LDS analyses, for the workgroup size that the kernel's metadata gives."""
 
 import math
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ def _races(
         return RaceChecker(program, modes, steps, waves, dynamic_lds).check(values)
 
     def lies_in_a_row(races: RaceChecker, threads: Word) -> bool:
-        """The threads are taken to, unless y or z makes a difference."""
+        """Whether the workgroup may be taken as 1-D, since thread ids in y and z change no LDS access."""
         is_flat = descriptor.workitem_dimensions == 1
         return is_flat or checked(threads | 1 << _Y | 1 << _Z).accesses == races.accesses
 

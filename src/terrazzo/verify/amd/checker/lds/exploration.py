@@ -1,4 +1,4 @@
-"""Walks a workgroup through its kernel, with the first laps of each loop unrolled."""
+"""Abstract interpretation of a workgroup, with the first iterations of each loop unrolled."""
 
 import functools
 import heapq
@@ -31,7 +31,7 @@ class Walker(Generic[Facts]):
 
 
 class _Place(NamedTuple):
-    """Walkers meet, and are merged, at the same block in the same lap of the same loop."""
+    """A program point: a block, in one iteration of one loop. Walkers that reach the same one merge."""
 
     laps_in_all: int
     block: int
@@ -51,7 +51,7 @@ def explore(
     run: Callable[[range, Walker[Facts]], Facts],
     common: Callable[[Facts, Facts], Facts],
 ) -> bool:
-    """`run` takes a walker through a block, and gives the facts at its end. Facts are never changed in place.
+    """Walks the kernel. `run` takes a walker through a block, and returns new facts for its end.
 
     Where the inputs choose between paths that meet again, only what is `common` to them goes on.
     False if it gave up.

@@ -1,4 +1,4 @@
-"""Most instructions meet the very same arrays in every lap, so their answers are kept."""
+"""Memoisation for the LDS analysis, since most instructions see the same arrays in every iteration."""
 
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -13,7 +13,7 @@ Answer = TypeVar("Answer")
 
 
 class Memo(Generic[Answer]):
-    """Of a function of an instruction and of the values in the registers that `inputs_of` names."""
+    """Caches a function of an instruction and of the values of the registers that `inputs_of` names."""
 
     def __init__(
         self, compute: Callable[[Effects, Values], Answer], inputs_of: Callable[[Effects], int]

@@ -1,4 +1,4 @@
-"""The LDS accesses that waits and barriers have not yet put before whatever comes next."""
+"""Tracks the LDS accesses that no wait and barrier has ordered yet."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ _Stage = dict[Access, Issue]
 
 @dataclass
 class Unordered:
-    """An access is in flight, then finished, then signalled to a barrier, and is forgotten on leaving it."""
+    """The unordered LDS accesses. Each is in flight, then retired, then signalled, until a barrier ends."""
 
     in_flight: _Stage = field(default_factory=dict)
     finished: _Stage = field(default_factory=dict)
@@ -36,7 +36,7 @@ class Unordered:
         return Unordered(dict(self.in_flight), dict(self.finished), dict(self.signalled), dict(self.clocks))
 
     def common(self, other: "Unordered") -> "Unordered":
-        """Each access that both have, as far on as it is in either.
+        """The accesses that both states have, each at the later of its two stages.
 
         Branches on the inputs often go together, so a race counts only if it is there on both paths.
         """
@@ -76,7 +76,7 @@ class Unordered:
         self.signalled = {}
 
     def opposing(self, access: Access) -> Iterator[tuple[Access, Issue, bool]]:
-        """Writes near a read, or reads near a write, and whether each is in flight."""
+        """Yields the writes that may overlap a read, or the reverse, and whether each is in flight."""
         _, start, end, writes, _ = access
         for stage in self._stages():
             for other in [a for a in stage if a.writes is not writes and a.start < end and start < a.end]:

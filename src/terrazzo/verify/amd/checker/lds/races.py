@@ -68,7 +68,7 @@ class RaceChecker:
         return self
 
     def footprints(self) -> dict[int, set[Access]]:
-        """Of the instructions whose addresses were always known."""
+        """The LDS accesses of each instruction whose addresses were always known."""
         return {index: found for index, found in self.accesses.items() if index not in self.partly_known}
 
     def _run(self, block: range, walker: Walker[Unordered]) -> Unordered:

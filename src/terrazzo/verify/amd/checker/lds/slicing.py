@@ -1,4 +1,4 @@
-"""Picks out the few instructions that matter to LDS, since the rest would cost most of the time."""
+"""Slices a kernel to the instructions that affect LDS addresses, since the rest would cost most time."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

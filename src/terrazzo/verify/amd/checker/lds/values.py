@@ -79,7 +79,7 @@ def writes_of(effects: Effects) -> int:
 
 
 def is_evaluated(effects: Effects) -> bool:
-    """Whether `Values.results_of` takes it. The results of all others are unknown."""
+    """Whether `Values.results_of` evaluates the instruction. The results of all others are unknown."""
     instruction = effects.instruction
     if effects.kind & kinds.SALU:
         return True
@@ -94,7 +94,7 @@ class Values:
 
     @classmethod
     def at_entry(cls, wave_size: int, thread_ids: Word, generation: int) -> "Values":
-        """`thread_ids` has what v0 holds in each thread."""
+        """The registers at the kernel's entry. `thread_ids` holds each thread's v0."""
         threads = np.pad(thread_ids, (0, -len(thread_ids) % wave_size), constant_values=UNKNOWN).reshape(
             -1, wave_size
         )
@@ -137,7 +137,7 @@ class Values:
         return _compute(lambda words: words >> self.lanes % 32 & 1, np.where(self.lanes < 32, low, high))
 
     def branch_taken(self, opcode: str) -> Word:
-        """For each wave: 1, 0 or UNKNOWN."""
+        """Whether each wave takes the conditional branch: 1, 0 or UNKNOWN."""
         if opcode.endswith(("scc0", "scc1")):
             return _compute(lambda bit: bit == int(opcode[-1]), self.known.get(_SCC, UNKNOWN))
         if not opcode.endswith("z"):
@@ -204,7 +204,7 @@ class Values:
         return _compute(lambda a, b: COMPARISONS[relation](signed(a), signed(b, width)), left, right)
 
     def _selected(self, condition: Word, if_true: Word, if_false: Word) -> Word:
-        """An address that is replaced by a huge one to mask its access off counts as the real one."""
+        """Evaluates a select. If one side is a huge address that masks the access off, it takes the other."""
         if type(condition) is int and condition < 0:
             for real, other in ((if_true, if_false), (if_false, if_true)):
                 if type(real) is not int and type(other) is int and other >= _BEYOND_ANY_LDS:

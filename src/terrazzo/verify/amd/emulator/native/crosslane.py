@@ -1,19 +1,17 @@
 """Steps that move values between lanes."""
 
-from typing import Any
-
 import terrazzo as tz
 from terrazzo.verify.amd.emulator.native.state import CHUNK, ROW, Wave, fill, read, word, write
 
 
 @tz.function
-def _lane_bits() -> Any:
+def _lane_bits() -> tz.Vector:
     return tz.vector([1 << lane for lane in range(CHUNK)], tz.uint32)
 
 
 @tz.function
-def ballot(wave: Wave, out: Any, mask: Any) -> None:
-    """A bit for each lane, as 64 bits in every lane."""
+def ballot(wave: Wave, out: tz.Index, mask: tz.Index) -> None:
+    """Packs one bit for each lane of `mask` into 64 bits, which every lane gets."""
     bits = 0
     for lane in range(0, wave.lanes, CHUNK):
         bits |= tz.sum(read(wave, mask, lane, tz.uint32) & _lane_bits()).to(tz.int64) << (lane & 63)
@@ -22,28 +20,28 @@ def ballot(wave: Wave, out: Any, mask: Any) -> None:
 
 
 @tz.function
-def spread(wave: Wave, out: Any, bits: Any) -> None:
-    """The inverse of `ballot`."""
+def spread(wave: Wave, out: tz.Index, bits: tz.Index) -> None:
+    """Unpacks 64 bits into a mask for each lane: the inverse of `ballot`."""
     for lane in range(0, wave.lanes, CHUNK):
         chunk = wave.file[(bits + (lane >> 5)) * ROW] >> (lane & 31)
         write(wave, out, lane, (chunk & _lane_bits()) != 0)
 
 
 @tz.function
-def gather(wave: Wave, out: Any, first: Any, indices: Any) -> None:
-    """An index counts words from the row `first`, so it may reach into the rows after it."""
+def gather(wave: Wave, out: tz.Index, first: tz.Index, indices: tz.Index) -> None:
+    """Reads a register word for each lane. An index counts from row `first`, and may reach later rows."""
     for lane in range(wave.lanes):
         wave.file[out * ROW + lane] = wave.file[first * ROW + word(wave, indices, lane)]
 
 
 @tz.function
-def scatter(wave: Wave, first: Any, indices: Any, values: Any, mask: Any) -> None:
+def scatter(wave: Wave, first: tz.Index, indices: tz.Index, values: tz.Index, mask: tz.Index) -> None:
     for lane in range(wave.lanes):
         if word(wave, mask, lane):
             wave.file[first * ROW + word(wave, indices, lane)] = wave.file[values * ROW + lane]
 
 
 @tz.function
-def look_up(wave: Wave, out: Any, table: Any, indices: Any) -> None:
+def look_up(wave: Wave, out: tz.Index, table: tz.Index, indices: tz.Index) -> None:
     for lane in range(wave.lanes):
         wave.file[out * ROW + lane] = wave.tables[table + word(wave, indices, lane)]

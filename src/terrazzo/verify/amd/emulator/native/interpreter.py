@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import terrazzo as tz
 from terrazzo.verify.amd.emulator.native import control, crosslane, matrix, memory, ordering, state
@@ -29,7 +28,7 @@ _ARGUMENT_COUNTS = tuple(
 
 
 @tz.function
-def _take_step(wave: Wave, words: Any) -> None:
+def _take_step(wave: Wave, words: tz.Tensor) -> None:
     code = words[0]
     for number in tz.unrolled(len(STEPS)):
         if code == number:
@@ -43,8 +42,8 @@ def _take_step(wave: Wave, words: Any) -> None:
 
 
 @tz.function
-def _take_turn(wave: Wave, instructions: Any, steps: Any, uses: Any) -> Any:
-    """Runs the wave until it stops or its turn is over. Gives the number of instructions."""
+def _take_turn(wave: Wave, instructions: tz.Tensor, steps: tz.Tensor, uses: tz.Tensor) -> tz.Index:
+    """Runs a wave until it stops or its time slice ends. Returns the number of instructions run."""
     record, count = wave.record, 0
     record[state.FUEL] = TURN
     while count < record[state.FUEL]:
@@ -61,7 +60,7 @@ def _take_turn(wave: Wave, instructions: Any, steps: Any, uses: Any) -> Any:
 
 
 @tz.function
-def _start(wave: Wave, cluster: Any, records: Any, vector_rows: Any) -> None:
+def _start(wave: Wave, cluster: tz.Index, records: tz.Tensor, vector_rows: tz.Index) -> None:
     """Readies a wave for a new cluster. Its first instruction sets the registers that the chip would."""
     for first, count in ((0, state.SCALAR_ROWS), (state.VECTOR_ROW, vector_rows)):
         for at in range(first * ROW, (first + count) * ROW, CHUNK):

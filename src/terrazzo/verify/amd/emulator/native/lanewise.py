@@ -17,131 +17,131 @@ KINDS = {
 
 
 @tz.function
-def _add(a: Any, b: Any) -> Any:
+def _add(a: tz.Vector, b: tz.Vector) -> tz.Vector:
     return a + b
 
 
 @tz.function
-def _subtract(a: Any, b: Any) -> Any:
+def _subtract(a: tz.Vector, b: tz.Vector) -> tz.Vector:
     return a - b
 
 
 @tz.function
-def _multiply(a: Any, b: Any) -> Any:
+def _multiply(a: tz.Vector, b: tz.Vector) -> tz.Vector:
     return a * b
 
 
 @tz.function
-def _divide(a: Any, b: Any) -> Any:
+def _divide(a: tz.Vector, b: tz.Vector) -> tz.Vector:
     if a.dtype.is_float:
         return a / b
     return (a.to(tz.float64) / b.to(tz.float64)).to(a.dtype)  # Exact, and CPUs have no vector integer divide.
 
 
 @tz.function
-def _and(a: Any, b: Any) -> Any:
+def _and(a: tz.Vector, b: tz.Vector) -> tz.Vector:
     return a & b
 
 
 @tz.function
-def _or(a: Any, b: Any) -> Any:
+def _or(a: tz.Vector, b: tz.Vector) -> tz.Vector:
     return a | b
 
 
 @tz.function
-def _xor(a: Any, b: Any) -> Any:
+def _xor(a: tz.Vector, b: tz.Vector) -> tz.Vector:
     return a ^ b
 
 
 @tz.function
-def _shift_left(a: Any, count: Any) -> Any:
+def _shift_left(a: tz.Vector, count: tz.Vector) -> tz.Vector:
     return a << (count & (a.dtype.bits - 1))
 
 
 @tz.function
-def _shift_right(a: Any, count: Any) -> Any:
+def _shift_right(a: tz.Vector, count: tz.Vector) -> tz.Vector:
     return a >> (count & (a.dtype.bits - 1))
 
 
 @tz.function
-def _equal(a: Any, b: Any) -> Any:
+def _equal(a: tz.Vector, b: tz.Vector) -> tz.Vector:
     return a == b
 
 
 @tz.function
-def _less(a: Any, b: Any) -> Any:
+def _less(a: tz.Vector, b: tz.Vector) -> tz.Vector:
     return a < b
 
 
 @tz.function
-def _less_or_equal(a: Any, b: Any) -> Any:
+def _less_or_equal(a: tz.Vector, b: tz.Vector) -> tz.Vector:
     return a <= b
 
 
 @tz.function
-def _copy(a: Any) -> Any:
+def _copy(a: tz.Vector) -> tz.Vector:
     return a
 
 
 @tz.function
-def _select(mask: Any, a: Any, b: Any) -> Any:
+def _select(mask: tz.Vector, a: tz.Vector, b: tz.Vector) -> tz.Vector:
     return (a & mask) | (b & ~mask)
 
 
 @tz.function
-def _fma_body(a: Any, b: Any, c: Any) -> Any:
+def _fma_body(a: tz.Vector, b: tz.Vector, c: tz.Vector) -> tz.Vector:
     return tz.fma(a, b, c)
 
 
 def _fused(dtype: tz.DType, element: str) -> tz.Atom:
-    """`tz.fma` rounds twice on a CPU without the instruction, which would break division sequences."""
+    """A fused multiply-add on any CPU. `tz.fma` may round twice, which would break division sequences."""
     vector, type = (dtype, CHUNK), f"<{CHUNK} x {element}>"
     call = f"%r = call {type} @llvm.fma.v{CHUNK}f{dtype.bits}({type} %0, {type} %1, {type} %2)"
     return tz.Atom("fma", (vector,) * 3, vector, _fma_body, llvm=f"{call}\nret {type} %r")
 
 
 @tz.function
-def _to_f32(a: Any) -> Any:
+def _to_f32(a: tz.Vector) -> tz.Vector:
     return a.to(tz.float32)
 
 
 @tz.function
-def _to_f64(a: Any) -> Any:
+def _to_f64(a: tz.Vector) -> tz.Vector:
     return a.to(tz.float64)
 
 
 @tz.function
-def _to_i32(a: Any) -> Any:
+def _to_i32(a: tz.Vector) -> tz.Vector:
     return a.to(tz.int32)
 
 
 @tz.function
-def _to_u32(a: Any) -> Any:
+def _to_u32(a: tz.Vector) -> tz.Vector:
     return a.to(tz.uint32)
 
 
 @tz.function
-def _from_f16(a: Any) -> Any:
+def _from_f16(a: tz.Vector) -> tz.Vector:
     return a.to(tz.uint16).bitcast(tz.float16).to(tz.float32)
 
 
 @tz.function
-def _to_f16(a: Any) -> Any:
+def _to_f16(a: tz.Vector) -> tz.Vector:
     return a.to(tz.float16).bitcast(tz.uint16).to(tz.uint32)
 
 
 @tz.function
-def _to_bf16(a: Any) -> Any:
+def _to_bf16(a: tz.Vector) -> tz.Vector:
     return a.to(tz.bfloat16).bitcast(tz.uint16).to(tz.uint32)
 
 
 @tz.function
-def _flush(a: Any, keeps: Any) -> Any:
+def _flush(a: tz.Vector, keeps: tz.Vector) -> tz.Vector:
     return tz.where(((a & 0x7F800000) | keeps) == 0, a & 0x80000000, a)
 
 
 @tz.function
-def _pick_bytes(high: Any, low: Any, selectors: Any) -> Any:
+def _pick_bytes(high: tz.Vector, low: tz.Vector, selectors: tz.Vector) -> tz.Vector:
     result = selectors & 0
     for shift in range(0, 32, 8):
         selector = (selectors >> shift) & 0xFF
@@ -205,7 +205,7 @@ for _name, _function, _kinds, _signature in _TABLE:
 
 
 @tz.function
-def apply(wave: Wave, step: Lanewise, out: Any, rows: Any) -> None:
+def apply(wave: Wave, step: Lanewise, out: tz.Index, rows: list[tz.Index]) -> None:
     for lane in range(0, wave.lanes, CHUNK):
         operands = [read(wave, rows[at], lane, KINDS[kind]) for at, kind in enumerate(step.operands)]
         write(wave, out, lane, step.function(*operands))

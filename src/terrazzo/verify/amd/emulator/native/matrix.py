@@ -3,8 +3,6 @@
 A *layout* is a table with an offset into the matrix for each run of 16 lanes of each element.
 """
 
-from typing import Any
-
 import terrazzo as tz
 from terrazzo.verify.amd.emulator.native.state import CHUNK, ROW, Wave, read, word, write
 
@@ -17,8 +15,16 @@ MATRIX_WORDS = UNUSED + 4096
 
 
 @tz.function
-def unpack(wave: Wave, matrix: Any, first: Any, elements: Any, bits: Any, values: Any, layout: Any) -> None:
-    """With 0 `bits`, every element is the whole of the first row."""
+def unpack(
+    wave: Wave,
+    matrix: tz.Index,
+    first: tz.Index,
+    elements: tz.Index,
+    bits: tz.Index,
+    values: tz.Index,
+    layout: tz.Index,
+) -> None:
+    """Decodes a matrix operand from registers. With `bits` 0, every element is the whole first row."""
     runs = wave.lanes // RUN
     for element in range(elements):
         row, shift = divmod(element * bits, 32)
@@ -38,7 +44,7 @@ def unpack(wave: Wave, matrix: Any, first: Any, elements: Any, bits: Any, values
 
 
 @tz.function
-def scale(wave: Wave, matrix: Any, width: Any, blocks: Any, depth: Any) -> None:
+def scale(wave: Wave, matrix: tz.Index, width: tz.Index, blocks: tz.Index, depth: tz.Index) -> None:
     for block in range(blocks):
         for k in range(block * depth, (block + 1) * depth):
             for at in range(0, width, CHUNK):
@@ -47,7 +53,7 @@ def scale(wave: Wave, matrix: Any, width: Any, blocks: Any, depth: Any) -> None:
 
 
 @tz.function
-def multiply(wave: Wave, m: Any, n: Any, depth: Any) -> None:
+def multiply(wave: Wave, m: tz.Index, n: tz.Index, depth: tz.Index) -> None:
     """Adds A times B to the accumulator, four rows of a chunk at a time."""
     for top in range(0, m, 4):
         for left in range(0, n, CHUNK):
@@ -61,8 +67,8 @@ def multiply(wave: Wave, m: Any, n: Any, depth: Any) -> None:
 
 
 @tz.function
-def pack(wave: Wave, out: Any, elements: Any, values: Any, layout: Any) -> None:
-    """The accumulator, as registers."""
+def pack(wave: Wave, out: tz.Index, elements: tz.Index, values: tz.Index, layout: tz.Index) -> None:
+    """Writes the accumulator back to registers."""
     runs = wave.lanes // RUN
     for element in range(elements):
         for lane in range(0, wave.lanes, CHUNK):

@@ -3,8 +3,6 @@
 `counts` is a row with the number of bytes for each lane: 0 where it is inactive or out of a buffer's range.
 """
 
-from typing import Any
-
 import terrazzo as tz
 from terrazzo.verify.amd.emulator.native import state
 from terrazzo.verify.amd.emulator.native.ordering import track
@@ -14,15 +12,19 @@ START, END, WRITABLE = range(3)  # A region's columns.
 
 
 @tz.function
-def _holds(wave: Wave, region: Any, address: Any, count: Any, writes: Any, slack: Any) -> Any:
+def _holds(
+    wave: Wave, region: tz.Index, address: tz.Index, count: tz.Index, writes: tz.Index, slack: tz.Index
+) -> tz.Scalar | bool:
     start, end = wave.regions[region, START], wave.regions[region, END]
     inside = (address >= start) & (address < end) & (address + count <= ((end + slack) & ~slack))
     return inside & (wave.regions[region, WRITABLE] >= writes)
 
 
 @tz.function
-def locate_global(wave: Wave, addresses: Any, counts: Any, writes: Any, slack: Any) -> None:
-    """An access that starts in a region may run on to the next multiple of `slack + 1`."""
+def locate_global(
+    wave: Wave, addresses: tz.Index, counts: tz.Index, writes: tz.Index, slack: tz.Index
+) -> None:
+    """Bounds-checks each lane's global access, which may overrun a region to a multiple of `slack + 1`."""
     region = wave.status[state.LAST_REGION]
     for lane in range(wave.lanes):
         count = word(wave, counts, lane)
@@ -43,7 +45,9 @@ def locate_global(wave: Wave, addresses: Any, counts: Any, writes: Any, slack: A
 
 
 @tz.function
-def locate_lds(wave: Wave, addresses: Any, counts: Any, access: Any, queue: Any, data: Any) -> None:
+def locate_lds(
+    wave: Wave, addresses: tz.Index, counts: tz.Index, access: tz.Index, queue: tz.Index, data: tz.Index
+) -> None:
     for lane in range(wave.lanes):
         address, count = word(wave, addresses, lane), word(wave, counts, lane)
         if count == 0:
@@ -56,7 +60,7 @@ def locate_lds(wave: Wave, addresses: Any, counts: Any, access: Any, queue: Any,
 
 
 @tz.function
-def locate_scratch(wave: Wave, addresses: Any, counts: Any) -> None:
+def locate_scratch(wave: Wave, addresses: tz.Index, counts: tz.Index) -> None:
     size = wave.scratch.shape[1]
     for lane in range(wave.lanes):
         address, count = word(wave, addresses, lane), word(wave, counts, lane)
@@ -68,8 +72,8 @@ def locate_scratch(wave: Wave, addresses: Any, counts: Any) -> None:
 
 
 @tz.function
-def load(wave: Wave, out: Any, counts: Any, rows: Any) -> None:
-    """What a lane's count does not cover reads as zero."""
+def load(wave: Wave, out: tz.Index, counts: tz.Index, rows: tz.Index) -> None:
+    """Loads each lane's located bytes. Bytes past a lane's count read as zero."""
     for row in range(rows):
         for lane in range(wave.lanes):
             place, left = wave.places[lane] + 4 * row, word(wave, counts, lane) - 4 * row
@@ -84,7 +88,7 @@ def load(wave: Wave, out: Any, counts: Any, rows: Any) -> None:
 
 
 @tz.function
-def store(wave: Wave, data: Any, counts: Any) -> None:
+def store(wave: Wave, data: tz.Index, counts: tz.Index) -> None:
     for lane in range(wave.lanes):
         count = word(wave, counts, lane)
         for start in range(0, count, 4):
@@ -99,8 +103,8 @@ def store(wave: Wave, data: Any, counts: Any) -> None:
 
 
 @tz.function
-def first_at_each_place(wave: Wave, out: Any, counts: Any) -> None:
-    """The counts of the lanes whose place no earlier lane shares, and 0 for the others."""
+def first_at_each_place(wave: Wave, out: tz.Index, counts: tz.Index) -> None:
+    """Keeps the byte count of each lane that is the first at its address, and zeroes the others."""
     for lane in range(wave.lanes):
         count = word(wave, counts, lane)
         for earlier in range(lane if count else 0):

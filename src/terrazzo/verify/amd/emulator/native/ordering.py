@@ -5,8 +5,6 @@ wait moves the wave's own clock past it, and barriers carry clocks between waves
 has not passed is a fault, whatever order the waves happened to run in.
 """
 
-from typing import Any
-
 import terrazzo as tz
 from terrazzo.verify.amd.emulator.native import state
 from terrazzo.verify.amd.emulator.native.state import (
@@ -26,29 +24,37 @@ from terrazzo.verify.amd.emulator.native.state import (
 
 
 @tz.function
-def _next_tag(wave: Wave, queue: Any) -> Any:
+def _next_tag(wave: Wave, queue: tz.Index) -> tz.Index:
     number, stream = wave.record[ISSUED + queue] + 1, wave.member * QUEUES + queue
     return (number << STREAM_BITS | stream) << INSTRUCTION_BITS | wave.record[state.PC]
 
 
 @tz.function
-def _stream(tag: Any) -> Any:
+def _stream(tag: tz.Index) -> tz.Index:
     return (tag >> INSTRUCTION_BITS) & ((1 << STREAM_BITS) - 1)
 
 
 @tz.function
-def _is_in_flight(wave: Wave, tag: Any) -> Any:
+def _is_in_flight(wave: Wave, tag: tz.Index) -> tz.Scalar | bool:
     return tag >> (INSTRUCTION_BITS + STREAM_BITS) > wave.clock[_stream(tag)]
 
 
 @tz.function
-def retire(wave: Wave, queue: Any, outstanding: Any) -> None:
+def retire(wave: Wave, queue: tz.Index, outstanding: tz.Index) -> None:
     stream = wave.member * QUEUES + queue
     wave.clock[stream] = max(wave.clock[stream], wave.record[ISSUED + queue] - outstanding)
 
 
 @tz.function
-def issue(wave: Wave, queue: Any, capacity: Any, counted: Any, loading: Any, first: Any, halves: Any) -> None:
+def issue(
+    wave: Wave,
+    queue: tz.Index,
+    capacity: tz.Index,
+    counted: tz.Index,
+    loading: tz.Index,
+    first: tz.Index,
+    halves: tz.Index,
+) -> None:
     """Counts an operation, if any lane of `counted` is set, and tags the half registers that it loads."""
     if any_lane(wave, loading):
         tag = _next_tag(wave, queue)
@@ -60,8 +66,8 @@ def issue(wave: Wave, queue: Any, capacity: Any, counted: Any, loading: Any, fir
 
 
 @tz.function
-def check_use(wave: Wave, use: Any) -> None:
-    """`use` is a half register, and a queue whose loads the instruction follows in order."""
+def check_use(wave: Wave, use: tz.Index) -> None:
+    """Faults if a half register has a load in flight. `use` also names a queue whose loads are exempt."""
     half, queue = divmod(use, QUEUES)
     tag = wave.pending[half]
     if _is_in_flight(wave, tag) and _stream(tag) % QUEUES != queue:
@@ -69,7 +75,15 @@ def check_use(wave: Wave, use: Any) -> None:
 
 
 @tz.function
-def _check_plane(wave: Wave, plane: Any, start: Any, count: Any, access: Any, queue: Any, data: Any) -> None:
+def _check_plane(
+    wave: Wave,
+    plane: tz.Index,
+    start: tz.Index,
+    count: tz.Index,
+    access: tz.Index,
+    queue: tz.Index,
+    data: tuple[tz.Index, tz.Index],
+) -> None:
     harmless, (row, lane), repeated = 0, data, 1 + state.REPEATED * wave.group_waves
     for at in range(count):
         tag = wave.shadow[plane, start + at]
@@ -90,7 +104,14 @@ def _check_plane(wave: Wave, plane: Any, start: Any, count: Any, access: Any, qu
 
 
 @tz.function
-def track(wave: Wave, start: Any, count: Any, access: Any, queue: Any, data: Any) -> None:
+def track(
+    wave: Wave,
+    start: tz.Index,
+    count: tz.Index,
+    access: tz.Index,
+    queue: tz.Index,
+    data: tuple[tz.Index, tz.Index],
+) -> None:
     """Checks one lane's LDS access against earlier ones, and records it. `data` is where its bytes are."""
     kinds = wave.status[state.ACCESS_KINDS] = wave.status[state.ACCESS_KINDS] | 1 << (access & 7)
     readers = 1 << state.READ | 1 << state.ASYNC_READ
@@ -108,14 +129,14 @@ def track(wave: Wave, start: Any, count: Any, access: Any, queue: Any, data: Any
 
 
 @tz.function
-def _publish(wave: Wave, barrier: Any) -> None:
+def _publish(wave: Wave, barrier: tz.Index) -> None:
     for stream in range(wave.group_waves * QUEUES):
         at = BARRIER_WORDS + 2 * stream
         wave.barriers[barrier, at] = max(wave.barriers[barrier, at], wave.clock[stream])
 
 
 @tz.function
-def signal(wave: Wave, is_first: Any, barrier: Any) -> None:
+def signal(wave: Wave, is_first: tz.Index, barrier: tz.Index) -> None:
     _publish(wave, barrier)
     counts = wave.barriers[barrier] if barrier == state.WORKGROUP_BARRIER else wave.cluster_barriers[0]
     fill(wave, is_first, -(counts[SIGNALS] == 0))
@@ -125,13 +146,13 @@ def signal(wave: Wave, is_first: Any, barrier: Any) -> None:
 
 
 @tz.function
-def wait_at(wave: Wave, barrier: Any) -> None:
+def wait_at(wave: Wave, barrier: tz.Index) -> None:
     wave.record[state.STATE], wave.record[state.FUEL] = barrier, 0
 
 
 @tz.function
 def end(wave: Wave) -> None:
-    """The wave's operations finish, and barriers no longer wait for it."""
+    """Ends a wave: retires its operations, and takes it out of its barriers."""
     for queue in range(QUEUES):
         retire(wave, queue, 0)
     _publish(wave, state.WORKGROUP_BARRIER)
@@ -144,8 +165,8 @@ def end(wave: Wave) -> None:
 
 
 @tz.function
-def release_barriers(wave: Wave, barriers: Any, records: Any) -> None:
-    """Completes those of the wave's barriers that have all their signals."""
+def release_barriers(wave: Wave, barriers: tz.Tensor, records: tz.Tensor) -> None:
+    """Releases each of the wave's barriers that every member has signalled."""
     for barrier in range(2):
         first = wave.number // tz.maximum(wave.group_waves, 1) if barrier == state.WORKGROUP_BARRIER else 0
         last = first + 1 if barrier == state.WORKGROUP_BARRIER else barriers.shape[0]
@@ -161,8 +182,8 @@ def release_barriers(wave: Wave, barriers: Any, records: Any) -> None:
 
 
 @tz.function
-def resumes(wave: Wave) -> Any:
-    """Whether the wave can run, which it may because its barrier has completed."""
+def resumes(wave: Wave) -> tz.Scalar | bool:
+    """Whether the wave can run. It is woken first if its barrier has been released."""
     barrier = wave.record[state.STATE]
     if barrier < state.RUNNING and wave.record[state.RELEASED + barrier]:
         wave.record[state.RELEASED + barrier], wave.record[state.STATE] = 0, state.RUNNING

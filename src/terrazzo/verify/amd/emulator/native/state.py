@@ -14,7 +14,7 @@ STEP_WORDS = 8  # A step's code, then its arguments.
 # A NaN in every float format, so that a result made from an unset register or LDS byte stands out.
 POISON = 0x7FBF7FBF
 
-# A wave's rows: the scalar registers, the emulator's own, the launch's facts, then the vector registers.
+# A wave's rows: the scalar registers, the emulator's own, the launch's parameters, then the vector registers.
 SCALAR_ROWS = 128
 SCC, ACTIVE, MODE, CLUSTER_NUMBER, WAVE_NUMBER, RANK = range(SCALAR_ROWS, SCALAR_ROWS + 6)
 LAUNCH_ROW, VECTOR_ROW = 136, 160
@@ -51,48 +51,48 @@ DEADLOCK, ENDLESS, EARLY_USE, RACE, WILD_GLOBAL, READ_ONLY, WILD_LDS, WILD_SCRAT
 
 
 class Wave(NamedTuple):
-    """What one wave sees. Its views are unchecked: the translation bounds every row and table."""
+    """One wave's state. Its views are unchecked, since the translation bounds every row and table."""
 
-    number: Any  # In the cluster.
-    member: Any  # In the workgroup.
-    group_waves: Any
-    lanes: Any
-    record: Any
-    file: Any
-    pending: Any  # For each half of a register, the tag of the last load into it.
-    clock: Any  # For each wave and queue of the workgroup, how many operations are known to have finished.
-    barriers: Any  # The workgroup's.
-    cluster_barriers: Any
-    lds: Any
-    shadow: Any  # For each byte of LDS, the tag of its last write, and of each wave's last accesses.
-    scratch: Any
-    places: Any  # For each lane, the offset in `memory` that its access has been resolved to.
-    matrices: Any
-    tables: Any
-    regions: Any
-    memory: Any  # All of the host's memory, as bytes from `origin`.
-    origin: Any
-    lds_place: Any
-    scratch_place: Any
-    checks_races: Any
-    status: Any
+    number: tz.Index  # In the cluster.
+    member: tz.Index  # In the workgroup.
+    group_waves: tz.Index
+    lanes: tz.Index
+    record: tz.Tensor
+    file: tz.Tensor
+    pending: tz.Tensor  # For each half of a register, the tag of the last load into it.
+    clock: tz.Tensor  # For each wave and queue of the workgroup, the operations known to have finished.
+    barriers: tz.Tensor  # The workgroup's.
+    cluster_barriers: tz.Tensor
+    lds: tz.Tensor
+    shadow: tz.Tensor  # For each byte of LDS, the tag of its last write, and of each wave's last accesses.
+    scratch: tz.Tensor
+    places: tz.Tensor  # For each lane, the offset in `memory` that its access has been resolved to.
+    matrices: tz.Tensor
+    tables: tz.Tensor
+    regions: tz.Tensor
+    memory: tz.Tensor  # All of the host's memory, as bytes from `origin`.
+    origin: tz.Index
+    lds_place: tz.Index
+    scratch_place: tz.Index
+    checks_races: tz.Index
+    status: tz.Tensor
 
 
 @tz.function
-def fail(wave: Wave, fault: Any, detail: Any = 0, other_tag: Any = 0) -> None:
+def fail(wave: Wave, fault: tz.Index, detail: tz.Index = 0, other_tag: tz.Index = 0) -> None:
     wave.status[FAULT], wave.status[FAULT_WAVE] = fault, wave.number
     wave.status[DETAIL], wave.status[OTHER_TAG] = detail, other_tag
     raise AssertionError("the emulated kernel faulted")
 
 
 @tz.function
-def word(wave: Wave, row: Any, lane: Any) -> Any:
-    """One lane of a row, unsigned."""
+def word(wave: Wave, row: tz.Index, lane: tz.Index) -> tz.Index:
+    """Reads one lane of a register row, unsigned."""
     return wave.file[row * ROW + lane].to(tz.int64)
 
 
 @tz.function
-def read(wave: Wave, row: Any, lane: Any, dtype: tz.DType) -> Any:
+def read(wave: Wave, row: tz.Index, lane: tz.Index, dtype: tz.DType) -> tz.Vector:
     low = wave.file[tz.lanes(row * ROW + lane, CHUNK)]
     if dtype.bits == 32:
         return low.bitcast(dtype)
@@ -101,8 +101,8 @@ def read(wave: Wave, row: Any, lane: Any, dtype: tz.DType) -> Any:
 
 
 @tz.function
-def write(wave: Wave, row: Any, lane: Any, values: Any) -> None:
-    """Booleans become masks: all ones or all zeros."""
+def write(wave: Wave, row: tz.Index, lane: tz.Index, values: tz.Vector) -> None:
+    """Writes a chunk of lanes to a register. Booleans become masks of all ones or all zeros."""
     if values.dtype is tz.bool_:
         values = -values.to(tz.int32)
     words, count = values.bitcast(tz.uint32), values.dtype.bits // 32
@@ -111,13 +111,13 @@ def write(wave: Wave, row: Any, lane: Any, values: Any) -> None:
 
 
 @tz.function
-def fill(wave: Wave, row: Any, value: Any) -> None:
+def fill(wave: Wave, row: tz.Index, value: Any) -> None:
     for lane in range(0, wave.lanes, CHUNK):
         write(wave, row, lane, tz.splat(value.to(tz.uint32), CHUNK))
 
 
 @tz.function
-def any_lane(wave: Wave, row: Any) -> Any:
+def any_lane(wave: Wave, row: tz.Index) -> tz.Scalar | bool:
     seen = tz.splat(0, CHUNK, tz.uint32)
     for lane in range(0, wave.lanes, CHUNK):
         seen |= read(wave, row, lane, tz.uint32)

@@ -1,4 +1,4 @@
-"""What each instruction means. Importing a module fills in its part of the table."""
+"""The semantics of each instruction. Importing a module fills in its part of the table."""
 
 from terrazzo.verify.amd.emulator.semantics import (  # noqa: F401
     atomics,
@@ -13,6 +13,6 @@ from terrazzo.verify.amd.emulator.semantics import (  # noqa: F401
     scalar,
     tensor_dma,
 )
-from terrazzo.verify.amd.emulator.semantics.table import MEANINGS
+from terrazzo.verify.amd.emulator.semantics.table import SEMANTICS
 
-__all__ = ["MEANINGS"]
+__all__ = ["SEMANTICS"]

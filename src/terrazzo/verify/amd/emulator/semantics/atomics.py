@@ -1,4 +1,4 @@
-"""Atomics. Lanes that share an address take turns, lowest first."""
+"""Atomic instructions. Lanes that share an address are serialised, lowest first."""
 
 import operator
 from collections.abc import Callable
@@ -53,7 +53,7 @@ def _atomic(family: str, kind: str, combine: Combine, operands: int, op: Operand
 
 
 def _define(older: str, newer: str, types: str, combine: Combine, operands: int = 1) -> None:
-    """`older` is the name in gfx9's vector memory instructions, whose integer forms name no type."""
+    """Defines an atomic in every memory family. `older` is its gfx9 name, which has no integer type."""
     for type in expand(types):
         kind = "u32" if type.endswith("16") else type_in(f"_{type}")
         suffix = f"_{type}" if "f" in type else "_x2" * (WORDS[kind] == 2)

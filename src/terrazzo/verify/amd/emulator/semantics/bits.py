@@ -12,12 +12,12 @@ def count_ones(x: Lanes) -> Lanes:
 
 
 def trailing_zeros(x: Lanes) -> Lanes:
-    """-1 where there is no one."""
+    """Counts trailing zeros, giving -1 for zero."""
     return count_ones(~x & x - 1) | (x == 0)
 
 
 def leading_zeros(x: Lanes) -> Lanes:
-    """-1 where there is no one."""
+    """Counts leading zeros, giving -1 for zero."""
     filled = x.bits
     for step in range(x.width.bit_length() - 1):
         filled |= filled >> (1 << step)
@@ -37,7 +37,7 @@ def reverse(x: Lanes) -> Lanes:
 
 
 def extract(x: Lanes, first: Lanes, count: Lanes) -> Lanes:
-    """A field of `x`, extended as its kind is."""
+    """Extracts a bit field of `x`, sign-extended if `x` is signed."""
     spare = x.width - count.bits.minimum(x.width)
     return where(count == 0, 0, x >> first << spare >> spare)
 
@@ -51,7 +51,7 @@ def high_product(a: Lanes, b: Lanes) -> Lanes:
 
 
 def add_with_carry(a: Lanes, b: Lanes, carry: Lanes | None = None) -> tuple[Lanes, Lanes]:
-    """Carries are masks."""
+    """Returns the sum and the carry-out. Carries are masks."""
     total = a + b
     return (total, total < a) if carry is None else (total - carry, (total < a) | (carry & (total == -1)))
 

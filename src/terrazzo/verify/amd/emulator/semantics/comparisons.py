@@ -33,7 +33,7 @@ def _opposite(test: Test, a: Lanes, b: Lanes) -> Lanes:
 
 
 def _is_in_class(type: str, x: Lanes, classes: Lanes) -> Lanes:
-    """Bits 0 and 1 are signalling and quiet NaN; bits 2 to 9 run from minus to plus infinity."""
+    """`v_cmp_class`. Bits 0 and 1 are signalling and quiet NaN; bits 2 to 9 run from -inf to +inf."""
     sign, smallest_normal = 1 << BITS[type] - 1, 1 << _MANTISSA_BITS[type]
     magnitude, infinity = x & sign - 1, sign - smallest_normal
     rank = -((magnitude > 0) + (magnitude >= smallest_normal) + (magnitude >= infinity))

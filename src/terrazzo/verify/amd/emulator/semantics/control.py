@@ -5,15 +5,15 @@ from functools import partial
 
 import numpy as np
 
-from terrazzo.verify.amd.emulator.constants import is_zero
-from terrazzo.verify.amd.emulator.facts import FIXED_MODE, FIXED_MODE_BITS, SATURATES_NARROW_FLOATS
-from terrazzo.verify.amd.emulator.launch_facts import launch_fact
+from terrazzo.verify.amd.emulator.launch_parameters import launch_parameter
 from terrazzo.verify.amd.emulator.native import control, ordering, state
-from terrazzo.verify.amd.emulator.operands import Operands
+from terrazzo.verify.amd.emulator.operands import Operands, is_zero
 from terrazzo.verify.amd.emulator.semantics.table import instruction
 from terrazzo.verify.amd.emulator.steps import Lanes, Unsupported, look_up, where
 from terrazzo.verify.amd.emulator.translator import Translator
+from terrazzo.verify.amd.isa.chips import FIXED_MODE, FIXED_MODE_BITS, SATURATES_NARROW_FLOATS
 from terrazzo.verify.amd.isa.instructions import EXEC, VCC, Constant, Instruction
+from terrazzo.verify.amd.isa.waits import waits_of
 
 MODE_REGISTER, SCHEDULING_REGISTER, CLUSTER_REGISTER = 1, 26, 28
 SKIPS_VECTORS = 1 << 28  # In MODE.
@@ -30,7 +30,7 @@ _DEALLOCATE_VGPRS = 3
 @instruction("s_dcache_{inv,wb}{,_vol} s_prefetch_{inst,data}{,_pc_rel} s_buffer_prefetch_data")
 @instruction("{global,flat}_prefetch_b8 global_{wb,wbinv}")
 def _nothing(op: Operands) -> None:
-    """Timing, caches and prefetches change no value. Banks are already in the operands."""
+    """A no-op here: timing, caches and prefetches change no value, and the decoder resolves banks."""
     op.unread.clear()
 
 
@@ -42,7 +42,7 @@ def _counted_cache_operation(op: Operands) -> None:
 
 @instruction("s_sendmsg")
 def _send_message(op: Operands) -> None:
-    if op.facts.generation == 9 or op.instruction.immediate != _DEALLOCATE_VGPRS:
+    if op.chip.generation == 9 or op.instruction.immediate != _DEALLOCATE_VGPRS:
         raise Unsupported("this message is not emulated")
 
 
@@ -89,11 +89,11 @@ for _name, _condition in _CONDITIONS.items():
 
 
 def _next_address(op: Operands) -> Lanes:
-    return launch_fact(op.steps, "image") + (op.instruction.address + op.instruction.size)
+    return launch_parameter(op.steps, "image") + (op.instruction.address + op.instruction.size)
 
 
 def _indices_by_word(translator: Translator) -> np.ndarray:
-    """From the first instruction on; 0 where none starts, and at the end."""
+    """Maps each code word to the index of the instruction that starts there, or 0, for indirect jumps."""
     addresses = np.array(list(translator.index_at))
     table = np.zeros((addresses.max() - addresses.min()) // 4 + 2, np.uint32)
     table[(addresses - addresses.min()) // 4] = list(translator.index_at.values())
@@ -102,7 +102,7 @@ def _indices_by_word(translator: Translator) -> np.ndarray:
 
 def _jump_to(op: Operands, address: Lanes) -> None:
     first, last = min(op.translator.index_at), max(op.translator.index_at)
-    in_image = address - launch_fact(op.steps, "image")
+    in_image = address - launch_parameter(op.steps, "image")
     word = ((in_image - first).minimum(last - first + 4) >> 2).word(0)
     index = look_up(op.steps.table(_indices_by_word, op.translator), word)
     op.steps.fail_if(index == 0, "wild jump", "no instruction starts at its target, {:#x}", in_image)
@@ -136,39 +136,27 @@ def _call(op: Operands) -> None:
     _get_pc(op)
 
 
-def _retire(op: Operands, queue: int, outstanding: int) -> None:
-    op.unread.clear()  # Counts are read from the encoding: LLVM's versions print them differently.
-    if queue != state.SCALAR or outstanding == 0:  # Scalar loads return in any order.
-        op.steps.do(ordering.retire, queue, outstanding)
-
-
-@instruction("s_waitcnt")
-def _wait_gfx9(op: Operands) -> None:
-    if op.facts.generation != 9:
-        raise Unsupported("this chip has a wait instruction for each counter instead")
-    counts = op.instruction.immediate
-    _retire(op, state.VECTOR, counts & 15 | counts >> 14 << 4)
-    for queue in (state.LDS, state.SCALAR):
-        _retire(op, queue, counts >> 8 & 15)
-
-
-def _wait(fields: tuple[tuple[int, int], ...], op: Operands) -> None:
-    for queue, first_bit in fields:
-        _retire(op, queue, op.instruction.immediate >> first_bit & 63)
-
-
-# Each counter's queues, and where their counts are in the immediate.
-_WAITS = {
-    "loadcnt": ((state.VECTOR, 0),),
-    "{dscnt,storecnt_dscnt}": ((state.LDS, 0),),
-    "loadcnt_dscnt": ((state.VECTOR, 8), (state.LDS, 0)),
-    "kmcnt": ((state.SCALAR, 0),),
-    "asynccnt": ((state.ASYNC_LOAD, 0), (state.ASYNC_STORE, 0)),
-    "tensorcnt": ((state.TENSOR, 0),),
-    "idle": tuple((queue, 16) for queue in range(state.NO_QUEUE)),
+_QUEUES_OF_COUNTER = {
+    "vmcnt": (state.VECTOR,),
+    "lgkmcnt": (state.LDS, state.SCALAR),
+    "loadcnt": (state.VECTOR,),
+    "dscnt": (state.LDS,),
+    "kmcnt": (state.SCALAR,),
+    "asynccnt": (state.ASYNC_LOAD, state.ASYNC_STORE),
+    "tensorcnt": (state.TENSOR,),
 }
-for _name, _fields in _WAITS.items():
-    instruction(f"s_wait_{_name}")(partial(_wait, _fields))
+
+
+@instruction("s_waitcnt s_wait_{{load,ds,km,async,tensor}cnt,{load,store}cnt_dscnt,idle}")
+def _wait(op: Operands) -> None:
+    if op.instruction.opcode == "s_waitcnt" and op.chip.generation != 9:
+        raise Unsupported("this chip has a wait instruction for each counter instead")
+    op.unread.clear()  # Counts are read from the encoding: LLVM's versions print them differently.
+    for counter, count in waits_of(op.instruction):
+        outstanding = count & 63  # The chip reads six bits.
+        for queue in _QUEUES_OF_COUNTER.get(counter, ()):
+            if queue != state.SCALAR or outstanding == 0:  # Scalar loads return in any order.
+                op.steps.do(ordering.retire, queue, outstanding)
 
 
 def _barrier(op: Operands) -> int:
@@ -217,7 +205,7 @@ def _set_register(op: Operands) -> None:
     register, first, count = op.instruction.hardware_register
     if register == MODE_REGISTER:
         set_mode(op.translator, op.read(1, "u32"), first, count)
-    elif register != SCHEDULING_REGISTER or op.facts.generation == 9:
+    elif register != SCHEDULING_REGISTER or op.chip.generation == 9:
         raise Unsupported("this hardware register is not emulated")
 
 
@@ -238,8 +226,8 @@ def _get_register(op: Operands) -> None:
     register, first, count = op.instruction.hardware_register
     if register == MODE_REGISTER:
         value = Lanes(op.steps, state.MODE, "u32")
-    elif register == CLUSTER_REGISTER and op.facts.has_clusters:
-        in_cluster = (launch_fact(op.steps, "cluster_size") > 1) & 1
+    elif register == CLUSTER_REGISTER and op.chip.has_clusters:
+        in_cluster = (launch_parameter(op.steps, "cluster_size") > 1) & 1
         value = in_cluster << 6 | Lanes(op.steps, state.RANK, "u32") << 21
     else:
         raise Unsupported("this hardware register is not emulated")

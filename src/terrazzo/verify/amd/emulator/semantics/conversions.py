@@ -2,11 +2,11 @@
 
 import math
 
-from terrazzo.verify.amd.emulator.facts import SATURATES_NARROW_FLOATS
 from terrazzo.verify.amd.emulator.formats import bits_of, decode, encode
 from terrazzo.verify.amd.emulator.operands import BITS, Operands
 from terrazzo.verify.amd.emulator.semantics.table import alu, instruction, pack
 from terrazzo.verify.amd.emulator.steps import Lanes, where
+from terrazzo.verify.amd.isa.chips import SATURATES_NARROW_FLOATS
 
 for _to, _source in ("f32", "f64"), ("f64", "f32"), ("f16", "f32"), ("f32", "f16"), ("f32", "bf16"):
     alu(f"{{v,s}}_cvt_{_to}_{_source}", f"T -> {_to}", lambda x: x)
@@ -60,13 +60,13 @@ def _narrow_pair(op: Operands) -> None:
 
 
 def _formats(op: Operands) -> list[str]:
-    """What the opcode converts to and from."""
-    names = {"fp8": op.facts.fp8, "bf8": op.facts.bf8, "fp4": "float4_e2m1fn"}
+    """The result and source formats that a conversion's opcode names."""
+    names = {"fp8": op.chip.fp8, "bf8": op.chip.bf8, "fp4": "float4_e2m1fn"}
     return [names.get(name, name) for name in op.instruction.opcode.split("_")[-2:]]
 
 
 def _scale(op: Operands) -> Lanes:
-    """The last operand's exponent alone, as in E8M0."""
+    """The scale of a scaled conversion: its last operand's exponent alone, as in E8M0."""
     exponent = op.read(op.count - 1, "u32").field(23, 8)
     return where(exponent == 255, math.nan, op.steps.join(0, exponent + (1023 - 127) << 20, kind="f64"))
 
@@ -137,7 +137,7 @@ def _narrow_eight(op: Operands) -> None:
 
 @instruction("v_cvt_scale_pk8_{f32,f16,bf16}_{fp8,bf8,fp4}")
 def _widen_eight(op: Operands) -> None:
-    """scale_sel picks a byte of this lane or of the one 16 away, and only its simplest case is known here."""
+    """Widens eight scaled codes, if all the scale bytes that `scale_sel` could pick are equal."""
     (type, name), scales = _formats(op), op.read(2, "u32")
     width, scale = bits_of(name), scales.from_lane(op.steps.lane & 15) & 0xFF
     if op.modifier("scale_sel") or width < 8:

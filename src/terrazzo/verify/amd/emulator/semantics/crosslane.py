@@ -45,7 +45,7 @@ def _permute_in_rows(op: Operands) -> None:
 
 @instruction("v_permlane{16,32}_swap_b32")
 def _swap_rows(op: Operands) -> None:
-    """The odd rows of the first register change places with the even rows of the second."""
+    """`v_permlane*_swap`: swaps the first register's odd rows of lanes with the second's even rows."""
     distance = 16 if "lane16" in op.instruction.opcode else 32
     first, second = op.rows(0, 1), op.rows(1, 1)
     is_even, partner = op.steps.lane & distance == 0, op.steps.lane ^ distance

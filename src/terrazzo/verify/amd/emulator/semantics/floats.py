@@ -21,7 +21,7 @@ _ALL, _NARROW = "f{16,32,64}", "f{16,32}"
 
 
 def narrow_fma(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
-    """In f32 the sum would be rounded twice on its way to 16 bits."""
+    """An FMA for 16-bit results, in f64, since in f32 the sum would be rounded twice."""
     return fma(a.to("f64"), b.to("f64"), c.to("f64"))
 
 
@@ -50,7 +50,7 @@ def _power_of_two(exponent: Lanes) -> Lanes:
 
 
 def _ldexp(x: Lanes, exponent: Lanes) -> Lanes:
-    """Only the last factor can round: after an earlier one that does, nothing is left."""
+    """`x * 2**exponent` by three factors, ordered so that the result is rounded only once."""
     last = exponent.clamp(-1022, 1023)
     if x.kind == "f32":
         return x.to("f64") * _power_of_two(last)
@@ -87,7 +87,7 @@ def _flushed(x: Lanes) -> Lanes:
 
 
 def _without_subnormals(function: Callable[[Lanes], Lanes], x: Lanes) -> Lanes:
-    """The transcendental unit flushes f32 subnormals, whatever the mode."""
+    """Applies `function` as the transcendental unit does, flushing f32 subnormals whatever the mode."""
     return _flushed(function(_flushed(x)).to("f32"))
 
 
@@ -193,7 +193,7 @@ def _dot2(op: Operands) -> None:
 
 @instruction("v_dot4_f32_{fp8,bf8}_{fp8,bf8}")
 def _dot4(op: Operands) -> None:
-    names = [getattr(op.facts, name) for name in op.instruction.opcode.split("_")[3:]]
+    names = [getattr(op.chip, name) for name in op.instruction.opcode.split("_")[3:]]
     words, total = [op.read(1, "u32"), op.read(2, "u32")], op.read(3, "f32").to("f64")
     for first in range(0, 32, 8):
         a, b = (decode(word, first, name).to("f64") for word, name in zip(words, names, strict=True))
@@ -212,7 +212,7 @@ def _exponent(x: Lanes) -> Lanes:
 
 
 def _scale_for_division(x: Lanes, divisor: Lanes, dividend: Lanes) -> tuple[Lanes, Lanes]:
-    """`x` is one of the other two. The mask says that only one is scaled, so that the quotient is too."""
+    """`v_div_scale` of `x`, the divisor or the dividend. The mask says that the quotient is scaled."""
     mantissa_bits, exponent_bits, power = _DIVISION[x.kind]
     bias, gap = (1 << exponent_bits - 1) - 1, _exponent(dividend) - _exponent(divisor)
     up, down, is_divisor = x * 2.0**power, x * 2.0**-power, x == divisor

@@ -143,7 +143,7 @@ packed("v_pk_lshrrev_b16 v_pk_ashrrev_i16", 2, lambda count, a: a >> (count & 15
 
 
 def _by_truth_table(table: int, values: list[Lanes], zero: Lanes) -> Lanes:
-    """The first value is the highest bit of an index into the table."""
+    """Applies a truth table bitwise. The first value is the highest bit of the table's index."""
     entries = 1 << len(values)
     if table in (0, (1 << entries) - 1):
         return zero.steps.all if table else zero

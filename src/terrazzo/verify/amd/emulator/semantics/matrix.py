@@ -47,13 +47,13 @@ def _layout(lanes: int, size: int, elements: int, run: int) -> np.ndarray:
 
 
 def _wmma_scale_layout(blocks: int, half: int) -> np.ndarray:
-    """Each block's scale is a byte of the lanes in one half of the wave."""
+    """The layout of a WMMA's scales: a byte for each block, in the lanes of one half of the wave."""
     block, group = np.ogrid[:blocks, :2]
     return np.where(group == half, block * RUN, UNUSED - SCALES).astype(np.uint32)
 
 
 def _format(op: Operands, name: str, slot: int) -> str:
-    if name == "f8f6f4" and op.facts.generation == 9:
+    if name == "f8f6f4" and op.chip.generation == 9:
         name = dict(enumerate(_MIXED)).get(op.modifier(("cbsz", "blgp")[slot]), "")
     elif name == "f8f6f4":
         name = str(op.modifier(f"matrix_{'ab'[slot]}_fmt", "FP8")).rpartition("_")[2]
@@ -64,7 +64,7 @@ def _format(op: Operands, name: str, slot: int) -> str:
         raise Unsupported("negated A and B operands are not emulated")
     if not name:
         raise Unsupported("this operand format is not emulated")
-    return (_FORMATS | _MIXED | {"fp8": op.facts.fp8, "bf8": op.facts.bf8}).get(name, name)
+    return (_FORMATS | _MIXED | {"fp8": op.chip.fp8, "bf8": op.chip.bf8}).get(name, name)
 
 
 def _unpack_input(op: Operands, product: _Product, slot: int) -> None:
@@ -83,7 +83,7 @@ def _unpack_input(op: Operands, product: _Product, slot: int) -> None:
 
 
 def _unpack_mfma_scales(op: Operands, product: _Product, slot: int) -> None:
-    """Each lane has the scale of its row for the block of its group."""
+    """Unpacks an MFMA's scales. Each lane holds that of its row, for the block of its lane group."""
     steps, (first, second) = op.steps, op.instruction.words[:2]
     for name in ("op_sel", "op_sel_hi"):
         op.modifier(name)
@@ -132,7 +132,7 @@ def _unpack_accumulator(op: Operands, type: str, elements: int, layout: int) -> 
 
 
 def _multiply(product: _Product, op: Operands) -> None:
-    steps, size, is_mfma = op.steps, product.size, op.facts.generation == 9
+    steps, size, is_mfma = op.steps, product.size, op.chip.generation == 9
     if steps.lanes == 64 and not is_mfma:
         raise Unsupported("WMMA is emulated only in waves of 32 lanes")
     for slot in (0, 1):

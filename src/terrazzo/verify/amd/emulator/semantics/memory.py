@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from terrazzo.verify.amd.emulator.launch_facts import launch_fact
+from terrazzo.verify.amd.emulator.launch_parameters import launch_parameter
 from terrazzo.verify.amd.emulator.native import memory, state
 from terrazzo.verify.amd.emulator.operands import Operands
 from terrazzo.verify.amd.emulator.semantics import spaces
@@ -43,7 +43,7 @@ def _load(family: str, width: Width, op: Operands) -> None:
     value, half = load(op, located.counts, width), width.half
     if half is None:
         op.put(0, value, width.words, loads=True)
-    elif op.facts.generation == 9:  # With ECC, which these chips always have, the other half is cleared.
+    elif op.chip.generation == 9:  # With ECC, which these chips always have, the other half is cleared.
         op.put(0, (value & 0xFFFF) << 16 * half, loads=True)
         half = None
     else:
@@ -110,17 +110,17 @@ def store_to_lds(op: Operands, address: Lanes, counts: Lanes, data: Lanes, queue
 
 
 def _load_to_lds(family: str, width: Width, op: Operands) -> None:
-    """Lanes land side by side from M0. Those outside a buffer's range write zeros."""
+    """A direct load to LDS. Lanes land side by side from M0; those out of a buffer's range write zeros."""
     located = SPACES[family](op, range(op.count), Request(width.size, state.READ, op.steps.zero, op.mask))
-    start = op.translator.scalar(M0).field(0, op.facts.m0_lds_bits) + op.offset
+    start = op.translator.scalar(M0).field(0, op.chip.m0_lds_bits) + op.offset
     address = start + op.steps.lane * (4 if width.size <= 4 else 16)
     store_to_lds(op, address, op.mask & 4 * width.words, load(op, located.counts, width), state.VECTOR)
     located.issue(op)
 
 
 def check_multicast(op: Operands, workgroups: Lanes) -> None:
-    """Each workgroup of a mask makes the request for itself, and the chip merges them: nothing is pushed."""
-    steps, size = op.steps, launch_fact(op.steps, "cluster_size")
+    """Checks a multicast mask. Each workgroup in it makes its own request, and the chip merges them."""
+    steps, size = op.steps, launch_parameter(op.steps, "cluster_size")
     lacks_itself = (workgroups != 0) & (workgroups >> Lanes(steps, state.RANK, "u32") & 1 == 0)
     message = "the multicast mask {:#x} should hold this workgroup, and only others of its cluster"
     steps.fail_if((size > 1) & (lacks_itself | (workgroups >> size != 0)), "multicast", message, workgroups)
@@ -200,7 +200,7 @@ class _Transposition(NamedTuple):
 
 @functools.cache
 def _transposed_sources(how: _Transposition, lanes: int) -> tuple[list[list[int]], list[int]]:
-    """For each element, where each lane finds its word; and the element's first bit in that word."""
+    """For a transposing load: where each lane finds each element's word, and the element's first bit."""
     elements = 8 * how.size // how.bits
     first_bits = [lane % elements * how.bits for lane in range(lanes)]
     words = [

@@ -14,13 +14,13 @@ from terrazzo.verify.amd.isa.instructions import EXEC
 
 
 def _tested(function: Callable[..., Lanes]) -> Callable[..., tuple[Lanes, Lanes]]:
-    """SCC says whether the result is non-zero."""
+    """Wraps a scalar operation so that it also sets SCC, to whether its result is non-zero."""
 
-    def meaning(*values: Any) -> tuple[Lanes, Lanes]:
+    def semantics(*values: Any) -> tuple[Lanes, Lanes]:
         result = function(*values)
         return result, result != 0
 
-    return meaning
+    return semantics
 
 
 def _signed_add(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:

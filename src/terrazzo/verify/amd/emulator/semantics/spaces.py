@@ -6,10 +6,10 @@ A space takes the operands that make up the address, and locates each lane's byt
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from terrazzo.verify.amd.emulator.facts import APERTURE_BITS, PRIVATE_APERTURE, SHARED_APERTURE
 from terrazzo.verify.amd.emulator.native import memory, state
 from terrazzo.verify.amd.emulator.operands import Operands
 from terrazzo.verify.amd.emulator.steps import Lanes, where
+from terrazzo.verify.amd.isa.chips import APERTURE_BITS, PRIVATE_APERTURE, SHARED_APERTURE
 
 _CACHE_POLICIES = ("sc0", "sc1", "nt", "glc", "slc", "dlc", "th", "scope", "nv")
 # LLVM widens a scalar load to its alignment, which cannot cross into another page.
@@ -28,11 +28,11 @@ class Located(NamedTuple):
     queues: tuple[tuple[int, Lanes], ...]  # With the lanes for whose sake each counts the operation.
 
     def issue(self, op: Operands, halves: range = range(0)) -> None:
-        """`halves` are the half registers that the operation loads."""
+        """Counts the memory operation in its queues. `halves` are the half registers that it loads."""
         for name in _CACHE_POLICIES:
             op.modifier(name)
         for queue, lanes in self.queues:
-            if queue != state.VECTOR or halves or op.facts.generation == 9:  # gfx12 counts stores apart.
+            if queue != state.VECTOR or halves or op.chip.generation == 9:  # gfx12 counts stores apart.
                 loading = lanes if queue == state.SCALAR else lanes & op.mask
                 op.translator.issue(queue, lanes, loading, halves)
 
@@ -57,7 +57,7 @@ def in_lds(op: Operands, address: Lanes, counts: Lanes, request: Request, queue:
 
 
 def is_not_masked(address: Lanes) -> Lanes:
-    """The chip drops what is outside LDS. Triton masks lanes so, with 0x7fffffff; other strays are faults."""
+    """Whether an LDS address is a real one. Triton masks lanes with 0x7fffffff, which the chip drops."""
     return address - 0x7FFF0000 > 0x30000
 
 
@@ -69,7 +69,7 @@ def _flat_address(op: Operands, operands: Sequence[int], request: Request) -> La
     vector, *scalar = operands
     if not scalar or op.is_off(scalar[0]):
         return op.read(vector, "u64") + op.offset
-    offset = op.read(vector, "i32" if op.facts.has_signed_offsets else "u32").to("u64")
+    offset = op.read(vector, "i32" if op.chip.has_signed_offsets else "u32").to("u64")
     return op.read(scalar[0], "u64") + _scaled(op, offset, request) + op.offset
 
 
@@ -111,7 +111,7 @@ class _Buffer(NamedTuple):
 
 def _buffer(op: Operands, index: int, is_vector: bool) -> _Buffer:
     words, steps = op.rows(index, 4), op.steps
-    if op.facts.has_wide_buffers:
+    if op.chip.has_wide_buffers:
         records = (words.word(2).view("u64") & (1 << 38) - 1) << 7 | words.field(57, 7).to("u64")
         found = _Buffer(words.view("u64") & (1 << 57) - 1, records, words.field(108, 14))
         unusual = words.field(122, 6) != 0
@@ -119,7 +119,7 @@ def _buffer(op: Operands, index: int, is_vector: bool) -> _Buffer:
         found = _Buffer(words.view("u64") & (1 << 48) - 1, words.word(2).to("u64"), words.field(48, 14))
         unusual = words.field(119, 1) != 0
         if is_vector:
-            data_format = words.field(111, 4) if op.facts.generation == 9 else words.field(108, 6)
+            data_format = words.field(111, 4) if op.chip.generation == 9 else words.field(108, 6)
             message = "the buffer descriptor's format is 0, so the chip takes it to be unbound"
             steps.fail_if((data_format == 0) & (words.word(2) != 0) & steps.active, "wild address", message)
     if is_vector:
@@ -129,31 +129,31 @@ def _buffer(op: Operands, index: int, is_vector: bool) -> _Buffer:
 
 
 def _bytes_in_range(offset: Lanes, limit: Lanes, size: int, op: Operands, request: Request) -> Lanes:
-    """Each word is checked on its own."""
+    """The bytes of a buffer access that pass the range check, which applies to each dword."""
     room = (limit - offset).view("i64").clamp(0, size).word(0)
     if size <= 4 or request.access == state.ATOMIC:
         return (room == size) & size
-    if op.facts.has_wide_buffers:  # Measured on gfx1250 (Triton PR 12512): a cut vector loses one word more.
+    if op.chip.has_wide_buffers:  # Measured on gfx1250 (Triton PR 12512): a cut vector loses one word more.
         room = where(room == size, size, room.maximum(4) - 4)
     return room & ~3
 
 
 def buffer_space(op: Operands, operands: Sequence[int], request: Request) -> Located:
-    """On every chip the scalar offset counts towards the range, whatever LLVM's manual says."""
+    """Locates a buffer access. On every chip the scalar offset is range-checked, despite LLVM's manual."""
     vector, descriptor, scalar = operands
     steps, buffer = op.steps, _buffer(op, descriptor, is_vector=True)
     has_index, has_offset = op.modifier("idxen"), op.modifier("offen")
     within = op.rows(vector).word(has_index) if has_offset else steps.zero
-    offset = (within.to("u64" if op.facts.has_wide_buffers else "u32") + op.offset).to("u64")
+    offset = (within.to("u64" if op.chip.has_wide_buffers else "u32") + op.offset).to("u64")
     offset += op.read(scalar, "u32").to("u64")
     index = op.rows(vector).to("u64") if has_index else steps.constant(0, "u64")
     if has_index:
         offset += index * buffer.stride.to("u64")
     counts = _bytes_in_range(offset, buffer.records, request.size, op, request)
     by_index = (index < buffer.records) & request.size
-    if op.facts.generation == 9:
+    if op.chip.generation == 9:
         counts = where(buffer.stride != 0, by_index, counts) if has_index else counts
-    elif not op.facts.has_wide_buffers:  # The descriptor picks the check.
+    elif not op.chip.has_wide_buffers:  # The descriptor picks the check.
         in_record = within + (op.offset + request.size) <= buffer.stride
         checks = (by_index & in_record, by_index, (buffer.records != 0) & request.size)
         for selector, checked in enumerate(checks):
@@ -197,7 +197,7 @@ SPACES: dict[str, Space] = {
 
 
 def data_and_address(op: Operands, family: str, returns: bool) -> tuple[int, list[int]]:
-    """For a store or an atomic: the first data operand, and the address's."""
+    """The indices of a store's or an atomic's first data operand, and of its address operands."""
     if family in ("buffer", "s", "s_buffer"):
         return 0, list(range(1, op.count))
     return returns + 1, [int(returns), *([] if family == "ds" else range(returns + 2, op.count))]

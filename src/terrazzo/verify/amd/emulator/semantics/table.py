@@ -1,4 +1,4 @@
-"""The table from opcodes to meanings, and the three ways to add to it.
+"""The table from opcodes to their semantics, and the three ways to add to it.
 
 Names are separated by spaces, and braces expand as in a shell: "v_{min,max}_u32".
 """
@@ -13,10 +13,10 @@ from terrazzo.verify.amd.emulator.operands import BITS, Operands
 from terrazzo.verify.amd.emulator.steps import Lanes, Unsupported, spread
 from terrazzo.verify.amd.isa.instructions import VCC, Register
 
-Meaning = Callable[[Operands], None]
-_Meaning = TypeVar("_Meaning", bound=Meaning)
+Semantics = Callable[[Operands], None]
+_Semantics = TypeVar("_Semantics", bound=Semantics)
 
-MEANINGS: dict[str, Meaning] = {}
+SEMANTICS: dict[str, Semantics] = {}
 
 _BRACES = re.compile(r"\{([^{}]*)\}")
 _TYPE = re.compile(r"_(bf16|[biuf](?:16|32|64))(?=_|$)")
@@ -41,20 +41,20 @@ def type_in(name: str) -> str:
     return str(types[-1] if types[-1] == "bf16" else types[-1].replace("b", "u"))
 
 
-def instruction(names: str) -> Callable[[_Meaning], _Meaning]:
-    """For a function that handles its own operands."""
+def instruction(names: str) -> Callable[[_Semantics], _Semantics]:
+    """Registers the semantics of opcodes, as a function that reads and writes its own operands."""
 
-    def register(meaning: _Meaning) -> _Meaning:
+    def register(semantics: _Semantics) -> _Semantics:
         for name in expand(names):
-            assert name not in MEANINGS, name
-            MEANINGS[name] = meaning
-        return meaning
+            assert name not in SEMANTICS, name
+            SEMANTICS[name] = semantics
+        return semantics
 
     return register
 
 
 def alu(names: str, signature: str, function: Callable[..., Any], saturates: bool = False) -> None:
-    """A function from numbers to numbers. The signature has their types, as in "f32 i32 -> f32".
+    """Registers ALU opcodes as a function of numbers, with a signature such as "f32 i32 -> f32".
 
     T is the last type in the name. `scc`, `vcc` and `old` (the destination's value) are not operands, and
     `k16` is the instruction's immediate. With `saturates`, the clamp modifier keeps an integer in range.
@@ -119,17 +119,17 @@ def packed_source(op: Operands, index: int, type: str, is_high: bool) -> Lanes:
     if BITS[type] == 16:
         value = op.bits(index, type) >> 16 if half else op.bits(index, type)
     elif isinstance(operand, Register):
-        value = op.rows(index, 2).word(0 if operand.file == "s" and op.facts.repeats_packed_scalars else half)
+        value = op.rows(index, 2).word(0 if operand.file == "s" and op.chip.repeats_packed_scalars else half)
     else:
         value = op.bits(index, type)
-        if half and not op.facts.repeats_packed_scalars:
+        if half and not op.chip.repeats_packed_scalars:
             value = (value.view("i32") >> 31 if isinstance(operand[0], int) else op.steps.zero).bits
     negated = op.selector("neg_hi" if is_high else "neg_lo", slot)
     return op.number(op.with_sign(value, BITS[type], False, bool(negated)), type)
 
 
 def packed(names: str, sources: int, function: Callable[..., Lanes], saturates: bool = False) -> None:
-    """A function that is applied to both halves of its operands, of the last type in the name."""
+    """Registers packed opcodes, which apply `function` to both halves, in the last type of the name."""
     for name in expand(names):
         instruction(name)(partial(_packed, type_in(name), sources, function, saturates))
 
@@ -146,6 +146,6 @@ def _packed(type: str, sources: int, function: Callable[..., Lanes], saturates: 
 
 
 def pack(*fields: Lanes, bits: int = 16) -> Lanes:
-    """A low and a high field, side by side."""
+    """Packs a low and a high field into one word."""
     low, high = fields
     return low.bits & (1 << bits) - 1 | high.bits << bits

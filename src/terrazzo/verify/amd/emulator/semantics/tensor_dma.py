@@ -31,7 +31,7 @@ _INDICES_WORD = 12
 
 
 class _Axis(NamedTuple):
-    """The first bits of its fields. The innermost axis has no stride."""
+    """Where one axis's fields start in a tensor descriptor, in bits. The innermost axis has no stride."""
 
     extent: int
     tile: int

@@ -1,4 +1,4 @@
-"""What differs between launches of a kernel. Each fact has rows in every wave's file."""
+"""A launch's parameters, such as its grid and kernarg address, which each wave holds as extra registers."""
 
 from collections.abc import Mapping
 
@@ -17,12 +17,12 @@ for _name, _kind in _KINDS.items():
 assert _next <= state.VECTOR_ROW
 
 
-def launch_fact(steps: Steps, name: str) -> Lanes:
+def launch_parameter(steps: Steps, name: str) -> Lanes:
     return Lanes(steps, _ROWS[name], _KINDS[name])
 
 
-def fill_launch_facts(files: np.ndarray, values: Mapping[str, int]) -> None:
-    """`files` is [wave, row, lane]."""
+def fill_launch_parameters(files: np.ndarray, values: Mapping[str, int]) -> None:
+    """Writes the launch's parameters to the register `files`, which are [wave, row, lane]."""
     for name, row in _ROWS.items():
         for at in range(WORDS[_KINDS[name]]):
             files[:, row + at] = values[name] >> 32 * at & 0xFFFFFFFF
