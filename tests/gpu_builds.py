@@ -5,15 +5,15 @@ import pytest
 
 import terrazzo as tz
 from terrazzo.targets.gpu import binary
-from terrazzo.targets.gpu.chips import CHIPS
+from terrazzo.targets.registry import CHIPS
 
-AMD_CHIPS = [name for name, chip in CHIPS.items() if chip.vendor == "amd"]
+AMD_CHIPS = [name for name, chip in CHIPS.items() if chip.backend.name == "rocm"]
 FLOATS, BYTES = np.zeros((1, 1), np.float32), np.zeros((1, 1), np.uint8)
 
 
 def with_tools(chip):
     try:
-        binary.toolchain_key(CHIPS[chip])
+        CHIPS[chip].backend.toolchain()
     except ImportError as error:
         pytest.skip(str(error))
     return CHIPS[chip]

@@ -6,9 +6,9 @@ from contextlib import contextmanager, nullcontext
 import pytest
 
 import terrazzo as tz
-from terrazzo.targets.gpu.chips import CHIPS
+from terrazzo.targets.registry import CHIPS
 
-AMD_CHIPS = tuple(name for name, chip in CHIPS.items() if chip.vendor == "amd")
+AMD_CHIPS = tuple(name for name, chip in CHIPS.items() if chip.backend.name == "rocm")
 # Each chip's IR in the simulator, and each AMD chip's binary in the emulator.
 WAYS = (*(f"simulated {chip}" for chip in CHIPS), *(f"emulated {chip}" for chip in AMD_CHIPS))
 # One for each chip: the binary where that can be run.

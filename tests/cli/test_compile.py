@@ -7,7 +7,7 @@ from gpu_builds import with_tools
 from typer.testing import CliRunner
 
 from terrazzo.cli import app
-from terrazzo.targets.nvidia import sass
+from terrazzo.targets.nvidia import toolchain
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SOURCE = """
@@ -151,10 +151,10 @@ def test_an_example_gives_its_own_argument_types_and_runs_no_further():
 
 def test_the_loop_of_a_cubin_is_labelled_with_its_dialect(monkeypatch):
     source = f"{EXAMPLES / '03_matmul.py'}:matmul"
-    has_disassembler = sass._disassembler() is not None
+    has_disassembler = toolchain._disassembler() is not None
     (machine,) = kernels(source, target="sm_90")
     assert machine["main_loop"]["dialect"] == ("SASS" if has_disassembler else "PTX")
-    monkeypatch.setattr(sass, "_disassembler", lambda: None)
+    monkeypatch.setattr(toolchain, "_disassembler", lambda: None)
     (virtual,) = kernels(source, target="sm_90")
     assert virtual["main_loop"]["dialect"] == "PTX"
     assert virtual["main_loop"]["multiply_adds"] == machine["main_loop"]["multiply_adds"] == 64**3 // 8

@@ -10,7 +10,7 @@ import terrazzo as tz
 from terrazzo.runtime.jit.specialization import use_target
 from terrazzo.targets.cpu.host import host_target
 from terrazzo.targets.cpu.paths import PATHS
-from terrazzo.targets.gpu.chips import CHIPS
+from terrazzo.targets.registry import CHIPS
 
 NARROW = {"float32": ("bfloat16", "float16", "float8_e4m3fn"), "int32": ("int8",) * 3}
 

@@ -1,3 +1,4 @@
-"""Each target's facts, atoms and lowering, over one shared LLVM emitter. Nothing here is public."""
+"""Code generation: the `Backend` interface, and a folder of chips, atoms and tools for each vendor.
 
-__all__: list[str] = []
+Nothing here is public. Kernels see a chip through `tz.target()`.
+"""

@@ -9,8 +9,7 @@ from amd_assembly import assemble
 from gpu_builds import BYTES, FLOATS, built, one_product, reverse, with_tools
 
 from terrazzo.lang.core.errors import CompileError
-from terrazzo.targets.amd import toolchain
-from terrazzo.targets.amd.fixups import encode_scaled_wmma
+from terrazzo.targets.amd.gfx1250 import encode_scaled_wmma
 from terrazzo.verify.amd.isa.code_object import read_code_object
 from terrazzo.verify.amd.isa.disassembler import disassemble
 
@@ -36,7 +35,8 @@ def from_both(body):
     flags = ("enable_fp_fusion", "disable_optimization", "canonicalize_gep", "dump_ir", "enable_timing")
     triple = newer_llvm.get_amd_codegen_target_triple(CHIP)
     options = {"flags": [], "disabled_passes": "", **dict.fromkeys(flags, False)}
-    return toolchain.generate(module, TARGET), newer_llvm.compile_amdgpu(module, triple, CHIP, "", **options)
+    ours = TARGET.backend.translate(module)["asm"]
+    return ours, newer_llvm.compile_amdgpu(module, triple, CHIP, "", **options)
 
 
 def test_the_entry_the_flags_and_the_modes_are_tritons():

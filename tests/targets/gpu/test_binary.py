@@ -3,6 +3,7 @@ import shutil
 import tempfile
 from contextlib import nullcontext
 from dataclasses import replace
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -11,12 +12,9 @@ from gpu_builds import AMD_CHIPS, FLOATS, built, hoard, lowered, reverse, with_t
 import terrazzo as tz
 from terrazzo.ir.nodes import Function
 from terrazzo.lang.core.errors import CompileError
-from terrazzo.targets.amd import toolchain as amd
 from terrazzo.targets.gpu import tools
-from terrazzo.targets.gpu.binary import Binary, build, link
-from terrazzo.targets.gpu.chips import CHIPS
-from terrazzo.targets.gpu.lowering import emit_kernel, kernel_symbols
-from terrazzo.targets.nvidia import toolchain as nvidia
+from terrazzo.targets.gpu.binary import Binary, build, kernel_symbols, link
+from terrazzo.targets.registry import CHIPS
 
 ELFFile = pytest.importorskip("elftools.elf.elffile").ELFFile
 ONE_OF_EACH_VENDOR = ["gfx950", "sm_90"]
@@ -93,7 +91,7 @@ def test_gfx1250_stays_within_256_registers(shared_words):
     binary = build(kernel, target)
     assert binary.resources.vector_registers == 256 and "s_set_vgpr_msb" not in binary.assembly
     with pytest.raises(CompileError, match=r"takes \d+ vector registers; on gfx1250 a thread can have 128"):
-        build(kernel, replace(target, registers=128), llvm_ir=binary.llvm_ir)
+        build(kernel, replace(target, registers=128), source=binary.llvm_ir)
 
 
 def test_a_workgroup_that_no_unit_holds_is_refused():
@@ -106,17 +104,17 @@ def test_a_workgroup_that_no_unit_holds_is_refused():
 @pytest.mark.parametrize("chip", ONE_OF_EACH_VENDOR)
 def test_an_undefined_symbol_is_refused(chip):
     kernel = lowered(reverse, chip, FLOATS)
-    text = emit_kernel(kernel, CHIPS[chip]).replace("ret void", "call void @absent()\nret void")
+    text = (
+        CHIPS[chip].backend.render(kernel, CHIPS[chip]).replace("ret void", "call void @absent()\nret void")
+    )
     with pytest.raises(CompileError, match=r"symbol.*absent"):
-        build(kernel, with_tools(chip), llvm_ir=f"{text}\ndeclare void @absent()")
+        build(kernel, with_tools(chip), source=f"{text}\ndeclare void @absent()")
 
 
-@pytest.mark.parametrize(
-    ("chip", "toolchain", "role"), [("gfx950", amd, "assembler"), ("sm_90", nvidia, "ptxas")]
-)
-def test_a_tool_that_fails_is_named(chip, toolchain, role):
+@pytest.mark.parametrize(("chip", "role"), [("gfx950", "assembler"), ("sm_90", "ptxas")])
+def test_a_tool_that_fails_is_named(chip, role):
     with pytest.raises(CompileError, match=f"{role} failed: .*(error|fatal)"):
-        toolchain.assemble("no such instruction\n", with_tools(chip))
+        with_tools(chip).backend.assemble({"asm": "no such instruction\n"})
 
 
 def test_a_tool_that_cannot_start_is_named(tmp_path):
@@ -129,11 +127,11 @@ def test_a_tool_that_cannot_start_is_named(tmp_path):
 @pytest.mark.parametrize(("chip", "extra"), [("gfx950", "gpu")])
 def test_a_missing_extra_is_named(chip, extra, monkeypatch):
     def absent(name):
-        raise tools.metadata.PackageNotFoundError(name)
+        raise metadata.PackageNotFoundError(name)
 
     kernel = lowered(reverse, chip, FLOATS)
     tools.installed_tool.cache_clear()
-    monkeypatch.setattr(tools.metadata, "distribution", absent)
+    monkeypatch.setattr(metadata, "distribution", absent)
     with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
         build(kernel, CHIPS[chip])
 

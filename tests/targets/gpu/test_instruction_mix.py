@@ -2,8 +2,9 @@ from collections import Counter
 
 import pytest
 
-from terrazzo.targets.gpu.dialects import AMD, PTX, SASS
-from terrazzo.targets.gpu.instruction_mix import main_loop
+from terrazzo.targets.amd.hazards import AMD
+from terrazzo.targets.gpu.assembly import main_loop
+from terrazzo.targets.nvidia.backend import PTX, SASS
 
 MFMA = "v_mfma_f32_32x32x16_fp8_fp8 a[0:15], v[0:1], v[2:3], a[0:15]"
 

@@ -12,7 +12,7 @@ from isa_vectors import each_case
 from lang.generated import numpy_dtype
 
 import terrazzo as tz
-from terrazzo.targets.gpu.chips import CHIPS
+from terrazzo.targets.registry import CHIPS
 
 ROOT = Path(__file__).parents[3]
 

@@ -3,7 +3,7 @@
 import pytest
 
 import terrazzo as tz
-from terrazzo.targets.gpu.chips import CHIPS
+from terrazzo.targets.registry import CHIPS
 
 # CUTLASS's, by k: from (lane, value) to m + 16k in a, and n + 8k in b. That of c gives m + 16n.
 OPERANDS = {

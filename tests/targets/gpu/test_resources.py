@@ -2,9 +2,10 @@ import re
 
 import pytest
 
-from terrazzo.targets.amd.toolchain import resources_of
-from terrazzo.targets.gpu.chips import CHIPS
-from terrazzo.targets.gpu.resources import Occupancy, Resources, occupancy
+from terrazzo.targets.amd.backend import resources_of
+from terrazzo.targets.backend import Resources
+from terrazzo.targets.gpu.target import Occupancy
+from terrazzo.targets.registry import CHIPS
 
 
 @pytest.mark.parametrize(
@@ -26,7 +27,7 @@ from terrazzo.targets.gpu.resources import Occupancy, Resources, occupancy
 )
 def test_occupancy_and_its_limit(chip, threads, vector, scalar, shared_bytes, expected):
     resources = Resources(vector, 0, scalar, 0, 0, 0)
-    assert occupancy(CHIPS[chip], threads, resources, shared_bytes) == Occupancy(*expected)
+    assert CHIPS[chip].occupancy(threads, resources, shared_bytes) == Occupancy(*expected)
 
 
 @pytest.mark.parametrize("chip", ["gfx942", "gfx1250"])
@@ -38,4 +39,4 @@ def test_registers_and_occupancy_agree_with_llvms_own_comments(chip):
     resources = resources_of(kernel.assembly)
     assert resources.vector_registers == said.get("TotalNumVgprs", said["NumVgprs"])
     assert resources.accumulator_registers == said.get("NumAgprs", 0)
-    assert occupancy(CHIPS[chip], kernel.block, resources, 0).waves_per_simd == said["Occupancy"]
+    assert CHIPS[chip].occupancy(kernel.block, resources, 0).waves_per_simd == said["Occupancy"]

@@ -12,6 +12,7 @@ import pytest
 
 from terrazzo.targets.gpu import tools
 from terrazzo.targets.nvidia import toolchain
+from terrazzo.targets.nvidia.sm_90 import SM_90
 
 WHEEL, OLD_WHEEL = "site/nvidia/cu13/bin/ptxas", "site/nvidia/cuda_nvcc/bin/ptxas"
 TRITON = "site/triton/backends/nvidia/bin/ptxas"
@@ -49,7 +50,7 @@ def install(tmp_path, monkeypatch):
 
 def test_each_place_is_preferred_to_those_before_it(install, monkeypatch):
     with pytest.raises(ImportError, match=r'no usable ptxas .* pip install "\.\[cuda\]"'):
-        toolchain.version()
+        SM_90.backend.toolchain()
     for place, version, package in [
         (TRITON, "12.8.93", "triton"),
         ("default/bin/ptxas", "13.1.1", None),
@@ -58,9 +59,9 @@ def test_each_place_is_preferred_to_those_before_it(install, monkeypatch):
         (WHEEL, "13.5.37", "nvidia-cuda-nvcc"),
     ]:
         assert install(place, version, package) == toolchain.find_ptxas().path
-        assert toolchain.version() == f"nvidia-cuda-nvcc {version}"
+        assert SM_90.backend.toolchain().endswith(f", nvidia-cuda-nvcc {version}")
     monkeypatch.setenv("TERRAZZO_PTXAS", str(install("mine/ptxas", "12.9.86")))
-    assert toolchain.version() == "nvidia-cuda-nvcc 12.9.86"
+    assert SM_90.backend.toolchain().endswith(", nvidia-cuda-nvcc 12.9.86")
 
 
 def test_the_wheel_for_cuda_12_is_not_taken_for_the_one_beside_it(install):

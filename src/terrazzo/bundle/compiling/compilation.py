@@ -6,34 +6,26 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from terrazzo.bundle.compiling.arguments import bind_arguments, split_assignments
 from terrazzo.bundle.compiling.operators import LinearOptions, linear_call
 from terrazzo.bundle.compiling.user_file import opened
 from terrazzo.diagnostics import warn_once
+from terrazzo.ir.nodes import Function
 from terrazzo.runtime.jit.entry_points import Kernel, Program
 from terrazzo.runtime.jit.float_mode import default_float_mode
-from terrazzo.targets.gpu.binary import Binary, build, link, merged_assembly, toolchain_key
-from terrazzo.targets.gpu.chips import CHIPS
-from terrazzo.targets.gpu.lowering import emit_kernel, kernel_symbol, kernel_symbols
-from terrazzo.targets.gpu.report import KernelReport
+from terrazzo.targets.gpu.binary import Binary, KernelReport, build, kernel_symbols, link, merged_assembly
 from terrazzo.targets.gpu.target import GpuTarget
+from terrazzo.targets.registry import chip_named as chip_named  # TEMPORARY: the `as`
+from terrazzo.verify.binaries import can_emulate, check_hazards
 
 if TYPE_CHECKING:
     from terrazzo.verify.amd.checker.findings import Report
 
-Stage = Literal["ir", "thread-ir", "llvm", "asm"]
-
-
-def chip_named(name: str, option: str = "--target") -> GpuTarget:
-    if name not in CHIPS:
-        raise ValueError(f"{option} is {name!r}; it should be one of {', '.join(CHIPS)}")
-    return CHIPS[name]
-
 
 class Compilation:
-    """Binaries are built when they are first asked for. The disk cache plays no part."""
+    """The result of `terrazzo compile`. Binaries are built on first use, and never read from the cache."""
 
     @default_float_mode()
     def __init__(self, function: Kernel | Program, arguments: Mapping[str, Any], target: GpuTarget) -> None:
@@ -44,19 +36,20 @@ class Compilation:
         if not self._traced.kernels:
             raise ValueError(f"{self.name} launches no kernel, so there is nothing to compile for a GPU")
         # Launches from several places may be of the same code.
-        distinct = {
-            emit_kernel(each.function, target.with_workgroup(each.threads)): each.function
-            for each in self._traced.kernels
-        }
-        self.kernels = dict(zip(kernel_symbols([*distinct.values()]), distinct.values(), strict=True))
-        self._modules = {
-            symbol: text.replace(f'@"{kernel_symbol(kernel)}"', f'@"{symbol}"')
-            for text, (symbol, kernel) in zip(distinct, self.kernels.items(), strict=True)
-        }
+        distinct = [*{self._render(each.function): each.function for each in self._traced.kernels}.values()]
+        self.kernels = dict(zip(kernel_symbols(distinct), distinct, strict=True))
+
+    def _render(self, kernel: Function, symbol: str | None = None) -> str:
+        return self.target.backend.render(kernel, self.target.with_workgroup(kernel.threads), symbol)
+
+    @cached_property
+    @default_float_mode()
+    def _sources(self) -> dict[str, str]:
+        return {symbol: self._render(kernel, symbol) for symbol, kernel in self.kernels.items()}
 
     @cached_property
     def binaries(self) -> list[Binary]:
-        return [build(self.kernels[name], self.target, name, text) for name, text in self._modules.items()]
+        return [build(self.kernels[name], self.target, name, text) for name, text in self._sources.items()]
 
     @cached_property
     def reports(self) -> list[KernelReport]:
@@ -67,13 +60,11 @@ class Compilation:
 
     @cached_property
     def hazards(self) -> Report | None:
-        """What the checker finds in an AMD binary, or None where it cannot run."""
-        if self.target.vendor != "amd":
+        """The hazard checker's report on the binary, or None where the checker cannot run."""
+        if not can_emulate(self.target):
             return None
         try:
-            from terrazzo.verify.amd.checker import check_code_object
-
-            return check_code_object(self.link())
+            return check_hazards(self.link(), self.target)
         except ImportError as error:
             warn_once("The binary was not checked for hazards: %s.", error)
             return None
@@ -85,18 +76,25 @@ class Compilation:
     def link(self) -> bytes:
         return link(self.binaries, self.target)
 
-    def text(self, stage: Stage) -> str:
-        if stage == "asm":
+    def text(self, stage: str) -> str:
+        """Return the IR, or a stage of the backend. "source" and "asm" also name its first and its last."""
+        if stage in ("ir", "thread-ir"):
+            return self._traced.tile_ir if stage == "ir" else self._traced.thread_ir
+        backend = self.target.backend
+        stage = {"source": backend.stages[0], "asm": backend.stages[-1]}.get(stage, stage)
+        if stage not in backend.stages:
+            raise ValueError(f"{self.target.name} has no {stage} stage; use --emit source or --emit asm")
+        if stage == backend.stages[-1]:
             return merged_assembly(self.binaries, self.target)
-        if stage == "llvm":
-            return "\n".join(f"; The module of {symbol}\n{text}" for symbol, text in self._modules.items())
-        return self._traced.tile_ir if stage == "ir" else self._traced.thread_ir
+        is_first = stage == backend.stages[0]  # which needs no tools
+        texts = self._sources if is_first else {each.symbol: each.stages[stage] for each in self.binaries}
+        return "\n".join(f"{backend.comment} The module of {name}\n{text}" for name, text in texts.items())
 
     def as_dict(self) -> dict[str, Any]:
         return {
             "name": self.name,
             "target": self.target.name,
-            "toolchain": toolchain_key(self.target),
+            "toolchain": self.target.backend.toolchain(),
             "hazards": self.verdict,
             "kernels": [report.as_dict() for report in self.reports],
         }
@@ -109,7 +107,7 @@ class Compilation:
 def compile_source(
     source: str, assignments: Sequence[str], target: str, options: LinearOptions
 ) -> Compilation:
-    """`source` is `linear`, or FILE.py:NAME."""
+    """Compile `source`, which is `linear` or FILE.py:NAME, with the command line's arguments."""
     chip, given = chip_named(target), split_assignments(assignments)
     if source == "linear":
         if given:
@@ -126,7 +124,7 @@ def compile_source(
 
 
 def check_output(path: Path, source: str) -> None:
-    """Before any time is spent."""
+    """Refuse an unusable --output path before any time is spent on compiling."""
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"--output is {path}; it should be a file in a folder that exists")
     file = source.rpartition(":")[0]

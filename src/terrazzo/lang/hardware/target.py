@@ -1,4 +1,4 @@
-"""What the language knows of a chip."""
+"""`Target`: the facts and atoms of a chip, as kernels and passes see them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,16 @@ class Target(Protocol):
     """A chip's facts and atoms. A kernel gets its own from `tz.target()`, at compile time."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The chip or CPU path, such as "gfx950" or "avx2"."""
+
+    @property
+    def is_gpu(self) -> bool:
+        """Whether kernels run on a device, in waves of threads. On a CPU a workgroup is a single thread."""
+
+    @property
+    def features(self) -> frozenset[str]:
+        """The instruction-set features that an atom may require."""
 
     @property
     def threads(self) -> int:
@@ -25,7 +34,11 @@ class Target(Protocol):
 
     @property
     def wave_size(self) -> int:
-        """Threads that run in step. It is 1 on a CPU."""
+        """Threads in a wave (a warp), which run in lockstep: 1 on a CPU."""
+
+    @property
+    def max_cluster(self) -> int:
+        """The most workgroups in a cluster: 1 on a chip without clusters."""
 
     @property
     def shared_bytes(self) -> int:
@@ -33,7 +46,7 @@ class Target(Protocol):
 
     @property
     def banks(self) -> Banks | None:
-        """How shared memory is banked, if it is."""
+        """The banks of shared memory, or None on a CPU."""
 
     @property
     def atoms(self) -> tuple[Atom, ...]:
@@ -41,7 +54,7 @@ class Target(Protocol):
 
     @property
     def copy_atoms(self) -> tuple[CopyAtom, ...]:
-        """The chip's ways to fill shared memory, the fastest first."""
+        """The chip's copies from global memory, the fastest first."""
 
     @property
     def needs_alignment(self) -> bool:
@@ -67,17 +80,31 @@ class Target(Protocol):
     def fast_subnormals(self) -> bool:
         """Whether subnormal float32 operands multiply at full speed."""
 
+    @property
+    def fuses_multiply_add(self) -> bool:
+        """Whether `tz.fma` rounds once. Without an FMA instruction, the product is rounded too."""
+
+    @property
+    def shuffles_need_whole_wave(self) -> bool:
+        """Whether every thread of a wave must take part in a shuffle."""
+
     def with_workgroup(self, threads: int, cluster: tuple[int, int, int] = (1, 1, 1)) -> Target:
-        """The same chip, for workgroups of this size. Raises CompileError if it cannot run them."""
+        """Return this chip for workgroups of this size. Raise CompileError if the size cannot run."""
 
     def tile_layout(self, shape: tuple[int, ...]) -> Layout:
-        """The layout of a tile that nothing else decides, and in which tiles are best loaded."""
+        """Return the default layout of a tile, which is also the best one for loads."""
 
     def supports(self, atom: Atom | CopyAtom) -> bool:
-        """Whether the atom becomes its instruction here. If not, its body runs."""
+        """Whether the atom compiles to its instruction. Otherwise its reference body runs."""
+
+    def find_atom(self, name: str) -> Atom | None:
+        """Return the chip's atom for the instruction with this name, or None. Copy atoms are not searched."""
+
+    def atom(self, name: str) -> Atom | CopyAtom:
+        """Return the atom or copy atom for the instruction with this name, or raise CompileError."""
 
     def matrix_atom(self, dtype: DType, shape: tuple[int, int, int] | None = None) -> MatrixAtom:
-        """The fastest atom whose operands hold `dtype` exactly, and that divides (m, n, k) if given."""
+        """Return the fastest atom whose operands hold `dtype` exactly and that divides (m, n, k)."""
 
     def conversion_atom(self, source: DType, result: DType, count: int) -> Atom | None:
-        """An atom that converts vectors of `count` elements faster than the portable code does."""
+        """Return an atom that converts vectors of `count` elements faster than portable code, or None."""

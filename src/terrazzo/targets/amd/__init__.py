@@ -1,3 +1,1 @@
-"""AMD GPUs: a file of facts and atoms for each family, the emitter, and the assembler and linker."""
-
-TRIPLE = "amdgcn-amd-amdhsa"
+"""AMD GPUs: a file for each chip, their shared atoms, the emitter, hazard fix-ups and the backend."""

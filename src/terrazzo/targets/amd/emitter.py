@@ -1,4 +1,4 @@
-"""A kernel as an LLVM module for an AMD GPU."""
+"""The LLVM emitter for AMD GPUs."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class AmdEmitter(GpuEmitter):
 
     @property
     def is_gfx12(self) -> bool:
-        """Whether it has a counter for each kind of access, and barriers in two halves."""
+        """Whether the chip has a wait counter for each kind of access, and split barriers."""
         return "gfx12" in self.target.features
 
     def definition(self, symbol: str, parameters: str) -> str:
@@ -122,14 +122,13 @@ attributes #1 = {{convergent nounwind {listed}}}
 
     def emit_copy(self, op: Op) -> str | None:
         result = super().emit_copy(op)
-        if (
-            op.attrs["atom"].kind == "wave"
-        ):  # on the call: inlining would give a scope inside it a new identity
+        # The scope goes on the call, since inlining would give a scope inside the atom a new identity.
+        if op.attrs["atom"].kind == "wave":
             self.lines[-1] += ", !alias.scope !0"
         return result
 
     def keep_order(self) -> None:
-        """No instruction, but the compiler moves no access across it."""
+        """Emit a compiler fence: it costs no instruction, and LLVM moves no access across it."""
         self.do('fence syncscope("wavefront") acq_rel')
 
     def emit_commit_copies(self, op: Op) -> None:
@@ -164,7 +163,7 @@ attributes #1 = {{convergent nounwind {listed}}}
             self.acquire(scope, memory)
 
     def signal_cluster(self) -> None:
-        """One wave signals for its workgroup."""
+        """Signal the cluster barrier from the workgroup's first wave."""
         is_first, first, after = (
             self.let("icmp eq i64 %wave, 0"),
             self.fresh("first"),

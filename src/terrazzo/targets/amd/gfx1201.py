@@ -2,9 +2,9 @@
 
 from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float16, int8
 from terrazzo.lang.hardware.banks import Banks
-from terrazzo.targets.amd import TRIPLE
-from terrazzo.targets.amd.matrix_atoms import Family, Instruction, matrix_atoms
-from terrazzo.targets.amd.memory_atoms import E4M3_TO_FLOAT32, buffer_load
+from terrazzo.targets.amd.atoms import E4M3_TO_FLOAT32, Family, Instruction, buffer_load, matrix_atoms
+from terrazzo.targets.amd.backend import TRIPLE, AmdBackend
+from terrazzo.targets.amd.hazards import wait_around_vcc_hi
 from terrazzo.targets.gpu.target import GpuTarget, Unit
 from terrazzo.targets.llvm.codegen import Machine
 
@@ -30,8 +30,7 @@ _ATOMS = (
 
 GFX1201 = GpuTarget(
     name="gfx1201",
-    vendor="amd",
-    machine=Machine(TRIPLE, "gfx1201"),
+    backend=AmdBackend(Machine(TRIPLE, "gfx1201"), assembly_fixups=(wait_around_vcc_hi,)),
     features=frozenset({"gfx12", "gfx1201", "amd-ocp-fp8"}),
     wave_size=32,
     registers=256,

@@ -1,14 +1,22 @@
 """gfx1250 (MI450)."""
 
+import re
+import struct
+
 from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float16, float32, int8, uint8
+from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.lang.hardware.copies import CopyAtom
-from terrazzo.targets.amd import TRIPLE
-from terrazzo.targets.amd.matrix_atoms import Family, Instruction, matrix_atoms
-from terrazzo.targets.amd.memory_atoms import E4M3_TO_FLOAT32, buffer_load
-from terrazzo.targets.gpu import copy_bodies
-from terrazzo.targets.gpu.conversion_atoms import bfloat16_rounding, e4m3_widening
-from terrazzo.targets.gpu.matrix_atoms import Holding
+from terrazzo.targets.amd import hazards
+from terrazzo.targets.amd.atoms import E4M3_TO_FLOAT32, Family, Instruction, buffer_load, matrix_atoms
+from terrazzo.targets.amd.backend import TRIPLE, AmdBackend
+from terrazzo.targets.gpu.atoms import (
+    FragmentLayout,
+    bfloat16_rounding,
+    copy_for_thread,
+    copy_tile,
+    e4m3_widening,
+)
 from terrazzo.targets.gpu.target import GpuTarget, Unit
 from terrazzo.targets.llvm.codegen import Machine
 
@@ -17,14 +25,14 @@ from terrazzo.targets.llvm.codegen import Machine
 _IN_VECTOR_REGISTER = '%{0}.guarded = call i32 asm "", "=v,0"(i32 %{0}) nounwind willreturn memory(none)'
 
 
-def _wmma(arguments: str, scales: Holding | None = None) -> Family:
+def _wmma(arguments: str, scales: FragmentLayout | None = None) -> Family:
     return Family("gfx1250", 32, 8, arguments, scales, scale_guard=_IN_VECTOR_REGISTER)
 
 
 def _scaled(format: int) -> Family:
     operands = f"i32 {format}, {{a}}, i32 {format}, {{b}}, i16 0, {{c}}"
     scales = "i32 0, i32 0, {a_scale}, i32 0, i32 0, {b_scale}"
-    return _wmma(f"{operands}, {scales}, i1 false, i1 false", Holding("x0", "k5 k6"))
+    return _wmma(f"{operands}, {scales}, i1 false, i1 false", FragmentLayout("x0", "k5 k6"))
 
 
 _SCALED = "wmma.scale.f32.16x16x128.f8f6f4"
@@ -120,10 +128,65 @@ _ASYNCHRONOUS_LOAD_TEXT = """
       store <4 x i32> zeroinitializer, ptr addrspace(3) %0, align 16
       ret void"""
 
+_REPLAY_MODE = "\ts_setreg_imm32_b32 hwreg(HW_REG_WAVE_MODE, 25, 1), 1\n"
+# The hardware fills no register as high as s64, and the no-op lets the write land before the access.
+_FIRST_ACCESS = "\ts_mov_b64 s[64:65], 0\n\tv_nop\n\tglobal_prefetch_b8 v0, s[64:65] scope:SCOPE_SE\n"
+_LEAST_SCALAR_REGISTERS = {".amdhsa_next_free_sgpr": 66, ".sgpr_count:": 68}  # the second includes VCC
+
+# The opcodes of both halves of v_wmma_scale or v_wmma_scale16, and two encodings of a source.
+_SCALED_WMMA = re.compile(rb"(?=..[\x35\x3a]\xcc......[\x33\x88]\xcc)", re.DOTALL)
+_V0, _ZERO = 0x100, 0x80
+_FLAGS_OFFSET, _XNACK_BITS = 48, 0x300
+
+
+def add_entry_prologue(assembly: str) -> str:
+    """Start a wave with a vector memory access outside any clause (LLVM PRs 208467 and 210874)."""
+    entry = rf"(?m)^(\w+:\n)(?:{re.escape(_REPLAY_MODE)})?"
+    assembly = re.sub(entry, rf"\1{_REPLAY_MODE}{_FIRST_ACCESS}", assembly, count=1)
+
+    def raised(count: re.Match[str]) -> str:
+        return f"{count[1]} {max(int(count[2]), _LEAST_SCALAR_REGISTERS[count[1]])}"
+
+    return re.sub(rf"({'|'.join(map(re.escape, _LEAST_SCALAR_REGISTERS))}) +(\d+)", raised, assembly)
+
+
+def encode_scaled_wmma(code: bytes, assembly: str) -> bytes:
+    """Encode a scaled WMMA's unused source as 0 (LLVM PR 178404), for which the assembler has no syntax."""
+    expected, fixed, found = assembly.count("\tv_wmma_scale"), bytearray(code), 0
+    for match in _SCALED_WMMA.finditer(code) if expected else ():
+        (sources,) = struct.unpack_from("<I", code, match.start() + 4)
+        if match.start() % 4 == 0 and sources >> 18 & 0x1FF == _V0:
+            struct.pack_into("<I", fixed, match.start() + 4, sources ^ (_V0 ^ _ZERO) << 18)
+            found += 1
+    if found != expected:
+        raise CompileError(f"the assembler made {found} scaled WMMAs of the known form out of {expected}")
+    return bytes(fixed)
+
+
+def drop_xnack_mode(code: bytes, assembly: str) -> bytes:
+    """Clear the XNACK mode in the ELF flags, since XNACK is always on (LLVM PR 204523)."""
+    fixed = bytearray(code)
+    (flags,) = struct.unpack_from("<I", code, _FLAGS_OFFSET)
+    struct.pack_into("<I", fixed, _FLAGS_OFFSET, flags & ~_XNACK_BITS)
+    return bytes(fixed)
+
+
+_BACKEND = AmdBackend(
+    Machine(TRIPLE, "gfx1250", ("-1024-addressable-vgprs",)),
+    # These read the wrong half of an inline constant as LLVM 22 writes them (LLVM PRs 183487 and 209861).
+    feature_fixups=("-fma-mix-bf16-insts", "-bf16-pk-insts", "-bf16-trans-insts"),
+    assembly_fixups=(
+        add_entry_prologue,
+        hazards.separate_from_mode_writes,
+        hazards.separate_from_wmma,
+        hazards.separate_from_transcendentals,
+        hazards.limit_tensor_copies,
+    ),
+    code_fixups=(encode_scaled_wmma, drop_xnack_mode),
+)
 GFX1250 = GpuTarget(
     name="gfx1250",
-    vendor="amd",
-    machine=Machine(TRIPLE, "gfx1250", ("-1024-addressable-vgprs",)),
+    backend=_BACKEND,
     features=frozenset({"gfx12", "gfx1250", "amd-ocp-fp8"}),
     wave_size=32,
     # The chip has 1,024, but LLVM 22 selects the banks above 256 wrongly (LLVM PR 186491).
@@ -136,13 +199,11 @@ GFX1250 = GpuTarget(
     units=256,
     atoms=_ATOMS,
     copy_atoms=(
-        CopyAtom(
-            "tensor_load_to_lds", "tile", copy_bodies.copy_tile, _TENSOR_LOAD_TEXT, ("gfx1250",), "tensorcnt"
-        ),
+        CopyAtom("tensor_load_to_lds", "tile", copy_tile, _TENSOR_LOAD_TEXT, ("gfx1250",), "tensorcnt"),
         CopyAtom(
             "global_load_async_to_lds_b128",
             "thread",
-            copy_bodies.copy_for_thread,
+            copy_for_thread,
             _ASYNCHRONOUS_LOAD_TEXT,
             ("gfx1250",),
             "asynccnt",

@@ -1,13 +1,36 @@
-"""Waits and no-ops that the chips need and LLVM 22 leaves out, added to its assembly."""
+"""Hazard fix-ups: waits and no-ops that the chips need and LLVM 22 leaves out, patched into its assembly.
+
+Each chip's file lists the ones that it needs. They match assembly text with regular expressions, so they are
+pinned to `LLVM_MAJOR`: on an upgrade, delete those whose LLVM fix has arrived and check the others again.
+The checker in `verify` has rules and timings of its own, so that it can find a mistake in these.
+"""
 
 import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from typing import Literal, NamedTuple
 
-from terrazzo.targets.amd.mfma_timing import mfma_timing
-from terrazzo.targets.gpu.dialects import AMD
-from terrazzo.targets.gpu.flow_graph import Block, Instruction, read_blocks
+from terrazzo.targets.gpu.assembly import Block, Dialect, Instruction, matrix_shape, read_blocks
+
+LLVM_MAJOR = 22
+
+AMD = Dialect(
+    name="AMD",
+    ignored=r";.*",
+    # A far jump adds the distance to a label, as in `s_add_u32 s0, s0, (.LBB0_9-.Lpost_getpc0)&4294967295`.
+    branch=r"s_(?:c?branch|add).*?(\.LBB\w+)",
+    no_return=r"s_branch|s_endpgm|s_set_?pc|s_add_pc",
+    classes=(
+        ("matrix", r"v_(mfma|smfmac|wmma|swmmac)"),
+        ("nops", r"[sv]_nop|s_delay_alu"),
+        ("waits", r"s_wait|s_barrier"),
+        ("shared", r"ds_"),
+        ("global", r"(global|buffer|flat|scratch|tensor|cluster)_|s_(buffer_)?load"),
+        ("scalar", r"s_"),
+    ),
+    shape=lambda opcode: matrix_shape(r"(\d+)x(\d+)x(\d+)", opcode),
+)
 
 # How many vector instructions must follow a WMMA before one may touch its registers, by the first match.
 _WMMA_SHADOWS = (("_16x16x4_f32", 0), ("_iu8", 8), ("", 4))
@@ -20,20 +43,37 @@ _VECTOR_MEMORY = ("global_", "buffer_", "flat_", "scratch_")
 _LANE_ACCESS = ("v_readlane", "v_readfirstlane", "v_writelane")
 _WRITES_CARRY = re.compile(r"v_(\w+_co_|mad_[iu]64_|div_scale)")
 _WIDE_STORE = re.compile(r"(global|buffer|flat|scratch)_(store_dwordx[34]|atomic_cmpswap_x2)")
-# But for the write of the replay mode, in bit 25, which is a kernel's first instruction.
+# The write of the replay mode, in bit 25, is exempt: it is a kernel's first instruction.
 _MODE_WRITE = re.compile(r"\ts_setreg\w+ hwreg\(HW_REG_WAVE_MODE(?!, 25, 1\))")
 _MOST_PENDING_TENSOR_COPIES = 10  # when another starts
 # Not loads, which may be in a clause, nor sums with relocations, which count bytes from an s_getpc.
 _USE_OF_VCC_HI = re.compile(r"(?m)^\t(?:v_|s_(?!load|buffer))[^@\n]*\bvcc_hi\b[^@\n]*\n")
 _WAIT_FOR_VCC = "\ts_wait_alu depctr_sa_sdst(0) depctr_va_vcc(0)\n"
+# From LLVM's SISchedule.td: an MFMA's passes, of 4 cycles each, by the first pattern that matches its opcode.
+_PASSES = (
+    ("f64_4x4x", 4),
+    ("f64_16x16x", 8),
+    ("_4x4x", 2),
+    ("smfmac_.32_16x16x", 4),
+    ("smfmac_.32_32x32x", 8),
+    ("16x16x[14]_", 8),
+    ("16x16x", 4),
+    ("32x32x4_xf32", 8),
+    ("32x32x[124]_", 16),
+    ("32x32x", 8),
+)
+_FIRST_NARROW_FORMAT = 2  # Of f8f6f4's codes; an 8-bit operand doubles the passes.
 
 # A distance in wait states, and a test for the instructions that must stay that far behind.
 _Hazard = tuple[int, Callable[[Instruction], bool]]
 
 
 def separate_from_wmma(assembly: str) -> str:
-    """LLVM 22 overlooks transcendental and dual instructions (LLVM PRs 186269 and 183573), and writes to a C
-    operand that is not also the result (LLVM issue 222932). Past a branch it can overlook any instruction."""
+    """Add `v_nop`s between a WMMA and the vector instructions that touch its registers.
+
+    LLVM 22 overlooks transcendental and dual instructions (LLVM PRs 186269 and 183573), and writes to a C
+    operand that is not also the result (LLVM issue 222932). Past a branch it can overlook any instruction.
+    """
     nops: Counter[int] = Counter()
     for block, position, wmma in _each(assembly, "v_wmma"):
         shadow = next(count for part, count in _WMMA_SHADOWS if part in wmma.opcode)
@@ -52,7 +92,7 @@ def _disturbs_wmma(wmma: Instruction) -> Callable[[Instruction], bool]:
 
 
 def _multiplies_result(first: Instruction) -> Callable[[Instruction], bool]:
-    """Finds a matrix instruction that reads the result of `first` as anything but its accumulator."""
+    """Return a test for a matrix instruction that reads the result of `first` as anything but its accumulator."""
     result = _written(first)
 
     def conflicts(other: Instruction) -> bool:
@@ -66,7 +106,7 @@ def _multiplies_result(first: Instruction) -> Callable[[Instruction], bool]:
 
 
 def separate_from_transcendentals(assembly: str) -> str:
-    """The next vector instruction runs beside one. Here too LLVM 22 overlooks dual instructions."""
+    """Add a `v_nop` between a transcendental and a dependent dual instruction, which LLVM 22 overlooks."""
     nops: Counter[int] = Counter()
     for block, position, first in _each(assembly, "v_") if "v_dual" in assembly else ():
         if _TRANSCENDENTAL.match(first.opcode):
@@ -89,7 +129,7 @@ def _disturbs_transcendental(first: Instruction) -> Callable[[Instruction], bool
 
 
 def separate_unlike_mfmas(assembly: str) -> str:
-    """An accumulator is forwarded only between MFMAs of the same length. LLVM 22 assumes it of any two."""
+    """Separate chained MFMAs of different lengths, whose accumulator LLVM 22 wrongly takes as forwarded."""
     if len(set(map(_mfma_kind, re.findall(r"\tv_mfma.*", assembly)))) < 2:
         return assembly
     nops: Counter[int] = Counter()
@@ -110,7 +150,7 @@ def _insert_wait_states(assembly: str, nops: Counter[int]) -> str:
 
 
 def _mfma_kind(text: str) -> tuple[str, ...]:
-    """Its opcode and its operands' formats, on which its length depends."""
+    """Return an MFMA's opcode and operand formats, which decide its length."""
     return tuple(re.findall(r"v_mfma\w+|(?:cbsz|blgp):\d", text))
 
 
@@ -123,8 +163,8 @@ def _continues_unlike(mfma: Instruction) -> Callable[[Instruction], bool]:
     )
 
 
-def separate_across_branches(assembly: str, chip: str) -> str:
-    """Add the wait states that CDNA needs on the shortest path between two blocks.
+def separate_across_branches(assembly: str, generation: int) -> str:
+    """Add the wait states that this generation of CDNA needs on the shortest path between two blocks.
 
     LLVM 22 searches backwards for a hazard and visits each block once, so where paths join it may measure a
     longer one. A hazard of one wait state is safe: the branch that forks the paths fills it.
@@ -133,16 +173,38 @@ def separate_across_branches(assembly: str, chip: str) -> str:
     for block in read_blocks(assembly, AMD):
         for position in range(len(block.instructions))[-_LONGEST_HAZARD:]:
             first = block.instructions[position]
-            hazards = _mfma_hazards(first, chip) if first.opcode.startswith(_MFMA) else _other_hazards(first)
+            hazards = (
+                _mfma_hazards(first, generation) if first.opcode.startswith(_MFMA) else _other_hazards(first)
+            )
             for distance, conflicts in hazards:
                 _clear_shadow_past_block(block, position, distance, "", conflicts, nops)
     return _insert_wait_states(assembly, nops)
 
 
-def _mfma_hazards(mfma: Instruction, chip: str) -> Iterator[_Hazard]:
+class _MfmaTiming(NamedTuple):
+    passes: int
+    unit: Literal["xdl", "single", "double"]  # the last two are for inputs of those precisions
+    latency: int  # wait states before a vector instruction may use the result
+
+
+@functools.cache
+def _mfma_timing(opcode: str, generation: int, cbsz: int = 0, blgp: int = 0) -> _MfmaTiming:
+    """Time an MFMA as LLVM's GCNHazardRecognizer does. `cbsz` and `blgp` are the formats of A and B."""
+    passes = next(value for pattern, value in _PASSES if re.search(pattern, opcode))
+    if opcode.endswith("_f64"):
+        passes = 16 if passes == 8 and generation >= 4 else passes
+        return _MfmaTiming(passes, "double", passes + (3 if passes > 4 else 2))
+    if opcode.endswith("_f32"):
+        return _MfmaTiming(passes, "single", passes + 2)
+    if opcode.endswith("f8f6f4") and min(cbsz, blgp) < _FIRST_NARROW_FORMAT:
+        passes *= 2
+    return _MfmaTiming(passes, "xdl", passes + 3 + (generation >= 4 and passes > 2))
+
+
+def _mfma_hazards(mfma: Instruction, generation: int) -> Iterator[_Hazard]:
     """The hazards of the CDNA3 ISA's section 7.5 that start at an MFMA."""
     formats = {name: int(code) for name, code in re.findall(r"(cbsz|blgp):(\d)", mfma.operands)}
-    passes, unit, latency = mfma_timing(mfma.opcode, chip, **formats)
+    passes, unit, latency = _mfma_timing(mfma.opcode, generation, **formats)
     result, accumulator = _written(mfma), _accumulator(mfma)
 
     def uses(other: Instruction) -> bool:
@@ -200,12 +262,12 @@ def _other_hazards(first: Instruction) -> Iterator[_Hazard]:
 
 
 def separate_from_mode_writes(assembly: str) -> str:
-    """On gfx1250 a write to the MODE register needs two `v_nop`s before it (fixSetRegMode in newer LLVM)."""
+    """Add two `v_nop`s before each write to the MODE register, as fixSetRegMode does in newer LLVM."""
     return _MODE_WRITE.sub(r"\tv_nop\n\tv_nop\n\g<0>", assembly)
 
 
 def wait_around_vcc_hi(assembly: str) -> str:
-    """With 32 lanes, LLVM keeps ordinary values in vcc_hi, yet tracks writes in flight to VCC as a whole."""
+    """Wait around uses of vcc_hi. In wave32 LLVM allocates it freely, yet tracks writes to VCC as a whole."""
     return _USE_OF_VCC_HI.sub(rf"{_WAIT_FOR_VCC}\g<0>{_WAIT_FOR_VCC}", assembly)
 
 
@@ -224,8 +286,10 @@ def _clear_shadow(
     conflicts: Callable[[Instruction], bool],
     nops: Counter[int],
 ) -> None:
-    """Follows each path from this position for `shadow` instructions whose opcodes start with `filler`, and
-    adds to the no-ops that go before each line that conflicts."""
+    """Add to `nops` the no-ops needed before each line that conflicts within `shadow` wait states.
+
+    Every path from the position is followed. Only instructions whose opcodes start with `filler` count.
+    """
     paths, seen = [(block, position + 1, shadow)], set()
     while paths:
         block, start, left = paths.pop()
@@ -286,8 +350,7 @@ def _written(instruction: Instruction) -> frozenset[str]:
 
 
 def limit_tensor_copies(assembly: str) -> str:
-    """Newer LLVM waits before a tensor copy until at most 10 are pending (LLVM PR 214885). So does this,
-    wherever the kernel's own waits do not already see to it."""
+    """Wait before a tensor copy wherever more than 10 may be pending, as in LLVM PR 214885."""
     if "\ttensor_" not in assembly:
         return assembly
     entry = read_blocks(assembly, AMD)[0]

@@ -1,9 +1,9 @@
-"""The matrix atoms that every CPU has, and the shape that most vector dot instructions share."""
+"""Builders for vector dot-product atoms, which all broadcast a and accumulate by lane, and Arm's BFDOT."""
 
 from functools import cache
 from typing import Any
 
-from terrazzo.formats.dtypes import DType
+from terrazzo.formats.dtypes import DType, bfloat16, float32
 from terrazzo.lang.frontend.builtins import unrolled
 from terrazzo.lang.frontend.functions import function
 from terrazzo.lang.hardware.atoms import MatrixAtom
@@ -14,7 +14,7 @@ from terrazzo.layout import Layout
 
 @function
 def dot_into_lanes(a: Any, b: Any, c: Any) -> Any:
-    """Each lane of c gains the dot product of a with that lane's adjacent elements of b."""
+    """Add to each lane of c the dot product of a with that lane's adjacent elements of b."""
     a, depth = a.to(c.dtype), len(a)
     for k in reversed(unrolled(depth)):
         column = b[k::depth].to(c.dtype)
@@ -23,7 +23,7 @@ def dot_into_lanes(a: Any, b: Any, c: Any) -> Any:
 
 
 def row_layouts(rows: int, columns: int, depth: int, group: int) -> tuple[Layout, Layout, Layout]:
-    """a and c are row-major. In b, `group` consecutive k of one column lie side by side."""
+    """Return row-major layouts for a and c, and for b one that packs `group` consecutive k together."""
     b = bits_of(group, columns) + bits_of(columns) + bits_of(depth // group, group * columns)
     return tile_layout(bits_of(rows * depth)), tile_layout(b), tile_layout(bits_of(rows * columns))
 
@@ -68,3 +68,8 @@ def bfloat16_dot_text(intrinsic: str, lanes: int) -> str:
         %b = bitcast <{2 * lanes} x i16> %1 to {operand}
         %sum = call {total} @llvm.{intrinsic}({total} %2, {operand} %b, {operand} %pairs)
         ret {total} %sum"""
+
+
+# Arm's BFDOT rounds to odd and treats subnormals as zero; its body rounds to nearest and keeps them.
+_BFDOT_TEXT = bfloat16_dot_text("aarch64.neon.bfdot.v4f32.v8bf16", 4)
+BFDOT = lane_dot("bfdot", bfloat16, float32, 4, 2, (4, 4), _BFDOT_TEXT, ("bf16",))

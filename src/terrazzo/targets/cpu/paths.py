@@ -1,25 +1,48 @@
-"""The facts of each CPU path."""
+"""The CPU paths (instruction-set levels such as avx2), their facts, and their backend."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import prod
 
 from terrazzo.formats.dtypes import DType, float32, int8, int16, int32, uint8
+from terrazzo.ir.nodes import Function
 from terrazzo.lang.hardware.atoms import Atom, MatrixAtom
-from terrazzo.lang.hardware.copies import CopyAtom
+from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.tile_layouts import bits_of, tile_layout
 from terrazzo.layout import Layout
 from terrazzo.passes.plan_memory import MAX_SCRATCH_BYTES
-from terrazzo.targets.cpu import arm, x86
-from terrazzo.targets.cpu.dot_atoms import lane_dot
+from terrazzo.targets.backend import AtomLookup, Resources
+from terrazzo.targets.cpu import x86
+from terrazzo.targets.cpu.dot_atoms import BFDOT, lane_dot
 from terrazzo.targets.cpu.x86_narrowing import TO_BFLOAT16, TO_E4M3_256, TO_E4M3_512
+from terrazzo.targets.llvm import codegen
+from terrazzo.targets.llvm.backend import LlvmBackend
 from terrazzo.targets.llvm.codegen import Machine
 
 
+class CpuBackend(LlvmBackend):
+    """Builds a program and its kernels into one object file, which exports `abi.ENTRY_SYMBOL`."""
+
+    name, suffix = "cpu", "o"
+
+    def render(self, function: Function, target: Target, symbol: str | None = None) -> str:
+        from terrazzo.targets.cpu.lowering import emit_module
+
+        assert isinstance(target, CpuTarget)
+        return emit_module(function, target)
+
+    def assemble(self, stages: Mapping[str, str]) -> tuple[bytes, Resources]:
+        return codegen.generate(stages["llvm"], self.machine), Resources()
+
+    def max_grid(self, threads: int) -> tuple[int, int, int]:
+        return 1 << 63, 1 << 63, 1 << 63
+
+
 @dataclass(frozen=True, eq=False)
-class CpuTarget:
-    """The facts and atoms shape a schedule. `machine` decides which atoms become their instructions."""
+class CpuTarget(AtomLookup):
+    """A CPU path. Its facts and atoms shape schedules; `machine` decides which atoms become instructions."""
 
     name: str
     machine: Machine
@@ -29,12 +52,27 @@ class CpuTarget:
     fast_subnormals: bool = False
     threads: int = 1
 
+    is_gpu = False
     wave_size = 1
+    max_cluster = 1
     shared_bytes = MAX_SCRATCH_BYTES
     banks = None
     copy_atoms = ()
     needs_alignment = False
     truncates_sums = False
+    shuffles_need_whole_wave = False
+
+    @property
+    def backend(self) -> CpuBackend:
+        return CpuBackend(self.machine)
+
+    @property
+    def features(self) -> frozenset[str]:
+        return frozenset(self.machine.features)
+
+    @property
+    def fuses_multiply_add(self) -> bool:
+        return self.machine.architecture != "x86_64" or "fma" in self.machine.features
 
     @property
     def converts_float16(self) -> bool:
@@ -46,9 +84,6 @@ class CpuTarget:
     def tile_layout(self, shape: tuple[int, ...]) -> Layout:
         return tile_layout(bits_of(prod(shape)))
 
-    def supports(self, atom: Atom | CopyAtom) -> bool:
-        return set(atom.features) <= set(self.machine.features)
-
     def matrix_atom(self, dtype: DType, shape: tuple[int, int, int] | None = None) -> MatrixAtom:
         operand = int16 if dtype in (int8, uint8) else dtype
         for atom in (each for each in self.atoms if isinstance(each, MatrixAtom)):
@@ -59,11 +94,8 @@ class CpuTarget:
         block = (self.registers // 4, 2)
         return lane_dot("multiply_add", wide, wide, min(lanes, shape[1]) if shape else lanes, 1, block)
 
-    def conversion_atom(self, source: DType, result: DType, count: int) -> Atom | None:
-        return next((atom for atom in self.atoms if atom.converts(source, result, count)), None)
-
     def on(self, machine: Machine) -> CpuTarget:
-        """This path's schedules for another machine, where the atoms that it lacks run their bodies."""
+        """Keep this path's schedules for another machine, where unsupported atoms run their bodies."""
         return replace(self, machine=machine)
 
     def __repr__(self) -> str:
@@ -88,7 +120,7 @@ PATHS = {
         CpuTarget("avx512", Machine(_X86, "x86-64-v4", _AVX512), 64, 32, (x86.VPMADDWD_512, *_TO_E4M3)),
         CpuTarget("avx512-bf16", Machine(_X86, "x86-64-v4", _AVX512_BF16), 64, 32, _BF16_ATOMS),
         CpuTarget("amx", Machine(_X86, "x86-64-v4", _AMX), 64, 32, (x86.TDPBF16PS, *_BF16_ATOMS)),
-        CpuTarget("neon", Machine(_ARM, "generic", ("neon", "bf16")), 16, 32, (arm.BFDOT,), True),
+        CpuTarget("neon", Machine(_ARM, "generic", ("neon", "bf16")), 16, 32, (BFDOT,), True),
     )
 }
 # A host that lacks one of these still takes the path, without the atoms that need it.

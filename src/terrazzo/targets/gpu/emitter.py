@@ -1,10 +1,4 @@
-"""A kernel as an LLVM module for a GPU: what is the same for both vendors.
-
-Each parameter of the kernel is an 8-byte slot, as in a CPU's launch: the grid's three sizes, the kernel's
-arguments in the low bytes, and last the address of an error record. That is `ERROR_RECORD_WORDS` zeroed words
-of 8 bytes. The first thread to fail writes 1 + the index of its operation in `failure_sites`, and then each
-of the message's values in the low bytes of a word. A thread that fails ends; the others go on.
-"""
+"""The LLVM emitter for GPU kernels: the part that AMD and NVIDIA share."""
 
 from __future__ import annotations
 
@@ -14,39 +8,35 @@ from terrazzo.formats.dtypes import bool_, int32
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.types import Type, vector_type
 from terrazzo.lang.core.errors import CompileError
-from terrazzo.targets.gpu.target import GpuTarget
+from terrazzo.lang.hardware.target import Target
+from terrazzo.targets.gpu.target import ERROR_RECORD_WORDS, failure_sites
 from terrazzo.targets.llvm.emitter import Emitter, Module
 from terrazzo.targets.llvm.text import memory_text, shaped_text
 
-ERROR_RECORD_WORDS = 32
 _LIBRARY_FUNCTIONS = ("exp", "exp2", "log", "log2", "tanh")
 
 
-def failure_sites(kernel: Function) -> list[Op]:
-    return [op for op in kernel.body.walk() if op.name == "fail"]
-
-
 def _as_words(type: Type) -> Type:
-    """LLVM would give each narrow element a register of its own, wherever it moves such a vector."""
+    """Retype a vector of narrow elements as 32-bit words, lest LLVM give each element its own register."""
     words, spare = divmod(type.size * type.dtype.bits, 32)
     is_narrow = type.is_vector and type.dtype.bits in (8, 16)
     return vector_type(int32, words) if is_narrow and not spare else type
 
 
 class GpuEmitter(Emitter):
-    """A vendor adds the rest: `definition`, `shuffle_word`, and the grid, barriers, copies and hints."""
+    """A vendor's subclass adds `definition`, `shuffle_word`, and the grid, barriers, copies and hints."""
 
     device_scope: str
     workgroup_scope: str
     private_pointer: str
 
-    def __init__(self, kernel: Function, target: GpuTarget) -> None:
+    def __init__(self, kernel: Function, target: Target) -> None:
         super().__init__(Module())
         self.kernel, self.target = kernel, target
         self.sites = {op: number for number, op in enumerate(failure_sites(kernel), 1)}
 
     def definition(self, symbol: str, parameters: str) -> str:
-        """The kernel's function around `self.text()`, with the array @shared and the attributes #0."""
+        """Wrap `self.text()` in the kernel's function, and define the array @shared and attributes #0."""
         raise NotImplementedError
 
     def shuffle_word(self, word: str, lane: str) -> str:
@@ -165,7 +155,7 @@ class GpuEmitter(Emitter):
         self.write(var.type, self.values[var], pointer.type, self.values[pointer], align)
 
     def emit_load_part(self, op: Op) -> str | None:
-        """Each lane that is wanted moves under a branch of its own."""
+        """Load or store a masked vector, each active lane under its own branch."""
         pointer, *where, vector = op.operands
         element, values = Type(vector.type.dtype), self.values[vector]
         scalar, align = self.spell(element), element.dtype.itemsize
@@ -192,7 +182,7 @@ class GpuEmitter(Emitter):
     emit_store_part = emit_gather = emit_scatter = emit_load_part
 
     def locate_lane(self, where: list[Var], lane: int) -> tuple[str, str]:
-        """Whether the lane is wanted, and its offset: from (offsets, mask), or from (stride, low, high)."""
+        """Return a lane's predicate and offset. `where` is (offsets, mask) or (stride, low, high)."""
         if len(where) == 2:
             offset, wanted = (self.let(f"extractelement {self.typed(var)}, i32 {lane}") for var in where)
             return wanted, offset

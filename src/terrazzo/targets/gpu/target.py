@@ -1,22 +1,40 @@
-"""The facts that describe a GPU."""
+"""The facts that describe a GPU, and the calling convention of its kernels.
+
+Each parameter of a kernel is an 8-byte slot: the grid's three sizes, the kernel's arguments in the low bytes,
+and last the address of an error record, which is `ERROR_RECORD_WORDS` zeroed 8-byte words. The first thread
+to fail writes 1 + the index of its operation in `failure_sites`, and then each of the message's values in the
+low bytes of a word. A thread that fails exits; the others go on.
+"""
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Literal
 
 from terrazzo.formats.dtypes import DType, bfloat16, float32, int32
+from terrazzo.ir.nodes import Function, Op
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.hardware.atoms import Atom, MatrixAtom
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.lang.hardware.copies import CopyAtom
 from terrazzo.lang.ops.tile_layouts import coalesced_layout
 from terrazzo.layout import Layout
+from terrazzo.targets.backend import AtomLookup, Backend, Resources
 from terrazzo.targets.cpu.dot_atoms import lane_dot
-from terrazzo.targets.llvm.codegen import Machine
 
 MAX_THREADS = 1024
+ERROR_RECORD_WORDS = 32
+
+
+def failure_sites(kernel: Function) -> list[Op]:
+    """List the operations that can write the error record, in the order that numbers them."""
+    return [op for op in kernel.body.walk() if op.name == "fail"]
+
+
+def kernel_symbol(kernel: Function) -> str:
+    """Name a kernel's symbol. The prefix avoids reserved words, and PTX takes only ASCII."""
+    return "tz_" + re.sub(r"[^A-Za-z0-9_]", "_", kernel.name.lstrip("_"))
 
 
 @dataclass(frozen=True)
@@ -28,31 +46,42 @@ class Unit:
     registers_per_lane: int  # of one SIMD, shared by its waves
     register_granule: int
     shared_bytes: int
+    # Limits that only some chips have.
+    scalar_registers: int | None = None  # of one SIMD, shared by its waves
+    max_workgroups: int | None = None
+    reserved_shared_bytes: int = 0  # taken by the driver from each workgroup
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    workgroups_per_unit: int
+    waves_per_simd: float
+    limited_by: str
 
 
 @dataclass(frozen=True, eq=False)
-class GpuTarget:
-    """A chip, and the size of the workgroups that are being compiled for it."""
+class GpuTarget(AtomLookup):
+    """A chip, and the size of the workgroups that are being compiled for it. See `tz.Target`."""
 
     name: str
-    vendor: Literal["amd", "nvidia"]
-    machine: Machine
-    # What its atoms and its emitter may use. These are our own names, not LLVM's.
-    features: frozenset[str]
+    backend: Backend
+    features: frozenset[str]  # Terrazzo's own names, not LLVM's
     wave_size: int
     registers: int
     shared_bytes: int
     banks: Banks
     unit: Unit
-    # Of the family's largest part. A real device gives its own count.
-    units: int
+    units: int  # in the family's largest part; a real device reports its own count
     atoms: tuple[Atom, ...]
     copy_atoms: tuple[CopyAtom, ...]
     max_cluster: int = 1
     needs_alignment: bool = False
     truncates_sums: bool = False
+    shuffles_need_whole_wave: bool = False
     threads: int = 256
 
+    is_gpu = True
+    fuses_multiply_add = True
     vector_bytes = 16
     converts_float16 = True
     fast_subnormals = True
@@ -71,18 +100,8 @@ class GpuTarget:
     def tile_layout(self, shape: tuple[int, ...]) -> Layout:
         return coalesced_layout(shape, self.threads, self.vector_bytes // 4)
 
-    def supports(self, atom: Atom | CopyAtom) -> bool:
-        return self.features.issuperset(atom.features)
-
-    def atom(self, name: str) -> Atom | CopyAtom:
-        """The atom with this name, which is that of its instruction."""
-        named = {atom.name: atom for atom in self.atoms} | {atom.name: atom for atom in self.copy_atoms}
-        if name not in named:
-            raise CompileError(f"{self.name} has no atom {name!r}; it has {', '.join(named)}")
-        return named[name]
-
     def matrix_atom(self, dtype: DType, shape: tuple[int, int, int] | None = None) -> MatrixAtom:
-        """Where no matrix instruction fits, it is one thread's multiply-add."""
+        """Where no matrix instruction fits, the atom is one thread's multiply-add."""
         is_float8 = dtype.is_float and dtype.bits == 8
         for operand in (dtype, bfloat16) if is_float8 else (dtype,):
             for atom in (each for each in self.atoms if isinstance(each, MatrixAtom)):
@@ -91,8 +110,23 @@ class GpuTarget:
         wide = dtype if dtype.bits >= 32 else float32 if dtype.is_float else int32
         return lane_dot("multiply_add", wide, wide, 1, 1, (1, 1))
 
-    def conversion_atom(self, source: DType, result: DType, count: int) -> Atom | None:
-        return next((atom for atom in self.atoms if atom.converts(source, result, count)), None)
+    def occupancy(self, threads: int, resources: Resources, shared_bytes: int) -> Occupancy:
+        """Count the workgroups that fit on a compute unit, which starts all of a workgroup's waves or none."""
+        unit, waves = self.unit, -(-threads // self.wave_size)
+        registers = max(1, -(-resources.vector_registers // unit.register_granule)) * unit.register_granule
+        per_simd = {"wave slots": unit.waves_per_simd, "registers": unit.registers_per_lane // registers}
+        if unit.scalar_registers and resources.scalar_registers:
+            per_simd["scalar registers"] = unit.scalar_registers // resources.scalar_registers
+        limits = {name: most * unit.simds // waves for name, most in per_simd.items()}
+        if shared_bytes:
+            limits["shared memory"] = unit.shared_bytes // (shared_bytes + unit.reserved_shared_bytes)
+        if unit.max_workgroups:
+            limits["workgroup slots"] = unit.max_workgroups
+        limit, workgroups = min(limits.items(), key=lambda item: item[1])
+        return Occupancy(workgroups, workgroups * waves / unit.simds, limit)
+
+    vendor = property(lambda self: self.backend.driver)  # TEMPORARY
+    machine = property(lambda self: self.backend.machine)  # TEMPORARY
 
     def __repr__(self) -> str:
         return self.name

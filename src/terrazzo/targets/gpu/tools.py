@@ -1,11 +1,11 @@
-"""Running the programs that turn assembly into binaries."""
+"""Finding and running external tools: assemblers, linkers and C compilers.
 
-import subprocess
-import tempfile
+The standard modules for that are slow to import, so each is loaded by the first compile that needs it.
+"""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 from terrazzo.lang.core.errors import CompileError
@@ -21,6 +21,8 @@ def _missing(package: str, extra: str) -> ImportError:
 @cache
 def installed_tool(package: str, pattern: str, extra: str) -> tuple[Path, str]:
     """Return the package's own program that matches `pattern`, and the package's version."""
+    from importlib import metadata
+
     try:
         distribution = metadata.distribution(package)
     except metadata.PackageNotFoundError:
@@ -37,7 +39,9 @@ def installed_tool(package: str, pattern: str, extra: str) -> tuple[Path, str]:
 
 @contextmanager
 def work_folder() -> Iterator[Path]:
-    """Where tools run. They get relative names only, so that no path finds its way into a binary."""
+    """Make a temporary folder for tools. Give them relative names, so that no path enters a binary."""
+    import tempfile
+
     try:
         with tempfile.TemporaryDirectory(prefix="terrazzo-") as folder:
             yield Path(folder)
@@ -46,7 +50,9 @@ def work_folder() -> Iterator[Path]:
 
 
 def run_tool(role: str, folder: Path, *command: str | Path) -> str:
-    """What the tool printed. It sees none of the environment, whose variables could add options."""
+    """Run a tool and return its output. The environment is withheld, since variables could add options."""
+    import subprocess
+
     try:
         result = subprocess.run(
             command,

@@ -121,6 +121,12 @@ def options_key() -> bytes:
     return _SCRIPT.read_bytes()
 
 
+def llvm_major() -> int:
+    from llvmlite.binding import llvm_version_info
+
+    return int(llvm_version_info[0])
+
+
 def is_time_limit_raised() -> bool:
     """Whether the user allows LLVM longer than the default, so that slow compiles should be tried."""
     return not 0 < _time_limit() <= _DEFAULT_SECONDS

@@ -1,1 +1,1 @@
-"""NVIDIA GPUs: facts and atoms, the emitter, and ptxas."""
+"""NVIDIA GPUs: a file for each chip, the backend, and the search for ptxas."""

@@ -7,16 +7,22 @@ from terrazzo.ir.types import vector_type
 from terrazzo.lang.hardware.atoms import MatrixAtom, Operand
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.lang.hardware.copies import CopyAtom
-from terrazzo.targets.gpu import copy_bodies
-from terrazzo.targets.gpu.conversion_atoms import bfloat16_rounding, e4m3_widening
-from terrazzo.targets.gpu.matrix_atoms import Holding, bits, wave_atom
+from terrazzo.targets.gpu.atoms import (
+    FragmentLayout,
+    bfloat16_rounding,
+    bits,
+    copy_for_thread,
+    e4m3_widening,
+    wave_atom,
+)
 from terrazzo.targets.gpu.target import GpuTarget, Unit
 from terrazzo.targets.llvm.codegen import Machine
 from terrazzo.targets.llvm.text import element_text, type_text
+from terrazzo.targets.nvidia.backend import NvidiaBackend
 
 
 def _mma_text(intrinsic: str, register_type: str, operands: tuple[Operand, ...]) -> str:
-    """The intrinsic takes and gives each register on its own."""
+    """Write an MMA's LLVM body. The intrinsic takes and returns each register separately."""
     element, lines, arguments = element_text(operands[2][0]), [], []
     for number, operand in enumerate(operands):
         count, word = operand[0].bits * operand[1] // 32, element if number == 2 else "i32"
@@ -38,19 +44,19 @@ def _mma_text(intrinsic: str, register_type: str, operands: tuple[Operand, ...])
 
 
 def _mma(name: str, dtype: DType, suffix: str, register_type: str = "i32") -> MatrixAtom:
-    """Four adjacent lanes share a row. Each register holds adjacent k (PTX ISA, "Matrix fragments")."""
+    """Build an mma.sync atom. Four lanes share a row, and a register holds adjacent k (PTX ISA)."""
     run = 4 // dtype.itemsize
     within, across, halves = bits("k", 1, run), bits("k", run, 4 * run), bits("k", 4 * run, 8 * run)
-    holdings = (
-        Holding(f"{across} m0 m1 m2", f"{within} m3 {halves}"),
-        Holding(f"{across} n0 n1 n2", within + halves),
-        Holding("n1 n2 m0 m1 m2", "n0 m3"),
+    fragments = (
+        FragmentLayout(f"{across} m0 m1 m2", f"{within} m3 {halves}"),
+        FragmentLayout(f"{across} n0 n1 n2", within + halves),
+        FragmentLayout("n1 n2 m0 m1 m2", "n0 m3"),
     )
     text = partial(_mma_text, f"m16n8k{8 * run}.row.col.{suffix}", register_type)
-    return wave_atom(name, (16, 8, 8 * run), dtype, holdings, text, "sm_90")
+    return wave_atom(name, (16, 8, 8 * run), dtype, fragments, text, "sm_90")
 
 
-# It reads as many bytes as its last operand says, and fills the rest with zeros.
+# cp.async reads as many bytes as its last operand says, and fills the rest with zeros.
 _CP_ASYNC_TEXT = """
     %bound = call i32 @llvm.smax.i32(i32 %3, i32 0)
     %inside = icmp ult i32 %2, %bound
@@ -63,14 +69,21 @@ _CP_ASYNC_TEXT = """
 
 SM_90 = GpuTarget(
     name="sm_90",
-    vendor="nvidia",
-    machine=Machine("nvptx64-nvidia-cuda", "sm_90", ("ptx84",)),
+    backend=NvidiaBackend(Machine("nvptx64-nvidia-cuda", "sm_90", ("ptx84",))),
     features=frozenset({"sm_90"}),
     wave_size=32,
     registers=255,
     shared_bytes=227 << 10,
     banks=Banks(32, 32),
-    unit=Unit(simds=4, waves_per_simd=16, registers_per_lane=512, register_granule=8, shared_bytes=228 << 10),
+    unit=Unit(
+        simds=4,
+        waves_per_simd=16,
+        registers_per_lane=512,
+        register_granule=8,
+        shared_bytes=228 << 10,
+        max_workgroups=32,
+        reserved_shared_bytes=1024,
+    ),
     units=132,
     atoms=(
         _mma("mma.m16n8k32.e4m3", float8_e4m3fn, "f32.e4m3.e4m3.f32"),
@@ -85,7 +98,8 @@ SM_90 = GpuTarget(
         ),
         bfloat16_rounding("cvt.rn.bf16x2.f32", "sm_90"),
     ),
-    copy_atoms=(CopyAtom("cp.async", "thread", copy_bodies.copy_for_thread, _CP_ASYNC_TEXT, ("sm_90",)),),
+    copy_atoms=(CopyAtom("cp.async", "thread", copy_for_thread, _CP_ASYNC_TEXT, ("sm_90",)),),
     needs_alignment=True,
     truncates_sums=True,
+    shuffles_need_whole_wave=True,
 )

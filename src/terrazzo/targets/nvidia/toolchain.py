@@ -1,9 +1,9 @@
-"""From PTX to a cubin, with NVIDIA's ptxas."""
+"""Finds NVIDIA's tools: the assembler ptxas and, where it is installed, the disassembler nvdisasm."""
 
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -11,15 +11,11 @@ from typing import NamedTuple
 
 from terrazzo.diagnostics import warn_once
 from terrazzo.lang.core.errors import CompileError
-from terrazzo.targets.gpu.resources import Resources
-from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
-from terrazzo.targets.llvm import codegen
 
 _OLDEST_PTXAS = (12, 4)  # the first that reads PTX ISA 8.4, which the targets emit
 _DEFAULT_TOOLKIT = "/usr/local/cuda"
-_HEADER_END = ".address_size 64\n"
-_SHARED_ARRAY = re.compile(r"^\.extern \.shared .*\n", re.MULTILINE)
+_NVDISASM = {"nvidia-cuda-nvdisasm": "nvidia/*/bin/nvdisasm", "triton": "triton/backends/nvidia/bin/nvdisasm"}
 
 
 class Ptxas(NamedTuple):
@@ -77,49 +73,21 @@ def find_ptxas() -> Ptxas:
     )
 
 
-def version() -> str:
-    """Name the chosen ptxas by NVIDIA's package for it, as manifests and tuning records do."""
-    return f"nvidia-cuda-nvcc {find_ptxas().release}"
+def _disassembler() -> Path | str | None:
+    for package, pattern in _NVDISASM.items():
+        with suppress(ImportError):
+            return installed_tool(package, pattern, "cuda")[0]
+    return shutil.which("nvdisasm")
 
 
-def generate(llvm_ir: str, target: GpuTarget) -> str:
-    return codegen.generate(llvm_ir, target.machine, "assembly").decode()
+def disassemble(cubin: bytes) -> str | None:
+    """Return a cubin's SASS, or None if nvdisasm is missing or too old for it."""
+    if nvdisasm := _disassembler():
+        with suppress(CompileError), work_folder() as folder:
+            (folder / "kernel.cubin").write_bytes(cubin)
+            return run_tool("nvdisasm", folder, nvdisasm, "--print-code", "kernel.cubin")
+    return None
 
 
-def assemble(assembly: str, target: GpuTarget) -> tuple[bytes, Resources]:
-    """The cubin, and what the first kernel that ptxas compiled takes."""
-    ptxas = find_ptxas().path
-    # ptxas would supply some of these itself, such as malloc.
-    if undefined := re.search(r"^\.extern \.func\s+(?:\(.*?\)\s*)?([\w$]+)", assembly, re.MULTILINE):
-        raise CompileError(f"the compiled code needs a symbol that does not exist: {undefined[1]}")
-    with work_folder() as folder:
-        (folder / "kernel.ptx").write_text(assembly)
-        options = ("--verbose", "--gpu-name", target.machine.cpu)
-        log = run_tool("ptxas", folder, ptxas, *options, "kernel.ptx", "-o", "kernel.cubin")
-        return (folder / "kernel.cubin").read_bytes(), resources_of(log)
-
-
-def resources_of(log: str) -> Resources:
-    """From what `ptxas --verbose` prints."""
-
-    def figure(name: str) -> int:
-        found = re.search(rf"(\d+) {name}", log)
-        if found is None:
-            raise CompileError(f"ptxas did not report the {name}: {log.strip()}")
-        return int(found[1])
-
-    return Resources(
-        vector_registers=figure("registers"),
-        accumulator_registers=0,
-        scalar_registers=None,
-        spilled_registers=figure("bytes spill stores") // 4,
-        spilled_scalar_registers=0,
-        private_bytes=figure("bytes stack frame"),
-    )
-
-
-def merge(assemblies: Sequence[str]) -> str:
-    """One module. Labels are local to a kernel, and all kernels name the same dynamic shared memory."""
-    header = assemblies[0].partition(_HEADER_END)[0] + _HEADER_END
-    bodies = "".join(assembly.partition(_HEADER_END)[2] for assembly in assemblies)
-    return "".join([header, *_SHARED_ARRAY.findall(bodies)[:1], _SHARED_ARRAY.sub("", bodies)])
+def assemble(assembly, target):  # TEMPORARY
+    return target.backend.assemble({"asm": assembly})

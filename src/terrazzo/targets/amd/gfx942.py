@@ -1,0 +1,40 @@
+"""gfx942 (CDNA 3, MI300)."""
+
+from terrazzo.formats.dtypes import float8_e4m3fnuz
+from terrazzo.lang.hardware.banks import Banks
+from terrazzo.targets.amd.atoms import matrix_atoms
+from terrazzo.targets.amd.cdna import (
+    BUFFER_LOAD,
+    COMMON_MFMAS,
+    FP8_MFMAS,
+    MFMA,
+    cdna_backend,
+    cdna_unit,
+    lane_ranges,
+)
+from terrazzo.targets.gpu.target import GpuTarget
+
+_FNUZ_MFMAS = [each._replace(dtype=float8_e4m3fnuz) for each in FP8_MFMAS]
+
+GFX942 = GpuTarget(
+    name="gfx942",
+    backend=cdna_backend("gfx942", generation=3),
+    features=frozenset({"cdna", "gfx942"}),
+    wave_size=64,
+    registers=512,
+    shared_bytes=64 << 10,
+    banks=Banks(
+        32,
+        32,
+        (
+            lane_ranges((0, 3), (20, 23)),
+            lane_ranges((4, 7), (16, 19)),
+            lane_ranges((8, 11), (28, 31)),
+            lane_ranges((12, 15), (24, 27)),
+        ),
+    ),
+    unit=cdna_unit(shared_bytes=64 << 10),
+    units=304,
+    atoms=(*matrix_atoms(MFMA._replace(feature="gfx942"), *_FNUZ_MFMAS), *COMMON_MFMAS),
+    copy_atoms=(BUFFER_LOAD,),  # its direct loads move only 4 bytes a lane
+)

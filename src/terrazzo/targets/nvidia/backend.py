@@ -1,0 +1,175 @@
+"""The NVIDIA backend: LLVM IR to PTX, and ptxas from there to a cubin."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from terrazzo.ir.nodes import Function, Op
+from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.hardware.target import Target
+from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
+from terrazzo.targets.backend import Resources
+from terrazzo.targets.gpu.assembly import Dialect, InstructionMix, main_loop, matrix_shape
+from terrazzo.targets.gpu.emitter import GpuEmitter
+from terrazzo.targets.gpu.target import kernel_symbol
+from terrazzo.targets.gpu.tools import run_tool, work_folder
+from terrazzo.targets.llvm.backend import LlvmBackend
+from terrazzo.targets.nvidia.toolchain import disassemble, find_ptxas
+
+_HEADER_END = ".address_size 64\n"
+_SHARED_ARRAY = re.compile(r"^\.extern \.shared .*\n", re.MULTILINE)
+
+
+class NvidiaBackend(LlvmBackend):
+    """Builds cubins. Its "asm" stage is PTX."""
+
+    name, driver, suffix = "cuda", "nvidia", "cubin"
+    has_dynamic_shared_memory = True  # no more than 48 KiB may be static
+
+    def toolchain(self) -> str:
+        """Wherever ptxas was found, manifests and tuning records name it by NVIDIA's package."""
+        return f"{super().toolchain()}, nvidia-cuda-nvcc {find_ptxas().release}"
+
+    def render(self, function: Function, target: Target, symbol: str | None = None) -> str:
+        return NvidiaEmitter(function, target).module_text(symbol or kernel_symbol(function))
+
+    def assemble(self, stages: Mapping[str, str]) -> tuple[bytes, Resources]:
+        ptxas, assembly = find_ptxas().path, stages["asm"]
+        # ptxas would supply some of these itself, such as malloc.
+        if undefined := re.search(r"^\.extern \.func\s+(?:\(.*?\)\s*)?([\w$]+)", assembly, re.MULTILINE):
+            raise CompileError(f"the compiled code needs a symbol that does not exist: {undefined[1]}")
+        with work_folder() as folder:
+            (folder / "kernel.ptx").write_text(assembly)
+            options = ("--verbose", "--gpu-name", self.machine.cpu)
+            log = run_tool("ptxas", folder, ptxas, *options, "kernel.ptx", "-o", "kernel.cubin")
+            return (folder / "kernel.cubin").read_bytes(), _resources_of(log)
+
+    def merge(self, assemblies: Sequence[str]) -> str:
+        """In PTX, labels are local to a kernel, and all kernels name the same dynamic shared memory."""
+        header = assemblies[0].partition(_HEADER_END)[0] + _HEADER_END
+        bodies = "".join(assembly.partition(_HEADER_END)[2] for assembly in assemblies)
+        return "".join([header, *_SHARED_ARRAY.findall(bodies)[:1], _SHARED_ARRAY.sub("", bodies)])
+
+    def check_driver(self, major: int, version: str) -> None:
+        """A cubin holds no PTX, so it needs a driver of its toolkit's major version or a later one."""
+        if (ptxas := find_ptxas()).version[0] > major:
+            raise RuntimeError(
+                f"NVIDIA's driver is for {version}, and cannot load what {ptxas} builds; update the "
+                f"driver, or set TERRAZZO_PTXAS to a ptxas of CUDA {major}"
+            )
+
+    def main_loop(self, code: bytes, assembly: str) -> InstructionMix | None:
+        """Count in SASS if there is a disassembler, and otherwise in PTX."""
+        sass = disassemble(code)
+        return main_loop(sass, SASS) if sass else main_loop(assembly, PTX)
+
+
+def _resources_of(log: str) -> Resources:
+    """Read a kernel's resources from the output of `ptxas --verbose`."""
+
+    def figure(name: str) -> int:
+        found = re.search(rf"(\d+) {name}", log)
+        if found is None:
+            raise CompileError(f"ptxas did not report the {name}: {log.strip()}")
+        return int(found[1])
+
+    return Resources(
+        vector_registers=figure("registers"),
+        spilled_registers=figure("bytes spill stores") // 4,
+        private_bytes=figure("bytes stack frame"),
+    )
+
+
+class NvidiaEmitter(GpuEmitter):
+    device_scope, workgroup_scope, private_pointer = "device", "block", "ptr"
+
+    def definition(self, symbol: str, parameters: str) -> str:
+        return f"""
+@shared = external addrspace(3) global [0 x i8], align {SHARED_ALIGNMENT}
+define ptx_kernel void @"{symbol}"({parameters}) #1 {{
+{self.text()}
+}}
+attributes #0 = {{convergent nounwind}}
+attributes #1 = {{convergent nounwind "nvvm.reqntid"="{self.kernel.threads}" "nvvm.minctasm"="1"}}
+"""
+
+    def emit_thread_id(self, op: Op) -> str:
+        return self.index_from("nvvm.read.ptx.sreg.tid.x", self.kernel.threads)
+
+    def emit_program_id(self, op: Op) -> str:
+        return self.index_from(f"nvvm.read.ptx.sreg.ctaid.{'xyz'[op.attrs['axis']]}")
+
+    def emit_wave_id(self, op: Op) -> str:
+        return self.let(f"udiv i64 {self.emit_thread_id(op)}, {self.target.wave_size}")
+
+    def shuffle_word(self, word: str, lane: str) -> str:
+        return self.let(f"call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, i32 {word}, i32 {lane}, i32 31)")
+
+    def emit_atomic(self, op: Op) -> str:
+        """LLVM 22 drops the ordering of all atomics but the compare-exchange (LLVM PR 179553)."""
+        if op.attrs["combine"] == "compare_exchange":
+            return super().emit_atomic(op)
+        scope = self.atomic_scope(op.operands[0].type)
+        self.do(f"fence {scope} acq_rel")
+        old = super().emit_atomic(op)
+        self.do(f"fence {scope} acq_rel")
+        return old
+
+    def emit_barrier(self, op: Op) -> None:
+        """A split barrier's wait is a full barrier here, and its arrive is nothing."""
+        if op.attrs["phase"] != "arrive":
+            self.do("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
+
+    def emit_commit_copies(self, op: Op) -> None:
+        self.do("call void @llvm.nvvm.cp.async.commit.group()")
+
+    def emit_await_copies(self, op: Op) -> None:
+        self.do(f"call void @llvm.nvvm.cp.async.wait.group(i32 {op.attrs['pending']})")
+
+    def emit_hint(self, op: Op) -> None:
+        """ptxas orders the instructions itself."""
+
+
+def _ptx_shape(opcode: str) -> tuple[int, int, int]:
+    m, n, k = matrix_shape(r"m(\d+)n(\d+)k(\d+)", opcode)
+    return min(m, 16), n, k  # four warps share the 64 rows of a wgmma
+
+
+def _sass_shape(opcode: str) -> tuple[int, int, int]:
+    if "GMMA" in opcode:
+        return 16, *matrix_shape(r"(\d+)x(\d+)x(\d+)", opcode)[1:]
+    return matrix_shape(r"\.(16|8)(8)(\d+)", opcode)
+
+
+PTX = Dialect(
+    name="PTX",
+    ignored=r"//.*",
+    branch=r"(?:@\S+\s+)?bra\S*\s+([^\s;]+)",
+    no_return=r"(bra|ret|exit)\b",
+    classes=(
+        ("matrix", r"mma\.|wgmma\.mma"),
+        ("waits", r"bar\.|barrier|mbarrier|membar|fence|wgmma|cp\.async\S*(wait|commit)"),
+        ("global", r"cp\.async|(ld|st|atom|red)\S*\.(global|local)"),
+        ("shared", r"(ld|st|atom|red)\S*\.shared|ldmatrix|stmatrix|shfl"),
+        ("scalar", r"bra|ret|exit"),
+    ),
+    shape=_ptx_shape,
+    label="PTX",
+)
+SASS = Dialect(
+    name="SASS",
+    ignored=r"//.*|/\*.*?\*/",
+    branch=r"(?:@\S+\s+)?BRA\b.*`\((\S+)\)",
+    no_return=r"BRA\s+`|EXIT\s*;|RET",
+    classes=(
+        ("matrix", r"[A-Z]G?MMA"),
+        ("nops", r"NOP"),
+        ("waits", r"BAR|DEPBAR|LDGDEPBAR|WARPGROUP|WARPSYNC|SYNCS|MEMBAR|FENCE|BSYNC|BSSY"),
+        ("global", r"LDG|STG|LDL|STL|ATOMG|RED\b|REDG|UTMA|UBLK"),
+        ("shared", r"LDS|STS|ATOMS|SHFL"),
+        ("scalar", r"U|R2UR|S2UR|BRA|EXIT"),
+    ),
+    shape=_sass_shape,
+    label="SASS",
+)
