@@ -154,9 +154,9 @@ def forked(first, second, *nops):
     ],
 )
 def test_wait_states_are_counted_along_the_shortest_path(first, second, wait_states):
-    fixed = separate_across_branches(forked(first, second), "gfx942")
+    fixed = separate_across_branches(forked(first, second), generation=3)
     assert fixed == forked(first, second, *[f"s_nop {wait_states - 2}"] * (wait_states > 1))
-    assert separate_across_branches(fixed, "gfx942") == fixed
+    assert separate_across_branches(fixed, generation=3) == fixed
 
 
 def test_a_wmma_waits_for_its_factor_past_a_branch():

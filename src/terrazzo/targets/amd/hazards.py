@@ -92,7 +92,7 @@ def _disturbs_wmma(wmma: Instruction) -> Callable[[Instruction], bool]:
 
 
 def _multiplies_result(first: Instruction) -> Callable[[Instruction], bool]:
-    """Return a test for a matrix instruction that reads the result of `first` as anything but its accumulator."""
+    """Return a test for a matrix instruction that reads `first`'s result other than as its accumulator."""
     result = _written(first)
 
     def conflicts(other: Instruction) -> bool:

@@ -1,10 +1,8 @@
 """The atoms of x86-64."""
 
+import struct
 from dataclasses import replace
 from typing import Any
-
-import ml_dtypes
-import numpy as np
 
 from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float32, int8, int16, int32, uint8
 from terrazzo.lang.frontend.functions import function
@@ -104,19 +102,19 @@ def _through_float32(codes: Any) -> Any:
 
 def _e4m3_lookup_text() -> str:
     """Two 128-entry tables give the low and the high byte of each magnitude; the sign is copied in."""
-    table = (
-        np.arange(128, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(ml_dtypes.bfloat16).view("<u2")
-    )
+    values = [(code if code < 8 else (8 + code % 8) << (code // 8 - 1)) / 512 for code in range(127)]
+    table = [struct.pack("<f", value)[2:] for value in values] + [b"\xc0\x7f"]  # the last code is NaN
 
-    def look_up(entries: Any) -> str:
+    def look_up(byte: int) -> str:
+        entries = [entry[byte] for entry in table]
         low, high = (", ".join(f"i8 {entry}" for entry in half) for half in (entries[:64], entries[64:]))
         operands = f"<64 x i8> <{low}>, <64 x i8> %0, <64 x i8> <{high}>"
         return f"call <64 x i8> @llvm.x86.avx512.vpermi2var.qi.512({operands})"
 
     interleaved = ", ".join(f"i32 {lane}, i32 {64 + lane}" for lane in range(64))
     return f"""
-        %low = {look_up(table & 0xFF)}
-        %magnitude = {look_up(table >> 8)}
+        %low = {look_up(0)}
+        %magnitude = {look_up(1)}
         %sign = and <64 x i8> %0, splat (i8 128)
         %high = or <64 x i8> %magnitude, %sign
         %bytes = shufflevector <64 x i8> %low, <64 x i8> %high, <128 x i32> <{interleaved}>

@@ -111,7 +111,7 @@ class GpuTarget(AtomLookup):
         return lane_dot("multiply_add", wide, wide, 1, 1, (1, 1))
 
     def occupancy(self, threads: int, resources: Resources, shared_bytes: int) -> Occupancy:
-        """Count the workgroups that fit on a compute unit, which starts all of a workgroup's waves or none."""
+        """Count the whole workgroups that fit on one compute unit, and name the limit."""
         unit, waves = self.unit, -(-threads // self.wave_size)
         registers = max(1, -(-resources.vector_registers // unit.register_granule)) * unit.register_granule
         per_simd = {"wave slots": unit.waves_per_simd, "registers": unit.registers_per_lane // registers}
