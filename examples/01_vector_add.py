@@ -1,4 +1,4 @@
-"""One kernel on every target: run on the CPU, and simulated for each GPU."""
+"""Vector add: one kernel, run on the CPU and simulated for each GPU."""
 
 import numpy as np
 
@@ -9,8 +9,8 @@ BLOCK = 1024
 
 @tz.kernel
 def add(x: tz.Tensor, y: tz.Tensor, out: tz.Tensor) -> None:
-    elements = tz.span(tz.program_id(0) * BLOCK, BLOCK)
-    out[elements] = x[elements] + y[elements]
+    offsets = tz.span(tz.program_id(0) * BLOCK, BLOCK)
+    out[offsets] = x[offsets] + y[offsets]
 
 
 x, y = np.random.default_rng(0).standard_normal((2, 5000), np.float32)

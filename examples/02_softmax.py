@@ -1,4 +1,4 @@
-"""A first tile kernel: softmax, one row for each workgroup."""
+"""Softmax, one row for each workgroup: masked loads and reductions."""
 
 import math
 
@@ -10,10 +10,10 @@ import terrazzo as tz
 @tz.kernel
 def softmax(x: tz.Tensor, out: tz.Tensor, block: tz.Const[int]) -> None:
     tz.require(x.shape[1] <= block, f"x has {x.shape[1]} columns, more than a block")
-    row, columns = tz.program_id(0), tz.span(0, block)
-    values = x.load((row, columns), fill=-math.inf)  # the fill stands in past the edge
+    row, cols = tz.program_id(0), tz.span(0, block)
+    values = x.load((row, cols), fill=-math.inf)  # the fill stands in past the edge
     weights = tz.exp(values - tz.max(values))
-    out[row, columns] = weights / tz.sum(weights)
+    out[row, cols] = weights / tz.sum(weights)
 
 
 x = np.random.default_rng(0).standard_normal((64, 1000), np.float32)

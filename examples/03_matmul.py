@@ -10,12 +10,12 @@ BLOCK = 64
 
 @tz.kernel
 def matmul(a: tz.Tensor, b: tz.Tensor, out: tz.Tensor) -> None:
-    rows, columns = tz.span(tz.program_id(0) * BLOCK, BLOCK), tz.span(tz.program_id(1) * BLOCK, BLOCK)
-    total = tz.zeros((BLOCK, BLOCK))
-    for start in range(0, a.shape[1], BLOCK):
-        depth = tz.span(start, BLOCK)
-        total = tz.dot(a[rows, depth], b[depth, columns], total)
-    out[rows, columns] = total
+    rows, cols = tz.span(tz.program_id(0) * BLOCK, BLOCK), tz.span(tz.program_id(1) * BLOCK, BLOCK)
+    acc = tz.zeros((BLOCK, BLOCK))
+    for k in range(0, a.shape[1], BLOCK):
+        ks = tz.span(k, BLOCK)
+        acc = tz.dot(a[rows, ks], b[ks, cols], acc)
+    out[rows, cols] = acc
 
 
 rng = np.random.default_rng(0)

@@ -14,16 +14,16 @@ def attend(q: tz.Tensor, k: tz.Tensor, v: tz.Tensor, out: tz.Tensor, width: tz.C
     first, head = tz.program_id(0) * BLOCK, tz.program_id(1)
     rows, features = tz.span(first, BLOCK), tz.span(0, width)
     queries = q[head, rows, features] * tz.rsqrt(q.shape[2])
-    highest, mass, total = tz.full(BLOCK, -math.inf), tz.zeros(BLOCK), tz.zeros((BLOCK, width))
+    row_max, row_sum, acc = tz.full(BLOCK, -math.inf), tz.zeros(BLOCK), tz.zeros((BLOCK, width))
     for start in range(0, first + BLOCK, BLOCK):
         keys = tz.span(start, BLOCK)
         scores = tz.dot(queries, k[head, keys, features].T)
         scores = tz.where(keys[None, :] <= rows[:, None], scores, -math.inf)
-        previous, highest = highest, tz.maximum(highest, tz.max(scores, axis=1))
-        weights, decay = tz.exp(scores - highest[:, None]), tz.exp(previous - highest)
-        mass = mass * decay + tz.sum(weights, axis=1)
-        total = tz.dot(weights, v[head, keys, features], total * decay[:, None])
-    out[head, rows, features] = total / mass[:, None]
+        previous, row_max = row_max, tz.maximum(row_max, tz.max(scores, axis=1))
+        weights, decay = tz.exp(scores - row_max[:, None]), tz.exp(previous - row_max)
+        row_sum = row_sum * decay + tz.sum(weights, axis=1)
+        acc = tz.dot(weights, v[head, keys, features], acc * decay[:, None])
+    out[head, rows, features] = acc / row_sum[:, None]
 
 
 @tz.program

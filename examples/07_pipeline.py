@@ -13,11 +13,11 @@ def linear(x: tz.Tensor, w: tz.Tensor, out: tz.Tensor) -> None:
     tz.set_workgroup(threads=128)
     top, left = tz.program_id(0) * BLOCK, tz.program_id(1) * BLOCK
     pipeline = tz.Pipeline(tz.Feed(x[top:], (BLOCK, BLOCK)), tz.Feed(w[left:], (BLOCK, BLOCK)), stages=3)
-    whole, total = tz.span(0, BLOCK), tz.zeros((BLOCK, BLOCK))
+    whole, acc = tz.span(0, BLOCK), tz.zeros((BLOCK, BLOCK))
     for _ in range(0, x.shape[1], BLOCK):
         x_tile, w_tile = pipeline.next()
-        total = tz.dot(x_tile[whole, whole], w_tile[whole, whole].T, total)
-    out[tz.span(top, BLOCK), tz.span(left, BLOCK)] = total
+        acc = tz.dot(x_tile[whole, whole], w_tile[whole, whole].T, acc)
+    out[tz.span(top, BLOCK), tz.span(left, BLOCK)] = acc
 
 
 rng = np.random.default_rng(0)

@@ -5,19 +5,22 @@ import numpy as np
 import terrazzo as tz
 
 
-@tz.autotune({"height": [32, 64], "width": [32, 128]}, reference=lambda a, b: a.astype(np.float64) @ b)
+@tz.autotune({"BLOCK_M": [32, 64], "BLOCK_N": [32, 128]}, reference=lambda a, b: a.astype(np.float64) @ b)
 @tz.kernel
-def matmul(a: tz.Tensor, b: tz.Tensor, out: tz.Tensor, height: tz.Const[int], width: tz.Const[int]) -> None:
-    rows, columns = tz.span(tz.program_id(0) * height, height), tz.span(tz.program_id(1) * width, width)
-    total = tz.zeros((height, width))
-    for start in range(0, a.shape[1], 64):
-        depth = tz.span(start, 64)
-        total = tz.dot(a[rows, depth], b[depth, columns], total)
-    out[rows, columns] = total
+def matmul(
+    a: tz.Tensor, b: tz.Tensor, out: tz.Tensor, BLOCK_M: tz.Const[int], BLOCK_N: tz.Const[int]
+) -> None:
+    rows = tz.span(tz.program_id(0) * BLOCK_M, BLOCK_M)
+    cols = tz.span(tz.program_id(1) * BLOCK_N, BLOCK_N)
+    acc = tz.zeros((BLOCK_M, BLOCK_N))
+    for k in range(0, a.shape[1], 64):
+        ks = tz.span(k, 64)
+        acc = tz.dot(a[rows, ks], b[ks, cols], acc)
+    out[rows, cols] = acc
 
 
-def grid(out, height, width):
-    return tz.cdiv(out.shape[0], height), tz.cdiv(out.shape[1], width)
+def grid(out, BLOCK_M, BLOCK_N):
+    return tz.cdiv(out.shape[0], BLOCK_M), tz.cdiv(out.shape[1], BLOCK_N)
 
 
 rng = np.random.default_rng(0)

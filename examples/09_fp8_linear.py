@@ -6,7 +6,7 @@ import numpy as np
 
 import terrazzo as tz
 
-ROWS, COLUMNS = 7168, 2048
+N, K = 7168, 2048
 # A model has many layers, so no layer's weights are still in cache when its turn comes again.
 LAYERS = 6
 
@@ -22,10 +22,10 @@ def milliseconds(multiply, x, layers):
 
 
 rng = np.random.default_rng(0)
-weight = rng.standard_normal((ROWS, COLUMNS), np.float32) / 50
+weight = rng.standard_normal((N, K), np.float32) / 50
 quantized = tz.quantize(weight, "fp8-block128")
 restored = quantized.dequantize().astype(np.float64)
-print(f"{ROWS} x {COLUMNS} weights: {weight.nbytes / 1e6:.1f} MB in f32, {quantized.nbytes / 1e6:.1f} in FP8")
+print(f"{N} x {K} weights: {weight.nbytes / 1e6:.1f} MB in f32, {quantized.nbytes / 1e6:.1f} in FP8")
 print(f"Quantisation changes them by {np.linalg.norm(restored - weight) / np.linalg.norm(weight):.1%}")
 print(
     f"\nOn {tz.get_num_threads()} threads; the error is the worst row's, against float64 on the FP8 weights"
@@ -35,7 +35,7 @@ print("tokens  precision  Terrazzo ms  NumPy f32 ms  speed-up    error")
 fp8_layers = [quantized.packed() for _ in range(LAYERS)]
 float_layers = [weight.copy() for _ in range(LAYERS)]
 for tokens, precision in ((1, "exact"), (4, "exact"), (16, "exact"), (512, "exact"), (512, "fast")):
-    x = rng.standard_normal((tokens, COLUMNS), np.float32)
+    x = rng.standard_normal((tokens, K), np.float32)
     y = tz.ops.linear(x, fp8_layers[0], precision=precision)
     ours = milliseconds(
         lambda x, w, precision=precision: tz.ops.linear(x, w, precision=precision), x, fp8_layers

@@ -7,11 +7,11 @@ import numpy as np
 
 import terrazzo as tz
 
-EXPERTS, ROWS, COLUMNS, TOKENS, SCHEME = 8, 2048, 2048, 8, "fp8-block128"
+EXPERTS, N, K, M, SCHEME = 8, 2048, 2048, 8, "fp8-block128"
 
 rng = np.random.default_rng(0)
-experts = [tz.quantize(rng.random((ROWS, COLUMNS), np.float32) - 0.5, SCHEME) for _ in range(EXPERTS)]
-x = rng.standard_normal((TOKENS, COLUMNS), np.float32)
+experts = [tz.quantize(rng.random((N, K), np.float32) - 0.5, SCHEME) for _ in range(EXPERTS)]
+x = rng.standard_normal((M, K), np.float32)
 
 upload, compute = tz.Stream(name="upload"), tz.Stream(name="compute")
 parts = experts[0].data, experts[0].scale

@@ -7,24 +7,24 @@
 
 #include "terrazzo_ops.h"
 
-enum { TOKENS = 2, ROWS = 3, DEPTH = 256, E4M3_ONE = 0x38, E4M3_MINUS_TWO = 0xC0 };
+enum { M = 2, N = 3, K = 256, E4M3_ONE = 0x38, E4M3_MINUS_TWO = 0xC0 };
 
 int main(void) {
-  static float x[TOKENS][DEPTH], y[TOKENS][ROWS], scales[DEPTH / 128] = {0.5f, 4.0f};
-  static uint8_t codes[ROWS][DEPTH];
+  static float x[M][K], y[M][N], scales[K / 128] = {0.5f, 4.0f};
+  static uint8_t codes[N][K];
   float expected = 0;
-  for (int k = 0; k < DEPTH; k++) {
+  for (int k = 0; k < K; k++) {
     x[1][k] = (float)(k % 7 - 2);
     codes[2][k] = k % 3 ? E4M3_ONE : E4M3_MINUS_TWO;
     expected += x[1][k] * (k % 3 ? 1 : -2) * scales[k / 128];
   }
 
-  terrazzo_tensor input = {x, "float32", 2, {TOKENS, DEPTH}, {DEPTH, 1}};
-  terrazzo_tensor weight = {codes, "float8_e4m3fn", 2, {ROWS, DEPTH}, {DEPTH, 1}};
-  terrazzo_tensor scale = {scales, "float32", 2, {1, DEPTH / 128}, {DEPTH / 128, 1}};
-  terrazzo_tensor out = {y, "float32", 2, {TOKENS, ROWS}, {ROWS, 1}};
+  terrazzo_tensor input = {x, "float32", 2, {M, K}, {K, 1}};
+  terrazzo_tensor weight = {codes, "float8_e4m3fn", 2, {N, K}, {K, 1}};
+  terrazzo_tensor scale = {scales, "float32", 2, {1, K / 128}, {K / 128, 1}};
+  terrazzo_tensor out = {y, "float32", 2, {M, N}, {N, 1}};
   /* The header lists each kernel's variants. What a variant does not name is null. */
-  if (terrazzo_ops_run_linear(NULL, &input, NULL, &weight, &scale, ROWS, DEPTH, NULL, &out, NULL,
+  if (terrazzo_ops_run_linear(NULL, &input, NULL, &weight, &scale, N, K, NULL, &out, NULL,
                               "fp8-block128", NULL, "False", NULL, NULL, NULL)) {
     fprintf(stderr, "%s\n", terrazzo_ops_error());
     return 1;
