@@ -25,6 +25,7 @@ plugins:
           options:
             heading_level: 3
             filters: ["!^_"]
+            inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true

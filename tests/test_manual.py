@@ -4,9 +4,11 @@ CONTRIBUTING.md says what each kind of fenced block in a page means.
 """
 
 import doctest
+import functools
 import importlib
 import inspect
 import io
+import pkgutil
 import re
 import runpy
 import shlex
@@ -19,6 +21,7 @@ from typing import NamedTuple
 import pytest
 import tiers
 
+import terrazzo as tz
 from terrazzo.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -152,7 +155,7 @@ def test_links_resolve():
 
 
 def test_paths_in_the_manual_exist():
-    """A path starts at the repository's root, or at a package of `src/terrazzo`."""
+    """A path starts at the root, or at a package of `src/terrazzo`. `bundle/build` is output."""
     package = ROOT / "src/terrazzo"
     homes = {each.name: package for each in package.iterdir() if each.is_dir()}
     homes |= dict.fromkeys(("src", "tests", "examples", "docs"), ROOT)
@@ -160,7 +163,7 @@ def test_paths_in_the_manual_exist():
         f"{name_of(page)}: {top}/{rest}"
         for page in PAGES
         for top, rest in re.findall(r"[` ](\w+)/([a-z0-9_./]*)[` :]", page.read_text())
-        if top in homes and not (homes[top] / top / rest).exists()
+        if top in homes and not (homes[top] / top / rest).exists() and not rest.startswith("build/")
     ]
     assert missing == []
 
@@ -168,6 +171,22 @@ def test_paths_in_the_manual_exist():
 def test_every_page_is_in_the_navigation():
     listed = re.findall(r"[\w/-]+\.md", (ROOT / "mkdocs.yml").read_text())
     assert sorted(listed) == sorted(str(page.relative_to(DOCS)) for page in DOCS.rglob("*.md"))
+
+
+def public_objects(module):
+    return {name: getattr(module, name) for name in module.__all__}
+
+
+@functools.cache
+def documented_objects():
+    """By id, all that the API pages render with `::: path`, which covers a package, or name as `tz.NAME`."""
+    text = "".join(page.read_text() for page in (DOCS / "reference/api").glob("*.md"))
+    found = [getattr(tz, name) for name in re.findall(r"`tz\.([a-z]\w+)`", text)]
+    for path in re.findall(r"^::: ([\w.]+)", text, re.MULTILINE):
+        if "tensorflow" not in path:
+            found.append(value := pkgutil.resolve_name(path))
+            found += public_objects(value).values() if inspect.ismodule(value) else ()
+    return {id(value): value for value in found}
 
 
 @pytest.mark.parametrize(
@@ -185,12 +204,8 @@ def test_every_page_is_in_the_navigation():
     ],
 )
 def test_public_names_are_in_the_reference(package):
-    text = "".join(page.read_text() for page in (DOCS / "reference/api").glob("*.md"))
-    rendered = set(re.findall(r"^::: ([\w.]+)", text, re.MULTILINE))
-    module = importlib.import_module(package)
-    public = {name: getattr(module, name) for name in module.__all__}
-    if package not in rendered:  # else all of it is
-        assert [name for name in public if f"{package}.{name}" not in rendered] == []
+    public = public_objects(importlib.import_module(package))
+    assert [name for name, value in public.items() if id(value) not in documented_objects()] == []
     assert [name for name, value in public.items() if not has_docstring(value)] == []
 
 
@@ -198,3 +213,11 @@ def has_docstring(value):
     """A dataclass or a named tuple without one is given its signature."""
     text = value.__doc__ or ""
     return bool(text) and not (inspect.isclass(value) and text.startswith(f"{value.__name__}("))
+
+
+@pytest.mark.parametrize("library", ["aiter", "fbgemm"])
+def test_adapters_are_in_the_reference(library):
+    """Their own libraries document them; compat/test_table.py checks the signatures that the page lists."""
+    text = (DOCS / "reference/compat.md").read_text()
+    names = importlib.import_module(f"terrazzo.compat.{library}").__all__
+    assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
