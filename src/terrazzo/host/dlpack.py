@@ -1,14 +1,12 @@
-"""DLPack's capsules. NumPy's own importer refuses bfloat16, FP8 and GPUs."""
+"""Reads and writes DLPack capsules. NumPy's own importer refuses bfloat16, FP8 and GPUs."""
 
 import ctypes
 from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from terrazzo.formats.dtypes import DTYPES, DType
-from terrazzo.host.places import Place, Vendor
+from terrazzo.host.devices import Device, Vendor
 
 _HOST_DEVICES = (1, 3, 11)  # the CPU, and memory pinned by CUDA or ROCm
 GPU_DEVICES: dict[Vendor, int] = {"nvidia": 2, "amd": 10}
@@ -63,7 +61,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class Memory(NamedTuple):
-    """A tensor, wherever it is. The address is good for as long as the owner lives."""
+    """A tensor on any device. The address is good for as long as the owner lives."""
 
     address: int
     dtype: DType
@@ -106,18 +104,18 @@ def _open(capsule: object, name: str) -> tuple[_Tensor, int]:
     raise ValueError(f"{name} gave {capsule!r:.80}; it should give an unused capsule of DLPack 0 or 1")
 
 
-def gpu_of(source: Any, name: str) -> Place | None:
-    """Where the tensor says that it is, or None for the host."""
-    return _place(source.__dlpack_device__(), name) if hasattr(source, "__dlpack_device__") else None
+def gpu_of(source: Any, name: str) -> Device | None:
+    """The GPU that a DLPack tensor reports, or None for the CPU."""
+    return _device_of(source.__dlpack_device__(), name) if hasattr(source, "__dlpack_device__") else None
 
 
-def _place(device: Sequence[int], name: str) -> Place | None:
-    kind, ordinal = device
+def _device_of(pair: Sequence[int], name: str) -> Device | None:
+    kind, ordinal = pair
     if kind not in _HOST_DEVICES and kind not in _VENDORS:
         raise ValueError(
-            f"{name} is on DLPack device {tuple(device)}; it should be on the CPU, or a CUDA or ROCm GPU"
+            f"{name} is on DLPack device {tuple(pair)}; it should be on the CPU, or a CUDA or ROCm GPU"
         )
-    return Place(_VENDORS[kind], int(ordinal)) if kind in _VENDORS else None
+    return Device(_VENDORS[kind], int(ordinal)) if kind in _VENDORS else None
 
 
 def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -129,13 +127,13 @@ def is_row_major(shape: tuple[int, ...], strides: Sequence[int]) -> bool:
     return 0 in shape or all(size == 1 or stride == dense for size, stride, dense in steps)
 
 
-def borrow(source: Any, name: str, place: Place | None, **options: int) -> Memory:
-    """The capsule stays unconsumed, so that its own destructor hands the memory back."""
+def borrow(source: Any, name: str, device: Device | None, **options: int) -> Memory:
+    """Read a DLPack tensor. Its capsule stays unconsumed, so that its own destructor frees the memory."""
     capsule = _capsule_of(source, name, options)
     tensor, flags = _open(capsule, name)
-    if _place(tensor.device, name) != place:
+    if _device_of(tensor.device, name) != device:
         raise ValueError(
-            f"{name} is on DLPack device {tuple(tensor.device)}; it should be on {place or 'the CPU'}, "
+            f"{name} is on DLPack device {tuple(tensor.device)}; it should be on {device or 'the CPU'}, "
             "as its __dlpack_device__ says"
         )
     if tensor.lanes != 1 or (tensor.code, tensor.bits) not in _DTYPES:
@@ -150,15 +148,17 @@ def borrow(source: Any, name: str, place: Place | None, **options: int) -> Memor
     return Memory(tensor.data + tensor.byte_offset, dtype, shape, strides, is_writable, capsule)
 
 
-def as_unsigned(memory: Memory) -> np.ndarray[Any, Any]:
+def as_unsigned(memory: Memory) -> Any:
     """A NumPy view of the elements' bits, which keeps the memory's owner."""
+    import numpy as np
+
     if 0 in memory.shape:  # it may have no address, which NumPy refuses
         return np.empty(memory.shape, f"=u{memory.dtype.itemsize}")
     return np.asarray(_Interface(memory))
 
 
 def export(memory: Memory, device: tuple[int, int], max_version: Any) -> object:
-    """NumPy makes the capsule and its deleter without touching the memory; the rest is corrected in it."""
+    """Make a capsule. NumPy builds it without touching the memory; its device and type are then corrected."""
     capsule = as_unsigned(memory).__dlpack__(**({"max_version": max_version} if max_version else {}))
     tensor, _ = _open(capsule, "the result")
     tensor.device[:] = device

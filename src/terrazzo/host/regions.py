@@ -1,17 +1,17 @@
-"""The memory that a call may touch."""
+"""The memory that a tensor covers, and checks of whether two tensors overlap."""
 
+import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from math import prod
+from functools import cache, cached_property, lru_cache
+from math import gcd, prod
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
 from terrazzo.formats.dtypes import DType
 
-_MOST_STEPS = 100_000
+_MAX_TRIES = 100_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class Region:
 
     @cached_property
     def address(self) -> int:
-        """Of its lowest byte."""
+        """The address of the region's lowest byte."""
         return self.first_element + _extent(tuple(self.shape), tuple(self.strides))[0] * self.dtype.itemsize
 
     @cached_property
@@ -52,8 +52,10 @@ class Region:
             covered += (size - 1) * stride
         return True
 
-    def as_array(self) -> np.ndarray[Any, Any]:
-        """A view of its elements' bytes that owns nothing. It may not be empty."""
+    def as_array(self) -> Any:
+        """A NumPy view of the elements' bytes, which owns nothing. The region may not be empty."""
+        import numpy as np
+
         itemsize = self.dtype.itemsize
         interface = {
             "data": (self.first_element, True),
@@ -65,16 +67,39 @@ class Region:
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
     def meets(self, other: "Region") -> bool:
-        """Whether they share a byte. Strides that are too tangled to tell count as sharing."""
+        """Whether two regions share a byte. Strides that are too tangled to tell count as sharing."""
         end = min(self.address + self.size, other.address + other.size)
         if max(self.address, other.address) >= end:
             return False
         if self.is_gapless and other.is_gapless:
             return True
-        try:
-            return np.shares_memory(self.as_array(), other.as_array(), _MOST_STEPS)  # type: ignore[arg-type]
-        except np.exceptions.TooHardError:
-            return True
+        # They meet if steps up from our first byte and steps down from their last can close the distance.
+        counts = Counter[int]()
+        for each in (self, other):
+            counts[1] += each.dtype.itemsize - 1
+            for stride, size in zip(each.strides, each.shape, strict=True):
+                counts[abs(stride) * each.dtype.itemsize] += size - 1
+        steps = sorted((each for each in counts.items() if all(each)), reverse=True)
+        return _can_sum_to(other.address + other.size - 1 - self.address, steps)
+
+
+def _can_sum_to(total: int, steps: Sequence[tuple[int, int]]) -> bool:
+    """Whether at most `count` of each `(step, count)`, largest first, sum to `total`. True if too hard."""
+    reaches = [sum(step * count for step, count in steps[first:]) for first in range(len(steps) + 1)]
+    divisors = [gcd(*(step for step, _ in steps[first:])) for first in range(len(steps))]
+    tries = itertools.count()
+
+    @cache
+    def solve(rest: int, first: int) -> bool:
+        if first == len(steps) or rest % divisors[first]:
+            return rest == 0
+        step, count = steps[first]
+        least, most = max(0, -((reaches[first + 1] - rest) // step)), min(count, rest // step)
+        return any(
+            next(tries) > _MAX_TRIES or solve(rest - n * step, first + 1) for n in range(least, most + 1)
+        )
+
+    return solve(total, 0)
 
 
 def check_distinct_elements(name: str, shape: Sequence[int], strides: Sequence[int]) -> None:

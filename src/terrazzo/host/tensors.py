@@ -1,4 +1,7 @@
-"""Reads PyTorch, NumPy and DLPack tensors without copying them, and makes results of the same kind."""
+"""Reads PyTorch, NumPy and DLPack tensors without copying them, and makes results of the same kind.
+
+A tensor library is imported only once the caller has passed one of its tensors.
+"""
 
 from __future__ import annotations
 
@@ -10,50 +13,60 @@ from functools import cache, partial
 from math import prod
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
 from terrazzo.formats.dtypes import DTYPES, DType
-from terrazzo.host import dlpack, recycling, threads
-from terrazzo.host.places import Place
+from terrazzo.host import dlpack, memory, threads
+from terrazzo.host.devices import Device
+from terrazzo.host.provider import provider
 from terrazzo.host.regions import Region
 from terrazzo.host.scopes import is_diverted, prepare_host_work
 
 
 @dataclass(frozen=True, eq=False)
 class Signature:
-    """All that compiled code depends on in a tensor. There is one object for each."""
+    """All that compiled code depends on in a tensor. `signature_of` interns these."""
 
     dtype: DType
     ndim: int
     has_unit_stride: bool  # along the last axis
-    place: Place | None = None
+    device: Device | None = None
+    place = property(lambda self: self.device)  # TEMPORARY
 
 
 _interned = cache(Signature)
 
 
-def signature_of(dtype: DType, ndim: int, has_unit_stride: bool, place: Place | None = None) -> Signature:
-    return _interned(dtype, ndim, has_unit_stride, place)
+def signature_of(dtype: DType, ndim: int, has_unit_stride: bool, device: Device | None = None) -> Signature:
+    return _interned(dtype, ndim, has_unit_stride, device)
 
 
 # A tensor's signature and its argument slots: the address, the sizes, then the strides in elements.
 Reading = tuple[Signature, tuple[int, ...]]
-# A key, and the addresses that it leaves out.
-Glance = tuple[object, tuple[int, ...]]
+# A hashable key of all but a tensor's addresses, and those addresses.
+FastKey = tuple[object, tuple[int, ...]]
 
 
 @cache
-def numpy_dtype(dtype: DType) -> np.dtype[Any]:
-    return np.dtype(getattr(ml_dtypes, dtype.name, dtype.name))
+def numpy_dtype(dtype: DType) -> Any:
+    import numpy as np
+
+    if dtype.name in ("float16", "float32", "float64") or (not dtype.is_float and dtype.bits != 4):
+        return np.dtype(dtype.name)
+    import ml_dtypes  # slow, and needed only for the types that NumPy lacks
+
+    return np.dtype(getattr(ml_dtypes, dtype.name))
+
+
+def is_numpy(value: Any, kind: str = "ndarray") -> bool:
+    """Whether `value` is an instance of a NumPy class, found without importing NumPy."""
+    return isinstance(value, getattr(sys.modules.get("numpy"), kind, ()))
 
 
 def as_dtype(dtype: Any, name: str, allowed: Collection[DType] = DTYPES.values()) -> DType:
-    """Ours, for one of ours, PyTorch's or NumPy's, or its name."""
+    """Convert a PyTorch or NumPy dtype, or a dtype's name, to a `DType`."""
     if isinstance(dtype, DType):
         return dtype
     text = str(dtype).removeprefix("torch.")
-    if isinstance(dtype, type) and issubclass(dtype, np.generic):
+    if isinstance(dtype, type) and issubclass(dtype, getattr(sys.modules.get("numpy"), "generic", ())):
         text = dtype.__name__
     if text not in DTYPES:
         raise TypeError(f"{name} is {dtype!r}; it should be one of {', '.join(map(str, allowed))}")
@@ -61,7 +74,7 @@ def as_dtype(dtype: Any, name: str, allowed: Collection[DType] = DTYPES.values()
 
 
 class Library:
-    """What the runtime needs of a tensor library."""
+    """How to read, allocate and reshape the tensors of one library."""
 
     def __init__(self, address: Callable[[Any], int]) -> None:
         self.address = address
@@ -74,19 +87,35 @@ class Library:
     def read(self, tensor: Any, name: str) -> Reading:
         raise NotImplementedError
 
-    def glance(self, tensor: Any) -> Glance:
-        """Checks nothing. Tensors with equal keys give the same `read`, but for the address."""
+    def fast_key(self, tensor: Any) -> FastKey:
+        """The key of a fast path, unchecked. Tensors with equal keys read alike, but for the address."""
         raise NotImplementedError
 
-    def allocator(self, shape: Sequence[int], dtype: DType, place: Place | None) -> Callable[[], Any]:
-        """The quickest way to new row-major tensors."""
+    def allocator(self, shape: Sequence[int], dtype: DType, device: Device | None) -> Callable[[], Any]:
+        """The quickest function that allocates a row-major tensor of this shape."""
         raise NotImplementedError
 
-    def empty(self, shape: Sequence[int], dtype: DType, place: Place | None = None) -> Any:
-        return self.allocator(shape, dtype, place)()
+    def empty(self, shape: Sequence[int], dtype: DType, device: Device | None = None) -> Any:
+        return self.allocator(shape, dtype, device)()
+
+    def from_buffer(self, buffer: memoryview, shape: Sequence[int], dtype: DType) -> Any:
+        """A row-major tensor on the CPU that shares the buffer's bytes."""
+        raise NotImplementedError
+
+    def glance(self, tensor: Any) -> FastKey:  # TEMPORARY
+        return self.fast_key(tensor)
+
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Any:
+        """A tensor of zeros on the CPU that starts on a cache line, and is on huge pages if it is large."""
+        size = prod(shape) * dtype.itemsize
+        return (
+            self.from_buffer(memory.aligned_bytes(size), shape, dtype) if size else self.empty(shape, dtype)
+        )
+
+    aligned_empty = zeros  # TEMPORARY
 
     def reshape(self, tensor: Any, shape: tuple[int, ...], name: str) -> Any:
-        """A view if there is one, else a copy."""
+        """A view of the tensor in this shape if there is one, else a copy."""
         if is_diverted() and not self.can_view(tensor, shape):
             tensor = self.copy(tensor)
         return tensor.reshape(shape)
@@ -95,32 +124,30 @@ class Library:
         raise NotImplementedError
 
     def owner(self, tensor: Any) -> object:
-        """What keeps its present memory alive."""
+        """The object that keeps the tensor's present memory alive."""
         return tensor
 
     def null_address(self, tensor: Any) -> int:
-        """What its address would be if its memory were freed."""
+        """The address that the tensor would report if its memory were freed."""
         return 0
 
     def address_getter(self, alias: Any) -> Callable[[], int]:
         return partial(self.address, alias)
 
     def copy(self, tensor: Any) -> Any:
-        """A row-major copy. A stream or a graph sees it."""
+        """A row-major copy of the tensor, made on the current stream or recorded in the current graph."""
         signature, slots = self.read(tensor, "the tensor")
-        if signature.place is not None or not is_diverted():
+        if signature.device is not None or not is_diverted():
             return self.clone(tensor)
-        from terrazzo.runtime.streams.copies import copy
-
         result = self.empty(slots[1 : 1 + signature.ndim] or (1,), signature.dtype).reshape(tensor.shape)
-        copy(result, tensor)
+        provider().copy(result, tensor)
         return result
 
     def clone(self, tensor: Any) -> Any:
         raise NotImplementedError
 
     def alias(self, tensor: Any) -> Any:
-        """The same memory, with a shape and strides that no one else can change."""
+        """A tensor on the same memory, with a shape and strides that no one else can change."""
         raise NotImplementedError
 
     def is_writable(self, tensor: Any) -> bool:
@@ -136,6 +163,12 @@ def _array_address(array: Any) -> int:
 
 
 class _NumPy(Library):
+    def __init__(self) -> None:
+        import numpy
+
+        super().__init__(_array_address)
+        self.numpy: Any = numpy
+
     def read(self, tensor: Any, name: str) -> Reading:
         shape, strides, itemsize = tensor.shape, tensor.strides, tensor.itemsize
         key = (tensor.dtype, len(shape), not shape or strides[-1] == itemsize or shape[-1] < 2 or 0 in shape)
@@ -147,23 +180,26 @@ class _NumPy(Library):
             slots.append(stride // itemsize)
         return signature, tuple(slots)
 
-    def glance(self, tensor: Any) -> Glance:
+    def fast_key(self, tensor: Any) -> FastKey:
         return (tensor.dtype, tensor.shape, tensor.strides), (_array_address(tensor),)
 
-    def allocator(self, shape: Sequence[int], dtype: DType, place: Place | None) -> Callable[[], Any]:
-        return partial(np.empty, shape, numpy_dtype(dtype))
+    def allocator(self, shape: Sequence[int], dtype: DType, device: Device | None) -> Callable[[], Any]:
+        return partial(self.numpy.empty, shape, numpy_dtype(dtype))
+
+    def from_buffer(self, buffer: memoryview, shape: Sequence[int], dtype: DType) -> Any:
+        return self.numpy.frombuffer(buffer, numpy_dtype(dtype)).reshape(shape)
 
     def address_getter(self, alias: Any) -> Callable[[], int]:
         return _array_address(alias).__index__  # an array that has views cannot move
 
     def can_view(self, tensor: Any, shape: tuple[int, ...]) -> bool:
-        return not tensor.size or np.may_share_memory(tensor, tensor.reshape(shape))
+        return not tensor.size or self.numpy.may_share_memory(tensor, tensor.reshape(shape))
 
     def clone(self, tensor: Any) -> Any:
         return tensor.copy()
 
     def alias(self, tensor: Any) -> Any:
-        return tensor.view(np.ndarray)
+        return tensor.view(self.numpy.ndarray)
 
     def is_writable(self, tensor: Any) -> bool:
         return bool(tensor.flags.writeable)
@@ -173,17 +209,22 @@ class _Torch(Library):
     def __init__(self) -> None:
         self.torch: Any = sys.modules["torch"]
         super().__init__(self.torch.Tensor.data_ptr)
-        self.makers: dict[tuple[DType, Place | None], Callable[..., Any]] = {}
+        self.makers: dict[tuple[DType, Device | None], Callable[..., Any]] = {}
 
-    def _gpu_of(self, tensor: Any, name: str) -> Place:
+    def dtype(self, dtype: DType) -> Any:
+        if not hasattr(self.torch, dtype.name):
+            raise TypeError(f"PyTorch {self.torch.__version__} has no {dtype}; install a newer one")
+        return getattr(self.torch, dtype.name)
+
+    def _gpu_of(self, tensor: Any, name: str) -> Device:
         if not tensor.is_cuda:
             raise ValueError(
                 f"{name} is on device {tensor.device}; it should be on the CPU, or a CUDA or ROCm GPU"
             )
-        return Place("amd" if self.torch.version.hip else "nvidia", tensor.get_device())
+        return Device("amd" if self.torch.version.hip else "nvidia", tensor.get_device())
 
     def read(self, tensor: Any, name: str) -> Reading:
-        place = None if tensor.is_cpu else self._gpu_of(tensor, name)
+        device = None if tensor.is_cpu else self._gpu_of(tensor, name)
         try:
             address, shape, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
         except RuntimeError:
@@ -195,36 +236,34 @@ class _Torch(Library):
         if address == self.null_address(tensor) and tensor.numel():
             raise ValueError(f"{name} has no memory; it should be a dense tensor")
         has_unit_stride = not strides or strides[-1] == 1 or shape[-1] < 2 or 0 in shape
-        key = (tensor.dtype, len(strides), has_unit_stride, place)
+        key = (tensor.dtype, len(strides), has_unit_stride, device)
         return self.signatures.get(key) or self.learn(key, name), (address, *shape, *strides)
 
-    def glance(self, tensor: Any) -> Glance:
+    def fast_key(self, tensor: Any) -> FastKey:
         address, offset = tensor.data_ptr(), tensor.storage_offset()
         is_plain = address != (offset and offset * tensor.itemsize) and not tensor.is_neg()
         where = is_plain and (tensor.is_cpu or tensor.device)
         is_watched = tensor.requires_grad and self.torch.is_grad_enabled()
         return (tensor.dtype, tensor.shape, tensor.stride(), where, is_watched), (address,)
 
-    def allocator(self, shape: Sequence[int], dtype: DType, place: Place | None) -> Callable[[], Any]:
-        if (dtype, place) not in self.makers:
-            if not hasattr(self.torch, dtype.name):
-                raise TypeError(f"PyTorch {self.torch.__version__} has no {dtype}; install a newer one")
-            device = "cpu" if place is None else f"cuda:{place.ordinal}"
+    def allocator(self, shape: Sequence[int], dtype: DType, device: Device | None) -> Callable[[], Any]:
+        if (dtype, device) not in self.makers:
+            spelled = "cpu" if device is None else f"cuda:{device.ordinal}"
             # new_empty is the quickest way to a tensor, and ignores the default device.
-            seed = self.torch.empty(0, dtype=getattr(self.torch, dtype.name), device=device)
-            self.makers[dtype, place] = seed.new_empty
-        make = partial(self.makers[dtype, place], *shape)
-        if place is not None or (size := prod(shape) * dtype.itemsize) < recycling.LEAST_BYTES:
+            seed = self.torch.empty(0, dtype=self.dtype(dtype), device=spelled)
+            self.makers[dtype, device] = seed.new_empty
+        make = partial(self.makers[dtype, device], *shape)
+        if device is not None or (size := prod(shape) * dtype.itemsize) < memory.MIN_RECYCLED_BYTES:
             return make
 
         def make_or_recycle() -> Any:
-            if (recycler := recycling.current_recycler.get()) is None:
-                return make()
-            return self.torch.frombuffer(recycler.lend(size), dtype=getattr(self.torch, dtype.name)).view(
-                shape
-            )
+            recycler = memory.current_recycler.get()
+            return make() if recycler is None else self.from_buffer(recycler.lend(size), shape, dtype)
 
         return make_or_recycle
+
+    def from_buffer(self, buffer: memoryview, shape: Sequence[int], dtype: DType) -> Any:
+        return self.torch.frombuffer(buffer, dtype=self.dtype(dtype)).view(shape)
 
     def null_address(self, tensor: Any) -> int:
         return int(tensor.storage_offset() * tensor.itemsize)
@@ -246,12 +285,14 @@ class _Torch(Library):
         return tensor.detach()
 
 
-NUMPY = _NumPy(_array_address)
-# By the type of tensor. DLPack's are absent: they become NumPy views or GPU arrays first.
-libraries: dict[type, Library] = {np.ndarray: NUMPY}
-glances: dict[type, Callable[[Any], Glance]] = {np.ndarray: NUMPY.glance}
-# For each type that is made of tensors, what gives them.
+# By each type of tensor that `adopt` has met. DLPack tensors become NumPy views or GPU arrays first.
+libraries: dict[type, Library] = {}
+fast_keys: dict[type, Callable[[Any], FastKey]] = {}
+glances, Glance = fast_keys, FastKey  # TEMPORARY
+# For each type that is made of tensors, such as QuantizedTensor, the function that lists them.
 tensors_in: dict[type, Callable[[Any], Sequence[Any]]] = {}
+
+numpy_library = cache(_NumPy)
 
 
 @cache
@@ -264,54 +305,52 @@ def torch_library() -> Library:
 
 
 def adopt(tensor: Any, name: str) -> tuple[Any, Library]:
-    """The tensor, or a view of it in a library that we read, and its library."""
+    """Return a tensor, or for a DLPack tensor a view of it, and the library that reads the result."""
     kind = type(tensor)
     if kind not in libraries:
         if isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
             libraries[kind] = torch_library()
-        elif isinstance(tensor, np.ndarray):
+        elif is_numpy(tensor):
             if hasattr(tensor, "mask"):
                 raise TypeError(
                     f"{name} is a masked array; it should be a plain one, such as {name}.filled()"
                 )
-            libraries[kind] = NUMPY
+            libraries[kind] = numpy_library()
         elif hasattr(tensor, "__dlpack__"):
-            return _borrow(tensor, name)
+            return adopt(_borrow(tensor, name), name)
         else:
             raise TypeError(f"{name} is a {kind.__name__}; it should be a PyTorch, NumPy or DLPack tensor")
-        glances[kind] = libraries[kind].glance
+        fast_keys[kind] = libraries[kind].fast_key
     return tensor, libraries[kind]
 
 
-def _borrow(tensor: Any, name: str) -> tuple[Any, Library]:
-    if place := dlpack.gpu_of(tensor, name):
-        from terrazzo.runtime.gpus import arrays
-
-        return arrays.borrow(tensor, name, place), arrays.GPU_ARRAYS
-    memory = dlpack.borrow(tensor, name, None)
-    return dlpack.as_unsigned(memory).view(numpy_dtype(memory.dtype)), NUMPY
+def _borrow(tensor: Any, name: str) -> Any:
+    if device := dlpack.gpu_of(tensor, name):
+        return provider().borrow(tensor, name, device)
+    borrowed = dlpack.borrow(tensor, name, None)
+    return dlpack.as_unsigned(borrowed).view(numpy_dtype(borrowed.dtype))
 
 
 def like(original: Any, result: Any) -> Any:
-    """A result as the kind of a DLPack input, if that has an array namespace."""
-    if type(original) in libraries or not hasattr(original, "__array_namespace__"):
+    """Convert a result to the library of `original`, if that is a DLPack tensor with an array namespace."""
+    if type(original) in libraries or not hasattr(original, "__array_namespace__") or is_numpy(original):
         return result
     namespace = original.__array_namespace__()
-    if not isinstance(result, np.ndarray):
+    if not is_numpy(result):
         return namespace.from_dlpack(result)
     prepare_host_work(f"handing a result to the library of {type(original).__name__}")  # which may copy it
     return namespace.asarray(result)
 
 
 def region_of(name: str, signature: Signature, slots: Sequence[int], is_written: bool) -> Region:
-    """`slots` start with the tensor's."""
+    """The memory of the tensor whose slots `slots` starts with."""
     ndim = signature.ndim
     shape, strides = tuple(slots[1 : 1 + ndim]), tuple(slots[1 + ndim : 1 + 2 * ndim])
     return Region(name, slots[0], signature.dtype, shape, strides, is_written)
 
 
 def plain_tensors(nest: Any) -> list[Any]:
-    """All but None in nested tuples and lists, with what is made of tensors taken apart."""
+    """List the tensors in nested tuples and lists, taking apart the types in `tensors_in`."""
     found: list[Any] = []
     for each in nest if isinstance(nest, tuple | list) else (nest,):
         if type(each) in tensors_in:
@@ -324,14 +363,14 @@ def plain_tensors(nest: Any) -> list[Any]:
 
 
 def owners_of(nest: Any) -> list[object]:
-    """What keeps the memory of these tensors alive."""
+    """The objects that keep the memory of the tensors in `nest` alive."""
     return [
         libraries[type(each)].owner(each) if type(each) in libraries else each for each in plain_tensors(nest)
     ]
 
 
 def versioned(tensors: Iterable[Any]) -> list[Any]:
-    """Those that have a version counter: PyTorch's, unless they were made in inference mode."""
+    """The tensors that have a version counter: PyTorch's, unless they were made in inference mode."""
     return [each for each in tensors if hasattr(each, "is_inference") and not each.is_inference()]
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from terrazzo.formats.dtypes import float64
-from terrazzo.host.places import Place, common_place
+from terrazzo.host.binder import Constant, Kind, device_of, slot_formats
+from terrazzo.host.devices import Device
 from terrazzo.host.tensors import Signature, signature_of
 from terrazzo.ir.effects import global_accesses
 from terrazzo.ir.nodes import Function
@@ -25,17 +26,8 @@ _SCALARS = {int: Slot(INDEX), bool: Slot(BOOL), float: Slot(Type(float64), weak=
 
 
 @dataclass(frozen=True)
-class Constant:
-    value: Any
-
-
-# What an argument is at compile time: a tensor's signature, int, float, bool, or a constant.
-Kind = Signature | type | Constant
-
-
-@dataclass(frozen=True)
-class Request:
-    """What to compile. `body` traces the program, given its arguments."""
+class CompileKey:
+    """A function and the kind of each flat argument. `body` traces the program, given its arguments."""
 
     function: EntryPoint
     kinds: dict[str, Kind]
@@ -53,9 +45,7 @@ class Request:
 
         templates = {name: _template(kind) for name, kind in self.kinds.items()}
         try:
-            program = trace_entry(
-                self.function.python.__name__, "program", templates, target, with_known_strides
-            )
+            program = trace_entry(self.function.symbol, "program", templates, target, with_known_strides)
         except CompileError as error:
             raise error.with_traceback(None) from None  # it names the kernel's lines; ours would bury them
         if isinstance(target, GpuTarget) and (accesses := global_accesses(program)):
@@ -66,13 +56,12 @@ class Request:
             )
         return program
 
-    def place(self) -> Place | None:
-        """Where its tensors are."""
-        kinds = self.kinds.items()
-        return common_place({name: kind.place for name, kind in kinds if isinstance(kind, Signature)})
+    def place(self) -> Device | None:
+        """The device that the tensors are on."""
+        return device_of(self.kinds)
 
-    def without_places(self) -> Request:
-        """The same code serves every GPU of one chip."""
+    def without_places(self) -> CompileKey:
+        """This key without its tensors' device, since the same code serves every GPU of one chip."""
         kinds = {
             name: signature_of(kind.dtype, kind.ndim, kind.has_unit_stride)
             if isinstance(kind, Signature)
@@ -82,14 +71,12 @@ class Request:
         return replace(self, kinds=kinds)
 
     def slots(self) -> list[tuple[str, str]]:
-        """For each argument slot, whose it is, and its `struct` format."""
+        """For each slot, the name of its argument and its `struct` format."""
+        return slot_formats(self.kinds)
 
-        def formats(kind: Kind) -> str:
-            if isinstance(kind, Signature):
-                return "Q" + "qq" * kind.ndim
-            return "" if isinstance(kind, Constant) else "d" if kind is float else "q"
 
-        return [(name, each) for name, kind in self.kinds.items() for each in formats(kind)]
+Request = CompileKey  # TEMPORARY
+__all__ = ["CompileKey", "Constant", "Kind", "Request"]  # TEMPORARY
 
 
 def _template(kind: Kind) -> Any:

@@ -16,17 +16,17 @@ from typing import Any
 
 import numpy as np
 
+from terrazzo.host.programs import Guard, still_hold
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.frontend.captures import hides_state, is_ours
 from terrazzo.lang.frontend.functions import EntryPoint, Function
 from terrazzo.runtime.jit.cache import key_of
 
+__all__ = ["Dependencies", "Guard", "still_hold"]  # TEMPORARY
 MAX_OBJECTS = 100_000
 _ABSENT = object()
 _PLAIN = (type(None), int, float, complex, str, bytes, range, slice, np.generic)
 _MUTABLE = (list, dict, MappingProxyType, KeysView, ValuesView, ItemsView)
-
-Guard = tuple[Callable[[], object], object]
 
 
 def _attribute(owner: object, name: str) -> object:
@@ -51,7 +51,7 @@ def _items(container: Any) -> list[Any]:
 
 
 def _parts_of_ours(value: Any) -> list[object]:
-    """Terrazzo's own objects do not change, so these need no guards."""
+    """The parts of one of Terrazzo's own objects, which never change and so need no guards."""
     if isinstance(value, Enum):
         return [value.name]
     if isinstance(value, tuple):
@@ -62,24 +62,6 @@ def _parts_of_ours(value: Any) -> list[object]:
 def _is_unchanged(container: Any, snapshot: list[Any]) -> bool:
     items = _items(container)
     return len(items) == len(snapshot) and all(map(is_, items, snapshot))
-
-
-def _is_equivalent(now: object, then: object) -> bool:
-    """For attributes that make a new object each time that they are read."""
-    if callable(then) and hasattr(then, "__self__"):
-        return type(now) is type(then) and now == then
-    if type(now) is tuple and type(then) is tuple:
-        return len(now) == len(then) and all(
-            a is b or _is_equivalent(a, b) for a, b in zip(now, then, strict=True)
-        )
-    return isinstance(then, _PLAIN) and type(now) is type(then) and repr(now) == repr(then)
-
-
-def still_hold(guards: list[Guard]) -> bool:
-    for read, value in guards:  # noqa: SIM110  (a generator would double the cost)
-        if read() is not value and not _is_equivalent(read(), value):
-            return False
-    return True
 
 
 class Dependencies:

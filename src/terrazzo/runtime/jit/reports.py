@@ -8,7 +8,7 @@ from functools import partial
 from terrazzo.ir.printer import print_function
 from terrazzo.passes import lower_to_threads
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel, Outline
-from terrazzo.runtime.jit.compile_key import Request
+from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.runtime.jit.float_mode import default_float_mode
 from terrazzo.targets.cpu.host import host_target
 from terrazzo.targets.cpu.lowering import emit_module
@@ -31,8 +31,8 @@ class Report:
 
     @classmethod
     @default_float_mode()
-    def of(cls, request: Request, target: AnyTarget) -> Report:
-        program = request.trace(target)
+    def of(cls, key: CompileKey, target: AnyTarget) -> Report:
+        program = key.trace(target)
         tile_ir = print_function(program)
         lower_to_threads(program, target, host_target() if isinstance(target, GpuTarget) else target)
         functions = program.with_kernels()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import json
-import struct
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -12,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from terrazzo.host import threads
 from terrazzo.host.context import call_in_context
+from terrazzo.host.devices import Device as Place
 from terrazzo.host.fastcall import repeater
-from terrazzo.host.places import Place
-from terrazzo.host.regions import Region
+from terrazzo.host.programs import Code, Repeat, patched, still_hold
 from terrazzo.host.scopes import current_scope, is_diverted
-from terrazzo.host.tensors import Signature, owners_of, plain_tensors, region_of, versioned
+from terrazzo.host.tensors import owners_of, plain_tensors, versioned
 from terrazzo.ir.effects import global_accesses, written_parameters
 from terrazzo.ir.nodes import Function
 from terrazzo.passes import lower_to_threads
@@ -24,8 +23,8 @@ from terrazzo.runtime.device_context import DeviceCall
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel, Outline
 from terrazzo.runtime.devices import Device, OnDevice, chosen_device, chosen_target, use_target
 from terrazzo.runtime.jit import cache, loader
-from terrazzo.runtime.jit.compile_key import Request
-from terrazzo.runtime.jit.dependencies import Dependencies, still_hold
+from terrazzo.runtime.jit.compile_key import CompileKey, Request
+from terrazzo.runtime.jit.dependencies import Dependencies
 from terrazzo.runtime.jit.float_mode import default_float_mode
 from terrazzo.targets.cpu.abi import ENTRY_SYMBOL
 from terrazzo.targets.cpu.host import check_runnable, host_target
@@ -45,7 +44,7 @@ _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)  # r
 program_names: dict[int, str] = {}
 
 
-def specialize(request: Request) -> Specialization:
+def specialize(request: CompileKey) -> Specialization:
     """For the GPU that the tensors are on, or else the device or the path that has been chosen."""
     chosen, place = chosen_target.get(), request.place()
     if isinstance(chosen, OnDevice):
@@ -72,11 +71,11 @@ def _chosen_device() -> AbstractContextManager[Device]:
     return nullcontext(device)
 
 
-class Specialization:
+class Specialization(Code):
     """Native code, valid for as long as its `guards` hold."""
 
     @default_float_mode()
-    def __init__(self, request: Request, target: AnyTarget, host: CpuTarget) -> None:
+    def __init__(self, request: CompileKey, target: AnyTarget, host: CpuTarget) -> None:
         self.request, self.target, self.host = request, target, host
         dependencies = Dependencies((request.function, target, host, *request.kinds.items()))
         self.guards = dependencies.guards
@@ -94,33 +93,16 @@ class Specialization:
             entry["object"], addresses = loader.build(text, host.machine, [ENTRY_SYMBOL])
             if still_hold(self.guards):  # else another thread changed what was being traced
                 cache.write("index", self._index_key, json.dumps(entry).encode())
-        slots = self._slots = request.slots()
-        self.written = {slots[number][0] for number in entry["written"]}
-        self._pack = struct.Struct("=" + "".join(each for _, each in slots)).pack
+        slots = request.slots()
+        written = {slots[number][0] for number in entry["written"]}
+        super().__init__(request.function.python.__name__, request.kinds, written)
         self.address, self._entry, self._indexed = addresses[0], _ENTRY(addresses[0]), entry
-        self.name = program_names[self.address] = request.function.python.__name__
-        self._address_slots = [number for number, (_, code) in enumerate(slots) if code == "Q"]
-        tensors = [(name, kind) for name, kind in request.kinds.items() if isinstance(kind, Signature)]
-        self._tensors = [(*tensor, at) for tensor, at in zip(tensors, self._address_slots, strict=True)]
+        program_names[self.address] = self.name
         threads.refresh_pool()
 
     def _emit(self, program: Function, entry: dict[str, Any]) -> str:
         """The LLVM module. What else a later process needs of the IR goes into the index's entry."""
         return emit_module(program, self.host)
-
-    def _packed(self, slots: tuple[Any, ...]) -> bytes:
-        try:
-            return self._pack(*slots)
-        except (struct.error, OverflowError):
-            for (name, code), value in zip(self._slots, slots, strict=True):
-                try:
-                    struct.pack(code, value)
-                except (struct.error, OverflowError):
-                    raise ValueError(f"{name} is {value!r:.80}; it should fit in 64 bits") from None
-            raise
-
-    def _regions(self, slots: tuple[Any, ...]) -> list[Region]:
-        return [region_of(name, kind, slots[at:], name in self.written) for name, kind, at in self._tensors]
 
     def run(self, *slots: Any, tensors: object = None) -> None:
         """`tensors` are what the slots point to, in any nesting. Streams and graphs keep them alive."""
@@ -130,7 +112,7 @@ class Specialization:
             self._run_now(slots)
 
     def _run_now(self, slots: tuple[Any, ...]) -> None:
-        call_in_context(self._entry, (self._packed(slots),))
+        call_in_context(self._entry, (self.pack(slots),))
 
     def _divert(self, slots: tuple[Any, ...], tensors: object) -> None:
         from terrazzo.runtime.streams.dispatch import submit
@@ -140,7 +122,7 @@ class Specialization:
             raise RuntimeError(f"{self.name} was not given its tensors, so no stream or graph can keep them")
         work = self._work(slots, owners_of(tensors))
         if scope.recorder:
-            addresses = {slots[at] for name, _, at in self._tensors if name in self.written}
+            addresses = {slots[at] for name, at in self.address_slots.items() if name in self.written}
             work.written = [
                 each for each in versioned(plain_tensors(tensors)) if each.data_ptr() in addresses
             ]
@@ -149,8 +131,8 @@ class Specialization:
     def _work(self, slots: tuple[Any, ...], owners: Sequence[object]) -> Work:
         from terrazzo.runtime.streams.work import Work
 
-        regions = partial(self._regions, slots)
-        return Work(self.name, "program", regions, owners, self.address, self._packed(slots))
+        regions = partial(self.regions, slots)
+        return Work(self.name, "program", regions, owners, self.address, self.pack(slots))
 
     def with_other_addresses(
         self, slots: tuple[Any, ...], order: Sequence[int] | None = None
@@ -159,8 +141,16 @@ class Specialization:
 
         `order` says for each address which of the program's tensors it is of; by default they come in turn.
         """
-        repeat = _Repeat(self, slots, order)
-        return repeater(self.address, self._pack(*slots), repeat.address_slots, repeat.divert)
+        in_turn = list(self.address_slots.values())
+        return self._native_repeater(slots, in_turn if order is None else [in_turn[n] for n in order])
+
+    def repeater(self, slots: Sequence[Any], address_slots: Sequence[int]) -> Repeat:
+        return partial(call_in_context, self._native_repeater(slots, address_slots))
+
+    def _native_repeater(self, slots: Sequence[Any], address_slots: Sequence[int]) -> Callable[..., int]:
+        return repeater(
+            self.address, self.pack(slots), address_slots, _Repeat(self, slots, address_slots).divert
+        )
 
 
 class DeviceSpecialization(Specialization):
@@ -168,7 +158,7 @@ class DeviceSpecialization(Specialization):
 
     def __init__(
         self,
-        request: Request,
+        request: CompileKey,
         target: AnyTarget,
         device: Callable[[], AbstractContextManager[Device]],
         place: Place | None = None,
@@ -185,7 +175,7 @@ class DeviceSpecialization(Specialization):
         ]
         self._alignments = [
             (name, at, kind.dtype.itemsize)
-            for name, kind, at in self._tensors
+            for name, kind, at in self.tensor_slots()
             if isinstance(target, GpuTarget) and kind.dtype.itemsize > 1
         ]
 
@@ -215,9 +205,9 @@ class DeviceSpecialization(Specialization):
                 )
 
     def _run_on(self, device: AbstractContextManager[Device], slots: tuple[Any, ...]) -> None:
-        regions, host_writes = partial(self._regions, slots), self._indexed["host_writes"]
+        regions, host_writes = partial(self.regions, slots), self._indexed["host_writes"]
         with device as entered:
-            DeviceCall(entered, self.kernels, regions, host_writes).run(self._entry, self._packed(slots))
+            DeviceCall(entered, self.kernels, regions, host_writes).run(self._entry, self.pack(slots))
 
     def _run_now(self, slots: tuple[Any, ...]) -> None:
         self._check_alignments(slots)
@@ -227,8 +217,8 @@ class DeviceSpecialization(Specialization):
         from terrazzo.runtime.streams.work import Work, python_work
 
         self._check_alignments(slots)
-        self._packed(slots)
-        regions = partial(self._regions, slots)
+        self.pack(slots)
+        regions = partial(self.regions, slots)
         if self._place is None:  # a simulated or emulated GPU
             return python_work(self.name, partial(self._run_on, self._device(), slots), regions, owners)
         from terrazzo.runtime.gpus.graphs import RepeatableCall
@@ -236,24 +226,18 @@ class DeviceSpecialization(Specialization):
         issue = RepeatableCall(self._place, partial(self._run_on, slots=slots))
         return Work(self.name, "program", regions, owners, place=self._place, issue=issue)
 
-    def with_other_addresses(
-        self, slots: tuple[Any, ...], order: Sequence[int] | None = None
-    ) -> Callable[..., int]:
-        return _Repeat(self, slots, order).run
+    def _native_repeater(self, slots: Sequence[Any], address_slots: Sequence[int]) -> Callable[..., int]:
+        return _Repeat(self, slots, address_slots).run
 
 
 class _Repeat:
     """A call that takes only the tensors' addresses, in Python."""
 
-    def __init__(self, code: Specialization, slots: tuple[Any, ...], order: Sequence[int] | None) -> None:
-        self.code, self.slots = code, slots
-        self.address_slots = code._address_slots if order is None else [code._address_slots[n] for n in order]
+    def __init__(self, code: Specialization, slots: Sequence[Any], address_slots: Sequence[int]) -> None:
+        self.code, self.slots, self.address_slots = code, slots, address_slots
 
     def _patched(self, addresses: Sequence[int]) -> tuple[Any, ...]:
-        patched = list(self.slots)
-        for at, address in zip(self.address_slots, addresses, strict=True):
-            patched[at] = address
-        return tuple(patched)
+        return tuple(patched(self.slots, self.address_slots, addresses))
 
     def run(self, host_context: int, *addresses: int) -> int:
         self.code._run_now(self._patched(addresses))

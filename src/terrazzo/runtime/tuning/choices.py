@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from terrazzo.host.places import Place
+from terrazzo.host.devices import Device
+from terrazzo.host.programs import BoundCall, Guard, recorder, still_hold
 from terrazzo.host.scopes import in_private
 from terrazzo.host.tensors import adopt
 from terrazzo.host.threads import get_num_threads
+from terrazzo.interrupts import assigned
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.runtime.devices import OnDevice, chosen_target, current_target
 from terrazzo.runtime.jit import cache
-from terrazzo.runtime.jit.compile_key import Request
-from terrazzo.runtime.jit.dependencies import Dependencies, Guard
+from terrazzo.runtime.jit.compile_key import CompileKey
+from terrazzo.runtime.jit.dependencies import Dependencies
 from terrazzo.runtime.jit.loader import TOOLCHAIN
+from terrazzo.runtime.jit.specialization import Specialization
 from terrazzo.runtime.status import cpu_name
 from terrazzo.runtime.tuning.records import Candidate, Tuning, recall, store
 from terrazzo.runtime.tuning.search import Problem, search
@@ -32,7 +35,7 @@ _NEVER_HOLD: list[Guard] = [(object, None)]
 
 
 class Choice(NamedTuple):
-    """It stands for as long as its guards hold. It has no tuning if nothing could be timed."""
+    """A chosen candidate, valid while its guards hold. `tuning` is None if nothing could be timed."""
 
     candidate: Candidate
     tuning: Tuning | None
@@ -47,7 +50,7 @@ def mode() -> str:
 
 
 def bucketed(key: Any) -> Hashable:
-    """Each int goes up to a power of two, and a tensor stands for its shape."""
+    """Round each int of a tuning key up to a power of two. A tensor stands for its shape."""
     if isinstance(key, tuple | list):
         return tuple([bucketed(each) for each in key])
     if isinstance(key, np.generic):
@@ -63,8 +66,8 @@ def bucketed(key: Any) -> Hashable:
     )
 
 
-def _is_capturing(place: Place | None) -> bool:
-    """Waiting for the GPU would end the capture of a graph."""
+def _is_capturing(place: Device | None) -> bool:
+    """Whether PyTorch is capturing a graph, which waiting for the GPU would end."""
     if place is None:
         return False
     from terrazzo.runtime.gpus.registry import gpu_at
@@ -73,8 +76,8 @@ def _is_capturing(place: Place | None) -> bool:
     return bool(torch and torch.cuda.is_current_stream_capturing())
 
 
-def _device(place: Place | None) -> tuple[str, object]:
-    """What to call it, and what else a time depends on."""
+def _device(place: Device | None) -> tuple[str, object]:
+    """A device's name in a tuning record, and what else its timings depend on."""
     target = current_target(place)
     if place is None:
         return f"{target.name} (threads: {get_num_threads()})", cpu_name()
@@ -87,7 +90,7 @@ def _device(place: Place | None) -> tuple[str, object]:
 
 
 def _first_that_compiles(problem: Problem) -> Candidate:
-    """If none does, the first, whose call will say why."""
+    """The first candidate that compiles; or else the very first, whose call will say why it does not."""
     for candidate in problem.candidates:
         with suppress(CompileError):
             problem.prepare(candidate)
@@ -96,9 +99,12 @@ def _first_that_compiles(problem: Problem) -> Candidate:
 
 
 def choose(
-    problem: Problem, request: Request, place: Place | None, key: Hashable, context: object = None
+    problem: Problem, request: CompileKey, place: Device | None, key: Hashable, context: object = None
 ) -> Choice:
-    """`request` is that of any candidate. The repr of `context` has all else that a verdict depends on."""
+    """Recall or search for the best candidate.
+
+    `request` is any candidate's compile key. The repr of `context` has all else that a verdict depends on.
+    """
     kinds, constants = request.without_places().kinds, [tuple(each.items()) for each in problem.candidates]
     dependencies = Dependencies((request.function, current_target(place), *kinds.items(), *constants))
     if mode() == "off" or isinstance(chosen_target.get(), OnDevice):
@@ -113,7 +119,33 @@ def choose(
         if tuning is None:
             if _is_capturing(place):
                 return Choice(_first_that_compiles(problem), None, _NEVER_HOLD)
-            with in_private():
+            with in_private(), assigned(recorder, None):
                 tuning = search(problem, subject)
             store(stored_as, tuning)
     return Choice(tuning.choice, tuning, dependencies.guards)
+
+
+_fastest: dict[Hashable, Choice] = {}
+
+
+def fastest(
+    name: str,
+    candidates: Sequence[Candidate],
+    prepare: Callable[[Candidate], BoundCall],
+    sizes: Hashable,
+    tolerance: float | None,
+) -> BoundCall:
+    """Tune an operator's call, as `host.provider.fastest` describes."""
+    first, key = prepare(candidates[0]), bucketed(sizes)
+    assert isinstance(first.code, Specialization)
+    outputs = {each: first.tensors[each] for each in first.written}
+    device = next((adopt(each, name)[1].read(each, name)[0].device for each in outputs.values()), None)
+    if device is not None and not all(hasattr(each, "data_ptr") for each in outputs.values()):
+        return first  # only PyTorch can save and restore a GPU's tensors
+    known = _fastest.get((first.code, key))
+    if known is None or not still_hold(known.guards):
+        problem = Problem(name, candidates, prepare, outputs, tolerance=tolerance)
+        known = _fastest[first.code, key] = choose(problem, first.code.request, device, key)
+    call = prepare(known.candidate)
+    call.guards = [*call.guards, *known.guards]
+    return call

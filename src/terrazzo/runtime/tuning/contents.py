@@ -34,7 +34,7 @@ class Contents:
         self.tensor, self.library = adopt(tensor, name)
         signature, (address, *geometry) = self.library.read(self.tensor, name)
         shape, strides = tuple(geometry[: signature.ndim]), tuple(geometry[signature.ndim :])
-        self.place, self.dtype = signature.place, numpy_dtype(signature.dtype)
+        self.device, self.dtype = signature.device, numpy_dtype(signature.dtype)
         self.region = Region(name, address, signature.dtype, shape, strides, is_written=True)
 
     def overlaps(self, other: Contents) -> bool:
@@ -52,17 +52,17 @@ class Contents:
     def _on_gpu(self) -> Any:
         if not hasattr(self.tensor, "data_ptr"):
             raise TypeError(
-                f"{self.region.name} is a DLPack tensor on {self.place}; to be checked and restored in "
+                f"{self.region.name} is a DLPack tensor on {self.device}; to be checked and restored in "
                 "tuning it should be PyTorch's, as torch.from_dlpack gives"
             )
         return self.tensor.data.view(getattr(sys.modules["torch"], f"int{8 * self.dtype.itemsize}"))
 
     def get(self) -> Array:
-        words: Array = self._on_host().copy() if self.place is None else self._on_gpu().cpu().numpy()
+        words: Array = self._on_host().copy() if self.device is None else self._on_gpu().cpu().numpy()
         return words.view(f"u{self.dtype.itemsize}")
 
     def put(self, words: Array) -> None:
-        if self.place is None:
+        if self.device is None:
             self._on_host()[...] = words
         else:
             self._on_gpu().copy_(

@@ -9,16 +9,15 @@ from itertools import islice, product
 from types import CodeType
 from typing import Any, NamedTuple, Protocol, overload
 
+from terrazzo.host import binder
+from terrazzo.host.programs import BoundCall, is_dry_run, recorder, still_hold
+from terrazzo.host.provider import chosen_target
 from terrazzo.host.threads import threads_in_use
 from terrazzo.lang.core.builder import is_tracing
-from terrazzo.lang.frontend.functions import Parameter
-from terrazzo.runtime.devices import chosen_target
-from terrazzo.runtime.jit.dependencies import still_hold
-from terrazzo.runtime.jit.entry_points import Kernel, Program, _Callable, constant_key, with_grid
-from terrazzo.runtime.jit.specialization import specialize
+from terrazzo.runtime.jit.entry_points import JitFunction, Kernel, Program
 from terrazzo.runtime.tuning.choices import Choice, bucketed, choose
 from terrazzo.runtime.tuning.records import Candidate, Tuning
-from terrazzo.runtime.tuning.search import Call, Problem
+from terrazzo.runtime.tuning.search import Problem
 
 MAX_CANDIDATES = 1024
 
@@ -45,7 +44,7 @@ def _source_of(value: Any) -> object:
     return getattr(value, "__name__", type(value).__name__) if callable(value) else value
 
 
-class _Tuned(_Callable):
+class _Tuned(JitFunction):
     def __init__(self, python: Callable[..., Any], settings: _Settings) -> None:
         super().__init__(python)
         self._settings = settings
@@ -90,26 +89,20 @@ class _Tuned(_Callable):
     def _apply(self, function: Callable[..., Any], role: str, arguments: Arguments) -> Any:
         return function(**{name: arguments[name] for name in self._names_taken_by(function, role)})
 
-    def _complete(self, grid: Any, arguments: Arguments) -> tuple[Sequence[Parameter], Sequence[Any]]:
+    def _complete(self, grid: Any, arguments: Arguments) -> binder.Arguments:
         values = tuple(arguments.values())
         if self.kind == "program":
-            return self.parameters, values
-        return with_grid(
-            self._apply(grid, "grid", arguments) if callable(grid) else grid, self.parameters, values
-        )
+            return self.declared, values
+        sizes = self._apply(grid, "grid", arguments) if callable(grid) else grid
+        return binder.with_grid(sizes, self.declared, values)
 
-    def _prepare(self, grid: Any, arguments: Arguments, candidate: Candidate) -> Call:
-        parameters, values = self._complete(grid, {**arguments, **candidate})
-        keys, slots, _ = self._read(parameters, values)
-        return Call(specialize(self._request_for(parameters, values, keys)), slots)
-
-    def _choice(self, grid: Any, arguments: Arguments) -> Candidate:
-        """`arguments` are those of the first candidate."""
+    def _choice(self, grid: Any, arguments: Arguments) -> Choice:
+        """Choose the constants for a call. `arguments` hold those of the first candidate."""
         candidates, key_of, reference, tolerance, progress = self._settings
-        values = tuple(arguments.values())
-        kinds, _, tensors = self._read(self.parameters, values)
+        parameters, values = binder.flatten(self.declared, tuple(arguments.values()), self.flat_signature)
+        kinds, _, tensors = binder.read(parameters, values)
         if key_of is None:
-            shapes = [tensor.shape for tensor, _ in tensors.values()]
+            shapes = [tensor.shape for tensor in tensors.values()]
             counts = [value for value, kind in zip(values, kinds, strict=True) if kind is int]
             key = _bucketed_sizes((*shapes, *map(int, counts)))
         else:
@@ -118,25 +111,29 @@ class _Tuned(_Callable):
         situation = (chosen_target.get(), threads_in_use(), grid_code, key, *kinds)
         known = self._known.get(situation)
         if known and still_hold(known.guards):
-            return known.candidate
+            return known
 
-        adopted = {name: tensor for name, (tensor, _) in tensors.items()}
-        prepare = partial(self._prepare, grid, {**arguments, **adopted})
+        def prepare(candidate: Candidate) -> BoundCall:
+            return self._prepare(*self._complete(grid, {**arguments, **candidate}))
+
         expected = reference and partial(self._apply, reference, "reference", arguments)
-        problem = Problem(self.python.__name__, candidates, prepare, adopted, expected, tolerance, progress)
-        request = self._request_for(self.parameters, values, kinds)
+        problem = Problem(self.python.__name__, candidates, prepare, tensors, expected, tolerance, progress)
+        request = self.compile_key(binder.kinds_of(parameters, values, kinds))
         sources = callable(grid) and _source_of(grid), _source_of(reference)
         known = self._known[situation] = choose(problem, request, request.place(), key, sources)
-        return known.candidate
+        return known
 
     def _call(self, grid: Any, args: tuple[Any, ...], kwargs: Arguments) -> None:
         first = self._settings.candidates[0]
         is_chosen = len(args) > self._first_tuned or not first.keys().isdisjoint(kwargs)
-        values = self._in_order(*args, **kwargs, **({} if is_chosen else first))
+        values = self.in_order(*args, **kwargs, **({} if is_chosen else first))
         arguments = dict(zip(self._names, values, strict=True))
-        if not is_chosen:
-            arguments.update(self._choice(grid, arguments))
-        self._run(*self._complete(grid, arguments))
+        if is_dry_run():
+            return
+        choice = None if is_chosen else self._choice(grid, arguments)
+        self._run(*self._complete(grid, {**arguments, **choice.candidate} if choice else arguments))
+        if choice and (calls := recorder.get()):
+            calls[-1].guards = [*calls[-1].guards, *choice.guards, (threads_in_use, threads_in_use())]
 
 
 class TunedProgram(_Tuned, Program):
@@ -186,7 +183,7 @@ def _listed(candidates: Any) -> list[Candidate]:
                 f"candidate {dict(candidate)} should set {', '.join(listed[0])}, as the first does"
             )
         for name, value in candidate.items():
-            constant_key(value, name)
+            binder.constant_key(value, name)
     return [dict(each) for each in listed]
 
 

@@ -7,10 +7,11 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from terrazzo.host.programs import BoundCall
 from terrazzo.ir.effects import read_parameters
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.runtime.devices import synchronize
@@ -24,16 +25,14 @@ SECONDS_PER_CANDIDATE = 0.1
 MARGIN = 0.03
 
 
-class Call(NamedTuple):
-    """One candidate's code, and the slots that it runs on."""
+Call = lambda code, slots: BoundCall(code, slots, {})  # TEMPORARY  # noqa: E731
 
-    code: Specialization
-    slots: Sequence[Any]
 
-    def run(self) -> None:
-        self.code.run(*self.slots)
-        if isinstance(self.code, DeviceSpecialization):
-            synchronize()
+def _run(call: BoundCall) -> None:
+    """Run a candidate to its end, without moving its tensors' version counters."""
+    call.code.run(*call.slots)
+    if isinstance(call.code, DeviceSpecialization):
+        synchronize()
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Problem:
 
     name: str
     candidates: Sequence[Candidate]
-    prepare: Callable[[Candidate], Call]
+    prepare: Callable[[Candidate], BoundCall]
     tensors: Mapping[str, Any]
     reference: Callable[[], Any] | None = None
     tolerance: float | None = None
@@ -50,7 +49,7 @@ class Problem:
 
 
 def search(problem: Problem, subject: str) -> Tuning:
-    """Leaves every tensor as it found it."""
+    """Check and time every candidate. All tensors are left as they were."""
     return _Search(problem, subject).run()
 
 
@@ -60,7 +59,7 @@ class _Search:
         self.tensors = {name: Contents(tensor, name) for name, tensor in problem.tensors.items()}
         self.is_on_gpu = any(each.place for each in self.tensors.values())
         # By the candidate's number: those that are still in the running, and the others.
-        self.calls: dict[int, Call] = {}
+        self.calls: dict[int, BoundCall] = {}
         self.outcomes: dict[int, Outcome] = {}
         self.errors: list[Exception] = []
         self.saved: dict[str, Array] = {}
@@ -107,7 +106,8 @@ class _Search:
         for number, candidate in enumerate(self.problem.candidates):
             self._say(f"  compiling {number + 1} of {len(self.problem.candidates)}")
             try:
-                code, _ = self.calls[number] = self.problem.prepare(candidate)
+                self.calls[number] = self.problem.prepare(candidate)
+                code = self.calls[number].code
                 for kernel in code.kernels if isinstance(code, DeviceSpecialization) else ():
                     _ = kernel.binary
             except CompileError as error:
@@ -156,7 +156,7 @@ class _Search:
         for number, call in list(self.calls.items()):
             self._restore()
             try:
-                call.run()
+                _run(call)
                 found = {name: self.tensors[name].values() for name in self.saved}
                 unwritten[number] = self._count_unwritten(call)
             except ImportError:
@@ -175,8 +175,9 @@ class _Search:
                 if missed := count - min(counts.values()):
                     self._reject(number, "wrong", f"it leaves {missed:,} of the elements of {name} unwritten")
 
-    def _count_unwritten(self, call: Call) -> dict[str, int]:
-        """An output may hold the right answer from an earlier call. So it is spoilt, and computed again."""
+    def _count_unwritten(self, call: BoundCall) -> dict[str, int]:
+        """Corrupt the outputs, which may hold an earlier call's answer, and count what a run leaves."""
+        assert isinstance(call.code, Specialization)
         request = call.code.request
         slots = request.slots()
         used = [slots[number] for number in read_parameters(request.trace(call.code.target))]
@@ -189,7 +190,7 @@ class _Search:
         self._restore()
         for name, words in spoilt.items():
             self.tensors[name].put(words)
-        call.run()
+        _run(call)
         return {name: int(np.sum(self.tensors[name].get() == words)) for name, words in spoilt.items()}
 
     def _time(self) -> dict[int, float]:
@@ -206,7 +207,7 @@ class _Search:
         return best
 
 
-def seconds_of(call: Call) -> float:
+def seconds_of(call: BoundCall) -> float:
     start = time.perf_counter()
-    call.run()
+    _run(call)
     return time.perf_counter() - start

@@ -1,0 +1,225 @@
+"""Calls of kernels and programs from Python: bind the arguments, find the code for their kinds, and run it.
+
+The JIT and a bundle each subclass `Code` and `Dispatcher`, and say only where code comes from.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from terrazzo.host import binder
+from terrazzo.host.binder import FlatSignature, Kind, Parameter
+from terrazzo.host.provider import chosen_target
+from terrazzo.host.regions import Region
+from terrazzo.host.tensors import Signature, count_change, is_numpy, libraries, region_of
+from terrazzo.interrupts import assigned, safe_contextmanager
+
+# `repeat(addresses, tensors)` runs a bound call on other memory. Streams and graphs keep `tensors` alive.
+Repeat = Callable[[tuple[int, ...], object], None]
+# A function that reads something that a program captured, and what it read at compile time.
+Guard = tuple[Callable[[], object], object]
+
+_PLAIN = (type(None), int, float, complex, str, bytes, range, slice)
+
+
+def _is_equivalent(now: object, then: object) -> bool:
+    """Compare two readings of an attribute that makes a new object each time it is read."""
+    if callable(then) and hasattr(then, "__self__"):
+        return type(now) is type(then) and now == then
+    if type(now) is tuple and type(then) is tuple:
+        return len(now) == len(then) and all(
+            a is b or _is_equivalent(a, b) for a, b in zip(now, then, strict=True)
+        )
+    return (
+        (isinstance(then, _PLAIN) or is_numpy(then, "generic"))
+        and type(now) is type(then)
+        and repr(now) == repr(then)
+    )
+
+
+def still_hold(guards: Sequence[Guard]) -> bool:
+    """Whether every guard still reads the value that it read when its code was compiled."""
+    for read, value in guards:  # noqa: SIM110  (a generator would double the cost)
+        if read() is not value and not _is_equivalent(read(), value):
+            return False
+    return True
+
+
+class Code:
+    """A program, compiled for one kind of each argument. `written` names the tensors that it may write."""
+
+    guards: Sequence[Guard] = ()
+
+    def __init__(self, name: str, kinds: Mapping[str, Kind], written: Collection[str]) -> None:
+        self.name, self.kinds, self.written = name, kinds, written
+        self._formats = binder.slot_formats(kinds)
+        self._pack = struct.Struct("=" + "".join(code for _, code in self._formats)).pack
+        # The first slot of each tensor, which holds its address.
+        self.address_slots = {name: at for at, (name, code) in enumerate(self._formats) if code == "Q"}
+
+    def pack(self, slots: Sequence[Any]) -> bytes:
+        try:
+            return self._pack(*slots)
+        except (struct.error, OverflowError):
+            for (name, code), value in zip(self._formats, slots, strict=True):
+                try:
+                    struct.pack(code, value)
+                except (struct.error, OverflowError):
+                    raise ValueError(f"{name} is {value!r:.80}; it should fit in 64 bits") from None
+            raise
+
+    def tensor_slots(self) -> Iterator[tuple[str, Signature, int]]:
+        """The name, the signature and the first slot of each tensor."""
+        for name, kind in self.kinds.items():
+            if isinstance(kind, Signature):
+                yield name, kind, self.address_slots[name]
+
+    def regions(self, slots: Sequence[Any]) -> list[Region]:
+        """The memory that a call with these slots may touch."""
+        return [
+            region_of(name, kind, slots[at:], name in self.written) for name, kind, at in self.tensor_slots()
+        ]
+
+    def run(self, *slots: Any, tensors: object = None) -> None:
+        """Run the program. `tensors` are what the slots point into, in any nesting."""
+        raise NotImplementedError
+
+    def repeater(self, slots: Sequence[Any], address_slots: Sequence[int]) -> Repeat:
+        """A call with these slots that takes new values for `address_slots`. Subclasses do it natively."""
+        return lambda addresses, tensors: self.run(*patched(slots, address_slots, addresses), tensors=tensors)
+
+
+def patched(slots: Sequence[Any], address_slots: Sequence[int], addresses: Sequence[int]) -> list[Any]:
+    """A copy of `slots` with other addresses."""
+    result = list(slots)
+    for at, address in zip(address_slots, addresses, strict=True):
+        result[at] = address
+    return result
+
+
+@dataclass(eq=False, slots=True)
+class BoundCall:
+    """One call, ready to run: its code, its slots, and its tensors by their flat names."""
+
+    code: Code
+    slots: Sequence[Any]
+    tensors: dict[str, Any]
+    arguments: binder.Arguments = ((), ())
+    # The call may be repeated for as long as these hold.
+    guards: Sequence[Guard] = ()
+
+    @property
+    def leaves(self) -> dict[str, Any]:
+        """The tensors by their flat names, exactly as they were given."""
+        return {
+            each.name: value for each, value in zip(*self.arguments, strict=True) if each.name in self.tensors
+        }
+
+    @property
+    def written(self) -> Collection[str]:
+        return self.code.written
+
+    @property
+    def addresses(self) -> dict[str, int]:
+        return {name: self.slots[at] for name, at in self.code.address_slots.items()}
+
+    def run(self) -> None:
+        code, tensors = self.code, self.tensors
+        for name in code.written:
+            tensor = tensors[name]
+            if not libraries[type(tensor)].is_writable(tensor):
+                raise ValueError(f"{name} is read-only, but {code.name} writes to it")
+            count_change(tensor)
+        if (calls := recorder.get()) is None:
+            code.run(*self.slots, tensors=[*tensors.values()])
+            return
+        calls.append(self)
+        with assigned(recorder, None):  # a device may call kernels of its own
+            code.run(*self.slots, tensors=[*tensors.values()])
+
+    def repeater(self, names: Sequence[str] | None = None) -> Repeat:
+        """The fast path: this call, for other addresses of the tensors `names`, by default all of them.
+
+        It checks nothing, moves no version counter, and keeps no tensor alive.
+        """
+        at = self.code.address_slots
+        return self.code.repeater(self.slots, [at[name] for name in (at if names is None else names)])
+
+
+class Recording(list[BoundCall]):
+    """The calls that have run inside `recording`."""
+
+    is_dry = False
+
+
+recorder: ContextVar[Recording | None] = ContextVar("recorder", default=None)
+
+
+@safe_contextmanager
+def recording(*, dry: bool = False) -> Iterator[Recording]:
+    """Collect the calls that run inside the block. With `dry`, calls return at once and bind nothing."""
+    calls = Recording()
+    calls.is_dry = dry
+    with assigned(recorder, calls):
+        yield calls
+
+
+def is_dry_run() -> bool:
+    return (calls := recorder.get()) is not None and calls.is_dry
+
+
+class Dispatcher:
+    """The Python side of a kernel or a program, which keeps the code for each set of kinds that it meets."""
+
+    declared: Sequence[Parameter]
+    flat_signature: FlatSignature | None
+    # Takes the function's arguments, and returns one value for each declared parameter.
+    in_order: Callable[..., tuple[Any, ...]]
+
+    def __init__(self) -> None:
+        self._codes: dict[Hashable, Code] = {}
+
+    def load(self, kinds: dict[str, Kind]) -> Code:
+        """Compile or find the code for these kinds."""
+        raise NotImplementedError
+
+    def kinds_for(self, parameters: Sequence[Parameter], values: Sequence[Any]) -> dict[str, Kind]:
+        parameters, values = binder.flatten(parameters, values, self.flat_signature)
+        return binder.kinds_of(parameters, values, binder.read(parameters, values)[0])
+
+    def _prepare(self, parameters: Sequence[Parameter], values: Sequence[Any]) -> BoundCall:
+        parameters, values = binder.flatten(parameters, values, self.flat_signature)
+        keys, slots, tensors = binder.read(parameters, values)
+        key = (chosen_target.get(), *keys)
+        code = self._codes.get(key)
+        if code is None or not still_hold(code.guards):
+            code = self._codes[key] = self.load(binder.kinds_of(parameters, values, keys))
+        return BoundCall(code, slots, tensors, (parameters, values), code.guards)
+
+    def _run(self, parameters: Sequence[Parameter], values: Sequence[Any]) -> None:
+        if not is_dry_run():
+            self._prepare(parameters, values).run()
+
+
+class ProgramDispatcher(Dispatcher):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        self._run(self.declared, self.in_order(*args, **kwargs))
+
+    def prepare(self, /, *args: Any, **kwargs: Any) -> BoundCall:
+        """Bind the arguments and find their code, without running it."""
+        return self._prepare(self.declared, self.in_order(*args, **kwargs))
+
+
+class KernelDispatcher(Dispatcher):
+    __iter__ = None  # else Python would iterate through __getitem__, for ever
+
+    def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._run(*binder.with_grid(grid, self.declared, self.in_order(*args, **kwargs)))
+
+    def prepare(self, grid: Any, /, *args: Any, **kwargs: Any) -> BoundCall:
+        """Bind a launch's grid and arguments and find their code, without running it."""
+        return self._prepare(*binder.with_grid(grid, self.declared, self.in_order(*args, **kwargs)))

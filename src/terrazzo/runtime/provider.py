@@ -1,0 +1,55 @@
+"""The JIT as the host's provider. Streams, GPUs and tuning are imported only when a call needs them."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from terrazzo.host.devices import Device
+from terrazzo.host.provider import Candidate, Provider
+from terrazzo.runtime import devices
+from terrazzo.targets.cpu.host import host_paths
+
+
+class _Jit(Provider):
+    can_compile = True
+
+    def target(self, device: Device | None) -> Any:
+        return devices.current_target(device)
+
+    def target_named(self, name: str) -> Any:
+        return devices.target_named(name)
+
+    def portable_target(self) -> Any:
+        return host_paths()["generic"]
+
+    def synchronize(self) -> None:
+        devices.synchronize()
+
+    def copy(self, destination: Any, source: Any) -> None:
+        from terrazzo.runtime.streams.copies import copy
+
+        copy(destination, source)
+
+    def borrow(self, tensor: Any, name: str, device: Device) -> Any:
+        from terrazzo.runtime.gpus.arrays import borrow
+
+        return borrow(tensor, name, device)
+
+    def tunes_operators(self) -> bool:
+        from terrazzo.runtime.tuning.choices import mode
+
+        return mode() == "operators"
+
+    def fastest(
+        self,
+        name: str,
+        candidates: Sequence[Candidate],
+        prepare: Callable[[Candidate], Any],
+        sizes: Hashable,
+        tolerance: float | None,
+    ) -> Any:
+        from terrazzo.runtime.tuning.choices import fastest
+
+        return fastest(name, candidates, prepare, sizes, tolerance)
+
+
+JIT = _Jit()
