@@ -9,13 +9,14 @@ import pytest
 from bundle_support import edit, terrazzo
 
 import terrazzo as tz
-from terrazzo.bundle.builder import test_run as trials
+from terrazzo.bundle.builder import test_run
 from terrazzo.bundle.builder.package import imported_draft, python_files
 from terrazzo.bundle.builder.project import opened_project
 from terrazzo.bundle.builder.recipe import read_recipe
 from terrazzo.bundle.builder.targets import TARGETS
 from terrazzo.bundle.library.catalogue import OPERATORS
 from terrazzo.bundle.stand_ins import STAND_INS
+from terrazzo.host.programs import Code
 
 
 def test_every_operator_can_be_shipped():
@@ -26,21 +27,27 @@ def test_every_stand_in_has_an_original():
     assert [each for each in STAND_INS if not hasattr(importlib.import_module(each[0]), each[1])] == []
 
 
+class _Idle(Code):
+    def run(self, *slots, tensors=None):
+        pass
+
+
 def test_every_operators_python_reaches_its_program(tmp_path, monkeypatch):
     """If this fails after a change to an operator, `bundle/stand_ins.py` may need an entry."""
-    idle = SimpleNamespace(written=(), run=lambda slots: None, repeater=lambda *_: lambda *addresses: None)
     reached = []
-    monkeypatch.setattr(trials, "_Code", lambda *_: idle)
-    monkeypatch.setattr(trials.Trial, "compile", lambda self, kernel, request: reached.append(kernel))
+    monkeypatch.setattr(test_run, "_Code", lambda key, scratch: _Idle("idle", key.kinds, ()))
+    monkeypatch.setattr(test_run.TestRun, "compile", lambda self, kernel, key: reached.append(kernel) or key)
     with (
         opened_project(read_recipe(None, "all")) as project,
         imported_draft(python_files(project), tmp_path) as package,
     ):
-        draft = trials.Draft(package, project.slicer.modules(), tmp_path)
+        draft = test_run.Draft(package, project.slicer.modules(), tmp_path)
         for target in ("avx2", "gfx950"):
             for name, case in project.library_cases.items():
                 reached.clear()
-                draft.programs.chosen_target.set(trials.Trial(draft, TARGETS[target][0]))
+                run = test_run.TestRun(draft, TARGETS[target][0])
+                draft.provider.install(lambda run=run: run)
+                draft.provider.chosen_target.set(run)
                 with suppress(AssertionError), np.errstate(all="ignore"):
                     case(package)  # no program ran, so its result is wrong
                 assert reached, name

@@ -1,36 +1,29 @@
 """What a bundle's Python has in place of the parts of Terrazzo that need NumPy or the compiler."""
 
-PROGRAMS, SUBSTITUTES = "terrazzo.bundle.launcher.programs", "terrazzo.bundle.launcher.substitutes"
-
 # A name, below `terrazzo` unless it is NumPy's, and its stand-in, below `launcher`.
 _TABLE = {
     "numpy.generic": "substitutes.Absent",
     "numpy.int32": "substitutes.int32",
     "numpy.ndarray": "substitutes.Absent",
     "numpy.zeros": "substitutes.zeros",
-    "lang.frontend.functions.Function": "substitutes.Traced",
     "lang.ops.views.Tensor": "substitutes.Absent",
     "ops.gemm.operator._with_gradient": "substitutes.refuse_gradients",
     "ops.gemm.tuning.tuned": "substitutes.nothing",
     "ops.packing._aligned_bytes": "packing.aligned_bytes",
     "ops.quantized_tensor._beside": "substitutes.like",
     "ops.slow_paths._lacks_int16_products": "substitutes.nothing",
-    "ops.writing._footprint": "tensors.footprint",
-    "host.context.call_in_context": "programs.call_in_context",
-    "runtime.devices.chosen_target": "programs.chosen_target",
-    "runtime.devices.current_target": "programs.current_target",
-    "runtime.devices.synchronize": "programs.synchronize",
+    "host.context.call_in_context": "substitutes.call_in_context",
+    "runtime.devices.chosen_target": "host.provider.chosen_target",
+    "runtime.devices.current_target": "host.provider.current_target",
+    "runtime.devices.synchronize": "host.provider.synchronize",
     "runtime.devices.use_target": "substitutes.no_scope",
     "host.scopes.is_diverted": "substitutes.nothing",
     "host.scopes.on_host": "substitutes.no_scope",
-    "runtime.streams.copies.copy": "substitutes.refuse_streams",
-    "host.tensors.adopt": "tensors.adopt",
-    "host.tensors.glances": "tensors.glances",
-    "host.tensors.libraries": "tensors.libraries",
-    "host.tensors.like": "substitutes.like",
     "host.tensors.numpy_dtype": "packing.torch_dtype",
-    "host.threads.get_num_threads": "programs.get_num_threads",
-    "host.threads.set_num_threads": "programs.set_num_threads",
+    "host.threads.refresh_pool": "substitutes.nothing",
+    "host.threads.current_pool": "substitutes.no_pool",
+    "host.threads.get_num_threads": "bundle.prebuilt.get_num_threads",
+    "host.threads.set_num_threads": "bundle.prebuilt.set_num_threads",
     "runtime.tuning.choices.mode": "substitutes.nothing",
     "targets.cpu.host.host_paths": "packing.host_paths",
     "targets.cpu.paths.PATHS": "packing.paths",
@@ -44,7 +37,7 @@ def _split(path: str) -> tuple[str, str]:
 
 STAND_INS = {
     _split(name if name.startswith("numpy.") else f"terrazzo.{name}"): _split(
-        f"terrazzo.bundle.launcher.{stand_in}"
+        f"terrazzo.{stand_in}" if stand_in.count(".") > 1 else f"terrazzo.bundle.launcher.{stand_in}"
     )
     for name, stand_in in _TABLE.items()
 }

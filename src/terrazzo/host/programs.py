@@ -92,6 +92,10 @@ class Code:
         """A call with these slots that takes new values for `address_slots`. Subclasses do it natively."""
         return lambda addresses, tensors: self.run(*patched(slots, address_slots, addresses), tensors=tensors)
 
+    def with_other_addresses(self, slots: Any, order: Any = None) -> Any:  # TEMPORARY
+        at = list(self.address_slots.values())
+        return self.repeater(slots, at if order is None else [at[n] for n in order])
+
 
 def patched(slots: Sequence[Any], address_slots: Sequence[int], addresses: Sequence[int]) -> list[Any]:
     """A copy of `slots` with other addresses."""

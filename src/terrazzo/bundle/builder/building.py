@@ -31,11 +31,10 @@ from terrazzo.bundle.store.manifest import (
     files_of,
     sha256,
 )
-from terrazzo.lang.frontend.functions import EntryPoint, Parameter
-from terrazzo.lang.ops.views import Tensor
 from terrazzo.ops import decoders, packing, shuffling
 from terrazzo.runtime.jit import cache
 from terrazzo.runtime.jit.dependencies import Dependencies
+from terrazzo.runtime.jit.entry_points import JitFunction
 from terrazzo.targets.gpu.binary import toolchain_key
 from terrazzo.targets.gpu.chips import CHIPS
 from terrazzo.version import terrazzo_version
@@ -159,15 +158,17 @@ def _merge(variants: dict[tuple[str, str], Variant], new: Variant) -> None:
 def _build_of(
     kernel: str,
     target: str,
-    function: EntryPoint,
+    function: JitFunction,
     found: Iterable[Variant],
     toolchain: dict[str, str],
     files: dict[str, bytes],
 ) -> Build:
     variants = sorted(found, key=lambda each: (each["flavour"], each["arguments"]))
+    flat = function.flat_signature
+    parameters = flat.parameters(function.declared) if flat else function.declared
     convention: dict[str, Any] = {
         "abi": manifests.ABI_VERSION,
-        "parameters": [f"{each.name}:{_kind_name(each)}" for each in function.parameters],
+        "parameters": [f"{each.name}:{each.accepts}" for each in parameters],
     }
     if kernel in ("pack", "unpack") or any("Packing(" in each["arguments"] for each in variants):
         modules = (decoders, packing, shuffling)  # those that say how packed weights lie
@@ -186,9 +187,3 @@ def _build_of(
         "toolchain": toolchain,
         "variants": variants,
     }
-
-
-def _kind_name(parameter: Parameter) -> str:
-    if parameter.is_constant:
-        return "constant"
-    return "tensor" if parameter.kind is Tensor else parameter.kind.__name__ if parameter.kind else "any"

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from terrazzo.bundle.builder.project import Project
 from terrazzo.bundle.builder.targets import TARGETS
-from terrazzo.bundle.builder.test_run import Draft, Trial
+from terrazzo.bundle.builder.test_run import Draft, TestRun
 from terrazzo.bundle.builder.variants import VerificationError
 from terrazzo.bundle.store import manifest
 from terrazzo.runtime.jit import cache
@@ -62,7 +62,7 @@ def _start_worker() -> None:
 def _work(job: Job) -> bytes:
     (project, draft), outcome = _inherited[-1], Outcome([], {})
     for flavour in TARGETS[job.target]:
-        trial = Trial(draft, flavour)
+        trial = TestRun(draft, flavour)
         if isinstance(job.case, int):
             trial.compile(*project.declared[job.case])
         else:

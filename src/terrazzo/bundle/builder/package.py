@@ -8,8 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from terrazzo.bundle.builder.project import Project
-from terrazzo.bundle.slicer.slicing import slice_name
-from terrazzo.bundle.stand_ins import PROGRAMS
+from terrazzo.bundle.slicer.slicing import PREBUILT, slice_name
 from terrazzo.bundle.store.folder import write_files
 from terrazzo.bundle.store.listings import INDEX
 from terrazzo.bundle.store.manifest import PACKAGE
@@ -24,8 +23,8 @@ def python_files(project: Project) -> dict[str, bytes]:
     functions = sorted(project.exports.keys() - set(project.layers))
     main = [
         f'"""{project.recipe.name}, written by `terrazzo build`."""\n',
-        f"from ._python.{slice_name(PROGRAMS)} import open_library as _open_library\n",
-        "_open_library(__file__)\n",
+        f"from ._python.{slice_name(PREBUILT)} import open_bundle as _open_bundle\n",
+        "_open_bundle(__file__)\n",
         *imports(functions),
         "from . import layers",
         *(f"from ._python import {slice_name(each)} as _" for each in sorted(project.slicer.registering)),

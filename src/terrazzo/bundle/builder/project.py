@@ -11,24 +11,28 @@ from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 from unittest.mock import patch
 
 from terrazzo.bundle.builder.recipe import Recipe
 from terrazzo.bundle.choices import choose
 from terrazzo.bundle.compiling.arguments import bind_arguments, split_assignments
 from terrazzo.bundle.library import catalogue
-from terrazzo.bundle.slicer.slicing import Slicer
-from terrazzo.bundle.stand_ins import PROGRAMS
+from terrazzo.bundle.slicer.slicing import PREBUILT, Slicer
 from terrazzo.bundle.store.manifest import sha256
+from terrazzo.host.binder import with_grid
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.frontend.captures import is_ours
-from terrazzo.lang.frontend.functions import EntryPoint
-from terrazzo.runtime.jit.compile_key import Request
-from terrazzo.runtime.jit.entry_points import Kernel, with_grid
+from terrazzo.runtime.jit.compile_key import CompileKey
+from terrazzo.runtime.jit.entry_points import JitFunction, Kernel
 
 Case = Callable[[ModuleType], object]
-_ALWAYS = ("get_num_threads", "set_num_threads", "synchronize", "target")
+# What every bundle exports, and from which module.
+_ALWAYS = {
+    "get_num_threads": PREBUILT,
+    "set_num_threads": PREBUILT,
+    "synchronize": "terrazzo.host.provider",
+    "target": PREBUILT,
+}
 
 
 class Project:
@@ -39,7 +43,7 @@ class Project:
 
         self.recipe, self._roots = recipe, roots
         # The module of each name, and among them the layers.
-        self.exports = dict.fromkeys(_ALWAYS, PROGRAMS)
+        self.exports = dict(_ALWAYS)
         self.library_cases: dict[str, Case] = {}
         for operator, variants in recipe.ops.items():
             self.exports |= catalogue.exports(operator)
@@ -64,7 +68,7 @@ class Project:
         ]
         self.tests = _tests_in(self._import(recipe.tests), recipe.tests) if recipe.tests else {}
         self.slicer = Slicer(self.owns, _kernel_name)
-        for name, module in [*self.exports.items(), ("open_library", PROGRAMS), ("Program", PROGRAMS)]:
+        for name, module in [*self.exports.items(), ("open_bundle", PREBUILT), ("Program", PREBUILT)]:
             self.slicer.take(module, name)
         self.slicer.take_registrations(modules)
         self.declared = [
@@ -78,7 +82,7 @@ class Project:
             return any(_lies_in(sys.modules[top], root) for root in self._roots)
         return any((root / f"{top}.py").is_file() or (root / top).is_dir() for root in self._roots)
 
-    def own_kernels(self) -> dict[str, EntryPoint]:
+    def own_kernels(self) -> dict[str, JitFunction]:
         return {name: each for name, each in self.slicer.programs.items() if not is_ours(each.python)}
 
     def sources(self) -> dict[str, str]:
@@ -119,19 +123,16 @@ class Project:
                 )
         self.exports |= dict.fromkeys(names, source.__name__)
 
-    def _declare(self, kernel: str, text: str) -> tuple[str, Request]:
+    def _declare(self, kernel: str, text: str) -> tuple[str, CompileKey]:
         kernels = self.own_kernels()
-        function: Any = kernels[choose(kernel, kernels, "variants")]
+        function = kernels[choose(kernel, kernels, "variants")]
         try:
             given = split_assignments(text.replace(", ", ",").split())
             axes = int(choose(given.pop("grid", "1"), "123", "grid")) if isinstance(function, Kernel) else 0
             arguments = bind_arguments(function, given, {}, function.python.__globals__)
-            parameters, values = (
-                function.parameters,
-                tuple(arguments[each.name] for each in function.parameters),
-            )
-            parameters, values = with_grid((1,) * axes, parameters, values) if axes else (parameters, values)
-            return kernel, function._request_for(parameters, values, function._read(parameters, values)[0])
+            call = function.declared, [arguments[each.name] for each in function.declared]
+            kinds = function.kinds_for(*(with_grid((1,) * axes, *call) if axes else call))
+            return kernel, function.compile_key(kinds)
         except (ValueError, TypeError) as error:
             raise ValueError(f"variants.{kernel}: {error}") from None
 
@@ -168,7 +169,7 @@ def _has_source(module: ModuleType) -> bool:
     return str(getattr(module, "__file__", None)).endswith(".py")
 
 
-def _kernel_name(function: EntryPoint) -> str:
+def _kernel_name(function: JitFunction) -> str:
     name = function.python.__name__
     if not name.isascii():
         raise ValueError(f"{name} is the name of a kernel; in a bundle it should be ASCII")

@@ -7,7 +7,7 @@ import dataclasses
 import importlib
 import tempfile
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import partial
 from operator import attrgetter
@@ -18,21 +18,22 @@ from typing import Any
 from terrazzo.bundle.builder.linking import Linker
 from terrazzo.bundle.builder.targets import Flavour
 from terrazzo.bundle.builder.variants import CompiledVariant, VerificationError
-from terrazzo.bundle.launcher.keys import variant_key
-from terrazzo.bundle.launcher.strides import patching_repeater
+from terrazzo.bundle.prebuilt import variant_key
 from terrazzo.bundle.slicer.slicing import slice_name
-from terrazzo.bundle.stand_ins import PROGRAMS
 from terrazzo.formats.dtypes import DType, _named
 from terrazzo.host import threads
+from terrazzo.host.binder import is_traced_function
 from terrazzo.host.context import call_in_context
+from terrazzo.host.programs import Code
+from terrazzo.host.provider import Provider
 from terrazzo.host.regions import Region
-from terrazzo.host.tensors import Signature, region_of, signature_of
+from terrazzo.host.tensors import Signature, signature_of
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.runtime.device_context import DeviceCall
 from terrazzo.runtime.device_kernels import DeviceKernel
 from terrazzo.runtime.devices import HostDevice
 from terrazzo.runtime.jit import loader
-from terrazzo.runtime.jit.compile_key import Request
+from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.targets.cpu.abi import ENTRY_SYMBOL
 from terrazzo.targets.cpu.host import host_paths
 from terrazzo.targets.cpu.offload import emit_offloaded
@@ -48,15 +49,18 @@ class Draft:
     def __init__(self, package: ModuleType, originals: Mapping[str, str], scratch: Path) -> None:
         self.package, self.scratch, self.linker = package, scratch, Linker(scratch / "linker")
         self._originals = {f"{package.__name__}._python.{name}": module for name, module in originals.items()}
-        self.programs = importlib.import_module(f"{package.__name__}._python.{slice_name(PROGRAMS)}")
+        self.provider = importlib.import_module(
+            f"{package.__name__}._python.{slice_name(Provider.__module__)}"
+        )
 
     def original(self, value: Any) -> Any:
         """Terrazzo's or the project's own form of a constant, or of an argument's kind."""
-        if isinstance(value, self.programs.Traced):
+        if is_traced_function(value):
             return getattr(importlib.import_module(value.module), value.__name__)
-        kind = type(value)
-        if kind.__module__ in self._originals:
-            kind = attrgetter(kind.__qualname__)(importlib.import_module(self._originals[kind.__module__]))
+        if isinstance(value, type):
+            module = self._originals.get(value.__module__)
+            return attrgetter(value.__qualname__)(importlib.import_module(module)) if module else value
+        kind = self.original(type(value))
         if kind is DType:
             return _named(value.name)
         if issubclass(kind, Enum):
@@ -71,8 +75,8 @@ class Draft:
         return getattr(kind, "_make", kind)(map(self.original, value)) if issubclass(kind, tuple) else value
 
 
-class Trial:
-    """Takes the place of the bundle's library, as `launcher.native.Library` describes it."""
+class TestRun(Provider):
+    """The provider of a draft while one case runs: it compiles each variant that is called, and runs it."""
 
     def __init__(self, draft: Draft, flavour: Flavour) -> None:
         self._draft, self._flavour = draft, flavour
@@ -83,25 +87,24 @@ class Trial:
     def run(self, name: str, case: Callable[[ModuleType], object]) -> None:
         import torch
 
-        token = self._draft.programs.chosen_target.set(self)
+        self._draft.provider.install(lambda: self)
         torch.manual_seed(0)
         try:
-            case(self._draft.package)
+            with self._draft.provider.use_target(self):  # so that no cache gives another run's code
+                case(self._draft.package)
         except Exception as error:
             if self._refusal is None:
                 how = self._flavour.verification
                 raise VerificationError(
                     f"{name} failed on {self._flavour.name}, {how}:\n{_shown(error)}"
                 ) from None
-        finally:
-            self._draft.programs.chosen_target.reset(token)
         if self._refusal is not None:
             raise self._refusal
         for variant in self.variants.values():
             variant.passed(name)
 
-    def compile(self, kernel: str, request: Request) -> CompiledVariant:
-        key = variant_key(request.kinds)
+    def compile(self, kernel: str, request: CompileKey) -> CompiledVariant:
+        key = variant_key(request.kinds, request.function.flat_signature)
         if (kernel, key) not in self.variants:
             try:
                 self.variants[kernel, key] = CompiledVariant(
@@ -116,26 +119,23 @@ class Trial:
                 raise
         return self.variants[kernel, key]
 
-    def target(self, place: object) -> SimpleNamespace:
+    def target(self, device: object) -> SimpleNamespace:
         return SimpleNamespace(flavour=self._flavour.name, **self._flavour.facts())
 
-    def load(self, program: Any, kinds: Mapping[str, Any], key: str, place: object) -> _Code:
-        if place is not None:
-            raise ValueError(f"the tensors are on {place}; a build's tests should make them on the CPU")
+    def load(self, program: Any, kinds: Mapping[str, Any], key: str, device: object) -> _Code:
+        if device is not None:
+            raise ValueError(f"the tensors are on {device}; a build's tests should make them on the CPU")
         originals = {name: self._draft.original(kind) for name, kind in kinds.items()}
-        request = self._draft.original(program)._request(originals)
-        if variant_key(request.kinds) != key:
+        request = self._draft.original(program).compile_key(originals)
+        if variant_key(request.kinds, request.function.flat_signature) != key:
             raise ValueError(f"the constants of {program.kernel} cannot be named in a bundle: {key}")
         return _Code(self.compile(program.kernel, request), self._draft.scratch)
 
-    def call(self, name: str, *arguments: Any) -> None:
-        getattr(threads, name)(*arguments)
+    def set_num_threads(self, n: int) -> None:  # TEMPORARY
+        threads.set_num_threads(n)
 
-    def get_num_threads(self) -> int:
+    def get_num_threads(self) -> int:  # TEMPORARY
         return threads.get_num_threads()
-
-    def synchronize(self) -> None:
-        """Each call has ended when it returns."""
 
 
 class _Watched:
@@ -158,10 +158,12 @@ class _Watched:
         self._variant.launches.add(self._variant.kernels.index(kernel))
 
 
-class _Code:
+class _Code(Code):
     def __init__(self, variant: CompiledVariant, scratch: Path) -> None:
         self._variant, flavour = variant, variant.flavour
-        self.written = variant.record["writes"]
+        super().__init__(
+            variant.request.function.python.__name__, variant.request.kinds, variant.record["writes"]
+        )
         self._device: HostDevice | None = None
         threads.refresh_pool()
         if flavour.verification == "run natively":
@@ -174,26 +176,13 @@ class _Code:
         text = variant.text if is_shipped else emit_offloaded(variant.program, host)
         self._entry = _ENTRY(loader.build(text, host.machine, [ENTRY_SYMBOL])[1][0])
 
-    def run(self, slots: bytes) -> None:
-        variant = self._variant
+    def run(self, *slots: Any, tensors: object = None) -> None:
+        variant, packed = self._variant, self.pack(slots)
         if self._device is None:
-            call_in_context(self._entry, (slots,))
+            call_in_context(self._entry, (packed,))
         else:
-            regions = partial(self._regions, slots)
-            device = _Watched(self._device, variant)
-            DeviceCall(device, variant.kernels, regions, variant.host_writes).run(self._entry, slots)
-
-    def _regions(self, slots: bytes) -> list[Region]:
-        request, written = self._variant.request, self._variant.record["writes"]
-        words, owners = memoryview(slots).cast("q").tolist(), [name for name, _ in request.slots()]
-        return [
-            region_of(name, kind, words[owners.index(name) :], name in written)
-            for name, kind in request.kinds.items()
-            if isinstance(kind, Signature)
-        ]
-
-    def repeater(self, slots: bytes, address_slots: Sequence[int]) -> Callable[..., None]:
-        return patching_repeater(self.run, slots, address_slots)
+            device, regions = _Watched(self._device, variant), partial(self.regions, slots)
+            DeviceCall(device, variant.kernels, regions, variant.host_writes).run(self._entry, packed)
 
 
 def _opened(code: bytes, scratch: Path) -> ctypes.CDLL:

@@ -20,7 +20,7 @@ from terrazzo.lang.core.errors import CompileError
 from terrazzo.passes import lower_to_threads
 from terrazzo.runtime.device_kernels import DeviceKernel, Outline
 from terrazzo.runtime.jit import cache
-from terrazzo.runtime.jit.compile_key import Request
+from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.runtime.jit.float_mode import default_float_mode
 from terrazzo.targets.cpu.lowering import emit_module
 from terrazzo.targets.cpu.offload import emit_offloaded
@@ -35,7 +35,7 @@ class CompiledVariant:
     """The JIT's stages, and then a link. `record` is for the manifest, and `files` are by their paths."""
 
     @default_float_mode()
-    def __init__(self, kernel: str, key: str, request: Request, flavour: Flavour, linker: Linker) -> None:
+    def __init__(self, kernel: str, key: str, request: CompileKey, flavour: Flavour, linker: Linker) -> None:
         self.request, self.flavour, self._kernel = request, flavour, kernel
         self.files: dict[str, bytes] = {}
         chip, slots = flavour.chip, request.slots()

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from terrazzo.bundle.launcher.programs import current_target
 from terrazzo.formats.dtypes import DType
+from terrazzo.host.provider import current_target
 
 _HUGE_PAGE = 2 << 20
 

@@ -12,18 +12,12 @@ class Absent:
     """A type that no value in a bundle has."""
 
 
-class Traced:
-    """A `@tz.function`, whose code is in the binaries. It can still be passed as a constant."""
-
-    def __init__(self, module: str, name: str) -> None:
-        self.module, self.__name__ = module, name
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        raise TypeError(f"{self.__name__} is a @tz.function; call it from a kernel or a program")
-
-
 def zeros(size: int, dtype: Any) -> Any:
     return torch.zeros(size, dtype=dtype, device="cpu")
+
+
+def call_in_context(repeat: Any, addresses: Any, tensors: Any = None) -> None:
+    repeat(addresses, tensors)
 
 
 def like(original: Any, result: Any) -> Any:
@@ -44,3 +38,7 @@ def refuse_gradients(*arguments: Any) -> None:
 
 def refuse_streams(*arguments: Any) -> None:
     raise RuntimeError("a bundle has none of Terrazzo's streams; copy with PyTorch")
+
+
+class no_pool:
+    value = 0

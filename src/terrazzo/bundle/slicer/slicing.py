@@ -19,11 +19,13 @@ from typing import Any
 
 from terrazzo.bundle.slicer.registrations import Registration, Subject, subjects_of_chain, subjects_of_value
 from terrazzo.bundle.slicer.statements import Import, Statements, attribute_chains, global_names
-from terrazzo.bundle.stand_ins import PROGRAMS, STAND_INS, SUBSTITUTES
+from terrazzo.bundle.stand_ins import STAND_INS
 from terrazzo.diagnostics import warn_once
-from terrazzo.lang.frontend.functions import EntryPoint, Function
+from terrazzo.lang.frontend.functions import Function
+from terrazzo.runtime.jit.entry_points import JitFunction
 from terrazzo.runtime.tuning import TunedKernel, TunedProgram
 
+PREBUILT = "terrazzo.bundle.prebuilt"
 _PRESENT = {*sys.stdlib_module_names, "torch"}
 _HEADING = "# Written by `terrazzo build`, from {}.\nfrom __future__ import annotations\n"
 _our_statements = cache(Statements)
@@ -52,13 +54,13 @@ class _Slice:
 class Slicer:
     """`is_project` tells the user's own modules, and `kernel_name` names a kernel or a program."""
 
-    def __init__(self, is_project: Callable[[str], bool], kernel_name: Callable[[EntryPoint], str]) -> None:
+    def __init__(self, is_project: Callable[[str], bool], kernel_name: Callable[[JitFunction], str]) -> None:
         self._is_project, self._kernel_name = is_project, kernel_name
         self._slices: dict[str, _Slice] = {}
         self._taken: set[tuple[str, str]] = set()
         self._trail: list[tuple[str, str]] = []
         self._subjects: set[Subject] = set()
-        self.programs: dict[str, EntryPoint] = {}
+        self.programs: dict[str, JitFunction] = {}
         # The modules that have to be imported for their registrations, though nothing may name them.
         self.registering: set[str] = set()
 
@@ -191,9 +193,11 @@ class Slicer:
             statements.module.__name__,
             [(each, "pass") for each in _traced_methods(statements, node)],
         )
+        edits += [(each, "pass") for each in _needing_compiler(node)]
+        left_out = {inner for each, _ in edits for inner in ast.walk(each)}
         local_modules: dict[str, Any] = {}
         for inner in ast.walk(node):
-            if isinstance(inner, Import):
+            if isinstance(inner, Import) and inner not in left_out:
                 edits.append((inner, self._imports_text(statements, inner)))
                 local_modules |= {each[0]: _imported(*each[1:]) for each in statements.imported(inner)}
         text = statements.text(node, edits)
@@ -201,6 +205,13 @@ class Slicer:
         return f"\n{text}\n" if isinstance(node, ast.FunctionDef | ast.ClassDef) else text
 
     def _take_reads(self, module: str, text: str, local_modules: dict[str, Any]) -> None:
+        local_modules = {
+            k: v
+            for k, v in local_modules.items()
+            if not (
+                module.startswith("terrazzo.host.") and getattr(v, "__name__", "") in ("numpy", "ml_dtypes")
+            )
+        }
         namespace, names = vars(sys.modules[module]), global_names(text)
         if "globals" in names:
             names |= set(self._slices[module].statements.defining)  # type: ignore[union-attr]
@@ -224,7 +235,17 @@ class Slicer:
     def _imports_text(self, statements: Statements, node: Import, only: str | None = None) -> str:
         lines = []
         for alias, (name, origin, attribute) in zip(node.names, statements.imported(node), strict=True):
-            if only in (None, name) and origin.partition(".")[0] in _PRESENT and not self._is_project(origin):
+            if (
+                only in (None, name)
+                and origin.partition(".")[0]
+                in _PRESENT
+                | (
+                    {"numpy", "ml_dtypes"}
+                    if statements.module.__name__.startswith("terrazzo.host.")
+                    else set()
+                )
+                and not self._is_project(origin)
+            ):
                 single = copy.copy(node)
                 single.names = [alias]
                 lines.append(ast.unparse(single))
@@ -255,18 +276,13 @@ class Slicer:
             self._slices[module].parts[-1, f"_tz_{attribute}"] = text
             return f"_tz_{attribute}"
 
-        if not isinstance(function, EntryPoint):
-            return f"{name} = {need(SUBSTITUTES, 'Traced')}({module!r}, {name!r})"
+        if not isinstance(function, JitFunction):
+            return f"{name} = {need(PREBUILT, 'Traced')}({module!r}, {name!r})"
         kernel = self._kernel_name(function)
         if self.programs.setdefault(kernel, function) is not function:
             raise self._refuse(f"another kernel or program is also named {kernel}; rename one of them")
-        kinds: dict[type | None, str] = {None: "None", int: "int", float: "float", bool: "bool"}
-        parameters = "".join(
-            f"\n    {need('terrazzo.lang.frontend.functions', 'Parameter')}"
-            f"({each.name!r}, {each.is_constant}, "
-            f"{kinds.get(each.kind) or need('terrazzo.lang.ops.views', 'Tensor')}, {each.is_optional}),"
-            for each in function.parameters
-        )
+        declared = "".join(f"\n    {tuple(each)}," for each in function.declared)
+        flat = function.flat_signature and function.flat_signature.text
         arguments = copy.deepcopy(function.source.tree.args)
         for each in ast.walk(arguments):
             if isinstance(each, ast.arg):
@@ -275,8 +291,10 @@ class Slicer:
             f"lambda {ast.unparse(arguments)}: ({''.join(f'{each.name}, ' for each in function.parameters)})"
         )
         self._take_reads(module, binder, {})
-        launcher = need(PROGRAMS, function.kind.title())
-        return f"\n{name} = {launcher}({module!r}, {name!r}, {kernel!r}, [{parameters}\n], {binder})\n"
+        launcher = need(PREBUILT, function.kind.title())
+        return (
+            f"\n{name} = {launcher}({module!r}, {name!r}, {kernel!r}, [{declared}\n], {flat!r}, {binder})\n"
+        )
 
 
 def _is_dunder(name: str) -> bool:
@@ -290,6 +308,17 @@ def _imported(module: str, attribute: str | None) -> Any:
     except ImportError:
         return None
     return found if attribute is None else getattr(found, attribute, None)
+
+
+def _needing_compiler(node: ast.stmt) -> Iterator[ast.stmt]:
+    """The statements under each `if can_compile():`, or `if can_compile() and ...:`."""
+    for inner in ast.walk(node):
+        if isinstance(inner, ast.If):
+            test = inner.test
+            is_conjunction = isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And)
+            terms = test.values if is_conjunction else [test]  # type: ignore[attr-defined]
+            if any(ast.unparse(each).rpartition(".")[2] == "can_compile()" for each in terms):
+                yield from inner.body
 
 
 def _traced_methods(statements: Statements, node: ast.stmt) -> Iterator[ast.stmt]:

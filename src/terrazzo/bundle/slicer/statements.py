@@ -26,9 +26,15 @@ class Statements:
         self._text = source.encode()
         self._line_starts = [0, *accumulate(map(len, self._text.splitlines(keepends=True)))]
         self.all: list[ast.stmt] = []
+        # Terrazzo's lazy packages declare what their `__getattr__` gives as imports under TYPE_CHECKING.
+        is_lazy = "__getattr__" in vars(module) and module.__name__.partition(".")[0] == "terrazzo"
         for node in ast.parse(source).body:
-            is_skipped = isinstance(node, ast.If) and ast.unparse(node.test) in _NEVER_RUN
-            self.all += node.orelse if is_skipped and not node.orelse else [node]  # type: ignore[attr-defined]
+            if not (isinstance(node, ast.If) and ast.unparse(node.test) in _NEVER_RUN):
+                self.all.append(node)
+            elif is_lazy:
+                self.all += node.body
+            elif node.orelse:
+                self.all.append(node)
         self.defining: defaultdict[str, list[ast.stmt]] = defaultdict(list)
         for node in self.all:
             for name in dict.fromkeys(_affected_names(node)):

@@ -57,7 +57,7 @@ class _Search:
     def __init__(self, problem: Problem, subject: str) -> None:
         self.problem, self.subject = problem, subject
         self.tensors = {name: Contents(tensor, name) for name, tensor in problem.tensors.items()}
-        self.is_on_gpu = any(each.place for each in self.tensors.values())
+        self.is_on_gpu = any(each.device for each in self.tensors.values())
         # By the candidate's number: those that are still in the running, and the others.
         self.calls: dict[int, BoundCall] = {}
         self.outcomes: dict[int, Outcome] = {}
