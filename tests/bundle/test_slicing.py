@@ -2,7 +2,6 @@
 
 import importlib
 from contextlib import suppress
-from types import SimpleNamespace
 
 import numpy as np
 import pytest

@@ -252,7 +252,7 @@ class _Torch(Library):
             # new_empty is the quickest way to a tensor, and ignores the default device.
             seed = self.torch.empty(0, dtype=self.dtype(dtype), device=spelled)
             self.makers[dtype, device] = seed.new_empty
-        make = partial(self.makers[dtype, device], *shape)
+        make = partial(self.makers[dtype, device], *(shape or [()]))
         if device is not None or (size := prod(shape) * dtype.itemsize) < memory.MIN_RECYCLED_BYTES:
             return make
 

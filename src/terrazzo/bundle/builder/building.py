@@ -164,11 +164,9 @@ def _build_of(
     files: dict[str, bytes],
 ) -> Build:
     variants = sorted(found, key=lambda each: (each["flavour"], each["arguments"]))
-    flat = function.flat_signature
-    parameters = flat.parameters(function.declared) if flat else function.declared
     convention: dict[str, Any] = {
         "abi": manifests.ABI_VERSION,
-        "parameters": [f"{each.name}:{each.accepts}" for each in parameters],
+        "parameters": parameters_of(function),
     }
     if kernel in ("pack", "unpack") or any("Packing(" in each["arguments"] for each in variants):
         modules = (decoders, packing, shuffling)  # those that say how packed weights lie
@@ -187,3 +185,14 @@ def _build_of(
         "toolchain": toolchain,
         "variants": variants,
     }
+
+
+def parameters_of(function: JitFunction) -> list[str]:
+    """The parameters of a kernel's C function, as the manifest lists them."""
+    flat = function.flat_signature
+    parameters = flat.parameters(function.declared) if flat else function.declared
+    return [f"{each.name}:{each.accepts}" for each in parameters]
+
+
+def _kind_name(p: Any) -> str:  # TEMPORARY
+    return "constant" if p.is_constant else p.kind.__name__.lower() if p.kind else "any"

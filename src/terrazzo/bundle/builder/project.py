@@ -68,7 +68,13 @@ class Project:
         ]
         self.tests = _tests_in(self._import(recipe.tests), recipe.tests) if recipe.tests else {}
         self.slicer = Slicer(self.owns, _kernel_name)
-        for name, module in [*self.exports.items(), ("open_bundle", PREBUILT), ("Program", PREBUILT)]:
+        for name, module in [
+            *self.exports.items(),
+            ("open_bundle", PREBUILT),
+            ("Program", PREBUILT),
+            ("use_target", "terrazzo.host.provider"),
+            ("install", "terrazzo.host.provider"),
+        ]:
             self.slicer.take(module, name)
         self.slicer.take_registrations(modules)
         self.declared = [

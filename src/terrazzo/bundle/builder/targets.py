@@ -59,7 +59,7 @@ class Flavour:
 
     def facts(self) -> dict[str, Any]:
         """What the operators' Python reads of a target."""
-        names = ("name", "wave_size", "vector_bytes", "fast_subnormals", "converts_float16")
+        names = ("name", "is_gpu", "wave_size", "vector_bytes", "fast_subnormals", "converts_float16")
         return {name: getattr(self.chip, name) for name in names if hasattr(self.chip, name)}
 
     def caps(self) -> list[str]:

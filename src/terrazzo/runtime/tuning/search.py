@@ -28,11 +28,13 @@ MARGIN = 0.03
 Call = lambda code, slots: BoundCall(code, slots, {})  # TEMPORARY  # noqa: E731
 
 
-def _run(call: BoundCall) -> None:
-    """Run a candidate to its end, without moving its tensors' version counters."""
-    call.code.run(*call.slots)
-    if isinstance(call.code, DeviceSpecialization):
-        synchronize()
+class _Measured(BoundCall):
+    """A candidate's call. It runs to its end, and does not move its tensors' version counters."""
+
+    def run(self) -> None:
+        self.code.run(*self.slots)
+        if isinstance(self.code, DeviceSpecialization):
+            synchronize()
 
 
 @dataclass(frozen=True)
@@ -106,8 +108,8 @@ class _Search:
         for number, candidate in enumerate(self.problem.candidates):
             self._say(f"  compiling {number + 1} of {len(self.problem.candidates)}")
             try:
-                self.calls[number] = self.problem.prepare(candidate)
-                code = self.calls[number].code
+                bound = self.problem.prepare(candidate)
+                code, self.calls[number] = bound.code, _Measured(bound.code, bound.slots, bound.tensors)
                 for kernel in code.kernels if isinstance(code, DeviceSpecialization) else ():
                     _ = kernel.binary
             except CompileError as error:
@@ -156,7 +158,7 @@ class _Search:
         for number, call in list(self.calls.items()):
             self._restore()
             try:
-                _run(call)
+                call.run()
                 found = {name: self.tensors[name].values() for name in self.saved}
                 unwritten[number] = self._count_unwritten(call)
             except ImportError:
@@ -190,7 +192,7 @@ class _Search:
         self._restore()
         for name, words in spoilt.items():
             self.tensors[name].put(words)
-        _run(call)
+        call.run()
         return {name: int(np.sum(self.tensors[name].get() == words)) for name, words in spoilt.items()}
 
     def _time(self) -> dict[int, float]:
@@ -209,5 +211,5 @@ class _Search:
 
 def seconds_of(call: BoundCall) -> float:
     start = time.perf_counter()
-    _run(call)
+    call.run()
     return time.perf_counter() - start

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import terrazzo as tz
-from terrazzo.host.recycling import recycling
+from terrazzo.host.memory import recycling
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
