@@ -11,6 +11,7 @@ from types import ModuleType
 
 # A released module, and the module that replaced it. Both are below `terrazzo`.
 MOVED_MODULES = {
+    "bench.schemes": "bench.operators.schemes",
     "runtime.specialization": "runtime.jit.specialization",
     "verify.amd.banks": "verify.amd.isa.banks",
     "verify.amd.checker.gap_rules": "verify.amd.checker.wait_states",

@@ -7,8 +7,8 @@ from integrations.running.model_pairs import PROMPTS, model_pair
 from tiers import slow
 from typer.testing import CliRunner
 
-from terrazzo.bench.models import run
-from terrazzo.bench.models.accuracy import measure_accuracy
+from terrazzo.bench import models
+from terrazzo.bench.models import measure_accuracy
 from terrazzo.cli import app
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64}
@@ -16,8 +16,8 @@ EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size"
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr(run, "NEW_TOKENS", 3)
-    monkeypatch.setattr(run, "settle", lambda: None)
+    monkeypatch.setattr(models, "NEW_TOKENS", 3)
+    monkeypatch.setattr(models, "settle", lambda: None)
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
@@ -37,7 +37,7 @@ def test_a_model_races_both_stock_models(tmp_path, family, settings, goal):
     assert result.exit_code == 0, result.output
     report = json.loads(result.stdout)
     assert list(report["times"]) == ["terrazzo", "stock-f32", "stock-bf16"]
-    assert all(len(each["decode"]) == run.ROUNDS and each["prefill"] for each in report["times"].values())
+    assert all(len(each["decode"]) == models.ROUNDS and each["prefill"] for each in report["times"].values())
     assert 0 < report["accuracy"]["error"] < 1e-4
     assert goal in report["goals"][0].values()
     assert "Logits were checked at 63 positions" in bench(folder).stdout

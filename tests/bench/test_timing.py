@@ -3,7 +3,7 @@ from itertools import groupby
 import pytest
 
 from terrazzo.bench import timing
-from terrazzo.bench.suite import Trial
+from terrazzo.bench.timing import Trial
 
 
 class Clock:

@@ -4,7 +4,9 @@ from dataclasses import replace
 import pytest
 from typer.testing import CliRunner
 
-from terrazzo.bench import plot, roofline, rotation, settings, timing
+from terrazzo.bench import memory, timing
+from terrazzo.bench.operators import plot, roofline
+from terrazzo.bench.operators.suite import BENCHMARKS
 from terrazzo.cli import app
 
 TINY = ["--shape", "136x200", "-m", "1,2", "--threads", "all", "--seconds", "0.001", "--no-probes"]
@@ -12,7 +14,7 @@ TINY = ["--shape", "136x200", "-m", "1,2", "--threads", "all", "--seconds", "0.0
 
 @pytest.fixture(autouse=True)
 def quick_bench(monkeypatch):
-    monkeypatch.setattr(rotation, "last_level_cache", lambda: 32 << 10)
+    monkeypatch.setattr(memory, "last_level_cache", lambda: 32 << 10)
     monkeypatch.setattr(timing, "ROUNDS", 1)
     monkeypatch.setattr(roofline, "read_bandwidth", lambda: 30e9)
     monkeypatch.setattr(roofline, "fma_peak", lambda: 100e9)
@@ -35,6 +37,8 @@ def test_json_has_stdout_to_itself():
     assert {one["m"] for one in report["measurements"]} == {1, 2}
     assert all(one["contender"].startswith("terrazzo") for one in report["measurements"])
     assert "timing M = 1, 2" in result.stderr
+    released = "environment last_level_cache rooflines measurements setups skipped goals terrazzo_correct"
+    assert set(report) == set(released.split())
 
 
 def test_plot(tmp_path):
@@ -64,8 +68,8 @@ def test_a_bad_option_is_named():
 
 
 def test_a_wrong_result_of_ours_is_a_finding(monkeypatch):
-    suite = settings.SUITES["quantize"]
+    suite = BENCHMARKS["quantize"]
     too_strict = replace(suite, contenders=[replace(suite.contenders[0], tolerance=-1.0)])
-    monkeypatch.setitem(settings.SUITES, "quantize", too_strict)
+    monkeypatch.setitem(BENCHMARKS, "quantize", too_strict)
     result = bench("--op", "quantize")
     assert result.exit_code == 1 and "WRONG" in result.stdout

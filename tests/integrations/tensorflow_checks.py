@@ -21,10 +21,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tensorflow as tf
-
-import terrazzo as tz
 from terrazzo.bench.tensorflow.run import round_trip
 from terrazzo.bench.tensorflow.stress import stress
+
+import terrazzo as tz
 from terrazzo.integrations import tensorflow as tz_tf
 from terrazzo.ops.gemm.reference import relative_row_error, worst_row_error
 from terrazzo.runtime.streams.native import native

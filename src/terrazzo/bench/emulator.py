@@ -1,22 +1,26 @@
-"""How fast the emulator runs our block-scaled FP8 GEMM: `python -m terrazzo.bench.emulator`."""
+"""The suite of `--emulator`: how fast the emulator runs the block-scaled FP8 GEMM, tracking races."""
 
+import itertools
 import json
 import statistics
 import time
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
 import typer
-from rich.console import Console
-from rich.table import Table
 
 import terrazzo as tz
-from terrazzo.bench import accuracy, operands
+from terrazzo.bench import harness, operands
+from terrazzo.bench.harness import Options, Progress, split_list
+from terrazzo.bench.report import Goal, Report, Table
+from terrazzo.targets.registry import CHIPS
 from terrazzo.verify.amd.emulator.translation import forget_translations
-from terrazzo.verify.amd.isa.chips import CHIPS
+from terrazzo.verify.binaries import can_emulate
 
 # M, N and K; the goal in seconds; and how many runs the median is of.
 SHAPES = (((256, 256, 384), 0.14, 9), ((1024, 1024, 7168), 30.0, 1))
+TOLERANCE = 1e-4
 _COLUMNS = {
     "chip": "{}",
     "shape": "{0[0]}x{0[1]}x{0[2]}",
@@ -24,13 +28,12 @@ _COLUMNS = {
     "first": "{:.3f}",
     "warm": "{:.3f}",
     "warm_cpu": "{:.3f}",
-    "goal": "{:g}",
     "error": "{:.0e}",
 }
 
 
 def measure(chip: str, shape: tuple[int, int, int], runs: int) -> dict[str, Any]:
-    """Races are tracked. `first` also reads, decodes and translates the binary; nothing compiles."""
+    """Time one GEMM on one chip. `first` includes decoding and translating the binary, but no compiling."""
     m, n, k = shape
     x = tz.quantize(operands.activations(m, k), "fp8-group128")
     weight = tz.quantize(operands.weights(n, k), "fp8-block128")
@@ -48,10 +51,10 @@ def measure(chip: str, shape: tuple[int, int, int], runs: int) -> dict[str, Any]
     warm = statistics.median(multiply()[0] for _ in range(runs))
     warm_cpu = (time.process_time() - cpu_start) / runs  # For a machine that is busy with other work.
     x_rows, weight_rows = (
-        accuracy.dequantized_rows(np.asarray(each.data), np.asarray(each.scale), (rows, operands.BLOCK))
+        operands.dequantized_rows(np.asarray(each.data), np.asarray(each.scale), (rows, operands.BLOCK))
         for each, rows in ((x, 1), (weight, operands.BLOCK))
     )
-    error = accuracy.product_error(product, x_rows, weight_rows, (m, n))
+    error = operands.product_error(product, x_rows, weight_rows, (m, n))
     return {
         "chip": chip,
         "shape": shape,
@@ -63,23 +66,39 @@ def measure(chip: str, shape: tuple[int, int, int], runs: int) -> dict[str, Any]
     }
 
 
+def _chips(names: Sequence[str]) -> Sequence[str]:
+    emulated = [name for name, chip in CHIPS.items() if can_emulate(chip)]
+    if unknown := set(names) - {"all", *emulated}:
+        raise ValueError(f"{', '.join(sorted(unknown))} is not one of {', '.join(emulated)}")
+    return emulated if "all" in names else names
+
+
+def run(options: Options, progress: Progress) -> Report:
+    chips, rows, goals = _chips(split_list(options.emulator or "all")), [], []
+    for (shape, limit, runs), chip in itertools.product(SHAPES, chips):
+        case = f"{'x'.join(map(str, shape))}, {chip}"
+        progress(f"emulator: {case}")
+        rows.append(row := measure(chip, shape, runs) | {"goal": limit})
+        warm = row["warm"]
+        goals.append(Goal("A warm launch", case, f"{limit:g} s", warm, f"{warm:.3f} s", warm <= limit))
+    cells = [[template.format(row[name]) for name, template in _COLUMNS.items()] for row in rows]
+    table = Table("Emulated FP8 GEMM, in seconds on one thread", list(_COLUMNS), cells, labels=2)
+    return Report(goals, {"rows": rows}, [table], all(row["error"] <= TOLERANCE for row in rows))
+
+
 def main(
     chips: Annotated[list[str] | None, typer.Argument(help="All of them, by default.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the rows as JSON.")] = False,
 ) -> None:
-    """Times the emulator on two GEMMs, in seconds on one thread."""
-    if unknown := set(chips or ()) - set(CHIPS):
-        raise typer.BadParameter(f"{', '.join(sorted(unknown))} is not one of {', '.join(CHIPS)}")
-    rows = [
-        measure(chip, shape, runs) | {"goal": goal} for shape, goal, runs in SHAPES for chip in chips or CHIPS
-    ]
+    """Time the emulator on two GEMMs, in seconds on one thread."""
+    try:
+        options = Options(emulator=",".join(_chips(chips or ["all"])))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
     if as_json:
-        print(json.dumps(rows, indent=2))
-        return
-    table = Table(*_COLUMNS, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(template.format(row[name]) for name, template in _COLUMNS.items()))
-    Console().print(table)
+        print(json.dumps(harness.run_suite(options).data["rows"], indent=2))
+    else:
+        harness.main(options)
 
 
 if __name__ == "__main__":

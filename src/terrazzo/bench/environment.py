@@ -13,7 +13,7 @@ from terrazzo.version import package_version, terrazzo_version
 
 EXTRAS = {
     "gpu": ("ziglang", "pyelftools", "msgpack"),
-    "cuda": ("cuda-bindings", "nvidia-cuda-nvcc"),
+    "cuda": ("nvidia-cuda-nvcc",),
     "models": ("torch", "transformers", "accelerate", "huggingface-hub"),
     "plot": ("matplotlib",),
 }
@@ -21,7 +21,7 @@ PEERS = ("numpy", "torch", "openvino", "numkong")
 
 
 def describe_environment() -> dict[str, Any]:
-    """Versions come from package metadata, so that nothing heavy is imported."""
+    """Describe the installation and the machine. Versions come from metadata, so no peer is imported."""
     runtime = status()
     return {
         "version": terrazzo_version(),

@@ -1,4 +1,4 @@
-"""Imports the optional packages that peers need, and gives them all one thread count."""
+"""The optional packages that peers need: importing them, their thread counts and their tensors."""
 
 import importlib
 import importlib.util
@@ -10,8 +10,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from terrazzo.bench.accuracy import Array
-from terrazzo.bench.suite import Unavailable
+from terrazzo.bench.operands import Array
 from terrazzo.runtime import get_num_threads, set_num_threads
 
 # `import openvino` pulls in its model converter, which starts telemetry, but does without it if it is absent.
@@ -19,6 +18,10 @@ _KEPT_OUT = {"openvino": "openvino.tools.ovc"}
 
 # torch takes no ml_dtypes array, so these cross as integers of the same width.
 _TORCH_CARRIERS = {"bfloat16": np.int16, "float8_e4m3fn": np.uint8}
+
+
+class Unavailable(Exception):
+    """A peer cannot run here; the message says why."""
 
 
 def is_installed(package: str) -> bool:
@@ -40,7 +43,7 @@ def load(package: str) -> Any:
 
 @contextmanager
 def thread_count(threads: int) -> Iterator[None]:
-    """Sets the threads of Terrazzo, of torch if it is loaded, and of NumPy's BLAS."""
+    """Set the thread count of Terrazzo, of torch if it is loaded, and of NumPy's BLAS."""
     with ExitStack() as restore:
         restore.callback(set_num_threads, get_num_threads())
         if torch := sys.modules.get("torch"):
@@ -53,7 +56,7 @@ def thread_count(threads: int) -> Iterator[None]:
 
 
 def to_torch(array: Array) -> Any:
-    """Shares the array's memory."""
+    """View a NumPy array as a torch tensor, without a copy."""
     torch = load("torch")
     carrier = _TORCH_CARRIERS.get(array.dtype.name, array.dtype)
     return torch.from_numpy(array.view(carrier)).view(getattr(torch, array.dtype.name))

@@ -1,6 +1,5 @@
-"""What double buffering wins, and what a launch costs: `terrazzo bench --streams`."""
+"""The suite of `--streams`: what double buffering wins, and what a launch costs."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -10,27 +9,16 @@ import numpy as np
 
 import terrazzo as tz
 from terrazzo.bench import operands
-from terrazzo.bench.report import Goal
-from terrazzo.bench.suite import Trial
-from terrazzo.bench.timing import race
+from terrazzo.bench.harness import Options, Progress
+from terrazzo.bench.report import Goal, Report
+from terrazzo.bench.timing import medians
 
 SCHEME, EXPERT, EXPERTS, BATCHES = "fp8-block128", (7168, 2048), 16, (1, 4, 16)
 LAUNCHES, GRAPH_LAUNCH = 1000, 1e-6
 
 
-def _medians(calls: dict[str, Callable[[], Any]], expected: Any, seconds: float) -> dict[str, float]:
-    def differs(result: Any) -> float:
-        return float(not np.array_equal(result, expected))
-
-    trials = {name: [Trial(None, call, differs, 0, 0)] for name, call in calls.items()}
-    timings = race(trials, seconds, may_fail=()).timings
-    if wrong := [name for name, (timing,) in timings.items() if timing.error]:
-        raise RuntimeError(f"{', '.join(wrong)} gave a wrong result")
-    return {name: statistics.median(timing.times) for name, (timing,) in timings.items()}
-
-
 class _Experts:
-    """Each is copied into a slot, and multiplied there."""
+    """FP8 experts, each of which is copied into a staging slot and multiplied there."""
 
     def __init__(self, shape: tuple[int, int], count: int) -> None:
         first = tz.quantize(operands.weights(*shape), SCHEME)
@@ -67,7 +55,7 @@ class _Experts:
 
 
 def overlap(shape: tuple[int, int], count: int, batches: Sequence[int], seconds: float) -> list[Goal]:
-    """With a core left for the copies and without. The verdict is against the peer's faster setting."""
+    """Time double buffering, with and without a core spare for copies, against the best serial run."""
     experts, cores, goals = _Experts(shape, count), tz.get_num_threads(), []
     counts = sorted({max(1, cores - 1), cores})
     for batch in batches:
@@ -77,8 +65,9 @@ def overlap(shape: tuple[int, int], count: int, batches: Sequence[int], seconds:
             for way in (experts.double_buffered, experts.in_turn)
             for threads in counts
         }
+        expected = [tz.ops.linear(x, each) for each in experts.stored]
         try:
-            times = _medians(calls, [tz.ops.linear(x, each) for each in experts.stored], seconds)
+            times = medians(calls, partial(np.array_equal, expected), seconds)
         finally:
             tz.set_num_threads(cores)
         best = min(times[f"in_turn {threads}"] for threads in counts)
@@ -98,7 +87,7 @@ def _count(total: tz.Tensor) -> None:
 
 
 def launches(seconds: float) -> list[Goal]:
-    """Of a kernel that does next to nothing."""
+    """Time the launch of a near-empty kernel, from Python and from a graph."""
     total, stream = np.zeros(1, np.int64), tz.Stream()
 
     def call_each() -> None:
@@ -121,7 +110,7 @@ def launches(seconds: float) -> list[Goal]:
         for is_queued in (False, True)
     }
     goals = []
-    for name, median in _medians(calls, LAUNCHES, seconds).items():
+    for name, median in medians(calls, lambda count: count == LAUNCHES, seconds).items():
         each, is_judged = median / LAUNCHES, name.startswith("graph")
         target, met = (
             (f"{GRAPH_LAUNCH * 1e6:g} us", each < GRAPH_LAUNCH) if is_judged else ("for comparison", None)
@@ -130,8 +119,8 @@ def launches(seconds: float) -> list[Goal]:
     return goals
 
 
-def run(seconds: float, progress: Callable[[str], None]) -> list[Goal]:
+def run(options: Options, progress: Progress) -> Report:
     progress("streams: double buffering")
-    goals = overlap(EXPERT, EXPERTS, BATCHES, seconds)
+    goals = overlap(EXPERT, EXPERTS, BATCHES, options.seconds)
     progress("streams: launches")
-    return [*goals, *launches(seconds)]
+    return Report([*goals, *launches(options.seconds)])

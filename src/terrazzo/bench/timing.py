@@ -1,12 +1,12 @@
-"""Times contenders in interleaved rounds, so that a machine's drift falls on all alike."""
+"""The timer: contenders run in interleaved rounds, so that the machine's drift falls on all alike."""
 
 import gc
+import statistics
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-
-from terrazzo.bench.suite import Trial
+from typing import Any
 
 ROUNDS = 5
 FAR_BEHIND = 4  # a contender this many times slower than the fastest stops when its time is spent
@@ -14,6 +14,17 @@ WARM_UP = 0.003
 NEEDS_NO_WARM_UP = 0.05  # waking threads is lost in a call this long
 QUIET_SPELL = 0.01  # no shorter than the scheduler tick at which other threads' CPU time is counted
 LONGEST_SETTLE = 0.5
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One contender at one batch size, ready to be timed."""
+
+    m: int | None  # None for an operator without a batch size
+    call: Callable[[], Any]
+    error: Callable[[Any], float]  # of a result of `call`, against the reference
+    nbytes: int = 0  # the memory traffic that a call cannot avoid
+    flops: int = 0
 
 
 @dataclass
@@ -27,6 +38,10 @@ class Timing:
     def estimate(self) -> float:
         return min([self.first_call, *self.times])
 
+    @property
+    def median(self) -> float:
+        return statistics.median(self.times)
+
 
 @dataclass
 class Race:
@@ -34,8 +49,8 @@ class Race:
     failures: dict[str, Exception] = field(default_factory=dict)
 
 
-def race(trials: Mapping[str, Sequence[Trial]], seconds: float, may_fail: Collection[str]) -> Race:
-    """Checks, then times, each contender's trials, spending about `seconds` on each batch size."""
+def race(trials: Mapping[str, Sequence[Trial]], seconds: float, may_fail: Collection[str] = ()) -> Race:
+    """Check, then time, each contender's trials, spending about `seconds` on each batch size."""
     outcome = Race()
 
     @contextmanager
@@ -62,8 +77,19 @@ def race(trials: Mapping[str, Sequence[Trial]], seconds: float, may_fail: Collec
     return outcome
 
 
+def medians(
+    calls: Mapping[str, Callable[[], Any]], is_right: Callable[[Any], bool], seconds: float
+) -> dict[str, float]:
+    """Race calls that must all give the right result, and return their median times."""
+    trials = {name: [Trial(None, call, lambda result: not is_right(result))] for name, call in calls.items()}
+    timings = race(trials, seconds).timings
+    if wrong := [name for name, (timing,) in timings.items() if timing.error]:
+        raise RuntimeError(f"{', '.join(wrong)} gave a wrong result")
+    return {name: timing.median for name, (timing,) in timings.items()}
+
+
 def settle() -> None:
-    """Waits until no thread of this process is busy: thread pools spin for a while after their call."""
+    """Wait until no thread of this process is busy: thread pools spin for a while after their call."""
     deadline = time.perf_counter() + LONGEST_SETTLE
     while time.perf_counter() < deadline:
         used = time.process_time()
@@ -73,7 +99,7 @@ def settle() -> None:
 
 
 def burst(call: Callable[[], object], seconds: float) -> list[float]:
-    """Times calls, at least one, for about `seconds`."""
+    """Time repeated calls, at least one, for about `seconds`."""
     times = []
     deadline = time.perf_counter() + seconds
     while True:

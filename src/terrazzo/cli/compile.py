@@ -23,7 +23,7 @@ def compile(
         Path | None, typer.Option("--output", "-o", help="Write the binary here, or with --emit the text.")
     ] = None,
     emit: Annotated[
-        Literal["ir", "thread-ir", "llvm", "asm"] | None,
+        Literal["ir", "thread-ir", "source", "llvm", "asm"] | None,
         typer.Option(help="Give this stage as text, instead of the binary and the report."),
     ] = None,
     activations: Annotated[str, typer.Option(help="linear: a scheme, or f32, bf16 or f16.")] = "fp8-group128",

@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 from terrazzo import ops
-from terrazzo.bench.accuracy import Array, sample
 from terrazzo.bench.hardware.problem import Call, Judge, Problem, bytes_of, direct, in_triton, sampled_rows
+from terrazzo.bench.operands import Array, sample
 from terrazzo.ops.attn.gqa import reference as gqa
 from terrazzo.ops.attn.indexer import reference as indexer
 from terrazzo.ops.attn.mla import reference as mla
@@ -20,7 +20,7 @@ _TOLERANCE = 1e-2
 
 
 def attention(half: torch.dtype, batch: int, queries: int, keys: int, heads: int, kv_heads: int) -> Problem:
-    """Causal prefill if there are as many queries as keys, and decode if there is one."""
+    """Make a causal prefill if there are as many queries as keys, or a decode if there is one query."""
 
     def sdpa(*operands: Any) -> Any:
         q, k, v = (each.transpose(1, 2) for each in operands)
@@ -69,7 +69,7 @@ def append_kv(half: torch.dtype, batch: int, tokens: int, kv_heads: int) -> Prob
 
 
 def _mla(q: torch.Tensor, kv: torch.Tensor, table: torch.Tensor, ours: Any) -> Problem:
-    """`kv` is [pages, page size, width], and each token sees the pages in its row of `table`."""
+    """Make an MLA problem. `kv` is [pages, page size, width], and `table` has each token's pages."""
 
     def eager(q: Any, kv: Any, table: Any, indptr: Any) -> Any:
         rows = kv[table].flatten(1, 2)
@@ -116,7 +116,7 @@ def _fp8(*shape: int) -> torch.Tensor:
 
 
 def _eager_logits(q: Any, keys: Any, key_scale: Any, weights: Any) -> Any:
-    """The keys and their scales may be shared by all queries, or have a leading axis as they do."""
+    """Compute the indexer's logits. Keys and scales are shared by all queries, or have their axis."""
     products = (q @ keys.mT).relu_()
     return (weights[:, None].to(q.dtype) @ products).squeeze(1) * key_scale
 

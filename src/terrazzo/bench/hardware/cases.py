@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from terrazzo.bench.hardware import attention, gemms, rows
 from terrazzo.bench.hardware.problem import Problem
-from terrazzo.bench.suite import Shape
 
+Shape = tuple[int, ...]
 Maker = Callable[..., Problem]
 
 # For each maker of problems: a shape small enough for the simulator, then the shapes to time.
@@ -42,7 +42,7 @@ class Case(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Such as "rms_norm rows=4096 columns=7168"."""
+        """The operator and its sizes, such as "rms_norm rows=4096 columns=7168"."""
         sizes = zip(list(signature(self.make).parameters)[1:], self.shape, strict=True)
         return " ".join([self.make.__name__, *(f"{name}={size}" for name, size in sizes)])
 

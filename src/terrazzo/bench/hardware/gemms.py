@@ -8,9 +8,7 @@ import torch
 from torch.nn import functional
 
 from terrazzo import ops
-from terrazzo.bench.accuracy import Array, dequantized_rows, product_error, sample
 from terrazzo.bench.hardware.problem import (
-    BLOCK,
     Call,
     Judge,
     Problem,
@@ -20,6 +18,7 @@ from terrazzo.bench.hardware.problem import (
     in_triton,
     random_fp8,
 )
+from terrazzo.bench.operands import BLOCK, Array, Fp8Experts, dequantized_rows, product_error, sample
 from terrazzo.ops.fused_moe import reference as experts
 from terrazzo.ops.gemm.reference import relative_row_error
 
@@ -128,17 +127,6 @@ def _random_choices(tokens: int, count: int, k: int) -> tuple[torch.Tensor, torc
     return logits.softmax(1), ids.int()
 
 
-class _Experts:
-    """Each expert's weights in float64, decoded when they are asked for."""
-
-    def __init__(self, codes: Array, scale: Array) -> None:
-        self.codes, self.scale = codes, scale
-
-    def __getitem__(self, expert: int) -> Array:
-        rows = dequantized_rows(self.codes[expert], self.scale[expert], (BLOCK, BLOCK))
-        return rows(np.arange(self.codes.shape[1]))
-
-
 def moe(half: torch.dtype, tokens: int, count: int, k: int, hidden: int, inner: int) -> Problem:
     def ours(x: Any, w1: Any, scale1: Any, w2: Any, scale2: Any, weights: Any, ids: Any) -> Call:
         w1, w2 = (ops.QuantizedTensor(*each, _WEIGHTS).packed() for each in ((w1, scale1), (w2, scale2)))
@@ -159,7 +147,9 @@ def moe(half: torch.dtype, tokens: int, count: int, k: int, hidden: int, inner: 
         x: Array, w1: Array, scale1: Array, w2: Array, scale2: Array, weights: Array, ids: Array
     ) -> Judge:
         rows = sample(tokens, 1)  # each token decodes k experts
-        expected = experts.moe(x[rows], _Experts(w1, scale1), _Experts(w2, scale2), weights[rows], ids[rows])
+        expected = experts.moe(
+            x[rows], Fp8Experts(w1, scale1), Fp8Experts(w2, scale2), weights[rows], ids[rows]
+        )
         return lambda result: relative_row_error(result[rows], expected)
 
     matrices = (*random_fp8(count, 2 * inner, hidden), *random_fp8(count, hidden, inner))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from terrazzo.bench.accuracy import SAMPLED_ROWS, Array, Indices, sample
+from terrazzo.bench.operands import BLOCK, E4M3_MAX, SAMPLED_ROWS, Array, Indices, sample
 from terrazzo.bench.packages import load
 from terrazzo.ops.gemm.reference import relative_row_error
 
@@ -17,9 +17,6 @@ Call = Callable[[], Any]
 Prepare = Callable[..., Call]
 # Takes a call's results as NumPy arrays, and returns their error.
 Judge = Callable[..., float]
-
-BLOCK = 128
-E4M3_MAX = 448.0
 
 
 @dataclass(frozen=True)

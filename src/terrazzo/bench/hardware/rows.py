@@ -8,17 +8,8 @@ import torch
 from torch.nn import functional
 
 from terrazzo import ops
-from terrazzo.bench.accuracy import Array, dequantized_rows, sample
-from terrazzo.bench.hardware.problem import (
-    BLOCK,
-    E4M3_MAX,
-    Judge,
-    Problem,
-    bytes_of,
-    direct,
-    in_triton,
-    sampled_rows,
-)
+from terrazzo.bench.hardware.problem import Judge, Problem, bytes_of, direct, in_triton, sampled_rows
+from terrazzo.bench.operands import BLOCK, E4M3_MAX, Array, dequantized_rows, sample
 from terrazzo.formats import SCHEMES
 from terrazzo.ops.gemm.reference import relative_row_error
 from terrazzo.ops.quantization import reference as quantization

@@ -10,17 +10,16 @@ import numpy as np
 import torch
 
 import terrazzo as tz
-from terrazzo.bench.accuracy import Array
 from terrazzo.bench.hardware.cases import Case
 from terrazzo.bench.hardware.problem import Call, Problem
 from terrazzo.bench.hardware.timer import race
-from terrazzo.bench.packages import from_torch
-from terrazzo.bench.suite import Unavailable
+from terrazzo.bench.operands import Array
+from terrazzo.bench.packages import Unavailable, from_torch
+from terrazzo.bench.report import OURS
 from terrazzo.bench.timing import ROUNDS
 from terrazzo.host.places import Place
 from terrazzo.runtime.gpus.registry import gpu_at
 
-OURS = "terrazzo"
 CONTENDERS = (OURS, "torch", "triton")
 # Peers round weights and intermediates to 16 bits, or accumulate FP8 products with fewer bits.
 PEER_TOLERANCE = 3e-2

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 import triton
 
-from terrazzo.bench.gpu.triton_kernel import KERNEL as BLOCK_SCALED_GEMM
-from terrazzo.bench.hardware import triton_kernels as kernels
+from terrazzo.bench import triton_kernels as kernels
 from terrazzo.bench.hardware.gemms import sort_by_expert
-from terrazzo.bench.hardware.problem import BLOCK
+from terrazzo.bench.operands import BLOCK
 
 _LOG2_E = math.log2(math.e)
 
@@ -21,7 +20,7 @@ def _block_m(rows: int) -> int:
 def linear_w8a8(x: Any, x_scale: Any, w: Any, w_scale: Any) -> Any:
     (m, k), n = x.shape, len(w)
     out, block_m = x.new_empty((m, n), dtype=torch.bfloat16), max(_block_m(m), 64)  # wgmma needs 64 rows
-    BLOCK_SCALED_GEMM[triton.cdiv(m, block_m), n // BLOCK](
+    kernels.block_scaled_gemm[triton.cdiv(m, block_m), n // BLOCK](
         x, w, x_scale, w_scale, out, m, n, k, k // BLOCK, block_m, BLOCK, False,
         num_warps=block_m // 16, num_stages=4,
     )  # fmt: skip
@@ -31,7 +30,7 @@ def linear_w8a8(x: Any, x_scale: Any, w: Any, w_scale: Any) -> Any:
 def _gemm(
     x: Any, w: Any, scale: Any, m: int, ends: Any = None, x_rows: Any = None, out_rows: Any = None
 ) -> Any:
-    """`m` is the most rows that a group can have."""
+    """Launch the grouped GEMM, for groups of at most `m` rows."""
     groups, n, k = w.shape
     out = x.new_empty((len(x if x_rows is None else x_rows), n))
     block_m = _block_m(len(out) // groups)
@@ -57,7 +56,7 @@ def grouped_linear(x: Any, w: Any, sizes: Any) -> Any:
 
 
 def moe(x: Any, w1: Any, scale1: Any, w2: Any, scale2: Any, weights: Any, ids: Any) -> Any:
-    """PyTorch sorts the choices and sums the experts' results."""
+    """Run the experts' GEMMs in Triton; PyTorch sorts the choices and sums the results."""
     order, ends = sort_by_expert(ids, len(w1))
     gate, up = _gemm(x, w1, scale1, len(x), ends, x_rows=order // ids.shape[1]).chunk(2, 1)
     rows = _gemm(silu_mul(gate, up), w2, scale2, len(x), ends, out_rows=order)

@@ -1,0 +1,353 @@
+"""The suite of `--gpus`: static figures of the block-scaled FP8 GEMM, beside Triton's.
+
+They are read from compiled code and from the simulator; nothing runs on a GPU.
+"""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from itertools import product
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+
+import terrazzo as tz
+from terrazzo.bench.harness import Options, Progress, split_list
+from terrazzo.bench.packages import is_installed, load
+from terrazzo.bench.report import Goal, Report, Table
+from terrazzo.bundle.compiling.compilation import Compilation
+from terrazzo.bundle.compiling.operators import LinearOptions, linear_call
+from terrazzo.formats import SCHEMES
+from terrazzo.formats.dtypes import DType
+from terrazzo.host.tensors import numpy_dtype, signature_of
+from terrazzo.ops.gemm.gpu.configs import CONFIGS, Config
+from terrazzo.ops.gemm.gpu.kernel import multiply_tiles, multiply_with
+from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
+from terrazzo.passes import lower_to_threads
+from terrazzo.runtime.jit.compile_key import Constant, Kind, Request
+from terrazzo.targets.amd.backend import resources_of
+from terrazzo.targets.backend import Backend, Resources
+from terrazzo.targets.cpu.host import host_target
+from terrazzo.targets.gpu.assembly import CLASSES, InstructionMix
+from terrazzo.targets.gpu.binary import Binary, build
+from terrazzo.targets.gpu.target import GpuTarget
+from terrazzo.targets.registry import CHIPS, chip_named
+from terrazzo.version import terrazzo_version
+
+# M, N and K. Sizes are run-time values for both contenders: these pick our configuration, and Triton's hints.
+PROBLEM = (4096, 4096, 7168)
+_X_SCHEME, _W_SCHEME = SCHEMES["fp8-group128"], SCHEMES["fp8-block128"]
+# Triton's tile, and the numbers of waves and stages that it is tried with.
+TILE = 128
+WAVES, STAGES = (4, 8), (2, 3)
+
+
+class Facts(NamedTuple):
+    shape: tuple[int, int, int]  # of the FP8 matrix instruction that counts are normalised to
+    flydsl: float | None = None  # its instructions for each such one; as docs/benchmarks.md counts them
+    is_fnuz: bool = False
+    has_tensor_copies: bool = False
+
+
+_FACTS = {
+    "gfx942": Facts((16, 16, 32), 3.5, is_fnuz=True),
+    "gfx950": Facts((16, 16, 128), 11.0),
+    "gfx1250": Facts((16, 16, 128), 17.8, has_tensor_copies=True),
+    "gfx1201": Facts((16, 16, 16)),
+    "sm_90": Facts((16, 8, 32), has_tensor_copies=True),
+}
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What is read off one contender's kernel for one chip."""
+
+    target: str
+    contender: str
+    configuration: str
+    resources: Resources
+    shared_bytes: int
+    main_loop: InstructionMix
+    per_matrix_instruction: float
+    kernel_seconds: float
+    # These two are known only of ours.
+    operator_seconds: float | None = None
+    bank_conflict_cycles: int | None = None
+
+    @property
+    def spills(self) -> int:
+        return self.resources.spilled_registers + self.resources.spilled_scalar_registers
+
+    def kernel_cells(self) -> dict[str, object]:
+        return {
+            "Configuration": self.configuration,
+            "Registers": self.resources.vector_registers,
+            "Spills": self.spills,
+            "LDS KiB": f"{self.shared_bytes / 1024:.0f}",
+            "Conflicts": self.bank_conflict_cycles,
+        }
+
+    def loop_cells(self) -> dict[str, object]:
+        counts = {name.capitalize(): self.main_loop.classes[name] for name in CLASSES}
+        return {**counts, "Ratio": f"{self.per_matrix_instruction:.2f}"}
+
+    def time_cells(self) -> dict[str, object]:
+        whole = self.operator_seconds and f"{self.operator_seconds:.2f}"
+        return {"Kernel": f"{self.kernel_seconds:.2f}", "Whole operator": whole}
+
+
+def facts_of(target: GpuTarget) -> Facts:
+    """Look a chip up. One without published figures is normalised to its own FP8 matrix instruction."""
+    if target.name in _FACTS:
+        return _FACTS[target.name]
+    atom = target.matrix_atom(tz.float8_e4m3fn)
+    if atom is None:
+        raise ValueError(f"{target.name} has no FP8 matrix instruction, so --gpus has no figures for it")
+    return Facts(atom.shape)
+
+
+def _main_loop(target: GpuTarget, code: bytes, assembly: str) -> tuple[InstructionMix, float]:
+    """Return a kernel's main loop, and its instructions for each normalised matrix instruction."""
+    loop = target.backend.main_loop(code, assembly)
+    ratio = loop.per_matrix_instruction(facts_of(target).shape) if loop else None
+    if loop is None or ratio is None:
+        raise RuntimeError(f"a GEMM for {target.name} has no loop with matrix instructions")
+    return loop, ratio
+
+
+@tz.program
+def _one_configuration(
+    x: tz.Tensor,
+    x_scale: tz.Tensor,
+    w: tz.Tensor,
+    w_scale: tz.Tensor,
+    out: tz.Tensor,
+    config: tz.Const[Config],
+) -> None:
+    tokens = Matrix(x, x_scale, _X_SCHEME, None, x.shape[0], x.shape[1])
+    weights = Matrix(w, w_scale, _W_SCHEME, None, w.shape[0], w.shape[1])
+    multiply_with(tokens, weights, Output(out, None), config)
+
+
+def _small_problem(config: Config, dtype: DType) -> tuple[object, ...]:
+    """Return arguments that fill one cluster's tiles, with enough K to go round all the stages."""
+    m, n = config.tokens * config.cluster[0], config.rows * config.cluster[1]
+    k = DEPTH * (config.stages + 2)
+    x, w = (np.ones((rows, k), numpy_dtype(dtype)) for rows in (m, n))
+    x_scale = np.ones(_X_SCHEME.scale_shape(x.shape), np.float32)
+    w_scale = np.ones(_W_SCHEME.scale_shape(w.shape), np.float32)
+    return x, x_scale, w, w_scale, np.empty((m, n), numpy_dtype(tz.bfloat16)), config
+
+
+def _compile_ours(target: GpuTarget, config: Config, dtype: DType) -> tuple[Binary, float]:
+    """Time what a first launch does: all of the configuration's kernels are traced, and one is built."""
+    dtypes = {"x": dtype, "x_scale": tz.float32, "w": dtype, "w_scale": tz.float32, "out": tz.bfloat16}
+    kinds: dict[str, Kind] = {name: signature_of(each, 2, True) for name, each in dtypes.items()}
+    request = Request(_one_configuration, kinds | {"config": Constant(config)}, _one_configuration.trace_body)
+    start = time.perf_counter()
+    program = request.trace(target)
+    lower_to_threads(program, target, host_target())
+    (kernel,) = (each for each in program.with_kernels() if each.name == multiply_tiles.python.__name__)
+    binary = build(kernel, target.with_workgroup(kernel.threads))
+    return binary, time.perf_counter() - start
+
+
+def _bank_conflict_cycles(target: GpuTarget, config: Config, dtype: DType) -> int:
+    with tz.simulate(target.name) as simulation:
+        _one_configuration(*_small_problem(config, dtype))
+    return sum(line.lost_cycles for line in simulation.bank_conflicts if line.is_in_loop)
+
+
+def chosen_config(target: GpuTarget) -> Config:
+    configs = CONFIGS[target.name, 1, 1, 1]
+    return next(each for each in configs if each.max_tokens is None or each.max_tokens >= PROBLEM[0])
+
+
+def _warm_up(target: GpuTarget) -> None:
+    """Load LLVM and the tools, on a kernel that is not measured."""
+    _compile_ours(target, CONFIGS[target.name, 1, 1, 1][0], tz.float8_e4m3fn)
+
+
+def _measure_ours(target: GpuTarget, contender: str, *, is_fnuz: bool) -> Figures:
+    dtype = tz.float8_e4m3fnuz if is_fnuz else tz.float8_e4m3fn
+    config = chosen_config(target)
+    binary, kernel_seconds = _compile_ours(target, config, dtype)
+    start = time.perf_counter()
+    Compilation(*linear_call(LinearOptions(fnuz=is_fnuz)), target).link()
+    operator_seconds = time.perf_counter() - start
+    waves = config.threads // target.wave_size
+    return Figures(
+        target.name,
+        contender,
+        f"{config.tokens}x{config.rows}x{DEPTH}, waves {waves}, stages {config.stages}",
+        binary.resources,
+        binary.shared_bytes,
+        *_main_loop(target, binary.code, binary.assembly),
+        kernel_seconds,
+        operator_seconds,
+        _bank_conflict_cycles(target, config, dtype),
+    )
+
+
+class _TritonBackend(NamedTuple):
+    """How Triton is asked for one of our backends' chips, and how its output is read."""
+
+    chip: Callable[[str], tuple[str, str | int]]
+    pointer_hints: list[list[object]]  # what Triton's launcher would find out about the operands
+    options: dict[str, int]
+    stages: tuple[str, str]  # the keys of the binary and of its assembly
+    resources: Callable[[Any, str], Resources]  # from our backend and the assembly
+
+
+def _ptx_resources(backend: Any, ptx: str) -> Resources:
+    """Assemble Triton's PTX again, with wgmma allowed, since Triton does not keep what ptxas reports."""
+    with_wgmma: Backend = replace(backend, machine=replace(backend.machine, cpu=f"{backend.machine.cpu}a"))
+    return with_wgmma.assemble({"asm": ptx})[1]
+
+
+_ALIGNED, _UNDER_2_GIB = ["tt.divisibility", 16], ["tt.pointer_range", 32]
+_TRITON_BACKENDS = {
+    "rocm": _TritonBackend(
+        lambda name: ("hip", name),
+        [_ALIGNED, _UNDER_2_GIB],
+        {"matrix_instr_nonkdim": 16},
+        ("hsaco", "amdgcn"),
+        lambda backend, assembly: resources_of(assembly),
+    ),
+    "cuda": _TritonBackend(
+        lambda name: ("cuda", int(name.removeprefix("sm_"))), [_ALIGNED], {}, ("cubin", "ptx"), _ptx_resources
+    ),
+}
+
+
+class TritonConfig(NamedTuple):
+    waves: int
+    stages: int
+    block_m: int = TILE
+    descriptors: bool = False
+
+
+def compile_triton(target: GpuTarget, config: TritonConfig) -> tuple[Any, float]:
+    """Return Triton's compiled kernel, and the seconds that it took with an empty cache."""
+    triton = load("triton")
+    from terrazzo.bench.triton_kernels import block_scaled_gemm as gemm
+
+    backend = _TRITON_BACKENDS[target.backend.name]
+    codes = "*fp8e4b8" if facts_of(target).is_fnuz else "*fp8e4nv"
+    pointers, sizes = (codes, codes, "*fp32", "*fp32", "*bf16"), (*PROBLEM, PROBLEM[2] // TILE)
+    types = (*pointers, *["i32"] * len(sizes), *["constexpr"] * 3)
+    hints = {(at,): backend.pointer_hints for at in range(len(pointers))}
+    hints |= {(at,): [_ALIGNED] for at, size in enumerate(sizes, len(pointers)) if size % 16 == 0}
+    constants = {"BLOCK_M": config.block_m, "TILE": TILE, "DESCRIPTORS": config.descriptors}
+    chip = triton.backends.compiler.GPUTarget(*backend.chip(target.name), target.wave_size)
+    settings = {"num_warps": config.waves, "num_stages": config.stages, **backend.options}
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        patch.dict(os.environ, TRITON_CACHE_DIR=cache, TRITON_DEFAULT_FP_FUSION="1"),
+    ):
+        start = time.perf_counter()
+        source = triton.compiler.ASTSource(
+            gemm, dict(zip(gemm.arg_names, types, strict=True)), constants, hints
+        )
+        kernel = triton.compile(source, chip, settings)
+        return kernel, time.perf_counter() - start
+
+
+def _triton_figures(target: GpuTarget, config: TritonConfig) -> Figures:
+    kernel, seconds = compile_triton(target, config)
+    backend = _TRITON_BACKENDS[target.backend.name]
+    code, assembly = (kernel.asm[stage] for stage in backend.stages)
+    copies = ", tensor copies" if config.descriptors else ""
+    return Figures(
+        target.name,
+        "triton",
+        f"{config.block_m}x{TILE}x{TILE}, waves {config.waves}, stages {config.stages}{copies}",
+        backend.resources(target.backend, assembly),
+        kernel.metadata.shared,
+        *_main_loop(target, code, assembly),
+        seconds,
+    )
+
+
+def _measure_triton(target: GpuTarget, our_block_m: int) -> Figures:
+    """Try Triton's configurations, with our tile too; keep the fewest spills, then instructions."""
+    compile_triton(target, TritonConfig(4, 1, block_m=32))  # loads the back end
+    descriptors = (False, True) if facts_of(target).has_tensor_copies else (False,)
+    choices = product(WAVES, STAGES, sorted({TILE, our_block_m}), descriptors)
+    tried = [_triton_figures(target, TritonConfig(*each)) for each in choices]
+    fitting = [each for each in tried if each.shared_bytes <= target.shared_bytes]
+    return min(fitting, key=lambda each: (each.spills, each.per_matrix_instruction))
+
+
+def run(options: Options, progress: Progress) -> Report:
+    names, peers = CHIPS if options.gpus == "all" else split_list(str(options.gpus)), options.peers
+    targets = [chip_named(name, "an item of --gpus") for name in names]
+    if peers not in (None, "triton", "none"):
+        raise ValueError(f"--peers is {peers!r}; with --gpus it should be triton or none")
+    versions = {"terrazzo": terrazzo_version()}
+    versions |= {each.backend.driver or each.backend.name: each.backend.toolchain() for each in targets}
+    has_triton = peers != "none" and is_installed("triton")
+    skipped = [] if has_triton or peers == "none" else ["triton is not installed: pip install triton"]
+    if has_triton:
+        versions["triton"] = version("triton")
+    figures: list[Figures] = []
+    goals: list[Goal] = []
+    for target in targets:
+        progress(f"{target.name}: compiling and simulating")
+        _warm_up(target)
+        is_fnuz = facts_of(target).is_fnuz
+        measured = [_measure_ours(target, "terrazzo", is_fnuz=is_fnuz)]
+        if is_fnuz:
+            measured.append(_measure_ours(target, "terrazzo, e4m3fn", is_fnuz=False))
+        has_peer = has_triton and target.backend.name in _TRITON_BACKENDS
+        peer = _measure_triton(target, chosen_config(target).tokens) if has_peer else None
+        figures += [*measured, *filter(None, [peer])]
+        goals += judge(measured[0], peer)
+    data = {"static": True, "problem": PROBLEM, "versions": versions, "figures": figures, "skipped": skipped}
+    return Report(goals, data, describe(figures, versions, skipped))
+
+
+def describe(figures: Sequence[Figures], versions: dict[str, str], skipped: list[str]) -> list[Table | str]:
+    shapes = {one.target: "x".join(map(str, facts_of(CHIPS[one.target]).shape)) for one in figures}
+    lines = [
+        "Static figures: read from compiled code and the simulator. Nothing here ran on a GPU.",
+        "Block-scaled FP8 GEMM, f32 scales, M = {}, N = {}, K = {}.".format(*PROBLEM),
+        "; ".join(f"{name}: {version}" for name, version in versions.items()),
+        "Ratio: the main loop's instructions for each matrix instruction of the shape "
+        + ", ".join(f"{shape} ({target})" for target, shape in shapes.items())
+        + ". Conflicts: cycles lost in loops, in a small simulated problem.",
+        *skipped,
+    ]
+
+    def table(title: str, cells: Callable[[Figures], dict[str, object]], labels: int = 2) -> Table:
+        rows = [(one.target, one.contender, *cells(one).values()) for one in figures]
+        return Table(title, ("Target", "Contender", *cells(figures[0])), rows, labels, is_grouped=True)
+
+    return [
+        "\n".join(lines),
+        table("Kernels", Figures.kernel_cells, labels=3),
+        table("Main loop", Figures.loop_cells),
+        table("Seconds to compile", Figures.time_cells),
+    ]
+
+
+def judge(own: Figures, peer: Figures | None) -> Iterator[Goal]:
+    """Judge one chip's figures. A goal is undecided without the peer that it names."""
+
+    def at_most(name: str, whose: str, value: float, limit: float | None, unit: str = "") -> Goal:
+        against = "" if limit is None else f" against {limit:.2f}{unit}"
+        met = None if limit is None else value <= limit
+        return Goal(name, own.target, f"at most {whose}", value, f"{value:.2f}{unit}{against}", met)
+
+    lost, ratio = own.bank_conflict_cycles, own.per_matrix_instruction
+    yield Goal("Spills", own.target, "none", own.spills, f"{own.spills} registers", not own.spills)
+    yield Goal("Bank conflicts in the loop", own.target, "none", lost, f"{lost} cycles", lost == 0)
+    name = "Instructions a matrix instruction"
+    yield at_most(name, "Triton's", ratio, peer.per_matrix_instruction if peer else None)
+    if flydsl := facts_of(CHIPS[own.target]).flydsl:
+        yield at_most(name, "FlyDSL's", ratio, flydsl)
+    yield at_most("Compile time", "Triton's", own.kernel_seconds, peer.kernel_seconds if peer else None, " s")

@@ -1,1 +1,0 @@
-"""`terrazzo bench --tensorflow`. It runs alone, since Triton cannot be imported after TensorFlow."""
