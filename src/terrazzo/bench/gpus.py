@@ -102,12 +102,7 @@ class Figures:
 
 def facts_of(target: GpuTarget) -> Facts:
     """Look a chip up. One without published figures is normalised to its own FP8 matrix instruction."""
-    if target.name in _FACTS:
-        return _FACTS[target.name]
-    atom = target.matrix_atom(tz.float8_e4m3fn)
-    if atom is None:
-        raise ValueError(f"{target.name} has no FP8 matrix instruction, so --gpus has no figures for it")
-    return Facts(atom.shape)
+    return _FACTS.get(target.name) or Facts(target.matrix_atom(tz.float8_e4m3fn).shape)
 
 
 def _main_loop(target: GpuTarget, code: bytes, assembly: str) -> tuple[InstructionMix, float]:
