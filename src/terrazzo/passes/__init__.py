@@ -1,4 +1,4 @@
-"""IR to IR. Nothing here is public."""
+"""The passes from tile IR to thread IR. Nothing here is public."""
 
 from terrazzo.ir.nodes import Function
 from terrazzo.ir.verifier import verify
@@ -9,22 +9,23 @@ from terrazzo.lang.frontend.functions import trace_entry
 from terrazzo.lang.hardware.atoms import Atom
 from terrazzo.lang.hardware.copies import CopyAtom
 from terrazzo.lang.hardware.target import Target
-from terrazzo.passes.cpu import assign_layouts as cpu_layouts
 from terrazzo.passes.cpu import expand_tiles as cpu_tiles
-from terrazzo.passes.dead_code import remove_dead_code
-from terrazzo.passes.gpu import assign_layouts as gpu_layouts
+from terrazzo.passes.cpu.layouts import CpuLayouts
 from terrazzo.passes.gpu import expand_tiles as gpu_tiles
-from terrazzo.passes.gpu.count_copies import count_copies
-from terrazzo.passes.gpu.sequence import keep_sequence
-from terrazzo.passes.gpu.split_barriers import barriers_of, join_interrupted_barriers
+from terrazzo.passes.gpu.layouts import GpuLayouts
+from terrazzo.passes.gpu.synchronization import (
+    barriers_of,
+    count_copies,
+    insert_barriers,
+    join_interrupted_barriers,
+)
 from terrazzo.passes.legalize import legalize
 from terrazzo.passes.plan_memory import plan_memory
-
-__all__: list[str] = []
+from terrazzo.passes.rewriting import remove_dead_code
 
 
 def lower_to_threads(program: Function, target: Target, host: Target | None = None) -> None:
-    """Turns tile IR, in place, into thread IR. The program itself runs on `host`, if that is another chip."""
+    """Lower a program and its kernels to thread IR, in place. The program itself runs on `host`, if given."""
     verify(program)
     for function in program.with_kernels():
         is_kernel = function.kind == "kernel"
@@ -33,7 +34,7 @@ def lower_to_threads(program: Function, target: Target, host: Target | None = No
 
 
 def lower_atom(atom: Atom | CopyAtom, target: Target) -> Function:
-    """The atom's body as thread IR. It takes the atom's operands, and its `return` passes the result."""
+    """Lower an atom's reference body to a thread-IR function of its operands, which returns its result."""
 
     def body(arguments: State) -> None:
         operands = list(arguments.values())
@@ -51,15 +52,17 @@ def lower_atom(atom: Atom | CopyAtom, target: Target) -> Function:
 
 
 def _lower(function: Function, target: Target) -> None:
+    function.report["conversions"] = 0
     remove_dead_code(function)
-    if target.wave_size > 1:
+    if target.is_gpu:
         written = barriers_of(function)
-        gpu_layouts.assign_layouts(function, target)
-        keep_sequence(function, target)
+        GpuLayouts(function, target).assign()
+        insert_barriers(function, target)
         verify(function)
         gpu_tiles.expand_tiles(function, target)
         join_interrupted_barriers(function, written)
-    elif cpu_layouts.assign_layouts(function, target):
+    elif (layouts := CpuLayouts(function, target)).tiles:
+        function.report["conversions"] = layouts.assign()
         verify(function)
         cpu_tiles.expand_tiles(function, target)
     legalize(function, target)

@@ -30,7 +30,7 @@ def _codes(dtype: DType) -> DType:
 
 
 def _top_code(dtype: DType) -> int:
-    """The code of infinity, or of the largest number if there is none. Those above it are NaN."""
+    """Return the code of infinity, or else of the largest number. Higher codes are NaN."""
     all_ones = (1 << (dtype.bits - 1)) - 1
     if not dtype.has_negative_zero:
         return all_ones
@@ -38,7 +38,7 @@ def _top_code(dtype: DType) -> int:
 
 
 def widen(x: Any) -> Any:
-    """A narrow float as float32, exactly."""
+    """Convert a narrow float to float32, exactly."""
     dtype = x.dtype
     if dtype is bfloat16:
         return (x.bitcast(uint16).to(int32) << 16).bitcast(float32)
@@ -64,7 +64,7 @@ def widen(x: Any) -> Any:
 
 
 def narrow(x: Any, dtype: DType) -> Any:
-    """float32 as a narrow float: ties go to even, and a format without infinity saturates."""
+    """Round float32 to a narrow float: ties go to even, and a format without infinity saturates."""
     bits, shift = x.bitcast(int32), 23 - dtype.mantissa_bits
     magnitude = bits & ~_SIGN
 
@@ -91,7 +91,7 @@ def narrow(x: Any, dtype: DType) -> Any:
 
 
 def round_to_odd(x: Any) -> Any:
-    """A wide number as float32, with the last bit set if inexact: rounding that again is as rounding once."""
+    """Convert a wide number to float32, rounding to odd so that a second rounding adds no error."""
     if x.dtype.is_integer and x.dtype.bits == 64:
         spare = (1 << 11) - 1  # the bits that float64 may have no room for
         x = where(abs(x.to(float64)) < 2.0**53, x, (x | ((x & spare) + spare)) >> 11 << 11)
@@ -102,7 +102,7 @@ def round_to_odd(x: Any) -> Any:
 
 
 def saturate(x: Value, dtype: DType) -> Any:
-    """A float as an integer: truncated, kept in range, and 0 for NaN."""
+    """Convert a float to an integer: truncated, clamped to the range, and 0 for NaN."""
     truncated = emit("cast", (x,), x.type.with_dtype(dtype), in_range=True)
     limited = where(x >= float(dtype.max + 1), dtype.max, where(x <= float(dtype.min), dtype.min, truncated))
     return where(x != x, 0, limited)

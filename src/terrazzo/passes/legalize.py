@@ -7,8 +7,7 @@ from terrazzo.ir.nodes import Block, Function, Op
 from terrazzo.lang.core.values import Value
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.vectors import concat
-from terrazzo.passes import conversions, transcendentals
-from terrazzo.passes.gpu.remainder import remainder
+from terrazzo.passes import conversions, math_functions
 from terrazzo.passes.rewriting import Rewriter
 
 _TRANSCENDENTALS = ("exp", "exp2", "log", "log2", "tanh")
@@ -39,12 +38,13 @@ def _is_narrow(dtype: DType) -> bool:
 
 
 def _expand(op: Op, target: Target) -> Any:
-    """What replaces the operation, or None if it stays."""
+    """Trace an operation's replacement, or return None to keep the operation."""
     x, dtype = Value(op.operands[0]), op.result.type.dtype
     if op.name == "rem":
-        return remainder(x, Value(op.operands[1])) if dtype.is_float and target.wave_size > 1 else None
+        lacks_it = dtype.is_float and target.is_gpu  # a CPU calls libm
+        return math_functions.remainder(x, Value(op.operands[1])) if lacks_it else None
     if op.name != "cast":
-        return getattr(transcendentals, op.name)(x) if dtype is float32 else None
+        return getattr(math_functions, op.name)(x) if dtype is float32 else None
     if atom := target.conversion_atom(x.dtype, dtype, x.type.size):
         lanes = atom.result[1]
         return concat(*(atom(x[start : start + lanes]) for start in range(0, len(x), lanes)))

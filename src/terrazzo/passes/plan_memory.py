@@ -16,7 +16,7 @@ MAX_PRIVATE_BYTES = 64 << 10
 
 
 def plan_memory(function: Function, target: Target) -> None:
-    if target.wave_size > 1 and function.kind == "kernel":
+    if target.is_gpu and function.kind == "kernel":
         _plan_for_gpu(function, target)
     else:
         _plan_for_cpu(function)
@@ -28,7 +28,7 @@ def _bytes(op: Op, alignment: int) -> int:
 
 
 def _plan_for_gpu(function: Function, target: Target) -> None:
-    """Gives each shared allocation an `offset`. The transient ones share the end of the memory."""
+    """Give each shared allocation an `offset`. Transient ones all overlap, after the others."""
     allocations = [op for op in function.body.walk() if op.name == "alloc"]
     lasting = total = private = 0
     for op in sorted(allocations, key=lambda op: "transient" in op.attrs):
@@ -55,7 +55,7 @@ def _plan_for_gpu(function: Function, target: Target) -> None:
 
 
 def _plan_for_cpu(function: Function) -> None:
-    """Gives each large allocation an `offset` in one block, whose size the report gets as "scratch_bytes"."""
+    """Give each large allocation an `offset` in one block, whose size the report gets as "scratch_bytes"."""
     on_stack = in_block = 0
     for op in function.body.walk():
         if op.name != "alloc":

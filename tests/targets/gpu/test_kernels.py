@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[3]
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", ["02_softmax", "03_matmul", "04_attention", "05_layouts", "06_vector_add"])
+@pytest.mark.parametrize("name", ["02_softmax", "03_matmul", "04_attention", "05_layouts", "01_vector_add"])
 def test_examples_run_unchanged(name, way, tmp_path):
     """Each checks its own result. What follows that check is about other targets."""
     script = tmp_path / "example.py"

@@ -1,1 +1,1 @@
-"""Tiles on workgroups of one thread: they become loops over vectors."""
+"""Tiles on a CPU, where a workgroup is one thread: tile operations become loops over vectors."""

@@ -1,1 +1,1 @@
-"""Tiles on workgroups of many threads: each thread keeps its part in registers."""
+"""Tiles on a GPU, where each thread of a workgroup keeps its fragment of a tile in registers."""

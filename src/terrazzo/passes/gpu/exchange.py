@@ -1,30 +1,32 @@
-"""Moves values between the threads of a workgroup, through shared memory that each use takes in turn."""
+"""Data exchange between a workgroup's threads: layout conversions, shuffles and reductions."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import or_, xor
 from typing import Any
 
 from terrazzo.formats.dtypes import DType
+from terrazzo.ir.nodes import Op
 from terrazzo.ir.types import pointer_type, vector_type
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import branch
 from terrazzo.lang.core.values import Value, emit, perform
 from terrazzo.lang.hardware.banks import WORD_BYTES
-from terrazzo.lang.ops.grid import barrier, thread_id, wave_shuffle
-from terrazzo.lang.ops.tile_layouts import bits_of
-from terrazzo.passes.gpu.fragments import Reader, Registers
-from terrazzo.passes.gpu.positions import Position, is_first_copy, thread_offset
+from terrazzo.lang.ops.grid import barrier, lane_id, thread_id, wave_shuffle
+from terrazzo.lang.ops.reductions import combine
+from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
+from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers, is_first_copy, thread_offset
 from terrazzo.passes.gpu.tile_access import moved, xor_address
+from terrazzo.passes.layout.linear import LinearLayout, without_axis
 
 # A larger tile goes through in rounds, where its layouts allow.
 _ROUND_BYTES = 16 << 10
 
 
 def scratch(size: int, dtype: DType) -> Value:
-    """Call `synchronize` before writing to it: other threads may still be reading its last contents."""
+    """Allocate shared memory that all exchanges reuse. Call `synchronize` before writing to it."""
     return emit("alloc", (), pointer_type(dtype, "shared"), size=size, transient=True)
 
 
@@ -33,31 +35,31 @@ def synchronize() -> None:
 
 
 class Placement:
-    """A tile in shared memory: bit `order[n]` is bit n of the offset, and `flips` XORs others in."""
+    """A tile in shared memory: bit `order[n]` is bit n of the offset, and `swizzle` XORs others in."""
 
-    def __init__(self, pointer: Value, order: Sequence[int], flips: dict[int, int] | None = None) -> None:
+    def __init__(self, pointer: Value, order: Sequence[int], swizzle: dict[int, int] | None = None) -> None:
         self.pointer, self.order = pointer, list(order)
         self.places = {bit: 1 << number for number, bit in enumerate(order)}
-        self.flips = {bit: self.places[other] for bit, other in (flips or {}).items()}
+        self.swizzle = {bit: self.places[other] for bit, other in (swizzle or {}).items()}
 
-    def _runs(self, position: Position) -> list[Position]:
+    def _runs(self, position: LinearLayout) -> list[LinearLayout]:
         most = len(bits_of(current().target.vector_bytes // self.pointer.dtype.itemsize))
         count = 0
         while count < min(most, len(self.order)) and self.order[count] in position.values:
-            if 1 << count in self.flips.values():
+            if 1 << count in self.swizzle.values():
                 break
             count += 1
         return position.split(self.order[:count])
 
-    def _address(self, run: Position) -> Value:
-        plain, flipped = run.mapped(self.places), run.mapped(self.flips)
+    def _address(self, run: LinearLayout) -> Value:
+        plain, flipped = run.mapped(self.places), run.mapped(self.swizzle)
         varying = reduce(
             xor, [thread_offset(each.threads) for each in (plain, flipped) if any(each.threads)] or [0]
         )
         varying_bits = reduce(or_, plain.threads + flipped.threads)
         return xor_address(self.pointer, varying, varying_bits, plain.first ^ flipped.first)
 
-    def write(self, position: Position, read: Reader) -> None:
+    def write(self, position: LinearLayout, read: Reader) -> None:
         def store() -> None:
             for run in self._runs(position):
                 values = read(run)
@@ -65,7 +67,7 @@ class Placement:
 
         branch(is_first_copy(position.threads), store)
 
-    def read(self, position: Position) -> list[tuple[Position, Any]]:
+    def read(self, position: LinearLayout) -> list[tuple[LinearLayout, Any]]:
         runs, dtype = self._runs(position), self.pointer.dtype
         type = vector_type(dtype, 1 << len(runs[0].values))
         return [
@@ -74,9 +76,9 @@ class Placement:
 
 
 def _arrange(
-    bits: list[int], writer: Position, reader: Position, dtype: DType
+    bits: list[int], writer: LinearLayout, reader: LinearLayout, dtype: DType
 ) -> tuple[list[int], dict[int, int]]:
-    """An order of bits, and flips, that give both sides wide accesses and spread each over the banks."""
+    """Choose a bit order and an XOR swizzle that give both sides wide, conflict-free accesses."""
     target = current().target
     assert target.banks is not None
     in_both = [bit for bit in bits if bit in writer.values and bit in reader.values]
@@ -97,7 +99,8 @@ def _arrange(
     return order, dict(zip(outside, unused, strict=False))
 
 
-def relayout(read: Reader, source: Position, wanted: Position, dtype: DType) -> Registers:
+def relayout(read: Reader, source: LinearLayout, wanted: LinearLayout, dtype: DType) -> Registers:
+    """Convert a tile from the layout `source` to `wanted`, through shared memory."""
     bits = sorted(bit for bit in source.threads + source.values if bit)
     in_both, rounds = [bit for bit in bits if bit in source.values and bit in wanted.values], list[int]()
     while in_both and dtype.itemsize << (len(bits) - len(rounds)) > _ROUND_BYTES:
@@ -118,7 +121,7 @@ def relayout(read: Reader, source: Position, wanted: Position, dtype: DType) -> 
 
 
 def shuffle(value: Value, thread: Value) -> Any:
-    """`tz.shuffle`, which reaches across the whole workgroup."""
+    """Expand `tz.shuffle`, which reaches across the whole workgroup."""
     target = current().target
     if target.threads == target.wave_size:
         return wave_shuffle(value, thread)
@@ -127,3 +130,42 @@ def shuffle(value: Value, thread: Value) -> Any:
     perform("store", moved(memory, thread_id() * value.type.size), value)
     synchronize()
     return emit("load", (moved(memory, thread * value.type.size),), value.type)
+
+
+def _fold(name: str, read: Reader, position: LinearLayout, kept: list[int]) -> Any:
+    parts = [read(each) for each in position.split(kept)]
+    while len(parts) > 1:
+        parts = [combine(name, *pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+def expand_reduce(op: Op, fragments: Fragments) -> Registers:
+    """Reduce within each thread, then across the lanes of a wave, then across waves.
+
+    Threads that end with the same element combine its parts in the same order, so they agree bit for bit.
+    """
+    (tile,), name, axis = op.operands, op.attrs["combine"], op.attrs["axis"]
+    position, reduced = LinearLayout.of(tile.type.layout), axis_bits(tile.type.shape, axis)
+    kept = [bit for bit in position.values if bit not in reduced]
+    total = _fold(name, partial(fragments.read, tile), position, kept)
+
+    lane_bits = len(bits_of(current().target.wave_size))
+    for bit, weight in enumerate(position.threads[:lane_bits]):
+        if weight in reduced:
+            total = combine(name, total, wave_shuffle(total, lane_id() ^ (1 << bit)))
+
+    between_waves = [weight for weight in position.threads[lane_bits:] if weight in reduced]
+    if between_waves:
+        remaining = [bit for bit in position.threads if bit and bit not in reduced]
+        order = kept + between_waves + remaining
+        partials = LinearLayout(tuple(bit if bit in order else 0 for bit in position.threads), tuple(kept))
+        everyones = LinearLayout(
+            tuple(bit if bit in remaining else 0 for bit in position.threads), (*kept, *between_waves)
+        )
+        placement = Placement(scratch(1 << len(order), tile.type.dtype), order)
+        synchronize()
+        placement.write(partials, Registers([(partials, total)]))
+        synchronize()
+        total = _fold(name, Registers(placement.read(everyones)), everyones, kept)
+    result = position._replace(values=tuple(kept)).mapped(without_axis(tile.type.shape, axis))
+    return Registers([(result, total)])

@@ -1,4 +1,4 @@
-"""A tile's matrix product, as each wave's atoms."""
+"""Expands a dot into each wave's matrix atoms."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from terrazzo.lang.core.promotion import coerce
 from terrazzo.lang.ops.instructions import schedule_fence
 from terrazzo.lang.ops.maths import fma
 from terrazzo.lang.ops.tile_layouts import axis_bits, offsets_of
-from terrazzo.passes.gpu.dot_plan import COLUMNS, DEPTH, ROWS, A, B, C, DotPlan
+from terrazzo.passes.gpu.dot_plan import A, B, C, DotPlan, K, M, N
 from terrazzo.passes.gpu.exchange import Placement, scratch, synchronize
 from terrazzo.passes.gpu.fragments import Fragments, Registers
-from terrazzo.passes.gpu.positions import Position, onto_axis
 from terrazzo.passes.gpu.tile_access import moved
+from terrazzo.passes.layout.linear import LinearLayout, onto_axis
 
 Corner = tuple[int, int]
 
 # Registers of unscaled products that wait for their multiply-adds. This many outlast the atom's latency.
 _PRODUCTS_IN_FLIGHT = 16
-# This many accumulators take turns, so that no atom waits for the one before it.
+# This many accumulators are interleaved, so that no atom waits for the one before it.
 _INDEPENDENT_ATOMS = 4
 
 
@@ -40,12 +40,12 @@ class _Dot:
     def __init__(self, op: Op, fragments: Fragments) -> None:
         self.plan: DotPlan = op.attrs["plan"]
         self.tiles, self.fragments = op.operands, fragments
-        rows, columns, self.depths = (offsets_of(self.plan.steps(each)) for each in (ROWS, COLUMNS, DEPTH))
+        rows, columns, self.depths = (offsets_of(self.plan.steps(each)) for each in (M, N, K))
         # The lines of the inner loop stay in registers throughout, so it is the shorter.
         self.corners = [(row, column) for row in rows for column in columns]
         if len(rows) < len(columns):
             self.corners.sort(key=lambda corner: corner[::-1])
-        self.lines: dict[Position, Registers] = {}
+        self.lines: dict[LinearLayout, Registers] = {}
 
     def line(self, operand: int, corner: Corner) -> Registers:
         position = self.plan.line(operand, *corner)
@@ -76,7 +76,7 @@ class _Dot:
         return totals
 
     def rescaled(self) -> dict[Corner, Any]:
-        """Each product starts from zero, and is scaled into the total while later atoms are running.
+        """Start each partial product from zero, and scale it into the total while later atoms run.
 
         Loads of later operands go in the same gaps. Left to itself, LLVM would put all the atoms first,
         and hold every product in registers.
@@ -106,7 +106,7 @@ class _Dot:
         return totals
 
     def by_multiply_adds(self) -> Registers:
-        """Without a matrix unit: both operands go to shared memory, k-major, and a loop runs along k."""
+        """Multiply without a matrix unit: stage both operands in shared memory, and loop along K."""
         (rows, columns, depth), result = self.plan.shape, self.plan.whole(C)
         memory = scratch((rows + columns) * depth, self.plan.atom.operand_dtype)
         # The larger goes first, which keeps the other aligned.
@@ -114,7 +114,7 @@ class _Dot:
         synchronize()
         for direction, tile in enumerate(self.tiles[:2]):
             order = axis_bits(tile.type.shape, direction) + axis_bits(tile.type.shape, 1 - direction)
-            held = Position.of(tile.type.layout)
+            held = LinearLayout.of(tile.type.layout)
             Placement(moved(memory, firsts[direction]), order).write(held, partial(self.fragments.read, tile))
         synchronize()
 
@@ -124,7 +124,7 @@ class _Dot:
             return Registers(line.read(wanted.distinct()))(wanted)
 
         def step(k: Any, total: Any) -> Any:
-            a, b = factor(ROWS, k), factor(COLUMNS, k)
+            a, b = factor(M, k), factor(N, k)
             return fma(a, b, total) if total.dtype.is_float else a * b + total
 
         return Registers([(result, count_up(depth, step, self.fragments.read(self.tiles[C], result)))])

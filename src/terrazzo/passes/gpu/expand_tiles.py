@@ -1,4 +1,4 @@
-"""Turns tile operations into each thread's operations on short vectors."""
+"""The GPU's tile expander: it turns tile operations into each thread's operations on short vectors."""
 
 from __future__ import annotations
 
@@ -15,14 +15,13 @@ from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.grid import thread_id
 from terrazzo.lang.ops.tile_layouts import bits_of
 from terrazzo.passes.gpu import exchange
+from terrazzo.passes.gpu.analysis import KnownValues
 from terrazzo.passes.gpu.dot_plan import C
 from terrazzo.passes.gpu.expand_dot import expand_dot
-from terrazzo.passes.gpu.expand_reduce import expand_reduce
 from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers
-from terrazzo.passes.gpu.known_values import KnownValues
-from terrazzo.passes.gpu.positions import VIEWS, Position
 from terrazzo.passes.gpu.tile_access import TileAccess, moved
-from terrazzo.passes.layout_groups import tiles_of
+from terrazzo.passes.layout.assignment import tiles_of
+from terrazzo.passes.layout.linear import VIEWS, LinearLayout
 from terrazzo.passes.rewriting import Rewriter
 
 # Past this, most of a tile would be spilled, and LLVM would take minutes.
@@ -32,7 +31,7 @@ _MAX_DEFERRED = 100  # reading them recurses
 
 
 def expand_tiles(function: Function, target: Target) -> None:
-    """The report counts the conversions that move data between threads."""
+    """Expand a function's tiles, and report the conversions that move data between threads."""
     expansion = _Expansion(function, target)
     types = [op.result.type for op in function.body.walk() if op.name in ("load_tile", "dot")]
     bits = (type.layout[1].size * type.dtype.bits for type in types if type.layout is not None)
@@ -44,48 +43,45 @@ def expand_tiles(function: Function, target: Target) -> None:
             op.results, block.params = expansion.in_pieces(op.results), expansion.in_pieces(block.params)
 
 
-def _left_to_dots(block: Block, uses: Counter[Var]) -> set[Op]:
-    """The loads from shared memory, and arithmetic, that only make one dot's a and b, with no write between.
+def _deferred_to_dots(block: Block, uses: Counter[Var]) -> set[Op]:
+    """Find the shared-memory loads and arithmetic that feed only one dot's a and b, with no write between.
 
-    The dot does them as it goes, so that only some of each operand is in registers at a time.
+    The dot performs these as it goes, so that only part of each operand is in registers at a time.
     """
     found: set[Op] = set()
-    wanted, room = Counter[Var](), 0
+    wanted, budget = Counter[Var](), 0
     for op in reversed(block.ops):
         is_shared_load = op.name == "load_tile" and op.operands[0].type.space == "shared"
         may_wait = (
             is_shared_load or op.name in VIEWS or SPECS[op.name].is_elementwise
         ) and op.result.type.is_tile
         if op.name == "dot" and op.attrs["atom"].threads > 1:
-            wanted, room = Counter(op.operands[:C]), _MAX_DEFERRED
+            wanted, budget = Counter(op.operands[:C]), _MAX_DEFERRED
         elif SPECS[op.name].has_effects:
-            room = 0
-        elif room and may_wait and wanted[op.result] == uses[op.result]:
+            budget = 0
+        elif budget and may_wait and wanted[op.result] == uses[op.result]:
             found.add(op)
             wanted.update(op.operands)
-            room -= 1
+            budget -= 1
         for inner in op.blocks:
-            found |= _left_to_dots(inner, uses)
+            found |= _deferred_to_dots(inner, uses)
     return found
 
 
 class _Expansion:
     def __init__(self, function: Function, target: Target) -> None:
-        self.rewriter, self.fragments, self.known = (
-            Rewriter(function, target),
-            Fragments(),
-            KnownValues(function),
-        )
+        self.rewriter, self.fragments = Rewriter(function, target), Fragments()
+        self.known = KnownValues(function)
         ops = list(function.body.walk())
-        self.deferred = _left_to_dots(function.body, Counter(var for op in ops for var in op.operands))
+        self.deferred = _deferred_to_dots(function.body, Counter(var for op in ops for var in op.operands))
         # An accumulator is kept in the pieces that its atom takes.
         dots = [op for op in ops if op.name == "dot" and op.attrs["atom"].threads > 1]
         self.piece_bits = {op.result.type.layout: len(op.attrs["plan"].one(C).values) for op in dots}
         self.received: dict[Var, list[Var]] = {}
         self.conversions = 0
 
-    def pieces(self, type: Type) -> list[Position]:
-        whole = Position.of(type.layout)
+    def pieces(self, type: Type) -> list[LinearLayout]:
+        whole = LinearLayout.of(type.layout)
         return whole.split(whole.values[: self.piece_bits.get(type.layout, _PIECE_BITS)])
 
     def in_pieces(self, variables: list[Var]) -> list[Var]:
@@ -122,7 +118,7 @@ class _Expansion:
         return Registers((piece, read(piece)) for piece in self.pieces(type))
 
     def control(self, op: Op) -> None:
-        """A tile crosses a jump as its pieces."""
+        """Pass each tile across a jump as its short vectors."""
         for tile in tiles_of([op]):
             pieces = self.pieces(tile.type)
             self.received[tile] = [
@@ -143,9 +139,9 @@ class _Expansion:
             op.operands = passed
         self.rewriter.keep(op, self.handle)
 
-    def deliver(self, tile: Var, read: Reader, source: Position) -> None:
-        """Gives the tile these contents, which have to move if other threads hold them."""
-        wanted = Position.of(tile.type.layout)
+    def deliver(self, tile: Var, read: Reader, source: LinearLayout) -> None:
+        """Give a tile the contents of `read`, moving them between threads if the layouts differ."""
+        wanted = LinearLayout.of(tile.type.layout)
         if wanted.threads != source.threads:
             read = exchange.relayout(read, source, wanted, tile.type.dtype)
             self.conversions += 1
@@ -156,14 +152,14 @@ class _Expansion:
         self.deliver(
             op.result,
             partial(self.fragments.read, tile),
-            Position.of(tile.type.layout or op.result.type.layout),
+            LinearLayout.of(tile.type.layout or op.result.type.layout),
         )
 
     def dot(self, op: Op) -> None:
         self.fragments.readers[op.result] = expand_dot(op, self.fragments)
 
     def reduce(self, op: Op) -> None:
-        result = expand_reduce(op, self.fragments)
+        result = exchange.expand_reduce(op, self.fragments)
         position, values = result.pieces[0]
         if op.result.type.is_tile:
             self.deliver(op.result, result, position)
@@ -171,10 +167,10 @@ class _Expansion:
             self.rewriter.replace(op, values[0])
 
     def load_tile(self, op: Op) -> None:
-        def load(position: Position) -> Registers:
+        def load(position: LinearLayout) -> Registers:
             return TileAccess(op, position, self.fragments, self.known).load()
 
-        def load_later(position: Position) -> Value:
+        def load_later(position: LinearLayout) -> Value:
             builder = self.rewriter.builder
             reader_location, builder.location = builder.location, op.location
             values: Value = load(position)(position)
@@ -183,12 +179,12 @@ class _Expansion:
 
         is_deferred = op in self.deferred
         self.fragments.readers[op.result] = (
-            load_later if is_deferred else load(Position.of(op.result.type.layout))
+            load_later if is_deferred else load(LinearLayout.of(op.result.type.layout))
         )
 
     def store_tile(self, op: Op) -> None:
         tile = op.operands[1]
-        access = TileAccess(op, Position.of(tile.type.layout), self.fragments, self.known)
+        access = TileAccess(op, LinearLayout.of(tile.type.layout), self.fragments, self.known)
         access.store(partial(self.fragments.read, tile))
 
     def print(self, op: Op) -> None:
@@ -202,7 +198,7 @@ class _Expansion:
             memory = exchange.scratch(sum(sizes) // dtype.itemsize, dtype)  # these all start at one address
             copies[tile] = moved(memory, sum(sizes[:number]) // dtype.itemsize)
             placement = exchange.Placement(copies[tile], bits_of(tile.type.size))
-            placement.write(Position.of(tile.type.layout), partial(self.fragments.read, tile))
+            placement.write(LinearLayout.of(tile.type.layout), partial(self.fragments.read, tile))
         exchange.synchronize()
         operands = [copies.get(var, Value(var)) for var in op.operands]
         branch(thread_id() == 0, lambda: perform("print", *operands, **op.attrs))

@@ -1,26 +1,39 @@
-"""A thread's part of each tile, and how to get a vector of it."""
+"""Fragments: the part of each tile that one GPU thread holds in its registers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from terrazzo.formats.dtypes import int64
+from terrazzo.formats.dtypes import int32, int64
 from terrazzo.ir.nodes import Block, Op, Var
 from terrazzo.ir.types import vector_type
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.promotion import coerce
 from terrazzo.lang.core.values import Value, emit
+from terrazzo.lang.ops.grid import thread_id
+from terrazzo.lang.ops.tile_layouts import mode_of
 from terrazzo.lang.ops.vectors import concat, permute, vector
-from terrazzo.passes.gpu.positions import VIEWS, Position, onto_source, thread_offset
+from terrazzo.passes.layout.linear import VIEWS, LinearLayout, onto_source
 
-Reader = Callable[[Position], Any]
+Reader = Callable[[LinearLayout], Any]
+
+
+def thread_offset(weights: Sequence[int]) -> Any:
+    """Trace the offset that this thread's index adds: an int32, or the constant 0."""
+    return mode_of(weights)(thread_id().to(int32)) if any(weights) else 0
+
+
+def is_first_copy(weights: Sequence[int]) -> Any:
+    """Trace whether this thread is the first of those that hold the same elements."""
+    repeats = sum(1 << bit for bit, weight in enumerate(weights) if not weight)
+    return thread_id() & repeats == 0 if repeats else True
 
 
 class Registers:
-    """Vectors that are already computed, all for one arrangement of threads."""
+    """A reader over vectors that are already computed, and that share their thread weights."""
 
-    def __init__(self, pieces: Iterable[tuple[Position, Any]]) -> None:
+    def __init__(self, pieces: Iterable[tuple[LinearLayout, Any]]) -> None:
         self.pieces = list(pieces)
         self.threads = self.pieces[0][0].threads
         self.places = {
@@ -29,7 +42,7 @@ class Registers:
             for lane, offset in enumerate(position.offsets)
         }
 
-    def __call__(self, position: Position) -> Any:
+    def __call__(self, position: LinearLayout) -> Any:
         assert position.threads == self.threads
         places = [self.places[offset] for offset in position.offsets]
         used = {number: order for order, number in enumerate(dict.fromkeys(number for number, _ in places))}
@@ -39,13 +52,13 @@ class Registers:
 
 
 class Fragments:
-    """A reader for each tile. Those of views and of computed tiles do their work when they are called."""
+    """A reader for each tile. Views and rematerialized tiles are computed when they are read."""
 
     def __init__(self) -> None:
         self.readers: dict[Var, Reader] = {}
-        self.known: dict[tuple[Block, Var, Position], Any] = {}
+        self.known: dict[tuple[Block, Var, LinearLayout], Any] = {}
 
-    def read(self, tile: Var, position: Position) -> Any:
+    def read(self, tile: Var, position: LinearLayout) -> Any:
         key, distinct = (current().block, tile, position), position.distinct()
         if key not in self.known:
             read = (
@@ -56,8 +69,8 @@ class Fragments:
             self.known[key] = read(position)
         return self.known[key]
 
-    def compute(self, op: Op, position: Position) -> Any:
-        """A vector of the result of an elementwise operation, a view, a constant or an iota."""
+    def compute(self, op: Op, position: LinearLayout) -> Any:
+        """Compute a vector of the result of an elementwise operation, a view, a constant or an iota."""
         type = vector_type(op.result.type.dtype, 1 << len(position.values))
         if op.name == "iota":
             return vector(position.offsets, int64) + thread_offset(position.threads)

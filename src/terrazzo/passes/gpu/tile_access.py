@@ -1,4 +1,4 @@
-"""A tile's loads and stores, as each thread's vectors of adjacent elements."""
+"""Expands a tile's loads and stores into each thread's vector accesses, called runs, with bounds masks."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from terrazzo.lang.core.promotion import coerce, is_constant
 from terrazzo.lang.core.values import Value, emit, perform
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
 from terrazzo.lang.ops.vectors import vector
-from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers
-from terrazzo.passes.gpu.known_values import KnownValues
-from terrazzo.passes.gpu.positions import Position, is_first_copy, onto_axis, thread_offset
+from terrazzo.passes.gpu.analysis import KnownValues
+from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers, is_first_copy, thread_offset
+from terrazzo.passes.layout.linear import LinearLayout, onto_axis
 
 
 def contiguous_axis(access: Op, known: KnownValues) -> int | None:
-    """The axis along which a tile's elements are adjacent in memory."""
+    """Return the axis along which an access's elements are adjacent in memory, if there is one."""
     tile = access.result if access.results else access.operands[1]
     axes = zip(tile.type.shape, access.operands[2:-1:3], access.operands[4::3], strict=True)
     found = [
@@ -42,15 +42,15 @@ def moved(pointer: Value, offset: Any) -> Value:
 
 
 def xor_address(pointer: Value, varying: Any, varying_bits: int, constant: int) -> Value:
-    """`pointer + (varying ^ constant)`, in a form that leaves most of the constant to the instruction."""
+    """Trace `pointer + (varying ^ constant)`, leaving most of the constant as an immediate offset."""
     overlap = constant & varying_bits
     return moved(moved(pointer, varying ^ overlap if overlap else varying), constant - overlap)
 
 
 class TileAccess:
-    """One load_tile or store_tile, for the elements at one position."""
+    """One load_tile or store_tile, for the elements that `position` selects."""
 
-    def __init__(self, op: Op, position: Position, fragments: Fragments, known: KnownValues) -> None:
+    def __init__(self, op: Op, position: LinearLayout, fragments: Fragments, known: KnownValues) -> None:
         self.op, self.position, self.fragments, self.known = op, position, fragments, known
         self.type = (op.result if op.results else op.operands[1]).type
         self.pointer, self.swizzle = Value(op.operands[0]), op.attrs["swizzle"]
@@ -68,7 +68,7 @@ class TileAccess:
         self.own = [thread_offset(position.mapped(bits).threads) for bits in self.axes]
 
     def _aligned_elements(self) -> int:
-        """What is sure to divide the offset of each row's first element, counted from an aligned address."""
+        """Return the alignment, in elements, that the first element of every row is known to have."""
         steps = [
             each for axis, each in enumerate(self.strides) if axis != self.along and self.type.shape[axis] > 1
         ]
@@ -118,15 +118,15 @@ class TileAccess:
         )
         return self.op.attrs["checked"] and not is_inside
 
-    def _index(self, axis: int, run: Position) -> tuple[Any, int]:
-        """The run's first index: the part that varies, and a constant that adds to it."""
+    def _index(self, axis: int, run: LinearLayout) -> tuple[Any, int]:
+        """Return a run's first index along an axis, as a part that varies and a constant."""
         position, start = run.mapped(self.axes[axis]), self.starts[axis]
         if isinstance(start, Var):
             return self.fragments.read(start, position._replace(values=()))[0], 0
         own = self.own[axis]
         return start + (own if is_constant(own) else own.to(int64)), position.first
 
-    def _is_inside(self, run: Position, lanes: Any = 0) -> Any:
+    def _is_inside(self, run: LinearLayout, lanes: Any = 0) -> Any:
         tests = [True]
         for axis in filter(self._is_masked, range(len(self.axes))):
             varying, constant = self._index(axis, run)
@@ -134,8 +134,8 @@ class TileAccess:
             tests.append((index >= 0) & (index < self.extents[axis]))
         return reduce(and_, tests)
 
-    def _offset(self, run: Position) -> tuple[Any, Any]:
-        """In the same two parts as `_index`."""
+    def _offset(self, run: LinearLayout) -> tuple[Any, Any]:
+        """Return a run's offset in memory, as a part that varies and a constant."""
         parts = [self._index(axis, run) for axis in range(len(self.axes))]
         varying, constant = (
             sum(
@@ -147,7 +147,7 @@ class TileAccess:
         )
         return varying, constant
 
-    def _address(self, run: Position) -> Value:
+    def _address(self, run: LinearLayout) -> Value:
         if self.swizzle is None:
             return reduce(moved, self._offset(run), self.pointer)
         if all(map(is_constant, (*self.starts, *self.strides, self.origin))):
@@ -172,16 +172,18 @@ class TileAccess:
                 )
         return moved(self.pointer, self.swizzle(self.origin + sum(self._offset(run))))
 
-    def _elements(self, run: Position) -> tuple[Value, Value, Value]:
-        """The first operands of a gather or scatter of the run."""
+    def _elements(self, run: LinearLayout) -> tuple[Value, Value, Value]:
+        """Return the pointer, offsets and mask for a gather or scatter of a run."""
         lanes, (varying, constant) = vector(range(self.run), int64), self._offset(run)
         mask = coerce(self._is_inside(run, lanes), vector_type(bool_, self.run))
         if self.swizzle is not None:
             return self.pointer, self.swizzle(self.origin + varying + constant + lanes), mask
         return moved(moved(self.pointer, varying), constant), lanes, mask
 
-    def _either(self, whole: Callable[[Position], Any], ragged: Callable[[Position], Any]) -> Sequence[Any]:
-        def each_run(move: Callable[[Position], Any]) -> list[Any]:
+    def _either(
+        self, whole: Callable[[LinearLayout], Any], ragged: Callable[[LinearLayout], Any]
+    ) -> Sequence[Any]:
+        def each_run(move: Callable[[LinearLayout], Any]) -> list[Any]:
             return [move(run) for run in self.runs]
 
         result: Sequence[Any] = branch(
@@ -197,7 +199,7 @@ class TileAccess:
         type = vector_type(self.type.dtype, self.run)
         fill = coerce(Value(self.op.operands[1]), type)
 
-        def whole(run: Position) -> Any:
+        def whole(run: LinearLayout) -> Any:
             return branch(
                 self._is_inside(run),
                 lambda: emit("load", (self._address(run),), type, align=self._align),
@@ -210,7 +212,7 @@ class TileAccess:
     def store(self, read: Reader) -> None:
         values = {run: read(run) for run in self.runs}
 
-        def whole(run: Position) -> None:
+        def whole(run: LinearLayout) -> None:
             branch(
                 self._is_inside(run),
                 lambda: perform("store", self._address(run), values[run], align=self._align),

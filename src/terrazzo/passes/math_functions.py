@@ -1,4 +1,7 @@
-"""exp, log and tanh for float32, within a few units in the last place. LLVM would call libm for each lane."""
+"""Math functions in the kernel language, for which LLVM would call libm on each lane.
+
+exp, log and tanh are for float32, within a few units in the last place. GPUs also need `remainder`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +9,8 @@ from typing import Any
 
 from terrazzo.formats.dtypes import float32, int32
 from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.frontend.functions import function
+from terrazzo.lang.ops import reductions
 from terrazzo.lang.ops.maths import fma
 
 _LN2 = math.log(2)
@@ -29,11 +34,11 @@ def _limited(x: Any, limit: float) -> Any:
     return where(x < -limit, -limit, where(x > limit, limit, x))
 
 
-def _scaled_exp(remainder: Any, rounded: Any) -> Any:
-    """exp(remainder) * 2**n, in two factors so that results may be subnormal or overflow."""
+def _scaled_exp(reduced: Any, rounded: Any) -> Any:
+    """exp(reduced) * 2**n, in two factors so that results may be subnormal or overflow."""
     n = rounded.bitcast(int32) - _ROUNDER_BITS
     first, second = (((part + 127) << 23).bitcast(float32) for part in (n >> 1, n - (n >> 1)))
-    return _polynomial(remainder, [1 / math.factorial(power) for power in range(8)]) * first * second
+    return _polynomial(reduced, [1 / math.factorial(power) for power in range(8)]) * first * second
 
 
 def exp(x: Any) -> Any:
@@ -79,3 +84,21 @@ def tanh(x: Any) -> Any:
     near_zero = fma(size * square, _polynomial(square, _TANH_SERIES), size)
     magnitude = where(size < 0.5, near_zero, 1.0 - 2.0 / (exp(size + size) + 1.0))
     return (magnitude.bitcast(int32) | (x.bitcast(int32) & -(1 << 31))).bitcast(float32)
+
+
+@function
+def _anywhere(condition: Any) -> Any:
+    return reductions.any(condition) if condition.shape else condition
+
+
+@function
+def remainder(a: Any, b: Any) -> Any:
+    """The exact remainder by long division: each subtraction is of numbers within a factor of two."""
+    rest, divisor = abs(a), abs(b)
+    is_defined = (rest < math.inf) & (divisor > 0)
+    multiple = divisor
+    while _anywhere(is_defined & (multiple * 2 <= rest)):
+        multiple = where(multiple * 2 <= rest, multiple * 2, multiple)
+    while _anywhere(is_defined & (rest >= divisor)):
+        rest, multiple = where((rest >= multiple) & (rest >= divisor), rest - multiple, rest), multiple / 2
+    return where(is_defined, where(a < 0, -rest, where(a == 0, a, rest)), math.nan)

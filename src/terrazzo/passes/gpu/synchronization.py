@@ -1,13 +1,9 @@
-"""Makes a kernel that never asks which thread it is behave as on a CPU: as one program for each workgroup.
-
-Its accesses to global memory happen in order, and its atomics and prints happen once. All its threads take
-the same paths, so a barrier is safe anywhere in it. Shared memory stays the author's to order.
-"""
+"""The GPU passes that order memory: implicit barriers, split barriers, and the counts of copy waits."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Hashable
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -19,18 +15,21 @@ from terrazzo.lang.core.promotion import coerce
 from terrazzo.lang.core.values import Value, emit, perform
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.grid import barrier, thread_id
-from terrazzo.passes.gpu.known_values import KnownValues
-from terrazzo.passes.gpu.loop_motion import LoopMotion
-from terrazzo.passes.gpu.positions import Position
+from terrazzo.passes.gpu.analysis import LOADS, KnownValues, LoopMotion
+from terrazzo.passes.layout.linear import LinearLayout
 from terrazzo.passes.rewriting import Rewriter
 
 _ABOUT_THREADS = {"thread_id", "wave_id", "shuffle", "wave_shuffle", "copy"}
-_READS = {"load", "load_part", "gather", "load_tile"}
-_WRITES = {"store", "store_part", "scatter", "store_tile"}
+_STORES = {"store", "store_part", "scatter", "store_tile"}
 _MAX_COMPARED_DEPTH = 12
 
 
-def keep_sequence(function: Function, target: Target) -> None:
+def insert_barriers(function: Function, target: Target) -> None:
+    """Make a kernel that never asks for its thread behave as on a CPU: as one program for each workgroup.
+
+    Its global accesses then happen in order, and its atomics and prints happen once. All of its threads take
+    the same paths, so a barrier is safe anywhere in it. Ordering shared memory is left to the author.
+    """
     ops = list(function.body.walk())
     if any(op.name in _ABOUT_THREADS for op in ops):
         return
@@ -82,32 +81,32 @@ class _Hazards:
         self.motion = cache(partial(LoopMotion, known=KnownValues(function)))
 
     def _formula(self, var: Var, depth: int = _MAX_COMPARED_DEPTH) -> Hashable:
-        """Equal for values that are computed alike."""
+        """Return a key that is equal for values that are computed alike."""
         op = self.definitions.get(var)
-        if op is None or not depth or op.name in _READS or SPECS[op.name].has_effects:
+        if op is None or not depth or op.name in LOADS or SPECS[op.name].has_effects:
             return var
         return op.name, var.type, repr(op.attrs), *(self.formula(each, depth - 1) for each in op.operands)
 
     def tensor(self, access: Op) -> Var | None:
-        """The argument that it reaches, or None if that depends on the path."""
+        """Return the argument that an access reaches, or None if that depends on the path."""
         pointer = access.operands[0]
         while pointer in self.definitions:
             pointer = self.definitions[pointer].operands[0]
         return None if pointer in self.joined else pointer
 
     def conflict(self, earlier: Op, loop: Op | None, later: Op) -> bool:
-        if earlier.name in _READS and later.name in _READS:
+        if earlier.name in LOADS and later.name in LOADS:
             return False
         first, second = _tile_of(earlier), _tile_of(later)
         tensors = self.tensor(earlier), self.tensor(later)
         is_one_tensor = tensors[0] is tensors[1] or None in tensors
         if first is None and second is None:
             # Each thread does the whole access, so the last store of all is the last of some thread.
-            may_be_in_place = earlier.name in _READS and earlier.operands[0].type == later.operands[0].type
+            may_be_in_place = earlier.name in LOADS and earlier.operands[0].type == later.operands[0].type
             return earlier is not later and (is_one_tensor or may_be_in_place)
         if first is None or second is None:
             return is_one_tensor
-        threads = [Position.of(tile.type.layout).threads for tile in (first, second)]
+        threads = [LinearLayout.of(tile.type.layout).threads for tile in (first, second)]
         is_alike = first.type.shape == second.type.shape and threads[0] == threads[1]
         stays_in_its_thread = is_alike and (all(threads[0]) or earlier.name == later.name)
         if is_one_tensor:
@@ -119,11 +118,11 @@ class _Hazards:
                 return True
             return loop is not None and not self.motion(loop).moves_by_whole_tiles(later, second.type.shape)
         # An output may be given the memory of an input, to work in place.
-        return earlier.name in _READS and first.type.dtype is second.type.dtype and not stays_in_its_thread
+        return earlier.name in LOADS and first.type.dtype is second.type.dtype and not stays_in_its_thread
 
     def scan(self, block: Block, pending: frozenset[_Earlier]) -> None:
         for op in block.ops:
-            if op.name in _READS | _WRITES and op.operands[0].type.space == "global":
+            if op.name in LOADS | _STORES and op.operands[0].type.space == "global":
                 if op in self.need_barriers or any(self.conflict(*earlier, op) for earlier in pending):
                     self.need_barriers.add(op)
                     pending = frozenset()
@@ -142,3 +141,63 @@ class _Hazards:
                     for inner in op.blocks:
                         self.scan(inner, entering)
                 pending = self.arriving[op, "leave"]
+
+
+def barriers_of(function: Function) -> list[Op]:
+    return [op for op in function.body.walk() if op.name == "barrier"]
+
+
+def join_interrupted_barriers(function: Function, written: Collection[Op]) -> None:
+    """Make split barriers whole if the compiler has put a barrier between an arrive and its wait.
+
+    No barrier may stand there. `written` are the barriers that the author wrote.
+    """
+    barriers, is_open, is_interrupted = barriers_of(function), False, False
+    for op in barriers:
+        is_interrupted |= is_open and op not in written
+        is_open = {"arrive": True, "wait": False}.get(op.attrs["phase"], is_open)
+    if not is_interrupted:
+        return
+    arrivals = {op for op in barriers if op.attrs["phase"] == "arrive"}
+    for block in [function.body, *(block for op in function.body.walk() for block in op.blocks)]:
+        block.ops = [op for op in block.ops if op not in arrivals]
+    for op in barriers:
+        op.attrs["phase"] = "both"
+
+
+def count_copies(function: Function) -> None:
+    """Give each wait for copy groups its `counts`: for each hardware counter, the copies left in flight.
+
+    A count that is too low only waits longer. So each group counts as the smallest that the kernel commits,
+    and of that only the copies that are sure to run. A thread also waits for its copies before it ends.
+    """
+    ops = list(function.body.walk())
+    atoms = [op.attrs["atom"] for op in ops if op.name == "copy" and op.attrs["atom"].is_asynchronous]
+    blocks = [function.body, *(block for op in ops for block in op.blocks)]
+    groups = [group for block in blocks for group in _copy_groups(block)]
+    least = {
+        atom.counter: min((group[atom.counter] for group in groups), default=0)
+        for atom in atoms
+        if atom.counter
+    }
+    for block in blocks:
+        if atoms and block.ops[-1].name == "return":
+            where = block.ops[-1].location
+            block.ops[-1:-1] = [
+                Op("commit_copies", location=where),
+                Op("await_copies", [], [], {"pending": 0}, [], where),
+            ]
+    for op in function.body.walk():
+        if op.name == "await_copies":
+            op.attrs["counts"] = {counter: count * op.attrs["pending"] for counter, count in least.items()}
+
+
+def _copy_groups(block: Block) -> list[Counter[str]]:
+    groups, group = [], Counter[str]()
+    for op in block.ops:
+        if op.name == "copy" and op.attrs["atom"].always_counts:
+            group[op.attrs["atom"].counter] += 1
+        elif any(inner.name == "commit_copies" for inner in Block(ops=[op]).walk()):
+            groups += [group] if op.name == "commit_copies" else []
+            group = Counter()
+    return groups

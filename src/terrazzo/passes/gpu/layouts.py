@@ -1,0 +1,124 @@
+"""Layout preferences on a GPU.
+
+In order: a dot's accumulator and scales, a coalesced load from global memory, a dot's operands, a coalesced
+store. Choices spread through broadcasts, transposes, reshapes and reductions. Cheap tiles that are computed
+from indices and scalars alone are rematerialized by each reader.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from terrazzo.ir.nodes import Function, Op, Var
+from terrazzo.ir.spec import SPECS
+from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.ops.tile_layouts import coalesced_layout
+from terrazzo.layout import Layout
+from terrazzo.passes.gpu.analysis import KnownValues
+from terrazzo.passes.gpu.dot_plan import A, C, DotPlan
+from terrazzo.passes.gpu.tile_access import contiguous_axis
+from terrazzo.passes.layout.assignment import LayoutAssignment
+from terrazzo.passes.layout.linear import VIEWS, BitMap, LinearLayout, onto_axis, onto_source, without_axis
+
+# A tile that takes more operations than this to compute is kept in registers, not rematerialized.
+_MAX_RECOMPUTED = 24
+
+
+class GpuLayouts(LayoutAssignment):
+    hoists_conversions = True  # a conversion goes through shared memory, so it should stay out of loops
+
+    def __init__(self, function: Function, target: Target) -> None:
+        super().__init__(function, target)
+        self.known = KnownValues(function)
+        rows_first = _wants_whole_rows(self.ops)
+        for dot in self.dots:
+            dot.attrs["plan"] = DotPlan.of(dot, target, rows_first=rows_first)
+
+    def find_rematerialized(self) -> set[Var]:
+        costs: dict[Var, int] = {}
+        for op in self.ops:
+            is_plain = op.name in ("const", "iota", *VIEWS) or SPECS[op.name].is_elementwise
+            if is_plain and op.result.type.is_tile and op.result.type.layout is None:
+                cost = 1 + sum(costs.get(var, _MAX_RECOMPUTED) for var in op.operands if var.type.is_tile)
+                if cost <= _MAX_RECOMPUTED:
+                    costs[op.result] = cost
+        return set(costs)
+
+    def result_layout(self, dot: Op) -> Layout:
+        plan: DotPlan = dot.attrs["plan"]
+        return plan.whole(C).layout
+
+    def links(self) -> Iterator[tuple[Var, Var, BitMap]]:
+        for op in self.ops:
+            for number, tile, bits in _views(op):
+                yield tile, op.operands[number], bits
+                if op.name in VIEWS and tile.type.size == op.operands[0].type.size:
+                    yield op.operands[0], tile, {to: weight for weight, to in bits.items()}
+            if op.name == "reduce" and op.result.type.is_tile:
+                yield op.operands[0], op.result, without_axis(op.operands[0].type.shape, op.attrs["axis"])
+
+    def preferences(self) -> Iterator[tuple[Var, Layout]]:
+        for dot in self.dots:
+            yield from ((dot.operands[n], layout) for n, layout in _dot_layouts(dot).items() if n >= C)
+        loads = [op for op in self.ops if op.name == "load_tile" and op.operands[0].type.space == "global"]
+        for op in sorted(loads, key=lambda op: -op.result.type.size):
+            yield op.result, self._coalesced(op, op.result)
+        for dot in self.dots:
+            if dot.operands[A] not in self.rematerialized and (held := self.groups.layout(dot.operands[A])):
+                dot.attrs["plan"] = dot.attrs["plan"].matching(LinearLayout.of(held))
+            yield from ((dot.operands[n], layout) for n, layout in _dot_layouts(dot).items() if n < C)
+        for op in self.ops:
+            if op.name == "store_tile":
+                yield op.operands[1], self._coalesced(op, op.operands[1])
+
+    def demands(self, op: Op) -> dict[int, Layout]:
+        # A rematerialized tile is given a layout only where the operation implies none.
+        given = {}
+        for number in _taken_in_any_layout(op):
+            if (tile := op.operands[number]) in self.rematerialized:
+                default = self.target.tile_layout(tile.type.shape)
+                given[number] = self._coalesced(op, tile) if op.name == "store_tile" else default
+        implied = _dot_layouts(op) if op.name == "dot" else {}
+        for number, tile, bits in _views(op):
+            # The indices of a store follow its value, which is operand 1.
+            if (layout := given.get(1, tile.type.layout)) is not None:
+                implied[number] = LinearLayout.of(layout).mapped(bits).layout
+        return given | {n: each for n, each in implied.items() if op.operands[n] not in self.rematerialized}
+
+    def _coalesced(self, access: Op, tile: Var) -> Layout:
+        axis = contiguous_axis(access, self.known)
+        lanes = 1 if axis is None else self.target.vector_bytes // tile.type.dtype.itemsize
+        return coalesced_layout(tile.type.shape, self.target.threads, lanes, -1 if axis is None else axis)
+
+
+def _dot_layouts(dot: Op) -> dict[int, Layout]:
+    return {number: each.layout for number, each in dot.attrs["plan"].demands(dot).items()}
+
+
+def _wants_whole_rows(ops: list[Op]) -> bool:
+    """Whether a dot's result is reduced, or is the first operand of another dot, as in attention."""
+    results: set[Var] = set()
+    for op in ops:
+        if op.name in ("dot", "reduce") and op.operands[0] in results:
+            return True
+        if op.name == "dot" or (SPECS[op.name].is_elementwise and not results.isdisjoint(op.operands)):
+            results.add(op.result)
+    return False
+
+
+def _views(op: Op) -> Iterator[tuple[int, Var, BitMap]]:
+    """Yield each operand whose layout follows from another tile's: its number, that tile, and the map."""
+    if op.name in VIEWS and op.operands[0].type.is_tile:
+        yield 0, op.result, onto_source(op)
+    elif op.name in ("load_tile", "store_tile"):
+        tile = op.result if op.results else op.operands[1]
+        for axis, index in enumerate(op.operands[2:-1:3]):
+            if index.type.is_tile:
+                yield 2 + 3 * axis, tile, onto_axis(tile.type.shape, axis)
+
+
+def _taken_in_any_layout(op: Op) -> Sequence[int]:
+    """Return the numbers of the operands that need a layout, though any will do."""
+    if op.name == "dot":
+        return range(C) if op.attrs["atom"].threads == 1 else ()
+    return {"store_tile": [1], "reduce": [0], "print": range(len(op.operands))}.get(op.name, ())

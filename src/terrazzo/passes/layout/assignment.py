@@ -1,0 +1,160 @@
+"""Gives every tile a layout, and inserts a conversion wherever two layouts meet.
+
+Tiles joined by elementwise operations or by jumps form a group with one layout. A group takes the first of:
+the layout that its author named, that of a dot's result, the machine's preferences in order, and the target's
+default. Each choice spreads along the links between groups before the next is made.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator
+
+from terrazzo.ir.nodes import Block, Function, Op, Var
+from terrazzo.ir.spec import SPECS
+from terrazzo.lang.hardware.target import Target
+from terrazzo.layout import Layout
+from terrazzo.passes.layout.linear import BitMap, LinearLayout
+
+
+def tiles_of(ops: list[Op]) -> list[Var]:
+    """List the tiles that these operations define."""
+    defined = (var for op in ops for var in (*op.results, *(op.receivers if op.blocks else ())))
+    return [var for var in defined if var.type.is_tile]
+
+
+def _partners(op: Op) -> Iterator[tuple[int, Var]]:
+    """Yield the number of each operand that must share a layout with another tile, and that tile."""
+    others = [op.result] * len(op.operands) if SPECS[op.name].is_elementwise else op.receivers
+    return ((number, partner) for number, partner in enumerate(others) if partner.type.is_tile)
+
+
+class _Groups:
+    """Union-find over tiles, in which a group has at most one layout."""
+
+    def __init__(self, tiles: list[Var]) -> None:
+        self.parents = {tile: tile for tile in tiles}
+        self.layouts = {tile: tile.type.layout for tile in tiles}
+
+    def root(self, tile: Var) -> Var:
+        while self.parents[tile] is not tile:
+            self.parents[tile] = self.parents[self.parents[tile]]
+            tile = self.parents[tile]
+        return tile
+
+    def layout(self, tile: Var) -> Layout | None:
+        return self.layouts[self.root(tile)]
+
+    def suggest(self, tile: Var, layout: Layout | None) -> None:
+        root = self.root(tile)
+        if self.layouts[root] is None:
+            self.layouts[root] = layout
+
+    def join(self, a: Var, b: Var) -> None:
+        a, b = self.root(a), self.root(b)
+        if len({self.layouts[a], self.layouts[b]} - {None}) < 2:
+            self.suggest(a, self.layouts[b])
+            self.parents[b] = a
+
+
+class LayoutAssignment(ABC):
+    """The algorithm for one function. A subclass gives the preferences and demands of a kind of machine."""
+
+    # Whether a tile is converted once, where it is defined, or just before each use.
+    hoists_conversions = False
+
+    def __init__(self, function: Function, target: Target) -> None:
+        self.function, self.target = function, target
+        self.ops = list(function.body.walk())
+        self.dots = [op for op in self.ops if op.name == "dot"]
+        self.rematerialized = self.find_rematerialized()
+        self.tiles = [tile for tile in tiles_of(self.ops) if tile not in self.rematerialized]
+        self.groups = _Groups(self.tiles)
+        self._followers: defaultdict[Var, list[tuple[Var, BitMap]]] = defaultdict(list)
+        # By the tile that they follow, or by the operation that they precede.
+        self._conversions: defaultdict[Var | Op, list[Op]] = defaultdict(list)
+
+    @abstractmethod
+    def result_layout(self, dot: Op) -> Layout:
+        """Return the layout in which a dot's atoms leave its result."""
+
+    @abstractmethod
+    def preferences(self) -> Iterator[tuple[Var, Layout]]:
+        """Yield tiles with layouts that suit them, strongest first. Each takes effect as it is yielded."""
+
+    @abstractmethod
+    def demands(self, op: Op) -> dict[int, Layout]:
+        """Return the layouts in which an operation needs its operands, by their numbers."""
+
+    def links(self) -> Iterator[tuple[Var, Var, BitMap]]:
+        """Yield (tile, follower, map between them) wherever one tile's layout implies another's."""
+        return iter(())
+
+    def find_rematerialized(self) -> set[Var]:
+        """Return the tiles that get no layout, because each reader computes the elements that it needs."""
+        return set()
+
+    def assign(self) -> int:
+        """Rewrite the function in place, and return the number of conversions inserted."""
+        for dot in self.dots:
+            self.groups.suggest(dot.result, self.result_layout(dot))
+        for op in self.ops:
+            for number, partner in _partners(op):
+                if op.operands[number] not in self.rematerialized:
+                    self.groups.join(partner, op.operands[number])
+        for source, follower, bits in self.links():
+            if self.rematerialized.isdisjoint((source, follower)):
+                self._followers[self.groups.root(source)].append((follower, bits))
+        for tile in self.tiles:
+            self._spread(tile)
+        for tile, layout in self.preferences():
+            self._suggest(tile, layout)
+        for tile in sorted(self.tiles, key=lambda tile: -tile.type.size):
+            self._suggest(tile, self.target.tile_layout(tile.type.shape))
+        for tile in self.tiles:
+            tile.type = tile.type.with_layout(self.groups.layout(tile))
+
+        for op in self.ops:
+            for number, partner in _partners(op):
+                if partner.type.layout is not None and op.operands[number] not in self.rematerialized:
+                    self._convert(op, number, partner.type.layout)
+            for number, layout in self.demands(op).items():
+                self._convert(op, number, layout)
+        self._insert_conversions(self.function.body)
+        return sum(map(len, self._conversions.values()))
+
+    def _suggest(self, tile: Var, layout: Layout) -> None:
+        if tile not in self.rematerialized and self.groups.layout(tile) is None:
+            self.groups.suggest(tile, layout)
+            self._spread(tile)
+
+    def _spread(self, tile: Var) -> None:
+        pending = [tile] if self.groups.layout(tile) is not None else []
+        while pending:
+            source = pending.pop()
+            for follower, bits in self._followers[self.groups.root(source)]:
+                if self.groups.layout(follower) is None:
+                    layout = LinearLayout.of(self.groups.layout(source)).mapped(bits).layout
+                    self.groups.suggest(follower, layout)
+                    pending.append(follower)
+
+    def _convert(self, op: Op, number: int, layout: Layout) -> None:
+        tile = op.operands[number]
+        if tile.type.layout == layout:
+            return
+        planned = self._conversions[tile if self.hoists_conversions else op]
+        reusable = planned if self.hoists_conversions else ()
+        conversion = next((each for each in reusable if each.result.type.layout == layout), None)
+        if conversion is None:
+            conversion = Op("convert", [tile], [Var(tile.type.with_layout(layout))], location=op.location)
+            planned.append(conversion)
+        op.operands[number] = conversion.result
+
+    def _insert_conversions(self, block: Block) -> None:
+        def after(tiles: list[Var]) -> list[Op]:
+            return [each for tile in tiles for each in self._conversions.get(tile, ())]
+
+        ops, block.ops = block.ops, after(block.params)
+        for op in ops:
+            block.ops += [*self._conversions.get(op, ()), op, *after(op.results)]
+            for inner in op.blocks:
+                self._insert_conversions(inner)
