@@ -1,5 +1,6 @@
 """Terrazzo: a Python kernel language, and low-precision LLM operators written in it."""
 
+from functools import cache as _cache
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,7 @@ from terrazzo.formats.dtypes import (
     uint32,
     uint64,
 )
+from terrazzo.host import provider as _provider
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.values import Index, Scalar, Tile, Value, Vector
@@ -139,6 +141,7 @@ else:
 
 
 moves.install()
+_provider.install(_cache(lambda: _import_module("terrazzo.runtime.provider").JIT))
 
 __all__ = [
     "Atom",

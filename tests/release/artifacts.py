@@ -120,7 +120,7 @@ def variants(bundle):
 
 def library_header():
     """The header of a bundle of every operator, written without compiling any."""
-    from terrazzo.bundle.builder.building import _kind_name
+    from terrazzo.bundle.builder.building import parameters_of
     from terrazzo.bundle.builder.header import header
     from terrazzo.bundle.builder.project import opened_project
     from terrazzo.bundle.builder.recipe import read_recipe
@@ -130,7 +130,7 @@ def library_header():
             {
                 "kernel": kernel,
                 "variants": [{"arguments": "grid[0]=int" if program.kind == "kernel" else ""}],
-                "convention": {"parameters": [f"{p.name}:{_kind_name(p)}" for p in program.parameters]},
+                "convention": {"parameters": parameters_of(program)},
             }
             for kernel, program in project.slicer.programs.items()
         ]

@@ -78,6 +78,7 @@ SCHEMES = {
         Scheme("nvfp4", float4_e2m1fn, (1, 16), float8_e4m3fn, "tensor_scale"),
     )
 }
+"""The quantisation schemes that `tz.quantize` offers, by name."""
 
 # A GEMM sums 128 products at a time, so a group is that wide or divides it.
 GROUP_WIDTHS = (128, 64, 32, 16)

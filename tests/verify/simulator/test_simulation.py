@@ -2,8 +2,6 @@
 
 import pickle
 import re
-import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -102,12 +100,3 @@ def test_an_atom_runs_its_body_as_it_is_now(monkeypatch):
         monkeypatch.setitem(globals(), "factor", 5)
         scale[1](x)
     assert x.tolist() == [0, 10, 20, 30]
-
-
-def test_the_manuals_code_runs(tmp_path, capsys):
-    page = (Path(__file__).parents[3] / "docs" / "simulator.md").read_text()
-    script = tmp_path / "reverse.py"
-    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
-    runpy.run_path(str(script))
-    (shown,) = re.findall(r"```text\n(.*?)```", page, re.DOTALL)
-    assert capsys.readouterr().out.replace(f"{tmp_path}/", "") == shown

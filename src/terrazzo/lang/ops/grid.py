@@ -56,7 +56,7 @@ def lane_id() -> Any:
 def wave_id() -> Any:
     """This wave's index in its workgroup. The chip holds it once for the whole wave."""
     _about_threads("tz.wave_id")
-    return emit("wave_id", (), INDEX) if current().target.wave_size > 1 else thread_id()
+    return emit("wave_id", (), INDEX) if current().target.is_gpu else thread_id()
 
 
 def wave_shuffle(value: Any, lane: Any) -> Any:
@@ -69,7 +69,7 @@ def wave_shuffle(value: Any, lane: Any) -> Any:
         )
     if not (isinstance(lane, Value) and lane.type == Type(int32)):
         lane = cast(scalar_index(lane, "lane"), int32)
-    if current().target.wave_size == 1:
+    if not current().target.is_gpu:
         return value
     return Value(emit("wave_shuffle", (value, lane), value.type).var, value.weak)
 
@@ -91,7 +91,7 @@ def set_workgroup(threads: int, cluster: tuple[int, ...] = (1,)) -> None:
     builder.target = builder.target.with_workgroup(threads, (across, down, deep))
     builder.workgroup_is_settled, builder.threads_asked = True, threads
     function.threads = builder.target.threads
-    if builder.target.wave_size > 1:
+    if builder.target.is_gpu:
         function.cluster = across, down, deep
 
 

@@ -37,8 +37,7 @@ class Code:
     def __init__(self, function: Function, target: AnyTarget) -> None:
         self.params = function.body.params
         self.steps: list[Step] = []
-        machine = target.machine
-        self._fuses = machine.architecture != "x86_64" or "fma" in machine.features
+        self._fuses = target.fuses_multiply_add
         self._open_loops: list[Op] = []
         self._loop_depths: dict[Var, int] = {}
         # Each variable's last use so far: a step's number, or the loop that it has to outlive.

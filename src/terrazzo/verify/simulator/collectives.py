@@ -6,7 +6,6 @@ from typing import NoReturn
 
 import numpy as np
 
-from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.verify.simulator.arithmetic import Array
 from terrazzo.verify.simulator.batches import Batch
 from terrazzo.verify.simulator.code import Step
@@ -21,7 +20,7 @@ class Collectives:
         self.is_alive = np.ones(batch.size, bool)
         self.is_out_of_step = np.zeros(len(batch.workgroups), bool)
         target = batch.launch.target
-        self.shuffles_need_whole_wave = isinstance(target, GpuTarget) and target.vendor == "nvidia"
+        self.shuffles_need_whole_wave = target.shuffles_need_whole_wave
         # For each scope and workgroup: its arrival that no wait has followed, as a time, or 0.
         self.open = {scope: np.zeros(len(batch.workgroups), np.int64) for scope in ("workgroup", "cluster")}
         # For each workgroup: how often it has arrived for its cluster, and the times of the last two.

@@ -23,6 +23,8 @@ __all__ = ["EmulationError", "Run", "emulate", "run_code_object"]
 
 
 class Run(NamedTuple):
+    """The result of `run_code_object`: the chip and kernel that ran, and how many instructions it took."""
+
     chip: str
     kernel_name: str
     instructions: int  # Executed, by all waves together.
