@@ -103,7 +103,7 @@ if TYPE_CHECKING:
     from terrazzo.integrations.transformers import load_model
     from terrazzo.ops import QuantizedTensor, quantize
     from terrazzo.runtime import get_num_threads, kernel, program, set_num_threads, synchronize
-    from terrazzo.runtime.streams.copies import copy
+    from terrazzo.runtime.streams.dispatch import copy
     from terrazzo.runtime.streams.graph import Graph
     from terrazzo.runtime.streams.profiles import profile
     from terrazzo.runtime.streams.races import RaceError, check_streams
@@ -117,7 +117,7 @@ else:
         "integrations.transformers": ("load_model",),
         "ops": ("QuantizedTensor", "quantize"),
         "runtime": ("get_num_threads", "kernel", "program", "set_num_threads", "synchronize"),
-        "runtime.streams.copies": ("copy",),
+        "runtime.streams.dispatch": ("copy",),
         "runtime.streams.graph": ("Graph",),
         "runtime.streams.profiles": ("profile",),
         "runtime.streams.races": ("RaceError", "check_streams"),

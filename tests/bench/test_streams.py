@@ -16,11 +16,12 @@ def bench(*options):
 def test_every_contender_is_checked_and_timed(monkeypatch, quick_bench):
     for name, value in {"EXPERT": (128, 256), "EXPERTS": 3, "BATCHES": [1], "LAUNCHES": 10}.items():
         monkeypatch.setattr(streams, name, value)
-    monkeypatch.setattr(threads, "_chosen", threads._chosen)  # the benchmark sets it
     before = tz.get_num_threads()
-    goals = json.loads(bench("--seconds", "1e-6", "--json").stdout)["goals"]
+    with threads.keeping_num_threads():  # the benchmark sets the count
+        goals = json.loads(bench("--seconds", "1e-6", "--json").stdout)["goals"]
+        assert tz.get_num_threads() == before
     assert [goal["name"] for goal in goals] == ["Double buffering"] * min(2, before) + ["A launch"] * 4
-    assert all(goal["value"] > 0 for goal in goals) and tz.get_num_threads() == before
+    assert all(goal["value"] > 0 for goal in goals)
 
 
 @pytest.mark.parametrize(

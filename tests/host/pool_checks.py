@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import terrazzo as tz
-from terrazzo.host.threads import _Pool, current_pool
+from terrazzo.host.threads import refresh_pool
 
 
 @tz.kernel
@@ -66,7 +66,7 @@ def thread_count():
 
 def has_backed_off():
     """Whether PyTorch's threads have stalled, as they do on busy cores, so that ours were started."""
-    return _Pool.from_address(current_pool.value).backoff[0] > 0
+    return refresh_pool().avoid_openmp_until > 0
 
 
 def check_the_gil_is_released():

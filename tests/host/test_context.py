@@ -1,13 +1,14 @@
 """The workspace arena, errors and printing."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import terrazzo as tz
-from terrazzo.host.context import HostContext, idle_contexts
-from terrazzo.targets.cpu.abi import MESSAGE_BYTES
+from terrazzo.host import runtime
+from terrazzo.host.abi import MESSAGE_BYTES, Context
 
 
 @tz.kernel
@@ -39,12 +40,17 @@ def total_of(size, value=2):
 
 
 @pytest.fixture
-def context():
-    idle_contexts.append(HostContext())
-    return idle_contexts[-1]
+def arena():
+    """The address, size, used bytes and overflow blocks of the next call's arena, which starts empty."""
+    contexts = []
+    note = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(lambda context: contexts.append(context) or 0)
+    runtime.run_on_cpu(ctypes.cast(note, ctypes.c_void_p).value, b"")
+    words = (ctypes.c_int64 * 4).from_address(contexts[0] + ctypes.sizeof(Context))
+    words[:] = [0] * 4
+    return words
 
 
-def test_pieces_do_not_overlap_as_the_arena_grows(context):
+def test_pieces_do_not_overlap_as_the_arena_grows(arena):
     for size in (0, 1, 8, 8, 1000, 5, 1001, 100_000, 1000):
         assert total_of(size) == 3 * size
 
@@ -55,15 +61,15 @@ def test_callers_at_once_have_arenas_of_their_own():
     assert totals == [50_000 * (value + 1) for value in range(40)]
 
 
-def test_a_modest_arena_is_kept_and_the_rest_is_freed_even_after_an_error(context):
+def test_a_modest_arena_is_kept_and_the_rest_is_freed_even_after_an_error(arena):
     take(1000)
-    address, size, used, extra_blocks = kept = list(context.arena)
+    address, size, used, extra_blocks = kept = list(arena)
     assert address % 64 == 0 and size >= 1000 and not used and not extra_blocks
     take(500)
     take(1 << 27)
     with pytest.raises(ValueError, match="asked to fail"):
         take(1 << 27, fails=True)
-    assert list(context.arena) == kept
+    assert list(arena) == kept
 
 
 @pytest.mark.parametrize(

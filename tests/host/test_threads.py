@@ -96,7 +96,7 @@ def test_a_fork_can_use_torch_after_we_have_used_its_threads(tmp_path):
 def test_threads_that_stall_are_avoided_and_tried_again(tmp_path):
     body = """
         import ctypes, pool_checks
-        from terrazzo.runtime import threads
+        from terrazzo.host import threads
         tz.set_num_threads(2)
         assert counts_once()
         stall, teams = 0, []
@@ -107,12 +107,12 @@ def test_threads_that_stall_are_avoided_and_tried_again(tmp_path):
             ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(job)
             time.sleep(stall)
 
-        pool = threads._Pool.from_address(threads.current_pool.value)
-        pool.openmp_parallel, stall = ctypes.cast(parallel, ctypes.c_void_p).value, 0.3
+        pool = threads.refresh_pool()
+        pool.granted.openmp_parallel, stall = ctypes.cast(parallel, ctypes.c_void_p).value, 0.3
         assert counts_once() and teams == [2]
         pool_checks.assert_threads_meet(2)  # which takes our own threads
         print(len(teams))
-        pool.backoff[0], stall = 0, 0  # as when its time is up
+        pool.avoid_openmp_until, stall = 0, 0  # as when its time is up
         print(counts_once(), len(teams))
     """
     assert printed(tmp_path, body) == ["1", "True", "2"]
@@ -123,14 +123,14 @@ def test_threads_that_stall_are_avoided_and_tried_again(tmp_path):
 def test_fewer_threads_under_a_limit_on_memory(tmp_path, chooser):
     body = f"""
         import logging, resource
-        from terrazzo.runtime import threads
+        from terrazzo.host import threads
         logging.basicConfig(stream=sys.stdout, format="%(message)s")
         torch.set_num_threads({256 if chooser == "torch" else 1})
         tz.set_num_threads(1)
         assert counts_once()
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + (128 << 20), resource.RLIM_INFINITY))
-        threads._chosen, threads.allowed_cores = {256 if chooser == "tz" else None}, lambda: 256
+        threads._chosen().value, threads.allowed_cores = {256 if chooser == "tz" else 0}, lambda: 256
         print(1 < tz.get_num_threads() < 256, counts_once(), counts_once(), np.ones(1 << 20).all())
     """
     words = printed(tmp_path, body, "import torch")

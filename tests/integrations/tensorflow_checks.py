@@ -21,13 +21,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tensorflow as tf
-from terrazzo.bench.tensorflow.run import round_trip
-from terrazzo.bench.tensorflow.stress import stress
+from terrazzo.bench.tensorflow import round_trip, stress
 
 import terrazzo as tz
 from terrazzo.integrations import tensorflow as tz_tf
 from terrazzo.ops.gemm.reference import relative_row_error, worst_row_error
-from terrazzo.runtime.streams.native import native
+from terrazzo.runtime.streams.cpu import native_streams
 
 ROOT = Path(__file__).parents[2]
 DEVICE, CPU = "/TERRAZZO:0", "/CPU:0"
@@ -58,7 +57,7 @@ def soft_placement():
 @contextmanager
 def queues(compute, uploads, downloads):
     """Asserts how much work the block gives to each of TensorFlow's streams."""
-    streams = list(native().streams())[::-1][:3]
+    streams = list(native_streams())[::-1][:3]
     before = np.array([stream.submitted for stream in streams])
     yield
     assert ([stream.submitted for stream in streams] - before).tolist() == [compute, uploads, downloads]
@@ -419,7 +418,7 @@ def check_keras_trains_on_the_device():
 
 
 def check_the_manual():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tensorflow.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/tensorflow.md").read_text(), re.DOTALL)
     with soft_placement():
         exec("\n".join(blocks), names := {})
     assert names["y"].backing_device.endswith(DEVICE[1:])

@@ -4,7 +4,6 @@ Each timed call starts and ends with tensors on the CPU.
 """
 
 import ctypes
-import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,11 +19,11 @@ from terrazzo.bench.memory import Rotation, resident_bytes
 from terrazzo.bench.operands import Array, product_error
 from terrazzo.bench.report import Goal, Report
 from terrazzo.bench.timing import Trial, race
+from terrazzo.host import runtime
 from terrazzo.integrations.tensorflow import linear, load, upload
 from terrazzo.integrations.tensorflow.plugin import DEVICE, tensorflow
 from terrazzo.ops import quantize
 from terrazzo.ops.gemm.reference import relative_row_error
-from terrazzo.runtime.streams.native import native
 
 SQUARE, LAYER, OPERATIONS = 2048, (7168, 2048), 10_000
 _CPU = "/CPU:0"
@@ -158,7 +157,7 @@ def _device_bytes() -> int:
     in_use, cached, seen = ctypes.c_int64(), ctypes.c_int64(), []
     for _ in range(10):
         time.sleep(0.02)
-        native().memory_usage(ctypes.byref(in_use), ctypes.byref(cached))
+        runtime.library().tzrt_memory_usage(ctypes.byref(in_use), ctypes.byref(cached))
         seen.append(in_use.value)
     return min(seen)
 
@@ -197,6 +196,3 @@ def run(options: Options, progress: Progress) -> Report:
         Goal(name, case, flat, growth, f"{growth / 2**20:.2f} MiB", growth < MOST_GROWTH),
     ]
     return Report(goals, is_correct=is_correct and not wrong)
-
-
-sys.modules[f"{__name__}.run"] = sys.modules[f"{__name__}.stress"] = sys.modules[__name__]  # TEMPORARY

@@ -21,7 +21,7 @@ _TABLE = {
     "host.scopes.on_host": "substitutes.no_scope",
     "host.tensors.numpy_dtype": "packing.torch_dtype",
     "host.threads.refresh_pool": "substitutes.nothing",
-    "host.threads.current_pool": "substitutes.no_pool",
+    "host.runtime.is_loaded": "substitutes.nothing",
     "host.threads.get_num_threads": "bundle.prebuilt.get_num_threads",
     "host.threads.set_num_threads": "bundle.prebuilt.set_num_threads",
     "runtime.tuning.choices.mode": "substitutes.nothing",

@@ -1,41 +1,166 @@
-"""Builds `host.ll`, the native thread pool and workspace arena."""
+"""Loads the native runtime, and calls it. native/runtime.h declares its functions.
 
+The library is the one that a bundle hands over; else the one that was built into the package, if it matches
+the C sources; else one that is compiled on first use and kept in the cache.
+"""
+
+import ctypes
+import math
+import os
+import platform
+import struct
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from ctypes import c_char_p, c_int32, c_uint64, c_void_p, py_object
 from functools import cache
-from pathlib import Path
-from string import Template
+from typing import Any, TypeVar
 
-from terrazzo.runtime.jit import loader
-from terrazzo.targets.cpu import abi
-from terrazzo.targets.cpu.host import host_paths
-from terrazzo.targets.llvm.codegen import Machine
+from terrazzo.host.abi import error_of
+from terrazzo.interrupts import safe_contextmanager
 
-_SYMBOLS = ("pool_init", "pool_retire", "parallel_for", "workers", "allocate", "release", "swap_float_mode")
-_OPEN = 1 << 31
+_T = TypeVar("_T")
+_SMALLEST_NORMAL = math.ldexp(1.0, -1022)
+# In the order of tzrt_python_api in native/fastcall.c.
+_PYTHON_API = (
+    *("PyBytes_AsString", "PyLong_AsVoidPtr", "PyLong_FromLong", "PyErr_Occurred", "PyErr_BadArgument"),
+    *("PyEval_SaveThread", "PyEval_RestoreThread"),
+)
+
+# Only the first counts, so threads that load at once need no lock, which a fork could catch held.
+_libraries: list[ctypes.CDLL] = []
+# Each loaded program's name, by the address of its entry, for profiles.
+program_names: dict[int, str] = {}
 
 
-def module_text(machine: Machine) -> str:
-    text = "\n".join(Path(__file__).with_name(f"{name}.ll").read_text() for name in ("clock", "host"))
-    return abi.prelude(machine) + Template(text).substitute(
-        STATUS_FIELD=abi.CONTEXT_FIELDS.index("status"),
-        OPEN=_OPEN,
-        NEXT_GENERATION_AND_OPEN=(1 << 32) + _OPEN,
-        SPIN_HINT=abi.SPIN_HINT[machine.architecture],
-        SPINS=8192,  # a few hundred microseconds: enough to span the Python between two launches
-        CHUNKS_PER_THREAD=16,
-        MONOTONIC=1,  # on Linux, the only system whose OpenMP threads are shared
-        STALL_NS=1_000_000,  # more than waking a thread takes, and less than a time slice
-        TIME_PER_STALL=4,  # so stalls may take a quarter of the time
-        MAX_DEBT_NS=30_000_000,  # or 10 ms at once
-        BACKOFF_PER_DEBT=8,
-        MAX_BACKOFF_NS=4_000_000_000,
-        KEPT_BYTES=64 << 20,
-        BEYOND_ANY_MEMORY=1 << 60,
-    )
+def use_library(loaded: ctypes.CDLL) -> None:
+    """Take the runtime from a library that contains it, as a bundle's does. Call this before any use."""
+    _libraries.append(loaded)
+
+
+def is_loaded() -> bool:
+    return bool(_libraries)
+
+
+def library() -> ctypes.CDLL:
+    """Return the runtime's shared library, which is loaded or built on the first call."""
+    if not _libraries:
+        use_library(_load())
+    return _libraries[0]
+
+
+def _load() -> ctypes.CDLL:
+    from terrazzo.host import build, cache
+
+    prebuilt = build.prebuilt_path()
+    with suppress(OSError):
+        return ctypes.CDLL(str(prebuilt))
+    key = cache.key_of(prebuilt.name, platform.libc_ver())  # machines may share a cache
+    if (image := cache.read("runtime", key)) is None:
+        cache.write("runtime", key, image := build.compile_library())
+    with suppress(AttributeError, OSError):  # it needs Linux, with /proc
+        return ctypes.CDLL(file_in_memory("terrazzo-runtime", image))
+    with tempfile.NamedTemporaryFile(prefix="terrazzo-", suffix=".so") as file:
+        file.write(image)
+        file.flush()
+        return ctypes.CDLL(file.name)
+
+
+def file_in_memory(name: str, contents: bytes) -> str:
+    """Return the path of a file that no other process can change, and that needs no executable folder.
+
+    The file stays open, since the dynamic loader knows a library by its path.
+    """
+    descriptor = os.memfd_create(name)
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(contents)
+    return f"/proc/self/fd/{descriptor}"
 
 
 @cache
-def services() -> dict[str, int]:
-    """The address of each native function."""
-    machine = host_paths()["generic"].machine
-    _, addresses = loader.build(module_text(machine), machine, [f"terrazzo_{name}" for name in _SYMBOLS])
-    return dict(zip(_SYMBOLS, addresses, strict=True))
+def address_of(name: str) -> int:
+    """Return the address of the runtime's function or variable `tzrt_<name>`."""
+    return ctypes.addressof(ctypes.c_char.in_dll(library(), f"tzrt_{name}"))
+
+
+class Functions:
+    """Functions of the runtime, each declared as `name=(result type, *parameter types)`.
+
+    They are bound on first use, so declaring them loads nothing. A call releases the GIL.
+    """
+
+    def __init__(self, **signatures: tuple[Any, ...]) -> None:
+        self._signatures = signatures
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._signatures:
+            raise AttributeError(name)
+        function = vars(self)[name] = ctypes.CFUNCTYPE(*self._signatures[name])(address_of(name))
+        return function
+
+
+_api = Functions(
+    error=(c_char_p,),
+    run_on_cpu=(c_int32, c_void_p, c_char_p),
+    swap_float_mode=(c_uint64, c_uint64),
+    fastcall_method=(c_void_p, c_void_p),
+)
+
+
+def last_message() -> bytes:
+    """Return why this thread's latest call of the runtime failed."""
+    message: bytes = _api.error()
+    return message
+
+
+def last_error(status: int) -> Exception:
+    """Return the exception for this thread's latest call of the runtime, which failed with `status`."""
+    return error_of(status, last_message())
+
+
+def run_on_cpu(entry: int, slots: bytes) -> None:
+    """Run a compiled program on this thread and the pool, and raise its failure."""
+    if status := _api.run_on_cpu(entry, slots):
+        raise last_error(status)
+
+
+@cache
+def _built_in_maker() -> Callable[[bytes], Callable[..., int]]:
+    functions = [ctypes.cast(ctypes.pythonapi[name], c_void_p) for name in _PYTHON_API]
+    method = _api.fastcall_method((c_void_p * len(functions))(*functions))
+    new = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, c_void_p)(("PyCFunction_NewEx", ctypes.pythonapi))
+    return lambda call: new(method, call, None)
+
+
+def fastcall(
+    handle: int, slots: bytes, address_slots: Sequence[int], runner: str = "run_on_cpu"
+) -> Callable[..., int]:
+    """Return a CPython built-in, `call(*addresses) -> status`, that repeats a call with other addresses.
+
+    The built-in copies `slots`, puts each address in the slot that `address_slots` names, releases the GIL,
+    and calls `tzrt_<runner>(handle, slots)`. On the CPU, the handle is the program's entry.
+    """
+    counts = len(slots) // 8, len(address_slots)
+    if not all(0 <= slot < counts[0] for slot in address_slots):
+        raise ValueError(f"address_slots is {address_slots}; there are only {counts[0]} slots")
+    words = address_of(runner), *counts, *address_slots, handle
+    return _built_in_maker()(struct.pack(f"={len(words)}Q", *words) + slots)
+
+
+@safe_contextmanager
+def default_float_mode() -> Iterator[None]:
+    """Keep a caller's flush-to-zero away from the compiler, which would lose subnormal constants."""
+    if _SMALLEST_NORMAL / 2 > 0:
+        yield
+        return
+    saved = _api.swap_float_mode(c_uint64.from_address(address_of("default_float_mode")))
+    try:
+        yield
+    finally:
+        _api.swap_float_mode(saved)
+
+
+def immortal(owner: _T) -> _T:
+    """Return `owner`, and never free it: native code may still be using it when Python exits."""
+    ctypes.pythonapi.Py_IncRef(py_object(owner))
+    return owner

@@ -1,24 +1,32 @@
 """Where a call goes if it does not simply run: onto a stream, into a graph, or past an observer."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+from terrazzo.host.devices import Device
 from terrazzo.interrupts import Block, assigned, safe_contextmanager
 
-if TYPE_CHECKING:
-    from terrazzo.runtime.streams.queues import Queue
-    from terrazzo.runtime.streams.work import Observer
+# It is called with each step: a run, a recorded event or a wait. runtime/streams/queues.py defines steps.
+Observer = Callable[[Any], None]
+
+
+class StreamQueue(Protocol):
+    """What the host needs of the queue behind a stream."""
+
+    place: Device | None
+
+    def synchronize(self) -> None: ...
 
 
 class Scope(NamedTuple):
-    queue: Queue | None = None
+    """The stream that this thread's calls are queued on, and the graph that records them."""
+
+    queue: StreamQueue | None = None
     recorder: Observer | None = None
-    # Its calls are part of other work, so they run at once and no one is told.
+    # Calls are part of other work, so they run at once and no one is told.
     is_private: bool = False
-    # It is inside a function that a stream runs, where waiting for a stream could never end.
+    # Calls come from a function that a stream runs, where waiting for a stream could never end.
     is_queued: bool = False
 
 
@@ -31,16 +39,18 @@ observers: list[Observer] = []
 
 
 def is_diverted() -> bool:
+    """Return whether a call made now goes to a stream, a graph or an observer."""
     scope = current_scope.get()
     return bool(observers or scope is not PLAIN) and not scope.is_private
 
 
 def use_scope(scope: Scope) -> Block[None]:
+    """Make `scope` the current one inside a `with` block."""
     return assigned(current_scope, scope)
 
 
 def prepare_host_work(what: str) -> None:
-    """Before the host touches what calls may have written: waits for the stream, or refuses for a graph."""
+    """Wait for the current stream, or refuse in a graph, before the host touches what calls have written."""
     scope = current_scope.get()
     if scope.recorder is not None:
         raise RuntimeError(
@@ -53,7 +63,7 @@ def prepare_host_work(what: str) -> None:
 
 @safe_contextmanager
 def on_host(what: str) -> Iterator[None]:
-    """For an operator's work on the contents of host tensors. Calls inside have ended when they return."""
+    """Let an operator work on the contents of host tensors: calls inside the block are synchronous."""
     prepare_host_work(what)
     with use_scope(current_scope.get() if current_scope.get().is_private else PLAIN):
         yield
@@ -61,7 +71,7 @@ def on_host(what: str) -> Iterator[None]:
 
 @safe_contextmanager
 def in_private() -> Iterator[None]:
-    """For trials that leave no trace. They come after the stream's work, and are no part of a graph."""
+    """Run trial calls that leave no trace: after the stream's work, unobserved, and outside any graph."""
     scope = current_scope.get()
     with use_scope(scope if scope.is_private else PRIVATE):
         if scope.queue is not None:

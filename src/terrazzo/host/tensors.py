@@ -14,7 +14,7 @@ from math import prod
 from typing import Any
 
 from terrazzo.formats.dtypes import DTYPES, DType
-from terrazzo.host import dlpack, memory, threads
+from terrazzo.host import dlpack, memory, runtime, threads
 from terrazzo.host.devices import Device
 from terrazzo.host.provider import provider
 from terrazzo.host.regions import Region
@@ -299,7 +299,7 @@ numpy_library = cache(_NumPy)
 def torch_library() -> Library:
     import torch  # noqa: F401
 
-    if threads.current_pool.value:
+    if runtime.is_loaded():
         threads.refresh_pool()
     return _Torch()
 

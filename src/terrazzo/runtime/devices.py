@@ -139,7 +139,7 @@ def synchronize() -> None:
     failures = []
     # A private trial waits only for its own launches, and must not take a stream's failure for its own.
     if current_scope.get() is not PRIVATE and (
-        streams := sys.modules.get("terrazzo.runtime.streams.lifetime")
+        streams := sys.modules.get("terrazzo.runtime.streams.dispatch")
     ):
         failures += streams.wait_for_streams()
     if registry := sys.modules.get("terrazzo.runtime.gpus.registry"):

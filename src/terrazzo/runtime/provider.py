@@ -25,7 +25,7 @@ class _Jit(Provider):
         devices.synchronize()
 
     def copy(self, destination: Any, source: Any) -> None:
-        from terrazzo.runtime.streams.copies import copy
+        from terrazzo.runtime.streams.dispatch import copy
 
         copy(destination, source)
 

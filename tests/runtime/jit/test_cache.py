@@ -7,7 +7,7 @@ import pytest
 from runtime.processes import finish, run, start, write_script
 
 import terrazzo as tz
-from terrazzo.runtime.jit import cache
+from terrazzo.host import cache
 from terrazzo.runtime.status import status
 
 REPORT = 'print(counts_once(), status()["compilations"] > 0)\n'
@@ -43,7 +43,7 @@ def warm(filled, tmp_path):
 
 
 def test_concurrent_processes_leave_whole_entries(filled, warm):
-    assert len(entries(warm / "objects")) == 2  # the kernel and the pool
+    assert len(entries(warm / "objects")) == 1
     assert not [path for path in entries(warm) if path.name.startswith(".")]
     assert run(filled[0], TERRAZZO_CACHE=warm) == FOUND
 
@@ -102,7 +102,7 @@ print(out[0], status()["compilations"], status()["cache"]["writable"])
     for folder in folders:
         folder.chmod(0o555)
     try:
-        assert run(script, *folders, TERRAZZO_CACHE=warm) == ["7.0", "1", "False"]  # the pool was found
+        assert run(script, *folders, TERRAZZO_CACHE=warm) == ["7.0", "1", "False"]
     finally:
         for folder in folders:
             folder.chmod(0o755)
@@ -110,8 +110,13 @@ print(out[0], status()["compilations"], status()["cache"]["writable"])
 
 
 def test_a_full_disk_leaves_no_drafts(tmp_path):
-    limit = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (16, 16))\n"
-    assert run(write_script(tmp_path, limit + REPORT), TERRAZZO_CACHE=tmp_path / "cache") == COMPILED
+    fill_disk = """\
+import resource
+tz.get_num_threads()  # a tree without a prebuilt runtime needs room to compile one
+os.environ["TERRAZZO_CACHE"] = sys.argv[1]
+resource.setrlimit(resource.RLIMIT_FSIZE, (16, 16))
+"""
+    assert run(write_script(tmp_path, fill_disk + REPORT), tmp_path / "cache") == COMPILED
     assert not entries(tmp_path / "cache")
 
 
@@ -140,7 +145,7 @@ def test_where_the_cache_is(monkeypatch):
 def test_the_package_key_stands_for_the_code_that_is_running(tmp_path):
     package = shutil.copytree(Path(tz.__file__).parent, tmp_path / "terrazzo")
     body = """
-        from terrazzo.runtime.jit.cache import package_key
+        from terrazzo.host.cache import package_key
         for path in sys.argv[1:]:
             time.sleep(0.02)  # file times are coarse
             with open(path, "a") as file:

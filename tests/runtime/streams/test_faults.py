@@ -14,7 +14,25 @@ from runtime.gpu_checks import add
 from runtime.processes import run, write_script
 
 import terrazzo as tz
-from terrazzo.runtime.streams.native import native
+from terrazzo.host import runtime
+from terrazzo.runtime.streams.cpu import wait_for_native_streams
+
+POINTER, SIZE = ctypes.c_void_p, ctypes.c_int64
+# As native/runtime.h declares them to C.
+api = runtime.Functions(
+    stream_create=(POINTER,),
+    stream_destroy=(None, POINTER),
+    stream_copy=(ctypes.c_int32, POINTER, POINTER, POINTER, SIZE),
+    stream_fill=(ctypes.c_int32, POINTER, POINTER, ctypes.c_uint32, SIZE),
+    stream_position=(SIZE, POINTER),
+    stream_wait_briefly=(ctypes.c_bool, POINTER, SIZE),
+    stream_wait_event=(ctypes.c_int32, POINTER, POINTER),
+    event_record=(None, POINTER, POINTER),
+    allocate=(POINTER, POINTER, SIZE),
+    free=(None, POINTER, POINTER),
+    trim=(None, SIZE),
+    memory_usage=(None, POINTER, POINTER),
+)
 
 
 def filled(value, size=200):
@@ -44,7 +62,7 @@ def test_the_host_overwrites_the_source_of_a_queued_copy(has_run):
     with pytest.raises(tz.RaceError, match=r"(?s)the host changed.*copy reads source"), tz.check_streams():
         stream.copy(filled(0), source)
         if has_run:
-            native().synchronize_all()  # unseen by the checker, as luck would be
+            wait_for_native_streams()  # unseen by the checker, as luck would be
         source[7] = 2
 
 
@@ -71,7 +89,7 @@ def test_staging_memory_outlives_its_stream_and_its_user(hold):
     staging[:] = 5
     stream.copy(out, staging)
     del stream, staging
-    native().trim(0)
+    api.trim(0)
     tz.Stream().staging(200, np.float32)[:] = -1
     release()
     tz.synchronize()
@@ -112,22 +130,21 @@ def test_an_event_goes_straight_after_a_wait_for_it(fate, hold):
         tz.Stream().record(event)
     del event
     compute.copy(out, buffer)
-    assert not native().wait_briefly(compute._queue.address, compute._queue.position())
+    assert not api.stream_wait_briefly(compute._queue.address, compute._queue.position())
     release()
     compute.synchronize()
     assert (out == 3).all()
 
 
 def test_c_destroys_an_event_straight_after_a_wait_for_it(hold):
-    api, upload = native(), tz.Stream()
-    release, compute, event, words = hold(upload), api.stream_create(), api.event_create(), filled(0, 2)
-    api.fill(upload._queue.address, words.ctypes.data, 0x40400000, 4)
+    upload, event = tz.Stream(), (SIZE * 2)()
+    release, compute, words = hold(upload), api.stream_create(), filled(0, 2)
+    api.stream_fill(upload._queue.address, words.ctypes.data, 0x40400000, 4)
     api.event_record(event, upload._queue.address)
     api.stream_wait_event(compute, event)
     ctypes.memset(event, 0, 16)
-    api.event_destroy(event)
-    api.copy(compute, words.ctypes.data + 4, words.ctypes.data, 4)
-    assert not api.stream_query(compute)
+    api.stream_copy(compute, words.ctypes.data + 4, words.ctypes.data, 4)
+    assert not api.stream_wait_briefly(compute, api.stream_position(compute))
     release()
     api.stream_destroy(compute)
     assert (words == 3).all()
@@ -158,7 +175,7 @@ def test_separate_blocks_are_never_merged():
         api.memory_usage(ctypes.byref(in_use := ctypes.c_int64()), ctypes.byref(cached := ctypes.c_int64()))
         return in_use.value, cached.value
 
-    api, stream = native(), tz.Stream()
+    stream = tz.Stream()
     tz.synchronize()
     halves = [stream.empty(4096, tz.uint8) for _ in range(2)]
     addresses = {each.ctypes.data for each in halves}
@@ -200,7 +217,7 @@ def test_memory_is_reclaimed_whichever_stream_ends_first(hold):
 
 
 def test_c_reuses_a_block_only_in_stream_order(hold):
-    api, slow, quick = native(), tz.Stream(), tz.Stream()
+    slow, quick = tz.Stream(), tz.Stream()
     release, ours, theirs = hold(slow), slow._queue.address, quick._queue.address
     api.free(ours, block := api.allocate(ours, 33_333))
     other, again = api.allocate(theirs, 33_333), api.allocate(ours, 33_333)

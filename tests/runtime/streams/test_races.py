@@ -9,7 +9,7 @@ import torch
 from runtime.gpu_checks import add
 
 import terrazzo as tz
-from terrazzo.runtime.streams.native import native
+from terrazzo.runtime.streams.cpu import wait_for_native_streams
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def test_a_report_has_both_sites_and_the_missing_wait(has_run, streams):
     with pytest.raises(tz.RaceError) as caught, tz.check_streams():
         first.copy(b, a)
         if has_run:
-            native().synchronize_all()  # unseen by the checker, as luck would be
+            wait_for_native_streams()  # unseen by the checker, as luck would be
         with second:
             add[1](a, b, c)
     assert str(caught.value).splitlines()[1:] == [

@@ -18,9 +18,10 @@ from runtime.gpu_checks import add, add_three, pick, random
 
 import terrazzo as tz
 from terrazzo.compat.weights import converted
+from terrazzo.host.runtime import address_of
 from terrazzo.host.scopes import PLAIN, current_scope
-from terrazzo.runtime.streams import buffers, queues, work
-from terrazzo.runtime.streams.native import MOST_FAILURES
+from terrazzo.runtime.streams import buffers, cpu, queues
+from terrazzo.runtime.streams.cpu import MAX_FAILURES
 
 
 def fail(error):
@@ -49,7 +50,7 @@ def test_a_stream_runs_without_the_gil():
     stream.wait(other)
     stream.copy(result, source)
     marker = stream.record()._marker
-    address = stream._queue.native.addresses["stream_synchronize"]
+    address = address_of("stream_synchronize")
     ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(address)(marker.queue.address)  # keeps the GIL while it waits
     assert result.all()
 
@@ -202,7 +203,7 @@ def test_raising_one_failure_does_not_hide_a_later_one(count):
     with pytest.raises(ValueError, match=rf"(?s)number 1\b{'.*number 99' * (count == 100)}"):
         stream.synchronize()
     stream.synchronize()
-    assert len(work._raised) < 4 * MOST_FAILURES
+    assert len(cpu._raised) < 4 * MAX_FAILURES
 
 
 def test_a_dropped_streams_failure_is_still_raised():
@@ -265,7 +266,7 @@ def test_ctrl_c_at_any_call_leaves_the_streams_sound():
 
 
 def test_a_caller_cannot_run_ahead_without_limit(monkeypatch):
-    monkeypatch.setattr(queues, "MOST_PENDING", 16)
+    monkeypatch.setattr(queues, "MAX_PENDING", 16)
     stream, done = tz.Stream(), []
     stream.call(partial(time.sleep, 0.02))
     for number in range(100):

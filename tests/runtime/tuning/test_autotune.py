@@ -159,7 +159,7 @@ def test_a_choice_is_recalled_until_what_it_depends_on_changes(timed, monkeypatc
     assert is_timed(new((100, 300))) and is_timed(new(tolerance=0.5))
     assert is_timed(new(reference=lambda x: x * 2)) and is_timed(new(reference=lambda x: x + x))
     with monkeypatch.context() as patch:
-        patch.setattr(threads, "_chosen", None)
+        patch.setattr(threads._chosen(), "value", 0)
         tz.set_num_threads(tz.get_num_threads() + 1)
         assert is_timed(first)
     threads.refresh_pool()

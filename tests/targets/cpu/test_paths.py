@@ -7,10 +7,6 @@ import numpy as np
 import pytest
 
 import terrazzo as tz
-from terrazzo.host.runtime import module_text
-from terrazzo.targets.cpu.paths import PATHS
-from terrazzo.targets.llvm import codegen
-from terrazzo.targets.llvm.codegen import Machine
 
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 
@@ -70,18 +66,3 @@ def test_a_ragged_product_is_exact(cpu_path, dtype):
 def test_an_unknown_path():
     with pytest.raises(ValueError, match=r"target is 'sse'.*avx2"):
         matmul.report("sse")(*operands(BF16))
-
-
-@pytest.mark.parametrize(
-    ("triple", "magic"),
-    [
-        (PATHS["generic"].machine.triple, b"\x7fELF"),
-        (PATHS["neon"].machine.triple, b"\x7fELF"),
-        ("arm64-apple-macosx14.0.0", b"\xcf\xfa\xed\xfe"),
-    ],
-)
-def test_the_pool_compiles_for_each_system(triple, magic):
-    machine = Machine(triple, "generic")
-    code = codegen.generate(module_text(machine), machine)
-    assert code.startswith(magic) and b"terrazzo_parallel_for" in code
-    assert b"__aarch64_" not in code  # out-of-line atomics, which only a static library has

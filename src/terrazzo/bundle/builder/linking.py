@@ -1,19 +1,13 @@
 """Shared libraries for any platform, made with the linkers and the C compiler inside ziglang."""
 
-import ctypes
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from terrazzo.bundle.builder.targets import Platform
-from terrazzo.host import runtime as services
-from terrazzo.host.context import HostContext
-from terrazzo.host.threads import _Pool
+from terrazzo.host import build
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.runtime.jit import cache, loader
-from terrazzo.targets.cpu import abi
-from terrazzo.targets.gpu.emitter import ERROR_RECORD_WORDS
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
 from terrazzo.targets.llvm import codegen
 from terrazzo.targets.llvm.codegen import Machine
@@ -22,18 +16,6 @@ SOURCES = Path(__file__).parents[1] / "native"
 HOST_SOURCES = Path(__file__).parents[2] / "host" / "native"
 _ZIG = ("ziglang", "ziglang/zig", "build")
 _LINK = ("build-lib", "-dynamic", "-O", "ReleaseFast", "-fstrip", "-fno-compiler-rt", "-fno-ubsan-rt", "-lc")
-_LAYOUTS = {
-    "CONTEXT_BYTES": ctypes.sizeof(abi.Context),
-    "MESSAGE_BYTES": abi.MESSAGE_BYTES,
-    "HOST_BYTES": ctypes.sizeof(HostContext),
-    "HOST_POOL": vars(HostContext)["pool"].offset,
-    "POOL_BYTES": ctypes.sizeof(_Pool),
-    **{
-        f"POOL_{name.upper()}": getattr(_Pool, name).offset
-        for name in ("threads", "openmp_parallel", "openmp_threads")
-    },
-    "RECORD_WORDS": ERROR_RECORD_WORDS,
-}
 
 
 def linker_version() -> str:
@@ -86,14 +68,9 @@ class Linker:
         return self._link(system, "program", {"program.o": object_code(text, machine)}, "program.o")
 
     def library(self, name: str, system: Platform) -> bytes:
-        """What C and the bundle's Python call. Its pool and its arena are the JIT's."""
-        machine = Machine(system.triple, "generic")
-        pool = re.sub(r"^define (?!internal)", "define hidden ", services.module_text(machine), flags=re.M)
-        files = {
-            path.name: path.read_bytes()
-            for path in sorted([*SOURCES.glob("*.[ch]"), *HOST_SOURCES.glob("*.[ch]")])
-        }
-        macros = _LAYOUTS | {"BUNDLE": name, "PLATFORM": f'"{system.name}"'}
-        flags = ("-fvisibility=hidden", *(f"-D{macro}={value}" for macro, value in macros.items()))
-        files["pool.o"] = object_code(pool, machine)
-        return self._link(system, name, files, "pool.o", "-cflags", *flags, "--", "library.c")
+        """What C and the bundle's Python call. It contains the JIT's native runtime."""
+        paths = sorted([*SOURCES.glob("*.[ch]"), *HOST_SOURCES.glob("*.[ch]")])
+        files = {path.name: path.read_bytes() for path in paths}
+        flags = (*build.FLAGS, "-w", f"-DBUNDLE={name}", f'-DPLATFORM="{system.name}"')
+        units = [path.name for path in build.sources()]
+        return self._link(system, name, files, "-Bsymbolic", "-cflags", *flags, "--", "library.c", *units)

@@ -1,5 +1,4 @@
 /* A bundle's shared library, which serves both C and the bundle's Python. linking.py defines the macros. */
-#define _GNU_SOURCE
 #include <dlfcn.h>
 #include <limits.h>
 #include <pthread.h>
@@ -10,28 +9,24 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "types.h"
+#include "internal.h"
 
 #define JOIN(prefix, name) prefix##_##name
 #define PREFIXED(prefix, name) JOIN(prefix, name)
 #define API(name) PREFIXED(BUNDLE, name)
 #define EXPORT __attribute__((visibility("default")))
 #define FIELD(type, base, offset) (*(type *)((char *)(base) + (offset)))
-#define COUNT(array) (sizeof(array) / sizeof *(array))
 
-/* targets/cpu/abi.py */
+enum { MESSAGE_BYTES = TZRT_MESSAGE_BYTES, RECORD_WORDS = TZRT_ERROR_RECORD_WORDS };
 typedef struct {
   void *parallel_for, *workers, *allocate, *release, *print, *launch, *stream;
   int64_t status;
   char message[MESSAGE_BYTES];
 } context;
-_Static_assert(sizeof(context) == CONTEXT_BYTES, "the context of programs has changed");
-
 typedef int32_t (*entry)(context *, const uint64_t *slots);
 
 /* Guards all that is set up on first use. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static _Thread_local char last_error[8 * MESSAGE_BYTES];
 
 __attribute__((format(printf, 3, 4))) static void append(char *text, size_t room, const char *format, ...) {
   size_t used = strlen(text);
@@ -41,13 +36,22 @@ __attribute__((format(printf, 3, 4))) static void append(char *text, size_t room
   va_end(values);
 }
 
-#define ADD_TO_ERROR(...) append(last_error, sizeof last_error, __VA_ARGS__)
-#define FAIL(status, ...) (last_error[0] = 0, ADD_TO_ERROR(__VA_ARGS__), status)
-#define NO_MEMORY() FAIL(TERRAZZO_OUT_OF_MEMORY, "there is no memory left")
-#define TRY(call) \
-  for (int failure = (call); failure;) return failure
+#define ADD_TO_ERROR tzrt_append_error
+#define FAIL tzrt_fail
+#define last_error ((char *)tzrt_error())
+#define has_feature tzrt_has_feature
+#define run_on_cpu(program, slots) tzrt_run_on_cpu((tzrt_program)(program), slots)
 
-EXPORT const char *API(error)(void) { return last_error; }
+static void take_lock(void) { pthread_mutex_lock(&lock); }
+static void drop_lock(void) { pthread_mutex_unlock(&lock); }
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(take_lock, drop_lock, drop_lock); }
+
+EXPORT const char *API(error)(void) { return tzrt_error(); }
+EXPORT int API(set_num_threads)(int count) { return tzrt_set_num_threads(count); }
+EXPORT int API(get_num_threads)(void) { return tzrt_get_num_threads(); }
+EXPORT void API(share_threads)(int cores, void *parallel, void *max_threads) {
+  tzrt_configure_pool(cores, parallel, max_threads);
+}
 
 /* The contents, with a zero after them. */
 static int read_file(const char *folder, const char *name, char **contents) {
@@ -64,8 +68,6 @@ static int read_file(const char *folder, const char *name, char **contents) {
 }
 
 /* One translation unit, so that only the interface is visible. */
-#include "features.c"
-#include "pool.c"
 #include "drivers.c"
 #include "launch.c"
 #include "variants.c"

@@ -1,4 +1,8 @@
 /* What this CPU can run. Features have LLVM's names. */
+#include <string.h>
+#include <unistd.h>
+
+#include "internal.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -20,21 +24,30 @@ static const struct {
     {"sse4a", 0x80000001, 0, ECX, 6, 0},
 };
 
+/* Linux kills a process that touches the tile registers without asking first. No other system offers them. */
+static bool may_use_tiles(void) {
+#ifdef __linux__
+  enum { ARCH_PRCTL = 158, REQ_XCOMP_PERM = 0x1023, XTILEDATA = 18 };
+  return !syscall(ARCH_PRCTL, REQ_XCOMP_PERM, XTILEDATA);
+#else
+  return false;
+#endif
+}
+
 static int has_bit(unsigned leaf, unsigned subleaf, unsigned word, unsigned bit) {
   unsigned words[4];
   return __get_cpuid_count(leaf, subleaf, words, words + 1, words + 2, words + 3) && words[word] >> bit & 1;
 }
 
-static int has_feature(const char *name) {
-  enum { OSXSAVE = 27, ARCH_PRCTL = 158, REQ_XCOMP_PERM = 0x1023, XTILEDATA = 18 };
+bool tzrt_has_feature(const char *name) {
+  enum { OSXSAVE = 27 };
   unsigned saved = 0, high;
   if (has_bit(1, 0, ECX, OSXSAVE)) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
   for (size_t n = 0; n < COUNT(FEATURES); n++) {
     if (strcmp(name, FEATURES[n].name)) continue;
     unsigned state = FEATURES[n].state;
     if (!has_bit(FEATURES[n].leaf, FEATURES[n].subleaf, FEATURES[n].word, FEATURES[n].bit)) return 0;
-    /* Linux kills a process that touches the tile registers without asking first. */
-    return (saved & state) == state && (state != TILES || !syscall(ARCH_PRCTL, REQ_XCOMP_PERM, XTILEDATA));
+    return (saved & state) == state && (state != TILES || may_use_tiles());
   }
   return 0;
 }
@@ -54,5 +67,7 @@ static int has_bf16(void) {
 static int has_bf16(void) { return getauxval(AT_HWCAP2) >> 14 & 1; }
 #endif
 
-static int has_feature(const char *name) { return !strcmp(name, "neon") || (!strcmp(name, "bf16") && has_bf16()); }
+bool tzrt_has_feature(const char *name) {
+  return !strcmp(name, "neon") || (!strcmp(name, "bf16") && has_bf16());
+}
 #endif

@@ -1,4 +1,4 @@
-"""Loads the glue into TensorFlow, and hands it the streams and the programs."""
+"""Loads the glue into TensorFlow, and hands it the compiled programs."""
 
 import ctypes
 import functools
@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from typing import Any
 
+from terrazzo.host import runtime, threads
 from terrazzo.integrations.tensorflow.build import glue_library
 from terrazzo.integrations.tensorflow.programs import compile_programs
-from terrazzo.runtime.jit.loader import immortal
-from terrazzo.runtime.streams.native import c_interface
+from terrazzo.runtime.streams.dispatch import drain_at_exit
 
 DEVICE = "/TERRAZZO:0"
 
@@ -21,7 +21,7 @@ _ops: Any = None
 
 
 class _Compiled(ctypes.Structure):
-    """As in glue/calls.c."""
+    """One row of the table of programs in glue/calls.c."""
 
     _fields_ = (("name", ctypes.c_char * 32), ("dtype", ctypes.c_int), ("entry", ctypes.c_void_p))
 
@@ -39,14 +39,14 @@ def tensorflow() -> Any:
 
 
 def loaded_ops() -> Any:
-    """The Python functions of the ops that the glue defines."""
+    """Return the Python functions of the ops that the glue defines."""
     if _ops is None:
         raise RuntimeError("the device is not loaded; call terrazzo.integrations.tensorflow.load() first")
     return _ops
 
 
 def load() -> None:
-    """Adds the device `/TERRAZZO:0`. Call it before TensorFlow runs its first op; later calls do nothing."""
+    """Add the device `/TERRAZZO:0`. Call it before TensorFlow runs its first op; later calls do nothing."""
     global _ops
     with _lock:
         if _ops is not None:
@@ -62,11 +62,11 @@ def load() -> None:
             for (name, dtype), program in programs.items()
         ]
         _refuse_if_started()  # another thread has had some seconds to do so
-        _ops = _install(tf, library.result(), immortal((_Compiled * len(table))(*table)))
+        _ops = _install(tf, library.result(), runtime.immortal((_Compiled * len(table))(*table)))
 
 
 def _refuse_if_started() -> None:
-    """TensorFlow would list the device, and run its ops on the CPU."""
+    """Raise if TensorFlow has fixed its devices: it would list ours, but run its ops on the CPU."""
     context = import_module("tensorflow.python.eager.context").context_safe()
     if context is not None and context._initialized:
         raise RuntimeError(
@@ -76,16 +76,16 @@ def _refuse_if_started() -> None:
 
 
 def _install(tf: Any, library: bytes, programs: Any) -> Any:
-    # A file in memory cannot be changed by another process, and needs no folder that allows execution.
-    # It stays open, since the dynamic loader knows a library by its path.
-    descriptor = os.memfd_create("terrazzo-tensorflow")
-    with open(descriptor, "wb", closefd=False) as file:
-        file.write(library)
-    path = f"/proc/self/fd/{descriptor}"
+    """Load the glue and register the device. Return the Python functions of the glue's ops."""
+    threads.refresh_stream_pool()
+    drain_at_exit()
+    # The glue calls the native runtime by name, so its symbols have to be global.
+    ctypes.CDLL(runtime.library()._name, os.RTLD_GLOBAL | os.RTLD_NOLOAD)
+    path = runtime.file_in_memory("terrazzo-tensorflow", library)
     ops = tf.load_op_library(path)
     glue = ctypes.CDLL(path)
     glue.terrazzo_connect.restype = ctypes.c_bool
-    if not glue.terrazzo_connect(ctypes.c_void_p(c_interface())):
+    if not glue.terrazzo_connect():
         raise MemoryError("there is no memory for the device's streams")
     glue.terrazzo_set_programs(programs, ctypes.c_size_t(len(programs)))
     import_module("tensorflow.python.framework.load_library").load_pluggable_device_library(path)

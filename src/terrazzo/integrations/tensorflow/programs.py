@@ -12,7 +12,7 @@ from terrazzo.targets.cpu.host import host_target
 
 
 def _uses(dtype: tz.DType) -> Iterator[tuple[str, Any, tuple[Any, ...]]]:
-    """The glue's name for it, the program, and what each of its arguments is."""
+    """Yield each program's name in the glue, the program, and the kind of each of its arguments."""
     flat, matrix, stack = (signature_of(dtype, ndim, True) for ndim in (1, 2, 3))
     codes, scale = signature_of(products.SCHEME.storage, 2, True), signature_of(tz.float32, 2, True)
     yield "matmul_kn", products.matmul, (stack, bool, flat, int, stack, Constant(False))

@@ -15,6 +15,7 @@ from terrazzo.formats.dtypes import uint8
 from terrazzo.host.dlpack import is_row_major, row_major_strides
 from terrazzo.host.places import Place, common_place
 from terrazzo.host.regions import Region
+from terrazzo.host.runtime import address_of
 from terrazzo.host.scopes import PRIVATE, current_scope, use_scope
 from terrazzo.runtime.gpus.gpu import Gpu
 from terrazzo.runtime.gpus.pinned import pinned_pool
@@ -22,8 +23,6 @@ from terrazzo.runtime.gpus.queues import GpuQueue
 from terrazzo.runtime.gpus.registry import gpu_at
 from terrazzo.runtime.streams.buffers import Block
 from terrazzo.runtime.streams.copies import copy_slots
-from terrazzo.runtime.streams.dispatch import submit
-from terrazzo.runtime.streams.native import native
 from terrazzo.runtime.streams.work import Work
 
 BOUNCE_BYTES = 16 << 20
@@ -51,7 +50,7 @@ class _Transfer:
 
     def by_host(self, to: Region, source: Region) -> None:
         self.kept.append(slots := ctypes.create_string_buffer(copy_slots(to, source)))
-        function = native().addresses["copy_callback"]
+        function = address_of("copy_callback")
         self.calls.append(partial(self.gpu.driver.call_on_host, function, ctypes.addressof(slots)))
 
     def by_gpu(self, to: Region, source: Region) -> None:
@@ -103,7 +102,6 @@ def copy_on_gpu(work: Work, to_place: Place | None, from_place: Place | None) ->
             transfer.staged(host, device)
     work.place, work.issue, work.uses_host_memory = place, transfer, len(on_gpus) < 2
     work.host_source = None if from_place else source
-    submit(work)
 
 
 def _is_pinned(gpu: Gpu, region: Region, owner: object) -> bool:

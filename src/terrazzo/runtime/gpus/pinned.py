@@ -9,8 +9,7 @@ from functools import cache
 
 from terrazzo.host.regions import Region
 from terrazzo.runtime.gpus.gpu import Gpu
-from terrazzo.runtime.streams.buffers import Block
-from terrazzo.runtime.streams.native import KEPT_BYTES
+from terrazzo.runtime.streams.buffers import KEPT_BYTES, Block
 
 _SMALLEST = 512
 

@@ -1,6 +1,5 @@
 """Gets machine code for an LLVM module, and links it into this process for good."""
 
-import ctypes
 import os
 import threading
 from collections.abc import Sequence
@@ -10,8 +9,10 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from terrazzo.host import cache
+from terrazzo.host.runtime import immortal as immortal  # TEMPORARY: the re-export
 from terrazzo.lang.core.errors import CompileError
-from terrazzo.runtime.jit import cache
+from terrazzo.runtime.jit import printing
 from terrazzo.targets.llvm import codegen
 from terrazzo.targets.llvm.codegen import Machine
 
@@ -24,14 +25,9 @@ _libraries: dict[str, Any] = {}
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-def immortal(owner: Any) -> Any:
-    """For what native code may still be using when Python exits."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
-    return owner
-
-
 @remembered
 def _jit() -> Any:
+    printing.install()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # JITLink maps each object as one block. RuntimeDyld, the default, maps each section apart, and aborts the
@@ -40,7 +36,7 @@ def _jit() -> Any:
 
 
 def load(key: str, symbols: Sequence[str], code: bytes | None = None) -> list[int] | None:
-    """The addresses of the symbols, or None if the object is neither loaded, given nor cached."""
+    """Return the symbols' addresses, or None if the object is neither loaded, given nor cached."""
     with _lock:
         if key not in _libraries:
             code = code or cache.read("objects", key)
@@ -57,7 +53,7 @@ def load(key: str, symbols: Sequence[str], code: bytes | None = None) -> list[in
 
 
 def build(text: str, machine: Machine, symbols: Sequence[str]) -> tuple[str, list[int]]:
-    """The object's key in the cache, and the addresses of the symbols."""
+    """Compile and load an LLVM module. Return its object's key in the cache, and the symbols' addresses."""
     key = cache.key_of(text, machine, TOOLCHAIN, codegen.options_key())
     addresses = load(key, symbols)
     if addresses is None:

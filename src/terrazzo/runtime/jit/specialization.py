@@ -14,6 +14,7 @@ from terrazzo.host.context import call_in_context
 from terrazzo.host.devices import Device as Place
 from terrazzo.host.fastcall import repeater
 from terrazzo.host.programs import Code, Repeat, patched, still_hold
+from terrazzo.host.runtime import program_names, run_on_cpu
 from terrazzo.host.scopes import current_scope, is_diverted
 from terrazzo.host.tensors import owners_of, plain_tensors, versioned
 from terrazzo.ir.effects import global_accesses, written_parameters
@@ -40,8 +41,6 @@ if TYPE_CHECKING:
 __all__ = ["Request", "Specialization", "specialize", "use_target"]
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)  # releases the GIL
-# By address, for profiles.
-program_names: dict[int, str] = {}
 
 
 def specialize(request: CompileKey) -> Specialization:
@@ -112,7 +111,7 @@ class Specialization(Code):
             self._run_now(slots)
 
     def _run_now(self, slots: tuple[Any, ...]) -> None:
-        call_in_context(self._entry, (self.pack(slots),))
+        run_on_cpu(self.address, self.pack(slots))
 
     def _divert(self, slots: tuple[Any, ...], tensors: object) -> None:
         from terrazzo.runtime.streams.dispatch import submit

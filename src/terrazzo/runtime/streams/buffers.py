@@ -6,20 +6,25 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from ctypes import c_int64, c_size_t, c_void_p
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from terrazzo.formats.dtypes import DType
+from terrazzo.host import runtime
 from terrazzo.host.tensors import as_dtype, numpy_dtype
-from terrazzo.runtime.streams.native import KEPT_BYTES, native
 
-_MOST_BYTES = 1 << 60
-_MOST_AXES = 32
-_MOST_FREED = 64
+KEPT_BYTES = 256 << 20  # of idle memory, in each cache
+_MAX_BYTES = 1 << 60
+_MAX_AXES = 32
+_MAX_FREED = 64
 
-# Whether it is PyTorch's, its dtype, and its length.
+_api = runtime.Functions(
+    allocate=(c_void_p, c_void_p, c_size_t), free=(None, c_void_p, c_void_p), trim=(None, c_int64)
+)
+# Whether a buffer is PyTorch's, its dtype, and its length.
 _Kind = tuple[bool, DType, int]
 
 
@@ -33,7 +38,7 @@ class Block:
 
 
 class FreedBuffers:
-    """Those that one stream may have again at once. Dropping one is safe: queued work keeps its own."""
+    """Freed buffers that one stream may reuse at once. Dropping one is safe: queued work keeps its own."""
 
     def __init__(self) -> None:
         # By kind and address, the oldest first. Each change is one step, so threads and Ctrl-C are harmless.
@@ -50,7 +55,7 @@ class FreedBuffers:
         for count, key in enumerate(reversed(list(self._buffers)), 1):
             (_, dtype, length), _ = key
             size += dtype.itemsize * length
-            if size > KEPT_BYTES or count >= _MOST_FREED:
+            if size > KEPT_BYTES or count >= _MAX_FREED:
                 self._buffers.pop(key, None)
         self._buffers[kind, address] = buffer
 
@@ -65,23 +70,30 @@ class FreedBuffers:
 
 
 def host_block(size: int) -> Block:
-    if not (address := native().allocate(None, size)):
+    """Return host memory from the native runtime's caching allocator."""
+    if not (address := _api.allocate(None, size)):
         raise MemoryError(f"there is no memory for a buffer of {size:,} bytes")
     block = Block(address, size)
-    # Queued work refers to it, so it is idle by then.
-    weakref.finalize(block, native().free, None, address).atexit = False
+    # Queued work refers to the block, so its memory is idle by then.
+    weakref.finalize(block, _api.free, None, address).atexit = False
     return block
 
 
+def trim_cache(kept_bytes: int = KEPT_BYTES) -> None:
+    """Return idle host blocks to the system, until at most `kept_bytes` are cached."""
+    _api.trim(kept_bytes)
+
+
 def read_request(shape: int | Sequence[int], dtype: Any) -> tuple[tuple[int, ...], DType]:
+    """Check the shape and the dtype of a new buffer, and return them in Terrazzo's terms."""
     try:
         sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
     except TypeError:
         raise TypeError(f"shape is {shape!r:.80}; it should be an int or a sequence of ints") from None
     ours = as_dtype(dtype, "dtype")
-    if min(sizes, default=0) < 0 or len(sizes) > _MOST_AXES:
-        raise ValueError(f"shape is {sizes}; it should have at most {_MOST_AXES} sizes, none negative")
-    if (size := prod(sizes) * ours.itemsize) > _MOST_BYTES:
+    if min(sizes, default=0) < 0 or len(sizes) > _MAX_AXES:
+        raise ValueError(f"shape is {sizes}; it should have at most {_MAX_AXES} sizes, none negative")
+    if (size := prod(sizes) * ours.itemsize) > _MAX_BYTES:
         raise MemoryError(f"there is no memory for a buffer of {size:,} bytes")
     return sizes, ours
 
@@ -91,7 +103,7 @@ def is_torch_dtype(dtype: Any) -> bool:
 
 
 def host_tensor(allocate: Callable[[int], Block], shape: tuple[int, ...], dtype: Any) -> Any:
-    """PyTorch's for one of its dtypes, and else NumPy's."""
+    """Return a tensor over a new block: PyTorch's if `dtype` is one of PyTorch's, and else NumPy's."""
     ours = as_dtype(dtype, "dtype")
     memory = np.asarray(allocate(prod(shape) * ours.itemsize))
     if not is_torch_dtype(dtype):

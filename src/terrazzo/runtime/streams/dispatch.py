@@ -1,27 +1,173 @@
-"""Sends work to the current stream, or runs it here."""
+"""Sends work to the current stream or to its device, and waits for all of them. Also `tz.copy`."""
 
 from __future__ import annotations
 
-from terrazzo.host.scopes import current_scope
-from terrazzo.runtime.streams.queues import announce, remember
-from terrazzo.runtime.streams.work import Run, Work, run_here
+import atexit
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from terrazzo.host import runtime, scopes
+from terrazzo.host.devices import Device, common_device
+from terrazzo.host.failures import raise_first
+from terrazzo.host.regions import Region, check_distinct_elements
+from terrazzo.host.tensors import adopt, count_change, owners_of, region_of, versioned
+from terrazzo.runtime.streams import buffers, cpu, queues
+from terrazzo.runtime.streams.queues import Run, StreamDevice, Work, announce, current_queue, remember
 
 
-def submit(work: Work) -> None:
-    queue = current_scope.get().queue
-    if queue is not None:
-        if work.place != queue.place:
-            raise ValueError(
-                f"the tensors of {work.name} are on {work.place or 'the CPU'}, but {queue.name} is on "
-                f"{queue.place or 'the CPU'}; they should be on one device"
-            )
-        queue.run(work)
-        return
-    announce(step := Run(None, work))
-    if work.place is None:
-        run_here(work)
-    else:
+class _Gpus(NamedTuple):
+    device_at: Callable[[Device], StreamDevice]
+    wait: Callable[[], Sequence[BaseException]]
+
+
+_CPU = cpu.CpuDevice()
+_gpus: _Gpus
+
+
+def register_gpus(
+    device_at: Callable[[Device], StreamDevice], wait: Callable[[], Sequence[BaseException]]
+) -> None:
+    """Plug GPUs into streams. `wait` waits for every GPU in use, and returns the failures of their work."""
+    global _gpus
+    _gpus = _Gpus(device_at, wait)
+
+
+class _GpuAdapter(NamedTuple):  # TEMPORARY: this class, _wait_for_gpus and the call below
+    place: Device
+
+    def new_queue(self, name: str | None) -> queues.Queue:
+        from terrazzo.runtime.gpus.queues import GpuQueue
+
+        return GpuQueue(self.place, name)
+
+    def run(self, work: Work) -> None:
         from terrazzo.runtime.gpus.queues import issue_outside_streams
 
         issue_outside_streams(work)
-    remember(step)
+
+    def prepare_copy(self, work: Work, to_place: Device | None, from_place: Device | None) -> None:
+        from terrazzo.runtime.gpus.copies import copy_on_gpu
+
+        copy_on_gpu(work, to_place, from_place)
+
+    def prepare_graph(self, work: Work) -> None:
+        from terrazzo.runtime.gpus.graphs import GpuPlan
+
+        work.issue = GpuPlan(self.place, work.steps).launch
+
+
+def _wait_for_gpus() -> Sequence[BaseException]:
+    registry = sys.modules.get("terrazzo.runtime.gpus.registry")
+    return registry.wait_for_all() if registry else ()
+
+
+register_gpus(_GpuAdapter, _wait_for_gpus)
+
+
+def device_at(place: Device | None) -> StreamDevice:
+    return _CPU if place is None else _gpus.device_at(place)
+
+
+def submit(work: Work) -> None:
+    """Queue work on the current stream, or else run it as a plain call."""
+    if (queue := current_queue()) is None:
+        announce(step := Run(None, work))
+        device_at(work.place).run(work)
+        remember(step)
+    elif work.place == queue.place:
+        queue.run(work)
+    else:
+        raise ValueError(
+            f"the tensors of {work.name} are on {work.place or 'the CPU'}, but {queue.name} is on "
+            f"{queue.place or 'the CPU'}; they should be on one device"
+        )
+
+
+def _read(tensor: Any, name: str, is_written: bool) -> tuple[Any, Region, Device | None]:
+    tensor, library = adopt(tensor, name)
+    signature, slots = library.read(tensor, name)
+    if is_written and not library.is_writable(tensor):
+        raise ValueError(f"{name} is read-only; it should be writable")
+    return tensor, region_of(name, signature, slots, is_written), signature.device
+
+
+def copy(destination: Any, source: Any) -> None:
+    """Copy a tensor into another of its shape and dtype, on the current stream or else at once.
+
+    Either may be on the host or on a GPU, where it has to be contiguous. The two may not overlap.
+    """
+    destination, to, to_place = _read(destination, "destination", True)
+    source, origin, from_place = _read(source, "source", False)
+    if to.dtype != origin.dtype:
+        raise TypeError(f"the dtype of source is {origin.dtype}; it should be destination's, {to.dtype}")
+    if to.shape != origin.shape:
+        raise ValueError(f"source has shape {origin.shape}; it should have destination's, {to.shape}")
+    check_distinct_elements("destination", to.shape, to.strides)
+    if to_place == from_place and to.meets(origin):
+        raise ValueError("destination shares memory with source; it should not")
+    count_change(destination)
+    work = Work("copy", "copy", lambda: (to, origin), owners_of((destination, source)))
+    work.written = versioned([destination])
+    queue = current_queue()
+    on_gpus = {name: place for name, place in (("destination", to_place), ("source", from_place)) if place}
+    work.place = common_device({**on_gpus}) or (queue.place if queue else None)
+    device_at(work.place).prepare_copy(work, to_place, from_place)
+    submit(work)
+
+
+def wait_for_streams() -> list[BaseException]:
+    """Wait for every stream, and return the failures of their work."""
+    queues.refuse_in_queued_function("wait for a stream")
+    failures = []
+    # Idle ones too: a checker has to hear that the host now comes after them.
+    for queue in dict.fromkeys([*queues.unsettled, *queues.all_queues]):
+        failures += queues.wait_on_host(queue.record())
+    if runtime.is_loaded():
+        cpu.wait_for_native_streams()
+        buffers.trim_cache()
+    return failures
+
+
+def synchronize() -> None:
+    """Wait for every stream, and every GPU that Terrazzo has used. Raise any failure of their work."""
+    # A private trial waits only for its own launches, and must not take a stream's failure for its own.
+    failures = [] if scopes.current_scope.get() is scopes.PRIVATE else wait_for_streams()
+    raise_first([*failures, *_gpus.wait()])
+
+
+def _drain() -> None:
+    queues.is_exiting = True
+    try:
+        cpu.forget_fork_failures()
+        # Queued functions may queue more. Other threads wait for their own by now, and may never stop.
+        failures, has_more = [], True
+        while has_more:
+            queues.is_queueing_at_exit = False
+            failures += wait_for_streams()
+            has_more = queues.is_queueing_at_exit
+        raise_first(failures)
+    except KeyboardInterrupt:
+        runtime.immortal(list(queues.unsettled))  # the threads still use their tensors
+    except BaseException as error:
+        print("terrazzo: work on a stream failed, and no call was left to raise it in:", file=sys.stderr)
+        traceback.print_exception(error.with_traceback(None))
+
+
+@cache
+def drain_at_exit() -> None:
+    """Have every stream finish its work before this process, or a worker that is forked from it, exits."""
+    import multiprocessing.util  # slow, and only users of streams need it
+
+    def drain_with_worker(drain: Callable[[], None]) -> None:
+        multiprocessing.util.Finalize(None, drain, exitpriority=sys.maxsize)
+
+    queues.is_exiting |= not threading.main_thread().is_alive()
+    atexit.register(_drain)
+    # A worker of `multiprocessing` may end in `os._exit`, which skips `atexit`.
+    multiprocessing.util.register_after_fork(_drain, drain_with_worker)
+    if multiprocessing.parent_process() is not None:
+        drain_with_worker(_drain)

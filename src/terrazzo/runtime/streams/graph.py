@@ -1,4 +1,4 @@
-"""`tz.Graph`."""
+"""`tz.Graph`: records calls, copies and waits, and replays them with no Python in between."""
 
 from __future__ import annotations
 
@@ -7,22 +7,31 @@ from operator import call
 from typing import Any
 
 from terrazzo.host import threads
+from terrazzo.host.devices import Device
 from terrazzo.host.failures import raise_first
-from terrazzo.host.places import Place
 from terrazzo.host.regions import Region
 from terrazzo.host.scopes import current_scope, use_scope
 from terrazzo.host.tensors import count_changes
 from terrazzo.interrupts import safe_contextmanager
-from terrazzo.runtime.streams.dispatch import submit
-from terrazzo.runtime.streams.native import native
-from terrazzo.runtime.streams.plans import CpuPlan
-from terrazzo.runtime.streams.queues import Marker, Queue, wait_on_host
-from terrazzo.runtime.streams.sites import call_site
+from terrazzo.runtime.streams.dispatch import device_at, submit
+from terrazzo.runtime.streams.queues import (
+    Marker,
+    Queue,
+    Record,
+    Run,
+    Step,
+    Work,
+    call_site,
+    current_queue,
+    spans_streams,
+    wait_on_host,
+)
 from terrazzo.runtime.streams.torch_guard import watching_torch
-from terrazzo.runtime.streams.work import Record, Run, Step, Work
 
 
 class _Recorder:
+    """The observer that collects a graph's steps."""
+
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.works: list[Work] = []
@@ -44,7 +53,7 @@ class _Recorder:
             )
         self.steps.append(step)
 
-    def place(self) -> Place | None:
+    def place(self) -> Device | None:
         places = {work.place for work in self.works}
         if len(places) > 1:
             names = " and ".join(sorted(str(place or "the CPU") for place in places))
@@ -52,8 +61,8 @@ class _Recorder:
         return places.pop() if places else None
 
     def join(self) -> None:
-        """What follows the recording comes after all of it, as after a replay."""
-        current, failures = current_scope.get().queue, []
+        """Order whatever follows the recording after all of its streams, as after a replay."""
+        current, failures = current_queue(), []
         for queue in self.queues:
             if current is None or current.place != queue.place:
                 failures += wait_on_host(queue.record())
@@ -79,7 +88,7 @@ class Graph:
 
     @safe_contextmanager
     def record(self) -> Iterator[Graph]:
-        """This thread's calls, copies and waits inside the block run as usual, and are recorded."""
+        """Record this thread's calls, copies and waits inside the block, which also run as usual."""
         scope = current_scope.get()
         if self._work is not None or self._is_recording:
             raise RuntimeError("this graph has been recorded already; make a new one")
@@ -107,19 +116,13 @@ class Graph:
         self._addresses = list(map(call, self._address_getters))
         work = Work("graph", "graph", regions, owners, place=place, steps=steps)
         work.written = list({id(tensor): tensor for each in works for tensor in each.written}.values())
-        if work.place is None:
-            owners.append(plan := CpuPlan(steps))
-            work.program, work.slots = native().addresses["graph_program"], plan.slots
-            self._has_branches = plan.has_branches
-        else:
-            from terrazzo.runtime.gpus.graphs import GpuPlan
-
-            work.issue = GpuPlan(work.place, steps).launch
-            work.uses_host_memory = any(each.uses_host_memory for each in works)
+        work.uses_host_memory = any(each.uses_host_memory for each in works)
+        device_at(place).prepare_graph(work)
+        self._has_branches = place is None and spans_streams(steps)
         self._work, self._launches = work, len(works)
 
     def replay(self) -> None:
-        """Runs it again: on the current stream, or else as a plain call does."""
+        """Run the recorded work again: on the current stream, or else as a plain call does."""
         if self._work is None:
             raise RuntimeError("this graph holds no finished recording; use `with graph.record():` first")
         if list(map(call, self._address_getters)) != self._addresses:
@@ -132,7 +135,7 @@ class Graph:
         submit(self._work)
 
     def __len__(self) -> int:
-        """The calls and copies that it holds."""
+        """Return the number of recorded calls and copies."""
         return self._launches
 
     def __bool__(self) -> bool:

@@ -8,29 +8,29 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from ctypes import addressof, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from terrazzo.host import runtime
 from terrazzo.host.scopes import observers
 from terrazzo.interrupts import appended, safe_contextmanager
-from terrazzo.runtime.devices import synchronize
-from terrazzo.runtime.jit import loader
-from terrazzo.runtime.jit.specialization import program_names
-from terrazzo.runtime.streams.native import MOST_SPANS, native
-from terrazzo.runtime.streams.queues import Queue, stream_names
-from terrazzo.runtime.streams.work import PYTHON_PROGRAM, Run, Step, Work
+from terrazzo.runtime.streams.cpu import PYTHON_PROGRAM, native_streams, stream_names
+from terrazzo.runtime.streams.dispatch import synchronize
+from terrazzo.runtime.streams.queues import Queue, Run, Step, Work
 
-_SPAN_WORDS = 6
-_MOST_ROWS = 20
+MAX_SPANS = 1 << 20
+_SPAN_WORDS = 6  # of a tzrt_span
+_MAX_ROWS = 20
+_api = runtime.Functions(start_trace=(None, c_void_p, c_uint64), stop_trace=(c_uint64,))
 # The native programs that are shown, with their names and kinds. Those that move bytes take the count first.
 _BUILT_IN = {
     "copy_program": ("copy", "copy"),
     "fill_program": ("fill", "copy"),
-    "callback_program": ("callback", "call"),
-    "await": ("wait", "wait"),
+    "await_program": ("wait", "wait"),
     "wait_program": ("wait", "wait"),
     "graph_program": ("graph", "graph"),
 }
@@ -41,7 +41,7 @@ _claims: list[Profile] = []
 
 
 class Span(NamedTuple):
-    """Times are in seconds from the start of the profile."""
+    """One launch, copy, call or wait. Times are in seconds from the start of the profile."""
 
     lane: str  # a stream, or a thread of the host
     name: str
@@ -57,13 +57,13 @@ def _now() -> int:
 
 @cache
 def _trace() -> np.ndarray[Any, Any]:
-    """Never freed: a stream may be about to write a span when the profile ends."""
-    trace: np.ndarray[Any, Any] = loader.immortal(np.zeros((MOST_SPANS, _SPAN_WORDS), np.uint64))
+    """Return the buffer of native spans. It is never freed: a stream may write one after a profile ends."""
+    trace: np.ndarray[Any, Any] = runtime.immortal(np.zeros((MAX_SPANS, _SPAN_WORDS), np.uint64))
     return trace
 
 
 def _covered(spans: Sequence[Span]) -> float:
-    """The time during which at least one of them ran."""
+    """Return the time during which at least one of the spans ran."""
     total = reached = 0.0
     for start, end in sorted((span.start, span.end) for span in spans):
         total += max(0.0, end - max(start, reached))
@@ -72,7 +72,7 @@ def _covered(spans: Sequence[Span]) -> float:
 
 
 class Profile:
-    """Its `spans` are there once the block has ended. As a string, it is the summary."""
+    """What `tz.profile` measured. `spans` is filled when the block ends, and `str()` gives the summary."""
 
     def __init__(self) -> None:
         self.spans: list[Span] = []
@@ -93,7 +93,7 @@ class Profile:
             self._python_names.update(step.work.functions())
 
     def _lane(self, owner: object, name: str) -> str:
-        """Streams or threads that share a name are numbered."""
+        """Return the lane of a stream or a thread. Those that share a name are numbered."""
         owners = self._lanes[name]
         number = owners.setdefault(owner, len(owners) + 1)
         return name if number == 1 else f"{name} #{number}"
@@ -110,20 +110,20 @@ class Profile:
         self.spans.append(Span(lane, name, kind, start, end, size))
 
     def _collect(self, count: int) -> None:
-        self.seconds, self._dropped = (_now() - self._start) / 1e9, max(0, count - MOST_SPANS)
-        addresses = native().addresses
-        built_in = {addresses[symbol]: each for symbol, each in _BUILT_IN.items()}
-        hidden = addresses["branch_program"], addresses["record_program"]
-        streams = [stream.address() for stream in native().streams()][::-1]
+        self.seconds, self._dropped = (_now() - self._start) / 1e9, max(0, count - MAX_SPANS)
+        built_in = {runtime.address_of(symbol): each for symbol, each in _BUILT_IN.items()}
+        hidden = runtime.address_of("branch_program"), runtime.address_of("record_program")
+        streams = [addressof(stream) for stream in native_streams()][::-1]
         lanes = {at: stream_names.get(at, f"native stream {n}") for n, at in enumerate(streams, 1)}
-        for context, thread, program, first, *times in _trace()[:count].tolist():
+        names = runtime.program_names
+        for stream, thread, program, first, *times in _trace()[:count].tolist():
             if program in hidden or times[0] < self._start:
                 continue
-            name, kind = built_in.get(program) or (program_names.get(program, "native function"), "program")
+            name, kind = built_in.get(program) or (names.get(program, "native function"), "program")
             if program == PYTHON_PROGRAM:
                 name, kind = self._python_names.get(first, "a function"), "call"
-            if context in lanes:
-                lane = self._lane(context, lanes[context])
+            if stream in lanes:
+                lane = self._lane(stream, lanes[stream])
             else:
                 lane = self._lane(thread, f"host ({self._threads.get(thread, 'another thread')})")
             self._add(lane, name, kind, times, first if kind == "copy" else 0)
@@ -164,21 +164,21 @@ class Profile:
             lines += [f"{lane:<{width}}  {seconds * 1e3:>10.3f}  {seconds / self.seconds:>6.0%}"]
         lines += [f"{'work':<{width}}  {'total ms':>10}  {'calls':>6}  {'mean us':>10}  {'GB/s':>6}"]
         totals = {name: sum(span.end - span.start for span in spans) for name, spans in by_name.items()}
-        for name in sorted(totals, key=totals.__getitem__, reverse=True)[:_MOST_ROWS]:
+        for name in sorted(totals, key=totals.__getitem__, reverse=True)[:_MAX_ROWS]:
             total, calls, size = totals[name], len(by_name[name]), sum(span.bytes for span in by_name[name])
             rate = f"  {size / total / 1e9:>6.1f}" if size and total else ""
             lines += [
                 f"{name:<{width}}  {total * 1e3:>10.3f}  {calls:>6}  {total / calls * 1e6:>10.1f}{rate}"
             ]
-        if len(totals) > _MOST_ROWS:
-            lines += [f"and {len(totals) - _MOST_ROWS} more kinds of work"]
+        if len(totals) > _MAX_ROWS:
+            lines += [f"and {len(totals) - _MAX_ROWS} more kinds of work"]
         if self._dropped:
-            lines += [f"the last {self._dropped:,} spans are missing: a profile holds {MOST_SPANS:,}"]
+            lines += [f"the last {self._dropped:,} spans are missing: a profile holds {MAX_SPANS:,}"]
         return "\n".join(lines)
 
 
 def _check_path(path: Path) -> None:
-    """Before the work, whose profile would else be lost."""
+    """Refuse a trace file that cannot be written, before the work whose profile would be lost."""
     if path.is_dir():
         raise IsADirectoryError(f"path is the folder {path}; it should name a file")
     if not path.parent.is_dir():
@@ -189,25 +189,22 @@ def _check_path(path: Path) -> None:
 
 @safe_contextmanager
 def _tracing(result: Profile) -> Iterator[None]:
-    trace, traced = native().word("trace"), native().word("traced")
-    traced.value = 0
     try:
-        trace.value = _trace().ctypes.data
+        _api.start_trace(_trace().ctypes.data, MAX_SPANS)
         with appended(observers, result._observe), appended(active, result):
             yield
             synchronize()
     finally:
-        trace.value = 0
-        result._collect(traced.value)
+        result._collect(_api.stop_trace())
 
 
 @safe_contextmanager
 def profile(
     path: str | os.PathLike[str] | None = "terrazzo-trace.json", *, summary: bool = True
 ) -> Iterator[Profile]:
-    """Times every launch, copy and wait, on all streams and threads, and waits for them at the end.
+    """Time every launch, copy and wait, on all streams and threads, and wait for them at the end.
 
-    It then writes a trace for Perfetto or chrome://tracing, unless `path` is None, and prints a summary.
+    Then write a trace for Perfetto or chrome://tracing, unless `path` is None, and print a summary.
     """
     file = None if path is None else Path(path).absolute()
     if file:
@@ -217,7 +214,7 @@ def profile(
         if _claims[0] is not result:
             raise RuntimeError("a profile is being taken already; there can be one at a time")
         synchronize()
-        native()
+        runtime.library()  # a first use compiles it, which should not be timed
         try:
             with _tracing(result):
                 yield result

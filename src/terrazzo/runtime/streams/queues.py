@@ -1,58 +1,146 @@
-"""What is behind a stream on any device, and its form on the CPU."""
+"""The queue behind a stream on any device, and the steps that queues take and graphs record."""
 
 from __future__ import annotations
 
 import itertools
 import os
+import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from types import FrameType
+from typing import Any, Literal, NamedTuple, Protocol, cast
 
-from terrazzo.host import threads
+from terrazzo.host.devices import Device
 from terrazzo.host.failures import raise_first
-from terrazzo.host.places import Place
+from terrazzo.host.regions import Region
 from terrazzo.host.scopes import current_scope, observers
-from terrazzo.runtime.streams.buffers import Block, host_block, host_tensor
-from terrazzo.runtime.streams.native import NOT_QUEUED, NativeStream, message_buffer, native
-from terrazzo.runtime.streams.work import Record, Run, Step, Wait, Work, error_of
+from terrazzo.runtime.streams.buffers import Block
 
 # A caller that is further ahead waits, so that the tensors that are kept alive cannot pile up.
-MOST_PENDING = 1024
+MAX_PENDING = 1024
+_PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 
 _numbers = itertools.count(1)
-# Those with work in flight or a failure to raise. They outlive their streams.
+# Queues with work in flight or a failure to raise. They outlive their streams.
 unsettled: dict[Queue, None] = {}
-# Those of users' streams.
+# The queues of users' streams.
 all_queues: weakref.WeakSet[Queue] = weakref.WeakSet()
-# Of CPU streams, by address, for profiles.
-stream_names: dict[int, str] = {}
 # Once Python has begun to exit, nothing is left in a queue.
-is_exiting = not threading.main_thread().is_alive()
+is_exiting = False
 is_queueing_at_exit = False
 
 
 @dataclass(eq=False)
+class Work:
+    """One call, copy or graph replay, in the form that its device runs."""
+
+    name: str
+    kind: Literal["program", "copy", "call", "graph", "free", "empty", "torch"]
+    regions: Callable[[], Sequence[Region]]
+    # What has to live until the work has run.
+    owners: Sequence[object]
+    # For the CPU: a native program, and its slots.
+    program: int = 0
+    slots: bytes = b""
+    # For a GPU: a function that hands the work to one of the driver's streams.
+    place: Device | None = None
+    issue: Callable[[int], None] | None = None
+    uses_host_memory: bool = False
+    host_source: Region | None = None  # of an upload
+    site: str | None = None  # where a graph recorded the work
+    # The PyTorch tensors that the work writes. A graph moves their version counters on each replay.
+    written: Sequence[object] = ()
+    function_number: int | None = None  # of a queued Python function
+    steps: Sequence[Step] = ()  # of a graph
+
+    def functions(self) -> Iterator[tuple[int, str]]:
+        """Yield the number and the name of each Python function that this work runs."""
+        if self.function_number is not None:
+            yield self.function_number, self.name
+        for step in self.steps:
+            if isinstance(step, Run):
+                yield from step.work.functions()
+
+
+@dataclass(eq=False)
 class Marker:
-    """A point in a queue. It never changes, so a wait cannot lose it."""
+    """A point in a queue, and how far that queue had waited for others. It never changes once recorded."""
 
     queue: Queue
     position: Any
     awaited: Mapping[Queue, Any]
 
 
+# In each step, None stands for the calling thread.
+class Run(NamedTuple):
+    queue: Queue | None
+    work: Work
+
+
+class Record(NamedTuple):
+    queue: Queue
+    marker: Marker
+
+
+class Wait(NamedTuple):
+    queue: Queue | None
+    marker: Marker
+
+
+Step = Run | Record | Wait
+
+
+class StreamDevice(Protocol):
+    """What streams, copies and graphs need of a device: the CPU, or one GPU."""
+
+    def new_queue(self, name: str | None) -> Queue:
+        """Return the queue for a new stream."""
+
+    def run(self, work: Work) -> None:
+        """Run work that was submitted outside any stream, as a plain call would."""
+
+    def prepare_copy(self, work: Work, to_place: Device | None, from_place: Device | None) -> None:
+        """Make runnable a copy whose regions are its destination and its source."""
+
+    def prepare_graph(self, work: Work) -> None:
+        """Make runnable the replay of `work.steps`."""
+
+
+def current_queue() -> Queue | None:
+    """Return the queue of the innermost `with stream:` block."""
+    return cast("Queue | None", current_scope.get().queue)
+
+
+def spans_streams(steps: Sequence[Step]) -> bool:
+    """Return whether steps run on several streams. If not, a replay has only to keep their order."""
+    return len({step.queue for step in steps if isinstance(step, Run)}) > 1
+
+
+def call_site() -> str:
+    """Return the user's line that made a call: the innermost outside Terrazzo, PyTorch and contextlib."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_back:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if not frame.f_code.co_filename.startswith(_PACKAGE) and package not in ("torch", "contextlib"):
+            break
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
+
+
 def announce(step: Step) -> None:
-    """Observers may refuse a step, so they hear of it first."""
+    """Show a step to the observers before it is taken, so that they may refuse it."""
     if observers and not current_scope.get().is_private:
         for observer in tuple(observers):
             observer(step)
 
 
 def remember(step: Step) -> None:
-    """A graph holds only the steps that were taken."""
+    """Add a step that has been taken to the graph that is being recorded, if there is one."""
     if (recorder := current_scope.get().recorder) is not None:
         recorder(step)
 
@@ -63,7 +151,9 @@ def refuse_in_queued_function(what: str) -> None:
 
 
 class Queue:
-    place: Place | None = None
+    """Orders work on one device, and keeps its tensors alive. A subclass defines what a position is."""
+
+    place: Device | None = None
 
     def __init__(self, name: str | None) -> None:
         self.name = name or f"stream {next(_numbers)}"
@@ -81,42 +171,46 @@ class Queue:
         raise NotImplementedError
 
     def position(self) -> Any:
-        """Stands for all that has been queued so far."""
+        """Return the position after all that has been queued so far."""
         raise NotImplementedError
 
     def has_reached(self, position: Any) -> bool:
         raise NotImplementedError
 
     def block_until(self, position: Any) -> None:
-        """Ctrl-C interrupts it."""
+        """Wait until the queue has reached a position. Ctrl-C interrupts the wait."""
         raise NotImplementedError
 
     def take_failures(self, position: Any) -> list[BaseException]:
+        """Remove and return the failures of the work up to a position."""
         raise NotImplementedError
 
     def has_failure(self) -> bool:
-        """Whether it has one that only it can report."""
+        """Return whether this queue holds a failure that no other can report."""
         return False
 
     def entered(self) -> AbstractContextManager[None]:
-        """While it is the current stream."""
+        """Return a context that is entered for as long as this queue's stream is the current one."""
         return nullcontext()
 
     def from_host(self, work: Work) -> Work:
-        """Work for the CPU, in the form that this queue runs."""
+        """Return CPU work in the form that this queue runs."""
         return work
 
     def allocate_staging(self, size: int) -> Block:
-        return host_block(size)
+        """Return host memory that the device copies directly."""
+        raise NotImplementedError
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        return host_tensor(host_block, shape, dtype)
+        """Return a new tensor on the queue's device."""
+        raise NotImplementedError
 
     def _keeping(self, owner: object, action: Any, argument: Any, step: Step | None = None) -> None:
+        """Queue something by calling `action(argument)`, and keep `owner` alive until that has run."""
         global is_queueing_at_exit
         may_wait = not current_scope.get().is_queued
         self.release_finished()
-        if len(self._pending) >= MOST_PENDING and may_wait:
+        if len(self._pending) >= MAX_PENDING and may_wait:
             with self._lock:
                 oldest = self._pending[len(self._pending) // 8][0] if self._pending else None
             self.block_until(oldest or self.position())
@@ -138,10 +232,11 @@ class Queue:
             is_queueing_at_exit = True
 
     def keep(self, owner: object) -> None:
-        """Keeps something alive until all that has been queued so far has run."""
+        """Keep `owner` alive until all that has been queued so far has run."""
         self._keeping(owner, None, None)
 
     def release_finished(self) -> None:
+        """Drop what was kept alive for work that has ended."""
         finished = []  # dropped outside the lock, since that may run any finaliser
         with self._lock:
             while self._pending:
@@ -152,11 +247,12 @@ class Queue:
                     return
                 finished.append(self._pending.popleft())
             if self._awaited:
-                self._awaited = _in_doubt(self._awaited)
+                self._awaited = in_doubt(self._awaited)
             if not self.has_failure():
                 unsettled.pop(self, None)
 
     def enqueue(self, work: Work) -> None:
+        """Queue work that observers and graphs have been told of already."""
         self._keeping(work, self._issue, work)
 
     def run(self, work: Work) -> None:
@@ -177,22 +273,23 @@ class Queue:
         raise_first(wait_on_host(self.record()))
 
 
-def _in_doubt(positions: Mapping[Queue, Any]) -> dict[Queue, Any]:
+def in_doubt(positions: Mapping[Queue, Any]) -> dict[Queue, Any]:
+    """Return the positions before which a failure may yet have to be raised."""
     return {queue: at for queue, at in positions.items() if not queue.has_reached(at) or queue.has_failure()}
 
 
-def _covered(marker: Marker) -> list[tuple[Queue, Any]]:
-    """Causes come before their effects."""
+def covered_by(marker: Marker) -> list[tuple[Queue, Any]]:
+    """Return each queue and position that a marker comes after, with causes before their effects."""
     return [*marker.awaited.items(), (marker.queue, marker.position)]
 
 
 def wait_on_host(marker: Marker) -> list[BaseException]:
-    """Gives the failures before the marker."""
+    """Block this thread until a marker is reached, and return the failures before the marker."""
     refuse_in_queued_function("wait for a stream")
     remember(step := Wait(None, marker))
     marker.queue.block_until(marker.position)
     announce(step)
-    failures = [failure for queue, at in _covered(marker) for failure in queue.take_failures(at)]
+    failures = [failure for queue, at in covered_by(marker) for failure in queue.take_failures(at)]
     release_all_finished()
     return failures
 
@@ -200,64 +297,6 @@ def wait_on_host(marker: Marker) -> list[BaseException]:
 def release_all_finished() -> None:
     for queue in list(unsettled):
         queue.release_finished()
-
-
-class CpuQueue(Queue):
-    """Positions are the native stream's tickets."""
-
-    def __init__(self, name: str | None = None) -> None:
-        self.native = native()
-        threads.refresh_stream_pool()
-        self.address = self.native.stream_create()
-        if not self.address:
-            raise error_of(NOT_QUEUED, b"")
-        self.state = NativeStream.from_address(self.address)
-        super().__init__(name)
-        stream_names[self.address] = self.name
-        # It is idle by then: with work in flight, it is among the unsettled.
-        weakref.finalize(self, self.native.stream_destroy, self.address).atexit = False
-
-    def _issue(self, work: Work) -> None:
-        if self.native.enqueue(self.address, work.program, work.slots, len(work.slots)):
-            raise error_of(NOT_QUEUED, b"")
-
-    def _issue_wait(self, marker: Marker) -> None:
-        assert isinstance(marker.queue, CpuQueue)
-        awaited = dict(self._awaited)
-        for queue, position in _covered(marker):
-            if queue is not self:
-                awaited[queue] = max(position, awaited.get(queue, 0))
-        self._awaited = _in_doubt(awaited)
-        if self.native.wait_for_ticket(self.address, marker.queue.address, marker.position):
-            raise error_of(NOT_QUEUED, b"")
-
-    def position(self) -> int:
-        return int(self.state.submitted)
-
-    def has_reached(self, position: int) -> bool:
-        # Only the native load orders the stream's writes before ours.
-        return self.state.completed >= position and bool(self.native.has_reached(self.address, position))
-
-    def block_until(self, position: int) -> None:
-        while not self.native.wait_briefly(self.address, position):
-            pass
-
-    def take_failures(self, position: int) -> list[BaseException]:
-        failures = []
-        while self.state.failure_count:
-            message = message_buffer()
-            if not (status := self.native.take_error(self.address, position, message)):
-                break
-            failures.append(error_of(status, message.value))
-            failures[-1].add_note(f"This comes from earlier work on {self.name}.")
-        return failures
-
-    def has_failure(self) -> bool:
-        return bool(self.state.failure_count)
-
-    def entered(self) -> AbstractContextManager[None]:
-        threads.refresh_stream_pool()
-        return nullcontext()
 
 
 def _reset_after_fork() -> None:

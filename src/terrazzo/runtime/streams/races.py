@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,12 +14,10 @@ import numpy as np
 from terrazzo.host.regions import Region
 from terrazzo.host.scopes import observers
 from terrazzo.interrupts import appended, safe_contextmanager
-from terrazzo.runtime.devices import synchronize
-from terrazzo.runtime.streams.queues import Marker, Queue
-from terrazzo.runtime.streams.region_index import RegionIndex
-from terrazzo.runtime.streams.sites import call_site
+from terrazzo.runtime.streams.cpu import running_function
+from terrazzo.runtime.streams.dispatch import synchronize
+from terrazzo.runtime.streams.queues import Marker, Queue, Record, Run, Step, Work, call_site
 from terrazzo.runtime.streams.torch_guard import watching_torch
-from terrazzo.runtime.streams.work import Record, Run, Step, Work, running_function
 
 # For each stream, how much of its work is known to have ended.
 Clock = dict[Queue, int]
@@ -30,7 +29,7 @@ class RaceError(RuntimeError):
 
 @dataclass(eq=False)
 class _Access:
-    """It holds its work's tensors, so their addresses are not given to others."""
+    """One read or write by queued work. It holds the work's tensors, so their addresses are not reused."""
 
     queue: Queue | None
     time: int
@@ -46,6 +45,41 @@ class _Access:
         )
         where = self.queue.name if self.queue else "the host"
         return f"{self.work.name} {verb} {self.region.name} on {where}, at {self.site}"
+
+
+class _AccessIndex:
+    """Finds the accesses that meet a region, among thousands.
+
+    An access lies in a cell of the grid whose step is the next power of two above its region's size.
+    """
+
+    def __init__(self) -> None:
+        self._accesses: dict[_Access, None] = {}
+        self._grids: defaultdict[int, dict[int, dict[_Access, None]]] = defaultdict(dict)
+
+    def __iter__(self) -> Iterator[_Access]:
+        return iter(self._accesses)
+
+    def add(self, access: _Access) -> None:
+        level = access.region.size.bit_length()
+        self._accesses[access] = None
+        self._grids[level].setdefault(access.region.address >> level, {})[access] = None
+
+    def remove(self, access: _Access) -> None:
+        level = access.region.size.bit_length()
+        grid, cell = self._grids[level], access.region.address >> level
+        del self._accesses[access], grid[cell][access]
+        if not grid[cell]:
+            del grid[cell]
+
+    def meeting(self, region: Region) -> list[_Access]:
+        found = []
+        for level, grid in self._grids.items():
+            # An access that starts in the cell before may reach into this one.
+            cells = range((region.address >> level) - 1, (region.address + region.size >> level) + 1)
+            for cell in cells if len(cells) < len(grid) else [each for each in grid if each in cells]:
+                found += [access for access in grid.get(cell, ()) if access.region.meets(region)]
+        return found
 
 
 def _checksum(region: Region) -> int:
@@ -71,21 +105,20 @@ def _race(earlier: _Access, later: _Access) -> RaceError:
 
 
 class _Checker:
-    """All of Python's threads count as one host, since the locks that order them cannot be seen."""
+    """The observer that finds races. Python's threads count as one host, since their locks are unseen."""
 
     def __init__(self, is_inside_graph: bool = False) -> None:
         self.is_inside_graph, self.lock = is_inside_graph, threading.RLock()
         self.host: Clock = {}
         self.clocks: dict[Queue, Clock] = {}
         self.marked: weakref.WeakKeyDictionary[Marker, Clock] = weakref.WeakKeyDictionary()
-        # Those that the host does not yet come after.
+        # The clocks of queued functions that the host does not yet come after.
         self.functions: dict[int | None, Clock] = {}
-        self.accesses: RegionIndex[_Access] = RegionIndex()
-        self.freed: RegionIndex[_Access] = RegionIndex()
+        self.accesses, self.freed = _AccessIndex(), _AccessIndex()
         self.sound_graphs: weakref.WeakSet[Work] = weakref.WeakSet()
 
     def clock_of(self, queue: Queue | None) -> Clock:
-        """What is queued now comes after all that the host, or the function that queues it, comes after."""
+        """Return a queue's clock, advanced past the host and past the queued function that is running."""
         if queue is None:
             return self.host
         clock = _merge(self.clocks.setdefault(queue, {}), self.host)
@@ -125,7 +158,7 @@ class _Checker:
             for access in sorted(new, key=lambda each: not each.region.is_written):
                 self.keep(access)
         if work.kind == "free":
-            self.freed.add(new[0], new[0].region)
+            self.freed.add(new[0])
 
     def check(self, access: _Access, clock: Clock) -> None:
         region = access.region
@@ -147,7 +180,7 @@ class _Checker:
             if covers and _is_same(earlier.region, region):
                 self.accesses.remove(earlier)
                 access.checksum = self.verify(earlier)
-        self.accesses.add(access, region)
+        self.accesses.add(access)
         if is_steady and access.checksum is None:
             access.checksum = _checksum(region)
 
@@ -168,7 +201,7 @@ class _Checker:
 
     @staticmethod
     def verify(access: _Access) -> int | None:
-        """Ends the watch on its memory, and gives the checksum that still held."""
+        """Raise if the host changed the memory that an access reads; else take and return its checksum."""
         checksum, access.checksum = access.checksum, None
         if checksum is not None and _checksum(access.region) != checksum:
             assert access.queue is not None
@@ -194,9 +227,9 @@ def _merge(clock: Clock, other: Clock) -> Clock:
 
 @safe_contextmanager
 def check_streams() -> Iterator[None]:
-    """Raises `tz.RaceError` at a call whose tensors conflict with earlier work that nothing orders it after.
+    """Raise `tz.RaceError` at a call whose tensors conflict with earlier work that nothing orders it after.
 
-    It watches every thread, and waits for all streams when the block begins and when it ends.
+    The checker watches every thread, and waits for all streams when the block begins and when it ends.
     """
     synchronize()
     with appended(observers, _Checker()):

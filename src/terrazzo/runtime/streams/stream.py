@@ -11,26 +11,26 @@ from contextvars import ContextVar, copy_context
 from math import prod
 from typing import Any, Literal
 
+from terrazzo.host.devices import Device, Vendor
 from terrazzo.host.dlpack import is_row_major
 from terrazzo.host.failures import raise_first
-from terrazzo.host.places import Place, Vendor
 from terrazzo.host.regions import Region
 from terrazzo.host.scopes import Scope, current_scope, use_scope
 from terrazzo.host.tensors import adopt, count_changes, owners_of, plain_tensors, region_of, versioned
 from terrazzo.interrupts import Block, GuardedExit, safe_contextmanager
-from terrazzo.runtime.streams import buffers, lifetime  # noqa: F401  (lifetime drains the streams at exit)
-from terrazzo.runtime.streams.copies import copy
+from terrazzo.runtime.streams import buffers
+from terrazzo.runtime.streams.cpu import python_work
+from terrazzo.runtime.streams.dispatch import copy, device_at, drain_at_exit
 from terrazzo.runtime.streams.queues import (
-    CpuQueue,
     Marker,
-    Queue,
+    Run,
+    Work,
     all_queues,
     announce,
     release_all_finished,
     wait_on_host,
 )
 from terrazzo.runtime.streams.torch_guard import watching_torch
-from terrazzo.runtime.streams.work import Run, Work, python_work
 
 # One stream may be entered by several threads, and more than once.
 _entered: ContextVar[tuple[Block[None], ...]] = ContextVar("entered", default=())
@@ -39,14 +39,14 @@ _starting: ContextVar[list[int] | None] = ContextVar("starting", default=None)
 
 
 def _leave_streams(depth: int) -> None:
-    """Leaves the innermost `with stream:` blocks, until `depth` of them are left."""
+    """Leave the innermost `with stream:` blocks, until `depth` of them are left."""
     while len(entered := _entered.get()) > depth:
         entered[-1].abandon()
         _entered.set(entered[:-1])
 
 
-def _place_named(device: Any) -> Place | None:
-    """PyTorch's build for ROCm also calls its GPUs "cuda"."""
+def _place_named(device: Any) -> Device | None:
+    """Return the GPU that a device name stands for, or None. PyTorch for ROCm calls its GPUs "cuda" too."""
     text = str(device)
     if text == "cpu":
         return None
@@ -54,7 +54,7 @@ def _place_named(device: Any) -> Place | None:
         raise ValueError(f'device is {device!r:.80}; it should be "cpu", or such as "cuda:0" or "rocm:0"')
     is_hip = getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None)
     vendor: Vendor = "amd" if match[1] == "rocm" or is_hip else "nvidia"
-    return Place(vendor, int(match[2] or 0))
+    return Device(vendor, int(match[2] or 0))
 
 
 def _regions(tensors: Any, name: str, is_written: bool) -> list[tuple[Any, Region]]:
@@ -72,7 +72,7 @@ class Event:
         self._marker: Marker | None = None
 
     def query(self) -> bool:
-        """Whether the stream has got there. If so, it is as `synchronize`."""
+        """Return whether the stream has reached this event. If so, raise failures as `synchronize` does."""
         marker = self._marker
         if current_scope.get().recorder is not None:
             raise RuntimeError("a query cannot be recorded in a graph; wait for the event instead")
@@ -84,7 +84,7 @@ class Event:
         return True
 
     def synchronize(self) -> None:
-        """Waits until the stream has got there, and raises any failure before that point."""
+        """Wait until the stream has reached this event, and raise any failure before that point."""
         if self._marker is not None:
             raise_first(wait_on_host(self._marker))
 
@@ -95,8 +95,8 @@ class Event:
 class Stream:
     """A queue of work on one device. Inside `with stream:`, calls are queued on it and return at once.
 
-    Its work runs in order, and after all that this thread has done outside streams. Only a wait orders it
-    with another stream's. The tensors of queued work are kept alive.
+    A stream's work runs in order, and after all that this thread has done outside streams. Only a wait
+    orders it with another stream's. The tensors of queued work are kept alive.
     """
 
     def __init__(self, device: Any = "cpu", *, name: str | None = None) -> None:
@@ -104,13 +104,8 @@ class Stream:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name is {name!r:.80}; it should be a string")
         release_all_finished()
-        self._queue: Queue
-        if (place := _place_named(device)) is None:
-            self._queue = CpuQueue(name)
-        else:
-            from terrazzo.runtime.gpus.queues import GpuQueue
-
-            self._queue = GpuQueue(place, name)
+        drain_at_exit()
+        self._queue = device_at(_place_named(device)).new_queue(name)
         all_queues.add(self._queue)
         self._freed = buffers.FreedBuffers()
 
@@ -133,7 +128,7 @@ class Stream:
         return Scope(self._queue, outer.recorder, is_queued=outer.is_queued)
 
     def _as_current(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """In a copy of the context, so that no Ctrl-C can leave the stream current."""
+        """Call a function with this stream current, in a copied context so that Ctrl-C cannot leave it so."""
 
         def run() -> Any:
             with self._queue.entered():
@@ -158,18 +153,18 @@ class Stream:
         _leave_streams(len(_entered.get()) - 1)
 
     def _backstop(self) -> Callable[[], object]:
-        """It does nothing after a mere look at `__exit__`, such as a debugger's."""
+        """Return the cleanup for a skipped `__exit__`, which is harmless after a debugger's mere look-up."""
         _starting.set(depth := list[int]())
         return lambda: _leave_streams(depth[0]) if depth else None
 
     __exit__ = GuardedExit(_leave, _backstop)
 
     def copy(self, destination: Any, source: Any) -> None:
-        """Queues `tz.copy`."""
+        """Queue `tz.copy(destination, source)` on this stream."""
         self._as_current(copy, destination, source)
 
     def call(self, function: Callable[[], object], *, reads: Any = (), writes: Any = ()) -> None:
-        """Queues a Python function, which runs on another thread. It may not wait for a stream.
+        """Queue a Python function, which runs on another thread and may not wait for a stream.
 
         `reads` and `writes` tell `tz.check_streams` which tensors it touches. PyTorch's version counters of
         `writes` move.
@@ -188,7 +183,7 @@ class Stream:
         self._as_current(self._queue.run, self._queue.from_host(work))
 
     def record(self, event: Event | None = None) -> Event:
-        """Sets an event, by default a new one, to the point after all that has been queued so far."""
+        """Set an event, by default a new one, to the point after all that has been queued so far."""
         if event is not None and not isinstance(event, Event):
             raise TypeError(f"event is {event!r:.80}; it should be a tz.Event")
         event = event or Event()
@@ -196,7 +191,7 @@ class Stream:
         return event
 
     def wait(self, other: Event | Stream) -> None:
-        """Later work waits for an event as it is now, or for all that another stream has queued so far."""
+        """Make later work wait for an event as it is now, or for all that another stream has queued."""
         if not isinstance(other, Event | Stream):
             raise TypeError(f"other is {other!r:.80}; it should be a tz.Event or a tz.Stream")
         marker = (other.record() if isinstance(other, Stream) else other)._marker
@@ -210,18 +205,18 @@ class Stream:
         self._queue.wait(marker)
 
     def query(self) -> bool:
-        """Whether all its work has ended. If so, it is as `synchronize`."""
+        """Return whether all queued work has ended. If so, raise failures as `synchronize` does."""
         return self.record().query()
 
     def synchronize(self) -> None:
-        """Waits for all that has been queued so far, and raises the first failure in it."""
+        """Wait for all that has been queued so far, and raise the first failure in that work."""
         self._freed.clear()
         self._queue.synchronize()
 
     def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
-        """A buffer on the stream's device: PyTorch's, for one of its dtypes.
+        """Return an uninitialised buffer on the stream's device: a PyTorch tensor, for a PyTorch dtype.
 
-        On a GPU, or if it is one that was given to `free`, it is ready only in this stream's order.
+        A buffer on a GPU, or one that was given to `free`, is ready only in this stream's order.
         """
         shape, ours = buffers.read_request(shape, dtype)
         if (buffer := self._freed.take((buffers.is_torch_dtype(dtype), ours, prod(shape)))) is None:
@@ -231,14 +226,14 @@ class Stream:
         return adopt(buffer, "buffer")[1].reshape(buffer, shape, "buffer")
 
     def free(self, buffer: Any) -> None:
-        """Lets this stream's `empty` reuse a buffer at once. One that is just dropped is reused when idle."""
+        """Let this stream's `empty` reuse a buffer at once. One that is just dropped is reused when idle."""
         if current_scope.get().recorder is not None:
             raise RuntimeError("a graph keeps its buffers, so none can be freed while it is recorded")
         buffer, library = adopt(buffer, "buffer")
         signature, slots = library.read(buffer, "buffer")
         region = region_of("buffer", signature, slots, True)
-        if signature.place != self._queue.place:
-            raise ValueError(f"buffer is on {signature.place or 'cpu'}; it should be on {self.device}")
+        if signature.device != self._queue.place:
+            raise ValueError(f"buffer is on {signature.device or 'cpu'}; it should be on {self.device}")
         if not is_row_major(region.shape, region.strides) or not library.is_writable(buffer):
             raise ValueError(f"buffer has strides {region.strides}; it should be contiguous and writable")
         if region.size and self._freed.overlaps(region.address, region.size):
@@ -253,7 +248,7 @@ class Stream:
         announce(Run(self._queue, Work(kind, kind, regions.copy, owners_of(buffer), place=self._queue.place)))
 
     def staging(self, shape: int | Sequence[int], dtype: Any) -> Any:
-        """A host tensor that the device copies directly: for a GPU, it is pinned. It is ready at once."""
+        """Return a host tensor, ready at once, that the device copies directly: for a GPU, a pinned one."""
         shape, _ = buffers.read_request(shape, dtype)
         return buffers.host_tensor(self._queue.allocate_staging, shape, dtype)
 

@@ -13,8 +13,7 @@ from terrazzo.host.regions import Region
 from terrazzo.host.scopes import PLAIN, current_scope, observers, prepare_host_work, use_scope
 from terrazzo.host.tensors import owners_of, region_of, torch_library
 from terrazzo.interrupts import appended, safe_contextmanager
-from terrazzo.runtime.streams.queues import announce
-from terrazzo.runtime.streams.work import Run, Work
+from terrazzo.runtime.streams.queues import Run, Work, announce, current_queue
 
 # Beside views, these touch no elements.
 _HARMLESS = re.compile(
@@ -23,8 +22,8 @@ _HARMLESS = re.compile(
 )
 
 
-class _Watch(threading.local):
-    """Tasks and generators may leave their blocks in any order, so the last to leave ends the watch."""
+class _ModeState(threading.local):
+    """A thread's dispatch mode. Tasks and generators leave their blocks in any order; the last ends it."""
 
     def __init__(self) -> None:
         self.blocks: list[object] = []
@@ -32,7 +31,7 @@ class _Watch(threading.local):
         self.flags: dict[str, bool] = {}  # torch's record of the modes that were active before ours
 
 
-_watch = _Watch()
+_state = _ModeState()
 
 
 @cache
@@ -63,10 +62,10 @@ def _announce(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
                     continue
                 regions.append(region_of(parameter.name, signature, slots, is_written))
                 tensors.append(tensor)
-                place = place or signature.place
+                place = place or signature.device
     name = f"PyTorch's {operator._schema.name.partition('::')[2]}"
-    # Only a GPU's stream queues them.
-    queue = current_scope.get().queue
+    # Only a GPU's stream queues PyTorch's operators.
+    queue = current_queue()
     queue = queue if queue and place and queue.place == place else None
     announce(Run(queue, Work(name, "torch", regions.copy, owners_of(tensors), place=place)))
 
@@ -100,18 +99,18 @@ def _mode() -> Any:
 
 @safe_contextmanager
 def watching_torch() -> Iterator[None]:
-    """On this thread, if PyTorch is loaded."""
+    """Order this thread's PyTorch operators after queued work, and show them to observers, in the block."""
     if not hasattr(sys.modules.get("torch"), "Tensor"):
         yield
         return
     from torch.utils import _python_dispatch as modes
 
     try:
-        with appended(_watch.blocks, object()):
-            if _watch.mode is None:
-                _watch.flags = {name: vars(modes)[name] for name in _mode_flags()}
-                _watch.mode = _mode()()
-                _watch.mode.__enter__()
+        with appended(_state.blocks, object()):
+            if _state.mode is None:
+                _state.flags = {name: vars(modes)[name] for name in _mode_flags()}
+                _state.mode = _mode()()
+                _state.mode.__enter__()
             yield
     finally:
         try:
@@ -122,20 +121,20 @@ def watching_torch() -> Iterator[None]:
 
 
 def _end_watch() -> None:
-    """Takes our mode off torch's stack once no block is left. It can be repeated after an interrupt."""
+    """Take our mode off torch's stack once no block is left. Repeating this after an interrupt is safe."""
     from torch.utils import _python_dispatch as modes
 
-    if _watch.blocks or _watch.mode is None:
+    if _state.blocks or _state.mode is None:
         return
-    while _watch.mode in modes._get_current_dispatch_mode_stack():
+    while _state.mode in modes._get_current_dispatch_mode_stack():
         modes._pop_mode()
-    vars(modes).update(_watch.flags)
-    with _watch.mode:  # leaving a mode copies the flags to torch's native code
+    vars(modes).update(_state.flags)
+    with _state.mode:  # leaving a mode copies the flags to torch's native code
         pass
-    _watch.mode = None
+    _state.mode = None
 
 
 @cache
 def _mode_flags() -> list[str]:
-    """The globals that torch sets one by one on entering a mode. `torch.compile` and others read them."""
+    """Return the globals that torch sets one by one on entering a mode, and that `torch.compile` reads."""
     return [name for name in vars(sys.modules["torch.utils._python_dispatch"]) if name.startswith("_is_in_")]

@@ -1,36 +1,10 @@
-"""The native interface of a program, and what differs between CPU architectures.
+"""The calling convention of host/abi.py in LLVM's terms, and what differs between CPU architectures."""
 
-A program is `int32 f(context *, const uint64 *arguments)`. Each parameter takes the low bytes of one slot;
-a tensor is a pointer, then its sizes, then its strides in elements.
-It returns 0, or 1 + an index into `ir.spec.ERRORS` with the text in the context's `message`.
-Where a device runs the kernels, the program sets `status` to DEVICE_FAILED before it calls `workers`,
-`allocate` or `launch`, and returns that unless the service has cleared it.
-"""
-
-import ctypes
-
+from terrazzo.host.abi import DEVICE_FAILED as DEVICE_FAILED  # TEMPORARY
+from terrazzo.host.abi import ENTRY_SYMBOL as ENTRY_SYMBOL  # TEMPORARY
+from terrazzo.host.abi import MESSAGE_BYTES as MESSAGE_BYTES  # TEMPORARY: the re-export
+from terrazzo.host.abi import Context as Context  # TEMPORARY: the re-export
 from terrazzo.targets.llvm.codegen import Machine
-
-ENTRY_SYMBOL = "terrazzo_program"
-MESSAGE_BYTES = 1024
-DEVICE_FAILED = -1
-
-
-class Context(ctypes.Structure):
-    """All that a program knows of its caller, who may keep more state after these fields."""
-
-    _fields_ = (
-        ("parallel_for", ctypes.c_void_p),  # (context, task, data, count); task(context, data, begin, end)
-        ("workers", ctypes.c_void_p),  # (context) -> int64
-        ("allocate", ctypes.c_void_p),  # (context, bytes, name) -> memory aligned to 64 bytes, or null
-        ("release", ctypes.c_void_p),  # (context): frees all that was allocated
-        ("print", ctypes.c_void_p),  # (context, JSON list of text and [dtype, shape, format], values)
-        ("launch", ctypes.c_void_p),  # (context, kernel's number, slots of the grid and the arguments)
-        ("stream", ctypes.c_void_p),  # where a device's launches are queued; null on the CPU
-        ("status", ctypes.c_int64),
-        ("message", ctypes.c_char * MESSAGE_BYTES),
-    )
-
 
 CONTEXT_TYPE = f"%context = type {{ptr, ptr, ptr, ptr, ptr, ptr, ptr, i64, [{MESSAGE_BYTES} x i8]}}"
 CONTEXT_FIELDS = [field[0] for field in Context._fields_]
@@ -63,11 +37,10 @@ done:
 }""",
 }
 DEFAULT_FLOAT_MODE = {"x86_64": 0x1F80, "aarch64": 0}
-SPIN_HINT = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.isb(i32 15)"}
 
 
 def prelude(machine: Machine) -> str:
-    """What every CPU module starts with."""
+    """Return the declarations that every CPU module starts with."""
     widths = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
     # With 64-byte registers a tile's copy is so short a loop that a call of memcpy takes longer.
     copies = ' "no-builtin-memcpy"' if "avx512f" in machine.features else ""

@@ -9,8 +9,8 @@ from typing import NoReturn
 import numpy as np
 
 from terrazzo.formats.dtypes import DTYPES
-from terrazzo.host.context import shown_value
 from terrazzo.host.failures import Failure
+from terrazzo.runtime.jit.printing import shown_value
 from terrazzo.verify.simulator.accesses import Accesses, AtomRun
 from terrazzo.verify.simulator.arithmetic import Array, as_bytes
 from terrazzo.verify.simulator.batches import Batch

@@ -10,7 +10,7 @@
 typedef struct {
   char name[32];
   TF_DataType dtype;
-  Program entry;
+  tzrt_program entry;
 } Compiled;
 
 static const Compiled *programs;

@@ -15,40 +15,17 @@
 
 #include "tensorflow/c/experimental/stream_executor/stream_executor.h"
 
-// The table of terrazzo.runtime.streams.native.c_interface(). TensorFlow's handles are Terrazzo's own.
-typedef struct {
-  SP_Stream (*stream_create)(void);
-  void (*stream_destroy)(SP_Stream);
-  void (*stream_synchronize)(SP_Stream);
-  int32_t (*stream_query)(SP_Stream);
-  int32_t (*stream_take_error)(SP_Stream, char message[1024]);
-  int32_t (*stream_wait_event)(SP_Stream, SP_Event);
-  int32_t (*stream_wait_stream)(SP_Stream waiter, SP_Stream other);
-  SP_Event (*event_create)(void);
-  void (*event_destroy)(SP_Event);
-  void (*event_record)(SP_Event, SP_Stream);
-  int32_t (*event_query)(SP_Event);
-  void (*event_synchronize)(SP_Event);
-  int32_t (*launch)(SP_Stream, Program, const uint64_t *slots, uint64_t bytes);
-  int32_t (*copy)(SP_Stream, void *to, const void *from, uint64_t bytes);
-  int32_t (*fill)(SP_Stream, void *to, uint32_t pattern, uint64_t bytes);
-  int32_t (*callback)(SP_Stream, void (*function)(void *), void *data);
-  void *(*allocate)(SP_Stream, uint64_t bytes);
-  void (*free)(SP_Stream, void *);
-} Streams;
+// TensorFlow's opaque handles are the native runtime's streams and events.
+static tzrt_stream *ours(SP_Stream stream) { return (tzrt_stream *)stream; }
+static tzrt_event *our_event(SP_Event event) { return (tzrt_event *)event; }
 
-static const Streams *tz;
 // The first stream that TensorFlow asks for is the one that it computes on.
-static SP_Stream compute;
+static tzrt_stream *compute;
 static atomic_bool compute_is_given;
 // Held for a turn, so that a failure reaches the op that caused it.
 static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
 
-EXPORTED bool terrazzo_connect(const Streams *streams) {
-  tz = streams;
-  compute = tz->stream_create();
-  return compute;
-}
+EXPORTED bool terrazzo_connect(void) { return (compute = tzrt_stream_create()); }
 
 static void require_room(bool granted, TF_Status *status) {
   if (!granted) TF_SetStatus(status, TF_RESOURCE_EXHAUSTED, "the Terrazzo device is out of memory or threads");
@@ -58,19 +35,18 @@ static void require_room(bool granted, TF_Status *status) {
 
 void begin_turn(void) { pthread_mutex_lock(&turn); }
 
-void queue_program(Program program, const uint64_t *slots, size_t count, TF_Status *status) {
-  require_room(!tz->launch(compute, program, slots, count * sizeof *slots), status);
+void queue_program(tzrt_program program, const uint64_t *slots, size_t count, TF_Status *status) {
+  require_room(!tzrt_stream_launch(compute, program, slots, count * sizeof *slots), status);
 }
 
 void queue_zeros(void *to, size_t bytes, TF_Status *status) {
-  require_room(!tz->fill(compute, to, 0, bytes), status);
+  require_room(!tzrt_stream_fill(compute, to, 0, bytes), status);
 }
 
 void end_turn(TF_Status *status) {
-  char message[1024];
-  tz->stream_synchronize(compute);
-  int32_t error = tz->stream_take_error(compute, message);
-  if (error) TF_SetStatus(status, error == MEMORY_ERROR ? TF_RESOURCE_EXHAUSTED : TF_INTERNAL, message);
+  char message[TZRT_MESSAGE_BYTES];
+  int32_t error = tzrt_stream_finish(compute, message);
+  if (error) TF_SetStatus(status, error == TERRAZZO_OUT_OF_MEMORY ? TF_RESOURCE_EXHAUSTED : TF_INTERNAL, message);
   pthread_mutex_unlock(&turn);
 }
 
@@ -79,27 +55,28 @@ void end_turn(TF_Status *status) {
 // Copying this much takes less time than waking a thread.
 #define SMALL_COPY (32 << 10)
 
-static void copy(SP_Stream stream, void *to, const void *from, uint64_t bytes, TF_Status *status) {
-  if (bytes <= SMALL_COPY && tz->stream_query(stream)) return (void)memmove(to, from, bytes);
-  require_room(!tz->copy(stream, to, from, bytes), status);
-  if (stream == compute) tz->stream_synchronize(stream);
+static void copy(tzrt_stream *stream, void *to, const void *from, uint64_t bytes, TF_Status *status) {
+  bool is_idle = tzrt_stream_has_reached(stream, tzrt_stream_position(stream));
+  if (bytes <= SMALL_COPY && is_idle) return (void)memmove(to, from, bytes);
+  require_room(!tzrt_stream_copy(stream, to, from, bytes), status);
+  if (stream == compute) tzrt_stream_synchronize(stream);
 }
 
 static void upload(const SP_Device *, SP_Stream stream, SP_DeviceMemoryBase *to, const void *from,
                    uint64_t bytes, TF_Status *status) {
-  copy(stream, to->opaque, from, bytes, status);
+  copy(ours(stream), to->opaque, from, bytes, status);
 }
 
 static void download(const SP_Device *, SP_Stream stream, void *to, const SP_DeviceMemoryBase *from,
                      uint64_t bytes, TF_Status *status) {
-  copy(stream, to, from->opaque, bytes, status);
+  copy(ours(stream), to, from->opaque, bytes, status);
 }
 
 // TensorFlow counts this as done at once, and each further logical device has a compute stream of its own.
 static void copy_within(const SP_Device *, SP_Stream stream, SP_DeviceMemoryBase *to,
                         const SP_DeviceMemoryBase *from, uint64_t bytes, TF_Status *status) {
-  copy(stream, to->opaque, from->opaque, bytes, status);
-  tz->stream_synchronize(stream);
+  copy(ours(stream), to->opaque, from->opaque, bytes, status);
+  tzrt_stream_synchronize(ours(stream));
 }
 
 static void upload_now(const SP_Device *, SP_DeviceMemoryBase *to, const void *from, uint64_t bytes,
@@ -119,8 +96,8 @@ static void copy_within_now(const SP_Device *, SP_DeviceMemoryBase *to, const SP
 
 static void fill_words(const SP_Device *, SP_Stream stream, SP_DeviceMemoryBase *to, uint32_t pattern,
                        uint64_t bytes, TF_Status *status) {
-  require_room(!tz->fill(stream, to->opaque, pattern, bytes), status);
-  tz->stream_synchronize(stream);
+  require_room(!tzrt_stream_fill(ours(stream), to->opaque, pattern, bytes), status);
+  tzrt_stream_synchronize(ours(stream));
 }
 
 static void fill_bytes(const SP_Device *device, SP_Stream stream, SP_DeviceMemoryBase *to, uint8_t pattern,
@@ -133,7 +110,7 @@ static void fill_zeros(const SP_Device *device, SP_Stream stream, SP_DeviceMemor
   fill_words(device, stream, to, 0, bytes, status);
 }
 
-static int32_t run_callback(void *, const uint64_t *slots) {
+static int32_t run_callback(tzrt_context *, const uint64_t *slots) {
   TF_Status *unread = TF_NewStatus();
   ((SE_StatusCallbackFn)slots[0])((void *)slots[1], unread);
   TF_DeleteStatus(unread);
@@ -142,51 +119,53 @@ static int32_t run_callback(void *, const uint64_t *slots) {
 
 static TF_Bool queue_callback(const SP_Device *, SP_Stream stream, SE_StatusCallbackFn function, void *data) {
   uint64_t slots[] = {(uintptr_t)function, (uintptr_t)data};
-  return !tz->launch(stream, run_callback, slots, sizeof slots);
+  return !tzrt_stream_launch(ours(stream), run_callback, slots, sizeof slots);
 }
 
 // Streams and events
 
 static void create_stream(const SP_Device *, SP_Stream *stream, TF_Status *status) {
-  *stream = atomic_exchange(&compute_is_given, true) ? tz->stream_create() : compute;
+  *stream = (SP_Stream)(atomic_exchange(&compute_is_given, true) ? tzrt_stream_create() : compute);
   require_room(*stream, status);
 }
 
 static void destroy_stream(const SP_Device *, SP_Stream stream) {
-  if (stream != compute) tz->stream_destroy(stream);
+  if (ours(stream) != compute) tzrt_stream_destroy(ours(stream));
 }
 
 static void wait_for_stream(const SP_Device *, SP_Stream waiter, SP_Stream other, TF_Status *status) {
-  require_room(!tz->stream_wait_stream(waiter, other), status);
+  require_room(!tzrt_stream_wait(ours(waiter), ours(other), tzrt_stream_position(ours(other))), status);
 }
 
 // A failure belongs to an op, and leaves the streams usable.
 static void stream_status(const SP_Device *, SP_Stream, TF_Status *) {}
 
-static void synchronize(const SP_Device *, SP_Stream stream, TF_Status *) { tz->stream_synchronize(stream); }
+static void synchronize(const SP_Device *, SP_Stream stream, TF_Status *) { tzrt_stream_synchronize(ours(stream)); }
 
 // TensorFlow waits for each copy on the other streams before it counts as done.
-static void synchronize_device(const SP_Device *, TF_Status *) { tz->stream_synchronize(compute); }
+static void synchronize_device(const SP_Device *, TF_Status *) { tzrt_stream_synchronize(compute); }
 
 static void create_event(const SP_Device *, SP_Event *event, TF_Status *status) {
-  require_room(*event = tz->event_create(), status);
+  require_room(*event = calloc(1, sizeof(tzrt_event)), status);
 }
 
-static void destroy_event(const SP_Device *, SP_Event event) { tz->event_destroy(event); }
+static void destroy_event(const SP_Device *, SP_Event event) { free(event); }
 
 static SE_EventStatus event_status(const SP_Device *, SP_Event event) {
-  return tz->event_query(event) ? SE_EVENT_COMPLETE : SE_EVENT_PENDING;
+  return tzrt_event_query(our_event(event)) ? SE_EVENT_COMPLETE : SE_EVENT_PENDING;
 }
 
 static void record_event(const SP_Device *, SP_Stream stream, SP_Event event, TF_Status *) {
-  tz->event_record(event, stream);
+  tzrt_event_record(our_event(event), ours(stream));
 }
 
 static void wait_for_event(const SP_Device *, SP_Stream stream, SP_Event event, TF_Status *status) {
-  require_room(!tz->stream_wait_event(stream, event), status);
+  require_room(!tzrt_stream_wait_event(ours(stream), our_event(event)), status);
 }
 
-static void synchronize_event(const SP_Device *, SP_Event event, TF_Status *) { tz->event_synchronize(event); }
+static void synchronize_event(const SP_Device *, SP_Event event, TF_Status *) {
+  tzrt_event_synchronize(our_event(event));
+}
 
 // Memory
 
@@ -199,13 +178,13 @@ static void prefer_huge_pages(uintptr_t address, uint64_t bytes) {
 }
 
 static void allocate(const SP_Device *, uint64_t bytes, int64_t, SP_DeviceMemoryBase *memory) {
-  void *address = tz->allocate(NULL, bytes);
+  void *address = tzrt_allocate(NULL, bytes);
   if (address) prefer_huge_pages((uintptr_t)address, bytes);
   *memory = (SP_DeviceMemoryBase){SP_DEVICE_MEMORY_BASE_STRUCT_SIZE, .opaque = address, .size = bytes};
 }
 
 static void deallocate(const SP_Device *, SP_DeviceMemoryBase *memory) {
-  if (memory->opaque) tz->free(NULL, memory->opaque);
+  if (memory->opaque) tzrt_free(NULL, memory->opaque);
 }
 
 // TensorFlow keeps a pool of its own in these, and aborts if they are less aligned.

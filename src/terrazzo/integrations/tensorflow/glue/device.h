@@ -1,19 +1,14 @@
 // What the kernels need of the device.
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-
+#include "runtime.h"
 #include "tensorflow/c/tf_status.h"
 
 #define DEVICE_TYPE "TERRAZZO"
 #define EXPORTED __attribute__((visibility("default")))
 
-typedef int32_t (*Program)(void *context, const uint64_t *slots);
-
 // A turn on the compute stream. It ends when all that was queued in it has run, and reports what failed.
 void begin_turn(void);
-void queue_program(Program program, const uint64_t *slots, size_t count, TF_Status *status);
+void queue_program(tzrt_program program, const uint64_t *slots, size_t count, TF_Status *status);
 void queue_zeros(void *to, size_t bytes, TF_Status *status);
 void end_turn(TF_Status *status);

@@ -1,0 +1,42 @@
+"""The Python side of `tz.print`: formats the values that compiled code hands to the native runtime."""
+
+import ctypes
+import json
+from itertools import count
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from terrazzo.formats.dtypes import DTYPES
+from terrazzo.host import runtime
+from terrazzo.host.tensors import numpy_dtype
+
+_Printer = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_void_p))
+
+
+def shown_value(address: int, dtype_name: str, shape: list[int], format_spec: str) -> str:
+    """Return the text of the scalar or array that is stored at `address`."""
+    dtype = DTYPES[dtype_name]
+    data = ctypes.string_at(address, prod(shape) * dtype.itemsize)
+    values = np.frombuffer(data, numpy_dtype(dtype)).reshape(shape)
+    if dtype.is_float and dtype.bits < 32:
+        values = values.astype(np.float32)
+    if format_spec:
+        formatter: Any = {"all": lambda value: format(value.item(), format_spec)}
+        return np.array2string(values, formatter=formatter)
+    return str(values)
+
+
+def _print(template: bytes, addresses: "ctypes._Pointer[ctypes.c_void_p]") -> None:
+    fields, parts = count(), json.loads(template)
+    text = "".join(
+        part if isinstance(part, str) else shown_value(addresses[next(fields)], *part) for part in parts
+    )
+    print(text, end="", flush=True)
+
+
+def install() -> None:
+    """Make the runtime print through Python's `sys.stdout`."""
+    printer = ctypes.cast(runtime.immortal(_Printer(_print)), ctypes.c_void_p)
+    ctypes.c_void_p.from_address(runtime.address_of("printer")).value = printer.value
