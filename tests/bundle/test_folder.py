@@ -16,7 +16,7 @@ from tiers import slow
 
 from terrazzo.bundle.store import folder as folders
 from terrazzo.bundle.store import manifest
-from terrazzo.bundle.store.integrity import check_files
+from terrazzo.bundle.store.folder import check_files
 
 
 @pytest.fixture(scope="module")

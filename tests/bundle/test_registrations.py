@@ -8,8 +8,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from terrazzo.bundle.builder.package import imported_draft, python_files
-from terrazzo.bundle.builder.project import opened_project
+from terrazzo.bundle.builder.project import imported_draft, opened_project, python_files
 from terrazzo.bundle.builder.recipe import read_recipe
 
 HEAD = "import functools\nimport torch\nimport terrazzo as tz\n__all__ = ['run']\n"

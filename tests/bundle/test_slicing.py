@@ -9,8 +9,7 @@ from bundle_support import edit, terrazzo
 
 import terrazzo as tz
 from terrazzo.bundle.builder import test_run
-from terrazzo.bundle.builder.package import imported_draft, python_files
-from terrazzo.bundle.builder.project import opened_project
+from terrazzo.bundle.builder.project import imported_draft, opened_project, python_files
 from terrazzo.bundle.builder.recipe import read_recipe
 from terrazzo.bundle.builder.targets import TARGETS
 from terrazzo.bundle.library.catalogue import OPERATORS

@@ -1,20 +1,209 @@
-"""`terrazzo build`: builds a recipe, and replaces the bundle in a folder."""
+"""`terrazzo build`: builds a recipe in memory, then replaces the bundle in a folder or compares with it."""
 
+from __future__ import annotations
+
+import os
+import platform
+import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
-from terrazzo.bundle.builder.building import Progress, build
-from terrazzo.bundle.builder.recipe import Recipe
-from terrazzo.bundle.store.folder import locked, previous_manifest, replace_bundle
+import llvmlite
+import llvmlite.binding as llvm
+
+from terrazzo.bundle.builder.header import header
+from terrazzo.bundle.builder.jobs import Job, run_jobs
+from terrazzo.bundle.builder.linking import linker_version
+from terrazzo.bundle.builder.project import Project, imported_draft, opened_project, python_files
+from terrazzo.bundle.builder.recipe import Recipe, recipe_of
+from terrazzo.bundle.builder.targets import TARGETS
+from terrazzo.bundle.builder.test_run import Draft
+from terrazzo.bundle.slicer.slicing import slice_name
+from terrazzo.bundle.store import manifest as manifests
+from terrazzo.bundle.store.folder import Finding, completed, locked, previous_manifest, replace_bundle
 from terrazzo.bundle.store.history import SHORT, inherit
-from terrazzo.bundle.store.manifest import UNVERIFIED, Manifest, binaries_of, builds_of
+from terrazzo.bundle.store.manifest import (
+    BUILD,
+    HISTORY,
+    PACKAGE,
+    UNVERIFIED,
+    Build,
+    Manifest,
+    Variant,
+    binaries_of,
+    builds_of,
+    canonical,
+    files_of,
+    sha256,
+)
+from terrazzo.ops import decoders, packing, shuffling
+from terrazzo.runtime.jit import cache
+from terrazzo.runtime.jit.dependencies import Dependencies
+from terrazzo.runtime.jit.entry_points import JitFunction
+from terrazzo.targets.registry import CHIPS
+from terrazzo.version import terrazzo_version
+
+# Called as each job ends, with the job, whether it came from the cache, and the number of jobs.
+Progress = Callable[[Job, bool, int], None]
+
+
+class Built(NamedTuple):
+    manifest: Manifest
+    files: dict[str, bytes]
+
+
+def build(recipe: Recipe, workers: int, progress: Progress) -> Built:
+    toolchains = {target: _toolchain(target) for target in recipe.targets}  # names a missing extra at once
+    found: dict[tuple[str, str], dict[tuple[str, str], Variant]] = {}
+    with tempfile.TemporaryDirectory(prefix="terrazzo-") as scratch, opened_project(recipe) as project:
+        files, sources = python_files(project), project.sources()
+        with imported_draft(files, Path(scratch)) as package:
+            draft = Draft(package, project.slicer.modules(), Path(scratch))
+            jobs = _jobs(project, sources, toolchains)
+            for job, outcome, was_cached in run_jobs(project, draft, jobs, workers):
+                files |= outcome.files
+                for kernel, variant in outcome.variants:
+                    _merge(found.setdefault((kernel, job.target), {}), variant)
+                progress(job, was_cached, len(jobs))
+        if unbuilt := project.own_kernels().keys() - {kernel for kernel, _ in found}:
+            raise ValueError(
+                f"no test calls {min(unbuilt)}, so it has no variant; add a test, or list it in [variants]"
+            )
+        builds = [
+            _build_of(
+                kernel, target, project.slicer.programs[kernel], variants.values(), toolchains[target], files
+            )
+            for (kernel, target), variants in sorted(found.items())
+        ]
+        flavours, name = [each for target in recipe.targets for each in TARGETS[target]], recipe.python_name
+        for system in {each.platform for each in flavours}:
+            files[f"{PACKAGE}/lib/{system.name}/lib{name}.{system.suffix}"] = draft.linker.library(
+                name, system
+            )
+    files[f"{PACKAGE}/include/{name}.h"] = header(name, builds)
+    manifest: Manifest = {
+        "format": manifests.FORMAT,
+        "format_version": manifests.FORMAT_VERSION,
+        "name": recipe.name,
+        "version": recipe.version,
+        "license": recipe.license,
+        "recipe": recipe.as_table(),
+        "sources": sources,
+        "flavours": [
+            {
+                "name": each.name,
+                "target": each.target,
+                "platform": each.platform.name,
+                "features": list(each.features),
+                "caps": each.caps(),
+                "facts": each.facts(),
+            }
+            for each in flavours
+        ],
+        "builds": builds,
+        "history": [],
+        "rollbacks": [],
+        "files": {},
+    }
+    return Built(manifest, files)
+
+
+def _toolchain(target: str) -> dict[str, str]:
+    versions = {
+        "terrazzo": terrazzo_version(),
+        "python": ".".join(platform.python_version_tuple()[:2]),
+        "llvmlite": llvmlite.__version__,
+        "llvm": ".".join(map(str, llvm.llvm_version_info)),
+        "ziglang": linker_version(),
+    }
+    tools = CHIPS[target].backend.toolchain().split(", ") if target in CHIPS else []
+    return versions | {name: version for name, _, version in (each.rpartition(" ") for each in tools)}
+
+
+def _jobs(project: Project, sources: dict[str, str], toolchains: dict[str, dict[str, str]]) -> list[Job]:
+    """A job for each case and target. A case's jobs are adjacent, so that a mistake in it shows early."""
+    kernels = Dependencies(tuple(project.own_kernels().values())).fingerprint
+    own = sources, kernels, project.exports
+    cases: dict[str | int, object] = dict.fromkeys(project.tests, own)
+    cases |= dict.fromkeys(range(len(project.declared)), (own, project.recipe.variants))
+    cases |= dict.fromkeys(project.library_cases)
+    return [
+        Job(
+            target,
+            case,
+            cache.key_of(
+                target,
+                case,
+                inputs,
+                tools,
+                [each.verification for each in TARGETS[target]],
+                cache.package_key(),
+            ),
+        )
+        for case, inputs in cases.items()
+        for target, tools in toolchains.items()
+    ]
+
+
+def _merge(variants: dict[tuple[str, str], Variant], new: Variant) -> None:
+    known = variants.setdefault((new["flavour"], new["arguments"]), new)
+    if files_of(known) != files_of(new):
+        raise ValueError(
+            f"two calls with {new['arguments']} compiled differently for {new['flavour']}; "
+            "a kernel's globals should not change, and constants that differ should have different names"
+        )
+    pairs: list[Any] = [(known, new), *zip(known["binaries"], new["binaries"], strict=True)]
+    for kept, other in pairs:
+        if kept["verified"] == UNVERIFIED:
+            kept["verified"] = other["verified"]
+    known["tests"] = sorted({*known["tests"], *new["tests"]})
+
+
+def _build_of(
+    kernel: str,
+    target: str,
+    function: JitFunction,
+    found: Iterable[Variant],
+    toolchain: dict[str, str],
+    files: dict[str, bytes],
+) -> Build:
+    variants = sorted(found, key=lambda each: (each["flavour"], each["arguments"]))
+    convention: dict[str, Any] = {
+        "abi": manifests.ABI_VERSION,
+        "parameters": parameters_of(function),
+    }
+    if kernel in ("pack", "unpack") or any("Packing(" in each["arguments"] for each in variants):
+        modules = (decoders, packing, shuffling)  # those that say how packed weights lie
+        convention["packing"] = sha256(b"".join(Path(str(each.__file__)).read_bytes() for each in modules))
+    contents = [
+        (each["flavour"], each["arguments"], [b["sha256"] for b in each["binaries"]]) for each in variants
+    ]
+    is_own = function.python.__module__.partition(".")[0] != "terrazzo"
+    prefix = f"{PACKAGE}/_python/{slice_name('' if is_own else 'terrazzo.ops')}"
+    return {
+        "kernel": kernel,
+        "target": target,
+        "hash": sha256(canonical(contents)),
+        "convention": convention,
+        "python_sha256": sha256(b"".join(files[path] for path in sorted(files) if path.startswith(prefix))),
+        "toolchain": toolchain,
+        "variants": variants,
+    }
+
+
+def parameters_of(function: JitFunction) -> list[str]:
+    """The parameters of a kernel's C function, as the manifest lists them."""
+    flat = function.flat_signature
+    parameters = flat.parameters(function.declared) if flat else function.declared
+    return [f"{each.name}:{each.accepts}" for each in parameters]
 
 
 def ship(recipe: Recipe, folder: Path, workers: int, progress: Progress) -> dict[str, Any]:
-    """Returns a report of what the folder now holds."""
+    """Build a recipe into a folder, and return a report of what the folder now holds."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; the output should be a folder")
     is_new = not folder.exists()
@@ -79,7 +268,7 @@ def _doubts(manifest: Manifest) -> Iterator[str]:
 
 
 def describe(report: dict[str, Any]) -> str:
-    """A line for each target, and one for each build that replaced another."""
+    """The text of `ship`'s report: a line for each target, and one for each build that replaced another."""
     counts: dict[str, Counter[str]] = {}
     for each in report["builds"]:
         counts.setdefault(each["target"], Counter()).update(each["variants"])
@@ -94,3 +283,48 @@ def describe(report: dict[str, Any]) -> str:
     kernels = ", ".join(dict.fromkeys(each["kernel"] for each in report["builds"]))
     heading = f"{report['folder']} holds {report['name']}: {kernels}. Variants:"
     return "\n".join([heading, *lines, *(f"Note: {note}" for note in report["notes"])])
+
+
+def check_rebuild(manifest: Manifest, source: Path | None, workers: int, progress: Progress) -> list[Finding]:
+    """Build a bundle's recipe again, from an empty cache. `source` is the project or its build.toml."""
+    project = (source or Path()).resolve()
+    project = project.parent if project.is_file() else project
+    if absent := [path for path in manifest["sources"] if not (project / path).is_file()]:
+        raise ValueError(f"{project} has no {absent[0]}; give the project's folder with --source")
+    with (
+        tempfile.TemporaryDirectory(prefix="terrazzo-") as empty,
+        patch.dict(os.environ, TERRAZZO_CACHE=empty),
+    ):
+        rebuilt, files = build(recipe_of(manifest["recipe"], project), workers, progress)
+    completed(rebuilt, files)
+    findings = list(_differences(manifest, rebuilt))
+    changed = [path for path, digest in manifest["sources"].items() if rebuilt["sources"].get(path) != digest]
+    return findings + [Finding("source differs", path) for path in changed]
+
+
+def _differences(shipped: Manifest, rebuilt: Manifest) -> Iterator[Finding]:
+    old, new, count = builds_of(shipped), builds_of(rebuilt), 0
+    restored = {each["restored"]: each["reason"] for each in shipped["rollbacks"]}
+    for place in sorted(old.keys() | new.keys()):
+        if place not in old or place not in new:
+            detail = f"only in the {'bundle' if place in old else 'rebuild'}"
+        elif old[place]["hash"] == new[place]["hash"]:
+            continue
+        elif old[place]["hash"] in restored:
+            detail = f"it was rolled back to an earlier build: {restored[old[place]['hash']]}"
+        else:
+            then, now = old[place]["toolchain"], new[place]["toolchain"]
+            detail = ", ".join(
+                f"{tool} was {then[tool]}, and is {now.get(tool)}"
+                for tool in then
+                if then[tool] != now.get(tool)
+            )
+        count += 1
+        yield Finding("not reproduced", " for ".join(place), detail)
+    # Where a build differs, so do its files and the listings, which would add nothing.
+    implied = (f"{PACKAGE}/bin/", f"{PACKAGE}/index.tsv", f"{PACKAGE}/metadata.json") if count else ()
+    for path in sorted(shipped["files"].keys() | rebuilt["files"].keys()):
+        if shipped["files"].get(path) != rebuilt["files"].get(path) and not path.startswith(
+            (f"{HISTORY}/", *implied)
+        ):
+            yield Finding("not reproduced", f"{BUILD}/{path}")

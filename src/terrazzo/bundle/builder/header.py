@@ -43,7 +43,7 @@ def _identifiers(names: Iterable[str]) -> dict[str, str]:
 
 
 def _literal(name: str) -> str:
-    """In UTF-8, as the index has it, whatever character set the compiler assumes."""
+    """A C string literal in UTF-8, as the index has it, whatever character set the compiler assumes."""
     return '"' + "".join(chr(byte) if byte < 128 else f"\\{byte:o}" for byte in name.encode()) + '"'
 
 

@@ -1,4 +1,4 @@
-"""Runs each case for each target, in worker processes, unless the cache knows what came of it."""
+"""Runs each case for each target, in worker processes, unless its outcome is cached."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
     files: dict[str, bytes]
 
 
-# Workers inherit it, and with it the imports of PyTorch and the project, which take seconds.
+# Workers inherit the project and its draft, and with them the imports, which take seconds.
 _inherited: list[tuple[Project, Draft]] = []
 
 
@@ -62,12 +62,12 @@ def _start_worker() -> None:
 def _work(job: Job) -> bytes:
     (project, draft), outcome = _inherited[-1], Outcome([], {})
     for flavour in TARGETS[job.target]:
-        trial = TestRun(draft, flavour)
+        run = TestRun(draft, flavour)
         if isinstance(job.case, int):
-            trial.compile(*project.declared[job.case])
+            run.compile(*project.declared[job.case])
         else:
-            trial.run(job.case, (project.library_cases | project.tests)[job.case])
-        for (kernel, _), variant in trial.variants.items():
+            run.run(job.case, (project.library_cases | project.tests)[job.case])
+        for (kernel, _), variant in run.variants.items():
             outcome.variants.append((kernel, variant.record))
             outcome.files.update(variant.files)
     cache.write("objects", job.key, stored := marshal.dumps(tuple(outcome)))
@@ -77,7 +77,7 @@ def _work(job: Job) -> bytes:
 def run_jobs(
     project: Project, draft: Draft, jobs: Sequence[Job], workers: int
 ) -> Iterator[tuple[Job, Outcome, bool]]:
-    """Gives each job as it ends, and whether it came from the cache. The first failure ends them all."""
+    """Yield each job as it ends, and whether it came from the cache. The first failure ends them all."""
     known = {job: cache.read("objects", job.key) for job in jobs}
     pending = [job for job in jobs if known[job] is None]
     _inherited.append((project, draft))

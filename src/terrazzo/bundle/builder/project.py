@@ -1,12 +1,13 @@
-"""A recipe's Python, imported: what the bundle exports, its test cases, and its sources."""
+"""A recipe's Python, imported: what the bundle exports, its test cases, its sources and its package."""
 
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -17,14 +18,16 @@ from terrazzo.bundle.builder.recipe import Recipe
 from terrazzo.bundle.choices import choose
 from terrazzo.bundle.compiling.arguments import bind_arguments, split_assignments
 from terrazzo.bundle.library import catalogue
-from terrazzo.bundle.slicer.slicing import PREBUILT, Slicer
-from terrazzo.bundle.store.manifest import sha256
+from terrazzo.bundle.slicer.slicing import PREBUILT, Slicer, slice_name
+from terrazzo.bundle.store.folder import write_files
+from terrazzo.bundle.store.manifest import INDEX, PACKAGE, sha256
 from terrazzo.host.binder import with_grid
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.frontend.captures import is_ours
 from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.runtime.jit.entry_points import JitFunction, Kernel
 
+_DRAFT = "terrazzo_draft"
 Case = Callable[[ModuleType], object]
 # What every bundle exports, and from which module.
 _ALWAYS = {
@@ -82,7 +85,7 @@ class Project:
         ]
 
     def owns(self, module: str) -> bool:
-        """Whether it is one of the project's own files, as opposed to an installed package."""
+        """Whether a module is one of the project's own files, as opposed to an installed package."""
         top = module.partition(".")[0]
         if top in sys.modules:
             return any(_lies_in(sys.modules[top], root) for root in self._roots)
@@ -145,7 +148,7 @@ class Project:
 
 @contextmanager
 def opened_project(recipe: Recipe) -> Iterator[Project]:
-    """Until the block ends, its files can be imported, and what they print goes to stderr."""
+    """Import a project. Until the block ends, its files are importable, and they print to stderr."""
     roots = [*dict.fromkeys((recipe.folder / file).parent for file in (recipe.source, recipe.tests) if file)]
     with (
         patch.object(sys, "path", [*map(str, roots), *sys.path]),
@@ -165,7 +168,7 @@ def opened_project(recipe: Recipe) -> Iterator[Project]:
 
 
 def _lies_in(module: ModuleType | None, root: Path) -> bool:
-    """Directly, so that a virtual environment inside a project is no part of it."""
+    """Whether a module lies directly in `root`. A virtual environment inside a project is no part of it."""
     spec = getattr(module, "__dict__", {}).get("__spec__")
     places = spec and (spec.submodule_search_locations or [spec.origin or ""])
     return any(Path(place).parent == root for place in places or ())
@@ -198,3 +201,49 @@ def _tests_in(module: ModuleType, file: str) -> dict[str, Case]:
         ):
             raise ValueError(f"{name} in {file} should be a plain function of one argument, the bundle")
     return dict(tests)
+
+
+def python_files(project: Project) -> dict[str, bytes]:
+    """The bundle's Python package: the slices, and the two modules that users import."""
+
+    def imports(names: Iterable[str]) -> list[str]:
+        return [f"from ._python.{slice_name(project.exports[name])} import {name}" for name in sorted(names)]
+
+    functions = sorted(project.exports.keys() - set(project.layers))
+    main = [
+        f'"""{project.recipe.name}, written by `terrazzo build`."""\n',
+        f"from ._python.{slice_name(PREBUILT)} import open_bundle as _open_bundle\n",
+        "_open_bundle(__file__)\n",
+        *imports(functions),
+        "from . import layers",
+        *(f"from ._python import {slice_name(each)} as _" for each in sorted(project.slicer.registering)),
+        f"\n__all__ = {[*functions, 'layers']}\n",
+    ]
+    layers = [
+        '"""For `kernels.kernelize`."""\n',
+        *imports(project.layers),
+        f"\n__all__ = {sorted(project.layers)}\n",
+    ]
+    files = {"__init__.py": "\n".join(main).encode(), "layers.py": "\n".join(layers).encode()}
+    files |= {f"_python/{name}": text for name, text in project.slicer.files().items()}
+    return {f"{PACKAGE}/{name}": text for name, text in files.items()}
+
+
+@contextmanager
+def imported_draft(files: Mapping[str, bytes], scratch: Path) -> Iterator[ModuleType]:
+    """Import a bundle's package before it has any binaries, with an index that lists nothing."""
+    write_files(scratch, {**files, INDEX: b"bundle\tdraft\n"}, is_durable=False)
+    spec = importlib.util.spec_from_file_location(_DRAFT, scratch / PACKAGE / "__init__.py")
+    assert spec is not None and spec.loader is not None
+    sys.modules[_DRAFT] = package = importlib.util.module_from_spec(spec)
+    try:
+        try:
+            spec.loader.exec_module(package)
+        except Exception as error:
+            raise ValueError(
+                f"the bundle's Python fails on import: {type(error).__name__}: {error}"
+            ) from error
+        yield package
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == _DRAFT]:
+            del sys.modules[name]

@@ -36,13 +36,13 @@ class Recipe:
         return self.name.replace("-", "_")
 
     def as_table(self) -> dict[str, Any]:
-        """As the build.toml that gives it, with every default spelled out."""
+        """The recipe as the tables of a build.toml, with every default spelled out."""
         bundle = {key: getattr(self, key) for key in _BUNDLE_KEYS if getattr(self, key) is not None}
         return {"bundle": bundle, "ops": self.ops, "variants": self.variants}
 
 
 def read_recipe(path: Path | None, ops: str | None = None, targets: str | None = None) -> Recipe:
-    """`ops` and `targets` are comma-separated, and replace the file's. With `ops` alone, no file is read."""
+    """Read a build.toml. `ops` and `targets`, comma-separated, override it; `ops` alone needs no file."""
     if path is None and ops is not None:
         return recipe_of({}, Path(), ops, targets)
     path = path or Path(FILE)
@@ -119,7 +119,7 @@ def _typed(value: Any, kind: type, key: str) -> Any:
 
 
 def _read_ops(tables: Mapping[str, Any], only: str | None) -> dict[str, list[Options]]:
-    """An operator has a table, or a list of them."""
+    """The variants of each chosen operator, from its table or list of tables."""
     for name in tables:
         choose(name, OPERATORS, "ops")
     names = (

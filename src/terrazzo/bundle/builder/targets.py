@@ -1,4 +1,4 @@
-"""What a bundle can be built for."""
+"""The targets that a bundle can be built for, and each one's flavours."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from terrazzo.bundle.choices import choose
 from terrazzo.runtime.device_kernels import AnyTarget
 from terrazzo.targets.cpu.host import host_paths
 from terrazzo.targets.cpu.paths import OPTIONAL_FEATURES, PATHS, CpuTarget
-from terrazzo.targets.gpu.chips import CHIPS
-from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.targets.llvm.codegen import Machine
+from terrazzo.targets.registry import CHIPS
+from terrazzo.verify.binaries import can_emulate
 
 
 class Platform(NamedTuple):
@@ -45,26 +45,26 @@ class Flavour:
 
     @property
     def host(self) -> CpuTarget:
-        """What the program itself runs on."""
+        """The CPU path that runs the program itself."""
         return self.chip if isinstance(self.chip, CpuTarget) else PATHS["generic"]
 
     @property
     def verification(self) -> str:
-        """The best that this machine can do."""
-        if isinstance(self.chip, GpuTarget):
-            return "emulated" if self.chip.vendor == "amd" else "simulated"
+        """The strongest way in which this machine can test the flavour's code."""
+        if not isinstance(self.chip, CpuTarget):
+            return "emulated" if can_emulate(self.chip) else "simulated"
         here = {feature for path in host_paths().values() for feature in path.machine.features}
         is_runnable = self.platform.name == HOST_PLATFORM and here >= set(self.chip.machine.features)
         return "run natively" if is_runnable else "simulated"
 
     def facts(self) -> dict[str, Any]:
-        """What the operators' Python reads of a target."""
+        """The facts that `current_target` gives inside a bundle."""
         names = ("name", "is_gpu", "wave_size", "vector_bytes", "fast_subnormals", "converts_float16")
         return {name: getattr(self.chip, name) for name in names if hasattr(self.chip, name)}
 
     def caps(self) -> list[str]:
-        """The values of TERRAZZO_CPU that allow it."""
-        if isinstance(self.chip, GpuTarget):
+        """The values of TERRAZZO_CPU that allow this flavour."""
+        if not isinstance(self.chip, CpuTarget):
             return []
         names, architecture = list(PATHS), self.chip.machine.architecture
         later = names[names.index(self.chip.name) :]
@@ -113,13 +113,15 @@ _GROUPS = {
         system.name: [name for name in _CPUS if TARGETS[name][0].platform is system]
         for system in (LINUX_X86, LINUX_ARM, MACOS_ARM)
     },
-    "rocm": [name for name, chip in CHIPS.items() if chip.vendor == "amd"],
-    "cuda": [name for name, chip in CHIPS.items() if chip.vendor == "nvidia"],
+    **{
+        backend: [name for name, chip in CHIPS.items() if chip.backend.name == backend]
+        for backend in dict.fromkeys(chip.backend.name for chip in CHIPS.values())
+    },
 }
 
 
 def targets_named(names: Sequence[str], key: str) -> list[str]:
-    """Each name is a target's, a group's, or `host`: the best target for this CPU."""
+    """Expand names of targets, of groups, and `host`, the best target for this CPU. Errors blame `key`."""
     native = [name for name in _CPUS if TARGETS[name][-1].verification == "run natively"]
     known = {name: [name] for name in TARGETS} | _GROUPS | ({"host": native[:1]} if native else {})
     chosen = {target for name in names for target in known[choose(name, known, key)]}

@@ -172,7 +172,7 @@ class _Code(Code):
             return
         with (emulate if flavour.verification == "emulated" else simulate)(flavour.chip.name) as self._device:
             host = host_paths()["generic"]
-        is_shipped = flavour.chip.wave_size > 1 and host.machine == flavour.host.machine
+        is_shipped = flavour.chip.is_gpu and host.machine == flavour.host.machine
         text = variant.text if is_shipped else emit_offloaded(variant.program, host)
         self._entry = _ENTRY(loader.build(text, host.machine, [ENTRY_SYMBOL])[1][0])
 

@@ -18,13 +18,13 @@ from terrazzo.ir.nodes import Function
 from terrazzo.ir.printer import print_function
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.passes import lower_to_threads
-from terrazzo.runtime.device_kernels import DeviceKernel, Outline
+from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel, Outline
 from terrazzo.runtime.jit import cache
 from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.runtime.jit.float_mode import default_float_mode
 from terrazzo.targets.cpu.lowering import emit_module
 from terrazzo.targets.cpu.offload import emit_offloaded
-from terrazzo.targets.gpu.target import GpuTarget
+from terrazzo.verify.binaries import check_hazards
 
 
 class VerificationError(Exception):
@@ -32,7 +32,7 @@ class VerificationError(Exception):
 
 
 class CompiledVariant:
-    """The JIT's stages, and then a link. `record` is for the manifest, and `files` are by their paths."""
+    """A variant, compiled as the JIT would and then linked. `record` is its entry in the manifest."""
 
     @default_float_mode()
     def __init__(self, kernel: str, key: str, request: CompileKey, flavour: Flavour, linker: Linker) -> None:
@@ -46,7 +46,7 @@ class CompiledVariant:
             "writes": [slots[number][0] for number in written_parameters(program)],
             "source_sha256": _source_hash(program),
             "ir_sha256": sha256(print_function(program).encode()),
-            "options": json.loads(json.dumps(asdict(chip.machine))),
+            "options": json.loads(json.dumps(chip.backend.options())),
             "verified": UNVERIFIED,
             "tests": [],
             "binaries": [],
@@ -58,8 +58,8 @@ class CompiledVariant:
             DeviceKernel(Outline.of(each), chip, partial(functions.__getitem__, number))
             for number, each in enumerate(functions[:-1])
         ]
-        launched = [self._add_kernel(each) for each in self.kernels if isinstance(chip, GpuTarget)]
-        if isinstance(chip, GpuTarget):
+        launched = [self._add_kernel(each) for each in self.kernels if chip.is_gpu]
+        if chip.is_gpu:
             names = [Path(each["file"]).name for each in launched]
             self.text = emit_offloaded(program, flavour.host) + launch_table(self.kernels, names)
         else:
@@ -93,25 +93,24 @@ class CompiledVariant:
 
     def _add_kernel(self, kernel: DeviceKernel) -> manifest.Binary:
         binary = kernel.binary
-        is_amd = isinstance(kernel.target, GpuTarget) and kernel.target.vendor == "amd"
         launch = {
             "threads": binary.threads,
             "cluster": [*binary.cluster],
             "shared_bytes": binary.shared_bytes,
         }
-        record = self._add(binary.code, "co" if is_amd else "cubin", asdict(binary.resources) | launch)
+        record = self._add(binary.code, kernel.target.backend.suffix, asdict(binary.resources) | launch)
         record["symbol"] = binary.symbol
-        if is_amd:
-            record["hazards"] = _hazards(binary.code)
+        if verdict := _hazard_verdict(binary.code, kernel.target):
+            record["hazards"] = verdict
         return record
 
 
-def _hazards(code: bytes) -> str:
-    from terrazzo.verify.amd.checker import check_code_object
-
+def _hazard_verdict(code: bytes, target: AnyTarget) -> str | None:
+    """The checker's verdict on a binary, or None if no checker knows the target."""
     key = cache.key_of("hazards", sha256(code), cache.package_key())
     if (verdict := cache.read("index", key)) is None:
-        report = check_code_object(code)
+        if (report := check_hazards(code, target)) is None:
+            return None
         if report.findings:
             raise VerificationError(report.refusal())
         cache.write("index", key, verdict := report.verdict.encode())
@@ -119,7 +118,7 @@ def _hazards(code: bytes) -> str:
 
 
 def _source_hash(program: Function) -> str:
-    """Of the files that its lines come from, wherever they lie. It also refuses what a bundle cannot run."""
+    """Hash the files that a program's lines come from. Refuses `tz.print`, which a bundle cannot run."""
     files = set()
     for op in (op for function in program.with_kernels() for op in function.body.walk()):
         if op.name == "print":

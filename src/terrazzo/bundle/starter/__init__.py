@@ -6,7 +6,7 @@ from string import Template
 
 
 def start_project(folder: Path) -> list[Path]:
-    """Returns the files that it wrote. It replaces none."""
+    """Write the starter project, and return its files. No existing file is replaced."""
     templates = {folder / each.stem: each for each in sorted(Path(__file__).parent.glob("*.in"))}
     if present := [path for path in templates if path.exists() or path.is_symlink()]:
         raise FileExistsError(f"{present[0]} already exists; start the project in another folder")

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from terrazzo.bundle.store.folder import check_files
 from terrazzo.bundle.store.history import SHORT
-from terrazzo.bundle.store.integrity import check_files
-from terrazzo.bundle.store.listings import INDEX, METADATA
 from terrazzo.bundle.store.manifest import (
     BUILD,
     HISTORY,
+    INDEX,
+    METADATA,
     PACKAGE,
     Binary,
     Build,
@@ -30,7 +31,7 @@ class BuildDiff:
     old: str | None
     new: str | None
     changes: list[str] = field(default_factory=list)
-    code_objects: list[Any] = field(default_factory=list)  # the comparisons of AMD's
+    code_objects: list[Any] = field(default_factory=list)  # diffs of disassembled binaries
 
     @property
     def status(self) -> str:
@@ -138,7 +139,7 @@ def _titles(manifest: Manifest) -> dict[str, Any]:
 
 
 def _numbered(binaries: list[Binary]) -> dict[tuple[str, int], Binary]:
-    """Kernels of one program may share a symbol."""
+    """Key binaries by symbol and occurrence, since the kernels of one program may share a symbol."""
     symbols = [each.get("symbol", "program") for each in binaries]
     return {(symbol, symbols[:at].count(symbol)): binaries[at] for at, symbol in enumerate(symbols)}
 

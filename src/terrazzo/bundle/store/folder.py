@@ -9,10 +9,20 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from terrazzo.bundle.store import manifest as manifests
-from terrazzo.bundle.store.listings import INDEX, METADATA, index, metadata
-from terrazzo.bundle.store.manifest import BUILD, MANIFEST, Manifest, sha256
+from terrazzo.bundle.store.manifest import (
+    BUILD,
+    INDEX,
+    MANIFEST,
+    METADATA,
+    PACKAGE,
+    Manifest,
+    index,
+    metadata,
+    sha256,
+)
 
 _NEXT, _PREVIOUS = ".terrazzo-next", ".terrazzo-previous"
 # What a repository on the Hub has beside its builds.
@@ -22,7 +32,7 @@ _AT_FDCWD, _SWAP = -100, 2  # RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """One command changes a bundle at a time. It first clears what a killed one left."""
+    """Lock a bundle against other commands, and clear what a killed command left."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         try:
@@ -45,7 +55,7 @@ def _tidy(folder: Path) -> None:
 
 
 def extra_files(folder: Path, manifest: Manifest | None) -> list[str]:
-    """Those that the manifest does not list, but for the bytecode that importing leaves."""
+    """The files that the manifest does not list, but for the bytecode that importing leaves."""
     known = {f"{BUILD}/{path}" for path in (MANIFEST, *manifest["files"])} if manifest else set()
     extras = []
     for root, folders, files in os.walk(folder):
@@ -63,7 +73,7 @@ def extra_files(folder: Path, manifest: Manifest | None) -> list[str]:
 
 
 def previous_manifest(folder: Path) -> Manifest | None:
-    """Refuses a folder in which replacing the bundle would lose something."""
+    """Read a folder's manifest, if any. Refuses a folder where replacing the bundle would lose a file."""
     try:
         manifest = manifests.read(folder)
     except FileNotFoundError:
@@ -104,7 +114,7 @@ def _flush(path: Path) -> None:
 
 
 def completed(manifest: Manifest, files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """With the files that follow from the manifest, and the manifest itself, which now lists them all."""
+    """`files`, plus the index, the metadata and the manifest, which is updated to list them all."""
     result = {**files, INDEX: index(manifest)}
     hashes = {path: sha256(data) for path, data in result.items()}
     result[METADATA] = metadata(manifest, hashes)
@@ -113,7 +123,7 @@ def completed(manifest: Manifest, files: Mapping[str, bytes]) -> dict[str, bytes
 
 
 def replace_bundle(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -> None:
-    """Call it with the folder locked."""
+    """Replace the bundle in a locked folder, in one step."""
     try:
         write_files(folder / _NEXT, completed(manifest, files), is_durable=True)
         if not (folder / BUILD).exists():
@@ -130,7 +140,7 @@ def replace_bundle(folder: Path, manifest: Manifest, files: Mapping[str, bytes])
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """False where the file system cannot, as NFS cannot."""
+    """Swap two folders atomically. Returns False where the file system cannot, as on NFS."""
     libc = ctypes.CDLL(None, use_errno=True)
     if sys.platform == "darwin":
         status = libc.renamex_np(bytes(first), bytes(second), _SWAP)
@@ -141,3 +151,32 @@ def _exchange(first: Path, second: Path) -> bool:
     if status and ctypes.get_errno() not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return not status
+
+
+class Finding(NamedTuple):
+    """One problem that `terrazzo verify` reports."""
+
+    problem: str
+    subject: str
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.problem}: {self.subject}{f' ({self.detail})' if self.detail else ''}"
+
+
+def check_files(folder: Path) -> tuple[Manifest | None, list[Finding]]:
+    """Compare a bundle's files with its manifest, which is returned unless it is missing or damaged."""
+    try:
+        manifest = manifests.read(folder)
+    except manifests.DamagedManifest as error:
+        return None, [Finding("changed", f"{BUILD}/{MANIFEST}", str(error))]
+    except FileNotFoundError:
+        if not (folder / BUILD / PACKAGE).is_dir():
+            raise
+        return None, [Finding("missing", f"{BUILD}/{MANIFEST}")]
+    findings = [
+        Finding("changed" if (folder / BUILD / path).exists() else "missing", f"{BUILD}/{path}")
+        for path, digest in manifest["files"].items()
+        if read_intact(folder, path, digest) is None
+    ]
+    return manifest, findings + [Finding("extra", path) for path in extra_files(folder, manifest)]

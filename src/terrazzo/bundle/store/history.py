@@ -13,12 +13,12 @@ KEPT = 8  # of each kernel and target
 SHORT = 12  # digits of a hash, when it is shown
 
 
-def _same_place(first: Build | Rollback, second: Build | Rollback) -> bool:
+def _same_kernel_and_target(first: Build | Rollback, second: Build | Rollback) -> bool:
     return (first["kernel"], first["target"]) == (second["kernel"], second["target"])
 
 
 def _stored(folder: Path, build: Build) -> dict[str, bytes] | None:
-    """Its binaries by their paths, from the package or the history. None if any is damaged."""
+    """A build's binaries by their paths, from the package or the history. None if any is damaged."""
     files = {}
     for binary in binaries_of(build):
         digest = binary["sha256"]
@@ -43,7 +43,7 @@ def _differences(earlier: Build, current: Build) -> Iterator[str]:
             yield f"it has no variant for {variant['arguments']}"
         elif old["writes"] != variant["writes"]:
             yield f"it writes to {old['writes']}, and not to {variant['writes']}"
-        elif old["options"] != variant["options"]:  # the launcher checks a machine only for the present ones
+        elif old["options"] != variant["options"]:  # a machine is checked only against the present ones
             yield f"it was compiled for {old['options']}, and not for {variant['options']}"
 
 
@@ -52,14 +52,16 @@ def _withdrawal(manifest: Manifest, build: Build) -> Rollback | None:
     steps = [
         each
         for each in manifest["rollbacks"]
-        if _same_place(each, build) and build["hash"] in (each["withdrawn"], each["restored"])
+        if _same_kernel_and_target(each, build) and build["hash"] in (each["withdrawn"], each["restored"])
     ]
     return steps[-1] if steps and steps[-1]["withdrawn"] == build["hash"] else None
 
 
 def _install(manifest: Manifest, files: dict[str, bytes], build: Build, binaries: dict[str, bytes]) -> Build:
-    """In place of its kernel's build for its target, which is returned."""
-    place = next(number for number, each in enumerate(manifest["builds"]) if _same_place(each, build))
+    """Put a build in place of the one for the same kernel and target, and return that one."""
+    place = next(
+        number for number, each in enumerate(manifest["builds"]) if _same_kernel_and_target(each, build)
+    )
     replaced, manifest["builds"][place] = manifest["builds"][place], build
     for binary in binaries_of(replaced):
         files.pop(binary["file"], None)
@@ -71,7 +73,7 @@ def _keep(folder: Path, manifest: Manifest, files: dict[str, bytes], earlier: li
     """Makes the latest of these builds the history, as far as their binaries are intact."""
     kept: list[Build] = []
     for build in reversed(earlier):
-        rivals = [each["hash"] for each in manifest["builds"] + kept if _same_place(each, build)]
+        rivals = [each["hash"] for each in manifest["builds"] + kept if _same_kernel_and_target(each, build)]
         if build["hash"] not in rivals and len(rivals) <= KEPT and (binaries := _stored(folder, build)):
             kept.insert(0, build)
             files |= {f"{HISTORY}/{each['sha256']}": binaries[each["file"]] for each in binaries_of(build)}
@@ -102,7 +104,7 @@ def inherit(folder: Path, previous: Manifest, manifest: Manifest, files: dict[st
 def roll_back(
     folder: Path, kernel: str, target: str, wanted: str | None, reason: str
 ) -> tuple[Rollback, list[str]]:
-    """Without `wanted`, to the latest earlier build that was not itself rolled back."""
+    """Restore the build whose hash starts with `wanted`, or else the latest that was not rolled back."""
     manifests.read(folder)
     with locked(folder):
         manifest = previous_manifest(folder)
@@ -139,7 +141,7 @@ def roll_back(
 
 def _chosen(manifest: Manifest, current: Build, wanted: str | None) -> Build:
     title = f"{current['kernel']} for {current['target']}"
-    earlier = [each for each in manifest["history"] if _same_place(each, current)]
+    earlier = [each for each in manifest["history"] if _same_kernel_and_target(each, current)]
     listed = f"the history has {', '.join(each['hash'][:SHORT] for each in earlier) or 'none'}"
     if wanted is None:
         if not (sound := [each for each in earlier if not _withdrawal(manifest, each)]):
@@ -165,7 +167,7 @@ def _chosen(manifest: Manifest, current: Build, wanted: str | None) -> Build:
 
 
 def _other_files(folder: Path, manifest: Manifest, replaced: Build) -> dict[str, bytes]:
-    """A new manifest must not bless damage. That to the build which is going does not matter."""
+    """Read the files that stay. Damage is refused, or the new manifest would record it as intact."""
     going, files = {each["file"] for each in binaries_of(replaced)}, {}
     for path, digest in manifest["files"].items():
         if path not in going and not path.startswith(f"{HISTORY}/"):

@@ -1,17 +1,19 @@
-"""A bundle's manifest, which docs/bundles.md specifies. Every later release has to read what this writes."""
+"""A bundle's manifest, and the files that follow from it. Every later release has to read these."""
 
+import base64
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, get_args, get_origin, get_type_hints, is_typeddict
 
 FORMAT, FORMAT_VERSION = "terrazzo-bundle", 1
-# Of the programs' context and slots, and of the launch table. A library runs only programs of its own.
+# The version of the context, the slots and the launch table. A library runs only programs of its own.
 ABI_VERSION = 1
 UNVERIFIED = "only compiled"
 BUILD, MANIFEST, PACKAGE, HISTORY = "build", "manifest.json", "torch-universal", "history"
+INDEX, METADATA = f"{PACKAGE}/index.tsv", f"{PACKAGE}/metadata.json"
 _MAX_BYTES = 256 << 20
 _PLAIN_PATH = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 
@@ -39,7 +41,7 @@ class Variant(TypedDict):
 
 
 class Build(TypedDict):
-    """Of one kernel for one target. It is what a rollback replaces."""
+    """The variants of one kernel for one target, which a rollback replaces together."""
 
     kernel: str
     target: str
@@ -100,7 +102,7 @@ def binaries_of(build: Build) -> Iterator[Binary]:
 
 
 def files_of(variant: Variant) -> list[str]:
-    """Each is named after its contents."""
+    """The paths of a variant's binaries, each of which is named after its contents."""
     return [binary["file"] for binary in variant["binaries"]]
 
 
@@ -146,7 +148,7 @@ def read(folder: Path) -> Manifest:
 
 
 def _misfits(value: Any, kind: Any, name: str) -> Iterator[str]:
-    """Keys that this release does not know are allowed, and kept."""
+    """Where a JSON value does not have the type `kind`. Keys that this release does not know are allowed."""
     expected = dict if is_typeddict(kind) else get_origin(kind) or kind
     if kind is not Any and type(value) is not expected:
         yield f"{name} should be a {expected.__name__}"
@@ -164,3 +166,39 @@ def _stray_paths(manifest: Manifest) -> Iterator[str]:
     for path in (*manifest["files"], *(each[key] for each in binaries for key in ("file", "sha256"))):
         if not _PLAIN_PATH.fullmatch(path):
             yield f"{path!r} is not a path inside the bundle"
+
+
+def index(manifest: Manifest) -> bytes:
+    """The index of flavours and variants that the bundle's library reads."""
+    lines = [["bundle", manifest["name"].replace("-", "_")]]
+    for each in manifest["flavours"]:
+        needs = [" ".join(each["features"]), " ".join(each["caps"])]
+        lines.append(
+            ["flavour", each["name"], each["platform"], *needs, json.dumps(each["facts"], sort_keys=True)]
+        )
+    for build in manifest["builds"]:
+        for variant in build["variants"]:
+            file = variant["binaries"][0]["file"].removeprefix(f"{PACKAGE}/")
+            writes = " ".join(variant["writes"])
+            lines.append(["variant", variant["flavour"], build["kernel"], variant["arguments"], file, writes])
+    return "".join("\t".join(line) + "\n" for line in lines).encode()
+
+
+def metadata(manifest: Manifest, hashes: Mapping[str, str]) -> bytes:
+    """Hugging Face's metadata. `kernels` imports a package once for each id, so the id hashes every file."""
+    digests = {
+        path.removeprefix(f"{PACKAGE}/"): base64.b64encode(bytes.fromhex(digest)).decode()
+        for path, digest in hashes.items()
+        if path.startswith(f"{PACKAGE}/") and path != METADATA
+    }
+    return canonical(
+        {
+            "name": manifest["name"],
+            "id": f"_{manifest['name'].replace('-', '_')}_{sha256(canonical(digests))[:16]}",
+            "version": manifest["version"],
+            "license": manifest["license"],
+            "python-depends": [],
+            "backend": {"type": "cpu"},  # it is required, and a universal build's is not looked at
+            "digest": {"algorithm": "sha256", "files": digests},
+        }
+    )

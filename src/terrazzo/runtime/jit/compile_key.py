@@ -1,9 +1,10 @@
-"""What to compile: a program, and what each of its arguments is at compile time."""
+"""What to compile, and what it compiles to at each stage."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from terrazzo.formats.dtypes import float64
@@ -12,6 +13,7 @@ from terrazzo.host.devices import Device
 from terrazzo.host.tensors import Signature, signature_of
 from terrazzo.ir.effects import global_accesses
 from terrazzo.ir.nodes import Function
+from terrazzo.ir.printer import print_function
 from terrazzo.ir.types import BOOL, INDEX, Type, pointer_type
 from terrazzo.lang.core.control import State
 from terrazzo.lang.core.errors import CompileError
@@ -19,8 +21,10 @@ from terrazzo.lang.core.merging import Slot
 from terrazzo.lang.frontend.functions import EntryPoint, trace_entry
 from terrazzo.lang.ops.views import Tensor
 from terrazzo.layout import Layout
-from terrazzo.runtime.device_kernels import AnyTarget
-from terrazzo.targets.gpu.target import GpuTarget
+from terrazzo.passes import lower_to_threads
+from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel, Outline
+from terrazzo.runtime.jit.float_mode import default_float_mode
+from terrazzo.targets.cpu.host import host_target
 
 _SCALARS = {int: Slot(INDEX), bool: Slot(BOOL), float: Slot(Type(float64), weak=True)}
 
@@ -48,7 +52,7 @@ class CompileKey:
             program = trace_entry(self.function.symbol, "program", templates, target, with_known_strides)
         except CompileError as error:
             raise error.with_traceback(None) from None  # it names the kernel's lines; ours would bury them
-        if isinstance(target, GpuTarget) and (accesses := global_accesses(program)):
+        if target.is_gpu and (accesses := global_accesses(program)):
             raise CompileError(
                 f"a program runs on the host, so it cannot read or write the memory of {target.name}; "
                 "do this in a kernel, or pass the value as a scalar",
@@ -84,3 +88,45 @@ def _template(kind: Kind) -> Any:
         sizes = (Slot(INDEX),) * kind.ndim
         return Tensor(Slot(pointer_type(kind.dtype)), Layout(sizes, sizes))  # type: ignore[arg-type]
     return kind.value if isinstance(kind, Constant) else _SCALARS[kind]
+
+
+@dataclass(frozen=True)
+class Report:
+    """A program at each stage of compilation. For a GPU, `llvm_ir` and `assembly` are its kernels'."""
+
+    tile_ir: str
+    thread_ir: str
+    llvm_ir: str
+    conversions: int  # between tile layouts, added by the compiler
+    scratch_bytes: int  # the most that one workgroup takes
+    # One for each launch in the program's source. For a GPU, each has a `binary`.
+    kernels: tuple[DeviceKernel, ...]
+    target: AnyTarget
+
+    @classmethod
+    @default_float_mode()
+    def of(cls, key: CompileKey, target: AnyTarget) -> Report:
+        program = key.trace(target)
+        tile_ir = print_function(program)
+        lower_to_threads(program, target, host_target() if target.is_gpu else target)
+        functions = program.with_kernels()
+        conversions = sum(each.report["conversions"] for each in functions)
+        scratch_bytes = max(each.report["scratch_bytes"] for each in functions)
+        units = functions[:-1] if target.is_gpu else [program]
+        llvm_ir = "\n".join(
+            target.backend.render(each, target.with_workgroup(each.threads)) for each in units
+        )
+        kernels = tuple(
+            DeviceKernel(Outline.of(each), target, partial(functions.__getitem__, number))
+            for number, each in enumerate(functions[:-1])
+        )
+        return cls(tile_ir, print_function(program), llvm_ir, conversions, scratch_bytes, kernels, target)
+
+    @property
+    def assembly(self) -> str:
+        if self.target.is_gpu:
+            return "\n".join(kernel.binary.assembly for kernel in self.kernels)
+        return self.target.backend.translate(self.llvm_ir)["asm"]
+
+    def __repr__(self) -> str:
+        return f"Report(conversions={self.conversions}, scratch_bytes={self.scratch_bytes})"

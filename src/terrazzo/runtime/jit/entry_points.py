@@ -10,13 +10,12 @@ from typing import Any
 from terrazzo.host import binder
 from terrazzo.host.binder import GRID, Kind, Parameter
 from terrazzo.host.programs import Dispatcher, KernelDispatcher, ProgramDispatcher
+from terrazzo.host.provider import current_target, target_named
 from terrazzo.lang.core.builder import is_tracing, only_in
 from terrazzo.lang.core.control import State
 from terrazzo.lang.core.merging import Record
 from terrazzo.lang.frontend.functions import EntryPoint, KernelFunction
-from terrazzo.runtime.devices import current_target, target_named
-from terrazzo.runtime.jit.compile_key import CompileKey
-from terrazzo.runtime.jit.reports import Report
+from terrazzo.runtime.jit.compile_key import CompileKey, Report
 from terrazzo.runtime.jit.specialization import Specialization, specialize
 
 

@@ -82,11 +82,10 @@ def _device(place: Device | None) -> tuple[str, object]:
     if place is None:
         return f"{target.name} (threads: {get_num_threads()})", cpu_name()
     from terrazzo.runtime.gpus.registry import gpu_at
-    from terrazzo.targets.gpu.binary import toolchain_key
 
     gpu = gpu_at(place)
     name, _, units = gpu.driver.describe(place.ordinal)
-    return f"{name} ({target.name})", (units, toolchain_key(gpu.target))
+    return f"{name} ({target.name})", (units, gpu.target.backend.toolchain())
 
 
 def _first_that_compiles(problem: Problem) -> Candidate:
