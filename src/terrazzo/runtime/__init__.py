@@ -1,11 +1,10 @@
 """The JIT: `tz.kernel` and `tz.program`, the cache, devices, streams, graphs and autotuning."""
 
-# ruff: noqa: E402  # TEMPORARY, as are the next four lines
+# ruff: noqa: E402  # TEMPORARY, as are the next three lines
 from terrazzo.host import provider as _provider
 from terrazzo.runtime import devices as _devices
 
 _devices.chosen_target = _provider.chosen_target
-_provider.install(lambda: __import__("terrazzo.runtime.provider", fromlist=["JIT"]).JIT)
 
 from terrazzo.host.provider import synchronize
 from terrazzo.host.threads import get_num_threads, set_num_threads

@@ -29,6 +29,11 @@ _OPERATOR_NAME = re.compile(r"(?:\w*::)?(\w*)")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
+def is_operator(value: Any) -> bool:
+    """Whether `value` is a function that `tz.operator` made."""
+    return isinstance(value, FunctionType) and "_tz_replays" in value.__globals__  # TEMPORARY
+
+
 def subjects_of_value(value: Any) -> set[Subject]:
     """The subjects that a bundle has once it has this global."""
     from torch.library import CustomOpDef  # type: ignore[attr-defined]
@@ -123,7 +128,11 @@ class Registration:
         for callee, arguments, is_decorator in _called(nodes):
             value = _value(callee, namespace)
             home = str(getattr(value, "__module__", ""))
-            if (isinstance(value, Function) and not is_decorator) or home.startswith("terrazzo.ops"):
+            if (
+                (isinstance(value, Function) and not is_decorator)
+                or is_operator(value)
+                or home.startswith("terrazzo.ops")
+            ):
                 self._runs_kernels = True
             elif home in ("torch.library", "torch._library.custom_ops"):
                 self.defines_operator |= ast.unparse(callee).rpartition(".")[2] == "define"

@@ -17,7 +17,13 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from terrazzo.bundle.slicer.registrations import Registration, Subject, subjects_of_chain, subjects_of_value
+from terrazzo.bundle.slicer.registrations import (
+    Registration,
+    Subject,
+    is_operator,
+    subjects_of_chain,
+    subjects_of_value,
+)
 from terrazzo.bundle.slicer.statements import Import, Statements, attribute_chains, global_names
 from terrazzo.bundle.stand_ins import STAND_INS
 from terrazzo.diagnostics import warn_once
@@ -202,6 +208,13 @@ class Slicer:
                 local_modules |= {each[0]: _imported(*each[1:]) for each in statements.imported(inner)}
         text = statements.text(node, edits)
         self._take_reads(module, text, local_modules)
+        if isinstance(node, ast.FunctionDef) and is_operator(vars(statements.module).get(node.name)):
+            # An operator evaluates its annotations, to check its arguments.
+            hints = [each.annotation for each in ast.walk(node.args) if isinstance(each, ast.arg)]
+            for hint in filter(None, [*hints, node.returns]):
+                self._take_reads(
+                    module, str(hint.value) if isinstance(hint, ast.Constant) else ast.unparse(hint), {}
+                )
         return f"\n{text}\n" if isinstance(node, ast.FunctionDef | ast.ClassDef) else text
 
     def _take_reads(self, module: str, text: str, local_modules: dict[str, Any]) -> None:
