@@ -12,7 +12,7 @@ from terrazzo.ops.gemm.gpu.configs import Config
 from terrazzo.ops.gemm.program import linear_program
 
 # 100 blocks of K, for one tile, go in 8 parts.
-SPLIT = (Config(None, 16, 128, 256, 2, workgroups=8),)
+SPLIT = (Config(None, 16, 128, 256, 2, split_k_workgroups=8),)
 
 
 def untouched(shape, dtype):

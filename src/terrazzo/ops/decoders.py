@@ -1,22 +1,25 @@
-"""The quickest ways from a register of weights to float32, for loops that do little else."""
+"""Conversions from quantised codes to floats: portable ones, and bit tricks for the CPU's inner loops."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import terrazzo as tz
 from terrazzo.formats.dtypes import float4_e2m1fn, int4, integer_dtype
 
 NAN_MAGNITUDE = 0xFF
 
+_Shaped = TypeVar("_Shaped", bound=tz.Value)
+
 
 @tz.function
-def magnitude_codes(codes: Any) -> Any:
-    """Bytes that order as the magnitudes of e4m3 codes do. NAN_MAGNITUDE is the highest."""
+def magnitude_codes(codes: tz.Vector) -> tz.Vector:
+    """Map e4m3 codes to bytes that order as their magnitudes do. NAN_MAGNITUDE is the highest."""
     return codes.bitcast(tz.uint8) | 0x80
 
 
 @tz.function
-def split_nibbles(pairs: Any) -> Any:
-    """A vector or tile of uint8, with its last axis twice as long: each low nibble, then the high one."""
+def split_nibbles(pairs: tz.Value) -> tz.Value:
+    """Unpack each uint8 into its low nibble and then its high one, which doubles the last axis."""
     if pairs.type.is_vector:
         count = len(pairs)
         return tz.permute(pairs & 15, [lane // 2 + lane % 2 * count for lane in range(2 * count)], pairs >> 4)
@@ -25,8 +28,8 @@ def split_nibbles(pairs: Any) -> Any:
 
 
 @tz.function
-def nibble_values(nibbles: Any, element: tz.DType, dtype: tz.DType) -> Any:
-    """The exact values of 4-bit codes, each in an unsigned integer of its own, as a float `dtype`."""
+def nibble_values(nibbles: _Shaped, element: tz.DType, dtype: tz.DType) -> _Shaped:
+    """Convert unpacked 4-bit codes exactly to a float `dtype`."""
     if element.is_integer:
         return ((nibbles.to(tz.int8) ^ 8) - 8).to(dtype)
     codes = nibbles.to(integer_dtype(dtype.bits, signed=False))
@@ -38,15 +41,15 @@ def nibble_values(nibbles: Any, element: tz.DType, dtype: tz.DType) -> Any:
 
 
 @tz.function
-def code_values(stored: Any, element: tz.DType, dtype: tz.DType = tz.float32) -> Any:
-    """The unscaled values in a vector or tile of any scheme's data, on any target."""
+def code_values(stored: _Shaped, element: tz.DType, dtype: tz.DType = tz.float32) -> _Shaped:
+    """Convert any scheme's stored codes to floats, without their scales, on any target."""
     return nibble_values(split_nibbles(stored), element, dtype) if element.bits == 4 else stored.to(dtype)
 
 
 class Decoder(NamedTuple):
-    """`decode(raw)` gives the values over 2**`exponent`, in `parts` runs: run j holds `codes[j::parts]`."""
+    """`decode(codes)` gives the values over 2**`exponent`, in `parts` pieces: j holds `codes[j::parts]`."""
 
-    decode: Any
+    decode: Callable[[tz.Vector], tz.Vector]
     parts: int
     exponent: int
     # Whether NaN codes come out as numbers, so that the caller has to rule them out.
@@ -54,12 +57,12 @@ class Decoder(NamedTuple):
 
 
 @tz.function
-def _widen(raw: Any) -> Any:
-    return raw.to(tz.float32)
+def _widen(codes: tz.Vector) -> tz.Vector:
+    return codes.to(tz.float32)
 
 
 @tz.function
-def _low_bytes_times_16(pairs: Any) -> Any:
+def _low_bytes_times_16(pairs: tz.Vector) -> tz.Vector:
     return (pairs << 8) >> 4
 
 
@@ -79,8 +82,8 @@ _VPMADDUBSW = tz.Atom(
 
 
 @tz.function
-def _e4m3_in_place(codes: Any) -> Any:
-    """Sign, exponent and mantissa go where float32 has them. Subnormal codes become subnormal floats."""
+def _e4m3_in_place(codes: tz.Vector) -> tz.Vector:
+    """Move e4m3's sign, exponent and mantissa into float32's fields. Subnormal codes stay subnormal."""
     pairs = codes.bitcast(tz.int16)
     even = _VPMADDUBSW(pairs) if len(pairs) == 16 else _low_bytes_times_16(pairs)
     even, odd = even.bitcast(tz.uint32), (pairs >> 4).bitcast(tz.uint32)
@@ -90,43 +93,43 @@ def _e4m3_in_place(codes: Any) -> Any:
 
 
 @tz.function
-def _e4m3_through_float16(codes: Any) -> Any:
-    """The same with float16's fields, which the hardware widens to normal floats."""
+def _e4m3_through_float16(codes: tz.Vector) -> tz.Vector:
+    """Move e4m3's fields into float16's, which the hardware widens to normal float32 values."""
     halves = (codes.bitcast(tz.int8).to(tz.int16) << 7).bitcast(tz.uint16) & 0xBF80
     return halves.bitcast(tz.float16).to(tz.float32)
 
 
 @tz.function
-def _bfloat16_in_place(values: Any) -> Any:
+def _bfloat16_in_place(values: tz.Vector) -> tz.Vector:
     words = values.bitcast(tz.uint32)
     return tz.concat(words << 16, words & 0xFFFF0000).bitcast(tz.float32)
 
 
 @tz.function
-def _int4_in_words(pairs: Any) -> Any:
+def _int4_in_words(pairs: tz.Vector) -> tz.Vector:
     words = pairs.bitcast(tz.int32)
     return tz.concat(*[(words << 28 - shift >> 28).to(tz.float32) for shift in range(0, 32, 4)])
 
 
 @tz.function
-def _e2m1_in_place(pairs: Any) -> Any:
-    """As for e4m3."""
+def _e2m1_in_place(pairs: tz.Vector) -> tz.Vector:
+    """Move e2m1's sign, exponent and mantissa into float32's fields. Subnormal codes stay subnormal."""
     words = pairs.bitcast(tz.int32)
     placed = [(words << 28 - shift >> 6).bitcast(tz.uint32) & 0x81C00000 for shift in range(0, 32, 4)]
     return tz.concat(*placed).bitcast(tz.float32)
 
 
 @tz.function
-def _e2m1_in_words(pairs: Any) -> Any:
+def _e2m1_in_words(pairs: tz.Vector) -> tz.Vector:
     nibbles = tz.concat(*[pairs.bitcast(tz.uint32) >> shift & 15 for shift in range(0, 32, 4)])
     return nibble_values(nibbles, float4_e2m1fn, tz.float32)
 
 
-SAFE = Decoder(_widen, 1, 0, False)
+PORTABLE = Decoder(_widen, 1, 0, False)
 IN_PLACE = Decoder(_e4m3_in_place, 4, 120, True)
 THROUGH_FLOAT16 = Decoder(_e4m3_through_float16, 1, 8, True)
 BFLOAT16 = Decoder(_bfloat16_in_place, 2, 0, False)
-# By element: where subnormal floats are fast or there is no other way, and elsewhere.
+# By code format: the decoder that may yield subnormals, and the one for CPUs where those are slow.
 _DECODERS = {
     tz.float8_e4m3fn: (IN_PLACE, THROUGH_FLOAT16),
     tz.bfloat16: (BFLOAT16, BFLOAT16),
@@ -137,10 +140,11 @@ _DECODERS = {
 
 @tz.function
 def decoder_for(dtype: tz.DType, fast_subnormals: bool, converts_float16: bool) -> Decoder:
-    in_place, other = _DECODERS.get(dtype, (SAFE, SAFE))
+    in_place, other = _DECODERS.get(dtype, (PORTABLE, PORTABLE))
     return in_place if fast_subnormals or (other is THROUGH_FLOAT16 and not converts_float16) else other
 
 
 @tz.function
 def quickest_decoder(dtype: tz.DType) -> Decoder:
+    """The target's fastest decoder for codes of `dtype`."""
     return decoder_for(dtype, tz.target().fast_subnormals, tz.target().converts_float16)

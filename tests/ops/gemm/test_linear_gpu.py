@@ -27,7 +27,7 @@ def operands(tokens, rows, depth, seed=0):
 
 def token_counts(chip):
     """One for each configuration, none a whole number of tiles."""
-    limits = [config.max_tokens for config in CONFIGS[chip, 1, 1, 1][:-1]]
+    limits = [config.max_m for config in CONFIGS[chip][:-1]]
     return [1, *(limit + 3 for limit in limits)]
 
 

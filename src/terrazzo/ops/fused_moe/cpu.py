@@ -38,7 +38,7 @@ class _Batch(NamedTuple):
         """The expert, the first place, the count of tokens, and the first slot."""
         expert, first, count = self.routed.runs.run(self.start + number)
         earlier = first - self.routed.runs.run(self.start)[1]
-        return expert, first, count, earlier + number * cpu_shares.most_padding(schedules)
+        return expert, first, count, earlier + number * cpu_shares.max_padding(schedules)
 
 
 @tz.kernel
@@ -151,7 +151,7 @@ class _Stager(NamedTuple):
         end, free, longest = start, self.slots, 0
         while end < routed.runs.in_use():
             count = routed.runs.run(end)[2]
-            free -= count + cpu_shares.most_padding(schedules)
+            free -= count + cpu_shares.max_padding(schedules)
             if free < 0:
                 break
             end, longest = end + 1, max(longest, count)
@@ -163,7 +163,7 @@ class _Stager(NamedTuple):
 @tz.function
 def _allocate_stager(x: Matrix, w: Matrix, pairs: Any) -> _Stager:
     schedules = schedules_for(x, w)
-    padding = cpu_shares.most_padding(schedules)
+    padding = cpu_shares.max_padding(schedules)
     needed = pairs + most_runs(pairs, w.data.shape[0], WORKGROUP_TOKENS) * padding
     slots = min(needed, max(WORKGROUP_TOKENS + padding, _BATCH_ELEMENTS * tz.num_workers() // x.depth))
     return _Stager(cpu_shares.allocate_staging(x, w, slots, schedules), slots)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import terrazzo as tz
 from terrazzo.ops.fused_moe.operands import Layer, Routed, Variant
 from terrazzo.ops.gemm.gpu.configs import Config
-from terrazzo.ops.gemm.gpu.kernel import configs_for, feedable, product_tile
+from terrazzo.ops.gemm.gpu.kernel import align_rows
+from terrazzo.ops.gemm.gpu.mainloop import configs_for, mainloop
 from terrazzo.ops.gemm.operands import Matrix
 from terrazzo.ops.rowwise.rows import THREADS, WIDTH, store_rows
 from terrazzo.ops.shuffling import SQUARE
@@ -64,7 +65,7 @@ def activate_tiles(
     gate = up = tz.zeros((config.tokens, config.rows))
     for half in range(variant.halves()):
         top = half * width + first_row
-        products = product_tile(x, w, first, top, config, is_aligned=variant.is_aligned)
+        products = mainloop(x, w, first, top, config, is_aligned=variant.is_aligned)
         products = products * factors[:, None] if variant.weighs_first else products
         gate, up = up, layer.biased(products, expert, tz.span(top, config.rows))
         tz.barrier(memory="shared")
@@ -81,7 +82,7 @@ def project_tiles(
         return
     expert, first, count = routed.runs.run(tz.program_id(0))
     rows = tz.span(tz.program_id(1) * config.rows, config.rows)
-    products = product_tile(_up_to(x, first + count), layer.weights.member(expert), first, rows.start, config)
+    products = mainloop(_up_to(x, first + count), layer.weights.member(expert), first, rows.start, config)
     results[: first + count][tz.span(first, config.tokens), rows] = layer.biased(products, expert, rows)
 
 
@@ -156,7 +157,7 @@ def prepare(x: Matrix, hidden: Matrix, layers: Any, tokens: Any, all_experts: An
     data = tz.workspace((pairs, tz.cdiv(x.data.shape[1], PADDING) * PADDING), x.data.dtype)
     scale = tz.workspace((pairs, x.scale.shape[1]), x.scale.dtype) if _has_row_scales(x) else x.scale
     return Schedule(
-        tuple(Layer(feedable(each.weights), each.bias) for each in layers),
+        tuple(Layer(align_rows(each.weights), each.bias) for each in layers),
         Matrix(data, scale, x.scheme, None, pairs, x.depth, x.extra),
         tz.workspace((pairs, x.depth), tz.float32),
         is_crowded,

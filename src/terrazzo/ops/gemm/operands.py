@@ -1,6 +1,9 @@
-"""The operands of a GEMM, as its kernels see them."""
+"""The operands and the epilogue of `out = x @ w.T + bias`, as traced code sees them.
 
-from typing import Any, NamedTuple
+`x` is the A operand, [M, K], and `w` is the B operand, [N, K]. `m`, `n` and `k` index those axes.
+"""
+
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import terrazzo as tz
 from terrazzo.formats import Scheme
@@ -8,39 +11,44 @@ from terrazzo.formats.schemes import GROUP_WIDTHS
 from terrazzo.ops.packing import PADDING, Packing, band_rows
 from terrazzo.ops.shuffling import SQUARE
 
-# Products are summed at most this many at a time, and each such sum is scaled once. A scheme's blocks are
-# this wide, or divide it, or span K. Short sums keep rounding errors small, and let integers fit 32 bits.
-DEPTH = 128
+# Mainloops sum this many products, then promote the sum with its scales. A scheme's blocks divide BLOCK_K or
+# span K. Short sums keep rounding errors small, and let integers fit 32 bits.
+BLOCK_K = 128
+DEPTH = BLOCK_K  # TEMPORARY
+
+# A tensor or None. Other compile-time facts say which, in ways that mypy cannot follow.
+OptionalTensor: TypeAlias = tz.Tensor | Any
+# A scale factor: a constant, a scalar that several rows share, or a vector or tile with one for each.
+Scale: TypeAlias = float | tz.Value
 
 
 @tz.function
-def require_shape(name: str, tensor: Any, wanted: tuple[Any, ...]) -> None:
+def require_shape(name: str, tensor: tz.Tensor | None, wanted: tuple[tz.Index, ...]) -> None:
     if tensor is not None:
         tz.require(tensor.shape == wanted, f"{name} has shape {tensor.shape}; it should be {wanted}")
 
 
 class Matrix(NamedTuple):
-    """[rows, K]: plain floats, or codes with a scale for each block. `packing` describes packed data.
+    """A GEMM operand of [rows, K] values: plain floats, or quantised codes with block scales.
 
-    `depth` is K, in values. `extra` is the tensor that the scheme's `extra` names, or None. The tensors may
-    have a leading axis, which `member` removes.
+    `packing` describes pre-packed data. `extra` holds the offsets or the tensor scale, if the scheme has
+    them. The tensors may have a leading batch axis, which `member` indexes.
     """
 
     data: tz.Tensor
-    scale: Any
+    scale: OptionalTensor
     scheme: Scheme | None
     packing: Packing | None
-    rows: Any
-    depth: Any
-    extra: Any = None
+    rows: tz.Index
+    K: tz.Index
+    extra: OptionalTensor = None
+    depth = property(lambda self: self.K)  # TEMPORARY
 
     @tz.function
     def element(self) -> tz.DType:
         """The format of one code, which may be half of an element of `data`."""
         return (
-            self.scheme.element
-            if self.scheme is not None and self.codes_per_element() > 1
-            else self.data.dtype
+            self.data.dtype if self.scheme is None or self.codes_per_element() == 1 else self.scheme.element
         )
 
     @tz.function
@@ -48,86 +56,96 @@ class Matrix(NamedTuple):
         return 1 if self.scheme is None else self.scheme.codes_per_byte
 
     @tz.function
-    def group(self) -> int:
-        """How many consecutive values of one DEPTH share a scale."""
-        return self._block()[1] or DEPTH
+    def scale_block(self) -> tuple[int | None, int | None]:
+        """The rows and the columns that share a scale. None stands for a whole axis."""
+        return (None, None) if self.scheme is None else self.scheme.block
+
+    @tz.function
+    def group_size(self) -> int:
+        """How many consecutive values of a K block share a scale."""
+        return self.scale_block()[1] or BLOCK_K
+
+    @tz.function
+    def has_fine_scales(self) -> bool:
+        """Whether scales change within a K block, so that they apply to the values and not to their sum."""
+        return self.group_size() < BLOCK_K
 
     @tz.function
     def has_narrow_groups(self) -> bool:
-        """Whether scales change within the shortest run of K that inner loops take."""
-        return self.group() < GROUP_WIDTHS[-1]
+        """Whether scales change within the shortest K step that the CPU's inner loops take."""
+        return self.group_size() < GROUP_WIDTHS[-1]
 
     @tz.function
     def has_offset(self) -> bool:
         return self.scheme is not None and self.scheme.extra == "offset" and self.extra is not None
 
     @tz.function
+    def has_tensor_scale(self) -> bool:
+        return self.extra is not None and not self.has_offset()
+
+    @tz.function
+    def _has_packed_scales(self) -> bool:
+        return self.packing is not None and self.packing.has_banded_scales
+
+    @tz.function
+    def is_rowwise_int8(self) -> bool:
+        """Whether the codes are int8, with one scale for all of a row."""
+        return self.element() is tz.int8 and self.scale_block()[1] is None
+
+    @tz.function
     def is_column_major(self) -> bool:
-        """Whether it is known to be the transpose of a float matrix with unit stride."""
+        """Whether the matrix holds floats whose row stride is known at compile time to be 1."""
         stride = self.data.layout.stride[-2]
         return self.scheme is None and tz.Layout(2, stride).is_static and stride == 1
 
     @tz.function
     def may_be_column_major(self) -> bool:
-        """Whether it holds floats whose stride along K is not known to be 1, as in `linear(x, matrix.T)`."""
+        """Whether the matrix holds floats whose K stride is not known to be 1, as in `linear(x, w.T)`."""
         return self.scheme is None and not tz.Layout(2, self.data.layout.stride[-1]).is_static
 
     @tz.function
     def as_column_major(self) -> "Matrix":
-        """The same matrix, for code that has found its stride along N to be 1."""
+        """The matrix with a compile-time row stride of 1, for a caller that has checked the stride."""
         strides = self.data.layout.stride
         layout = tz.Layout(self.data.shape, (*strides[:-2], 1, strides[-1]))
         return Matrix(tz.Tensor(self.data.pointer, layout), *self[1:])
 
     @tz.function
-    def is_int8_throughout(self) -> bool:
-        """Whether a row is integers under one scale."""
-        return self.element() is tz.int8 and self._block()[1] is None
-
-    @tz.function
-    def member(self, index: Any) -> "Matrix":
-        """One matrix of a stack."""
+    def member(self, index: tz.Index) -> "Matrix":
+        """One matrix of a batch."""
         scale, extra = [None if each is None else each[index] for each in (self.scale, self.extra)]
-        return Matrix(self.data[index], scale, self.scheme, self.packing, self.rows, self.depth, extra)
+        return Matrix(self.data[index], scale, self.scheme, self.packing, self.rows, self.K, extra)
 
     @tz.function
-    def _block(self) -> tuple[int | None, int | None]:
-        return (None, None) if self.scheme is None else self.scheme.block
-
-    @tz.function
-    def _is_banded(self) -> bool:
-        return self.packing is not None and self.packing.has_banded_scales
-
-    @tz.function
-    def _of_row(self, tensor: tz.Tensor, row: Any, group: Any) -> Any:
-        height, width = self._block()
+    def _load_entry(self, table: tz.Tensor, row: tz.Index, group: tz.Index) -> tz.Scalar:
+        height, width = self.scale_block()
         row, group = 0 if height is None else row // height, 0 if width is None else group
-        if self._is_banded():
+        if self._has_packed_scales():
             row, group = row // band_rows(), group * band_rows() + row % band_rows()
-        return tensor.unchecked()[row, group]
+        return table.unchecked()[row, group]
 
     @tz.function
-    def of_rows(self, tensor: tz.Tensor, first_row: Any, count: int, group: Any) -> Any:
-        """From the scales or the offsets, as stored: a vector, or a scalar that the rows share.
+    def load_group(self, table: tz.Tensor, first_row: tz.Index, count: int, group: tz.Index) -> tz.Value:
+        """Load one K group's scales or offsets for `count` rows, as a float32 vector or a shared scalar.
 
-        `first_row` exists, and is a multiple of `count`.
+        `first_row` is inside the matrix, and a multiple of `count`. Rows past the end clamp to the last.
         """
-        if (self._block()[0] or count) % count == 0:
-            return self._of_row(tensor, first_row, group)
-        if self._is_banded() and count == band_rows():
-            start = 0 if self._block()[1] is None else group * count
-            return tensor.unchecked()[first_row // count, tz.lanes(start, count)]
-        return tz.vector(
-            [self._of_row(tensor, min(first_row + row, self.rows - 1), group) for row in range(count)]
-        )
+        if (self.scale_block()[0] or count) % count == 0:
+            return self._load_entry(table, first_row, group).to(tz.float32)
+        if self._has_packed_scales() and count == band_rows():
+            start = 0 if self.scale_block()[1] is None else group * count
+            return table.unchecked()[first_row // count, tz.lanes(start, count)].to(tz.float32)
+        entries = [self._load_entry(table, min(first_row + i, self.rows - 1), group) for i in range(count)]
+        return tz.vector(entries).to(tz.float32)
 
     @tz.function
-    def has_tensor_scale(self) -> bool:
-        return self.extra is not None and not self.has_offset()
+    def block_scales(self, first_row: tz.Index, count: int, group: tz.Index) -> Scale:
+        """Load the block scales of `count` rows, without the tensor scale, which loops over K hoist."""
+        return 1.0 if self.scheme is None else self.load_group(self.scale, first_row, count, group)
 
     @tz.function
-    def tensor_scales(self, first_row: Any, count: int) -> Any:
-        """The tensor scale of `count` rows: a vector, or a scalar. Fused matrices store one for each row."""
+    def tensor_scales(self, first_row: tz.Index, count: int) -> Scale:
+        """Load the tensor scale of `count` rows. A matrix fused from several stores one for each row."""
         if not self.has_tensor_scale():
             return 1.0
         column, last = self.extra.unchecked()[:, 0], self.extra.shape[0] - 1
@@ -138,74 +156,60 @@ class Matrix(NamedTuple):
         return tz.vector([column[min(first_row + row, last)] for row in range(count)]).to(tz.float32)
 
     @tz.function
-    def tensor_scale_tile(self, first_row: Any, count: int) -> Any:
-        """`tensor_scales` as a tile, for a matrix that has them."""
+    def tensor_scale_tile(self, first_row: tz.Index, count: int) -> tz.Tile:
+        """Load `tensor_scales` as a tile. The matrix must have a tensor scale."""
         rows = tz.minimum(tz.span(first_row, count), self.extra.shape[0] - 1)
         return self.extra.unchecked()[rows, 0].to(tz.float32)
 
     @tz.function
-    def scale_of(self, row: Any, group: Any) -> Any:
-        """For the values from K = `group * self.group()` in a row, which exist. The tensor scale is in it."""
-        return self.scales_of(row, 1, group)
-
-    @tz.function
-    def scales_along(self, row: Any, first: Any, count: int) -> Any:
-        """For `count` values of a row from a multiple of `count`: a vector, or a scalar that they share."""
-        starts = [min(first + k, self.depth - 1) for k in range(0, count, self.group())]
-        scales = [self.scale_of(row, start // self.group()) for start in starts]
-        return scales[0] if len(scales) == 1 else tz.vector([scales[k // self.group()] for k in range(count)])
-
-    @tz.function
-    def offset_of(self, row: Any, group: Any) -> Any:
-        return self._of_row(self.extra, row, group).to(tz.float32)
-
-    @tz.function
-    def scales_of(self, first_row: Any, count: int, group: Any) -> Any:
-        """For `count` rows from a multiple of `count` that exists: a vector, or a scalar that they share."""
+    def scales(self, first_row: tz.Index, count: int, group: tz.Index) -> Scale:
+        """Load the whole scale of one K group of `count` rows: the block scale times the tensor scale."""
         return self.block_scales(first_row, count, group) * self.tensor_scales(first_row, count)
 
     @tz.function
-    def block_scales(self, first_row: Any, count: int, group: Any) -> Any:
-        """`scales_of` without the tensor scale, which a loop over K loads only once."""
-        return (
-            1.0 if self.scheme is None else self.of_rows(self.scale, first_row, count, group).to(tz.float32)
-        )
-
-    @tz.function
-    def from_corner(self, row: Any, block: Any) -> "Matrix":
-        """For prefetching: its data starts at this band's first row and this DEPTH, which need not exist."""
-        rows = 1 if self.packing is None else band_rows()
-        data = self.data.unchecked()[row // rows :, block * (DEPTH // self.codes_per_element()) * rows :]
-        return Matrix(data, None, self.scheme, self.packing, 0, 0)
-
-    @tz.function
-    def checked(self, name: str, *leading: Any) -> "Matrix":
-        """Requires the shapes that `rows` and `depth` call for, after the `leading` sizes of a stack."""
-        values, lanes = (*leading, self.rows, self.depth), band_rows()
-        rows, columns = self.rows, self.depth // self.codes_per_element()
-        if self.packing is not None and tz.target().wave_size > 1:
+    def checked(self, name: str, *batch: tz.Index) -> "Matrix":
+        """Require the shapes that `rows` and `K` imply, after any `batch` sizes, and return the matrix."""
+        values, lanes = (*batch, self.rows, self.K), band_rows()
+        rows, columns = self.rows, self.K // self.codes_per_element()
+        if self.packing is not None and tz.target().is_gpu:
             rows, columns = tz.cdiv(rows, SQUARE), tz.cdiv(columns, SQUARE) * SQUARE**2
         elif self.packing is not None:
             rows, columns = tz.cdiv(rows, lanes), tz.cdiv(columns, PADDING) * PADDING * lanes
         if self.scheme is not None:
-            scales = self.scheme.scale_shape(values)
-            scales = (*leading, rows, scales[-1] * lanes) if self._is_banded() else scales
+            scales: tuple[tz.Index, ...] = self.scheme.scale_shape(values)
+            scales = (*batch, rows, scales[-1] * lanes) if self._has_packed_scales() else scales
             require_shape(f"the scale of {name}", self.scale, scales)
             extras = scales if self.has_offset() else self.scheme.extra_shape(values)
             if self.has_tensor_scale() and self.extra.shape[-2] > 1:
-                extras = (*leading, self.rows, 1)
+                extras = (*batch, self.rows, 1)
             require_shape(f"the {self.scheme.extra} of {name}", self.extra, extras)
         if self.codes_per_element() > 1:
-            tz.require(self.depth % 2 == 0, f"K is {self.depth}; for the 4-bit {name} it should be even")
-        require_shape(name, self.data, (*leading, rows, columns))
+            tz.require(self.K % 2 == 0, f"K is {self.K}; for the 4-bit {name} it should be even")
+        require_shape(name, self.data, (*batch, rows, columns))
         return self
 
 
-class Output(NamedTuple):
-    data: tz.Tensor
-    bias: Any
+class AnyEpilogue(Protocol):
+    """Where a GEMM's float32 results go. `m` and `n` are indices, `tz.lanes` or `tz.span`."""
+
+    def store(self, m: int | tz.Value, n: int | tz.Value, values: tz.Value) -> None: ...
+
+
+class Epilogue(NamedTuple):
+    """The default epilogue: add the bias, round, and store the elements that lie inside `out`."""
+
+    out: tz.Tensor
+    bias: tz.Tensor | None
 
     @tz.function
-    def store(self, token: Any, rows: Any, values: Any) -> None:
-        """Adds the bias and rounds. Lanes past the last row are dropped."""
-        self.data[token, rows] = values if self.bias is None else values + self.bias[rows]
+    def store(self, m: int | tz.Value, n: int | tz.Value, values: tz.Value) -> None:
+        self.out[m, n] = values if self.bias is None else values + self.bias[n]
+
+    @tz.function
+    def member(self, index: tz.Index) -> "Epilogue":
+        """The epilogue of one GEMM of a batch or group. Tensors without a batch axis are shared."""
+        out = self.out[index] if self.out.ndim == 3 else self.out
+        return Epilogue(out, self.bias if self.bias is None or self.bias.ndim == 1 else self.bias[index])
+
+
+Output = Epilogue  # TEMPORARY

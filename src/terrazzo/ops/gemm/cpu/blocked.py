@@ -1,262 +1,269 @@
-"""Many tokens: a panel of weights, a few bands by one DEPTH, is decoded into L1 and meets every token there.
+"""The cache-blocked CPU GEMM for large M, in the manner of BLIS.
 
-The tokens are the matrix atom's A operand, and the weights, whose rows run along the lanes, its B.
+A workgroup owns an MC x NC tile of the output. For each K block, it decodes NR rows of w into L1, and sweeps
+the packed A past them, MR rows at a time. N runs along the vector lanes.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import terrazzo as tz
-from terrazzo.ops.decoders import SAFE, quickest_decoder
-from terrazzo.ops.gemm.cpu import gemv_kn as cpu_columns
+from terrazzo.ops.decoders import PORTABLE, quickest_decoder
+from terrazzo.ops.gemm.cpu import gemv_kn
+from terrazzo.ops.gemm.cpu.microkernel import K_UNROLL, Accumulators, cpu_config
 from terrazzo.ops.gemm.cpu.pack_a import (
-    TokenFormat,
-    Tokens,
-    allocate_tokens,
-    has_inner_scales,
-    is_integral,
-    stage_tokens,
-    summed_run,
+    PackedA,
+    PackFormat,
+    allocate_a,
+    is_integer_gemm,
+    pack_rows,
+    sum_group_for,
 )
-from terrazzo.ops.gemm.cpu.pack_b import decode_band, padded_depth
-from terrazzo.ops.gemm.cpu.x86_atoms import pinned
-from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
+from terrazzo.ops.gemm.cpu.pack_b import pack_panel, padded_k
+from terrazzo.ops.gemm.cpu.x86_atoms import pin
+from terrazzo.ops.gemm.operands import BLOCK_K, AnyEpilogue, Epilogue, Matrix
 from terrazzo.ops.packing import CACHE_LINE, band_rows
-from terrazzo.targets.cpu.x86 import VPDPBUSD
 
-# By (vector registers, their bytes): the bands in a panel, and the usual and the last block of tokens.
-_REGISTER_BLOCKS = {(16, 16): (2, 6, 4), (16, 32): (2, 6, 4), (32, 16): (4, 6, 4), (32, 64): (2, 12, 8)}
-_UNROLL = 4
-# A workgroup's totals and one DEPTH of its tokens stay in L2.
-WORKGROUP_ROWS, WORKGROUP_TOKENS = 128, 288
-TOKENS_AT_ONCE = 4 * WORKGROUP_TOKENS  # bounds the workspace
+# A workgroup's accumulators, and one K block of its rows of A, stay in L2.
+MC, NC = 288, 128
+_MAX_PACKED_M = 4 * MC  # bounds the workspace
 _WORKGROUPS_PER_WORKER = 4
 
 
-class Plan(NamedTuple):
+class BlockedPlan(NamedTuple):
+    """The microkernel's atom and register tile: `mr` or `mr_tail` rows of A by `nr_panels` panels of B."""
+
     atom: tz.MatrixAtom
-    format: TokenFormat
-    bands: int
-    token_blocks: tuple[int, int]
-    # How much of K one pass of the microkernel's loop takes.
-    step: int
+    format: PackFormat
+    nr_panels: int
+    mr: int
+    mr_tail: int
+    # How much of K one iteration of the microkernel's loop takes.
+    k_step: int
 
 
 @tz.function
 def _fits_bfloat16(matrix: Matrix) -> bool:
-    """With its inner scales, if those are powers of two or add few bits to few."""
-    if has_inner_scales(matrix) and matrix.scale.dtype.bits > 8:
+    """Whether bfloat16 holds the operand's codes exactly, times any fine scales."""
+    if matrix.has_fine_scales() and matrix.scale.dtype.bits > 8:
         return False
-    return matrix.element() is tz.bfloat16 or (
-        matrix.element().bits <= 8 and matrix.element() is not tz.float8_e4m3fnuz
-    )
+    element = matrix.element()
+    return element is tz.bfloat16 or (element.bits <= 8 and element is not tz.float8_e4m3fnuz)
 
 
 @tz.function
-def _atom_for(x: Matrix, w: Matrix, fast: bool) -> tz.MatrixAtom:
+def _choose_atom(x: Matrix, w: Matrix, fast: bool) -> tz.MatrixAtom:
     target = tz.target()
-    halves, shorts = target.matrix_atom(tz.bfloat16), target.matrix_atom(tz.int16)
-    has_shorts = shorts.operand_dtype is tz.int16
-    if is_integral(x, w) and has_shorts and halves.shape[0] == 1:
-        return VPDPBUSD if VPDPBUSD in target.atoms else shorts
-    if _fits_bfloat16(x) and _fits_bfloat16(w) and not x.has_offset() and halves.operand_dtype is tz.bfloat16:
-        return halves
-    return shorts if fast and has_shorts and not has_inner_scales(w) else target.matrix_atom(tz.float32)
+    bf16, int16 = target.matrix_atom(tz.bfloat16), target.matrix_atom(tz.int16)
+    has_int16 = int16.operand_dtype is tz.int16
+    if is_integer_gemm(x, w) and has_int16 and bf16.shape[0] == 1:
+        # `matrix_atom` never offers an s8 x u8 instruction such as VPDPBUSD, which needs a zero point.
+        atoms = [each for each in target.atoms if isinstance(each, tz.MatrixAtom)]
+        return (*[each for each in atoms if each.operands[1][0] is tz.uint8], int16)[0]
+    if _fits_bfloat16(x) and _fits_bfloat16(w) and not x.has_offset() and bf16.operand_dtype is tz.bfloat16:
+        return bf16
+    return int16 if fast and has_int16 and not w.has_fine_scales() else target.matrix_atom(tz.float32)
 
 
 @tz.function
-def plan_for(x: Matrix, w: Matrix, fast: bool) -> Plan:
-    target, atom = tz.target(), _atom_for(x, w, fast)
-    height, _, depth = atom.shape
-    keeps_exponent = atom.operand_dtype is tz.float32 and not has_inner_scales(w)
-    decoder, tile = (
-        quickest_decoder(w.element()) if keeps_exponent else SAFE,
-        (height, depth if height > 1 else DEPTH),
+def plan_for(x: Matrix, w: Matrix, fast: bool) -> BlockedPlan:
+    atom, config = _choose_atom(x, w, fast), cpu_config()
+    (atom_m, _, atom_k), dtype = atom.shape, atom.operand_dtype
+    decoder = quickest_decoder(w.element()) if dtype is tz.float32 and not w.has_fine_scales() else PORTABLE
+    tile, sum_group = (
+        (atom_m, atom_k if atom_m > 1 else BLOCK_K),
+        BLOCK_K if dtype is tz.int8 else sum_group_for(w),
     )
-    run = DEPTH if atom.operand_dtype is tz.int8 else summed_run(w)
-    format = TokenFormat(atom.operand_dtype, decoder, tile, 0, is_integral(x, w), run)
-    if height > 1:  # tile registers, which LLVM keeps only through straight-line code
-        return Plan(atom, format, atom.block[1], (atom.block[0] * height, height), DEPTH)
-    bands, usual, last = _REGISTER_BLOCKS[target.registers, target.vector_bytes]
-    return Plan(atom, format, bands, (usual, last), _UNROLL * depth)
+    format = PackFormat(dtype, decoder, tile, 0, is_integer_gemm(x, w), sum_group)
+    if atom_m > 1:  # unroll all of BLOCK_K: LLVM keeps tile registers only through straight-line code
+        return BlockedPlan(atom, format, atom.block[1], atom.block[0] * atom_m, atom_m, BLOCK_K)
+    return BlockedPlan(atom, format, config.nr_vectors, config.mr, config.mr_tail, K_UNROLL * atom_k)
 
 
 @tz.function
-def _row_of_atoms(atom: tz.MatrixAtom, a: Any, b: Any, sums: Any) -> Any:
-    sums = [atom(a, each, total) for each, total in zip(b, sums, strict=True)]
+def balanced_mc(M: tz.Index, plan: BlockedPlan) -> tz.Index:
+    """The multiple of MR, at most MC, that cuts M into equal tiles."""
+    return tz.cdiv(M, tz.cdiv(M, MC) * plan.mr) * plan.mr
+
+
+@tz.function
+def padded_m(M: tz.Index, plan: BlockedPlan) -> tz.Index:
+    """The most rows of A that the register tiles for M can reach."""
+    return tz.cdiv(M, plan.mr_tail) * plan.mr_tail if plan.mr % plan.mr_tail == 0 else M + plan.mr_tail - 1
+
+
+@tz.function
+def _prefetch_view(w: Matrix, n: tz.Index, k_block: tz.Index) -> Matrix:
+    """A view of w's data from row n and a K block, which need not exist, for `_prefetch_b`."""
+    unit = 1 if w.packing is None else band_rows()
+    data = w.data.unchecked()[n // unit :, k_block * (BLOCK_K // w.codes_per_element()) * unit :]
+    return Matrix(data, None, w.scheme, w.packing, 0, 0)
+
+
+@tz.function
+def _prefetch_b(next_b: Matrix, k: tz.Index, plan: BlockedPlan) -> None:
+    """Prefetch one K step's part of the next B tile. The whole tile at once would stall the core."""
+    lanes, line, codes = band_rows(), CACHE_LINE // next_b.data.dtype.itemsize, next_b.codes_per_element()
+    if next_b.packing is not None:
+        for panel in tz.unrolled(plan.nr_panels):
+            for offset in tz.unrolled(0, plan.k_step * lanes // codes, line):
+                tz.prefetch(next_b.data, (panel, k * (lanes // codes) + offset))
+    elif not next_b.is_column_major():
+        nr = plan.nr_panels * lanes
+        for row in tz.unrolled(tz.cdiv(nr * plan.k_step, BLOCK_K)):
+            for offset in tz.unrolled(0, BLOCK_K // codes, line):
+                tz.prefetch(next_b.data, (k * nr // BLOCK_K + row, offset))
+
+
+@tz.function
+def _prefetch_a(a: tz.Tensor, block_stride: tz.Index, mr: int, n_tile: tz.Index, plan: BlockedPlan) -> None:
+    """Prefetch one B tile's part of the next K block of `mr` rows of A, which lies in L3 or beyond."""
+    part = mr * BLOCK_K * plan.nr_panels * band_rows() // NC
+    for offset in tz.unrolled(0, part, CACHE_LINE // a.dtype.itemsize):
+        tz.prefetch(a, block_stride + n_tile * part + offset)
+
+
+@tz.function
+def _mma_row(atom: tz.MatrixAtom, a: tz.Vector, b: list[tz.Vector], acc: list[tz.Vector]) -> list[tz.Vector]:
+    acc = [atom(a, each, total) for each, total in zip(b, acc, strict=True)]
     if atom.operand_dtype is tz.int16:
-        return [pinned(each.bitcast(tz.int16)).bitcast(tz.int32) for each in sums]
-    return sums
+        return [pin(each.bitcast(tz.int16)).bitcast(tz.int32) for each in acc]
+    return acc
 
 
 @tz.function
-def _prefetch_share(upcoming: Matrix, start: Any, plan: Plan) -> None:
-    """One pass's share of a panel. Asked for all at once, it would stall the core until it arrived."""
-    lanes, line, codes = band_rows(), CACHE_LINE // upcoming.data.dtype.itemsize, upcoming.codes_per_element()
-    if upcoming.packing is not None:
-        for band in tz.unrolled(plan.bands):
-            for offset in tz.unrolled(0, plan.step * lanes // codes, line):
-                tz.prefetch(upcoming.data, (band, start * (lanes // codes) + offset))
-    elif not upcoming.is_column_major():
-        rows = plan.bands * lanes
-        for row in tz.unrolled(tz.cdiv(rows * plan.step, DEPTH)):
-            for offset in tz.unrolled(0, DEPTH // codes, line):
-                tz.prefetch(upcoming.data, (start * rows // DEPTH + row, offset))
-
-
-@tz.function
-def _block_sums(
-    tokens: tz.Tensor, count: int, panel: tz.Tensor, depth: Any, upcoming: Matrix, plan: Plan
-) -> Any:
-    """The microkernel: sums[down][band] for `count` tokens, over `depth` elements of K."""
-    atom = plan.atom
-    height, lanes, atom_depth = atom.shape
-    sums = [[tz.splat(0, height * lanes, atom.accumulator_dtype)] * plan.bands] * (count // height)
-    for start in [0] if plan.step == DEPTH else range(0, depth, plan.step):
-        _prefetch_share(upcoming, start, plan)
-        for k in [start + offset for offset in range(0, plan.step, atom_depth)]:
-            b = [panel[band, tz.lanes(k * lanes, atom_depth * lanes)] for band in range(plan.bands)]
-            sums = [
-                _row_of_atoms(
-                    atom, tokens[tz.lanes((down * DEPTH + k) * height, height * atom_depth)], b, row
-                )
-                for down, row in enumerate(sums)
+def _microkernel(
+    a: tz.Tensor, mr: int, b: tz.Tensor, kc: tz.Index, next_b: Matrix, plan: BlockedPlan
+) -> Accumulators:
+    """Compute an `mr` x NR register tile over `kc` of K with the atom, and prefetch the next B tile."""
+    atom, (atom_m, lanes, atom_k) = plan.atom, plan.atom.shape
+    acc = [[tz.splat(0, atom_m * lanes, atom.accumulator_dtype)] * plan.nr_panels] * (mr // atom_m)
+    for k0 in [0] if plan.k_step == BLOCK_K else range(0, kc, plan.k_step):
+        _prefetch_b(next_b, k0, plan)
+        for k in [k0 + offset for offset in range(0, plan.k_step, atom_k)]:
+            b_row = [b[panel, tz.lanes(k * lanes, atom_k * lanes)] for panel in range(plan.nr_panels)]
+            acc = [
+                _mma_row(atom, a[tz.lanes((i * BLOCK_K + k) * atom_m, atom_m * atom_k)], b_row, row)
+                for i, row in enumerate(acc)
             ]
-    return sums
+    return acc
 
 
 @tz.function
-def _add_scaled(
-    totals: tz.Tensor, sums: Any, scales: tz.Tensor, tokens: Tokens, block: Any, first: Any, plan: Plan
+def _promote(
+    c: tz.Tensor,
+    acc: Accumulators,
+    b_scales: tz.Tensor,
+    a: PackedA,
+    k_block: tz.Index,
+    m0: tz.Index,
+    atom: tz.MatrixAtom,
 ) -> None:
-    height, lanes, _ = plan.atom.shape
-    spilled = tz.private(height * lanes, plan.atom.accumulator_dtype).unchecked()
-    for band in tz.unrolled(plan.bands):
-        rows = tz.lanes(band * lanes, lanes)
-        band_scales = scales[band, tz.lanes(0, lanes)]
-        for down, row_of_sums in enumerate(sums):
-            spilled[tz.lanes(0, height * lanes)] = row_of_sums[band]
-            for inner in range(height) if height > 1 else [0]:
-                token, part = down * height + inner, spilled[tz.lanes(inner * lanes, lanes)]
-                totals[token, rows] = tokens.accumulate(
-                    totals[token, rows], part, band_scales, block, first + token
-                )
+    """Add a register tile to the workgroup's accumulators `c`, with the K block's scales."""
+    atom_m, lanes, _ = atom.shape
+    spill = tz.private(atom_m * lanes, atom.accumulator_dtype).unchecked()
+    for panel in tz.unrolled(len(acc[0])):
+        n, scales = tz.lanes(panel * lanes, lanes), b_scales[panel, tz.lanes(0, lanes)]
+        for i, row in enumerate(acc):
+            spill[tz.lanes(0, atom_m * lanes)] = row[panel]
+            for inner in range(atom_m) if atom_m > 1 else [0]:
+                m, partial = i * atom_m + inner, spill[tz.lanes(inner * lanes, lanes)]
+                c[m, n] = a.promote(c[m, n], partial, scales, k_block, m0 + m)
 
 
 @tz.function
-def _prefetch_next_tokens(values: tz.Tensor, block_stride: Any, size: int, number: Any, plan: Plan) -> None:
-    """Each panel asks for its share of these tokens' next DEPTH, which lies in L3 or beyond."""
-    share = size * DEPTH * plan.bands * band_rows() // WORKGROUP_ROWS
-    for offset in tz.unrolled(0, share, CACHE_LINE // values.dtype.itemsize):
-        tz.prefetch(values, block_stride + number * share + offset)
+def _goes_next(mr: int, m_left: tz.Index, plan: BlockedPlan) -> bool:
+    """Whether a register tile of `mr` rows goes next. Two tails beat a full tile and a mostly empty one."""
+    tail = plan.mr_tail
+    return m_left > 0 if mr == tail else m_left > 2 * tail or tail < m_left <= plan.mr
 
 
 @tz.function
-def _suits(size: int, remaining: Any, plan: Plan) -> Any:
-    """Whether a block of this size goes next. Two smaller ones beat a larger and a mostly empty one."""
-    usual, last = plan.token_blocks
-    return remaining > 0 if size == last else remaining > 2 * last or last < remaining <= usual
-
-
-@tz.function
-def multiply_tile(
-    w: Matrix, tokens: Tokens, out: Any, first_token: Any, count: Any, first_row: Any, rows: Any, plan: Plan
+def macrokernel(
+    w: Matrix,
+    a: PackedA,
+    epilogue: AnyEpilogue,
+    m0: tz.Index,
+    mc: tz.Index,
+    n0: tz.Index,
+    nc: tz.Index,
+    plan: BlockedPlan,
 ) -> None:
-    """At most WORKGROUP_TOKENS by WORKGROUP_ROWS. Whole bands are stored."""
-    lanes, panel_rows, spare = band_rows(), plan.bands * band_rows(), plan.token_blocks[0]
-    panels = tz.cdiv(rows, panel_rows)
-    most = WORKGROUP_ROWS // panel_rows, WORKGROUP_TOKENS + spare, panel_rows
-    totals = tz.shared(most, tz.int32 if plan.format.is_integral else tz.float32).unchecked()
-    panel = tz.shared((plan.bands, DEPTH * lanes), plan.atom.operands[1][0]).unchecked()
-    scales = tz.shared((plan.bands, lanes), tz.float32).unchecked()
-    for number in range(panels):
-        for token in range(count + spare):
-            totals[number, token, tz.lanes(0, panel_rows)] = 0
+    """Compute the output tile of mc <= MC by nc <= NC at (m0, n0). Whole panels go to the epilogue."""
+    lanes, nr, k_blocks = band_rows(), plan.nr_panels * band_rows(), a.values.shape[0]
+    n_tiles = tz.cdiv(nc, nr)
+    c = tz.shared(
+        (NC // nr, MC + plan.mr, nr), tz.int32 if plan.format.is_integer else tz.float32
+    ).unchecked()
+    b = tz.shared((plan.nr_panels, BLOCK_K * lanes), plan.atom.operands[1][0]).unchecked()
+    b_scales = tz.shared((plan.nr_panels, lanes), tz.float32).unchecked()
+    for n_tile in range(n_tiles):
+        for i in range(mc + plan.mr):
+            c[n_tile, i, tz.lanes(0, nr)] = 0
 
-    for block in range(tokens.values.shape[0]):
-        for number in range(panels):
-            top, is_last = first_row + number * panel_rows, block + 1 == tokens.values.shape[0]
-            for slot in range(plan.bands):
-                band = min(top + slot * lanes, w.rows - 1) // lanes
-                scales[slot, tz.lanes(0, lanes)] = decode_band(
-                    w, band, block, panel[slot], plan.step == DEPTH
-                )
-            upcoming = w.from_corner(top + rows if is_last else top, 0 if is_last else block + 1)
-            done = 0
-            for size in plan.token_blocks:
-                while _suits(size, count - done, plan):
-                    values = tokens.values.unchecked()[block, (first_token + done) * DEPTH :]
-                    _prefetch_next_tokens(values, tokens.values.shape[1], size, number, plan)
-                    if w.is_column_major():  # each block of tokens asks for its share of the next DEPTH
-                        ahead = [
-                            (number * count + each) * DEPTH // (panels * count)
-                            for each in (done, done + size)
-                        ]
-                        cpu_columns.prefetch_runs(
-                            w, first_row, rows, *[(block + 1) * DEPTH + k for k in ahead]
-                        )
-                    sums = _block_sums(values, size, panel, padded_depth(w, block), upcoming, plan)
-                    _add_scaled(totals[number, done:], sums, scales, tokens, block, first_token + done, plan)
-                    done += size
+    for k_block in range(k_blocks):
+        for n_tile in range(n_tiles):
+            # Decode the B tile into L1.
+            n, is_last = n0 + n_tile * nr, k_block + 1 == k_blocks
+            for j in range(plan.nr_panels):
+                panel = min(n + j * lanes, w.rows - 1) // lanes
+                b_scales[j, tz.lanes(0, lanes)] = pack_panel(w, panel, k_block, b[j], plan.k_step == BLOCK_K)
+            next_b = _prefetch_view(w, n + nc if is_last else n, 0 if is_last else k_block + 1)
+            # Sweep A past it.
+            m = 0
+            for mr in (plan.mr, plan.mr_tail):
+                while _goes_next(mr, mc - m, plan):
+                    a_tile = a.values.unchecked()[k_block, (m0 + m) * BLOCK_K :]
+                    _prefetch_a(a_tile, a.values.shape[1], mr, n_tile, plan)
+                    if w.is_column_major():  # each register tile prefetches its part of the next K block
+                        ahead = [(n_tile * mc + each) * BLOCK_K // (n_tiles * mc) for each in (m, m + mr)]
+                        gemv_kn.prefetch(w, n0, nc, *[(k_block + 1) * BLOCK_K + k for k in ahead])
+                    acc = _microkernel(a_tile, mr, b, padded_k(w, k_block), next_b, plan)
+                    _promote(c[n_tile, m:], acc, b_scales, a, k_block, m0 + m, plan.atom)
+                    m += mr
 
-    for token in range(count):
-        for band in range(tz.cdiv(rows, lanes)):
-            top, total = (
-                first_row + band * lanes,
-                totals[band // plan.bands, token, tz.lanes(band % plan.bands * lanes, lanes)],
-            )
-            out.store(
-                first_token + token, tz.lanes(top, lanes), tokens.finish(total, w, top, first_token + token)
-            )
+    for i in range(mc):
+        for j in range(tz.cdiv(nc, lanes)):
+            n, total = n0 + j * lanes, c[j // plan.nr_panels, i, tz.lanes(j % plan.nr_panels * lanes, lanes)]
+            epilogue.store(m0 + i, tz.lanes(n, lanes), a.finish(total, w, n, m0 + i))
 
 
 @tz.kernel
-def _multiply_panels(
-    w: Matrix, tokens: Tokens, out: Output, row_share: int, token_share: int, plan: tz.Const[Plan]
+def _gemm_kernel(
+    w: Matrix, a: PackedA, epilogue: Epilogue, nc: int, mc: int, plan: tz.Const[BlockedPlan]
 ) -> None:
-    first_row, first_token = tz.program_id(0) * row_share, tz.program_id(1) * token_share
-    count, rows = min(token_share, out.data.shape[0] - first_token), min(row_share, w.rows - first_row)
-    multiply_tile(w, tokens, out, first_token, count, first_row, rows, plan)
+    n0, m0 = tz.program_id(0) * nc, tz.program_id(1) * mc
+    macrokernel(w, a, epilogue, m0, min(mc, epilogue.out.shape[0] - m0), n0, min(nc, w.rows - n0), plan)
 
 
 @tz.function
-def _multiply_staged(w: Matrix, tokens: Tokens, out: Output, plan: Plan) -> None:
-    panel_rows, count = plan.bands * band_rows(), out.data.shape[0]
-    token_share, workgroups = token_share_for(count, plan), tz.num_workers() * _WORKGROUPS_PER_WORKER
-    across = tz.cdiv(count, token_share)
-    row_share = min(tz.cdiv(w.rows * across, workgroups * panel_rows) * panel_rows, WORKGROUP_ROWS)
-    if w.packing is None and count <= 2 * plan.token_blocks[0]:
-        row_share = panel_rows  # memory sets the pace, and the core follows only so many rows at once
-    _multiply_panels[tz.cdiv(w.rows, row_share), across](w, tokens, out, row_share, token_share, plan)
+def _launch(w: Matrix, a: PackedA, epilogue: Epilogue, plan: BlockedPlan) -> None:
+    nr, M = plan.nr_panels * band_rows(), epilogue.out.shape[0]
+    mc, workgroups = balanced_mc(M, plan), tz.num_workers() * _WORKGROUPS_PER_WORKER
+    m_tiles = tz.cdiv(M, mc)
+    nc = min(tz.cdiv(w.rows * m_tiles, workgroups * nr) * nr, NC)
+    if w.packing is None and M <= 2 * plan.mr:
+        nc = nr  # memory sets the pace, and the hardware prefetcher follows only so many rows at once
+    _gemm_kernel[tz.cdiv(w.rows, nc), m_tiles](w, a, epilogue, nc, mc, plan)
 
 
 @tz.function
-def multiply(x: Matrix, w: Matrix, out: Output, plan: Plan) -> None:
-    tokens = allocate_tokens(x, padded_count(min(x.rows, TOKENS_AT_ONCE), plan), plan.format)
-    slab = cpu_columns.allocate_slab(w) if w.is_column_major() else None
-    for first in range(0, x.rows, TOKENS_AT_ONCE):
-        count = min(x.rows - first, TOKENS_AT_ONCE)
-        stage_tokens(x, first, padded_count(count, plan), tokens, plan.format)
-        chunk = out.data[first : first + count]
+def gemm(x: Matrix, w: Matrix, epilogue: Epilogue, plan: BlockedPlan) -> None:
+    """Pack x and launch `x @ w.T`. Column-major weights are packed too, a slab of rows at a time."""
+    a = allocate_a(x, padded_m(min(x.rows, _MAX_PACKED_M), plan), plan.format)
+    slab = gemv_kn.allocate_slab(w) if w.is_column_major() else None
+    for m0 in range(0, x.rows, _MAX_PACKED_M):
+        M = min(x.rows - m0, _MAX_PACKED_M)
+        pack_rows(x, m0, padded_m(M, plan), a, plan.format)
+        out = epilogue.out[m0 : m0 + M]
         if slab is None:
-            _multiply_staged(w, tokens, Output(chunk, out.bias), plan)
+            _launch(w, a, Epilogue(out, epilogue.bias), plan)
         else:
-            top = 0
-            while top < w.rows:
-                some = cpu_columns.packed_rows(w, top, slab)
-                bias = None if out.bias is None else out.bias[top:]
-                _multiply_staged(some, tokens, Output(chunk[:, top : top + some.rows], bias), plan)
-                top += some.rows
+            n0: tz.Index = 0
+            while n0 < w.rows:
+                packed = gemv_kn.pack_slab(w, n0, slab)
+                bias = None if epilogue.bias is None else epilogue.bias[n0:]
+                _launch(packed, a, Epilogue(out[:, n0 : n0 + packed.rows], bias), plan)
+                n0 += packed.rows
 
 
-@tz.function
-def token_share_for(count: Any, plan: Plan) -> Any:
-    """Equal shares of whole blocks."""
-    usual = plan.token_blocks[0]
-    return tz.cdiv(count, tz.cdiv(count, WORKGROUP_TOKENS) * usual) * usual
-
-
-@tz.function
-def padded_count(count: Any, plan: Plan) -> Any:
-    """The most tokens that the blocks for `count` can reach."""
-    usual, last = plan.token_blocks
-    return tz.cdiv(count, last) * last if usual % last == 0 else count + last - 1
+multiply, WORKGROUP_TOKENS = gemm, MC  # TEMPORARY

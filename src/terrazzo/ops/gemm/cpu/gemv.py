@@ -1,32 +1,27 @@
-"""A few tokens: the weights go from memory through the registers once, as several streams.
+"""The CPU GEMV for small M: weights go from memory through the registers once, and are decoded there.
 
-Rows that lie far apart are separate streams, and a core reads several streams faster than one. Packed
-weights stream in bands, with the lanes along the output; others in rows, with the lanes along K.
+A core reads several distant addresses faster than one, so NR rows of `w.data` are read side by side. In
+packed weights such a row is a panel, with N along the lanes; in others K runs along the lanes.
+Accumulators are indexed `acc[j][m]`, for j below NR.
 """
 
 import math
-from typing import Any
 
 import terrazzo as tz
-from terrazzo.layout import Layout
-from terrazzo.ops.decoders import NAN_MAGNITUDE, SAFE, Decoder, magnitude_codes, quickest_decoder
-from terrazzo.ops.gemm.cpu import gemv_kn as cpu_columns
+from terrazzo.ops.decoders import NAN_MAGNITUDE, PORTABLE, Decoder, magnitude_codes, quickest_decoder
+from terrazzo.ops.gemm.cpu import gemv_kn
+from terrazzo.ops.gemm.cpu.microkernel import Accumulators, cpu_config
 from terrazzo.ops.gemm.cpu.pack_a import (
-    TokenFormat,
-    Tokens,
-    has_inner_scales,
-    is_integral,
-    stage_tokens,
-    summed_run,
+    PackedA,
+    PackFormat,
+    allocate_a,
+    is_integer_gemm,
+    pack_rows,
+    sum_group_for,
 )
-from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
+from terrazzo.ops.gemm.operands import BLOCK_K, AnyEpilogue, Epilogue, Matrix, Scale
 from terrazzo.ops.packing import CACHE_LINE, band_rows, packed_cell, rearrange
 
-# By (vector registers, their bytes): how many streams run together for one token, for two, and so on.
-_STREAMS = {(16, 16): (4, 3, 2, 2), (16, 32): (3, 3, 2, 2, 2), (32, 16): (6, 4, 4, 3), (32, 64): (4, 4, 4, 4)}
-# Where every count has the same streams, further passes can take more tokens while the weights are in cache.
-# Up to this many beat panels of float32.
-_PASSES = {(32, 64): 2}
 _PREFETCH_BYTES = 2560
 # A workgroup should outlast the microsecond that handing it to another thread takes.
 _MIN_WORKGROUP_PRODUCTS = 1 << 15
@@ -34,298 +29,294 @@ _WORKGROUPS_PER_WORKER = 8
 
 
 @tz.function
-def _stream_counts() -> tuple[int, ...]:
-    return _STREAMS[tz.target().registers, tz.target().vector_bytes]
-
-
-@tz.function
-def max_tokens(w: Matrix, panel_dtype: tz.DType) -> int:
+def max_m(w: Matrix, gemm_dtype: tz.DType) -> int:
+    """The largest M at which this GEMV beats a blocked GEMM that multiplies `gemm_dtype`."""
     if w.is_column_major():
-        return cpu_columns.MAX_TOKENS
-    passes = _PASSES.get((tz.target().registers, tz.target().vector_bytes), 1)
-    return len(_stream_counts()) * (passes if w.packing is not None and panel_dtype is tz.float32 else 1)
+        return gemv_kn.MAX_M
+    passes = cpu_config().gemv_passes if w.packing is not None and gemm_dtype is tz.float32 else 1
+    return len(cpu_config().gemv_nr) * passes
 
 
 @tz.function
-def _fma_each(weights: Any, values: Any, sums: Any) -> Any:
-    """sums[stream][token] + weights[stream] * values[token]."""
+def format_for(x: Matrix, w: Matrix) -> PackFormat:
+    decoder, interleave = quickest_decoder(w.element()), 0
+    if decoder.hides_nan and w.packing is not None and w.packing.has_nan:
+        decoder = PORTABLE
+    if w.packing is None and decoder.parts > 1 and not w.is_column_major():
+        interleave = tz.target().vector_bytes * w.codes_per_element()
+    return PackFormat(tz.float32, decoder, (1, BLOCK_K), interleave, is_integer_gemm(x, w), sum_group_for(w))
+
+
+@tz.function
+def _zeros(nr: int, M: int, is_integer: bool = False) -> Accumulators:
+    return [[tz.splat(0, band_rows(), tz.int32 if is_integer else tz.float32)] * M] * nr
+
+
+@tz.function
+def _outer_fma(b: list[tz.Vector], a: list[tz.Vector], acc: Accumulators) -> Accumulators:
+    """Return `acc[j][m] + b[j] * a[m]`."""
+    return [[tz.fma(b[j], a[m], total) for m, total in enumerate(row)] for j, row in enumerate(acc)]
+
+
+@tz.function
+def _promote(
+    acc: Accumulators, partial: Accumulators, b_scales: list[Scale], a: PackedA, k_block: tz.Index
+) -> Accumulators:
     return [
-        [tz.fma(weight, value, total) for value, total in zip(values, totals, strict=True)]
-        for weight, totals in zip(weights, sums, strict=True)
+        [a.promote(total, partial[j][m], b_scales[j], k_block, m) for m, total in enumerate(row)]
+        for j, row in enumerate(acc)
     ]
 
 
 @tz.function
-def _add_scaled(totals: Any, sums: Any, scales: Any, tokens: Tokens, block: Any) -> Any:
-    return [
-        [tokens.accumulate(total[token], part, scale, block, token) for token, part in enumerate(parts)]
-        for parts, total, scale in zip(sums, totals, scales, strict=True)
-    ]
-
-
-@tz.function
-def _decode_cell(cell: Any, decoder: Decoder) -> Any:
-    """One vector for each k, end to end."""
-    if decoder is SAFE:
-        cell = rearrange(cell, packed_cell(cell.dtype), Layout((band_rows(), 4)))
+def _decode_cell(cell: tz.Vector, decoder: Decoder) -> tz.Vector:
+    """Decode a cell of a packed panel into one vector for each k, end to end."""
+    if decoder is PORTABLE:
+        cell = rearrange(cell, packed_cell(cell.dtype), tz.Layout((band_rows(), 4)))
     return decoder.decode(cell)
 
 
 @tz.function
-def _cell_step(cells: Any, x: tz.Tensor, sums: Any, count: int, decoder: Decoder) -> Any:
-    """Adds the products of one cell of each band to sums[stream][token]."""
+def _add_cells(cells: list[tz.Vector], a: tz.Tensor, acc: Accumulators, decoder: Decoder) -> Accumulators:
+    """Add the products of one cell of each panel."""
     lanes, decoded = band_rows(), [_decode_cell(cell, decoder) for cell in cells]
     for k in tz.unrolled(len(decoded[0]) // lanes):
-        factors = [tz.splat(x[token * DEPTH + k], lanes) for token in range(count)]
-        sums = _fma_each([each[k * lanes : (k + 1) * lanes] for each in decoded], factors, sums)
-    return sums
+        a_column = [tz.splat(a[m * BLOCK_K + k], lanes) for m in range(len(acc[0]))]
+        acc = _outer_fma([each[k * lanes : (k + 1) * lanes] for each in decoded], a_column, acc)
+    return acc
 
 
 @tz.function
-def _single_cell_step(cell: Any, factors: Any, sums: Any, decoder: Decoder) -> Any:
-    """For one token, a band alternates between two sums: with one, it would wait on each FMA."""
-    lanes, decoded, (even, odd) = band_rows(), _decode_cell(cell, decoder), sums
-    for k, factor in enumerate(factors):
-        even, odd = odd, tz.fma(decoded[k * lanes : (k + 1) * lanes], factor, even)
+def _add_cell_m1(
+    cell: tz.Vector, a: list[tz.Vector], acc: list[tz.Vector], decoder: Decoder
+) -> list[tz.Vector]:
+    """Add one cell's products for M = 1, alternating between two accumulators to hide the FMA's latency."""
+    lanes, decoded, (even, odd) = band_rows(), _decode_cell(cell, decoder), acc
+    for k, value in enumerate(a):
+        even, odd = odd, tz.fma(decoded[k * lanes : (k + 1) * lanes], value, even)
     return [even, odd]
 
 
 @tz.function
-def _zero_totals(streams: int, count: int, format: TokenFormat) -> Any:
-    return [[tz.splat(0, band_rows(), tz.int32 if format.is_integral else tz.float32)] * count] * streams
-
-
-@tz.function
-def _band_totals(
-    w: Matrix, bands: Any, tokens: Tokens, count: int, decoder: Decoder, format: TokenFormat
-) -> Any:
-    """totals[stream][token]: the results for the rows of each band."""
-    lanes, width, codes = band_rows(), tz.target().vector_bytes, w.codes_per_element()
-    streams, zero = [w.data.unchecked()[band] for band in bands], tz.splat(0.0, lanes)
-    totals, unroll = _zero_totals(len(bands), count, format), max(1, min(2, CACHE_LINE // width) // codes)
-    tensor_scales = [w.tensor_scales(band * lanes, lanes) for band in bands]
-    for group in range(tz.cdiv(w.depth, w.group())):
-        (block, inner), first = divmod(group, DEPTH // w.group()), group * w.group()
-        sums, values = (
-            [[zero] * max(2, count)] * len(bands),
-            tokens.values.unchecked()[block, inner * w.group() :],
-        )
-        for start in range(0, min(w.group(), w.depth - first), 4 * codes * unroll):
-            line, x = (first + start) * (lanes // codes), values[start:]
-            for stream in streams:
-                tz.prefetch(stream, line + _PREFETCH_BYTES)
-            for cell in tz.unrolled(unroll):
-                cells = [stream[tz.lanes(line + cell * width, width)] for stream in streams]
-                if count == 1:
-                    factors = [tz.splat(x[4 * codes * cell + k], lanes) for k in range(4 * codes)]
-                    sums = [
-                        _single_cell_step(each, factors, pair, decoder)
-                        for each, pair in zip(cells, sums, strict=True)
+def _packed_mainloop(
+    w: Matrix, panels: list[tz.Index], a: PackedA, M: int, format: PackFormat
+) -> Accumulators:
+    """Multiply M rows of A by some panels of packed weights, over all of K."""
+    lanes, width, codes, group_size = (
+        band_rows(),
+        tz.target().vector_bytes,
+        w.codes_per_element(),
+        w.group_size(),
+    )
+    sources, cell_k = [w.data.unchecked()[panel] for panel in panels], 4 * codes
+    acc, unroll = _zeros(len(panels), M, format.is_integer), max(1, min(2, CACHE_LINE // width) // codes)
+    tensor_scales = [w.tensor_scales(panel * lanes, lanes) for panel in panels]
+    for group in range(tz.cdiv(w.K, group_size)):
+        (k_block, inner), k0 = divmod(group, BLOCK_K // group_size), group * group_size
+        partial, a_group = _zeros(len(panels), max(2, M)), a.values.unchecked()[k_block, inner * group_size :]
+        for k in range(0, min(group_size, w.K - k0), cell_k * unroll):
+            offset, a_step = (k0 + k) * (lanes // codes), a_group[k:]
+            for source in sources:
+                tz.prefetch(source, offset + _PREFETCH_BYTES)
+            for i in tz.unrolled(unroll):
+                cells = [source[tz.lanes(offset + i * width, width)] for source in sources]
+                if M == 1:
+                    a_row = [tz.splat(a_step[cell_k * i + each], lanes) for each in range(cell_k)]
+                    partial = [
+                        _add_cell_m1(cell, a_row, partial[j], format.decoder) for j, cell in enumerate(cells)
                     ]
                 else:
-                    sums = _cell_step(cells, x[4 * codes * cell :], sums, count, decoder)
-        sums = [[even + odd] for even, odd in sums] if count == 1 else sums
+                    partial = _add_cells(cells, a_step[cell_k * i :], partial, format.decoder)
+        # Promote with scales.
+        partial = [[even + odd] for even, odd in partial] if M == 1 else partial
         scales = [
-            w.block_scales(band * lanes, lanes, group) * outer
-            for band, outer in zip(bands, tensor_scales, strict=True)
+            w.block_scales(panel * lanes, lanes, group) * tensor_scales[j] for j, panel in enumerate(panels)
         ]
-        totals = _add_scaled(totals, sums, scales, tokens, block)
-    return totals
+        acc = _promote(acc, partial, scales, a, k_block)
+    return acc
 
 
 @tz.function
-def _add_inner_scaled(
-    totals: Any,
-    w: Matrix,
-    rows: Any,
-    raws: Any,
-    start: Any,
-    tokens: Tokens,
-    decoder: Decoder,
-    is_inside: bool,
-) -> Any:
-    """Adds the products of the register of each row that begins at K = `start`, which has several scales.
-
-    A decoder of several parts keeps each lane within one group, so the whole register makes one sum.
-    """
-    lanes, decoded, block = band_rows(), [decoder.decode(raw) for raw in raws], start // DEPTH
-    size, zeros = len(decoded[0]), [[tz.splat(0.0, lanes)] * len(totals[0])] * len(rows)
-    groups = tz.lanes(start // w.group(), tz.cdiv(size, w.group()))
-    stored = [
-        w.scale.unchecked()[row, groups] if is_inside else w.scale[row].load(groups, 1.0) for row in rows
-    ]
-    run = size if decoder.parts > 1 else min(size, w.group())
-    for first in tz.unrolled(0, size, run):
-        values = tokens.values.unchecked()[block, start % DEPTH + first :]
-        sums = _row_step([each[first : first + run] for each in decoded], values, zeros)
-        by_lane = [(first + lane * decoder.parts) // w.group() for lane in range(lanes)]
-        scales = [
-            tz.permute(each.to(tz.float32), by_lane) * w.tensor_scales(row, 1)
-            for row, each in zip(rows, stored, strict=True)
-        ]
-        totals = _add_scaled(totals, sums, scales, tokens, block)
-    return totals
-
-
-@tz.function
-def _row_step(decoded: Any, values: tz.Tensor, sums: Any) -> Any:
-    """Adds the products of one register of each row to sums[stream][token]."""
+def _add_registers(decoded: list[tz.Vector], a: tz.Tensor, acc: Accumulators) -> Accumulators:
+    """Add the products of one decoded register of each row of unpacked weights."""
     lanes = band_rows()
     for k in tz.unrolled(0, len(decoded[0]), lanes):
-        x = [values[tz.lanes(token * DEPTH + k, lanes)] for token in range(len(sums[0]))]
-        sums = _fma_each([each[k : k + lanes] for each in decoded], x, sums)
-    return sums
+        a_vectors = [a[tz.lanes(m * BLOCK_K + k, lanes)] for m in range(len(acc[0]))]
+        acc = _outer_fma([each[k : k + lanes] for each in decoded], a_vectors, acc)
+    return acc
 
 
 @tz.function
-def _row_totals(
-    w: Matrix, rows: Any, tokens: Tokens, count: int, decoder: Decoder, format: TokenFormat, codes: tz.Tensor
-) -> Any:
-    """totals[stream][token], over the registers that a row fills. `codes` gets each row's largest."""
-    lanes, step, itemsize = band_rows(), tz.target().vector_bytes, w.data.dtype.itemsize
-    streams, zeros = [w.data.unchecked()[row] for row in rows], [[tz.splat(0.0, lanes)] * count] * len(rows)
-    totals, largest = _zero_totals(len(rows), count, format), [tz.splat(0, step, tz.uint8)] * len(rows)
-    values, whole = tokens.values.unchecked(), w.data.shape[1] - w.data.shape[1] % step
-    stored = DEPTH // w.codes_per_element()
-    for block in range(tz.cdiv(whole, stored)):
-        sums, sources = zeros, [stream[block * stored :] for stream in streams]
-        for source in sources:
+def _add_fine_scaled(
+    acc: Accumulators,
+    w: Matrix,
+    rows: list[tz.Index],
+    registers: list[tz.Vector],
+    k: tz.Index,
+    a: PackedA,
+    decoder: Decoder,
+    is_inside: bool,
+) -> Accumulators:
+    """Add the products of one register of each row, from k, where a register spans several scale groups.
+
+    A decoder of several parts keeps each lane within one group, so the whole register makes one partial sum.
+    """
+    lanes, decoded, k_block = band_rows(), [decoder.decode(each) for each in registers], k // BLOCK_K
+    size, zeros = len(decoded[0]), _zeros(len(rows), len(acc[0]))
+    groups = tz.lanes(k // w.group_size(), tz.cdiv(size, w.group_size()))
+    stored = [w.scale.unchecked()[n, groups] if is_inside else w.scale[n].load(groups, 1.0) for n in rows]
+    step = size if decoder.parts > 1 else min(size, w.group_size())
+    for i in tz.unrolled(0, size, step):
+        a_step = a.values.unchecked()[k_block, k % BLOCK_K + i :]
+        partial = _add_registers([each[i : i + step] for each in decoded], a_step, zeros)
+        by_lane = [(i + lane * decoder.parts) // w.group_size() for lane in range(lanes)]
+        scales = [
+            tz.permute(stored[j].to(tz.float32), by_lane) * w.tensor_scales(n, 1) for j, n in enumerate(rows)
+        ]
+        acc = _promote(acc, partial, scales, a, k_block)
+    return acc
+
+
+@tz.function
+def _row_major_mainloop(
+    w: Matrix, rows: list[tz.Index], a: PackedA, M: int, format: PackFormat, amax_out: tz.Tensor
+) -> Accumulators:
+    """Multiply M rows of A by some rows of unpacked weights, over the part of K that fills whole registers.
+
+    The lanes are not yet summed. `amax_out` gets each row's largest codes, in which to look for NaN.
+    """
+    step, itemsize, decoder = tz.target().vector_bytes, w.data.dtype.itemsize, format.decoder
+    sources, zeros = [w.data.unchecked()[n] for n in rows], _zeros(len(rows), M)
+    acc, amax = _zeros(len(rows), M, format.is_integer), [tz.splat(0, step, tz.uint8)] * len(rows)
+    whole, stored = w.data.shape[1] - w.data.shape[1] % step, BLOCK_K // w.codes_per_element()
+    for k_block in range(tz.cdiv(whole, stored)):
+        partial, blocks = zeros, [source[k_block * stored :] for source in sources]
+        for block in blocks:
             for line in tz.unrolled(0, stored * itemsize, CACHE_LINE):
-                tz.prefetch(source, (_PREFETCH_BYTES + line) // itemsize)
-        for start in range(0, min(stored, whole - block * stored), step):
-            raws, k = [source[tz.lanes(start, step)] for source in sources], start * w.codes_per_element()
-            if has_inner_scales(w):
-                totals = _add_inner_scaled(totals, w, rows, raws, block * DEPTH + k, tokens, decoder, True)
+                tz.prefetch(block, (_PREFETCH_BYTES + line) // itemsize)
+        for start in range(0, min(stored, whole - k_block * stored), step):
+            registers, k = [block[tz.lanes(start, step)] for block in blocks], start * w.codes_per_element()
+            if w.has_fine_scales():
+                acc = _add_fine_scaled(acc, w, rows, registers, k_block * BLOCK_K + k, a, decoder, True)
             else:
-                sums = _row_step([decoder.decode(raw) for raw in raws], values[block, k:], sums)
+                decoded = [decoder.decode(each) for each in registers]
+                partial = _add_registers(decoded, a.values.unchecked()[k_block, k:], partial)
             if decoder.hides_nan:
-                largest = [tz.maximum(a, magnitude_codes(raw)) for a, raw in zip(largest, raws, strict=True)]
-        if not has_inner_scales(w):
-            totals = _add_scaled(totals, sums, [w.scale_of(row, block) for row in rows], tokens, block)
-    for stream, each in enumerate(largest):
-        codes[stream, tz.lanes(0, step)] = each
-    return totals
+                amax = [tz.maximum(amax[j], magnitude_codes(each)) for j, each in enumerate(registers)]
+        if not w.has_fine_scales():
+            acc = _promote(acc, partial, [w.scales(n, 1, k_block) for n in rows], a, k_block)
+    for j, each in enumerate(amax):
+        amax_out[j, tz.lanes(0, step)] = each
+    return acc
 
 
 @tz.function
 def _finish_row(
-    w: Matrix, row: Any, tokens: Tokens, token: Any, total: Any, codes: Any, decoder: Decoder
-) -> Any:
-    """Adds the register that the row does not fill, sums the lanes, and brings back a hidden NaN."""
-    whole = w.data.shape[1] - w.data.shape[1] % len(codes)
+    w: Matrix, n: tz.Index, a: PackedA, m: tz.Index, acc: tz.Vector, amax: tz.Vector, decoder: Decoder
+) -> tz.Scalar:
+    """Add the K tail of row n, reduce the lanes, and restore a NaN that the decoder has hidden."""
+    whole = w.data.shape[1] - w.data.shape[1] % len(amax)
     if whole < w.data.shape[1]:
-        raw, k = w.data[row, tz.lanes(whole, len(codes))], whole * w.codes_per_element()
-        own, block = tokens.from_token(token), k // DEPTH
-        if has_inner_scales(w):
-            total = _add_inner_scaled([[total]], w, [row], [raw], k, own, decoder, False)[0][0]
+        tail, k = w.data[n, tz.lanes(whole, len(amax))], whole * w.codes_per_element()
+        a_row, k_block = a.from_row(m), k // BLOCK_K
+        if w.has_fine_scales():
+            acc = _add_fine_scaled([[acc]], w, [n], [tail], k, a_row, decoder, False)[0][0]
         else:
-            values, zero = own.values[block, k % DEPTH :], tz.splat(0.0, len(total))
-            rest = _row_step([decoder.decode(raw)], values, [[zero]])[0][0]
-            total = own.accumulate(total, rest, w.scale_of(row, block), block, 0)
-        codes = tz.maximum(codes, magnitude_codes(raw)) if decoder.hides_nan else codes
-    result = tokens.finish(tz.sum(total), w, row, token)
-    return tz.where(decoder.hides_nan and tz.max(codes) == NAN_MAGNITUDE, math.nan, result)
+            partial = _add_registers(
+                [decoder.decode(tail)], a_row.values[k_block, k % BLOCK_K :], _zeros(1, 1)
+            )
+            acc = a_row.promote(acc, partial[0][0], w.scales(n, 1, k_block), k_block, 0)
+        amax = tz.maximum(amax, magnitude_codes(tail)) if decoder.hides_nan else amax
+    result = a.finish(tz.sum(acc), w, n, m)
+    return tz.where(decoder.hides_nan and tz.max(amax) == NAN_MAGNITUDE, math.nan, result)
 
 
 @tz.function
-def _decoder_for(w: Matrix) -> Decoder:
-    decoder = quickest_decoder(w.element())
-    return SAFE if decoder.hides_nan and w.packing is not None and w.packing.has_nan else decoder
-
-
-@tz.function
-def format_for(x: Matrix, w: Matrix) -> TokenFormat:
-    decoder, run = _decoder_for(w), 0
-    if w.packing is None and decoder.parts > 1 and not w.is_column_major():
-        run = tz.target().vector_bytes * w.codes_per_element()
-    return TokenFormat(
-        decoder=decoder, decoded_run=run, is_integral=is_integral(x, w), summed_run=summed_run(w)
-    )
-
-
-@tz.function
-def multiply_streams(
-    w: Matrix, tokens: Tokens, out: Any, count: Any, first: Any, ours: Any, format: TokenFormat, most: int
-) -> None:
-    """Takes `ours` rows, or bands, from `first`. Only inner loops are compiled for each count of tokens."""
-    if w.is_column_major():
-        return cpu_columns.multiply_few(w, tokens, out, count, first, ours)
-    counts = _stream_counts()[:most]
-    spacing = tz.cdiv(ours, tz.vector(counts)[min(count, len(counts)) - 1])
-    for offset in range(spacing):
-        for token in range(0, count, len(counts)) if most > len(counts) else [0]:
-            some = token, min(count - token, len(counts))
-            _pass(w, tokens, out, some, first + offset, ours - offset, spacing, format, counts)
-
-
-@tz.function
-def _pass(
+def _gemv_pass(
     w: Matrix,
-    tokens: Tokens,
-    out: Any,
-    some: Any,
-    first: Any,
-    left: Any,
-    spacing: Any,
-    format: TokenFormat,
-    counts: Any,
+    a: PackedA,
+    epilogue: AnyEpilogue,
+    m_range: tuple[tz.Index, tz.Index],
+    data_rows: tuple[tz.Index, tz.Index, tz.Index],
+    format: PackFormat,
+    nr_by_m: tuple[int, ...],
 ) -> None:
-    """`some` is a first token and a count. Streams lie `spacing` apart, in the `left` rows or bands."""
-    (first_token, count), decoder, most = some, _decoder_for(w), len(counts)
-    floats, register = tz.lanes(0, band_rows()), tz.lanes(0, 4 * band_rows())
-    dtype, tokens = tz.int32 if format.is_integral else tz.float32, tokens.from_token(first_token)
-    totals = tz.private((max(counts), most, len(floats)), dtype).unchecked()
-    codes = tz.private((max(counts), len(register)), tz.uint8).unchecked()
-    starts = [first + min(stream * spacing, left - 1) for stream in range(max(counts))]
-    for fixed, together in enumerate(counts, 1):
-        if fixed == count:
+    """Multiply rows (start, count) of A by NR rows of `w.data`, spread over (start, extent, stride).
+
+    Only the mainloop is specialised for each M. The accumulators reach the shared epilogue through memory.
+    """
+    (m0, M), (first, extent, stride), lanes = m_range, data_rows, band_rows()
+    a, max_nr, floats, codes = a.from_row(m0), max(nr_by_m), tz.lanes(0, lanes), tz.lanes(0, 4 * lanes)
+    spill = tz.private(
+        (max_nr, len(nr_by_m), lanes), tz.int32 if format.is_integer else tz.float32
+    ).unchecked()
+    amax = tz.private((max_nr, len(codes)), tz.uint8).unchecked()
+    rows = [first + min(j * stride, extent - 1) for j in range(max_nr)]
+    for static_m, nr in enumerate(nr_by_m, 1):
+        if static_m == M:
             if w.packing is None:
-                found = _row_totals(w, starts[:together], tokens, fixed, decoder, format, codes)
+                acc = _row_major_mainloop(w, rows[:nr], a, static_m, format, amax)
             else:
-                found = _band_totals(w, starts[:together], tokens, fixed, decoder, format)
-            for stream, each in enumerate(found):
-                totals[stream].reshape(most * len(floats))[tz.lanes(0, fixed * len(floats))] = tz.concat(
-                    *each
-                )
-    for stream in range(tz.cdiv(left, spacing)):
-        start = first + stream * spacing
-        for token in range(count):
-            total = totals[stream, token, floats]
+                acc = _packed_mainloop(w, rows[:nr], a, static_m, format)
+            for j, each in enumerate(acc):
+                spill[j].reshape(len(nr_by_m) * lanes)[tz.lanes(0, static_m * lanes)] = tz.concat(*each)
+    for j in range(tz.cdiv(extent, stride)):
+        row = first + j * stride
+        for m in range(M):
+            total = spill[j, m, floats]
             if w.packing is None:
-                result = _finish_row(w, start, tokens, token, total, codes[stream, register], decoder)
-                out.store(first_token + token, start, result)
+                epilogue.store(m0 + m, row, _finish_row(w, row, a, m, total, amax[j, codes], format.decoder))
             else:
-                top = start * len(floats)
-                out.store(
-                    first_token + token, tz.lanes(top, len(floats)), tokens.finish(total, w, top, token)
-                )
+                epilogue.store(m0 + m, tz.lanes(row * lanes, lanes), a.finish(total, w, row * lanes, m))
+
+
+@tz.function
+def gemv_slice(
+    w: Matrix,
+    a: PackedA,
+    epilogue: AnyEpilogue,
+    M: tz.Index,
+    first: tz.Index,
+    count: tz.Index,
+    format: PackFormat,
+    max_m: int,
+) -> None:
+    """Multiply M <= `max_m` rows of A by `count` rows of `w.data`, from `first`."""
+    if w.is_column_major():
+        return gemv_kn.gemv_slice(w, a, epilogue, M, first, count)
+    nr_by_m = cpu_config().gemv_nr[:max_m]
+    per_pass = len(nr_by_m)
+    stride = tz.cdiv(count, tz.vector(nr_by_m)[min(M, per_pass) - 1])
+    for i in range(stride):
+        for m0 in range(0, M, per_pass) if max_m > per_pass else [0]:
+            _gemv_pass(
+                w, a, epilogue, (m0, min(M - m0, per_pass)), (first + i, count - i, stride), format, nr_by_m
+            )
 
 
 @tz.kernel
-def _stream(
-    w: Matrix, tokens: Tokens, out: Output, share: int, format: tz.Const[TokenFormat], most: tz.Const[int]
+def _gemv_kernel(
+    w: Matrix, a: PackedA, epilogue: Epilogue, count: int, format: tz.Const[PackFormat], max_m: tz.Const[int]
 ) -> None:
-    first = tz.program_id(0) * share
-    multiply_streams(
-        w, tokens, out, out.data.shape[0], first, min(share, w.data.shape[0] - first), format, most
-    )
+    first, M = tz.program_id(0) * count, epilogue.out.shape[0]
+    gemv_slice(w, a, epilogue, M, first, min(count, w.data.shape[0] - first), format, max_m)
 
 
 @tz.function
-def workgroup_share(w: Matrix, count: Any, streams: Any) -> Any:
-    """How many rows, or bands, a workgroup takes."""
+def rows_per_workgroup(w: Matrix, M: tz.Index, nr: tz.Index) -> tz.Index:
+    """How many rows of `w.data` a workgroup takes. It is a multiple of `nr`."""
     workers = tz.num_workers()
-    each = 1 if w.is_column_major() else _WORKGROUPS_PER_WORKER  # columns want long runs of memory
-    share = tz.cdiv(w.data.shape[0], 1 if workers == 1 else workers * each)
-    share = max(share, tz.cdiv(_MIN_WORKGROUP_PRODUCTS, count * w.data.shape[1] + 1))
-    return tz.cdiv(share, streams) * streams
+    per_worker = 1 if w.is_column_major() else _WORKGROUPS_PER_WORKER  # [K, N] weights want long reads
+    count = tz.cdiv(w.data.shape[0], 1 if workers == 1 else workers * per_worker)
+    count = max(count, tz.cdiv(_MIN_WORKGROUP_PRODUCTS, M * w.data.shape[1] + 1))
+    return tz.cdiv(count, nr) * nr
 
 
 @tz.function
-def multiply(x: Matrix, w: Matrix, out: Output, tokens: Tokens, format: TokenFormat, most: int) -> None:
-    """For 1 to `most` tokens."""
-    stage_tokens(x, 0, x.rows, tokens, format)
-    counts = _stream_counts()
-    together = cpu_columns.SHARE if w.is_column_major() else tz.vector(counts)[min(x.rows, len(counts)) - 1]
-    share = workgroup_share(w, x.rows, together)
-    _stream[tz.cdiv(w.data.shape[0], share)](w, tokens, out, share, format, most)
+def gemv(x: Matrix, w: Matrix, epilogue: Epilogue, format: PackFormat, max_m: int) -> None:
+    """Pack x and launch `x @ w.T`, for M from 1 to `max_m`."""
+    a, nr_by_m = allocate_a(x, x.rows, format), cpu_config().gemv_nr
+    pack_rows(x, 0, x.rows, a, format)
+    nr = gemv_kn.MIN_NC if w.is_column_major() else tz.vector(nr_by_m)[min(x.rows, len(nr_by_m)) - 1]
+    count = rows_per_workgroup(w, x.rows, nr)
+    _gemv_kernel[tz.cdiv(w.data.shape[0], count)](w, a, epilogue, count, format, max_m)

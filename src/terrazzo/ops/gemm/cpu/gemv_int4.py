@@ -1,279 +1,280 @@
-"""A few tokens and packed 4-bit weights, where decoding to floats would take longer than memory does.
+"""The x86 GEMV for packed 4-bit weights, where decoding to floats would take longer than memory does.
 
-The codes become small unsigned integers, and meet the tokens in byte products. For that, each *step* of a
-token becomes a *term*: a power of two times integers of a few signed bytes, its *limbs*. The few values that
-are too small beside their neighbours to keep their bits leave *remainders*, which are multiplied as floats.
+Weights become small unsigned integers and meet A in u8 x s8 products. For that, each K step of A is split,
+as in the Ozaki scheme, into a power-of-two scale and two or three int8 *digits* a value. The few values that
+are too small beside their neighbours to keep their bits leave *residuals*, which are multiplied as floats.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import terrazzo as tz
 from terrazzo.formats.dtypes import float4_e2m1fn, int4
 from terrazzo.ops.decoders import quickest_decoder
-from terrazzo.ops.gemm.cpu.gemv import workgroup_share
+from terrazzo.ops.gemm.cpu.gemv import rows_per_workgroup
 from terrazzo.ops.gemm.cpu.pack_a import (
     add_offsets,
     allocate_sums,
+    load_block,
     power_of_two,
     store_sums,
-    summed_run,
-    token_block,
+    sum_group_for,
 )
-from terrazzo.ops.gemm.cpu.x86_atoms import has_byte_products, look_up, pair_products, pair_sums, pinned
-from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
+from terrazzo.ops.gemm.cpu.x86_atoms import has_maddubs, madd, maddubs, pin, shuffle_bytes
+from terrazzo.ops.gemm.operands import BLOCK_K, AnyEpilogue, Epilogue, Matrix, OptionalTensor, Scale
 from terrazzo.ops.packing import CACHE_LINE, band_rows
 from terrazzo.ops.quantization.blocks import largest_magnitude
 
-_CELL_CODES = 8
-# A value leaves a remainder unless the limbs hold it to this share of itself.
+_CELL_K = 8
+# A value leaves a residual unless its digits hold it to this relative error.
 _TOLERANCE = 2.0**-18
-_STREAMS = 2
+_NR = 2  # panels that are read side by side
 _PREFETCH_BYTES = 2048
 
 
-class _Integers(NamedTuple):
-    """A code's value is `(unsigned - bias) * unit`. `unsigned` is from the table, else `code ^ bias`."""
+class _Encoding(NamedTuple):
+    """A weight is `(unsigned - zero_point) * unit`. `unsigned` is `table[code]`, or `code ^ zero_point`."""
 
     table: tuple[int, ...] | None
-    bias: int
+    zero_point: int
     unit: float
-    # The products of a longer step could overflow 16 bits.
-    step: int
+    # The products of a longer K step could overflow 16 bits.
+    max_k_step: int
 
 
-_INTEGERS = {
-    int4: _Integers(None, 7, -1.0, 64),  # negated, since int16 has -2**15 and not 2**15
-    float4_e2m1fn: _Integers((12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0), 12, 0.5, 32),
+_ENCODINGS = {
+    int4: _Encoding(None, 7, -1.0, 64),  # negated, since int16 has -2**15 and not 2**15
+    float4_e2m1fn: _Encoding((12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0), 12, 0.5, 32),
 }
 
 
-class LimbFormat(NamedTuple):
-    """A term is a row of words: for each cell, nibble and limb, four bytes; then what the methods place."""
+class DigitFormat(NamedTuple):
+    """How one K step of A is stored in int32 words: digits by (cell, nibble, digit), compensation, scale."""
 
-    limbs: int
-    step: int
-    integers: _Integers
-    summed_run: int
-
-    @tz.function
-    def starts(self) -> int:
-        """For each limb, two 16-bit sums that take away what the bias adds."""
-        return self.step // 4 * self.limbs
+    digits: int
+    k_step: int
+    encoding: _Encoding
+    sum_group: int
 
     @tz.function
-    def factor(self) -> int:
-        return self.starts() + self.limbs
-
-
-class Terms(NamedTuple):
-    words: tz.Tensor  # [token, step, word]
-    remainders: tz.Tensor  # [token, remainder, 2]: its k, and its value's bits
-    counts: tz.Tensor  # [token], of remainders
-    sums: Any  # [group, token] where the weights have offsets, else None
+    def compensation_word(self) -> int:
+        """Where the compensation starts: for each digit, two int16 sums that cancel the zero point."""
+        return self.k_step // 4 * self.digits
 
     @tz.function
-    def from_token(self, first: Any) -> "Terms":
-        sums = None if self.sums is None else self.sums[:, first:]
-        return Terms(self.words[first:], self.remainders[first:], self.counts[first:], sums)
+    def scale_word(self) -> int:
+        return self.compensation_word() + self.digits
+
+
+class QuantizedA(NamedTuple):
+    """A, split into digits and residuals."""
+
+    words: tz.Tensor  # [m, k step, word]
+    residuals: tz.Tensor  # [m, residual, 2]: its k, and its value's bits
+    residual_counts: tz.Tensor  # [m]
+    sums: OptionalTensor  # [k group, m], where the weights have offsets
+
+    @tz.function
+    def from_row(self, m0: tz.Index) -> "QuantizedA":
+        sums = None if self.sums is None else self.sums[:, m0:]
+        return QuantizedA(self.words[m0:], self.residuals[m0:], self.residual_counts[m0:], sums)
 
 
 @tz.function
-def suits(w: Matrix) -> bool:
-    return (
-        w.element() in _INTEGERS and w.packing is not None and not w.packing.has_nan and has_byte_products()
-    )
+def supports(w: Matrix) -> bool:
+    return w.element() in _ENCODINGS and w.packing is not None and not w.packing.has_nan and has_maddubs()
 
 
 @tz.function
-def format_for(x: Matrix, w: Matrix) -> LimbFormat:
-    """With these limbs, a few in a hundred Gaussian values leave remainders."""
-    limbs, integers = (
-        3 if x.element() in (tz.float32, tz.float16) or x.has_offset() else 2,
-        _INTEGERS[w.element()],
-    )
-    return LimbFormat(limbs, min(integers.step, w.group()), integers, summed_run(w))
+def format_for(x: Matrix, w: Matrix) -> DigitFormat:
+    """Choose enough digits that only a few in a hundred Gaussian values leave residuals."""
+    digits = 3 if x.element() in (tz.float32, tz.float16) or x.has_offset() else 2
+    encoding = _ENCODINGS[w.element()]
+    return DigitFormat(digits, min(encoding.max_k_step, w.group_size()), encoding, sum_group_for(w))
 
 
 @tz.function
-def allocate_terms(w: Matrix, count: Any, format: LimbFormat) -> Terms:
-    tz.require(w.depth <= tz.int32.max, f"K is {w.depth}; it should be at most {tz.int32.max}")
-    words = tz.workspace((count, tz.cdiv(w.depth, format.step), format.factor() + 1), tz.int32)
-    sums = allocate_sums(w.depth, count, format.summed_run)
-    return Terms(words, tz.workspace((count, w.depth + 1, 2), tz.int32), tz.workspace(count, tz.int32), sums)
+def allocate_a(w: Matrix, M: tz.Index, format: DigitFormat) -> QuantizedA:
+    tz.require(w.K <= tz.int32.max, f"K is {w.K}; it should be at most {tz.int32.max}")
+    words = tz.workspace((M, tz.cdiv(w.K, format.k_step), format.scale_word() + 1), tz.int32)
+    sums = allocate_sums(w.K, M, format.sum_group)
+    return QuantizedA(words, tz.workspace((M, w.K + 1, 2), tz.int32), tz.workspace(M, tz.int32), sums)
 
 
 @tz.function
-def _write_term(words: tz.Tensor, values: Any, scale: Any, format: LimbFormat) -> Any:
-    """For finite values. Returns what the term leaves of them."""
-    # Signed limbs reach a little less than a power of two, so the largest is first raised by a 64th.
+def _quantize_step(words: tz.Tensor, values: tz.Vector, scale: Scale, format: DigitFormat) -> tz.Vector:
+    """Store one K step of finite values as digits, and return the rounding errors."""
+    # Signed digits reach a little less than a power of two, so the largest value is first raised by a 64th.
     top = (largest_magnitude(values).bitcast(tz.int32) + (1 << 17) >> 23) - 127
-    exponent = tz.maximum(top - (8 * format.limbs - 2), -125)
-    integers, factor = tz.rint(values * power_of_two(-exponent)), power_of_two(exponent)
+    exponent, count = tz.maximum(top - (8 * format.digits - 2), -125), format.digits
+    integers, unit = tz.rint(values * power_of_two(-exponent)), power_of_two(exponent)
 
-    offset = sum([0x80 << 8 * limb for limb in range(format.limbs)])
+    offset = sum([0x80 << 8 * digit for digit in range(count)])
     digits = (integers.to(tz.int32) + offset ^ offset).bitcast(tz.int8)
-    order = [
-        4 * (2 * byte + nibble) + limb
-        for nibble in range(2)
-        for limb in range(format.limbs)
-        for byte in range(4)
-    ]
-    starts = tz.splat(0, 4 * format.limbs, tz.int16)
-    for cell in tz.unrolled(format.step // _CELL_CODES):
-        ordered = tz.permute(digits[4 * _CELL_CODES * cell : 4 * _CELL_CODES * (cell + 1)], order)
-        words[tz.lanes(2 * format.limbs * cell, 2 * format.limbs)] = ordered.bitcast(tz.int32)
+    order = [4 * (2 * i + nibble) + digit for nibble in range(2) for digit in range(count) for i in range(4)]
+    sums = tz.splat(0, 4 * count, tz.int16)
+    for cell in tz.unrolled(format.k_step // _CELL_K):
+        ordered = tz.permute(digits[4 * _CELL_K * cell : 4 * _CELL_K * (cell + 1)], order)
+        words[tz.lanes(2 * count * cell, 2 * count)] = ordered.bitcast(tz.int32)
         pairs = ordered.bitcast(tz.int16)
-        starts = (pairs << 8 >> 8) + (pairs >> 8) + starts
-    starts = (starts[: 2 * format.limbs] + starts[2 * format.limbs :]) * -format.integers.bias
-    words[tz.lanes(format.starts(), format.limbs)] = starts.bitcast(tz.int32)
-    words[format.factor()] = (factor * format.integers.unit * scale).bitcast(tz.int32)
-    return tz.fma(integers, -factor, values)
+        sums = (pairs << 8 >> 8) + (pairs >> 8) + sums
+    compensation = (sums[: 2 * count] + sums[2 * count :]) * -format.encoding.zero_point
+    words[tz.lanes(format.compensation_word(), count)] = compensation.bitcast(tz.int32)
+    words[format.scale_word()] = (unit * format.encoding.unit * scale).bitcast(tz.int32)
+    return tz.fma(integers, -unit, values)
 
 
 @tz.function
-def stage_terms(x: Matrix, row: Any, terms: Terms, token: Any, format: LimbFormat) -> None:
-    words, remainders, count = terms.words.unchecked()[token], terms.remainders.unchecked()[token], 0
-    held = tz.private(DEPTH, tz.float32).unchecked()
-    for block in range(tz.cdiv(x.depth, DEPTH)):
-        tile, scale = token_block(x, row, block)
-        held[tz.span(0, DEPTH)] = tile.reshape(DEPTH)
-        if terms.sums is not None:
-            store_sums(terms.sums, tile, scale, block, token, format.summed_run)
-        for start in range(0, min(DEPTH, x.depth - block * DEPTH), format.step):
-            values, first = held[tz.lanes(start, format.step)], block * DEPTH + start
+def quantize_row(x: Matrix, row: tz.Index, a: QuantizedA, m: tz.Index, format: DigitFormat) -> None:
+    """Split `x[row]` into row m of `a`. Infinities and NaNs become residuals."""
+    words, residuals, count = a.words.unchecked()[m], a.residuals.unchecked()[m], 0
+    buffer, step = tz.private(BLOCK_K, tz.float32).unchecked(), format.k_step
+    for k_block in range(tz.cdiv(x.K, BLOCK_K)):
+        block, scale = load_block(x, row, k_block)
+        buffer[tz.span(0, BLOCK_K)] = block.reshape(BLOCK_K)
+        if a.sums is not None:
+            store_sums(a.sums, block, scale, k_block, m, format.sum_group)
+        for start in range(0, min(BLOCK_K, x.K - k_block * BLOCK_K), step):
+            values, k = buffer[tz.lanes(start, step)], k_block * BLOCK_K + start
             is_finite = abs(values) < math.inf
             finite = tz.where(is_finite, values, 0.0)
-            rest = tz.where(
-                is_finite, _write_term(words[first // format.step], finite, scale, format), values
-            )
-            is_held = abs(rest) <= abs(finite) * _TOLERANCE
-            if not tz.all(is_held):
-                held[tz.lanes(start, format.step)] = tz.where(is_held, 0.0, rest)
-                for k in range(min(format.step, x.depth - first)):
-                    remainders[count, 0], remainders[count, 1] = (
-                        first + k,
-                        (held[start + k] * scale).bitcast(tz.int32),
-                    )
-                    count += held[start + k] != 0
-    terms.counts.unchecked()[token] = count
+            errors = tz.where(is_finite, _quantize_step(words[k // step], finite, scale, format), values)
+            is_close = abs(errors) <= abs(finite) * _TOLERANCE
+            if not tz.all(is_close):
+                buffer[tz.lanes(start, step)] = tz.where(is_close, 0.0, errors)
+                for i in range(min(step, x.K - k)):
+                    residual = (buffer[start + i] * scale).bitcast(tz.int32)
+                    residuals[count, 0], residuals[count, 1] = k + i, residual
+                    count += buffer[start + i] != 0
+    a.residual_counts.unchecked()[m] = count
 
 
 @tz.function
-def _broadcast(word: Any, dtype: tz.DType) -> Any:
+def _broadcast(word: tz.Scalar, dtype: tz.DType) -> tz.Vector:
     return tz.splat(word, band_rows()).bitcast(dtype)
 
 
 @tz.function
-def _unsigned(cell: Any, integers: _Integers) -> Any:
-    """The low nibbles, and the high ones."""
-    table = integers.table
-    pairs = (cell ^ 0x11 * integers.bias if table is None else cell).bitcast(tz.uint16)
-    halves = [(pairs >> shift).bitcast(tz.uint8) & 15 for shift in (0, 4)]
+def _unpack_nibbles(cell: tz.Vector, encoding: _Encoding) -> list[tz.Vector]:
+    """A cell's low nibbles and its high nibbles, as unsigned weights."""
+    table = encoding.table
+    pairs = (cell ^ 0x11 * encoding.zero_point if table is None else cell).bitcast(tz.uint16)
+    nibbles = [(pairs >> shift).bitcast(tz.uint8) & 15 for shift in (0, 4)]
     if table is None:
-        return halves
-    return [look_up(tz.vector(table * (len(cell) // 16), tz.uint8), each) for each in halves]
+        return nibbles
+    return [shuffle_bytes(tz.vector(table * (len(cell) // 16), tz.uint8), each) for each in nibbles]
 
 
 @tz.function
-def _join(sums: Any) -> Any:
-    """The limbs' sums as one float for each row. Two limbs are exact."""
-    low = (pair_sums(sums[0], 1) + pair_sums(sums[1], 256)).to(tz.float32)
-    return low if len(sums) == 2 else tz.fma(pair_sums(sums[2], 1).to(tz.float32), 65536.0, low)
+def _combine_digits(sums: list[tz.Vector]) -> tz.Vector:
+    """Combine the digits' int16 sums into one float for each row of the panel. Two digits are exact."""
+    low = (madd(sums[0], 1) + madd(sums[1], 256)).to(tz.float32)
+    return low if len(sums) == 2 else tz.fma(madd(sums[2], 1).to(tz.float32), 65536.0, low)
 
 
 @tz.function
-def _scales(w: Matrix, band: Any, group: Any) -> Any:
-    """Packing has ruled out NaN among 8-bit scales."""
-    stored = w.scale.unchecked()[band, tz.lanes(group * band_rows(), band_rows())]
+def _load_scales(w: Matrix, panel: tz.Index, group: tz.Index) -> tz.Vector:
+    """Load a panel's block scales. Packing has ruled out NaN among 8-bit scales, so E8M0 is just a shift."""
+    stored = w.scale.unchecked()[panel, tz.lanes(group * band_rows(), band_rows())]
     if stored.dtype.is_power_of_two:
         return tz.maximum(stored.bitcast(tz.uint8).to(tz.int32) << 23, 1 << 22).bitcast(tz.float32)
     return stored.to(tz.float32)
 
 
 @tz.function
-def _term_totals(w: Matrix, bands: Any, terms: tz.Tensor, format: LimbFormat) -> Any:
-    width, cells = tz.target().vector_bytes, format.step // _CELL_CODES
-    streams, totals = [w.data.unchecked()[band] for band in bands], [tz.splat(0.0, band_rows())] * len(bands)
-    for step in range(terms.shape[0]):
-        term, sources = terms[step], [stream[step * cells * width :] for stream in streams]
-        for source in sources:
+def _mainloop(w: Matrix, panels: list[tz.Index], a_words: tz.Tensor, format: DigitFormat) -> list[tz.Vector]:
+    """Multiply the digits of one row of A by some panels, over all of K."""
+    width, cells, digits = tz.target().vector_bytes, format.k_step // _CELL_K, range(format.digits)
+    sources, acc = [w.data.unchecked()[panel] for panel in panels], [tz.splat(0.0, band_rows())] * len(panels)
+    for step in range(a_words.shape[0]):
+        words, blocks = a_words[step], [source[step * cells * width :] for source in sources]
+        for block in blocks:
             for line in tz.unrolled(0, cells * width, CACHE_LINE):
-                tz.prefetch(source, _PREFETCH_BYTES + line)
-        sums = [[_broadcast(term[format.starts() + limb], tz.int16) for limb in range(format.limbs)]] * len(
-            bands
-        )
+                tz.prefetch(block, _PREFETCH_BYTES + line)
+        sums = [[_broadcast(words[format.compensation_word() + d], tz.int16) for d in digits]] * len(panels)
         for cell in tz.unrolled(cells):
-            codes = [_unsigned(source[tz.lanes(cell * width, width)], format.integers) for source in sources]
+            b = [_unpack_nibbles(block[tz.lanes(cell * width, width)], format.encoding) for block in blocks]
             for nibble in tz.unrolled(2):
-                words = term[(2 * cell + nibble) * format.limbs :]
-                limbs = [_broadcast(words[limb], tz.int8) for limb in range(format.limbs)]
+                cell_words = words[(2 * cell + nibble) * format.digits :]
+                a = [_broadcast(cell_words[d], tz.int8) for d in digits]
                 sums = [
-                    [
-                        pinned(total + pair_products(each[nibble], limb))
-                        for limb, total in zip(limbs, by_limb, strict=True)
-                    ]
-                    for each, by_limb in zip(codes, sums, strict=True)
+                    [pin(row[d] + maddubs(b[j][nibble], a[d])) for d in digits] for j, row in enumerate(sums)
                 ]
-        factor, group = term[format.factor()].bitcast(tz.float32), step // (w.group() // format.step)
-        totals = [
-            tz.fma(_join(by_limb) * factor, _scales(w, band, group), total)
-            for band, by_limb, total in zip(bands, sums, totals, strict=True)
+        # Promote with scales.
+        a_scale, group = (
+            words[format.scale_word()].bitcast(tz.float32),
+            step // (w.group_size() // format.k_step),
+        )
+        acc = [
+            tz.fma(_combine_digits(sums[j]) * a_scale, _load_scales(w, panel, group), acc[j])
+            for j, panel in enumerate(panels)
         ]
-    return totals
+    return acc
 
 
 @tz.function
-def _column(w: Matrix, band: Any, k: Any) -> Any:
-    """One weight of each row of a band, without its scale."""
+def _load_column(w: Matrix, panel: tz.Index, k: tz.Index) -> tz.Vector:
+    """Decode column k of a panel to float32, without its scales."""
     width = tz.target().vector_bytes
-    words = w.data.unchecked()[band, tz.lanes(k // _CELL_CODES * width, width)].bitcast(tz.uint32)
-    decoder, lowest = quickest_decoder(w.element()), words >> k % _CELL_CODES * 4
-    return decoder.decode(lowest.bitcast(tz.uint8))[: band_rows()] * 2.0**decoder.exponent
+    words = w.data.unchecked()[panel, tz.lanes(k // _CELL_K * width, width)].bitcast(tz.uint32)
+    decoder, shifted = quickest_decoder(w.element()), words >> k % _CELL_K * 4
+    return decoder.decode(shifted.bitcast(tz.uint8))[: band_rows()] * 2.0**decoder.exponent
 
 
 @tz.function
-def _add_remainders(w: Matrix, bands: Any, totals: Any, remainders: tz.Tensor, count: Any) -> Any:
-    for number in range(count):
-        k, value = remainders[number, 0].to(tz.uint32).to(tz.int64), remainders[number, 1].bitcast(tz.float32)
-        totals = [
-            tz.fma(_column(w, band, k) * value, _scales(w, band, k // w.group()), total)
-            for band, total in zip(bands, totals, strict=True)
+def _add_residuals(
+    w: Matrix, panels: list[tz.Index], acc: list[tz.Vector], residuals: tz.Tensor, count: tz.Index
+) -> list[tz.Vector]:
+    for i in range(count):
+        k, value = residuals[i, 0].to(tz.uint32).to(tz.int64), residuals[i, 1].bitcast(tz.float32)
+        acc = [
+            tz.fma(_load_column(w, panel, k) * value, _load_scales(w, panel, k // w.group_size()), total)
+            for panel, total in zip(panels, acc, strict=True)
         ]
-    return totals
+    return acc
 
 
 @tz.function
-def multiply_bands(
-    w: Matrix, terms: Terms, out: Any, count: Any, first: Any, ours: Any, format: LimbFormat
+def gemv_slice(
+    w: Matrix,
+    a: QuantizedA,
+    epilogue: AnyEpilogue,
+    M: tz.Index,
+    first: tz.Index,
+    count: tz.Index,
+    format: DigitFormat,
 ) -> None:
-    """Takes `ours` bands from `first`. Tokens after the first find the weights in the cache."""
-    spacing, lanes = tz.cdiv(ours, _STREAMS), band_rows()
-    for offset in range(spacing):
-        bands = [first + min(offset + stream * spacing, ours - 1) for stream in range(_STREAMS)]
-        for token in range(count):
-            words, remainders, found = [each.unchecked()[token] for each in terms[:3]]
-            totals = _add_remainders(w, bands, _term_totals(w, bands, words, format), remainders, found)
-            for stream, (band, total) in enumerate(zip(bands, totals, strict=True)):
-                if offset + stream * spacing < ours:
-                    scaled = total * w.tensor_scales(band * lanes, lanes)
-                    result = add_offsets(scaled, w, band * lanes, terms.sums, token)
-                    out.store(token, tz.lanes(band * lanes, lanes), result)
+    """Multiply M rows of A by `count` panels, from `first`. Later rows find the weights in cache."""
+    stride, lanes = tz.cdiv(count, _NR), band_rows()
+    for i in range(stride):
+        panels = [first + min(i + j * stride, count - 1) for j in range(_NR)]
+        for m in range(M):
+            words, residuals, residual_count = [each.unchecked()[m] for each in a[:3]]
+            acc = _add_residuals(w, panels, _mainloop(w, panels, words, format), residuals, residual_count)
+            for j, panel in enumerate(panels):
+                if i + j * stride < count:
+                    n = panel * lanes
+                    result = add_offsets(acc[j] * w.tensor_scales(n, lanes), w, n, a.sums, m)
+                    epilogue.store(m, tz.lanes(n, lanes), result)
 
 
 @tz.kernel
-def _stage(x: Matrix, terms: Terms, format: tz.Const[LimbFormat]) -> None:
-    stage_terms(x, tz.program_id(0), terms, tz.program_id(0), format)
+def _quantize_kernel(x: Matrix, a: QuantizedA, format: tz.Const[DigitFormat]) -> None:
+    quantize_row(x, tz.program_id(0), a, tz.program_id(0), format)
 
 
 @tz.kernel
-def _stream(w: Matrix, terms: Terms, out: Output, share: int, format: tz.Const[LimbFormat]) -> None:
-    first = tz.program_id(0) * share
-    multiply_bands(w, terms, out, out.data.shape[0], first, min(share, w.data.shape[0] - first), format)
+def _gemv_kernel(
+    w: Matrix, a: QuantizedA, epilogue: Epilogue, count: int, format: tz.Const[DigitFormat]
+) -> None:
+    first = tz.program_id(0) * count
+    gemv_slice(w, a, epilogue, epilogue.out.shape[0], first, min(count, w.data.shape[0] - first), format)
 
 
 @tz.function
-def multiply(x: Matrix, w: Matrix, out: Output, terms: Terms, format: LimbFormat) -> None:
-    _stage[x.rows](x, terms, format)
-    share = workgroup_share(w, x.rows, _STREAMS)
-    _stream[tz.cdiv(w.data.shape[0], share)](w, terms, out, share, format)
+def gemv(x: Matrix, w: Matrix, epilogue: Epilogue, format: DigitFormat) -> None:
+    """Split x into digits, and launch `x @ w.T`."""
+    a = allocate_a(w, x.rows, format)
+    _quantize_kernel[x.rows](x, a, format)
+    count = rows_per_workgroup(w, x.rows, _NR)
+    _gemv_kernel[tz.cdiv(w.data.shape[0], count)](w, a, epilogue, count, format)

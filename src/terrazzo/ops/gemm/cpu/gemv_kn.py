@@ -1,128 +1,126 @@
-"""Float weights that are stored as [K, N], so that their lanes already run along the output."""
-
-from typing import Any
+"""Float weights stored as [K, N], whose lanes already run along N: their GEMV, and their packing."""
 
 import terrazzo as tz
-from terrazzo.layout import Layout
-from terrazzo.ops.gemm.cpu.pack_a import Tokens
-from terrazzo.ops.gemm.operands import DEPTH, Matrix
+from terrazzo.ops.gemm.cpu.pack_a import PackedA
+from terrazzo.ops.gemm.operands import BLOCK_K, AnyEpilogue, Matrix
 from terrazzo.ops.packing import CACHE_LINE, PADDING, Packing, band_rows, packed_cell, rearrange
 
-# Up to here, streaming the weights in the order of memory beats gathering panels from them.
-MAX_TOKENS = 8
-# A workgroup reads runs of memory. The core's prefetcher keeps up only in long ones; these are in weights.
-SHARE, _LONGEST_RUN = 512, 4096
+# Up to this M, reading w in the order of memory beats gathering panels from it.
+MAX_M = 8
+# The hardware prefetcher keeps up only in long reads, so a workgroup takes a multiple of MIN_NC of N.
+MIN_NC, _MAX_NC = 512, 4096
 # How much of K is in registers at once.
-_STEP = 8
-# Packed this much at a time, weights are still in the last cache when the panels read them.
-_SLAB_BYTES, _SLAB_UNIT = 4 << 20, 256
-_IN_A_SLAB = Packing("slab", has_nan=True)
+_K_STEP = 8
+# A packed slab of this size is still in the last-level cache when the blocked GEMM reads it.
+_SLAB_BYTES, _SLAB_ROW_MULTIPLE = 4 << 20, 256
+_SLAB_PACKING = Packing("slab", has_nan=True)
 
 
 @tz.function
-def _load_step(w: Matrix, first_row: Any, k: Any) -> Any:
-    """A band's weights at each of _STEP places in K, with zeros past the edges."""
-    stored, band, every = w.data.T, tz.lanes(first_row, band_rows()), tz.lanes(0, band_rows())
-    if first_row + band_rows() <= w.rows and k + _STEP <= w.depth:
-        return [stored.unchecked()[k + offset, band] for offset in range(_STEP)]
-    edge = tz.private((_STEP, band_rows()), w.data.dtype).unchecked()
-    for offset in range(_STEP):
-        edge[offset, every] = 0
-        if k + offset < w.depth:
-            edge[offset, every] = stored[k + offset, band]
-    return [edge[offset, every] for offset in range(_STEP)]
+def _load_step(w: Matrix, n: tz.Index, k: tz.Index) -> list[tz.Vector]:
+    """Load the panel at row n, a vector for each of _K_STEP values of K, with zeros past w's edges."""
+    stored, panel, every = w.data.T, tz.lanes(n, band_rows()), tz.lanes(0, band_rows())
+    if n + band_rows() <= w.rows and k + _K_STEP <= w.K:
+        return [stored.unchecked()[k + i, panel] for i in range(_K_STEP)]
+    edge = tz.private((_K_STEP, band_rows()), w.data.dtype).unchecked()
+    for i in range(_K_STEP):
+        edge[i, every] = 0
+        if k + i < w.K:
+            edge[i, every] = stored[k + i, panel]
+    return [edge[i, every] for i in range(_K_STEP)]
 
 
 @tz.function
-def band_cells(w: Matrix, band: Any, block: Any, depth: Any) -> Any:
-    """One DEPTH of a band as cells, and their layout."""
-    lanes, cells = band_rows(), tz.private(DEPTH * band_rows(), w.data.dtype).unchecked()
-    for k in range(0, depth, _STEP):
-        cells[tz.lanes(k * lanes, _STEP * lanes)] = tz.concat(*_load_step(w, band * lanes, block * DEPTH + k))
-    return cells, _cell(w)
+def _cell_layout(w: Matrix) -> tz.Layout:
+    return tz.Layout((band_rows(), 4 // w.data.dtype.itemsize), (1, band_rows()))
 
 
 @tz.function
-def _cell(w: Matrix) -> Layout:
-    return Layout((band_rows(), 4 // w.data.dtype.itemsize), (1, band_rows()))
+def load_cells(w: Matrix, panel: tz.Index, k_block: tz.Index, kc: tz.Index) -> tuple[tz.Tensor, tz.Layout]:
+    """Gather `kc` of a K block of a panel into cells. Returns them, and a cell's layout."""
+    lanes, cells = band_rows(), tz.private(BLOCK_K * band_rows(), w.data.dtype).unchecked()
+    for k in range(0, kc, _K_STEP):
+        step = tz.concat(*_load_step(w, panel * lanes, k_block * BLOCK_K + k))
+        cells[tz.lanes(k * lanes, _K_STEP * lanes)] = step
+    return cells, _cell_layout(w)
 
 
 @tz.function
 def allocate_slab(w: Matrix) -> tz.Tensor:
-    """Room for some bands of the weights, packed."""
-    depth, lanes = tz.cdiv(w.depth, PADDING) * PADDING, band_rows()
-    rows = tz.cdiv(_SLAB_BYTES, max(depth, 1) * w.data.dtype.itemsize * _SLAB_UNIT) * _SLAB_UNIT
-    return tz.workspace((tz.cdiv(min(rows, w.rows), lanes), depth * lanes), w.data.dtype)
+    """In a program: allocate room for as many packed panels of w as stay in cache."""
+    K, lanes = tz.cdiv(w.K, PADDING) * PADDING, band_rows()
+    rows = tz.cdiv(_SLAB_BYTES, max(K, 1) * w.data.dtype.itemsize * _SLAB_ROW_MULTIPLE) * _SLAB_ROW_MULTIPLE
+    return tz.workspace((tz.cdiv(min(rows, w.rows), lanes), K * lanes), w.data.dtype)
 
 
 @tz.kernel
-def _pack(w: Matrix, top: int, slab: tz.Tensor) -> None:
-    lanes, cell = band_rows(), _cell(w)
-    for k in range(tz.program_id(0) * PADDING, (tz.program_id(0) + 1) * PADDING, _STEP):
-        for band in range(slab.shape[0]):
-            step = tz.concat(*_load_step(w, top + band * lanes, k))
+def _pack_slab_kernel(w: Matrix, n0: int, slab: tz.Tensor) -> None:
+    lanes, cell = band_rows(), _cell_layout(w)
+    for k in range(tz.program_id(0) * PADDING, (tz.program_id(0) + 1) * PADDING, _K_STEP):
+        for panel in range(slab.shape[0]):
+            step = tz.concat(*_load_step(w, n0 + panel * lanes, k))
             for start in tz.unrolled(0, len(step), cell.size):
                 packed = rearrange(step[start : start + cell.size], cell, packed_cell(step.dtype))
-                slab.unchecked()[band, tz.lanes(k * lanes + start, cell.size)] = packed
+                slab.unchecked()[panel, tz.lanes(k * lanes + start, cell.size)] = packed
 
 
 @tz.function
-def packed_rows(w: Matrix, top: Any, slab: tz.Tensor) -> Matrix:
-    """As many as fit, from `top`. As stored, their lines may crowd into a few sets of the cache."""
-    rows = min(slab.shape[0] * band_rows(), w.rows - top)
+def pack_slab(w: Matrix, n0: tz.Index, slab: tz.Tensor) -> Matrix:
+    """In a program: pack as many rows from n0 as fit the slab. Unpacked, they may alias in the cache."""
+    rows = min(slab.shape[0] * band_rows(), w.rows - n0)
     used = slab[: tz.cdiv(rows, band_rows())]
-    _pack[tz.cdiv(w.depth, PADDING)](w, top, used)
-    return Matrix(used, None, None, _IN_A_SLAB, rows, w.depth)
+    _pack_slab_kernel[tz.cdiv(w.K, PADDING)](w, n0, used)
+    return Matrix(used, None, None, _SLAB_PACKING, rows, w.K)
 
 
 @tz.function
-def prefetch_runs(w: Matrix, first_row: Any, rows: Any, first_k: Any, last_k: Any) -> None:
-    for k in range(first_k, last_k):
-        for row in range(first_row, first_row + rows, CACHE_LINE // w.data.dtype.itemsize):
-            tz.prefetch(w.data, (row, k))
+def prefetch(w: Matrix, n0: tz.Index, nc: tz.Index, k_start: tz.Index, k_end: tz.Index) -> None:
+    for k in range(k_start, k_end):
+        for n in range(n0, n0 + nc, CACHE_LINE // w.data.dtype.itemsize):
+            tz.prefetch(w.data, (n, k))
 
 
 @tz.function
-def _add_products(sums: tz.Tensor, some: Any, weights: Any, values: Any) -> None:
-    total = sums[some]
-    for each, value in zip(weights, values, strict=True):
-        total = tz.fma(each.to(tz.float32), value, total)
-    sums[some] = total
+def _axpy(acc: tz.Tensor, n: tz.Vector, b: list[tz.Vector], a: list[tz.Scalar]) -> None:
+    total = acc[n]
+    for vector, scalar in zip(b, a, strict=True):
+        total = tz.fma(vector.to(tz.float32), scalar, total)
+    acc[n] = total
 
 
 @tz.function
-def _add_step(sums: tz.Tensor, w: Matrix, token: tz.Tensor, top: Any, height: Any, k: Any) -> None:
-    """One token's products over _STEP places in K. The tokens after the first find the weights in cache."""
+def _add_step(acc: tz.Tensor, w: Matrix, a_row: tz.Tensor, n0: tz.Index, nc: tz.Index, k: tz.Index) -> None:
+    """Add one row of A's products over _K_STEP values of K. Later rows find these weights in cache."""
     stored, line = w.data.T.unchecked(), CACHE_LINE // w.data.dtype.itemsize
-    values = [token[k % DEPTH + offset] for offset in range(_STEP)]
-    inside = height // line * line if k + _STEP <= w.depth else 0
-    for row in range(0, inside, line):
-        weights = [stored[k + offset, tz.lanes(top + row, line)] for offset in range(_STEP)]
-        _add_products(sums, tz.lanes(row, line), weights, values)
-    for row in range(inside, height, band_rows()):
-        _add_products(sums, tz.lanes(row, band_rows()), _load_step(w, top + row, k), values)
+    a = [a_row[k % BLOCK_K + i] for i in range(_K_STEP)]
+    inside = nc // line * line if k + _K_STEP <= w.K else 0
+    for n in range(0, inside, line):
+        _axpy(acc, tz.lanes(n, line), [stored[k + i, tz.lanes(n0 + n, line)] for i in range(_K_STEP)], a)
+    for n in range(inside, nc, band_rows()):
+        _axpy(acc, tz.lanes(n, band_rows()), _load_step(w, n0 + n, k), a)
 
 
 @tz.function
-def multiply_few(w: Matrix, tokens: Tokens, out: Any, count: Any, first_row: Any, rows: Any) -> None:
-    """At most MAX_TOKENS by `rows` rows, from the first of a band. Whole bands are stored."""
-    lanes, values = band_rows(), tokens.values.unchecked()
-    # Each DEPTH is summed apart, which keeps the rounding errors of a long K small.
-    totals, sums = [tz.shared((MAX_TOKENS, _LONGEST_RUN), tz.float32).unchecked() for _ in range(2)]
-    for top in range(first_row, first_row + rows, _LONGEST_RUN):
-        height = min(_LONGEST_RUN, first_row + rows - top)
-        for token in range(count):
-            for row in range(0, height, lanes):
-                totals[token, tz.lanes(row, lanes)] = sums[token, tz.lanes(row, lanes)] = 0
-        for block in range(values.shape[0]):
-            for k in range(block * DEPTH, min((block + 1) * DEPTH, w.depth), _STEP):
-                for token in range(count):
-                    _add_step(sums[token], w, values[block, token * DEPTH :], top, height, k)
-            for token in range(count):
-                for row in range(0, height, lanes):
-                    band = token, tz.lanes(row, lanes)
-                    totals[band] = tokens.accumulate(totals[band], sums[band], 1.0, block, token)
-                    sums[band] = 0
-        for token in range(count):
-            for row in range(0, height, lanes):
-                out.store(token, tz.lanes(top + row, lanes), totals[token, tz.lanes(row, lanes)])
+def gemv_slice(
+    w: Matrix, a: PackedA, epilogue: AnyEpilogue, M: tz.Index, first: tz.Index, rows: tz.Index
+) -> None:
+    """Multiply M <= MAX_M rows of A by `rows` rows of w, from a panel's start. Whole panels are stored."""
+    lanes, values = band_rows(), a.values.unchecked()
+    acc, partial = [tz.shared((MAX_M, _MAX_NC), tz.float32).unchecked() for _ in range(2)]
+    for n0 in range(first, first + rows, _MAX_NC):
+        nc = min(_MAX_NC, first + rows - n0)
+        for m in range(M):
+            for n in range(0, nc, lanes):
+                acc[m, tz.lanes(n, lanes)] = partial[m, tz.lanes(n, lanes)] = 0
+        for k_block in range(values.shape[0]):
+            for k in range(k_block * BLOCK_K, min((k_block + 1) * BLOCK_K, w.K), _K_STEP):
+                for m in range(M):
+                    _add_step(partial[m], w, values[k_block, m * BLOCK_K :], n0, nc, k)
+            for m in range(M):
+                for n in range(0, nc, lanes):
+                    index = m, tz.lanes(n, lanes)
+                    acc[index] = a.promote(acc[index], partial[index], 1.0, k_block, m)
+                    partial[index] = 0
+        for m in range(M):
+            for n in range(0, nc, lanes):
+                epilogue.store(m, tz.lanes(n0 + n, lanes), acc[m, tz.lanes(n, lanes)])

@@ -1,108 +1,168 @@
-"""Many GEMMs in one launch: what one workgroup does of any of them, whichever schedule suits its size.
+"""Many CPU GEMMs in one launch, each on the schedule that suits its M: batched, grouped and MoE GEMMs.
 
-The tokens that meet the same weights are a *run*. A run of `count` tokens takes `room(count)` consecutive
-*slots* of a `Staging`. One kernel calls `stage` for each token, and the next calls `multiply_share`.
+A *group* is some rows of x that meet the same weights. A group of M rows takes `slots_for(M)` consecutive
+slots of a `PackedGroups`. One kernel calls `pack_row` for each row, and the next calls `gemm_slice`.
 """
 
 from typing import Any, NamedTuple
 
 import terrazzo as tz
-from terrazzo.ops.gemm.cpu import blocked as cpu_panels
-from terrazzo.ops.gemm.cpu import gemv as cpu_streams
-from terrazzo.ops.gemm.cpu import gemv_int4 as cpu_limbs
-from terrazzo.ops.gemm.cpu.dispatch import Schedules, allocate_few
-from terrazzo.ops.gemm.cpu.pack_a import Tokens, allocate_tokens, stage_token
-from terrazzo.ops.gemm.operands import DEPTH, Matrix
+from terrazzo.ops.gemm.cpu import blocked, gemv, gemv_int4, pack_a
+from terrazzo.ops.gemm.cpu.blocked import MC, NC
+from terrazzo.ops.gemm.cpu.dispatch import Plan, plan_for
+from terrazzo.ops.gemm.cpu.gemv_int4 import DigitFormat, QuantizedA
+from terrazzo.ops.gemm.cpu.pack_a import PackedA
+from terrazzo.ops.gemm.operands import AnyEpilogue, Epilogue, Matrix
 from terrazzo.ops.packing import band_rows
 
-
-class Staging(NamedTuple):
-    """A slot is used in only one of the two, so the pages of the other stay untouched."""
-
-    few: Any
-    many: Tokens
+_WORKGROUPS_PER_WORKER = 8
+_PACK_BLOCK_M = 16
+_CLEAR_BLOCK_N = 256
 
 
-@tz.function
-def room(count: Any, schedules: Schedules) -> Any:
-    return count if count <= schedules.most else cpu_panels.padded_count(count, schedules.many)
+class PackedGroups(NamedTuple):
+    """Slots for each schedule. A group uses only one of the two, so the other's pages stay untouched."""
 
-
-@tz.function
-def most_padding(schedules: Schedules) -> int:
-    """The most that `room(count)` exceeds `count` by."""
-    return schedules.many.token_blocks[1] - 1
+    gemv: Any  # a PackedA or a QuantizedA, by the type of `Plan.gemv`
+    blocked: PackedA
 
 
 @tz.function
-def allocate_staging(x: Matrix, w: Matrix, slots: Any, schedules: Schedules) -> Staging:
-    """In a program. Of `x`, only the depth and the format matter."""
-    return Staging(allocate_few(x, w, slots, schedules), allocate_tokens(x, slots, schedules.many.format))
+def slots_for(M: tz.Index, plan: Plan) -> tz.Index:
+    return M if M <= plan.max_gemv_m else blocked.padded_m(M, plan.blocked)
 
 
 @tz.function
-def _piece(whole: Any, first: Any, count: Any, width: int) -> Any:
-    if whole is None:
-        return None
-    blocks, columns = whole.shape
-    flat = whole.unchecked().reshape(blocks * columns)
-    return flat[first * blocks * width :].reshape(blocks, count * width)
+def max_padding(plan: Plan) -> int:
+    """The most by which `slots_for(M)` exceeds M."""
+    return plan.blocked.mr_tail - 1
 
 
 @tz.function
-def _run(tokens: Tokens, first: Any, count: Any) -> Tokens:
-    """A run is contiguous, so the blocks of a short one do not compete for the same sets of the cache."""
-    return Tokens(
-        *[_piece(each, first, count, width) for each, width in zip(tokens, (DEPTH, 1, 1), strict=True)]
-    )
-
-
-@tz.function
-def stage(
-    x: Matrix, row: Any, staging: Staging, first_slot: Any, count: Any, token: Any, schedules: Schedules
-) -> None:
-    """A row of `x` becomes this token of the run of `count` at `first_slot`. The last pads the run."""
-    if not schedules.most or count > schedules.most:
-        slots = room(count, schedules)
-        for slot in range(token, slots if token + 1 == count else token + 1):
-            source = row if slot == token else x.rows
-            stage_token(x, source, _run(staging.many, first_slot, slots), slot, schedules.many.format)
-    elif schedules.has_limbs:
-        cpu_limbs.stage_terms(x, row, staging.few, first_slot + token, schedules.few)
+def allocate(x: Matrix, w: Matrix, slots: tz.Index, plan: Plan) -> PackedGroups:
+    """In a program: allocate slots for rows that have x's K and format."""
+    if isinstance(plan.gemv, DigitFormat):
+        for_gemv: PackedA | QuantizedA = gemv_int4.allocate_a(w, slots, plan.gemv)
     else:
-        stage_token(x, row, _run(staging.few, first_slot, count), token, schedules.few)
+        for_gemv = pack_a.allocate_a(x, slots, plan.gemv)
+    return PackedGroups(for_gemv, pack_a.allocate_a(x, slots, plan.blocked.format))
 
 
 @tz.function
-def multiply_share(
-    w: Matrix,
-    staging: Staging,
-    first_slot: Any,
-    count: Any,
-    first_row: Any,
-    rows: Any,
-    out: Any,
-    schedules: Schedules,
+def pack_row(
+    x: Matrix, row: tz.Index, packed: PackedGroups, slot: tz.Index, M: tz.Index, m: tz.Index, plan: Plan
 ) -> None:
-    """A run of `count` >= 1 tokens times `rows` >= 1 rows of `w`, from a multiple of `band_rows()`.
+    """Pack `x[row]` as row m of the group of M rows that starts at `slot`. The last row pads the group."""
+    if not plan.takes_gemv(M):
+        slots = slots_for(M, plan)
+        for i in range(m, slots if m + 1 == M else m + 1):
+            source = row if i == m else x.rows
+            pack_a.pack_row(x, source, packed.blocked.group(slot, slots), i, plan.blocked.format)
+    elif isinstance(plan.gemv, DigitFormat):
+        gemv_int4.quantize_row(x, row, packed.gemv, slot + m, plan.gemv)
+    else:
+        pack_a.pack_row(x, row, packed.gemv.group(slot, M), m, plan.gemv)
 
-    Each result goes once to `out.store(token, rows, values)`. The token counts from the run's first, and
-    `rows` is a row of `w` or the `tz.lanes` of a band. A band may reach past the share's last row.
+
+@tz.function
+def gemm_slice(
+    w: Matrix,
+    packed: PackedGroups,
+    slot: tz.Index,
+    M: tz.Index,
+    n0: tz.Index,
+    nc: tz.Index,
+    epilogue: AnyEpilogue,
+    plan: Plan,
+) -> None:
+    """Multiply the group of M >= 1 rows at `slot` by nc >= 1 rows of w, from the start of a panel at n0.
+
+    Each result goes once to `epilogue.store(m, n, values)`, where m counts from the group's first row, and n
+    is an index or a panel's `tz.lanes`. The last panel may reach past `n0 + nc`.
     """
     lanes = band_rows()
-    if not schedules.most or count > schedules.most:
-        tokens, plan = _run(staging.many, first_slot, room(count, schedules)), schedules.many
-        share = cpu_panels.token_share_for(count, plan)
-        for first in range(0, count, share):
-            for top in range(first_row, first_row + rows, cpu_panels.WORKGROUP_ROWS):
-                height = min(cpu_panels.WORKGROUP_ROWS, first_row + rows - top)
-                cpu_panels.multiply_tile(w, tokens, out, first, min(share, count - first), top, height, plan)
-    elif schedules.has_limbs:
-        terms = staging.few.from_token(first_slot)
-        cpu_limbs.multiply_bands(
-            w, terms, out, count, first_row // lanes, tz.cdiv(rows, lanes), schedules.few
-        )
+    if not plan.takes_gemv(M):
+        a, mc = packed.blocked.group(slot, slots_for(M, plan)), blocked.balanced_mc(M, plan.blocked)
+        for m in range(0, M, mc):
+            for n in range(n0, n0 + nc, NC):
+                blocked.macrokernel(w, a, epilogue, m, min(mc, M - m), n, min(NC, n0 + nc - n), plan.blocked)
+    elif isinstance(plan.gemv, DigitFormat):
+        a = packed.gemv.from_row(slot)
+        gemv_int4.gemv_slice(w, a, epilogue, M, n0 // lanes, tz.cdiv(nc, lanes), plan.gemv)
     else:
-        tokens, unit = _run(staging.few, first_slot, count), 1 if w.packing is None else lanes
-        first, ours = first_row // unit, tz.cdiv(rows, unit)
-        cpu_streams.multiply_streams(w, tokens, out, count, first, ours, schedules.few, schedules.most)
+        a, unit = packed.gemv.group(slot, M), 1 if w.packing is None else lanes
+        gemv.gemv_slice(w, a, epilogue, M, n0 // unit, tz.cdiv(nc, unit), plan.gemv, plan.max_gemv_m)
+
+
+@tz.function
+def _read_group(groups: tz.Tensor, index: tz.Index) -> list[tz.Scalar]:
+    """A group's index into w, its first row in x, its M, and its first slot."""
+    return [groups[index, field] for field in range(4)]
+
+
+@tz.kernel
+def _pack_groups(x: Matrix, groups: tz.Tensor, packed: PackedGroups, plan: tz.Const[Plan]) -> None:
+    member, m0, M, slot = _read_group(groups, tz.program_id(0))
+    source, start = x.member(member) if x.data.ndim == 3 else x, tz.program_id(1) * _PACK_BLOCK_M
+    for m in range(start, min(start + _PACK_BLOCK_M, M)):
+        pack_row(source, m0 + m, packed, slot, M, m, plan)
+
+
+@tz.kernel
+def _grouped_gemm_kernel(
+    w: Matrix, groups: tz.Tensor, packed: PackedGroups, epilogue: Epilogue, nc: int, plan: tz.Const[Plan]
+) -> None:
+    (member, m0, M, slot), n0 = _read_group(groups, tz.program_id(1)), tz.program_id(0) * nc
+    out, bias = epilogue.member(member)
+    gemm_slice(w.member(member), packed, slot, M, n0, min(nc, w.rows - n0), Epilogue(out[m0:], bias), plan)
+
+
+@tz.kernel
+def _clear_rows(out: tz.Tensor) -> None:
+    for n in range(0, out.shape[1], _CLEAR_BLOCK_N):
+        out[tz.program_id(0), tz.lanes(n, _CLEAR_BLOCK_N)] = 0
+
+
+@tz.function
+def grouped_gemm(x: Matrix, w: Matrix, epilogue: Epilogue, sizes: tz.Tensor | None) -> None:
+    """Launch a grouped GEMM, or without `sizes` a batched one, where x and the output have a batch axis."""
+    if w.may_be_column_major() and w.data.layout.stride[1] == 1:
+        _grouped_gemm(x, w.as_column_major(), epilogue, sizes)
+    else:
+        _grouped_gemm(x, w, epilogue, sizes)
+
+
+@tz.function
+def _grouped_gemm(x: Matrix, w: Matrix, epilogue: Epilogue, sizes: tz.Tensor | None) -> None:
+    # Cut each member's rows into groups of at most MC.
+    plan, members = plan_for(x, w), w.data.shape[0]
+    groups = tz.workspace(
+        (members * tz.cdiv(x.rows, MC) if sizes is None else members + x.rows // MC, 4), tz.int64
+    )
+    count, slots, start, max_m = 0, 0, 0, 0
+    for member in range(members):
+        size, start = (x.rows, 0) if sizes is None else (sizes[member].to(tz.int64), start)
+        tz.require(size >= 0, f"group_sizes[{member}] is {size}; it should not be negative")
+        tz.require(
+            size <= x.rows - start,
+            f"group_sizes add up to more than the {x.rows} rows of x: group_sizes[{member}] is {size}, "
+            f"after {start}; they should be counts, not offsets",
+        )
+        mc = blocked.balanced_mc(max(size, 1), plan.blocked)
+        for m0 in range(0, size, mc):
+            M = min(mc, size - m0)
+            groups[count, tz.lanes(0, 4)] = tz.vector([member, start + m0, M, slots])
+            count, slots, max_m = count + 1, slots + slots_for(M, plan), max(max_m, M)
+        start += size
+    if sizes is not None:
+        _clear_rows[x.rows - start](epilogue.out[start:])
+
+    packed = allocate(x, w, slots, plan)
+    _pack_groups[count, tz.cdiv(max_m, _PACK_BLOCK_M)](x, groups, packed, plan)
+    wants_long_reads = w.is_column_major() and max_m <= plan.max_gemv_m
+    n_tiles = tz.cdiv(tz.num_workers() * (1 if wants_long_reads else _WORKGROUPS_PER_WORKER), max(count, 1))
+    nc = tz.cdiv(w.rows, n_tiles * NC) * NC
+    _grouped_gemm_kernel[tz.cdiv(w.rows, nc), count](w, groups, packed, epilogue, nc, plan)
+
+
+Staging, allocate_staging, stage, multiply_share = PackedGroups, allocate, pack_row, gemm_slice  # TEMPORARY

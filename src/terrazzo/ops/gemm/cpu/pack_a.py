@@ -1,150 +1,166 @@
-"""Copies the activations, which are small beside the weights, into the form that a schedule reads."""
+"""Pack the A operand, which is small beside the weights, into the layout and type that a schedule reads."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import terrazzo as tz
-from terrazzo.ops.decoders import SAFE, Decoder, code_values
-from terrazzo.ops.gemm.operands import DEPTH, Matrix
+from terrazzo.ops.decoders import PORTABLE, Decoder, code_values
+from terrazzo.ops.gemm.operands import BLOCK_K, Matrix, OptionalTensor, Scale
 from terrazzo.ops.quantization.blocks import largest_magnitude
 
-# precision="fast": weights become integers below 2**13, at most 15 * 2**9. Tokens are scaled so that DEPTH
-# products cannot overflow 32 bits, which bounds the sum of their magnitudes; rounding adds to each.
-WEIGHT_INTEGER_BITS = 13
-_TOKEN_SUM_LIMIT = (2**31 / (15 * 2**9) - DEPTH) * 0.999
+# precision="fast": B becomes integers below 2**13, at most 15 * 2**9. A is scaled so that BLOCK_K products
+# cannot overflow 32 bits, which bounds the sum of its magnitudes; rounding adds to each.
+B_INTEGER_BITS = 13
+_MAX_A_SUM = (2**31 / (15 * 2**9) - BLOCK_K) * 0.999
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
-_WORKGROUP_BLOCKS = 256
-# Byte products take unsigned weights, so this is added to each. Sums may then wrap, until it is taken back.
-BYTE_BIAS = 128
-_MAX_INTEGRAL_DEPTH = (2**31 - 1) // 128**2
+_BLOCKS_PER_WORKGROUP = 256
+# u8 x s8 instructions take B unsigned, so B gets this zero point. Sums may wrap until it is taken back.
+ZERO_POINT = 128
+_MAX_INT8_K = (2**31 - 1) // 128**2
 
 
-class TokenFormat(NamedTuple):
+class PackFormat(NamedTuple):
+    """How A is packed."""
+
     dtype: tz.DType = tz.float32
-    # The weights' decoder: tokens make up for its exponent.
-    decoder: Decoder = SAFE
-    # This many tokens lie side by side, in runs of this many elements.
-    tile: tuple[int, int] = (1, DEPTH)
-    # If not 0, each run of this many elements is in the order in which the decoder gives weights.
-    decoded_run: int = 0
-    # Whether all of K is summed in integers, and scaled only then.
-    is_integral: bool = False
-    # If not 0, the weights have offsets, which multiply the tokens' sums over runs of this many elements.
-    # For int8 the offset is BYTE_BIAS, and a token's first sum is that of all its codes.
-    summed_run: int = 0
+    # B's decoder. A is scaled to make up for the decoder's exponent.
+    decoder: Decoder = PORTABLE
+    # The [m, k] shape of the row-major tiles that a K block is made of.
+    tile: tuple[int, int] = (1, BLOCK_K)
+    # If not 0, each run of this many values is permuted into the order in which the decoder yields B.
+    interleave: int = 0
+    # Whether all of K is accumulated in int32, and scaled only in the epilogue.
+    is_integer: bool = False
+    # If not 0, B has offsets, which multiply A's sums over groups of this size. For int8 the offset is
+    # ZERO_POINT, and a row's first sum covers all of K.
+    sum_group: int = 0
 
 
-class Tokens(NamedTuple):
-    """For each DEPTH of K: the tokens' values, zero past the edges, and what to scale their sums by."""
+class PackedA(NamedTuple):
+    """A, packed by K block and zero-padded, with what turns its dot products into results."""
 
-    values: tz.Tensor  # [block, token * DEPTH]
-    factors: Any  # [block, token], or None for ones
-    sums: Any = None  # [run, token], or None
-
-    @tz.function
-    def from_token(self, first: Any) -> "Tokens":
-        factors, sums = [None if each is None else each.unchecked()[:, first:] for each in self[1:]]
-        return Tokens(self.values.unchecked()[:, first * DEPTH :], factors, sums)
+    values: tz.Tensor  # [k block, m * BLOCK_K]
+    scales: OptionalTensor  # [k block, m], or None for ones
+    sums: OptionalTensor = None  # [k group, m]
 
     @tz.function
-    def accumulate(self, total: Any, part: Any, scales: Any, block: Any, token: Any) -> Any:
-        """Adds a sum of products from one block. Integers are left for `finish` to scale."""
-        if total.dtype.is_integer:
-            return total + part.to(total.dtype)
-        return tz.fma(
-            part, scales if self.factors is None else scales * self.factors.unchecked()[block, token], total
-        )
+    def from_row(self, m0: tz.Index) -> "PackedA":
+        scales, sums = [None if each is None else each.unchecked()[:, m0:] for each in self[1:]]
+        return PackedA(self.values.unchecked()[:, m0 * BLOCK_K :], scales, sums)
 
     @tz.function
-    def finish(self, total: Any, w: Matrix, first_row: Any, token: Any) -> Any:
-        """The result, for one row or a band."""
-        if total.dtype.is_integer:
-            if w.depth == 0:
-                return total.to(tz.float32)
+    def group(self, slot: tz.Index, M: tz.Index) -> "PackedA":
+        """M rows' worth of the buffer as a contiguous PackedA, whose K blocks do not alias in the cache."""
+        values = _carve(self.values, slot * BLOCK_K, M * BLOCK_K)
+        return PackedA(values, *[None if each is None else _carve(each, slot, M) for each in self[1:]])
+
+    @tz.function
+    def promote(
+        self, acc: tz.Vector, partial: tz.Vector, b_scales: Scale, k_block: tz.Index, m: tz.Index
+    ) -> tz.Vector:
+        """Add one K block's dot products to `acc`, with both scales. Integers are scaled by `finish`."""
+        if acc.dtype.is_integer:
+            return acc + partial.to(acc.dtype)
+        scales = b_scales if self.scales is None else b_scales * self.scales.unchecked()[k_block, m]
+        return tz.fma(partial, scales, acc)
+
+    @tz.function
+    def finish(self, acc: tz.Value, w: Matrix, n: tz.Index, m: tz.Index) -> tz.Value:
+        """Turn the accumulator of one row of w, or of the panel at n, into float32 results."""
+        if acc.dtype.is_integer:
+            if w.K == 0:
+                return acc.to(tz.float32)
             if self.sums is not None:
-                total -= self.sums.unchecked()[0, token].to(tz.int32) * BYTE_BIAS
-            scales = w.scales_of(first_row, len(total) if total.shape else 1, 0)
-            return total.to(tz.float32) * (scales * self.factors.unchecked()[0, token])
-        return add_offsets(total, w, first_row, self.sums, token)
+                acc -= self.sums.unchecked()[0, m].to(tz.int32) * ZERO_POINT
+            b_scales = w.scales(n, len(acc) if acc.shape else 1, 0)
+            return acc.to(tz.float32) * (b_scales * self.scales.unchecked()[0, m])
+        return add_offsets(acc, w, n, self.sums, m)
 
 
 @tz.function
-def add_offsets(total: Any, w: Matrix, first_row: Any, sums: Any, token: Any) -> Any:
+def _carve(buffer: tz.Tensor, start: tz.Index, columns: tz.Index) -> tz.Tensor:
+    """View a buffer's memory as a contiguous [rows, columns] matrix that follows one of `start` columns."""
+    rows = buffer.shape[0]
+    return buffer.unchecked().reshape(rows * buffer.shape[1])[rows * start :].reshape(rows, columns)
+
+
+@tz.function
+def add_offsets(acc: tz.Value, w: Matrix, n: tz.Index, sums: OptionalTensor, m: tz.Index) -> tz.Value:
+    """Add each K group's offset, if w has them, times the sum of A's row over that group."""
     if w.has_offset():
-        for group in range(tz.cdiv(w.depth, w.group())):
-            offsets = w.of_rows(w.extra, first_row, len(total) if total.shape else 1, group)
-            total = tz.fma(offsets.to(tz.float32), sums.unchecked()[group, token], total)
-    return total
+        for group in range(tz.cdiv(w.K, w.group_size())):
+            offsets = w.load_group(w.extra, n, len(acc) if acc.shape else 1, group)
+            acc = tz.fma(offsets, sums.unchecked()[group, m], acc)
+    return acc
 
 
 @tz.function
-def summed_run(w: Matrix) -> int:
-    return w.group() if w.has_offset() else 0
+def sum_group_for(w: Matrix) -> int:
+    return w.group_size() if w.has_offset() else 0
 
 
 @tz.function
-def allocate_sums(depth: Any, count: Any, run: int) -> Any:
-    return tz.workspace((tz.cdiv(depth, DEPTH) * (DEPTH // run), count), tz.float32) if run else None
+def allocate_sums(K: tz.Index, M: tz.Index, group: int) -> tz.Tensor | None:
+    return tz.workspace((tz.cdiv(K, BLOCK_K) * (BLOCK_K // group), M), tz.float32) if group else None
 
 
 @tz.function
-def store_sums(sums: tz.Tensor, values: Any, scale: Any, block: Any, token: Any, run: int) -> None:
-    runs = DEPTH // run
-    sums.unchecked()[tz.span(block * runs, runs), token] = tz.sum(values.reshape(runs, run), axis=1) * scale
+def store_sums(
+    sums: tz.Tensor, values: tz.Tile, scale: Scale, k_block: tz.Index, m: tz.Index, group: int
+) -> None:
+    count = BLOCK_K // group
+    sums.unchecked()[tz.span(k_block * count, count), m] = (
+        tz.sum(values.reshape(count, group), axis=1) * scale
+    )
 
 
 @tz.function
-def is_integral(x: Matrix, w: Matrix) -> bool:
-    return x.is_int8_throughout() and w.is_int8_throughout()
+def is_integer_gemm(x: Matrix, w: Matrix) -> bool:
+    return x.is_rowwise_int8() and w.is_rowwise_int8()
 
 
 @tz.function
-def has_inner_scales(matrix: Matrix) -> bool:
-    """Whether scales change within a DEPTH, so that they go into the values and not into their sum."""
-    return matrix.group() < DEPTH
-
-
-@tz.function
-def outer_scales(matrix: Matrix, first_row: Any, count: int, block: Any) -> Any:
-    if has_inner_scales(matrix):
+def promotion_scales(matrix: Matrix, first_row: tz.Index, count: int, k_block: tz.Index) -> Scale:
+    """The scales that apply to a K block's dot products. Fine scales go into the values instead."""
+    if matrix.has_fine_scales():
         return matrix.tensor_scales(first_row, count)
-    return matrix.scales_of(first_row, count, block)
+    return matrix.scales(first_row, count, k_block)
 
 
 @tz.function
-def token_block(x: Matrix, row: Any, block: Any) -> Any:
-    """One DEPTH of a row in float32, zero past the edges, and what remains to scale it by."""
-    width, last = DEPTH // x.codes_per_element(), min(row, x.rows - 1)
-    values = code_values(x.data[tz.span(row, 1), tz.span(block * width, width)], x.element())
-    if x.has_offset() or has_inner_scales(x):
-        count = DEPTH // x.group()
-        groups = tz.minimum(tz.span(block * count, count), x.scale.shape[1] - 1)
-        values, scales = values.reshape(count, x.group()), x.scale[last, groups][:, None].to(tz.float32)
+def load_block(x: Matrix, row: tz.Index, k_block: tz.Index) -> tuple[tz.Tile, Scale]:
+    """Load one K block of a row as zero-padded float32, and the scale that is still to be applied."""
+    width, last = BLOCK_K // x.codes_per_element(), min(row, x.rows - 1)
+    values = code_values(x.data[tz.span(row, 1), tz.span(k_block * width, width)], x.element())
+    if x.has_offset() or x.has_fine_scales():
+        count = BLOCK_K // x.group_size()
+        groups = tz.minimum(tz.span(k_block * count, count), x.scale.shape[1] - 1)
+        values, scales = values.reshape(count, x.group_size()), x.scale[last, groups][:, None].to(tz.float32)
         if x.has_offset():
-            exists = (tz.span(block * DEPTH, DEPTH) < x.depth) & (row < x.rows)
+            exists = (tz.span(k_block * BLOCK_K, BLOCK_K) < x.K) & (row < x.rows)
             values = tz.fma(values, scales, x.extra[last, groups][:, None].to(tz.float32))
-            return tz.where(exists, values.reshape(1, DEPTH), 0.0), 1.0
-        values = (values * scales).reshape(1, DEPTH)
-    return values, outer_scales(x, last, 1, block)
+            return tz.where(exists, values.reshape(1, BLOCK_K), 0.0), 1.0
+        values = (values * scales).reshape(1, BLOCK_K)
+    return values, promotion_scales(x, last, 1, k_block)
 
 
 @tz.function
-def nearest_integer(values: Any, gain: Any) -> Any:
-    """`values * gain`, in the low 16 bits of an int32."""
+def nearest_integer(values: tz.Value, gain: Scale) -> tz.Value:
+    """Round `values * gain` into the low 16 bits of an int32."""
     return tz.fma(values, gain, _ROUNDER).bitcast(tz.int32)
 
 
 @tz.function
-def power_of_two(exponent: Any) -> Any:
+def power_of_two(exponent: tz.Value) -> tz.Value:
     return ((exponent.to(tz.int32) + 127) << 23).bitcast(tz.float32)
 
 
 @tz.function
-def _normalize(values: Any, format: TokenFormat) -> Any:
-    """The values to store, and the factor that restores them."""
-    if format.is_integral and format.dtype.is_integer:
+def _rescale(values: tz.Tile, format: PackFormat) -> tuple[tz.Value, Scale]:
+    """Scale a block into the packed type's range. Returns the values, and the scale that undoes it."""
+    if format.is_integer and format.dtype.is_integer:
         return nearest_integer(values, 1.0), 1.0
     if format.dtype is tz.int16:
-        step = tz.maximum(largest_magnitude(values) / 32767, tz.sum(abs(values) * (1 / _TOKEN_SUM_LIMIT)))
+        step = tz.maximum(largest_magnitude(values) / 32767, tz.sum(abs(values) * (1 / _MAX_A_SUM)))
         step = tz.maximum(step, 2.0**-126)
         return nearest_integer(values, 1 / step), step + step * 0.0  # NaN unless all are finite
     if format.decoder.exponent == 0:
@@ -155,50 +171,50 @@ def _normalize(values: Any, format: TokenFormat) -> Any:
 
 
 @tz.function
-def stage_token(x: Matrix, row: Any, staged: Tokens, token: Any, format: TokenFormat) -> None:
-    """A row past the last gives zeros."""
-    (height, run), count = format.tile, staged.values.shape[1] // DEPTH
+def pack_row(x: Matrix, row: tz.Index, a: PackedA, m: tz.Index, format: PackFormat) -> None:
+    """Pack `x[row]` as row m of `a`. A row past the end of x packs as zeros."""
+    (tile_m, tile_k), M = format.tile, a.values.shape[1] // BLOCK_K
     code_sum = 0.0  # exact, since K is limited
-    for block in range(staged.values.shape[0]):
-        values, scale = token_block(x, row, block)
+    for k_block in range(a.values.shape[0]):
+        block, scale = load_block(x, row, k_block)
         if format.dtype is tz.int8:
-            staged.sums.unchecked()[0, token] = code_sum = code_sum + tz.sum(values)
-        elif format.summed_run:
-            store_sums(staged.sums, values, scale, block, token, format.summed_run)
-        values, factor = _normalize(values, format)
-        if staged.factors is not None:
-            staged.factors.unchecked()[block, token] = factor * scale
-        if format.decoded_run:
-            width, parts = format.decoded_run, format.decoder.parts
-            values = tz.transpose(values.reshape(DEPTH // width, width // parts, parts), (0, 2, 1))
-        tiles = staged.values.unchecked()[block].reshape(count // height, DEPTH // run, height, run)
-        place = token // height, tz.span(0, DEPTH // run), token % height, tz.span(0, run)
-        tiles[place] = values.reshape(DEPTH // run, run)
+            a.sums.unchecked()[0, m] = code_sum = code_sum + tz.sum(block)
+        elif format.sum_group:
+            store_sums(a.sums, block, scale, k_block, m, format.sum_group)
+        values, undo = _rescale(block, format)
+        if a.scales is not None:
+            a.scales.unchecked()[k_block, m] = undo * scale
+        if format.interleave:
+            width, parts = format.interleave, format.decoder.parts
+            values = tz.transpose(values.reshape(BLOCK_K // width, width // parts, parts), (0, 2, 1))
+        tiles = a.values.unchecked()[k_block].reshape(M // tile_m, BLOCK_K // tile_k, tile_m, tile_k)
+        index = m // tile_m, tz.span(0, BLOCK_K // tile_k), m % tile_m, tz.span(0, tile_k)
+        tiles[index] = values.reshape(BLOCK_K // tile_k, tile_k)
 
 
 @tz.kernel
-def _stage(x: Matrix, first: int, staged: Tokens, share: int, format: tz.Const[TokenFormat]) -> None:
-    count = staged.values.shape[1] // DEPTH
-    for token in range(tz.program_id(0) * share, min((tz.program_id(0) + 1) * share, count)):
-        stage_token(x, first + token, staged, token, format)
+def _pack_a_kernel(x: Matrix, m0: int, a: PackedA, mc: int, format: tz.Const[PackFormat]) -> None:
+    M = a.values.shape[1] // BLOCK_K
+    for m in range(tz.program_id(0) * mc, min((tz.program_id(0) + 1) * mc, M)):
+        pack_row(x, m0 + m, a, m, format)
 
 
 @tz.function
-def allocate_tokens(x: Matrix, count: Any, format: TokenFormat) -> Tokens:
-    if format.is_integral:
-        limit = _MAX_INTEGRAL_DEPTH
-        tz.require(
-            x.depth <= limit, f"K is {x.depth}; for int8 sums to fit 32 bits it should be at most {limit}"
-        )
-    blocks = tz.cdiv(x.depth, DEPTH)
-    has_factors = x.scheme is not None or format.dtype is tz.int16 or format.decoder.exponent != 0
-    factors = tz.workspace((blocks, count), tz.float32) if has_factors else None
-    sums = allocate_sums(x.depth, count, format.summed_run)
-    return Tokens(tz.workspace((blocks, count * DEPTH), format.dtype), factors, sums)
+def allocate_a(x: Matrix, M: tz.Index, format: PackFormat) -> PackedA:
+    """In a program: allocate room for M packed rows that have x's K and format."""
+    if format.is_integer:
+        limit = _MAX_INT8_K
+        tz.require(x.K <= limit, f"K is {x.K}; for int8 sums to fit 32 bits it should be at most {limit}")
+    blocks = tz.cdiv(x.K, BLOCK_K)
+    has_scales = x.scheme is not None or format.dtype is tz.int16 or format.decoder.exponent != 0
+    scales = tz.workspace((blocks, M), tz.float32) if has_scales else None
+    sums = allocate_sums(x.K, M, format.sum_group)
+    return PackedA(tz.workspace((blocks, M * BLOCK_K), format.dtype), scales, sums)
 
 
 @tz.function
-def stage_tokens(x: Matrix, first: Any, count: Any, staged: Tokens, format: TokenFormat) -> None:
-    share = tz.cdiv(_WORKGROUP_BLOCKS, staged.values.shape[0] + 1)
-    wanted = Tokens(staged.values.unchecked()[:, : count * DEPTH], *staged[1:])
-    _stage[tz.cdiv(count, share)](x, first, wanted, share, format)
+def pack_rows(x: Matrix, m0: tz.Index, M: tz.Index, a: PackedA, format: PackFormat) -> None:
+    """In a program: pack M rows of x, from row m0, into the start of `a`."""
+    mc = tz.cdiv(_BLOCKS_PER_WORKGROUP, a.values.shape[0] + 1)
+    used = PackedA(a.values.unchecked()[:, : M * BLOCK_K], *a[1:])
+    _pack_a_kernel[tz.cdiv(M, mc)](x, m0, used, mc, format)

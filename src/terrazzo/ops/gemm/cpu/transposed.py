@@ -1,38 +1,30 @@
-"""`x @ w` on CPUs. A workgroup owns DEPTH columns of the result, and decodes w a square panel at a time."""
+"""The backward GEMM `x @ w` on CPUs, for x of [M, N] and w of [N, K].
 
-from typing import Any
+A workgroup owns BLOCK_K columns of the result, and dequantises w into cache a square tile at a time.
+"""
 
 import terrazzo as tz
 from terrazzo.ops.decoders import code_values
-from terrazzo.ops.gemm.operands import DEPTH, Matrix
+from terrazzo.ops.gemm.cpu.microkernel import K_UNROLL, microkernel, register_tile
+from terrazzo.ops.gemm.operands import BLOCK_K, Matrix, Scale
 from terrazzo.ops.packing import PADDING, band_rows, packed_cell, rearrange, transpose_band, transposed_cell
 
-_PANEL_ROWS = 128
-_UNROLL = 4
-# So many values share an offset in every scheme that has them.
-_RUN = 16
-# A workgroup's tokens, their totals and the panel stay in L2.
-_WORKGROUP_TOKENS = 240
+# A workgroup's rows of x, its accumulators and the tile of w stay in L2.
+MC, BLOCK_N = 240, 128
+# Values are moved this many at a time. That many share an offset in every scheme that has offsets.
+_LANES = 16
 
 
 @tz.function
-def _register_block() -> tuple[int, int]:
-    """The tokens and the columns whose sums fill three quarters of the registers."""
-    return tz.target().registers * 3 // 8, 2 * band_rows()
-
-
-@tz.function
-def _band_codes(w: Matrix, band: Any, first_column: Any, columns: Any) -> Any:
-    """The rows of a band from this column on, in their ordinary order."""
-    lanes, start, dtype = band_rows(), first_column // w.codes_per_element(), w.data.dtype
+def _row_major_codes(w: Matrix, panel: tz.Index, k0: tz.Index, kc: tz.Index) -> tz.Tensor:
+    """A row-major view of a panel's codes from column k0. Packed weights are transposed back for it."""
+    lanes, start, dtype = band_rows(), k0 // w.codes_per_element(), w.data.dtype
     if w.packing is None:
-        return w.data[band * lanes :, start:]
-    codes, width = tz.private((lanes, DEPTH // w.codes_per_element()), dtype).unchecked(), 4 * lanes
-    for offset in range(0, tz.cdiv(columns // w.codes_per_element(), PADDING) * PADDING, width):
-        cells = [
-            w.data.unchecked()[band, tz.lanes((start + offset) * lanes + number * width, width)]
-            for number in range(lanes)
-        ]
+        return w.data[panel * lanes :, start:]
+    codes, width = tz.private((lanes, BLOCK_K // w.codes_per_element()), dtype).unchecked(), 4 * lanes
+    for offset in range(0, tz.cdiv(kc // w.codes_per_element(), PADDING) * PADDING, width):
+        first = (start + offset) * lanes
+        cells = [w.data.unchecked()[panel, tz.lanes(first + i * width, width)] for i in range(lanes)]
         words = [rearrange(cell, packed_cell(dtype), transposed_cell(dtype)) for cell in cells]
         for row, register in enumerate(transpose_band(words)):
             codes[row, tz.lanes(offset, width)] = register
@@ -40,75 +32,70 @@ def _band_codes(w: Matrix, band: Any, first_column: Any, columns: Any) -> Any:
 
 
 @tz.function
-def _decode_panel(w: Matrix, first_row: Any, rows: Any, first_column: Any, columns: Any, panel: Any) -> None:
-    lanes, per_element, strip = band_rows(), w.codes_per_element(), _register_block()[1]
-    for top in range(0, rows, lanes):
-        codes = _band_codes(w, (first_row + top) // lanes, first_column, columns)
-        for inner in range(min(lanes, rows - top)):
-            row = first_row + top + inner
-            for start in range(0, tz.cdiv(columns, strip) * strip, _RUN):
-                stored = codes[inner, tz.lanes(start // per_element, _RUN // per_element)]
-                values = code_values(stored, w.element()) * w.scales_along(row, first_column + start, _RUN)
-                if w.has_offset():
-                    values += w.offset_of(row, min(first_column + start, w.depth - 1) // w.group())
-                panel[top + inner, tz.lanes(start, _RUN)] = values
-    for row in range(rows, tz.cdiv(rows, _UNROLL) * _UNROLL):
-        panel[row, tz.lanes(0, DEPTH)] = 0
+def _load_scales(w: Matrix, n: tz.Index, k: tz.Index) -> Scale:
+    """Load the scales of _LANES values of row n from column k: a vector, or a scalar that they share."""
+    size = w.group_size()
+    scales = [w.scales(n, 1, min(k + i, w.K - 1) // size) for i in range(0, _LANES, size)]
+    return scales[0] if len(scales) == 1 else tz.vector([scales[i // size] for i in range(_LANES)])
 
 
 @tz.function
-def _add_products(totals: tz.Tensor, tokens: tz.Tensor, panel: tz.Tensor, rows: Any) -> None:
-    """The microkernel. A panel's products are summed apart, which keeps rounding errors small."""
-    (height, strip), lanes = _register_block(), band_rows()
-    places = [tz.lanes(start, lanes) for start in range(0, strip, lanes)]
-    sums = [[tz.splat(0, lanes, tz.float32)] * len(places)] * height
-    for first in range(0, rows, _UNROLL):
-        for row in [first + step for step in range(_UNROLL)]:
-            weights = [panel[row, place] for place in places]
-            sums = [
-                [tz.fma(tokens[token, row], each, total) for each, total in zip(weights, line, strict=True)]
-                for token, line in enumerate(sums)
-            ]
-    for token, line in enumerate(sums):
-        for place, total in zip(places, line, strict=True):
-            totals[token, place] += total
+def _dequantize(w: Matrix, n0: tz.Index, nc: tz.Index, k0: tz.Index, kc: tz.Index, b: tz.Tensor) -> None:
+    """Write w's nc x kc tile at (n0, k0) into `b` as float32, with zero rows up to a multiple of K_UNROLL."""
+    lanes, per_element, nr = band_rows(), w.codes_per_element(), register_tile()[1]
+    for top in range(0, nc, lanes):
+        codes = _row_major_codes(w, (n0 + top) // lanes, k0, kc)
+        for row in range(min(lanes, nc - top)):
+            n = n0 + top + row
+            for k in range(0, tz.cdiv(kc, nr) * nr, _LANES):
+                stored = codes[row, tz.lanes(k // per_element, _LANES // per_element)]
+                values = code_values(stored, w.element()) * _load_scales(w, n, k0 + k)
+                if w.has_offset():
+                    values += w.load_group(w.extra, n, 1, min(k0 + k, w.K - 1) // w.group_size())
+                b[top + row, tz.lanes(k, _LANES)] = values
+    for row in range(nc, tz.cdiv(nc, K_UNROLL) * K_UNROLL):
+        b[row, tz.lanes(0, BLOCK_K)] = 0
 
 
 @tz.kernel
-def _multiply_panels(x: tz.Tensor, w: Matrix, out: tz.Tensor, share: int) -> None:
-    first_column, first_token = tz.program_id(0) * DEPTH, tz.program_id(1) * share
-    columns, count = min(DEPTH, w.depth - first_column), min(share, x.shape[0] - first_token)
-    height, strip = _register_block()
-    # Rows are padded, so that a column of them spreads over the sets of the cache.
-    totals = tz.shared((_WORKGROUP_TOKENS, DEPTH + _RUN), tz.float32).unchecked()
-    tokens = tz.shared((_WORKGROUP_TOKENS, _PANEL_ROWS + _RUN), tz.float32).unchecked()
-    panel = tz.shared((_PANEL_ROWS, DEPTH + _RUN), tz.float32).unchecked()
-    padded = tz.cdiv(count, height) * height
-    for token in range(padded):
-        totals[token, tz.lanes(0, DEPTH)] = 0
+def _gemm_nn_kernel(x: tz.Tensor, w: Matrix, out: tz.Tensor, block_m: int) -> None:
+    k0, m0, (mr, nr) = tz.program_id(0) * BLOCK_K, tz.program_id(1) * block_m, register_tile()
+    kc, mc = min(BLOCK_K, w.K - k0), min(block_m, x.shape[0] - m0)
+    # Rows are padded, so that a column spreads over the sets of the cache.
+    c = tz.shared((MC, BLOCK_K + _LANES), tz.float32).unchecked()
+    a = tz.shared((MC, BLOCK_N + _LANES), tz.float32).unchecked()
+    b = tz.shared((BLOCK_N, BLOCK_K + _LANES), tz.float32).unchecked()
+    padded_mc = tz.cdiv(mc, mr) * mr
+    for m in range(padded_mc):
+        c[m, tz.lanes(0, BLOCK_K)] = 0
 
-    for first_row in range(0, w.rows, _PANEL_ROWS):
-        rows = min(_PANEL_ROWS, w.rows - first_row)
-        _decode_panel(w, first_row, rows, first_column, columns, panel)
-        for token in range(padded):
-            for start in range(0, rows, _RUN):
-                source = x[first_token + min(token, count - 1)]
-                tokens[token, tz.lanes(start, _RUN)] = source[tz.lanes(first_row + start, _RUN)]
-        for start in range(0, columns, strip):
-            for token in range(0, count, height):
-                _add_products(totals[token:, start:], tokens[token:], panel[:, start:], rows)
+    for n0 in range(0, w.rows, BLOCK_N):
+        nc = min(BLOCK_N, w.rows - n0)
+        _dequantize(w, n0, nc, k0, kc, b)
+        for m in range(padded_mc):
+            for n in range(0, nc, _LANES):
+                a[m, tz.lanes(n, _LANES)] = x[m0 + min(m, mc - 1)][tz.lanes(n0 + n, _LANES)]
+        # Each tile's products are summed apart, which keeps rounding errors small.
+        for k in range(0, kc, nr):
+            for m in range(0, mc, mr):
+                for i, total in enumerate(
+                    microkernel([tz.splat(0, nr, tz.float32)] * mr, a[m:], b[:, k:], nc)
+                ):
+                    c[m + i, tz.lanes(k, nr)] += total
 
-    for token in range(count):
-        for start in range(0, columns, _RUN):
-            out[first_token + token, tz.lanes(first_column + start, _RUN)] = totals[
-                token, tz.lanes(start, _RUN)
-            ]
+    for m in range(mc):
+        for k in range(0, kc, _LANES):
+            out[m0 + m, tz.lanes(k0 + k, _LANES)] = c[m, tz.lanes(k, _LANES)]
 
 
 @tz.function
-def multiply(x: tz.Tensor, w: Matrix, out: tz.Tensor) -> None:
-    count, across, height = x.shape[0], tz.cdiv(w.depth, DEPTH), _register_block()[0]
-    # Each further share of the tokens decodes w again, so there are only as many as keep the workers busy.
-    down = max(tz.cdiv(count, _WORKGROUP_TOKENS), tz.cdiv(2 * tz.num_workers(), across))
-    share = tz.cdiv(count, down * height) * height
-    _multiply_panels[across, tz.cdiv(count, share)](x, w, out, share)
+def gemm_nn(x: tz.Tensor, w: Matrix, out: tz.Tensor) -> None:
+    """Launch `out = x @ w`."""
+    M, k_tiles, mr = x.shape[0], tz.cdiv(w.K, BLOCK_K), register_tile()[0]
+    # Each further M tile dequantises w again, so there are only as many as keep the workers busy.
+    m_tiles = max(tz.cdiv(M, MC), tz.cdiv(2 * tz.num_workers(), k_tiles))
+    block_m = tz.cdiv(M, m_tiles * mr) * mr
+    _gemm_nn_kernel[k_tiles, tz.cdiv(M, block_m)](x, w, out, block_m)
+
+
+multiply = gemm_nn  # TEMPORARY

@@ -1,1 +1,1 @@
-"""The GEMM's GPU schedule, generic over each chip's atoms."""
+"""The GEMM on GPUs: one mainloop for every chip, generic over the chip's atoms."""

@@ -1,29 +1,34 @@
-"""The GEMM's configurations on each GPU. They are chosen from static figures; none has been timed."""
+"""The GEMM's tile configurations for each GPU. They are chosen from static figures; none has been timed."""
 
-from itertools import product
 from typing import NamedTuple
 
-from terrazzo.ops.gemm.operands import DEPTH
+import terrazzo as tz
+from terrazzo.ops.gemm.operands import BLOCK_K, Matrix
 
 
 class Config(NamedTuple):
-    """One kernel, for up to `max_tokens`. A workgroup computes `tokens` x `rows` of the output."""
+    """A kernel for M up to `max_m`, in which a workgroup computes a `block_m` x `block_n` output tile."""
 
-    max_tokens: int | None
-    tokens: int
-    rows: int
+    max_m: int | None
+    block_m: int
+    block_n: int
     threads: int
     stages: int
-    # K is split until there are about this many workgroups. 0 never splits.
-    workgroups: int = 0
-    # Along the tokens and the rows. Its workgroups share their loads.
+    # K is split until the grid has about this many workgroups. 0 turns split-K off.
+    split_k_workgroups: int = 0
+    # The workgroups of a cluster, along M and N. They multicast their loads.
     cluster: tuple[int, int] = (1, 1)
+    max_tokens, tokens, rows, workgroups = (property(lambda c, n=n: c[n]) for n in (0, 1, 2, 5))  # type: ignore  # TEMPORARY
 
 
-# The shared memory that operands wider than 8 bits may take.
-_KIBIBYTES = {"gfx942": 64, "gfx950": 160, "gfx1201": 64, "gfx1250": 320, "sm_90": 224}
-# For 8-bit operands.
-_TABLE = {
+# For a chip that has no row below. These fit 64 KiB of shared memory, and waves of 32 or 64.
+DEFAULT = (
+    Config(16, 16, 128, 256, 2, 96),
+    Config(256, 64, 128, 256, 1, 64),
+    Config(None, 128, 128, 256, 1),
+)
+# For 8-bit operands, from the smallest M up. A chip has at least three, and the last has no `max_m`.
+CONFIGS: dict[str, tuple[Config, ...]] = {
     "gfx942": (
         Config(16, 16, 128, 256, 2, 608),
         Config(1024, 64, 128, 256, 1, 608),
@@ -35,11 +40,7 @@ _TABLE = {
         Config(2048, 128, 128, 256, 2),
         Config(None, 256, 256, 512, 2),
     ),
-    "gfx1201": (
-        Config(16, 16, 128, 256, 2, 96),
-        Config(256, 64, 128, 256, 1, 64),
-        Config(None, 128, 128, 256, 1),
-    ),
+    "gfx1201": DEFAULT,
     "gfx1250": (
         Config(16, 16, 128, 128, 4, 1024),
         Config(512, 64, 128, 128, 4, 512),
@@ -51,30 +52,56 @@ _TABLE = {
         Config(None, 128, 64, 256, 3),
     ),
 }
+CONFIGS |= {(c, n, n, n): t if n == 1 else (*t[:2], t[-1]) for c, t in CONFIGS.items() for n in (1, 2)}  # type: ignore[misc]  # TEMPORARY
+_NO_LIMIT = 1 << 62
 
 
-def _fitted(
-    config: Config, kibibytes: int, token_bytes: int, weight_bytes: int, product_bytes: int
-) -> Config:
-    """Wider operands take more registers and shared memory, so their tiles are smaller."""
-    tokens, rows = min(config.tokens, 128 // product_bytes), min(config.rows, 256 // product_bytes)
+@tz.function
+def _shrink(config: Config, x: Matrix, w: Matrix, mma_bytes: int) -> Config:
+    """Shrink an 8-bit configuration's tile until wider operands fit the registers and shared memory."""
+    block_m, block_n = min(config.block_m, 128 // mma_bytes), min(config.block_n, 256 // mma_bytes)
     # Without a matrix instruction for float32, tz.dot takes a copy of both tiles.
-    copied = 4 if product_bytes == 4 else 0
-    token_size, row_size = (
-        config.stages * (DEPTH * each + 16) + DEPTH * copied for each in (token_bytes, weight_bytes)
-    )
-    while tokens * token_size + rows * row_size > kibibytes << 10 and rows > 16:
-        tokens, rows = (tokens // 2, rows) if tokens >= rows else (tokens, rows // 2)
-    return config._replace(tokens=tokens, rows=rows, threads=min(config.threads, 256))
+    copy_bytes = BLOCK_K * 4 if mma_bytes == 4 else 0
+    a_row, b_row = [config.stages * (BLOCK_K * each.data.dtype.itemsize + 16) + copy_bytes for each in (x, w)]
+    for _ in tz.unrolled((block_m * block_n).bit_length()):
+        if block_m * a_row + block_n * b_row > tz.target().shared_bytes and block_n > 16:
+            block_m, block_n = (block_m // 2, block_n) if block_m >= block_n else (block_m, block_n // 2)
+    return Config(config.max_m, block_m, block_n, min(config.threads, 256), *config[4:])
 
 
-# By the chip, and the bytes of an element: of the tokens, of the weights, and of both in the product.
-CONFIGS = {
-    (chip, *sizes): tuple(
-        configs
-        if sizes[2] == 1
-        else (_fitted(each, _KIBIBYTES[chip], *sizes) for each in (*configs[:2], configs[-1]))
-    )
-    for chip, configs in _TABLE.items()
-    for sizes in product((1, 2, 4), repeat=3)
-}
+@tz.function
+def fitted_configs(x: Matrix, w: Matrix, mma_bytes: int) -> tuple[Config, ...]:
+    """The target's configurations, fitted to the operands and to MMA inputs of `mma_bytes`."""
+    configs = CONFIGS.get(tz.target().name, DEFAULT)
+    if mma_bytes > 1:
+        configs = tuple(_shrink(each, x, w, mma_bytes) for each in (*configs[:2], configs[-1]))
+    # A scale for each row of w in each K block takes registers that the largest tiles need.
+    if w.scale_block() == (1, BLOCK_K):
+        return configs[0], Config(None, configs[1].block_m, configs[1].block_n, 256, *configs[1][4:])
+    return configs
+
+
+class GpuOverride(NamedTuple):
+    """An autotuning candidate: the chip's configuration number `tile`, for every M."""
+
+    tile: int
+    extra_stages: int = 0
+    # Multiplies `Config.split_k_workgroups`.
+    split_k_factor: int = 1
+
+    @tz.function
+    def apply(self, configs: tuple[Config, ...]) -> tuple[Config, ...]:
+        base = configs[min(self.tile, len(configs) - 1)]
+        stages, workgroups = base.stages + self.extra_stages, base.split_k_workgroups * self.split_k_factor
+        return (Config(base.max_m and _NO_LIMIT, *base[1:4], stages, workgroups, base.cluster),)
+
+    of = apply  # TEMPORARY
+
+
+def overrides_for(chip: str) -> list[GpuOverride]:
+    """The candidates that the autotuner tries on a chip."""
+    found = []
+    for tile, config in enumerate(CONFIGS.get(chip, DEFAULT)):
+        found += [GpuOverride(tile), GpuOverride(tile, extra_stages=1)]
+        found += [GpuOverride(tile, split_k_factor=each) for each in (0, 2) if config.split_k_workgroups]
+    return found

@@ -1,68 +1,70 @@
-"""`x @ w` on every GPU. A workgroup owns a tile of the result, and decodes w in registers."""
-
-from typing import Any
+"""The backward GEMM `x @ w` on GPUs, for x of [M, N] and w of [N, K]. It dequantises w in registers."""
 
 import terrazzo as tz
 from terrazzo.ops.decoders import code_values
-from terrazzo.ops.gemm.operands import DEPTH, Matrix
+from terrazzo.ops.gemm.operands import BLOCK_K, Matrix
 from terrazzo.ops.shuffling import SQUARE
 
-_TOKENS, _ROWS = 64, 32
-# Products are summed apart over this many rows, which keeps rounding errors small.
-_SUMMED_ROWS = 256
+BLOCK_M, BLOCK_N = 64, 32
+# Products are summed apart over this much of N, which keeps rounding errors small.
+_PROMOTION_INTERVAL = 256
 
 
 @tz.function
-def _codes(w: Matrix, first_row: Any, block: Any) -> Any:
-    width = DEPTH // w.codes_per_element()
+def _load_codes(w: Matrix, n0: tz.Index, k_block: tz.Index) -> tz.Tile:
+    """Load a row-major tile of w's codes, undoing any pre-shuffle."""
+    width = BLOCK_K // w.codes_per_element()
     if w.packing is None:
-        return w.data[tz.span(first_row, _ROWS), tz.span(block * width, width)]
-    bands = w.data[
-        tz.span(first_row // SQUARE, _ROWS // SQUARE), tz.span(block * width * SQUARE, width * SQUARE)
+        return w.data[tz.span(n0, BLOCK_N), tz.span(k_block * width, width)]
+    panels = w.data[
+        tz.span(n0 // SQUARE, BLOCK_N // SQUARE), tz.span(k_block * width * SQUARE, width * SQUARE)
     ]
-    squares = bands.reshape(_ROWS // SQUARE, width // SQUARE, SQUARE, SQUARE)
-    return tz.transpose(squares, (0, 2, 1, 3)).reshape(_ROWS, width)
+    squares = panels.reshape(BLOCK_N // SQUARE, width // SQUARE, SQUARE, SQUARE)
+    return tz.transpose(squares, (0, 2, 1, 3)).reshape(BLOCK_N, width)
 
 
 @tz.function
-def _by_group(w: Matrix, table: tz.Tensor, first_row: Any, block: Any) -> Any:
-    """Scales or offsets, as [rows, groups, 1]."""
-    (height, width), groups = w.scheme.block, DEPTH // w.group()  # type: ignore[union-attr]
-    rows = tz.span(first_row, _ROWS)
-    down = rows if height == 1 else rows * 0 if height is None else rows // height
-    return table[down, tz.span(0 if width is None else block * groups, groups)].to(tz.float32)[:, :, None]
+def _load_groups(w: Matrix, table: tz.Tensor, n0: tz.Index, k_block: tz.Index) -> tz.Tile:
+    """Load a tile's scales or offsets, as [BLOCK_N, groups, 1]."""
+    (height, width), groups, n = w.scale_block(), BLOCK_K // w.group_size(), tz.span(n0, BLOCK_N)
+    rows = n if height == 1 else n * 0 if height is None else n // height
+    return table[rows, tz.span(0 if width is None else k_block * groups, groups)].to(tz.float32)[:, :, None]
 
 
 @tz.function
-def _weights(w: Matrix, first_row: Any, block: Any) -> Any:
-    values = code_values(_codes(w, first_row, block), w.element())
+def _dequantize(w: Matrix, n0: tz.Index, k_block: tz.Index) -> tz.Tile:
+    values = code_values(_load_codes(w, n0, k_block), w.element())
     if w.scheme is None:
         return values
-    grouped = values.reshape(_ROWS, DEPTH // w.group(), w.group())
-    scales = _by_group(w, w.scale, first_row, block)
+    groups = values.reshape(BLOCK_N, BLOCK_K // w.group_size(), w.group_size())
+    scales = _load_groups(w, w.scale, n0, k_block)
     if w.has_tensor_scale():
-        scales *= w.tensor_scale_tile(first_row, _ROWS)[:, None, None]
-    grouped *= scales
+        scales *= w.tensor_scale_tile(n0, BLOCK_N)[:, None, None]
+    groups *= scales
     if w.has_offset():
-        grouped += _by_group(w, w.extra, first_row, block)
-    return grouped.reshape(_ROWS, DEPTH)
+        groups += _load_groups(w, w.extra, n0, k_block)
+    return groups.reshape(BLOCK_N, BLOCK_K)
 
 
 @tz.kernel
-def _multiply_tiles(x: tz.Tensor, w: Matrix, out: tz.Tensor) -> None:
-    tokens, block = tz.span(tz.program_id(0) * _TOKENS, _TOKENS), tz.program_id(1)
-    product = tz.bfloat16 if x.dtype is out.dtype is tz.bfloat16 else tz.float32
-    total = tz.zeros((_TOKENS, DEPTH))
-    for first in range(0, w.rows, _SUMMED_ROWS):
-        part = tz.zeros((_TOKENS, DEPTH))
-        for row in range(first, min(first + _SUMMED_ROWS, w.rows), _ROWS):
-            part = tz.dot(
-                x[tokens, tz.span(row, _ROWS)].to(product), _weights(w, row, block).to(product), part
+def gemm_nn_kernel(x: tz.Tensor, w: Matrix, out: tz.Tensor) -> None:
+    m, k_block = tz.span(tz.program_id(0) * BLOCK_M, BLOCK_M), tz.program_id(1)
+    dtype = tz.bfloat16 if x.dtype is out.dtype is tz.bfloat16 else tz.float32
+    acc = tz.zeros((BLOCK_M, BLOCK_K))
+    for start in range(0, w.rows, _PROMOTION_INTERVAL):
+        partial = tz.zeros((BLOCK_M, BLOCK_K))
+        for n0 in range(start, min(start + _PROMOTION_INTERVAL, w.rows), BLOCK_N):
+            partial = tz.dot(
+                x[m, tz.span(n0, BLOCK_N)].to(dtype), _dequantize(w, n0, k_block).to(dtype), partial
             )
-        total += part
-    out[tokens, tz.span(block * DEPTH, DEPTH)] = total
+        acc += partial
+    out[m, tz.span(k_block * BLOCK_K, BLOCK_K)] = acc
 
 
 @tz.function
-def multiply(x: tz.Tensor, w: Matrix, out: tz.Tensor) -> None:
-    _multiply_tiles[tz.cdiv(x.shape[0], _TOKENS), tz.cdiv(w.depth, DEPTH)](x, w, out)
+def gemm_nn(x: tz.Tensor, w: Matrix, out: tz.Tensor) -> None:
+    """Launch `out = x @ w`."""
+    gemm_nn_kernel[tz.cdiv(x.shape[0], BLOCK_M), tz.cdiv(w.K, BLOCK_K)](x, w, out)
+
+
+multiply = gemm_nn  # TEMPORARY

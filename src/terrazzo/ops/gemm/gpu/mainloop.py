@@ -1,0 +1,228 @@
+"""The GPU GEMM's mainloop: pipelined loads, conversion to the MMA's type, and promotion with block scales."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import terrazzo as tz
+from terrazzo.ops.decoders import code_values
+from terrazzo.ops.gemm.gpu.configs import Config, fitted_configs
+from terrazzo.ops.gemm.operands import BLOCK_K, Matrix, Scale
+from terrazzo.ops.shuffling import SQUARE
+
+_FP8 = (tz.float8_e4m3fn, tz.float8_e4m3fnuz)
+
+# One K block's scales and offsets. Each is a scalar, a tile, or None if none vary with K.
+_BlockScales: TypeAlias = tuple[tz.Value | Any, tz.Value | Any]
+
+
+@tz.function
+def _has_mx_atom(matrix: Matrix) -> bool:
+    """Whether the operand is in an MX format that a scaled matrix instruction takes as it is."""
+    atoms = [each for each in tz.target().atoms if isinstance(each, tz.MatrixAtom) and each.is_scaled]
+    is_mx = (
+        matrix.group_size() == 32 and matrix.scale.dtype is tz.float8_e8m0fnu and matrix.element().is_float
+    )
+    return is_mx and matrix.data.dtype in [each.operand_dtype for each in atoms]
+
+
+@tz.function
+def _exact_dtypes(matrix: Matrix) -> tuple[tz.DType, ...]:
+    """The float types that hold the operand's MMA inputs exactly: its codes, times any fine scales."""
+    if matrix.scheme is None:
+        return (matrix.data.dtype,)
+    if not matrix.has_fine_scales():
+        return tz.bfloat16, tz.float16
+    return (tz.bfloat16,) if matrix.scale.dtype.bits == 8 and not matrix.has_offset() else ()
+
+
+@tz.function
+def mma_dtype(x: Matrix, w: Matrix) -> tz.DType:
+    """The narrowest MMA input type that holds both operands exactly, up to a factor of 2."""
+    if _has_mx_atom(x) and _has_mx_atom(w) and x.data.dtype is w.data.dtype:
+        return x.data.dtype
+    if not (x.has_fine_scales() or w.has_fine_scales()):
+        has_fnuz_atom = tz.target().matrix_atom(tz.float8_e4m3fnuz).operand_dtype is tz.float8_e4m3fnuz
+        if has_fnuz_atom and x.element() in _FP8 and w.element() in _FP8:
+            return tz.float8_e4m3fnuz
+        if (x.is_rowwise_int8() and w.is_rowwise_int8()) or x.element() is w.element() is tz.float8_e4m3fn:
+            return x.element()
+    return (*[dtype for dtype in _exact_dtypes(x) if dtype in _exact_dtypes(w)], tz.float32)[0]
+
+
+@tz.function
+def configs_for(x: Matrix, w: Matrix) -> tuple[Config, ...]:
+    """The target's configurations for these operands, from the smallest M up."""
+    return fitted_configs(x, w, mma_dtype(x, w).itemsize)
+
+
+@tz.function
+def needs_fnuz(matrix: Matrix, dtype: tz.DType) -> bool:
+    """Whether the operand has to go through `to_fnuz` to reach an MMA of this type."""
+    return matrix.data.dtype is tz.float8_e4m3fn and dtype is tz.float8_e4m3fnuz
+
+
+@tz.function
+def to_fnuz(codes: tz.Vector) -> tz.Vector:
+    """Reinterpret 16 e4m3fn codes of one row as e4m3fnuz, in which the same bits are worth half.
+
+    e4m3fnuz's NaN is the code of -0, so zeros lose their sign. Any NaN moves to the first lane, from where
+    it reaches the same sums.
+    """
+    words: list[tz.Scalar] = []
+    carries = 0
+    for word in codes.bitcast(tz.uint32):
+        magnitude = word & 0x7F7F7F7F
+        # The first addition carries into a byte's top bit unless the byte is zero; the second, if it is NaN.
+        words = [*words, word & (magnitude + 0x7F7F7F7F) | magnitude]
+        carries |= magnitude + 0x01010101
+    first = tz.where(carries & 0x80808080 != 0, 0x80, words[0])
+    return tz.vector([first, *words[1:]]).bitcast(tz.float8_e4m3fnuz)
+
+
+class _OperandTile(NamedTuple):
+    """A workgroup's `size` rows of one operand. `is_aligned` says that `first` is a multiple of `size`."""
+
+    matrix: Matrix
+    first: tz.Index
+    size: int
+    is_aligned: bool
+
+    @tz.function
+    def feed(self, first_block: tz.Index, end_block: tz.Index, dtype: tz.DType, multicast: int) -> tz.Feed:
+        """Describe the copies of these rows into shared memory, for a range of K blocks."""
+        width, panel, layout = BLOCK_K // self.matrix.codes_per_element(), 1, None
+        if self.matrix.packing is not None:
+            panel, shape = SQUARE, ((SQUARE, self.size // SQUARE), (SQUARE, width // SQUARE))
+            layout = tz.Layout(shape, ((SQUARE, SQUARE * width), (1, SQUARE * SQUARE)))
+        source = self.matrix.data[
+            self.first // panel :, first_block * panel * width : end_block * panel * width
+        ]
+        convert = to_fnuz if needs_fnuz(self.matrix, dtype) else None
+        return tz.Feed(source, (self.size // panel, panel * width), layout, convert, multicast)
+
+    @tz.function
+    def _load_column(self, table: tz.Tensor, column: tz.Index) -> tz.Value:
+        """Load a scale or offset for each scale block of the tile, clamping rows past the end to the last."""
+        height = self.matrix.scale_block()[0]
+        if height is None:
+            return table.unchecked()[0, column]
+        rows: Any = self.first
+        if not self.is_aligned or height < self.size:
+            step = height if self.is_aligned else 1
+            rows += tz.span(0, self.size // step) * step
+        last: Any = self.matrix.rows - 1
+        return table.unchecked()[tz.minimum(rows.to(tz.uint32), last.to(tz.uint32)) // height, column]
+
+    @tz.function
+    def per_row(self, scales: tz.Value | None) -> Scale:
+        """Broadcast one scale for each scale block to one for each row."""
+        if scales is None:
+            return 1.0
+        if scales.shape in ((), (self.size,)):
+            return scales
+        return tz.broadcast_to(scales[:, None], (len(scales), self.size // len(scales))).reshape(self.size)
+
+    @tz.function
+    def load_scales(self, k_block: tz.Index) -> _BlockScales:
+        matrix = self.matrix
+        if matrix.scale_block()[1] is None:
+            return None, None
+        if matrix.has_fine_scales():
+            groups = BLOCK_K // matrix.group_size()
+            index = tz.span(self.first, self.size), tz.span(k_block * groups, groups)
+            return matrix.scale[index], matrix.extra[index] if matrix.has_offset() else None
+        scales = self._load_column(matrix.scale, k_block)
+        return scales, self._load_column(matrix.extra, k_block) if matrix.has_offset() else None
+
+    @tz.function
+    def _decode(self, stage: tz.Tensor, fine_scales: tz.Value, dtype: tz.DType) -> tz.Tile:
+        """Read a shared-memory stage as the MMA's type. Apply fine scales unless the MMA takes them."""
+        matrix, (rows, columns) = self.matrix, stage.shape
+        codes = (stage.view(dtype) if dtype.bits == 8 else stage)[tz.span(0, rows), tz.span(0, columns)]
+        if dtype.bits == 8:
+            return codes
+        if not matrix.has_fine_scales():
+            return code_values(codes, matrix.element(), dtype)
+        width = matrix.group_size()
+        groups = code_values(codes, matrix.element()).reshape(rows, BLOCK_K // width, width)
+        return (groups * fine_scales[:, :, None]).to(dtype).reshape(rows, BLOCK_K)
+
+    @tz.function
+    def mma_inputs(
+        self, stage: tz.Tensor, block_scales: _BlockScales, dtype: tz.DType, k_left: tz.Index
+    ) -> list[tuple[tz.Tile, tz.Value | None]]:
+        """Split a K block into (tile, row scales) pairs that add up to it. Offsets scale a tile of ones."""
+        (scales, offsets), width = block_scales, self.matrix.group_size()
+        tile, is_fine = self._decode(stage, scales, dtype), self.matrix.has_fine_scales()
+        if offsets is None:
+            return [(tile, None if is_fine else scales)]
+        if is_fine:  # the tile is float32, so it can take the offsets exactly
+            offsets = offsets[:, :, None].to(tz.float32)
+            groups = tile.reshape(self.size, BLOCK_K // width, width) + offsets
+            return [(tz.where(tz.span(0, BLOCK_K) < k_left, groups.reshape(self.size, BLOCK_K), 0.0), None)]
+        ones = (tz.zeros((self.size, 1)) + (tz.span(0, BLOCK_K) < k_left)).to(dtype)
+        return [(tile, scales), (ones, offsets)]
+
+    @tz.function
+    def epilogue_scales(self, dtype: tz.DType) -> tz.Tile:
+        """Each row's product of the scales that do not vary with K."""
+        matrix = self.matrix
+        scale: Scale = 2.0 if needs_fnuz(matrix, dtype) else 1.0
+        if matrix.scheme is not None and matrix.scheme.block[1] is None:
+            scale *= self.per_row(self._load_column(matrix.scale, 0))
+        if matrix.has_tensor_scale():
+            scale *= matrix.tensor_scale_tile(self.first, self.size)
+        return tz.full(self.size, 1.0) * scale
+
+
+@tz.function
+def _fold_scales(a: _BlockScales, b: _BlockScales) -> tuple[_BlockScales, _BlockScales]:
+    """Fold a scale that the whole B tile shares into A's scales, unless the MMA may take both as E8M0."""
+    if a[0] is None or b[0] is None or a[1] is not None or b[1] is not None:
+        return a, b
+    if b[0].shape or len(a[0].shape) > 1 or a[0].dtype is b[0].dtype is tz.float8_e8m0fnu:
+        return a, b
+    return (a[0] * b[0], None), (None, None)
+
+
+@tz.function
+def mainloop(
+    x: Matrix,
+    w: Matrix,
+    m0: tz.Index,
+    n0: tz.Index,
+    config: Config,
+    k_blocks: tuple[tz.Index, tz.Index] | None = None,
+    is_aligned: bool = True,
+) -> tz.Tile:
+    """Compute the float32 tile of `x @ w.T` at (m0, n0), over all of K or a range of K blocks.
+
+    Both operands have been through `align_rows`. `is_aligned` says that `n0` is a multiple of `block_n`.
+    """
+    first, end = k_blocks or (0, tz.cdiv(x.K, BLOCK_K))
+    a, b = _OperandTile(x, m0, config.block_m, False), _OperandTile(w, n0, config.block_n, is_aligned)
+    dtype = mma_dtype(x, w)
+    feeds = a.feed(first, end, dtype, multicast=1), b.feed(first, end, dtype, multicast=0)
+    pipeline = tz.Pipeline(*feeds, stages=config.stages, backwards=True)
+    acc = tz.zeros((config.block_m, config.block_n), tz.int32 if dtype is tz.int8 else tz.float32)
+    always_promotes = dtype.is_float and tz.target().truncates_sums
+    if first < end:
+        lowest, k_block = (end * 0 + first).to(tz.int32), (end - 1).to(tz.int32)
+        a_scales, b_scales = _fold_scales(a.load_scales(k_block), b.load_scales(k_block))
+        while k_block >= lowest:
+            a_stage, b_stage = pipeline.next()
+            k_left, k_block = x.K - k_block * BLOCK_K, k_block - 1
+            # Load the next step's scales. Loads return in order, so this step's would wait for the copies.
+            next_block: Any = max(k_block, 0)
+            next_scales = [each.load_scales(next_block.to(tz.uint32)) for each in (a, b)]
+            a_inputs = a.mma_inputs(a_stage, a_scales, dtype, k_left)
+            b_inputs = b.mma_inputs(b_stage, b_scales, dtype, k_left)
+            for a_tile, by_m in a_inputs:
+                for b_tile, by_n in b_inputs:
+                    if dtype.bits == 8 and x.has_fine_scales():
+                        acc = tz.dot_mx(a_tile, a_scales[0], b_tile.T, b_scales[0], acc)
+                    elif by_m is None and by_n is None and not always_promotes:
+                        acc = tz.dot(a_tile, b_tile.T, acc)
+                    else:  # promote with scales
+                        acc = tz.dot(a_tile, b_tile.T, acc, (a.per_row(by_m), b.per_row(by_n)))
+            a_scales, b_scales = _fold_scales(*next_scales)
+    return acc * a.epilogue_scales(dtype)[:, None] * b.epilogue_scales(dtype)
