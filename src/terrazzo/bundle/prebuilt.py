@@ -25,6 +25,8 @@ from typing import Any, cast
 from terrazzo.diagnostics import warn_once
 from terrazzo.formats.dtypes import DType
 from terrazzo.formats.schemes import REGROUPED, SCHEMES, Scheme
+from terrazzo.host import runtime
+from terrazzo.host.abi import ENTRY_SYMBOL
 from terrazzo.host.binder import (
     Constant,
     FlatSignature,
@@ -34,12 +36,10 @@ from terrazzo.host.binder import (
     field_names,
     is_traced_function,
 )
-from terrazzo.host.cores import allowed_cores, torch_openmp
 from terrazzo.host.devices import Device
-from terrazzo.host.programs import Code, Dispatcher, KernelDispatcher, ProgramDispatcher, Repeat
+from terrazzo.host.programs import Code, CpuCode, Dispatcher, KernelDispatcher, ProgramDispatcher, Repeat
 from terrazzo.host.provider import Provider, current_target, install, provider
 from terrazzo.host.tensors import Signature, adopt
-from terrazzo.ir.spec import ERRORS
 
 _BACKENDS = {"nvidia": 1, "amd": 2}  # terrazzo_backend
 _PLATFORMS = {"linux": ("linux", "so"), "darwin": ("macos", "dylib")}
@@ -166,6 +166,11 @@ def _c_device(device: Device | None) -> Any:
     return byref(_CDevice(_BACKENDS[device.vendor], device.ordinal, stream, _allocate, held))
 
 
+def _check(status: int) -> None:
+    if status:
+        raise runtime.last_error(status)
+
+
 class Bundle(Provider):
     """A bundle's index and library. A machine that it was not built for is refused at the first call."""
 
@@ -180,10 +185,8 @@ class Bundle(Provider):
         path = folder / "lib" / self._platform / f"lib{self._name}.{suffix}"
         self._library = ctypes.CDLL(str(path)) if path.is_file() else None
         if self._library is not None:
+            runtime.use_library(self._library)
             self._handle = self._fetch(c_void_p, "open", bytes(folder))
-            openmp = torch_openmp()
-            borrowed = [openmp and openmp[name] for name in ("GOMP_parallel", "omp_get_max_threads")]
-            self.function("share_threads")(allowed_cores(), *borrowed)
             atexit.register(self._report_last_failures)
 
     def function(self, name: str) -> Any:
@@ -192,15 +195,9 @@ class Bundle(Provider):
             raise RuntimeError(f"the bundle has no code for {self._platform}. It was built for: {built}")
         return getattr(self._library, f"{self._name}_{name}")
 
-    def check(self, status: int) -> None:
-        if status:
-            read = self.function("error")
-            read.restype = c_char_p
-            raise (*ERRORS, RuntimeError)[status - 1](read().decode(errors="replace"))
-
     def _fetch(self, kind: Any, name: str, *arguments: Any) -> Any:
         result = kind()
-        self.check(self.function(name)(*arguments, byref(result)))
+        _check(self.function(name)(*arguments, byref(result)))
         return result
 
     def target(self, device: Device | None) -> SimpleNamespace:
@@ -214,7 +211,8 @@ class Bundle(Provider):
     def load(self, entry: _Entry, kinds: Mapping[str, Kind], key: str, device: Device | None) -> Code:
         """The variant named `key`, or else one that can run on contiguous copies of some inputs."""
         flavour = self.target(device).flavour
-        writes = {each[2]: each[4].split() for each in self._variants if each[:2] == [flavour, entry.kernel]}
+        listed = {each[2]: each for each in self._variants if each[:2] == [flavour, entry.kernel]}
+        writes = {built: each[4].split() for built, each in listed.items()}
         copies = {built: inputs_to_copy(key, built, written) for built, written in writes.items()}
         usable = [(len(names), built, names) for built, names in copies.items() if names is not None]
         if not usable:
@@ -223,7 +221,12 @@ class Bundle(Provider):
         handle = self._fetch(
             c_void_p, "find", self._handle, entry.kernel.encode(), built.encode(), _c_device(device)
         )
-        code = _Variant(entry.__name__, kinds, writes[built], self, handle)
+        code: Code
+        if device is None:  # the library has just opened this file
+            program = ctypes.CDLL(str(self._folder / listed[built][3]))[ENTRY_SYMBOL]
+            code = CpuCode(entry.__name__, kinds, writes[built], ctypes.cast(program, c_void_p).value or 0)
+        else:
+            code = _GpuCode(entry.__name__, kinds, writes[built], self, handle)
         if not copied:
             return code
         warn_once(
@@ -235,9 +238,7 @@ class Bundle(Provider):
 
     def synchronize(self) -> None:
         for device in filter(None, list(self._targets)):
-            self.check(
-                self.function("synchronize")(byref(_CDevice(_BACKENDS[device.vendor], device.ordinal)))
-            )
+            _check(self.function("synchronize")(byref(_CDevice(_BACKENDS[device.vendor], device.ordinal))))
 
     def _report_last_failures(self) -> None:
         try:
@@ -247,16 +248,9 @@ class Bundle(Provider):
                 f"{self._name}: a GPU failed, and no call was left to raise it in: {error}", file=sys.stderr
             )
 
-    def set_num_threads(self, n: int) -> None:  # TEMPORARY
-        self.check(self.function("set_num_threads")(max(-1 << 31, min(n, (1 << 31) - 1))))
 
-    def get_num_threads(self) -> int:  # TEMPORARY
-        self.check(not (count := int(self.function("get_num_threads")())))
-        return count
-
-
-class _Variant(Code):
-    """A variant that the bundle's library has loaded for one device."""
+class _GpuCode(Code):
+    """A variant that the bundle's library has loaded for one GPU, and runs on PyTorch's current stream."""
 
     def __init__(
         self, name: str, kinds: Mapping[str, Kind], written: Collection[str], bundle: Bundle, handle: c_void_p
@@ -266,18 +260,17 @@ class _Variant(Code):
         self._run = partial(bundle.function("run"), handle)
 
     def run(self, *slots: Any, tensors: object = None) -> None:
-        self._bundle.check(self._run(self.pack(slots), _c_device(self._device)))
+        _check(self._run(self.pack(slots), _c_device(self._device)))
 
     def repeater(self, slots: Sequence[Any], address_slots: Sequence[int]) -> Repeat:
         words = (self._handle.value, len(slots), len(address_slots), *address_slots)
         call = partial(
             self._bundle.function("repeat"), struct.pack(f"={len(words)}Q", *words) + self.pack(slots)
         )
-        pack, device, check = struct.Struct(f"={len(address_slots)}Q").pack, self._device, self._bundle.check
+        pack, device = struct.Struct(f"={len(address_slots)}Q").pack, self._device
 
         def repeat(addresses: tuple[int, ...], tensors: object) -> None:
-            if status := call(pack(*addresses), device and _c_device(device)):
-                check(status)
+            _check(call(pack(*addresses), _c_device(device)))
 
         return repeat
 
@@ -346,13 +339,3 @@ def target(device: Any = "cpu") -> str:
 
     tensor, library = adopt(torch.empty(0, device=device), "device")
     return str(current_target(library.read(tensor, "device")[0].device).flavour)
-
-
-def set_num_threads(n: int) -> None:  # TEMPORARY
-    if type(n) is not int:
-        raise TypeError(f"n is {n!r:.80}; it should be an integer")
-    provider().set_num_threads(n)
-
-
-def get_num_threads() -> int:  # TEMPORARY
-    return provider().get_num_threads()

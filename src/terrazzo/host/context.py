@@ -3,7 +3,7 @@ import ctypes
 from typing import Any
 
 from terrazzo.host import abi, runtime
-from terrazzo.host.scopes import PLAIN, current_scope, is_diverted, observers
+from terrazzo.host.scopes import current_scope
 
 _api = runtime.Functions(init_context=(None, ctypes.c_void_p, ctypes.c_void_p))
 
@@ -25,16 +25,4 @@ _scope = current_scope.get
 
 
 def call_in_context(program: Any, arguments: tuple[object, ...], tensors: object = None) -> None:
-    if (observers or _scope() is not PLAIN) and is_diverted():
-        program.__self__.divert(arguments, tensors)
-        return
-    try:
-        context = idle_contexts.pop()
-    except IndexError:
-        context = HostContext()
-    try:
-        status = program(context.address, *arguments)
-        if status:
-            raise context.error(status)
-    finally:
-        idle_contexts.append(context)
+    program(arguments, tensors)

@@ -11,10 +11,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from terrazzo.host import binder
+from terrazzo.host import binder, runtime, threads
 from terrazzo.host.binder import FlatSignature, Kind, Parameter
 from terrazzo.host.provider import chosen_target
 from terrazzo.host.regions import Region
+from terrazzo.host.scopes import PLAIN, current_scope, is_diverted, observers
 from terrazzo.host.tensors import Signature, count_change, is_numpy, libraries, region_of
 from terrazzo.interrupts import assigned, safe_contextmanager
 
@@ -89,20 +90,45 @@ class Code:
         raise NotImplementedError
 
     def repeater(self, slots: Sequence[Any], address_slots: Sequence[int]) -> Repeat:
-        """A call with these slots that takes new values for `address_slots`. Subclasses do it natively."""
-        return lambda addresses, tensors: self.run(*patched(slots, address_slots, addresses), tensors=tensors)
+        """A call with these slots that takes new values for `address_slots`."""
 
-    def with_other_addresses(self, slots: Any, order: Any = None) -> Any:  # TEMPORARY
-        at = list(self.address_slots.values())
-        return self.repeater(slots, at if order is None else [at[n] for n in order])
+        def repeat(addresses: tuple[int, ...], tensors: object) -> None:
+            patched = list(slots)
+            for at, address in zip(address_slots, addresses, strict=True):
+                patched[at] = address
+            self.run(*patched, tensors=tensors)
+
+        return repeat
+
+    def with_other_addresses(self, slots: Sequence[Any], order: Sequence[int] | None = None) -> Repeat:
+        """`repeater`, with the tensors numbered in the order of the slots. By default all come in turn."""
+        in_turn = list(self.address_slots.values())
+        return self.repeater(slots, in_turn if order is None else [in_turn[n] for n in order])
 
 
-def patched(slots: Sequence[Any], address_slots: Sequence[int], addresses: Sequence[int]) -> list[Any]:
-    """A copy of `slots` with other addresses."""
-    result = list(slots)
-    for at, address in zip(address_slots, addresses, strict=True):
-        result[at] = address
-    return result
+class CpuCode(Code):
+    """A program in this process whose kernels run on the thread pool. `address` is that of its entry."""
+
+    def __init__(self, name: str, kinds: Mapping[str, Kind], written: Collection[str], address: int) -> None:
+        super().__init__(name, kinds, written)
+        self.address = address
+        runtime.program_names[address] = name
+        threads.refresh_pool()
+
+    def run(self, *slots: Any, tensors: object = None) -> None:
+        runtime.run_on_cpu(self.address, self.pack(slots))
+
+    def repeater(self, slots: Sequence[Any], address_slots: Sequence[int]) -> Repeat:
+        call, scope = runtime.fastcall(self.address, self.pack(slots), address_slots), current_scope.get
+        through_run = super().repeater(slots, address_slots)
+
+        def repeat(addresses: tuple[int, ...], tensors: object) -> None:
+            if (observers or scope() is not PLAIN) and is_diverted():
+                through_run(addresses, tensors)
+            elif status := call(*addresses):
+                raise runtime.last_error(status)
+
+        return repeat
 
 
 @dataclass(eq=False, slots=True)

@@ -40,8 +40,8 @@ from terrazzo.bundle.store.manifest import (
     files_of,
     sha256,
 )
+from terrazzo.host import cache
 from terrazzo.ops import decoders, packing, shuffling
-from terrazzo.runtime.jit import cache
 from terrazzo.runtime.jit.dependencies import Dependencies
 from terrazzo.runtime.jit.entry_points import JitFunction
 from terrazzo.targets.registry import CHIPS

@@ -18,7 +18,7 @@ from terrazzo.bundle.builder.targets import TARGETS
 from terrazzo.bundle.builder.test_run import Draft, TestRun
 from terrazzo.bundle.builder.variants import VerificationError
 from terrazzo.bundle.store import manifest
-from terrazzo.runtime.jit import cache
+from terrazzo.host import cache
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 

@@ -31,8 +31,8 @@ _DRAFT = "terrazzo_draft"
 Case = Callable[[ModuleType], object]
 # What every bundle exports, and from which module.
 _ALWAYS = {
-    "get_num_threads": PREBUILT,
-    "set_num_threads": PREBUILT,
+    "get_num_threads": "terrazzo.host.threads",
+    "set_num_threads": "terrazzo.host.threads",
     "synchronize": "terrazzo.host.provider",
     "target": PREBUILT,
 }
@@ -71,13 +71,7 @@ class Project:
         ]
         self.tests = _tests_in(self._import(recipe.tests), recipe.tests) if recipe.tests else {}
         self.slicer = Slicer(self.owns, _kernel_name)
-        for name, module in [
-            *self.exports.items(),
-            ("open_bundle", PREBUILT),
-            ("Program", PREBUILT),
-            ("use_target", "terrazzo.host.provider"),
-            ("install", "terrazzo.host.provider"),
-        ]:
+        for name, module in self.exports.items():
             self.slicer.take(module, name)
         self.slicer.take_registrations(modules)
         self.declared = [

@@ -21,9 +21,8 @@ from terrazzo.bundle.builder.variants import CompiledVariant, VerificationError
 from terrazzo.bundle.prebuilt import variant_key
 from terrazzo.bundle.slicer.slicing import slice_name
 from terrazzo.formats.dtypes import DType, _named
-from terrazzo.host import threads
+from terrazzo.host import runtime, threads
 from terrazzo.host.binder import is_traced_function
-from terrazzo.host.context import call_in_context
 from terrazzo.host.programs import Code
 from terrazzo.host.provider import Provider
 from terrazzo.host.regions import Region
@@ -49,9 +48,8 @@ class Draft:
     def __init__(self, package: ModuleType, originals: Mapping[str, str], scratch: Path) -> None:
         self.package, self.scratch, self.linker = package, scratch, Linker(scratch / "linker")
         self._originals = {f"{package.__name__}._python.{name}": module for name, module in originals.items()}
-        self.provider = importlib.import_module(
-            f"{package.__name__}._python.{slice_name(Provider.__module__)}"
-        )
+        self.provider = importlib.import_module(f"{package.__name__}._python.host.provider")
+        importlib.import_module(f"{package.__name__}._python.host.runtime").use_library(runtime.library())
 
     def original(self, value: Any) -> Any:
         """Terrazzo's or the project's own form of a constant, or of an argument's kind."""
@@ -131,12 +129,6 @@ class TestRun(Provider):
             raise ValueError(f"the constants of {program.kernel} cannot be named in a bundle: {key}")
         return _Code(self.compile(program.kernel, request), self._draft.scratch)
 
-    def set_num_threads(self, n: int) -> None:  # TEMPORARY
-        threads.set_num_threads(n)
-
-    def get_num_threads(self) -> int:  # TEMPORARY
-        return threads.get_num_threads()
-
 
 class _Watched:
     """A device that notes which kernels are launched: a program may choose among them by its sizes."""
@@ -179,7 +171,7 @@ class _Code(Code):
     def run(self, *slots: Any, tensors: object = None) -> None:
         variant, packed = self._variant, self.pack(slots)
         if self._device is None:
-            call_in_context(self._entry, (packed,))
+            runtime.run_on_cpu(self._entry, packed)
         else:
             device, regions = _Watched(self._device, variant), partial(self.regions, slots)
             DeviceCall(device, variant.kernels, regions, variant.host_writes).run(self._entry, packed)
@@ -193,8 +185,8 @@ def _opened(code: bytes, scratch: Path) -> ctypes.CDLL:
 
 
 def _shown(error: Exception) -> str:
-    """With the frames of the test and the project, and none of Terrazzo's."""
-    ours = str(Path(__file__).parents[2]), slice_name("terrazzo.")
+    """A traceback with the frames of the test and the project, and none of Terrazzo's."""
+    ours = str(Path(__file__).parents[2]), slice_name("terrazzo."), "/_python/host/", "/_python/bundle/"
     frames = [
         each
         for each in traceback.extract_tb(error.__traceback__)

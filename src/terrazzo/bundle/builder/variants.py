@@ -13,15 +13,15 @@ from terrazzo.bundle.builder.linking import Linker
 from terrazzo.bundle.builder.targets import Flavour
 from terrazzo.bundle.store import manifest
 from terrazzo.bundle.store.manifest import UNVERIFIED, sha256
+from terrazzo.host import cache
+from terrazzo.host.runtime import default_float_mode
 from terrazzo.ir.effects import global_accesses, written_parameters
 from terrazzo.ir.nodes import Function
 from terrazzo.ir.printer import print_function
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.passes import lower_to_threads
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel, Outline
-from terrazzo.runtime.jit import cache
 from terrazzo.runtime.jit.compile_key import CompileKey
-from terrazzo.runtime.jit.float_mode import default_float_mode
 from terrazzo.targets.cpu.lowering import emit_module
 from terrazzo.targets.cpu.offload import emit_offloaded
 from terrazzo.verify.binaries import check_hazards

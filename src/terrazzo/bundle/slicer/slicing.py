@@ -1,8 +1,8 @@
-"""A bundle's Python is the project's and Terrazzo's own: the top-level definitions that its functions reach.
+"""Assembles a bundle's Python from the project's and Terrazzo's own, so that checks are written once.
 
-The project's statements that register something with those are kept too; `registrations` finds them.
-Kernels and programs become launchers of what was built, traced code is left out, and `stand_ins` replaces
-what needs NumPy or the compiler. So an operator's checks are written once, and are the same everywhere.
+`host` and what it imports are copied whole. Every other module gives a *slice*: the top-level definitions
+that the bundle's exports reach, and the project's statements that register something with those. Kernels and
+programs become dispatchers of prebuilt variants. Traced code and bodies of `if can_compile():` are left out.
 """
 
 from __future__ import annotations
@@ -10,10 +10,12 @@ from __future__ import annotations
 import ast
 import copy
 import importlib
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -33,6 +35,9 @@ from terrazzo.runtime.tuning import TunedKernel, TunedProgram
 
 PREBUILT = "terrazzo.bundle.prebuilt"
 _PRESENT = {*sys.stdlib_module_names, "torch"}
+# Copied whole, below `terrazzo`. A bundle's library is built already, so it needs no compiler and no cache.
+_COPIED = ("host", "formats", "diagnostics", "interrupts", "bundle.prebuilt")
+_NOT_COPIED = ("host.build", "host.cache")
 _HEADING = "# Written by `terrazzo build`, from {}.\nfrom __future__ import annotations\n"
 _our_statements = cache(Statements)
 
@@ -41,13 +46,33 @@ def _is_ours(module: str) -> bool:
     return module.partition(".")[0] == "terrazzo"
 
 
+@cache
+def _copied_files() -> dict[str, Path]:
+    """The source file of each module that is copied whole."""
+    root, found = Path(__file__).parents[2], {}
+    for name in _COPIED:
+        path = root.joinpath(*name.split("."))
+        for file in sorted(path.glob("*.py")) or [path.with_suffix(".py")]:
+            module = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+            if module not in _NOT_COPIED:
+                found[f"terrazzo.{module}"] = file
+    return found
+
+
+def _copies() -> Iterator[tuple[str, str]]:
+    """The path and text of each copy. Only its imports change: a bundle's package can have any name."""
+    root = Path(__file__).parents[2]
+    for file in _copied_files().values():
+        path = file.relative_to(root)
+        text = re.sub(r"(?m)^( *from )terrazzo\.", r"\1" + "." * len(path.parts), file.read_text("utf-8"))
+        yield path.as_posix(), text
+
+
 def slice_name(module: str) -> str:
     """The module's name in the bundle's package `_python`."""
-    return (
-        module.replace(".", "__")
-        if _is_ours(module) or module == "numpy"
-        else f"project__{module.replace('.', '__')}"
-    )
+    if module in _copied_files():
+        return module.removeprefix("terrazzo.")
+    return ("" if _is_ours(module) or module == "numpy" else "project__") + module.replace(".", "__")
 
 
 @dataclass
@@ -74,18 +99,19 @@ class Slicer:
         # Python runs a package before its modules, and circular imports depend on that.
         packages = [module for module in sorted(self._slices) if hasattr(sys.modules[module], "__path__")]
         texts = {"__init__.py": "".join(f"from . import {slice_name(each)}\n" for each in packages)}
+        texts |= {"bundle/__init__.py": "", **dict(_copies())}
         for module, each in sorted(self._slices.items()):
             parts = [text for _, text in sorted(each.parts.items())]
             texts[f"{slice_name(module)}.py"] = "\n".join([_HEADING.format(module), *parts, ""])
         return {name: text.encode() for name, text in texts.items()}
 
     def modules(self) -> dict[str, str]:
-        """The original of each slice."""
-        return {slice_name(module): module for module in self._slices}
+        """The original of each module in `_python`."""
+        return {slice_name(module): module for module in (*self._slices, *_copied_files())}
 
     def take(self, module: str, name: str) -> None:
         """Adds a module's global, and all that it needs."""
-        if (module, name) not in self._taken:
+        if (module, name) not in self._taken and module not in _copied_files():
             self._taken.add((module, name))
             self._trail.append((module, name))
             self._take(self._slice_of(module), module, name)
@@ -109,7 +135,7 @@ class Slicer:
             self._keep_order_of_imports(self._slices[module])
 
     def _try_registration(self, module: str, place: int, registration: Registration) -> None:
-        """One that cannot be shipped may well be for something that the bundle never does."""
+        """Add a registration, or only warn: it may well be for something that the bundle never does."""
         parts = {name: _Slice(each.statements, dict(each.parts)) for name, each in self._slices.items()}
         before = parts, set(self._taken), set(self._subjects), dict(self.programs)
         statements = self._slice_of(module).statements
@@ -134,7 +160,7 @@ class Slicer:
         parts, name = self._slices[module].parts, getattr(node, "name", "")
         value = vars(statements.module).get(name)
         if isinstance(node, ast.FunctionDef) and isinstance(value, Function | TunedKernel | TunedProgram):
-            # The launcher stands for the innermost decorator, and the others are applied to it.
+            # The dispatcher stands for the innermost decorator, and the others are applied to it.
             self.take(module, name)
             outer = [f"({ast.unparse(each)})({name})" for each in reversed(node.decorator_list[:-1])]
             parts[place, f"{name} decorated"] = text = "\n".join(outer)
@@ -180,7 +206,7 @@ class Slicer:
                 "@tz.autotune times code where it runs; ship the kernel with the chosen constants"
             )
         if isinstance(value, Function) and not imports:
-            target.parts[statements.all.index(nodes[-1]), name] = self._launcher_text(module, name, value)
+            target.parts[statements.all.index(nodes[-1]), name] = self._dispatcher_text(module, name, value)
             return
         if not nodes and isinstance(value, ModuleType):  # a package's submodule
             target.parts[-1, name] = self._import_text(module, name, value.__name__, None)
@@ -218,13 +244,6 @@ class Slicer:
         return f"\n{text}\n" if isinstance(node, ast.FunctionDef | ast.ClassDef) else text
 
     def _take_reads(self, module: str, text: str, local_modules: dict[str, Any]) -> None:
-        local_modules = {
-            k: v
-            for k, v in local_modules.items()
-            if not (
-                module.startswith("terrazzo.host.") and getattr(v, "__name__", "") in ("numpy", "ml_dtypes")
-            )
-        }
         namespace, names = vars(sys.modules[module]), global_names(text)
         if "globals" in names:
             names |= set(self._slices[module].statements.defining)  # type: ignore[union-attr]
@@ -248,17 +267,7 @@ class Slicer:
     def _imports_text(self, statements: Statements, node: Import, only: str | None = None) -> str:
         lines = []
         for alias, (name, origin, attribute) in zip(node.names, statements.imported(node), strict=True):
-            if (
-                only in (None, name)
-                and origin.partition(".")[0]
-                in _PRESENT
-                | (
-                    {"numpy", "ml_dtypes"}
-                    if statements.module.__name__.startswith("terrazzo.host.")
-                    else set()
-                )
-                and not self._is_project(origin)
-            ):
+            if only in (None, name) and origin.partition(".")[0] in _PRESENT and not self._is_project(origin):
                 single = copy.copy(node)
                 single.names = [alias]
                 lines.append(ast.unparse(single))
@@ -275,6 +284,9 @@ class Slicer:
             if value.__name__.partition(".")[0] in _PRESENT:
                 return f"import {value.__name__} as {name}"
             return self._import_text(module, name, value.__name__, None)
+        if attribute is None and origin in _copied_files():
+            package, _, last = slice_name(origin).rpartition(".")
+            return f"from .{package} import {last} as {name}"
         if attribute is None:
             self._slice_of(origin)
             return f"from . import {slice_name(origin)} as {name}"
@@ -283,7 +295,7 @@ class Slicer:
         self.take(origin, attribute)
         return f"from .{slice_name(origin)} import {attribute}{'' if attribute == name else f' as {name}'}"
 
-    def _launcher_text(self, module: str, name: str, function: Function) -> str:
+    def _dispatcher_text(self, module: str, name: str, function: Function) -> str:
         def need(origin: str, attribute: str) -> str:
             text = self._import_text(module, f"_tz_{attribute}", origin, attribute)
             self._slices[module].parts[-1, f"_tz_{attribute}"] = text
@@ -304,9 +316,9 @@ class Slicer:
             f"lambda {ast.unparse(arguments)}: ({''.join(f'{each.name}, ' for each in function.parameters)})"
         )
         self._take_reads(module, binder, {})
-        launcher = need(PREBUILT, function.kind.title())
+        dispatcher = need(PREBUILT, function.kind.title())
         return (
-            f"\n{name} = {launcher}({module!r}, {name!r}, {kernel!r}, [{declared}\n], {flat!r}, {binder})\n"
+            f"\n{name} = {dispatcher}({module!r}, {name!r}, {kernel!r}, [{declared}\n], {flat!r}, {binder})\n"
         )
 
 
@@ -315,7 +327,7 @@ def _is_dunder(name: str) -> bool:
 
 
 def _imported(module: str, attribute: str | None) -> Any:
-    """None if it is not installed, as an optional import may not be."""
+    """The object that an import binds, or None if it is an optional import that is not installed."""
     try:
         found = __import__(module, fromlist=[attribute or "__name__"])
     except ImportError:

@@ -10,6 +10,7 @@ from typing import Any
 from terrazzo.formats.dtypes import float64
 from terrazzo.host.binder import Constant, Kind, device_of, slot_formats
 from terrazzo.host.devices import Device
+from terrazzo.host.runtime import default_float_mode
 from terrazzo.host.tensors import Signature, signature_of
 from terrazzo.ir.effects import global_accesses
 from terrazzo.ir.nodes import Function
@@ -23,7 +24,6 @@ from terrazzo.lang.ops.views import Tensor
 from terrazzo.layout import Layout
 from terrazzo.passes import lower_to_threads
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel, Outline
-from terrazzo.runtime.jit.float_mode import default_float_mode
 from terrazzo.targets.cpu.host import host_target
 
 _SCALARS = {int: Slot(INDEX), bool: Slot(BOOL), float: Slot(Type(float64), weak=True)}

@@ -9,12 +9,10 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from terrazzo.host import threads
-from terrazzo.host.context import call_in_context
+from terrazzo.host import cache
 from terrazzo.host.devices import Device as Place
-from terrazzo.host.fastcall import repeater
-from terrazzo.host.programs import Code, Repeat, patched, still_hold
-from terrazzo.host.runtime import program_names, run_on_cpu
+from terrazzo.host.programs import Code, CpuCode, Repeat, still_hold
+from terrazzo.host.runtime import default_float_mode, run_on_cpu
 from terrazzo.host.scopes import current_scope, is_diverted
 from terrazzo.host.tensors import owners_of, plain_tensors, versioned
 from terrazzo.ir.effects import global_accesses, written_parameters
@@ -23,10 +21,9 @@ from terrazzo.passes import lower_to_threads
 from terrazzo.runtime.device_context import DeviceCall
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel, Outline
 from terrazzo.runtime.devices import Device, OnDevice, chosen_device, chosen_target, use_target
-from terrazzo.runtime.jit import cache, loader
+from terrazzo.runtime.jit import loader
 from terrazzo.runtime.jit.compile_key import CompileKey, Request
 from terrazzo.runtime.jit.dependencies import Dependencies
-from terrazzo.runtime.jit.float_mode import default_float_mode
 from terrazzo.targets.cpu.abi import ENTRY_SYMBOL
 from terrazzo.targets.cpu.host import check_runnable, host_target
 from terrazzo.targets.cpu.lowering import emit_module
@@ -70,7 +67,7 @@ def _chosen_device() -> AbstractContextManager[Device]:
     return nullcontext(device)
 
 
-class Specialization(Code):
+class Specialization(CpuCode):
     """Native code, valid for as long as its `guards` hold."""
 
     @default_float_mode()
@@ -94,10 +91,8 @@ class Specialization(Code):
                 cache.write("index", self._index_key, json.dumps(entry).encode())
         slots = request.slots()
         written = {slots[number][0] for number in entry["written"]}
-        super().__init__(request.function.python.__name__, request.kinds, written)
-        self.address, self._entry, self._indexed = addresses[0], _ENTRY(addresses[0]), entry
-        program_names[self.address] = self.name
-        threads.refresh_pool()
+        super().__init__(request.function.python.__name__, request.kinds, written, addresses[0])
+        self._entry, self._indexed = _ENTRY(addresses[0]), entry
 
     def _emit(self, program: Function, entry: dict[str, Any]) -> str:
         """The LLVM module. What else a later process needs of the IR goes into the index's entry."""
@@ -132,24 +127,6 @@ class Specialization(Code):
 
         regions = partial(self.regions, slots)
         return Work(self.name, "program", regions, owners, self.address, self.pack(slots))
-
-    def with_other_addresses(
-        self, slots: tuple[Any, ...], order: Sequence[int] | None = None
-    ) -> Callable[..., int]:
-        """For `call_in_context`: a call with these slots, that takes only the tensors' addresses.
-
-        `order` says for each address which of the program's tensors it is of; by default they come in turn.
-        """
-        in_turn = list(self.address_slots.values())
-        return self._native_repeater(slots, in_turn if order is None else [in_turn[n] for n in order])
-
-    def repeater(self, slots: Sequence[Any], address_slots: Sequence[int]) -> Repeat:
-        return partial(call_in_context, self._native_repeater(slots, address_slots))
-
-    def _native_repeater(self, slots: Sequence[Any], address_slots: Sequence[int]) -> Callable[..., int]:
-        return repeater(
-            self.address, self.pack(slots), address_slots, _Repeat(self, slots, address_slots).divert
-        )
 
 
 class DeviceSpecialization(Specialization):
@@ -225,22 +202,5 @@ class DeviceSpecialization(Specialization):
         issue = RepeatableCall(self._place, partial(self._run_on, slots=slots))
         return Work(self.name, "program", regions, owners, place=self._place, issue=issue)
 
-    def _native_repeater(self, slots: Sequence[Any], address_slots: Sequence[int]) -> Callable[..., int]:
-        return _Repeat(self, slots, address_slots).run
-
-
-class _Repeat:
-    """A call that takes only the tensors' addresses, in Python."""
-
-    def __init__(self, code: Specialization, slots: Sequence[Any], address_slots: Sequence[int]) -> None:
-        self.code, self.slots, self.address_slots = code, slots, address_slots
-
-    def _patched(self, addresses: Sequence[int]) -> tuple[Any, ...]:
-        return tuple(patched(self.slots, self.address_slots, addresses))
-
-    def run(self, host_context: int, *addresses: int) -> int:
-        self.code._run_now(self._patched(addresses))
-        return 0
-
-    def divert(self, addresses: Sequence[int], tensors: object) -> None:
-        self.code._divert(self._patched(addresses), tensors)
+    def repeater(self, slots: Sequence[Any], address_slots: Sequence[int]) -> Repeat:
+        return Code.repeater(self, slots, address_slots)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from terrazzo.host import cache
 from terrazzo.host.devices import Device
 from terrazzo.host.programs import BoundCall, Guard, recorder, still_hold
 from terrazzo.host.scopes import in_private
@@ -18,7 +19,6 @@ from terrazzo.host.threads import get_num_threads
 from terrazzo.interrupts import assigned
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.runtime.devices import OnDevice, chosen_target, current_target
-from terrazzo.runtime.jit import cache
 from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.runtime.jit.dependencies import Dependencies
 from terrazzo.runtime.jit.loader import TOOLCHAIN

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from terrazzo.runtime.jit import cache
+from terrazzo.host import cache
 
 FORMAT_VERSION = 1
 
