@@ -1,4 +1,4 @@
-"""A kernel's arguments as text, such as `x=bf16[:,:] block=128`, and values that stand in for them."""
+"""Parses a kernel's arguments from text, such as `x=bf16[:,:] block=128`, into placeholder values."""
 
 import ast
 import re
@@ -34,7 +34,7 @@ def parse_dtype(text: str, name: str) -> DType:
 
 
 def stand_in(dtype: DType, axes: int, *, is_strided: bool = False) -> Any:
-    """A tensor that compiles as any other of its kind does."""
+    """Make a placeholder tensor, which compiles like any other of this dtype, rank and contiguity."""
     if is_strided:
         return np.empty((1,) * (axes - 1) + (4,), numpy_dtype(dtype))[..., ::2]
     return np.empty((1,) * axes, numpy_dtype(dtype))
@@ -55,7 +55,7 @@ def split_assignments(texts: Sequence[str]) -> dict[str, str]:
 def bind_arguments(
     function: EntryPoint, given: Mapping[str, str], seen: Mapping[str, Any], names: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """A value for each parameter: the one given, else that `seen` in a call, else its default.
+    """Choose each parameter's value: the one `given`, else the one `seen` in a call, else its default.
 
     A constant may be one of the `names` of the kernel's file.
     """

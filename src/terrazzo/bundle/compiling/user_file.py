@@ -26,12 +26,12 @@ class Found:
 
 
 class _Called(BaseException):
-    """Ends the file's run. Not an Exception, so that the file's own handlers let it through."""
+    """Stops the user's file at its first call. Not an Exception, so that the file's handlers pass it on."""
 
 
 @contextmanager
 def opened(path: Path, name: str) -> Iterator[Found]:
-    """Runs the file as an import would, but only up to its first call of `name`, which does not happen.
+    """Run the file as an import would, but only up to its first call of `name`, which does not happen.
 
     Until the block ends, the file's neighbours can be imported, and what it prints goes to stderr.
     """

@@ -74,7 +74,7 @@ attributes #1 = {{convergent nounwind {listed}}}
         return self.let(f"and i64 {index}, 65535") if self.is_gfx12 and op.attrs["axis"] == 1 else index
 
     def module_text(self, symbol: str) -> str:
-        """The wave's index is read at the entry, since LLVM moves no lane read out of a loop."""
+        """Read the wave's index at the kernel's entry, since LLVM moves no lane read out of a loop."""
         size, thread = self.target.wave_size, self.let("call i32 @llvm.amdgcn.workitem.id.x()")
         wave = self.let(f"udiv i32 {self.let(f'call i32 @llvm.amdgcn.readfirstlane(i32 {thread})')}, {size}")
         self.do(f"%wave = zext i32 {self.let(f'and i32 {wave}, {self.kernel.threads // size - 1}')} to i64")

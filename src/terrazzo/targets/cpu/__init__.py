@@ -1,3 +1,1 @@
-"""The CPU paths. Nothing here is public."""
-
-__all__: list[str] = []
+"""CPUs: the paths and their atoms, host detection, and the emitter."""

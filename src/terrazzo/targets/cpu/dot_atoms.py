@@ -39,7 +39,7 @@ def lane_dot(
     llvm: str | None = None,
     features: tuple[str, ...] = (),
 ) -> MatrixAtom:
-    """A 1 x `lanes` x `depth` atom: a is broadcast, and each lane accumulates on its own."""
+    """Build a 1 x `lanes` x `depth` atom: a is broadcast, and each lane accumulates on its own."""
     return MatrixAtom(
         name,
         ((operand, depth), (operand, lanes * depth), (accumulator, lanes)),

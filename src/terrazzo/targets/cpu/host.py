@@ -1,4 +1,4 @@
-"""Which paths the CPU in front of us can take."""
+"""Detects the host CPU's features, and chooses its path."""
 
 import ctypes
 import os
@@ -17,7 +17,7 @@ _AT_HWCAP2, _HWCAP2_BF16 = 26, 1 << 14
 
 
 def _may_use_amx() -> bool:
-    """Linux kills a process that touches the tile registers without asking first."""
+    """Ask Linux for the AMX tile registers. It kills a process that touches them without asking."""
     request = map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
     return sys.platform == "linux" and bool(ctypes.CDLL(None).syscall(*request) == 0)
 
@@ -51,7 +51,7 @@ def _features(architecture: str) -> set[str]:
 
 @cache
 def host_paths() -> dict[str, CpuTarget]:
-    """The paths that run natively here, from the slowest to the fastest."""
+    """Return the paths that run natively on this host, from the slowest to the fastest."""
     triple = llvm.get_process_triple()
     architecture = Machine(triple, "").architecture
     features = _features(architecture)
@@ -69,7 +69,7 @@ def host_paths() -> dict[str, CpuTarget]:
 
 
 def check_runnable(target: CpuTarget) -> None:
-    """An instruction that the CPU lacks would kill the process."""
+    """Refuse a target whose code could use an instruction that this CPU lacks."""
     wanted, paths = target.machine, host_paths()
     for machine in (path.machine for path in paths.values()):
         if replace(machine, features=wanted.features) == wanted and {*wanted.features} <= {*machine.features}:
@@ -82,7 +82,7 @@ def check_runnable(target: CpuTarget) -> None:
 
 @cache
 def host_target() -> CpuTarget:
-    """The fastest path here that TERRAZZO_CPU allows."""
+    """Return this host's fastest path that TERRAZZO_CPU allows."""
     cap = os.environ.get("TERRAZZO_CPU", "").strip().lower()
     if cap and cap not in PATHS:
         raise ValueError(f"TERRAZZO_CPU is {cap!r}; it should be one of {', '.join(PATHS)}")

@@ -1,9 +1,10 @@
-"""A program and its kernels as an LLVM module for a CPU."""
+"""The LLVM emitter for CPUs: a program with its kernels, or one whose kernels run on a device."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from functools import partial
 
 from terrazzo.formats.dtypes import DType, float32
 from terrazzo.ir.nodes import Function, Op, Var
@@ -66,7 +67,7 @@ _SCATTERED = (
 def emit_module(
     program: Function, target: CpuTarget, emitter: Callable[[Module, CpuTarget], CpuEmitter] | None = None
 ) -> str:
-    """The module exports one function, `abi.ENTRY_SYMBOL`."""
+    """Write a program and its kernels as an LLVM module, which exports only `abi.ENTRY_SYMBOL`."""
     module = Module()
     body = _define_body(program, (emitter or CpuEmitter)(module, target))
     entry = CpuEmitter(module, target)
@@ -80,8 +81,13 @@ def emit_module(
     return "\n".join([abi.prelude(target.machine), _SUPPORT, *module.definitions, exported])
 
 
+def emit_offloaded(program: Function, host: CpuTarget) -> str:
+    """Write a program that hands its launches to a device, numbered as in `program.with_kernels()`."""
+    return emit_module(program, host, partial(_OffloadEmitter, program.with_kernels()))
+
+
 def _define_body(function: Function, emitter: CpuEmitter) -> str:
-    """The function's own code, returning a status."""
+    """Define the LLVM function for a program's or a kernel's own code, which returns a status."""
 
     def text(name: str) -> str:
         params = function.body.params
@@ -99,7 +105,7 @@ def _define_body(function: Function, emitter: CpuEmitter) -> str:
 
 
 def _define_workgroup_loop(module: Module, kernel: Function, target: CpuTarget) -> str:
-    """Runs workgroups `begin` to `end`. The data holds the grid's sizes, then the kernel's arguments."""
+    """Define the loop over workgroups `begin` to `end`. `data` holds the grid, then the arguments."""
 
     def text(name: str) -> str:
         body, emitter = _define_body(kernel, CpuEmitter(module, target)), CpuEmitter(module, target)
@@ -129,7 +135,7 @@ def _define_workgroup_loop(module: Module, kernel: Function, target: CpuTarget) 
 
 
 def _define_task(module: Module, kernel: Function, target: CpuTarget) -> str:
-    """What the context's parallel-for calls."""
+    """Define the task that the context's parallel-for calls for a range of workgroups."""
 
     def text(name: str) -> str:
         loop, emitter = _define_workgroup_loop(module, kernel, target), CpuEmitter(module, target)
@@ -173,7 +179,7 @@ class CpuEmitter(Emitter):
         ]
 
     def with_default_float_mode(self, call: str) -> str:
-        """The callee is never inlined, which keeps its arithmetic between the two switches."""
+        """Emit a call in the IEEE default float mode. The callee must be noinline to stay within it."""
         default = abi.DEFAULT_FLOAT_MODE[self.target.machine.architecture]
         saved = self.let(f"call i64 @swap_float_mode(i64 {default})")
         result = self.let(call)
@@ -181,15 +187,15 @@ class CpuEmitter(Emitter):
         return result
 
     def fail(self, error: str, template: str, values: list[str]) -> None:
-        room = self.let(f"call i64 @claim_error(ptr %context, i64 {_STATUSES[error]})")
+        capacity = self.let(f"call i64 @claim_error(ptr %context, i64 {_STATUSES[error]})")
         arguments = ", ".join(
-            [f"ptr {self.field('message')}, i64 {room}, ptr {self.module.string(template)}", *values]
+            [f"ptr {self.field('message')}, i64 {capacity}, ptr {self.module.string(template)}", *values]
         )
         self.let(f"call i32 (ptr, i64, ptr, ...) @snprintf({arguments})")
         self.do(f"ret i32 {_STATUSES[error]}")
 
     def start_unlikely(self, condition: str) -> str:
-        """Starts the block for when the condition holds; gives the label for when it does not."""
+        """Start the block for when the condition holds, and return the label for when it does not."""
         unlikely, usual = self.fresh("unlikely"), self.fresh("usual")
         self.do(f"br i1 {condition}, label %{unlikely}, label %{usual}")
         self.start(unlikely)
@@ -286,7 +292,7 @@ class CpuEmitter(Emitter):
     emit_hint = emit_barrier
 
     def spill(self, var: Var, role: int) -> str:
-        """A copy in memory, valid until the next spill with this role."""
+        """Copy a value to the stack. The copy lasts until the next spill with the same role."""
         key = (f"[{var.type.size} x {memory_text(var.type.dtype)}]", role)
         if key not in self.lane_slots:
             self.lane_slots[key] = self.alloca(key[0])
@@ -318,3 +324,22 @@ class CpuEmitter(Emitter):
             "lanes",
             lambda name: _LANE_LOOP.format(name=name, element=element, **fields),
         )
+
+
+class _OffloadEmitter(CpuEmitter):
+    """Emits launches as calls of the context's `launch` service."""
+
+    def __init__(self, kernels: list[Function], module: Module, target: CpuTarget) -> None:
+        super().__init__(module, target)
+        self.kernels = kernels
+
+    def ask(self, result: str, service: str, *arguments: str) -> str:
+        """A device's service has failed unless it clears the status, so no failure can pass for success."""
+        self.do(f"store i64 {abi.DEVICE_FAILED}, ptr {self.field('status')}")
+        answer = super().ask(result, service, *arguments)
+        self.return_if_failed()
+        return answer
+
+    def emit_launch(self, op: Op) -> None:
+        number = self.kernels.index(op.attrs["kernel"])
+        self.ask("i64", "launch", f"i64 {number}", f"ptr {self.launch_data(op, zeroed=True)}")

@@ -1,1 +1,1 @@
-"""What AMD and NVIDIA GPUs share: their kind of facts, the bodies of their atoms, and an emitter."""
+"""What every GPU backend shares: chip facts, atom bodies, binaries and reports, and an LLVM emitter."""

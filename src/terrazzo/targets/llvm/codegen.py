@@ -4,9 +4,7 @@ import atexit
 import marshal
 import os
 import signal
-import subprocess
 import sys
-import tempfile
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,7 +23,7 @@ _DEFAULT_SECONDS = 120
 
 @dataclass(frozen=True)
 class Machine:
-    """What LLVM generates code for."""
+    """An LLVM target machine: its triple, its processor and its features."""
 
     triple: str
     cpu: str
@@ -38,6 +36,9 @@ class Machine:
 
 class _Worker:
     def __init__(self) -> None:
+        import subprocess  # these are slow to import, and a warm cache needs no worker
+        import tempfile
+
         self.errors = tempfile.TemporaryFile() if _has_temporary_folder() else None  # noqa: SIM115
         self.process = subprocess.Popen(
             [sys.executable, "-I", "-S", str(_SCRIPT), str(Path(llvmlite.__file__).parents[1])],
@@ -49,7 +50,7 @@ class _Worker:
         )
 
     def ask(self, request: tuple[int | str, ...]) -> bytes | str:
-        """The code, or why there is none."""
+        """Send a request, and return the code as bytes or the error as a string."""
         assert self.process.stdin and self.process.stdout
         earlier_output = os.fstat(self.errors.fileno()).st_size if self.errors else 0
         try:
@@ -65,13 +66,15 @@ class _Worker:
         return reply
 
     def close(self) -> None:
-        """Lets go of the pipes; the process ends when no one holds them."""
+        """Close the pipes. The process exits when no one holds them."""
         for stream in (self.process.stdin, self.process.stdout, self.errors):
             if stream is not None:
                 stream.close()
 
 
 def _has_temporary_folder() -> bool:
+    import tempfile
+
     with suppress(OSError):
         return bool(tempfile.gettempdir())
     return False
@@ -83,7 +86,7 @@ compilations = 0
 
 
 def start() -> _Worker:
-    """Call this early: the worker loads LLVM while the caller traces."""
+    """Start the worker if need be. Called early, this lets it load LLVM while the caller traces."""
     global _worker
     with _lock:
         if _worker is not None and _worker.process.poll() is not None:
@@ -117,7 +120,7 @@ os.register_at_fork(after_in_child=_forget_after_fork)
 
 
 def options_key() -> bytes:
-    """Changes whenever the way in which LLVM is run does."""
+    """Return a cache key that changes with LLVM's pass options."""
     return _SCRIPT.read_bytes()
 
 
@@ -133,7 +136,7 @@ def is_time_limit_raised() -> bool:
 
 
 def _time_limit() -> int:
-    """The seconds of CPU time that LLVM may spend on one module, or 0 for no limit."""
+    """Return the seconds of CPU time that LLVM may spend on one module, or 0 for no limit."""
     text = os.environ.get("TERRAZZO_COMPILE_SECONDS", "").strip() or str(_DEFAULT_SECONDS)
     if not text.isdecimal() or len(text) > 6:
         raise ValueError(
@@ -143,6 +146,7 @@ def _time_limit() -> int:
 
 
 def generate(text: str, machine: Machine, output: Literal["object", "assembly"] = "object") -> bytes:
+    """Optimise and compile an LLVM module in the worker process."""
     global compilations
     features = ",".join(feature if feature.startswith("-") else f"+{feature}" for feature in machine.features)
     seconds = _time_limit()

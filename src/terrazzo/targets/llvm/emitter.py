@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from terrazzo.formats.dtypes import bool_, float16
 from terrazzo.ir.nodes import Block, Op, Var
@@ -16,7 +16,9 @@ from terrazzo.targets.llvm.text import (
     string_text,
     type_text,
 )
-from terrazzo.targets.llvm.vectorization import SKIP_VECTORIZER, has_too_many_paths
+
+_MAX_PATHS = 1 << 18  # some tens of milliseconds
+_SKIP_VECTORIZER = '!100 = distinct !{!100, !{!"llvm.loop.isvectorized", i32 1}}'
 
 # For each operation, its spelling for floats, signed integers, and unsigned integers or booleans.
 _INSTRUCTIONS = {
@@ -65,7 +67,7 @@ class Module:
         self.names: dict[object, str] = {}
 
     def define(self, key: object, stem: str, text_for: Callable[[str], str]) -> str:
-        """The name of a global that is defined once for each key."""
+        """Define a global once for each key, and return its name."""
         if key not in self.names:
             self.names[key] = f'@"{stem}.{len(self.names)}"'
             self.definitions.append(text_for(self.names[key]))
@@ -256,7 +258,7 @@ class Emitter:
         self.do(f"br label %{label}")
 
     def receive(self, label: str, receivers: list[Var]) -> Callable[[], None]:
-        """Starts a block. Call the result once all the jumps to it are known."""
+        """Start a block. Call the result to write its phis, once every jump to it is known."""
         self.start(label)
         first = len(self.lines)
         self.lines += [""] * len(receivers)
@@ -287,8 +289,8 @@ class Emitter:
 
     def mark_back_edge(self, body: Block, carried: Sequence[Var] = ()) -> None:
         """Keep LLVM's vectoriser off the loop that the last branch closes, if it would take too long."""
-        if has_too_many_paths(body, carried):
-            self.module.define(SKIP_VECTORIZER, "loop", lambda _: SKIP_VECTORIZER)
+        if _has_too_many_paths(body, carried):
+            self.module.define(_SKIP_VECTORIZER, "loop", lambda _: _SKIP_VECTORIZER)
             self.lines[-1] += ", !llvm.loop !100"
 
     def emit_scope(self, op: Op) -> None:
@@ -309,3 +311,34 @@ class Emitter:
         self.block(op.blocks[0])
         write_phis()
         self.finish(op)
+
+
+def _has_too_many_paths(body: Block, carried: Iterable[Var]) -> bool:
+    """Whether too many paths lead to a value in a loop that depends on nothing that the loop carries.
+
+    To decide whether a value is uniform, LLVM's loop vectoriser follows every path through the operands, and
+    remembers nothing. A chain in which each step uses the last one twice therefore takes exponential time,
+    unless it starts from a value that varies, where the search ends.
+    """
+    paths: defaultdict[Var, int] = defaultdict(lambda: 1)
+    varying = set(carried)
+    in_scratch = 0  # LLVM may forward what is stored in shared or private memory to a load
+    for op in body.walk():
+        if op.results and not op.blocks and not varying.isdisjoint(op.operands):
+            varying.update(op.results)
+            continue
+        count = sum(paths[var] for var in op.operands)
+        if op.operands and op.operands[0].type.space in ("shared", "private"):
+            if op.name == "store":
+                in_scratch = max(in_scratch, count)
+            elif op.name == "load":
+                count += in_scratch
+        if count > _MAX_PATHS:
+            return True
+        # The results of an `if` start with the paths of its condition, and gain those of each arm.
+        paths.update(dict.fromkeys(op.results, max(count, 1)))
+        for receiver, var in zip(op.receivers, op.operands, strict=True) if op.name == "leave" else ():
+            paths[receiver] += paths[var]
+            if var in varying:
+                varying.add(receiver)
+    return False

@@ -27,7 +27,7 @@ def memory_text(dtype: DType) -> str:
 
 
 def overload_suffix(type: Type) -> str:
-    """The part of an intrinsic's name that gives its type."""
+    """Return the part of an intrinsic's name that gives its type."""
     return f"{f'v{type.size}' if type.shape else ''}{'f' if type.dtype in _FLOATS else 'i'}{type.dtype.bits}"
 
 
@@ -40,7 +40,7 @@ def constant_text(value: Any, type: Type) -> str:
 
 
 def string_text(text: str) -> str:
-    """The type and contents of a C string."""
+    """Spell the type and contents of a C string."""
     data = text.encode(errors="replace") + b"\0"
     escaped = "".join(
         chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}" for byte in data
