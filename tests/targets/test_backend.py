@@ -191,7 +191,7 @@ VENDOR_NAME = re.compile(r"amd|nvidia|rocm|cuda|hip|gfx\d*|sm_\d*")
 
 
 def vendor_tests(source):
-    """The lines that compare with a vendor's or a chip's name, or that take a wave size for a kind of chip."""
+    """Yield the lines that test a vendor's or a chip's name, or take a wave size for a kind of chip."""
 
     def names_a_vendor(node):
         if isinstance(node, ast.Tuple | ast.List | ast.Set):
@@ -226,4 +226,4 @@ def test_only_a_vendors_own_code_tests_for_its_name():
         if not name.startswith(VENDORS_OWN) and suspects.search(source)
         for line in vendor_tests(source)
     ]
-    assert not found, "ask the target or its backend for a capability instead"
+    assert not found, f"ask the target or its backend for a capability in {' '.join(found)}"
