@@ -167,7 +167,11 @@ def test_a_name_is_registered_once(new_chips):
 @pytest.mark.parametrize("name", [*PATHS, *registry.CHIPS])
 def test_every_target_has_every_member_of_the_protocol(name):
     target = registry.target_named(name)
-    assert [each for each in vars(tz.Target) if each[0] != "_" and not hasattr(target, each)] == []
+    assert [
+        each
+        for each in (*vars(tz.Target), *tz.Target.__annotations__)
+        if each[0] != "_" and not hasattr(target, each)
+    ] == []
     assert target.is_gpu == (name not in PATHS) == (target.backend.driver is not None)
     assert (target.find_atom("vpdpbusd") is not None) == (name in ("avx512-bf16", "amx"))
 

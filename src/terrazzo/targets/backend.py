@@ -14,34 +14,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from terrazzo.formats.dtypes import DType
 from terrazzo.ir.nodes import Function
-from terrazzo.lang.core.errors import CompileError
-from terrazzo.lang.hardware.atoms import Atom
-from terrazzo.lang.hardware.copies import CopyAtom
 from terrazzo.lang.hardware.target import Target
 
 if TYPE_CHECKING:
     from terrazzo.targets.gpu.assembly import InstructionMix
-
-
-class AtomLookup:
-    """The methods of `tz.Target` that only search a chip's atoms."""
-
-    def supports(self: Target, atom: Atom | CopyAtom) -> bool:
-        return self.features.issuperset(atom.features)
-
-    def find_atom(self: Target, name: str) -> Atom | None:
-        return next((atom for atom in self.atoms if atom.name == name), None)
-
-    def atom(self: Target, name: str) -> Atom | CopyAtom:
-        named = {atom.name: atom for atom in self.atoms} | {atom.name: atom for atom in self.copy_atoms}
-        if name not in named:
-            raise CompileError(f"{self.name} has no atom {name!r}; it has {', '.join(named)}")
-        return named[name]
-
-    def conversion_atom(self: Target, source: DType, result: DType, count: int) -> Atom | None:
-        return next((atom for atom in self.atoms if atom.converts(source, result, count)), None)
 
 
 @dataclass(frozen=True)

@@ -92,10 +92,8 @@ def _arrange(
     )
     order = list(dict.fromkeys(run + writing + reading + bits))
     in_banks = order[len(run) : len(run) + bank_bits]
-    outside, unused = (
-        [bit for bit in reading if bit not in in_banks],
-        [bit for bit in in_banks if bit not in reading],
-    )
+    outside = [bit for bit in reading if bit not in in_banks]
+    unused = [bit for bit in in_banks if bit not in reading]
     return order, dict(zip(outside, unused, strict=False))
 
 

@@ -164,11 +164,8 @@ attributes #1 = {{convergent nounwind {listed}}}
 
     def signal_cluster(self) -> None:
         """Signal the cluster barrier from the workgroup's first wave."""
-        is_first, first, after = (
-            self.let("icmp eq i64 %wave, 0"),
-            self.fresh("first"),
-            self.fresh("after"),
-        )
+        is_first = self.let("icmp eq i64 %wave, 0")
+        first, after = self.fresh("first"), self.fresh("after")
         self.do(f"br i1 {is_first}, label %{first}, label %{after}")
         self.start(first)
         self.call("s.barrier.signal", f"i32 {_BARRIER_IDS['cluster']}")

@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any
 
 from terrazzo.formats.dtypes import DType, bfloat16, float32
+from terrazzo.lang.core.values import Vector
 from terrazzo.lang.frontend.builtins import unrolled
 from terrazzo.lang.frontend.functions import function
 from terrazzo.lang.hardware.atoms import MatrixAtom
@@ -13,7 +14,7 @@ from terrazzo.layout import Layout
 
 
 @function
-def dot_into_lanes(a: Any, b: Any, c: Any) -> Any:
+def dot_into_lanes(a: Vector, b: Vector, c: Vector) -> Any:
     """Add to each lane of c the dot product of a with that lane's adjacent elements of b."""
     a, depth = a.to(c.dtype), len(a)
     for k in reversed(unrolled(depth)):

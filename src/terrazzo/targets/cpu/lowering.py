@@ -7,15 +7,48 @@ from collections.abc import Callable
 from functools import partial
 
 from terrazzo.formats.dtypes import DType, float32
+from terrazzo.host import abi
 from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.spec import ERRORS
 from terrazzo.passes.plan_memory import ALIGNMENT
-from terrazzo.targets.cpu import abi
 from terrazzo.targets.cpu.paths import CpuTarget
+from terrazzo.targets.llvm.codegen import Machine
 from terrazzo.targets.llvm.emitter import Emitter, Module
 from terrazzo.targets.llvm.text import memory_text, type_text
 
 _STATUSES = {error.__name__: number for number, error in enumerate(ERRORS, 1)}
+
+_CONTEXT_TYPE = f"%context = type {{ptr, ptr, ptr, ptr, ptr, ptr, ptr, i64, [{abi.MESSAGE_BYTES} x i8]}}"
+_CONTEXT_FIELDS = [field[0] for field in abi.Context._fields_]
+
+# Kernels run with IEEE defaults whatever the thread has set, such as flush-to-zero: otherwise subnormals
+# would be lost, and results would depend on which thread took which workgroup.
+_FLOAT_MODES = {
+    "x86_64": """
+define internal i64 @swap_float_mode(i64 %mode) alwaysinline #0 {
+  %slot = alloca i32
+  call void @llvm.x86.sse.stmxcsr(ptr %slot)
+  %old = load i32, ptr %slot
+  %new = trunc i64 %mode to i32
+  store i32 %new, ptr %slot
+  call void @llvm.x86.sse.ldmxcsr(ptr %slot)
+  %wide = zext i32 %old to i64
+  ret i64 %wide
+}""",
+    "aarch64": """
+define internal i64 @swap_float_mode(i64 %mode) alwaysinline #0 {
+entry:
+  %old = call i64 @llvm.aarch64.get.fpcr()
+  %same = icmp eq i64 %old, %mode
+  br i1 %same, label %done, label %set
+set:
+  call void @llvm.aarch64.set.fpcr(i64 %mode)
+  br label %done
+done:
+  ret i64 %old
+}""",
+}
+_DEFAULT_FLOAT_MODE = {"x86_64": 0x1F80, "aarch64": 0}
 
 _SUPPORT = f"""
 declare i32 @snprintf(ptr, i64, ptr, ...)
@@ -24,7 +57,7 @@ declare void @free(ptr)
 
 ; The first failure gets the message buffer. Returns how many bytes of it this one may write.
 define internal i64 @claim_error(ptr %context, i64 %status) cold noinline #0 {{
-  %field = getelementptr %context, ptr %context, i32 0, i32 {abi.CONTEXT_FIELDS.index("status")}
+  %field = getelementptr %context, ptr %context, i32 0, i32 {_CONTEXT_FIELDS.index("status")}
   %pair = cmpxchg ptr %field, i64 0, i64 %status acq_rel acquire
   %first = extractvalue {{i64, i1}} %pair, 1
   %bytes = select i1 %first, i64 {abi.MESSAGE_BYTES}, i64 0
@@ -78,12 +111,21 @@ def emit_module(
         entry.do(f"call void {entry.service('release')}(ptr %context)")
     entry.do(f"ret i32 {status}")
     exported = f"define i32 @{abi.ENTRY_SYMBOL}(ptr %context, ptr %arguments) #0 {{\n{entry.text()}\n}}"
-    return "\n".join([abi.prelude(target.machine), _SUPPORT, *module.definitions, exported])
+    return "\n".join([_prelude(target.machine), _SUPPORT, *module.definitions, exported])
 
 
 def emit_offloaded(program: Function, host: CpuTarget) -> str:
     """Write a program that hands its launches to a device, numbered as in `program.with_kernels()`."""
     return emit_module(program, host, partial(_OffloadEmitter, program.with_kernels()))
+
+
+def _prelude(machine: Machine) -> str:
+    """Return the declarations that every CPU module starts with."""
+    widths = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
+    # With 64-byte registers a tile's copy is so short a loop that a call of memcpy takes longer.
+    copies = ' "no-builtin-memcpy"' if "avx512f" in machine.features else ""
+    attributes = f"attributes #0 = {{nounwind {widths}{copies}}}"
+    return "\n".join([_CONTEXT_TYPE, attributes, _FLOAT_MODES[machine.architecture]])
 
 
 def _define_body(function: Function, emitter: CpuEmitter) -> str:
@@ -161,7 +203,7 @@ class CpuEmitter(Emitter):
         self.lane_slots: dict[tuple[str, int], str] = {}
 
     def field(self, name: str) -> str:
-        return self.let(f"getelementptr %context, ptr %context, i32 0, i32 {abi.CONTEXT_FIELDS.index(name)}")
+        return self.let(f"getelementptr %context, ptr %context, i32 0, i32 {_CONTEXT_FIELDS.index(name)}")
 
     def service(self, name: str) -> str:
         return self.let(f"load ptr, ptr {self.field(name)}")
@@ -180,7 +222,7 @@ class CpuEmitter(Emitter):
 
     def with_default_float_mode(self, call: str) -> str:
         """Emit a call in the IEEE default float mode. The callee must be noinline to stay within it."""
-        default = abi.DEFAULT_FLOAT_MODE[self.target.machine.architecture]
+        default = _DEFAULT_FLOAT_MODE[self.target.machine.architecture]
         saved = self.let(f"call i64 @swap_float_mode(i64 {default})")
         result = self.let(call)
         self.let(f"call i64 @swap_float_mode(i64 {saved})")

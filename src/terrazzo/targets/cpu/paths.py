@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 
 from terrazzo.formats.dtypes import DType, float32, int8, int16, int32, uint8
@@ -13,7 +14,7 @@ from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.tile_layouts import bits_of, tile_layout
 from terrazzo.layout import Layout
 from terrazzo.passes.plan_memory import MAX_SCRATCH_BYTES
-from terrazzo.targets.backend import AtomLookup, Resources
+from terrazzo.targets.backend import Resources
 from terrazzo.targets.cpu import x86
 from terrazzo.targets.cpu.dot_atoms import BFDOT, lane_dot
 from terrazzo.targets.llvm import codegen
@@ -40,7 +41,7 @@ class CpuBackend(LlvmBackend):
 
 
 @dataclass(frozen=True, eq=False)
-class CpuTarget(AtomLookup):
+class CpuTarget(Target):
     """A CPU path. Its facts and atoms shape schedules; `machine` decides which atoms become instructions."""
 
     name: str
@@ -65,15 +66,15 @@ class CpuTarget(AtomLookup):
     def backend(self) -> CpuBackend:
         return CpuBackend(self.machine)
 
-    @property
+    @cached_property
     def features(self) -> frozenset[str]:
         return frozenset(self.machine.features)
 
-    @property
+    @cached_property
     def fuses_multiply_add(self) -> bool:
         return self.machine.architecture != "x86_64" or "fma" in self.machine.features
 
-    @property
+    @cached_property
     def converts_float16(self) -> bool:
         return not {"f16c", "neon"}.isdisjoint(self.machine.features)
 

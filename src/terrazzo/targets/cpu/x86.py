@@ -1,10 +1,12 @@
 """The atoms of x86-64: dot products, AMX, and conversions of narrow floats."""
 
 import struct
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float32, int8, int16, int32, uint8
+from terrazzo.lang.core.values import Vector
 from terrazzo.lang.frontend.functions import function
 from terrazzo.lang.hardware.atoms import Atom, MatrixAtom
 from terrazzo.lang.ops.indices import lanes
@@ -51,7 +53,7 @@ VDPBF16PS = lane_dot("vdpbf16ps", bfloat16, float32, 16, 2, (8, 2), _VDPBF16PS_T
 
 
 @function
-def _tile_dot(a: Any, b: Any, c: Any) -> Any:
+def _tile_dot(a: Vector, b: Vector, c: Vector) -> Any:
     left, right, totals = private(512, bfloat16), private(512, bfloat16), private(256, float32)
     left[lanes(0, 512)], right[lanes(0, 512)], totals[lanes(0, 256)] = a, b, c
     for row in range(16):
@@ -97,7 +99,7 @@ multiply:
 
 
 @function
-def _through_float32(codes: Any) -> Any:
+def _through_float32(codes: Vector) -> Any:
     return codes.to(float32).to(bfloat16)
 
 
@@ -143,17 +145,17 @@ _INTRINSICS = {
 
 
 @function
-def _e4m3_in_pieces(values: Any) -> Any:
+def _e4m3_in_pieces(values: Vector) -> Any:
     """Convert in pieces that are too short for an atom, and so take the portable conversion."""
     return concat(*[values[start : start + 16].to(float8_e4m3fn) for start in range(0, len(values), 16)])
 
 
 @function
-def _bfloat16_in_pieces(values: Any) -> Any:
+def _bfloat16_in_pieces(values: Vector) -> Any:
     return concat(values[:16].to(bfloat16), values[16:].to(bfloat16))
 
 
-def _picks(lanes: Any) -> str:
+def _picks(lanes: Sequence[int]) -> str:
     return f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
 
 

@@ -19,6 +19,7 @@ from terrazzo.formats.dtypes import (
 )
 from terrazzo.ir.types import vector_type
 from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.core.values import Scalar, Vector
 from terrazzo.lang.frontend.functions import function
 from terrazzo.lang.hardware.atoms import Atom, MatrixAtom
 from terrazzo.lang.hardware.copies import CHUNK_BYTES
@@ -87,7 +88,7 @@ def _lines(held: FragmentLayout, result: FragmentLayout, axis: str, depth: int) 
 
 
 @function
-def _fetch(values: Any, lines: _Lines) -> Any:
+def _fetch(values: Vector, lines: _Lines) -> Any:
     first = lines.first_lane(lane_id())
     return [
         permute(concat(*[wave_shuffle(values, first + lane) for lane in lanes]), places)
@@ -96,7 +97,7 @@ def _fetch(values: Any, lines: _Lines) -> Any:
 
 
 @function
-def _decode_e2m1(codes: Any) -> Any:
+def _decode_e2m1(codes: Vector) -> Any:
     """Decode the two FP4 values in each byte, the low nibble first."""
     count = len(codes)
     nibbles = permute(codes & 15, [n // 2 + n % 2 * count for n in range(2 * count)], codes >> 4).to(int32)
@@ -113,7 +114,7 @@ def _body(fragments: Sequence[FragmentLayout], depth: int, is_fp4: bool) -> Call
     pairs = tuple(zip(*([sorted(set(each)).index(line) for line in each] for each in along), strict=True))
 
     @function
-    def multiply(a: Any, b: Any, c: Any, *scales: Any) -> Any:
+    def multiply(a: Vector, b: Vector, c: Vector, *scales: Vector) -> Any:
         """Floats are summed in float64 and rounded once. Chips differ from that in the last bits."""
         wide = float64 if c.dtype.is_float else c.dtype
         factors: list[Any] = []
@@ -179,7 +180,7 @@ def _in_language(name: str, *arguments: Any) -> Any:
 
 
 @function
-def _rounded_to_bfloat16(values: Any) -> Any:
+def _rounded_to_bfloat16(values: Vector) -> Any:
     return _in_language("narrow", values, bfloat16)
 
 
@@ -195,7 +196,7 @@ def e4m3_widening(name: str, dtype: DType, feature: str, low: str, high: str) ->
     """Build an atom that widens four E4M3 codes. `low` and `high` convert %half0 and %half1 of %word."""
 
     @function
-    def body(codes: Any) -> Any:
+    def body(codes: Vector) -> Any:
         values = _in_language("widen", codes)
         return values if dtype is float32 else _in_language("narrow", values, dtype)
 
@@ -219,19 +220,19 @@ def e4m3_widening(name: str, dtype: DType, feature: str, low: str, high: str) ->
 
 
 @function
-def read_chunk(source: Tensor, offset: Any, bound: Any) -> Any:
+def read_chunk(source: Tensor, offset: Scalar, bound: Scalar) -> Any:
     if 0 <= offset < bound:
         return source[indices.lanes(offset, CHUNK_BYTES)]
     return splat(0, CHUNK_BYTES, uint8)
 
 
 @function
-def copy_for_thread(destination: Tensor, source: Tensor, offset: Any, bound: Any) -> None:
+def copy_for_thread(destination: Tensor, source: Tensor, offset: Scalar, bound: Scalar) -> None:
     destination[indices.lanes(0, CHUNK_BYTES)] = read_chunk(source, offset, bound)
 
 
 @function
-def copy_for_wave(destination: Tensor, source: Tensor, offset: Any, bound: Any) -> None:
+def copy_for_wave(destination: Tensor, source: Tensor, offset: Scalar, bound: Scalar) -> None:
     destination[indices.lanes(lane_id() * CHUNK_BYTES, CHUNK_BYTES)] = read_chunk(source, offset, bound)
 
 
@@ -239,13 +240,13 @@ def copy_for_wave(destination: Tensor, source: Tensor, offset: Any, bound: Any) 
 def copy_tile(
     destination: Tensor,
     source: Tensor,
-    stride: Any,
-    rows: Any,
-    width: Any,
-    tile_rows: Any,
-    tile_width: Any,
-    padding: Any,
-    multicast: Any,
+    stride: Scalar,
+    rows: Scalar,
+    width: Scalar,
+    tile_rows: Scalar,
+    tile_width: Scalar,
+    padding: Scalar,
+    multicast: Scalar,
 ) -> None:
     """Copy a 2-D tile. Multicast only merges requests, so the reference body ignores it."""
     chunks, source = tile_width // CHUNK_BYTES, Tensor(source.pointer, source.modes)  # it masks offset -1

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from terrazzo.formats.dtypes import bool_, int32
+from terrazzo.host.abi import ERROR_RECORD_WORDS
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.types import Type, vector_type
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.hardware.target import Target
-from terrazzo.targets.gpu.target import ERROR_RECORD_WORDS, failure_sites
+from terrazzo.targets.gpu.target import failure_sites
 from terrazzo.targets.llvm.emitter import Emitter, Module
 from terrazzo.targets.llvm.text import memory_text, shaped_text
 

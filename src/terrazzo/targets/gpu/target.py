@@ -1,9 +1,9 @@
 """The facts that describe a GPU, and the calling convention of its kernels.
 
 Each parameter of a kernel is an 8-byte slot: the grid's three sizes, the kernel's arguments in the low bytes,
-and last the address of an error record, which is `ERROR_RECORD_WORDS` zeroed 8-byte words. The first thread
-to fail writes 1 + the index of its operation in `failure_sites`, and then each of the message's values in the
-low bytes of a word. A thread that fails exits; the others go on.
+and last the address of an error record, which is `abi.ERROR_RECORD_WORDS` zeroed 8-byte words. The first
+thread to fail writes 1 + the index of its operation in `failure_sites`, and then each of the message's values
+in the low bytes of a word. A thread that fails exits; the others go on.
 """
 
 from __future__ import annotations
@@ -13,18 +13,19 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from terrazzo.formats.dtypes import DType, bfloat16, float32, int32
+from terrazzo.host.abi import ERROR_RECORD_WORDS as ERROR_RECORD_WORDS  # TEMPORARY
 from terrazzo.ir.nodes import Function, Op
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.hardware.atoms import Atom, MatrixAtom
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.lang.hardware.copies import CopyAtom
+from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.tile_layouts import coalesced_layout
 from terrazzo.layout import Layout
-from terrazzo.targets.backend import AtomLookup, Backend, Resources
+from terrazzo.targets.backend import Backend, Resources
 from terrazzo.targets.cpu.dot_atoms import lane_dot
 
 MAX_THREADS = 1024
-ERROR_RECORD_WORDS = 32
 
 
 def failure_sites(kernel: Function) -> list[Op]:
@@ -60,8 +61,8 @@ class Occupancy:
 
 
 @dataclass(frozen=True, eq=False)
-class GpuTarget(AtomLookup):
-    """A chip, and the size of the workgroups that are being compiled for it. See `tz.Target`."""
+class GpuTarget(Target):
+    """A chip, and the size of the workgroups that are being compiled for it."""
 
     name: str
     backend: Backend

@@ -148,11 +148,8 @@ class Emitter:
 
     def emit_cast(self, op: Op) -> str:
         value, to = self.typed(*op.operands), self.spell(op.result.type)
-        source, result, halves = (
-            op.operands[0].type.dtype,
-            op.result.type.dtype,
-            shaped_text(op.result.type, "half"),
-        )
+        source, result = op.operands[0].type.dtype, op.result.type.dtype
+        halves = shaped_text(op.result.type, "half")
         if source is float16:
             return self.let(f"fpext {halves} {self.let(f'bitcast {value} to {halves}')} to {to}")
         if result is float16:
@@ -240,10 +237,8 @@ class Emitter:
         return ""
 
     def emit_atomic(self, op: Op) -> str:
-        type, operands = (
-            op.result.type,
-            f"{self.typed(*op.operands)} {self.atomic_scope(op.operands[0].type)}",
-        )
+        type = op.result.type
+        operands = f"{self.typed(*op.operands)} {self.atomic_scope(op.operands[0].type)}"
         if op.attrs["combine"] == "compare_exchange":
             pair = self.let(f"cmpxchg {operands} acq_rel acquire")
             return self.let(f"extractvalue {{{self.spell(type)}, i1}} {pair}, 0")
