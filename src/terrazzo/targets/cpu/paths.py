@@ -67,15 +67,15 @@ class CpuTarget(Target):
         return CpuBackend(self.machine)
 
     @cached_property
-    def features(self) -> frozenset[str]:
+    def features(self) -> frozenset[str]:  # type: ignore[override]
         return frozenset(self.machine.features)
 
     @cached_property
-    def fuses_multiply_add(self) -> bool:
+    def fuses_multiply_add(self) -> bool:  # type: ignore[override]
         return self.machine.architecture != "x86_64" or "fma" in self.machine.features
 
     @cached_property
-    def converts_float16(self) -> bool:
+    def converts_float16(self) -> bool:  # type: ignore[override]
         return not {"f16c", "neon"}.isdisjoint(self.machine.features)
 
     def with_workgroup(self, threads: int, cluster: tuple[int, int, int] = (1, 1, 1)) -> CpuTarget:
