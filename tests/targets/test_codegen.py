@@ -199,7 +199,7 @@ def test_a_bad_time_limit(monkeypatch):
 
 def test_a_busy_worker_ends_when_python_is_killed(tmp_path):
     body = f"""
-        from terrazzo.targets import codegen
+        from terrazzo.targets.llvm import codegen
         from terrazzo.targets.cpu.host import host_target
 
         worker = codegen.start().process
