@@ -26,7 +26,7 @@ from isolation import run_apart, shortened
 
 ROOT = Path(__file__).resolve().parents[1]
 HARDWARE_TESTS = ROOT / "tests/runtime/test_hardware.py"
-PACKAGES = ("torch", "triton", "cuda-bindings", "llvmlite", "numpy", "ml-dtypes", "pytest")
+PACKAGES = ("torch", "triton", "llvmlite", "numpy", "ml-dtypes", "pytest")
 PRELOAD = ("torch", "triton", "pytest", "terrazzo.bench.hardware.run")
 GPU_FACTS = "driver_version,memory.total,clocks.max.sm,clocks.max.memory,power.limit,mig.mode.current"
 
@@ -107,14 +107,13 @@ def find_obstacle(environment):
         return f"the check needs {' and '.join(missing)}"
     import torch
 
-    from terrazzo.targets.gpu.binary import toolchain_key
-    from terrazzo.targets.gpu.chips import CHIPS
+    from terrazzo.targets.registry import CHIPS
 
     environment["torch_built_for"] = torch.version.cuda or torch.version.hip
     if not torch.cuda.is_available():
         return f"PyTorch {torch.__version__} cannot use {gpu['name']}"
     try:
-        toolchain_key(CHIPS[gpu["chip"]])
+        CHIPS[gpu["chip"]].backend.toolchain()
     except ImportError as error:
         return str(error)
     return None

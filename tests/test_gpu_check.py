@@ -23,7 +23,7 @@ from tiers import slow
 
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a real GPU")
 needs_the_mock = pytest.mark.skipif(
-    sys.platform != "linux" or not (shutil.which("cc") and find_spec("cuda") and find_spec("triton")),
+    sys.platform != "linux" or not (shutil.which("cc") and find_spec("nvidia") and find_spec("triton")),
     reason="needs Linux, a C compiler, the cuda extra and Triton",
 )
 

@@ -11,7 +11,8 @@ from runtime.mock_gpus.checks import machine, machines, only_amd, to_gpu  # noqa
 from runtime.mock_gpus.machine import Machine
 from runtime.mock_gpus.tensors import STREAM
 
-from terrazzo.runtime.gpus import registry
+from terrazzo.host.devices import Device
+from terrazzo.runtime.gpus.gpu import gpu_at
 
 RECIPE = """\
 [bundle]
@@ -40,12 +41,14 @@ def same_functions(monkeypatch):
     load = Machine.get_function
 
     def get_function(self, result, module, symbol):
-        gpu = registry.gpu_at(registry.Place(self.vendor, self.ordinal))
-        for handle, binary, _ in gpu.loaded.values():
-            if ctypes.string_at(module, 64) == binary.code[:64] and (
-                ctypes.string_at(module, len(binary.code)) == binary.code
-            ):
-                ctypes.c_uint64.from_address(result).value = int(handle)
+        gpu = gpu_at(Device(self.vendor, self.ordinal))
+        for kernel, native in gpu.loaded.items():
+            code = kernel.binary.code
+            is_same = (
+                ctypes.string_at(module, 64) == code[:64] and ctypes.string_at(module, len(code)) == code
+            )
+            if is_same and native.function:
+                ctypes.c_uint64.from_address(result).value = native.function
                 return
         load(self, result, module, symbol)
 
@@ -57,7 +60,7 @@ def test_a_driver_that_is_too_old_is_named(ops, machine, to_gpu, monkeypatch):  
     """It comes first, since the launcher keeps the first driver that it accepts."""
     monkeypatch.setattr(ctypes.c_int.in_dll(machine.library, "driver_version"), "value", 12080)
     a = to_gpu(torch.ones(4))
-    with pytest.raises(RuntimeError, match=r"is for CUDA 12\.8; it should be NVIDIA's driver for CUDA 13"):
+    with pytest.raises(RuntimeError, match=r"is for CUDA 12\.8; it should be for CUDA 13 or later"):
         ops.pick[1](a, a, 0)
 
 

@@ -203,7 +203,7 @@ def test_every_library_passes_the_newer_float8s(name):
 
 @pytest.mark.parametrize(("name", "instruction"), [("gfx950", "s_endpgm"), ("sm_90", "st.global")])
 def test_a_report_has_each_kernels_binary(name, instruction):
-    pytest.importorskip("ziglang" if name == "gfx950" else "cuda")
+    pytest.importorskip("ziglang" if name == "gfx950" else "nvidia")
     report = through_workspace.report(name)(floats(), floats())
     assert [kernel.name for kernel in report.kernels] == ["touch"] * 3
     assert report.kernels[0].binary.code.startswith(b"\x7fELF") and "tz_touch" in str(
@@ -215,7 +215,8 @@ def test_a_report_has_each_kernels_binary(name, instruction):
 def test_a_binary_is_built_at_its_first_launch_and_later_found_without_tracing(tmp_path):
     pytest.importorskip("ziglang")
     body = """
-        from terrazzo.runtime import devices, requests
+        from terrazzo.runtime import devices
+        from terrazzo.runtime.jit.compile_key import CompileKey
         from terrazzo.targets.gpu import binary
 
         @tz.kernel
@@ -237,7 +238,7 @@ def test_a_binary_is_built_at_its_first_launch_and_later_found_without_tracing(t
             def run(self, launch):
                 print(launch.kernel.binary.target)
 
-        counted(binary, "build"), counted(requests.Request, "trace")
+        counted(binary, "build"), counted(CompileKey, "trace")
         for chip, first in zip(sys.argv[1::2], sys.argv[2::2]):
             with devices.use_device(Loader(devices.target_named(chip))):
                 choose(np.zeros(1, np.int32), first == "first")

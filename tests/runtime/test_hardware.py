@@ -6,7 +6,7 @@ from runtime import gpu_checks
 
 import terrazzo as tz
 from terrazzo.formats import SCHEMES
-from terrazzo.runtime.gpus.registry import find_gpus
+from terrazzo.runtime.gpus.gpu import find_gpus
 
 GPU = find_gpus()[0] if torch.cuda.is_available() and find_gpus() else {"name": "", "supported": False}
 

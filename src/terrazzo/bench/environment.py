@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from terrazzo.formats import SCHEMES
-from terrazzo.runtime.gpus.registry import driver_status
+from terrazzo.runtime.gpus.gpu import driver_status
 from terrazzo.runtime.status import gpu_status, status
 from terrazzo.version import package_version, terrazzo_version
 

@@ -21,12 +21,11 @@ FLAGS = (
     *("-Wall", "-Wextra", "-Wno-unused-parameter"),
 )
 OLDEST_GLIBC, OLDEST_MACOS = "2.17", "12.0"
-_NOT_YET = ("drivers.c", "launch.c")  # TEMPORARY
 
 
 def sources() -> list[Path]:
     """Return the runtime's translation units."""
-    return sorted(path for path in SOURCES.glob("*.c") if path.name not in _NOT_YET)
+    return sorted(SOURCES.glob("*.c"))
 
 
 def prebuilt_path() -> Path:

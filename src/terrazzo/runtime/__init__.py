@@ -1,11 +1,5 @@
 """The JIT: `tz.kernel` and `tz.program`, the cache, devices, streams, graphs and autotuning."""
 
-# ruff: noqa: E402  # TEMPORARY, as are the next three lines
-from terrazzo.host import provider as _provider
-from terrazzo.runtime import devices as _devices
-
-_devices.chosen_target = _provider.chosen_target
-
 from terrazzo.host.provider import synchronize
 from terrazzo.host.threads import get_num_threads, set_num_threads
 from terrazzo.runtime.jit.entry_points import Kernel, Program, kernel, program

@@ -1,44 +1,93 @@
-"""A program's kernels, as devices get them."""
+"""A program's kernels as devices get them: their launch limits, failure sites, IR and binaries."""
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from collections.abc import Callable, Sequence
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from terrazzo.host.failures import Failure
-from terrazzo.ir.nodes import Function
-from terrazzo.runtime.jit import cache
-from terrazzo.runtime.jit.float_mode import default_float_mode
+from terrazzo.host import cache
+from terrazzo.host.abi import ERRORS
+from terrazzo.host.runtime import Functions, default_float_mode, last_error
+from terrazzo.ir.nodes import Function, Op
 from terrazzo.targets.cpu.paths import CpuTarget
-from terrazzo.targets.gpu.emitter import failure_sites
-from terrazzo.targets.gpu.target import GpuTarget
+from terrazzo.targets.gpu.target import GpuTarget, failure_sites
 
 if TYPE_CHECKING:
-    from terrazzo.targets.gpu.binary import Binary
-    from terrazzo.targets.gpu.report import KernelReport
+    from terrazzo.targets.gpu.binary import Binary, KernelReport
 
 AnyTarget = CpuTarget | GpuTarget
 
-# The most workgroups along each axis. AMD's dispatch also counts the threads along the first in 32 bits.
-_MAX_GRID = ((1 << 31) - 1, 65535, 65535)
-_MAX_THREADS_ACROSS = {"amd": (1 << 32) - 1, "nvidia": 1 << 63}
+_MAX_PARAMETERS = 508  # MAX_SLOTS in launch.h, less the grid and the error record
+_STATUSES = {error.__name__: status for status, error in enumerate(ERRORS, 1)}
+
+
+class _FailureSite(ctypes.Structure):
+    """failure_site in launch.h."""
+
+    _fields_ = (("status", c_int64), ("text", c_char_p))
+
+
+class NativeKernel(ctypes.Structure):
+    """gpu_kernel in launch.h."""
+
+    _fields_ = (
+        ("name", c_char_p),
+        ("symbol", c_char_p),
+        ("parameters", c_int64),
+        ("threads", c_int64),
+        ("cluster", c_int64 * 3),
+        ("dynamic_shared_bytes", c_int64),
+        ("failure_count", c_int64),
+        ("failures", POINTER(_FailureSite)),
+        ("function", c_void_p),
+        ("private", c_void_p * 3),
+    )
+
+
+# host/native/launch.c
+_api = Functions(
+    check_grid=(c_int32, POINTER(NativeKernel), c_void_p, c_char_p, c_char_p),
+    check_record=(c_int32, POINTER(NativeKernel), c_void_p),
+    fail_at=(c_int32, POINTER(_FailureSite), c_char_p),
+)
+
+
+def _failure_site(op: Op) -> tuple[int, str]:
+    """Return the status of a `fail` operation, and its message in the form that launch.h describes."""
+    marks = (f"\1{var.type.dtype.kind[0]}{var.type.dtype.itemsize}" for var in op.operands)
+    parts = (next(marks) if part is None else part.replace("\1", "?") for part in op.attrs["parts"])
+    return _STATUSES[op.attrs["error"]], "".join(parts)
+
+
+def failure_of(op: Op, values: Sequence[float]) -> Exception:
+    """Return the exception that a `fail` operation raises on a CPU, given its operands' values."""
+    words = b"".join(
+        struct.pack("=d" if dtype.bits == 64 else "=f4x", value)
+        if dtype.is_float
+        else struct.pack("=Q", int(value) % (1 << 64))
+        for dtype, value in zip((var.type.dtype for var in op.operands), values, strict=True)
+    )
+    status, text = _failure_site(op)
+    return last_error(_api.fail_at(_FailureSite(status, text.encode()), words))
 
 
 class Outline(NamedTuple):
-    """All that a launch needs of a kernel but its code. It survives a trip through JSON."""
+    """All that a launch needs of a kernel but its code. An outline survives a trip through JSON."""
 
     name: str
     parameters: int
     threads: int
     cluster: Sequence[int]
     shared_bytes: int
-    failures: Sequence[Failure]
+    failures: Sequence[tuple[int, str]]
 
     @classmethod
     def of(cls, kernel: Function) -> Outline:
-        failures = [Failure.of(op) for op in failure_sites(kernel)]
+        failures = [_failure_site(op) for op in failure_sites(kernel)]
         shared_bytes = kernel.report.get("shared_bytes", 0)
         return cls(
             kernel.name, len(kernel.body.params), kernel.threads, kernel.cluster, shared_bytes, failures
@@ -52,72 +101,74 @@ class DeviceKernel:
         self, outline: Outline, target: AnyTarget, lower: Callable[[], Function], index_key: str | None = None
     ) -> None:
         """`index_key`, if given, stands for the kernel's source, and finds its binary without tracing."""
-        self.name, self.parameters, self.threads, cluster, self.shared_bytes, self._failures = outline
+        self.name, self.parameters, self.threads, cluster, self.shared_bytes, self.failures = outline
         self.cluster = tuple(cluster)
         self.target = target.with_workgroup(self.threads)
-        self.can_fail = bool(self._failures)
-        # From and to memory: the grid's sizes and the arguments; to it, the error record's address too.
-        self.unpack_slots = struct.Struct(f"={3 + self.parameters}Q").unpack_from
-        self.pack_slots = struct.Struct(f"={4 + self.parameters}Q").pack_into
         self._lower, self._index_key = lower, index_key
-        self._max_grid = (1 << 63,) * 3
-        if isinstance(target, GpuTarget):
-            across = min(_MAX_GRID[0], _MAX_THREADS_ACROSS[target.vendor] // self.threads)
-            self._max_grid = (across, *_MAX_GRID[1:])
 
     @cached_property
     def function(self) -> Function:
-        """Its thread IR."""
+        """The kernel's thread IR."""
         return self._lower()
 
     @cached_property
     @default_float_mode()
     def binary(self) -> Binary:
-        from terrazzo.targets.gpu.binary import Binary, build, toolchain_key
-        from terrazzo.targets.gpu.lowering import emit_kernel
+        """The kernel's binary: found by its index key, or else by its rendered text, or else built."""
+        from terrazzo.targets.gpu.binary import Binary, build
 
         if not isinstance(self.target, GpuTarget):
             raise ValueError(f"target is {self.target.name}; only a GPU's kernels have binaries of their own")
-        tools = (self.target.name, toolchain_key(self.target), cache.package_key())
-        shortcut = self._index_key and cache.key_of(self._index_key, tools)
-        known = shortcut and cache.read("index", shortcut)
+        tools = (self.target.name, self.target.backend.toolchain(), cache.package_key())
+        index_key = self._index_key and cache.key_of(self._index_key, tools)
+        known = index_key and cache.read("index", index_key)
         stored = known and cache.read("objects", known.decode())
         if not stored:
-            text = emit_kernel(self.function, self.target)
+            text = self.target.backend.render(self.function, self.target)
             key = cache.key_of(text, self.threads, self.cluster, self.shared_bytes, tools)
             stored = cache.read("objects", key)
             if stored is None:
-                stored = build(self.function, self.target, llvm_ir=text).to_bytes()
+                stored = build(self.function, self.target, source=text).to_bytes()
                 cache.write("objects", key, stored)
-            if shortcut:
-                cache.write("index", shortcut, key.encode())
+            if index_key:
+                cache.write("index", index_key, key.encode())
         return Binary.from_bytes(stored)
 
     @cached_property
     def report(self) -> KernelReport:
-        """Its registers, shared memory, occupancy and main loop."""
-        from terrazzo.targets.gpu.report import KernelReport
+        """The kernel's registers, shared memory, occupancy and main loop."""
+        from terrazzo.targets.gpu.binary import KernelReport
 
         binary = self.binary
         assert isinstance(self.target, GpuTarget)
         return KernelReport.of(binary, self.target, self.function.report["conversions"])
 
-    def check_grid(self, grid: Sequence[int]) -> None:
-        if max(grid) <= _MAX_GRID[-1] and self.cluster == (1, 1, 1):
-            return
-        for axis, (size, limit, cluster) in enumerate(zip(grid, self._max_grid, self.cluster, strict=True)):
-            if size > limit or size % cluster:
-                wanted = f"at most {limit:,}" if size > limit else f"a multiple of its cluster's, {cluster}"
-                raise ValueError(
-                    f"the grid of {self.name} has size {size:,} along axis {axis}; "
-                    f"on {self.target.name} it should be {wanted}"
-                )
+    @cached_property
+    def native(self) -> NativeKernel:
+        """The kernel as the native runtime sees it, short of what only its binary says."""
+        sites = (_FailureSite * len(self.failures))(*((each, text.encode()) for each, text in self.failures))
+        name = self.name.encode()
+        return NativeKernel(name, None, self.parameters, self.threads, self.cluster, 0, len(sites), sites)
 
-    def error(self, record: Sequence[int]) -> Exception:
-        """What the words of an error record say, if the first is not zero."""
-        if not 1 <= record[0] <= len(self._failures):
-            return RuntimeError(f"{self.name} overwrote its error record; run it under tz.simulate")
-        return Failure(*self._failures[record[0] - 1]).with_words(record[1:])
+    def check_parameters(self) -> None:
+        """Raise unless a driver can take the kernel's arguments."""
+        if self.parameters > _MAX_PARAMETERS:
+            raise ValueError(
+                f"the arguments of {self.name} take {self.parameters} words; "
+                f"on a GPU they should take at most {_MAX_PARAMETERS}"
+            )
+
+    def check_grid(self, address: int) -> None:
+        """Raise unless the target can launch the grid whose three sizes are at this address."""
+        if self.target.is_gpu:
+            limits = struct.pack("=3Q", *self.target.backend.max_grid(self.threads))
+            if status := _api.check_grid(self.native, address, self.target.name.encode(), limits):
+                raise last_error(status)
+
+    def check_error_record(self, address: int) -> None:
+        """Raise the failure that a launch left in the error record at this address, if there is one."""
+        if status := _api.check_record(self.native, address):
+            raise last_error(status)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name} for {self.target.name}>"

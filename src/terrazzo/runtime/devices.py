@@ -1,53 +1,57 @@
-"""Devices: what runs a program's kernels in place of the host's threads.
+"""What runs a program's kernels in place of the CPU's threads: a GPU, or an executor such as the simulator.
 
-The program itself is always native code for the host. Its launches, its workspace and `tz.num_workers` reach
-the device through its context.
+The program itself is always native code for the host. On a GPU, the native runtime serves its launches, its
+workspace and `tz.num_workers`. For an executor, callbacks in the program's context do.
 """
 
 from __future__ import annotations
 
-import sys
+import ctypes
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Protocol, TypeVar
 
 import numpy as np
 
 from terrazzo.formats.dtypes import uint8
-from terrazzo.host.failures import raise_first
-from terrazzo.host.places import Place
+from terrazzo.host import abi
+from terrazzo.host.devices import Device
+from terrazzo.host.provider import chosen_target, use_target
 from terrazzo.host.regions import Region
-from terrazzo.host.scopes import PRIVATE, current_scope, use_scope
+from terrazzo.host.runtime import address_of
+from terrazzo.host.scopes import PRIVATE, use_scope
 from terrazzo.host.threads import get_num_threads
-from terrazzo.interrupts import Block, assigned, safe_contextmanager
+from terrazzo.interrupts import assigned, safe_contextmanager
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel
+from terrazzo.runtime.gpus.gpu import gpu_at, wait_for_gpus
+from terrazzo.runtime.streams.dispatch import register_gpus
+from terrazzo.runtime.streams.dispatch import synchronize as synchronize  # TEMPORARY
+from terrazzo.runtime.streams.queues import StreamDevice
 from terrazzo.targets.cpu.host import host_target
-from terrazzo.targets.cpu.paths import PATHS, CpuTarget
-from terrazzo.targets.gpu.emitter import ERROR_RECORD_WORDS
 from terrazzo.targets.gpu.target import GpuTarget
 
 WORKSPACE_ALIGNMENT = 256
 
 
-class Device(Protocol):
-    """What any of these raises reaches the program's caller as it is."""
+class Executor(Protocol):
+    """Runs a program's kernels from Python. What a method raises reaches the program's caller unchanged."""
 
     @property
     def target(self) -> AnyTarget: ...
 
     def workers(self) -> int:
-        """How many workgroups can run at once."""
+        """Return how many workgroups can run at once."""
 
     def allocate(self, size: int) -> tuple[int, object]:
-        """The address of new workspace, and an owner that is dropped when the program has returned."""
+        """Return new workspace's address, and an owner that is dropped when the program has returned."""
 
     def launch(
         self, kernel: DeviceKernel, slots: tuple[int, ...], memory: Callable[[], tuple[Region, ...]]
     ) -> None:
-        """Runs or queues a kernel. The slots hold a valid grid that is not empty, then the arguments."""
+        """Run or queue a kernel. The slots hold a valid grid that is not empty, then the arguments."""
 
 
 @dataclass(frozen=True)
@@ -71,89 +75,136 @@ class Launch:
 
 
 class HostDevice:
-    """A device that works on host memory, and has ended a launch when `run` returns."""
+    """The base of executors that work on host memory. A subclass defines `run`, which ends a launch."""
 
     def __init__(self, target: AnyTarget) -> None:
         self.target = target
         self._one_launch = threading.RLock()  # streams share the device
 
     def run(self, launch: Launch) -> None:
-        """Runs the grid. A failure of the kernel is either raised, or left in the error record."""
+        """Run the grid. A failure of the kernel is either raised, or left in the error record."""
         raise NotImplementedError
 
     def workers(self) -> int:
         return self.target.units if isinstance(self.target, GpuTarget) else get_num_threads()
 
     def allocate(self, size: int) -> tuple[int, object]:
-        """The slack keeps workspaces apart, so that an overrun of one is not an access to the next."""
+        """Allocate workspace with slack around it, so that an overrun of one is no access to the next."""
         memory = np.empty(size + 2 * WORKSPACE_ALIGNMENT, np.uint8)
         return memory.ctypes.data + -memory.ctypes.data % WORKSPACE_ALIGNMENT, memory
 
     def launch(
         self, kernel: DeviceKernel, slots: tuple[int, ...], memory: Callable[[], tuple[Region, ...]]
     ) -> None:
-        record = np.zeros(ERROR_RECORD_WORDS, np.uint64)
+        record = np.zeros(abi.ERROR_RECORD_WORDS, np.uint64)
         errors = Region("the error record", record.ctypes.data, uint8, (record.nbytes,), (1,), True)
         with self._one_launch, use_target(None), use_scope(PRIVATE):  # the device may call kernels of its own
             self.run(Launch(kernel, (*slots, errors.address), (*memory(), errors)))
-        if record[0]:
-            raise kernel.error(record.tolist())
+        kernel.check_error_record(errors.address)
+
+
+_SERVICES = {
+    "launch": ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p),
+    "workers": ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p),
+    "allocate": ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_char_p),
+}
+
+
+class DeviceCall:
+    """One call of a program, whose context sends the services of `_SERVICES` to an executor."""
+
+    def __init__(
+        self,
+        device: Executor,
+        kernels: Sequence[DeviceKernel],
+        tensors: Callable[[], list[Region]],
+        host_writes: bool,
+    ) -> None:
+        """`host_writes` says whether the program itself writes to memory, unseen by the device."""
+        self._device, self._kernels, self._host_writes = device, kernels, host_writes
+        self._tensors = cache(tensors)
+        self._workspaces: list[Region] = []
+        self._owners: list[object] = []
+        self._raised: list[BaseException] = []
+
+    def workers(self) -> int:
+        return self._device.workers()
+
+    def allocate(self, size: int, name: bytes) -> int:
+        address, owner = self._device.allocate(size)
+        self._owners.append(owner)
+        region = Region(name.decode(), address, uint8, (size,), (1,), True, not self._host_writes)
+        self._workspaces.append(region)
+        return address
+
+    def launch(self, number: int, address: int) -> int:
+        kernel = self._kernels[number]
+        slots = tuple((ctypes.c_uint64 * (3 + kernel.parameters)).from_address(address))
+        if all(slots[:3]):
+            kernel.check_grid(address)
+            self._device.launch(kernel, slots, lambda: (*self._tensors(), *self._workspaces))
+        return 0
+
+    def _serve(self, service: str, context: int, *arguments: object) -> int:
+        try:
+            result: int = getattr(self, service)(*arguments)
+        except BaseException as error:  # none can pass through native code
+            self._raised.append(error)
+            return 0
+        abi.Context.from_address(context).status = 0
+        return result
+
+    def run(self, program: Callable[[int, bytes], int], slots: bytes) -> None:
+        callbacks = {name: kind(partial(self._serve, name)) for name, kind in _SERVICES.items()}
+        addresses = {name: ctypes.c_void_p.from_buffer(each).value for name, each in callbacks.items()}
+        context = abi.Context(release=address_of("release_nothing"), print=address_of("print"), **addresses)
+        status = program(ctypes.addressof(context), slots)
+        self._owners.clear()
+        if status == abi.DEVICE_FAILED:
+            # ctypes swallows an interrupt that arrives before a service has begun.
+            raise self._raised.pop() if self._raised else KeyboardInterrupt()
+        if status:
+            raise abi.error_of(status, context.message)
 
 
 @dataclass(frozen=True, eq=False)
 class OnDevice:
-    """A target whose kernels a device runs. There is one for each, so devices share compiled code."""
+    """A target whose kernels an executor runs. There is one for each target, so executors share code."""
 
     target: AnyTarget
 
 
 _on_device = cache(OnDevice)
-_Device = TypeVar("_Device", bound=Device)
+_Executor = TypeVar("_Executor", bound=Executor)
 
-# None stands for the host's own path. It is part of every key that finds a specialisation.
-chosen_target: ContextVar[CpuTarget | OnDevice | None] = ContextVar("target", default=None)
-chosen_device: ContextVar[Device | None] = ContextVar("device", default=None)
+chosen_device: ContextVar[Executor | None] = ContextVar("device", default=None)
 
 
-def current_target(place: Place | None = None) -> AnyTarget:
-    """What kernels are compiled for, when their tensors are in this place."""
-    if place is not None:
-        from terrazzo.runtime.gpus.registry import gpu_at
+@safe_contextmanager
+def use_device(device: _Executor) -> Iterator[_Executor]:
+    """Send the launches of this thread's calls on host tensors to `device`, such as a `HostDevice`."""
+    with assigned(chosen_device, device), use_target(_on_device(device.target)):
+        yield device
 
-        return gpu_at(place).target
+
+def current_target(device: Device | None = None) -> AnyTarget:
+    """Return the target that kernels are compiled for, when their tensors are on this device."""
+    if device is not None:
+        return gpu_at(device).target
     chosen = chosen_target.get()
     return chosen.target if isinstance(chosen, OnDevice) else chosen or host_target()
 
 
 def target_named(name: str) -> AnyTarget:
-    from terrazzo.targets.gpu.chips import CHIPS  # their atoms take a while to build
+    from terrazzo.targets import registry  # the chips' atoms take a while to build
 
-    targets: dict[str, AnyTarget] = {**PATHS, **CHIPS}
-    if not isinstance(name, str) or name not in targets:
-        raise ValueError(f"target is {name!r}; it should be one of {', '.join(targets)}")
-    return targets[name]
+    return registry.target_named(name)
 
 
-def synchronize() -> None:
-    """Waits for every stream, and every GPU that Terrazzo has used. Raises any failure of their work."""
-    failures = []
-    # A private trial waits only for its own launches, and must not take a stream's failure for its own.
-    if current_scope.get() is not PRIVATE and (
-        streams := sys.modules.get("terrazzo.runtime.streams.dispatch")
-    ):
-        failures += streams.wait_for_streams()
-    if registry := sys.modules.get("terrazzo.runtime.gpus.registry"):
-        failures += registry.wait_for_all()
-    raise_first(failures)
+def _streams_on(device: Device) -> StreamDevice:
+    from terrazzo.runtime.gpus.streams import streams_of
+
+    return streams_of(gpu_at(device))
 
 
-def use_target(target: CpuTarget | OnDevice | None) -> Block[None]:
-    """Runs programs with this target's schedules. Its machine has to be one that the host can run."""
-    return assigned(chosen_target, target)
-
-
-@safe_contextmanager
-def use_device(device: _Device) -> Iterator[_Device]:
-    """Sends the launches of this thread's calls on host tensors to the device."""
-    with assigned(chosen_device, device), use_target(_on_device(device.target)):
-        yield device
+register_gpus(_streams_on, wait_for_gpus)

@@ -8,9 +8,10 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from terrazzo.host import cache
 from terrazzo.host.cores import allowed_cores, torch_openmp
 from terrazzo.host.threads import get_num_threads
-from terrazzo.runtime.jit import cache
+from terrazzo.runtime.gpus.gpu import find_gpus
 from terrazzo.targets.cpu.host import host_paths, host_target
 from terrazzo.targets.llvm import codegen
 
@@ -35,15 +36,13 @@ def _cache_status() -> dict[str, Any]:
 
 
 def gpu_status() -> dict[str, Any]:
-    """The GPUs that are here, and for each target the tools that build its binaries, or None."""
-    from terrazzo.runtime.gpus.registry import find_gpus
-    from terrazzo.targets.gpu.binary import toolchain_key
-    from terrazzo.targets.gpu.chips import CHIPS
+    """Describe this machine's GPUs, and for each chip the tools that build its binaries, or None."""
+    from terrazzo.targets.registry import CHIPS
 
     toolchains: dict[str, str | None] = dict.fromkeys(CHIPS)
     for name, chip in CHIPS.items():
         with suppress(ImportError):
-            toolchains[name] = toolchain_key(chip)
+            toolchains[name] = chip.backend.toolchain()
     return {"gpus": find_gpus(), "toolchains": toolchains}
 
 

@@ -3,7 +3,10 @@
 import ctypes
 import gc
 import pickle
+import sys
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import groupby
 
 import ml_dtypes
 import numpy as np
@@ -16,10 +19,9 @@ from runtime.mock_gpus.tensors import STREAM, Foreign, install_torch
 from runtime.streams.random_programs import Runner, expected, ordered_program
 
 import terrazzo as tz
-from terrazzo.host.places import Place
-from terrazzo.runtime.gpus import registry
-from terrazzo.runtime.gpus.cuda import CudaDriver
-from terrazzo.runtime.gpus.driver import DriverError
+from terrazzo.host.devices import Device
+from terrazzo.runtime.gpus import gpu as registry
+from terrazzo.runtime.gpus.driver import DRIVERS, DriverError, open_driver
 from terrazzo.targets.nvidia.toolchain import find_ptxas
 
 CHIPS = {"amd": ["gfx950", "gfx1250", "gfx90a"], "nvidia": ["sm_90", "sm_90", "sm_75"]}
@@ -31,7 +33,7 @@ def machines(tmp_path_factory):
     folder = tmp_path_factory.mktemp("drivers")
     yield {vendor: Machine(vendor, chips, build_driver(vendor, folder)) for vendor, chips in CHIPS.items()}
     gc.collect()
-    registry._in_use.clear()
+    registry.in_use.clear()
 
 
 @pytest.fixture(params=list(CHIPS))
@@ -40,7 +42,7 @@ def machine(request, machines):
     contexts, machine.launched, machine.mistakes = list(machine.contexts), [], []
     yield machine
     machine.refusals, machine.is_capturing = {}, False
-    for gpu in registry._in_use.values():
+    for gpu in registry.in_use.values():
         gpu._torch = None
     assert machine.mistakes == [] and machine.contexts == contexts and machine.capture_mode == 0
     tz.synchronize()
@@ -59,6 +61,79 @@ def test_results_come_on_torchs_stream_without_a_wait(name, machine, to_gpu):
     assert machine.synchronisations == before and not machine.pooled
 
 
+@tz.program
+def doublings(a: tz.Tensor, out: tz.Tensor, limit: int):
+    """Four times `a`, by way of two workspaces, with a check and a query between the launches."""
+    twice = tz.workspace(a.shape, a.dtype)
+    add[1](a, a, twice)
+    tz.require(a.shape[0] <= limit, f"a has {a.shape[0]} elements")
+    thrice = tz.workspace(a.shape, a.dtype)
+    add[tz.num_workers()](twice, a, thrice)
+    add[1](thrice, a, out)
+
+
+@contextmanager
+def python_calls():
+    """Collects "launch" for each launch, and the name of each Python function but the mock driver's own."""
+    calls, serving = [], []
+
+    def note(frame, event, argument):
+        if frame.f_code is Machine.serve.__code__ and event == "call":
+            serving.append(frame)
+            calls.extend(["launch"] * (frame.f_locals["name"] == b"launch"))
+        elif serving and frame is serving[-1] and event == "return":
+            serving.pop()
+        elif event == "call" and not serving:
+            calls.append(frame.f_code.co_qualname)
+
+    gc.disable()
+    sys.setprofile(note)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+
+
+@pytest.mark.parametrize("where", ["plain", "stream", "graph", "torch's capture", "driver's pool"])
+def test_no_python_runs_between_a_programs_launches(where, machine, monkeypatch):
+    if where == "driver's pool":
+        a, out = (Foreign(machine, np.full(8, value, np.float32)) for value in (1, 0))
+    else:
+        a, out = map(install_torch(monkeypatch, machine), (torch.ones(8), torch.zeros(8)))
+    machine.is_capturing = where == "torch's capture"
+    scopes = {"stream": partial(stream_on, machine), "graph": tz.Graph().record}
+    with python_calls() as calls, scopes.get(where, nullcontext)():
+        doublings(a, out, 8)
+    runs = [len(list(run)) for name, run in groupby(calls) if name == "launch"]
+    assert runs == [3] * (2 if where == "graph" else 1)  # a graph's call runs once, and is then captured
+    assert (out.get() if where == "driver's pool" else out.cpu()).tolist() == [4] * 8
+
+
+def test_a_program_that_fails_has_queued_its_earlier_launches(machine, to_gpu):
+    a = to_gpu(torch.ones(8))
+    with pytest.raises(ValueError, match="a has 8 elements"):
+        doublings(a, a, 7)
+    with pytest.raises(ValueError, match=r"of add has size 65,536 along axis 1; on \w+ .* at most 65,535"):
+        add[1, 65536](a, a, a)
+    assert len(machine.launched) == 1
+
+
+def test_a_program_prints_once_and_builds_only_the_kernels_that_it_launches(machine, to_gpu, capsys):
+    @tz.program
+    def choose(a: tz.Tensor, index: int):
+        tz.print(f"index {index}")
+        if index < 0:
+            add[1](a, a, a)
+        else:
+            pick[1](a, a, index)
+
+    a, loaded = to_gpu(torch.ones(8)), len(machine.functions)
+    with tz.Graph().record():
+        choose(a, -1)
+    assert capsys.readouterr().out == "index -1\n" and len(machine.functions) == loaded + 1
+
+
 def test_each_gpu_runs_its_own_tensors(machine, to_gpu):
     @tz.program
     def spread(a: tz.Tensor, out: tz.Tensor):
@@ -72,7 +147,7 @@ def test_each_gpu_runs_its_own_tensors(machine, to_gpu):
 
 
 def test_tensors_in_the_wrong_places(machine, to_gpu):
-    host, name = torch.ones(4, 16), str(Place(machine.vendor, 0))
+    host, name = torch.ones(4, 16), str(Device(machine.vendor, 0))
     first, second, old = (to_gpu(host, ordinal) for ordinal in range(3))
     with pytest.raises(ValueError, match=f"b is on the CPU, but a is on {name}; they should be on one"):
         add[1](first[0], host[0], first[1])
@@ -186,12 +261,12 @@ def test_the_drivers_refusals_reach_the_caller(machine):
         add[1](a, a, tz.workspace(size, a.dtype))
 
     a = Foreign(machine, np.ones(4, np.float32))
-    with pytest.raises(MemoryError, match="Async failed: mock refusal"):
-        take(a, 1 << 40)
     for action, call in (("load", "ModuleLoadData"), ("launch", "the launch of tz_add")):
         machine.refusals = {action: 1}
         with pytest.raises(DriverError, match=f"{call} failed: mock refusal"):
             take(a, 4)
+    with pytest.raises(MemoryError, match="Async failed: mock refusal"):
+        take(a, 1 << 40)
     machine.refusals = {"synchronize": 700}  # an illegal address
     with pytest.raises(DriverError, match="Synchronize failed"):
         tz.synchronize()
@@ -239,7 +314,7 @@ def test_tuning_waits_around_each_timing_but_never_in_a_capture(machine, to_gpu,
 
 
 def stream_on(machine, **options):
-    return tz.Stream(str(Place(machine.vendor, 0)), **options)
+    return tz.Stream(str(Device(machine.vendor, 0)), **options)
 
 
 @pytest.mark.parametrize("name", ["streams", "graph_across_streams"])
@@ -247,12 +322,12 @@ def test_streams_are_the_drivers_and_never_wait_for_the_whole_gpu(name, machine,
     before = machine.synchronisations
     getattr(gpu_checks, f"check_{name}")(to_gpu)
     assert {each.stream for each in machine.launched} <= machine.streams.keys()
-    gpus = sum(gpu.place.vendor == machine.vendor for gpu in registry._in_use.values())
+    gpus = sum(gpu.device.vendor == machine.vendor for gpu in registry.in_use.values())
     assert machine.synchronisations - before == 2 * gpus * (name == "streams")  # the checker's own
 
 
 def test_a_random_program_and_its_graph_in_whichever_order_the_driver_takes(machine):
-    runner, steps = Runner(str(Place(machine.vendor, 0))), ordered_program(1, 40)
+    runner, steps = Runner(str(Device(machine.vendor, 0))), ordered_program(1, 40)
     with tz.check_streams():
         with tz.Graph().record() as graph:
             runner.queue(steps)
@@ -272,7 +347,7 @@ def test_a_stream_comes_after_the_work_outside_streams(machine, to_gpu):
 
 
 def test_pageable_memory_is_staged_in_order_and_in_pieces(machine, monkeypatch):
-    monkeypatch.setattr("terrazzo.runtime.gpus.copies.BOUNCE_BYTES", 1024)
+    monkeypatch.setattr("terrazzo.runtime.gpus.streams.BOUNCE_BYTES", 1024)
     first, second = stream_on(machine), stream_on(machine)
     values, results = np.zeros((2, 1000), np.float32), np.zeros((2, 1000), np.float32)
     for number, stream in enumerate((first, second)):
@@ -405,8 +480,11 @@ def test_a_driver_that_is_too_old_is_named(machine, monkeypatch):
     version, ptxas = ctypes.c_int.in_dll(machine.library, "driver_version"), find_ptxas()
     monkeypatch.setattr(version, "value", 11080)
     with pytest.raises(DriverError, match=r"is for CUDA 11\.8; it should be for CUDA 12 or later"):
-        CudaDriver()
+        open_driver(DRIVERS["nvidia"])
     version.value = 12080
-    monkeypatch.setattr("terrazzo.runtime.gpus.cuda.find_ptxas", lambda: ptxas._replace(version=(13, 0, 88)))
-    with pytest.raises(DriverError, match=r"CUDA 12\.8, and cannot load what ptxas 13\.0\.88 builds"):
-        CudaDriver().load(None)
+    a, gpu = Foreign(machine, np.ones(4, np.float32)), registry.gpu_at(Device("nvidia", 0))
+    monkeypatch.setattr(gpu, "driver_description", open_driver(DRIVERS["nvidia"]))
+    newer = ptxas._replace(version=(13, 0, 88))
+    monkeypatch.setattr("terrazzo.targets.nvidia.backend.find_ptxas", lambda: newer)
+    with pytest.raises(RuntimeError, match=r"CUDA 12\.8, and cannot load what ptxas 13\.0\.88 builds"):
+        tz.kernel(add.python)[1](a, a, a)

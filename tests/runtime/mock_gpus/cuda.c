@@ -1,5 +1,7 @@
-/* A stand-in for libcuda.so.1. The compiler checks each definition against NVIDIA's own declaration. */
+/* A stand-in for libcuda.so.1. The compiler checks each definition against NVIDIA's own declaration,
+   and cuda.h gives each the versioned symbol that the real driver exports. */
 #include <cuda.h>
+#include <cudaTypedefs.h>
 
 #include "forward.h"
 
@@ -8,6 +10,7 @@ int driver_version = CUDA_VERSION;
 CUresult cuInit(unsigned flags) { return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int *version) { return *version = driver_version, CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult error, const char **text) { return *text = "mock refusal", CUDA_SUCCESS; }
+CUresult cuGetErrorName(CUresult error, const char **name) { return *name = "CUDA_ERROR_MOCK", CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int *count) { return ASK("count", W(count)); }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
 
@@ -75,9 +78,11 @@ CUresult cuEventCreate(CUevent *event, unsigned flags) {
 }
 CUresult cuEventRecord(CUevent event, CUstream stream) { return ASK("record", W(event), W(stream)); }
 CUresult cuEventQuery(CUevent event) { return ASK("query", W(event), CUDA_ERROR_NOT_READY); }
+#undef cuEventElapsedTime /* the symbol that drivers before CUDA 12.8 have too */
 CUresult cuEventElapsedTime(float *time, CUevent first, CUevent second) {
   return ASK("elapsed", W(time), W(first), W(second));
 }
+static const PFN_cuEventElapsedTime_v2000 checked = cuEventElapsedTime;
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   return flags ? CUDA_ERROR_INVALID_VALUE : ASK("wait", W(stream), W(event));
 }
@@ -101,22 +106,3 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *ready, CUgraph graph, unsigned
 CUresult cuGraphLaunch(CUgraphExec ready, CUstream stream) { return ASK("launch_graph", W(ready), W(stream)); }
 CUresult cuGraphDestroy(CUgraph graph) { return ASK("destroy_graph", W(graph)); }
 CUresult cuGraphExecDestroy(CUgraphExec ready) { return ASK("destroy_graph", W(ready)); }
-
-#define OFFER(name) if (!strcmp(symbol, #name)) *function = (void *)name;
-
-CUresult cuGetProcAddress(const char *symbol, void **function, int version, cuuint64_t flags,
-                          CUdriverProcAddressQueryResult *found) {
-  *function = 0;
-  OFFER(cuInit) OFFER(cuDriverGetVersion) OFFER(cuGetErrorString) OFFER(cuGetProcAddress)
-  OFFER(cuDeviceGetCount) OFFER(cuDeviceGet) OFFER(cuDeviceGetName) OFFER(cuDeviceGetAttribute)
-  OFFER(cuDevicePrimaryCtxRetain) OFFER(cuCtxPushCurrent) OFFER(cuCtxPopCurrent) OFFER(cuCtxSynchronize)
-  OFFER(cuThreadExchangeStreamCaptureMode) OFFER(cuModuleLoadData) OFFER(cuModuleGetFunction)
-  OFFER(cuFuncSetAttribute) OFFER(cuLaunchKernel) OFFER(cuMemAllocAsync) OFFER(cuMemFreeAsync)
-  OFFER(cuMemHostAlloc) OFFER(cuMemHostGetDevicePointer) OFFER(cuMemFreeHost)
-  OFFER(cuStreamCreate) OFFER(cuEventCreate) OFFER(cuEventRecord) OFFER(cuEventQuery) OFFER(cuEventElapsedTime)
-  OFFER(cuStreamWaitEvent) OFFER(cuMemcpyAsync) OFFER(cuLaunchHostFunc)
-  OFFER(cuStreamBeginCapture) OFFER(cuStreamIsCapturing) OFFER(cuStreamEndCapture)
-  OFFER(cuGraphInstantiateWithFlags)
-  OFFER(cuGraphLaunch) OFFER(cuGraphDestroy) OFFER(cuGraphExecDestroy)
-  return CUDA_SUCCESS;
-}

@@ -15,10 +15,11 @@ import numpy as np
 from runtime.mock_gpus.scheduler import Scheduler
 
 import terrazzo as tz
+from terrazzo.host.devices import Device
 from terrazzo.host.regions import Region
 from terrazzo.host.scopes import PRIVATE, use_scope
 from terrazzo.runtime.devices import Launch
-from terrazzo.runtime.gpus import registry
+from terrazzo.runtime.gpus.gpu import gpu_at
 
 INVALID, OUT_OF_MEMORY = 1, 2  # in both vendors' numbering
 MEMORY_BYTES = 1 << 32
@@ -162,8 +163,8 @@ class Machine(Scheduler):
 
     def launch(self, handle, across, down, deep, threads, shared_bytes, stream, pointers, x, y, z):
         function, grid = self.functions[handle - 1], (across, down, deep)
-        loaded = registry.gpu_at(registry.Place(self.vendor, self.ordinal)).loaded
-        kernel = next(kernel for kernel, (known, *_) in loaded.items() if int(known) == handle)
+        loaded = gpu_at(Device(self.vendor, self.ordinal)).loaded
+        kernel = next(kernel for kernel, native in loaded.items() if native.function == handle)
         code = kernel.binary.code
         assert function.ordinal == self.ordinal and ctypes.string_at(function.image, len(code)) == code
         assert (threads, (x, y, z)) == (kernel.threads, kernel.cluster)

@@ -18,7 +18,7 @@ from terrazzo.bench.packages import Unavailable, from_torch
 from terrazzo.bench.report import OURS
 from terrazzo.bench.timing import ROUNDS
 from terrazzo.host.places import Place
-from terrazzo.runtime.gpus.registry import gpu_at
+from terrazzo.runtime.gpus.gpu import gpu_at
 
 CONTENDERS = (OURS, "torch", "triton")
 # Peers round weights and intermediates to 16 bits, or accumulate FP8 products with fewer bits.

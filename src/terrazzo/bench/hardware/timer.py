@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from terrazzo.bench.timing import ROUNDS, collector_paused
 from terrazzo.runtime.gpus.gpu import Gpu
-from terrazzo.runtime.gpus.queues import GpuEvent
+from terrazzo.runtime.gpus.streams import GpuEvent
 
 CALLS_PER_TURN = 6
 _SECONDS_PER_TURN = 0.1  # a slow contender gets fewer calls
@@ -40,8 +40,7 @@ def _sample(gpu: Gpu, call: Callable[[], object], flush: Callable[[], object], s
         if not was_late or samples.flushes >= _MOST_FLUSHES:
             break
         samples.flushes *= 2
-    with gpu.current():
-        samples.gpu.append(gpu.driver.milliseconds_between(start.handle, end.handle) / 1e3)
+    samples.gpu.append(start.milliseconds_until(end) / 1e3)
     samples.host.append(returned - began)
     samples.is_host_bound |= was_late
 

@@ -71,6 +71,6 @@ class Linker:
         """What C and the bundle's Python call. It contains the JIT's native runtime."""
         paths = sorted([*SOURCES.glob("*.[ch]"), *HOST_SOURCES.glob("*.[ch]")])
         files = {path.name: path.read_bytes() for path in paths}
-        flags = (*build.FLAGS, "-w", f"-DBUNDLE={name}", f'-DPLATFORM="{system.name}"')
+        flags = (*build.FLAGS, "-w", f"-DBUNDLE={name}", f'-DPLATFORM="{system.name}"', "-DOLDEST_CUDA=13")
         units = [path.name for path in build.sources()]
         return self._link(system, name, files, "-Bsymbolic", "-cflags", *flags, "--", "library.c", *units)

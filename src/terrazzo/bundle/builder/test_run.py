@@ -28,9 +28,8 @@ from terrazzo.host.provider import Provider
 from terrazzo.host.regions import Region
 from terrazzo.host.tensors import Signature, signature_of
 from terrazzo.lang.core.errors import CompileError
-from terrazzo.runtime.device_context import DeviceCall
 from terrazzo.runtime.device_kernels import DeviceKernel
-from terrazzo.runtime.devices import HostDevice
+from terrazzo.runtime.devices import DeviceCall, HostDevice
 from terrazzo.runtime.jit import loader
 from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.targets.cpu.abi import ENTRY_SYMBOL

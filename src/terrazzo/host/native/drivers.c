@@ -1,153 +1,235 @@
-/* NVIDIA's driver and AMD's HIP runtime, loaded on first use. Most of their calls differ only in name. */
+/* Loads the GPU drivers, finds GPUs, and exports the calls for memory, streams, events and graphs. */
+#include "drivers.h"
 
-enum { OUT_OF_DEVICE_MEMORY = 2, RELAXED_CAPTURE = 2, MAX_GPUS = 64, OLDEST_CUDA = 13000 };
-
-/* A member, its parameters, and its names in CUDA and in HIP. */
-#define DRIVER_CALLS(CALL)                                                                                      \
-  CALL(init, (unsigned), "cuInit", "hipInit")                                                                   \
-  CALL(exchange_capture_mode, (int *), "cuThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode") \
-  CALL(load_module, (void **, const void *), "cuModuleLoadData", "hipModuleLoadData")                           \
-  CALL(get_function, (void **, void *, const char *), "cuModuleGetFunction", "hipModuleGetFunction")            \
-  CALL(launch, (void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **,  \
-                void **), "cuLaunchKernel", "hipModuleLaunchKernel")                                            \
-  CALL(allocate, (void **, size_t, void *), "cuMemAllocAsync", "hipMallocAsync")                                \
-  CALL(free, (void *, void *), "cuMemFreeAsync", "hipFreeAsync")                                                \
-  CALL(allocate_mapped, (void **, size_t, unsigned), "cuMemHostAlloc", "hipHostMalloc")                         \
-  CALL(get_mapped_address, (void **, void *, unsigned), "cuMemHostGetDevicePointer_v2", "hipHostGetDevicePointer") \
-  CALL(synchronize, (void), "cuCtxSynchronize", "hipDeviceSynchronize")                                         \
-  CALL(cuda_error_text, (int, const char **), "cuGetErrorString", NULL)                                         \
-  CALL(get_device, (int *, int), "cuDeviceGet", NULL)                                                           \
-  CALL(get_attribute, (int *, int, int), "cuDeviceGetAttribute", NULL)                                          \
-  CALL(retain_context, (void **, int), "cuDevicePrimaryCtxRetain", NULL)                                        \
-  CALL(push_context, (void *), "cuCtxPushCurrent_v2", NULL)                                                     \
-  CALL(pop_context, (void **), "cuCtxPopCurrent_v2", NULL)                                                      \
-  CALL(set_function_attribute, (void *, int, int), "cuFuncSetAttribute", NULL)                                  \
-  CALL(clear_error, (void), NULL, "hipGetLastError")                                                            \
-  CALL(get_properties, (void *, int), NULL, "hipGetDevicePropertiesR0600")                                      \
-  CALL(get_current, (int *), NULL, "hipGetDevice")                                                              \
-  CALL(set_current, (int), NULL, "hipSetDevice")
-
-typedef struct {
-  int is_ready;
-#define DECLARE(member, parameters, cuda, hip) int (*member) parameters;
-  DRIVER_CALLS(DECLARE)
-  /* Only HIP has these, and only its newer releases the second. */
-  const char *(*hip_error_text)(int);
-  int (*launch_clusters)(const void *configuration, void *function, void **parameters, void **extra);
-} driver;
-
-typedef struct {
-  const driver *api; /* null until it has been described */
-  int is_cuda, ordinal, units, launches_clusters;
-  char chip[256];
-  void *primary_context;
-  struct loaded_kernel *kernels_that_can_fail;
-} gpu;
-
-static int check(const driver *api, const char *what, int result) {
-  if (!result) return TERRAZZO_OK;
-  const char *text = NULL;
-  if (api->cuda_error_text) api->cuda_error_text(result, &text);
-  if (api->hip_error_text) text = api->hip_error_text(result);
-  if (api->clear_error) api->clear_error(); /* or PyTorch would take it for its own */
-  return FAIL(result == OUT_OF_DEVICE_MEMORY ? TERRAZZO_OUT_OF_MEMORY : TERRAZZO_CANNOT_RUN,
-              "the driver refused %s: %s (error %d)", what, text ? text : "unknown error", result);
-}
-
-#define ASK(api, member, ...) check(api, #member, (api)->member(__VA_ARGS__))
-
+#include <dlfcn.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #ifdef __linux__
 #include <link.h>
+#endif
 
-static int find_hip(struct dl_phdr_info *library, size_t size, void *path) {
+#ifndef OLDEST_CUDA /* a bundle sets the version that built its cubins */
+#define OLDEST_CUDA 12
+#endif
+
+pthread_mutex_t gpu_lock = PTHREAD_MUTEX_INITIALIZER;
+static gpu *known_gpus;
+
+/* A forked child inherits neither a GPU's context nor its pinned memory. */
+static void forget_error_records(void) {
+  gpu_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+  for (gpu *unit = known_gpus; unit; unit = unit->next) unit->kernels_that_can_fail = NULL;
+}
+
+__attribute__((constructor)) static void watch_gpu_forks(void) { pthread_atfork(NULL, NULL, forget_error_records); }
+
+int check_result(const driver *api, const char *what, const char *subject, int result) {
+  if (!result) return TERRAZZO_OK;
+  const char *text = NULL, *name = NULL;
+  if (api->is_cuda) {
+    api->cuda_error_text.call(result, &text);
+    api->cuda_error_name.call(result, &name);
+  } else {
+    api->hip_clear_error.call(); /* or PyTorch would take the error for its own */
+    text = api->hip_error_text ? api->hip_error_text(result) : NULL;
+  }
+  tzrt_fail(0, "%s%s failed: %s ", what, subject, text ? text : "unknown error");
+  if (name) tzrt_append_error("(%s)", name);
+  else tzrt_append_error("(%s error %d)", api->is_cuda ? "CUDA" : "HIP", result);
+  return result == OUT_OF_DEVICE_MEMORY ? TERRAZZO_OUT_OF_MEMORY : TERRAZZO_CANNOT_RUN;
+}
+
+/* Opening a driver */
+
+#ifdef __linux__
+static int find_loaded_hip(struct dl_phdr_info *library, size_t size, void *path) {
+  (void)size;
   const char *name = strrchr(library->dlpi_name, '/');
   return name && !strncmp(name, "/libamdhip64.so", 15) && snprintf(path, PATH_MAX, "%s", library->dlpi_name);
 }
 #endif
 
-/* The copy that is loaded comes first: streams and memory mean nothing to another. */
-static void *open_hip(void) {
-  char loaded[PATH_MAX] = "libamdhip64.so", installed[PATH_MAX];
-#ifdef __linux__
-  dl_iterate_phdr(find_hip, loaded);
-#endif
-  const char *root = getenv("ROCM_PATH");
-  snprintf(installed, sizeof installed, "%s/lib/libamdhip64.so", root ? root : "/opt/rocm");
-  const char *paths[] = {loaded, installed, "libamdhip64.so.7", "libamdhip64.so.6"};
+static void *open_first(const char *const *paths) {
   void *library = NULL;
-  for (size_t n = 0; !library && n < COUNT(paths); n++) library = dlopen(paths[n], RTLD_NOW);
+  while (!library && paths && *paths) library = dlopen(*paths++, RTLD_NOW);
   return library;
 }
 
-static int open_driver(driver *api, int is_cuda) {
-  const char *title = is_cuda ? "NVIDIA's driver for CUDA 13" : "the HIP runtime of ROCm 6 or later", *name;
-  void *library = is_cuda ? dlopen("libcuda.so.1", RTLD_NOW) : open_hip();
-  if (!library) return FAIL(TERRAZZO_CANNOT_RUN, "cannot load %s: %s", title, dlerror());
-  if (is_cuda) { /* a cubin holds no PTX for an older driver to compile */
-    int version = 0, (*get_version)(int *) = dlsym(library, "cuDriverGetVersion");
-    if (get_version) get_version(&version);
-    if (version < OLDEST_CUDA)
-      return FAIL(TERRAZZO_CANNOT_RUN, "the driver is for CUDA %d.%d; it should be %s or later", version / 1000,
-                  version % 1000 / 10, title);
-  }
-#define LOOK_UP(member, parameters, cuda, hip)                                  \
-  if ((name = is_cuda ? cuda : hip) && !(api->member = dlsym(library, name))) \
-    return FAIL(TERRAZZO_CANNOT_RUN, "the driver has no %s; it should be %s", name, title);
+/* The copy that is already loaded comes first: streams and memory mean nothing to another. */
+static void *open_hip(const char *const *preferred) {
+  char loaded[PATH_MAX] = "", installed[PATH_MAX];
+#ifdef __linux__
+  dl_iterate_phdr(find_loaded_hip, loaded);
+#endif
+  const char *root = getenv("ROCM_PATH");
+  snprintf(installed, sizeof installed, "%s/lib/libamdhip64.so", root ? root : "/opt/rocm");
+  const char *usual[] = {installed, "libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", NULL};
+  void *library = *loaded ? dlopen(loaded, RTLD_NOW) : NULL;
+  if (!library) library = open_first(preferred);
+  return library ? library : open_first(usual);
+}
+
+static int read_version(driver *api) {
+  int number = 0, (*get)(int *) = dlsym(api->library, api->is_cuda ? "cuDriverGetVersion" : "hipRuntimeGetVersion");
+  if (get) get(&number);
+  driver_description *facts = &api->description;
+  facts->major = number / (api->is_cuda ? 1000 : 10000000);
+  int minor = number / (api->is_cuda ? 10 : 100000) % 100;
+  snprintf(facts->version, sizeof facts->version, "%s %d.%d", api->is_cuda ? "CUDA" : "HIP", facts->major, minor);
+  if (!api->is_cuda || facts->major >= OLDEST_CUDA) return TERRAZZO_OK;
+  return tzrt_fail(TERRAZZO_CANNOT_RUN, "NVIDIA's driver is for %s; it should be for CUDA %d or later", facts->version,
+              OLDEST_CUDA);
+}
+
+/* Call it with `gpu_lock` held. `hip_paths` is null, or a null-terminated list of libraries to prefer. */
+static int open_driver(terrazzo_backend backend, const char *const *hip_paths, driver **opened) {
+  static driver cuda = {.is_cuda = 1}, hip;
+  driver *api = *opened = backend == TERRAZZO_CUDA ? &cuda : &hip;
+  if (!api->library) api->library = api->is_cuda ? dlopen("libcuda.so.1", RTLD_NOW) : open_hip(hip_paths);
+  if (!api->library && api->is_cuda)
+    return tzrt_fail(TERRAZZO_CANNOT_RUN, "NVIDIA's driver cannot be loaded: %s", dlerror());
+  if (!api->library)
+    return tzrt_fail(TERRAZZO_CANNOT_RUN,
+                     "libamdhip64.so cannot be loaded; install ROCm 6 or later, or PyTorch for ROCm");
+  TRY(read_version(api));
+  if (api->is_ready) return TERRAZZO_OK;
+#define LOOK_UP(member, parameters, cuda, hip)                                                          \
+  api->member.symbol = api->is_cuda ? cuda : hip;                                                       \
+  if (api->member.symbol && !(api->member.call = dlsym(api->library, api->member.symbol)))              \
+    return tzrt_fail(TERRAZZO_CANNOT_RUN, "the driver for %s has no %s; it should be from %s or later", \
+                     api->description.version, api->member.symbol, api->is_cuda ? "CUDA 12" : "ROCm 6");
   DRIVER_CALLS(LOOK_UP)
-  api->hip_error_text = dlsym(library, "hipGetErrorString");
-  api->launch_clusters = dlsym(library, "hipDrvLaunchKernelEx");
+  api->hip_error_text = dlsym(api->library, "hipGetErrorString");
+  api->hip_launch_clusters = dlsym(api->library, "hipDrvLaunchKernelEx");
   TRY(ASK(api, init, 0));
+  TRY(ASK(api, count_gpus, &api->description.gpu_count));
   api->is_ready = 1;
   return TERRAZZO_OK;
 }
 
+TZRT_API int32_t tzrt_describe_driver(terrazzo_backend backend, const char *const *hip_paths,
+                                      driver_description *facts) {
+  driver *api;
+  pthread_mutex_lock(&gpu_lock);
+  int status = open_driver(backend, hip_paths, &api);
+  *facts = api->description;
+  pthread_mutex_unlock(&gpu_lock);
+  return status;
+}
+
+/* Finding a GPU */
+
 static int describe_cuda(const driver *api, gpu *unit) {
-  enum { UNITS = 16, MAJOR = 75, MINOR = 76 };
-  int device, major, minor;
-  TRY(ASK(api, get_device, &device, unit->ordinal));
-  TRY(ASK(api, get_attribute, &unit->units, UNITS, device));
-  TRY(ASK(api, get_attribute, &major, MAJOR, device));
-  TRY(ASK(api, get_attribute, &minor, MINOR, device));
-  snprintf(unit->chip, sizeof unit->chip, "sm_%d%d", major, minor);
-  return ASK(api, retain_context, &unit->primary_context, device);
+  enum { MULTIPROCESSOR_COUNT = 16, MAJOR = 75, MINOR = 76 };
+  gpu_description *facts = &unit->description;
+  int major, minor;
+  TRY(ASK(api, cuda_get_device, &unit->cuda_device, unit->ordinal));
+  TRY(ASK(api, cuda_get_name, facts->name, sizeof facts->name, unit->cuda_device));
+  TRY(ASK(api, cuda_get_attribute, &facts->units, MULTIPROCESSOR_COUNT, unit->cuda_device));
+  TRY(ASK(api, cuda_get_attribute, &major, MAJOR, unit->cuda_device));
+  TRY(ASK(api, cuda_get_attribute, &minor, MINOR, unit->cuda_device));
+  snprintf(facts->chip, sizeof facts->chip, "sm_%d%d", major, minor);
+  return TERRAZZO_OK;
 }
 
 static int describe_hip(const driver *api, gpu *unit) {
-  /* Offsets in hipDeviceProp_tR0600, whose name fixes its layout. */
-  enum { UNITS = 388, LAUNCHES_CLUSTERS = 772, ARCHITECTURE = 1160, BYTES = 1472 };
-  _Alignas(8) char facts[BYTES];
-  TRY(ASK(api, get_properties, facts, unit->ordinal));
-  unit->units = FIELD(int, facts, UNITS);
-  unit->launches_clusters = FIELD(int, facts, LAUNCHES_CLUSTERS) && api->launch_clusters;
-  memcpy(unit->chip, facts + ARCHITECTURE, strcspn(facts + ARCHITECTURE, ":")); /* "gfx942:sramecc+:xnack-" */
+  hip_properties properties;
+  gpu_description *facts = &unit->description;
+  TRY(ASK(api, hip_get_properties, &properties, unit->ordinal));
+  facts->units = properties.multiprocessor_count;
+  memcpy(facts->name, properties.name, sizeof facts->name);
+  memcpy(facts->chip, properties.architecture, strcspn(properties.architecture, ":")); /* "gfx942:sramecc+:xnack-" */
   return TERRAZZO_OK;
 }
 
-/* Call it with the lock held. */
-static int find_gpu(const terrazzo_device *device, gpu **found) {
-  static driver drivers[2];
-  static gpu units[2][MAX_GPUS];
-  int is_cuda = device->backend == TERRAZZO_CUDA;
-  if ((!is_cuda && device->backend != TERRAZZO_ROCM) || device->ordinal < 0 || device->ordinal >= MAX_GPUS)
-    return FAIL(TERRAZZO_BAD_VALUE, "there is no GPU %d of backend %d", device->ordinal, device->backend);
-  driver *api = drivers + is_cuda;
-  gpu *unit = *found = units[is_cuda] + device->ordinal;
-  if (unit->api) return TERRAZZO_OK;
-  if (!api->is_ready) TRY(open_driver(api, is_cuda));
-  unit->is_cuda = is_cuda, unit->ordinal = device->ordinal;
-  TRY((is_cuda ? describe_cuda : describe_hip)(api, unit));
-  unit->api = api;
+static int find_or_add_gpu(terrazzo_backend backend, int ordinal, gpu **found) {
+  for (*found = known_gpus; *found; *found = (*found)->next)
+    if ((*found)->ordinal == ordinal && (*found)->api->is_cuda == (backend == TERRAZZO_CUDA)) return TERRAZZO_OK;
+  driver *api;
+  TRY(open_driver(backend, NULL, &api));
+  gpu described = {.api = api, .ordinal = ordinal, .next = known_gpus};
+  TRY((api->is_cuda ? describe_cuda : describe_hip)(api, &described));
+  if (!(*found = malloc(sizeof described))) return NO_MEMORY();
+  known_gpus = memcpy(*found, &described, sizeof described);
   return TERRAZZO_OK;
 }
 
-/* Makes the GPU this thread's current one, until `leave`. */
-static int enter(const gpu *unit, int *previous) {
-  if (unit->is_cuda) return ASK(unit->api, push_context, unit->primary_context);
-  TRY(ASK(unit->api, get_current, previous));
-  return *previous == unit->ordinal ? TERRAZZO_OK : ASK(unit->api, set_current, unit->ordinal);
+int32_t tzrt_find_gpu(terrazzo_backend backend, int ordinal, gpu **found) {
+  if ((backend != TERRAZZO_CUDA && backend != TERRAZZO_ROCM) || ordinal < 0)
+    return tzrt_fail(TERRAZZO_BAD_VALUE, "there is no GPU %d of backend %d", ordinal, backend);
+  pthread_mutex_lock(&gpu_lock);
+  int status = find_or_add_gpu(backend, ordinal, found);
+  pthread_mutex_unlock(&gpu_lock);
+  return status;
 }
 
-static void leave(const gpu *unit, int previous) {
-  if (unit->is_cuda) unit->api->pop_context(&(void *){NULL});
-  else if (previous != unit->ordinal) unit->api->set_current(previous);
+/* Using a GPU */
+
+int enter_gpu(gpu *unit, int *previous) {
+  const driver *api = unit->api;
+  if (!api->is_cuda) {
+    TRY(ASK(api, hip_get_device, previous));
+    return *previous == unit->ordinal ? TERRAZZO_OK : ASK(api, hip_set_device, unit->ordinal);
+  }
+  void *primary = __atomic_load_n(&unit->cuda_context, __ATOMIC_ACQUIRE);
+  if (!primary) { /* threads that race here get the same context */
+    TRY(ASK(api, cuda_retain_context, &primary, unit->cuda_device));
+    __atomic_store_n(&unit->cuda_context, primary, __ATOMIC_RELEASE);
+  }
+  return ASK(api, cuda_push_context, primary);
 }
+
+void leave_gpu(const gpu *unit, int previous) {
+  if (unit->api->is_cuda) unit->api->cuda_pop_context.call(&(void *){NULL});
+  else if (previous != unit->ordinal) unit->api->hip_set_device.call(previous);
+}
+
+int allocate_pinned(const driver *api, size_t bytes, void **address) {
+  enum { MAPPED = 0x2, HIP_COHERENT = 0x40000000 };
+  return ASK(api, allocate_pinned, address, bytes, MAPPED | (api->is_cuda ? 0 : HIP_COHERENT));
+}
+
+/* The addresses say which way the copy goes. */
+static int queue_copy(const driver *api, void *to, void *from, size_t bytes, void *stream) {
+  enum { HIP_MEMCPY_DEFAULT = 4 };
+  if (api->is_cuda) return ASK(api, cuda_copy, to, from, bytes, stream);
+  return ASK(api, hip_copy, to, from, bytes, HIP_MEMCPY_DEFAULT, stream);
+}
+
+static int query_event(const driver *api, void *event, int *has_happened) {
+  int result = api->query_event.call(event);
+  *has_happened = result != NOT_READY;
+  if (result == NOT_READY && !api->is_cuda) api->hip_clear_error.call();
+  return check_result(api, api->query_event.symbol, "", result == NOT_READY ? 0 : result);
+}
+
+/* Gives the graph ready to launch. */
+static int end_capture(const driver *api, void *stream, void **graph) {
+  void *capture;
+  TRY(ASK(api, end_capture, stream, &capture));
+  int status = ASK(api, instantiate, graph, capture, 0);
+  api->destroy_capture.call(capture);
+  return status;
+}
+
+/* Every parameter after the GPU is a 64-bit word, and a result comes back through the last. */
+GPU_FUNCTION(synchronize, ASK(api, synchronize))
+GPU_FUNCTION(allocate, ASK(api, allocate, address, bytes, stream), size_t bytes, void *stream, void **address)
+GPU_FUNCTION(free, ASK(api, free, address, stream), void *address, void *stream)
+GPU_FUNCTION(allocate_pinned, allocate_pinned(api, bytes, address), size_t bytes, void **address)
+GPU_FUNCTION(free_pinned, ASK(api, free_pinned, address), void *address)
+GPU_FUNCTION(copy, queue_copy(api, to, from, bytes, stream), void *to, void *from, size_t bytes, void *stream)
+GPU_FUNCTION(create_stream, ASK(api, create_stream, stream, NON_BLOCKING), void **stream)
+GPU_FUNCTION(call_on_host, ASK(api, call_on_host, stream, run, data), void (*run)(void *), void *data, void *stream)
+GPU_FUNCTION(create_event, ASK(api, create_event, event, is_timed ? 0 : DISABLE_TIMING), int64_t is_timed, void **event)
+GPU_FUNCTION(record_event, ASK(api, record_event, event, stream), void *event, void *stream)
+GPU_FUNCTION(wait_for_event, ASK(api, wait_for_event, stream, event, 0), void *event, void *stream)
+GPU_FUNCTION(query_event, query_event(api, event, has_happened), void *event, int *has_happened)
+GPU_FUNCTION(elapsed_time, ASK(api, elapsed_time, ms, start, end), void *start, void *end, float *ms)
+GPU_FUNCTION(is_capturing, ASK(api, is_capturing, stream, is_capturing), void *stream, int *is_capturing)
+GPU_FUNCTION(begin_capture, ASK(api, begin_capture, stream, RELAXED_CAPTURE), void *stream)
+GPU_FUNCTION(end_capture, end_capture(api, stream, graph), void *stream, void **graph)
+GPU_FUNCTION(launch_graph, ASK(api, launch_graph, graph, stream), void *graph, void *stream)
+GPU_FUNCTION(destroy_graph, ASK(api, destroy_graph, graph), void *graph)

@@ -1,225 +1,225 @@
-/* Runs programs whose kernels go to a GPU. A program's library describes them, as launch_table.py writes. */
+/* Loading, launching and error records. launch.h describes a call. */
+#include "launch.h"
 
-enum { MAX_SLOTS = 512, RECORD_BYTES = 8 * RECORD_WORDS };
+#include <stdio.h>
+#include <string.h>
 
-/* In `text`, a byte 1 and the two after it stand for the next value: 'i', 'u' or 'f', and its bytes. */
-typedef struct {
-  int64_t status;
-  const char *text;
-} failure_site;
+enum { RECORD_BYTES = 8 * TZRT_ERROR_RECORD_WORDS, RECORDS_IN_BLOCK = 256, WORKSPACE_ALIGNMENT = 256 };
 
-typedef struct {
-  const char *file, *symbol;
-  int64_t parameters, threads, cluster[3], shared_bytes, failure_count;
-  const failure_site *failures;
-} kernel;
+/* Loading */
 
-typedef struct {
-  int64_t count;
-  kernel kernels[];
-} launch_table;
+static int has_clusters(const kernel_outline *outline) {
+  return outline->cluster[0] * outline->cluster[1] * outline->cluster[2] > 1;
+}
 
-typedef struct loaded_kernel {
-  const kernel *outline;
-  void *function, *record_on_gpu;
-  volatile uint64_t *record; /* in host memory, so that looking costs no synchronisation */
-  struct loaded_kernel *next;
-} loaded_kernel;
+/* An older HIP runtime would ignore the launch attribute, and the workgroups would wait for each other for ever. */
+static int require_hip_clusters(const gpu *unit, const kernel_outline *outline) {
+  hip_properties properties;
+  TRY(ASK(unit->api, hip_get_properties, &properties, unit->ordinal));
+  if (properties.cluster_launch && unit->api->hip_launch_clusters) return TERRAZZO_OK;
+  return tzrt_fail(TERRAZZO_CANNOT_RUN,
+              "%s has clusters of (%d, %d, %d), which this HIP runtime cannot launch on this GPU; install a newer ROCm",
+              outline->symbol, (int)outline->cluster[0], (int)outline->cluster[1], (int)outline->cluster[2]);
+}
 
-/* A variant, ready to run on one device. `unit` is null for the CPU. */
-typedef struct program {
-  entry main;
-  gpu *unit;
-  struct program *next;
-  char folder[PATH_MAX];
-  loaded_kernel kernels[];
-} program;
-
-typedef struct workspace {
-  void *address;
-  struct workspace *next;
-} workspace;
-
-typedef struct {
-  context services;
-  program *code;
-  const terrazzo_device *device;
-  workspace *pooled;
-} gpu_call;
-
-static int load_function(program *code, loaded_kernel *loaded) {
-  enum { MAX_DYNAMIC_SHARED_BYTES = 8, MAPPED = 0x2, HIP_COHERENT = 0x40000000 };
-  gpu *unit = code->unit;
-  const kernel *outline = loaded->outline;
-  char *image; /* never freed: a driver may load it lazily */
-  void *module, *function, *record;
-  TRY(read_file(code->folder, outline->file, &image));
-  TRY(ASK(unit->api, load_module, &module, image));
-  TRY(ASK(unit->api, get_function, &function, module, outline->symbol));
-  if (unit->is_cuda && outline->shared_bytes)
-    TRY(ASK(unit->api, set_function_attribute, function, MAX_DYNAMIC_SHARED_BYTES, outline->shared_bytes));
-  if (outline->failure_count) {
-    TRY(ASK(unit->api, allocate_mapped, &record, RECORD_BYTES, MAPPED | (unit->is_cuda ? 0 : HIP_COHERENT)));
-    TRY(ASK(unit->api, get_mapped_address, &loaded->record_on_gpu, record, 0));
-    loaded->record = memset(record, 0, RECORD_BYTES);
-    loaded->next = unit->kernels_that_can_fail;
-    __atomic_store_n(&unit->kernels_that_can_fail, loaded, __ATOMIC_RELEASE);
+/* A kernel keeps its error record for good, so the replays of a graph report there too. */
+static int add_error_record(gpu *unit, gpu_kernel *kernel) {
+  if (!unit->spare_record_count) {
+    TRY(allocate_pinned(unit->api, RECORD_BYTES * RECORDS_IN_BLOCK, (void **)&unit->spare_records));
+    memset(unit->spare_records, 0, RECORD_BYTES * RECORDS_IN_BLOCK);
+    unit->spare_record_count = RECORDS_IN_BLOCK;
   }
-  __atomic_store_n(&loaded->function, function, __ATOMIC_RELEASE);
+  char *block_on_gpu;
+  TRY(ASK(unit->api, map_pinned, (void **)&block_on_gpu, unit->spare_records, 0));
+  int offset = RECORD_BYTES * --unit->spare_record_count;
+  kernel->record = (uint64_t *)(unit->spare_records + offset), kernel->record_on_gpu = block_on_gpu + offset;
+  gpu_kernel **end = &unit->kernels_that_can_fail;
+  while (*end) end = &(*end)->next;
+  __atomic_store_n(end, kernel, __ATOMIC_RELEASE);
   return TERRAZZO_OK;
 }
 
-/* Loading is no part of any stream, so it must not end a graph's capture. */
-static int load_once(program *code, loaded_kernel *loaded) {
-  if (__atomic_load_n(&loaded->function, __ATOMIC_ACQUIRE)) return TERRAZZO_OK;
-  int mode = RELAXED_CAPTURE;
-  TRY(ASK(code->unit->api, exchange_capture_mode, &mode));
-  take_lock();
-  int status = loaded->function ? TERRAZZO_OK : load_function(code, loaded);
-  drop_lock();
-  code->unit->api->exchange_capture_mode(&mode);
+static int load_function(gpu *unit, gpu_kernel *kernel, const void *image) {
+  enum { MAX_DYNAMIC_SHARED_BYTES = 8 };
+  const driver *api = unit->api;
+  const kernel_outline *outline = &kernel->outline;
+  void *module, *function;
+  if (!api->is_cuda && has_clusters(outline)) TRY(require_hip_clusters(unit, outline));
+  TRY(ASK(api, load_module, &module, image));
+  TRY(ASK(api, get_function, &function, module, outline->symbol));
+  if (api->is_cuda && outline->dynamic_shared_bytes) /* a function may take only 48 KiB unless it has asked */
+    TRY(ASK(api, cuda_set_attribute, function, MAX_DYNAMIC_SHARED_BYTES, outline->dynamic_shared_bytes));
+  if (outline->failure_count) TRY(add_error_record(unit, kernel));
+  __atomic_store_n(&kernel->function, function, __ATOMIC_RELEASE);
+  return TERRAZZO_OK;
+}
+
+static int load_once(gpu *unit, gpu_kernel *kernel, const void *image) {
+  pthread_mutex_lock(&gpu_lock);
+  int status = kernel->function ? TERRAZZO_OK : load_function(unit, kernel, image);
+  pthread_mutex_unlock(&gpu_lock);
   return status;
 }
 
-static int check_grid(const gpu *unit, const kernel *outline, const uint64_t *grid) {
-  uint64_t limits[3] = {INT32_MAX, UINT16_MAX, UINT16_MAX};
-  if (!unit->is_cuda && UINT32_MAX / outline->threads < INT32_MAX) limits[0] = UINT32_MAX / outline->threads;
-  for (int axis = 0; axis < 3; axis++)
-    if (grid[axis] > limits[axis] || grid[axis] % outline->cluster[axis])
-      return FAIL(TERRAZZO_BAD_VALUE,
-                  "the grid of %s has size %lld along axis %d; on %s it should be a multiple of %d, and at most %lld",
-                  outline->symbol, (long long)grid[axis], axis, unit->chip, (int)outline->cluster[axis],
-                  (long long)limits[axis]);
+GPU_FUNCTION(load, load_once(unit, kernel, image), gpu_kernel *kernel, const void *image)
+
+/* Launching */
+
+static void add_with_commas(uint64_t number) {
+  if (number >= 1000) add_with_commas(number / 1000);
+  tzrt_append_error(number >= 1000 ? ",%03d" : "%d", (int)(number % 1000));
+}
+
+/* Simulated devices call this too. */
+TZRT_API int32_t tzrt_check_grid(const gpu_kernel *kernel, const uint64_t *grid, const char *chip,
+                                 const uint64_t *limits) {
+  for (int axis = 0; axis < 3; axis++) {
+    int is_too_large = grid[axis] > limits[axis];
+    if (!is_too_large && grid[axis] % kernel->outline.cluster[axis] == 0) continue;
+    tzrt_fail(0, "the grid of %s has size ", kernel->name);
+    add_with_commas(grid[axis]);
+    tzrt_append_error(" along axis %d; on %s it should be %s ", axis, chip,
+                 is_too_large ? "at most" : "a multiple of its cluster's,");
+    add_with_commas(is_too_large ? limits[axis] : (uint64_t)kernel->outline.cluster[axis]);
+    return TERRAZZO_BAD_VALUE;
+  }
   return TERRAZZO_OK;
 }
 
-static int launch(gpu_call *call, loaded_kernel *loaded, uint64_t *slots) {
-  const gpu *unit = call->code->unit;
-  const kernel *outline = loaded->outline;
-  if (!slots[0] || !slots[1] || !slots[2]) return TERRAZZO_OK;
-  TRY(check_grid(unit, outline, slots));
-  TRY(load_once(call->code, loaded));
-  void *parameters[MAX_SLOTS], *stream = call->device->stream;
+/* `slots` are the grid's sizes and then the arguments. Gives the driver's result. */
+static int launch_kernel(const driver *api, gpu_kernel *kernel, uint64_t *slots, void *stream) {
+  const kernel_outline *outline = &kernel->outline;
+  void *parameters[MAX_SLOTS];
   for (int n = 0; n < outline->parameters + 3; n++) parameters[n] = slots + n;
-  parameters[outline->parameters + 3] = &loaded->record_on_gpu;
+  parameters[outline->parameters + 3] = &kernel->record_on_gpu;
+  if (api->is_cuda || !has_clusters(outline)) /* a cubin holds its cluster's shape */
+    return api->launch.call(kernel->function, slots[0], slots[1], slots[2], outline->threads, 1, 1,
+                            outline->dynamic_shared_bytes, stream, parameters, NULL);
+  enum { CLUSTER_DIMENSION = 4 }; /* newer than ROCm 7.1 */
   const int64_t *cluster = outline->cluster;
-  /* A cubin holds its cluster's shape. */
-  if (unit->is_cuda || cluster[0] * cluster[1] * cluster[2] == 1)
-    return ASK(unit->api, launch, loaded->function, slots[0], slots[1], slots[2], outline->threads, 1, 1,
-               outline->shared_bytes, stream, parameters, NULL);
-  if (!unit->launches_clusters)
-    return FAIL(TERRAZZO_CANNOT_RUN, "%s has clusters, which this HIP runtime cannot launch; install a newer ROCm",
-                outline->symbol);
-  enum { CLUSTER_DIMENSION = 4 };
   _Alignas(8) unsigned attribute[18] = {CLUSTER_DIMENSION, 0, cluster[0], cluster[1], cluster[2]};
   struct { /* HIP_LAUNCH_CONFIG */
     unsigned grid[3], workgroup[3], shared_bytes;
     void *stream, *attributes;
     unsigned attribute_count;
-  } configuration = {
-      {slots[0], slots[1], slots[2]}, {outline->threads, 1, 1}, outline->shared_bytes, stream, attribute, 1};
-  return ASK(unit->api, launch_clusters, &configuration, loaded->function, parameters, NULL);
+  } config = {
+      {slots[0], slots[1], slots[2]}, {outline->threads, 1, 1}, outline->dynamic_shared_bytes, stream, attribute, 1};
+  return api->hip_launch_clusters(&config, kernel->function, parameters, NULL);
 }
 
-/* Each service leaves its status in the context. */
+/* One run of a program's host code. Each of its services leaves a status in the context. */
+typedef struct {
+  tzrt_context services;
+  const gpu_program *program;
+  int is_dry_run;
+  uint64_t workspace, workspace_bytes;
+  int64_t missing_kernel;
+} gpu_call;
 
-static int64_t serve_launch(gpu_call *call, int64_t number, uint64_t *slots) {
-  return call->services.status = launch(call, call->code->kernels + number, slots);
-}
-
-static int64_t serve_workers(gpu_call *call) {
-  call->services.status = TERRAZZO_OK;
-  return call->code->unit->units;
-}
-
-static void *serve_allocate(gpu_call *call, int64_t bytes) {
-  const terrazzo_device *device = call->device;
-  call->services.status = TERRAZZO_OK;
-  if (!bytes) return (void *)256; /* aligned, and not the null of a failure */
-  if (device->allocate) return device->allocate(device->user, bytes);
-  workspace *block = malloc(sizeof *block);
-  if (!block) return NULL;
-  if ((call->services.status = ASK(call->code->unit->api, allocate, &block->address, bytes, device->stream))) {
-    free(block);
-    return NULL;
+static int try_launch(gpu_call *call, int64_t number, uint64_t *slots) {
+  const gpu *unit = call->program->unit;
+  gpu_kernel *kernel = call->program->kernels + number;
+  if (!slots[0] || !slots[1] || !slots[2]) return TERRAZZO_OK;
+  uint64_t limits[3] = {INT32_MAX, UINT16_MAX, UINT16_MAX};
+  /* AMD's dispatch counts the threads along the first axis in 32 bits. */
+  if (!unit->api->is_cuda) limits[0] = MIN(INT32_MAX, UINT32_MAX / kernel->outline.threads);
+  TRY(tzrt_check_grid(kernel, slots, unit->description.chip, limits));
+  if (!__atomic_load_n(&kernel->function, __ATOMIC_ACQUIRE)) {
+    call->missing_kernel = number;
+    return tzrt_fail(TERRAZZO_CANNOT_RUN, "%s is launched before it is loaded", kernel->name);
   }
-  block->next = call->pooled, call->pooled = block;
-  return block->address;
+  if (call->is_dry_run) return TERRAZZO_OK;
+  int result = launch_kernel(unit->api, kernel, slots, call->services.stream);
+  return check_result(unit->api, "the launch of ", kernel->outline.symbol, result);
 }
 
-static void serve_release(gpu_call *call) {
-  for (workspace *block; (block = call->pooled); free(block)) {
-    call->code->unit->api->free(block->address, call->device->stream);
-    call->pooled = block->next;
-  }
+static int64_t serve_launch(tzrt_context *services, int64_t number, uint64_t *slots) {
+  return services->status = try_launch((gpu_call *)services, number, slots);
 }
 
-static void show_value(char kind, int bytes, uint64_t word) {
+static int64_t serve_workers(tzrt_context *services) {
+  services->status = TERRAZZO_OK;
+  return ((gpu_call *)services)->program->unit->description.units;
+}
+
+/* Carves each workspace from the call's one block. The total saturates, so that its allocation is what fails. */
+static void *serve_allocate(tzrt_context *services, int64_t bytes, const char *name) {
+  (void)name;
+  gpu_call *call = (gpu_call *)services;
+  uint64_t offset = (call->workspace_bytes + WORKSPACE_ALIGNMENT - 1) / WORKSPACE_ALIGNMENT * WORKSPACE_ALIGNMENT;
+  services->status = TERRAZZO_OK;
+  if (!bytes) return (void *)WORKSPACE_ALIGNMENT; /* not the null of a failure */
+  call->workspace_bytes = MIN(offset + MIN((uint64_t)bytes, BEYOND_ANY_MEMORY), BEYOND_ANY_MEMORY);
+  return (void *)(call->workspace + offset);
+}
+
+/* The `release` of any program whose caller owns the workspace. */
+TZRT_API void tzrt_release_nothing(tzrt_context *services) { (void)services; }
+
+static void print_nothing(tzrt_context *services, const char *format, void **values) {
+  (void)services, (void)format, (void)values;
+}
+
+static int run_host_code(gpu_call *call, const uint64_t *slots, bool prints) {
+  tzrt_context *services = &call->services;
+  services->launch = serve_launch, services->workers = serve_workers, services->allocate = serve_allocate;
+  services->release = tzrt_release_nothing, services->print = prints ? tzrt_print : print_nothing;
+  return call->program->main(services, slots);
+}
+
+int64_t tzrt_gpu_plan(const gpu_program *program, const uint64_t *slots) {
+  gpu_call call = {.program = program, .is_dry_run = 1, .workspace = WORKSPACE_ALIGNMENT, .missing_kernel = -1};
+  run_host_code(&call, slots, false);
+  return call.missing_kernel < 0 ? (int64_t)call.workspace_bytes : ~call.missing_kernel;
+}
+
+int32_t tzrt_gpu_run(const gpu_program *program, const uint64_t *slots, void *stream, void *workspace, bool prints) {
+  gpu_call call = {.services.stream = stream, .program = program, .workspace = (uint64_t)workspace};
+  int previous = 0;
+  TRY(enter_gpu(program->unit, &previous));
+  int status = run_host_code(&call, slots, prints);
+  leave_gpu(program->unit, previous);
+  return status && call.services.message[0] ? tzrt_fail(status, "%s", call.services.message) : status;
+}
+
+/* Error records: a record's first word is 1 + the number of a failure site, and the message's values follow. */
+
+static int show_value(char *text, size_t room, char kind, int bytes, uint64_t word) {
   union { uint64_t word; float narrow; double wide; } value = {word};
   int spare = 64 - 8 * bytes;
-  if (kind == 'f') ADD_TO_ERROR("%g", bytes == 8 ? value.wide : value.narrow);
-  else if (kind == 'i') ADD_TO_ERROR("%lld", (long long)(word << spare) >> spare);
-  else ADD_TO_ERROR("%llu", (unsigned long long)(word << spare >> spare));
+  if (kind == 'f') return snprintf(text, room, "%g", bytes == 8 ? value.wide : value.narrow);
+  if (kind == 'i') return snprintf(text, room, "%lld", (long long)(word << spare) >> spare);
+  return snprintf(text, room, "%llu", (unsigned long long)(word << spare >> spare));
 }
 
-/* Adds a kernel's failure to the message, and empties its record. */
-static int take_failure(loaded_kernel *loaded) {
-  const kernel *outline = loaded->outline;
-  failure_site site = {TERRAZZO_CANNOT_RUN, "a kernel overwrote its error record"};
-  if (loaded->record[0] <= (uint64_t)outline->failure_count) site = outline->failures[loaded->record[0] - 1];
-  volatile uint64_t *word = loaded->record + 1;
-  for (const char *at = site.text; *at; at += *at == 1 ? 3 : 1)
-    if (*at == 1) show_value(at[1], at[2] - '0', *word++);
-    else ADD_TO_ERROR("%c", *at);
-  ADD_TO_ERROR("\nThis comes from an earlier launch of %s.", outline->symbol);
-  memset((void *)loaded->record, 0, RECORD_BYTES);
-  return site.status;
+/* Fails as the site does on a CPU. Each value is in the low bytes of a word. */
+TZRT_API int32_t tzrt_fail_at(const failure_site *site, const volatile uint64_t *values) {
+  char text[TZRT_MESSAGE_BYTES] = "";
+  size_t used = 0;
+  for (const char *at = site->text; *at && used < sizeof text - 1; at += *at == 1 ? 3 : 1)
+    if (*at == 1) used += show_value(text + used, sizeof text - used, at[1], at[2] - '0', *values++);
+    else text[used++] = *at;
+  return tzrt_fail(site->status, "%s", text);
 }
 
-/* Waits for the current GPU first: a message's values land after its flag. */
-static int report_failures(gpu *unit) {
-  int status = ASK(unit->api, synchronize);
-  take_lock();
-  for (loaded_kernel *each = unit->kernels_that_can_fail; each; each = each->next) {
-    if (!each->record[0]) continue;
-    if (status) ADD_TO_ERROR("\nAlso: ");
-    else last_error[0] = 0;
-    int own = take_failure(each);
-    status = status ? status : own;
-  }
-  drop_lock();
-  return status;
+/* Fails as the record says, unless it is empty. */
+TZRT_API int32_t tzrt_check_record(const gpu_kernel *kernel, const volatile uint64_t *record) {
+  uint64_t site = record[0];
+  if (site > (uint64_t)kernel->outline.failure_count)
+    return tzrt_fail(TERRAZZO_CANNOT_RUN, "%s overwrote its error record; run it under tz.simulate", kernel->name);
+  return site ? tzrt_fail_at(kernel->outline.failures + site - 1, record + 1) : TERRAZZO_OK;
 }
 
-static int has_failed(gpu *unit) {
-  loaded_kernel *each = __atomic_load_n(&unit->kernels_that_can_fail, __ATOMIC_ACQUIRE);
-  while (each && !each->record[0]) each = each->next;
-  return each != NULL;
+gpu_kernel *tzrt_gpu_failed_kernel(gpu *unit) {
+  gpu_kernel *kernel = __atomic_load_n(&unit->kernels_that_can_fail, __ATOMIC_ACQUIRE);
+  while (kernel && !kernel->record[0]) kernel = __atomic_load_n(&kernel->next, __ATOMIC_ACQUIRE);
+  return kernel;
 }
 
-static int run_on_gpu(program *code, const uint64_t *slots, const terrazzo_device *device) {
-  int previous = 0;
-  TRY(enter(code->unit, &previous));
-  int status = has_failed(code->unit) ? report_failures(code->unit) : TERRAZZO_OK;
-  if (!status) {
-    context services = {
-        .workers = serve_workers, .allocate = serve_allocate, .release = serve_release, .launch = serve_launch};
-    gpu_call call = {services, code, device, NULL};
-    status = code->main(&call.services, slots);
-    if (status && call.services.message[0]) (void)FAIL(status, "%s", call.services.message);
-  }
-  leave(code->unit, previous);
-  return status;
-}
-
-EXPORT int API(synchronize)(const terrazzo_device *device) {
-  if (!device || device->backend == TERRAZZO_CPU) return TERRAZZO_OK;
-  gpu *unit;
-  take_lock();
-  int previous = 0, status = find_gpu(device, &unit);
-  drop_lock();
-  TRY(status ? status : enter(unit, &previous));
-  status = report_failures(unit);
-  leave(unit, previous);
+int32_t tzrt_take_failure(gpu_kernel *kernel) {
+  pthread_mutex_lock(&gpu_lock);
+  int status = tzrt_check_record(kernel, kernel->record);
+  if (status) memset((void *)kernel->record, 0, RECORD_BYTES);
+  pthread_mutex_unlock(&gpu_lock);
   return status;
 }

@@ -1,17 +1,49 @@
-"""What the runtime needs of a vendor's driver."""
+"""Python's side of the GPU driver binding, `host/native/drivers.c`, which serves CUDA and HIP alike."""
 
 from __future__ import annotations
 
+import ctypes
 import threading
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterator
+from contextlib import suppress
+from ctypes import byref, c_char, c_char_p, c_int, c_void_p
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from terrazzo.targets.gpu.binary import Binary
+from terrazzo.host.runtime import last_error, library
 
 
 class DriverError(RuntimeError):
-    """The driver is missing, or refused a call."""
+    """The GPU driver is missing, or refused a call."""
+
+
+class Driver(NamedTuple):
+    """What Python has to know of one vendor's driver."""
+
+    backend: int  # terrazzo_backend in types.h
+    is_hip: bool  # whether the PyTorch that shares it has `torch.version.hip`
+    dlpack_default_stream: int
+    wheels: tuple[str, ...] = ()  # packages whose own copy of `library` comes before the system's
+    library: str = ""
+
+
+DRIVERS = {
+    "amd": Driver(2, True, 0, ("torch", "_rocm_sdk_core"), "lib/libamdhip64.so*"),
+    "nvidia": Driver(1, False, 1),
+}
+
+
+class DriverDescription(ctypes.Structure):
+    """driver_description in drivers.h. `version` reads like "CUDA 13.0"."""
+
+    _fields_ = (("gpu_count", c_int), ("major", c_int), ("version", c_char * 32))
+
+
+class _GpuDescription(ctypes.Structure):
+    """gpu_description in drivers.h."""
+
+    _fields_ = (("name", c_char * 256), ("chip", c_char * 256), ("units", c_int))
 
 
 class _HostFunction(threading.local):
@@ -32,77 +64,47 @@ def refuse_in_host_function() -> None:
         )
 
 
-class Description(NamedTuple):
-    name: str
-    chip: str  # as a target would be named, whether or not there is one
-    units: int
+def check(status: int) -> None:
+    """Raise the failure of a native call that used the driver."""
+    if status:
+        error = last_error(status)
+        raise DriverError(*error.args) if type(error) is RuntimeError else error
 
 
-class Driver(Protocol):
-    """Streams and addresses are integers. All but the first four methods act on the current GPU."""
-
-    def version(self) -> str:
-        """The newest CUDA or HIP that the driver supports, such as "CUDA 13.0"."""
-
-    def count(self) -> int: ...
-
-    def describe(self, ordinal: int) -> Description: ...
-
-    def enter(self, ordinal: int) -> Any:
-        """Makes the GPU's primary context this thread's current one. Gives what `leave` takes."""
-
-    def leave(self, previous: Any) -> None: ...
-
-    def outside_capture(self) -> AbstractContextManager[None]:
-        """Allows the calls that are no part of any stream, while a graph is being captured."""
-
-    def is_capturing(self, stream: int) -> bool: ...
-
-    def load(self, binary: Binary) -> Any:
-        """The kernel's function, which stays loaded for good."""
-
-    def launch(self, function: Any, binary: Binary, grid: Sequence[int], stream: int, pointers: int) -> None:
-        """`pointers` is the address of an array with the address of each parameter."""
-
-    def allocate(self, size: int, stream: int) -> int: ...
-
-    def free(self, address: int, stream: int) -> None: ...
-
-    def allocate_mapped(self, size: int) -> tuple[int, int]:
-        """Host memory that kernels can write to: its address for the host, and for them."""
-
-    def free_mapped(self, host_address: int) -> None: ...
-
-    def synchronize(self) -> None: ...
-
-    def create_stream(self) -> int:
-        """One that the default stream does not wait for, nor it for the default stream."""
-
-    def create_event(self, is_timed: bool) -> int: ...
-
-    def record(self, event: int, stream: int) -> None: ...
-
-    def wait_for_event(self, stream: int, event: int) -> None: ...
-
-    def has_happened(self, event: int) -> bool: ...
-
-    def milliseconds_between(self, first: int, second: int) -> float: ...
-
-    def copy(self, to: int, source: int, size: int, stream: int) -> None:
-        """The addresses say which way it goes. Host memory is pinned."""
-
-    def call_on_host(self, function: int, data: int, stream: int) -> None: ...
-
-    def begin_capture(self, stream: int) -> None:
-        """In the relaxed mode."""
-
-    def end_capture(self, stream: int) -> int:
-        """The graph, ready to launch."""
-
-    def launch_graph(self, graph: int, stream: int) -> None: ...
-
-    def destroy_graph(self, graph: int) -> None: ...
+def _libraries_in_wheels(driver: Driver) -> Iterator[bytes]:
+    for package in driver.wheels:
+        with suppress(ImportError, ValueError):
+            if (spec := find_spec(package)) and spec.origin:
+                yield from map(bytes, sorted(Path(spec.origin).parent.glob(driver.library)))
 
 
-def refusal(call: str, reason: str, is_out_of_memory: bool) -> Exception:
-    return (MemoryError if is_out_of_memory else DriverError)(f"{call} failed: {reason}")
+def open_driver(driver: Driver) -> DriverDescription:
+    """Load and initialise a driver, unless that has been done."""
+    refuse_in_host_function()
+    paths, description = [*_libraries_in_wheels(driver), None], DriverDescription()
+    check(library().tzrt_describe_driver(driver.backend, (c_char_p * len(paths))(*paths), byref(description)))
+    return description
+
+
+class NativeGpu:
+    """One GPU of a driver. Making this object makes no context on the GPU."""
+
+    def __init__(self, driver: Driver, ordinal: int) -> None:
+        self.driver, self.driver_description = driver, open_driver(driver)
+        self.handle = c_void_p()
+        check(library().tzrt_find_gpu(driver.backend, ordinal, byref(self.handle)))
+        description = ctypes.cast(self.handle, ctypes.POINTER(_GpuDescription)).contents
+        self.name: str = description.name.decode(errors="replace")
+        self.chip: str = description.chip.decode()  # as a target would be named, whether or not there is one
+        self.units: int = description.units
+
+    def call(self, function: str, *words: int) -> None:
+        """Call a GPU_FUNCTION of drivers.c, which makes this GPU current meanwhile."""
+        refuse_in_host_function()
+        check(getattr(library(), f"tzrt_gpu_{function}")(self.handle, *map(c_void_p, words)))
+
+    def fetch(self, function: str, *words: int, kind: Any = ctypes.c_uint64) -> Any:
+        """Call a GPU_FUNCTION, and return what it writes through its last parameter."""
+        result = kind()
+        self.call(function, *words, ctypes.addressof(result))
+        return result.value

@@ -1,88 +1,106 @@
-"""One GPU, and one call of a program on it."""
+"""The GPUs that this process uses: their memory, their failures, and the programs that launch on them."""
 
 from __future__ import annotations
 
+import atexit
 import ctypes
+import os
 import sys
 import threading
+import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_int64, c_void_p
 from functools import partial
 from typing import Any
 
+from terrazzo.host.devices import Device
 from terrazzo.host.failures import raise_first
-from terrazzo.host.places import Place
-from terrazzo.host.regions import Region
+from terrazzo.host.runtime import Functions, immortal, last_error
 from terrazzo.host.scopes import current_scope
 from terrazzo.interrupts import safe_contextmanager
-from terrazzo.runtime.device_kernels import DeviceKernel
-from terrazzo.runtime.gpus.driver import Driver, DriverError, host_function, refuse_in_host_function
-from terrazzo.runtime.gpus.error_records import ErrorRecords
-from terrazzo.targets.gpu.binary import Binary
-from terrazzo.targets.gpu.chips import CHIPS
+from terrazzo.runtime.device_kernels import DeviceKernel, NativeKernel
+from terrazzo.runtime.gpus.driver import (
+    DRIVERS,
+    DriverError,
+    NativeGpu,
+    check,
+    host_function,
+    open_driver,
+    refuse_in_host_function,
+)
 
 DEFAULT_STREAM = 0
 _NOWHERE = 256  # the address of no bytes: aligned, and not the null of a failed allocation
-MAX_SLOTS = 512  # every driver takes 4 KiB of parameters
+
+# host/native/launch.h
+_api = Functions(
+    gpu_plan=(c_int64, c_void_p, c_char_p),
+    gpu_load=(c_int32, c_void_p, POINTER(NativeKernel), c_char_p),
+    gpu_run=(c_int32, c_void_p, c_char_p, c_void_p, c_void_p, c_bool),
+    gpu_failed_kernel=(POINTER(NativeKernel), c_void_p),
+    take_failure=(c_int32, POINTER(NativeKernel)),
+)
 
 
-class _Parameters(threading.local):
-    """A driver has copied them by the time that a launch returns, so each thread needs one set."""
-
-    def __init__(self) -> None:
-        self.slots = (ctypes.c_uint64 * MAX_SLOTS)()
-        first = ctypes.addressof(self.slots)
-        self.pointers = (ctypes.c_void_p * MAX_SLOTS)(*range(first, first + 8 * MAX_SLOTS, 8))
-        self.address = ctypes.addressof(self.pointers)
-
-
-_parameters = _Parameters()
-
-
-class Allocation:
-    """Memory from the driver's stream-ordered pool. It goes back when this object does."""
+class _Allocation:
+    """Memory from the driver's stream-ordered pool, which is freed when this object is."""
 
     def __init__(self, gpu: Gpu, size: int, stream: int, freed_on: int) -> None:
-        with gpu.current():
-            self.address = gpu.driver.allocate(size, stream)
-        gpu.finalize(self, partial(gpu.driver.free, self.address, freed_on))
+        self.address: int = gpu.fetch("allocate", min(size, sys.maxsize), stream)
+        gpu.finalize(self, partial(gpu.call, "free", self.address, freed_on))
 
 
-class Gpu:
-    def __init__(self, place: Place, driver: Driver) -> None:
-        self.place, self.driver = place, driver
-        name, chip, self.units = driver.describe(place.ordinal)
-        if chip not in CHIPS:
-            raise ValueError(f"{place} is {name} ({chip}); Terrazzo compiles for {', '.join(CHIPS)}")
-        self.target = CHIPS[chip]
-        # For each kernel: its function, its binary, and the address of its error record.
-        self.loaded: dict[DeviceKernel, tuple[Any, Binary, int]] = {}
-        self.records = ErrorRecords(driver)
+class Gpu(NativeGpu):
+    """A GPU that Terrazzo compiles for. It shares PyTorch's streams and allocator once PyTorch uses it."""
+
+    def __init__(self, device: Device) -> None:
+        from terrazzo.targets.registry import CHIPS  # their atoms take a while to build
+
+        super().__init__(DRIVERS[device.vendor], device.ordinal)
+        if self.chip not in CHIPS:
+            raise ValueError(
+                f"{device} is {self.name} ({self.chip}); Terrazzo compiles for {', '.join(CHIPS)}"
+            )
+        self.device, self.target = device, CHIPS[self.chip]
+        self.loaded: dict[DeviceKernel, NativeKernel] = {}
         self._lock = threading.RLock()
         self._torch: Any = None
         self._is_building_graph = False
         self._deferred: list[Callable[[], object]] = []
 
-    def enter(self) -> Any:
-        """Make this the current GPU, as every driver call needs. Return what `driver.leave` takes."""
-        refuse_in_host_function()
-        return self.driver.enter(self.place.ordinal)
+    # Streams and captures
 
-    @safe_contextmanager
-    def current(self) -> Iterator[None]:
-        previous = self.enter()
-        try:
-            yield
-        finally:
-            self.driver.leave(previous)
+    def torch(self) -> Any:
+        """Return the torch module once PyTorch has begun to use this vendor's GPUs, and None before."""
+        if self._torch is None and hasattr(torch := sys.modules.get("torch"), "cuda"):
+            assert torch is not None
+            if torch.cuda.is_initialized() and bool(torch.version.hip) == self.driver.is_hip:
+                self._torch = torch
+        return self._torch
+
+    def _current_queue(self) -> Any:
+        queue = current_scope.get().queue
+        return queue if queue is not None and queue.place == self.device else None
+
+    def stream(self) -> int:
+        """Return the driver's stream behind the current `tz.Stream`, or else `library_stream()`."""
+        queue = self._current_queue()
+        return int(queue.handle) if queue else self.library_stream()
+
+    def library_stream(self) -> int:
+        """Return PyTorch's current stream, or without PyTorch the default stream."""
+        torch = self._torch or self.torch()
+        # What torch.compile's own launches use: `torch.cuda.current_stream` builds a Python object.
+        return torch._C._cuda_getCurrentRawStream(self.device.ordinal) if torch else DEFAULT_STREAM
 
     def is_captured_by_torch(self) -> bool:
         """Whether PyTorch's current stream is being captured, as inside `torch.cuda.graph`."""
         if (stream := self.library_stream()) == DEFAULT_STREAM:  # which no one can capture
             return False
-        with suppress(DriverError), self.current():  # a broken context is for the next call to report
-            return self.driver.is_capturing(stream)
+        with suppress(DriverError):  # a broken context is for the next call to report
+            return bool(self.fetch("is_capturing", stream, kind=c_int))
         return False
 
     def refuse_in_capture(self, what: str) -> None:
@@ -90,7 +108,7 @@ class Gpu:
         refuse_in_host_function()
         if self.is_captured_by_torch():
             raise RuntimeError(
-                f"{what} is not possible while torch.cuda.graph captures on {self.place}; "
+                f"{what} is not possible while torch.cuda.graph captures on {self.device}; "
                 "a capture can hold plain calls, and tz.copy within the GPU"
             )
 
@@ -98,15 +116,34 @@ class Gpu:
     def building_graph(self) -> Iterator[None]:
         """Keep other threads and finalisers from synchronising the GPU, which invalidates our capture."""
         self.refuse_in_capture("recording a tz.Graph")
-        with self._lock, self.current():
+        with self._lock:
             try:
                 self._is_building_graph = True
                 yield
             finally:
                 self._is_building_graph = False
 
+    # Memory
+
+    def allocate(self, size: int, is_kept: bool = False) -> tuple[int, object]:
+        """Return an address and its owner, which may be dropped while the current stream uses the memory.
+
+        Memory that `is_kept` beyond a call may later serve another stream, so it is not freed on this one.
+        """
+        if not size:
+            return _NOWHERE, None
+        if torch := self._torch or self.torch():  # its allocator also keeps a captured graph's memory apart
+            tensor = torch.empty(size, dtype=torch.uint8, device=f"cuda:{self.device.ordinal}")
+            return tensor.data_ptr(), tensor
+        self.run_deferred()
+        stream = self.stream()
+        allocation = _Allocation(self, size, stream, DEFAULT_STREAM if is_kept else stream)
+        if is_kept and (queue := self._current_queue()):
+            queue.keep(allocation)
+        return allocation.address, allocation
+
     def finalize(self, owner: object, release: Callable[[], object]) -> None:
-        """Call `release`, with this GPU current, once `owner` is gone and the driver may be called."""
+        """Call `release` once `owner` is gone and the driver may be called."""
 
         def defer() -> None:
             self._deferred.append(release)
@@ -120,118 +157,140 @@ class Gpu:
             return
         if self._is_building_graph or self.is_captured_by_torch():
             return
-        # A broken context is for the next call to report.
-        with suppress(DriverError, IndexError), self.current(), self.driver.outside_capture():
+        with suppress(DriverError, IndexError):  # a broken context is for the next call to report
             while True:
                 self._deferred.pop()()
+
+    # Kernels and their failures
+
+    def load(self, kernel: DeviceKernel, native: NativeKernel) -> None:
+        """Build a kernel's binary, or find it in the cache, and load it for good."""
+        kernel.check_parameters()
+        binary, driver = kernel.binary, self.driver_description
+        self.target.backend.check_driver(driver.major, driver.version.decode())
+        with self._lock:
+            if not native.function:
+                immortal((native, binary))
+                native.symbol = binary.symbol.encode()
+                native.dynamic_shared_bytes = binary.dynamic_shared_bytes
+                self.loaded[kernel] = native
+                check(_api.gpu_load(self.handle, native, binary.code))
 
     def synchronize(self) -> None:
         """Wait for all of this GPU's streams."""
         self.refuse_in_capture("waiting for the GPU")
-        with self._lock, self.current():
-            self.driver.synchronize()
+        with self._lock:
+            self.call("synchronize")
 
-    def torch(self) -> Any:
-        """PyTorch, once it has begun to use this vendor's GPUs. Its streams and its memory are then ours."""
-        if self._torch is None and hasattr(torch := sys.modules.get("torch"), "cuda"):
-            assert torch is not None
-            if torch.cuda.is_initialized() and bool(torch.version.hip) == (self.place.vendor == "amd"):
-                self._torch = torch
-        return self._torch
-
-    def stream(self) -> int:
-        """The caller's current stream."""
-        if queue := self._current_queue():
-            return int(queue.handle)
-        return self.library_stream()
-
-    def _current_queue(self) -> Any:
-        queue = current_scope.get().queue
-        return queue if queue is not None and queue.place == self.place else None
-
-    def library_stream(self) -> int:
-        torch = self._torch or self.torch()
-        # What torch.compile's own launches use: `torch.cuda.current_stream` builds a Python object.
-        return torch._C._cuda_getCurrentRawStream(self.place.ordinal) if torch else DEFAULT_STREAM
-
-    def allocate(self, size: int, is_kept: bool = False) -> tuple[int, object]:
-        """An address and its owner, which may be dropped while the current stream still uses the memory.
-
-        What `is_kept` beyond a call may be used outside that stream later, so it is not freed in its order.
-        """
-        if not size:
-            return _NOWHERE, None
-        if torch := self._torch or self.torch():  # its allocator also keeps a captured graph's memory apart
-            tensor = torch.empty(size, dtype=torch.uint8, device=f"cuda:{self.place.ordinal}")
-            return tensor.data_ptr(), tensor
-        self.run_deferred()
-        stream = self.stream()
-        allocation = Allocation(self, size, stream, DEFAULT_STREAM if is_kept else stream)
-        if is_kept and (queue := self._current_queue()):
-            queue.keep(allocation)
-        return allocation.address, allocation
-
-    def load(self, kernel: DeviceKernel) -> tuple[Any, Binary, int]:
-        if kernel.parameters + 4 > MAX_SLOTS:
-            raise ValueError(
-                f"the arguments of {kernel.name} take {kernel.parameters} words; "
-                f"on a GPU they should take at most {MAX_SLOTS - 4}"
-            )
-        binary = kernel.binary
-        with self._lock, self.driver.outside_capture():
-            if kernel not in self.loaded:
-                function = self.driver.load(binary)
-                self.loaded[kernel] = function, binary, self.records.add(kernel) if kernel.can_fail else 0
-            return self.loaded[kernel]
-
-    def launch(self, kernel: DeviceKernel, slots: tuple[int, ...], stream: int) -> None:
-        function, binary, record = self.loaded.get(kernel) or self.load(kernel)
-        kernel.pack_slots(_parameters.slots, 0, *slots, record)
-        self.driver.launch(function, binary, slots[:3], stream, _parameters.address)
+    def has_failed_kernel(self) -> bool:
+        return bool(_api.gpu_failed_kernel(self.handle))
 
     def raise_earlier_failures(self) -> None:
-        if self.records.any_failed() and not self.is_captured_by_torch():
+        if self.has_failed_kernel() and not self.is_captured_by_torch():
             raise_first(self.wait())
 
     def wait(self) -> list[Exception]:
-        """Waits for all of its streams, and gives the failures that have not been raised yet."""
+        """Wait for all of this GPU's streams, and return the failures that have not been raised yet."""
         refuse_in_host_function()  # before the lock, whose holder may be waiting for that function
         self.run_deferred()
+        failures: list[Exception] = []
         broken: list[Exception] = []
         with self._lock:
             try:
                 self.synchronize()
             except DriverError as error:
                 broken.append(error)
-            failures = self.records.take()
-        for kernel, failure in failures:
-            failure.add_note(f"This comes from an earlier launch of {kernel.name} on {self.place}.")
-        return [*(failure for _, failure in failures), *broken]
+            while kernel := _api.gpu_failed_kernel(self.handle):
+                failures.append(failure := last_error(_api.take_failure(kernel)))
+                name = kernel.contents.name.decode()
+                failure.add_note(f"This comes from an earlier launch of {name} on {self.device}.")
+        return failures + broken
 
 
-class GpuCall:
-    """The device for one call. While it is entered, the GPU is current."""
+class GpuProgram:
+    """A program's host code and kernels on one GPU. Native code issues all the launches of a call."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self.gpu, self.target = gpu, gpu.target
+    def __init__(self, gpu: Gpu, entry: int, kernels: Sequence[DeviceKernel]) -> None:
+        self.gpu, self._kernels = gpu, kernels
+        self._natives = (NativeKernel * len(kernels))(*(kernel.native for kernel in kernels))
+        self._program = (c_void_p * 3)(entry, gpu.handle, ctypes.addressof(self._natives))  # gpu_program
 
-    def __enter__(self) -> GpuCall:
+    def run(self, slots: bytes, keeps_workspace: bool = False) -> tuple[int, object]:
+        """Queue a call on the current stream. Return the address of its workspace, and the owner."""
         gpu = self.gpu
+        refuse_in_host_function()
         gpu.raise_earlier_failures()
-        self.stream = gpu.stream()
-        self.previous = gpu.enter()
-        return self
+        while (size := _api.gpu_plan(self._program, slots)) < 0:
+            gpu.load(self._kernels[~size], self._natives[~size])
+        workspace, owner = gpu.allocate(size, keeps_workspace)
+        check(_api.gpu_run(self._program, slots, gpu.stream(), workspace, True))
+        return workspace, owner
 
-    def __exit__(self, *exception: object) -> None:
-        self.gpu.driver.leave(self.previous)
+    def issuer(self, slots: bytes) -> Callable[[int], None]:
+        """Return `Work.issue` for a call. A graph calls it again, to capture the same launches."""
+        recorded: list[tuple[int, object]] = []
 
-    def allocate(self, size: int) -> tuple[int, object]:
-        return self.gpu.allocate(size)
+        def issue(stream: int) -> None:
+            if recorded:
+                check(_api.gpu_run(self._program, slots, stream, recorded[0][0], False))
+            elif current_scope.get().recorder is None:
+                self.run(slots)
+            else:
+                recorded.append(self.run(slots, keeps_workspace=True))
 
-    def workers(self) -> int:
-        return self.gpu.units
+        return issue
 
-    def launch(
-        self, kernel: DeviceKernel, slots: tuple[int, ...], memory: Callable[[], tuple[Region, ...]]
-    ) -> None:
-        self.gpu.launch(kernel, slots, self.stream)
+
+_lock = threading.RLock()
+in_use: dict[Device, Gpu] = {}
+os.register_at_fork(after_in_child=in_use.clear)  # a GPU's context does not survive a fork
+
+
+def gpu_at(device: Device) -> Gpu:
+    if device not in in_use:
+        refuse_in_host_function()
+        with _lock:
+            if device not in in_use:
+                in_use[device] = Gpu(device)
+    return in_use[device]
+
+
+def find_gpus() -> list[dict[str, Any]]:
+    """Describe every GPU that a driver shows, without making a context on any."""
+    from terrazzo.targets.registry import CHIPS
+
+    found = []
+    for vendor, driver in DRIVERS.items():
+        with suppress(DriverError):
+            for ordinal in range(open_driver(driver).gpu_count):
+                gpu = NativeGpu(driver, ordinal)
+                facts = {"name": gpu.name, "chip": gpu.chip, "units": gpu.units}
+                found.append(
+                    {"device": str(Device(vendor, ordinal)), **facts, "supported": gpu.chip in CHIPS}
+                )
+    return found
+
+
+def driver_status() -> dict[str, str]:
+    """Return, for each vendor, its driver's version or why the driver cannot be used."""
+    found: dict[str, str] = {}
+    for vendor, driver in DRIVERS.items():
+        try:
+            found[vendor] = open_driver(driver).version.decode()
+        except DriverError as error:
+            found[vendor] = str(error)
+    return found
+
+
+def wait_for_gpus() -> list[Exception]:
+    """Wait for every GPU in use, and return their failures."""
+    return [failure for gpu in list(in_use.values()) for failure in gpu.wait()]
+
+
+@atexit.register
+def _report_last_failures() -> None:
+    try:
+        raise_first(wait_for_gpus())
+    except Exception as error:
+        print("terrazzo: a GPU failed, and no call was left to raise it in:", file=sys.stderr)
+        traceback.print_exception(error.with_traceback(None))

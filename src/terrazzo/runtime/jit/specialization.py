@@ -5,22 +5,21 @@ from __future__ import annotations
 import ctypes
 import json
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.host import cache
-from terrazzo.host.devices import Device as Place
 from terrazzo.host.programs import Code, CpuCode, Repeat, still_hold
+from terrazzo.host.provider import chosen_target, use_target
 from terrazzo.host.runtime import default_float_mode, run_on_cpu
 from terrazzo.host.scopes import current_scope, is_diverted
 from terrazzo.host.tensors import owners_of, plain_tensors, versioned
 from terrazzo.ir.effects import global_accesses, written_parameters
 from terrazzo.ir.nodes import Function
 from terrazzo.passes import lower_to_threads
-from terrazzo.runtime.device_context import DeviceCall
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel, Outline
-from terrazzo.runtime.devices import Device, OnDevice, chosen_device, chosen_target, use_target
+from terrazzo.runtime.devices import DeviceCall, OnDevice, chosen_device
+from terrazzo.runtime.gpus.gpu import Gpu, GpuProgram, gpu_at
 from terrazzo.runtime.jit import loader
 from terrazzo.runtime.jit.compile_key import CompileKey, Request
 from terrazzo.runtime.jit.dependencies import Dependencies
@@ -49,22 +48,13 @@ def specialize(request: CompileKey) -> Specialization:
                 f"the tensors are on {place}; to simulate or emulate {chosen.target.name}, "
                 "they should be on the CPU"
             )
-        return DeviceSpecialization(request, chosen.target, _chosen_device)
+        return DeviceSpecialization(request, chosen.target)
     if place is not None:
-        from terrazzo.runtime.gpus.gpu import GpuCall
-        from terrazzo.runtime.gpus.registry import gpu_at
-
         gpu = gpu_at(place)
-        return DeviceSpecialization(request.without_places(), gpu.target, partial(GpuCall, gpu), place)
+        return DeviceSpecialization(request.without_places(), gpu.target, gpu)
     target = chosen or host_target()
     check_runnable(target)
     return Specialization(request, target, target)
-
-
-def _chosen_device() -> AbstractContextManager[Device]:
-    device = chosen_device.get()
-    assert device is not None
-    return nullcontext(device)
 
 
 class Specialization(CpuCode):
@@ -130,16 +120,9 @@ class Specialization(CpuCode):
 
 
 class DeviceSpecialization(Specialization):
-    """A native program, and the kernels that it hands to whichever device `device` gives."""
+    """A native program, and the kernels that it hands to a GPU, or else to the chosen executor."""
 
-    def __init__(
-        self,
-        request: CompileKey,
-        target: AnyTarget,
-        device: Callable[[], AbstractContextManager[Device]],
-        place: Place | None = None,
-    ) -> None:
-        self._device, self._place = device, place
+    def __init__(self, request: CompileKey, target: AnyTarget, gpu: Gpu | None = None) -> None:
         self._functions: list[Function] = []
         super().__init__(request, target, host_target())
         index_key = self._index_key if still_hold(self.guards) else None
@@ -149,6 +132,7 @@ class DeviceSpecialization(Specialization):
             )
             for n, outline in enumerate(self._indexed["kernels"])
         ]
+        self._on_gpu = gpu and GpuProgram(gpu, self.address, self.kernels)
         self._alignments = [
             (name, at, kind.dtype.itemsize)
             for name, kind, at in self.tensor_slots()
@@ -180,27 +164,28 @@ class DeviceSpecialization(Specialization):
                     f"of its element size, {itemsize}"
                 )
 
-    def _run_on(self, device: AbstractContextManager[Device], slots: tuple[Any, ...]) -> None:
-        regions, host_writes = partial(self.regions, slots), self._indexed["host_writes"]
-        with device as entered:
-            DeviceCall(entered, self.kernels, regions, host_writes).run(self._entry, self.pack(slots))
+    def _on_executor(self, slots: tuple[Any, ...]) -> Callable[[], None]:
+        executor, regions = chosen_device.get(), partial(self.regions, slots)
+        assert executor is not None
+        kernels, host_writes, packed = self.kernels, self._indexed["host_writes"], self.pack(slots)
+        return lambda: DeviceCall(executor, kernels, regions, host_writes).run(self._entry, packed)
 
     def _run_now(self, slots: tuple[Any, ...]) -> None:
         self._check_alignments(slots)
-        self._run_on(self._device(), slots)
+        if self._on_gpu:
+            self._on_gpu.run(self.pack(slots))
+        else:
+            self._on_executor(slots)()
 
     def _work(self, slots: tuple[Any, ...], owners: Sequence[object]) -> Work:
         from terrazzo.runtime.streams.work import Work, python_work
 
         self._check_alignments(slots)
-        self.pack(slots)
         regions = partial(self.regions, slots)
-        if self._place is None:  # a simulated or emulated GPU
-            return python_work(self.name, partial(self._run_on, self._device(), slots), regions, owners)
-        from terrazzo.runtime.gpus.graphs import RepeatableCall
-
-        issue = RepeatableCall(self._place, partial(self._run_on, slots=slots))
-        return Work(self.name, "program", regions, owners, place=self._place, issue=issue)
+        if not self._on_gpu:
+            return python_work(self.name, self._on_executor(slots), regions, owners)
+        issue = self._on_gpu.issuer(self.pack(slots))
+        return Work(self.name, "program", regions, owners, place=self._on_gpu.gpu.device, issue=issue)
 
     def repeater(self, slots: Sequence[Any], address_slots: Sequence[int]) -> Repeat:
         return Code.repeater(self, slots, address_slots)

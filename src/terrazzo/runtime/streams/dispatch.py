@@ -36,38 +36,6 @@ def register_gpus(
     _gpus = _Gpus(device_at, wait)
 
 
-class _GpuAdapter(NamedTuple):  # TEMPORARY: this class, _wait_for_gpus and the call below
-    place: Device
-
-    def new_queue(self, name: str | None) -> queues.Queue:
-        from terrazzo.runtime.gpus.queues import GpuQueue
-
-        return GpuQueue(self.place, name)
-
-    def run(self, work: Work) -> None:
-        from terrazzo.runtime.gpus.queues import issue_outside_streams
-
-        issue_outside_streams(work)
-
-    def prepare_copy(self, work: Work, to_place: Device | None, from_place: Device | None) -> None:
-        from terrazzo.runtime.gpus.copies import copy_on_gpu
-
-        copy_on_gpu(work, to_place, from_place)
-
-    def prepare_graph(self, work: Work) -> None:
-        from terrazzo.runtime.gpus.graphs import GpuPlan
-
-        work.issue = GpuPlan(self.place, work.steps).launch
-
-
-def _wait_for_gpus() -> Sequence[BaseException]:
-    registry = sys.modules.get("terrazzo.runtime.gpus.registry")
-    return registry.wait_for_all() if registry else ()
-
-
-register_gpus(_GpuAdapter, _wait_for_gpus)
-
-
 def device_at(place: Device | None) -> StreamDevice:
     return _CPU if place is None else _gpus.device_at(place)
 

@@ -70,7 +70,7 @@ def _is_capturing(place: Device | None) -> bool:
     """Whether PyTorch is capturing a graph, which waiting for the GPU would end."""
     if place is None:
         return False
-    from terrazzo.runtime.gpus.registry import gpu_at
+    from terrazzo.runtime.gpus.gpu import gpu_at
 
     torch = gpu_at(place).torch()
     return bool(torch and torch.cuda.is_current_stream_capturing())
@@ -81,11 +81,10 @@ def _device(place: Device | None) -> tuple[str, object]:
     target = current_target(place)
     if place is None:
         return f"{target.name} (threads: {get_num_threads()})", cpu_name()
-    from terrazzo.runtime.gpus.registry import gpu_at
+    from terrazzo.runtime.gpus.gpu import gpu_at
 
     gpu = gpu_at(place)
-    name, _, units = gpu.driver.describe(place.ordinal)
-    return f"{name} ({target.name})", (units, gpu.target.backend.toolchain())
+    return f"{gpu.name} ({target.name})", (gpu.units, gpu.target.backend.toolchain())
 
 
 def _first_that_compiles(problem: Problem) -> Candidate:

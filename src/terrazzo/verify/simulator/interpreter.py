@@ -9,7 +9,7 @@ from typing import NoReturn
 import numpy as np
 
 from terrazzo.formats.dtypes import DTYPES
-from terrazzo.host.failures import Failure
+from terrazzo.runtime.device_kernels import failure_of
 from terrazzo.runtime.jit.printing import shown_value
 from terrazzo.verify.simulator.accesses import Accesses, AtomRun
 from terrazzo.verify.simulator.arithmetic import Array, as_bytes
@@ -117,7 +117,7 @@ class Interpreter:
         return results[0] if results else None
 
     def _fail(self, step: Step, group: ThreadGroup, *values: Array) -> NoReturn:
-        raise Failure.of(step.op).with_values([group.own_rows(value)[0, 0].item() for value in values])
+        raise failure_of(step.op, [group.own_rows(value)[0, 0].item() for value in values])
 
     def _print(self, step: Step, group: ThreadGroup, *values: Array) -> None:
         """`tz.print`, for each thread in turn."""

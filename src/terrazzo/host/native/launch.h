@@ -1,0 +1,50 @@
+/* Runs programs whose kernels go to a GPU, and reads the error records that those kernels leave.
+
+   Such a program's host code reads no tensor, so what it does depends on its slots alone. It therefore runs twice.
+   `tzrt_gpu_plan` is a dry run, which finds the kernels and the workspace that the call needs. Once the caller has
+   provided both, `tzrt_gpu_run` issues all the launches, with no callback between them. */
+#pragma once
+
+#include "drivers.h"
+
+enum { MAX_SLOTS = 512 }; /* every driver takes 4 KiB of parameters */
+
+/* Built bundles hold these two structures, so their layouts are part of calling convention 1.
+   In `text`, a byte 1 and the two after it stand for the next value: its kind ('f', 'i' or other) and its bytes. */
+typedef struct {
+  int64_t status;
+  const char *text;
+} failure_site;
+
+typedef struct {
+  const char *symbol;
+  int64_t parameters, threads, cluster[3], dynamic_shared_bytes, failure_count;
+  const failure_site *failures;
+} kernel_outline;
+
+/* The caller fills in the first two fields, zeroes the rest, and never frees a kernel that it has loaded. */
+typedef struct gpu_kernel {
+  const char *name;
+  kernel_outline outline;
+  void *function, *record_on_gpu;
+  volatile uint64_t *record; /* in host memory, so that looking costs no synchronisation */
+  struct gpu_kernel *next;
+} gpu_kernel;
+
+typedef struct {
+  tzrt_program main;
+  gpu *unit;
+  gpu_kernel *kernels;
+} gpu_program;
+
+/* Gives the bytes of workspace that a call needs, or else the complement of the number of a kernel to load first.
+   If the program fails, `tzrt_gpu_run` will fail at the same point and say why. */
+TZRT_API int64_t tzrt_gpu_plan(const gpu_program *, const uint64_t *slots);
+/* `image` is the cubin or the code object. The caller never frees it, since a driver may load it lazily. */
+TZRT_API int32_t tzrt_gpu_load(gpu *, gpu_kernel *, const void *image);
+/* Queues a call's launches on the stream. `workspace` is aligned to 256 bytes. */
+TZRT_API int32_t tzrt_gpu_run(const gpu_program *, const uint64_t *slots, void *stream, void *workspace, bool prints);
+/* The first of the GPU's kernels whose error record is not empty, or null. */
+TZRT_API gpu_kernel *tzrt_gpu_failed_kernel(gpu *);
+/* Fails as the kernel did, and empties its record. Wait for the GPU first: the values land after the first word. */
+TZRT_API int32_t tzrt_take_failure(gpu_kernel *);
