@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from terrazzo.formats.dtypes import DType
 from terrazzo.host.devices import Device, common_device
-from terrazzo.host.tensors import Signature, adopt, is_numpy, libraries
+from terrazzo.host.tensors import Signature, adopt, expected_tensor, is_numpy, libraries
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -54,7 +54,6 @@ GRID = tuple(Parameter(f"grid[{axis}]", "int") for axis in range(3))
 
 _SCALARS: dict[str, tuple[type, ...]] = {"bool": (bool,), "int": (int, bool), "float": (float, int, bool)}
 _EXPECTED = {
-    "tensor": "a PyTorch, NumPy or DLPack tensor",
     "int": "an int",
     "float": "a float",
     "bool": "a bool",
@@ -110,7 +109,7 @@ def _read_scalar(name: str, accepts: str, value: Any) -> tuple[type, Any]:
             if given in allowed:
                 return allowed[0], value
             break
-    raise TypeError(f"{name} is {value!r:.80}; it should be {_EXPECTED[accepts]}")
+    raise TypeError(f"{name} is {value!r:.80}; it should be {_EXPECTED.get(accepts) or expected_tensor()}")
 
 
 def read(
@@ -241,7 +240,7 @@ class FlatSignature:
         self._paths: set[str] = set()
         for each, source in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True):
             accepts = ast.unparse(each.annotation) if each.annotation else source and "tensor"
-            if accepts not in (None, "constant", *_EXPECTED):
+            if accepts not in (None, "tensor", "constant", *_SCALARS):
                 raise ValueError(
                     f"{each.arg} is a {accepts}; it should be a tensor, int, float, bool or constant"
                 )

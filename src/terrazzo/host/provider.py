@@ -20,9 +20,10 @@ chosen_target: ContextVar[Any] = ContextVar("target", default=None)
 
 
 class Provider:
-    """The defaults are those of a provider that has no compiler, no streams and no GPU arrays."""
+    """The defaults are those of a provider that has no compiler, no streams and no NumPy."""
 
     can_compile = False
+    takes_only_torch = True
 
     def target(self, device: Device | None) -> Any:
         raise NotImplementedError
@@ -44,7 +45,7 @@ class Provider:
 
     def borrow(self, tensor: Any, name: str, device: Device) -> Any:
         """Wrap a DLPack tensor on a GPU in a type that is registered in `tensors.libraries`."""
-        raise TypeError(f"{name} is a {type(tensor).__name__} on {device}; it should be a PyTorch tensor")
+        raise NotImplementedError
 
     def tunes_operators(self) -> bool:
         return False

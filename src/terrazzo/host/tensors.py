@@ -304,22 +304,25 @@ def torch_library() -> Library:
     return _Torch()
 
 
+def expected_tensor() -> str:
+    """The tensors that `adopt` takes, in the words of an error message."""
+    return "a PyTorch tensor" if provider().takes_only_torch else "a PyTorch, NumPy or DLPack tensor"
+
+
 def adopt(tensor: Any, name: str) -> tuple[Any, Library]:
     """Return a tensor, or for a DLPack tensor a view of it, and the library that reads the result."""
     kind = type(tensor)
     if kind not in libraries:
         if isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
             libraries[kind] = torch_library()
-        elif is_numpy(tensor):
-            if hasattr(tensor, "mask"):
-                raise TypeError(
-                    f"{name} is a masked array; it should be a plain one, such as {name}.filled()"
-                )
-            libraries[kind] = numpy_library()
-        elif hasattr(tensor, "__dlpack__"):
+        elif provider().takes_only_torch or not hasattr(tensor, "__dlpack__"):
+            raise TypeError(f"{name} is a {kind.__name__}; it should be {expected_tensor()}")
+        elif not is_numpy(tensor):
             return adopt(_borrow(tensor, name), name)
+        elif hasattr(tensor, "mask"):
+            raise TypeError(f"{name} is a masked array; it should be a plain one, such as {name}.filled()")
         else:
-            raise TypeError(f"{name} is a {kind.__name__}; it should be a PyTorch, NumPy or DLPack tensor")
+            libraries[kind] = numpy_library()
         fast_keys[kind] = libraries[kind].fast_key
     return tensor, libraries[kind]
 

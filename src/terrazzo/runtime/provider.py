@@ -11,6 +11,7 @@ from terrazzo.targets.cpu.host import host_paths
 
 class _Jit(Provider):
     can_compile = True
+    takes_only_torch = False
 
     def target(self, device: Device | None) -> Any:
         return devices.current_target(device)
