@@ -1,13 +1,15 @@
 """A bundle's launcher against the mock drivers, which no process can unload. `test_gpus` runs these apart."""
 
 import ctypes
+import sys
+from itertools import groupby
 
 import kernels
 import pytest
 import torch
 from bundle_support import terrazzo
 from runtime.gpu_checks import add_three, pick
-from runtime.mock_gpus.checks import machine, machines, only_amd, to_gpu  # noqa: F401  (fixtures)
+from runtime.mock_gpus.checks import machine, machines, only_amd, python_calls, to_gpu  # noqa: F401  (fixtures)
 from runtime.mock_gpus.machine import Machine
 from runtime.mock_gpus.tensors import STREAM
 
@@ -71,6 +73,21 @@ def test_a_program_with_workspace_runs_on_torchs_stream(ops, machine, to_gpu):  
         assert torch.equal(out.cpu(), parts[0] + parts[1] + parts[2])
     assert machine.launched[:2] == machine.launched[2:] and machine.launched[2].stream == STREAM
     assert machine.synchronisations == waits
+
+
+@pytest.mark.parametrize("has_allocator", [True, False])
+def test_workspace_is_taken_before_the_first_launch(has_allocator, ops, machine, to_gpu, monkeypatch):  # noqa: F811
+    """Without an allocator, as a C caller may have it, workspace comes from the driver's pool."""
+    a, out = to_gpu(torch.ones(8)), to_gpu(torch.zeros(8))
+    add_three(a, a, a, to_gpu(torch.zeros(8)))
+    if not has_allocator:
+        prebuilt = sys.modules[type(ops.add_three).__module__]
+        monkeypatch.setattr(prebuilt, "_allocate", type(prebuilt._allocate)())
+    with python_calls() as calls:
+        ops.add_three(a, a, a, out)
+    assert [len(list(run)) for name, run in groupby(calls) if name == "launch"] == [2]
+    assert ("_allocate" in calls) == has_allocator and not machine.pooled
+    assert out.cpu().eq(3).all()
 
 
 @only_amd  # the simulator stops at the access

@@ -146,8 +146,8 @@ class DeviceKernel:
     @cached_property
     def native(self) -> NativeKernel:
         """The kernel as the native runtime sees it, short of what only its binary says."""
-        sites = (_FailureSite * len(self.failures))(*((each, text.encode()) for each, text in self.failures))
-        name = self.name.encode()
+        listed = [_FailureSite(status, text.encode()) for status, text in self.failures]
+        name, sites = self.name.encode(), (_FailureSite * len(listed))(*listed)
         return NativeKernel(name, None, self.parameters, self.threads, self.cluster, 0, len(sites), sites)
 
     def check_parameters(self) -> None:

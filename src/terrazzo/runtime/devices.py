@@ -28,7 +28,6 @@ from terrazzo.interrupts import assigned, safe_contextmanager
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel
 from terrazzo.runtime.gpus.gpu import gpu_at, wait_for_gpus
 from terrazzo.runtime.streams.dispatch import register_gpus
-from terrazzo.runtime.streams.dispatch import synchronize as synchronize  # TEMPORARY
 from terrazzo.runtime.streams.queues import StreamDevice
 from terrazzo.targets.cpu.host import host_target
 from terrazzo.targets.gpu.target import GpuTarget

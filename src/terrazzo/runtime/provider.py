@@ -1,4 +1,4 @@
-"""The JIT as the host's provider. Streams, GPUs and tuning are imported only when a call needs them."""
+"""The JIT as the host's provider. GPU arrays and tuning are imported only when a call needs them."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from terrazzo.host.devices import Device
 from terrazzo.host.provider import Candidate, Provider
 from terrazzo.runtime import devices
+from terrazzo.runtime.streams import dispatch
 from terrazzo.targets.cpu.host import host_paths
 
 
@@ -23,12 +24,10 @@ class _Jit(Provider):
         return host_paths()["generic"]
 
     def synchronize(self) -> None:
-        devices.synchronize()
+        dispatch.synchronize()
 
     def copy(self, destination: Any, source: Any) -> None:
-        from terrazzo.runtime.streams.dispatch import copy
-
-        copy(destination, source)
+        dispatch.copy(destination, source)
 
     def borrow(self, tensor: Any, name: str, device: Device) -> Any:
         from terrazzo.runtime.gpus.arrays import borrow

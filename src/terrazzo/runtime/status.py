@@ -17,6 +17,7 @@ from terrazzo.targets.llvm import codegen
 
 
 def cpu_name() -> str:
+    """Return the CPU's brand, and LLVM's name for its model."""
     brand = platform.machine()
     with suppress(OSError):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
@@ -47,6 +48,7 @@ def gpu_status() -> dict[str, Any]:
 
 
 def status() -> dict[str, Any]:
+    """Describe the CPU, its code path, the thread pool and the cache."""
     return {
         "cpu": cpu_name(),
         "path": host_target().name,

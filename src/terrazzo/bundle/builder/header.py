@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import count, takewhile
 from string import Template
 
-from terrazzo.bundle.builder.linking import HOST_SOURCES, SOURCES
+from terrazzo.bundle.builder.linking import SOURCES
 from terrazzo.bundle.store.manifest import Build
+from terrazzo.host import build as runtime
 
 # By a parameter's kind: its C type, and the fields of its terrazzo_argument after the name.
 _KINDS = {
@@ -25,7 +26,7 @@ def header(name: str, builds: Sequence[Build]) -> bytes:
         by_kernel.setdefault(build["kernel"], []).append(build)
     template = Template((SOURCES / "header.in").read_text())
     functions = "\n".join(_function(name, kernel, each) for kernel, each in by_kernel.items())
-    types = (HOST_SOURCES / "types.h").read_text()
+    types = (runtime.SOURCES / "types.h").read_text()
     return template.substitute(
         name=name, guard=f"TERRAZZO_BUNDLE_{name.upper()}", types=types, functions=functions
     ).encode()

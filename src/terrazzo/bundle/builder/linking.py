@@ -1,4 +1,4 @@
-"""Shared libraries for any platform, made with the linkers and the C compiler inside ziglang."""
+"""Links a bundle's shared libraries for any platform, with the linkers and the C compiler inside ziglang."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +13,7 @@ from terrazzo.targets.llvm import codegen
 from terrazzo.targets.llvm.codegen import Machine
 
 SOURCES = Path(__file__).parents[1] / "native"
-HOST_SOURCES = Path(__file__).parents[2] / "host" / "native"
+_OLDEST_CUDA = 13  # a cubin holds no PTX for an older driver to compile
 _ZIG = ("ziglang", "ziglang/zig", "build")
 _LINK = ("build-lib", "-dynamic", "-O", "ReleaseFast", "-fstrip", "-fno-compiler-rt", "-fno-ubsan-rt", "-lc")
 
@@ -30,14 +30,14 @@ def _cached(make: Callable[[], bytes], *inputs: object) -> bytes:
 
 
 def object_code(text: str, machine: Machine) -> bytes:
-    """Under the key that the JIT has for it."""
+    """Compile an LLVM module to an object file, which is cached under the same key as the JIT's."""
     return _cached(
         lambda: codegen.generate(text, machine), text, machine, loader.TOOLCHAIN, codegen.options_key()
     )
 
 
 class Linker:
-    """Stubs of the system's libraries take a second to make. They go in the cache, or else in `scratch`."""
+    """Runs zig, whose slow stubs of the system's libraries are kept in the cache, or else in `scratch`."""
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = str(scratch)
@@ -65,12 +65,14 @@ class Linker:
         return _cached(link, system, name, files, _LINK, arguments, linker_version())
 
     def program(self, text: str, machine: Machine, system: Platform) -> bytes:
+        """Return the shared library of one variant, given its LLVM module."""
         return self._link(system, "program", {"program.o": object_code(text, machine)}, "program.o")
 
     def library(self, name: str, system: Platform) -> bytes:
-        """What C and the bundle's Python call. It contains the JIT's native runtime."""
-        paths = sorted([*SOURCES.glob("*.[ch]"), *HOST_SOURCES.glob("*.[ch]")])
+        """Return the library that C and the bundle's Python call: library.c, and the native runtime."""
+        paths = sorted([*SOURCES.glob("*.[ch]"), *build.SOURCES.glob("*.[ch]")])
         files = {path.name: path.read_bytes() for path in paths}
-        flags = (*build.FLAGS, "-w", f"-DBUNDLE={name}", f'-DPLATFORM="{system.name}"', "-DOLDEST_CUDA=13")
+        macros = {"BUNDLE": name, "PLATFORM": f'"{system.name}"', "OLDEST_CUDA": _OLDEST_CUDA}
+        flags = (*build.FLAGS, "-w", *(f"-D{macro}={value}" for macro, value in macros.items()))
         units = [path.name for path in build.sources()]
         return self._link(system, name, files, "-Bsymbolic", "-cflags", *flags, "--", "library.c", *units)

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from terrazzo.host.devices import Vendor
 from terrazzo.host.runtime import last_error, library
 
 
@@ -28,7 +29,7 @@ class Driver(NamedTuple):
     library: str = ""
 
 
-DRIVERS = {
+DRIVERS: dict[Vendor, Driver] = {
     "amd": Driver(2, True, 0, ("torch", "_rocm_sdk_core"), "lib/libamdhip64.so*"),
     "nvidia": Driver(1, False, 1),
 }

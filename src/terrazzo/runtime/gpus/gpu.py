@@ -16,7 +16,6 @@ from functools import partial
 from typing import Any
 
 from terrazzo.host.devices import Device
-from terrazzo.host.failures import raise_first
 from terrazzo.host.runtime import Functions, immortal, last_error
 from terrazzo.host.scopes import current_scope
 from terrazzo.interrupts import safe_contextmanager
@@ -30,6 +29,7 @@ from terrazzo.runtime.gpus.driver import (
     open_driver,
     refuse_in_host_function,
 )
+from terrazzo.runtime.streams.queues import current_queue, raise_first
 
 DEFAULT_STREAM = 0
 _NOWHERE = 256  # the address of no bytes: aligned, and not the null of a failed allocation
@@ -81,7 +81,7 @@ class Gpu(NativeGpu):
         return self._torch
 
     def _current_queue(self) -> Any:
-        queue = current_scope.get().queue
+        queue = current_queue()
         return queue if queue is not None and queue.place == self.device else None
 
     def stream(self) -> int:
@@ -247,6 +247,7 @@ os.register_at_fork(after_in_child=in_use.clear)  # a GPU's context does not sur
 
 
 def gpu_at(device: Device) -> Gpu:
+    """Return a device's GPU, loading its driver on first use."""
     if device not in in_use:
         refuse_in_host_function()
         with _lock:

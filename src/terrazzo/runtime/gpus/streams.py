@@ -17,7 +17,6 @@ from terrazzo.diagnostics import warn_once
 from terrazzo.formats.dtypes import uint8
 from terrazzo.host.devices import Device
 from terrazzo.host.dlpack import is_row_major, row_major_strides
-from terrazzo.host.failures import raise_first
 from terrazzo.host.regions import Region
 from terrazzo.host.runtime import address_of, immortal
 from terrazzo.host.scopes import PRIVATE, current_scope, use_scope
@@ -29,7 +28,7 @@ from terrazzo.runtime.gpus.gpu import Gpu
 from terrazzo.runtime.streams import profiles
 from terrazzo.runtime.streams.buffers import KEPT_BYTES, Block, is_torch_dtype
 from terrazzo.runtime.streams.cpu import copy_slots, run_here
-from terrazzo.runtime.streams.queues import Marker, Queue, Record, Run, Step, Work, spans_streams
+from terrazzo.runtime.streams.queues import Marker, Queue, Record, Run, Step, Work, raise_first, spans_streams
 
 BOUNCE_BYTES = 16 << 20
 _SMALLEST_PINNED_BYTES = 512

@@ -12,11 +12,18 @@ from typing import Any, NamedTuple
 
 from terrazzo.host import runtime, scopes
 from terrazzo.host.devices import Device, common_device
-from terrazzo.host.failures import raise_first
 from terrazzo.host.regions import Region, check_distinct_elements
 from terrazzo.host.tensors import adopt, count_change, owners_of, region_of, versioned
 from terrazzo.runtime.streams import buffers, cpu, queues
-from terrazzo.runtime.streams.queues import Run, StreamDevice, Work, announce, current_queue, remember
+from terrazzo.runtime.streams.queues import (
+    Run,
+    StreamDevice,
+    Work,
+    announce,
+    current_queue,
+    raise_first,
+    remember,
+)
 
 
 class _Gpus(NamedTuple):

@@ -8,7 +8,6 @@ from typing import Any
 
 from terrazzo.host import threads
 from terrazzo.host.devices import Device
-from terrazzo.host.failures import raise_first
 from terrazzo.host.regions import Region
 from terrazzo.host.scopes import current_scope, use_scope
 from terrazzo.host.tensors import count_changes
@@ -23,6 +22,7 @@ from terrazzo.runtime.streams.queues import (
     Work,
     call_site,
     current_queue,
+    raise_first,
     spans_streams,
     wait_on_host,
 )

@@ -16,7 +16,6 @@ from types import FrameType
 from typing import Any, Literal, NamedTuple, Protocol, cast
 
 from terrazzo.host.devices import Device
-from terrazzo.host.failures import raise_first
 from terrazzo.host.regions import Region
 from terrazzo.host.scopes import current_scope, observers
 from terrazzo.runtime.streams.buffers import Block
@@ -143,6 +142,17 @@ def remember(step: Step) -> None:
     """Add a step that has been taken to the graph that is being recorded, if there is one."""
     if (recorder := current_scope.get().recorder) is not None:
         recorder(step)
+
+
+def raise_first(failures: Sequence[BaseException]) -> None:
+    """Raise the first failure, if there is one, with the others as its notes."""
+    if failures:
+        first, *others = failures
+        for other in others:
+            first.add_note(
+                "\n".join([f"Also {type(other).__name__}: {other}", *getattr(other, "__notes__", ())])
+            )
+        raise first
 
 
 def refuse_in_queued_function(what: str) -> None:

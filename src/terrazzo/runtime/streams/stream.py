@@ -13,7 +13,6 @@ from typing import Any, Literal
 
 from terrazzo.host.devices import Device, Vendor
 from terrazzo.host.dlpack import is_row_major
-from terrazzo.host.failures import raise_first
 from terrazzo.host.regions import Region
 from terrazzo.host.scopes import Scope, current_scope, use_scope
 from terrazzo.host.tensors import adopt, count_changes, owners_of, plain_tensors, region_of, versioned
@@ -27,6 +26,7 @@ from terrazzo.runtime.streams.queues import (
     Work,
     all_queues,
     announce,
+    raise_first,
     release_all_finished,
     wait_on_host,
 )
