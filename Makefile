@@ -7,7 +7,7 @@ PYTEST_FLAGS ?= --numprocesses 2 --dist worksteal
 .PHONY: demo setup test test-all test-lowest gpu-check
 
 demo: .venv/core-installed
-	$(BIN)/python examples/01_fp8_linear.py
+	$(BIN)/python examples/09_fp8_linear.py
 
 setup: .venv/test-installed
 
@@ -16,6 +16,7 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m terrazzo.host.build
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
 test-all:
