@@ -5,10 +5,11 @@ import os
 import shutil
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from runtime.processes import finish, run, start
+from runtime.processes import finish, start
 
 import terrazzo as tz
 from terrazzo.host import abi, build, runtime, threads
@@ -34,7 +35,7 @@ except ImportError as error:
 @pytest.fixture
 def tree(tmp_path):
     """Return a bare copy of the package's C, and a function that starts SCRIPT on that copy."""
-    ignored = shutil.ignore_patterns("libterrazzo-*", "ops", "verify", "bench", "integrations")
+    ignored = shutil.ignore_patterns("libterrazzo-*", "verify", "bench", "integrations")
     package = shutil.copytree(Path(tz.__file__).parent, tmp_path / "terrazzo", ignore=ignored)
     (script := tmp_path / "script.py").write_text(SCRIPT)
     return package / "host/native", lambda **more: start(script, TERRAZZO_CACHE=tmp_path / "cache", **more)
@@ -55,7 +56,7 @@ def test_a_bare_tree_compiles_once_and_again_after_an_edit(tree, tmp_path):
 def test_a_prebuilt_library_needs_no_compiler_until_its_sources_change(tree, tmp_path):
     sources, launch = tree
     (sources / "libterrazzo-stale.so").touch()
-    assert run("-m", "terrazzo.host.build", PYTHONPATH=tmp_path) == []
+    subprocess.run([sys.executable, "-m", "terrazzo.host.build"], cwd=tmp_path, check=True)
     assert [path.name for path in sources.glob("*.so")] == [build.prebuilt_path().name]
     assert finish(launch(PATH="")) == ["prebuilt", "3"] and not (tmp_path / "cache").exists()
     with open(sources / "internal.h", "a") as header:
@@ -71,7 +72,7 @@ def test_it_compiles_for_arm_where_tickets_are_released_and_acquired(target, tmp
         *build.FLAGS,
         "-Werror",
         "-S",
-        "-Wno-unused-command-line-argument",
+        "-Qunused-arguments",
     ]
     environment = os.environ | {"ZIG_GLOBAL_CACHE_DIR": str(tmp_path), "ZIG_LOCAL_CACHE_DIR": str(tmp_path)}
     for source in build.sources():

@@ -184,16 +184,19 @@ class Bundle(Provider):
         self._platform = f"{system}-{platform.machine()}"
         path = folder / "lib" / self._platform / f"lib{self._name}.{suffix}"
         self._library = ctypes.CDLL(str(path)) if path.is_file() else None
+        runtime.use_library(self._require_library)
         if self._library is not None:
-            runtime.use_library(self._library)
             self._handle = self._fetch(c_void_p, "open", bytes(folder))
             atexit.register(self._report_last_failures)
 
-    def function(self, name: str) -> Any:
+    def _require_library(self) -> ctypes.CDLL:
         if self._library is None:
             built = " ".join(self._flavours)
             raise RuntimeError(f"the bundle has no code for {self._platform}. It was built for: {built}")
-        return getattr(self._library, f"{self._name}_{name}")
+        return self._library
+
+    def function(self, name: str) -> Any:
+        return getattr(self._require_library(), f"{self._name}_{name}")
 
     def _fetch(self, kind: Any, name: str, *arguments: Any) -> Any:
         result = kind()

@@ -33,9 +33,10 @@ _libraries: list[ctypes.CDLL] = []
 program_names: dict[int, str] = {}
 
 
-def use_library(loaded: ctypes.CDLL) -> None:
-    """Take the runtime from a library that contains it, as a bundle's does. Call this before any use."""
-    _libraries.append(loaded)
+def use_library(load: Callable[[], ctypes.CDLL]) -> None:
+    """Take the runtime from the library that `load` returns on first use, as a bundle does from its own."""
+    global _load
+    _load = load
 
 
 def is_loaded() -> bool:
@@ -45,11 +46,11 @@ def is_loaded() -> bool:
 def library() -> ctypes.CDLL:
     """Return the runtime's shared library, which is loaded or built on the first call."""
     if not _libraries:
-        use_library(_load())
+        _libraries.append(_load())
     return _libraries[0]
 
 
-def _load() -> ctypes.CDLL:
+def _load_own() -> ctypes.CDLL:
     from terrazzo.host import build, cache
 
     prebuilt = build.prebuilt_path()
@@ -64,6 +65,9 @@ def _load() -> ctypes.CDLL:
         file.write(image)
         file.flush()
         return ctypes.CDLL(file.name)
+
+
+_load: Callable[[], ctypes.CDLL] = _load_own
 
 
 def file_in_memory(name: str, contents: bytes) -> str:

@@ -48,7 +48,7 @@ class Draft:
         self.package, self.scratch, self.linker = package, scratch, Linker(scratch / "linker")
         self._originals = {f"{package.__name__}._python.{name}": module for name, module in originals.items()}
         self.provider = importlib.import_module(f"{package.__name__}._python.host.provider")
-        importlib.import_module(f"{package.__name__}._python.host.runtime").use_library(runtime.library())
+        importlib.import_module(f"{package.__name__}._python.host.runtime").use_library(runtime.library)
 
     def original(self, value: Any) -> Any:
         """Terrazzo's or the project's own form of a constant, or of an argument's kind."""
