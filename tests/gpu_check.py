@@ -77,7 +77,7 @@ def survey(is_mock):
     if is_mock:
         make_rig(is_mock)
     from terrazzo.bench.environment import describe_environment
-    from terrazzo.runtime.jit.cache import package_key
+    from terrazzo.host.cache import package_key
     from terrazzo.version import package_version
 
     facts = describe_environment()

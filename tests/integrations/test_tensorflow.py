@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import pytest
 from tiers import slow
 
+from terrazzo.host import cache
 from terrazzo.integrations import tensorflow as tz_tf
 from terrazzo.integrations.tensorflow import build
-from terrazzo.runtime.jit import cache
 
 SCRIPT = Path(__file__).with_name("tensorflow_checks.py")
 CHECKS = re.findall(r"^def (check_\w+)", SCRIPT.read_text(), re.MULTILINE)

@@ -22,7 +22,7 @@ def _text(path: Path) -> str:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """The CPU limit of this process's control group and of each above it, in cgroup v2 and v1."""
+    """Yield the CPU limit of this process's control group and of each above it, in cgroup v2 and v1."""
     groups = {""}
     for line in _text(root / "proc/self/cgroup").splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
@@ -41,13 +41,13 @@ def _quotas(root: Path) -> Iterator[float]:
 
 
 def allowed_cores(root: Path = Path("/")) -> int:
-    """The cores in the affinity mask, or the container's CPU quota if that is less."""
+    """Return the number of cores in the affinity mask, or the container's CPU quota if that is less."""
     visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, math.floor(min([visible, *_quotas(root)])))
 
 
 def _was_forked() -> bool:
-    """The flag tells of a fork before the import, but sandboxes such as gVisor do not report it."""
+    """Return whether this process was forked. Sandboxes such as gVisor hide a fork before the import."""
     if os.getpid() != _IMPORTED_BY:
         return True
     fields = _text(Path("/proc/self/stat")).rpartition(")")[2].split()
@@ -55,7 +55,7 @@ def _was_forked() -> bool:
 
 
 def torch_openmp() -> ctypes.CDLL | None:
-    """PyTorch's OpenMP runtime, if it is loaded and safe to use: after a fork, GNU OpenMP hangs."""
+    """Return PyTorch's OpenMP runtime, if it is loaded and safe to use: after a fork, GNU OpenMP hangs."""
     extension = getattr(sys.modules.get("torch._C"), "__file__", None)
     if extension is None or sys.platform != "linux" or _was_forked():
         return None

@@ -1,5 +1,7 @@
 """The device that a tensor's memory is on."""
 
+import re
+import sys
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
@@ -16,6 +18,16 @@ class Device(NamedTuple):
 
     def __str__(self) -> str:
         return f"{_PREFIXES[self.vendor]}:{self.ordinal}"
+
+
+def device_named(name: object) -> Device | None:
+    """Return the device that a string or a torch.device names. PyTorch for ROCm calls its GPUs "cuda" too."""
+    if str(name) == "cpu":
+        return None
+    if not (match := re.fullmatch(r"(cuda|rocm)(?::([0-9]{1,4}))?", str(name))):
+        raise ValueError(f'device is {name!r:.80}; it should be "cpu", or such as "cuda:0" or "rocm:0"')
+    is_hip = getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None)
+    return Device("amd" if match[1] == "rocm" or is_hip else "nvidia", int(match[2] or 0))
 
 
 def common_device(devices: Mapping[str, Device | None]) -> Device | None:

@@ -14,7 +14,7 @@ Observer = Callable[[Any], None]
 class StreamQueue(Protocol):
     """What the host needs of the queue behind a stream."""
 
-    place: Device | None
+    device: Device | None
 
     def synchronize(self) -> None: ...
 
@@ -57,7 +57,7 @@ def prepare_host_work(what: str) -> None:
             f"{what} cannot be recorded in a graph, so a replay would leave it out; "
             "do it before or after the recording, in a kernel, or with tz.copy"
         )
-    if scope.queue is not None and scope.queue.place is None:
+    if scope.queue is not None and scope.queue.device is None:
         scope.queue.synchronize()
 
 

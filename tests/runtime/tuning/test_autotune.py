@@ -8,8 +8,7 @@ import torch
 from runtime import processes
 
 import terrazzo as tz
-from terrazzo.host import threads
-from terrazzo.runtime.jit import cache
+from terrazzo.host import cache, threads
 from terrazzo.runtime.tuning import records, search
 
 GAIN = 2

@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from terrazzo.bundle.builder.targets import Platform
-from terrazzo.host import build
+from terrazzo.host import build, cache
 from terrazzo.lang.core.errors import CompileError
-from terrazzo.runtime.jit import cache, loader
+from terrazzo.runtime.jit import loader
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
 from terrazzo.targets.llvm import codegen
 from terrazzo.targets.llvm.codegen import Machine

@@ -12,9 +12,9 @@ from terrazzo.bundle.compiling.arguments import bind_arguments, split_assignment
 from terrazzo.bundle.compiling.operators import LinearOptions, linear_call
 from terrazzo.bundle.compiling.user_file import opened
 from terrazzo.diagnostics import warn_once
+from terrazzo.host.runtime import default_float_mode
 from terrazzo.ir.nodes import Function
 from terrazzo.runtime.jit.entry_points import Kernel, Program
-from terrazzo.runtime.jit.float_mode import default_float_mode
 from terrazzo.targets.gpu.binary import Binary, KernelReport, build, kernel_symbols, link, merged_assembly
 from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.targets.registry import chip_named as chip_named  # TEMPORARY: the `as`

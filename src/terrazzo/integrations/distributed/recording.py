@@ -7,8 +7,8 @@ from torch import Tensor
 
 from terrazzo.host.scopes import is_diverted
 from terrazzo.host.tensors import owners_of, region_of, torch_library
+from terrazzo.runtime.streams.cpu import python_work
 from terrazzo.runtime.streams.dispatch import submit
-from terrazzo.runtime.streams.work import python_work
 
 
 def fill(out: Tensor, compute: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:

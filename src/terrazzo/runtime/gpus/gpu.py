@@ -82,7 +82,7 @@ class Gpu(NativeGpu):
 
     def _current_queue(self) -> Any:
         queue = current_queue()
-        return queue if queue is not None and queue.place == self.device else None
+        return queue if queue is not None and queue.device == self.device else None
 
     def stream(self) -> int:
         """Return the driver's stream behind the current `tz.Stream`, or else `library_stream()`."""

@@ -141,7 +141,7 @@ class GpuQueue(Queue):
     """The queue behind a `tz.Stream` on a GPU. A position in the queue is a `GpuEvent`."""
 
     def __init__(self, gpu: Gpu, name: str | None = None) -> None:
-        self.place, self.gpu = gpu.device, gpu
+        self.device, self.gpu = gpu.device, gpu
         self._handle = _lease(self, gpu, "create_stream")
         # The bounce buffer for pageable memory. Only this stream uses it, so its copies take turns.
         self.bounce: Block | None = None
@@ -217,7 +217,9 @@ class GpuQueue(Queue):
                 _host_failures[gpu][:] = _host_failures[gpu] or [error]
 
         issue = partial(gpu.call, "call_on_host", _PYTHON_CALLBACK, id(run))
-        return replace(work, owners=(*work.owners, run), place=self.place, issue=issue, uses_host_memory=True)
+        return replace(
+            work, owners=(*work.owners, run), device=self.device, issue=issue, uses_host_memory=True
+        )
 
     def allocate_staging(self, size: int) -> Block:
         return _pinned_pool(self.gpu).allocate(size)
@@ -225,9 +227,9 @@ class GpuQueue(Queue):
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
         library = torch_library() if is_torch_dtype(dtype) else GPU_ARRAYS
         if library is not GPU_ARRAYS and not self.gpu.torch():
-            library.empty((0,), as_dtype(dtype, "dtype"), self.place)  # starts PyTorch on this GPU
+            library.empty((0,), as_dtype(dtype, "dtype"), self.device)  # starts PyTorch on this GPU
         with self.entered():
-            buffer = library.empty(shape or (1,), as_dtype(dtype, "dtype"), self.place)
+            buffer = library.empty(shape or (1,), as_dtype(dtype, "dtype"), self.device)
         return library.reshape(buffer, shape, "buffer")
 
 
@@ -395,9 +397,9 @@ class GpuStreams:
             queue.release_finished()
             raise_first(queue.take_failures(event))
 
-    def prepare_copy(self, work: Work, to_place: Device | None, from_place: Device | None) -> None:
+    def prepare_copy(self, work: Work, to_device: Device | None, from_device: Device | None) -> None:
         to, source = work.regions()
-        on_gpu = [region for region, place in ((to, to_place), (source, from_place)) if place]
+        on_gpu = [region for region, device in ((to, to_device), (source, from_device)) if device]
         for region in on_gpu:
             if not _is_dense(region):
                 raise ValueError(
@@ -407,13 +409,13 @@ class GpuStreams:
         if not on_gpu:
             transfer.by_host(to, source)
         elif to.size:
-            host, device, owner = (source, to, work.owners[1]) if to_place else (to, source, work.owners[0])
+            host, device, owner = (source, to, work.owners[1]) if to_device else (to, source, work.owners[0])
             if len(on_gpu) == 2 or (_is_dense(host) and self._is_pinned(host, owner)):
                 transfer.by_gpu(to, source)
             else:
                 transfer.staged(host, device)
         work.issue, work.uses_host_memory = transfer, len(on_gpu) < 2
-        work.host_source = None if from_place else source
+        work.host_source = None if from_device else source
 
     def _is_pinned(self, region: Region, owner: object) -> bool:
         with use_scope(PRIVATE):  # PyTorch asks through operators, which are no part of the user's work

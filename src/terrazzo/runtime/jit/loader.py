@@ -10,7 +10,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from terrazzo.host import cache
-from terrazzo.host.runtime import immortal as immortal  # TEMPORARY: the re-export
+from terrazzo.host.runtime import immortal
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.runtime.jit import printing
 from terrazzo.targets.llvm import codegen

@@ -32,7 +32,7 @@ from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.targets.llvm import codegen
 
 if TYPE_CHECKING:
-    from terrazzo.runtime.streams.work import Work
+    from terrazzo.runtime.streams.queues import Work
 
 __all__ = ["Request", "Specialization", "specialize", "use_target"]
 
@@ -113,7 +113,7 @@ class Specialization(CpuCode):
         submit(work)
 
     def _work(self, slots: tuple[Any, ...], owners: Sequence[object]) -> Work:
-        from terrazzo.runtime.streams.work import Work
+        from terrazzo.runtime.streams.queues import Work
 
         regions = partial(self.regions, slots)
         return Work(self.name, "program", regions, owners, self.address, self.pack(slots))
@@ -178,14 +178,15 @@ class DeviceSpecialization(Specialization):
             self._on_executor(slots)()
 
     def _work(self, slots: tuple[Any, ...], owners: Sequence[object]) -> Work:
-        from terrazzo.runtime.streams.work import Work, python_work
+        from terrazzo.runtime.streams.cpu import python_work
+        from terrazzo.runtime.streams.queues import Work
 
         self._check_alignments(slots)
         regions = partial(self.regions, slots)
         if not self._on_gpu:
             return python_work(self.name, self._on_executor(slots), regions, owners)
         issue = self._on_gpu.issuer(self.pack(slots))
-        return Work(self.name, "program", regions, owners, place=self._on_gpu.gpu.device, issue=issue)
+        return Work(self.name, "program", regions, owners, device=self._on_gpu.gpu.device, issue=issue)
 
     def repeater(self, slots: Sequence[Any], address_slots: Sequence[int]) -> Repeat:
         return Code.repeater(self, slots, address_slots)

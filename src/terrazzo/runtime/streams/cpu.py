@@ -320,7 +320,7 @@ class CpuDevice:
     def run(self, work: Work) -> None:
         run_here(work)
 
-    def prepare_copy(self, work: Work, to_place: Device | None, from_place: Device | None) -> None:
+    def prepare_copy(self, work: Work, to_device: Device | None, from_device: Device | None) -> None:
         work.program, work.slots = address_of("copy_program"), copy_slots(*work.regions())
 
     def prepare_graph(self, work: Work) -> None:

@@ -43,22 +43,22 @@ def register_gpus(
     _gpus = _Gpus(device_at, wait)
 
 
-def device_at(place: Device | None) -> StreamDevice:
-    return _CPU if place is None else _gpus.device_at(place)
+def device_at(device: Device | None) -> StreamDevice:
+    return _CPU if device is None else _gpus.device_at(device)
 
 
 def submit(work: Work) -> None:
     """Queue work on the current stream, or else run it as a plain call."""
     if (queue := current_queue()) is None:
         announce(step := Run(None, work))
-        device_at(work.place).run(work)
+        device_at(work.device).run(work)
         remember(step)
-    elif work.place == queue.place:
+    elif work.device == queue.device:
         queue.run(work)
     else:
         raise ValueError(
-            f"the tensors of {work.name} are on {work.place or 'the CPU'}, but {queue.name} is on "
-            f"{queue.place or 'the CPU'}; they should be on one device"
+            f"the tensors of {work.name} are on {work.device or 'the CPU'}, but {queue.name} is on "
+            f"{queue.device or 'the CPU'}; they should be on one device"
         )
 
 
@@ -75,22 +75,24 @@ def copy(destination: Any, source: Any) -> None:
 
     Either may be on the host or on a GPU, where it has to be contiguous. The two may not overlap.
     """
-    destination, to, to_place = _read(destination, "destination", True)
-    source, origin, from_place = _read(source, "source", False)
+    destination, to, to_device = _read(destination, "destination", True)
+    source, origin, from_device = _read(source, "source", False)
     if to.dtype != origin.dtype:
         raise TypeError(f"the dtype of source is {origin.dtype}; it should be destination's, {to.dtype}")
     if to.shape != origin.shape:
         raise ValueError(f"source has shape {origin.shape}; it should have destination's, {to.shape}")
     check_distinct_elements("destination", to.shape, to.strides)
-    if to_place == from_place and to.meets(origin):
+    if to_device == from_device and to.meets(origin):
         raise ValueError("destination shares memory with source; it should not")
     count_change(destination)
     work = Work("copy", "copy", lambda: (to, origin), owners_of((destination, source)))
     work.written = versioned([destination])
     queue = current_queue()
-    on_gpus = {name: place for name, place in (("destination", to_place), ("source", from_place)) if place}
-    work.place = common_device({**on_gpus}) or (queue.place if queue else None)
-    device_at(work.place).prepare_copy(work, to_place, from_place)
+    on_gpus = {
+        name: device for name, device in (("destination", to_device), ("source", from_device)) if device
+    }
+    work.device = common_device({**on_gpus}) or (queue.device if queue else None)
+    device_at(work.device).prepare_copy(work, to_device, from_device)
     submit(work)
 
 

@@ -53,18 +53,18 @@ class _Recorder:
             )
         self.steps.append(step)
 
-    def place(self) -> Device | None:
-        places = {work.place for work in self.works}
-        if len(places) > 1:
-            names = " and ".join(sorted(str(place or "the CPU") for place in places))
+    def device(self) -> Device | None:
+        devices = {work.device for work in self.works}
+        if len(devices) > 1:
+            names = " and ".join(sorted(str(device or "the CPU") for device in devices))
             raise ValueError(f"the graph has work on {names}; it should all be on one device")
-        return places.pop() if places else None
+        return devices.pop() if devices else None
 
     def join(self) -> None:
         """Order whatever follows the recording after all of its streams, as after a replay."""
         current, failures = current_queue(), []
         for queue in self.queues:
-            if current is None or current.place != queue.place:
+            if current is None or current.device != queue.device:
                 failures += wait_on_host(queue.record())
             elif queue is not current:
                 current.wait(queue.record())
@@ -105,8 +105,10 @@ class Graph:
             self._is_recording = False
 
     def _finish(self, recorder: _Recorder) -> None:
-        works, place = recorder.works, recorder.place()
-        steps = [step for step in recorder.steps if isinstance(step, Run) or step.marker.queue.place == place]
+        works, device = recorder.works, recorder.device()
+        steps = [
+            step for step in recorder.steps if isinstance(step, Run) or step.marker.queue.device == device
+        ]
 
         def regions() -> list[Region]:
             return [region for work in works for region in work.regions()]
@@ -114,11 +116,11 @@ class Graph:
         owners = list({id(owner): owner for work in works for owner in work.owners}.values())
         self._address_getters = [owner.data_ptr for owner in owners if hasattr(owner, "data_ptr")]
         self._addresses = list(map(call, self._address_getters))
-        work = Work("graph", "graph", regions, owners, place=place, steps=steps)
+        work = Work("graph", "graph", regions, owners, device=device, steps=steps)
         work.written = list({id(tensor): tensor for each in works for tensor in each.written}.values())
         work.uses_host_memory = any(each.uses_host_memory for each in works)
-        device_at(place).prepare_graph(work)
-        self._has_branches = place is None and spans_streams(steps)
+        device_at(device).prepare_graph(work)
+        self._has_branches = device is None and spans_streams(steps)
         self._work, self._launches = work, len(works)
 
     def replay(self) -> None:

@@ -145,8 +145,8 @@ class Profile:
         ]
         for lane, name, kind, start, end, size in self.spans:
             times = {"ts": round(start * 1e6, 3), "dur": round((end - start) * 1e6, 3)}
-            place = {"pid": os.getpid(), "tid": lanes[lane], "args": {"bytes": size} if size else {}}
-            events.append({"ph": "X", "name": name, "cat": kind, **times, **place})
+            device = {"pid": os.getpid(), "tid": lanes[lane], "args": {"bytes": size} if size else {}}
+            events.append({"ph": "X", "name": name, "cat": kind, **times, **device})
         return events
 
     def __str__(self) -> str:

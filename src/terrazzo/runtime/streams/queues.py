@@ -47,7 +47,7 @@ class Work:
     program: int = 0
     slots: bytes = b""
     # For a GPU: a function that hands the work to one of the driver's streams.
-    place: Device | None = None
+    device: Device | None = None
     issue: Callable[[int], None] | None = None
     uses_host_memory: bool = False
     host_source: Region | None = None  # of an upload
@@ -103,7 +103,7 @@ class StreamDevice(Protocol):
     def run(self, work: Work) -> None:
         """Run work that was submitted outside any stream, as a plain call would."""
 
-    def prepare_copy(self, work: Work, to_place: Device | None, from_place: Device | None) -> None:
+    def prepare_copy(self, work: Work, to_device: Device | None, from_device: Device | None) -> None:
         """Make runnable a copy whose regions are its destination and its source."""
 
     def prepare_graph(self, work: Work) -> None:
@@ -163,7 +163,7 @@ def refuse_in_queued_function(what: str) -> None:
 class Queue:
     """Orders work on one device, and keeps its tensors alive. A subclass defines what a position is."""
 
-    place: Device | None = None
+    device: Device | None = None
 
     def __init__(self, name: str | None) -> None:
         self.name = name or f"stream {next(_numbers)}"
@@ -312,7 +312,7 @@ def release_all_finished() -> None:
 def _reset_after_fork() -> None:
     for queue in [*all_queues, *unsettled]:
         queue._lock = threading.RLock()
-        if queue.place is not None:  # a GPU's context does not survive a fork
+        if queue.device is not None:  # a GPU's context does not survive a fork
             unsettled.pop(queue, None)
             all_queues.discard(queue)
 

@@ -187,7 +187,7 @@ class _Checker:
     @staticmethod
     def is_on_host(access: _Access) -> bool:
         work = access.work
-        return work.place is None or access.region is work.host_source
+        return work.device is None or access.region is work.host_source
 
     def retire(self) -> None:
         for number, clock in list(self.functions.items()):

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import inspect
-import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar, copy_context
 from math import prod
 from typing import Any, Literal
 
-from terrazzo.host.devices import Device, Vendor
+from terrazzo.host.devices import device_named
 from terrazzo.host.dlpack import is_row_major
 from terrazzo.host.regions import Region
 from terrazzo.host.scopes import Scope, current_scope, use_scope
@@ -43,18 +41,6 @@ def _leave_streams(depth: int) -> None:
     while len(entered := _entered.get()) > depth:
         entered[-1].abandon()
         _entered.set(entered[:-1])
-
-
-def _place_named(device: Any) -> Device | None:
-    """Return the GPU that a device name stands for, or None. PyTorch for ROCm calls its GPUs "cuda" too."""
-    text = str(device)
-    if text == "cpu":
-        return None
-    if not (match := re.fullmatch(r"(cuda|rocm)(?::([0-9]{1,4}))?", text)):
-        raise ValueError(f'device is {device!r:.80}; it should be "cpu", or such as "cuda:0" or "rocm:0"')
-    is_hip = getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None)
-    vendor: Vendor = "amd" if match[1] == "rocm" or is_hip else "nvidia"
-    return Device(vendor, int(match[2] or 0))
 
 
 def _regions(tensors: Any, name: str, is_written: bool) -> list[tuple[Any, Region]]:
@@ -105,7 +91,7 @@ class Stream:
             raise TypeError(f"name is {name!r:.80}; it should be a string")
         release_all_finished()
         drain_at_exit()
-        self._queue = device_at(_place_named(device)).new_queue(name)
+        self._queue = device_at(device_named(device)).new_queue(name)
         all_queues.add(self._queue)
         self._freed = buffers.FreedBuffers()
 
@@ -115,11 +101,11 @@ class Stream:
 
     @property
     def device(self) -> str:
-        return str(self._queue.place or "cpu")
+        return str(self._queue.device or "cpu")
 
     @safe_contextmanager
     def _current(self) -> Iterator[None]:
-        guard = watching_torch() if self._queue.place is None else nullcontext()
+        guard = watching_torch() if self._queue.device is None else nullcontext()
         with self._queue.entered(), use_scope(self._scope()), guard:
             yield
 
@@ -197,10 +183,10 @@ class Stream:
         marker = (other.record() if isinstance(other, Stream) else other)._marker
         if marker is None:
             return
-        if marker.queue.place != self._queue.place:
+        if marker.queue.device != self._queue.device:
             raise ValueError(
-                f"{marker.queue.name} is on {marker.queue.place or 'the CPU'}, but {self.name} is on "
-                f"{self._queue.place or 'the CPU'}; across devices, call synchronize() instead"
+                f"{marker.queue.name} is on {marker.queue.device or 'the CPU'}, but {self.name} is on "
+                f"{self._queue.device or 'the CPU'}; across devices, call synchronize() instead"
             )
         self._queue.wait(marker)
 
@@ -232,7 +218,7 @@ class Stream:
         buffer, library = adopt(buffer, "buffer")
         signature, slots = library.read(buffer, "buffer")
         region = region_of("buffer", signature, slots, True)
-        if signature.device != self._queue.place:
+        if signature.device != self._queue.device:
             raise ValueError(f"buffer is on {signature.device or 'cpu'}; it should be on {self.device}")
         if not is_row_major(region.shape, region.strides) or not library.is_writable(buffer):
             raise ValueError(f"buffer has strides {region.strides}; it should be contiguous and writable")
@@ -245,7 +231,9 @@ class Stream:
 
     def _announce(self, kind: Literal["empty", "free"], buffer: Any) -> None:
         regions = [region for _, region in _regions(buffer, "buffer", True)]
-        announce(Run(self._queue, Work(kind, kind, regions.copy, owners_of(buffer), place=self._queue.place)))
+        announce(
+            Run(self._queue, Work(kind, kind, regions.copy, owners_of(buffer), device=self._queue.device))
+        )
 
     def staging(self, shape: int | Sequence[int], dtype: Any) -> Any:
         """Return a host tensor, ready at once, that the device copies directly: for a GPU, a pinned one."""

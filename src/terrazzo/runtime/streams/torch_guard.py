@@ -50,7 +50,7 @@ def _role(operator: Any) -> str:
 def _announce(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     torch, library = sys.modules["torch"], torch_library()
     regions: list[Region] = []
-    tensors, place = [], None
+    tensors, device = [], None
     for number, parameter in enumerate(operator._schema.arguments):
         value = args[number] if number < len(args) else kwargs.get(parameter.name)
         is_written = parameter.alias_info is not None and parameter.alias_info.is_write
@@ -62,12 +62,12 @@ def _announce(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
                     continue
                 regions.append(region_of(parameter.name, signature, slots, is_written))
                 tensors.append(tensor)
-                place = place or signature.device
+                device = device or signature.device
     name = f"PyTorch's {operator._schema.name.partition('::')[2]}"
     # Only a GPU's stream queues PyTorch's operators.
     queue = current_queue()
-    queue = queue if queue and place and queue.place == place else None
-    announce(Run(queue, Work(name, "torch", regions.copy, owners_of(tensors), place=place)))
+    queue = queue if queue and device and queue.device == device else None
+    announce(Run(queue, Work(name, "torch", regions.copy, owners_of(tensors), device=device)))
 
 
 @cache
@@ -91,7 +91,7 @@ def _mode() -> Any:
             if observers:
                 _announce(operator, args, kwargs)
             # A custom operator may mix our calls with PyTorch's, which no mode sees in there.
-            with use_scope(scope if scope.queue and scope.queue.place else PLAIN):
+            with use_scope(scope if scope.queue and scope.queue.device else PLAIN):
                 return operator(*args, **kwargs)
 
     return Guard

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from terrazzo.host.regions import Region
+from terrazzo.host.runtime import default_float_mode
 from terrazzo.runtime.device_kernels import AnyTarget
 from terrazzo.runtime.devices import HostDevice, Launch, target_named, use_device
-from terrazzo.runtime.jit.float_mode import default_float_mode
 from terrazzo.verify.simulator.arithmetic import Array
 from terrazzo.verify.simulator.banks import BankConflicts, BankCounter
 from terrazzo.verify.simulator.findings import Finding, SimulationError

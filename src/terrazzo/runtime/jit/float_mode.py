@@ -1,1 +1,0 @@
-from terrazzo.host.runtime import default_float_mode as default_float_mode  # TEMPORARY: the whole module

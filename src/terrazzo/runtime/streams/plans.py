@@ -1,1 +1,0 @@
-from terrazzo.runtime.streams.queues import spans_streams as spans_streams  # TEMPORARY: the whole module
