@@ -29,6 +29,12 @@ MOVED_MODULES = {
 
 # For a moved module, each released name that its replacement lacks, and that object's path today.
 MOVED_NAMES: dict[str, Mapping[str, str]] = {
+    "runtime.specialization": {
+        "Request": "runtime.jit.compile_key.CompileKey",
+        "Specialization": "runtime.jit.specialization.Specialization",
+        "specialize": "runtime.jit.specialization.specialize",
+        "use_target": "host.provider.use_target",
+    },
     "verify.amd.emulator.meanings": {"MEANINGS": "verify.amd.emulator.semantics.SEMANTICS"},
 }
 

@@ -33,7 +33,7 @@ class _Idle(Code):
 def test_every_operators_python_reaches_its_program(tmp_path, monkeypatch):
     """If this fails after a change to an operator, `bundle/stand_ins.py` may need an entry."""
     reached = []
-    monkeypatch.setattr(test_run, "_Code", lambda key, scratch: _Idle("idle", key.kinds, ()))
+    monkeypatch.setattr(test_run, "_code_of", lambda key, scratch: _Idle("idle", key.kinds, ()))
     monkeypatch.setattr(test_run.TestRun, "compile", lambda self, kernel, key: reached.append(kernel) or key)
     with (
         opened_project(read_recipe(None, "all")) as project,

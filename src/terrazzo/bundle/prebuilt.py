@@ -134,7 +134,6 @@ class Kernel(KernelDispatcher, _Entry):
         return partial(self._launch, grid)
 
 
-@ctypes.CFUNCTYPE(c_void_p, ctypes.py_object, c_int64)
 def _allocate(held: list[Any], size: int) -> int | None:
     """Workspace from PyTorch, which also keeps a captured graph's memory apart. `held[0]` is the device."""
     torch = sys.modules["torch"]
@@ -145,6 +144,9 @@ def _allocate(held: list[Any], size: int) -> int | None:
     return int(held[-1].data_ptr())
 
 
+_ALLOCATE = ctypes.CFUNCTYPE(c_void_p, ctypes.py_object, c_int64)(_allocate)
+
+
 class _CDevice(ctypes.Structure):
     """terrazzo_device."""
 
@@ -152,7 +154,7 @@ class _CDevice(ctypes.Structure):
         ("backend", c_int),
         ("ordinal", c_int),
         ("stream", c_void_p),
-        ("allocate", type(_allocate)),
+        ("allocate", type(_ALLOCATE)),
         ("user", ctypes.py_object),
     )
 
@@ -163,7 +165,12 @@ def _c_device(device: Device | None) -> Any:
         return None
     stream = sys.modules["torch"]._C._cuda_getCurrentRawStream(device.ordinal)
     held = [f"cuda:{device.ordinal}"]
-    return byref(_CDevice(_BACKENDS[device.vendor], device.ordinal, stream, _allocate, held))
+    return byref(_CDevice(_BACKENDS[device.vendor], device.ordinal, stream, _ALLOCATE, held))
+
+
+def entry_in(path: Path) -> int:
+    """Load a variant's program, and return the address of its entry."""
+    return ctypes.cast(ctypes.CDLL(str(path))[ENTRY_SYMBOL], c_void_p).value or 0
 
 
 def _check(status: int) -> None:
@@ -226,8 +233,7 @@ class Bundle(Provider):
         )
         code: Code
         if device is None:  # the library has just opened this file
-            program = ctypes.CDLL(str(self._folder / listed[built][3]))[ENTRY_SYMBOL]
-            code = CpuCode(entry.__name__, kinds, writes[built], ctypes.cast(program, c_void_p).value or 0)
+            code = CpuCode(entry.__name__, kinds, writes[built], entry_in(self._folder / listed[built][3]))
         else:
             code = _GpuCode(entry.__name__, kinds, writes[built], self, handle)
         if not copied:

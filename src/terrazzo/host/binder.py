@@ -197,7 +197,7 @@ def _holds_tensor(value: Any) -> bool:
 def _items(structure: Any) -> Sequence[Any]:
     if isinstance(structure, tuple):
         return structure
-    return [getattr(structure, field) for field in field_names(type(structure))]
+    return [getattr(structure, field) for field in field_names(structure.__class__)]
 
 
 def _leaves(
@@ -214,7 +214,7 @@ def _leaves(
         if depth == _MAX_DEPTH:
             raise ValueError(f"{path:.80} is nested more than {_MAX_DEPTH} deep; it may contain itself")
         is_plain = isinstance(value, tuple) and not hasattr(value, "_fields")
-        structure = len(value) if is_plain else type(value)
+        structure: Any = len(value) if is_plain else type(value)
         yield Parameter(f"type({path})", "structure"), structure
         for child, item in zip(_child_paths(path, structure), _items(value), strict=True):
             yield from _leaves(Parameter(child, "any", True), item, whole, depth + 1)
@@ -286,7 +286,7 @@ class FlatSignature:
     def by_path(self, flat: Mapping[str, Any]) -> dict[str, Any]:
         """Undo the renaming that `arrange` does."""
         found = {name: value for name, value in flat.items() if name not in self._entries}
-        pending = [(source, flat.get(name)) for name, (_, source) in self._entries.items()]
+        pending: list[tuple[Any, Any]] = [(source, flat.get(name)) for name, (_, source) in self._entries.items()]
         while pending:
             source, value = pending.pop()
             if isinstance(source, tuple):

@@ -112,8 +112,6 @@ class Library:
             self.from_buffer(memory.aligned_bytes(size), shape, dtype) if size else self.empty(shape, dtype)
         )
 
-    aligned_empty = zeros  # TEMPORARY
-
     def reshape(self, tensor: Any, shape: tuple[int, ...], name: str) -> Any:
         """A view of the tensor in this shape if there is one, else a copy."""
         if is_diverted() and not self.can_view(tensor, shape):
@@ -252,7 +250,8 @@ class _Torch(Library):
             # new_empty is the quickest way to a tensor, and ignores the default device.
             seed = self.torch.empty(0, dtype=self.dtype(dtype), device=spelled)
             self.makers[dtype, device] = seed.new_empty
-        make = partial(self.makers[dtype, device], *(shape or [()]))
+        new = self.makers[dtype, device]
+        make = partial(new, *shape) if shape else partial(new, ())
         if device is not None or (size := prod(shape) * dtype.itemsize) < memory.MIN_RECYCLED_BYTES:
             return make
 

@@ -13,7 +13,9 @@ import torch
 from runtime.processes import run, write_script
 
 import terrazzo as tz
-from terrazzo.runtime.jit.specialization import Request, Specialization, use_target
+from terrazzo.host.provider import use_target
+from terrazzo.runtime.jit.compile_key import CompileKey
+from terrazzo.runtime.jit.specialization import Specialization
 from terrazzo.targets.cpu.host import host_target
 
 FACTOR = 2
@@ -199,9 +201,9 @@ def test_a_change_during_tracing_is_not_filed_under_the_old_value(monkeypatch):
         value = 2
         return trace(request, target)
 
-    value, trace = 1, Request.trace
+    value, trace = 1, CompileKey.trace
     with monkeypatch.context() as patch:
-        patch.setattr(Request, "trace", change_then_trace)
+        patch.setattr(CompileKey, "trace", change_then_trace)
         assert result_of(kernel) == 2
     value = 1
     assert result_of(tz.kernel(kernel.python)) == 1
@@ -276,7 +278,7 @@ def test_an_atom_with_an_untracked_body_is_refused():
 
 def test_a_warm_index_needs_no_tracing(monkeypatch):
     assert result_of(use_helper) == 20
-    monkeypatch.delattr(Request, "trace")
+    monkeypatch.delattr(CompileKey, "trace")
     assert result_of(tz.kernel(use_helper.python)) == 20
 
 

@@ -18,21 +18,21 @@ from typing import Any
 from terrazzo.bundle.builder.linking import Linker
 from terrazzo.bundle.builder.targets import Flavour
 from terrazzo.bundle.builder.variants import CompiledVariant, VerificationError
-from terrazzo.bundle.prebuilt import variant_key
+from terrazzo.bundle.prebuilt import entry_in, variant_key
 from terrazzo.bundle.slicer.slicing import slice_name
 from terrazzo.formats.dtypes import DType, _named
-from terrazzo.host import runtime, threads
+from terrazzo.host import runtime
+from terrazzo.host.abi import ENTRY_SYMBOL
 from terrazzo.host.binder import is_traced_function
-from terrazzo.host.programs import Code
+from terrazzo.host.programs import Code, CpuCode
 from terrazzo.host.provider import Provider
 from terrazzo.host.regions import Region
 from terrazzo.host.tensors import Signature, signature_of
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.runtime.device_kernels import DeviceKernel
-from terrazzo.runtime.devices import DeviceCall, HostDevice
+from terrazzo.runtime.devices import DeviceCall
 from terrazzo.runtime.jit import loader
 from terrazzo.runtime.jit.compile_key import CompileKey
-from terrazzo.targets.cpu.abi import ENTRY_SYMBOL
 from terrazzo.targets.cpu.host import host_paths
 from terrazzo.targets.cpu.offload import emit_offloaded
 from terrazzo.verify.amd.emulator import emulate
@@ -51,21 +51,21 @@ class Draft:
         importlib.import_module(f"{package.__name__}._python.host.runtime").use_library(runtime.library)
 
     def original(self, value: Any) -> Any:
-        """Terrazzo's or the project's own form of a constant, or of an argument's kind."""
+        """Translate a kind or a constant from the draft's copies of classes to the originals."""
         if is_traced_function(value):
             return getattr(importlib.import_module(value.module), value.__name__)
         if isinstance(value, type):
             module = self._originals.get(value.__module__)
             return attrgetter(value.__qualname__)(importlib.import_module(module)) if module else value
-        kind = self.original(type(value))
+        kind: Any = self.original(type(value))
         if kind is DType:
             return _named(value.name)
         if issubclass(kind, Enum):
             return kind[value.name]
-        if dataclasses.is_dataclass(kind):
+        if dataclasses.is_dataclass(value):
             parts = {
                 each.name: self.original(getattr(value, each.name))
-                for each in dataclasses.fields(kind)
+                for each in dataclasses.fields(value)
                 if each.init
             }
             return signature_of(**parts) if kind is Signature else kind(**parts)
@@ -101,7 +101,7 @@ class TestRun(Provider):
             variant.passed(name)
 
     def compile(self, kernel: str, request: CompileKey) -> CompiledVariant:
-        key = variant_key(request.kinds, request.function.flat_signature)
+        key = _variant_name(request)
         if (kernel, key) not in self.variants:
             try:
                 self.variants[kernel, key] = CompiledVariant(
@@ -119,22 +119,48 @@ class TestRun(Provider):
     def target(self, device: object) -> SimpleNamespace:
         return SimpleNamespace(flavour=self._flavour.name, **self._flavour.facts())
 
-    def load(self, program: Any, kinds: Mapping[str, Any], key: str, device: object) -> _Code:
+    def load(self, program: Any, kinds: Mapping[str, Any], key: str, device: object) -> Code:
         if device is not None:
             raise ValueError(f"the tensors are on {device}; a build's tests should make them on the CPU")
         originals = {name: self._draft.original(kind) for name, kind in kinds.items()}
         request = self._draft.original(program).compile_key(originals)
-        if variant_key(request.kinds, request.function.flat_signature) != key:
+        if _variant_name(request) != key:
             raise ValueError(f"the constants of {program.kernel} cannot be named in a bundle: {key}")
-        return _Code(self.compile(program.kernel, request), self._draft.scratch)
+        return _code_of(self.compile(program.kernel, request), self._draft.scratch)
 
 
-class _Watched:
-    """A device that notes which kernels are launched: a program may choose among them by its sizes."""
+def _variant_name(key: CompileKey) -> str:
+    return variant_key(key.kinds, getattr(key.function, "flat_signature", None))
 
-    def __init__(self, device: HostDevice, variant: CompiledVariant) -> None:
-        self._device, self._variant = device, variant
-        self.target = device.target
+
+def _code_of(variant: CompiledVariant, scratch: Path) -> Code:
+    """The shipped binary itself if this machine can run it; else the variant, emulated or simulated."""
+    if variant.flavour.verification != "run natively":
+        return _OnHostDevice(variant)
+    descriptor, path = tempfile.mkstemp(dir=scratch)
+    with open(descriptor, "wb") as file:
+        file.write(variant.files[variant.record["binaries"][0]["file"]])
+    key = variant.request
+    return CpuCode(key.function.python.__name__, key.kinds, variant.record["writes"], entry_in(Path(path)))
+
+
+class _OnHostDevice(Code):
+    """Runs a variant on the emulator or the simulator, and notes which of its kernels the sizes launch."""
+
+    def __init__(self, variant: CompiledVariant) -> None:
+        key, flavour, host = variant.request, variant.flavour, host_paths()["generic"]
+        super().__init__(key.function.python.__name__, key.kinds, variant.record["writes"])
+        with (emulate if flavour.verification == "emulated" else simulate)(flavour.chip.name) as device:
+            self._variant, self._device, self.target = variant, device, device.target
+        is_shipped = flavour.chip.is_gpu and host.machine == flavour.host.machine
+        text = variant.text if is_shipped else emit_offloaded(variant.program, host)
+        self._entry = _ENTRY(loader.build(text, host.machine, [ENTRY_SYMBOL])[1][0])
+
+    def run(self, *slots: Any, tensors: object = None) -> None:
+        call = DeviceCall(
+            self, self._variant.kernels, partial(self.regions, slots), self._variant.host_writes
+        )
+        call.run(self._entry, self.pack(slots))
 
     def workers(self) -> int:
         return self._device.workers()
@@ -147,40 +173,6 @@ class _Watched:
     ) -> None:
         self._device.launch(kernel, slots, memory)
         self._variant.launches.add(self._variant.kernels.index(kernel))
-
-
-class _Code(Code):
-    def __init__(self, variant: CompiledVariant, scratch: Path) -> None:
-        self._variant, flavour = variant, variant.flavour
-        super().__init__(
-            variant.request.function.python.__name__, variant.request.kinds, variant.record["writes"]
-        )
-        self._device: HostDevice | None = None
-        threads.refresh_pool()
-        if flavour.verification == "run natively":
-            binary = variant.record["binaries"][0]
-            self._entry = _ENTRY((ENTRY_SYMBOL, _opened(variant.files[binary["file"]], scratch)))
-            return
-        with (emulate if flavour.verification == "emulated" else simulate)(flavour.chip.name) as self._device:
-            host = host_paths()["generic"]
-        is_shipped = flavour.chip.is_gpu and host.machine == flavour.host.machine
-        text = variant.text if is_shipped else emit_offloaded(variant.program, host)
-        self._entry = _ENTRY(loader.build(text, host.machine, [ENTRY_SYMBOL])[1][0])
-
-    def run(self, *slots: Any, tensors: object = None) -> None:
-        variant, packed = self._variant, self.pack(slots)
-        if self._device is None:
-            runtime.run_on_cpu(self._entry, packed)
-        else:
-            device, regions = _Watched(self._device, variant), partial(self.regions, slots)
-            DeviceCall(device, variant.kernels, regions, variant.host_writes).run(self._entry, packed)
-
-
-def _opened(code: bytes, scratch: Path) -> ctypes.CDLL:
-    descriptor, path = tempfile.mkstemp(dir=scratch)
-    with open(descriptor, "wb") as file:
-        file.write(code)
-    return ctypes.CDLL(path)
 
 
 def _shown(error: Exception) -> str:

@@ -6,11 +6,13 @@ import ctypes
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from terrazzo.host import cache
+from terrazzo.host.abi import ENTRY_SYMBOL
 from terrazzo.host.programs import Code, CpuCode, Repeat, still_hold
-from terrazzo.host.provider import chosen_target, use_target
+from terrazzo.host.provider import chosen_target
+from terrazzo.host.provider import use_target as use_target  # TEMPORARY
 from terrazzo.host.runtime import default_float_mode, run_on_cpu
 from terrazzo.host.scopes import current_scope, is_diverted
 from terrazzo.host.tensors import owners_of, plain_tensors, versioned
@@ -21,36 +23,32 @@ from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel, Outline
 from terrazzo.runtime.devices import DeviceCall, OnDevice, chosen_device
 from terrazzo.runtime.gpus.gpu import Gpu, GpuProgram, gpu_at
 from terrazzo.runtime.jit import loader
-from terrazzo.runtime.jit.compile_key import CompileKey, Request
+from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.runtime.jit.dependencies import Dependencies
-from terrazzo.targets.cpu.abi import ENTRY_SYMBOL
+from terrazzo.runtime.streams.cpu import python_work
+from terrazzo.runtime.streams.dispatch import submit
+from terrazzo.runtime.streams.queues import Work
 from terrazzo.targets.cpu.host import check_runnable, host_target
 from terrazzo.targets.cpu.lowering import emit_module
 from terrazzo.targets.cpu.offload import emit_offloaded
 from terrazzo.targets.cpu.paths import CpuTarget
-from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.targets.llvm import codegen
-
-if TYPE_CHECKING:
-    from terrazzo.runtime.streams.queues import Work
-
-__all__ = ["Request", "Specialization", "specialize", "use_target"]
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)  # releases the GIL
 
 
 def specialize(request: CompileKey) -> Specialization:
-    """For the GPU that the tensors are on, or else the device or the path that has been chosen."""
-    chosen, place = chosen_target.get(), request.place()
+    """Compile for the GPU that the tensors are on, or else for the chosen executor or CPU path."""
+    chosen, device = chosen_target.get(), request.place()
     if isinstance(chosen, OnDevice):
-        if place is not None:
+        if device is not None:
             raise ValueError(
-                f"the tensors are on {place}; to simulate or emulate {chosen.target.name}, "
+                f"the tensors are on {device}; to simulate or emulate {chosen.target.name}, "
                 "they should be on the CPU"
             )
         return DeviceSpecialization(request, chosen.target)
-    if place is not None:
-        gpu = gpu_at(place)
+    if device is not None:
+        gpu = gpu_at(device)
         return DeviceSpecialization(request.without_places(), gpu.target, gpu)
     target = chosen or host_target()
     check_runnable(target)
@@ -58,7 +56,7 @@ def specialize(request: CompileKey) -> Specialization:
 
 
 class Specialization(CpuCode):
-    """Native code, valid for as long as its `guards` hold."""
+    """A program that the JIT compiled or found in its cache. It is valid while its `guards` hold."""
 
     @default_float_mode()
     def __init__(self, request: CompileKey, target: AnyTarget, host: CpuTarget) -> None:
@@ -82,14 +80,14 @@ class Specialization(CpuCode):
         slots = request.slots()
         written = {slots[number][0] for number in entry["written"]}
         super().__init__(request.function.python.__name__, request.kinds, written, addresses[0])
-        self._entry, self._indexed = _ENTRY(addresses[0]), entry
+        self._indexed = entry
 
     def _emit(self, program: Function, entry: dict[str, Any]) -> str:
-        """The LLVM module. What else a later process needs of the IR goes into the index's entry."""
+        """Return the LLVM module, and add to the cache's `entry` what a later process needs of the IR."""
         return emit_module(program, self.host)
 
     def run(self, *slots: Any, tensors: object = None) -> None:
-        """`tensors` are what the slots point to, in any nesting. Streams and graphs keep them alive."""
+        """Run or queue the program. Streams and graphs keep `tensors`, which the slots point into, alive."""
         if is_diverted():
             self._divert(slots, tensors)
         else:
@@ -99,8 +97,6 @@ class Specialization(CpuCode):
         run_on_cpu(self.address, self.pack(slots))
 
     def _divert(self, slots: tuple[Any, ...], tensors: object) -> None:
-        from terrazzo.runtime.streams.dispatch import submit
-
         scope = current_scope.get()
         if tensors is None and (scope.queue or scope.recorder):
             raise RuntimeError(f"{self.name} was not given its tensors, so no stream or graph can keep them")
@@ -113,8 +109,6 @@ class Specialization(CpuCode):
         submit(work)
 
     def _work(self, slots: tuple[Any, ...], owners: Sequence[object]) -> Work:
-        from terrazzo.runtime.streams.queues import Work
-
         regions = partial(self.regions, slots)
         return Work(self.name, "program", regions, owners, self.address, self.pack(slots))
 
@@ -136,7 +130,7 @@ class DeviceSpecialization(Specialization):
         self._alignments = [
             (name, at, kind.dtype.itemsize)
             for name, kind, at in self.tensor_slots()
-            if isinstance(target, GpuTarget) and kind.dtype.itemsize > 1
+            if target.is_gpu and kind.dtype.itemsize > 1
         ]
 
     def _emit(self, program: Function, entry: dict[str, Any]) -> str:
@@ -147,7 +141,7 @@ class DeviceSpecialization(Specialization):
 
     @default_float_mode()
     def _kernel(self, number: int) -> Function:
-        """Traces the program after all, if it came from the index."""
+        """A kernel's thread IR. If the program came from the cache, this traces it after all."""
         if not self._functions:
             program = self.request.trace(self.target)
             if not still_hold(self.guards):
@@ -168,7 +162,7 @@ class DeviceSpecialization(Specialization):
         executor, regions = chosen_device.get(), partial(self.regions, slots)
         assert executor is not None
         kernels, host_writes, packed = self.kernels, self._indexed["host_writes"], self.pack(slots)
-        return lambda: DeviceCall(executor, kernels, regions, host_writes).run(self._entry, packed)
+        return lambda: DeviceCall(executor, kernels, regions, host_writes).run(_ENTRY(self.address), packed)
 
     def _run_now(self, slots: tuple[Any, ...]) -> None:
         self._check_alignments(slots)
@@ -178,9 +172,6 @@ class DeviceSpecialization(Specialization):
             self._on_executor(slots)()
 
     def _work(self, slots: tuple[Any, ...], owners: Sequence[object]) -> Work:
-        from terrazzo.runtime.streams.cpu import python_work
-        from terrazzo.runtime.streams.queues import Work
-
         self._check_alignments(slots)
         regions = partial(self.regions, slots)
         if not self._on_gpu:
@@ -189,4 +180,5 @@ class DeviceSpecialization(Specialization):
         return Work(self.name, "program", regions, owners, device=self._on_gpu.gpu.device, issue=issue)
 
     def repeater(self, slots: Sequence[Any], address_slots: Sequence[int]) -> Repeat:
+        # Through `run`, which checks each call's alignment.
         return Code.repeater(self, slots, address_slots)

@@ -13,12 +13,13 @@ import numpy as np
 from terrazzo.host import cache
 from terrazzo.host.devices import Device
 from terrazzo.host.programs import BoundCall, Guard, recorder, still_hold
+from terrazzo.host.provider import chosen_target, current_target
 from terrazzo.host.scopes import in_private
 from terrazzo.host.tensors import adopt
 from terrazzo.host.threads import get_num_threads
 from terrazzo.interrupts import assigned
 from terrazzo.lang.core.errors import CompileError
-from terrazzo.runtime.devices import OnDevice, chosen_target, current_target
+from terrazzo.runtime.devices import OnDevice
 from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.runtime.jit.dependencies import Dependencies
 from terrazzo.runtime.jit.loader import TOOLCHAIN

@@ -70,7 +70,8 @@ class Contents:
             )
 
     def values(self) -> Array:
-        return self.get().view(self.dtype)
+        values: Array = self.get().view(self.dtype)
+        return values
 
 
 def _row_levels(values: Array) -> Array:
