@@ -17,7 +17,7 @@ from terrazzo.ir.nodes import Function
 from terrazzo.runtime.jit.entry_points import Kernel, Program
 from terrazzo.targets.gpu.binary import Binary, KernelReport, build, kernel_symbols, link, merged_assembly
 from terrazzo.targets.gpu.target import GpuTarget
-from terrazzo.targets.registry import chip_named as chip_named  # TEMPORARY: the `as`
+from terrazzo.targets.registry import chip_named
 from terrazzo.verify.binaries import can_emulate, check_hazards
 
 if TYPE_CHECKING:

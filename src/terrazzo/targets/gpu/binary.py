@@ -56,10 +56,6 @@ class Binary:
         return cls(code, **fields)
 
 
-def toolchain_key(target: GpuTarget) -> str:  # TEMPORARY
-    return target.backend.toolchain()
-
-
 def kernel_symbols(kernels: Sequence[Function]) -> list[str]:
     """Give a program's kernels distinct symbols, numbering in order those that share a name."""
     plain = [kernel_symbol(kernel) for kernel in kernels]
@@ -72,16 +68,12 @@ def kernel_symbols(kernels: Sequence[Function]) -> list[str]:
 
 
 def build(
-    kernel: Function,
-    target: GpuTarget,
-    symbol: str | None = None,
-    source: str | None = None,
-    llvm_ir: str | None = None,  # TEMPORARY
+    kernel: Function, target: GpuTarget, symbol: str | None = None, source: str | None = None
 ) -> Binary:
     """Compile a kernel's thread IR. A caller that has already rendered it passes the text as `source`."""
     backend, symbol = target.backend, symbol or kernel_symbol(kernel)
     backend.toolchain()  # a missing extra is named before any work is done
-    source = source or llvm_ir or backend.render(kernel, target, symbol)
+    source = source or backend.render(kernel, target, symbol)
     backend.check_compile_time(kernel, target, source)
     stages = backend.translate(source)
     code, resources = backend.assemble(stages)

@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from terrazzo.formats.dtypes import DType, bfloat16, float32, int32
-from terrazzo.host.abi import ERROR_RECORD_WORDS as ERROR_RECORD_WORDS  # TEMPORARY
 from terrazzo.ir.nodes import Function, Op
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.hardware.atoms import Atom, MatrixAtom
@@ -127,7 +126,6 @@ class GpuTarget(Target):
         return Occupancy(workgroups, workgroups * waves / unit.simds, limit)
 
     vendor = property(lambda self: self.backend.driver)  # TEMPORARY
-    machine = property(lambda self: self.backend.machine)  # TEMPORARY
 
     def __repr__(self) -> str:
         return self.name

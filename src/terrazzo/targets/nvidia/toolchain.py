@@ -87,7 +87,3 @@ def disassemble(cubin: bytes) -> str | None:
             (folder / "kernel.cubin").write_bytes(cubin)
             return run_tool("nvdisasm", folder, nvdisasm, "--print-code", "kernel.cubin")
     return None
-
-
-def assemble(assembly, target):  # TEMPORARY
-    return target.backend.assemble({"asm": assembly})

@@ -1,4 +1,0 @@
-"""TEMPORARY"""
-
-# TEMPORARY
-from terrazzo.targets.gpu.assembly import CLASSES as CLASSES

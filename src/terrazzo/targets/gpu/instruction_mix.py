@@ -1,4 +1,0 @@
-"""TEMPORARY"""
-
-# TEMPORARY
-from terrazzo.targets.gpu.assembly import InstructionMix as InstructionMix

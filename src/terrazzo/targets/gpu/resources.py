@@ -1,4 +1,0 @@
-"""TEMPORARY"""
-
-# TEMPORARY
-from terrazzo.targets.backend import Resources as Resources
