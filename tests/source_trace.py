@@ -8,8 +8,7 @@ import random
 import re
 from dataclasses import dataclass
 
-from terrazzo.verify.amd.isa.instructions import EXEC, NULL, Register
-from terrazzo.verify.amd.isa.operand_roles import destination_count
+from terrazzo.verify.amd.isa.instructions import EXEC, NULL, Register, destination_count
 
 PATHS, LONGEST_PATH = 6, 4000
 

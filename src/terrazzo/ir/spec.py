@@ -241,6 +241,3 @@ SPECS: dict[str, Spec] = {
     "return": Spec("end this thread, or the program", _untyped, True),
     "fail": Spec("raise `error`, with the operands between `parts` as its message", _untyped, True),
 }
-
-# A failed program returns 1 + the index here of what it raises.
-ERRORS: tuple[type[Exception], ...] = (ValueError, IndexError, ZeroDivisionError, AssertionError, MemoryError)

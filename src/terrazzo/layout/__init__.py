@@ -1,14 +1,20 @@
 """Layouts, which map coordinates to offsets, and their algebra. See docs/layouts.md."""
 
 from terrazzo.layout.compose import composition
-from terrazzo.layout.divides import logical_divide, tiled_divide, zipped_divide
 from terrazzo.layout.errors import LayoutError
 from terrazzo.layout.inverses import complement, left_inverse, right_inverse
 from terrazzo.layout.leaves import coalesce
-from terrazzo.layout.products import blocked_product, logical_product, raked_product
 from terrazzo.layout.recasts import recast
 from terrazzo.layout.strided import Layout, column_major, concatenate, row_major
 from terrazzo.layout.swizzle import Swizzle, SwizzledLayout
+from terrazzo.layout.tiling import (
+    blocked_product,
+    logical_divide,
+    logical_product,
+    raked_product,
+    tiled_divide,
+    zipped_divide,
+)
 
 __all__ = [
     "Layout",

@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from terrazzo.formats.dtypes import int64, uint64
-from terrazzo.ir.spec import ERRORS
+from terrazzo.host.abi import ERRORS
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import Diverged, Loop, State, branch, build_loop, finish_value, open_control

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
-from terrazzo.formats.dtypes import int32, int64, uint8, uint32
+from terrazzo.formats.dtypes import DType, bfloat16, int8, int32, int64, uint8, uint32
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import check, count_up
@@ -14,8 +16,9 @@ from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.merging import Record
 from terrazzo.lang.core.promotion import cast, checked_tile_shape, is_constant
 from terrazzo.lang.core.values import Value, describe, perform
-from terrazzo.lang.hardware import staging
+from terrazzo.lang.hardware.banks import WORD_BYTES, Banks
 from terrazzo.lang.hardware.copies import CHUNK_BYTES, CopyAtom
+from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.grid import GRID_AXES, lane_id, program_id, thread_id, wave_id, wave_shuffle
 from terrazzo.lang.ops.indices import lanes
 from terrazzo.lang.ops.maths import cdiv, minimum
@@ -23,6 +26,57 @@ from terrazzo.lang.ops.memory import private
 from terrazzo.lang.ops.tile_layouts import bits_of, weights_of
 from terrazzo.lang.ops.views import Access, Tensor, retype_pointer
 from terrazzo.layout import Layout, Swizzle, row_major
+
+_CHUNK_BITS = CHUNK_BYTES.bit_length() - 1
+
+
+def _conflicts(banks: Banks, addresses: tuple[int, ...], place: Callable[[int], int]) -> int:
+    return banks.conflicts(dict(enumerate(map(place, addresses))), CHUNK_BYTES, False)
+
+
+def _first_read(target: Target, layout: Layout, dtype: DType) -> tuple[int, ...]:
+    """Each lane's address, when a wave reads 16 bytes a lane of the atom's operand from a [rows, k] tile."""
+    atom = target.matrix_atom({1: int8, 2: bfloat16}.get(dtype.itemsize, dtype))
+    places = [divmod(int(atom.layouts[0][0](lane)), atom.shape[2]) for lane in range(atom.threads)]
+    turns, (rows, depth) = sorted({k for _, k in places}), (int(mode.size) for mode in layout)
+    run = CHUNK_BYTES // dtype.itemsize
+    return tuple(int(layout(row % rows, turns.index(k) * run % depth)) * dtype.itemsize for row, k in places)
+
+
+@cache
+def _best_swizzle(banks: Banks, addresses: tuple[int, ...], size: int) -> Swizzle:
+    """The swizzle with the fewest conflicts. It keeps chunks in their line, so writes stay conflict-free."""
+    line_bits = (banks.count_for_wide_reads * WORD_BYTES).bit_length() - 1
+    candidates = (
+        Swizzle(bits, base, source - base)
+        for bits in range(line_bits - _CHUNK_BITS + 1)
+        for base in range(_CHUNK_BITS, line_bits - bits + 1)
+        for source in range(base + bits, size.bit_length() - bits)
+    )
+    return min(
+        candidates, key=lambda each: _conflicts(banks, addresses, each), default=Swizzle(0, _CHUNK_BITS, 0)
+    )
+
+
+def best_swizzle(target: Target, layout: Layout, dtype: DType) -> Swizzle:
+    """The swizzle of byte offsets under which the matrix atom's reads have the fewest bank conflicts."""
+    if target.banks is None:
+        return Swizzle(0, _CHUNK_BITS, 0)
+    addresses = _first_read(target, layout, dtype)
+    return _best_swizzle(target.banks, addresses, int(layout.size) * dtype.itemsize)
+
+
+def best_padding(target: Target, layout: Layout, dtype: DType) -> int:
+    """Bytes to leave after each row of a row-major tile, for copies that cannot swizzle."""
+    assert target.banks is not None
+    banks, width = target.banks, int(layout[1].size) * dtype.itemsize
+    addresses = _first_read(target, layout, dtype)
+
+    def conflicts(padding: int) -> int:
+        return _conflicts(banks, addresses, lambda address: address + address // width * padding)
+
+    return min((0, CHUNK_BYTES, 2 * CHUNK_BYTES), key=conflicts)
+
 
 # An offset that no bound admits, and that stays so when hardware adds a chunk's length to it.
 _OUTSIDE = int32.min
@@ -135,11 +189,11 @@ class Channel:
             # Read from a lane, it lies in a scalar register. Else LLVM may build descriptors in vector ones.
             self.rows_from_wave = wave_shuffle(cast(self.rows - wave_id() * self.share + lane_id(), int32), 0)
             if feed.layout is None and self.width <= _MAX_PADDED_ROW_BYTES:
-                self.padding = staging.best_padding(target, self.layout, self.dtype)
+                self.padding = best_padding(target, self.layout, self.dtype)
                 self.layout = Layout(feed.shape, ((self.width + self.padding) // self.dtype.itemsize, 1))
         else:
             self.height = max(feed.shape[0], target.threads * CHUNK_BYTES // self.width)
-            self.swizzle = staging.best_swizzle(target, self.layout, self.dtype)
+            self.swizzle = best_swizzle(target, self.layout, self.dtype)
         self.stage_bytes = self.height * (self.width + self.padding)
         self.turns = self.stage_bytes // (target.threads * CHUNK_BYTES)
         if atom is not None and not atom.is_asynchronous:

@@ -8,8 +8,8 @@ from functools import partial
 
 from terrazzo.formats.dtypes import DType, float32
 from terrazzo.host import abi
+from terrazzo.host.abi import ERRORS
 from terrazzo.ir.nodes import Function, Op, Var
-from terrazzo.ir.spec import ERRORS
 from terrazzo.passes.plan_memory import ALIGNMENT
 from terrazzo.targets.cpu.paths import CpuTarget
 from terrazzo.targets.llvm.codegen import Machine

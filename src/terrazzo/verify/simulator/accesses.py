@@ -10,14 +10,48 @@ import numpy as np
 
 from terrazzo.formats.dtypes import DType, bool_
 from terrazzo.lang.hardware.copies import CHUNK_BYTES
-from terrazzo.verify.simulator.arithmetic import Array, as_bytes, carrier
-from terrazzo.verify.simulator.atomics import update_in_turn
-from terrazzo.verify.simulator.batches import Batch
+from terrazzo.verify.simulator.arithmetic import Array, Computation, as_bytes, carrier, elementwise
 from terrazzo.verify.simulator.code import Step
-from terrazzo.verify.simulator.memory import Allocation
+from terrazzo.verify.simulator.launches import Batch
+from terrazzo.verify.simulator.memory import Allocation, Storage
 from terrazzo.verify.simulator.ordering import BY_WAVE, IN_FLIGHT, THREAD, TIME_SHIFT, time_of
 from terrazzo.verify.simulator.races import Action, Clash, History, Touch, Values
 from terrazzo.verify.simulator.thread_groups import ThreadGroup
+
+
+def _compare_exchange(old: Array, expected: Array, value: Array) -> Array:
+    return np.where(old == expected, value, old)
+
+
+_EXCHANGES: dict[str, Computation] = {
+    "exchange": lambda old, value: value,
+    "compare_exchange": _compare_exchange,
+}
+
+
+def update_in_turn(
+    storage: Storage, places: Array, dtype: DType, combine: str, operands: list[Array]
+) -> tuple[Array, bool]:
+    """Serialises atomics that share an address. Returns the old values, and whether memory changed."""
+    update = elementwise(combine, dtype) or _EXCHANGES[combine]
+    found = np.empty((len(places), 1), carrier(dtype))
+
+    def try_rows(rows: Array) -> Array:
+        found[rows] = storage.read(places[rows], dtype.itemsize).view(found.dtype)
+        return as_bytes(update(found[rows], *(each[rows] for each in operands)))
+
+    by_place = places.argsort(kind="stable")
+    turns = np.arange(len(places)) - places[by_place].searchsorted(places[by_place])
+    queue, first = by_place[turns.argsort(kind="stable")], 0
+    for turn, count in enumerate(np.bincount(turns).tolist()):
+        # Of many threads that poll a flag or try a lock, few change it. So look ahead now and then.
+        rest = queue[first:]
+        if turn & (turn - 1) == 0 and try_rows(rest).tobytes() == found[rest].tobytes():
+            return found, turn > 0
+        storage.write(places[rest[:count]], try_rows(rest[:count]))
+        first += count
+    return found, True
+
 
 _VERBS = {
     "read": ("reads", "read"),

@@ -7,8 +7,8 @@ from typing import NoReturn
 import numpy as np
 
 from terrazzo.verify.simulator.arithmetic import Array
-from terrazzo.verify.simulator.batches import Batch
 from terrazzo.verify.simulator.code import Step
+from terrazzo.verify.simulator.launches import Batch
 from terrazzo.verify.simulator.thread_groups import ThreadGroup
 
 

@@ -14,8 +14,8 @@ from terrazzo.ir.nodes import Op
 from terrazzo.lang.hardware.copies import CHUNK_BYTES
 from terrazzo.verify.simulator.accesses import AtomRun
 from terrazzo.verify.simulator.arithmetic import Array
-from terrazzo.verify.simulator.batches import Batch
 from terrazzo.verify.simulator.code import Step
+from terrazzo.verify.simulator.launches import Batch
 from terrazzo.verify.simulator.ordering import BY_WAVE, IN_FLIGHT, THREAD, TIME_SHIFT
 from terrazzo.verify.simulator.races import History, Touch
 from terrazzo.verify.simulator.thread_groups import ThreadGroup

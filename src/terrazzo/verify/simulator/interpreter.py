@@ -13,10 +13,10 @@ from terrazzo.runtime.device_kernels import failure_of
 from terrazzo.runtime.jit.printing import shown_value
 from terrazzo.verify.simulator.accesses import Accesses, AtomRun
 from terrazzo.verify.simulator.arithmetic import Array, as_bytes
-from terrazzo.verify.simulator.batches import Batch
 from terrazzo.verify.simulator.code import Step
 from terrazzo.verify.simulator.collectives import Collectives
 from terrazzo.verify.simulator.copies import Copies
+from terrazzo.verify.simulator.launches import Batch
 from terrazzo.verify.simulator.scheduler import Scheduler
 from terrazzo.verify.simulator.thread_groups import ThreadGroup
 

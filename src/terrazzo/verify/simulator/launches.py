@@ -1,4 +1,4 @@
-"""The state that all the workgroups of one launch share."""
+"""The state of one launch, and of each batch: the workgroups that are simulated together."""
 
 from __future__ import annotations
 
@@ -11,19 +11,21 @@ import numpy as np
 from terrazzo.formats.dtypes import bool_
 from terrazzo.host.regions import Region
 from terrazzo.ir.effects import written_parameters
+from terrazzo.ir.nodes import Op
 from terrazzo.ir.types import Type
 from terrazzo.lang.hardware.atoms import Atom
 from terrazzo.lang.hardware.copies import CopyAtom
 from terrazzo.passes import lower_atom
+from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 from terrazzo.runtime.device_kernels import DeviceKernel
 from terrazzo.runtime.devices import Launch
 from terrazzo.runtime.jit.dependencies import Dependencies, still_hold
 from terrazzo.verify.simulator.arithmetic import Array, carrier
 from terrazzo.verify.simulator.banks import BankCounter
 from terrazzo.verify.simulator.code import Code
-from terrazzo.verify.simulator.findings import Findings
+from terrazzo.verify.simulator.findings import Findings, Site
 from terrazzo.verify.simulator.grid import Grid
-from terrazzo.verify.simulator.memory import Allocation, global_allocations, region_of
+from terrazzo.verify.simulator.memory import Allocation, Storage, array_name, global_allocations, region_of
 from terrazzo.verify.simulator.ordering import Ordering
 from terrazzo.verify.simulator.races import History
 
@@ -97,3 +99,44 @@ class LaunchState:
         most = min(threads // grid.workgroup_size, BATCH_SCRATCH_BYTES // max(scratch, 1))
         size = max(1, most // grid.cluster_size) * grid.cluster_size
         return [range(first, min(first + size, grid.workgroups)) for first in range(0, grid.workgroups, size)]
+
+
+class Batch:
+    """Workgroups that run together. Threads count from 0; stamps and `Grid` add `first_thread`."""
+
+    def __init__(self, launch: LaunchState, workgroups: range) -> None:
+        self.launch, self.workgroups, self.grid = launch, workgroups, launch.grid
+        self.findings, self.ordering = launch.findings, launch.ordering
+        self.size = len(workgroups) * self.grid.workgroup_size
+        self.first_thread = workgroups.start * self.grid.workgroup_size
+        self.threads = np.arange(self.size)
+        self.workgroup_of, self.thread_ids = divmod(self.threads, self.grid.workgroup_size)
+        self.program_ids = self.grid.program_ids(self.workgroup_of + workgroups.start)
+        self.allocations = list(launch.allocations)
+        self._pointers: dict[Op, Array] = {}
+        self._shared_stride = -(-launch.kernel.shared_bytes // SHARED_ALIGNMENT) * SHARED_ALIGNMENT
+        self._shared = Storage.fresh(len(workgroups) * self._shared_stride)
+        self._shared.history = History(len(self._shared.data), "shared", self.ordering)
+        self.ordering.start(workgroups)
+
+    def site(self, action: str, thread: Any, op: Op) -> Site:
+        return self.grid.site(action, self.first_thread + thread, op)
+
+    def allocate(self, op: Op) -> Array:
+        """The pointer that an `alloc` gives, which is the same each time."""
+        if op not in self._pointers:
+            self._pointers[op] = np.array([[0, len(self.allocations)]], np.int64)
+            self.allocations.append(self._allocation(op))
+        return self._pointers[op]
+
+    def address(self, pointer: Array) -> Array:
+        bases = np.array([allocation.address for allocation in self.allocations])
+        addresses: Array = pointer[:, :1] + bases.take(pointer[:, 1:], mode="clip")
+        return addresses
+
+    def _allocation(self, op: Op) -> Allocation:
+        size, name = op.attrs["size"] * op.result.type.dtype.itemsize, array_name(op)
+        if op.result.type.space == "shared" and self.grid.wave_size > 1:
+            offset, copies = op.attrs["offset"], self.workgroup_of * self._shared_stride
+            return Allocation(name, "shared", size, self._shared, offset, offset, copies)
+        return Allocation(name, "private", size, Storage.fresh(self.size * size), 0, 0, self.threads * size)

@@ -36,9 +36,8 @@ class Simulation(HostDevice):
     @default_float_mode()
     def run(self, launch: Launch) -> None:
         # Here, so that `import terrazzo` stays quick.
-        from terrazzo.verify.simulator.batches import Batch
         from terrazzo.verify.simulator.interpreter import Interpreter
-        from terrazzo.verify.simulator.launches import LaunchState
+        from terrazzo.verify.simulator.launches import Batch, LaunchState
 
         state = LaunchState(launch, self._initialised, self._banks, self._step_limit)
         stopped: Exception | None = None

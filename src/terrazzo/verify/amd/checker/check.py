@@ -6,12 +6,11 @@ from dataclasses import replace
 from terrazzo.verify.amd.checker.declarations import check_declarations
 from terrazzo.verify.amd.checker.findings import RULE_NAMES, Doubt, Finding, KernelReport, Report
 from terrazzo.verify.amd.checker.flow import Program
-from terrazzo.verify.amd.checker.gaps import check_gaps
-from terrazzo.verify.amd.checker.in_flight import check_in_flight
+from terrazzo.verify.amd.checker.in_flight import check_in_flight, check_tensor_queue
 from terrazzo.verify.amd.checker.lds import check_lds
 from terrazzo.verify.amd.checker.modes import modes_of
 from terrazzo.verify.amd.checker.scalar_forwarding import check_scalar_forwarding
-from terrazzo.verify.amd.checker.tensor_queue import check_tensor_queue
+from terrazzo.verify.amd.checker.wait_states import check_gaps
 from terrazzo.verify.amd.isa.code_object import Kernel, Source, read_code_objects
 from terrazzo.verify.amd.isa.disassembler import disassemble
 from terrazzo.verify.amd.isa.instructions import Instruction

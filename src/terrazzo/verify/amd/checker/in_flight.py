@@ -1,20 +1,20 @@
 """Finds missing waits: tracks the outstanding operations on every path, and the uses that need them."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from terrazzo.verify.amd.checker import kinds
 from terrazzo.verify.amd.checker.counters import HOLDS, QUEUES, Hold, Queue
 from terrazzo.verify.amd.checker.effects import Effects, union
-from terrazzo.verify.amd.checker.findings import Doubt, Finding
+from terrazzo.verify.amd.checker.findings import Doubt, Finding, Rule
 from terrazzo.verify.amd.checker.flow import Program
-from terrazzo.verify.amd.checker.indexing import reach_of_index
+from terrazzo.verify.amd.checker.modes import reach_of_index
 from terrazzo.verify.amd.checker.registers import names_of
 from terrazzo.verify.amd.isa.waits import wait_text
 
-__all__ = ["check_in_flight", "is_finished", "queues_of"]
+__all__ = ["check_in_flight", "check_tensor_queue", "is_finished", "queues_of"]
 
 
 class _Group(NamedTuple):
@@ -177,3 +177,29 @@ class _Wave:
             message = hold.message.format(registers=names_of(registers & broken))
             fix = f"insert `{wait_text(queue.counter, left)}` before the second"
             self.reports.append(Finding(hold.rule, instructions[first], instructions[index], message, fix))
+
+
+_RULE = Rule("tensor-queue-full", "LLVM, GCNHazardRecognizer::fixTDM")
+_MOST = 10  # When another is issued.
+
+
+def check_tensor_queue(program: Program) -> Iterable[Finding]:
+    findings: dict[int, Finding] = {}
+
+    def run(block: range, state: tuple[int, int]) -> tuple[int, int]:
+        count, latest = state
+        for index in block:
+            effects = program.effects[index]
+            count = min([count, *(left for counter, left in effects.waits if counter == "tensorcnt")])
+            if effects.kind & kinds.TENSOR:
+                if count > _MOST:
+                    message = f"more than {_MOST} tensor copies may be in flight when another is issued"
+                    fix = f"insert `{wait_text('tensorcnt', _MOST)}` before the second"
+                    pair = program.instructions[latest], program.instructions[index]
+                    findings[index] = Finding(_RULE, *pair, message, fix)
+                count, latest = min(count, _MOST) + 1, index
+        return count, latest
+
+    if program.chip.has_tensor_dma:
+        program.solve((0, 0), run, max)
+    return findings.values()

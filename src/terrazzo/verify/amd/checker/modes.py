@@ -1,10 +1,21 @@
-"""Dataflow analysis of the wave's mode bits that may be set at each instruction."""
+"""The wave's mode bits that may be set at each instruction, and the relative addressing that they enable."""
 
+from terrazzo.verify.amd.checker import kinds
+from terrazzo.verify.amd.checker.effects import Effects
 from terrazzo.verify.amd.checker.flow import Program
+from terrazzo.verify.amd.checker.registers import EXEC, M0, SGPRS, VCC, VGPRS
 from terrazzo.verify.amd.isa.banks import MODE_REGISTER
 from terrazzo.verify.amd.isa.instructions import Constant, Instruction
 
-__all__ = ["EXPERT", "INDEXED_DESTINATION", "INDEXED_SOURCE", "REPLAY", "SKIPPING", "modes_of"]
+__all__ = [
+    "EXPERT",
+    "INDEXED_DESTINATION",
+    "INDEXED_SOURCE",
+    "REPLAY",
+    "SKIPPING",
+    "modes_of",
+    "reach_of_index",
+]
 
 EXPERT = 1  # The hardware leaves dependencies between ALU and memory instructions to the code.
 REPLAY = 2  # It runs on past memory instructions whose address translation may yet be retried.
@@ -48,3 +59,17 @@ def _mode_after(instruction: Instruction, mode: int, generation: int) -> int:
             if register == its_register and first <= bit < first + count:
                 mode = mode | switched if value >> bit - first & 1 else mode & ~switched
     return mode
+
+
+def reach_of_index(effects: Effects, mode: int) -> int:
+    """The registers that relative addressing could reach: the named one and all above it."""
+    if effects.kind & kinds.INDEXED:
+        file = VGPRS if effects.kind & kinds.VALU else SGPRS & ~(VCC | M0 | EXEC)
+        named = effects.touches & file
+    elif mode & (INDEXED_SOURCE | INDEXED_DESTINATION) and effects.kind & kinds.VALU:
+        file = VGPRS
+        sources = effects.named if mode & INDEXED_SOURCE else 0
+        named = (sources | (effects.writes if mode & INDEXED_DESTINATION else 0)) & file
+    else:
+        return 0
+    return file & -(named & -named)

@@ -7,8 +7,7 @@ The mode has two bits for each of src0, src1, src2 and the destination. Which op
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from terrazzo.verify.amd.isa.instructions import Instruction, Register
-from terrazzo.verify.amd.isa.operand_roles import destination_count
+from terrazzo.verify.amd.isa.instructions import Instruction, Register, destination_count
 
 __all__ = ["MODE_REGISTER", "resolve_banks"]
 

@@ -12,8 +12,7 @@ from terrazzo.verify.amd.checker import kinds, registers
 from terrazzo.verify.amd.checker.effects import Effects
 from terrazzo.verify.amd.checker.lds.arithmetic import ALL_ONES, Word
 from terrazzo.verify.amd.checker.lds.values import UNKNOWN, Values
-from terrazzo.verify.amd.isa.instructions import EXEC, M0
-from terrazzo.verify.amd.isa.operand_roles import destination_count
+from terrazzo.verify.amd.isa.instructions import EXEC, M0, destination_count
 
 __all__ = ["Access", "Overlap", "accesses_of", "address_registers", "overlap"]
 

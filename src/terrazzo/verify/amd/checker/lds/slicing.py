@@ -6,10 +6,9 @@ from typing import NamedTuple
 from terrazzo.verify.amd.checker import kinds
 from terrazzo.verify.amd.checker.effects import Effects
 from terrazzo.verify.amd.checker.flow import Program
-from terrazzo.verify.amd.checker.indexing import reach_of_index
 from terrazzo.verify.amd.checker.lds.accesses import address_registers
 from terrazzo.verify.amd.checker.lds.values import is_evaluated, writes_of
-from terrazzo.verify.amd.checker.modes import SKIPPING
+from terrazzo.verify.amd.checker.modes import SKIPPING, reach_of_index
 from terrazzo.verify.amd.checker.registers import numbers_in
 
 __all__ = ["Step", "steps_of"]

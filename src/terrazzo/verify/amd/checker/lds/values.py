@@ -31,8 +31,8 @@ from terrazzo.verify.amd.isa.instructions import (
     Instruction,
     Operand,
     Register,
+    destination_count,
 )
-from terrazzo.verify.amd.isa.operand_roles import destination_count
 
 __all__ = ["UNKNOWN", "Values", "is_evaluated", "writes_of"]
 
