@@ -12,6 +12,10 @@ from types import ModuleType
 # A released module, and the module that replaced it. Both are below `terrazzo`.
 MOVED_MODULES = {
     "bench.schemes": "bench.operators.schemes",
+    "integrations.distributed.experts": "integrations.distributed.expert_parallel",
+    "integrations.distributed.layers": "integrations.distributed.tensor_parallel",
+    "integrations.transformers.llama4": "integrations.transformers.experts",
+    "integrations.transformers.running.shortcuts": "integrations.transformers.running.fast_path",
     "runtime.specialization": "runtime.jit.specialization",
     "verify.amd.banks": "verify.amd.isa.banks",
     "verify.amd.checker.gap_rules": "verify.amd.checker.wait_states",
@@ -34,6 +38,18 @@ MOVED_MODULES = {
 
 # For a moved module, each released name that its replacement lacks, and that object's path today.
 MOVED_NAMES: dict[str, Mapping[str, str]] = {
+    "integrations.distributed.experts": {
+        "TravellingExperts": "integrations.distributed.expert_parallel.AllToAllExperts"
+    },
+    "integrations.distributed.layers": {
+        "SummedLinear": "integrations.distributed.tensor_parallel.RowParallelLinear",
+        "GatheredLinear": "integrations.distributed.tensor_parallel.ColumnParallelLinear",
+        "SummedEmbedding": "integrations.distributed.tensor_parallel.VocabParallelEmbedding",
+        "SummedExperts": "integrations.distributed.tensor_parallel.AllReduceExperts",
+    },
+    "integrations.transformers.running.shortcuts": {
+        "_blank": "integrations.transformers.running.fast_path._new_instance"
+    },
     "runtime.specialization": {
         "Request": "runtime.jit.compile_key.CompileKey",
         "Specialization": "runtime.jit.specialization.Specialization",

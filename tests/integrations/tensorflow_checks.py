@@ -21,9 +21,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tensorflow as tf
-from terrazzo.bench.tensorflow import round_trip, stress
 
 import terrazzo as tz
+from terrazzo.bench.tensorflow import round_trip, stress
 from terrazzo.integrations import tensorflow as tz_tf
 from terrazzo.ops.gemm.reference import relative_row_error, worst_row_error
 from terrazzo.runtime.streams.cpu import native_streams

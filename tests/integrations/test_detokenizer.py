@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from terrazzo.integrations.transformers.detokenizer import Detokenizer
+from terrazzo.integrations.transformers.generate import Detokenizer
 
 WORDS = [" a", "b", "  ", " ", "\n", " .", "é", "中", "🙂", "<s>"]
 

@@ -23,12 +23,13 @@ from terrazzo.bundle.compiling.compilation import Compilation
 from terrazzo.bundle.compiling.operators import LinearOptions, linear_call
 from terrazzo.formats import SCHEMES
 from terrazzo.formats.dtypes import DType
+from terrazzo.host.binder import Constant, Kind
 from terrazzo.host.tensors import numpy_dtype, signature_of
 from terrazzo.ops.gemm.gpu.configs import CONFIGS, Config
 from terrazzo.ops.gemm.gpu.kernel import multiply_tiles, multiply_with
 from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
 from terrazzo.passes import lower_to_threads
-from terrazzo.runtime.jit.compile_key import Constant, Kind, Request
+from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.targets.amd.backend import resources_of
 from terrazzo.targets.backend import Backend, Resources
 from terrazzo.targets.cpu.host import host_target
@@ -142,9 +143,9 @@ def _compile_ours(target: GpuTarget, config: Config, dtype: DType) -> tuple[Bina
     """Time what a first launch does: all of the configuration's kernels are traced, and one is built."""
     dtypes = {"x": dtype, "x_scale": tz.float32, "w": dtype, "w_scale": tz.float32, "out": tz.bfloat16}
     kinds: dict[str, Kind] = {name: signature_of(each, 2, True) for name, each in dtypes.items()}
-    request = Request(_one_configuration, kinds | {"config": Constant(config)}, _one_configuration.trace_body)
+    key = CompileKey(_one_configuration, kinds | {"config": Constant(config)}, _one_configuration.trace_body)
     start = time.perf_counter()
-    program = request.trace(target)
+    program = key.trace(target)
     lower_to_threads(program, target, host_target())
     (kernel,) = (each for each in program.with_kernels() if each.name == multiply_tiles.python.__name__)
     binary = build(kernel, target.with_workgroup(kernel.threads))

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from numpy.typing import NDArray
 
-from terrazzo.host.alignment import aligned_empty
+from terrazzo.host.memory import aligned_empty
 
 CACHE_PASSES = 4
 MAX_COPIES = 256  # tiny weights would need tens of thousands; they are reported as in cache instead

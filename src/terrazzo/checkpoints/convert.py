@@ -1,4 +1,4 @@
-"""From a float checkpoint to a quantised one, tensor by tensor."""
+"""Converts a float checkpoint to a quantised one, tensor by tensor."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,20 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from terrazzo.checkpoints.destination import staged
 from terrazzo.checkpoints.files import CONFIG, copy_companions, write_json
 from terrazzo.checkpoints.quantizing import Quantized, Target
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.tensors import FLOATS, Array, StoredTensor
 from terrazzo.checkpoints.weights import Weight
-from terrazzo.checkpoints.writer import write_weights
+from terrazzo.checkpoints.writer import staged, write_weights
 
 _CHECKED_VALUES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Report:
-    """Sizes count tensors only. Errors are relative L2: over all quantised weights, and for each.
+    """What a conversion wrote. Sizes count tensors only; errors are relative L2, overall and by weight.
 
     `misfits` are weights that were left as floats because the scheme's groups do not divide their rows.
     """

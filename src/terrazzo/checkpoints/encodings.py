@@ -1,4 +1,4 @@
-"""How a quantised matrix lies in a file: which tensors it takes, and what their bits mean."""
+"""How a quantised matrix is stored: which tensors it takes, and what their bits mean."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
@@ -17,7 +17,7 @@ _MX_GROUP_BYTES = 16
 
 
 class Part(NamedTuple):
-    """One of a matrix's tensors."""
+    """One of the tensors that store a quantised matrix."""
 
     name: str
     dtype: str
@@ -26,8 +26,9 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Encoding:
-    """`family` names a scheme with the same codes and kinds of scale, whose block may differ.
+    """The storage format of a quantised matrix.
 
+    `family` names a scheme with the same codes and kinds of scale, whose block may differ.
     A suffix is added to the weight's name; each dot that it starts with first removes the name's last word.
     Integer codes in I32 words are unsigned, with half their range added. `_blocks` have an axis a group.
     """
@@ -49,12 +50,12 @@ class Encoding:
         return self.codes_dtype == "I32"
 
     def grid(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """How many blocks there are. Those at the edges are shorter."""
+        """Return the shape of a matrix's grid of blocks, counting the shorter ones at its edges."""
         axes = zip(shape[-2:], self.block, strict=True)
         return (*shape[:-2], *(1 if block is None else -(-size // block) for size, block in axes))
 
     def parts(self, name: str, shape: tuple[int, ...]) -> dict[Role, Part]:
-        """The tensors for values of this shape."""
+        """Describe the tensors that store a matrix of this name and shape."""
         *leading, rows, columns = shape
         grid, bits = self.grid(shape), self.scheme.element.bits
         stored = self.scheme.data_shape(shape)
@@ -77,7 +78,7 @@ class Encoding:
         return parts
 
     def decode_codes(self, stored: Array, columns: int) -> Array:
-        """Rows of a matrix, as a `QuantizedTensor` holds them. It reuses the memory of `stored`."""
+        """Convert stored rows, in place, to the codes that a `QuantizedTensor` holds."""
         codes = stored.reshape(len(stored), -1).view(np.uint8)
         if self.is_in_words:
             codes ^= self._sign_bits
@@ -110,7 +111,7 @@ def scale_name(weight: str, suffix: str) -> str:
 
 
 def offsets_from(words: Array, scale: Array) -> Array:
-    """A value is `(code - zero_point) * scale`. Each word holds the zero points of eight rows."""
+    """Convert int4 zero points, packed eight rows to a word, to offsets: `-zero_point * scale`."""
     shifts = np.arange(0, _WORD_BITS, 4, dtype=np.int32)[:, None]
     points = (words[:, None, :] >> shifts & 15).reshape(-1, words.shape[-1])[: len(scale)] - 8
     offsets: Array = -points.astype(np.float32) * scale.astype(np.float32)

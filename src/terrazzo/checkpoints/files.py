@@ -1,4 +1,4 @@
-"""The files that make up a checkpoint folder, and the small ones among them."""
+"""The names of the files in a checkpoint folder, and reading and copying the small ones."""
 
 import json
 import shutil
@@ -64,8 +64,12 @@ def read_json(path: Path) -> dict[str, Any]:
     check_limit(path.stat().st_size, limit, path, "bytes")
     text = path.read_bytes()
     check_limit(text.count(b","), MAX_JSON_VALUES, path, "comma-separated values")
+    return parse_json(text, path)
+
+
+def parse_json(text: bytes, path: Path) -> dict[str, Any]:
+    """Parse a file's JSON object. Given bytes, `json` itself accepts UTF-16 and byte-order marks."""
     try:
-        # Given bytes, json detects UTF-16 and byte-order marks itself.
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
@@ -79,21 +83,21 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def copy_companions(source: Path, destination: Path) -> None:
-    """Copy tokenizer, templates and the like. Text becomes plain UTF-8, which is all transformers reads."""
+    """Copy the tokenizer, templates and the like, as plain UTF-8, which is all that transformers reads."""
     for path in {path for pattern in COMPANIONS for path in source.glob(pattern) if path.is_file()}:
         copy = destination / path.relative_to(source)
         copy.parent.mkdir(exist_ok=True)
         if path.suffix in (".json", ".jinja"):
             if path.suffix == ".json":
                 read_json(path)
-            content = path.read_bytes()
+            content = path.read_bytes()  # decoded as `json.loads` would, so that what it accepts is copied
             copy.write_bytes(content.decode(json.detect_encoding(content)).encode())
         else:
             shutil.copyfile(path, copy)
 
 
 def read_weight_map(index: Path) -> dict[str, str]:
-    """The shard that holds each tensor."""
+    """Return the name of the file that holds each tensor, from a safetensors index."""
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise ValueError(f"{index} has no weight_map")

@@ -1,4 +1,4 @@
-"""From a hub name or a path to a folder on this machine."""
+"""Resolves a hub name or a path to a folder on this machine, downloading only the files that are needed."""
 
 import os
 import re
@@ -21,7 +21,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 def locate(name_or_folder: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """Return the checkpoint's folder. One that exists wins over a hub name; a `Path` is never a hub name."""
+    """Return a checkpoint's folder. An existing folder wins over a hub name; a `Path` is never one."""
     if not isinstance(name_or_folder, str | os.PathLike):
         raise TypeError(f"name_or_folder should be a hub name or a path, not {name_or_folder!r}")
     if name_or_folder == "":
@@ -77,7 +77,7 @@ def _snapshot(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
 
 
 def _listing(name: str, commit: str) -> list[str]:
-    """The repository's files, if the cache has a list of them."""
+    """List a hub repository's files, if the cache has a list of them."""
     from huggingface_hub import get_cached_repo_tree
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 

@@ -1,4 +1,4 @@
-"""Limits on a checkpoint's size, which docs/models.md states. They are checked before the work they bound."""
+"""The documented limits on a checkpoint's size. Each is checked before the work that it bounds."""
 
 import math
 import re

@@ -23,7 +23,7 @@ _SLAB = 1 << 19
 
 @dataclass(frozen=True)
 class Target:
-    """A scheme, and the format that holds it. `settings` gives the config, from the modules that are left."""
+    """A scheme and its file format. `settings` makes the config, given the modules left in floats."""
 
     scheme: Scheme
     encoding: Encoding
@@ -34,12 +34,12 @@ class Target:
         return self.settings is fp8.settings_for
 
     def can_hold(self, columns: int) -> bool:
-        """Only the FP8 format has shorter blocks at the edges."""
+        """Whether rows of this length can be stored: only the FP8 format has shorter blocks at the edges."""
         return self.is_fp8 or columns % (self.encoding.block[1] or 1) == 0
 
 
 def target_for(scheme: Scheme, row_lengths: Collection[int]) -> Target:
-    """Where groups do not divide the rows, the file repeats each scale over narrower ones that do."""
+    """Choose a scheme's file format. Groups that do not divide the rows are stored as narrower ones."""
     height, width = scheme.block
     if scheme.element is float8_e4m3fn and width is not None:
         return Target(scheme, fp8.encoding_for(scheme), fp8.settings_for)
@@ -54,9 +54,9 @@ def experts_only_target(scheme: Scheme) -> Target:
 
 @dataclass(frozen=True, kw_only=True)
 class Quantized(Weight):
-    """Its values name the tensors that a checkpoint would have, but their content comes from `floats`.
+    """A weight that is quantised from `floats` as it is read, under the names that a checkpoint would use.
 
-    If there is a dict of `norms`, it sums each value's squared error and squared norm.
+    If `norms` is given, each value's squared error and squared norm are summed into it.
     """
 
     floats: Weight
@@ -67,7 +67,7 @@ class Quantized(Weight):
     def of(
         cls, key: str, floats: Weight, target: Target, norms: dict[str, Array] | None = None
     ) -> "Quantized":
-        """`key` is the model's name for the weight; transformers needs a stack's name to end as it does."""
+        """Plan the quantisation of the model's weight `key`. transformers needs a stack named to match."""
 
         def planned(value: Value) -> Value:
             if floats.is_listed:
@@ -82,13 +82,15 @@ class Quantized(Weight):
         )
 
     def matrix(self, index: int) -> Sequence[Value]:
-        """By way of the file's form, so that loading and converting give the very same weights."""
+        """Quantise one matrix by way of its stored form, so that loading and converting agree exactly."""
         sources = self.floats.matrix(index)
         # An expert's gate and up share one tensor scale, for readers that fuse them.
         together = [sources] if self.scheme.extra == "tensor_scale" else [[value] for value in sources]
         results = [result for values in together for result in self._quantize(values)]
         planned = super().matrix(index)
-        return [value.holding(value.encode(*result)) for value, result in zip(planned, results, strict=True)]
+        return [
+            value.with_data(value.encode(*result)) for value, result in zip(planned, results, strict=True)
+        ]
 
     def _quantize(self, values: Sequence[Value]) -> Iterator[tuple[Array, Scales]]:
         slabs = [self._quantize_slab(values, floats) for floats in self._slabs(values)]
@@ -128,7 +130,7 @@ class Quantized(Weight):
         return result
 
     def tensors(self) -> Iterator[dict[str, Array]]:
-        """The checkpoint's tensors, with each weight beside its scales."""
+        """Yield the checkpoint's tensors, in groups that keep each weight beside its scales."""
         if self.is_stack and not self.is_listed:
             yield self.stored(self.read())
             return

@@ -18,7 +18,7 @@ _SCALE = re.compile(r"(.*(?:\.weight|_proj))_(?:scale_inv|scales?|global_scale|z
 
 
 class Checkpoint:
-    """`tensors` is all that the files hold. `values` gathers them, by the names that float weights have."""
+    """A checked checkpoint: `tensors` by stored name, and `values`, which join codes with their scales."""
 
     def __init__(self, name_or_folder: str | os.PathLike[str], *, revision: str | None = None) -> None:
         self.folder = locate(name_or_folder, revision)
@@ -59,7 +59,7 @@ def _gather(tensors: Mapping[str, StoredTensor], method: Method | None) -> dict[
 def _check_spare_scale(
     scale: StoredTensor, weight: str, tensors: Mapping[str, StoredTensor], values: Mapping[str, Value]
 ) -> None:
-    """Older writers stored the zero points of symmetric weights too."""
+    """Refuse a scale that no weight uses, except the all-zero zero points that older writers stored."""
     if weight not in values or values[weight].encoding is None:
         found = f"{tensors[weight].dtype}, which is not quantised" if weight in tensors else "missing"
         raise ValueError(f"{scale} is a scale, but its weight is {found}")
@@ -79,7 +79,7 @@ def _list_weights(folder: Path) -> tuple[Path, dict[str, StoredTensor]]:
 
 
 def _refuse_other_shards(folder: Path, tensors: Mapping[str, StoredTensor]) -> None:
-    """Saving in shards leaves an older single file in place, which would be read instead of them."""
+    """Refuse a single file that differs from the shards beside it: saving in shards leaves one behind."""
     try:
         shards = _list_shards(folder / INDEX)
     except (OSError, ValueError):  # there is no second checkpoint

@@ -27,19 +27,19 @@ class TransposedFp8(Weight):
     def encoding(self) -> Encoding | None:
         return self._upright().encoding
 
-    def holding(self, arrays: Mapping[str, Array]) -> Weight:
-        return replace(self, members=((self.first.holding(arrays),),))
+    def with_data(self, arrays: Mapping[str, Array]) -> Weight:
+        return replace(self, members=((self.first.with_data(arrays),),))
 
     def matrix(self, index: int) -> Sequence[Value]:
         arrays = {part.name: part.read().T for part in self.first.member(index).parts.values()}
-        return [self._upright().member(index).holding(arrays)]
+        return [self._upright().member(index).with_data(arrays)]
 
     def stored(self, content: Array | QuantizedTensor) -> dict[str, Array]:
         arrays = Weight(((self._upright(),),), is_interleaved=self.is_interleaved).stored(content)
         return {name: np.ascontiguousarray(array.swapaxes(1, 2)) for name, array in arrays.items()}
 
     def _upright(self) -> Value:
-        """The stack's shapes and encoding as [E, N, K]. Its tensors describe a layout, and cannot be read."""
+        """Describe the stack as [E, N, K]. The result's tensors give only a layout, and cannot be read."""
         value = self.first
         assert value.encoding is not None
         parts = {role: replace(part, shape=_swapped(part.shape)) for role, part in value.parts.items()}
@@ -55,7 +55,7 @@ class SplitStack(Weight):
 
     @classmethod
     def of(cls, stack: Weight) -> "SplitStack":
-        """`gate_up_proj` becomes `0.gate_proj.weight`, `0.up_proj.weight`, `1.gate_proj.weight`..."""
+        """Split `gate_up_proj` into `0.gate_proj.weight`, `0.up_proj.weight`, `1.gate_proj.weight`..."""
         path, _, name = stack.first.name.rpartition(".")
         names = name.removesuffix("_proj").split("_")
         experts, rows, columns = stack.shape

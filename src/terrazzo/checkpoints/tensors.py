@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from terrazzo.checkpoints.limits import MAX_FILE_TENSORS, MAX_JSON_VALUES, check_limit
 from terrazzo.diagnostics import printable
-from terrazzo.host.alignment import aligned_empty
+from terrazzo.host.memory import aligned_empty
 
 Array: TypeAlias = npt.NDArray[Any]
 
@@ -44,7 +44,7 @@ def as_bytes(array: Array) -> Array:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Where a tensor lies: on disk, or in `memory`. As a string it names file and tensor, for messages."""
+    """A tensor's location, on disk or in `memory`. Its `str` names file and tensor, for messages."""
 
     file: Path
     name: str
@@ -63,8 +63,8 @@ class StoredTensor:
             raise ValueError(f"{self} has type {self.dtype}; supported are {', '.join(DTYPES)}")
         return DTYPES[self.dtype]
 
-    def holding(self, array: Array) -> "StoredTensor":
-        """The same tensor, with other content."""
+    def with_data(self, array: Array) -> "StoredTensor":
+        """Return this tensor with `array` as its content."""
         if (array.dtype, array.shape) != (self.numpy_dtype, self.shape):
             raise ValueError(
                 f"{self.name} is {array.dtype} of shape {list(array.shape)}; "
@@ -73,7 +73,7 @@ class StoredTensor:
         return replace(self, offset=0, nbytes=array.nbytes, memory=as_bytes(array))
 
     def rows(self, start: int, stop: int) -> "StoredTensor":
-        """A run of its first axis."""
+        """Return a range of the tensor's first axis, without reading it."""
         stride, count = self.nbytes // max(1, self.shape[0]), min(stop, self.shape[0]) - start
         offset = self.offset + start * stride
         return replace(self, shape=(count, *self.shape[1:]), offset=offset, nbytes=count * stride)
@@ -82,7 +82,7 @@ class StoredTensor:
         return replace(self.rows(index, index + 1), shape=self.shape[1:])
 
     def slabs(self) -> Iterator["StoredTensor"]:
-        """Runs of rows that cover the tensor, each of about a megabyte."""
+        """Yield ranges of rows that cover the tensor, each of about a megabyte."""
         if not self.shape or not self.nbytes:
             yield self
             return
@@ -91,7 +91,7 @@ class StoredTensor:
             yield self.rows(start, start + step)
 
     def read(self) -> Array:
-        """A new array. Read rather than map: a mapped file that is overwritten would kill the process."""
+        """Read the tensor into a new array. A mapping would kill the process if the file were overwritten."""
         array = aligned_empty(self.shape, self.numpy_dtype)
         if self.memory is not None:
             as_bytes(array)[:] = self.memory[self.offset : self.offset + self.nbytes]

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, gathered into values: each quantised matrix with its scales, and checked."""
+"""Groups a checkpoint's tensors into values, each quantised matrix with its scales, and checks them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from terrazzo.checkpoints.tensors import DTYPE_NAMES, FLOATS, Array, StoredTenso
 
 
 class Scales(NamedTuple):
-    """One for each block. `extra` is what the scheme calls so: an offset a block, or the matrix's scale."""
+    """A matrix's block scales, and the scheme's `extra`: an offset for each block, or a tensor scale."""
 
     scale: Array
     extra: Array | None
@@ -19,9 +19,9 @@ class Scales(NamedTuple):
 
 @dataclass(frozen=True)
 class Value:
-    """What the model sees as one tensor. Without an encoding, it is its "codes" as they are stored.
+    """What a model sees as one tensor: plain floats in `parts["codes"]`, or codes with their scales.
 
-    `shape` counts values. As a string it names file and tensor.
+    `shape` counts values, not bytes. Its `str` names file and tensor, for messages.
     """
 
     name: str
@@ -41,26 +41,26 @@ class Value:
         return self.parts["codes"]
 
     def member(self, index: int) -> "Value":
-        """One matrix of a stack."""
+        """Return one matrix of a stack."""
         parts: dict[Role, StoredTensor] = {
             role: part.member(index) for role, part in self.parts.items() if role != "shape"
         }
         return replace(self, shape=self.shape[1:], parts=parts)
 
-    def holding(self, arrays: Mapping[str, Array]) -> "Value":
-        """With other content, by the names of its tensors."""
+    def with_data(self, arrays: Mapping[str, Array]) -> "Value":
+        """Return this value with other content, given by the names of its tensors."""
         if self.encoding is None and (dtype := DTYPE_NAMES.get(arrays[self.name].dtype)) in FLOATS:
-            return Value.plain(replace(self.tensor, dtype=dtype).holding(arrays[self.name]))
-        parts = {role: part.holding(arrays[part.name]) for role, part in self.parts.items()}
+            return Value.plain(replace(self.tensor, dtype=dtype).with_data(arrays[self.name]))
+        parts = {role: part.with_data(arrays[part.name]) for role, part in self.parts.items()}
         return replace(self, parts=parts)
 
     def read_rows(self, start: int, stop: int) -> Array:
-        """Floats, or codes as a `QuantizedTensor` holds them."""
+        """Read a range of rows: floats, or codes as a `QuantizedTensor` holds them."""
         stored = self.tensor.rows(start, stop).read()
         return stored if self.encoding is None else self.encoding.decode_codes(stored, self.shape[-1])
 
     def read_scales(self) -> Scales:
-        """Those of one matrix."""
+        """Read and check the scales of a single matrix."""
         assert self.encoding is not None
         stored = self.parts["scale"].read()
         scale = stored.view(self.encoding.held_scale_dtype).reshape(self.encoding.grid(self.shape))
@@ -76,7 +76,7 @@ class Value:
         return Scales(scale, 1 / divisor)
 
     def encode(self, codes: Array, scales: Scales) -> dict[str, Array]:
-        """The inverse of reading: its tensors, by name, for these codes and scales."""
+        """Return the tensors, by name, that store these codes and scales. It is the inverse of reading."""
         assert self.encoding is not None
         scale, extra = scales
         layout = self.encoding.parts(self.name, self.shape)
@@ -96,7 +96,7 @@ class Value:
 
 
 def encoded_value(name: str, encoding: Encoding, tensors: Mapping[str, StoredTensor]) -> Value:
-    """The matrix, or stack of them, of this name. Its tensors are there, and agree with each other."""
+    """Gather a quantised matrix or stack, and check that its tensors exist and agree with each other."""
     codes = tensors[name + encoding.codes_suffix]
     shape = _shape_of(name, codes, encoding, tensors)
     parts = {}
@@ -114,7 +114,7 @@ def encoded_value(name: str, encoding: Encoding, tensors: Mapping[str, StoredTen
 
 
 def _fits(actual: tuple[int, ...], wanted: tuple[int, ...], leading: int) -> bool:
-    """Writers differ on axes of one: a matrix's scale is (), (1,) or (1, 1), and its rows' may be (N,)."""
+    """Compare shapes, allowing for axes of one: a tensor scale may be (), (1,) or (1, 1), row scales (N,)."""
     if actual == wanted or (actual == wanted[:-1] and wanted[-1] == 1):
         return True
     return wanted[leading:] == (1,) and actual == (*wanted, 1)

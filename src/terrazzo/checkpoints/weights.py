@@ -1,24 +1,33 @@
-"""One of a model's tensors, put together from a checkpoint's, and taken apart again."""
+"""Assembles a model's tensor, or a shard of it, from a checkpoint's tensors, and takes it apart again.
+
+Stored blocks of any size are regrouped to a scheme that operators take, by repeating scales over smaller
+blocks until those fit. No code changes, so nothing is lost.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from terrazzo.checkpoints.encodings import Encoding
-from terrazzo.checkpoints.regrouping import block_numbers, coarsened, scheme_for
-from terrazzo.checkpoints.shares import Share, as_slice, indices_of
 from terrazzo.checkpoints.tensors import Array
 from terrazzo.checkpoints.values import Scales, Value
-from terrazzo.host.alignment import aligned_empty
+from terrazzo.formats import SCHEMES, Scheme
+from terrazzo.formats.dtypes import float32
+from terrazzo.formats.schemes import GROUP_WIDTHS, REGROUPED
+from terrazzo.host.memory import aligned_empty
 from terrazzo.ops import QuantizedTensor
+
+# The part of a tensor that one rank reads: for each axis, the ranges to keep, in order, or None for all.
+Shard: TypeAlias = tuple[Sequence[range] | None, ...]
 
 
 @dataclass(frozen=True)
 class Weight:
-    """Each of `members` is one expert, as values whose rows follow each other: the gate's, then the up's.
+    """One tensor of a model, and the checkpoint's values that make it up.
 
+    Each of `members` is one expert, as values whose rows follow each other: the gate's, then the up's.
     Unless `is_listed`, there is one member, which may be a stack of experts by itself. In a stack that
     `is_interleaved`, gate and up rows alternate. `is_transposed` floats are stored as [E, K, N].
     """
@@ -41,7 +50,7 @@ class Weight:
 
     @property
     def names(self) -> list[str]:
-        """Of all its tensors in the checkpoint."""
+        """The names of all the checkpoint's tensors that store the weight."""
         return [part.name for value in self.values for part in value.parts.values()]
 
     @property
@@ -54,7 +63,7 @@ class Weight:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """As operators take it."""
+        """The weight's shape as operators take it, with experts as [E, N, K]."""
         shape = self.first.shape
         if self.is_listed:
             return (len(self.members), sum(value.shape[0] for value in self.members[0]), *shape[1:])
@@ -64,31 +73,31 @@ class Weight:
     def is_stack(self) -> bool:
         return self.is_listed or self.is_interleaved or len(self.first.shape) == 3
 
-    def holding(self, arrays: Mapping[str, Array]) -> "Weight":
-        """With other content, by the names of its tensors."""
-        members = tuple(tuple(value.holding(arrays) for value in member) for member in self.members)
+    def with_data(self, arrays: Mapping[str, Array]) -> "Weight":
+        """Return this weight with other content, given by the names of its tensors."""
+        members = tuple(tuple(value.with_data(arrays) for value in member) for member in self.members)
         return Weight(members, self.is_listed, self.is_interleaved, self.is_transposed)
 
     def matrix(self, index: int) -> Sequence[Value]:
-        """What makes up one expert, or the whole if this is no stack."""
+        """Return the values that make up one expert, or the whole weight if it is no stack."""
         if self.is_listed or not self.is_stack:
             return self.members[index]
         value = self.first.member(index)
         if self.is_transposed:
             flipped = replace(value.tensor, shape=value.shape[::-1])
-            return [Value.plain(flipped.holding(value.tensor.read().T))]
+            return [Value.plain(flipped.with_data(value.tensor.read().T))]
         return [value]
 
-    def read(self, share: Share | None = None) -> Array | QuantizedTensor:
-        """Beyond the result, it takes the memory of one matrix."""
+    def read(self, shard: Shard | None = None) -> Array | QuantizedTensor:
+        """Read the weight, or a shard of it, in the memory of the result and one more matrix."""
         if self.encoding is None and not self.first.shape:
             return self.first.tensor.read()
-        kept = indices_of(share, self.shape, self.first.name)
+        kept = indices_of(shard, self.shape, self.first.name)
         experts, rows, *rest = kept if self.is_stack else [np.zeros(1, int), *kept]
         rows, leading = self._stored_rows()[rows], (len(experts),) * self.is_stack
         if self.encoding is not None:
             return self._read_quantized(self.encoding, experts, rows, rest[0])
-        if share is None and not self.is_rearranged:
+        if shard is None and not self.is_rearranged:
             return self.first.tensor.read()
         out = aligned_empty((len(experts), len(rows), *map(len, rest)), self.first.tensor.numpy_dtype)
         for place, expert in enumerate(experts):
@@ -96,7 +105,7 @@ class Weight:
         return out.reshape(*leading, *out.shape[1:])
 
     def _stored_rows(self) -> Array:
-        """Where each row lies in its stored matrix."""
+        """Return each row's index in its stored matrix."""
         rows = np.arange(self.shape[self.is_stack])
         return np.concatenate([rows[0::2], rows[1::2]]) if self.is_interleaved else rows
 
@@ -136,7 +145,7 @@ class Weight:
         return QuantizedTensor(codes[whole], scale[whole], scheme, **named)
 
     def stored(self, content: Array | QuantizedTensor) -> dict[str, Array]:
-        """The inverse of reading it whole: the checkpoint's tensors, by name."""
+        """Return the checkpoint's tensors, by name, for the whole weight. It is the inverse of `read`."""
         data = content.data if isinstance(content, QuantizedTensor) else content
         places = np.argsort(self._stored_rows())
         starts = np.cumsum([0, *self._heights()])
@@ -156,7 +165,7 @@ class Weight:
 
 
 def _runs(values: Sequence[Value], rows: Array) -> Iterator[tuple[Value, Array, Array]]:
-    """For each value that has any of these rows: their places among the rows, and within the value."""
+    """Yield each value that has any of `rows`, with their positions in `rows` and in the value."""
     top = 0
     for value in values:
         places = np.flatnonzero((rows >= top) & (rows < top + value.shape[0]))
@@ -175,7 +184,7 @@ def _copy_rows(values: Sequence[Value], rows: Array, other_axes: Sequence[Array]
 
 
 def _joined_scales(values: Sequence[Value]) -> Scales:
-    """The scales of the fused matrix. Each value's global scale is repeated for each of its rows."""
+    """Concatenate the values' scales, repeating each value's global scale for each of its rows."""
     each = [value.read_scales() for value in values]
     extras = [
         np.broadcast_to(extra, (len(scale), extra.shape[1])) for scale, extra in each if extra is not None
@@ -184,7 +193,7 @@ def _joined_scales(values: Sequence[Value]) -> Scales:
 
 
 def _scales_for(value: Value, content: QuantizedTensor, lead: tuple[Any, ...], rows: Array) -> Scales:
-    """Those of the first value in each of the stored blocks."""
+    """Pick the scales to store for a value: those of the first element in each of its stored blocks."""
     assert value.encoding is not None
     (height, width), columns = content.scheme.block, np.arange(value.shape[-1])
     down = rows[:: value.encoding.block[0] or len(rows)] // (height or content.shape[-2])
@@ -200,3 +209,80 @@ def _scales_for(value: Value, content: QuantizedTensor, lead: tuple[Any, ...], r
             raise ValueError(f"{value.name} has several tensor scales, but its file format holds only one")
         return Scales(picked(content.scale), by_row[..., :1, :])
     return Scales(picked(content.scale), None if content.offset is None else picked(content.offset))
+
+
+def indices_of(shard: Shard | None, shape: tuple[int, ...], name: str) -> list[Array]:
+    """Return, for each axis, the indices that a shard keeps."""
+    shard = (None,) * len(shape) if shard is None else shard
+    if len(shard) != len(shape):
+        raise ValueError(f"the shard of {name} has {len(shard)} axes, but its shape is {list(shape)}")
+    indices = []
+    for runs, size in zip(shard, shape, strict=True):
+        kept = np.arange(size) if runs is None else np.array([index for run in runs for index in run], int)
+        if runs is not None and not (len(kept) and kept.min() >= 0 and kept.max() < size):
+            raise ValueError(f"the shard {shard} of {name} is empty, or not within its shape {list(shape)}")
+        indices.append(kept)
+    return indices
+
+
+def as_slice(indices: Array) -> slice | Array:
+    """Turn evenly spaced indices into a slice, so that indexing copies nothing."""
+    step = int(indices[1] - indices[0]) if len(indices) > 1 else 1
+    if len(indices) and step > 0 and (np.diff(indices) == step).all():
+        return slice(int(indices[0]), int(indices[-1]) + 1, step)
+    return indices
+
+
+def block_numbers(lengths: Sequence[int], block: int | None) -> Array:
+    """Number the block of each position along an axis that consists of pieces of these lengths."""
+    numbers, count = [], 0
+    for length in lengths:
+        numbers.append(count + np.arange(length) // (block or length))
+        count = numbers[-1][-1] + 1
+    return np.concatenate(numbers)
+
+
+def scheme_for(encoding: Encoding, down: Array, across: Array, columns: Array, subject: str) -> Scheme:
+    """Choose the coarsest scheme whose blocks straddle no stored ones, which `down` and `across` number."""
+    per_byte = encoding.scheme.codes_per_byte
+    if len(columns) % per_byte == 0 and _is_even(columns // per_byte, per_byte):
+        for scheme in _candidates(encoding):
+            if _is_even(down, scheme.block[0]) and _is_even(across, scheme.block[1]):
+                return scheme
+    raise ValueError(
+        f"{subject} has blocks of width {encoding.block[1]}, or is cut within them; "
+        f"they should begin at multiples of {_candidates(encoding)[-1].block[1]} columns"
+    )
+
+
+def _candidates(encoding: Encoding) -> list[Scheme]:
+    family, (height, width) = encoding.scheme, encoding.block
+    if family.scale is not float32:
+        return [family]
+    if encoding.block == (1, 32) and encoding.held_scale_dtype.itemsize == 1:
+        return [SCHEMES["mxfp8"], REGROUPED["fp8-group16"]]
+    schemes = [
+        scheme
+        for scheme in (SCHEMES | REGROUPED).values()
+        if (scheme.element, scheme.scale) == (family.element, float32)
+        # A small matrix fits any block, but should share the kernels of the model's larger ones.
+        and (scheme.block[0] or np.inf) <= (height or np.inf)
+        and (scheme.block[1] or np.inf) <= max(width or np.inf, GROUP_WIDTHS[-1])
+    ]
+    return sorted(schemes, key=lambda scheme: [-(size or np.inf) for size in scheme.block[::-1]])
+
+
+def _is_even(numbers: Array, block: int | None) -> bool:
+    """Whether `numbers` is constant within each block."""
+    block = block or len(numbers)
+    return bool((numbers == numbers[::block].repeat(block)[: len(numbers)]).all())
+
+
+def coarsened(scheme: Scheme, scale: Array) -> tuple[Scheme, Array]:
+    """Join groups whose scales only repeat, as they do in files whose groups have to divide the rows."""
+    while scheme in REGROUPED and scheme.block[1] != GROUP_WIDTHS[0] and scale.shape[-1] > 1:
+        if not (scale[..., 1::2] == scale[..., :-1:2]).all():
+            break
+        wider = f"{scheme.name.partition('group')[0]}group{2 * (scheme.block[1] or 0)}"
+        scheme, scale = (SCHEMES | REGROUPED)[wider], np.ascontiguousarray(scale[..., ::2])
+    return scheme, scale

@@ -1,15 +1,20 @@
-"""Writing tensors as one safetensors file, or as shards with an index.
+"""Writes safetensors files into an output folder that appears whole or not at all.
 
 The library's writer takes a whole file's tensors in memory. Here each goes to disk as it comes.
 """
 
+import errno
 import json
-from collections.abc import Iterable
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
 
-from terrazzo.checkpoints.files import INDEX, WEIGHTS, write_json
+from terrazzo.checkpoints.files import CONFIG, INDEX, WEIGHTS, is_checkpoint_file, write_json
 from terrazzo.checkpoints.tensors import DTYPE_NAMES, LENGTH_BYTES, Array, StoredTensor, as_bytes
 
 SHARD_BYTES = 2_000_000_000
@@ -64,3 +69,71 @@ def _write_shard(tensors: list[StoredTensor], spool: IO[bytes]) -> None:
             for done in range(0, tensor.nbytes, _COPY_BYTES):
                 stream.write(spool.read(min(_COPY_BYTES, tensor.nbytes - done)))
     spool.seek(0)
+
+
+def check_destination(folder: Path, *, force: bool, source: Path | None = None) -> None:
+    """Raise unless `folder` is new, empty, or with `force` holds only a checkpoint other than `source`."""
+    folder = folder.resolve()
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file; the output should be a folder")
+    # The source's files may be links into the folder.
+    if source is not None and any(_is_within(path, folder) for path in (source, *source.iterdir())):
+        raise ValueError(f"{folder} holds the source checkpoint; choose another output folder")
+    if folder.samefile(".") or os.path.ismount(folder):
+        raise ValueError(f"{folder} is the current folder or a mount point; name a new folder inside it")
+    if not any(folder.iterdir()):
+        return
+    for path in folder.rglob("*"):
+        name = path.relative_to(folder).as_posix()
+        if not path.is_dir() and not is_checkpoint_file(name):
+            raise FileExistsError(
+                f"{folder} holds {name}, which is no checkpoint file; choose another folder"
+            )
+    if not (folder / CONFIG).is_file() or not any(folder.glob("*.safetensors")):
+        raise FileExistsError(f"{folder} is not empty and not a checkpoint; choose another folder")
+    if not force:
+        raise FileExistsError(f"{folder} already holds a checkpoint; pass --force to replace it")
+
+
+def _is_within(path: Path, folder: Path) -> bool:
+    # Compared by identity, since names may differ in case only.
+    path = path.resolve()
+    return path.exists() and any(folder.samefile(parent) for parent in (path, *path.parents))
+
+
+@contextmanager
+def staged(folder: Path, *, force: bool, source: Path) -> Iterator[Path]:
+    """Yield an empty folder, which becomes `folder` if the block ends without an error."""
+    try:
+        yield from _stage(folder.resolve(), force, source)
+    except OSError as error:
+        # A failed write names no file, or one in the scratch folder, which is gone.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise OSError(error.errno, f"{error.strerror} while writing", str(folder)) from error
+
+
+def _stage(folder: Path, force: bool, source: Path) -> Iterator[Path]:
+    check_destination(folder, force=force, source=source)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # A sibling is on the same file system, where renaming is atomic.
+    scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.partial-", dir=folder.parent))
+    new, old = scratch / "new", scratch / "old"
+    try:
+        new.mkdir()
+        yield new
+        # Otherwise a power cut could keep the renaming, and lose the content.
+        for path in filter(Path.is_file, new.rglob("*")):
+            with path.open("rb") as stream:
+                os.fsync(stream)
+        # Writing takes minutes, in which the folder may have appeared or changed.
+        check_destination(folder, force=force, source=source)
+        if folder.exists():
+            folder.rename(old)
+        new.rename(folder)
+    finally:
+        if old.exists() and new.exists():
+            old.rename(folder)
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -16,7 +16,7 @@ Jobs = Annotated[
 
 @contextmanager
 def building(jobs: int | None, consequence: str) -> Iterator[tuple[int, Callable[[Any, bool, int], None]]]:
-    """Gives the number of workers, and what to tell of each job: a bar on a terminal, and else a line."""
+    """Yield the number of workers, and a callback that shows each finished job as a bar or a line."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 

@@ -1,4 +1,4 @@
-"""Bad input, in any command, ends with one line and exit status 2."""
+"""Exit statuses, and the wrapper that ends any command's bad input with one line and status 2."""
 
 import functools
 from collections.abc import Callable

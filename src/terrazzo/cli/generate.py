@@ -14,7 +14,7 @@ from terrazzo.diagnostics import printable
 
 
 def _stream(text: str) -> None:
-    """A pipe gets the model's text as it is, and a terminal gets no control codes."""
+    """Print the model's text: unchanged to a pipe, and without control codes to a terminal."""
     print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 

@@ -59,7 +59,7 @@ def quantize(
 
 @contextmanager
 def _unwinding_when_stopped() -> Iterator[None]:
-    """By default `kill` and a closed terminal end Python at once, leaving gigabytes in a hidden folder."""
+    """Turn SIGTERM and SIGHUP into SystemExit, so that the gigabytes in a staging folder are removed."""
     with ExitStack() as undoing:
         for each in (signal.SIGTERM, signal.SIGHUP):
             if (
@@ -72,7 +72,7 @@ def _unwinding_when_stopped() -> Iterator[None]:
 
 
 def _layers(report: "Report") -> str:
-    """A line for each, but experts share the line of their worst."""
+    """List each layer's error. A layer's experts share one line, with the worst of theirs."""
     errors: dict[str, float] = {}
     for name, error in report.errors.items():
         layer = re.sub(r"(?<=experts\.)[0-9]+", "*", name.removesuffix(".weight"))

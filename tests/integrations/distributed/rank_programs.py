@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import terrazzo as tz
 from terrazzo.cli import app
-from terrazzo.integrations.distributed import ParallelExperts, RankError, layers, load_model
+from terrazzo.integrations.distributed import ParallelExperts, RankError, load_model, tensor_parallel
 from terrazzo.integrations.distributed.ranks import Ranks
 from terrazzo.integrations.torch import Experts
 from terrazzo.integrations.torch.stored import StoredWeights
@@ -48,7 +48,7 @@ def split_model(rank, folder, scheme=None, dtype=torch.float32):
         "kinds": {
             name: type(each).__name__
             for name, each in modules.items()
-            if type(each).__module__ == layers.__name__
+            if type(each).__module__ == tensor_parallel.__name__
         },
         "schemes": {
             str(each.weight.scheme)
@@ -96,7 +96,7 @@ def travelling_tokens(rank, parts, bounds, seeds):
 
 
 def sums(rank, sizes):
-    return [Ranks(None).total(torch.arange(size * 2.0).view(2, size) * (rank + 1)) for size in sizes]
+    return [Ranks(None).all_reduce(torch.arange(size * 2.0).view(2, size) * (rank + 1)) for size in sizes]
 
 
 def mistakes(rank, folder, other, missing):
@@ -119,7 +119,7 @@ def mistakes(rank, folder, other, missing):
         model(torch.tensor([[1, tiny.VOCABULARY]]))
     with pytest.raises(ValueError, match="has no gradients"):
         model(inputs_embeds=torch.randn(1, 2, model.config.hidden_size).requires_grad_(), use_cache=False)
-    with pytest.raises(ValueError, match="only a share"):
+    with pytest.raises(ValueError, match="only a shard"):
         model.save_pretrained(missing)
     return model(tiny.TOKENS).logits
 
@@ -144,7 +144,7 @@ def silence(rank, folder, sign):
 
 def command(rank, arguments, last_sum=None):
     """Rank 1 is killed in the middle of a step, after `last_sum` sums."""
-    total, calls = Ranks.total, []
+    total, calls = Ranks.all_reduce, []
 
     def mortal(*args, **kwargs):
         calls.append(None)
@@ -152,6 +152,6 @@ def command(rank, arguments, last_sum=None):
             os.kill(os.getpid(), signal.SIGKILL)
         return total(*args, **kwargs)
 
-    with mock.patch.object(Ranks, "total", mortal):
+    with mock.patch.object(Ranks, "all_reduce", mortal):
         result = CliRunner().invoke(app, ["generate", *map(str, arguments)], catch_exceptions=False)
     return result.exit_code, result.stdout, result.stderr

@@ -84,22 +84,34 @@ def test_two_ranks_give_the_logits_of_one(name, request):
     ("count", "model_type", "scheme", "settings", "output"),
     [
         (3, "llama", "fp8-block128", HEADS, None),
-        (3, "llama", None, HEADS | {"attention_bias": True, "mlp_bias": True}, "SummedLinear"),
-        (4, "qwen3", "fp8-block128", {"head_dim": 128}, "SummedLinear"),
-        (2, "llama", "fp8-block128", {"head_dim": 64, "num_key_value_heads": 1}, "SummedLinear"),
+        (3, "llama", None, HEADS | {"attention_bias": True, "mlp_bias": True}, "RowParallelLinear"),
+        (4, "qwen3", "fp8-block128", {"head_dim": 128}, "RowParallelLinear"),
+        (2, "llama", "fp8-block128", {"head_dim": 64, "num_key_value_heads": 1}, "RowParallelLinear"),
         *[
-            (2, "qwen2", scheme, HEADS | {"hidden_size": 256, "intermediate_size": 384}, "SummedLinear")
+            (2, "qwen2", scheme, HEADS | {"hidden_size": 256, "intermediate_size": 384}, "RowParallelLinear")
             for scheme in tz.formats.SCHEMES
             if scheme != "fp8-block128"
         ],
-        (2, "deepseek_v3", "fp8-block128", LATENT, "SummedLinear"),
-        (2, "deepseek_v3", None, LATENT | {"q_lora_rank": None}, "SummedLinear"),
-        (2, "qwen2_moe", None, EXPERTS | {"shared_expert_intermediate_size": 136}, "SummedLinear"),
-        (2, "granitemoe", "fp8-block128", {"hidden_size": 256, "num_key_value_heads": 4}, "SummedLinear"),
-        (2, "gpt_oss", "mxfp4", HEADS | {"intermediate_size": 64, "num_local_experts": 5}, "SummedLinear"),
-        (2, "gemma2", None, HEADS, "SummedLinear"),
-        (2, "olmo2", None, {}, "GatheredLinear"),
-        (2, "phi3", "fp8-block128", {}, "GatheredLinear"),
+        (2, "deepseek_v3", "fp8-block128", LATENT, "RowParallelLinear"),
+        (2, "deepseek_v3", None, LATENT | {"q_lora_rank": None}, "RowParallelLinear"),
+        (2, "qwen2_moe", None, EXPERTS | {"shared_expert_intermediate_size": 136}, "RowParallelLinear"),
+        (
+            2,
+            "granitemoe",
+            "fp8-block128",
+            {"hidden_size": 256, "num_key_value_heads": 4},
+            "RowParallelLinear",
+        ),
+        (
+            2,
+            "gpt_oss",
+            "mxfp4",
+            HEADS | {"intermediate_size": 64, "num_local_experts": 5},
+            "RowParallelLinear",
+        ),
+        (2, "gemma2", None, HEADS, "RowParallelLinear"),
+        (2, "olmo2", None, {}, "ColumnParallelLinear"),
+        (2, "phi3", "fp8-block128", {}, "ColumnParallelLinear"),
         (2, "opt", None, {"ffn_dim": 200, "word_embed_proj_dim": 192}, None),
         (2, "gpt2", None, {}, None),
     ],
@@ -107,7 +119,7 @@ def test_two_ranks_give_the_logits_of_one(name, request):
 def test_other_models(count, model_type, scheme, settings, output, tmp_path):
     result = split_like_one_process(count, tiny.save_model(tmp_path, model_type, **settings), scheme)
     assert result["kinds"].get("model.layers.0.self_attn.o_proj") == output
-    assert result["kinds"]["lm_head"] == "GatheredLinear"
+    assert result["kinds"]["lm_head"] == "ColumnParallelLinear"
 
 
 def test_each_rank_brings_its_own_prompts_to_split_experts(sparse):

@@ -12,7 +12,7 @@ import terrazzo as tz
 from terrazzo.integrations.transformers.experts import Experts
 from terrazzo.integrations.transformers.layers import FloatEmbedding, FloatLinear, QuantizedLinear
 from terrazzo.integrations.transformers.running import accelerate
-from terrazzo.integrations.transformers.running.replay import Replay
+from terrazzo.integrations.transformers.running.kv_buffer import DecodeGraph
 
 PROMPTS = torch.tensor([[3, 14, 15, 9, 26, 53, 58], [9, 7, 9, 32, 38, 46, 26]])
 SIZES = {
@@ -83,7 +83,9 @@ def generated(model, prompts=PROMPTS, count=6, **options):
 @contextmanager
 def counting_replays():
     """Counts the steps that are one graph, be it recorded or replayed."""
-    with mock.patch.object(Replay, "__call__", autospec=True, side_effect=Replay.__call__) as replay:
+    with mock.patch.object(
+        DecodeGraph, "__call__", autospec=True, side_effect=DecodeGraph.__call__
+    ) as replay:
         yield replay
 
 

@@ -30,7 +30,7 @@ from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfi
 from transformers.models.llama import modeling_llama
 
 import terrazzo as tz
-from terrazzo.integrations.transformers.running import replay, rooms
+from terrazzo.integrations.transformers.running import kv_buffer
 
 
 @pytest.fixture
@@ -68,9 +68,9 @@ def test_speculation_crops_the_cache(pair):
 
 @pytest.mark.parametrize(("kept_bytes", "replays"), [(1 << 20, 29), (0, 26)])
 def test_the_cache_grows_and_the_angles_turn_over(pair, monkeypatch, kept_bytes, replays):
-    monkeypatch.setattr(rooms, "_LEAST_CAPACITY", 4)
-    monkeypatch.setattr(rooms, "_KEPT_BYTES", kept_bytes)
-    monkeypatch.setattr(replay, "_STEPS_AHEAD", 4)
+    monkeypatch.setattr(kv_buffer, "_MIN_CAPACITY", 4)
+    monkeypatch.setattr(kv_buffer, "_KEPT_BYTES", kept_bytes)
+    monkeypatch.setattr(kv_buffer, "_STEPS_AHEAD", 4)
     # It moves at 8, 16 and 32 tokens. A large room records only if it lasts for a second step.
     assert replays_in_same_generation(*pair, count=30) == replays
 
@@ -95,7 +95,7 @@ def test_memory_is_reused_only_when_no_view_of_it_is_left(pair):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_caches_that_take_turns_at_random(pair, monkeypatch, seed):
-    monkeypatch.setattr(rooms, "_LEAST_CAPACITY", 8)
+    monkeypatch.setattr(kv_buffer, "_MIN_CAPACITY", 8)
 
     def steps(model):
         draw, caches, logits = random.Random(seed), [DynamicCache() for _ in range(3)], []
@@ -257,7 +257,7 @@ def test_continuous_batching(pair):
 
 
 def test_an_interrupt_anywhere_in_a_step_changes_no_later_result(monkeypatch):
-    monkeypatch.setattr(replay, "_STEPS_AHEAD", 2)
+    monkeypatch.setattr(kv_buffer, "_STEPS_AHEAD", 2)
     ours, _ = model_pair(num_hidden_layers=1)
 
     def step(position, cache=None):

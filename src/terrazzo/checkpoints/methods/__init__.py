@@ -18,7 +18,7 @@ METHODS: dict[str, type[Method]] = {
 
 
 def settings_of(config: Mapping[str, Any]) -> Any:
-    """The `quantization_config` of a config, or of the text model inside it."""
+    """Return the `quantization_config` of a config, or of the text model inside it."""
     settings, text_config = config.get("quantization_config"), config.get("text_config")
     if settings is None and isinstance(text_config, dict):
         return text_config.get("quantization_config")
@@ -26,7 +26,7 @@ def settings_of(config: Mapping[str, Any]) -> Any:
 
 
 def method_of(config: Mapping[str, Any], file: Path) -> Method | None:
-    """What a config declares."""
+    """Return the quantisation method that a config declares, or None for a float checkpoint."""
     settings = settings_of(config)
     if settings is None:
         return None

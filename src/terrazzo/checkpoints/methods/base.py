@@ -1,4 +1,4 @@
-"""What every method has to say about a checkpoint."""
+"""The interface of a quantisation method, and the checks of settings that all methods use."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -16,17 +16,17 @@ SCALES = (*FLOATS, *EXPONENTS)
 
 
 class Method(ABC):
-    """Made from a `quantization_config`, which it checks. Keys that it does not know are passed over."""
+    """A checked `quantization_config`. Keys that the method does not know are ignored."""
 
     def __init__(self, settings: Mapping[str, Any], file: Path) -> None:
         self.file = file
 
     @abstractmethod
     def encoding_of(self, codes: StoredTensor, tensors: Tensors) -> Encoding | None:
-        """None unless this tensor holds a weight's codes."""
+        """Return the encoding of the weight whose codes this tensor holds; None for any other tensor."""
 
     def choice(self, settings: Mapping[str, Any], key: str, choices: Sequence[Any]) -> Any:
-        """The first choice is the default."""
+        """Return a setting, which must be one of `choices`; the first is the default."""
         value = choices[0] if settings.get(key) is None else settings[key]
         value = value.lower() if isinstance(value, str) else value
         if value not in choices:
@@ -51,7 +51,7 @@ def _is_size(value: Any) -> bool:
 def find_scale(
     codes: StoredTensor, weight: str, suffixes: Sequence[str], dtypes: Collection[str], tensors: Tensors
 ) -> tuple[str, str]:
-    """The suffix and the dtype of a weight's scale."""
+    """Return the suffix and the dtype of a weight's scale tensor."""
     for suffix in suffixes:
         if scale := tensors.get(scale_name(weight, suffix)):
             if scale.dtype not in dtypes:

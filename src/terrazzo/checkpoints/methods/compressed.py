@@ -137,7 +137,7 @@ class CompressedTensors(Method):
         return _encoding(self.groups[chosen[0]], codes, tensors)
 
     def _targeting(self, module: str) -> list[int]:
-        """The groups that target a module. As in the library: by name, then by pattern, then by class."""
+        """List the groups that target a module, in the library's order: by name, pattern, then class."""
         numbers = [self.by_name[module]] if module in self.by_name else []
         numbers += [number for pattern, number in self.by_pattern if pattern.match(module)]
         # Experts may not have been Linear layers in memory.
@@ -171,7 +171,7 @@ def _effective_encoding(value: Value) -> Encoding:
 
 
 def _family(group: _Group, is_packed: bool) -> tuple[str, str]:
-    """And the dtype of the codes. Integers of any width take a byte each, unless they are packed."""
+    """Return a group's scheme family and the dtype of its codes. Unpacked integers take a byte each."""
     if group.kind == "int" and is_packed:
         return ("int4-group128" if group.bits == 4 else "int8-row"), "I32"
     if group.kind == "int":
@@ -190,7 +190,7 @@ def encoding_for(scheme: Scheme, block: Block) -> Encoding:
 
 
 def settings_for(encoding: Encoding, float_modules: Sequence[str]) -> dict[str, Any]:
-    """Only the weights are quantised."""
+    """Return the `quantization_config` of a checkpoint in which only weights are quantised."""
     (height, width), element = encoding.block, encoding.scheme.element
     family, has_exponents = encoding.family, encoding.scale_dtype == "U8"
     grouped = "tensor_group" if family == "nvfp4" else "group"

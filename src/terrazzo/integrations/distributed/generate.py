@@ -13,11 +13,11 @@ import torch.distributed as dist
 
 from terrazzo.host.cores import allowed_cores
 from terrazzo.integrations.distributed.load import load_model
-from terrazzo.integrations.distributed.ranks import RankError, Ranks, gist
+from terrazzo.integrations.distributed.ranks import RankError, Ranks, summary_of
 from terrazzo.integrations.transformers.generate import Generation, generate_text
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_LONGEST_TIMEOUT = 86_400
+_MAX_TIMEOUT = 86_400
 
 
 def generate_on_ranks(
@@ -30,17 +30,17 @@ def generate_on_ranks(
     on_text: Callable[[str], None],
     **options: Any,
 ) -> Generation | None:
-    """Only rank 0 has text to show, and a result."""
-    if not (math.isfinite(timeout) and 1 <= timeout <= _LONGEST_TIMEOUT):
-        raise ValueError(f"the rank timeout is {timeout}; it should be from 1 to {_LONGEST_TIMEOUT} seconds")
-    with _joined(timeout) as ranks:
-        ((seed,), *_) = ranks.numbers(secrets.randbits(32) if seed is None else seed)
+    """Run `generate_text` on a tensor-parallel model. Only rank 0 streams text and returns a result."""
+    if not (math.isfinite(timeout) and 1 <= timeout <= _MAX_TIMEOUT):
+        raise ValueError(f"the rank timeout is {timeout}; it should be from 1 to {_MAX_TIMEOUT} seconds")
+    with _process_group(timeout) as ranks:
+        ((seed,), *_) = ranks.all_gather_ints(secrets.randbits(32) if seed is None else seed)
         result = generate_text(
             name_or_folder,
             prompt,
             load=load_model,
             seed=seed,
-            threads=threads or _share_of_cores(),
+            threads=threads or _threads_per_rank(),
             on_text=on_text if ranks.rank == 0 else lambda text: None,
             **options,
         )
@@ -54,21 +54,23 @@ def _count(name: str) -> int:
     return int(text)
 
 
-def _share_of_cores() -> int | None:
-    """torchrun would leave each process one thread."""
+def _threads_per_rank() -> int | None:
+    """Divide the cores among local ranks, unless the user chose a count; torchrun would give each one."""
     is_chosen = os.environ.get("TERRAZZO_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS", "1") != "1"
     return None if is_chosen else max(1, allowed_cores() // _count("LOCAL_WORLD_SIZE"))
 
 
 @contextmanager
-def _joined(timeout: float) -> Iterator[Ranks]:
+def _process_group(timeout: float) -> Iterator[Ranks]:
     if _count("LOCAL_WORLD_SIZE") == _count("WORLD_SIZE"):
         # Gloo has no authentication, so ranks on one machine should not listen to the network.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", _LOOPBACK)
     try:
         dist.init_process_group("gloo", timeout=timedelta(seconds=timeout))
     except RuntimeError as error:
-        raise RankError(f"the {_count('WORLD_SIZE')} ranks could not all meet ({gist(error)})") from error
+        raise RankError(
+            f"the {_count('WORLD_SIZE')} ranks could not all meet ({summary_of(error)})"
+        ) from error
     try:
         yield Ranks(None)
     finally:

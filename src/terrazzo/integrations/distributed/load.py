@@ -1,4 +1,4 @@
-"""Loading one rank's share of a model."""
+"""Loads one rank's shard of a model, and checks that the ranks agree on the model and on each call."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from transformers import PreTrainedModel
 
 from terrazzo.checkpoints.reader import Checkpoint
-from terrazzo.checkpoints.shares import Share
+from terrazzo.checkpoints.shards import Shard
 from terrazzo.integrations.distributed.plan import Plan
 from terrazzo.integrations.distributed.ranks import RankError, Ranks
 from terrazzo.integrations.transformers.layers import Precision
@@ -33,9 +33,14 @@ def load_model(
     parallel: Parallel = "tensor",
     group: dist.ProcessGroup | None = None,
 ) -> PreTrainedModel:
-    """`tz.load_model`, of which each rank holds a share. All ranks call it, and then make each call of it.
+    """Load this rank's shard of a model. Every rank calls this, and then makes each call of the model.
 
     Args:
+        name_or_folder: A folder, or a name on the Hugging Face hub.
+        scheme: Quantise a float checkpoint to this scheme while loading.
+        dtype: The type of the activations.
+        precision: "exact" or "fast", as in `terrazzo.ops.linear`.
+        revision: A branch, tag or commit hash of the model on the hub.
         parallel: With "tensor", all ranks pass the same tokens and get the same logits; matrices and
             experts are split. With "expert", each rank passes tokens of its own; only experts are split.
         group: A process group that carries CPU tensors; by default, the one of all ranks.
@@ -43,24 +48,24 @@ def load_model(
     ranks, plans = Ranks(group), list[Plan]()
     report = {"scheme": str(scheme), "dtype": str(dtype), "precision": str(precision), "parallel": parallel}
 
-    def shares(skeleton: Skeleton) -> Mapping[str, Share]:
+    def shards(skeleton: Skeleton) -> Mapping[str, Shard]:
         report["checkpoint"] = _fingerprint(skeleton.checkpoint)
         plans.append(plan := Plan(skeleton, ranks))
         if ranks.count > 1:
             plan.split_tensors() if parallel == "tensor" else plan.split_experts()
-        return plan.shares
+        return plan.shards
 
     try:
         if parallel not in get_args(Parallel):
             raise ValueError(f"parallel is {parallel!r:.80}; it should be one of {get_args(Parallel)}")
-        model = fill_model(name_or_folder, scheme, dtype, precision=precision, revision=revision, plan=shares)
+        model = fill_model(name_or_folder, scheme, dtype, precision=precision, revision=revision, plan=shards)
     except Exception as error:
         try:
-            ranks.reports({"error": str(error) or type(error).__name__})
+            ranks.all_gather_json({"error": str(error) or type(error).__name__})
         except RankError:
             error.add_note("The other ranks could not be told.")
         raise
-    _require_agreement(ranks.reports(report))
+    _require_agreement(ranks.all_gather_json(report))
 
     for path, wrap in plans[0].wrappers.items():
         model.set_submodule(path, wrap(model.get_submodule(path)).eval())
@@ -80,7 +85,7 @@ def _digest(pieces: Iterable[Any]) -> int:
 
 
 def _fingerprint(checkpoint: Checkpoint) -> str:
-    """Of the config, and of each tensor's name, type and shape. Copies may lie in different folders."""
+    """Hash the config and each tensor's name, type and shape, but not the folder, which may differ."""
     forms = {name: (each.dtype, each.shape) for name, each in checkpoint.tensors.items()}
     return f"{_digest([json.dumps([checkpoint.config, forms], sort_keys=True).encode()]):014x}"
 
@@ -88,7 +93,7 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
 def _require_agreement(reports: list[dict[str, str]]) -> None:
     for rank, report in enumerate(reports):
         if "error" in report:
-            raise RankError(f"rank {rank} could not load its share: {report['error']}")
+            raise RankError(f"rank {rank} could not load its shard: {report['error']}")
     for rank, report in enumerate(reports):
         for name, first in reports[0].items():
             if report[name] != first:
@@ -105,9 +110,11 @@ def _pieces(name: str, value: Any) -> Iterable[Any]:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _require_same_call(ranks: Ranks, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Sums over ranks with different tokens would be nonsense, and gloo aborts if their sizes differ."""
+    """Raise if the ranks' inputs differ: sums would be nonsense, and gloo aborts on unequal sizes."""
     named = {str(place): each for place, each in enumerate(args)} | kwargs
-    digests = ranks.numbers(_digest(piece for name in sorted(named) for piece in _pieces(name, named[name])))
+    digests = ranks.all_gather_ints(
+        _digest(piece for name in sorted(named) for piece in _pieces(name, named[name]))
+    )
     if others := [rank for rank, each in enumerate(digests) if each != digests[0]]:
         raise ValueError(
             f"ranks 0 and {others[0]} called the model with different inputs; with parallel='tensor' they "
@@ -116,4 +123,4 @@ def _require_same_call(ranks: Ranks, model: Any, args: tuple[Any, ...], kwargs: 
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    raise ValueError("this rank holds only a share of the model; save one from tz.load_model instead")
+    raise ValueError("this rank holds only a shard of the model; save one from tz.load_model instead")

@@ -1,8 +1,8 @@
-"""What the processes of a group say to each other."""
+"""Collectives over a process group, and running them as steps of a `tz.Graph` or a stream."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any
@@ -11,21 +11,26 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from terrazzo.host.scopes import is_diverted
+from terrazzo.host.tensors import owners_of, region_of, torch_library
+from terrazzo.runtime.streams.dispatch import submit
+from terrazzo.runtime.streams.work import python_work
+
 # An all-reduce sends the fewest bytes, in several rounds. Up to this size, one round of all to all is sooner.
-_MOST_BYTES_TO_ALL = 1 << 18
+_MAX_ALL_TO_ALL_BYTES = 1 << 18
 
 
 class RankError(ConnectionError):
-    """Another rank has died, has not answered in time, or could not load its share."""
+    """Another rank has died, has not answered in time, or could not load its shard."""
 
 
-def gist(error: Exception) -> str:
-    """Gloo's messages begin with a line of its source, and end with general advice."""
+def summary_of(error: Exception) -> str:
+    """Return a gloo error's first sentence, without its source location and general advice."""
     return re.sub(r"^\[.*?\] ", "", str(error)).partition("\n")[0].partition(". ")[0]
 
 
 class Ranks:
-    """Each method is a collective: all ranks call it, in the same order."""
+    """A process group. Each method is a collective: all ranks call it, in the same order."""
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         if not dist.is_available() or not dist.is_initialized():
@@ -35,45 +40,67 @@ class Ranks:
         self.group, self.rank, self.count = group, dist.get_rank(group), dist.get_world_size(group)
 
     @contextmanager
-    def _in_touch(self) -> Iterator[None]:
+    def _raising_rank_errors(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
             raise RankError(
                 f"rank {self.rank} of {self.count} lost another rank, which has died or did not answer in "
-                f"time ({gist(error)})"
+                f"time ({summary_of(error)})"
             ) from error
 
-    def exchange(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        """All-to-all: `sent[r]` of the rows go to rank r, in order, and `received[r]` come from it."""
+    def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Send `sent[r]` of the rows to rank r, in order, and return the `received[r]` rows from each."""
         result = rows.new_empty((sum(received), *rows.shape[1:]))
-        with self._in_touch():
+        with self._raising_rank_errors():
             dist.all_to_all_single(result, rows.contiguous(), list(received), list(sent), self.group)
         return result
 
-    def swap(self, rows: Tensor) -> Tensor:
-        """Row r goes to rank r, and row r of the result comes from it."""
-        return self.exchange(rows, [1] * self.count, [1] * self.count)
+    def all_to_all_rows(self, rows: Tensor) -> Tensor:
+        """Send row r to rank r, and return the rows that arrive, by rank."""
+        return self.all_to_all(rows, [1] * self.count, [1] * self.count)
 
-    def gather(self, piece: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
-        """Each rank's vector, of these sizes."""
-        return self.exchange(piece.repeat(self.count), [len(piece)] * self.count, sizes).split(list(sizes))  # type: ignore[no-untyped-call, no-any-return]
+    def all_gather(self, piece: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
+        """Return every rank's vector `piece`, given their sizes."""
+        return self.all_to_all(piece.repeat(self.count), [len(piece)] * self.count, sizes).split(list(sizes))  # type: ignore[no-untyped-call, no-any-return]
 
-    def total(self, partial: Tensor) -> Tensor:
-        """The sum over the ranks, with the same bits on each."""
-        if partial.nbytes * (self.count - 1) <= _MOST_BYTES_TO_ALL:
-            return reduce(Tensor.add, self.swap(partial.expand(self.count, *partial.shape)).unbind())
+    def all_reduce(self, partial: Tensor) -> Tensor:
+        """Return the sum over the ranks, with the same bits on each."""
+        if partial.nbytes * (self.count - 1) <= _MAX_ALL_TO_ALL_BYTES:
+            return reduce(
+                Tensor.add, self.all_to_all_rows(partial.expand(self.count, *partial.shape)).unbind()
+            )
         result = partial.clone()
-        with self._in_touch():
+        with self._raising_rank_errors():
             dist.all_reduce(result, group=self.group)
         return result
 
-    def numbers(self, *own: int, device: Any = "cpu") -> list[list[int]]:
-        """Those of each rank."""
-        return self.swap(torch.tensor([own] * self.count, device=device)).tolist()
+    def all_gather_ints(self, *own: int, device: Any = "cpu") -> list[list[int]]:
+        """Return every rank's integers."""
+        return self.all_to_all_rows(torch.tensor([own] * self.count, device=device)).tolist()
 
-    def reports(self, own: Mapping[str, str]) -> list[dict[str, str]]:
-        """That of each rank. They go as JSON, since torch's own collectives for objects would unpickle."""
+    def all_gather_json(self, own: Mapping[str, str]) -> list[dict[str, str]]:
+        """Return every rank's mapping, sent as JSON, since torch's collectives for objects would unpickle."""
         text = torch.tensor(list(json.dumps(own).encode()), dtype=torch.uint8)
-        sizes = [size for (size,) in self.numbers(len(text))]
-        return [json.loads(bytes(each.tolist())) for each in self.gather(text, sizes)]
+        sizes = [size for (size,) in self.all_gather_ints(len(text))]
+        return [json.loads(bytes(each.tolist())) for each in self.all_gather(text, sizes)]
+
+
+def run_collective(out: Tensor, compute: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+    """Copy `compute(*inputs)` to `out`. A graph that is recording will call it again at each replay."""
+    _run_collective(out, compute, inputs)
+    return out
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _run_collective(out: Tensor, compute: Callable[..., Tensor], inputs: Sequence[Tensor]) -> None:
+    def collective() -> None:
+        with torch.inference_mode():  # which may write tensors of either mode
+            out.copy_(compute(*inputs))
+
+    if out.is_cpu and is_diverted():
+        tensors, read = [out, *inputs], torch_library().read
+        regions = [region_of("tensor", *read(each, "tensor"), each is out) for each in tensors]
+        submit(python_work("a collective", collective, regions.copy, owners_of(tensors)))
+    else:
+        collective()

@@ -1,4 +1,4 @@
-"""Building, on the meta device, the model that a checkpoint's config describes."""
+"""Builds, on the meta device, the model that a checkpoint's config describes."""
 
 from itertools import count
 from typing import Any, NoReturn
@@ -18,7 +18,7 @@ from transformers import (
 
 from terrazzo.checkpoints.limits import MAX_BUFFER_BYTES
 from terrazzo.checkpoints.reader import Checkpoint
-from terrazzo.integrations.transformers.metadata import blaming, read_config
+from terrazzo.integrations.transformers.metadata import error_context, read_config
 
 # How many more parameters a model may register than its checkpoint has tensors. Ties and splits add some.
 _SPARE_PARAMETERS = 10_000
@@ -43,9 +43,9 @@ class NotLoaded(nn.Module):
 
 
 def build_text_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
-    """The causal language model, or else the multimodal model without its encoders and projectors.
+    """Build the causal language model, or else the multimodal model without its encoders and projectors.
 
-    The wrapper stays, since it may set the positions, the mask or the scale of the logits.
+    The multimodal wrapper stays, since it may set the positions, the mask or the scale of the logits.
     """
     config = read_config(checkpoint)
     subject = f"{checkpoint.config_file}: {config.model_type}"
@@ -60,7 +60,7 @@ def build_text_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedMo
 
 
 def build_multimodal_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel | None:
-    """The whole model, if the checkpoint is multimodal."""
+    """Build the whole model of a multimodal checkpoint; return None for any other checkpoint."""
     config = read_config(checkpoint)
     if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return None
@@ -68,7 +68,7 @@ def build_multimodal_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTra
 
 
 def _is_encoder(config: PreTrainedConfig) -> bool:
-    """BERT and its kin have a causal class too, which attends both ways unless the config says otherwise."""
+    """Whether a config is of BERT's kind, whose causal class attends both ways unless told otherwise."""
     is_causal = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
     return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not is_causal
 
@@ -87,7 +87,7 @@ def _build(
     with (
         torch.device("meta"),
         register_module_parameter_registration_hook(count_parameter),
-        blaming(f"{checkpoint.config_file} describes no valid model"),
+        error_context(f"{checkpoint.config_file} describes no valid model"),
     ):
         try:
             # Implementations are reset because a config can name one that is code on the hub.
@@ -106,7 +106,7 @@ def _build(
 
 
 def _keys_of(values: tuple[Any, ...], settings: dict[str, Any]) -> list[str]:
-    """The dotted keys, at any level of a config, that have one of these values."""
+    """Return the dotted keys, at any level of a config, that have one of these values."""
     keys = [key for key, value in settings.items() if isinstance(value, str) and value in values]
     nested = {key: value for key, value in settings.items() if isinstance(value, dict)}
     return keys + [f"{key}.{inner}" for key, value in nested.items() for inner in _keys_of(values, value)]
@@ -146,7 +146,7 @@ def compute_buffers(model: PreTrainedModel, checkpoint: Checkpoint) -> None:
         for name, buffer in list(module.named_buffers(recurse=False)):
             if buffer.is_meta:
                 setattr(module, name, torch.zeros(buffer.shape, dtype=buffer.dtype))
-    with blaming(f"{checkpoint.config_file} describes no valid model"):
+    with error_context(f"{checkpoint.config_file} describes no valid model"):
         model.initialize_weights()  # type: ignore[no-untyped-call]
 
 
@@ -174,6 +174,6 @@ def check_counts(model: PreTrainedModel, checkpoint: Checkpoint) -> None:
 
 
 def _number(owner: Any, *names: str) -> int | None:
-    """The first of these attributes that is an integer."""
+    """Return the first of the named attributes that is an integer."""
     values = (vars(owner).get(name) for name in names)
     return next((value for value in values if type(value) is int), None)

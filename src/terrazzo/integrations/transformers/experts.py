@@ -1,4 +1,4 @@
-"""A layer's experts, called as transformers calls them."""
+"""Terrazzo's experts behind transformers' calling convention, and Llama 4's MoE block adapted to it."""
 
 from typing import Any
 
@@ -7,7 +7,6 @@ from torch import nn
 
 from terrazzo.integrations.torch import modules
 from terrazzo.integrations.torch.parts import member
-from terrazzo.integrations.transformers.llama4 import is_llama4_experts
 from terrazzo.integrations.transformers.stock import activation_name, modeling, same_code
 from terrazzo.ops import linear
 from terrazzo.ops.inputs import wants_gradient
@@ -18,7 +17,7 @@ _NAMES = {"w1": "gate_up_proj", "w2": "down_proj", "bias1": "gate_up_proj_bias",
 
 
 def _options(original: Any) -> dict[str, Any]:
-    """transformers has several implementations of these modules, so their flags and gate say all they do."""
+    """Translate transformers' experts module, by its flags and its gate, into options of `tz.ops.moe`."""
     name, gate = type(original).__name__, getattr(type(original), "_apply_gate", None)
     if is_llama4_experts(original):
         return {"activation": _activation(original), "weigh_first": True}
@@ -61,7 +60,7 @@ def _project(x: torch.Tensor, stack: Any, biases: Any, expert: int) -> torch.Ten
 
 
 class Experts(modules.Experts):
-    """Stands in for `original`, whose weights it does not read. The state dict has transformers' names."""
+    """Replaces transformers' experts module `original`, with its state dict's names but not its weights."""
 
     def __init__(
         self, original: nn.Module, w1: Any, w2: Any, *, bias1: Any = None, bias2: Any = None
@@ -78,7 +77,7 @@ class Experts(modules.Experts):
 
     @staticmethod
     def obstacle(original: nn.Module) -> str | None:
-        """Why this class cannot stand in for `original`, or None if it can."""
+        """Return why this class cannot replace `original`, or None if it can."""
         try:
             _options(original)
         except ValueError as error:
@@ -94,7 +93,7 @@ class Experts(modules.Experts):
         return super().forward(hidden_states, top_k_weights, top_k_index)
 
     def _one_by_one(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """`tz.ops.moe` has no gradient, but `tz.ops.linear` has."""
+        """Run the experts in a loop of `tz.ops.linear`, which unlike `tz.ops.moe` has a gradient."""
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in sorted(set(ids[ids >= 0].tolist())):
             tokens, slots = torch.where(ids == expert)
@@ -128,3 +127,27 @@ class Experts(modules.Experts):
         named = dict.fromkeys(absent)
         _rename(named, prefix, _NAMES, absent)
         missing.extend(named)
+
+
+class Llama4Moe(nn.Module):
+    """Replaces `Llama4TextMoe`, which runs every expert on every token, and runs only the router's top k."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self.experts, self.router, self.shared_expert = (
+            original.experts,
+            original.router,
+            original.shared_expert,
+        )
+
+    def forward(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        x = hidden_states.flatten(0, -2)
+        scores, logits = self.router(x)
+        ids = logits.topk(self.router.top_k).indices
+        return self.shared_expert(x) + self.experts(x, ids, scores.gather(1, ids)), logits
+
+
+def is_llama4_experts(module: nn.Module) -> bool:
+    return type(module).__name__ == "Llama4TextExperts" and same_code(
+        type(module).forward, modeling("llama4").Llama4TextExperts.forward
+    )

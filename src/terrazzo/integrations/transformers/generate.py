@@ -1,38 +1,43 @@
-"""Answering a prompt: streamed, and timed."""
+"""`terrazzo generate`: checks a model's generation settings, then streams and times its answer."""
 
+import copy
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import LogitsProcessor, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 from transformers.generation.streamers import BaseStreamer
 
+from terrazzo.checkpoints import files
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.diagnostics import warn_once
 from terrazzo.host.threads import set_num_threads, torch_on_one_thread
-from terrazzo.integrations.transformers.detokenizer import Detokenizer
-from terrazzo.integrations.transformers.generation_settings import (
-    context_length,
-    faulty_setting,
-    settle_settings,
-)
 from terrazzo.integrations.transformers.layers import Precision
 from terrazzo.integrations.transformers.load import load_model
-from terrazzo.integrations.transformers.metadata import blaming, read_config, read_tokenizer, settings_file
+from terrazzo.integrations.transformers.metadata import (
+    error_context,
+    read_config,
+    read_tokenizer,
+    settings_file,
+)
 from terrazzo.integrations.transformers.running.forward import has_graph
 
 # Past these, dividing by the temperature leaves float32's range, and sampling is greedy or uniform anyway.
-_COLDEST, _HOTTEST = 1e-20, 1e20
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-20, 1e20
+# These types of RoPE stretch the context by `factor`, and may leave `max_position_embeddings` as it was.
+_CONTEXT_SCALING = ("linear", "dynamic", "yarn")
+_FORCED = ("forced_bos_token_id", "forced_eos_token_id")
 
 
 @dataclass(frozen=True)
 class Generation:
-    """The rate leaves out two tokens: the first pays for the prompt, the second for recording the step."""
+    """A timed answer. The rate omits two tokens: the prefill's, and the one that records a graph."""
 
     text: str
     prompt_tokens: int
@@ -66,8 +71,37 @@ class _FiniteLogits(LogitsProcessor):
         )
 
 
+class Detokenizer:
+    """Incremental detokenisation: turns new tokens into the text that they add.
+
+    A token's text depends on its neighbours: SentencePiece drops the space that begins a text, and one
+    character may span several tokens. So new tokens are decoded together with the previous piece.
+    """
+
+    def __init__(self, tokenizer: Any, context: Sequence[int]) -> None:
+        self._tokenizer, self._given, self._pending = tokenizer, list(context), list[int]()
+        self._given_length = len(self._decode(self._given))
+
+    def _decode(self, tokens: list[int]) -> str:
+        # The clean-up rewrites text that is out already, and changes code.
+        text: str = self._tokenizer.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return text
+
+    def add(self, tokens: Sequence[int], *, is_last: bool = False) -> str:
+        """Return the new text, with_data back an incomplete character unless these tokens are the last."""
+        self._pending += tokens
+        text = self._decode(self._given + self._pending)[self._given_length :]
+        if not text or (text.endswith("\ufffd") and not is_last):
+            return ""
+        self._given, self._pending = self._pending, []
+        self._given_length = len(self._decode(self._given))
+        return text
+
+
 class _TimedStreamer(BaseStreamer):
-    """With no detokenizer, it only times."""
+    """Records the time of each step, and passes its text on if there is a detokenizer."""
 
     def __init__(
         self, detokenizer: Detokenizer | None, stops: Sequence[int], on_text: Callable[[str], None]
@@ -102,17 +136,17 @@ def generate_tokens(
     continues_prompt: bool = True,
     on_text: Callable[[str], None] = lambda text: None,
 ) -> Generation:
-    """Runs a loaded model on a prompt's tokens, for `terrazzo generate` and its benchmark alike.
+    """Run a loaded model on a prompt's tokens, for `terrazzo generate` and its benchmark alike.
 
-    The model's generation settings should be the defaults, or have passed through `settle_settings`.
+    The model's generation settings should be the defaults, or have passed through `prepare_settings`.
 
     Args:
         tokenizer: None gives timings, and no text.
         continues_prompt: Whether the text goes on from the prompt's, and is not a new message.
     """
-    sampling: dict[str, Any] = {"do_sample": temperature >= _COLDEST}
+    sampling: dict[str, Any] = {"do_sample": temperature >= _MIN_TEMPERATURE}
     if sampling["do_sample"]:
-        sampling["temperature"] = min(temperature, _HOTTEST)
+        sampling["temperature"] = min(temperature, _MAX_TEMPERATURE)
     detokenizer = None if tokenizer is None else Detokenizer(tokenizer, prompt if continues_prompt else [])
     streamer = _TimedStreamer(detokenizer, model.generation_config.eos_token_id or (), on_text)
     tokens, start = torch.tensor([prompt]), time.perf_counter()
@@ -152,7 +186,7 @@ def generate_text(
     on_text: Callable[[str], None],
     load: Callable[..., Any] = load_model,
 ) -> Generation:
-    """Loads a checkpoint and answers one prompt, with the options of `terrazzo generate`."""
+    """Load a checkpoint and answer one prompt, with the options of `terrazzo generate`."""
     if not math.isfinite(temperature):
         raise ValueError(f"temperature is {temperature}; it should be a finite number")
     if threads is not None:
@@ -173,7 +207,7 @@ def generate_text(
         raise ValueError(f"the prompt has {len(tokens)} tokens, but the model's context is {context}")
 
     model = load(checkpoint.folder, scheme, getattr(torch, dtype), precision=precision)
-    settle_settings(model, tokenizer, checkpoint.folder)
+    prepare_settings(model, tokenizer, checkpoint.folder)
     if seed is not None:
         torch.manual_seed(seed)
     run = partial(generate_tokens, model, tokenizer, temperature=temperature)
@@ -183,7 +217,7 @@ def generate_text(
     except (OSError, NonFiniteLogits):
         raise
     except Exception as error:
-        if (key := faulty_setting(model, partial(run, tokens[-2:], 2))) is None:
+        if (key := find_faulty_setting(model, partial(run, tokens[-2:], 2))) is None:
             raise
         value = getattr(model.generation_config, key)
         raise ValueError(f"{settings_file(checkpoint.folder)}: {key} is {value!r:.80}: {error}") from error
@@ -194,7 +228,7 @@ def generate_text(
 
 def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
     if chat:
-        with blaming("the chat template failed (--no-chat skips it)"):
+        with error_context("the chat template failed (--no-chat skips it)"):
             message = {"role": "user", "content": prompt}
             tokens = tokenizer.apply_chat_template([message], add_generation_prompt=True, return_dict=False)
     else:
@@ -202,3 +236,71 @@ def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
     if not tokens:
         raise ValueError("the prompt is empty")
     return list(tokens)
+
+
+def context_length(config: Any) -> int | None:
+    """Return the most tokens that a text config allows, with RoPE scaling; None if it states no limit."""
+    stated = getattr(config, "max_position_embeddings", None)
+    if stated is None or stated <= 0:
+        return None
+    rope = getattr(config, "rope_parameters", None) or {}
+    factor = rope.get("factor")
+    if (
+        rope.get("rope_type") not in _CONTEXT_SCALING
+        or not isinstance(factor, int | float)
+        or math.isinf(factor)
+    ):
+        return int(stated)
+    return int(max(stated, (rope.get("original_max_position_embeddings") or stated) * factor))
+
+
+def _token_ids(settings: Any, key: str, file: Path) -> list[int]:
+    value = getattr(settings, key, None)
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(type(each) is int for each in ids):
+        raise ValueError(f"{file}: {key} is {value!r:.80}; it should be a token id, or a list of them")
+    return ids
+
+
+def prepare_settings(model: Any, tokenizer: Any, folder: Path) -> None:
+    """Check the model's generation settings, and set them for one streamed answer."""
+    settings, config, file = model.generation_config, model.config.get_text_config(), settings_file(folder)
+    for key in ("bos_token_id", "pad_token_id", *_FORCED):
+        ids = _token_ids(settings, key, file)
+        if key in _FORCED and not all(0 <= each < config.vocab_size for each in ids):
+            raise ValueError(
+                f"{file}: {key} is {getattr(settings, key)!r:.80}, but there are {config.vocab_size} tokens"
+            )
+    # A fine-tune often names its end of turn in only one of its files.
+    stops = _token_ids(settings, "eos_token_id", file) + _token_ids(tokenizer, "eos_token_id", folder)
+    stops = stops or _token_ids(config, "eos_token_id", folder / files.CONFIG)
+    settings.eos_token_id = list(dict.fromkeys(stops)) or None
+    if settings.pad_token_id is None and stops:
+        settings.pad_token_id = stops[0]  # unused, but warned about
+    # Gemma's checkpoints say "hybrid", which transformers itself reads as "dynamic".
+    if (cache := settings.cache_implementation) not in (None, "dynamic", "hybrid"):
+        warn_once("%s: cache_implementation %r is ignored; the KV cache is always dynamic", file, cache)
+    settings.cache_implementation = settings.max_length = None
+    settings.num_beams = settings.num_return_sequences = 1
+    # Fine-tunes keep `use_cache: false` from training, where each token would then cost a whole prompt.
+    settings.use_cache = True
+    settings.return_dict_in_generate = settings.output_attentions = settings.output_hidden_states = False
+
+
+def find_faulty_setting(model: Any, trial: Callable[[], object]) -> str | None:
+    """Return the first generation setting with which `trial` raises, if it passes without any.
+
+    transformers checks few of them, and a bad one fails deep inside `generate`, under another name.
+    """
+    original, key = model.generation_config, None
+    try:
+        with suppress(Exception):
+            model.generation_config = settings = GenerationConfig()  # type: ignore[no-untyped-call]
+            trial()
+            for key in original.to_diff_dict():
+                setattr(settings, key, copy.deepcopy(getattr(original, key)))
+                trial()
+            return None
+        return key
+    finally:
+        model.generation_config = original

@@ -1,4 +1,4 @@
-"""Layers that keep their matrix as it was stored, whatever type the activations have."""
+"""Layers that keep their matrix in its stored format, whatever dtype the activations have."""
 
 from typing import Any
 
@@ -13,6 +13,14 @@ __all__ = ["FloatEmbedding", "FloatLinear", "Precision", "QuantizedLinear"]
 
 
 class FloatLinear(StoredWeights, nn.Linear):
+    """A linear layer on `tz.ops.linear` whose float weight keeps its stored dtype, even under `.to(dtype)`.
+
+    Args:
+        weight: The matrix, [out_features, in_features].
+        bias: One value for each output feature, or None.
+        precision: Kept for symmetry with `QuantizedLinear`; float weights always multiply exactly.
+    """
+
     def __init__(self, weight: torch.Tensor, bias: nn.Parameter | None, precision: Precision) -> None:
         super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
         self.weight = weight
@@ -25,13 +33,13 @@ class FloatLinear(StoredWeights, nn.Linear):
 
 
 class CastLinear(FloatLinear):
-    """For a model that reads the weight itself: it has the activations' type, and follows `.to(dtype)`."""
+    """A linear layer whose weight has the activations' dtype, for models whose code reads the weight."""
 
     stored = ()
 
 
 class CastQuantizedLinear(QuantizedLinear):
-    """For a model that reads the weight's dtype: it reports the activations', and follows `.to(dtype)`."""
+    """A quantised layer whose weight reports the activations' dtype, for models whose code reads that."""
 
     activation_type: torch.Tensor
 
@@ -49,7 +57,12 @@ class CastQuantizedLinear(QuantizedLinear):
 
 
 class FloatEmbedding(StoredWeights, nn.Embedding):
-    """Converts the rows that are looked up, not the table."""
+    """An embedding whose table keeps its stored dtype; only the rows that are looked up are converted.
+
+    Args:
+        original: The embedding to replace, whose table is shared.
+        dtype: The dtype of the results. It follows the model's `.to(dtype)`.
+    """
 
     def __init__(self, original: nn.Embedding, dtype: torch.dtype) -> None:
         super().__init__(original.num_embeddings, original.embedding_dim, original.padding_idx, device="meta")
@@ -61,6 +74,7 @@ class FloatEmbedding(StoredWeights, nn.Embedding):
 
     @staticmethod
     def can_replace(module: nn.Module) -> bool:
+        """Whether a module is a plain `nn.Embedding`, or one of transformers' scaled embeddings."""
         # transformers has a copy of one scaled embedding for each model that uses it, Gemma among them.
         return type(module) is nn.Embedding or type(module).__name__.endswith("ScaledWordEmbedding")
 

@@ -1,6 +1,7 @@
-"""Filling a model from a checkpoint, one tensor at a time."""
+"""Loads a model from a checkpoint, one tensor at a time, and warns of parts that will be slow or large."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from math import prod
 from typing import Any, TypeAlias, get_args
@@ -11,12 +12,11 @@ from transformers import PreTrainedModel
 
 from terrazzo.checkpoints.quantizing import Quantized, target_for
 from terrazzo.checkpoints.reader import Checkpoint
-from terrazzo.checkpoints.shares import Share
+from terrazzo.checkpoints.shards import Shard
 from terrazzo.checkpoints.weights import Weight
 from terrazzo.diagnostics import warn_once
 from terrazzo.formats import Scheme, get_scheme
-from terrazzo.integrations.transformers.arrays import weight_to_torch
-from terrazzo.integrations.transformers.experts import Experts
+from terrazzo.integrations.transformers.experts import Experts, Llama4Moe, is_llama4_experts
 from terrazzo.integrations.transformers.layers import (
     CastLinear,
     CastQuantizedLinear,
@@ -25,21 +25,23 @@ from terrazzo.integrations.transformers.layers import (
     Precision,
     QuantizedLinear,
 )
-from terrazzo.integrations.transformers.llama4 import Llama4Moe, is_llama4_experts
 from terrazzo.integrations.transformers.metadata import read_generation_config
 from terrazzo.integrations.transformers.naming import summarize
+from terrazzo.integrations.transformers.quantize import select
 from terrazzo.integrations.transformers.running import accelerate
-from terrazzo.integrations.transformers.saving import keep_stored_form
-from terrazzo.integrations.transformers.selection import select
-from terrazzo.integrations.transformers.skeleton import Skeleton, build_skeleton
-from terrazzo.integrations.transformers.slow_paths import warn_of_slow_paths
+from terrazzo.integrations.transformers.saving import keep_stored_form, weight_to_torch
+from terrazzo.integrations.transformers.skeleton import Skeleton, build_skeleton, is_router
 from terrazzo.ops import QuantizedTensor
 
-# The share of each key that this process reads. Keys that it leaves out are read whole.
-Plan: TypeAlias = Callable[[Skeleton], Mapping[str, Share]]
+# The shard of each key that this process reads. Keys that it leaves out are read whole.
+Plan: TypeAlias = Callable[[Skeleton], Mapping[str, Shard]]
 
 _ACTIVATION_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _CHECKED_VALUES = 1 << 20
+# Repeating f32 scales over groups narrower than this adds a quarter of a byte, or more, to each weight.
+_NARROW_GROUP = 32
+# Short convolutions, position biases and the like make up less of a model, and are not worth a warning.
+_NEGLIGIBLE_SHARE = 0.01
 
 
 def load_model(
@@ -58,6 +60,9 @@ def load_model(
         dtype: The type of the activations: torch.float32, torch.bfloat16 or torch.float16.
         precision: "exact" or "fast", as in `terrazzo.ops.linear`.
         revision: A branch, tag or commit hash of the model on the hub.
+
+    Returns:
+        A transformers model on the CPU, in eval mode, that runs on Terrazzo's operators.
     """
     model = fill_model(name_or_folder, scheme, dtype, precision=precision, revision=revision)
     accelerate(model)
@@ -73,7 +78,7 @@ def fill_model(
     revision: str | None = None,
     plan: Plan | None = None,
 ) -> PreTrainedModel:
-    """`load_model`, up to the point where only linear layers, experts and embeddings are ours."""
+    """Do what `load_model` does short of `accelerate`, reading only the shards that `plan` names."""
     check_dtype(dtype)
     check_precision(precision)
     wanted = None if scheme is None else get_scheme(scheme)
@@ -98,7 +103,7 @@ def check_precision(precision: Any) -> None:
 
 
 def apply_scheme(skeleton: Skeleton, scheme: Scheme) -> None:
-    """Has a float checkpoint's matrices quantised when they are read. A quantised one must agree."""
+    """Arrange to quantise a float checkpoint's matrices as they are read, or check a quantised one's."""
     if not skeleton.checkpoint.is_quantized:
         conversion = select(skeleton, scheme)
         for key, weight in conversion.weights.items():
@@ -118,18 +123,18 @@ def apply_scheme(skeleton: Skeleton, scheme: Scheme) -> None:
             raise ValueError(f"scheme is {scheme.name!r}, but {skeleton.weights[key]} is already in another")
 
 
-def fill(skeleton: Skeleton, dtype: torch.dtype, precision: Precision, shares: Mapping[str, Share]) -> None:
-    if unknown := shares.keys() - skeleton.weights.keys():
-        raise ValueError(f"there is a share of {min(unknown)}, but the model has no such tensor")
+def fill(skeleton: Skeleton, dtype: torch.dtype, precision: Precision, shards: Mapping[str, Shard]) -> None:
+    if unknown := shards.keys() - skeleton.weights.keys():
+        raise ValueError(f"there is a shard of {min(unknown)}, but the model has no such tensor")
     if skeleton.unused:
         warn_once(
             "%s: skipped %s, which the text model does not use",
             skeleton.checkpoint.folder,
             summarize(skeleton.unused),
         )
-    loaded = _read(skeleton, shares, dtype)
+    loaded = _read(skeleton, shards, dtype)
     warn_of_slow_paths(skeleton, loaded)
-    if not shares:
+    if not shards:
         keep_stored_form(skeleton)
     for key, value in loaded.items():
         if not isinstance(value, QuantizedTensor):
@@ -139,7 +144,7 @@ def fill(skeleton: Skeleton, dtype: torch.dtype, precision: Precision, shares: M
     skeleton.model.eval()  # type: ignore[no-untyped-call]
 
 
-def _read(skeleton: Skeleton, shares: Mapping[str, Share], dtype: torch.dtype) -> dict[str, Any]:
+def _read(skeleton: Skeleton, shards: Mapping[str, Shard], dtype: torch.dtype) -> dict[str, Any]:
     # Only our layers take a type other than the activations', so sharing with any other layer converts.
     types = {
         weight.first.name: _parameter_type(skeleton, key)
@@ -151,7 +156,7 @@ def _read(skeleton: Skeleton, shares: Mapping[str, Share], dtype: torch.dtype) -
 
     def read(key: str) -> Any:
         weight = skeleton.weights[key]
-        value = weight_to_torch(weight.read(shares.get(key)))
+        value = weight_to_torch(weight.read(shards.get(key)))
         if isinstance(value, QuantizedTensor):
             if skeleton.reads.get(key) != "values":
                 return value.packed()
@@ -170,7 +175,7 @@ def _read(skeleton: Skeleton, shares: Mapping[str, Share], dtype: torch.dtype) -
     loaded: dict[str, Any] = {}
     first_keys: dict[tuple[str, str], str] = {}
     for key in sorted(skeleton.weights, key=order):
-        first = first_keys.setdefault((skeleton.weights[key].first.name, repr(shares.get(key))), key)
+        first = first_keys.setdefault((skeleton.weights[key].first.name, repr(shards.get(key))), key)
         loaded[key] = read(key) if first == key else loaded[first]
     return loaded
 
@@ -193,7 +198,7 @@ def _can_stay_as_stored(skeleton: Skeleton, key: str) -> bool:
 
 
 def _parameter_type(skeleton: Skeleton, key: str) -> torch.dtype:
-    """The type that transformers would give it: models mark what must stay in f32."""
+    """Return the dtype that transformers would give a parameter: models mark what must stay in f32."""
     dtype = skeleton.slots[key].dtype
     keep_f32 = set(skeleton.model._keep_in_fp32_modules_strict or ())
     if dtype == torch.float16:
@@ -232,3 +237,43 @@ def _replace_layers(
             skeleton.model.set_submodule(parent, Llama4Moe(skeleton.model.get_submodule(parent)))
     for path, layer in layers.items():
         skeleton.model.set_submodule(path, layer)
+
+
+def warn_of_slow_paths(skeleton: Skeleton, loaded: Mapping[str, Any]) -> None:
+    keys_by_reason = defaultdict(list)
+    for key in skeleton.slots:
+        if key in loaded and (reason := _slow_path(skeleton, key, loaded[key])):
+            keys_by_reason[reason].append(key)
+    sizes = {key: prod(shape) for key, shape in skeleton.shapes.items()}
+    for reason, keys in keys_by_reason.items():
+        if sum(sizes[key] for key in keys) > _NEGLIGIBLE_SHARE * sum(sizes.values()):
+            warn_once("%s: %s: %s", type(skeleton.model).__name__, summarize(keys), reason)
+
+
+def _slow_path(skeleton: Skeleton, key: str, value: Any) -> str | None:
+    weight = skeleton.weights[key]
+    if isinstance(value, QuantizedTensor):
+        stored, width = skeleton.block(key), value.scheme.block[1]
+        if width is not None and width < _NARROW_GROUP and width != stored[1]:
+            return (
+                f"scales are repeated for every {width} weights, since no wider group fits the stored blocks"
+            )
+        return None
+    if skeleton.is_foreign_matrix(key) and not is_router(key):
+        return f"left to PyTorch, in {value.dtype}, since {_why_foreign(skeleton, key)}"
+    if (
+        (read := skeleton.reads.get(key))
+        and value.ndim > 1
+        and value.itemsize > weight.first.tensor.numpy_dtype.itemsize
+    ):
+        return f"expanded to {value.dtype}, since the model's code reads the weight's {read}"
+    return None
+
+
+def _why_foreign(skeleton: Skeleton, key: str) -> str:
+    owner = skeleton.owner(key)
+    if skeleton.is_recurrent:
+        return "recurrent models compute with their matrices directly"
+    if len(skeleton.shapes[key]) == 3 and (obstacle := Experts.obstacle(owner)):
+        return obstacle
+    return f"{type(owner).__name__} is neither a plain Linear layer nor plain experts"

@@ -1,4 +1,8 @@
-"""Configs and tokenizer, read by transformers from clean copies of a checkpoint's small files."""
+"""Has transformers read a checkpoint's configs and tokenizer.
+
+Its `Auto` classes take only a folder, and read that as plain UTF-8. Checkpoints may have byte-order marks or
+UTF-16, so transformers is given a temporary folder with the checked files, and with nothing else to follow.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +17,8 @@ from terrazzo.checkpoints.reader import Checkpoint
 
 
 @contextmanager
-def blaming(subject: str) -> Iterator[None]:
-    """Name the file at fault: given a bad value, transformers raises errors of any type."""
+def error_context(subject: str) -> Iterator[None]:
+    """Re-raise any error as a ValueError about `subject`: for a bad value, transformers raises all types."""
     try:
         yield
     except Exception as error:
@@ -28,7 +32,7 @@ def read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
             f"{checkpoint.config_file}: transformers does not know model_type {model_type!r}, "
             "and a checkpoint's own code is never run"
         )
-    with TemporaryDirectory() as folder, blaming(f"{checkpoint.config_file} is not a valid config"):
+    with TemporaryDirectory() as folder, error_context(f"{checkpoint.config_file} is not a valid config"):
         files.write_json(Path(folder, files.CONFIG), checkpoint.config)
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config.name_or_path = str(checkpoint.folder)
@@ -36,7 +40,7 @@ def read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
 
 
 def settings_file(folder: Path) -> Path:
-    """Older checkpoints keep their generation settings in the model's config."""
+    """Return the file with the generation settings, which in older checkpoints is the model's config."""
     file = folder / files.GENERATION_CONFIG
     return file if file.is_file() else folder / files.CONFIG
 
@@ -55,7 +59,7 @@ def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
         given: dict[str, Any] = {}
         for key, value in settings.items():
             given[key] = value
-            with blaming(f"{file}: {key} is {value!r:.80}"):
+            with error_context(f"{file}: {key} is {value!r:.80}"):
                 parse(dict(given))
         raise ValueError(f"{file} is not a valid config: {error}") from error
 
@@ -68,5 +72,5 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
     with TemporaryDirectory() as folder:
         files.copy_companions(checkpoint.folder, Path(folder))
         files.write_json(Path(folder, files.CONFIG), checkpoint.config)
-        with blaming(f"the tokenizer in {checkpoint.folder} cannot be loaded"):
+        with error_context(f"the tokenizer in {checkpoint.folder} cannot be loaded"):
             return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)

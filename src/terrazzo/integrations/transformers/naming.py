@@ -1,10 +1,13 @@
-"""Which of a checkpoint's values make up each key of a model's state dict, by transformers' own rules."""
+"""Matches a checkpoint's tensors to a model's state dict by transformers' rules, and vets those left over."""
 
+import dis
+import inspect
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -21,7 +24,6 @@ from terrazzo.checkpoints.values import Value
 from terrazzo.checkpoints.weights import Weight
 from terrazzo.integrations.transformers.architectures import NotLoaded
 from terrazzo.integrations.transformers.experts import can_be_listed
-from terrazzo.integrations.transformers.unused import unused_parts
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -33,10 +35,12 @@ _CALIBRATION = r"[._](activation_scale|(input|output|kv|[qkv])(_global)?_(scale|
 
 _STACKING = ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
 _NAMES_SHOWN = 4
+# A multi-token-prediction layer is numbered after the last decoder layer, and has these beside its parts.
+_MTP_PART = re.compile(r"(.*?\.[0-9]+)\.(?:eh_proj|enorm|hnorm)\.")
 
 
 class Matches(NamedTuple):
-    """`unused` names the subtrees of the checkpoint that the model does not need."""
+    """A checkpoint's weights by state-dict key, its calibration scales, and its unneeded subtrees."""
 
     weights: dict[str, Weight]
     calibration: list[Value]
@@ -73,7 +77,7 @@ class Renamer:
         self._prefix, self._slots = model.base_model_prefix, model.state_dict()
 
     def __call__(self, name: str) -> tuple[str, str | None]:
-        """The key, and the pattern of the converter that makes it, if any."""
+        """Return a tensor's key, and the pattern of the converter that makes it, if any."""
         key, pattern = rename_source_key(name, self._renamings, self._converters, self._prefix, self._slots)
         return (name, None) if key not in self._slots and name in self._slots else (key, pattern)
 
@@ -83,7 +87,7 @@ def is_obsolete(name: str) -> bool:
 
 
 def summarize(names: Iterable[str]) -> str:
-    """A few of the names for a message, with the numbers of layers and experts starred if they vary."""
+    """List a few names for a message, with the numbers of layers and experts starred if they vary."""
     groups = defaultdict(list)
     for name in names:
         groups[re.sub(r"(?<=\.)[0-9]+(?=\.|$)", "*", name)].append(name)
@@ -93,7 +97,7 @@ def summarize(names: Iterable[str]) -> str:
 
 
 def match_names(checkpoint: Checkpoint, model: PreTrainedModel, shapes: Mapping[str, Shape]) -> Matches:
-    """`shapes` has each key of the state dict, with experts as [E, N, K]."""
+    """Match a checkpoint's values to the keys of `shapes`, which has experts as [E, N, K]."""
     rename = Renamer(model)
     skipped = list(model._keys_to_ignore_on_load_unexpected or ())
     if model.base_model is model:
@@ -138,7 +142,7 @@ def match_names(checkpoint: Checkpoint, model: PreTrainedModel, shapes: Mapping[
 
 
 def _transposes_to_fit(converter: WeightConverter) -> bool:
-    """Whether it transposes each expert of a stack, unless the stack already has the model's shape."""
+    """Whether a converter transposes each expert, unless the stack has the model's shape already."""
     step, *others = converter.operations
     return not others and type(step) is Transpose and step.check_dims and {step.dim0, step.dim1} == {1, 2}
 
@@ -172,3 +176,51 @@ def _absent(found: Mapping[tuple[int, int], Value], expert: int, place: int) -> 
         if other_place == place:
             return re.sub(r"(.*)\.[0-9]+\.", rf"\1.{expert}.", value.name)
     return f"to pair with {next(iter(found.values())).name}"
+
+
+def unused_parts(
+    model: PreTrainedModel, used: Collection[str], spare: Mapping[str, Value], ignored: Collection[str]
+) -> list[str]:
+    """Name the subtrees of the checkpoint that hold the `spare` tensors, or raise if one may be needed.
+
+    A subtree can be skipped if it is a multi-token-prediction layer, or lies outside the decoder layers under
+    a name that the model has in no configuration. `ignored` tensors are known to be unneeded.
+    """
+    if not spare:
+        return []
+    occupied = {prefix for name in used for prefix in _prefixes(name)}
+    leaves = {name.rpartition(".")[0] for name in used if name.endswith(".weight")}
+    mtp_layers = {match[1] for name in spare if (match := _MTP_PART.match(name))}
+    known = _attribute_names(model)
+    parts: dict[str, None] = {}
+    for name, value in spare.items():
+        part = next((prefix for prefix in _prefixes(name) if prefix not in occupied), name)
+        parent, _, last = part.rpartition(".")
+        is_foreign = not (last in known or parent in leaves or any(map(str.isdigit, part.split("."))))
+        if not (is_foreign or part in mtp_layers or name in ignored):
+            raise ValueError(f"{value} has no place in the {type(model).__name__} that config.json describes")
+        # Wrappers may store the decoder outside their base model, whose bare name would then mislead.
+        parts[".".join(name.split(".")[:2]) if part == model.base_model_prefix else part] = None
+    return list(parts)
+
+
+def _prefixes(name: str) -> Iterator[str]:
+    yield from (name[: dot.start()] for dot in re.finditer(r"\.", name))
+    yield name
+
+
+def _attribute_names(module: nn.Module) -> set[str]:
+    """Return every attribute that constructors outside the layer stacks can assign, whatever the config."""
+    names = {
+        instruction.argval
+        for base in type(module).__mro__
+        if base.__module__.startswith("transformers.models.") and "__init__" in vars(base)
+        for instruction in dis.get_instructions(inspect.unwrap(vars(base)["__init__"]))
+        if instruction.opname == "STORE_ATTR"
+    }
+    for name, child in module.named_children():
+        if isinstance(child, NotLoaded):
+            names.discard(name)
+        elif not isinstance(child, nn.ModuleList):
+            names |= _attribute_names(child)
+    return names

@@ -1,4 +1,4 @@
-"""Plain `from_pretrained` on our loader, through transformers' table of quantisers.
+"""Routes plain `from_pretrained` to Terrazzo's loader, through transformers' table of quantisers.
 
 transformers finds the files and builds the model without memory. While it loads, the model shows it an empty
 state dict, so that it reads nothing. Then the model is filled as `load_model` fills its own.
@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import transformers
@@ -19,7 +18,7 @@ from transformers.quantizers.auto import AutoHfQuantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from terrazzo.checkpoints.files import CONFIG, read_json, write_json
+from terrazzo.checkpoints.files import CONFIG, parse_json
 from terrazzo.checkpoints.limits import check_config
 from terrazzo.checkpoints.methods import METHODS, settings_of
 from terrazzo.checkpoints.reader import Checkpoint
@@ -35,15 +34,15 @@ _HOOKS: dict[Any, tuple[str, ...]] = {
     modeling_utils: ("get_hf_quantizer",),
     HfQuantizer: ("update_device_map", "preprocess_model", "postprocess_model", "remove_quantization_config"),
     AutoHfQuantizer: ("supports_quant_method",),
-    PreTrainedConfig: ("_dict_from_json_file",),
+    PreTrainedConfig: ("_dict_from_json_file", "_decode_special_floats"),
     GenerationConfig: ("_dict_from_json_file",),
 }
 
-_undoing = ExitStack()
+_patches = ExitStack()
 
 
 def enable(*, precision: Precision = "exact") -> None:
-    """Has `from_pretrained` load FP8, compressed-tensors and MXFP4 checkpoints as `load_model` does.
+    """Make `from_pretrained` load FP8, compressed-tensors and MXFP4 checkpoints as `load_model` does.
 
     Args:
         precision: "exact" or "fast", as in `terrazzo.ops.linear`.
@@ -60,28 +59,29 @@ def enable(*, precision: Precision = "exact") -> None:
             _register(getattr(auto, table), method, ours)
     _wrap(AutoHfQuantizer, "supports_quant_method", _refusing_unknown_methods)
     _wrap(modeling_utils, "get_hf_quantizer", _warning_if_declined)
-    for owner in (PreTrainedConfig, GenerationConfig):
-        _wrap(owner, "_dict_from_json_file", _reading_any_encoding)
+    _wrap(GenerationConfig, "_dict_from_json_file", lambda _, file: _read_config(Path(file)))
+    decode = PreTrainedConfig._decode_special_floats
+    _wrap(PreTrainedConfig, "_dict_from_json_file", lambda _, file: _read_config(Path(file), decode))
     if not isinstance(AutoHfQuantizer.from_config({"quant_method": "fp8"}), _Quantizer):
         disable()
         raise _moved(f"no longer picks its quantiser from {_TABLES[0]}")
 
 
 def disable() -> None:
-    """Gives `from_pretrained` its own loaders back. Models that are loaded stay as they are."""
-    _undoing.close()
+    """Undo `enable`: give `from_pretrained` its own loaders back. Loaded models stay as they are."""
+    _patches.close()
 
 
 def _register(table: dict[str, Any], method: str, ours: type) -> None:
     if method in table:
-        _undoing.callback(table.update, {method: table[method]})
+        _patches.callback(table.update, {method: table[method]})
     else:
-        _undoing.callback(table.pop, method)
+        _patches.callback(table.pop, method)
     table[method] = ours
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    _undoing.callback(setattr, owner, name, vars(owner)[name])
+    _patches.callback(setattr, owner, name, vars(owner)[name])
     wrapped = partial(wrapper, getattr(owner, name))
     setattr(owner, name, staticmethod(wrapped) if isinstance(owner, type) else wrapped)
 
@@ -100,7 +100,7 @@ def _warning_if_declined(choose: Callable[..., Any], config: Any, *args: Any, **
 
 
 def _refusing_unknown_methods(is_known: Callable[[Any], bool], settings: Any) -> bool:
-    """transformers would only warn, and load the codes without their scales."""
+    """Raise for an unknown `quant_method`, where transformers would load codes without their scales."""
     if not is_known(settings):
         raise ValueError(
             f"{CONFIG}: quant_method is {settings.get('quant_method')!r}; "
@@ -109,16 +109,11 @@ def _refusing_unknown_methods(is_known: Callable[[Any], bool], settings: Any) ->
     return True
 
 
-def _reading_any_encoding(read: Callable[[Path], Any], file: str | Path) -> Any:
-    """transformers refuses a byte-order mark."""
-    try:
-        settings = read(Path(file))
-    except ValueError:
-        with TemporaryDirectory() as folder:
-            write_json(Path(folder, CONFIG), read_json(Path(file)))
-            settings = read(Path(folder, CONFIG))
+def _read_config(file: Path, decode: Callable[[Any], Any] = dict) -> Any:
+    """Read a config in place of transformers, which refuses a byte-order mark and sets no limits."""
+    settings = decode(parse_json(file.read_bytes(), file))
     if settings_of(settings) is not None:
-        check_config(settings, Path(file))
+        check_config(settings, file)
     return settings
 
 
@@ -130,7 +125,7 @@ def _moved(what: str) -> RuntimeError:
 
 
 class _Settings(QuantizationConfigMixin):
-    """A `quantization_config` as the file has it. `Checkpoint` is what reads it."""
+    """Carries a `quantization_config` through transformers unchanged, for `Checkpoint` to interpret."""
 
     def __init__(self, **settings: Any) -> None:
         self.settings, self.quant_method = settings, settings["quant_method"]

@@ -1,14 +1,24 @@
-"""Quantising a checkpoint on disk, with transformers to say what each tensor is."""
+"""Chooses which of a model's matrices to quantise, and to what format; and quantises checkpoints on disk."""
 
+from collections import Counter
 from collections.abc import Callable
+from math import prod
 from pathlib import Path
 
-from terrazzo.checkpoints.convert import Report, convert
-from terrazzo.checkpoints.destination import check_destination
+import torch
+from torch import nn
+
+from terrazzo.checkpoints.convert import Conversion, Report, convert
+from terrazzo.checkpoints.quantizing import Target, experts_only_target, target_for
 from terrazzo.checkpoints.reader import Checkpoint
-from terrazzo.formats import get_scheme
-from terrazzo.integrations.transformers.selection import select
-from terrazzo.integrations.transformers.skeleton import build_skeleton
+from terrazzo.checkpoints.stacks import SplitStack
+from terrazzo.checkpoints.weights import Weight
+from terrazzo.checkpoints.writer import check_destination
+from terrazzo.formats import Scheme, get_scheme
+from terrazzo.integrations.transformers.architectures import build_multimodal_model
+from terrazzo.integrations.transformers.experts import can_be_listed, is_llama4_experts
+from terrazzo.integrations.transformers.naming import Renamer, is_obsolete
+from terrazzo.integrations.transformers.skeleton import Skeleton, build_skeleton, is_router
 
 
 def quantize_checkpoint(
@@ -20,6 +30,7 @@ def quantize_checkpoint(
     revision: str | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Report:
+    """Write a float checkpoint to `output` in a scheme, with transformers to say what each tensor is."""
     # Refuse what can be refused before a long download.
     wanted = get_scheme(scheme)
     output = output.expanduser()
@@ -31,3 +42,120 @@ def quantize_checkpoint(
         raise ValueError(f"{source.folder} is already quantised; start from the float checkpoint")
     conversion = select(build_skeleton(source), wanted)
     return convert(source, output, conversion, force=force, on_progress=on_progress)
+
+
+def select(skeleton: Skeleton, scheme: Scheme) -> Conversion:
+    """Plan the conversion of a model to a scheme. The plan's weights are by state-dict key."""
+    if skeleton.is_recurrent:
+        name = type(skeleton.model).__name__
+        raise ValueError(f"{name} cannot be quantised: recurrent models are not supported")
+    _refuse_other_matrices(skeleton)
+    keys, target = _with_target(skeleton, _candidates(skeleton), scheme)
+    weights = {
+        key: _source(skeleton, key, target) for key in keys if target.can_hold(skeleton.shapes[key][-1])
+    }
+    misfits = [value.name for key in keys if key not in weights for value in skeleton.weights[key].values]
+    if not weights:
+        reason = f"whose rows are a multiple of {target.encoding.block[1]} long" if keys else "to quantise"
+        raise ValueError(f"{skeleton.checkpoint.folder} has no Linear layers or experts {reason}")
+    settings = target.settings(target.encoding, _float_modules(skeleton, set(weights)))
+    return Conversion(target, weights, misfits, settings, _unbounded(skeleton))
+
+
+def _source(skeleton: Skeleton, key: str, target: Target) -> Weight:
+    """Return a weight, split by expert for compressed-tensors, whose readers drop a stack's scales."""
+    weight = skeleton.weights[key]
+    is_stack = weight.first.name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
+    return (
+        SplitStack.of(weight)
+        if is_stack and not target.is_fp8 and can_be_listed(skeleton.owner(key))
+        else weight
+    )
+
+
+def _candidates(skeleton: Skeleton) -> list[str]:
+    model = skeleton.model
+    keep_float = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
+    output = model.get_output_embeddings()  # type: ignore[no-untyped-call]
+    uses = Counter(weight.first.name for weight in skeleton.weights.values())
+    return [
+        key
+        for key in skeleton.slots
+        if skeleton.is_matrix(key)
+        and uses[skeleton.weights[key].first.name] == 1
+        and skeleton.owner(key) is not output
+        and not is_router(key)  # They are tiny, and a small error in one picks another expert.
+        and skeleton.reads.get(key) != "values"
+        and not any(f".{name}." in f".{key}" for name in keep_float)
+    ]
+
+
+def _with_target(skeleton: Skeleton, keys: list[str], scheme: Scheme) -> tuple[list[str], Target]:
+    transposed = [key for key in keys if skeleton.is_transposed(key)]
+    is_llama4 = any(is_llama4_experts(skeleton.owner(key)) for key in transposed)
+    if is_llama4 or not transposed:
+        target = target_for(scheme, {skeleton.shapes[key][-1] for key in keys})
+        if is_llama4 and target.is_fp8:
+            raise ValueError(
+                f"scheme is {scheme.name!r}, but transformers reads Llama 4's experts only from "
+                "compressed-tensors; use another, such as 'fp8-row'"
+            )
+        return keys, target
+    if scheme != "mxfp4":
+        raise ValueError(
+            f"scheme is {scheme.name!r}, but {skeleton.weights[transposed[0]]} is transposed, "
+            "and checkpoints hold such experts only in mxfp4"
+        )
+    return transposed, experts_only_target(scheme)
+
+
+def _float_modules(skeleton: Skeleton, quantized: set[str]) -> list[str]:
+    """List the modules left in floats, by their names in the checkpoint, the text model and the whole."""
+    stored = {value.name for key in quantized for value in skeleton.weights[key].values}
+    shapes = {name: value.shape for name, value in skeleton.checkpoint.values.items()} | skeleton.shapes
+    taken = quantized | stored
+    if whole := build_multimodal_model(skeleton.checkpoint, torch.float32):
+        rename = Renamer(whole)
+        taken |= {rename(name)[0] for name in stored}
+        shapes |= {
+            key: tuple(parameter.shape) for key, parameter in whole.named_parameters(remove_duplicate=False)
+        }
+    floats = {name for name, shape in shapes.items() if name.endswith(".weight") or len(shape) == 3} - taken
+    # Readers skip everything beneath a listed module.
+    words = [name.split(".") for name in taken]
+    parents = {".".join(each[:count]) for each in words for count in range(len(each))}
+    return sorted({name.rpartition(".")[0] for name in floats} - parents)
+
+
+def _unbounded(skeleton: Skeleton) -> frozenset[str]:
+    """Name the tensors that may hold infinities: masks and clamping bounds, but no weight or bias."""
+    buffers = {
+        weight.first.name for key, weight in skeleton.weights.items() if not skeleton.is_parameter(key)
+    }
+    return frozenset(
+        name
+        for name in skeleton.checkpoint.tensors
+        if name in buffers or is_obsolete(name) or not name.endswith((".weight", "bias", "_proj"))
+    )
+
+
+def _refuse_other_matrices(skeleton: Skeleton) -> None:
+    """Raise if most of the weights lie in matrices that are neither Linear layers nor experts."""
+    sizes = {key: prod(shape) for key, shape in skeleton.shapes.items() if key in skeleton.weights}
+    ours = {key for key in sizes if skeleton.is_matrix(key)}
+    others = [
+        key
+        for key in sizes
+        if len(skeleton.shapes[key]) > 1
+        and key not in ours
+        and not isinstance(skeleton.owner(key), nn.Embedding)
+    ]
+    output = skeleton.model.get_output_embeddings()  # type: ignore[no-untyped-call]
+    if sum(sizes[key] for key in others) > sum(
+        sizes[key] for key in ours if skeleton.owner(key) is not output
+    ):
+        largest = max(others, key=sizes.__getitem__)
+        raise ValueError(
+            f"{type(skeleton.model).__name__} cannot be quantised: {skeleton.weights[largest]} belongs to a "
+            f"{type(skeleton.owner(largest)).__name__}, but only Linear layers and experts are supported"
+        )

@@ -1,21 +1,46 @@
-"""State dicts in the checkpoint's own names and format, so that `save_pretrained` writes what was read."""
+"""State dicts in the checkpoint's own names and format, so that `save_pretrained` writes what was read.
+
+Pickled models name the hooks `_to_stored` and `_from_stored`.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from terrazzo.checkpoints.tensors import Array
 from terrazzo.checkpoints.weights import Weight
-from terrazzo.integrations.transformers.arrays import to_numpy, to_torch
 from terrazzo.integrations.transformers.skeleton import EXPERT_PARTS, Skeleton
 from terrazzo.ops import QuantizedTensor
 
 
+def to_torch(array: Array) -> torch.Tensor:
+    """View a checkpoint's NumPy array as a torch tensor, without a copy."""
+    # torch does not know ml_dtypes' types, but gives its own the same names.
+    bits = torch.from_numpy(array.view(np.dtype(f"i{array.itemsize}")))
+    dtype: torch.dtype = getattr(torch, array.dtype.name)
+    return bits.view(dtype)
+
+
+def to_numpy(tensor: torch.Tensor) -> Array:
+    bits = tensor.detach().cpu().view(getattr(torch, f"int{8 * tensor.itemsize}"))
+    return bits.numpy().view(np.dtype(str(tensor.dtype).removeprefix("torch.")))
+
+
+def weight_to_torch(content: Array | QuantizedTensor) -> Any:
+    if not isinstance(content, QuantizedTensor):
+        return to_torch(content)
+    extras = {"offset": content.offset, "tensor_scale": content.tensor_scale}
+    named = {name: to_torch(extra) for name, extra in extras.items() if extra is not None}
+    return QuantizedTensor(to_torch(content.data), to_torch(content.scale), content.scheme, **named)
+
+
 def keep_stored_form(skeleton: Skeleton) -> None:
-    """transformers can undo its own renaming and stacking of floats, but knows nothing of the rest."""
+    """Hook the model's state dict to undo the rearranging and decoding that transformers cannot undo."""
     if not any(weight.encoding or weight.is_transposed for weight in skeleton.weights.values()):
         return
     uses = Counter(weight.first.name for weight in skeleton.weights.values())
@@ -33,7 +58,7 @@ def keep_stored_form(skeleton: Skeleton) -> None:
 
 
 def _state_key(skeleton: Skeleton, key: str) -> str:
-    """`Experts` has the same names with a gate and without."""
+    """Return a weight's key in the loaded model, where `Experts` says `gate_up` even without a gate."""
     path, _, name = key.rpartition(".")
     return f"{path}.gate_{name}" if skeleton.expert_part(key) and name.startswith("up_") else key
 
@@ -96,7 +121,7 @@ def _from_stored(
 def _read(key: str, weight: Weight, given: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     if weight.encoding is None and not weight.is_rearranged:
         return {key: given[weight.first.name]}
-    content = weight.holding({name: to_numpy(tensor) for name, tensor in given.items()}).read()
+    content = weight.with_data({name: to_numpy(tensor) for name, tensor in given.items()}).read()
     if not isinstance(content, QuantizedTensor):
         return {key: to_torch(content)}
     parts = {

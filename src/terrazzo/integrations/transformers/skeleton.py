@@ -15,8 +15,7 @@ from terrazzo.checkpoints.stacks import TransposedFp8
 from terrazzo.checkpoints.tensors import FLOATS, StoredTensor
 from terrazzo.checkpoints.weights import Weight
 from terrazzo.integrations.transformers.architectures import build_text_model, check_counts, compute_buffers
-from terrazzo.integrations.transformers.experts import Experts
-from terrazzo.integrations.transformers.llama4 import is_llama4_experts
+from terrazzo.integrations.transformers.experts import Experts, is_llama4_experts
 from terrazzo.integrations.transformers.naming import match_names
 from terrazzo.integrations.transformers.weight_reads import weight_reads
 
@@ -37,10 +36,12 @@ _ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
 class Skeleton:
-    """`weights` has the source of each key of the model's state dict; tied keys share one.
+    """A model on the meta device, with the source of each of its tensors.
 
-    `shapes` are those that the weights take when read, which for experts is as `Experts` wants them.
-    `reads` has the keys whose dtype or values the model's own code reads.
+    Attributes:
+        weights: The source of each key of the state dict; tied keys share one.
+        shapes: The shape that each weight has once read, which for experts is [E, N, K].
+        reads: The keys whose dtype or values the model's own code reads.
     """
 
     def __init__(self, checkpoint: Checkpoint, model: PreTrainedModel) -> None:
@@ -71,11 +72,11 @@ class Skeleton:
         return EXPERT_PARTS[name] if path in self.experts else None
 
     def is_matrix(self, key: str) -> bool:
-        """Whether our operators multiply by it, so that it can stay as it is stored."""
+        """Whether Terrazzo's operators multiply by this weight, so that it can stay as it is stored."""
         return not self.is_recurrent and (self.is_linear_weight(key) or self.expert_part(key) in ("w1", "w2"))
 
     def is_foreign_matrix(self, key: str) -> bool:
-        """Whether it is a weight of several axes that PyTorch, not our operators, computes with."""
+        """Whether this weight has several axes, and PyTorch rather than Terrazzo computes with it."""
         is_ours = self.is_matrix(key) or self.expert_part(key) or isinstance(self.owner(key), nn.Embedding)
         return sum(size > 1 for size in self.shapes[key]) > 1 and self.is_parameter(key) and not is_ours
 
@@ -83,14 +84,14 @@ class Skeleton:
         return isinstance(getattr(self.owner(key), key.rpartition(".")[2]), nn.Parameter)
 
     def block(self, key: str) -> Block:
-        """The rows and columns that share a scale."""
+        """Return the rows and columns of a weight that share a scale."""
         weight = self.weights[key]
         if isinstance(weight, Quantized):
             return weight.scheme.block
         return (1, 1) if weight.encoding is None else weight.encoding.block
 
     def is_transposed(self, key: str) -> bool:
-        """Whether the model holds these experts as [E, K, N]."""
+        """Whether this weight is a stack of experts that the model holds as [E, K, N]."""
         if self.expert_part(key) not in ("w1", "w2"):
             return False
         return is_llama4_experts(experts := self.owner(key)) or experts.is_transposed

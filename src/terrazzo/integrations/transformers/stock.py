@@ -1,4 +1,4 @@
-"""Telling what one of transformers' modules computes. A name proves nothing, so this looks at the code."""
+"""Recognises what one of transformers' modules computes, by its code, since a name proves nothing."""
 
 import inspect
 from importlib import import_module
@@ -18,7 +18,7 @@ def modeling(model_type: str) -> Any:
 
 
 def _code(function: Any) -> CodeType | None:
-    """None for a function that has been patched, or wrapped, from outside the libraries."""
+    """Return a function's code, or None if it was patched or wrapped from outside the libraries."""
 
     def is_foreign(layer: Any) -> bool:
         home = getattr(layer, "__globals__", {}).get("__name__", "")  # a wrapper copies `__module__`
@@ -33,21 +33,21 @@ def is_unpatched(function: Any) -> bool:
 
 
 def same_code(first: Any, second: Any) -> bool:
-    """transformers copies a layer's source for each model that has it."""
+    """Whether two unpatched functions have equal bytecode, as transformers' copies of one layer do."""
     codes = _code(first), _code(second)
-    meanings = [each and (each.co_code, each.co_names, repr(each.co_consts)) for each in codes]
-    return None not in codes and meanings[0] == meanings[1]
+    contents = [each and (each.co_code, each.co_names, repr(each.co_consts)) for each in codes]
+    return None not in codes and contents[0] == contents[1]
 
 
 def activation_name(activation: Any) -> str | None:
-    """As `tz.ops.moe` names it."""
+    """Return an activation module's name in `tz.ops.moe`, or None if it has none."""
     if type(activation) in (SiLUActivation, nn.SiLU):
         return "silu"
     return "gelu" if type(activation) is GELUActivation else None
 
 
 def is_hooked(module: nn.Module) -> bool:
-    """Whether calling it would do more than its class's `forward`.
+    """Whether calling a module would do more than its class's `forward`.
 
     transformers leaves hooks behind once it has recorded hidden states. They do nothing until asked again.
     """

@@ -1,4 +1,4 @@
-"""Finding the layers whose `weight` a model's own code reads, instead of only calling the layer.
+"""Finds the layers whose `weight` a model's own code reads, instead of only calling the layer.
 
 Our layers keep a weight as it was stored, so `x.to(self.proj.weight.dtype)` would round `x` to the
 checkpoint's type, and `self.proj.weight @ x` would meet a `QuantizedTensor`.
@@ -30,7 +30,7 @@ class _Access(NamedTuple):
 
 
 def weight_reads(model: PreTrainedModel) -> dict[str, Read]:
-    """What inference reads of each such weight, by its key in the state dict. The model is in eval mode."""
+    """Return, by state-dict key, what the code of a model in eval mode reads of its layers' weights."""
     reads: dict[str, Read] = {}
     for prefix, module in model.named_modules():
         for path, read in _reads_by(module):
@@ -89,7 +89,7 @@ def _search(node: ast.AST, guards: tuple[str, ...]) -> Iterator[_Access]:
 
 
 def _attribute_chain(node: ast.AST) -> list[str]:
-    """["a", "b"] for `self.a.b`, and nothing for any other expression."""
+    """Return ["a", "b"] for `self.a.b`, and [] for any other expression."""
     names: list[str] = []
     while isinstance(node, ast.Attribute):
         names, node = [node.attr, *names], node.value

@@ -1,4 +1,4 @@
-"""A whole causal language model as a sequence of operator calls, with nothing of torch's between them."""
+"""A whole causal language model as a sequence of operator calls, with no PyTorch arithmetic between them."""
 
 import sys
 from typing import Any, NamedTuple
@@ -6,29 +6,30 @@ from typing import Any, NamedTuple
 import torch
 
 from terrazzo.integrations.torch.recordable import Recordable
+from terrazzo.integrations.transformers.experts import Experts
 from terrazzo.integrations.transformers.layers import FloatEmbedding
-from terrazzo.integrations.transformers.running.feedforward import Dense, Sparse
-from terrazzo.integrations.transformers.running.grouped import GroupedQuery
-from terrazzo.integrations.transformers.running.latent import Latent
-from terrazzo.integrations.transformers.running.parts import (
+from terrazzo.integrations.transformers.running.attention import GroupedQueryAttention, LatentAttention
+from terrazzo.integrations.transformers.running.fast_path import ATTENTION, FLOATS, is_off, original_class
+from terrazzo.integrations.transformers.running.layerwise import is_gated_mlp, is_known_router, route
+from terrazzo.integrations.transformers.running.step import (
+    Step,
     checked_linear,
     checked_norm,
     checked_stock,
     normalize,
     project,
+    project_each,
     require,
 )
-from terrazzo.integrations.transformers.running.shortcuts import ATTENTION, FLOATS, is_off, original_class
-from terrazzo.integrations.transformers.running.step import Step
-from terrazzo.integrations.transformers.stock import is_hooked
-from terrazzo.ops import gather_scale
+from terrazzo.integrations.transformers.stock import activation_name, is_hooked
+from terrazzo.ops import gather_scale, moe_route, scatter_add, silu_mul
 
 
 class Family(NamedTuple):
-    """`prefix` begins the names of its classes. Granite scales its embeddings, residuals and logits."""
+    """An architecture: the prefix of its class names, its attention, and whether it has Granite's gains."""
 
     prefix: str
-    attention: type[GroupedQuery | Latent] = GroupedQuery
+    attention: type[GroupedQueryAttention | LatentAttention] = GroupedQueryAttention
     has_multipliers: bool = False
 
 
@@ -43,7 +44,7 @@ FAMILIES = {
     "qwen3_moe": Family("Qwen3Moe"),
     "granite": Family("Granite", has_multipliers=True),
     "granitemoe": Family("GraniteMoe", has_multipliers=True),
-    "deepseek_v3": Family("DeepseekV3", Latent),
+    "deepseek_v3": Family("DeepseekV3", LatentAttention),
 }
 RECORDED_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
@@ -53,6 +54,42 @@ def family_of(model: Any) -> Family | None:
     return family if family and original_class(model).__name__ == f"{family.prefix}ForCausalLM" else None
 
 
+class DenseMLP:
+    def __init__(self, mlp: Any) -> None:
+        require(is_gated_mlp(mlp), f"an MLP is a {type(mlp).__name__}")
+        require(activation_name(mlp.act_fn) == "silu", f"the activation is {type(mlp.act_fn).__name__}")
+        *self.gate_and_up, self.down = map(checked_linear, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+
+    def __call__(self, x: torch.Tensor, step: Step) -> torch.Tensor:
+        return project(self.down, silu_mul(*project_each(self.gate_and_up, x)))
+
+
+class SparseMoE:
+    """A mixture-of-experts block, with DeepSeek's shared experts and Qwen2's gate on them."""
+
+    def __init__(self, block: Any, prefix: str) -> None:
+        checked_stock(block, f"{prefix}SparseMoeBlock", f"{prefix}MoE")
+        self.router, self.experts = block.router if hasattr(block, "router") else block.gate, block.experts
+        require(is_known_router(self.router), f"a router is a {type(self.router).__name__}")
+        is_known = type(self.experts) is Experts or isinstance(self.experts, Recordable)
+        require(is_known, f"the experts are a {type(self.experts).__name__}")
+        shared = getattr(block, "shared_experts", getattr(block, "shared_expert", None))
+        self.shared = None if shared is None else DenseMLP(shared)
+        gate = getattr(block, "shared_expert_gate", None)
+        self.shared_gate = None if gate is None else checked_linear(gate)
+
+    def __call__(self, x: torch.Tensor, step: Step) -> torch.Tensor:
+        _, weights, ids = route(self.router, x)
+        result: torch.Tensor = self.experts.forward(x, ids, weights)
+        if self.shared is not None:
+            shared = self.shared(x, step)
+            if self.shared_gate is not None:
+                gates, _ = moe_route(project(self.shared_gate, x), 1, score="sigmoid")
+                shared = gather_scale(shared, step.rows, gates.view(-1))
+            scatter_add(result, shared, step.rows)
+        return result
+
+
 class _Layer:
     def __init__(self, layer: Any, index: int, family: Family, dtype: torch.dtype) -> None:
         checked_stock(layer, f"{family.prefix}DecoderLayer")
@@ -60,7 +97,7 @@ class _Layer:
         require(layer.self_attn.layer_idx == index, "the layers have been reordered")
         require(layer.self_attn.is_causal, "attention is not causal")
         block = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
-        self.feedforward = Sparse(block, family.prefix) if hasattr(block, "experts") else Dense(block)
+        self.feedforward = SparseMoE(block, family.prefix) if hasattr(block, "experts") else DenseMLP(block)
         self.norms = [
             checked_norm(each, dtype) for each in (layer.input_layernorm, layer.post_attention_layernorm)
         ]
@@ -84,7 +121,7 @@ def _check_settings(model: Any) -> None:
 
 
 class Decoder:
-    """Raises Unsupported unless it computes what the model, as it is now, would."""
+    """A model's forward pass as operator calls. Raises Unsupported if it would differ from the model's."""
 
     def __init__(self, model: Any) -> None:
         family = FAMILIES[model.config.model_type]
@@ -113,12 +150,12 @@ class Decoder:
         return Step(sequences, tokens, {self.embedding_gain, *(each.gain for each in self.layers)})
 
     def angles(self, positions: torch.Tensor) -> list[torch.Tensor]:
-        """Cosines and sines, [B * T, pairs], for positions [B, T]. The module knows every kind of scaling."""
+        """Return RoPE's cosines and sines, [B * T, pairs], for positions [B, T], from the model's module."""
         tables = self.rotary.forward(torch.empty(0, dtype=torch.float32), positions)
         return [each.flatten(0, 1)[:, : each.shape[-1] // 2] for each in tables]
 
     def hidden_states(self, step: Step, cache: torch.Tensor, kept: int = 0) -> torch.Tensor:
-        """Of the last `kept` tokens, or all. Each norm also adds what the half layer before it gave."""
+        """Run the layers, and return the hidden states of the last `kept` tokens, or of all if it is 0."""
         if isinstance(self.embedding, Recordable):
             residual = step.scaled(self.embedding.forward(step.tokens), self.embedding_gain)
         else:

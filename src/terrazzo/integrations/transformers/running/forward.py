@@ -1,4 +1,4 @@
-"""The shortcut of a whole model: which calls the decoder can answer, and answering them."""
+"""The fast path of a whole model: decides whether the decoder can serve a call, and runs it if so."""
 
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -9,16 +9,15 @@ from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 
 from terrazzo.diagnostics import warn_once
-from terrazzo.host.recycling import recycling
+from terrazzo.host.memory import recycling
 from terrazzo.host.scopes import PLAIN, current_scope
+from terrazzo.integrations.transformers.running.binding import CacheBinding, layers_of
 from terrazzo.integrations.transformers.running.decoder import RECORDED_OUTPUTS, Decoder, family_of
+from terrazzo.integrations.transformers.running.fast_path import is_off, original_class
+from terrazzo.integrations.transformers.running.guard import Guard
+from terrazzo.integrations.transformers.running.kv_buffer import MAX_GRAPH_BATCH, KVBuffer, KVBufferPool
 from terrazzo.integrations.transformers.running.layerwise import GENERATE_ARGUMENTS
-from terrazzo.integrations.transformers.running.parts import Unsupported, require
-from terrazzo.integrations.transformers.running.rooms import MOST_RECORDED_SEQUENCES, Room, Rooms
-from terrazzo.integrations.transformers.running.shortcuts import is_off, original_class
-from terrazzo.integrations.transformers.running.step import Indices
-from terrazzo.integrations.transformers.running.storage import Storage, layers_of
-from terrazzo.integrations.transformers.running.watch import Watch
+from terrazzo.integrations.transformers.running.step import Indices, Unsupported, require
 
 _MUST_BE_OFF = {"inputs_embeds", "labels", *RECORDED_OUTPUTS}
 _INDICES = (torch.int32, torch.int64)
@@ -37,7 +36,7 @@ def _matrix(tensor: Any, dtypes: tuple[torch.dtype, ...]) -> Any:
 
 
 def _left_padding(given: Any, shape: tuple[int, int]) -> Indices | int | None:
-    """None for a mask that hides anything else."""
+    """Return each sequence's left padding, or None if the attention mask hides anything else."""
     if given is None:
         return 0
     mask = _matrix(given, (*_INDICES, torch.bool))
@@ -50,7 +49,7 @@ def _left_padding(given: Any, shape: tuple[int, int]) -> Indices | int | None:
 
 
 def _read_call(decoder: Decoder, input_ids: Any, mask: Any, position_ids: Any, past: int) -> _Call | None:
-    """None where the model's own `forward` is the better one: it reports bad tokens, and prefills MLA."""
+    """Parse a call. None leaves it to the model's `forward`, which reports bad tokens and prefills MLA."""
     tokens = _matrix(input_ids, _INDICES)
     require(tokens is not None, "input_ids is not a matrix of integers on the CPU")
     if not tokens.size or not 0 <= tokens.min() <= tokens.max() < decoder.embedding.num_embeddings:
@@ -64,7 +63,7 @@ def _read_call(decoder: Decoder, input_ids: Any, mask: Any, position_ids: Any, p
         raise Unsupported("attention_mask is more than left padding")
     is_plain = positions is not None and positions.shape in ((1, count), tokens.shape)
     require(is_plain, "position_ids is not a matrix of integers, one for each token")
-    if count > 1 and not decoder.attention.serves_prompts:
+    if count > 1 and not decoder.attention.supports_prefill:
         return None
     positions = positions if len(positions) == sequences else positions.repeat(sequences, 0)
     return _Call(tokens, positions.astype(np.int64), past, padding)
@@ -72,50 +71,50 @@ def _read_call(decoder: Decoder, input_ids: Any, mask: Any, position_ids: Any, p
 
 class _Runner:
     def __init__(self, decoder: Decoder) -> None:
-        self._decoder, self._rooms = decoder, Rooms(decoder)
+        self._decoder, self._buffers = decoder, KVBufferPool(decoder)
         # Beside the caches, so that copies and pickles of those stay plain, and none keeps the model alive.
-        self._storages: WeakKeyDictionary[Any, Storage] = WeakKeyDictionary()
+        self._bindings: WeakKeyDictionary[Any, CacheBinding] = WeakKeyDictionary()
 
     def logits(self, cache: Any, inputs: tuple[Any, Any, Any], kept: int) -> torch.Tensor | None:
         decoder = self._decoder
         if (layers := layers_of(cache, len(decoder.layers))) is None:
             raise Unsupported(f"its {type(cache).__name__} is not a plain DynamicCache")
-        storage = self._storages.get(cache)
-        if storage is not None and not storage.is_behind(layers):
-            del self._storages[cache]
-            storage = None
-        call = _read_call(decoder, *inputs, layers[0].get_seq_length() if storage is None else storage.length)
+        binding = self._bindings.get(cache)
+        if binding is not None and not binding.backs(layers):
+            del self._bindings[cache]
+            binding = None
+        call = _read_call(decoder, *inputs, layers[0].get_seq_length() if binding is None else binding.length)
         if call is None:
             return None
         sequences, count = call.tokens.shape
-        length, will_last = call.past + count, True
-        if storage is None or not storage.suits(sequences, length):
-            storage = Storage(decoder, *self._rooms.lend(sequences, length))
-            require(storage.take_over(layers, call.past), "the cache's tensors have another shape or type")
-            will_last = storage.room.is_small  # beam search leaves a large one after each step
-        if count == 1 and will_last and sequences <= MOST_RECORDED_SEQUENCES:
-            logits = storage.room.replay(*call)
+        length, is_reused = call.past + count, True
+        if binding is None or not binding.fits(sequences, length):
+            binding = CacheBinding(decoder, *self._buffers.lend(sequences, length))
+            require(binding.copy_from(layers, call.past), "the cache's tensors have another shape or type")
+            is_reused = binding.buffer.is_small  # beam search leaves a large one after each step
+        if count == 1 and is_reused and sequences <= MAX_GRAPH_BATCH:
+            logits = binding.buffer.decode(*call)
         else:
-            logits = self._run_once(storage.room, call, kept)
-        storage.show(layers, length)
-        self._storages[cache] = storage
+            logits = self._run_eagerly(binding.buffer, call, kept)
+        binding.publish(layers, length)
+        self._bindings[cache] = binding
         return logits if decoder.logits_divisor == 1 else logits.div_(decoder.logits_divisor)
 
-    def _run_once(self, room: Room, call: _Call, kept: int) -> torch.Tensor:
+    def _run_eagerly(self, buffer: KVBuffer, call: _Call, kept: int) -> torch.Tensor:
         decoder = self._decoder
         step = decoder.new_step(*call.tokens.shape)
         step.write(call.tokens, call.past, call.padding)
         step.angles = *decoder.angles(torch.from_numpy(call.positions)), step.rows
-        decoder.attention.prepare(step, room.capacity)
+        decoder.attention.prepare(step, buffer.capacity)
         with recycling():
-            hidden_states = decoder.hidden_states(step, room.tensor, kept)
+            hidden_states = decoder.hidden_states(step, buffer.tensor, kept)
         return decoder.unscaled_logits(hidden_states)
 
 
-class _Reading(NamedTuple):
-    """What a model was last seen to be. A copy or a pickle of the model has nothing in its place."""
+class _Guarded(NamedTuple):
+    """A model's runner, valid while the guard holds. Copies and pickles of the model get () instead."""
 
-    watch: Watch
+    guard: Guard
     runner: _Runner | str  # or why there is none
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -124,17 +123,17 @@ class _Reading(NamedTuple):
 
 def _runner_of(model: Any) -> _Runner:
     runner: _Runner | str
-    watch, runner = vars(model).get("_terrazzo_reading") or (None, "")
-    if watch is None or not watch.sees_no_change(model):
+    guard, runner = vars(model).get("_terrazzo_runner") or (None, "")
+    if guard is None or not guard.holds(model):
         try:
             runner = _Runner(Decoder(model))
         except Unsupported as reason:
             runner = str(reason)
-        watch = Watch(model)
-        model._terrazzo_reading = _Reading(watch, runner)
+        guard = Guard(model)
+        model._terrazzo_runner = _Guarded(guard, runner)
     if isinstance(runner, str):
         raise Unsupported(runner)
-    wants_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in watch.parameters)
+    wants_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in guard.parameters)
     require(not wants_gradients, "gradients are wanted")
     return runner
 
@@ -151,7 +150,7 @@ def has_graph(model: Any) -> bool:
 
 
 def whole_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """The model's output from the whole decoder; or None, with a warning that gives the reason."""
+    """Return the model's output from the decoder, or None with a warning. Pickled models name this."""
     try:
         # First, since another family's config and arguments may be unlike these.
         require(family_of(model) is not None, "there is no whole-model graph for this class")

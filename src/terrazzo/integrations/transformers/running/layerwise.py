@@ -1,6 +1,12 @@
-"""Shortcuts for single modules, which serve any architecture and honour whatever surrounds them."""
+"""Fast paths for single modules: norms, gated MLPs, routers and attention.
+
+They serve any architecture, and leave the hooks and wrappers around a module in effect. Pickled models name
+`_norm`, `_gated_mlp` and `_router`.
+"""
 
 import inspect
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,27 +16,26 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from terrazzo.diagnostics import warn_once
-from terrazzo.integrations.transformers.running.routers import is_known_router, route
-from terrazzo.integrations.transformers.running.shortcuts import (
+from terrazzo.integrations.transformers.running.fast_path import (
     ATTENTION,
-    Shortcut,
+    FastPath,
     are_plain,
     is_intercepted,
     is_off,
     original_class,
 )
 from terrazzo.integrations.transformers.stock import activation_name, is_hooked, modeling, same_code
-from terrazzo.ops import attention, rms_norm, silu_mul
+from terrazzo.ops import attention, linear, moe_route, rms_norm, silu_mul
 from terrazzo.ops.attn.gqa.cache import MAX_WIDTH
 
 # `generate` passes these down to every layer, and none reads them.
 GENERATE_ARGUMENTS = {"tokenizer", "assistant_tokenizer"}
 # Other arguments of an attention function may change its meaning. A window that matters brings a mask.
-_IDLE_ARGUMENTS = {"position_ids", "use_cache", "sliding_window", *GENERATE_ARGUMENTS}
+_IGNORED_ARGUMENTS = {"position_ids", "use_cache", "sliding_window", *GENERATE_ARGUMENTS}
 
 
 def is_rms_norm(module: nn.Module) -> bool:
-    """OLMo's rounds at another point than Llama's, as ours does."""
+    """Whether a module has the code of Llama's RMSNorm, or of OLMo's, which only rounds at another point."""
     return hasattr(module, "variance_epsilon") and any(
         same_code(original_class(module).forward, getattr(modeling(model_type), name).forward)
         for model_type, name in (("llama", "LlamaRMSNorm"), ("olmo2", "Olmo2RMSNorm"))
@@ -43,7 +48,7 @@ def is_gated_mlp(module: nn.Module) -> bool:
     )
 
 
-def shortcut_for(module: nn.Module) -> Shortcut | None:
+def fast_path_for(module: nn.Module) -> FastPath | None:
     if is_rms_norm(module):
         return _norm
     if is_gated_mlp(module):
@@ -84,7 +89,7 @@ def _attend(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Means what transformers' "sdpa" does, and calls it for masks, gradients and whatever else is new."""
+    """Compute what transformers' "sdpa" does, deferring to it for masks, gradients and unknown options."""
     if is_intercepted() or _declines_attention((query, key, value), attention_mask, dropout, others):
         return sdpa_attention_forward(
             module, query, key, value, attention_mask, dropout, scaling, is_causal, **others
@@ -99,7 +104,7 @@ def _attend(
 
 
 def _declines_attention(qkv: tuple[Any, ...], mask: Any, dropout: float, others: dict[str, Any]) -> bool:
-    unknown = [name for name, each in others.items() if name not in _IDLE_ARGUMENTS and not is_off(each)]
+    unknown = [name for name, each in others.items() if name not in _IGNORED_ARGUMENTS and not is_off(each)]
     if mask is not None:
         reason = "it has a mask, as for padding or a sliding window"
     elif dropout or unknown:
@@ -129,7 +134,7 @@ AttentionMaskInterface.register(ATTENTION, sdpa_mask)
 
 
 def use_our_attention(model: PreTrainedModel) -> None:
-    """In place of "sdpa", unless the model's own code treats that name specially."""
+    """Replace "sdpa" by Terrazzo's attention, unless the model's code treats that name specially."""
     if model.config._attn_implementation != "sdpa" or not model.is_backend_compatible():  # type: ignore[no-untyped-call]
         return
     try:
@@ -138,3 +143,54 @@ def use_our_attention(model: PreTrainedModel) -> None:
         return
     if '"sdpa"' not in source and not model.config.sub_configs:
         model.set_attn_implementation(ATTENTION)
+
+
+def _softmax_of_top_k(router: Any) -> dict[str, Any]:
+    return {"renormalize": True}
+
+
+def _top_k_of_softmax(router: Any) -> dict[str, Any]:
+    return {"renormalize": bool(router.norm_topk_prob)}
+
+
+def _grouped_sigmoid(router: Any) -> dict[str, Any]:
+    return _top_k_of_softmax(router) | {
+        "score": "sigmoid",
+        "bias": router.e_score_correction_bias,
+        "groups": router.num_group,
+        "top_groups": router.topk_group,
+        "scale": router.routed_scaling_factor,
+    }
+
+
+# Other models' routers are known by having the code of one of these.
+_ROUTERS = {
+    ("granitemoe", "GraniteMoeTopKRouter"): _softmax_of_top_k,
+    ("mixtral", "MixtralTopKRouter"): _softmax_of_top_k,
+    ("qwen3_moe", "Qwen3MoeTopKRouter"): _top_k_of_softmax,
+    ("deepseek_v3", "DeepseekV3TopkRouter"): _grouped_sigmoid,
+}
+
+
+@cache
+def _route_options(forward: Any) -> Callable[[Any], dict[str, Any]] | None:
+    for (model_type, name), options in _ROUTERS.items():
+        if same_code(forward, getattr(modeling(model_type), name).forward):
+            return options
+    return None
+
+
+def is_known_router(module: nn.Module) -> bool:
+    return (
+        hasattr(module, "top_k")
+        and "weight" in module._parameters
+        and bool(_route_options(original_class(module).forward))
+    )
+
+
+def route(router: Any, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Route tokens x [T, D] with `tz.ops.moe_route`; return float32 logits and weights, and int32 ids."""
+    options = _route_options(original_class(router).forward)
+    assert options is not None
+    logits = linear(x, router.weight, out_dtype=torch.float32)
+    return logits, *moe_route(logits, router.top_k, **options(router))

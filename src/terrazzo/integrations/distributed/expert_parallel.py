@@ -1,4 +1,4 @@
-"""Expert parallelism: tokens travel to the ranks that hold their experts, and results travel back."""
+"""Expert parallelism: an all-to-all dispatches tokens to their experts' ranks, and another combines them."""
 
 from itertools import accumulate
 from typing import Any
@@ -7,8 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from terrazzo.integrations.distributed.ranks import Ranks
-from terrazzo.integrations.distributed.recording import fill
+from terrazzo.integrations.distributed.ranks import Ranks, run_collective
 from terrazzo.integrations.torch import Experts
 from terrazzo.integrations.torch.recordable import Recordable
 from terrazzo.integrations.torch.stored import device_of
@@ -24,17 +23,21 @@ def expert_mask(own: range, experts: int, device: Any) -> Tensor:
 
 
 def partial_sums(local: Experts, x: Tensor, weights: Tensor, ids: Tensor, mask: Tensor) -> Tensor:
-    """What one rank's experts add to each token. It is in float32, so that the total is rounded once."""
+    """Return what one rank's experts add to each token, in float32 so that the total is rounded once."""
     options = {"bias1": local.bias1, "bias2": local.bias2, "out_dtype": torch.float32, **local.options}
     result: Tensor = moe(x, local.w1, local.w2, weights, ids, expert_mask=mask, **options)
     return result
 
 
 class ParallelExperts(Recordable):
-    """One layer of experts, of which each rank holds some, and to which each brings tokens of its own.
+    """An expert-parallel MoE layer: each rank holds some of the experts, and brings tokens of its own.
 
-    Experts are numbered through the ranks, in their order. Every rank constructs it, and every rank makes
-    each call, if need be with no tokens. There is no gradient.
+    Experts are numbered through the ranks, in rank order. Every rank constructs the layer, and every rank
+    makes each call, if need be with no tokens. There is no gradient.
+
+    Args:
+        local: This rank's experts.
+        group: The process group; by default, the one of all ranks.
     """
 
     mask: Tensor
@@ -45,9 +48,13 @@ class ParallelExperts(Recordable):
         if not isinstance(local, Experts):
             raise TypeError(f"local is a {type(local).__name__}; it should be this rank's Experts")
         self.local, self.ranks, device = local, Ranks(group), device_of(local.w2)
-        counts, depths = zip(*self.ranks.numbers(*local.w2.shape[:2], device=device), strict=True)
-        if len(set(depths)) > 1:
-            raise ValueError(f"the ranks' experts take tokens of widths {list(depths)}; they should agree")
+        counts, hidden_sizes = zip(
+            *self.ranks.all_gather_ints(*local.w2.shape[:2], device=device), strict=True
+        )
+        if len(set(hidden_sizes)) > 1:
+            raise ValueError(
+                f"the ranks' experts take tokens of widths {list(hidden_sizes)}; they should agree"
+            )
         self.num_experts = whole_number(sum(counts), "the number of experts on all ranks", 1, MAX_EXPERTS)
         ends = list(accumulate(counts))
         own = range(ends[self.ranks.rank] - local.num_experts, ends[self.ranks.rank])
@@ -55,35 +62,38 @@ class ParallelExperts(Recordable):
         self.register_buffer("ends", torch.tensor(ends, device=device), persistent=False)
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+        """Run this rank's tokens [T, D] through the experts `topk_ids` [T, k], and sum them by weight."""
         tokens = Input(x, "x").with_shape("T", self.local.w2.shape[1]).without_gradient().shape[0]
         read_choices(topk_weights, topk_ids, tokens)
         for name, parameter in self.local.named_parameters():
             refuse_gradient(parameter, name)
-        return fill(x.new_empty(x.shape), self._there_and_back, [x, topk_weights, topk_ids])
+        return run_collective(x.new_empty(x.shape), self._dispatch_and_combine, [x, topk_weights, topk_ids])
 
-    def _there_and_back(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    def _dispatch_and_combine(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         # A token goes to a rank once, however many of its experts are there.
         owners = torch.bucketize(ids.contiguous(), self.ends, right=True).masked_fill_(ids < 0, -1)
         is_wanted = (owners == torch.arange(self.ranks.count, device=x.device)[:, None, None]).any(-1)
         tokens, sent = is_wanted.nonzero()[:, 1].contiguous(), is_wanted.sum(1).tolist()
-        received = self._announce(sent, x, ids)
+        received = self._exchange_counts(sent, x, ids)
 
         # Ids and weights ride in the same message, since its latency costs more than its bytes.
         fields = ids.clamp(min=-1).int(), weights.float(), x
-        rows = torch.cat([_retyped(each[tokens], torch.uint8) for each in fields], 1)
+        rows = torch.cat([_bitcast(each[tokens], torch.uint8) for each in fields], 1)
         widths = [each.shape[1] * each.itemsize for each in fields]
-        arrived = self.ranks.exchange(rows, sent, received).split(widths, 1)  # type: ignore[no-untyped-call]
-        ids, weights, inputs = map(_retyped, arrived, [each.dtype for each in fields])
+        arrived = self.ranks.all_to_all(rows, sent, received).split(widths, 1)  # type: ignore[no-untyped-call]
+        ids, weights, inputs = map(_bitcast, arrived, [each.dtype for each in fields])
 
         results = partial_sums(self.local, inputs, weights, ids, self.mask)
         total = x.new_zeros(x.shape, dtype=torch.float32)
-        scatter_add(total, self.ranks.exchange(results, received, sent), tokens)
+        scatter_add(total, self.ranks.all_to_all(results, received, sent), tokens)
         return total
 
-    def _announce(self, sent: list[int], x: Tensor, ids: Tensor) -> list[int]:
-        """How many tokens each rank will send here. What is wrong on one rank is raised on all."""
+    def _exchange_counts(self, sent: list[int], x: Tensor, ids: Tensor) -> list[int]:
+        """Return how many tokens each rank will send here. Bad input on any rank raises on all."""
         form = _FLOATS.index(x.dtype), ids.shape[1], int(ids.max()) if ids.numel() else 0
-        headers = self.ranks.swap(torch.tensor([[count, *form] for count in sent], device=x.device))
+        headers = self.ranks.all_to_all_rows(
+            torch.tensor([[count, *form] for count in sent], device=x.device)
+        )
         received, dtypes, slots, highest = headers.T.tolist()
         if len(set(dtypes)) > 1:
             raise ValueError(
@@ -101,8 +111,8 @@ class ParallelExperts(Recordable):
         return f"{self.num_experts} experts on {self.ranks.count} ranks"
 
 
-def _retyped(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """A new matrix with the same bytes in each row. `view` alone refuses some that are empty, or slices."""
+def _bitcast(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """Copy each row's bytes into a matrix of another dtype; `view` refuses some empty or sliced ones."""
     rows, columns = matrix.shape
     result = matrix.new_empty((rows, columns * matrix.itemsize // dtype.itemsize), dtype=dtype)
     if matrix.numel():
@@ -110,8 +120,8 @@ def _retyped(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return result
 
 
-class TravellingExperts(ParallelExperts):
-    """With the arguments in transformers' order."""
+class AllToAllExperts(ParallelExperts):
+    """`ParallelExperts` with the arguments of `forward` in transformers' order."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return super().forward(hidden_states, top_k_weights, top_k_index)

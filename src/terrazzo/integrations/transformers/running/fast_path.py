@@ -1,6 +1,7 @@
-"""A *shortcut* takes a module and the arguments of its `forward`, and gives the same result sooner.
+"""Attaches fast paths to modules.
 
-Where it cannot, it gives None, and the module's own `forward` runs. So does it while a compiler is tracing.
+A fast path takes a module and the arguments of its `forward`, and returns the same result sooner. If it
+returns None, or a compiler is tracing, the module's own `forward` runs instead.
 """
 
 from collections.abc import Callable
@@ -12,30 +13,30 @@ from torch import nn
 
 from terrazzo.diagnostics import warn_once
 
-Shortcut: TypeAlias = Callable[..., Any]
+FastPath: TypeAlias = Callable[..., Any]
 # The name of our attention, among transformers' implementations.
 ATTENTION = "terrazzo"
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def add_shortcut(module: nn.Module, shortcut: Shortcut) -> None:
-    """The module stays an instance of its class, which is how transformers and adapters find it."""
+def add_fast_path(module: nn.Module, fast_path: FastPath) -> None:
+    """Give a module a fast path, through a subclass, so that transformers and adapters still find it."""
     kind: Any = original_class(module)
-    module.__class__ = _with_shortcut(kind, shortcut)
+    module.__class__ = _with_fast_path(kind, fast_path)
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
-    original: type[nn.Module] = vars(type(module)).get("_without_shortcut", type(module))
+    original: type[nn.Module] = vars(type(module)).get("_original_class", type(module))
     return original
 
 
 def is_off(flag: Any) -> bool:
-    """Whether an option of `forward` is unset. 0 is not: it picks the first hidden state."""
+    """Whether an option of `forward` is unset. 0 counts as set: it picks the first hidden state."""
     return flag is None or flag is False
 
 
 def are_plain(*tensors: Any) -> bool:
-    """Whether they are floats on the CPU, of which no gradient is wanted."""
+    """Whether all the tensors are floats on the CPU that need no gradient."""
     wants_gradients = torch.is_grad_enabled()
     return all(
         type(each) in (torch.Tensor, nn.Parameter)
@@ -47,7 +48,7 @@ def are_plain(*tensors: Any) -> bool:
 
 
 def is_intercepted() -> bool:
-    """Whether something wants to see, or to change, each of torch's operations."""
+    """Whether a compiler, a tracer or autocast needs to see each of torch's operations."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return True
     if torch.is_autocast_enabled("cpu"):
@@ -59,7 +60,7 @@ def is_intercepted() -> bool:
 
 
 @cache
-def _with_shortcut(original: Any, shortcut: Shortcut) -> type[nn.Module]:
+def _with_fast_path(original: Any, fast_path: FastPath) -> type[nn.Module]:
     known = original.forward
 
     @wraps(known)
@@ -72,22 +73,22 @@ def _with_shortcut(original: Any, shortcut: Shortcut) -> type[nn.Module]:
             )
             result = None
         else:
-            result = shortcut(self, *args, **kwargs)
+            result = fast_path(self, *args, **kwargs)
         return original.forward(self, *args, **kwargs) if result is None else result
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _blank, (original, shortcut), self.__getstate__()
+        return _new_instance, (original, fast_path), self.__getstate__()
 
     # transformers looks a class up by its module and name, and writes the name into config.json.
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    members = {"forward": forward, "__reduce_ex__": reduce, "_without_shortcut": original}
+    members = {"forward": forward, "__reduce_ex__": reduce, "_original_class": original}
     if hasattr(original, "init_continuous_batching"):
         members["init_continuous_batching"] = _init_continuous_batching
     return type(original.__name__, (original,), names | members)
 
 
 def _init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """transformers' continuous batching takes only its own attention, so ours steps aside until it stops."""
+    """Start transformers' continuous batching, which takes only its own attention, on "sdpa"."""
     start = cast(Any, original_class(model)).init_continuous_batching
     if model.config._attn_implementation != ATTENTION:
         return start(model, *args, **kwargs)
@@ -101,5 +102,6 @@ def _init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
     return manager
 
 
-def _blank(original: Any, shortcut: Shortcut) -> nn.Module:
-    return object.__new__(_with_shortcut(original, shortcut))
+def _new_instance(original: Any, fast_path: FastPath) -> nn.Module:
+    """Make the empty module that unpickling or copying then fills."""
+    return object.__new__(_with_fast_path(original, fast_path))

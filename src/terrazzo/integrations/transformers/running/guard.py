@@ -1,4 +1,4 @@
-"""Noticing, before each token, that anything about a model has changed."""
+"""The check, before each token, that a model is still the one that its decoder was built from."""
 
 import sys
 from typing import Any
@@ -7,18 +7,18 @@ import torch
 from torch import nn
 from torch.nn.modules import module as every_module
 
-from terrazzo.integrations.transformers.running.shortcuts import original_class
+from terrazzo.integrations.transformers.running.fast_path import original_class
 
 
-def is_steady(module: nn.Module) -> bool:
-    """Some kinds of RoPE change their own frequencies with the length, so they are asked at every step."""
+def is_static(module: nn.Module) -> bool:
+    """Whether a module's state is fixed. Dynamic kinds of RoPE change their frequencies with the length."""
     return vars(module).get("rope_type", "default") in ("default", "linear", "llama3", "yarn")
 
 
-class Watch:
-    """Sees a new attribute, child, weight, hook or setting. A tensor's contents may change unseen.
+class Guard:
+    """Detects a changed attribute, child, weight, hook or setting, but not changes to a tensor's contents.
 
-    It holds no reference to the model itself, which can therefore hold it without a cycle.
+    A guard holds no reference to its model, which can therefore hold the guard without a cycle.
     """
 
     def __init__(self, model: Any) -> None:
@@ -35,7 +35,7 @@ class Watch:
         ]
         for each in self._modules:
             self._tables += each._forward_hooks, each._forward_pre_hooks
-        for each in filter(is_steady, self._modules):
+        for each in filter(is_static, self._modules):
             tables = vars(each), each._modules, each._parameters, each._buffers, vars(each).get("options")
             self._tables += [table for table in tables if isinstance(table, dict) and table]
         self._copies = [dict(each) for each in self._tables]
@@ -45,7 +45,7 @@ class Watch:
         self._memory = [each.detach() for each in self._tensors]
         self._addresses = list(map(torch.Tensor.data_ptr, self._tensors))
 
-    def sees_no_change(self, model: Any) -> bool:
+    def holds(self, model: Any) -> bool:
         try:
             return (
                 model.config is self._config

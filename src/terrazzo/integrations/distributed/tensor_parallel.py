@@ -1,6 +1,6 @@
-"""Layers of which each rank holds a share. Each gives every rank the whole result.
+"""Tensor-parallel layers: each rank holds a shard, and every rank gets the whole result.
 
-None has a `weight`: code that reached for one would take a share for the whole.
+No layer has a `weight`, since code that read one would take a shard for the whole.
 """
 
 from collections.abc import Sequence
@@ -9,16 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from terrazzo.integrations.distributed.experts import expert_mask, partial_sums
-from terrazzo.integrations.distributed.ranks import Ranks
-from terrazzo.integrations.distributed.recording import fill
+from terrazzo.integrations.distributed.expert_parallel import expert_mask, partial_sums
+from terrazzo.integrations.distributed.ranks import Ranks, run_collective
 from terrazzo.integrations.torch.recordable import Recordable
 from terrazzo.ops import linear
 from terrazzo.ops.inputs import wants_gradient
 
 
-class _Split(Recordable):
-    """`runs` has each rank's part of the axis that is cut."""
+class _Sharded(Recordable):
+    """Wraps a rank's `local` layer. `runs` has every rank's range of the sharded axis."""
 
     def __init__(self, local: Any, runs: Sequence[range], ranks: Ranks) -> None:
         super().__init__()
@@ -33,19 +32,19 @@ class _Split(Recordable):
         return f"{own.start}:{own.stop} of {self.runs[-1].stop}"
 
 
-class SummedLinear(_Split):
-    """Has some columns of the matrix, and takes those of x. Partial results stay in float32."""
+class RowParallelLinear(_Sharded):
+    """A linear layer sharded along K. It takes its shard of x, and all-reduces results in float32."""
 
     def forward(self, x: Tensor) -> Tensor:
         self._refuse_gradients(x)
         local = self.local
         bias = local.bias if self.ranks.rank == 0 else None
         partial = linear(x, local.weight, bias, torch.float32, local.precision)
-        return fill(x.new_empty(partial.shape), self.ranks.total, [partial])
+        return run_collective(x.new_empty(partial.shape), self.ranks.all_reduce, [partial])
 
 
-class GatheredLinear(_Split):
-    """Has some rows of the matrix, and takes all of x."""
+class ColumnParallelLinear(_Sharded):
+    """A linear layer sharded along N. It takes all of x, and all-gathers the results."""
 
     @property
     def out_features(self) -> int:
@@ -53,18 +52,20 @@ class GatheredLinear(_Split):
 
     def forward(self, x: Tensor) -> Tensor:
         self._refuse_gradients(x)
-        return fill(x.new_empty((*x.shape[:-1], self.out_features)), self._joined, [self.local.forward(x)])
+        return run_collective(
+            x.new_empty((*x.shape[:-1], self.out_features)), self._all_gather, [self.local.forward(x)]
+        )
 
-    def _joined(self, piece: Tensor) -> Tensor:
+    def _all_gather(self, piece: Tensor) -> Tensor:
         leading = piece.shape[:-1]
-        pieces = self.ranks.gather(piece.flatten(), [leading.numel() * len(run) for run in self.runs])
+        pieces = self.ranks.all_gather(piece.flatten(), [leading.numel() * len(run) for run in self.runs])
         return torch.cat(
             [each.view(*leading, len(run)) for each, run in zip(pieces, self.runs, strict=True)], -1
         )
 
 
-class SummedEmbedding(_Split):
-    """Has the rows of some tokens."""
+class VocabParallelEmbedding(_Sharded):
+    """An embedding sharded by token. Other ranks' rows are zero until the all-reduce."""
 
     def __init__(self, local: Any, runs: Sequence[range], ranks: Ranks) -> None:
         super().__init__(local, runs, ranks)
@@ -78,7 +79,9 @@ class SummedEmbedding(_Split):
 
     def forward(self, input: Tensor) -> Tensor:
         self._refuse_gradients()
-        return fill(self.activation_type.new_empty((*input.shape, self.embedding_dim)), self._rows, [input])
+        return run_collective(
+            self.activation_type.new_empty((*input.shape, self.embedding_dim)), self._rows, [input]
+        )
 
     def _rows(self, tokens: Tensor) -> Tensor:
         if len(unknown := tokens[(tokens < 0) | (tokens >= self.num_embeddings)]):
@@ -88,11 +91,11 @@ class SummedEmbedding(_Split):
         own = self.runs[self.ranks.rank]
         nearest = tokens.clamp(own.start, own.stop - 1)
         rows = self.local.forward(nearest - own.start).float()
-        return self.ranks.total(rows.masked_fill_((nearest != tokens)[..., None], 0))
+        return self.ranks.all_reduce(rows.masked_fill_((nearest != tokens)[..., None], 0))
 
 
-class SummedExperts(_Split):
-    """Has some of the experts. Every rank has all the tokens already, so only results travel."""
+class AllReduceExperts(_Sharded):
+    """A layer sharded by expert, for ranks that all have every token and so only all-reduce the results."""
 
     mask: Tensor
 
@@ -104,4 +107,4 @@ class SummedExperts(_Split):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         self._refuse_gradients(hidden_states, top_k_weights)
         partial = partial_sums(self.local, hidden_states, top_k_weights, top_k_index, self.mask)
-        return fill(hidden_states.new_empty(partial.shape), self.ranks.total, [partial])
+        return run_collective(hidden_states.new_empty(partial.shape), self.ranks.all_reduce, [partial])

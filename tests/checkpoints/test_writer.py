@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from terrazzo.checkpoints.destination import staged
+from terrazzo.checkpoints.writer import staged
 
 CHECKPOINT = ("config.json", "model.safetensors", "tokenizer.json")
 
