@@ -25,9 +25,9 @@ from terrazzo.formats import SCHEMES
 from terrazzo.formats.dtypes import DType
 from terrazzo.host.binder import Constant, Kind
 from terrazzo.host.tensors import numpy_dtype, signature_of
-from terrazzo.ops.gemm.gpu.configs import CONFIGS, Config
-from terrazzo.ops.gemm.gpu.kernel import multiply_tiles, multiply_with
-from terrazzo.ops.gemm.operands import DEPTH, Matrix, Output
+from terrazzo.ops.gemm.gpu.configs import CONFIGS, DEFAULT, Config
+from terrazzo.ops.gemm.gpu.kernel import gemm_kernel, launch_gemm
+from terrazzo.ops.gemm.operands import BLOCK_K, Epilogue, Matrix
 from terrazzo.passes import lower_to_threads
 from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.targets.amd.backend import resources_of
@@ -124,15 +124,15 @@ def _one_configuration(
     out: tz.Tensor,
     config: tz.Const[Config],
 ) -> None:
-    tokens = Matrix(x, x_scale, _X_SCHEME, None, x.shape[0], x.shape[1])
-    weights = Matrix(w, w_scale, _W_SCHEME, None, w.shape[0], w.shape[1])
-    multiply_with(tokens, weights, Output(out, None), config)
+    a = Matrix(x, x_scale, _X_SCHEME, None, x.shape[0], x.shape[1])
+    b = Matrix(w, w_scale, _W_SCHEME, None, w.shape[0], w.shape[1])
+    launch_gemm(a, b, Epilogue(out, None), config)
 
 
 def _small_problem(config: Config, dtype: DType) -> tuple[object, ...]:
     """Return arguments that fill one cluster's tiles, with enough K to go round all the stages."""
-    m, n = config.tokens * config.cluster[0], config.rows * config.cluster[1]
-    k = DEPTH * (config.stages + 2)
+    m, n = config.block_m * config.cluster[0], config.block_n * config.cluster[1]
+    k = BLOCK_K * (config.stages + 2)
     x, w = (np.ones((rows, k), numpy_dtype(dtype)) for rows in (m, n))
     x_scale = np.ones(_X_SCHEME.scale_shape(x.shape), np.float32)
     w_scale = np.ones(_W_SCHEME.scale_shape(w.shape), np.float32)
@@ -147,7 +147,7 @@ def _compile_ours(target: GpuTarget, config: Config, dtype: DType) -> tuple[Bina
     start = time.perf_counter()
     program = key.trace(target)
     lower_to_threads(program, target, host_target())
-    (kernel,) = (each for each in program.with_kernels() if each.name == multiply_tiles.python.__name__)
+    (kernel,) = (each for each in program.with_kernels() if each.name == gemm_kernel.symbol)
     binary = build(kernel, target.with_workgroup(kernel.threads))
     return binary, time.perf_counter() - start
 
@@ -159,13 +159,13 @@ def _bank_conflict_cycles(target: GpuTarget, config: Config, dtype: DType) -> in
 
 
 def chosen_config(target: GpuTarget) -> Config:
-    configs = CONFIGS[target.name, 1, 1, 1]
-    return next(each for each in configs if each.max_tokens is None or each.max_tokens >= PROBLEM[0])
+    configs = CONFIGS.get(target.name, DEFAULT)
+    return next(each for each in configs if each.max_m is None or each.max_m >= PROBLEM[0])
 
 
 def _warm_up(target: GpuTarget) -> None:
     """Load LLVM and the tools, on a kernel that is not measured."""
-    _compile_ours(target, CONFIGS[target.name, 1, 1, 1][0], tz.float8_e4m3fn)
+    _compile_ours(target, CONFIGS.get(target.name, DEFAULT)[0], tz.float8_e4m3fn)
 
 
 def _measure_ours(target: GpuTarget, contender: str, *, is_fnuz: bool) -> Figures:
@@ -179,7 +179,7 @@ def _measure_ours(target: GpuTarget, contender: str, *, is_fnuz: bool) -> Figure
     return Figures(
         target.name,
         contender,
-        f"{config.tokens}x{config.rows}x{DEPTH}, waves {waves}, stages {config.stages}",
+        f"{config.block_m}x{config.block_n}x{BLOCK_K}, waves {waves}, stages {config.stages}",
         binary.resources,
         binary.shared_bytes,
         *_main_loop(target, binary.code, binary.assembly),
@@ -300,7 +300,7 @@ def run(options: Options, progress: Progress) -> Report:
         if is_fnuz:
             measured.append(_measure_ours(target, "terrazzo, e4m3fn", is_fnuz=False))
         has_peer = has_triton and target.backend.name in _TRITON_BACKENDS
-        peer = _measure_triton(target, chosen_config(target).tokens) if has_peer else None
+        peer = _measure_triton(target, chosen_config(target).block_m) if has_peer else None
         figures += [*measured, *filter(None, [peer])]
         goals += judge(measured[0], peer)
     data = {"static": True, "problem": PROBLEM, "versions": versions, "figures": figures, "skipped": skipped}

@@ -25,12 +25,14 @@ def verify(
 
     Exit status: 0 none, 1 findings, 2 bad input.
     """
-    from terrazzo.bundle.store.integrity import check_files, check_rebuild
+    from terrazzo.bundle.store.folder import check_files
 
     if source is not None and not rebuild:
         raise ValueError("--source is given, but it serves only --rebuild")
     manifest, findings = check_files(folder)
     if rebuild and manifest is not None:
+        from terrazzo.bundle.builder.build import check_rebuild
+
         with building(jobs, "The source does not build") as (workers, progress):
             findings += check_rebuild(manifest, source, workers, progress)
     verdict = "findings" if findings else "clean"

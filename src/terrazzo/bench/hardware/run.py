@@ -17,7 +17,7 @@ from terrazzo.bench.operands import Array
 from terrazzo.bench.packages import Unavailable, from_torch
 from terrazzo.bench.report import OURS
 from terrazzo.bench.timing import ROUNDS
-from terrazzo.host.places import Place
+from terrazzo.host.tensors import torch_library
 from terrazzo.runtime.gpus.gpu import gpu_at
 
 CONTENDERS = (OURS, "torch", "triton")
@@ -82,8 +82,9 @@ def time_case(rig: Rig, case: Case, contenders: Sequence[str]) -> dict[str, dict
     calls = {name: rig.prepare(problem, name) for name in contenders}
     # Reading leaves L2 clean. A flush that wrote would charge its write-backs to the timed call.
     flush = torch.ones(rig.flush_bytes // 4, device=rig.device).sum
-    gpu = gpu_at(Place("amd" if torch.version.hip else "nvidia", 0))
-    samples = race(gpu, calls, flush, rig.rounds)
+    signature, _ = torch_library().read(rig.to_gpu(torch.ones(1, device=rig.device)), "an operand")
+    assert signature.device is not None
+    samples = race(gpu_at(signature.device), calls, flush, rig.rounds)
     tz.synchronize()
     medians = {name: median(each.gpu) for name, each in samples.items()}
     return {

@@ -85,7 +85,7 @@ class Benchmark(Generic[Problem]):
 
 
 @dataclass(frozen=True)
-class Lead:
+class Speedup:
     """A goal: at each of `batches`, `ours` is `factor` times as fast as the fastest of `rivals`."""
 
     name: str
@@ -106,29 +106,31 @@ def bandwidth_goal(name: str, ours: Measurement, wanted: float) -> Goal:
 
 
 def speed_goals(
-    measurements: Sequence[Measurement], leads: Sequence[Lead], gemv_bandwidth: float | None = None
+    measurements: Sequence[Measurement], speedups: Sequence[Speedup], gemv_bandwidth: float | None = None
 ) -> Iterator[Goal]:
-    """Judge the share of read bandwidth at M = 1, if one is wanted, and each lead whose batch sizes ran."""
+    """Judge the share of read bandwidth at M = 1, if one is wanted, and the speedups that ran."""
     for one in measurements:
         if gemv_bandwidth is not None and one.contender == OURS and one.m == 1:
             yield bandwidth_goal("M = 1", one, gemv_bandwidth)
-    for lead in leads:
-        ours = [one for one in measurements if one.contender == lead.ours]
-        if ours := [one for one in ours if lead.batches is None or one.m in lead.batches]:
-            yield failed_if_wrong(_judge_lead(lead, ours, measurements), ours)
+    for speedup in speedups:
+        ours = [one for one in measurements if one.contender == speedup.ours]
+        if ours := [one for one in ours if speedup.batches is None or one.m in speedup.batches]:
+            yield failed_if_wrong(_judge_speedup(speedup, ours, measurements), ours)
 
 
-def _judge_lead(lead: Lead, ours: Sequence[Measurement], measurements: Sequence[Measurement]) -> Goal:
-    case, target = ours[0].case, f"{lead.factor:g}x {lead.rivals_name}"
-    rivals = [one for one in measurements if one.contender in lead.rivals and one.correct]
+def _judge_speedup(
+    speedup: Speedup, ours: Sequence[Measurement], measurements: Sequence[Measurement]
+) -> Goal:
+    case, target = ours[0].case, f"{speedup.factor:g}x {speedup.rivals_name}"
+    rivals = [one for one in measurements if one.contender in speedup.rivals and one.correct]
     pairs = [(own, rival) for own in ours for rival in rivals if rival.m == own.m]
     if {own.m for own, _ in pairs} != {own.m for own in ours}:
-        return Goal(lead.name, case, target, None, "no such peer ran", None)
+        return Goal(speedup.name, case, target, None, "no such peer ran", None)
     own, rival = min(pairs, key=lambda pair: pair[1].median / pair[0].median)
     ratio = rival.median / own.median
     where = f" at M = {own.m}" if len(ours) > 1 else ""
     return Goal(
-        lead.name, case, target, ratio, f"{ratio:.2f}x {rival.contender}{where}", ratio >= lead.factor
+        speedup.name, case, target, ratio, f"{ratio:.2f}x {rival.contender}{where}", ratio >= speedup.factor
     )
 
 

@@ -14,9 +14,9 @@ from terrazzo.bench.operators.benchmark import (
     Benchmark,
     Contender,
     Entry,
-    Lead,
     Measurement,
     Shape,
+    Speedup,
     failed_if_wrong,
     speed_goals,
 )
@@ -37,12 +37,12 @@ TORCH_F32 = ("torch-f32", "torch-f32-packed")
 TORCH_FLOAT = (*TORCH_F32, "torch-bf16", "torch-bf16-packed")
 FP8_PEERS = ("openvino-fp8", "numkong-fp8", "torch-fp8")
 
-LEADS = (
-    Lead("M = 1", [1], "terrazzo", 3, TORCH_F32, "torch f32"),
-    Lead("M = 2 to 16", range(2, 17), "terrazzo", 1.5, TORCH_FLOAT, "torch f32 and bf16"),
-    Lead("M = 512, exact", [512], "terrazzo", 0.95, TORCH_FLOAT, "torch f32 and bf16"),
-    Lead("M = 512, fast", [512], "terrazzo-fast", 1.2, TORCH_F32, "torch f32"),
-    Lead("Every M", None, "terrazzo", 1, FP8_PEERS, "FP8 peers"),
+SPEEDUPS = (
+    Speedup("M = 1", [1], "terrazzo", 3, TORCH_F32, "torch f32"),
+    Speedup("M = 2 to 16", range(2, 17), "terrazzo", 1.5, TORCH_FLOAT, "torch f32 and bf16"),
+    Speedup("M = 512, exact", [512], "terrazzo", 0.95, TORCH_FLOAT, "torch f32 and bf16"),
+    Speedup("M = 512, fast", [512], "terrazzo-fast", 1.2, TORCH_F32, "torch f32"),
+    Speedup("Every M", None, "terrazzo", 1, FP8_PEERS, "FP8 peers"),
 )
 
 
@@ -82,7 +82,7 @@ def _quantized(x: Array) -> Activations:
 
 def linear_goals(measurements: Sequence[Measurement]) -> Iterator[Goal]:
     """Judge one shape at one thread count. Goals for batch sizes that did not run are left out."""
-    yield from speed_goals(measurements, LEADS, BANDWIDTH_SHARE)
+    yield from speed_goals(measurements, SPEEDUPS, BANDWIDTH_SHARE)
     exact = {one.m: one for one in measurements if one.contender == OURS and one.m}
     if len(exact) > 1:
         in_order = [exact[m] for m in sorted(exact)]

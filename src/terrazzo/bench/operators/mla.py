@@ -14,9 +14,9 @@ from terrazzo.bench.operators.benchmark import (
     Benchmark,
     Contender,
     Entry,
-    Lead,
     Measurement,
     Shape,
+    Speedup,
     failed_if_wrong,
     speed_goals,
 )
@@ -29,7 +29,7 @@ from terrazzo.ops.attn.mla.rows import PACKED_CODES, ROPE_WIDTH, SCALE_GROUP, VA
 from terrazzo.ops.gemm.reference import relative_row_error
 
 TOLERANCE, FMA_SHARE = 1e-2, 0.80
-LEAD = Lead("Attention", None, "terrazzo", 1.15, ["torch-f32", "torch-f32-batched"], "torch f32")
+SPEEDUP = Speedup("Attention", None, "terrazzo", 1.15, ["torch-f32", "torch-f32-batched"], "torch f32")
 # A token of the sparse prefill names this share of the pool.
 SPARSITY = 8
 PAGE_SIZE, DECODE_WIDTH = 64, 576
@@ -130,10 +130,10 @@ def _torch(problem: MlaProblem, threads: int, *, batched: bool = False) -> Entry
 
 
 def _goals(measurements: Sequence[Measurement]) -> Iterator[Goal]:
-    yield from speed_goals(measurements, [LEAD])
+    yield from speed_goals(measurements, [SPEEDUP])
     for one in (one for one in measurements if one.contender == OURS):
         share, target = one.fma_share, f"{FMA_SHARE:.0%} of FMA peak"
-        goal = Goal(LEAD.name, one.case, target, share, f"{share:.0%}", share >= FMA_SHARE)
+        goal = Goal(SPEEDUP.name, one.case, target, share, f"{share:.0%}", share >= FMA_SHARE)
         yield failed_if_wrong(goal, [one])
 
 

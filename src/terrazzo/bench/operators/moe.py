@@ -15,8 +15,8 @@ from terrazzo.bench.operators.benchmark import (
     Benchmark,
     Contender,
     Entry,
-    Lead,
     Shape,
+    Speedup,
     speed_goals,
 )
 from terrazzo.bench.packages import from_torch, load, to_torch
@@ -27,8 +27,8 @@ from terrazzo.ops.gemm.reference import relative_row_error
 
 EXPERTS, TOP_K, SCHEME = 64, 8, "fp8-block128"
 TOLERANCE, BANDWIDTH_SHARE = 1e-2, 0.70
-LEADS = [
-    Lead(f"M = {m}", [m], "terrazzo", factor, ["torch-f32"], "a torch f32 loop")
+SPEEDUPS = [
+    Speedup(f"M = {m}", [m], "terrazzo", factor, ["torch-f32"], "a torch f32 loop")
     for m, factor in {1: 3, 16: 2, 512: 1.2}.items()
 ]
 
@@ -95,10 +95,10 @@ class MoeProblem:
 
 
 def _problems(shape: Shape, batches: Sequence[int]) -> dict[str, MoeProblem]:
-    depth, width = shape
-    w1, w2 = _random_experts(2 * width, depth), _random_experts(depth, width)
+    hidden, inner = shape
+    w1, w2 = _random_experts(2 * inner, hidden), _random_experts(hidden, inner)
     problem = MoeProblem(w1, w2, [Batch.random(tokens, w1, w2) for tokens in batches])
-    return {f"{depth}x{width}, top {TOP_K} of {EXPERTS}": problem}
+    return {f"{hidden}x{inner}, top {TOP_K} of {EXPERTS}": problem}
 
 
 def _terrazzo(problem: MoeProblem, threads: int, *, packed: bool = True) -> Entry:
@@ -151,6 +151,6 @@ MOE = Benchmark(
         Contender("terrazzo-unpacked", partial(_terrazzo, packed=False), TOLERANCE),
         Contender("torch-f32", _torch, TOLERANCE, package="torch"),
     ],
-    goals=partial(speed_goals, leads=LEADS, gemv_bandwidth=BANDWIDTH_SHARE),
+    goals=partial(speed_goals, speedups=SPEEDUPS, gemv_bandwidth=BANDWIDTH_SHARE),
     batches=(1, 16, 512),
 )

@@ -13,8 +13,8 @@ from terrazzo.bench.operators.benchmark import (
     Benchmark,
     Contender,
     Entry,
-    Lead,
     Shape,
+    Speedup,
     speed_goals,
 )
 from terrazzo.bench.operators.linear import BF16_OUTPUT_ERROR
@@ -27,10 +27,14 @@ from terrazzo.ops.quantization.reference import dequantize, pack_codes, unpack_c
 __all__ = ["SCHEME_SUITES"]
 
 FOUR_BIT_BANDWIDTH_SHARE = 0.55
-_INT8_LEADS = [Lead(f"M = {m}", [m], "terrazzo", 1.1, ["numkong-int8"], "numkong") for m in (1, 16, 512)]
-_FOUR_BIT_LEADS = [
-    Lead("M = 1", [1], "terrazzo", 1.2, ["onnxruntime-f32"], "onnxruntime in f32"),
-    Lead("M = 1, to rounded activations", [1], "terrazzo", 1.2, ["onnxruntime-int8"], "onnxruntime in int8"),
+_INT8_SPEEDUPS = [
+    Speedup(f"M = {m}", [m], "terrazzo", 1.1, ["numkong-int8"], "numkong") for m in (1, 16, 512)
+]
+_FOUR_BIT_SPEEDUPS = [
+    Speedup("M = 1", [1], "terrazzo", 1.2, ["onnxruntime-f32"], "onnxruntime in f32"),
+    Speedup(
+        "M = 1, to rounded activations", [1], "terrazzo", 1.2, ["onnxruntime-int8"], "onnxruntime in int8"
+    ),
 ]
 
 # MatMulNBits' `accuracy_level`: it multiplies in float32, or first rounds the activations to int8.
@@ -141,7 +145,7 @@ def _four_bit_benchmark(name: str, scheme: Scheme) -> Benchmark[LinearProblem]:
         Contender("onnxruntime-f32", partial(peer, level=_IN_FLOAT32), PEER_ERROR, "onnxruntime"),
         Contender("onnxruntime-int8", partial(peer, level=_IN_INT8), _INT8_ACTIVATION_ERROR, "onnxruntime"),
     ]
-    goals = partial(speed_goals, leads=_FOUR_BIT_LEADS, gemv_bandwidth=FOUR_BIT_BANDWIDTH_SHARE)
+    goals = partial(speed_goals, speedups=_FOUR_BIT_SPEEDUPS, gemv_bandwidth=FOUR_BIT_BANDWIDTH_SHARE)
     return Benchmark(name, ("N", "K"), [(7168, 2048)], partial(_problems, scheme, [1]), contenders, goals)
 
 
@@ -150,7 +154,7 @@ def _int8_benchmark(name: str, scheme: Scheme) -> Benchmark[LinearProblem]:
         Contender("terrazzo", partial(_ours, scheme, scheme.name), BF16_OUTPUT_ERROR),
         Contender("numkong-int8", _numkong, PEER_ERROR, "numkong"),
     ]
-    problems, goals = partial(_problems, scheme, [1, 16, 512]), partial(speed_goals, leads=_INT8_LEADS)
+    problems, goals = partial(_problems, scheme, [1, 16, 512]), partial(speed_goals, speedups=_INT8_SPEEDUPS)
     return Benchmark(name, ("N", "K"), [(7168, 2048)], problems, contenders, goals)
 
 

@@ -206,8 +206,8 @@ class _Run:
                 with self.skipping_failed_peer(benchmark, contender):
                     entries[contender.name] = entry = contender.prepare(problem, threads)
                     cleanup.callback(entry.close)
-            for heat, trials in _heats(entries):
-                self.progress(f"{title}: timing{heat}")
+            for sizes, trials in _races(entries):
+                self.progress(f"{title}: timing{sizes}")
                 outcome = race(trials, self.settings.seconds, may_fail=peers)
                 self.skipped += [
                     Note(benchmark.name, name, _why(why)) for name, why in outcome.failures.items()
@@ -277,14 +277,14 @@ class _Run:
             self.skipped.append(Note(benchmark.name, contender.name, _why(failure)))
 
 
-def _heats(entries: dict[str, Entry]) -> Iterator[tuple[str, dict[str, list[Trial]]]]:
+def _races(entries: dict[str, Entry]) -> Iterator[tuple[str, dict[str, list[Trial]]]]:
     """Group trials into races: small batch sizes together, so that they compare; each large one alone."""
-    heats: dict[int, dict[str, list[Trial]]] = {}
+    races: dict[int, dict[str, list[Trial]]] = {}
     for name, entry in entries.items():
         for trial in entry.trials:
-            heat = trial.m if trial.m and trial.m > LARGEST_SMALL_BATCH else 0
-            heats.setdefault(heat, {}).setdefault(name, []).append(trial)
-    for _, trials in sorted(heats.items()):
+            group = trial.m if trial.m and trial.m > LARGEST_SMALL_BATCH else 0
+            races.setdefault(group, {}).setdefault(name, []).append(trial)
+    for _, trials in sorted(races.items()):
         batches = sorted({trial.m for own in trials.values() for trial in own if trial.m})
         yield f" M = {', '.join(map(str, batches))}" if batches else "", trials
 

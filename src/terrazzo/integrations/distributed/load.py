@@ -12,7 +12,7 @@ import torch.distributed as dist
 from transformers import PreTrainedModel
 
 from terrazzo.checkpoints.reader import Checkpoint
-from terrazzo.checkpoints.shards import Shard
+from terrazzo.checkpoints.weights import Shard
 from terrazzo.integrations.distributed.plan import Plan
 from terrazzo.integrations.distributed.ranks import RankError, Ranks
 from terrazzo.integrations.transformers.layers import Precision

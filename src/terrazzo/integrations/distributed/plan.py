@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from terrazzo.checkpoints.shards import Shard
+from terrazzo.checkpoints.weights import Shard
 from terrazzo.diagnostics import warn_once
 from terrazzo.integrations.distributed.expert_parallel import AllToAllExperts
 from terrazzo.integrations.distributed.ranks import Ranks

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from terrazzo.host.scopes import is_diverted
 from terrazzo.host.tensors import owners_of, region_of, torch_library
+from terrazzo.runtime.streams.cpu import python_work
 from terrazzo.runtime.streams.dispatch import submit
-from terrazzo.runtime.streams.work import python_work
 
 # An all-reduce sends the fewest bytes, in several rounds. Up to this size, one round of all to all is sooner.
 _MAX_ALL_TO_ALL_BYTES = 1 << 18

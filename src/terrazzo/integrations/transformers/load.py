@@ -12,8 +12,7 @@ from transformers import PreTrainedModel
 
 from terrazzo.checkpoints.quantizing import Quantized, target_for
 from terrazzo.checkpoints.reader import Checkpoint
-from terrazzo.checkpoints.shards import Shard
-from terrazzo.checkpoints.weights import Weight
+from terrazzo.checkpoints.weights import Shard, Weight
 from terrazzo.diagnostics import warn_once
 from terrazzo.formats import Scheme, get_scheme
 from terrazzo.integrations.transformers.experts import Experts, Llama4Moe, is_llama4_experts

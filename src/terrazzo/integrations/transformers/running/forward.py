@@ -11,11 +11,16 @@ from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOut
 from terrazzo.diagnostics import warn_once
 from terrazzo.host.memory import recycling
 from terrazzo.host.scopes import PLAIN, current_scope
-from terrazzo.integrations.transformers.running.binding import CacheBinding, layers_of
 from terrazzo.integrations.transformers.running.decoder import RECORDED_OUTPUTS, Decoder, family_of
 from terrazzo.integrations.transformers.running.fast_path import is_off, original_class
 from terrazzo.integrations.transformers.running.guard import Guard
-from terrazzo.integrations.transformers.running.kv_buffer import MAX_GRAPH_BATCH, KVBuffer, KVBufferPool
+from terrazzo.integrations.transformers.running.kv_buffer import (
+    MAX_GRAPH_BATCH,
+    CacheBinding,
+    KVBuffer,
+    KVBufferPool,
+    layers_of,
+)
 from terrazzo.integrations.transformers.running.layerwise import GENERATE_ARGUMENTS
 from terrazzo.integrations.transformers.running.step import Indices, Unsupported, require
 
