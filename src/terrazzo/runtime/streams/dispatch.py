@@ -87,11 +87,10 @@ def copy(destination: Any, source: Any) -> None:
     count_change(destination)
     work = Work("copy", "copy", lambda: (to, origin), owners_of((destination, source)))
     work.written = versioned([destination])
+    if to_device and from_device:
+        common_device({"destination": to_device, "source": from_device})
     queue = current_queue()
-    on_gpus = {
-        name: device for name, device in (("destination", to_device), ("source", from_device)) if device
-    }
-    work.device = common_device({**on_gpus}) or (queue.device if queue else None)
+    work.device = to_device or from_device or (queue.device if queue else None)
     device_at(work.device).prepare_copy(work, to_device, from_device)
     submit(work)
 
