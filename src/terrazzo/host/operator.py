@@ -1,0 +1,478 @@
+"""`tz.operator`: one function gives an operator's checks, result shapes, aliasing rules and fast path.
+
+The function's body sees tensors as `Operand`s, which hold metadata only. So whatever it does for one call, it
+would do for any call with the same *fast key*: the shapes, strides, dtypes and devices of the tensors, the
+other arguments, the grad mode and the target. The first such call runs the body, and records its allocations
+and program calls. Later ones replay those on other addresses, and repeat only the checks that depend on them.
+
+Two protocols let other types be arguments and results. `__terrazzo_argument__()` takes an object apart into a
+named tuple of tensors and constants, and `__terrazzo_result__()` on such a tuple puts the object together.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from enum import Enum
+from functools import cached_property, partial, update_wrapper
+from numbers import Real
+from operator import itemgetter
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints, overload
+
+from terrazzo.formats.dtypes import DType
+from terrazzo.formats.schemes import Scheme
+from terrazzo.host.operands import (
+    Operand,
+    check_aliasing,
+    either,
+    pairs_to_keep_apart,
+    refuse_gradient,
+    wants_gradient,
+)
+from terrazzo.host.programs import BoundCall, recorder, recording, still_hold
+from terrazzo.host.provider import chosen_target
+from terrazzo.host.tensors import adopt, count_change, fast_keys, libraries, plain_tensors
+
+Function = Callable[..., Any]
+# One value for each parameter, in order. That of `**options` is a tuple of (name, value) pairs.
+Arguments = tuple[Any, ...]
+Addresses = tuple[int, ...]
+Replay = Callable[[Addresses, Arguments], Any]
+
+_MAX_REPLAYS = 4096
+
+# Every operator, by the function that its users call.
+declarations: dict[Function, Operator] = {}
+# Each is called with every operator that is declared from then on. PyTorch's integration is one.
+listeners: list[Callable[[Operator], object]] = []
+
+
+@overload
+def operator(body: Function, /) -> Function: ...
+@overload
+def operator(
+    *,
+    name: str | None = None,
+    mutates: str = "",
+    in_place: Mapping[str, str] | None = None,
+    ignores_gradient: str = "",
+    autograd: Function | None = None,
+) -> Callable[[Function], Function]: ...
+def operator(body: Function | None = None, /, **options: Any) -> Any:
+    """Declare an operator: a function that checks its arguments, allocates results and calls programs.
+
+    Callers pass PyTorch, NumPy or DLPack tensors, and get results of the same kind. The body gets each tensor
+    as a `tz.Operand`, and each `QuantizedTensor` as a `tz.QuantizedOperand`. It returns None, an operand, or
+    a tuple of operands. Every parameter needs an annotation.
+
+    A call whose arguments match an earlier call's in all but the tensors' values and addresses skips the
+    body, and replays its allocations and program calls. The body should therefore depend only on its
+    arguments, and have no other effects.
+
+    Once `terrazzo.integrations.torch` is imported, the operator is also a PyTorch custom op, whose schema
+    comes from the annotations and whose result shapes come from the body. `torch.compile` and `torch.export`
+    then trace calls of it.
+
+    Args:
+        name: Its name in `torch.ops`, as "namespace::name". By default the namespace is the function's
+            top-level module.
+        mutates: The names of the arguments that it writes, separated by spaces. Each call checks that they
+            overlap no other argument. Writing any other argument is an error.
+        in_place: For a mutated argument, the one input that may be the very same elements.
+        ignores_gradient: The names of the arguments that may require a gradient, although the results have
+            none. Any other argument that requires one is refused.
+        autograd: A function with the operator's signature, which is called in its place when an argument
+            requires a gradient. It would usually apply a `torch.autograd.Function`.
+    """
+    if body is None:
+        return partial(operator, **options)
+    declaration = Operator(body, **options)
+    declarations[declaration.function] = declaration
+    for listener in listeners:
+        listener(declaration)
+    return declaration.function
+
+
+class Operator:
+    """A declaration. `function` is what users call."""
+
+    def __init__(
+        self,
+        body: Function,
+        name: str | None = None,
+        mutates: str = "",
+        in_place: Mapping[str, str] | None = None,
+        ignores_gradient: str = "",
+        autograd: Function | None = None,
+    ) -> None:
+        if not inspect.isfunction(body):
+            raise TypeError(f"tz.operator was given {body!r:.80}; it should be a function written with `def`")
+        self.body, self.signature, self.autograd = body, inspect.signature(body), autograd
+        self.name = name or f"{body.__module__.partition('.')[0].strip('_')}::{body.__name__}"
+        self.mutates, self.ignores_gradient = mutates.split(), ignores_gradient.split()
+        self.in_place = dict(in_place or {})
+        self._check_declaration()
+        self.replays: dict[Hashable, Replay] = {}
+        self.function = _with_fast_path(self)
+
+    def _check_declaration(self) -> None:
+        title, parameters = self.body.__name__, self.signature.parameters
+        if [each.isidentifier() for each in self.name.split("::")] != [True, True]:
+            raise ValueError(f"the name of {title} is {self.name!r}; it should be like 'mylib::{title}'")
+        for name in (*self.mutates, *self.ignores_gradient, *self.in_place, *self.in_place.values()):
+            if name not in parameters:
+                raise ValueError(f"{title} has no parameter {name}; it has {', '.join(parameters)}")
+        for name, each in parameters.items():
+            if each.kind is each.VAR_POSITIONAL:
+                raise TypeError(f"an operator cannot take *{name}; give {title} a tuple parameter")
+            if each.annotation is each.empty:
+                raise TypeError(f"{name} of {title} has no annotation; that of a tensor is tz.Operand")
+            if hasattr(each.default, "__dlpack__") or isinstance(each.default, list | dict):
+                raise TypeError(f"the default of {name} in {title} can change; it should be a constant")
+
+    @cached_property
+    def types(self) -> dict[str, tuple[Any, ...]]:
+        """For each parameter, and for "return", the members of its annotation's union."""
+        return {name: members_of(hint) for name, hint in get_type_hints(self.body).items()}
+
+    @cached_property
+    def _accepted(self) -> dict[str, tuple[type, ...]]:
+        """For each parameter that takes tensors, the classes that the body may be given."""
+        return {
+            name: tuple(Real if each is float else get_origin(each) or each for each in members)
+            for name, members in self.types.items()
+            if any(each is Operand or hasattr(each, "__terrazzo_result__") for each in members)
+        }
+
+    def _call(self, function: Function, arguments: Sequence[Any]) -> Any:
+        positional, named = [], {}
+        for (name, parameter), value in zip(self.signature.parameters.items(), arguments, strict=True):
+            if parameter.kind is parameter.VAR_KEYWORD:
+                named.update(value)
+            elif parameter.kind is parameter.KEYWORD_ONLY:
+                named[name] = value
+            else:
+                positional.append(value)
+        return function(*positional, **named)
+
+    def _operands(self, arguments: Arguments) -> dict[str, Any]:
+        """The arguments by name, as the body is to see them."""
+        converted = {}
+        for (name, parameter), value in zip(self.signature.parameters.items(), arguments, strict=True):
+            if parameter.kind is parameter.VAR_KEYWORD:
+                converted[name] = tuple((key, to_operands(each, key)) for key, each in value)
+                _learn_fast_key(value)
+                continue
+            converted[name], accepted = to_operands(value, name), self._accepted.get(name)
+            if accepted and not isinstance(converted[name], accepted):
+                if Operand in accepted:
+                    adopt(value, name)  # raises the usual error
+                wanted = either(each.__name__.replace("Operand", "Tensor") for each in accepted)
+                raise TypeError(f"{name} is a {type(value).__name__}; it should be a {wanted}")
+        return converted
+
+    def run(self, key: Hashable, addresses: Addresses, arguments: Arguments) -> Any:
+        """The slow path: check the call, run the body, and record a replay under `key` unless that is None."""
+        if self.autograd is not None and wants_gradient(*plain_tensors(arguments)):
+            return self._call(self.autograd, arguments)
+        values = self._operands(arguments)
+        given, written = [], []
+        for name, value in values.items():
+            for operand in operands_in(value):
+                if name not in self.ignores_gradient:
+                    refuse_gradient(operand, operand.name)
+                given.append(operand)
+                written += [operand] * (name in self.mutates)
+        read = [each for each in given if each not in written]
+        if not any(each.is_fake for each in given):
+            check_aliasing(written, read, self.in_place)
+
+        if recorder.get() is not None:  # inside another operator, whose recording takes these calls
+            result = self._call(self.body, [*values.values()])
+            return result if any(operands_in(arguments)) else to_tensors(result)
+        with recording() as calls:
+            result = self._call(self.body, [*values.values()])
+        self._check_writes(calls, read)
+        tensors = to_tensors(result)
+        if key is not None and addresses == tuple(each.slots[0] for each in given):
+            trace = _Trace(given, written, calls, result)
+            if trace.is_replayable():
+                if len(self.replays) >= _MAX_REPLAYS:
+                    self.replays.clear()
+                self.replays[key] = trace.replay(partial(self.run, key))
+        return tensors
+
+    def _check_writes(self, calls: Sequence[BoundCall], read: Sequence[Operand]) -> None:
+        for leaf in _written_by(calls):
+            if leaf.base in read:
+                raise TypeError(
+                    f"{self.body.__name__} writes to {leaf.base.name}; "
+                    "that argument should be named in tz.operator(mutates=...)"
+                )
+            if leaf.is_copy:
+                raise ValueError(
+                    f"{leaf.name} has strides {leaf.base.strides}, so flatten() copied it and the write was "
+                    "lost; its leading axes should be contiguous"
+                )
+
+
+def members_of(hint: Any) -> tuple[Any, ...]:
+    """The members of a union, or else the annotation alone."""
+    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+
+
+def _rebuilt(kind: Any, items: Sequence[Any]) -> Any:
+    return kind._make(items) if hasattr(kind, "_make") else kind(items)
+
+
+def to_operands(value: Any, name: str, wrap: Callable[[Any, str], Operand] = Operand) -> Any:
+    """An argument with each tensor in it as an Operand, named by its path."""
+    if type(value) in libraries or hasattr(value, "__dlpack__"):
+        return wrap(value, name)
+    if hasattr(value, "__terrazzo_argument__"):
+        return to_operands(value.__terrazzo_argument__(), name, wrap)
+    if type(value) not in fast_keys:
+        _learn_fast_key(value)
+    if not isinstance(value, tuple | list):
+        return value
+    paths = [f"{name}.{each}" for each in getattr(value, "_fields", ())]
+    paths = paths or [f"{name}[{at}]" for at in range(len(value))]
+    return _rebuilt(type(value), [to_operands(*each, wrap) for each in zip(value, paths, strict=True)])
+
+
+def operands_in(value: Any) -> Iterator[Operand]:
+    if isinstance(value, Operand):
+        yield value
+    elif isinstance(value, tuple | list):
+        for each in value:
+            yield from operands_in(each)
+
+
+def _builder(result: Any, getter: Callable[[Operand], Function], is_field: bool = False) -> Function:
+    """A function that makes the caller's form of a body's result. `getter` gives one for each operand."""
+    if isinstance(result, Operand):
+        return getter(result)
+    if isinstance(result, tuple | list):
+        kind, is_object = type(result), hasattr(result, "__terrazzo_result__")
+        parts = [_builder(each, getter, is_object) for each in result]
+        if is_object:
+            return lambda tensors: _rebuilt(kind, [part(tensors) for part in parts]).__terrazzo_result__()
+        return lambda tensors: _rebuilt(kind, [part(tensors) for part in parts])
+    if result is not None and not is_field:
+        raise TypeError(
+            f"an operator returned a {type(result).__name__}; it should return None, an Operand or a tuple"
+        )
+    return lambda tensors: result
+
+
+def to_tensors(result: Any) -> Any:
+    """A body's result as its caller is to get it."""
+    return _builder(result, lambda operand: lambda _: operand.as_result())(None)
+
+
+def _written_by(calls: Sequence[BoundCall]) -> list[Operand]:
+    leaves = [call.leaves[name] for call in calls for name in call.written]
+    return [each for each in leaves if isinstance(each, Operand)]
+
+
+# Fast keys
+
+
+def _constant_key(value: Hashable) -> tuple[Hashable, Addresses]:
+    return (type(value), value), ()  # 1, 1.0 and True are equal, but are not checked alike
+
+
+def _float_key(value: float) -> tuple[Hashable, Addresses]:
+    return (type(value), value or repr(value)), ()  # 0.0 and -0.0 are equal too
+
+
+def _tuple_key(values: Sequence[Any]) -> tuple[Hashable, Addresses]:
+    keys: list[Hashable] = [type(values)]
+    addresses: Addresses = ()
+    for each in values:
+        key, more = fast_keys[type(each)](each)
+        keys.append(key)
+        addresses += more
+    return tuple(keys), addresses
+
+
+def _learn_fast_key(value: Any) -> None:
+    """Give the value's type a fast key, if it is known to be immutable or is a sequence. Others have none."""
+    kind = type(value)
+    is_dtype = any(each.__name__ == "dtype" for each in kind.__mro__)  # PyTorch's or NumPy's
+    if isinstance(value, tuple | list):
+        fast_keys[kind] = _tuple_key
+    elif is_dtype or isinstance(value, NoneType | int | str | type | Enum | DType | Scheme):
+        fast_keys[kind] = _constant_key
+    elif isinstance(value, Real):
+        fast_keys[kind] = _float_key
+
+
+for _example in (None, (), "", 0, 0.0, False):
+    _learn_fast_key(_example)
+
+# Generated for each signature, since a loop over the arguments would double the time of a small call.
+_FAST_PATH = """\
+def {name}{signature}:
+    _tz_arguments = ({arguments})
+    try:
+        {reads}
+        _tz_key, _tz_addresses = (_tz_target(), {keys}), {addresses}
+        _tz_replay = _tz_replays.get(_tz_key)
+    except (KeyError, TypeError, RuntimeError):  # of a new kind, or wrong: the checks will say
+        _tz_key = _tz_addresses = _tz_replay = None
+    if _tz_replay is None or _tz_recorder() is not None:
+        return _tz_run(_tz_key, _tz_addresses, _tz_arguments)
+    return _tz_replay(_tz_addresses, _tz_arguments)
+"""
+
+
+def _with_fast_path(declaration: Operator) -> Function:
+    """A function with the body's signature, which looks up a replay and else takes the slow path."""
+    body, parameters = declaration.body, declaration.signature.parameters
+    namespace: dict[str, Any] = {
+        "_tz_absent": (None, ()),
+        "_tz_fast_keys": fast_keys,
+        "_tz_recorder": recorder.get,
+        "_tz_replays": declaration.replays,
+        "_tz_run": declaration.run,
+        "_tz_target": chosen_target.get,
+        "_tz_type": type,
+        "_tz_tuple": tuple,
+    }
+    arguments, reads = [], []
+    for at, (name, parameter) in enumerate(parameters.items()):
+        is_options = parameter.kind is parameter.VAR_KEYWORD
+        arguments.append(f"({name} := _tz_tuple({name}.items()))" if is_options else name)
+        read = f"_tz_fast_keys[_tz_type({name})]({name})"
+        if is_options or parameter.default is not parameter.empty:
+            namespace[f"_tz_default{at}"] = () if is_options else parameter.default
+            read = f"_tz_absent if {name} is _tz_default{at} else {read}"
+        reads.append(f"_tz_key{at}, _tz_at{at} = {read}")
+    bare = [each.replace(annotation=each.empty, default=each.empty) for each in parameters.values()]
+    source = _FAST_PATH.format(
+        name="operator",
+        signature=inspect.Signature(bare),
+        arguments="".join(f"{each}, " for each in arguments),
+        reads="\n        ".join(reads),
+        keys=", ".join(f"_tz_key{at}" for at in range(len(reads))),
+        addresses=" + ".join(f"_tz_at{at}" for at in range(len(reads))) or "()",
+    )
+    exec(compile(source, f"<fast path of {declaration.name}>", "exec"), namespace)
+    function: Function = namespace["operator"]
+    function.__defaults__, function.__kwdefaults__ = body.__defaults__, body.__kwdefaults__
+    return update_wrapper(function, body)
+
+
+# Replays
+
+
+class _Trace:
+    """What one run of a body did. Its tensors are numbered: the arguments' first, then the allocations."""
+
+    def __init__(
+        self, given: list[Operand], written: list[Operand], calls: Sequence[BoundCall], result: Any
+    ) -> None:
+        self.given, self.written, self.calls, self.result = given, written, calls, result
+        self.used = [*(leaf for call in calls for leaf in call.leaves.values()), *operands_in(result)]
+        bases = dict.fromkeys(each.base for each in self.used if isinstance(each, Operand))
+        self.allocations = [each for each in bases if each.allocated_by in given]
+        self.numbers = {each: number for number, each in enumerate(given + self.allocations)}
+
+    def is_replayable(self) -> bool:
+        """Whether the body worked only on views of its arguments and allocations, and saw no values."""
+        results = [*operands_in(self.result)]
+        return (
+            all(isinstance(each, Operand) and each.base in self.numbers for each in self.used)
+            and not any(each.is_copy for each in self.used)
+            and not any(each.is_exposed for each in self.numbers)
+            and all(type(each.given) in libraries for each in self.given)
+            and all(each.shape == each.base.shape for each in results)
+            # An empty tensor's key need not tell its device.
+            and not any(0 in each.shape for each in self.given)
+        )
+
+    def replay(self, slow_path: Replay) -> Replay:
+        """A function that does the same for other tensors. It keeps none of this call's alive."""
+        allocators = [(each.allocate, libraries[type(each.owner)].address) for each in self.allocations]
+        steps = [
+            (call.repeater([*call.leaves]), [self.numbers[leaf.base] for leaf in call.leaves.values()])
+            for call in self.calls
+        ]
+        guards = [guard for call in self.calls for guard in call.guards]
+        first = len(self.given)
+        if len(steps) == 1 and self.allocations == [self.result] and not (guards or self.written):
+            return _replay_one_call(*allocators[0], *steps[0], first + 1)
+
+        picks = [(repeat, _picker(numbers)) for repeat, numbers in steps]
+        needs_arguments = bool(self.written) or any(each.base in self.given for each in operands_in(self.result))
+        offset = 0 if needs_arguments else first
+        build = _builder(self.result, lambda operand: itemgetter(self.numbers[operand.base] - offset))
+        are_apart = self._aliasing_check()
+        stored = sorted({self.numbers[each.base] for each in _written_by(self.calls) if each.base in self.given})
+
+        def replay(addresses: Addresses, arguments: Arguments) -> Any:
+            tensors: list[Any] = []
+            if guards and not still_hold(guards):
+                return slow_path(addresses, arguments)
+            if needs_arguments:
+                tensors = [each for each in plain_tensors(arguments) if type(each) in libraries]
+                outputs = [tensors[number] for number in stored]
+                if not are_apart(addresses) or not all(libraries[type(t)].is_writable(t) for t in outputs):
+                    return slow_path(addresses, arguments)
+                for each in outputs:
+                    count_change(each)
+            for allocate, address_of in allocators:
+                tensors.append(tensor := allocate())
+                addresses += (address_of(tensor),)
+            for repeat, pick in picks:
+                repeat(pick(addresses), (arguments, tensors))
+            return build(tensors)
+
+        return replay
+
+    def _aliasing_check(self) -> Callable[[Addresses], bool]:
+        """A test that other addresses would pass `check_aliasing`, as the recorded ones did.
+
+        Overlap depends only on the distance between two tensors. So a pair passes if its byte ranges are
+        disjoint, or if it lies as far apart as it did, as the keys and values of one interleaved cache do.
+        """
+        pairs = []
+        for output, other in pairs_to_keep_apart(self.written, [*set(self.given) - set(self.written)]):
+            ours, theirs = output.region(), other.region()
+            checked = other.slots[0] - output.slots[0]
+            aligned = checked + ours.address - theirs.address  # the distance at which both ranges start together
+            pairs.append(
+                (self.numbers[output], self.numbers[other], aligned - theirs.size, aligned + ours.size, checked)
+            )
+
+        def are_apart(addresses: Addresses) -> bool:
+            for output, other, low, high, checked in pairs:
+                distance = addresses[other] - addresses[output]
+                if low < distance < high and distance != checked:
+                    return False
+            return True
+
+        return are_apart
+
+
+def _picker(numbers: Sequence[int]) -> Callable[[Addresses], Addresses]:
+    if len(numbers) > 1:
+        return itemgetter(*numbers)
+    return lambda addresses: tuple(addresses[number] for number in numbers)
+
+
+def _replay_one_call(
+    allocate: Any, address_of: Function, repeat: Function, numbers: list[int], count: int
+) -> Replay:
+    """The commonest replay, without loops: one new result, written by one program call."""
+    pick = None if numbers == [*range(count)] else _picker(numbers)
+
+    def replay(addresses: Addresses, arguments: Arguments) -> Any:
+        out = allocate()
+        addresses += (address_of(out),)
+        repeat(pick(addresses) if pick else addresses, (arguments, out))
+        return out
+
+    return replay
