@@ -2,21 +2,20 @@
 
 from terrazzo.ops.attn.gqa.operator import append_kv, attention
 from terrazzo.ops.attn.indexer.operator import indexer_logits, paged_indexer_logits, top_k_indices
-from terrazzo.ops.attn.mla.arguments import PackedRows
+from terrazzo.ops.attn.mla.program import PackedRows
 from terrazzo.ops.attn.mla.operator import paged_mla, sparse_mla
-from terrazzo.ops.fused_moe.dispatch import moe_route, moe_sort
-from terrazzo.ops.fused_moe.operator import moe
-from terrazzo.ops.gemm.batched import batched_linear, grouped_linear
-from terrazzo.ops.gemm.operator import linear
+from terrazzo.ops.fused_moe.operator import moe, moe_route, moe_sort
+from terrazzo.ops.gemm.operator import batched_linear, grouped_linear, linear
 from terrazzo.ops.quantization.operator import quantize
-from terrazzo.ops.quantized_tensor import QuantizedTensor
-from terrazzo.ops.rowwise.activations.operator import silu_mul
-from terrazzo.ops.rowwise.norms.operator import rms_norm
-from terrazzo.ops.rowwise.rotary.operator import rope
-from terrazzo.ops.rowwise.tokens.operator import gather_scale, scatter_add
+from terrazzo.ops.quantized_tensor import QuantizedOperand, QuantizedTensor
+from terrazzo.ops.rowwise.activations import silu_mul
+from terrazzo.ops.rowwise.norms import rms_norm
+from terrazzo.ops.rowwise.rotary import rope
+from terrazzo.ops.rowwise.tokens import gather_scale, scatter_add
 
 __all__ = [
     "PackedRows",
+    "QuantizedOperand",
     "QuantizedTensor",
     "append_kv",
     "attention",

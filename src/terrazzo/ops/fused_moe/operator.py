@@ -1,173 +1,222 @@
-"""`tz.ops.moe`. It checks its arguments and allocates the result; the program does the rest."""
+"""The mixture-of-experts operators: `moe`, and `moe_route` and `moe_sort`, which decide where tokens go."""
 
-from functools import cache
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
+import terrazzo as tz
 from terrazzo.formats import Scheme, get_scheme
-from terrazzo.formats.dtypes import bfloat16, float32
-from terrazzo.host.context import call_in_context
-from terrazzo.host.tensors import adopt, as_dtype, glances, like
-from terrazzo.ops.arguments import FLOATS, Operand, check_float
-from terrazzo.ops.fused_moe.activations import ACTIVATIONS, Activation
-from terrazzo.ops.fused_moe.arguments import (
-    MAX_EXPERTS,
+from terrazzo.formats.dtypes import bool_, float32, int32
+from terrazzo.host.operands import Operand, surely
+from terrazzo.host.provider import current_target
+from terrazzo.ops.checks import (
+    INDICES,
+    DTypeLike,
+    check_optional,
+    finite_number,
+    flag,
+    one_element,
     one_of,
-    read_choices,
-    read_live_tokens,
-    read_mask,
     whole_number,
 )
+from terrazzo.ops.fused_moe.activations import ACTIVATIONS, Activation
 from terrazzo.ops.fused_moe.operands import Variant
 from terrazzo.ops.fused_moe.program import moe_program
-from terrazzo.ops.inputs import Input, finite_number, flag, refuse_gradient
-from terrazzo.ops.packing import check_target
-from terrazzo.ops.quantized_tensor import QuantizedTensor, read_operand
-from terrazzo.ops.slow_paths import warn_of_slow_weights
-from terrazzo.runtime.devices import chosen_target, current_target
-from terrazzo.runtime.jit.compile_key import Constant
-from terrazzo.runtime.jit.specialization import Specialization
+from terrazzo.ops.fused_moe.routing import SCORES, Router, route_program
+from terrazzo.ops.fused_moe.sorting import TOKEN_BITS, sort_program
+from terrazzo.ops.gemm.operator import check_activations, check_weights, product_dtype, warn_of_slow_weights
+from terrazzo.ops.quantized_tensor import QuantizedOperand
 
-_SOFTCAPS = 4.0, 25.0
-_ALIGNMENT = 128
-
-# Calls that were checked, by all that matters in them but the addresses: how to allocate, and how to run.
-_checked: dict[object, tuple[Any, Any, Any]] = {}
-_MAX_CHECKED = 4096
+MAX_EXPERTS, MAX_TOP_K, MAX_GROUPS, MAX_BLOCK_SIZE = 4096, 127, 64, 4096
+# Models differ in k, and all up to this share a routing kernel.
+_USUAL_TOP_K = 8
+_SITUV2_SOFTCAPS = 4.0, 25.0
+# Every GPU tile's N divides this.
+_TILE_ALIGNMENT = 128
 
 
-class _Options(NamedTuple):
-    activation: str
-    limit: float | None
-    softcaps: tuple[float, float] | None
-    quantize_activations: str | Scheme | None
-    weigh_first: bool
-    out_dtype: Any
-
-
+@tz.operator
 def moe(
-    x: Any,
-    w1: Any,
-    w2: Any,
-    topk_weights: Any,
-    topk_ids: Any,
+    x: Operand | QuantizedOperand,
+    w1: Operand | QuantizedOperand,
+    w2: Operand | QuantizedOperand,
+    topk_weights: Operand,
+    topk_ids: Operand,
     *,
-    expert_mask: Any = None,
-    live_tokens: Any = None,
-    bias1: Any = None,
-    bias2: Any = None,
+    expert_mask: Operand | None = None,
+    live_tokens: Operand | None = None,
+    bias1: Operand | None = None,
+    bias2: Operand | None = None,
     activation: str = "silu",
     limit: float | None = None,
     softcaps: tuple[float, float] | None = None,
     quantize_activations: str | Scheme | None = None,
     weigh_first: bool = False,
-    out_dtype: Any = None,
-) -> Any:
-    """Each token of x [T, D] goes through the experts in its row of `topk_ids`, and their results are summed.
+    out_dtype: DTypeLike | None = None,
+) -> Operand:
+    """A fused mixture of experts: each token goes through its k experts, whose results are weighted and summed.
 
-    w1 is [E, 2I, D] with the gate's rows first, or [E, I, D] without a gate; w2 is [E, D, I]. Each of x, w1
-    and w2 is a float tensor or a QuantizedTensor. Negative ids, experts that `expert_mask` leaves out, and
-    tokens from `live_tokens` on add nothing. The result is a new [T, D] tensor of x's kind, by default in
-    x's dtype, or bfloat16 if x is quantised. There is no gradient.
+    Each of x, w1 and w2 is a float32, bfloat16 or float16 tensor, or a `QuantizedTensor`. There is no gradient.
+
+    Args:
+        x: The tokens, [T, D].
+        w1: The gate and up projections, [E, 2I, D] with the gate's rows first; or [E, I, D] without a gate.
+        w2: The down projections, [E, D, I].
+        topk_weights: The router's weights, [T, k], in a float type.
+        topk_ids: The router's experts, [T, k], in int32 or int64. A negative id adds nothing.
+        expert_mask: For expert parallelism, a bool or an integer for each id: whether that expert is here.
+            w1 and w2 hold those that are, in order. The others add nothing.
+        live_tokens: A tensor of one integer. The tokens from that count on add nothing.
+        bias1: The bias of w1, [E, 2I] or [E, I].
+        bias2: The bias of w2, [E, D].
+        activation: "silu", "gelu", "swiglu" (that of gpt-oss) or "situv2".
+        limit: Before the activation, the gate is clamped to at most this, and the up projection to ±limit.
+        softcaps: For "situv2", the soft caps of the gate and of the up projection; by default (4, 25).
+        quantize_activations: A scheme in which to quantise the inputs of both GEMMs.
+        weigh_first: Whether the router's weights multiply the first GEMM's results, and not the second's.
+        out_dtype: The result's dtype; by default x's, or bfloat16 if x is quantised.
+
+    Returns:
+        A new tensor [T, D], of x's library and on its device.
     """
-    tensors = x, w1, w2, topk_weights, topk_ids, expert_mask, live_tokens, bias1, bias2
-    options = activation, limit, softcaps, quantize_activations, weigh_first, out_dtype
-    # This runs for each layer of each token, so a call like an earlier one skips the checks.
-    try:
-        key: Any = (options, chosen_target.get())
-        addresses: tuple[int, ...] = ()
-        for each in tensors:
-            form, at = (None, ()) if each is None else glances[type(each)](each)
-            key += (form,)
-            addresses += at
-        known = _checked.get(key)
-    except (KeyError, TypeError, RuntimeError):  # of a new kind, or wrong: the checks will say
-        key = known = None
-    if known is None:
-        return _check_and_run(tensors, _Options(*options), key)
-    allocate, address_of, program = known
-    out = allocate()
-    call_in_context(program, (*addresses, address_of(out)), (tensors, out))
+    x, w1, w2 = check_activations(x), check_weights(w1), check_weights(w2)
+    _check_layers(x, w1, w2)
+    (T, D), (E, _, width) = x.shape, w2.shape
+    check_top_k(topk_weights, topk_ids, T)
+    _check_mask(expert_mask, "experts")
+    check_optional(bias1, E, w1.rows)
+    check_optional(bias2, E, D)
+    scheme, is_gated = _activation_scheme(quantize_activations, (D, width)), surely(w1.rows != width)
+    is_aligned = not is_gated or surely(width % _TILE_ALIGNMENT == 0) or not current_target(x.data.device).is_gpu
+    variant = Variant(_activation(activation, is_gated, limit, softcaps), flag(weigh_first, "weigh_first"), is_aligned)
+    out, live = x.empty((T, D), product_dtype(x, out_dtype)), one_element(live_tokens, INDICES)
+    warn_of_slow_weights(w1)
+    warn_of_slow_weights(w2)
+    moe_program(x, w1, w2, topk_weights, topk_ids, expert_mask, live, bias1, bias2, out, scheme, variant)
     return out
 
 
-def _check_and_run(tensors: tuple[Any, ...], options: _Options, key: object) -> Any:
-    x, w1, w2, topk_weights, topk_ids, expert_mask, live_tokens, bias1, bias2 = tensors
-    for name, tensor in {"x": x, "w1": w1, "w2": w2, "bias1": bias1, "bias2": bias2}.items():
-        refuse_gradient(tensor, name, is_activation=name == "x")
-    inputs, first, second = operands = _read_operands(x, w1, w2)
-    (tokens, depth), (experts, rows, _), width = inputs.shape, first.shape, second.shape[2]
-    weights, ids = read_choices(topk_weights, topk_ids, tokens)
-    others = {
-        "topk_weights": weights.tensor,
-        "topk_ids": ids.tensor,
-        "expert_mask": read_mask(expert_mask),
-        "live_tokens": read_live_tokens(live_tokens),
-        "bias1": None if bias1 is None else Input(bias1, "bias1").with_shape(experts, rows).tensor,
-        "bias2": None if bias2 is None else Input(bias2, "bias2").with_shape(experts, depth).tensor,
-    }
-    scheme = _read_scheme(options.quantize_activations, (depth, width))
-    is_gated = rows != width
-    variant = Variant(
-        _read_activation(options, is_gated),
-        flag(options.weigh_first, "weigh_first"),
-        not is_gated or width % _ALIGNMENT == 0 or current_target(first.form.data.place).wave_size == 1,
+@tz.operator
+def moe_route(
+    logits: Operand,
+    k: int,
+    *,
+    score: str = "softmax",
+    bias: Operand | None = None,
+    groups: int = 1,
+    top_groups: int | None = None,
+    renormalize: bool = False,
+    scale: float = 1.0,
+) -> tuple[Operand, Operand]:
+    """Choose k experts for each token, by their score plus `bias`. Ties go to the lower id.
+
+    Args:
+        logits: The router's logits, [T, E], in float32, bfloat16 or float16.
+        k: How many experts to choose.
+        score: The function from logits to scores: SCORES_TEXT.
+        bias: [E], added to the scores for choosing, but not to the weights.
+        groups: The number of equal runs that the experts are in. A group is as good as its best expert or,
+            with a bias, as its best two together.
+        top_groups: How many of the best groups compete; by default all.
+        renormalize: Whether to divide the chosen scores by their sum.
+        scale: A factor of the weights, applied last.
+
+    Returns:
+        The float32 weights and the int32 ids, both [T, k], with the best expert first.
+    """
+    T, E = logits.check("T", "E").shape
+    whole_number(E, "the number of experts in logits", 1, MAX_EXPERTS)
+    groups = whole_number(groups, "groups", 1, MAX_GROUPS)
+    if E % groups:
+        raise ValueError(f"groups is {groups}; it should divide the number of experts, {E}")
+    top_groups = groups if top_groups is None else whole_number(top_groups, "top_groups", 1, groups)
+    k = whole_number(k, "k", 1, min(MAX_TOP_K, E // groups * top_groups))
+    function = SCORES[one_of(score, "score", SCORES)]
+    check_optional(bias, E)
+    renormalize, scale = flag(renormalize, "renormalize"), finite_number(scale, "scale")
+    weights, ids = logits.empty((T, k), float32), logits.empty((T, k), int32)
+    if not logits.is_fake:  # rounding a symbolic size would specialise the graph on it
+        groups, top_groups = (1, 1) if top_groups == groups else (groups, top_groups)
+        sizes = [1 << (each - 1).bit_length() for each in (groups, E // groups, max(k, _USUAL_TOP_K))]
+        route_program(logits, bias, weights, ids, groups, top_groups, renormalize, scale, Router(function, *sizes))
+    return weights, ids
+
+
+@tz.operator
+def moe_sort(
+    topk_weights: Operand,
+    topk_ids: Operand,
+    experts: int,
+    *,
+    block_size: int = 32,
+    expert_mask: Operand | None = None,
+    live_tokens: Operand | None = None,
+) -> tuple[Operand, Operand, Operand, Operand]:
+    """Sort the router's choices by expert, into blocks of one expert each, as AITER's `moe_sorting` does.
+
+    Args:
+        topk_weights: The router's weights, [T, k], in a float type.
+        topk_ids: The router's experts, [T, k], in int32 or int64. A negative id is left out.
+        experts: The number of experts.
+        block_size: The multiple to which each expert's entries are padded.
+        expert_mask: A bool or an integer for each expert, [experts]: whether it is here.
+        live_tokens: A tensor of one integer. The tokens from that count on are left out.
+
+    Returns:
+        The int32 entries, each `(slot << 24) | token`, where padding is `(k << 24) | T`; their float32
+        weights, where padding is 0; each block's local expert; and two counts, [2]: of the entries in the
+        blocks in use, and of the live tokens.
+    """
+    T, k = check_top_k(topk_weights, topk_ids, "T")
+    whole_number(T, "the number of tokens in topk_ids", 0, (1 << TOKEN_BITS) - 1)
+    experts = whole_number(experts, "experts", 1, MAX_EXPERTS)
+    block_size = whole_number(block_size, "block_size", 1, MAX_BLOCK_SIZE)
+    _check_mask(expert_mask, experts)
+    live = one_element(live_tokens, INDICES)
+    # Each expert is padded by less than a block. With k <= experts this is AITER's capacity.
+    capacity = T * k + experts * block_size - min(k, experts)
+    whole_number(capacity, "the number of entries, padding included,", 0, 2**31 - 1)
+    results = (
+        topk_ids.empty((capacity,), int32),
+        topk_ids.empty((capacity,), float32),
+        topk_ids.empty(((capacity + block_size - 1) // block_size,), int32),
+        topk_ids.empty((2,), int32),
     )
-    dtype = inputs.form.data.dtype if inputs.form.scheme is None else bfloat16
-    if options.out_dtype is not None:
-        dtype = check_float(as_dtype(options.out_dtype, "out_dtype", FLOATS), "out_dtype")
-    allocate = inputs.library.allocator((tokens, depth), dtype, inputs.form.data.place)
-    out = allocate()
-
-    kinds = [kind for each in operands for kind in (each.form.data, each.form.scale, each.form.extra)]
-    slots = (*inputs.slots, *first.slots, *second.slots)
-    for name, tensor in (*others.items(), ("out", out)):
-        kind, words = (None, ()) if tensor is None else adopt(tensor, name)[1].read(tensor, name)
-        kinds, slots = [*kinds, kind], slots + words
-    formats = tuple((each.form.scheme, each.form.packing) for each in operands)
-    program = _compiled(tuple(kinds), formats, scheme, variant, chosen_target.get())
-    program.run(*slots, width, tensors=([each.tensors for each in operands], [*others.values()], out))
-
-    result = like(inputs.origin, out)
-    if key is not None and result is out and not inputs.is_copy and not getattr(x, "_hides_gradient", False):
-        if len(_checked) >= _MAX_CHECKED:
-            _checked.clear()
-        _checked[key] = allocate, inputs.library.address, program.with_other_addresses((*slots, width))
-    return result
+    sort_program(topk_weights, topk_ids, experts, expert_mask, live, block_size, *results)
+    return results
 
 
-def _read_operands(x: Any, w1: Any, w2: Any) -> tuple[Operand, Operand, Operand]:
-    if not isinstance(x, QuantizedTensor):
-        Input(x, "x")
-    inputs, first, second = read_operand(x, "x", as_rows=True), read_operand(w1, "w1"), read_operand(w2, "w2")
-    for name, each in ("w1", first), ("w2", second):
-        if each.form.scheme is None:
-            check_float(
-                each.form.data.dtype, f"the dtype of {name}", f", or {name} should be a QuantizedTensor"
-            )
-        if each.form.packing is not None:
-            check_target(each.form.packing, each.form.data.place)
-    if len(inputs.shape) != 2:
-        raise ValueError(f"x has shape {inputs.shape}; it should be [T, D]")
-    if inputs.form.scheme is not None:
-        _check_by_token(inputs.form.scheme, "the scheme of x")
-        if inputs.form.extra is not None and inputs.form.scheme.extra == "offset":
+def check_top_k(topk_weights: Operand, topk_ids: Operand, tokens: int | str) -> tuple[int, ...]:
+    """Check the router's weights and ids, and return their shape."""
+    shape = topk_ids.check(tokens, "k", dtypes=INDICES).shape
+    whole_number(shape[1], "the number of slots in topk_ids", 0, MAX_TOP_K)
+    return topk_weights.check(*shape).shape
+
+
+def _check_mask(expert_mask: Operand | None, experts: int | str) -> None:
+    if expert_mask is not None:
+        (length,) = expert_mask.check(experts, dtypes=(bool_, *INDICES)).shape
+        whole_number(length, "the length of expert_mask", 1, MAX_EXPERTS)
+
+
+def _check_layers(x: QuantizedOperand, w1: QuantizedOperand, w2: QuantizedOperand) -> None:
+    if len(x.shape) != 2:
+        raise ValueError(f"x has shape {x.shape}; it should be [T, D]")
+    if x.scheme is not None:
+        _check_by_token(x.scheme, "the scheme of x")
+        if x.extra is not None and x.scheme.extra == "offset":
             raise ValueError("x has offsets; it should be quantised without them")
-        if inputs.form.extra is not None and x.tensor_scale.shape[0] > 1:
+        if x.extra is not None and surely(x.extra.shape[0] > 1):
             raise ValueError("x has a tensor scale for each row; it should have one for all")
-    depth = inputs.shape[1]
-    if len(second.shape) != 3 or second.shape[1] != depth or second.shape[2] == 0:
-        raise ValueError(f"w2 has shape {second.shape}; it should be [E, {depth}, I], where I is not 0")
-    experts, _, width = second.shape
-    whole_number(experts, "the number of experts in w2", 1, MAX_EXPERTS)
-    if first.shape not in ((experts, 2 * width, depth), (experts, width, depth)):
+    D = x.columns
+    if len(w2.shape) != 3 or surely(w2.rows != D) or surely(w2.columns == 0):
+        raise ValueError(f"w2 has shape {w2.shape}; it should be [E, {D}, I], where I is not 0")
+    E, _, width = w2.shape
+    whole_number(E, "the number of experts in w2", 1, MAX_EXPERTS)
+    if not w1.data.is_fake and w1.shape not in ((E, 2 * width, D), (E, width, D)):
         raise ValueError(
-            f"w1 has shape {first.shape}; beside w2 of shape {second.shape} it should be "
-            f"{(experts, 2 * width, depth)}, or {(experts, width, depth)} without a gate"
+            f"w1 has shape {w1.shape}; beside w2 of shape {w2.shape} it should be "
+            f"{(E, 2 * width, D)}, or {(E, width, D)} without a gate"
         )
-    warn_of_slow_weights(first, "w1")
-    warn_of_slow_weights(second, "w2")
-    return inputs, first, second
 
 
 def _check_by_token(scheme: Scheme, name: str) -> None:
@@ -175,14 +224,14 @@ def _check_by_token(scheme: Scheme, name: str) -> None:
         raise ValueError(f"{name} is {scheme}; its blocks should lie within a token, or cover all the tokens")
 
 
-def _read_scheme(given: str | Scheme | None, sizes: tuple[int, int]) -> Scheme | None:
+def _activation_scheme(given: str | Scheme | None, sizes: tuple[int, int]) -> Scheme | None:
     if given is None:
         return None
     scheme = get_scheme(given)
     _check_by_token(scheme, "quantize_activations")
     if scheme.extra == "tensor_scale":
         raise ValueError(f"quantize_activations is {scheme}; it should have no second level of scales")
-    if any(size % scheme.codes_per_byte for size in sizes):
+    if any(surely(size % scheme.codes_per_byte != 0) for size in sizes):
         raise ValueError(f"D and I are {sizes}; for activations in {scheme} they should be even")
     return scheme
 
@@ -193,24 +242,12 @@ def _positive(value: Any, name: str, most: float = float32.max) -> float:
     return float(value)
 
 
-def _read_activation(options: _Options, is_gated: bool) -> Activation:
-    factors, softcaps = one_of(options.activation, "activation", ACTIVATIONS), options.softcaps
-    if options.activation == "situv2":
-        softcaps = _SOFTCAPS if softcaps is None else softcaps
+def _activation(name: str, is_gated: bool, limit: float | None, softcaps: Any) -> Activation:
+    if one_of(name, "activation", ACTIVATIONS) == "situv2":
+        softcaps = _SITUV2_SOFTCAPS if softcaps is None else softcaps
         if not isinstance(softcaps, tuple | list) or len(softcaps) != 2:
             raise TypeError(f"softcaps is {softcaps!r:.80}; it should be a pair of numbers")
         softcaps = _positive(softcaps[0], "softcaps[0]"), _positive(softcaps[1], "softcaps[1]")
     elif softcaps is not None:
         raise ValueError(f"softcaps is {softcaps!r:.80}; it should be None unless activation is 'situv2'")
-    limit = None if options.limit is None else _positive(options.limit, "limit", inf)
-    return Activation(factors, is_gated, limit, softcaps)
-
-
-@cache
-def _compiled(
-    tensors: tuple[Any, ...], formats: Any, scheme: Scheme | None, variant: Variant, target: object
-) -> Specialization:
-    """`tensors` has a signature or None for each of the program's. `target` is here only to key the cache."""
-    names = [each.name for each in moe_program.parameters]
-    kinds = [*(each or Constant(None) for each in tensors), int, *map(Constant, (formats, scheme, variant))]
-    return moe_program.specialize(**dict(zip(names, kinds, strict=True)))
+    return Activation(ACTIVATIONS[name], is_gated, None if limit is None else _positive(limit, "limit", inf), softcaps)

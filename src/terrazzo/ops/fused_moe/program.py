@@ -1,39 +1,39 @@
-"""The program of `moe`: sort, the first layer with its activation, requantise, the second with its sum."""
+"""The program of `moe`: sort the tokens, the first GEMM and its activation, requantise, the second GEMM."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import terrazzo as tz
 from terrazzo.formats import Scheme
+from terrazzo.host.binder import flat_signature
 from terrazzo.ops.fused_moe import cpu, gpu
 from terrazzo.ops.fused_moe.operands import Layer, Routed, Variant
 from terrazzo.ops.fused_moe.sorting import Choices, allocate_sorter, require_mask_fits
 from terrazzo.ops.gemm.operands import Matrix
-from terrazzo.ops.packing import Packing
+from terrazzo.ops.gemm.program import as_matrix
 from terrazzo.ops.quantization.blocks import Recipe
-from terrazzo.ops.quantization.kernels import deliver_rows
-from terrazzo.ops.rowwise.rows import WIDTH, is_cpu, prefetch_tile
-
-Format = tuple[Scheme | None, Packing | None]
+from terrazzo.ops.quantization.kernels import Blocks, store_or_quantize
+from terrazzo.ops.quantized_tensor import QuantizedOperand
+from terrazzo.ops.rowwise.rows import WIDTH, prefetch_tile
 
 
 class _Live(NamedTuple):
-    """A source of rows: those of a matrix, then zeros from `end` on. Dead rows must not reach a scale."""
+    """A `RowSource` of a matrix's rows, with zeros from row `end` on, so that dead rows reach no scale."""
 
     matrix: tz.Tensor
-    end: Any  # one element, or None for all
-    at: Any = 0
+    end: tz.Tensor | None  # one element, or None for all
+    at: tz.Index = 0
 
     @tz.function
-    def row(self, index: Any) -> "_Live":
+    def row(self, index: tz.Index) -> "_Live":
         return _Live(self.matrix, self.end, index)
 
     @tz.function
-    def values(self, start: Any) -> Any:
+    def values(self, start: tz.Index) -> tz.Tile:
         live = self.matrix if self.end is None else self.matrix[: max(self.end.unchecked()[0], 0)]
         return live[tz.span(self.at, 1), tz.span(start, WIDTH)].reshape(WIDTH).to(tz.float32)
 
     @tz.function
-    def look_ahead(self, start: Any) -> None:
+    def look_ahead(self, start: tz.Index) -> None:
         prefetch_tile(self.matrix, self.at + 1, start)
 
 
@@ -41,26 +41,26 @@ class _Live(NamedTuple):
 def _allocate_codes(floats: Matrix, scheme: Scheme) -> Matrix:
     data = tz.workspace(scheme.data_shape(floats.data.shape), scheme.storage)
     scale = tz.workspace(scheme.scale_shape(floats.data.shape), scheme.scale)
-    return Matrix(data, scale, scheme, None, floats.rows, floats.depth)
+    return Matrix(data, scale, scheme, None, floats.rows, floats.K)
 
 
 @tz.function
-def _quantize(floats: tz.Tensor, live: Any, codes: Matrix, scheme: Scheme) -> None:
+def _quantize(floats: tz.Tensor, live: tz.Tensor | None, codes: Matrix, scheme: Scheme) -> None:
     rows = floats.shape[0]
-    deliver_rows(_Live(floats, live), codes.data[:rows], codes.scale, None, None, Recipe(scheme))
+    store_or_quantize(_Live(floats, live), Blocks(codes.data[:rows], codes.scale, Recipe(scheme)))
 
 
 @tz.program
+@flat_signature("""
+    x=x.data, x_scale=x.scale, x_extra=x.extra, w1=w1.data, w1_scale=w1.scale, w1_extra=w1.extra,
+    w2=w2.data, w2_scale=w2.scale, w2_extra=w2.extra, weights, ids, mask, live_tokens, bias1, bias2, out,
+    width: int = w2.columns,
+    formats: constant = ((x.scheme, x.packing), (w1.scheme, w1.packing), (w2.scheme, w2.packing)), scheme, variant
+""")
 def moe_program(
-    x: tz.Tensor,
-    x_scale: tz.Tensor | None,
-    x_extra: tz.Tensor | None,
-    w1: tz.Tensor,
-    w1_scale: tz.Tensor | None,
-    w1_extra: tz.Tensor | None,
-    w2: tz.Tensor,
-    w2_scale: tz.Tensor | None,
-    w2_extra: tz.Tensor | None,
+    x: QuantizedOperand,
+    w1: QuantizedOperand,
+    w2: QuantizedOperand,
     weights: tz.Tensor,
     ids: tz.Tensor,
     mask: tz.Tensor | None,
@@ -68,43 +68,40 @@ def moe_program(
     bias1: tz.Tensor | None,
     bias2: tz.Tensor | None,
     out: tz.Tensor,
-    width: int,
-    formats: tz.Const[tuple[Format, Format, Format]],
     scheme: tz.Const[Scheme | None],
     variant: tz.Const[Variant],
 ) -> None:
-    """The shapes have been checked. `width` is I, and `scheme` that of the activations."""
-    (tokens, slots), depth, experts = ids.shape, out.shape[1], w1.shape[0]
-    inputs = Matrix(x, x_scale, *formats[0], tokens, depth, x_extra)
-    first = Layer(Matrix(w1, w1_scale, *formats[1], variant.halves() * width, depth, w1_extra), bias1)
-    second = Layer(Matrix(w2, w2_scale, *formats[2], depth, width, w2_extra), bias2)
-    choices, target = Choices(ids, experts, mask, live_tokens), cpu if is_cpu() else gpu
-    if tokens == 0 or depth == 0:
+    """The operator has checked the shapes. `scheme` is that in which to quantise the activations."""
+    (tokens, slots), D, width, experts = ids.shape, out.shape[1], w2.columns, w1.data.shape[0]
+    inputs = as_matrix(x, tokens, D)
+    first, second = Layer(as_matrix(w1, variant.halves() * width, D), bias1), Layer(as_matrix(w2, D, width), bias2)
+    choices, target = Choices(ids, experts, mask, live_tokens), gpu if tz.target().is_gpu else cpu
+    if tokens == 0 or D == 0:
         return
     if mask is not None:
         require_mask_fits[1](mask, experts)
-    if scheme is not None and x_scale is None:
+    if scheme is not None and x.scale is None:
         inputs = _allocate_codes(inputs, scheme)
-        _quantize(x, live_tokens, inputs, scheme)
+        _quantize(x.data, live_tokens, inputs, scheme)
 
-    # Taking some tokens at a time bounds the workspace, but one scale for all of them needs them all.
+    # Taking a chunk of tokens at a time bounds the workspace, but one scale for all of them needs them all.
     shares_scale = scheme is not None and scheme.block[0] is None
-    at_once = (
+    chunk = (
         tokens if shares_scale else tz.cdiv(tokens, tz.cdiv(tokens * max(slots, 1), target.PAIRS_AT_ONCE))
     )
-    shape = at_once * slots, tz.cdiv(width, target.PADDING) * target.PADDING
+    shape = chunk * slots, tz.cdiv(width, target.PADDING) * target.PADDING
     tz.require(
         shape[0] < 2**31, f"topk_ids has {shape[0]} elements; for one scale it should have under 2**31"
     )
-    floats = tz.workspace(shape, x.dtype if x_scale is None else tz.bfloat16)
+    floats = tz.workspace(shape, x.data.dtype if x.scale is None else tz.bfloat16)
     hidden = Matrix(floats, None, None, None, shape[0], width)
     if scheme is not None:
         hidden = _allocate_codes(hidden, scheme)
-    schedule = target.prepare(inputs, hidden, (first, second), at_once, choices.all_experts())
+    schedule = target.prepare(inputs, hidden, (first, second), chunk, choices.all_experts())
     sorter = allocate_sorter(choices, shape[0], schedule.run_length)
 
-    for start in range(0, tokens, at_once):
-        end = min(start + at_once, tokens)
+    for start in range(0, tokens, chunk):
+        end = min(start + chunk, tokens)
         runs = sorter.sort(Choices(ids[start:end], experts, mask, live_tokens, start))
         routed, activations = Routed(runs, weights[start:end], start), floats[: (end - start) * slots]
         schedule.activate(inputs, routed, activations, variant)

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from terrazzo.ops.gemm.transposed import linear_transposed
 from terrazzo.ops.quantized_tensor import QuantizedTensor
 
 
 def gradients(
     grad: Tensor, x: Tensor | None, w: Any, dtypes: Sequence[Any], multiply: Callable[..., Tensor]
 ) -> list[Tensor | None]:
-    """Those of x, w and the bias, in `dtypes`; None where that is None. `multiply` is `linear_transposed`."""
+    """The gradients of x, w and the bias, in `dtypes`, or None for None. `multiply` is `linear_transposed`."""
     rows = grad.reshape(prod(grad.shape[:-1]), grad.shape[-1])
     results: list[Tensor | None] = [None] * 3
     if dtypes[0] is not None:
@@ -27,10 +26,10 @@ def gradients(
 
 
 class Linear(torch.autograd.Function):
-    """It keeps x only if w is to have a gradient, so a frozen layer holds on to no activations."""
+    """`linear`, with its backward pass. x is saved only if w needs a gradient, so frozen layers save none."""
 
     @staticmethod
-    def forward(ctx: Any, x: Any, w: Any, bias: Any, multiply: Callable[..., Tensor]) -> Tensor:
+    def forward(ctx: Any, x: Any, w: Any, bias: Any, linear: Callable[..., Tensor], transposed: Callable[..., Tensor]) -> Tensor:
         wanted = zip((x, w, bias), ctx.needs_input_grad, strict=False)
         ctx.dtypes = [each.dtype if is_wanted else None for each, is_wanted in wanted]
         if not isinstance(x, Tensor) and (ctx.dtypes[1] is not None or not isinstance(x, QuantizedTensor)):
@@ -40,12 +39,13 @@ class Linear(torch.autograd.Function):
             )
         is_tensor = isinstance(w, Tensor)
         ctx.save_for_backward(None if ctx.dtypes[1] is None else x, w if is_tensor else None)
-        ctx.constant = None if is_tensor else w
-        return multiply(x, w, bias)
+        ctx.constant, ctx.transposed = None if is_tensor else w, transposed
+        return linear(x, w, bias)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise ValueError("linear has no second derivative; it cannot be used with create_graph=True")
         x, w = ctx.saved_tensors
-        return *gradients(grads[0], x, ctx.constant if w is None else w, ctx.dtypes, linear_transposed), None
+        w = ctx.constant if w is None else w
+        return *gradients(grads[0], x, w, ctx.dtypes, ctx.transposed), None, None

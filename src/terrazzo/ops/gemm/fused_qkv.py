@@ -1,116 +1,95 @@
-"""One token times several matrices in one launch, such as a layer's q, k and v. For CPUs.
+"""One token times several matrices in one launch, such as a layer's q, k and v projections. For CPUs.
 
-It gains what joining the matrices would: the token is staged once, and the threads meet once. But nothing is
-copied, and each matrix keeps its own blocks of scales, which need not divide its rows.
+It gains what concatenating the matrices would: the token is packed once, and the threads meet once. But no
+weights are copied, and each matrix keeps its own blocks of scales, which need not divide its rows.
 """
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
-from typing import Any
 
 import terrazzo as tz
-from terrazzo.formats import Scheme
-from terrazzo.ops.gemm.cpu import grouped as cpu_shares
-from terrazzo.ops.gemm.cpu.dispatch import Schedules, schedules_for
-from terrazzo.ops.gemm.operands import Matrix, Output
-from terrazzo.ops.gemm.operator import check_operand, linear
-from terrazzo.ops.inputs import Input
-from terrazzo.ops.packing import Packing, band_rows
-from terrazzo.ops.quantized_tensor import read_operand
-from terrazzo.ops.slow_paths import warn_of_slow_weights
-from terrazzo.runtime.devices import current_target
+from terrazzo.host.operands import Operand, as_operand
+from terrazzo.host.provider import current_target
+from terrazzo.ops.gemm.cpu import grouped
+from terrazzo.ops.gemm.cpu.dispatch import Plan, plan_for
+from terrazzo.ops.gemm.operands import Epilogue, Matrix
+from terrazzo.ops.gemm.operator import check_weights, linear, warn_of_slow_weights
+from terrazzo.ops.gemm.program import as_matrix
+from terrazzo.ops.packing import panel_rows
+from terrazzo.ops.quantized_tensor import QuantizedOperand
 
-_MOST = 3
 _WORKGROUPS_PER_WORKER = 4
-# A workgroup's bands divide evenly among three streams, or four, or six.
-_BANDS_TOGETHER = 12
+# A workgroup's panels divide evenly among the three, four or six that a GEMV reads at a time.
+_PANELS_TOGETHER = 12
 
 
 @tz.kernel
-def _stage(x: Matrix, staging: cpu_shares.Staging, schedules: tz.Const[Schedules]) -> None:
-    cpu_shares.stage(x, 0, staging, 0, 1, 0, schedules)
+def _pack_token(x: Matrix, packed: grouped.PackedGroups, plan: tz.Const[Plan]) -> None:
+    grouped.pack_row(x, 0, packed, 0, 1, 0, plan)
 
 
 @tz.kernel
-def _multiply(products: Any, staging: cpu_shares.Staging, share: int, schedules: tz.Const[Schedules]) -> None:
-    (w, out), top = products[0], tz.program_id(0) * share
+def _gemv_slices(
+    products: Sequence[tuple[Matrix, Epilogue]], packed: grouped.PackedGroups, nc: int, plan: tz.Const[Plan]
+) -> None:
+    """Each workgroup takes `nc` rows of one matrix. The grid runs through the matrices in turn."""
+    (w, epilogue), n0 = products[0], tz.program_id(0) * nc
     for following in products[1:]:
-        if top < w.rows:
+        if n0 < w.rows:
             break
-        top -= tz.cdiv(w.rows, share) * share
-        w, out = following
-    cpu_shares.multiply_share(w, staging, 0, 1, top, min(share, w.rows - top), out, schedules)
+        n0 -= tz.cdiv(w.rows, nc) * nc
+        w, epilogue = following
+    grouped.gemm_slice(w, packed, 0, 1, n0, min(nc, w.rows - n0), epilogue, plan)
 
 
 @tz.program
-def _program(
+def fused_qkv_program(
     x: tz.Tensor,
-    out: tz.Tensor,
-    first: tz.Tensor,
-    first_scale: tz.Tensor | None,
-    first_extra: tz.Tensor | None,
-    first_bias: tz.Tensor | None,
-    second: tz.Tensor,
-    second_scale: tz.Tensor | None,
-    second_extra: tz.Tensor | None,
-    second_bias: tz.Tensor | None,
-    third: tz.Tensor,
-    third_scale: tz.Tensor | None,
-    third_extra: tz.Tensor | None,
-    third_bias: tz.Tensor | None,
-    second_start: int,
-    third_start: int,
-    scheme: tz.Const[Scheme | None],
-    packing: tz.Const[Packing | None],
+    weights: tuple[QuantizedOperand, ...],
+    biases: tuple[tz.Tensor | None, ...],
+    outs: tuple[tz.Tensor, ...],
 ) -> None:
-    """The results lie side by side in `out`. The shapes have been checked, and the last may have no rows."""
-    depth, edges = x.shape[1], (0, second_start, third_start, out.shape[1])
-    operands = (
-        (first, first_scale, first_extra, first_bias),
-        (second, second_scale, second_extra, second_bias),
-        (third, third_scale, third_extra, third_bias),
-    )
+    """The operator has checked the shapes, and that all the products compile alike."""
+    K = x.shape[1]
     products = [
-        (Matrix(data, scale, scheme, packing, end - start, depth, extra), Output(out[:, start:end], bias))
-        for (data, scale, extra, bias), start, end in zip(operands, edges[:-1], edges[1:], strict=True)
+        (as_matrix(w, w.rows, K), Epilogue(out, bias)) for w, bias, out in zip(weights, biases, outs, strict=True)
     ]
-    token = Matrix(x, None, None, None, 1, depth)
-    schedules = schedules_for(token, products[0][0])
-    staging = cpu_shares.allocate_staging(token, products[0][0], 1, schedules)
-    _stage[1](token, staging, schedules)
-    unit = _BANDS_TOGETHER * band_rows()
-    share = tz.cdiv(out.shape[1], tz.num_workers() * _WORKGROUPS_PER_WORKER * unit) * unit
-    _multiply[sum(tz.cdiv(w.rows, share) for w, _ in products)](products, staging, share, schedules)
+    token = Matrix(x, None, None, None, 1, K)
+    plan = plan_for(token, products[0][0])
+    packed = grouped.allocate(token, products[0][0], 1, plan)
+    _pack_token[1](token, packed, plan)
+    unit = _PANELS_TOGETHER * panel_rows()
+    nc = tz.cdiv(sum(w.rows for w in weights), tz.num_workers() * _WORKGROUPS_PER_WORKER * unit) * unit
+    _gemv_slices[sum(tz.cdiv(w.rows, nc) for w in weights)](products, packed, nc, plan)
 
 
-def _shared_launch(x: Input, weights: Sequence[Any], biases: Sequence[Any]) -> list[Any] | None:
-    """None unless they all compile alike. `linear` says what is wrong with any."""
-    matrices = [check_operand(read_operand(each, "w"), "w") for each in weights]
-    offsets = [None if each is None else Input(each, "bias") for each in biases]
-    pairs = list(zip(matrices, offsets, strict=True))
-    if len({(w.form, bias and (bias.dtype, bias.strides)) for w, bias in pairs}) > 1 or not all(
+def _can_fuse(x: Operand, pairs: Sequence[tuple[QuantizedOperand, Operand | None]]) -> bool:
+    """Whether x is one token on a CPU, and the products are valid and would compile alike."""
+    forms = {
+        (w.scheme, w.packing, *(each and each.signature for each in (w.data, w.scale, w.extra, bias)))
+        for w, bias in pairs
+    }
+    is_one_token = x.shape[:-1] == (1,) and not current_target(x.device).is_gpu
+    return (is_one_token and len(pairs) > 1 and len(forms) == 1) and all(
         w.shape[1:] == x.shape[1:]
         and 0 not in w.shape
-        and w.form.data.has_unit_stride
-        and (bias is None or bias.shape == w.shape[:1])
+        and w.data.signature.has_unit_stride
+        and (bias is None or bias.check(...).shape == w.shape[:1])
         for w, bias in pairs
-    ):
-        return None
-    warn_of_slow_weights(matrices[0], "w")
-    tensors = []
-    for w, bias in (*pairs, pairs[-1])[:_MOST]:
-        tensors += [*[*(tensor for tensor, _ in w.memory), None, None][:3], bias and bias.tensor]
-    edges, form = [0, *accumulate(w.shape[0] for w in matrices)], matrices[0].form
-    out = x.empty((1, edges[-1]), x.dtype)
-    _program(x.tensor, out, *tensors, edges[1], edges[2], form.scheme, form.packing)
-    return [x.result(out)[:, start:end] for start, end in pairwise(edges)]
+    )
 
 
-def sibling_linears(x: Any, weights: Sequence[Any], biases: Sequence[Any]) -> list[Any]:
-    """`linear(x, w, bias)` for each pair, bit for bit. One row of floats takes one launch for up to three."""
-    token = Input(x, "x").without_gradient()
-    is_one_token = len(token.shape) == 2 and token.shape[0] == 1
-    may_share = is_one_token and 1 < len(weights) <= _MOST and current_target(token.place).wave_size == 1
-    if may_share and (results := _shared_launch(token, weights, biases)):
-        return results
-    return [linear(x, w, bias) for w, bias in zip(weights, biases, strict=True)]
+@tz.operator
+def fused_qkv(
+    x: Operand, weights: Sequence[Operand | QuantizedOperand], biases: Sequence[Operand | None]
+) -> tuple[Operand, ...]:
+    """`linear(x, w, bias)` for each pair, bit for bit. For one token on a CPU, all take one launch."""
+    matrices = tuple(check_weights(w if isinstance(w, QuantizedOperand) else as_operand(w, "w")) for w in weights)
+    if not _can_fuse(x.check(...), [*zip(matrices, biases, strict=True)]):
+        return tuple(linear(x, w, bias) for w, bias in zip(weights, biases, strict=True))
+    warn_of_slow_weights(matrices[0])
+    outs = tuple(x.empty((1, w.rows)) for w in matrices)
+    fused_qkv_program(x, matrices, tuple(biases), outs)
+    return outs
+
+
+sibling_linears = fused_qkv  # TEMPORARY

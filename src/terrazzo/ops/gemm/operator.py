@@ -1,167 +1,260 @@
-"""`tz.ops.linear`. It reads its arguments and allocates the result; the program does the rest."""
+"""The GEMM operators: `linear`, its batched and grouped forms, and `linear_transposed` for its gradient."""
 
-from __future__ import annotations
-
-from functools import cache, partial
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn
-from terrazzo.host.context import call_in_context
-from terrazzo.host.tensors import as_dtype, glances, like, signature_of
-from terrazzo.ops.arguments import FLOATS, Form, Operand, check_float
-from terrazzo.ops.gemm.program import linear_program
-from terrazzo.ops.gemm.tuning import tuned
-from terrazzo.ops.inputs import refuse_gradient, wants_gradient
-from terrazzo.ops.packing import check_target
-from terrazzo.ops.quantized_tensor import QuantizedTensor, read_operand
-from terrazzo.ops.slow_paths import warn_if_fast_is_ignored, warn_of_slow_weights
-from terrazzo.runtime.devices import chosen_target
-from terrazzo.runtime.jit.compile_key import Constant
-from terrazzo.runtime.jit.specialization import Specialization
-from terrazzo.runtime.tuning.choices import mode
+import terrazzo as tz
+from terrazzo.diagnostics import warn_once
+from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, int16
+from terrazzo.formats.schemes import GROUP_WIDTHS
+from terrazzo.host.operands import FLOATS, Operand, either, surely
+from terrazzo.host.programs import BoundCall
+from terrazzo.host.provider import can_compile, current_target, fastest, tunes_operators
+from terrazzo.ops.checks import INDICES, DTypeLike, result_dtype
+from terrazzo.ops.gemm.cpu.dispatch import CpuOverride
+from terrazzo.ops.gemm.gpu.configs import overrides_for
+from terrazzo.ops.gemm.gpu.kernel import CHUNK_BYTES
+from terrazzo.ops.gemm.operands import BLOCK_K
+from terrazzo.ops.gemm.program import linear_program, stacked_linear_program, transposed_program
+from terrazzo.ops.packing import check_packed_for
+from terrazzo.ops.quantized_tensor import QuantizedOperand, refuse_hidden_gradient
 
-_PRECISIONS = ("exact", "fast")
-_NO_BIAS = None, ()
-
-# Calls that were checked, by all that matters in them but the addresses: how to allocate, and how to run.
-_checked: dict[object, tuple[Any, Any, Any]] = {}
-_MAX_CHECKED = 4096
-
-
-def linear(x: Any, w: Any, bias: Any = None, out_dtype: Any = None, precision: str = "exact") -> Any:
-    """`x @ w.T + bias`, for x of shape [..., K], w of shape [N, K] and bias of shape [N].
-
-    Each of `x` and `w` is a float32, bfloat16 or float16 tensor, or a QuantizedTensor. The result is a new
-    tensor of x's kind. Its dtype is `out_dtype`; by default x's, or bfloat16 if x is quantised.
-    `precision="fast"` allows 16-bit integer arithmetic where that is quicker. Under PyTorch's autograd,
-    each float tensor has a gradient.
-    """
-    # This runs for each layer of each token, so a call like an earlier one skips the checks.
-    try:
-        x_key, x_at = glances[type(x)](x)
-        w_key, w_at = glances[type(w)](w)
-        bias_key, bias_at = _NO_BIAS if bias is None else glances[type(bias)](bias)
-        key: object = x_key, w_key, bias_key, out_dtype, precision, chosen_target.get()
-        known = _checked.get(key)
-    except (KeyError, TypeError, RuntimeError):  # of a new kind, or wrong: the checks will say
-        key = known = None
-    if known is None:
-        if wants_gradient(x, w, bias):
-            return _with_gradient(x, w, bias, out_dtype, precision)
-        return _check_and_run(x, w, bias, out_dtype, precision, key)
-    allocate, address_of, program = known
-    out = allocate()
-    call_in_context(program, x_at + w_at + bias_at + (address_of(out),), (x, w, bias, out))
-    return out
+# Above this M, a CPU has no GEMV to choose instead of the blocked GEMM.
+_MAX_TUNED_CPU_M = 32
+# `precision="fast"` rounds the operands in one schedule and not in the other.
+_FAST_TOLERANCE = 1e-2
 
 
 def _with_gradient(x: Any, w: Any, bias: Any, out_dtype: Any, precision: str) -> Any:
-    from terrazzo.ops.gemm.autograd import Linear
+    if can_compile():
+        from terrazzo.ops.gemm.autograd import Linear
 
-    if isinstance(x, QuantizedTensor):
-        refuse_gradient(x, "x", is_activation=True)
-    return Linear.apply(x, w, bias, partial(linear, out_dtype=out_dtype, precision=precision))  # type: ignore[no-untyped-call]
+        refuse_hidden_gradient(x, "x")
+        forward = partial(linear, out_dtype=out_dtype, precision=precision)
+        return Linear.apply(x, w, bias, forward, linear_transposed)  # type: ignore[no-untyped-call]
+    raise ValueError("an argument requires a gradient, which a bundle does not have; use torch.no_grad()")
 
 
-def _check_and_run(x: Any, w: Any, bias: Any, out_dtype: Any, precision: str, key: object) -> Any:
-    if not isinstance(precision, str) or precision not in _PRECISIONS:
+@tz.operator(autograd=_with_gradient)
+def linear(
+    x: Operand | QuantizedOperand,
+    w: Operand | QuantizedOperand,
+    bias: Operand | None = None,
+    out_dtype: DTypeLike | None = None,
+    precision: str = "exact",
+) -> Operand:
+    """`x @ w.T + bias`, summed in float32. Under PyTorch's autograd, each float tensor has a gradient.
+
+    Args:
+        x: The activations, [..., K]: a float32, bfloat16 or float16 tensor, or a `QuantizedTensor`.
+        w: The weights, [N, K]: a float tensor or a `QuantizedTensor`, which is fastest when packed.
+        bias: A float tensor [N].
+        out_dtype: The result's dtype; by default x's, or bfloat16 if x is quantised.
+        precision: "exact", or "fast" to allow 16-bit integer arithmetic where that is quicker.
+
+    Returns:
+        A new tensor [..., N], of x's library and on its device.
+    """
+    if not isinstance(precision, str) or precision not in ("exact", "fast"):
         raise ValueError(f"precision is {precision!r}; it should be 'exact' or 'fast'")
-    tokens = check_operand(read_operand(x, "x", as_rows=True), "x")
-    weights, offsets = check_operand(read_operand(w, "w"), "w"), read_bias(bias)
-    if len(weights.shape) != 2:
-        raise ValueError(f"w has shape {weights.shape}; it should be a matrix, [N, K]")
-    if offsets is not None and len(offsets.shape) != 1:
-        raise ValueError(f"bias has shape {offsets.shape}; it should have one axis, [N]")
-    dtype = result_dtype(x, tokens, out_dtype)
-    warn_of_slow_weights(weights, "w", takes_columns=True)
+    x, w = check_activations(x), check_weights(w)
+    if len(w.shape) != 2:
+        raise ValueError(f"w has shape {w.shape}; it should be a matrix, [N, K]")
+    if bias is not None and bias.check(...).ndim != 1:
+        raise ValueError(f"bias has shape {bias.shape}; it should have one axis, [N]")
+    rows = _as_rows(x)
+    out = x.empty((*x.shape[:-1], w.rows), product_dtype(x, out_dtype))
+    warn_of_slow_weights(w, takes_columns=True)
     if precision == "fast":
-        warn_if_fast_is_ignored(weights.form)
-
-    fast = precision == "fast" and weights.form.data.dtype is float8_e4m3fn
-    forms = tokens.form, weights.form, offsets and offsets.form, dtype, fast, chosen_target.get()
-    program = _compiled(*forms)
-    rows, place = weights.shape[0], tokens.form.data.place
-    allocate = tokens.library.allocator((*tokens.shape[:-1], rows), dtype, place)
-    address_of = tokens.library.address
-    out = allocate()
-    (x_slots, x_extra), (w_slots, w_extra) = _without_extra(tokens), _without_extra(weights)
-    slots = (*x_slots, *w_slots, *weights.shape, *(offsets.slots if offsets else ()))
-    slots += (address_of(out), tokens.slots[1], rows, rows, 1, *x_extra, *w_extra)
-    tensors = tokens.tensors, weights.tensors, offsets and offsets.tensors, out
-    program.run(*slots, tensors=tensors)
-    if mode() == "operators":
-        shipped, program = program, tuned(partial(_compiled, *forms), slots, out, tokens, weights)
-        if program is not shipped:
-            program.run(*slots, tensors=tensors)
-
-    result = like(tokens.origin, out)
-    if key is not None and result is out and not tokens.is_copy and not getattr(x, "_hides_gradient", False):
-        if len(_checked) >= _MAX_CHECKED:
-            _checked.clear()
-        repeat = program.with_other_addresses(slots, _extras_last(tokens, weights, 2 if offsets else 1))
-        _checked[key] = allocate, address_of, repeat
-    return result
+        warn_if_fast_is_ignored(w)
+    fast = precision == "fast" and w.data.dtype is float8_e4m3fn
+    if tunes_operators() and not out.is_fake:
+        _tuned_linear(rows, w, bias, out.flatten(), fast).run()
+    else:
+        linear_program(rows, w, bias, out.flatten(), fast)
+    return out
 
 
-def _without_extra(operand: Operand) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Its slots, and apart from them those of its extra tensor, which the program takes last."""
-    extra = operand.memory[2][1][1] if operand.form.extra else ()
-    return operand.slots[: len(operand.slots) - len(extra)], extra
+@tz.operator
+def batched_linear(
+    x: Operand | QuantizedOperand,
+    w: Operand | QuantizedOperand,
+    bias: Operand | None = None,
+    out_dtype: DTypeLike | None = None,
+) -> Operand:
+    """A batched GEMM: `x[b] @ w[b].T + bias[b]` for each b. It has no gradient.
+
+    Args:
+        x: [B, M, K]: a float32, bfloat16 or float16 tensor, or a `QuantizedTensor`.
+        w: [B, N, K]: a float tensor or a `QuantizedTensor`.
+        bias: A float tensor, [B, N] or [N].
+        out_dtype: The result's dtype; by default x's, or bfloat16 if x is quantised.
+
+    Returns:
+        A new tensor [B, M, N].
+    """
+    return _stacked_linear(check_activations(x), check_weights(w), None, bias, out_dtype)
 
 
-def _extras_last(x: Operand, w: Operand, others: int) -> list[int]:
-    """For each address of a call, which of the program's tensors it is of."""
-    is_extra = [part == 2 for count in (len(x.memory), len(w.memory), others) for part in range(count)]
-    taken = sorted(range(len(is_extra)), key=is_extra.__getitem__)
-    return [taken.index(number) for number in range(len(taken))]
+@tz.operator
+def grouped_linear(
+    x: Operand | QuantizedOperand,
+    w: Operand | QuantizedOperand,
+    group_sizes: Operand,
+    bias: Operand | None = None,
+    out_dtype: DTypeLike | None = None,
+) -> Operand:
+    """A grouped GEMM: for each g, the next `group_sizes[g]` rows of x times `w[g].T`. It has no gradient.
+
+    Args:
+        x: [M, K]: a float32, bfloat16 or float16 tensor, or a `QuantizedTensor`.
+        w: [G, N, K]: a float tensor or a `QuantizedTensor`.
+        group_sizes: The number of rows in each group, [G], in int32 or int64 and on x's device.
+        bias: A float tensor, [G, N] or [N].
+        out_dtype: The result's dtype; by default x's, or bfloat16 if x is quantised.
+
+    Returns:
+        A new tensor [M, N]. Its rows after the last group are zeros.
+    """
+    return _stacked_linear(check_activations(x), check_weights(w), group_sizes, bias, out_dtype)
 
 
-def check_operand(operand: Operand, name: str) -> Operand:
-    """All that compiling depends on. The program checks the sizes."""
-    form = operand.form
-    if form.scheme is None:
-        is_codes = form.data.dtype.bits == 8 and name != "bias"
-        check_float(
-            form.data.dtype, f"the dtype of {name}", f", or {name} should be a QuantizedTensor" * is_codes
+@tz.operator
+def linear_transposed(x: Operand, w: Operand | QuantizedOperand, out_dtype: DTypeLike | None = None) -> Operand:
+    """`x @ w`, for floats x of shape [..., N], and w of shape [N, K] in any form that `linear` takes."""
+    N, w = x.check(..., "N").shape[-1], check_weights(w)
+    if len(w.shape) != 2 or surely(w.rows != N):
+        raise ValueError(f"w has shape {w.shape}; it should be [{N}, K]")
+    out = x.empty((*x.shape[:-1], w.columns), result_dtype(out_dtype, x.dtype))
+    transposed_program(x.flatten(), w, out.flatten())
+    return out
+
+
+def _stacked_linear(
+    x: QuantizedOperand,
+    w: QuantizedOperand,
+    group_sizes: Operand | None,
+    bias: Operand | None,
+    out_dtype: DTypeLike | None,
+) -> Operand:
+    if len(w.shape) != 3:
+        raise ValueError(f"w has shape {w.shape}; it should be a stack of matrices, with three axes")
+    count, N, K = w.shape
+    batch = (count,) if group_sizes is None else ()
+    if len(x.shape) != len(batch) + 2 or _differ((*x.shape[:-2], x.shape[-1]), (*batch, K)):
+        wanted = ", ".join(map(str, (*batch, "M", K)))
+        raise ValueError(f"x has shape {x.shape}; for w of shape {w.shape} it should be [{wanted}]")
+    if bias is not None and _differ(bias.check(...).shape, (N,)) and _differ(bias.shape, (count, N)):
+        raise ValueError(f"bias has shape {bias.shape}; it should be {(count, N)} or {(N,)}")
+    if group_sizes is not None:
+        group_sizes.check(count, dtypes=INDICES)
+    out = x.empty((*x.shape[:-1], N), product_dtype(x, out_dtype))
+    warn_of_slow_weights(w, takes_columns=True)
+    stacked_linear_program(x, w, group_sizes, bias, out)
+    return out
+
+
+def _differ(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    return len(shape) != len(wanted) or any(surely(a != b) for a, b in zip(shape, wanted, strict=True))
+
+
+def _tuned_linear(
+    x: QuantizedOperand, w: QuantizedOperand, bias: Operand | None, out: Operand, fast: bool
+) -> BoundCall:
+    """The call of `linear_program` with the fastest override for these sizes. No override wins ties."""
+
+    def prepare(candidate: Mapping[str, Any]) -> BoundCall:
+        return linear_program.prepare(x, w, bias, out, fast, **candidate)
+
+    target, (M, N) = current_target(out.device), out.shape
+    overrides: list[Any] = [CpuOverride(0), CpuOverride(_MAX_TUNED_CPU_M)] if M <= _MAX_TUNED_CPU_M else []
+    overrides = overrides_for(target.name) if target.is_gpu else overrides
+    # The tuner can read a GPU's results only through PyTorch.
+    if not overrides or not M * N or (out.device is not None and not hasattr(out.owner, "data_ptr")):
+        return prepare({})
+    candidates = [{"configs": each} for each in (None, *overrides)]
+    return fastest("linear", candidates, prepare, (M, f"N={N}", f"K={w.columns}"), _FAST_TOLERANCE if fast else None)
+
+
+# Checks of a GEMM's operands, which the MoE shares
+
+
+def check_weights(w: Operand | QuantizedOperand) -> QuantizedOperand:
+    """Check that an operand is floats or quantised, and is packed for this target if it is packed."""
+    if isinstance(w, QuantizedOperand):
+        if w.packing is not None and not w.data.is_fake:
+            check_packed_for(w.packing, w.data.device)
+        return QuantizedOperand._make(w)
+    if w.dtype not in FLOATS:
+        hint = f", or {w.name} should be a QuantizedTensor" * (w.dtype.bits == 8)
+        raise TypeError(f"the dtype of {w.name} is {w.dtype}; it should be {either(FLOATS)}{hint}")
+    rows, columns = (1, 1, *w.shape)[-2:]
+    return QuantizedOperand(w, rows=rows, columns=columns)
+
+
+def check_activations(x: Operand | QuantizedOperand) -> QuantizedOperand:
+    """Check that an operand is floats, or is quantised and hides no gradient. Packed codes are unpacked."""
+    refuse_hidden_gradient(x, "x")
+    return check_weights(x.unpacked() if isinstance(x, QuantizedOperand) else x)
+
+
+def product_dtype(x: QuantizedOperand, out_dtype: DTypeLike | None) -> tz.DType:
+    """The dtype of a product whose left operand is x."""
+    return result_dtype(out_dtype, x.data.dtype if x.scheme is None else bfloat16)
+
+
+def _as_rows(x: QuantizedOperand) -> QuantizedOperand:
+    """Activations with their leading axes merged."""
+    if x.scheme is None:
+        return QuantizedOperand(x.data.flatten())
+    has_tensor_scale = x.extra is not None and x.scheme.extra == "tensor_scale"
+    if len(x.shape) > 2 and (x.scheme.block[0] != 1 or has_tensor_scale):
+        raise ValueError(
+            f"x has shape {x.shape}; in {x.scheme}, whose scales span rows, it should be a matrix"
         )
-    if form.packing is not None:
-        check_target(form.packing, form.data.place)
-    return operand
+    return QuantizedOperand(x.data.flatten(), x.scale.flatten(), x.scheme, x.extra and x.extra.flatten())
 
 
-def read_bias(bias: Any) -> Operand | None:
-    if isinstance(bias, QuantizedTensor):
-        raise TypeError("bias is a QuantizedTensor; it should be a float tensor")
-    return None if bias is None else check_operand(read_operand(bias, "bias"), "bias")
+def warn_of_slow_weights(w: QuantizedOperand, *, takes_columns: bool = False) -> None:
+    """Warn once of weights that take a slow path. With `takes_columns`, column-major floats do not."""
+    data, scheme, name = w.data, w.scheme, w.name
+    if data.is_fake or 0 in w.shape:
+        return
+    is_contiguous, row_stride = data.signature.has_unit_stride, data.strides[-2]
+    remedy = "make it contiguous" if scheme is None else "call .packed() on it"
+    if current_target(data.device).is_gpu:
+        offsets = data.slots[0], data.shape[-1] * data.dtype.itemsize, row_stride * data.dtype.itemsize
+        if not is_contiguous or any(each % CHUNK_BYTES for each in offsets):
+            warn_once(
+                "%s is copied on every call: a GPU needs rows of contiguous, aligned %d-byte chunks; %s",
+                name,
+                CHUNK_BYTES,
+                remedy + ", and pad K" * (scheme is None),
+            )
+    elif not is_contiguous and not (takes_columns and scheme is None and row_stride == 1):
+        warn_once("%s is read an element at a time, since K is not its contiguous axis; %s", name, remedy)
+    elif w.packing is not None and w.packing.has_nan:
+        warn_once("%s has a NaN among its codes or scales, so it takes a slower decoder", name)
+    if scheme is not None and (scheme.block[1] or BLOCK_K) < GROUP_WIDTHS[-1]:
+        warn_once(
+            "%s is in %s, whose groups are too narrow for the fast GEMM kernels, which need %d or more",
+            name,
+            scheme,
+            GROUP_WIDTHS[-1],
+        )
 
 
-def result_dtype(x: Any, tokens: Operand, out_dtype: Any) -> DType:
-    refuse_gradient(x, "x", is_activation=True)
-    if out_dtype is not None:
-        return check_float(as_dtype(out_dtype, "out_dtype", FLOATS), "out_dtype")
-    return tokens.form.data.dtype if tokens.form.scheme is None else bfloat16
-
-
-@cache
-def _compiled(
-    x: Form, w: Form, bias: Form | None, out: DType, fast: bool, target: object, configs: Any = None
-) -> Specialization:
-    """`target` is here only to key the cache."""
-    absent = Constant(None)
-    return linear_program.specialize(
-        x=x.data,
-        x_scale=x.scale or absent,
-        w=w.data,
-        w_scale=w.scale or absent,
-        rows=int,
-        depth=int,
-        bias=bias.data if bias else absent,
-        out=signature_of(out, 2, True, x.data.place),
-        x_scheme=Constant(x.scheme),
-        w_scheme=Constant(w.scheme),
-        w_packing=Constant(w.packing),
-        fast=Constant(fast),
-        configs=Constant(configs),
-        x_extra=x.extra or absent,
-        w_extra=w.extra or absent,
-    )
+def warn_if_fast_is_ignored(w: QuantizedOperand) -> None:
+    """Warn once if these weights or this target have no int16 schedule. For small M none is wanted."""
+    if w.data.is_fake:
+        return
+    target, dtype = current_target(w.data.device), w.data.dtype
+    if w.scheme is None or dtype is not float8_e4m3fn or (w.scheme.block[1] or BLOCK_K) < BLOCK_K:
+        warn_once(
+            "precision='fast' is ignored for %s weights: it needs float8_e4m3fn in groups of 128 or more",
+            dtype if w.scheme is None else f"{w.scheme} ({dtype})",
+        )
+    # A bundle's target does not list its atoms.
+    elif target.is_gpu or (can_compile() and target.matrix_atom(int16).operand_dtype is not int16):
+        warn_once("precision='fast' is ignored on %s: it needs an x86 CPU with AVX2", target.name)

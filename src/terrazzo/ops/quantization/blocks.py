@@ -1,4 +1,4 @@
-"""The arithmetic of one block: from its largest magnitude to its scale, and between values and codes.
+"""The arithmetic of one block: from its largest magnitude (amax) to its scale, and between values and codes.
 
 These work on tiles, vectors and scalars alike, so that any kernel can quantise what it has computed.
 """
@@ -40,21 +40,21 @@ class Recipe(NamedTuple):
 
 
 @tz.function
-def largest_magnitude(values: Any, axis: int | None = None) -> Any:
-    """As float32. The bits of magnitudes order as they do, NaN above all, and integers compare faster."""
+def largest_magnitude(values: tz.Value, axis: int | None = None) -> Any:
+    """The amax, as float32. It compares the bits as integers, which is faster and puts NaN above all."""
     bits = values.bitcast(tz.int32 if values.dtype.bits == 32 else tz.int16)
     return tz.max(bits & bits.dtype.max, axis).bitcast(values.dtype).to(tz.float32)
 
 
 @tz.function
-def plain_scale(amax: Any, limit: float) -> Any:
-    """What brings `amax` to `limit`. An infinite scale would turn finite values into zeros, so it is NaN."""
+def plain_scale(amax: tz.Value, limit: float) -> tz.Value:
+    """The scale that maps `amax` to `limit`. It is NaN in place of infinity, which would zero finite values."""
     scale = tz.maximum(amax / limit, _SMALLEST_SCALE) + amax * 0.0
     return tz.where(amax == 0, 1.0, scale)
 
 
 @tz.function
-def _power_of_two_scale(amax: Any, element: tz.DType, rounding: str) -> Any:
+def _power_of_two_scale(amax: tz.Value, element: tz.DType, rounding: str) -> tz.Value:
     top = math.floor(math.log2(element.max))
     dividend = amax / element.max if rounding == "up" else amax * 2.0**-top
     half_step = 1 << (_MANTISSA_BITS - 1 - (element.mantissa_bits if element.is_float else top))
@@ -64,7 +64,7 @@ def _power_of_two_scale(amax: Any, element: tz.DType, rounding: str) -> Any:
 
 
 @tz.function
-def scale_for(amax: Any, recipe: Recipe, ceiling: Any = None, tensor_scale: Any = None) -> Any:
+def scale_for(amax: tz.Value, recipe: Recipe, ceiling: tz.Scalar | None = None, tensor_scale: tz.Scalar | None = None) -> tz.Value:
     """A block's scale in float32, exactly as it will be stored. `ceiling` is a run-time `max_amax`."""
     scheme, bounded = recipe.scheme, amax
     for bound in (recipe.max_amax, ceiling):
@@ -84,15 +84,15 @@ def scale_for(amax: Any, recipe: Recipe, ceiling: Any = None, tensor_scale: Any 
 
 
 @tz.function
-def _limited(values: Any, limit: float) -> Any:
-    """Quicker than `tz.clamp`, which has to keep NaN."""
+def _limited(values: tz.Value, limit: float) -> tz.Value:
+    """Clamp to ±limit, more quickly than `tz.clamp`, which has to keep NaN."""
     values = tz.where(values < limit, values, limit)
     return tz.where(values > -limit, values, -limit)
 
 
 @tz.function
-def _to_e2m1(values: Any) -> Any:
-    """Adding a number whose last place is the format's step makes the float adder do the rounding."""
+def _to_e2m1(values: tz.Value) -> tz.Value:
+    """Round to FP4 codes, by adding a number whose last place is the format's step."""
     size = abs(values)
     size = tz.where(size < 6.0, size, 6.0)
     binade = tz.where(size > 1.0, size, 1.0).bitcast(tz.int32) & _EXPONENT_MASK
@@ -101,7 +101,7 @@ def _to_e2m1(values: Any) -> Any:
 
 
 @tz.function
-def encode(values: Any, scale: Any, recipe: Recipe) -> Any:
+def encode(values: tz.Value, scale: tz.Value, recipe: Recipe) -> tz.Value:
     """The codes of `values / scale`, saturated. Each 4-bit code is an int32, from 0 to 15."""
     element = recipe.scheme.element
     scaled = values * (1.0 / scale) if recipe.has_exact_reciprocals() else values / scale
@@ -117,8 +117,8 @@ def encode(values: Any, scale: Any, recipe: Recipe) -> Any:
 
 
 @tz.function
-def decode(codes: Any, scheme: Scheme) -> Any:
-    """What `encode` gave, as float32, before scaling."""
+def decode(codes: tz.Value, scheme: Scheme) -> tz.Value:
+    """The unscaled float32 values of codes in the form that `encode` returns."""
     if scheme.element.bits == 8:
         return codes.to(tz.float32)
     if not scheme.element.is_float:
@@ -129,16 +129,16 @@ def decode(codes: Any, scheme: Scheme) -> Any:
 
 
 @tz.function
-def _nibble_shifts() -> Any:
+def _nibble_shifts() -> tz.Tile:
     return (tz.span(0, 2) * 4).to(tz.int32)[None, :]
 
 
 @tz.function
-def pack_nibbles(codes: Any) -> Any:
-    """A 1-D tile of 4-bit codes as half as many bytes."""
+def pack_nibbles(codes: tz.Tile) -> tz.Tile:
+    """Pack a 1-D tile of 4-bit codes into half as many bytes."""
     return tz.sum(codes.reshape(codes.shape[0] // 2, 2) << _nibble_shifts(), axis=1).to(tz.uint8)
 
 
 @tz.function
-def unpack_nibbles(pairs: Any) -> Any:
+def unpack_nibbles(pairs: tz.Tile) -> tz.Tile:
     return (pairs.to(tz.int32)[:, None] >> _nibble_shifts() & 15).reshape(2 * pairs.shape[0])

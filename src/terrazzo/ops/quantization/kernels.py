@@ -1,9 +1,10 @@
-"""The quantisers and their inverse, for every target and scheme. They read any source of `ops.rows`."""
+"""The quantisers and their inverse, for every target and scheme. The quantisers read any `RowSource`."""
 
 from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.formats import Scheme
+from terrazzo.host.binder import flat_signature
 from terrazzo.ops.quantization.blocks import (
     Recipe,
     decode,
@@ -14,52 +15,57 @@ from terrazzo.ops.quantization.blocks import (
     scale_for,
     unpack_nibbles,
 )
-from terrazzo.ops.rowwise.rows import THREADS, WIDTH, Stored, is_cpu, my_share, store_rows, workgroups_for
+from terrazzo.ops.rowwise.rows import THREADS, WIDTH, RowSource, Stored, my_share, store_rows, workgroups_for
 
-# The most workgroups that search a whole matrix for its largest magnitude.
-_SEARCHERS = 1024
+# The most workgroups that search a whole matrix for its amax.
+_AMAX_WORKGROUPS = 1024
+# How the C function of a program spells its last parameter, `out: Blocks`.
+FLAT_OUTPUT = "out=out.data, scale=out.scale, extra=out.extra, ceiling=out.ceiling, recipe: constant = out.recipe"
 
 
 class Blocks(NamedTuple):
-    """A quantised matrix. `extra` is the tensor that its scheme names so, and `ceiling` holds `max_amax`."""
+    """A quantised matrix that a kernel writes or reads; or, as an output with no recipe, plain floats.
 
-    data: tz.Tensor
-    scale: tz.Tensor
-    recipe: Recipe
+    `extra` is the offsets or the tensor scale. `ceiling` is a tensor that holds a run-time `max_amax`.
+    """
+
+    data: Any
+    scale: Any = None
+    recipe: Any = None
     extra: Any = None
     ceiling: Any = None
 
     @tz.function
-    def shape(self) -> Any:
+    def shape(self) -> tuple[tz.Index, tz.Index]:
         return self.data.shape[0], self.data.shape[1] * self.recipe.scheme.codes_per_byte
 
     @tz.function
-    def grouped(self, values: Any) -> Any:
-        """A row's tile, with one row for each block that it meets."""
+    def grouped(self, values: tz.Tile) -> tz.Tile:
+        """Reshape one tile of a row to [blocks, values of a block]."""
         width = self.recipe.scheme.block[1] or WIDTH
         return values.reshape(WIDTH // width, width)
 
     @tz.function
-    def place(self, row: Any, start: Any) -> Any:
-        """Where the scales of a row's tile are."""
+    def scale_index(self, row: tz.Index, start: tz.Index) -> tuple[tz.Index, tz.Span]:
+        """The index of the scales of the tile that starts at this row and column."""
         height, width = self.recipe.scheme.block
         down, across = 0 if height is None else row // height, 0 if width is None else start // width
         return down, tz.span(across, WIDTH // (width or WIDTH))
 
     @tz.function
-    def tensor_scale(self, row: Any) -> Any:
+    def tensor_scale(self, row: tz.Index) -> tz.Scalar | None:
         has_one = self.extra is not None and self.recipe.scheme.extra == "tensor_scale"
         return self.extra[min(row, self.extra.shape[0] - 1), 0] if has_one else None
 
     @tz.function
-    def choose_scales(self, row: Any, start: Any, amax: Any) -> Any:
+    def choose_scales(self, row: tz.Index, start: tz.Index, amax: tz.Tile) -> tz.Tile:
         ceiling = None if self.ceiling is None else self.ceiling[0]
         scales = scale_for(amax, self.recipe, ceiling, self.tensor_scale(row))
-        self.scale[self.place(row, start)] = scales
+        self.scale[self.scale_index(row, start)] = scales
         return scales
 
     @tz.function
-    def write(self, row: Any, start: Any, values: Any, scales: Any) -> None:
+    def write(self, row: tz.Index, start: tz.Index, values: tz.Tile, scales: tz.Tile) -> None:
         outer = self.tensor_scale(row)
         divisors = scales if outer is None else scales * outer
         codes = encode(self.grouped(values), divisors[:, None], self.recipe).reshape(WIDTH)
@@ -70,40 +76,40 @@ class Blocks(NamedTuple):
 
 
 class _Decoded(NamedTuple):
-    """A quantised matrix as a source."""
+    """The dequantised rows of a matrix, as a `RowSource`."""
 
     blocks: Blocks
-    at: Any = 0
+    at: tz.Index = 0
 
     @tz.function
-    def row(self, index: Any) -> "_Decoded":
+    def row(self, index: tz.Index) -> "_Decoded":
         return _Decoded(self.blocks, index)
 
     @tz.function
-    def values(self, start: Any) -> Any:
+    def values(self, start: tz.Index) -> tz.Tile:
         blocks, scheme = self.blocks, self.blocks.recipe.scheme
         if scheme.codes_per_byte == 1:
             codes = blocks.data[self.at, tz.span(start, WIDTH)]
         else:
             codes = unpack_nibbles(blocks.data[self.at, tz.span(start // 2, WIDTH // 2)])
-        place, values = blocks.place(self.at, start), blocks.grouped(decode(codes, scheme))
-        scales = blocks.scale[place].to(tz.float32)[:, None]
+        index, values = blocks.scale_index(self.at, start), blocks.grouped(decode(codes, scheme))
+        scales = blocks.scale[index].to(tz.float32)[:, None]
         if blocks.extra is None:
             values *= scales
         elif scheme.extra == "offset":
-            values = tz.fma(values, scales, blocks.extra[place][:, None])
+            values = tz.fma(values, scales, blocks.extra[index][:, None])
         else:
             values = values * scales * blocks.tensor_scale(self.at)
         return values.reshape(WIDTH)
 
     @tz.function
-    def look_ahead(self, start: Any) -> None:
-        """Writing takes most of the time."""
+    def look_ahead(self, start: tz.Index) -> None:
+        """Prefetch nothing, since the stores take most of the time."""
 
 
 @tz.kernel
-def _quantize_tiles(source: Any, out: Blocks, has_scales: tz.Const[bool]) -> None:
-    """One pass, for scales that are known, and for blocks that lie within a tile."""
+def _quantize_tiles(source: RowSource, out: Blocks, has_scales: tz.Const[bool]) -> None:
+    """Quantise in one pass: for scales that are known, and for blocks that lie within a tile."""
     tz.set_workgroup(THREADS)
     rows, columns = out.shape()
     first, last = my_share(rows)
@@ -113,20 +119,21 @@ def _quantize_tiles(source: Any, out: Blocks, has_scales: tz.Const[bool]) -> Non
             row.look_ahead(start)
             values = row.values(start)
             if has_scales:
-                scales = out.scale.load(out.place(index, start), 1.0).to(tz.float32)
+                scales = out.scale.load(out.scale_index(index, start), 1.0).to(tz.float32)
             else:
                 scales = out.choose_scales(index, start, largest_magnitude(out.grouped(values), 1))
             out.write(index, start, values, scales)
 
 
 @tz.function
-def _larger(a: Any, b: Any) -> Any:
+def _max_magnitude(a: tz.Tile, b: tz.Tile) -> tz.Tile:
+    """The larger of two magnitudes, with NaN above all."""
     return tz.maximum(a.bitcast(tz.int32), b.bitcast(tz.int32)).bitcast(tz.float32)
 
 
 @tz.kernel
-def _quantize_rows(source: Any, out: Blocks, kept: tz.Tensor | None) -> None:
-    """Two passes over each row. `kept` has a row for each workgroup, which saves computing values again."""
+def _quantize_rows(source: RowSource, out: Blocks, kept: tz.Tensor | None) -> None:
+    """Quantise with one scale a row, in two passes. `kept` caches the row of each workgroup between them."""
     tz.set_workgroup(THREADS)
     rows, columns = out.shape()
     first, last = my_share(rows)
@@ -137,7 +144,7 @@ def _quantize_rows(source: Any, out: Blocks, kept: tz.Tensor | None) -> None:
             if kept is not None:
                 row.look_ahead(start)
                 kept[tz.program_id(0), tz.span(start, WIDTH)] = values
-            amax = _larger(amax, largest_magnitude(values))
+            amax = _max_magnitude(amax, largest_magnitude(values))
         scales = out.choose_scales(index, 0, amax)
         for start in range(0, columns, WIDTH):
             if kept is None:
@@ -148,10 +155,9 @@ def _quantize_rows(source: Any, out: Blocks, kept: tz.Tensor | None) -> None:
 
 @tz.kernel
 def _quantize_panels(x: tz.Tensor, out: Blocks) -> None:
-    """Two passes over each panel, which is as high as a block and as wide as a tile."""
+    """Quantise 2-D blocks, in two passes over each panel that is a block high and a tile wide."""
     tz.set_workgroup(THREADS)
-    block: Any = out.recipe.scheme.block
-    (rows, columns), (height, width) = x.shape, block
+    (rows, columns), (height, width) = x.shape, out.recipe.scheme.block
     across = tz.cdiv(columns, WIDTH)
     first, last = my_share(tz.cdiv(rows, height) * across)
     for panel in range(first, last):
@@ -159,7 +165,7 @@ def _quantize_panels(x: tz.Tensor, out: Blocks) -> None:
         source = Stored(x, (0, WIDTH) if start + WIDTH < columns else (height, -start))
         amax = tz.zeros(WIDTH // width)
         for index in range(top, min(top + height, rows)):
-            amax = _larger(amax, largest_magnitude(out.grouped(source.row(index).values(start)), 1))
+            amax = _max_magnitude(amax, largest_magnitude(out.grouped(source.row(index).values(start)), 1))
         scales = out.choose_scales(top, start, amax)
         for index in range(top, min(top + height, rows)):
             source.row(index).look_ahead(start)
@@ -167,21 +173,21 @@ def _quantize_panels(x: tz.Tensor, out: Blocks) -> None:
 
 
 @tz.kernel
-def _search_rows(x: tz.Tensor, found: tz.Tensor) -> None:
+def _partial_amax(x: tz.Tensor, found: tz.Tensor) -> None:
     tz.set_workgroup(THREADS)
     (first, last), amax = my_share(x.shape[0]), tz.zeros(1)
     for index in range(first, last):
         row = Stored(x).row(index)
         for start in range(0, x.shape[1], WIDTH):
             row.look_ahead(start)
-            amax = _larger(amax, largest_magnitude(row.values(start)))
+            amax = _max_magnitude(amax, largest_magnitude(row.values(start)))
     found[tz.span(tz.program_id(0), 1)] = amax
 
 
 @tz.kernel
-def _scale_matrix(found: tz.Tensor, out: Blocks) -> None:
+def _scale_from_amax(found: tz.Tensor, out: Blocks) -> None:
     tz.set_workgroup(THREADS)
-    scheme, amax = out.recipe.scheme, largest_magnitude(found[tz.span(0, _SEARCHERS)][None, :], 1)
+    scheme, amax = out.recipe.scheme, largest_magnitude(found[tz.span(0, _AMAX_WORKGROUPS)][None, :], 1)
     if scheme.block == (None, None):
         out.choose_scales(0, 0, amax)
     else:
@@ -204,9 +210,9 @@ def _quantize_matrix(x: tz.Tensor, out: Blocks) -> None:
     (rows, columns), scheme = x.shape, out.recipe.scheme
     workgroups, has_scales = workgroups_for(rows, rows * columns), out.recipe.is_static()
     if not has_scales and (scheme.block == (None, None) or out.extra is not None):
-        found = tz.workspace(min(workgroups, _SEARCHERS), tz.float32)
-        _search_rows[found.shape[0]](x, found)
-        _scale_matrix[1](found, out)
+        found = tz.workspace(min(workgroups, _AMAX_WORKGROUPS), tz.float32)
+        _partial_amax[found.shape[0]](x, found)
+        _scale_from_amax[1](found, out)
         has_scales = scheme.block == (None, None)
     if has_scales or _lies_in_tiles(scheme):
         _quantize_tiles[workgroups](Stored(x), out, has_scales)
@@ -218,28 +224,28 @@ def _quantize_matrix(x: tz.Tensor, out: Blocks) -> None:
 
 
 @tz.function
-def deliver_rows(source: Any, out: tz.Tensor, scale: Any, extra: Any, ceiling: Any, recipe: Any) -> None:
-    """In a program: stores the source's rows, as they are if `recipe` is None, and else quantised.
+def store_or_quantize(source: RowSource, out: Blocks) -> None:
+    """In a program: store the source's rows, quantised if `out` has a recipe.
 
     Scales that depend on several rows cannot be fused, so those values go through a workspace.
     """
+    recipe = out.recipe
     if recipe is None:
-        store_rows(source, out)
+        store_rows(source, out.data)
         return
-    if ceiling is not None:
-        _check_ceiling[1](ceiling)
-    blocks = Blocks(out, scale, recipe, extra, ceiling)
-    rows, columns = blocks.shape()
+    if out.ceiling is not None:
+        _check_ceiling[1](out.ceiling)
+    rows, columns = out.shape()
     workgroups = workgroups_for(rows, rows * columns)
-    if recipe.is_static() or (_lies_in_tiles(recipe.scheme) and extra is None):
-        _quantize_tiles[workgroups](source, blocks, recipe.is_static())
+    if recipe.is_static() or (_lies_in_tiles(recipe.scheme) and out.extra is None):
+        _quantize_tiles[workgroups](source, out, recipe.is_static())
     elif recipe.scheme.block == (1, None):
-        kept = tz.workspace((workgroups, columns), tz.float32) if is_cpu() else None
-        _quantize_rows[workgroups](source, blocks, kept)
+        kept = None if tz.target().is_gpu else tz.workspace((workgroups, columns), tz.float32)
+        _quantize_rows[workgroups](source, out, kept)
     else:
         values = tz.workspace((rows, columns), tz.float32)
         store_rows(source, values)
-        _quantize_matrix(values, blocks)
+        _quantize_matrix(values, out)
 
 
 @tz.function
@@ -256,21 +262,15 @@ def _convert_stack(floats: tz.Tensor, blocks: Blocks, to_codes: bool) -> None:
 
 
 @tz.program
-def quantize_program(
-    x: tz.Tensor,
-    out: tz.Tensor,
-    scale: tz.Tensor,
-    extra: tz.Tensor | None,
-    ceiling: tz.Tensor | None,
-    recipe: tz.Const[Recipe],
-) -> None:
-    if ceiling is not None:
-        _check_ceiling[1](ceiling)
-    _convert_stack(x, Blocks(out, scale, recipe, extra, ceiling), True)
+@flat_signature(f"x, {FLAT_OUTPUT}")
+def quantize_program(x: tz.Tensor, out: Blocks) -> None:
+    if out.ceiling is not None:
+        _check_ceiling[1](out.ceiling)
+    _convert_stack(x, out, True)
 
 
 @tz.program
-def convert_blocks(
+def dequantize_program(
     floats: tz.Tensor,
     codes: tz.Tensor,
     scales: tz.Tensor,
@@ -278,5 +278,5 @@ def convert_blocks(
     to_codes: tz.Const[bool],
     extra: tz.Tensor | None = None,
 ) -> None:
-    """Quantises with no options, or dequantises, matrices or stacks of them."""
+    """Dequantise a matrix or a stack of them; or, with `to_codes`, quantise it with no options."""
     _convert_stack(floats, Blocks(codes, scales, Recipe(scheme), extra), to_codes)

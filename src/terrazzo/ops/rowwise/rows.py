@@ -1,16 +1,16 @@
-"""The frame of the operators that stream through the rows of a matrix, a tile at a time.
+"""The frame of the operators that run along the rows of a matrix, a tile at a time.
 
-A *source* is a named tuple whose `row(index)` gives a *row*. A row's `values(start)` is the tile that starts
-at that column, with zeros past the end, and its `look_ahead(start)` prefetches what later rows will read.
+Such an operator is a `RowSource`, which computes values. A consumer, such as `store_rows` or a quantiser,
+runs the loops, so any source fuses with any consumer.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import terrazzo as tz
 
-# Of a tile. The blocks of every scheme divide it, or span the row.
+# The width of a tile. The blocks of every scheme divide it, or span the row.
 WIDTH = 512
-# On a GPU. So few that a tile's reductions stay within a wave or two.
+# The threads of a GPU workgroup: so few that a tile's reductions stay within a wave or two.
 THREADS = 64
 
 # Enough elements for a workgroup to be worth handing to another thread.
@@ -19,57 +19,71 @@ _WORKGROUPS_PER_CORE = 8
 _LINE_BYTES = 64
 
 
-@tz.function
-def is_cpu() -> bool:
-    return tz.target().wave_size == 1
+class Row(Protocol):
+    def values(self, start: tz.Index) -> tz.Tile:
+        """The WIDTH values from column `start` on, with zeros past the row's end."""
+
+    def look_ahead(self, start: tz.Index) -> None:
+        """Prefetch what later rows will read from this column on."""
+
+
+class RowSource(Protocol):
+    """A named tuple of tensors, which computes the rows of a matrix on demand."""
+
+    def row(self, index: tz.Index, /) -> Row: ...
 
 
 @tz.function
-def workgroups_for(units: Any, elements: Any) -> Any:
+def is_cpu() -> bool:  # TEMPORARY
+    return not tz.target().is_gpu
+
+
+@tz.function
+def workgroups_for(units: tz.Index, elements: tz.Index) -> tz.Index:
     """How many workgroups should share `units` pieces of work, which have `elements` in all."""
-    if not is_cpu():
+    if tz.target().is_gpu:
         return units
     return min(units, elements // _WORKGROUP_ELEMENTS + 1, _WORKGROUPS_PER_CORE * tz.num_workers())
 
 
 @tz.function
-def my_share(units: Any) -> Any:
-    """The first of this workgroup's units, and the one after its last."""
+def my_share(units: tz.Index) -> tuple[tz.Index, tz.Index]:
+    """Split `units` evenly over the grid, and return this workgroup's range as (start, stop)."""
     each, spare = divmod(units, tz.num_programs(0))
     first = tz.program_id(0) * each + min(tz.program_id(0), spare)
     return first, first + each + (tz.program_id(0) < spare)
 
 
 @tz.function
-def prefetch_tile(matrix: tz.Tensor, row: Any, start: Any) -> None:
-    """A CPU would otherwise leave memory idle while it computes. The place may lie outside the matrix."""
-    if is_cpu():
+def prefetch_tile(matrix: tz.Tensor, row: tz.Index, start: tz.Index) -> None:
+    """Prefetch one tile of a row, which may lie outside the matrix. Only a CPU needs it."""
+    if not tz.target().is_gpu:
         for offset in tz.unrolled(0, WIDTH, _LINE_BYTES // matrix.dtype.itemsize):
             tz.prefetch(matrix, (row, start + offset))
 
 
 class Stored(NamedTuple):
-    """A matrix in memory, as a source. `lead` is how far ahead it prefetches, in rows and columns."""
+    """A matrix in memory, as a `RowSource`. `lead` is how far ahead it prefetches, in rows and columns."""
 
     matrix: tz.Tensor
     lead: tuple[int, int] = (1, 0)
-    at: Any = 0
+    at: tz.Index = 0
 
     @tz.function
-    def row(self, index: Any) -> "Stored":
+    def row(self, index: tz.Index) -> "Stored":
         return Stored(self.matrix, self.lead, index)
 
     @tz.function
-    def values(self, start: Any) -> Any:
+    def values(self, start: tz.Index) -> tz.Tile:
         return self.matrix[self.at, tz.span(start, WIDTH)]
 
     @tz.function
-    def look_ahead(self, start: Any) -> None:
+    def look_ahead(self, start: tz.Index) -> None:
         prefetch_tile(self.matrix, self.at + self.lead[0], start + self.lead[1])
 
 
 @tz.kernel
-def _store_rows(source: Any, out: tz.Tensor) -> None:
+def _store_rows(source: RowSource, out: tz.Tensor) -> None:
     tz.set_workgroup(THREADS)
     first, last = my_share(out.shape[0])
     for index in range(first, last):
@@ -80,7 +94,7 @@ def _store_rows(source: Any, out: tz.Tensor) -> None:
 
 
 @tz.function
-def store_rows(source: Any, out: tz.Tensor) -> None:
-    """In a program: fills the matrix from the source."""
+def store_rows(source: RowSource, out: tz.Tensor) -> None:
+    """In a program: fill `out` with the rows of `source`."""
     rows, columns = out.shape
     _store_rows[workgroups_for(rows, rows * columns)](source, out)

@@ -1,132 +1,148 @@
-"""`tz.ops.indexer_logits`, `paged_indexer_logits` and `top_k_indices`. They check shapes and allocate."""
+"""The indexer of DeepSeek's sparse attention: its logits, dense or paged, and the top-k of them."""
 
-from numbers import Integral
-from typing import Any
-
+import terrazzo as tz
 from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float8_e4m3fnuz, float32, int32
-from terrazzo.ops.attn.indexer.program import logits_program, paged_logits_program
+from terrazzo.host.operands import Operand, refuse_gradient, surely
+from terrazzo.ops.attn.indexer.program import indexer_logits_program, paged_indexer_logits_program
 from terrazzo.ops.attn.indexer.top_k import top_k_program
-from terrazzo.ops.inputs import INDICES, Input, flag
-from terrazzo.ops.slow_paths import warn_of_strided_cache
-from terrazzo.ops.writing import prepare_writes
+from terrazzo.ops.checks import INDICES, check_optional, flag, warn_of_strided_cache, whole_number
 
-_OPERANDS = (float8_e4m3fn, float8_e4m3fnuz, bfloat16)
-_DEPTHS = (32, 64, 128)
+_DTYPES = (float8_e4m3fn, float8_e4m3fnuz, bfloat16)
+_HEAD_WIDTHS = (32, 64, 128)
 
 
+@tz.operator(mutates="out")
 def indexer_logits(
-    q: Any, keys: Any, key_scale: Any, weights: Any, *, starts: Any = None, ends: Any = None, out: Any = None
-) -> Any:
-    """The sum over heads h of `weights[m, h] * relu(key_scale[n] * q[m, h] @ keys[n])`, as float32 [M, N].
+    q: Operand,
+    keys: Operand,
+    key_scale: Operand,
+    weights: Operand,
+    *,
+    starts: Operand | None = None,
+    ends: Operand | None = None,
+    out: Operand | None = None,
+) -> Operand:
+    """The indexer's logits: the sum over heads h of `weights[m, h] * relu(key_scale[n] * q[m, h] @ keys[n])`.
 
-    q, [M, H, D], and keys, [N, D], are both FP8 or both bfloat16. Row m is -inf outside
-    `starts[m] <= n < ends[m]`.
+    Args:
+        q: [M, H, D], in FP8 or bfloat16. D is 32, 64 or 128.
+        keys: [N, D], in q's dtype.
+        key_scale: [N], in float32.
+        weights: [M, H], in a float type.
+        starts: The first key of each row, [M], in int32 or int64; by default 0.
+        ends: The key after each row's last, [M]; by default N.
+        out: Where to write the result. It may share no memory with another argument.
+
+    Returns:
+        Float32 [M, N], in which row m is -inf outside `starts[m] <= n < ends[m]`.
     """
-    queries = _read_queries(q, "M", "H", "D")
-    rows, heads, depth = queries.shape
-    pool = Input(keys, "keys", (queries.dtype,)).with_shape("N", depth)
-    result = _output(out, "out", queries, (rows, pool.shape[0]), float32)
-    operands = _operands(queries, pool, key_scale, weights, (rows, heads))
-    ranges = _read_ranges(starts, ends, rows)
-    prepare_writes({"out": out}, operands | ranges)
-    logits_program(*operands.values(), *ranges.values(), result, depth)
-    return queries.result(result) if out is None else out
+    M, H, D = _check_queries(q, "M", "H", "D")
+    (N,) = _check_keys(keys.check("N", D, dtypes=(q.dtype,)), key_scale)
+    weights.check(M, H)
+    _check_ranges(starts, ends, M)
+    out = _output(out, q, (M, N), float32)
+    indexer_logits_program(q, keys, key_scale, weights, starts, ends, out, D)
+    return out
 
 
+@tz.operator(mutates="out")
 def paged_indexer_logits(
-    q: Any,
-    keys: Any,
-    key_scale: Any,
-    weights: Any,
-    block_table: Any,
-    context_lens: Any,
+    q: Operand,
+    keys: Operand,
+    key_scale: Operand,
+    weights: Operand,
+    block_table: Operand,
+    context_lens: Operand,
     *,
     max_len: int | None = None,
-    out: Any = None,
-) -> Any:
-    """`indexer_logits` of q, [B, n, H, D], over a paged cache, as float32 [B * n, max_len].
+    out: Operand | None = None,
+) -> Operand:
+    """`indexer_logits` over a paged cache. The queries of a sequence are its last n keys.
 
-    keys is [pages, page size, D], key_scale [pages, page size] and weights [B * n, H]. Sequence b has
-    `context_lens[b]` keys, in the pages `block_table[b]`. Its queries are the last n of them, and each is
-    -inf after itself. By default `max_len` is the width of `out`, or else all that the table can hold.
+    Args:
+        q: [B, n, H, D], in FP8 or bfloat16. D is 32, 64 or 128.
+        keys: [pages, page size, D], in q's dtype.
+        key_scale: [pages, page size], in float32.
+        weights: [B * n, H], in a float type.
+        block_table: The pages of each sequence, [B, pages of a sequence], in int32 or int64.
+        context_lens: The number of keys in each sequence, [B], in int32 or int64.
+        max_len: The width of the result; by default that of `out`, or else all that the table can hold.
+        out: Where to write the result. It may share no memory with another argument.
+
+    Returns:
+        Float32 [B * n, max_len], in which each query's row is -inf after the query's own key.
     """
-    queries = _read_queries(q, "B", "n", "H", "D")
-    batch, count, heads, depth = queries.shape
-    pool = Input(keys, "keys", (queries.dtype,)).with_shape("pages", "page size", depth)
-    table = Input(block_table, "block_table", INDICES).with_shape(batch, "pages")
-    lengths = Input(context_lens, "context_lens", INDICES).with_shape(batch)
-    if max_len is None and out is not None:
-        max_len = Input(out, "out").with_shape(batch * count, "max_len").shape[1]
-    columns = table.shape[1] * pool.shape[1] if max_len is None else _count(max_len, "max_len")
-    result = _output(out, "out", queries, (batch * count, columns), float32)
-    operands = _operands(queries, pool, key_scale, weights, (batch * count, heads))
-    prepare_writes({"out": out}, operands | {"block_table": block_table, "context_lens": context_lens})
-    paged_logits_program(*operands.values(), table.tensor, lengths.tensor, result, depth)
-    return queries.result(result) if out is None else out
+    B, n, H, D = _check_queries(q, "B", "n", "H", "D")
+    _, page_size = _check_keys(keys.check("pages", "page size", D, dtypes=(q.dtype,)), key_scale)
+    weights.check(B * n, H)
+    block_table.check(B, "pages", dtypes=INDICES)
+    context_lens.check(B, dtypes=INDICES)
+    if max_len is not None:
+        width = whole_number(max_len, "max_len", 0, int(int32.max))
+    else:
+        width = block_table.shape[1] * page_size if out is None else out.check(B * n, "max_len").shape[1]
+    out = _output(out, q, (B * n, width), float32)
+    paged_indexer_logits_program(q, keys, key_scale, weights, block_table, context_lens, out, D)
+    return out
 
 
+@tz.operator(mutates="out values", ignores_gradient="logits")
 def top_k_indices(
-    logits: Any,
+    logits: Operand,
     k: int,
     *,
-    starts: Any = None,
-    ends: Any = None,
+    starts: Operand | None = None,
+    ends: Operand | None = None,
     relative: bool = False,
-    out: Any = None,
-    values: Any = None,
-) -> Any:
-    """The columns of the k largest in each row of logits, [M, N], in ascending order, as int32 [M, k].
+    out: Operand | None = None,
+    values: Operand | None = None,
+) -> Operand:
+    """The columns of the k largest logits in each row.
 
-    Row m chooses within `starts[m] <= n < ends[m]`, and counts from its start if `relative`. -inf is never
-    chosen, and -1 pads a row that has too few others. Ties go to the lower column, and NaN is the largest.
-    `values`, float32 [M, k], is filled with the chosen logits and -inf.
+    -inf is never chosen. Ties go to the lower column, and NaN is the largest.
+
+    Args:
+        logits: [M, N], in float32, bfloat16 or float16.
+        k: How many columns to choose.
+        starts: The first column to consider in each row, [M], in int32 or int64; by default 0.
+        ends: The column after each row's last, [M]; by default N.
+        relative: Whether the result counts from each row's start.
+        out: Where to write the result.
+        values: Float32 [M, k], to fill with the chosen logits, and -inf for padding. Neither this nor `out`
+            may share memory with another argument.
+
+    Returns:
+        Int32 [M, k], in ascending order. -1 pads a row that has too few logits to choose from.
     """
-    scores = Input(logits, "logits").with_shape("M", "N")
-    shape = scores.shape[0], _count(k, "k")
-    if scores.shape[1] > int32.max:
-        raise ValueError(f"logits has {scores.shape[1]} columns; it should have at most {int32.max}")
-    result = _output(out, "out", scores, shape, int32)
+    M, N = logits.check("M", "N").shape
+    k = whole_number(k, "k", 0, int(int32.max))
+    if surely(int32.max < N):
+        raise ValueError(f"logits has {N} columns; it should have at most {int32.max}")
+    out = _output(out, logits, (M, k), int32)
     if values is not None:  # columns alone have no gradient to lose
-        scores.without_gradient()
-    chosen = None if values is None else _output(values, "values", scores, shape, float32)
-    ranges, relative = _read_ranges(starts, ends, shape[0]), flag(relative, "relative")
-    prepare_writes({"out": out, "values": values}, {"logits": logits, **ranges})
-    top_k_program(scores.tensor, *ranges.values(), relative, result, chosen)
-    return scores.result(result) if out is None else out
+        refuse_gradient(logits, "logits")
+        values.check(M, k, dtypes=(float32,))
+    _check_ranges(starts, ends, M)
+    top_k_program(logits, starts, ends, flag(relative, "relative"), out, values)
+    return out
 
 
-def _read_queries(q: Any, *axes: str) -> Input:
-    queries = Input(q, "q", _OPERANDS).with_shape(*axes).without_gradient()
-    if queries.shape[-1] not in _DEPTHS:
-        raise ValueError(f"q has shape {queries.shape}; its last axis should be one of {_DEPTHS}")
-    return queries
+def _check_queries(q: Operand, *axes: str) -> tuple[int, ...]:
+    if all(surely(q.check(*axes, dtypes=_DTYPES).shape[-1] != width) for width in _HEAD_WIDTHS):
+        raise ValueError(f"q has shape {q.shape}; its last axis should be one of {_HEAD_WIDTHS}")
+    return q.shape
 
 
-def _operands(q: Input, keys: Input, key_scale: Any, weights: Any, shape: tuple[int, int]) -> dict[str, Any]:
+def _check_keys(keys: Operand, key_scale: Operand) -> tuple[int, ...]:
+    """Check that each key has a scale, and return the shape of the scales."""
     warn_of_strided_cache(keys)
-    scales = Input(key_scale, "key_scale", (float32,)).with_shape(*keys.shape[:-1])
-    return {
-        each.name: each.without_gradient().tensor
-        for each in (q, keys, scales, Input(weights, "weights").with_shape(*shape))
-    }
+    return key_scale.check(*keys.shape[:-1], dtypes=(float32,)).shape
 
 
-def _read_ranges(starts: Any, ends: Any, rows: int) -> dict[str, Any]:
-    return {
-        name: None if given is None else Input(given, name, INDICES).with_shape(rows).tensor
-        for name, given in (("starts", starts), ("ends", ends))
-    }
+def _check_ranges(starts: Operand | None, ends: Operand | None, rows: int) -> None:
+    check_optional(starts, rows, dtypes=INDICES)
+    check_optional(ends, rows, dtypes=INDICES)
 
 
-def _output(given: Any, name: str, origin: Input, shape: tuple[int, int], dtype: DType) -> Any:
-    if given is None:
-        return origin.empty(shape, dtype)
-    return Input(given, name, (dtype,)).with_shape(*shape).tensor
-
-
-def _count(given: Any, name: str) -> int:
-    if not isinstance(given, Integral) or isinstance(given, bool):
-        raise TypeError(f"{name} is {given!r:.80}; it should be an integer")
-    if not 0 <= int(given) <= int32.max:
-        raise ValueError(f"{name} is {given}; it should be from 0 to {int32.max}")
-    return int(given)
+def _output(given: Operand | None, beside: Operand, shape: tuple[int, int], dtype: DType) -> Operand:
+    return beside.empty(shape, dtype) if given is None else given.check(*shape, dtypes=(dtype,))

@@ -1,20 +1,18 @@
 """The programs of the indexer's logits. The operators have checked the shapes."""
 
-from typing import Any
-
 import terrazzo as tz
 from terrazzo.ops.attn.indexer import cpu, gpu
 from terrazzo.ops.attn.indexer.sources import RUN_QUERIES, PagedKeys, PlainKeys, Ranges
 
 
 @tz.function
-def _launch(runs: Any, q: tz.Tensor, source: Any, weights: tz.Tensor, out: tz.Tensor, depth: int) -> None:
-    schedule = gpu if tz.target().wave_size > 1 else cpu
+def _launch(runs: tz.Index, q: tz.Tensor, source: PlainKeys | PagedKeys, weights: tz.Tensor, out: tz.Tensor, depth: int) -> None:
+    schedule = gpu if tz.target().is_gpu else cpu
     schedule.score_tile[runs * tz.cdiv(out.shape[1], schedule.TILE_KEYS)](q, source, weights, out, depth)
 
 
 @tz.program
-def logits_program(
+def indexer_logits_program(
     q: tz.Tensor,
     keys: tz.Tensor,
     key_scale: tz.Tensor,
@@ -29,7 +27,7 @@ def logits_program(
 
 
 @tz.program
-def paged_logits_program(
+def paged_indexer_logits_program(
     q: tz.Tensor,
     keys: tz.Tensor,
     key_scale: tz.Tensor,
@@ -40,6 +38,6 @@ def paged_logits_program(
     depth: tz.Const[int],
 ) -> None:
     source = PagedKeys(keys, key_scale, block_table, context_lens)
-    if tz.target().wave_size == 1:
+    if not tz.target().is_gpu:
         source.check(out.shape[1])
     _launch(q.shape[0], q, source, weights, out, depth)

@@ -1,163 +1,217 @@
-"""`tz.ops.sparse_mla` and `tz.ops.paged_mla`. They check shapes and allocate; the program does the rest."""
+"""`tz.ops.sparse_mla` and `tz.ops.paged_mla`: multi-head latent attention over listed rows, or over pages."""
 
-from typing import Any, NamedTuple
+from numbers import Integral, Real
+from typing import Any, TypeAlias
 
-from terrazzo.formats.dtypes import bfloat16, float32
-from terrazzo.ops.arguments import FLOATS
-from terrazzo.ops.attn.mla.arguments import RowsInput, read_factor, read_pool, read_queries, read_splits
-from terrazzo.ops.attn.mla.program import mla_program
-from terrazzo.ops.attn.mla.rows import VALUE_WIDTH
-from terrazzo.ops.inputs import INDICES, Input, finite_number, flag
-from terrazzo.ops.writing import prepare_writes
+import terrazzo as tz
+from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float8_e4m3fnuz, float8_e8m0fnu, float32, uint8
+from terrazzo.host.operands import FLOATS, Operand, as_operand, surely
+from terrazzo.ops.attn.mla.program import MAX_SPLITS, Keys, PackedRows, mla_program
+from terrazzo.ops.attn.mla.rows import ROPE_WIDTH, SCALE_GROUP, VALUE_WIDTH, WIDTHS
+from terrazzo.ops.checks import INDICES, check_optional, finite_number, flag, one_element, warn_of_strided_cache
 
+FP8 = (float8_e4m3fn, float8_e4m3fnuz)
+MAX_HEADS = 4096
 # The most heads that a workgroup may take. Each has its own compiled code.
 _HEAD_GROUPS = (16, 32, 128)
-MAX_HEADS = 4096
-_SOURCE_NAMES = ("kv", "kv.rope", "kv.scales", "indices", "indptr")
-# The program's optional arguments that are not tensors.
-_FLAGS = ("is_paged", "causal")
+
+# A tensor, or a PackedRows, or a plain tuple of its fields.
+Rows: TypeAlias = Operand | PackedRows | tuple[Any, ...]
+
+# A workgroup has read all its queries before it writes their results, so the results may replace q.
+_mla_operator = tz.operator(mutates="out", in_place={"out": "q"})
 
 
-class _Options(NamedTuple):
-    sink: Any
-    scale: Any
-    q_scale: Any
-    kv_scale: Any
-    splits: Any
-    out: Any
-    return_lse: Any
-
-
+@_mla_operator
 def sparse_mla(
-    q: Any,
-    kv: Any,
-    indices: Any,
-    indptr: Any = None,
+    q: Rows,
+    kv: Rows,
+    indices: Operand,
+    indptr: Operand | None = None,
     *,
-    extra: tuple[Any, Any, Any] | None = None,
-    sink: Any = None,
+    extra: tuple[Rows, Operand, Operand | None] | None = None,
+    sink: Operand | None = None,
     scale: float | None = None,
-    q_scale: Any = None,
-    kv_scale: Any = None,
+    q_scale: float | Operand | None = None,
+    kv_scale: float | Operand | None = None,
     splits: int | None = None,
-    out: Any = None,
+    out: Operand | None = None,
     return_lse: bool = False,
-) -> Any:
-    """Attention of q, [T, H, W], in which each token sees the rows of `kv` that it names. Gives [T, H, 512].
+) -> Operand | tuple[Operand, Operand]:
+    """Multi-head latent attention in which each token sees the rows of the KV cache that it lists.
 
-    Token t names `indices[indptr[t]:indptr[t + 1]]`, or `indices[t]` without `indptr`. Negative indices are
-    skipped. `extra` is a second `(kv, indices, indptr)`, whose rows join the same softmax.
+    All heads share a row, which is W = 512 or 576 wide. The row is the key, and its first 512 are the value.
 
-    W is 512 or 576, and a row's first 512 values are also its value. `q` and `kv` are tensors or PackedRows.
-    `sink`, [H], is each head's logit for a key with no value. `scale` is `W ** -0.5` by default. `q_scale`
-    and `kv_scale` multiply what is stored. `splits` shares each token's keys among that many workgroups.
-    With `return_lse`, the log of the softmax's denominator, [T, H], is a second result.
-    `out` may be `q[..., :512]` itself; it shares no other memory with an argument.
+    Args:
+        q: [T, H, W]: a float or FP8 tensor, or a `PackedRows`.
+        kv: [rows, W], [pages, page size, W] or [pages, page size, 1, W], in any form that q may have.
+        indices: The rows that each token sees, in int32 or int64: [T, n], or flat with `indptr`. Negative
+            indices are skipped.
+        indptr: [T + 1]. Token t sees the rows `indices[indptr[t]:indptr[t + 1]]`.
+        extra: A second `(kv, indices, indptr)`, whose rows join the same softmax.
+        sink: Each head's logit for a key that has no value, [H].
+        scale: The factor of the scores; by default `W ** -0.5`.
+        q_scale: What multiplies the stored q: a number, or a float32 tensor of one element.
+        kv_scale: Likewise for kv.
+        splits: How many workgroups share each token's keys (split-KV); by default chosen from the shapes.
+        out: Where to write the result. It may be `q[..., :512]` itself, but share no other memory with an
+            argument.
+        return_lse: Whether to return the log of the softmax's denominator too.
+
+    Returns:
+        [T, H, 512], in q's dtype, or bfloat16 if q is FP8. With `return_lse`, the pair of that and a float32
+        tensor [T, H].
     """
-    queries = read_queries(q)
-    pool, tokens = read_pool(kv, "kv", queries), queries.data.shape[0]
-    source = [*pool.tensors(), *_read_lists(indices, indptr, tokens, "")]
-    second = {}
+    q = _check_queries(q)
+    keys, second = _listed_keys(q, kv, indices, indptr, ""), None
     if extra is not None:
         if not isinstance(extra, tuple) or len(extra) != 3:
             raise TypeError(f"extra is a {type(extra).__name__}; it should be a tuple (kv, indices, indptr)")
-        other = read_pool(extra[0], "extra's kv", queries)
-        if other.describe() != pool.describe():
-            raise TypeError(f"extra's kv is {other.describe()}; it should be {pool.describe()}, as kv is")
-        names = "extra", "extra_rope", "extra_scales", "extra_indices", "extra_indptr"
-        second = dict(zip(names, other.tensors() + _read_lists(*extra[1:], tokens, "extra's "), strict=True))
-    return _run(queries, source, _Options(sink, scale, q_scale, kv_scale, splits, out, return_lse), **second)
+        second = _listed_keys(q, *extra, "extra's ")
+        if _format(second.kv) != _format(keys.kv):
+            raise TypeError(f"extra's kv is {_format(second.kv)}; it should be {_format(keys.kv)}, as kv is")
+    return _attend(q, keys, sink, (scale, q_scale, kv_scale), splits, out, return_lse, extra=second)
 
 
+@_mla_operator
 def paged_mla(
-    q: Any,
-    kv: Any,
-    indices: Any,
-    indptr: Any,
+    q: Rows,
+    kv: Rows,
+    indices: Operand,
+    indptr: Operand,
     *,
-    query_indptr: Any = None,
-    last_page_lens: Any = None,
+    query_indptr: Operand | None = None,
+    last_page_lens: Operand | None = None,
     causal: bool = True,
-    sink: Any = None,
+    sink: Operand | None = None,
     scale: float | None = None,
-    q_scale: Any = None,
-    kv_scale: Any = None,
+    q_scale: float | Operand | None = None,
+    kv_scale: float | Operand | None = None,
     splits: int | None = None,
-    out: Any = None,
+    out: Operand | None = None,
     return_lse: bool = False,
-) -> Any:
-    """Attention of q, [T, H, W], over sequences in a paged cache: decode and prefill. Gives [T, H, 512].
+) -> Operand | tuple[Operand, Operand]:
+    """Multi-head latent attention over sequences in a paged KV cache, for decode and prefill.
 
-    Sequence b has the pages `indices[indptr[b]:indptr[b + 1]]` of `kv`, with `last_page_lens[b]` keys in the
-    last; and the queries `query_indptr[b]` to `query_indptr[b + 1]`. By default pages are full, and each
-    sequence has one query. If `causal`, its queries are its last keys, and see none after themselves.
-    The rest is as in `sparse_mla`.
+    Args:
+        q: The queries of all sequences, [T, H, W], in any form that `sparse_mla` takes.
+        kv: [pages, page size, W] or [pages, page size, 1, W]; or [rows, W], for pages of one row.
+        indices: The pages of all sequences, flat, in int32 or int64.
+        indptr: [B + 1]. Sequence b has the pages `indices[indptr[b]:indptr[b + 1]]`.
+        query_indptr: [B + 1]. Sequence b has the queries from `query_indptr[b]` to `query_indptr[b + 1]`; by
+            default one.
+        last_page_lens: The number of keys in each sequence's last page, [B]; by default pages are full.
+        causal: Whether a sequence's queries are its last keys, and see none after themselves.
+        sink: Each head's logit for a key that has no value, [H].
+        scale: The factor of the scores; by default `W ** -0.5`.
+        q_scale: What multiplies the stored q: a number, or a float32 tensor of one element.
+        kv_scale: Likewise for kv.
+        splits: How many workgroups share each token's keys (split-KV); by default chosen from the shapes.
+        out: Where to write the result. It may be `q[..., :512]` itself, but share no other memory with an
+            argument.
+        return_lse: Whether to return the log of the softmax's denominator too.
+
+    Returns:
+        [T, H, 512], in q's dtype, or bfloat16 if q is FP8. With `return_lse`, the pair of that and a float32
+        tensor [T, H].
     """
-    queries = read_queries(q)
-    pool, tokens = read_pool(kv, "kv", queries), queries.data.shape[0]
-    offsets = Input(indptr, "indptr", INDICES).with_shape("sequences + 1")
-    sequences = offsets.shape[0] - 1
-    if sequences < min(tokens, 1) or (query_indptr is None and sequences != tokens):
-        wanted = f"[{tokens + 1}], without query_indptr" if query_indptr is None else "[sequences + 1]"
-        raise ValueError(f"indptr has shape {offsets.shape}; for {tokens} queries it should be {wanted}")
-    return _run(
-        queries,
-        [*pool.tensors(), _indices(indices, "indices", "pages"), offsets.tensor],
-        _Options(sink, scale, q_scale, kv_scale, splits, out, return_lse),
-        is_paged=True,
-        query_indptr=None if query_indptr is None else _indices(query_indptr, "query_indptr", sequences + 1),
-        last_page_lens=None
-        if last_page_lens is None
-        else _indices(last_page_lens, "last_page_lens", sequences),
-        causal=flag(causal, "causal"),
-    )
+    q = _check_queries(q)
+    cache, T = _check_cache(kv, "kv", q), q.codes.shape[0]
+    B = indptr.check("sequences + 1", dtypes=INDICES).shape[0] - 1
+    if surely(B < 0) or (surely(B != T) and (query_indptr is None or surely(B == 0))):
+        wanted = f"[{T + 1}], without query_indptr" if query_indptr is None else "[sequences + 1]"
+        raise ValueError(f"indptr has shape {indptr.shape}; for {T} queries it should be {wanted}")
+    keys = Keys(cache, indices.check("pages", dtypes=INDICES), indptr)
+    check_optional(query_indptr, B + 1, dtypes=INDICES)
+    check_optional(last_page_lens, B, dtypes=INDICES)
+    paging = {"query_indptr": query_indptr, "last_page_lens": last_page_lens, "causal": flag(causal, "causal")}
+    return _attend(q, keys, sink, (scale, q_scale, kv_scale), splits, out, return_lse, is_paged=True, **paging)
 
 
-def _indices(given: Any, name: str, *shape: int | str) -> Any:
-    return Input(given, name, INDICES).with_shape(*shape).tensor
-
-
-def _read_lists(indices: Any, indptr: Any, tokens: int, prefix: str) -> list[Any]:
-    if indptr is None:
-        return [_indices(indices, f"{prefix}indices, without indptr,", tokens, "keys"), None]
-    offsets = Input(indptr, f"{prefix}indptr", INDICES)
-    if len(offsets.shape) != 1 or offsets.shape[0] <= tokens:
-        offsets.with_shape(tokens + 1)
-    return [_indices(indices, f"{prefix}indices", "keys of all tokens"), offsets.tensor]
-
-
-def _run(queries: RowsInput, source: list[Any], options: _Options, **more: Any) -> Any:
-    q = queries.data
-    tokens, heads, width = q.shape
-    if heads > MAX_HEADS:
-        raise ValueError(f"q has {heads} heads; it should have at most {MAX_HEADS}")
-    sink = (
-        None
-        if options.sink is None
-        else Input(options.sink, "sink").with_shape(heads).without_gradient().tensor
-    )
-    scale = width**-0.5 if options.scale is None else finite_number(options.scale, "scale")
-    q_factor, q_scale = read_factor(options.q_scale, "q_scale")
-    kv_factor, kv_scale = read_factor(options.kv_scale, "kv_scale")
-    splits = read_splits(options.splits)
-
-    shape = tokens, heads, VALUE_WIDTH
-    if options.out is None:
-        out = q.empty(shape, q.dtype if q.dtype in FLOATS else bfloat16)
-    else:
-        given = Input(options.out, "out").with_shape(*shape)
-        read = {**dict(zip(_SOURCE_NAMES, source, strict=True)), **more}
-        read |= {"q.rope": queries.tensors()[1], "q.scales": queries.tensors()[2]}
-        read |= {"sink": sink, "q_scale": q_scale, "kv_scale": kv_scale}
-        # A workgroup has read all its queries before it writes their results, so they may replace q.
-        read["q"] = None if given.is_prefix_of(q) else q.tensor
-        prepare_writes(
-            {"out": options.out}, {name: each for name, each in read.items() if name not in _FLAGS}
-        )
-        out = given.tensor
-    lse = q.empty(shape[:2], float32) if flag(options.return_lse, "return_lse") else None
-    group = next((each for each in _HEAD_GROUPS if heads <= each), _HEAD_GROUPS[-1])
+def _attend(
+    q: PackedRows,
+    keys: Keys,
+    sink: Operand | None,
+    scales: tuple[Any, Any, Any],
+    splits: int | None,
+    out: Operand | None,
+    return_lse: bool,
+    **options: Any,
+) -> Operand | tuple[Operand, Operand]:
+    """Check the arguments that both operators take, and call their program."""
+    (T, H, W), dtype = q.codes.shape, q.codes.dtype
+    if surely(H > MAX_HEADS):
+        raise ValueError(f"q has {H} heads; it should have at most {MAX_HEADS}")
+    check_optional(sink, H)
+    scale = W**-0.5 if scales[0] is None else finite_number(scales[0], "scale")
+    (q_factor, q_scale), (kv_factor, kv_scale) = _factor(scales[1], "q_scale"), _factor(scales[2], "kv_scale")
+    if not (splits is None or q.codes.is_fake or (isinstance(splits, Integral) and 1 <= splits <= MAX_SPLITS)):
+        raise ValueError(f"splits is {splits!r:.80}; it should be None, or an integer from 1 to {MAX_SPLITS}")
+    check_optional(out, T, H, VALUE_WIDTH)
+    out = out or q.codes.empty((T, H, VALUE_WIDTH), dtype if dtype in FLOATS else bfloat16)
+    lse = q.codes.empty((T, H), float32) if flag(return_lse, "return_lse") else None
+    group = next((each for each in _HEAD_GROUPS if surely(each >= H)), _HEAD_GROUPS[-1])
     factors = scale * q_factor, kv_factor, q_scale, kv_scale
-    mla_program(*queries.tensors(), *source, out, lse, sink, *factors, splits, width, group, **more)
-    result = q.result(out) if options.out is None else options.out
-    return result if lse is None else (result, q.result(lse))
+    mla_program(q, keys, out, lse, sink, *factors, 0 if splits is None else splits, W, group, **options)
+    return out if lse is None else (out, lse)
+
+
+def _check_rows(given: Any, name: str) -> PackedRows:
+    """Check queries or a cache. A plain tensor becomes the `codes` of a PackedRows with nothing else."""
+    if not (isinstance(given, tuple) and len(given) in (2, 3)):
+        return PackedRows(as_operand(given, name).check(..., dtypes=(*FLOATS, *FP8)))
+    codes, rope, scales = PackedRows(*given)
+    if (rope is None) == (scales is None):
+        raise ValueError(f"{name} should have either rope or scales beside its codes")
+    codes = as_operand(codes, f"{name}.codes")
+    leading = codes.shape[:-1]
+    codes.check(*leading, VALUE_WIDTH, dtypes=(*FP8, uint8))
+    if rope is not None:
+        return PackedRows(codes, as_operand(rope, f"{name}.rope").check(*leading, ROPE_WIDTH, dtypes=(bfloat16,)))
+    scales = as_operand(scales, f"{name}.scales")
+    return PackedRows(codes, None, scales.check(*leading, VALUE_WIDTH // SCALE_GROUP, dtypes=(float8_e8m0fnu, uint8)))
+
+
+def _check_queries(given: Any) -> PackedRows:
+    q = _check_rows(given, "q")
+    shape = q.codes.check("tokens", "heads", "width", dtypes=None).shape
+    if all(surely(shape[2] != width) for width in WIDTHS):
+        raise ValueError(f"q has shape {shape}; its rows should be 512 or 576 wide")
+    return q
+
+
+def _check_cache(given: Any, name: str, q: PackedRows) -> PackedRows:
+    cache, width = _check_rows(given, name), q.codes.shape[2]
+    shape = cache.codes.shape
+    if len(shape) < 2 or shape[2:-1] not in ((), (1,)) or surely(shape[-1] != width):
+        raise ValueError(
+            f"{name} has shape {shape}; for this q it should be [rows, {width}], "
+            f"[pages, page size, {width}] or [pages, page size, 1, {width}]"
+        )
+    warn_of_strided_cache(cache.codes)
+    return cache
+
+
+def _listed_keys(q: PackedRows, kv: Any, indices: Any, indptr: Any, prefix: str) -> Keys:
+    """Check one `(kv, indices, indptr)` of `sparse_mla`, whose names in errors start with `prefix`."""
+    cache, T = _check_cache(kv, f"{prefix}kv", q), q.codes.shape[0]
+    if indptr is None:
+        indices = as_operand(indices, f"{prefix}indices, without indptr,")
+        return Keys(cache, indices.check(T, "keys", dtypes=INDICES), None)
+    indptr = as_operand(indptr, f"{prefix}indptr")
+    is_long_enough = indptr.ndim == 1 and not surely(indptr.shape[0] <= T)
+    indptr.check(... if is_long_enough else T + 1, dtypes=INDICES)
+    return Keys(cache, as_operand(indices, f"{prefix}indices").check("keys of all tokens", dtypes=INDICES), indptr)
+
+
+def _format(cache: PackedRows) -> str:
+    """All that the two caches of one call have to share, in words."""
+    parts = "".join(f" with {name}" for name in ("rope", "scales") if getattr(cache, name))
+    return f"{cache.codes.dtype}{parts} in {cache.codes.ndim} axes"
+
+
+def _factor(given: Any, name: str) -> tuple[float, Operand | None]:
+    """Split `q_scale` or `kv_scale` into a number, and a tensor of one element or None."""
+    if given is None or isinstance(given, Real):
+        return 1.0 if given is None else finite_number(given, name), None
+    return 1.0, one_element(as_operand(given, name), (float32,))

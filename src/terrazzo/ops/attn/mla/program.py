@@ -1,14 +1,40 @@
-"""The program of both attention operators, which have checked the shapes. They differ in their sources."""
+"""The program of `sparse_mla` and `paged_mla`, which differ only in how they find each query's keys."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import terrazzo as tz
+from terrazzo.host.binder import flat_signature
 from terrazzo.ops.attn.mla import cpu, gpu
 from terrazzo.ops.attn.mla.rows import VALUE_WIDTH, Rows, rows_of
 from terrazzo.ops.attn.mla.softmax import LOG2_E, Results, Scales, merge_splits
 from terrazzo.ops.attn.mla.sources import ListedRows, PagedRows
 
 MAX_SPLITS = 64
+
+
+class PackedRows(NamedTuple):
+    """Queries or a KV cache of MLA in FP8: rows of 512 values, with a power-of-two scale for each 32.
+
+    Give either `rope` or `scales`.
+
+    Attributes:
+        codes: [..., 512], in FP8 or as bytes.
+        rope: For DeepSeek-V4's layout, the last 64 values of each row, [..., 64] in bfloat16. A row of
+            `codes` then holds 448 codes, 14 E8M0 scales and 50 bytes of padding.
+        scales: [..., 16], in E8M0 or as bytes. All 512 bytes of a row of `codes` are then codes.
+    """
+
+    codes: Any
+    rope: Any = None
+    scales: Any = None
+
+
+class Keys(NamedTuple):
+    """A KV cache, and the rows or the pages of it that each query sees, in CSR form if there is `indptr`."""
+
+    kv: PackedRows
+    indices: Any
+    indptr: Any
 
 
 @tz.function
@@ -22,9 +48,9 @@ def _check_gpu_dtypes(q: Rows, kv: Rows) -> None:
 
 
 @tz.function
-def _attend(q: Rows, sources: Any, scales: Scales, outputs: Any, splits: Any, form: Any) -> None:
+def _attend(q: Rows, sources: Any, scales: Scales, outputs: Any, splits: tz.Index, form: tuple[int, int]) -> None:
     (tokens, heads, _), (out, lse, sink), (width, group) = q.data.shape, outputs, form
-    if tz.target().wave_size > 1:
+    if tz.target().is_gpu:
         _check_gpu_dtypes(q, sources[0].pool)
         kernel, setting = gpu.attend, gpu.config_for(group)
         group, workgroups, least = setting.heads, setting.workgroups, gpu.MIN_SPLIT_KEYS
@@ -53,15 +79,15 @@ def _attend(q: Rows, sources: Any, scales: Scales, outputs: Any, splits: Any, fo
 
 
 @tz.program
+@flat_signature("""
+    q=q.codes, q_rope=q.rope, q_scales=q.scales, kv=keys.kv.codes, kv_rope=keys.kv.rope, kv_scales=keys.kv.scales,
+    indices=keys.indices, indptr=keys.indptr, out, lse, sink, score_factor, value_factor, q_scale, kv_scale,
+    splits, width, group, extra=extra.kv.codes, extra_rope=extra.kv.rope, extra_scales=extra.kv.scales,
+    extra_indices=extra.indices, extra_indptr=extra.indptr, is_paged, query_indptr, last_page_lens, causal
+""")
 def mla_program(
-    q: tz.Tensor,
-    q_rope: tz.Tensor | None,
-    q_scales: tz.Tensor | None,
-    kv: tz.Tensor,
-    kv_rope: tz.Tensor | None,
-    kv_scales: tz.Tensor | None,
-    indices: tz.Tensor,
-    indptr: tz.Tensor | None,
+    q: PackedRows,
+    keys: Keys,
     out: tz.Tensor,
     lse: tz.Tensor | None,
     sink: tz.Tensor | None,
@@ -72,22 +98,21 @@ def mla_program(
     splits: int,
     width: tz.Const[int],
     group: tz.Const[int],
-    extra: tz.Tensor | None = None,
-    extra_rope: tz.Tensor | None = None,
-    extra_scales: tz.Tensor | None = None,
-    extra_indices: tz.Tensor | None = None,
-    extra_indptr: tz.Tensor | None = None,
+    extra: Keys | None = None,
     is_paged: tz.Const[bool] = False,
     query_indptr: tz.Tensor | None = None,
     last_page_lens: tz.Tensor | None = None,
     causal: bool = False,
 ) -> None:
-    """`group` is the most heads that a workgroup may take. With `splits` 0, the program chooses."""
-    pool = rows_of(kv, kv_rope, kv_scales)
-    sources: tuple[Any, ...] = (ListedRows(pool, indices, indptr),)
+    """The operators have checked the shapes. Rows of floats come as the `codes` of a PackedRows.
+
+    `group` is the most heads that a workgroup may take. With `splits` 0, the program chooses the split-KV.
+    """
+    pool = rows_of(*keys.kv)
+    sources: tuple[Any, ...] = (ListedRows(pool, keys.indices, keys.indptr),)
     if is_paged:
-        sources = (PagedRows(pool, indices, indptr, query_indptr, last_page_lens, causal),)
+        sources = (PagedRows(pool, keys.indices, keys.indptr, query_indptr, last_page_lens, causal),)
     if extra is not None:
-        sources += (ListedRows(rows_of(extra, extra_rope, extra_scales), extra_indices, extra_indptr),)
+        sources += (ListedRows(rows_of(*extra.kv), extra.indices, extra.indptr),)
     scales = Scales(score_factor, value_factor, q_scale, kv_scale)
-    _attend(rows_of(q, q_rope, q_scales), sources, scales, (out, lse, sink), splits, (width, group))
+    _attend(rows_of(*q), sources, scales, (out, lse, sink), splits, (width, group))

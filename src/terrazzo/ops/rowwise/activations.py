@@ -1,0 +1,86 @@
+"""`tz.ops.silu_mul`, the gated activation of SwiGLU."""
+
+import math
+from typing import NamedTuple, Unpack
+
+import terrazzo as tz
+from terrazzo.formats import Scheme
+from terrazzo.host.binder import flat_signature
+from terrazzo.host.operands import Operand
+from terrazzo.ops.checks import INDICES, DTypeLike, check_optional, finite_number, flag, one_element
+from terrazzo.ops.quantization.kernels import FLAT_OUTPUT, Blocks, store_or_quantize
+from terrazzo.ops.quantization.operator import Options, allocate_output, flatten_output, result_of
+from terrazzo.ops.quantized_tensor import QuantizedOperand
+from terrazzo.ops.rowwise.rows import THREADS, WIDTH, Stored, my_share, prefetch_tile, workgroups_for
+
+_LOG2_E = math.log2(math.e)
+# Adding this leaves the nearest integer in a float's low bits, with the bias of an exponent.
+_ROUNDER = 1.5 * 2**23 + 127
+# The polynomial nearest to 2**f between -1/2 and 1/2, from the highest power down.
+_POWER_OF_TWO = (0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0)
+
+
+@tz.function
+def silu(x: tz.Tile) -> tz.Tile:
+    """`x * sigmoid(x)`. Its exponential is added to 1, so it skips the gradual underflow of `tz.exp`."""
+    limited = tz.where(x < 87.0, x, 87.0)
+    limited = tz.where(limited > -89.0, limited, -89.0)
+    rounded = tz.fma(limited, -_LOG2_E, _ROUNDER)
+    fraction, power = tz.fma(limited, -_LOG2_E, _ROUNDER - rounded), _POWER_OF_TWO[0]
+    for coefficient in _POWER_OF_TWO[1:]:
+        power = tz.fma(power, fraction, coefficient)
+    return x / tz.fma(power, (rounded.bitcast(tz.int32) << 23).bitcast(tz.float32), 1.0)
+
+
+class _Gated(NamedTuple):
+    """`silu(gate) * up`, as a `RowSource`."""
+
+    gate: Stored
+    up: Stored
+
+    @tz.function
+    def row(self, at: tz.Index) -> "_Gated":
+        return _Gated(self.gate.row(at), self.up.row(at))
+
+    @tz.function
+    def values(self, start: tz.Index) -> tz.Tile:
+        gate, up = self.gate.values(start).to(tz.float32), self.up.values(start)
+        return silu(gate) * up
+
+    @tz.function
+    def look_ahead(self, start: tz.Index) -> None:
+        self.gate.look_ahead(start)
+        self.up.look_ahead(start)
+
+
+@tz.program
+@flat_signature(f"gate, up, {FLAT_OUTPUT}")
+def silu_mul_program(gate: tz.Tensor, up: tz.Tensor, out: Blocks) -> None:
+    store_or_quantize(_Gated(Stored(gate), Stored(up)), out)
+
+
+@tz.operator(ignores_gradient="options")
+def silu_mul(
+    gate: Operand,
+    up: Operand,
+    *,
+    out_dtype: DTypeLike | None = None,
+    scheme: str | Scheme | None = None,
+    **options: Unpack[Options],
+) -> Operand | QuantizedOperand:
+    """The SwiGLU activation `gate * sigmoid(gate) * up`, computed in float32.
+
+    Args:
+        gate: [..., D], in float32, bfloat16 or float16.
+        up: A float tensor of the same shape.
+        out_dtype: The dtype of a float result; by default that of `gate`.
+        scheme: A quantisation scheme. With one, the float32 values are quantised in the same pass.
+        **options: With a `scheme`, the options of `tz.quantize`.
+
+    Returns:
+        A new tensor [..., D], or with a `scheme` a `QuantizedTensor`.
+    """
+    up.check(*gate.check(..., "D").shape)
+    out = allocate_output(gate, gate.shape, out_dtype, scheme, options)
+    silu_mul_program(gate.flatten(), up.flatten(), flatten_output(out, gate))
+    return result_of(out)

@@ -1,3 +1,0 @@
-"""Gated activations."""
-
-__all__: list[str] = []

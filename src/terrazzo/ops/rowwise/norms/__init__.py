@@ -1,3 +1,0 @@
-"""RMSNorm."""
-
-__all__: list[str] = []

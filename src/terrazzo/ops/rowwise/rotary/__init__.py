@@ -1,3 +1,0 @@
-"""Rotary position embeddings."""
-
-__all__: list[str] = []

@@ -1,3 +1,0 @@
-"""Gathering and scattering the rows of tokens."""
-
-__all__: list[str] = []
