@@ -100,8 +100,10 @@ from terrazzo.layout import Layout
 # The rest is imported on first use, so that a program pays only for the parts that it takes.
 if TYPE_CHECKING:
     from terrazzo import ops, verify
+    from terrazzo.host.operands import Operand
+    from terrazzo.host.operator import operator
     from terrazzo.integrations.transformers import load_model
-    from terrazzo.ops import QuantizedTensor, quantize
+    from terrazzo.ops import QuantizedOperand, QuantizedTensor, quantize
     from terrazzo.runtime import get_num_threads, kernel, program, set_num_threads, synchronize
     from terrazzo.runtime.streams.dispatch import copy
     from terrazzo.runtime.streams.graph import Graph
@@ -114,8 +116,10 @@ if TYPE_CHECKING:
 else:
     _PACKAGES = ("ops", "runtime", "verify")
     _HOMES = {
+        "host.operands": ("Operand",),
+        "host.operator": ("operator",),
         "integrations.transformers": ("load_model",),
-        "ops": ("QuantizedTensor", "quantize"),
+        "ops": ("QuantizedOperand", "QuantizedTensor", "quantize"),
         "runtime": ("get_num_threads", "kernel", "program", "set_num_threads", "synchronize"),
         "runtime.streams.dispatch": ("copy",),
         "runtime.streams.graph": ("Graph",),
@@ -156,7 +160,9 @@ __all__ = [
     "Lanes",
     "Layout",
     "MatrixAtom",
+    "Operand",
     "Pipeline",
+    "QuantizedOperand",
     "QuantizedTensor",
     "RaceError",
     "Scalar",
@@ -227,6 +233,7 @@ __all__ = [
     "minimum",
     "num_programs",
     "num_workers",
+    "operator",
     "ops",
     "permute",
     "prefetch",

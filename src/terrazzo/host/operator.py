@@ -12,6 +12,7 @@ named tuple of tensors and constants, and `__terrazzo_result__()` on such a tupl
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from enum import Enum
 from functools import cached_property, partial, update_wrapper
@@ -30,7 +31,7 @@ from terrazzo.host.operands import (
     refuse_gradient,
     wants_gradient,
 )
-from terrazzo.host.programs import BoundCall, recorder, recording, still_hold
+from terrazzo.host.programs import BoundCall, Guard, recorder, recording, still_hold
 from terrazzo.host.provider import chosen_target
 from terrazzo.host.tensors import adopt, count_change, fast_keys, libraries, plain_tensors
 
@@ -41,6 +42,7 @@ Addresses = tuple[int, ...]
 Replay = Callable[[Addresses, Arguments], Any]
 
 _MAX_REPLAYS = 4096
+_FAKE = ("FakeTensor", "FunctionalTensor")
 
 # Every operator, by the function that its users call.
 declarations: dict[Function, Operator] = {}
@@ -64,7 +66,7 @@ def operator(body: Function | None = None, /, **options: Any) -> Any:
 
     Callers pass PyTorch, NumPy or DLPack tensors, and get results of the same kind. The body gets each tensor
     as a `tz.Operand`, and each `QuantizedTensor` as a `tz.QuantizedOperand`. It returns None, an operand, or
-    a tuple of operands. Every parameter needs an annotation.
+    a tuple of operands. Every parameter, and the result, needs an annotation.
 
     A call whose arguments match an earlier call's in all but the tensors' values and addresses skips the
     body, and replays its allocations and program calls. The body should therefore depend only on its
@@ -109,10 +111,17 @@ class Operator:
         if not inspect.isfunction(body):
             raise TypeError(f"tz.operator was given {body!r:.80}; it should be a function written with `def`")
         self.body, self.signature, self.autograd = body, inspect.signature(body), autograd
-        self.name = name or f"{body.__module__.partition('.')[0].strip('_')}::{body.__name__}"
+        # In a bundle, a module's name has underscores for its dots.
+        self.is_builtin = bool(re.search(r"(^|\.)terrazzo(\.|__)", body.__module__))
+        namespace = re.sub(r"\W|^(?=\d)", "_", body.__module__.partition(".")[0].strip("_"))
+        self.name = name or f"{namespace}::{body.__name__}"
         self.mutates, self.ignores_gradient = mutates.split(), ignores_gradient.split()
         self.in_place = dict(in_place or {})
+        kinds = {each.kind: name for name, each in self.signature.parameters.items()}
+        self._options = kinds.get(inspect.Parameter.VAR_KEYWORD, "")
         self._check_declaration()
+        # What PyTorch's integration has in place of the function, for the fake tensors of `torch.export`.
+        self.on_fake_tensors: Function | None = None
         self.replays: dict[Hashable, Replay] = {}
         self.function = _with_fast_path(self)
 
@@ -124,12 +133,14 @@ class Operator:
             if name not in parameters:
                 raise ValueError(f"{title} has no parameter {name}; it has {', '.join(parameters)}")
         for name, each in parameters.items():
-            if each.kind is each.VAR_POSITIONAL:
-                raise TypeError(f"an operator cannot take *{name}; give {title} a tuple parameter")
+            if each.kind in (each.VAR_POSITIONAL, each.POSITIONAL_ONLY):
+                raise TypeError(f"{name} of {title} is positional only; an operator's arguments need names")
             if each.annotation is each.empty:
                 raise TypeError(f"{name} of {title} has no annotation; that of a tensor is tz.Operand")
             if hasattr(each.default, "__dlpack__") or isinstance(each.default, list | dict):
                 raise TypeError(f"the default of {name} in {title} can change; it should be a constant")
+        if self.signature.return_annotation is self.signature.empty:
+            raise TypeError(f"the result of {title} has no annotation; that of a tensor is tz.Operand")
 
     @cached_property
     def types(self) -> dict[str, tuple[Any, ...]]:
@@ -146,23 +157,16 @@ class Operator:
         }
 
     def _call(self, function: Function, arguments: Sequence[Any]) -> Any:
-        positional, named = [], {}
-        for (name, parameter), value in zip(self.signature.parameters.items(), arguments, strict=True):
-            if parameter.kind is parameter.VAR_KEYWORD:
-                named.update(value)
-            elif parameter.kind is parameter.KEYWORD_ONLY:
-                named[name] = value
-            else:
-                positional.append(value)
-        return function(*positional, **named)
+        named = dict(zip(self.signature.parameters, arguments, strict=True))
+        options = named.pop(self._options, ())
+        return function(**named, **dict(options))
 
     def _operands(self, arguments: Arguments) -> dict[str, Any]:
         """The arguments by name, as the body is to see them."""
         converted = {}
-        for (name, parameter), value in zip(self.signature.parameters.items(), arguments, strict=True):
-            if parameter.kind is parameter.VAR_KEYWORD:
+        for name, value in zip(self.signature.parameters, arguments, strict=True):
+            if name == self._options:
                 converted[name] = tuple((key, to_operands(each, key)) for key, each in value)
-                _learn_fast_key(value)
                 continue
             converted[name], accepted = to_operands(value, name), self._accepted.get(name)
             if accepted and not isinstance(converted[name], accepted):
@@ -174,7 +178,9 @@ class Operator:
 
     def run(self, key: Hashable, addresses: Addresses, arguments: Arguments) -> Any:
         """The slow path: check the call, run the body, and record a replay under `key` unless that is None."""
-        if self.autograd is not None and wants_gradient(*plain_tensors(arguments)):
+        if self.on_fake_tensors and any(type(each).__name__ in _FAKE for each in plain_tensors(arguments)):
+            return self._call(self.on_fake_tensors, arguments)
+        if self.autograd is not None and wants_gradient(*arguments):
             return self._call(self.autograd, arguments)
         values = self._operands(arguments)
         given, written = [], []
@@ -200,8 +206,17 @@ class Operator:
             if trace.is_replayable():
                 if len(self.replays) >= _MAX_REPLAYS:
                     self.replays.clear()
-                self.replays[key] = trace.replay(partial(self.run, key))
+                self.replays[key] = trace.replay(partial(self.run, key), self._guards())
         return tensors
+
+    def _guards(self) -> list[Guard]:
+        """Guards on the globals and closure variables that a user's body names, should they be rebound."""
+        if self.is_builtin:
+            return []
+        names, cells = self.body.__globals__, self.body.__closure__ or ()
+        reads = [partial(names.get, name) for name in self.body.__code__.co_names if name in names]
+        reads += [partial(getattr, cell, "cell_contents") for cell in cells]
+        return [(read, read()) for read in reads]
 
     def _check_writes(self, calls: Sequence[BoundCall], read: Sequence[Operand]) -> None:
         for leaf in _written_by(calls):
@@ -314,7 +329,7 @@ for _example in (None, (), "", 0, 0.0, False):
 
 # Generated for each signature, since a loop over the arguments would double the time of a small call.
 _FAST_PATH = """\
-def {name}{signature}:
+def operator{signature}:
     _tz_arguments = ({arguments})
     try:
         {reads}
@@ -343,7 +358,7 @@ def _with_fast_path(declaration: Operator) -> Function:
     }
     arguments, reads = [], []
     for at, (name, parameter) in enumerate(parameters.items()):
-        is_options = parameter.kind is parameter.VAR_KEYWORD
+        is_options = name == declaration._options
         arguments.append(f"({name} := _tz_tuple({name}.items()))" if is_options else name)
         read = f"_tz_fast_keys[_tz_type({name})]({name})"
         if is_options or parameter.default is not parameter.empty:
@@ -352,7 +367,6 @@ def _with_fast_path(declaration: Operator) -> Function:
         reads.append(f"_tz_key{at}, _tz_at{at} = {read}")
     bare = [each.replace(annotation=each.empty, default=each.empty) for each in parameters.values()]
     source = _FAST_PATH.format(
-        name="operator",
         signature=inspect.Signature(bare),
         arguments="".join(f"{each}, " for each in arguments),
         reads="\n        ".join(reads),
@@ -393,14 +407,14 @@ class _Trace:
             and not any(0 in each.shape for each in self.given)
         )
 
-    def replay(self, slow_path: Replay) -> Replay:
+    def replay(self, slow_path: Replay, guards: list[Guard]) -> Replay:
         """A function that does the same for other tensors. It keeps none of this call's alive."""
         allocators = [(each.allocate, libraries[type(each.owner)].address) for each in self.allocations]
         steps = [
             (call.repeater([*call.leaves]), [self.numbers[leaf.base] for leaf in call.leaves.values()])
             for call in self.calls
         ]
-        guards = [guard for call in self.calls for guard in call.guards]
+        guards = guards + [guard for call in self.calls for guard in call.guards]
         first = len(self.given)
         if len(steps) == 1 and self.allocations == [self.result] and not (guards or self.written):
             return _replay_one_call(*allocators[0], *steps[0], first + 1)

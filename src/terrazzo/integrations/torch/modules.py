@@ -16,7 +16,7 @@ Precision: TypeAlias = Literal["exact", "fast"]
 
 
 def call(function: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """A function of `tz.ops`. Tensors without memory take its PyTorch operator, which is slower to reach."""
+    """Call a function of `tz.ops`, or for tensors without memory its PyTorch op, which is slower to reach."""
     is_abstract = torch.compiler.is_compiling() or getattr(x, "is_meta", False)
     # Dynamo substitutes the operator by itself, and before torch 2.13 may not read the substitute's name.
     if is_abstract and not torch.compiler.is_dynamo_compiling():
@@ -43,7 +43,7 @@ class QuantizedLinear(StoredWeights, nn.Linear):
 
     @classmethod
     def from_float(cls, layer: nn.Linear, scheme: str | Scheme, precision: Precision = "exact") -> Self:
-        """It shares the layer's bias. A layer on the meta device gives one there, for `load_state_dict`."""
+        """Quantise a layer, sharing its bias. A layer on the meta device gives one there, to load into."""
         if not isinstance(getattr(layer, "weight", None), Tensor):
             raise TypeError(f"layer is a {type(layer).__name__}; it should be an nn.Linear of floats")
         if not layer.weight.is_meta:

@@ -1,57 +1,89 @@
-"""Defines `torch.ops.terrazzo`, and has `torch.compile` trace calls of `tz.ops` as those operators.
+"""Registers every `tz.operator` with PyTorch, and holds what is special to those of `torch.ops.terrazzo`.
 
-A PyTorch operator that has results writes to no argument. So where `tz.ops` takes `out`, the operator gives a
-new tensor, and the traced call copies it.
+There, an op that has results writes to no argument. So where `tz.ops` takes `out`, the op returns a new
+tensor, and the traced call copies it.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
+from inspect import Parameter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from terrazzo import ops
-from terrazzo.integrations.torch import shapes
-from terrazzo.integrations.torch.library import LIBRARY, Operator
+from terrazzo.diagnostics import warn_once
+from terrazzo.host.operands import Operand, refuse_gradient, wants_gradient
+from terrazzo.host.operator import Operator, declarations, listeners
+from terrazzo.integrations.torch.library import KINDS, CustomOp, Kind, library, optional_tensors, trace_as
+from terrazzo.ops.attn.mla.operator import Rows
 from terrazzo.ops.attn.mla.rows import VALUE_WIDTH
+from terrazzo.ops.checks import DTypeLike
 from terrazzo.ops.gemm.autograd import gradients
-from terrazzo.ops.gemm.transposed import linear_transposed
-from terrazzo.ops.inputs import wants_gradient
+from terrazzo.ops.gemm.operator import linear_transposed
+
+Function = Callable[..., Any]
 
 
-def _run_linear(**arguments: Any) -> Any:
-    """Autograd has already seen the operator, and should not see the function too."""
+def _split_rows(value: Any) -> tuple[Any, ...]:
+    return (*value, None)[:3] if isinstance(value, tuple) else (value, None, None)
+
+
+def _join_rows(codes: Tensor, rope: Tensor | None, scales: Tensor | None) -> Any:
+    return codes if rope is None and scales is None else ops.PackedRows(codes, rope, scales)
+
+
+def _split_keys(value: Any) -> tuple[Any, ...]:
+    return (None,) * 5 if value is None else (*_split_rows(value[0]), *value[1:])
+
+
+def _join_keys(codes: Any, rope: Any, scales: Any, indices: Any, indptr: Any) -> Any:
+    if all(each is None for each in (codes, rope, scales, indices, indptr)):
+        return None
+    return _join_rows(codes, rope, scales), indices, indptr
+
+
+KINDS[Rows] = Kind("Tensor", _split_rows, _join_rows, optional_tensors("rope", "scales"))
+KINDS[tuple[Rows, Operand, Operand | None]] = Kind(
+    "Tensor", _split_keys, _join_keys, optional_tensors("rope", "scales", "indices", "indptr")
+)
+
+
+def _run_linear(function: Function, **arguments: Any) -> Any:
+    """Autograd has already seen the op, and should not see the function too."""
     if not wants_gradient(arguments["x"], arguments["w"], arguments["bias"]):
-        return ops.linear(**arguments)
+        return function(**arguments)
     with torch.no_grad():
-        return ops.linear(**arguments)
+        return function(**arguments)
 
 
-def _run_mla(function: Callable[..., Any], q: Any, out_dtype: Any, **others: Any) -> Any:
+def _run_mla(function: Function, q: Any, out_dtype: Any, **others: Any) -> Any:
     codes = q if isinstance(q, Tensor) else q.codes
     out = None if out_dtype is None else codes.new_empty((*codes.shape[:2], VALUE_WIDTH), dtype=out_dtype)
-    return function(q, out=out, **others)
+    return function(q=q, out=out, **others)
 
 
-def _run_top_k(logits: Tensor, k: int, return_values: bool, **others: Any) -> Any:
+def _run_top_k(function: Function, logits: Tensor, k: int, return_values: bool, **others: Any) -> Any:
     values = logits.new_empty((*logits.shape[:1], max(k, 0)), dtype=torch.float32) if return_values else None
-    columns = ops.top_k_indices(logits, k, values=values, **others)
+    columns = function(logits=logits, k=k, values=values, **others)
     return (columns, values) if return_values else columns
 
 
-_RUN: dict[str, Callable[..., Any]] = {name: getattr(ops, name) for name in ops.__all__ if name.islower()} | {
-    "linear": _run_linear,
-    "linear_transposed": linear_transposed,
-    "sparse_mla": partial(_run_mla, ops.sparse_mla),
-    "paged_mla": partial(_run_mla, ops.paged_mla),
-    "top_k_indices": _run_top_k,
+_OUT_DTYPE = Parameter("out_dtype", Parameter.KEYWORD_ONLY, default=None, annotation=DTypeLike | None)
+_RETURN_VALUES = Parameter("return_values", Parameter.KEYWORD_ONLY, default=False, annotation=bool)
+# The arguments of CustomOp, for the ops that are not just their declarations.
+_SPECIAL: dict[str, dict[str, Any]] = {
+    "linear": {"adapter": _run_linear, "has_gradient": True},
+    "sparse_mla": {"replaced": {"out": _OUT_DTYPE}, "adapter": _run_mla},
+    "paged_mla": {"replaced": {"out": _OUT_DTYPE}, "adapter": _run_mla},
+    "indexer_logits": {"replaced": {"out": None}},
+    "paged_indexer_logits": {"replaced": {"out": None}},
+    "top_k_indices": {"replaced": {"out": None, "values": _RETURN_VALUES, "return": (Any,)}, "adapter": _run_top_k},
 }
 OPERATORS = {
-    name: Operator(run, getattr(shapes, name), has_gradient=name == "linear")
-    for name, run in _RUN.items()
-    if hasattr(shapes, name)
+    each.__name__: CustomOp(declarations[each], **_SPECIAL.get(each.__name__, {}))
+    for each in (linear_transposed, *(getattr(ops, name) for name in ops.__all__ if name.islower()))
 }
 
 
@@ -75,7 +107,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return (*results, *[None] * len(ctx.needs_input_grad))[: len(ctx.needs_input_grad)]
 
 
-torch.library.register_autograd("terrazzo::linear", _backward, setup_context=_keep_for_backward, lib=LIBRARY)
+torch.library.register_autograd("terrazzo::linear", _backward, setup_context=_keep_for_backward, lib=library("terrazzo"))
 
 
 def _into(out: Tensor | None, result: Tensor, name: str = "out") -> Tensor:
@@ -101,19 +133,20 @@ def _trace_top_k(
     name: str, logits: Tensor, *args: Any, out: Any = None, values: Any = None, **kwargs: Any
 ) -> Any:
     if values is None:
-        return _into(out, OPERATORS[name].call(logits.detach(), *args, **kwargs))
+        return _into(out, OPERATORS[name].call(logits, *args, **kwargs))
+    refuse_gradient(logits, "logits")
     columns, chosen = OPERATORS[name].call(logits, *args, return_values=True, **kwargs)
     _into(values, chosen, "values")
     return _into(out, columns)
 
 
 def _trace_quantize(name: str, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
-    result = OPERATORS[name].call(weight.detach(), *args, **kwargs)
+    result = OPERATORS[name].call(weight, *args, **kwargs)
     result._hides_gradient = wants_gradient(weight)
     return result
 
 
-_TRACE: dict[str, Callable[..., Any]] = {
+_TRACE: dict[str, Function] = {
     "sparse_mla": _trace_mla,
     "paged_mla": _trace_mla,
     "indexer_logits": _trace_logits,
@@ -124,28 +157,21 @@ _TRACE: dict[str, Callable[..., Any]] = {
 
 
 def traced(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """The function of `tz.ops` of this name, through its PyTorch operator."""
+    """Call the function of `tz.ops` that has this name, through its PyTorch op."""
     return _TRACE[name](name, *args, **kwargs) if name in _TRACE else OPERATORS[name].call(*args, **kwargs)
 
 
-def _keep_compiler_out(function: Callable[..., Any]) -> None:
-    """Where a caller is left uncompiled, `torch.compile` would try its callees: all of our runtime.
-
-    `torch.compiler.disable` would slow every call. Without these private names, such calls are only slower.
-    """
-    with suppress(ImportError):
-        from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
-
-        set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+def _register(declaration: Operator) -> None:
+    """Make an op of a user's operator. Terrazzo's own internal ones have none."""
+    if not declaration.is_builtin:
+        try:
+            trace_as(declaration, CustomOp(declaration).call)
+        except (TypeError, NameError) as error:
+            warn_once("torch.compile cannot trace the operator %s: %s", declaration.name, error)
 
 
-def _substitute(name: str) -> None:
-    @torch.compiler.substitute_in_graph(getattr(ops, name))
-    def _(*args: Any, **kwargs: Any) -> Any:
-        return traced(name, *args, **kwargs)
-
-    _keep_compiler_out(getattr(ops, name))
-
-
-for _name in OPERATORS.keys() & ops.__all__:
-    _substitute(_name)
+for _name, _op in OPERATORS.items():
+    trace_as(_op.declaration, partial(traced, _name))
+for _declaration in [*declarations.values()]:
+    _register(_declaration)
+listeners.append(_register)

@@ -7,15 +7,19 @@ import torch
 from torch import Tensor
 
 from terrazzo.formats import Scheme, get_scheme
-from terrazzo.host.tensors import glances, tensors_in, torch_library
+from terrazzo.host.programs import is_dry_run
+from terrazzo.host.tensors import FastKey, fast_keys, tensors_in, torch_library
 from terrazzo.ops.packing import Packing
-from terrazzo.ops.quantized_tensor import Held, QuantizedTensor
+from terrazzo.ops.quantized_tensor import Held, QuantizedOperand, QuantizedTensor
+
+# The attributes of a QuantizedTensor that only real tensors can give.
+_READ_LATER = ("_codes", "_scales", "_extra", "_parts", "_origin", "_packing", "_key", "_scheme", "_shape")
 
 
 class Parts(QuantizedTensor):
-    """Reads no memory until an operator needs it to, so its tensors may be fake, or on the meta device.
+    """A QuantizedTensor that reads its tensors only when an operator runs, so they may be fake or meta.
 
-    `layout` is None, or describes packed codes.
+    `layout` is None, or the text that describes packed codes.
     """
 
     def __init__(
@@ -24,17 +28,7 @@ class Parts(QuantizedTensor):
         self._stored, self._scheme_name, self._layout = (data, scale, extra), scheme, layout
 
     def __getattr__(self, name: str) -> Any:
-        if name not in (
-            "_codes",
-            "_scales",
-            "_extra",
-            "_parts",
-            "_origin",
-            "_packing",
-            "_key",
-            "_scheme",
-            "_shape",
-        ):
+        if name not in _READ_LATER:
             raise AttributeError(name)
         self._read()
         return getattr(self, name)
@@ -49,6 +43,12 @@ class Parts(QuantizedTensor):
             self._hold(
                 codes, scales, None if extra is None else Held(extra, "extra"), scheme, self.shape, packing
             )
+
+    def __terrazzo_argument__(self) -> QuantizedOperand:
+        if not is_dry_run():
+            return super().__terrazzo_argument__()
+        (data, scale, extra), packing = self._stored, self._layout and _read_layout(self._layout)[1]
+        return QuantizedOperand._make((data, scale, self.scheme, extra, packing, *self.shape[-2:]))
 
     def _plain(self, index: int, name: str) -> Any:
         return self._stored[index] if self._layout is None else getattr(super(), name)
@@ -106,7 +106,7 @@ def _read_layout(layout: str) -> tuple[tuple[int, int], Packing]:
 
 
 def parts_of(tensor: QuantizedTensor) -> tuple[Tensor, Tensor, Tensor | None, str, str | None]:
-    """The arguments of `Parts`. Nothing is copied."""
+    """Take a QuantizedTensor apart into the arguments of `Parts`. Nothing is copied."""
     data, scale, extra = tensor._stored
     if not isinstance(data, Tensor):
         raise TypeError("a QuantizedTensor that PyTorch is to see should be made of PyTorch's tensors")
@@ -128,7 +128,7 @@ def member(stack: QuantizedTensor | Tensor, index: int) -> QuantizedTensor | Ten
 
 
 def empty_parts(shape: tuple[int, ...], scheme: str | Scheme, device: Any, has_extra: bool) -> Parts:
-    """With the dtypes that `tz.quantize` gives."""
+    """An uninitialised quantised tensor, with the dtypes that `tz.quantize` gives."""
     scheme = get_scheme(scheme)
     data = torch.empty(scheme.data_shape(shape), dtype=getattr(torch, scheme.storage.name), device=device)
     scale = data.new_empty(scheme.scale_shape(shape), dtype=getattr(torch, scheme.scale.name))
@@ -136,16 +136,17 @@ def empty_parts(shape: tuple[int, ...], scheme: str | Scheme, device: Any, has_e
     return Parts(data, scale, extra, scheme.name)
 
 
-def _glance(tensor: Parts) -> tuple[object, tuple[int, ...]]:
-    """So that a call like an earlier one skips the checks, though its Parts are new."""
-    key: tuple[object, ...] = tensor._scheme_name, tensor._layout, tensor._hides_gradient
+def _fast_key(tensor: Parts) -> FastKey:
+    """Key on the tensors themselves, since each call of a PyTorch op makes a new Parts."""
+    is_detached = tensor._hides_gradient and torch.is_grad_enabled()
+    key: tuple[object, ...] = tensor._scheme_name, tensor._layout, is_detached
     addresses: tuple[int, ...] = ()
     for each in tensor._stored:
         if each is not None:
-            form, at = torch_library().glance(each)
+            form, at = torch_library().fast_key(each)
             key, addresses = (*key, form), addresses + at
     return key, addresses
 
 
-glances[Parts] = _glance
+fast_keys[Parts] = _fast_key
 tensors_in[Parts] = lambda tensor: [each for each in tensor._stored if each is not None]

@@ -1,7 +1,7 @@
-"""A promise that a module makes to whatever records it."""
+"""The marker of modules that are safe to capture in a `tz.Graph`."""
 
 from torch import nn
 
 
 class Recordable(nn.Module):
-    """Its `forward` makes only calls that a `tz.Graph` can record, so a model's one graph may include it."""
+    """A module whose `forward` makes only calls that a `tz.Graph` can record, so a model's graph may hold it."""

@@ -6,15 +6,15 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from terrazzo.host.tensors import glances, tensors_in
+from terrazzo.host.tensors import fast_keys, tensors_in
 from terrazzo.integrations.torch.parts import Parts, parts_of, unpacked_parts
 from terrazzo.ops import QuantizedTensor
 
 
 class _Weight(QuantizedTensor):
-    """Has what libraries of adapters, such as PEFT, read from a layer's weight."""
+    """A QuantizedTensor with the attributes that adapter libraries, such as PEFT, read from a weight."""
 
-    # That of its values, as `dequantize` gives them.
+    # The dtype of its values, as `dequantize` gives them.
     dtype = torch.float32
 
     @property
@@ -25,7 +25,7 @@ class _Weight(QuantizedTensor):
         return _unpickled, super().__reduce__()
 
 
-glances[_Weight], tensors_in[_Weight] = glances[QuantizedTensor], tensors_in[QuantizedTensor]
+fast_keys[_Weight], tensors_in[_Weight] = fast_keys[QuantizedTensor], tensors_in[QuantizedTensor]
 
 
 def _as_weight(tensor: QuantizedTensor) -> _Weight:
@@ -39,7 +39,7 @@ def _unpickled(restore: Callable[..., QuantizedTensor], arguments: tuple[Any, ..
 
 
 def ready(weight: Any, name: str, axes: int) -> Any:
-    """Quantised weights are packed, unless they have no memory."""
+    """Check a module's weight, and pack it if it is quantised and has memory."""
     if not isinstance(weight, QuantizedTensor | Tensor):
         raise TypeError(f"{name} is a {type(weight).__name__}; it should be a QuantizedTensor or a tensor")
     if len(weight.shape) != axes:
@@ -52,19 +52,19 @@ def device_of(weight: QuantizedTensor | Tensor) -> torch.device:
 
 
 def frozen(tensor: Tensor | None) -> nn.Parameter | None:
-    """A parameter stays what it is."""
+    """Wrap a tensor as a parameter with no gradient. One that is a parameter already stays as it is."""
     if tensor is None or isinstance(tensor, nn.Parameter):
         return tensor
     return nn.Parameter(tensor, requires_grad=False)
 
 
 def _keys(name: str, weight: QuantizedTensor) -> tuple[str, str, str]:
-    """The scales are named as in Hugging Face's FP8 checkpoints. Despite that name, they multiply."""
+    """A weight's keys in a state dict, as in Hugging Face's FP8 checkpoints. `scale_inv` multiplies."""
     return name, f"{name}_scale_inv", f"{name}_{weight.scheme.extra}"
 
 
 def _converted(weight: QuantizedTensor, convert: Callable[[Tensor], Tensor]) -> QuantizedTensor:
-    """`convert` sees bytes, so that only its change of device takes effect."""
+    """Move a weight with `convert`, which is given bytes, so that it cannot change the dtypes."""
     data, scale, extra = (
         None if each is None else convert(each.contiguous().view(torch.uint8)).view(each.dtype)
         for each in unpacked_parts(weight)
@@ -75,7 +75,7 @@ def _converted(weight: QuantizedTensor, convert: Callable[[Tensor], Tensor]) -> 
 
 
 class StoredWeights(nn.Module):
-    """`.to(dtype)` and its kin pass over the attributes that `stored` names. They do change device.
+    """A module whose weights, the attributes that `stored` names, change device but never dtype.
 
     A QuantizedTensor among them is no parameter, so code that would take its codes without its scales fails.
     It is in the state dict, in its ordinary order.

@@ -112,7 +112,7 @@ def moe_route(
     Args:
         logits: The router's logits, [T, E], in float32, bfloat16 or float16.
         k: How many experts to choose.
-        score: The function from logits to scores: SCORES_TEXT.
+        score: The function from logits to scores: "softmax", "sigmoid", "sqrtsoftplus" or "identity".
         bias: [E], added to the scores for choosing, but not to the weights.
         groups: The number of equal runs that the experts are in. A group is as good as its best expert or,
             with a bias, as its best two together.
