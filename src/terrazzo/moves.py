@@ -11,6 +11,8 @@ from types import ModuleType
 
 # A released module, and the module that replaced it. Both are below `terrazzo`.
 MOVED_MODULES = {
+    "ops.mla": "ops.attn.mla",
+    "ops.mla.arguments": "ops.attn.mla.program",  # a pickled PackedRows names it
     "bench.schemes": "bench.operators.schemes",
     "integrations.distributed.experts": "integrations.distributed.expert_parallel",
     "integrations.distributed.layers": "integrations.distributed.tensor_parallel",

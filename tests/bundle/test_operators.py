@@ -12,4 +12,7 @@ from terrazzo.formats import SCHEMES
 def test_linear_takes_each_schemes_own_dtypes(scheme):
     _, arguments = linear_call(LinearOptions(weights=scheme))
     weights = tz.quantize(np.ones((2, 32), np.float32), scheme)
-    assert (arguments["w"].dtype, arguments["w_scale"].dtype) == (weights.data.dtype, weights.scale.dtype)
+    assert (arguments["w"].data.dtype, arguments["w"].scale.dtype) == (
+        weights.data.dtype,
+        weights.scale.dtype,
+    )

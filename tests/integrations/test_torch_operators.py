@@ -190,7 +190,7 @@ def test_an_operator_has_the_arguments_of_its_function(name):
     parameters, operator = inspect.signature(getattr(ops, name)).parameters, OPERATORS[name]
     renamed = {"out_dtype": "out", "return_values": "values"}
     ours = [each if each in parameters else renamed.get(each, each) for each in operator.kinds]
-    options = [*ops.quantization.results.Options.__annotations__]
+    options = [*ops.quantization.operator.Options.__annotations__]
     theirs = [each for given in parameters for each in (options if given == "options" else [given])]
     assert ours == [each for each in theirs if each in ours or each != "out"] and name in CASES
     assert all(

@@ -28,9 +28,7 @@ def emulated(chip):
 def multiply(out, depth):
     rng = np.random.default_rng(depth)
     x, w = random_quantized(rng, (8, depth), "fp8-group128"), random_quantized(rng, (40, depth))
-    linear_program(
-        x.data, x.scale, w.data, w.scale, *w.shape, None, out, x.scheme, w.scheme, None, False, SPLIT
-    )
+    linear_program(x, w, None, out, False, SPLIT)
     return worst_row(np.array(out), x, w)
 
 

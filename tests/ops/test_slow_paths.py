@@ -12,9 +12,9 @@ import terrazzo as tz
 from terrazzo import diagnostics
 from terrazzo.compat import aiter, fbgemm
 from terrazzo.compat.weights import converted
-from terrazzo.ops import slow_paths
+from terrazzo.host.operator import to_operands
+from terrazzo.ops.gemm import operator as gemm
 from terrazzo.ops.gemm.reference import batched_linear, relative_row_error
-from terrazzo.ops.quantized_tensor import read_operand
 
 X, FLOATS = signed((2, 128), np.float32), signed((32, 128), np.float32)
 
@@ -28,6 +28,10 @@ def warnings(caplog, monkeypatch):
 
 def quantized(scheme="fp8-block128", shape=(32, 128)):
     return random_quantized(np.random.default_rng(0), shape, scheme)
+
+
+def operand(w, name="w"):
+    return gemm.check_weights(to_operands(w, name))
 
 
 def by_columns(w):
@@ -63,9 +67,9 @@ def test_linear_warns_once_and_is_still_right(warnings):
     ],
 )
 def test_which_weights_are_slow(warnings, make, on_cpu, on_gpu):
-    slow_paths.warn_of_slow_weights(read_operand(make(), "w"), "w", takes_columns=True)
+    gemm.warn_of_slow_weights(operand(make(), "w"), takes_columns=True)
     with tz.simulate("gfx950"):
-        slow_paths.warn_of_slow_weights(read_operand(make(), "w2"), "w2", takes_columns=True)
+        gemm.warn_of_slow_weights(operand(make(), "w2"), takes_columns=True)
     wanted = [each for each in (on_cpu, on_gpu) if each]
     assert all(text in found for text, found in zip(wanted, warnings(), strict=True))
 
@@ -77,7 +81,7 @@ def test_stacks_of_transposed_floats_have_a_schedule_of_their_own(warnings, toke
 
 
 def test_fast_precision_says_where_it_is_ignored(warnings, cpu_path):
-    slow_paths.warn_if_fast_is_ignored(read_operand(quantized(), "w").form)
+    gemm.warn_if_fast_is_ignored(operand(quantized()))
     is_served = cpu_path.name not in ("generic", "neon")
     assert len(warnings()) == (not is_served) and all(
         f"ignored on {cpu_path.name}" in each for each in warnings()
@@ -86,13 +90,13 @@ def test_fast_precision_says_where_it_is_ignored(warnings, cpu_path):
 
 def test_fast_precision_says_for_which_weights_it_is_ignored(warnings):
     assert np.array_equal(tz.ops.linear(X, FLOATS, precision="fast"), tz.ops.linear(X, FLOATS))
-    slow_paths.warn_if_fast_is_ignored(read_operand(quantized("mxfp8"), "w").form)
+    gemm.warn_if_fast_is_ignored(operand(quantized("mxfp8")))
     first, second = warnings()
     assert "ignored for float32 weights" in first and "ignored for mxfp8" in second
 
 
 def test_packed_activations(warnings):
-    read_operand(quantized().packed(), "x", as_rows=True)
+    gemm.check_activations(to_operands(quantized().packed(), "x"))
     assert warnings() == ["x is packed, so it is unpacked on every call; pack only weights"]
 
 

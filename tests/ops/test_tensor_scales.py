@@ -11,8 +11,8 @@ from tiers import slow
 
 import terrazzo as tz
 from terrazzo.ops.fused_moe import reference
+from terrazzo.ops.gemm.operator import linear_transposed
 from terrazzo.ops.gemm.reference import relative_row_error
-from terrazzo.ops.gemm.transposed import linear_transposed
 
 WAYS = ["natively", pytest.param(GFX942, marks=slow), pytest.param(SM_90, marks=slow)]
 

@@ -14,7 +14,7 @@ from tiers import slow
 
 import terrazzo as tz
 from terrazzo.compat import aiter, fbgemm
-from terrazzo.ops.writing import prepare_writes
+from terrazzo.host.operands import prepare_writes
 
 
 def halves(*shape):
@@ -250,7 +250,7 @@ def test_the_version_counters_of_just_the_outputs_move(function):
 def test_the_extra_rows_of_sparse_mla_are_arguments_too():
     _, arguments = call_of(tz.ops.sparse_mla)
     extra = arguments["out"][0], arguments["indices"], arguments["indptr"]
-    with pytest.raises(ValueError, match="out shares memory with extra;"):
+    with pytest.raises(ValueError, match=r"out shares memory with extra\[0\];"):
         tz.ops.sparse_mla(**arguments, extra=extra)
 
 

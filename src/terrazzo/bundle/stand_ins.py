@@ -3,22 +3,12 @@
 # A name, below `terrazzo` unless it is NumPy's, and its stand-in, below `launcher`.
 _TABLE = {
     "numpy.generic": "substitutes.Absent",
-    "numpy.int32": "substitutes.int32",
     "numpy.ndarray": "substitutes.Absent",
-    "numpy.zeros": "substitutes.zeros",
-    "ops.gemm.operator._with_gradient": "substitutes.refuse_gradients",
-    "ops.gemm.tuning.tuned": "substitutes.nothing",
-    "ops.packing._aligned_bytes": "packing.aligned_bytes",
-    "ops.quantized_tensor._beside": "substitutes.like",
-    "ops.slow_paths._lacks_int16_products": "substitutes.nothing",
     "runtime.devices.chosen_target": "host.provider.chosen_target",
     "runtime.devices.current_target": "host.provider.current_target",
     "runtime.devices.synchronize": "host.provider.synchronize",
     "runtime.devices.use_target": "substitutes.no_scope",
     "host.tensors.numpy_dtype": "packing.torch_dtype",
-    "runtime.tuning.choices.mode": "substitutes.nothing",
-    "targets.cpu.host.host_paths": "packing.host_paths",
-    "targets.cpu.paths.PATHS": "packing.paths",
 }
 
 

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from terrazzo.ops.writing import prepare_writes
+from terrazzo.host.operands import prepare_writes
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -132,7 +132,7 @@ class Operand(TensorView):
         return self
 
     def empty(self, shape: Sequence[int], dtype: Any = None) -> Operand:
-        """Allocate a row-major tensor in this operand's library and on its device, by default of its dtype."""
+        """Allocate a row-major tensor of this operand's library and device, and by default its dtype."""
         dtype = self.dtype if dtype is None else as_dtype(dtype, "dtype")
         allocate = self._library.allocator(tuple(shape), dtype, self.device)
         result = Operand(allocate(), "the result")
@@ -140,7 +140,7 @@ class Operand(TensorView):
         return result
 
     def flatten(self, keep: int = 1) -> Self:
-        """Merge all but the last `keep` axes into one. It copies only if no single stride steps through them."""
+        """Merge all but the last `keep` axes into one. This is a view, or if there is none a copy."""
         if self.ndim == keep + 1:
             return self
         view, split = self._view(), self.check(..., *["size"] * keep, dtypes=None).ndim - keep
@@ -160,7 +160,7 @@ class Operand(TensorView):
         return view
 
     def as_result(self) -> Any:
-        """The tensor to hand to the operator's caller. A new one is of the kind of the argument that made it."""
+        """The tensor for the operator's caller. An allocation takes the kind of its argument."""
         is_whole = not self.is_copy and self.shape == self.base.shape
         if is_whole and self.allocated_by is None:
             return self.given

@@ -177,7 +177,7 @@ class Operator:
         return converted
 
     def run(self, key: Hashable, addresses: Addresses, arguments: Arguments) -> Any:
-        """The slow path: check the call, run the body, and record a replay under `key` unless that is None."""
+        """The slow path: check the call, run the body, and record a replay if there is a `key`."""
         if self.on_fake_tensors and any(type(each).__name__ in _FAKE for each in plain_tensors(arguments)):
             return self._call(self.on_fake_tensors, arguments)
         if self.autograd is not None and wants_gradient(*arguments):
@@ -420,11 +420,15 @@ class _Trace:
             return _replay_one_call(*allocators[0], *steps[0], first + 1)
 
         picks = [(repeat, _picker(numbers)) for repeat, numbers in steps]
-        needs_arguments = bool(self.written) or any(each.base in self.given for each in operands_in(self.result))
+        needs_arguments = bool(self.written) or any(
+            each.base in self.given for each in operands_in(self.result)
+        )
         offset = 0 if needs_arguments else first
         build = _builder(self.result, lambda operand: itemgetter(self.numbers[operand.base] - offset))
         are_apart = self._aliasing_check()
-        stored = sorted({self.numbers[each.base] for each in _written_by(self.calls) if each.base in self.given})
+        stored = sorted(
+            {self.numbers[each.base] for each in _written_by(self.calls) if each.base in self.given}
+        )
 
         def replay(addresses: Addresses, arguments: Arguments) -> Any:
             tensors: list[Any] = []
@@ -456,9 +460,17 @@ class _Trace:
         for output, other in pairs_to_keep_apart(self.written, [*set(self.given) - set(self.written)]):
             ours, theirs = output.region(), other.region()
             checked = other.slots[0] - output.slots[0]
-            aligned = checked + ours.address - theirs.address  # the distance at which both ranges start together
+            aligned = (
+                checked + ours.address - theirs.address
+            )  # the distance at which both ranges start together
             pairs.append(
-                (self.numbers[output], self.numbers[other], aligned - theirs.size, aligned + ours.size, checked)
+                (
+                    self.numbers[output],
+                    self.numbers[other],
+                    aligned - theirs.size,
+                    aligned + ours.size,
+                    checked,
+                )
             )
 
         def are_apart(addresses: Addresses) -> bool:

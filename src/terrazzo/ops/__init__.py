@@ -2,8 +2,8 @@
 
 from terrazzo.ops.attn.gqa.operator import append_kv, attention
 from terrazzo.ops.attn.indexer.operator import indexer_logits, paged_indexer_logits, top_k_indices
-from terrazzo.ops.attn.mla.program import PackedRows
 from terrazzo.ops.attn.mla.operator import paged_mla, sparse_mla
+from terrazzo.ops.attn.mla.program import PackedRows
 from terrazzo.ops.fused_moe.operator import moe, moe_route, moe_sort
 from terrazzo.ops.gemm.operator import batched_linear, grouped_linear, linear
 from terrazzo.ops.quantization.operator import quantize

@@ -5,8 +5,8 @@ register of it, a *cell*, holds four consecutive codes of each row. So the lanes
 nothing is summed across lanes, and a panel is read sequentially. 4-bit codes are packed as their bytes, so a
 cell holds eight. Where each row has scales of its own, those of a panel lie side by side too.
 
-On a GPU the layout is AITER's (16, 16) shuffle. A panel has 16 rows, and is a run of row-major 16 x 16 squares
-along K, so the lanes of a wave read a matrix instruction's operand from adjacent addresses.
+On a GPU the layout is AITER's (16, 16) shuffle. A panel has 16 rows, and is a run of row-major 16 x 16
+squares along K, so the lanes of a wave read a matrix instruction's operand from adjacent addresses.
 
 Both pad the edges with zeros. The kernels' names are part of the variant keys of released bundles.
 """
@@ -42,7 +42,7 @@ class Packing:
     decoding: tuple[bool, ...] = ()
 
 
-# The layout of all GPUs. Packing does not look for NaN there, since the host would have to wait for the answer.
+# The layout of all GPUs. Packing does not look for NaN there, since the host would have to wait.
 SHUFFLED = Packing("gpu", has_nan=True)
 
 

@@ -16,7 +16,16 @@ from terrazzo.formats.dtypes import DType, float8_e4m3fn, float8_e4m3fnuz, float
 from terrazzo.host.devices import common_device
 from terrazzo.host.dlpack import is_row_major
 from terrazzo.host.operands import FLOATS, Operand, either
-from terrazzo.host.tensors import FastKey, adopt, fast_keys, is_numpy, libraries, like, numpy_dtype, tensors_in
+from terrazzo.host.tensors import (
+    FastKey,
+    adopt,
+    fast_keys,
+    is_numpy,
+    libraries,
+    like,
+    numpy_dtype,
+    tensors_in,
+)
 from terrazzo.ops.packing import (
     SHUFFLED,
     SQUARE,
@@ -85,7 +94,10 @@ class QuantizedOperand(NamedTuple):
             return self
         if not self.data.is_fake:
             warn_once("%s is packed, so it is unpacked on every call; pack only weights", self.name)
-        data, parts = self.empty(self.scheme.data_shape(self.shape), self.data.dtype), [self.scale, self.extra]
+        data, parts = (
+            self.empty(self.scheme.data_shape(self.shape), self.data.dtype),
+            [self.scale, self.extra],
+        )
         data.name = self.name
         if not self.data.is_fake:
             unpack(self.data, self.packing, data)
@@ -170,7 +182,7 @@ class Held:
 
 
 def _reinterpreted(tensor: Any, dtype: DType) -> Any:
-    """View a tensor as `dtype`. Other libraries keep e8m0 scales as bytes, and 4-bit pairs in several types."""
+    """View a tensor as `dtype`. Other libraries keep e8m0 scales and 4-bit pairs in other types."""
     if dtype not in _SPELLINGS:
         return tensor
     if str(getattr(tensor, "dtype", "")).removeprefix("torch.") not in _SPELLINGS[dtype]:

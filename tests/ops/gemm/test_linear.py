@@ -102,7 +102,8 @@ def test_byte_products_and_second_passes_of_avx512(x_kind, w_kind):
 )
 def test_each_path_compiles_to_its_instructions(path, x_dtype, fast, instructions):
     w, x = weights_of(np.random.default_rng(0), (1, 1), "fp8-block128"), np.ones((1, 1), x_dtype)
-    arguments = (x, None, w.data, w.scale, 1, 1, None, x, None, w.scheme, Packing(path, False), fast)
+    packed = tz.QuantizedOperand(w.data, w.scale, w.scheme, None, Packing(path, False), 1, 1)
+    arguments = tz.QuantizedOperand(x), packed, None, x, fast
     assembly = linear_program.report(path)(*arguments).assembly
     assert [pattern for pattern in instructions if not re.search(pattern, assembly)] == []
 

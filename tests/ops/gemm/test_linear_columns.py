@@ -11,7 +11,9 @@ from terrazzo.ops.gemm.program import linear_program
 
 @tz.program
 def product(x: tz.Tensor, w: tz.Tensor, bias: tz.Tensor, out: tz.Tensor) -> None:
-    linear_program(x, None, w.T, None, w.shape[1], w.shape[0], bias, out, None, None, None, False)
+    linear_program(
+        tz.QuantizedOperand(x), tz.QuantizedOperand(w.T, rows=w.shape[1], columns=w.shape[0]), bias, out
+    )
 
 
 def check_sizes(dtype):

@@ -32,7 +32,7 @@ def token_counts(chip):
 
 
 def arguments_for(x, w, out, configs):
-    return x.data, x.scale, w.data, w.scale, *w.shape, None, out, x.scheme, w.scheme, None, False, configs
+    return x, w, None, out, False, configs
 
 
 @pytest.mark.parametrize("way", WAYS)

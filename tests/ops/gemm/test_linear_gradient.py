@@ -9,7 +9,7 @@ from tiers import RUNS_SLOW
 import terrazzo as tz
 from terrazzo.formats import SCHEMES
 from terrazzo.ops import linear
-from terrazzo.ops.gemm.transposed import linear_transposed
+from terrazzo.ops.gemm.operator import linear_transposed
 
 EVERY_FORM = [(scheme, is_packed) for scheme in SCHEMES for is_packed in (False, True)]
 # Each format of codes and each shape of block, in turn packed and not.

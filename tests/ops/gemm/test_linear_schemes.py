@@ -83,7 +83,8 @@ def test_other_paths(path, x_kind, scheme, is_packed):
 
 def test_byte_products_compile_to_their_instructions_on_avx512():
     w, x = random_quantized(np.random.default_rng(0), (1, 2), "mxfp4"), np.ones((1, 2), BF16)
-    arguments = x, None, w.data, w.scale, 1, 2, None, x, None, w.scheme, Packing("avx512", False, True), False
+    packed = tz.QuantizedOperand(w.data, w.scale, w.scheme, None, Packing("avx512", False, True), 1, 2)
+    arguments = tz.QuantizedOperand(x), packed, None, x
     assembly = linear_program.report("avx512")(*arguments).assembly
     assert re.search("vpmaddubsw.*zmm", assembly) and re.search("vpshufb.*zmm", assembly)
 

@@ -5,7 +5,7 @@ from gemm_support import BF16
 from rows_support import GFX950, SM_90, assert_close, assert_same_quantized, run, signed
 
 import terrazzo as tz
-from terrazzo.ops.rowwise.activations import reference
+from terrazzo.ops.rowwise import reference
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float32])

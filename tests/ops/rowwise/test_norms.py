@@ -14,7 +14,7 @@ from rows_support import (
 from tiers import slow
 
 import terrazzo as tz
-from terrazzo.ops.rowwise.norms import reference
+from terrazzo.ops.rowwise import reference
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float32])

@@ -4,7 +4,7 @@ import torch
 from rows_support import GFX942, SM_90, assert_close, run, signed
 
 import terrazzo as tz
-from terrazzo.ops.rowwise.rotary import reference
+from terrazzo.ops.rowwise import reference
 
 
 def tables(pairs):

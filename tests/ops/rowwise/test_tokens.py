@@ -13,7 +13,7 @@ from rows_support import (
 )
 
 import terrazzo as tz
-from terrazzo.ops.rowwise.tokens import reference
+from terrazzo.ops.rowwise import reference
 
 
 @pytest.mark.parametrize("way", ["natively", GFX942, "emulated gfx1201"])  # which keeps a value in vcc_hi

@@ -13,10 +13,7 @@ from terrazzo.bench.operands import BLOCK, E4M3_MAX, Array, dequantized_rows, sa
 from terrazzo.formats import SCHEMES
 from terrazzo.ops.gemm.reference import relative_row_error
 from terrazzo.ops.quantization import reference as quantization
-from terrazzo.ops.rowwise.activations import reference as activations
-from terrazzo.ops.rowwise.norms import reference as norms
-from terrazzo.ops.rowwise.rotary import reference as rotary
-from terrazzo.ops.rowwise.tokens import reference as tokens
+from terrazzo.ops.rowwise import reference as rowwise
 
 _HEAD = 128
 
@@ -53,7 +50,7 @@ def rms_norm(half: torch.dtype, rows: int, columns: int) -> Problem:
         return functional.rms_norm(x, (columns,), weight, 1e-6)
 
     def judge(x: Array, weight: Array) -> Judge:
-        return sampled_rows(rows, lambda at: norms.rms_norm(x[at], weight))
+        return sampled_rows(rows, lambda at: rowwise.rms_norm(x[at], weight))
 
     x, weight = torch.randn(rows, columns, dtype=half), torch.randn(columns, dtype=half)
     return Problem((x, weight), judge, _contenders("rms_norm", ops.rms_norm, eager), 2 * x.nbytes)
@@ -61,7 +58,7 @@ def rms_norm(half: torch.dtype, rows: int, columns: int) -> Problem:
 
 def silu_mul(half: torch.dtype, rows: int, columns: int) -> Problem:
     def judge(gate: Array, up: Array) -> Judge:
-        return sampled_rows(rows, lambda at: activations.silu_mul(gate[at], up[at]))
+        return sampled_rows(rows, lambda at: rowwise.silu_mul(gate[at], up[at]))
 
     gate, up = torch.randn(2, rows, columns, dtype=half)
     contenders = _contenders("silu_mul", ops.silu_mul, lambda gate, up: functional.silu(gate) * up)
@@ -75,7 +72,7 @@ def rope(half: torch.dtype, rows: int, heads: int) -> Problem:
         return torch.cat([first * cos - second * sin, second * cos + first * sin], 2)
 
     def judge(x: Array, cos: Array, sin: Array, positions: Array) -> Judge:
-        return sampled_rows(rows, lambda at: rotary.rope(x[at], cos, sin, positions[at]))
+        return sampled_rows(rows, lambda at: rowwise.rope(x[at], cos, sin, positions[at]))
 
     x, angles = torch.randn(rows, heads, _HEAD, dtype=half), torch.randn(rows, _HEAD // 2) * 4
     operands = (x, angles.cos(), angles.sin(), torch.randperm(rows, dtype=torch.int32))
@@ -91,7 +88,7 @@ def gather_scale(half: torch.dtype, rows: int, columns: int, copies: int) -> Pro
         return x[indices] * scores[:, None].to(half)
 
     def judge(x: Array, indices: Array, scores: Array) -> Judge:
-        return sampled_rows(len(indices), lambda at: tokens.gather_scale(x, indices[at], scores[at]))
+        return sampled_rows(len(indices), lambda at: rowwise.gather_scale(x, indices[at], scores[at]))
 
     x = torch.randn(rows, columns, dtype=half)
     operands = (x, _copies_of_each(rows, copies), torch.randn(rows * copies))
@@ -107,7 +104,7 @@ def scatter_add(half: torch.dtype, rows: int, columns: int, copies: int) -> Prob
     def judge(out: Array, x: Array, indices: Array) -> Judge:
         def summed(row: int) -> Array:
             own = x[indices == row]
-            return tokens.scatter_add(out[row, None], own, 0 * indices[: len(own)])
+            return rowwise.scatter_add(out[row, None], own, 0 * indices[: len(own)])
 
         return sampled_rows(rows, lambda at: np.concatenate([summed(row) for row in at]))
 

@@ -19,8 +19,7 @@ from terrazzo.bench.timing import Trial
 from terrazzo.formats import SCHEMES
 from terrazzo.ops.gemm.reference import relative_row_error
 from terrazzo.ops.quantization import reference as quantization
-from terrazzo.ops.rowwise.activations import reference as activations
-from terrazzo.ops.rowwise.norms import reference as norms
+from terrazzo.ops.rowwise import reference as rowwise
 
 BANDWIDTH_SHARE = 0.7
 PEER_SCHEMES = ("fp8-block128", "fp8-group128")
@@ -207,5 +206,5 @@ def _benchmark(
     return Benchmark(name, ("N", "K"), [(7168, 2048)], problems, contenders, _goals)
 
 
-RMS_NORM = _benchmark("rms_norm", 1, norms.rms_norm, lambda nn, x, w: nn.rms_norm(x, w.shape, w, 1e-6))
-SILU_MUL = _benchmark("silu_mul", 2, activations.silu_mul, lambda nn, gate, up: nn.silu(gate).mul_(up))
+RMS_NORM = _benchmark("rms_norm", 1, rowwise.rms_norm, lambda nn, x, w: nn.rms_norm(x, w.shape, w, 1e-6))
+SILU_MUL = _benchmark("silu_mul", 2, rowwise.silu_mul, lambda nn, gate, up: nn.silu(gate).mul_(up))

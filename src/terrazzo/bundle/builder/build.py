@@ -41,7 +41,7 @@ from terrazzo.bundle.store.manifest import (
     sha256,
 )
 from terrazzo.host import cache
-from terrazzo.ops import decoders, packing, shuffling
+from terrazzo.ops import decoders, packing
 from terrazzo.runtime.jit.dependencies import Dependencies
 from terrazzo.runtime.jit.entry_points import JitFunction
 from terrazzo.targets.registry import CHIPS
@@ -177,7 +177,7 @@ def _build_of(
         "parameters": parameters_of(function),
     }
     if kernel in ("pack", "unpack") or any("Packing(" in each["arguments"] for each in variants):
-        modules = (decoders, packing, shuffling)  # those that say how packed weights lie
+        modules = (decoders, packing)  # those that say how packed weights lie
         convention["packing"] = sha256(b"".join(Path(str(each.__file__)).read_bytes() for each in modules))
     contents = [
         (each["flavour"], each["arguments"], [b["sha256"] for b in each["binaries"]]) for each in variants

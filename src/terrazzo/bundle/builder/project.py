@@ -42,8 +42,6 @@ class Project:
     def __init__(self, recipe: Recipe, roots: list[Path]) -> None:
         import torch
 
-        from terrazzo.bundle.library import cases
-
         self.recipe, self._roots = recipe, roots
         # The module of each name, and among them the layers.
         self.exports = dict(_ALWAYS)
@@ -52,7 +50,7 @@ class Project:
             self.exports |= catalogue.exports(operator)
             for options in variants:
                 self.library_cases[catalogue.case_name(operator, options)] = partial(
-                    getattr(cases, operator), **options
+                    catalogue.OPERATORS[operator].run, **options
                 )
         self._source = self._import(recipe.source) if recipe.source else None
         # Before the tests are imported: what they register is no part of the bundle.

@@ -15,6 +15,7 @@ from terrazzo.formats.dtypes import (
 )
 from terrazzo.ops.gemm.program import linear_program
 from terrazzo.ops.packing import SHUFFLED
+from terrazzo.ops.quantized_tensor import QuantizedOperand
 from terrazzo.runtime.jit.entry_points import Program
 
 _FLOATS = {"f32": float32, "bf16": bfloat16, "f16": float16}
@@ -22,7 +23,7 @@ _SCALES = {"f32": float32, "e8m0": float8_e8m0fnu}
 
 
 class LinearOptions(NamedTuple):
-    """As the command line spells them."""
+    """The options of `terrazzo compile linear`, as the command line spells them."""
 
     activations: str = "fp8-group128"
     weights: str = "fp8-block128"
@@ -34,10 +35,10 @@ class LinearOptions(NamedTuple):
 
 
 def linear_call(options: LinearOptions) -> tuple[Program, dict[str, Any]]:
-    """The program, and stand-ins for its arguments."""
-    x = _operand("x", "--activations", options.activations, options)
-    w = _operand("w", "--weights", options.weights, options)
-    if options.preshuffled and w["w_scheme"] is None:
+    """`linear`'s program, and arguments that compile as the options say."""
+    x = _operand("--activations", options.activations, options)
+    w = _operand("--weights", options.weights, options)
+    if options.preshuffled and w.scheme is None:
         raise ValueError(f"--preshuffled needs quantised weights, but --weights is {options.weights}")
     schemes = [SCHEMES[kind] for kind in (options.activations, options.weights) if kind in SCHEMES]
     if (options.fnuz or options.scales != "f32") and not schemes:
@@ -47,16 +48,9 @@ def linear_call(options: LinearOptions) -> tuple[Program, dict[str, Any]]:
     out = _FLOATS.get(options.activations, bfloat16)
     if options.out_dtype is not None:
         out = _float("--out-dtype", options.out_dtype)
-    return linear_program, {
-        **x,
-        **w,
-        "rows": 0,
-        "depth": 0,
-        "bias": None if options.bias is None else stand_in(_float("--bias", options.bias), 1),
-        "out": stand_in(out, 2),
-        "w_packing": SHUFFLED if options.preshuffled else None,
-        "fast": False,
-    }
+    bias = None if options.bias is None else stand_in(_float("--bias", options.bias), 1)
+    w = w._replace(packing=SHUFFLED if options.preshuffled else None, rows=0, columns=0)
+    return linear_program, {"x": x, "w": w, "bias": bias, "out": stand_in(out, 2)}
 
 
 def _float(option: str, kind: str) -> DType:
@@ -65,12 +59,12 @@ def _float(option: str, kind: str) -> DType:
     return _FLOATS[kind]
 
 
-def _operand(name: str, option: str, kind: str, options: LinearOptions) -> dict[str, Any]:
+def _operand(option: str, kind: str, options: LinearOptions) -> QuantizedOperand:
     if kind in _FLOATS:
-        return {name: stand_in(_FLOATS[kind], 2), f"{name}_scale": None, f"{name}_scheme": None}
+        return QuantizedOperand(stand_in(_FLOATS[kind], 2))
     if kind not in SCHEMES:
         raise ValueError(f"{option} is {kind!r}; it should be one of {', '.join([*SCHEMES, *_FLOATS])}")
     scheme = SCHEMES[kind]
     codes = float8_e4m3fnuz if options.fnuz and scheme.element is float8_e4m3fn else scheme.storage
     scales = _SCALES[options.scales] if scheme.scale is float32 else scheme.scale
-    return {name: stand_in(codes, 2), f"{name}_scale": stand_in(scales, 2), f"{name}_scheme": scheme}
+    return QuantizedOperand(stand_in(codes, 2), stand_in(scales, 2), scheme)

@@ -1,15 +1,20 @@
-"""A case for each operator: one call, checked against the float64 reference. Its keywords are the options."""
+"""The operators that a bundle can hold. Each has a *case*: one call, checked against the float64 reference.
 
-from typing import Any
+A case's parameters are the operator's options in build.toml, and the variants that it calls are built.
+"""
+
+import re
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, NamedTuple, TypeAlias, get_type_hints
 
 import numpy as np
-import torch
 
 from terrazzo.bundle.library.operands import (
     check,
     check_equal,
     dtype_of,
     floats,
+    fractions,
     indices,
     operand,
     stored,
@@ -20,15 +25,61 @@ from terrazzo.ops.attn.gqa import reference as gqa
 from terrazzo.ops.attn.indexer import reference as indexer
 from terrazzo.ops.attn.mla import reference as mla
 from terrazzo.ops.fused_moe import reference as experts
+from terrazzo.ops.fused_moe.activations import ACTIVATIONS
+from terrazzo.ops.fused_moe.routing import SCORES
 from terrazzo.ops.gemm import reference as gemm
-from terrazzo.ops.gemm.gpu.configs import CONFIGS
-from terrazzo.ops.rowwise.activations import reference as activations
-from terrazzo.ops.rowwise.norms import reference as norms
-from terrazzo.ops.rowwise.rotary import reference as rotary
-from terrazzo.ops.rowwise.tokens import reference as tokens
-from terrazzo.targets.gpu.chips import CHIPS
+from terrazzo.ops.gemm.gpu.configs import CONFIGS, DEFAULT
+from terrazzo.ops.rowwise import reference as rowwise
+from terrazzo.targets.cpu.paths import PATHS
 
-# What docs/operators.md allows attention and MoE.
+Options = dict[str, Any]
+
+
+class Option(NamedTuple):
+    default: Any
+    choices: Collection[Any] | re.Pattern[str]
+
+
+class Case(NamedTuple):
+    run: Callable[..., None]
+    options: dict[str, Option]
+    # The default variants, each as its departures from the options' defaults.
+    variants: tuple[Options, ...]
+    layers: tuple[str, ...]
+
+
+OPERATORS: dict[str, Case] = {}
+
+
+def case(*variants: Options, layers: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], None]:
+    """Offer the operator that has the function's name, with these default variants beyond the plain one."""
+
+    def register(run: Callable[..., None]) -> None:
+        hints = get_type_hints(run, include_extras=True).items()
+        options = {name: hint.__metadata__[0] for name, hint in hints if hasattr(hint, "__metadata__")}
+        OPERATORS[run.__name__] = Case(run, options, ({}, *variants), layers)
+
+    return register
+
+
+_FLOATS = ("f32", "bf16", "f16")
+Float: TypeAlias = Annotated[str, Option("bf16", _FLOATS)]
+Float32: TypeAlias = Annotated[str, Option("f32", _FLOATS)]
+FloatOrNone: TypeAlias = Annotated[str, Option("none", ("none", *_FLOATS))]
+Flag: TypeAlias = Annotated[bool, Option(False, (False, True))]
+Ids: TypeAlias = Annotated[str, Option("i32", ("i32", "i64"))]
+Activations: TypeAlias = Annotated[str, Option("bf16", (*_FLOATS, *SCHEMES))]
+Weights: TypeAlias = Annotated[str, Option("fp8-block128", (*SCHEMES, *_FLOATS))]
+SchemeName: TypeAlias = Annotated[str, Option("fp8-block128", tuple(SCHEMES))]
+SchemeOrNone: TypeAlias = Annotated[str, Option("none", ("none", *SCHEMES))]
+Axes: TypeAlias = Annotated[int, Option(2, (2, 3))]
+MlaRows: TypeAlias = Annotated[str, Option("bf16", (*_FLOATS, "e4m3", "e4m3fnuz"))]
+MlaWidth: TypeAlias = Annotated[int, Option(576, (512, 576))]
+MlaHeads: TypeAlias = Annotated[int, Option(16, (16, 32, 128))]
+IndexerRows: TypeAlias = Annotated[str, Option("e4m3", ("e4m3", "e4m3fnuz", "bf16"))]
+IndexerWidth: TypeAlias = Annotated[int, Option(128, (32, 64, 128))]
+
+# The error that the manual allows attention and MoE.
 _LOOSE = 1e-2
 
 
@@ -42,14 +93,23 @@ def _scheme(name: str) -> str | None:
 
 
 def _token_counts(target: str, x: str) -> tuple[int, ...]:
-    """The fewest that reach each of the GEMM's schedules, since simulating takes seconds."""
-    if target not in CHIPS:
+    """The smallest values of M that reach each of the GEMM's schedules, since simulating takes seconds."""
+    if target in PATHS:
         return 1, 9
-    limits = [each.max_tokens for each in CONFIGS[(target, *(1 if x in SCHEMES else 2,) * 3)]]
-    return 1, *(limit + 1 for limit in limits if limit)
+    configs = CONFIGS.get(target, DEFAULT)[: None if x in SCHEMES else 2]  # floats skip the middle ones
+    return 1, *(each.max_m + 1 for each in configs if each.max_m)
 
 
-def linear(bundle: Any, x: str, weight: str, packed: bool, bias: str, out_dtype: str, precision: str) -> None:
+@case({"x": "f32"}, {"packed": True}, layers=("FP8Linear",))
+def linear(
+    bundle: Any,
+    x: Activations,
+    weight: Weights,
+    packed: Flag,
+    bias: FloatOrNone,
+    out_dtype: Annotated[str, Option("default", ("default", *_FLOATS))],
+    precision: Annotated[str, Option("exact", ("exact", "fast"))],
+) -> None:
     (weights, exact), offsets = _weights(bundle, weight, packed, 10, 256), floats(bias, 10)
     options = {"out_dtype": None if out_dtype == "default" else dtype_of(out_dtype), "precision": precision}
     for count in _token_counts(bundle.target(), x):
@@ -58,26 +118,35 @@ def linear(bundle: Any, x: str, weight: str, packed: bool, bias: str, out_dtype:
         check(result, gemm.linear(given, exact, values(offsets)), _LOOSE if precision == "fast" else None)
 
 
-def batched_linear(bundle: Any, x: str, weight: str, packed: bool, bias: str) -> None:
-    (inputs, given), (weights, exact) = (
-        operand(bundle, x, 2, 3, 256),
-        _weights(bundle, weight, packed, 2, 24, 256),
-    )
+@case()
+def batched_linear(bundle: Any, x: Activations, weight: Weights, packed: Flag, bias: FloatOrNone) -> None:
+    inputs, given = operand(bundle, x, 2, 3, 256)
+    weights, exact = _weights(bundle, weight, packed, 2, 24, 256)
     offsets = floats(bias, 2, 24)
     check(bundle.batched_linear(inputs, weights, offsets), gemm.batched_linear(given, exact, values(offsets)))
 
 
-def grouped_linear(bundle: Any, x: str, weight: str, packed: bool, bias: str, ids: str) -> None:
-    (inputs, given), (weights, exact) = (
-        operand(bundle, x, 3, 256),
-        _weights(bundle, weight, packed, 2, 24, 256),
-    )
+@case()
+def grouped_linear(
+    bundle: Any, x: Activations, weight: Weights, packed: Flag, bias: FloatOrNone, ids: Ids
+) -> None:
+    inputs, given = operand(bundle, x, 3, 256)
+    weights, exact = _weights(bundle, weight, packed, 2, 24, 256)
     offsets, sizes = floats(bias, 2, 24), indices(ids, 1, 2)
     expected = gemm.grouped_linear(given, exact, sizes.numpy(), values(offsets))
     check(bundle.grouped_linear(inputs, weights, sizes, offsets), expected)
 
 
-def moe(bundle: Any, x: str, weight: str, packed: bool, activation: str, scores: str, ids: str) -> None:
+@case(layers=("FP8Experts",))
+def moe(
+    bundle: Any,
+    x: Float,
+    weight: Weights,
+    packed: Flag,
+    activation: Annotated[str, Option("silu", tuple(ACTIVATIONS))],
+    scores: Float32,
+    ids: Ids,
+) -> None:
     (w1, first), (w2, second) = (_weights(bundle, weight, packed, 2, rows, 128) for rows in (256, 128))
     inputs, weights, chosen = floats(x, 2, 128), floats(scores, 2, 2), indices(ids, [0, 1], [1, -1])
     expected = experts.moe(
@@ -86,7 +155,14 @@ def moe(bundle: Any, x: str, weight: str, packed: bool, activation: str, scores:
     check(bundle.moe(inputs, w1, w2, weights, chosen, activation=activation), expected, _LOOSE)
 
 
-def moe_route(bundle: Any, logits: str, score: str, bias: str, shape: str) -> None:
+@case()
+def moe_route(
+    bundle: Any,
+    logits: Float32,
+    score: Annotated[str, Option("softmax", tuple(SCORES))],
+    bias: FloatOrNone,
+    shape: Annotated[str, Option("128x1x8", re.compile(r"[1-9]\d{0,3}x[1-9]\d?x[1-9]\d{0,2}"))],
+) -> None:
     count, groups, k = map(int, shape.split("x"))
     given, offsets = floats(logits, 2, count), floats(bias, count)
     options: Any = {"score": score, "groups": groups, "top_groups": -(-groups // 2)}
@@ -96,7 +172,8 @@ def moe_route(bundle: Any, logits: str, score: str, bias: str, shape: str) -> No
     check_equal(ids, expected[1])
 
 
-def moe_sort(bundle: Any, scores: str, ids: str) -> None:
+@case()
+def moe_sort(bundle: Any, scores: Float32, ids: Ids) -> None:
     weights, chosen = floats(scores, 3, 2), indices(ids, [0, 3], [3, 1], [-1, 0])
     results = bundle.moe_sort(weights, chosen, 4, block_size=4)
     references: Any = experts.sort(values(weights), chosen.numpy(), 4)
@@ -104,13 +181,15 @@ def moe_sort(bundle: Any, scores: str, ids: str) -> None:
         check_equal(result[: len(expected)], expected)
 
 
-def sparse_mla(bundle: Any, q: str, kv: str, width: int, heads: int, ids: str) -> None:
+@case()
+def sparse_mla(bundle: Any, q: MlaRows, kv: MlaRows, width: MlaWidth, heads: MlaHeads, ids: Ids) -> None:
     queries, pool, listed = floats(q, 1, heads, width), floats(kv, 9, width), indices(ids, [7, 2, -1, 4, 8])
     expected, _ = mla.attention(values(queries), mla.listed_rows(values(pool), listed.numpy()))
     check(bundle.sparse_mla(queries, pool, listed), expected, _LOOSE)
 
 
-def paged_mla(bundle: Any, q: str, kv: str, width: int, heads: int, ids: str) -> None:
+@case()
+def paged_mla(bundle: Any, q: MlaRows, kv: MlaRows, width: MlaWidth, heads: MlaHeads, ids: Ids) -> None:
     queries, pool = floats(q, 1, heads, width), floats(kv, 3, 4, width)
     pages, offsets, last = indices(ids, 2, 0), indices(ids, 0, 2), indices(ids, 3)
     rows = mla.paged_rows(values(pool), pages.numpy(), offsets.numpy(), np.arange(2), last.numpy(), True)
@@ -118,86 +197,109 @@ def paged_mla(bundle: Any, q: str, kv: str, width: int, heads: int, ids: str) ->
     check(result, mla.attention(values(queries), rows)[0], _LOOSE)
 
 
-def attention(bundle: Any, q: str, width: int, group: int, page_size: int, ids: str) -> None:
+@case()
+def attention(
+    bundle: Any,
+    q: Float,
+    width: Annotated[int, Option(128, range(1, 257))],
+    group: Annotated[int, Option(4, range(1, 129))],
+    page_size: Annotated[int, Option(0, range(1025))],
+    ids: Ids,
+) -> None:
     count = page_size or 5
-    queries, (k, v), lengths = (
-        floats(q, 1, 2, group, width),
-        floats(q, 2, 1, count, 1, width),
-        indices(ids, count),
-    )
+    queries, (k, v) = floats(q, 1, 2, group, width), floats(q, 2, 1, count, 1, width)
+    lengths = indices(ids, count)
     result = bundle.attention(
         queries, k, v, lengths=lengths, page_table=indices(ids, [0]) if page_size else None
     )
     check(result, gqa.attention(values(queries), values(k), values(v), lengths.numpy()), _LOOSE)
 
 
-def append_kv(bundle: Any, x: str, paged: bool, ids: str) -> None:
+@case()
+def append_kv(bundle: Any, x: Float, paged: Flag, ids: Ids) -> None:
     caches, new = floats(x, 2, 1, 4, 2, 16), floats(x, 2, 1, 2, 2, 16)
-    expected = torch.cat([caches[:, :, :1], new, caches[:, :, 3:]], 2)
+    expected = values(caches)
+    expected[:, :, 1:3] = values(new)
     bundle.append_kv(*caches, *new, indices(ids, 1), page_table=indices(ids, [0]) if paged else None)
-    check(caches, values(expected))
+    check(caches, expected)
 
 
-def indexer_logits(bundle: Any, q: str, width: int, ids: str) -> None:
-    given = floats(q, 2, 4, width), floats(q, 9, width), torch.rand(9) + 0.5, floats("f32", 2, 4)
+@case()
+def indexer_logits(bundle: Any, q: IndexerRows, width: IndexerWidth, ids: Ids) -> None:
+    given = floats(q, 2, 4, width), floats(q, 9, width), fractions(9) + 0.5, floats("f32", 2, 4)
     starts, ends = indices(ids, 0, 0), indices(ids, 9, 9)
     expected = indexer.logits(*map(values, given), starts.numpy(), ends.numpy())  # type: ignore[call-arg]
     check(bundle.indexer_logits(*given, starts=starts, ends=ends), expected, _LOOSE)
 
 
-def paged_indexer_logits(bundle: Any, q: str, width: int, ids: str) -> None:
-    given = floats(q, 1, 1, 4, width), floats(q, 3, 4, width), torch.rand(3, 4) + 0.5, floats("f32", 1, 4)
+@case()
+def paged_indexer_logits(bundle: Any, q: IndexerRows, width: IndexerWidth, ids: Ids) -> None:
+    given = floats(q, 1, 1, 4, width), floats(q, 3, 4, width), fractions(3, 4) + 0.5, floats("f32", 1, 4)
     table, lengths = indices(ids, [2, 0]), indices(ids, 8)
     expected = indexer.paged_logits(*map(values, given), table.numpy(), lengths.numpy())  # type: ignore[call-arg]
     check(bundle.paged_indexer_logits(*given, table, lengths), expected, _LOOSE)
 
 
-def top_k_indices(bundle: Any, logits: str, ids: str) -> None:
+@case()
+def top_k_indices(bundle: Any, logits: Float32, ids: Ids) -> None:
     given, starts, ends = floats(logits, 1, 40), indices(ids, 3), indices(ids, 37)
     expected = indexer.top_k_indices(values(given), 5, starts.numpy(), ends.numpy())
     check_equal(bundle.top_k_indices(given, 5, starts=starts, ends=ends), expected)
 
 
-def quantize(bundle: Any, x: str, scheme: str, axes: int) -> None:
+@case()
+def quantize(bundle: Any, x: Float, scheme: SchemeName, axes: Axes) -> None:
     given = floats(x, *(1,) * (axes - 2), 3, 256)
     check(bundle.quantize(given, scheme), values(given))
 
 
-def dequantize(bundle: Any, scheme: str, axes: int) -> None:
+@case()
+def dequantize(bundle: Any, scheme: SchemeName, axes: Axes) -> None:
     given, exact = operand(bundle, scheme, *(1,) * (axes - 2), 3, 256)
     check(given.dequantize(), exact)
     np.testing.assert_array_equal(*(stored(each.data).view(np.uint8) for each in (given.packed(), given)))
 
 
-def rms_norm(bundle: Any, x: str, residual: bool, scheme: str) -> None:
+@case(layers=("RMSNorm",))
+def rms_norm(bundle: Any, x: Float, residual: Flag, scheme: SchemeOrNone) -> None:
     given, weight, addend = floats(x, 2, 256), floats(x, 256), floats(x if residual else "none", 2, 256)
     result = bundle.rms_norm(given, weight, residual=addend, scheme=_scheme(scheme))
-    total = norms.residual_sum(stored(given), stored(addend)) if residual else stored(given)
-    check(result[0] if residual else result, norms.rms_norm(total, values(weight)))
+    total = rowwise.residual_sum(stored(given), stored(addend)) if residual else stored(given)
+    check(result[0] if residual else result, rowwise.rms_norm(total, values(weight)))
     if residual:
         check(result[1], total.astype(np.float64))
 
 
-def silu_mul(bundle: Any, x: str, scheme: str) -> None:
+@case(layers=("SiluAndMul",))
+def silu_mul(bundle: Any, x: Float, scheme: SchemeOrNone) -> None:
     gate, up = floats(x, 2, 2, 256)
-    check(bundle.silu_mul(gate, up, scheme=_scheme(scheme)), activations.silu_mul(values(gate), values(up)))
+    check(bundle.silu_mul(gate, up, scheme=_scheme(scheme)), rowwise.silu_mul(values(gate), values(up)))
 
 
-def rope(bundle: Any, x: str, tables: str, interleaved: bool, ids: str) -> None:
+@case()
+def rope(
+    bundle: Any,
+    x: Float,
+    tables: Float32,
+    interleaved: Flag,
+    ids: Annotated[str, Option("i64", ("i32", "i64"))],
+) -> None:
     given, positions = (floats(x, 2, 3, 48), *floats(tables, 2, 5, 16)), indices(ids, 4, 1)
     rows, cos, sin = map(values, given)
-    expected = rotary.rope(rows, cos, sin, positions.numpy(), interleaved=interleaved)
+    expected = rowwise.rope(rows, cos, sin, positions.numpy(), interleaved=interleaved)
     check(bundle.rope(*given, positions, interleaved=interleaved), expected)
 
 
-def gather_scale(bundle: Any, x: str, scores: str, scheme: str, ids: str) -> None:
+@case()
+def gather_scale(bundle: Any, x: Float, scores: Float32, scheme: SchemeOrNone, ids: Ids) -> None:
     given, picks, factors = floats(x, 3, 256), indices(ids, 2, 0), floats(scores, 2)
-    expected = tokens.gather_scale(values(given), picks.numpy(), values(factors))
+    expected = rowwise.gather_scale(values(given), picks.numpy(), values(factors))
     check(bundle.gather_scale(given, picks, factors, scheme=_scheme(scheme)), expected)
 
 
-def scatter_add(bundle: Any, x: str, ids: str) -> None:
+@case()
+def scatter_add(bundle: Any, x: Float, ids: Ids) -> None:
     out, given, picks = floats(x, 2, 64), floats(x, 3, 64), indices(ids, 1, -1, 1)
-    expected = tokens.scatter_add(values(out), values(given), picks.numpy())
+    expected = rowwise.scatter_add(values(out), values(given), picks.numpy())
     bundle.scatter_add(out, given, picks)
     check(out, expected)

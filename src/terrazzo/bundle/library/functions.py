@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from terrazzo.host.tensors import adopt, glances
+from terrazzo.host.tensors import adopt, fast_keys
 from terrazzo.ops.gemm.operator import linear as _linear
 from terrazzo.ops.quantized_tensor import QuantizedTensor
 
@@ -12,13 +12,13 @@ _paired: dict[int, tuple[Any, QuantizedTensor]] = {}
 
 
 def paired(codes: Any, scale: Any, scheme: str = "fp8-block128") -> QuantizedTensor:
-    """Checking a pair takes longer than a small product, so it is done once."""
+    """Codes and their scales as a QuantizedTensor. It is cached, since building one outlasts a small GEMM."""
     try:
-        key = glances[type(codes)](codes), glances[type(scale)](scale), scheme
+        key = fast_keys[type(codes)](codes), fast_keys[type(scale)](scale), scheme
     except (KeyError, RuntimeError):  # of a new kind, or wrong: the checks will say
         for name, each in {"weight": codes, "weight_scale": scale}.items():
             adopt(each, name)[1].read(each, name)
-        key = glances[type(codes)](codes), glances[type(scale)](scale), scheme
+        key = fast_keys[type(codes)](codes), fast_keys[type(scale)](scale), scheme
     known = _paired.get(id(codes))
     if known is None or known[0] != key:
         pair = QuantizedTensor(codes.detach(), scale.detach(), scheme)

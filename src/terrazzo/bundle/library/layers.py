@@ -6,14 +6,14 @@ import torch
 
 from terrazzo.bundle.library.functions import linear, paired
 from terrazzo.ops.fused_moe.operator import moe
-from terrazzo.ops.rowwise.activations.operator import silu_mul
-from terrazzo.ops.rowwise.norms.operator import rms_norm
+from terrazzo.ops.rowwise.activations import silu_mul
+from terrazzo.ops.rowwise.norms import rms_norm
 
 _GATE_OPTIONS = ("limit", "swiglu_alpha", "gate_softcap", "up_softcap")
 
 
 def _require_blocks_of_128(module: Any) -> None:
-    """Other sizes can give scales of the same shape."""
+    """Check the module's block size, since other sizes can give scales of the same shape."""
     if tuple(getattr(module, "block_size", None) or (128, 128)) != (128, 128):
         raise ValueError(f"block_size is {module.block_size}; it should be (128, 128)")
 

@@ -1,9 +1,8 @@
-"""Operands for the operators' cases, each beside its exact values, and the comparison of results."""
+"""Random operands for the operators' cases, their exact values, and the comparison of results."""
 
 from typing import Any
 
 import numpy as np
-import torch
 
 from terrazzo.formats import SCHEMES, get_scheme
 from terrazzo.formats.dtypes import DTYPES
@@ -20,21 +19,28 @@ DTYPE_NAMES = {
     "i32": "int32",
     "i64": "int64",
 }
-_TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 4e-3, torch.float16: 1e-3}
+_TOLERANCES = {"torch.float32": 1e-5, "torch.bfloat16": 4e-3, "torch.float16": 1e-3}
+
+
+def _torch() -> Any:
+    """PyTorch, imported on use, since a recipe can be read without it."""
+    import torch
+
+    return torch
 
 
 def dtype_of(name: str) -> Any:
-    return getattr(torch, DTYPE_NAMES[name])
+    return getattr(_torch(), DTYPE_NAMES[name])
 
 
 def stored(tensor: Any) -> Any:
-    """As a NumPy array of the same dtype."""
+    """A tensor as a NumPy array of the same dtype."""
     dtype = numpy_dtype(DTYPES[str(tensor.dtype).removeprefix("torch.")])
-    return tensor.contiguous().view(torch.uint8).numpy().view(dtype)
+    return tensor.contiguous().view(_torch().uint8).numpy().view(dtype)
 
 
 def values(tensor: Any) -> Any:
-    """Of a tensor or a QuantizedTensor, in float64."""
+    """The values of a tensor or a QuantizedTensor, in float64."""
     if hasattr(tensor, "scheme"):
         extra = None if tensor.tensor_scale is None else stored(tensor.tensor_scale)
         return reference.dequantize(
@@ -44,21 +50,27 @@ def values(tensor: Any) -> Any:
 
 
 def from_numpy(array: Any) -> Any:
-    return torch.from_numpy(np.ascontiguousarray(array).view(np.uint8)).view(getattr(torch, array.dtype.name))
+    return (
+        _torch()
+        .from_numpy(np.ascontiguousarray(array).view(np.uint8))
+        .view(getattr(_torch(), array.dtype.name))
+    )
 
 
 def floats(kind: str, *shape: int) -> Any:
-    return None if kind == "none" else torch.randn(shape).to(dtype_of(kind))
+    return None if kind == "none" else _torch().randn(shape).to(dtype_of(kind))
+
+
+def fractions(*shape: int) -> Any:
+    return _torch().rand(shape)
 
 
 def operand(bundle: Any, kind: str, *shape: int) -> tuple[Any, Any]:
-    """Floats, or codes whose neighbouring scales differ; and their values."""
+    """A GEMM operand and its values. If it is quantised, its neighbouring scales differ."""
     if kind not in SCHEMES:
         return (tensor := floats(kind, *shape)), values(tensor)
-    scheme, exact = (
-        SCHEMES[kind],
-        (torch.randn(shape) * 2.0 ** (torch.arange(shape[-1]) // 128 % 3 - 3)).numpy(),
-    )
+    scheme = SCHEMES[kind]
+    exact = (_torch().randn(shape) * 2.0 ** (_torch().arange(shape[-1]) // 128 % 3 - 3)).numpy()
     (codes, scale), outer = reference.quantize(exact, scheme), reference.tensor_scale(exact, scheme)
     extra = {} if outer is None else {"tensor_scale": from_numpy(outer)}
     tensor = bundle.QuantizedTensor(from_numpy(codes), from_numpy(scale), kind, **extra)
@@ -66,14 +78,14 @@ def operand(bundle: Any, kind: str, *shape: int) -> tuple[Any, Any]:
 
 
 def indices(kind: str, *numbers: Any) -> Any:
-    return torch.tensor(numbers, dtype=dtype_of(kind))
+    return _torch().tensor(numbers, dtype=dtype_of(kind))
 
 
 def check(result: Any, expected: Any, tolerance: float | None = None) -> None:
-    """By the worst row's relative error. A quantised result may be off by half a step of its codes."""
+    """Check the worst row's relative error. A quantised result may be off by half a step of its codes."""
     if hasattr(result, "scheme"):
         tolerance = 0.2 if result.scheme.codes_per_byte > 1 else 0.05
-    tolerance = tolerance or _TOLERANCES[result.dtype]
+    tolerance = tolerance or _TOLERANCES[str(result.dtype)]
     if tuple(result.shape) != expected.shape:
         raise AssertionError(f"the result has shape {tuple(result.shape)}, not {expected.shape}")
     if not (error := relative_row_error(values(result), expected, 1e-30)) <= tolerance:

@@ -7,13 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from terrazzo.host.operands import Operand, refuse_gradient
 from terrazzo.integrations.distributed.ranks import Ranks, run_collective
 from terrazzo.integrations.torch import Experts
 from terrazzo.integrations.torch.recordable import Recordable
 from terrazzo.integrations.torch.stored import device_of
 from terrazzo.ops import moe, scatter_add
-from terrazzo.ops.fused_moe.arguments import MAX_EXPERTS, read_choices, whole_number
-from terrazzo.ops.inputs import Input, refuse_gradient
+from terrazzo.ops.checks import whole_number
+from terrazzo.ops.fused_moe.operator import MAX_EXPERTS, check_top_k
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -63,9 +64,9 @@ class ParallelExperts(Recordable):
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         """Run this rank's tokens [T, D] through the experts `topk_ids` [T, k], and sum them by weight."""
-        tokens = Input(x, "x").with_shape("T", self.local.w2.shape[1]).without_gradient().shape[0]
-        read_choices(topk_weights, topk_ids, tokens)
-        for name, parameter in self.local.named_parameters():
+        tokens = Operand(x, "x").check("T", self.local.w2.shape[1]).shape[0]
+        check_top_k(Operand(topk_weights, "topk_weights"), Operand(topk_ids, "topk_ids"), tokens)
+        for name, parameter in (("x", x), ("topk_weights", topk_weights), *self.local.named_parameters()):
             refuse_gradient(parameter, name)
         return run_collective(x.new_empty(x.shape), self._dispatch_and_combine, [x, topk_weights, topk_ids])
 

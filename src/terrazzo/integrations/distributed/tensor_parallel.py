@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from terrazzo.host.operands import wants_gradient
 from terrazzo.integrations.distributed.expert_parallel import expert_mask, partial_sums
 from terrazzo.integrations.distributed.ranks import Ranks, run_collective
 from terrazzo.integrations.torch.recordable import Recordable
 from terrazzo.ops import linear
-from terrazzo.ops.inputs import wants_gradient
 
 
 class _Sharded(Recordable):

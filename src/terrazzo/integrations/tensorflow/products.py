@@ -47,5 +47,5 @@ def matmul(
 
 @tz.program
 def linear(x: tz.Tensor, codes: tz.Tensor, scale: tz.Tensor, bias: tz.Tensor, out: tz.Tensor) -> None:
-    rows, depth = codes.shape
-    linear_program(x, None, codes, scale, rows, depth, bias, out, None, SCHEME, None, False)
+    w = tz.QuantizedOperand(codes, scale, SCHEME, rows=codes.shape[0], columns=codes.shape[1])
+    linear_program(tz.QuantizedOperand(x), w, bias, out)

@@ -219,9 +219,12 @@ class CustomOp:
         self.detached = [*declaration.ignores_gradient]
         for parameter in self._parameters(replaced or {}):
             self.kinds[parameter.name] = _kind_of(parameter.name, members_of(parameter.annotation))
-            self.defaults |= {} if parameter.default is Parameter.empty else {parameter.name: parameter.default}
+            self.defaults |= (
+                {} if parameter.default is Parameter.empty else {parameter.name: parameter.default}
+            )
         self.fields = {
-            name: (name, *(f"{name}_{suffix}" for suffix, _ in kind.more)) for name, kind in self.kinds.items()
+            name: (name, *(f"{name}_{suffix}" for suffix, _ in kind.more))
+            for name, kind in self.kinds.items()
         }
         more = [field for fields in self.fields.values() for field in fields[1:]]
         self.flat_defaults = {name: self.defaults.get(name) for name in (*self.kinds, *more)}
@@ -261,20 +264,24 @@ class CustomOp:
     def _schema(self) -> str:
         def has_literal_default(name: str) -> bool:
             default = self.defaults.get(name, ...)
-            return isinstance(default, NoneType | str) or (isinstance(default, int | float) and abs(default) < inf)
+            return isinstance(default, NoneType | str) or (
+                isinstance(default, int | float) and abs(default) < inf
+            )
 
         own, more, defaulted = [], [], [*takewhile(has_literal_default, reversed(self.kinds))]
         for at, (name, kind) in enumerate(self.kinds.items()):
             is_written = name in self.declaration.mutates
             if is_written and kind.more:
-                raise TypeError(f"a PyTorch schema cannot mark {name} as written; it should be a plain tensor")
+                raise TypeError(
+                    f"a PyTorch schema cannot mark {name} as written; it should be a plain tensor"
+                )
             spelling = kind.type.replace("Tensor", f"Tensor(a{at}!)") if is_written else kind.type
             own.append(f"{spelling} {name}" + (f"={self.defaults[name]!r}" if name in defaulted else ""))
             more += [f"{spelling} {name}_{suffix}=None" for suffix, spelling in kind.more]
         return f"{self.name}({', '.join(own + more)}) -> {self.returns}"
 
     def named(self, flat: tuple[Any, ...]) -> dict[str, Any]:
-        """The dispatcher passes arguments by position, and leaves out the last if they have their defaults."""
+        """The dispatcher passes arguments by position, and omits trailing defaults."""
         return self.flat_defaults | dict(zip(self.flat_defaults, flat, strict=False))
 
     def _run(self, function: Callable[..., Any], flat: tuple[Any, ...]) -> Any:
@@ -283,10 +290,15 @@ class CustomOp:
             for name, value in named.items():
                 refuse_gradient(value, name)
         arguments = {
-            name: kind.join(*[named[field] for field in self.fields[name]]) for name, kind in self.kinds.items()
+            name: kind.join(*[named[field] for field in self.fields[name]])
+            for name, kind in self.kinds.items()
         }
         result = self.adapter(function, **arguments)
-        if self.returns == "Tensor" and not any(result is each for each in flat) and isinstance(result, Tensor):
+        if (
+            self.returns == "Tensor"
+            and not any(result is each for each in flat)
+            and isinstance(result, Tensor)
+        ):
             return result
         tensors = [*_tensors_in(result)]
         if self.returns == "Tensor[]" and _form(result) != _form(self._result(tensors, named)):
@@ -298,7 +310,9 @@ class CustomOp:
             if any(tensor is each for each in flat):  # a custom op may not return one of its arguments
                 prepare_host_work("copying an argument that is also a result")
                 tensors[at] = tensor.clone()
-        return {"()": None, "Tensor": tensors and tensors[0], "Tensor[]": tensors}.get(self.returns, tuple(tensors))
+        return {"()": None, "Tensor": tensors and tensors[0], "Tensor[]": tensors}.get(
+            self.returns, tuple(tensors)
+        )
 
     def _real(self, *flat: Any) -> Any:
         return self._run(self.declaration.function, flat)

@@ -79,7 +79,10 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "paged_mla": {"replaced": {"out": _OUT_DTYPE}, "adapter": _run_mla},
     "indexer_logits": {"replaced": {"out": None}},
     "paged_indexer_logits": {"replaced": {"out": None}},
-    "top_k_indices": {"replaced": {"out": None, "values": _RETURN_VALUES, "return": (Any,)}, "adapter": _run_top_k},
+    "top_k_indices": {
+        "replaced": {"out": None, "values": _RETURN_VALUES, "return": (Any,)},
+        "adapter": _run_top_k,
+    },
 }
 OPERATORS = {
     each.__name__: CustomOp(declarations[each], **_SPECIAL.get(each.__name__, {}))
@@ -107,7 +110,9 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return (*results, *[None] * len(ctx.needs_input_grad))[: len(ctx.needs_input_grad)]
 
 
-torch.library.register_autograd("terrazzo::linear", _backward, setup_context=_keep_for_backward, lib=library("terrazzo"))
+torch.library.register_autograd(
+    "terrazzo::linear", _backward, setup_context=_keep_for_backward, lib=library("terrazzo")
+)
 
 
 def _into(out: Tensor | None, result: Tensor, name: str = "out") -> Tensor:

@@ -4,4 +4,4 @@ from torch import nn
 
 
 class Recordable(nn.Module):
-    """A module whose `forward` makes only calls that a `tz.Graph` can record, so a model's graph may hold it."""
+    """A module whose `forward` makes only calls that a `tz.Graph` can record, as a model's graph does."""

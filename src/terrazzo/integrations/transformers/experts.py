@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from terrazzo.host.operands import wants_gradient
 from terrazzo.integrations.torch import modules
 from terrazzo.integrations.torch.parts import member
 from terrazzo.integrations.transformers.stock import activation_name, modeling, same_code
 from terrazzo.ops import linear
-from terrazzo.ops.inputs import wants_gradient
 
 # The slope of `tz.ops.moe`'s "swiglu".
 _SWIGLU_ALPHA = 1.702

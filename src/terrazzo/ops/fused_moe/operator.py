@@ -53,9 +53,10 @@ def moe(
     weigh_first: bool = False,
     out_dtype: DTypeLike | None = None,
 ) -> Operand:
-    """A fused mixture of experts: each token goes through its k experts, whose results are weighted and summed.
+    """A fused mixture of experts: for each token, the weighted sum of its k experts' results.
 
-    Each of x, w1 and w2 is a float32, bfloat16 or float16 tensor, or a `QuantizedTensor`. There is no gradient.
+    Each of x, w1 and w2 is a float32, bfloat16 or float16 tensor, or a `QuantizedTensor`. There is no
+    gradient.
 
     Args:
         x: The tokens, [T, D].
@@ -86,8 +87,12 @@ def moe(
     check_optional(bias1, E, w1.rows)
     check_optional(bias2, E, D)
     scheme, is_gated = _activation_scheme(quantize_activations, (D, width)), surely(w1.rows != width)
-    is_aligned = not is_gated or surely(width % _TILE_ALIGNMENT == 0) or not current_target(x.data.device).is_gpu
-    variant = Variant(_activation(activation, is_gated, limit, softcaps), flag(weigh_first, "weigh_first"), is_aligned)
+    is_aligned = (
+        not is_gated or surely(width % _TILE_ALIGNMENT == 0) or not current_target(x.data.device).is_gpu
+    )
+    variant = Variant(
+        _activation(activation, is_gated, limit, softcaps), flag(weigh_first, "weigh_first"), is_aligned
+    )
     out, live = x.empty((T, D), product_dtype(x, out_dtype)), one_element(live_tokens, INDICES)
     warn_of_slow_weights(w1)
     warn_of_slow_weights(w2)
@@ -137,7 +142,9 @@ def moe_route(
     if not logits.is_fake:  # rounding a symbolic size would specialise the graph on it
         groups, top_groups = (1, 1) if top_groups == groups else (groups, top_groups)
         sizes = [1 << (each - 1).bit_length() for each in (groups, E // groups, max(k, _USUAL_TOP_K))]
-        route_program(logits, bias, weights, ids, groups, top_groups, renormalize, scale, Router(function, *sizes))
+        route_program(
+            logits, bias, weights, ids, groups, top_groups, renormalize, scale, Router(function, *sizes)
+        )
     return weights, ids
 
 
@@ -250,4 +257,6 @@ def _activation(name: str, is_gated: bool, limit: float | None, softcaps: Any) -
         softcaps = _positive(softcaps[0], "softcaps[0]"), _positive(softcaps[1], "softcaps[1]")
     elif softcaps is not None:
         raise ValueError(f"softcaps is {softcaps!r:.80}; it should be None unless activation is 'situv2'")
-    return Activation(ACTIVATIONS[name], is_gated, None if limit is None else _positive(limit, "limit", inf), softcaps)
+    return Activation(
+        ACTIVATIONS[name], is_gated, None if limit is None else _positive(limit, "limit", inf), softcaps
+    )

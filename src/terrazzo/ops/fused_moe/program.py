@@ -55,7 +55,8 @@ def _quantize(floats: tz.Tensor, live: tz.Tensor | None, codes: Matrix, scheme: 
     x=x.data, x_scale=x.scale, x_extra=x.extra, w1=w1.data, w1_scale=w1.scale, w1_extra=w1.extra,
     w2=w2.data, w2_scale=w2.scale, w2_extra=w2.extra, weights, ids, mask, live_tokens, bias1, bias2, out,
     width: int = w2.columns,
-    formats: constant = ((x.scheme, x.packing), (w1.scheme, w1.packing), (w2.scheme, w2.packing)), scheme, variant
+    formats: constant = ((x.scheme, x.packing), (w1.scheme, w1.packing), (w2.scheme, w2.packing)),
+    scheme, variant
 """)
 def moe_program(
     x: QuantizedOperand,
@@ -74,7 +75,10 @@ def moe_program(
     """The operator has checked the shapes. `scheme` is that in which to quantise the activations."""
     (tokens, slots), D, width, experts = ids.shape, out.shape[1], w2.columns, w1.data.shape[0]
     inputs = as_matrix(x, tokens, D)
-    first, second = Layer(as_matrix(w1, variant.halves() * width, D), bias1), Layer(as_matrix(w2, D, width), bias2)
+    first, second = (
+        Layer(as_matrix(w1, variant.halves() * width, D), bias1),
+        Layer(as_matrix(w2, D, width), bias2),
+    )
     choices, target = Choices(ids, experts, mask, live_tokens), gpu if tz.target().is_gpu else cpu
     if tokens == 0 or D == 0:
         return
@@ -86,9 +90,7 @@ def moe_program(
 
     # Taking a chunk of tokens at a time bounds the workspace, but one scale for all of them needs them all.
     shares_scale = scheme is not None and scheme.block[0] is None
-    chunk = (
-        tokens if shares_scale else tz.cdiv(tokens, tz.cdiv(tokens * max(slots, 1), target.PAIRS_AT_ONCE))
-    )
+    chunk = tokens if shares_scale else tz.cdiv(tokens, tz.cdiv(tokens * max(slots, 1), target.PAIRS_AT_ONCE))
     shape = chunk * slots, tz.cdiv(width, target.PADDING) * target.PADDING
     tz.require(
         shape[0] < 2**31, f"topk_ids has {shape[0]} elements; for one scale it should have under 2**31"

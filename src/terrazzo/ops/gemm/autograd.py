@@ -13,7 +13,7 @@ from terrazzo.ops.quantized_tensor import QuantizedTensor
 def gradients(
     grad: Tensor, x: Tensor | None, w: Any, dtypes: Sequence[Any], multiply: Callable[..., Tensor]
 ) -> list[Tensor | None]:
-    """The gradients of x, w and the bias, in `dtypes`, or None for None. `multiply` is `linear_transposed`."""
+    """The gradients of x, w and the bias, in `dtypes` or None. `multiply` is `linear_transposed`."""
     rows = grad.reshape(prod(grad.shape[:-1]), grad.shape[-1])
     results: list[Tensor | None] = [None] * 3
     if dtypes[0] is not None:
@@ -29,7 +29,9 @@ class Linear(torch.autograd.Function):
     """`linear`, with its backward pass. x is saved only if w needs a gradient, so frozen layers save none."""
 
     @staticmethod
-    def forward(ctx: Any, x: Any, w: Any, bias: Any, linear: Callable[..., Tensor], transposed: Callable[..., Tensor]) -> Tensor:
+    def forward(
+        ctx: Any, x: Any, w: Any, bias: Any, linear: Callable[..., Tensor], transposed: Callable[..., Tensor]
+    ) -> Tensor:
         wanted = zip((x, w, bias), ctx.needs_input_grad, strict=False)
         ctx.dtypes = [each.dtype if is_wanted else None for each, is_wanted in wanted]
         if not isinstance(x, Tensor) and (ctx.dtypes[1] is not None or not isinstance(x, QuantizedTensor)):

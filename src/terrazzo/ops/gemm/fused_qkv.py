@@ -51,7 +51,8 @@ def fused_qkv_program(
     """The operator has checked the shapes, and that all the products compile alike."""
     K = x.shape[1]
     products = [
-        (as_matrix(w, w.rows, K), Epilogue(out, bias)) for w, bias, out in zip(weights, biases, outs, strict=True)
+        (as_matrix(w, w.rows, K), Epilogue(out, bias))
+        for w, bias, out in zip(weights, biases, outs, strict=True)
     ]
     token = Matrix(x, None, None, None, 1, K)
     plan = plan_for(token, products[0][0])
@@ -83,13 +84,12 @@ def fused_qkv(
     x: Operand, weights: Sequence[Operand | QuantizedOperand], biases: Sequence[Operand | None]
 ) -> tuple[Operand, ...]:
     """`linear(x, w, bias)` for each pair, bit for bit. For one token on a CPU, all take one launch."""
-    matrices = tuple(check_weights(w if isinstance(w, QuantizedOperand) else as_operand(w, "w")) for w in weights)
+    matrices = tuple(
+        check_weights(w if isinstance(w, QuantizedOperand) else as_operand(w, "w")) for w in weights
+    )
     if not _can_fuse(x.check(...), [*zip(matrices, biases, strict=True)]):
         return tuple(linear(x, w, bias) for w, bias in zip(weights, biases, strict=True))
     warn_of_slow_weights(matrices[0])
     outs = tuple(x.empty((1, w.rows)) for w in matrices)
     fused_qkv_program(x, matrices, tuple(biases), outs)
     return outs
-
-
-sibling_linears = fused_qkv  # TEMPORARY

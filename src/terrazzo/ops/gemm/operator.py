@@ -121,7 +121,9 @@ def grouped_linear(
 
 
 @tz.operator
-def linear_transposed(x: Operand, w: Operand | QuantizedOperand, out_dtype: DTypeLike | None = None) -> Operand:
+def linear_transposed(
+    x: Operand, w: Operand | QuantizedOperand, out_dtype: DTypeLike | None = None
+) -> Operand:
     """`x @ w`, for floats x of shape [..., N], and w of shape [N, K] in any form that `linear` takes."""
     N, w = x.check(..., "N").shape[-1], check_weights(w)
     if len(w.shape) != 2 or surely(w.rows != N):
@@ -170,11 +172,12 @@ def _tuned_linear(
     target, (M, N) = current_target(out.device), out.shape
     overrides: list[Any] = [CpuOverride(0), CpuOverride(_MAX_TUNED_CPU_M)] if M <= _MAX_TUNED_CPU_M else []
     overrides = overrides_for(target.name) if target.is_gpu else overrides
-    # The tuner can read a GPU's results only through PyTorch.
-    if not overrides or not M * N or (out.device is not None and not hasattr(out.owner, "data_ptr")):
+    if not overrides or not M * N:
         return prepare({})
     candidates = [{"configs": each} for each in (None, *overrides)]
-    return fastest("linear", candidates, prepare, (M, f"N={N}", f"K={w.columns}"), _FAST_TOLERANCE if fast else None)
+    return fastest(
+        "linear", candidates, prepare, (M, f"N={N}", f"K={w.columns}"), _FAST_TOLERANCE if fast else None
+    )
 
 
 # Checks of a GEMM's operands, which the MoE shares

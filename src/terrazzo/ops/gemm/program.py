@@ -23,8 +23,8 @@ def as_matrix(operand: QuantizedOperand, rows: tz.Index, K: tz.Index) -> Matrix:
 
 @tz.program
 @flat_signature("""
-    x=x.data, x_scale=x.scale, w=w.data, w_scale=w.scale, rows: int = w.rows, depth: int = w.columns, bias, out,
-    x_scheme: constant = x.scheme, w_scheme: constant = w.scheme, w_packing: constant = w.packing,
+    x=x.data, x_scale=x.scale, w=w.data, w_scale=w.scale, rows: int = w.rows, depth: int = w.columns,
+    bias, out, x_scheme: constant = x.scheme, w_scheme: constant = w.scheme, w_packing: constant = w.packing,
     fast, configs, x_extra=x.extra, w_extra=w.extra
 """)
 def linear_program(
@@ -35,7 +35,7 @@ def linear_program(
     fast: tz.Const[bool] = False,
     configs: tz.Const[tuple[Config, ...] | GpuOverride | cpu.CpuOverride | None] = None,
 ) -> None:
-    """`out = x @ w.T + bias`. `configs` replaces a GPU's own configurations, or is an autotuning candidate."""
+    """`out = x @ w.T + bias`. `configs` replaces a GPU's own configurations, or is a tuning candidate."""
     M, N, K = x.data.shape[0], w.rows, w.columns
     columns = x.data.shape[1] * (1 if x.scheme is None else x.scheme.codes_per_byte)
     tz.require(columns == K, f"x has {columns} columns; it should have {K}, as w of shape {(N, K)} has")

@@ -48,7 +48,7 @@ def largest_magnitude(values: tz.Value, axis: int | None = None) -> Any:
 
 @tz.function
 def plain_scale(amax: tz.Value, limit: float) -> tz.Value:
-    """The scale that maps `amax` to `limit`. It is NaN in place of infinity, which would zero finite values."""
+    """The scale that maps `amax` to `limit`. NaN replaces infinity, which would zero finite values."""
     scale = tz.maximum(amax / limit, _SMALLEST_SCALE) + amax * 0.0
     return tz.where(amax == 0, 1.0, scale)
 
@@ -64,7 +64,9 @@ def _power_of_two_scale(amax: tz.Value, element: tz.DType, rounding: str) -> tz.
 
 
 @tz.function
-def scale_for(amax: tz.Value, recipe: Recipe, ceiling: tz.Scalar | None = None, tensor_scale: tz.Scalar | None = None) -> tz.Value:
+def scale_for(
+    amax: tz.Value, recipe: Recipe, ceiling: tz.Scalar | None = None, tensor_scale: tz.Scalar | None = None
+) -> tz.Value:
     """A block's scale in float32, exactly as it will be stored. `ceiling` is a run-time `max_amax`."""
     scheme, bounded = recipe.scheme, amax
     for bound in (recipe.max_amax, ceiling):

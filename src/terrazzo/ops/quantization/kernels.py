@@ -20,7 +20,9 @@ from terrazzo.ops.rowwise.rows import THREADS, WIDTH, RowSource, Stored, my_shar
 # The most workgroups that search a whole matrix for its amax.
 _AMAX_WORKGROUPS = 1024
 # How the C function of a program spells its last parameter, `out: Blocks`.
-FLAT_OUTPUT = "out=out.data, scale=out.scale, extra=out.extra, ceiling=out.ceiling, recipe: constant = out.recipe"
+FLAT_OUTPUT = (
+    "out=out.data, scale=out.scale, extra=out.extra, ceiling=out.ceiling, recipe: constant = out.recipe"
+)
 
 
 class Blocks(NamedTuple):

@@ -41,7 +41,7 @@ def quantize(weight: Operand, scheme: str | Scheme, **options: Unpack[Options]) 
 
             - `scale`: the scales to use, instead of computing any.
             - `min_amax`, `max_amax`: bounds on amax. `max_amax` may also be a float32 tensor of one element.
-            - `scale_rounding`: "up", "floor", "even" or "ceil", the rule that makes each scale a power of two.
+            - `scale_rounding`: "up", "floor", "even" or "ceil", how to round scales to powers of two.
             - `code_rounding`: "nearest", or for integer codes "toward-zero".
             - `code_dtype`: float8_e4m3fnuz, in place of float8_e4m3fn.
 

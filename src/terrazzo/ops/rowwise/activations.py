@@ -7,11 +7,11 @@ import terrazzo as tz
 from terrazzo.formats import Scheme
 from terrazzo.host.binder import flat_signature
 from terrazzo.host.operands import Operand
-from terrazzo.ops.checks import INDICES, DTypeLike, check_optional, finite_number, flag, one_element
+from terrazzo.ops.checks import DTypeLike
 from terrazzo.ops.quantization.kernels import FLAT_OUTPUT, Blocks, store_or_quantize
 from terrazzo.ops.quantization.operator import Options, allocate_output, flatten_output, result_of
 from terrazzo.ops.quantized_tensor import QuantizedOperand
-from terrazzo.ops.rowwise.rows import THREADS, WIDTH, Stored, my_share, prefetch_tile, workgroups_for
+from terrazzo.ops.rowwise.rows import Stored
 
 _LOG2_E = math.log2(math.e)
 # Adding this leaves the nearest integer in a float's low bits, with the bias of an exponent.

@@ -1,14 +1,9 @@
 """Rotary position embeddings: `tz.ops.rope`, and a form of it that also appends to a KV cache."""
 
 import terrazzo as tz
-from terrazzo.formats import Scheme
-from terrazzo.host.binder import flat_signature
 from terrazzo.host.operands import Operand
-from terrazzo.ops.checks import INDICES, DTypeLike, check_optional, finite_number, flag, one_element
-from terrazzo.ops.quantization.kernels import FLAT_OUTPUT, Blocks, store_or_quantize
-from terrazzo.ops.quantization.operator import Options, allocate_output, flatten_output, result_of
-from terrazzo.ops.quantized_tensor import QuantizedOperand
-from terrazzo.ops.rowwise.rows import THREADS, WIDTH, Stored, my_share, prefetch_tile, workgroups_for
+from terrazzo.ops.checks import INDICES, flag
+from terrazzo.ops.rowwise.rows import THREADS, my_share, workgroups_for
 
 _PAIRS = 32
 
@@ -104,7 +99,9 @@ def rope(x: Operand, cos: Operand, sin: Operand, positions: Operand, *, interlea
     sin.check(*cos.check("P", "R / 2").shape)
     positions.check(*x.shape[:-2], dtypes=INDICES)
     out = x.empty(x.shape)
-    rope_program(x.flatten(2), cos, sin, positions.flatten(0), out.flatten(2), flag(interleaved, "interleaved"))
+    rope_program(
+        x.flatten(2), cos, sin, positions.flatten(0), out.flatten(2), flag(interleaved, "interleaved")
+    )
     return out
 
 

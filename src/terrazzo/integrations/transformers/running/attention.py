@@ -19,8 +19,8 @@ from terrazzo.integrations.transformers.running.step import (
 )
 from terrazzo.ops import QuantizedTensor, attention, batched_linear, gather_scale, paged_mla
 from terrazzo.ops.attn.gqa.cache import MAX_WIDTH
-from terrazzo.ops.gemm.transposed import linear_transposed
-from terrazzo.ops.rowwise.rotary.appending import rotate_and_append
+from terrazzo.ops.gemm.operator import linear_transposed
+from terrazzo.ops.rowwise.rotary import rotate_and_append
 
 # The latent and rotated widths that `paged_mla` is built for. Small models fit `attention`.
 _PUBLISHED_WIDTHS = 512, 64

@@ -13,7 +13,7 @@ from terrazzo.integrations.transformers.running.fast_path import original_class
 from terrazzo.integrations.transformers.running.layerwise import is_rms_norm
 from terrazzo.integrations.transformers.stock import is_unpatched
 from terrazzo.ops import gather_scale, linear, rms_norm
-from terrazzo.ops.gemm.fused_qkv import sibling_linears
+from terrazzo.ops.gemm.fused_qkv import fused_qkv
 
 Indices = np.ndarray[Any, np.dtype[np.int64]]
 
@@ -99,7 +99,7 @@ def project_each(layers: Sequence[Any], x: torch.Tensor) -> Sequence[torch.Tenso
     """Multiply x by several layers, which for one token is a single fused GEMV."""
     if len(x) > 1 or any(isinstance(each, Recordable) for each in layers):
         return [project(each, x) for each in layers]
-    return sibling_linears(x, [each.weight for each in layers], [each.bias for each in layers])
+    return fused_qkv(x, [each.weight for each in layers], [each.bias for each in layers])
 
 
 def normalize(norm: Any, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:

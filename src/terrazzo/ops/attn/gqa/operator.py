@@ -47,17 +47,35 @@ def attention(
     warn_of_strided_cache(k)
     warn_of_strided_cache(v)
     factor = D**-0.5 if scale is None else finite_number(scale, "scale")
-    geometry = Geometry(1 if surely(H == 0) else H // kv_heads, 1 if page_table is None else k.shape[1], widths)
+    geometry = Geometry(
+        1 if surely(H == 0) else H // kv_heads, 1 if page_table is None else k.shape[1], widths
+    )
     out, caches = q.empty((B, T, H, v.shape[3])), (k, v) if page_table is None else (_slots(k), _slots(v))
     attention_program(
-        q.flatten(), *caches, lengths, starts, page_table, out.flatten(), B, T, factor, flag(causal, "causal"), geometry
+        q.flatten(),
+        *caches,
+        lengths,
+        starts,
+        page_table,
+        out.flatten(),
+        B,
+        T,
+        factor,
+        flag(causal, "causal"),
+        geometry,
     )
     return out
 
 
 @tz.operator(mutates="k_cache v_cache")
 def append_kv(
-    k_cache: Operand, v_cache: Operand, k: Operand, v: Operand, starts: Operand, *, page_table: Operand | None = None
+    k_cache: Operand,
+    v_cache: Operand,
+    k: Operand,
+    v: Operand,
+    starts: Operand,
+    *,
+    page_table: Operand | None = None,
 ) -> None:
     """Write new keys and values into the KV cache that `attention` reads, rounded to the cache's dtype.
 

@@ -6,7 +6,14 @@ from terrazzo.ops.attn.indexer.sources import RUN_QUERIES, PagedKeys, PlainKeys,
 
 
 @tz.function
-def _launch(runs: tz.Index, q: tz.Tensor, source: PlainKeys | PagedKeys, weights: tz.Tensor, out: tz.Tensor, depth: int) -> None:
+def _launch(
+    runs: tz.Index,
+    q: tz.Tensor,
+    source: PlainKeys | PagedKeys,
+    weights: tz.Tensor,
+    out: tz.Tensor,
+    depth: int,
+) -> None:
     schedule = gpu if tz.target().is_gpu else cpu
     schedule.score_tile[runs * tz.cdiv(out.shape[1], schedule.TILE_KEYS)](q, source, weights, out, depth)
 

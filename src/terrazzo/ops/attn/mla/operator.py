@@ -8,7 +8,14 @@ from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float8_e4m3fnuz, fl
 from terrazzo.host.operands import FLOATS, Operand, as_operand, surely
 from terrazzo.ops.attn.mla.program import MAX_SPLITS, Keys, PackedRows, mla_program
 from terrazzo.ops.attn.mla.rows import ROPE_WIDTH, SCALE_GROUP, VALUE_WIDTH, WIDTHS
-from terrazzo.ops.checks import INDICES, check_optional, finite_number, flag, one_element, warn_of_strided_cache
+from terrazzo.ops.checks import (
+    INDICES,
+    check_optional,
+    finite_number,
+    flag,
+    one_element,
+    warn_of_strided_cache,
+)
 
 FP8 = (float8_e4m3fn, float8_e4m3fnuz)
 MAX_HEADS = 4096
@@ -124,8 +131,14 @@ def paged_mla(
     keys = Keys(cache, indices.check("pages", dtypes=INDICES), indptr)
     check_optional(query_indptr, B + 1, dtypes=INDICES)
     check_optional(last_page_lens, B, dtypes=INDICES)
-    paging = {"query_indptr": query_indptr, "last_page_lens": last_page_lens, "causal": flag(causal, "causal")}
-    return _attend(q, keys, sink, (scale, q_scale, kv_scale), splits, out, return_lse, is_paged=True, **paging)
+    paging = {
+        "query_indptr": query_indptr,
+        "last_page_lens": last_page_lens,
+        "causal": flag(causal, "causal"),
+    }
+    return _attend(
+        q, keys, sink, (scale, q_scale, kv_scale), splits, out, return_lse, is_paged=True, **paging
+    )
 
 
 def _attend(
@@ -145,7 +158,9 @@ def _attend(
     check_optional(sink, H)
     scale = W**-0.5 if scales[0] is None else finite_number(scales[0], "scale")
     (q_factor, q_scale), (kv_factor, kv_scale) = _factor(scales[1], "q_scale"), _factor(scales[2], "kv_scale")
-    if not (splits is None or q.codes.is_fake or (isinstance(splits, Integral) and 1 <= splits <= MAX_SPLITS)):
+    if not (
+        splits is None or q.codes.is_fake or (isinstance(splits, Integral) and 1 <= splits <= MAX_SPLITS)
+    ):
         raise ValueError(f"splits is {splits!r:.80}; it should be None, or an integer from 1 to {MAX_SPLITS}")
     check_optional(out, T, H, VALUE_WIDTH)
     out = out or q.codes.empty((T, H, VALUE_WIDTH), dtype if dtype in FLOATS else bfloat16)
@@ -167,9 +182,13 @@ def _check_rows(given: Any, name: str) -> PackedRows:
     leading = codes.shape[:-1]
     codes.check(*leading, VALUE_WIDTH, dtypes=(*FP8, uint8))
     if rope is not None:
-        return PackedRows(codes, as_operand(rope, f"{name}.rope").check(*leading, ROPE_WIDTH, dtypes=(bfloat16,)))
+        return PackedRows(
+            codes, as_operand(rope, f"{name}.rope").check(*leading, ROPE_WIDTH, dtypes=(bfloat16,))
+        )
     scales = as_operand(scales, f"{name}.scales")
-    return PackedRows(codes, None, scales.check(*leading, VALUE_WIDTH // SCALE_GROUP, dtypes=(float8_e8m0fnu, uint8)))
+    return PackedRows(
+        codes, None, scales.check(*leading, VALUE_WIDTH // SCALE_GROUP, dtypes=(float8_e8m0fnu, uint8))
+    )
 
 
 def _check_queries(given: Any) -> PackedRows:
@@ -201,7 +220,9 @@ def _listed_keys(q: PackedRows, kv: Any, indices: Any, indptr: Any, prefix: str)
     indptr = as_operand(indptr, f"{prefix}indptr")
     is_long_enough = indptr.ndim == 1 and not surely(indptr.shape[0] <= T)
     indptr.check(... if is_long_enough else T + 1, dtypes=INDICES)
-    return Keys(cache, as_operand(indices, f"{prefix}indices").check("keys of all tokens", dtypes=INDICES), indptr)
+    return Keys(
+        cache, as_operand(indices, f"{prefix}indices").check("keys of all tokens", dtypes=INDICES), indptr
+    )
 
 
 def _format(cache: PackedRows) -> str:

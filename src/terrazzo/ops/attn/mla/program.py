@@ -48,7 +48,9 @@ def _check_gpu_dtypes(q: Rows, kv: Rows) -> None:
 
 
 @tz.function
-def _attend(q: Rows, sources: Any, scales: Scales, outputs: Any, splits: tz.Index, form: tuple[int, int]) -> None:
+def _attend(
+    q: Rows, sources: Any, scales: Scales, outputs: Any, splits: tz.Index, form: tuple[int, int]
+) -> None:
     (tokens, heads, _), (out, lse, sink), (width, group) = q.data.shape, outputs, form
     if tz.target().is_gpu:
         _check_gpu_dtypes(q, sources[0].pool)
@@ -80,7 +82,8 @@ def _attend(q: Rows, sources: Any, scales: Scales, outputs: Any, splits: tz.Inde
 
 @tz.program
 @flat_signature("""
-    q=q.codes, q_rope=q.rope, q_scales=q.scales, kv=keys.kv.codes, kv_rope=keys.kv.rope, kv_scales=keys.kv.scales,
+    q=q.codes, q_rope=q.rope, q_scales=q.scales,
+    kv=keys.kv.codes, kv_rope=keys.kv.rope, kv_scales=keys.kv.scales,
     indices=keys.indices, indptr=keys.indptr, out, lse, sink, score_factor, value_factor, q_scale, kv_scale,
     splits, width, group, extra=extra.kv.codes, extra_rope=extra.kv.rope, extra_scales=extra.kv.scales,
     extra_indices=extra.indices, extra_indptr=extra.indptr, is_paged, query_indptr, last_page_lens, causal
