@@ -294,25 +294,20 @@ class CustomOp:
             for name, kind in self.kinds.items()
         }
         result = self.adapter(function, **arguments)
-        if (
-            self.returns == "Tensor"
-            and not any(result is each for each in flat)
-            and isinstance(result, Tensor)
-        ):
-            return result
         tensors = [*_tensors_in(result)]
         if self.returns == "Tensor[]" and _form(result) != _form(self._result(tensors, named)):
             raise TypeError(
                 f"PyTorch cannot trace the result of {self.name}; it should be a flat tuple, of which only "
                 "the first may be quantised, in the scheme that an argument named `scheme` gives"
             )
+        given = [each.untyped_storage() for each in flat if isinstance(each, Tensor)]
         for at, tensor in enumerate(tensors):
-            if any(tensor is each for each in flat):  # a custom op may not return one of its arguments
+            if tensor.untyped_storage() in given:  # a custom op may not return a view of an argument
                 prepare_host_work("copying an argument that is also a result")
                 tensors[at] = tensor.clone()
-        return {"()": None, "Tensor": tensors and tensors[0], "Tensor[]": tensors}.get(
-            self.returns, tuple(tensors)
-        )
+        if self.returns == "Tensor[]":
+            return tensors
+        return tensors[0] if self.returns == "Tensor" else tuple(tensors) or None
 
     def _real(self, *flat: Any) -> Any:
         return self._run(self.declaration.function, flat)
@@ -351,12 +346,17 @@ class CustomOp:
         return self._result(results, named) if self.returns == "Tensor[]" else results
 
 
+# Dynamo lets a substitute capture only constants, such as a key of this dict.
+_traced: dict[int, Callable[..., Any]] = {}
+
+
 def trace_as(declaration: Operator, traced: Callable[..., Any]) -> None:
     """Have `torch.compile` and `torch.export` call `traced` in place of the operator's function."""
+    _traced[key := len(_traced)] = traced
 
-    @torch.compiler.substitute_in_graph(declaration.function, skip_signature_check=True)
+    @torch.compiler.substitute_in_graph(declaration.function)
     def _(*args: Any, **kwargs: Any) -> Any:
-        return traced(*args, **kwargs)
+        return _traced[key](*args, **kwargs)
 
     declaration.on_fake_tensors = traced
     # Where a caller is left uncompiled, `torch.compile` would try its callees: all of our runtime.
