@@ -135,7 +135,7 @@ def test_a_replay_runs_on_a_stream_and_in_a_graph():
     with tz.Stream() as stream:
         queued = axpy(x, x)
     stream.synchronize()
-    with tz.Graph() as graph:
+    with tz.Graph().record() as graph:
         recorded = axpy(x, x)
     x.fill_(3)
     graph.replay()

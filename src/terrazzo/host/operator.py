@@ -192,7 +192,12 @@ class Operator:
                 written += [operand] * (name in self.mutates)
         read = [each for each in given if each not in written]
         if not any(each.is_fake for each in given):
-            check_aliasing(written, read, self.in_place)
+            try:
+                check_aliasing(written, read, self.in_place)
+            except ValueError:
+                with recording(dry=True):  # a wrong shape or dtype is the likelier cause, so it comes first
+                    self._call(self.body, [*values.values()])
+                raise
 
         if recorder.get() is not None:  # inside another operator, whose recording takes these calls
             result = self._call(self.body, [*values.values()])
@@ -252,6 +257,8 @@ def to_operands(value: Any, name: str, wrap: Callable[[Any, str], Operand] = Ope
     if not isinstance(value, tuple | list):
         return value
     paths = [f"{name}.{each}" for each in getattr(value, "_fields", ())]
+    if hasattr(value, "__terrazzo_result__"):
+        paths[0] = name  # the caller passed one object, and its first tensor stands for it
     paths = paths or [f"{name}[{at}]" for at in range(len(value))]
     return _rebuilt(type(value), [to_operands(*each, wrap) for each in zip(value, paths, strict=True)])
 

@@ -82,7 +82,7 @@ class QuantizedOperand(NamedTuple):
     @property
     def name(self) -> str:
         """The parameter that it came from, for error messages."""
-        return self.data.name.removesuffix(".data")
+        return self.data.name
 
     def empty(self, shape: Sequence[int], dtype: Any) -> Operand:
         """Allocate a tensor in the library that the caller's tensors are of, and on their device."""

@@ -9,7 +9,7 @@ from terrazzo.diagnostics import warn_once
 from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, int16
 from terrazzo.formats.schemes import GROUP_WIDTHS
 from terrazzo.host.operands import FLOATS, Operand, either, surely
-from terrazzo.host.programs import BoundCall
+from terrazzo.host.programs import BoundCall, is_dry_run
 from terrazzo.host.provider import can_compile, current_target, fastest, tunes_operators
 from terrazzo.ops.checks import INDICES, DTypeLike, result_dtype
 from terrazzo.ops.gemm.cpu.dispatch import CpuOverride
@@ -69,7 +69,7 @@ def linear(
     if precision == "fast":
         warn_if_fast_is_ignored(w)
     fast = precision == "fast" and w.data.dtype is float8_e4m3fn
-    if tunes_operators() and not out.is_fake:
+    if tunes_operators() and not is_dry_run():
         _tuned_linear(rows, w, bias, out.flatten(), fast).run()
     else:
         linear_program(rows, w, bias, out.flatten(), fast)

@@ -73,7 +73,8 @@ def sparse_mla(
     keys, second = _listed_keys(q, kv, indices, indptr, ""), None
     if extra is not None:
         if not isinstance(extra, tuple) or len(extra) != 3:
-            raise TypeError(f"extra is a {type(extra).__name__}; it should be a tuple (kv, indices, indptr)")
+            kind = type(extra.given if isinstance(extra, Operand) else extra).__name__
+            raise TypeError(f"extra is a {kind}; it should be a tuple (kv, indices, indptr)")
         second = _listed_keys(q, *extra, "extra's ")
         if _format(second.kv) != _format(keys.kv):
             raise TypeError(f"extra's kv is {_format(second.kv)}; it should be {_format(keys.kv)}, as kv is")
