@@ -6,7 +6,6 @@ _TABLE = {
     "numpy.ndarray": "substitutes.Absent",
     "runtime.devices.chosen_target": "host.provider.chosen_target",
     "runtime.devices.current_target": "host.provider.current_target",
-    "runtime.devices.synchronize": "host.provider.synchronize",
     "runtime.devices.use_target": "substitutes.no_scope",
     "host.tensors.numpy_dtype": "packing.torch_dtype",
 }

@@ -1,6 +1,6 @@
 """The GEMM operators: `linear`, its batched and grouped forms, and `linear_transposed` for its gradient."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -161,6 +161,14 @@ def _differ(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
     return len(shape) != len(wanted) or any(surely(a != b) for a, b in zip(shape, wanted, strict=True))
 
 
+def _overrides(target: tz.Target, M: int) -> Sequence[object]:
+    """The departures from a target's shipped schedule that the tuner tries."""
+    if can_compile():
+        on_cpu = [CpuOverride(0), CpuOverride(_MAX_TUNED_CPU_M)] if M <= _MAX_TUNED_CPU_M else []
+        return overrides_for(target.name) if target.is_gpu else on_cpu
+    return []
+
+
 def _tuned_linear(
     x: QuantizedOperand, w: QuantizedOperand, bias: Operand | None, out: Operand, fast: bool
 ) -> BoundCall:
@@ -169,9 +177,7 @@ def _tuned_linear(
     def prepare(candidate: Mapping[str, Any]) -> BoundCall:
         return linear_program.prepare(x, w, bias, out, fast, **candidate)
 
-    target, (M, N) = current_target(out.device), out.shape
-    overrides: list[Any] = [CpuOverride(0), CpuOverride(_MAX_TUNED_CPU_M)] if M <= _MAX_TUNED_CPU_M else []
-    overrides = overrides_for(target.name) if target.is_gpu else overrides
+    (M, N), overrides = out.shape, _overrides(current_target(out.device), out.shape[0])
     if not overrides or not M * N:
         return prepare({})
     candidates = [{"configs": each} for each in (None, *overrides)]
