@@ -82,7 +82,7 @@ def test_workspace_is_taken_before_the_first_launch(has_allocator, ops, machine,
     add_three(a, a, a, to_gpu(torch.zeros(8)))
     if not has_allocator:
         prebuilt = sys.modules[type(ops.add_three).__module__]
-        monkeypatch.setattr(prebuilt, "_allocate", type(prebuilt._allocate)())
+        monkeypatch.setattr(prebuilt, "_ALLOCATE", type(prebuilt._ALLOCATE)())
     with python_calls() as calls:
         ops.add_three(a, a, a, out)
     assert [len(list(run)) for name, run in groupby(calls) if name == "launch"] == [2]

@@ -106,7 +106,9 @@ def test_an_error_record_gives_the_cpus_exception(value):
         complain[1](value, -3)
     with use_device(Recorder("gfx950", fail)), pytest.raises(ValueError) as on_device:
         complain[1](value, -3)
-    assert str(on_device.value) == str(on_cpu.value)
+    with tz.simulate("gfx950"), pytest.raises(ValueError) as simulated:
+        complain[1](value, -3)
+    assert str(on_device.value) == str(on_cpu.value) and str(simulated.value).startswith(str(on_cpu.value))
 
 
 def test_nothing_compiled_for_one_target_or_device_serves_another():
