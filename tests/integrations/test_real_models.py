@@ -12,7 +12,7 @@ from integrations import tiny_models as tiny
 from tiers import slow
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from terrazzo.checkpoints.hub import locate
+from terrazzo.checkpoints.reader import locate
 from terrazzo.formats import SCHEMES
 from terrazzo.integrations.transformers import load_model
 from terrazzo.integrations.transformers.quantize import quantize_checkpoint

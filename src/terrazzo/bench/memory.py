@@ -34,7 +34,7 @@ class Rotation(Generic[Copy]):
 
 def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
     """Copy an array to the start of a cache line, like torch's tensors, in NumPy's huge pages."""
-    copy = aligned_empty(array.shape, array.dtype)
+    copy: NDArray[Any] = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
 

@@ -17,10 +17,10 @@ from terrazzo.bench.report import OURS, Goal, Report, Table, count_threads
 from terrazzo.bench.timing import FAR_BEHIND, settle
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.integrations.transformers import load_model
+from terrazzo.integrations.transformers.architectures import read_tokenizer
 from terrazzo.integrations.transformers.experts import Experts
 from terrazzo.integrations.transformers.generate import Generation, generate_tokens
 from terrazzo.integrations.transformers.layers import QuantizedLinear
-from terrazzo.integrations.transformers.metadata import read_tokenizer
 from terrazzo.ops import QuantizedTensor
 from terrazzo.runtime import set_num_threads
 

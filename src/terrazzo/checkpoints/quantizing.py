@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from terrazzo.checkpoints import methods
 from terrazzo.checkpoints.encodings import Encoding
-from terrazzo.checkpoints.methods import compressed, fp8, mxfp4
 from terrazzo.checkpoints.tensors import Array, StoredTensor
 from terrazzo.checkpoints.values import Scales, Value
 from terrazzo.checkpoints.weights import Weight
@@ -31,7 +31,7 @@ class Target:
 
     @property
     def is_fp8(self) -> bool:
-        return self.settings is fp8.settings_for
+        return self.settings is methods.fp8_settings
 
     def can_hold(self, columns: int) -> bool:
         """Whether rows of this length can be stored: only the FP8 format has shorter blocks at the edges."""
@@ -42,14 +42,14 @@ def target_for(scheme: Scheme, row_lengths: Collection[int]) -> Target:
     """Choose a scheme's file format. Groups that do not divide the rows are stored as narrower ones."""
     height, width = scheme.block
     if scheme.element is float8_e4m3fn and width is not None:
-        return Target(scheme, fp8.encoding_for(scheme), fp8.settings_for)
+        return Target(scheme, methods.fp8_encoding(scheme), methods.fp8_settings)
     if width is not None and scheme.scale is float32:
         width = math.gcd(width, *(length for length in row_lengths if length % GROUP_WIDTHS[-1] == 0))
-    return Target(scheme, compressed.encoding_for(scheme, (height, width)), compressed.settings_for)
+    return Target(scheme, methods.compressed_encoding(scheme, (height, width)), methods.compressed_settings)
 
 
 def experts_only_target(scheme: Scheme) -> Target:
-    return Target(scheme, mxfp4.experts_encoding(), mxfp4.settings_for)
+    return Target(scheme, methods.mxfp4_encoding(), methods.mxfp4_settings)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 from safetensors import SafetensorError, safe_open
 
-from terrazzo.checkpoints.limits import MAX_FILE_TENSORS, MAX_JSON_VALUES, check_limit
+from terrazzo.checkpoints.files import MAX_FILE_TENSORS, MAX_JSON_VALUES, check_limit
 from terrazzo.diagnostics import printable
 from terrazzo.host.memory import aligned_empty
 
@@ -92,7 +92,7 @@ class StoredTensor:
 
     def read(self) -> Array:
         """Read the tensor into a new array. A mapping would kill the process if the file were overwritten."""
-        array = aligned_empty(self.shape, self.numpy_dtype)
+        array: Array = aligned_empty(self.shape, self.numpy_dtype)
         if self.memory is not None:
             as_bytes(array)[:] = self.memory[self.offset : self.offset + self.nbytes]
             return array

@@ -99,7 +99,7 @@ class Weight:
             return self._read_quantized(self.encoding, experts, rows, rest[0])
         if shard is None and not self.is_rearranged:
             return self.first.tensor.read()
-        out = aligned_empty((len(experts), len(rows), *map(len, rest)), self.first.tensor.numpy_dtype)
+        out: Array = aligned_empty((len(experts), len(rows), *map(len, rest)), self.first.tensor.numpy_dtype)
         for place, expert in enumerate(experts):
             _copy_rows(self.matrix(expert), rows, rest, out[place])
         return out.reshape(*leading, *out.shape[1:])

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from terrazzo.cli.building import Jobs, building
+from terrazzo.cli.build import Jobs, building
 from terrazzo.cli.errors import EXIT_STATUSES
 
 

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from terrazzo.bench.hardware import timer
+from terrazzo.bench.hardware import run
 
 FLUSH_SECONDS = 100e-6
 
@@ -48,11 +48,11 @@ class ModelEvent:
 
 
 def test_a_time_is_the_gpus_with_a_cold_cache_or_says_that_it_is_not(monkeypatch):
-    monkeypatch.setattr(timer, "GpuEvent", ModelEvent)
+    monkeypatch.setattr(run, "GpuEvent", ModelEvent)
     gpu, host_seconds = ModelGpu(), {"quick": 10e-6, "slow": 2e-3, "hopeless": 1.0}
     calls = {name: lambda seconds=seconds: gpu.call(seconds) for name, seconds in host_seconds.items()}
-    samples = timer.race(gpu, calls, gpu.flush)
+    samples = run.race(gpu, calls, gpu.flush)
     for name in ("quick", "slow"):
         assert samples[name].gpu == pytest.approx([20e-6] * len(samples[name].gpu), rel=1e-6)
-        assert len(samples[name].gpu) >= timer.ROUNDS and not samples[name].is_host_bound
+        assert len(samples[name].gpu) >= run.ROUNDS and not samples[name].is_host_bound
     assert samples["hopeless"].is_host_bound

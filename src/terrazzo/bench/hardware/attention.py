@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from terrazzo import ops
-from terrazzo.bench.hardware.problem import Call, Judge, Problem, bytes_of, direct, in_triton, sampled_rows
+from terrazzo.bench.hardware.problem import Call, Judge, Problem, bytes_of, direct, lineup, sampled_rows
 from terrazzo.bench.operands import Array, sample
 from terrazzo.ops.attn.gqa import reference as gqa
 from terrazzo.ops.attn.indexer import reference as indexer
@@ -39,7 +39,7 @@ def attention(half: torch.dtype, batch: int, queries: int, keys: int, heads: int
 
     q = torch.randn(batch, queries, heads, _HEAD, dtype=half)
     k, v = torch.randn(2, batch, keys, kv_heads, _HEAD, dtype=half)
-    contenders = {"terrazzo": direct(ops.attention), "torch": direct(sdpa), "triton": in_triton("attention")}
+    contenders = lineup(direct(ops.attention), direct(sdpa), "attention")
     flops = 4 * q.numel() * (keys - queries // 2)
     return Problem((q, k, v), judge, contenders, bytes_of(q, q, k, v), flops, _TOLERANCE)
 
@@ -64,7 +64,7 @@ def append_kv(half: torch.dtype, batch: int, tokens: int, kv_heads: int) -> Prob
     caches = torch.zeros(2, batch, 2 * tokens, kv_heads, _HEAD, dtype=half)
     new = torch.randn(2, batch, tokens, kv_heads, _HEAD, dtype=half)
     operands = (*caches, *new, torch.randint(tokens, (batch,), dtype=torch.int32))
-    contenders = {"terrazzo": direct(ours), "torch": direct(eager), "triton": in_triton("append_kv")}
+    contenders = lineup(direct(ours), direct(eager), "append_kv")
     return Problem(operands, judge, contenders, 2 * new.nbytes, tolerance=0)
 
 
@@ -81,7 +81,7 @@ def _mla(q: torch.Tensor, kv: torch.Tensor, table: torch.Tensor, ours: Any) -> P
             len(q), lambda at: mla.attention(q[at], [kv[each].reshape(-1, _ROW) for each in table[at]])[0]
         )
 
-    contenders = {"terrazzo": ours, "torch": direct(eager), "triton": in_triton("mla")}
+    contenders = lineup(ours, direct(eager), "mla")
     seen = table.numel() * kv.shape[1]
     nbytes = 2 * q.nbytes + min(kv.nbytes, 2 * seen * _ROW)
     flops = 2 * seen * q.shape[1] * (_ROW + _LATENT)
@@ -132,7 +132,7 @@ def indexer_logits(half: torch.dtype, queries: int, keys: int, heads: int) -> Pr
 
     q, weights = _fp8(queries, heads, _HEAD), torch.randn(queries, heads)
     operands = (q, _fp8(keys, _HEAD), torch.rand(keys) + 0.5, weights)
-    contenders = {"terrazzo": direct(ops.indexer_logits), "torch": eager, "triton": in_triton("indexer")}
+    contenders = lineup(direct(ops.indexer_logits), eager, "indexer")
     nbytes = bytes_of(*operands) + 4 * queries * keys
     return Problem(operands, judge, contenders, nbytes, 2 * q.numel() * keys, tolerance=1e-4)
 
@@ -150,11 +150,7 @@ def paged_indexer_logits(half: torch.dtype, batch: int, keys: int, heads: int) -
     q, table = _fp8(batch, 1, heads, _HEAD), _page_table(batch, keys)
     cache = _fp8(table.numel(), _PAGE, _HEAD), torch.rand(table.numel(), _PAGE) + 0.5
     operands = (q, *cache, torch.randn(batch, heads), table, torch.full((batch,), keys, dtype=torch.int32))
-    contenders = {
-        "terrazzo": direct(ops.paged_indexer_logits),
-        "torch": eager,
-        "triton": in_triton("indexer"),
-    }
+    contenders = lineup(direct(ops.paged_indexer_logits), eager, "indexer")
     nbytes = bytes_of(*operands) + 4 * batch * keys
     return Problem(operands, judge, contenders, nbytes, 2 * q.numel() * keys, tolerance=1e-4)
 
@@ -164,8 +160,7 @@ def top_k_indices(half: torch.dtype, rows: int, columns: int, k: int) -> Problem
         expected = np.sort(logits, axis=1)[:, -k:]  # values, since peers may break ties otherwise
         return lambda result: float(np.any(np.sort(np.take_along_axis(logits, result, 1)) != expected))
 
-    contenders = {
-        "terrazzo": direct(ops.top_k_indices, k=k),
-        "torch": direct(lambda logits: logits.topk(k, sorted=False).indices),
-    }
+    contenders = lineup(
+        direct(ops.top_k_indices, k=k), direct(lambda logits: logits.topk(k, sorted=False).indices), None
+    )
     return Problem((torch.randn(rows, columns),), judge, contenders, 4 * rows * (columns + k), tolerance=0)

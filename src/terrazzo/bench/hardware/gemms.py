@@ -15,7 +15,7 @@ from terrazzo.bench.hardware.problem import (
     bytes_of,
     dequantized,
     direct,
-    in_triton,
+    lineup,
     random_fp8,
 )
 from terrazzo.bench.operands import BLOCK, Array, Fp8Experts, dequantized_rows, product_error, sample
@@ -40,7 +40,7 @@ def linear_w8a8(half: torch.dtype, m: int, n: int, k: int) -> Problem:
         return lambda result: product_error(result, *rows, (m, n))
 
     operands = (*random_fp8(m, k, block_rows=1), *random_fp8(n, k))
-    contenders = {"terrazzo": ours, "torch": cublas, "triton": in_triton("linear_w8a8")}
+    contenders = lineup(ours, cublas, "linear_w8a8")
     return Problem(operands, judge, contenders, bytes_of(*operands) + 2 * m * n, 2 * m * n * k)
 
 
@@ -56,7 +56,7 @@ def linear_w8a16(half: torch.dtype, m: int, n: int, k: int) -> Problem:
         return lambda result: product_error(result, x.__getitem__, weight, (m, n))
 
     operands = (torch.randn(m, k, dtype=half), *random_fp8(n, k))
-    contenders = {"terrazzo": ours, "torch": cublas, "triton": in_triton("linear")}
+    contenders = lineup(ours, cublas, "linear")
     return Problem(operands, judge, contenders, bytes_of(*operands) + 2 * m * n, 2 * m * n * k)
 
 
@@ -65,11 +65,7 @@ def linear_16(half: torch.dtype, m: int, n: int, k: int) -> Problem:
         return lambda result: product_error(result, x.__getitem__, w.__getitem__, (m, n))
 
     operands = (torch.randn(m, k, dtype=half), torch.randn(n, k, dtype=half))
-    contenders = {
-        "terrazzo": direct(ops.linear),
-        "torch": direct(functional.linear),
-        "triton": in_triton("linear"),
-    }
+    contenders = lineup(direct(ops.linear), direct(functional.linear), "linear")
     return Problem(operands, judge, contenders, bytes_of(*operands) + 2 * m * n, 2 * m * n * k)
 
 
@@ -83,11 +79,9 @@ def _worst_product(results: Any, xs: Any, ws: Array) -> float:
 
 def batched_linear(half: torch.dtype, batch: int, m: int, n: int, k: int) -> Problem:
     operands = (torch.randn(batch, m, k, dtype=half), torch.randn(batch, n, k, dtype=half))
-    contenders = {
-        "terrazzo": direct(ops.batched_linear),
-        "torch": lambda x, w: partial(torch.bmm, x, w.mT),
-        "triton": in_triton("batched_linear"),
-    }
+    contenders = lineup(
+        direct(ops.batched_linear), lambda x, w: partial(torch.bmm, x, w.mT), "batched_linear"
+    )
 
     def judge(x: Array, w: Array) -> Judge:
         return lambda result: _worst_product(result, x, w)
@@ -107,11 +101,7 @@ def grouped_linear(half: torch.dtype, groups: int, m: int, n: int, k: int) -> Pr
     mean = m // groups
     sizes = torch.tensor([mean - mean // 3, mean + mean // 3] * (groups // 2), dtype=torch.int32)
     operands = (torch.randn(m, k, dtype=half), torch.randn(groups, n, k, dtype=half), sizes)
-    contenders = {
-        "terrazzo": direct(ops.grouped_linear),
-        "torch": grouped_mm,
-        "triton": in_triton("grouped_linear"),
-    }
+    contenders = lineup(direct(ops.grouped_linear), grouped_mm, "grouped_linear")
     return Problem(operands, judge, contenders, bytes_of(*operands) + 2 * m * n, 2 * m * n * k)
 
 
@@ -154,7 +144,7 @@ def moe(half: torch.dtype, tokens: int, count: int, k: int, hidden: int, inner: 
 
     matrices = (*random_fp8(count, 2 * inner, hidden), *random_fp8(count, hidden, inner))
     operands = (torch.randn(tokens, hidden, dtype=half), *matrices, *_random_choices(tokens, count, k))
-    contenders = {"terrazzo": ours, "torch": grouped_mm, "triton": in_triton("moe")}
+    contenders = lineup(ours, grouped_mm, "moe")
     nbytes = bytes_of(*operands) + 2 * tokens * hidden
     return Problem(operands, judge, contenders, nbytes, 6 * tokens * k * hidden * inner, tolerance=1e-2)
 
@@ -164,11 +154,9 @@ def moe_route(half: torch.dtype, tokens: int, count: int, k: int) -> Problem:
         weights, ids = experts.route(logits, k)
         return lambda *result: relative_row_error(result[0], weights) + float(np.any(result[1] != ids))
 
-    contenders = {
-        "terrazzo": direct(ops.moe_route, k=k),
-        "torch": direct(lambda logits: tuple(logits.softmax(1).topk(k))),
-        "triton": in_triton("moe_route", k=k),
-    }
+    contenders = lineup(
+        direct(ops.moe_route, k=k), direct(lambda logits: tuple(logits.softmax(1).topk(k))), "moe_route", k=k
+    )
     # Logits are distinct and far enough apart that rounding cannot change their order.
     logits = (torch.rand(tokens, count).argsort(1) / count - 0.5) * (2 + 14 * torch.rand(tokens, 1))
     return Problem((logits,), judge, contenders, logits.nbytes + 8 * tokens * k, tolerance=1e-5)
@@ -193,5 +181,5 @@ def moe_sort(half: torch.dtype, tokens: int, count: int, k: int) -> Problem:
         return lambda *result: float(np.any(result[0][used] != entries) or np.any(result[1][used] != factors))
 
     operands = _random_choices(tokens, count, k)
-    contenders = {"terrazzo": direct(ops.moe_sort, experts=count, block_size=block), "torch": direct(eager)}
+    contenders = lineup(direct(ops.moe_sort, experts=count, block_size=block), direct(eager), None)
     return Problem(operands, judge, contenders, 2 * bytes_of(*operands), tolerance=0)

@@ -35,15 +35,15 @@ def direct(function: Callable[..., Any], **options: Any) -> Prepare:
     return lambda *operands: partial(function, *operands, **options)
 
 
-def in_triton(name: str, **options: Any) -> Prepare:
-    """Make a contender of a function in `triton_peers`, which is imported only when it is used."""
+def lineup(ours: Prepare, torch_peer: Prepare, triton_peer: str | None, **options: Any) -> dict[str, Prepare]:
+    """Name the contenders. `triton_peer` is a function of `triton_peers`, which is imported on first use."""
 
-    def prepare(*operands: Any) -> Call:
+    def in_triton(*operands: Any) -> Call:
         load("triton")
         peers = import_module("terrazzo.bench.hardware.triton_peers")
-        return partial(getattr(peers, name), *operands, **options)
+        return partial(getattr(peers, str(triton_peer)), *operands, **options)
 
-    return prepare
+    return {"terrazzo": ours, "torch": torch_peer} | ({"triton": in_triton} if triton_peer else {})
 
 
 def sampled_rows(count: int, reference: Callable[[Indices], Array]) -> Judge:

@@ -1,6 +1,5 @@
 """The problems of the memory-bound operators, which work row by row."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from terrazzo import ops
-from terrazzo.bench.hardware.problem import Judge, Problem, bytes_of, direct, in_triton, sampled_rows
+from terrazzo.bench.hardware.problem import Judge, Problem, bytes_of, direct, lineup, sampled_rows
 from terrazzo.bench.operands import BLOCK, E4M3_MAX, Array, dequantized_rows, sample
 from terrazzo.formats import SCHEMES
 from terrazzo.ops.gemm.reference import relative_row_error
@@ -16,10 +15,6 @@ from terrazzo.ops.quantization import reference as quantization
 from terrazzo.ops.rowwise import reference as rowwise
 
 _HEAD = 128
-
-
-def _contenders(name: str, ours: Callable[..., Any], eager: Callable[..., Any]) -> dict[str, Any]:
-    return {"terrazzo": direct(ours), "torch": direct(eager), "triton": in_triton(name)}
 
 
 def quantize(half: torch.dtype, rows: int, columns: int) -> Problem:
@@ -42,7 +37,7 @@ def quantize(half: torch.dtype, rows: int, columns: int) -> Problem:
         )
 
     x = torch.randn(rows, columns, dtype=half)
-    return Problem((x,), judge, _contenders("quantize", ours, eager), 3 * x.numel())
+    return Problem((x,), judge, lineup(direct(ours), direct(eager), "quantize"), 3 * x.numel())
 
 
 def rms_norm(half: torch.dtype, rows: int, columns: int) -> Problem:
@@ -53,7 +48,7 @@ def rms_norm(half: torch.dtype, rows: int, columns: int) -> Problem:
         return sampled_rows(rows, lambda at: rowwise.rms_norm(x[at], weight))
 
     x, weight = torch.randn(rows, columns, dtype=half), torch.randn(columns, dtype=half)
-    return Problem((x, weight), judge, _contenders("rms_norm", ops.rms_norm, eager), 2 * x.nbytes)
+    return Problem((x, weight), judge, lineup(direct(ops.rms_norm), direct(eager), "rms_norm"), 2 * x.nbytes)
 
 
 def silu_mul(half: torch.dtype, rows: int, columns: int) -> Problem:
@@ -61,7 +56,7 @@ def silu_mul(half: torch.dtype, rows: int, columns: int) -> Problem:
         return sampled_rows(rows, lambda at: rowwise.silu_mul(gate[at], up[at]))
 
     gate, up = torch.randn(2, rows, columns, dtype=half)
-    contenders = _contenders("silu_mul", ops.silu_mul, lambda gate, up: functional.silu(gate) * up)
+    contenders = lineup(direct(ops.silu_mul), direct(lambda gate, up: functional.silu(gate) * up), "silu_mul")
     return Problem((gate, up), judge, contenders, 3 * gate.nbytes)
 
 
@@ -76,7 +71,7 @@ def rope(half: torch.dtype, rows: int, heads: int) -> Problem:
 
     x, angles = torch.randn(rows, heads, _HEAD, dtype=half), torch.randn(rows, _HEAD // 2) * 4
     operands = (x, angles.cos(), angles.sin(), torch.randperm(rows, dtype=torch.int32))
-    return Problem(operands, judge, _contenders("rope", ops.rope, eager), bytes_of(x, *operands))
+    return Problem(operands, judge, lineup(direct(ops.rope), direct(eager), "rope"), bytes_of(x, *operands))
 
 
 def _copies_of_each(rows: int, copies: int) -> torch.Tensor:
@@ -92,7 +87,7 @@ def gather_scale(half: torch.dtype, rows: int, columns: int, copies: int) -> Pro
 
     x = torch.randn(rows, columns, dtype=half)
     operands = (x, _copies_of_each(rows, copies), torch.randn(rows * copies))
-    contenders = _contenders("gather_scale", ops.gather_scale, eager)
+    contenders = lineup(direct(ops.gather_scale), direct(eager), "gather_scale")
     return Problem(operands, judge, contenders, (1 + copies) * x.nbytes)
 
 
@@ -109,5 +104,7 @@ def scatter_add(half: torch.dtype, rows: int, columns: int, copies: int) -> Prob
         return sampled_rows(rows, lambda at: np.concatenate([summed(row) for row in at]))
 
     out, x = torch.randn(rows, columns, dtype=half), torch.randn(rows * copies, columns, dtype=half)
-    contenders = _contenders("scatter_add", ours, lambda out, x, indices: out.index_add_(0, indices, x))
+    contenders = lineup(
+        direct(ours), direct(lambda out, x, indices: out.index_add_(0, indices, x)), "scatter_add"
+    )
     return Problem((out, x, _copies_of_each(rows, copies)), judge, contenders, bytes_of(out, out, x))

@@ -1,8 +1,11 @@
-"""Checks and times one case. Results are plain data for a report, with times in seconds."""
+"""Checks one case, and times it with the GPU's own events, a cold L2 and none of the host's time.
+
+Results are plain data for a report, with times in seconds.
+"""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
@@ -12,17 +15,71 @@ import torch
 import terrazzo as tz
 from terrazzo.bench.hardware.cases import Case
 from terrazzo.bench.hardware.problem import Call, Problem
-from terrazzo.bench.hardware.timer import race
 from terrazzo.bench.operands import Array
 from terrazzo.bench.packages import Unavailable, from_torch
 from terrazzo.bench.report import OURS
-from terrazzo.bench.timing import ROUNDS
+from terrazzo.bench.timing import ROUNDS, collector_paused
 from terrazzo.host.tensors import torch_library
-from terrazzo.runtime.gpus.gpu import gpu_at
+from terrazzo.runtime.gpus.gpu import Gpu, gpu_at
+from terrazzo.runtime.gpus.streams import GpuEvent
 
+CALLS_PER_TURN = 6
+_SECONDS_PER_TURN = 0.1  # a slow contender gets fewer calls
+_MOST_FLUSHES = 64
 CONTENDERS = (OURS, "torch", "triton")
 # Peers round weights and intermediates to 16 bits, or accumulate FP8 products with fewer bits.
 PEER_TOLERANCE = 3e-2
+
+
+@dataclass
+class Samples:
+    """One contender's times, and the number of L2 flushes that hides the host's share of its call."""
+
+    gpu: list[float] = field(default_factory=list)
+    host: list[float] = field(default_factory=list)  # until the call has returned
+    flushes: int = 2
+    # The GPU reached a call before the host had queued all of it, so its time includes the host's.
+    is_host_bound: bool = False
+
+
+def _sample(gpu: Gpu, call: Callable[[], object], flush: Callable[[], object], samples: Samples) -> None:
+    """Time one call, queued behind enough flushes that the GPU never waits for the host inside it."""
+    stream = gpu.library_stream()
+    while True:
+        for _ in range(samples.flushes):
+            flush()
+        start = GpuEvent(gpu, stream, is_timed=True)
+        began = time.perf_counter()
+        call()
+        returned = time.perf_counter()
+        end = GpuEvent(gpu, stream, is_timed=True)
+        was_late = start.has_happened()
+        gpu.synchronize()
+        if not was_late or samples.flushes >= _MOST_FLUSHES:
+            break
+        samples.flushes *= 2
+    samples.gpu.append(start.milliseconds_until(end) / 1e3)
+    samples.host.append(returned - began)
+    samples.is_host_bound |= was_late
+
+
+def race(
+    gpu: Gpu, calls: Mapping[str, Callable[[], object]], flush: Callable[[], object], rounds: int = ROUNDS
+) -> dict[str, Samples]:
+    """Time the calls in interleaved rounds. `flush` queues work that evicts all of L2."""
+    samples = {name: Samples() for name in calls}
+    for call in (flush, *calls.values()):  # loads the kernels
+        call()
+    gpu.synchronize()
+    with collector_paused():
+        for _ in range(rounds):
+            for name, call in calls.items():
+                deadline = time.perf_counter() + _SECONDS_PER_TURN
+                for _ in range(CALLS_PER_TURN):
+                    _sample(gpu, call, flush, samples[name])
+                    if time.perf_counter() > deadline:
+                        break
+    return samples
 
 
 @dataclass(frozen=True)

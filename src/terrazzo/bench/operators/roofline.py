@@ -1,12 +1,12 @@
 """This machine's limits, measured with kernels in our own language, on the current threads."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 import terrazzo as tz
+from terrazzo.bench.timing import burst
 
 # Several times any last-level cache that one process gets.
 _BUFFER_BYTES = 768 << 20
@@ -44,12 +44,7 @@ def _multiply_add(seeds: tz.Tensor, out: tz.Tensor, operations: tz.Tensor) -> No
 
 
 def _best_time(call: Callable[[], None], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return min(burst(call, 0)[0] for _ in range(repeats))
 
 
 def read_bandwidth() -> float:

@@ -18,14 +18,14 @@ from terrazzo.checkpoints import files
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.diagnostics import warn_once
 from terrazzo.host.threads import set_num_threads, torch_on_one_thread
-from terrazzo.integrations.transformers.layers import Precision
-from terrazzo.integrations.transformers.load import load_model
-from terrazzo.integrations.transformers.metadata import (
+from terrazzo.integrations.transformers.architectures import (
     error_context,
     read_config,
     read_tokenizer,
     settings_file,
 )
+from terrazzo.integrations.transformers.layers import Precision
+from terrazzo.integrations.transformers.load import load_model
 from terrazzo.integrations.transformers.running.forward import has_graph
 
 # Past these, dividing by the temperature leaves float32's range, and sampling is greedy or uniform anyway.

@@ -15,6 +15,7 @@ from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.weights import Shard, Weight
 from terrazzo.diagnostics import warn_once
 from terrazzo.formats import Scheme, get_scheme
+from terrazzo.integrations.transformers.architectures import read_generation_config
 from terrazzo.integrations.transformers.experts import Experts, Llama4Moe, is_llama4_experts
 from terrazzo.integrations.transformers.layers import (
     CastLinear,
@@ -24,7 +25,6 @@ from terrazzo.integrations.transformers.layers import (
     Precision,
     QuantizedLinear,
 )
-from terrazzo.integrations.transformers.metadata import read_generation_config
 from terrazzo.integrations.transformers.naming import summarize
 from terrazzo.integrations.transformers.quantize import select
 from terrazzo.integrations.transformers.running import accelerate

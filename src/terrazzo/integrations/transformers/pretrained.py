@@ -18,8 +18,7 @@ from transformers.quantizers.auto import AutoHfQuantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from terrazzo.checkpoints.files import CONFIG, parse_json
-from terrazzo.checkpoints.limits import check_config
+from terrazzo.checkpoints.files import CONFIG, check_config, parse_json
 from terrazzo.checkpoints.methods import METHODS, settings_of
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.diagnostics import warn_once

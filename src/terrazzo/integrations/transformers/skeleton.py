@@ -17,7 +17,7 @@ from terrazzo.checkpoints.weights import Weight
 from terrazzo.integrations.transformers.architectures import build_text_model, check_counts, compute_buffers
 from terrazzo.integrations.transformers.experts import Experts, is_llama4_experts
 from terrazzo.integrations.transformers.naming import match_names
-from terrazzo.integrations.transformers.weight_reads import weight_reads
+from terrazzo.integrations.transformers.stock import weight_reads
 
 # These compute with their Linear layers' matrices directly, instead of calling the layers.
 _RECURRENT = {"falcon_mamba", "jamba", "mamba", "mamba2", "rwkv", "xlstm", "zamba"}

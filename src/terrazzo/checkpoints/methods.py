@@ -1,19 +1,34 @@
-"""The compressed-tensors format."""
+"""The values of `quant_method`: what each puts in config.json, and how it names and types its tensors."""
 
 import re
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from terrazzo.checkpoints.encodings import Block, Encoding
-from terrazzo.checkpoints.limits import MAX_GROUPS, check_limit
-from terrazzo.checkpoints.methods.base import EXPONENTS, SCALES, Method, Tensors, find_scale
+from terrazzo.checkpoints.encodings import Block, Encoding, scale_name
+from terrazzo.checkpoints.files import MAX_GROUPS, check_limit
 from terrazzo.checkpoints.tensors import FLOATS, StoredTensor
 from terrazzo.checkpoints.values import Value, encoded_value
 from terrazzo.formats import Scheme
 from terrazzo.formats.dtypes import float8_e4m3fn
 
+Tensors: TypeAlias = Mapping[str, StoredTensor]
+
+# ue8m0 scales come in their own type, or as its bytes.
+EXPONENTS = ("F8_E8M0", "U8")
+SCALES = (*FLOATS, *EXPONENTS)
+# Whatever its name, codes are multiplied by the scale.
+_FP8_SUFFIXES = ("_scale_inv", ".scale", "_scale")
+# When transformers saves Granite's experts, it gives their codes the old names back, but not their scales.
+_RENAMED = {
+    "input_linear.weight": ("..experts.gate_up_proj_scale_inv",),
+    "output_linear.weight": ("..experts.down_proj_scale_inv",),
+}
+_MX_BLOCK = (1, 32)
+# compressed-tensors' name for the format of each scheme family.
 _FORMATS = {
     "fp8-row": "float-quantized",
     "int8-row": "pack-quantized",
@@ -24,6 +39,115 @@ _FORMATS = {
 _ONLY_READ = ("int-quantized", "naive-quantized", "mxfp8-quantized", "mixed-precision", "dense")
 _READABLE = (*dict.fromkeys(_FORMATS.values()), *_ONLY_READ)
 _PACKED = "_packed"
+
+
+class Method(ABC):
+    """A checked `quantization_config`. Keys that the method does not know are ignored."""
+
+    def __init__(self, settings: Mapping[str, Any], file: Path) -> None:
+        self.file = file
+
+    @abstractmethod
+    def encoding_of(self, codes: StoredTensor, tensors: Tensors) -> Encoding | None:
+        """Return the encoding of the weight whose codes this tensor holds; None for any other tensor."""
+
+    def choice(self, settings: Mapping[str, Any], key: str, choices: Sequence[Any]) -> Any:
+        """Return a setting, which must be one of `choices`; the first is the default."""
+        value = choices[0] if settings.get(key) is None else settings[key]
+        value = value.lower() if isinstance(value, str) else value
+        if value not in choices:
+            raise ValueError(f"{self.file}: {key} is {value!r}; supported: {', '.join(map(repr, choices))}")
+        return value
+
+    def block(self, sizes: Any, key: str) -> tuple[int, int]:
+        if not (isinstance(sizes, list | tuple) and len(sizes) == 2 and all(map(_is_size, sizes))):
+            raise ValueError(f"{self.file}: {key} is {sizes!r}; it should be two positive integers")
+        return int(sizes[0]), int(sizes[1])
+
+    def width(self, size: Any, key: str) -> int:
+        if not _is_size(size):
+            raise ValueError(f"{self.file}: {key} is {size!r}; it should be a positive integer")
+        return int(size)
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < 2**31 and value % 1 == 0
+
+
+def find_scale(
+    codes: StoredTensor, weight: str, suffixes: Sequence[str], dtypes: Collection[str], tensors: Tensors
+) -> tuple[str, str]:
+    """Return the suffix and the dtype of a weight's scale tensor."""
+    for suffix in suffixes:
+        if scale := tensors.get(scale_name(weight, suffix)):
+            if scale.dtype not in dtypes:
+                raise ValueError(f"{scale} has type {scale.dtype}; supported are {', '.join(dtypes)}")
+            return suffix, scale.dtype
+    raise ValueError(f"{codes} is quantised, but its scale {scale_name(weight, suffixes[0])} is missing")
+
+
+class Fp8(Method):
+    """Hugging Face's FP8 format, with DeepSeek's FP4 experts."""
+
+    def __init__(self, settings: Mapping[str, Any], file: Path) -> None:
+        super().__init__(settings, file)
+        self.choice(settings, "fmt", ("e4m3",))
+        self.choice(settings, "activation_scheme", ("dynamic", "static"))
+        self.choice(settings, "scale_fmt", ("float", "ue8m0"))
+        self.names_block = "weight_block_size" in settings
+        default = _MX_BLOCK if settings["quant_method"] == "mxfp8" else (128, 128)
+        # Shapes cannot tell: 192 rows in 2 blocks are not 96 a block.
+        sizes = settings.get("weight_block_size", default)
+        self.weight_block: Block = (None, None) if sizes is None else self.block(sizes, "weight_block_size")
+
+    def encoding_of(self, codes: StoredTensor, tensors: Tensors) -> Encoding | None:
+        if codes.dtype == "I8" and len(codes.shape) > 1:
+            suffix, dtype = find_scale(codes, codes.name, _FP8_SUFFIXES, EXPONENTS, tensors)
+            return Encoding("mxfp4", _MX_BLOCK, "I8", dtype, suffix)
+        if codes.dtype != "F8_E4M3":
+            return None
+        suffixes = _FP8_SUFFIXES + _RENAMED.get(".".join(codes.name.split(".")[-2:]), ())
+        suffix, dtype = find_scale(codes, codes.name, suffixes, SCALES, tensors)
+        # Checkpoints with one scale a matrix often leave the block out of their config.
+        is_single = prod(tensors[scale_name(codes.name, suffix)].shape) == prod(codes.shape[:-2])
+        block = (
+            (None, None) if is_single and suffix == "_scale" and not self.names_block else self.weight_block
+        )
+        return Encoding("fp8-row", block, "F8_E4M3", dtype, suffix)
+
+
+def fp8_encoding(scheme: Scheme) -> Encoding:
+    scale_dtype = "U8" if scheme.scale.is_power_of_two else "F32"
+    return Encoding("fp8-row", scheme.block, "F8_E4M3", scale_dtype, _FP8_SUFFIXES[0])
+
+
+def fp8_settings(encoding: Encoding, float_modules: Sequence[str]) -> dict[str, Any]:
+    return {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        **({"scale_fmt": "ue8m0"} if encoding.scale_dtype in EXPONENTS else {}),
+        "activation_scheme": "dynamic",
+        "weight_block_size": list(encoding.block),
+        "modules_to_not_convert": list(float_modules),
+    }
+
+
+class Mxfp4(Method):
+    """The format of gpt-oss: experts in MXFP4, and all else in floats."""
+
+    def encoding_of(self, codes: StoredTensor, tensors: Tensors) -> Encoding | None:
+        if not codes.name.endswith("_blocks"):
+            return None
+        _, dtype = find_scale(codes, codes.name.removesuffix("_blocks"), ("_scales",), EXPONENTS, tensors)
+        return mxfp4_encoding(dtype)
+
+
+def mxfp4_encoding(scale_dtype: str = "U8") -> Encoding:
+    return Encoding("mxfp4", (1, 32), "U8", scale_dtype, "_scales", "_blocks")
+
+
+def mxfp4_settings(encoding: Encoding, float_modules: Sequence[str]) -> dict[str, Any]:
+    return {"quant_method": "mxfp4", "modules_to_not_convert": list(float_modules)}
 
 
 class _Group(NamedTuple):
@@ -181,7 +305,7 @@ def _family(group: _Group, is_packed: bool) -> tuple[str, str]:
     return ("nvfp4" if group.block == (1, 16) else "mxfp4"), "U8"
 
 
-def encoding_for(scheme: Scheme, block: Block) -> Encoding:
+def compressed_encoding(scheme: Scheme, block: Block) -> Encoding:
     kind = "float" if scheme.element.is_float else "int"
     is_packed = scheme.element is not float8_e4m3fn
     family, dtype = _family(_Group(kind, scheme.element.bits, block, True), is_packed)
@@ -189,7 +313,7 @@ def encoding_for(scheme: Scheme, block: Block) -> Encoding:
     return Encoding(family, block, dtype, scale_dtype, "_scale", _PACKED if is_packed else "")
 
 
-def settings_for(encoding: Encoding, float_modules: Sequence[str]) -> dict[str, Any]:
+def compressed_settings(encoding: Encoding, float_modules: Sequence[str]) -> dict[str, Any]:
     """Return the `quantization_config` of a checkpoint in which only weights are quantised."""
     (height, width), element = encoding.block, encoding.scheme.element
     family, has_exponents = encoding.family, encoding.scale_dtype == "U8"
@@ -212,3 +336,32 @@ def settings_for(encoding: Encoding, float_modules: Sequence[str]) -> dict[str, 
         "config_groups": {"group_0": group},
         "ignore": list(float_modules),
     }
+
+
+METHODS: dict[str, type[Method]] = {
+    "fp8": Fp8,
+    "mxfp8": Fp8,
+    "compressed-tensors": CompressedTensors,
+    "mxfp4": Mxfp4,
+}
+
+
+def settings_of(config: Mapping[str, Any]) -> Any:
+    """Return the `quantization_config` of a config, or of the text model inside it."""
+    settings, text_config = config.get("quantization_config"), config.get("text_config")
+    if settings is None and isinstance(text_config, dict):
+        return text_config.get("quantization_config")
+    return settings
+
+
+def method_of(config: Mapping[str, Any], file: Path) -> Method | None:
+    """Return the quantisation method that a config declares, or None for a float checkpoint."""
+    settings = settings_of(config)
+    if settings is None:
+        return None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{file}: quantization_config should be an object, not {settings!r}")
+    name = settings.get("quant_method")
+    if not isinstance(name, str) or name not in METHODS:
+        raise ValueError(f"{file}: quant_method is {name!r}; supported are {', '.join(METHODS)}")
+    return METHODS[name](settings, file)
