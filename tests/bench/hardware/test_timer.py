@@ -1,7 +1,5 @@
 """The timer, on a model of a GPU whose clock the test controls."""
 
-from contextlib import nullcontext
-
 import pytest
 
 from terrazzo.bench.hardware import run
@@ -14,7 +12,7 @@ class ModelGpu:
 
     def __init__(self):
         self.host = self.busy_until = 0.0
-        self.driver, self.current, self.is_cold = self, nullcontext, False
+        self.is_cold = False
 
     def queue(self, host_seconds, gpu_seconds):
         self.host += host_seconds
@@ -34,9 +32,6 @@ class ModelGpu:
     def library_stream(self):
         return 0
 
-    def milliseconds_between(self, first, second):
-        return (second - first) * 1e3
-
 
 class ModelEvent:
     def __init__(self, gpu, stream, is_timed):
@@ -45,6 +40,9 @@ class ModelEvent:
 
     def has_happened(self):
         return self.gpu.host >= self.handle
+
+    def milliseconds_until(self, other):
+        return (other.handle - self.handle) * 1e3
 
 
 def test_a_time_is_the_gpus_with_a_cold_cache_or_says_that_it_is_not(monkeypatch):
