@@ -9,7 +9,7 @@ _cache = tempfile.TemporaryDirectory(prefix="terrazzo-tests-")
 if "PYTEST_XDIST_WORKER" not in os.environ:  # workers share their parent's
     os.environ["TERRAZZO_CACHE"] = _cache.name
 
-from terrazzo.runtime.jit.specialization import use_target  # noqa: E402
+from terrazzo.host.provider import use_target  # noqa: E402
 from terrazzo.targets.cpu.host import host_paths  # noqa: E402
 from terrazzo.targets.cpu.paths import PATHS  # noqa: E402
 

@@ -1,6 +1,5 @@
 """A bundle's Python is cut from the operators' own, so a change to them can break it. Nothing is compiled."""
 
-import importlib
 from contextlib import suppress
 
 import numpy as np
@@ -13,16 +12,11 @@ from terrazzo.bundle.builder.project import imported_draft, opened_project, pyth
 from terrazzo.bundle.builder.recipe import read_recipe
 from terrazzo.bundle.builder.targets import TARGETS
 from terrazzo.bundle.library.catalogue import OPERATORS
-from terrazzo.bundle.stand_ins import STAND_INS
 from terrazzo.host.programs import Code
 
 
 def test_every_operator_can_be_shipped():
     assert {name for name in tz.ops.__all__ if name.islower()} <= OPERATORS.keys()
-
-
-def test_every_stand_in_has_an_original():
-    assert [each for each in STAND_INS if not hasattr(importlib.import_module(each[0]), each[1])] == []
 
 
 class _Idle(Code):
@@ -31,7 +25,7 @@ class _Idle(Code):
 
 
 def test_every_operators_python_reaches_its_program(tmp_path, monkeypatch):
-    """If this fails after a change to an operator, `bundle/stand_ins.py` may need an entry."""
+    """If this fails after a change to an operator, it may need an `if can_compile():`."""
     reached = []
     monkeypatch.setattr(test_run, "_code_of", lambda key, scratch: _Idle("idle", key.kinds, ()))
     monkeypatch.setattr(test_run.TestRun, "compile", lambda self, kernel, key: reached.append(kernel) or key)

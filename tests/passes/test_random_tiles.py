@@ -7,7 +7,7 @@ from lang.generated import load_source, seeds
 from passes.random_tiles import NUMPY, MaskedMatrix, TileWriter
 
 import terrazzo as tz
-from terrazzo.runtime.jit.specialization import use_target
+from terrazzo.host.provider import use_target
 from terrazzo.targets.cpu.host import host_target
 from terrazzo.targets.cpu.paths import PATHS
 from terrazzo.targets.registry import CHIPS

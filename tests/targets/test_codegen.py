@@ -9,7 +9,7 @@ import pytest
 from targets.orphans import assert_worker_ends
 
 import terrazzo as tz
-from terrazzo.runtime.jit.specialization import use_target
+from terrazzo.host.provider import use_target
 from terrazzo.targets.cpu.host import host_paths
 from terrazzo.targets.llvm import codegen
 

@@ -113,11 +113,6 @@ class _Entry(Dispatcher, Traced):
         key = variant_key(kinds, self.flat_signature)
         return cast("Bundle", provider()).load(self, kinds, key, device_of(kinds))
 
-    parameters = property(lambda self: self.declared)  # TEMPORARY
-
-    def specialize(self, **kinds: Any) -> Code:  # TEMPORARY
-        return self.load({each.name: kinds[each.name] for each in self.declared})
-
 
 class Program(ProgramDispatcher, _Entry):
     """What `@tz.program` becomes in a bundle."""

@@ -100,11 +100,6 @@ class Code:
 
         return repeat
 
-    def with_other_addresses(self, slots: Sequence[Any], order: Sequence[int] | None = None) -> Repeat:
-        """`repeater`, with the tensors numbered in the order of the slots. By default all come in turn."""
-        in_turn = list(self.address_slots.values())
-        return self.repeater(slots, in_turn if order is None else [in_turn[n] for n in order])
-
 
 class CpuCode(Code):
     """A program in this process whose kernels run on the thread pool. `address` is that of its entry."""
@@ -152,10 +147,6 @@ class BoundCall:
     @property
     def written(self) -> Collection[str]:
         return self.code.written
-
-    @property
-    def addresses(self) -> dict[str, int]:
-        return {name: self.slots[at] for name, at in self.code.address_slots.items()}
 
     def run(self) -> None:
         code, tensors = self.code, self.tensors

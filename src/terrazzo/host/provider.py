@@ -47,18 +47,9 @@ class Provider:
         """Wrap a DLPack tensor on a GPU in a type that is registered in `tensors.libraries`."""
         raise NotImplementedError
 
-    def tunes_operators(self) -> bool:
-        return False
-
-    def fastest(
-        self,
-        name: str,
-        candidates: Sequence[Candidate],
-        prepare: Callable[[Candidate], Any],
-        sizes: Hashable,
-        tolerance: float | None,
-    ) -> Any:
-        return prepare(candidates[0])
+    def operator_tuner(self) -> Callable[..., Any] | None:
+        """The function behind `fastest`, or None unless operators are to be tuned."""
+        return None
 
 
 _installed: list[Callable[[], Provider]] = [Provider]
@@ -107,7 +98,7 @@ def synchronize() -> None:
 
 def tunes_operators() -> bool:
     """Whether TERRAZZO_AUTOTUNE asks for the library's operators to be tuned."""
-    return provider().tunes_operators()
+    return provider().operator_tuner() is not None
 
 
 def fastest(
@@ -120,7 +111,8 @@ def fastest(
     """Return the `BoundCall` that `prepare` makes of the fastest candidate, a dict of constants.
 
     The first candidate is the reference, and wins ties. The choice is kept for all `sizes` whose ints round
-    up to the same powers of two. The tensors are left as they were.
+    up to the same powers of two. The tensors are left as they were. Unless `tunes_operators()`, nothing is
+    timed and the first is taken.
     """
-    call: _Call = provider().fastest(name, candidates, prepare, sizes, tolerance)
-    return call
+    tune = provider().operator_tuner()
+    return tune(name, candidates, prepare, sizes, tolerance) if tune else prepare(candidates[0])

@@ -29,7 +29,6 @@ class Signature:
     ndim: int
     has_unit_stride: bool  # along the last axis
     device: Device | None = None
-    place = property(lambda self: self.device)  # TEMPORARY
 
 
 _interned = cache(Signature)
@@ -101,9 +100,6 @@ class Library:
     def from_buffer(self, buffer: memoryview, shape: Sequence[int], dtype: DType) -> Any:
         """A row-major tensor on the CPU that shares the buffer's bytes."""
         raise NotImplementedError
-
-    def glance(self, tensor: Any) -> FastKey:  # TEMPORARY
-        return self.fast_key(tensor)
 
     def zeros(self, shape: Sequence[int], dtype: DType) -> Any:
         """A tensor of zeros on the CPU that starts on a cache line, and is on huge pages if it is large."""
@@ -287,7 +283,6 @@ class _Torch(Library):
 # By each type of tensor that `adopt` has met. DLPack tensors become NumPy views or GPU arrays first.
 libraries: dict[type, Library] = {}
 fast_keys: dict[type, Callable[[Any], FastKey]] = {}
-glances, Glance = fast_keys, FastKey  # TEMPORARY
 # For each type that is made of tensors, such as QuantizedTensor, the function that lists them.
 tensors_in: dict[type, Callable[[Any], Sequence[Any]]] = {}
 

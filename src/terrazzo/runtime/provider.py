@@ -1,10 +1,10 @@
 """The JIT as the host's provider. GPU arrays and tuning are imported only when a call needs them."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from terrazzo.host.devices import Device
-from terrazzo.host.provider import Candidate, Provider
+from terrazzo.host.provider import Provider
 from terrazzo.runtime import devices
 from terrazzo.runtime.streams import dispatch
 from terrazzo.targets.cpu.host import host_paths
@@ -34,22 +34,10 @@ class _Jit(Provider):
 
         return borrow(tensor, name, device)
 
-    def tunes_operators(self) -> bool:
-        from terrazzo.runtime.tuning.choices import mode
+    def operator_tuner(self) -> Callable[..., Any] | None:
+        from terrazzo.runtime.tuning import choices
 
-        return mode() == "operators"
-
-    def fastest(
-        self,
-        name: str,
-        candidates: Sequence[Candidate],
-        prepare: Callable[[Candidate], Any],
-        sizes: Hashable,
-        tolerance: float | None,
-    ) -> Any:
-        from terrazzo.runtime.tuning.choices import fastest
-
-        return fastest(name, candidates, prepare, sizes, tolerance)
+        return choices.fastest if choices.mode() == "operators" else None
 
 
 JIT = _Jit()

@@ -10,10 +10,10 @@ from tiers import slow
 from vectors_support import with_vectors
 
 import terrazzo as tz
+from terrazzo.host.provider import use_target
 from terrazzo.ops import linear
 from terrazzo.ops.gemm.program import linear_program
 from terrazzo.ops.packing import Packing
-from terrazzo.runtime.jit.specialization import use_target
 from terrazzo.runtime.status import status
 from terrazzo.targets.cpu.host import host_target
 from terrazzo.targets.cpu.paths import PATHS

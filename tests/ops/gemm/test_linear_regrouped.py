@@ -8,7 +8,7 @@ from gemm_support import BF16, random_quantized, worst_row
 from tiers import slow
 
 import terrazzo as tz
-from terrazzo.runtime.jit.specialization import use_target
+from terrazzo.host.provider import use_target
 from terrazzo.targets.cpu.host import host_paths, host_target
 from terrazzo.targets.cpu.paths import PATHS
 

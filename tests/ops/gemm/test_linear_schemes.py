@@ -11,11 +11,11 @@ from vectors_support import with_vectors
 
 import terrazzo as tz
 from terrazzo.formats import SCHEMES
+from terrazzo.host.provider import use_target
 from terrazzo.ops import linear
 from terrazzo.ops.gemm.program import linear_program
 from terrazzo.ops.gemm.reference import relative_row_error
 from terrazzo.ops.packing import Packing
-from terrazzo.runtime.jit.specialization import use_target
 from terrazzo.targets.cpu.host import host_paths, host_target
 from terrazzo.targets.cpu.paths import PATHS
 

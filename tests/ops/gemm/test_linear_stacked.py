@@ -5,9 +5,9 @@ from gemm_support import BF16, exact_values, random_quantized
 from gpu_support import running
 
 import terrazzo as tz
+from terrazzo.host.provider import use_target
 from terrazzo.ops import batched_linear, grouped_linear
 from terrazzo.ops.gemm import reference
-from terrazzo.runtime.jit.specialization import use_target
 from terrazzo.targets.cpu.host import host_paths, host_target
 from terrazzo.targets.cpu.paths import PATHS
 

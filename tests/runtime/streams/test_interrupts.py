@@ -10,7 +10,7 @@ from interrupting import interrupts
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, is_in_torch_dispatch_mode
 
 import terrazzo as tz
-from terrazzo.host.recycling import current_recycler, recycling
+from terrazzo.host.memory import current_recycler, recycling
 from terrazzo.host.scopes import PLAIN, current_scope, observers
 from terrazzo.runtime.devices import chosen_device, chosen_target
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import terrazzo as tz
+from terrazzo.host.provider import use_target
 from terrazzo.host.tensors import numpy_dtype
-from terrazzo.runtime.jit.specialization import use_target
 from terrazzo.targets.cpu.host import host_paths
 from terrazzo.targets.cpu.paths import PATHS
 

@@ -6,7 +6,7 @@ import pytest
 
 import terrazzo as tz
 from terrazzo import diagnostics
-from terrazzo.runtime.jit.specialization import use_target
+from terrazzo.host.provider import use_target
 from terrazzo.targets.cpu import host
 from terrazzo.targets.cpu.paths import PATHS
 

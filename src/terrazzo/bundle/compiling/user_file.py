@@ -11,8 +11,8 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
+from terrazzo.host.binder import Parameter
 from terrazzo.lang.core.errors import CompileError
-from terrazzo.lang.frontend.functions import Parameter
 from terrazzo.runtime.jit.entry_points import Kernel, Program
 
 _MODULE = "terrazzo_compiled_file"

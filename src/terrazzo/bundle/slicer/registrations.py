@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
+from terrazzo.host.operator import declarations
 from terrazzo.lang.frontend.functions import Function
 
 Subject = int | str
@@ -31,7 +32,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 def is_operator(value: Any) -> bool:
     """Whether `value` is a function that `tz.operator` made."""
-    return isinstance(value, FunctionType) and "_tz_replays" in value.__globals__  # TEMPORARY
+    return isinstance(value, FunctionType) and value in declarations
 
 
 def subjects_of_value(value: Any) -> set[Subject]:

@@ -27,7 +27,6 @@ from terrazzo.bundle.slicer.registrations import (
     subjects_of_value,
 )
 from terrazzo.bundle.slicer.statements import Import, Statements, attribute_chains, global_names
-from terrazzo.bundle.stand_ins import STAND_INS
 from terrazzo.diagnostics import warn_once
 from terrazzo.lang.frontend.functions import Function
 from terrazzo.runtime.jit.entry_points import JitFunction
@@ -72,12 +71,12 @@ def slice_name(module: str) -> str:
     """The module's name in the bundle's package `_python`."""
     if module in _copied_files():
         return module.removeprefix("terrazzo.")
-    return ("" if _is_ours(module) or module == "numpy" else "project__") + module.replace(".", "__")
+    return ("" if _is_ours(module) else "project__") + module.replace(".", "__")
 
 
 @dataclass
 class _Slice:
-    statements: Statements | None
+    statements: Statements
     # Text by its place among the module's statements, and then by name.
     parts: dict[tuple[int, str], str] = field(default_factory=dict)
 
@@ -125,7 +124,6 @@ class Slicer:
         pending = {
             (name, place): Registration(node, sys.modules[name], self._is_project)
             for name, each in sources.items()
-            if each.statements is not None
             for place, node in enumerate(each.statements.all)
         }
         while due := [where for where, each in pending.items() if each.subjects & self._subjects]:
@@ -139,7 +137,6 @@ class Slicer:
         parts = {name: _Slice(each.statements, dict(each.parts)) for name, each in self._slices.items()}
         before = parts, set(self._taken), set(self._subjects), dict(self.programs)
         statements = self._slice_of(module).statements
-        assert statements is not None
         node = statements.all[place]
         self._trail = [(module, f"<line {node.lineno}>")]
         if registration.defines_operator:
@@ -171,7 +168,6 @@ class Slicer:
 
     def _keep_order_of_imports(self, target: _Slice) -> None:
         """A module's registrations are made where it was imported, since what follows may need them."""
-        assert target.statements is not None
         for place, node in enumerate(target.statements.all):
             if isinstance(node, Import):
                 named = {each.name for each in node.names if isinstance(node, ast.Import)}
@@ -183,9 +179,7 @@ class Slicer:
     def _slice_of(self, module: str) -> _Slice:
         if module not in self._slices:
             read = _our_statements if _is_ours(module) else Statements
-            self._slices[module] = _Slice(
-                None if module == "numpy" else read(importlib.import_module(module))
-            )
+            self._slices[module] = _Slice(read(importlib.import_module(module)))
         return self._slices[module]
 
     def _refuse(self, reason: str) -> ValueError:
@@ -194,11 +188,7 @@ class Slicer:
         return ValueError(f"cannot ship {trail}: {reason}")
 
     def _take(self, target: _Slice, module: str, name: str) -> None:
-        if (module, name) in STAND_INS:
-            target.parts[-1, name] = self._import_text(module, name, *STAND_INS[module, name])
-            return
-        if (statements := target.statements) is None:
-            raise self._refuse("a bundle has only PyTorch and Python's standard library")
+        statements = target.statements
         value, nodes = vars(statements.module).get(name), statements.defining.get(name, [])
         imports = [node for node in nodes if isinstance(node, Import)]
         if isinstance(value, TunedKernel | TunedProgram):
@@ -209,7 +199,7 @@ class Slicer:
             target.parts[statements.all.index(nodes[-1]), name] = self._dispatcher_text(module, name, value)
             return
         if not nodes and isinstance(value, ModuleType):  # a package's submodule
-            target.parts[-1, name] = self._import_text(module, name, value.__name__, None)
+            target.parts[-1, name] = self._import_text(name, value.__name__, None)
         elif not nodes:
             raise self._refuse("no statement of its module defines it; import it by name, not with *")
         for node in imports if imports and isinstance(value, ModuleType | Function) else nodes:
@@ -221,11 +211,8 @@ class Slicer:
                 target.parts[place, ""] = self._statement_text(statements, node)
 
     def _statement_text(self, statements: Statements, node: ast.stmt) -> str:
-        module, edits = (
-            statements.module.__name__,
-            [(each, "pass") for each in _traced_methods(statements, node)],
-        )
-        edits += [(each, "pass") for each in _needing_compiler(node)]
+        module = statements.module.__name__
+        edits = [(each, "pass") for each in (*_traced_methods(statements, node), *_needing_compiler(node))]
         left_out = {inner for each, _ in edits for inner in ast.walk(each)}
         local_modules: dict[str, Any] = {}
         for inner in ast.walk(node):
@@ -235,18 +222,13 @@ class Slicer:
         text = statements.text(node, edits)
         self._take_reads(module, text, local_modules)
         if isinstance(node, ast.FunctionDef) and is_operator(vars(statements.module).get(node.name)):
-            # An operator evaluates its annotations, to check its arguments.
-            hints = [each.annotation for each in ast.walk(node.args) if isinstance(each, ast.arg)]
-            for hint in filter(None, [*hints, node.returns]):
-                self._take_reads(
-                    module, str(hint.value) if isinstance(hint, ast.Constant) else ast.unparse(hint), {}
-                )
+            self._take_reads(module, "\n".join(_annotations(node)), {})  # it evaluates them for its checks
         return f"\n{text}\n" if isinstance(node, ast.FunctionDef | ast.ClassDef) else text
 
     def _take_reads(self, module: str, text: str, local_modules: dict[str, Any]) -> None:
         namespace, names = vars(sys.modules[module]), global_names(text)
         if "globals" in names:
-            names |= set(self._slices[module].statements.defining)  # type: ignore[union-attr]
+            names |= set(self._slices[module].statements.defining)
         values = {
             name: namespace[name] for name in sorted(names) if name in namespace and not _is_dunder(name)
         }
@@ -272,32 +254,30 @@ class Slicer:
                 single.names = [alias]
                 lines.append(ast.unparse(single))
             elif only in (None, name):
-                lines.append(self._import_text(statements.module.__name__, name, origin, attribute))
+                lines.append(self._import_text(name, origin, attribute))
         return "; ".join(lines)
 
-    def _import_text(self, module: str, name: str, origin: str, attribute: str | None) -> str:
-        if not (_is_ours(origin) or self._is_project(origin) or (origin == "numpy" and _is_ours(module))):
+    def _import_text(self, name: str, origin: str, attribute: str | None) -> str:
+        if not (_is_ours(origin) or self._is_project(origin)):
             raise self._refuse(
                 f"it needs {origin}, but a bundle has only PyTorch and Python's standard library"
             )
         if isinstance(value := _imported(origin, attribute), ModuleType) and value.__name__ != origin:
             if value.__name__.partition(".")[0] in _PRESENT:
                 return f"import {value.__name__} as {name}"
-            return self._import_text(module, name, value.__name__, None)
+            return self._import_text(name, value.__name__, None)
         if attribute is None and origin in _copied_files():
             package, _, last = slice_name(origin).rpartition(".")
             return f"from .{package} import {last} as {name}"
         if attribute is None:
             self._slice_of(origin)
             return f"from . import {slice_name(origin)} as {name}"
-        if (origin, attribute) in STAND_INS:
-            origin, attribute = STAND_INS[origin, attribute]
         self.take(origin, attribute)
         return f"from .{slice_name(origin)} import {attribute}{'' if attribute == name else f' as {name}'}"
 
     def _dispatcher_text(self, module: str, name: str, function: Function) -> str:
         def need(origin: str, attribute: str) -> str:
-            text = self._import_text(module, f"_tz_{attribute}", origin, attribute)
+            text = self._import_text(f"_tz_{attribute}", origin, attribute)
             self._slices[module].parts[-1, f"_tz_{attribute}"] = text
             return f"_tz_{attribute}"
 
@@ -333,6 +313,12 @@ def _imported(module: str, attribute: str | None) -> Any:
     except ImportError:
         return None
     return found if attribute is None else getattr(found, attribute, None)
+
+
+def _annotations(function: ast.FunctionDef) -> Iterator[str]:
+    parameters = [each.annotation for each in ast.walk(function.args) if isinstance(each, ast.arg)]
+    for each in filter(None, [*parameters, function.returns]):
+        yield str(each.value) if isinstance(each, ast.Constant) else ast.unparse(each)
 
 
 def _needing_compiler(node: ast.stmt) -> Iterator[ast.stmt]:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import terrazzo as tz
+from terrazzo.host.binder import Constant
+from terrazzo.host.provider import use_target
 from terrazzo.host.tensors import signature_of
 from terrazzo.integrations.tensorflow import layers, products
-from terrazzo.runtime.jit.compile_key import Constant
-from terrazzo.runtime.jit.specialization import Specialization, use_target
+from terrazzo.runtime.jit.specialization import Specialization
 from terrazzo.targets.cpu.host import host_target
 
 

@@ -79,10 +79,6 @@ class CompileKey:
         return slot_formats(self.kinds)
 
 
-Request = CompileKey  # TEMPORARY
-__all__ = ["CompileKey", "Constant", "Kind", "Request"]  # TEMPORARY
-
-
 def _template(kind: Kind) -> Any:
     if isinstance(kind, Signature):
         sizes = (Slot(INDEX),) * kind.ndim

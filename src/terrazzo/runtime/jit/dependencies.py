@@ -17,12 +17,11 @@ from typing import Any
 import numpy as np
 
 from terrazzo.host.cache import key_of
-from terrazzo.host.programs import Guard, still_hold
+from terrazzo.host.programs import Guard
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.frontend.captures import hides_state, is_ours
 from terrazzo.lang.frontend.functions import EntryPoint, Function
 
-__all__ = ["Dependencies", "Guard", "still_hold"]  # TEMPORARY
 MAX_OBJECTS = 100_000
 _ABSENT = object()
 _PLAIN = (type(None), int, float, complex, str, bytes, range, slice, np.generic)

@@ -12,7 +12,6 @@ from terrazzo.host import cache
 from terrazzo.host.abi import ENTRY_SYMBOL
 from terrazzo.host.programs import Code, CpuCode, Repeat, still_hold
 from terrazzo.host.provider import chosen_target
-from terrazzo.host.provider import use_target as use_target  # TEMPORARY
 from terrazzo.host.runtime import default_float_mode, run_on_cpu
 from terrazzo.host.scopes import current_scope, is_diverted
 from terrazzo.host.tensors import owners_of, plain_tensors, versioned
@@ -111,6 +110,11 @@ class Specialization(CpuCode):
     def _work(self, slots: tuple[Any, ...], owners: Sequence[object]) -> Work:
         regions = partial(self.regions, slots)
         return Work(self.name, "program", regions, owners, self.address, self.pack(slots))
+
+    def with_other_addresses(self, slots: Sequence[Any], order: Sequence[int] | None = None) -> Repeat:
+        """`repeater`, with the tensors numbered in the order of the slots. By default all come in turn."""
+        in_turn = list(self.address_slots.values())
+        return self.repeater(slots, in_turn if order is None else [in_turn[n] for n in order])
 
 
 class DeviceSpecialization(Specialization):

@@ -25,9 +25,6 @@ SECONDS_PER_CANDIDATE = 0.1
 MARGIN = 0.03
 
 
-Call = lambda code, slots: BoundCall(code, slots, {})  # TEMPORARY  # noqa: E731
-
-
 class _Measured(BoundCall):
     """A candidate's call. It runs to its end, and does not move its tensors' version counters."""
 

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from terrazzo.formats.dtypes import bool_
+from terrazzo.host.programs import still_hold
 from terrazzo.host.regions import Region
 from terrazzo.ir.effects import written_parameters
 from terrazzo.ir.nodes import Op
@@ -19,7 +20,7 @@ from terrazzo.passes import lower_atom
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 from terrazzo.runtime.device_kernels import DeviceKernel
 from terrazzo.runtime.devices import Launch
-from terrazzo.runtime.jit.dependencies import Dependencies, still_hold
+from terrazzo.runtime.jit.dependencies import Dependencies
 from terrazzo.verify.simulator.arithmetic import Array, carrier
 from terrazzo.verify.simulator.banks import BankCounter
 from terrazzo.verify.simulator.code import Code

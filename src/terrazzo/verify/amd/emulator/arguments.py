@@ -32,7 +32,7 @@ def _buffer(tensor: Any, name: str) -> tuple[Any, int, Buffer]:
         torch: Any = sys.modules.get("torch")
         is_narrow = torch is not None and torch.is_tensor(tensor) and tensor.itemsize == 1
         signature, (address, *layout) = library.read(tensor.view(torch.uint8) if is_narrow else tensor, name)
-        if signature.place is not None:
+        if signature.device is not None:
             raise ValueError(f"{name} is on a GPU; the emulator takes tensors on the CPU")
         size = signature.dtype.itemsize
         strides = tuple(stride * size for stride in layout[signature.ndim :])

@@ -1,1 +1,0 @@
-"""Code that runs inside a bundle, where there is only PyTorch. `slicing` copies what a bundle needs of it."""
