@@ -18,11 +18,11 @@ def magnitude_codes(codes: tz.Vector) -> tz.Vector:
 
 
 @tz.function
-def split_nibbles(pairs: tz.Value) -> tz.Value:
+def split_nibbles(pairs: _Shaped) -> _Shaped:
     """Unpack each uint8 into its low nibble and then its high one, which doubles the last axis."""
     if pairs.type.is_vector:
-        count = len(pairs)
-        return tz.permute(pairs & 15, [lane // 2 + lane % 2 * count for lane in range(2 * count)], pairs >> 4)
+        order = [lane // 2 + lane % 2 * len(pairs) for lane in range(2 * len(pairs))]
+        return tz.permute(pairs & 15, order, pairs >> 4)  # type: ignore[return-value]
     shifts = (tz.span(0, 2) * 4).to(tz.uint8)
     return (pairs.reshape(*pairs.shape, 1) >> shifts & 15).reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
 

@@ -1,212 +1,219 @@
-"""The experts' layers on CPUs. A launch stages a batch of runs, and the next multiplies them all."""
+"""The MoE's two grouped GEMMs on CPUs. One launch packs a batch of blocks, and the next multiplies them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import terrazzo as tz
-from terrazzo.ops.fused_moe.operands import Layer, Routed, Variant
-from terrazzo.ops.fused_moe.sorting import most_runs
-from terrazzo.ops.gemm.cpu import grouped as cpu_shares
-from terrazzo.ops.gemm.cpu.blocked import WORKGROUP_TOKENS
-from terrazzo.ops.gemm.cpu.dispatch import Schedules, schedules_for
-from terrazzo.ops.gemm.operands import Matrix
+from terrazzo.ops.fused_moe.operands import Layer, Routing, Variant
+from terrazzo.ops.fused_moe.sorting import max_blocks
+from terrazzo.ops.gemm.cpu import grouped
+from terrazzo.ops.gemm.cpu.blocked import MC
+from terrazzo.ops.gemm.cpu.dispatch import Plan, plan_for
+from terrazzo.ops.gemm.operands import Indexer, Matrix
 from terrazzo.ops.packing import band_rows
 
-PAIRS_AT_ONCE = 1 << 14
+MAX_CHUNK_PAIRS = 1 << 14
+# Rows of workspace are padded to a multiple of this.
 PADDING = 1
 
-# A batch has about this many elements for each worker, so that it is still in a cache when it is read.
+# A batch has about this many elements for each worker, so that it is still in cache when it is read.
 _BATCH_ELEMENTS = 1 << 19
-_STAGED_TOGETHER = 32
-# Of the gate's rows, a workgroup takes one of these. Their bands divide evenly among any number of streams.
-_GATE_SHARES = (384, 192, 96, 48)
-_GATE_WORKGROUPS_PER_WORKER = 12
-# The second layer's workgroups all have the same work, so few of them keep the workers busy.
-_SUM_WORKGROUPS_PER_WORKER = 2
-_PANEL_ROWS = 32
+_PACK_BLOCK_M = 32
+# The choices of how much of N a workgroup of the first GEMM takes. Each divides evenly among a GEMV's panels.
+_GEMM1_NC = (384, 192, 96, 48)
+_GEMM1_WORKGROUPS_PER_WORKER = 12
+# The second GEMM's workgroups all have the same work, so a few of them keep the workers busy.
+_GEMM2_WORKGROUPS_PER_WORKER = 2
+_GEMM2_NR = 32
 
 
 class _Batch(NamedTuple):
-    """The runs from `start` to `end`, and where they are staged."""
+    """The sorted blocks from `start` to `end`, and the buffer in which their rows are packed."""
 
-    routed: Routed
-    staging: Any
-    start: Any
-    end: Any
+    routing: Routing
+    packed: grouped.PackedGroups
+    start: tz.Index
+    end: tz.Index
 
     @tz.function
-    def run(self, number: Any, schedules: Schedules) -> Any:
-        """The expert, the first place, the count of tokens, and the first slot."""
-        expert, first, count = self.routed.runs.run(self.start + number)
-        earlier = first - self.routed.runs.run(self.start)[1]
-        return expert, first, count, earlier + number * cpu_shares.max_padding(schedules)
+    def block(self, index: tz.Index, plan: Plan) -> list[tz.Scalar]:
+        """A block's expert, its first sorted position, its M, and its first slot in `packed`."""
+        expert, first, M = self.routing.sorted.block(self.start + index)
+        earlier = first - self.routing.sorted.block(self.start)[1]
+        return [expert, first, M, earlier + index * grouped.max_padding(plan)]
 
 
 @tz.kernel
-def _stage(x: Matrix, batch: _Batch, gathers: tz.Const[bool], schedules: tz.Const[Schedules]) -> None:
-    """The rows of x are tokens if it `gathers`, and else places."""
-    (_, first, count, slot), routed = batch.run(tz.program_id(0), schedules), batch.routed
-    start = tz.program_id(1) * _STAGED_TOGETHER
-    for token in range(start, min(start + _STAGED_TOGETHER, count)):
-        row = routed.first_token + routed.token_and_slot(first + token)[0] if gathers else first + token
-        cpu_shares.stage(x, row, batch.staging, slot, count, token, schedules)
+def _pack_kernel(x: Matrix, batch: _Batch, gathers: tz.Const[bool], plan: tz.Const[Plan]) -> None:
+    """Pack part of a block. The rows of x are tokens if the kernel `gathers`, and else sorted positions."""
+    (_, first, M, slot), routing = batch.block(tz.program_id(0), plan), batch.routing
+    start = tz.program_id(1) * _PACK_BLOCK_M
+    for m in range(start, min(start + _PACK_BLOCK_M, M)):
+        row = routing.first_token + routing.token_and_slot(first + m)[0] if gathers else first + m
+        grouped.pack_row(x, row, batch.packed, slot, M, m, plan)
 
 
-class _Window(NamedTuple):
-    """Keeps the products for the rows from `top` on."""
+class _Packer(NamedTuple):
+    """A buffer of `slots` packed rows, which each batch of one GEMM reuses."""
 
-    products: tz.Tensor
-    top: Any
-
-    @tz.function
-    def store(self, token: Any, rows: Any, values: Any) -> None:
-        place = tz.lanes(rows.start - self.top, len(values)) if values.shape else rows - self.top
-        self.products[token, place] = values
-
-
-@tz.kernel
-def _activate(
-    batch: _Batch,
-    layer: Layer,
-    hidden: tz.Tensor,
-    share: int,
-    variant: tz.Const[Variant],
-    schedules: tz.Const[Schedules],
-) -> None:
-    first_row, lanes = tz.program_id(0) * share, band_rows()
-    (expert, first, count, slot), width = batch.run(tz.program_id(1), schedules), hidden.shape[1]
-    w, rows = layer.weights.member(expert), min(share, width - first_row)
-    shape = variant.halves(), WORKGROUP_TOKENS, max(_GATE_SHARES) + 2 * lanes
-    products = tz.shared(shape, tz.float32)
-    for half in range(variant.halves()):
-        early = half * width % lanes  # the up rows may start inside a band
-        window = _Window(products.unchecked()[half], half * width + first_row - early)
-        cpu_shares.multiply_share(w, batch.staging, slot, count, window.top, early + rows, window, schedules)
-
-    wanted = [products[half, :, half * width % lanes :][:, :rows] for half in range(variant.halves())]
-    for token in range(count):
-        weight = batch.routed.weight(first + token) if variant.weighs_first else 1.0
-        for start in range(0, rows, lanes):
-            halves = [
-                layer.biased(
-                    each[token, tz.lanes(start, lanes)] * weight,
-                    expert,
-                    tz.lanes(half * width + first_row + start, lanes),
-                )
-                for half, each in enumerate(wanted)
-            ]
-            hidden[first + token, tz.lanes(first_row + start, lanes)] = variant.activation.apply(halves)
-
-
-class _Sums(NamedTuple):
-    """Adds a run's results, weighted, to those of their tokens."""
-
-    sums: tz.Tensor
-    tokens: tz.Tensor
-    weights: tz.Tensor
-    layer: Layer
-    expert: Any
+    packed: grouped.PackedGroups
+    slots: tz.Index
 
     @tz.function
-    def store(self, token: Any, rows: Any, values: Any) -> None:
-        row = self.sums[self.tokens[token]]
-        row[rows] = tz.fma(self.layer.biased(values, self.expert, rows), self.weights[token], row[rows])
-
-
-@tz.kernel
-def _combine(
-    batch: _Batch,
-    layer: Layer,
-    sums: tz.Tensor,
-    out: tz.Tensor,
-    share: int,
-    variant: tz.Const[Variant],
-    schedules: tz.Const[Schedules],
-) -> None:
-    """A workgroup owns some columns of the result, so it can add to them run by run, in a fixed order."""
-    first_row, routed = tz.program_id(0) * share, batch.routed
-    rows = min(share, out.shape[1] - first_row)
-    tokens, weights = [tz.private(WORKGROUP_TOKENS, dtype).unchecked() for dtype in (tz.int64, tz.float32)]
-    for token in range(out.shape[0] if batch.start == 0 else 0):
-        for start in range(first_row, first_row + rows, _PANEL_ROWS):
-            sums[token, tz.lanes(start, _PANEL_ROWS)] = 0
-    for run in range(batch.end - batch.start):
-        expert, first, count, slot = batch.run(run, schedules)
-        for token in range(count):
-            tokens[token] = routed.token_and_slot(first + token)[0]
-            weights[token] = 1.0 if variant.weighs_first else routed.weight(first + token)
-        w, results = layer.weights.member(expert), _Sums(sums, tokens, weights, layer, expert)
-        cpu_shares.multiply_share(w, batch.staging, slot, count, first_row, rows, results, schedules)
-    for token in range(out.shape[0] if batch.end == routed.runs.in_use() else 0):
-        for start in range(first_row, first_row + rows, _PANEL_ROWS):
-            out[token, tz.lanes(start, _PANEL_ROWS)] = sums[token, tz.lanes(start, _PANEL_ROWS)]
-
-
-class _Stager(NamedTuple):
-    staging: Any
-    slots: Any
-
-    @tz.function
-    def stage(self, x: Matrix, routed: Routed, start: Any, gathers: bool, schedules: Schedules) -> _Batch:
-        """As many runs from `start` on as there is room for."""
-        end, free, longest = start, self.slots, 0
-        while end < routed.runs.in_use():
-            count = routed.runs.run(end)[2]
-            free -= count + cpu_shares.max_padding(schedules)
+    def pack(self, x: Matrix, routing: Routing, start: tz.Index, gathers: bool, plan: Plan) -> _Batch:
+        """In a program: pack as many blocks from `start` on as fit."""
+        max_m: tz.Index = 0
+        end, free = start, self.slots
+        while end < routing.sorted.num_blocks():
+            M = routing.sorted.block(end)[2]
+            free -= M + grouped.max_padding(plan)
             if free < 0:
                 break
-            end, longest = end + 1, max(longest, count)
-        batch = _Batch(routed, self.staging, start, end)
-        _stage[end - start, tz.cdiv(longest, _STAGED_TOGETHER)](x, batch, gathers, schedules)
+            end, max_m = end + 1, max(max_m, M)
+        batch = _Batch(routing, self.packed, start, end)
+        _pack_kernel[end - start, tz.cdiv(max_m, _PACK_BLOCK_M)](x, batch, gathers, plan)
         return batch
 
 
 @tz.function
-def _allocate_stager(x: Matrix, w: Matrix, pairs: Any) -> _Stager:
-    schedules = schedules_for(x, w)
-    padding = cpu_shares.max_padding(schedules)
-    needed = pairs + most_runs(pairs, w.data.shape[0], WORKGROUP_TOKENS) * padding
-    slots = min(needed, max(WORKGROUP_TOKENS + padding, _BATCH_ELEMENTS * tz.num_workers() // x.depth))
-    return _Stager(cpu_shares.allocate_staging(x, w, slots, schedules), slots)
+def _allocate_packer(x: Matrix, w: Matrix, pairs: tz.Index) -> _Packer:
+    plan = plan_for(x, w)
+    padding = grouped.max_padding(plan)
+    needed = pairs + max_blocks(pairs, w.data.shape[0], MC) * padding
+    slots = min(needed, max(MC + padding, _BATCH_ELEMENTS * tz.num_workers() // x.K))
+    return _Packer(grouped.allocate(x, w, slots, plan), slots)
+
+
+class _ScratchEpilogue(NamedTuple):
+    """Keeps the results from column `n0` on in a scratch buffer."""
+
+    scratch: tz.Tensor
+    n0: tz.Index
+
+    @tz.function
+    def store(self, m: Indexer, n: Indexer, values: tz.Value) -> None:
+        column = tz.lanes(n.start - self.n0, len(values)) if values.shape else n - self.n0  # type: ignore
+        self.scratch[m, column] = values
+
+
+@tz.kernel
+def _gemm1_kernel(
+    batch: _Batch,
+    layer: Layer,
+    hidden: tz.Tensor,
+    block_n: int,
+    variant: tz.Const[Variant],
+    plan: tz.Const[Plan],
+) -> None:
+    """Compute `block_n` columns of one block's gate and up projections, and activate them."""
+    n0, lanes = tz.program_id(0) * block_n, band_rows()
+    (expert, first, M, slot), N = batch.block(tz.program_id(1), plan), hidden.shape[1]
+    w, nc = layer.weights.member(expert), min(block_n, N - n0)
+    scratch = tz.shared((variant.halves(), MC, max(_GEMM1_NC) + 2 * lanes), tz.float32)
+    for half in range(variant.halves()):
+        skew = half * N % lanes  # the up projection may start inside a panel
+        epilogue = _ScratchEpilogue(scratch.unchecked()[half], half * N + n0 - skew)
+        grouped.gemm_slice(w, batch.packed, slot, M, epilogue.n0, skew + nc, epilogue, plan)
+
+    results = [scratch[half, :, half * N % lanes :][:, :nc] for half in range(variant.halves())]
+    for m in range(M):
+        weight = batch.routing.weight(first + m) if variant.weighs_first else 1.0
+        for n in range(0, nc, lanes):
+            halves = [
+                layer.add_bias(
+                    each[m, tz.lanes(n, lanes)] * weight, expert, tz.lanes(half * N + n0 + n, lanes)
+                )
+                for half, each in enumerate(results)
+            ]
+            hidden[first + m, tz.lanes(n0 + n, lanes)] = variant.activation.apply(halves)
+
+
+class _CombineEpilogue(NamedTuple):
+    """Adds a block's results, with the bias and the routing weights, to their tokens' rows of `acc`."""
+
+    acc: tz.Tensor
+    tokens: tz.Tensor
+    weights: tz.Tensor
+    layer: Layer
+    expert: tz.Index
+
+    @tz.function
+    def store(self, m: Indexer, n: Indexer, values: tz.Value) -> None:
+        row = self.acc[self.tokens[m]]
+        row[n] = tz.fma(self.layer.add_bias(values, self.expert, n), self.weights[m], row[n])
+
+
+@tz.kernel
+def _gemm2_kernel(
+    batch: _Batch,
+    layer: Layer,
+    acc: tz.Tensor,
+    out: tz.Tensor,
+    block_n: int,
+    variant: tz.Const[Variant],
+    plan: tz.Const[Plan],
+) -> None:
+    """Add every block's down projection to `block_n` columns, in a fixed order and without atomics."""
+    n0, routing = tz.program_id(0) * block_n, batch.routing
+    nc = min(block_n, out.shape[1] - n0)
+    tokens, weights = [tz.private(MC, dtype).unchecked() for dtype in (tz.int64, tz.float32)]
+    for token in range(out.shape[0] if batch.start == 0 else 0):
+        for n in range(n0, n0 + nc, _GEMM2_NR):
+            acc[token, tz.lanes(n, _GEMM2_NR)] = 0
+    for index in range(batch.end - batch.start):
+        expert, first, M, slot = batch.block(index, plan)
+        for m in range(M):
+            tokens[m] = routing.token_and_slot(first + m)[0]
+            weights[m] = 1.0 if variant.weighs_first else routing.weight(first + m)
+        w, epilogue = layer.weights.member(expert), _CombineEpilogue(acc, tokens, weights, layer, expert)
+        grouped.gemm_slice(w, batch.packed, slot, M, n0, nc, epilogue, plan)
+    for token in range(out.shape[0] if batch.end == routing.sorted.num_blocks() else 0):
+        for n in range(n0, n0 + nc, _GEMM2_NR):
+            out[token, tz.lanes(n, _GEMM2_NR)] = acc[token, tz.lanes(n, _GEMM2_NR)]
 
 
 class Schedule(NamedTuple):
+    """The workspace and the launches of both GEMMs."""
+
     layers: tuple[Layer, ...]
-    stagers: Any
-    sums: tz.Tensor
-    run_length: Any = WORKGROUP_TOKENS
+    packers: list[_Packer]
+    acc: tz.Tensor
+    block_m: tz.Index = MC
 
     @tz.function
-    def activate(self, x: Matrix, routed: Routed, hidden: tz.Tensor, variant: Variant) -> None:
-        layer, width, done = self.layers[0], hidden.shape[1], 0
-        schedules = schedules_for(x, layer.weights)
-        while done < routed.runs.in_use():
-            batch = self.stagers[0].stage(x, routed, done, True, schedules)
-            runs, done, share = batch.end - done, batch.end, _GATE_SHARES[0]
-            for smaller in _GATE_SHARES[1:]:
-                if runs * tz.cdiv(width, share) < (tz.num_workers() - 1) * _GATE_WORKGROUPS_PER_WORKER:
-                    share = smaller
-            _activate[tz.cdiv(width, share), runs](batch, layer, hidden, share, variant, schedules)
+    def gemm1(self, x: Matrix, routing: Routing, hidden: tz.Tensor, variant: Variant) -> None:
+        """Write each sorted position's activated projection of its token to `hidden`."""
+        layer, N, plan = self.layers[0], hidden.shape[1], plan_for(x, self.layers[0].weights)
+        done: tz.Index = 0
+        while done < routing.sorted.num_blocks():
+            batch = self.packers[0].pack(x, routing, done, True, plan)
+            blocks, done, block_n = batch.end - done, batch.end, _GEMM1_NC[0]
+            for smaller in _GEMM1_NC[1:]:
+                if blocks * tz.cdiv(N, block_n) < (tz.num_workers() - 1) * _GEMM1_WORKGROUPS_PER_WORKER:
+                    block_n = smaller
+            _gemm1_kernel[tz.cdiv(N, block_n), blocks](batch, layer, hidden, block_n, variant, plan)
 
     @tz.function
-    def combine(self, hidden: Matrix, routed: Routed, out: tz.Tensor, variant: Variant) -> None:
-        layer, depth, done = self.layers[1], out.shape[1], 0
-        schedules, workers = schedules_for(hidden, layer.weights), tz.num_workers()
-        workgroups = 1 if workers == 1 else workers * _SUM_WORKGROUPS_PER_WORKER
-        share = tz.cdiv(depth, workgroups * _PANEL_ROWS) * _PANEL_ROWS
-        while True:  # with no runs, it still writes zeros
-            batch = self.stagers[1].stage(hidden, routed, done, False, schedules)
-            _combine[tz.cdiv(depth, share)](batch, layer, self.sums, out, share, variant, schedules)
+    def gemm2(self, hidden: Matrix, routing: Routing, out: tz.Tensor, variant: Variant) -> None:
+        """Write each token's weighted sum of its down projections to `out`."""
+        layer, N, workers = self.layers[1], out.shape[1], tz.num_workers()
+        plan, workgroups = (
+            plan_for(hidden, layer.weights),
+            1 if workers == 1 else workers * _GEMM2_WORKGROUPS_PER_WORKER,
+        )
+        block_n = tz.cdiv(N, workgroups * _GEMM2_NR) * _GEMM2_NR
+        done: tz.Index = 0
+        while True:  # even with no blocks, the kernel has to write zeros
+            batch = self.packers[1].pack(hidden, routing, done, False, plan)
+            _gemm2_kernel[tz.cdiv(N, block_n)](batch, layer, self.acc, out, block_n, variant, plan)
             done = batch.end
-            if done == routed.runs.in_use():
+            if done == routing.sorted.num_blocks():
                 break
 
 
 @tz.function
-def prepare(x: Matrix, hidden: Matrix, layers: Any, tokens: Any, all_experts: Any) -> Schedule:
-    """For up to `tokens` at a time, whose pairs are the rows of `hidden`."""
-    stagers = [
-        _allocate_stager(inputs, layer.weights, hidden.rows)
-        for inputs, layer in zip((x, hidden), layers, strict=True)
-    ]
-    sums = tz.workspace((tokens, x.depth), tz.float32)
-    return Schedule(layers, stagers, sums)
+def prepare(
+    x: Matrix, hidden: Matrix, layers: tuple[Layer, ...], tokens: tz.Index, experts: tz.Index
+) -> Schedule:
+    """In a program: allocate for chunks of up to `tokens`, whose pairs are the rows of `hidden`."""
+    packers = [_allocate_packer(each, layers[i].weights, hidden.rows) for i, each in enumerate((x, hidden))]
+    return Schedule(layers, packers, tz.workspace((tokens, x.K), tz.float32))

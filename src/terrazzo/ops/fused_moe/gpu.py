@@ -1,9 +1,9 @@
-"""The experts' layers on every GPU. A workgroup takes one run of tokens and one tile of its expert's rows."""
+"""The MoE's two grouped GEMMs on GPUs. A workgroup multiplies one sorted block by a tile of its expert."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import terrazzo as tz
-from terrazzo.ops.fused_moe.operands import Layer, Routed, Variant
+from terrazzo.ops.fused_moe.operands import Layer, Routing, Variant
 from terrazzo.ops.gemm.gpu.configs import Config
 from terrazzo.ops.gemm.gpu.kernel import align_rows
 from terrazzo.ops.gemm.gpu.mainloop import configs_for, mainloop
@@ -11,155 +11,164 @@ from terrazzo.ops.gemm.operands import Matrix
 from terrazzo.ops.rowwise.rows import THREADS, WIDTH, store_rows
 from terrazzo.ops.shuffling import SQUARE
 
-PAIRS_AT_ONCE = 1 << 15
-# Rows of workspace are padded with zeros to a multiple of this, so that they are whole chunks in any format.
+MAX_CHUNK_PAIRS = 1 << 15
+# Rows of workspace are zero-padded to a multiple of this, so that they are whole load chunks in any format.
 PADDING = 32
-# With fewer threads, the gate's tile and the up's together would spill.
-_GATE_THREADS = 256
-
-
-@tz.kernel
-def _gather(x: Matrix, routed: Routed, gathered: Matrix) -> None:
-    tz.set_workgroup(THREADS)
-    place = tz.program_id(0)
-    if place < routed.runs.placed():
-        token = routed.first_token + routed.token_and_slot(place)[0]
-        copies = [(x.data, gathered.data), *([(x.scale, gathered.scale)] if _has_row_scales(x) else [])]
-        for source, copy in copies:
-            for start in range(0, copy.shape[1], WIDTH):
-                copy[place, tz.span(start, WIDTH)] = source[token, tz.span(start, WIDTH)]
+# With fewer threads, the gate and up accumulators together would spill.
+_MIN_GEMM1_THREADS = 256
 
 
 @tz.function
 def _has_row_scales(x: Matrix) -> bool:
-    return x.scheme is not None and x.scheme.block[0] == 1
-
-
-@tz.function
-def _up_to(x: Matrix, end: Any) -> Matrix:
-    """The rows after a run's may never have been written."""
-    scale = x.scale[:end] if _has_row_scales(x) else x.scale
-    return Matrix(x.data[:end], scale, x.scheme, None, end, x.depth, x.extra)
+    return x.scale_block()[0] == 1
 
 
 @tz.kernel
-def activate_tiles(
+def _permute_tokens(x: Matrix, routing: Routing, permuted: Matrix) -> None:
+    """Copy one token's row of x, and its scales, to a sorted position."""
+    tz.set_workgroup(THREADS)
+    position = tz.program_id(0)
+    if position < routing.sorted.num_positions():
+        token = routing.first_token + routing.token_and_slot(position)[0]
+        copies = [(x.data, permuted.data), *([(x.scale, permuted.scale)] if _has_row_scales(x) else [])]
+        for source, copy in copies:
+            for start in range(0, copy.shape[1], WIDTH):
+                copy[position, tz.span(start, WIDTH)] = source[token, tz.span(start, WIDTH)]
+
+
+@tz.function
+def _first_rows(x: Matrix, end: tz.Index) -> Matrix:
+    """Cut x at a block's end, since the rows after it may never have been written."""
+    scale = x.scale[:end] if _has_row_scales(x) else x.scale
+    return Matrix(x.data[:end], scale, x.scheme, None, end, x.K, x.extra)
+
+
+@tz.kernel
+def moe_gemm1(
     x: Matrix,
-    routed: Routed,
+    routing: Routing,
     layer: Layer,
     hidden: tz.Tensor,
     variant: tz.Const[Variant],
     config: tz.Const[Config],
 ) -> None:
-    tz.set_workgroup(max(config.threads, _GATE_THREADS))
-    if tz.program_id(0) >= routed.runs.in_use():
+    """Compute one tile of the gate and up projections, and activate it."""
+    tz.set_workgroup(max(config.threads, _MIN_GEMM1_THREADS))
+    if tz.program_id(0) >= routing.sorted.num_blocks():
         return
-    (expert, first, count), first_row = routed.runs.run(tz.program_id(0)), tz.program_id(1) * config.rows
-    x, w, places = _up_to(x, first + count), layer.weights.member(expert), tz.span(first, config.tokens)
-    width = w.rows // variant.halves()
+    (expert, m0, M), n0 = routing.sorted.block(tz.program_id(0)), tz.program_id(1) * config.block_n
+    x, w, m = _first_rows(x, m0 + M), layer.weights.member(expert), tz.span(m0, config.block_m)
+    N = w.rows // variant.halves()
     if variant.weighs_first:
-        pairs, slots = routed.runs.pairs[: first + count][places], routed.weights.shape[1].to(tz.int32)
-        factors = tz.zeros(config.tokens)
-        for slot in range(slots):
-            factors = tz.where(pairs % slots == slot, routed.weights[pairs // slots, slot], factors)
-    gate = up = tz.zeros((config.tokens, config.rows))
-    for half in range(variant.halves()):
-        top = half * width + first_row
-        products = mainloop(x, w, first, top, config, is_aligned=variant.is_aligned)
-        products = products * factors[:, None] if variant.weighs_first else products
-        gate, up = up, layer.biased(products, expert, tz.span(top, config.rows))
+        pairs, k = routing.sorted.pairs[: m0 + M][m], routing.weights.shape[1].to(tz.int32)
+        weights = tz.zeros(config.block_m)
+        for slot in range(k):
+            weights = tz.where(pairs % k == slot, routing.weights[pairs // k, slot], weights)
+    gate: tz.Value = tz.zeros((config.block_m, config.block_n))
+    up = gate
+    for half in range(variant.halves()):  # a run-time loop, so that the mainloop is compiled once
+        acc = mainloop(x, w, m0, half * N + n0, config, is_aligned=variant.is_aligned)
+        acc = acc * weights[:, None] if variant.weighs_first else acc
+        gate, up = up, layer.add_bias(acc, expert, tz.span(half * N + n0, config.block_n))
         tz.barrier(memory="shared")
-    rows, values = tz.span(first_row, config.rows), variant.activation.apply([gate, up][-variant.halves() :])
-    hidden[: first + count][places, rows] = tz.where(rows < width, values, 0.0)
+    n, values = tz.span(n0, config.block_n), variant.activation.apply([gate, up][-variant.halves() :])
+    hidden[: m0 + M][m, n] = tz.where(n < N, values, 0.0)
 
 
 @tz.kernel
-def project_tiles(
-    x: Matrix, routed: Routed, layer: Layer, results: tz.Tensor, config: tz.Const[Config]
+def moe_gemm2(
+    x: Matrix, routing: Routing, layer: Layer, results: tz.Tensor, config: tz.Const[Config]
 ) -> None:
+    """Compute one tile of the down projection, in sorted order."""
     tz.set_workgroup(config.threads)
-    if tz.program_id(0) >= routed.runs.in_use():
+    if tz.program_id(0) >= routing.sorted.num_blocks():
         return
-    expert, first, count = routed.runs.run(tz.program_id(0))
-    rows = tz.span(tz.program_id(1) * config.rows, config.rows)
-    products = mainloop(_up_to(x, first + count), layer.weights.member(expert), first, rows.start, config)
-    results[: first + count][tz.span(first, config.tokens), rows] = layer.biased(products, expert, rows)
+    (expert, m0, M), n = (
+        routing.sorted.block(tz.program_id(0)),
+        tz.span(tz.program_id(1) * config.block_n, config.block_n),
+    )
+    acc = mainloop(_first_rows(x, m0 + M), layer.weights.member(expert), m0, n.start, config)
+    results[: m0 + M][tz.span(m0, config.block_m), n] = layer.add_bias(acc, expert, n)
 
 
-class _Sums(NamedTuple):
-    """Each token's results, added in the order of its slots, as a source of rows."""
+class _Unpermute(NamedTuple):
+    """A row source: each token's weighted sum of its sorted results, added in the order of its slots."""
 
     results: tz.Tensor
-    places: tz.Tensor  # [tokens, k]
-    weights: Any
-    token: Any = 0
+    positions: tz.Tensor  # [tokens, k]
+    weights: tz.Tensor | None
+    token: tz.Index = 0
 
     @tz.function
-    def row(self, index: Any) -> "_Sums":
-        return _Sums(self.results, self.places, self.weights, index)
+    def row(self, index: tz.Index) -> "_Unpermute":
+        return _Unpermute(self.results, self.positions, self.weights, index)
 
     @tz.function
-    def values(self, start: Any) -> Any:
+    def values(self, start: tz.Index) -> tz.Tile:
         total = tz.zeros(WIDTH)
-        for slot in range(self.places.shape[1]):
-            place = self.places.unchecked()[self.token, slot]
-            if place >= 0:
+        for slot in range(self.positions.shape[1]):
+            position = self.positions.unchecked()[self.token, slot]
+            if position >= 0:
                 weight = 1.0 if self.weights is None else self.weights.unchecked()[self.token, slot]
-                total = tz.fma(self.results[place, tz.span(start, WIDTH)], weight, total)
+                total = tz.fma(self.results[position, tz.span(start, WIDTH)], weight, total)
         return total
 
     @tz.function
-    def look_ahead(self, start: Any) -> None:
-        """A GPU has other waves to run meanwhile."""
+    def look_ahead(self, start: tz.Index) -> None:
+        """Prefetch nothing: a GPU hides latency with other waves."""
 
 
 class Schedule(NamedTuple):
+    """The workspace and the launches of both GEMMs."""
+
     layers: tuple[Layer, ...]
-    gathered: Matrix
+    permuted: Matrix
     results: tz.Tensor
-    # Which of each layer's two configurations runs, and the most tokens that both take.
-    is_crowded: Any
-    run_length: Any
+    # Whether the GEMMs take their second configurations, and the block size that both can take.
+    is_large: bool
+    block_m: tz.Index
 
     @tz.function
-    def activate(self, x: Matrix, routed: Routed, hidden: tz.Tensor, variant: Variant) -> None:
-        layer, runs = self.layers[0], routed.runs.table.shape[0]
-        _gather[hidden.shape[0]](x, routed, self.gathered)
-        for is_crowded, config in enumerate(configs_for(x, layer.weights)[:2]):
-            if is_crowded == self.is_crowded:
-                grid = runs, tz.cdiv(hidden.shape[1], config.rows)
-                activate_tiles[grid](self.gathered, routed, layer, hidden, variant, config)
+    def gemm1(self, x: Matrix, routing: Routing, hidden: tz.Tensor, variant: Variant) -> None:
+        """Write each sorted position's activated projection of its token to `hidden`."""
+        _permute_tokens[hidden.shape[0]](x, routing, self.permuted)
+        for is_large, config in enumerate(configs_for(x, self.layers[0].weights)[:2]):
+            if is_large == self.is_large:
+                grid = routing.sorted.blocks.shape[0], tz.cdiv(hidden.shape[1], config.block_n)
+                moe_gemm1[grid](self.permuted, routing, self.layers[0], hidden, variant, config)
 
     @tz.function
-    def combine(self, hidden: Matrix, routed: Routed, out: tz.Tensor, variant: Variant) -> None:
-        layer, (tokens, slots) = self.layers[1], routed.weights.shape
-        for is_crowded, config in enumerate(configs_for(hidden, layer.weights)[:2]):
-            if is_crowded == self.is_crowded:
-                grid = routed.runs.table.shape[0], tz.cdiv(out.shape[1], config.rows)
-                project_tiles[grid](hidden, routed, layer, self.results, config)
-        places = routed.runs.places[: tokens * slots].reshape(tokens, slots)
-        store_rows(_Sums(self.results, places, None if variant.weighs_first else routed.weights), out)
+    def gemm2(self, hidden: Matrix, routing: Routing, out: tz.Tensor, variant: Variant) -> None:
+        """Write each token's weighted sum of its down projections to `out`."""
+        layer, (tokens, k) = self.layers[1], routing.weights.shape
+        for is_large, config in enumerate(configs_for(hidden, layer.weights)[:2]):
+            if is_large == self.is_large:
+                grid = routing.sorted.blocks.shape[0], tz.cdiv(out.shape[1], config.block_n)
+                moe_gemm2[grid](hidden, routing, layer, self.results, config)
+        positions = routing.sorted.positions[: tokens * k].reshape(tokens, k)
+        store_rows(
+            _Unpermute(self.results, positions, None if variant.weighs_first else routing.weights), out
+        )
 
 
 @tz.function
-def prepare(x: Matrix, hidden: Matrix, layers: Any, tokens: Any, all_experts: Any) -> Schedule:
-    """For up to `tokens` at a time, whose pairs are the rows of `hidden`."""
-    first, second, pairs = layers[0].weights, layers[1].weights, hidden.rows
+def prepare(
+    x: Matrix, hidden: Matrix, layers: tuple[Layer, ...], tokens: tz.Index, experts: tz.Index
+) -> Schedule:
+    """In a program: allocate for chunks of up to `tokens`, whose pairs are the rows of `hidden`."""
+    w1, w2, pairs = layers[0].weights, layers[1].weights, hidden.rows
     tz.require(
-        first.packing is None or first.rows == hidden.depth or hidden.depth % SQUARE == 0,
-        f"w1 is packed and I is {hidden.depth}; on a GPU it should then be a multiple of {SQUARE}",
+        w1.packing is None or w1.rows == hidden.K or hidden.K % SQUARE == 0,
+        f"w1 is packed and I is {hidden.K}; on a GPU it should then be a multiple of {SQUARE}",
     )
-    lengths = [
-        min(one.tokens, other.tokens)
-        for one, other in zip(configs_for(x, first)[:2], configs_for(hidden, second)[:2], strict=True)
-    ]
-    is_crowded = pairs > lengths[0] * all_experts
+    small, large = [min(configs_for(x, w1)[i].block_m, configs_for(hidden, w2)[i].block_m) for i in (0, 1)]
+    is_large = pairs > small * experts
     data = tz.workspace((pairs, tz.cdiv(x.data.shape[1], PADDING) * PADDING), x.data.dtype)
     scale = tz.workspace((pairs, x.scale.shape[1]), x.scale.dtype) if _has_row_scales(x) else x.scale
     return Schedule(
         tuple(Layer(align_rows(each.weights), each.bias) for each in layers),
-        Matrix(data, scale, x.scheme, None, pairs, x.depth, x.extra),
-        tz.workspace((pairs, x.depth), tz.float32),
-        is_crowded,
-        lengths[1] if is_crowded else lengths[0],
+        Matrix(data, scale, x.scheme, None, pairs, x.K, x.extra),
+        tz.workspace((pairs, x.K), tz.float32),
+        is_large,
+        large if is_large else small,
     )

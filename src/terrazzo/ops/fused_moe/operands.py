@@ -1,49 +1,106 @@
-"""What the schedules of the experts' layers are given."""
+"""What the MoE's two GEMMs are given: the experts' layers, the routing, and the activation between them."""
 
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import terrazzo as tz
-from terrazzo.ops.fused_moe.activations import Activation
-from terrazzo.ops.fused_moe.sorting import Runs
-from terrazzo.ops.gemm.operands import Matrix
+from terrazzo.ops.fused_moe.sorting import SortedPairs
+from terrazzo.ops.gemm.operands import Indexer, Matrix
+
+# Abramowitz and Stegun, 7.1.26: erfc(x) to 1.5e-7, as exp(-x**2) times a polynomial in 1 / (1 + p * x).
+_ERFC_P, _ERFC_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+
+_Softcaps: TypeAlias = tuple[float, float] | Any  # None for the activations that take none
+_Factors: TypeAlias = tuple[tz.Value, tz.Value]
 
 
-class Layer(NamedTuple):
-    weights: Matrix  # a stack
-    bias: Any  # [experts, rows], or None
+@tz.function
+def _silu(gate: tz.Value, up: tz.Value, softcaps: _Softcaps) -> _Factors:
+    return gate * tz.sigmoid(gate), up
+
+
+@tz.function
+def _gelu(gate: tz.Value, up: tz.Value, softcaps: _Softcaps) -> _Factors:
+    distance = abs(gate) * math.sqrt(0.5)
+    ratio, polynomial = 1 / (1 + _ERFC_P * distance), 0.0
+    for term in _ERFC_TERMS:
+        polynomial = (polynomial + term) * ratio
+    tail = 0.5 * polynomial * tz.exp(-distance * distance)
+    return gate * tz.where(gate < 0, tail, 1 - tail), up
+
+
+@tz.function
+def _swiglu(gate: tz.Value, up: tz.Value, softcaps: _Softcaps) -> _Factors:
+    return gate * tz.sigmoid(1.702 * gate), up + 1
+
+
+@tz.function
+def _situv2(gate: tz.Value, up: tz.Value, softcaps: _Softcaps) -> _Factors:
+    capped_gate, capped_up = [cap * tz.tanh(x / cap) for x, cap in zip((gate, up), softcaps, strict=True)]
+    return capped_gate * tz.sigmoid(gate), capped_up
+
+
+# Each maps the gate and up projections, as float32 vectors or tiles, to the two factors of the result.
+ACTIVATIONS = {"silu": _silu, "gelu": _gelu, "swiglu": _swiglu, "situv2": _situv2}
+
+
+class Activation(NamedTuple):
+    """An activation, with the clamp that `limit` puts on its inputs."""
+
+    factors: Callable[[tz.Value, tz.Value, _Softcaps], _Factors]
+    is_gated: bool
+    limit: float | None
+    softcaps: tuple[float, float] | None
 
     @tz.function
-    def biased(self, products: Any, expert: Any, rows: Any) -> Any:
-        return products if self.bias is None else products + self.bias[expert, rows]
-
-
-class Routed(NamedTuple):
-    """The tokens from `first_token` on, sorted."""
-
-    runs: Runs
-    weights: tz.Tensor  # [tokens, k]
-    first_token: Any
-
-    @tz.function
-    def token_and_slot(self, place: Any) -> Any:
-        """The token counts from `first_token`."""
-        pair, slots = self.runs.pairs.unchecked()[place].to(tz.uint32), self.weights.shape[1].to(tz.uint32)
-        return [each.to(tz.int64) for each in divmod(pair, slots)]
-
-    @tz.function
-    def weight(self, place: Any) -> Any:
-        return self.weights.unchecked()[*self.token_and_slot(place)].to(tz.float32)
+    def apply(self, halves: list[tz.Value]) -> tz.Value:
+        """Activate `[gate, up]`, or `[gate]` if the activation is not gated."""
+        gate, up = halves[0], halves[-1]
+        if self.limit is not None:
+            gate, up = tz.minimum(gate, self.limit), tz.clamp(up, -self.limit, self.limit)
+        gate, up = self.factors(gate, up, self.softcaps)
+        return gate * up if self.is_gated else gate
 
 
 class Variant(NamedTuple):
-    """The options that are compiled in."""
+    """The MoE's compile-time options."""
 
     activation: Activation
-    # Whether the router's weights multiply the first layer's products, and not the second's results.
+    # Whether the routing weights multiply the first GEMM's output, and not the second's.
     weighs_first: bool
-    # Whether the up rows start at a multiple of any tile's rows. Only GPUs ask.
+    # Whether w1's up projection starts at a multiple of any `block_n`. Only GPUs ask.
     is_aligned: bool
 
     @tz.function
     def halves(self) -> int:
         return 2 if self.activation.is_gated else 1
+
+
+class Layer(NamedTuple):
+    """One linear layer of every expert."""
+
+    weights: Matrix  # [experts, N, K]
+    bias: tz.Tensor | None  # [experts, N]
+
+    @tz.function
+    def add_bias(self, acc: tz.Value, expert: tz.Index, n: Indexer) -> tz.Value:
+        return acc if self.bias is None else acc + self.bias[expert, n]
+
+
+class Routing(NamedTuple):
+    """The sorted routing of the chunk of tokens that starts at `first_token`."""
+
+    sorted: SortedPairs
+    weights: tz.Tensor  # [tokens, k]
+    first_token: tz.Index
+
+    @tz.function
+    def token_and_slot(self, position: tz.Index) -> list[tz.Scalar]:
+        """The token, counted from `first_token`, and the top-k slot at a sorted position."""
+        pair, k = self.sorted.pairs.unchecked()[position].to(tz.uint32), self.weights.shape[1].to(tz.uint32)
+        return [each.to(tz.int64) for each in divmod(pair, k)]
+
+    @tz.function
+    def weight(self, position: tz.Index) -> tz.Scalar:
+        return self.weights.unchecked()[*self.token_and_slot(position)].to(tz.float32)

@@ -1,4 +1,4 @@
-"""What the operators compute, in float64. For tests and benchmarks only."""
+"""Float64 references for `moe`, `moe_route` and `moe_sort`, for tests and benchmarks only."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-Array = np.ndarray[Any, Any]
+from terrazzo.ops.gemm.reference import Array
+
 Rounding = Callable[[Array], Array]
 
 
@@ -40,16 +41,16 @@ def route(
     scores = _SCORES[score](logits.astype(np.float64))
     choice = scores if bias is None else scores + bias.astype(np.float64)
     grouped = choice.reshape(len(choice), groups, choice.shape[1] // groups)
-    merit = np.sort(grouped)[..., -1 if bias is None else -2 :].sum(-1)
-    is_kept = np.zeros(merit.shape, bool)
-    np.put_along_axis(is_kept, _best(merit, top_groups or groups), True, axis=-1)
+    group_scores = np.sort(grouped)[..., -1 if bias is None else -2 :].sum(-1)
+    is_kept = np.zeros(group_scores.shape, bool)
+    np.put_along_axis(is_kept, _best(group_scores, top_groups or groups), True, axis=-1)
     ids = _best(np.where(is_kept[..., None], grouped, -np.inf).reshape(choice.shape), k)
     weights = np.take_along_axis(scores, ids, axis=-1)
     return scale * (weights / weights.sum(-1, keepdims=True) if renormalize else weights), ids
 
 
 def _local_ids(ids: Array, mask: Array | None) -> Array:
-    """-1 for the slots that are skipped."""
+    """Map global expert ids to local ones, with -1 for the slots that are skipped."""
     if mask is not None:
         ids = np.where(ids < 0, -1, np.where(mask, np.cumsum(mask) - 1, -1)[np.maximum(ids, 0)])
     return np.maximum(ids, -1)
@@ -58,7 +59,7 @@ def _local_ids(ids: Array, mask: Array | None) -> Array:
 def sort(
     weights: Array, ids: Array, block_size: int, mask: Array | None = None, live_tokens: int | None = None
 ) -> tuple[list[int], list[float], list[int]]:
-    """The entries, their weights and the blocks' experts, as far as they are in use."""
+    """The sorted ids, the sorted weights and each block's expert, for the blocks that are in use."""
     entries, sorted_weights, experts, local = [], [], [], _local_ids(ids, mask)[:live_tokens]
     for expert in np.unique(local[local >= 0]):
         tokens, slots = np.nonzero(local == expert)
@@ -69,7 +70,9 @@ def sort(
     return entries, sorted_weights, experts
 
 
-def _activate(gate: Array, up: Array, name: str, limit: float | None, softcaps: Any) -> tuple[Array, Array]:
+def _activate(
+    gate: Array, up: Array, name: str, limit: float | None, softcaps: tuple[float, float]
+) -> tuple[Array, Array]:
     if limit is not None:
         gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit)
     if name == "gelu":
@@ -98,7 +101,7 @@ def moe(
     weigh_first: bool = False,
     round_hidden: Rounding = lambda hidden: hidden,
 ) -> Array:
-    """`w1[expert]` and `w2[expert]` give values. `round_hidden` takes all the activations, [pairs, I]."""
+    """`w1[expert]` and `w2[expert]` are dequantised. `round_hidden` rounds the [pairs, I] activations."""
     local = _local_ids(topk_ids, expert_mask)
     tokens, slots = np.nonzero(local >= 0)
     experts, weights = local[tokens, slots], topk_weights[tokens, slots, None].astype(np.float64)
@@ -106,7 +109,7 @@ def moe(
     if not len(tokens):
         return out
 
-    def layer(inputs: Array, w: Any, factors: Any, bias: Array | None) -> Array:
+    def layer(inputs: Array, w: Any, factors: Array | int, bias: Array | None) -> Array:
         order = np.argsort(experts, kind="stable")
         parts = [inputs[experts == each] @ w[each].astype(np.float64).T for each in np.unique(experts)]
         products = np.concatenate(parts)[np.argsort(order)] * factors

@@ -1,7 +1,8 @@
-"""The routers, as one kernel for every target: score the experts, keep the best groups, take the best k."""
+"""MoE gating, as one kernel for every target: score the experts, keep the best groups, and take the top k."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import terrazzo as tz
 
@@ -12,18 +13,18 @@ _THREADS = 64
 
 
 @tz.function
-def _softmax(logits: Any, row: Any) -> Any:
+def _softmax(logits: tz.Tile, row: tz.Tile) -> tz.Tile:
     largest = tz.max(row)
     return tz.exp(logits - largest) / tz.sum(tz.exp(row - largest))
 
 
 @tz.function
-def _sigmoid(logits: Any, row: Any) -> Any:
+def _sigmoid(logits: tz.Tile, row: tz.Tile) -> tz.Tile:
     return tz.sigmoid(logits)
 
 
 @tz.function
-def _sqrt_softplus(logits: Any, row: Any) -> Any:
+def _sqrt_softplus(logits: tz.Tile, row: tz.Tile) -> tz.Tile:
     small = tz.exp(-abs(logits))
     rounded = 1 + small
     # Kahan's log(1 + small): the quotient makes up for what the sum lost.
@@ -32,50 +33,51 @@ def _sqrt_softplus(logits: Any, row: Any) -> Any:
 
 
 @tz.function
-def _identity(logits: Any, row: Any) -> Any:
+def _identity(logits: tz.Tile, row: tz.Tile) -> tz.Tile:
     return logits
 
 
-# Each takes some of a token's logits, and all of them. All rise with the logit.
+# Each scores some of a token's logits, given its whole row. All are monotonic.
 SCORES = {"softmax": _softmax, "sigmoid": _sigmoid, "sqrtsoftplus": _sqrt_softplus, "identity": _identity}
 
 
 class Router(NamedTuple):
-    """What is compiled in. The sizes are rounded up to powers of two."""
+    """The router's compile-time options. The sizes are rounded up to powers of two."""
 
-    score: Any
+    score: Callable[[tz.Tile, tz.Tile], tz.Tile]
     groups: int
     group_size: int
     slots: int
 
 
 @tz.function
-def _ordered(values: Any) -> Any:
-    """Integers in the order of the floats, above _REJECTED. NaN is the highest, so it reaches the weights."""
+def _sort_keys(values: tz.Tile) -> tz.Tile:
+    """Map floats to int32 keys of the same order, above _REJECTED. NaN is highest, so that it shows."""
     bits = (values + 0.0).bitcast(tz.int32)
     return tz.where(tz.isnan(values), _HIGHEST, tz.where(bits < 0, bits ^ _HIGHEST, bits))
 
 
 @tz.function
-def _sum_of_best_two(values: Any) -> Any:
-    best, places = tz.max(values, 1), tz.span(0, values.shape[1]).to(tz.int32)[None, :]
-    place = tz.min(tz.where(values == best[:, None], places, _HIGHEST), 1)
-    return best + tz.max(tz.where(places == place[:, None], -math.inf, values), 1)
+def _top2_sum(values: tz.Tile) -> tz.Tile:
+    best, columns = tz.max(values, 1), tz.span(0, values.shape[1]).to(tz.int32)[None, :]
+    argmax = tz.min(tz.where(values == best[:, None], columns, _HIGHEST), 1)
+    return best + tz.max(tz.where(columns == argmax[:, None], -math.inf, values), 1)
 
 
 @tz.function
-def _are_among_best(keys: Any, count: Any) -> Any:
-    numbers = tz.span(0, keys.shape[0]).to(tz.int32)
+def _top_k_mask(keys: tz.Tile, count: int) -> tz.Tile:
+    """Mark the `count` largest keys. Ties go to the lower index."""
+    ids = tz.span(0, keys.shape[0]).to(tz.int32)
     ours, others = keys[:, None], keys[None, :]
-    is_beaten = (others > ours) | ((others == ours) & (numbers[None, :] < numbers[:, None]))
+    is_beaten = (others > ours) | ((others == ours) & (ids[None, :] < ids[:, None]))
     return tz.sum(is_beaten.to(tz.int32), 1) < count
 
 
 @tz.function
 def _candidates(
-    logits: tz.Tensor, bias: Any, groups: Any, top_groups: Any, router: Router
-) -> tuple[Any, Any, Any]:
-    """The token's logits, their experts, and keys to choose by: _REJECTED for those not to be chosen."""
+    logits: tz.Tensor, bias: tz.Tensor | None, groups: int, top_groups: int, router: Router
+) -> tuple[tz.Tile, tz.Tile, tz.Tile]:
+    """One token's logits, expert ids and sort keys, as [group, member]. Dropped groups are _REJECTED."""
     size, shape = logits.shape[0] // groups, (router.groups, router.group_size)
     group, member = tz.span(0, shape[0]).to(tz.int32), tz.span(0, shape[1]).to(tz.int32)
     exists = (group[:, None] < groups) & (member[None, :] < size)
@@ -87,14 +89,14 @@ def _candidates(
     if bias is not None:
         choice = tz.where(exists, router.score(row, row) + bias[index].reshape(*shape), -math.inf)
     if router.groups > 1:
-        merit = tz.max(choice, 1) if bias is None or shape[1] == 1 else _sum_of_best_two(choice)
-        is_kept = _are_among_best(tz.where(group < groups, _ordered(merit), _REJECTED), top_groups)
+        group_scores = tz.max(choice, 1) if bias is None or shape[1] == 1 else _top2_sum(choice)
+        is_kept = _top_k_mask(tz.where(group < groups, _sort_keys(group_scores), _REJECTED), top_groups)
         exists = exists & is_kept[:, None]
-    return row, experts, tz.where(exists, _ordered(choice), _REJECTED)
+    return row, experts, tz.where(exists, _sort_keys(choice), _REJECTED)
 
 
 @tz.kernel
-def _route(
+def _route_kernel(
     logits: tz.Tensor,
     bias: tz.Tensor | None,
     weights: tz.Tensor,
@@ -103,12 +105,12 @@ def _route(
     top_groups: int,
     renormalize: bool,
     scale: float,
-    share: int,
+    block_m: int,
     router: tz.Const[Router],
 ) -> None:
     tz.set_workgroup(_THREADS)
-    first, slots = tz.program_id(0) * share, tz.span(0, router.slots)
-    for token in range(first, min(first + share, logits.shape[0])):
+    first, slots = tz.program_id(0) * block_m, tz.span(0, router.slots)
+    for token in range(first, min(first + block_m, logits.shape[0])):
         row, experts, keys = _candidates(logits[token], bias, groups, top_groups, router)
         chosen = tz.full(router.slots, -1, tz.int32)
         for slot in range(ids.shape[1]):
@@ -133,7 +135,7 @@ def route_program(
     router: tz.Const[Router],
 ) -> None:
     tokens, experts = logits.shape
-    share = 1 if tz.target().wave_size > 1 else tz.cdiv(_WORKGROUP_SCORES, experts * (ids.shape[1] + 1))
-    _route[tz.cdiv(tokens, share)](
-        logits, bias, weights, ids, groups, top_groups, renormalize, scale, share, router
+    block_m = 1 if tz.target().is_gpu else tz.cdiv(_WORKGROUP_SCORES, experts * (ids.shape[1] + 1))
+    _route_kernel[tz.cdiv(tokens, block_m)](
+        logits, bias, weights, ids, groups, top_groups, renormalize, scale, block_m, router
     )

@@ -1,69 +1,75 @@
-"""A stable counting sort of (token, slot) pairs by expert, for every target. A pair is token * k + slot."""
+"""A stable counting sort of the router's choices by expert, for every target.
 
-from typing import Any, NamedTuple
+A *pair* is `token * k + slot`, a flat index into `topk_ids`. A *position* is an index into the sorted pairs.
+"""
+
+from typing import NamedTuple
 
 import terrazzo as tz
 
 _LANES = 16
-_TOKENS_IN_WORKGROUP = 256
-# In AITER's form, an entry is (slot << TOKEN_BITS) | token.
+_TOKENS_PER_WORKGROUP = 256
+# In AITER's format, a sorted id is (slot << TOKEN_BITS) | token.
 TOKEN_BITS = 24
 
 
-class Choices(NamedTuple):
-    """What the router chose for the tokens from `first_token` on, and which of that counts."""
+class TopK(NamedTuple):
+    """The router's choices for the tokens from `first_token` on, and the masks that say which count."""
 
     ids: tz.Tensor  # [tokens, k]
-    experts: Any  # how many have weights here
-    mask: Any  # [all experts], or None
-    live_tokens: Any  # one element, or None
-    first_token: Any = 0
+    local_experts: tz.Index  # how many experts have weights here
+    mask: tz.Tensor | None  # [global experts]
+    live_tokens: tz.Tensor | None  # one element
+    first_token: tz.Index = 0
 
     @tz.function
-    def all_experts(self) -> Any:
-        return self.experts if self.mask is None else self.mask.shape[0]
+    def global_experts(self) -> tz.Index:
+        return self.local_experts if self.mask is None else self.mask.shape[0]
 
     @tz.function
-    def live_count(self) -> Any:
+    def live_count(self) -> tz.Index:
         tokens = self.ids.shape[0]
         if self.live_tokens is None:
             return tokens
         return tz.clamp(max(self.live_tokens.unchecked()[0].to(tz.int64), 0) - self.first_token, 0, tokens)
 
 
-class Runs(NamedTuple):
-    """The pairs that count, by expert. Each expert's are cut into runs of a given length at most."""
+class SortedPairs(NamedTuple):
+    """The pairs that count, sorted by expert. Each expert's are cut into blocks of at most `block_m`."""
 
-    pairs: tz.Tensor  # [place]
-    places: tz.Tensor  # [pair]: its place, or -1
-    table: tz.Tensor  # [run, 3]: the local expert, the first place, and the length
-    totals: tz.Tensor  # the runs, and the places, that are in use
+    pairs: tz.Tensor  # [position]
+    positions: tz.Tensor  # [pair], or -1 for a pair that is skipped
+    blocks: tz.Tensor  # [block, 3]
+    totals: tz.Tensor  # how many blocks, and how many positions, are in use
 
     @tz.function
-    def in_use(self) -> Any:
+    def num_blocks(self) -> tz.Scalar:
         return self.totals.unchecked()[0].to(tz.int64)
 
     @tz.function
-    def placed(self) -> Any:
+    def num_positions(self) -> tz.Scalar:
         return self.totals.unchecked()[1].to(tz.int64)
 
     @tz.function
-    def run(self, number: Any) -> Any:
-        return [self.table.unchecked()[number, field].to(tz.int64) for field in range(3)]
+    def block(self, index: tz.Index) -> list[tz.Scalar]:
+        """A block's local expert, its first position, and its number of pairs."""
+        return [self.blocks.unchecked()[index, field].to(tz.int64) for field in range(3)]
 
 
 @tz.kernel
-def _read_ids(choices: Choices, keys: tz.Tensor, places: tz.Tensor) -> None:
-    """On a GPU later kernels run even after a failure, so each check comes when all is safely written."""
-    (tokens, slots), first = choices.ids.shape, tz.program_id(0) * _TOKENS_IN_WORKGROUP
-    live, experts, highest = choices.live_count(), choices.all_experts(), -1
-    for token in range(
-        first + tz.thread_id(), min(first + _TOKENS_IN_WORKGROUP, tokens), tz.target().threads
-    ):
-        for slot in range(slots):
-            expert = choices.ids.unchecked()[token, slot].to(tz.int64) if token < live else -1
-            keys.unchecked()[token * slots + slot] = expert if 0 <= expert < experts else -1
-            places.unchecked()[token * slots + slot] = -1
+def _read_ids(topk: TopK, keys: tz.Tensor, positions: tz.Tensor) -> None:
+    """Write each pair's sort key: its expert, or -1.
+
+    On a GPU later kernels run even after a failed check, so the checks follow the writes.
+    """
+    (tokens, k), first = topk.ids.shape, tz.program_id(0) * _TOKENS_PER_WORKGROUP
+    live, experts, highest = topk.live_count(), topk.global_experts(), -1
+    end = min(first + _TOKENS_PER_WORKGROUP, tokens)
+    for token in range(first + tz.thread_id(), end, tz.target().threads):
+        for slot in range(k):
+            expert = topk.ids.unchecked()[token, slot].to(tz.int64) if token < live else -1
+            keys.unchecked()[token * k + slot] = expert if 0 <= expert < experts else -1
+            positions.unchecked()[token * k + slot] = -1
             highest = max(highest, expert)
     tz.require(highest < experts, f"topk_ids holds {highest}; with {experts} experts it should be less")
 
@@ -74,22 +80,22 @@ def _tile_size() -> int:
 
 
 @tz.function
-def _sum_of_blocks(values: tz.Tensor, block: Any = 1) -> Any:
-    """How many blocks the values fill, each on its own."""
+def _sum_cdiv(values: tz.Tensor, divisor: tz.Index = 1) -> tz.Scalar:
+    """The sum of `cdiv(value, divisor)` over a tensor."""
     total = tz.zeros(_tile_size(), tz.int32)
     for start in range(0, values.shape[0], _tile_size()):
-        part = values[tz.span(start, _tile_size())].to(tz.int32)
-        total += tz.cdiv(part, block)
+        total += tz.cdiv(values[tz.span(start, _tile_size())].to(tz.int32), divisor)
     return tz.sum(total)
 
 
 @tz.kernel
-def _count(choices: Choices, keys: tz.Tensor, counts: tz.Tensor, local_ids: tz.Tensor) -> None:
+def _histogram(topk: TopK, keys: tz.Tensor, counts: tz.Tensor, local_ids: tz.Tensor) -> None:
+    """Count one global expert's pairs, and find its local id."""
     expert, matches = tz.program_id(0), tz.zeros(_tile_size(), tz.int32)
     local, flag = expert, 1
-    if choices.mask is not None:
-        local, flag = _sum_of_blocks(choices.mask[:expert]), choices.mask.unchecked()[expert].to(tz.int64)
-    if flag == 1 and 0 <= local < choices.experts:
+    if topk.mask is not None:
+        local, flag = _sum_cdiv(topk.mask[:expert]), topk.mask.unchecked()[expert].to(tz.int64)
+    if flag == 1 and 0 <= local < topk.local_experts:
         for start in range(0, keys.shape[0], _tile_size()):
             matches += (keys.load(tz.span(start, _tile_size()), -1) == expert.to(tz.int32)).to(tz.int32)
     count = tz.sum(matches)
@@ -99,7 +105,8 @@ def _count(choices: Choices, keys: tz.Tensor, counts: tz.Tensor, local_ids: tz.T
 
 
 @tz.function
-def _sum_of_earlier_threads(value: Any) -> Any:
+def _exclusive_scan(value: tz.Scalar) -> tz.Scalar:
+    """The sum of `value` over the workgroup's earlier threads."""
     thread, total = tz.thread_id(), value
     for distance in [1 << bit for bit in range(tz.target().threads.bit_length() - 1)]:
         earlier = tz.shuffle(total, max(thread - distance, 0))
@@ -108,108 +115,110 @@ def _sum_of_earlier_threads(value: Any) -> Any:
 
 
 @tz.function
-def _place_pairs(keys: tz.Tensor, expert: Any, first: Any, runs: Runs) -> None:
-    """Each thread takes a stretch of the pairs, and places its matches after those of earlier threads."""
-    share = tz.cdiv(keys.shape[0], tz.target().threads * _LANES) * _LANES
-    begin, place = tz.thread_id() * share, first
-    end = min(begin + share, keys.shape[0])
+def _scatter_pairs(keys: tz.Tensor, expert: tz.Scalar, position: tz.Scalar, result: SortedPairs) -> None:
+    """Write an expert's pairs from `position` on, in order. Each thread scans a contiguous part of `keys`."""
+    per_thread = tz.cdiv(keys.shape[0], tz.target().threads * _LANES) * _LANES
+    begin = tz.thread_id() * per_thread
+    end = min(begin + per_thread, keys.shape[0])
     if tz.target().threads > 1:
         found = tz.splat(0, _LANES, tz.int32)
         for start in range(begin, end, _LANES):
             found += (keys.load(tz.lanes(start, _LANES), -1) == expert).to(tz.int32)
-        place += _sum_of_earlier_threads(tz.sum(found))
+        position += _exclusive_scan(tz.sum(found))
     for start in range(begin, end, _LANES):
         if tz.any(keys.load(tz.lanes(start, _LANES), -1) == expert):
             for pair in range(start, min(start + _LANES, end)):
                 if keys.unchecked()[pair] == expert:
-                    runs.pairs.unchecked()[place], runs.places.unchecked()[pair] = pair, place
-                    place += 1
+                    result.pairs.unchecked()[position], result.positions.unchecked()[pair] = pair, position
+                    position += 1
 
 
 @tz.kernel
-def _place(keys: tz.Tensor, counts: tz.Tensor, local_ids: tz.Tensor, runs: Runs, length: Any) -> None:
+def _scatter(
+    keys: tz.Tensor, counts: tz.Tensor, local_ids: tz.Tensor, result: SortedPairs, block_m: tz.Scalar
+) -> None:
+    """Write one expert's pairs and blocks. The last expert also writes the totals."""
     expert = tz.program_id(0)
     count, is_last = counts.unchecked()[expert], expert == counts.shape[0] - 1
     if count == 0 and not is_last:
         return
-    first, first_run = _sum_of_blocks(counts[:expert]), _sum_of_blocks(counts[:expert], length.to(tz.int32))
-    _place_pairs(keys, expert.to(tz.int32), first, runs)
-    for run in range(tz.thread_id(), tz.cdiv(count, length), tz.target().threads):
-        fields = local_ids.unchecked()[expert], first + run * length, min(length, count - run * length)
-        for number, field in enumerate(fields):
-            runs.table.unchecked()[first_run + run, number] = field
+    first, first_block = _sum_cdiv(counts[:expert]), _sum_cdiv(counts[:expert], block_m.to(tz.int32))
+    _scatter_pairs(keys, expert.to(tz.int32), first, result)
+    for block in range(tz.thread_id(), tz.cdiv(count, block_m), tz.target().threads):
+        fields = local_ids.unchecked()[expert], first + block * block_m, min(block_m, count - block * block_m)
+        for i, field in enumerate(fields):
+            result.blocks.unchecked()[first_block + block, i] = field
     if is_last and tz.thread_id() == 0:
-        runs.totals[0], runs.totals[1] = first_run + tz.cdiv(count, length), first + count
+        result.totals[0], result.totals[1] = first_block + tz.cdiv(count, block_m), first + count
 
 
 @tz.kernel
 def require_mask_fits(mask: tz.Tensor, experts: int) -> None:
-    total = _sum_of_blocks(mask)
+    total = _sum_cdiv(mask)
     tz.require(total == experts, f"expert_mask sums to {total}; it should be {experts}, as the weights have")
 
 
 @tz.function
-def most_runs(pairs: Any, experts: Any, length: Any) -> Any:
-    return min(pairs, (pairs + min(experts, pairs) * (length - 1)) // length)
+def max_blocks(pairs: tz.Index, experts: tz.Index, block_m: tz.Index) -> tz.Index:
+    """The most blocks that so many pairs can need, however they are routed."""
+    return min(pairs, (pairs + min(experts, pairs) * (block_m - 1)) // block_m)
 
 
 class Sorter(NamedTuple):
-    """The workspace of a sort, which serves any number of them."""
+    """The workspace of a sort, which can be reused for each chunk of tokens."""
 
     keys: tz.Tensor
     counts: tz.Tensor
     local_ids: tz.Tensor
-    runs: Runs
-    length: Any
+    result: SortedPairs
+    block_m: tz.Index
 
     @tz.function
-    def sort(self, choices: Choices) -> Runs:
-        tokens, slots = choices.ids.shape
-        keys, experts = self.keys[: tokens * slots], self.counts.shape[0]
-        _read_ids[tz.cdiv(tokens, _TOKENS_IN_WORKGROUP)](choices, keys, self.runs.places)
-        _count[experts](choices, keys, self.counts, self.local_ids)
-        _place[experts](keys, self.counts, self.local_ids, self.runs, self.length)
-        most = most_runs(tokens * slots, choices.experts, self.length)
-        return Runs(self.runs.pairs, self.runs.places, self.runs.table[:most], self.runs.totals)
+    def sort(self, topk: TopK) -> SortedPairs:
+        (tokens, k), (pairs, positions, blocks, totals) = topk.ids.shape, self.result
+        keys, experts = self.keys[: tokens * k], self.counts.shape[0]
+        _read_ids[tz.cdiv(tokens, _TOKENS_PER_WORKGROUP)](topk, keys, positions)
+        _histogram[experts](topk, keys, self.counts, self.local_ids)
+        _scatter[experts](keys, self.counts, self.local_ids, self.result, self.block_m)
+        return SortedPairs(
+            pairs, positions, blocks[: max_blocks(tokens * k, topk.local_experts, self.block_m)], totals
+        )
 
 
 @tz.function
-def allocate_sorter(choices: Choices, pairs: Any, length: Any) -> Sorter:
-    """For up to `pairs` at a time. There has to be an expert."""
-    keys, order, places = [tz.workspace(pairs, tz.int32) for _ in range(3)]
-    counts, local_ids = [tz.workspace(choices.all_experts(), tz.int32) for _ in range(2)]
-    table = tz.workspace((most_runs(pairs, choices.experts, length), 3), tz.int32)
-    return Sorter(keys, counts, local_ids, Runs(order, places, table, tz.workspace(2, tz.int32)), length)
-
-
-class Blocks(NamedTuple):
-    """AITER's form, in which each run is padded to a block."""
-
-    entries: tz.Tensor
-    weights: tz.Tensor
-    experts: tz.Tensor
-    totals: tz.Tensor
+def allocate_sorter(topk: TopK, max_pairs: tz.Index, block_m: tz.Index) -> Sorter:
+    """In a program: allocate a sorter for up to `max_pairs` at a time. There has to be an expert."""
+    keys, pairs, positions = [tz.workspace(max_pairs, tz.int32) for _ in range(3)]
+    counts, local_ids = [tz.workspace(topk.global_experts(), tz.int32) for _ in range(2)]
+    blocks = tz.workspace((max_blocks(max_pairs, topk.local_experts, block_m), 3), tz.int32)
+    return Sorter(
+        keys, counts, local_ids, SortedPairs(pairs, positions, blocks, tz.workspace(2, tz.int32)), block_m
+    )
 
 
 @tz.kernel
-def _pad_runs(choices: Choices, weights: tz.Tensor, runs: Runs, blocks: Blocks, size: int) -> None:
-    """Blocks that are not in use are all padding, of expert -1."""
-    (tokens, slots), block = weights.shape, tz.program_id(0)
-    expert, first, count = runs.run(block) if block < runs.in_use() else [-1, 0, 0]
-    for offset in range(
-        tz.thread_id(), min(size, blocks.entries.shape[0] - block * size), tz.target().threads
-    ):
-        token, slot, weight = tokens, slots, 0.0
-        if offset < count:
-            token, slot = divmod(runs.pairs[first + offset], slots)
+def _pad_blocks(
+    topk: TopK, weights: tz.Tensor, result: SortedPairs, outputs: tuple[tz.Tensor, ...], size: int
+) -> None:
+    """Write one block in AITER's format, padded to `size`. Unused blocks are all padding, of expert -1."""
+    (tokens, k), block, (sorted_ids, sorted_weights, block_experts, totals) = (
+        weights.shape,
+        tz.program_id(0),
+        outputs,
+    )
+    expert, first, count = result.block(block) if block < result.num_blocks() else [-1, 0, 0]
+    for i in range(tz.thread_id(), min(size, sorted_ids.shape[0] - block * size), tz.target().threads):
+        token, slot, weight = tokens, k, 0.0
+        if i < count:
+            token, slot = divmod(result.pairs[first + i], k)
             weight = weights[token, slot].to(tz.float32)
-        blocks.entries[block * size + offset] = slot << TOKEN_BITS | token
-        blocks.weights[block * size + offset] = weight
+        sorted_ids[block * size + i] = slot << TOKEN_BITS | token
+        sorted_weights[block * size + i] = weight
     if tz.thread_id() == 0:
-        if block < blocks.experts.shape[0]:
-            blocks.experts[block] = expert
+        if block < block_experts.shape[0]:
+            block_experts[block] = expert
         if block == 0:
-            blocks.totals[0], blocks.totals[1] = runs.in_use() * size, choices.live_count()
+            totals[0], totals[1] = result.num_blocks() * size, topk.live_count()
 
 
 @tz.program
@@ -225,7 +234,7 @@ def sort_program(
     block_experts: tz.Tensor,
     totals: tz.Tensor,
 ) -> None:
-    choices = Choices(ids, experts, mask, live_tokens)
-    runs = allocate_sorter(choices, ids.shape[0] * ids.shape[1], block_size).sort(choices)
-    blocks = Blocks(sorted_ids, sorted_weights, block_experts, totals)
-    _pad_runs[max(1, block_experts.shape[0])](choices, weights, runs, blocks, block_size)
+    topk = TopK(ids, experts, mask, live_tokens)
+    result = allocate_sorter(topk, ids.shape[0] * ids.shape[1], block_size).sort(topk)
+    outputs = sorted_ids, sorted_weights, block_experts, totals
+    _pad_blocks[max(1, block_experts.shape[0])](topk, weights, result, outputs, block_size)

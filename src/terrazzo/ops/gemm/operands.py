@@ -20,6 +20,8 @@ DEPTH = BLOCK_K  # TEMPORARY
 OptionalTensor: TypeAlias = tz.Tensor | Any
 # A scale factor: a constant, a scalar that several rows share, or a vector or tile with one for each.
 Scale: TypeAlias = float | tz.Value
+# What selects an element, a vector or a tile along one axis.
+Indexer: TypeAlias = tz.Index | tz.Lanes | tz.Span
 
 
 @tz.function
@@ -42,7 +44,6 @@ class Matrix(NamedTuple):
     rows: tz.Index
     K: tz.Index
     extra: OptionalTensor = None
-    depth = property(lambda self: self.K)  # TEMPORARY
 
     @tz.function
     def element(self) -> tz.DType:
@@ -125,7 +126,7 @@ class Matrix(NamedTuple):
         return table.unchecked()[row, group]
 
     @tz.function
-    def load_group(self, table: tz.Tensor, first_row: tz.Index, count: int, group: tz.Index) -> tz.Value:
+    def load_group(self, table: tz.Tensor, first_row: tz.Index, count: int, group: tz.Index) -> Any:
         """Load one K group's scales or offsets for `count` rows, as a float32 vector or a shared scalar.
 
         `first_row` is inside the matrix, and a multiple of `count`. Rows past the end clamp to the last.
@@ -169,8 +170,8 @@ class Matrix(NamedTuple):
     @tz.function
     def checked(self, name: str, *batch: tz.Index) -> "Matrix":
         """Require the shapes that `rows` and `K` imply, after any `batch` sizes, and return the matrix."""
-        values, lanes = (*batch, self.rows, self.K), band_rows()
-        rows, columns = self.rows, self.K // self.codes_per_element()
+        values: tuple[Any, ...] = (*batch, self.rows, self.K)
+        rows, columns, lanes = self.rows, self.K // self.codes_per_element(), band_rows()
         if self.packing is not None and tz.target().is_gpu:
             rows, columns = tz.cdiv(rows, SQUARE), tz.cdiv(columns, SQUARE) * SQUARE**2
         elif self.packing is not None:
@@ -190,9 +191,9 @@ class Matrix(NamedTuple):
 
 
 class AnyEpilogue(Protocol):
-    """Where a GEMM's float32 results go. `m` and `n` are indices, `tz.lanes` or `tz.span`."""
+    """Where a GEMM's float32 results go."""
 
-    def store(self, m: int | tz.Value, n: int | tz.Value, values: tz.Value) -> None: ...
+    def store(self, m: Indexer, n: Indexer, values: tz.Value) -> None: ...
 
 
 class Epilogue(NamedTuple):
@@ -202,7 +203,7 @@ class Epilogue(NamedTuple):
     bias: tz.Tensor | None
 
     @tz.function
-    def store(self, m: int | tz.Value, n: int | tz.Value, values: tz.Value) -> None:
+    def store(self, m: Indexer, n: Indexer, values: tz.Value) -> None:
         self.out[m, n] = values if self.bias is None else values + self.bias[n]
 
     @tz.function
@@ -212,4 +213,4 @@ class Epilogue(NamedTuple):
         return Epilogue(out, self.bias if self.bias is None or self.bias.ndim == 1 else self.bias[index])
 
 
-Output = Epilogue  # TEMPORARY
+Output, Matrix.depth = Epilogue, Matrix.K  # type: ignore  # TEMPORARY

@@ -1,4 +1,4 @@
-"""What `linear` computes, and how its error is judged, in float64. For tests and benchmarks only."""
+"""Float64 references for the GEMMs, and their error metric, for tests and benchmarks only."""
 
 from typing import Any
 
@@ -33,6 +33,6 @@ def relative_row_error(result: Array, expected: Array, floor: Array | float = 0.
 
 
 def worst_row_error(result: Array, x: Array, w: Array, bias: Array | None = None) -> float:
-    """A row's norm is floored, so that cancellation in a narrow output does not count as an error."""
+    """The worst row's error of `linear`, with norms floored so that cancellation does not count as error."""
     floor = np.sqrt(linear(x.astype(np.float64) ** 2, w.astype(np.float64) ** 2).sum(axis=-1))
     return relative_row_error(result, linear(x, w, bias), floor)

@@ -1,10 +1,10 @@
-"""Where a sequence's keys and values lie, and appending to them."""
+"""The KV cache of grouped-query attention, dense or paged: loading its tiles, and appending to it."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import terrazzo as tz
-from terrazzo.ops.rowwise.rows import THREADS, is_cpu, my_share, workgroups_for
+from terrazzo.ops.rowwise.rows import THREADS, my_share, workgroups_for
 
 _COLUMNS = 64
 _TILE_WIDTHS = (32, 64, 128, 256)
@@ -17,42 +17,42 @@ def tile_width(width: int) -> int:
 
 
 @tz.function
-def gather_heads(matrix: tz.Tensor, rows: Any, width: int) -> Any:
-    """The rows are all inside the matrix, so only a head that does not fill its tile needs masks."""
+def gather_heads(matrix: tz.Tensor, rows: tz.Tile, width: int) -> tz.Tile:
+    """Load the given rows, which all exist, as a tile. Only a head dimension below the tile's needs masks."""
     return (matrix.unchecked() if width == tile_width(width) else matrix)[rows, tz.span(0, tile_width(width))]
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """The sizes that are compiled in: heads for each KV head, tokens in a page, and a key's and a value's."""
+    """Compile-time sizes: query heads for each KV head, tokens in a page, and K's and V's head dimensions."""
 
     group: int
     page_size: int
     widths: tuple[int, int]
 
 
-class Cache(NamedTuple):
-    """[B, S, heads, width]; or, with a table of pages, [slots, heads, width]."""
+class KVCache(NamedTuple):
+    """K and V as [B, S, KV heads, D], or, with a page table, as [slots, KV heads, D]."""
 
     k: tz.Tensor
     v: tz.Tensor
-    table: Any
+    table: tz.Tensor | None
     geometry: Geometry
 
     @tz.function
-    def capacity(self) -> Any:
-        """Of one sequence."""
+    def capacity(self) -> tz.Index:
+        """The most keys that one sequence can hold."""
         return self.k.shape[1] if self.table is None else self.table.shape[1] * self.geometry.page_size
 
     @tz.function
-    def length(self, lengths: Any, sequence: Any) -> Any:
-        """A GPU runs on after a failed check, so what it reads is kept in range."""
-        most = self.capacity() if self.k.shape[0] else 0
-        return most if lengths is None else tz.clamp(lengths[sequence].to(tz.int64), 0, most)
+    def length(self, lengths: tz.Tensor | None, sequence: tz.Index) -> tz.Index:
+        """A sequence's length, clamped to the cache, since a GPU runs on after a failed check."""
+        limit = self.capacity() if self.k.shape[0] else 0
+        return limit if lengths is None else tz.clamp(lengths[sequence].to(tz.int64), 0, limit)
 
     @tz.function
-    def tiles(self, sequence: Any, head: Any, keys: Any) -> Any:
-        """Of keys and of values. All of `keys` lie below the sequence's length."""
+    def load_tiles(self, sequence: tz.Index, head: tz.Index, keys: tz.Tile) -> list[tz.Tile]:
+        """Load a tile of K and one of V. All of `keys` lie below the sequence's length."""
         if self.table is None:
             views, rows = [each[sequence, :, head] for each in (self.k, self.v)], keys
         else:
@@ -67,10 +67,12 @@ class Cache(NamedTuple):
 
 
 @tz.function
-def check_pages(table: tz.Tensor, sequence: Any, first: Any, last: Any, pages: Any) -> None:
-    for number in range(first + tz.thread_id(), last, tz.target().threads):
-        page = table[sequence, number]
-        tz.require(0 <= page < pages, f"page_table[{sequence}, {number}] is {page}; there are {pages} pages")
+def check_pages(
+    table: tz.Tensor, sequence: tz.Index, first: tz.Index, last: tz.Index, pages: tz.Index
+) -> None:
+    for i in range(first + tz.thread_id(), last, tz.target().threads):
+        page = table[sequence, i]
+        tz.require(0 <= page < pages, f"page_table[{sequence}, {i}] is {page}; there are {pages} pages")
 
 
 @tz.kernel
@@ -86,20 +88,22 @@ def _check_starts(cache: tz.Tensor, starts: tz.Tensor, table: tz.Tensor | None, 
 
 
 @tz.kernel
-def _append(caches: Any, news: Any, starts: tz.Tensor, table: tz.Tensor | None) -> None:
+def _append(
+    caches: tuple[tz.Tensor, ...], updates: tuple[tz.Tensor, ...], starts: tz.Tensor, table: tz.Tensor | None
+) -> None:
     tz.set_workgroup(THREADS)
-    (sequences, tokens, heads, _), height = news[0].shape, 1 if is_cpu() else 8
+    (sequences, tokens, heads, _), height = updates[0].shape, 8 if tz.target().is_gpu else 1
     first, last = my_share(sequences * tokens)
-    for number in range(first, last):
-        sequence, token = divmod(number, tokens)
+    for i in range(first, last):
+        sequence, token = divmod(i, tokens)
         page, slot = sequence, starts[sequence] + token
         if table is not None:
             page, slot = table[sequence, slot // caches[0].shape[1]], slot % caches[0].shape[1]
-        for cache, new in zip(caches, news, strict=True):
+        for cache, update in zip(caches, updates, strict=True):
             for head in range(0, heads, height):
-                for start in range(0, new.shape[3], _COLUMNS):
+                for start in range(0, update.shape[3], _COLUMNS):
                     rows, columns = tz.span(head, height), tz.span(start, _COLUMNS)
-                    cache[page, slot, rows, columns] = new[sequence, token, rows, columns]
+                    cache[page, slot, rows, columns] = update[sequence, token, rows, columns]
 
 
 @tz.program

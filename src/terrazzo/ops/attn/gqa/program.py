@@ -1,25 +1,25 @@
 """Flash attention for every target. The queries of all the heads that share a KV head are one tile's rows."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import terrazzo as tz
-from terrazzo.ops.attn.gqa.cache import Cache, Geometry, check_pages, gather_heads, tile_width
-from terrazzo.ops.attn.mla.softmax import LARGEST, LOG2_E, closing, weight
-from terrazzo.ops.rowwise.rows import THREADS, is_cpu
+from terrazzo.ops.attn.gqa.cache import Geometry, KVCache, check_pages, gather_heads, tile_width
+from terrazzo.ops.attn.softmax import FLOAT_MAX, LOG2_E, exp2_diff, finalize
+from terrazzo.ops.rowwise.rows import THREADS
 
-# With at most this many queries for a KV head, tiles are short, and the keys are split among workgroups:
-# until there are enough of those, but into parts that are worth merging.
+# Up to this many queries for a KV head count as decode: tiles are short, and the keys are split, as in
+# flash-decoding, until there are enough workgroups or the splits would be too short.
 _DECODE_QUERIES = 32
 _WORKGROUPS_ON_CPU, _WORKGROUPS_ON_GPU = 64, 1024
 _MIN_SPLIT_KEYS, _MAX_SPLITS = 256, 64
-_MATRIX_ROWS, _PREFILL_THREADS = 16, 256
+_MMA_M, _PREFILL_THREADS = 16, 256
 _CHECKED_QUERIES = 32
 
 
-class _Tile(NamedTuple):
-    queries: int
-    keys: int
+class _Config(NamedTuple):
+    block_m: int
+    block_n: int
     threads: int
 
 
@@ -28,41 +28,44 @@ class _Queries(NamedTuple):
 
     q: tz.Tensor
     out: tz.Tensor
-    tokens: Any
-    kv_heads: Any
+    tokens: tz.Index
+    kv_heads: tz.Index
     geometry: Geometry
 
     @tz.function
-    def row(self, sequence: Any, kv_head: Any, query: Any) -> Any:
-        """In `q` and `out`, or -1."""
+    def row(self, sequence: tz.Index, kv_head: tz.Index, query: tz.Index | tz.Span) -> tz.Value:
+        """A query's row in `q` and `out`, or -1 past the last token."""
         group = self.geometry.group
-        token, member = query // group, query % group
-        row = ((sequence * self.tokens + token) * self.kv_heads + kv_head) * group + member
+        token, head = query // group, query % group
+        row = ((sequence * self.tokens + token) * self.kv_heads + kv_head) * group + head
         return tz.where(token < self.tokens, row, -1)
 
 
 @tz.function
-def _tile_for(widths: tuple[int, int], is_decode: bool) -> _Tile:
-    if is_cpu() and is_decode:
-        return _Tile(max(tz.target().vector_bytes // 4, 8), 64, 1)
-    if is_cpu():
-        return _Tile(64, 32, 1) if tz.target().vector_bytes == 64 else _Tile(32, 64, 1)
+def _config_for(widths: tuple[int, int], is_decode: bool) -> _Config:
+    target = tz.target()
+    if not target.is_gpu and is_decode:
+        return _Config(max(target.vector_bytes // 4, 8), 64, 1)
+    if not target.is_gpu:
+        return _Config(64, 32, 1) if target.vector_bytes == 64 else _Config(32, 64, 1)
     # Chosen so that heads 128 wide all but fit in the registers; nothing has been timed.
-    shallowest = max(tz.target().matrix_atom(tz.bfloat16).shape[2], _MATRIX_ROWS)
+    mma_k = max(target.matrix_atom(tz.bfloat16).shape[2], _MMA_M)
     if is_decode:
-        return _Tile(_MATRIX_ROWS, shallowest, THREADS)
-    keys = shallowest if max(widths) > 128 or tz.target().wave_size == 32 else 32
-    return _Tile(_MATRIX_ROWS * _PREFILL_THREADS // tz.target().wave_size, keys, _PREFILL_THREADS)
+        return _Config(_MMA_M, mma_k, THREADS)
+    keys = mma_k if max(widths) > 128 or target.wave_size == 32 else 32
+    return _Config(_MMA_M * _PREFILL_THREADS // target.wave_size, keys, _PREFILL_THREADS)
 
 
 @tz.function
-def _operand(tile: Any) -> Any:
-    return tile.to(tz.float32) if is_cpu() else tile
+def _mma_input(tile: tz.Tile) -> tz.Tile:
+    return tile if tz.target().is_gpu else tile.to(tz.float32)
 
 
 @tz.function
-def _key_range(cache: Cache, lengths: Any, starts: Any, sequence: Any) -> Any:
-    """A sequence's first key after its padding, and the number of keys from there."""
+def _key_range(
+    cache: KVCache, lengths: tz.Tensor | None, starts: tz.Tensor | None, sequence: tz.Index
+) -> tuple[tz.Index, tz.Index]:
+    """A sequence's first key after its left padding, and the number of keys from there."""
     length = cache.length(lengths, sequence)
     padding = 0 if starts is None else tz.clamp(starts[sequence].to(tz.int64), 0, length)
     return padding, length - padding
@@ -71,73 +74,72 @@ def _key_range(cache: Cache, lengths: Any, starts: Any, sequence: Any) -> Any:
 @tz.kernel
 def _attend(
     queries: _Queries,
-    cache: Cache,
+    cache: KVCache,
     lengths: tz.Tensor | None,
     starts: tz.Tensor | None,
     factor: float,
     causal: bool,
-    parts: Any,
-    tile: tz.Const[_Tile],
+    partials: list[tz.Tensor] | None,
+    tile: tz.Const[_Config],
 ) -> None:
-    """One tile of queries and one split of the keys. `parts` is None, or takes each split's result."""
+    """Attend for one tile of queries and one KV split. `partials` takes each split's output and LSE."""
     tz.set_workgroup(tile.threads)
     (sequence, kv_head), split = divmod(tz.program_id(1), queries.kv_heads), tz.program_id(2)
     group, widths = cache.geometry.group, cache.geometry.widths
-    first = (tz.num_programs(0) - 1 - tz.program_id(0)) * tile.queries  # the longest go first
-    numbers = tz.span(first, tile.queries)
-    rows = queries.row(sequence, kv_head, numbers)
-    q = _operand(gather_heads(queries.q, tz.maximum(rows, 0), widths[0]))
-    if is_cpu():  # vectors run along the queries, so that only they are transposed
+    first = (tz.num_programs(0) - 1 - tz.program_id(0)) * tile.block_m  # the longest go first
+    m = tz.span(first, tile.block_m)
+    rows = queries.row(sequence, kv_head, m)
+    q = _mma_input(gather_heads(queries.q, tz.maximum(rows, 0), widths[0]))
+    if not tz.target().is_gpu:  # vectors run along the queries, so that only they are transposed
         q = tz.convert(q.T, tz.target().tile_layout(q.T.shape))
 
     padding, length = _key_range(cache, lengths, starts, sequence)
-    lead = length - queries.tokens if causal else length
-    last_seen = tz.minimum(numbers // group + lead, length - 1)
-    end = tz.clamp((first + tile.queries - 1) // group + lead + 1, 0, length)
-    share = tz.cdiv(end, tz.num_programs(2) * tile.keys) * tile.keys
+    causal_offset = length - queries.tokens if causal else length
+    last_key = tz.minimum(m // group + causal_offset, length - 1)
+    end = tz.clamp((first + tile.block_m - 1) // group + causal_offset + 1, 0, length)
+    per_split = tz.cdiv(end, tz.num_programs(2) * tile.block_n) * tile.block_n
 
-    peak, mass = tz.full(tile.queries, -LARGEST, tz.float32), tz.zeros(tile.queries)
-    total = tz.zeros((tile.queries, tile_width(widths[1])))
-    for start in range(split * share, min((split + 1) * share, end), tile.keys):
-        keys = tz.minimum(tz.span(start, tile.keys), end - 1)  # what lies past the end may be anything
-        k, v = [_operand(each) for each in cache.tiles(sequence, kv_head, keys + padding)]
-        scores = (tz.dot(k, q).T if is_cpu() else tz.dot(q, k.T)) * (factor * LOG2_E)
-        is_seen = (
-            tz.span(0, tile.keys).to(tz.int32)[None, :]
-            <= tz.clamp(last_seen - start, -1, tile.keys).to(tz.int32)[:, None]
-        )
-        scores = tz.where(is_seen, scores, -math.inf)
-        previous, peak = peak, tz.maximum(peak, tz.max(scores, axis=1))
-        weights, shrinkage = weight(scores, peak[:, None]), weight(previous, peak)
-        mass = mass * shrinkage + tz.sum(weights, axis=1)
-        total = tz.dot(weights.to(v.dtype), v, total * shrinkage[:, None])
+    row_max, row_sum = tz.full(tile.block_m, -FLOAT_MAX, tz.float32), tz.zeros(tile.block_m)
+    acc = tz.zeros((tile.block_m, tile_width(widths[1])))
+    for start in range(split * per_split, min((split + 1) * per_split, end), tile.block_n):
+        keys = tz.minimum(tz.span(start, tile.block_n), end - 1)  # what lies past the end may be anything
+        k, v = [_mma_input(each) for each in cache.load_tiles(sequence, kv_head, keys + padding)]
+        scores = (tz.dot(q, k.T) if tz.target().is_gpu else tz.dot(k, q).T) * (factor * LOG2_E)
+        last = tz.clamp(last_key - start, -1, tile.block_n).to(tz.int32)
+        scores = tz.where(tz.span(0, tile.block_n).to(tz.int32)[None, :] <= last[:, None], scores, -math.inf)
+        # Online softmax, and O += P V.
+        old_max, row_max = row_max, tz.maximum(row_max, tz.max(scores, axis=1))
+        p, rescale = exp2_diff(scores, row_max[:, None]), exp2_diff(old_max, row_max)
+        row_sum = row_sum * rescale + tz.sum(p, axis=1)
+        acc = tz.dot(p.to(v.dtype), v, acc * rescale[:, None])
 
-    normalizer, log_mass = closing(peak, mass)
-    out = queries.out if parts is None else parts[0][split]
-    out[rows, tz.span(0, total.shape[1])] = total * normalizer[:, None]
-    if parts is not None:
-        parts[1][split, rows] = log_mass
+    normalizer, lse = finalize(row_max, row_sum)
+    out = queries.out if partials is None else partials[0][split]
+    out[rows, tz.span(0, acc.shape[1])] = acc * normalizer[:, None]
+    if partials is not None:
+        partials[1][split, rows] = lse
 
 
 @tz.kernel
-def _merge_splits(outputs: tz.Tensor, log_masses: tz.Tensor, out: tz.Tensor, width: tz.Const[int]) -> None:
+def _merge_splits(outputs: tz.Tensor, lses: tz.Tensor, out: tz.Tensor, width: tz.Const[int]) -> None:
+    """Combine one query's split-KV partials in a fixed order, so that results repeat bit for bit."""
     tz.set_workgroup(THREADS)
     row, columns = tz.program_id(0), tz.span(0, width)
-    peak = tz.max(log_masses.load((tz.span(0, _MAX_SPLITS), row), -LARGEST))
-    peak, mass, total = tz.maximum(peak, -LARGEST), 0.0, tz.zeros(width)
+    row_max = tz.max(lses.load((tz.span(0, _MAX_SPLITS), row), -FLOAT_MAX))
+    row_max, row_sum, acc = tz.maximum(row_max, -FLOAT_MAX), 0.0, tz.zeros(width)
     for split in range(outputs.shape[0]):
-        share = weight(log_masses[split, row], peak)
-        mass, total = mass + share, total + outputs[split, row, columns] * share
-    out[row, columns] = total * closing(peak, mass)[0]
+        weight = exp2_diff(lses[split, row], row_max)
+        row_sum, acc = row_sum + weight, acc + outputs[split, row, columns] * weight
+    out[row, columns] = acc * finalize(row_max, row_sum)[0]
 
 
 @tz.kernel
 def _recompute_nan_rows(
-    queries: _Queries, cache: Cache, lengths: tz.Tensor | None, starts: tz.Tensor | None, factor: float
+    queries: _Queries, cache: KVCache, lengths: tz.Tensor | None, starts: tz.Tensor | None, factor: float
 ) -> None:
-    """Computes each causal query whose result has a NaN again, from just the keys that it sees.
+    """Recompute each causal query whose result has a NaN, from just the keys that it sees.
 
-    In `_attend` a masked value meets a weight of 0, which gives NaN if the value is not finite. Guarding
+    In `_attend` a masked value meets a probability of 0, which gives NaN if the value is not finite. Guarding
     against that there would cost registers.
     """
     tz.set_workgroup(THREADS)
@@ -145,26 +147,27 @@ def _recompute_nan_rows(
     features, columns = [tz.span(0, tile_width(each)) for each in cache.geometry.widths]
     padding, length = _key_range(cache, lengths, starts, sequence)
     first = tz.program_id(0) * _CHECKED_QUERIES
-    for number in range(first, min(first + _CHECKED_QUERIES, queries.tokens * group)):
-        row = queries.row(sequence, kv_head, number)
+    for m in range(first, min(first + _CHECKED_QUERIES, queries.tokens * group)):
+        row = queries.row(sequence, kv_head, m)
         if tz.any(tz.isnan(queries.out[row, columns].to(tz.float32))):
-            q, end = queries.q[row, features].to(tz.float32), number // group + length - queries.tokens + 1
-            peak, mass, total = tz.full(1, -LARGEST, tz.float32), tz.zeros(1), tz.zeros(len(columns))
+            q, end = queries.q[row, features].to(tz.float32), m // group + length - queries.tokens + 1
+            row_max, row_sum, acc = tz.full(1, -FLOAT_MAX, tz.float32), tz.zeros(1), tz.zeros(len(columns))
             for key in range(end):
                 k, v = [
-                    each.to(tz.float32) for each in cache.tiles(sequence, kv_head, tz.span(padding + key, 1))
+                    each.to(tz.float32)
+                    for each in cache.load_tiles(sequence, kv_head, tz.span(padding + key, 1))
                 ]
                 score = tz.sum(k * q[None, :], axis=1) * (factor * LOG2_E)
-                previous, peak = peak, tz.maximum(peak, score)
-                share, shrinkage = weight(score, peak), weight(previous, peak)
-                mass, total = mass * shrinkage + share, total * shrinkage + v.reshape(len(columns)) * share
-                if tz.all(tz.isnan(total)):
+                old_max, row_max = row_max, tz.maximum(row_max, score)
+                weight, rescale = exp2_diff(score, row_max), exp2_diff(old_max, row_max)
+                row_sum, acc = row_sum * rescale + weight, acc * rescale + v.reshape(len(columns)) * weight
+                if tz.all(tz.isnan(acc)):
                     break
-            queries.out[row, columns] = total * closing(peak, mass)[0]
+            queries.out[row, columns] = acc * finalize(row_max, row_sum)[0]
 
 
 @tz.kernel
-def _check_lengths(cache: Cache, lengths: tz.Tensor | None, starts: tz.Tensor | None) -> None:
+def _check_lengths(cache: KVCache, lengths: tz.Tensor | None, starts: tz.Tensor | None) -> None:
     sequence, capacity = tz.program_id(0), cache.capacity()
     length = capacity if lengths is None else lengths[sequence].to(tz.int64)
     tz.require(0 <= length <= capacity, f"lengths[{sequence}] is {length}; it should be from 0 to {capacity}")
@@ -190,33 +193,28 @@ def attention_program(
     causal: bool,
     geometry: tz.Const[Geometry],
 ) -> None:
-    """`factor` is the scale of the scores."""
+    """The operator has checked the shapes. `factor` is the softmax scale."""
     group, widths = geometry.group, geometry.widths
-    cache, kv_heads = Cache(k, v, table, geometry), k.shape[-2]
+    cache, kv_heads = KVCache(k, v, table, geometry), k.shape[-2]
     if lengths is not None or starts is not None or table is not None:
         _check_lengths[sequences](cache, lengths, starts)
     if out.shape[0] == 0:
         return
     queries, pairs = _Queries(q, out, tokens, kv_heads, geometry), sequences * kv_heads
     if tokens * group > _DECODE_QUERIES:
-        tall = _tile_for(widths, False)
-        _attend[tz.cdiv(tokens * group, tall.queries), pairs](
-            queries, cache, lengths, starts, factor, causal, None, tall
+        prefill = _config_for(widths, False)
+        _attend[tz.cdiv(tokens * group, prefill.block_m), pairs](
+            queries, cache, lengths, starts, factor, causal, None, prefill
         )
     else:
-        tile = _tile_for(widths, True)
-        tiles, wanted = (
-            tz.cdiv(tokens * group, tile.queries),
-            _WORKGROUPS_ON_CPU if is_cpu() else _WORKGROUPS_ON_GPU,
-        )
-        # From the shapes alone, since the order of the sums follows from it.
+        tile = _config_for(widths, True)
+        tiles = tz.cdiv(tokens * group, tile.block_m)
+        wanted = _WORKGROUPS_ON_GPU if tz.target().is_gpu else _WORKGROUPS_ON_CPU
+        # The splits fix the order of the sums, so they depend on the shapes alone.
         splits = tz.clamp(min(wanted // (tiles * pairs), cache.capacity() // _MIN_SPLIT_KEYS), 1, _MAX_SPLITS)
-        parts = (
-            tz.workspace((splits, *out.shape), tz.float32),
-            tz.workspace((splits, out.shape[0]), tz.float32),
-        )
-        _attend[tiles, pairs, splits](queries, cache, lengths, starts, factor, causal, parts, tile)
-        _merge_splits[out.shape[0]](*parts, out, tile_width(widths[1]))
+        partials = [tz.workspace((splits, *shape), tz.float32) for shape in (out.shape, out.shape[:1])]
+        _attend[tiles, pairs, splits](queries, cache, lengths, starts, factor, causal, partials, tile)
+        _merge_splits[out.shape[0]](*partials, out, tile_width(widths[1]))
     if causal and tokens > 1:
         _recompute_nan_rows[tz.cdiv(tokens * group, _CHECKED_QUERIES), pairs](
             queries, cache, lengths, starts, factor

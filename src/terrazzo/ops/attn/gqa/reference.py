@@ -1,4 +1,4 @@
-"""What `attention` computes, in float64, without pages. For tests and benchmarks only."""
+"""The float64 reference for `attention` on an unpaged cache, for tests and benchmarks only."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""What the indexer's operators compute, in float64. For tests and benchmarks only."""
+"""Float64 references for the indexer's operators, for tests and benchmarks only."""
 
 import numpy as np
 

@@ -1,138 +1,146 @@
-"""Attention on CPUs. Heads run along the lanes, so softmax crosses none and keys are never transposed.
+"""MLA on CPUs. Heads run along the lanes, so softmax needs no shuffles and keys are never transposed.
 
-A workgroup decodes a tile of one token's rows to float32. Each block of heads then meets that tile twice, in
-one microkernel that broadcasts its elements: along the rows for the scores, and down them for the values.
+A workgroup gathers a tile of one token's KV rows as float32. Each block of heads then meets that tile twice
+in the GEMM's microkernel: as K for the scores, and, through a transposed view, as V for the output.
 """
 
-from typing import Any
-
 import terrazzo as tz
-from terrazzo.ops.attn.mla.microkernel import UNROLL, Block, accumulated, register_block, transpose
-from terrazzo.ops.attn.mla.rows import SCALE_GROUP, VALUE_WIDTH, Rows
-from terrazzo.ops.attn.mla.softmax import LARGEST, Results, Scales, weight
-from terrazzo.ops.attn.mla.sources import NOWHERE, Walk, walk_of
+from terrazzo.ops.attn.mla.kv_cache import (
+    NO_PAGE,
+    SCALE_GROUP,
+    VALUE_WIDTH,
+    Caches,
+    Location,
+    Rows,
+    TokenKeys,
+    token_keys,
+)
+from terrazzo.ops.attn.softmax import FLOAT_MAX, Scales, SplitKVEpilogue, exp2_diff
+from terrazzo.ops.gemm.cpu.microkernel import K_UNROLL, microkernel, register_tile, transpose
 
-# A tile stays in L2. Its rows are padded to a multiple of _WHOLE, which each step of the microkernel divides.
-_TILE_KEYS, _WHOLE = 96, 12
-# Rows lie an odd number of cache lines apart, so that a column does not crowd into a few sets.
+# A tile of BLOCK_N keys stays in L2. It is padded to a multiple of every MR, and of K_UNROLL.
+BLOCK_N, _KEY_MULTIPLE = 96, 12
+# Rows lie an odd number of cache lines apart, so that a column spreads over the sets of the cache.
 _ROW_PADDING = 16
-# Keys are split until there are this many workgroups, but not so finely that merging them matters.
-WORKGROUPS, MIN_SPLIT_KEYS = 64, 1024
+# The keys are split until there are this many workgroups, but not so finely that merging them matters.
+SPLIT_KV_WORKGROUPS, MIN_SPLIT_KEYS = 64, 1024
 
 
 @tz.function
-def _decode(rows: Rows, page: Any, slot: Any, row: tz.Tensor, width: int, factor: Any = None) -> None:
+def _decode(
+    rows: Rows, location: Location, out: tz.Tensor, width: int, scale: tz.Scalar | None = None
+) -> None:
     for column in range(0, width, SCALE_GROUP):
-        values = rows.load([(page, slot)], column, SCALE_GROUP, tz.float32)[0].values
-        row[tz.lanes(column, SCALE_GROUP)] = values if factor is None else values * factor
+        values = rows.load([location], column, SCALE_GROUP, tz.float32)[0].values
+        out[tz.lanes(column, SCALE_GROUP)] = values if scale is None else values * scale
 
 
 @tz.function
-def _gather(walk: Walk, position: Any, end: Any, tile: tz.Tensor, width: int) -> Any:
-    """Fills the tile with the next rows that are not skipped. Gives their count, and the next position."""
+def _gather(
+    keys: TokenKeys, position: tz.Index, end: tz.Index, tile: tz.Tensor, width: int
+) -> tuple[int, tz.Index]:
+    """Fill the tile with the next keys that are not masked. Returns their count, and the next position."""
     count = 0
-    while position < end and count < _TILE_KEYS:
-        page, slot = walk.locate(position)
-        if page != NOWHERE:
-            _decode(walk.pool(position), page, slot, tile[count], width)
+    while position < end and count < BLOCK_N:
+        location = keys.locate(position)
+        if location[0] != NO_PAGE:
+            _decode(keys.pool(position), location, tile[count], width)
             count += 1
         position += 1
-    for key in range(count, tz.cdiv(count, _WHOLE) * _WHOLE):
+    for key in range(count, tz.cdiv(count, _KEY_MULTIPLE) * _KEY_MULTIPLE):
         for column in range(0, width, SCALE_GROUP):
             tile[key, tz.lanes(column, SCALE_GROUP)] = 0
     return count, position
 
 
 @tz.function
-def _score(tile: tz.Tensor, count: Any, queries: tz.Tensor, scores: tz.Tensor, block: Block) -> None:
-    zeros = [tz.splat(0, block.lanes, tz.float32)] * block.span
-    for key in range(0, count, block.span):
-        for n, total in enumerate(accumulated(zeros, tile[key:], queries, queries.shape[0])):
-            scores[key + n, tz.lanes(0, block.lanes)] = total
-
-
-@tz.function
-def _weigh(scores: tz.Tensor, count: Any, peaks: tz.Tensor, masses: tz.Tensor) -> Any:
-    """Turns scores into weights, and gives the factor by which all earlier weights have shrunk."""
+def _online_softmax(scores: tz.Tensor, count: tz.Index, row_max: tz.Tensor, row_sum: tz.Tensor) -> tz.Value:
+    """Turn scores into unnormalised probabilities in place, and return the output's rescaling factor."""
     heads = tz.lanes(0, scores.shape[1])
-    peak = peaks[heads]
+    new_max = row_max[heads]
     for key in range(count):
-        peak = tz.where(scores[key, heads] > peak, scores[key, heads], peak)
-    shrinkage = weight(peaks[heads], peak)
-    mass = masses[heads] * shrinkage
+        new_max = tz.where(scores[key, heads] > new_max, scores[key, heads], new_max)
+    rescale = exp2_diff(row_max[heads], new_max)
+    new_sum = row_sum[heads] * rescale
     for key in range(count):
-        scores[key, heads] = share = weight(scores[key, heads], peak)
-        mass += share
-    for key in range(count, tz.cdiv(count, UNROLL) * UNROLL):
+        scores[key, heads] = p = exp2_diff(scores[key, heads], new_max)
+        new_sum += p
+    for key in range(count, tz.cdiv(count, K_UNROLL) * K_UNROLL):
         scores[key, heads] = 0
-    peaks[heads], masses[heads] = peak, mass
-    return shrinkage
+    row_max[heads], row_sum[heads] = new_max, new_sum
+    return rescale
 
 
 @tz.function
-def _prefetch(walk: Walk, position: Any, width: int) -> None:
-    page, slot = walk.locate(position)
-    if page != NOWHERE:
-        walk.pool(position).prefetch(page, slot, width)
+def _prefetch(keys: TokenKeys, position: tz.Index, width: int) -> None:
+    location = keys.locate(position)
+    if location[0] != NO_PAGE:
+        keys.pool(position).prefetch(location, width)
 
 
 @tz.kernel
 def attend(
     q: Rows,
-    sources: Any,
+    caches: Caches,
     scales: Scales,
-    results: Results,
+    epilogue: SplitKVEpilogue,
     width: tz.Const[int],
     group: tz.Const[int],
 ) -> None:
-    """One token, one group of heads and one split."""
+    """Attend for one token, one group of heads and one KV split."""
     token, first_head, split = tz.program_id(0), tz.program_id(1) * group, tz.program_id(2)
-    block = register_block(group)
-    span, columns = block.span, tz.cdiv(VALUE_WIDTH, block.span) * block.span
-    head_count, lanes = min(group, q.data.shape[1] - first_head), tz.lanes(0, block.lanes)
-    blocks, most = tz.cdiv(head_count, block.lanes), group // block.lanes
-    queries = tz.shared((most, width, block.lanes), tz.float32).unchecked()
-    totals = tz.shared((most, columns, block.lanes), tz.float32).unchecked()
-    peaks, masses = [tz.shared((most, block.lanes), tz.float32).unchecked() for _ in range(2)]
-    tile = tz.shared((_TILE_KEYS, width + _ROW_PADDING), tz.float32).unchecked()
-    scores = tz.shared((_TILE_KEYS, block.lanes), tz.float32).unchecked()
+    mr, nr = register_tile()[0], min(register_tile()[1], group)
+    columns, lanes = tz.cdiv(VALUE_WIDTH, mr) * mr, tz.lanes(0, nr)
+    blocks = tz.cdiv(min(group, q.data.shape[1] - first_head), nr)
+    queries = tz.shared((group // nr, width, nr), tz.float32).unchecked()
+    acc = tz.shared((group // nr, columns, nr), tz.float32).unchecked()
+    row_max, row_sum = [tz.shared((group // nr, nr), tz.float32).unchecked() for _ in range(2)]
+    tile = tz.shared((BLOCK_N, width + _ROW_PADDING), tz.float32).unchecked()
+    scores = tz.shared((BLOCK_N, nr), tz.float32).unchecked()
 
-    for key in range(_TILE_KEYS):
+    # Load Q, scaled and transposed.
+    for key in range(BLOCK_N):
         tile[key, tz.lanes(width, _ROW_PADDING)] = 0
-    for number in range(blocks):
-        head = first_head + number * block.lanes
-        for n in range(block.lanes):
-            _decode(q, token, min(head + n, q.data.shape[1] - 1), tile[n], width, scales.of_scores())
-        transpose(tile, queries[number], block.lanes, width)
-        peaks[number, lanes], masses[number, lanes] = -LARGEST, 0
+    for block in range(blocks):
+        head = first_head + block * nr
+        for i in range(nr):
+            _decode(q, (token, min(head + i, q.data.shape[1] - 1)), tile[i], width, scales.of_scores())
+        transpose(tile, queries[block], nr, width)
+        row_max[block, lanes], row_sum[block, lanes] = -FLOAT_MAX, 0
         for column in range(columns):
-            totals[number, column, lanes] = 0
+            acc[block, column, lanes] = 0
 
-    walk = walk_of(sources, token, 1)
-    position, end = walk.share(split, tz.num_programs(2), _WHOLE)
+    keys = token_keys(caches, token, 1)
+    position, end = keys.split_range(split, tz.num_programs(2), _KEY_MULTIPLE)
     while position < end:
-        count, position = _gather(walk, position, end, tile, width)
-        upcoming, credit = position, 0
-        for number in range(blocks):
-            _score(tile, count, queries[number], scores, block)
-            shrinkage = _weigh(scores, count, peaks[number], masses[number])
-            for column in range(0, columns, span):
-                # The next tile's rows are asked for at an even pace: all at once, they would stall the core.
-                credit += _TILE_KEYS * span
-                while credit >= blocks * columns and upcoming < end:
-                    _prefetch(walk, upcoming, width)
-                    upcoming, credit = upcoming + 1, credit - blocks * columns
-                sums = [totals[number, column + n, lanes] * shrinkage for n in range(span)]
-                for n, total in enumerate(accumulated(sums, tile.T[column:], scores, count)):
-                    totals[number, column + n, lanes] = total
+        count, position = _gather(keys, position, end, tile, width)
+        ahead, credit = position, 0
+        for block in range(blocks):
+            # S = K Q
+            for key in range(0, count, mr):
+                for i, s in enumerate(
+                    microkernel([tz.splat(0, nr, tz.float32)] * mr, tile[key:], queries[block], width)
+                ):
+                    scores[key + i, lanes] = s
+            rescale = _online_softmax(scores, count, row_max[block], row_sum[block])
+            # O += V P. The next tile is prefetched at an even pace: all at once, it would stall the core.
+            for column in range(0, columns, mr):
+                credit += BLOCK_N * mr
+                while credit >= blocks * columns and ahead < end:
+                    _prefetch(keys, ahead, width)
+                    ahead, credit = ahead + 1, credit - blocks * columns
+                rescaled = [acc[block, column + i, lanes] * rescale for i in range(mr)]
+                for i, o in enumerate(microkernel(rescaled, tile.T[column:], scores, count)):
+                    acc[block, column + i, lanes] = o
 
-    for number in range(blocks):
-        head = first_head + number * block.lanes
-        heads = tz.lanes(head, block.lanes)
-        factors = results.conclude_split(split, token, heads, peaks[number, lanes], masses[number, lanes])
-        masses[number, lanes] = factors * scales.of_values()
-        transpose(totals[number], tile, VALUE_WIDTH, block.lanes)
-        for n in range(min(block.lanes, q.data.shape[1] - head)):
+    # Epilogue: normalise, transpose back and store.
+    for block in range(blocks):
+        head = first_head + block * nr
+        heads = tz.lanes(head, nr)
+        factors = epilogue.finalize_split(split, token, heads, row_max[block, lanes], row_sum[block, lanes])
+        row_sum[block, lanes] = factors * scales.of_values()
+        transpose(acc[block], tile, VALUE_WIDTH, nr)
+        for i in range(min(nr, q.data.shape[1] - head)):
             for column in range(0, VALUE_WIDTH, SCALE_GROUP):
-                run = tz.lanes(column, SCALE_GROUP)
-                results.store_values(split, token, head + n, run, tile[n, run] * masses[number, n])
+                some = tz.lanes(column, SCALE_GROUP)
+                epilogue.store(split, token, head + i, some, tile[i, some] * row_sum[block, i])

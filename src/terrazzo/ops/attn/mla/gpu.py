@@ -1,149 +1,231 @@
-"""Attention on every GPU. A workgroup gathers a tile of one token's rows into shared memory.
+"""MLA on GPUs. A workgroup gathers a tile of one token's KV rows into shared memory, for a block of heads.
 
-Rows decode exactly to 16-bit floats, so every format meets the same two matrix products. Where the matrix
-unit takes MXFP8, and both queries and keys are that, the first product reads their codes as they are.
+Rows dequantise exactly to 16-bit floats, so every format meets the same two MMAs. Where the chip multiplies
+MXFP8, and both queries and keys are in that format, Q K reads their codes as they are.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import terrazzo as tz
-from terrazzo.ops.attn.mla.gpu_tiles import FLOAT_CHUNK, RUN, Staged, allocate, coded_columns, product
-from terrazzo.ops.attn.mla.rows import VALUE_WIDTH, Rows
-from terrazzo.ops.attn.mla.softmax import LARGEST, Results, Scales, weight
-from terrazzo.ops.attn.mla.sources import NOWHERE, walk_of
+from terrazzo.ops.attn.mla.kv_cache import (
+    NO_PAGE,
+    PACKED_CODES,
+    SCALE_GROUP,
+    VALUE_WIDTH,
+    Caches,
+    Fragment,
+    Rows,
+    token_keys,
+)
+from terrazzo.ops.attn.softmax import FLOAT_MAX, Scales, SplitKVEpilogue, exp2_diff
+from terrazzo.ops.gemm.operands import OptionalTensor
 
-# A thread takes the same columns of this many keys, so that it can write them transposed, as whole words.
-_KEYS_TOGETHER = 4
-# This many threads go along a row. More would crowd the banks in the transposed writes; fewer, in the others.
-_NEIGHBOURS = 4
 MIN_SPLIT_KEYS = 128
+# A thread moves this many adjacent values of a row: 16 bytes of floats.
+_VECTOR = 8
+# A thread takes the same columns of this many keys, so that it can write them transposed, as whole words.
+_KEYS_PER_THREAD = 4
+# More threads along a row would cause bank conflicts in the transposed writes; fewer, in the others.
+_THREADS_PER_ROW = 4
+# Q K takes this many columns of floats, or of MXFP8 codes, at a time.
+_FLOAT_BLOCK_K, _MX_BLOCK_K = 64, 128
+
+# A tile of Q or K, and its E8M0 scales if it holds MXFP8 codes.
+_Chunk: TypeAlias = tuple[tz.Tile, tz.Tile | None]
 
 
 class Config(NamedTuple):
-    """Chosen from static figures; none has been timed."""
+    """A workgroup's tile of heads and keys. These are chosen from static figures; none has been timed."""
 
     heads: int
     keys: int
     threads: int
     queries_in_registers: bool
-    # Against bank conflicts: after a row of keys or queries, and after one of transposed values.
+    # Against bank conflicts: the padding after a row of keys or queries, and after one of transposed values.
     padding: tuple[int, int]
-    # Keys are split until there are about this many workgroups.
-    workgroups: int
+    # The keys are split until the grid has about this many workgroups.
+    split_kv_workgroups: int
     multiplies_mxfp8: bool = False
 
 
+# For a chip that has no row below. It fits 64 KiB of shared memory, and waves of 32 or 64.
+DEFAULT = Config(16, 16, 128, False, (8, 8), 64)
 CONFIGS = {
     "gfx942": Config(64, 16, 256, True, (16, 4), 608),
     "gfx950": Config(64, 32, 256, True, (16, 8), 512, multiplies_mxfp8=True),
-    "gfx1201": Config(16, 16, 128, False, (8, 8), 64),
+    "gfx1201": DEFAULT,
     "gfx1250": Config(64, 32, 256, False, (8, 8), 512, multiplies_mxfp8=True),
     "sm_90": Config(32, 32, 256, False, (32, 0), 264),
 }
 
 
 @tz.function
-def config_for(group: int) -> Config:
-    config = CONFIGS[tz.target().name]
-    return Config(min(config.heads, group), *config[1:])
+def config_for(max_heads: int) -> Config:
+    config = CONFIGS.get(tz.target().name, DEFAULT)
+    return Config(min(config.heads, max_heads), *config[1:])
+
+
+class _SharedRows(NamedTuple):
+    """Queries or keys in shared memory: the first `mx_width` columns as MXFP8, and the rest as floats."""
+
+    codes: OptionalTensor  # zero from `mx_width` on
+    scales: OptionalTensor
+    floats: OptionalTensor
+    mx_width: int
+    width: int
+
+    @tz.function
+    def store(self, row: tz.Index, column: tz.Index, fragment: Fragment) -> None:
+        if self.mx_width:
+            self.codes[row, tz.lanes(column, _VECTOR)] = fragment.codes
+            if column % SCALE_GROUP == 0:
+                self.scales[row, column // SCALE_GROUP] = fragment.scale
+        if self.floats is not None and column >= self.mx_width:
+            self.floats[row, tz.lanes(column - self.mx_width, _VECTOR)] = fragment.values
+
+    @tz.function
+    def load_chunks(self) -> list[_Chunk]:
+        rows = tz.span(0, (self.codes if self.mx_width else self.floats).shape[0])
+        groups = _MX_BLOCK_K // SCALE_GROUP
+        mx: list[_Chunk] = [
+            (self.codes[rows, tz.span(k, _MX_BLOCK_K)], self.scales[rows, tz.span(k // SCALE_GROUP, groups)])
+            for k in range(0, self.mx_width, _MX_BLOCK_K)
+        ]
+        starts = range(0, self.width - self.mx_width, _FLOAT_BLOCK_K)
+        return mx + [(self.floats[rows, tz.span(k, _FLOAT_BLOCK_K)], None) for k in starts]
 
 
 @tz.function
-def _product_dtype(q: tz.DType, kv: tz.DType) -> tz.DType:
-    return tz.float16 if tz.float16 in (q, kv) else tz.bfloat16
+def _allocate(rows: int, width: int, mx_width: int, dtype: tz.DType, padding: int) -> _SharedRows:
+    """Allocate shared rows, each followed by the bytes of `padding` floats."""
+    codes, scales, floats = None, None, None
+    if mx_width:
+        codes = tz.shared((rows, width + padding * dtype.itemsize), tz.float8_e4m3fn).unchecked()
+        scales = tz.shared((rows, width // SCALE_GROUP), tz.float8_e8m0fnu).unchecked()
+    if mx_width < width:
+        floats = tz.shared((rows, width - mx_width + padding), dtype).unchecked()
+    return _SharedRows(codes, scales, floats, mx_width, width)
 
 
 @tz.function
-def _narrow(item: Any) -> Any:
-    """A GPU computes in 64 bits at half speed or less."""
-    return item.to(tz.uint32)
+def _mx_width(rows: Rows) -> int:
+    """How many of a row's columns are stored as MXFP8."""
+    if rows.scales is None or rows.data.dtype is not tz.float8_e4m3fn:
+        return 0
+    return VALUE_WIDTH if rows.rope is None else PACKED_CODES
 
 
 @tz.function
-def _stage_queries(q: Rows, token: Any, heads: Any, left: int, staged: Staged, dtype: tz.DType) -> None:
-    """From column `left` on. Heads past the last repeat it."""
+def _qk(queries: list[_Chunk], keys: list[_Chunk]) -> tz.Tile:
+    """Compute the [head, key] scores.
+
+    Codes and floats have an accumulator each, since AMD's chips forward one only between like instructions.
+    """
+    mx, floats = None, None
+    for (a, a_scales), (b, b_scales) in zip(queries, keys, strict=True):
+        if a_scales is None or b_scales is None:
+            floats = tz.dot(a, b.T, floats)
+        else:
+            mx = tz.dot_mx(a, a_scales, b.T, b_scales, mx)
+    first, *rest = [each for each in (mx, floats) if each is not None]
+    return sum(rest, first)
+
+
+@tz.function
+def _load_queries(
+    q: Rows, token: tz.Index, heads: tz.Span, k0: int, shared: _SharedRows, dtype: tz.DType
+) -> None:
+    """Copy the queries from column k0 on into shared memory. Heads past the end repeat the last."""
     tz.barrier(memory="shared")
-    for item in range(tz.thread_id(), len(heads) * staged.width // RUN, tz.target().threads):
-        head, run = divmod(_narrow(item), staged.width // RUN)
-        place = token, min(heads.start + head, q.data.shape[1] - 1)
-        staged.write(head, run * RUN, q.load([place], left + run * RUN, RUN, dtype)[0])
+    for item in range(tz.thread_id(), len(heads) * shared.width // _VECTOR, tz.target().threads):
+        head, vector = divmod(_uint32(item), shared.width // _VECTOR)
+        location = token, min(heads.start + head, q.data.shape[1] - 1)
+        shared.store(head, vector * _VECTOR, q.load([location], k0 + vector * _VECTOR, _VECTOR, dtype)[0])
     tz.barrier(memory="shared")
 
 
 @tz.function
-def _gather(pool: Rows, pages: tz.Tensor, slots: tz.Tensor, keys: Staged, values: tz.Tensor) -> None:
-    """`keys` is [key, column], and `values` is [column, key]: each product reads along its own depth.
+def _uint32(index: tz.Index) -> tz.Scalar:
+    """Narrow a loop's index, since a GPU computes in 64 bits at half speed or less."""
+    return index.to(tz.uint32)  # type: ignore[union-attr]
 
-    So that no load waits behind a branch, a skipped key is read from page 0. Its value is cleared here, and
+
+@tz.function
+def _gather(pool: Rows, pages: tz.Tensor, slots: tz.Tensor, keys: _SharedRows, values: tz.Tensor) -> None:
+    """Copy a tile of KV rows into `keys`, as [key, column], and into `values`, as [column, key].
+
+    So that no load waits behind a branch, a masked key is read from page 0. Its value is cleared here, and
     its score later.
     """
-    groups = pages.shape[0] // _KEYS_TOGETHER
-    for item in range(tz.thread_id(), groups * keys.width // RUN, tz.target().threads):
-        rest, neighbour = divmod(_narrow(item), _NEIGHBOURS)
-        number, group = divmod(rest, groups)
-        column = (number * _NEIGHBOURS + neighbour) * RUN
-        own = [group * _KEYS_TOGETHER + n for n in range(_KEYS_TOGETHER)]
-        runs = pool.load([(max(pages[key], 0), slots[key]) for key in own], column, RUN, values.dtype)
-        for key, run in zip(own, runs, strict=True):
-            keys.write(key, column, run)
+    groups = pages.shape[0] // _KEYS_PER_THREAD
+    for item in range(tz.thread_id(), groups * keys.width // _VECTOR, tz.target().threads):
+        rest, inner = divmod(_uint32(item), _THREADS_PER_ROW)
+        outer, group = divmod(rest, groups)
+        column = (outer * _THREADS_PER_ROW + inner) * _VECTOR
+        own = [group * _KEYS_PER_THREAD + i for i in range(_KEYS_PER_THREAD)]
+        fragments = pool.load(
+            [(max(pages[key], 0), slots[key]) for key in own], column, _VECTOR, values.dtype
+        )
+        for key, fragment in zip(own, fragments, strict=True):
+            keys.store(key, column, fragment)
         if column < VALUE_WIDTH:
             words = [
-                tz.where(pages[key] == NOWHERE, 0, run.values.bitcast(tz.uint32))
-                for key, run in zip(own, runs, strict=True)
+                tz.where(pages[key] == NO_PAGE, 0, fragment.values.bitcast(tz.uint32))
+                for key, fragment in zip(own, fragments, strict=True)
             ]
             square = tz.concat(*words).bitcast(values.dtype)
-            for n in tz.unrolled(RUN):
-                values[column + n, tz.lanes(own[0], _KEYS_TOGETHER)] = square[n::RUN]
+            for i in tz.unrolled(_VECTOR):
+                values[column + i, tz.lanes(own[0], _KEYS_PER_THREAD)] = square[i::_VECTOR]
 
 
 @tz.kernel
 def attend(
     q: Rows,
-    sources: Any,
+    caches: Caches,
     scales: Scales,
-    results: Results,
+    epilogue: SplitKVEpilogue,
     width: tz.Const[int],
     config: tz.Const[Config],
 ) -> None:
-    """One token, one group of heads and one split."""
+    """Attend for one token, one block of heads and one KV split."""
     tz.set_workgroup(config.threads)
     token, first_head, split = tz.program_id(0), tz.program_id(1) * config.heads, tz.program_id(2)
-    dtype = _product_dtype(q.dtype(), sources[0].pool.dtype())
-    is_alike = coded_columns(q) == coded_columns(sources[0].pool)
-    coded = coded_columns(q) if config.multiplies_mxfp8 and is_alike else 0
-    keys = allocate(config.keys, width, coded, dtype, config.padding[0])
-    values = tz.shared((VALUE_WIDTH, config.keys + config.padding[1]), dtype).unchecked()
+    dtype = tz.float16 if tz.float16 in (q.dtype(), caches[0].pool.dtype()) else tz.bfloat16
+    mx_width = _mx_width(q) if config.multiplies_mxfp8 and _mx_width(q) == _mx_width(caches[0].pool) else 0
+    k_shared = _allocate(config.keys, width, mx_width, dtype, config.padding[0])
+    v_shared = tz.shared((VALUE_WIDTH, config.keys + config.padding[1]), dtype).unchecked()
     pages, slots = [tz.shared(config.keys, tz.int64).unchecked() for _ in range(2)]
-    heads = tz.span(first_head, config.heads)
-    all_keys, columns = tz.span(0, config.keys), tz.span(0, VALUE_WIDTH)
+    heads, n, columns = tz.span(first_head, config.heads), tz.span(0, config.keys), tz.span(0, VALUE_WIDTH)
 
-    # Floats that are bound for registers go through a little shared memory at a time.
-    step = FLOAT_CHUNK if config.queries_in_registers and not coded else width
-    queries = allocate(config.heads, step, coded, dtype, config.padding[0])
-    held: list[Any] = []
-    for left in tz.unrolled(0, width, step):
-        _stage_queries(q, token, heads, left, queries, dtype)
-        held = held + queries.chunks() if config.queries_in_registers else held
+    # Load Q. Floats that are bound for registers go through a little shared memory at a time.
+    step = _FLOAT_BLOCK_K if config.queries_in_registers and not mx_width else width
+    q_shared = _allocate(config.heads, step, mx_width, dtype, config.padding[0])
+    q_registers: list[_Chunk] = []
+    for k0 in tz.unrolled(0, width, step):
+        _load_queries(q, token, heads, k0, q_shared, dtype)
+        q_registers = q_registers + q_shared.load_chunks() if config.queries_in_registers else q_registers
 
-    walk, factor = walk_of(sources, token, config.keys), scales.of_scores()
-    first, end = walk.share(split, tz.num_programs(2), config.keys)
-    peak, mass = tz.full(config.heads, -LARGEST, tz.float32), tz.zeros(config.heads)
-    total = tz.zeros((config.heads, VALUE_WIDTH))
+    keys, scale = token_keys(caches, token, config.keys), scales.of_scores()
+    first, end = keys.split_range(split, tz.num_programs(2), config.keys)
+    row_max, row_sum = tz.full(config.heads, -FLOAT_MAX, tz.float32), tz.zeros(config.heads)
+    acc = tz.zeros((config.heads, VALUE_WIDTH))
     for start in range(first, end, config.keys):
+        # Gather K and V.
         if tz.thread_id() < config.keys:
-            pages[tz.thread_id()], slots[tz.thread_id()] = walk.locate(start + tz.thread_id())
+            pages[tz.thread_id()], slots[tz.thread_id()] = keys.locate(start + tz.thread_id())
         tz.barrier(memory="shared")
-        _gather(walk.pool(start), pages, slots, keys, values)
-        is_named = pages[all_keys] != NOWHERE
+        _gather(keys.pool(start), pages, slots, k_shared, v_shared)
+        is_valid = pages[n] != NO_PAGE
         tz.barrier(memory="shared")
 
-        scores = product(held or queries.chunks(), keys.chunks())
-        scores = tz.where(is_named[None, :], scores * factor, -math.inf)
-        earlier, peak = peak, tz.maximum(peak, tz.max(scores, axis=1))
-        shrinkage, weights = weight(earlier, peak), weight(scores, peak[:, None])
-        mass = tz.fma(mass, shrinkage, tz.sum(weights, axis=1))
-        total = tz.dot(weights.to(dtype), values[columns, all_keys].T, total * shrinkage[:, None])
+        # S = Q K, online softmax, and O += P V.
+        scores = _qk(q_registers or q_shared.load_chunks(), k_shared.load_chunks())
+        scores = tz.where(is_valid[None, :], scores * scale, -math.inf)
+        old_max, row_max = row_max, tz.maximum(row_max, tz.max(scores, axis=1))
+        rescale, p = exp2_diff(old_max, row_max), exp2_diff(scores, row_max[:, None])
+        row_sum = tz.fma(row_sum, rescale, tz.sum(p, axis=1))
+        acc = tz.dot(p.to(dtype), v_shared[columns, n].T, acc * rescale[:, None])
 
-    factors = results.conclude_split(split, token, heads, peak, mass) * scales.of_values()
-    results.store_values(split, token, heads, columns, total * factors[:, None])
+    factors = epilogue.finalize_split(split, token, heads, row_max, row_sum) * scales.of_values()
+    epilogue.store(split, token, heads, columns, acc * factors[:, None])

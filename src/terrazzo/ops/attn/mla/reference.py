@@ -1,4 +1,4 @@
-"""What `sparse_mla` and `paged_mla` compute, in float64. For tests and benchmarks only."""
+"""Float64 references for `sparse_mla` and `paged_mla`, for tests and benchmarks only."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -10,7 +10,7 @@ from terrazzo.ops.gemm.reference import Array
 
 
 def unpack(codes: Array, rope: Array | None = None, scales: Array | None = None) -> Array:
-    """The values of PackedRows."""
+    """Dequantise the fields of a `PackedRows`."""
     if codes.dtype == np.uint8:
         codes = codes.view(ml_dtypes.float8_e4m3fn)
     if scales is None:
@@ -21,7 +21,7 @@ def unpack(codes: Array, rope: Array | None = None, scales: Array | None = None)
 
 
 def listed_rows(kv: Array, indices: Array, indptr: Array | None = None) -> list[Array]:
-    """For each token, the rows that it names."""
+    """Gather each token's KV rows from its sparse indices."""
     lists = list(indices) if indptr is None else [indices[first:end] for first, end in pairwise(indptr)]
     return [kv.reshape(-1, kv.shape[-1])[each[each >= 0]] for each in lists]
 
@@ -29,7 +29,7 @@ def listed_rows(kv: Array, indices: Array, indptr: Array | None = None) -> list[
 def paged_rows(
     kv: Array, indices: Array, indptr: Array, query_indptr: Array, last_page_lens: Array, causal: bool
 ) -> list[Array]:
-    """For each query, the rows that it sees. `kv` is [pages, page size, width]."""
+    """Gather each query's visible KV rows from a page table. `kv` is [pages, page size, width]."""
     seen, size = [], kv.shape[1]
     for (first, end), queries, last in zip(
         pairwise(indptr), np.diff(query_indptr), last_page_lens, strict=True
@@ -45,7 +45,7 @@ def paged_rows(
 def attention(
     q: Array, rows: Sequence[Array], scale: float | None = None, sink: Array | None = None
 ) -> tuple[Array, Array]:
-    """The output and the log-sum-exp, given each token's rows."""
+    """The output and the log-sum-exp, given each token's KV rows."""
     tokens, heads, width = q.shape
     out, lse = np.zeros((tokens, heads, 512)), np.empty((tokens, heads))
     sinks = np.full(heads, -np.inf) if sink is None else sink.astype(np.float64)

@@ -6,6 +6,7 @@ Accumulators are indexed `acc[j][m]`, for j below NR.
 """
 
 import math
+from collections.abc import Sequence
 
 import terrazzo as tz
 from terrazzo.ops.decoders import NAN_MAGNITUDE, PORTABLE, Decoder, magnitude_codes, quickest_decoder
@@ -60,7 +61,7 @@ def _outer_fma(b: list[tz.Vector], a: list[tz.Vector], acc: Accumulators) -> Acc
 
 @tz.function
 def _promote(
-    acc: Accumulators, partial: Accumulators, b_scales: list[Scale], a: PackedA, k_block: tz.Index
+    acc: Accumulators, partial: Accumulators, b_scales: Sequence[Scale], a: PackedA, k_block: tz.Index
 ) -> Accumulators:
     return [
         [a.promote(total, partial[j][m], b_scales[j], k_block, m) for m, total in enumerate(row)]

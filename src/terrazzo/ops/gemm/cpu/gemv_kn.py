@@ -81,7 +81,7 @@ def prefetch(w: Matrix, n0: tz.Index, nc: tz.Index, k_start: tz.Index, k_end: tz
 
 
 @tz.function
-def _axpy(acc: tz.Tensor, n: tz.Vector, b: list[tz.Vector], a: list[tz.Scalar]) -> None:
+def _axpy(acc: tz.Tensor, n: tz.Lanes, b: list[tz.Vector], a: list[tz.Scalar]) -> None:
     total = acc[n]
     for vector, scalar in zip(b, a, strict=True):
         total = tz.fma(vector.to(tz.float32), scalar, total)

@@ -139,7 +139,8 @@ def _grouped_gemm(x: Matrix, w: Matrix, epilogue: Epilogue, sizes: tz.Tensor | N
     groups = tz.workspace(
         (members * tz.cdiv(x.rows, MC) if sizes is None else members + x.rows // MC, 4), tz.int64
     )
-    count, slots, start, max_m = 0, 0, 0, 0
+    slots: tz.Index = 0
+    count, start, max_m = 0, 0, 0
     for member in range(members):
         size, start = (x.rows, 0) if sizes is None else (sizes[member].to(tz.int64), start)
         tz.require(size >= 0, f"group_sizes[{member}] is {size}; it should not be negative")

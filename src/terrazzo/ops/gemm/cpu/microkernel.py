@@ -3,6 +3,7 @@
 from typing import NamedTuple, TypeAlias
 
 import terrazzo as tz
+from terrazzo.ops.packing import transpose_band
 
 K_UNROLL = 4
 
@@ -52,3 +53,14 @@ def microkernel(acc: list[tz.Vector], a: tz.Tensor, b: tz.Tensor, K: tz.Index) -
             b_row = b[k, tz.lanes(0, len(acc[0]))]
             acc = [tz.fma(a[m, k], b_row, total) for m, total in enumerate(acc)]
     return acc
+
+
+@tz.function
+def transpose(source: tz.Tensor, destination: tz.Tensor, rows: int, columns: int) -> None:
+    """Transpose a float32 matrix in cache, whose sizes are multiples of a vector's lanes."""
+    lanes = tz.target().vector_bytes // 4
+    for top in range(0, rows, lanes):
+        for left in range(0, columns, lanes):
+            square = transpose_band([source[top + i, tz.lanes(left, lanes)] for i in range(lanes)])
+            for i, row in enumerate(square):
+                destination[left + i, tz.lanes(top, lanes)] = row

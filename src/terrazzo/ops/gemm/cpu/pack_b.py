@@ -28,7 +28,7 @@ def padded_k(w: Matrix, k_block: tz.Index) -> tz.Index:
 
 
 @tz.function
-def _load_edge(w: Matrix, panel: tz.Index, columns: tz.Vector) -> list[tz.Vector]:
+def _load_edge(w: Matrix, panel: tz.Index, columns: tz.Lanes) -> list[tz.Vector]:
     """Load a register from each row of a panel at w's edge. The loop compiles the masked load only once."""
     registers, every = tz.private((band_rows(), len(columns)), w.data.dtype), tz.lanes(0, len(columns))
     for row in range(band_rows()):
@@ -97,7 +97,7 @@ def _decode_cell(
 
 
 @tz.function
-def _fine_scales(w: Matrix, panel: tz.Index, k: tz.Index) -> tz.Value:
+def _fine_scales(w: Matrix, panel: tz.Index, k: tz.Index) -> tz.Vector:
     return w.load_group(w.scale, panel * band_rows(), band_rows(), min(k, w.K - 1) // w.group_size())
 
 

@@ -95,7 +95,8 @@ class GpuOverride(NamedTuple):
         stages, workgroups = base.stages + self.extra_stages, base.split_k_workgroups * self.split_k_factor
         return (Config(base.max_m and _NO_LIMIT, *base[1:4], stages, workgroups, base.cluster),)
 
-    of = apply  # TEMPORARY
+
+GpuOverride.of = GpuOverride.apply  # type: ignore  # TEMPORARY
 
 
 def overrides_for(chip: str) -> list[GpuOverride]:

@@ -11,7 +11,7 @@ from terrazzo.ops.shuffling import SQUARE
 _FP8 = (tz.float8_e4m3fn, tz.float8_e4m3fnuz)
 
 # One K block's scales and offsets. Each is a scalar, a tile, or None if none vary with K.
-_BlockScales: TypeAlias = tuple[tz.Value | Any, tz.Value | Any]
+_BlockScales: TypeAlias = tuple[tz.Tile | Any, tz.Tile | Any]
 
 
 @tz.function
@@ -100,7 +100,7 @@ class _OperandTile(NamedTuple):
         return tz.Feed(source, (self.size // panel, panel * width), layout, convert, multicast)
 
     @tz.function
-    def _load_column(self, table: tz.Tensor, column: tz.Index) -> tz.Value:
+    def _load_column(self, table: tz.Tensor, column: tz.Index) -> tz.Tile:
         """Load a scale or offset for each scale block of the tile, clamping rows past the end to the last."""
         height = self.matrix.scale_block()[0]
         if height is None:
@@ -191,7 +191,7 @@ def mainloop(
     m0: tz.Index,
     n0: tz.Index,
     config: Config,
-    k_blocks: tuple[tz.Index, tz.Index] | None = None,
+    k_blocks: tuple[tz.Scalar, tz.Scalar] | None = None,
     is_aligned: bool = True,
 ) -> tz.Tile:
     """Compute the float32 tile of `x @ w.T` at (m0, n0), over all of K or a range of K blocks.
