@@ -40,9 +40,9 @@ def test_shuffled_rows_may_be_padded_and_are_not_kept_for_ever():
     assert shuffled.shape == (32, 128)
     assert_rows_close(found, values(x, x_scale, (1, 96)) @ values(w, w_scale, (1, 96)).T)
     gc.collect()
-    kept = len(weights._kept)
+    kept = len(weights._cache)
     del shuffled
-    assert len(weights._kept) == kept - 1
+    assert len(weights._cache) == kept - 1
 
 
 @with_vectors

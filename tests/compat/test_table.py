@@ -1,4 +1,4 @@
-"""docs/compat.md lists every adapter's signature, and no argument goes unread without its saying so."""
+"""docs/reference/compat.md lists every adapter's signature, and no argument goes unread without its saying so."""
 
 import dis
 import inspect
@@ -12,7 +12,7 @@ import torch
 
 from terrazzo.compat import aiter, fbgemm
 
-PAGE = Path(__file__).parents[2] / "docs/compat.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/compat.md"
 LIBRARIES = {"AITER": aiter, "FBGEMM": fbgemm}
 
 

@@ -1,4 +1,4 @@
-"""What adapters share in reading their arguments."""
+"""The `adapter` decorator, and the argument checks that the AITER and FBGEMM adapters share."""
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
@@ -47,10 +47,12 @@ def _check_outputs(tensors: dict[str, Any], outputs: list[str]) -> None:
 def adapter(
     *, refuses: str = "", scheduling: str = "", writes: str = ""
 ) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
-    """Names the arguments that the body does not read. The manual's table is tested against these.
+    """Declare an adapter's unused arguments and its outputs. The manual's table is tested against these.
 
-    One that it `refuses` has to be left at its default. One that is for `scheduling` cannot change a result.
-    `writes` names outputs to check for aliasing here, where no operator sees them beside all the inputs.
+    Args:
+        refuses: Unsupported arguments, which have to be left at their defaults.
+        scheduling: Tuning arguments, which are ignored, since they cannot change a result.
+        writes: Outputs to check for aliasing here, because no operator sees them beside all the inputs.
     """
 
     def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -84,16 +86,16 @@ def adapter(
     return decorate
 
 
-def with_axes(tensor: Tensor, name: str, *axes: str) -> Sequence[int]:
-    """Its shape, which has to have these axes. "..." first stands for any number."""
+def check_axes(tensor: Tensor, name: str, *axes: str) -> Sequence[int]:
+    """Check a tensor's rank against named axes, and return its shape. A first "..." is any number."""
     is_open = axes[0] == "..."
     if tensor.ndim < len(axes) - 1 if is_open else tensor.ndim != len(axes):
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it should be [{', '.join(axes)}]")
     return tensor.shape
 
 
-def shaped(tensor: Tensor, name: str, *shape: int) -> Tensor:
-    """Callers merge and split axes freely. A transposed shape has as many elements, but is refused."""
+def reshape_to(tensor: Tensor, name: str, *shape: int) -> Tensor:
+    """Reshape a tensor whose axes the caller may have merged or split. A transposed shape is refused."""
     if tensor.shape == shape:
         return tensor
     given, wanted = ({1, *accumulate(reversed(each), mul)} for each in (tensor.shape, shape))
@@ -103,12 +105,12 @@ def shaped(tensor: Tensor, name: str, *shape: int) -> Tensor:
 
 
 def as_rows(tensor: Tensor, name: str) -> Tensor:
-    *leading, columns = with_axes(tensor, name, "...", "K")
+    *leading, columns = check_axes(tensor, name, "...", "K")
     return tensor if len(leading) == 1 else tensor.reshape(prod(leading), columns)
 
 
-def filled(destination: Tensor | None, name: str, result: Tensor) -> Tensor:
-    """For functions whose caller may own the result."""
+def copy_out(destination: Tensor | None, name: str, result: Tensor) -> Tensor:
+    """Copy a result into the caller's output tensor, if there is one, and return where it now is."""
     if destination is None:
         return result
     if destination.shape != result.shape:

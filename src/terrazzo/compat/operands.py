@@ -1,4 +1,4 @@
-"""Codes and scales as other libraries pass them, to and from QuantizedTensors."""
+"""Conversions between other libraries' (codes, scales) pairs and `QuantizedTensor`."""
 
 from math import prod
 from typing import Any
@@ -8,10 +8,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from terrazzo import ops
-from terrazzo.compat.adapters import FP8, as_rows, one_of, shaped, with_axes
+from terrazzo.compat.adapters import FP8, as_rows, check_axes, one_of, reshape_to
 from terrazzo.compat.shuffles import Shuffle, as_bytes
+from terrazzo.compat.weights import unshuffled
 from terrazzo.formats import get_scheme
 from terrazzo.ops import QuantizedTensor
+
+# Codes, and their scales.
+Quantized = tuple[Tensor, Tensor]
 
 FP4_PAIRS = getattr(torch, "float4_e2m1fn_x2", torch.uint8)
 E8M0 = getattr(torch, "float8_e8m0fnu", torch.uint8)
@@ -25,35 +29,41 @@ def row_scheme(codes: Tensor, name: str) -> str:
 
 
 def scale_of(codes: Tensor, scale: Tensor, scheme: str, name: str) -> Tensor:
-    """In the scheme's shape. One scale may stand for all rows, and bytes are E8M0."""
+    """View a scale in the scheme's shape and dtype. One scale may stand for all rows."""
     found = get_scheme(scheme)
     shape = found.scale_shape((*codes.shape[:-1], codes.shape[-1] * found.codes_per_byte))
     if scale.dtype == torch.uint8:
         scale = scale.view(FP8[0] if scheme == "nvfp4" else E8M0)
     if found.block == (1, None) and scale.numel() == 1:
         return scale.reshape(1).expand(shape)
-    return shaped(scale, name, *shape)
+    return reshape_to(scale, name, *shape)
 
 
 def operand(codes: Tensor, scale: Tensor, scheme: str, name: str) -> QuantizedTensor:
-    """`name` is the scale's."""
-    with_axes(codes, f"the tensor that {name} scales", "...", "rows", "K")
+    """Wrap codes and their scale, whose argument is called `name`, as a `QuantizedTensor`."""
+    check_axes(codes, f"the tensor that {name} scales", "...", "rows", "K")
     return QuantizedTensor(codes, scale_of(codes, scale, scheme, name), scheme)
 
 
-def product(x: Tensor, x_scale: Tensor, scheme: str, w: Any, bias: Tensor | None, dtype: Any) -> Tensor:
-    """Of quantised x, whose leading axes are kept."""
-    offsets = None if bias is None else shaped(bias, "bias", w.shape[0])
+def plain_weights(WQ: Tensor, w_scale: Tensor, scheme: str, *batch: str) -> QuantizedTensor:
+    """Wrap a GEMM's unshuffled weights, which have the named `batch` axes."""
+    check_axes(WQ, "WQ", *batch, "N", "K")
+    return operand(unshuffled(WQ, "WQ"), w_scale, scheme, "w_scale")
+
+
+def linear(x: Tensor, x_scale: Tensor, scheme: str, w: Any, bias: Tensor | None, dtype: Any) -> Tensor:
+    """Compute `x @ w.T + bias` for quantised x, keeping its leading axes."""
+    offsets = None if bias is None else reshape_to(bias, "bias", w.shape[0])
     result: Tensor = ops.linear(operand(as_rows(x, "XQ"), x_scale, scheme, "x_scale"), w, offsets, dtype)
     return result if x.ndim == 2 else result.view(*x.shape[:-1], result.shape[1])
 
 
 def unshuffled_scale(
-    scale: Tensor, name: str, rows: int, columns: int, how: Shuffle, band: int = 1
+    scale: Tensor, name: str, rows: int, columns: int, how: Shuffle, row_multiple: int = 1
 ) -> Tensor:
-    """Bytes that were padded, the rows to a multiple of `band` if that is more than `how` needs."""
+    """Undo a shuffle of one-byte scales, and drop its padding, including that of rows to `row_multiple`."""
     one_of(scale.itemsize, f"the size of an element of {name}", [1])
-    whole = shaped(scale, f"{name}, shuffled,", *how.padded_shape(rows, columns, band))
+    whole = reshape_to(scale, f"{name}, shuffled,", *how.padded_shape(rows, columns, row_multiple))
     return how.undo(as_bytes(whole), name)[:rows, :columns]
 
 
@@ -64,7 +74,7 @@ def format_of(dtype: Any, name: str, choices: tuple[Any, ...] = (*FP8, torch.int
 
 
 def quantize_blocks(x: Tensor, block: tuple[int | None, int | None], **options: Any) -> tuple[Tensor, Tensor]:
-    """Codes of x's shape, and the blocks' scales, [down, across]. The options include `format_of`'s."""
+    """Quantise x in any block shape, to codes of x's shape and a matrix of scales. See `format_of`."""
     matrix, is_fp8 = as_rows(x, "x"), "code_dtype" in options
     scheme = "fp8-row" if is_fp8 else "int8-row"
     if block == (1, None) or (is_fp8 and block in _FP8_SCHEMES):

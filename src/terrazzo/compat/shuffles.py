@@ -16,7 +16,7 @@ class Shuffle(NamedTuple):
     order: tuple[int, ...]
 
     def _parts(self, codes: Tensor, name: str) -> list[int]:
-        """The shape of the matrices' bytes, split."""
+        """The shape into which the matrices' bytes are split."""
         height, width = prod(self.rows), prod(self.columns)
         if codes.ndim < 2 or codes.shape[-2] % height or codes.shape[-1] * codes.itemsize % width:
             raise ValueError(
@@ -39,7 +39,7 @@ class Shuffle(NamedTuple):
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """torch cannot copy or pad every narrow dtype, and has no arithmetic on some."""
+    """View a tensor as contiguous bytes, since torch cannot copy or pad every narrow dtype."""
     return tensor.detach().contiguous().view(torch.uint8)
 
 
@@ -58,13 +58,13 @@ def weight_shuffle(rows: int = 16, row_bytes: int = 16) -> Shuffle:
 
 
 def gate_up_shuffle(rows: int, row_bytes: int) -> Shuffle:
-    """From all of an expert's gate rows and then all its up rows, to 16 of each in turn."""
+    """The shuffle that interleaves an expert's gate rows and up rows, 16 of each in turn."""
     if rows % 32:
         raise ValueError(f"an expert has {rows} rows; interleaved, it should have a multiple of 32")
     return Shuffle((2, rows // 32, 16), (row_bytes,), (0, 2, 1, 3, 4, 5))
 
 
 WEIGHTS = weight_shuffle()
-# Of the scales of MX formats, a byte each.
+# The swizzles of one-byte block scales.
 GFX950_SCALES = Shuffle((2, 16), (2, 4), (0, 3, 5, 2, 4, 1))
 NVIDIA_SCALES = Shuffle((4, 32), (4,), (0, 3, 2, 1, 4))

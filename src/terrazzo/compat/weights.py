@@ -19,30 +19,30 @@ from terrazzo.ops import QuantizedTensor
 SAMPLES = 1024
 # A tensor of up to this many bytes is compared in full.
 SMALL = 16 << 10
-# So many conversions in a row are no reload of the weights.
+# This many consecutive misses are more than a reload of the weights would cause.
 _MANY_MISSES = 3
 
 
 @dataclass
 class _Entry:
-    """A conversion: what its inputs were, its result, and how many calls in a row have had to convert."""
+    """A cached conversion: its inputs' fingerprints, its result, and its consecutive cache misses."""
 
-    state: object
+    fingerprint: object
     result: Any
     misses: int
 
 
 # By the weights' storage, then by the view of it and the conversion.
-_kept: weakref.WeakKeyDictionary[Any, dict[Hashable, _Entry]] = weakref.WeakKeyDictionary()
+_cache: weakref.WeakKeyDictionary[Any, dict[Hashable, _Entry]] = weakref.WeakKeyDictionary()
 
 
 def forget_weights() -> None:
     """Drops every converted copy. Needed only after a write that autograd's version counter cannot see."""
-    _kept.clear()
+    _cache.clear()
 
 
-def _state(tensor: Tensor) -> object:
-    """Changes when the tensor does. Writes through `.data` leave its version alone, so it is also sampled."""
+def _fingerprint(tensor: Tensor) -> object:
+    """Fingerprint a tensor by its version and a sample, since writes through `.data` keep the version."""
     shape, strides, address = tensor.shape, tensor.stride(), tensor.data_ptr()
     reach = sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
     size = (reach + 1) * tensor.itemsize if tensor.numel() else 0
@@ -55,19 +55,21 @@ def _state(tensor: Tensor) -> object:
 
 
 def converted(convert: Callable[..., Any], codes: Tensor, *more: Any) -> Any:
-    """`convert(codes, *more)`, which must not share memory with `codes`."""
+    """Cache `convert(codes, *more)` while the inputs stay the same. The result must not alias `codes`."""
     tensors = [codes, *[each for each in more if isinstance(each, Tensor)]]
     if not all(each.is_cpu and each.data_ptr() for each in tensors):
         result = convert(codes, *more)
         if not codes.is_cpu and plain_tensors(result)[0].data_ptr() != codes.data_ptr():
             warn_once("weights are copied on every call: a GPU reads only shuffled, unpadded codes in place")
         return result
-    entries = _kept.setdefault(codes.untyped_storage(), {})
+    entries = _cache.setdefault(codes.untyped_storage(), {})
     key = convert, codes.storage_offset(), codes.shape, *[each for each in more if not torch.is_tensor(each)]
     with on_host("converting weights from another library's layout"):  # any stream may use the result
-        state = [_state(each) for each in tensors]
-        if (entry := entries.get(key)) is None or entry.state != state:
-            entry = entries[key] = _Entry(state, convert(codes, *more), entry.misses + 1 if entry else 1)
+        fingerprint = [_fingerprint(each) for each in tensors]
+        if (entry := entries.get(key)) is None or entry.fingerprint != fingerprint:
+            entry = entries[key] = _Entry(
+                fingerprint, convert(codes, *more), entry.misses + 1 if entry else 1
+            )
         else:
             entry.misses = 0
     if entry.misses >= _MANY_MISSES:
@@ -75,18 +77,18 @@ def converted(convert: Callable[..., Any], codes: Tensor, *more: Any) -> Any:
     return entry.result
 
 
-def from_shuffled(codes: Tensor, scale: Tensor, scheme: str, name: str, depth: int | None = None) -> Any:
-    """`depth` drops the padding after that many codes of each row. A GPU reads this order as it is."""
-    if marking(codes) is False:
+def from_shuffled(codes: Tensor, scale: Tensor, scheme: str, name: str, K: int | None = None) -> Any:
+    """Wrap (16, 16)-shuffled weights: in place on a GPU, and repacked on a CPU. `K` drops row padding."""
+    if shuffle_flag(codes) is False:
         raise ValueError(f"{name}.is_shuffled is False; this function takes shuffled weights")
     check_order(codes, name, False)
-    if not codes.is_cpu and depth in (None, codes.shape[-1]):
+    if not codes.is_cpu and K in (None, codes.shape[-1]):
         return QuantizedTensor.from_shuffled(codes, scale, scheme)
-    return QuantizedTensor(WEIGHTS.undo(codes, name)[..., :depth], scale, scheme).packed()
+    return QuantizedTensor(WEIGHTS.undo(codes, name)[..., :K], scale, scheme).packed()
 
 
 def mark_shuffled(tensor: Tensor, is_interleaved: bool = False, is_readable: bool = True) -> Tensor:
-    """The storage is marked too, since views and Parameters share that but lose a tensor's attributes."""
+    """Flag a tensor as shuffled, and its storage too, since views and Parameters lose attributes."""
     vars(tensor)["is_shuffled"] = True
     vars(tensor.untyped_storage()).update(
         is_shuffled=True, is_interleaved=is_interleaved, is_readable=is_readable
@@ -94,26 +96,26 @@ def mark_shuffled(tensor: Tensor, is_interleaved: bool = False, is_readable: boo
     return tensor
 
 
-def marking(tensor: Tensor, name: str = "is_shuffled") -> bool | None:
-    """None if nothing is known."""
+def shuffle_flag(tensor: Tensor, name: str = "is_shuffled") -> bool | None:
+    """Read a flag that `mark_shuffled` sets, or None if the tensor has none."""
     return getattr(tensor, name, getattr(tensor.untyped_storage(), name, None))
 
 
 def check_order(shuffled: Tensor, name: str, is_interleaved: bool) -> None:
-    """Every order has the same shape, so only the marks can tell them apart."""
-    if marking(shuffled, "is_readable") is False:
+    """Refuse a tensor that is flagged as shuffled in another order. Shapes cannot tell orders apart."""
+    if shuffle_flag(shuffled, "is_readable") is False:
         raise ValueError(
             f"{name} was shuffled in an order that Terrazzo does not read; "
             "weights should be in that of layout=(16, 16) without use_int4, and scales in shuffle_scale's"
         )
-    if marking(shuffled, "is_interleaved") not in (None, is_interleaved):
+    if shuffle_flag(shuffled, "is_interleaved") not in (None, is_interleaved):
         raise ValueError(
             f"{name} was shuffled with gate_up={not is_interleaved}, which its use or gate_mode contradicts"
         )
 
 
 def unshuffled(weights: Tensor, name: str) -> Tensor:
-    """For functions that take only plain weights."""
-    if marking(weights):
+    """Return the weights, or raise if they are flagged as shuffled."""
+    if shuffle_flag(weights):
         raise ValueError(f"{name} is shuffled; this function takes plain weights")
     return weights

@@ -1,8 +1,7 @@
-"""AITER's functions, under their own names, signatures and layouts. docs/compat.md has the table."""
+"""AITER's functions, under their own names, signatures and layouts."""
 
 from terrazzo.compat.aiter import dtypes
 from terrazzo.compat.aiter.enums import ActivationType, MxScaleRoundMode, QuantType
-from terrazzo.compat.aiter.experts import fused_moe, moe_sorting
 from terrazzo.compat.aiter.gemms import (
     gemm_a4w4,
     gemm_a8w8,
@@ -17,6 +16,15 @@ from terrazzo.compat.aiter.indexer import (
     top_k_per_row_prefill,
 )
 from terrazzo.compat.aiter.layouts import e8m0_shuffle, shuffle_scale, shuffle_scale_f4, shuffle_weight
+from terrazzo.compat.aiter.moe import (
+    biased_grouped_topk,
+    fused_moe,
+    fused_topk,
+    grouped_topk,
+    moe_sorting,
+    topk_gating,
+    topk_softmax,
+)
 from terrazzo.compat.aiter.paged_attention import (
     get_mla_metadata_info_v1,
     get_mla_metadata_v1,
@@ -36,13 +44,6 @@ from terrazzo.compat.aiter.quantizers import (
     per_tensor_quant,
     per_token_quant_hip,
     pertoken_quant,
-)
-from terrazzo.compat.aiter.routers import (
-    biased_grouped_topk,
-    fused_topk,
-    grouped_topk,
-    topk_gating,
-    topk_softmax,
 )
 from terrazzo.compat.aiter.sparse_attention import (
     mla_sparse_prefill,

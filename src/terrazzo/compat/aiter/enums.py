@@ -35,5 +35,5 @@ class MxScaleRoundMode(IntEnum):
 
 
 def look_up(table: dict[_Enum, Any], given: Any, name: str) -> Any:
-    """For one of these enums, one of AITER's own, or its number."""
+    """Look up a member of one of these enums, of AITER's own, or its number."""
     return table[one_of(given if isinstance(given, int) else getattr(given, "value", given), name, table)]

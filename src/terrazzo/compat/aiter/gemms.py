@@ -3,24 +3,19 @@
 import torch
 from torch import Tensor
 
-from terrazzo.compat.adapters import FP8, adapter, as_rows, filled, one_of, with_axes
-from terrazzo.compat.aiter.layouts import SCALE_BAND
-from terrazzo.compat.operands import operand, product, row_scheme, scale_of, unshuffled_scale
+from terrazzo.compat.adapters import FP8, adapter, as_rows, check_axes, copy_out, one_of
+from terrazzo.compat.aiter.layouts import SCALE_ROW_MULTIPLE
+from terrazzo.compat.operands import linear, operand, plain_weights, row_scheme, scale_of, unshuffled_scale
 from terrazzo.compat.shuffles import GFX950_SCALES
-from terrazzo.compat.weights import check_order, converted, from_shuffled, marking, unshuffled
+from terrazzo.compat.weights import check_order, converted, from_shuffled, shuffle_flag
 from terrazzo.diagnostics import warn_once
 from terrazzo.ops import QuantizedTensor
 
 
-def _plain(WQ: Tensor, w_scale: Tensor, scheme: str) -> QuantizedTensor:
-    with_axes(WQ, "WQ", "N", "K")
-    return operand(unshuffled(WQ, "WQ"), w_scale, scheme, "w_scale")
-
-
-def _shuffled(WQ: Tensor, w_scale: Tensor, scheme: str, depth: int | None = None) -> QuantizedTensor:
-    with_axes(WQ, "WQ", "N", "K")
+def _shuffled(WQ: Tensor, w_scale: Tensor, scheme: str, K: int | None = None) -> QuantizedTensor:
+    check_axes(WQ, "WQ", "N", "K")
     one_of(WQ.dtype, "the dtype of WQ", FP8)
-    result: QuantizedTensor = from_shuffled(WQ, scale_of(WQ, w_scale, scheme, "w_scale"), scheme, "WQ", depth)
+    result: QuantizedTensor = from_shuffled(WQ, scale_of(WQ, w_scale, scheme, "w_scale"), scheme, "WQ", K)
     return result
 
 
@@ -36,7 +31,7 @@ def gemm_a8w8_blockscale(
     """With `isBpreshuffled`, `x_scale` is column-major, as in all of AITER's kernels for shuffled weights."""
     if isBpreshuffled:
         return gemm_a8w8_blockscale_bpreshuffle(XQ, WQ, x_scale, w_scale, dtype)
-    return product(XQ, x_scale, "fp8-group128", _plain(WQ, w_scale, "fp8-block128"), None, dtype)
+    return linear(XQ, x_scale, "fp8-group128", plain_weights(WQ, w_scale, "fp8-block128"), None, dtype)
 
 
 @adapter(writes="out")
@@ -49,13 +44,13 @@ def gemm_a8w8_blockscale_bpreshuffle(
     out: Tensor | None = None,
 ) -> Tensor:
     """`x_scale` has the shape [M, K / 128], but is stored column by column whatever its strides claim."""
-    tokens, blocks = with_axes(x_scale, "x_scale", "M", "K / 128")
+    tokens, blocks = check_axes(x_scale, "x_scale", "M", "K / 128")
     if x_scale.is_contiguous():
         x_scale = x_scale.view(blocks, tokens).T
     elif not x_scale.T.is_contiguous():
         raise ValueError(f"x_scale has strides {x_scale.stride()}; it should be contiguous, or its transpose")
     weights = converted(_shuffled, WQ, w_scale, "fp8-block128")
-    return filled(out, "out", product(XQ, x_scale, "fp8-group128", weights, None, dtype))
+    return copy_out(out, "out", linear(XQ, x_scale, "fp8-group128", weights, None, dtype))
 
 
 @adapter(scheduling="splitK")
@@ -68,7 +63,9 @@ def gemm_a8w8(
     dtype: torch.dtype = torch.bfloat16,
     splitK: int | None = None,
 ) -> Tensor:
-    return product(XQ, x_scale, row_scheme(XQ, "XQ"), _plain(WQ, w_scale, row_scheme(WQ, "WQ")), bias, dtype)
+    return linear(
+        XQ, x_scale, row_scheme(XQ, "XQ"), plain_weights(WQ, w_scale, row_scheme(WQ, "WQ")), bias, dtype
+    )
 
 
 @adapter(refuses="check")
@@ -82,8 +79,8 @@ def gemm_a8w8_bpreshuffle(
     check: bool = False,
 ) -> Tensor:
     """The rows of `WQ` may be padded beyond those of `XQ`."""
-    weights = converted(_shuffled, WQ, w_scale, "fp8-row", with_axes(XQ, "XQ", "...", "K")[-1])
-    return product(XQ, x_scale, row_scheme(XQ, "XQ"), weights, bias, dtype)
+    weights = converted(_shuffled, WQ, w_scale, "fp8-row", check_axes(XQ, "XQ", "...", "K")[-1])
+    return linear(XQ, x_scale, row_scheme(XQ, "XQ"), weights, bias, dtype)
 
 
 def _scale_shape(codes: Tensor) -> tuple[int, int]:
@@ -92,7 +89,7 @@ def _scale_shape(codes: Tensor) -> tuple[int, int]:
 
 def _mx_scale(codes: Tensor, scale: Tensor, name: str) -> Tensor:
     check_order(scale, name, False)
-    return unshuffled_scale(scale, name, *_scale_shape(codes), GFX950_SCALES, SCALE_BAND)
+    return unshuffled_scale(scale, name, *_scale_shape(codes), GFX950_SCALES, SCALE_ROW_MULTIPLE)
 
 
 def _shuffled_fp4(B: Tensor, B_scale: Tensor) -> QuantizedTensor:
@@ -116,14 +113,14 @@ def gemm_a4w4(
     global_B_scale: Tensor | None = None,
 ) -> Tensor:
     """`B` and both scales are shuffled as for gfx950. Without `bpreshuffle`, the scales need not be."""
-    with_axes(B, "B", "N", "K / 2")
+    check_axes(B, "B", "N", "K / 2")
     pairs = (as_rows(A, "A"), A_scale), (B, B_scale)
     has_plain_scales = not bpreshuffle and all(
-        scale.shape == _scale_shape(codes) and not marking(scale) for codes, scale in pairs
+        scale.shape == _scale_shape(codes) and not shuffle_flag(scale) for codes, scale in pairs
     )
     if bpreshuffle:
         weights = converted(_shuffled_fp4, B, B_scale)
-    elif marking(B):
+    elif shuffle_flag(B):
         raise ValueError("bpreshuffle is False, but B is shuffled")
     else:
         if not has_plain_scales:
@@ -134,4 +131,4 @@ def gemm_a4w4(
             B, B_scale if has_plain_scales else _mx_scale(B, B_scale, "B_scale"), "mxfp4", "B_scale"
         )
     scale = A_scale if has_plain_scales else _mx_scale(*pairs[0], "A_scale")
-    return product(A, scale, "mxfp4", weights, None, dtype)
+    return linear(A, scale, "mxfp4", weights, None, dtype)

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from terrazzo.compat.adapters import adapter, one_of, refusal, with_axes
+from terrazzo.compat.adapters import adapter, check_axes, one_of, refusal
 from terrazzo.compat.shuffles import GFX950_SCALES, WEIGHTS, Shuffle, gate_up_shuffle, padded, weight_shuffle
 from terrazzo.compat.weights import mark_shuffled
 
 # `shuffle_scale` pads the rows to a multiple of this.
-SCALE_BAND = 256
+SCALE_ROW_MULTIPLE = 256
 _E8M0_ONE = 127
 # By `intype`: MXFP4 and NVFP4.
 _GFX1250_SCALES = {7: Shuffle((32,), (4,), (0, 2, 1, 3)), 8: Shuffle((32,), (8,), (0, 2, 1, 3))}
@@ -23,14 +23,14 @@ def shuffle_weight(
     gate_up: bool = False,
     pad_k_to: int = 0,
 ) -> Tensor:
-    """Each matrix as bands of `layout[0]` rows, each a run of pieces 16 bytes wide."""
-    *_, rows, depth = with_axes(x, "x", "...", "N", "K")
+    """Shuffle each matrix into contiguous tiles of `layout[0]` rows by 16 bytes."""
+    *_, rows, K = check_axes(x, "x", "...", "N", "K")
     if len(layout) != 2 or min(layout) < 1:
         raise refusal("layout", layout, "two positive sizes")
     if pad_k_to < 0 or (pad_k_to and (use_int4 or is_guinterleave)):
         raise refusal("pad_k_to", pad_k_to, "0, or positive without use_int4 and is_guinterleave")
     if pad_k_to:
-        x = padded(x, rows, depth + -depth % pad_k_to)
+        x = padded(x, rows, K + -K % pad_k_to)
     if x.shape[-1] % (2 * layout[1]):
         raise ValueError(f"x has shape {tuple(x.shape)}; K should be a multiple of {2 * layout[1]}")
     width = 32 * x.itemsize if use_int4 else 16
@@ -38,7 +38,7 @@ def shuffle_weight(
         one_of(tuple(layout), "layout, with is_guinterleave,", [(16, 16)])
         one_of(use_int4, "use_int4, with is_guinterleave,", [False])
         one_of(x.itemsize, "the size of an element of x, with is_guinterleave,", [1])
-        x = gate_up_shuffle(rows, depth).apply(x, "x") if gate_up else x
+        x = gate_up_shuffle(rows, K).apply(x, "x") if gate_up else x
     else:
         one_of(gate_up, "gate_up, without is_guinterleave,", [False])
     order = weight_shuffle(layout[0], width)
@@ -49,18 +49,18 @@ def shuffle_weight(
 def shuffle_scale(
     src: Tensor | None, experts_cnt: int | None = None, is_guinterleave: bool = False, gate_up: bool = False
 ) -> Tensor | None:
-    """A matrix of one-byte scales, padded and in gfx950's order. float32 scales are not shuffled."""
+    """Pad one-byte scales, and shuffle them into gfx950's order. float32 scales are not shuffled."""
     if src is None or src.dtype == torch.float32:
         return src
     one_of(src.itemsize, "the size of an element of src", [1])
-    rows, columns = with_axes(src, "src", "rows", "K / 32")
+    rows, columns = check_axes(src, "src", "rows", "K / 32")
     if not is_guinterleave:
         one_of(gate_up, "gate_up, without is_guinterleave,", [False])
     elif not experts_cnt or rows % (32 * experts_cnt):
         raise refusal("experts_cnt", experts_cnt, f"a number that splits {rows} rows into multiples of 32")
     elif gate_up:
         src = gate_up_shuffle(rows // experts_cnt, columns).apply(src, "src")
-    shape = GFX950_SCALES.padded_shape(rows, columns, 1 if is_guinterleave else SCALE_BAND)
+    shape = GFX950_SCALES.padded_shape(rows, columns, 1 if is_guinterleave else SCALE_ROW_MULTIPLE)
     return mark_shuffled(GFX950_SCALES.apply(padded(src, *shape, _E8M0_ONE), "src"), gate_up)
 
 
@@ -71,7 +71,7 @@ def e8m0_shuffle(scale: Tensor | None) -> Tensor | None:
 
 @adapter()
 def shuffle_scale_f4(src: Tensor, intype: int = 7) -> Tensor:
-    """gfx1250's order. No adapter reads it: they take gfx950's."""
+    """Shuffle scales into gfx1250's order. The GEMM adapters read only gfx950's."""
     one_of(src.itemsize, "the size of an element of src", [1])
     order = _GFX1250_SCALES[one_of(intype, "intype", _GFX1250_SCALES)]
     return mark_shuffled(order.apply(src, "src"), is_readable=False)

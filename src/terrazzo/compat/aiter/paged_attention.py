@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from terrazzo import ops
-from terrazzo.compat.adapters import adapter, one_of, refusal, with_axes
+from terrazzo.compat.adapters import adapter, check_axes, one_of, refusal
 from terrazzo.ops import PackedRows
 
 _V4_SCALE = 512**-0.5
 
 
 def _attend(q: Any, kv: Any, out: Tensor, lists: tuple[Any, ...], **options: Any) -> Tensor:
-    """Gives the log-sum-exp, [T, H]."""
+    """Run `paged_mla` into `out`, and return the log-sum-exp, [T, H]."""
     qo_indptr, kv_indptr, kv_indices, last_page_lens = lists
     pages = kv.codes if isinstance(kv, PackedRows) else kv
-    if with_axes(pages, "kv_buffer", "pages", "page size", "1", "width")[1] > 1:
+    if check_axes(pages, "kv_buffer", "pages", "page size", "1", "width")[1] > 1:
         options["last_page_lens"] = last_page_lens
     _, lse = ops.paged_mla(
         q, kv, kv_indices, kv_indptr, query_indptr=qo_indptr, out=out, return_lse=True, **options
@@ -120,7 +120,7 @@ def mla_decode_fwd_v4_nm(
     attn_lse: Tensor | None = None,
     kv_last_page_lens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Not causal. AITER ignores `sm_scale`, so any but the one that it uses is refused."""
+    """Decode without a causal mask. AITER ignores `sm_scale`, so only its fixed scale is accepted."""
     if sm_scale is not None and not isclose(sm_scale, _V4_SCALE, rel_tol=1e-6):
         raise refusal("sm_scale", sm_scale, "None or 512 ** -0.5, the scale that AITER's kernel always uses")
     lists = qo_indptr, kv_indptr, kv_page_indices, kv_last_page_lens
@@ -172,7 +172,7 @@ def get_mla_metadata_info_v1(
     intra_batch_mode: bool = False,
     max_split_per_batch: int = -1,
 ) -> tuple[tuple[Any, torch.dtype], ...]:
-    """The shape and dtype of each of six buffers for a schedule. None is read here, so they are small."""
+    """The shape and dtype of each of six metadata buffers. Terrazzo reads none, so they are small."""
     return (2, torch.uint64), *[(shape, torch.int32) for shape in (1, (1, 8), 1, (1, 2), 1)]
 
 
@@ -213,4 +213,4 @@ def get_mla_metadata_v1(
     dtype_q: torch.dtype | None = None,
     dtype_kv: torch.dtype | None = None,
 ) -> None:
-    """Fills nothing: Terrazzo's attention makes its own schedule. It refuses what would change the result."""
+    """Fill nothing, since Terrazzo schedules attention itself. Options that change results are refused."""

@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from terrazzo import ops
-from terrazzo.compat.adapters import FP8, adapter, as_rows, one_of, shaped, with_axes
+from terrazzo.compat.adapters import FP8, adapter, as_rows, check_axes, one_of, reshape_to
 from terrazzo.compat.aiter.enums import MxScaleRoundMode, QuantType, look_up
 from terrazzo.compat.aiter.layouts import shuffle_scale
-from terrazzo.compat.operands import E8M0, FP4_PAIRS, format_of, quantize_blocks, scale_of
-
-Quantized = tuple[Tensor, Tensor]
+from terrazzo.compat.operands import E8M0, FP4_PAIRS, Quantized, format_of, quantize_blocks, scale_of
 
 _HIP_MIN_AMAX = 1e-10
 _ROUNDINGS = dict(zip(MxScaleRoundMode, ("floor", "up", "even", "ceil"), strict=True))
@@ -26,7 +24,7 @@ def _format(quant_dtype: torch.dtype, largest: float | None = None) -> dict[str,
 
 
 def _check_groups(x: Tensor, size: int) -> int:
-    groups, rest = divmod(with_axes(x, "x", "...", "K")[-1], size)
+    groups, rest = divmod(check_axes(x, "x", "...", "K")[-1], size)
     if rest:
         raise ValueError(f"x has shape {tuple(x.shape)}; its last size should be a multiple of {size}")
     return groups
@@ -54,7 +52,7 @@ def per_tensor_quant(
     quant_dtype: torch.dtype = torch.int8,
     dtypeMax: float | None = None,
 ) -> Quantized:
-    given = None if scale is None else shaped(scale, "scale", 1, 1)
+    given = None if scale is None else reshape_to(scale, "scale", 1, 1)
     codes, found = quantize_blocks(x, (None, None), scale=given, **_format(quant_dtype, dtypeMax))
     return codes, found.view(-1).to(scale_dtype)
 
@@ -118,7 +116,7 @@ def per_1x32_f4_quant(
     rounding = look_up(_ROUNDINGS, round_mode, "round_mode")
     if one_of(pack_dim, "pack_dim", (-1, 0)):
         return _quantize_mx(x, "mxfp4", shuffle, scale_rounding=rounding)
-    with_axes(x, "x, with pack_dim=0,", "K", "N")
+    check_axes(x, "x, with pack_dim=0,", "K", "N")
     codes, scales = (
         each.view(torch.uint8).T.contiguous().view(each.dtype)
         for each in _quantize_mx(x.T, "mxfp4", shuffle, scale_rounding=rounding)
@@ -176,7 +174,7 @@ def _per_tensor_quant_hip(
 
 
 def _quantizer(qType: QuantType, *by_type: Callable[..., Any]) -> Callable[..., Any]:
-    """`by_type` is in the enum's order, from per_Tensor to per_1x128."""
+    """Pick a quantiser from `by_type`, which is in the enum's order, from per_Tensor to per_1x128."""
     found: Callable[..., Any] = look_up(
         dict(zip(QuantType, (_unquantized, *by_type), strict=False)), qType, "qType"
     )

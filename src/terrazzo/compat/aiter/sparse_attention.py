@@ -1,4 +1,4 @@
-"""AITER's attention over rows that each token names. Negative indices are skipped in all of them."""
+"""AITER's sparse MLA, in which each token lists its KV rows. Negative indices are skipped in all of them."""
 
 from collections.abc import Callable
 from inspect import signature
@@ -62,10 +62,8 @@ def mla_sparse_prefill(
     backend: str | None = None,
 ) -> Tensor:
     _check_schedule(num_kv_splits, backend)
-    prefix, extend = (
-        (unified_kv, kv_indices_prefix, kv_indptr_prefix),
-        (kv, kv_indices_extend, kv_indptr_extend),
-    )
+    prefix = unified_kv, kv_indices_prefix, kv_indptr_prefix
+    extend = kv, kv_indices_extend, kv_indptr_extend
     return _attend(q, prefix, extend, attn_sink, softmax_scale, out)
 
 
@@ -94,7 +92,7 @@ def mla_sparse_prefill_v41(
 
 
 def _older_form(newest: Callable[..., Tensor], name: str, is_low_level: bool = False) -> Callable[..., Any]:
-    """It has no options. A low-level form has `out` before the scale, needs it, and returns nothing."""
+    """Derive an older signature, without options. A low-level one needs `out`, and returns None."""
     *leading, scale, out, _, _ = signature(newest).parameters.values()
     last = [out.replace(default=out.empty, annotation=Tensor), scale] if is_low_level else [scale, out]
     form = signature(newest).replace(parameters=[*leading, *last])

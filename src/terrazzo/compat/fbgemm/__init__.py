@@ -1,14 +1,5 @@
-"""FBGEMM GenAI's and MSLK's functions, under their own names and layouts. docs/compat.md has the table."""
+"""FBGEMM GenAI's and MSLK's functions, under their own names and layouts."""
 
-from terrazzo.compat.fbgemm.experts import (
-    gather_scale_dense_tokens,
-    gather_scale_quant_dense_tokens,
-    index_shuffling,
-    scatter_add_dense_tokens,
-    scatter_add_padded_tokens,
-    silu_mul,
-    silu_mul_quant,
-)
 from terrazzo.compat.fbgemm.gemms import (
     bf16bf16bf16_grouped_stacked,
     bf16i4bf16_rowwise,
@@ -24,6 +15,15 @@ from terrazzo.compat.fbgemm.gemms import (
     f8i4bf16_rowwise,
     i8i8bf16,
     i8i8bf16_dynamic,
+)
+from terrazzo.compat.fbgemm.moe import (
+    gather_scale_dense_tokens,
+    gather_scale_quant_dense_tokens,
+    index_shuffling,
+    scatter_add_dense_tokens,
+    scatter_add_padded_tokens,
+    silu_mul,
+    silu_mul_quant,
 )
 from terrazzo.compat.fbgemm.quantizers import (
     quantize_fp8_block,

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from terrazzo import ops
-from terrazzo.compat.adapters import adapter, as_rows, filled, one_of, refusal, shaped, with_axes
-from terrazzo.compat.operands import operand, product, scale_of, unshuffled_scale
+from terrazzo.compat.adapters import adapter, as_rows, check_axes, copy_out, one_of, refusal, reshape_to
+from terrazzo.compat.operands import linear, operand, plain_weights, scale_of, unshuffled_scale
 from terrazzo.compat.shuffles import NVIDIA_SCALES, WEIGHTS
 from terrazzo.compat.weights import converted, from_shuffled, mark_shuffled, unshuffled
 from terrazzo.diagnostics import warn_once
@@ -15,11 +15,6 @@ from terrazzo.ops import QuantizedTensor
 
 _BF16 = torch.bfloat16
 _GROUP = 128
-
-
-def _weights(WQ: Tensor, w_scale: Tensor, scheme: str, *leading: str) -> QuantizedTensor:
-    with_axes(WQ, "WQ", *leading, "N", "K")
-    return operand(unshuffled(WQ, "WQ"), w_scale, scheme, "w_scale")
 
 
 @adapter(scheduling="use_fast_accum")
@@ -31,7 +26,7 @@ def f8f8bf16_rowwise(
     bias: Tensor | None = None,
     use_fast_accum: bool = True,
 ) -> Tensor:
-    return product(XQ, x_scale, "fp8-row", _weights(WQ, w_scale, "fp8-row"), bias, _BF16)
+    return linear(XQ, x_scale, "fp8-row", plain_weights(WQ, w_scale, "fp8-row"), bias, _BF16)
 
 
 @adapter(scheduling="use_fast_accum", writes="output")
@@ -44,12 +39,12 @@ def f8f8bf16_rowwise_out(
     bias: Tensor | None = None,
     use_fast_accum: bool = True,
 ) -> None:
-    filled(output, "output", f8f8bf16_rowwise(XQ, WQ, x_scale, w_scale, bias))
+    copy_out(output, "output", f8f8bf16_rowwise(XQ, WQ, x_scale, w_scale, bias))
 
 
 @adapter(refuses="NXdl")
 def ck_preshuffle(src: Tensor, NXdl: int = 16) -> Tensor:
-    """The order of FP8 weights for `f8f8bf16_rowwise_preshuffle`."""
+    """Shuffle FP8 weights for `f8f8bf16_rowwise_preshuffle`."""
     one_of(src.itemsize, "the size of an element of src", [1])
     return mark_shuffled(WEIGHTS.apply(src, "src"))
 
@@ -63,9 +58,9 @@ def f8f8bf16_rowwise_preshuffle(
     bias: Tensor | None = None,
     use_fast_accum: bool = True,
 ) -> Tensor:
-    with_axes(WQ, "WQ", "N", "K")
+    check_axes(WQ, "WQ", "N", "K")
     weights = converted(from_shuffled, WQ, scale_of(WQ, w_scale, "fp8-row", "w_scale"), "fp8-row", "WQ")
-    return product(XQ, x_scale, "fp8-row", weights, bias, _BF16)
+    return linear(XQ, x_scale, "fp8-row", weights, bias, _BF16)
 
 
 @adapter(scheduling="use_fast_accum", writes="output")
@@ -78,8 +73,8 @@ def f8f8bf16_rowwise_batched(
     use_fast_accum: bool = True,
     output: Tensor | None = None,
 ) -> Tensor:
-    tokens, weights = operand(XQ, x_scale, "fp8-row", "x_scale"), _weights(WQ, w_scale, "fp8-row", "B")
-    return filled(output, "output", ops.batched_linear(tokens, weights, bias, out_dtype=_BF16))
+    tokens, weights = operand(XQ, x_scale, "fp8-row", "x_scale"), plain_weights(WQ, w_scale, "fp8-row", "B")
+    return copy_out(output, "output", ops.batched_linear(tokens, weights, bias, out_dtype=_BF16))
 
 
 @adapter()
@@ -87,7 +82,7 @@ def f8f8bf16_rowwise_grouped_stacked(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, M_sizes: Tensor
 ) -> Tensor:
     """`M_sizes` are counts of rows, not offsets."""
-    tokens, weights = operand(XQ, x_scale, "fp8-row", "x_scale"), _weights(WQ, w_scale, "fp8-row", "G")
+    tokens, weights = operand(XQ, x_scale, "fp8-row", "x_scale"), plain_weights(WQ, w_scale, "fp8-row", "G")
     result: Tensor = ops.grouped_linear(tokens, weights, M_sizes, out_dtype=_BF16)
     return result
 
@@ -96,7 +91,7 @@ def f8f8bf16_rowwise_grouped_stacked(
 def bf16bf16bf16_grouped_stacked(
     X: Tensor, W: Tensor, M_sizes: Tensor, out: Tensor | None = None, num_sms: int | None = None
 ) -> Tensor:
-    return filled(out, "out", ops.grouped_linear(X, unshuffled(W, "W"), M_sizes, out_dtype=_BF16))
+    return copy_out(out, "out", ops.grouped_linear(X, unshuffled(W, "W"), M_sizes, out_dtype=_BF16))
 
 
 @adapter(refuses="block_n block_k")
@@ -110,30 +105,30 @@ def f8f8bf16_blockwise(
     block_k: int = 128,
 ) -> Tensor:
     scheme = "fp8-group128" if one_of(block_m, "block_m", (128, 1)) == 1 else "fp8-block128"
-    return product(XQ, x_scale, scheme, _weights(WQ, w_scale, "fp8-block128"), None, _BF16)
+    return linear(XQ, x_scale, scheme, plain_weights(WQ, w_scale, "fp8-block128"), None, _BF16)
 
 
 @adapter()
 def f8f8bf16_groupwise(XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor) -> Tensor:
     """Both scales have K outermost: [K / 128, M] and [K / 128, N / 128]."""
-    rows, depth = with_axes(WQ, "WQ", "N", "K")
-    blocks = -(-depth // _GROUP)
-    weights = _weights(WQ, shaped(w_scale, "w_scale", blocks, -(-rows // _GROUP)).T, "fp8-block128")
-    scale = shaped(x_scale, "x_scale", blocks, len(as_rows(XQ, "XQ"))).T
-    return product(XQ, scale, "fp8-group128", weights, None, _BF16)
+    rows, K = check_axes(WQ, "WQ", "N", "K")
+    blocks = -(-K // _GROUP)
+    weights = plain_weights(WQ, reshape_to(w_scale, "w_scale", blocks, -(-rows // _GROUP)).T, "fp8-block128")
+    scale = reshape_to(x_scale, "x_scale", blocks, len(as_rows(XQ, "XQ"))).T
+    return linear(XQ, scale, "fp8-group128", weights, None, _BF16)
 
 
 def _int4_weights(codes: Tensor, scale: Tensor, zero: Tensor, names: tuple[str, str]) -> QuantizedTensor:
     """`scale` and `zero` are [groups, N]. The weight is `code * scale + zero`."""
-    rows, pairs = with_axes(codes, "the weights", "N", "K / 2")
-    groups = with_axes(scale, names[0], "groups", "N")[0]
+    rows, pairs = check_axes(codes, "the weights", "N", "K / 2")
+    groups = check_axes(scale, names[0], "groups", "N")[0]
     repeats, rest = divmod(2 * pairs, max(groups, 1) * _GROUP)
     if rest or not repeats:
         raise refusal(
             f"the number of groups in {names[0]}", groups, f"K, {2 * pairs}, over a multiple of 128"
         )
     scale, zero = (
-        shaped(each, name, groups, rows).T for each, name in zip((scale, zero), names, strict=True)
+        reshape_to(each, name, groups, rows).T for each, name in zip((scale, zero), names, strict=True)
     )
     if repeats > 1:
         warn_once(
@@ -152,13 +147,13 @@ def bf16i4bf16_rowwise(X: Tensor, W: Tensor, w_scale_group: Tensor, w_zero_group
 
 @adapter()
 def f8i4bf16_rowwise(XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, w_zp: Tensor) -> Tensor:
-    return product(XQ, x_scale, "fp8-row", _int4_weights(WQ, w_scale, w_zp, ("w_scale", "w_zp")), None, _BF16)
+    return linear(XQ, x_scale, "fp8-row", _int4_weights(WQ, w_scale, w_zp, ("w_scale", "w_zp")), None, _BF16)
 
 
 def _fp4_operand(
     codes: Tensor, scale: Tensor, name: str, scheme: str, tensor_scale: Any = None
 ) -> QuantizedTensor:
-    rows, pairs = with_axes(codes, f"the tensor that {name} scales", "rows", "K / 2")
+    rows, pairs = check_axes(codes, f"the tensor that {name} scales", "rows", "K / 2")
     if scheme == "nvfp4" or scale.ndim != 2:
         groups = -(-pairs // (8 if scheme == "nvfp4" else 16))
         if name == "w_scale":
@@ -179,18 +174,18 @@ def f4f4bf16(
 ) -> Tensor:
     """NVFP4 with `global_scale`, in CUDA's scale order. Else MXFP4, in ROCm's if a scale has two axes."""
     scheme = "mxfp4" if global_scale is None else "nvfp4"
-    gain = None if global_scale is None else shaped(global_scale, "global_scale", 1, 1)
+    gain = None if global_scale is None else reshape_to(global_scale, "global_scale", 1, 1)
     tokens, weights = (
         _fp4_operand(XQ, x_scale, "x_scale", scheme),
         _fp4_operand(unshuffled(WQ, "WQ"), w_scale, "w_scale", scheme, gain),
     )
-    return filled(output, "output", ops.linear(tokens, weights, out_dtype=_BF16))
+    return copy_out(output, "output", ops.linear(tokens, weights, out_dtype=_BF16))
 
 
 @adapter(scheduling="split_k")
 def i8i8bf16_dynamic(XQ: Tensor, WQ: Tensor, scale: Tensor, split_k: int = 1) -> Tensor:
-    weights = _weights(WQ, WQ.new_ones(1, dtype=torch.float32), "int8-row")
-    return product(XQ, shaped(scale, "scale", 1), "int8-row", weights, None, _BF16)
+    weights = plain_weights(WQ, WQ.new_ones(1, dtype=torch.float32), "int8-row")
+    return linear(XQ, reshape_to(scale, "scale", 1), "int8-row", weights, None, _BF16)
 
 
 @adapter(scheduling="split_k")

@@ -6,18 +6,20 @@ import torch
 from torch import Tensor
 
 from terrazzo.compat.adapters import FP8, adapter, as_rows, refusal
-from terrazzo.compat.operands import format_of, quantize_blocks
+from terrazzo.compat.operands import Quantized, format_of, quantize_blocks
 
-Quantized = tuple[Tensor, Tensor]
-
-# The least amax: in the C++ operators, and in those in Python.
+# The floor on amax in FBGEMM's C++ quantisers, and in its Python ones.
 CPP_MIN_AMAX, PYTHON_MIN_AMAX = 1 / 512, 1e-12
 
 
 def _quantize(
-    x: Tensor, block: tuple[int | None, int | None], least: float, most: Tensor | None, device: Any = None
+    x: Tensor,
+    block: tuple[int | None, int | None],
+    min_amax: float,
+    max_amax: Tensor | None,
+    device: Any = None,
 ) -> Quantized:
-    codes, scales = quantize_blocks(x, block, min_amax=least, max_amax=most, code_dtype=FP8[0])
+    codes, scales = quantize_blocks(x, block, min_amax=min_amax, max_amax=max_amax, code_dtype=FP8[0])
     return (codes, scales) if device is None else (codes.to(device), scales.to(device))
 
 
@@ -71,7 +73,7 @@ def quantize_fp8_row(
     align_rows_to: int | None = None,
     eps_opt: float = CPP_MIN_AMAX,
 ) -> Quantized:
-    """`eps_opt` is the least amax. Without `use_triton` it is 1e-12, as in MSLK's torch form."""
+    """`eps_opt` is the floor on amax. Without `use_triton` it is 1e-12, as in MSLK's torch form."""
     codes, scales = _quantize(
         a, (1, None), eps_opt if use_triton else PYTHON_MIN_AMAX, scale_ub, output_device
     )

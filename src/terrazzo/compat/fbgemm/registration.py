@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from terrazzo.compat.adapters import one_of
-from terrazzo.compat.fbgemm import experts, gemms, quantizers
+from terrazzo.compat.fbgemm import gemms, moe, quantizers
 
 # Upstream these are Python functions, not operators.
 _PYTHON_ONLY = ("ck_preshuffle", *(f"quantize_fp8_{each}" for each in ("row", "block", "group", "tensor")))
@@ -19,7 +19,7 @@ _libraries: dict[str, Any] = {}
 def _operators() -> dict[str, Callable[..., Any]]:
     return {
         name: function
-        for module in (experts, gemms, quantizers)
+        for module in (gemms, moe, quantizers)
         for name, function in vars(module).items()
         if hasattr(function, "refuses") and name not in _PYTHON_ONLY
     }

@@ -1,4 +1,4 @@
-"""AITER's fused MoE, and its sorting."""
+"""AITER's fused MoE, its sorting, and its top-k routers."""
 
 import warnings
 from typing import Any
@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from terrazzo import ops
-from terrazzo.compat.adapters import FP8, adapter, one_of, refusal, shaped, with_axes
+from terrazzo.compat.adapters import FP8, adapter, check_axes, copy_out, one_of, refusal, reshape_to
 from terrazzo.compat.aiter.enums import ActivationType, QuantType, look_up
-from terrazzo.compat.aiter.layouts import SCALE_BAND
+from terrazzo.compat.aiter.layouts import SCALE_ROW_MULTIPLE
 from terrazzo.compat.operands import FP4_PAIRS, operand, scale_of, unshuffled_scale
 from terrazzo.compat.shuffles import GFX950_SCALES, WEIGHTS, gate_up_shuffle
-from terrazzo.compat.weights import check_order, converted, from_shuffled, marking
+from terrazzo.compat.weights import check_order, converted, from_shuffled, shuffle_flag
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _FP4 = (FP4_PAIRS, torch.uint8)
@@ -30,7 +30,7 @@ _SWIGLU_LIMIT, _SOFTCAPS = 7.0, (4.0, 25.0)
 
 
 def _is_shuffled(codes: Tensor, name: str, scheme: str | None) -> bool:
-    if (is_shuffled := marking(codes)) is not None:
+    if (is_shuffled := shuffle_flag(codes)) is not None:
         return is_shuffled
     remedy = f"{name} does not say whether it is shuffled; set {name}.is_shuffled to True or False"
     if scheme == "mxfp4":  # AITER has kernels for both
@@ -51,8 +51,8 @@ def _convert(
     if scale is not None and scheme in ("mxfp4", "mxfp8"):
         groups = -(-columns // (16 if scheme == "mxfp4" else 32))
         # Only `is_guinterleave` leaves the rows unpadded.
-        band = 1 if scale.numel() == experts * rows * (groups + -groups % 8) else SCALE_BAND
-        scale = unshuffled_scale(scale, f"{name}_scale", experts * rows, groups, GFX950_SCALES, band)
+        row_multiple = 1 if scale.numel() == experts * rows * (groups + -groups % 8) else SCALE_ROW_MULTIPLE
+        scale = unshuffled_scale(scale, f"{name}_scale", experts * rows, groups, GFX950_SCALES, row_multiple)
         scale = scale.reshape(experts, rows, groups)
         scale = gate_up_shuffle(rows, groups).undo(scale, f"{name}_scale") if is_interleaved else scale
     if scale is None or scheme is None:
@@ -66,7 +66,7 @@ def _convert(
 
 
 def _weights(codes: Tensor, scale: Tensor | None, scheme: str | None, name: str, is_interleaved: bool) -> Any:
-    with_axes(codes, name, "E", "N", "K")
+    check_axes(codes, name, "E", "N", "K")
     if (scale is None) != (scheme is None):
         raise refusal(
             f"{name}_scale", scale, "a tensor, for this quant_type" if scheme else "None, with QuantType.No"
@@ -152,7 +152,7 @@ def fused_moe(
             raise ValueError("hidden_states is quantised, so a1_scale should be given")
         x = operand(x, a1_scale, token_scheme, "a1_scale")
     elif a1_scale is not None and scheme == "fp8-tensor":
-        x, dtype = ops.quantize(x, scheme, scale=shaped(a1_scale, "a1_scale", 1, 1)), dtype or x.dtype
+        x, dtype = ops.quantize(x, scheme, scale=reshape_to(a1_scale, "a1_scale", 1, 1)), dtype or x.dtype
     else:
         one_of(a1_scale, "a1_scale, but for per_Tensor or quantised hidden_states,", [None])
         if scheme == "mxfp4" and (mode == "interleave" or options["activation"] in ("swiglu", "situv2")):
@@ -166,8 +166,8 @@ def fused_moe(
         topk_weight,
         topk_ids,
         expert_mask=expert_mask,
-        bias1=None if bias1 is None else shaped(bias1, "bias1", *w1.shape[:2]),
-        bias2=None if bias2 is None else shaped(bias2, "bias2", *w2.shape[:2]),
+        bias1=None if bias1 is None else reshape_to(bias1, "bias1", *w1.shape[:2]),
+        bias2=None if bias2 is None else reshape_to(bias2, "bias2", *w2.shape[:2]),
         quantize_activations=token_scheme,
         weigh_first=bool(doweight_stage1),
         live_tokens=num_local_tokens,
@@ -193,7 +193,7 @@ def moe_sorting(
     flat: bool = False,
     output_aux: bool = False,
 ) -> tuple[Tensor, ...]:
-    """`sorted_ids, sorted_weights, sorted_expert_ids, num_valid_ids, moe_buf`."""
+    """Returns `sorted_ids, sorted_weights, sorted_expert_ids, num_valid_ids, moe_buf`."""
     results = ops.moe_sort(
         topk_weights,
         topk_ids,
@@ -204,3 +204,102 @@ def moe_sorting(
     )
     shape = (len(topk_ids), model_dim) if accumulate or expert_mask is not None else (0, 0)
     return *results, topk_ids.new_zeros(shape, dtype=moebuf_dtype)
+
+
+def _route(logits: Tensor, weights: Tensor, ids: Tensor, renormalize: bool, **options: Any) -> None:
+    """Run `moe_route`, and fill the caller's weights and ids, both [T, k]."""
+    _, slots = check_axes(ids, "the ids", "T", "k")
+    found_weights, found_ids = ops.moe_route(logits, slots, renormalize=bool(renormalize), **options)
+    copy_out(weights, "topk_weights", found_weights)
+    copy_out(ids, "the ids", found_ids)
+
+
+@adapter(
+    refuses="num_shared_experts shared_expert_scoring_func",
+    writes="topk_weights topk_indices token_expert_indices",
+)
+def topk_softmax(
+    topk_weights: Tensor,
+    topk_indices: Tensor,
+    token_expert_indices: Tensor,
+    gating_output: Tensor,
+    need_renorm: bool,
+    num_shared_experts: int = 0,
+    shared_expert_scoring_func: str = "",
+) -> None:
+    _route(gating_output, topk_weights, topk_indices, need_renorm)
+    tokens, slots = topk_indices.shape
+    pairs = torch.arange(tokens * slots, dtype=torch.int32, device=topk_indices.device)
+    copy_out(token_expert_indices, "token_expert_indices", pairs.view(slots, tokens).T)
+
+
+@adapter(writes="topk_ids topk_weights")
+def fused_topk(
+    hidden_states: Tensor,
+    gating_output: Tensor,
+    topk: int,
+    renormalize: bool,
+    topk_ids: Tensor | None = None,
+    topk_weights: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    if hidden_states.shape[:1] != gating_output.shape[:1]:
+        shapes = f"{tuple(hidden_states.shape)} and {tuple(gating_output.shape)}"
+        raise ValueError(
+            f"hidden_states and gating_output have shapes {shapes}; their tokens should be as many"
+        )
+    weights, ids = ops.moe_route(gating_output, topk, renormalize=bool(renormalize))
+    return copy_out(topk_weights, "topk_weights", weights), copy_out(topk_ids, "topk_ids", ids)
+
+
+@adapter(writes="topk_weights topk_ids")
+def grouped_topk(
+    gating_output: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    num_expert_group: int,
+    topk_group: int,
+    need_renorm: bool,
+    is_softmax: bool = True,
+    routed_scaling_factor: float = 1.0,
+) -> None:
+    options = {"groups": num_expert_group, "top_groups": topk_group, "scale": routed_scaling_factor}
+    _route(
+        gating_output,
+        topk_weights,
+        topk_ids,
+        need_renorm,
+        score="softmax" if is_softmax else "sigmoid",
+        **options,
+    )
+
+
+@adapter(writes="topk_weights topk_ids")
+def biased_grouped_topk(
+    gating_output: Tensor,
+    correction_bias: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    num_expert_group: int,
+    topk_group: int,
+    need_renorm: bool,
+    routed_scaling_factor: float = 1.0,
+) -> None:
+    options = {"groups": num_expert_group, "top_groups": topk_group, "scale": routed_scaling_factor}
+    _route(
+        gating_output, topk_weights, topk_ids, need_renorm, score="sigmoid", bias=correction_bias, **options
+    )
+
+
+@adapter(writes="topk_weights topk_indices")
+def topk_gating(
+    topk_weights: Tensor,
+    topk_indices: Tensor,
+    gating_output: Tensor,
+    correction_bias: Tensor | None = None,
+    need_renorm: bool = True,
+    routed_scaling_factor: float = 1.0,
+    score_func: str = "sqrtsoftplus",
+) -> None:
+    score = one_of(score_func, "score_func", ("sqrtsoftplus", "sigmoid", "softmax"))
+    options = {"score": score, "bias": correction_bias, "scale": routed_scaling_factor}
+    _route(gating_output, topk_weights, topk_indices, need_renorm, **options)

@@ -1,11 +1,12 @@
-"""FBGEMM's parts of a mixture of experts."""
+"""FBGEMM's MoE building blocks: index shuffling, gather, activation and scatter."""
 
 import torch
 from torch import Tensor
 
 from terrazzo import ops
-from terrazzo.compat.adapters import adapter, with_axes
-from terrazzo.compat.fbgemm.quantizers import PYTHON_MIN_AMAX, Quantized
+from terrazzo.compat.adapters import adapter, check_axes
+from terrazzo.compat.fbgemm.quantizers import PYTHON_MIN_AMAX
+from terrazzo.compat.operands import Quantized
 from terrazzo.host.scopes import prepare_host_work
 
 _TOKEN_MASK = (1 << 24) - 1
@@ -19,11 +20,12 @@ def index_shuffling(
     valid_token_count: Tensor | None = None,
     top_k: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each expert's count, then T and the number of pairs; each pair's expert, less the start; its token.
+    """Route each token to its top k experts, and sort the (expert, token) pairs, padded with -1.
 
-    Pairs are in order of expert, then of token. Those past their number are -1.
+    Returns each expert's count followed by T and the number of pairs; each pair's expert, counted from
+    `expert_index_start`; and each pair's token.
     """
-    tokens, experts = with_axes(routing_scores, "routing_scores", "T", "E")
+    tokens, experts = check_axes(routing_scores, "routing_scores", "T", "E")
     start, end = expert_index_start or 0, experts if expert_index_end is None else expert_index_end
     if not 0 <= start <= end <= experts:
         raise ValueError(
@@ -105,10 +107,10 @@ def scatter_add_dense_tokens(
 def scatter_add_padded_tokens(
     in_tokens: Tensor, token_counts: Tensor, token_indices: Tensor, out_tokens: Tensor
 ) -> None:
-    """Row i, which belongs to an expert by the counts, is taken from the slab of that expert's rank."""
-    ranks, rows, _ = with_axes(in_tokens, "in_tokens", "EP", "T * k", "D")
+    """Scatter-add rows, taking row i from the expert-parallel rank whose expert `token_counts` gives it."""
+    ranks, rows, _ = check_axes(in_tokens, "in_tokens", "EP", "T * k", "D")
     prepare_host_work("reading token_counts")
-    (experts,), counts = with_axes(token_counts, "token_counts", "E"), token_counts.tolist()
+    (experts,), counts = check_axes(token_counts, "token_counts", "E"), token_counts.tolist()
     if not ranks or experts % ranks or min(counts, default=0) < 0 or sum(counts) > rows:
         raise ValueError(
             f"token_counts is {counts!s:.200}; it should have as many counts for each of {ranks} ranks, "
