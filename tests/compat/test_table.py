@@ -1,4 +1,4 @@
-"""docs/reference/compat.md lists every adapter's signature, and no argument goes unread without its saying so."""
+"""The manual lists every adapter's signature, and no argument goes unread without its saying so."""
 
 import dis
 import inspect

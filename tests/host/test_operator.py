@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import terrazzo as tz
-import terrazzo.integrations.torch  # noqa: F401
+import terrazzo.integrations.torch
 
 bodies = []
 FACTOR = 2.0

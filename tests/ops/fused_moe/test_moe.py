@@ -93,7 +93,7 @@ def test_quantized_tokens_strided_operands_and_no_gate():
 
 
 def test_more_tokens_than_are_taken_at_once():
-    x, w1, w2, weights, ids = packed(*layer(4, cpu.PAIRS_AT_ONCE + 1, depth=24, width=40))
+    x, w1, w2, weights, ids = packed(*layer(4, cpu.MAX_CHUNK_PAIRS + 1, depth=24, width=40))
     check(x, w1, w2, abs(weights), ids)  # among so many, an expert that is taken twice would cancel
 
 

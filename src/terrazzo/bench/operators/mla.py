@@ -25,7 +25,7 @@ from terrazzo.bench.report import OURS, Goal
 from terrazzo.bench.timing import Trial
 from terrazzo.ops import PackedRows, paged_mla, sparse_mla
 from terrazzo.ops.attn.mla import reference
-from terrazzo.ops.attn.mla.rows import PACKED_CODES, ROPE_WIDTH, SCALE_GROUP, VALUE_WIDTH
+from terrazzo.ops.attn.mla.kv_cache import PACKED_CODES, ROPE_WIDTH, SCALE_GROUP, VALUE_WIDTH
 from terrazzo.ops.gemm.reference import relative_row_error
 
 TOLERANCE, FMA_SHARE = 1e-2, 0.80

@@ -25,7 +25,7 @@ from terrazzo.ops.attn.gqa import reference as gqa
 from terrazzo.ops.attn.indexer import reference as indexer
 from terrazzo.ops.attn.mla import reference as mla
 from terrazzo.ops.fused_moe import reference as experts
-from terrazzo.ops.fused_moe.activations import ACTIVATIONS
+from terrazzo.ops.fused_moe.operands import ACTIVATIONS
 from terrazzo.ops.fused_moe.routing import SCORES
 from terrazzo.ops.gemm import reference as gemm
 from terrazzo.ops.gemm.gpu.configs import CONFIGS, DEFAULT

@@ -2,9 +2,8 @@
 
 import terrazzo as tz
 from terrazzo.formats import SCHEMES
-from terrazzo.ops.gemm.cpu import batched as cpu_stacks
-from terrazzo.ops.gemm.cpu import blocked as cpu_panels
-from terrazzo.ops.gemm.operands import Matrix, Output
+from terrazzo.ops.gemm.cpu import blocked, grouped
+from terrazzo.ops.gemm.operands import Epilogue, Matrix
 from terrazzo.ops.gemm.program import linear_program
 from terrazzo.ops.rowwise.rows import my_share, workgroups_for
 
@@ -39,10 +38,10 @@ def matmul(
     strides = (b_step, depth, 1) if transpose_b else (b_step, 1, rows)
     weights = b.with_layout(tz.Layout((members, rows, depth), strides))
     x, w = Matrix(a, None, None, None, count, depth), Matrix(weights, None, None, None, rows, depth)
-    if not transpose_b and members == 1 and count > cpu_panels.WORKGROUP_TOKENS:  # it pays to pack b
-        cpu_panels.multiply(x.member(0), w.member(0), Output(out[0], None), cpu_panels.plan_for(x, w, False))
+    if not transpose_b and members == 1 and count > blocked.MC:  # it pays to pack b
+        blocked.gemm(x.member(0), w.member(0), Epilogue(out[0], None), blocked.plan_for(x, w, False))
     else:
-        cpu_stacks.multiply(x, w, Output(out, None), None)
+        grouped.grouped_gemm(x, w, Epilogue(out, None), None)
 
 
 @tz.program

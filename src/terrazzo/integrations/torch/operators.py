@@ -17,8 +17,8 @@ from terrazzo.diagnostics import warn_once
 from terrazzo.host.operands import Operand, refuse_gradient, wants_gradient
 from terrazzo.host.operator import Operator, declarations, listeners
 from terrazzo.integrations.torch.library import KINDS, CustomOp, Kind, library, optional_tensors, trace_as
+from terrazzo.ops.attn.mla.kv_cache import VALUE_WIDTH
 from terrazzo.ops.attn.mla.operator import Rows
-from terrazzo.ops.attn.mla.rows import VALUE_WIDTH
 from terrazzo.ops.checks import DTypeLike
 from terrazzo.ops.gemm.autograd import gradients
 from terrazzo.ops.gemm.operator import linear_transposed

@@ -9,7 +9,7 @@ from terrazzo.ops.gemm.cpu import grouped
 from terrazzo.ops.gemm.cpu.blocked import MC
 from terrazzo.ops.gemm.cpu.dispatch import Plan, plan_for
 from terrazzo.ops.gemm.operands import Indexer, Matrix
-from terrazzo.ops.packing import band_rows
+from terrazzo.ops.packing import panel_rows
 
 MAX_CHUNK_PAIRS = 1 << 14
 # Rows of workspace are padded to a multiple of this.
@@ -61,8 +61,8 @@ class _Packer(NamedTuple):
     @tz.function
     def pack(self, x: Matrix, routing: Routing, start: tz.Index, gathers: bool, plan: Plan) -> _Batch:
         """In a program: pack as many blocks from `start` on as fit."""
-        max_m: tz.Index = 0
         end, free = start, self.slots
+        max_m: tz.Index = 0
         while end < routing.sorted.num_blocks():
             M = routing.sorted.block(end)[2]
             free -= M + grouped.max_padding(plan)
@@ -105,7 +105,7 @@ def _gemm1_kernel(
     plan: tz.Const[Plan],
 ) -> None:
     """Compute `block_n` columns of one block's gate and up projections, and activate them."""
-    n0, lanes = tz.program_id(0) * block_n, band_rows()
+    n0, lanes = tz.program_id(0) * block_n, panel_rows()
     (expert, first, M, slot), N = batch.block(tz.program_id(1), plan), hidden.shape[1]
     w, nc = layer.weights.member(expert), min(block_n, N - n0)
     scratch = tz.shared((variant.halves(), MC, max(_GEMM1_NC) + 2 * lanes), tz.float32)

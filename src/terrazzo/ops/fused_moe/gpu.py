@@ -8,8 +8,8 @@ from terrazzo.ops.gemm.gpu.configs import Config
 from terrazzo.ops.gemm.gpu.kernel import align_rows
 from terrazzo.ops.gemm.gpu.mainloop import configs_for, mainloop
 from terrazzo.ops.gemm.operands import Matrix
+from terrazzo.ops.packing import SQUARE
 from terrazzo.ops.rowwise.rows import THREADS, WIDTH, store_rows
-from terrazzo.ops.shuffling import SQUARE
 
 MAX_CHUNK_PAIRS = 1 << 15
 # Rows of workspace are zero-padded to a multiple of this, so that they are whole load chunks in any format.

@@ -18,8 +18,7 @@ from terrazzo.ops.checks import (
     one_of,
     whole_number,
 )
-from terrazzo.ops.fused_moe.activations import ACTIVATIONS, Activation
-from terrazzo.ops.fused_moe.operands import Variant
+from terrazzo.ops.fused_moe.operands import ACTIVATIONS, Activation, Variant
 from terrazzo.ops.fused_moe.program import moe_program
 from terrazzo.ops.fused_moe.routing import SCORES, Router, route_program
 from terrazzo.ops.fused_moe.sorting import TOKEN_BITS, sort_program

@@ -6,8 +6,8 @@ import terrazzo as tz
 from terrazzo.formats import Scheme
 from terrazzo.host.binder import flat_signature
 from terrazzo.ops.fused_moe import cpu, gpu
-from terrazzo.ops.fused_moe.operands import Layer, Routed, Variant
-from terrazzo.ops.fused_moe.sorting import Choices, allocate_sorter, require_mask_fits
+from terrazzo.ops.fused_moe.operands import Layer, Routing, Variant
+from terrazzo.ops.fused_moe.sorting import TopK, allocate_sorter, require_mask_fits
 from terrazzo.ops.gemm.operands import Matrix
 from terrazzo.ops.gemm.program import as_matrix
 from terrazzo.ops.quantization.blocks import Recipe
@@ -73,13 +73,13 @@ def moe_program(
     variant: tz.Const[Variant],
 ) -> None:
     """The operator has checked the shapes. `scheme` is that in which to quantise the activations."""
-    (tokens, slots), D, width, experts = ids.shape, out.shape[1], w2.columns, w1.data.shape[0]
+    (tokens, k), D, width, experts = ids.shape, out.shape[1], w2.columns, w1.data.shape[0]
     inputs = as_matrix(x, tokens, D)
     first, second = (
         Layer(as_matrix(w1, variant.halves() * width, D), bias1),
         Layer(as_matrix(w2, D, width), bias2),
     )
-    choices, target = Choices(ids, experts, mask, live_tokens), gpu if tz.target().is_gpu else cpu
+    topk, target = TopK(ids, experts, mask, live_tokens), gpu if tz.target().is_gpu else cpu
     if tokens == 0 or D == 0:
         return
     if mask is not None:
@@ -90,8 +90,8 @@ def moe_program(
 
     # Taking a chunk of tokens at a time bounds the workspace, but one scale for all of them needs them all.
     shares_scale = scheme is not None and scheme.block[0] is None
-    chunk = tokens if shares_scale else tz.cdiv(tokens, tz.cdiv(tokens * max(slots, 1), target.PAIRS_AT_ONCE))
-    shape = chunk * slots, tz.cdiv(width, target.PADDING) * target.PADDING
+    chunk = tokens if shares_scale else tz.cdiv(tokens, tz.cdiv(tokens * max(k, 1), target.MAX_CHUNK_PAIRS))
+    shape = chunk * k, tz.cdiv(width, target.PADDING) * target.PADDING
     tz.require(
         shape[0] < 2**31, f"topk_ids has {shape[0]} elements; for one scale it should have under 2**31"
     )
@@ -99,14 +99,14 @@ def moe_program(
     hidden = Matrix(floats, None, None, None, shape[0], width)
     if scheme is not None:
         hidden = _allocate_codes(hidden, scheme)
-    schedule = target.prepare(inputs, hidden, (first, second), chunk, choices.all_experts())
-    sorter = allocate_sorter(choices, shape[0], schedule.run_length)
+    schedule = target.prepare(inputs, hidden, (first, second), chunk, topk.global_experts())
+    sorter = allocate_sorter(topk, shape[0], schedule.block_m)
 
     for start in range(0, tokens, chunk):
         end = min(start + chunk, tokens)
-        runs = sorter.sort(Choices(ids[start:end], experts, mask, live_tokens, start))
-        routed, activations = Routed(runs, weights[start:end], start), floats[: (end - start) * slots]
-        schedule.activate(inputs, routed, activations, variant)
+        pairs = sorter.sort(TopK(ids[start:end], experts, mask, live_tokens, start))
+        routing, activations = Routing(pairs, weights[start:end], start), floats[: (end - start) * k]
+        schedule.gemm1(inputs, routing, activations, variant)
         if scheme is not None:
-            _quantize(activations, runs.totals[1:], hidden, scheme)
-        schedule.combine(hidden, routed, out[start:end], variant)
+            _quantize(activations, pairs.totals[1:], hidden, scheme)
+        schedule.gemm2(hidden, routing, out[start:end], variant)

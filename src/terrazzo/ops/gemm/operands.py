@@ -8,13 +8,11 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import terrazzo as tz
 from terrazzo.formats import Scheme
 from terrazzo.formats.schemes import GROUP_WIDTHS
-from terrazzo.ops.packing import PADDING, Packing, band_rows
-from terrazzo.ops.shuffling import SQUARE
+from terrazzo.ops.packing import PADDING, SQUARE, Packing, panel_rows
 
 # Mainloops sum this many products, then promote the sum with its scales. A scheme's blocks divide BLOCK_K or
 # span K. Short sums keep rounding errors small, and let integers fit 32 bits.
 BLOCK_K = 128
-DEPTH = BLOCK_K  # TEMPORARY
 
 # A tensor or None. Other compile-time facts say which, in ways that mypy cannot follow.
 OptionalTensor: TypeAlias = tz.Tensor | Any
@@ -122,7 +120,7 @@ class Matrix(NamedTuple):
         height, width = self.scale_block()
         row, group = 0 if height is None else row // height, 0 if width is None else group
         if self._has_packed_scales():
-            row, group = row // band_rows(), group * band_rows() + row % band_rows()
+            row, group = row // panel_rows(), group * panel_rows() + row % panel_rows()
         return table.unchecked()[row, group]
 
     @tz.function
@@ -133,7 +131,7 @@ class Matrix(NamedTuple):
         """
         if (self.scale_block()[0] or count) % count == 0:
             return self._load_entry(table, first_row, group).to(tz.float32)
-        if self._has_packed_scales() and count == band_rows():
+        if self._has_packed_scales() and count == panel_rows():
             start = 0 if self.scale_block()[1] is None else group * count
             return table.unchecked()[first_row // count, tz.lanes(start, count)].to(tz.float32)
         entries = [self._load_entry(table, min(first_row + i, self.rows - 1), group) for i in range(count)]
@@ -171,7 +169,7 @@ class Matrix(NamedTuple):
     def checked(self, name: str, *batch: tz.Index) -> "Matrix":
         """Require the shapes that `rows` and `K` imply, after any `batch` sizes, and return the matrix."""
         values: tuple[Any, ...] = (*batch, self.rows, self.K)
-        rows, columns, lanes = self.rows, self.K // self.codes_per_element(), band_rows()
+        rows, columns, lanes = self.rows, self.K // self.codes_per_element(), panel_rows()
         if self.packing is not None and tz.target().is_gpu:
             rows, columns = tz.cdiv(rows, SQUARE), tz.cdiv(columns, SQUARE) * SQUARE**2
         elif self.packing is not None:
@@ -211,6 +209,3 @@ class Epilogue(NamedTuple):
         """The epilogue of one GEMM of a batch or group. Tensors without a batch axis are shared."""
         out = self.out[index] if self.out.ndim == 3 else self.out
         return Epilogue(out, self.bias if self.bias is None or self.bias.ndim == 1 else self.bias[index])
-
-
-Output, Matrix.depth = Epilogue, Matrix.K  # type: ignore  # TEMPORARY

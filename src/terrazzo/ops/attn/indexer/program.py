@@ -2,20 +2,20 @@
 
 import terrazzo as tz
 from terrazzo.ops.attn.indexer import cpu, gpu
-from terrazzo.ops.attn.indexer.sources import RUN_QUERIES, PagedKeys, PlainKeys, Ranges
+from terrazzo.ops.attn.indexer.kv_cache import BLOCK_M, ContiguousKeys, KeyCache, PagedKeys, Ranges
 
 
 @tz.function
 def _launch(
-    runs: tz.Index,
+    blocks: tz.Index,
     q: tz.Tensor,
-    source: PlainKeys | PagedKeys,
+    cache: KeyCache,
     weights: tz.Tensor,
     out: tz.Tensor,
     depth: int,
 ) -> None:
     schedule = gpu if tz.target().is_gpu else cpu
-    schedule.score_tile[runs * tz.cdiv(out.shape[1], schedule.TILE_KEYS)](q, source, weights, out, depth)
+    schedule.logits_kernel[blocks * tz.cdiv(out.shape[1], schedule.BLOCK_N)](q, cache, weights, out, depth)
 
 
 @tz.program
@@ -29,8 +29,8 @@ def indexer_logits_program(
     out: tz.Tensor,
     depth: tz.Const[int],
 ) -> None:
-    source = PlainKeys(keys, key_scale, Ranges(starts, ends))
-    _launch(tz.cdiv(q.shape[0], RUN_QUERIES), q, source, weights, out, depth)
+    cache = ContiguousKeys(keys, key_scale, Ranges(starts, ends))
+    _launch(tz.cdiv(q.shape[0], BLOCK_M), q, cache, weights, out, depth)
 
 
 @tz.program
@@ -44,7 +44,7 @@ def paged_indexer_logits_program(
     out: tz.Tensor,
     depth: tz.Const[int],
 ) -> None:
-    source = PagedKeys(keys, key_scale, block_table, context_lens)
+    cache = PagedKeys(keys, key_scale, block_table, context_lens)
     if not tz.target().is_gpu:
-        source.check(out.shape[1])
-    _launch(q.shape[0], q, source, weights, out, depth)
+        cache.check(out.shape[1])
+    _launch(q.shape[0], q, cache, weights, out, depth)

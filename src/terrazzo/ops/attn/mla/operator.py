@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import terrazzo as tz
 from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float8_e4m3fnuz, float8_e8m0fnu, float32, uint8
 from terrazzo.host.operands import FLOATS, Operand, as_operand, surely
+from terrazzo.ops.attn.mla.kv_cache import ROPE_WIDTH, SCALE_GROUP, VALUE_WIDTH, WIDTHS
 from terrazzo.ops.attn.mla.program import MAX_SPLITS, Keys, PackedRows, mla_program
-from terrazzo.ops.attn.mla.rows import ROPE_WIDTH, SCALE_GROUP, VALUE_WIDTH, WIDTHS
 from terrazzo.ops.checks import (
     INDICES,
     check_optional,

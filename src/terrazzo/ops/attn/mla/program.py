@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import terrazzo as tz
 from terrazzo.host.binder import flat_signature
 from terrazzo.ops.attn.mla import cpu, gpu
-from terrazzo.ops.attn.mla.rows import VALUE_WIDTH, Rows, rows_of
-from terrazzo.ops.attn.mla.softmax import LOG2_E, Results, Scales, merge_splits
-from terrazzo.ops.attn.mla.sources import ListedRows, PagedRows
+from terrazzo.ops.attn.mla.kv_cache import VALUE_WIDTH, Caches, PagedKV, Rows, SparseKV, rows_of
+from terrazzo.ops.attn.softmax import LOG2_E, Scales, SplitKVEpilogue, merge_splits
 
 MAX_SPLITS = 64
 
@@ -47,39 +46,6 @@ def _check_gpu_dtypes(q: Rows, kv: Rows) -> None:
         )
 
 
-@tz.function
-def _attend(
-    q: Rows, sources: Any, scales: Scales, outputs: Any, splits: tz.Index, form: tuple[int, int]
-) -> None:
-    (tokens, heads, _), (out, lse, sink), (width, group) = q.data.shape, outputs, form
-    if tz.target().is_gpu:
-        _check_gpu_dtypes(q, sources[0].pool)
-        kernel, setting = gpu.attend, gpu.config_for(group)
-        group, workgroups, least = setting.heads, setting.workgroups, gpu.MIN_SPLIT_KEYS
-    else:
-        kernel, setting, workgroups, least = cpu.attend, group, cpu.WORKGROUPS, cpu.MIN_SPLIT_KEYS
-        for source, prefix in zip(sources, ("", "extra's "), strict=False):
-            source.check(tokens, prefix)
-    if tokens == 0 or heads == 0:
-        return
-    groups = tz.cdiv(heads, group)
-    if splits == 0:  # from the shapes alone, since the order of the sums follows from it
-        length = sum(source.typical_length(tokens) for source in sources)
-        splits = tz.clamp(min(workgroups // (tokens * groups), length // least), 1, MAX_SPLITS)
-    parts = splits if splits > 1 else 0
-    results = Results(
-        out,
-        lse,
-        sink,
-        tz.workspace((parts, tokens, heads, VALUE_WIDTH), tz.float32),
-        tz.workspace((parts, tokens, heads), tz.float32),
-    )
-    scales = Scales((scales.score * LOG2_E).to(tz.float32), scales.value.to(tz.float32), *scales[2:])
-    kernel[tokens, groups, splits](q, sources, scales, results, width, setting)
-    if splits > 1:
-        merge_splits[tokens, heads](results)
-
-
 @tz.program
 @flat_signature("""
     q=q.codes, q_rope=q.rope, q_scales=q.scales,
@@ -111,11 +77,33 @@ def mla_program(
 
     `group` is the most heads that a workgroup may take. With `splits` 0, the program chooses the split-KV.
     """
-    pool = rows_of(*keys.kv)
-    sources: tuple[Any, ...] = (ListedRows(pool, keys.indices, keys.indptr),)
+    queries, pool, (tokens, heads, _) = rows_of(*q), rows_of(*keys.kv), q.codes.shape
+    caches: Caches = (SparseKV(pool, keys.indices, keys.indptr),)
     if is_paged:
-        sources = (PagedRows(pool, keys.indices, keys.indptr, query_indptr, last_page_lens, causal),)
+        caches = (PagedKV(pool, keys.indices, keys.indptr, query_indptr, last_page_lens, causal),)
     if extra is not None:
-        sources += (ListedRows(rows_of(*extra.kv), extra.indices, extra.indptr),)
-    scales = Scales(score_factor, value_factor, q_scale, kv_scale)
-    _attend(rows_of(*q), sources, scales, (out, lse, sink), splits, (width, group))
+        caches += (SparseKV(rows_of(*extra.kv), extra.indices, extra.indptr),)
+    if tz.target().is_gpu:
+        _check_gpu_dtypes(queries, pool)
+        kernel, config = gpu.attend, gpu.config_for(group)
+        group, workgroups, min_keys = config.heads, config.split_kv_workgroups, gpu.MIN_SPLIT_KEYS
+    else:
+        kernel, workgroups, min_keys = cpu.attend, cpu.SPLIT_KV_WORKGROUPS, cpu.MIN_SPLIT_KEYS
+        for cache, prefix in zip(caches, ("", "extra's "), strict=False):
+            cache.check(tokens, prefix)
+    if tokens == 0 or heads == 0:
+        return
+    groups = tz.cdiv(heads, group)
+    if splits == 0:  # the splits fix the order of the sums, so they depend on the shapes alone
+        length = sum(cache.mean_length(tokens) for cache in caches)
+        splits = tz.clamp(min(workgroups // (tokens * groups), length // min_keys), 1, MAX_SPLITS)
+    shape = splits if splits > 1 else 0, tokens, heads
+    partials = tz.workspace((*shape, VALUE_WIDTH), tz.float32), tz.workspace(shape, tz.float32)
+    epilogue = SplitKVEpilogue(out, lse, sink, *partials)
+    factors: Any = score_factor * LOG2_E, value_factor  # run-time scalars
+    scales = Scales(factors[0].to(tz.float32), factors[1].to(tz.float32), q_scale, kv_scale)
+    kernel[tokens, groups, splits](
+        queries, caches, scales, epilogue, width, config if tz.target().is_gpu else group
+    )
+    if splits > 1:
+        merge_splits[tokens, heads](epilogue, VALUE_WIDTH)

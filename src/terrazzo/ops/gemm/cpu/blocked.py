@@ -21,7 +21,7 @@ from terrazzo.ops.gemm.cpu.pack_a import (
 from terrazzo.ops.gemm.cpu.pack_b import pack_panel, padded_k
 from terrazzo.ops.gemm.cpu.x86_atoms import pin
 from terrazzo.ops.gemm.operands import BLOCK_K, AnyEpilogue, Epilogue, Matrix
-from terrazzo.ops.packing import CACHE_LINE, band_rows
+from terrazzo.ops.packing import CACHE_LINE, panel_rows
 
 # A workgroup's accumulators, and one K block of its rows of A, stay in L2.
 MC, NC = 288, 128
@@ -94,7 +94,7 @@ def padded_m(M: tz.Index, plan: BlockedPlan) -> tz.Index:
 @tz.function
 def _prefetch_view(w: Matrix, n: tz.Index, k_block: tz.Index) -> Matrix:
     """A view of w's data from row n and a K block, which need not exist, for `_prefetch_b`."""
-    unit = 1 if w.packing is None else band_rows()
+    unit = 1 if w.packing is None else panel_rows()
     data = w.data.unchecked()[n // unit :, k_block * (BLOCK_K // w.codes_per_element()) * unit :]
     return Matrix(data, None, w.scheme, w.packing, 0, 0)
 
@@ -102,7 +102,7 @@ def _prefetch_view(w: Matrix, n: tz.Index, k_block: tz.Index) -> Matrix:
 @tz.function
 def _prefetch_b(next_b: Matrix, k: tz.Index, plan: BlockedPlan) -> None:
     """Prefetch one K step's part of the next B tile. The whole tile at once would stall the core."""
-    lanes, line, codes = band_rows(), CACHE_LINE // next_b.data.dtype.itemsize, next_b.codes_per_element()
+    lanes, line, codes = panel_rows(), CACHE_LINE // next_b.data.dtype.itemsize, next_b.codes_per_element()
     if next_b.packing is not None:
         for panel in tz.unrolled(plan.nr_panels):
             for offset in tz.unrolled(0, plan.k_step * lanes // codes, line):
@@ -117,7 +117,7 @@ def _prefetch_b(next_b: Matrix, k: tz.Index, plan: BlockedPlan) -> None:
 @tz.function
 def _prefetch_a(a: tz.Tensor, block_stride: tz.Index, mr: int, n_tile: tz.Index, plan: BlockedPlan) -> None:
     """Prefetch one B tile's part of the next K block of `mr` rows of A, which lies in L3 or beyond."""
-    part = mr * BLOCK_K * plan.nr_panels * band_rows() // NC
+    part = mr * BLOCK_K * plan.nr_panels * panel_rows() // NC
     for offset in tz.unrolled(0, part, CACHE_LINE // a.dtype.itemsize):
         tz.prefetch(a, block_stride + n_tile * part + offset)
 
@@ -189,7 +189,7 @@ def macrokernel(
     plan: BlockedPlan,
 ) -> None:
     """Compute the output tile of mc <= MC by nc <= NC at (m0, n0). Whole panels go to the epilogue."""
-    lanes, nr, k_blocks = band_rows(), plan.nr_panels * band_rows(), a.values.shape[0]
+    lanes, nr, k_blocks = panel_rows(), plan.nr_panels * panel_rows(), a.values.shape[0]
     n_tiles = tz.cdiv(nc, nr)
     c = tz.shared(
         (NC // nr, MC + plan.mr, nr), tz.int32 if plan.format.is_integer else tz.float32
@@ -237,7 +237,7 @@ def _gemm_kernel(
 
 @tz.function
 def _launch(w: Matrix, a: PackedA, epilogue: Epilogue, plan: BlockedPlan) -> None:
-    nr, M = plan.nr_panels * band_rows(), epilogue.out.shape[0]
+    nr, M = plan.nr_panels * panel_rows(), epilogue.out.shape[0]
     mc, workgroups = balanced_mc(M, plan), tz.num_workers() * _WORKGROUPS_PER_WORKER
     m_tiles = tz.cdiv(M, mc)
     nc = min(tz.cdiv(w.rows * m_tiles, workgroups * nr) * nr, NC)
@@ -264,6 +264,3 @@ def gemm(x: Matrix, w: Matrix, epilogue: Epilogue, plan: BlockedPlan) -> None:
                 bias = None if epilogue.bias is None else epilogue.bias[n0:]
                 _launch(packed, a, Epilogue(out[:, n0 : n0 + packed.rows], bias), plan)
                 n0 += packed.rows
-
-
-multiply, WORKGROUP_TOKENS = gemm, MC  # TEMPORARY

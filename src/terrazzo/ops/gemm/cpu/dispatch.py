@@ -66,6 +66,3 @@ def _gemm(x: Matrix, w: Matrix, epilogue: Epilogue, fast: bool, override: CpuOve
             gemv.gemv(x, w, epilogue, plan.gemv, plan.max_gemv_m)
     else:
         blocked.gemm(x, w, epilogue, plan.blocked)
-
-
-multiply, Schedules, schedules_for = gemm, Plan, plan_for  # TEMPORARY

@@ -21,7 +21,7 @@ from terrazzo.ops.gemm.cpu.pack_a import (
     sum_group_for,
 )
 from terrazzo.ops.gemm.operands import BLOCK_K, AnyEpilogue, Epilogue, Matrix, Scale
-from terrazzo.ops.packing import CACHE_LINE, band_rows, packed_cell, rearrange
+from terrazzo.ops.packing import CACHE_LINE, packed_cell, panel_rows, rearrange
 
 _PREFETCH_BYTES = 2560
 # A workgroup should outlast the microsecond that handing it to another thread takes.
@@ -50,7 +50,7 @@ def format_for(x: Matrix, w: Matrix) -> PackFormat:
 
 @tz.function
 def _zeros(nr: int, M: int, is_integer: bool = False) -> Accumulators:
-    return [[tz.splat(0, band_rows(), tz.int32 if is_integer else tz.float32)] * M] * nr
+    return [[tz.splat(0, panel_rows(), tz.int32 if is_integer else tz.float32)] * M] * nr
 
 
 @tz.function
@@ -73,14 +73,14 @@ def _promote(
 def _decode_cell(cell: tz.Vector, decoder: Decoder) -> tz.Vector:
     """Decode a cell of a packed panel into one vector for each k, end to end."""
     if decoder is PORTABLE:
-        cell = rearrange(cell, packed_cell(cell.dtype), tz.Layout((band_rows(), 4)))
+        cell = rearrange(cell, packed_cell(cell.dtype), tz.Layout((panel_rows(), 4)))
     return decoder.decode(cell)
 
 
 @tz.function
 def _add_cells(cells: list[tz.Vector], a: tz.Tensor, acc: Accumulators, decoder: Decoder) -> Accumulators:
     """Add the products of one cell of each panel."""
-    lanes, decoded = band_rows(), [_decode_cell(cell, decoder) for cell in cells]
+    lanes, decoded = panel_rows(), [_decode_cell(cell, decoder) for cell in cells]
     for k in tz.unrolled(len(decoded[0]) // lanes):
         a_column = [tz.splat(a[m * BLOCK_K + k], lanes) for m in range(len(acc[0]))]
         acc = _outer_fma([each[k * lanes : (k + 1) * lanes] for each in decoded], a_column, acc)
@@ -92,7 +92,7 @@ def _add_cell_m1(
     cell: tz.Vector, a: list[tz.Vector], acc: list[tz.Vector], decoder: Decoder
 ) -> list[tz.Vector]:
     """Add one cell's products for M = 1, alternating between two accumulators to hide the FMA's latency."""
-    lanes, decoded, (even, odd) = band_rows(), _decode_cell(cell, decoder), acc
+    lanes, decoded, (even, odd) = panel_rows(), _decode_cell(cell, decoder), acc
     for k, value in enumerate(a):
         even, odd = odd, tz.fma(decoded[k * lanes : (k + 1) * lanes], value, even)
     return [even, odd]
@@ -104,7 +104,7 @@ def _packed_mainloop(
 ) -> Accumulators:
     """Multiply M rows of A by some panels of packed weights, over all of K."""
     lanes, width, codes, group_size = (
-        band_rows(),
+        panel_rows(),
         tz.target().vector_bytes,
         w.codes_per_element(),
         w.group_size(),
@@ -140,7 +140,7 @@ def _packed_mainloop(
 @tz.function
 def _add_registers(decoded: list[tz.Vector], a: tz.Tensor, acc: Accumulators) -> Accumulators:
     """Add the products of one decoded register of each row of unpacked weights."""
-    lanes = band_rows()
+    lanes = panel_rows()
     for k in tz.unrolled(0, len(decoded[0]), lanes):
         a_vectors = [a[tz.lanes(m * BLOCK_K + k, lanes)] for m in range(len(acc[0]))]
         acc = _outer_fma([each[k : k + lanes] for each in decoded], a_vectors, acc)
@@ -162,7 +162,7 @@ def _add_fine_scaled(
 
     A decoder of several parts keeps each lane within one group, so the whole register makes one partial sum.
     """
-    lanes, decoded, k_block = band_rows(), [decoder.decode(each) for each in registers], k // BLOCK_K
+    lanes, decoded, k_block = panel_rows(), [decoder.decode(each) for each in registers], k // BLOCK_K
     size, zeros = len(decoded[0]), _zeros(len(rows), len(acc[0]))
     groups = tz.lanes(k // w.group_size(), tz.cdiv(size, w.group_size()))
     stored = [w.scale.unchecked()[n, groups] if is_inside else w.scale[n].load(groups, 1.0) for n in rows]
@@ -246,7 +246,7 @@ def _gemv_pass(
 
     Only the mainloop is specialised for each M. The accumulators reach the shared epilogue through memory.
     """
-    (m0, M), (first, extent, stride), lanes = m_range, data_rows, band_rows()
+    (m0, M), (first, extent, stride), lanes = m_range, data_rows, panel_rows()
     a, max_nr, floats, codes = a.from_row(m0), max(nr_by_m), tz.lanes(0, lanes), tz.lanes(0, 4 * lanes)
     spill = tz.private(
         (max_nr, len(nr_by_m), lanes), tz.int32 if format.is_integer else tz.float32

@@ -22,7 +22,7 @@ from terrazzo.ops.gemm.cpu.pack_a import (
 )
 from terrazzo.ops.gemm.cpu.x86_atoms import has_maddubs, madd, maddubs, pin, shuffle_bytes
 from terrazzo.ops.gemm.operands import BLOCK_K, AnyEpilogue, Epilogue, Matrix, OptionalTensor, Scale
-from terrazzo.ops.packing import CACHE_LINE, band_rows
+from terrazzo.ops.packing import CACHE_LINE, panel_rows
 from terrazzo.ops.quantization.blocks import largest_magnitude
 
 _CELL_K = 8
@@ -151,7 +151,7 @@ def quantize_row(x: Matrix, row: tz.Index, a: QuantizedA, m: tz.Index, format: D
 
 @tz.function
 def _broadcast(word: tz.Scalar, dtype: tz.DType) -> tz.Vector:
-    return tz.splat(word, band_rows()).bitcast(dtype)
+    return tz.splat(word, panel_rows()).bitcast(dtype)
 
 
 @tz.function
@@ -175,7 +175,7 @@ def _combine_digits(sums: list[tz.Vector]) -> tz.Vector:
 @tz.function
 def _load_scales(w: Matrix, panel: tz.Index, group: tz.Index) -> tz.Vector:
     """Load a panel's block scales. Packing has ruled out NaN among 8-bit scales, so E8M0 is just a shift."""
-    stored = w.scale.unchecked()[panel, tz.lanes(group * band_rows(), band_rows())]
+    stored = w.scale.unchecked()[panel, tz.lanes(group * panel_rows(), panel_rows())]
     if stored.dtype.is_power_of_two:
         return tz.maximum(stored.bitcast(tz.uint8).to(tz.int32) << 23, 1 << 22).bitcast(tz.float32)
     return stored.to(tz.float32)
@@ -185,7 +185,10 @@ def _load_scales(w: Matrix, panel: tz.Index, group: tz.Index) -> tz.Vector:
 def _mainloop(w: Matrix, panels: list[tz.Index], a_words: tz.Tensor, format: DigitFormat) -> list[tz.Vector]:
     """Multiply the digits of one row of A by some panels, over all of K."""
     width, cells, digits = tz.target().vector_bytes, format.k_step // _CELL_K, range(format.digits)
-    sources, acc = [w.data.unchecked()[panel] for panel in panels], [tz.splat(0.0, band_rows())] * len(panels)
+    sources, acc = (
+        [w.data.unchecked()[panel] for panel in panels],
+        [tz.splat(0.0, panel_rows())] * len(panels),
+    )
     for step in range(a_words.shape[0]):
         words, blocks = a_words[step], [source[step * cells * width :] for source in sources]
         for block in blocks:
@@ -218,7 +221,7 @@ def _load_column(w: Matrix, panel: tz.Index, k: tz.Index) -> tz.Vector:
     width = tz.target().vector_bytes
     words = w.data.unchecked()[panel, tz.lanes(k // _CELL_K * width, width)].bitcast(tz.uint32)
     decoder, shifted = quickest_decoder(w.element()), words >> k % _CELL_K * 4
-    return decoder.decode(shifted.bitcast(tz.uint8))[: band_rows()] * 2.0**decoder.exponent
+    return decoder.decode(shifted.bitcast(tz.uint8))[: panel_rows()] * 2.0**decoder.exponent
 
 
 @tz.function
@@ -245,7 +248,7 @@ def gemv_slice(
     format: DigitFormat,
 ) -> None:
     """Multiply M rows of A by `count` panels, from `first`. Later rows find the weights in cache."""
-    stride, lanes = tz.cdiv(count, _NR), band_rows()
+    stride, lanes = tz.cdiv(count, _NR), panel_rows()
     for i in range(stride):
         panels = [first + min(i + j * stride, count - 1) for j in range(_NR)]
         for m in range(M):

@@ -3,7 +3,7 @@
 import terrazzo as tz
 from terrazzo.ops.gemm.cpu.pack_a import PackedA
 from terrazzo.ops.gemm.operands import BLOCK_K, AnyEpilogue, Matrix
-from terrazzo.ops.packing import CACHE_LINE, PADDING, Packing, band_rows, packed_cell, rearrange
+from terrazzo.ops.packing import CACHE_LINE, PADDING, Packing, packed_cell, panel_rows, rearrange
 
 # Up to this M, reading w in the order of memory beats gathering panels from it.
 MAX_M = 8
@@ -19,10 +19,10 @@ _SLAB_PACKING = Packing("slab", has_nan=True)
 @tz.function
 def _load_step(w: Matrix, n: tz.Index, k: tz.Index) -> list[tz.Vector]:
     """Load the panel at row n, a vector for each of _K_STEP values of K, with zeros past w's edges."""
-    stored, panel, every = w.data.T, tz.lanes(n, band_rows()), tz.lanes(0, band_rows())
-    if n + band_rows() <= w.rows and k + _K_STEP <= w.K:
+    stored, panel, every = w.data.T, tz.lanes(n, panel_rows()), tz.lanes(0, panel_rows())
+    if n + panel_rows() <= w.rows and k + _K_STEP <= w.K:
         return [stored.unchecked()[k + i, panel] for i in range(_K_STEP)]
-    edge = tz.private((_K_STEP, band_rows()), w.data.dtype).unchecked()
+    edge = tz.private((_K_STEP, panel_rows()), w.data.dtype).unchecked()
     for i in range(_K_STEP):
         edge[i, every] = 0
         if k + i < w.K:
@@ -32,13 +32,13 @@ def _load_step(w: Matrix, n: tz.Index, k: tz.Index) -> list[tz.Vector]:
 
 @tz.function
 def _cell_layout(w: Matrix) -> tz.Layout:
-    return tz.Layout((band_rows(), 4 // w.data.dtype.itemsize), (1, band_rows()))
+    return tz.Layout((panel_rows(), 4 // w.data.dtype.itemsize), (1, panel_rows()))
 
 
 @tz.function
 def load_cells(w: Matrix, panel: tz.Index, k_block: tz.Index, kc: tz.Index) -> tuple[tz.Tensor, tz.Layout]:
     """Gather `kc` of a K block of a panel into cells. Returns them, and a cell's layout."""
-    lanes, cells = band_rows(), tz.private(BLOCK_K * band_rows(), w.data.dtype).unchecked()
+    lanes, cells = panel_rows(), tz.private(BLOCK_K * panel_rows(), w.data.dtype).unchecked()
     for k in range(0, kc, _K_STEP):
         step = tz.concat(*_load_step(w, panel * lanes, k_block * BLOCK_K + k))
         cells[tz.lanes(k * lanes, _K_STEP * lanes)] = step
@@ -48,14 +48,14 @@ def load_cells(w: Matrix, panel: tz.Index, k_block: tz.Index, kc: tz.Index) -> t
 @tz.function
 def allocate_slab(w: Matrix) -> tz.Tensor:
     """In a program: allocate room for as many packed panels of w as stay in cache."""
-    K, lanes = tz.cdiv(w.K, PADDING) * PADDING, band_rows()
+    K, lanes = tz.cdiv(w.K, PADDING) * PADDING, panel_rows()
     rows = tz.cdiv(_SLAB_BYTES, max(K, 1) * w.data.dtype.itemsize * _SLAB_ROW_MULTIPLE) * _SLAB_ROW_MULTIPLE
     return tz.workspace((tz.cdiv(min(rows, w.rows), lanes), K * lanes), w.data.dtype)
 
 
 @tz.kernel
 def _pack_slab_kernel(w: Matrix, n0: int, slab: tz.Tensor) -> None:
-    lanes, cell = band_rows(), _cell_layout(w)
+    lanes, cell = panel_rows(), _cell_layout(w)
     for k in range(tz.program_id(0) * PADDING, (tz.program_id(0) + 1) * PADDING, _K_STEP):
         for panel in range(slab.shape[0]):
             step = tz.concat(*_load_step(w, n0 + panel * lanes, k))
@@ -67,8 +67,8 @@ def _pack_slab_kernel(w: Matrix, n0: int, slab: tz.Tensor) -> None:
 @tz.function
 def pack_slab(w: Matrix, n0: tz.Index, slab: tz.Tensor) -> Matrix:
     """In a program: pack as many rows from n0 as fit the slab. Unpacked, they may alias in the cache."""
-    rows = min(slab.shape[0] * band_rows(), w.rows - n0)
-    used = slab[: tz.cdiv(rows, band_rows())]
+    rows = min(slab.shape[0] * panel_rows(), w.rows - n0)
+    used = slab[: tz.cdiv(rows, panel_rows())]
     _pack_slab_kernel[tz.cdiv(w.K, PADDING)](w, n0, used)
     return Matrix(used, None, None, _SLAB_PACKING, rows, w.K)
 
@@ -96,8 +96,8 @@ def _add_step(acc: tz.Tensor, w: Matrix, a_row: tz.Tensor, n0: tz.Index, nc: tz.
     inside = nc // line * line if k + _K_STEP <= w.K else 0
     for n in range(0, inside, line):
         _axpy(acc, tz.lanes(n, line), [stored[k + i, tz.lanes(n0 + n, line)] for i in range(_K_STEP)], a)
-    for n in range(inside, nc, band_rows()):
-        _axpy(acc, tz.lanes(n, band_rows()), _load_step(w, n0 + n, k), a)
+    for n in range(inside, nc, panel_rows()):
+        _axpy(acc, tz.lanes(n, panel_rows()), _load_step(w, n0 + n, k), a)
 
 
 @tz.function
@@ -105,7 +105,7 @@ def gemv_slice(
     w: Matrix, a: PackedA, epilogue: AnyEpilogue, M: tz.Index, first: tz.Index, rows: tz.Index
 ) -> None:
     """Multiply M <= MAX_M rows of A by `rows` rows of w, from a panel's start. Whole panels are stored."""
-    lanes, values = band_rows(), a.values.unchecked()
+    lanes, values = panel_rows(), a.values.unchecked()
     acc, partial = [tz.shared((MAX_M, _MAX_NC), tz.float32).unchecked() for _ in range(2)]
     for n0 in range(first, first + rows, _MAX_NC):
         nc = min(_MAX_NC, first + rows - n0)

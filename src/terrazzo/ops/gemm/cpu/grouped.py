@@ -13,7 +13,7 @@ from terrazzo.ops.gemm.cpu.dispatch import Plan, plan_for
 from terrazzo.ops.gemm.cpu.gemv_int4 import DigitFormat, QuantizedA
 from terrazzo.ops.gemm.cpu.pack_a import PackedA
 from terrazzo.ops.gemm.operands import AnyEpilogue, Epilogue, Matrix
-from terrazzo.ops.packing import band_rows
+from terrazzo.ops.packing import panel_rows
 
 _WORKGROUPS_PER_WORKER = 8
 _PACK_BLOCK_M = 16
@@ -80,7 +80,7 @@ def gemm_slice(
     Each result goes once to `epilogue.store(m, n, values)`, where m counts from the group's first row, and n
     is an index or a panel's `tz.lanes`. The last panel may reach past `n0 + nc`.
     """
-    lanes = band_rows()
+    lanes = panel_rows()
     if not plan.takes_gemv(M):
         a, mc = packed.blocked.group(slot, slots_for(M, plan)), blocked.balanced_mc(M, plan.blocked)
         for m in range(0, M, mc):
@@ -164,6 +164,3 @@ def _grouped_gemm(x: Matrix, w: Matrix, epilogue: Epilogue, sizes: tz.Tensor | N
     n_tiles = tz.cdiv(tz.num_workers() * (1 if wants_long_reads else _WORKGROUPS_PER_WORKER), max(count, 1))
     nc = tz.cdiv(w.rows, n_tiles * NC) * NC
     _grouped_gemm_kernel[tz.cdiv(w.rows, nc), count](w, groups, packed, epilogue, nc, plan)
-
-
-Staging, allocate_staging, stage, multiply_share = PackedGroups, allocate, pack_row, gemm_slice  # TEMPORARY

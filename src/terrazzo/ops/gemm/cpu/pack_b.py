@@ -16,7 +16,7 @@ from terrazzo.ops.gemm.cpu.pack_a import (
     promotion_scales,
 )
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix, Scale
-from terrazzo.ops.packing import PADDING, band_rows, packed_cell, rearrange, transpose_band, transposed_cell
+from terrazzo.ops.packing import PADDING, packed_cell, panel_rows, rearrange, transpose_panel, transposed_cell
 
 _CELL_K = 4  # in 8-bit codes
 
@@ -30,16 +30,16 @@ def padded_k(w: Matrix, k_block: tz.Index) -> tz.Index:
 @tz.function
 def _load_edge(w: Matrix, panel: tz.Index, columns: tz.Lanes) -> list[tz.Vector]:
     """Load a register from each row of a panel at w's edge. The loop compiles the masked load only once."""
-    registers, every = tz.private((band_rows(), len(columns)), w.data.dtype), tz.lanes(0, len(columns))
-    for row in range(band_rows()):
-        registers.unchecked()[row, every] = w.data[min(panel * band_rows() + row, w.rows - 1), columns]
-    return [registers[row, every] for row in range(band_rows())]
+    registers, every = tz.private((panel_rows(), len(columns)), w.data.dtype), tz.lanes(0, len(columns))
+    for row in range(panel_rows()):
+        registers.unchecked()[row, every] = w.data[min(panel * panel_rows() + row, w.rows - 1), columns]
+    return [registers[row, every] for row in range(panel_rows())]
 
 
 @tz.function
 def _load_cells(w: Matrix, panel: tz.Index, k_block: tz.Index, kc: tz.Index) -> tuple[tz.Tensor, tz.Layout]:
     """One K block of a panel as cells, and a cell's layout. Row-major weights are transposed on the way."""
-    lanes, dtype, stored = band_rows(), w.data.dtype, BLOCK_K // w.codes_per_element()
+    lanes, dtype, stored = panel_rows(), w.data.dtype, BLOCK_K // w.codes_per_element()
     if w.packing is not None:
         return w.data.unchecked()[panel, k_block * stored * lanes :], packed_cell(dtype)
     if w.is_column_major():
@@ -52,7 +52,7 @@ def _load_cells(w: Matrix, panel: tz.Index, k_block: tz.Index, kc: tz.Index) -> 
             registers = [rows[row, columns] for row in range(lanes)]
         else:
             registers = _load_edge(w, panel, columns)
-        for i, cell in enumerate(transpose_band(registers)):
+        for i, cell in enumerate(transpose_panel(registers)):
             cells[tz.lanes(start * lanes + i * width, width)] = cell
     return cells, transposed_cell(dtype)
 
@@ -60,7 +60,7 @@ def _load_cells(w: Matrix, panel: tz.Index, k_block: tz.Index, kc: tz.Index) -> 
 @tz.function
 def _row_amax(cells: tz.Tensor, layout: tz.Layout, kc: tz.Index) -> tz.Vector:
     """Each row's largest e4m3 code, as `magnitude_codes` orders them."""
-    lanes, amax = band_rows(), tz.splat(0, layout.size, tz.uint8)
+    lanes, amax = panel_rows(), tz.splat(0, layout.size, tz.uint8)
     for start in range(0, kc * lanes, layout.size):
         amax = tz.maximum(amax, magnitude_codes(cells[tz.lanes(start, layout.size)]))
     words = rearrange(amax, layout, transposed_cell(cells.dtype)).bitcast(tz.int32)
@@ -73,7 +73,7 @@ def _decode_cell(
     cell: tz.Vector, layout: tz.Layout, element: tz.DType, gains: tz.Value | None, dtype: tz.DType
 ) -> tz.Vector:
     """Convert a cell to B operands of `dtype`, end to end. `gains` multiplies each row, or each value."""
-    lanes, decoder = band_rows(), quickest_decoder(element)
+    lanes, decoder = panel_rows(), quickest_decoder(element)
     if dtype is tz.uint8:
         return rearrange(cell, layout, transposed_cell(cell.dtype)).bitcast(dtype) ^ ZERO_POINT
     if dtype.bits == 16 and gains is None and element.bits > 4:
@@ -98,7 +98,7 @@ def _decode_cell(
 
 @tz.function
 def _fine_scales(w: Matrix, panel: tz.Index, k: tz.Index) -> tz.Vector:
-    return w.load_group(w.scale, panel * band_rows(), band_rows(), min(k, w.K - 1) // w.group_size())
+    return w.load_group(w.scale, panel * panel_rows(), panel_rows(), min(k, w.K - 1) // w.group_size())
 
 
 @tz.function
@@ -107,7 +107,7 @@ def pack_panel(w: Matrix, panel: tz.Index, k_block: tz.Index, b: tz.Tensor, zero
 
     `padded_k` of K is written. With `zero_fills`, zeros follow up to BLOCK_K.
     """
-    dtype, lanes, kc, gains, is_fine = b.dtype, band_rows(), padded_k(w, k_block), None, w.has_fine_scales()
+    dtype, lanes, kc, gains, is_fine = b.dtype, panel_rows(), padded_k(w, k_block), None, w.has_fine_scales()
     (cells, layout), scales = (
         _load_cells(w, panel, k_block, kc),
         promotion_scales(w, panel * lanes, lanes, k_block),

@@ -7,7 +7,7 @@ import terrazzo as tz
 from terrazzo.ops.decoders import code_values
 from terrazzo.ops.gemm.cpu.microkernel import K_UNROLL, microkernel, register_tile
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix, Scale
-from terrazzo.ops.packing import PADDING, band_rows, packed_cell, rearrange, transpose_band, transposed_cell
+from terrazzo.ops.packing import PADDING, packed_cell, panel_rows, rearrange, transpose_panel, transposed_cell
 
 # A workgroup's rows of x, its accumulators and the tile of w stay in L2.
 MC, BLOCK_N = 240, 128
@@ -18,7 +18,7 @@ _LANES = 16
 @tz.function
 def _row_major_codes(w: Matrix, panel: tz.Index, k0: tz.Index, kc: tz.Index) -> tz.Tensor:
     """A row-major view of a panel's codes from column k0. Packed weights are transposed back for it."""
-    lanes, start, dtype = band_rows(), k0 // w.codes_per_element(), w.data.dtype
+    lanes, start, dtype = panel_rows(), k0 // w.codes_per_element(), w.data.dtype
     if w.packing is None:
         return w.data[panel * lanes :, start:]
     codes, width = tz.private((lanes, BLOCK_K // w.codes_per_element()), dtype).unchecked(), 4 * lanes
@@ -26,7 +26,7 @@ def _row_major_codes(w: Matrix, panel: tz.Index, k0: tz.Index, kc: tz.Index) -> 
         first = (start + offset) * lanes
         cells = [w.data.unchecked()[panel, tz.lanes(first + i * width, width)] for i in range(lanes)]
         words = [rearrange(cell, packed_cell(dtype), transposed_cell(dtype)) for cell in cells]
-        for row, register in enumerate(transpose_band(words)):
+        for row, register in enumerate(transpose_panel(words)):
             codes[row, tz.lanes(offset, width)] = register
     return codes
 
@@ -42,7 +42,7 @@ def _load_scales(w: Matrix, n: tz.Index, k: tz.Index) -> Scale:
 @tz.function
 def _dequantize(w: Matrix, n0: tz.Index, nc: tz.Index, k0: tz.Index, kc: tz.Index, b: tz.Tensor) -> None:
     """Write w's nc x kc tile at (n0, k0) into `b` as float32, with zero rows up to a multiple of K_UNROLL."""
-    lanes, per_element, nr = band_rows(), w.codes_per_element(), register_tile()[1]
+    lanes, per_element, nr = panel_rows(), w.codes_per_element(), register_tile()[1]
     for top in range(0, nc, lanes):
         codes = _row_major_codes(w, (n0 + top) // lanes, k0, kc)
         for row in range(min(lanes, nc - top)):
@@ -96,6 +96,3 @@ def gemm_nn(x: tz.Tensor, w: Matrix, out: tz.Tensor) -> None:
     m_tiles = max(tz.cdiv(M, MC), tz.cdiv(2 * tz.num_workers(), k_tiles))
     block_m = tz.cdiv(M, m_tiles * mr) * mr
     _gemm_nn_kernel[k_tiles, tz.cdiv(M, block_m)](x, w, out, block_m)
-
-
-multiply = gemm_nn  # TEMPORARY

@@ -18,7 +18,6 @@ class Config(NamedTuple):
     split_k_workgroups: int = 0
     # The workgroups of a cluster, along M and N. They multicast their loads.
     cluster: tuple[int, int] = (1, 1)
-    max_tokens, tokens, rows, workgroups = (property(lambda c, n=n: c[n]) for n in (0, 1, 2, 5))  # type: ignore  # TEMPORARY
 
 
 # For a chip that has no row below. These fit 64 KiB of shared memory, and waves of 32 or 64.
@@ -52,7 +51,6 @@ CONFIGS: dict[str, tuple[Config, ...]] = {
         Config(None, 128, 64, 256, 3),
     ),
 }
-CONFIGS |= {(c, n, n, n): t if n == 1 else (*t[:2], t[-1]) for c, t in CONFIGS.items() for n in (1, 2)}  # type: ignore[misc]  # TEMPORARY
 _NO_LIMIT = 1 << 62
 
 
@@ -94,9 +92,6 @@ class GpuOverride(NamedTuple):
         base = configs[min(self.tile, len(configs) - 1)]
         stages, workgroups = base.stages + self.extra_stages, base.split_k_workgroups * self.split_k_factor
         return (Config(base.max_m and _NO_LIMIT, *base[1:4], stages, workgroups, base.cluster),)
-
-
-GpuOverride.of = GpuOverride.apply  # type: ignore  # TEMPORARY
 
 
 def overrides_for(chip: str) -> list[GpuOverride]:

@@ -194,6 +194,3 @@ def grouped_gemm(x: Matrix, w: Matrix, epilogue: Epilogue, sizes: tz.Tensor) -> 
             grid = tz.cdiv(x.rows, config.block_m) + groups + 1, tz.cdiv(w.rows, config.block_n)
             grouped_gemm_kernel[grid](x, w, epilogue, sizes, config)
             break
-
-
-multiply, multiply_with, multiply_tiles = gemm, launch_gemm, gemm_kernel  # TEMPORARY

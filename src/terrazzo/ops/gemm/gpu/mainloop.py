@@ -6,7 +6,7 @@ import terrazzo as tz
 from terrazzo.ops.decoders import code_values
 from terrazzo.ops.gemm.gpu.configs import Config, fitted_configs
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix, Scale
-from terrazzo.ops.shuffling import SQUARE
+from terrazzo.ops.packing import SQUARE
 
 _FP8 = (tz.float8_e4m3fn, tz.float8_e4m3fnuz)
 

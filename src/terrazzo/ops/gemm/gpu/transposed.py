@@ -3,7 +3,7 @@
 import terrazzo as tz
 from terrazzo.ops.decoders import code_values
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix
-from terrazzo.ops.shuffling import SQUARE
+from terrazzo.ops.packing import SQUARE
 
 BLOCK_M, BLOCK_N = 64, 32
 # Products are summed apart over this much of N, which keeps rounding errors small.
@@ -65,6 +65,3 @@ def gemm_nn_kernel(x: tz.Tensor, w: Matrix, out: tz.Tensor) -> None:
 def gemm_nn(x: tz.Tensor, w: Matrix, out: tz.Tensor) -> None:
     """Launch `out = x @ w`."""
     gemm_nn_kernel[tz.cdiv(x.shape[0], BLOCK_M), tz.cdiv(w.K, BLOCK_K)](x, w, out)
-
-
-multiply = gemm_nn  # TEMPORARY

@@ -1,3 +1,0 @@
-from terrazzo.ops.gemm.cpu.grouped import grouped_gemm  # TEMPORARY
-
-multiply = grouped_gemm  # TEMPORARY
