@@ -92,9 +92,9 @@ def rearrange(cell: tz.Vector, source: Layout, destination: Layout) -> tz.Vector
 
 
 @tz.function
-def transpose_panel(registers: Sequence[tz.Vector]) -> list[tz.Vector]:
+def transpose_panel(registers: Sequence[tz.Vector], word: tz.DType = tz.int32) -> list[tz.Vector]:
     """Turn one register from each row of a panel into as many cells, by transposing 32-bit words."""
-    count, words = len(registers), [each.bitcast(tz.int32) for each in registers]
+    count, words = len(registers), [each.bitcast(word) for each in registers]
     for distance in [1 << bit for bit in range(count.bit_length() - 1)]:
         low = [lane if lane & distance == 0 else count + lane - distance for lane in range(count)]
         words = [
@@ -104,9 +104,6 @@ def transpose_panel(registers: Sequence[tz.Vector]) -> list[tz.Vector]:
             for row in range(count)
         ]
     return [each.bitcast(registers[0].dtype) for each in words]
-
-
-band_rows, transpose_band = panel_rows, transpose_panel  # TEMPORARY
 
 
 @tz.kernel

@@ -13,14 +13,6 @@ from terrazzo.bundle.library.cases import Options as Options
 
 MAX_COMBINATIONS = 1000
 
-# The programs' names in a bundle, where dropping `_program` does not give them.
-_KERNEL_NAMES = {
-    "append_program": "append_kv",
-    "route_program": "moe_route",
-    "sort_program": "moe_sort",
-    "top_k_program": "top_k_indices",
-}
-
 
 def _checked(option: Option, value: Any, key: str) -> Any:
     choices = option.choices
@@ -34,7 +26,7 @@ def _checked(option: Option, value: Any, key: str) -> Any:
 
 
 def kernel_name(program: str) -> str:
-    return _KERNEL_NAMES.get(program, program.removesuffix("_program"))
+    return program.removesuffix("_program")
 
 
 def exports(operator: str) -> dict[str, str]:

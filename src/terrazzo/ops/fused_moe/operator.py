@@ -20,8 +20,8 @@ from terrazzo.ops.checks import (
 )
 from terrazzo.ops.fused_moe.operands import ACTIVATIONS, Activation, Variant
 from terrazzo.ops.fused_moe.program import moe_program
-from terrazzo.ops.fused_moe.routing import SCORES, Router, route_program
-from terrazzo.ops.fused_moe.sorting import TOKEN_BITS, sort_program
+from terrazzo.ops.fused_moe.routing import SCORES, Router, moe_route_program
+from terrazzo.ops.fused_moe.sorting import TOKEN_BITS, moe_sort_program
 from terrazzo.ops.gemm.operator import check_activations, check_weights, product_dtype, warn_of_slow_weights
 from terrazzo.ops.quantized_tensor import QuantizedOperand
 
@@ -141,7 +141,7 @@ def moe_route(
     if not logits.is_fake:  # rounding a symbolic size would specialise the graph on it
         groups, top_groups = (1, 1) if top_groups == groups else (groups, top_groups)
         sizes = [1 << (each - 1).bit_length() for each in (groups, E // groups, max(k, _USUAL_TOP_K))]
-        route_program(
+        moe_route_program(
             logits, bias, weights, ids, groups, top_groups, renormalize, scale, Router(function, *sizes)
         )
     return weights, ids
@@ -187,7 +187,7 @@ def moe_sort(
         topk_ids.empty(((capacity + block_size - 1) // block_size,), int32),
         topk_ids.empty((2,), int32),
     )
-    sort_program(topk_weights, topk_ids, experts, expert_mask, live, block_size, *results)
+    moe_sort_program(topk_weights, topk_ids, experts, expert_mask, live, block_size, *results)
     return results
 
 

@@ -123,7 +123,7 @@ def _route_kernel(
 
 
 @tz.program
-def route_program(
+def moe_route_program(
     logits: tz.Tensor,
     bias: tz.Tensor | None,
     weights: tz.Tensor,

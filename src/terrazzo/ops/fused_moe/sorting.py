@@ -222,7 +222,7 @@ def _pad_blocks(
 
 
 @tz.program
-def sort_program(
+def moe_sort_program(
     weights: tz.Tensor,
     ids: tz.Tensor,
     experts: int,

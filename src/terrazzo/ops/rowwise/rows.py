@@ -34,11 +34,6 @@ class RowSource(Protocol):
 
 
 @tz.function
-def is_cpu() -> bool:  # TEMPORARY
-    return not tz.target().is_gpu
-
-
-@tz.function
 def workgroups_for(units: tz.Index, elements: tz.Index) -> tz.Index:
     """How many workgroups should share `units` pieces of work, which have `elements` in all."""
     if tz.target().is_gpu:

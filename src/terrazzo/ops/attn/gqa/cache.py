@@ -107,7 +107,7 @@ def _append(
 
 
 @tz.program
-def append_program(
+def append_kv_program(
     k_cache: tz.Tensor,
     v_cache: tz.Tensor,
     k: tz.Tensor,

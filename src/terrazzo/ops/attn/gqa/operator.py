@@ -2,7 +2,7 @@
 
 import terrazzo as tz
 from terrazzo.host.operands import Operand, surely
-from terrazzo.ops.attn.gqa.cache import MAX_WIDTH, Geometry, append_program
+from terrazzo.ops.attn.gqa.cache import MAX_WIDTH, Geometry, append_kv_program
 from terrazzo.ops.attn.gqa.program import attention_program
 from terrazzo.ops.checks import INDICES, check_optional, finite_number, flag, warn_of_strided_cache
 
@@ -91,7 +91,7 @@ def append_kv(
     _check_cache(k_cache, v_cache, page_table, B)
     k.check(B, T, *k_cache.shape[2:])
     v.check(B, T, *v_cache.shape[2:])
-    append_program(k_cache, v_cache, k, v, starts.check(B, dtypes=INDICES), page_table)
+    append_kv_program(k_cache, v_cache, k, v, starts.check(B, dtypes=INDICES), page_table)
 
 
 def _check_cache(k: Operand, v: Operand, page_table: Operand | None, sequences: int) -> None:

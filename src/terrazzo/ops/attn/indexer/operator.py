@@ -4,7 +4,7 @@ import terrazzo as tz
 from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float8_e4m3fnuz, float32, int32
 from terrazzo.host.operands import Operand, refuse_gradient, surely
 from terrazzo.ops.attn.indexer.program import indexer_logits_program, paged_indexer_logits_program
-from terrazzo.ops.attn.indexer.top_k import top_k_program
+from terrazzo.ops.attn.indexer.top_k import top_k_indices_program
 from terrazzo.ops.checks import INDICES, check_optional, flag, warn_of_strided_cache, whole_number
 
 _DTYPES = (float8_e4m3fn, float8_e4m3fnuz, bfloat16)
@@ -123,7 +123,7 @@ def top_k_indices(
         refuse_gradient(logits, "logits")
         values.check(M, k, dtypes=(float32,))
     _check_ranges(starts, ends, M)
-    top_k_program(logits, starts, ends, flag(relative, "relative"), out, values)
+    top_k_indices_program(logits, starts, ends, flag(relative, "relative"), out, values)
     return out
 
 

@@ -118,7 +118,7 @@ def _write(
 
 
 @tz.program
-def top_k_program(
+def top_k_indices_program(
     logits: tz.Tensor,
     starts: tz.Tensor | None,
     ends: tz.Tensor | None,

@@ -61,6 +61,8 @@ def transpose(source: tz.Tensor, destination: tz.Tensor, rows: int, columns: int
     lanes = tz.target().vector_bytes // 4
     for top in range(0, rows, lanes):
         for left in range(0, columns, lanes):
-            square = transpose_panel([source[top + i, tz.lanes(left, lanes)] for i in range(lanes)])
+            square = transpose_panel(
+                [source[top + i, tz.lanes(left, lanes)] for i in range(lanes)], tz.float32
+            )
             for i, row in enumerate(square):
                 destination[left + i, tz.lanes(top, lanes)] = row

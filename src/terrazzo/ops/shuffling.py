@@ -1,1 +1,0 @@
-from terrazzo.ops.packing import SQUARE as SQUARE  # TEMPORARY
