@@ -68,7 +68,8 @@ def test_a_call_like_an_earlier_one_skips_the_body(convert):
     np.testing.assert_array_equal(axpy(x, x, 2.0), 3 * x)  # recorded with one tensor as both arguments
     for _ in range(3):
         x, y = convert(torch.randn(2, 3, 5)), convert(torch.randn(2, 3, 5))
-        assert type(result := axpy(y=y, x=x, a=2.0)) is type(x)
+        result = axpy(y=y, x=x, a=2.0)
+        assert type(result) is type(x)
         np.testing.assert_array_equal(result, 2 * x + y)
     assert bodies == ["axpy"] and list(inspect.signature(axpy).parameters) == ["x", "y", "a"]
 
@@ -120,6 +121,17 @@ def test_operators_compose_and_see_a_rebound_global(monkeypatch):
         assert torch.equal(codes.data, tz.quantize(total, "int8-row").data) and bodies.count("gated") == runs
 
 
+def test_a_replay_sees_a_global_of_an_inner_operator(monkeypatch):
+    @tz.operator
+    def outer(x: tz.Operand, w: tz.QuantizedOperand) -> tz.Operand:
+        return gated(x, w, scheme="int8-row")[1]
+
+    x, w = torch.ones(2, 8), weights()
+    before = outer(x, w), outer(x, w)
+    monkeypatch.setitem(globals(), "FACTOR", 0.0)
+    assert torch.equal(outer(x, w), x) and not torch.equal(before[1], x)
+
+
 def test_a_replay_keeps_no_tensor_alive():
     x = torch.ones(2, 2)
     references = [weakref.ref(each) for each in (x, axpy(x, x))]
@@ -144,15 +156,16 @@ def test_a_replay_runs_on_a_stream_and_in_a_graph():
 
 def test_a_replay_still_refuses_aliasing():
     memory = torch.ones(16)
-    for total, x in [(0, 8), (12, 8), (4, 8), (11, 8), (5, 8), (8, 8)]:
+    for total, x in [(0, 8), (11, 8), (5, 8), (8, 8), (12, 8), (4, 8)]:
         arguments, before = (memory[total : total + 4], memory[x : x + 4]), memory._version
         if abs(total - x) < 4:
             with pytest.raises(ValueError, match="total shares memory with x"):
                 accumulate(*arguments)
         else:
             accumulate(*arguments)
-            assert memory._version > before
-    assert bodies == ["accumulate"] and memory.tolist() == [2] * 8 + [1] * 4 + [2] * 4
+            assert memory._version > before and bodies == ["accumulate"] * (total == 0)
+        bodies.clear()
+    assert memory.tolist() == [2] * 8 + [1] * 4 + [2] * 4
 
 
 def test_interleaved_arguments_replay_only_at_the_distance_that_was_checked():
@@ -218,6 +231,12 @@ def test_one_compiled_graph_serves_any_number_of_rows():
         x, ours, theirs = torch.randn(rows, 8), torch.ones(rows, 8), torch.ones(rows, 8)
         with torch.compiler.set_stance(stance):
             torch.testing.assert_close((compiled(x, ours), ours), (block(x, theirs), theirs), rtol=0, atol=0)
+
+
+def test_a_compiled_function_can_take_a_quantized_tensor_apart():
+    w = weights()
+    compiled = torch.compile(lambda x: axpy(x, w.scale) + w.data.float(), backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled(torch.ones(8, 1)), 1 + w.scale + w.data.float())
 
 
 def test_export_leaves_the_rows_unbounded():

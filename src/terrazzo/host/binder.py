@@ -286,7 +286,9 @@ class FlatSignature:
     def by_path(self, flat: Mapping[str, Any]) -> dict[str, Any]:
         """Undo the renaming that `arrange` does."""
         found = {name: value for name, value in flat.items() if name not in self._entries}
-        pending: list[tuple[Any, Any]] = [(source, flat.get(name)) for name, (_, source) in self._entries.items()]
+        pending: list[tuple[Any, Any]] = [
+            (source, flat.get(name)) for name, (_, source) in self._entries.items()
+        ]
         while pending:
             source, value = pending.pop()
             if isinstance(source, tuple):

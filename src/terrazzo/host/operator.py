@@ -31,9 +31,9 @@ from terrazzo.host.operands import (
     refuse_gradient,
     wants_gradient,
 )
-from terrazzo.host.programs import BoundCall, Guard, recorder, recording, still_hold
+from terrazzo.host.programs import BoundCall, recorder, recording, still_hold
 from terrazzo.host.provider import chosen_target
-from terrazzo.host.tensors import adopt, count_change, fast_keys, libraries, plain_tensors
+from terrazzo.host.tensors import FastKey, adopt, count_change, fast_keys, libraries, plain_tensors
 
 Function = Callable[..., Any]
 # One value for each parameter, in order. That of `**options` is a tuple of (name, value) pairs.
@@ -70,7 +70,7 @@ def operator(body: Function | None = None, /, **options: Any) -> Any:
 
     A call whose arguments match an earlier call's in all but the tensors' values and addresses skips the
     body, and replays its allocations and program calls. The body should therefore depend only on its
-    arguments, and have no other effects.
+    arguments, and have no other effects. It runs again if a global that it names is rebound.
 
     Once `terrazzo.integrations.torch` is imported, the operator is also a PyTorch custom op, whose schema
     comes from the annotations and whose result shapes come from the body. `torch.compile` and `torch.export`
@@ -199,11 +199,13 @@ class Operator:
                     self._call(self.body, [*values.values()])
                 raise
 
-        if recorder.get() is not None:  # inside another operator, whose recording takes these calls
-            result = self._call(self.body, [*values.values()])
+        if (calls := recorder.get()) is not None:  # inside another operator, whose replay covers this one
+            first, result = len(calls), self._call(self.body, [*values.values()])
+            self._add_guards(calls[first:])
             return result if any(operands_in(arguments)) else to_tensors(result)
         with recording() as calls:
             result = self._call(self.body, [*values.values()])
+        self._add_guards(calls)
         self._check_writes(calls, read)
         tensors = to_tensors(result)
         if key is not None and addresses == tuple(each.slots[0] for each in given):
@@ -211,17 +213,16 @@ class Operator:
             if trace.is_replayable():
                 if len(self.replays) >= _MAX_REPLAYS:
                     self.replays.clear()
-                self.replays[key] = trace.replay(partial(self.run, key), self._guards())
+                self.replays[key] = trace.replay(partial(self.run, key))
         return tensors
 
-    def _guards(self) -> list[Guard]:
-        """Guards on the globals and closure variables that a user's body names, should they be rebound."""
-        if self.is_builtin:
-            return []
-        names, cells = self.body.__globals__, self.body.__closure__ or ()
-        reads = [partial(names.get, name) for name in self.body.__code__.co_names if name in names]
-        reads += [partial(getattr, cell, "cell_contents") for cell in cells]
-        return [(read, read()) for read in reads]
+    def _add_guards(self, calls: Sequence[BoundCall]) -> None:
+        """Guard a user's calls against the rebinding of a global or closure variable that the body names."""
+        if calls and not self.is_builtin:
+            names, cells = self.body.__globals__, self.body.__closure__ or ()
+            reads = [partial(names.get, name) for name in self.body.__code__.co_names if name in names]
+            reads += [partial(getattr, cell, "cell_contents") for cell in cells]
+            calls[0].guards = [*calls[0].guards, *((read, read()) for read in reads)]
 
     def _check_writes(self, calls: Sequence[BoundCall], read: Sequence[Operand]) -> None:
         for leaf in _written_by(calls):
@@ -301,16 +302,16 @@ def _written_by(calls: Sequence[BoundCall]) -> list[Operand]:
 # Fast keys
 
 
-def _constant_key(value: Hashable) -> tuple[Hashable, Addresses]:
+def _constant_key(value: Hashable) -> FastKey:
     return (type(value), value), ()  # 1, 1.0 and True are equal, but are not checked alike
 
 
-def _float_key(value: float) -> tuple[Hashable, Addresses]:
+def _float_key(value: float) -> FastKey:
     return (type(value), value or repr(value)), ()  # 0.0 and -0.0 are equal too
 
 
-def _tuple_key(values: Sequence[Any]) -> tuple[Hashable, Addresses]:
-    keys: list[Hashable] = [type(values)]
+def _tuple_key(values: Sequence[Any]) -> FastKey:
+    keys: list[object] = [type(values)]
     addresses: Addresses = ()
     for each in values:
         key, more = fast_keys[type(each)](each)
@@ -405,7 +406,8 @@ class _Trace:
         """Whether the body worked only on views of its arguments and allocations, and saw no values."""
         results = [*operands_in(self.result)]
         return (
-            all(isinstance(each, Operand) and each.base in self.numbers for each in self.used)
+            bool(self.calls)
+            and all(isinstance(each, Operand) and each.base in self.numbers for each in self.used)
             and not any(each.is_copy for each in self.used)
             and not any(each.is_exposed for each in self.numbers)
             and all(type(each.given) in libraries for each in self.given)
@@ -414,28 +416,26 @@ class _Trace:
             and not any(0 in each.shape for each in self.given)
         )
 
-    def replay(self, slow_path: Replay, guards: list[Guard]) -> Replay:
+    def replay(self, slow_path: Replay) -> Replay:
         """A function that does the same for other tensors. It keeps none of this call's alive."""
-        allocators = [(each.allocate, libraries[type(each.owner)].address) for each in self.allocations]
+        allocators: list[Any] = [
+            (each.allocate, libraries[type(each.owner)].address) for each in self.allocations
+        ]
         steps = [
             (call.repeater([*call.leaves]), [self.numbers[leaf.base] for leaf in call.leaves.values()])
             for call in self.calls
         ]
-        guards = guards + [guard for call in self.calls for guard in call.guards]
+        guards = [guard for call in self.calls for guard in call.guards]
         first = len(self.given)
         if len(steps) == 1 and self.allocations == [self.result] and not (guards or self.written):
-            return _replay_one_call(*allocators[0], *steps[0], first + 1)
+            return _replay_one_call(allocators[0], *steps[0], first + 1)
 
         picks = [(repeat, _picker(numbers)) for repeat, numbers in steps]
-        needs_arguments = bool(self.written) or any(
-            each.base in self.given for each in operands_in(self.result)
-        )
-        offset = 0 if needs_arguments else first
+        stored = {self.numbers[each.base] for each in _written_by(self.calls)} & {*range(first)}
+        returned = [self.numbers[each.base] for each in operands_in(self.result)]
+        needs_arguments = bool(self.written) or any(number < first for number in returned)
+        offset, are_apart = 0 if needs_arguments else first, self._aliasing_check()
         build = _builder(self.result, lambda operand: itemgetter(self.numbers[operand.base] - offset))
-        are_apart = self._aliasing_check()
-        stored = sorted(
-            {self.numbers[each.base] for each in _written_by(self.calls) if each.base in self.given}
-        )
 
         def replay(addresses: Addresses, arguments: Arguments) -> Any:
             tensors: list[Any] = []
@@ -465,20 +465,10 @@ class _Trace:
         """
         pairs = []
         for output, other in pairs_to_keep_apart(self.written, [*set(self.given) - set(self.written)]):
-            ours, theirs = output.region(), other.region()
-            checked = other.slots[0] - output.slots[0]
-            aligned = (
-                checked + ours.address - theirs.address
-            )  # the distance at which both ranges start together
-            pairs.append(
-                (
-                    self.numbers[output],
-                    self.numbers[other],
-                    aligned - theirs.size,
-                    aligned + ours.size,
-                    checked,
-                )
-            )
+            ours, theirs, checked = output.region(), other.region(), other.slots[0] - output.slots[0]
+            level = checked + ours.address - theirs.address  # at this distance the ranges start together
+            low, high = level - theirs.size, level + ours.size
+            pairs.append((self.numbers[output], self.numbers[other], low, high, checked))
 
         def are_apart(addresses: Addresses) -> bool:
             for output, other, low, high, checked in pairs:
@@ -496,10 +486,9 @@ def _picker(numbers: Sequence[int]) -> Callable[[Addresses], Addresses]:
     return lambda addresses: tuple(addresses[number] for number in numbers)
 
 
-def _replay_one_call(
-    allocate: Any, address_of: Function, repeat: Function, numbers: list[int], count: int
-) -> Replay:
+def _replay_one_call(allocator: Any, repeat: Function, numbers: list[int], count: int) -> Replay:
     """The commonest replay, without loops: one new result, written by one program call."""
+    allocate, address_of = allocator
     pick = None if numbers == [*range(count)] else _picker(numbers)
 
     def replay(addresses: Addresses, arguments: Arguments) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple
 from functools import lru_cache
 from math import prod
@@ -161,6 +161,8 @@ class Held:
 
     def shown(self) -> Any:
         """The tensor that was given, unless it has since been resized or pointed at other memory."""
+        if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            return self.tensor  # it cannot trace the reading of an address
         reading = self.signature, (self.address(), *self.geometry)
         is_ours = type(self.given) not in libraries or self.library.read(self.given, "it") == reading
         return self.given if is_ours else self.library.alias(self.tensor)
@@ -201,7 +203,7 @@ def _check_part(part: Held, name: str, dtypes: Sequence[DType], wanted: tuple[in
 
 
 @lru_cache(maxsize=4096)
-def _token(description: Hashable) -> object:
+def _token(*description: Any) -> object:
     """One object for equal descriptions, which is quicker to hash and compare than they are."""
     return object()
 
@@ -277,7 +279,7 @@ class QuantizedTensor:
         # The part whose kind of tensor results take. Packed codes may be of any.
         self._origin = codes if packing is None else scales
         parts = [(each.signature, each.geometry, type(each.given)) for each in self._parts]
-        self._key = _token((*parts, scheme.name, shape, packing))
+        self._key = _token(*parts, scheme.name, shape, packing)
         # What `integrations.torch` hands to PyTorch's dispatcher. Its compiler reads these attributes.
         self._stored = codes.tensor, scales.tensor, extra.tensor if extra else None
         self._scheme_name = scheme.name

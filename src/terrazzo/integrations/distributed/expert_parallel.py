@@ -10,8 +10,7 @@ from torch import Tensor
 from terrazzo.host.operands import Operand, refuse_gradient
 from terrazzo.integrations.distributed.ranks import Ranks, run_collective
 from terrazzo.integrations.torch import Experts
-from terrazzo.integrations.torch.recordable import Recordable
-from terrazzo.integrations.torch.stored import device_of
+from terrazzo.integrations.torch.stored import Recordable, device_of
 from terrazzo.ops import moe, scatter_add
 from terrazzo.ops.checks import whole_number
 from terrazzo.ops.fused_moe.operator import MAX_EXPERTS, check_top_k

@@ -1,4 +1,4 @@
-"""The base of modules whose matrices stay as they were stored, whatever type the activations have."""
+"""Base classes of modules: those whose weights keep their dtype, and those that a `tz.Graph` can record."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -151,3 +151,7 @@ def _loaded(old: QuantizedTensor, parts: list[Any], is_assigned: bool) -> Quanti
     data, scale, extra = parts
     loaded: QuantizedTensor = ready(Parts(data, scale, extra, old.scheme.name), "it", len(old.shape))
     return loaded
+
+
+class Recordable(nn.Module):
+    """A module whose `forward` makes only calls that a `tz.Graph` can record, as a model's graph does."""

@@ -119,7 +119,7 @@ def encode(values: tz.Value, scale: tz.Value, recipe: Recipe) -> tz.Value:
 
 
 @tz.function
-def decode(codes: tz.Value, scheme: Scheme) -> tz.Value:
+def decode(codes: tz.Tile, scheme: Scheme) -> tz.Tile:
     """The unscaled float32 values of codes in the form that `encode` returns."""
     if scheme.element.bits == 8:
         return codes.to(tz.float32)

@@ -60,7 +60,7 @@ class Blocks(NamedTuple):
         return self.extra[min(row, self.extra.shape[0] - 1), 0] if has_one else None
 
     @tz.function
-    def choose_scales(self, row: tz.Index, start: tz.Index, amax: tz.Tile) -> tz.Tile:
+    def choose_scales(self, row: tz.Index, start: tz.Index, amax: tz.Tile) -> Any:
         ceiling = None if self.ceiling is None else self.ceiling[0]
         scales = scale_for(amax, self.recipe, ceiling, self.tensor_scale(row))
         self.scale[self.scale_index(row, start)] = scales

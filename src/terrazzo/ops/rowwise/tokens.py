@@ -139,9 +139,9 @@ def _link(indices: tz.Tensor, live_tokens: tz.Tensor | None, heads: tz.Tensor, f
         heads[token] = _NONE
     for at in range(_live(indices, live_tokens) - 1, -1, -1):
         if indices[at] >= 0 and indices[at] & (everyone - 1) == me:
-            token = _checked(indices, "indices", at, heads.shape[0])
-            following[at] = heads[token]
-            heads[token] = at
+            row = _checked(indices, "indices", at, heads.shape[0])
+            following[at] = heads[row]
+            heads[row] = at
 
 
 @tz.kernel

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from terrazzo.integrations.torch.recordable import Recordable
+from terrazzo.integrations.torch.stored import Recordable
 from terrazzo.integrations.transformers.experts import Experts
 from terrazzo.integrations.transformers.layers import FloatEmbedding
 from terrazzo.integrations.transformers.running.attention import GroupedQueryAttention, LatentAttention

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from terrazzo.integrations.torch.recordable import Recordable
+from terrazzo.integrations.torch.stored import Recordable
 from terrazzo.integrations.transformers.layers import FloatLinear, QuantizedLinear
 from terrazzo.integrations.transformers.running.fast_path import original_class
 from terrazzo.integrations.transformers.running.layerwise import is_rms_norm
