@@ -23,6 +23,7 @@ plugins:
         python:
           paths: [src]
           options:
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}  # overloads declare them
             heading_level: 3
             filters: ["!^_"]
             inherited_members: true
