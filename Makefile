@@ -4,7 +4,7 @@ LOWEST := .venv-lowest
 EXTRAS := cuda,gpu,models,plot,test
 PYTEST_FLAGS ?= --numprocesses 2 --dist worksteal
 
-.PHONY: demo setup test test-all test-lowest gpu-check
+.PHONY: demo docs setup test test-all test-lowest gpu-check
 
 demo: .venv/core-installed
 	$(BIN)/python examples/09_fp8_linear.py
@@ -25,6 +25,9 @@ test-all:
 test-lowest: $(LOWEST)/installed
 	$(LOWEST)/bin/pytest $(PYTEST_FLAGS)
 
+docs: .venv/docs-installed
+	$(BIN)/mkdocs build --strict
+
 gpu-check:
 	PYTHONPATH=src $(PYTHON) tests/gpu_check.py $(GPU_CHECK_FLAGS)
 
@@ -33,6 +36,10 @@ $(BIN)/python:
 
 .venv/core-installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/docs-installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[docs]"
 	touch $@
 
 # The tests are known to pass with this torch. Users may have any that the [models] extra allows.

@@ -125,7 +125,5 @@ class GpuTarget(Target):
         limit, workgroups = min(limits.items(), key=lambda item: item[1])
         return Occupancy(workgroups, workgroups * waves / unit.simds, limit)
 
-    vendor = property(lambda self: self.backend.driver)  # TEMPORARY
-
     def __repr__(self) -> str:
         return self.name

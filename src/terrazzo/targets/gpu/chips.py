@@ -1,4 +1,0 @@
-"""TEMPORARY"""
-
-# TEMPORARY
-from terrazzo.targets.registry import CHIPS as CHIPS
