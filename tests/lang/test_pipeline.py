@@ -5,7 +5,7 @@ import pytest
 from gpu_support import running
 
 import terrazzo as tz
-from terrazzo.targets.gpu.chips import CHIPS
+from terrazzo.targets.registry import CHIPS
 
 ATOMS = [(name, number) for name, chip in CHIPS.items() for number in range(len(chip.copy_atoms))]
 

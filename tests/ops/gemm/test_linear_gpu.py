@@ -11,7 +11,7 @@ import terrazzo as tz
 from terrazzo.ops import linear
 from terrazzo.ops.gemm.gpu.configs import CONFIGS, Config
 from terrazzo.ops.gemm.program import linear_program
-from terrazzo.targets.gpu.chips import CHIPS
+from terrazzo.targets.registry import CHIPS
 
 E8M0, FNUZ = ml_dtypes.float8_e8m0fnu, ml_dtypes.float8_e4m3fnuz
 
@@ -172,7 +172,7 @@ def test_more_tokens_than_one_band():
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_no_kernel_spills(chip):
-    pytest.importorskip("ziglang" if CHIPS[chip].vendor == "amd" else "nvidia.cu13")
+    pytest.importorskip("ziglang" if CHIPS[chip].backend.driver == "amd" else "nvidia.cu13")
     (x, w), out = operands(1, 1, 1), np.empty((1, 1), BF16)
     for kernel in linear_program.report(chip)(*arguments_for(x, w, out, None)).kernels:
         assert kernel.binary.resources.private_bytes == 0, kernel

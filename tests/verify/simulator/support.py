@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import terrazzo as tz
-from terrazzo.targets.gpu.chips import CHIPS
+from terrazzo.targets.registry import CHIPS
 
 every_chip = pytest.mark.parametrize("chip", CHIPS)
 

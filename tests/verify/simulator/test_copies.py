@@ -5,7 +5,7 @@ import pytest
 from verify.simulator.support import aligned, findings, marks, only_finding, threads
 
 import terrazzo as tz
-from terrazzo.targets.gpu.chips import CHIPS
+from terrazzo.targets.registry import CHIPS
 
 STAGE = 4096
 ATOMS = [(name, atom) for name, chip in CHIPS.items() for atom in chip.copy_atoms]

@@ -22,8 +22,7 @@ from terrazzo.lang.core.errors import CompileError
 from terrazzo.passes import lower_to_threads
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel, Outline
 from terrazzo.runtime.jit.compile_key import CompileKey
-from terrazzo.targets.cpu.lowering import emit_module
-from terrazzo.targets.cpu.offload import emit_offloaded
+from terrazzo.targets.cpu.lowering import emit_module, emit_offloaded
 from terrazzo.verify.binaries import check_hazards
 
 

@@ -28,8 +28,7 @@ from terrazzo.runtime.streams.cpu import python_work
 from terrazzo.runtime.streams.dispatch import submit
 from terrazzo.runtime.streams.queues import Work
 from terrazzo.targets.cpu.host import check_runnable, host_target
-from terrazzo.targets.cpu.lowering import emit_module
-from terrazzo.targets.cpu.offload import emit_offloaded
+from terrazzo.targets.cpu.lowering import emit_module, emit_offloaded
 from terrazzo.targets.cpu.paths import CpuTarget
 from terrazzo.targets.llvm import codegen
 
