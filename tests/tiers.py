@@ -16,7 +16,7 @@ NEVER_SAMPLED = (
     "tests/integrations/test_real_models.py",
     "tests/integrations/test_tensorflow.py",
     "tests/test_gpu_check.py",
-    "tests/test_gpu_check.py",
+    "8-ship",
     "test_a_whole_model_compiles_to_one_graph",
     "test_inductor",
     "test_the_operators_keep_their_default_variants",

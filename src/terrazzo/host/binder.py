@@ -277,10 +277,7 @@ class FlatSignature:
                 elif not (item is None or isinstance(item, (int, float))):
                     raise TypeError(f"{leaf.name} is not in the program's flat signature; it should be None")
 
-        def gather(source: Any) -> Any:
-            return by_path.get(source) if type(source) is str else tuple(map(gather, source))
-
-        given = [gather(source) for _, source in self._entries.values()]
+        given = [_gathered(by_path, source) for _, source in self._entries.values()]
         return _unzipped([*grid, *zip(self.parameters(parameters), given, strict=True), *types])
 
     def by_path(self, flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -296,6 +293,11 @@ class FlatSignature:
             else:
                 found[source] = value
         return found
+
+
+def _gathered(by_path: Mapping[str, Any], source: Any) -> Any:
+    # Not a closure: one that calls itself is a reference cycle, which would keep the call's tensors alive.
+    return by_path.get(source) if type(source) is str else tuple(_gathered(by_path, each) for each in source)
 
 
 def flat_signature(text: str) -> Callable[[_Function], _Function]:
