@@ -46,6 +46,7 @@ def affine(x, weight, bias, factor, kind=Plus):
     return x
 
 def negated(*arguments):
+    assert not isinstance(arguments[0], tz.Tensor)
     return affine(*arguments, Minus)
 """
 CASES = """\

@@ -53,6 +53,7 @@ Arguments = tuple[Sequence[Parameter], Sequence[Any]]
 GRID = tuple(Parameter(f"grid[{axis}]", "int") for axis in range(3))
 
 _SCALARS: dict[str, tuple[type, ...]] = {"bool": (bool,), "int": (int, bool), "float": (float, int, bool)}
+_NUMBERS = (bool, int, float)
 _EXPECTED = {
     "int": "an int",
     "float": "a float",
@@ -101,9 +102,9 @@ def constant_key(value: Any, name: str) -> tuple[Any, ...]:
 
 
 def _read_scalar(name: str, accepts: str, value: Any) -> tuple[type, Any]:
-    if type(value) not in (int, float, bool) and is_numpy(value, "generic"):
+    if type(value) not in _NUMBERS and is_numpy(value, "generic"):
         value = value.item()
-    for given in (bool, int, float):
+    for given in _NUMBERS:
         if isinstance(value, given):
             allowed = (given,) if accepts == "any" else _SCALARS.get(accepts, ())
             if given in allowed:
@@ -124,18 +125,18 @@ def read(
             keys.append(constant_key(value, name))
         elif accepts == "structure":
             keys.append((name, value))
-        elif accepts in _SCALARS or not _is_tensor(value):
-            kind, value = _read_scalar(name, accepts, value)
+        elif accepts in _SCALARS or not (type(value) in libraries or _is_tensor(value)):
+            kind = type(value)
+            if kind not in _SCALARS.get(accepts, ())[:1]:
+                kind, value = _read_scalar(name, accepts, value)
             keys.append(kind)
             slots.append(value)
-        elif isinstance(value, TensorView):
-            tensors[name] = value.owner
-            keys.append(value.signature)
-            slots += value.slots
         else:
-            value, library = adopt(value, name)
-            signature, words = library.read(value, name)
-            tensors[name] = value
+            if isinstance(value, TensorView):
+                signature, words, tensors[name] = value.signature, value.slots, value.owner
+            else:
+                tensors[name], library = adopt(value, name)
+                signature, words = library.read(tensors[name], name)
             keys.append(signature)
             slots += words
     return keys, slots, tensors
@@ -324,8 +325,8 @@ def flatten(parameters: Sequence[Parameter], values: Sequence[Any], flat: FlatSi
     """Replace each structured argument by its type and its leaves."""
     if flat is not None:
         return flat.arrange(parameters, values)
-    for parameter, value in zip(parameters, values, strict=True):
-        if parameter.accepts == "any" and not (type(value) in libraries or type(value) in (int, float, bool)):
+    for at, parameter in enumerate(parameters):
+        if parameter.accepts == "any" and not (type(values[at]) in libraries or type(values[at]) in _NUMBERS):
             pairs = zip(parameters, values, strict=True)
             return _unzipped([leaf for each, given in pairs for leaf in _leaves(each, given, ())])
     return parameters, values

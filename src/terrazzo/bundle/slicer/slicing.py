@@ -29,6 +29,7 @@ from terrazzo.bundle.slicer.registrations import (
 from terrazzo.bundle.slicer.statements import Import, Statements, attribute_chains, global_names
 from terrazzo.diagnostics import warn_once
 from terrazzo.lang.frontend.functions import Function
+from terrazzo.lang.ops.views import Tensor
 from terrazzo.runtime.jit.entry_points import JitFunction
 from terrazzo.runtime.tuning import TunedKernel, TunedProgram
 
@@ -197,6 +198,9 @@ class Slicer:
             )
         if isinstance(value, Function) and not imports:
             target.parts[statements.all.index(nodes[-1]), name] = self._dispatcher_text(module, name, value)
+            return
+        if value is Tensor and not imports:  # only traced code has such values, but types may name it
+            target.parts[-1, name] = f"class {name}: ..."
             return
         if not nodes and isinstance(value, ModuleType):  # a package's submodule
             target.parts[-1, name] = self._import_text(name, value.__name__, None)
