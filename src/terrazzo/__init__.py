@@ -31,11 +31,9 @@ from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.values import Index, Scalar, Tile, Value, Vector
 from terrazzo.lang.frontend.builtins import unrolled
 from terrazzo.lang.frontend.functions import Const, function
-from terrazzo.lang.hardware.atoms import Atom, MatrixAtom
-from terrazzo.lang.hardware.copies import CopyAtom
+from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.dots import dot, dot_mx
-from terrazzo.lang.ops.feeds import Feed, can_feed
 from terrazzo.lang.ops.grid import (
     barrier,
     barrier_arrive,
@@ -90,7 +88,7 @@ from terrazzo.lang.ops.memory import (
     workspace,
 )
 from terrazzo.lang.ops.messages import print, require
-from terrazzo.lang.ops.pipeline import Pipeline
+from terrazzo.lang.ops.pipeline import Feed, Pipeline, can_feed
 from terrazzo.lang.ops.reductions import all, any, max, min, sum
 from terrazzo.lang.ops.tiles import broadcast_to, convert, full, transpose, zeros
 from terrazzo.lang.ops.vectors import concat, permute, splat, vector

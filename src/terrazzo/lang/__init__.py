@@ -4,4 +4,4 @@ Each folder builds on those before it: `hardware`, `core`, `ops`, `frontend`.
 """
 
 # These fill in `semantics.SEMANTICS`.
-from terrazzo.lang.ops import access, dots, instructions  # noqa: F401
+from terrazzo.lang.ops import dots, instructions  # noqa: F401

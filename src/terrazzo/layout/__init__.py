@@ -1,20 +1,21 @@
 """Layouts, which map coordinates to offsets, and their algebra. See docs/layouts.md."""
 
-from terrazzo.layout.compose import composition
-from terrazzo.layout.errors import LayoutError
-from terrazzo.layout.inverses import complement, left_inverse, right_inverse
-from terrazzo.layout.leaves import coalesce
-from terrazzo.layout.recasts import recast
-from terrazzo.layout.strided import Layout, column_major, concatenate, row_major
-from terrazzo.layout.swizzle import Swizzle, SwizzledLayout
-from terrazzo.layout.tiling import (
+from terrazzo.layout.algebra import (
     blocked_product,
+    complement,
+    composition,
+    left_inverse,
     logical_divide,
     logical_product,
     raked_product,
+    right_inverse,
     tiled_divide,
     zipped_divide,
 )
+from terrazzo.layout.errors import LayoutError
+from terrazzo.layout.recasts import recast
+from terrazzo.layout.strided import Layout, coalesce, column_major, concatenate, row_major
+from terrazzo.layout.swizzle import Swizzle, SwizzledLayout
 
 __all__ = [
     "Layout",

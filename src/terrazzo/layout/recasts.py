@@ -4,9 +4,8 @@ from math import gcd
 
 from terrazzo.layout.errors import LayoutError
 from terrazzo.layout.integers import as_static, is_static, multiply, same
-from terrazzo.layout.leaves import Leaf, leaves_of
 from terrazzo.layout.nested import unflatten
-from terrazzo.layout.strided import Layout
+from terrazzo.layout.strided import Layout, Leaf, leaves_of
 
 
 def recast(layout: Layout, from_bits: int, to_bits: int) -> Layout:

@@ -6,8 +6,7 @@ from terrazzo.lang.core.control import Diverged, State
 from terrazzo.lang.core.merging import Slot
 from terrazzo.lang.core.values import perform
 from terrazzo.lang.frontend.functions import trace_entry
-from terrazzo.lang.hardware.atoms import Atom
-from terrazzo.lang.hardware.copies import CopyAtom
+from terrazzo.lang.hardware.atoms import Atom, CopyAtom
 from terrazzo.lang.hardware.target import Target
 from terrazzo.passes.cpu import expand_tiles as cpu_tiles
 from terrazzo.passes.cpu.layouts import CpuLayouts

@@ -23,7 +23,7 @@ from terrazzo.bundle.store.folder import write_files
 from terrazzo.bundle.store.manifest import INDEX, PACKAGE, sha256
 from terrazzo.host.binder import with_grid
 from terrazzo.lang.core.errors import CompileError
-from terrazzo.lang.frontend.captures import is_ours
+from terrazzo.lang.frontend.source import is_ours
 from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.runtime.jit.entry_points import JitFunction, Kernel
 

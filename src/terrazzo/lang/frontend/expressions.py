@@ -15,9 +15,8 @@ from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.merging import Unusable, is_run_time
 from terrazzo.lang.core.values import Value, describe
 from terrazzo.lang.frontend.builtins import check_keys, elements, resolve_call
-from terrazzo.lang.frontend.captures import captured
 from terrazzo.lang.frontend.limits import check_constant, check_format_spec, check_operation, check_range
-from terrazzo.lang.frontend.source import Source
+from terrazzo.lang.frontend.source import Source, captured
 from terrazzo.lang.ops.messages import Field, Message, parts_of, scalar_truth
 from terrazzo.layout import Layout, SwizzledLayout
 

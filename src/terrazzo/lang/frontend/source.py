@@ -1,9 +1,13 @@
-"""A function's source text and syntax tree."""
+"""What a traced function is made of: its source text, and the Python objects that it may capture."""
 
 import ast
 import linecache
-from functools import cached_property, lru_cache
-from types import FunctionType
+from enum import Enum
+from functools import cache, cached_property, lru_cache
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import numpy as np
 
 from terrazzo.ir.nodes import Location
 from terrazzo.lang.core.errors import CompileError
@@ -71,3 +75,39 @@ class Source:
 
     def location(self, line: int, caller: Location | None) -> Location:
         return Location(self.file, line, self.lines[line - 1].strip(), caller)
+
+
+_TRANSPARENT = (int, float, str, bytes, tuple, list, dict, range, frozenset, type, Enum)
+_OPERATORS = ("len", "getitem", "iter", "contains", "bool", "index", "float", "add", "mul", "lt")
+
+
+def is_ours(value: object) -> bool:
+    module = getattr(value, "__module__", None)
+    return isinstance(module, str) and module.partition(".")[0] == "terrazzo"
+
+
+@cache
+def hides_state(kind: type) -> bool:
+    """Whether a change to an object of this type could go unseen, so that a kernel may not capture one.
+
+    A kernel is compiled again when something that it read has changed. That can be seen for plain containers
+    and for attributes, but not for state that an object hides behind its own operators.
+    """
+    if issubclass(kind, _TRANSPARENT) or is_ours(kind) or kind.__module__ == "builtins":
+        return kind in (set, bytearray, memoryview)
+    if kind is SimpleNamespace:
+        return False
+    return any(name in vars(base) for base in kind.__mro__[:-1] for name in map("__{}__".format, _OPERATORS))
+
+
+def captured(value: Any) -> Any:
+    """The value as a kernel sees it. NumPy's scalars become Python's."""
+    if isinstance(value, np.generic):
+        return value.item()
+    kind: type = type(value)
+    if hides_state(kind):
+        raise CompileError(
+            f"a kernel cannot capture a {kind.__name__}, since a change to it would go unseen; "
+            "pass it as an argument, or make it a tuple"
+        )
+    return value

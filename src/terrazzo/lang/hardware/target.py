@@ -9,9 +9,8 @@ from terrazzo.lang.core.errors import CompileError
 from terrazzo.layout import Layout
 
 if TYPE_CHECKING:
-    from terrazzo.lang.hardware.atoms import Atom, MatrixAtom
+    from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom
     from terrazzo.lang.hardware.banks import Banks
-    from terrazzo.lang.hardware.copies import CopyAtom
 
 
 class Target(Protocol):

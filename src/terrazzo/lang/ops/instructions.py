@@ -10,8 +10,7 @@ from terrazzo.lang.core.builder import current, only_in
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.promotion import assignable, check_dtype, checked_lanes
 from terrazzo.lang.core.values import Value, describe, emit, perform
-from terrazzo.lang.hardware.atoms import Atom, MatrixAtom
-from terrazzo.lang.hardware.copies import CopyAtom
+from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom
 from terrazzo.lang.ops.views import Access, Tensor, retype_pointer
 from terrazzo.lang.semantics import implements
 from terrazzo.layout import Layout

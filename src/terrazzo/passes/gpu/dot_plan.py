@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from terrazzo.ir.nodes import Op
-from terrazzo.lang.hardware.atoms import MatrixAtom
-from terrazzo.lang.hardware.copies import CHUNK_BYTES
+from terrazzo.lang.hardware.atoms import CHUNK_BYTES, MatrixAtom
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.dots import MX_BLOCK
 from terrazzo.lang.ops.tile_layouts import bits_of, weights_of

@@ -19,8 +19,8 @@ import numpy as np
 from terrazzo.host.cache import key_of
 from terrazzo.host.programs import Guard
 from terrazzo.lang.core.errors import CompileError
-from terrazzo.lang.frontend.captures import hides_state, is_ours
 from terrazzo.lang.frontend.functions import EntryPoint, Function
+from terrazzo.lang.frontend.source import hides_state, is_ours
 
 MAX_OBJECTS = 100_000
 _ABSENT = object()

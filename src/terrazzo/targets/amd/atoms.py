@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from terrazzo.formats.dtypes import DType, float32, uint8
 from terrazzo.ir.types import vector_type
-from terrazzo.lang.hardware.atoms import MatrixAtom, Operand
-from terrazzo.lang.hardware.copies import CopyAtom
+from terrazzo.lang.hardware.atoms import CopyAtom, MatrixAtom, Operand
 from terrazzo.targets.gpu.atoms import FragmentLayout, bits, e4m3_widening, read_chunk, wave_atom
 from terrazzo.targets.llvm.text import type_text
 

@@ -5,8 +5,8 @@ import struct
 
 from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float16, float32, int8, uint8
 from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.hardware.atoms import CopyAtom
 from terrazzo.lang.hardware.banks import Banks
-from terrazzo.lang.hardware.copies import CopyAtom
 from terrazzo.targets.amd import hazards
 from terrazzo.targets.amd.atoms import E4M3_TO_FLOAT32, Family, Instruction, buffer_load, matrix_atoms
 from terrazzo.targets.amd.backend import TRIPLE, AmdBackend

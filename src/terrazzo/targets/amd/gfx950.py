@@ -1,8 +1,8 @@
 """gfx950 (CDNA 4, MI350)."""
 
 from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float16, int8, uint8
+from terrazzo.lang.hardware.atoms import CopyAtom
 from terrazzo.lang.hardware.banks import Banks
-from terrazzo.lang.hardware.copies import CopyAtom
 from terrazzo.targets.amd import cdna
 from terrazzo.targets.amd.atoms import E4M3_TO_FLOAT32, Family, Instruction, buffer_resource, matrix_atoms
 from terrazzo.targets.amd.cdna import cdna_backend, cdna_unit, lane_ranges

@@ -21,8 +21,7 @@ from terrazzo.ir.types import vector_type
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.values import Scalar, Vector
 from terrazzo.lang.frontend.functions import function
-from terrazzo.lang.hardware.atoms import Atom, MatrixAtom
-from terrazzo.lang.hardware.copies import CHUNK_BYTES
+from terrazzo.lang.hardware.atoms import CHUNK_BYTES, Atom, MatrixAtom
 from terrazzo.lang.ops import indices, reductions
 from terrazzo.lang.ops.dots import MX_BLOCK, e2m1_values
 from terrazzo.lang.ops.grid import lane_id, target, wave_shuffle

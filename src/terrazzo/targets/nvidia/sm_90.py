@@ -4,9 +4,8 @@ from functools import partial
 
 from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float16, int8
 from terrazzo.ir.types import vector_type
-from terrazzo.lang.hardware.atoms import MatrixAtom, Operand
+from terrazzo.lang.hardware.atoms import CopyAtom, MatrixAtom, Operand
 from terrazzo.lang.hardware.banks import Banks
-from terrazzo.lang.hardware.copies import CopyAtom
 from terrazzo.targets.gpu.atoms import (
     FragmentLayout,
     bfloat16_rounding,

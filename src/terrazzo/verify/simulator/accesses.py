@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from terrazzo.formats.dtypes import DType, bool_
-from terrazzo.lang.hardware.copies import CHUNK_BYTES
+from terrazzo.lang.hardware.atoms import CHUNK_BYTES
 from terrazzo.verify.simulator.arithmetic import Array, Computation, as_bytes, carrier, elementwise
 from terrazzo.verify.simulator.code import Step
 from terrazzo.verify.simulator.launches import Batch
 from terrazzo.verify.simulator.memory import Allocation, Storage
 from terrazzo.verify.simulator.ordering import BY_WAVE, IN_FLIGHT, THREAD, TIME_SHIFT, time_of
 from terrazzo.verify.simulator.races import Action, Clash, History, Touch, Values
-from terrazzo.verify.simulator.thread_groups import ThreadGroup
+from terrazzo.verify.simulator.threads import ThreadGroup
 
 
 def _compare_exchange(old: Array, expected: Array, value: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from terrazzo.verify.simulator.arithmetic import Array
 from terrazzo.verify.simulator.code import Step
 from terrazzo.verify.simulator.launches import Batch
-from terrazzo.verify.simulator.thread_groups import ThreadGroup
+from terrazzo.verify.simulator.threads import ThreadGroup
 
 
 class Collectives:

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from terrazzo.ir.nodes import Op
-from terrazzo.lang.hardware.copies import CHUNK_BYTES
+from terrazzo.lang.hardware.atoms import CHUNK_BYTES
 from terrazzo.verify.simulator.accesses import AtomRun
 from terrazzo.verify.simulator.arithmetic import Array
 from terrazzo.verify.simulator.code import Step
 from terrazzo.verify.simulator.launches import Batch
 from terrazzo.verify.simulator.ordering import BY_WAVE, IN_FLIGHT, THREAD, TIME_SHIFT
 from terrazzo.verify.simulator.races import History, Touch
-from terrazzo.verify.simulator.thread_groups import ThreadGroup
+from terrazzo.verify.simulator.threads import ThreadGroup
 
 _TILE_OPERANDS = "destination source stride rows width tile_rows tile_width padding multicast"
 # For each kind of copy, the operands that a wave passes only once, by position.

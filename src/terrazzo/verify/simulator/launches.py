@@ -14,8 +14,7 @@ from terrazzo.host.regions import Region
 from terrazzo.ir.effects import written_parameters
 from terrazzo.ir.nodes import Op
 from terrazzo.ir.types import Type
-from terrazzo.lang.hardware.atoms import Atom
-from terrazzo.lang.hardware.copies import CopyAtom
+from terrazzo.lang.hardware.atoms import Atom, CopyAtom
 from terrazzo.passes import lower_atom
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 from terrazzo.runtime.device_kernels import DeviceKernel
@@ -25,10 +24,10 @@ from terrazzo.verify.simulator.arithmetic import Array, carrier
 from terrazzo.verify.simulator.banks import BankCounter
 from terrazzo.verify.simulator.code import Code
 from terrazzo.verify.simulator.findings import Findings, Site
-from terrazzo.verify.simulator.grid import Grid
 from terrazzo.verify.simulator.memory import Allocation, Storage, array_name, global_allocations, region_of
 from terrazzo.verify.simulator.ordering import Ordering
 from terrazzo.verify.simulator.races import History
+from terrazzo.verify.simulator.threads import Grid
 
 # The threads that run at once. Few fit in the host's caches; but workgroups that poll may need each other.
 BATCH_THREADS = 1 << 13

@@ -14,7 +14,7 @@ import numpy as np
 
 from terrazzo.ir.nodes import Op
 from terrazzo.verify.simulator.arithmetic import Array
-from terrazzo.verify.simulator.grid import MAX_THREADS, Grid
+from terrazzo.verify.simulator.threads import MAX_THREADS, Grid
 
 THREAD = MAX_THREADS - 1
 # The access was a whole wave's, so each of its lanes comes after it.
