@@ -18,6 +18,7 @@ from mla_support import (
 )
 
 from terrazzo.ops import PackedRows, paged_mla, sparse_mla
+from terrazzo.ops.attn.mla.gpu import CONFIGS
 
 
 @pytest.mark.parametrize("way", BEST_WAYS)
@@ -53,6 +54,14 @@ def test_paged_causal_queries_with_split_keys(way, q_dtype, kv_dtype, size):
     with running(way):
         results = paged_mla(q, **problem, kv_scale=np.full(1, 0.5, np.float32), splits=2, return_lse=True)
     assert_close(results, paged_reference(q, problem, kv_scale=0.5))
+
+
+def test_a_chip_without_a_configuration_takes_the_default(monkeypatch):
+    monkeypatch.delitem(CONFIGS, "gfx942")  # its waves are 64 wide, and gfx1201's 32
+    rng = np.random.default_rng(4)
+    q, rows = plain(rng, (1, 20, 576), BF16, 3), source(rng, plain(rng, (30, 576), BF16), [19])
+    with running("simulated gfx942"):
+        assert_close(sparse_mla(q, *rows, return_lse=True), sparse_reference(q, rows))
 
 
 def test_rows_with_separate_scales():

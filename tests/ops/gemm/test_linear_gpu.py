@@ -47,6 +47,13 @@ def test_every_configuration_with_ragged_edges(way):
             assert worst_row(result, x, w, bias) < 1e-5, (tokens, depth)
 
 
+def test_a_chip_without_configurations_takes_the_default(monkeypatch):
+    monkeypatch.delitem(CONFIGS, "gfx942")  # its waves are 64 wide, and gfx1201's 32
+    x, w = operands(19, 40, 256)
+    with running("simulated gfx942"):
+        assert worst_row(linear(x, w, out_dtype=np.float32), x, w) < 1e-5
+
+
 @pytest.mark.parametrize("way", BEST_WAYS)
 def test_e8m0_scales_and_preshuffled_weights(way):
     for tokens in token_counts(way.split()[1])[::2]:
