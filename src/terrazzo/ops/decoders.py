@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import terrazzo as tz
 from terrazzo.formats.dtypes import float4_e2m1fn, int4, integer_dtype
+from terrazzo.ops.x86_atoms import maddubs
 
 NAN_MAGNITUDE = 0xFF
 
@@ -62,30 +63,13 @@ def _widen(codes: tz.Vector) -> tz.Vector:
 
 
 @tz.function
-def _low_bytes_times_16(pairs: tz.Vector) -> tz.Vector:
-    return (pairs << 8) >> 4
-
-
-# One instruction for those two shifts, on a port that they do not use: a tenth of a matrix-vector product.
-_VPMADDUBSW = tz.Atom(
-    "vpmaddubsw",
-    ((tz.int16, 16),),
-    (tz.int16, 16),
-    _low_bytes_times_16,
-    """
-    %bytes = bitcast <16 x i16> %0 to <32 x i8>
-    %factors = bitcast <16 x i16> splat (i16 16) to <32 x i8>
-    %products = call <16 x i16> @llvm.x86.avx2.pmadd.ub.sw(<32 x i8> %factors, <32 x i8> %bytes)
-    ret <16 x i16> %products""",
-    ("avx2",),
-)
-
-
-@tz.function
 def _e4m3_in_place(codes: tz.Vector) -> tz.Vector:
     """Move e4m3's sign, exponent and mantissa into float32's fields. Subnormal codes stay subnormal."""
     pairs = codes.bitcast(tz.int16)
-    even = _VPMADDUBSW(pairs) if len(pairs) == 16 else _low_bytes_times_16(pairs)
+    if len(pairs) == 16:  # on AVX2, one multiply instead of two shifts saves a tenth of a GEMV's time
+        even = maddubs(tz.splat(16, 16, tz.int16).bitcast(tz.uint8), pairs.bitcast(tz.int8))
+    else:
+        even = (pairs << 8) >> 4
     even, odd = even.bitcast(tz.uint32), (pairs >> 4).bitcast(tz.uint32)
     return tz.concat(
         *[(word & 0x87F00000).bitcast(tz.float32) for word in (even << 16, odd << 16, even, odd)]

@@ -1,3 +1,1 @@
 """`linear`: y = x @ w.T."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """Grouped-query attention, and its KV cache."""
-
-__all__: list[str] = []

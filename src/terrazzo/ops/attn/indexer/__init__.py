@@ -1,3 +1,1 @@
 """The indexer of sparse attention: it scores every key cheaply, and picks the best for each token."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """Multi-head latent attention: all heads share one row for each key, which also holds its value."""
-
-__all__: list[str] = []

@@ -19,9 +19,9 @@ from terrazzo.ops.gemm.cpu.pack_a import (
     sum_group_for,
 )
 from terrazzo.ops.gemm.cpu.pack_b import pack_panel, padded_k
-from terrazzo.ops.gemm.cpu.x86_atoms import pin
 from terrazzo.ops.gemm.operands import BLOCK_K, AnyEpilogue, Epilogue, Matrix
 from terrazzo.ops.packing import CACHE_LINE, panel_rows
+from terrazzo.ops.x86_atoms import pin
 
 # A workgroup's accumulators, and one K block of its rows of A, stay in L2.
 MC, NC = 288, 128

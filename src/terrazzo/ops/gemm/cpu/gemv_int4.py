@@ -20,10 +20,10 @@ from terrazzo.ops.gemm.cpu.pack_a import (
     store_sums,
     sum_group_for,
 )
-from terrazzo.ops.gemm.cpu.x86_atoms import has_maddubs, madd, maddubs, pin, shuffle_bytes
 from terrazzo.ops.gemm.operands import BLOCK_K, AnyEpilogue, Epilogue, Matrix, OptionalTensor, Scale
 from terrazzo.ops.packing import CACHE_LINE, panel_rows
 from terrazzo.ops.quantization.blocks import largest_magnitude
+from terrazzo.ops.x86_atoms import has_maddubs, madd, maddubs, pin, shuffle_bytes
 
 _CELL_K = 8
 # A value leaves a residual unless its digits hold it to this relative error.

@@ -139,8 +139,7 @@ def _grouped_gemm(x: Matrix, w: Matrix, epilogue: Epilogue, sizes: tz.Tensor | N
     groups = tz.workspace(
         (members * tz.cdiv(x.rows, MC) if sizes is None else members + x.rows // MC, 4), tz.int64
     )
-    slots: tz.Index = 0
-    count, start, max_m = 0, 0, 0
+    count, slots, start, max_m = 0, 0, 0, 0
     for member in range(members):
         size, start = (x.rows, 0) if sizes is None else (sizes[member].to(tz.int64), start)
         tz.require(size >= 0, f"group_sizes[{member}] is {size}; it should not be negative")
@@ -153,7 +152,7 @@ def _grouped_gemm(x: Matrix, w: Matrix, epilogue: Epilogue, sizes: tz.Tensor | N
         for m0 in range(0, size, mc):
             M = min(mc, size - m0)
             groups[count, tz.lanes(0, 4)] = tz.vector([member, start + m0, M, slots])
-            count, slots, max_m = count + 1, slots + slots_for(M, plan), max(max_m, M)
+            count, slots, max_m = count + 1, slots + slots_for(M, plan), max(max_m, M)  # type: ignore
         start += size
     if sizes is not None:
         _clear_rows[x.rows - start](epilogue.out[start:])
