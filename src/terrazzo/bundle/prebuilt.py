@@ -208,7 +208,7 @@ class Bundle(Provider):
     def target(self, device: Device | None) -> SimpleNamespace:
         """The facts of the flavour that runs on a device."""
         if device not in self._targets:
-            self.function("choose")
+            self._require_library()
             flavour = self._fetch(c_char_p, "choose", self._handle, _c_device(device)).value.decode()
             self._targets[device] = SimpleNamespace(flavour=flavour, **self._flavours[flavour])
         return self._targets[device]

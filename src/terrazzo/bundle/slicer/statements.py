@@ -41,7 +41,7 @@ class Statements:
                 self.defining[name].append(node)
 
     def span(self, node: ast.stmt) -> tuple[int, int]:
-        """In bytes, with its decorators."""
+        """The byte range of a statement, with its decorators."""
         decorators = getattr(node, "decorator_list", ())
         first = decorators[0].lineno if decorators else node.lineno
         assert node.end_lineno is not None and node.end_col_offset is not None
@@ -58,7 +58,7 @@ class Statements:
         return "".join([*parts, self._text[at:end].decode()])
 
     def imported(self, node: Import) -> Iterator[tuple[str, str, str | None]]:
-        """For each name that it binds: the name, the module, and the attribute, or None for the module."""
+        """Yield each name that an import binds, its module, and its attribute or None for the module."""
         for alias in node.names:
             if isinstance(node, ast.Import):
                 yield _bound_name(alias), alias.name if alias.asname else _bound_name(alias), None
@@ -76,7 +76,7 @@ def _bound_name(alias: ast.alias) -> str:
 
 
 def _affected_names(node: ast.AST) -> Iterator[str]:
-    """Those that a statement binds, or changes as `TABLE[key] = 1` and `TABLE.update()` do."""
+    """The names that a statement binds, or changes as `TABLE[key] = 1` and `TABLE.update()` do."""
     if isinstance(node, _DEFINITIONS):
         yield node.name
         return
@@ -96,7 +96,7 @@ def _affected_names(node: ast.AST) -> Iterator[str]:
 
 
 def global_names(text: str) -> set[str]:
-    """Those that the code reads when it runs. Annotations are never evaluated."""
+    """The globals that code reads when it runs. Annotations are never evaluated."""
     pending, names = [symtable.symtable(f"from __future__ import annotations\n{text}", "", "exec")], set()
     while pending:
         table = pending.pop()

@@ -10,6 +10,7 @@ from typing import Any
 
 from terrazzo.host import cache
 from terrazzo.host.abi import ENTRY_SYMBOL
+from terrazzo.host.devices import Device
 from terrazzo.host.programs import Code, CpuCode, Repeat, still_hold
 from terrazzo.host.provider import chosen_target
 from terrazzo.host.runtime import default_float_mode, run_on_cpu
@@ -55,6 +56,8 @@ def specialize(request: CompileKey) -> Specialization:
 
 class Specialization(CpuCode):
     """A program that the JIT compiled or found in its cache. It is valid while its `guards` hold."""
+
+    device: Device | None = None
 
     @default_float_mode()
     def __init__(self, request: CompileKey, target: AnyTarget, host: CpuTarget) -> None:
@@ -129,6 +132,7 @@ class DeviceSpecialization(Specialization):
             )
             for n, outline in enumerate(self._indexed["kernels"])
         ]
+        self.device = gpu.device if gpu else None
         self._on_gpu = gpu and GpuProgram(gpu, self.address, self.kernels)
         self._alignments = [
             (name, at, kind.dtype.itemsize)
@@ -180,7 +184,7 @@ class DeviceSpecialization(Specialization):
         if not self._on_gpu:
             return python_work(self.name, self._on_executor(slots), regions, owners)
         issue = self._on_gpu.issuer(self.pack(slots))
-        return Work(self.name, "program", regions, owners, device=self._on_gpu.gpu.device, issue=issue)
+        return Work(self.name, "program", regions, owners, device=self.device, issue=issue)
 
     def repeater(self, slots: Sequence[Any], address_slots: Sequence[int]) -> Repeat:
         # Through `run`, which checks each call's alignment.

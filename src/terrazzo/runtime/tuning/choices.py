@@ -1,4 +1,4 @@
-"""Where a choice comes from: the disk, a search, or, when nothing may be timed, the order of candidates."""
+"""Chooses a candidate: from a record on disk, by a search, or, when nothing may be timed, by their order."""
 
 from __future__ import annotations
 
@@ -8,24 +8,23 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from terrazzo.host import cache
 from terrazzo.host.devices import Device
 from terrazzo.host.programs import BoundCall, Guard, recorder, still_hold
-from terrazzo.host.provider import chosen_target, current_target
+from terrazzo.host.provider import Candidate, chosen_target, current_target
 from terrazzo.host.scopes import in_private
-from terrazzo.host.tensors import adopt
+from terrazzo.host.tensors import adopt, is_numpy
 from terrazzo.host.threads import get_num_threads
 from terrazzo.interrupts import assigned
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.runtime.devices import OnDevice
+from terrazzo.runtime.gpus.gpu import gpu_at
 from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.runtime.jit.dependencies import Dependencies
 from terrazzo.runtime.jit.loader import TOOLCHAIN
 from terrazzo.runtime.jit.specialization import Specialization
 from terrazzo.runtime.status import cpu_name
-from terrazzo.runtime.tuning.records import Candidate, Tuning, recall, store
+from terrazzo.runtime.tuning.records import Tuning, recall, store
 from terrazzo.runtime.tuning.search import Problem, search
 
 MODES = ("off", "on", "operators")
@@ -54,7 +53,7 @@ def bucketed(key: Any) -> Hashable:
     """Round each int of a tuning key up to a power of two. A tensor stands for its shape."""
     if isinstance(key, tuple | list):
         return tuple([bucketed(each) for each in key])
-    if isinstance(key, np.generic):
+    if is_numpy(key, "generic"):
         key = key.item()
     if key is None or isinstance(key, bool | str):
         return key
@@ -67,24 +66,18 @@ def bucketed(key: Any) -> Hashable:
     )
 
 
-def _is_capturing(place: Device | None) -> bool:
+def _is_capturing(device: Device | None) -> bool:
     """Whether PyTorch is capturing a graph, which waiting for the GPU would end."""
-    if place is None:
-        return False
-    from terrazzo.runtime.gpus.gpu import gpu_at
-
-    torch = gpu_at(place).torch()
+    torch = device and gpu_at(device).torch()
     return bool(torch and torch.cuda.is_current_stream_capturing())
 
 
-def _device(place: Device | None) -> tuple[str, object]:
+def _described(device: Device | None) -> tuple[str, object]:
     """A device's name in a tuning record, and what else its timings depend on."""
-    target = current_target(place)
-    if place is None:
+    target = current_target(device)
+    if device is None:
         return f"{target.name} (threads: {get_num_threads()})", cpu_name()
-    from terrazzo.runtime.gpus.gpu import gpu_at
-
-    gpu = gpu_at(place)
+    gpu = gpu_at(device)
     return f"{gpu.name} ({target.name})", (gpu.units, gpu.target.backend.toolchain())
 
 
@@ -98,25 +91,25 @@ def _first_that_compiles(problem: Problem) -> Candidate:
 
 
 def choose(
-    problem: Problem, request: CompileKey, place: Device | None, key: Hashable, context: object = None
+    problem: Problem, request: CompileKey, device: Device | None, key: Hashable, context: object = None
 ) -> Choice:
     """Recall or search for the best candidate.
 
     `request` is any candidate's compile key. The repr of `context` has all else that a verdict depends on.
     """
     kinds, constants = request.without_places().kinds, [tuple(each.items()) for each in problem.candidates]
-    dependencies = Dependencies((request.function, current_target(place), *kinds.items(), *constants))
+    dependencies = Dependencies((request.function, current_target(device), *kinds.items(), *constants))
     if mode() == "off" or isinstance(chosen_target.get(), OnDevice):
         return Choice(_first_that_compiles(problem), None, dependencies.guards)
-    device, details = _device(place)
-    subject = f"{problem.name} at {key} on {device}"
+    title, details = _described(device)
+    subject = f"{problem.name} at {key} on {title}"
     stored_as = cache.key_of(
         dependencies.fingerprint, cache.package_key(), TOOLCHAIN, subject, details, problem.tolerance, context
     )
     with _one_at_a_time:
         tuning = recall(stored_as, subject, problem.candidates)
         if tuning is None:
-            if _is_capturing(place):
+            if _is_capturing(device):
                 return Choice(_first_that_compiles(problem), None, _NEVER_HOLD)
             with in_private(), assigned(recorder, None):
                 tuning = search(problem, subject)
@@ -138,7 +131,7 @@ def fastest(
     first, key = prepare(candidates[0]), bucketed(sizes)
     assert isinstance(first.code, Specialization)
     outputs = {each: first.tensors[each] for each in first.written}
-    device = next((adopt(each, name)[1].read(each, name)[0].device for each in outputs.values()), None)
+    device = first.code.device
     if device is not None and not all(hasattr(each, "data_ptr") for each in outputs.values()):
         return first  # only PyTorch can save and restore a GPU's tensors
     known = _fastest.get((first.code, key))

@@ -84,7 +84,7 @@ def _row_levels(values: Array) -> Array:
 
 
 def difference(name: str, found: Array, wanted: Array, tolerance: float | None) -> str | None:
-    """What is wrong with `found`, if anything."""
+    """Describe how `found` differs from `wanted` by more than the tolerance, or return None."""
     if not found.size:
         return None
     found, wanted = np.atleast_1d(found, wanted)

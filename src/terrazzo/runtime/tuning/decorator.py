@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, Protocol, overload
 
 from terrazzo.host import binder
 from terrazzo.host.programs import BoundCall, is_dry_run, recorder, still_hold
-from terrazzo.host.provider import chosen_target
+from terrazzo.host.provider import Candidate, chosen_target
 from terrazzo.host.threads import threads_in_use
 from terrazzo.lang.core.builder import is_tracing
 from terrazzo.runtime.jit.entry_points import JitFunction, Kernel, Program
 from terrazzo.runtime.tuning.choices import Choice, bucketed, choose
-from terrazzo.runtime.tuning.records import Candidate, Tuning
+from terrazzo.runtime.tuning.records import Tuning
 from terrazzo.runtime.tuning.search import Problem
 
 MAX_CANDIDATES = 1024
@@ -195,7 +195,7 @@ def autotune(
     tolerance: float | None = None,
     progress: bool = True,
 ) -> _Decorator:
-    """Goes above `@tz.kernel` or `@tz.program`. Calls then use the fastest candidate that is right.
+    """Make the `@tz.kernel` or `@tz.program` below this decorator use its fastest candidate that is right.
 
     A candidate is a dict of tz.Const arguments; a dict of lists stands for every combination.
     `key` gives the sizes that the choice depends on; by default every shape and int. `reference` gives what

@@ -1,17 +1,17 @@
-"""What a search found, and its form on disk."""
+"""The result of a tuning search, and its record in the cache."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from terrazzo.host import cache
+from terrazzo.host.provider import Candidate
 
 FORMAT_VERSION = 1
 
-Candidate = Mapping[str, Any]
 Verdict = Literal["right", "wrong", "failed", "not compiled"]
 
 
@@ -20,7 +20,7 @@ def label(candidate: Candidate) -> str:
 
 
 class Outcome(NamedTuple):
-    """Only a candidate that was right has a time, and only the others have a reason."""
+    """How one candidate did. Only a right one has a time, and only the others have a reason."""
 
     candidate: Candidate
     verdict: Verdict
@@ -50,14 +50,14 @@ class Tuning:
 
 
 def store(key: str, tuning: Tuning) -> None:
-    """The candidates are part of the key, so their places stand for them."""
+    """Cache a tuning. The candidates are part of the key, so the record has only their positions."""
     outcomes = [each[1:] for each in tuning.outcomes]
     record = {"version": FORMAT_VERSION, "chosen": tuning.chosen, "outcomes": outcomes}
     cache.write("tunings", key, json.dumps(record).encode())
 
 
 def recall(key: str, subject: str, candidates: Sequence[Candidate]) -> Tuning | None:
-    """None if the record is absent, damaged, or of another version."""
+    """Read a cached tuning, or None if its record is absent, damaged, or of another version."""
     try:
         record = json.loads(cache.read("tunings", key) or "null")
         if record["version"] != FORMAT_VERSION:

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from terrazzo.host.programs import BoundCall
-from terrazzo.host.provider import synchronize
+from terrazzo.host.provider import Candidate, synchronize
 from terrazzo.ir.effects import read_parameters
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.runtime.jit.specialization import DeviceSpecialization, Specialization
 from terrazzo.runtime.tuning.contents import Array, Contents, difference
-from terrazzo.runtime.tuning.records import Candidate, Outcome, Tuning, Verdict
+from terrazzo.runtime.tuning.records import Outcome, Tuning, Verdict
 
 MIN_ROUNDS, MAX_ROUNDS = 3, 100
 SECONDS_PER_CANDIDATE = 0.1
