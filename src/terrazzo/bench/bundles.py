@@ -27,7 +27,7 @@ EXPERTS, TOP_K, HIDDEN, INNER = 16, 4, 2048, 768
 Calls = dict[str, Callable[[], Any]]
 
 
-def _weights(*shape: int) -> tz.QuantizedTensor:
+def _weights(*shape: int) -> Any:
     return tz.quantize(torch.randn(shape, dtype=torch.bfloat16), SCHEME)
 
 

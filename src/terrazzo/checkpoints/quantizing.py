@@ -117,7 +117,7 @@ class Quantized(Weight):
             yield values[0].read_rows(start, start + step)
 
     def _quantize_slab(self, values: Sequence[Value], floats: Array) -> QuantizedTensor:
-        result = quantize(floats, self.scheme)
+        result: QuantizedTensor = quantize(floats, self.scheme)
         # A value that is not finite makes its block's scale NaN.
         if not np.isfinite(result.scale).all():
             raise ValueError(f"{' or '.join(map(str, values))} holds NaN or infinity")

@@ -99,7 +99,9 @@ def project_each(layers: Sequence[Any], x: torch.Tensor) -> Sequence[torch.Tenso
     """Multiply x by several layers, which for one token is a single fused GEMV."""
     if len(x) > 1 or any(isinstance(each, Recordable) for each in layers):
         return [project(each, x) for each in layers]
-    return fused_qkv(x, [each.weight for each in layers], [each.bias for each in layers])
+    weights, biases = [each.weight for each in layers], [each.bias for each in layers]
+    results: Sequence[torch.Tensor] = fused_qkv(x, weights, biases)
+    return results
 
 
 def normalize(norm: Any, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
