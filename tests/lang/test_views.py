@@ -172,3 +172,10 @@ def test_atomics_lose_no_update(dtype):
     assert sorted(tickets[0]) == [*range(count)]
     assert sorted([*tickets[1], cells[1]]) == [*range(count + 1)]
     assert (cells[2], cells[3], lock[1]) == (count - 1, 5, 1)
+
+
+def test_a_span_has_every_operator_of_its_tile(tmp_path):
+    body = "out[0, tz.span(0, 8)], out[1, tz.span(0, 8)] = divmod(tz.span(2, 8), 3)"
+    out = np.zeros((2, 8), int)
+    kernel_of(tmp_path, "out", body)[1](out)
+    np.testing.assert_array_equal(out, divmod(np.arange(2, 10), 3))

@@ -13,7 +13,7 @@ class DType:
     bits: int
     mantissa_bits: int = 0
     has_infinity: bool = True
-    # Without one, its code is the only NaN, and the bias is one higher.
+    # In a format without -0.0, the code of -0.0 is the only NaN, and the bias is one higher.
     has_negative_zero: bool = True
     has_nan: bool = True
 

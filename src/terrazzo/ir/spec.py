@@ -63,9 +63,9 @@ def _reduces(ins: Types, outs: Types, attrs: Attrs) -> bool:
 
 
 def _multiplies(ins: Types, outs: Types, attrs: Attrs) -> bool:
-    (rows, depth), (other_depth, columns) = ins[0].shape, ins[1].shape
-    scales_fit = [scale.shape[0] for scale in ins[3:]] in ([], [rows, columns])
-    return depth == other_depth and ins[2].shape == (rows, columns) and same(ins[2], outs[0]) and scales_fit
+    (m, k), (other_k, n) = ins[0].shape, ins[1].shape
+    scales_fit = [scale.shape[0] for scale in ins[3:]] in ([], [m, n])
+    return k == other_k and ins[2].shape == (m, n) and same(ins[2], outs[0]) and scales_fit
 
 
 def _accesses(pointer: Type, value: Type) -> bool:
@@ -229,7 +229,7 @@ SPECS: dict[str, Spec] = {
         _untyped,
         has_effects=True,
     ),
-    "hint": Spec("no effect but on the order of instructions: see `lang.hints`", _untyped, True),
+    "hint": Spec("no effect but on the order of instructions: see `tz.schedule_fence`", _untyped, True),
     "launch": Spec("run `kernel` on (three grid sizes, arguments)", _launches, True),
     "print": Spec("show the operands between `parts`", lambda i, o, a: not o, True),
     # Control flow; the verifier checks the blocks and what jumps pass.

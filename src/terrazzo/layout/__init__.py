@@ -1,4 +1,4 @@
-"""Layouts, which map coordinates to offsets, and their algebra. See docs/layouts.md."""
+"""Layouts, which map coordinates to offsets, and their algebra. See docs/reference/layouts.md."""
 
 from terrazzo.layout.algebra import (
     blocked_product,
@@ -8,12 +8,12 @@ from terrazzo.layout.algebra import (
     logical_divide,
     logical_product,
     raked_product,
+    recast,
     right_inverse,
     tiled_divide,
     zipped_divide,
 )
 from terrazzo.layout.errors import LayoutError
-from terrazzo.layout.recasts import recast
 from terrazzo.layout.strided import Layout, coalesce, column_major, concatenate, row_major
 from terrazzo.layout.swizzle import Swizzle, SwizzledLayout
 

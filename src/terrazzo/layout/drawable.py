@@ -3,8 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from terrazzo.layout.errors import LayoutError
-from terrazzo.layout.integers import Integer, as_static, product
-from terrazzo.layout.nested import Nested, flatten
+from terrazzo.layout.integers import Integer, Nested, as_static, flatten, product
 
 MAX_THREAD_VALUES = 65536
 MAX_TABLE_CELLS = 65536

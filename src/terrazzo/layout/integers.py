@@ -1,4 +1,4 @@
-"""Arithmetic on integers that are static (a Python int) or known only at run time.
+"""Integers that are static (a Python int) or known only at run time, and nested tuples of them.
 
 A run-time integer cannot be compared or branched on, and each operation on it may emit an instruction.
 So the predicates here mean "known to hold", and the operations skip what changes nothing.
@@ -6,10 +6,12 @@ So the predicates here mean "known to hold", and the operations skip what change
 
 import operator
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
+
+from terrazzo.layout.errors import LayoutError
 
 
 class _Factors(NamedTuple):
@@ -150,3 +152,69 @@ def sign_mask(value: Integer) -> Integer:
 def positive_part(value: Integer) -> Integer:
     """`max(value, 0)`, without a comparison."""
     return max(value, 0) if is_static(value) else value - (value & sign_mask(value))
+
+
+# An Integer, or a tuple of Nested: a shape, a stride or a coordinate.
+Nested: TypeAlias = Any
+
+MAX_DEPTH = 32
+MAX_ENTRIES = 1024
+
+
+def as_nested(value: object, name: str) -> Nested:
+    """Check `value`, and return it as plain tuples of integers."""
+    entries = 0
+
+    def convert(node: object, level: int) -> Nested:
+        nonlocal entries
+        if not isinstance(node, tuple):
+            return as_integer(node, f"each leaf of {name}")
+        entries += len(node)
+        if level == MAX_DEPTH:
+            raise LayoutError(f"{name} is nested more than {MAX_DEPTH} deep")
+        if entries > MAX_ENTRIES:
+            raise LayoutError(f"{name} has more than {MAX_ENTRIES} entries")
+        return tuple(convert(child, level + 1) for child in node)
+
+    return convert(value, 0)
+
+
+def flatten(tree: Nested) -> list[Integer]:
+    return [leaf for child in tree for leaf in flatten(child)] if isinstance(tree, tuple) else [tree]
+
+
+def unflatten(leaves: Iterable[Nested], like: Nested) -> Nested:
+    """Put `leaves` in the places of the leaves of `like`."""
+
+    def fill(node: Nested, remaining: Iterator[Nested]) -> Nested:
+        return tuple(fill(child, remaining) for child in node) if isinstance(node, tuple) else next(remaining)
+
+    return fill(like, iter(leaves))
+
+
+def depth(tree: Nested) -> int:
+    return 1 + max(map(depth, tree), default=0) if isinstance(tree, tuple) else 0
+
+
+def congruent(left: Nested, right: Nested) -> bool:
+    """Whether two nested tuples have the same structure."""
+    if isinstance(left, tuple) and isinstance(right, tuple):
+        return len(left) == len(right) and all(map(congruent, left, right))
+    return not isinstance(left, tuple) and not isinstance(right, tuple)
+
+
+def comparable(tree: Nested) -> object:
+    """A stand-in for `tree` that is safe to compare and hash, for as long as `tree` is alive."""
+    if isinstance(tree, tuple):
+        return tuple(map(comparable, tree))
+    return tree if is_static(tree) else ("run time", id(tree))
+
+
+def show(tree: Nested, *, as_python: bool = False) -> str:
+    """Write `tree` out, with `?` for a run-time leaf, whose own repr may differ from run to run."""
+    if not isinstance(tree, tuple):
+        return str(tree) if is_static(tree) else "?"
+    children = [show(child, as_python=as_python) for child in tree]
+    if as_python:
+        return f"({', '.join(children)}{',' if len(children) == 1 else ''})"
+    return f"({','.join(children)})"

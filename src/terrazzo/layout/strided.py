@@ -7,13 +7,18 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, final
 
-from terrazzo.layout import nested
 from terrazzo.layout.drawable import Drawable
 from terrazzo.layout.errors import LayoutError
 from terrazzo.layout.integers import (
     Integer,
+    Nested,
     add,
+    as_nested,
     as_static,
+    comparable,
+    congruent,
+    depth,
+    flatten,
     is_negative,
     is_product,
     is_static,
@@ -21,9 +26,10 @@ from terrazzo.layout.integers import (
     positive_part,
     product,
     same,
+    show,
     sign_mask,
+    unflatten,
 )
-from terrazzo.layout.nested import Nested, as_nested, flatten, show, unflatten
 
 
 @final
@@ -45,7 +51,7 @@ class Layout(Drawable):
         if stride is None:
             stride = unflatten(compact_strides(extents), shape)
         stride = as_nested(stride, "stride")
-        if not nested.congruent(shape, stride):
+        if not congruent(shape, stride):
             raise LayoutError(f"stride {show(stride)} is not nested like shape {show(shape)}")
         object.__setattr__(self, "shape", shape)
         object.__setattr__(self, "stride", stride)
@@ -62,7 +68,7 @@ class Layout(Drawable):
         if same(size, 0):
             return 0
         bound = 1
-        for extent, stride in zip(flatten(self.shape), flatten(self.stride), strict=True):
+        for extent, stride in leaves_of(self):
             if not (same(extent, 1) or same(stride, 0) or is_negative(stride)):
                 bound = add(bound, multiply(extent - 1, positive_part(stride)))
         # A run-time size may turn out to be 0.
@@ -76,7 +82,7 @@ class Layout(Drawable):
     @property
     def depth(self) -> int:
         """How deeply the shape is nested: 0 for a leaf, 1 for a flat tuple."""
-        return nested.depth(self.shape)
+        return depth(self.shape)
 
     @property
     def is_static(self) -> bool:
@@ -115,7 +121,7 @@ class Layout(Drawable):
         return f"Layout({show(self.shape, as_python=True)}, {show(self.stride, as_python=True)})"
 
     def _identity(self) -> object:
-        return nested.comparable((self.shape, self.stride))
+        return comparable((self.shape, self.stride))
 
 
 def column_major(*sizes: Nested) -> Layout:

@@ -5,8 +5,7 @@ from typing import final
 
 from terrazzo.layout.drawable import Drawable
 from terrazzo.layout.errors import LayoutError
-from terrazzo.layout.integers import Integer, as_integer, as_static, ceil_divide, is_static, multiply
-from terrazzo.layout.nested import Nested
+from terrazzo.layout.integers import Integer, Nested, as_integer, as_static, ceil_divide, is_static, multiply
 from terrazzo.layout.strided import Layout, require_layout
 
 _OFFSET_BITS = 63

@@ -125,11 +125,16 @@ def fail(error: type[Exception], *parts: Any) -> None:
     perform("fail", *values, error=error.__name__, parts=text)
 
 
-def check(condition: Any, error: type[Exception], *parts: Any) -> None:
-    """Raises `error` when the kernel runs, unless the condition holds."""
+def unless(condition: Any, on_failure: Callable[[], None]) -> None:
+    """Traces `on_failure` on the path where a bool or a scalar bool Value is false."""
     if condition is not True:
         # A constant False stays a run-time failure: this line may never be reached.
-        branch(materialize(condition), lambda: None, lambda: fail(error, *parts))
+        branch(materialize(condition), lambda: None, on_failure)
+
+
+def check(condition: Any, error: type[Exception], *parts: Any) -> None:
+    """Raises `error` when the kernel runs, unless the condition holds."""
+    unless(condition, lambda: fail(error, *parts))
 
 
 class Loop:

@@ -75,15 +75,6 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     )
 
 
-def leaves(tree: Any) -> Iterator[Any]:
-    branches = _branches(tree)
-    if branches is None:
-        yield tree
-    else:
-        for branch in branches:
-            yield from leaves(branch)
-
-
 def nodes(tree: Any) -> Iterator[Any]:
     """The tree, its subtrees and its leaves, in no set order."""
     waiting = [tree]
@@ -96,7 +87,8 @@ def nodes(tree: Any) -> Iterator[Any]:
 
 
 def is_run_time(tree: Any) -> bool:
-    return any(isinstance(leaf, Value) for leaf in leaves(tree))
+    """Whether any leaf of the tree is a run-time value."""
+    return isinstance(tree, Value) or any(map(is_run_time, _branches(tree) or ()))
 
 
 def slot_for(leaf: Any) -> Any:

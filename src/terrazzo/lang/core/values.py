@@ -14,15 +14,34 @@ from terrazzo.lang.semantics import SEMANTICS
 from terrazzo.layout import Layout
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
-    def method(self: Any, other: Any) -> Any:
-        if not isinstance(other, Value | int | float):
-            if hasattr(other, "__radd__"):  # a span or a tensor, which knows what to do
-                return NotImplemented
-            raise CompileError(f"a run-time value does not combine with {describe(other)}")
-        return SEMANTICS[name](*((other, self) if reflected else (self, other)))
+def _operator(symbol: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
+    return lambda self, other: self._operate(symbol, other, reflected)
 
-    return method
+
+class BinaryOperators:
+    """Python's binary operators for values, spans and tensors. Each calls `_operate` with its symbol."""
+
+    __slots__ = ()
+
+    def _operate(self, symbol: str, other: Any, reflected: bool) -> Any:
+        raise NotImplementedError
+
+    __add__, __radd__ = _operator("+"), _operator("+", True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", True)
+    __divmod__, __rdivmod__ = _operator("divmod"), _operator("divmod", True)
+    __pow__, __rpow__ = _operator("**"), _operator("**", True)
+    __and__, __rand__ = _operator("&"), _operator("&", True)
+    __or__, __ror__ = _operator("|"), _operator("|", True)
+    __xor__, __rxor__ = _operator("^"), _operator("^", True)
+    __lshift__, __rlshift__ = _operator("<<"), _operator("<<", True)
+    __rshift__, __rrshift__ = _operator(">>"), _operator(">>", True)
+    __lt__, __le__, __gt__, __ge__ = map(_operator, ("<", "<=", ">", ">="))
+    __eq__ = _operator("==")
+    __ne__ = _operator("!=")
 
 
 def _refusal(message: str) -> Callable[..., NoReturn]:
@@ -32,7 +51,7 @@ def _refusal(message: str) -> Callable[..., NoReturn]:
     return method
 
 
-class Value:
+class Value(BinaryOperators):
     """An immutable value that is known only when the kernel runs: a `Scalar`, a `Vector` or a `Tile`.
 
     Python's arithmetic, bitwise and comparison operators apply elementwise, with broadcasting.
@@ -118,22 +137,13 @@ class Value:
     def __repr__(self) -> str:
         return f"<run-time {self.type}>"
 
-    __add__, __radd__ = _operator("+"), _operator("+", True)
-    __sub__, __rsub__ = _operator("-"), _operator("-", True)
-    __mul__, __rmul__ = _operator("*"), _operator("*", True)
-    __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
-    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", True)
-    __mod__, __rmod__ = _operator("%"), _operator("%", True)
-    __divmod__, __rdivmod__ = _operator("divmod"), _operator("divmod", True)
-    __pow__, __rpow__ = _operator("**"), _operator("**", True)
-    __and__, __rand__ = _operator("&"), _operator("&", True)
-    __or__, __ror__ = _operator("|"), _operator("|", True)
-    __xor__, __rxor__ = _operator("^"), _operator("^", True)
-    __lshift__, __rlshift__ = _operator("<<"), _operator("<<", True)
-    __rshift__, __rrshift__ = _operator(">>"), _operator(">>", True)
-    __lt__, __le__, __gt__, __ge__ = map(_operator, ("<", "<=", ">", ">="))
-    __eq__ = _operator("==")
-    __ne__ = _operator("!=")
+    def _operate(self, symbol: str, other: Any, reflected: bool) -> Any:
+        if not isinstance(other, Value | int | float):
+            if hasattr(other, "__radd__"):  # a span or a tensor, which knows what to do
+                return NotImplemented
+            raise CompileError(f"a run-time value does not combine with {describe(other)}")
+        return SEMANTICS[symbol](*((other, self) if reflected else (self, other)))
+
     __hash__ = object.__hash__
     __bool__ = _refusal("this needs a compile-time truth value, but depends on a run-time value")
     __index__ = _refusal(

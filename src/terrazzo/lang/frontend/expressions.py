@@ -59,7 +59,7 @@ _REMEDIES: dict[type[ast.AST], str] = {
     ast.Try: "test for the condition with `if`",
     ast.Match: "use if and elif",
 }
-# These use up a generator at once and in full, so evaluating it ahead of them changes nothing.
+# These built-ins use up a generator at once and in full, so evaluating it first changes nothing.
 _CONSUMERS = (sum, tuple, list, min, max)
 # The syntax that can build a larger constant out of smaller ones, apart from the binary operators.
 _BUILDERS = (ast.Tuple, ast.List, ast.Dict, ast.ListComp, ast.JoinedStr, ast.Call)

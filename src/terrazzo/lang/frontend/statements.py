@@ -12,10 +12,10 @@ from terrazzo.formats.dtypes import int64, uint64
 from terrazzo.host.abi import ERRORS
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
-from terrazzo.lang.core.control import Diverged, Loop, State, branch, build_loop, finish_value, open_control
+from terrazzo.lang.core.control import Diverged, Loop, State, build_loop, finish_value, open_control, unless
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.merging import nodes
-from terrazzo.lang.core.promotion import cast, is_constant, materialize
+from terrazzo.lang.core.promotion import cast, is_constant
 from terrazzo.lang.core.values import Value, describe
 from terrazzo.lang.frontend.builtins import Range, elements
 from terrazzo.lang.frontend.expressions import Expressions
@@ -156,9 +156,7 @@ class Statements(Expressions):
         def fail() -> None:
             raise_error(AssertionError, "assertion failed" if node.msg is None else self.visit(node.msg))
 
-        holds = self.condition(node.test)
-        if holds is not True:
-            branch(materialize(holds), lambda: None, fail)
+        unless(self.condition(node.test), fail)
 
     def visit_Raise(self, node: ast.Raise) -> None:
         call = node.exc if isinstance(node.exc, ast.Call) else None

@@ -15,7 +15,7 @@ from terrazzo.lang.core.values import Tile, Value, as_tile, describe, emit
 from terrazzo.lang.hardware.atoms import MatrixAtom
 from terrazzo.lang.ops.indices import span
 from terrazzo.lang.ops.maths import fma
-from terrazzo.lang.ops.tile_layouts import depth_order
+from terrazzo.lang.ops.tile_layouts import k_order
 from terrazzo.lang.ops.tiles import check_tile
 from terrazzo.lang.semantics import implements
 
@@ -39,27 +39,25 @@ def dot(a: Tile, b: Tile, accumulator: Tile | None = None, scales: tuple[Any, An
             f"tz.dot needs two numeric tiles of one dtype, not {a.dtype} and {b.dtype}; use .to()"
         )
     if a.layout is not None and b.layout is not None:
-        orders = depth_order(a.layout, a.shape, axis=1), depth_order(b.layout, b.shape, axis=0)
+        orders = k_order(a.layout, a.shape, axis=1), k_order(b.layout, b.shape, axis=0)
         if orders[0] != orders[1]:
             raise CompileError(
                 f"A in layout {a.layout} and B in layout {b.layout} have different K orders; use tz.convert"
             )
-    (rows, depth), columns = a.shape, b.shape[1]
-    atom = current().target.matrix_atom(a.dtype, (rows, columns, depth))
-    if atom.threads == 1 < current().target.wave_size and min(rows, columns, depth) >= _FILLS_MATRIX_UNIT:
+    (m, k), n = a.shape, b.shape[1]
+    atom = current().target.matrix_atom(a.dtype, (m, n, k))
+    if atom.threads == 1 < current().target.wave_size and min(m, n, k) >= _FILLS_MATRIX_UNIT:
         warn_once(
             "tz.dot of %s runs on the vector units of %s, which has no matrix instruction for it; "
             "16-bit floats and int8 are far faster.",
             a.dtype,
             current().target.name,
         )
-    type = tile_type(
-        atom.accumulator_dtype if scales is None else float32, checked_tile_shape((rows, columns))
-    )
-    total = coerce(0, type) if accumulator is None else _check_accumulator(accumulator, type)
-    factors = [] if scales is None else _check_scales(scales, (rows, columns))
+    type = tile_type(atom.accumulator_dtype if scales is None else float32, checked_tile_shape((m, n)))
+    total = _initial_total(accumulator, type)
+    factors = [] if scales is None else _check_scales(scales, (m, n))
     if factors and a.dtype.is_float and all(each.dtype is float8_e8m0fnu for each in factors):
-        atom = _scaled_atom(a.dtype, (rows, columns, depth)) or atom
+        atom = _scaled_atom(a.dtype, (m, n, k)) or atom
     factors = [each[:, None] if atom.is_scaled else cast(each, float32) for each in factors]
     if factors and (atom.threads == 1 or atom.accumulator_dtype is not float32):
         return as_tile(fma(cast(dot(a, b), float32), factors[0][:, None] * factors[1][None, :], total))
@@ -82,12 +80,12 @@ def dot_mx(a: Tile, a_scales: Tile, b: Tile, b_scales: Tile, accumulator: Tile |
             raise CompileError(
                 f"the scales of {codes.type} should be {wanted} float8_e8m0fnu, not {scales.type}"
             )
-    (rows, blocks), columns = a_scales.shape, b_scales.shape[0]
-    atom = _scaled_atom(a.dtype, (rows, columns, blocks * MX_BLOCK))
+    (m, blocks), n = a_scales.shape, b_scales.shape[0]
+    atom = _scaled_atom(a.dtype, (m, n, blocks * MX_BLOCK))
     if atom is None or a.dtype is not b.dtype or a_scales.shape[1] != b_scales.shape[1]:
         return dot(_decoded(a, a_scales), _decoded(b.T, b_scales).T, accumulator)
-    type = tile_type(float32, checked_tile_shape((rows, columns)))
-    total = coerce(0, type) if accumulator is None else _check_accumulator(accumulator, type)
+    type = tile_type(float32, checked_tile_shape((m, n)))
+    total = _initial_total(accumulator, type)
     return as_tile(emit("dot", (a, b, total, a_scales, b_scales), type, atom=atom))
 
 
@@ -124,7 +122,9 @@ def _check_scales(scales: Any, shape: tuple[int, int]) -> list[Any]:
     ]
 
 
-def _check_accumulator(accumulator: Any, type: Type) -> Value:
+def _initial_total(accumulator: Any, type: Type) -> Value:
+    if accumulator is None:
+        return coerce(0, type)
     tile = check_tile(accumulator, "the accumulator")
     if tile.type.with_layout(None) != type:
         raise CompileError(f"the accumulator is {tile.type}; it should be {type}")

@@ -59,14 +59,17 @@ def wave_id() -> Any:
     return emit("wave_id", (), INDEX) if current().target.is_gpu else thread_id()
 
 
+def _shuffled(value: Any, what: str) -> Value:
+    _about_threads(what)
+    result = materialize(value)
+    if result.type.is_tile:
+        raise CompileError(f"{what} takes a scalar or a vector; move a tile's elements with tz.convert")
+    return result
+
+
 def wave_shuffle(value: Any, lane: Any) -> Any:
     """The scalar or vector `value`, as another lane of this wave holds it. `lane` wraps round the wave."""
-    _about_threads("tz.wave_shuffle")
-    value = materialize(value)
-    if value.type.is_tile:
-        raise CompileError(
-            "tz.wave_shuffle takes a scalar or a vector; move a tile's elements with tz.convert"
-        )
+    value = _shuffled(value, "tz.wave_shuffle")
     if not (isinstance(lane, Value) and lane.type == Type(int32)):
         lane = cast(scalar_index(lane, "lane"), int32)
     if not current().target.is_gpu:
@@ -136,17 +139,10 @@ def barrier_wait(scope: str = "workgroup", memory: str = "all") -> None:
 
 def shuffle(value: Any, thread: Any) -> Any:
     """The scalar or vector `value`, as another thread of the workgroup holds it."""
-    _about_threads("tz.shuffle")
-    value, thread, threads = materialize(value), scalar_index(thread, "thread"), current().target.threads
-    if value.type.is_tile:
-        raise CompileError("tz.shuffle takes a scalar or a vector; move a tile's elements with tz.convert")
-    check(
-        (thread >= 0) & (thread < threads),
-        IndexError,
-        "thread ",
-        thread,
-        f" is outside a workgroup of {threads}",
-    )
+    value = _shuffled(value, "tz.shuffle")
+    thread, threads = scalar_index(thread, "thread"), current().target.threads
+    is_inside = (thread >= 0) & (thread < threads)
+    check(is_inside, IndexError, "thread ", thread, f" is outside a workgroup of {threads}")
     return Value(emit("shuffle", (value, coerce(thread, INDEX)), value.type).var, value.weak)
 
 

@@ -2,29 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from terrazzo.formats.dtypes import int64
-from terrazzo.ir.types import tile_type
+from terrazzo.ir.types import INDEX, tile_type
 from terrazzo.lang.core.builder import only_in
 from terrazzo.lang.core.merging import Record
 from terrazzo.lang.core.promotion import checked_lanes, checked_tile_shape, operand, scalar_index
-from terrazzo.lang.core.values import Value, emit
+from terrazzo.lang.core.values import BinaryOperators, Value, emit
 from terrazzo.lang.semantics import SEMANTICS
-
-
-def _on_indices(symbol: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
-    def method(self: Span, other: Any) -> Any:
-        other = operand(other)
-        is_offset = type(other) is int or (isinstance(other, Value) and other.type == tile_type(int64, ()))
-        if is_offset and (symbol == "+" or (symbol == "-" and not reflected)):
-            return Span(self.start + other if symbol == "+" else self.start - other, self.size)
-        operands = (self.indices_tile(), other)
-        return SEMANTICS[symbol](*(operands[::-1] if reflected else operands))
-
-    return method
 
 
 @dataclass(frozen=True)
@@ -35,7 +22,7 @@ class _Size:
 
 
 @dataclass(frozen=True, eq=False)
-class Span(Record):
+class Span(Record, BinaryOperators):
     """What `tz.span` gives: the consecutive indices of a tile's axis. In arithmetic, an int64 tile."""
 
     start: Any
@@ -72,14 +59,13 @@ class Span(Record):
     def __abs__(self) -> Any:
         return abs(self.indices_tile())
 
-    __add__, __sub__, __mul__, __truediv__, __floordiv__, __mod__ = map(_on_indices, [*"+-*/", "//", "%"])
-    __radd__, __rsub__, __rmul__, __rtruediv__ = (_on_indices(symbol, True) for symbol in "+-*/")
-    __rfloordiv__, __rmod__, __rand__, __ror__ = (_on_indices(symbol, True) for symbol in ("//", *"%&|"))
-    __rxor__, __rlshift__, __rrshift__ = (_on_indices(symbol, True) for symbol in ("^", "<<", ">>"))
-    __and__, __or__, __xor__, __lshift__, __rshift__, __pow__ = map(_on_indices, [*"&|^", "<<", ">>", "**"])
-    __lt__, __le__, __gt__, __ge__ = map(_on_indices, ("<", "<=", ">", ">="))
-    __eq__ = _on_indices("==")
-    __ne__ = _on_indices("!=")
+    def _operate(self, symbol: str, other: Any, reflected: bool) -> Any:
+        other = operand(other)
+        is_offset = type(other) is int or (isinstance(other, Value) and other.type == INDEX)
+        if is_offset and (symbol == "+" or (symbol == "-" and not reflected)):
+            return Span(self.start + other if symbol == "+" else self.start - other, self.size)
+        operands = (self.indices_tile(), other)
+        return SEMANTICS[symbol](*(operands[::-1] if reflected else operands))
 
 
 @dataclass(frozen=True, eq=False)

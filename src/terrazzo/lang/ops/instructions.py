@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from terrazzo.formats.dtypes import int64, uint8
 from terrazzo.ir.types import Type
 from terrazzo.lang.core.builder import current, only_in
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.promotion import assignable, check_dtype, checked_lanes
 from terrazzo.lang.core.values import Value, describe, emit, perform
 from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom
-from terrazzo.lang.ops.views import Access, Tensor, retype_pointer
+from terrazzo.lang.ops.views import Tensor, byte_view
 from terrazzo.lang.semantics import implements
-from terrazzo.layout import Layout
 
 MAX_PENDING_GROUPS = 16
 INSTRUCTION_KINDS = (
@@ -52,10 +50,7 @@ def call_atom(atom: Atom, *operands: Any) -> Any:
 
 @implements("copy body")
 def _trace_copy_body(atom: CopyAtom, *operands: Value) -> Any:
-    unbounded, unchecked = Layout((int64.max,), (1,)), Access(checked=False)
-    return atom.body(
-        *(Tensor(each, unbounded, 0, unchecked) if each.type.space else each for each in operands)
-    )
+    return atom.body(*(byte_view(each) if each.type.space else each for each in operands))
 
 
 def _copy_operand(atom: CopyAtom, given: Any, type: Type) -> Value:
@@ -65,7 +60,7 @@ def _copy_operand(atom: CopyAtom, given: Any, type: Type) -> Value:
         raise CompileError(
             f"atom {atom.name} takes a view of {type.space} memory with no swizzle, not {describe(given)}"
         )
-    return given.pointer if given.dtype is uint8 else retype_pointer(given.pointer, uint8)
+    return byte_view(given.pointer).pointer
 
 
 @implements("copy()")
@@ -92,7 +87,7 @@ def commit_copies() -> None:
 def await_copies(pending: int = 0) -> None:
     """Waits for all but this thread's last `pending` groups. Other threads see the data after a barrier."""
     only_in("kernel", "tz.await_copies")
-    _check_number("pending", pending, 0, MAX_PENDING_GROUPS)
+    checked_number("pending", pending, 0, MAX_PENDING_GROUPS)
     if current().target.copy_atoms:
         perform("await_copies", pending=pending)
 
@@ -107,7 +102,7 @@ def _check_kinds(kinds: tuple[str, ...]) -> tuple[str, ...]:
     return kinds
 
 
-def _check_number(name: str, number: int, low: int, high: int) -> int:
+def checked_number(name: str, number: int, low: int, high: int) -> int:
     if type(number) is not int or not low <= number <= high:
         raise CompileError(f"{name} is {describe(number)}; it should be a constant from {low} to {high}")
     return number
@@ -120,9 +115,9 @@ def schedule_fence(*passing: str) -> None:
 
 def schedule_group(kind: str, count: int) -> None:
     """Scheduling hint: `count` instructions of one kind come next. A run of these orders the block."""
-    perform("hint", hint="group", kinds=_check_kinds((kind,)), count=_check_number("count", count, 1, 1024))
+    perform("hint", hint="group", kinds=_check_kinds((kind,)), count=checked_number("count", count, 1, 1024))
 
 
 def set_priority(level: int) -> None:
     """Scheduling hint: from here on, this wave issues ahead of those with a lower level, from 0 to 3."""
-    perform("hint", hint="priority", kinds=_check_kinds(()), count=_check_number("level", level, 0, 3))
+    perform("hint", hint="priority", kinds=_check_kinds(()), count=checked_number("level", level, 0, 3))

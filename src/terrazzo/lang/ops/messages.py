@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from terrazzo.lang.core.arithmetic import truth
-from terrazzo.lang.core.control import branch, fail
+from terrazzo.lang.core.control import fail, unless
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.merging import Record, is_run_time
 from terrazzo.lang.core.promotion import materialize
@@ -29,11 +29,10 @@ class Message(Record):
 
     parts: tuple[str | Field, ...]
 
-    def __eq__(self, other: object) -> bool:
+    def _refuse(self, _: object) -> NoReturn:
         raise CompileError("text with run-time values can only be printed or raised")
 
-    def __format__(self, spec: str) -> str:
-        raise CompileError("text with run-time values can only be printed or raised")
+    __eq__ = __format__ = _refuse
 
 
 def parts_of(item: Any, format_spec: str = "", conversion: str = "") -> list[str | Field]:
@@ -90,6 +89,4 @@ def scalar_truth(condition: Any) -> Any:
 
 def require(condition: Any, message: str) -> None:
     """Raises ValueError with the message, which may be an f-string, unless the condition holds."""
-    condition = scalar_truth(condition)
-    if condition is not True:
-        branch(materialize(condition), lambda: None, lambda: raise_error(ValueError, message))
+    unless(scalar_truth(condition), lambda: raise_error(ValueError, message))

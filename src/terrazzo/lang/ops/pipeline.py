@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
-from terrazzo.formats.dtypes import DType, bfloat16, int8, int32, int64, uint8, uint32
+from terrazzo.formats.dtypes import DType, bfloat16, int8, int32, uint8, uint32
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current, only_in
 from terrazzo.lang.core.control import check, count_up
@@ -32,11 +32,11 @@ from terrazzo.lang.ops.grid import (
     wave_shuffle,
 )
 from terrazzo.lang.ops.indices import lanes
-from terrazzo.lang.ops.instructions import await_copies, commit_copies, schedule_fence
+from terrazzo.lang.ops.instructions import await_copies, checked_number, commit_copies, schedule_fence
 from terrazzo.lang.ops.maths import cdiv, minimum
 from terrazzo.lang.ops.memory import private, shared
 from terrazzo.lang.ops.tile_layouts import bits_of, weights_of
-from terrazzo.lang.ops.views import Access, Tensor, retype_pointer
+from terrazzo.lang.ops.views import Access, Tensor, byte_view, retype_pointer
 from terrazzo.layout import Layout, Swizzle, row_major
 
 _CHUNK_BITS = CHUNK_BYTES.bit_length() - 1
@@ -160,11 +160,6 @@ def _check(feed: Feed) -> None:
     )
 
 
-def _bytes_at(pointer: Value, offset: Any = 0) -> Tensor:
-    as_bytes = pointer if pointer.dtype is uint8 else retype_pointer(pointer, uint8)
-    return Tensor(as_bytes, Layout((int64.max,), (1,)), 0, Access(checked=False)).shifted(offset)
-
-
 def _multicast_mask(axis: int | None) -> Any:
     """The mask of the cluster's workgroups along `axis` from this one. They are numbered along x first."""
     sizes = current().function.cluster
@@ -183,10 +178,8 @@ class Channel:
         target, source = current().target, feed.source
         self.feed, self.atom, self.dtype = feed, atom, source.dtype
         self.layout = row_major(*feed.shape) if feed.layout is None else feed.layout
-        self.width, self.stride = (
-            feed.shape[1] * source.dtype.itemsize,
-            source.modes[0].stride * source.dtype.itemsize,
-        )
+        self.width = feed.shape[1] * source.dtype.itemsize
+        self.stride = source.modes[0].stride * source.dtype.itemsize
         self.rows = cast(minimum(source.shape[0], feed.shape[0]), int32)
         self.length = cast(source.shape[1] * source.dtype.itemsize, int32)
         self.steps = cdiv(self.length, self.width)
@@ -198,7 +191,7 @@ class Channel:
             waves = target.threads // target.wave_size
             self.height = max(feed.shape[0], waves)
             self.share = self.height // waves
-            # Read from a lane, it lies in a scalar register. Else LLVM may build descriptors in vector ones.
+            # A shuffle puts the count in a scalar register, or LLVM may keep descriptors in vector ones.
             self.rows_from_wave = wave_shuffle(cast(self.rows - wave_id() * self.share + lane_id(), int32), 0)
             if feed.layout is None and self.width <= _MAX_PADDED_ROW_BYTES:
                 self.padding = best_padding(target, self.layout, self.dtype)
@@ -212,12 +205,9 @@ class Channel:
             self.registers = private((self.turns, CHUNK_BYTES), uint8).unchecked()
 
     def tile(self, buffer: Tensor) -> Tensor:
+        """The tile in `buffer`, whose swizzle counts in elements where the channel's counts in bytes."""
         shift = self.dtype.itemsize.bit_length() - 1
-        swizzle = (
-            Swizzle(self.swizzle.bits, self.swizzle.base - shift, self.swizzle.shift)
-            if self.swizzle.bits
-            else None
-        )
+        swizzle = replace(self.swizzle, base=self.swizzle.base - shift) if self.swizzle.bits else None
         return Tensor(retype_pointer(buffer.pointer, self.dtype), self.layout, 0, Access(swizzle))
 
     def _place(self, turn: int, thread: Any) -> Any:
@@ -230,11 +220,8 @@ class Channel:
         offset = where(row < self.rows, row * cast(self.stride, int32) + column, _OUTSIDE)
         if not step.is_whole:
             offset = where(column < self.length - start, offset, _OUTSIDE)
-        return (
-            _bytes_at(self.feed.source.pointer, cast(start, uint32)),
-            offset,
-            where(step.exists, int32.max, 0),
-        )
+        source = byte_view(self.feed.source.pointer).shifted(cast(start, uint32))
+        return source, offset, where(step.exists, int32.max, 0)
 
     def _converted(self, chunk: Any) -> Any:
         if self.feed.convert is None:
@@ -272,7 +259,7 @@ class Channel:
         first, start = cast(wave_id(), int32) * self.share, step.number * self.width
         self.atom(
             buffer.shifted(first * (self.width + self.padding)),
-            _bytes_at(self.feed.source.pointer, first * self.stride).shifted(cast(start, uint32)),
+            byte_view(self.feed.source.pointer).shifted(first * self.stride).shifted(cast(start, uint32)),
             self.stride,
             self.rows_from_wave,
             where(step.exists, self.width if step.is_whole else self.length - start, 0),
@@ -328,10 +315,7 @@ class Pipeline:
         self, *feeds: Feed, stages: int = 2, atom: CopyAtom | None = None, backwards: bool = False
     ) -> None:
         only_in("kernel", "a pipeline")
-        if type(stages) is not int or not 1 <= stages <= MAX_STAGES:
-            raise CompileError(
-                f"stages is {describe(stages)}; it should be a constant from 1 to {MAX_STAGES}"
-            )
+        checked_number("stages", stages, 1, MAX_STAGES)
         if not feeds:
             raise CompileError("a pipeline needs at least one tz.Feed")
         self._atom, self._is_backwards = _choose_atom(feeds, stages, atom), bool(backwards)

@@ -9,7 +9,7 @@ from math import prod
 
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.layout import Layout, coalesce, concatenate
-from terrazzo.layout.nested import flatten
+from terrazzo.layout.strided import leaves_of
 
 
 def bits_of(size: int, stride: int = 1) -> list[int]:
@@ -30,9 +30,7 @@ def offsets_of(weights: Sequence[int]) -> list[int]:
 
 
 def weights_of(mode: Layout) -> list[int]:
-    return [
-        bit for leaf in zip(flatten(mode.shape), flatten(mode.stride), strict=True) for bit in bits_of(*leaf)
-    ]
+    return [bit for leaf in leaves_of(mode) for bit in bits_of(*leaf)]
 
 
 def mode_of(weights: Sequence[int]) -> Layout:
@@ -69,8 +67,8 @@ def normalized_layout(layout: object, shape: tuple[int, ...], threads: int) -> L
     return tile_layout(value_weights, thread_weights)
 
 
-def depth_order(layout: Layout, shape: tuple[int, ...], axis: int) -> list[tuple[int, int]]:
-    """Where the bits of one axis lie in the layout: (mode, bit of the axis), in the layout's order."""
+def k_order(layout: Layout, shape: tuple[int, ...], axis: int) -> list[tuple[int, int]]:
+    """Where the bits of the K `axis` lie in the layout: (mode, bit of the axis), in the layout's order."""
     bits = axis_bits(shape, axis)
     return [
         (mode, bits.index(weight)) for mode in (0, 1) for weight in weights_of(layout[mode]) if weight in bits

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import and_
 from typing import Any
 
-from terrazzo.formats.dtypes import DType, bool_, int64
+from terrazzo.formats.dtypes import DType, bool_, int64, uint8
 from terrazzo.ir.types import INDEX, Type, pointer_type, tile_type, vector_type
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import branch, check
 from terrazzo.lang.core.errors import CompileError
-from terrazzo.lang.core.merging import Record, Slot, leaves, map_leaves
+from terrazzo.lang.core.merging import Record, Slot, map_leaves
 from terrazzo.lang.core.promotion import (
     assignable,
     check_dtype,
@@ -24,12 +25,17 @@ from terrazzo.lang.core.promotion import (
     operand,
     scalar_index,
 )
-from terrazzo.lang.core.values import Value, describe, emit, perform
+from terrazzo.lang.core.values import BinaryOperators, Value, describe, emit, perform
 from terrazzo.lang.ops.indices import Lanes, Span, span
 from terrazzo.lang.ops.maths import clamp, maximum, minimum
 from terrazzo.lang.ops.vectors import vector
 from terrazzo.layout import Layout, Swizzle, SwizzledLayout, concatenate, row_major
-from terrazzo.layout.nested import flatten
+from terrazzo.layout.integers import flatten
+from terrazzo.layout.strided import leaves_of
+
+# The operations for a vector that is whole, masked at its ends, or scattered.
+_VECTOR_LOADS = ("load", "load_part", "gather")
+_VECTOR_STORES = ("store", "store_part", "scatter")
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Access:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tensor(Record):
+class Tensor(Record, BinaryOperators):
     """A view of memory, and the annotation for a kernel's tensor argument.
 
     Integers and slices give a smaller view or an element, `tz.lanes` a vector, and `tz.span` a tile.
@@ -139,17 +145,15 @@ class Tensor(Record):
     def __bool__(self) -> bool:
         raise CompileError(f"{describe(self)} has no truth value; test `is None`, or load an element")
 
-    def __eq__(self, other: object) -> bool:
-        raise CompileError(f"{describe(self)} cannot be compared; load elements and compare those")
+    def _operate(self, symbol: str, other: Any, reflected: bool) -> Any:
+        if symbol in ("==", "!="):
+            raise CompileError(f"{describe(self)} cannot be compared; load elements and compare those")
+        return self._as_operand()
 
     def _as_operand(self, *_: Any) -> Any:
         return operand(self)  # refuses it
 
-    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _as_operand
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _as_operand
-    __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __neg__ = __pos__ = __invert__ = _as_operand
-    __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = __abs__ = to = bitcast = _as_operand
-    __lt__ = __le__ = __gt__ = __ge__ = _as_operand
+    __neg__ = __pos__ = __invert__ = __abs__ = __matmul__ = to = bitcast = _as_operand
 
     def __iter__(self) -> Any:
         raise CompileError("cannot iterate over a tensor; loop over range(tensor.shape[0])")
@@ -222,9 +226,7 @@ class Tensor(Record):
 
     def _is_contiguous(self) -> Any:
         conditions, expected = [True], 1
-        for size, stride in reversed(
-            list(zip(leaves(self.modes.shape), leaves(self.modes.stride), strict=True))
-        ):
+        for size, stride in reversed(leaves_of(self.modes)):
             if stride is not expected:
                 conditions.append((stride == expected) | (size == 1))
             expected = expected * size
@@ -235,6 +237,12 @@ def retype_pointer(pointer: Value, dtype: DType) -> Value:
     return emit("bitcast", (pointer,), pointer_type(dtype, str(pointer.type.space)))
 
 
+def byte_view(pointer: Value) -> Tensor:
+    """The memory from `pointer` on, as bytes with no bound."""
+    as_bytes = pointer if pointer.dtype is uint8 else retype_pointer(pointer, uint8)
+    return Tensor(as_bytes, Layout((int64.max,), (1,)), 0, Access(checked=False))
+
+
 def checked_layout(layout: Any) -> Any:
     """A layout with one mode an axis and int64 leaves, none of them negative."""
     if isinstance(layout, SwizzledLayout):
@@ -242,15 +250,14 @@ def checked_layout(layout: Any) -> Any:
     if not isinstance(layout, Layout):
         raise CompileError(f"expected a layout, not {describe(layout)}")
     layout = map_leaves(lambda leaf: scalar_index(leaf, "a size or stride"), concatenate(*layout))
-    for leaf in leaves(layout):
+    for leaf in flatten((layout.shape, layout.stride)):
         check(leaf >= 0, ValueError, "a size or stride is ", leaf, "; it should not be negative")
     return layout
 
 
 def estimated_span(layout: Layout) -> Any:
     """About the largest offset, in floats, which do not wrap as `cosize` can."""
-    pairs = zip(leaves(layout.shape), leaves(layout.stride), strict=True)
-    return sum((size - 1.0) * stride for size, stride in pairs)
+    return sum((size - 1.0) * stride for size, stride in leaves_of(layout))
 
 
 def view_of(pointer: Value, layout: Any) -> Tensor:
@@ -271,7 +278,12 @@ def _load(view: Tensor, selectors: list[Any], fill: Any) -> Any:
         operands = (view.pointer, assignable(fill, Type(view.dtype)), *_tile_axes(view, selectors))
         attrs = {"swizzle": view.access.swizzle, "checked": view.access.checked}
         return emit("load_tile", operands, _selected_type(view, selectors), **attrs).reshape(*type.shape)
-    return _access_vector(view, selectors[0], _Loading(type, fill))
+
+    def read(name: str, *operands: Value, **attrs: int) -> Value:
+        is_masked = name != "load"
+        return emit(name, (*operands, assignable(fill, type)) if is_masked else operands, type, **attrs)
+
+    return _access_vector(view, selectors[0], _VECTOR_LOADS, read)
 
 
 def _store(view: Tensor, selectors: list[Any], value: Any) -> None:
@@ -284,7 +296,11 @@ def _store(view: Tensor, selectors: list[Any], value: Any) -> None:
         operands = (view.pointer, value.reshape(*map(len, selectors)), *_tile_axes(view, selectors))
         perform("store_tile", *operands, swizzle=view.access.swizzle, checked=view.access.checked)
     else:
-        _access_vector(view, selectors[0], _Storing(value))
+
+        def write(name: str, *operands: Value, **attrs: int) -> None:
+            perform(name, *operands, value, **attrs)
+
+        _access_vector(view, selectors[0], _VECTOR_STORES, write)
 
 
 def _selected_type(view: Tensor, selectors: list[Any]) -> Type:
@@ -314,7 +330,7 @@ def _unnested(view: Tensor, selectors: list[Any]) -> tuple[Tensor, list[Any]]:
     for mode, selector in zip(view.modes, selectors, strict=True):
         starts_at_zero = isinstance(selector, Span) and is_constant(selector.start) and selector.start == 0
         if mode.depth and starts_at_zero and is_constant(mode.size) and mode.size == len(selector):
-            leaves = list(zip(flatten(mode.shape), flatten(mode.stride), strict=True))[::-1]
+            leaves = leaves_of(mode)[::-1]
             modes += [Layout(*leaf) for leaf in leaves]
             spans += [span(0, size) for size, _ in leaves]
         else:
@@ -325,62 +341,27 @@ def _unnested(view: Tensor, selectors: list[Any]) -> tuple[Tensor, list[Any]]:
 
 def _tile_axes(view: Tensor, selectors: list[Any]) -> list[Value]:
     """The operands of a tile access: (start or indices, extent, stride) for each axis, then the origin."""
-    operands = []
+    operands: list[Any] = []
     for selector, mode in zip(selectors, view.modes, strict=True):
-        index, extent, stride = (
-            selector.start if isinstance(selector, Span) else selector,
-            mode.size,
-            mode.stride,
-        )
         if mode.depth:  # offsets stand in for the indices of a nested axis
+            size = mode.size
             indices = selector.indices_tile() if isinstance(selector, Span) else selector
-            index, extent, stride = (
-                where((indices >= 0) & (indices < extent), mode(indices), -1),
-                int64.max,
-                1,
-            )
-        operands += [index, extent, stride]
+            operands += [where((indices >= 0) & (indices < size), mode(indices), -1), int64.max, 1]
+        else:
+            operands += [selector.start if isinstance(selector, Span) else selector, mode.size, mode.stride]
     return [coerce(each, INDEX) if is_constant(each) else each for each in (*operands, view.origin)]
 
 
-class _Loading:
-    def __init__(self, type: Type, fill: Any) -> None:
-        self.type = type
-        self.fill = fill
-
-    def whole(self, pointer: Value, **attrs: int) -> Any:
-        return emit("load", (pointer,), self.type, **attrs)
-
-    def part(self, *operands: Value) -> Any:
-        return emit("load_part", (*operands, assignable(self.fill, self.type)), self.type)
-
-    def scattered(self, *operands: Value) -> Any:
-        return emit("gather", (*operands, assignable(self.fill, self.type)), self.type)
-
-
-class _Storing:
-    def __init__(self, value: Value) -> None:
-        self.value = value
-
-    def whole(self, pointer: Value, **attrs: int) -> Any:
-        perform("store", pointer, self.value, **attrs)
-
-    def part(self, *operands: Value) -> Any:
-        perform("store_part", *operands, self.value)
-
-    def scattered(self, *operands: Value) -> Any:
-        perform("scatter", *operands, self.value)
-
-
-def _access_vector(view: Tensor, selector: Any, how: _Loading | _Storing) -> Any:
+def _access_vector(view: Tensor, selector: Any, names: tuple[str, ...], issue: Callable[..., Any]) -> Any:
+    """Chooses among the three operations that move a vector, and calls `issue(name, *address operands)`."""
+    whole, masked, scattered = names
     mode, count, swizzle = view.modes[0], len(selector), view.access.swizzle
     if isinstance(selector, Value) or mode.depth or swizzle is not None:
         indices = selector if isinstance(selector, Value) else selector.start + vector(range(count), int64)
         mask = (indices >= 0) & (indices < mode.size) if view.access.checked else True
         offsets = mode(indices) if swizzle is None else swizzle(view.origin + mode(indices))
-        return how.scattered(
-            view.pointer, coerce(offsets, vector_type(int64, count)), coerce(mask, vector_type(bool_, count))
-        )
+        offsets, mask = coerce(offsets, vector_type(int64, count)), coerce(mask, vector_type(bool_, count))
+        return issue(scattered, view.pointer, offsets, mask)
 
     start, pointer = selector.start, view.address(mode(selector.start))
 
@@ -389,7 +370,7 @@ def _access_vector(view: Tensor, selector: Any, how: _Loading | _Storing) -> Any
         if view.access.checked:
             first = clamp(start, -count, mode.size)  # so that no difference overflows
             low, high = clamp(-first, 0, count), clamp(mode.size - first, 0, count)
-        return how.part(pointer, *(coerce(each, INDEX) for each in (mode.stride, low, high)))
+        return issue(masked, pointer, *(coerce(each, INDEX) for each in (mode.stride, low, high)))
 
     if not (is_constant(mode.stride) and mode.stride == 1):
         return part()
@@ -399,5 +380,5 @@ def _access_vector(view: Tensor, selector: Any, how: _Loading | _Storing) -> Any
     if target.needs_alignment and pointer.type.space == "global" and align > view.dtype.itemsize:
         # Such a chip moves a vector element by element, unless it is known to be aligned.
         is_aligned = emit("address", (pointer,), INDEX) & (align - 1) == 0
-        return branch(is_whole & is_aligned, lambda: how.whole(pointer, align=align), part)
-    return branch(is_whole, lambda: how.whole(pointer), part)
+        return branch(is_whole & is_aligned, lambda: issue(whole, pointer, align=align), part)
+    return branch(is_whole, lambda: issue(whole, pointer), part)

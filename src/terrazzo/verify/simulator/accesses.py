@@ -94,6 +94,7 @@ class Accesses:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
         self.atom: AtomRun | None = None
+        # How many steps have written to memory, and how many of those were atomics that changed it.
         self.writes = self.signals = 0
 
     # Operations

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -33,12 +34,19 @@ class BankConflicts:
         return f"{self.location}: {self.instructions:,} {kind} lose {self.lost_cycles:,} cycles"
 
 
+def _lost_cycles(banks: Banks, pattern: bytes, width: int, is_write: bool) -> int:
+    """The cycles that one instruction loses. `pattern` has each lane's word address, as an int32."""
+    words = np.frombuffer(pattern, np.int32).tolist()
+    addresses = {lane: word * WORD_BYTES for lane, word in enumerate(words) if word != _IDLE}
+    return banks.conflicts(addresses, width, is_write)
+
+
 class BankCounter:
     def __init__(self, banks: Banks, wave_size: int) -> None:
-        self.banks, self.wave_size = banks, wave_size
+        self.wave_size = wave_size
         self.instructions = Counter[tuple[Step, bool]]()
         self.lost_cycles = Counter[tuple[Step, bool]]()
-        self.known: dict[tuple[bytes, int, bool], int] = {}
+        self._lost = lru_cache(_PATTERNS_KEPT)(partial(_lost_cycles, banks))
 
     def count(self, step: Step, is_write: bool, issuers: Array, addresses: Array, size: int) -> None:
         """Counts a step's conflicts. An issuer is lane + wave size * the number of its instruction."""
@@ -52,16 +60,6 @@ class BankCounter:
         lost = sum(self._lost(pattern, width, is_write) * count for pattern, count in patterns.items())
         self.instructions[step, is_write] += len(table) * (size // width)
         self.lost_cycles[step, is_write] += lost * (size // width)
-
-    def _lost(self, pattern: bytes, width: int, is_write: bool) -> int:
-        key = pattern, width, is_write
-        if key not in self.known:
-            if len(self.known) > _PATTERNS_KEPT:
-                self.known.clear()
-            words = np.frombuffer(pattern, np.int32).tolist()
-            addresses = {lane: word * WORD_BYTES for lane, word in enumerate(words) if word != _IDLE}
-            self.known[key] = self.banks.conflicts(addresses, width, is_write)
-        return self.known[key]
 
     def by_line(self) -> list[BankConflicts]:
         """The source lines that have bank conflicts, the worst first."""

@@ -1,4 +1,4 @@
-"""Runs one batch of workgroups: `Scheduler` picks the threads that run next, and `Interpreter` has effects.
+"""Runs one batch of workgroups: `Scheduler` follows control flow, and `Interpreter` performs effects.
 
 The group that is furthest behind runs, and joins any other that it reaches. A group that can only be
 waiting, in a polling loop or at a barrier, sleeps until an atomic changes memory or nobody else can run.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import prod
-from typing import NamedTuple, NoReturn, Protocol
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from terrazzo.verify.simulator.launches import Batch
 from terrazzo.verify.simulator.threads import ThreadGroup
 
 _MEETINGS = frozenset({"barrier", "shuffle", "wave_shuffle", "atom", "copy"})
+# A polling loop gives way this often even if it changes memory on each pass.
+_PASSES_PER_TURN = 16
 
 
 def _compact(column: Array) -> Array:
@@ -33,6 +35,8 @@ def _compact(column: Array) -> Array:
 
 
 class Interpreter:
+    """Dispatches each step that has an effect to its handler."""
+
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
         accesses, copies, collectives = Accesses(batch), Copies(batch), Collectives(batch)
@@ -66,35 +70,22 @@ class Interpreter:
 
     def run(self) -> None:
         launch = self.batch.launch
-        Scheduler(launch.code, self, launch.step_limit).run(np.ones(self.batch.size, bool), launch.arguments)
+        Scheduler(launch.code, self).run(np.ones(self.batch.size, bool), launch.arguments)
         self.copies.check_multicasts()
-
-    # What the scheduler needs
-
-    @property
-    def writes(self) -> int:
-        return self.accesses.writes
-
-    @property
-    def signals(self) -> int:
-        return self.accesses.signals
 
     def perform(self, step: Step, group: ThreadGroup, operands: list[Array]) -> Array | None:
         return self.handlers[step.name](step, group, *operands)
 
     def must_wait(self, step: Step, group: ThreadGroup, operands: list[Array]) -> Array | None:
+        """Which of the group's threads cannot take this step until others have come, if any."""
         if step.name not in _MEETINGS or self.batch.grid.wave_size == 1:
             return None
         if self.accesses.atom and group.is_everyone:
             return None
         return self.collectives.must_wait(step, group, operands)
 
-    def falls_behind(self, group: ThreadGroup) -> None:
-        self.collectives.falls_behind(group)
-
-    def never_ends(self, step: Step, group: ThreadGroup, step_limit: int | None) -> NoReturn:
-        if step.name != "latch":
-            self.collectives.never_meets(step, group)
+    def never_ends(self, step: Step, group: ThreadGroup, step_limit: int | None = None) -> NoReturn:
+        """Raises the finding for a loop that is past the step limit or, without one, makes no progress."""
         batch = self.batch
         message = "a loop repeats without changing anything, and no other thread can run"
         if step_limit is not None:
@@ -106,13 +97,10 @@ class Interpreter:
             )
         batch.findings.stop("endless-loop", message, batch.site("repeats it", group.threads[0], step.op))
 
-    # Operations
-
     def _run_atom(self, step: Step, group: ThreadGroup, *given: Array) -> Array | None:
         operands, outer = list(given), self.accesses.atom
         run = outer or (self.copies.start(step, group, operands) if step.name == "copy" else AtomRun(step))
-        launch = self.batch.launch
-        scheduler = Scheduler(launch.body_of(step.op.attrs["atom"]), self, launch.step_limit)
+        scheduler = Scheduler(self.batch.launch.body_of(step.op.attrs["atom"]), self)
         self.accesses.atom = run
         results = scheduler.run(group.mask, operands)
         self.accesses.atom = outer
@@ -137,32 +125,6 @@ class Interpreter:
         print("".join(text for line in zip(*columns, strict=True) for text in line), end="", flush=True)
 
 
-# A polling loop gives way this often even if it changes memory on each pass.
-_PASSES_PER_TURN = 16
-
-
-class Effects(Protocol):
-    """What the scheduler needs to run a step that is no computation or jump."""
-
-    @property
-    def writes(self) -> int:
-        """How many steps have written to memory."""
-
-    @property
-    def signals(self) -> int:
-        """How many steps were atomics that changed memory."""
-
-    def perform(self, step: Step, group: ThreadGroup, operands: list[Array]) -> Array | None: ...
-
-    def must_wait(self, step: Step, group: ThreadGroup, operands: list[Array]) -> Array | None:
-        """Which of the group's threads cannot take this step until others have come, if any."""
-
-    def falls_behind(self, group: ThreadGroup) -> None: ...
-
-    def never_ends(self, step: Step, group: ThreadGroup, step_limit: int | None) -> NoReturn:
-        """Raises the finding for threads that are past the step limit or, without one, deadlocked."""
-
-
 class _Pass(NamedTuple):
     """The state in which a loop last repeated."""
 
@@ -174,8 +136,11 @@ class _Pass(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, code: Code, effects: Effects, step_limit: int) -> None:
-        self.code, self.effects, self.step_limit = code, effects, step_limit
+    """Runs a kernel's or an atom's steps, and chooses which thread group goes next."""
+
+    def __init__(self, code: Code, interpreter: Interpreter) -> None:
+        self.code, self.interpreter, self.accesses = code, interpreter, interpreter.accesses
+        self.step_limit = interpreter.batch.launch.step_limit
         self.ready: dict[int, ThreadGroup] = {}
         self.asleep: dict[int, ThreadGroup] = {}
         self.spinning: Step | None = None  # the latch of a loop in which a group is asleep
@@ -195,14 +160,14 @@ class Scheduler:
         """Runs the threads of `mask` to the end, and returns the operands of the code's `return`."""
         self.ready[0] = ThreadGroup(0, mask, dict(zip(self.code.params, arguments, strict=True)))
         while self.ready or self.asleep:
-            if self.asleep and (not self.ready or self.signals_seen != self.effects.signals):
+            if self.asleep and (not self.ready or self.signals_seen != self.accesses.signals):
                 self._wake()
             self._advance(self.ready.pop(min(self.ready)))
         return self.returned
 
     def _advance(self, group: ThreadGroup) -> None:
         """Runs a thread group up to its next jump."""
-        steps, values, effects = self.code.steps, group.values, self.effects
+        steps, values, interpreter = self.code.steps, group.values, self.interpreter
         first = place = group.place
         while True:
             step = steps[place]
@@ -212,12 +177,12 @@ class Scheduler:
             elif step.name in self.jumps:
                 break
             else:
-                waiting = effects.must_wait(step, group, operands)
+                waiting = interpreter.must_wait(step, group, operands)
                 if waiting is not None:
                     group.place = place
                     self._hold_back(group, waiting)
                     return
-                result = effects.perform(step, group, operands)
+                result = interpreter.perform(step, group, operands)
                 if result is not None:
                     values[step.results[0]] = result
             for var in step.last_uses:
@@ -243,20 +208,20 @@ class Scheduler:
     def _wake(self) -> None:
         if not self.ready:
             masks = {place: group.mask.tobytes() for place, group in self.asleep.items()}
-            standstill = (self.effects.writes, self.useful_passes, masks)
+            standstill = (self.accesses.writes, self.useful_passes, masks)
             if standstill == self.last_standstill:
                 self._give_up()
             self.last_standstill = standstill
-        self.signals_seen, self.spinning = self.effects.signals, None
+        self.signals_seen, self.spinning = self.accesses.signals, None
         while self.asleep:
             self._put(self.ready, self.asleep.popitem()[1])
 
     def _give_up(self) -> NoReturn:
         """Reports a deadlock. It blames a spinning loop, since threads at a barrier may wait for it."""
         if self.spinning is not None:
-            self.effects.never_ends(self.spinning, self.asleep[self.spinning.destination], None)
+            self.interpreter.never_ends(self.spinning, self.asleep[self.spinning.destination])
         place = min(self.asleep)
-        self.effects.never_ends(self.code.steps[place], self.asleep[place], None)
+        self.interpreter.collectives.never_meets(self.code.steps[place], self.asleep[place])
 
     def _branch(self, step: Step, group: ThreadGroup, operands: list[Array]) -> None:
         condition = operands[0][:, 0]
@@ -283,11 +248,11 @@ class Scheduler:
         self._put(self.ready, group)
 
     def _repeat(self, step: Step, group: ThreadGroup, operands: list[Array]) -> None:
-        effects, last = self.effects, self.passes.get(step.op)
+        accesses, last = self.accesses, self.passes.get(step.op)
         if self.steps_taken > self.step_limit:
-            effects.never_ends(step, group, self.step_limit)
+            self.interpreter.never_ends(step, group, self.step_limit)
         params = [group.values[var] for var in step.op.receivers]
-        this = _Pass(last.number + 1 if last else 1, group.mask, params, effects.writes, effects.signals)
+        this = _Pass(last.number + 1 if last else 1, group.mask, params, accesses.writes, accesses.signals)
         self.passes[step.op], group.place = this, step.destination
         is_idle = last is not None and _changed_nothing(last, this, group)
         self.useful_passes += not is_idle
@@ -295,16 +260,16 @@ class Scheduler:
             step.observes and last and (last.signals == this.signals or not this.number % _PASSES_PER_TURN)
         )
         if is_idle or (polls and (self.ready or self.asleep)):
-            effects.falls_behind(group)
+            self.interpreter.collectives.falls_behind(group)
             self.spinning = step
-            self.signals_seen = self.signals_seen if self.asleep else effects.signals
+            self.signals_seen = self.signals_seen if self.asleep else accesses.signals
             self._put(self.asleep, group)
         else:
             self._put(self.ready, group)
 
     def _end(self, step: Step, group: ThreadGroup, operands: list[Array]) -> None:
         self.returned = operands
-        self.effects.perform(step, group, operands)
+        self.interpreter.perform(step, group, operands)
 
 
 def _changed_nothing(last: _Pass, this: _Pass, group: ThreadGroup) -> bool:

@@ -20,7 +20,7 @@ THREAD = MAX_THREADS - 1
 # The access was a whole wave's, so each of its lanes comes after it.
 BY_WAVE = MAX_THREADS
 TIME_SHIFT = BY_WAVE.bit_length()
-# It is part of a copy that has not been awaited, and so later than any time.
+# The access is part of a copy that has not been awaited, and so later than any time.
 IN_FLIGHT = 1 << 62
 
 _PASTS_KEPT = 1 << 24  # in times, of all threads
@@ -36,7 +36,7 @@ def time_of(stamp: int) -> int:
 class _Past:
     """A thread's vector clock, built by searching the log from its end back to entry `searched`."""
 
-    # For each thread, the time before which its accesses do.
+    # For each thread, the time before which its accesses happen before the clock's owner.
     until: Array
     searched: int
     # If this is the past of any thread that has acquired nothing since its last barrier: their workgroup.
