@@ -8,17 +8,16 @@ from terrazzo.lang.core.values import perform
 from terrazzo.lang.frontend.functions import trace_entry
 from terrazzo.lang.hardware.atoms import Atom, CopyAtom
 from terrazzo.lang.hardware.target import Target
-from terrazzo.passes.cpu import expand_tiles as cpu_tiles
-from terrazzo.passes.cpu.layouts import CpuLayouts
-from terrazzo.passes.gpu import expand_tiles as gpu_tiles
+from terrazzo.passes.cpu import CpuExpander, CpuLayouts
+from terrazzo.passes.gpu.expand_tiles import GpuExpander
 from terrazzo.passes.gpu.layouts import GpuLayouts
 from terrazzo.passes.gpu.synchronization import (
+    BarrierInserter,
     barriers_of,
     count_copies,
-    insert_barriers,
     join_interrupted_barriers,
 )
-from terrazzo.passes.legalize import legalize
+from terrazzo.passes.legalize import Legalizer
 from terrazzo.passes.plan_memory import plan_memory
 from terrazzo.passes.rewriting import remove_dead_code
 
@@ -55,16 +54,16 @@ def _lower(function: Function, target: Target) -> None:
     remove_dead_code(function)
     if target.is_gpu:
         written = barriers_of(function)
-        GpuLayouts(function, target).assign()
-        insert_barriers(function, target)
+        GpuLayouts(function, target).run()
+        BarrierInserter(function, target).run()
         verify(function)
-        gpu_tiles.expand_tiles(function, target)
+        GpuExpander(function, target).run()
         join_interrupted_barriers(function, written)
     elif (layouts := CpuLayouts(function, target)).tiles:
-        function.report["conversions"] = layouts.assign()
+        layouts.run()
         verify(function)
-        cpu_tiles.expand_tiles(function, target)
-    legalize(function, target)
+        CpuExpander(function, target).run()
+    Legalizer(function, target).run()
     remove_dead_code(function)
     count_copies(function)
     plan_memory(function, target)

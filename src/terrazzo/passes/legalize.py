@@ -1,36 +1,49 @@
-"""Rewrites the casts and functions that the target has no instruction for."""
+"""Legalization: rewrites the casts and math functions that the target has no instruction for."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
-from terrazzo.formats.dtypes import DType, bfloat16, bool_, float16, float32, int16, int32
-from terrazzo.ir.nodes import Block, Function, Op
-from terrazzo.lang.core.values import Value
+from terrazzo.formats.dtypes import (
+    DType,
+    bfloat16,
+    bool_,
+    float8_e4m3fn,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    uint8,
+    uint16,
+)
+from terrazzo.ir.nodes import Block, Op
+from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.core.builder import current
+from terrazzo.lang.core.values import Value, emit
+from terrazzo.lang.frontend.functions import function
 from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.ops import reductions
+from terrazzo.lang.ops.maths import fma, minimum
 from terrazzo.lang.ops.vectors import concat
-from terrazzo.passes import conversions, math_functions
 from terrazzo.passes.rewriting import Rewriter
 
-_TRANSCENDENTALS = ("exp", "exp2", "log", "log2", "tanh")
 
+class Legalizer(Rewriter):
+    """Replaces each illegal operation by its expansion, which is legalized in turn."""
 
-def legalize(function: Function, target: Target) -> None:
-    rewriter = Rewriter(function, target)
-
-    def handle(op: Op) -> None:
-        if op.name not in ("cast", "rem", *_TRANSCENDENTALS):
-            rewriter.keep(op, handle)
-            return
-        expansion = Block()
-        with rewriter.builder.inside(expansion):
-            value = _expand(op, target)
+    def handle(self, op: Op) -> None:
+        expansion, value = Block(), None
+        if op.name in ("cast", "rem", *_TRANSCENDENTALS):
+            with self.builder.inside(expansion):
+                value = _expand(op, self.target)
         if value is None:
-            rewriter.keep(op, handle)
-            return
-        rewriter.rewrite(expansion, handle)
-        rewriter.builder.block.ops += expansion.ops
-        rewriter.replacements[op.result] = rewriter.replacements.get(value.var, value.var)
-
-    rewriter.rewrite(function.body, handle)
+            self.keep(op)
+        else:
+            self.rewrite(expansion)
+            self.builder.block.ops += expansion.ops
+            self.replace(op, value)
 
 
 def _is_narrow(dtype: DType) -> bool:
@@ -42,9 +55,9 @@ def _expand(op: Op, target: Target) -> Any:
     x, dtype = Value(op.operands[0]), op.result.type.dtype
     if op.name == "rem":
         lacks_it = dtype.is_float and target.is_gpu  # a CPU calls libm
-        return math_functions.remainder(x, Value(op.operands[1])) if lacks_it else None
+        return remainder(x, Value(op.operands[1])) if lacks_it else None
     if op.name != "cast":
-        return getattr(math_functions, op.name)(x) if dtype is float32 else None
+        return _TRANSCENDENTALS[op.name](x) if dtype is float32 else None
     if atom := target.conversion_atom(x.dtype, dtype, x.type.size):
         lanes = atom.result[1]
         return concat(*(atom(x[start : start + lanes]) for start in range(0, len(x), lanes)))
@@ -55,12 +68,199 @@ def _expand(op: Op, target: Target) -> Any:
             return x.to(float16).to(dtype)
         if float32 not in (x.dtype, dtype):
             would_round_twice = _is_narrow(dtype) and x.dtype.bits >= 32
-            return (conversions.round_to_odd(x) if would_round_twice else x.to(float32)).to(dtype)
+            return (round_to_odd(x) if would_round_twice else x.to(float32)).to(dtype)
         if float16 in (x.dtype, dtype) and target.converts_float16:
             return None
-        return conversions.widen(x) if dtype is float32 else conversions.narrow(x, dtype)
+        return widen(x) if dtype is float32 else narrow(x, dtype)
     if dtype is bool_:
         return x != 0
     if x.dtype.is_float and dtype.is_integer and "in_range" not in op.attrs:
-        return conversions.saturate(x, dtype)
+        return saturate(x, dtype)
     return None
+
+
+# Conversions that LLVM would turn into a library call for each element, written to vectorise
+
+_SIGN = -(1 << 31)
+_INFINITY = 0x7F800000
+_NAN = 0x7FC00000
+
+
+def _codes(dtype: DType) -> DType:
+    return int8 if dtype.bits == 8 else int16
+
+
+def _top_code(dtype: DType) -> int:
+    """Return the code of infinity, or else of the largest number. Higher codes are NaN."""
+    all_ones = (1 << (dtype.bits - 1)) - 1
+    if not dtype.has_negative_zero:
+        return all_ones
+    return all_ones >> dtype.mantissa_bits << dtype.mantissa_bits if dtype.has_infinity else all_ones - 1
+
+
+def widen(x: Value) -> Any:
+    """Convert a narrow float to float32, exactly."""
+    dtype = x.dtype
+    if dtype is bfloat16:
+        return (x.bitcast(uint16).to(int32) << 16).bitcast(float32)
+    if dtype.is_power_of_two:
+        code = x.bitcast(uint8).to(int32)
+        return where((code == 0) | (code == 255), code << 23 | 1 << 22, code << 23).bitcast(float32)
+    if dtype is float8_e4m3fn and current().target.converts_float16:
+        # As float16 the code is worth 1/256. Bit 14 holds a copy of the sign, and has to say "NaN" instead:
+        # adding one to the code carries into it just when the code is NaN.
+        half = x.bitcast(int8).to(int16) << 7
+        return (half ^ ((half + 0x80) & 0x4000)).bitcast(float16).to(float32) * 256.0
+    code = x.bitcast(_codes(dtype)).to(int32)
+    magnitude, shift = code & ((1 << (dtype.bits - 1)) - 1), 23 - dtype.mantissa_bits
+    normal = (magnitude << shift) + ((127 - dtype.exponent_bias) << 23)
+    subnormal = (magnitude.to(float32) * 2.0 ** (1 - dtype.exponent_bias - dtype.mantissa_bits)).bitcast(
+        int32
+    )
+    bits = where(magnitude < 1 << dtype.mantissa_bits, subnormal, normal)
+    if not dtype.has_negative_zero:
+        return where(code == -128, _NAN, bits | (code & _SIGN)).bitcast(float32)
+    is_special = magnitude >= _top_code(dtype) + (not dtype.has_infinity)
+    return (where(is_special, bits | _INFINITY, bits) | (code & _SIGN)).bitcast(float32)
+
+
+def narrow(x: Value, dtype: DType) -> Any:
+    """Round float32 to a narrow float: ties go to even, and a format without infinity saturates."""
+    bits, shift = x.bitcast(int32), 23 - dtype.mantissa_bits
+    magnitude = bits & ~_SIGN
+
+    def rounded(bits: Value) -> Any:
+        return (bits + ((1 << (shift - 1)) - 1) + ((bits >> shift) & 1)) >> shift
+
+    if dtype is bfloat16:
+        return rounded(where(x != x, _NAN, bits)).to(int16).bitcast(dtype)
+    if dtype.is_power_of_two:  # ties go up, and what is not positive is NaN
+        code = where(bits < 1 << 23, (bits > 1 << 22).to(int32), minimum((bits + (1 << 22)) >> 23, 254))
+        return where((bits <= 0) | (bits > _INFINITY), 255, code).to(uint8).bitcast(dtype)
+    normal = rounded(magnitude) - ((127 - dtype.exponent_bias) << dtype.mantissa_bits)
+    # Adding a number whose last place is the smallest subnormal makes the float adder do the rounding.
+    anchor = 1 - dtype.exponent_bias + shift
+    subnormal = (abs(x) + 2.0**anchor).bitcast(int32) - ((127 + anchor) << 23)
+    code = minimum(where(magnitude < (128 - dtype.exponent_bias) << 23, subnormal, normal), _top_code(dtype))
+    sign_bit = 1 << (dtype.bits - 1)
+    sign = (bits >> 31) & -sign_bit
+    if dtype.has_negative_zero:
+        code = where(magnitude > _INFINITY, sign_bit - 1, code) | sign
+    else:
+        code = where(magnitude > _INFINITY, -sign_bit, where(code == 0, 0, code | sign))
+    return code.to(_codes(dtype)).bitcast(dtype)
+
+
+def round_to_odd(x: Value) -> Any:
+    """Convert a wide number to float32, rounding to odd so that a second rounding adds no error."""
+    if x.dtype.is_integer and x.dtype.bits == 64:
+        spare = (1 << 11) - 1  # the bits that float64 may have no room for
+        x = where(abs(x.to(float64)) < 2.0**53, x, (x | ((x & spare) + spare)) >> 11 << 11)
+    x = x.to(float64)
+    nearest = x.to(float32)
+    towards_zero = nearest.bitcast(int32) - (abs(nearest) > abs(x))
+    return (towards_zero | (nearest != x)).bitcast(float32)
+
+
+def saturate(x: Value, dtype: DType) -> Any:
+    """Convert a float to an integer: truncated, clamped to the range, and 0 for NaN."""
+    truncated = emit("cast", (x,), x.type.with_dtype(dtype), in_range=True)
+    limited = where(x >= float(dtype.max + 1), dtype.max, where(x <= float(dtype.min), dtype.min, truncated))
+    return where(x != x, 0, limited)
+
+
+# Math functions for which LLVM would call libm on each lane. exp, log and tanh are for float32, within a few
+# units in the last place.
+
+_LN2 = math.log(2)
+# Few enough bits that any exponent times it is exact.
+_LN2_HIGH = round(_LN2 * 2**12) / 2**12
+_LN2_LOW = _LN2 - _LN2_HIGH
+# Adding this leaves the nearest integer in a float's low bits.
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+_SQRT_HALF_BITS = 0x3F3504F3
+_TANH_SERIES = (-1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925, 21844 / 6081075, -929569 / 638512875)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Any:
+    total: Any = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def _limited(x: Value, limit: float) -> Any:
+    return where(x < -limit, -limit, where(x > limit, limit, x))
+
+
+def _scaled_exp(reduced: Value, rounded: Value) -> Any:
+    """exp(reduced) * 2**n, in two factors so that results may be subnormal or overflow."""
+    n = rounded.bitcast(int32) - _ROUNDER_BITS
+    first, second = (((part + 127) << 23).bitcast(float32) for part in (n >> 1, n - (n >> 1)))
+    return _polynomial(reduced, [1 / math.factorial(power) for power in range(8)]) * first * second
+
+
+def exp(x: Value) -> Any:
+    x = _limited(x, 110.0)
+    rounded = fma(x, 1 / _LN2, _ROUNDER)
+    n = rounded - _ROUNDER
+    return _scaled_exp(fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)), rounded)
+
+
+def exp2(x: Value) -> Any:
+    x = _limited(x, 160.0)
+    rounded = x + _ROUNDER
+    return _scaled_exp((x - (rounded - _ROUNDER)) * _LN2, rounded)
+
+
+def _split_log(x: Value) -> tuple[Value, Value]:
+    """Return n and log(m), where x = m * 2**n and m is near 1."""
+    is_subnormal = x < 2.0**-126
+    bits = where(is_subnormal, x * 2.0**24, x).bitcast(int32) - _SQRT_HALF_BITS
+    n = (bits >> 23).to(float32)
+    f = ((bits & 0x7FFFFF) + _SQRT_HALF_BITS).bitcast(float32) - 1.0
+    s = f / (f + 2.0)  # log(1 + f) = 2 atanh(s), and 2s = f - sf
+    tail = s * s * _polynomial(s * s, (2 / 3, 2 / 5, 2 / 7, 2 / 9))
+    return where(is_subnormal, n - 24.0, n), fma(s, tail - f, f)
+
+
+def _with_log_limits(x: Value, result: Value) -> Any:
+    return where(x > 0.0, where(x == math.inf, x, result), where(x == 0.0, -math.inf, x * math.nan))
+
+
+def log(x: Value) -> Any:
+    n, rest = _split_log(x)
+    return _with_log_limits(x, fma(n, _LN2_HIGH, fma(n, _LN2_LOW, rest)))
+
+
+def log2(x: Value) -> Any:
+    n, rest = _split_log(x)
+    return _with_log_limits(x, fma(rest, 1 / _LN2, n))
+
+
+def tanh(x: Value) -> Any:
+    size, square = abs(x), x * x
+    near_zero = fma(size * square, _polynomial(square, _TANH_SERIES), size)
+    magnitude = where(size < 0.5, near_zero, 1.0 - 2.0 / (exp(size + size) + 1.0))
+    return (magnitude.bitcast(int32) | (x.bitcast(int32) & _SIGN)).bitcast(float32)
+
+
+_TRANSCENDENTALS = {"exp": exp, "exp2": exp2, "log": log, "log2": log2, "tanh": tanh}
+
+
+@function
+def _anywhere(condition: Value) -> Any:
+    return reductions.any(condition) if condition.shape else condition
+
+
+@function
+def remainder(a: Value, b: Value) -> Any:
+    """The exact remainder by long division: each subtraction is of numbers within a factor of two."""
+    rest, divisor = abs(a), abs(b)
+    is_defined = (rest < math.inf) & (divisor > 0)
+    multiple = divisor
+    while _anywhere(is_defined & (multiple * 2 <= rest)):
+        multiple = where(multiple * 2 <= rest, multiple * 2, multiple)
+    while _anywhere(is_defined & (rest >= divisor)):
+        rest, multiple = where((rest >= multiple) & (rest >= divisor), rest - multiple, rest), multiple / 2
+    return where(is_defined, where(a < 0, -rest, where(a == 0, a, rest)), math.nan)

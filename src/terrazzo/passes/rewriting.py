@@ -1,7 +1,10 @@
-"""Tools that every pass uses to edit IR: a rewriter, and dead-code elimination."""
+"""Tools that the passes share: rewriters, queries about tiles, and dead-code elimination."""
 
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from typing import NamedTuple
 
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.spec import SPECS
@@ -10,29 +13,92 @@ from terrazzo.lang.core.values import Value
 from terrazzo.lang.hardware.target import Target
 
 
-class Rewriter:
-    """Replaces operations by tracing kernel-language code in their place."""
+def tiles_of(ops: list[Op]) -> list[Var]:
+    """List the tiles that these operations define."""
+    defined = (var for op in ops for var in (*op.results, *(op.receivers if op.blocks else ())))
+    return [var for var in defined if var.type.is_tile]
+
+
+class AccessOperands(NamedTuple):
+    """The tile that a load_tile or store_tile moves, and where it lies along each axis of the view."""
+
+    tile: Var
+    starts: list[Var]  # a scalar, or for a gathered axis a tile of indices
+    extents: list[Var]
+    strides: list[Var]
+    origin: Var
+
+    @classmethod
+    def of(cls, access: Op) -> AccessOperands:
+        _, stored, *axes, origin = access.operands
+        return cls(access.result if access.results else stored, axes[::3], axes[1::3], axes[2::3], origin)
+
+
+class Rewriter(ABC):
+    """A pass that replaces operations by tracing kernel-language code in their place."""
 
     def __init__(self, function: Function, target: Target) -> None:
+        self.function, self.target = function, target
         self.builder = Builder(function, target)
         self.replacements: dict[Var, Var] = {}
 
-    def rewrite(self, block: Block, handle: Callable[[Op], None]) -> None:
-        """Empty the block, and have `handle` keep or replace each of its operations."""
+    @abstractmethod
+    def handle(self, op: Op) -> None:
+        """Keep an operation, or trace its replacement."""
+
+    def run(self) -> None:
+        self.rewrite(self.function.body)
+
+    def rewrite(self, block: Block) -> None:
         ops, block.ops = block.ops, []
         with self.builder.active(), self.builder.inside(block):
             for op in ops:
                 op.operands = [self.replacements.get(var, var) for var in op.operands]
                 self.builder.location = op.location
-                handle(op)
+                self.handle(op)
 
-    def keep(self, op: Op, handle: Callable[[Op], None]) -> None:
+    def keep(self, op: Op) -> None:
         self.builder.block.ops.append(op)
         for block in op.blocks:
-            self.rewrite(block, handle)
+            self.rewrite(block)
 
     def replace(self, op: Op, value: Value) -> None:
-        self.replacements[op.result] = value.var
+        self.replacements[op.result] = self.replacements.get(value.var, value.var)
+
+
+class TileExpander(Rewriter):
+    """A pass that removes all tiles. An operation on tiles goes to `expand_<name>`, or else to `compute`."""
+
+    def __init__(self, function: Function, target: Target) -> None:
+        super().__init__(function, target)
+        # The variables that take the place of each tile that a jump passes.
+        self.received: dict[Var, list[Var]] = {}
+
+    @abstractmethod
+    def control(self, op: Op) -> None:
+        """Prepare a jump, or an operation with blocks, to pass and receive no tiles."""
+
+    @abstractmethod
+    def compute(self, op: Op) -> None:
+        """Expand an operation that only computes each element, such as an elementwise one or a view."""
+
+    def run(self) -> None:
+        super().run()
+        for op in self.function.body.walk():
+            for block in op.blocks:
+                op.results, block.params = self._expanded(op.results), self._expanded(block.params)
+
+    def _expanded(self, variables: list[Var]) -> list[Var]:
+        return [piece for var in variables for piece in self.received.get(var, [var])]
+
+    def handle(self, op: Op) -> None:
+        if op.blocks or op.target is not None:
+            self.control(op)
+            self.keep(op)
+        elif any(var.type.is_tile for var in (*op.operands, *op.results)):
+            getattr(self, f"expand_{op.name}", self.compute)(op)
+        else:
+            self.keep(op)
 
 
 def remove_dead_code(function: Function) -> None:

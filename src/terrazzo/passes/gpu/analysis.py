@@ -7,6 +7,7 @@ from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.lang.core.values import Value
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
+from terrazzo.passes.rewriting import AccessOperands
 
 LOADS = {"load", "load_part", "gather", "load_tile"}
 _LARGEST_BITS = 20  # no tile is longer
@@ -34,7 +35,8 @@ class KnownValues:
             pass
 
     def value(self, var: Var) -> Any:
-        return self.constants.get(var, Value(var))
+        """Return a scalar as a constant if it is one, or else as a traced value. A tile stays a `Var`."""
+        return var if var.type.is_tile else self.constants.get(var, Value(var))
 
     def divisor(self, value: Any) -> int:
         return power_dividing(value) if isinstance(value, int) else self.divisors.get(value.var, 1)
@@ -87,14 +89,13 @@ class LoopMotion:
             elif any(var in self.varying for var in op.operands):
                 self.varying[op.result] = op
 
-    def moves_by_whole_tiles(self, access: Op, shape: tuple[int, ...]) -> bool:
+    def moves_by_whole_tiles(self, access: Op) -> bool:
         """Whether any two iterations reach either the same tile, or tiles that share no element."""
-        pointer, _, *axes, origin = access.operands
-        starts, extents, strides = axes[::3], axes[1::3], axes[2::3]
+        tile, starts, extents, strides, origin = AccessOperands.of(access)
         return (
             not any(var in self.varying for var in (*extents, *strides, origin))
-            and self._changes_only_rows(pointer)
-            and all(self._steps_by(start, size) for start, size in zip(starts, shape, strict=True))
+            and self._changes_only_rows(access.operands[0])
+            and all(self._steps_by(start, size) for start, size in zip(starts, tile.type.shape, strict=True))
         )
 
     def _terms(self, var: Var) -> list[Var]:

@@ -14,33 +14,28 @@ from terrazzo.lang.core.values import Value, perform
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.grid import thread_id
 from terrazzo.lang.ops.tile_layouts import bits_of
-from terrazzo.passes.gpu import exchange
 from terrazzo.passes.gpu.analysis import KnownValues
-from terrazzo.passes.gpu.dot_plan import C
-from terrazzo.passes.gpu.expand_dot import expand_dot
-from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers
-from terrazzo.passes.gpu.tile_access import TileAccess, moved
-from terrazzo.passes.layout.assignment import tiles_of
-from terrazzo.passes.layout.linear import VIEWS, LinearLayout
-from terrazzo.passes.rewriting import Rewriter
+from terrazzo.passes.gpu.dot import C, expand_dot
+from terrazzo.passes.gpu.fragments import (
+    Fragments,
+    Placement,
+    Reader,
+    Registers,
+    expand_reduce,
+    moved,
+    relayout,
+    scratch,
+    shuffle,
+    synchronize,
+)
+from terrazzo.passes.gpu.tile_access import TileAccess
+from terrazzo.passes.layout import VIEWS, LinearLayout
+from terrazzo.passes.rewriting import TileExpander, tiles_of
 
 # Past this, most of a tile would be spilled, and LLVM would take minutes.
 MAX_VALUES_PER_THREAD = 1024
 _PIECE_BITS = 3
 _MAX_DEFERRED = 100  # reading them recurses
-
-
-def expand_tiles(function: Function, target: Target) -> None:
-    """Expand a function's tiles, and report the conversions that move data between threads."""
-    expansion = _Expansion(function, target)
-    types = [op.result.type for op in function.body.walk() if op.name in ("load_tile", "dot")]
-    bits = (type.layout[1].size * type.dtype.bits for type in types if type.layout is not None)
-    function.report["tile_registers"] = max(bits, default=0) // 32
-    expansion.rewriter.rewrite(function.body, expansion.handle)
-    function.report["conversions"] = expansion.conversions
-    for op in function.body.walk():
-        for block in op.blocks:
-            op.results, block.params = expansion.in_pieces(op.results), expansion.in_pieces(block.params)
 
 
 def _deferred_to_dots(block: Block, uses: Counter[Var]) -> set[Op]:
@@ -68,24 +63,24 @@ def _deferred_to_dots(block: Block, uses: Counter[Var]) -> set[Op]:
     return found
 
 
-class _Expansion:
+class GpuExpander(TileExpander):
+    """Expands a function's tiles, and reports the conversions that move data between threads."""
+
     def __init__(self, function: Function, target: Target) -> None:
-        self.rewriter, self.fragments = Rewriter(function, target), Fragments()
-        self.known = KnownValues(function)
+        super().__init__(function, target)
+        self.fragments, self.known = Fragments(), KnownValues(function)
         ops = list(function.body.walk())
         self.deferred = _deferred_to_dots(function.body, Counter(var for op in ops for var in op.operands))
         # An accumulator is kept in the pieces that its atom takes.
         dots = [op for op in ops if op.name == "dot" and op.attrs["atom"].threads > 1]
         self.piece_bits = {op.result.type.layout: len(op.attrs["plan"].one(C).values) for op in dots}
-        self.received: dict[Var, list[Var]] = {}
-        self.conversions = 0
+        types = [op.result.type for op in ops if op.name in ("load_tile", "dot")]
+        bits = (type.layout[1].size * type.dtype.bits for type in types if type.layout is not None)
+        function.report.update(tile_registers=max(bits, default=0) // 32, conversions=0)
 
     def pieces(self, type: Type) -> list[LinearLayout]:
         whole = LinearLayout.of(type.layout)
         return whole.split(whole.values[: self.piece_bits.get(type.layout, _PIECE_BITS)])
-
-    def in_pieces(self, variables: list[Var]) -> list[Var]:
-        return [piece for var in variables for piece in self.received.get(var, [var])]
 
     def handle(self, op: Op) -> None:
         for tile in tiles_of([op]):
@@ -101,80 +96,66 @@ class _Expansion:
                 f"on a GPU each thread has private memory of its own, so {what} cannot use it; use tz.shared",
                 op.location,
             )
-        if op.blocks or op.target is not None:
-            self.control(op)
-        elif op.name == "shuffle":
-            self.rewriter.replace(op, exchange.shuffle(*map(Value, op.operands)))
-        elif not any(var.type.is_tile for var in (*op.operands, *op.results)):
-            self.rewriter.keep(op, self.handle)
-        elif op.name in ("load_tile", "store_tile", "reduce", "convert", "dot", "print"):
-            getattr(self, op.name)(op)
+        if op.name == "shuffle":
+            self.replace(op, shuffle(*map(Value, op.operands)))
         else:
-            compute = partial(self.fragments.compute, op)
-            is_lazy = op.name in VIEWS or op in self.deferred or op.result.type.layout is None
-            self.fragments.readers[op.result] = compute if is_lazy else self.held(op.result.type, compute)
+            super().handle(op)
 
-    def held(self, type: Type, read: Reader) -> Registers:
-        return Registers((piece, read(piece)) for piece in self.pieces(type))
+    def compute(self, op: Op) -> None:
+        read: Reader = partial(self.fragments.compute, op)
+        is_lazy = op.name in VIEWS or op in self.deferred or op.result.type.layout is None
+        if not is_lazy:
+            read = Registers([(piece, read(piece)) for piece in self.pieces(op.result.type)])
+        self.fragments.readers[op.result] = read
 
     def control(self, op: Op) -> None:
         """Pass each tile across a jump as its short vectors."""
         for tile in tiles_of([op]):
             pieces = self.pieces(tile.type)
-            self.received[tile] = [
-                Var(vector_type(tile.type.dtype, 1 << len(each.values))) for each in pieces
-            ]
-            self.fragments.readers[tile] = Registers(
-                zip(pieces, map(Value, self.received[tile]), strict=True)
-            )
+            vectors = [Var(vector_type(tile.type.dtype, 1 << len(each.values))) for each in pieces]
+            self.received[tile] = vectors
+            self.fragments.readers[tile] = Registers(zip(pieces, map(Value, vectors), strict=True))
         if op.receivers:
-            passed: list[Var] = []
-            for receiver, var in zip(op.receivers, op.operands, strict=True):
-                is_tile = var.type.is_tile
-                passed += (
-                    [self.fragments.read(var, each).var for each in self.pieces(receiver.type)]
-                    if is_tile
-                    else [var]
-                )
-            op.operands = passed
-        self.rewriter.keep(op, self.handle)
+            pairs = zip(op.operands, op.receivers, strict=True)
+            op.operands = [piece for var, receiver in pairs for piece in self.passed(var, receiver)]
+
+    def passed(self, var: Var, receiver: Var) -> list[Var]:
+        if not var.type.is_tile:
+            return [var]
+        return [self.fragments.read(var, each).var for each in self.pieces(receiver.type)]
 
     def deliver(self, tile: Var, read: Reader, source: LinearLayout) -> None:
         """Give a tile the contents of `read`, moving them between threads if the layouts differ."""
         wanted = LinearLayout.of(tile.type.layout)
         if wanted.threads != source.threads:
-            read = exchange.relayout(read, source, wanted, tile.type.dtype)
-            self.conversions += 1
+            read = relayout(read, source, wanted, tile.type.dtype)
+            self.function.report["conversions"] += 1
         self.fragments.readers[tile] = read
 
-    def convert(self, op: Op) -> None:
+    def expand_convert(self, op: Op) -> None:
         (tile,) = op.operands
-        self.deliver(
-            op.result,
-            partial(self.fragments.read, tile),
-            LinearLayout.of(tile.type.layout or op.result.type.layout),
-        )
+        source = LinearLayout.of(tile.type.layout or op.result.type.layout)
+        self.deliver(op.result, partial(self.fragments.read, tile), source)
 
-    def dot(self, op: Op) -> None:
+    def expand_dot(self, op: Op) -> None:
         self.fragments.readers[op.result] = expand_dot(op, self.fragments)
 
-    def reduce(self, op: Op) -> None:
-        result = exchange.expand_reduce(op, self.fragments)
+    def expand_reduce(self, op: Op) -> None:
+        result = expand_reduce(op, self.fragments)
         position, values = result.pieces[0]
         if op.result.type.is_tile:
             self.deliver(op.result, result, position)
         else:
-            self.rewriter.replace(op, values[0])
+            self.replace(op, values[0])
 
-    def load_tile(self, op: Op) -> None:
+    def expand_load_tile(self, op: Op) -> None:
         def load(position: LinearLayout) -> Registers:
             return TileAccess(op, position, self.fragments, self.known).load()
 
         def load_later(position: LinearLayout) -> Value:
-            builder = self.rewriter.builder
-            reader_location, builder.location = builder.location, op.location
+            reader_location, self.builder.location = self.builder.location, op.location
             values: Value = load(position)(position)
-            builder.location = reader_location
+            self.builder.location = reader_location
             return values
 
         is_deferred = op in self.deferred
@@ -182,23 +163,23 @@ class _Expansion:
             load_later if is_deferred else load(LinearLayout.of(op.result.type.layout))
         )
 
-    def store_tile(self, op: Op) -> None:
+    def expand_store_tile(self, op: Op) -> None:
         tile = op.operands[1]
         access = TileAccess(op, LinearLayout.of(tile.type.layout), self.fragments, self.known)
         access.store(partial(self.fragments.read, tile))
 
-    def print(self, op: Op) -> None:
+    def expand_print(self, op: Op) -> None:
         """The first thread prints row-major copies of the tiles."""
         tiles = [var for var in op.operands if var.type.is_tile]
         sizes = [-(-tile.type.size * tile.type.dtype.itemsize // 16) * 16 for tile in tiles]
         copies = {}
-        exchange.synchronize()
+        synchronize()
         for number, tile in enumerate(tiles):
             dtype = tile.type.dtype
-            memory = exchange.scratch(sum(sizes) // dtype.itemsize, dtype)  # these all start at one address
+            memory = scratch(sum(sizes) // dtype.itemsize, dtype)  # these all start at one address
             copies[tile] = moved(memory, sum(sizes[:number]) // dtype.itemsize)
-            placement = exchange.Placement(copies[tile], bits_of(tile.type.size))
+            placement = Placement(copies[tile], bits_of(tile.type.size))
             placement.write(LinearLayout.of(tile.type.layout), partial(self.fragments.read, tile))
-        exchange.synchronize()
+        synchronize()
         operands = [copies.get(var, Value(var)) for var in op.operands]
         branch(thread_id() == 0, lambda: perform("print", *operands, **op.attrs))

@@ -1,20 +1,25 @@
-"""Fragments: the part of each tile that one GPU thread holds in its registers."""
+"""Fragments, the parts of a tile in each GPU thread's registers, and their exchange between threads."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
+from operator import or_, xor
 from typing import Any
 
-from terrazzo.formats.dtypes import int32, int64
+from terrazzo.formats.dtypes import DType, int32, int64
 from terrazzo.ir.nodes import Block, Op, Var
-from terrazzo.ir.types import vector_type
+from terrazzo.ir.types import INDEX, pointer_type, vector_type
 from terrazzo.lang.core.builder import current
-from terrazzo.lang.core.promotion import coerce
-from terrazzo.lang.core.values import Value, emit
-from terrazzo.lang.ops.grid import thread_id
-from terrazzo.lang.ops.tile_layouts import mode_of
+from terrazzo.lang.core.control import branch
+from terrazzo.lang.core.promotion import coerce, is_constant
+from terrazzo.lang.core.values import Value, emit, perform
+from terrazzo.lang.hardware.banks import WORD_BYTES
+from terrazzo.lang.ops.grid import barrier, lane_id, thread_id, wave_shuffle
+from terrazzo.lang.ops.reductions import combine
+from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, mode_of
 from terrazzo.lang.ops.vectors import concat, permute, vector
-from terrazzo.passes.layout.linear import VIEWS, LinearLayout, onto_source
+from terrazzo.passes.layout import VIEWS, LinearLayout, onto_source, without_axis
 
 Reader = Callable[[LinearLayout], Any]
 
@@ -28,6 +33,23 @@ def is_first_copy(weights: Sequence[int]) -> Any:
     """Trace whether this thread is the first of those that hold the same elements."""
     repeats = sum(1 << bit for bit, weight in enumerate(weights) if not weight)
     return thread_id() & repeats == 0 if repeats else True
+
+
+def is_zero(offset: Any) -> bool:
+    return is_constant(offset) and offset == 0
+
+
+def moved(pointer: Value, offset: Any) -> Value:
+    """Trace `pointer + offset`."""
+    if is_zero(offset):
+        return pointer
+    return emit("offset", (pointer, coerce(offset, INDEX)), pointer.type)
+
+
+def xor_address(pointer: Value, varying: Any, varying_bits: int, constant: int) -> Value:
+    """Trace `pointer + (varying ^ constant)`, leaving most of the constant as an immediate offset."""
+    overlap = constant & varying_bits
+    return moved(moved(pointer, varying ^ overlap if overlap else varying), constant - overlap)
 
 
 class Registers:
@@ -80,3 +102,153 @@ class Fragments:
                 return coerce(Value(source), type)
             return self.read(source, position.mapped(onto_source(op)))
         return emit(op.name, [self.read(var, position) for var in op.operands], type, **op.attrs)
+
+
+# Exchange between a workgroup's threads: layout conversions, shuffles and reductions
+
+# A larger tile goes through shared memory in rounds, where its layouts allow.
+_ROUND_BYTES = 16 << 10
+
+
+def scratch(size: int, dtype: DType) -> Value:
+    """Allocate shared memory that all exchanges reuse. Call `synchronize` before writing to it."""
+    return emit("alloc", (), pointer_type(dtype, "shared"), size=size, transient=True)
+
+
+def synchronize() -> None:
+    barrier(memory="shared")
+
+
+class Placement:
+    """A tile in shared memory: bit `order[n]` is bit n of the offset, and `swizzle` XORs others in."""
+
+    def __init__(self, pointer: Value, order: Sequence[int], swizzle: dict[int, int] | None = None) -> None:
+        self.pointer, self.order = pointer, list(order)
+        self.places = {bit: 1 << number for number, bit in enumerate(order)}
+        self.swizzle = {bit: self.places[other] for bit, other in (swizzle or {}).items()}
+
+    def _runs(self, position: LinearLayout) -> list[LinearLayout]:
+        most = len(bits_of(current().target.vector_bytes // self.pointer.dtype.itemsize))
+        count = 0
+        while count < min(most, len(self.order)) and self.order[count] in position.values:
+            if 1 << count in self.swizzle.values():
+                break
+            count += 1
+        return position.split(self.order[:count])
+
+    def _address(self, run: LinearLayout) -> Value:
+        plain, flipped = run.mapped(self.places), run.mapped(self.swizzle)
+        varying = reduce(
+            xor, [thread_offset(each.threads) for each in (plain, flipped) if any(each.threads)] or [0]
+        )
+        varying_bits = reduce(or_, plain.threads + flipped.threads)
+        return xor_address(self.pointer, varying, varying_bits, plain.first ^ flipped.first)
+
+    def write(self, position: LinearLayout, read: Reader) -> None:
+        def store() -> None:
+            for run in self._runs(position):
+                values = read(run)
+                perform("store", self._address(run), values, align=len(values) * values.dtype.itemsize)
+
+        branch(is_first_copy(position.threads), store)
+
+    def read(self, position: LinearLayout) -> list[tuple[LinearLayout, Any]]:
+        runs, dtype = self._runs(position), self.pointer.dtype
+        type = vector_type(dtype, 1 << len(runs[0].values))
+        return [
+            (run, emit("load", (self._address(run),), type, align=type.size * dtype.itemsize)) for run in runs
+        ]
+
+
+def _arrange(
+    bits: list[int], writer: LinearLayout, reader: LinearLayout, dtype: DType
+) -> tuple[list[int], dict[int, int]]:
+    """Choose a bit order and an XOR swizzle that give both sides wide, conflict-free accesses."""
+    target = current().target
+    assert target.banks is not None
+    in_both = [bit for bit in bits if bit in writer.values and bit in reader.values]
+    in_reader = [bit for bit in bits if bit in reader.values and bit not in in_both]
+    # Narrow elements are read a whole word at a time, even if they then have to be written one by one.
+    count = max(len(in_both), len(bits_of(max(1, WORD_BYTES // dtype.itemsize))))
+    run = (in_both + in_reader)[: min(count, len(bits_of(target.vector_bytes // dtype.itemsize)))]
+    bank_bits = len(bits_of(target.banks.count * WORD_BYTES // dtype.itemsize)) - len(run)
+    writing, reading = (
+        [bit for bit in side.threads if bit and bit not in run][:bank_bits] for side in (writer, reader)
+    )
+    order = list(dict.fromkeys(run + writing + reading + bits))
+    in_banks = order[len(run) : len(run) + bank_bits]
+    outside = [bit for bit in reading if bit not in in_banks]
+    unused = [bit for bit in in_banks if bit not in reading]
+    return order, dict(zip(outside, unused, strict=False))
+
+
+def relayout(read: Reader, source: LinearLayout, wanted: LinearLayout, dtype: DType) -> Registers:
+    """Convert a tile from the layout `source` to `wanted`, through shared memory."""
+    bits = sorted(bit for bit in source.threads + source.values if bit)
+    in_both, rounds = [bit for bit in bits if bit in source.values and bit in wanted.values], list[int]()
+    while in_both and dtype.itemsize << (len(bits) - len(rounds)) > _ROUND_BYTES:
+        rounds.append(in_both.pop())
+    bits = [bit for bit in bits if bit not in rounds]
+    writers, readers = (
+        sorted(side.split([bit for bit in side.values if bit not in rounds]), key=lambda each: each.first)
+        for side in (source, wanted)
+    )
+    placement = Placement(scratch(1 << len(bits), dtype), *_arrange(bits, writers[0], readers[0], dtype))
+    pieces = []
+    for writer, reader in zip(writers, readers, strict=True):
+        synchronize()
+        placement.write(writer, read)
+        synchronize()
+        pieces += placement.read(reader)
+    return Registers(pieces)
+
+
+def shuffle(value: Value, thread: Value) -> Any:
+    """Expand `tz.shuffle`, which reaches across the whole workgroup."""
+    target = current().target
+    if target.threads == target.wave_size:
+        return wave_shuffle(value, thread)
+    memory = scratch(target.threads * value.type.size, value.dtype)
+    synchronize()
+    perform("store", moved(memory, thread_id() * value.type.size), value)
+    synchronize()
+    return emit("load", (moved(memory, thread * value.type.size),), value.type)
+
+
+def _fold(name: str, read: Reader, position: LinearLayout, kept: list[int]) -> Any:
+    parts = [read(each) for each in position.split(kept)]
+    while len(parts) > 1:
+        parts = [combine(name, *pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+def expand_reduce(op: Op, fragments: Fragments) -> Registers:
+    """Reduce within each thread, then across the lanes of a wave, then across waves.
+
+    Threads that end with the same element combine its parts in the same order, so they agree bit for bit.
+    """
+    (tile,), name, axis = op.operands, op.attrs["combine"], op.attrs["axis"]
+    position, reduced = LinearLayout.of(tile.type.layout), axis_bits(tile.type.shape, axis)
+    kept = [bit for bit in position.values if bit not in reduced]
+    total = _fold(name, partial(fragments.read, tile), position, kept)
+
+    lane_bits = len(bits_of(current().target.wave_size))
+    for bit, weight in enumerate(position.threads[:lane_bits]):
+        if weight in reduced:
+            total = combine(name, total, wave_shuffle(total, lane_id() ^ (1 << bit)))
+
+    between_waves = [weight for weight in position.threads[lane_bits:] if weight in reduced]
+    if between_waves:
+        remaining = [bit for bit in position.threads if bit and bit not in reduced]
+        order = kept + between_waves + remaining
+        partials = LinearLayout(tuple(bit if bit in order else 0 for bit in position.threads), tuple(kept))
+        everyones = LinearLayout(
+            tuple(bit if bit in remaining else 0 for bit in position.threads), (*kept, *between_waves)
+        )
+        placement = Placement(scratch(1 << len(order), tile.type.dtype), order)
+        synchronize()
+        placement.write(partials, Registers([(partials, total)]))
+        synchronize()
+        total = _fold(name, Registers(placement.read(everyones)), everyones, kept)
+    result = position._replace(values=tuple(kept)).mapped(without_axis(tile.type.shape, axis))
+    return Registers([(result, total)])

@@ -15,10 +15,18 @@ from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.tile_layouts import coalesced_layout
 from terrazzo.layout import Layout
 from terrazzo.passes.gpu.analysis import KnownValues
-from terrazzo.passes.gpu.dot_plan import A, C, DotPlan
+from terrazzo.passes.gpu.dot import A, C, DotPlan
 from terrazzo.passes.gpu.tile_access import contiguous_axis
-from terrazzo.passes.layout.assignment import LayoutAssignment
-from terrazzo.passes.layout.linear import VIEWS, BitMap, LinearLayout, onto_axis, onto_source, without_axis
+from terrazzo.passes.layout import (
+    VIEWS,
+    BitMap,
+    LayoutAssignment,
+    LinearLayout,
+    onto_axis,
+    onto_source,
+    without_axis,
+)
+from terrazzo.passes.rewriting import AccessOperands
 
 # A tile that takes more operations than this to compute is kept in registers, not rematerialized.
 _MAX_RECOMPUTED = 24
@@ -62,14 +70,14 @@ class GpuLayouts(LayoutAssignment):
             yield from ((dot.operands[n], layout) for n, layout in _dot_layouts(dot).items() if n >= C)
         loads = [op for op in self.ops if op.name == "load_tile" and op.operands[0].type.space == "global"]
         for op in sorted(loads, key=lambda op: -op.result.type.size):
-            yield op.result, self._coalesced(op, op.result)
+            yield op.result, self._coalesced(op)
         for dot in self.dots:
             if dot.operands[A] not in self.rematerialized and (held := self.groups.layout(dot.operands[A])):
                 dot.attrs["plan"] = dot.attrs["plan"].matching(LinearLayout.of(held))
             yield from ((dot.operands[n], layout) for n, layout in _dot_layouts(dot).items() if n < C)
         for op in self.ops:
             if op.name == "store_tile":
-                yield op.operands[1], self._coalesced(op, op.operands[1])
+                yield op.operands[1], self._coalesced(op)
 
     def demands(self, op: Op) -> dict[int, Layout]:
         # A rematerialized tile is given a layout only where the operation implies none.
@@ -77,7 +85,7 @@ class GpuLayouts(LayoutAssignment):
         for number in _taken_in_any_layout(op):
             if (tile := op.operands[number]) in self.rematerialized:
                 default = self.target.tile_layout(tile.type.shape)
-                given[number] = self._coalesced(op, tile) if op.name == "store_tile" else default
+                given[number] = self._coalesced(op) if op.name == "store_tile" else default
         implied = _dot_layouts(op) if op.name == "dot" else {}
         for number, tile, bits in _views(op):
             # The indices of a store follow its value, which is operand 1.
@@ -85,8 +93,8 @@ class GpuLayouts(LayoutAssignment):
                 implied[number] = LinearLayout.of(layout).mapped(bits).layout
         return given | {n: each for n, each in implied.items() if op.operands[n] not in self.rematerialized}
 
-    def _coalesced(self, access: Op, tile: Var) -> Layout:
-        axis = contiguous_axis(access, self.known)
+    def _coalesced(self, access: Op) -> Layout:
+        tile, axis = AccessOperands.of(access).tile, contiguous_axis(access, self.known)
         lanes = 1 if axis is None else self.target.vector_bytes // tile.type.dtype.itemsize
         return coalesced_layout(tile.type.shape, self.target.threads, lanes, -1 if axis is None else axis)
 
@@ -111,8 +119,8 @@ def _views(op: Op) -> Iterator[tuple[int, Var, BitMap]]:
     if op.name in VIEWS and op.operands[0].type.is_tile:
         yield 0, op.result, onto_source(op)
     elif op.name in ("load_tile", "store_tile"):
-        tile = op.result if op.results else op.operands[1]
-        for axis, index in enumerate(op.operands[2:-1:3]):
+        tile, starts, *_ = AccessOperands.of(op)
+        for axis, index in enumerate(starts):
             if index.type.is_tile:
                 yield 2 + 3 * axis, tile, onto_axis(tile.type.shape, axis)
 

@@ -13,55 +13,49 @@ from terrazzo.ir.types import INDEX
 from terrazzo.lang.core.control import branch
 from terrazzo.lang.core.promotion import coerce
 from terrazzo.lang.core.values import Value, emit, perform
-from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.grid import barrier, thread_id
 from terrazzo.passes.gpu.analysis import LOADS, KnownValues, LoopMotion
-from terrazzo.passes.layout.linear import LinearLayout
-from terrazzo.passes.rewriting import Rewriter
+from terrazzo.passes.layout import LinearLayout
+from terrazzo.passes.rewriting import AccessOperands, Rewriter
 
 _ABOUT_THREADS = {"thread_id", "wave_id", "shuffle", "wave_shuffle", "copy"}
 _STORES = {"store", "store_part", "scatter", "store_tile"}
 _MAX_COMPARED_DEPTH = 12
 
 
-def insert_barriers(function: Function, target: Target) -> None:
-    """Make a kernel that never asks for its thread behave as on a CPU: as one program for each workgroup.
+class BarrierInserter(Rewriter):
+    """Makes a kernel that never asks for its thread behave as on a CPU: as one program for each workgroup.
 
     Its global accesses then happen in order, and its atomics and prints happen once. All of its threads take
     the same paths, so a barrier is safe anywhere in it. Ordering shared memory is left to the author.
     """
-    ops = list(function.body.walk())
-    if any(op.name in _ABOUT_THREADS for op in ops):
-        return
-    hazards = _Hazards(function, ops)
-    hazards.scan(function.body, frozenset())
-    rewriter, used = Rewriter(function, target), {var for op in ops for var in op.operands}
 
-    def handle(op: Op) -> None:
+    def run(self) -> None:
+        ops = list(self.function.body.walk())
+        if not any(op.name in _ABOUT_THREADS for op in ops):
+            self.used = {var for op in ops for var in op.operands}
+            self.hazards = _Hazards(self.function, ops)
+            super().run()
+
+    def handle(self, op: Op) -> None:
         operands = [Value(var) for var in op.operands]
         if op.name == "atomic":
             barrier()
-            type = op.result.type
-            old = branch(
-                thread_id() == 0, lambda: emit("atomic", operands, type, **op.attrs), lambda: operands[1]
-            )
+            atomic = partial(emit, "atomic", operands, op.result.type, **op.attrs)
+            old = branch(thread_id() == 0, atomic, lambda: operands[1])
             barrier()
-            if op.result in used:
-                rewriter.replace(op, emit("shuffle", (old, coerce(0, INDEX)), type))
+            if op.result in self.used:
+                self.replace(op, emit("shuffle", (old, coerce(0, INDEX)), op.result.type))
         elif op.name == "print" and not any(var.type.is_tile for var in op.operands):
             branch(thread_id() == 0, lambda: perform("print", *operands, **op.attrs))
         else:
-            if op in hazards.need_barriers:
+            if op in self.hazards.need_barriers:
                 barrier()
-            rewriter.keep(op, handle)
-
-    rewriter.rewrite(function.body, handle)
+            self.keep(op)
 
 
 def _tile_of(access: Op) -> Var | None:
-    if not access.name.endswith("_tile"):
-        return None
-    return access.result if access.results else access.operands[1]
+    return AccessOperands.of(access).tile if access.name.endswith("_tile") else None
 
 
 class _Earlier(NamedTuple):
@@ -72,6 +66,8 @@ class _Earlier(NamedTuple):
 
 
 class _Hazards:
+    """Finds `need_barriers`: the global accesses that may conflict with an earlier one in another thread."""
+
     def __init__(self, function: Function, ops: list[Op]) -> None:
         self.definitions = {op.result: op for op in ops if op.results and not op.blocks}
         self.need_barriers: set[Op] = set()
@@ -79,6 +75,7 @@ class _Hazards:
         self.joined = {var for op in ops if op.blocks for var in (*op.results, *op.receivers)}
         self.formula = cache(self._formula)
         self.motion = cache(partial(LoopMotion, known=KnownValues(function)))
+        self.scan(function.body, frozenset())
 
     def _formula(self, var: Var, depth: int = _MAX_COMPARED_DEPTH) -> Hashable:
         """Return a key that is equal for values that are computed alike."""
@@ -113,10 +110,10 @@ class _Hazards:
             places = [
                 [self.formula(var) for var in (op.operands[0], *op.operands[2:])] for op in (earlier, later)
             ]
-            may_repeat_elements = any(index.type.is_tile for index in later.operands[2:-1:3])
+            may_repeat_elements = any(index.type.is_tile for index in AccessOperands.of(later).starts)
             if may_repeat_elements or not stays_in_its_thread or places[0] != places[1]:
                 return True
-            return loop is not None and not self.motion(loop).moves_by_whole_tiles(later, second.type.shape)
+            return loop is not None and not self.motion(loop).moves_by_whole_tiles(later)
         # An output may be given the memory of an input, to work in place.
         return earlier.name in LOADS and first.type.dtype is second.type.dtype and not stays_in_its_thread
 
@@ -182,11 +179,8 @@ def count_copies(function: Function) -> None:
     }
     for block in blocks:
         if atoms and block.ops[-1].name == "return":
-            where = block.ops[-1].location
-            block.ops[-1:-1] = [
-                Op("commit_copies", location=where),
-                Op("await_copies", [], [], {"pending": 0}, [], where),
-            ]
+            here = partial(Op, location=block.ops[-1].location)
+            block.ops[-1:-1] = [here("commit_copies"), here("await_copies", attrs={"pending": 0})]
     for op in function.body.walk():
         if op.name == "await_copies":
             op.attrs["counts"] = {counter: count * op.attrs["pending"] for counter, count in least.items()}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from collections.abc import Callable
+from functools import reduce
+from itertools import takewhile
 from operator import and_, or_
 from typing import Any
 
@@ -17,34 +18,28 @@ from terrazzo.lang.core.values import Value, emit, perform
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
 from terrazzo.lang.ops.vectors import vector
 from terrazzo.passes.gpu.analysis import KnownValues
-from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers, is_first_copy, thread_offset
-from terrazzo.passes.layout.linear import LinearLayout, onto_axis
+from terrazzo.passes.gpu.fragments import (
+    Fragments,
+    Reader,
+    Registers,
+    is_first_copy,
+    is_zero,
+    moved,
+    thread_offset,
+    xor_address,
+)
+from terrazzo.passes.layout import LinearLayout, onto_axis
+from terrazzo.passes.rewriting import AccessOperands
 
 
 def contiguous_axis(access: Op, known: KnownValues) -> int | None:
     """Return the axis along which an access's elements are adjacent in memory, if there is one."""
-    tile = access.result if access.results else access.operands[1]
-    axes = zip(tile.type.shape, access.operands[2:-1:3], access.operands[4::3], strict=True)
-    found = [
-        size > 1 and index.type.is_scalar and known.constants.get(step) == 1 for size, index, step in axes
-    ]
-    return max((axis for axis, is_it in enumerate(found) if is_it), default=None)
-
-
-def _is_zero(offset: Any) -> bool:
-    return is_constant(offset) and offset == 0
-
-
-def moved(pointer: Value, offset: Any) -> Value:
-    if _is_zero(offset):
-        return pointer
-    return emit("offset", (pointer, coerce(offset, INDEX)), pointer.type)
-
-
-def xor_address(pointer: Value, varying: Any, varying_bits: int, constant: int) -> Value:
-    """Trace `pointer + (varying ^ constant)`, leaving most of the constant as an immediate offset."""
-    overlap = constant & varying_bits
-    return moved(moved(pointer, varying ^ overlap if overlap else varying), constant - overlap)
+    tile, starts, _, strides, _ = AccessOperands.of(access)
+    for axis in reversed(range(len(starts))):
+        is_span = tile.type.shape[axis] > 1 and starts[axis].type.is_scalar
+        if is_span and known.constants.get(strides[axis]) == 1:
+            return axis
+    return None
 
 
 class TileAccess:
@@ -52,16 +47,16 @@ class TileAccess:
 
     def __init__(self, op: Op, position: LinearLayout, fragments: Fragments, known: KnownValues) -> None:
         self.op, self.position, self.fragments, self.known = op, position, fragments, known
-        self.type = (op.result if op.results else op.operands[1]).type
         self.pointer, self.swizzle = Value(op.operands[0]), op.attrs["swizzle"]
-        axes = [var if var.type.is_tile else known.value(var) for var in op.operands[2:-1]]
-        self.origin = known.value(op.operands[-1])
-        self.starts, self.extents, self.strides = (list[Any](axes[first::3]) for first in range(3))
+        tile, *axes, origin = AccessOperands.of(op)
+        self.type, self.origin = tile.type, known.value(origin)
+        self.starts, self.extents, self.strides = (list(map(known.value, each)) for each in axes)
         self.axes = [onto_axis(self.type.shape, axis) for axis in range(len(self.type.shape))]
         self.along = contiguous_axis(op, known)
         self.is_global = self.pointer.type.space == "global"
         self.needs_alignment = current().target.needs_alignment or not self.is_global
         self.run = self._longest_run()
+        self.align = self.type.dtype.itemsize * (self.run if self.needs_alignment else 1)
         self.runs = position.split(
             [] if self.along is None else axis_bits(self.type.shape, self.along)[: len(bits_of(self.run))]
         )
@@ -69,29 +64,18 @@ class TileAccess:
 
     def _aligned_elements(self) -> int:
         """Return the alignment, in elements, that the first element of every row is known to have."""
-        steps = [
-            each for axis, each in enumerate(self.strides) if axis != self.along and self.type.shape[axis] > 1
-        ]
-        divisors = [self.known.divisor(each) for each in (*steps, self.origin)]
-        divisors += [
-            self.known.divisor(start) * self.known.divisor(stride)
-            for start, stride in zip(self.starts, self.strides, strict=True)
-            if not isinstance(start, Var)
-        ]
-        gathered = [
-            self.known.divisor(s)
-            for i, s in zip(self.starts, self.strides, strict=True)
-            if isinstance(i, Var)
-        ]
-        return min(*divisors, *gathered, max(1, self.known.divisor(self.pointer) // self.type.dtype.itemsize))
+        divisor = self.known.divisor
+        divisors = [divisor(self.origin), max(1, divisor(self.pointer) // self.type.dtype.itemsize)]
+        for axis, (start, stride) in enumerate(zip(self.starts, self.strides, strict=True)):
+            takes_any_step = isinstance(start, Var) or (axis != self.along and self.type.shape[axis] > 1)
+            divisors.append(divisor(stride) if takes_any_step else divisor(start) * divisor(stride))
+        return min(divisors)
 
     def _longest_run(self) -> int:
         if self.along is None:
             return 1
-        run, bits = 1, axis_bits(self.type.shape, self.along)
-        while len(bits_of(run)) < len(bits) and bits[len(bits_of(run))] in self.position.values:
-            run *= 2
-        run = min(run, current().target.vector_bytes // self.type.dtype.itemsize)
+        held = takewhile(lambda bit: bit in self.position.values, axis_bits(self.type.shape, self.along))
+        run = min(1 << len(list(held)), current().target.vector_bytes // self.type.dtype.itemsize)
         if self.swizzle is not None:
             run = min(run, 1 << self.swizzle.base)
         return run if self.is_global and self.swizzle is None else min(run, self._aligned_elements())
@@ -141,7 +125,7 @@ class TileAccess:
             sum(
                 part[half] * stride
                 for part, stride in zip(parts, self.strides, strict=True)
-                if not _is_zero(part[half])
+                if not is_zero(part[half])
             )
             for half in (0, 1)
         )
@@ -180,20 +164,10 @@ class TileAccess:
             return self.pointer, self.swizzle(self.origin + varying + constant + lanes), mask
         return moved(moved(self.pointer, varying), constant), lanes, mask
 
-    def _either(
-        self, whole: Callable[[LinearLayout], Any], ragged: Callable[[LinearLayout], Any]
-    ) -> Sequence[Any]:
-        def each_run(move: Callable[[LinearLayout], Any]) -> list[Any]:
-            return [move(run) for run in self.runs]
-
-        result: Sequence[Any] = branch(
-            self._runs_are_whole(), partial(each_run, whole), partial(each_run, ragged)
-        )
-        return result
-
-    @property
-    def _align(self) -> int:
-        return self.type.dtype.itemsize * (self.run if self.needs_alignment else 1)
+    def _either(self, whole: Callable[[LinearLayout], Any], ragged: Callable[[LinearLayout], Any]) -> Any:
+        """Move every run by `whole` if all of them are whole, and otherwise by `ragged`."""
+        arms = (lambda: list(map(whole, self.runs)), lambda: list(map(ragged, self.runs)))
+        return branch(self._runs_are_whole(), *arms)
 
     def load(self) -> Registers:
         type = vector_type(self.type.dtype, self.run)
@@ -202,7 +176,7 @@ class TileAccess:
         def whole(run: LinearLayout) -> Any:
             return branch(
                 self._is_inside(run),
-                lambda: emit("load", (self._address(run),), type, align=self._align),
+                lambda: emit("load", (self._address(run),), type, align=self.align),
                 lambda: fill,
             )
 
@@ -215,7 +189,7 @@ class TileAccess:
         def whole(run: LinearLayout) -> None:
             branch(
                 self._is_inside(run),
-                lambda: perform("store", self._address(run), values[run], align=self._align),
+                lambda: perform("store", self._address(run), values[run], align=self.align),
             )
 
         def store_all() -> None:

@@ -29,7 +29,7 @@ from terrazzo.lang.ops.tile_layouts import mode_of, offsets_of, tile_layout
 from terrazzo.lang.ops.vectors import concat, permute, splat, vector
 from terrazzo.lang.ops.views import Tensor
 from terrazzo.layout import Layout
-from terrazzo.passes import conversions
+from terrazzo.passes import legalize
 from terrazzo.targets.llvm.text import type_text
 
 SCALES = (float8_e8m0fnu, 4)
@@ -175,7 +175,7 @@ def wave_atom(
 
 def _in_language(name: str, *arguments: Any) -> Any:
     """Call a portable conversion directly, since `.to()` would select the atom again."""
-    return getattr(conversions, name)(*arguments)
+    return getattr(legalize, name)(*arguments)
 
 
 @function

@@ -1,16 +1,26 @@
-"""`DotPlan`: how a dot is partitioned among waves, and where each atom's operands lie in the tiles."""
+"""Dots on a GPU: the plan that partitions one among waves, and its expansion into matrix atoms."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from itertools import product
+from math import prod
+from typing import Any, NamedTuple
 
 from terrazzo.ir.nodes import Op
-from terrazzo.lang.hardware.atoms import CHUNK_BYTES, MatrixAtom
+from terrazzo.ir.types import vector_type
+from terrazzo.lang.core.control import count_up
+from terrazzo.lang.core.promotion import coerce
+from terrazzo.lang.hardware.atoms import MatrixAtom
+from terrazzo.lang.hardware.copies import CHUNK_BYTES
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.dots import MX_BLOCK
-from terrazzo.lang.ops.tile_layouts import bits_of, weights_of
-from terrazzo.passes.layout.linear import LinearLayout, onto_axis
+from terrazzo.lang.ops.instructions import schedule_fence
+from terrazzo.lang.ops.maths import fma
+from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, offsets_of, weights_of
+from terrazzo.passes.gpu.fragments import Fragments, Placement, Registers, moved, scratch, synchronize
+from terrazzo.passes.layout import LinearLayout, onto_axis
 
 M, N, K = range(3)
 A, B, C = range(3)
@@ -19,6 +29,12 @@ AXES = ((M, K), (K, N), (M, N))
 
 # A wave's tile is square, which reads least, unless that leaves too few registers for all else.
 _PLAIN_REGISTERS, _SPARE_REGISTERS = 256, 48
+# Registers of unscaled products that wait for their multiply-adds. This many outlast the atom's latency.
+_PRODUCTS_IN_FLIGHT = 16
+# This many accumulators are interleaved, so that no atom waits for the one before it.
+_INDEPENDENT_ATOMS = 4
+
+Corner = tuple[int, int]
 
 
 class Bit(NamedTuple):
@@ -54,6 +70,8 @@ def _neighbours(groups: list[Bit], share: list[int]) -> list[Bit]:
 
 @dataclass(frozen=True)
 class DotPlan:
+    """How a dot is partitioned among waves, and where each atom's operands lie in the tiles."""
+
     atom: MatrixAtom
     shape: tuple[int, int, int]
     # The atom computes b.T @ a.T, where that gives each thread adjacent columns, which store together.
@@ -172,3 +190,105 @@ class DotPlan:
         """Return the layouts that the dot needs for its operands. Plain multiply-adds take a and b in any."""
         tiles = {each: self.whole(each) for each in ((A, B, C) if self.atom.threads > 1 else (C,))}
         return tiles | {3 + n: self.scales(n, var.type.shape[-1]) for n, var in enumerate(dot.operands[3:])}
+
+
+def expand_dot(op: Op, fragments: Fragments) -> Registers:
+    dot = _Dot(op, fragments)
+    if dot.plan.atom.threads == 1:
+        return dot.by_multiply_adds()
+    totals = dot.rescaled() if len(op.operands) > 3 and not dot.plan.atom.is_scaled else dot.accumulated()
+    return Registers((dot.plan.one(C, *corner), total) for corner, total in totals.items())
+
+
+class _Dot:
+    def __init__(self, op: Op, fragments: Fragments) -> None:
+        self.plan: DotPlan = op.attrs["plan"]
+        self.tiles, self.fragments = op.operands, fragments
+        rows, columns, self.depths = (offsets_of(self.plan.steps(each)) for each in (M, N, K))
+        # The lines of the inner loop stay in registers throughout, so it is the shorter.
+        self.corners = [(row, column) for row in rows for column in columns]
+        if len(rows) < len(columns):
+            self.corners.sort(key=lambda corner: corner[::-1])
+        self.lines: dict[LinearLayout, Registers] = {}
+
+    def line(self, operand: int, corner: Corner) -> Registers:
+        position = self.plan.line(operand, *corner)
+        if position not in self.lines:
+            self.lines[position] = Registers([(position, self.fragments.read(self.tiles[operand], position))])
+        return self.lines[position]
+
+    def start(self, corner: Corner) -> Any:
+        return self.fragments.read(self.tiles[C], self.plan.one(C, *corner))
+
+    def scales(self, *corner: int) -> list[Any]:
+        return [
+            self.fragments.read(tile, self.plan.scales(direction, tile.type.shape[-1], corner))
+            for direction, tile in enumerate(self.tiles[3:])
+        ]
+
+    def multiply(self, corner: Corner, depth: int, total: Any) -> Any:
+        plan, order = self.plan, -1 if self.plan.is_swapped else 1
+        factors = [self.line(each, corner)(plan.one(each, *corner, depth)) for each in (A, B)]
+        scales = self.scales(*corner, depth) if plan.atom.is_scaled else []
+        return plan.atom(*factors[::order], total, *scales[::order])
+
+    def accumulated(self) -> dict[Corner, Any]:
+        totals: dict[Corner, Any] = {}
+        for first in range(0, len(self.corners), _INDEPENDENT_ATOMS):
+            for depth, corner in product(self.depths, self.corners[first : first + _INDEPENDENT_ATOMS]):
+                totals[corner] = self.multiply(corner, depth, totals[corner] if depth else self.start(corner))
+        return totals
+
+    def rescaled(self) -> dict[Corner, Any]:
+        """Start each partial product from zero, and scale it into the total while later atoms run.
+
+        Loads of later operands go in the same gaps. Left to itself, LLVM would put all the atoms first,
+        and hold every product in registers.
+        """
+        type, together = vector_type(*self.plan.atom.result), prod(self.plan.atom.block)
+        groups = [self.corners[first : first + together] for first in range(0, len(self.corners), together)]
+        lag = _PRODUCTS_IN_FLIGHT // (type.size * together)
+        lead, totals, products = max(1, lag), {}, dict[Corner, Any]()
+
+        def group(step: int) -> list[Corner]:
+            return groups[step] if 0 <= step < len(groups) else []
+
+        for step in range(-lead, len(groups) + lag):
+            for depth, corner in product(self.depths, group(step)):
+                products[corner] = self.multiply(
+                    corner, depth, products[corner] if depth else coerce(0, type)
+                )
+            if group(step):
+                schedule_fence()
+            for operand, corner in product((A, B), group(step + lead)):
+                self.line(operand, corner)
+            for corner in group(step - lag):
+                by_row, by_column = self.scales(*corner)
+                totals[corner] = fma(products[corner], by_row * by_column, self.start(corner))
+            if step >= -1:
+                schedule_fence()
+        return totals
+
+    def by_multiply_adds(self) -> Registers:
+        """Multiply without a matrix unit: stage both operands in shared memory, and loop along K."""
+        (rows, columns, depth), result = self.plan.shape, self.plan.whole(C)
+        memory = scratch((rows + columns) * depth, self.plan.atom.operand_dtype)
+        # The larger goes first, which keeps the other aligned.
+        firsts = (0, rows * depth) if rows >= columns else (columns * depth, 0)
+        synchronize()
+        for direction, tile in enumerate(self.tiles[:2]):
+            order = axis_bits(tile.type.shape, direction) + axis_bits(tile.type.shape, 1 - direction)
+            held = LinearLayout.of(tile.type.layout)
+            Placement(moved(memory, firsts[direction]), order).write(held, partial(self.fragments.read, tile))
+        synchronize()
+
+        def factor(direction: int, k: Any) -> Any:
+            size, wanted = self.plan.shape[direction], result.mapped(onto_axis((rows, columns), direction))
+            line = Placement(moved(memory, firsts[direction] + k * size), axis_bits((size,), 0))
+            return Registers(line.read(wanted.distinct()))(wanted)
+
+        def step(k: Any, total: Any) -> Any:
+            a, b = factor(M, k), factor(N, k)
+            return fma(a, b, total) if total.dtype.is_float else a * b + total
+
+        return Registers([(result, count_up(depth, step, self.fragments.read(self.tiles[C], result)))])

@@ -1,1 +1,0 @@
-"""Tiles on a CPU, where a workgroup is one thread: tile operations become loops over vectors."""

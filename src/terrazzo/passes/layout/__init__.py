@@ -1,1 +1,0 @@
-"""Tile layouts in the compiler, for CPUs and GPUs alike: their representation, and their assignment."""
