@@ -2,16 +2,16 @@
 
 from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn
 from terrazzo.lang.hardware.banks import Banks
-from terrazzo.targets.amd.atoms import E4M3_TO_FLOAT32, Family, Instruction, buffer_load, matrix_atoms
+from terrazzo.targets.amd.atoms import E4M3_TO_FLOAT32, Family, buffer_load
 from terrazzo.targets.amd.backend import TRIPLE, AmdBackend
 from terrazzo.targets.amd.hazards import wait_around_vcc_hi
 from terrazzo.targets.gpu.target import GpuTarget, Unit
 from terrazzo.targets.llvm.codegen import Machine
 
-WMMAS = matrix_atoms(
-    Family("gfx1200", wave_size=32, result_run=8, arguments="{a}, {b}, {c}", block=(2, 1)),
-    Instruction("v_wmma_f32_16x16x16_fp8_fp8", float8_e4m3fn, 8, "<2 x i32>"),
-    Instruction("v_wmma_f32_16x16x16_bf16", bfloat16, 4, "<8 x i16>"),
+WMMA = Family("gfx1200", wave_size=32, result_run=8, arguments="{a}, {b}, {c}", block=(2, 1))
+WMMAS = (
+    WMMA.atom("v_wmma_f32_16x16x16_fp8_fp8", float8_e4m3fn, 8, "<2 x i32>"),
+    WMMA.atom("v_wmma_f32_16x16x16_bf16", bfloat16, 4, "<8 x i16>"),
 )
 GFX1200 = GpuTarget(
     name="gfx1200",

@@ -58,7 +58,6 @@ _FACTS = {
     "gfx942": Facts((16, 16, 32), 3.5, is_fnuz=True),
     "gfx950": Facts((16, 16, 128), 11.0),
     "gfx1250": Facts((16, 16, 128), 17.8, has_tensor_copies=True),
-    "gfx1201": Facts((16, 16, 16)),
     "sm_90": Facts((16, 8, 32), has_tensor_copies=True),
 }
 

@@ -3,15 +3,23 @@
 Importing this module builds the atoms of every GPU, so code that may run on a CPU alone imports it late.
 """
 
-from terrazzo.targets.amd.gfx942 import GFX942
-from terrazzo.targets.amd.gfx950 import GFX950
-from terrazzo.targets.amd.gfx1201 import GFX1201
-from terrazzo.targets.amd.gfx1250 import GFX1250
+import pkgutil
+from importlib import import_module
+from types import ModuleType
+
+from terrazzo.targets import amd, nvidia
 from terrazzo.targets.cpu.paths import PATHS, CpuTarget
 from terrazzo.targets.gpu.target import GpuTarget
-from terrazzo.targets.nvidia.sm_90 import SM_90
 
-CHIPS = {chip.name: chip for chip in (GFX942, GFX950, GFX1201, GFX1250, SM_90)}
+
+def _chips_in(vendor: ModuleType, prefix: str) -> dict[str, GpuTarget]:
+    """Load a vendor's chips in the order of their numbers. The file `gfx950.py` defines `GFX950`."""
+    names = [each.name for each in pkgutil.iter_modules(vendor.__path__) if each.name.startswith(prefix)]
+    names.sort(key=lambda name: (len(name), name))
+    return {name: getattr(import_module(f"{vendor.__name__}.{name}"), name.upper()) for name in names}
+
+
+CHIPS = _chips_in(amd, "gfx") | _chips_in(nvidia, "sm_")
 
 
 def register(chip: GpuTarget) -> None:

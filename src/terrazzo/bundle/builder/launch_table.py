@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from terrazzo.runtime.device_kernels import DeviceKernel
-from terrazzo.targets.llvm.text import string_text
+from terrazzo.targets.llvm.emitter import string_text
 
 _KERNEL = "{ptr, ptr, i64, i64, i64, i64, i64, i64, i64, ptr}"
 

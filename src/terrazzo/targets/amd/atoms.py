@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from typing import NamedTuple
 
 from terrazzo.formats.dtypes import DType, float32, uint8
 from terrazzo.ir.types import vector_type
 from terrazzo.lang.hardware.atoms import CopyAtom, MatrixAtom, Operand
 from terrazzo.targets.gpu.atoms import FragmentLayout, bits, e4m3_widening, read_chunk, wave_atom
-from terrazzo.targets.llvm.text import type_text
-
-
-class Instruction(NamedTuple):
-    """An MFMA or WMMA. Lane l holds row l % M of a and the same column of b, in runs of adjacent k."""
-
-    name: str  # includes the shape
-    dtype: DType  # uint8 stands for pairs of FP4
-    run: int  # adjacent k in one lane
-    register_type: str  # of a and b, in the intrinsic
-    intrinsic: str | None = None  # if it is not named as the instruction is
+from terrazzo.targets.llvm.emitter import type_text
 
 
 class Family(NamedTuple):
-    """What a group of matrix instructions have in common."""
+    """What a group of MFMAs or WMMAs have in common."""
 
     feature: str
     wave_size: int
@@ -37,52 +28,37 @@ class Family(NamedTuple):
     # LLVM text that makes %{0}.guarded of a scale %{0}, in a form that the instruction cannot misread.
     scale_guard: str = ""
 
+    def atom(self, name: str, dtype: DType, run: int, register_type: str, intrinsic: str = "") -> MatrixAtom:
+        """Build the atom of an instruction, whose `name` includes its shape. uint8 stands for pairs of FP4.
 
-def _fragment(lane_axis: str, size: int, axis: str, length: int, run: int, wave_size: int) -> FragmentLayout:
-    spread = run * wave_size // size
-    return FragmentLayout(
-        bits(lane_axis, 1, size) + bits(axis, run, spread), bits(axis, 1, run) + bits(axis, spread, length)
-    )
-
-
-def _text(instruction: Instruction, family: Family, operands: tuple[Operand, ...]) -> str:
-    types = [type_text(vector_type(*operand)) for operand in operands]
-    passed = [instruction.register_type] * 2 + [types[2], "i32", "i32"]
-    names = dict(zip(("a", "b", "c", "a_scale", "b_scale"), passed[: len(types)], strict=False))
-    casts = [f"%{name} = bitcast {types[n]} %{n} to {type}" for n, (name, type) in enumerate(names.items())]
-    given = {name: f"{type} %{name}" for name, type in names.items()}
-    for name in list(names)[3:]:
-        casts.append(family.scale_guard.format(name))
-        given[name] += ".guarded"
-    arguments = family.arguments.format(**given)
-    intrinsic = instruction.intrinsic or instruction.name.removeprefix("v_").replace("_", ".")
-    call = f"%d = call {types[2]} @llvm.amdgcn.{intrinsic}({arguments})"
-    return "\n".join([*casts, call, f"ret {types[2]} %d"])
-
-
-def matrix_atoms(family: Family, *instructions: Instruction) -> tuple[MatrixAtom, ...]:
-    def build(instruction: Instruction) -> MatrixAtom:
-        name, dtype, run, *_ = instruction
+        Lane l holds row l % M of a and the same column of b, in runs of `run` adjacent k. The intrinsic takes
+        both as `register_type`; `intrinsic` is needed only if LLVM names it unlike the instruction.
+        """
         size, _, depth = map(int, re.findall(r"(\d+)x(\d+)x(\d+)", name)[0])
-        fragments = [_fragment(axis, size, "k", depth, run, family.wave_size) for axis in "mn"]
-        fragments.append(_fragment("n", size, "m", size, family.result_run, family.wave_size))
-        if family.scales is not None:
-            fragments += [
-                FragmentLayout(bits(axis, 1, size) + family.scales.lanes, family.scales.values)
-                for axis in "mn"
-            ]
-        return wave_atom(
-            name,
-            (size, size, depth),
-            dtype,
-            fragments,
-            lambda operands: _text(instruction, family, operands),
-            family.feature,
-            is_fp4=dtype is uint8,
-            block=family.block,
-        )
+        fragments = [self._fragment(axis, size, "k", depth, run) for axis in "mn"]
+        fragments.append(self._fragment("n", size, "m", size, self.result_run))
+        if scales := self.scales:
+            fragments += [FragmentLayout(bits(axis, 1, size) + scales.lanes, scales.values) for axis in "mn"]
+        text = partial(self._text, intrinsic or name.removeprefix("v_").replace("_", "."), register_type)
+        shape, is_fp4 = (size, size, depth), dtype is uint8
+        return wave_atom(name, shape, dtype, fragments, text, self.feature, is_fp4=is_fp4, block=self.block)
 
-    return tuple(map(build, instructions))
+    def _fragment(self, lane_axis: str, size: int, axis: str, length: int, run: int) -> FragmentLayout:
+        spread = run * self.wave_size // size
+        lanes = bits(lane_axis, 1, size) + bits(axis, run, spread)
+        return FragmentLayout(lanes, bits(axis, 1, run) + bits(axis, spread, length))
+
+    def _text(self, intrinsic: str, register_type: str, operands: tuple[Operand, ...]) -> str:
+        types = [type_text(vector_type(*operand)) for operand in operands]
+        passed = [register_type] * 2 + [types[2], "i32", "i32"]
+        names = dict(zip(("a", "b", "c", "a_scale", "b_scale"), passed[: len(types)], strict=False))
+        casts = [f"%{name} = bitcast {types[n]} %{n} to {to}" for n, (name, to) in enumerate(names.items())]
+        given = {name: f"{type} %{name}" for name, type in names.items()}
+        for name in list(names)[3:]:
+            casts.append(self.scale_guard.format(name))
+            given[name] += ".guarded"
+        call = f"%d = call {types[2]} @llvm.amdgcn.{intrinsic}({self.arguments.format(**given)})"
+        return "\n".join([*casts, call, f"ret {types[2]} %d"])
 
 
 def buffer_resource(source: str, bound: str, flags: int) -> str:
@@ -105,8 +81,5 @@ def buffer_load(name: str, flags: int, feature: str) -> CopyAtom:
 
 
 E4M3_TO_FLOAT32 = e4m3_widening(
-    "v_cvt_pk_f32_fp8",
-    float32,
-    "amd-ocp-fp8",
-    *(f"amdgcn.cvt.pk.f32.fp8(i32 %word, i1 {half})" for half in (0, 1)),
+    "v_cvt_pk_f32_fp8", float32, "amd-ocp-fp8", "amdgcn.cvt.pk.f32.fp8(i32 %word, i1 {half})"
 )

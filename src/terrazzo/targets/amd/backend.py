@@ -1,21 +1,26 @@
-"""The AMD backend: LLVM's assembly, the chip's fix-ups, and the assembler and linker inside ziglang."""
+"""The AMD backend: the LLVM emitter, the chip's fix-ups, and the assembler and linker inside ziglang."""
+
+from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from terrazzo.diagnostics import warn_once
-from terrazzo.ir.nodes import Function
+from terrazzo.formats.dtypes import float16
+from terrazzo.ir.nodes import Function, Op, Var
+from terrazzo.ir.types import Type
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.hardware.target import Target
-from terrazzo.targets.amd.emitter import AmdEmitter
+from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 from terrazzo.targets.amd.hazards import AMD, LLVM_MAJOR
 from terrazzo.targets.backend import Resources
 from terrazzo.targets.gpu.assembly import InstructionMix, main_loop
+from terrazzo.targets.gpu.emitter import GpuEmitter
 from terrazzo.targets.gpu.target import kernel_symbol
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
 from terrazzo.targets.llvm import codegen
-from terrazzo.targets.llvm.backend import LlvmBackend
+from terrazzo.targets.llvm.codegen import LlvmBackend
 
 TRIPLE = "amdgcn-amd-amdhsa"
 _ZIG = ("ziglang", "ziglang/zig", "gpu")
@@ -114,3 +119,193 @@ def resources_of(assembly: str) -> Resources:
         spilled_scalar_registers=field("sgpr_spill_count"),
         private_bytes=field("private_segment_fixed_size"),
     )
+
+
+# The masks of llvm.amdgcn.sched.barrier and sched.group.barrier.
+_KINDS = {
+    "vector": 0x2,
+    "scalar": 0x4,
+    "matrix": 0x8,
+    "global_read": 0x20,
+    "global_write": 0x40,
+    "shared_read": 0x100,
+    "shared_write": 0x200,
+}
+_BARRIER_IDS = {"workgroup": -1, "cluster": -3}
+_MAX_COUNT = 62  # a wait for 63, the most that a counter holds, is no wait at all
+# CDNA's s_waitcnt: vmcnt is in bits 0-3 and 14-15, expcnt in 4-6, and lgkmcnt in 8-11.
+_WAIT_FOR_LDS, _IGNORE_ALL_BUT_VMCNT = 0xC07F, 0x0F70
+# Scope !0 is that of direct copies to LDS, and !1 that of loads from it.
+_SCOPES = """
+!0 = !{!2}
+!1 = !{!3}
+!2 = distinct !{!2, !4, !"copies"}
+!3 = distinct !{!3, !4, !"loads"}
+!4 = distinct !{!4, !"shared"}"""
+
+
+class AmdEmitter(GpuEmitter):
+    device_scope, workgroup_scope, private_pointer = "agent", "workgroup", "ptr addrspace(5)"
+
+    @property
+    def is_gfx12(self) -> bool:
+        """Whether the chip has a wait counter for each kind of access, and split barriers."""
+        return "gfx12" in self.target.features
+
+    def definition(self, symbol: str, parameters: str) -> str:
+        kernel, target = self.kernel, self.target
+        attributes = {
+            "amdgpu-flat-work-group-size": f"{kernel.threads},{kernel.threads}",
+            "uniform-work-group-size": "true",
+        }
+        if target.max_cluster > 1:
+            sizes = kernel.cluster if kernel.cluster != (1, 1, 1) else (0, 0, 0)
+            attributes["amdgpu-cluster-dims"] = ",".join(map(str, sizes))
+        listed = " ".join(f'"{name}"="{value}"' for name, value in attributes.items())
+        size = kernel.report["shared_bytes"]
+        return f"""
+@shared = internal addrspace(3) global [{size} x i8] poison, align {SHARED_ALIGNMENT}
+define amdgpu_kernel void @"{symbol}"({parameters}) #1 !reqd_work_group_size !5 {{
+{self.text()}
+}}
+attributes #0 = {{convergent nounwind}}
+attributes #1 = {{convergent nounwind {listed}}}
+!llvm.module.flags = !{{!6}}{_SCOPES}
+!5 = !{{i32 {kernel.threads}, i32 1, i32 1}}
+!6 = !{{i32 1, !"amdhsa_code_object_version", i32 500}}
+"""
+
+    def call(self, intrinsic: str, *arguments: str) -> None:
+        self.do(f"call void @llvm.amdgcn.{intrinsic}({', '.join(arguments)})")
+
+    def emit_thread_id(self, op: Op) -> str:
+        return self.index_from("amdgcn.workitem.id.x", self.kernel.threads)
+
+    def emit_program_id(self, op: Op) -> str:
+        index = self.index_from(f"amdgcn.workgroup.id.{'xyz'[op.attrs['axis']]}")
+        # On gfx12, y shares a register with z, and LLVM masks it only in kernels that read z.
+        return self.let(f"and i64 {index}, 65535") if self.is_gfx12 and op.attrs["axis"] == 1 else index
+
+    def module_text(self, symbol: str) -> str:
+        """Read the wave's index at the kernel's entry, since LLVM moves no lane read out of a loop."""
+        size, thread = self.target.wave_size, self.let("call i32 @llvm.amdgcn.workitem.id.x()")
+        wave = self.let(f"udiv i32 {self.let(f'call i32 @llvm.amdgcn.readfirstlane(i32 {thread})')}, {size}")
+        self.do(f"%wave = zext i32 {self.let(f'and i32 {wave}, {self.kernel.threads // size - 1}')} to i64")
+        return super().module_text(symbol)
+
+    def emit_wave_id(self, op: Op) -> str:
+        return "%wave"
+
+    def emit_cast(self, op: Op) -> str:
+        """LLVM would fuse a product's rounding to float16 into a multiply-add of +0, and lose -0's sign."""
+        if op.result.type.dtype is float16:
+            (floats,) = op.operands
+            op = Op("cast", [self.bind(floats.type, self.opaque(floats))], op.results)
+        return super().emit_cast(op)
+
+    def opaque(self, floats: Var) -> str:
+        """Pass float32 values through empty inline assembly, which hides their origin from LLVM.
+
+        `llvm.arithmetic.fence` is meant for this, but LLVM 22 cannot select it on a wave-uniform value.
+        """
+
+        def hide(element: str) -> str:
+            return self.let(f'call float asm "", "=v,0"(float {element}) nounwind memory(none)')
+
+        result = self.values[floats]
+        if floats.type.is_scalar:
+            return hide(result)
+        for lane in range(floats.type.size):
+            element = hide(self.let(f"extractelement {self.typed(floats)}, i32 {lane}"))
+            result = self.let(
+                f"insertelement {self.spell(floats.type)} {result}, float {element}, i32 {lane}"
+            )
+        return result
+
+    def shuffle_word(self, word: str, lane: str) -> str:
+        if lane.isdigit():
+            return self.let(f"call i32 @llvm.amdgcn.readlane(i32 {word}, i32 {lane})")
+        return self.let(
+            f"call i32 @llvm.amdgcn.ds.bpermute(i32 {self.let(f'shl i32 {lane}, 2')}, i32 {word})"
+        )
+
+    def load_metadata(self, pointer: Type) -> str:
+        """LLVM would wait for every direct copy before each load from LDS, unless told that they differ."""
+        return ", !alias.scope !1, !noalias !0" if pointer.space == "shared" else ""
+
+    def emit_copy(self, op: Op) -> str | None:
+        result = super().emit_copy(op)
+        # The scope goes on the call, since inlining would give a scope inside the atom a new identity.
+        if op.attrs["atom"].kind == "wave":
+            self.lines[-1] += ", !alias.scope !0"
+        return result
+
+    def keep_order(self) -> None:
+        """Emit a compiler fence: it costs no instruction, and LLVM moves no access across it."""
+        self.do('fence syncscope("wavefront") acq_rel')
+
+    def emit_commit_copies(self, op: Op) -> None:
+        pass
+
+    def emit_await_copies(self, op: Op) -> None:
+        self.keep_order()
+        for counter, allowed in op.attrs["counts"].items():
+            count = min(allowed, _MAX_COUNT)
+            if counter == "vmcnt":
+                self.call("s.waitcnt", f"i32 {_IGNORE_ALL_BUT_VMCNT | count & 15 | count >> 4 << 14}")
+            else:
+                self.call(f"s.wait.{counter}", f"i16 {count}")
+        self.keep_order()
+
+    def emit_barrier(self, op: Op) -> None:
+        phase, scope, memory = (op.attrs[name] for name in ("phase", "scope", "memory"))
+        if not self.is_gfx12:  # the whole barrier stands in for its second half
+            if phase != "arrive":
+                self.release(scope, memory)
+                self.call("s.barrier")
+                self.acquire(scope, memory)
+            return
+        if phase != "wait":
+            self.release(scope, memory)
+            self.call("s.barrier.signal", f"i32 {_BARRIER_IDS['workgroup']}")
+            if scope == "cluster":
+                self.call("s.barrier.wait", f"i16 {_BARRIER_IDS['workgroup']}")
+                self.signal_cluster()
+        if phase != "arrive":
+            self.call("s.barrier.wait", f"i16 {_BARRIER_IDS[scope]}")
+            self.acquire(scope, memory)
+
+    def signal_cluster(self) -> None:
+        """Signal the cluster barrier from the workgroup's first wave."""
+        is_first = self.let("icmp eq i64 %wave, 0")
+        first, after = self.fresh("first"), self.fresh("after")
+        self.do(f"br i1 {is_first}, label %{first}, label %{after}")
+        self.start(first)
+        self.call("s.barrier.signal", f"i32 {_BARRIER_IDS['cluster']}")
+        self.do(f"br label %{after}")
+        self.start(after)
+
+    def release(self, scope: str, memory: str) -> None:
+        if memory == "all":
+            self.do(f'fence syncscope("{scope}") release')
+            return
+        self.keep_order()  # a workgroup's fence would wait for direct copies too
+        if self.is_gfx12:
+            self.call("s.wait.dscnt", "i16 0")
+        else:
+            self.call("s.waitcnt", f"i32 {_WAIT_FOR_LDS}")
+
+    def acquire(self, scope: str, memory: str) -> None:
+        if memory == "all":
+            self.do(f'fence syncscope("{scope}") acquire')
+        else:
+            self.keep_order()
+
+    def emit_hint(self, op: Op) -> None:
+        hint, mask = op.attrs["hint"], sum({_KINDS[kind] for kind in op.attrs["kinds"]})
+        if hint == "fence":
+            self.call("sched.barrier", f"i32 {mask}")
+        elif hint == "group":
+            self.call("sched.group.barrier", f"i32 {mask}", f"i32 {op.attrs['count']}", "i32 0")
+        else:
+            self.call("s.setprio", f"i16 {op.attrs['count']}")

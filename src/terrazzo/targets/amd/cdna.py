@@ -2,29 +2,30 @@
 
 from functools import partial
 
-from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float16, float32, int8
-from terrazzo.targets.amd.atoms import Family, Instruction, buffer_load, matrix_atoms
+from terrazzo.formats.dtypes import DType, bfloat16, float16, float32, int8
+from terrazzo.lang.hardware.atoms import MatrixAtom
+from terrazzo.targets.amd.atoms import Family, buffer_load
 from terrazzo.targets.amd.backend import TRIPLE, AmdBackend
 from terrazzo.targets.amd.hazards import separate_across_branches, separate_unlike_mfmas
 from terrazzo.targets.gpu.target import Unit
 from terrazzo.targets.llvm.codegen import Machine
 
 MFMA = Family("cdna", 64, 4, "{a}, {b}, {c}, i32 0, i32 0, i32 0")
-COMMON_MFMAS = matrix_atoms(
-    MFMA,
-    Instruction("v_mfma_f32_16x16x16_bf16", bfloat16, 4, "<4 x i16>", "mfma.f32.16x16x16bf16.1k"),
-    Instruction("v_mfma_f32_16x16x16_f16", float16, 4, "<4 x half>", "mfma.f32.16x16x16f16"),
-    Instruction("v_mfma_i32_16x16x32_i8", int8, 8, "i64"),
-    Instruction("v_mfma_f32_16x16x4_f32", float32, 1, "float", "mfma.f32.16x16x4f32"),
-)
-# The same two instructions read e4m3fnuz on gfx942, and e4m3fn on gfx950.
-FP8_MFMAS = (
-    Instruction("v_mfma_f32_16x16x32_fp8_fp8", float8_e4m3fn, 8, "i64"),
-    Instruction("v_mfma_f32_32x32x16_fp8_fp8", float8_e4m3fn, 8, "i64"),
+COMMON_MFMAS = (
+    MFMA.atom("v_mfma_f32_16x16x16_bf16", bfloat16, 4, "<4 x i16>", "mfma.f32.16x16x16bf16.1k"),
+    MFMA.atom("v_mfma_f32_16x16x16_f16", float16, 4, "<4 x half>", "mfma.f32.16x16x16f16"),
+    MFMA.atom("v_mfma_i32_16x16x32_i8", int8, 8, "i64"),
+    MFMA.atom("v_mfma_f32_16x16x4_f32", float32, 1, "float", "mfma.f32.16x16x4f32"),
 )
 
 RAW_BUFFER = 0x27000
 BUFFER_LOAD = buffer_load("buffer_load_dwordx4", RAW_BUFFER, "cdna")
+
+
+def fp8_mfmas(chip: str, dtype: DType) -> list[MatrixAtom]:
+    """Build the FP8 MFMAs. The same two instructions read e4m3fnuz on CDNA 3, and e4m3fn on CDNA 4."""
+    family = MFMA._replace(feature=chip)
+    return [family.atom(f"v_mfma_f32_{shape}_fp8_fp8", dtype, 8, "i64") for shape in ("16x16x32", "32x32x16")]
 
 
 def cdna_backend(cpu: str, generation: int) -> AmdBackend:

@@ -8,7 +8,7 @@ from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.hardware.atoms import CopyAtom
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.targets.amd import hazards
-from terrazzo.targets.amd.atoms import E4M3_TO_FLOAT32, Family, Instruction, buffer_load, matrix_atoms
+from terrazzo.targets.amd.atoms import E4M3_TO_FLOAT32, Family, buffer_load
 from terrazzo.targets.amd.backend import TRIPLE, AmdBackend
 from terrazzo.targets.gpu.atoms import (
     FragmentLayout,
@@ -35,39 +35,22 @@ def _scaled(format: int) -> Family:
     return _wmma(f"{operands}, {scales}, i1 false, i1 false", FragmentLayout("x0", "k5 k6"))
 
 
+_FP8_WMMA = _wmma("{a}, {b}, i16 0, {c}, i1 false, i1 false")
+_FLOAT_WMMA = _wmma("i1 false, {a}, i1 false, {b}, i16 0, {c}, i1 false, i1 false")
+_INTEGER_WMMA = _wmma("i1 true, {a}, i1 true, {b}, {c}, i1 false, i1 false, i1 false")
 _SCALED = "wmma.scale.f32.16x16x128.f8f6f4"
 
 _ATOMS = (
-    *matrix_atoms(
-        _wmma("{a}, {b}, i16 0, {c}, i1 false, i1 false"),
-        Instruction("v_wmma_f32_16x16x128_fp8_fp8", float8_e4m3fn, 16, "<16 x i32>"),
-        Instruction("v_wmma_f32_16x16x64_fp8_fp8", float8_e4m3fn, 16, "<8 x i32>"),
-    ),
-    *matrix_atoms(
-        _scaled(0),
-        Instruction("v_wmma_scale_f32_16x16x128_f8f6f4_fp8", float8_e4m3fn, 16, "<16 x i32>", _SCALED),
-    ),
-    *matrix_atoms(
-        _scaled(4),
-        Instruction("v_wmma_scale_f32_16x16x128_f8f6f4_fp4", uint8, 32, "<8 x i32>", _SCALED),
-    ),
-    *matrix_atoms(
-        _wmma("i1 false, {a}, i1 false, {b}, i16 0, {c}, i1 false, i1 false"),
-        Instruction("v_wmma_f32_16x16x32_bf16", bfloat16, 8, "<16 x bfloat>"),
-        Instruction("v_wmma_f32_16x16x32_f16", float16, 8, "<16 x half>"),
-        Instruction("v_wmma_f32_16x16x4_f32", float32, 2, "<2 x float>"),
-    ),
-    *matrix_atoms(
-        _wmma("i1 true, {a}, i1 true, {b}, {c}, i1 false, i1 false, i1 false"),
-        Instruction("v_wmma_i32_16x16x64_iu8", int8, 16, "<8 x i32>"),
-    ),
+    _FP8_WMMA.atom("v_wmma_f32_16x16x128_fp8_fp8", float8_e4m3fn, 16, "<16 x i32>"),
+    _FP8_WMMA.atom("v_wmma_f32_16x16x64_fp8_fp8", float8_e4m3fn, 16, "<8 x i32>"),
+    _scaled(0).atom("v_wmma_scale_f32_16x16x128_f8f6f4_fp8", float8_e4m3fn, 16, "<16 x i32>", _SCALED),
+    _scaled(4).atom("v_wmma_scale_f32_16x16x128_f8f6f4_fp4", uint8, 32, "<8 x i32>", _SCALED),
+    _FLOAT_WMMA.atom("v_wmma_f32_16x16x32_bf16", bfloat16, 8, "<16 x bfloat>"),
+    _FLOAT_WMMA.atom("v_wmma_f32_16x16x32_f16", float16, 8, "<16 x half>"),
+    _FLOAT_WMMA.atom("v_wmma_f32_16x16x4_f32", float32, 2, "<2 x float>"),
+    _INTEGER_WMMA.atom("v_wmma_i32_16x16x64_iu8", int8, 16, "<8 x i32>"),
     E4M3_TO_FLOAT32,
-    e4m3_widening(
-        "v_cvt_pk_f16_fp8",
-        float16,
-        "gfx1250",
-        *(f"amdgcn.cvt.pk.f16.fp8(i16 %half{half})" for half in (0, 1)),
-    ),
+    e4m3_widening("v_cvt_pk_f16_fp8", float16, "gfx1250", "amdgcn.cvt.pk.f16.fp8(i16 %half{half})"),
     bfloat16_rounding("v_cvt_pk_bf16_f32", "gfx1250"),
 )
 

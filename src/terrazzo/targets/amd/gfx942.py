@@ -2,19 +2,9 @@
 
 from terrazzo.formats.dtypes import float8_e4m3fnuz
 from terrazzo.lang.hardware.banks import Banks
-from terrazzo.targets.amd.atoms import matrix_atoms
-from terrazzo.targets.amd.cdna import (
-    BUFFER_LOAD,
-    COMMON_MFMAS,
-    FP8_MFMAS,
-    MFMA,
-    cdna_backend,
-    cdna_unit,
-    lane_ranges,
-)
+from terrazzo.targets.amd import cdna
+from terrazzo.targets.amd.cdna import cdna_backend, cdna_unit, lane_ranges
 from terrazzo.targets.gpu.target import GpuTarget
-
-_FNUZ_MFMAS = [each._replace(dtype=float8_e4m3fnuz) for each in FP8_MFMAS]
 
 GFX942 = GpuTarget(
     name="gfx942",
@@ -35,6 +25,6 @@ GFX942 = GpuTarget(
     ),
     unit=cdna_unit(shared_bytes=64 << 10),
     units=304,
-    atoms=(*matrix_atoms(MFMA._replace(feature="gfx942"), *_FNUZ_MFMAS), *COMMON_MFMAS),
-    copy_atoms=(BUFFER_LOAD,),  # its direct loads move only 4 bytes a lane
+    atoms=(*cdna.fp8_mfmas("gfx942", float8_e4m3fnuz), *cdna.COMMON_MFMAS),
+    copy_atoms=(cdna.BUFFER_LOAD,),  # its direct loads move only 4 bytes a lane
 )

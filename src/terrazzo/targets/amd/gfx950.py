@@ -1,10 +1,10 @@
 """gfx950 (CDNA 4, MI350)."""
 
-from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float16, int8, uint8
-from terrazzo.lang.hardware.atoms import CopyAtom
+from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float16, int8, uint8
+from terrazzo.lang.hardware.atoms import Atom
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.targets.amd import cdna
-from terrazzo.targets.amd.atoms import E4M3_TO_FLOAT32, Family, Instruction, buffer_resource, matrix_atoms
+from terrazzo.targets.amd.atoms import E4M3_TO_FLOAT32, Family, buffer_resource
 from terrazzo.targets.amd.cdna import cdna_backend, cdna_unit, lane_ranges
 from terrazzo.targets.gpu.atoms import FragmentLayout, bfloat16_rounding, copy_for_wave, e4m3_widening
 from terrazzo.targets.gpu.target import GpuTarget
@@ -17,7 +17,7 @@ _NEVER_CONSTANT_ZERO = """
     %{0}.guarded = or i32 %{0}, %{0}.mark"""
 
 
-def _f8f6f4(format: int, *, is_scaled: bool) -> Family:
+def _f8f6f4(format: int, *, is_scaled: bool = True) -> Family:
     """Describe the f8f6f4 MFMAs. With two constant scales of 0, LLVM picks the form that has no scales.
 
     Issued in pairs, these MFMAs leave LLVM room to keep half of the scaling multiply-adds packed.
@@ -32,39 +32,25 @@ def _f8f6f4(format: int, *, is_scaled: bool) -> Family:
     )
 
 
+def _scaled_widening(name: str, dtype: DType) -> Atom:
+    call = f"amdgcn.cvt.scalef32.pk.{name}.fp8(i32 %word, float 1.0, i1 {{half}})"
+    return e4m3_widening(f"v_cvt_scalef32_pk_{name}_fp8", dtype, "gfx950", call)
+
+
 _SCALED = "mfma.scale.f32.16x16x128.f8f6f4"
 
 _ATOMS = (
-    *matrix_atoms(
-        _f8f6f4(0, is_scaled=False),
-        Instruction("v_mfma_f32_16x16x128_f8f6f4", float8_e4m3fn, 16, "<8 x i32>", _SCALED),
-    ),
-    *matrix_atoms(
-        _f8f6f4(0, is_scaled=True),
-        Instruction("v_mfma_scale_f32_16x16x128_f8f6f4_fp8", float8_e4m3fn, 16, "<8 x i32>", _SCALED),
-    ),
-    *matrix_atoms(
-        _f8f6f4(4, is_scaled=True),
-        Instruction("v_mfma_scale_f32_16x16x128_f8f6f4_fp4", uint8, 32, "<4 x i32>", _SCALED),
-    ),
-    *matrix_atoms(
-        _CDNA4,
-        Instruction("v_mfma_f32_16x16x32_bf16", bfloat16, 8, "<8 x bfloat>"),
-        Instruction("v_mfma_f32_16x16x32_f16", float16, 8, "<8 x half>"),
-        Instruction("v_mfma_i32_16x16x64_i8", int8, 16, "<4 x i32>"),
-        *cdna.FP8_MFMAS,
-    ),
+    _f8f6f4(0, is_scaled=False).atom("v_mfma_f32_16x16x128_f8f6f4", float8_e4m3fn, 16, "<8 x i32>", _SCALED),
+    _f8f6f4(0).atom("v_mfma_scale_f32_16x16x128_f8f6f4_fp8", float8_e4m3fn, 16, "<8 x i32>", _SCALED),
+    _f8f6f4(4).atom("v_mfma_scale_f32_16x16x128_f8f6f4_fp4", uint8, 32, "<4 x i32>", _SCALED),
+    _CDNA4.atom("v_mfma_f32_16x16x32_bf16", bfloat16, 8, "<8 x bfloat>"),
+    _CDNA4.atom("v_mfma_f32_16x16x32_f16", float16, 8, "<8 x half>"),
+    _CDNA4.atom("v_mfma_i32_16x16x64_i8", int8, 16, "<4 x i32>"),
+    *cdna.fp8_mfmas("gfx950", float8_e4m3fn),
     *cdna.COMMON_MFMAS,
     E4M3_TO_FLOAT32,
-    *(
-        e4m3_widening(
-            f"v_cvt_scalef32_pk_{name}_fp8",
-            dtype,
-            "gfx950",
-            *(f"amdgcn.cvt.scalef32.pk.{name}.fp8(i32 %word, float 1.0, i1 {half})" for half in (0, 1)),
-        )
-        for name, dtype in (("bf16", bfloat16), ("f16", float16))
-    ),
+    _scaled_widening("bf16", bfloat16),
+    _scaled_widening("f16", float16),
     bfloat16_rounding("v_cvt_pk_bf16_f32", "gfx950"),
 )
 

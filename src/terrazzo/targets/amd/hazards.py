@@ -68,18 +68,63 @@ _FIRST_NARROW_FORMAT = 2  # Of f8f6f4's codes; an 8-bit operand doubles the pass
 _Hazard = tuple[int, Callable[[Instruction], bool]]
 
 
+class _Nops:
+    """The no-ops to insert into some assembly. With `is_valu`, only vector instructions are wait states."""
+
+    def __init__(self, *, is_valu: bool = False) -> None:
+        self.filler = "v_" if is_valu else ""
+        self.counts: Counter[int] = Counter()  # by the line that they precede
+
+    def clear(self, block: Block, position: int, hazard: _Hazard) -> None:
+        """Keep conflicting instructions at the hazard's distance, on every path from a position."""
+        distance, conflicts = hazard
+        paths, seen = [(block, position + 1, distance)], set()
+        while paths:
+            block, start, left = paths.pop()
+            for instruction in block.instructions[start:]:
+                if not instruction.opcode.startswith(self.filler):
+                    continue
+                left -= self.counts[instruction.line]
+                if left <= 0:
+                    break
+                if conflicts(instruction):
+                    self.counts[instruction.line] += left
+                    break
+                left -= _wait_states(instruction)
+            else:
+                onward = ((each, 0, left) for each in block.successors if left > 0)
+                fresh = [path for path in onward if path not in seen]
+                seen.update(fresh)
+                paths += fresh
+
+    def clear_past_block(self, block: Block, position: int, hazard: _Hazard) -> None:
+        """Like `clear`, but leave the rest of the position's own block to LLVM."""
+        (distance, conflicts), rest = hazard, block.instructions[position + 1 :]
+        left = distance - sum(_wait_states(each) for each in rest if each.opcode.startswith(self.filler))
+        for successor in block.successors if left > 0 else ():
+            self.clear(successor, -1, (left, conflicts))
+
+    def insert(self, assembly: str) -> str:
+        def text(count: int) -> str:
+            if self.filler:
+                return "\tv_nop\n" * count
+            return "".join(f"\ts_nop {min(n, _LONGEST_NOP) - 1}\n" for n in range(count, 0, -_LONGEST_NOP))
+
+        return _insert(assembly, {line: text(count) for line, count in self.counts.items()})
+
+
 def separate_from_wmma(assembly: str) -> str:
     """Add `v_nop`s between a WMMA and the vector instructions that touch its registers.
 
     LLVM 22 overlooks transcendental and dual instructions (LLVM PRs 186269 and 183573), and writes to a C
     operand that is not also the result (LLVM issue 222932). Past a branch it can overlook any instruction.
     """
-    nops: Counter[int] = Counter()
+    nops = _Nops(is_valu=True)
     for block, position, wmma in _each(assembly, "v_wmma"):
         shadow = next(count for part, count in _WMMA_SHADOWS if part in wmma.opcode)
-        _clear_shadow(block, position, shadow, "v_", _disturbs_wmma(wmma), nops)
-        _clear_shadow_past_block(block, position, shadow + 1, "v_", _multiplies_result(wmma), nops)
-    return _insert(assembly, {line: "\tv_nop\n" * count for line, count in nops.items()})
+        nops.clear(block, position, (shadow, _disturbs_wmma(wmma)))
+        nops.clear_past_block(block, position, (shadow + 1, _multiplies_result(wmma)))
+    return nops.insert(assembly)
 
 
 def _disturbs_wmma(wmma: Instruction) -> Callable[[Instruction], bool]:
@@ -107,11 +152,11 @@ def _multiplies_result(first: Instruction) -> Callable[[Instruction], bool]:
 
 def separate_from_transcendentals(assembly: str) -> str:
     """Add a `v_nop` between a transcendental and a dependent dual instruction, which LLVM 22 overlooks."""
-    nops: Counter[int] = Counter()
+    nops = _Nops(is_valu=True)
     for block, position, first in _each(assembly, "v_") if "v_dual" in assembly else ():
         if _TRANSCENDENTAL.match(first.opcode):
-            _clear_shadow(block, position, 1, "v_", _disturbs_transcendental(first), nops)
-    return _insert(assembly, dict.fromkeys(nops, "\tv_nop\n"))
+            nops.clear(block, position, (1, _disturbs_transcendental(first)))
+    return nops.insert(assembly)
 
 
 def _disturbs_transcendental(first: Instruction) -> Callable[[Instruction], bool]:
@@ -132,21 +177,10 @@ def separate_unlike_mfmas(assembly: str) -> str:
     """Separate chained MFMAs of different lengths, whose accumulator LLVM 22 wrongly takes as forwarded."""
     if len(set(map(_mfma_kind, re.findall(r"\tv_mfma.*", assembly)))) < 2:
         return assembly
-    nops: Counter[int] = Counter()
+    nops = _Nops()
     for block, position, mfma in _each(assembly, "v_mfma"):
-        _clear_shadow(block, position, _LONGEST_MFMA_SHADOW, "", _continues_unlike(mfma), nops)
-    return _insert_wait_states(assembly, nops)
-
-
-def _insert_wait_states(assembly: str, nops: Counter[int]) -> str:
-    steps = {line: range(count, 0, -_LONGEST_NOP) for line, count in nops.items()}
-    return _insert(
-        assembly,
-        {
-            line: "".join(f"\ts_nop {min(n, _LONGEST_NOP) - 1}\n" for n in each)
-            for line, each in steps.items()
-        },
-    )
+        nops.clear(block, position, (_LONGEST_MFMA_SHADOW, _continues_unlike(mfma)))
+    return nops.insert(assembly)
 
 
 def _mfma_kind(text: str) -> tuple[str, ...]:
@@ -169,16 +203,16 @@ def separate_across_branches(assembly: str, generation: int) -> str:
     LLVM 22 searches backwards for a hazard and visits each block once, so where paths join it may measure a
     longer one. A hazard of one wait state is safe: the branch that forks the paths fills it.
     """
-    nops: Counter[int] = Counter()
+    nops = _Nops()
     for block in read_blocks(assembly, AMD):
         for position in range(len(block.instructions))[-_LONGEST_HAZARD:]:
             first = block.instructions[position]
             hazards = (
                 _mfma_hazards(first, generation) if first.opcode.startswith(_MFMA) else _other_hazards(first)
             )
-            for distance, conflicts in hazards:
-                _clear_shadow_past_block(block, position, distance, "", conflicts, nops)
-    return _insert_wait_states(assembly, nops)
+            for hazard in hazards:
+                nops.clear_past_block(block, position, hazard)
+    return nops.insert(assembly)
 
 
 class _MfmaTiming(NamedTuple):
@@ -276,52 +310,6 @@ def _each(assembly: str, prefix: str) -> Iterator[tuple[Block, int, Instruction]
         for position, instruction in enumerate(block.instructions):
             if instruction.opcode.startswith(prefix):
                 yield block, position, instruction
-
-
-def _clear_shadow(
-    block: Block,
-    position: int,
-    shadow: int,
-    filler: str,
-    conflicts: Callable[[Instruction], bool],
-    nops: Counter[int],
-) -> None:
-    """Add to `nops` the no-ops needed before each line that conflicts within `shadow` wait states.
-
-    Every path from the position is followed. Only instructions whose opcodes start with `filler` count.
-    """
-    paths, seen = [(block, position + 1, shadow)], set()
-    while paths:
-        block, start, left = paths.pop()
-        for instruction in block.instructions[start:]:
-            if not instruction.opcode.startswith(filler):
-                continue
-            left -= nops[instruction.line]
-            if left <= 0:
-                break
-            if conflicts(instruction):
-                nops[instruction.line] += left
-                break
-            left -= _wait_states(instruction)
-        else:
-            fresh = [path for each in block.successors if left > 0 and (path := (each, 0, left)) not in seen]
-            seen.update(fresh)
-            paths += fresh
-
-
-def _clear_shadow_past_block(
-    block: Block,
-    position: int,
-    shadow: int,
-    filler: str,
-    conflicts: Callable[[Instruction], bool],
-    nops: Counter[int],
-) -> None:
-    """Like `_clear_shadow`, but leaves the rest of the position's own block to LLVM."""
-    rest = block.instructions[position + 1 :]
-    left = shadow - sum(_wait_states(each) for each in rest if each.opcode.startswith(filler))
-    for successor in block.successors if left > 0 else ():
-        _clear_shadow(successor, -1, left, filler, conflicts, nops)
 
 
 def _wait_states(instruction: Instruction) -> int:

@@ -13,8 +13,7 @@ from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.passes.plan_memory import ALIGNMENT
 from terrazzo.targets.cpu.paths import CpuTarget
 from terrazzo.targets.llvm.codegen import Machine
-from terrazzo.targets.llvm.emitter import Emitter, Module
-from terrazzo.targets.llvm.text import memory_text, type_text
+from terrazzo.targets.llvm.emitter import Emitter, Module, memory_text, type_text
 
 _STATUSES = {error.__name__: number for number, error in enumerate(ERRORS, 1)}
 

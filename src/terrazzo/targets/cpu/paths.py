@@ -15,11 +15,9 @@ from terrazzo.lang.ops.tile_layouts import bits_of, tile_layout
 from terrazzo.layout import Layout
 from terrazzo.passes.plan_memory import MAX_SCRATCH_BYTES
 from terrazzo.targets.backend import Resources
-from terrazzo.targets.cpu import x86
-from terrazzo.targets.cpu.dot_atoms import BFDOT, lane_dot
+from terrazzo.targets.cpu import atoms as isa
 from terrazzo.targets.llvm import codegen
-from terrazzo.targets.llvm.backend import LlvmBackend
-from terrazzo.targets.llvm.codegen import Machine
+from terrazzo.targets.llvm.codegen import LlvmBackend, Machine
 
 
 class CpuBackend(LlvmBackend):
@@ -92,7 +90,7 @@ class CpuTarget(Target):
         wide = dtype if dtype.bits >= 32 else float32 if dtype.is_float else int32
         lanes = self.vector_bytes // wide.itemsize
         block = (self.registers // 4, 2)
-        return lane_dot("multiply_add", wide, wide, min(lanes, shape[1]) if shape else lanes, 1, block)
+        return isa.lane_dot("multiply_add", wide, wide, min(lanes, shape[1]) if shape else lanes, 1, block)
 
     def on(self, machine: Machine) -> CpuTarget:
         """Keep this path's schedules for another machine, where unsupported atoms run their bodies."""
@@ -108,19 +106,19 @@ _AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _AVX512 = (*_AVX2, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 _AVX512_BF16 = (*_AVX512, "avx512bf16", "avx512vbmi", "avx512vnni")
 _AMX = (*_AVX512_BF16, "amx-bf16", "amx-tile")
-_TO_E4M3 = (x86.TO_E4M3_512, x86.TO_E4M3_256)
-_BF16_ATOMS = (x86.VDPBF16PS, x86.VPDPWSSD, x86.VPDPBUSD, x86.VPERMI2B_E4M3, x86.TO_BFLOAT16, *_TO_E4M3)
+_TO_E4M3 = (isa.TO_E4M3_512, isa.TO_E4M3_256)
+_BF16_ATOMS = (isa.VDPBF16PS, isa.VPDPWSSD, isa.VPDPBUSD, isa.VPERMI2B_E4M3, isa.TO_BFLOAT16, *_TO_E4M3)
 
 # Each architecture's paths, from the slowest to the fastest. `generic` suits any machine.
 PATHS = {
     path.name: path
     for path in (
         CpuTarget("generic", Machine(_X86, "generic"), 16, 16),
-        CpuTarget("avx2", Machine(_X86, "x86-64-v3", _AVX2), 32, 16, (x86.VPMADDWD_256, x86.TO_E4M3_256)),
-        CpuTarget("avx512", Machine(_X86, "x86-64-v4", _AVX512), 64, 32, (x86.VPMADDWD_512, *_TO_E4M3)),
+        CpuTarget("avx2", Machine(_X86, "x86-64-v3", _AVX2), 32, 16, (isa.VPMADDWD_256, isa.TO_E4M3_256)),
+        CpuTarget("avx512", Machine(_X86, "x86-64-v4", _AVX512), 64, 32, (isa.VPMADDWD_512, *_TO_E4M3)),
         CpuTarget("avx512-bf16", Machine(_X86, "x86-64-v4", _AVX512_BF16), 64, 32, _BF16_ATOMS),
-        CpuTarget("amx", Machine(_X86, "x86-64-v4", _AMX), 64, 32, (x86.TDPBF16PS, *_BF16_ATOMS)),
-        CpuTarget("neon", Machine(_ARM, "generic", ("neon", "bf16")), 16, 32, (BFDOT,), True),
+        CpuTarget("amx", Machine(_X86, "x86-64-v4", _AMX), 64, 32, (isa.TDPBF16PS, *_BF16_ATOMS)),
+        CpuTarget("neon", Machine(_ARM, "generic", ("neon", "bf16")), 16, 32, (isa.BFDOT,), True),
     )
 }
 # A host that lacks one of these still takes the path, without the atoms that need it.

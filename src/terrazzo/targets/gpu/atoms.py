@@ -30,7 +30,7 @@ from terrazzo.lang.ops.vectors import concat, permute, splat, vector
 from terrazzo.lang.ops.views import Tensor
 from terrazzo.layout import Layout
 from terrazzo.passes import legalize
-from terrazzo.targets.llvm.text import type_text
+from terrazzo.targets.llvm.emitter import type_text
 
 SCALES = (float8_e8m0fnu, 4)
 
@@ -191,8 +191,8 @@ def bfloat16_rounding(name: str, feature: str) -> Atom:
     return Atom(name, ((float32, 2),), (bfloat16, 2), _rounded_to_bfloat16, text, (feature,))
 
 
-def e4m3_widening(name: str, dtype: DType, feature: str, low: str, high: str) -> Atom:
-    """Build an atom that widens four E4M3 codes. `low` and `high` convert %half0 and %half1 of %word."""
+def e4m3_widening(name: str, dtype: DType, feature: str, call: str) -> Atom:
+    """Build an atom that widens four E4M3 codes. `call` converts %half{half}, which is half of %word."""
 
     @function
     def body(codes: Vector) -> Any:
@@ -206,8 +206,8 @@ def e4m3_widening(name: str, dtype: DType, feature: str, low: str, high: str) ->
         %halves = bitcast i32 %word to <2 x i16>
         %half0 = extractelement <2 x i16> %halves, i32 0
         %half1 = extractelement <2 x i16> %halves, i32 1
-        %low = call <2 x {element}> @llvm.{low}
-        %high = call <2 x {element}> @llvm.{high}
+        %low = call <2 x {element}> @llvm.{call.format(half=0)}
+        %high = call <2 x {element}> @llvm.{call.format(half=1)}
         %all = shufflevector <2 x {element}> %low, <2 x {element}> %high,
             <4 x i32> <i32 0, i32 1, i32 2, i32 3>
         %result = bitcast <4 x {element}> %all to {result}

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from terrazzo.formats.dtypes import bool_, int32
+from terrazzo.formats.dtypes import int32
 from terrazzo.host.abi import ERROR_RECORD_WORDS
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.types import Type, vector_type
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 from terrazzo.targets.gpu.target import failure_sites
-from terrazzo.targets.llvm.emitter import Emitter, Module
-from terrazzo.targets.llvm.text import memory_text, shaped_text
+from terrazzo.targets.llvm.emitter import Emitter, Module, memory_text
 
 _LIBRARY_FUNCTIONS = ("exp", "exp2", "log", "log2", "tanh")
 
@@ -75,13 +74,14 @@ class GpuEmitter(Emitter):
             return value
         return self.let(f"bitcast {self.spell(source)} {value} to {self.spell(result)}")
 
+    def as_words(self, var: Var) -> Var:
+        words = _as_words(var.type)
+        return self.bind(words, self.recast(self.values[var], var.type, words))
+
     # Values
 
     def jump(self, label: str, operands: list[Var]) -> None:
-        packed = [Var(_as_words(var.type)) for var in operands]
-        for var, words in zip(operands, packed, strict=True):
-            self.values[words] = self.recast(self.values[var], var.type, words.type)
-        super().jump(label, packed)
+        super().jump(label, list(map(self.as_words, operands)))
 
     def receive(self, label: str, receivers: list[Var]) -> Callable[[], None]:
         packed = [Var(_as_words(var.type)) for var in receivers]
@@ -97,9 +97,7 @@ class GpuEmitter(Emitter):
         whole_words = list(indices) == [first * step + n for first in firsts for n in range(step)]
         if _as_words(source) is source or not whole_words:
             return super().emit_permute(op)
-        words = [Var(_as_words(source)) for _ in op.operands]
-        for var, packed in zip(op.operands, words, strict=True):
-            self.values[packed] = self.recast(self.values[var], source, packed.type)
+        words = list(map(self.as_words, op.operands))
         picked = super().emit_permute(Op("permute", words, [Var(_as_words(result))], {"indices": firsts}))
         return self.recast(picked, _as_words(result), result)
 
@@ -130,21 +128,9 @@ class GpuEmitter(Emitter):
         return ""
 
     def read(self, type: Type, space: Type, pointer: str, align: int) -> str:
-        moved = shaped_text(type, "i8") if type.dtype is bool_ else self.spell(_as_words(type))
-        value = self.let(
-            f"load {moved}, {self.spell(space)} {pointer}, align {align}{self.load_metadata(space)}"
-        )
-        if type.dtype is bool_:
-            return self.let(f"icmp ne {moved} {value}, zeroinitializer")
-        return self.recast(value, _as_words(type), type)
-
-    def write(self, type: Type, value: str, space: Type, pointer: str, align: int) -> None:
-        if type.dtype is bool_:
-            moved = shaped_text(type, "i8")
-            value = self.let(f"zext {self.spell(type)} {value} to {moved}")
-        else:
-            moved, value = self.spell(_as_words(type)), self.recast(value, type, _as_words(type))
-        self.do(f"store {moved} {value}, {self.spell(space)} {pointer}, align {align}")
+        words = _as_words(type)
+        value = self.load(words, pointer, self.spell(space), f"align {align}{self.load_metadata(space)}")
+        return self.recast(value, words, type)
 
     def emit_load(self, op: Op) -> str:
         (pointer,), type = op.operands, op.result.type
@@ -153,7 +139,7 @@ class GpuEmitter(Emitter):
     def emit_store(self, op: Op) -> None:
         pointer, var = op.operands
         align = op.attrs.get("align", var.type.dtype.itemsize)
-        self.write(var.type, self.values[var], pointer.type, self.values[pointer], align)
+        self.store(self.as_words(var), self.values[pointer], self.spell(pointer.type), align)
 
     def emit_load_part(self, op: Op) -> str | None:
         """Load or store a masked vector, each active lane under its own branch."""
@@ -170,7 +156,7 @@ class GpuEmitter(Emitter):
             if op.results:
                 loaded = self.read(element, pointer.type, at, align)
             else:
-                self.write(element, given, pointer.type, at, align)
+                self.store(self.bind(element, given), at, self.spell(pointer.type), align)
             self.do(f"br label %{after}")
             self.start(after)
             if op.results:
@@ -229,7 +215,7 @@ class GpuEmitter(Emitter):
         self.start(first)
         for number, var in enumerate(op.operands, 1):
             word = self.let(f"getelementptr i64, ptr addrspace(1) %errors, i64 {number}")
-            self.write(var.type, self.values[var], Type(var.type.dtype, space="global"), word, 8)
+            self.store(var, word, "ptr addrspace(1)", 8)
         self.do(f"br label %{done}")
         self.start(done)
         self.do("ret void")

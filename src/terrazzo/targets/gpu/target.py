@@ -21,7 +21,7 @@ from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.tile_layouts import coalesced_layout
 from terrazzo.layout import Layout
 from terrazzo.targets.backend import Backend, Resources
-from terrazzo.targets.cpu.dot_atoms import lane_dot
+from terrazzo.targets.cpu.atoms import lane_dot
 
 MAX_THREADS = 1024
 

@@ -7,13 +7,14 @@ import signal
 import sys
 import threading
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import llvmlite
 
 from terrazzo.lang.core.errors import CompileError
+from terrazzo.targets.backend import Backend
 
 _SCRIPT = Path(__file__).with_name("codegen_worker.py")
 _KILLED_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)
@@ -39,7 +40,9 @@ class _Worker:
         import subprocess  # these are slow to import, and a warm cache needs no worker
         import tempfile
 
-        self.errors = tempfile.TemporaryFile() if _has_temporary_folder() else None  # noqa: SIM115
+        self.errors = None
+        with suppress(FileNotFoundError):  # there is no usable temporary folder
+            self.errors = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             [sys.executable, "-I", "-S", str(_SCRIPT), str(Path(llvmlite.__file__).parents[1])],
             stdin=subprocess.PIPE,
@@ -70,14 +73,6 @@ class _Worker:
         for stream in (self.process.stdin, self.process.stdout, self.errors):
             if stream is not None:
                 stream.close()
-
-
-def _has_temporary_folder() -> bool:
-    import tempfile
-
-    with suppress(OSError):
-        return bool(tempfile.gettempdir())
-    return False
 
 
 _lock = threading.RLock()
@@ -170,3 +165,22 @@ def generate(text: str, machine: Machine, output: Literal["object", "assembly"] 
     if isinstance(reply, str):
         raise CompileError(f"LLVM could not compile this for {machine.triple}: {reply.strip()}")
     return reply
+
+
+@dataclass(frozen=True)
+class LlvmBackend(Backend):
+    """A backend that renders LLVM IR, and has LLVM translate that into assembly for `machine`."""
+
+    machine: Machine
+
+    stages = ("llvm", "asm")
+    comment = ";"
+
+    def toolchain(self) -> str:
+        return f"llvmlite {llvmlite.__version__}"
+
+    def translate(self, source: str) -> dict[str, str]:
+        return {"llvm": source, "asm": generate(source, self.machine, "assembly").decode()}
+
+    def options(self) -> dict[str, Any]:
+        return asdict(self.machine)

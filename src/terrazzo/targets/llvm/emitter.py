@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
+import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from terrazzo.formats.dtypes import bool_, float16
+from terrazzo.formats.dtypes import DType, bool_, float16, float32, float64
 from terrazzo.ir.nodes import Block, Op, Var
 from terrazzo.ir.types import Type
-from terrazzo.targets.llvm.text import (
-    constant_text,
-    memory_text,
-    overload_suffix,
-    shaped_text,
-    string_text,
-    type_text,
-)
 
 _MAX_PATHS = 1 << 18  # some tens of milliseconds
 _SKIP_VECTORIZER = '!100 = distinct !{!100, !{!"llvm.loop.isvectorized", i32 1}}'
@@ -57,6 +51,46 @@ _ATOMICS = {
     "exchange": ("xchg", "xchg", "xchg"),
 }
 _COLUMNS = {"float": 0, "int": 1, "uint": 2, "bool": 2}
+_FLOATS = {float32: "float", float64: "double"}
+
+
+def element_text(dtype: DType) -> str:
+    """Narrow floats are carried as integers, so that LLVM never converts them behind our back."""
+    return _FLOATS.get(dtype) or f"i{dtype.bits}"
+
+
+def shaped_text(type: Type, element: str) -> str:
+    return f"<{type.size} x {element}>" if type.shape else element
+
+
+def type_text(type: Type) -> str:
+    return "ptr" if type.is_pointer else shaped_text(type, element_text(type.dtype))
+
+
+def memory_text(dtype: DType) -> str:
+    return "i8" if dtype.bits == 1 else element_text(dtype)
+
+
+def overload_suffix(type: Type) -> str:
+    """Return the part of an intrinsic's name that gives its type."""
+    return f"{f'v{type.size}' if type.shape else ''}{'f' if type.dtype in _FLOATS else 'i'}{type.dtype.bits}"
+
+
+def constant_text(value: Any, type: Type) -> str:
+    element = element_text(type.dtype)
+    if isinstance(value, tuple):
+        return f"<{', '.join(f'{element} {constant_text(each, Type(type.dtype))}' for each in value)}>"
+    text = f"0x{struct.pack('>d', value).hex()}" if type.dtype.is_float else str(int(value))
+    return f"splat ({element} {text})" if type.shape else text
+
+
+def string_text(text: str) -> str:
+    """Spell the type and contents of a C string."""
+    data = text.encode(errors="replace") + b"\0"
+    escaped = "".join(
+        chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}" for byte in data
+    )
+    return f'[{len(data)} x i8] c"{escaped}"'
 
 
 class Module:
@@ -119,6 +153,12 @@ class Emitter:
 
     def typed(self, *variables: Var) -> str:
         return ", ".join(f"{self.spell(var.type)} {self.values[var]}" for var in variables)
+
+    def bind(self, type: Type, value: str) -> Var:
+        """Wrap an LLVM value in a variable, for the methods that take one."""
+        var = Var(type)
+        self.values[var] = value
+        return var
 
     def block(self, block: Block) -> None:
         for op in block.ops:
@@ -201,22 +241,21 @@ class Emitter:
         self.do(call)
         return None
 
-    # Memory. Nothing is taken to be aligned: NumPy arrays need not be.
+    # Memory. Nothing is taken to be aligned by default: NumPy arrays need not be. A bool takes a byte.
 
-    def load(self, type: Type, pointer: str) -> str:
+    def load(self, type: Type, pointer: str, space: str = "ptr", options: str = "align 1") -> str:
         if type.dtype is not bool_ or type.is_pointer:
-            return self.let(f"load {self.spell(type)}, ptr {pointer}, align 1")
+            return self.let(f"load {self.spell(type)}, {space} {pointer}, {options}")
         stored = shaped_text(type, "i8")
-        return self.let(
-            f"icmp ne {stored} {self.let(f'load {stored}, ptr {pointer}, align 1')}, zeroinitializer"
-        )
+        value = self.let(f"load {stored}, {space} {pointer}, {options}")
+        return self.let(f"icmp ne {stored} {value}, zeroinitializer")
 
-    def store(self, var: Var, pointer: str) -> None:
+    def store(self, var: Var, pointer: str, space: str = "ptr", align: int = 1) -> None:
         value = self.typed(var)
         if var.type.dtype is bool_ and not var.type.is_pointer:
             stored = shaped_text(var.type, "i8")
             value = f"{stored} {self.let(f'zext {value} to {stored}')}"
-        self.do(f"store {value}, ptr {pointer}, align 1")
+        self.do(f"store {value}, {space} {pointer}, align {align}")
 
     def emit_offset(self, op: Op) -> str:
         return self.let(f"getelementptr {memory_text(op.result.type.dtype)}, {self.typed(*op.operands)}")

@@ -14,7 +14,7 @@ from terrazzo.targets.gpu.assembly import Dialect, InstructionMix, main_loop, ma
 from terrazzo.targets.gpu.emitter import GpuEmitter
 from terrazzo.targets.gpu.target import kernel_symbol
 from terrazzo.targets.gpu.tools import run_tool, work_folder
-from terrazzo.targets.llvm.backend import LlvmBackend
+from terrazzo.targets.llvm.codegen import LlvmBackend
 from terrazzo.targets.nvidia.toolchain import disassemble, find_ptxas
 
 _HEADER_END = ".address_size 64\n"

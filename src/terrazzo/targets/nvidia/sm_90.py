@@ -16,7 +16,7 @@ from terrazzo.targets.gpu.atoms import (
 )
 from terrazzo.targets.gpu.target import GpuTarget, Unit
 from terrazzo.targets.llvm.codegen import Machine
-from terrazzo.targets.llvm.text import element_text, type_text
+from terrazzo.targets.llvm.emitter import element_text, type_text
 from terrazzo.targets.nvidia.backend import NvidiaBackend
 
 
@@ -89,12 +89,7 @@ SM_90 = GpuTarget(
         _mma("mma.m16n8k16.bf16", bfloat16, "bf16"),
         _mma("mma.m16n8k16.f16", float16, "f32.f32", "<2 x half>"),
         _mma("mma.m16n8k32.s8", int8, "s8"),
-        e4m3_widening(
-            "cvt.rn.f16x2.e4m3x2",
-            float16,
-            "sm_90",
-            *(f"nvvm.e4m3x2.to.f16x2.rn(i16 %half{half})" for half in (0, 1)),
-        ),
+        e4m3_widening("cvt.rn.f16x2.e4m3x2", float16, "sm_90", "nvvm.e4m3x2.to.f16x2.rn(i16 %half{half})"),
         bfloat16_rounding("cvt.rn.bf16x2.f32", "sm_90"),
     ),
     copy_atoms=(CopyAtom("cp.async", "thread", copy_for_thread, _CP_ASYNC_TEXT, ("sm_90",)),),

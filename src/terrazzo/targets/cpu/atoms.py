@@ -1,29 +1,90 @@
-"""The atoms of x86-64: dot products, AMX, and conversions of narrow floats."""
+"""The atoms of x86-64 and Arm: vector dot products, AMX, and conversions of narrow floats."""
 
 import struct
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
-from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float32, int8, int16, int32, uint8
+from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float32, int8, int16, int32, uint8
 from terrazzo.lang.core.values import Vector
+from terrazzo.lang.frontend.builtins import unrolled
 from terrazzo.lang.frontend.functions import function
 from terrazzo.lang.hardware.atoms import Atom, MatrixAtom
 from terrazzo.lang.ops.indices import lanes
+from terrazzo.lang.ops.maths import fma
 from terrazzo.lang.ops.memory import private
+from terrazzo.lang.ops.tile_layouts import bits_of, tile_layout
 from terrazzo.lang.ops.vectors import concat
-from terrazzo.targets.cpu.dot_atoms import (
-    bfloat16_dot_text,
-    broadcast_word,
-    dot_into_lanes,
-    lane_dot,
-    row_layouts,
-)
+from terrazzo.layout import Layout
+
+
+@function
+def _dot_into_lanes(a: Vector, b: Vector, c: Vector) -> Any:
+    """Add to each lane of c the dot product of a with that lane's adjacent elements of b."""
+    a, depth = a.to(c.dtype), len(a)
+    for k in reversed(unrolled(depth)):
+        column = b[k::depth].to(c.dtype)
+        c = fma(a[k], column, c) if c.dtype.is_float else a[k] * column + c
+    return c
+
+
+def _row_layouts(rows: int, columns: int, depth: int, group: int) -> tuple[Layout, Layout, Layout]:
+    """Return row-major layouts for a and c, and for b one that packs `group` consecutive k together."""
+    b = bits_of(group, columns) + bits_of(columns) + bits_of(depth // group, group * columns)
+    return tile_layout(bits_of(rows * depth)), tile_layout(b), tile_layout(bits_of(rows * columns))
+
+
+@cache
+def lane_dot(
+    name: str,
+    operand: DType,
+    accumulator: DType,
+    lanes: int,
+    depth: int,
+    block: tuple[int, int],
+    llvm: str | None = None,
+    features: tuple[str, ...] = (),
+) -> MatrixAtom:
+    """Build a 1 x `lanes` x `depth` atom: a is broadcast, and each lane accumulates on its own."""
+    return MatrixAtom(
+        name,
+        ((operand, depth), (operand, lanes * depth), (accumulator, lanes)),
+        (accumulator, lanes),
+        _dot_into_lanes,
+        llvm,
+        features,
+        shape=(1, lanes, depth),
+        layouts=_row_layouts(1, lanes, depth, depth),
+        block=block,
+    )
+
+
+def _broadcast_word(lanes: int, bits: int) -> str:
+    """LLVM text that defines %a: the elements of %0, which fill 32 bits, in each of `lanes` such lanes."""
+    return f"""
+        %word = bitcast <{32 // bits} x i{bits}> %0 to <1 x i32>
+        %words = shufflevector <1 x i32> %word, <1 x i32> poison, <{lanes} x i32> zeroinitializer
+        %a = bitcast <{lanes} x i32> %words to <{32 // bits * lanes} x i{bits}>"""
+
+
+def _bfloat16_dot_text(intrinsic: str, lanes: int) -> str:
+    operand, total = f"<{2 * lanes} x bfloat>", f"<{lanes} x float>"
+    return f"""{_broadcast_word(lanes, 16)}
+        %pairs = bitcast <{2 * lanes} x i16> %a to {operand}
+        %b = bitcast <{2 * lanes} x i16> %1 to {operand}
+        %sum = call {total} @llvm.{intrinsic}({total} %2, {operand} %b, {operand} %pairs)
+        ret {total} %sum"""
+
+
+# Arm's BFDOT rounds to odd and treats subnormals as zero; its body rounds to nearest and keeps them.
+_BFDOT_TEXT = _bfloat16_dot_text("aarch64.neon.bfdot.v4f32.v8bf16", 4)
+BFDOT = lane_dot("bfdot", bfloat16, float32, 4, 2, (4, 4), _BFDOT_TEXT, ("bf16",))
 
 
 def _pmaddwd(intrinsic: str, count: int, block: tuple[int, int], feature: str) -> MatrixAtom:
     operand, total = f"<{2 * count} x i16>", f"<{count} x i32>"
-    text = f"""{broadcast_word(count, 16)}
+    text = f"""{_broadcast_word(count, 16)}
         %products = call {total} @llvm.x86.{intrinsic}({operand} %1, {operand} %a)
         %sum = add {total} %2, %products
         ret {total} %sum"""
@@ -33,22 +94,22 @@ def _pmaddwd(intrinsic: str, count: int, block: tuple[int, int], feature: str) -
 VPMADDWD_256 = _pmaddwd("avx2.pmadd.wd", 8, (4, 2), "avx2")
 VPMADDWD_512 = _pmaddwd("avx512.pmaddw.d.512", 16, (8, 2), "avx512bw")
 
-_VPDPWSSD_TEXT = f"""{broadcast_word(16, 16)}
-    %sum = call <16 x i32> @llvm.x86.avx512.vpdpwssd.512(<16 x i32> %2, <32 x i16> %1, <32 x i16> %a)
-    ret <16 x i32> %sum"""
-VPDPWSSD = lane_dot("vpdpwssd", int16, int32, 16, 2, (8, 2), _VPDPWSSD_TEXT, ("avx512vnni",))
 
-_VPDPBUSD_TEXT = f"""{broadcast_word(16, 8)}
-    %sum = call <16 x i32> @llvm.x86.avx512.vpdpbusd.512(<16 x i32> %2, <64 x i8> %1, <64 x i8> %a)
+def _vnni(name: str, dtype: DType) -> MatrixAtom:
+    depth = 32 // dtype.bits
+    operand = f"<{16 * depth} x i{dtype.bits}>"
+    text = f"""{_broadcast_word(16, dtype.bits)}
+    %sum = call <16 x i32> @llvm.x86.avx512.{name}.512(<16 x i32> %2, {operand} %1, {operand} %a)
     ret <16 x i32> %sum"""
+    return lane_dot(name, dtype, int32, 16, depth, (8, 2), text, ("avx512vnni",))
+
+
+VPDPWSSD = _vnni("vpdpwssd", int16)
 # VPDPBUSD's b is unsigned, so `tz.dot` does not take it.
-VPDPBUSD = replace(
-    lane_dot("vpdpbusd", int8, int32, 16, 4, (8, 2), _VPDPBUSD_TEXT, ("avx512vnni",)),
-    operands=((int8, 4), (uint8, 64), (int32, 16)),
-)
+VPDPBUSD = replace(_vnni("vpdpbusd", int8), operands=((int8, 4), (uint8, 64), (int32, 16)))
 
 # VDPBF16PS and AMX treat subnormal operands and results as zero; their bodies keep them.
-_VDPBF16PS_TEXT = bfloat16_dot_text("x86.avx512bf16.dpbf16ps.512", 16)
+_VDPBF16PS_TEXT = _bfloat16_dot_text("x86.avx512bf16.dpbf16ps.512", 16)
 VDPBF16PS = lane_dot("vdpbf16ps", bfloat16, float32, 16, 2, (8, 2), _VDPBF16PS_TEXT, ("avx512bf16",))
 
 
@@ -59,7 +120,7 @@ def _tile_dot(a: Vector, b: Vector, c: Vector) -> Any:
     for row in range(16):
         total = totals[lanes(16 * row, 16)]
         for pair in range(16):
-            total = dot_into_lanes(left[lanes(32 * row + 2 * pair, 2)], right[lanes(32 * pair, 32)], total)
+            total = _dot_into_lanes(left[lanes(32 * row + 2 * pair, 2)], right[lanes(32 * pair, 32)], total)
         totals[lanes(16 * row, 16)] = total
     return totals[lanes(0, 256)]
 
@@ -93,7 +154,7 @@ multiply:
     ret <256 x float> %sum""",
     ("amx-bf16",),
     shape=(16, 16, 32),
-    layouts=row_layouts(16, 16, 32, 2),
+    layouts=_row_layouts(16, 16, 32, 2),
     block=(2, 2),
 )
 
