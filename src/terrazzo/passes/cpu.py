@@ -9,7 +9,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
-from math import prod
 from operator import and_
 from typing import Any
 
@@ -55,7 +54,8 @@ def _atom_weights(atom: MatrixAtom, operand: int, shape: tuple[int, ...]) -> lis
 def _operand_layout(atom: MatrixAtom, operand: int, shape: tuple[int, ...]) -> Layout:
     """Repeat the atom's own layout over the tile in row-major order."""
     threads, values = _atom_weights(atom, operand, shape)
-    return tile_layout(values + [bit for bit in bits_of(prod(shape)) if bit not in threads + values], threads)
+    repeats = [bit for bit in bits_of(math.prod(shape)) if bit not in threads + values]
+    return tile_layout(values + repeats, threads)
 
 
 class CpuLayouts(LayoutAssignment):
@@ -83,8 +83,8 @@ def _value_weights(type: Type) -> list[int]:
 
 def _for_each_vector(weights: Sequence[int], lane_bits: int, body: Callable[[LinearLayout], None]) -> None:
     """Trace a loop that calls `body` on each vector of a tile, in the order of `weights`."""
-    vector, rest = LinearLayout(values=tuple(weights[:lane_bits])), weights[lane_bits:]
-    count_up(1 << len(rest), lambda counter, _: body(vector.within(counter, rest)), unroll=_UNROLL)
+    first, rest = LinearLayout(values=tuple(weights[:lane_bits])), weights[lane_bits:]
+    count_up(1 << len(rest), lambda counter, _: body(first.within(counter, rest)), unroll=_UNROLL)
 
 
 class Buffer:
@@ -104,8 +104,8 @@ class Buffer:
         starts = offsets_of(sorted(weight for weight in stored.values if weight > run))
         first = stored.loop_offset()
         loaded = concat(*(self.memory[lanes(first + start, run)] for start in starts))
-        where = {start: number * run for number, start in enumerate(starts)}
-        return permute(loaded, [where[offset - offset % run] + offset % run for offset in stored.offsets])
+        placed = {start: number * run for number, start in enumerate(starts)}
+        return permute(loaded, [placed[offset - offset % run] + offset % run for offset in stored.offsets])
 
     def write(self, position: LinearLayout, values: Any) -> None:
         stored = position.mapped(self.places)

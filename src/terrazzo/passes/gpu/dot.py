@@ -12,8 +12,7 @@ from terrazzo.ir.nodes import Op
 from terrazzo.ir.types import vector_type
 from terrazzo.lang.core.control import count_up
 from terrazzo.lang.core.promotion import coerce
-from terrazzo.lang.hardware.atoms import MatrixAtom
-from terrazzo.lang.hardware.copies import CHUNK_BYTES
+from terrazzo.lang.hardware.atoms import CHUNK_BYTES, MatrixAtom
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.dots import MX_BLOCK
 from terrazzo.lang.ops.instructions import schedule_fence

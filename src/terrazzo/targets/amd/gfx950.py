@@ -1,7 +1,7 @@
 """gfx950 (CDNA 4, MI350)."""
 
 from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float16, int8, uint8
-from terrazzo.lang.hardware.atoms import Atom
+from terrazzo.lang.hardware.atoms import Atom, CopyAtom
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.targets.amd import cdna
 from terrazzo.targets.amd.atoms import E4M3_TO_FLOAT32, Family, buffer_resource
