@@ -159,6 +159,12 @@ def test_linear_simulates_and_compiles_for_a_chip_defined_in_one_file(new_chips)
     assert any("v_wmma_f32_16x16x16_fp8_fp8" in each.assembly for each in binaries)
 
 
+def test_chips_are_found_by_their_files():
+    shipped = ["gfx942", "gfx950", "gfx1201", "gfx1250", "sm_90"]
+    assert [name for name in registry.CHIPS if name in shipped] == shipped
+    assert all(name == chip.name for name, chip in registry.CHIPS.items())
+
+
 def test_a_name_is_registered_once(new_chips):
     with pytest.raises(ValueError, match="already a target named toy"):
         registry.register(TOY)
