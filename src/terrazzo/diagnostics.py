@@ -1,7 +1,12 @@
-"""Messages for the user: warnings that are logged once, and text made safe for a terminal."""
+"""Messages for the user: warnings logged once, text made safe for a terminal, and the nearest choice."""
 
 import logging
 import re
+from collections.abc import Collection
+from difflib import get_close_matches
+from typing import TypeVar
+
+_T = TypeVar("_T")
 
 _logger = logging.getLogger("terrazzo")
 _warned: set[str] = set()
@@ -20,3 +25,19 @@ def warn_once(message: str, *args: object) -> None:
     if text not in _warned:
         _warned.add(text)
         _logger.warning("%s", printable(text))
+
+
+def choose(given: _T, choices: Collection[object], key: str) -> _T:
+    """Return `given` if it is one of `choices`. Else raise a ValueError that blames `key`, with a hint."""
+    if any(type(each) is type(given) and each == given for each in choices):
+        return given
+    if not choices:
+        raise ValueError(f"{key} has {given!r:.80}; there are none to choose from")
+    spelled = {_spelled(each).lower(): _spelled(each) for each in choices}
+    nearest = spelled[get_close_matches(_spelled(given).lower(), spelled, 1, 0)[0]]
+    listed = ", ".join(spelled.values())
+    raise ValueError(f"{key} has {given!r:.80}; did you mean {nearest}? The choices are {listed}")
+
+
+def _spelled(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)[:200]

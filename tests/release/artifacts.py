@@ -121,7 +121,7 @@ def variants(bundle):
 def library_header():
     """The header of a bundle of every operator, written without compiling any."""
     from terrazzo.bundle.builder.build import parameters_of
-    from terrazzo.bundle.builder.header import header
+    from terrazzo.bundle.builder.native import header
     from terrazzo.bundle.builder.project import opened_project
     from terrazzo.bundle.builder.recipe import read_recipe
 

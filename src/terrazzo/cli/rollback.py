@@ -19,7 +19,8 @@ def rollback(
     as_json: Annotated[bool, typer.Option("--json", help="Report as JSON.")] = False,
 ) -> None:
     """Restore an earlier build of one kernel for one target, and record why."""
-    from terrazzo.bundle.store.history import SHORT, roll_back
+    from terrazzo.bundle.store.history import roll_back
+    from terrazzo.bundle.store.manifest import SHORT
 
     record, notes = roll_back(folder, kernel, target, to, reason)
     if as_json:

@@ -9,40 +9,25 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import patch
 
 import llvmlite
 import llvmlite.binding as llvm
 
-from terrazzo.bundle.builder.header import header
-from terrazzo.bundle.builder.jobs import Job, run_jobs
-from terrazzo.bundle.builder.linking import linker_version
-from terrazzo.bundle.builder.project import Project, imported_draft, opened_project, python_files
+from terrazzo.bundle.builder.jobs import Job, jobs_of, run_jobs
+from terrazzo.bundle.builder.native import header, linker_version
+from terrazzo.bundle.builder.project import imported_draft, opened_project, python_files
 from terrazzo.bundle.builder.recipe import Recipe, recipe_of
 from terrazzo.bundle.builder.targets import TARGETS
 from terrazzo.bundle.builder.test_run import Draft
 from terrazzo.bundle.slicer.slicing import slice_name
 from terrazzo.bundle.store import manifest as manifests
 from terrazzo.bundle.store.folder import Finding, completed, locked, previous_manifest, replace_bundle
-from terrazzo.bundle.store.history import SHORT, inherit
-from terrazzo.bundle.store.manifest import (
-    BUILD,
-    HISTORY,
-    PACKAGE,
-    UNVERIFIED,
-    Build,
-    Manifest,
-    Variant,
-    binaries_of,
-    builds_of,
-    canonical,
-    files_of,
-    sha256,
-)
-from terrazzo.host import cache
+from terrazzo.bundle.store.history import inherit
+from terrazzo.bundle.store.manifest import PACKAGE, UNVERIFIED, Build, Manifest, Variant, builds_of, sha256
+from terrazzo.lang.frontend.source import is_ours
 from terrazzo.ops import decoders, packing
-from terrazzo.runtime.jit.dependencies import Dependencies
 from terrazzo.runtime.jit.entry_points import JitFunction
 from terrazzo.targets.registry import CHIPS
 from terrazzo.version import terrazzo_version
@@ -51,19 +36,16 @@ from terrazzo.version import terrazzo_version
 Progress = Callable[[Job, bool, int], None]
 
 
-class Built(NamedTuple):
-    manifest: Manifest
-    files: dict[str, bytes]
-
-
-def build(recipe: Recipe, workers: int, progress: Progress) -> Built:
+def build(recipe: Recipe, workers: int, progress: Progress) -> tuple[Manifest, dict[str, bytes]]:
+    """Compile and test all that a recipe asks for. Returns the manifest, and the files by their paths."""
     toolchains = {target: _toolchain(target) for target in recipe.targets}  # names a missing extra at once
+    flavours, name = [each for target in recipe.targets for each in TARGETS[target]], recipe.python_name
     found: dict[tuple[str, str], dict[tuple[str, str], Variant]] = {}
     with tempfile.TemporaryDirectory(prefix="terrazzo-") as scratch, opened_project(recipe) as project:
         files, sources = python_files(project), project.sources()
         with imported_draft(files, Path(scratch)) as package:
             draft = Draft(package, project.slicer.modules(), Path(scratch))
-            jobs = _jobs(project, sources, toolchains)
+            jobs = jobs_of(project, sources, toolchains)
             for job, outcome, was_cached in run_jobs(project, draft, jobs, workers):
                 files |= outcome.files
                 for kernel, variant in outcome.variants:
@@ -73,17 +55,15 @@ def build(recipe: Recipe, workers: int, progress: Progress) -> Built:
             raise ValueError(
                 f"no test calls {min(unbuilt)}, so it has no variant; add a test, or list it in [variants]"
             )
+        for system in {each.platform for each in flavours}:
+            path = f"{PACKAGE}/lib/{system.name}/lib{name}.{system.suffix}"
+            files[path] = draft.linker.library(name, system)
         builds = [
             _build_of(
                 kernel, target, project.slicer.programs[kernel], variants.values(), toolchains[target], files
             )
             for (kernel, target), variants in sorted(found.items())
         ]
-        flavours, name = [each for target in recipe.targets for each in TARGETS[target]], recipe.python_name
-        for system in {each.platform for each in flavours}:
-            files[f"{PACKAGE}/lib/{system.name}/lib{name}.{system.suffix}"] = draft.linker.library(
-                name, system
-            )
     files[f"{PACKAGE}/include/{name}.h"] = header(name, builds)
     manifest: Manifest = {
         "format": manifests.FORMAT,
@@ -93,23 +73,13 @@ def build(recipe: Recipe, workers: int, progress: Progress) -> Built:
         "license": recipe.license,
         "recipe": recipe.as_table(),
         "sources": sources,
-        "flavours": [
-            {
-                "name": each.name,
-                "target": each.target,
-                "platform": each.platform.name,
-                "features": list(each.features),
-                "caps": each.caps(),
-                "facts": each.facts(),
-            }
-            for each in flavours
-        ],
+        "flavours": [each.record() for each in flavours],
         "builds": builds,
         "history": [],
         "rollbacks": [],
         "files": {},
     }
-    return Built(manifest, files)
+    return manifest, files
 
 
 def _toolchain(target: str) -> dict[str, str]:
@@ -124,34 +94,10 @@ def _toolchain(target: str) -> dict[str, str]:
     return versions | {name: version for name, _, version in (each.rpartition(" ") for each in tools)}
 
 
-def _jobs(project: Project, sources: dict[str, str], toolchains: dict[str, dict[str, str]]) -> list[Job]:
-    """A job for each case and target. A case's jobs are adjacent, so that a mistake in it shows early."""
-    kernels = Dependencies(tuple(project.own_kernels().values())).fingerprint
-    own = sources, kernels, project.exports
-    cases: dict[str | int, object] = dict.fromkeys(project.tests, own)
-    cases |= dict.fromkeys(range(len(project.declared)), (own, project.recipe.variants))
-    cases |= dict.fromkeys(project.library_cases)
-    return [
-        Job(
-            target,
-            case,
-            cache.key_of(
-                target,
-                case,
-                inputs,
-                tools,
-                [each.verification for each in TARGETS[target]],
-                cache.package_key(),
-            ),
-        )
-        for case, inputs in cases.items()
-        for target, tools in toolchains.items()
-    ]
-
-
 def _merge(variants: dict[tuple[str, str], Variant], new: Variant) -> None:
+    """Add a job's variant. If another job compiled it too, it is credited with the tests of both."""
     known = variants.setdefault((new["flavour"], new["arguments"]), new)
-    if files_of(known) != files_of(new):
+    if manifests.files_of(known) != manifests.files_of(new):
         raise ValueError(
             f"two calls with {new['arguments']} compiled differently for {new['flavour']}; "
             "a kernel's globals should not change, and constants that differ should have different names"
@@ -172,22 +118,18 @@ def _build_of(
     files: dict[str, bytes],
 ) -> Build:
     variants = sorted(found, key=lambda each: (each["flavour"], each["arguments"]))
-    convention: dict[str, Any] = {
-        "abi": manifests.ABI_VERSION,
-        "parameters": parameters_of(function),
-    }
+    convention: dict[str, Any] = {"abi": manifests.ABI_VERSION, "parameters": parameters_of(function)}
     if kernel in ("pack", "unpack") or any("Packing(" in each["arguments"] for each in variants):
         modules = (decoders, packing)  # those that say how packed weights lie
         convention["packing"] = sha256(b"".join(Path(str(each.__file__)).read_bytes() for each in modules))
     contents = [
         (each["flavour"], each["arguments"], [b["sha256"] for b in each["binaries"]]) for each in variants
     ]
-    is_own = function.python.__module__.partition(".")[0] != "terrazzo"
-    prefix = f"{PACKAGE}/_python/{slice_name('' if is_own else 'terrazzo.ops')}"
+    prefix = f"{PACKAGE}/_python/{slice_name('terrazzo.ops' if is_ours(function.python) else '')}"
     return {
         "kernel": kernel,
         "target": target,
-        "hash": sha256(canonical(contents)),
+        "hash": sha256(manifests.canonical(contents)),
         "convention": convention,
         "python_sha256": sha256(b"".join(files[path] for path in sorted(files) if path.startswith(prefix))),
         "toolchain": toolchain,
@@ -224,39 +166,27 @@ def ship(recipe: Recipe, folder: Path, workers: int, progress: Progress) -> dict
             with suppress(OSError):
                 folder.rmdir()  # if nothing came of it
     before, now = builds_of(previous) if previous else {}, builds_of(manifest)
-    notes += [
-        f"{kernel} for {target} is no longer in the bundle"
-        for kernel, target in before
-        if (kernel, target) not in now
-    ]
-    builds = []
-    for place, each in now.items():
-        status = (
-            "new"
-            if place not in before
-            else "unchanged"
-            if before[place]["hash"] == each["hash"]
-            else "changed"
-        )
-        verified = dict(Counter(variant["verified"] for variant in each["variants"]))
-        builds.append(
-            {
-                "kernel": place[0],
-                "target": place[1],
-                "hash": each["hash"],
-                "status": status,
-                "variants": verified,
-            }
-        )
+    notes += [f"{title} is no longer in the bundle" for title in before if title not in now]
     notes += _doubts(manifest)
+    builds = [_summary(each, before.get(title)) for title, each in now.items()]
     return {"name": recipe.name, "folder": str(folder), "builds": builds, "notes": notes}
 
 
+def _summary(build: Build, before: Build | None) -> dict[str, Any]:
+    return {
+        "kernel": build["kernel"],
+        "target": build["target"],
+        "hash": build["hash"],
+        "status": "new" if before is None else "unchanged" if before["hash"] == build["hash"] else "changed",
+        "variants": dict(Counter(variant["verified"] for variant in build["variants"])),
+    }
+
+
 def _doubts(manifest: Manifest) -> Iterator[str]:
+    """Notes on the binaries that were not verified in full."""
     idle: dict[str, set[str]] = {}
-    for each in manifest["builds"]:
-        if any(binary.get("hazards", "clean") != "clean" for binary in binaries_of(each)):
-            title = f"{each['kernel']} for {each['target']}"
+    for title, each in builds_of(manifest).items():
+        if any(binary.get("hazards", "clean") != "clean" for binary in manifests.binaries_of(each)):
             yield f"{title}: the checker found no hazard, but could not rule all out"
         for variant in each["variants"]:
             for binary in variant["binaries"]:
@@ -276,9 +206,10 @@ def describe(report: dict[str, Any]) -> str:
         f"  {target:12} {', '.join(f'{n} {how}' for how, n in counts[target].items())}"
         for target in sorted(counts)
     ]
-    changed = [each for each in report["builds"] if each["status"] == "changed"]
     lines += [
-        f"Changed: {each['kernel']} for {each['target']} is now {each['hash'][:SHORT]}" for each in changed
+        f"Changed: {manifests.title_of(each)} is now {each['hash'][: manifests.SHORT]}"
+        for each in report["builds"]
+        if each["status"] == "changed"
     ]
     kernels = ", ".join(dict.fromkeys(each["kernel"] for each in report["builds"]))
     heading = f"{report['folder']} holds {report['name']}: {kernels}. Variants:"
@@ -297,34 +228,30 @@ def check_rebuild(manifest: Manifest, source: Path | None, workers: int, progres
     ):
         rebuilt, files = build(recipe_of(manifest["recipe"], project), workers, progress)
     completed(rebuilt, files)
-    findings = list(_differences(manifest, rebuilt))
+    findings = list(_unreproduced_builds(manifest, rebuilt))
+    # Where a build differs, so do the files that follow from it, which would add nothing.
+    skipped = manifests.DERIVED if findings else f"{manifests.HISTORY}/"
+    findings += [
+        Finding("not reproduced", f"{manifests.BUILD}/{path}")
+        for path in sorted(manifest["files"] | rebuilt["files"])
+        if manifest["files"].get(path) != rebuilt["files"].get(path) and not path.startswith(skipped)
+    ]
     changed = [path for path, digest in manifest["sources"].items() if rebuilt["sources"].get(path) != digest]
     return findings + [Finding("source differs", path) for path in changed]
 
 
-def _differences(shipped: Manifest, rebuilt: Manifest) -> Iterator[Finding]:
-    old, new, count = builds_of(shipped), builds_of(rebuilt), 0
+def _unreproduced_builds(shipped: Manifest, rebuilt: Manifest) -> Iterator[Finding]:
+    old, new = builds_of(shipped), builds_of(rebuilt)
     restored = {each["restored"]: each["reason"] for each in shipped["rollbacks"]}
-    for place in sorted(old.keys() | new.keys()):
-        if place not in old or place not in new:
-            detail = f"only in the {'bundle' if place in old else 'rebuild'}"
-        elif old[place]["hash"] == new[place]["hash"]:
+    for title in sorted(old | new):
+        if title not in old or title not in new:
+            detail = f"only in the {'bundle' if title in old else 'rebuild'}"
+        elif old[title]["hash"] == new[title]["hash"]:
             continue
-        elif old[place]["hash"] in restored:
-            detail = f"it was rolled back to an earlier build: {restored[old[place]['hash']]}"
+        elif old[title]["hash"] in restored:
+            detail = f"it was rolled back to an earlier build: {restored[old[title]['hash']]}"
         else:
-            then, now = old[place]["toolchain"], new[place]["toolchain"]
-            detail = ", ".join(
-                f"{tool} was {then[tool]}, and is {now.get(tool)}"
-                for tool in then
-                if then[tool] != now.get(tool)
-            )
-        count += 1
-        yield Finding("not reproduced", " for ".join(place), detail)
-    # Where a build differs, so do its files and the listings, which would add nothing.
-    implied = (f"{PACKAGE}/bin/", f"{PACKAGE}/index.tsv", f"{PACKAGE}/metadata.json") if count else ()
-    for path in sorted(shipped["files"].keys() | rebuilt["files"].keys()):
-        if shipped["files"].get(path) != rebuilt["files"].get(path) and not path.startswith(
-            (f"{HISTORY}/", *implied)
-        ):
-            yield Finding("not reproduced", f"{BUILD}/{path}")
+            then, now = old[title]["toolchain"], new[title]["toolchain"]
+            changed = [tool for tool in then if then[tool] != now.get(tool)]
+            detail = ", ".join(f"{tool} was {then[tool]}, and is {now.get(tool)}" for tool in changed)
+        yield Finding("not reproduced", title, detail)

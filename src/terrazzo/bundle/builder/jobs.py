@@ -19,6 +19,7 @@ from terrazzo.bundle.builder.test_run import Draft, TestRun
 from terrazzo.bundle.builder.variants import VerificationError
 from terrazzo.bundle.store import manifest
 from terrazzo.host import cache
+from terrazzo.runtime.jit.dependencies import Dependencies
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
@@ -36,6 +37,20 @@ class Job(NamedTuple):
 class Outcome(NamedTuple):
     variants: list[tuple[str, manifest.Variant]]  # each with its kernel
     files: dict[str, bytes]
+
+
+def jobs_of(project: Project, sources: dict[str, str], toolchains: dict[str, dict[str, str]]) -> list[Job]:
+    """A job for each case and target. A case's jobs are adjacent, so that a mistake in it shows early."""
+    own = sources, Dependencies(tuple(project.own_kernels().values())).fingerprint, project.exports
+    cases: dict[str | int, object] = dict.fromkeys(project.tests, own)
+    cases |= dict.fromkeys(range(len(project.declared)), (own, project.recipe.variants))
+    cases |= dict.fromkeys(project.library_cases)
+    methods = {target: [each.verification for each in TARGETS[target]] for target in toolchains}
+    return [
+        Job(target, case, cache.key_of(target, case, inputs, tools, methods[target], cache.package_key()))
+        for case, inputs in cases.items()
+        for target, tools in toolchains.items()
+    ]
 
 
 # Workers inherit the project and its draft, and with them the imports, which take seconds.

@@ -6,23 +6,22 @@ import importlib
 import importlib.util
 import inspect
 import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from unittest.mock import patch
 
 from terrazzo.bundle.builder.recipe import Recipe
-from terrazzo.bundle.choices import choose
 from terrazzo.bundle.compiling.arguments import bind_arguments, split_assignments
+from terrazzo.bundle.compiling.user_file import blaming, importing_from
 from terrazzo.bundle.library import catalogue
 from terrazzo.bundle.slicer.slicing import PREBUILT, Slicer, slice_name
 from terrazzo.bundle.store.folder import write_files
 from terrazzo.bundle.store.manifest import INDEX, PACKAGE, sha256
+from terrazzo.diagnostics import choose
 from terrazzo.host.binder import with_grid
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.frontend.source import is_ours
 from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.runtime.jit.entry_points import JitFunction, Kernel
@@ -39,12 +38,13 @@ _ALWAYS = {
 
 
 class Project:
+    """A recipe's files, imported and sliced. `declared` holds the variants of its [variants] table."""
+
     def __init__(self, recipe: Recipe, roots: list[Path]) -> None:
         import torch
 
         self.recipe, self._roots = recipe, roots
-        # The module of each name, and among them the layers.
-        self.exports = dict(_ALWAYS)
+        self.exports = dict(_ALWAYS)  # the module of each name
         self.library_cases: dict[str, Case] = {}
         for operator, variants in recipe.ops.items():
             self.exports |= catalogue.exports(operator)
@@ -52,13 +52,11 @@ class Project:
                 self.library_cases[catalogue.case_name(operator, options)] = partial(
                     catalogue.OPERATORS[operator].run, **options
                 )
-        self._source = self._import(recipe.source) if recipe.source else None
+        source = self._import(recipe.source) if recipe.source else None
         # Before the tests are imported: what they register is no part of the bundle.
-        modules = sorted(
-            name for name, each in list(sys.modules.items()) if self.owns(name) and _has_source(each)
-        )
-        if self._source is not None:
-            self._export(self._source)
+        modules = [name for name, file in self._own_files().items() if file.suffix == ".py"]
+        if source is not None:
+            self._export(source)
         values = {
             name: getattr(importlib.import_module(module), name) for name, module in self.exports.items()
         }
@@ -80,48 +78,38 @@ class Project:
         """Whether a module is one of the project's own files, as opposed to an installed package."""
         top = module.partition(".")[0]
         if top in sys.modules:
-            return any(_lies_in(sys.modules[top], root) for root in self._roots)
+            return _lies_in(sys.modules[top], self._roots)
         return any((root / f"{top}.py").is_file() or (root / top).is_dir() for root in self._roots)
 
     def own_kernels(self) -> dict[str, JitFunction]:
         return {name: each for name, each in self.slicer.programs.items() if not is_ours(each.python)}
 
+    def _own_files(self) -> dict[str, Path]:
+        """The file of each of the project's modules that has been imported."""
+        modules = {name: each for name, each in sorted(sys.modules.items()) if self.owns(name)}
+        return {name: Path(file) for name, each in modules.items() if (file := getattr(each, "__file__", ""))}
+
     def sources(self) -> dict[str, str]:
-        files = [
-            getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if self.owns(name)
-        ]
-        paths = sorted(Path(file) for file in files if file)
+        """The hash of each imported file, by its path in the project."""
+        paths = sorted(self._own_files().values())
         return {path.relative_to(self.recipe.folder).as_posix(): sha256(path.read_bytes()) for path in paths}
 
     def _import(self, file: str) -> ModuleType:
         path = self.recipe.folder / file
-        try:
+        with blaming(path):
             module = importlib.import_module(path.stem)
-        except CompileError:
-            raise
-        except (Exception, SystemExit) as error:
-            frames = [
-                each for each in traceback.extract_tb(error.__traceback__) if each.filename == str(path)
-            ]
-            where = f"{path}:{frames[-1].lineno}" if frames else path
-            raise ValueError(f"{where} raised {type(error).__name__}: {error}") from None
         if not path.samefile(getattr(module, "__file__", None) or self.recipe.folder):
             raise ValueError(f"{file} has the name of the module {path.stem}, which is in use; rename it")
         return module
 
     def _export(self, source: ModuleType) -> None:
+        file = self.recipe.source
         if not (names := getattr(source, "__all__", None)):
-            raise ValueError(f"{self.recipe.source} should list the functions and layers to ship in __all__")
+            raise ValueError(f"{file} should list the functions and layers to ship in __all__")
+        public = [each for each in vars(source) if not each.startswith("_")]
         for name in names:
-            choose(
-                name,
-                [each for each in vars(source) if not each.startswith("_")],
-                f"{self.recipe.source}'s __all__",
-            )
-            if name in (*self.exports, "layers"):
-                raise ValueError(
-                    f"{self.recipe.source} exports {name}, which the bundle already has; rename it"
-                )
+            if choose(name, public, f"{file}'s __all__") in (*self.exports, "layers"):
+                raise ValueError(f"{file} exports {name}, which the bundle already has; rename it")
         self.exports |= dict.fromkeys(names, source.__name__)
 
     def _declare(self, kernel: str, text: str) -> tuple[str, CompileKey]:
@@ -142,32 +130,24 @@ class Project:
 def opened_project(recipe: Recipe) -> Iterator[Project]:
     """Import a project. Until the block ends, its files are importable, and they print to stderr."""
     roots = [*dict.fromkeys((recipe.folder / file).parent for file in (recipe.source, recipe.tests) if file)]
-    with (
-        patch.object(sys, "path", [*map(str, roots), *sys.path]),
-        patch.object(sys, "dont_write_bytecode", True),
-        redirect_stdout(sys.stderr),
-    ):
+    with importing_from(*roots), patch.object(sys, "dont_write_bytecode", True):
         importlib.invalidate_caches()
         before = set(sys.modules)
         try:
             yield Project(recipe, roots)
         finally:
-            new = {name: sys.modules[name] for name in sys.modules.keys() - before}
-            for name in [
-                name for name in new if any(_lies_in(new.get(name.partition(".")[0]), root) for root in roots)
-            ]:
-                del sys.modules[name]
+            new = sys.modules.keys() - before
+            own = {name for name in new if "." not in name and _lies_in(sys.modules[name], roots)}
+            for name in new:
+                if name.partition(".")[0] in own:
+                    del sys.modules[name]
 
 
-def _lies_in(module: ModuleType | None, root: Path) -> bool:
-    """Whether a module lies directly in `root`. A virtual environment inside a project is no part of it."""
+def _lies_in(module: ModuleType | None, roots: list[Path]) -> bool:
+    """Whether a module lies directly in a root. A virtual environment inside a project is no part of it."""
     spec = getattr(module, "__dict__", {}).get("__spec__")
     places = spec and (spec.submodule_search_locations or [spec.origin or ""])
-    return any(Path(place).parent == root for place in places or ())
-
-
-def _has_source(module: ModuleType) -> bool:
-    return str(getattr(module, "__file__", None)).endswith(".py")
+    return any(Path(place).parent in roots for place in places or ())
 
 
 def _kernel_name(function: JitFunction) -> str:
@@ -178,7 +158,7 @@ def _kernel_name(function: JitFunction) -> str:
 
 
 def _tests_in(module: ModuleType, file: str) -> dict[str, Case]:
-    tests = {
+    tests: dict[str, Case] = {
         name: each
         for name, each in vars(module).items()
         if name.startswith("test") and inspect.isfunction(each)
@@ -192,7 +172,7 @@ def _tests_in(module: ModuleType, file: str) -> dict[str, Case]:
             or inspect.iscoroutinefunction(test)
         ):
             raise ValueError(f"{name} in {file} should be a plain function of one argument, the bundle")
-    return dict(tests)
+    return tests
 
 
 def python_files(project: Project) -> dict[str, bytes]:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from terrazzo.bundle.builder.targets import targets_named
-from terrazzo.bundle.choices import choose
 from terrazzo.bundle.library.catalogue import OPERATORS, Options, variants_of
+from terrazzo.diagnostics import choose
 
 FILE = "build.toml"
 _MAX_BYTES = 1 << 20
@@ -53,10 +53,9 @@ def read_recipe(path: Path | None, ops: str | None = None, targets: str | None =
         raise ValueError(f"{path} is larger than {_MAX_BYTES >> 20} MiB")
     try:
         data = path.read_bytes()
-        table = tomllib.loads(
-            data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        )
-        return recipe_of(table, path.parent.resolve(), ops, targets)
+        # TOML is UTF-8, but UTF-16 files loaded at the 0.1.0 release, so they still do.
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return recipe_of(tomllib.loads(text), path.parent.resolve(), ops, targets)
     except UnicodeDecodeError:
         raise ValueError(f"{path} should be saved as UTF-8") from None
     except (ValueError, RecursionError) as error:
@@ -82,12 +81,12 @@ def recipe_of(
         )
     if not 0 <= version < 1 << 31:
         raise ValueError(f"bundle.version is {version}; it should be from 0 to {(1 << 31) - 1}")
-    chosen = targets_named(bundle.get("targets", ["host"]), "bundle.targets") if targets is None else None
+    listed = bundle.get("targets", ["host"]) if targets is None else _items(targets)
     recipe = Recipe(
         name=name,
         version=version,
         license=bundle.get("license", "unknown" if "source" in bundle else "MIT"),
-        targets=targets_named(_items(targets or ""), "--targets") if chosen is None else chosen,
+        targets=targets_named(listed, "bundle.targets" if targets is None else "--targets"),
         ops=_read_ops(table.get("ops", {}), ops),
         folder=folder,
         source=_python_file(bundle, "source", folder),
@@ -96,10 +95,6 @@ def recipe_of(
             key: _typed(each, list, f"variants.{key}") for key, each in table.get("variants", {}).items()
         },
     )
-    if not recipe.targets:
-        raise ValueError(
-            f"{'bundle.targets' if targets is None else '--targets'} is empty; name one, such as host"
-        )
     if not recipe.source and not recipe.ops:
         raise ValueError(
             "there is nothing to build; give bundle.source, an operator such as [ops.linear], or --ops"
@@ -122,11 +117,7 @@ def _read_ops(tables: Mapping[str, Any], only: str | None) -> dict[str, list[Opt
     """The variants of each chosen operator, from its table or list of tables."""
     for name in tables:
         choose(name, OPERATORS, "ops")
-    names = (
-        list(tables)
-        if only is None
-        else [choose(name, ["all", *OPERATORS], "--ops") for name in _items(only)]
-    )
+    names = tables if only is None else [choose(name, ["all", *OPERATORS], "--ops") for name in _items(only)]
     result = {}
     for name in OPERATORS:
         if name in names or "all" in names:
@@ -144,11 +135,8 @@ def _python_file(bundle: Mapping[str, Any], key: str, folder: Path) -> str | Non
         return None
     path = folder / bundle[key]
     if path.suffix != ".py" or not path.is_file():
-        found = sorted(
-            each.relative_to(folder).as_posix()
-            for pattern in ("*.py", "*/*.py")
-            for each in folder.glob(pattern)
-        )
+        nearby = [*folder.glob("*.py"), *folder.glob("*/*.py")]
+        found = sorted(each.relative_to(folder).as_posix() for each in nearby)
         choose(bundle[key], [each for each in found[:50] if each != bundle[key]], f"bundle.{key}")
     if not path.stem.isidentifier() or not path.resolve().is_relative_to(folder):
         raise ValueError(

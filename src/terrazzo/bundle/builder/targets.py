@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from terrazzo.bundle.choices import choose
+from terrazzo.bundle.store import manifest
+from terrazzo.diagnostics import choose
 from terrazzo.runtime.device_kernels import AnyTarget
 from terrazzo.targets.cpu.host import host_paths
 from terrazzo.targets.cpu.paths import OPTIONAL_FEATURES, PATHS, CpuTarget
@@ -62,7 +63,17 @@ class Flavour:
         names = ("name", "is_gpu", "wave_size", "vector_bytes", "fast_subnormals", "converts_float16")
         return {name: getattr(self.chip, name) for name in names if hasattr(self.chip, name)}
 
-    def caps(self) -> list[str]:
+    def record(self) -> manifest.Flavour:
+        return {
+            "name": self.name,
+            "target": self.target,
+            "platform": self.platform.name,
+            "features": list(self.features),
+            "caps": self._caps(),
+            "facts": self.facts(),
+        }
+
+    def _caps(self) -> list[str]:
         """The values of TERRAZZO_CPU that allow this flavour."""
         if not isinstance(self.chip, CpuTarget):
             return []
@@ -105,24 +116,18 @@ TARGETS: dict[str, tuple[Flavour, ...]] = {
     "neon-macos": _arm("neon-macos", MACOS_ARM),
     **{name: (Flavour(name, LINUX_X86, chip),) for name, chip in CHIPS.items()},
 }
-_CPUS = [name for name in TARGETS if name not in CHIPS]
-_GROUPS = {
-    "all": list(TARGETS),
-    "cpu": _CPUS,
-    **{
-        system.name: [name for name in _CPUS if TARGETS[name][0].platform is system]
-        for system in (LINUX_X86, LINUX_ARM, MACOS_ARM)
-    },
-    **{
-        backend: [name for name, chip in CHIPS.items() if chip.backend.name == backend]
-        for backend in dict.fromkeys(chip.backend.name for chip in CHIPS.values())
-    },
-}
 
 
 def targets_named(names: Sequence[str], key: str) -> list[str]:
     """Expand names of targets, of groups, and `host`, the best target for this CPU. Errors blame `key`."""
-    native = [name for name in _CPUS if TARGETS[name][-1].verification == "run natively"]
-    known = {name: [name] for name in TARGETS} | _GROUPS | ({"host": native[:1]} if native else {})
+    if not names:
+        raise ValueError(f"{key} is empty; name one, such as host")
+    known = {name: [name] for name in TARGETS} | {"all": list(TARGETS), "cpu": []}
+    for name, flavours in TARGETS.items():
+        plain = flavours[-1]
+        for group in [CHIPS[name].backend.name] if name in CHIPS else ["cpu", plain.platform.name]:
+            known.setdefault(group, []).append(name)
+        if plain.verification == "run natively":
+            known.setdefault("host", [name])
     chosen = {target for name in names for target in known[choose(name, known, key)]}
     return [name for name in TARGETS if name in chosen]

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from terrazzo.bundle.builder.linking import Linker
+from terrazzo.bundle.builder.native import Linker
 from terrazzo.bundle.builder.targets import Flavour
 from terrazzo.bundle.builder.variants import CompiledVariant, VerificationError
 from terrazzo.bundle.prebuilt import entry_in, variant_key

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from terrazzo.bundle.builder.launch_table import launch_table
-from terrazzo.bundle.builder.linking import Linker
+from terrazzo.bundle.builder.native import Linker
 from terrazzo.bundle.builder.targets import Flavour
 from terrazzo.bundle.store import manifest
 from terrazzo.bundle.store.manifest import UNVERIFIED, sha256
@@ -23,7 +23,10 @@ from terrazzo.passes import lower_to_threads
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel, Outline
 from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.targets.cpu.lowering import emit_module, emit_offloaded
+from terrazzo.targets.llvm.emitter import string_text
 from terrazzo.verify.binaries import check_hazards
+
+_LAUNCH_ROW = "{ptr, ptr, i64, i64, i64, i64, i64, i64, i64, ptr}"
 
 
 class VerificationError(Exception):
@@ -60,7 +63,7 @@ class CompiledVariant:
         launched = [self._add_kernel(each) for each in self.kernels if chip.is_gpu]
         if chip.is_gpu:
             names = [Path(each["file"]).name for each in launched]
-            self.text = emit_offloaded(program, flavour.host) + launch_table(self.kernels, names)
+            self.text = emit_offloaded(program, flavour.host) + _launch_table(self.kernels, names)
         else:
             self.text = emit_module(program, flavour.host)
         code = linker.program(self.text, flavour.host.machine, flavour.platform)
@@ -127,3 +130,31 @@ def _source_hash(program: Function) -> str:
             files.add(where.file)
             where = where.caller
     return sha256("".join(sorted(sha256(Path(file).read_bytes()) for file in files)).encode())
+
+
+def _launch_table(kernels: Sequence[DeviceKernel], files: Sequence[str]) -> str:
+    """The LLVM text of `terrazzo_launches`, which library.c reads. `files` names each kernel's binary."""
+    constants: list[str] = []
+
+    def constant(text: str) -> str:
+        constants.append(f"@launches.{len(constants)} = private constant {text}")
+        return f"ptr @launches.{len(constants) - 1}"
+
+    rows = []
+    for kernel, file in zip(kernels, files, strict=True):
+        kernel.check_parameters()
+        binary = kernel.binary
+        sites = [
+            f"{{i64, ptr}} {{i64 {status}, {constant(string_text(text))}}}"
+            for status, text in kernel.failures
+        ]
+        numbers = kernel.parameters, kernel.threads, *kernel.cluster, binary.dynamic_shared_bytes, len(sites)
+        fields = [constant(string_text(text)) for text in (file, binary.symbol)]
+        fields += [
+            *(f"i64 {each}" for each in numbers),
+            constant(f"[{len(sites)} x {{i64, ptr}}] [{', '.join(sites)}]"),
+        ]
+        rows.append(f"{_LAUNCH_ROW} {{{', '.join(fields)}}}")
+    array = f"[{len(rows)} x {_LAUNCH_ROW}]"
+    table = f"{{i64, {array}}} {{i64 {len(rows)}, {array} [{', '.join(rows)}]}}"
+    return "\n".join(["", *constants, f"@terrazzo_launches = constant {table}"])

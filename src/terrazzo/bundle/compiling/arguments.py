@@ -12,6 +12,10 @@ from terrazzo.formats.dtypes import DTYPES, DType
 from terrazzo.host.tensors import numpy_dtype
 from terrazzo.lang.frontend.functions import EntryPoint, Parameter
 from terrazzo.lang.ops.views import Tensor
+from terrazzo.runtime.jit.entry_points import Kernel, Program
+
+# A kernel or a program, and its arguments by name.
+Call = tuple[Kernel | Program, dict[str, Any]]
 
 _SHORT_NAMES = {
     **{f"{kind[0]}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from terrazzo.bundle.compiling.arguments import bind_arguments, split_assignments
+from terrazzo.bundle.compiling.arguments import split_assignments
 from terrazzo.bundle.compiling.operators import LinearOptions, linear_call
 from terrazzo.bundle.compiling.user_file import opened
 from terrazzo.diagnostics import warn_once
@@ -118,9 +118,8 @@ def compile_source(
         raise ValueError(f"the source is {source!r}; it should be linear, or FILE.py:NAME")
     if options != LinearOptions():
         raise ValueError(f"linear's options do not apply to {source}; give its arguments as NAME=VALUE")
-    with opened(Path(file), name) as found:
-        arguments = bind_arguments(found.function, given, found.first_call, found.names)
-        return Compilation(found.function, arguments, chip)
+    with opened(Path(file), name, given) as call:
+        return Compilation(*call, chip)
 
 
 def check_output(path: Path, source: str) -> None:

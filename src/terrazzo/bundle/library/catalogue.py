@@ -6,10 +6,10 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from terrazzo.bundle.choices import choose
 from terrazzo.bundle.library.cases import OPERATORS as OPERATORS
 from terrazzo.bundle.library.cases import Option
 from terrazzo.bundle.library.cases import Options as Options
+from terrazzo.diagnostics import choose
 
 MAX_COMBINATIONS = 1000
 

@@ -1,5 +1,5 @@
 /* A bundle's shared library is this file and the native runtime, host/native. It serves C and the bundle's Python.
-   builder/linking.py defines BUNDLE, the prefix of these functions, and PLATFORM. */
+   builder/native.py defines BUNDLE, the prefix of these functions, and PLATFORM. */
 #include <dlfcn.h>
 #include <limits.h>
 #include <stdarg.h>
@@ -48,11 +48,11 @@ static int read_file(const char *folder, const char *name, char **contents) {
   return tzrt_fail(TERRAZZO_CANNOT_RUN, "cannot read %s; if the bundle was replaced, load it again", path);
 }
 
-/* Choosing a flavour for the machine, and finding its variants, by the index that store/listings.py writes */
+/* Choosing a flavour for the machine, and finding its variants, by the index that store/manifest.py writes */
 
 enum { FIELDS = 6 };
 
-/* What a GPU program's library says of its kernels, as builder/launch_table.py writes it. */
+/* What a GPU program's library says of its kernels, as builder/variants.py writes it. */
 typedef struct {
   int64_t count;
   struct {

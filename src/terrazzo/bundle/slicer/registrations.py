@@ -16,6 +16,7 @@ from typing import Any
 
 from terrazzo.host.operator import declarations
 from terrazzo.lang.frontend.functions import Function
+from terrazzo.lang.frontend.source import is_ours
 
 Subject = int | str
 # The subject of code that picks operators from `torch.ops` as it runs.
@@ -35,13 +36,16 @@ def is_operator(value: Any) -> bool:
     return isinstance(value, FunctionType) and value in declarations
 
 
-def subjects_of_value(value: Any) -> set[Subject]:
-    """The subjects that a bundle has once it has this global."""
+def _custom_op_names(value: Any) -> set[Subject]:
+    """The operator's name, if `value` is a result of `torch.library.custom_op`."""
     from torch.library import CustomOpDef  # type: ignore[attr-defined]
 
-    if value is None or isinstance(value, ModuleType):
-        return set()
-    return {id(value), value._name} if isinstance(value, CustomOpDef) else {id(value)}
+    return {value._name} if isinstance(value, CustomOpDef) else set()
+
+
+def subjects_of_value(value: Any) -> set[Subject]:
+    """The subjects that a bundle has once it has this global."""
+    return set() if value is None or isinstance(value, ModuleType) else {id(value), *_custom_op_names(value)}
 
 
 def subjects_of_chain(first: Any, attributes: list[str]) -> set[Subject]:
@@ -71,10 +75,6 @@ def _value(node: ast.AST, namespace: Mapping[str, Any]) -> Any:
     if isinstance(owner, ModuleType) and isinstance(node, ast.Attribute):
         return getattr(owner, node.attr, None)
     return owner
-
-
-def _package(value: Any) -> str:
-    return str(getattr(value, "__module__", "")).partition(".")[0]
 
 
 def _called(nodes: list[ast.AST]) -> Iterator[tuple[ast.expr, list[ast.expr], bool]]:
@@ -115,10 +115,8 @@ class Registration:
         for each in nodes:
             if isinstance(each, ast.ClassDef) and inspect.isclass(kind := namespace.get(each.name)):
                 self._read_class(kind)
-            elif isinstance(each, ast.FunctionDef) and each.decorator_list:  # as `custom_op` gives
-                self.subjects |= {
-                    s for s in subjects_of_value(namespace.get(each.name)) if isinstance(s, str)
-                }
+            elif isinstance(each, ast.FunctionDef) and each.decorator_list:
+                self.subjects |= _custom_op_names(namespace.get(each.name))
         if self._runs_kernels:  # a demonstration or a warm-up, which cannot run when a bundle is imported
             self.subjects.clear()
 
@@ -170,7 +168,7 @@ class Registration:
         return any(_value(each, parameters) for each in _mutated(nodes))
 
     def _add(self, value: Any) -> None:
-        if _package(value) != "terrazzo" or isinstance(value, Function):
+        if not is_ours(value) or isinstance(value, Function):
             self.subjects |= subjects_of_value(value)
 
 
@@ -183,5 +181,5 @@ def _operator_names(nodes: list[ast.AST], namespace: Mapping[str, Any]) -> set[S
             names.update(_OPERATOR_NAME.findall(value)[:1])
         elif isinstance(node, ast.Attribute):
             names.add(node.attr)
-        names |= {each for each in subjects_of_value(value) if isinstance(each, str)}
+        names |= _custom_op_names(value)
     return names

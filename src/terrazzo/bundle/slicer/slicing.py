@@ -34,6 +34,7 @@ from terrazzo.runtime.jit.entry_points import JitFunction
 from terrazzo.runtime.tuning import TunedKernel, TunedProgram
 
 PREBUILT = "terrazzo.bundle.prebuilt"
+_ROOT = Path(__file__).parents[2]
 _PRESENT = {*sys.stdlib_module_names, "torch"}
 # Copied whole, below `terrazzo`. A bundle's library is built already, so it needs no compiler and no cache.
 _COPIED = ("host", "formats", "diagnostics", "interrupts", "bundle.prebuilt")
@@ -49,11 +50,11 @@ def _is_ours(module: str) -> bool:
 @cache
 def _copied_files() -> dict[str, Path]:
     """The source file of each module that is copied whole."""
-    root, found = Path(__file__).parents[2], {}
+    found = {}
     for name in _COPIED:
-        path = root.joinpath(*name.split("."))
+        path = _ROOT.joinpath(*name.split("."))
         for file in sorted(path.glob("*.py")) or [path.with_suffix(".py")]:
-            module = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+            module = ".".join(file.relative_to(_ROOT).with_suffix("").parts).removesuffix(".__init__")
             if module not in _NOT_COPIED:
                 found[f"terrazzo.{module}"] = file
     return found
@@ -61,9 +62,8 @@ def _copied_files() -> dict[str, Path]:
 
 def _copies() -> Iterator[tuple[str, str]]:
     """The path and text of each copy. Only its imports change: a bundle's package can have any name."""
-    root = Path(__file__).parents[2]
     for file in _copied_files().values():
-        path = file.relative_to(root)
+        path = file.relative_to(_ROOT)
         text = re.sub(r"(?m)^( *from )terrazzo\.", r"\1" + "." * len(path.parts), file.read_text("utf-8"))
         yield path.as_posix(), text
 
@@ -83,7 +83,7 @@ class _Slice:
 
 
 class Slicer:
-    """`is_project` tells the user's own modules, and `kernel_name` names a kernel or a program."""
+    """Collects the slices. `is_project` tells the user's modules, and `kernel_name` names an entry point."""
 
     def __init__(self, is_project: Callable[[str], bool], kernel_name: Callable[[JitFunction], str]) -> None:
         self._is_project, self._kernel_name = is_project, kernel_name
@@ -110,7 +110,7 @@ class Slicer:
         return {slice_name(module): module for module in (*self._slices, *_copied_files())}
 
     def take(self, module: str, name: str) -> None:
-        """Adds a module's global, and all that it needs."""
+        """Add a module's global, and all that it needs."""
         if (module, name) not in self._taken and module not in _copied_files():
             self._taken.add((module, name))
             self._trail.append((module, name))
@@ -120,7 +120,7 @@ class Slicer:
                 self._subjects |= subjects_of_value(vars(sys.modules[module]).get(name))
 
     def take_registrations(self, modules: Sequence[str]) -> None:
-        """Adds the statements of these modules that register something with what has been taken."""
+        """Add the statements of these modules that register something with what has been taken."""
         sources = {name: self._slices.get(name) or _Slice(Statements(sys.modules[name])) for name in modules}
         pending = {
             (name, place): Registration(node, sys.modules[name], self._is_project)
@@ -163,9 +163,8 @@ class Slicer:
             outer = [f"({ast.unparse(each)})({name})" for each in reversed(node.decorator_list[:-1])]
             parts[place, f"{name} decorated"] = text = "\n".join(outer)
             self._take_reads(module, text, {})
-        elif (place, "") not in parts:
-            parts[place, ""] = ""
-            parts[place, ""] = self._statement_text(statements, node)
+        else:
+            self._take_statement(self._slices[module], node)
 
     def _keep_order_of_imports(self, target: _Slice) -> None:
         """A module's registrations are made where it was imported, since what follows may need them."""
@@ -207,12 +206,16 @@ class Slicer:
         elif not nodes:
             raise self._refuse("no statement of its module defines it; import it by name, not with *")
         for node in imports if imports and isinstance(value, ModuleType | Function) else nodes:
-            place = statements.all.index(node)
             if isinstance(node, Import):
-                target.parts[place, name] = self._imports_text(statements, node, name)
-            elif (place, "") not in target.parts:
-                target.parts[place, ""] = ""
-                target.parts[place, ""] = self._statement_text(statements, node)
+                target.parts[statements.all.index(node), name] = self._imports_text(statements, node, name)
+            else:
+                self._take_statement(target, node)
+
+    def _take_statement(self, target: _Slice, node: ast.stmt) -> None:
+        key = target.statements.all.index(node), ""
+        if key not in target.parts:
+            target.parts[key] = ""  # what the statement needs may lead back to it
+            target.parts[key] = self._statement_text(target.statements, node)
 
     def _statement_text(self, statements: Statements, node: ast.stmt) -> str:
         module = statements.module.__name__
@@ -330,8 +333,7 @@ def _needing_compiler(node: ast.stmt) -> Iterator[ast.stmt]:
     for inner in ast.walk(node):
         if isinstance(inner, ast.If):
             test = inner.test
-            is_conjunction = isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And)
-            terms = test.values if is_conjunction else [test]  # type: ignore[attr-defined]
+            terms = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
             if any(ast.unparse(each).rpartition(".")[2] == "can_compile()" for each in terms):
                 yield from inner.body
 

@@ -17,6 +17,8 @@ _NEVER_RUN = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
 
 
 class Statements:
+    """`all` lists the statements that an import runs, and `defining` those that affect each name."""
+
     def __init__(self, module: ModuleType) -> None:
         self.module = module
         try:
@@ -64,11 +66,8 @@ class Statements:
                 yield _bound_name(alias), alias.name if alias.asname else _bound_name(alias), None
             else:
                 relative = "." * node.level + (node.module or "")
-                yield (
-                    _bound_name(alias),
-                    importlib.util.resolve_name(relative, self.module.__package__),
-                    alias.name,
-                )
+                origin = importlib.util.resolve_name(relative, self.module.__package__)
+                yield _bound_name(alias), origin, alias.name
 
 
 def _bound_name(alias: ast.alias) -> str:
@@ -121,8 +120,5 @@ def attribute_chains(text: str) -> Iterator[list[str]]:
             yield [node.id, *chain]
         for field, value in ast.iter_fields(node):
             if field not in ("annotation", "returns"):
-                pending += [
-                    each
-                    for each in (value if isinstance(value, list) else [value])
-                    if isinstance(each, ast.AST)
-                ]
+                children = value if isinstance(value, list) else [value]
+                pending += [each for each in children if isinstance(each, ast.AST)]

@@ -5,21 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from terrazzo.bundle.store import manifest as manifests
 from terrazzo.bundle.store.folder import check_files
-from terrazzo.bundle.store.history import SHORT
-from terrazzo.bundle.store.manifest import (
-    BUILD,
-    HISTORY,
-    INDEX,
-    METADATA,
-    PACKAGE,
-    Binary,
-    Build,
-    Manifest,
-    Variant,
-    builds_of,
-    files_of,
-)
+from terrazzo.bundle.store.manifest import BUILD, DERIVED, SHORT, Binary, Build, Manifest, Variant, files_of
 
 _VERDICTS = ("clean", "could not decide", "findings")
 
@@ -28,8 +16,8 @@ _VERDICTS = ("clean", "could not decide", "findings")
 class BuildDiff:
     kernel: str
     target: str
-    old: str | None
-    new: str | None
+    old: str | None = None
+    new: str | None = None
     changes: list[str] = field(default_factory=list)
     code_objects: list[Any] = field(default_factory=list)  # diffs of disassembled binaries
 
@@ -39,22 +27,21 @@ class BuildDiff:
 
     def describe(self, most: int | None) -> str:
         hashes = " -> ".join(each[:SHORT] for each in (self.old, self.new) if each)
-        lines = [
-            *self.changes,
-            *(line for each in self.code_objects for line in each.describe(most).splitlines()),
-        ]
-        return "\n".join(
-            [f"{self.kernel} for {self.target}: {self.status}, {hashes}", *(f"  {line}" for line in lines)]
-        )
+        heading = f"{self.kernel} for {self.target}: {self.status}, {hashes}"
+        code = [line for each in self.code_objects for line in each.describe(most).splitlines()]
+        return "\n  ".join([heading, *self.changes, *code])
 
 
 class BundleDiff:
+    """The builds that differ between two bundles, and the changes `elsewhere`: in names and other files."""
+
     def __init__(self, old: Path, new: Path) -> None:
         self._folders = old, new
         before, after = map(_intact_manifest, self._folders)
-        first, second = builds_of(before), builds_of(after)
+        first, second = map(manifests.builds_of, (before, after))
         compared = [
-            self._compare(place, first.get(place), second.get(place)) for place in sorted(first | second)
+            self._compare(BuildDiff(each["kernel"], each["target"]), first.get(title), second.get(title))
+            for title, each in sorted((first | second).items())
         ]
         self.builds = [each for each in compared if each.old != each.new or each.changes]
         self.unchanged = len(compared) - len(self.builds)
@@ -64,17 +51,15 @@ class BundleDiff:
             *_changed_files(*map(_other_files, (before, after))),
         ]
 
-    def _compare(self, place: tuple[str, str], old: Build | None, new: Build | None) -> BuildDiff:
-        result = BuildDiff(*place, old["hash"] if old else None, new["hash"] if new else None)
+    def _compare(self, result: BuildDiff, old: Build | None, new: Build | None) -> BuildDiff:
+        result.old, result.new = (each["hash"] if each else None for each in (old, new))
         if old is None or new is None:
             return result
         result.changes += [
             f"calling convention: {each}" for each in _changes(old["convention"], new["convention"])
         ]
         result.changes += _changes(old["toolchain"], new["toolchain"])
-        first, second = (
-            {(each["flavour"], each["arguments"]): each for each in side["variants"]} for side in (old, new)
-        )
+        first, second = map(manifests.variants_of, (old, new))
         for key in sorted(first | second):
             if key not in first or key not in second:
                 result.changes.append(f"{'+' if key in second else '-'} {' '.join(key)}")
@@ -157,5 +142,4 @@ def _changed_files(old: dict[str, str], new: dict[str, str]) -> list[str]:
 
 
 def _other_files(manifest: Manifest) -> dict[str, str]:
-    implied = f"{PACKAGE}/bin/", f"{HISTORY}/", INDEX, METADATA
-    return {path: digest for path, digest in manifest["files"].items() if not path.startswith(implied)}
+    return {path: digest for path, digest in manifest["files"].items() if not path.startswith(DERIVED)}

@@ -12,17 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from terrazzo.bundle.store import manifest as manifests
-from terrazzo.bundle.store.manifest import (
-    BUILD,
-    INDEX,
-    MANIFEST,
-    METADATA,
-    PACKAGE,
-    Manifest,
-    index,
-    metadata,
-    sha256,
-)
+from terrazzo.bundle.store.manifest import BUILD, INDEX, MANIFEST, METADATA, PACKAGE, Manifest, sha256
 
 _NEXT, _PREVIOUS = ".terrazzo-next", ".terrazzo-previous"
 # What a repository on the Hub has beside its builds.
@@ -88,10 +78,10 @@ def previous_manifest(folder: Path) -> Manifest | None:
 
 
 def read_intact(folder: Path, path: str, digest: str) -> bytes | None:
+    """A file's contents, or None if it is missing or does not have this hash."""
+    file = folder / BUILD / path
     with suppress(OSError):
-        if (folder / BUILD / path).is_file() and sha256(
-            data := (folder / BUILD / path).read_bytes()
-        ) == digest:
+        if file.is_file() and sha256(data := file.read_bytes()) == digest:
             return data
     return None
 
@@ -115,9 +105,9 @@ def _flush(path: Path) -> None:
 
 def completed(manifest: Manifest, files: Mapping[str, bytes]) -> dict[str, bytes]:
     """`files`, plus the index, the metadata and the manifest, which is updated to list them all."""
-    result = {**files, INDEX: index(manifest)}
+    result = {**files, INDEX: manifests.index(manifest)}
     hashes = {path: sha256(data) for path, data in result.items()}
-    result[METADATA] = metadata(manifest, hashes)
+    result[METADATA] = manifests.metadata(manifest, hashes)
     manifest["files"] = hashes | {METADATA: sha256(result[METADATA])}
     return result | {MANIFEST: manifests.to_bytes(manifest)}
 

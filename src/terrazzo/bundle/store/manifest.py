@@ -5,15 +5,19 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict, get_args, get_origin, get_type_hints, is_typeddict
+from typing import Any, NotRequired, TypedDict, cast, get_args, get_origin, get_type_hints, is_typeddict
 
 FORMAT, FORMAT_VERSION = "terrazzo-bundle", 1
 # The version of the context, the slots and the launch table. A library runs only programs of its own.
 ABI_VERSION = 1
+SHORT = 12  # digits of a hash, when it is shown
 UNVERIFIED = "only compiled"
 BUILD, MANIFEST, PACKAGE, HISTORY = "build", "manifest.json", "torch-universal", "history"
 INDEX, METADATA = f"{PACKAGE}/index.tsv", f"{PACKAGE}/metadata.json"
+# The starts of the paths whose contents follow from the builds.
+DERIVED = (f"{PACKAGE}/bin/", f"{HISTORY}/", INDEX, METADATA)
 _MAX_BYTES = 256 << 20
 _PLAIN_PATH = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 
@@ -86,7 +90,7 @@ class Manifest(TypedDict):
 
 
 class DamagedManifest(ValueError):
-    pass
+    """A manifest is not as a build wrote it."""
 
 
 def sha256(data: bytes) -> str:
@@ -106,8 +110,17 @@ def files_of(variant: Variant) -> list[str]:
     return [binary["file"] for binary in variant["binaries"]]
 
 
-def builds_of(manifest: Manifest) -> dict[tuple[str, str], Build]:
-    return {(build["kernel"], build["target"]): build for build in manifest["builds"]}
+def title_of(build: Build | Rollback) -> str:
+    """A build's kernel and target, as messages show them. A bundle has one build of each title."""
+    return f"{build['kernel']} for {build['target']}"
+
+
+def builds_of(manifest: Manifest) -> dict[str, Build]:
+    return {title_of(build): build for build in manifest["builds"]}
+
+
+def variants_of(build: Build) -> dict[tuple[str, str], Variant]:
+    return {(variant["flavour"], variant["arguments"]): variant for variant in build["variants"]}
 
 
 def to_bytes(manifest: Manifest) -> bytes:
@@ -139,12 +152,9 @@ def read(folder: Path) -> Manifest:
     manifest: Any = {key: value for key, value in found.items() if key != "checksum"}
     if to_bytes(manifest) != data:
         raise DamagedManifest(f"{path} has been changed: it does not match its checksum")
-    if wrong := next(_misfits(manifest, Manifest, "the manifest"), None) or next(
-        _stray_paths(manifest), None
-    ):
+    if wrong := next(chain(_misfits(manifest, Manifest, "the manifest"), _stray_paths(manifest)), None):
         raise DamagedManifest(f"{path} is damaged: {wrong}")
-    result: Manifest = manifest
-    return result
+    return cast(Manifest, manifest)
 
 
 def _misfits(value: Any, kind: Any, name: str) -> Iterator[str]:
