@@ -220,7 +220,7 @@ class Channel:
         offset = where(row < self.rows, row * cast(self.stride, int32) + column, _OUTSIDE)
         if not step.is_whole:
             offset = where(column < self.length - start, offset, _OUTSIDE)
-        source = byte_view(self.feed.source.pointer).shifted(cast(start, uint32))
+        source = byte_view(self.feed.source.pointer, cast(start, uint32))
         return source, offset, where(step.exists, int32.max, 0)
 
     def _converted(self, chunk: Any) -> Any:
@@ -259,7 +259,7 @@ class Channel:
         first, start = cast(wave_id(), int32) * self.share, step.number * self.width
         self.atom(
             buffer.shifted(first * (self.width + self.padding)),
-            byte_view(self.feed.source.pointer).shifted(first * self.stride).shifted(cast(start, uint32)),
+            byte_view(self.feed.source.pointer, first * self.stride).shifted(cast(start, uint32)),
             self.stride,
             self.rows_from_wave,
             where(step.exists, self.width if step.is_whole else self.length - start, 0),

@@ -237,10 +237,10 @@ def retype_pointer(pointer: Value, dtype: DType) -> Value:
     return emit("bitcast", (pointer,), pointer_type(dtype, str(pointer.type.space)))
 
 
-def byte_view(pointer: Value) -> Tensor:
-    """The memory from `pointer` on, as bytes with no bound."""
+def byte_view(pointer: Value, offset: Any = 0) -> Tensor:
+    """The memory from `offset` bytes past `pointer` on, as bytes with no bound."""
     as_bytes = pointer if pointer.dtype is uint8 else retype_pointer(pointer, uint8)
-    return Tensor(as_bytes, Layout((int64.max,), (1,)), 0, Access(checked=False))
+    return Tensor(as_bytes, Layout((int64.max,), (1,)), 0, Access(checked=False)).shifted(offset)
 
 
 def checked_layout(layout: Any) -> Any:
