@@ -278,7 +278,7 @@ class QuantizedTensor:
         self._parts = [codes, scales] if extra is None else [codes, scales, extra]
         # The part whose kind of tensor results take. Packed codes may be of any.
         self._origin = codes if packing is None else scales
-        parts = [(each.signature, each.geometry, type(each.given)) for each in self._parts]
+        parts: list[Any] = [(each.signature, each.geometry, type(each.given)) for each in self._parts]
         self._key = _token(*parts, scheme.name, shape, packing)
         # What `integrations.torch` hands to PyTorch's dispatcher. Its compiler reads these attributes.
         self._stored = codes.tensor, scales.tensor, extra.tensor if extra else None
