@@ -6,10 +6,9 @@ from dataclasses import replace
 from terrazzo.verify.amd.checker.declarations import check_declarations
 from terrazzo.verify.amd.checker.findings import RULE_NAMES, Doubt, Finding, KernelReport, Report
 from terrazzo.verify.amd.checker.flow import Program
-from terrazzo.verify.amd.checker.in_flight import check_in_flight, check_tensor_queue
+from terrazzo.verify.amd.checker.in_flight import check_in_flight, check_scalar_forwarding, check_tensor_queue
 from terrazzo.verify.amd.checker.lds import check_lds
 from terrazzo.verify.amd.checker.modes import modes_of
-from terrazzo.verify.amd.checker.scalar_forwarding import check_scalar_forwarding
 from terrazzo.verify.amd.checker.wait_states import check_gaps
 from terrazzo.verify.amd.isa.code_object import Kernel, Source, read_code_objects
 from terrazzo.verify.amd.isa.disassembler import disassemble
@@ -35,11 +34,8 @@ def check_code_object(
     chosen = [kernel for kernel in kernels if kernel_name in (None, kernel.name)]
     if not chosen:
         names = ", ".join(dict.fromkeys(kernel.name for kernel in kernels))
-        reason = (
-            f"kernel_name is {kernel_name!r}, but the kernels are: {names}"
-            if names
-            else "there is no kernel in it"
-        )
+        unknown = f"kernel_name is {kernel_name!r}, but the kernels are: {names}"
+        reason = unknown if names else "there is no kernel in it"
         raise ValueError(reason if isinstance(source, bytes) else f"{source}: {reason}")
     reports = (check_kernel(kernel, dynamic_lds) for kernel in chosen)
     return Report(

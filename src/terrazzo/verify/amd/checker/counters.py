@@ -6,6 +6,7 @@ wait for `n` finishes every operation that has `n` later ones behind it, whateve
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 
 from terrazzo.verify.amd.checker import kinds as k
 from terrazzo.verify.amd.checker.effects import Effects
@@ -23,9 +24,7 @@ class Queue:
     members: int  # Any of these kinds...
     unless: int = 0  # ...and none of these.
     ordered: bool = True
-    stalls: bool = (
-        True  # Issue waits while the counter is full, which finishes the oldest (RDNA4 ISA, 5.7.1).
-    )
+    stalls: bool = True  # Issue waits at a full counter, which finishes the oldest (RDNA4 ISA, 5.7.1).
     drained_by: int = 0  # Kinds of instruction before which the hardware empties it.
     mode: int = 0  # It counts only in this mode.
 
@@ -81,14 +80,7 @@ _SOURCE = Rule("expert-source-unread", f"{_WAITCNTS}: VM_VSRC (PR 170319)")
 
 _LOADING = "{registers} may still be loading"
 _FINISHED = ("loadcnt", "storecnt", "dscnt", "kmcnt", "asynccnt")
-
-
-def _writes(effects: Effects) -> int:
-    return effects.writes
-
-
-def _touches(effects: Effects) -> int:
-    return effects.touches
+_reads, _writes, _touches = attrgetter("reads"), attrgetter("writes"), attrgetter("touches")
 
 
 def _touches_unless_behind(kind: int) -> Callable[[Effects], int]:
@@ -108,7 +100,7 @@ HOLDS = (
     Hold(
         _REPLAY,
         ("xcnt",),
-        _of(k.LOAD | k.STORE | k.SMEM, lambda effects: effects.reads),
+        _of(k.LOAD | k.STORE | k.SMEM, _reads),
         _writes,
         "{registers} is overwritten while a page fault may still replay the access that reads it",
         implied_by=_FINISHED,

@@ -20,7 +20,6 @@ _PROLOGUE = Rule(
 )
 
 _SGPR_GRANULE = 16
-_DYNAMIC_STACK = 1 << 11
 _ENTRY_ACCESSES = ("global_prefetch_b8", "global_wb")  # LLVM began with the second.
 
 
@@ -38,9 +37,8 @@ def check_declarations(program: Program, dynamic_lds: int) -> Iterator[Finding]:
     for file, count, beyond, directive in limits:
         if used & beyond:
             index = max(program.reached, key=lambda index: program.effects[index].touches & beyond)
-            message = (
-                f"{names_of(program.effects[index].touches & beyond)} is beyond the kernel's {count} {file}"
-            )
+            names = names_of(program.effects[index].touches & beyond)
+            message = f"{names} is beyond the kernel's {count} {file}"
             fix = f"raise .amdhsa_next_free_{directive if chip.has_agprs else directive[:4]}"
             yield Finding(_REGISTERS, None, program.instructions[index], message, fix)
 
@@ -48,7 +46,7 @@ def check_declarations(program: Program, dynamic_lds: int) -> Iterator[Finding]:
         message = f"the kernel has {lds} bytes of LDS, and {chip.name} gives a workgroup {chip.lds_bytes}"
         yield Finding(LDS_SIZE, None, program.instructions[0], message, "use less LDS")
 
-    if not descriptor.scratch_bytes and not descriptor.properties & _DYNAMIC_STACK:
+    if not descriptor.scratch_bytes and not descriptor.has_dynamic_stack:
         for index in program.reached:
             if (instruction := program.instructions[index]).opcode.startswith("scratch_"):
                 fix = "set .amdhsa_private_segment_fixed_size"

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from terrazzo.verify.amd.checker import kinds
 from terrazzo.verify.amd.checker.registers import EXEC, M0, SCC, VCC, hardware_register, mask_of
-from terrazzo.verify.amd.isa.instructions import Instruction, Register, destination_count
-from terrazzo.verify.amd.isa.waits import waits_of
+from terrazzo.verify.amd.isa.instructions import Instruction, Register, destination_count, waits_of
 
 __all__ = ["Effects", "effects_of", "union"]
 

@@ -20,7 +20,7 @@ class Rule:
         RULE_NAMES.add(self.name)
 
 
-def _site(instruction: Instruction | None) -> dict[str, Any] | None:
+def site_json(instruction: Instruction | None) -> dict[str, Any] | None:
     return instruction and {"address": instruction.address, "text": instruction.text}
 
 
@@ -39,11 +39,11 @@ class Finding:
     fix: str
 
     def as_json(self) -> dict[str, Any]:
-        sites = {"first": _site(self.first), "second": _site(self.second)}
         return {
             "rule": self.rule.name,
             "message": self.message,
-            **sites,
+            "first": site_json(self.first),
+            "second": site_json(self.second),
             "fix": self.fix,
             "source": self.rule.source,
         }
@@ -62,7 +62,7 @@ class Doubt:
     reason: str
 
     def as_json(self) -> dict[str, Any]:
-        return {"reason": self.reason, "instruction": _site(self.instruction)}
+        return {"reason": self.reason, "instruction": site_json(self.instruction)}
 
     def __str__(self) -> str:
         return f"  could not decide: {self.reason}\n{_line(self.instruction)}"

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from terrazzo.verify.amd.checker.effects import effects_of
-from terrazzo.verify.amd.checker.findings import Doubt
+from terrazzo.verify.amd.checker.findings import Doubt, Finding, Rule
 from terrazzo.verify.amd.isa.chips import CHIPS
 from terrazzo.verify.amd.isa.code_object import Kernel
-from terrazzo.verify.amd.isa.instructions import UNDECODED, Constant, Instruction, Register
+from terrazzo.verify.amd.isa.instructions import UNDECODED, Constant, Instruction, Register, wait_text
 
 __all__ = ["Program"]
 
@@ -18,17 +18,8 @@ State = TypeVar("State")
 _INDIRECT_JUMPS = ("s_setpc", "s_set_pc", "s_add_pc", "s_rfe", "s_cbranch_join", "s_cbranch_g_fork")
 _CALLS = ("s_swappc", "s_swap_pc", "s_call")
 _ENDS = ("s_endpgm", "s_code_end")
-_CONTROL = (
-    *_INDIRECT_JUMPS,
-    *_CALLS,
-    *_ENDS,
-    "s_branch",
-    "s_cbranch",
-    "s_trap",
-    "image_",
-    "export",
-    UNDECODED,
-)
+_GRAPHICS = ("image_", "export")
+_CONTROL = (*_INDIRECT_JUMPS, *_CALLS, *_ENDS, *_GRAPHICS, "s_branch", "s_cbranch", "s_trap", UNDECODED)
 _ABORT_TRAP = 2
 
 
@@ -77,6 +68,13 @@ class Program:
                         waiting.add(successor)
                         heapq.heappush(work, (sweep + (successor <= number), successor))
 
+    def missing_wait(
+        self, rule: Rule, first: int, second: int, message: str, counter: str, left: int
+    ) -> Finding:
+        """A finding that a wait on `counter`, which leaves `left` operations in flight, would mend."""
+        fix = f"insert `{wait_text(counter, left)}` before the second"
+        return Finding(rule, self.instructions[first], self.instructions[second], message, fix)
+
     def _blocks(self) -> list[range]:
         """The basic blocks in reverse postorder, so that only a back edge leads to an earlier block."""
         jumps = {index: targets for index, targets in self.successors.items() if targets != (index + 1,)}
@@ -105,7 +103,7 @@ class Program:
                 return self._doubt(index, f"this word is no {self.chip.name} instruction that LLVM knows")
             if opcode.startswith("s_endpgm") or (opcode == "s_trap" and instruction.immediate == _ABORT_TRAP):
                 return ()
-            if opcode.startswith(("image_", "export")):
+            if opcode.startswith(_GRAPHICS):
                 return self._doubt(index, "the checker has no rules for graphics instructions")
             if opcode.startswith(_CALLS):
                 return self._doubt(index, "calls are not followed")
@@ -124,9 +122,8 @@ class Program:
 
     def _long_jump_target(self, index: int) -> int | None:
         """Follows `s_getpc; s_add; s_addc; s_setpc`, which compilers make of a branch beyond 128 KiB."""
-        window = [i for i in self.instructions[max(0, index - 6) : index + 1] if i.opcode != "s_wait_alu"][
-            -4:
-        ]
+        recent = self.instructions[max(0, index - 6) : index + 1]
+        window = [instruction for instruction in recent if instruction.opcode != "s_wait_alu"][-4:]
         stems = tuple(instruction.opcode.replace("_", "")[:5] for instruction in window)
         if stems not in (("sgetp", "saddu", "saddc", "ssetp"), ("sgetp", "saddc", "saddc", "ssetp")):
             return None

@@ -1,8 +1,9 @@
 """Finds missing waits: tracks the outstanding operations on every path, and the uses that need them."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from terrazzo.verify.amd.checker import kinds
@@ -11,10 +12,9 @@ from terrazzo.verify.amd.checker.effects import Effects, union
 from terrazzo.verify.amd.checker.findings import Doubt, Finding, Rule
 from terrazzo.verify.amd.checker.flow import Program
 from terrazzo.verify.amd.checker.modes import reach_of_index
-from terrazzo.verify.amd.checker.registers import names_of
-from terrazzo.verify.amd.isa.waits import wait_text
+from terrazzo.verify.amd.checker.registers import EXEC, M0, SGPRS, VCC, names_of
 
-__all__ = ["check_in_flight", "check_tensor_queue", "is_finished", "queues_of"]
+__all__ = ["check_in_flight", "check_scalar_forwarding", "check_tensor_queue", "is_finished", "queues_of"]
 
 
 class _Group(NamedTuple):
@@ -29,7 +29,7 @@ _Held = dict[int, tuple[int, tuple[int, ...]]]
 _State = dict[_Group, _Held]
 
 
-def check_in_flight(program: Program, modes: Sequence[int]) -> Iterator[Finding | Doubt]:
+def check_in_flight(program: Program, modes: Sequence[int]) -> Iterable[Finding | Doubt]:
     reports: dict[range, list[Finding | Doubt]] = {}
 
     def run(block: range, state: _State) -> _State:
@@ -40,8 +40,7 @@ def check_in_flight(program: Program, modes: Sequence[int]) -> Iterator[Finding 
         return wave.state()
 
     program.solve(_State(), run, _join)
-    for found in reports.values():
-        yield from found
+    return chain.from_iterable(reports.values())
 
 
 def is_finished(queue: Queue, age: int, left: int | None = None) -> bool:
@@ -173,17 +172,17 @@ class _Wave:
         left = min(ages[0], queue.capacity - 1) if queue.ordered else 0
         self._wait(queue.counter, left)
         if not self.program.effects[index].kind & hold.waited_by:
-            instructions = self.program.instructions
             message = hold.message.format(registers=names_of(registers & broken))
-            fix = f"insert `{wait_text(queue.counter, left)}` before the second"
-            self.reports.append(Finding(hold.rule, instructions[first], instructions[index], message, fix))
+            finding = self.program.missing_wait(hold.rule, first, index, message, queue.counter, left)
+            self.reports.append(finding)
 
 
-_RULE = Rule("tensor-queue-full", "LLVM, GCNHazardRecognizer::fixTDM")
-_MOST = 10  # When another is issued.
+_FULL = Rule("tensor-queue-full", "LLVM, GCNHazardRecognizer::fixTDM")
+_MAX_COPIES = 10  # In flight when another is issued.
 
 
 def check_tensor_queue(program: Program) -> Iterable[Finding]:
+    """gfx1250's rule for tensor DMA: the code must keep its queue from filling."""
     findings: dict[int, Finding] = {}
 
     def run(block: range, state: tuple[int, int]) -> tuple[int, int]:
@@ -192,14 +191,70 @@ def check_tensor_queue(program: Program) -> Iterable[Finding]:
             effects = program.effects[index]
             count = min([count, *(left for counter, left in effects.waits if counter == "tensorcnt")])
             if effects.kind & kinds.TENSOR:
-                if count > _MOST:
-                    message = f"more than {_MOST} tensor copies may be in flight when another is issued"
-                    fix = f"insert `{wait_text('tensorcnt', _MOST)}` before the second"
-                    pair = program.instructions[latest], program.instructions[index]
-                    findings[index] = Finding(_RULE, *pair, message, fix)
-                count, latest = min(count, _MOST) + 1, index
+                if count > _MAX_COPIES:
+                    message = f"more than {_MAX_COPIES} tensor copies may be in flight when another is issued"
+                    findings[index] = program.missing_wait(
+                        _FULL, latest, index, message, "tensorcnt", _MAX_COPIES
+                    )
+                count, latest = min(count, _MAX_COPIES) + 1, index
         return count, latest
 
     if program.chip.has_tensor_dma:
         program.solve((0, 0), run, max)
     return findings.values()
+
+
+_SGPR_WRITE = Rule("sgpr-write-in-flight", "RDNA4 ISA, 5.7; LLVM, AMDGPUWaitSGPRHazards")
+_AFFECTED = SGPRS & ~(EXEC | M0)
+_EVEN = SGPRS // 3
+
+
+class _ScalarWrites(NamedTuple):
+    watched: int  # The pairs that the VALU has read.
+    writes: dict[tuple[str, int], int]  # By counter and registers: the index of the write in flight.
+
+
+def check_scalar_forwarding(program: Program) -> Iterable[Finding]:
+    """gfx1201's rule for scalar registers: once the VALU has read a pair, later writes to it need a wait."""
+    findings: dict[range, list[Finding]] = {}
+
+    def run(block: range, state: _ScalarWrites) -> _ScalarWrites:
+        findings[block] = []
+        for index in block:
+            state = _forward(program, index, state, findings[block])
+        return state
+
+    def join(a: _ScalarWrites, b: _ScalarWrites) -> _ScalarWrites:
+        return _ScalarWrites(a.watched | b.watched, b.writes | a.writes)
+
+    if program.chip.name == "gfx1201":
+        program.solve(_ScalarWrites(0, {}), run, join)
+    return chain.from_iterable(findings.values())
+
+
+def _forward(program: Program, index: int, state: _ScalarWrites, findings: list[Finding]) -> _ScalarWrites:
+    effects, (watched, writes) = program.effects[index], state
+    if effects.kind & (kinds.SMEM | kinds.BUFFER):
+        return _ScalarWrites(watched, {})
+    if not effects.kind & (kinds.SALU | kinds.VALU):
+        return state
+    scalar, reads = effects.kind & kinds.SALU, effects.reads & _AFFECTED
+    waited = {counter for counter, left in effects.waits if left == 0}
+    if scalar:  # The SALU waits for the VALU by itself.
+        waited |= {counter for counter, of in (("va_vcc", VCC), ("va_sdst", ~VCC)) if reads & watched & of}
+    for (counter, registers), first in writes.items():
+        if registers & reads and counter not in waited:
+            waited.add(counter)
+            names = names_of(registers & reads)
+            message = f"{names} may not be written yet, as the VALU has read its pair before"
+            findings.append(program.missing_wait(_SGPR_WRITE, first, index, message, counter, 0))
+    if not scalar:
+        watched |= ((reads | reads >> 1) & _EVEN) * 3
+    written = effects.writes & watched
+    writes = {
+        key: first for key, first in writes.items() if key[0] not in waited and not key[1] & written & VCC
+    }
+    for counter, registers in (("va_vcc", written & VCC), ("va_sdst", written & ~VCC)):
+        if registers:
+            writes["sa_sdst" if scalar else counter, registers] = index
+    return _ScalarWrites(watched, writes)

@@ -4,7 +4,7 @@ from terrazzo.verify.amd.checker import kinds
 from terrazzo.verify.amd.checker.effects import Effects
 from terrazzo.verify.amd.checker.flow import Program
 from terrazzo.verify.amd.checker.registers import EXEC, M0, SGPRS, VCC, VGPRS
-from terrazzo.verify.amd.isa.banks import MODE_REGISTER
+from terrazzo.verify.amd.isa.chips import MODE_REGISTER, SCHEDULING_REGISTER, VSKIP_BIT
 from terrazzo.verify.amd.isa.instructions import Constant, Instruction
 
 __all__ = [
@@ -22,11 +22,10 @@ REPLAY = 2  # It runs on past memory instructions whose address translation may 
 SKIPPING = 4  # It skips vector instructions.
 INDEXED_SOURCE, INDEXED_DESTINATION = 8, 16  # It adds M0 to the numbers of those VGPRs.
 
-_SCHEDULING_REGISTER = 26
 # By generation: the hardware register and the bit that turn a mode on.
 _SWITCHES = {
-    9: {SKIPPING: (MODE_REGISTER, 28)},
-    12: {EXPERT: (_SCHEDULING_REGISTER, 1), REPLAY: (MODE_REGISTER, 25)},
+    9: {SKIPPING: (MODE_REGISTER, VSKIP_BIT)},
+    12: {EXPERT: (SCHEDULING_REGISTER, 1), REPLAY: (MODE_REGISTER, 25)},
 }
 
 

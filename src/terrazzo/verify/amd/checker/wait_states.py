@@ -1,17 +1,16 @@
 """Wait states: the instruction pairs with no hardware interlock, and the check of their distance."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
-from terrazzo.verify.amd.checker import kinds
 from terrazzo.verify.amd.checker import kinds as k
-from terrazzo.verify.amd.checker import matrix_timing as matrix
 from terrazzo.verify.amd.checker.effects import Effects, union
 from terrazzo.verify.amd.checker.findings import Finding, Rule
 from terrazzo.verify.amd.checker.flow import Program
-from terrazzo.verify.amd.checker.matrix_timing import mfma_passes
 from terrazzo.verify.amd.checker.registers import (
     EXEC,
     HARDWARE_REGISTERS,
@@ -22,10 +21,128 @@ from terrazzo.verify.amd.checker.registers import (
     hardware_register,
     names_of,
 )
-from terrazzo.verify.amd.isa.banks import MODE_REGISTER
+from terrazzo.verify.amd.isa.chips import MODE_REGISTER, VSKIP_BIT
 from terrazzo.verify.amd.isa.instructions import Name, Register, destination_count
 
-__all__ = ["GAPS", "Gap", "check_gaps"]
+__all__ = [
+    "GAPS",
+    "Gap",
+    "accumulator",
+    "check_gaps",
+    "factors",
+    "mfma_passes",
+    "mfma_to_accumulator",
+    "mfma_to_factor",
+    "mfma_to_overwritten_accumulator",
+    "mfma_to_use",
+    "wmma_to_valu",
+]
+
+# Passes and cycles are from LLVM's SISchedule.td, and the distances from its GCNHazardRecognizer.
+# The first pattern that matches the opcode gives the passes, of 4 cycles each.
+_MFMA_PASSES = (
+    ("f64_4x4x", 4),
+    ("f64_16x16x", 8),
+    ("_4x4x", 2),
+    ("smfmac_.32_16x16x", 4),
+    ("smfmac_.32_32x32x", 8),
+    ("16x16x[14]_", 8),
+    ("16x16x", 4),
+    ("32x32x4_xf32", 8),
+    ("32x32x[124]_", 16),
+    ("32x32x", 8),
+)
+_FIRST_NARROW_FORMAT = 2  # Of f8f6f4's codes; an 8-bit operand doubles the passes.
+
+# The first pattern that matches gives the VALU instructions that can issue while the WMMA runs.
+_WMMA_SLOTS = (
+    ("16x16x4_f32", 0),
+    ("swmmac.*_iu", 4),
+    ("swmmac", 2),
+    ("_iu", 8),
+    ("16x16x64_[fb][pf]8", 1),
+    ("", 4),
+)
+
+
+class _Mfma(NamedTuple):
+    passes: int
+    unit: str  # "xdl", or "single" or "double" for inputs of those precisions.
+
+
+@functools.cache
+def _lookup(table: tuple[tuple[str, int], ...], opcode: str) -> int:
+    return next(value for pattern, value in table if re.search(pattern, opcode))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _mfma(effects: Effects, chip: str) -> _Mfma:
+    opcode, modifiers = effects.instruction.opcode, effects.instruction.modifiers
+    passes = _lookup(_MFMA_PASSES, opcode)
+    if opcode.endswith("f8f6f4"):
+        wide = any(modifiers.get(name, 0) in range(_FIRST_NARROW_FORMAT) for name in ("cbsz", "blgp"))
+        return _Mfma(passes << wide, "xdl")
+    if opcode.endswith("_f64"):
+        return _Mfma(16 if passes == 8 and chip == "gfx950" else passes, "double")
+    return _Mfma(passes, "single" if opcode.endswith("_f32") else "xdl")
+
+
+def mfma_passes(effects: Effects, chip: str) -> int:
+    """The wait states for which an MFMA keeps the next MFMA from issuing."""
+    return _mfma(effects, chip).passes
+
+
+def _is_sparse(effects: Effects) -> bool:
+    return bool(effects.kind & k.ACCUMULATES)
+
+
+def accumulator(effects: Effects) -> int:
+    return effects.operands[0 if _is_sparse(effects) else 3]
+
+
+def factors(effects: Effects) -> int:
+    """The registers of a matrix instruction's A and B, with their scales or sparsity index."""
+    _, a, b, third, *scales = effects.operands
+    return a | b | (third if _is_sparse(effects) else 0) | (scales[0] | scales[1] if len(scales) > 1 else 0)
+
+
+def mfma_to_factor(first: Effects, second: Effects, chip: str) -> int:
+    passes, unit = _mfma(first, chip)
+    if unit == "xdl":
+        return passes + 3 + (chip == "gfx950" and passes > 2)
+    return passes + (3 if unit == "double" and passes > 4 else 2)
+
+
+def mfma_to_use(first: Effects, second: Effects, chip: str) -> int:
+    passes, unit = _mfma(first, chip)
+    if unit == "double" and not first.writes & second.named:
+        return 6 if passes == 4 else 11
+    if unit == "double" and second.kind & k.MEMORY:
+        return 9 if passes == 4 else 18
+    return mfma_to_factor(first, second, chip)
+
+
+def mfma_to_accumulator(first: Effects, second: Effects, chip: str) -> int:
+    (passes, unit), reader = _mfma(first, chip), _mfma(second, chip)
+    if first.writes == accumulator(second) and passes == reader.passes:  # Forwarded inside the unit.
+        return 2 if passes == 2 else 4 if (passes, unit, reader.unit) == (4, "double", "double") else 0
+    if unit == "xdl":
+        return passes + 1 + (chip == "gfx950" and (passes > 2 or reader.unit == "xdl"))
+    return 0 if reader.unit == "xdl" else passes + (unit == "double" and passes > 4)
+
+
+def mfma_to_overwritten_accumulator(first: Effects, second: Effects, chip: str) -> int:
+    passes, unit = _mfma(first, chip)
+    return passes - 1 if unit == "xdl" else 0
+
+
+def wmma_to_valu(first: Effects, second: Effects, chip: str) -> int:
+    """The VALU instructions that must separate a WMMA from a dependent `second`; one more for a WMMA."""
+    opcode, modifiers = first.instruction.opcode, first.instruction.modifiers
+    only_fp4 = all(modifiers.get(f"matrix_{name}_fmt") == "MATRIX_FMT_FP4" for name in "ab")
+    slots = 0 if chip == "gfx1201" else 1 if only_fp4 else _lookup(_WMMA_SLOTS, opcode)
+    return slots + bool(second.kind & k.WMMA)
+
 
 Part = Callable[[Effects], int]
 
@@ -44,24 +161,15 @@ class Gap:
     filled_by: int = 0  # The kinds of instruction that count, one each. By default, wait states count.
 
 
+_named, _reads, _touches = attrgetter("named"), attrgetter("reads"), attrgetter("touches")
+
+
 def _writes(among: int) -> Part:
     return lambda effects: effects.writes & among
 
 
-def _named(effects: Effects) -> int:
-    return effects.named
-
-
 def _only_read(effects: Effects) -> int:
     return effects.named & ~effects.writes
-
-
-def _reads(effects: Effects) -> int:
-    return effects.reads
-
-
-def _touches(effects: Effects) -> int:
-    return effects.touches
 
 
 def _operand(at: int) -> Part:
@@ -116,8 +224,7 @@ def _after_dot(first: Effects, second: Effects, chip: str) -> int:
 
 
 def _sets_vskip(effects: Effects) -> int:
-    register, first, count = effects.instruction.hardware_register
-    return _MODE if register == MODE_REGISTER and first <= _VSKIP_BIT < first + count else 0
+    return _MODE if effects.instruction.field_mask(MODE_REGISTER) >> VSKIP_BIT & 1 else 0
 
 
 def _sets_mode_from_literal(effects: Effects) -> int:
@@ -132,7 +239,7 @@ def _matrix_operands(effects: Effects) -> int:
     return effects.operands[0] | effects.operands[1] | effects.operands[2] | effects.operands[3]
 
 
-_MODE, _VSKIP_BIT = hardware_register(MODE_REGISTER), 28
+_MODE = hardware_register(MODE_REGISTER)
 _LLVM = "LLVM, GCNHazardRecognizer::"
 _TABLE_11 = f"CDNA3 ISA, 4.5; {_LLVM}"
 _TABLE_37 = f"CDNA3 ISA, 7.5; {_LLVM}"
@@ -180,14 +287,14 @@ _CDNA = (
     Gap(Rule("valu-exec-then-mfma", _TABLE_37 + "checkMAIHazards90A"),
         k.ORDINARY, _writes(EXEC), k.MFMA, _reads, 4),
     Gap(Rule("mfma-then-use", _TABLE_37 + "checkMAIVALUHazards"),
-        k.MFMA, _writes(VECTORS), _NOT_MATRIX, _touches, 20, matrix.mfma_to_use),
+        k.MFMA, _writes(VECTORS), _NOT_MATRIX, _touches, 20, mfma_to_use),
     Gap(Rule("mfma-then-factor", _TABLE_37 + "getMFMAReadWaitStates"),
-        k.MFMA, _writes(VECTORS), k.MFMA, matrix.factors, 20, matrix.mfma_to_factor),
+        k.MFMA, _writes(VECTORS), k.MFMA, factors, 20, mfma_to_factor),
     Gap(Rule("mfma-then-accumulator", _TABLE_37 + "getMFMAReadWaitStates"),
-        k.MFMA, _writes(VECTORS), k.MFMA, matrix.accumulator, 18, matrix.mfma_to_accumulator),
+        k.MFMA, _writes(VECTORS), k.MFMA, accumulator, 18, mfma_to_accumulator),
     Gap(Rule("mfma-accumulator-overwritten", _TABLE_37 + "checkMAIVALUHazards"),
-        k.MFMA, lambda effects: matrix.accumulator(effects) & ~effects.writes, _NOT_MATRIX, _writes(VECTORS),
-        15, matrix.mfma_to_overwritten_accumulator),
+        k.MFMA, lambda effects: accumulator(effects) & ~effects.writes, _NOT_MATRIX, _writes(VECTORS),
+        15, mfma_to_overwritten_accumulator),
 )
 _CDNA4 = (
     Gap(Rule("valu-then-permlane", f"CDNA4 ISA, 4.5; {_LLVM}checkPermlaneHazards"),
@@ -199,13 +306,13 @@ _GFX12 = (
     Gap(Rule("valu-exec-then-permlane", _LLVM + "fixVcmpxPermlaneHazards"),
         k.COMPARE_EXEC, _writes(EXEC), k.PERMLANE, _reads, 1, filled_by=k.ORDINARY | k.WMMA),
     Gap(Rule("wmma-then-factor", _LLVM + "fixWMMAHazards, checkWMMACoexecutionHazards"),
-        k.WMMA, _writes(VECTORS), k.WMMA, matrix.factors, 9, matrix.wmma_to_valu, _VALU_SLOTS),
+        k.WMMA, _writes(VECTORS), k.WMMA, factors, 9, wmma_to_valu, _VALU_SLOTS),
 )
 _GFX1250 = (
     Gap(Rule("wmma-then-valu", _LLVM + "checkWMMACoexecutionHazards"),
-        k.WMMA, _writes(VECTORS), k.ORDINARY, _named, 8, matrix.wmma_to_valu, _VALU_SLOTS),
+        k.WMMA, _writes(VECTORS), k.ORDINARY, _named, 8, wmma_to_valu, _VALU_SLOTS),
     Gap(Rule("wmma-operand-overwritten", _LLVM + "hasWMMAToVALURegOverlap"),
-        k.WMMA, _matrix_operands, k.ORDINARY, _writes(VECTORS), 8, matrix.wmma_to_valu, _VALU_SLOTS),
+        k.WMMA, _matrix_operands, k.ORDINARY, _writes(VECTORS), 8, wmma_to_valu, _VALU_SLOTS),
     Gap(Rule("transcendental-then-valu", _LLVM + "fixVALUTransCoexecutionHazards"),
         k.TRANSCENDENTAL, _writes(VECTORS | SGPRS), _NOT_TRANSCENDENTAL, _named, 1, filled_by=_VALU_SLOTS),
     Gap(Rule("transcendental-source-overwritten", _LLVM + "fixVALUTransCoexecutionHazards"),
@@ -230,10 +337,8 @@ def check_gaps(program: Program) -> Iterator[Finding]:
         for opened in _opened_by(program.effects[first], program.chip.name):
             for gap, second, shared, needed, found in _look_ahead(program, first, opened):
                 if needed - found > worst.get((gap, second), (0,))[0]:
-                    worst[gap, second] = (
-                        needed - found,
-                        _finding(program, gap, first, second, shared, needed, found),
-                    )
+                    finding = _finding(program, gap, first, second, shared, needed, found)
+                    worst[gap, second] = needed - found, finding
     return (finding for _, finding in worst.values())
 
 
@@ -266,7 +371,7 @@ def _look_ahead(program: Program, first: int, opened: _Opened) -> Iterator[tuple
     """Yields each violated rule, its second instruction, the registers, and the needed and actual gap."""
     filled_by, longest, seconds, gaps = opened
     opener, successors, chip = program.effects[first], program.successors, program.chip.name
-    busy = mfma_passes(opener, chip) - 1 if opener.kind & kinds.MFMA else 0
+    busy = mfma_passes(opener, chip) - 1 if opener.kind & k.MFMA else 0
     paths = [_Path(index, gaps, 0, 0, busy) for index in successors[first]]
     nearest: dict[int, int] = {}
     while paths:
@@ -280,7 +385,7 @@ def _look_ahead(program: Program, first: int, opened: _Opened) -> Iterator[tuple
                         yield gap, index, shared, needed, distance
                         # The no-ops that mend this one mend those after it.
                         gaps = tuple(entry for entry in gaps if entry[0] is not gap)
-            if busy and second.kind & kinds.MFMA:
+            if busy and second.kind & k.MFMA:
                 elapsed = max(elapsed, matrix_free)
                 matrix_free = elapsed + mfma_passes(second, chip)
                 if second.writes & opener.writes:  # Those registers now hold the later one's result.
@@ -302,6 +407,6 @@ def _finding(
     if not gap.filled_by:
         filler = ", ".join(f"`s_nop {min(rest, 16) - 1}`" for rest in range(missing, 0, -16))
     else:
-        filler = f"{missing} x `v_nop`" if gap.filled_by & kinds.VALU else "`v_mov_b32 v0, v0`"
+        filler = f"{missing} x `v_nop`" if gap.filled_by & k.VALU else "`v_mov_b32 v0, v0`"
     fix = f"insert {filler} before the second"
     return Finding(gap.rule, program.instructions[first], program.instructions[second], message, fix)

@@ -1,10 +1,10 @@
-"""The result of a comparison, as text and as JSON."""
+"""The differences between two builds of a code object, as text and as JSON."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from terrazzo.verify.amd.checker import Doubt, Finding
+from terrazzo.verify.amd.checker.findings import Doubt, Finding, site_json
 from terrazzo.verify.amd.isa.instructions import Instruction
 
 __all__ = ["Diff", "Edit", "KernelDiff"]
@@ -18,10 +18,7 @@ class Edit(NamedTuple):
     before: Instruction | None  # The next instruction that does work.
 
     def as_json(self) -> dict[str, Any]:
-        return {
-            name: instruction and {"address": instruction.address, "text": instruction.text}
-            for name, instruction in zip(self._fields, self, strict=True)
-        }
+        return {name: site_json(instruction) for name, instruction in self._asdict().items()}
 
     def __str__(self) -> str:
         sides = [side for side in (self.old, self.new) if side]

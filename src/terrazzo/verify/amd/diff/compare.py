@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from terrazzo.verify.amd.checker import Doubt, Finding, check_kernel
@@ -19,6 +19,7 @@ except ModuleNotFoundError:
 __all__ = ["diff_code_objects"]
 
 _ORDERING = ("s_wait", "s_barrier", "s_nop", "v_nop", "s_sleep")
+_PADDING = ("s_code_end", "s_nop 0")
 _MOST_INSTRUCTIONS = 100_000  # Aligning takes a bit for each pair of them.
 _METADATA = {"largest workgroup": ".max_flat_workgroup_size", "workgroup": ".reqd_workgroup_size"}
 _METADATA |= {"VGPRs used": ".vgpr_count", "SGPRs used": ".sgpr_count"}
@@ -55,12 +56,7 @@ def _data(found: CodeObject) -> dict[str, bytes]:
 
 
 def _functions(found: CodeObject) -> dict[str, bytes]:
-    entries = {kernel.address for kernel in found.kernels}
-    return {
-        name: found.read(at.start, at.stop - at.start)
-        for name, at in found.functions.items()
-        if at.start not in entries
-    }
+    return {name: found.read(at.start, at.stop - at.start) for name, at in found.callees.items()}
 
 
 def _paired(old: list[Kernel], new: list[Kernel]) -> Iterator[tuple[str, Kernel | None, Kernel | None]]:
@@ -84,20 +80,12 @@ def _build(kernel: Kernel | None) -> _Build:
         return _Build()
     instructions, descriptor = disassemble(kernel), kernel.descriptor
     report = check_kernel(kernel, None, instructions)
-    while instructions and (
-        instructions[-1].text in ("s_code_end", "s_nop 0") or instructions[-1].words == (0,)
-    ):
-        instructions.pop()  # Padding.
+    while instructions and (instructions[-1].text in _PADDING or instructions[-1].words == (0,)):
+        instructions.pop()
     if len(instructions) > _MOST_INSTRUCTIONS:
         raise ValueError(
             f"{kernel.name} has {len(instructions)} instructions; the limit is {_MOST_INSTRUCTIONS}"
         )
-    settings = (
-        descriptor.rsrc1 & ~_REGISTER_COUNT_BITS,
-        descriptor.rsrc2,
-        descriptor.rsrc3,
-        descriptor.properties,
-    )
     resources: dict[str, object] = {
         "instructions": len(instructions),
         "VGPRs": descriptor.vgprs,
@@ -108,10 +96,10 @@ def _build(kernel: Kernel | None) -> _Build:
         "kernarg bytes": descriptor.kernarg_bytes,
         "preloaded kernargs": list(descriptor.preloaded_kernargs) or None,
         "wave size": descriptor.wave_size,
-        **{
-            name: f"{word:#x}"
-            for name, word in zip(("RSRC1", "RSRC2", "RSRC3", "properties"), settings, strict=True)
-        },
+        "RSRC1": hex(descriptor.rsrc1 & ~_REGISTER_COUNT_BITS),
+        "RSRC2": hex(descriptor.rsrc2),
+        "RSRC3": hex(descriptor.rsrc3),
+        "properties": hex(descriptor.properties),
         **{
             name: value
             for name, key in _METADATA.items()
@@ -131,14 +119,10 @@ def _compare(chip: str, old: _Build, new: _Build) -> KernelDiff:
         if before.get(name) != after.get(name)
         and (both or not name.startswith(("argument", "RSRC", "properties")))
     }
-    counts = (
-        [Counter(i.opcode for i in build.instructions) for build in (old, new)]
-        if both
-        else [Counter[str]()] * 2
-    )
-    changed = (opcode for opcode in counts[0] | counts[1] if counts[0][opcode] != counts[1][opcode])
-    largest_first = sorted(changed, key=lambda opcode: (-abs(counts[0][opcode] - counts[1][opcode]), opcode))
-    mix = {opcode: (counts[0][opcode], counts[1][opcode]) for opcode in largest_first}
+    had, has = (Counter(i.opcode for i in build.instructions) for build in (old, new))
+    changed = [opcode for opcode in had | has if had[opcode] != has[opcode]] if both else []
+    changed.sort(key=lambda opcode: (-abs(had[opcode] - has[opcode]), opcode))
+    mix = {opcode: (had[opcode], has[opcode]) for opcode in changed}
 
     pairs = list(_aligned(old.instructions, new.instructions)) if both else []
     moved = {first.address: second.address for first, second in pairs if first and second}
@@ -153,13 +137,8 @@ def _compare(chip: str, old: _Build, new: _Build) -> KernelDiff:
 def _aligned(old: Sequence[Instruction], new: Sequence[Instruction]) -> Iterator[_Pair]:
     """Aligns two listings by opcode, so that another register allocation hides no other change."""
     numbers: dict[str, int] = {}
-    tokens = [
-        [
-            numbers.setdefault(i.text if i.opcode.startswith(_ORDERING) else i.opcode, len(numbers))
-            for i in side
-        ]
-        for side in (old, new)
-    ]
+    names = ([i.text if i.opcode.startswith(_ORDERING) else i.opcode for i in side] for side in (old, new))
+    tokens = [[numbers.setdefault(name, len(numbers)) for name in side] for side in names]
     at_old = at_new = 0
     for block in Indel.opcodes(*tokens).as_matching_blocks():
         removed, added = list(old[at_old : block.a]), list(new[at_new : block.b])
@@ -200,25 +179,22 @@ def _unmatched(
     def opcodes(finding: Finding) -> Hashable:
         return finding.rule, finding.first and finding.first.opcode, finding.second.opcode
 
-    lost, gained = _without_common(
-        old, lambda f: (f.rule, moved.get(f.second.address)), new, lambda f: (f.rule, f.second.address)
-    )
-    return _without_common(lost, opcodes, gained, opcodes) if was_rewritten else (lost, gained)
+    old_sites = [(finding.rule, moved.get(finding.second.address)) for finding in old]
+    new_sites = [(finding.rule, finding.second.address) for finding in new]
+    lost, gained = _excess(old, old_sites, new_sites), _excess(new, new_sites, old_sites)
+    if not was_rewritten:
+        return lost, gained
+    old_opcodes, new_opcodes = list(map(opcodes, lost)), list(map(opcodes, gained))
+    return _excess(lost, old_opcodes, new_opcodes), _excess(gained, new_opcodes, old_opcodes)
 
 
-def _without_common(
-    old: Sequence[Finding],
-    old_key: Callable[[Finding], Hashable],
-    new: Sequence[Finding],
-    new_key: Callable[[Finding], Hashable],
-) -> tuple[list[Finding], list[Finding]]:
-    common = Counter(map(old_key, old)) & Counter(map(new_key, new))
-
-    def rest(findings: Sequence[Finding], key: Callable[[Finding], Hashable]) -> Iterator[Finding]:
-        left = common.copy()
-        for finding in findings:
-            left[key(finding)] -= 1
-            if left[key(finding)] < 0:
-                yield finding
-
-    return list(rest(old, old_key)), list(rest(new, new_key))
+def _excess(
+    findings: Sequence[Finding], keys: Sequence[Hashable], others: Sequence[Hashable]
+) -> list[Finding]:
+    """The findings that remain after each key in `others` has cancelled one finding with that key."""
+    left, excess = Counter(others), []
+    for finding, key in zip(findings, keys, strict=True):
+        left[key] -= 1
+        if left[key] < 0:
+            excess.append(finding)
+    return excess

@@ -1,4 +1,4 @@
-"""Runs AMD code objects without the GPU. docs/emulator.md describes it.
+"""Runs AMD code objects without the GPU. docs/guides/emulate-a-binary.md describes it.
 
 `translation` turns each instruction into a few steps, as `semantics` says, and `native` runs the steps.
 All of that is imported on first use, since it needs the gpu extra.
@@ -9,17 +9,17 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from terrazzo.verify.amd.emulator.errors import EmulationError
-from terrazzo.verify.amd.emulator.options import MAX_INSTRUCTIONS, Options
 from terrazzo.verify.amd.isa.chips import CHIPS
 
 if TYPE_CHECKING:
-    from terrazzo.verify.amd.emulator.device import Emulator
+    from terrazzo.verify.amd.emulator.machine import Emulator
 
 __all__ = ["EmulationError", "Run", "emulate", "run_code_object"]
+
+MAX_INSTRUCTIONS = 50_000_000
 
 
 class Run(NamedTuple):
@@ -28,12 +28,6 @@ class Run(NamedTuple):
     chip: str
     kernel_name: str
     instructions: int  # Executed, by all waves together.
-
-
-def _require_extra() -> None:
-    for package in ("elftools", "msgpack"):
-        if find_spec(package) is None:
-            raise ImportError(f'{package} is missing: run pip install ".[gpu]" in the Terrazzo checkout')
 
 
 def run_code_object(
@@ -54,13 +48,13 @@ def run_code_object(
     `path` may also be the file's bytes. `grid` counts workgroups, and `block` threads. `args` are tensors,
     NumPy scalars, or None for a null pointer, in kernarg order. A fault raises `EmulationError`.
     """
-    _require_extra()
-    from terrazzo.verify.amd.emulator import arguments, dispatch, machine, translation
+    from terrazzo.verify.amd.emulator import dispatch, machine, translation
 
-    options, program = Options.of(races, max_instructions), translation.load_kernel(path, kernel_name, chip)
+    options = dispatch.Options.of(races, max_instructions)
+    program = translation.load_kernel(path, kernel_name, chip)
     kernel = program.kernel
     shape = dispatch.Shape.of(kernel, grid, block, cluster, dynamic_lds)
-    packed = arguments.pack_arguments(kernel, args)
+    packed = dispatch.pack_arguments(kernel, args)
     return Run(kernel.chip, kernel.name, machine.run(program, shape, packed.data, packed.buffers, options))
 
 
@@ -71,8 +65,8 @@ def emulate(
     if not isinstance(target, str) or target not in CHIPS:
         chips = ", ".join(CHIPS)
         raise ValueError(f"target is {target!r}; it should be one of {chips} (tz.simulate runs the others)")
-    _require_extra()
     from terrazzo.runtime.devices import use_device
-    from terrazzo.verify.amd.emulator.device import Emulator
+    from terrazzo.verify.amd.emulator.dispatch import Options
+    from terrazzo.verify.amd.emulator.machine import Emulator
 
     return use_device(Emulator(target, Options.of(races, max_instructions)))

@@ -1,21 +1,45 @@
-"""One launch of a kernel: its shape, its arguments' bytes, and the memory that it may touch."""
+"""One launch of a kernel: its options, its shape, its kernarg segment, and the memory that it may touch."""
 
 import math
 import struct
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from terrazzo.verify.amd.emulator.options import whole_number
+from terrazzo.host.tensors import adopt
 from terrazzo.verify.amd.isa.chips import CHIPS
-from terrazzo.verify.amd.isa.code_object import Kernel
+from terrazzo.verify.amd.isa.code_object import Argument, Kernel
 
 MAX_THREADS, MAX_CLUSTER, MAX_WORKGROUPS, MAX_SCRATCH_BYTES = 1024, 16, (1 << 32) - 1, 256 << 10
 _MAX_PACKED_ID = 1 << 16  # gfx12 holds a workgroup's y and z in one register.
-_USES_DYNAMIC_STACK, _DYNAMIC_STACK_BYTES = 1 << 11, 4096
+_DYNAMIC_STACK_BYTES = 4096
+MAX_KERNARG_BYTES = 1 << 20
+_POINTER_BYTES = 8
+_CACHE_LINE = 64  # Compilers load whole groups of arguments, past the last one.
 
 Sizes = tuple[int, int, int]
+
+
+def _whole_number(value: Any, name: str, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} is {value!r:.80}; it should be an int")
+    if value < least:
+        raise ValueError(f"{name} is {value}; it should be at least {least}")
+    return int(value)
+
+
+class Options(NamedTuple):
+    races: bool
+    max_instructions: int  # For one workgroup, or one cluster.
+
+    @classmethod
+    def of(cls, races: Any, max_instructions: Any) -> "Options":
+        if not isinstance(races, bool):
+            raise TypeError(f"races is {races!r:.80}; it should be True or False")
+        return cls(races, min(_whole_number(max_instructions, "max_instructions", 1), 1 << 62))
 
 
 class Buffer(NamedTuple):
@@ -35,9 +59,8 @@ def aligned_zeros(size: int, alignment: int = 256) -> np.ndarray:
 
 
 def _sizes(value: Any, name: str, least: int) -> Sizes:
-    sizes = [
-        whole_number(size, name, least) for size in (value if isinstance(value, tuple | list) else [value])
-    ]
+    given = value if isinstance(value, tuple | list) else [value]
+    sizes = [_whole_number(size, name, least) for size in given]
     if not 1 <= len(sizes) <= 3:
         raise ValueError(f"{name} is {value}; it should have 1 to 3 sizes")
     x, y, z = (*sizes, 1, 1)[:3]
@@ -56,9 +79,9 @@ class Shape:
     @classmethod
     def of(cls, kernel: Kernel, grid: Any, block: Any, cluster: Any, dynamic_lds: Any) -> "Shape":
         """The shape of a launch of `kernel`. Raises for any that the chip's driver would refuse."""
-        descriptor, dynamic_lds = kernel.descriptor, whole_number(dynamic_lds, "dynamic_lds")
+        descriptor, dynamic_lds = kernel.descriptor, _whole_number(dynamic_lds, "dynamic_lds")
         cluster = kernel.metadata.get(".cluster_dims", 1) if cluster is None else cluster
-        stack = _DYNAMIC_STACK_BYTES if descriptor.properties & _USES_DYNAMIC_STACK else 0
+        stack = _DYNAMIC_STACK_BYTES if descriptor.has_dynamic_stack else 0
         sizes = _sizes(grid, "grid", 0), _sizes(block, "block", 1), _sizes(cluster, "cluster", 1)
         shape = cls(*sizes, dynamic_lds, descriptor.lds_bytes + dynamic_lds, descriptor.scratch_bytes + stack)
         shape._check(kernel)
@@ -70,18 +93,15 @@ class Shape:
         return x, y, z
 
     def _check(self, kernel: Kernel) -> None:
-        chip, name, declared = (
-            CHIPS[kernel.chip],
-            kernel.name,
-            kernel.metadata.get(".max_flat_workgroup_size"),
-        )
+        chip, name = CHIPS[kernel.chip], kernel.name
+        declared = kernel.metadata.get(".max_flat_workgroup_size")
         threads = min(declared, MAX_THREADS) if isinstance(declared, int) else MAX_THREADS
         limits = (
             ("block has {} threads", math.prod(self.block), threads),
             ("cluster has {} workgroups", math.prod(self.cluster), MAX_CLUSTER if chip.has_clusters else 1),
             ("grid has {} workgroups", math.prod(self.grid), MAX_WORKGROUPS),
             ("grid has {} along y or z", max(self.clusters[1:]) * (chip.generation > 9), _MAX_PACKED_ID),
-            ("static and dynamic_lds come to {} bytes", self.lds_bytes, CHIPS[kernel.chip].lds_bytes),
+            ("static and dynamic_lds come to {} bytes", self.lds_bytes, chip.lds_bytes),
             ("each lane has {} bytes of scratch", self.scratch_bytes, MAX_SCRATCH_BYTES),
         )
         for what, size, limit in limits:
@@ -116,3 +136,115 @@ class Shape:
         packet = aligned_zeros(64)
         struct.pack_into("<2x4H2x5I8xQ", packet.data, 0, *fields)
         return packet
+
+
+class Arguments(NamedTuple):
+    data: bytes
+    buffers: list[Buffer]
+    owners: list[Any]  # What keeps the buffers alive.
+
+
+def _buffer(tensor: Any, name: str) -> tuple[Any, int, Buffer]:
+    """Returns the tensor to keep alive, its address, and the buffer that spans all its elements."""
+    tensor, library = adopt(tensor, name)
+    if isinstance(tensor, np.ndarray):  # Of any dtype, also those that the language lacks.
+        if tensor.dtype.hasobject:
+            raise TypeError(f"{name} holds Python objects; it should hold numbers")
+        address, size, strides = tensor.ctypes.data, tensor.itemsize, tensor.strides
+    else:
+        torch: Any = sys.modules.get("torch")
+        is_narrow = torch is not None and torch.is_tensor(tensor) and tensor.itemsize == 1
+        signature, (address, *layout) = library.read(tensor.view(torch.uint8) if is_narrow else tensor, name)
+        if signature.device is not None:
+            raise ValueError(f"{name} is on a GPU; the emulator takes tensors on the CPU")
+        size = signature.dtype.itemsize
+        strides = tuple(stride * size for stride in layout[signature.ndim :])
+    reaches = [(count - 1) * stride for count, stride in zip(tensor.shape, strides, strict=True)]
+    lowest = address + sum(min(reach, 0) for reach in reaches)
+    span = 0 if 0 in tensor.shape else sum(map(abs, reaches)) + size
+    return tensor, address, Buffer(name, lowest, span, library.is_writable(tensor))
+
+
+def _declared(kernel: Kernel, count: int) -> list[Argument]:
+    """The kernel's explicit arguments. A caller may leave out the padding that hand-written kernels list."""
+    explicit = [each for each in kernel.arguments if not each.kind.startswith("hidden")]
+    unpadded = [each for each in explicit if not _is_padding(each)]
+    return unpadded if count == len(unpadded) else explicit
+
+
+def _is_padding(argument: Argument) -> bool:
+    return argument.name.lower().lstrip("_").startswith("pad")
+
+
+def pack_arguments(kernel: Kernel, args: Sequence[Any]) -> Arguments:
+    """Lays `args` out for the kernarg segment, as the kernel's metadata describes it."""
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args is a {type(args).__name__}; it should be a list or a tuple")
+    encoded, buffers, owners = [], [], []
+    for number, value in enumerate(args):
+        name = f"args[{number}]"
+        if isinstance(value, np.generic | bytes):
+            encoded.append(bytes(value) if isinstance(value, bytes) else value.tobytes())
+        elif isinstance(value, int | float):
+            raise TypeError(f"{name} is the Python number {value}; give it a width, as in np.int32({value})")
+        elif value is None:
+            encoded.append(b"")
+        else:
+            owner, address, buffer = _buffer(value, name)
+            encoded.append(address.to_bytes(_POINTER_BYTES, "little"))
+            buffers.append(buffer)
+            owners.append(owner)
+    data = _as_declared(kernel, encoded) if kernel.arguments else _in_turn(encoded)
+    return Arguments(data, buffers, owners)
+
+
+def _in_turn(values: list[bytes], data: bytes = b"") -> bytes:
+    """Appends `values` to `data` as the fields of a C struct. An empty value is a null pointer."""
+    for value in values:
+        value = value or bytes(_POINTER_BYTES)
+        data += bytes(-len(data) % min(len(value) & -len(value), _POINTER_BYTES)) + value
+    return data
+
+
+def _as_declared(kernel: Kernel, values: list[bytes]) -> bytes:
+    """Packs `values` at the metadata's offsets. Several values may fill one argument, such as a struct."""
+    declared, data, number = _declared(kernel, len(values)), b"", 0
+    wrong_count = f"args has {len(values)} values, but {kernel.name} takes {len(declared)} arguments"
+    for argument in declared:
+        end, first = _check_size(kernel, argument.offset + argument.size), number
+        data = data.ljust(argument.offset, b"\0")
+        while len(data) < end:
+            if number == len(values):
+                raise ValueError(wrong_count)
+            value = values[number] or bytes(argument.size if _is_padding(argument) else _POINTER_BYTES)
+            is_whole = number == first and len(value) == argument.size
+            data, number = data + value if is_whole else _in_turn([value], data), number + 1
+            is_pointer = argument.kind == "global_buffer"
+            if len(data) > end or (not is_whole and (is_pointer or len(values) <= len(declared))):
+                wanted = "a tensor or None" if is_pointer else f"{argument.size} bytes"
+                raise TypeError(
+                    f"args[{number - 1}] has {len(value)} bytes, but {kernel.name} takes {wanted}"
+                )
+    if number < len(values):
+        raise ValueError(wrong_count)
+    return data
+
+
+def _check_size(kernel: Kernel, size: int) -> int:
+    if not 0 <= size <= MAX_KERNARG_BYTES:
+        raise ValueError(
+            f"the arguments of {kernel.name} take {size} bytes; the limit is {MAX_KERNARG_BYTES}"
+        )
+    return size
+
+
+def kernarg_segment(kernel: Kernel, explicit: bytes, shape: Shape) -> np.ndarray:
+    ends = [each.offset + each.size for each in kernel.arguments]
+    size = _check_size(kernel, max(len(explicit), kernel.descriptor.kernarg_bytes, *ends))
+    segment, hidden = aligned_zeros(size + -size % _CACHE_LINE), shape.hidden_arguments()
+    segment[: len(explicit)] = np.frombuffer(explicit, np.uint8)
+    for each in kernel.arguments:
+        if each.kind in hidden and each.offset >= 0 and each.size > 0:
+            value = hidden[each.kind] % 256**each.size
+            segment[each.offset : each.offset + each.size] = list(value.to_bytes(each.size, "little"))
+    return segment

@@ -4,10 +4,10 @@ __all__ = ["EmulationError"]
 
 
 class EmulationError(RuntimeError):
-    """A fault of the kernel, or an instruction that cannot be emulated. docs/emulator.md lists the kinds.
+    """A fault of the kernel, or an instruction that cannot be emulated.
 
-    `address` and `instruction` say where the wave was. For a race or a missing wait, `earlier_address` and
-    `earlier_instruction` are those of the other access.
+    `kind` names the fault, and `address` and `instruction` say where the wave was. For a race or a missing
+    wait, `earlier_address` and `earlier_instruction` are those of the other access.
     """
 
     def __init__(

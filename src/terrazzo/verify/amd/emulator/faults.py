@@ -60,45 +60,37 @@ class _Fault:
             what = self.register() if self.fault == state.EARLY_USE else f"LDS byte {self.detail:#x}"
             count = 0 if queue == state.SCALAR else later
             remedy = f"{wait}({count})" if generation == 9 else f"{wait} {count}"
-            return (
-                "missing wait",
-                f"{what} is used while an earlier access is in flight; it needs {remedy} first",
-            )
+            problem = f"{what} is used while an earlier access is in flight"
+            return "missing wait", f"{problem}; it needs {remedy} first"
         message = f"wave {member} also accessed LDS byte {self.detail:#x}, and nothing orders the two; "
         if number > self.arrays["clocks"][other, stream]:
             return "LDS race", f"{message}that wave needs {wait}, and then both need a barrier"
         return "LDS race", f"{message}they need a barrier after that wave's {wait}"
 
-    def stray(self, buffers: Sequence[Buffer]) -> tuple[str, str]:
+    def wild_address(self, buffers: Sequence[Buffer]) -> str:
         count, lane = divmod(self.tag, 256)
         access = f"lane {lane} accesses {count} bytes at {self.detail % 2**64:#x}"
         if self.fault == state.WILD_LDS:
             sizes = f"{self.shape.lds_bytes} bytes, {self.shape.dynamic_lds} of them dynamic"
-            return "wild address", f"{access} of LDS, which has {sizes}"
+            return f"{access} of LDS, which has {sizes}"
         if self.fault == state.WILD_SCRATCH:
-            return "wild address", f"{access} of its scratch, which has {self.shape.scratch_bytes} bytes"
+            return f"{access} of its scratch, which has {self.shape.scratch_bytes} bytes"
         nearest = min(
             buffers,
             key=lambda each: max(each.address - self.detail, self.detail - each.address - each.size + 1),
         )
         offset = self.detail - nearest.address
         if self.fault == state.READ_ONLY:
-            return "wild address", f"{access}, and writes to {nearest.name}, which is read-only"
+            return f"{access}, and writes to {nearest.name}, which is read-only"
         if abs(offset) > nearest.size + _NEAR_BYTES:
-            return "wild address", f"{access}, far from every buffer"
-        return (
-            "wild address",
-            f"{access}, which is offset {offset} in {nearest.name}, of {nearest.size} bytes",
-        )
+            return f"{access}, far from every buffer"
+        return f"{access}, which is offset {offset} in {nearest.name}, of {nearest.size} bytes"
 
     def deadlock(self) -> tuple[str, str]:
         places: dict[str, list[int]] = {}
         for wave, record in enumerate(self.records):
-            place = (
-                "ended"
-                if record[state.STATE] == state.ENDED
-                else f"at {self.instruction_of(wave).address:#x}"
-            )
+            has_ended = record[state.STATE] == state.ENDED
+            place = "ended" if has_ended else f"at {self.instruction_of(wave).address:#x}"
             places.setdefault(place, []).append(wave)
         waves = "; ".join(f"{', '.join(map(str, numbers))} {place}" for place, numbers in places.items())
         return "deadlock", f"no wave is left to signal the barrier (waves {waves})"
@@ -112,7 +104,7 @@ class _Fault:
             count = int(self.arrays["status"][state.AGE])
             return "endless loop", f"the workgroup has run {count:,} instructions, past max_instructions"
         if self.fault < state.CHECK_FAILED:
-            return self.stray(buffers)
+            return "wild address", self.wild_address(buffers)
         kind, message = self.program.checks[self.fault]
         return kind, message.format(self.detail)
 
@@ -124,9 +116,8 @@ def describe_fault(
     kind, explanation = fault.explain(buffers)
     at, earlier, kernel = fault.instruction_of(fault.wave), fault.earlier, program.kernel
     wave = f"workgroup {fault.workgroup()}, wave {fault.wave % fault.group_waves}"
-    message = (
-        f"{kind}: {explanation}\n  in {kernel.name} on {kernel.chip}, {wave}\n  at {at.address:#x}: {at.text}"
-    )
+    message = f"{kind}: {explanation}\n  in {kernel.name} on {kernel.chip}, {wave}"
+    message += f"\n  at {at.address:#x}: {at.text}"
     if earlier is None:
         return EmulationError(message, kind, at.address, at.text)
     message += f"\n  after {earlier.address:#x}: {earlier.text}"

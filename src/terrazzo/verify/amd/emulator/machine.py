@@ -1,18 +1,16 @@
 """Runs a translated kernel. A `Machine` holds one cluster at a time; a launch may need several at once."""
 
 import math
+import struct
 from collections.abc import Sequence
 
 import numpy as np
 
-from terrazzo.runtime.devices import use_target
-from terrazzo.verify.amd.emulator.arguments import kernarg_segment
-from terrazzo.verify.amd.emulator.dispatch import Buffer, Shape, aligned_zeros
+from terrazzo.runtime.devices import HostDevice, Launch, target_named, use_target
+from terrazzo.verify.amd.emulator.dispatch import Buffer, Options, Shape, aligned_zeros, kernarg_segment
 from terrazzo.verify.amd.emulator.faults import describe_fault
-from terrazzo.verify.amd.emulator.launch_parameters import fill_launch_parameters
 from terrazzo.verify.amd.emulator.native import interpreter, matrix, state
-from terrazzo.verify.amd.emulator.options import Options
-from terrazzo.verify.amd.emulator.translation import Translation
+from terrazzo.verify.amd.emulator.translation import Translation, load_binary
 from terrazzo.verify.amd.isa.code_object import CodeObject
 
 _SLICE = 1 << 20  # Instructions between returns to Python, where Ctrl-C takes effect.
@@ -32,15 +30,11 @@ class _Launch:
         bounds = [(each.address, each.address + each.size, each.writable) for each in self.buffers]
         self.regions = np.array(bounds, np.int64)
         self.clusters = np.array([0, math.prod(shape.clusters)], np.int64)
-
-    def parameters(self) -> dict[str, int]:
-        arrays = {"image": self.image, "kernarg": self.kernarg, "dispatch_packet": self.packet}
-        parameters = {name: array.ctypes.data for name, array in arrays.items()}
-        for name in ("clusters", "cluster", "block"):
-            parameters |= {
-                f"{name}_{axis}": size for axis, size in zip("xyz", getattr(self.shape, name), strict=True)
-            }
-        return parameters | {"cluster_size": math.prod(self.shape.cluster)}
+        # The rows from IMAGE to CLUSTER_SIZE of every wave's registers.
+        addresses = [array.ctypes.data for array in (self.image, self.kernarg, self.packet)]
+        words = [address >> shift for address in addresses for shift in (0, 32)]
+        words += [*shape.clusters, *shape.cluster, *shape.block, math.prod(shape.cluster)]
+        self.parameters = np.array([[word & 0xFFFFFFFF] for word in words], np.uint32)
 
 
 def _load(code_object: CodeObject) -> tuple[np.ndarray, list[Buffer]]:
@@ -52,9 +46,8 @@ def _load(code_object: CodeObject) -> tuple[np.ndarray, list[Buffer]]:
     for segment in code_object.segments:
         loaded = image[segment.address :][: segment.size]
         loaded[: len(segment.data)] = np.frombuffer(segment.data, np.uint8)
-        buffers.append(
-            Buffer.of(f"the code object's segment at {segment.address:#x}", loaded, segment.writable)
-        )
+        name = f"the code object's segment at {segment.address:#x}"
+        buffers.append(Buffer.of(name, loaded, segment.writable))
     return image, buffers
 
 
@@ -67,7 +60,7 @@ class _Machine:
         waves, streams = groups * self.group_waves, self.group_waves * state.QUEUES
         files = np.zeros((waves, program.first_constant + len(program.constants), state.ROW), np.uint32)
         files[:, program.first_constant :] = program.constants
-        fill_launch_parameters(files, launch.parameters())
+        files[:, state.IMAGE : state.CLUSTER_SIZE + 1] = launch.parameters
         planes = 1 + state.WRITE * self.group_waves if options.races else 0
         self.arrays: dict[str, np.ndarray] = {
             "status": np.zeros(state.STATUS_WORDS, np.int64),
@@ -147,3 +140,23 @@ def run(
             more = min(len(machines), unstarted, most - len(machines))
             machines += [_Machine(launch, options) for _ in range(more)]
     return executed
+
+
+class Emulator(HostDevice):
+    """The device of `tz.emulate`. `launches` and `instructions` count what it has run."""
+
+    def __init__(self, target: str, options: Options) -> None:
+        super().__init__(target_named(target))
+        self._options = options
+        self.launches = self.instructions = 0
+
+    def run(self, launch: Launch) -> None:
+        kernel, binary = launch.kernel, launch.kernel.binary
+        program = load_binary(binary.code, binary.symbol)
+        shape = Shape.of(
+            program.kernel, launch.grid, kernel.threads, kernel.cluster, binary.dynamic_shared_bytes
+        )
+        kernarg = struct.pack(f"<{len(launch.slots)}Q", *launch.slots)
+        buffers = [Buffer(each.name, each.address, each.size, each.is_written) for each in launch.memory]
+        self.instructions += run(program, shape, kernarg, buffers, self._options)
+        self.launches += 1

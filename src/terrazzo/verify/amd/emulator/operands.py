@@ -8,14 +8,13 @@ from __future__ import annotations
 import functools
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from terrazzo.verify.amd.emulator.native import crosslane, state
-from terrazzo.verify.amd.emulator.steps import WORDS, Lanes, Unsupported, ballot, is_nan, spread, where
-from terrazzo.verify.amd.emulator.translator import Translator
+from terrazzo.verify.amd.emulator.native import crosslane, ordering, state
+from terrazzo.verify.amd.emulator.steps import WORDS, Lanes, Steps, Unsupported, ballot, is_nan, spread, where
 from terrazzo.verify.amd.isa import chips
-from terrazzo.verify.amd.isa.chips import PRIVATE_APERTURE, SHARED_APERTURE
+from terrazzo.verify.amd.isa.code_object import Kernel
 from terrazzo.verify.amd.isa.instructions import (
     EXEC,
     M0,
@@ -26,31 +25,104 @@ from terrazzo.verify.amd.isa.instructions import (
     Operand,
     Register,
     destination_count,
+    signed,
 )
+
+
+class Undeclared(Unsupported):
+    """A register beyond those that the descriptor gives the wave."""
+
+
+class Translator:
+    """The state that one kernel's instructions share while they are translated into steps."""
+
+    def __init__(self, kernel: Kernel, index_at: Mapping[int, int], changes_mode: bool) -> None:
+        descriptor = kernel.descriptor
+        self.kernel, self.chip, self.index_at = kernel, chips.CHIPS[kernel.chip], index_at
+        self.steps = Steps(descriptor.wave_size, descriptor.vgprs + descriptor.agprs)
+        self.files = {
+            "s": (0, state.SCALAR_ROWS),
+            # There is one vector file: hand-written kernels reach the accumulators by their v names too.
+            "v": (state.VECTOR_ROW, descriptor.vgprs + descriptor.agprs),
+            "a": (state.VECTOR_ROW + descriptor.vgprs, descriptor.agprs),
+        }
+        self.initial_mode = (descriptor.rsrc1 >> 12 & 0xFF) | (descriptor.rsrc1 >> 26 & 1) << 23
+        # Most kernels keep subnormals, never saturate, and so need no steps that look at the mode.
+        self.heeds_mode = self.initial_mode != 0xF0 or changes_mode
+        self.indexed_slots = 0  # Between s_set_gpr_idx_on and _off: a bit for each source, then the result.
+        self.uses: list[int] = []
+        self.loaded: set[int] = set()  # The half registers that any load writes.
+        self._writes: list[tuple[int, Lanes, Lanes | None]] = []
+
+    def row_of(self, register: Register) -> int:
+        first, size = self.files[register.file]
+        if register.first + register.width > size:
+            name = f"{register.file}{register.first + register.width - 1}"
+            raise Undeclared(f"{name} is beyond the {size} registers that the kernel's descriptor declares")
+        return first + register.first
+
+    def use(self, halves: range, queue: int = state.NO_QUEUE) -> None:
+        """Records that no load may be in flight to these half registers, except those of `queue`."""
+        self.uses += range(halves.start * state.QUEUES + queue, halves.stop * state.QUEUES, state.QUEUES)
+
+    def scalar(self, number: int, kind: str = "u32", words: int = 1) -> Lanes:
+        """A scalar register that the instruction reads without naming it."""
+        self.use(range(2 * number, 2 * (number + words)))
+        return Lanes(self.steps, number, kind)
+
+    def write(self, row: int, value: Lanes, mask: Lanes | None = None) -> None:
+        """Defers a register write to the instruction's end, so that its reads all see the old values."""
+        if row != NULL:
+            self._writes.append((row, value, mask))
+
+    def issue(self, queue: int, counted: Lanes, loading: Lanes, halves: range = range(0)) -> None:
+        capacity = {state.LDS: self.chip.lds_counter, state.SCALAR: 1 << 30}.get(queue, 63)
+        self.use(halves, state.NO_QUEUE if queue == state.SCALAR else queue)
+        self.loaded.update(halves)
+        self.steps.do(ordering.issue, queue, capacity, counted, loading, halves.start, len(halves))
+
+    def commit(self) -> None:
+        steps, rows = self.steps, [row for row, _, _ in self._writes]
+        writes = [
+            (row, steps.join(value.word(0)) if value.row in rows[:at] else value.word(0), mask)
+            for at, (row, value, mask) in enumerate(self._writes)
+        ]
+        for row, value, mask in writes:
+            if mask is None:
+                steps.apply("copy", "u32", value, out=row)
+            else:
+                steps.apply("select", "u32", mask, value, Lanes(steps, row), out=row)
+        if EXEC in rows or EXEC + 1 in rows:
+            steps.active.assign(spread(Lanes(steps, EXEC)))
+        self.forget()
+
+    def forget(self) -> None:
+        self._writes.clear()
+        self.steps.next_temporary = self.steps.first_temporary
+
 
 _INVERSE_TWO_PI = 0x3FC45F306DC9C882  # The chip's, which is one place below the nearest.
 _APERTURES = {
-    "src_shared_base": SHARED_APERTURE << 32,
-    "src_shared_limit": SHARED_APERTURE << 32 | 0xFFFFFFFF,
-    "src_private_base": PRIVATE_APERTURE << 32,
-    "src_private_limit": PRIVATE_APERTURE << 32 | 0xFFFFFFFF,
-    "src_flat_scratch_base_lo": PRIVATE_APERTURE << 32,
-    "src_flat_scratch_base_hi": PRIVATE_APERTURE,
+    "src_shared_base": chips.SHARED_APERTURE << 32,
+    "src_shared_limit": chips.SHARED_APERTURE << 32 | 0xFFFFFFFF,
+    "src_private_base": chips.PRIVATE_APERTURE << 32,
+    "src_private_limit": chips.PRIVATE_APERTURE << 32 | 0xFFFFFFFF,
+    "src_flat_scratch_base_lo": chips.PRIVATE_APERTURE << 32,
+    "src_flat_scratch_base_hi": chips.PRIVATE_APERTURE,
 }
 _IS_ZERO = {"src_vccz": VCC, "src_execz": EXEC}
 
 
-def constant_bits(constant: Constant, type: str, instruction: Instruction) -> int:
+def _constant_bits(constant: Constant, type: str, instruction: Instruction) -> int:
     value = constant.value
     if isinstance(value, float):
         if type.endswith("64") and 0.159 < value < 0.16:
             return _INVERSE_TWO_PI
-        bits = int.from_bytes(
-            struct.pack({"f16": "<e"}.get(type, "<d" if "64" in type else "<f"), value), "little"
-        )
+        format = "<e" if type == "f16" else "<d" if "64" in type else "<f"
+        bits = int.from_bytes(struct.pack(format, value), "little")
         return bits >> 16 if type == "bf16" else bits
     if constant.literal and value == instruction.words[-1]:  # 32 bits, which a 64-bit operand extends.
-        return {"f64": value << 32, "i64": (value ^ 1 << 31) - (1 << 31)}.get(type, value)
+        return {"f64": value << 32, "i64": signed(value)}.get(type, value)
     return value
 
 
@@ -60,12 +132,12 @@ def is_zero(translator: Translator, lane_mask: int) -> Lanes:
     return translator.scalar(lane_mask, f"u{lanes}", lanes // 32) == 0
 
 
-def named_value(translator: Translator, name: str, kind: str) -> Lanes:
+def _named_value(translator: Translator, name: str, kind: str) -> Lanes:
     steps = translator.steps
     if name in _APERTURES:
         return steps.constant(_APERTURES[name], kind)
     if name == "src_scc":
-        return (Lanes(steps, state.SCC, "u32") & 1).to(kind)
+        return (steps.scc & 1).to(kind)
     if name in _IS_ZERO:
         return (is_zero(translator, _IS_ZERO[name]) & 1).to(kind)
     raise Unsupported(f"the operand {name} is not emulated")
@@ -79,6 +151,8 @@ _OUTPUT_FACTORS = (("mul", 1), ("div", -1))
 
 
 class Operands:
+    """One instruction's operands and modifiers, as its semantics read and write them."""
+
     def __init__(self, translator: Translator, instruction: Instruction) -> None:
         self.translator, self.instruction = translator, instruction
         self.steps, self.chip = translator.steps, translator.chip
@@ -102,7 +176,7 @@ class Operands:
 
     def mode(self, flag: int) -> Lanes:
         """A mask: whether the MODE register has this bit."""
-        return Lanes(self.steps, state.MODE, "u32").field(flag.bit_length() - 1, 1, signed=True).view("u32")
+        return self.steps.mode.field(flag.bit_length() - 1, 1, signed=True).view("u32")
 
     def operand(self, index: int) -> Operand:
         if index >= self.count:
@@ -111,9 +185,7 @@ class Operands:
 
     def register(self, index: int, words: int | None = None) -> Register:
         register = self.operand(index)
-        if not isinstance(register, Register) or (
-            words not in (None, register.width) and not self.is_off(index)
-        ):
+        if not isinstance(register, Register) or not (words in (None, register.width) or self.is_off(index)):
             raise Unsupported("this form of the instruction is not emulated")
         return register
 
@@ -137,7 +209,7 @@ class Operands:
             return self.steps.join(*[0] * (words or 2))
         halves = self.halves(index, half)
         self.translator.use(halves)
-        rows = Lanes(self.steps, halves.start // 2, "u32")
+        rows = Lanes(self.steps, halves.start // 2)
         slot = 3 if index < self.first_source else index - self.first_source
         if self.indexed_slots >> slot & 1 and register.file == "v":
             indices = self.relative(register, self.translator.scalar(M0) & 0xFF)
@@ -147,9 +219,8 @@ class Operands:
     def relative(self, register: Register, distance: Lanes) -> Lanes:
         """Indices for a gather or a scatter that reach the register `distance` after this one."""
         room = self.translator.files[register.file][1] - register.first - register.width
-        self.steps.fail_if(
-            distance > room, "undeclared register", "the register index {} is too large", distance
-        )
+        message = "the register index {} is too large"
+        self.steps.fail_if(distance > room, "undeclared register", message, distance)
         return distance * state.ROW + self.steps.lane
 
     def bits(self, index: int, type: str, half: int | None = None) -> Lanes:
@@ -159,8 +230,8 @@ class Operands:
             return self.rows(index, 2 if kind == "u64" else 1, half).view(kind)
         if isinstance(operand, Constant):
             type = "f32" if type == "bf16" and self.chip.has_high_bf16_constants else type
-            return self.steps.constant(constant_bits(operand, type, self.instruction), kind)
-        return named_value(self.translator, operand.text, kind)
+            return self.steps.constant(_constant_bits(operand, type, self.instruction), kind)
+        return _named_value(self.translator, operand.text, kind)
 
     def read(self, index: int, type: str) -> Lanes:
         if type == "mask":
@@ -171,7 +242,7 @@ class Operands:
         half = self._half(index, slot if slot >= 0 else -1) if width == 16 else None
         value = self.bits(index, type, None if self.instruction.encoding == "sdwa" else half)
         if slot == 0 and self.instruction.encoding.endswith("dpp"):
-            value = apply_dpp(self, value)
+            value = _apply_dpp(self, value)
         if slot >= 0 and (field := self.modifier(f"src{slot}_sel", "DWORD")) != "DWORD":
             first, count = FIELDS[field]
             value = value.field(first, count, operand.sign_extended).bits
@@ -260,7 +331,7 @@ class Operands:
             if self.indexed_slots & 8 and register.file == "v":
                 assert mask is not None
                 indices = self.relative(register, self.translator.scalar(M0) & 0xFF)
-                merged = where(mask, value.word(at), Lanes(self.steps, row + at, "u32").from_lane(indices))
+                merged = where(mask, value.word(at), Lanes(self.steps, row + at).from_lane(indices))
                 self.steps.do(crosslane.scatter, row + at, indices, merged, self.mask)
             else:
                 self.translator.write(row + at, value.word(at), mask)
@@ -296,7 +367,7 @@ def _tables(name: str, argument: Any, rows: int, banks: int, lanes: int) -> tupl
     return [max(source, 0) for source in sources], [-(source != NONE) for source in sources], enabled
 
 
-def apply_dpp(op: Operands, value: Lanes) -> Lanes:
+def _apply_dpp(op: Operands, value: Lanes) -> Lanes:
     """Permutes `value` by the instruction's DPP control, and narrows the lanes that it writes."""
     steps, name = op.steps, next((name for name in op.instruction.modifiers if name in _SOURCES), None)
     if name is None:

@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from terrazzo.verify.amd.emulator.native import control, crosslane, state
-from terrazzo.verify.amd.emulator.native.interpreter import STEPS
+from terrazzo.verify.amd.emulator.native import crosslane, interpreter, state
 from terrazzo.verify.amd.emulator.native.lanewise import LANEWISE
 
 TEMPORARY_ROWS = 1024
 WORDS = {"u32": 1, "i32": 1, "f32": 1, "u64": 2, "i64": 2, "f64": 2}
 
-_CODES = {step: code for code, step in enumerate(STEPS)}
+_CODES = {step: code for code, step in enumerate(interpreter.STEPS)}
 _PADDING = [(0,) * (state.STEP_WORDS - 1 - count) for count in range(state.STEP_WORDS)]
 # By name and kind: the step's code, its operands' kinds, and the result's.
 _OPERATIONS = {key: (_CODES[step], step.operands, step.result) for key, step in LANEWISE.items()}
@@ -45,7 +44,9 @@ class Steps:
         self._table_words = 0
         self.zero, self.all = self.constant(0), self.constant(-1)
         self.lane = self.per_lane(range(lanes))
-        self.active = Lanes(self, state.ACTIVE, "u32")
+        self.active, self.scc = Lanes(self, state.ACTIVE), Lanes(self, state.SCC)
+        self.mode, self.rank = Lanes(self, state.MODE), Lanes(self, state.RANK)
+        self.image, self.cluster_size = Lanes(self, state.IMAGE, "u64"), Lanes(self, state.CLUSTER_SIZE)
 
     @property
     def count(self) -> int:
@@ -117,12 +118,12 @@ class Steps:
     def fail_if(self, mask: Lanes, kind: str, message: str, detail: Lanes | None = None) -> None:
         """Faults if any lane of `mask` is set. The message may show that lane's `detail` with {}."""
         fault = self.checks.setdefault((kind, message), state.CHECK_FAILED + len(self.checks))
-        self.do(control.fail_if, mask, fault, mask if detail is None else detail)
+        self.do(interpreter.fail_if, mask, fault, mask if detail is None else detail)
 
     @contextmanager
     def unless(self, mask: Lanes) -> Iterator[None]:
         """Skips the steps inside the block if any lane of `mask` is set."""
-        self.do(control.go_to_step, mask, 0)
+        self.do(interpreter.go_to_step, mask, 0)
         target_at = len(self.words) - state.STEP_WORDS + 2
         yield
         self.words[target_at] = self.count
@@ -139,7 +140,7 @@ class Lanes:
 
     __slots__ = ("kind", "row", "steps")
 
-    def __init__(self, steps: Steps, row: int, kind: str) -> None:
+    def __init__(self, steps: Steps, row: int, kind: str = "u32") -> None:
         self.steps, self.row, self.kind = steps, row, kind
 
     __add__, __radd__ = _operator("add"), _operator("add")
@@ -198,7 +199,7 @@ class Lanes:
         return Lanes(self.steps, self.row, kind)
 
     def word(self, number: int) -> Lanes:
-        return Lanes(self.steps, self.row + number, "u32")
+        return Lanes(self.steps, self.row + number)
 
     def call(self, name: str, *others: Lanes | float) -> Lanes:
         """Applies the step of `native.lanewise` that has this name."""
@@ -225,6 +226,11 @@ class Lanes:
 
     def clamp(self, low: Lanes | float, high: Lanes | float) -> Lanes:
         return self.maximum(low).minimum(high)
+
+    def saturate(self, bits: int, signed: bool) -> Lanes:
+        """Clamps to the range of an integer of so many bits."""
+        low = -(1 << bits - 1) if signed else 0
+        return self.clamp(low, low + (1 << bits) - 1)
 
     def assign(self, value: Lanes | int) -> None:
         """Overwrites a 32-bit value at once, in every lane."""

@@ -6,19 +6,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from terrazzo.verify.amd.emulator.entry import start_wave
-from terrazzo.verify.amd.emulator.native import state
-from terrazzo.verify.amd.emulator.operands import Operands
+from terrazzo.verify.amd.emulator.native import interpreter, memory, state
+from terrazzo.verify.amd.emulator.operands import Operands, Translator, Undeclared
 from terrazzo.verify.amd.emulator.semantics import SEMANTICS
-from terrazzo.verify.amd.emulator.semantics.control import SKIPS_VECTORS, may_change_float_mode
-from terrazzo.verify.amd.emulator.steps import Unsupported
-from terrazzo.verify.amd.emulator.translator import Translator, Undeclared
+from terrazzo.verify.amd.emulator.semantics.control import may_change_float_mode, set_mode
+from terrazzo.verify.amd.emulator.steps import Lanes, Unsupported, ballot
+from terrazzo.verify.amd.isa.chips import VSKIP_BIT
 from terrazzo.verify.amd.isa.code_object import CodeObject, Kernel, Source, read_code_objects
 from terrazzo.verify.amd.isa.disassembler import decode, disassemble
-from terrazzo.verify.amd.isa.instructions import UNDECODED, Instruction
+from terrazzo.verify.amd.isa.instructions import EXEC, TTMP, UNDECODED, Instruction
 
 MAX_CODE_BYTES = 4 << 20
 _CALLS = ("s_swap", "s_call", "s_setpc", "s_set_pc")
+_POINTERS = {"dispatch_ptr": state.DISPATCH_PACKET, "kernarg_segment_ptr": state.KERNARG}
+_WORKGROUP_INFO = 1 << 10  # In rsrc2.
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +42,7 @@ def _marker(address: int, text: str) -> Instruction:
 
 def _listing(code_object: CodeObject, kernel: Kernel) -> list[Instruction]:
     """The instructions to translate: a start marker, then the kernel and each callee, with end markers."""
-    kernels = {each.address for each in code_object.kernels}
-    others = sorted(
-        {extent for extent in code_object.functions.values() if extent.start not in kernels}, key=_start
-    )
+    others = sorted(set(code_object.callees.values()), key=lambda extent: extent.start)
     if (size := len(kernel.code) + sum(map(len, others))) > MAX_CODE_BYTES:
         raise ValueError(
             f"{kernel.name} has {size} bytes of code; the emulator takes at most {MAX_CODE_BYTES}"
@@ -59,22 +57,84 @@ def _listing(code_object: CodeObject, kernel: Kernel) -> list[Instruction]:
     return listing
 
 
-def _start(extent: range) -> int:
-    return extent.start
+def _coordinates(number: Lanes, sizes: list[Lanes]) -> list[Lanes]:
+    return [number % sizes[0], number // sizes[0] % sizes[1], number // (sizes[0] * sizes[1])]
+
+
+def _fields(width: int, *values: Lanes) -> Lanes:
+    return sum((value << width * at for at, value in enumerate(values[1:], 1)), values[0])
+
+
+def _user_registers(translator: Translator) -> list[Lanes]:
+    steps, descriptor = translator.steps, translator.kernel.descriptor
+    registers = []
+    for name, width in descriptor.user_sgprs:
+        if name in _POINTERS:
+            registers += [Lanes(steps, _POINTERS[name] + at) for at in range(width)]
+        else:
+            value = descriptor.scratch_bytes if name == "private_segment_size" else 0
+            registers += [steps.constant(value)] * width
+    if preloaded := descriptor.preloaded_kernargs[: state.SCALAR_ROWS - len(registers)]:
+        counts = steps.constant(4 * len(preloaded))
+        steps.do(memory.locate_global, Lanes(steps, state.KERNARG, "u64") + 4 * preloaded.start, counts, 0, 0)
+        loaded = steps.make(memory.load, counts, len(preloaded), rows=len(preloaded))
+        registers += [loaded.word(at) for at in range(len(preloaded))]
+    return registers
+
+
+def _start_wave(translator: Translator) -> None:
+    """Sets the registers that a wave starts with (LLVM's AMDGPUUsage: Initial Kernel Execution State)."""
+    steps, kernel, descriptor = translator.steps, translator.kernel, translator.kernel.descriptor
+    clusters, cluster, block = (
+        [Lanes(steps, row + axis) for axis in range(3)]
+        for row in (state.CLUSTERS, state.CLUSTER, state.BLOCK)
+    )
+    threads = block[0] * block[1] * block[2]
+    waves, number = (threads + (steps.lanes - 1)) // steps.lanes, Lanes(steps, state.WAVE_NUMBER)
+    rank, wave = number // waves, number % waves
+    thread = wave * steps.lanes + steps.lane
+    cluster_id = _coordinates(Lanes(steps, state.CLUSTER_NUMBER), clusters)
+    in_cluster = _coordinates(rank, cluster)
+
+    registers = dict(enumerate(_user_registers(translator)))
+    system = [
+        cluster_id[axis] * cluster[axis] + in_cluster[axis]
+        for axis in range(3)
+        if descriptor.workgroup_ids[axis]
+    ]
+    if descriptor.rsrc2 & _WORKGROUP_INFO:
+        system.append((wave == 0) & 1 << 31 | waves)
+    registers |= enumerate(system, descriptor.user_sgpr_count)
+    if translator.chip.generation > 9:
+        registers |= {TTMP + 7: _fields(16, *cluster_id[1:]), TTMP + 8: wave << 25, TTMP + 9: cluster_id[0]}
+    if translator.chip.has_clusters:
+        last = [size - 1 for size in (*cluster, steps.cluster_size)]
+        registers[TTMP + 6] = _fields(4, *in_cluster, *last)
+    lanes = ballot(thread < threads)
+    registers |= {EXEC: lanes.word(0), EXEC + 1: lanes.word(1), state.SCC: steps.zero, state.RANK: rank}
+    registers[state.VECTOR_ROW] = _fields(10, *_coordinates(thread, block)[: descriptor.workitem_dimensions])
+    for row, value in registers.items():
+        translator.write(row, value)
+    set_mode(translator, steps.constant(translator.initial_mode), 0, 32)
+
+    first = translator.index_at.get(kernel.address + descriptor.skipped_bytes)
+    if first is None:
+        steps.fail_if(steps.all, "wild jump", "no instruction starts where the kernel is entered")
+    else:
+        steps.do(interpreter.jump, steps.all, steps.constant(first))
 
 
 def _translate(translator: Translator, instruction: Instruction, may_skip: bool) -> None:
+    if instruction.opcode == UNDECODED:
+        raise Unsupported("no instruction has this encoding")
     if instruction.banks is None:
         raise Unsupported("the paths that lead here disagree on the register banks (s_set_vgpr_msb)")
     parts = [Operands(translator, part) for part in instruction.halves or (instruction,)]
     may_skip = may_skip and not instruction.opcode.startswith("s_")
-    with translator.steps.unless(parts[0].mode(SKIPS_VECTORS)) if may_skip else nullcontext():
+    with translator.steps.unless(parts[0].mode(1 << VSKIP_BIT)) if may_skip else nullcontext():
         for op in parts:
             if op.instruction.opcode not in SEMANTICS:
-                is_undecoded = instruction.opcode == UNDECODED
-                raise Unsupported(
-                    "no instruction has this encoding" if is_undecoded else "it is not emulated"
-                )
+                raise Unsupported("it is not emulated")
             SEMANTICS[op.instruction.opcode](op)
             if op.unread:
                 raise Unsupported(f"its modifier {min(op.unread)} is not emulated")
@@ -87,7 +147,7 @@ def translate(code_object: CodeObject, kernel: Kernel) -> Translation:
     translator = Translator(kernel, index_at, any(map(may_change_float_mode, listing)))
     may_skip = any(each.opcode == "s_setvskip" for each in listing)
     steps, starts = translator.steps, [(0, 0)]
-    start_wave(translator)
+    _start_wave(translator)
     translator.commit()
     for instruction in listing[1:]:
         starts.append((steps.count, len(translator.uses)))
@@ -100,9 +160,8 @@ def translate(code_object: CodeObject, kernel: Kernel) -> Translation:
             translator.forget()
             del steps.words[starts[-1][0] * state.STEP_WORDS :], translator.uses[starts[-1][1] :]
             kind = "unsupported" if instruction.opcode in SEMANTICS else "unknown instruction"
-            steps.fail_if(
-                steps.all, "undeclared register" if isinstance(error, Undeclared) else kind, str(error)
-            )
+            kind = "undeclared register" if isinstance(error, Undeclared) else kind
+            steps.fail_if(steps.all, kind, str(error))
     starts.append((steps.count, len(translator.uses)))
 
     # Most registers are never loaded into, and need no check.

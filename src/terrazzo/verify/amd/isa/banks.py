@@ -7,11 +7,11 @@ The mode has two bits for each of src0, src1, src2 and the destination. Which op
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from terrazzo.verify.amd.isa.chips import MODE_REGISTER
 from terrazzo.verify.amd.isa.instructions import Instruction, Register, destination_count
 
 __all__ = ["MODE_REGISTER", "resolve_banks"]
 
-MODE_REGISTER = 1
 _FIRST_MODE_BIT = 12
 _DESTINATION = 3
 _ENDS = ("s_endpgm", "s_branch", "s_set_pc", "s_add_pc", "s_code_end")
@@ -52,17 +52,16 @@ def resolve_banks(instructions: Sequence[Instruction]) -> list[Instruction]:
 def _mode_after(instruction: Instruction, mode: _Mode) -> _Mode:
     if instruction.opcode == "s_set_vgpr_msb":
         return _Mode(instruction.immediate & 0xFF)
-    if not instruction.opcode.startswith("s_setreg"):
-        return mode
-    register, first, count = instruction.hardware_register
-    if register != MODE_REGISTER:
+    if not instruction.opcode.startswith("s_setreg") or not (
+        written := instruction.field_mask(MODE_REGISTER)
+    ):
         return mode
     if instruction.opcode == "s_setreg_imm32_b32":
         # The chip takes these bits of the literal whatever field is named (LLVM's SetregVGPRMSBFixup),
         # and MODE has the destination's bank first.
         field = instruction.words[1] >> _FIRST_MODE_BIT & 0xFF
         return _Mode(field >> 2 | (field & 3) << 6)
-    return _Mode(0, 0xFF) if first < _FIRST_MODE_BIT + 8 and first + count > _FIRST_MODE_BIT else mode
+    return _Mode(0, 0xFF) if written >> _FIRST_MODE_BIT & 0xFF else mode
 
 
 def _slots(instruction: Instruction) -> Sequence[int]:

@@ -67,7 +67,11 @@ _MACHINES = {
 SHARED_APERTURE, PRIVATE_APERTURE = 0x1000_0000, 0x2000_0000
 APERTURE_BITS = 26  # gfx1250 puts the lane's number in the high word of a scratch address.
 
+# Hardware registers, as `s_setreg` and `s_getreg` number them.
+MODE_REGISTER, SCHEDULING_REGISTER, CLUSTER_REGISTER = 1, 26, 28
+
 # Fields of the MODE register.
+VSKIP_BIT = 28
 KEEPS_INPUT_SUBNORMALS, KEEPS_OUTPUT_SUBNORMALS, SATURATES_NARROW_FLOATS = 1 << 4, 1 << 5, 1 << 23
 FIXED_MODE_BITS, FIXED_MODE = 0xCF, 0xC0  # Rounding to nearest, and subnormals in f16 and f64.
 

@@ -12,6 +12,13 @@ from typing import Any
 from terrazzo.verify.amd.isa.chips import CHIPS, Chip, chip_named, name_of_machine
 from terrazzo.verify.amd.isa.offload_bundle import MAX_BYTES, is_bundle, unbundle
 
+try:
+    import msgpack
+    from elftools.elf.constants import P_FLAGS, SH_FLAGS
+    from elftools.elf.elffile import ELFFile
+except ModuleNotFoundError as error:
+    raise ImportError(f'{error.name} is missing: run pip install ".[gpu]" in the Terrazzo checkout') from None
+
 __all__ = [
     "DESCRIPTOR_BYTES",
     "Argument",
@@ -24,6 +31,8 @@ __all__ = [
     "read_code_object",
     "read_code_objects",
 ]
+
+Source = str | os.PathLike[str] | bytes
 
 _LAYOUT = struct.Struct("<III4xq20xIIIHH4x")
 DESCRIPTOR_BYTES = _LAYOUT.size
@@ -62,6 +71,10 @@ class Descriptor:
     rsrc3: int
     properties: int
 
+    @property
+    def has_dynamic_stack(self) -> bool:
+        return bool(_bits(self.properties, 11, 1))
+
 
 def parse_descriptor(data: bytes, chip: Chip) -> Descriptor:
     lds, scratch, kernarg, entry, rsrc3, rsrc1, rsrc2, properties, preload = _LAYOUT.unpack(data)
@@ -96,16 +109,6 @@ def parse_descriptor(data: bytes, chip: Chip) -> Descriptor:
 def _bits(word: int, first: int, count: int) -> int:
     return word >> first & (1 << count) - 1
 
-
-try:
-    import msgpack
-    from elftools.elf.constants import P_FLAGS, SH_FLAGS
-    from elftools.elf.elffile import ELFFile
-except ModuleNotFoundError as error:
-    raise ImportError(f'{error.name} is missing: run pip install ".[gpu]" in the Terrazzo checkout') from None
-
-
-Source = str | os.PathLike[str] | bytes
 
 _METADATA_NOTE = 32
 _MACHINE_AT, _FLAGS_AT = 18, 48
@@ -149,9 +152,7 @@ class CodeObject:
     kernels: tuple[Kernel, ...]
     segments: tuple[Segment, ...]
     functions: Mapping[str, range]  # The addresses of each function, kernels included.
-    data: Mapping[str, bytes] = field(
-        repr=False
-    )  # The sections of constants and variables, without descriptors.
+    data: Mapping[str, bytes] = field(repr=False)  # The data sections, without the descriptors.
 
     def kernel(self, name: str | None = None) -> Kernel:
         """The kernel called `name`; without a name, the only kernel."""
@@ -160,6 +161,12 @@ class CodeObject:
             names = ", ".join(kernel.name for kernel in self.kernels) or "none"
             raise ValueError(f"kernel_name is {name!r}, but the code object's kernels are: {names}")
         return matches[0]
+
+    @property
+    def callees(self) -> dict[str, range]:
+        """The addresses of the functions that are not kernels."""
+        entries = {kernel.address for kernel in self.kernels}
+        return {name: extent for name, extent in self.functions.items() if extent.start not in entries}
 
     def read(self, address: int, size: int) -> bytes:
         return _read(self.segments, address, size)
@@ -185,9 +192,8 @@ def read_code_object(source: Source, chip: str | None = None) -> CodeObject:
     matches = [found for found in objects if chip in (None, found.chip)]
     if len(matches) != 1:
         wanted = f"one for {chip}" if chip else "one"
-        raise ValueError(
-            f"expected {wanted}, but found code objects for {', '.join(o.chip for o in objects)}"
-        )
+        chips = ", ".join(found.chip for found in objects)
+        raise ValueError(f"expected {wanted}, but found code objects for {chips}")
     return matches[0]
 
 
@@ -271,9 +277,8 @@ def _parse(image: bytes, chip: str) -> CodeObject:
         code = _read(segments, entry, by_address[entry].stop - entry)
         described = arguments.get(symbol, ()), metadata.get(symbol, {})
         kernels.append(Kernel(name, chip, entry, code, descriptor, address, *described))
-    return CodeObject(
-        chip, tuple(sorted(kernels, key=lambda kernel: kernel.address)), segments, functions, data
-    )
+    kernels.sort(key=lambda kernel: kernel.address)
+    return CodeObject(chip, tuple(kernels), segments, functions, data)
 
 
 def _segment(image: bytes, header: Any) -> Segment:

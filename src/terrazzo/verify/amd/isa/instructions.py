@@ -1,9 +1,9 @@
-"""A decoded instruction, its operands, and which of them are destinations."""
+"""A decoded instruction: its operands, which of them are destinations, and the counters that it waits on."""
 
 import functools
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 __all__ = [
     "EXEC",
@@ -19,6 +19,8 @@ __all__ = [
     "Operand",
     "Register",
     "destination_count",
+    "wait_text",
+    "waits_of",
 ]
 
 # Named scalar registers take their places in the scalar file, the same on every chip.
@@ -27,6 +29,11 @@ FLAT_SCRATCH, XNACK_MASK, VCC, TTMP, M0, NULL, EXEC = 102, 104, 106, 108, 124, 1
 UNDECODED = ".long"
 
 _RELATIVE_BRANCHES = ("s_branch", "s_cbranch_", "s_call_")
+
+
+def signed(word: Any, bits: int = 32) -> Any:
+    """Sign-extend the low `bits` of an integer, or of an array of them."""
+    return (word & (1 << bits) - 1 ^ 1 << bits - 1) - (1 << bits - 1)
 
 
 class Register(NamedTuple):
@@ -85,17 +92,20 @@ class Instruction(NamedTuple):
     @property
     def branch_target(self) -> int | None:
         if self.opcode.startswith(_RELATIVE_BRANCHES):
-            return self.address + 4 + 4 * ((self.immediate ^ 0x8000) - 0x8000)
+            return self.address + 4 + 4 * signed(self.immediate, 16)
         if self.opcode == "s_add_pc_i64" and isinstance(distance := self.operands[0], Constant):
-            sign = 1 << (63 if len(self.words) == 3 else 31)
-            offset = (int(distance.value) % (2 * sign) ^ sign) - sign
-            return self.address + self.size + offset
+            return self.address + self.size + signed(int(distance.value), 64 if len(self.words) == 3 else 32)
         return None
 
     @property
     def hardware_register(self) -> tuple[int, int, int]:
         """What `s_setreg` or `s_getreg` names: the register's id, the first bit and the count of bits."""
         return self.immediate & 63, self.immediate >> 6 & 31, (self.immediate >> 11) + 1
+
+    def field_mask(self, register: int) -> int:
+        """The bits of the hardware register `register` that this `s_setreg` writes."""
+        named, first, count = self.hardware_register
+        return (1 << count) - 1 << first if named == register else 0
 
 
 # The first pattern that matches the opcode gives the count; with none, it is 1.
@@ -125,3 +135,38 @@ def destination_count(instruction: Instruction) -> int:
     if opcode.startswith("v_cmpx"):
         return len(instruction.operands) - 2  # From gfx10 on, it names no destination.
     return min(_by_opcode(opcode), len(instruction.operands))
+
+
+# Counter: its first bit and its count of bits. All ones means no wait.
+_ALU_FIELDS = {"sa_sdst": (0, 1), "va_vcc": (1, 1), "vm_vsrc": (2, 3), "va_sdst": (9, 3), "va_vdst": (12, 4)}
+_OWN_INSTRUCTIONS = ("loadcnt", "storecnt", "dscnt", "kmcnt", "xcnt", "asynccnt", "tensorcnt")
+_FIELDS = {
+    "s_wait_alu": _ALU_FIELDS,
+    "s_wait_loadcnt_dscnt": {"loadcnt": (8, 6), "dscnt": (0, 6)},
+    "s_wait_storecnt_dscnt": {"storecnt": (8, 6), "dscnt": (0, 6)},
+    **{f"s_wait_{counter}": {counter: (0, 16)} for counter in _OWN_INSTRUCTIONS},
+}
+_EVERYTHING = tuple((counter, 0) for counter in (*_OWN_INSTRUCTIONS, *_ALU_FIELDS))
+
+
+def waits_of(instruction: Instruction) -> tuple[tuple[str, int], ...]:
+    """The counters that an instruction waits on, each with the operations that it leaves in flight."""
+    if not instruction.opcode.startswith("s_wait"):
+        return ()
+    bits = instruction.immediate
+    if instruction.opcode == "s_wait_idle":
+        return _EVERYTHING
+    if instruction.opcode == "s_waitcnt":
+        counts = (("vmcnt", bits & 15 | bits >> 14 << 4, 63), ("lgkmcnt", bits >> 8 & 15, 15))
+        return tuple((counter, count) for counter, count, most in counts if count < most)
+    return tuple(
+        (counter, count)
+        for counter, (first, width) in _FIELDS.get(instruction.opcode, {}).items()
+        if (count := bits >> first & (1 << width) - 1) < (1 << width) - 1
+    )
+
+
+def wait_text(counter: str, count: int) -> str:
+    if counter in _ALU_FIELDS:
+        return f"s_wait_alu depctr_{counter}({count})"
+    return f"s_wait_{counter} {count}" if counter in _OWN_INSTRUCTIONS else f"s_waitcnt {counter}({count})"

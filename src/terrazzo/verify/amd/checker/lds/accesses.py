@@ -10,8 +10,7 @@ import numpy as np
 
 from terrazzo.verify.amd.checker import kinds, registers
 from terrazzo.verify.amd.checker.effects import Effects
-from terrazzo.verify.amd.checker.lds.arithmetic import ALL_ONES, Word
-from terrazzo.verify.amd.checker.lds.values import UNKNOWN, Values
+from terrazzo.verify.amd.checker.lds.values import ALL_ONES, UNKNOWN, Values, Word
 from terrazzo.verify.amd.isa.instructions import EXEC, M0, destination_count
 
 __all__ = ["Access", "Overlap", "accesses_of", "address_registers", "overlap"]
@@ -54,27 +53,20 @@ def accesses_of(effects: Effects, values: Values, waves: int, lds_bytes: int) ->
     active = 1 if effects.kind & kinds.TENSOR else values.lane_mask(EXEC)
     if any(type(value) is int and value < 0 for value in (addresses, active)):
         return [], False
-    is_all = (
-        bool(offsets)
-        and not effects.kind & kinds.TENSOR
-        and not np.any((active < 0) | (active > 0) & (addresses < 0))
-    )
+    has_unknown_lane = np.any((active < 0) | (active > 0) & (addresses < 0))
+    is_all = bool(offsets) and not effects.kind & kinds.TENSOR and not has_unknown_lane
     addresses = np.where(active > 0, addresses, np.full((waves, values.wave_size), UNKNOWN))
     found = (_shape(addresses.tobytes(), waves, offset, size, lds_bytes) for offset in offsets)
-    return [
-        Access(shape, start, start + shape.size, writes, not effects.kind & kinds.DS)
-        for shape, start in filter(None, found)
-    ], is_all
+    by_copy = not effects.kind & kinds.DS
+    accesses = [Access(shape, at, at + shape.size, writes, by_copy) for shape, at in filter(None, found)]
+    return accesses, is_all
 
 
 def address_registers(effects: Effects) -> int:
     if effects.kind & kinds.COPIES_TO_LDS and effects.kind & kinds.LOAD:
         return registers.M0 | registers.EXEC
-    at = (
-        1
-        if effects.kind & (kinds.ASYNC | kinds.COPIES_TO_LDS) == kinds.ASYNC
-        else destination_count(effects.instruction)
-    )
+    copies_from_lds = effects.kind & (kinds.ASYNC | kinds.COPIES_TO_LDS) == kinds.ASYNC
+    at = 1 if copies_from_lds else destination_count(effects.instruction)
     return registers.EXEC | sum(effects.operands[at : at + 1])
 
 
@@ -92,21 +84,13 @@ def _addressing(effects: Effects, values: Values) -> tuple[Word, tuple[int, ...]
         enabled, address = values.of(operands[0]), values.of(operands[0], 1)
         return np.where(enabled == 0, UNKNOWN, address), (0,), 1, writes
     if effects.kind & kinds.ASYNC:
-        return (
-            values.of(operands[0 if writes else 1]),
-            (offset,),
-            int(opcode.rpartition("_b")[2]) // 8,
-            writes,
-        )
+        size = int(opcode.rpartition("_b")[2]) // 8
+        return values.of(operands[0 if writes else 1]), (offset,), size, writes
     if effects.kind & kinds.COPIES_TO_LDS:
         size, stride = _COPY_BYTES.get(opcode.rpartition("_")[2], (4, 4))
         base = values.known.get(M0, UNKNOWN)
-        return (
-            np.where(base < 0, UNKNOWN, (base & _M0_ADDRESS_BITS) + stride * values.lanes),
-            (offset,),
-            size,
-            True,
-        )
+        address = np.where(base < 0, UNKNOWN, (base & _M0_ADDRESS_BITS) + stride * values.lanes)
+        return address, (offset,), size, True
     address = values.of(operands[at]) if (at := destination_count(instruction)) < len(operands) else UNKNOWN
     if match := _TRANSFER.match(opcode):
         size = int(match[4]) // 8

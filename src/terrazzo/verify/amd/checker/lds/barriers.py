@@ -8,7 +8,6 @@ from terrazzo.verify.amd.checker.findings import Finding, Rule
 from terrazzo.verify.amd.checker.flow import Program
 from terrazzo.verify.amd.checker.in_flight import is_finished, queues_of
 from terrazzo.verify.amd.checker.lds.accesses import Access, overlap
-from terrazzo.verify.amd.isa.waits import wait_text
 
 __all__ = ["barrier_findings", "unsafe_writes", "writes_at_barriers"]
 
@@ -75,8 +74,8 @@ def barrier_findings(program: Program, writes: Mapping[int, _Write]) -> Iterator
     (queue,) = queues_of(program.chip.name, kinds.DS, 0)
     for barrier, write in writes.items():
         message = "other waves may pass the barrier before this write lands"
-        fix = f"insert `{wait_text(queue.counter, min(write.age, queue.capacity - 1))}` before the second"
-        yield Finding(_RULE, program.instructions[write.at], program.instructions[barrier], message, fix)
+        left = min(write.age, queue.capacity - 1)
+        yield program.missing_wait(_RULE, write.at, barrier, message, queue.counter, left)
 
 
 def _age_after(program: Program, index: int, age: int) -> int | None:

@@ -14,13 +14,11 @@ from terrazzo.verify.amd.checker.findings import Doubt, Finding, Rule
 from terrazzo.verify.amd.checker.flow import Program
 from terrazzo.verify.amd.checker.in_flight import is_finished, queues_of
 from terrazzo.verify.amd.checker.lds.accesses import Access, Overlap, accesses_of, address_registers, overlap
-from terrazzo.verify.amd.checker.lds.exploration import Walker, explore
-from terrazzo.verify.amd.checker.lds.slicing import Step
+from terrazzo.verify.amd.checker.lds.exploration import Step, Walker, explore
 from terrazzo.verify.amd.checker.lds.values import Values
 from terrazzo.verify.amd.checker.modes import SKIPPING
 from terrazzo.verify.amd.checker.registers import numbers_in
-from terrazzo.verify.amd.isa.instructions import Constant, Instruction
-from terrazzo.verify.amd.isa.waits import wait_text
+from terrazzo.verify.amd.isa.instructions import Constant, Instruction, wait_text
 
 __all__ = ["Issue", "Memo", "RaceChecker", "Unordered"]
 
@@ -255,6 +253,5 @@ class RaceChecker:
             rule, fix = _UNFINISHED, f"insert {wait} before the second"
         else:
             rule, fix = _RACE, f"insert {wait} and a barrier before the second"
-        return Finding(
-            rule, self.program.instructions[issue.at], self.program.instructions[index], message, fix
-        )
+        instructions = self.program.instructions
+        return Finding(rule, instructions[issue.at], instructions[index], message, fix)

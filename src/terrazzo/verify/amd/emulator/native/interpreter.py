@@ -1,21 +1,47 @@
-"""The loop that runs clusters of workgroups, wave by wave and step by step."""
+"""The loop that runs clusters of workgroups, wave by wave and step by step, and the steps that steer it."""
 
 import inspect
 from collections.abc import Callable
 
 import terrazzo as tz
-from terrazzo.verify.amd.emulator.native import control, crosslane, matrix, memory, ordering, state
+from terrazzo.verify.amd.emulator.native import crosslane, matrix, memory, ordering, state
 from terrazzo.verify.amd.emulator.native.lanewise import LANEWISE, Lanewise, apply
-from terrazzo.verify.amd.emulator.native.state import CHUNK, POISON, ROW, Wave, fail, fill
+from terrazzo.verify.amd.emulator.native.state import CHUNK, POISON, ROW, Wave, any_lane, fail, fill, word
 
 TURN = 4096  # Instructions after which a wave gives way, in case it is polling for another.
 FIRST_STEP, FIRST_USE = range(2)  # An instruction's columns.
+
+
+@tz.function
+def jump(wave: Wave, condition: tz.Index, target: tz.Index) -> None:
+    if word(wave, condition, 0):
+        wave.record[state.NEXT_PC] = word(wave, target, 0)
+
+
+@tz.function
+def go_to_step(wave: Wave, mask: tz.Index, step: tz.Index) -> None:
+    """A branch within one instruction, taken if any lane asks for it."""
+    if any_lane(wave, mask):
+        wave.record[state.NEXT_STEP] = step
+
+
+@tz.function
+def give_way(wave: Wave) -> None:
+    wave.record[state.FUEL] = 0
+
+
+@tz.function
+def fail_if(wave: Wave, mask: tz.Index, fault: tz.Index, detail: tz.Index) -> None:
+    for lane in range(wave.lanes):
+        if word(wave, mask, lane):
+            fail(wave, fault, word(wave, detail, lane))
+
 
 # A step's code is its place here.
 STEPS: tuple[Lanewise | Callable[..., None], ...] = (
     *LANEWISE.values(),
     *(crosslane.ballot, crosslane.spread, crosslane.gather, crosslane.scatter, crosslane.look_up),
-    *(control.jump, control.go_to_step, control.give_way, control.fail_if),
+    *(jump, go_to_step, give_way, fail_if),
     *(memory.locate_global, memory.locate_lds, memory.locate_scratch),
     *(memory.load, memory.store, memory.first_at_each_place),
     *(ordering.issue, ordering.retire, ordering.signal, ordering.wait_at, ordering.end),

@@ -17,40 +17,10 @@ KINDS = {
 
 
 @tz.function
-def _add(a: tz.Vector, b: tz.Vector) -> tz.Vector:
-    return a + b
-
-
-@tz.function
-def _subtract(a: tz.Vector, b: tz.Vector) -> tz.Vector:
-    return a - b
-
-
-@tz.function
-def _multiply(a: tz.Vector, b: tz.Vector) -> tz.Vector:
-    return a * b
-
-
-@tz.function
 def _divide(a: tz.Vector, b: tz.Vector) -> tz.Vector:
     if a.dtype.is_float:
         return a / b
     return (a.to(tz.float64) / b.to(tz.float64)).to(a.dtype)  # Exact, and CPUs have no vector integer divide.
-
-
-@tz.function
-def _and(a: tz.Vector, b: tz.Vector) -> tz.Vector:
-    return a & b
-
-
-@tz.function
-def _or(a: tz.Vector, b: tz.Vector) -> tz.Vector:
-    return a | b
-
-
-@tz.function
-def _xor(a: tz.Vector, b: tz.Vector) -> tz.Vector:
-    return a ^ b
 
 
 @tz.function
@@ -61,21 +31,6 @@ def _shift_left(a: tz.Vector, count: tz.Vector) -> tz.Vector:
 @tz.function
 def _shift_right(a: tz.Vector, count: tz.Vector) -> tz.Vector:
     return a >> (count & (a.dtype.bits - 1))
-
-
-@tz.function
-def _equal(a: tz.Vector, b: tz.Vector) -> tz.Vector:
-    return a == b
-
-
-@tz.function
-def _less(a: tz.Vector, b: tz.Vector) -> tz.Vector:
-    return a < b
-
-
-@tz.function
-def _less_or_equal(a: tz.Vector, b: tz.Vector) -> tz.Vector:
-    return a <= b
 
 
 @tz.function
@@ -100,39 +55,18 @@ def _fused(dtype: tz.DType, element: str) -> tz.Atom:
     return tz.Atom("fma", (vector,) * 3, vector, _fma_body, llvm=f"{call}\nret {type} %r")
 
 
-@tz.function
-def _to_f32(a: tz.Vector) -> tz.Vector:
-    return a.to(tz.float32)
+def _conversion(dtype: tz.DType) -> Callable[..., Any]:
+    @tz.function
+    def convert(a: tz.Vector) -> tz.Vector:
+        """Converts to `dtype`. A 16-bit float is left as its bits, in a word of its own."""
+        return a.to(dtype).bitcast(tz.uint16).to(tz.uint32) if dtype.bits == 16 else a.to(dtype)
 
-
-@tz.function
-def _to_f64(a: tz.Vector) -> tz.Vector:
-    return a.to(tz.float64)
-
-
-@tz.function
-def _to_i32(a: tz.Vector) -> tz.Vector:
-    return a.to(tz.int32)
-
-
-@tz.function
-def _to_u32(a: tz.Vector) -> tz.Vector:
-    return a.to(tz.uint32)
+    return convert
 
 
 @tz.function
 def _from_f16(a: tz.Vector) -> tz.Vector:
     return a.to(tz.uint16).bitcast(tz.float16).to(tz.float32)
-
-
-@tz.function
-def _to_f16(a: tz.Vector) -> tz.Vector:
-    return a.to(tz.float16).bitcast(tz.uint16).to(tz.uint32)
-
-
-@tz.function
-def _to_bf16(a: tz.Vector) -> tz.Vector:
-    return a.to(tz.bfloat16).bitcast(tz.uint16).to(tz.uint32)
 
 
 @tz.function
@@ -164,18 +98,18 @@ class Lanewise(NamedTuple):
 _TABLE: tuple[tuple[str, Callable[..., Any], str, str], ...] = (
     ("copy", _copy, "u32", "T T"),
     ("select", _select, "u32", "T T T T"),
-    ("add", _add, "u32 u64 f32 f64", "T T T"),
-    ("subtract", _subtract, "u32 u64 f32 f64", "T T T"),
-    ("multiply", _multiply, "u32 u64 f32 f64", "T T T"),
+    ("add", tz.Value.__add__, "u32 u64 f32 f64", "T T T"),
+    ("subtract", tz.Value.__sub__, "u32 u64 f32 f64", "T T T"),
+    ("multiply", tz.Value.__mul__, "u32 u64 f32 f64", "T T T"),
     ("divide", _divide, "u32 f32 f64", "T T T"),
-    ("and", _and, "u32 u64", "T T T"),
-    ("or", _or, "u32 u64", "T T T"),
-    ("xor", _xor, "u32 u64", "T T T"),
+    ("and", tz.Value.__and__, "u32 u64", "T T T"),
+    ("or", tz.Value.__or__, "u32 u64", "T T T"),
+    ("xor", tz.Value.__xor__, "u32 u64", "T T T"),
     ("shift_left", _shift_left, "u32 u64", "T u32 T"),
     ("shift_right", _shift_right, "u32 i32 u64 i64", "T u32 T"),
-    ("equal", _equal, "u32 u64 f32 f64", "T T u32"),
-    ("less", _less, "u32 i32 u64 i64 f32 f64", "T T u32"),
-    ("less_or_equal", _less_or_equal, "f32 f64", "T T u32"),
+    ("equal", tz.Value.__eq__, "u32 u64 f32 f64", "T T u32"),
+    ("less", tz.Value.__lt__, "u32 i32 u64 i64 f32 f64", "T T u32"),
+    ("less_or_equal", tz.Value.__le__, "f32 f64", "T T u32"),
     ("minimum", tz.minimum, "u32 i32 u64 i64 f32 f64", "T T T"),
     ("maximum", tz.maximum, "u32 i32 u64 i64 f32 f64", "T T T"),
     ("fma", _fused(tz.float32, "float"), "f32", "T T T T"),
@@ -186,13 +120,13 @@ _TABLE: tuple[tuple[str, Callable[..., Any], str, str], ...] = (
     ("exp2", tz.exp2, "f32", "T T"),
     ("log2", tz.log2, "f32", "T T"),
     ("tanh", tz.tanh, "f32", "T T"),
-    ("to_f32", _to_f32, "f64", "T f32"),
-    ("to_f64", _to_f64, "u32 i32 f32", "T f64"),
-    ("to_i32", _to_i32, "f64", "T i32"),
-    ("to_u32", _to_u32, "f64", "T u32"),
+    ("to_f32", _conversion(tz.float32), "f64", "T f32"),
+    ("to_f64", _conversion(tz.float64), "u32 i32 f32", "T f64"),
+    ("to_i32", _conversion(tz.int32), "f64", "T i32"),
+    ("to_u32", _conversion(tz.uint32), "f64", "T u32"),
     ("from_f16", _from_f16, "u32", "T f32"),
-    ("to_f16", _to_f16, "f32 f64", "T u32"),
-    ("to_bf16", _to_bf16, "f32 f64", "T u32"),
+    ("to_f16", _conversion(tz.float16), "f32 f64", "T u32"),
+    ("to_bf16", _conversion(tz.bfloat16), "f32 f64", "T u32"),
     ("flush", _flush, "f32", "u32 u32 T"),
     ("pick_bytes", _pick_bytes, "u32", "T T T T"),
 )

@@ -17,7 +17,9 @@ POISON = 0x7FBF7FBF
 # A wave's rows: the scalar registers, the emulator's own, the launch's parameters, then the vector registers.
 SCALAR_ROWS = 128
 SCC, ACTIVE, MODE, CLUSTER_NUMBER, WAVE_NUMBER, RANK = range(SCALAR_ROWS, SCALAR_ROWS + 6)
-LAUNCH_ROW, VECTOR_ROW = 136, 160
+IMAGE, KERNARG, DISPATCH_PACKET = range(136, 142, 2)  # Addresses, of two rows each.
+CLUSTERS, CLUSTER, BLOCK, CLUSTER_SIZE = range(142, 152, 3)  # The first three are sizes along x, y and z.
+VECTOR_ROW = 160
 
 # Memory operations of one queue finish in order, but for SCALAR's. A wait counter covers one or two queues.
 QUEUES = 8
@@ -45,9 +47,8 @@ LIVE_WAVES, AGE, EXECUTED, ACCESS_KINDS, LAST_REGION, FAULT, FAULT_WAVE, DETAIL,
 STATUS_WORDS = 9
 
 # Faults. Those from CHECK_FAILED on are numbered by the translation.
-DEADLOCK, ENDLESS, EARLY_USE, RACE, WILD_GLOBAL, READ_ONLY, WILD_LDS, WILD_SCRATCH, CHECK_FAILED = range(
-    1, 10
-)
+DEADLOCK, ENDLESS, EARLY_USE, RACE, WILD_GLOBAL, READ_ONLY, WILD_LDS, WILD_SCRATCH = range(1, 9)
+CHECK_FAILED = 9
 
 
 class Wave(NamedTuple):

@@ -10,7 +10,6 @@ from terrazzo.verify.amd.emulator.semantics import (  # noqa: F401
     integers,
     matrix,
     memory,
-    scalar,
     tensor_dma,
 )
 from terrazzo.verify.amd.emulator.semantics.table import SEMANTICS

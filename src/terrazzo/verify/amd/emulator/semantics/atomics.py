@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-from terrazzo.verify.amd.emulator.native import control, memory, state
+from terrazzo.verify.amd.emulator.native import interpreter, memory, state
 from terrazzo.verify.amd.emulator.operands import Operands
 from terrazzo.verify.amd.emulator.semantics.floats import largest, smallest
 from terrazzo.verify.amd.emulator.semantics.spaces import SPACES, Request, data_and_address
@@ -40,7 +40,7 @@ def _atomic(family: str, kind: str, combine: Combine, operands: int, op: Operand
     for at in range(words):
         found.word(at).assign(found.word(at) | old.word(at))
     waiting.assign(waiting - counts)
-    steps.do(control.go_to_step, waiting, turn_starts)
+    steps.do(interpreter.go_to_step, waiting, turn_starts)
 
     if not returns:
         located.issue(op)

@@ -5,28 +5,20 @@ from functools import partial
 
 import numpy as np
 
-from terrazzo.verify.amd.emulator.launch_parameters import launch_parameter
-from terrazzo.verify.amd.emulator.native import control, ordering, state
-from terrazzo.verify.amd.emulator.operands import Operands, is_zero
+from terrazzo.verify.amd.emulator.native import interpreter, ordering, state
+from terrazzo.verify.amd.emulator.operands import Operands, Translator, is_zero
 from terrazzo.verify.amd.emulator.semantics.table import instruction
 from terrazzo.verify.amd.emulator.steps import Lanes, Unsupported, look_up, where
-from terrazzo.verify.amd.emulator.translator import Translator
-from terrazzo.verify.amd.isa.chips import FIXED_MODE, FIXED_MODE_BITS, SATURATES_NARROW_FLOATS
-from terrazzo.verify.amd.isa.instructions import EXEC, VCC, Constant, Instruction
-from terrazzo.verify.amd.isa.waits import waits_of
+from terrazzo.verify.amd.isa import chips
+from terrazzo.verify.amd.isa.instructions import EXEC, VCC, Constant, Instruction, signed, waits_of
 
-MODE_REGISTER, SCHEDULING_REGISTER, CLUSTER_REGISTER = 1, 26, 28
-SKIPS_VECTORS = 1 << 28  # In MODE.
 _BARRIERS = {-1: state.WORKGROUP_BARRIER, -3: state.CLUSTER_BARRIER}
 _DEALLOCATE_VGPRS = 3
 
 
-@instruction(
-    "{s,v,ds}_nop s_{clause,delay_alu,setprio,setprio_inc_wg,wakeup,set_vgpr_msb,version,icache_inv}"
-)
-@instruction(
-    "s_wait_{alu,xcnt,storecnt,expcnt,samplecnt,bvhcnt,event} s_{in,de}cperflevel s_ttracedata{,_imm}"
-)
+@instruction("{s,v,ds}_nop s_{clause,delay_alu,setprio,setprio_inc_wg,wakeup,set_vgpr_msb,version}")
+@instruction("s_wait_{alu,xcnt,storecnt,expcnt,samplecnt,bvhcnt,event}")
+@instruction("s_icache_inv s_{in,de}cperflevel s_ttracedata{,_imm}")
 @instruction("s_dcache_{inv,wb}{,_vol} s_prefetch_{inst,data}{,_pc_rel} s_buffer_prefetch_data")
 @instruction("{global,flat}_prefetch_b8 global_{wb,wbinv}")
 def _nothing(op: Operands) -> None:
@@ -48,7 +40,7 @@ def _send_message(op: Operands) -> None:
 
 @instruction("s_sleep{,_var} s_monitor_sleep")
 def _sleep(op: Operands) -> None:
-    op.steps.do(control.give_way)
+    op.steps.do(interpreter.give_way)
 
 
 @instruction("s_endpgm")
@@ -61,24 +53,20 @@ def _trap(op: Operands) -> None:
     op.steps.fail_if(op.steps.all, "trap", "the wave stops here with a trap")
 
 
-def _scc(translator: Translator) -> Lanes:
-    return Lanes(translator.steps, state.SCC, "u32")
-
-
 def _branch(condition: Callable[[Translator], Lanes], op: Operands) -> None:
     if op.translator.indexed_slots:
         raise Unsupported("a branch between s_set_gpr_idx_on and s_set_gpr_idx_off is not emulated")
     target, taken = op.instruction.branch_target, condition(op.translator)
     if target is not None and target in op.translator.index_at:
-        op.steps.do(control.jump, taken, op.steps.constant(op.translator.index_at[target]))
+        op.steps.do(interpreter.jump, taken, op.steps.constant(op.translator.index_at[target]))
     else:
         op.steps.fail_if(taken, "wild jump", f"no instruction starts at its target, {target:#x}")
 
 
 _CONDITIONS: dict[str, Callable[[Translator], Lanes]] = {
     "branch": lambda translator: translator.steps.all,
-    "cbranch_scc0": lambda translator: ~_scc(translator),
-    "cbranch_scc1": _scc,
+    "cbranch_scc0": lambda translator: ~translator.steps.scc,
+    "cbranch_scc1": lambda translator: translator.steps.scc,
     "cbranch_vccz": lambda translator: is_zero(translator, VCC),
     "cbranch_vccnz": lambda translator: ~is_zero(translator, VCC),
     "cbranch_execz": lambda translator: is_zero(translator, EXEC),
@@ -89,7 +77,7 @@ for _name, _condition in _CONDITIONS.items():
 
 
 def _next_address(op: Operands) -> Lanes:
-    return launch_parameter(op.steps, "image") + (op.instruction.address + op.instruction.size)
+    return op.steps.image + (op.instruction.address + op.instruction.size)
 
 
 def _indices_by_word(translator: Translator) -> np.ndarray:
@@ -102,11 +90,11 @@ def _indices_by_word(translator: Translator) -> np.ndarray:
 
 def _jump_to(op: Operands, address: Lanes) -> None:
     first, last = min(op.translator.index_at), max(op.translator.index_at)
-    in_image = address - launch_parameter(op.steps, "image")
+    in_image = address - op.steps.image
     word = ((in_image - first).minimum(last - first + 4) >> 2).word(0)
     index = look_up(op.steps.table(_indices_by_word, op.translator), word)
     op.steps.fail_if(index == 0, "wild jump", "no instruction starts at its target, {:#x}", in_image)
-    op.steps.do(control.jump, op.steps.all, index)
+    op.steps.do(interpreter.jump, op.steps.all, index)
 
 
 @instruction("s_getpc_b64 s_get_pc_i64")
@@ -161,7 +149,7 @@ def _wait(op: Operands) -> None:
 
 def _barrier(op: Operands) -> int:
     operand = op.operand(0)
-    number = (int(operand.value) & 0xFFFF ^ 0x8000) - 0x8000 if isinstance(operand, Constant) else None
+    number = signed(int(operand.value), 16) if isinstance(operand, Constant) else None
     if number not in _BARRIERS:
         raise Unsupported("named barriers are not emulated")
     return _BARRIERS[number]
@@ -188,47 +176,45 @@ def _wait_at_barrier(op: Operands) -> None:
 def may_change_float_mode(instruction: Instruction) -> bool:
     if not instruction.opcode.startswith("s_setreg"):
         return instruction.opcode == "s_denorm_mode"
-    register, first, count = instruction.hardware_register
-    return register == MODE_REGISTER and bool((1 << count) - 1 << first & (0xFF | SATURATES_NARROW_FLOATS))
+    return bool(instruction.field_mask(chips.MODE_REGISTER) & (0xFF | chips.SATURATES_NARROW_FLOATS))
 
 
 def set_mode(translator: Translator, value: Lanes, first: int, count: int) -> None:
     steps = translator.steps
-    mode = where(steps.constant((1 << count) - 1 << first), value << first, Lanes(steps, state.MODE, "u32"))
+    mode = where(steps.constant((1 << count) - 1 << first), value << first, steps.mode)
     message = "the float mode is {:#x}; only rounding to nearest, with f16 and f64 subnormals, is emulated"
-    steps.fail_if(mode & FIXED_MODE_BITS != FIXED_MODE, "unsupported", message, mode & 0xFF)
+    steps.fail_if(mode & chips.FIXED_MODE_BITS != chips.FIXED_MODE, "unsupported", message, mode & 0xFF)
     translator.write(state.MODE, mode)
 
 
 @instruction("s_setreg{,_imm32}_b32")
 def _set_register(op: Operands) -> None:
     register, first, count = op.instruction.hardware_register
-    if register == MODE_REGISTER:
+    if register == chips.MODE_REGISTER:
         set_mode(op.translator, op.read(1, "u32"), first, count)
-    elif register != SCHEDULING_REGISTER or op.chip.generation == 9:
+    elif register != chips.SCHEDULING_REGISTER or op.chip.generation == 9:
         raise Unsupported("this hardware register is not emulated")
 
 
 @instruction("s_{round,denorm}_mode")
 def _set_float_mode(op: Operands) -> None:
-    set_mode(
-        op.translator, op.steps.constant(op.instruction.immediate), 4 * ("denorm" in op.instruction.opcode), 4
-    )
+    first = 4 if "denorm" in op.instruction.opcode else 0
+    set_mode(op.translator, op.steps.constant(op.instruction.immediate), first, 4)
 
 
 @instruction("s_setvskip")
 def _skip_vectors(op: Operands) -> None:
-    set_mode(op.translator, op.read(0, "u32") >> op.read(1, "u32"), SKIPS_VECTORS.bit_length() - 1, 1)
+    set_mode(op.translator, op.read(0, "u32") >> op.read(1, "u32"), chips.VSKIP_BIT, 1)
 
 
 @instruction("s_getreg_b32")
 def _get_register(op: Operands) -> None:
     register, first, count = op.instruction.hardware_register
-    if register == MODE_REGISTER:
-        value = Lanes(op.steps, state.MODE, "u32")
-    elif register == CLUSTER_REGISTER and op.chip.has_clusters:
-        in_cluster = (launch_parameter(op.steps, "cluster_size") > 1) & 1
-        value = in_cluster << 6 | Lanes(op.steps, state.RANK, "u32") << 21
+    if register == chips.MODE_REGISTER:
+        value = op.steps.mode
+    elif register == chips.CLUSTER_REGISTER and op.chip.has_clusters:
+        in_cluster = (op.steps.cluster_size > 1) & 1
+        value = in_cluster << 6 | op.steps.rank << 21
     else:
         raise Unsupported("this hardware register is not emulated")
     op.put(0, value.field(first, min(count, 32 - first)))

@@ -2,7 +2,7 @@
 
 from terrazzo.verify.amd.emulator.native import crosslane, state
 from terrazzo.verify.amd.emulator.operands import Operands
-from terrazzo.verify.amd.emulator.semantics.bits import trailing_zeros
+from terrazzo.verify.amd.emulator.semantics.integers import trailing_zeros
 from terrazzo.verify.amd.emulator.semantics.table import alu, instruction
 from terrazzo.verify.amd.emulator.steps import Lanes, Unsupported, ballot, where
 from terrazzo.verify.amd.isa.instructions import M0
@@ -105,10 +105,8 @@ def _move_relative(op: Operands) -> None:
     if "d" not in moved:
         op.put(0, value, words)
         return
-    indices, mask = (
-        op.relative(op.register(0), distance),
-        op.steps.all if op.register(0).file == "s" else op.mask,
-    )
+    indices = op.relative(op.register(0), distance)
+    mask = op.steps.all if op.register(0).file == "s" else op.mask
     for at in range(words):
         op.steps.do(crosslane.scatter, op.rows(0).word(at), indices, value.word(at), mask)
 

@@ -5,8 +5,9 @@ import operator
 from collections.abc import Callable
 from functools import partial, reduce
 
-from terrazzo.verify.amd.emulator.formats import decode
 from terrazzo.verify.amd.emulator.operands import Operands
+from terrazzo.verify.amd.emulator.semantics.conversions import decode
+from terrazzo.verify.amd.emulator.semantics.integers import median
 from terrazzo.verify.amd.emulator.semantics.table import (
     alu,
     instruction,
@@ -20,7 +21,7 @@ from terrazzo.verify.amd.emulator.steps import Lanes, fma, is_nan, where
 _ALL, _NARROW = "f{16,32,64}", "f{16,32}"
 
 
-def narrow_fma(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+def _narrow_fma(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
     """An FMA for 16-bit results, in f64, since in f32 the sum would be rounded twice."""
     return fma(a.to("f64"), b.to("f64"), c.to("f64"))
 
@@ -37,11 +38,11 @@ smallest, largest = partial(_ignoring_nan, "minimum"), partial(_ignoring_nan, "m
 
 
 def _median(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
-    middle = a.minimum(b).maximum(a.maximum(b).minimum(c))
+    middle = median(a, b, c)
     return where(is_nan(middle), smallest(a, b, c), middle)
 
 
-def copy_sign(magnitude: Lanes, sign: Lanes) -> Lanes:
+def _copy_sign(magnitude: Lanes, sign: Lanes) -> Lanes:
     return (abs(magnitude).bits | sign.bits & 1 << sign.width - 1).view(magnitude.kind)
 
 
@@ -59,9 +60,14 @@ def _ldexp(x: Lanes, exponent: Lanes) -> Lanes:
     return x * _power_of_two(first) * _power_of_two(middle) * _power_of_two(last)
 
 
+def _is_ordinary(x: Lanes) -> Lanes:
+    """Whether `x` is finite and not zero."""
+    return (abs(x) < math.inf) & (x != 0.0)
+
+
 def _frexp(x: Lanes) -> tuple[Lanes, Lanes]:
     x = x.to("f64")
-    is_tiny, is_ordinary = abs(x) < 2.0**-1022, (abs(x) < math.inf) & (x != 0.0)
+    is_tiny, is_ordinary = abs(x) < 2.0**-1022, _is_ordinary(x)
     normal = where(is_tiny, x * 2.0**64, x)
     mantissa = (normal.bits & ~(0x7FF << 52) | 1022 << 52).view("f64")
     return where(is_ordinary, mantissa, x), normal.field(52, 11) - 1022 - (is_tiny & 64) & is_ordinary
@@ -74,7 +80,8 @@ def _fraction(below_one: float, x: Lanes) -> Lanes:
 def _sine(turns: Lanes) -> Lanes:
     turns = turns - turns.call("rint")
     angle = (
-        where(abs(turns) > 0.25, copy_sign(turns.steps.constant(0.5, "f64"), turns) - turns, turns) * math.tau
+        where(abs(turns) > 0.25, _copy_sign(turns.steps.constant(0.5, "f64"), turns) - turns, turns)
+        * math.tau
     )
     square, total = angle * angle, turns.steps.constant(0.0, "f64")
     for term in reversed(range(8)):
@@ -98,8 +105,8 @@ alu(f"v_mul_{_ALL} s_mul_{_NARROW}", "T T -> T", operator.mul)
 alu("v_mul_{legacy,dx9_zero}_f32", "T T -> T", lambda a, b: where((a == 0.0) | (b == 0.0), 0.0, a * b))
 alu("v_fma_f{32,64} v_fma{mk,ak}_f{32,64} s_fma{mk,ak}_f32", "T T T -> T", fma)
 alu("v_fmac_f{32,64} s_fmac_f32", "T T old -> T", fma)
-alu("v_fma{,_legacy,mk,ak}_f16", "T T T -> T", narrow_fma)
-alu("{v,s}_fmac_f16", "T T old -> T", narrow_fma)
+alu("v_fma{,_legacy,mk,ak}_f16", "T T T -> T", _narrow_fma)
+alu("{v,s}_fmac_f16", "T T old -> T", _narrow_fma)
 alu("v_ldexp_f{32,64}", "T i32 -> T", _ldexp)
 alu("v_ldexp_f16", "T i16 -> T", _ldexp)
 alu(f"v_frexp_mant_{_ALL}", "T -> T", lambda x: _frexp(x)[0])
@@ -127,7 +134,7 @@ _ROUNDINGS: dict[str, Callable[[Lanes], Lanes]] = {
     "floor": lambda x: x.call("floor"),
     "ceil": lambda x: -(-x).call("floor"),
     "rndne": lambda x: x.call("rint"),
-    "trunc": lambda x: copy_sign(abs(x).call("floor"), x),
+    "trunc": lambda x: _copy_sign(abs(x).call("floor"), x),
 }
 for _name, _rounding in _ROUNDINGS.items():
     alu(f"v_{_name}_{_ALL} s_{_name}_{_NARROW}", "T -> T", _rounding)
@@ -154,13 +161,13 @@ alu("v_cos_{f16,bf16,f32}", "T -> T", lambda x: _sine(0.25 - abs(x - x.call("rin
 packed("v_pk_add_{f16,bf16,f32}", 2, operator.add)
 packed("v_pk_mul_{f16,bf16,f32}", 2, operator.mul)
 packed("v_pk_fma_f32", 3, fma)
-packed("v_pk_fma_{f16,bf16}", 3, narrow_fma)
+packed("v_pk_fma_{f16,bf16}", 3, _narrow_fma)
 
 
 @instruction("v_pk_fmac_f16")
 def _packed_accumulate(op: Operands) -> None:
     words = [op.read(index, "u32") for index in (1, 2, 0)]
-    totals = (narrow_fma(*(op.number(word >> first, "f16") for word in words)) for first in (0, 16))
+    totals = (_narrow_fma(*(op.number(word >> first, "f16") for word in words)) for first in (0, 16))
     op.put(0, pack(*(op.encode(total, "f16") for total in totals)))
 
 
@@ -241,16 +248,13 @@ def _finish_division(a: Lanes, b: Lanes, quotient: Lanes, is_scaled: Lanes) -> L
     total, half_of_least = fma(a, b, quotient), 2.0 ** (power + 1 - 2 ** (exponent_bits - 1) - mantissa_bits)
     dropped, error = total - total * factor / factor, fma(a, b, quotient - total)
     is_tie = (abs(dropped) == half_of_least) & (error != 0.0)
-    return where(is_tie, total + copy_sign(dropped, error), total) * factor
+    return where(is_tie, total + _copy_sign(dropped, error), total) * factor
 
 
 def _mend_division(quotient: Lanes, divisor: Lanes, dividend: Lanes) -> Lanes:
-    def is_ordinary(x: Lanes) -> Lanes:
-        return (abs(x) < math.inf) & (x != 0.0)
-
     # Where the sequence has broken down, the answer is 0, infinity or NaN, and plain division gives it.
-    is_sound = is_ordinary(divisor) & is_ordinary(dividend) & ~is_nan(quotient)
-    return where(is_sound, copy_sign(quotient, dividend * divisor), dividend / divisor)
+    is_sound = _is_ordinary(divisor) & _is_ordinary(dividend) & ~is_nan(quotient)
+    return where(is_sound, _copy_sign(quotient, dividend * divisor), dividend / divisor)
 
 
 alu("v_div_scale_f{32,64}", "T T T -> T mask", _scale_for_division)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from terrazzo.verify.amd.emulator.formats import bits_of, values_of
 from terrazzo.verify.amd.emulator.native import matrix
 from terrazzo.verify.amd.emulator.native.matrix import ACCUMULATOR, RUN, SCALES, UNUSED
 from terrazzo.verify.amd.emulator.operands import BITS, Operands
+from terrazzo.verify.amd.emulator.semantics.conversions import bits_of, values_of
 from terrazzo.verify.amd.emulator.semantics.table import expand, instruction, pack
 from terrazzo.verify.amd.emulator.steps import Lanes, Unsupported
 from terrazzo.verify.amd.isa.instructions import Constant, Register
@@ -102,15 +102,13 @@ def _unpack_wmma_scales(op: Operands, product: _Product, slot: int) -> None:
     half = int(str(op.modifier(f"matrix_{'ab'[slot]}_scale")).endswith("1"))
     if name not in _SCALE_FORMATS or (isinstance(operand, Constant) and (operand.value or name != "E8")):
         raise Unsupported("this kind of scale is not emulated")
-    scales = (
-        steps.join(*[_UNIT_SCALES] * 2) if isinstance(operand, Constant) else op.rows(4 + slot, blocks // 4)
-    )
+    is_unit = isinstance(operand, Constant)
+    scales = steps.join(_UNIT_SCALES, _UNIT_SCALES) if is_unit else op.rows(4 + slot, blocks // 4)
     if isinstance(operand, Register) and operand.file == "s":
         first_byte = (scales & 0xFF) * 0x01010101
         differ = (scales != first_byte) | (scales.word(blocks // 4 - 1) != first_byte)
-        steps.fail_if(
-            differ, "unsupported", "a scalar register's scales are emulated only if they are all equal"
-        )
+        message = "a scalar register's scales are emulated only if they are all equal"
+        steps.fail_if(differ, "unsupported", message)
     values = steps.table(values_of, _SCALE_FORMATS[name])
     layout = steps.table(_wmma_scale_layout, blocks, half)
     steps.do(matrix.unpack, SCALES, scales, blocks, 8, values, layout)

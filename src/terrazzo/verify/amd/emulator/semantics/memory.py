@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from terrazzo.verify.amd.emulator.launch_parameters import launch_parameter
 from terrazzo.verify.amd.emulator.native import memory, state
 from terrazzo.verify.amd.emulator.operands import Operands
 from terrazzo.verify.amd.emulator.semantics import spaces
@@ -120,8 +119,8 @@ def _load_to_lds(family: str, width: Width, op: Operands) -> None:
 
 def check_multicast(op: Operands, workgroups: Lanes) -> None:
     """Checks a multicast mask. Each workgroup in it makes its own request, and the chip merges them."""
-    steps, size = op.steps, launch_parameter(op.steps, "cluster_size")
-    lacks_itself = (workgroups != 0) & (workgroups >> Lanes(steps, state.RANK, "u32") & 1 == 0)
+    steps, size = op.steps, op.steps.cluster_size
+    lacks_itself = (workgroups != 0) & (workgroups >> steps.rank & 1 == 0)
     message = "the multicast mask {:#x} should hold this workgroup, and only others of its cluster"
     steps.fail_if((size > 1) & (lacks_itself | (workgroups >> size != 0)), "multicast", message, workgroups)
 
@@ -179,13 +178,9 @@ for _family in SPACES:
 for _names, _width in _LOADS.items():
     for _family in ("global", "scratch"):
         instruction(f"{_family}_load_lds_{{{_names}}}")(partial(_load_to_lds, _family, _width))
-for _size in (4, 8):
-    instruction(f"ds_{{read2{{,st64}},load_2addr{{,_stride64}}}}_b{8 * _size}")(
-        partial(_load_two, Width(_size))
-    )
-    instruction(f"ds_{{write2{{,st64}},store_2addr{{,_stride64}}}}_b{8 * _size}")(
-        partial(_store_two, Width(_size))
-    )
+for _width, _type in ((Width(4), "b32"), (Width(8), "b64")):
+    instruction("ds_{read2{,st64},load_2addr{,_stride64}}_" + _type)(partial(_load_two, _width))
+    instruction("ds_{write2{,st64},store_2addr{,_stride64}}_" + _type)(partial(_store_two, _width))
 for _size in (1, 4, 8, 16):
     instruction(f"{{global,cluster}}_load_async_to_lds_b{8 * _size}")(partial(_copy_to_lds, Width(_size)))
     instruction(f"global_store_async_from_lds_b{8 * _size}")(partial(_copy_from_lds, Width(_size)))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from terrazzo.verify.amd.emulator.native import state
 from terrazzo.verify.amd.emulator.operands import BITS, Operands
 from terrazzo.verify.amd.emulator.steps import Lanes, Unsupported, spread
-from terrazzo.verify.amd.isa.instructions import VCC, Register
+from terrazzo.verify.amd.isa.instructions import VCC, Register, signed
 
 Semantics = Callable[[Operands], None]
 _Semantics = TypeVar("_Semantics", bound=Semantics)
@@ -61,32 +61,23 @@ def alu(names: str, signature: str, function: Callable[..., Any], saturates: boo
     """
     for name in expand(names):
         sources, results = (part.split() for part in signature.replace("T", type_in(name)).split("->"))
-        keeps = bool(_KEEPS_OTHER_HALF.match(name))
-        instruction(name)(partial(_alu, sources, results, function, saturates, keeps))
+        instruction(name)(partial(_alu, sources, results, function, saturates))
 
 
 def _alu(
-    sources: list[str],
-    results: list[str],
-    function: Callable[..., Any],
-    saturates: bool,
-    keeps_other_half: bool,
-    op: Operands,
+    sources: list[str], results: list[str], function: Callable[..., Any], saturates: bool, op: Operands
 ) -> None:
     values, index = [], len(results) - ("scc" in results)
     for type in sources:
         if type == "scc":
-            values.append(Lanes(op.steps, state.SCC, "u32"))
+            values.append(op.steps.scc)
         elif type == "vcc":
             values.append(spread(op.translator.scalar(VCC, words=op.steps.lanes // 32)))
         elif type == "old":
             values.append(op.read(0, results[0]))
         elif type == "k16":
-            immediate = op.instruction.immediate
-            is_unsigned = op.instruction.opcode.endswith("u32")
-            values.append(
-                op.steps.constant(immediate if is_unsigned else (immediate ^ 0x8000) - 0x8000, "i32")
-            )
+            immediate, is_unsigned = op.instruction.immediate, op.instruction.opcode.endswith("u32")
+            values.append(op.steps.constant(immediate if is_unsigned else signed(immediate, 16), "i32"))
             index += 1
         else:
             values.append(op.read(index, type))
@@ -98,16 +89,15 @@ def _alu(
         if type == "scc":
             op.translator.write(state.SCC, value)
         else:
-            op.write(index, type, value, keeps_other_half)
+            op.write(index, type, value, bool(_KEEPS_OTHER_HALF.match(op.instruction.opcode)))
 
 
 def _evaluate(
     op: Operands, function: Callable[..., Any], values: list[Lanes], type: str, saturates: bool
 ) -> tuple[Lanes, ...]:
     if saturates and BITS[type] < 64 and op.modifier("clamp"):
-        low = -(1 << BITS[type] - 1) if type[0] == "i" else 0
         exact = function(*(value.to("i64") for value in values))
-        return (exact.clamp(low, low + (1 << BITS[type]) - 1).word(0),)
+        return (exact.saturate(BITS[type], signed=type[0] == "i").word(0),)
     outputs = function(*values)
     return outputs if isinstance(outputs, tuple) else (outputs,)
 
@@ -145,7 +135,6 @@ def _packed(type: str, sources: int, function: Callable[..., Lanes], saturates: 
         op.put(0, op.steps.join(*halves), 2)
 
 
-def pack(*fields: Lanes, bits: int = 16) -> Lanes:
+def pack(low: Lanes, high: Lanes, *, bits: int = 16) -> Lanes:
     """Packs a low and a high field into one word."""
-    low, high = fields
     return low.bits & (1 << bits) - 1 | high.bits << bits

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from terrazzo.verify.amd.emulator.native import control, memory, state
+from terrazzo.verify.amd.emulator.native import interpreter, memory, state
 from terrazzo.verify.amd.emulator.operands import Operands
 from terrazzo.verify.amd.emulator.semantics.memory import Width, check_multicast, load, store_to_lds
 from terrazzo.verify.amd.emulator.semantics.spaces import Located, Request, in_lds
@@ -49,16 +49,11 @@ _AXES = (
 
 class _Descriptor:
     def __init__(self, op: Operands) -> None:
-        groups = [
-            None if op.is_off(index) else op.rows(index, size) for index, size in enumerate(_GROUP_WORDS)
-        ]
-        words = [
-            0 if group is None else group.word(at)
-            for group, size in zip(groups, _GROUP_WORDS, strict=True)
-            for at in range(size)
-        ]
+        words: list[Lanes | int] = []
+        for index, size in enumerate(_GROUP_WORDS):
+            words += [0] * size if op.is_off(index) else map(op.rows(index, size).word, range(size))
         self.words = op.steps.join(*words, 0)
-        self.axes = _AXES if groups[2] is not None else _AXES[:3]
+        self.axes = _AXES[:3] if op.is_off(2) else _AXES
 
     def bits(self, first: int, count: int) -> Lanes:
         value = self.words.word(first // 32).view("u64") >> first % 32 & (1 << count) - 1
@@ -111,10 +106,8 @@ def _copy_pieces(op: Operands, descriptor: _Descriptor, loads: bool) -> None:
     round_starts = steps.count
     row, counts = offset // row_bytes, (offset < end) & piece
     column = offset - row * row_bytes
-    address, fetched = (
-        global_start + column.to("u64"),
-        counts.minimum(valid_bytes - valid_bytes.minimum(column)),
-    )
+    address = global_start + column.to("u64")
+    fetched = counts.minimum(valid_bytes - valid_bytes.minimum(column))
     for number, (tile, extent, stride) in enumerate(axes):
         index, row = row % tile, row // tile
         if number == 0 and len(axes) > 2:
@@ -130,4 +123,4 @@ def _copy_pieces(op: Operands, descriptor: _Descriptor, loads: bool) -> None:
         steps.do(memory.locate_global, address, fetched, 1, 0)
         steps.do(memory.store, data, fetched)
     offset.assign(offset + piece * steps.lanes)
-    steps.do(control.go_to_step, offset < end, round_starts)
+    steps.do(interpreter.go_to_step, offset < end, round_starts)
