@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 __all__ = [
     "EXEC",
@@ -31,8 +31,8 @@ UNDECODED = ".long"
 _RELATIVE_BRANCHES = ("s_branch", "s_cbranch_", "s_call_")
 
 
-def signed(word: Any, bits: int = 32) -> Any:
-    """Sign-extend the low `bits` of an integer, or of an array of them."""
+def signed(word: int, bits: int = 32) -> int:
+    """Sign-extend the low `bits` of an integer. It works on NumPy arrays of integers too."""
     return (word & (1 << bits) - 1 ^ 1 << bits - 1) - (1 << bits - 1)
 
 
