@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from terrazzo.host.cores import allowed_cores
+from terrazzo.host.threads import allowed_cores
 
 
 def version_1(folder, quota):

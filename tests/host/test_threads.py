@@ -33,7 +33,7 @@ def test_our_own_pool(tmp_path):
 def test_torch_imported_first_lends_its_threads(tmp_path):
     body = """
         import pool_checks
-        from terrazzo.host.cores import allowed_cores
+        from terrazzo.host.threads import allowed_cores
         before = pool_checks.thread_count()
         assert counts_once() and tz.get_num_threads() == min(2, allowed_cores())
         pool_checks.assert_threads_meet(tz.get_num_threads())

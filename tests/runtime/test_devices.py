@@ -11,7 +11,8 @@ import torch
 from runtime.processes import run, write_script
 
 import terrazzo as tz
-from terrazzo.runtime.devices import HostDevice, target_named, use_device
+from terrazzo.host.provider import target_named
+from terrazzo.runtime.devices import HostDevice, use_device
 
 
 class Recorder(HostDevice):
@@ -217,6 +218,7 @@ def test_a_report_has_each_kernels_binary(name, instruction):
 def test_a_binary_is_built_at_its_first_launch_and_later_found_without_tracing(tmp_path):
     pytest.importorskip("ziglang")
     body = """
+        from terrazzo.host.provider import target_named
         from terrazzo.runtime import devices
         from terrazzo.runtime.jit.compile_key import CompileKey
         from terrazzo.targets.gpu import binary
@@ -242,7 +244,7 @@ def test_a_binary_is_built_at_its_first_launch_and_later_found_without_tracing(t
 
         counted(binary, "build"), counted(CompileKey, "trace")
         for chip, first in zip(sys.argv[1::2], sys.argv[2::2]):
-            with devices.use_device(Loader(devices.target_named(chip))):
+            with devices.use_device(Loader(target_named(chip))):
                 choose(np.zeros(1, np.int32), first == "first")
     """
     script, cache = write_script(tmp_path, body), tmp_path / "cache"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rich.console import Console
 
 from terrazzo.bench.report import Report
-from terrazzo.host.cores import allowed_cores
+from terrazzo.host.threads import allowed_cores
 
 Progress = Callable[[str], None]
 

@@ -23,7 +23,7 @@ def building(jobs: int | None, consequence: str) -> Iterator[tuple[int, Callable
     from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
     from terrazzo.bundle.builder.variants import VerificationError
-    from terrazzo.host.cores import allowed_cores
+    from terrazzo.host.threads import allowed_cores
 
     console, done, reused = Console(stderr=True), 0, 0
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())

@@ -34,6 +34,10 @@ class Context(ctypes.Structure):
     )
 
 
+# A program, called with its context's address and its packed slots. The call releases the GIL.
+Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)
+
+
 def error_of(status: int, message: bytes) -> Exception:
     """Return the exception that a failed program's status and message stand for."""
     if status == NOT_QUEUED:

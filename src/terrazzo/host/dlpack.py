@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from terrazzo.formats.dtypes import DTYPES, DType
 from terrazzo.host.devices import Device, Vendor
+from terrazzo.host.regions import Region
 
 _HOST_DEVICES = (1, 3, 11)  # the CPU, and memory pinned by CUDA or ROCm
 GPU_DEVICES: dict[Vendor, int] = {"nvidia": 2, "amd": 10}
@@ -69,18 +70,6 @@ class Memory(NamedTuple):
     strides: tuple[int, ...]  # in elements
     is_writable: bool
     owner: object
-
-
-class _Interface:
-    def __init__(self, memory: Memory) -> None:
-        self.owner, itemsize = memory.owner, memory.dtype.itemsize
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (memory.address, not memory.is_writable),
-            "typestr": f"=u{itemsize}",
-            "shape": memory.shape,
-            "strides": tuple(stride * itemsize for stride in memory.strides),
-        }
 
 
 def _capsule_of(source: Any, name: str, options: dict[str, int]) -> object:
@@ -150,11 +139,8 @@ def borrow(source: Any, name: str, device: Device | None, **options: int) -> Mem
 
 def as_unsigned(memory: Memory) -> Any:
     """A NumPy view of the elements' bits, which keeps the memory's owner."""
-    import numpy as np
-
-    if 0 in memory.shape:  # it may have no address, which NumPy refuses
-        return np.empty(memory.shape, f"=u{memory.dtype.itemsize}")
-    return np.asarray(_Interface(memory))
+    address, dtype, shape, strides, is_writable, owner = memory
+    return Region("a DLPack tensor", address, dtype, shape, strides, is_writable).as_unsigned(owner)
 
 
 def export(memory: Memory, device: tuple[int, int], max_version: Any) -> object:

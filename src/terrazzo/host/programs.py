@@ -91,14 +91,15 @@ class Code:
 
     def repeater(self, slots: Sequence[Any], address_slots: Sequence[int]) -> Repeat:
         """A call with these slots that takes new values for `address_slots`."""
+        return lambda addresses, tensors: self.run(*patched(slots, address_slots, addresses), tensors=tensors)
 
-        def repeat(addresses: tuple[int, ...], tensors: object) -> None:
-            patched = list(slots)
-            for at, address in zip(address_slots, addresses, strict=True):
-                patched[at] = address
-            self.run(*patched, tensors=tensors)
 
-        return repeat
+def patched(slots: Sequence[Any], address_slots: Sequence[int], addresses: Sequence[int]) -> list[Any]:
+    """Copy a call's slots, and put each address in its slot."""
+    copy = list(slots)
+    for at, address in zip(address_slots, addresses, strict=True):
+        copy[at] = address
+    return copy
 
 
 class CpuCode(Code):
@@ -221,14 +222,21 @@ class Dispatcher:
             code = self._codes[key] = self.load(binder.kinds_of(parameters, values, keys))
         return BoundCall(code, slots, tensors, (parameters, values), code.guards)
 
-    def _run(self, parameters: Sequence[Parameter], values: Sequence[Any]) -> None:
+    def _arguments(self, grid: Any, values: Sequence[Any]) -> binder.Arguments:
+        """The parameters and values of a call. A program has no grid."""
+        return self.declared, values
+
+    def _call(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        parameters, values = self._arguments(grid, self.in_order(*args, **kwargs))
         if not is_dry_run():
             self._prepare(parameters, values).run()
 
 
 class ProgramDispatcher(Dispatcher):
+    """The dispatcher of a program, which is called as a function is."""
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        self._run(self.declared, self.in_order(*args, **kwargs))
+        self._call(None, args, kwargs)
 
     def prepare(self, /, *args: Any, **kwargs: Any) -> BoundCall:
         """Bind the arguments and find their code, without running it."""
@@ -236,11 +244,16 @@ class ProgramDispatcher(Dispatcher):
 
 
 class KernelDispatcher(Dispatcher):
+    """The dispatcher of a kernel, whose launch also has a grid."""
+
     __iter__ = None  # else Python would iterate through __getitem__, for ever
 
+    def _arguments(self, grid: Any, values: Sequence[Any]) -> binder.Arguments:
+        return binder.with_grid(grid, self.declared, values)
+
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> None:
-        self._run(*binder.with_grid(grid, self.declared, self.in_order(*args, **kwargs)))
+        self._call(grid, args, kwargs)
 
     def prepare(self, grid: Any, /, *args: Any, **kwargs: Any) -> BoundCall:
         """Bind a launch's grid and arguments and find their code, without running it."""
-        return self._prepare(*binder.with_grid(grid, self.declared, self.in_order(*args, **kwargs)))
+        return self._prepare(*self._arguments(grid, self.in_order(*args, **kwargs)))

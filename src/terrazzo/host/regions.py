@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from terrazzo.formats.dtypes import DType
+from terrazzo.host.devices import Device
 
 _MAX_TRIES = 100_000
 
@@ -27,6 +28,7 @@ class Region:
     is_written: bool
     # Whether it holds nothing until a kernel writes to it.
     is_uninitialised: bool = False
+    device: Device | None = None
 
     @cached_property
     def address(self) -> int:
@@ -52,19 +54,21 @@ class Region:
             covered += (size - 1) * stride
         return True
 
-    def as_array(self) -> Any:
-        """A NumPy view of the elements' bytes, which owns nothing. The region may not be empty."""
+    def as_unsigned(self, owner: object = None) -> Any:
+        """A NumPy view of the elements' bits, which keeps `owner` alive. It is writable if `is_written`."""
         import numpy as np
 
         itemsize = self.dtype.itemsize
+        if 0 in self.shape:  # it may have no address, which NumPy refuses
+            return np.empty(self.shape, f"=u{itemsize}")
         interface = {
-            "data": (self.first_element, True),
-            "typestr": f"V{itemsize}",
+            "version": 3,
+            "data": (self.first_element, not self.is_written),
+            "typestr": f"=u{itemsize}",
             "shape": tuple(self.shape),
             "strides": tuple(stride * itemsize for stride in self.strides),
-            "version": 3,
         }
-        return np.asarray(SimpleNamespace(__array_interface__=interface))
+        return np.asarray(SimpleNamespace(owner=owner, __array_interface__=interface))
 
     def meets(self, other: "Region") -> bool:
         """Whether two regions share a byte. Strides that are too tangled to tell count as sharing."""

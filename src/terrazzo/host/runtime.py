@@ -136,18 +136,16 @@ def _built_in_maker() -> Callable[[bytes], Callable[..., int]]:
     return lambda call: new(method, call, None)
 
 
-def fastcall(
-    handle: int, slots: bytes, address_slots: Sequence[int], runner: str = "run_on_cpu"
-) -> Callable[..., int]:
+def fastcall(entry: int, slots: bytes, address_slots: Sequence[int]) -> Callable[..., int]:
     """Return a CPython built-in, `call(*addresses) -> status`, that repeats a call with other addresses.
 
     The built-in copies `slots`, puts each address in the slot that `address_slots` names, releases the GIL,
-    and calls `tzrt_<runner>(handle, slots)`. On the CPU, the handle is the program's entry.
+    and runs the program at `entry` as `run_on_cpu` does.
     """
     counts = len(slots) // 8, len(address_slots)
     if not all(0 <= slot < counts[0] for slot in address_slots):
         raise ValueError(f"address_slots is {address_slots}; there are only {counts[0]} slots")
-    words = address_of(runner), *counts, *address_slots, handle
+    words = *counts, *address_slots, entry
     return _built_in_maker()(struct.pack(f"={len(words)}Q", *words) + slots)
 
 

@@ -343,7 +343,18 @@ def region_of(name: str, signature: Signature, slots: Sequence[int], is_written:
     """The memory of the tensor whose slots `slots` starts with."""
     ndim = signature.ndim
     shape, strides = tuple(slots[1 : 1 + ndim]), tuple(slots[1 + ndim : 1 + 2 * ndim])
-    return Region(name, slots[0], signature.dtype, shape, strides, is_written)
+    return Region(name, slots[0], signature.dtype, shape, strides, is_written, device=signature.device)
+
+
+def adopt_region(tensor: Any, name: str, is_written: bool) -> tuple[Any, Region]:
+    """Return a tensor as `adopt` does, and its memory."""
+    tensor, library = adopt(tensor, name)
+    return tensor, region_of(name, *library.read(tensor, name), is_written)
+
+
+def is_writable(tensor: Any) -> bool:
+    """Whether a tensor that `adopt` returned may be written to."""
+    return libraries[type(tensor)].is_writable(tensor)
 
 
 def plain_tensors(nest: Any) -> list[Any]:

@@ -18,18 +18,13 @@ import numpy as np
 
 from terrazzo.formats.dtypes import uint8
 from terrazzo.host import abi
-from terrazzo.host.devices import Device
-from terrazzo.host.provider import chosen_target, use_target
+from terrazzo.host.provider import use_target
 from terrazzo.host.regions import Region
 from terrazzo.host.runtime import address_of
 from terrazzo.host.scopes import PRIVATE, use_scope
 from terrazzo.host.threads import get_num_threads
 from terrazzo.interrupts import assigned, safe_contextmanager
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel
-from terrazzo.runtime.gpus.gpu import gpu_at, wait_for_gpus
-from terrazzo.runtime.streams.dispatch import register_gpus
-from terrazzo.runtime.streams.queues import StreamDevice
-from terrazzo.targets.cpu.host import host_target
 from terrazzo.targets.gpu.target import GpuTarget
 
 WORKSPACE_ALIGNMENT = 256
@@ -153,11 +148,12 @@ class DeviceCall:
         abi.Context.from_address(context).status = 0
         return result
 
-    def run(self, program: Callable[[int, bytes], int], slots: bytes) -> None:
+    def run(self, entry: int, slots: bytes) -> None:
+        """Run the program whose entry is at this address, and raise its failure."""
         callbacks = {name: kind(partial(self._serve, name)) for name, kind in _SERVICES.items()}
         addresses = {name: ctypes.c_void_p.from_buffer(each).value for name, each in callbacks.items()}
         context = abi.Context(release=address_of("release_nothing"), print=address_of("print"), **addresses)
-        status = program(ctypes.addressof(context), slots)
+        status = abi.Entry(entry)(ctypes.addressof(context), slots)
         self._owners.clear()
         if status == abi.DEVICE_FAILED:
             # ctypes swallows an interrupt that arrives before a service has begun.
@@ -184,26 +180,3 @@ def use_device(device: _Executor) -> Iterator[_Executor]:
     """Send the launches of this thread's calls on host tensors to `device`, such as a `HostDevice`."""
     with assigned(chosen_device, device), use_target(_on_device(device.target)):
         yield device
-
-
-def current_target(device: Device | None = None) -> AnyTarget:
-    """Return the target that kernels are compiled for, when their tensors are on this device."""
-    if device is not None:
-        return gpu_at(device).target
-    chosen = chosen_target.get()
-    return chosen.target if isinstance(chosen, OnDevice) else chosen or host_target()
-
-
-def target_named(name: str) -> AnyTarget:
-    from terrazzo.targets import registry  # the chips' atoms take a while to build
-
-    return registry.target_named(name)
-
-
-def _streams_on(device: Device) -> StreamDevice:
-    from terrazzo.runtime.gpus.streams import streams_of
-
-    return streams_of(gpu_at(device))
-
-
-register_gpus(_streams_on, wait_for_gpus)

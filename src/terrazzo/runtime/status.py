@@ -9,8 +9,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from terrazzo.host import cache
-from terrazzo.host.cores import allowed_cores, torch_openmp
-from terrazzo.host.threads import get_num_threads
+from terrazzo.host.threads import allowed_cores, get_num_threads, torch_openmp
 from terrazzo.runtime.gpus.gpu import find_gpus
 from terrazzo.targets.cpu.host import host_paths, host_target
 from terrazzo.targets.llvm import codegen

@@ -335,6 +335,13 @@ def test_a_random_program_and_its_graph_in_whichever_order_the_driver_takes(mach
         assert np.array_equal(runner.results(), expected(steps, times=2))
 
 
+def test_the_checker_does_not_read_gpu_memory_that_a_cpu_stream_names(to_gpu, monkeypatch):
+    monkeypatch.setattr("terrazzo.runtime.streams.races._checksum", lambda region: pytest.fail(region.name))
+    tensor = to_gpu(torch.ones(8))
+    with tz.check_streams():
+        tz.Stream().call(lambda: None, reads=tensor)
+
+
 def test_a_stream_comes_after_the_work_outside_streams(machine, to_gpu):
     (a, b, c), stream = map(to_gpu, (torch.ones(8), *torch.zeros(2, 8))), stream_on(machine)
     for _ in range(4):

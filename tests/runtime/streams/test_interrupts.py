@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, is_in
 
 import terrazzo as tz
 from terrazzo.host.memory import current_recycler, recycling
+from terrazzo.host.provider import chosen_target
 from terrazzo.host.scopes import PLAIN, current_scope, observers
-from terrazzo.runtime.devices import chosen_device, chosen_target
+from terrazzo.runtime.devices import chosen_device
 
 
 @tz.kernel

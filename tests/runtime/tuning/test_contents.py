@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from terrazzo.runtime.tuning.contents import Contents, difference
+from terrazzo.runtime.tuning.search import Contents, difference
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, ml_dtypes.bfloat16])

@@ -98,7 +98,8 @@ metadata.Distribution.from_name = from_name
 import numpy as np
 import terrazzo as tz
 from terrazzo.cli import main
-from terrazzo.runtime.devices import HostDevice, target_named, use_device
+from terrazzo.host.provider import target_named
+from terrazzo.runtime.devices import HostDevice, use_device
 
 class Assembler(HostDevice):
     def run(self, launch):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import importlib
 import tempfile
@@ -37,8 +36,6 @@ from terrazzo.targets.cpu.host import host_paths
 from terrazzo.targets.cpu.lowering import emit_offloaded
 from terrazzo.verify.amd.emulator import emulate
 from terrazzo.verify.simulator import simulate
-
-_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)
 
 
 class Draft:
@@ -154,7 +151,7 @@ class _OnHostDevice(Code):
             self._variant, self._device, self.target = variant, device, device.target
         is_shipped = flavour.chip.is_gpu and host.machine == flavour.host.machine
         text = variant.text if is_shipped else emit_offloaded(variant.program, host)
-        self._entry = _ENTRY(loader.build(text, host.machine, [ENTRY_SYMBOL])[1][0])
+        self._entry = loader.build(text, host.machine, [ENTRY_SYMBOL])[1][0]
 
     def run(self, *slots: Any, tensors: object = None) -> None:
         call = DeviceCall(

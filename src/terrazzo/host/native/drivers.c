@@ -45,7 +45,6 @@ int check_result(const driver *api, const char *what, const char *subject, int r
 
 #ifdef __linux__
 static int find_loaded_hip(struct dl_phdr_info *library, size_t size, void *path) {
-  (void)size;
   const char *name = strrchr(library->dlpi_name, '/');
   return name && !strncmp(name, "/libamdhip64.so", 15) && snprintf(path, PATH_MAX, "%s", library->dlpi_name);
 }

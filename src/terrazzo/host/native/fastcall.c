@@ -19,9 +19,8 @@ struct tzrt_python_api {
 
 /* The contents of the bytes object that is the built-in's `self`. */
 typedef struct {
-  int32_t (*runner)(void *handle, const uint64_t *slots);
   int64_t slot_count, address_count;
-  int64_t words[]; /* the slot of each address, then the handle and the slots */
+  int64_t words[]; /* the slot of each address, then the program and the slots */
 } recorded_call;
 
 static tzrt_python_api python;
@@ -40,7 +39,7 @@ static void *fastcall(void *self, void *const *addresses, ptrdiff_t count) {
     slots[call->words[n]] = (uintptr_t)address;
   }
   void *thread = python.PyEval_SaveThread();
-  int32_t status = call->runner((void *)words[0], slots);
+  int32_t status = tzrt_run_on_cpu((tzrt_program)words[0], slots);
   python.PyEval_RestoreThread(thread);
   return python.PyLong_FromLong(status);
 }

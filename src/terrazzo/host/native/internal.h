@@ -40,7 +40,7 @@ typedef struct tzrt_cpu_context {
   struct tzrt_cpu_context *next_idle;
 } tzrt_cpu_context;
 
-TZRT_API void tzrt_init_context(tzrt_cpu_context *, tzrt_stream *owner);
+void tzrt_init_context(tzrt_cpu_context *, tzrt_stream *owner);
 /* Calls a program, and records a span if a profile is being taken. */
 int32_t tzrt_call_traced(tzrt_context *, tzrt_program, const uint64_t *slots);
 

@@ -144,7 +144,6 @@ static int64_t serve_workers(tzrt_context *services) {
 
 /* Carves each workspace from the call's one block. The total saturates, so that its allocation is what fails. */
 static void *serve_allocate(tzrt_context *services, int64_t bytes, const char *name) {
-  (void)name;
   gpu_call *call = (gpu_call *)services;
   uint64_t offset = (call->workspace_bytes + WORKSPACE_ALIGNMENT - 1) / WORKSPACE_ALIGNMENT * WORKSPACE_ALIGNMENT;
   services->status = TERRAZZO_OK;
@@ -154,11 +153,9 @@ static void *serve_allocate(tzrt_context *services, int64_t bytes, const char *n
 }
 
 /* The `release` of any program whose caller owns the workspace. */
-TZRT_API void tzrt_release_nothing(tzrt_context *services) { (void)services; }
+TZRT_API void tzrt_release_nothing(tzrt_context *services) {}
 
-static void print_nothing(tzrt_context *services, const char *format, void **values) {
-  (void)services, (void)format, (void)values;
-}
+static void print_nothing(tzrt_context *services, const char *format, void **values) {}
 
 static int run_host_code(gpu_call *call, const uint64_t *slots, bool prints) {
   tzrt_context *services = &call->services;

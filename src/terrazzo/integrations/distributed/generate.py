@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from terrazzo.host.cores import allowed_cores
+from terrazzo.host.threads import allowed_cores
 from terrazzo.integrations.distributed.load import load_model
 from terrazzo.integrations.distributed.ranks import RankError, Ranks, summary_of
 from terrazzo.integrations.transformers.generate import Generation, generate_text

@@ -15,7 +15,6 @@ from typing import Any
 
 from terrazzo.diagnostics import warn_once
 from terrazzo.formats.dtypes import uint8
-from terrazzo.host.devices import Device
 from terrazzo.host.dlpack import is_row_major, row_major_strides
 from terrazzo.host.regions import Region
 from terrazzo.host.runtime import address_of, immortal
@@ -397,9 +396,9 @@ class GpuStreams:
             queue.release_finished()
             raise_first(queue.take_failures(event))
 
-    def prepare_copy(self, work: Work, to_device: Device | None, from_device: Device | None) -> None:
+    def prepare_copy(self, work: Work) -> None:
         to, source = work.regions()
-        on_gpu = [region for region, device in ((to, to_device), (source, from_device)) if device]
+        on_gpu = [region for region in (to, source) if region.device]
         for region in on_gpu:
             if not _is_dense(region):
                 raise ValueError(
@@ -409,13 +408,12 @@ class GpuStreams:
         if not on_gpu:
             transfer.by_host(to, source)
         elif to.size:
-            host, device, owner = (source, to, work.owners[1]) if to_device else (to, source, work.owners[0])
+            host, device, owner = (source, to, work.owners[1]) if to.device else (to, source, work.owners[0])
             if len(on_gpu) == 2 or (_is_dense(host) and self._is_pinned(host, owner)):
                 transfer.by_gpu(to, source)
             else:
                 transfer.staged(host, device)
         work.issue, work.uses_host_memory = transfer, len(on_gpu) < 2
-        work.host_source = None if from_device else source
 
     def _is_pinned(self, region: Region, owner: object) -> bool:
         with use_scope(PRIVATE):  # PyTorch asks through operators, which are no part of the user's work

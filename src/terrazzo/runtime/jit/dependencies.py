@@ -40,8 +40,6 @@ def _contents(cell: CellType) -> object:
 
 
 def _items(container: Any) -> list[Any]:
-    if isinstance(container, list | tuple):
-        return list(container)
     if isinstance(container, dict | MappingProxyType):
         return [*container, *container.values()]
     if isinstance(container, ItemsView):  # its pairs are new objects each time
@@ -64,6 +62,8 @@ def _is_unchanged(container: Any, snapshot: list[Any]) -> bool:
 
 
 class Dependencies:
+    """The `fingerprint` and the `guards` of all that can be reached from `roots`."""
+
     def __init__(self, roots: object) -> None:
         # Any attribute that any function names may be read on any object that reaches it.
         self.attributes: set[str] = set()

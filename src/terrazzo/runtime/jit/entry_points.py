@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -80,9 +80,14 @@ class JitFunction(EntryPoint, Dispatcher):
     def _trace_call(self, grid: tuple[Any, ...], arguments: State) -> None:
         self.trace_body(arguments)
 
-    def _report(self, parameters: Sequence[Parameter], values: Sequence[Any], target: str | None) -> Report:
-        key = self.compile_key(self.kinds_for(parameters, values))
-        return Report.of(key, current_target(key.place()) if target is None else target_named(target))
+    def report(self, target: str | None = None) -> Callable[..., Report]:
+        """`function.report("neon")(*arguments)` compiles without running, by default for their device."""
+
+        def compile_for(*args: Any, **kwargs: Any) -> Report:
+            key = self.compile_key(self.kinds_for(*self._arguments(1, self.in_order(*args, **kwargs))))
+            return Report.of(key, current_target(key.place()) if target is None else target_named(target))
+
+        return compile_for
 
 
 class Program(JitFunction, ProgramDispatcher):
@@ -95,11 +100,7 @@ class Program(JitFunction, ProgramDispatcher):
             only_in("program", "a call of a program")
             self.trace_body(self.bind(args, kwargs))
         else:
-            self._run(self.declared, self.in_order(*args, **kwargs))
-
-    def report(self, target: str | None = None) -> Callable[..., Report]:
-        """`program.report("neon")(*arguments)` compiles without running, by default for their device."""
-        return lambda *args, **kwargs: self._report(self.declared, self.in_order(*args, **kwargs), target)
+            self._call(None, args, kwargs)
 
 
 class _Launch(partial[None]):
@@ -118,16 +119,10 @@ class Kernel(JitFunction, KernelFunction, KernelDispatcher):
         if is_tracing():
             self.trace_launch(grid, self.bind(args, kwargs))
         else:
-            super()._launch(grid, *args, **kwargs)
+            self._call(grid, args, kwargs)
 
     def _trace_call(self, grid: tuple[Any, ...], arguments: State) -> None:
         self.trace_launch(grid, arguments)
-
-    def report(self, target: str | None = None) -> Callable[..., Report]:
-        """`kernel.report("neon")(*arguments)` compiles without running, by default for their device."""
-        return lambda *args, **kwargs: self._report(
-            *binder.with_grid(1, self.declared, self.in_order(*args, **kwargs)), target
-        )
 
 
 def kernel(python: Callable[..., None]) -> Kernel:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from terrazzo.host import cache
-from terrazzo.host.abi import ENTRY_SYMBOL
+from terrazzo.host.abi import ENTRY_SYMBOL, Entry
 from terrazzo.host.devices import Device
-from terrazzo.host.programs import Code, CpuCode, Repeat, still_hold
+from terrazzo.host.programs import Code, CpuCode, Repeat, patched, still_hold
 from terrazzo.host.provider import chosen_target
 from terrazzo.host.runtime import default_float_mode, run_on_cpu
 from terrazzo.host.scopes import current_scope, is_diverted
@@ -33,8 +32,6 @@ from terrazzo.targets.cpu.lowering import emit_module, emit_offloaded
 from terrazzo.targets.cpu.paths import CpuTarget
 from terrazzo.targets.llvm import codegen
 
-_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)  # releases the GIL
-
 
 def specialize(request: CompileKey) -> Specialization:
     """Compile for the GPU that the tensors are on, or else for the chosen executor or CPU path."""
@@ -48,7 +45,7 @@ def specialize(request: CompileKey) -> Specialization:
         return DeviceSpecialization(request, chosen.target)
     if device is not None:
         gpu = gpu_at(device)
-        return DeviceSpecialization(request.without_places(), gpu.target, gpu)
+        return DeviceSpecialization(request, gpu.target, gpu)
     target = chosen or host_target()
     check_runnable(target)
     return Specialization(request, target, target)
@@ -94,10 +91,10 @@ class Specialization(CpuCode):
         else:
             self._run_now(slots)
 
-    def _run_now(self, slots: tuple[Any, ...]) -> None:
+    def _run_now(self, slots: Sequence[Any]) -> None:
         run_on_cpu(self.address, self.pack(slots))
 
-    def _divert(self, slots: tuple[Any, ...], tensors: object) -> None:
+    def _divert(self, slots: Sequence[Any], tensors: object) -> None:
         scope = current_scope.get()
         if tensors is None and (scope.queue or scope.recorder):
             raise RuntimeError(f"{self.name} was not given its tensors, so no stream or graph can keep them")
@@ -109,14 +106,24 @@ class Specialization(CpuCode):
             ]
         submit(work)
 
-    def _work(self, slots: tuple[Any, ...], owners: Sequence[object]) -> Work:
+    def _work(self, slots: Sequence[Any], owners: Sequence[object]) -> Work:
         regions = partial(self.regions, slots)
         return Work(self.name, "program", regions, owners, self.address, self.pack(slots))
 
-    def with_other_addresses(self, slots: Sequence[Any], order: Sequence[int] | None = None) -> Repeat:
-        """`repeater`, with the tensors numbered in the order of the slots. By default all come in turn."""
+    def with_other_addresses(
+        self, slots: Sequence[Any], order: Sequence[int] | None = None
+    ) -> Callable[..., int]:
+        """Return `call(context, *addresses) -> status`, which runs at once with other tensors' addresses.
+
+        `context` is the address of a context, as host/abi.py describes it. `order` gives the number of each
+        address's tensor; by default the tensors come in turn.
+        """
         in_turn = list(self.address_slots.values())
-        return self.repeater(slots, in_turn if order is None else [in_turn[n] for n in order])
+        at = in_turn if order is None else [in_turn[number] for number in order]
+        return lambda context, *addresses: self._run_in(context, patched(slots, at, addresses))
+
+    def _run_in(self, context: int, slots: Sequence[Any]) -> int:
+        return int(Entry(self.address)(context, self.pack(slots)))
 
 
 class DeviceSpecialization(Specialization):
@@ -124,7 +131,8 @@ class DeviceSpecialization(Specialization):
 
     def __init__(self, request: CompileKey, target: AnyTarget, gpu: Gpu | None = None) -> None:
         self._functions: list[Function] = []
-        super().__init__(request, target, host_target())
+        super().__init__(request.without_places(), target, host_target())
+        self.kinds = request.kinds  # with their device
         index_key = self._index_key if still_hold(self.guards) else None
         self.kernels = [
             DeviceKernel(
@@ -157,7 +165,7 @@ class DeviceSpecialization(Specialization):
             self._functions = program.with_kernels()
         return self._functions[number]
 
-    def _check_alignments(self, slots: tuple[Any, ...]) -> None:
+    def _check_alignments(self, slots: Sequence[Any]) -> None:
         for name, at, itemsize in self._alignments:
             if slots[at] % itemsize:
                 raise ValueError(
@@ -165,20 +173,25 @@ class DeviceSpecialization(Specialization):
                     f"of its element size, {itemsize}"
                 )
 
-    def _on_executor(self, slots: tuple[Any, ...]) -> Callable[[], None]:
+    def _on_executor(self, slots: Sequence[Any]) -> Callable[[], None]:
         executor, regions = chosen_device.get(), partial(self.regions, slots)
         assert executor is not None
         kernels, host_writes, packed = self.kernels, self._indexed["host_writes"], self.pack(slots)
-        return lambda: DeviceCall(executor, kernels, regions, host_writes).run(_ENTRY(self.address), packed)
+        return lambda: DeviceCall(executor, kernels, regions, host_writes).run(self.address, packed)
 
-    def _run_now(self, slots: tuple[Any, ...]) -> None:
+    def _run_now(self, slots: Sequence[Any]) -> None:
         self._check_alignments(slots)
         if self._on_gpu:
             self._on_gpu.run(self.pack(slots))
         else:
             self._on_executor(slots)()
 
-    def _work(self, slots: tuple[Any, ...], owners: Sequence[object]) -> Work:
+    def _run_in(self, context: int, slots: Sequence[Any]) -> int:
+        """Ignore the caller's context, since a device has its own. A failure is raised."""
+        self._run_now(slots)
+        return 0
+
+    def _work(self, slots: Sequence[Any], owners: Sequence[object]) -> Work:
         self._check_alignments(slots)
         regions = partial(self.regions, slots)
         if not self._on_gpu:

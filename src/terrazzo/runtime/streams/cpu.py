@@ -14,7 +14,6 @@ from functools import lru_cache
 from typing import Any
 
 from terrazzo.host import abi, runtime, threads
-from terrazzo.host.devices import Device
 from terrazzo.host.regions import Region
 from terrazzo.host.runtime import address_of
 from terrazzo.host.scopes import Scope, current_scope
@@ -320,7 +319,7 @@ class CpuDevice:
     def run(self, work: Work) -> None:
         run_here(work)
 
-    def prepare_copy(self, work: Work, to_device: Device | None, from_device: Device | None) -> None:
+    def prepare_copy(self, work: Work) -> None:
         work.program, work.slots = address_of("copy_program"), copy_slots(*work.regions())
 
     def prepare_graph(self, work: Work) -> None:

@@ -6,14 +6,16 @@ import atexit
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from terrazzo.host import runtime, scopes
 from terrazzo.host.devices import Device, common_device
-from terrazzo.host.regions import Region, check_distinct_elements
-from terrazzo.host.tensors import adopt, count_change, owners_of, region_of, versioned
+from terrazzo.host.regions import check_distinct_elements
+from terrazzo.host.tensors import adopt_region, count_change, is_writable, owners_of, versioned
+from terrazzo.runtime.gpus.gpu import gpu_at, wait_for_gpus
+from terrazzo.runtime.gpus.streams import streams_of
 from terrazzo.runtime.streams import buffers, cpu, queues
 from terrazzo.runtime.streams.queues import (
     Run,
@@ -25,26 +27,11 @@ from terrazzo.runtime.streams.queues import (
     remember,
 )
 
-
-class _Gpus(NamedTuple):
-    device_at: Callable[[Device], StreamDevice]
-    wait: Callable[[], Sequence[BaseException]]
-
-
 _CPU = cpu.CpuDevice()
-_gpus: _Gpus
-
-
-def register_gpus(
-    device_at: Callable[[Device], StreamDevice], wait: Callable[[], Sequence[BaseException]]
-) -> None:
-    """Plug GPUs into streams. `wait` waits for every GPU in use, and returns the failures of their work."""
-    global _gpus
-    _gpus = _Gpus(device_at, wait)
 
 
 def device_at(device: Device | None) -> StreamDevice:
-    return _CPU if device is None else _gpus.device_at(device)
+    return _CPU if device is None else streams_of(gpu_at(device))
 
 
 def submit(work: Work) -> None:
@@ -62,36 +49,30 @@ def submit(work: Work) -> None:
         )
 
 
-def _read(tensor: Any, name: str, is_written: bool) -> tuple[Any, Region, Device | None]:
-    tensor, library = adopt(tensor, name)
-    signature, slots = library.read(tensor, name)
-    if is_written and not library.is_writable(tensor):
-        raise ValueError(f"{name} is read-only; it should be writable")
-    return tensor, region_of(name, signature, slots, is_written), signature.device
-
-
 def copy(destination: Any, source: Any) -> None:
     """Copy a tensor into another of its shape and dtype, on the current stream or else at once.
 
     Either may be on the host or on a GPU, where it has to be contiguous. The two may not overlap.
     """
-    destination, to, to_device = _read(destination, "destination", True)
-    source, origin, from_device = _read(source, "source", False)
+    destination, to = adopt_region(destination, "destination", True)
+    if not is_writable(destination):
+        raise ValueError("destination is read-only; it should be writable")
+    source, origin = adopt_region(source, "source", False)
     if to.dtype != origin.dtype:
         raise TypeError(f"the dtype of source is {origin.dtype}; it should be destination's, {to.dtype}")
     if to.shape != origin.shape:
         raise ValueError(f"source has shape {origin.shape}; it should have destination's, {to.shape}")
     check_distinct_elements("destination", to.shape, to.strides)
-    if to_device == from_device and to.meets(origin):
+    if to.device == origin.device and to.meets(origin):
         raise ValueError("destination shares memory with source; it should not")
     count_change(destination)
     work = Work("copy", "copy", lambda: (to, origin), owners_of((destination, source)))
     work.written = versioned([destination])
-    if to_device and from_device:
-        common_device({"destination": to_device, "source": from_device})
+    if to.device and origin.device:
+        common_device({"destination": to.device, "source": origin.device})
     queue = current_queue()
-    work.device = to_device or from_device or (queue.device if queue else None)
-    device_at(work.device).prepare_copy(work, to_device, from_device)
+    work.device = to.device or origin.device or (queue.device if queue else None)
+    device_at(work.device).prepare_copy(work)
     submit(work)
 
 
@@ -112,7 +93,7 @@ def synchronize() -> None:
     """Wait for every stream, and every GPU that Terrazzo has used. Raise any failure of their work."""
     # A private trial waits only for its own launches, and must not take a stream's failure for its own.
     failures = [] if scopes.current_scope.get() is scopes.PRIVATE else wait_for_streams()
-    raise_first([*failures, *_gpus.wait()])
+    raise_first([*failures, *wait_for_gpus()])
 
 
 def _drain() -> None:

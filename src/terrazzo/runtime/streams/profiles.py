@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from terrazzo.host import runtime
+from terrazzo.host.provider import synchronize
 from terrazzo.host.scopes import observers
 from terrazzo.interrupts import appended, safe_contextmanager
 from terrazzo.runtime.streams.cpu import PYTHON_PROGRAM, native_streams, stream_names
-from terrazzo.runtime.streams.dispatch import synchronize
 from terrazzo.runtime.streams.queues import Queue, Run, Step, Work
 
 MAX_SPANS = 1 << 20

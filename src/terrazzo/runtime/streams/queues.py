@@ -50,7 +50,6 @@ class Work:
     device: Device | None = None
     issue: Callable[[int], None] | None = None
     uses_host_memory: bool = False
-    host_source: Region | None = None  # of an upload
     site: str | None = None  # where a graph recorded the work
     # The PyTorch tensors that the work writes. A graph moves their version counters on each replay.
     written: Sequence[object] = ()
@@ -103,7 +102,7 @@ class StreamDevice(Protocol):
     def run(self, work: Work) -> None:
         """Run work that was submitted outside any stream, as a plain call would."""
 
-    def prepare_copy(self, work: Work, to_device: Device | None, from_device: Device | None) -> None:
+    def prepare_copy(self, work: Work) -> None:
         """Make runnable a copy whose regions are its destination and its source."""
 
     def prepare_graph(self, work: Work) -> None:

@@ -83,7 +83,7 @@ class _AccessIndex:
 
 
 def _checksum(region: Region) -> int:
-    return zlib.crc32(np.ascontiguousarray(region.as_array()).reshape(-1).view(np.uint8).data)
+    return zlib.crc32(np.ascontiguousarray(region.as_unsigned()).data)
 
 
 def _is_same(first: Region, second: Region) -> bool:
@@ -171,8 +171,9 @@ class _Checker:
                 self.verify(earlier)
 
     def keep(self, access: _Access) -> None:
-        region = access.region
-        is_steady = not (self.is_inside_graph or region.is_written) and self.is_on_host(access)
+        region, work = access.region, access.work
+        is_read_on_host = region.device is None and (work.device is None or work.kind == "copy")
+        is_steady = is_read_on_host and not (self.is_inside_graph or region.is_written)
         for earlier in self.accesses.meeting(region):
             is_steady &= not earlier.region.is_written
             # Whatever races with the earlier access also races with this one.
@@ -183,11 +184,6 @@ class _Checker:
         self.accesses.add(access)
         if is_steady and access.checksum is None:
             access.checksum = _checksum(region)
-
-    @staticmethod
-    def is_on_host(access: _Access) -> bool:
-        work = access.work
-        return work.device is None or access.region is work.host_source
 
     def retire(self) -> None:
         for number, clock in list(self.functions.items()):

@@ -11,9 +11,17 @@ from typing import Any, Literal
 
 from terrazzo.host.devices import device_named
 from terrazzo.host.dlpack import is_row_major
-from terrazzo.host.regions import Region
 from terrazzo.host.scopes import Scope, current_scope, use_scope
-from terrazzo.host.tensors import adopt, count_changes, owners_of, plain_tensors, region_of, versioned
+from terrazzo.host.tensors import (
+    adopt,
+    adopt_region,
+    count_changes,
+    is_writable,
+    libraries,
+    owners_of,
+    plain_tensors,
+    versioned,
+)
 from terrazzo.interrupts import Block, GuardedExit, safe_contextmanager
 from terrazzo.runtime.streams import buffers
 from terrazzo.runtime.streams.cpu import python_work
@@ -41,14 +49,6 @@ def _leave_streams(depth: int) -> None:
     while len(entered := _entered.get()) > depth:
         entered[-1].abandon()
         _entered.set(entered[:-1])
-
-
-def _regions(tensors: Any, name: str, is_written: bool) -> list[tuple[Any, Region]]:
-    found = []
-    for given in plain_tensors(tensors):
-        tensor, library = adopt(given, name)
-        found.append((tensor, region_of(name, *library.read(tensor, name), is_written)))
-    return found
 
 
 class Event:
@@ -161,7 +161,8 @@ class Stream:
             raise TypeError(
                 f"function is {function!r:.80}, whose body a call does not run; it should be plain"
             )
-        touched = _regions(reads, "reads", False) + _regions(writes, "writes", True)
+        touched = [adopt_region(each, "reads", False) for each in plain_tensors(reads)]
+        touched += [adopt_region(each, "writes", True) for each in plain_tensors(writes)]
         regions, owners = [region for _, region in touched], owners_of([tensor for tensor, _ in touched])
         work = python_work(getattr(function, "__name__", "a function"), function, regions.copy, owners)
         work.written = versioned(plain_tensors(writes))
@@ -215,25 +216,22 @@ class Stream:
         """Let this stream's `empty` reuse a buffer at once. One that is just dropped is reused when idle."""
         if current_scope.get().recorder is not None:
             raise RuntimeError("a graph keeps its buffers, so none can be freed while it is recorded")
-        buffer, library = adopt(buffer, "buffer")
-        signature, slots = library.read(buffer, "buffer")
-        region = region_of("buffer", signature, slots, True)
-        if signature.device != self._queue.device:
-            raise ValueError(f"buffer is on {signature.device or 'cpu'}; it should be on {self.device}")
-        if not is_row_major(region.shape, region.strides) or not library.is_writable(buffer):
+        buffer, region = adopt_region(buffer, "buffer", True)
+        if region.device != self._queue.device:
+            raise ValueError(f"buffer is on {region.device or 'cpu'}; it should be on {self.device}")
+        if not is_row_major(region.shape, region.strides) or not is_writable(buffer):
             raise ValueError(f"buffer has strides {region.strides}; it should be contiguous and writable")
         if region.size and self._freed.overlaps(region.address, region.size):
             raise ValueError("buffer, or a part of it, has been freed already")
         if region.size:
             self._announce("free", buffer)
             key = hasattr(buffer, "untyped_storage"), region.dtype, prod(region.shape)
-            self._freed.add(key, region.address, library.alias(buffer))
+            self._freed.add(key, region.address, libraries[type(buffer)].alias(buffer))
 
     def _announce(self, kind: Literal["empty", "free"], buffer: Any) -> None:
-        regions = [region for _, region in _regions(buffer, "buffer", True)]
-        announce(
-            Run(self._queue, Work(kind, kind, regions.copy, owners_of(buffer), device=self._queue.device))
-        )
+        _, region = adopt_region(buffer, "buffer", True)
+        work = Work(kind, kind, lambda: [region], owners_of(buffer), device=region.device)
+        announce(Run(self._queue, work))
 
     def staging(self, shape: int | Sequence[int], dtype: Any) -> Any:
         """Return a host tensor, ready at once, that the device copies directly: for a GPU, a pinned one."""

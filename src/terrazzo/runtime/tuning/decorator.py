@@ -13,7 +13,6 @@ from terrazzo.host import binder
 from terrazzo.host.programs import BoundCall, is_dry_run, recorder, still_hold
 from terrazzo.host.provider import Candidate, chosen_target
 from terrazzo.host.threads import threads_in_use
-from terrazzo.lang.core.builder import is_tracing
 from terrazzo.runtime.jit.entry_points import JitFunction, Kernel, Program
 from terrazzo.runtime.tuning.choices import Choice, bucketed, choose
 from terrazzo.runtime.tuning.records import Tuning
@@ -45,6 +44,8 @@ def _source_of(value: Any) -> object:
 
 
 class _Tuned(JitFunction):
+    """What tuned kernels and programs share: each call from Python first chooses a candidate."""
+
     def __init__(self, python: Callable[..., Any], settings: _Settings) -> None:
         super().__init__(python)
         self._settings = settings
@@ -90,11 +91,8 @@ class _Tuned(JitFunction):
         return function(**{name: arguments[name] for name in self._names_taken_by(function, role)})
 
     def _complete(self, grid: Any, arguments: Arguments) -> binder.Arguments:
-        values = tuple(arguments.values())
-        if self.kind == "program":
-            return self.declared, values
         sizes = self._apply(grid, "grid", arguments) if callable(grid) else grid
-        return binder.with_grid(sizes, self.declared, values)
+        return self._arguments(sizes, tuple(arguments.values()))
 
     def _choice(self, grid: Any, arguments: Arguments) -> Choice:
         """Choose the constants for a call. `arguments` hold those of the first candidate."""
@@ -131,29 +129,20 @@ class _Tuned(JitFunction):
         if is_dry_run():
             return
         choice = None if is_chosen else self._choice(grid, arguments)
-        self._run(*self._complete(grid, {**arguments, **choice.candidate} if choice else arguments))
-        if choice and (calls := recorder.get()):
-            calls[-1].guards = [*calls[-1].guards, *choice.guards, (threads_in_use, threads_in_use())]
+        call = self._prepare(
+            *self._complete(grid, {**arguments, **choice.candidate} if choice else arguments)
+        )
+        if choice and recorder.get() is not None:
+            call.guards = [*call.guards, *choice.guards, (threads_in_use, threads_in_use())]
+        call.run()
 
 
 class TunedProgram(_Tuned, Program):
     """A program that chooses the constants that its caller leaves out."""
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        if is_tracing():
-            super().__call__(*args, **kwargs)
-        else:
-            self._call(None, args, kwargs)
-
 
 class TunedKernel(_Tuned, Kernel):
     """A kernel that chooses the constants that its caller leaves out. Its grid may be a function."""
-
-    def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> None:
-        if is_tracing():
-            super()._launch(grid, *args, **kwargs)
-        else:
-            self._call(grid, args, kwargs)
 
 
 class _Decorator(Protocol):

@@ -1,4 +1,4 @@
-"""Checks each candidate's result, and times those that are right."""
+"""The tuning search: checks each candidate's result, times those that are right, and restores the tensors."""
 
 from __future__ import annotations
 
@@ -13,11 +13,96 @@ import numpy as np
 
 from terrazzo.host.programs import BoundCall
 from terrazzo.host.provider import Candidate, synchronize
+from terrazzo.host.tensors import adopt_region, is_writable, numpy_dtype
 from terrazzo.ir.effects import read_parameters
 from terrazzo.lang.core.errors import CompileError
 from terrazzo.runtime.jit.specialization import DeviceSpecialization, Specialization
-from terrazzo.runtime.tuning.contents import Array, Contents, difference
 from terrazzo.runtime.tuning.records import Outcome, Tuning, Verdict
+
+Array = np.ndarray[Any, Any]
+
+# A step of the format, or what another order of summation costs. Every other dtype has to match exactly.
+TOLERANCES = {
+    "float64": 1e-10,
+    "float32": 1e-4,
+    "float16": 2e-3,
+    "bfloat16": 1e-2,
+    "float8_e4m3fn": 0.125,
+    "float8_e4m3fnuz": 0.125,
+    "float8_e5m2": 0.25,
+}
+# Values from here up are taken for masks, and do not excuse errors in the rest of their row.
+_HUGE = 1e9
+
+
+class Contents:
+    """The elements of a tensor, as unsigned words. The gaps between strided ones are never touched."""
+
+    def __init__(self, tensor: Any, name: str) -> None:
+        self.tensor, self.region = adopt_region(tensor, name, is_written=True)
+        self.device, self.dtype = self.region.device, numpy_dtype(self.region.dtype)
+
+    def _on_gpu(self) -> Any:
+        if not hasattr(self.tensor, "data_ptr"):
+            raise TypeError(
+                f"{self.region.name} is a DLPack tensor on {self.device}; to be checked and restored in "
+                "tuning it should be PyTorch's, as torch.from_dlpack gives"
+            )
+        return self.tensor.data.view(getattr(sys.modules["torch"], f"int{8 * self.dtype.itemsize}"))
+
+    def get(self) -> Array:
+        words: Array = (
+            self.region.as_unsigned().copy() if self.device is None else self._on_gpu().cpu().numpy()
+        )
+        return words.view(f"u{self.dtype.itemsize}")
+
+    def put(self, words: Array) -> None:
+        if self.device is None:
+            self.region.as_unsigned()[...] = words
+        else:
+            self._on_gpu().copy_(
+                sys.modules["torch"].from_numpy(np.asarray(words).view(f"i{words.itemsize}"))
+            )
+
+    def values(self) -> Array:
+        values: Array = self.get().view(self.dtype)
+        return values
+
+
+def _row_levels(values: Array) -> Array:
+    """The mean magnitude, but for zeros and masks, along the last axis that has more than one element."""
+    axis = max((axis for axis, size in enumerate(values.shape) if size > 1), default=-1)
+    magnitudes = np.abs(values)
+    counts = (magnitudes > 0) & (magnitudes < _HUGE)
+    total = np.sum(magnitudes, axis, where=counts, keepdims=True)
+    return np.asarray(total / np.maximum(counts.sum(axis, keepdims=True), 1))
+
+
+def difference(name: str, found: Array, wanted: Array, tolerance: float | None) -> str | None:
+    """Describe how `found` differs from `wanted` by more than the tolerance, or return None."""
+    if not found.size:
+        return None
+    found, wanted = np.atleast_1d(found, wanted)
+    is_float = found.dtype.kind not in "biu"
+    with np.errstate(all="ignore"):
+        if is_float:
+            allowed = TOLERANCES.get(found.dtype.name, 0.0) if tolerance is None else tolerance
+            # A wider reference may hold what overflows or underflows in the result's format.
+            rounded = wanted.astype(np.float64).astype(found.dtype)
+            found, wanted, rounded = (each.astype(np.float64) for each in (found, wanted, rounded))
+            is_close = np.abs(found - wanted) <= allowed * (np.abs(wanted) + _row_levels(wanted))
+            is_same = (found == rounded) | (np.isnan(found) & np.isnan(rounded))
+            is_wrong = ~(is_same | (is_close & np.isfinite(wanted)))
+        else:
+            is_wrong = found != wanted
+    if not is_wrong.any():
+        return None
+    first = np.unravel_index(is_wrong.argmax(), found.shape)
+    return (
+        f"{is_wrong.sum():,} of {found.size:,} elements differ; "
+        f"{name}[{', '.join(map(str, first))}] is {found[first]}, and should be {wanted[first]}"
+    )
+
 
 MIN_ROUNDS, MAX_ROUNDS = 3, 100
 SECONDS_PER_CANDIDATE = 0.1
@@ -117,7 +202,7 @@ class _Search:
             synchronize()  # an earlier launch's failure is no candidate's
         for name in sorted({name for call in self.calls.values() for name in call.code.written}):
             contents = self.tensors[name]
-            if not contents.library.is_writable(contents.tensor):
+            if not is_writable(contents.tensor):
                 raise ValueError(f"{name} is read-only, but {self.problem.name} writes to it")
             self.saved[name] = contents.get()
 
@@ -181,10 +266,11 @@ class _Search:
         slots = request.slots()
         used = [slots[number] for number in read_parameters(request.trace(call.code.target))]
         read = {name for name, code in used if code == "Q"}  # addresses, not sizes
+        inputs = [self.tensors[name].region for name in read & self.tensors.keys()]
         spoilt = {
             name: ~self.tensors[name].get()
             for name in self.saved.keys() - read
-            if not any(self.tensors[name].overlaps(self.tensors[each]) for each in read & self.tensors.keys())
+            if not any(map(self.tensors[name].region.meets, inputs))
         }
         self._restore()
         for name, words in spoilt.items():

@@ -7,10 +7,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from terrazzo.host.provider import target_named
 from terrazzo.host.regions import Region
 from terrazzo.host.runtime import default_float_mode
 from terrazzo.runtime.device_kernels import AnyTarget
-from terrazzo.runtime.devices import HostDevice, Launch, target_named, use_device
+from terrazzo.runtime.devices import HostDevice, Launch, use_device
 from terrazzo.verify.simulator.arithmetic import Array
 from terrazzo.verify.simulator.banks import BankConflicts, BankCounter
 from terrazzo.verify.simulator.findings import Finding, SimulationError

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from terrazzo.host.provider import use_target
-from terrazzo.runtime.devices import HostDevice, Launch, target_named
+from terrazzo.host.provider import target_named, use_target
+from terrazzo.runtime.devices import HostDevice, Launch
 from terrazzo.verify.amd.emulator.dispatch import Buffer, Options, Shape, aligned_zeros, kernarg_segment
 from terrazzo.verify.amd.emulator.faults import describe_fault
 from terrazzo.verify.amd.emulator.native import interpreter, matrix, state
