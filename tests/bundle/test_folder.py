@@ -84,6 +84,11 @@ def test_verify_finds_changed_missing_and_extra_files(bundle):
     assert "has format version 2" in terrazzo("verify", bundle, status=2).stderr
 
 
+def test_verify_shows_control_characters_in_a_name_as_escapes(bundle):
+    (bundle / "build/notes\r.txt").touch()
+    assert terrazzo("verify", bundle, status=1).stdout == "extra: build/notes\\r.txt\n"
+
+
 @slow
 def test_a_rebuild_matches(bundle):
     assert "and a rebuild" in terrazzo("verify", bundle, "--rebuild").stdout

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from terrazzo.cli import bench, build, check, compile, diff, generate, info, quantize, rollback, verify
+from terrazzo.cli import bench, build, check, compile, diff, generate, info, quantize
 from terrazzo.cli.errors import reporting_bad_input
 
 __all__ = ["main"]
@@ -25,8 +25,8 @@ for _command in (
     check.check,
     diff.diff,
     build.build,
-    verify.verify,
-    rollback.rollback,
+    build.verify,
+    build.rollback,
     quantize.quantize,
     generate.generate,
 ):
