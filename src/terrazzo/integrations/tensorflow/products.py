@@ -2,7 +2,7 @@
 
 import terrazzo as tz
 from terrazzo.formats import SCHEMES
-from terrazzo.ops.gemm.cpu import blocked, grouped
+from terrazzo.ops.gemm.cpu import blocked, dispatch
 from terrazzo.ops.gemm.operands import Epilogue, Matrix
 from terrazzo.ops.gemm.program import linear_program
 from terrazzo.ops.rowwise.rows import my_share, workgroups_for
@@ -41,7 +41,7 @@ def matmul(
     if not transpose_b and members == 1 and count > blocked.MC:  # it pays to pack b
         blocked.gemm(x.member(0), w.member(0), Epilogue(out[0], None), blocked.plan_for(x, w, False))
     else:
-        grouped.grouped_gemm(x, w, Epilogue(out, None), None)
+        dispatch.grouped_gemm(x, w, Epilogue(out, None), None)
 
 
 @tz.program

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import terrazzo as tz
 from terrazzo.ops.fused_moe.operands import Layer, Routing, Variant
 from terrazzo.ops.fused_moe.sorting import max_blocks
-from terrazzo.ops.gemm.cpu import grouped
+from terrazzo.ops.gemm.cpu import dispatch
 from terrazzo.ops.gemm.cpu.blocked import MC
-from terrazzo.ops.gemm.cpu.dispatch import Plan, plan_for
+from terrazzo.ops.gemm.cpu.dispatch import PackedGroups, Plan, plan_for
 from terrazzo.ops.gemm.operands import Indexer, Matrix
 from terrazzo.ops.packing import panel_rows
 
@@ -30,7 +30,7 @@ class _Batch(NamedTuple):
     """The sorted blocks from `start` to `end`, and the buffer in which their rows are packed."""
 
     routing: Routing
-    packed: grouped.PackedGroups
+    packed: PackedGroups
     start: tz.Index
     end: tz.Index
 
@@ -39,7 +39,7 @@ class _Batch(NamedTuple):
         """A block's expert, its first sorted position, its M, and its first slot in `packed`."""
         expert, first, M = self.routing.sorted.block(self.start + index)
         earlier = first - self.routing.sorted.block(self.start)[1]
-        return [expert, first, M, earlier + index * grouped.max_padding(plan)]
+        return [expert, first, M, earlier + index * plan.max_padding()]
 
 
 @tz.kernel
@@ -49,13 +49,13 @@ def _pack_kernel(x: Matrix, batch: _Batch, gathers: tz.Const[bool], plan: tz.Con
     start = tz.program_id(1) * _PACK_BLOCK_M
     for m in range(start, min(start + _PACK_BLOCK_M, M)):
         row = routing.first_token + routing.token_and_slot(first + m)[0] if gathers else first + m
-        grouped.pack_row(x, row, batch.packed, slot, M, m, plan)
+        dispatch.pack_row(x, row, batch.packed, slot, M, m, plan)
 
 
 class _Packer(NamedTuple):
     """A buffer of `slots` packed rows, which each batch of one GEMM reuses."""
 
-    packed: grouped.PackedGroups
+    packed: PackedGroups
     slots: tz.Index
 
     @tz.function
@@ -65,7 +65,7 @@ class _Packer(NamedTuple):
         max_m: tz.Index = 0
         while end < routing.sorted.num_blocks():
             M = routing.sorted.block(end)[2]
-            free -= M + grouped.max_padding(plan)
+            free -= M + plan.max_padding()
             if free < 0:
                 break
             end, max_m = end + 1, max(max_m, M)
@@ -77,10 +77,10 @@ class _Packer(NamedTuple):
 @tz.function
 def _allocate_packer(x: Matrix, w: Matrix, pairs: tz.Index) -> _Packer:
     plan = plan_for(x, w)
-    padding = grouped.max_padding(plan)
+    padding = plan.max_padding()
     needed = pairs + max_blocks(pairs, w.data.shape[0], MC) * padding
     slots = min(needed, max(MC + padding, _BATCH_ELEMENTS * tz.num_workers() // x.K))
-    return _Packer(grouped.allocate(x, w, slots, plan), slots)
+    return _Packer(dispatch.allocate_groups(x, w, slots, plan), slots)
 
 
 class _ScratchEpilogue(NamedTuple):
@@ -112,7 +112,7 @@ def _gemm1_kernel(
     for half in range(variant.halves()):
         skew = half * N % lanes  # the up projection may start inside a panel
         epilogue = _ScratchEpilogue(scratch.unchecked()[half], half * N + n0 - skew)
-        grouped.gemm_slice(w, batch.packed, slot, M, epilogue.n0, skew + nc, epilogue, plan)
+        dispatch.gemm_slice(w, batch.packed, slot, M, epilogue.n0, skew + nc, epilogue, plan)
 
     results = [scratch[half, :, half * N % lanes :][:, :nc] for half in range(variant.halves())]
     for m in range(M):
@@ -165,7 +165,7 @@ def _gemm2_kernel(
             tokens[m] = routing.token_and_slot(first + m)[0]
             weights[m] = 1.0 if variant.weighs_first else routing.weight(first + m)
         w, epilogue = layer.weights.member(expert), _CombineEpilogue(acc, tokens, weights, layer, expert)
-        grouped.gemm_slice(w, batch.packed, slot, M, n0, nc, epilogue, plan)
+        dispatch.gemm_slice(w, batch.packed, slot, M, n0, nc, epilogue, plan)
     for token in range(out.shape[0] if batch.end == routing.sorted.num_blocks() else 0):
         for n in range(n0, n0 + nc, _GEMM2_NR):
             out[token, tz.lanes(n, _GEMM2_NR)] = acc[token, tz.lanes(n, _GEMM2_NR)]
@@ -196,10 +196,8 @@ class Schedule(NamedTuple):
     def gemm2(self, hidden: Matrix, routing: Routing, out: tz.Tensor, variant: Variant) -> None:
         """Write each token's weighted sum of its down projections to `out`."""
         layer, N, workers = self.layers[1], out.shape[1], tz.num_workers()
-        plan, workgroups = (
-            plan_for(hidden, layer.weights),
-            1 if workers == 1 else workers * _GEMM2_WORKGROUPS_PER_WORKER,
-        )
+        plan = plan_for(hidden, layer.weights)
+        workgroups = 1 if workers == 1 else workers * _GEMM2_WORKGROUPS_PER_WORKER
         block_n = tz.cdiv(N, workgroups * _GEMM2_NR) * _GEMM2_NR
         done: tz.Index = 0
         while True:  # even with no blocks, the kernel has to write zeros

@@ -83,10 +83,8 @@ def moe_gemm2(
     tz.set_workgroup(config.threads)
     if tz.program_id(0) >= routing.sorted.num_blocks():
         return
-    (expert, m0, M), n = (
-        routing.sorted.block(tz.program_id(0)),
-        tz.span(tz.program_id(1) * config.block_n, config.block_n),
-    )
+    expert, m0, M = routing.sorted.block(tz.program_id(0))
+    n = tz.span(tz.program_id(1) * config.block_n, config.block_n)
     acc = mainloop(_first_rows(x, m0 + M), layer.weights.member(expert), m0, n.start, config)
     results[: m0 + M][tz.span(m0, config.block_m), n] = layer.add_bias(acc, expert, n)
 
@@ -146,9 +144,8 @@ class Schedule(NamedTuple):
                 grid = routing.sorted.blocks.shape[0], tz.cdiv(out.shape[1], config.block_n)
                 moe_gemm2[grid](hidden, routing, layer, self.results, config)
         positions = routing.sorted.positions[: tokens * k].reshape(tokens, k)
-        store_rows(
-            _Unpermute(self.results, positions, None if variant.weighs_first else routing.weights), out
-        )
+        weights = None if variant.weighs_first else routing.weights
+        store_rows(_Unpermute(self.results, positions, weights), out)
 
 
 @tz.function

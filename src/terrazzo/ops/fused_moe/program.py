@@ -75,10 +75,7 @@ def moe_program(
     """The operator has checked the shapes. `scheme` is that in which to quantise the activations."""
     (tokens, k), D, width, experts = ids.shape, out.shape[1], w2.columns, w1.data.shape[0]
     inputs = as_matrix(x, tokens, D)
-    first, second = (
-        Layer(as_matrix(w1, variant.halves() * width, D), bias1),
-        Layer(as_matrix(w2, D, width), bias2),
-    )
+    layers = Layer(as_matrix(w1, variant.halves() * width, D), bias1), Layer(as_matrix(w2, D, width), bias2)
     topk, target = TopK(ids, experts, mask, live_tokens), gpu if tz.target().is_gpu else cpu
     if tokens == 0 or D == 0:
         return
@@ -99,7 +96,7 @@ def moe_program(
     hidden = Matrix(floats, None, None, None, shape[0], width)
     if scheme is not None:
         hidden = _allocate_codes(hidden, scheme)
-    schedule = target.prepare(inputs, hidden, (first, second), chunk, topk.global_experts())
+    schedule = target.prepare(inputs, hidden, layers, chunk, topk.global_experts())
     sorter = allocate_sorter(topk, shape[0], schedule.block_m)
 
     for start in range(0, tokens, chunk):

@@ -180,9 +180,8 @@ class Sorter(NamedTuple):
         _read_ids[tz.cdiv(tokens, _TOKENS_PER_WORKGROUP)](topk, keys, positions)
         _histogram[experts](topk, keys, self.counts, self.local_ids)
         _scatter[experts](keys, self.counts, self.local_ids, self.result, self.block_m)
-        return SortedPairs(
-            pairs, positions, blocks[: max_blocks(tokens * k, topk.local_experts, self.block_m)], totals
-        )
+        most = max_blocks(tokens * k, topk.local_experts, self.block_m)
+        return SortedPairs(pairs, positions, blocks[:most], totals)
 
 
 @tz.function
@@ -191,9 +190,8 @@ def allocate_sorter(topk: TopK, max_pairs: tz.Index, block_m: tz.Index) -> Sorte
     keys, pairs, positions = [tz.workspace(max_pairs, tz.int32) for _ in range(3)]
     counts, local_ids = [tz.workspace(topk.global_experts(), tz.int32) for _ in range(2)]
     blocks = tz.workspace((max_blocks(max_pairs, topk.local_experts, block_m), 3), tz.int32)
-    return Sorter(
-        keys, counts, local_ids, SortedPairs(pairs, positions, blocks, tz.workspace(2, tz.int32)), block_m
-    )
+    result = SortedPairs(pairs, positions, blocks, tz.workspace(2, tz.int32))
+    return Sorter(keys, counts, local_ids, result, block_m)
 
 
 @tz.kernel
@@ -201,11 +199,8 @@ def _pad_blocks(
     topk: TopK, weights: tz.Tensor, result: SortedPairs, outputs: tuple[tz.Tensor, ...], size: int
 ) -> None:
     """Write one block in AITER's format, padded to `size`. Unused blocks are all padding, of expert -1."""
-    (tokens, k), block, (sorted_ids, sorted_weights, block_experts, totals) = (
-        weights.shape,
-        tz.program_id(0),
-        outputs,
-    )
+    (tokens, k), block = weights.shape, tz.program_id(0)
+    sorted_ids, sorted_weights, block_experts, totals = outputs
     expert, first, count = result.block(block) if block < result.num_blocks() else [-1, 0, 0]
     for i in range(tz.thread_id(), min(size, sorted_ids.shape[0] - block * size), tz.target().threads):
         token, slot, weight = tokens, k, 0.0

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import terrazzo as tz
 from terrazzo.host.operands import Operand, as_operand
 from terrazzo.host.provider import current_target
-from terrazzo.ops.gemm.cpu import grouped
-from terrazzo.ops.gemm.cpu.dispatch import Plan, plan_for
+from terrazzo.ops.gemm.cpu import dispatch
+from terrazzo.ops.gemm.cpu.dispatch import PackedGroups, Plan, plan_for
 from terrazzo.ops.gemm.operands import Epilogue, Matrix
 from terrazzo.ops.gemm.operator import check_weights, linear, warn_of_slow_weights
 from terrazzo.ops.gemm.program import as_matrix
@@ -23,13 +23,13 @@ _PANELS_TOGETHER = 12
 
 
 @tz.kernel
-def _pack_token(x: Matrix, packed: grouped.PackedGroups, plan: tz.Const[Plan]) -> None:
-    grouped.pack_row(x, 0, packed, 0, 1, 0, plan)
+def _pack_token(x: Matrix, packed: PackedGroups, plan: tz.Const[Plan]) -> None:
+    dispatch.pack_row(x, 0, packed, 0, 1, 0, plan)
 
 
 @tz.kernel
 def _gemv_slices(
-    products: Sequence[tuple[Matrix, Epilogue]], packed: grouped.PackedGroups, nc: int, plan: tz.Const[Plan]
+    products: Sequence[tuple[Matrix, Epilogue]], packed: PackedGroups, nc: int, plan: tz.Const[Plan]
 ) -> None:
     """Each workgroup takes `nc` rows of one matrix. The grid runs through the matrices in turn."""
     (w, epilogue), n0 = products[0], tz.program_id(0) * nc
@@ -38,7 +38,7 @@ def _gemv_slices(
             break
         n0 -= tz.cdiv(w.rows, nc) * nc
         w, epilogue = following
-    grouped.gemm_slice(w, packed, 0, 1, n0, min(nc, w.rows - n0), epilogue, plan)
+    dispatch.gemm_slice(w, packed, 0, 1, n0, min(nc, w.rows - n0), epilogue, plan)
 
 
 @tz.program
@@ -56,7 +56,7 @@ def fused_qkv_program(
     ]
     token = Matrix(x, None, None, None, 1, K)
     plan = plan_for(token, products[0][0])
-    packed = grouped.allocate(token, products[0][0], 1, plan)
+    packed = dispatch.allocate_groups(token, products[0][0], 1, plan)
     _pack_token[1](token, packed, plan)
     unit = _PANELS_TOGETHER * panel_rows()
     nc = tz.cdiv(sum(w.rows for w in weights), tz.num_workers() * _WORKGROUPS_PER_WORKER * unit) * unit

@@ -46,9 +46,7 @@ class Matrix(NamedTuple):
     @tz.function
     def element(self) -> tz.DType:
         """The format of one code, which may be half of an element of `data`."""
-        return (
-            self.data.dtype if self.scheme is None or self.codes_per_element() == 1 else self.scheme.element
-        )
+        return self.scheme.element if self.scheme and self.codes_per_element() > 1 else self.data.dtype
 
     @tz.function
     def codes_per_element(self) -> int:
@@ -77,6 +75,11 @@ class Matrix(NamedTuple):
     @tz.function
     def has_offset(self) -> bool:
         return self.scheme is not None and self.scheme.extra == "offset" and self.extra is not None
+
+    @tz.function
+    def offset_group(self) -> int:
+        """How many consecutive values share an offset, or 0 if there are no offsets."""
+        return self.group_size() if self.has_offset() else 0
 
     @tz.function
     def has_tensor_scale(self) -> bool:
@@ -164,6 +167,13 @@ class Matrix(NamedTuple):
     def scales(self, first_row: tz.Index, count: int, group: tz.Index) -> Scale:
         """Load the whole scale of one K group of `count` rows: the block scale times the tensor scale."""
         return self.block_scales(first_row, count, group) * self.tensor_scales(first_row, count)
+
+    @tz.function
+    def promotion_scales(self, first_row: tz.Index, count: int, k_block: tz.Index) -> Scale:
+        """Load the scales that apply to a K block's dot products. Fine scales go into the values instead."""
+        if self.has_fine_scales():
+            return self.tensor_scales(first_row, count)
+        return self.scales(first_row, count, k_block)
 
     @tz.function
     def checked(self, name: str, *batch: tz.Index) -> "Matrix":

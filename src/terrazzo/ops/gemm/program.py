@@ -6,7 +6,6 @@ A float matrix is passed as a `QuantizedOperand` with no scheme.
 import terrazzo as tz
 from terrazzo.host.binder import flat_signature
 from terrazzo.ops.gemm.cpu import dispatch as cpu
-from terrazzo.ops.gemm.cpu import grouped as cpu_grouped
 from terrazzo.ops.gemm.cpu import transposed as cpu_transposed
 from terrazzo.ops.gemm.gpu import kernel as gpu
 from terrazzo.ops.gemm.gpu import transposed as gpu_transposed
@@ -73,7 +72,7 @@ def stacked_linear_program(
     if N == 0 or (group_sizes is None and count * M == 0):
         return
     if not tz.target().is_gpu:
-        cpu_grouped.grouped_gemm(a, b, Epilogue(out, bias), group_sizes)
+        cpu.grouped_gemm(a, b, Epilogue(out, bias), group_sizes)
     elif group_sizes is None:
         gpu.batched_gemm(a, b, Epilogue(out, bias))
     else:

@@ -21,9 +21,8 @@ _TINY, _SHRINK, _GROW = 2.0**-100, 2.0**-80, 2.0**90
 @tz.function
 def _gain_for(mean_square: tz.Value) -> tz.Value:
     """The power of two that brings a row's squares into the range of float32, or 1 if they are in it."""
-    return tz.where(mean_square > tz.float32.max, _SHRINK, tz.where(mean_square < _TINY, _GROW, 1.0)).to(
-        tz.float32
-    )
+    gain = tz.where(mean_square > tz.float32.max, _SHRINK, tz.where(mean_square < _TINY, _GROW, 1.0))
+    return gain.to(tz.float32)
 
 
 class _Normalized(NamedTuple):

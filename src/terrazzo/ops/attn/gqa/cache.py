@@ -1,4 +1,4 @@
-"""The KV cache of grouped-query attention, dense or paged: loading its tiles, and appending to it."""
+"""The KV cache of grouped-query attention, dense or paged: its tiles, its checks, and appending to it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -37,6 +37,8 @@ class KVCache(NamedTuple):
     k: tz.Tensor
     v: tz.Tensor
     table: tz.Tensor | None
+    lengths: tz.Tensor | None
+    starts: tz.Tensor | None  # each sequence's first key, after its left padding
     geometry: Geometry
 
     @tz.function
@@ -45,10 +47,12 @@ class KVCache(NamedTuple):
         return self.k.shape[1] if self.table is None else self.table.shape[1] * self.geometry.page_size
 
     @tz.function
-    def length(self, lengths: tz.Tensor | None, sequence: tz.Index) -> tz.Index:
-        """A sequence's length, clamped to the cache, since a GPU runs on after a failed check."""
+    def key_range(self, sequence: tz.Index) -> tuple[tz.Index, tz.Index]:
+        """A sequence's first key and number of keys, clamped, since a GPU runs on after a failed check."""
         limit = self.capacity() if self.k.shape[0] else 0
-        return limit if lengths is None else tz.clamp(lengths[sequence].to(tz.int64), 0, limit)
+        length = limit if self.lengths is None else tz.clamp(self.lengths[sequence].to(tz.int64), 0, limit)
+        padding = 0 if self.starts is None else tz.clamp(self.starts[sequence].to(tz.int64), 0, length)
+        return padding, length - padding
 
     @tz.function
     def load_tiles(self, sequence: tz.Index, head: tz.Index, keys: tz.Tile) -> list[tz.Tile]:
@@ -56,23 +60,34 @@ class KVCache(NamedTuple):
         if self.table is None:
             views, rows = [each[sequence, :, head] for each in (self.k, self.v)], keys
         else:
-            pages = self.table[sequence].unchecked()[keys // self.geometry.page_size].to(tz.int64)
+            size = self.geometry.page_size
+            pages = self.table[sequence].unchecked()[keys // size].to(tz.int64)
             views = [each[:, head] for each in (self.k, self.v)]
-            rows = tz.clamp(
-                pages * self.geometry.page_size + keys % self.geometry.page_size, 0, self.k.shape[0] - 1
-            )
+            rows = tz.clamp(pages * size + keys % size, 0, self.k.shape[0] - 1)
         return [
             gather_heads(view, rows, width) for view, width in zip(views, self.geometry.widths, strict=True)
         ]
 
 
 @tz.function
-def check_pages(
+def _check_pages(
     table: tz.Tensor, sequence: tz.Index, first: tz.Index, last: tz.Index, pages: tz.Index
 ) -> None:
     for i in range(first + tz.thread_id(), last, tz.target().threads):
         page = table[sequence, i]
         tz.require(0 <= page < pages, f"page_table[{sequence}, {i}] is {page}; there are {pages} pages")
+
+
+@tz.kernel
+def check_lengths(cache: KVCache) -> None:
+    sequence, capacity = tz.program_id(0), cache.capacity()
+    length = capacity if cache.lengths is None else cache.lengths[sequence].to(tz.int64)
+    tz.require(0 <= length <= capacity, f"lengths[{sequence}] is {length}; it should be from 0 to {capacity}")
+    start = 0 if cache.starts is None else cache.starts[sequence].to(tz.int64)
+    tz.require(0 <= start <= length, f"starts[{sequence}] is {start}; it should be from 0 to {length}")
+    if cache.table is not None:
+        pages = cache.k.shape[0] // cache.geometry.page_size
+        _check_pages(cache.table, sequence, 0, tz.cdiv(length, cache.geometry.page_size), pages)
 
 
 @tz.kernel
@@ -84,7 +99,7 @@ def _check_starts(cache: tz.Tensor, starts: tz.Tensor, table: tz.Tensor | None, 
         f"starts[{sequence}] is {start}; {tokens} tokens from there do not fit in a cache of {capacity}",
     )
     if table is not None and tokens > 0:
-        check_pages(table, sequence, start // size, tz.cdiv(start + tokens, size), pages)
+        _check_pages(table, sequence, start // size, tz.cdiv(start + tokens, size), pages)
 
 
 @tz.kernel

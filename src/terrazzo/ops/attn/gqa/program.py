@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import terrazzo as tz
-from terrazzo.ops.attn.gqa.cache import Geometry, KVCache, check_pages, gather_heads, tile_width
+from terrazzo.ops.attn.gqa.cache import Geometry, KVCache, check_lengths, gather_heads, tile_width
 from terrazzo.ops.attn.softmax import FLOAT_MAX, LOG2_E, exp2_diff, finalize
 from terrazzo.ops.rowwise.rows import THREADS
 
@@ -61,22 +61,10 @@ def _mma_input(tile: tz.Tile) -> tz.Tile:
     return tile if tz.target().is_gpu else tile.to(tz.float32)
 
 
-@tz.function
-def _key_range(
-    cache: KVCache, lengths: tz.Tensor | None, starts: tz.Tensor | None, sequence: tz.Index
-) -> tuple[tz.Index, tz.Index]:
-    """A sequence's first key after its left padding, and the number of keys from there."""
-    length = cache.length(lengths, sequence)
-    padding = 0 if starts is None else tz.clamp(starts[sequence].to(tz.int64), 0, length)
-    return padding, length - padding
-
-
 @tz.kernel
 def _attend(
     queries: _Queries,
     cache: KVCache,
-    lengths: tz.Tensor | None,
-    starts: tz.Tensor | None,
     factor: float,
     causal: bool,
     partials: list[tz.Tensor] | None,
@@ -93,7 +81,7 @@ def _attend(
     if not tz.target().is_gpu:  # vectors run along the queries, so that only they are transposed
         q = tz.convert(q.T, tz.target().tile_layout(q.T.shape))
 
-    padding, length = _key_range(cache, lengths, starts, sequence)
+    padding, length = cache.key_range(sequence)
     causal_offset = length - queries.tokens if causal else length
     last_key = tz.minimum(m // group + causal_offset, length - 1)
     end = tz.clamp((first + tile.block_m - 1) // group + causal_offset + 1, 0, length)
@@ -134,9 +122,7 @@ def _merge_splits(outputs: tz.Tensor, lses: tz.Tensor, out: tz.Tensor, width: tz
 
 
 @tz.kernel
-def _recompute_nan_rows(
-    queries: _Queries, cache: KVCache, lengths: tz.Tensor | None, starts: tz.Tensor | None, factor: float
-) -> None:
+def _recompute_nan_rows(queries: _Queries, cache: KVCache, factor: float) -> None:
     """Recompute each causal query whose result has a NaN, from just the keys that it sees.
 
     In `_attend` a masked value meets a probability of 0, which gives NaN if the value is not finite. Guarding
@@ -145,7 +131,7 @@ def _recompute_nan_rows(
     tz.set_workgroup(THREADS)
     (sequence, kv_head), group = divmod(tz.program_id(1), queries.kv_heads), cache.geometry.group
     features, columns = [tz.span(0, tile_width(each)) for each in cache.geometry.widths]
-    padding, length = _key_range(cache, lengths, starts, sequence)
+    padding, length = cache.key_range(sequence)
     first = tz.program_id(0) * _CHECKED_QUERIES
     for m in range(first, min(first + _CHECKED_QUERIES, queries.tokens * group)):
         row = queries.row(sequence, kv_head, m)
@@ -153,10 +139,8 @@ def _recompute_nan_rows(
             q, end = queries.q[row, features].to(tz.float32), m // group + length - queries.tokens + 1
             row_max, row_sum, acc = tz.full(1, -FLOAT_MAX, tz.float32), tz.zeros(1), tz.zeros(len(columns))
             for key in range(end):
-                k, v = [
-                    each.to(tz.float32)
-                    for each in cache.load_tiles(sequence, kv_head, tz.span(padding + key, 1))
-                ]
+                tiles = cache.load_tiles(sequence, kv_head, tz.span(padding + key, 1))
+                k, v = [each.to(tz.float32) for each in tiles]
                 score = tz.sum(k * q[None, :], axis=1) * (factor * LOG2_E)
                 old_max, row_max = row_max, tz.maximum(row_max, score)
                 weight, rescale = exp2_diff(score, row_max), exp2_diff(old_max, row_max)
@@ -164,18 +148,6 @@ def _recompute_nan_rows(
                 if tz.all(tz.isnan(acc)):
                     break
             queries.out[row, columns] = acc * finalize(row_max, row_sum)[0]
-
-
-@tz.kernel
-def _check_lengths(cache: KVCache, lengths: tz.Tensor | None, starts: tz.Tensor | None) -> None:
-    sequence, capacity = tz.program_id(0), cache.capacity()
-    length = capacity if lengths is None else lengths[sequence].to(tz.int64)
-    tz.require(0 <= length <= capacity, f"lengths[{sequence}] is {length}; it should be from 0 to {capacity}")
-    start = 0 if starts is None else starts[sequence].to(tz.int64)
-    tz.require(0 <= start <= length, f"starts[{sequence}] is {start}; it should be from 0 to {length}")
-    if cache.table is not None:
-        pages = cache.k.shape[0] // cache.geometry.page_size
-        check_pages(cache.table, sequence, 0, tz.cdiv(length, cache.geometry.page_size), pages)
 
 
 @tz.program
@@ -195,16 +167,16 @@ def attention_program(
 ) -> None:
     """The operator has checked the shapes. `factor` is the softmax scale."""
     group, widths = geometry.group, geometry.widths
-    cache, kv_heads = KVCache(k, v, table, geometry), k.shape[-2]
+    cache, kv_heads = KVCache(k, v, table, lengths, starts, geometry), k.shape[-2]
     if lengths is not None or starts is not None or table is not None:
-        _check_lengths[sequences](cache, lengths, starts)
+        check_lengths[sequences](cache)
     if out.shape[0] == 0:
         return
     queries, pairs = _Queries(q, out, tokens, kv_heads, geometry), sequences * kv_heads
     if tokens * group > _DECODE_QUERIES:
         prefill = _config_for(widths, False)
         _attend[tz.cdiv(tokens * group, prefill.block_m), pairs](
-            queries, cache, lengths, starts, factor, causal, None, prefill
+            queries, cache, factor, causal, None, prefill
         )
     else:
         tile = _config_for(widths, True)
@@ -213,9 +185,7 @@ def attention_program(
         # The splits fix the order of the sums, so they depend on the shapes alone.
         splits = tz.clamp(min(wanted // (tiles * pairs), cache.capacity() // _MIN_SPLIT_KEYS), 1, _MAX_SPLITS)
         partials = [tz.workspace((splits, *shape), tz.float32) for shape in (out.shape, out.shape[:1])]
-        _attend[tiles, pairs, splits](queries, cache, lengths, starts, factor, causal, partials, tile)
+        _attend[tiles, pairs, splits](queries, cache, factor, causal, partials, tile)
         _merge_splits[out.shape[0]](*partials, out, tile_width(widths[1]))
     if causal and tokens > 1:
-        _recompute_nan_rows[tz.cdiv(tokens * group, _CHECKED_QUERIES), pairs](
-            queries, cache, lengths, starts, factor
-        )
+        _recompute_nan_rows[tz.cdiv(tokens * group, _CHECKED_QUERIES), pairs](queries, cache, factor)

@@ -117,10 +117,7 @@ def gpu_logits(q: tz.Tensor, cache: KeyCache, weights: tz.Tensor, out: tz.Tensor
     first, (queries, first_row) = n_tile * GPU_BLOCK_N, cache.queries_of(q, block)
     dtype = tz.target().matrix_atom(q.dtype).operand_dtype
     tile = tz.shared((GPU_BLOCK_N, D + _CHUNK_BYTES // dtype.itemsize), dtype).unchecked()
-    scales, exists = (
-        tz.shared(GPU_BLOCK_N, tz.float32).unchecked(),
-        tz.shared(GPU_BLOCK_N, tz.int32).unchecked(),
-    )
+    scales, exists = [tz.shared(GPU_BLOCK_N, each).unchecked() for each in (tz.float32, tz.int32)]
     n, columns, count = tz.span(0, GPU_BLOCK_N), tz.span(0, D), queries.shape[0]
 
     is_gathered = False

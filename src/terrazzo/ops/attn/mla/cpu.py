@@ -118,9 +118,8 @@ def attend(
         for block in range(blocks):
             # S = K Q
             for key in range(0, count, mr):
-                for i, s in enumerate(
-                    microkernel([tz.splat(0, nr, tz.float32)] * mr, tile[key:], queries[block], width)
-                ):
+                zeros = [tz.splat(0, nr, tz.float32)] * mr
+                for i, s in enumerate(microkernel(zeros, tile[key:], queries[block], width)):
                     scores[key + i, lanes] = s
             rescale = _online_softmax(scores, count, row_max[block], row_sum[block])
             # O += V P. The next tile is prefetched at an even pace: all at once, it would stall the core.

@@ -10,14 +10,7 @@ import terrazzo as tz
 from terrazzo.ops.decoders import PORTABLE, quickest_decoder
 from terrazzo.ops.gemm.cpu import gemv_kn
 from terrazzo.ops.gemm.cpu.microkernel import K_UNROLL, Accumulators, cpu_config
-from terrazzo.ops.gemm.cpu.pack_a import (
-    PackedA,
-    PackFormat,
-    allocate_a,
-    is_integer_gemm,
-    pack_rows,
-    sum_group_for,
-)
+from terrazzo.ops.gemm.cpu.pack_a import PackedA, PackFormat, allocate_a, is_integer_gemm, pack_rows
 from terrazzo.ops.gemm.cpu.pack_b import pack_panel, padded_k
 from terrazzo.ops.gemm.operands import BLOCK_K, AnyEpilogue, Epilogue, Matrix
 from terrazzo.ops.packing import CACHE_LINE, panel_rows
@@ -69,10 +62,8 @@ def plan_for(x: Matrix, w: Matrix, fast: bool) -> BlockedPlan:
     atom, config = _choose_atom(x, w, fast), cpu_config()
     (atom_m, _, atom_k), dtype = atom.shape, atom.operand_dtype
     decoder = quickest_decoder(w.element()) if dtype is tz.float32 and not w.has_fine_scales() else PORTABLE
-    tile, sum_group = (
-        (atom_m, atom_k if atom_m > 1 else BLOCK_K),
-        BLOCK_K if dtype is tz.int8 else sum_group_for(w),
-    )
+    tile = atom_m, atom_k if atom_m > 1 else BLOCK_K
+    sum_group = BLOCK_K if dtype is tz.int8 else w.offset_group()
     format = PackFormat(dtype, decoder, tile, 0, is_integer_gemm(x, w), sum_group)
     if atom_m > 1:  # unroll all of BLOCK_K: LLVM keeps tile registers only through straight-line code
         return BlockedPlan(atom, format, atom.block[1], atom.block[0] * atom_m, atom_m, BLOCK_K)
@@ -191,9 +182,7 @@ def macrokernel(
     """Compute the output tile of mc <= MC by nc <= NC at (m0, n0). Whole panels go to the epilogue."""
     lanes, nr, k_blocks = panel_rows(), plan.nr_panels * panel_rows(), a.values.shape[0]
     n_tiles = tz.cdiv(nc, nr)
-    c = tz.shared(
-        (NC // nr, MC + plan.mr, nr), tz.int32 if plan.format.is_integer else tz.float32
-    ).unchecked()
+    c = tz.shared((NC // nr, MC + plan.mr, nr), plan.format.accumulator_dtype()).unchecked()
     b = tz.shared((plan.nr_panels, BLOCK_K * lanes), plan.atom.operands[1][0]).unchecked()
     b_scales = tz.shared((plan.nr_panels, lanes), tz.float32).unchecked()
     for n_tile in range(n_tiles):

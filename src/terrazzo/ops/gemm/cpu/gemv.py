@@ -12,14 +12,7 @@ import terrazzo as tz
 from terrazzo.ops.decoders import NAN_MAGNITUDE, PORTABLE, Decoder, magnitude_codes, quickest_decoder
 from terrazzo.ops.gemm.cpu import gemv_kn
 from terrazzo.ops.gemm.cpu.microkernel import Accumulators, cpu_config
-from terrazzo.ops.gemm.cpu.pack_a import (
-    PackedA,
-    PackFormat,
-    allocate_a,
-    is_integer_gemm,
-    pack_rows,
-    sum_group_for,
-)
+from terrazzo.ops.gemm.cpu.pack_a import PackedA, PackFormat, allocate_a, is_integer_gemm, pack_rows
 from terrazzo.ops.gemm.operands import BLOCK_K, AnyEpilogue, Epilogue, Matrix, Scale
 from terrazzo.ops.packing import CACHE_LINE, packed_cell, panel_rows, rearrange
 
@@ -45,12 +38,12 @@ def format_for(x: Matrix, w: Matrix) -> PackFormat:
         decoder = PORTABLE
     if w.packing is None and decoder.parts > 1 and not w.is_column_major():
         interleave = tz.target().vector_bytes * w.codes_per_element()
-    return PackFormat(tz.float32, decoder, (1, BLOCK_K), interleave, is_integer_gemm(x, w), sum_group_for(w))
+    return PackFormat(tz.float32, decoder, (1, BLOCK_K), interleave, is_integer_gemm(x, w), w.offset_group())
 
 
 @tz.function
-def _zeros(nr: int, M: int, is_integer: bool = False) -> Accumulators:
-    return [[tz.splat(0, panel_rows(), tz.int32 if is_integer else tz.float32)] * M] * nr
+def _zeros(nr: int, M: int, dtype: tz.DType = tz.float32) -> Accumulators:
+    return [[tz.splat(0, panel_rows(), dtype)] * M] * nr
 
 
 @tz.function
@@ -103,14 +96,11 @@ def _packed_mainloop(
     w: Matrix, panels: list[tz.Index], a: PackedA, M: int, format: PackFormat
 ) -> Accumulators:
     """Multiply M rows of A by some panels of packed weights, over all of K."""
-    lanes, width, codes, group_size = (
-        panel_rows(),
-        tz.target().vector_bytes,
-        w.codes_per_element(),
-        w.group_size(),
-    )
+    lanes, width = panel_rows(), tz.target().vector_bytes
+    codes, group_size = w.codes_per_element(), w.group_size()
     sources, cell_k = [w.data.unchecked()[panel] for panel in panels], 4 * codes
-    acc, unroll = _zeros(len(panels), M, format.is_integer), max(1, min(2, CACHE_LINE // width) // codes)
+    acc = _zeros(len(panels), M, format.accumulator_dtype())
+    unroll = max(1, min(2, CACHE_LINE // width) // codes)
     tensor_scales = [w.tensor_scales(panel * lanes, lanes) for panel in panels]
     for group in range(tz.cdiv(w.K, group_size)):
         (k_block, inner), k0 = divmod(group, BLOCK_K // group_size), group * group_size
@@ -188,7 +178,7 @@ def _row_major_mainloop(
     """
     step, itemsize, decoder = tz.target().vector_bytes, w.data.dtype.itemsize, format.decoder
     sources, zeros = [w.data.unchecked()[n] for n in rows], _zeros(len(rows), M)
-    acc, amax = _zeros(len(rows), M, format.is_integer), [tz.splat(0, step, tz.uint8)] * len(rows)
+    acc, amax = _zeros(len(rows), M, format.accumulator_dtype()), [tz.splat(0, step, tz.uint8)] * len(rows)
     whole, stored = w.data.shape[1] - w.data.shape[1] % step, BLOCK_K // w.codes_per_element()
     for k_block in range(tz.cdiv(whole, stored)):
         partial, blocks = zeros, [source[k_block * stored :] for source in sources]
@@ -223,9 +213,8 @@ def _finish_row(
         if w.has_fine_scales():
             acc = _add_fine_scaled([[acc]], w, [n], [tail], k, a_row, decoder, False)[0][0]
         else:
-            partial = _add_registers(
-                [decoder.decode(tail)], a_row.values[k_block, k % BLOCK_K :], _zeros(1, 1)
-            )
+            decoded = [decoder.decode(tail)]
+            partial = _add_registers(decoded, a_row.values[k_block, k % BLOCK_K :], _zeros(1, 1))
             acc = a_row.promote(acc, partial[0][0], w.scales(n, 1, k_block), k_block, 0)
         amax = tz.maximum(amax, magnitude_codes(tail)) if decoder.hides_nan else amax
     result = a.finish(tz.sum(acc), w, n, m)
@@ -248,9 +237,7 @@ def _gemv_pass(
     """
     (m0, M), (first, extent, stride), lanes = m_range, data_rows, panel_rows()
     a, max_nr, floats, codes = a.from_row(m0), max(nr_by_m), tz.lanes(0, lanes), tz.lanes(0, 4 * lanes)
-    spill = tz.private(
-        (max_nr, len(nr_by_m), lanes), tz.int32 if format.is_integer else tz.float32
-    ).unchecked()
+    spill = tz.private((max_nr, len(nr_by_m), lanes), format.accumulator_dtype()).unchecked()
     amax = tz.private((max_nr, len(codes)), tz.uint8).unchecked()
     rows = [first + min(j * stride, extent - 1) for j in range(max_nr)]
     for static_m, nr in enumerate(nr_by_m, 1):
@@ -290,9 +277,8 @@ def gemv_slice(
     stride = tz.cdiv(count, tz.vector(nr_by_m)[min(M, per_pass) - 1])
     for i in range(stride):
         for m0 in range(0, M, per_pass) if max_m > per_pass else [0]:
-            _gemv_pass(
-                w, a, epilogue, (m0, min(M - m0, per_pass)), (first + i, count - i, stride), format, nr_by_m
-            )
+            m_range = m0, min(M - m0, per_pass)
+            _gemv_pass(w, a, epilogue, m_range, (first + i, count - i, stride), format, nr_by_m)
 
 
 @tz.kernel

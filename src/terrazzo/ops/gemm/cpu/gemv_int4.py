@@ -12,14 +12,7 @@ import terrazzo as tz
 from terrazzo.formats.dtypes import float4_e2m1fn, int4
 from terrazzo.ops.decoders import quickest_decoder
 from terrazzo.ops.gemm.cpu.gemv import rows_per_workgroup
-from terrazzo.ops.gemm.cpu.pack_a import (
-    add_offsets,
-    allocate_sums,
-    load_block,
-    power_of_two,
-    store_sums,
-    sum_group_for,
-)
+from terrazzo.ops.gemm.cpu.pack_a import add_offsets, allocate_sums, load_block, power_of_two, store_sums
 from terrazzo.ops.gemm.operands import BLOCK_K, AnyEpilogue, Epilogue, Matrix, OptionalTensor, Scale
 from terrazzo.ops.packing import CACHE_LINE, panel_rows
 from terrazzo.ops.quantization.blocks import largest_magnitude
@@ -90,7 +83,7 @@ def format_for(x: Matrix, w: Matrix) -> DigitFormat:
     """Choose enough digits that only a few in a hundred Gaussian values leave residuals."""
     digits = 3 if x.element() in (tz.float32, tz.float16) or x.has_offset() else 2
     encoding = _ENCODINGS[w.element()]
-    return DigitFormat(digits, min(encoding.max_k_step, w.group_size()), encoding, sum_group_for(w))
+    return DigitFormat(digits, min(encoding.max_k_step, w.group_size()), encoding, w.offset_group())
 
 
 @tz.function
@@ -185,10 +178,8 @@ def _load_scales(w: Matrix, panel: tz.Index, group: tz.Index) -> tz.Vector:
 def _mainloop(w: Matrix, panels: list[tz.Index], a_words: tz.Tensor, format: DigitFormat) -> list[tz.Vector]:
     """Multiply the digits of one row of A by some panels, over all of K."""
     width, cells, digits = tz.target().vector_bytes, format.k_step // _CELL_K, range(format.digits)
-    sources, acc = (
-        [w.data.unchecked()[panel] for panel in panels],
-        [tz.splat(0.0, panel_rows())] * len(panels),
-    )
+    sources = [w.data.unchecked()[panel] for panel in panels]
+    acc = [tz.splat(0.0, panel_rows())] * len(panels)
     for step in range(a_words.shape[0]):
         words, blocks = a_words[step], [source[step * cells * width :] for source in sources]
         for block in blocks:
@@ -204,10 +195,8 @@ def _mainloop(w: Matrix, panels: list[tz.Index], a_words: tz.Tensor, format: Dig
                     [pin(row[d] + maddubs(b[j][nibble], a[d])) for d in digits] for j, row in enumerate(sums)
                 ]
         # Promote with scales.
-        a_scale, group = (
-            words[format.scale_word()].bitcast(tz.float32),
-            step // (w.group_size() // format.k_step),
-        )
+        a_scale = words[format.scale_word()].bitcast(tz.float32)
+        group = step // (w.group_size() // format.k_step)
         acc = [
             tz.fma(_combine_digits(sums[j]) * a_scale, _load_scales(w, panel, group), acc[j])
             for j, panel in enumerate(panels)

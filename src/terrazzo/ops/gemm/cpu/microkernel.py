@@ -3,7 +3,7 @@
 from typing import NamedTuple, TypeAlias
 
 import terrazzo as tz
-from terrazzo.ops.packing import transpose_panel
+from terrazzo.ops.packing import panel_rows, transpose_panel
 
 K_UNROLL = 4
 
@@ -42,7 +42,7 @@ def cpu_config() -> CpuConfig:
 @tz.function
 def register_tile() -> tuple[int, int]:
     """The float32 microkernel's MR and NR."""
-    return cpu_config().mr, cpu_config().nr_vectors * tz.target().vector_bytes // 4
+    return cpu_config().mr, cpu_config().nr_vectors * panel_rows()
 
 
 @tz.function
@@ -58,11 +58,9 @@ def microkernel(acc: list[tz.Vector], a: tz.Tensor, b: tz.Tensor, K: tz.Index) -
 @tz.function
 def transpose(source: tz.Tensor, destination: tz.Tensor, rows: int, columns: int) -> None:
     """Transpose a float32 matrix in cache, whose sizes are multiples of a vector's lanes."""
-    lanes = tz.target().vector_bytes // 4
+    lanes = panel_rows()
     for top in range(0, rows, lanes):
         for left in range(0, columns, lanes):
-            square = transpose_panel(
-                [source[top + i, tz.lanes(left, lanes)] for i in range(lanes)], tz.float32
-            )
-            for i, row in enumerate(square):
+            square = [source[top + i, tz.lanes(left, lanes)] for i in range(lanes)]
+            for i, row in enumerate(transpose_panel(square, tz.float32)):
                 destination[left + i, tz.lanes(top, lanes)] = row

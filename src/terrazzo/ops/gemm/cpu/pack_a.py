@@ -34,6 +34,10 @@ class PackFormat(NamedTuple):
     # ZERO_POINT, and a row's first sum covers all of K.
     sum_group: int = 0
 
+    @tz.function
+    def accumulator_dtype(self) -> tz.DType:
+        return tz.int32 if self.is_integer else tz.float32
+
 
 class PackedA(NamedTuple):
     """A, packed by K block and zero-padded, with what turns its dot products into results."""
@@ -94,11 +98,6 @@ def add_offsets(acc: tz.Value, w: Matrix, n: tz.Index, sums: OptionalTensor, m: 
 
 
 @tz.function
-def sum_group_for(w: Matrix) -> int:
-    return w.group_size() if w.has_offset() else 0
-
-
-@tz.function
 def allocate_sums(K: tz.Index, M: tz.Index, group: int) -> tz.Tensor | None:
     return tz.workspace((tz.cdiv(K, BLOCK_K) * (BLOCK_K // group), M), tz.float32) if group else None
 
@@ -108,22 +107,13 @@ def store_sums(
     sums: tz.Tensor, values: tz.Tile, scale: Scale, k_block: tz.Index, m: tz.Index, group: int
 ) -> None:
     count = BLOCK_K // group
-    sums.unchecked()[tz.span(k_block * count, count), m] = (
-        tz.sum(values.reshape(count, group), axis=1) * scale
-    )
+    totals = tz.sum(values.reshape(count, group), axis=1) * scale
+    sums.unchecked()[tz.span(k_block * count, count), m] = totals
 
 
 @tz.function
 def is_integer_gemm(x: Matrix, w: Matrix) -> bool:
     return x.is_rowwise_int8() and w.is_rowwise_int8()
-
-
-@tz.function
-def promotion_scales(matrix: Matrix, first_row: tz.Index, count: int, k_block: tz.Index) -> Scale:
-    """The scales that apply to a K block's dot products. Fine scales go into the values instead."""
-    if matrix.has_fine_scales():
-        return matrix.tensor_scales(first_row, count)
-    return matrix.scales(first_row, count, k_block)
 
 
 @tz.function
@@ -140,7 +130,7 @@ def load_block(x: Matrix, row: tz.Index, k_block: tz.Index) -> tuple[tz.Tile, Sc
             values = tz.fma(values, scales, x.extra[last, groups][:, None].to(tz.float32))
             return tz.where(exists, values.reshape(1, BLOCK_K), 0.0), 1.0
         values = (values * scales).reshape(1, BLOCK_K)
-    return values, promotion_scales(x, last, 1, k_block)
+    return values, x.promotion_scales(last, 1, k_block)
 
 
 @tz.function

@@ -8,13 +8,7 @@ import math
 import terrazzo as tz
 from terrazzo.ops.decoders import NAN_MAGNITUDE, magnitude_codes, quickest_decoder
 from terrazzo.ops.gemm.cpu import gemv_kn
-from terrazzo.ops.gemm.cpu.pack_a import (
-    B_INTEGER_BITS,
-    ZERO_POINT,
-    nearest_integer,
-    power_of_two,
-    promotion_scales,
-)
+from terrazzo.ops.gemm.cpu.pack_a import B_INTEGER_BITS, ZERO_POINT, nearest_integer, power_of_two
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix, Scale
 from terrazzo.ops.packing import PADDING, packed_cell, panel_rows, rearrange, transpose_panel, transposed_cell
 
@@ -91,9 +85,8 @@ def _decode_cell(
         if dtype is tz.float32:
             return tz.concat(*columns)
         words = [each.bitcast(tz.int32) >> 16 for each in columns]  # exact: the low bits are zero
-    return tz.concat(
-        *[(words[k] & 0xFFFF | words[k + 1] << 16).bitcast(dtype) for k in range(0, len(words), 2)]
-    )
+    joined = [(words[k] & 0xFFFF | words[k + 1] << 16).bitcast(dtype) for k in range(0, len(words), 2)]
+    return tz.concat(*joined)
 
 
 @tz.function
@@ -108,10 +101,8 @@ def pack_panel(w: Matrix, panel: tz.Index, k_block: tz.Index, b: tz.Tensor, zero
     `padded_k` of K is written. With `zero_fills`, zeros follow up to BLOCK_K.
     """
     dtype, lanes, kc, gains, is_fine = b.dtype, panel_rows(), padded_k(w, k_block), None, w.has_fine_scales()
-    (cells, layout), scales = (
-        _load_cells(w, panel, k_block, kc),
-        promotion_scales(w, panel * lanes, lanes, k_block),
-    )
+    cells, layout = _load_cells(w, panel, k_block, kc)
+    scales = w.promotion_scales(panel * lanes, lanes, k_block)
     is_rounded = dtype is tz.int16 and w.element().is_float
     hides_nan = (dtype is tz.float32 or is_fine) and quickest_decoder(w.element()).hides_nan
     if is_rounded or (hides_nan and (w.packing is None or w.packing.has_nan)):

@@ -78,9 +78,8 @@ def _gemm_nn_kernel(x: tz.Tensor, w: Matrix, out: tz.Tensor, block_m: int) -> No
         # Each tile's products are summed apart, which keeps rounding errors small.
         for k in range(0, kc, nr):
             for m in range(0, mc, mr):
-                for i, total in enumerate(
-                    microkernel([tz.splat(0, nr, tz.float32)] * mr, a[m:], b[:, k:], nc)
-                ):
+                zeros = [tz.splat(0, nr, tz.float32)] * mr
+                for i, total in enumerate(microkernel(zeros, a[m:], b[:, k:], nc)):
                     c[m + i, tz.lanes(k, nr)] += total
 
     for m in range(mc):

@@ -54,9 +54,8 @@ def gemm_nn_kernel(x: tz.Tensor, w: Matrix, out: tz.Tensor) -> None:
     for start in range(0, w.rows, _PROMOTION_INTERVAL):
         partial = tz.zeros((BLOCK_M, BLOCK_K))
         for n0 in range(start, min(start + _PROMOTION_INTERVAL, w.rows), BLOCK_N):
-            partial = tz.dot(
-                x[m, tz.span(n0, BLOCK_N)].to(dtype), _dequantize(w, n0, k_block).to(dtype), partial
-            )
+            a = x[m, tz.span(n0, BLOCK_N)].to(dtype)
+            partial = tz.dot(a, _dequantize(w, n0, k_block).to(dtype), partial)
         acc += partial
     out[m, tz.span(k_block * BLOCK_K, BLOCK_K)] = acc
 
