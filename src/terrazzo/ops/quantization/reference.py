@@ -1,13 +1,10 @@
 """What the quantisers compute, in NumPy. For tests and benchmarks only."""
 
-from typing import Any
-
 import numpy as np
 
 from terrazzo.formats import Scheme
 from terrazzo.host.tensors import numpy_dtype
-
-Array = np.ndarray[Any, Any]
+from terrazzo.ops.gemm.reference import Array
 
 _SMALLEST_E4M3 = 2.0**-9
 

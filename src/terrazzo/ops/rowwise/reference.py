@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from terrazzo.ops.quantization.reference import Array
+from terrazzo.ops.gemm.reference import Array
 
 
 def silu_mul(gate: Array, up: Array) -> Array:
