@@ -21,6 +21,10 @@ from terrazzo.runtime.tuning.records import Outcome, Tuning, Verdict
 
 Array = np.ndarray[Any, Any]
 
+MIN_ROUNDS, MAX_ROUNDS = 3, 100
+SECONDS_PER_CANDIDATE = 0.1
+# The first right candidate stays unless another beats it by more than noise does.
+MARGIN = 0.03
 # A step of the format, or what another order of summation costs. Every other dtype has to match exactly.
 TOLERANCES = {
     "float64": 1e-10,
@@ -51,9 +55,10 @@ class Contents:
         return self.tensor.data.view(getattr(sys.modules["torch"], f"int{8 * self.dtype.itemsize}"))
 
     def get(self) -> Array:
-        words: Array = (
-            self.region.as_unsigned().copy() if self.device is None else self._on_gpu().cpu().numpy()
-        )
+        if self.device is None:
+            words: Array = self.region.as_unsigned().copy()
+        else:
+            words = self._on_gpu().cpu().numpy()
         return words.view(f"u{self.dtype.itemsize}")
 
     def put(self, words: Array) -> None:
@@ -104,12 +109,6 @@ def difference(name: str, found: Array, wanted: Array, tolerance: float | None) 
     )
 
 
-MIN_ROUNDS, MAX_ROUNDS = 3, 100
-SECONDS_PER_CANDIDATE = 0.1
-# The first right candidate stays unless another beats it by more than noise does.
-MARGIN = 0.03
-
-
 class _Measured(BoundCall):
     """A candidate's call. It runs to its end, and does not move its tensors' version counters."""
 
@@ -138,6 +137,8 @@ def search(problem: Problem, subject: str) -> Tuning:
 
 
 class _Search:
+    """The state of one search, as its candidates are compiled, checked and timed."""
+
     def __init__(self, problem: Problem, subject: str) -> None:
         self.problem, self.subject = problem, subject
         self.tensors = {name: Contents(tensor, name) for name, tensor in problem.tensors.items()}
