@@ -112,7 +112,6 @@ if TYPE_CHECKING:
     from terrazzo.verify.amd.emulator import emulate
     from terrazzo.verify.simulator import simulate
 else:
-    _PACKAGES = ("ops", "runtime", "verify")
     _HOMES = {
         "host.operands": ("Operand",),
         "host.operator": ("operator",),
@@ -130,13 +129,11 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name in _PACKAGES:
-            return _import_module(f"terrazzo.{name}")
         for home, names in _HOMES.items():
             if name in names:
                 globals()[name] = getattr(_import_module(f"terrazzo.{home}"), name)
                 return globals()[name]
-        raise AttributeError(f"module 'terrazzo' has no attribute {name!r}")
+        return moves.submodule(__name__, name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

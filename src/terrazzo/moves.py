@@ -7,6 +7,7 @@ import importlib
 import sys
 from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from types import ModuleType
 
 # A released module, and the module that replaced it. Both are below `terrazzo`.
@@ -93,6 +94,14 @@ class _MovedModules:
             __doc__=f"The released path of `{new.__name__}`.",
             __getattr__=lambda name: getattr(new, name),
         )
+
+
+def submodule(package: str, name: str) -> ModuleType:
+    """For a package's `__getattr__`: imports a submodule, moved or not, when it is first named."""
+    path = f"{package}.{name}"
+    if not name.isidentifier() or name.startswith("_") or find_spec(path) is None:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return importlib.import_module(path)
 
 
 def install() -> None:

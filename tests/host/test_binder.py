@@ -133,3 +133,49 @@ def test_a_dry_run_binds_nothing():
     with recording(dry=True) as calls:
         apply_flat("not", "tensors")
     assert not calls
+
+
+GAIN = {"value": 2}
+
+
+def gain():
+    return GAIN["value"]
+
+
+class GainedTuple(NamedTuple):
+    x: Any
+
+    @property
+    def factor(self):
+        return gain()
+
+
+@dataclass
+class Gained:
+    x: Any
+    offset = 0
+
+    @property
+    def factor(self):
+        return gain()
+
+
+@tz.kernel
+def amplify(source, out: tz.Tensor):
+    out[0] = source.x[0] * source.factor
+
+
+@pytest.mark.parametrize("structure", [Gained, GainedTuple])
+def test_a_property_is_compiled_again_when_what_it_reads_changes(structure, monkeypatch):
+    out = np.zeros(1, np.int64)
+    for value in (2, -3):
+        monkeypatch.setitem(GAIN, "value", value)
+        amplify[1](structure(np.int64([7])), out)
+        assert out[0] == 7 * value
+
+
+def test_an_instance_attribute_that_hides_its_classs_is_refused():
+    source = Gained(np.int64([7]))
+    source.offset = 1
+    with pytest.raises(TypeError, match=r"source\.offset hides an attribute of Gained"):
+        amplify[1](source, np.zeros(1, np.int64))

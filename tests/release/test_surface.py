@@ -142,3 +142,14 @@ def original(x, w, bias=None, *, eps=1e-6): ...
 )
 def test_the_guard_tells_an_extension_from_a_break(changed, reason):
     assert next(surface.breaks(surface.describe(original), surface.describe(changed)), None) == reason
+
+
+def test_a_plain_import_is_light_and_still_reaches_the_submodules():
+    script = """if True:
+        import sys, terrazzo as tz
+        assert not {"llvmlite", "ml_dtypes", "terrazzo.ops", "terrazzo.runtime"} & set(sys.modules)
+        tz.runtime.specialization.Request, tz.runtime.tuning.Tuning, tz.runtime.devices.HostDevice
+        tz.verify.amd.emulator.errors.EmulationError, tz.verify.simulator.Site, tz.layout.errors.LayoutError
+        assert not hasattr(tz, "absent") and not hasattr(tz.runtime, "absent")
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)

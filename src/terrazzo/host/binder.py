@@ -11,7 +11,7 @@ import ast
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from terrazzo.formats.dtypes import DType
@@ -201,6 +201,14 @@ def _items(structure: Any) -> Sequence[Any]:
     return [getattr(structure, field) for field in field_names(structure.__class__)]
 
 
+def _refuse_shadowing(path: str, structure: Any) -> None:
+    """Only a dataclass's fields reach the kernel, which would read the class's value of any other name."""
+    kind = structure.__class__
+    for name in vars(structure).keys() - field_names(kind):
+        if hasattr(kind, name) and not isinstance(getattr(kind, name), cached_property):
+            raise TypeError(f"{path}.{name} hides an attribute of {kind.__name__}; it should be a field")
+
+
 def _leaves(
     parameter: Parameter, value: Any, whole: Collection[str], depth: int = 0
 ) -> Iterator[tuple[Parameter, Any]]:
@@ -214,6 +222,8 @@ def _leaves(
     if _is_structure(value):
         if depth == _MAX_DEPTH:
             raise ValueError(f"{path:.80} is nested more than {_MAX_DEPTH} deep; it may contain itself")
+        if hasattr(value, "__dict__") and not isinstance(value, tuple):
+            _refuse_shadowing(path, value)
         is_plain = isinstance(value, tuple) and not hasattr(value, "_fields")
         structure: Any = len(value) if is_plain else type(value)
         yield Parameter(f"type({path})", "structure"), structure

@@ -6,12 +6,20 @@ captured value has changed since. Terrazzo's own functions are covered by `cache
 
 from __future__ import annotations
 
-from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, ValuesView
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from functools import partial
+from functools import cached_property, partial
 from operator import is_
-from types import BuiltinMethodType, CellType, MappingProxyType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -56,22 +64,36 @@ def _parts_of_ours(value: Any) -> list[object]:
     return [getattr(value, field.name) for field in fields(value)] if is_dataclass(type(value)) else []
 
 
+def _package_of(function: object) -> str:
+    return str(getattr(function, "__module__", "")).partition(".")[0]
+
+
+def _nested_code(code: CodeType) -> list[CodeType]:
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return [code, *(nested for each in inner for nested in _nested_code(each))]
+
+
 def _is_unchanged(container: Any, snapshot: list[Any]) -> bool:
     items = _items(container)
     return len(items) == len(snapshot) and all(map(is_, items, snapshot))
 
 
 class Dependencies:
-    """The `fingerprint` and the `guards` of all that can be reached from `roots`."""
+    """The `fingerprint` and the `guards` of all that can be reached from `roots`.
 
-    def __init__(self, roots: object) -> None:
+    Plain Python runs only in a property's getter and in the functions `follow`. The walk enters those, and
+    the other functions of their packages, but no other library's.
+    """
+
+    def __init__(self, roots: object, follow: Iterable[object] = ()) -> None:
+        self.packages = set(map(_package_of, follow))
         # Any attribute that any function names may be read on any object that reaches it.
         self.attributes: set[str] = set()
         while True:
-            known = len(self.attributes)
+            known = len(self.attributes), len(self.packages)
             self.guards: list[Guard] = []
             self.fingerprint = key_of(*self._walk(roots))
-            if len(self.attributes) == known:
+            if (len(self.attributes), len(self.packages)) == known:
                 return
 
     def _walk(self, roots: object) -> Iterator[object]:
@@ -101,6 +123,12 @@ class Dependencies:
         kind: type = type(value)
         if isinstance(value, Function):
             return self._describe_function(value)
+        if isinstance(value, property | cached_property):
+            getter = value.fget if isinstance(value, property) else value.func
+            self.packages.add(_package_of(getter))
+            return "property", [getter]
+        if isinstance(value, FunctionType) and _package_of(value) in self.packages and not is_ours(value):
+            return self._describe_python(value)
         if isinstance(value, MethodType):
             return "method", [value.__func__, value.__self__]
         if isinstance(value, BuiltinMethodType) and not isinstance(value.__self__, ModuleType):
@@ -127,6 +155,16 @@ class Dependencies:
                 if _attribute(value, name) is not _ABSENT:
                     children += [name, self._watch(partial(_attribute, value, name))]
         return label, children
+
+    def _describe_python(self, python: FunctionType) -> tuple[object, list[object]]:
+        codes = _nested_code(python.__code__)
+        names = sorted({name for code in codes for name in code.co_names})
+        self.attributes.update(names)
+        reads = [partial(_contents, cell) for cell in python.__closure__ or ()]
+        reads += [partial(python.__globals__.get, name) for name in names if name in python.__globals__]
+        constants = [each for code in codes for each in code.co_consts if not isinstance(each, CodeType)]
+        label = [(code.co_code, code.co_names) for code in codes]
+        return label, [*map(self._watch, reads), *constants, python.__defaults__, python.__kwdefaults__]
 
     def _describe_function(self, function: Function) -> tuple[object, list[object]]:
         python, code = function.python, function.source.code
