@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import terrazzo as tz
-from terrazzo.bundle.compiling.operators import LinearOptions, linear_call
+from terrazzo.bundle.compiling.arguments import LinearOptions, linear_call
 from terrazzo.formats import SCHEMES
 
 

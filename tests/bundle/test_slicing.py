@@ -11,7 +11,7 @@ from terrazzo.bundle.builder import test_run
 from terrazzo.bundle.builder.project import imported_draft, opened_project, python_files
 from terrazzo.bundle.builder.recipe import read_recipe
 from terrazzo.bundle.builder.targets import TARGETS
-from terrazzo.bundle.library.catalogue import OPERATORS
+from terrazzo.bundle.library.cases import OPERATORS
 from terrazzo.host.programs import Code
 
 

@@ -19,8 +19,8 @@ import terrazzo as tz
 from terrazzo.bench.harness import Options, Progress, split_list
 from terrazzo.bench.packages import is_installed, load
 from terrazzo.bench.report import Goal, Report, Table
+from terrazzo.bundle.compiling.arguments import LinearOptions, linear_call
 from terrazzo.bundle.compiling.compilation import Compilation
-from terrazzo.bundle.compiling.operators import LinearOptions, linear_call
 from terrazzo.formats import SCHEMES
 from terrazzo.formats.dtypes import DType
 from terrazzo.host.binder import Constant, Kind

@@ -41,8 +41,8 @@ def compile(
 
     Exit status: 0 fine, 1 the checker found hazards in the binary, 2 bad input.
     """
+    from terrazzo.bundle.compiling.arguments import LinearOptions
     from terrazzo.bundle.compiling.compilation import check_output, compile_source
-    from terrazzo.bundle.compiling.operators import LinearOptions
 
     if output is not None:
         check_output(output, source)

@@ -16,7 +16,7 @@ from unittest.mock import patch
 from terrazzo.bundle.builder.recipe import Recipe
 from terrazzo.bundle.compiling.arguments import bind_arguments, split_assignments
 from terrazzo.bundle.compiling.user_file import blaming, importing_from
-from terrazzo.bundle.library import catalogue
+from terrazzo.bundle.library.cases import OPERATORS
 from terrazzo.bundle.slicer.slicing import PREBUILT, Slicer, slice_name
 from terrazzo.bundle.store.folder import write_files
 from terrazzo.bundle.store.manifest import INDEX, PACKAGE, sha256
@@ -47,11 +47,9 @@ class Project:
         self.exports = dict(_ALWAYS)  # the module of each name
         self.library_cases: dict[str, Case] = {}
         for operator, variants in recipe.ops.items():
-            self.exports |= catalogue.exports(operator)
-            for options in variants:
-                self.library_cases[catalogue.case_name(operator, options)] = partial(
-                    catalogue.OPERATORS[operator].run, **options
-                )
+            case = OPERATORS[operator]
+            self.exports |= case.exports()
+            self.library_cases |= {case.title(options): partial(case.run, **options) for options in variants}
         source = self._import(recipe.source) if recipe.source else None
         # Before the tests are imported: what they register is no part of the bundle.
         modules = [name for name, file in self._own_files().items() if file.suffix == ".py"]
@@ -154,7 +152,7 @@ def _kernel_name(function: JitFunction) -> str:
     name = function.python.__name__
     if not name.isascii():
         raise ValueError(f"{name} is the name of a kernel; in a bundle it should be ASCII")
-    return catalogue.kernel_name(name) if is_ours(function.python) else name
+    return name.removesuffix("_program") if is_ours(function.python) else name
 
 
 def _tests_in(module: ModuleType, file: str) -> dict[str, Case]:

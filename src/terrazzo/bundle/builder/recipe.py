@@ -2,17 +2,20 @@
 
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
+from math import prod
 from pathlib import Path
 from typing import Any
 
 from terrazzo.bundle.builder.targets import targets_named
-from terrazzo.bundle.library.catalogue import OPERATORS, Options, variants_of
+from terrazzo.bundle.library.cases import OPERATORS, Options
 from terrazzo.diagnostics import choose
 
 FILE = "build.toml"
 _MAX_BYTES = 1 << 20
+_MAX_COMBINATIONS = 1000
 _NAME = re.compile(r"[a-z][-a-z0-9]{0,62}[a-z0-9]")  # Hugging Face's rule
 _BUNDLE_KEYS = {"name": str, "version": int, "license": str, "targets": list, "source": str, "tests": str}
 _KINDS = {str: "a string", int: "an integer", list: "a list of strings", dict: "a table"}
@@ -124,10 +127,26 @@ def _read_ops(tables: Mapping[str, Any], only: str | None) -> dict[str, list[Opt
             given = tables.get(name, {})
             listed = given if isinstance(given, list) and given else [given]
             variants = [
-                each for table in listed for each in variants_of(name, _typed(table, dict, f"ops.{name}"))
+                each for table in listed for each in _variants_of(name, _typed(table, dict, f"ops.{name}"))
             ]
             result[name] = list({str(each): each for each in variants}.values())
     return result
+
+
+def _variants_of(operator: str, table: Mapping[str, Any]) -> Iterator[Options]:
+    """Every combination of the options in a table of build.toml. An empty one gives the default variants."""
+    options, key = OPERATORS[operator].options, f"ops.{operator}"
+    lists = {}
+    for name, given in table.items():
+        option, listed = options[choose(name, options, key)], given if isinstance(given, list) else [given]
+        if not listed:
+            raise ValueError(f"{key}.{name} is empty; it should have a value, such as {option.default!r}")
+        lists[name] = [option.checked(each, f"{key}.{name}") for each in listed]
+    if (count := prod(map(len, lists.values()))) > _MAX_COMBINATIONS:
+        raise ValueError(f"{key} has {count:,} combinations; it should have at most {_MAX_COMBINATIONS:,}")
+    chosen = [dict(zip(lists, each, strict=True)) for each in product(*lists.values())]
+    for departures in chosen if table else OPERATORS[operator].variants:
+        yield {name: option.default for name, option in options.items()} | departures
 
 
 def _python_file(bundle: Mapping[str, Any], key: str, folder: Path) -> str | None:

@@ -1,17 +1,21 @@
-"""Parses a kernel's arguments from text, such as `x=bf16[:,:] block=128`, into placeholder values."""
+"""Placeholder arguments from text: `x=bf16[:,:] block=128` for any kernel, and the options of `linear`."""
 
 import ast
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from terrazzo.formats.dtypes import DTYPES, DType
+from terrazzo.formats import SCHEMES
+from terrazzo.formats.dtypes import DTYPES, DType, float8_e4m3fn, float8_e4m3fnuz, float32
 from terrazzo.host.tensors import numpy_dtype
 from terrazzo.lang.frontend.functions import EntryPoint, Parameter
 from terrazzo.lang.ops.views import Tensor
+from terrazzo.ops.gemm.program import linear_program
+from terrazzo.ops.packing import SHUFFLED
+from terrazzo.ops.quantized_tensor import QuantizedOperand
 from terrazzo.runtime.jit.entry_points import Kernel, Program
 
 # A kernel or a program, and its arguments by name.
@@ -28,16 +32,19 @@ _SHORT_NAMES = {
 }
 _DTYPES = DTYPES | {short: DTYPES[name] for short, name in _SHORT_NAMES.items()}
 _SCALARS = {"int": 0, "float": 0.0, "bool": False}
+_FLOATS = ("f32", "bf16", "f16")
 _MAX_AXES = 16
 
 
-def parse_dtype(text: str, name: str) -> DType:
-    if text not in _DTYPES:
-        raise ValueError(f"{name} is {text!r}; it should be one of bool, {', '.join(_SHORT_NAMES)}")
+def parse_dtype(text: str, name: str, choices: Collection[str] = ()) -> DType:
+    """The dtype that has this short or full name, which should be one of `choices` if there are any."""
+    if text not in (choices or _DTYPES):
+        listed = ", ".join(choices or ["bool", *_SHORT_NAMES])
+        raise ValueError(f"{name} is {text!r}; it should be one of {listed}")
     return _DTYPES[text]
 
 
-def stand_in(dtype: DType, axes: int, *, is_strided: bool = False) -> Any:
+def _stand_in(dtype: DType, axes: int, *, is_strided: bool = False) -> Any:
     """Make a placeholder tensor, which compiles like any other of this dtype, rank and contiguity."""
     if is_strided:
         return np.empty((1,) * (axes - 1) + (4,), numpy_dtype(dtype))[..., ::2]
@@ -114,4 +121,44 @@ def _tensor(name: str, dtype: str, listed: str) -> Any:
             f"{name} has the axes [{listed:.80}]; sizes are run-time values, so write ':' for each of "
             f"at most {_MAX_AXES} axes, and '::' for a last one whose stride may not be 1"
         )
-    return stand_in(parse_dtype(dtype, f"the dtype of {name}"), len(axes), is_strided=axes[-1:] == ["::"])
+    return _stand_in(parse_dtype(dtype, f"the dtype of {name}"), len(axes), is_strided=axes[-1:] == ["::"])
+
+
+class LinearOptions(NamedTuple):
+    """The options of `terrazzo compile linear`, as the command line spells them."""
+
+    activations: str = "fp8-group128"
+    weights: str = "fp8-block128"
+    scales: str = "f32"
+    fnuz: bool = False
+    preshuffled: bool = False
+    bias: str | None = None
+    out_dtype: str | None = None
+
+
+def linear_call(options: LinearOptions) -> Call:
+    """`linear`'s program, and arguments that compile as the options say."""
+    x = _operand("--activations", options.activations, options)
+    w = _operand("--weights", options.weights, options)
+    if options.preshuffled and w.scheme is None:
+        raise ValueError(f"--preshuffled needs quantised weights, but --weights is {options.weights}")
+    schemes = [SCHEMES[kind] for kind in (options.activations, options.weights) if kind in SCHEMES]
+    if (options.fnuz or options.scales != "f32") and not schemes:
+        raise ValueError("--fnuz and --scales need a quantised operand, but both are floats")
+    if options.fnuz and not any(each.element is float8_e4m3fn for each in schemes):
+        raise ValueError("--fnuz needs an operand in an FP8 scheme, but neither is")
+    out = _DTYPES[options.activations if options.activations in _FLOATS else "bf16"]
+    if options.out_dtype is not None:
+        out = parse_dtype(options.out_dtype, "--out-dtype", _FLOATS)
+    bias = None if options.bias is None else _stand_in(parse_dtype(options.bias, "--bias", _FLOATS), 1)
+    w = w._replace(packing=SHUFFLED if options.preshuffled else None, rows=0, columns=0)
+    return linear_program, {"x": x, "w": w, "bias": bias, "out": _stand_in(out, 2)}
+
+
+def _operand(option: str, kind: str, options: LinearOptions) -> QuantizedOperand:
+    if kind not in SCHEMES:
+        return QuantizedOperand(_stand_in(parse_dtype(kind, option, [*SCHEMES, *_FLOATS]), 2))
+    scheme = SCHEMES[kind]
+    codes = float8_e4m3fnuz if options.fnuz and scheme.element is float8_e4m3fn else scheme.storage
+    scales = _DTYPES[options.scales] if scheme.scale is float32 else scheme.scale
+    return QuantizedOperand(_stand_in(codes, 2), _stand_in(scales, 2), scheme)

@@ -8,8 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from terrazzo.bundle.compiling.arguments import split_assignments
-from terrazzo.bundle.compiling.operators import LinearOptions, linear_call
+from terrazzo.bundle.compiling.arguments import LinearOptions, linear_call, split_assignments
 from terrazzo.bundle.compiling.user_file import opened
 from terrazzo.diagnostics import warn_once
 from terrazzo.host.runtime import default_float_mode

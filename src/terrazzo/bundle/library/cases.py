@@ -20,6 +20,7 @@ from terrazzo.bundle.library.operands import (
     stored,
     values,
 )
+from terrazzo.diagnostics import choose
 from terrazzo.formats import SCHEMES
 from terrazzo.ops.attn.gqa import reference as gqa
 from terrazzo.ops.attn.indexer import reference as indexer
@@ -33,11 +34,23 @@ from terrazzo.ops.rowwise import reference as rowwise
 from terrazzo.targets.cpu.paths import PATHS
 
 Options = dict[str, Any]
+_SHIPPED = "terrazzo.bundle.library.shipped"
 
 
 class Option(NamedTuple):
     default: Any
     choices: Collection[Any] | re.Pattern[str]
+
+    def checked(self, value: Any, key: str) -> Any:
+        """Return `value` if it is among the choices. Errors blame `key`."""
+        choices = self.choices
+        if isinstance(choices, range) and not (type(value) is int and value in choices):
+            raise ValueError(f"{key} has {value!r:.80}; it should be from {choices[0]} to {choices[-1]}")
+        if not isinstance(choices, re.Pattern):
+            return choose(value, choices, key)
+        if not (isinstance(value, str) and choices.fullmatch(value)):
+            raise ValueError(f"{key} has {value!r:.80}; it should be of the form {self.default}")
+        return value
 
 
 class Case(NamedTuple):
@@ -46,6 +59,20 @@ class Case(NamedTuple):
     # The default variants, each as its departures from the options' defaults.
     variants: tuple[Options, ...]
     layers: tuple[str, ...]
+
+    def exports(self) -> dict[str, str]:
+        """The names that the operator adds to a bundle, each with its module."""
+        operator, names = self.run.__name__, {"QuantizedTensor": "terrazzo.ops"}
+        if operator != "dequantize":  # a method
+            names[operator] = _SHIPPED if operator == "linear" else "terrazzo.ops"
+        if operator.endswith("mla"):
+            names["PackedRows"] = "terrazzo.ops"
+        return names | dict.fromkeys(self.layers, _SHIPPED)
+
+    def title(self, options: Options) -> str:
+        """The name of one run of the case, which lists the options that are not at their defaults."""
+        departures = [f"{key}={each}" for key, each in options.items() if each != self.options[key].default]
+        return f"{self.run.__name__}[{','.join(departures)}]" if departures else self.run.__name__
 
 
 OPERATORS: dict[str, Case] = {}

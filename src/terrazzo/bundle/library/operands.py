@@ -4,21 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from terrazzo.bundle.compiling.arguments import parse_dtype
 from terrazzo.formats import SCHEMES, get_scheme
-from terrazzo.formats.dtypes import DTYPES
-from terrazzo.host.tensors import numpy_dtype
+from terrazzo.host.tensors import as_dtype, numpy_dtype
 from terrazzo.ops.gemm.reference import relative_row_error
 from terrazzo.ops.quantization import reference
 
-DTYPE_NAMES = {
-    "f32": "float32",
-    "bf16": "bfloat16",
-    "f16": "float16",
-    "e4m3": "float8_e4m3fn",
-    "e4m3fnuz": "float8_e4m3fnuz",
-    "i32": "int32",
-    "i64": "int64",
-}
 _TOLERANCES = {"torch.float32": 1e-5, "torch.bfloat16": 4e-3, "torch.float16": 1e-3}
 
 
@@ -30,12 +21,12 @@ def _torch() -> Any:
 
 
 def dtype_of(name: str) -> Any:
-    return getattr(_torch(), DTYPE_NAMES[name])
+    return getattr(_torch(), parse_dtype(name, "the dtype").name)
 
 
 def stored(tensor: Any) -> Any:
     """A tensor as a NumPy array of the same dtype."""
-    dtype = numpy_dtype(DTYPES[str(tensor.dtype).removeprefix("torch.")])
+    dtype = numpy_dtype(as_dtype(tensor.dtype, "the dtype"))
     return tensor.contiguous().view(_torch().uint8).numpy().view(dtype)
 
 
@@ -49,12 +40,9 @@ def values(tensor: Any) -> Any:
     return None if tensor is None else tensor.double().numpy()
 
 
-def from_numpy(array: Any) -> Any:
-    return (
-        _torch()
-        .from_numpy(np.ascontiguousarray(array).view(np.uint8))
-        .view(getattr(_torch(), array.dtype.name))
-    )
+def _from_numpy(array: Any) -> Any:
+    contents = _torch().from_numpy(np.ascontiguousarray(array).view(np.uint8))
+    return contents.view(dtype_of(array.dtype.name))
 
 
 def floats(kind: str, *shape: int) -> Any:
@@ -72,8 +60,8 @@ def operand(bundle: Any, kind: str, *shape: int) -> tuple[Any, Any]:
     scheme = SCHEMES[kind]
     exact = (_torch().randn(shape) * 2.0 ** (_torch().arange(shape[-1]) // 128 % 3 - 3)).numpy()
     (codes, scale), outer = reference.quantize(exact, scheme), reference.tensor_scale(exact, scheme)
-    extra = {} if outer is None else {"tensor_scale": from_numpy(outer)}
-    tensor = bundle.QuantizedTensor(from_numpy(codes), from_numpy(scale), kind, **extra)
+    extra = {} if outer is None else {"tensor_scale": _from_numpy(outer)}
+    tensor = bundle.QuantizedTensor(_from_numpy(codes), _from_numpy(scale), kind, **extra)
     return tensor, reference.dequantize(codes, scale, scheme, outer)
 
 
