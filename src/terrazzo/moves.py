@@ -15,9 +15,12 @@ MOVED_MODULES = {
     "ops.mla": "ops.attn.mla",
     "ops.mla.arguments": "ops.attn.mla.program",  # a pickled PackedRows names it
     "bench.schemes": "bench.operators.schemes",
+    "checkpoints.encodings": "checkpoints.values",
+    "checkpoints.stacks": "checkpoints.weights",
     "integrations.distributed.experts": "integrations.distributed.expert_parallel",
     "integrations.distributed.layers": "integrations.distributed.tensor_parallel",
     "integrations.transformers.llama4": "integrations.transformers.experts",
+    "integrations.transformers.running.layerwise": "integrations.transformers.running.fast_path",
     "integrations.transformers.running.shortcuts": "integrations.transformers.running.fast_path",
     "runtime.specialization": "runtime.jit.specialization",
     "verify.amd.banks": "verify.amd.isa.banks",

@@ -171,7 +171,7 @@ def test_gguf_is_named(tmp_path):
 
 
 def test_needs_no_torch():
-    code = "import sys, terrazzo.checkpoints.convert; sys.exit('torch' in sys.modules)"
+    code = "import sys, terrazzo.checkpoints.quantizing; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

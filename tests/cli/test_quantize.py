@@ -9,7 +9,7 @@ from integrations import published
 from integrations import tiny_models as tiny
 from typer.testing import CliRunner
 
-from terrazzo.checkpoints import convert
+from terrazzo.checkpoints import quantizing
 from terrazzo.cli import app
 
 
@@ -49,7 +49,7 @@ def test_being_stopped_leaves_nothing(source, tmp_path, monkeypatch):
         assert callable(signal.getsignal(signal.SIGTERM))  # or the tests would end here
         signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr(convert, "write_weights", stop)
+    monkeypatch.setattr(quantizing, "write_weights", stop)
     assert quantize(source, "-o", tmp_path / "output").exit_code == 128 + signal.SIGTERM
     assert not any(tmp_path.iterdir())
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
@@ -78,7 +78,7 @@ def test_a_full_disk_names_the_output(source, tmp_path, monkeypatch):
     def fill_disk(folder, groups):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(convert, "write_weights", fill_disk)
+    monkeypatch.setattr(quantizing, "write_weights", fill_disk)
     result = quantize(source, "-o", tmp_path / "output")
     assert result.exit_code == 2
     assert f"No space left on device while writing: '{tmp_path / 'output'}'" in result.stderr

@@ -15,7 +15,7 @@ from tiers import slow
 
 from terrazzo.host import cache
 from terrazzo.integrations import tensorflow as tz_tf
-from terrazzo.integrations.tensorflow import build
+from terrazzo.integrations.tensorflow import plugin
 
 SCRIPT = Path(__file__).with_name("tensorflow_checks.py")
 CHECKS = re.findall(r"^def (check_\w+)", SCRIPT.read_text(), re.MULTILINE)
@@ -71,10 +71,10 @@ def test_builds_that_race_leave_one_good_library(monkeypatch, tmp_path):
     paths = SimpleNamespace(get_lib=lambda: folder, get_include=lambda: folder / "include")
     installed = SimpleNamespace(__version__="", __git_version__="", sysconfig=paths)
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(build.glue_library, [installed] * 2)
-    monkeypatch.setattr(build, "run_tool", None)
+        first, second = pool.map(plugin.glue_library, [installed] * 2)
+    monkeypatch.setattr(plugin, "run_tool", None)
     assert first.startswith(b"\x7fELF")
-    assert first == second == build.glue_library(installed)
+    assert first == second == plugin.glue_library(installed)
     assert len(list((tmp_path / "objects").iterdir())) == 1
 
 

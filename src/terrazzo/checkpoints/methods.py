@@ -8,10 +8,9 @@ from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from terrazzo.checkpoints.encodings import Block, Encoding, scale_name
 from terrazzo.checkpoints.files import MAX_GROUPS, check_limit
 from terrazzo.checkpoints.tensors import FLOATS, StoredTensor
-from terrazzo.checkpoints.values import Value, encoded_value
+from terrazzo.checkpoints.values import Block, Encoding, Value, encoded_value, scale_name
 from terrazzo.formats import Scheme
 from terrazzo.formats.dtypes import float8_e4m3fn
 
@@ -63,11 +62,6 @@ class Method(ABC):
         if not (isinstance(sizes, list | tuple) and len(sizes) == 2 and all(map(_is_size, sizes))):
             raise ValueError(f"{self.file}: {key} is {sizes!r}; it should be two positive integers")
         return int(sizes[0]), int(sizes[1])
-
-    def width(self, size: Any, key: str) -> int:
-        if not _is_size(size):
-            raise ValueError(f"{self.file}: {key} is {size!r}; it should be a positive integer")
-        return int(size)
 
 
 def _is_size(value: Any) -> bool:
@@ -167,11 +161,11 @@ class CompressedTensors(Method):
         if any(self._object(settings, "transform_config").values()):
             raise ValueError(f"{file}: transform_config is not supported")
         groups = self._object(settings, "config_groups")
-        described = (self._object(groups, name) for name in groups)
         # Some writers make a group for each layer. Those that store their weights alike count as one.
         numbers: dict[_Group, int] = {}
         targets = []
-        for group in described:
+        for name in groups:
+            group = self._object(groups, name)
             if group.get("weights") is not None:
                 number = numbers.setdefault(self._group(group), len(numbers))
                 targets += [(target, number) for target in self._targets(group)]
@@ -203,7 +197,7 @@ class CompressedTensors(Method):
         return _Group(kind, bits, self._block_of(weights), is_symmetric)
 
     def _block_of(self, weights: Mapping[str, Any]) -> Block:
-        width = weights.get("group_size")
+        width: Any = weights.get("group_size")
         default = "tensor" if width is None else "channel" if width == -1 else "group"
         choices = dict.fromkeys((default, "tensor", "channel", "group", "tensor_group", "block"))
         strategy = self.choice(weights, "strategy", tuple(choices))
@@ -213,7 +207,9 @@ class CompressedTensors(Method):
                 sizes = [int(size) for size in sizes.split("x")]
             return self.block(sizes, "block_structure")
         if strategy.endswith("group"):
-            return 1, self.width(width, "group_size")
+            if not _is_size(width):
+                raise ValueError(f"{self.file}: group_size is {width!r}; it should be a positive integer")
+            return 1, int(width)
         return (1 if strategy == "channel" else None), None
 
     def encoding_of(self, codes: StoredTensor, tensors: Tensors) -> Encoding | None:

@@ -4,15 +4,14 @@ Stored blocks of any size are regrouped to a scheme that operators take, by repe
 blocks until those fit. No code changes, so nothing is lost.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from terrazzo.checkpoints.encodings import Encoding
 from terrazzo.checkpoints.tensors import Array
-from terrazzo.checkpoints.values import Scales, Value
+from terrazzo.checkpoints.values import Encoding, Scales, Value
 from terrazzo.formats import SCHEMES, Scheme
 from terrazzo.formats.dtypes import float32
 from terrazzo.formats.schemes import GROUP_WIDTHS, REGROUPED
@@ -92,7 +91,7 @@ class Weight:
         """Read the weight, or a shard of it, in the memory of the result and one more matrix."""
         if self.encoding is None and not self.first.shape:
             return self.first.tensor.read()
-        kept = indices_of(shard, self.shape, self.first.name)
+        kept = _indices_of(shard, self.shape, self.first.name)
         experts, rows, *rest = kept if self.is_stack else [np.zeros(1, int), *kept]
         rows, leading = self._stored_rows()[rows], (len(experts),) * self.is_stack
         if self.encoding is not None:
@@ -117,9 +116,9 @@ class Weight:
     def _read_quantized(
         self, encoding: Encoding, experts: Array, rows: Array, columns: Array
     ) -> QuantizedTensor:
-        down = block_numbers(self._heights(), encoding.block[0])[rows]
-        across = block_numbers([self.shape[-1]], encoding.block[1])[columns]
-        scheme = scheme_for(encoding, down, across, columns, str(self))
+        down = _block_numbers(self._heights(), encoding.block[0])[rows]
+        across = _block_numbers([self.shape[-1]], encoding.block[1])[columns]
+        scheme = _scheme_for(encoding, down, across, columns, str(self))
         height, width = (size or len(kept) for size, kept in zip(scheme.block, (rows, columns), strict=True))
         down, across, per_byte = down[::height], across[::width], scheme.codes_per_byte
 
@@ -133,13 +132,13 @@ class Weight:
             values = self.matrix(expert)
             _copy_rows(values, rows, [columns[::per_byte] // per_byte], codes[place])
             scales = _joined_scales(values)
-            scale[place] = scales.scale[as_slice(down)][:, as_slice(across)]
+            scale[place] = scales.scale[_as_slice(down)][:, _as_slice(across)]
             if extra is not None and scales.extra is not None:
-                extra[place] = scales.extra[as_slice(down)][:, as_slice(extra_columns)]
+                extra[place] = scales.extra[_as_slice(down)][:, _as_slice(extra_columns)]
 
         if extra is not None and not encoding.has_zero_point and (extra == extra[:, :1]).all():
             extra = extra[:, :1].copy()
-        scheme, scale = (scheme, scale) if has_extra else coarsened(scheme, scale)
+        scheme, scale = (scheme, scale) if has_extra else _coarsened(scheme, scale)
         whole = slice(None) if self.is_stack else 0
         named = {} if extra is None else {str(scheme.extra): extra[whole]}
         return QuantizedTensor(codes[whole], scale[whole], scheme, **named)
@@ -154,7 +153,7 @@ class Weight:
             lead: tuple[Any, ...] = (expert,) if self.is_listed else (slice(None),) * self.is_stack
             for value, start, stop in zip(member, starts, starts[1:], strict=False):
                 rows = places[start:stop]
-                piece = data[(*lead, as_slice(rows))]
+                piece = data[(*lead, _as_slice(rows))]
                 if isinstance(content, QuantizedTensor):
                     arrays |= value.encode(piece, _scales_for(value, content, lead, rows))
                 else:
@@ -164,23 +163,88 @@ class Weight:
         return arrays
 
 
-def _runs(values: Sequence[Value], rows: Array) -> Iterator[tuple[Value, Array, Array]]:
-    """Yield each value that has any of `rows`, with their positions in `rows` and in the value."""
+@dataclass(frozen=True)
+class TransposedFp8(Weight):
+    """A stack whose codes and block scales are stored as [E, K, N], as Qwen3-VL publishes them."""
+
+    is_transposed: bool = True
+
+    @staticmethod
+    def can_read(weight: Weight) -> bool:
+        parts = weight.first.parts.values()
+        return weight.first.tensor.dtype == "F8_E4M3" and all(len(part.shape) == 3 for part in parts)
+
+    @property
+    def encoding(self) -> Encoding | None:
+        return self._upright().encoding
+
+    def with_data(self, arrays: Mapping[str, Array]) -> Weight:
+        return replace(self, members=((self.first.with_data(arrays),),))
+
+    def matrix(self, index: int) -> Sequence[Value]:
+        arrays = {part.name: part.read().T for part in self.first.member(index).parts.values()}
+        return [self._upright().member(index).with_data(arrays)]
+
+    def stored(self, content: Array | QuantizedTensor) -> dict[str, Array]:
+        arrays = Weight(((self._upright(),),), is_interleaved=self.is_interleaved).stored(content)
+        return {name: np.ascontiguousarray(array.swapaxes(1, 2)) for name, array in arrays.items()}
+
+    def _upright(self) -> Value:
+        """Describe the stack as [E, N, K]. The result's tensors give only a layout, and cannot be read."""
+        value = self.first
+        assert value.encoding is not None
+        parts = {role: replace(part, shape=_swapped(part.shape)) for role, part in value.parts.items()}
+        encoding = replace(value.encoding, block=value.encoding.block[::-1])
+        return Value(value.name, _swapped(value.shape), encoding, parts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitStack(Weight):
+    """A stack of floats, seen as a Linear layer for each projection of each expert."""
+
+    stack: Weight
+
+    @classmethod
+    def of(cls, stack: Weight) -> "SplitStack":
+        """Split `gate_up_proj` into `0.gate_proj.weight`, `0.up_proj.weight`, `1.gate_proj.weight`..."""
+        path, _, name = stack.first.name.rpartition(".")
+        names = name.removesuffix("_proj").split("_")
+        experts, rows, columns = stack.shape
+        shape, tensor = (rows // len(names), columns), stack.first.tensor
+        piece = replace(tensor, shape=shape, nbytes=tensor.nbytes // (experts * len(names)))
+        members = tuple(
+            tuple(
+                Value(f"{path}.{expert}.{each}_proj.weight", shape, None, {"codes": piece}) for each in names
+            )
+            for expert in range(experts)
+        )
+        return cls(members, is_listed=True, stack=stack)
+
+    def matrix(self, index: int) -> Sequence[Value]:
+        (whole,), rows = self.stack.matrix(index), self.first.shape[0]
+        return [
+            replace(value, parts={"codes": whole.tensor.rows(place * rows, (place + 1) * rows)})
+            for place, value in enumerate(self.members[index])
+        ]
+
+
+def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[0], shape[2], shape[1]
+
+
+def _copy_rows(values: Sequence[Value], rows: Array, other_axes: Sequence[Array], out: Array) -> None:
+    """Read `rows` of the values' concatenation into `out`, keeping the given indices of the other axes."""
     top = 0
     for value in values:
         places = np.flatnonzero((rows >= top) & (rows < top + value.shape[0]))
         if len(places):
-            yield value, places, rows[places] - top
+            wanted = rows[places] - top
+            first = int(wanted.min())
+            piece = value.read_rows(first, int(wanted.max()) + 1)
+            for axis, kept in enumerate([wanted - first, *other_axes]):
+                piece = piece[(*[slice(None)] * axis, _as_slice(kept))]
+            out[_as_slice(places)] = piece
         top += value.shape[0]
-
-
-def _copy_rows(values: Sequence[Value], rows: Array, other_axes: Sequence[Array], out: Array) -> None:
-    for value, places, wanted in _runs(values, rows):
-        first = int(wanted.min())
-        piece = value.read_rows(first, int(wanted.max()) + 1)
-        for axis, kept in enumerate([wanted - first, *other_axes]):
-            piece = piece[(*[slice(None)] * axis, as_slice(kept))]
-        out[as_slice(places)] = piece
 
 
 def _joined_scales(values: Sequence[Value]) -> Scales:
@@ -200,7 +264,7 @@ def _scales_for(value: Value, content: QuantizedTensor, lead: tuple[Any, ...], r
     across = columns[:: value.encoding.block[1] or len(columns)] // (width or len(columns))
 
     def picked(grid: Array) -> Array:
-        kept: Array = grid[lead][..., as_slice(down), :][..., as_slice(across)]
+        kept: Array = grid[lead][..., _as_slice(down), :][..., _as_slice(across)]
         return kept
 
     if content.tensor_scale is not None:
@@ -211,7 +275,7 @@ def _scales_for(value: Value, content: QuantizedTensor, lead: tuple[Any, ...], r
     return Scales(picked(content.scale), None if content.offset is None else picked(content.offset))
 
 
-def indices_of(shard: Shard | None, shape: tuple[int, ...], name: str) -> list[Array]:
+def _indices_of(shard: Shard | None, shape: tuple[int, ...], name: str) -> list[Array]:
     """Return, for each axis, the indices that a shard keeps."""
     shard = (None,) * len(shape) if shard is None else shard
     if len(shard) != len(shape):
@@ -225,7 +289,7 @@ def indices_of(shard: Shard | None, shape: tuple[int, ...], name: str) -> list[A
     return indices
 
 
-def as_slice(indices: Array) -> slice | Array:
+def _as_slice(indices: Array) -> slice | Array:
     """Turn evenly spaced indices into a slice, so that indexing copies nothing."""
     step = int(indices[1] - indices[0]) if len(indices) > 1 else 1
     if len(indices) and step > 0 and (np.diff(indices) == step).all():
@@ -233,7 +297,7 @@ def as_slice(indices: Array) -> slice | Array:
     return indices
 
 
-def block_numbers(lengths: Sequence[int], block: int | None) -> Array:
+def _block_numbers(lengths: Sequence[int], block: int | None) -> Array:
     """Number the block of each position along an axis that consists of pieces of these lengths."""
     numbers, count = [], 0
     for length in lengths:
@@ -242,7 +306,7 @@ def block_numbers(lengths: Sequence[int], block: int | None) -> Array:
     return np.concatenate(numbers)
 
 
-def scheme_for(encoding: Encoding, down: Array, across: Array, columns: Array, subject: str) -> Scheme:
+def _scheme_for(encoding: Encoding, down: Array, across: Array, columns: Array, subject: str) -> Scheme:
     """Choose the coarsest scheme whose blocks straddle no stored ones, which `down` and `across` number."""
     per_byte = encoding.scheme.codes_per_byte
     if len(columns) % per_byte == 0 and _is_even(columns // per_byte, per_byte):
@@ -278,7 +342,7 @@ def _is_even(numbers: Array, block: int | None) -> bool:
     return bool((numbers == numbers[::block].repeat(block)[: len(numbers)]).all())
 
 
-def coarsened(scheme: Scheme, scale: Array) -> tuple[Scheme, Array]:
+def _coarsened(scheme: Scheme, scale: Array) -> tuple[Scheme, Array]:
     """Join groups whose scales only repeat, as they do in files whose groups have to divide the rows."""
     while scheme in REGROUPED and scheme.block[1] != GROUP_WIDTHS[0] and scale.shape[-1] > 1:
         if not (scale[..., 1::2] == scale[..., :-1:2]).all():

@@ -17,7 +17,7 @@ from terrazzo.diagnostics import printable
 from terrazzo.formats import SCHEMES
 
 if TYPE_CHECKING:
-    from terrazzo.checkpoints.convert import Report
+    from terrazzo.checkpoints.quantizing import Report
 
 
 def quantize(

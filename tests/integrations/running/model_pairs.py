@@ -59,7 +59,7 @@ def model_pair(model_type="llama", scheme="fp8-block128", **settings):
             ours.set_submodule(name, FloatLinear(twin.weight, twin.bias, "exact"))
         elif type(module) is nn.Linear:
             ours.set_submodule(name, QuantizedLinear(_quantized(module.weight, scheme), twin.bias))
-        elif Experts.can_replace(module) and not module.is_transposed:
+        elif Experts.obstacle(module) is None and not module.is_transposed:
             stacks = [_quantized(each, scheme) for each in (module.gate_up_proj, module.down_proj)]
             ours.set_submodule(name, Experts(twin, *stacks))
     accelerate(ours.eval())

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal, NoReturn, TypeAlias, get_args
 
@@ -12,13 +12,11 @@ import torch.distributed as dist
 from transformers import PreTrainedModel
 
 from terrazzo.checkpoints.reader import Checkpoint
-from terrazzo.checkpoints.weights import Shard
 from terrazzo.integrations.distributed.plan import Plan
 from terrazzo.integrations.distributed.ranks import RankError, Ranks
 from terrazzo.integrations.transformers.layers import Precision
-from terrazzo.integrations.transformers.load import fill_model
+from terrazzo.integrations.transformers.load import fill, prepare
 from terrazzo.integrations.transformers.running import accelerate
-from terrazzo.integrations.transformers.skeleton import Skeleton
 
 Parallel: TypeAlias = Literal["tensor", "expert"]
 
@@ -45,29 +43,25 @@ def load_model(
             experts are split. With "expert", each rank passes tokens of its own; only experts are split.
         group: A process group that carries CPU tensors; by default, the one of all ranks.
     """
-    ranks, plans = Ranks(group), list[Plan]()
-    report = {"scheme": str(scheme), "dtype": str(dtype), "precision": str(precision), "parallel": parallel}
-
-    def shards(skeleton: Skeleton) -> Mapping[str, Shard]:
-        report["checkpoint"] = _fingerprint(skeleton.checkpoint)
-        plans.append(plan := Plan(skeleton, ranks))
-        if ranks.count > 1:
-            plan.split_tensors() if parallel == "tensor" else plan.split_experts()
-        return plan.shards
-
+    ranks = Ranks(group)
     try:
         if parallel not in get_args(Parallel):
             raise ValueError(f"parallel is {parallel!r:.80}; it should be one of {get_args(Parallel)}")
-        model = fill_model(name_or_folder, scheme, dtype, precision=precision, revision=revision, plan=shards)
+        skeleton = prepare(name_or_folder, scheme, dtype, precision, revision)
+        model, plan, fingerprint = skeleton.model, Plan(skeleton, ranks), _fingerprint(skeleton.checkpoint)
+        if ranks.count > 1:
+            plan.split_tensors() if parallel == "tensor" else plan.split_experts()
+        fill(skeleton, dtype, precision, plan.shards)
     except Exception as error:
         try:
             ranks.all_gather_json({"error": str(error) or type(error).__name__})
         except RankError:
             error.add_note("The other ranks could not be told.")
         raise
-    _require_agreement(ranks.all_gather_json(report))
+    report = {"scheme": str(scheme), "dtype": str(dtype), "precision": str(precision), "parallel": parallel}
+    _require_agreement(ranks.all_gather_json(report | {"checkpoint": fingerprint}))
 
-    for path, wrap in plans[0].wrappers.items():
+    for path, wrap in plan.wrappers.items():
         model.set_submodule(path, wrap(model.get_submodule(path)).eval())
     if ranks.count > 1:
         model.save_pretrained = _refuse_to_save  # type: ignore[method-assign]

@@ -22,7 +22,7 @@ from terrazzo.integrations.distributed.tensor_parallel import (
 )
 from terrazzo.integrations.transformers.layers import FloatEmbedding
 from terrazzo.integrations.transformers.naming import summarize
-from terrazzo.integrations.transformers.running.layerwise import is_gated_mlp
+from terrazzo.integrations.transformers.running.fast_path import is_gated_mlp
 from terrazzo.integrations.transformers.skeleton import Skeleton, is_router
 
 _ROWS, _COLUMNS = 0, 1

@@ -7,7 +7,7 @@ import numpy as np
 from terrazzo.host import dlpack
 from terrazzo.host.tensors import numpy_dtype
 from terrazzo.integrations.tensorflow.plugin import DEVICE, loaded_ops, tensorflow
-from terrazzo.integrations.tensorflow.products import SCHEME
+from terrazzo.integrations.tensorflow.programs import SCHEME
 from terrazzo.ops import QuantizedTensor
 
 

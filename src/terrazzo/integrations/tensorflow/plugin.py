@@ -1,20 +1,28 @@
-"""Loads the glue into TensorFlow, and hands it the compiled programs."""
+"""Builds the C glue, loads it into TensorFlow, and hands it the compiled programs."""
 
 import ctypes
 import functools
 import os
+import platform
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-from terrazzo.host import runtime, threads
-from terrazzo.integrations.tensorflow.build import glue_library
+from terrazzo.host import build, cache, runtime, threads
 from terrazzo.integrations.tensorflow.programs import compile_programs
 from terrazzo.runtime.streams.dispatch import drain_at_exit
+from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
 
 DEVICE = "/TERRAZZO:0"
+
+_SOURCES = Path(__file__).with_name("glue")
+# IS_SLIM_BUILD leaves out the parts of kernels.h that are not C.
+_COMPILE = ("-std=gnu23", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-Wall", "-c", "-DIS_SLIM_BUILD")
+# kernels.h defines a constant, in each file that includes it.
+_LINK = ("-shared", "--allow-multiple-definition", "-z", "now", "-z", "nodelete")
 
 _lock = threading.Lock()
 _ops: Any = None
@@ -73,6 +81,29 @@ def _refuse_if_started() -> None:
             "TensorFlow has already fixed its devices; call terrazzo.integrations.tensorflow.load() "
             "before making any tensor, variable or model"
         )
+
+
+def glue_library(tf: Any) -> bytes:
+    """Compile the glue against TensorFlow's headers, unless it is cached. The runtime is left unlinked."""
+    zig, zig_version = installed_tool("ziglang", "ziglang/zig", "tensorflow")
+    files = sorted([*_SOURCES.glob("*.[ch]"), *build.SOURCES.glob("*.h")])
+    target = f"{platform.machine()}-linux-gnu"
+    versions = tf.__version__, tf.__git_version__, zig_version
+    key = cache.key_of([file.read_bytes() for file in files], versions, target, _COMPILE, _LINK)
+    library = cache.read("objects", key)
+    if library is None:
+        framework = Path(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2")
+        options = ("-target", target, *_COMPILE, "-I", build.SOURCES, "-isystem", tf.sysconfig.get_include())
+        objects = {file: f"{file.stem}.o" for file in files if file.suffix == ".c"}
+        with work_folder() as folder:
+            for source, name in objects.items():
+                run_tool("the C compiler", folder, zig, "cc", *options, source, "-o", name)
+            run_tool(
+                "the linker", folder, zig, "ld.lld", *_LINK, *objects.values(), framework, "-o", "glue.so"
+            )
+            library = (folder / "glue.so").read_bytes()
+        cache.write("objects", key, library)
+    return library
 
 
 def _install(tf: Any, library: bytes, programs: Any) -> Any:

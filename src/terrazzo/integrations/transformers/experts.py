@@ -13,7 +13,10 @@ from terrazzo.ops import linear
 
 # The slope of `tz.ops.moe`'s "swiglu".
 _SWIGLU_ALPHA = 1.702
+# transformers' name for each of our parameters; and ours for each of theirs, which without a gate say `up`.
 _NAMES = {"w1": "gate_up_proj", "w2": "down_proj", "bias1": "gate_up_proj_bias", "bias2": "down_proj_bias"}
+_OUR_NAMES = {theirs: ours for ours, theirs in _NAMES.items()}
+EXPERT_PARTS = _OUR_NAMES | {"up_proj": "w1", "up_proj_bias": "bias1"}
 
 
 def _options(original: Any) -> dict[str, Any]:
@@ -45,13 +48,11 @@ def _activation(original: Any) -> str:
     )
 
 
-def _rename(state: dict[str, Any], prefix: str, names: dict[str, str], keys: list[str]) -> None:
-    for key in keys:
-        # The longest first, since one name can begin another.
-        for old in sorted(names, key=len, reverse=True):
-            if key.startswith(prefix + old):
-                state[prefix + names[old] + key.removeprefix(prefix + old)] = state.pop(key)
-                break
+def _renamed(key: str, prefix: str, names: dict[str, str]) -> str:
+    """Rename the parameter in a state-dict key, keeping any suffix such as `_scale_inv`."""
+    # The longest, since one name can begin another.
+    old = max((name for name in names if key.startswith(prefix + name)), key=len, default=None)
+    return key if old is None else prefix + names[old] + key.removeprefix(prefix + old)
 
 
 def _project(x: torch.Tensor, stack: Any, biases: Any, expert: int) -> torch.Tensor:
@@ -70,10 +71,6 @@ class Experts(modules.Experts):
     # transformers looks these up by name when it saves Qwen3-VL.
     gate_up_proj = property(lambda self: self.w1)
     down_proj = property(lambda self: self.w2)
-
-    @staticmethod
-    def can_replace(original: nn.Module) -> bool:
-        return Experts.obstacle(original) is None
 
     @staticmethod
     def obstacle(original: nn.Module) -> str | None:
@@ -116,17 +113,14 @@ class Experts(modules.Experts):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         ours: dict[str, Any] = {}
         super()._save_to_state_dict(ours, prefix, keep_vars)
-        _rename(ours, prefix, _NAMES, list(ours))
-        destination.update(ours)
+        destination.update({_renamed(key, prefix, _NAMES): value for key, value in ours.items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         metadata, strict, missing, *others = rest
         absent: list[str] = []
-        _rename(state_dict, prefix, {theirs: ours for ours, theirs in _NAMES.items()}, list(state_dict))
-        super()._load_from_state_dict(state_dict, prefix, metadata, strict, absent, *others)
-        named = dict.fromkeys(absent)
-        _rename(named, prefix, _NAMES, absent)
-        missing.extend(named)
+        ours = {_renamed(key, prefix, _OUR_NAMES): value for key, value in state_dict.items()}
+        super()._load_from_state_dict(ours, prefix, metadata, strict, absent, *others)
+        missing.extend(_renamed(key, prefix, _NAMES) for key in absent)
 
 
 class Llama4Moe(nn.Module):
@@ -134,11 +128,9 @@ class Llama4Moe(nn.Module):
 
     def __init__(self, original: Any) -> None:
         super().__init__()
-        self.experts, self.router, self.shared_expert = (
-            original.experts,
-            original.router,
-            original.shared_expert,
-        )
+        self.experts = original.experts
+        self.router = original.router
+        self.shared_expert = original.shared_expert
 
     def forward(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         x = hidden_states.flatten(0, -2)

@@ -90,7 +90,7 @@ class Detokenizer:
         return text
 
     def add(self, tokens: Sequence[int], *, is_last: bool = False) -> str:
-        """Return the new text, with_data back an incomplete character unless these tokens are the last."""
+        """Return the new text, holding back an incomplete character unless these tokens are the last."""
         self._pending += tokens
         text = self._decode(self._given + self._pending)[self._given_length :]
         if not text or (text.endswith("\ufffd") and not is_last):

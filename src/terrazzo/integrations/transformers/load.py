@@ -2,9 +2,9 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from math import prod
-from typing import Any, TypeAlias, get_args
+from typing import Any, get_args
 
 import torch
 from torch import nn
@@ -28,14 +28,11 @@ from terrazzo.integrations.transformers.layers import (
 from terrazzo.integrations.transformers.naming import summarize
 from terrazzo.integrations.transformers.quantize import select
 from terrazzo.integrations.transformers.running import accelerate
+from terrazzo.integrations.transformers.running.fast_path import FLOATS
 from terrazzo.integrations.transformers.saving import keep_stored_form, weight_to_torch
 from terrazzo.integrations.transformers.skeleton import Skeleton, build_skeleton, is_router
 from terrazzo.ops import QuantizedTensor
 
-# The shard of each key that this process reads. Keys that it leaves out are read whole.
-Plan: TypeAlias = Callable[[Skeleton], Mapping[str, Shard]]
-
-_ACTIVATION_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _CHECKED_VALUES = 1 << 20
 # Repeating f32 scales over groups narrower than this adds a quarter of a byte, or more, to each weight.
 _NARROW_GROUP = 32
@@ -63,37 +60,34 @@ def load_model(
     Returns:
         A transformers model on the CPU, in eval mode, that runs on Terrazzo's operators.
     """
-    model = fill_model(name_or_folder, scheme, dtype, precision=precision, revision=revision)
-    accelerate(model)
-    return model
+    skeleton = prepare(name_or_folder, scheme, dtype, precision, revision)
+    fill(skeleton, dtype, precision, {})
+    accelerate(skeleton.model)
+    return skeleton.model
 
 
-def fill_model(
+def prepare(
     name_or_folder: str | os.PathLike[str],
-    scheme: str | None = None,
-    dtype: torch.dtype = torch.float32,
-    *,
-    precision: Precision = "exact",
-    revision: str | None = None,
-    plan: Plan | None = None,
-) -> PreTrainedModel:
-    """Do what `load_model` does short of `accelerate`, reading only the shards that `plan` names."""
+    scheme: str | None,
+    dtype: torch.dtype,
+    precision: Precision,
+    revision: str | None,
+) -> Skeleton:
+    """Check the arguments of `load_model`, and match its model to the checkpoint without reading weights."""
     check_dtype(dtype)
     check_precision(precision)
     wanted = None if scheme is None else get_scheme(scheme)
     checkpoint = Checkpoint(name_or_folder, revision=revision)
     skeleton = build_skeleton(checkpoint, dtype)
-    model = skeleton.model
-    model.generation_config = read_generation_config(checkpoint)
+    skeleton.model.generation_config = read_generation_config(checkpoint)
     if wanted is not None:
         apply_scheme(skeleton, wanted)
-    fill(skeleton, dtype, precision, {} if plan is None else plan(skeleton))
-    return model
+    return skeleton
 
 
 def check_dtype(dtype: Any) -> None:
-    if dtype not in _ACTIVATION_TYPES:
-        raise ValueError(f"dtype is {dtype!r}; it should be one of {_ACTIVATION_TYPES}")
+    if dtype not in FLOATS:
+        raise ValueError(f"dtype is {dtype!r}; it should be one of {FLOATS}")
 
 
 def check_precision(precision: Any) -> None:
@@ -123,6 +117,7 @@ def apply_scheme(skeleton: Skeleton, scheme: Scheme) -> None:
 
 
 def fill(skeleton: Skeleton, dtype: torch.dtype, precision: Precision, shards: Mapping[str, Shard]) -> None:
+    """Read the weights into the model, and swap in Terrazzo's layers. Keys without a shard are read whole."""
     if unknown := shards.keys() - skeleton.weights.keys():
         raise ValueError(f"there is a shard of {min(unknown)}, but the model has no such tensor")
     if skeleton.unused:

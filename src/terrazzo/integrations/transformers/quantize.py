@@ -1,6 +1,5 @@
 """Chooses which of a model's matrices to quantise, and to what format; and quantises checkpoints on disk."""
 
-from collections import Counter
 from collections.abc import Callable
 from math import prod
 from pathlib import Path
@@ -8,11 +7,16 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from terrazzo.checkpoints.convert import Conversion, Report, convert
-from terrazzo.checkpoints.quantizing import Target, experts_only_target, target_for
+from terrazzo.checkpoints.quantizing import (
+    Conversion,
+    Report,
+    Target,
+    convert,
+    experts_only_target,
+    target_for,
+)
 from terrazzo.checkpoints.reader import Checkpoint
-from terrazzo.checkpoints.stacks import SplitStack
-from terrazzo.checkpoints.weights import Weight
+from terrazzo.checkpoints.weights import SplitStack, Weight
 from terrazzo.checkpoints.writer import check_destination
 from terrazzo.formats import Scheme, get_scheme
 from terrazzo.integrations.transformers.architectures import build_multimodal_model
@@ -77,12 +81,11 @@ def _candidates(skeleton: Skeleton) -> list[str]:
     model = skeleton.model
     keep_float = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
     output = model.get_output_embeddings()  # type: ignore[no-untyped-call]
-    uses = Counter(weight.first.name for weight in skeleton.weights.values())
     return [
         key
         for key in skeleton.slots
         if skeleton.is_matrix(key)
-        and uses[skeleton.weights[key].first.name] == 1
+        and key not in skeleton.tied
         and skeleton.owner(key) is not output
         and not is_router(key)  # They are tiny, and a small error in one picks another expert.
         and skeleton.reads.get(key) != "values"

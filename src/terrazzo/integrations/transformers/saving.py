@@ -3,7 +3,6 @@
 Pickled models name the hooks `_to_stored` and `_from_stored`.
 """
 
-from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -14,7 +13,8 @@ from torch import nn
 
 from terrazzo.checkpoints.tensors import Array
 from terrazzo.checkpoints.weights import Weight
-from terrazzo.integrations.transformers.skeleton import EXPERT_PARTS, Skeleton
+from terrazzo.integrations.transformers.experts import EXPERT_PARTS
+from terrazzo.integrations.transformers.skeleton import Skeleton
 from terrazzo.ops import QuantizedTensor
 
 
@@ -43,12 +43,11 @@ def keep_stored_form(skeleton: Skeleton) -> None:
     """Hook the model's state dict to undo the rearranging and decoding that transformers cannot undo."""
     if not any(weight.encoding or weight.is_transposed for weight in skeleton.weights.values()):
         return
-    uses = Counter(weight.first.name for weight in skeleton.weights.values())
     weights = {
         _state_key(skeleton, key): weight
         for key, weight in skeleton.weights.items()
         # Tied keys keep their names, by which `save_pretrained` drops all but one.
-        if uses[weight.first.name] == 1 and (weight.encoding or weight.is_rearranged or weight.names != [key])
+        if key not in skeleton.tied and (weight.encoding or weight.is_rearranged or weight.names != [key])
     }
     calibration = {value.name: to_torch(value.tensor.read()) for value in skeleton.calibration}
     model = skeleton.model

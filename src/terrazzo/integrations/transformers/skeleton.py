@@ -1,6 +1,7 @@
 """A model without weights, matched against a checkpoint's tensors before any of them is read."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -8,29 +9,18 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from terrazzo.checkpoints.encodings import Block
 from terrazzo.checkpoints.quantizing import Quantized
 from terrazzo.checkpoints.reader import Checkpoint
-from terrazzo.checkpoints.stacks import TransposedFp8
 from terrazzo.checkpoints.tensors import FLOATS, StoredTensor
-from terrazzo.checkpoints.weights import Weight
+from terrazzo.checkpoints.values import Block
+from terrazzo.checkpoints.weights import TransposedFp8, Weight
 from terrazzo.integrations.transformers.architectures import build_text_model, check_counts, compute_buffers
-from terrazzo.integrations.transformers.experts import Experts, is_llama4_experts
+from terrazzo.integrations.transformers.experts import EXPERT_PARTS, Experts, is_llama4_experts
 from terrazzo.integrations.transformers.naming import match_names
 from terrazzo.integrations.transformers.stock import weight_reads
 
 # These compute with their Linear layers' matrices directly, instead of calling the layers.
 _RECURRENT = {"falcon_mamba", "jamba", "mamba", "mamba2", "rwkv", "xlstm", "zamba"}
-
-# The parameters of transformers' experts, and what `Experts` calls them.
-EXPERT_PARTS = {
-    "gate_up_proj": "w1",
-    "up_proj": "w1",
-    "down_proj": "w2",
-    "gate_up_proj_bias": "bias1",
-    "up_proj_bias": "bias1",
-    "down_proj_bias": "bias2",
-}
 
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
 
@@ -39,8 +29,9 @@ class Skeleton:
     """A model on the meta device, with the source of each of its tensors.
 
     Attributes:
-        weights: The source of each key of the state dict; tied keys share one.
+        weights: The source of each key of the state dict.
         shapes: The shape that each weight has once read, which for experts is [E, N, K].
+        tied: The keys that share their source with another.
         reads: The keys whose dtype or values the model's own code reads.
     """
 
@@ -55,6 +46,8 @@ class Skeleton:
         self.shapes = {key: self._shape(key) for key in self.slots}
         self.weights, self.calibration, self.unused = match_names(checkpoint, model, self.shapes)
         self._share_tied()
+        uses = Counter(weight.first.name for weight in self.weights.values())
+        self.tied = {key for key, weight in self.weights.items() if uses[weight.first.name] > 1}
         for key in self.weights:
             self.weights[key] = self._arranged(key)
         for key in self.slots:
@@ -156,7 +149,7 @@ def is_router(path: str) -> bool:
 
 
 def _are_plain_experts(module: nn.Module) -> bool:
-    return Experts.can_replace(module) and module.state_dict().keys() <= EXPERT_PARTS.keys()
+    return Experts.obstacle(module) is None and module.state_dict().keys() <= EXPERT_PARTS.keys()
 
 
 def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> Skeleton:

@@ -1,4 +1,4 @@
-// Biases and activations: shapes, and calls of layers.py.
+// Biases and activations: shapes, and calls of programs.py.
 #include <inttypes.h>
 #include <string.h>
 

@@ -1,4 +1,4 @@
-// MatMul, BatchMatMulV2 and TerrazzoLinear: shapes, broadcasting, and calls of products.py.
+// MatMul, BatchMatMulV2 and TerrazzoLinear: shapes, broadcasting, and calls of programs.py.
 #include <inttypes.h>
 
 #include "calls.h"

@@ -2,9 +2,12 @@
 
 from transformers import PreTrainedModel
 
-from terrazzo.integrations.transformers.running.fast_path import add_fast_path
+from terrazzo.integrations.transformers.running.fast_path import (
+    add_fast_path,
+    fast_path_for,
+    use_our_attention,
+)
 from terrazzo.integrations.transformers.running.forward import whole_forward
-from terrazzo.integrations.transformers.running.layerwise import fast_path_for, use_our_attention
 
 __all__ = ["accelerate"]
 

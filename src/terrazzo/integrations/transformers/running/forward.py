@@ -1,19 +1,29 @@
 """The fast path of a whole model: decides whether the decoder can serve a call, and runs it if so."""
 
+import sys
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from torch import nn
+from torch.nn.modules import module as every_module
 from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 
 from terrazzo.diagnostics import warn_once
 from terrazzo.host.memory import recycling
 from terrazzo.host.scopes import PLAIN, current_scope
-from terrazzo.integrations.transformers.running.decoder import RECORDED_OUTPUTS, Decoder, family_of
-from terrazzo.integrations.transformers.running.fast_path import is_off, original_class
-from terrazzo.integrations.transformers.running.guard import Guard
+from terrazzo.integrations.transformers.running.decoder import (
+    RECORDED_OUTPUTS,
+    Decoder,
+    Indices,
+    Unsupported,
+    family_of,
+    is_static,
+    require,
+)
+from terrazzo.integrations.transformers.running.fast_path import GENERATE_ARGUMENTS, is_off, original_class
 from terrazzo.integrations.transformers.running.kv_buffer import (
     MAX_GRAPH_BATCH,
     CacheBinding,
@@ -21,8 +31,6 @@ from terrazzo.integrations.transformers.running.kv_buffer import (
     KVBufferPool,
     layers_of,
 )
-from terrazzo.integrations.transformers.running.layerwise import GENERATE_ARGUMENTS
-from terrazzo.integrations.transformers.running.step import Indices, Unsupported, require
 
 _MUST_BE_OFF = {"inputs_embeds", "labels", *RECORDED_OUTPUTS}
 _INDICES = (torch.int32, torch.int64)
@@ -114,6 +122,48 @@ class _Runner:
         with recycling():
             hidden_states = decoder.hidden_states(step, buffer.tensor, kept)
         return decoder.unscaled_logits(hidden_states)
+
+
+class Guard:
+    """Detects a changed attribute, child, weight, hook or setting, but not changes to a tensor's contents.
+
+    A guard holds no reference to its model, which can therefore hold the guard without a cycle.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._config = model.config
+        self._modules: list[nn.Module] = list(model.modules())[1:]
+        self._kinds = list(map(type, self._modules))
+        self._tables: list[Any] = [
+            model._modules,
+            vars(model.config),
+            vars(sys.modules[type(model).__module__]),
+            every_module._global_forward_hooks,
+            every_module._global_forward_pre_hooks,
+            *map(vars, {original_class(each) for each in (model, *self._modules)}),
+        ]
+        for each in self._modules:
+            self._tables += each._forward_hooks, each._forward_pre_hooks
+        for each in filter(is_static, self._modules):
+            tables = vars(each), each._modules, each._parameters, each._buffers, vars(each).get("options")
+            self._tables += [table for table in tables if isinstance(table, dict) and table]
+        self._copies = [dict(each) for each in self._tables]
+        self.parameters = list(model.parameters())
+        self._tensors = [*self.parameters, *model.buffers()]
+        # Holding the memory keeps its address from coming round again.
+        self._memory = [each.detach() for each in self._tensors]
+        self._addresses = list(map(torch.Tensor.data_ptr, self._tensors))
+
+    def holds(self, model: Any) -> bool:
+        try:
+            return (
+                model.config is self._config
+                and self._tables == self._copies
+                and list(map(type, self._modules)) == self._kinds
+                and list(map(torch.Tensor.data_ptr, self._tensors)) == self._addresses
+            )
+        except (RuntimeError, ValueError):  # two tensors were compared, so one has replaced the other
+            return False
 
 
 class _Guarded(NamedTuple):

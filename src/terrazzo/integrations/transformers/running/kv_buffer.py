@@ -21,10 +21,8 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 import terrazzo as tz
-from terrazzo.integrations.transformers.running.decoder import Decoder
+from terrazzo.integrations.transformers.running.decoder import Decoder, Indices, is_static
 from terrazzo.integrations.transformers.running.fast_path import are_plain
-from terrazzo.integrations.transformers.running.guard import is_static
-from terrazzo.integrations.transformers.running.step import Indices
 
 # RoPE's angles are computed for this many steps at a time.
 _STEPS_AHEAD = 128
@@ -190,9 +188,7 @@ class CacheBinding:
             for ours, theirs in zip(half[..., :length, :], map(getter, layers), strict=True):
                 if not are_plain(theirs) or (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
                     return False
-        for half, getter in zip(self._halves, (_KEYS, _VALUES), strict=True):
-            for index, layer in enumerate(layers):
-                half[index, ..., :length, :] = getter(layer).detach()
+                ours.copy_(theirs.detach())
         return True
 
     def publish(self, layers: list[Any], length: int) -> None:
