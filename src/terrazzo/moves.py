@@ -14,7 +14,7 @@ from types import ModuleType
 MOVED_MODULES = {
     "ops.mla": "ops.attn.mla",
     "ops.mla.arguments": "ops.attn.mla.program",  # a pickled PackedRows names it
-    "bench.schemes": "bench.operators.schemes",
+    "bench.schemes": "bench.operators.linear",
     "checkpoints.encodings": "checkpoints.values",
     "checkpoints.stacks": "checkpoints.weights",
     "integrations.distributed.experts": "integrations.distributed.expert_parallel",

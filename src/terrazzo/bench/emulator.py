@@ -7,12 +7,12 @@ import time
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 import terrazzo as tz
 from terrazzo.bench import harness, operands
 from terrazzo.bench.harness import Options, Progress, split_list
+from terrazzo.bench.operands import product_error, rows_of
 from terrazzo.bench.report import Goal, Report, Table
 from terrazzo.targets.registry import CHIPS
 from terrazzo.verify.amd.emulator.translation import forget_translations
@@ -50,11 +50,7 @@ def measure(chip: str, shape: tuple[int, int, int], runs: int) -> dict[str, Any]
     cpu_start = time.process_time()
     warm = statistics.median(multiply()[0] for _ in range(runs))
     warm_cpu = (time.process_time() - cpu_start) / runs  # For a machine that is busy with other work.
-    x_rows, weight_rows = (
-        operands.dequantized_rows(np.asarray(each.data), np.asarray(each.scale), (rows, operands.BLOCK))
-        for each, rows in ((x, 1), (weight, operands.BLOCK))
-    )
-    error = operands.product_error(product, x_rows, weight_rows, (m, n))
+    error = product_error(product, rows_of(x), rows_of(weight), (m, n))
     return {
         "chip": chip,
         "shape": shape,

@@ -1,14 +1,17 @@
 """Seeded random operands, and the error of a result against float64 on a sample of its rows and columns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from terrazzo.formats import SCHEMES, Scheme
+from terrazzo.ops import QuantizedTensor
 from terrazzo.ops.gemm import reference
+from terrazzo.ops.quantization.reference import dequantize
 
 Array = NDArray[Any]
 Indices = NDArray[np.intp]
@@ -18,8 +21,7 @@ BLOCK = 128
 E4M3_MAX = 448.0
 SAMPLED_ROWS = 16
 SAMPLED_COLUMNS = 128
-
-_E4M3_VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+FP8_BLOCK, FP8_GROUP = SCHEMES["fp8-block128"], SCHEMES["fp8-group128"]
 
 
 def sample(size: int, count: int) -> Indices:
@@ -28,32 +30,27 @@ def sample(size: int, count: int) -> Indices:
     return np.unique(np.concatenate([[0, size - 1], between]))
 
 
-def decode_e4m3(codes: Array) -> Array:
-    return np.take(_E4M3_VALUES, codes.view(np.uint8))
+def dequantized_rows(codes: Array, scale: Array, scheme: Scheme) -> Rows:
+    """Decode rows of a quantised matrix to float64, with none of the code that is being checked."""
+    height, by_row = scheme.block[0] or len(codes), replace(scheme, block=(1, scheme.block[1]))
+    return lambda indices: dequantize(codes[indices], scale[indices // height], by_row)
 
 
-def dequantized_rows(codes: Array, scale: Array, block: tuple[int, int], dtype: type = np.float64) -> Rows:
-    """Decode rows of block-scaled FP8, with none of the code that is being checked."""
-
-    def rows(indices: Indices) -> Array:
-        scales: Array = np.repeat(scale[indices // block[0]].astype(dtype), block[1], axis=1)
-        values: Array = decode_e4m3(codes[indices]) * scales[:, : codes.shape[1]]
-        return values
-
-    return rows
+def rows_of(matrix: Array | QuantizedTensor) -> Rows:
+    if isinstance(matrix, QuantizedTensor):
+        return dequantized_rows(matrix.data, matrix.scale, matrix.scheme)
+    return matrix.__getitem__
 
 
 @dataclass(frozen=True)
 class Fp8Experts:
-    """A stack of block-scaled FP8 matrices. Indexing decodes one expert."""
+    """A stack of block-scaled FP8 matrices. Indexing decodes one expert to float64."""
 
     codes: Array
     scale: Array
-    dtype: type = np.float64
 
     def __getitem__(self, expert: int) -> Array:
-        rows = dequantized_rows(self.codes[expert], self.scale[expert], (BLOCK, BLOCK), self.dtype)
-        return rows(np.arange(self.codes.shape[1]))
+        return dequantize(self.codes[expert], self.scale[expert], FP8_BLOCK)
 
 
 def product_error(result: Array, x: Rows, weight: Rows, shape: tuple[int, int]) -> float:

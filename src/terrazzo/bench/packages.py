@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from terrazzo.bench.operands import Array
-from terrazzo.runtime import get_num_threads, set_num_threads
+from terrazzo.host.threads import keeping_num_threads, set_num_threads
 
 # `import openvino` pulls in its model converter, which starts telemetry, but does without it if it is absent.
 _KEPT_OUT = {"openvino": "openvino.tools.ovc"}
@@ -45,7 +45,7 @@ def load(package: str) -> Any:
 def thread_count(threads: int) -> Iterator[None]:
     """Set the thread count of Terrazzo, of torch if it is loaded, and of NumPy's BLAS."""
     with ExitStack() as restore:
-        restore.callback(set_num_threads, get_num_threads())
+        restore.enter_context(keeping_num_threads())
         if torch := sys.modules.get("torch"):
             restore.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
@@ -62,7 +62,10 @@ def to_torch(array: Array) -> Any:
     return torch.from_numpy(array.view(carrier)).view(getattr(torch, array.dtype.name))
 
 
-def from_torch(tensor: Any) -> Array:
+def to_numpy(tensor: Any) -> Array:
+    """Return a torch tensor on the CPU as a NumPy array, and a NumPy array as it is."""
+    if isinstance(tensor, np.ndarray):
+        return tensor
     name = str(tensor.dtype).removeprefix("torch.")
     as_bytes: Array = tensor.contiguous().view(load("torch").uint8).numpy()
     return as_bytes.view(getattr(ml_dtypes, name, name))

@@ -12,6 +12,7 @@ from terrazzo.bench import operands
 from terrazzo.bench.harness import Options, Progress
 from terrazzo.bench.report import Goal, Report
 from terrazzo.bench.timing import medians
+from terrazzo.host.threads import keeping_num_threads
 
 SCHEME, EXPERT, EXPERTS, BATCHES = "fp8-block128", (7168, 2048), 16, (1, 4, 16)
 LAUNCHES, GRAPH_LAUNCH = 1000, 1e-6
@@ -66,10 +67,8 @@ def overlap(shape: tuple[int, int], count: int, batches: Sequence[int], seconds:
             for threads in counts
         }
         expected = [tz.ops.linear(x, each) for each in experts.stored]
-        try:
+        with keeping_num_threads():
             times = medians(calls, partial(np.array_equal, expected), seconds)
-        finally:
-            tz.set_num_threads(cores)
         best = min(times[f"in_turn {threads}"] for threads in counts)
         for threads in counts:
             ours, theirs = times[f"double_buffered {threads}"], times[f"in_turn {threads}"]

@@ -19,12 +19,9 @@ _Result = TypeVar("_Result")
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 
 
-def _shown(value: Any) -> str:
-    return "a tensor" if isinstance(value, Tensor) else f"{value!r:.80}"
-
-
 def refusal(name: str, value: Any, supported: str) -> ValueError:
-    return ValueError(f"{name} is {_shown(value)}, which Terrazzo does not support; it should be {supported}")
+    shown = "a tensor" if isinstance(value, Tensor) else f"{value!r:.80}"
+    return ValueError(f"{name} is {shown}, which Terrazzo does not support; it should be {supported}")
 
 
 def one_of(value: Any, name: str, choices: Collection[Any]) -> Any:

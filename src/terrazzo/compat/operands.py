@@ -1,6 +1,5 @@
 """Conversions between other libraries' (codes, scales) pairs and `QuantizedTensor`."""
 
-from math import prod
 from typing import Any
 
 import torch
@@ -73,7 +72,7 @@ def format_of(dtype: Any, name: str, choices: tuple[Any, ...] = (*FP8, torch.int
     return {"code_dtype": dtype} if is_float else {"code_rounding": "toward-zero"}
 
 
-def quantize_blocks(x: Tensor, block: tuple[int | None, int | None], **options: Any) -> tuple[Tensor, Tensor]:
+def quantize_blocks(x: Tensor, block: tuple[int | None, int | None], **options: Any) -> Quantized:
     """Quantise x in any block shape, to codes of x's shape and a matrix of scales. See `format_of`."""
     matrix, is_fp8 = as_rows(x, "x"), "code_dtype" in options
     scheme = "fp8-row" if is_fp8 else "int8-row"
@@ -87,6 +86,6 @@ def quantize_blocks(x: Tensor, block: tuple[int | None, int | None], **options: 
     if rows % height or columns % width:
         matrix = pad(matrix, (0, -columns % width, 0, -rows % height))
     blocks = matrix.reshape(down, height, across, width).transpose(1, 2)
-    result = ops.quantize(blocks.reshape(down * across, prod(blocks.shape[2:])), scheme, **options)
+    result = ops.quantize(blocks.reshape(down * across, height * width), scheme, **options)
     codes = result.data.view(blocks.shape).transpose(1, 2).reshape(matrix.shape)[:rows, :columns]
     return codes.contiguous().view(x.shape), result.scale.view(down, across)

@@ -77,7 +77,9 @@ def converted(convert: Callable[..., Any], codes: Tensor, *more: Any) -> Any:
     return entry.result
 
 
-def from_shuffled(codes: Tensor, scale: Tensor, scheme: str, name: str, K: int | None = None) -> Any:
+def from_shuffled(
+    codes: Tensor, scale: Tensor, scheme: str, name: str, K: int | None = None
+) -> QuantizedTensor:
     """Wrap (16, 16)-shuffled weights: in place on a GPU, and repacked on a CPU. `K` drops row padding."""
     if shuffle_flag(codes) is False:
         raise ValueError(f"{name}.is_shuffled is False; this function takes shuffled weights")

@@ -18,17 +18,23 @@ from terrazzo.bench.hardware.problem import (
     lineup,
     random_fp8,
 )
-from terrazzo.bench.operands import BLOCK, Array, Fp8Experts, dequantized_rows, product_error, sample
+from terrazzo.bench.operands import (
+    FP8_BLOCK,
+    FP8_GROUP,
+    Array,
+    Fp8Experts,
+    dequantized_rows,
+    product_error,
+    sample,
+)
 from terrazzo.ops.fused_moe import reference as experts
 from terrazzo.ops.gemm.reference import relative_row_error
-
-_WEIGHTS, _ACTIVATIONS = "fp8-block128", "fp8-group128"
 
 
 def linear_w8a8(half: torch.dtype, m: int, n: int, k: int) -> Problem:
     def ours(x: Any, x_scale: Any, w: Any, w_scale: Any) -> Call:
-        weights = ops.QuantizedTensor(w, w_scale, _WEIGHTS).packed()
-        return partial(ops.linear, ops.QuantizedTensor(x, x_scale, _ACTIVATIONS), weights)
+        weights = ops.QuantizedTensor(w, w_scale, FP8_BLOCK).packed()
+        return partial(ops.linear, ops.QuantizedTensor(x, x_scale, FP8_GROUP), weights)
 
     def cublas(x: Any, x_scale: Any, w: Any, w_scale: Any) -> Call:
         # cuBLAS takes the activations' scales column-major, and needs M and K / 128 to be multiples of 4.
@@ -36,7 +42,7 @@ def linear_w8a8(half: torch.dtype, m: int, n: int, k: int) -> Problem:
         return partial(torch._scaled_mm, x, w.t(), *scales, out_dtype=torch.bfloat16)
 
     def judge(x: Array, x_scale: Array, w: Array, w_scale: Array) -> Judge:
-        rows = dequantized_rows(x, x_scale, (1, BLOCK)), dequantized_rows(w, w_scale, (BLOCK, BLOCK))
+        rows = dequantized_rows(x, x_scale, FP8_GROUP), dequantized_rows(w, w_scale, FP8_BLOCK)
         return lambda result: product_error(result, *rows, (m, n))
 
     operands = (*random_fp8(m, k, block_rows=1), *random_fp8(n, k))
@@ -46,13 +52,13 @@ def linear_w8a8(half: torch.dtype, m: int, n: int, k: int) -> Problem:
 
 def linear_w8a16(half: torch.dtype, m: int, n: int, k: int) -> Problem:
     def ours(x: Any, w: Any, scale: Any) -> Call:
-        return partial(ops.linear, x, ops.QuantizedTensor(w, scale, _WEIGHTS).packed())
+        return partial(ops.linear, x, ops.QuantizedTensor(w, scale, FP8_BLOCK).packed())
 
     def cublas(x: Any, w: Any, scale: Any) -> Call:
         return partial(functional.linear, x, dequantized(w, scale, half))
 
     def judge(x: Array, w: Array, scale: Array) -> Judge:
-        weight = dequantized_rows(w, scale, (BLOCK, BLOCK))
+        weight = dequantized_rows(w, scale, FP8_BLOCK)
         return lambda result: product_error(result, x.__getitem__, weight, (m, n))
 
     operands = (torch.randn(m, k, dtype=half), *random_fp8(n, k))
@@ -119,7 +125,7 @@ def _random_choices(tokens: int, count: int, k: int) -> tuple[torch.Tensor, torc
 
 def moe(half: torch.dtype, tokens: int, count: int, k: int, hidden: int, inner: int) -> Problem:
     def ours(x: Any, w1: Any, scale1: Any, w2: Any, scale2: Any, weights: Any, ids: Any) -> Call:
-        w1, w2 = (ops.QuantizedTensor(*each, _WEIGHTS).packed() for each in ((w1, scale1), (w2, scale2)))
+        w1, w2 = (ops.QuantizedTensor(*each, FP8_BLOCK).packed() for each in ((w1, scale1), (w2, scale2)))
         return partial(ops.moe, x, w1, w2, weights, ids)
 
     def grouped_mm(x: Any, w1: Any, scale1: Any, w2: Any, scale2: Any, weights: Any, ids: Any) -> Call:

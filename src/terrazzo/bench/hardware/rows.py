@@ -8,20 +8,18 @@ from torch.nn import functional
 
 from terrazzo import ops
 from terrazzo.bench.hardware.problem import Judge, Problem, bytes_of, direct, lineup, sampled_rows
-from terrazzo.bench.operands import BLOCK, E4M3_MAX, Array, dequantized_rows, sample
-from terrazzo.formats import SCHEMES
+from terrazzo.bench.operands import BLOCK, E4M3_MAX, FP8_GROUP, SAMPLED_ROWS, Array, sample
 from terrazzo.ops.gemm.reference import relative_row_error
 from terrazzo.ops.quantization import reference as quantization
+from terrazzo.ops.quantization.reference import dequantize
 from terrazzo.ops.rowwise import reference as rowwise
 
 _HEAD = 128
 
 
 def quantize(half: torch.dtype, rows: int, columns: int) -> Problem:
-    scheme = SCHEMES["fp8-group128"]
-
     def ours(x: Any) -> Any:
-        result = ops.quantize(x, scheme)
+        result = ops.quantize(x, FP8_GROUP)
         return result.data, result.scale
 
     def eager(x: Any) -> Any:
@@ -30,11 +28,9 @@ def quantize(half: torch.dtype, rows: int, columns: int) -> Problem:
         return (groups / scale[..., None]).to(torch.float8_e4m3fn).view(rows, columns), scale
 
     def judge(x: Array) -> Judge:
-        at = sample(rows, 16)
-        expected = quantization.dequantize(*quantization.quantize(x[at], scheme), scheme)
-        return lambda codes, scale: relative_row_error(
-            dequantized_rows(codes, scale, (1, BLOCK))(at), expected
-        )
+        at = sample(rows, SAMPLED_ROWS)
+        expected = dequantize(*quantization.quantize(x[at], FP8_GROUP), FP8_GROUP)
+        return lambda codes, scale: relative_row_error(dequantize(codes[at], scale[at], FP8_GROUP), expected)
 
     x = torch.randn(rows, columns, dtype=half)
     return Problem((x,), judge, lineup(direct(ours), direct(eager), "quantize"), 3 * x.numel())

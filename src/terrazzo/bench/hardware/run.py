@@ -16,7 +16,7 @@ import terrazzo as tz
 from terrazzo.bench.hardware.cases import Case
 from terrazzo.bench.hardware.problem import Call, Problem
 from terrazzo.bench.operands import Array
-from terrazzo.bench.packages import Unavailable, from_torch
+from terrazzo.bench.packages import Unavailable, to_numpy
 from terrazzo.bench.report import OURS
 from terrazzo.bench.timing import ROUNDS, collector_paused
 from terrazzo.host.tensors import torch_library
@@ -106,7 +106,7 @@ class Rig:
 
 
 def _arrays(tensors: Any) -> list[Array]:
-    return [from_torch(each.cpu()) for each in (tensors if isinstance(tensors, tuple) else (tensors,))]
+    return [to_numpy(each.cpu()) for each in (tensors if isinstance(tensors, tuple) else (tensors,))]
 
 
 def check_case(rig: Rig, case: Case, contender: str) -> dict[str, Any]:

@@ -1,15 +1,16 @@
-"""The benchmark of `linear`: bf16 activations times block-scaled FP8 weights."""
+"""The benchmarks of `linear`: with block-scaled FP8 weights, and with int8 and 4-bit ones."""
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from terrazzo.bench import operands
 from terrazzo.bench.memory import Rotation, aligned_copy
-from terrazzo.bench.operands import BLOCK, Array, dequantized_rows
+from terrazzo.bench.operands import FP8_BLOCK, FP8_GROUP, rows_of
 from terrazzo.bench.operators.benchmark import (
     Benchmark,
     Contender,
@@ -20,64 +21,79 @@ from terrazzo.bench.operators.benchmark import (
     failed_if_wrong,
     speed_goals,
 )
-from terrazzo.bench.operators.linear_peers import PEERS, Activations, LinearProblem
+from terrazzo.bench.operators.linear_peers import FOUR_BIT_PEERS, FP8_PEERS, INT8_PEERS, LinearProblem, cast
 from terrazzo.bench.operators.probes import probe_goals
 from terrazzo.bench.report import OURS, Goal
+from terrazzo.formats import SCHEMES, Scheme
 from terrazzo.ops import QuantizedTensor, linear, quantize
 
-SCHEME = "fp8-block128"
+__all__ = ["SCHEME_SUITES"]
+
 BF16_OUTPUT_ERROR = 4e-3
 FAST_ERROR = 2e-3
 SMALLEST_FAST_BATCH = 64  # below this the time goes to reading and decoding weights, not to arithmetic
 
-BANDWIDTH_SHARE = 0.75
+BANDWIDTH_SHARE, FOUR_BIT_BANDWIDTH_SHARE = 0.75, 0.55
 NOISE_ALLOWANCE = 1.05
 
 TORCH_F32 = ("torch-f32", "torch-f32-packed")
 TORCH_FLOAT = (*TORCH_F32, "torch-bf16", "torch-bf16-packed")
-FP8_PEERS = ("openvino-fp8", "numkong-fp8", "torch-fp8")
+IN_FP8 = ("openvino-fp8", "numkong-fp8", "torch-fp8")
 
 SPEEDUPS = (
     Speedup("M = 1", [1], "terrazzo", 3, TORCH_F32, "torch f32"),
     Speedup("M = 2 to 16", range(2, 17), "terrazzo", 1.5, TORCH_FLOAT, "torch f32 and bf16"),
     Speedup("M = 512, exact", [512], "terrazzo", 0.95, TORCH_FLOAT, "torch f32 and bf16"),
     Speedup("M = 512, fast", [512], "terrazzo-fast", 1.2, TORCH_F32, "torch f32"),
-    Speedup("Every M", None, "terrazzo", 1, FP8_PEERS, "FP8 peers"),
+    Speedup("Every M", None, "terrazzo", 1, IN_FP8, "FP8 peers"),
 )
+_INT8_SPEEDUPS = [
+    Speedup(f"M = {m}", [m], "terrazzo", 1.1, ["numkong-int8"], "numkong") for m in (1, 16, 512)
+]
+_FOUR_BIT_SPEEDUPS = [
+    Speedup("M = 1", [1], "terrazzo", 1.2, ["onnxruntime-f32"], "onnxruntime in f32"),
+    Speedup(
+        "M = 1, to rounded activations", [1], "terrazzo", 1.2, ["onnxruntime-int8"], "onnxruntime in int8"
+    ),
+]
+
+_FLOATS = {"bf16": ml_dtypes.bfloat16, "f32": np.float32}
 
 
-def _problems(shape: Shape, batches: Sequence[int]) -> dict[str, LinearProblem]:
+def _problems(
+    scheme: Scheme, judged: Sequence[int], shape: Shape, batches: Sequence[int]
+) -> dict[str, LinearProblem]:
+    """Make a problem with the `judged` among `batches`, or else all. An odd K has no 4-bit form."""
     n, k = shape
-    weight = quantize(operands.weights(n, k), SCHEME)
-    activations = {m: operands.activations(m, k) for m in batches}
-    return {f"{n}x{k}": LinearProblem(np.asarray(weight.data), np.asarray(weight.scale), activations)}
+    if k % scheme.codes_per_byte:
+        return {}
+    activations = {m: operands.activations(m, k) for m in [m for m in batches if m in judged] or batches}
+    label = f"{n}x{k}" if scheme is FP8_BLOCK else f"{n}x{k} {scheme}"
+    return {label: LinearProblem(quantize(operands.weights(n, k), scheme), activations)}
 
 
-def _prepare(
-    problem: LinearProblem, threads: int, *, packed: bool = True, fast: bool = False, a8w8: bool = False
+def _terrazzo(
+    problem: LinearProblem, threads: int, *, x: str = "bf16", packed: bool = True, fast: bool = False
 ) -> Entry:
-    def make_weight() -> Any:
-        weight = QuantizedTensor(aligned_copy(problem.codes), problem.scale.copy(), SCHEME)
-        return weight.packed() if packed else weight
+    """Set up `linear`. `x` is the activations' format: one of `_FLOATS`, or a scheme."""
+    weight = problem.weight
 
-    # What packing adds is not counted, so that it cannot raise our share of the bandwidth.
-    nbytes = problem.codes.nbytes + problem.scale.nbytes
-    x_form = "fp8-group128 activations quantised beforehand" if a8w8 else "bf16 activations"
-    weight_form = "packed" if packed else "as a checkpoint holds them"
+    def copy_weight() -> QuantizedTensor:
+        copy = QuantizedTensor(aligned_copy(weight.data), weight.scale.copy(), weight.scheme)
+        return copy.packed() if packed else copy
+
+    x_form = f"{x} activations" if x in _FLOATS else f"{x} activations quantised beforehand"
+    weight_form = f"{weight.scheme} weights {'packed' if packed else 'as a checkpoint holds them'}"
+    output = x if x in _FLOATS else "bf16"
     return problem.entry(
-        f"{x_form}, {SCHEME} weights {weight_form}, bf16 output" + (', precision="fast"' if fast else ""),
-        weights=Rotation(make_weight, lambda weight: nbytes),
-        weight_rows=problem.block_scaled_rows(),
-        convert=_quantized if a8w8 else lambda x: Activations(aligned_copy(x), x.__getitem__),
+        f"{x_form}, {weight_form}, {output} output" + (', precision="fast"' if fast else ""),
+        # What packing adds is not counted, so that it cannot raise our share of the bandwidth.
+        weights=Rotation(copy_weight, lambda copy: weight.nbytes),
+        weight_rows=rows_of(weight),
+        convert=partial(cast, dtype=_FLOATS[x]) if x in _FLOATS else partial(quantize, scheme=x),
         multiply=partial(linear, precision="fast") if fast else linear,
         smallest_batch=SMALLEST_FAST_BATCH if fast else 1,
     )
-
-
-def _quantized(x: Array) -> Activations:
-    quantized = quantize(x, "fp8-group128")
-    codes, scale = np.asarray(quantized.data), np.asarray(quantized.scale)
-    return Activations(quantized, dequantized_rows(codes, scale, (1, BLOCK)))
 
 
 def linear_goals(measurements: Sequence[Measurement]) -> Iterator[Goal]:
@@ -103,20 +119,40 @@ def _judge_order(in_order: Sequence[Measurement]) -> Goal:
     )
 
 
-_CONTENDERS: list[Contender[LinearProblem]] = [
-    Contender("terrazzo", _prepare, BF16_OUTPUT_ERROR),
-    Contender("terrazzo-fast", partial(_prepare, fast=True), BF16_OUTPUT_ERROR + FAST_ERROR),
-    Contender("terrazzo-unpacked", partial(_prepare, packed=False), BF16_OUTPUT_ERROR),
-    Contender("terrazzo-a8w8", partial(_prepare, a8w8=True), BF16_OUTPUT_ERROR),
-]
-
-
 LINEAR = Benchmark(
     name="linear",
     dimensions=("N", "K"),
     shapes=[(7168, 2048), (4096, 7168)],
-    problems=_problems,
-    contenders=[*_CONTENDERS, *PEERS],
+    problems=partial(_problems, FP8_BLOCK, ()),
+    contenders=[
+        Contender(OURS, _terrazzo, BF16_OUTPUT_ERROR),
+        Contender("terrazzo-fast", partial(_terrazzo, fast=True), BF16_OUTPUT_ERROR + FAST_ERROR),
+        Contender("terrazzo-unpacked", partial(_terrazzo, packed=False), BF16_OUTPUT_ERROR),
+        Contender("terrazzo-a8w8", partial(_terrazzo, x=FP8_GROUP.name), BF16_OUTPUT_ERROR),
+        *FP8_PEERS,
+    ],
     goals=linear_goals,
     probes=probe_goals,
 )
+_INT8 = Benchmark(
+    name="linear-int8",
+    dimensions=("N", "K"),
+    shapes=[(7168, 2048)],
+    problems=partial(_problems, SCHEMES["int8-row"], [1, 16, 512]),
+    contenders=[Contender(OURS, partial(_terrazzo, x="int8-row"), BF16_OUTPUT_ERROR), *INT8_PEERS],
+    goals=partial(speed_goals, speedups=_INT8_SPEEDUPS),
+)
+_INT4 = Benchmark(
+    name="linear-int4",
+    dimensions=("N", "K"),
+    shapes=[(7168, 2048)],
+    problems=partial(_problems, SCHEMES["int4-group128"], [1]),
+    contenders=[
+        Contender(OURS, _terrazzo, BF16_OUTPUT_ERROR),
+        Contender("terrazzo-f32", partial(_terrazzo, x="f32"), 1e-5),
+        *FOUR_BIT_PEERS,
+    ],
+    goals=partial(speed_goals, speedups=_FOUR_BIT_SPEEDUPS, gemv_bandwidth=FOUR_BIT_BANDWIDTH_SHARE),
+)
+_MXFP4 = replace(_INT4, name="linear-mxfp4", problems=partial(_problems, SCHEMES["mxfp4"], [1]))
+SCHEME_SUITES = {each.name: each for each in (_INT8, _INT4, _MXFP4)}

@@ -20,7 +20,7 @@ from terrazzo.bench.operators.benchmark import (
     failed_if_wrong,
     speed_goals,
 )
-from terrazzo.bench.packages import from_torch, load, to_torch
+from terrazzo.bench.packages import load, to_numpy, to_torch
 from terrazzo.bench.report import OURS, Goal
 from terrazzo.bench.timing import Trial
 from terrazzo.ops import PackedRows, paged_mla, sparse_mla
@@ -47,12 +47,12 @@ class MlaProblem:
     setup: str
     ours: Callable[[], Array]
 
-    def entry(self, setup: str, call: Callable[[], Any], to_array: Callable[[Any], Array]) -> Entry:
+    def entry(self, setup: str, call: Callable[[], Any]) -> Entry:
         tokens, heads, width = self.q.shape
         rows = self.pages[self.indices[-1]].reshape(-1, width)[: self.keys]
         last, _ = reference.attention(self.q[-1:], [rows], sink=self.sink)
         flops = 2 * tokens * heads * self.keys * (width + VALUE_WIDTH)
-        trial = Trial(tokens, call, lambda out: relative_row_error(to_array(out)[-1:], last), 0, flops)
+        trial = Trial(tokens, call, lambda out: relative_row_error(to_numpy(out)[-1:], last), 0, flops)
         return Entry(setup, [trial], copies=1, out_of_cache=False)
 
 
@@ -99,7 +99,7 @@ def _problems(shape: Shape, batches: Sequence[int]) -> dict[str, MlaProblem]:
 
 
 def _terrazzo(problem: MlaProblem, threads: int) -> Entry:
-    return problem.entry(problem.setup, problem.ours, np.asarray)
+    return problem.entry(problem.setup, problem.ours)
 
 
 def _torch(problem: MlaProblem, threads: int, *, batched: bool = False) -> Entry:
@@ -126,7 +126,7 @@ def _torch(problem: MlaProblem, threads: int, *, batched: bool = False) -> Entry
     setup = (
         f"index_select, bmm, softmax and bmm of {'all tokens at once' if batched else 'each token in turn'}"
     )
-    return problem.entry(f"{setup}; queries and cache expanded to float32 beforehand", call, from_torch)
+    return problem.entry(f"{setup}; queries and cache expanded to float32 beforehand", call)
 
 
 def _goals(measurements: Sequence[Measurement]) -> Iterator[Goal]:

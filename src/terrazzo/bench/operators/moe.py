@@ -11,15 +11,8 @@ import numpy as np
 from terrazzo.bench import operands
 from terrazzo.bench.memory import CACHE_PASSES, aligned_copy, last_level_cache
 from terrazzo.bench.operands import Array, Fp8Experts
-from terrazzo.bench.operators.benchmark import (
-    Benchmark,
-    Contender,
-    Entry,
-    Shape,
-    Speedup,
-    speed_goals,
-)
-from terrazzo.bench.packages import from_torch, load, to_torch
+from terrazzo.bench.operators.benchmark import Benchmark, Contender, Entry, Shape, Speedup, speed_goals
+from terrazzo.bench.packages import load, to_numpy, to_torch
 from terrazzo.bench.timing import Trial
 from terrazzo.ops import QuantizedTensor, moe, quantize
 from terrazzo.ops.fused_moe import reference
@@ -39,7 +32,7 @@ def _random_experts(rows: int, columns: int) -> Fp8Experts:
     codes, scale = (
         np.stack([np.roll(part, expert) for expert in range(EXPERTS)]) for part in (one.data, one.scale)
     )
-    return Fp8Experts(aligned_copy(codes), scale, np.float32)
+    return Fp8Experts(aligned_copy(codes), scale)
 
 
 @dataclass(frozen=True)
@@ -70,12 +63,7 @@ class MoeProblem:
     batches: Sequence[Batch]
 
     def entry(
-        self,
-        setup: str,
-        weight_bytes: int,
-        convert: Callable[[Array], Any],
-        call: Callable[[Any, Any, Any], Any],
-        to_array: Callable[[Any], Array] = np.asarray,
+        self, setup: str, weight_bytes: int, convert: Callable[[Array], Any], call: Callable[..., Any]
     ) -> Entry:
         """Make a contender's trials. Only `call(x, topk_weights, topk_ids)` is timed."""
 
@@ -85,7 +73,7 @@ class MoeProblem:
             return Trial(
                 len(batch.x),
                 call=lambda: call(x, weights, next(choices)),
-                error=lambda result: relative_row_error(to_array(result)[-1:], batch.last_row),
+                error=lambda result: relative_row_error(to_numpy(result)[-1:], batch.last_row),
                 nbytes=weight_bytes // EXPERTS * len(np.unique(batch.choices[0])),
                 flops=2 * batch.weights.size * (self.w1.codes[0].size + self.w2.codes[0].size),
             )
@@ -116,7 +104,7 @@ def _torch(problem: MoeProblem, threads: int) -> Entry:
     torch = load("torch")
     linear, silu = torch.nn.functional.linear, torch.nn.functional.silu
     w1, w2 = (
-        [to_torch(aligned_copy(layer[expert])) for expert in range(EXPERTS)]
+        [to_torch(aligned_copy(layer[expert].astype(np.float32))) for expert in range(EXPERTS)]
         for layer in (problem.w1, problem.w2)
     )
 
@@ -137,7 +125,6 @@ def _torch(problem: MoeProblem, threads: int) -> Entry:
         sum(each.nbytes for each in (*w1, *w2)),
         lambda array: to_torch(array.astype(np.int64 if array.dtype.kind == "i" else np.float32)),
         call,
-        from_torch,
     )
 
 

@@ -1,7 +1,7 @@
 """The benchmarks of the memory-bound operators on bf16 matrices: `quantize`, `rms_norm` and `silu_mul`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,140 +11,22 @@ import numpy as np
 from terrazzo import ops
 from terrazzo.bench import operands
 from terrazzo.bench.memory import Rotation, aligned_copy
-from terrazzo.bench.operands import E4M3_MAX, SAMPLED_ROWS, Array, dequantized_rows, sample
+from terrazzo.bench.operands import E4M3_MAX, FP8_GROUP, SAMPLED_ROWS, Array, dequantized_rows, sample
 from terrazzo.bench.operators.benchmark import Benchmark, Contender, Entry, Measurement, Shape, bandwidth_goal
-from terrazzo.bench.packages import Unavailable, from_torch, load, to_torch
+from terrazzo.bench.packages import Unavailable, load, to_numpy, to_torch
 from terrazzo.bench.report import OURS, Goal
 from terrazzo.bench.timing import Trial
-from terrazzo.formats import SCHEMES
+from terrazzo.formats import SCHEMES, Scheme
 from terrazzo.ops.gemm.reference import relative_row_error
 from terrazzo.ops.quantization import reference as quantization
 from terrazzo.ops.rowwise import reference as rowwise
 
 BANDWIDTH_SHARE = 0.7
-PEER_SCHEMES = ("fp8-block128", "fp8-group128")
+PEER_BLOCKS = {"fp8-block128": (128, 128), "fp8-group128": (1, 128)}
 # Against the reference's quantised values; it allows for the few codes that a reciprocal rounds otherwise.
 QUANTIZE_TOLERANCE = 2**-6
-FUSED_SCHEME, FUSED_BLOCK = "fp8-group128", (1, 128)
 # Half a unit in the last place of bf16, twice over, since eager silu_mul rounds twice.
 TOLERANCE = 2**-7
-
-
-@dataclass(frozen=True)
-class QuantizeProblem:
-    matrix: Array
-    scheme: str
-
-    @cached_property
-    def expected(self) -> tuple[Array, Array]:
-        return quantization.quantize(self.matrix, SCHEMES[self.scheme])
-
-    def in_whole_blocks(self) -> Array:
-        """Return the matrix padded with zeros, as [block row, row, block column, column]."""
-        height, width = SCHEMES[self.scheme].block
-        if self.scheme not in PEER_SCHEMES or height is None or width is None:
-            raise Unavailable(f"it is run only for {' and '.join(PEER_SCHEMES)}")
-        rows, columns = self.matrix.shape
-        padded = np.pad(self.matrix, [(0, -rows % height), (0, -columns % width)])
-        return padded.reshape(-1, height, padded.shape[1] // width, width)
-
-    def entry(
-        self,
-        setup: str,
-        make_input: Callable[[], Any],
-        call: Callable[[Any], Any],
-        codes_and_scale: Callable[[Any], Sequence[Array]],
-    ) -> Entry:
-        inputs = Rotation(make_input, lambda copy: self.matrix.nbytes)
-        (rows, columns), scheme = self.matrix.shape, SCHEMES[self.scheme]
-        sampled = sample(rows, SAMPLED_ROWS)
-
-        def restored(codes: Array, scale: Array) -> Array:
-            own_scales = scale[sampled // (scheme.block[0] or rows)]
-            by_row = replace(scheme, block=(1, scheme.block[1]))
-            return quantization.dequantize(codes[sampled], own_scales, by_row)[:, :columns]
-
-        def error(result: Any) -> float:
-            return relative_row_error(restored(*codes_and_scale(result)), restored(*self.expected))
-
-        nbytes = self.matrix.nbytes + self.matrix.size // scheme.codes_per_byte
-        trial = Trial(None, lambda: call(inputs.next()), error, nbytes, flops=0)
-        return Entry(setup, [trial], inputs.copies, inputs.out_of_cache)
-
-
-def _problems(shape: Shape, batches: Sequence[int]) -> dict[str, QuantizeProblem]:
-    rows, columns = shape
-    matrix = operands.weights(rows, columns)
-    names = [name for name, scheme in SCHEMES.items() if columns % scheme.codes_per_byte == 0]
-    return {f"{rows}x{columns} {name}": QuantizeProblem(matrix, name) for name in names}
-
-
-def _goals(measurements: Sequence[Measurement]) -> list[Goal]:
-    return [
-        bandwidth_goal(one.operator, one, BANDWIDTH_SHARE) for one in measurements if one.contender == OURS
-    ]
-
-
-def _terrazzo(problem: QuantizeProblem, threads: int) -> Entry:
-    return problem.entry(
-        "quantize() of a bf16 NumPy matrix",
-        lambda: aligned_copy(problem.matrix),
-        lambda matrix: ops.quantize(matrix, problem.scheme),
-        lambda result: (result.data, result.scale),
-    )
-
-
-def _torch(problem: QuantizeProblem, threads: int) -> Entry:
-    torch, blocks = load("torch"), problem.in_whole_blocks()
-
-    def call(matrix: Any) -> tuple[Any, Any]:
-        values = matrix.float()
-        largest = torch.maximum(values.amax((1, 3), keepdim=True), -values.amin((1, 3), keepdim=True))
-        scale = largest.clamp_(min=1e-30) / E4M3_MAX
-        return values.div_(scale).to(torch.float8_e4m3fn), scale
-
-    return problem.entry(
-        "eager amax, divide in place and cast; padded to whole blocks beforehand",
-        lambda: to_torch(aligned_copy(blocks)),
-        call,
-        lambda result: [_as_matrix(from_torch(part)) for part in result],
-    )
-
-
-def _numpy(problem: QuantizeProblem, threads: int) -> Entry:
-    blocks = problem.in_whole_blocks()
-
-    def call(matrix: Array) -> tuple[Array, Array]:
-        values = matrix.astype(np.float32)
-        largest = np.maximum(values.max((1, 3), keepdims=True), -values.min((1, 3), keepdims=True))
-        scale = np.maximum(largest, 1e-30) / E4M3_MAX
-        values /= scale
-        return values.astype(ml_dtypes.float8_e4m3fn), scale
-
-    return problem.entry(
-        "max, divide in place and ml_dtypes' cast, which use one thread; padded to whole blocks beforehand",
-        lambda: aligned_copy(blocks),
-        call,
-        lambda result: [_as_matrix(part) for part in result],
-    )
-
-
-def _as_matrix(blocks: Array) -> Array:
-    return blocks.reshape(blocks.shape[0] * blocks.shape[1], -1)
-
-
-QUANTIZE = Benchmark(
-    name="quantize",
-    dimensions=("N", "K"),
-    shapes=[(7168, 2048)],
-    problems=_problems,
-    contenders=[
-        Contender("terrazzo", _terrazzo, QUANTIZE_TOLERANCE),
-        Contender("torch", _torch, QUANTIZE_TOLERANCE, package="torch"),
-        Contender("numpy", _numpy, QUANTIZE_TOLERANCE, package="numpy"),
-    ],
-    goals=_goals,
-)
 
 
 @dataclass(frozen=True)
@@ -154,27 +36,111 @@ class RowsProblem:
     streamed: Sequence[Array]
     shared: Sequence[Array]
     reference: Callable[..., Array]
-    scheme: str | None
+    scheme: Scheme | None  # of the result; None for bf16
+
+    def sampled(self, values: Array, scale: Array | None = None) -> Array:
+        """Return a sample of a result's rows, dequantised if it has a scale, and without any padding."""
+        rows, columns = self.streamed[0].shape
+        at = sample(rows, SAMPLED_ROWS)
+        if self.scheme is None or scale is None:
+            return values[at]
+        return dequantized_rows(values, scale, self.scheme)(at)[:, :columns]
+
+    @cached_property
+    def expected(self) -> Array:
+        exact = self.reference(*self.streamed, *self.shared)
+        parts = quantization.quantize(exact, self.scheme) if self.scheme else (exact,)
+        return self.sampled(*parts)
 
     def entry(self, setup: str, convert: Callable[[Array], Any], call: Callable[..., Any]) -> Entry:
+        """Make a contender's trial. `convert` gives its own copy of an operand, and is not timed."""
         read, shared = sum(each.nbytes for each in self.streamed), [convert(each) for each in self.shared]
-        inputs = Rotation(lambda: [convert(aligned_copy(each)) for each in self.streamed], lambda copy: read)
-        sampled = sample(len(self.streamed[0]), SAMPLED_ROWS)
-        expected = self.reference(*(each[sampled] for each in self.streamed), *self.shared)
-        if self.scheme is not None:
-            scheme = SCHEMES[self.scheme]
-            expected = quantization.dequantize(*quantization.quantize(expected, scheme), scheme)
+        inputs = Rotation(lambda: [convert(each) for each in self.streamed], lambda copy: read)
+        first = self.streamed[0]
+        written = first.size // self.scheme.codes_per_byte if self.scheme else first.nbytes
 
         def error(result: Any) -> float:
-            if self.scheme is None:
-                values = result if isinstance(result, np.ndarray) else from_torch(result)
-                return relative_row_error(values[sampled], expected)
-            values = dequantized_rows(result.data, result.scale, FUSED_BLOCK)(sampled)
-            return relative_row_error(values, expected)
+            return relative_row_error(self.sampled(*_matrices_of(result)), self.expected)
 
-        written = self.streamed[0].nbytes if self.scheme is None else self.streamed[0].size
-        trial = Trial(None, lambda: call(*inputs.next(), *shared), error, read + written, flops=0)
+        trial = Trial(None, lambda: call(*inputs.next(), *shared), error, read + written)
         return Entry(setup, [trial], inputs.copies, inputs.out_of_cache)
+
+
+def _matrices_of(result: Any) -> list[Array]:
+    """Return a result's values, or its codes and scales. Peers give those in blocks: see `_in_blocks`."""
+    if isinstance(result, ops.QuantizedTensor):
+        return [result.data, result.scale]
+    if isinstance(result, tuple):
+        return [to_numpy(part).reshape(part.shape[0] * part.shape[1], -1) for part in result]
+    return [to_numpy(result)]
+
+
+def _in_blocks(scheme: Scheme | None, matrix: Array) -> Array:
+    """Copy a matrix, padded with zeros, as [block row, row, block column, column]."""
+    if str(scheme) not in PEER_BLOCKS:
+        raise Unavailable(f"it is run only for {' and '.join(PEER_BLOCKS)}")
+    (rows, columns), (height, width) = matrix.shape, PEER_BLOCKS[str(scheme)]
+    padded = np.pad(matrix, [(0, -rows % height), (0, -columns % width)])
+    return aligned_copy(padded.reshape(-1, height, padded.shape[1] // width, width))
+
+
+def _quantize_problems(shape: Shape, batches: Sequence[int]) -> dict[str, RowsProblem]:
+    rows, columns = shape
+    matrix = operands.weights(rows, columns)
+    schemes = [scheme for scheme in SCHEMES.values() if columns % scheme.codes_per_byte == 0]
+    return {f"{rows}x{columns} {each}": RowsProblem([matrix], [], np.asarray, each) for each in schemes}
+
+
+def _goals(measurements: Sequence[Measurement]) -> list[Goal]:
+    return [
+        bandwidth_goal(one.operator, one, BANDWIDTH_SHARE) for one in measurements if one.contender == OURS
+    ]
+
+
+def _terrazzo(name: str, problem: RowsProblem, threads: int) -> Entry:
+    call = partial(getattr(ops, name), scheme=problem.scheme and problem.scheme.name)
+    return problem.entry(f"{name}() of bf16 NumPy matrices", aligned_copy, call)
+
+
+def _torch_quantize(problem: RowsProblem, threads: int) -> Entry:
+    torch = load("torch")
+
+    def call(matrix: Any) -> tuple[Any, Any]:
+        values = matrix.float()
+        largest = torch.maximum(values.amax((1, 3), keepdim=True), -values.amin((1, 3), keepdim=True))
+        scale = largest.clamp_(min=1e-30) / E4M3_MAX
+        return values.div_(scale).to(torch.float8_e4m3fn), scale
+
+    setup = "eager amax, divide in place and cast; padded to whole blocks beforehand"
+    return problem.entry(setup, lambda matrix: to_torch(_in_blocks(problem.scheme, matrix)), call)
+
+
+def _numpy_quantize(problem: RowsProblem, threads: int) -> Entry:
+    def call(matrix: Array) -> tuple[Array, Array]:
+        values = matrix.astype(np.float32)
+        largest = np.maximum(values.max((1, 3), keepdims=True), -values.min((1, 3), keepdims=True))
+        scale = np.maximum(largest, 1e-30) / E4M3_MAX
+        values /= scale
+        return values.astype(ml_dtypes.float8_e4m3fn), scale
+
+    setup = (
+        "max, divide in place and ml_dtypes' cast, which use one thread; padded to whole blocks beforehand"
+    )
+    return problem.entry(setup, partial(_in_blocks, problem.scheme), call)
+
+
+QUANTIZE = Benchmark(
+    name="quantize",
+    dimensions=("N", "K"),
+    shapes=[(7168, 2048)],
+    problems=_quantize_problems,
+    contenders=[
+        Contender("terrazzo", partial(_terrazzo, "quantize"), QUANTIZE_TOLERANCE),
+        Contender("torch", _torch_quantize, QUANTIZE_TOLERANCE, package="torch"),
+        Contender("numpy", _numpy_quantize, QUANTIZE_TOLERANCE, package="numpy"),
+    ],
+    goals=_goals,
+)
 
 
 def _benchmark(
@@ -186,21 +152,17 @@ def _benchmark(
         shared = [operands.activations(1, columns)[0]] if matrices == 1 else []
         return {
             f"{rows}x{columns} to {scheme or 'bf16'}": RowsProblem(streamed, shared, reference, scheme)
-            for scheme in (None, FUSED_SCHEME)
+            for scheme in (None, FP8_GROUP)
         }
-
-    def ours(problem: RowsProblem, threads: int) -> Entry:
-        return problem.entry(
-            "bf16 NumPy matrices", np.asarray, partial(getattr(ops, name), scheme=problem.scheme)
-        )
 
     def torch(problem: RowsProblem, threads: int) -> Entry:
         if problem.scheme is not None:
             raise Unavailable("it has no fused quantisation")
-        return problem.entry("eager, in bf16", to_torch, partial(eager, load("torch").nn.functional))
+        call = partial(eager, load("torch").nn.functional)
+        return problem.entry("eager, in bf16", lambda array: to_torch(aligned_copy(array)), call)
 
     contenders = [
-        Contender("terrazzo", ours, TOLERANCE),
+        Contender("terrazzo", partial(_terrazzo, name), TOLERANCE),
         Contender("torch", torch, TOLERANCE, package="torch"),
     ]
     return Benchmark(name, ("N", "K"), [(7168, 2048)], problems, contenders, _goals)

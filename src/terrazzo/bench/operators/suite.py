@@ -12,12 +12,11 @@ from terrazzo.bench.harness import Options, Progress, is_count, parse_count, spl
 from terrazzo.bench.memory import last_level_cache
 from terrazzo.bench.operators import roofline
 from terrazzo.bench.operators.benchmark import Benchmark, Contender, Entry, Measurement, Shape, by_problem
-from terrazzo.bench.operators.linear import LINEAR
+from terrazzo.bench.operators.linear import LINEAR, SCHEME_SUITES
 from terrazzo.bench.operators.mla import MLA
 from terrazzo.bench.operators.moe import MOE
 from terrazzo.bench.operators.plot import check_plot_file, save_plot
 from terrazzo.bench.operators.rowwise import QUANTIZE, RMS_NORM, SILU_MUL
-from terrazzo.bench.operators.schemes import SCHEME_SUITES
 from terrazzo.bench.packages import Unavailable, load, thread_count
 from terrazzo.bench.report import WRONG, Report, Table, count_threads
 from terrazzo.bench.timing import Timing, Trial, race, settle

@@ -15,8 +15,7 @@ from terrazzo.ops import QuantizedTensor
 def _shuffled(WQ: Tensor, w_scale: Tensor, scheme: str, K: int | None = None) -> QuantizedTensor:
     check_axes(WQ, "WQ", "N", "K")
     one_of(WQ.dtype, "the dtype of WQ", FP8)
-    result: QuantizedTensor = from_shuffled(WQ, scale_of(WQ, w_scale, scheme, "w_scale"), scheme, "WQ", K)
-    return result
+    return from_shuffled(WQ, scale_of(WQ, w_scale, scheme, "w_scale"), scheme, "WQ", K)
 
 
 @adapter()
@@ -93,8 +92,7 @@ def _mx_scale(codes: Tensor, scale: Tensor, name: str) -> Tensor:
 
 
 def _shuffled_fp4(B: Tensor, B_scale: Tensor) -> QuantizedTensor:
-    result: QuantizedTensor = from_shuffled(B, _mx_scale(B, B_scale, "B_scale"), "mxfp4", "B")
-    return result
+    return from_shuffled(B, _mx_scale(B, B_scale, "B_scale"), "mxfp4", "B")
 
 
 @adapter(refuses="bias alpha beta apreshuffle global_A_scale global_B_scale")

@@ -263,14 +263,8 @@ def grouped_topk(
     routed_scaling_factor: float = 1.0,
 ) -> None:
     options = {"groups": num_expert_group, "top_groups": topk_group, "scale": routed_scaling_factor}
-    _route(
-        gating_output,
-        topk_weights,
-        topk_ids,
-        need_renorm,
-        score="softmax" if is_softmax else "sigmoid",
-        **options,
-    )
+    score = "softmax" if is_softmax else "sigmoid"
+    _route(gating_output, topk_weights, topk_ids, need_renorm, score=score, **options)
 
 
 @adapter(writes="topk_weights topk_ids")

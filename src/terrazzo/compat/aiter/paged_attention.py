@@ -22,11 +22,10 @@ def _attend(q: Any, kv: Any, out: Tensor, lists: tuple[Any, ...], **options: Any
     pages = kv.codes if isinstance(kv, PackedRows) else kv
     if check_axes(pages, "kv_buffer", "pages", "page size", "1", "width")[1] > 1:
         options["last_page_lens"] = last_page_lens
-    _, lse = ops.paged_mla(
+    lse: Tensor = ops.paged_mla(
         q, kv, kv_indices, kv_indptr, query_indptr=qo_indptr, out=out, return_lse=True, **options
-    )
-    result: Tensor = lse
-    return result
+    )[1]
+    return lse
 
 
 def _check_cap(logit_cap: float) -> None:
