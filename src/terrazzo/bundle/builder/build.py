@@ -27,7 +27,6 @@ from terrazzo.bundle.store.folder import Finding, completed, locked, previous_ma
 from terrazzo.bundle.store.history import inherit
 from terrazzo.bundle.store.manifest import PACKAGE, UNVERIFIED, Build, Manifest, Variant, builds_of, sha256
 from terrazzo.lang.frontend.source import is_ours
-from terrazzo.ops import decoders, packing
 from terrazzo.runtime.jit.entry_points import JitFunction
 from terrazzo.targets.registry import CHIPS
 from terrazzo.version import terrazzo_version
@@ -120,8 +119,7 @@ def _build_of(
     variants = sorted(found, key=lambda each: (each["flavour"], each["arguments"]))
     convention: dict[str, Any] = {"abi": manifests.ABI_VERSION, "parameters": parameters_of(function)}
     if kernel in ("pack", "unpack") or any("Packing(" in each["arguments"] for each in variants):
-        modules = (decoders, packing)  # those that say how packed weights lie
-        convention["packing"] = sha256(b"".join(Path(str(each.__file__)).read_bytes() for each in modules))
+        convention["packing"] = manifests.PACKING
     contents = [
         (each["flavour"], each["arguments"], [b["sha256"] for b in each["binaries"]]) for each in variants
     ]

@@ -40,8 +40,8 @@ def _differences(earlier: Build, current: Build) -> Iterator[str]:
         if before.get(key) != now.get(key):
             yield f"its {key} was {before.get(key)}, and is now {now.get(key)}"
     offered = manifests.variants_of(earlier)
-    for key, variant in manifests.variants_of(current).items():
-        if (old := offered.get(key)) is None:
+    for name, variant in manifests.variants_of(current).items():
+        if (old := offered.get(name)) is None:
             yield f"it has no variant for {variant['arguments']}"
         elif old["writes"] != variant["writes"]:
             yield f"it writes to {old['writes']}, and not to {variant['writes']}"

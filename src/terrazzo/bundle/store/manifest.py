@@ -12,6 +12,8 @@ from typing import Any, NotRequired, TypedDict, cast, get_args, get_origin, get_
 FORMAT, FORMAT_VERSION = "terrazzo-bundle", 1
 # The version of the context, the slots and the launch table. A library runs only programs of its own.
 ABI_VERSION = 1
+# Names the layout of packed weights, which a rollback may not change. Another layout needs another name.
+PACKING = "9cdc0a287a9fc47053402d5d4ffb9b722bb5950a35dad950a1e5113eef20d0ce"
 SHORT = 12  # digits of a hash, when it is shown
 UNVERIFIED = "only compiled"
 BUILD, MANIFEST, PACKAGE, HISTORY = "build", "manifest.json", "torch-universal", "history"
