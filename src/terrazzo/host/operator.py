@@ -19,7 +19,7 @@ from functools import cached_property, partial, update_wrapper
 from numbers import Real
 from operator import itemgetter
 from types import NoneType, UnionType
-from typing import Any, Union, get_args, get_origin, get_type_hints, overload
+from typing import Any, Protocol, TypeVar, Union, get_args, get_origin, get_type_hints, overload
 
 from terrazzo.formats.dtypes import DType
 from terrazzo.formats.schemes import Scheme
@@ -41,6 +41,8 @@ Arguments = tuple[Any, ...]
 Addresses = tuple[int, ...]
 Replay = Callable[[Addresses, Arguments], Any]
 
+_Result = TypeVar("_Result", covariant=True)
+
 _MAX_REPLAYS = 4096
 _FAKE = ("FakeTensor", "FunctionalTensor")
 
@@ -50,6 +52,21 @@ declarations: dict[Function, Operator] = {}
 listeners: list[Callable[[Operator], object]] = []
 
 
+class _Composite(Protocol[_Result]):
+    """A body's result that its caller gets as another type, which type checkers can then name."""
+
+    def __terrazzo_result__(self) -> _Result: ...
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, body: Callable[..., _Composite[_Result]], /) -> Callable[..., _Result]: ...
+    @overload
+    def __call__(self, body: Function, /) -> Function: ...
+
+
+@overload
+def operator(body: Callable[..., _Composite[_Result]], /) -> Callable[..., _Result]: ...
 @overload
 def operator(body: Function, /) -> Function: ...
 @overload
@@ -60,7 +77,7 @@ def operator(
     in_place: Mapping[str, str] | None = None,
     ignores_gradient: str = "",
     autograd: Function | None = None,
-) -> Callable[[Function], Function]: ...
+) -> _Decorator: ...
 def operator(body: Function | None = None, /, **options: Any) -> Any:
     """Declare an operator: a function that checks its arguments, allocates results and calls programs.
 

@@ -71,7 +71,7 @@ def flag(value: Any, name: str) -> bool:
 def one_of(value: Any, name: str, choices: Collection[str]) -> str:
     """Check a string argument."""
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} is {value!r:.80}; it should be one of {', '.join(choices)}")
+        raise ValueError(f"{name} is {value!r:.80}; it should be {either(map(repr, choices))}")
     return value
 
 

@@ -94,13 +94,11 @@ class QuantizedOperand(NamedTuple):
             return self
         if not self.data.is_fake:
             warn_once("%s is packed, so it is unpacked on every call; pack only weights", self.name)
-        data, parts = (
-            self.empty(self.scheme.data_shape(self.shape), self.data.dtype),
-            [self.scale, self.extra],
-        )
+        data = self.empty(self.scheme.data_shape(self.shape), self.data.dtype)
         data.name = self.name
         if not self.data.is_fake:
             unpack(self.data, self.packing, data)
+        parts = [self.scale, self.extra]
         for at, part in enumerate(parts[: 2 if self.scheme.extra == "offset" else 1]):
             if part is not None and self.packing.has_banded_scales:
                 parts[at] = part.empty(self.scheme.scale_shape(self.shape))

@@ -86,12 +86,9 @@ def moe(
     check_optional(bias1, E, w1.rows)
     check_optional(bias2, E, D)
     scheme, is_gated = _activation_scheme(quantize_activations, (D, width)), surely(w1.rows != width)
-    is_aligned = (
-        not is_gated or surely(width % _TILE_ALIGNMENT == 0) or not current_target(x.data.device).is_gpu
-    )
-    variant = Variant(
-        _activation(activation, is_gated, limit, softcaps), flag(weigh_first, "weigh_first"), is_aligned
-    )
+    is_skewed = is_gated and not surely(width % _TILE_ALIGNMENT == 0) and current_target(x.data.device).is_gpu
+    function = _activation(activation, is_gated, limit, softcaps)
+    variant = Variant(function, flag(weigh_first, "weigh_first"), is_aligned=not is_skewed)
     out, live = x.empty((T, D), product_dtype(x, out_dtype)), one_element(live_tokens, INDICES)
     warn_of_slow_weights(w1)
     warn_of_slow_weights(w2)
@@ -141,9 +138,8 @@ def moe_route(
     if not logits.is_fake:  # rounding a symbolic size would specialise the graph on it
         groups, top_groups = (1, 1) if top_groups == groups else (groups, top_groups)
         sizes = [1 << (each - 1).bit_length() for each in (groups, E // groups, max(k, _USUAL_TOP_K))]
-        moe_route_program(
-            logits, bias, weights, ids, groups, top_groups, renormalize, scale, Router(function, *sizes)
-        )
+        router = Router(function, *sizes)
+        moe_route_program(logits, bias, weights, ids, groups, top_groups, renormalize, scale, router)
     return weights, ids
 
 
@@ -256,6 +252,5 @@ def _activation(name: str, is_gated: bool, limit: float | None, softcaps: Any) -
         softcaps = _positive(softcaps[0], "softcaps[0]"), _positive(softcaps[1], "softcaps[1]")
     elif softcaps is not None:
         raise ValueError(f"softcaps is {softcaps!r:.80}; it should be None unless activation is 'situv2'")
-    return Activation(
-        ACTIVATIONS[name], is_gated, None if limit is None else _positive(limit, "limit", inf), softcaps
-    )
+    limit = None if limit is None else _positive(limit, "limit", inf)
+    return Activation(ACTIVATIONS[name], is_gated, limit, softcaps)

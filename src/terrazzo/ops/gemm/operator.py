@@ -11,7 +11,7 @@ from terrazzo.formats.schemes import GROUP_WIDTHS
 from terrazzo.host.operands import FLOATS, Operand, either, surely
 from terrazzo.host.programs import BoundCall, is_dry_run
 from terrazzo.host.provider import can_compile, current_target, fastest, tunes_operators
-from terrazzo.ops.checks import INDICES, DTypeLike, result_dtype
+from terrazzo.ops.checks import INDICES, DTypeLike, one_of, result_dtype
 from terrazzo.ops.gemm.cpu.dispatch import CpuOverride
 from terrazzo.ops.gemm.gpu.configs import overrides_for
 from terrazzo.ops.gemm.gpu.kernel import CHUNK_BYTES
@@ -56,8 +56,7 @@ def linear(
     Returns:
         A new tensor [..., N], of x's library and on its device.
     """
-    if not isinstance(precision, str) or precision not in ("exact", "fast"):
-        raise ValueError(f"precision is {precision!r}; it should be 'exact' or 'fast'")
+    one_of(precision, "precision", ("exact", "fast"))
     x, w = check_activations(x), check_weights(w)
     if len(w.shape) != 2:
         raise ValueError(f"w has shape {w.shape}; it should be a matrix, [N, K]")
@@ -181,9 +180,8 @@ def _tuned_linear(
     if not overrides or not M * N:
         return prepare({})
     candidates = [{"configs": each} for each in (None, *overrides)]
-    return fastest(
-        "linear", candidates, prepare, (M, f"N={N}", f"K={w.columns}"), _FAST_TOLERANCE if fast else None
-    )
+    sizes = M, f"N={N}", f"K={w.columns}"
+    return fastest("linear", candidates, prepare, sizes, _FAST_TOLERANCE if fast else None)
 
 
 # Checks of a GEMM's operands, which the MoE shares

@@ -10,7 +10,7 @@ from terrazzo.formats import Scheme, get_scheme
 from terrazzo.formats.dtypes import float8_e4m3fn, float8_e4m3fnuz, float32
 from terrazzo.host.operands import FLOATS, Operand, as_operand, either, surely
 from terrazzo.host.tensors import as_dtype
-from terrazzo.ops.checks import DTypeLike, finite_number, one_element, result_dtype
+from terrazzo.ops.checks import DTypeLike, finite_number, one_element, one_of, result_dtype
 from terrazzo.ops.quantization.blocks import CODE_ROUNDINGS, SCALE_ROUNDINGS, Recipe
 from terrazzo.ops.quantization.kernels import Blocks, quantize_program
 from terrazzo.ops.quantized_tensor import DetachedOperand, QuantizedOperand
@@ -53,21 +53,16 @@ def quantize(weight: Operand, scheme: str | Scheme, **options: Unpack[Options]) 
     return DetachedOperand._make(result_of(out)) if weight.requires_grad else result_of(out)
 
 
-def _check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} is {value!r:.80}; it should be one of {', '.join(map(repr, choices))}")
-
-
 def _recipe(scheme: Scheme, options: dict[str, Any]) -> Recipe:
     """Check the options that were given, and gather those that are compiled in."""
     if "scale" in options and (unused := options.keys() & {"min_amax", "max_amax", "scale_rounding"}):
         raise ValueError(f"{min(unused)} is given, but so is scale, and then no scale is computed")
     if "scale_rounding" in options:
-        _check_choice(options["scale_rounding"], "scale_rounding", SCALE_ROUNDINGS)
+        one_of(options["scale_rounding"], "scale_rounding", SCALE_ROUNDINGS)
         if scheme.scale is not float32 and not scheme.scale.is_power_of_two:
             raise ValueError(f"scale_rounding is given, but the scales of {scheme} are {scheme.scale}")
     code_rounding = options.get("code_rounding", "nearest")
-    _check_choice(code_rounding, "code_rounding", CODE_ROUNDINGS[: 1 if scheme.element.is_float else 2])
+    one_of(code_rounding, "code_rounding", CODE_ROUNDINGS[: 1 if scheme.element.is_float else 2])
     if "code_dtype" in options:
         choices = (scheme.element, float8_e4m3fnuz)[: 1 + (scheme.element is float8_e4m3fn)]
         if (element := as_dtype(options["code_dtype"], "code_dtype", choices)) not in choices:

@@ -98,10 +98,8 @@ def rope(x: Operand, cos: Operand, sin: Operand, positions: Operand, *, interlea
     x.check(..., "H", "D")
     sin.check(*cos.check("P", "R / 2").shape)
     positions.check(*x.shape[:-2], dtypes=INDICES)
-    out = x.empty(x.shape)
-    rope_program(
-        x.flatten(2), cos, sin, positions.flatten(0), out.flatten(2), flag(interleaved, "interleaved")
-    )
+    out, interleaved = x.empty(x.shape), flag(interleaved, "interleaved")
+    rope_program(x.flatten(2), cos, sin, positions.flatten(0), out.flatten(2), interleaved)
     return out
 
 

@@ -47,23 +47,13 @@ def attention(
     warn_of_strided_cache(k)
     warn_of_strided_cache(v)
     factor = D**-0.5 if scale is None else finite_number(scale, "scale")
-    geometry = Geometry(
-        1 if surely(H == 0) else H // kv_heads, 1 if page_table is None else k.shape[1], widths
-    )
-    out, caches = q.empty((B, T, H, v.shape[3])), (k, v) if page_table is None else (_slots(k), _slots(v))
-    attention_program(
-        q.flatten(),
-        *caches,
-        lengths,
-        starts,
-        page_table,
-        out.flatten(),
-        B,
-        T,
-        factor,
-        flag(causal, "causal"),
-        geometry,
-    )
+    group = 1 if surely(H == 0) else H // kv_heads
+    geometry = Geometry(group, 1 if page_table is None else k.shape[1], widths)
+    if page_table is not None:
+        k, v = _slots(k), _slots(v)
+    out, causal = q.empty((B, T, H, widths[1])), flag(causal, "causal")
+    cache = k, v, lengths, starts, page_table
+    attention_program(q.flatten(), *cache, out.flatten(), B, T, factor, causal, geometry)
     return out
 
 

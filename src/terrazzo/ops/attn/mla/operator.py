@@ -78,7 +78,7 @@ def sparse_mla(
         second = _listed_keys(q, *extra, "extra's ")
         if _format(second.kv) != _format(keys.kv):
             raise TypeError(f"extra's kv is {_format(second.kv)}; it should be {_format(keys.kv)}, as kv is")
-    return _attend(q, keys, sink, (scale, q_scale, kv_scale), splits, out, return_lse, extra=second)
+    return _attend(q, keys, second, sink, (scale, q_scale, kv_scale), splits, out, return_lse)
 
 
 @_mla_operator
@@ -129,28 +129,22 @@ def paged_mla(
     if surely(B < 0) or (surely(B != T) and (query_indptr is None or surely(B == 0))):
         wanted = f"[{T + 1}], without query_indptr" if query_indptr is None else "[sequences + 1]"
         raise ValueError(f"indptr has shape {indptr.shape}; for {T} queries it should be {wanted}")
-    keys = Keys(cache, indices.check("pages", dtypes=INDICES), indptr)
+    indices.check("pages", dtypes=INDICES)
     check_optional(query_indptr, B + 1, dtypes=INDICES)
     check_optional(last_page_lens, B, dtypes=INDICES)
-    paging = {
-        "query_indptr": query_indptr,
-        "last_page_lens": last_page_lens,
-        "causal": flag(causal, "causal"),
-    }
-    return _attend(
-        q, keys, sink, (scale, q_scale, kv_scale), splits, out, return_lse, is_paged=True, **paging
-    )
+    keys = Keys(cache, indices, indptr, True, query_indptr, last_page_lens, flag(causal, "causal"))
+    return _attend(q, keys, None, sink, (scale, q_scale, kv_scale), splits, out, return_lse)
 
 
 def _attend(
     q: PackedRows,
     keys: Keys,
+    extra: Keys | None,
     sink: Operand | None,
     scales: tuple[Any, Any, Any],
     splits: int | None,
     out: Operand | None,
     return_lse: bool,
-    **options: Any,
 ) -> Operand | tuple[Operand, Operand]:
     """Check the arguments that both operators take, and call their program."""
     (T, H, W), dtype = q.codes.shape, q.codes.dtype
@@ -159,16 +153,15 @@ def _attend(
     check_optional(sink, H)
     scale = W**-0.5 if scales[0] is None else finite_number(scales[0], "scale")
     (q_factor, q_scale), (kv_factor, kv_scale) = _factor(scales[1], "q_scale"), _factor(scales[2], "kv_scale")
-    if not (
-        splits is None or q.codes.is_fake or (isinstance(splits, Integral) and 1 <= splits <= MAX_SPLITS)
-    ):
+    is_in_range = q.codes.is_fake or (isinstance(splits, Integral) and 1 <= splits <= MAX_SPLITS)
+    if splits is not None and not is_in_range:
         raise ValueError(f"splits is {splits!r:.80}; it should be None, or an integer from 1 to {MAX_SPLITS}")
     check_optional(out, T, H, VALUE_WIDTH)
     out = out or q.codes.empty((T, H, VALUE_WIDTH), dtype if dtype in FLOATS else bfloat16)
     lse = q.codes.empty((T, H), float32) if flag(return_lse, "return_lse") else None
     group = next((each for each in _HEAD_GROUPS if surely(each >= H)), _HEAD_GROUPS[-1])
     factors = scale * q_factor, kv_factor, q_scale, kv_scale
-    mla_program(q, keys, out, lse, sink, *factors, 0 if splits is None else splits, W, group, **options)
+    mla_program(q, keys, out, lse, sink, *factors, 0 if splits is None else splits, W, group, extra)
     return out if lse is None else (out, lse)
 
 
@@ -183,13 +176,11 @@ def _check_rows(given: Any, name: str) -> PackedRows:
     leading = codes.shape[:-1]
     codes.check(*leading, VALUE_WIDTH, dtypes=(*FP8, uint8))
     if rope is not None:
-        return PackedRows(
-            codes, as_operand(rope, f"{name}.rope").check(*leading, ROPE_WIDTH, dtypes=(bfloat16,))
-        )
-    scales = as_operand(scales, f"{name}.scales")
-    return PackedRows(
-        codes, None, scales.check(*leading, VALUE_WIDTH // SCALE_GROUP, dtypes=(float8_e8m0fnu, uint8))
-    )
+        rope = as_operand(rope, f"{name}.rope").check(*leading, ROPE_WIDTH, dtypes=(bfloat16,))
+    else:
+        scales = as_operand(scales, f"{name}.scales")
+        scales.check(*leading, VALUE_WIDTH // SCALE_GROUP, dtypes=(float8_e8m0fnu, uint8))
+    return PackedRows(codes, rope, scales)
 
 
 def _check_queries(given: Any) -> PackedRows:
@@ -221,9 +212,8 @@ def _listed_keys(q: PackedRows, kv: Any, indices: Any, indptr: Any, prefix: str)
     indptr = as_operand(indptr, f"{prefix}indptr")
     is_long_enough = indptr.ndim == 1 and not surely(indptr.shape[0] <= T)
     indptr.check(... if is_long_enough else T + 1, dtypes=INDICES)
-    return Keys(
-        cache, as_operand(indices, f"{prefix}indices").check("keys of all tokens", dtypes=INDICES), indptr
-    )
+    indices = as_operand(indices, f"{prefix}indices")
+    return Keys(cache, indices.check("keys of all tokens", dtypes=INDICES), indptr)
 
 
 def _format(cache: PackedRows) -> str:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import terrazzo as tz
 from terrazzo.host.binder import flat_signature
 from terrazzo.ops.attn.mla import cpu, gpu
-from terrazzo.ops.attn.mla.kv_cache import VALUE_WIDTH, Caches, PagedKV, Rows, SparseKV, rows_of
+from terrazzo.ops.attn.mla.kv_cache import VALUE_WIDTH, PagedKV, Rows, SparseKV, rows_of
 from terrazzo.ops.attn.softmax import LOG2_E, Scales, SplitKVEpilogue, merge_splits
 
 MAX_SPLITS = 64
@@ -34,6 +34,18 @@ class Keys(NamedTuple):
     kv: PackedRows
     indices: Any
     indptr: Any
+    is_paged: bool = False
+    # These are only for pages.
+    query_indptr: Any = None
+    last_page_lens: Any = None
+    causal: bool = False
+
+    @tz.function
+    def cache(self) -> SparseKV | PagedKV:
+        listed = rows_of(*self.kv), self.indices, self.indptr
+        if self.is_paged:
+            return PagedKV(*listed, self.query_indptr, self.last_page_lens, self.causal)
+        return SparseKV(*listed)
 
 
 @tz.function
@@ -52,7 +64,8 @@ def _check_gpu_dtypes(q: Rows, kv: Rows) -> None:
     kv=keys.kv.codes, kv_rope=keys.kv.rope, kv_scales=keys.kv.scales,
     indices=keys.indices, indptr=keys.indptr, out, lse, sink, score_factor, value_factor, q_scale, kv_scale,
     splits, width, group, extra=extra.kv.codes, extra_rope=extra.kv.rope, extra_scales=extra.kv.scales,
-    extra_indices=extra.indices, extra_indptr=extra.indptr, is_paged, query_indptr, last_page_lens, causal
+    extra_indices=extra.indices, extra_indptr=extra.indptr, is_paged: constant = keys.is_paged,
+    query_indptr=keys.query_indptr, last_page_lens=keys.last_page_lens, causal: bool = keys.causal
 """)
 def mla_program(
     q: PackedRows,
@@ -67,24 +80,16 @@ def mla_program(
     splits: int,
     width: tz.Const[int],
     group: tz.Const[int],
-    extra: Keys | None = None,
-    is_paged: tz.Const[bool] = False,
-    query_indptr: tz.Tensor | None = None,
-    last_page_lens: tz.Tensor | None = None,
-    causal: bool = False,
+    extra: Keys | None,
 ) -> None:
     """The operators have checked the shapes. Rows of floats come as the `codes` of a PackedRows.
 
     `group` is the most heads that a workgroup may take. With `splits` 0, the program chooses the split-KV.
     """
-    queries, pool, (tokens, heads, _) = rows_of(*q), rows_of(*keys.kv), q.codes.shape
-    caches: Caches = (SparseKV(pool, keys.indices, keys.indptr),)
-    if is_paged:
-        caches = (PagedKV(pool, keys.indices, keys.indptr, query_indptr, last_page_lens, causal),)
-    if extra is not None:
-        caches += (SparseKV(rows_of(*extra.kv), extra.indices, extra.indptr),)
+    queries, (tokens, heads, _) = rows_of(*q), q.codes.shape
+    caches = tuple(each.cache() for each in (keys, extra) if each is not None)
     if tz.target().is_gpu:
-        _check_gpu_dtypes(queries, pool)
+        _check_gpu_dtypes(queries, caches[0].pool)
         kernel, config = gpu.attend, gpu.config_for(group)
         group, workgroups, min_keys = config.heads, config.split_kv_workgroups, gpu.MIN_SPLIT_KEYS
     else:
@@ -102,8 +107,7 @@ def mla_program(
     epilogue = SplitKVEpilogue(out, lse, sink, *partials)
     factors: Any = score_factor * LOG2_E, value_factor  # run-time scalars
     scales = Scales(factors[0].to(tz.float32), factors[1].to(tz.float32), q_scale, kv_scale)
-    kernel[tokens, groups, splits](
-        queries, caches, scales, epilogue, width, config if tz.target().is_gpu else group
-    )
+    tile = config if tz.target().is_gpu else group
+    kernel[tokens, groups, splits](queries, caches, scales, epilogue, width, tile)
     if splits > 1:
         merge_splits[tokens, heads](epilogue, VALUE_WIDTH)
