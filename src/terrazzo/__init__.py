@@ -27,8 +27,8 @@ from terrazzo.formats.dtypes import (
 )
 from terrazzo.host import provider as _provider
 from terrazzo.lang.core.arithmetic import where
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.values import Index, Scalar, Tile, Value, Vector
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.frontend.builtins import unrolled
 from terrazzo.lang.frontend.functions import Const, function
 from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom

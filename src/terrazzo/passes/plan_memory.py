@@ -1,7 +1,7 @@
 """Places a kernel's shared and private memory."""
 
 from terrazzo.ir.nodes import Function, Op
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 
 ALIGNMENT = 64

@@ -8,7 +8,7 @@ import triton_kernels
 from amd_assembly import assemble
 from gpu_builds import BYTES, FLOATS, built, one_product, reverse, with_tools
 
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.targets.amd.gfx1250 import encode_scaled_wmma
 from terrazzo.verify.amd.isa.code_object import read_code_object
 from terrazzo.verify.amd.isa.disassembler import disassemble

@@ -11,7 +11,7 @@ from gpu_builds import AMD_CHIPS, FLOATS, built, hoard, lowered, reverse, with_t
 
 import terrazzo as tz
 from terrazzo.ir.nodes import Function
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.targets.gpu import tools
 from terrazzo.targets.gpu.binary import Binary, build, kernel_symbols, link
 from terrazzo.targets.registry import CHIPS

@@ -11,7 +11,7 @@ from string import Template
 from terrazzo.bundle.builder.targets import Platform
 from terrazzo.bundle.store.manifest import Build
 from terrazzo.host import build, cache
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.runtime.jit import loader
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
 from terrazzo.targets.llvm import codegen

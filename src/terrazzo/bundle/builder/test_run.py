@@ -27,7 +27,7 @@ from terrazzo.host.programs import Code, CpuCode
 from terrazzo.host.provider import Provider
 from terrazzo.host.regions import Region
 from terrazzo.host.tensors import Signature, signature_of
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.runtime.device_kernels import DeviceKernel
 from terrazzo.runtime.devices import DeviceCall
 from terrazzo.runtime.jit import loader

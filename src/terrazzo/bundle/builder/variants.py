@@ -18,7 +18,7 @@ from terrazzo.host.runtime import default_float_mode
 from terrazzo.ir.effects import global_accesses, written_parameters
 from terrazzo.ir.nodes import Function
 from terrazzo.ir.printer import print_function
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.passes import lower_to_threads
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel, Outline
 from terrazzo.runtime.jit.compile_key import CompileKey

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from terrazzo.bundle.compiling.arguments import Call, bind_arguments
 from terrazzo.host.binder import Parameter
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.runtime.jit.entry_points import Kernel, Program
 
 _MODULE = "terrazzo_compiled_file"

@@ -8,7 +8,6 @@ from typing import Any
 from terrazzo.formats.dtypes import bool_, float32, float64, int64, integer_dtype
 from terrazzo.ir.types import Type
 from terrazzo.lang.core.control import check
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.promotion import (
     cast,
     coerce,
@@ -20,6 +19,7 @@ from terrazzo.lang.core.promotion import (
     operand,
 )
 from terrazzo.lang.core.values import Value, describe, emit
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.semantics import SEMANTICS, implements
 
 MAX_EXPONENT = 64

@@ -9,7 +9,7 @@ from typing import Any
 from terrazzo.interrupts import assigned, safe_contextmanager
 from terrazzo.ir.nodes import Block, Function, Location, Op, Var
 from terrazzo.ir.types import Type
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 
 # Operations and unrolled steps in one kernel. Past this, LLVM would take minutes.

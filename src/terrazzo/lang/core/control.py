@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from terrazzo.formats.dtypes import float32
 from terrazzo.ir.nodes import Block, Op, next_serial
 from terrazzo.lang.core.builder import current
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.merging import Unusable, map_leaves, pack, slot_for, unify, unpack, varying
 from terrazzo.lang.core.promotion import cast, materialize
 from terrazzo.lang.core.values import Value, perform
+from terrazzo.lang.errors import CompileError
 
 State = dict[str, Any]
 

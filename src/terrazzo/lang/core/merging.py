@@ -13,9 +13,9 @@ from typing import Any
 
 from terrazzo.ir.nodes import Var
 from terrazzo.ir.types import Type
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.promotion import coerce, common_type, fits, is_constant
 from terrazzo.lang.core.values import Scalar, Value, describe
+from terrazzo.lang.errors import CompileError
 from terrazzo.layout import Layout, SwizzledLayout
 
 

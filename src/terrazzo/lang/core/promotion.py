@@ -11,8 +11,8 @@ import numpy as np
 
 from terrazzo.formats.dtypes import DType, bool_, float32, float64, int64, integer_dtype
 from terrazzo.ir.types import INDEX, Type, tile_type, vector_type
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.values import Value, describe, emit
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.semantics import implements
 
 MAX_TILE_ELEMENTS = 1 << 20

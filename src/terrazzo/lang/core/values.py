@@ -9,7 +9,7 @@ from terrazzo.formats.dtypes import DType
 from terrazzo.ir.nodes import Var
 from terrazzo.ir.types import Type
 from terrazzo.lang.core.builder import current
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.semantics import SEMANTICS
 from terrazzo.layout import Layout
 

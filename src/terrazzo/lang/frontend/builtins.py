@@ -12,10 +12,10 @@ from typing import Any
 from terrazzo.formats.dtypes import float64, int64, uint64
 from terrazzo.lang.core.arithmetic import divide_and_remainder, where
 from terrazzo.lang.core.control import check
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.merging import Record, is_run_time
 from terrazzo.lang.core.promotion import cast, operand, scalar_index
 from terrazzo.lang.core.values import Value, describe
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.frontend.limits import check_call, check_range
 from terrazzo.lang.ops import messages
 from terrazzo.lang.ops.maths import rint

@@ -11,9 +11,9 @@ from typing import Any
 
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import UNASSIGNED, Diverged, State, branch
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.merging import Unusable, is_run_time
 from terrazzo.lang.core.values import Value, describe
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.frontend.builtins import check_keys, elements, resolve_call
 from terrazzo.lang.frontend.limits import check_constant, check_format_spec, check_operation, check_range
 from terrazzo.lang.frontend.source import Source, captured

@@ -16,9 +16,9 @@ from terrazzo.ir.types import INDEX
 from terrazzo.lang.core import promotion
 from terrazzo.lang.core.builder import Builder, current, is_tracing, only_in
 from terrazzo.lang.core.control import Diverged, State, check
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.merging import is_run_time, pack, unpack, varying
 from terrazzo.lang.core.values import Value, describe, perform
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.frontend.source import Source
 from terrazzo.lang.frontend.statements import trace_call
 from terrazzo.lang.hardware.target import Target

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from terrazzo.lang.core.builder import MAX_STEPS, current
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.merging import nodes
 from terrazzo.lang.core.values import Value
+from terrazzo.lang.errors import CompileError
 
 MAX_CONSTANT_BITS = 4096
 MAX_CONSTANT_ITEMS = 200_000

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from terrazzo.ir.nodes import Location
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 
 
 @lru_cache(maxsize=64)

@@ -13,10 +13,10 @@ from terrazzo.host.abi import ERRORS
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import Diverged, Loop, State, build_loop, finish_value, open_control, unless
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.merging import nodes
 from terrazzo.lang.core.promotion import cast, is_constant
 from terrazzo.lang.core.values import Value, describe
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.frontend.builtins import Range, elements
 from terrazzo.lang.frontend.expressions import Expressions
 from terrazzo.lang.frontend.limits import charge

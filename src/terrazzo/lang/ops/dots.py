@@ -9,9 +9,9 @@ from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float8_e8m0f
 from terrazzo.ir.types import Type, tile_type
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.promotion import cast, checked_tile_shape, coerce, operand
 from terrazzo.lang.core.values import Tile, Value, as_tile, describe, emit
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import MatrixAtom
 from terrazzo.lang.ops.indices import span
 from terrazzo.lang.ops.maths import fma

@@ -8,9 +8,9 @@ from terrazzo.formats.dtypes import int32
 from terrazzo.ir.types import INDEX, Type
 from terrazzo.lang.core.builder import current, only_in
 from terrazzo.lang.core.control import check
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.promotion import cast, coerce, materialize, scalar_index
 from terrazzo.lang.core.values import Value, describe, emit, perform
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 
 GRID_AXES = 3

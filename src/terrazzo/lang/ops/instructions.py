@@ -6,9 +6,9 @@ from typing import Any
 
 from terrazzo.ir.types import Type
 from terrazzo.lang.core.builder import current, only_in
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.promotion import assignable, check_dtype, checked_lanes
 from terrazzo.lang.core.values import Value, describe, emit, perform
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom
 from terrazzo.lang.ops.views import Tensor, byte_view
 from terrazzo.lang.semantics import implements

@@ -8,9 +8,9 @@ from terrazzo.formats.dtypes import DType
 from terrazzo.ir.types import INDEX, Type, pointer_type
 from terrazzo.lang.core.builder import only_in
 from terrazzo.lang.core.control import check
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.promotion import assignable, check_dtype, coerce, scalar_index
 from terrazzo.lang.core.values import Value, describe, emit, perform
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.ops.views import Tensor, checked_layout, estimated_span, view_of
 from terrazzo.layout import Layout, SwizzledLayout, row_major
 

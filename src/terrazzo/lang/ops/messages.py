@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, NoReturn
 
 from terrazzo.lang.core.arithmetic import truth
 from terrazzo.lang.core.control import fail, unless
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.merging import Record, is_run_time
 from terrazzo.lang.core.promotion import materialize
 from terrazzo.lang.core.values import Value, describe, perform
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.ops.indices import Span
 
 MAX_PRINTED_ELEMENTS = 1 << 16

@@ -13,10 +13,10 @@ from terrazzo.formats.dtypes import DType, bfloat16, int8, int32, uint8, uint32
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current, only_in
 from terrazzo.lang.core.control import check, count_up
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.merging import Record
 from terrazzo.lang.core.promotion import cast, checked_tile_shape, is_constant
 from terrazzo.lang.core.values import Value, describe, perform
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES, CopyAtom
 from terrazzo.lang.hardware.banks import WORD_BYTES, Banks
 from terrazzo.lang.hardware.target import Target

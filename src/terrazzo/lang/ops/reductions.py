@@ -7,9 +7,9 @@ from typing import Any
 from terrazzo.formats.dtypes import int64
 from terrazzo.ir.types import tile_type
 from terrazzo.lang.core.arithmetic import number_type, truth
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.promotion import cast, operand
 from terrazzo.lang.core.values import Value, as_vector, describe, emit
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.ops.vectors import concat
 
 

@@ -7,7 +7,7 @@ thread index and of the value index, what that bit adds to the offset in the row
 from collections.abc import Sequence
 from math import prod
 
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.layout import Layout, coalesce, concatenate
 from terrazzo.layout.strided import leaves_of
 

@@ -8,9 +8,9 @@ from typing import Any
 from terrazzo.formats.dtypes import DType, float32
 from terrazzo.ir.types import tile_type
 from terrazzo.lang.core.builder import current, only_in
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.promotion import assignable, checked_tile_shape, coerce, element_dtype, operand
 from terrazzo.lang.core.values import Tile, Value, as_tile, describe, emit
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.ops.tile_layouts import normalized_layout
 from terrazzo.lang.semantics import implements
 from terrazzo.layout import Layout

@@ -8,7 +8,6 @@ from typing import Any
 from terrazzo.formats.dtypes import DType
 from terrazzo.ir.types import INDEX, Type, vector_type
 from terrazzo.lang.core.control import check
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.promotion import (
     assignable,
     checked_lanes,
@@ -20,6 +19,7 @@ from terrazzo.lang.core.promotion import (
     scalar_index,
 )
 from terrazzo.lang.core.values import Value, Vector, as_vector, describe, emit
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.semantics import implements
 
 

@@ -13,7 +13,6 @@ from terrazzo.ir.types import INDEX, Type, pointer_type, tile_type, vector_type
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import branch, check
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.merging import Record, Slot, map_leaves
 from terrazzo.lang.core.promotion import (
     assignable,
@@ -26,6 +25,7 @@ from terrazzo.lang.core.promotion import (
     scalar_index,
 )
 from terrazzo.lang.core.values import BinaryOperators, Value, describe, emit, perform
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.ops.indices import Lanes, Span, span
 from terrazzo.lang.ops.maths import clamp, maximum, minimum
 from terrazzo.lang.ops.vectors import vector

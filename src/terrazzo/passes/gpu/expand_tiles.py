@@ -9,8 +9,8 @@ from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import Type, vector_type
 from terrazzo.lang.core.control import branch
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.values import Value, perform
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.grid import thread_id
 from terrazzo.lang.ops.tile_layouts import bits_of

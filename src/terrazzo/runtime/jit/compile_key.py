@@ -17,8 +17,8 @@ from terrazzo.ir.nodes import Function
 from terrazzo.ir.printer import print_function
 from terrazzo.ir.types import BOOL, INDEX, Type, pointer_type
 from terrazzo.lang.core.control import State
-from terrazzo.lang.core.errors import CompileError
 from terrazzo.lang.core.merging import Slot
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.frontend.functions import EntryPoint, trace_entry
 from terrazzo.lang.ops.views import Tensor
 from terrazzo.layout import Layout

@@ -26,7 +26,7 @@ import numpy as np
 
 from terrazzo.host.cache import key_of
 from terrazzo.host.programs import Guard
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.frontend.functions import EntryPoint, Function
 from terrazzo.lang.frontend.source import hides_state, is_ours
 

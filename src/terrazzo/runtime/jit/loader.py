@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 
 from terrazzo.host import cache
 from terrazzo.host.runtime import immortal
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.runtime.jit import printing
 from terrazzo.targets.llvm import codegen
 from terrazzo.targets.llvm.codegen import Machine

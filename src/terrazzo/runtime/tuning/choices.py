@@ -16,7 +16,7 @@ from terrazzo.host.scopes import in_private
 from terrazzo.host.tensors import adopt, is_numpy
 from terrazzo.host.threads import get_num_threads
 from terrazzo.interrupts import assigned
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.runtime.devices import OnDevice
 from terrazzo.runtime.gpus.gpu import gpu_at
 from terrazzo.runtime.jit.compile_key import CompileKey

@@ -15,7 +15,7 @@ from terrazzo.host.programs import BoundCall
 from terrazzo.host.provider import Candidate, synchronize
 from terrazzo.host.tensors import adopt_region, is_writable, numpy_dtype
 from terrazzo.ir.effects import read_parameters
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.runtime.jit.specialization import DeviceSpecialization, Specialization
 from terrazzo.runtime.tuning.records import Outcome, Tuning, Verdict
 

@@ -10,7 +10,7 @@ from terrazzo.diagnostics import warn_once
 from terrazzo.formats.dtypes import float16
 from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.types import Type
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 from terrazzo.targets.amd.hazards import AMD, LLVM_MAJOR

@@ -4,7 +4,7 @@ import re
 import struct
 
 from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float16, float32, int8, uint8
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import CopyAtom
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.targets.amd import hazards

@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any
 
 from terrazzo.ir.nodes import Function
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.targets.backend import Resources
 from terrazzo.targets.gpu.assembly import InstructionMix
 from terrazzo.targets.gpu.target import GpuTarget, Occupancy, kernel_symbol

@@ -8,7 +8,7 @@ from terrazzo.formats.dtypes import int32
 from terrazzo.host.abi import ERROR_RECORD_WORDS
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.types import Type, vector_type
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 from terrazzo.targets.gpu.target import failure_sites
 from terrazzo.targets.llvm.emitter import Emitter, Module, memory_text

@@ -14,7 +14,7 @@ from math import prod
 
 from terrazzo.formats.dtypes import DType, bfloat16, float32, int32
 from terrazzo.ir.nodes import Function, Op
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.lang.hardware.target import Target

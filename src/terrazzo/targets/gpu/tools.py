@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 
 _TIME_LIMIT_SECONDS = 600
 _SHOWN_CHARACTERS = 2000

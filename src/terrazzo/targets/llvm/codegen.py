@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import llvmlite
 
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.targets.backend import Backend
 
 _SCRIPT = Path(__file__).with_name("codegen_worker.py")

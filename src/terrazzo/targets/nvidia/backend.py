@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from terrazzo.ir.nodes import Function, Op
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 from terrazzo.targets.backend import Resources

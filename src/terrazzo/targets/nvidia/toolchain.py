@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from terrazzo.diagnostics import warn_once
-from terrazzo.lang.core.errors import CompileError
+from terrazzo.lang.errors import CompileError
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
 
 _OLDEST_PTXAS = (12, 4)  # the first that reads PTX ISA 8.4, which the targets emit
