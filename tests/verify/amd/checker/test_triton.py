@@ -7,7 +7,7 @@ import re
 import pytest
 import triton_kernels
 from amd_assembly import CHIPS
-from source_trace import sources_are_safe
+from verify.amd.checker.source_trace import sources_are_safe
 
 import terrazzo as tz
 from terrazzo.verify.amd.checker import check_kernel
