@@ -97,11 +97,10 @@ from terrazzo.layout import Layout
 
 # The rest is imported on first use, so that a program pays only for the parts that it takes.
 if TYPE_CHECKING:
-    from terrazzo import ops, verify
+    from terrazzo import verify
     from terrazzo.host.operands import Operand
     from terrazzo.host.operator import operator
     from terrazzo.integrations.transformers import load_model
-    from terrazzo.ops import QuantizedOperand, QuantizedTensor, quantize
     from terrazzo.runtime import get_num_threads, kernel, program, set_num_threads, synchronize
     from terrazzo.runtime.streams.dispatch import copy
     from terrazzo.runtime.streams.graph import Graph
@@ -111,6 +110,11 @@ if TYPE_CHECKING:
     from terrazzo.runtime.tuning import autotune
     from terrazzo.verify.amd.emulator import emulate
     from terrazzo.verify.simulator import simulate
+
+    # isort: split
+    # Operators are written with the names above, and a bundle runs these imports in this order.
+    from terrazzo import ops
+    from terrazzo.ops import QuantizedOperand, QuantizedTensor, quantize
 else:
     _HOMES = {
         "host.operands": ("Operand",),

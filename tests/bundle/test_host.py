@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 import terrazzo as tz
 
-__all__ = ["affine", "negated"]
+__all__ = ["affine", "negated", "gated"]
 
 @dataclass
 class Bias:
@@ -48,6 +48,9 @@ def affine(x, weight, bias, factor, kind=Plus):
 def negated(*arguments):
     assert not isinstance(arguments[0], tz.Tensor)
     return affine(*arguments, Minus)
+
+def gated(x):
+    return tz.ops.silu_mul(x[:, :8], x[:, 8:])
 """
 CASES = """\
 import torch
@@ -56,6 +59,10 @@ def test_both(bundle):
     x, weight, bias = torch.randn(3, 5)
     torch.testing.assert_close(bundle.affine(x, weight, bias, 2.0), x * weight + 2 * bias)
     torch.testing.assert_close(bundle.negated(x, weight, bias, 3.0), -x * weight - 3 * bias)
+
+def test_a_library_operator(bundle):
+    x = torch.randn(2, 16)
+    torch.testing.assert_close(bundle.gated(x), torch.nn.functional.silu(x[:, :8]) * x[:, 8:])
 """
 
 

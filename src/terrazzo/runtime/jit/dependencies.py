@@ -6,7 +6,7 @@ captured value has changed since. Terrazzo's own functions are covered by `cache
 
 from __future__ import annotations
 
-from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, ValuesView
+from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cached_property, partial
@@ -81,12 +81,12 @@ def _is_unchanged(container: Any, snapshot: list[Any]) -> bool:
 class Dependencies:
     """The `fingerprint` and the `guards` of all that can be reached from `roots`.
 
-    Plain Python runs only in a property's getter and in the functions `follow`. The walk enters those, and
-    the other functions of their packages, but no other library's.
+    Plain Python runs only in a property's getter. The walk enters those, and the other functions of their
+    packages, but no other library's.
     """
 
-    def __init__(self, roots: object, follow: Iterable[object] = ()) -> None:
-        self.packages = set(map(_package_of, follow))
+    def __init__(self, roots: object) -> None:
+        self.packages: set[str] = set()
         # Any attribute that any function names may be read on any object that reaches it.
         self.attributes: set[str] = set()
         while True:
