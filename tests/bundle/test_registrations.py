@@ -1,6 +1,7 @@
 """What a project registers by side effect goes into its bundle. Nothing is compiled."""
 
 import logging
+import sys
 from contextlib import contextmanager
 from textwrap import dedent
 
@@ -199,3 +200,33 @@ def test_an_operator_from_define_is_refused_with_the_remedy(shipped):
         shipped(source),
     ):
         pass
+
+
+def test_functions_of_one_name_are_refused_as_constants(shipped):
+    helper = "import terrazzo as tz\n@tz.function\ndef act(x):\n    return {} * x\n"
+    source = """
+    import doubling, tripling
+    @tz.kernel
+    def apply(x: tz.Tensor, act: tz.Const):
+        x[0] = act(x[0])
+    def run(x, triple):
+        apply[1](x, tripling.act if triple else doubling.act)
+    """
+    with (
+        shipped(source, doubling=helper.format(2), tripling=helper.format(3)) as bundle,
+        pytest.raises(ValueError, match="doubling and tripling both define act"),
+    ):
+        bundle.run(torch.ones(1), True)
+
+
+def test_a_bundle_tells_a_users_operator_from_terrazzos(shipped):
+    source = """
+    @tz.operator
+    def run(x: tz.Operand) -> tz.Operand:
+        return tz.ops.rms_norm(x.check(tz.cdiv(3, 2), "N"), eps=float(tz.float32.bits))
+    """
+    with shipped(source) as bundle:
+        declared = bundle.run.__globals__["_tz_run"].__self__
+        others = sys.modules[type(declared).__module__].declarations.values()
+        assert {each.body.__name__ for each in others if not each.is_builtin} == {"run"}
+        assert declared._current_guards()

@@ -1,8 +1,14 @@
 """Operators that a user declares: the fast path, the checks that a replay keeps, and PyTorch's tracing."""
 
+import dataclasses
+import functools
 import gc
 import inspect
+import math
+import os
+import types
 import weakref
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -24,7 +30,6 @@ def axpy_kernel(a: float, x: tz.Tensor, y: tz.Tensor, out: tz.Tensor) -> None:
 
 @tz.operator(name="userlib::axpy")
 def axpy(x: tz.Operand, y: tz.Operand, a: float = 1.0) -> tz.Operand:
-    bodies.append("axpy")
     if isinstance(a, bool):
         raise TypeError("a is a bool")
     y.check(*x.check(..., "N").shape)
@@ -35,20 +40,25 @@ def axpy(x: tz.Operand, y: tz.Operand, a: float = 1.0) -> tz.Operand:
 
 @tz.operator(name="userlib::accumulate", mutates="total")
 def accumulate(total: tz.Operand, x: tz.Operand) -> None:
-    bodies.append("accumulate")
     rows = total.check(*x.shape).flatten()
     axpy_kernel[rows.shape[0]](1.0, x.flatten(), rows, rows)
 
 
 @tz.operator(name="userlib::gated")
 def gated(x: tz.Operand, w: tz.QuantizedOperand, *, scheme: str) -> tuple[tz.QuantizedOperand, tz.Operand]:
-    bodies.append("gated")
     total = axpy(tz.ops.linear(x, w), x, FACTOR)
     return tz.quantize(total, scheme), total
 
 
 @pytest.fixture(autouse=True)
-def _no_earlier_calls():
+def _no_earlier_calls(monkeypatch):
+    """Empties the replays, and lists in `bodies` each body that runs from then on."""
+    call = tz.host.operator.Operator._call
+    monkeypatch.setattr(
+        tz.host.operator.Operator,
+        "_call",
+        lambda self, function, values: bodies.append(self.body.__name__) or call(self, function, values),
+    )
     for function in (axpy, accumulate, gated):
         tz.host.operator.declarations[function].replays.clear()
     # The first call with a new kind of argument only learns its type.
@@ -192,7 +202,8 @@ def test_a_write_that_would_go_wrong_is_an_error():
         accumulate(total, x)
 
     with pytest.raises(TypeError, match="undeclared writes to total"):
-        undeclared(torch.ones(2, 2), torch.ones(2, 2))
+        undeclared(total := torch.ones(2, 2), torch.ones(2, 2))
+    assert total.tolist() == [[1, 1]] * 2 and total._version == 0
     with pytest.raises(ValueError, match="the write was lost"):
         accumulate(torch.ones(3, 2, 4).transpose(0, 1), torch.ones(2, 3, 4))
 
@@ -267,3 +278,186 @@ def test_the_autograd_hook_takes_calls_that_need_a_gradient():
     x = torch.randn(2, 2, requires_grad=True)
     for function in (double, torch.compile(lambda x: double(x), backend="aot_eager", fullgraph=True)):
         assert torch.equal(torch.autograd.grad(function(x), x, x)[0], 2 * x)
+
+
+def compiled(function):
+    return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+
+def exported(function, *examples, **options):
+    module = type("Module", (torch.nn.Module,), {"forward": lambda self, x: function(x)})()
+    return torch.export.export(module, examples, **options).module()
+
+
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+@dataclasses.dataclass
+class Settings:
+    factor: object = 2.0
+
+    def scaled(self):
+        return self.factor * FACTOR
+
+
+class Pair(NamedTuple):
+    first: float
+
+    def scaled(self):
+        return self.first * FACTOR
+
+
+TABLE, SETTINGS, NAMESPACE = {"factor": 2.0}, Settings(), types.SimpleNamespace(factor=2.0)
+READERS = {
+    "generator": lambda: sum(FACTOR for _ in range(1)),
+    "helper": logged(lambda: math.fabs(FACTOR)),
+    "item": lambda: TABLE["factor"],
+    "method of a dict": lambda: TABLE.get("factor"),
+    "attribute": lambda: NAMESPACE.factor,
+    "alias": functools.partial(lambda settings: settings.factor, SETTINGS),
+    "method": SETTINGS.scaled,
+    "class": lambda: Pair(tz.cdiv(3, 2)).scaled(),
+    "dtypes": lambda: FACTOR * len((torch.float32, np.float32, tz.float32)),
+    "unwatched environment": lambda: float(os.environ.get("SOME_FACTOR", 2)),
+    "unwatched getattr": lambda: getattr(NAMESPACE, "factor", None),
+    "unwatched thread count": lambda: FACTOR * bool(tz.get_num_threads()),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_replay_sees_all_that_its_body_reads(name, monkeypatch):
+    read, x = READERS[name], torch.ones(1, 1)
+
+    @tz.operator
+    @logged
+    def scaled(x: tz.Operand, more: float = 0.0, *, most: float = 0.0) -> tz.Operand:
+        return axpy(x, x, read() + more + most)
+
+    before = read()
+    assert [scaled(x).item() for _ in range(3)] == [before + 1] * 3
+    assert bodies.count("scaled") == (3 if "unwatched" in name else 1)
+    monkeypatch.setitem(globals(), "FACTOR", 3.0)
+    monkeypatch.setenv("SOME_FACTOR", "3")
+    for each in (TABLE, vars(SETTINGS), vars(NAMESPACE)):
+        monkeypatch.setitem(each, "factor", 3.0)
+    assert scaled(x).item() == read() + 1 != before + 1
+
+
+def test_a_body_that_changes_what_it_reads_always_runs():
+    steps = []
+
+    @tz.operator
+    def counted(x: tz.Operand) -> tz.Operand:
+        steps.append(None)
+        return axpy(x, x, float(len(steps)))
+
+    assert [counted(torch.ones(1, 1)).item() for _ in range(3)] == [2, 3, 4]
+
+
+def test_a_body_that_enters_a_scope_always_runs():
+    stream = tz.Stream()
+
+    @tz.operator
+    def queued(x: tz.Operand) -> tz.Operand:
+        with stream:
+            return axpy(x, x)
+
+    @tz.operator
+    def simulated(x: tz.Operand) -> tz.Operand:
+        with tz.simulate("gfx942"):
+            return axpy(x, x)
+
+    results = [function(torch.ones(2, 3)) for function in (queued, simulated) * 2]
+    stream.synchronize()
+    assert all(each.eq(2).all() for each in results) and bodies.count("queued") == 2
+
+
+def test_a_users_module_may_be_named_after_terrazzo():
+    module = types.ModuleType("userapp.backends.terrazzo.ops")
+    vars(module).update(tz=tz, axpy=axpy, factor=2.0)
+    exec("@tz.operator\ndef scaled(x: tz.Operand) -> tz.Operand: return axpy(x, x, factor)", vars(module))
+    assert module.scaled(torch.ones(1, 1)).item() == 3
+    module.factor = 3.0
+    assert module.scaled(torch.ones(1, 1)).item() == torch.ops.userapp.scaled(torch.ones(1, 1)).item() == 4
+
+
+@pytest.mark.parametrize("hide", [Settings, lambda x: {"a": [x]}, lambda x: (Settings({x}),)])
+def test_a_tensor_that_no_check_would_see_is_refused(hide):
+    @tz.operator
+    def takes_anything(x: tz.Operand, other: object) -> tz.Operand:
+        return axpy(x, x)
+
+    x = torch.ones(1, 1)
+    assert takes_anything(x, hide(1.0)).item() == 2
+    with pytest.raises(TypeError, match="other holds a tensor inside an object"):
+        takes_anything(x, hide(x))
+
+
+def test_a_tuned_kernel_takes_its_key_and_reference_inside_an_operator():
+    @tz.autotune({"block": [8, 16]}, key=lambda x: x, reference=lambda x: 2 * x, progress=False)
+    @tz.kernel
+    def double_kernel(x: tz.Tensor, out: tz.Tensor, block: tz.Const[int]) -> None:
+        out[tz.span(0, block)] = 2 * x[tz.span(0, block)]
+
+    @tz.operator
+    def doubled(x: tz.Operand) -> tz.Operand:
+        out = x.empty(x.shape)
+        double_kernel[1](x.flatten(0), out.flatten(0))
+        return out
+
+    for x in torch.randn(3, 2, 3):
+        assert torch.equal(doubled(x), 2 * x)
+
+
+def test_a_traced_call_returns_the_very_argument():
+    @tz.operator(mutates="total")
+    def add_to(total: tz.Operand, x: tz.Operand) -> tuple[tz.Operand, tz.Operand]:
+        accumulate(total, x)
+        return axpy(x, x), total
+
+    @tz.operator(mutates="total")
+    def add_and_flatten(total: tz.Operand, x: tz.Operand) -> tz.Operand:
+        accumulate(total, x)
+        return total.flatten()
+
+    def chain(x):
+        total, out = 0 * x, torch.zeros(2, 1, dtype=torch.int32)
+        doubled, same = add_to(total, x)
+        add_to(same, doubled)
+        tz.ops.top_k_indices(x, 1, out=out).add_(5)
+        return total, out
+
+    x = torch.tensor([[1.0, 2.0], [4.0, 3.0]])
+    for function in (chain, compiled(chain), exported(chain, x)):
+        assert [each.tolist() for each in function(x)] == [(3 * x).tolist(), [[6], [5]]]
+    with pytest.raises(TypeError, match="returns a view of an argument"):
+        exported(lambda x: add_and_flatten(0 * x, x), torch.ones(2, 2, 2))
+
+
+def test_a_traced_call_sees_the_gradients_in_a_tuple():
+    @tz.operator(ignores_gradient="frozen")
+    def add_firsts(xs: tuple[tz.Operand, ...], frozen: tuple[tz.Operand, ...]) -> tz.Operand:
+        return axpy(xs[0], frozen[0])
+
+    x, watched = torch.ones(1, 1), torch.ones(1, 1, requires_grad=True)
+    function = compiled(lambda a, b: add_firsts((a,), (b,)))
+    assert function(x, watched).item() == 2
+    with pytest.raises(Exception, match="xs requires a gradient"):
+        function(watched, x)
+
+
+def test_export_takes_cdiv_of_a_dynamic_size_and_a_name_like_a_scales():
+    @tz.operator
+    def scaled(x: tz.Operand, w: tz.QuantizedOperand, w_scale: float) -> tz.Operand:
+        out = x.empty(x.shape)
+        axpy_kernel[tz.cdiv(2 * x.shape[0], 2)](w_scale, x, x, out)
+        return out
+
+    w, shapes = weights(), [{0: torch.export.Dim("T")}]
+    function = exported(lambda x: scaled(x, w, 2.0), torch.ones(3, 2), dynamic_shapes=shapes)
+    assert function(torch.ones(5, 2)).tolist() == [[3, 3]] * 5

@@ -20,7 +20,7 @@ from enum import Enum
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 from terrazzo.diagnostics import warn_once
 from terrazzo.formats.dtypes import DType
@@ -70,6 +70,11 @@ def _constant_text(value: Any) -> str:
         return value.name
     if isinstance(value, Enum):
         return f"{kind.__name__}.{value.name}"
+    if isinstance(value, Traced) and len(modules := Traced.modules_by_name[value.__name__]) > 1:
+        raise ValueError(
+            f"{' and '.join(sorted(modules))} both define {value.__name__}, and a bundle tells constants "
+            "apart by name; rename one of them"
+        )
     if isinstance(value, type) or is_traced_function(value):
         return str(value.__name__)
     if is_dataclass(kind):
@@ -83,9 +88,11 @@ class Traced:
     """A `@tz.function`, whose code is in the binaries. It can still be passed as a constant."""
 
     traceable = True
+    modules_by_name: ClassVar[dict[str, set[str]]] = {}
 
     def __init__(self, module: str, name: str) -> None:
         self.module, self.__name__ = module, name
+        self.modules_by_name.setdefault(name, set()).add(module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         raise TypeError(f"{self.__name__} is a @tz.function; call it from a kernel or a program")

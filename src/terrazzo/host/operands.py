@@ -33,10 +33,12 @@ def either(choices: Iterable[object]) -> str:
 
 
 def wants_gradient(*tensors: Any) -> bool:
-    """Whether PyTorch's autograd is on, and is watching any of the tensors."""
+    """Whether PyTorch's autograd is on, and is watching any of the tensors, which may be in tuples."""
     for each in tensors:
         if getattr(each, "requires_grad", False):
             return bool(sys.modules["torch"].is_grad_enabled())
+        if isinstance(each, (tuple, list)) and wants_gradient(*each):
+            return True
     return False
 
 

@@ -11,6 +11,7 @@ named tuple of tensors and constants, and `__terrazzo_result__()` on such a tupl
 
 from __future__ import annotations
 
+import gc
 import inspect
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -18,11 +19,12 @@ from enum import Enum
 from functools import cached_property, partial, update_wrapper
 from numbers import Real
 from operator import itemgetter
-from types import NoneType, UnionType
+from types import FunctionType, ModuleType, NoneType, UnionType
 from typing import Any, Protocol, TypeVar, Union, get_args, get_origin, get_type_hints, overload
 
 from terrazzo.formats.dtypes import DType
 from terrazzo.formats.schemes import Scheme
+from terrazzo.host.guards import guards_of, is_our_module
 from terrazzo.host.operands import (
     Operand,
     check_aliasing,
@@ -31,7 +33,7 @@ from terrazzo.host.operands import (
     refuse_gradient,
     wants_gradient,
 )
-from terrazzo.host.programs import BoundCall, recorder, recording, still_hold
+from terrazzo.host.programs import BoundCall, Guard, recorder, recording, still_hold
 from terrazzo.host.provider import chosen_target
 from terrazzo.host.tensors import FastKey, adopt, count_change, fast_keys, libraries, plain_tensors
 
@@ -86,8 +88,9 @@ def operator(body: Function | None = None, /, **options: Any) -> Any:
     a tuple of operands. Every parameter, and the result, needs an annotation.
 
     A call whose arguments match an earlier call's in all but the tensors' values and addresses skips the
-    body, and replays its allocations and program calls. The body should therefore depend only on its
-    arguments, and have no other effects. It runs again if a global that it names is rebound.
+    body, and replays its allocations and program calls. The body should therefore have no other effects.
+    It runs again when a global, an attribute or a container that it or its helpers read has changed. It runs
+    every time if it uses state that cannot be watched, such as a stream, a file or a global tensor.
 
     Once `terrazzo.integrations.torch` is imported, the operator is also a PyTorch custom op, whose schema
     comes from the annotations and whose result shapes come from the body. `torch.compile` and `torch.export`
@@ -128,8 +131,7 @@ class Operator:
         if not inspect.isfunction(body):
             raise TypeError(f"tz.operator was given {body!r:.80}; it should be a function written with `def`")
         self.body, self.signature, self.autograd = body, inspect.signature(body), autograd
-        # In a bundle, a module's name has underscores for its dots.
-        self.is_builtin = bool(re.search(r"(^|\.)terrazzo(\.|__)", body.__module__))
+        self.is_builtin = all(map(is_our_module, (body.__module__, body.__globals__.get("__name__", ""))))
         namespace = re.sub(r"\W|^(?=\d)", "_", body.__module__.partition(".")[0].strip("_"))
         self.name = name or f"{namespace}::{body.__name__}"
         self.mutates, self.ignores_gradient = mutates.split(), ignores_gradient.split()
@@ -140,6 +142,7 @@ class Operator:
         # What PyTorch's integration has in place of the function, for the fake tensors of `torch.export`.
         self.on_fake_tensors: Function | None = None
         self.replays: dict[Hashable, Replay] = {}
+        self._guards: list[Guard] | None = [] if self.is_builtin else None
         self.function = _with_fast_path(self)
 
     def _check_declaration(self) -> None:
@@ -202,6 +205,8 @@ class Operator:
         values = self._operands(arguments)
         given, written = [], []
         for name, value in values.items():
+            if not self.is_builtin:
+                _refuse_hidden_tensors(value, name)
             for operand in operands_in(value):
                 if name not in self.ignores_gradient:
                     refuse_gradient(operand, operand.name)
@@ -216,33 +221,31 @@ class Operator:
                     self._call(self.body, [*values.values()])
                 raise
 
-        if (calls := recorder.get()) is not None:  # inside another operator, whose replay covers this one
-            first, result = len(calls), self._call(self.body, [*values.values()])
-            self._add_guards(calls[first:])
-            return result if any(operands_in(arguments)) else to_tensors(result)
-        with recording() as calls:
+        if recorder.get() is not None:  # inside another operator, whose replay covers this one
             result = self._call(self.body, [*values.values()])
-        self._add_guards(calls)
-        self._check_writes(calls, read)
+            return result if any(operands_in(arguments)) else to_tensors(result)
+        guards = None if key is None else self._current_guards()
+        with recording(check=partial(self._check_writes, read)) as calls:
+            result = self._call(self.body, [*values.values()])
         tensors = to_tensors(result)
-        if key is not None and addresses == tuple(each.slots[0] for each in given):
+        if guards is not None and still_hold(guards) and addresses == tuple(each.slots[0] for each in given):
             trace = _Trace(given, written, calls, result)
             if trace.is_replayable():
                 if len(self.replays) >= _MAX_REPLAYS:
                     self.replays.clear()
-                self.replays[key] = trace.replay(partial(self.run, key))
+                self.replays[key] = trace.replay(partial(self.run, key), guards)
         return tensors
 
-    def _add_guards(self, calls: Sequence[BoundCall]) -> None:
-        """Guard a user's calls against the rebinding of a global or closure variable that the body names."""
-        if calls and not self.is_builtin:
-            names, cells = self.body.__globals__, self.body.__closure__ or ()
-            reads = [partial(names.get, name) for name in self.body.__code__.co_names if name in names]
-            reads += [partial(getattr, cell, "cell_contents") for cell in cells]
-            calls[0].guards = [*calls[0].guards, *((read, read()) for read in reads)]
+    def _current_guards(self) -> list[Guard] | None:
+        """Guards on what the body and its arguments' classes read, or None if it may not be replayed."""
+        guards = self._guards
+        if guards is None or not still_hold(guards):
+            classes = [each for members in self.types.values() for each in members if isinstance(each, type)]
+            guards = self._guards = guards_of([self.body, *classes])
+        return guards
 
-    def _check_writes(self, calls: Sequence[BoundCall], read: Sequence[Operand]) -> None:
-        for leaf in _written_by(calls):
+    def _check_writes(self, read: Sequence[Operand], call: BoundCall) -> None:
+        for leaf in _written_by([call]):
             if leaf.base in read:
                 raise TypeError(
                     f"{self.body.__name__} writes to {leaf.base.name}; "
@@ -253,6 +256,22 @@ class Operator:
                     f"{leaf.name} has strides {leaf.base.strides}, so flatten() copied it and the write was "
                     "lost; its leading axes should be contiguous"
                 )
+
+
+def _refuse_hidden_tensors(argument: Any, name: str) -> None:
+    """Raise if `to_operands` has left a tensor in an argument, where no check would see it."""
+    pending, seen = [argument], set()
+    while pending:
+        value = pending.pop()
+        if id(value) in seen or isinstance(value, Operand | type | ModuleType | FunctionType):
+            continue
+        if hasattr(type(value), "__dlpack__"):
+            raise TypeError(
+                f"{name} holds a tensor inside an object that an operator cannot check; "
+                "pass the tensor by itself, or in a tuple, a list or a NamedTuple"
+            )
+        seen.add(id(value))
+        pending += gc.get_referents(value)
 
 
 def members_of(hint: Any) -> tuple[Any, ...]:
@@ -295,7 +314,7 @@ def _builder(result: Any, getter: Callable[[Operand], Function], is_field: bool 
         return getter(result)
     if isinstance(result, tuple | list):
         kind, is_object = type(result), hasattr(result, "__terrazzo_result__")
-        parts = [_builder(each, getter, is_object) for each in result]
+        parts = [_builder(each, getter, is_object or is_field) for each in result]
         if is_object:
             return lambda tensors: _rebuilt(kind, [part(tensors) for part in parts]).__terrazzo_result__()
         return lambda tensors: _rebuilt(kind, [part(tensors) for part in parts])
@@ -306,13 +325,13 @@ def _builder(result: Any, getter: Callable[[Operand], Function], is_field: bool 
     return lambda tensors: result
 
 
-def to_tensors(result: Any) -> Any:
+def to_tensors(result: Any, *, with_constants: bool = False) -> Any:
     """A body's result as its caller is to get it."""
-    return _builder(result, lambda operand: lambda _: operand.as_result())(None)
+    return _builder(result, lambda operand: lambda _: operand.as_result(), with_constants)(None)
 
 
 def _written_by(calls: Sequence[BoundCall]) -> list[Operand]:
-    leaves = [call.leaves[name] for call in calls for name in call.written]
+    leaves = [leaf for call in calls for name, leaf in call.leaves.items() if name in call.written]
     return [each for each in leaves if isinstance(each, Operand)]
 
 
@@ -400,7 +419,9 @@ def _with_fast_path(declaration: Operator) -> Function:
     )
     exec(compile(source, f"<fast path of {declaration.name}>", "exec"), namespace)
     function: Function = namespace["operator"]
-    function.__defaults__, function.__kwdefaults__ = body.__defaults__, body.__kwdefaults__
+    optional = [each for each in parameters.values() if each.default is not each.empty]
+    function.__defaults__ = tuple(each.default for each in optional if each.kind is not each.KEYWORD_ONLY)
+    function.__kwdefaults__ = {each.name: each.default for each in optional if each.kind is each.KEYWORD_ONLY}
     return update_wrapper(function, body)
 
 
@@ -414,7 +435,8 @@ class _Trace:
         self, given: list[Operand], written: list[Operand], calls: Sequence[BoundCall], result: Any
     ) -> None:
         self.given, self.written, self.calls, self.result = given, written, calls, result
-        self.used = [*(leaf for call in calls for leaf in call.leaves.values()), *operands_in(result)]
+        self.leaves = [call.leaves for call in calls]
+        self.used = [*(leaf for leaves in self.leaves for leaf in leaves.values()), *operands_in(result)]
         bases = dict.fromkeys(each.base for each in self.used if isinstance(each, Operand))
         self.allocations = [each for each in bases if each.allocated_by in given]
         self.numbers = {each: number for number, each in enumerate(given + self.allocations)}
@@ -433,16 +455,16 @@ class _Trace:
             and not any(0 in each.shape for each in self.given)
         )
 
-    def replay(self, slow_path: Replay) -> Replay:
+    def replay(self, slow_path: Replay, body_guards: Sequence[Guard]) -> Replay:
         """A function that does the same for other tensors. It keeps none of this call's alive."""
         allocators: list[Any] = [
             (each.allocate, libraries[type(each.owner)].address) for each in self.allocations
         ]
         steps = [
-            (call.repeater([*call.leaves]), [self.numbers[leaf.base] for leaf in call.leaves.values()])
-            for call in self.calls
+            (call.repeater([*leaves]), [self.numbers[leaf.base] for leaf in leaves.values()])
+            for call, leaves in zip(self.calls, self.leaves, strict=True)
         ]
-        guards = [guard for call in self.calls for guard in call.guards]
+        guards = [*body_guards, *(guard for call in self.calls for guard in call.guards)]
         first = len(self.given)
         if len(steps) == 1 and self.allocations == [self.result] and not (guards or self.written):
             return _replay_one_call(allocators[0], *steps[0], first + 1)

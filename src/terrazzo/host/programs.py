@@ -150,13 +150,15 @@ class BoundCall:
         return self.code.written
 
     def run(self) -> None:
-        code, tensors = self.code, self.tensors
+        code, tensors, calls = self.code, self.tensors, recorder.get()
+        if calls is not None and calls.check:
+            calls.check(self)
         for name in code.written:
             tensor = tensors[name]
             if not libraries[type(tensor)].is_writable(tensor):
                 raise ValueError(f"{name} is read-only, but {code.name} writes to it")
             count_change(tensor)
-        if (calls := recorder.get()) is None:
+        if calls is None:
             code.run(*self.slots, tensors=[*tensors.values()])
             return
         calls.append(self)
@@ -176,16 +178,20 @@ class Recording(list[BoundCall]):
     """The calls that have run inside `recording`."""
 
     is_dry = False
+    check: Callable[[BoundCall], None] | None = None
 
 
 recorder: ContextVar[Recording | None] = ContextVar("recorder", default=None)
 
 
 @safe_contextmanager
-def recording(*, dry: bool = False) -> Iterator[Recording]:
-    """Collect the calls that run inside the block. With `dry`, calls return at once and bind nothing."""
+def recording(*, dry: bool = False, check: Callable[[BoundCall], None] | None = None) -> Iterator[Recording]:
+    """Collect the calls that run inside the block, each of which `check` sees first.
+
+    With `dry`, calls return at once and bind nothing.
+    """
     calls = Recording()
-    calls.is_dry = dry
+    calls.is_dry, calls.check = dry, check
     with assigned(recorder, calls):
         yield calls
 

@@ -6,6 +6,7 @@ brings `w_scale`, `w_extra`, `w_scheme` and `w_packing`.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import cache
 from inspect import Parameter
 from itertools import count, takewhile
@@ -185,6 +186,21 @@ def _has_tensor_scale(scheme: str) -> bool:
     return get_scheme(scheme).extra == "tensor_scale"
 
 
+# For each result of the op that last ran or was traced: which of its tensor arguments that is, or -1.
+_returned: ContextVar[Sequence[int]] = ContextVar("returned")
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _argument_returned_as(result: int) -> int:
+    return _returned.get()[result]
+
+
+def _detached(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return tuple([_detached(each) for each in value])
+    return value.detach() if isinstance(value, Tensor) else value
+
+
 @cache
 def library(namespace: str) -> Any:
     """A registration lasts as long as its library does."""
@@ -222,10 +238,10 @@ class CustomOp:
             self.defaults |= (
                 {} if parameter.default is Parameter.empty else {parameter.name: parameter.default}
             )
-        self.fields = {
-            name: (name, *(f"{name}_{suffix}" for suffix, _ in kind.more))
-            for name, kind in self.kinds.items()
-        }
+        self.fields: dict[str, tuple[str, ...]] = {}
+        for name, kind in self.kinds.items():
+            more = [f"{name}_{suffix}" for suffix, _ in kind.more]
+            self.fields[name] = (name, *(f"{each}_" if each in self.kinds else each for each in more))
         more = [field for fields in self.fields.values() for field in fields[1:]]
         self.flat_defaults = {name: self.defaults.get(name) for name in (*self.kinds, *more)}
         results = (replaced or {}).get("return", declaration.types["return"])
@@ -277,7 +293,8 @@ class CustomOp:
                 )
             spelling = kind.type.replace("Tensor", f"Tensor(a{at}!)") if is_written else kind.type
             own.append(f"{spelling} {name}" + (f"={self.defaults[name]!r}" if name in defaulted else ""))
-            more += [f"{spelling} {name}_{suffix}=None" for suffix, spelling in kind.more]
+            fields = zip(self.fields[name][1:], kind.more, strict=True)
+            more += [f"{spelling} {field}=None" for field, (_, spelling) in fields]
         return f"{self.name}({', '.join(own + more)}) -> {self.returns}"
 
     def named(self, flat: tuple[Any, ...]) -> dict[str, Any]:
@@ -300,11 +317,22 @@ class CustomOp:
                 f"PyTorch cannot trace the result of {self.name}; it should be a flat tuple, of which only "
                 "the first may be quantised, in the scheme that an argument named `scheme` gives"
             )
-        given = [each.untyped_storage() for each in flat if isinstance(each, Tensor)]
+        given = [*_tensors_in(flat)]
+        storages, places = [each.untyped_storage() for each in given], [*map(id, given)]
+        _returned.set([places.index(id(each)) if id(each) in places else -1 for each in tensors])
         for at, tensor in enumerate(tensors):
-            if tensor.untyped_storage() in given:  # a custom op may not return a view of an argument
+            if tensor.untyped_storage() in storages:  # a custom op's results may share no memory
+                if id(tensor) not in places and not self.declaration.is_builtin:
+                    raise TypeError(
+                        f"PyTorch cannot trace {self.name}, which returns a view of an argument or of "
+                        "another result; it should return whole arguments, and each allocation once"
+                    )
                 prepare_host_work("copying an argument that is also a result")
                 tensors[at] = tensor.clone()
+            storages.append(tensor.untyped_storage())
+        return self._as_schema(tensors)
+
+    def _as_schema(self, tensors: list[Tensor]) -> Any:
         if self.returns == "Tensor[]":
             return tensors
         return tensors[0] if self.returns == "Tensor" else tuple(tensors) or None
@@ -339,10 +367,16 @@ class CustomOp:
         refuse_hidden_gradient(values.get("x"), "x")
         named: dict[str, Any] = {}
         for name, kind in self.kinds.items():
-            value = values[name]
-            value = value.detach() if name in self.detached and isinstance(value, Tensor) else value
+            value = _detached(values[name]) if name in self.detached else values[name]
             named.update(zip(self.fields[name], kind.split(value), strict=True))
-        results = self.overload(*[named[field] for field in self.flat_defaults])
+        flat = [named[field] for field in self.flat_defaults]
+        results = self.overload(*flat)
+        if not self.declaration.is_builtin:  # the op gave a copy of each argument that the function returns
+            given, tensors = [*_tensors_in(flat)], [*_tensors_in(results)]
+            for at in range(len(tensors)):
+                if (place := _argument_returned_as(at)) >= 0:
+                    tensors[at] = given[place]
+            results = self._as_schema(tensors)
         return self._result(results, named) if self.returns == "Tensor[]" else results
 
 

@@ -108,4 +108,6 @@ def isnan(x: Any) -> Any:
 
 def cdiv(a: Any, b: Any) -> Any:
     """`a / b` rounded up. It works outside kernels too, for grid sizes."""
+    if "SymInt" in (type(a).__name__, type(b).__name__):  # PyTorch's, to which no condition can be added
+        return -(-a // b)
     return a // b + (a % b != 0)  # adding to `a` or negating it could wrap

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from terrazzo.host import cache
 from terrazzo.host.devices import Device
+from terrazzo.host.operands import Operand
 from terrazzo.host.programs import BoundCall, Guard, recorder, still_hold
 from terrazzo.host.provider import Candidate, chosen_target, current_target
 from terrazzo.host.scopes import in_private
@@ -59,6 +60,8 @@ def bucketed(key: Any) -> Hashable:
         return key
     if isinstance(key, int):
         return key and (1 if key > 0 else -1) << (abs(key) - 1).bit_length()
+    if isinstance(key, Operand):
+        return bucketed(key.shape)
     if hasattr(key, "__dlpack__"):
         return bucketed(adopt(key, "the key")[0].shape)
     raise TypeError(

@@ -10,6 +10,8 @@ from types import CodeType
 from typing import Any, NamedTuple, Protocol, overload
 
 from terrazzo.host import binder
+from terrazzo.host.operands import Operand
+from terrazzo.host.operator import operands_in, to_tensors
 from terrazzo.host.programs import BoundCall, is_dry_run, recorder, still_hold
 from terrazzo.host.provider import Candidate, chosen_target
 from terrazzo.host.threads import threads_in_use
@@ -114,7 +116,16 @@ class _Tuned(JitFunction):
         def prepare(candidate: Candidate) -> BoundCall:
             return self._prepare(*self._complete(grid, {**arguments, **candidate}))
 
-        expected = reference and partial(self._apply, reference, "reference", arguments)
+        def run_reference(function: Callable[..., Any]) -> Any:
+            """Inside an operator the arguments are Operands, which have no values."""
+            held = {name: each for name, each in arguments.items() if any(operands_in(each))}
+            given = {name: to_tensors(each, with_constants=True) for name, each in held.items()}
+            return self._apply(function, "reference", arguments | given)
+
+        expected = reference and partial(run_reference, reference)
+        for parameter, value in zip(parameters, values, strict=True):
+            if isinstance(value, Operand) and value.shape != value.base.shape:  # flattened
+                tensors[parameter.name] = value.tensor
         problem = Problem(self.python.__name__, candidates, prepare, tensors, expected, tolerance, progress)
         request = self.compile_key(binder.kinds_of(parameters, values, kinds))
         sources = callable(grid) and _source_of(grid), _source_of(reference)
@@ -189,7 +200,8 @@ def autotune(
     A candidate is a dict of tz.Const arguments; a dict of lists stands for every combination.
     `key` gives the sizes that the choice depends on; by default every shape and int. `reference` gives what
     should be written: a tensor, or a dict of them by parameter; by default the first candidate's result.
-    Both, and a kernel's grid if it is a function, are given the arguments that they name.
+    Both, and a kernel's grid if it is a function, are given the arguments that they name. Inside a
+    `tz.operator`, only `reference` gets tensors; the others get `tz.Operand`s.
     """
     for name, function in (("key", key), ("reference", reference)):
         if function is not None and not callable(function):
