@@ -221,9 +221,10 @@ def test_functions_of_one_name_are_refused_as_constants(shipped):
 
 def test_a_bundle_tells_a_users_operator_from_terrazzos(shipped):
     source = """
+    from terrazzo.ops import rms_norm
     @tz.operator
     def run(x: tz.Operand) -> tz.Operand:
-        return tz.ops.rms_norm(x.check(tz.cdiv(3, 2), "N"), eps=float(tz.float32.bits))
+        return rms_norm(x.check(tz.cdiv(3, 2), "N"), eps=float(tz.float32.bits))
     """
     with shipped(source) as bundle:
         declared = bundle.run.__globals__["_tz_run"].__self__

@@ -110,7 +110,7 @@ def _is_unchanged(container: Any, snapshot: list[Any]) -> bool:
 
 def _parts(value: Any, guards: list[Guard]) -> Iterable[object]:
     """Add the guards on one object, and return the objects that it leads to."""
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, _CONSTANTS) or value is _ABSENT or is_traced_function(value):
         return ()  # a kernel's guards come with its calls
     if "dtype" in (each.__name__ for each in kind.__mro__):
@@ -148,7 +148,7 @@ def _parts(value: Any, guards: list[Guard]) -> Iterable[object]:
     elif kind in (list, set, dict, MappingProxyType):
         guards.append((partial(_is_unchanged, value, items := _items(value)), True))
         return items
-    elif kind is SimpleNamespace or (kind.__new__ is object.__new__ and _has_only_a_dict(value)):
+    elif kind is SimpleNamespace or (_is_plain_class(kind) and _has_only_a_dict(value)):
         return [vars(value), kind]
     raise _UnguardableError
 
@@ -162,3 +162,8 @@ def _is_users(name: str, member: object) -> bool:
 
 def _has_only_a_dict(value: object) -> bool:
     return hasattr(value, "__dict__") and not getattr(value, "__slots__", ())
+
+
+def _is_plain_class(kind: Any) -> bool:
+    """Whether a class has no base that is written in C, whose state would be hidden."""
+    return kind.__new__ is object.__new__

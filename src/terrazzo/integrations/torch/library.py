@@ -317,20 +317,27 @@ class CustomOp:
                 f"PyTorch cannot trace the result of {self.name}; it should be a flat tuple, of which only "
                 "the first may be quantised, in the scheme that an argument named `scheme` gives"
             )
-        given = [*_tensors_in(flat)]
-        storages, places = [each.untyped_storage() for each in given], [*map(id, given)]
-        _returned.set([places.index(id(each)) if id(each) in places else -1 for each in tensors])
+        if not self.declaration.is_builtin:
+            flat = tuple(_tensors_in(flat))
+            self._note_returned_arguments(tensors, flat)
+        given = [each.untyped_storage() for each in flat if isinstance(each, Tensor)]
         for at, tensor in enumerate(tensors):
-            if tensor.untyped_storage() in storages:  # a custom op's results may share no memory
-                if id(tensor) not in places and not self.declaration.is_builtin:
-                    raise TypeError(
-                        f"PyTorch cannot trace {self.name}, which returns a view of an argument or of "
-                        "another result; it should return whole arguments, and each allocation once"
-                    )
+            if tensor.untyped_storage() in given:  # a custom op may not return a view of an argument
                 prepare_host_work("copying an argument that is also a result")
                 tensors[at] = tensor.clone()
-            storages.append(tensor.untyped_storage())
         return self._as_schema(tensors)
+
+    def _note_returned_arguments(self, results: Sequence[Tensor], given: Sequence[Tensor]) -> None:
+        """Tell `call` which results are arguments. It can restore no other sharing of memory."""
+        places = {id(each): at for at, each in enumerate(given)}
+        for at, result in enumerate(results):
+            others = [each.untyped_storage() for each in (*given, *results[:at])]
+            if id(result) not in places and result.untyped_storage() in others:
+                raise TypeError(
+                    f"PyTorch cannot trace {self.name}, which returns a view of an argument or of "
+                    "another result; it should return whole arguments, and each allocation once"
+                )
+        _returned.set([places.get(id(each), -1) for each in results])
 
     def _as_schema(self, tensors: list[Tensor]) -> Any:
         if self.returns == "Tensor[]":
