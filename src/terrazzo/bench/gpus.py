@@ -64,7 +64,7 @@ _FACTS = {
 
 @dataclass(frozen=True)
 class Figures:
-    """What is read off one contender's kernel for one chip."""
+    """The static figures of one contender's kernel for one chip."""
 
     target: str
     contender: str

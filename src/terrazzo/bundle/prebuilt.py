@@ -122,11 +122,11 @@ class _Entry(Dispatcher, Traced):
 
 
 class Program(ProgramDispatcher, _Entry):
-    """What `@tz.program` becomes in a bundle."""
+    """A bundle's `@tz.program`, which runs prebuilt variants."""
 
 
 class Kernel(KernelDispatcher, _Entry):
-    """What `@tz.kernel` becomes in a bundle."""
+    """A bundle's `@tz.kernel`, which runs prebuilt variants."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         name = self.__name__

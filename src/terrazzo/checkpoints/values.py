@@ -138,7 +138,7 @@ class Scales(NamedTuple):
 
 @dataclass(frozen=True)
 class Value:
-    """What a model sees as one tensor: plain floats in `parts["codes"]`, or codes with their scales.
+    """One logical tensor of a checkpoint: plain floats in `parts["codes"]`, or codes with their scales.
 
     `shape` counts values, not bytes. Its `str` names file and tensor, for messages.
     """

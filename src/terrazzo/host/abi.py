@@ -19,7 +19,7 @@ DEVICE_FAILED, PYTHON_FAILED, NOT_QUEUED, FORKED = -1, -2, -3, -4
 
 
 class Context(ctypes.Structure):
-    """All that a program knows of its caller, who may keep more state after these fields."""
+    """The table of services that a program's caller passes. The caller may append private state."""
 
     _fields_ = (
         ("parallel_for", ctypes.c_void_p),  # (context, task, data, count); task(context, data, begin, end)

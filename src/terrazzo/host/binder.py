@@ -178,7 +178,7 @@ def _child_paths(path: str, structure: type | int) -> list[str]:
 
 
 def _is_structure(value: Any) -> bool:
-    """A frozen dataclass without tensors, such as a scheme or a layout, is a constant instead."""
+    """Whether to flatten `value`: a tuple or a dataclass, unless that is frozen and has no tensors."""
     kind = type(value)
     if isinstance(value, tuple):
         return True
@@ -202,7 +202,7 @@ def _items(structure: Any) -> Sequence[Any]:
 
 
 def _refuse_shadowing(path: str, structure: Any) -> None:
-    """Only a dataclass's fields reach the kernel, which would read the class's value of any other name."""
+    """Refuse an instance attribute that shadows a class attribute, since only fields reach a kernel."""
     kind = structure.__class__
     for name in vars(structure).keys() - field_names(kind):
         if hasattr(kind, name) and not isinstance(getattr(kind, name), cached_property):
@@ -212,7 +212,7 @@ def _refuse_shadowing(path: str, structure: Any) -> None:
 def _leaves(
     parameter: Parameter, value: Any, whole: Collection[str], depth: int = 0
 ) -> Iterator[tuple[Parameter, Any]]:
-    """Before the leaves of a structure comes `type(path)`: its class, or the length of a plain tuple."""
+    """Yield an argument's leaves. A structure's follow `type(path)`: its class, or a tuple's length."""
     path = parameter.name
     if parameter.accepts != "any" or path in whole:
         yield parameter, value

@@ -20,7 +20,7 @@ chosen_target: ContextVar[Any] = ContextVar("target", default=None)
 
 
 class Provider:
-    """The defaults are those of a provider that has no compiler, no streams and no NumPy."""
+    """The source of compiled code: the JIT or a bundle. The defaults need no compiler, streams or NumPy."""
 
     can_compile = False
     takes_only_torch = True
@@ -38,7 +38,7 @@ class Provider:
         return chosen_target.get()
 
     def synchronize(self) -> None:
-        """By default each call has ended when it returns."""
+        """Wait for queued work. By default calls are synchronous, so there is none."""
 
     def copy(self, destination: Any, source: Any) -> None:
         raise RuntimeError("a bundle has none of Terrazzo's streams; copy with PyTorch")

@@ -37,7 +37,7 @@ class Region:
 
     @cached_property
     def size(self) -> int:
-        """The bytes from its lowest to its highest. A strided tensor does not own them all."""
+        """The region's extent in bytes, including any gaps between strided elements."""
         return _extent(tuple(self.shape), tuple(self.strides))[1] * self.dtype.itemsize
 
     @property
@@ -46,7 +46,7 @@ class Region:
 
     @cached_property
     def is_gapless(self) -> bool:
-        """Whether every byte from its lowest to its highest is its own."""
+        """Whether the elements cover the region's whole extent."""
         covered = 1
         for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
             if size > 1 and stride > covered:

@@ -23,7 +23,7 @@ from terrazzo.host.scopes import is_diverted, prepare_host_work
 
 @dataclass(frozen=True, eq=False)
 class Signature:
-    """All that compiled code depends on in a tensor. `signature_of` interns these."""
+    """The facts of a tensor that code is specialised on. `signature_of` interns these."""
 
     dtype: DType
     ndim: int

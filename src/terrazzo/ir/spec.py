@@ -1,4 +1,4 @@
-"""What each operation means, and the rule that its types obey.
+"""The IR's specification: each operation's semantics and type rule.
 
 Control flow is structured. `if`, `loop` and `scope` hold blocks. A block ends by jumping to any operation
 that encloses it: `leave` passes that operation's results, and `repeat` a loop's next parameters.

@@ -4,7 +4,7 @@ from terrazzo.ir.nodes import Location
 
 
 class CompileError(TypeError):
-    """A kernel is refused. The message gives the cause, the remedy and the source line."""
+    """A kernel cannot be compiled. The message gives the cause, the remedy and the source line."""
 
     def __init__(self, reason: str, location: Location | None = None) -> None:
         super().__init__(reason)

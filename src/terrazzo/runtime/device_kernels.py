@@ -76,7 +76,7 @@ def failure_of(op: Op, values: Sequence[float]) -> Exception:
 
 
 class Outline(NamedTuple):
-    """All that a launch needs of a kernel but its code. An outline survives a trip through JSON."""
+    """A kernel's launch metadata, without its code. It is cached as JSON."""
 
     name: str
     parameters: int

@@ -1,4 +1,4 @@
-"""What an operator supplies to be checked and timed on a GPU."""
+"""`Problem`: an operator's inputs, reference and contenders, for checking and timing on a GPU."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

@@ -87,7 +87,7 @@ class Flavour:
 
 
 def _x86(name: str, *, for_amd: bool = False) -> tuple[Flavour, ...]:
-    """AMD's cores are quick with subnormals, which allows quicker decoders. Only they have SSE4a."""
+    """An x86 path's flavours. `+amd` decodes through subnormals, and is detected by AMD's SSE4a."""
     path = PATHS[name]
     tuned = Flavour(
         f"{name}+amd", LINUX_X86, replace(path, fast_subnormals=True), (*path.machine.features, "sse4a")

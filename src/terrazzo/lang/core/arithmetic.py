@@ -82,7 +82,7 @@ def where(condition: Any, then: Any, otherwise: Any) -> Any:
 
 
 def _check_divisor(type: Type, weak: bool, divisor: Any) -> None:
-    """Python's own numbers refuse to divide by zero. Typed floats, vectors and tiles follow NumPy."""
+    """Raise on a zero divisor where Python would. Typed floats, vectors and tiles follow NumPy."""
     if (type.dtype.is_integer or weak) and (is_constant(divisor) or not type.shape):
         check(divisor != 0, ZeroDivisionError, "division by zero")
 
@@ -164,7 +164,7 @@ def _bitwise(name: str, symbol: str, a: Any, b: Any) -> Any:
 
 
 def _shift(name: str, symbol: str, a: Any, count: Any) -> Any:
-    """The result has the type of `a`. As in Python, a count past the width shifts everything out."""
+    """Shift `a`, keeping its type. As in Python, a count past the width shifts everything out."""
     for each in (a, count):
         _integer_type(symbol, common_type([each])[0])
     form = common_form([each.type for each in (a, count) if isinstance(each, Value)])

@@ -11,7 +11,7 @@ WORD_BYTES = 4
 
 @dataclass(frozen=True)
 class Banks:
-    """A wave's access is served in *phases*, groups of lanes. Each bank gives one word in each cycle."""
+    """Shared-memory banks, each of one word a cycle. They serve a wave in *phases*, groups of lanes."""
 
     count: int
     # Of reads of 8 and 16 bytes, where a chip has more for those.

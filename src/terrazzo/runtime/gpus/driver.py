@@ -20,7 +20,7 @@ class DriverError(RuntimeError):
 
 
 class Driver(NamedTuple):
-    """What Python has to know of one vendor's driver."""
+    """The Python-side description of one vendor's driver."""
 
     backend: int  # terrazzo_backend in types.h
     is_hip: bool  # whether the PyTorch that shares it has `torch.version.hip`

@@ -245,7 +245,7 @@ def _times(start: GpuEvent, end: GpuEvent, clocks: dict[Any, Any]) -> tuple[int,
 
 
 class _PlainCallQueue(GpuQueue):
-    """Whichever stream plain calls go to. The queue keeps the memory of their copies and graphs alive."""
+    """The queue of calls outside any `tz.Stream`, which keeps their copies' and graphs' memory alive."""
 
     @property
     def handle(self) -> int:

@@ -21,7 +21,7 @@ from terrazzo.runtime.jit.specialization import Specialization, specialize
 
 @cache
 def _record_type(dataclass: Any) -> Any:
-    """A subclass whose fields may hold run-time values. Its checks have run in Python, so it has none."""
+    """Subclass a dataclass to hold run-time values, without the checks that already ran in Python."""
 
     def initialize(self: object, *values: Any) -> None:
         for name, value in zip(binder.field_names(dataclass), values, strict=True):
@@ -32,7 +32,7 @@ def _record_type(dataclass: Any) -> Any:
 
 
 class JitFunction(EntryPoint, Dispatcher):
-    """What kernels and programs share: their code comes from the compiler."""
+    """The base of `Kernel` and `Program`, which compiles on a cache miss."""
 
     def __init__(self, python: Callable[..., Any]) -> None:
         EntryPoint.__init__(self, python)

@@ -94,7 +94,7 @@ Step = Run | Record | Wait
 
 
 class StreamDevice(Protocol):
-    """What streams, copies and graphs need of a device: the CPU, or one GPU."""
+    """The device interface of streams, copies and graphs: the CPU, or one GPU."""
 
     def new_queue(self, name: str | None) -> Queue:
         """Return the queue for a new stream."""

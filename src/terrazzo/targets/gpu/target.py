@@ -100,7 +100,7 @@ class GpuTarget(Target):
         return coalesced_layout(shape, self.threads, self.vector_bytes // 4)
 
     def matrix_atom(self, dtype: DType, shape: tuple[int, int, int] | None = None) -> MatrixAtom:
-        """Where no matrix instruction fits, the atom is one thread's multiply-add."""
+        """Return the fastest matrix atom that fits, or else one thread's multiply-add."""
         is_float8 = dtype.is_float and dtype.bits == 8
         for operand in (dtype, bfloat16) if is_float8 else (dtype,):
             for atom in (each for each in self.atoms if isinstance(each, MatrixAtom)):

@@ -28,7 +28,7 @@ class NvidiaBackend(LlvmBackend):
     has_dynamic_shared_memory = True  # no more than 48 KiB may be static
 
     def toolchain(self) -> str:
-        """Wherever ptxas was found, manifests and tuning records name it by NVIDIA's package."""
+        """Return the tools' versions. ptxas goes by its NVIDIA package's name, wherever it was found."""
         return f"{super().toolchain()}, nvidia-cuda-nvcc {find_ptxas().release}"
 
     def render(self, function: Function, target: Target, symbol: str | None = None) -> str:

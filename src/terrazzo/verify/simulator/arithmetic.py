@@ -1,4 +1,4 @@
-"""The operations that need only their operands.
+"""The simulator's pure operations, whose results depend only on their operands.
 
 A value is an array of (threads, lanes), with one row where all threads agree. Narrow floats are their bits.
 A pointer has two lanes: a byte offset, and the number of the allocation that it came from.
