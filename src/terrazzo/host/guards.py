@@ -8,7 +8,7 @@ from __future__ import annotations
 import builtins
 import dis
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, ItemsView, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import cache, cached_property, lru_cache, partial
@@ -99,13 +99,22 @@ def _captured(function: FunctionType, guards: list[Guard]) -> Iterator[object]:
         yield value
 
 
-def _items(container: Any) -> list[Any]:
-    return [*container, *container.values()] if hasattr(container, "values") else [*container]
+def items_of(container: Any) -> list[Any]:
+    if isinstance(container, dict | MappingProxyType):
+        return [*container, *container.values()]
+    if isinstance(container, ItemsView):  # its pairs are new objects each time
+        return [each for pair in container for each in pair]
+    return list(container)
 
 
 def _is_unchanged(container: Any, snapshot: list[Any]) -> bool:
-    items = _items(container)
+    items = items_of(container)
     return len(items) == len(snapshot) and all(map(is_, items, snapshot))
+
+
+def contents_guard(container: Any) -> Guard:
+    """A guard that a list, set, dict or view still holds the very objects that it holds now."""
+    return partial(_is_unchanged, container, items_of(container)), True
 
 
 def _parts(value: Any, guards: list[Guard]) -> Iterable[object]:
@@ -135,7 +144,7 @@ def _parts(value: Any, guards: list[Guard]) -> Iterable[object]:
         if module.lstrip("_") in _PURE or issubclass(value, Number | Exception):
             return ()
         if value.__new__ is object.__new__ or issubclass(value, tuple):
-            guards.append((partial(_is_unchanged, vars(value), _items(vars(value))), True))
+            guards.append(contents_guard(vars(value)))
             members = [each for name, each in vars(value).items() if _is_users(name, each)]
             return [*members, *value.__bases__]
     elif inspect.isbuiltin(value):
@@ -146,8 +155,8 @@ def _parts(value: Any, guards: list[Guard]) -> Iterable[object]:
     elif isinstance(value, tuple | frozenset):
         return [*value, kind]
     elif kind in (list, set, dict, MappingProxyType):
-        guards.append((partial(_is_unchanged, value, items := _items(value)), True))
-        return items
+        guards.append(contents_guard(value))
+        return items_of(value)
     elif kind is SimpleNamespace or (_is_plain_class(kind) and _has_only_a_dict(value)):
         return [vars(value), kind]
     raise _UnguardableError

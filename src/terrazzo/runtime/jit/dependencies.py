@@ -10,7 +10,6 @@ from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cached_property, partial
-from operator import is_
 from types import (
     BuiltinMethodType,
     CellType,
@@ -25,6 +24,7 @@ from typing import Any
 import numpy as np
 
 from terrazzo.host.cache import key_of
+from terrazzo.host.guards import contents_guard, items_of
 from terrazzo.host.programs import Guard
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.frontend.functions import EntryPoint, Function
@@ -47,14 +47,6 @@ def _contents(cell: CellType) -> object:
     return _attribute(cell, "cell_contents")
 
 
-def _items(container: Any) -> list[Any]:
-    if isinstance(container, dict | MappingProxyType):
-        return [*container, *container.values()]
-    if isinstance(container, ItemsView):  # its pairs are new objects each time
-        return [each for pair in container for each in pair]
-    return list(container)
-
-
 def _parts_of_ours(value: Any) -> list[object]:
     """The parts of one of Terrazzo's own objects, which never change and so need no guards."""
     if isinstance(value, Enum):
@@ -71,11 +63,6 @@ def _package_of(function: object) -> str:
 def _nested_code(code: CodeType) -> list[CodeType]:
     inner = (each for each in code.co_consts if isinstance(each, CodeType))
     return [code, *(nested for each in inner for nested in _nested_code(each))]
-
-
-def _is_unchanged(container: Any, snapshot: list[Any]) -> bool:
-    items = _items(container)
-    return len(items) == len(snapshot) and all(map(is_, items, snapshot))
 
 
 class Dependencies:
@@ -144,9 +131,9 @@ class Dependencies:
         if isinstance(value, frozenset):
             children += sorted(value, key=repr)
         elif isinstance(value, (tuple, *_MUTABLE)):
-            children += _items(value)
+            children += items_of(value)
             if not isinstance(value, tuple):
-                self.guards.append((partial(_is_unchanged, value, list(children)), True))
+                self.guards.append(contents_guard(value))
         if kind not in (tuple, list, dict, frozenset):
             own = {field.name for field in fields(value)} if is_dataclass(kind) else set()
             own |= {"name", "value"} if isinstance(value, Enum) else set()
