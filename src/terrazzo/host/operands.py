@@ -216,7 +216,7 @@ def check_aliasing(written: Sequence[Operand], read: Sequence[Operand], in_place
         starts = [(each.slots[0], each.dtype, each.strides) for each in (output, other)]
         is_in_place = in_place.get(output.name) == other.name and starts[0] == starts[1]
         if not is_in_place and output.region().meets(other.region()):
-            raise ValueError(f"{output.name} shares memory with {other.name}; written to, it should not")
+            raise ValueError(f"{output.name} shares memory with {other.name}; an output should not")
 
 
 def prepare_writes(written: Mapping[str, Any], read: Mapping[str, Any]) -> None:

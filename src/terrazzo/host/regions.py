@@ -115,7 +115,7 @@ def check_distinct_elements(name: str, shape: Sequence[int], strides: Sequence[i
     for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
         if size > 1 and stride <= span and 0 not in shape:
             raise ValueError(
-                f"{name} has strides {tuple(strides)}; written to, it should not repeat elements, "
+                f"{name} has strides {tuple(strides)}; an output should not repeat elements, "
                 "nor interleave its axes"
             )
         span += (size - 1) * stride

@@ -45,8 +45,8 @@ _UNROLLED_STEPS = 8
 
 def _atom_weights(atom: MatrixAtom, operand: int, shape: tuple[int, ...]) -> list[list[int]]:
     """Return the thread and value weights of one atom's operand, at the corner of a tile of this shape."""
-    rows, columns, depth = atom.shape
-    height, width = ((rows, depth), (depth, columns), (rows, columns))[operand]
+    rows, columns, K = atom.shape
+    height, width = ((rows, K), (K, columns), (rows, columns))[operand]
     in_tile = dict(zip(bits_of(height * width), bits_of(width) + axis_bits(shape, 0), strict=False))
     return [[in_tile.get(weight, 0) for weight in weights_of(mode)] for mode in atom.layouts[operand]]
 

@@ -83,7 +83,7 @@ class DotPlan:
     @classmethod
     def of(cls, dot: Op, target: Target, *, rows_first: bool) -> DotPlan:
         """Plan a dot. `rows_first` keeps rows within a wave, for a result that is reduced or reused."""
-        atom, ((rows, depth), (_, columns)) = dot.attrs["atom"], (var.type.shape for var in dot.operands[:2])
+        atom, ((rows, K), (_, columns)) = dot.attrs["atom"], (var.type.shape for var in dot.operands[:2])
         is_square = atom.shape[M] == atom.shape[N] > 1
         is_swapped = is_square and _atom_bits(atom, C)[1][0].direction == M
         share, groups, rows_first = [rows, columns], [], rows_first and atom.threads > 1
@@ -97,9 +97,9 @@ class DotPlan:
             groups = _neighbours(groups, share)
         own = [bit.weight for bit in _atom_bits(atom, A)[0] if bit.direction == K]
         # Each lane takes 16 adjacent bytes, for as many atoms as that feeds.
-        run = min(CHUNK_BYTES // atom.operand_dtype.itemsize, depth >> len(own))
+        run = min(CHUNK_BYTES // atom.operand_dtype.itemsize, K >> len(own))
         k_lanes = tuple(weight * max(1, run // own[0]) for weight in own)
-        plan = cls(atom, (rows, columns, depth), is_swapped, tuple(groups), k_lanes)
+        plan = cls(atom, (rows, columns, K), is_swapped, tuple(groups), k_lanes)
         if (
             rows_first
             or atom.threads == 1
@@ -203,7 +203,7 @@ class _Dot:
     def __init__(self, op: Op, fragments: Fragments) -> None:
         self.plan: DotPlan = op.attrs["plan"]
         self.tiles, self.fragments = op.operands, fragments
-        rows, columns, self.depths = (offsets_of(self.plan.steps(each)) for each in (M, N, K))
+        rows, columns, self.k_steps = (offsets_of(self.plan.steps(each)) for each in (M, N, K))
         # The lines of the inner loop stay in registers throughout, so it is the shorter.
         self.corners = [(row, column) for row in rows for column in columns]
         if len(rows) < len(columns):
@@ -225,17 +225,19 @@ class _Dot:
             for direction, tile in enumerate(self.tiles[3:])
         ]
 
-    def multiply(self, corner: Corner, depth: int, total: Any) -> Any:
+    def multiply(self, corner: Corner, k_step: int, total: Any) -> Any:
         plan, order = self.plan, -1 if self.plan.is_swapped else 1
-        factors = [self.line(each, corner)(plan.one(each, *corner, depth)) for each in (A, B)]
-        scales = self.scales(*corner, depth) if plan.atom.is_scaled else []
+        factors = [self.line(each, corner)(plan.one(each, *corner, k_step)) for each in (A, B)]
+        scales = self.scales(*corner, k_step) if plan.atom.is_scaled else []
         return plan.atom(*factors[::order], total, *scales[::order])
 
     def accumulated(self) -> dict[Corner, Any]:
         totals: dict[Corner, Any] = {}
         for first in range(0, len(self.corners), _INDEPENDENT_ATOMS):
-            for depth, corner in product(self.depths, self.corners[first : first + _INDEPENDENT_ATOMS]):
-                totals[corner] = self.multiply(corner, depth, totals[corner] if depth else self.start(corner))
+            for k_step, corner in product(self.k_steps, self.corners[first : first + _INDEPENDENT_ATOMS]):
+                totals[corner] = self.multiply(
+                    corner, k_step, totals[corner] if k_step else self.start(corner)
+                )
         return totals
 
     def rescaled(self) -> dict[Corner, Any]:
@@ -253,9 +255,9 @@ class _Dot:
             return groups[step] if 0 <= step < len(groups) else []
 
         for step in range(-lead, len(groups) + lag):
-            for depth, corner in product(self.depths, group(step)):
+            for k_step, corner in product(self.k_steps, group(step)):
                 products[corner] = self.multiply(
-                    corner, depth, products[corner] if depth else coerce(0, type)
+                    corner, k_step, products[corner] if k_step else coerce(0, type)
                 )
             if group(step):
                 schedule_fence()
@@ -270,10 +272,10 @@ class _Dot:
 
     def by_multiply_adds(self) -> Registers:
         """Multiply without a matrix unit: stage both operands in shared memory, and loop along K."""
-        (rows, columns, depth), result = self.plan.shape, self.plan.whole(C)
-        memory = scratch((rows + columns) * depth, self.plan.atom.operand_dtype)
+        (rows, columns, K), result = self.plan.shape, self.plan.whole(C)
+        memory = scratch((rows + columns) * K, self.plan.atom.operand_dtype)
         # The larger goes first, which keeps the other aligned.
-        firsts = (0, rows * depth) if rows >= columns else (columns * depth, 0)
+        firsts = (0, rows * K) if rows >= columns else (columns * K, 0)
         synchronize()
         for direction, tile in enumerate(self.tiles[:2]):
             order = axis_bits(tile.type.shape, direction) + axis_bits(tile.type.shape, 1 - direction)
@@ -290,4 +292,4 @@ class _Dot:
             a, b = factor(M, k), factor(N, k)
             return fma(a, b, total) if total.dtype.is_float else a * b + total
 
-        return Registers([(result, count_up(depth, step, self.fragments.read(self.tiles[C], result)))])
+        return Registers([(result, count_up(K, step, self.fragments.read(self.tiles[C], result)))])

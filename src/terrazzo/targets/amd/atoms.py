@@ -34,13 +34,13 @@ class Family(NamedTuple):
         Lane l holds row l % M of a and the same column of b, in runs of `run` adjacent k. The intrinsic takes
         both as `register_type`; `intrinsic` is needed only if LLVM names it unlike the instruction.
         """
-        size, _, depth = map(int, re.findall(r"(\d+)x(\d+)x(\d+)", name)[0])
-        fragments = [self._fragment(axis, size, "k", depth, run) for axis in "mn"]
+        size, _, K = map(int, re.findall(r"(\d+)x(\d+)x(\d+)", name)[0])
+        fragments = [self._fragment(axis, size, "k", K, run) for axis in "mn"]
         fragments.append(self._fragment("n", size, "m", size, self.result_run))
         if scales := self.scales:
             fragments += [FragmentLayout(bits(axis, 1, size) + scales.lanes, scales.values) for axis in "mn"]
         text = partial(self._text, intrinsic or name.removeprefix("v_").replace("_", "."), register_type)
-        shape, is_fp4 = (size, size, depth), dtype is uint8
+        shape, is_fp4 = (size, size, K), dtype is uint8
         return wave_atom(name, shape, dtype, fragments, text, self.feature, is_fp4=is_fp4, block=self.block)
 
     def _fragment(self, lane_axis: str, size: int, axis: str, length: int, run: int) -> FragmentLayout:

@@ -22,17 +22,17 @@ from terrazzo.layout import Layout
 @function
 def _dot_into_lanes(a: Vector, b: Vector, c: Vector) -> Any:
     """Add to each lane of c the dot product of a with that lane's adjacent elements of b."""
-    a, depth = a.to(c.dtype), len(a)
-    for k in reversed(unrolled(depth)):
-        column = b[k::depth].to(c.dtype)
+    a, K = a.to(c.dtype), len(a)
+    for k in reversed(unrolled(K)):
+        column = b[k::K].to(c.dtype)
         c = fma(a[k], column, c) if c.dtype.is_float else a[k] * column + c
     return c
 
 
-def _row_layouts(rows: int, columns: int, depth: int, group: int) -> tuple[Layout, Layout, Layout]:
+def _row_layouts(rows: int, columns: int, K: int, group: int) -> tuple[Layout, Layout, Layout]:
     """Return row-major layouts for a and c, and for b one that packs `group` consecutive k together."""
-    b = bits_of(group, columns) + bits_of(columns) + bits_of(depth // group, group * columns)
-    return tile_layout(bits_of(rows * depth)), tile_layout(b), tile_layout(bits_of(rows * columns))
+    b = bits_of(group, columns) + bits_of(columns) + bits_of(K // group, group * columns)
+    return tile_layout(bits_of(rows * K)), tile_layout(b), tile_layout(bits_of(rows * columns))
 
 
 @cache
@@ -41,21 +41,21 @@ def lane_dot(
     operand: DType,
     accumulator: DType,
     lanes: int,
-    depth: int,
+    K: int,
     block: tuple[int, int],
     llvm: str | None = None,
     features: tuple[str, ...] = (),
 ) -> MatrixAtom:
-    """Build a 1 x `lanes` x `depth` atom: a is broadcast, and each lane accumulates on its own."""
+    """Build a 1 x `lanes` x `K` atom: a is broadcast, and each lane accumulates on its own."""
     return MatrixAtom(
         name,
-        ((operand, depth), (operand, lanes * depth), (accumulator, lanes)),
+        ((operand, K), (operand, lanes * K), (accumulator, lanes)),
         (accumulator, lanes),
         _dot_into_lanes,
         llvm,
         features,
-        shape=(1, lanes, depth),
-        layouts=_row_layouts(1, lanes, depth, depth),
+        shape=(1, lanes, K),
+        layouts=_row_layouts(1, lanes, K, K),
         block=block,
     )
 
@@ -96,12 +96,12 @@ VPMADDWD_512 = _pmaddwd("avx512.pmaddw.d.512", 16, (8, 2), "avx512bw")
 
 
 def _vnni(name: str, dtype: DType) -> MatrixAtom:
-    depth = 32 // dtype.bits
-    operand = f"<{16 * depth} x i{dtype.bits}>"
+    K = 32 // dtype.bits
+    operand = f"<{16 * K} x i{dtype.bits}>"
     text = f"""{_broadcast_word(16, dtype.bits)}
     %sum = call <16 x i32> @llvm.x86.avx512.{name}.512(<16 x i32> %2, {operand} %1, {operand} %a)
     ret <16 x i32> %sum"""
-    return lane_dot(name, dtype, int32, 16, depth, (8, 2), text, ("avx512vnni",))
+    return lane_dot(name, dtype, int32, 16, K, (8, 2), text, ("avx512vnni",))
 
 
 VPDPWSSD = _vnni("vpdpwssd", int16)

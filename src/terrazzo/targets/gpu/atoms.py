@@ -76,11 +76,11 @@ class _Lines(NamedTuple):
     reads: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
 
 
-def _lines(held: FragmentLayout, result: FragmentLayout, axis: str, depth: int) -> _Lines:
+def _lines(held: FragmentLayout, result: FragmentLayout, axis: str, K: int) -> _Lines:
     from_lanes, from_values = result.weights(**{axis: 1})
     count, reads = 1 << len(held.values.split()), []
     for line in sorted(set(offsets_of(from_values))):
-        places = [held.place(k=k, **{axis: line}) for k in range(depth)]
+        places = [held.place(k=k, **{axis: line}) for k in range(K)]
         lanes = tuple(dict.fromkeys(lane for lane, _ in places))
         reads.append((lanes, tuple(lanes.index(lane) * count + value for lane, value in places)))
     return _Lines(mode_of([held.place(**{axis: weight})[0] for weight in from_lanes]), tuple(reads))
@@ -103,12 +103,10 @@ def _decode_e2m1(codes: Vector) -> Any:
     return e2m1_values(nibbles)
 
 
-def _body(fragments: Sequence[FragmentLayout], depth: int, is_fp4: bool) -> Callable[..., Any]:
+def _body(fragments: Sequence[FragmentLayout], K: int, is_fp4: bool) -> Callable[..., Any]:
     a_held, b_held, result, *scales_held = fragments
-    lines = _lines(a_held, result, "m", depth), _lines(b_held, result, "n", depth)
-    scale_lines = tuple(
-        _lines(held, result, axis, depth) for held, axis in zip(scales_held, "mn", strict=False)
-    )
+    lines = _lines(a_held, result, "m", K), _lines(b_held, result, "n", K)
+    scale_lines = tuple(_lines(held, result, axis, K) for held, axis in zip(scales_held, "mn", strict=False))
     along = [offsets_of(result.weights(**{axis: 1})[1]) for axis in "mn"]
     pairs = tuple(zip(*([sorted(set(each)).index(line) for line in each] for each in along), strict=True))
 
@@ -141,21 +139,21 @@ def wave_atom(
     block: tuple[int, int] = (1, 1),
 ) -> MatrixAtom:
     """Build a wave-wide matrix atom from the layouts of a, b, c and any scales. FP4 is in uint8 pairs."""
-    _, columns, depth = shape
+    _, columns, K = shape
     a, b, c = (1 << len(held.values.split()) for held in fragments[:3])
     total = (float32 if dtype.is_float or is_fp4 else int32, c)
     stored = uint8 if is_fp4 else dtype
     operands = ((stored, a >> is_fp4), (stored, b >> is_fp4), total, *(SCALES,) * len(fragments[3:]))
     layouts = (
-        fragments[0].layout(m=depth, k=1),
+        fragments[0].layout(m=K, k=1),
         fragments[1].layout(k=columns, n=1),
         fragments[2].layout(m=columns, n=1),
     )
     scale_layout = None
     for held in fragments[3:4]:
-        lanes, values = ([weight // MX_BLOCK for weight in mode] for mode in held.weights(m=depth, k=1))
+        lanes, values = ([weight // MX_BLOCK for weight in mode] for mode in held.weights(m=K, k=1))
         scale_layout = tile_layout(values, lanes)
-    body = _body(fragments, depth, is_fp4)
+    body = _body(fragments, K, is_fp4)
     return MatrixAtom(
         name,
         operands,

@@ -24,7 +24,7 @@ from terrazzo.verify.simulator.copies import Copies
 from terrazzo.verify.simulator.launches import Batch
 from terrazzo.verify.simulator.threads import ThreadGroup
 
-_MEETINGS = frozenset({"barrier", "shuffle", "wave_shuffle", "atom", "copy"})
+_COLLECTIVES = frozenset({"barrier", "shuffle", "wave_shuffle", "atom", "copy"})
 # A polling loop gives way this often even if it changes memory on each pass.
 _PASSES_PER_TURN = 16
 
@@ -78,7 +78,7 @@ class Interpreter:
 
     def must_wait(self, step: Step, group: ThreadGroup, operands: list[Array]) -> Array | None:
         """Which of the group's threads cannot take this step until others have come, if any."""
-        if step.name not in _MEETINGS or self.batch.grid.wave_size == 1:
+        if step.name not in _COLLECTIVES or self.batch.grid.wave_size == 1:
             return None
         if self.accesses.atom and group.is_everyone:
             return None
