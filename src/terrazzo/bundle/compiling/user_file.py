@@ -77,7 +77,7 @@ def _run(path: Path, name: str, names: dict[str, Any]) -> dict[str, Any]:
             exec(compile(ast.Module([statement], []), path, "exec", futures, dont_inherit=True), names)
             if isinstance(names.get(name), Kernel | Program) and names[name] is not watched:
                 watched = names[name]
-                patches.enter_context(patch.object(watched, "_run", intercept))
+                patches.enter_context(patch.object(watched, "_prepare", intercept))
     return first_call
 
 
