@@ -83,7 +83,7 @@ class DotPlan:
     @classmethod
     def of(cls, dot: Op, target: Target, *, rows_first: bool) -> DotPlan:
         """Plan a dot. `rows_first` keeps rows within a wave, for a result that is reduced or reused."""
-        atom, ((rows, K), (_, columns)) = dot.attrs["atom"], (var.type.shape for var in dot.operands[:2])
+        atom, ((rows, k_size), (_, columns)) = dot.attrs["atom"], (var.type.shape for var in dot.operands[:2])
         is_square = atom.shape[M] == atom.shape[N] > 1
         is_swapped = is_square and _atom_bits(atom, C)[1][0].direction == M
         share, groups, rows_first = [rows, columns], [], rows_first and atom.threads > 1
@@ -97,9 +97,9 @@ class DotPlan:
             groups = _neighbours(groups, share)
         own = [bit.weight for bit in _atom_bits(atom, A)[0] if bit.direction == K]
         # Each lane takes 16 adjacent bytes, for as many atoms as that feeds.
-        run = min(CHUNK_BYTES // atom.operand_dtype.itemsize, K >> len(own))
+        run = min(CHUNK_BYTES // atom.operand_dtype.itemsize, k_size >> len(own))
         k_lanes = tuple(weight * max(1, run // own[0]) for weight in own)
-        plan = cls(atom, (rows, columns, K), is_swapped, tuple(groups), k_lanes)
+        plan = cls(atom, (rows, columns, k_size), is_swapped, tuple(groups), k_lanes)
         if (
             rows_first
             or atom.threads == 1
@@ -272,10 +272,10 @@ class _Dot:
 
     def by_multiply_adds(self) -> Registers:
         """Multiply without a matrix unit: stage both operands in shared memory, and loop along K."""
-        (rows, columns, K), result = self.plan.shape, self.plan.whole(C)
-        memory = scratch((rows + columns) * K, self.plan.atom.operand_dtype)
+        (rows, columns, k_size), result = self.plan.shape, self.plan.whole(C)
+        memory = scratch((rows + columns) * k_size, self.plan.atom.operand_dtype)
         # The larger goes first, which keeps the other aligned.
-        firsts = (0, rows * K) if rows >= columns else (columns * K, 0)
+        firsts = (0, rows * k_size) if rows >= columns else (columns * k_size, 0)
         synchronize()
         for direction, tile in enumerate(self.tiles[:2]):
             order = axis_bits(tile.type.shape, direction) + axis_bits(tile.type.shape, 1 - direction)
@@ -292,4 +292,4 @@ class _Dot:
             a, b = factor(M, k), factor(N, k)
             return fma(a, b, total) if total.dtype.is_float else a * b + total
 
-        return Registers([(result, count_up(K, step, self.fragments.read(self.tiles[C], result)))])
+        return Registers([(result, count_up(k_size, step, self.fragments.read(self.tiles[C], result)))])
