@@ -197,6 +197,15 @@ def as_operand(value: Any, name: str) -> Operand:
     return renamed
 
 
+def operands_in(value: Any) -> Iterator[Operand]:
+    """Each Operand in a nest of tuples and lists."""
+    if isinstance(value, Operand):
+        yield value
+    elif isinstance(value, tuple | list):
+        for each in value:
+            yield from operands_in(each)
+
+
 def pairs_to_keep_apart(
     written: Sequence[Operand], read: Sequence[Operand]
 ) -> Iterator[tuple[Operand, Operand]]:

@@ -14,11 +14,10 @@ from __future__ import annotations
 import gc
 import inspect
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import Enum
 from functools import cached_property, partial, update_wrapper
 from numbers import Real
-from operator import itemgetter
 from types import FunctionType, ModuleType, NoneType, UnionType
 from typing import Any, Protocol, TypeVar, Union, get_args, get_origin, get_type_hints, overload
 
@@ -29,19 +28,23 @@ from terrazzo.host.operands import (
     Operand,
     check_aliasing,
     either,
-    pairs_to_keep_apart,
+    operands_in,
     refuse_gradient,
     wants_gradient,
 )
 from terrazzo.host.programs import BoundCall, Guard, recorder, recording, still_hold
 from terrazzo.host.provider import chosen_target
-from terrazzo.host.tensors import FastKey, adopt, count_change, fast_keys, libraries, plain_tensors
-
-Function = Callable[..., Any]
-# One value for each parameter, in order. That of `**options` is a tuple of (name, value) pairs.
-Arguments = tuple[Any, ...]
-Addresses = tuple[int, ...]
-Replay = Callable[[Addresses, Arguments], Any]
+from terrazzo.host.replay import (
+    Addresses,
+    Arguments,
+    Function,
+    Replay,
+    Trace,
+    rebuilt,
+    result_builder,
+    written_by,
+)
+from terrazzo.host.tensors import FastKey, adopt, fast_keys, libraries, plain_tensors
 
 _Result = TypeVar("_Result", covariant=True)
 
@@ -229,7 +232,7 @@ class Operator:
             result = self._call(self.body, [*values.values()])
         tensors = to_tensors(result)
         if guards is not None and still_hold(guards) and addresses == tuple(each.slots[0] for each in given):
-            trace = _Trace(given, written, calls, result)
+            trace = Trace(given, written, calls, result)
             if trace.is_replayable():
                 if len(self.replays) >= _MAX_REPLAYS:
                     self.replays.clear()
@@ -245,7 +248,7 @@ class Operator:
         return guards
 
     def _check_writes(self, read: Sequence[Operand], call: BoundCall) -> None:
-        for leaf in _written_by([call]):
+        for leaf in written_by([call]):
             if leaf.base in read:
                 raise TypeError(
                     f"{self.body.__name__} writes to {leaf.base.name}; "
@@ -279,10 +282,6 @@ def members_of(hint: Any) -> tuple[Any, ...]:
     return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
 
 
-def _rebuilt(kind: Any, items: Sequence[Any]) -> Any:
-    return kind._make(items) if hasattr(kind, "_make") else kind(items)
-
-
 def to_operands(value: Any, name: str, wrap: Callable[[Any, str], Operand] = Operand) -> Any:
     """An argument with each tensor in it as an Operand, named by its path."""
     if type(value) in libraries or hasattr(value, "__dlpack__"):
@@ -297,42 +296,12 @@ def to_operands(value: Any, name: str, wrap: Callable[[Any, str], Operand] = Ope
     if hasattr(value, "__terrazzo_result__"):
         paths[0] = name  # the caller passed one object, and its first tensor stands for it
     paths = paths or [f"{name}[{at}]" for at in range(len(value))]
-    return _rebuilt(type(value), [to_operands(*each, wrap) for each in zip(value, paths, strict=True)])
-
-
-def operands_in(value: Any) -> Iterator[Operand]:
-    if isinstance(value, Operand):
-        yield value
-    elif isinstance(value, tuple | list):
-        for each in value:
-            yield from operands_in(each)
-
-
-def _builder(result: Any, getter: Callable[[Operand], Function], is_field: bool = False) -> Function:
-    """A function that makes the caller's form of a body's result. `getter` gives one for each operand."""
-    if isinstance(result, Operand):
-        return getter(result)
-    if isinstance(result, tuple | list):
-        kind, is_object = type(result), hasattr(result, "__terrazzo_result__")
-        parts = [_builder(each, getter, is_object or is_field) for each in result]
-        if is_object:
-            return lambda tensors: _rebuilt(kind, [part(tensors) for part in parts]).__terrazzo_result__()
-        return lambda tensors: _rebuilt(kind, [part(tensors) for part in parts])
-    if result is not None and not is_field:
-        raise TypeError(
-            f"an operator returned a {type(result).__name__}; it should return None, an Operand or a tuple"
-        )
-    return lambda tensors: result
+    return rebuilt(type(value), [to_operands(*each, wrap) for each in zip(value, paths, strict=True)])
 
 
 def to_tensors(result: Any, *, with_constants: bool = False) -> Any:
     """A body's result as its caller is to get it."""
-    return _builder(result, lambda operand: lambda _: operand.as_result(), with_constants)(None)
-
-
-def _written_by(calls: Sequence[BoundCall]) -> list[Operand]:
-    leaves = [leaf for call in calls for name, leaf in call.leaves.items() if name in call.written]
-    return [each for each in leaves if isinstance(each, Operand)]
+    return result_builder(result, lambda operand: lambda _: operand.as_result(), with_constants)(None)
 
 
 # Fast keys
@@ -423,117 +392,3 @@ def _with_fast_path(declaration: Operator) -> Function:
     function.__defaults__ = tuple(each.default for each in optional if each.kind is not each.KEYWORD_ONLY)
     function.__kwdefaults__ = {each.name: each.default for each in optional if each.kind is each.KEYWORD_ONLY}
     return update_wrapper(function, body)
-
-
-# Replays
-
-
-class _Trace:
-    """What one run of a body did. Its tensors are numbered: the arguments' first, then the allocations."""
-
-    def __init__(
-        self, given: list[Operand], written: list[Operand], calls: Sequence[BoundCall], result: Any
-    ) -> None:
-        self.given, self.written, self.calls, self.result = given, written, calls, result
-        self.leaves = [call.leaves for call in calls]
-        self.used = [*(leaf for leaves in self.leaves for leaf in leaves.values()), *operands_in(result)]
-        bases = dict.fromkeys(each.base for each in self.used if isinstance(each, Operand))
-        self.allocations = [each for each in bases if each.allocated_by in given]
-        self.numbers = {each: number for number, each in enumerate(given + self.allocations)}
-
-    def is_replayable(self) -> bool:
-        """Whether the body worked only on views of its arguments and allocations, and saw no values."""
-        results = [*operands_in(self.result)]
-        return (
-            bool(self.calls)
-            and all(isinstance(each, Operand) and each.base in self.numbers for each in self.used)
-            and not any(each.is_copy for each in self.used)
-            and not any(each.is_exposed for each in self.numbers)
-            and all(type(each.given) in libraries for each in self.given)
-            and all(each.shape == each.base.shape for each in results)
-            # An empty tensor's key need not tell its device.
-            and not any(0 in each.shape for each in self.given)
-        )
-
-    def replay(self, slow_path: Replay, body_guards: Sequence[Guard]) -> Replay:
-        """A function that does the same for other tensors. It keeps none of this call's alive."""
-        allocators: list[Any] = [
-            (each.allocate, libraries[type(each.owner)].address) for each in self.allocations
-        ]
-        steps = [
-            (call.repeater([*leaves]), [self.numbers[leaf.base] for leaf in leaves.values()])
-            for call, leaves in zip(self.calls, self.leaves, strict=True)
-        ]
-        guards = [*body_guards, *(guard for call in self.calls for guard in call.guards)]
-        first = len(self.given)
-        if len(steps) == 1 and self.allocations == [self.result] and not (guards or self.written):
-            return _replay_one_call(allocators[0], *steps[0], first + 1)
-
-        picks = [(repeat, _picker(numbers)) for repeat, numbers in steps]
-        stored = {self.numbers[each.base] for each in _written_by(self.calls)} & {*range(first)}
-        returned = [self.numbers[each.base] for each in operands_in(self.result)]
-        needs_arguments = bool(self.written) or any(number < first for number in returned)
-        offset, are_apart = 0 if needs_arguments else first, self._aliasing_check()
-        build = _builder(self.result, lambda operand: itemgetter(self.numbers[operand.base] - offset))
-
-        def replay(addresses: Addresses, arguments: Arguments) -> Any:
-            tensors: list[Any] = []
-            if guards and not still_hold(guards):
-                return slow_path(addresses, arguments)
-            if needs_arguments:
-                tensors = [each for each in plain_tensors(arguments) if type(each) in libraries]
-                outputs = [tensors[number] for number in stored]
-                if not are_apart(addresses) or not all(libraries[type(t)].is_writable(t) for t in outputs):
-                    return slow_path(addresses, arguments)
-                for each in outputs:
-                    count_change(each)
-            for allocate, address_of in allocators:
-                tensors.append(tensor := allocate())
-                addresses += (address_of(tensor),)
-            for repeat, pick in picks:
-                repeat(pick(addresses), (arguments, tensors))
-            return build(tensors)
-
-        return replay
-
-    def _aliasing_check(self) -> Callable[[Addresses], bool]:
-        """A test that other addresses would pass `check_aliasing`, as the recorded ones did.
-
-        Overlap depends only on the distance between two tensors. So a pair passes if its byte ranges are
-        disjoint, or if it lies as far apart as it did, as the keys and values of one interleaved cache do.
-        """
-        pairs = []
-        for output, other in pairs_to_keep_apart(self.written, [*set(self.given) - set(self.written)]):
-            ours, theirs, checked = output.region(), other.region(), other.slots[0] - output.slots[0]
-            level = checked + ours.address - theirs.address  # at this distance the ranges start together
-            low, high = level - theirs.size, level + ours.size
-            pairs.append((self.numbers[output], self.numbers[other], low, high, checked))
-
-        def are_apart(addresses: Addresses) -> bool:
-            for output, other, low, high, checked in pairs:
-                distance = addresses[other] - addresses[output]
-                if low < distance < high and distance != checked:
-                    return False
-            return True
-
-        return are_apart
-
-
-def _picker(numbers: Sequence[int]) -> Callable[[Addresses], Addresses]:
-    if len(numbers) > 1:
-        return itemgetter(*numbers)
-    return lambda addresses: tuple(addresses[number] for number in numbers)
-
-
-def _replay_one_call(allocator: Any, repeat: Function, numbers: list[int], count: int) -> Replay:
-    """The commonest replay, without loops: one new result, written by one program call."""
-    allocate, address_of = allocator
-    pick = None if numbers == [*range(count)] else _picker(numbers)
-
-    def replay(addresses: Addresses, arguments: Arguments) -> Any:
-        out = allocate()
-        addresses += (address_of(out),)
-        repeat(pick(addresses) if pick else addresses, (arguments, out))
-        return out
-
-    return replay

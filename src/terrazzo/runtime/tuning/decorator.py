@@ -10,8 +10,8 @@ from types import CodeType
 from typing import Any, NamedTuple, Protocol, overload
 
 from terrazzo.host import binder
-from terrazzo.host.operands import Operand
-from terrazzo.host.operator import operands_in, to_tensors
+from terrazzo.host.operands import Operand, operands_in
+from terrazzo.host.operator import to_tensors
 from terrazzo.host.programs import BoundCall, is_dry_run, recorder, still_hold
 from terrazzo.host.provider import Candidate, chosen_target
 from terrazzo.host.threads import threads_in_use
