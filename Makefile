@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv-lowest
-EXTRAS := cuda,gpu,models,plot,test
+EXTRAS := cuda,gpu,models,plot,serve,test
 PYTEST_FLAGS ?= --numprocesses 2 --dist worksteal
 
 .PHONY: demo docs setup test test-all test-lowest gpu-check

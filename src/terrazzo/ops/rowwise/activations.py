@@ -1,17 +1,18 @@
-"""`tz.ops.silu_mul`, the gated activation of SwiGLU."""
+"""The gated activations of MLPs: `tz.ops.silu_mul`, which is SwiGLU's, and its rarer relatives."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple, Unpack
 
 import terrazzo as tz
 from terrazzo.formats import Scheme
 from terrazzo.host.binder import flat_signature
 from terrazzo.host.operands import Operand
-from terrazzo.ops.checks import DTypeLike
+from terrazzo.ops.checks import DTypeLike, finite_number, one_of
 from terrazzo.ops.quantization.kernels import FLAT_OUTPUT, Blocks, store_or_quantize
 from terrazzo.ops.quantization.operator import Options, allocate_output, flatten_output, result_of
 from terrazzo.ops.quantized_tensor import QuantizedOperand
-from terrazzo.ops.rowwise.rows import Stored
+from terrazzo.ops.rowwise.rows import Stored, store_rows
 
 _LOG2_E = math.log2(math.e)
 # Adding this leaves the nearest integer in a float's low bits, with the bias of an exponent.
@@ -32,20 +33,33 @@ def silu(x: tz.Tile) -> tz.Tile:
     return x / tz.fma(power, (rounded.bitcast(tz.int32) << 23).bitcast(tz.float32), 1.0)
 
 
+@tz.function
+def _gelu_tanh(x: tz.Tile) -> tz.Tile:
+    """GELU's approximation by tanh, written with `(1 + tanh(y)) / 2 == sigmoid(2 * y)`."""
+    return x * tz.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+
+
+_ACTIVATIONS = {"silu": silu, "gelu_tanh": _gelu_tanh}
+
+
 class _Gated(NamedTuple):
-    """`silu(gate) * up`, as a `RowSource`."""
+    """`activation(gate) * up`, as a `RowSource`."""
 
     gate: Stored
     up: Stored
+    activation: Callable[[tz.Tile], tz.Tile] = silu
+    limit: float | None = None
 
     @tz.function
     def row(self, at: tz.Index) -> "_Gated":
-        return _Gated(self.gate.row(at), self.up.row(at))
+        return _Gated(self.gate.row(at), self.up.row(at), self.activation, self.limit)
 
     @tz.function
     def values(self, start: tz.Index) -> tz.Tile:
         gate, up = self.gate.values(start).to(tz.float32), self.up.values(start)
-        return silu(gate) * up
+        if self.limit is not None:
+            gate, up = tz.minimum(gate, self.limit), tz.clamp(up.to(tz.float32), -self.limit, self.limit)
+        return self.activation(gate) * up
 
     @tz.function
     def look_ahead(self, start: tz.Index) -> None:
@@ -84,3 +98,20 @@ def silu_mul(
     out = allocate_output(gate, gate.shape, out_dtype, scheme, options)
     silu_mul_program(gate.flatten(), up.flatten(), flatten_output(out, gate))
     return result_of(out)
+
+
+@tz.program
+def _gated_program(
+    gate: tz.Tensor, up: tz.Tensor, limit: float | None, out: tz.Tensor, activation: tz.Const[str]
+) -> None:
+    store_rows(_Gated(Stored(gate), Stored(up), _ACTIVATIONS[activation], limit), out)
+
+
+@tz.operator
+def gated_activation(gate: Operand, up: Operand, activation: str, limit: float | None = None) -> Operand:
+    """`activation(gate) * up`, for "silu" or "gelu_tanh". `limit` clamps the inputs, as in `tz.ops.moe`."""
+    up.check(*gate.check(..., "D").shape)
+    out, activation = gate.empty(gate.shape), one_of(activation, "activation", _ACTIVATIONS)
+    limit = None if limit is None else finite_number(limit, "limit", 0)
+    _gated_program(gate.flatten(), up.flatten(), limit, out.flatten(), activation)
+    return out
