@@ -49,7 +49,7 @@ def to_fp8(weight):
 
 
 def publish(model, folder: Path, quantized=PROJECTIONS):
-    """Save in bfloat16, with the matrices that match in FP8. Returns stock transformers on the same values."""
+    """Save in bfloat16, with the matrices that match in FP8. Returns stock on the same values."""
     model.to(torch.bfloat16).save_pretrained(folder)
     file, config = folder / "model.safetensors", json.loads((folder / "config.json").read_text())
     stored = {name: tensor.clone() for name, tensor in load_file(file).items()}

@@ -1,8 +1,8 @@
 from models.random_models import publish, random_model, stock_logits
 from models.stepping import assert_same_logits, random_sequences
+from terrazzo.models.loading import load_model
 
 from terrazzo.checkpoints.reader import Checkpoint
-from terrazzo.models.loading import load_model
 
 
 def test_logits_are_those_of_transformers(tmp_path):
