@@ -1,7 +1,7 @@
 """Quantises float weights as they are read, for a model or for a new checkpoint, one tensor at a time."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,13 @@ import numpy as np
 
 from terrazzo.checkpoints import methods
 from terrazzo.checkpoints.files import CONFIG, copy_companions, write_json
+from terrazzo.checkpoints.names import summarize
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.tensors import FLOATS, Array, StoredTensor
 from terrazzo.checkpoints.values import Encoding, Scales, Value
-from terrazzo.checkpoints.weights import Weight
+from terrazzo.checkpoints.weights import SplitStack, Weight
 from terrazzo.checkpoints.writer import staged, write_weights
+from terrazzo.diagnostics import warn_once
 from terrazzo.formats import Scheme
 from terrazzo.formats.dtypes import float8_e4m3fn, float32
 from terrazzo.formats.schemes import GROUP_WIDTHS
@@ -50,6 +52,66 @@ def target_for(scheme: Scheme, row_lengths: Collection[int]) -> Target:
     if width is not None and scheme.scale is float32:
         width = math.gcd(width, *(length for length in row_lengths if length % GROUP_WIDTHS[-1] == 0))
     return Target(scheme, methods.compressed_encoding(scheme, (height, width)), methods.compressed_settings)
+
+
+def choose_weights(
+    candidates: Mapping[str, Weight], scheme: Scheme, unsplit: Collection[str] = ()
+) -> tuple[Target, dict[str, Weight], list[str]]:
+    """Return the format, the candidates that it can hold, and the names of the tensors that it cannot.
+
+    Stacks are split by expert for compressed-tensors, whose readers drop a stack's scales, but for `unsplit`.
+    """
+    target = target_for(scheme, {weight.shape[-1] for weight in candidates.values()})
+    return target, *_fitting(candidates, target, unsplit)
+
+
+def choose_transposed_experts(
+    stacks: Mapping[str, Weight], scheme: Scheme
+) -> tuple[Target, dict[str, Weight], list[str]]:
+    """As `choose_weights`, for gpt-oss, whose format holds only the experts, and only in MXFP4."""
+    if scheme != "mxfp4":
+        raise ValueError(
+            f"scheme is {scheme.name!r}, but {next(iter(stacks.values()))} is transposed, "
+            "and checkpoints hold such experts only in mxfp4"
+        )
+    target = experts_only_target(scheme)
+    return target, *_fitting(stacks, target, stacks)
+
+
+def _fitting(
+    candidates: Mapping[str, Weight], target: Target, unsplit: Collection[str]
+) -> tuple[dict[str, Weight], list[str]]:
+    weights: dict[str, Weight] = {}
+    misfits: list[str] = []
+    for key, weight in candidates.items():
+        is_stack = weight.first.name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
+        if not target.can_hold(weight.shape[-1]):
+            misfits += [value.name for value in weight.values]
+        elif is_stack and not target.is_fp8 and key not in unsplit:
+            weights[key] = SplitStack.of(weight)
+        else:
+            weights[key] = weight
+    if candidates and not weights:
+        raise ValueError(
+            f"{weight.first.tensor.file.parent} has no Linear layers or experts "
+            f"whose rows are a multiple of {target.encoding.block[1]} long"
+        )
+    return weights, misfits
+
+
+def warn_of_misfits(misfits: Sequence[str], scheme: Scheme) -> None:
+    if misfits:
+        message = "%s: left in floats, since the groups of %s do not divide the rows"
+        warn_once(message, summarize(misfits), scheme.name)
+
+
+def check_stored_scheme(weights: Collection[Weight], scheme: Scheme, argument: str = "scheme") -> None:
+    """Raise if any of the weights is stored in a scheme other than the one that `argument` asks for."""
+    stored = [(weight, weight.encoding) for weight in weights if weight.encoding]
+    blocks = scheme.block, target_for(scheme, {weight.shape[-1] for weight, _ in stored}).encoding.block
+    for weight, encoding in stored:
+        if encoding.scheme.element is not scheme.element or encoding.block not in blocks:
+            raise ValueError(f"{argument} is {scheme.name!r}, but {weight} is already in another")
 
 
 def experts_only_target(scheme: Scheme) -> Target:

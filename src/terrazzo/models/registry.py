@@ -29,19 +29,33 @@ ARCHITECTURES = {
     "qwen3_moe": "qwen.Qwen3Moe",
     "qwen3_next": "qwen3_next.Qwen3Next",
 }
-# Multimodal models that give text to their text model, and take its logits, unchanged.
-MULTIMODAL = {"gemma3", "kimi_k25", "mistral3", "qwen3_5", "qwen3_5_moe"}
+# Multimodal models that give text to their text model, and take its logits, unchanged. For each, the
+# defaults of the text model's type and of the outer `tie_word_embeddings`.
+MULTIMODAL = {
+    "gemma3": ("gemma3_text", True),
+    "kimi_k25": ("deepseek_v3", True),
+    "mistral3": ("mistral", True),
+    "qwen3_5": ("qwen3_5_text", False),
+    "qwen3_5_moe": ("qwen3_5_moe_text", False),
+}
 
 
 def architecture_of(config: Config) -> tuple[type[Model], Config]:
     """Return a checkpoint's architecture, and the config of its text model with the defaults filled in."""
     if _model_type(config) in MULTIMODAL:
-        config = config.section("text_config")
+        config = _text_config(config, *MULTIMODAL[_model_type(config)])
     if (model_type := _model_type(config)) not in ARCHITECTURES:
         raise Unsupported(printable(f"{config.source}: the engine has no architecture {model_type!r:.80}"))
     file, name = ARCHITECTURES[model_type].split(".")
     architecture: type[Model] = getattr(import_module(f"terrazzo.models.architectures.{file}"), name)
     return architecture, config.with_defaults(architecture.defaults)
+
+
+def _text_config(outer: Config, model_type: str, is_tied: bool) -> Config:
+    """A tie at either level counts. It matters only where the checkpoint holds no output matrix."""
+    text = outer.section("text_config").with_defaults({"model_type": model_type})
+    ties = {"tie_word_embeddings": True} if outer.flag("tie_word_embeddings", is_tied) else {}
+    return Config({**text.settings, **ties}, text.source)
 
 
 def _model_type(config: Config) -> str:
