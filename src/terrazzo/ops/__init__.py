@@ -1,6 +1,6 @@
 """Low-precision operators, each written in the kernel language."""
 
-from terrazzo.ops.attn.gqa.operator import append_kv, attention
+from terrazzo.ops.attn.gqa.operator import append_kv, attention, store_kv, varlen_attention
 from terrazzo.ops.attn.indexer.operator import indexer_logits, paged_indexer_logits, top_k_indices
 from terrazzo.ops.attn.mla.operator import paged_mla, sparse_mla
 from terrazzo.ops.attn.mla.program import PackedRows
@@ -35,5 +35,7 @@ __all__ = [
     "scatter_add",
     "silu_mul",
     "sparse_mla",
+    "store_kv",
     "top_k_indices",
+    "varlen_attention",
 ]

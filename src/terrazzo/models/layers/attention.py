@@ -1,11 +1,13 @@
 """Grouped-query attention over a paged KV cache."""
 
 from terrazzo.models.batch import Batch, PagedCache
-from terrazzo.models.config import Config
+from terrazzo.models.config import Config, Unsupported
 from terrazzo.models.layers.norm import RMSNorm
 from terrazzo.models.rope import Rope, read_rope, rope_settings
 from terrazzo.models.weights import Heads, Tensor, Weights, project, view
+from terrazzo.ops.attn.gqa.cache import MAX_WIDTH
 from terrazzo.ops.attn.gqa.operator import varlen_attention
+from terrazzo.ops.rowwise.pointwise import multiply_add
 from terrazzo.ops.rowwise.rotary import rotate_and_store
 
 
@@ -14,7 +16,15 @@ def head_width(config: Config) -> int:
 
 
 class Attention:
-    """One layer's GQA, with RoPE, and perhaps a norm on each head of q and k or a sliding window."""
+    """One layer's GQA, with RoPE. `window`, `scale` and `softcap` are those of `tz.ops.varlen_attention`.
+
+    Args:
+        bias: Whether q, k and v have biases.
+        qk_norm: The norm on each head of q and k.
+        rope: By default the config's, on whole heads.
+        sinks: Whether there is a tensor `sinks`.
+        gated: Whether each head of `q_proj` is a query and then a gate, whose sigmoid weighs the result.
+    """
 
     def __init__(
         self,
@@ -27,17 +37,26 @@ class Attention:
         rope: Rope | None = None,
         window: int | None = None,
         scale: float | None = None,
+        softcap: float | None = None,
+        sinks: bool = False,
+        gated: bool = False,
     ) -> None:
         hidden, H, D = config.size("hidden_size"), config.size("num_attention_heads"), head_width(config)
         kv_heads = config.size("num_key_value_heads", H)
         config.check(H % kv_heads == 0, "num_key_value_heads", f"divide the {H} query heads")
-        weights = weights.split(Heads(H, {"q_proj": D}, {"o_proj": D}, kv_heads, {"k_proj": D, "v_proj": D}))
-        heads = {"q_proj": H, "k_proj": kv_heads, "v_proj": kv_heads}
-        self.qkv = [weights.linear(name, count * D, hidden, bias=bias) for name, count in heads.items()]
+        if D > MAX_WIDTH:
+            raise Unsupported(f"{config.source}: heads are {D} wide; at most {MAX_WIDTH} is supported")
+        self.width, self.query_width = D, 2 * D if gated else D
+        self.window, self.scale, self.softcap = window, scale, softcap
+
+        by_head = {"q_proj": self.query_width} | ({"sinks": 1} if sinks else {})
+        weights = weights.split(Heads(H, by_head, {"o_proj": D}, kv_heads, {"k_proj": D, "v_proj": D}))
+        sizes = {"q_proj": H * self.query_width, "k_proj": kv_heads * D, "v_proj": kv_heads * D}
+        self.qkv = [weights.linear(name, N, hidden, bias=bias) for name, N in sizes.items()]
         self.output = weights.linear("o_proj", hidden, H * D, bias=output_bias)
+        self.sinks = weights.tensor("sinks", H) if sinks else None
         eps = config.number("rms_norm_eps")
         self.norms = qk_norm and [qk_norm(weights / name, D, eps) for name in ("q_norm", "k_norm")]
-        self.width, self.window, self.scale = D, window, scale
 
         row = self.qkv[1].out_features // D, D
         self.keys, self.values = (
@@ -46,13 +65,32 @@ class Attention:
         self.rope = rope or read_rope(rope_settings(config), D)
         self.needs = self.keys, self.values, self.rope
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        q, k, v = (view(each, x.shape[0], -1, self.width) for each in project(self.qkv, x))
+    def heads(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Return q, k and v before RoPE, and any gate, each [T, heads, D]."""
+        (q, k, v), T, D = project(self.qkv, x), x.shape[0], self.width
+        q, k, v, gate = view(q, T, -1, self.query_width), view(k, T, -1, D), view(v, T, -1, D), None
+        if self.query_width > D:
+            q, gate = q[:, :, :D], q[:, :, D:]
         if self.norms:
             q, k = self.norms[0](q), self.norms[1](k)
+        return q, k, v, gate
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        q, k, v, gate = self.heads(x)
         (keys, table, slots), values = batch.pages(self.keys), batch.pools[self.values]
         q = rotate_and_store((q, k, v), (keys, values), batch.angles(self.rope), slots)
         mixed = varlen_attention(
-            q, keys, values, batch.query_indptr, batch.lengths, table, window=self.window, scale=self.scale
+            q,
+            keys,
+            values,
+            batch.query_indptr,
+            batch.lengths,
+            table,
+            window=self.window,
+            sinks=self.sinks,
+            softcap=self.softcap,
+            scale=self.scale,
         )
+        if gate is not None:
+            mixed = multiply_add(mixed, gate=gate)
         return self.output(view(mixed, x.shape[0], -1))

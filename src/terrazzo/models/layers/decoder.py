@@ -40,7 +40,7 @@ class Decoder(Model):
     """An embedding, a stack of `Layer`s on one residual stream, a norm and the LM head."""
 
     norm_type = RMSNorm
-    embedding_gain = logits_gain = 1.0
+    embedding_gain = branch_gain = logits_gain = 1.0
     logits_softcap: float | None = None
 
     def __init__(self, config: Config, weights: Weights) -> None:
@@ -84,10 +84,10 @@ class Decoder(Model):
             if layer is self.layers[-1] and batch.outputs.shape != batch.tokens.shape:
                 x, residual = (gather_scale(each, batch.outputs) for each in (x, residual))
             x = layer.after_mixer(x) if layer.after_mixer else x
-            x, residual = layer.feed_forward_norm.after_adding(x, residual)
+            x, residual = layer.feed_forward_norm.after_adding(x, residual, self.branch_gain)
             x = layer.feed_forward(x)
             x = layer.after_feed_forward(x) if layer.after_feed_forward else x
-            x, residual = next_norm.after_adding(x, residual)
+            x, residual = next_norm.after_adding(x, residual, self.branch_gain)
         logits = self.head(x, float32)
         if self.logits_gain != 1 or self.logits_softcap:
             logits = multiply_add(logits, self.logits_gain, softcap=self.logits_softcap)

@@ -29,9 +29,19 @@ def exp2_diff(score: tz.Value, row_max: tz.Value) -> tz.Value:
 
 
 @tz.function
-def finalize(row_max: tz.Value, row_sum: Scale) -> tuple[tz.Value, tz.Value]:
-    """The factor that normalises the output, which is 0 for an empty row, and the log-sum-exp in base 2."""
-    return tz.where(row_sum == 0, 0.0, 1.0 / row_sum), row_max + tz.log2(row_sum)
+def finalize(row_max: tz.Value, row_sum: Scale, sink: tz.Value | None = None) -> tuple[tz.Value, tz.Value]:
+    """The factor that normalises the output, which is 0 for an empty row, and the log-sum-exp in base 2.
+
+    A `sink` is one more logit, in base e, that has no value. It joins last, so that however large it is, it
+    costs the probabilities no precision.
+    """
+    if sink is None:
+        return tz.where(row_sum == 0, 0.0, 1.0 / row_sum), row_max + tz.log2(row_sum)
+    logit = tz.minimum(sink.to(tz.float32) * LOG2_E, FLOAT_MAX)
+    new_max = tz.maximum(row_max, logit)
+    rescale = tz.exp2(row_max - new_max)
+    factor, lse = finalize(new_max, row_sum * rescale + tz.exp2(logit - new_max))
+    return factor * rescale, lse
 
 
 class Scales(NamedTuple):
@@ -63,14 +73,7 @@ class SplitKVEpilogue(NamedTuple):
     @tz.function
     def finalize(self, token: tz.Index, heads: Indexer, row_max: tz.Value, row_sum: tz.Value) -> tz.Value:
         """Add the sink to a whole row's softmax, store its log-sum-exp, and return the normalising factor."""
-        if self.sink is None:
-            factor, lse = finalize(row_max, row_sum)
-        else:  # the sink joins last, so that however large it is, it costs the probabilities no precision
-            sink = tz.minimum(self.sink[heads].to(tz.float32) * LOG2_E, FLOAT_MAX)
-            new_max = tz.maximum(row_max, sink)
-            rescale = tz.exp2(row_max - new_max)
-            factor, lse = finalize(new_max, row_sum * rescale + tz.exp2(sink - new_max))
-            factor *= rescale
+        factor, lse = finalize(row_max, row_sum, None if self.sink is None else self.sink[heads])
         if self.lse is not None:
             self.lse[token, heads] = lse / LOG2_E
         return factor

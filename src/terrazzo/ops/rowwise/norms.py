@@ -25,6 +25,12 @@ def _gain_for(mean_square: tz.Value) -> tz.Value:
     return gain.to(tz.float32)
 
 
+@tz.function
+def _gains(weight: tz.Tensor, columns: tz.Span, offset: float | None) -> tz.Tile:
+    gains = weight[columns].to(tz.float32)
+    return gains if offset is None else gains + offset
+
+
 class _Normalized(NamedTuple):
     """RMSNorm as a `RowSource`. With a residual, the sum is stored in `total`, and is what is normalised."""
 
@@ -33,6 +39,8 @@ class _Normalized(NamedTuple):
     total: Stored | None
     weight: tz.Tensor | None
     eps: float
+    offset: float | None  # what is added to the weight
+    x_scale: float | None  # x's factor in the sum
     # The reciprocal of one row's root mean square, which `row` computes.
     factor: tz.Scalar | None = None
 
@@ -44,6 +52,7 @@ class _Normalized(NamedTuple):
         for start in range(0, columns, WIDTH):
             values = x.values(start)
             if residual is not None and total is not None:
+                values = values if self.x_scale is None else values * self.x_scale
                 values = (values + residual.values(start)).to(total.matrix.dtype)
                 total.matrix[at, tz.span(start, WIDTH)] = values
             squares += tz.sum(values * values)
@@ -56,12 +65,16 @@ class _Normalized(NamedTuple):
                 scaled = (x if total is None else total).values(start) * gain
                 squares += tz.sum(scaled * scaled)
         factor = tz.rsqrt(squares / columns + self.eps * gain * gain) * gain
-        return _Normalized(x, residual, total, self.weight, self.eps, factor)
+        return _Normalized(x, residual, total, self.weight, self.eps, self.offset, self.x_scale, factor)
 
     @tz.function
     def values(self, start: tz.Index) -> tz.Tile:
         values = (self.x if self.total is None else self.total).values(start) * self.factor
-        return values if self.weight is None else values * self.weight[tz.span(start, WIDTH)]
+        return (
+            values
+            if self.weight is None
+            else values * _gains(self.weight, tz.span(start, WIDTH), self.offset)
+        )
 
     @tz.function
     def look_ahead(self, start: tz.Index) -> None:
@@ -71,10 +84,12 @@ class _Normalized(NamedTuple):
 
 
 @tz.kernel
-def _normalize_short_rows(x: tz.Tensor, weight: tz.Tensor | None, eps: float, out: tz.Tensor) -> None:
+def _normalize_short_rows(
+    x: tz.Tensor, weight: tz.Tensor | None, eps: float, offset: float | None, out: tz.Tensor
+) -> None:
     tz.set_workgroup(THREADS)
     height, columns = WIDTH // _SHORT, tz.span(0, _SHORT)
-    weights = 1.0 if weight is None else weight[columns].to(tz.float32)[None, :]
+    weights = 1.0 if weight is None else _gains(weight, columns, offset)[None, :]
     first, last = my_share(tz.cdiv(x.shape[0], height))
     for top in range(first * height, last * height, height):
         values = x[tz.span(top, height), columns].to(tz.float32)
@@ -84,6 +99,26 @@ def _normalize_short_rows(x: tz.Tensor, weight: tz.Tensor | None, eps: float, ou
             values *= gains[:, None]
             means = tz.sum(values * values, axis=1) / x.shape[1] + eps * gains * gains
         out[tz.span(top, height), columns] = values * tz.rsqrt(means)[:, None] * weights
+
+
+@tz.function
+def _normalize(
+    x: tz.Tensor,
+    weight: tz.Tensor | None,
+    eps: float,
+    residual: tz.Tensor | None,
+    total: tz.Tensor | None,
+    out: Blocks,
+    offset: float | None = None,
+    x_scale: float | None = None,
+) -> None:
+    rows, columns = x.shape
+    if residual is None and out.recipe is None and columns <= _SHORT:
+        workgroups = workgroups_for(tz.cdiv(rows, WIDTH // _SHORT), rows * columns)
+        _normalize_short_rows[workgroups](x, weight, eps, offset, out.data)
+        return
+    addend, sums = [None if each is None else Stored(each) for each in (residual, total)]
+    store_or_quantize(_Normalized(Stored(x), addend, sums, weight, eps, offset, x_scale), out)
 
 
 @tz.program
@@ -96,13 +131,7 @@ def rms_norm_program(
     total: tz.Tensor | None,
     out: Blocks,
 ) -> None:
-    rows, columns = x.shape
-    if residual is None and out.recipe is None and columns <= _SHORT:
-        workgroups = workgroups_for(tz.cdiv(rows, WIDTH // _SHORT), rows * columns)
-        _normalize_short_rows[workgroups](x, weight, eps, out.data)
-        return
-    addend, sums = [None if each is None else Stored(each) for each in (residual, total)]
-    store_or_quantize(_Normalized(Stored(x), addend, sums, weight, eps), out)
+    _normalize(x, weight, eps, residual, total, out)
 
 
 @tz.operator(ignores_gradient="options")
@@ -141,3 +170,39 @@ def rms_norm(
     total = x.empty(x.shape, residual.check(*x.shape).dtype)
     rms_norm_program(x.flatten(), weight, eps, residual.flatten(), total.flatten(), flatten_output(out, x))
     return result_of(out), total
+
+
+@tz.program
+def _decoder_norm_program(
+    x: tz.Tensor,
+    weight: tz.Tensor,
+    eps: float,
+    residual: tz.Tensor | None,
+    total: tz.Tensor | None,
+    out: Blocks,
+    offset: float,
+    x_scale: float,
+) -> None:
+    _normalize(x, weight, eps, residual, total, out, offset, x_scale)
+
+
+@tz.operator
+def decoder_norm(
+    x: Operand,
+    weight: Operand,
+    eps: float,
+    offset: float,
+    residual: Operand | None = None,
+    x_scale: float = 1.0,
+) -> Operand | tuple[Operand, Operand]:
+    """`rms_norm` with the gains `offset + weight`, and, with a residual, the sum `x * x_scale + residual`."""
+    weight.check(x.check(..., "D").shape[-1])
+    out = x.empty(x.shape)
+    given = x.flatten(), weight, finite_number(eps, "eps", 0)
+    rest = Blocks(out.flatten()), finite_number(offset, "offset"), finite_number(x_scale, "x_scale")
+    if residual is None:
+        _decoder_norm_program(*given, None, None, *rest)
+        return out
+    total = x.empty(x.shape, residual.check(*x.shape).dtype)
+    _decoder_norm_program(*given, residual.flatten(), total.flatten(), *rest)
+    return out, total

@@ -1,16 +1,10 @@
-"""Rotary position embeddings: `tz.ops.rope`, and a form of it that also appends to a KV cache."""
+"""Rotary position embeddings: `tz.ops.rope`, and a form of it that also writes a paged KV cache."""
 
 import terrazzo as tz
-from terrazzo.host.operands import Operand
-from terrazzo.ops.checks import INDICES, flag
+from terrazzo.host.operands import FLOATS, Operand
+from terrazzo.ops.checks import INDICES, check_optional, flag
+from terrazzo.ops.rowwise.heads import COLUMNS, copy_heads, heads_at_once, locate_slot
 from terrazzo.ops.rowwise.rows import THREADS, my_share, workgroups_for
-
-_PAIRS = 32
-
-
-@tz.function
-def _heads_at_once() -> int:
-    return 8 if tz.target().is_gpu else 1
 
 
 @tz.function
@@ -26,9 +20,9 @@ def _split_pairs(heads: tz.Tensor, pairs: tz.Index, interleaved: bool = False) -
 def _rotate_heads(old: list[tz.Tensor], new: list[tz.Tensor], cos: tz.Tensor, sin: tz.Tensor) -> None:
     """Rotate the pairs of `old` into those of `new`, by the angles of one position."""
     (real, imaginary), (new_real, new_imaginary) = old, new
-    for head in range(0, real.shape[0], _heads_at_once()):
-        for start in range(0, cos.shape[0], _PAIRS):
-            rows, columns = tz.span(head, _heads_at_once()), tz.span(start, _PAIRS)
+    for head in range(0, real.shape[0], heads_at_once()):
+        for start in range(0, cos.shape[0], COLUMNS):
+            rows, columns = tz.span(head, heads_at_once()), tz.span(start, COLUMNS)
             a, b = real[rows, columns], imaginary[rows, columns]
             cosines, sines = cos[columns][None, :], sin[columns][None, :]
             new_real[rows, columns] = a * cosines - b * sines
@@ -36,13 +30,21 @@ def _rotate_heads(old: list[tz.Tensor], new: list[tz.Tensor], cos: tz.Tensor, si
 
 
 @tz.function
-def _copy_heads(source: tz.Tensor, destination: tz.Tensor) -> None:
-    """Copy each head into the first features of the destination's."""
-    fitting = destination[:, : source.shape[1]]
-    for head in range(0, source.shape[0], _heads_at_once()):
-        for start in range(0, source.shape[1], _PAIRS):
-            place = tz.span(head, _heads_at_once()), tz.span(start, _PAIRS)
-            fitting[place] = source[place]
+def _rotate_token(
+    x: tz.Tensor, out: tz.Tensor, cos: tz.Tensor, sin: tz.Tensor, interleaved: tuple[bool, bool]
+) -> None:
+    """Rotate the first features of x's heads, and copy the rest. `interleaved` is for x, and for `out`."""
+    pairs = cos.shape[0]
+    _rotate_heads(_split_pairs(x, pairs, interleaved[0]), _split_pairs(out, pairs, interleaved[1]), cos, sin)
+    copy_heads(x[:, 2 * pairs :], out[:, 2 * pairs :])
+
+
+@tz.function
+def _check_pairs(cos: tz.Tensor, width: tz.Index) -> None:
+    pairs = cos.shape[1]
+    tz.require(
+        2 * pairs <= width, f"cos has {pairs} columns; heads {width} wide have only {width // 2} pairs"
+    )
 
 
 @tz.kernel
@@ -55,14 +57,12 @@ def _rotate(
     interleaved: tz.Const[bool],
 ) -> None:
     tz.set_workgroup(THREADS)
-    known, pairs = cos.shape
+    known = cos.shape[0]
     first, last = my_share(x.shape[0])
     for token in range(first, last):
         position = positions[token]
         tz.require(0 <= position < known, f"positions holds {position}; cos and sin have {known} rows")
-        old, new = [_split_pairs(each[token], pairs, interleaved) for each in (x, out)]
-        _rotate_heads(old, new, cos[position], sin[position])
-        _copy_heads(x[token, :, 2 * pairs :], out[token, :, 2 * pairs :])
+        _rotate_token(x[token], out[token], cos[position], sin[position], (interleaved, interleaved))
 
 
 @tz.program
@@ -74,10 +74,8 @@ def rope_program(
     out: tz.Tensor,
     interleaved: tz.Const[bool],
 ) -> None:
-    (tokens, heads, width), pairs = x.shape, cos.shape[1]
-    tz.require(
-        2 * pairs <= width, f"cos has {pairs} columns; heads {width} wide have only {width // 2} pairs"
-    )
+    tokens, heads, width = x.shape
+    _check_pairs(cos, width)
     _rotate[workgroups_for(tokens, tokens * heads * width)](x, cos, sin, positions, out, interleaved)
 
 
@@ -104,6 +102,79 @@ def rope(x: Operand, cos: Operand, sin: Operand, positions: Operand, *, interlea
 
 
 @tz.kernel
+def _rotate_and_store(
+    qkv: tuple[tz.Tensor, ...],
+    pools: tuple[tz.Tensor, ...],
+    angles: tuple[tz.Tensor, ...],
+    slots: tz.Tensor,
+    prefix: tz.Tensor | None,
+    out: tz.Tensor,
+    interleaved: tz.Const[bool],
+) -> None:
+    tz.set_workgroup(THREADS)
+    (q, k, v), (k_pool, v_pool), (cos, sin) = qkv, pools, angles
+    first, last = my_share(q.shape[0])
+    for token in range(first, last):
+        rotated = out[token, :, out.shape[2] - q.shape[2] :]
+        _rotate_token(q[token], rotated, cos[token], sin[token], (interleaved, False))
+        if prefix is not None:
+            copy_heads(prefix[token], out[token])
+        page, within = locate_slot(k_pool, slots, token)
+        if page >= 0:
+            _rotate_token(k[token], k_pool[page, within], cos[token], sin[token], (interleaved, False))
+            copy_heads(v[token], v_pool[page, within])
+
+
+@tz.program
+def _rotate_and_store_program(
+    qkv: tuple[tz.Tensor, ...],
+    pools: tuple[tz.Tensor, ...],
+    angles: tuple[tz.Tensor, ...],
+    slots: tz.Tensor,
+    prefix: tz.Tensor | None,
+    out: tz.Tensor,
+    interleaved: tz.Const[bool],
+) -> None:
+    tokens, heads, width = qkv[0].shape
+    _check_pairs(angles[0], width)
+    workgroups = workgroups_for(tokens, tokens * heads * width)
+    _rotate_and_store[workgroups](qkv, pools, angles, slots, prefix, out, interleaved)
+
+
+@tz.operator(mutates="pools")
+def rotate_and_store(
+    qkv: tuple[Operand, Operand, Operand],
+    pools: tuple[Operand, Operand],
+    angles: tuple[Operand, Operand],
+    slots: Operand,
+    *,
+    interleaved: bool = False,
+    prefix: Operand | None = None,
+) -> Operand:
+    """RoPE and the update of a paged KV cache, in one launch. Returns the rotated q.
+
+    Args:
+        qkv: q, k and v, each [T, heads, width]. The first R features of q's and k's heads are rotated.
+        pools: The pools of k and v, [pages, page size, heads, width], in floats or FP8, which saturates.
+        angles: Each token's cosines and sines, [T, R / 2].
+        slots: [T], the row that each token writes, counted through a pool, or -1 for none.
+        interleaved: Whether q and k pair feature 2i with 2i + 1. Results always pair i with i + R / 2.
+        prefix: [T, heads, n], features to put before each head of the result.
+    """
+    (q, k, v), (cos, sin) = qkv, angles
+    T, H, D = q.check("T", "heads", "width").shape
+    pages = pools[0].check("pages", "page size", "heads", D, dtypes=None).shape[:2]
+    for new, pool in zip((k, v), pools, strict=True):
+        pool.check(*pages, *new.check(T, "heads", "width").shape[1:], dtypes=(*FLOATS, tz.float8_e4m3fn))
+    sin.check(*cos.check(T, "R / 2").shape)
+    slots.check(T, dtypes=INDICES)
+    check_optional(prefix, T, H, "n")
+    out = q.empty((T, H, D + (0 if prefix is None else prefix.shape[2])))
+    _rotate_and_store_program(qkv, pools, angles, slots, prefix, out, flag(interleaved, "interleaved"))
+    return out
+
+
+@tz.kernel
 def _rotate_and_append(
     qkv: tuple[tz.Tensor, ...],
     caches: tuple[tz.Tensor, ...],
@@ -123,9 +194,9 @@ def _rotate_and_append(
         for source, destination in (q, result[:, result.shape[1] - width :]), (k, k_cache[sequence, slot]):
             old = _split_pairs(source[sequence, token], pairs, interleaved)
             _rotate_heads(old, _split_pairs(destination, pairs), cos[position], sin[position])
-        _copy_heads(v[sequence, token], v_cache[sequence, slot])
+        copy_heads(v[sequence, token], v_cache[sequence, slot])
         if prefix is not None:
-            _copy_heads(prefix[sequence, token], result)
+            copy_heads(prefix[sequence, token], result)
 
 
 @tz.program

@@ -1,9 +1,10 @@
-"""The KV cache of grouped-query attention, dense or paged: its tiles, its checks, and appending to it."""
+"""The KV cache of grouped-query attention, dense or paged: its tiles, its checks, and writing to it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import terrazzo as tz
+from terrazzo.ops.rowwise.heads import copy_heads, locate_slot
 from terrazzo.ops.rowwise.rows import THREADS, my_share, workgroups_for
 
 _COLUMNS = 64
@@ -78,16 +79,18 @@ def _check_pages(
         tz.require(0 <= page < pages, f"page_table[{sequence}, {i}] is {page}; there are {pages} pages")
 
 
-@tz.kernel
-def check_lengths(cache: KVCache) -> None:
-    sequence, capacity = tz.program_id(0), cache.capacity()
+@tz.function
+def check_sequence(cache: KVCache, sequence: tz.Index, reach: tz.Index | None) -> None:
+    """Check a sequence's length and start, and the pages of its last `reach` keys, or of all."""
+    capacity = cache.capacity()
     length = capacity if cache.lengths is None else cache.lengths[sequence].to(tz.int64)
     tz.require(0 <= length <= capacity, f"lengths[{sequence}] is {length}; it should be from 0 to {capacity}")
     start = 0 if cache.starts is None else cache.starts[sequence].to(tz.int64)
     tz.require(0 <= start <= length, f"starts[{sequence}] is {start}; it should be from 0 to {length}")
     if cache.table is not None:
-        pages = cache.k.shape[0] // cache.geometry.page_size
-        _check_pages(cache.table, sequence, 0, tz.cdiv(length, cache.geometry.page_size), pages)
+        size = cache.geometry.page_size
+        first = 0 if reach is None else max(length - reach, 0) // size
+        _check_pages(cache.table, sequence, first, tz.cdiv(length, size), cache.k.shape[0] // size)
 
 
 @tz.kernel
@@ -107,7 +110,7 @@ def _append(
     caches: tuple[tz.Tensor, ...], updates: tuple[tz.Tensor, ...], starts: tz.Tensor, table: tz.Tensor | None
 ) -> None:
     tz.set_workgroup(THREADS)
-    (sequences, tokens, heads, _), height = updates[0].shape, 8 if tz.target().is_gpu else 1
+    sequences, tokens, _, _ = updates[0].shape
     first, last = my_share(sequences * tokens)
     for i in range(first, last):
         sequence, token = divmod(i, tokens)
@@ -115,10 +118,7 @@ def _append(
         if table is not None:
             page, slot = table[sequence, slot // caches[0].shape[1]], slot % caches[0].shape[1]
         for cache, update in zip(caches, updates, strict=True):
-            for head in range(0, heads, height):
-                for start in range(0, update.shape[3], _COLUMNS):
-                    rows, columns = tz.span(head, height), tz.span(start, _COLUMNS)
-                    cache[page, slot, rows, columns] = update[sequence, token, rows, columns]
+            copy_heads(update[sequence, token], cache[page, slot])
 
 
 @tz.program
@@ -134,3 +134,29 @@ def append_kv_program(
     _check_starts[sequences](k_cache, starts, table, tokens)
     workgroups = workgroups_for(sequences * tokens, sequences * tokens * heads * width)
     _append[workgroups]((k_cache, v_cache), (k, v), starts, table)
+
+
+@tz.kernel
+def _store(pool: tz.Tensor, rows: tz.Tensor, slots: tz.Tensor, scale: float | None) -> None:
+    tz.set_workgroup(THREADS)
+    first, last = my_share(rows.shape[0])
+    for token in range(first, last):
+        page, within = locate_slot(pool, slots, token)
+        if page < 0:
+            continue
+        if rows.ndim == 3:
+            copy_heads(rows[token], pool[page, within], scale)
+        else:
+            source = rows[token] if rows.ndim == 2 else rows[token : token + 1]
+            destination = pool[page, within] if rows.ndim == 2 else pool[page, within : within + 1]
+            for start in range(0, source.shape[0], _COLUMNS):
+                values = source[tz.span(start, _COLUMNS)]
+                destination[tz.span(start, _COLUMNS)] = values if scale is None else values / scale
+
+
+@tz.program
+def store_kv_program(pool: tz.Tensor, rows: tz.Tensor, slots: tz.Tensor, scale: float | None) -> None:
+    elements = 1
+    for size in rows.shape:
+        elements *= size
+    _store[workgroups_for(rows.shape[0], elements)](pool, rows, slots, scale)

@@ -1,10 +1,22 @@
-"""`tz.ops.attention`, which is grouped-query attention, and `tz.ops.append_kv`, which fills its KV cache."""
+"""Grouped-query attention for dense and for ragged batches, and the operators that fill their KV caches."""
+
+from collections.abc import Collection
 
 import terrazzo as tz
-from terrazzo.host.operands import Operand, surely
-from terrazzo.ops.attn.gqa.cache import MAX_WIDTH, Geometry, append_kv_program
-from terrazzo.ops.attn.gqa.program import attention_program
-from terrazzo.ops.checks import INDICES, check_optional, finite_number, flag, warn_of_strided_cache
+from terrazzo.host.operands import FLOATS, Operand, surely
+from terrazzo.ops.attn.gqa.cache import MAX_WIDTH, Geometry, append_kv_program, store_kv_program
+from terrazzo.ops.attn.gqa.program import attention_program, varlen_attention_program
+from terrazzo.ops.checks import (
+    INDICES,
+    check_optional,
+    finite_number,
+    flag,
+    warn_of_strided_cache,
+    whole_number,
+)
+
+_MAX_WINDOW = 2**62
+_MIN_SCALE = 1e-30
 
 
 @tz.operator
@@ -37,24 +49,91 @@ def attention(
         A new tensor [B, T, H, Dv], in q's dtype. A query that sees no key gives zeros.
     """
     B, T, H, D = q.check("B", "T", "H", "D").shape
-    _check_cache(k.check(..., dtypes=(q.dtype,)), v.check(..., dtypes=(q.dtype,)), page_table, B)
-    kv_heads = k.check(*k.shape[:3], D).shape[2]
-    if surely(kv_heads == 0) or surely(H % kv_heads != 0):
-        raise ValueError(f"q has {H} heads; that should be a multiple of k's {kv_heads}")
-    widths = _head_width(q), _head_width(v)
+    _check_cache(k, v, page_table, B, (q.dtype,))
+    geometry = _geometry(q, k, v, 1 if page_table is None else k.shape[1])
     check_optional(lengths, B, dtypes=INDICES)
     check_optional(starts, B, dtypes=INDICES)
-    warn_of_strided_cache(k)
-    warn_of_strided_cache(v)
     factor = D**-0.5 if scale is None else finite_number(scale, "scale")
-    group = 1 if surely(H == 0) else H // kv_heads
-    geometry = Geometry(group, 1 if page_table is None else k.shape[1], widths)
     if page_table is not None:
         k, v = _slots(k), _slots(v)
-    out, causal = q.empty((B, T, H, widths[1])), flag(causal, "causal")
+    out, causal = q.empty((B, T, H, geometry.widths[1])), flag(causal, "causal")
     cache = k, v, lengths, starts, page_table
     attention_program(q.flatten(), *cache, out.flatten(), B, T, factor, causal, geometry)
     return out
+
+
+@tz.operator
+def varlen_attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    query_indptr: Operand,
+    lengths: Operand,
+    page_table: Operand,
+    *,
+    window: int | None = None,
+    sinks: Operand | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+) -> Operand:
+    """Causal grouped-query attention for a ragged batch, which may mix prefill and decode, on a paged cache.
+
+    The queries of a sequence are its last tokens, whose keys and values are already in the cache.
+
+    Args:
+        q: [T, H, D], one sequence after another, in float32, bfloat16 or float16.
+        k: [pages, page size, KV heads, D], in q's dtype or float8_e4m3fn. A float32 q takes any float.
+        v: As k, but with a last axis Dv. It may share memory with k.
+        query_indptr: [B + 1], from 0 to T. Sequence b has the queries from element b up to element b + 1.
+        lengths: The number of keys in each sequence, [B].
+        page_table: The pages of each sequence, [B, n]. An entry that no query can see may be anything.
+        window: If set, a query sees only this many keys, its own included.
+        sinks: [H], a logit for each head that joins its softmax, and has no value.
+        softcap: If set to c, a scaled score s becomes `c * tanh(s / c)`.
+        scale: The factor of the scores; by default `D ** -0.5`.
+        k_scale: What the stored keys are multiplied by.
+        v_scale: What the stored values are multiplied by.
+
+    Returns:
+        A new tensor [T, H, Dv], in q's dtype.
+    """
+    T, H, D = q.check("T", "H", "D").shape
+    (B,) = lengths.check("B", dtypes=INDICES).shape
+    query_indptr.check(B + 1, dtypes=INDICES)
+    k.check(..., dtypes=(*(FLOATS if q.dtype == tz.float32 else (q.dtype,)), tz.float8_e4m3fn))
+    _check_cache(k, v, page_table, B, (k.dtype,))
+    geometry = _geometry(q, k, v, k.shape[1])
+    check_optional(sinks, H)
+    window = 0 if window is None else whole_number(window, "window", 1, _MAX_WINDOW)
+    softcap = None if softcap is None else finite_number(softcap, "softcap", _MIN_SCALE, 1 / _MIN_SCALE)
+    factor = D**-0.5 if scale is None else finite_number(scale, "scale")
+    factor, v_scale = factor * finite_number(k_scale, "k_scale"), finite_number(v_scale, "v_scale")
+    out = q.empty((T, H, geometry.widths[1]))
+    tensors = q.flatten(), _slots(k), _slots(v), query_indptr, lengths, page_table, sinks, out.flatten()
+    varlen_attention_program(*tensors, T, window, factor, softcap, v_scale, geometry)
+    return out
+
+
+@tz.operator(mutates="pool")
+def store_kv(pool: Operand, rows: Operand, slots: Operand, *, scale: float = 1.0) -> None:
+    """Write one row for each token into a paged cache, rounded to the cache's dtype. FP8 saturates.
+
+    Args:
+        pool: [pages, page size, ...], with up to two more axes.
+        rows: [T, ...], in the pool's dtype. A pool of floats or float8_e4m3fn also takes any float.
+        slots: [T], in int32 or int64: `page * page size + row`, or -1 to write nothing. No two are the same.
+        scale: What float rows are divided by: the `k_scale` or `v_scale` of `varlen_attention`.
+    """
+    if not 2 <= pool.ndim <= 4:
+        raise ValueError(f"pool has shape {pool.shape}; it should be [pages, page size] and 0 to 2 more axes")
+    divisor = None if finite_number(scale, "scale", _MIN_SCALE) == 1 else float(scale)
+    dtypes = dict.fromkeys([*(FLOATS if pool.dtype in (*FLOATS, tz.float8_e4m3fn) else ()), pool.dtype])
+    rows.check("T", *pool.shape[2:], dtypes=dtypes)
+    if divisor is not None:
+        rows.check(...)
+    store_kv_program(pool, rows, slots.check(rows.shape[0], dtypes=INDICES), divisor)
 
 
 @tz.operator(mutates="k_cache v_cache")
@@ -84,18 +163,28 @@ def append_kv(
     append_kv_program(k_cache, v_cache, k, v, starts.check(B, dtypes=INDICES), page_table)
 
 
-def _check_cache(k: Operand, v: Operand, page_table: Operand | None, sequences: int) -> None:
+def _check_cache(
+    k: Operand, v: Operand, page_table: Operand | None, sequences: int, dtypes: Collection[tz.DType] = FLOATS
+) -> None:
     leading = (sequences, "S") if page_table is None else ("pages", "page size")
-    v.check(*k.check(*leading, "KV heads", "D").shape[:3], "Dv")
+    v.check(*k.check(*leading, "KV heads", "D", dtypes=dtypes).shape[:3], "Dv", dtypes=dtypes)
     if page_table is not None and surely(k.shape[1] == 0):
         raise ValueError(f"{k.name} has shape {k.shape}; its pages should not be empty")
     check_optional(page_table, sequences, "pages of a sequence", dtypes=INDICES)
 
 
-def _head_width(heads: Operand) -> int:
-    if surely(heads.shape[3] < 1) or surely(heads.shape[3] > MAX_WIDTH):
-        raise ValueError(f"{heads.name} has shape {heads.shape}; a head should be 1 to {MAX_WIDTH} wide")
-    return heads.shape[3]
+def _geometry(q: Operand, k: Operand, v: Operand, page_size: int) -> Geometry:
+    """Check q's heads against the cache's."""
+    H, D = q.shape[-2:]
+    kv_heads = k.check(*k.shape[:3], D, dtypes=None).shape[2]
+    if surely(kv_heads == 0) or surely(H % kv_heads != 0):
+        raise ValueError(f"q has {H} heads; that should be a multiple of k's {kv_heads}")
+    for each in (q, v):
+        if surely(each.shape[-1] < 1) or surely(each.shape[-1] > MAX_WIDTH):
+            raise ValueError(f"{each.name} has shape {each.shape}; a head should be 1 to {MAX_WIDTH} wide")
+    warn_of_strided_cache(k)
+    warn_of_strided_cache(v)
+    return Geometry(1 if surely(H == 0) else H // kv_heads, page_size, (D, v.shape[3]))
 
 
 def _slots(pages: Operand) -> Operand:
