@@ -76,6 +76,8 @@ CASES = {
         "topk_weights": floats(t, 2),
         "topk_ids": below(4, t, 2),
     },
+    "sample": lambda t: {"logits": floats(t, 9), "uniforms": torch.rand(t), "top_k": below(4, t)},
+    "penalize": lambda t: {"logits": floats(t, 9), "tokens": below(9, t, 1), "counts": below(3, t, 1)},
     "moe_route": lambda t: {"logits": floats(t, 8), "k": 2, "bias": floats(8)},
     "moe_sort": lambda t: {
         "topk_weights": floats(t, 2),

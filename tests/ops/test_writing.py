@@ -161,6 +161,7 @@ WRITERS = {
 # The operators that give only new tensors.
 PURE = {"linear", "batched_linear", "grouped_linear", "moe", "moe_route", "moe_sort"}
 PURE |= {"attention", "gather_scale", "quantize", "rms_norm", "rope", "silu_mul"}
+PURE |= {"penalize", "sample"}
 every_writer = pytest.mark.parametrize("function", WRITERS, ids=lambda each: each.__name__)
 
 

@@ -12,6 +12,8 @@ from terrazzo.ops.rowwise.activations import silu_mul
 from terrazzo.ops.rowwise.norms import rms_norm
 from terrazzo.ops.rowwise.rotary import rope
 from terrazzo.ops.rowwise.tokens import gather_scale, scatter_add
+from terrazzo.ops.sampling.draw import sample
+from terrazzo.ops.sampling.penalties import penalize
 
 __all__ = [
     "PackedRows",
@@ -29,9 +31,11 @@ __all__ = [
     "moe_sort",
     "paged_indexer_logits",
     "paged_mla",
+    "penalize",
     "quantize",
     "rms_norm",
     "rope",
+    "sample",
     "scatter_add",
     "silu_mul",
     "sparse_mla",

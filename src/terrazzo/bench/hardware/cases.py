@@ -30,6 +30,8 @@ _SHAPES: dict[Maker, tuple[Shape, ...]] = {
     attention.top_k_indices: ((2, 300, 16), (512, 8192, 2048)),
     gemms.moe_route: ((3, 16, 2), (4096, 256, 8)),
     gemms.moe_sort: ((9, 4, 2), (4096, 256, 8)),
+    rows.sample: ((2, 300), (64, 131072)),
+    rows.penalize: ((2, 300, 8), (64, 131072, 1024)),
     rows.gather_scale: ((3, 384, 2), (2048, 7168, 4)),
     rows.scatter_add: ((3, 384, 2), (2048, 7168, 4)),
     attention.append_kv: ((2, 3, 2), (8, 512, 8)),

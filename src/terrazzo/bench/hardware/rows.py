@@ -8,11 +8,13 @@ from torch.nn import functional
 
 from terrazzo import ops
 from terrazzo.bench.hardware.problem import Judge, Problem, bytes_of, direct, lineup, sampled_rows
-from terrazzo.bench.operands import BLOCK, E4M3_MAX, FP8_GROUP, SAMPLED_ROWS, Array, sample
+from terrazzo.bench.operands import BLOCK, E4M3_MAX, FP8_GROUP, SAMPLED_ROWS, Array
+from terrazzo.bench.operands import sample as sample_of
 from terrazzo.ops.gemm.reference import relative_row_error
 from terrazzo.ops.quantization import reference as quantization
 from terrazzo.ops.quantization.reference import dequantize
 from terrazzo.ops.rowwise import reference as rowwise
+from terrazzo.ops.sampling import reference as sampling
 
 _HEAD = 128
 
@@ -28,7 +30,7 @@ def quantize(half: torch.dtype, rows: int, columns: int) -> Problem:
         return (groups / scale[..., None]).to(torch.float8_e4m3fn).view(rows, columns), scale
 
     def judge(x: Array) -> Judge:
-        at = sample(rows, SAMPLED_ROWS)
+        at = sample_of(rows, SAMPLED_ROWS)
         expected = dequantize(*quantization.quantize(x[at], FP8_GROUP), FP8_GROUP)
         return lambda codes, scale: relative_row_error(dequantize(codes[at], scale[at], FP8_GROUP), expected)
 
@@ -104,3 +106,42 @@ def scatter_add(half: torch.dtype, rows: int, columns: int, copies: int) -> Prob
         direct(ours), direct(lambda out, x, indices: out.index_add_(0, indices, x)), "scatter_add"
     )
     return Problem((out, x, _copies_of_each(rows, copies)), judge, contenders, bytes_of(out, out, x))
+
+
+def sample(half: torch.dtype, rows: int, vocabulary: int) -> Problem:
+    def ours(logits: Any, uniforms: Any, top_p: Any) -> Any:
+        return ops.sample(logits, uniforms, top_p=top_p)
+
+    def eager(logits: Any, uniforms: Any, top_p: Any) -> Any:
+        weights = logits.softmax(1)
+        ranked = weights.sort(1, descending=True).values
+        floor = ranked.gather(1, torch.searchsorted(ranked.cumsum(1), top_p[:, None]))
+        sums = (weights * (weights >= floor)).cumsum(1)
+        return torch.searchsorted(sums, uniforms[:, None] * sums[:, -1:], right=True)[:, 0]
+
+    def judge(logits: Array, uniforms: Array, top_p: Array) -> Judge:
+        wanted = {
+            at: sampling.probabilities(logits[at], top_p=top_p[at]) for at in sample_of(rows, SAMPLED_ROWS)
+        }
+        return lambda tokens: max(
+            sampling.draw_error(each, uniforms[at], int(tokens[at])) for at, each in wanted.items()
+        )
+
+    operands = torch.randn(rows, vocabulary) * 4, torch.rand(rows), torch.full((rows,), 0.9)
+    return Problem(operands, judge, lineup(direct(ours), direct(eager), None), bytes_of(*operands))
+
+
+def penalize(half: torch.dtype, rows: int, vocabulary: int, seen: int) -> Problem:
+    def ours(logits: Any, tokens: Any, counts: Any, frequency: Any) -> Any:
+        return ops.penalize(logits, tokens, counts, frequency=frequency)
+
+    def eager(logits: Any, tokens: Any, counts: Any, frequency: Any) -> Any:
+        return logits.scatter_add(1, tokens, counts * -frequency[:, None])
+
+    def judge(logits: Array, tokens: Array, counts: Array, frequency: Array) -> Judge:
+        expected = sampling.penalize(logits, tokens, counts, np.ones(rows), np.zeros(rows), frequency)
+        return sampled_rows(rows, expected.__getitem__)
+
+    tokens = torch.stack([torch.randperm(vocabulary)[:seen] for _ in range(rows)])
+    operands = torch.randn(rows, vocabulary), tokens, torch.randint(4, (rows, seen)), torch.rand(rows)
+    return Problem(operands, judge, lineup(direct(ours), direct(eager), None), 2 * operands[0].nbytes)

@@ -31,6 +31,7 @@ from terrazzo.ops.fused_moe.routing import SCORES
 from terrazzo.ops.gemm import reference as gemm
 from terrazzo.ops.gemm.gpu.configs import CONFIGS, DEFAULT
 from terrazzo.ops.rowwise import reference as rowwise
+from terrazzo.ops.sampling import reference as sampling
 from terrazzo.targets.cpu.paths import PATHS
 
 Options = dict[str, Any]
@@ -315,6 +316,27 @@ def rope(
     rows, cos, sin = map(values, given)
     expected = rowwise.rope(rows, cos, sin, positions.numpy(), interleaved=interleaved)
     check(bundle.rope(*given, positions, interleaved=interleaved), expected)
+
+
+@case()
+def sample(bundle: Any, logits: Float32, greedy: Flag) -> None:
+    given, (uniforms, temperature, top_p, min_p) = floats(logits, 2, 300), fractions(4, 2)
+    options = {"temperature": temperature, "top_k": indices("i32", 0, 9), "top_p": top_p, "min_p": min_p / 4}
+    tokens = bundle.sample(given) if greedy else bundle.sample(given, uniforms, **options)
+    for row, token in enumerate(tokens.tolist()):
+        own = {"temperature": 0} if greedy else {name: each[row].item() for name, each in options.items()}
+        wanted = sampling.probabilities(values(given)[row], **own)
+        np.testing.assert_array_less(sampling.draw_error(wanted, uniforms[row].item(), token), 1e-5)
+
+
+@case()
+def penalize(bundle: Any, logits: Float32, ids: Ids) -> None:
+    given, tokens, counts = floats(logits, 1, 40), indices(ids, [3, -1, 39]), indices(ids, [2, 0, 0])
+    factors = dict(zip(("repetition", "presence", "frequency"), fractions(3, 1) + 1, strict=True))
+    expected = sampling.penalize(
+        values(given), tokens.numpy(), counts.numpy(), *map(values, factors.values())
+    )
+    check(bundle.penalize(given, tokens, counts, **factors), expected)
 
 
 @case()
