@@ -35,6 +35,8 @@ class SamplingParams:
         prompt_logprobs: Whether to report the same for the prompt's tokens.
         json_schema: A JSON schema that the text has to satisfy.
         grammar: A grammar, in llguidance's Lark syntax, that the text has to satisfy.
+        keep_tokens: Special tokens that stay in the text, which leaves out the others.
+        continues_prompt: Whether the text goes on from the prompt's. A new message drops its leading space.
     """
 
     max_new_tokens: int = 256
@@ -54,6 +56,8 @@ class SamplingParams:
     prompt_logprobs: bool = False
     json_schema: Mapping[str, Any] | None = None
     grammar: str | None = None
+    keep_tokens: frozenset[int] = frozenset()
+    continues_prompt: bool = True
 
     def __post_init__(self) -> None:
         for name in ("max_new_tokens", "top_k"):

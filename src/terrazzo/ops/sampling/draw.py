@@ -5,7 +5,7 @@ import math
 import terrazzo as tz
 from terrazzo.host.operands import Operand, surely
 from terrazzo.ops.checks import INDICES, check_optional
-from terrazzo.ops.sampling.logits import best_logit, load_logits, threads, tile_width
+from terrazzo.ops.sampling.logits import best_logit, load_logits, tile_width
 
 # Top-k counts in float32, which is exact up to here.
 MAX_VOCABULARY = 1 << 24
@@ -103,7 +103,6 @@ def _sample(
     scratch: tz.Tensor | None,
     out: tz.Tensor,
 ) -> None:
-    tz.set_workgroup(threads())
     b = tz.program_id(0)
     row, best = logits[b], best_logit(logits[b])
     if not -math.inf < best < math.inf:

@@ -4,18 +4,13 @@ import math
 
 import terrazzo as tz
 
-_GPU_THREADS = 256
-
-
-@tz.function
-def threads() -> int:
-    return _GPU_THREADS if tz.target().is_gpu else 1
+_GPU_WIDTH = 1024
 
 
 @tz.function
 def tile_width() -> int:
     """A CPU's tile is a few registers, so that a pass can keep several partial results in the others."""
-    return 4 * _GPU_THREADS if tz.target().is_gpu else tz.target().vector_bytes
+    return _GPU_WIDTH if tz.target().is_gpu else tz.target().vector_bytes
 
 
 @tz.function

@@ -5,12 +5,11 @@ import math
 import terrazzo as tz
 from terrazzo.host.operands import Operand
 from terrazzo.ops.checks import INDICES
-from terrazzo.ops.sampling.logits import best_logit, load_logits, threads, tile_width
+from terrazzo.ops.sampling.logits import best_logit, load_logits, tile_width
 
 
 @tz.kernel
 def _token_logprobs(logits: tz.Tensor, tokens: tz.Tensor, out: tz.Tensor) -> None:
-    tz.set_workgroup(threads())
     b = tz.program_id(0)
     row, best, sums = logits[b], best_logit(logits[b]), tz.zeros(tile_width())
     for start in range(0, row.shape[0], tile_width()):

@@ -5,7 +5,7 @@ import math
 import terrazzo as tz
 from terrazzo.host.operands import Operand
 from terrazzo.ops.checks import INDICES, check_optional
-from terrazzo.ops.sampling.logits import load_logits, threads, tile_width
+from terrazzo.ops.sampling.logits import load_logits, tile_width
 
 _WORD_BITS = 32
 
@@ -25,7 +25,6 @@ def _penalize(
     allowed: tz.Tensor | None,
     out: tz.Tensor,
 ) -> None:
-    tz.set_workgroup(threads())
     b, V = tz.program_id(0), logits.shape[1]
     for start in range(0, V, tile_width()):
         columns, tile = tz.span(start, tile_width()), load_logits(logits[b], start)
