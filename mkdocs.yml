@@ -81,6 +81,7 @@ nav:
           - reference/operators/moe.md
           - reference/operators/mla.md
           - reference/operators/layers.md
+          - reference/operators/recurrent.md
           - reference/operators/sampling.md
           - reference/compat.md
       - reference/checkpoints.md

@@ -41,6 +41,10 @@ def indexed(tokens, *keys):
     return {"keys": halves(*keys, 32), "key_scale": torch.rand(keys), "weights": floats(tokens, 4)}
 
 
+def one_sequence(tokens):
+    return {"slots": integers([1]), "query_indptr": integers([0, tokens]), "lengths": integers([99])}
+
+
 # The arguments of each operator, for a number of tokens.
 CASES = {
     "linear": lambda t: {"x": floats(2, t, 140), "w": weights(20, 140).packed(), "bias": floats(20)},
@@ -66,6 +70,20 @@ CASES = {
         "k": floats(1, t, 2, 8),
         "v": floats(1, t, 2, 6),
         "starts": integers([1]),
+    },
+    "short_conv": lambda t: {
+        "x": floats(t, 3, 8),
+        "weight": halves(24, 4),
+        "state": floats(2, 4, 24),
+        **one_sequence(t),
+    },
+    "gated_delta_rule": lambda t: {
+        **{name: floats(t, 2, 32) for name in "qk"},
+        "v": floats(t, 4, 8),
+        **{name: floats(t, 2, 2) for name in "ab"},
+        **{name: halves(4) for name in ("a_log", "dt_bias")},
+        "state": floats(2, 4, 32, 8),
+        **one_sequence(t),
     },
     "gather_scale": lambda t: {"x": floats(9, 140), "indices": below(9, t), "scores": floats(t)},
     "scatter_add": lambda t: {"out": floats(9, 140), "x": floats(t, 140), "indices": below(9, t)},

@@ -111,16 +111,22 @@ SCATTER = {
     **dict.fromkeys(("live_tokens", "valid_token_count"), counts(3)),
 }
 CACHE = dict.fromkeys(("k_cache", "v_cache"), randn(2, 4, 1, 8)) | dict.fromkeys("kv", randn(1, 2, 1, 8))
+RAGGED = {"slots": counts(1), "query_indptr": counts(0, 3), "lengths": counts(5)}
+CONV = RAGGED | {"x": randn(3, 2, 4), "weight": halves(8, 4), "state": randn(2, 4, 8)}
+DELTA = RAGGED | dict.fromkeys("qk", randn(3, 2, 32)) | dict.fromkeys("ab", randn(3, 2, 2))
+DELTA |= {"v": randn(3, 4, 8), "a_log": halves(4), "dt_bias": halves(4), "state": randn(2, 4, 32, 8)}
 FP4 = {"XQ": integers(0, 256, 2, 16).view(aiter.dtypes.fp4x2), "WQ": integers(0, 256, 16, 16)}
 FP4 |= {"x_scale": integers(120, 130, 2, 1), "w_scale": integers(120, 130, 16, 1)}
 
 # Each function's outputs, and its arguments.
 WRITERS = {
     tz.ops.append_kv: ("k_cache v_cache", CACHE | {"starts": counts(1), "page_table": ids(1, 2)}),
+    tz.ops.gated_delta_rule: ("state", DELTA),
     tz.ops.indexer_logits: ("out", INDEXER),
     tz.ops.paged_indexer_logits: ("out", PAGED_INDEXER),
     tz.ops.paged_mla: ("out", LATENT | {"query_indptr": counts(0, 1, 2), "last_page_lens": counts(1, 1)}),
     tz.ops.scatter_add: ("out", SCATTER),
+    tz.ops.short_conv: ("state", CONV),
     tz.ops.sparse_mla: ("out", LATENT),
     tz.ops.top_k_indices: ("out values", TOP_K),
     aiter.biased_grouped_topk: ("topk_weights topk_ids", ROUTER),

@@ -8,6 +8,8 @@ from terrazzo.ops.fused_moe.operator import moe, moe_route, moe_sort
 from terrazzo.ops.gemm.operator import batched_linear, grouped_linear, linear
 from terrazzo.ops.quantization.operator import quantize
 from terrazzo.ops.quantized_tensor import QuantizedOperand, QuantizedTensor
+from terrazzo.ops.recurrent.conv import short_conv
+from terrazzo.ops.recurrent.delta_rule import gated_delta_rule
 from terrazzo.ops.rowwise.activations import silu_mul
 from terrazzo.ops.rowwise.norms import rms_norm
 from terrazzo.ops.rowwise.rotary import rope
@@ -22,6 +24,7 @@ __all__ = [
     "append_kv",
     "attention",
     "batched_linear",
+    "gated_delta_rule",
     "gather_scale",
     "grouped_linear",
     "indexer_logits",
@@ -37,6 +40,7 @@ __all__ = [
     "rope",
     "sample",
     "scatter_add",
+    "short_conv",
     "silu_mul",
     "sparse_mla",
     "store_kv",

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from inspect import signature
 from typing import NamedTuple
 
-from terrazzo.bench.hardware import attention, gemms, rows
+from terrazzo.bench.hardware import attention, gemms, recurrent, rows
 from terrazzo.bench.hardware.problem import Problem
 
 Shape = tuple[int, ...]
@@ -34,6 +34,8 @@ _SHAPES: dict[Maker, tuple[Shape, ...]] = {
     rows.penalize: ((2, 300, 8), (64, 131072, 1024)),
     rows.gather_scale: ((3, 384, 2), (2048, 7168, 4)),
     rows.scatter_add: ((3, 384, 2), (2048, 7168, 4)),
+    recurrent.short_conv: ((2, 3, 128), (64, 1, 8192), (1, 512, 8192)),
+    recurrent.gated_delta_rule: ((2, 2, 2, 16), (64, 1, 32, 128), (1, 256, 32, 128)),
     attention.append_kv: ((2, 3, 2), (8, 512, 8)),
 }
 

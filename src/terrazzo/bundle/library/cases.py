@@ -30,6 +30,7 @@ from terrazzo.ops.fused_moe.operands import ACTIVATIONS
 from terrazzo.ops.fused_moe.routing import SCORES
 from terrazzo.ops.gemm import reference as gemm
 from terrazzo.ops.gemm.gpu.configs import CONFIGS, DEFAULT
+from terrazzo.ops.recurrent import reference as recurrent
 from terrazzo.ops.rowwise import reference as rowwise
 from terrazzo.ops.sampling import reference as sampling
 from terrazzo.targets.cpu.paths import PATHS
@@ -250,6 +251,38 @@ def append_kv(bundle: Any, x: Float, paged: Flag, ids: Ids) -> None:
     expected[:, :, 1:3] = values(new)
     bundle.append_kv(*caches, *new, indices(ids, 1), page_table=indices(ids, [0]) if paged else None)
     check(caches, expected)
+
+
+def _ragged_batch(ids: str) -> list[Any]:
+    """The slots, query_indptr and lengths of a new sequence of two tokens, and of one in decode."""
+    return [indices(ids, 1, 0), indices(ids, 0, 2, 3), indices(ids, 2, 9)]
+
+
+@case()
+def short_conv(
+    bundle: Any, x: Float, taps: Annotated[int, Option(4, range(2, 9))], bias: FloatOrNone, ids: Ids
+) -> None:
+    given = [floats(x, 3, 32), floats(x, 32, taps), floats(x, 2, taps - 1, 32), *_ragged_batch(ids)]
+    offsets = floats(bias, 32)
+    expected, state = recurrent.short_conv(*map(stored, given), bias=values(offsets))
+    check(bundle.short_conv(*given, bias=offsets), expected)
+    check(given[2], state)
+
+
+@case()
+def gated_delta_rule(
+    bundle: Any,
+    q: Float,
+    rates: Float32,
+    width: Annotated[int, Option(128, range(1, 257))],
+    group: Annotated[int, Option(2, range(1, 129))],
+    ids: Ids,
+) -> None:
+    given = [*floats(q, 2, 3, 1, width), floats(q, 3, group, 16), *floats(q, 2, 3, group)]
+    given += [*floats(rates, 2, group), state := floats("f32", 2, group, width, 16), *_ragged_batch(ids)]
+    expected, new_state = recurrent.gated_delta_rule(*map(stored, given))
+    check(bundle.gated_delta_rule(*given), expected)
+    check(state, new_state)
 
 
 @case()

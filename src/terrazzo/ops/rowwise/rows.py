@@ -50,10 +50,10 @@ def my_share(units: tz.Index) -> tuple[tz.Index, tz.Index]:
 
 
 @tz.function
-def prefetch_tile(matrix: tz.Tensor, row: tz.Index, start: tz.Index) -> None:
+def prefetch_tile(matrix: tz.Tensor, row: tz.Index, start: tz.Index, width: int = WIDTH) -> None:
     """Prefetch one tile of a row, which may lie outside the matrix. Only a CPU needs it."""
     if not tz.target().is_gpu:
-        for offset in tz.unrolled(0, WIDTH, _LINE_BYTES // matrix.dtype.itemsize):
+        for offset in tz.unrolled(0, width, _LINE_BYTES // matrix.dtype.itemsize):
             tz.prefetch(matrix, (row, start + offset))
 
 
