@@ -9,6 +9,7 @@ from moe_support import (
     random_values,
     random_weights,
 )
+from tiers import slow
 from vectors_support import with_vectors
 
 import terrazzo as tz
@@ -65,6 +66,8 @@ def test_amx_in_the_simulator():
         ("fp8-row", True, {"activation": "swiglu", "limit": 1.5, "quantize_activations": "fp8-tensor"}),
         ("int8-row", True, {"quantize_activations": "int8-row", "limit": 1.0}),
         ("mxfp4", True, {"activation": "situv2", "softcaps": (1.5, 2.0), "quantize_activations": "mxfp4"}),
+        pytest.param(BF16, False, {"activation": "gelu_tanh"}, marks=slow),
+        pytest.param(BF16, False, {"activation": "relu2"}, marks=slow),
     ],
 )
 def test_schemes_and_options_with_a_mask_biases_and_dead_tokens(scheme, is_packed, options):

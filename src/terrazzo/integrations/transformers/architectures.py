@@ -49,15 +49,21 @@ def error_context(subject: str) -> Iterator[None]:
         raise ValueError(f"{subject}: {type(error).__name__}: {error}") from error
 
 
+def with_known_type(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a config's settings under transformers' name for the architecture: Kimi-K2 is DeepSeek-V3."""
+    return settings | {"model_type": "deepseek_v3"} if settings.get("model_type") == "kimi_k2" else settings
+
+
 def read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
-    model_type = checkpoint.config.get("model_type")
+    settings = with_known_type(checkpoint.config)
+    model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
         raise ValueError(
             f"{checkpoint.config_file}: transformers does not know model_type {model_type!r}, "
             "and a checkpoint's own code is never run"
         )
     with TemporaryDirectory() as folder, error_context(f"{checkpoint.config_file} is not a valid config"):
-        files.write_json(Path(folder, files.CONFIG), checkpoint.config)
+        files.write_json(Path(folder, files.CONFIG), settings)
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config.name_or_path = str(checkpoint.folder)
     return config

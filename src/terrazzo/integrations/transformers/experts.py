@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.activations import ACT2FN
 
 from terrazzo.host.operands import wants_gradient
 from terrazzo.integrations.torch import modules
@@ -28,6 +29,8 @@ def _options(original: Any) -> dict[str, Any]:
         raise ValueError(f"{name} is not a plain layer of experts")
     if not original.has_gate or same_code(gate, modeling("mixtral").MixtralExperts._apply_gate):
         return {"activation": _activation(original)}
+    if same_code(gate, modeling("deepseek_v4").DeepseekV4Experts._apply_gate):
+        return {"activation": _activation(original), "limit": float(original.limit)}
     has_slope = getattr(original, "alpha", None) == _SWIGLU_ALPHA
     if has_slope and same_code(gate, modeling("gpt_oss").GptOssExperts._apply_gate):
         return {"activation": "swiglu", "limit": float(original.limit)}
@@ -43,9 +46,8 @@ def can_be_listed(module: nn.Module) -> bool:
 def _activation(original: Any) -> str:
     if activation := activation_name(original.act_fn):
         return activation
-    raise ValueError(
-        f"{type(original).__name__} has the activation {type(original.act_fn).__name__}, not SiLU or GELU"
-    )
+    name, activation = type(original).__name__, type(original.act_fn).__name__
+    raise ValueError(f"{name} has the activation {activation}, not SiLU, GELU or squared ReLU")
 
 
 def _renamed(key: str, prefix: str, names: dict[str, str]) -> str:
@@ -103,11 +105,11 @@ class Experts(modules.Experts):
 
     def _activate(self, projected: torch.Tensor) -> torch.Tensor:
         gate, *ups = torch.split(projected, self.w2.shape[2], -1)
-        if self.options["activation"] == "swiglu":
-            limit: float = self.options["limit"]
-            gate = gate.clamp(max=limit)
-            return gate * torch.sigmoid(_SWIGLU_ALPHA * gate) * (ups[0].clamp(-limit, limit) + 1)
-        activated: torch.Tensor = getattr(nn.functional, self.options["activation"])(gate)
+        if (limit := self.options["limit"]) is not None:
+            gate, ups = gate.clamp(max=limit), [up.clamp(-limit, limit) for up in ups]
+        if (name := self.options["activation"]) == "swiglu":
+            return gate * torch.sigmoid(_SWIGLU_ALPHA * gate) * (ups[0] + 1)
+        activated: torch.Tensor = ACT2FN["gelu_pytorch_tanh" if name == "gelu_tanh" else name](gate)
         return activated * ups[0] if ups else activated
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

@@ -56,6 +56,23 @@ class CastQuantizedLinear(QuantizedLinear):
         return value
 
 
+class _Grouped(nn.Linear):
+    """A block-diagonal layer, which multiplies group g of x [..., G, K] by run g of its weight's rows."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        # Every group meets every run, since packed codes cannot be sliced without a copy.
+        products = torch.unflatten(super().forward(x), -1, (x.shape[-2], -1))
+        return products.diagonal(dim1=-3, dim2=-2).mT.contiguous()
+
+
+class GroupedFloatLinear(_Grouped, FloatLinear):
+    """DeepSeek-V4's grouped output projection, in floats."""
+
+
+class GroupedQuantizedLinear(_Grouped, QuantizedLinear):
+    """DeepSeek-V4's grouped output projection, quantised."""
+
+
 class FloatEmbedding(StoredWeights, nn.Embedding):
     """An embedding whose table keeps its stored dtype; only the rows that are looked up are converted.
 

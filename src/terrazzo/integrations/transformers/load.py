@@ -22,6 +22,8 @@ from terrazzo.integrations.transformers.layers import (
     CastQuantizedLinear,
     FloatEmbedding,
     FloatLinear,
+    GroupedFloatLinear,
+    GroupedQuantizedLinear,
     Precision,
     QuantizedLinear,
 )
@@ -31,6 +33,7 @@ from terrazzo.integrations.transformers.running import accelerate
 from terrazzo.integrations.transformers.running.fast_path import FLOATS
 from terrazzo.integrations.transformers.saving import keep_stored_form, weight_to_torch
 from terrazzo.integrations.transformers.skeleton import Skeleton, build_skeleton, is_router
+from terrazzo.integrations.transformers.stock import is_grouped_linear
 from terrazzo.ops import QuantizedTensor
 
 _CHECKED_VALUES = 1 << 20
@@ -202,6 +205,9 @@ def _parameter_type(skeleton: Skeleton, key: str) -> torch.dtype:
 
 def _linear(skeleton: Skeleton, key: str, weight: Any, precision: Precision) -> nn.Module:
     bias, is_read = skeleton.owner(key).bias, key in skeleton.reads
+    if is_grouped_linear(skeleton.owner(key)):  # its code ignores any bias
+        kind = GroupedQuantizedLinear if isinstance(weight, QuantizedTensor) else GroupedFloatLinear
+        return kind(weight, None, precision)
     if not isinstance(weight, QuantizedTensor):
         return (CastLinear if is_read else FloatLinear)(weight, bias, precision)
     if is_read:

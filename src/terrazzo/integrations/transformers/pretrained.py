@@ -22,6 +22,7 @@ from terrazzo.checkpoints.files import CONFIG, check_config, parse_json
 from terrazzo.checkpoints.methods import METHODS, settings_of
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.diagnostics import warn_once
+from terrazzo.integrations.transformers.architectures import with_known_type
 from terrazzo.integrations.transformers.layers import Precision
 from terrazzo.integrations.transformers.load import check_dtype, check_precision, fill
 from terrazzo.integrations.transformers.running import accelerate
@@ -111,9 +112,10 @@ def _refusing_unknown_methods(is_known: Callable[[Any], bool], settings: Any) ->
 def _read_config(file: Path, decode: Callable[[Any], Any] = dict) -> Any:
     """Read a config in place of transformers, which refuses a byte-order mark and sets no limits."""
     settings = decode(parse_json(file.read_bytes(), file))
-    if settings_of(settings) is not None:
-        check_config(settings, file)
-    return settings
+    if settings_of(settings) is None:
+        return settings
+    check_config(settings, file)
+    return with_known_type(settings)
 
 
 def _moved(what: str) -> RuntimeError:

@@ -17,7 +17,7 @@ from terrazzo.checkpoints.weights import TransposedFp8, Weight
 from terrazzo.integrations.transformers.architectures import build_text_model, check_counts, compute_buffers
 from terrazzo.integrations.transformers.experts import EXPERT_PARTS, Experts, is_llama4_experts
 from terrazzo.integrations.transformers.naming import match_names
-from terrazzo.integrations.transformers.stock import weight_reads
+from terrazzo.integrations.transformers.stock import is_grouped_linear, weight_reads
 
 # These compute with their Linear layers' matrices directly, instead of calling the layers.
 _RECURRENT = {"falcon_mamba", "jamba", "mamba", "mamba2", "rwkv", "xlstm", "zamba"}
@@ -57,8 +57,9 @@ class Skeleton:
         return self.model.get_submodule(key.rpartition(".")[0])
 
     def is_linear_weight(self, key: str) -> bool:
-        # A subclass of Linear may do anything with its matrix.
-        return key.endswith(".weight") and type(self.owner(key)) is nn.Linear
+        # Any other subclass of Linear may do anything with its matrix.
+        owner = self.owner(key)
+        return key.endswith(".weight") and (type(owner) is nn.Linear or is_grouped_linear(owner))
 
     def expert_part(self, key: str) -> str | None:
         path, _, name = key.rpartition(".")

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from torch import nn
 from torch.nn.modules import module as every_module
 from transformers import PreTrainedModel
-from transformers.activations import GELUActivation, SiLUActivation
+from transformers.activations import GELUActivation, GELUTanh, ReLUSquaredActivation, SiLUActivation
 
 # Where it is installed, transformers has `kernels` wrap some of its functions.
 _LIBRARIES = ("transformers", "torch", "kernels")
@@ -25,6 +25,13 @@ Read: TypeAlias = Literal["dtype", "values"]
 # Attributes that a stored weight has in common with the one that transformers would load.
 _HARMLESS = {"device", "shape", "requires_grad", "requires_grad_"}
 _NOT_INFERENCE = ("__init__", "_init_", "resize_", "_resize_", "tie_", "_tie_")
+_ACTIVATIONS: dict[type, str] = {
+    nn.SiLU: "silu",
+    SiLUActivation: "silu",
+    GELUActivation: "gelu",
+    GELUTanh: "gelu_tanh",
+    ReLUSquaredActivation: "relu2",
+}
 
 
 def modeling(model_type: str) -> Any:
@@ -55,9 +62,16 @@ def same_code(first: Any, second: Any) -> bool:
 
 def activation_name(activation: Any) -> str | None:
     """Return an activation module's name in `tz.ops.moe`, or None if it has none."""
-    if type(activation) in (SiLUActivation, nn.SiLU):
-        return "silu"
-    return "gelu" if type(activation) is GELUActivation else None
+    return _ACTIVATIONS.get(type(activation))
+
+
+def is_grouped_linear(module: nn.Module) -> bool:
+    """Whether a module is DeepSeek-V4's block-diagonal Linear layer."""
+    return (
+        isinstance(module, nn.Linear)
+        and hasattr(module, "n_groups")
+        and same_code(type(module).forward, modeling("deepseek_v4").DeepseekV4GroupedLinear.forward)
+    )
 
 
 def is_hooked(module: nn.Module) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import terrazzo as tz
 from terrazzo.ops.fused_moe.sorting import SortedPairs
 from terrazzo.ops.gemm.operands import Indexer, Matrix
+from terrazzo.ops.rowwise.activations import gelu_tanh
 
 # Abramowitz and Stegun, 7.1.26: erfc(x) to 1.5e-7, as exp(-x**2) times a polynomial in 1 / (1 + p * x).
 _ERFC_P, _ERFC_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
@@ -31,6 +32,16 @@ def _gelu(gate: tz.Value, up: tz.Value, softcaps: _Softcaps) -> _Factors:
 
 
 @tz.function
+def _gelu_tanh(gate: tz.Value, up: tz.Value, softcaps: _Softcaps) -> _Factors:
+    return gelu_tanh(gate), up
+
+
+@tz.function
+def _relu2(gate: tz.Value, up: tz.Value, softcaps: _Softcaps) -> _Factors:
+    return tz.where(gate < 0, 0.0, gate * gate), up
+
+
+@tz.function
 def _swiglu(gate: tz.Value, up: tz.Value, softcaps: _Softcaps) -> _Factors:
     return gate * tz.sigmoid(1.702 * gate), up + 1
 
@@ -42,7 +53,14 @@ def _situv2(gate: tz.Value, up: tz.Value, softcaps: _Softcaps) -> _Factors:
 
 
 # Each maps the gate and up projections, as float32 vectors or tiles, to the two factors of the result.
-ACTIVATIONS = {"silu": _silu, "gelu": _gelu, "swiglu": _swiglu, "situv2": _situv2}
+ACTIVATIONS = {
+    "silu": _silu,
+    "gelu": _gelu,
+    "swiglu": _swiglu,
+    "situv2": _situv2,
+    "gelu_tanh": _gelu_tanh,
+    "relu2": _relu2,
+}
 
 
 class Activation(NamedTuple):

@@ -68,7 +68,7 @@ def moe(
         live_tokens: A tensor of one integer. The tokens from that count on add nothing.
         bias1: The bias of w1, [E, 2I] or [E, I].
         bias2: The bias of w2, [E, D].
-        activation: "silu", "gelu", "swiglu" (that of gpt-oss) or "situv2".
+        activation: "silu", "gelu", "gelu_tanh", "relu2", "swiglu" (that of gpt-oss) or "situv2".
         limit: Before the activation, the gate is clamped to at most this, and the up projection to ±limit.
         softcaps: For "situv2", the soft caps of the gate and of the up projection; by default (4, 25).
         quantize_activations: A scheme in which to quantise the inputs of both GEMMs.

@@ -77,6 +77,10 @@ def _activate(
         gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit)
     if name == "gelu":
         return gate * np.vectorize(math.erfc)(-gate / math.sqrt(2)) / 2, up
+    if name == "gelu_tanh":
+        return gate * (1 + np.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) / 2, up
+    if name == "relu2":
+        return np.maximum(gate, 0) ** 2, up
     if name == "swiglu":
         return gate * _sigmoid(1.702 * gate), up + 1
     if name == "situv2":

@@ -34,12 +34,12 @@ def silu(x: tz.Tile) -> tz.Tile:
 
 
 @tz.function
-def _gelu_tanh(x: tz.Tile) -> tz.Tile:
+def gelu_tanh(x: tz.Tile) -> tz.Tile:
     """GELU's approximation by tanh, written with `(1 + tanh(y)) / 2 == sigmoid(2 * y)`."""
     return x * tz.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
 
 
-_ACTIVATIONS = {"silu": silu, "gelu_tanh": _gelu_tanh}
+_ACTIVATIONS = {"silu": silu, "gelu_tanh": gelu_tanh}
 
 
 class _Gated(NamedTuple):
