@@ -168,7 +168,7 @@ def test_bad_arguments_are_named():
     logits = tz.ops.indexer_logits
     for error, message, call in [
         (TypeError, "dtype of keys is bfloat16", lambda: logits(q, keys.astype(BF16), scales, weights)),
-        (ValueError, "last axis should be one of", lambda: logits(q[..., :96], keys, scales, weights)),
+        (ValueError, "should be from 1 to 256", lambda: logits(np.tile(q, 3), keys, scales, weights)),
         (ValueError, r"key_scale has shape \(8,\)", lambda: logits(q, keys, scales[:8], weights)),
         (ValueError, r"weights has shape \(4, 3\)", lambda: logits(q, keys, scales, weights.T)),
         (ValueError, r"ends has shape \(2,\)", lambda: logits(q, keys, scales, weights, ends=np.arange(2))),

@@ -60,7 +60,8 @@ def _run_linear(function: Function, **arguments: Any) -> Any:
 
 def _run_mla(function: Function, q: Any, out_dtype: Any, **others: Any) -> Any:
     codes = q if isinstance(q, Tensor) else q.codes
-    out = None if out_dtype is None else codes.new_empty((*codes.shape[:2], VALUE_WIDTH), dtype=out_dtype)
+    shape = *codes.shape[:2], max(others["value_width"] or VALUE_WIDTH, 0)
+    out = None if out_dtype is None else codes.new_empty(shape, dtype=out_dtype)
     return function(q=q, out=out, **others)
 
 

@@ -1,12 +1,12 @@
-"""The indexer's key caches, contiguous or paged. A *block* is some queries that share their keys."""
+"""The indexer's key caches, contiguous or paged. A *block* is the queries of one workgroup."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import terrazzo as tz
-from terrazzo.ops.attn.mla.kv_cache import NO_PAGE
+from terrazzo.ops.attn.mla.kv_cache import NO_PAGE, BlockTableKV, locate_in_pages
 
-# The queries in a block, for a contiguous cache.
+# The queries in a block, unless it is one sequence.
 BLOCK_M = 32
 
 
@@ -42,7 +42,11 @@ class ContiguousKeys(NamedTuple):
         return self.ranges.of(block * BLOCK_M + query, self.keys.shape[0])
 
     @tz.function
-    def locate(self, block: tz.Index, key: tz.Index) -> tuple[tz.Index, ...]:
+    def sequence_of(self, block: tz.Index, query: tz.Index) -> tz.Index:
+        return 0
+
+    @tz.function
+    def locate(self, sequence: tz.Index, key: tz.Index) -> tuple[tz.Index, ...]:
         """A key's index into `keys` and `scales`, which starts with NO_PAGE if there is no such key."""
         return (key if key < self.keys.shape[0] else NO_PAGE,)
 
@@ -69,10 +73,14 @@ class PagedKeys(NamedTuple):
         return 0, self._length(block) - (queries - 1 - query)
 
     @tz.function
-    def locate(self, block: tz.Index, key: tz.Index) -> tuple[tz.Index, ...]:
-        entry, slot = divmod(key, max(self.keys.shape[1], 1))
-        page = self.table.unchecked()[block, entry].to(tz.int64) if key < self._length(block) else NO_PAGE
-        return page if 0 <= page < self.keys.shape[0] else NO_PAGE, slot
+    def sequence_of(self, block: tz.Index, query: tz.Index) -> tz.Index:
+        return block
+
+    @tz.function
+    def locate(self, sequence: tz.Index, key: tz.Index) -> tuple[tz.Index, ...]:
+        if key >= self._length(sequence):
+            return NO_PAGE, 0
+        return locate_in_pages(self.table.unchecked()[sequence], key, self.keys, self.keys.shape[1])
 
     @tz.function
     def check(self, columns: tz.Index) -> None:
@@ -92,4 +100,33 @@ class PagedKeys(NamedTuple):
                 )
 
 
-KeyCache: TypeAlias = ContiguousKeys | PagedKeys
+class BatchKeys(NamedTuple):
+    """Unscaled keys for the tokens of a flat batch, of which k are to be chosen."""
+
+    keys: tz.Tensor
+    scales: None
+    cache: BlockTableKV
+    k: int
+
+    @tz.function
+    def queries_of(self, q: tz.Tensor, block: tz.Index) -> tuple[tz.Tensor, tz.Index]:
+        return q[block * BLOCK_M : (block + 1) * BLOCK_M], block * BLOCK_M
+
+    @tz.function
+    def range_of(self, block: tz.Index, query: tz.Index, queries: tz.Index) -> Sequence[tz.Index]:
+        """A token with no more than k keys takes them all, so it scores none."""
+        length = self.cache.keys_of(block * BLOCK_M + query).length
+        return 0, length if length > self.k else 0
+
+    @tz.function
+    def sequence_of(self, block: tz.Index, query: tz.Index) -> tz.Index:
+        return self.cache.sequence_of(block * BLOCK_M + query)
+
+    @tz.function
+    def locate(self, sequence: tz.Index, key: tz.Index) -> tuple[tz.Index, ...]:
+        if key >= self.cache.capacity():
+            return NO_PAGE, 0
+        return locate_in_pages(self.cache.table.unchecked()[sequence], key, self.keys, self.keys.shape[1])
+
+
+KeyCache: TypeAlias = ContiguousKeys | PagedKeys | BatchKeys

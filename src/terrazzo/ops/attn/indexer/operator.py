@@ -1,14 +1,19 @@
 """The indexer of DeepSeek's sparse attention: its logits, dense or paged, and the top-k of them."""
 
 import terrazzo as tz
-from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float8_e4m3fnuz, float32, int32
-from terrazzo.host.operands import Operand, refuse_gradient, surely
-from terrazzo.ops.attn.indexer.program import indexer_logits_program, paged_indexer_logits_program
+from terrazzo.formats.dtypes import DType, float32, int32
+from terrazzo.host.operands import FLOATS, Operand, refuse_gradient, surely
+from terrazzo.ops.attn.indexer.program import (
+    indexer_logits_program,
+    paged_indexer_logits_program,
+    top_k_rows_program,
+)
 from terrazzo.ops.attn.indexer.top_k import top_k_indices_program
+from terrazzo.ops.attn.mla.operator import FP8, MAX_INDEX, check_flat_batch
 from terrazzo.ops.checks import INDICES, check_optional, flag, warn_of_strided_cache, whole_number
 
-_DTYPES = (float8_e4m3fn, float8_e4m3fnuz, bfloat16)
-_HEAD_WIDTHS = (32, 64, 128)
+_DTYPES = (*FP8, *FLOATS)
+MAX_WIDTH = 256
 
 
 @tz.operator(mutates="out")
@@ -25,7 +30,7 @@ def indexer_logits(
     """The indexer's logits: the sum over heads h of `weights[m, h] * relu(key_scale[n] * q[m, h] @ keys[n])`.
 
     Args:
-        q: [M, H, D], in FP8 or bfloat16. D is 32, 64 or 128.
+        q: [M, H, D], in FP8 or a float type. D is at most 256.
         keys: [N, D], in q's dtype.
         key_scale: [N], in float32.
         weights: [M, H], in a float type.
@@ -60,7 +65,7 @@ def paged_indexer_logits(
     """`indexer_logits` over a paged cache. The queries of a sequence are its last n keys.
 
     Args:
-        q: [B, n, H, D], in FP8 or bfloat16. D is 32, 64 or 128.
+        q: [B, n, H, D], in FP8 or a float type. D is at most 256.
         keys: [pages, page size, D], in q's dtype.
         key_scale: [pages, page size], in float32.
         weights: [B * n, H], in a float type.
@@ -78,7 +83,7 @@ def paged_indexer_logits(
     block_table.check(B, "pages", dtypes=INDICES)
     context_lens.check(B, dtypes=INDICES)
     if max_len is not None:
-        width = whole_number(max_len, "max_len", 0, int(int32.max))
+        width = whole_number(max_len, "max_len", 0, MAX_INDEX)
     else:
         width = block_table.shape[1] * page_size if out is None else out.check(B * n, "max_len").shape[1]
     out = _output(out, q, (B * n, width), float32)
@@ -115,9 +120,9 @@ def top_k_indices(
         Int32 [M, k], in ascending order. -1 pads a row that has too few logits to choose from.
     """
     M, N = logits.check("M", "N").shape
-    k = whole_number(k, "k", 0, int(int32.max))
-    if surely(int32.max < N):
-        raise ValueError(f"logits has {N} columns; it should have at most {int32.max}")
+    k = whole_number(k, "k", 0, MAX_INDEX)
+    if surely(MAX_INDEX < N):
+        raise ValueError(f"logits has {N} columns; it should have at most {MAX_INDEX}")
     out = _output(out, logits, (M, k), int32)
     if values is not None:  # columns alone have no gradient to lose
         refuse_gradient(logits, "logits")
@@ -127,9 +132,52 @@ def top_k_indices(
     return out
 
 
+@tz.operator
+def top_k_rows(
+    q: Operand,
+    keys: Operand,
+    weights: Operand,
+    table: Operand,
+    sequence_ids: Operand,
+    indices: Operand,
+    k: int,
+    ratio: int = 1,
+) -> Operand:
+    """The whole indexer for a flat batch: score each token's keys, and give the rows of the best k.
+
+    The logits are those of `indexer_logits`, and are kept for only a few tokens at a time. Ties go to the
+    earlier key.
+
+    Args:
+        q: [T, H, D], in a float type. D is at most 256.
+        keys: [pages, page size, D], in q's dtype or FP8.
+        weights: [T, H], in a float type.
+        table: The pages of each sequence, [B, pages of a sequence].
+        sequence_ids: The sequence of each token, [T].
+        indices: How many tokens of its sequence precede each token, [T].
+        k: How many keys to choose. No more are chosen than the table holds for a sequence.
+        ratio: The tokens for each key: token i sees `(i + 1) // ratio` of them.
+
+    Returns:
+        Int32 [T, k], as `sparse_mla` takes them: rows counted through the pool, and -1 for padding.
+    """
+    T, H, D = _check_queries(q.check(...), "T", "H", "D")
+    pages, page_size, _ = keys.check("pages", "page size", D, dtypes=(q.dtype, *FP8)).shape
+    if surely(pages * page_size > MAX_INDEX):
+        raise ValueError(f"keys has shape {keys.shape}; it should have at most {MAX_INDEX} rows")
+    warn_of_strided_cache(keys)
+    weights.check(T, H)
+    check_flat_batch(table, sequence_ids, indices, T)
+    k, ratio = whole_number(k, "k", 0, MAX_INDEX), whole_number(ratio, "ratio", 1, MAX_INDEX)
+    out = q.empty((T, min(k, table.shape[1] * page_size)), int32)
+    top_k_rows_program(q, keys, weights, table, sequence_ids, indices, ratio, out, D)
+    return out
+
+
 def _check_queries(q: Operand, *axes: str) -> tuple[int, ...]:
-    if all(surely(q.check(*axes, dtypes=_DTYPES).shape[-1] != width) for width in _HEAD_WIDTHS):
-        raise ValueError(f"q has shape {q.shape}; its last axis should be one of {_HEAD_WIDTHS}")
+    D = q.check(*axes, dtypes=_DTYPES).shape[-1]
+    if surely(D < 1) or surely(D > MAX_WIDTH):
+        raise ValueError(f"q has shape {q.shape}; its last axis should be from 1 to {MAX_WIDTH}")
     return q.shape
 
 

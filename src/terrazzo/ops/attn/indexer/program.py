@@ -6,8 +6,9 @@ The operators have checked the shapes.
 import math
 
 import terrazzo as tz
-from terrazzo.ops.attn.indexer.kv_cache import BLOCK_M, ContiguousKeys, KeyCache, PagedKeys, Ranges
-from terrazzo.ops.attn.mla.kv_cache import NO_PAGE
+from terrazzo.ops.attn.indexer.kv_cache import BLOCK_M, BatchKeys, ContiguousKeys, KeyCache, PagedKeys, Ranges
+from terrazzo.ops.attn.indexer.top_k import top_k_rows_kernel
+from terrazzo.ops.attn.mla.kv_cache import NO_PAGE, BlockTableKV, Rows, tile_width
 from terrazzo.ops.gemm.cpu.microkernel import microkernel, register_tile, transpose
 
 # The keys that a workgroup takes, and on a GPU the heads in one MMA.
@@ -15,30 +16,51 @@ CPU_BLOCK_N, GPU_BLOCK_N, GPU_BLOCK_H = 256, 128, 32
 _DECODE_LANES = 32
 # The bytes that a GPU's thread moves at once, and that pad a row in shared memory.
 _CHUNK_BYTES = 16
+# A GPU takes fewer keys at a time if they would fill more shared memory than this.
+_GPU_TILE_BYTES = 32 << 10
+# `top_k_rows` scores as many whole blocks of tokens at a time as have this many logits, and at least one.
+CPU_LOGITS, GPU_LOGITS = 1 << 22, 1 << 26
+
+
+@tz.function
+def _unmasked_if_full(rows: tz.Tensor, D: int) -> tz.Tensor:
+    """Rows of D values need masks only if their tile is wider."""
+    return rows.unchecked() if tile_width(D, _DECODE_LANES) == D else rows
+
+
+@tz.function
+def _scale_of(cache: KeyCache, index: tuple[tz.Index, ...]) -> tz.Scalar | float:
+    return 1.0 if cache.scales is None else cache.scales.unchecked()[index]
 
 
 @tz.function
 def _decode(stored: tz.Tensor, row: tz.Tensor) -> None:
     for column in tz.unrolled(0, row.shape[0], _DECODE_LANES):
-        row[tz.lanes(column, _DECODE_LANES)] = stored.unchecked()[tz.lanes(column, _DECODE_LANES)]
+        row[tz.lanes(column, _DECODE_LANES)] = stored[tz.lanes(column, _DECODE_LANES)]
 
 
 @tz.function
 def _pack_keys(
-    cache: KeyCache, block: tz.Index, first: tz.Index, panels: tz.Tensor, scales: tz.Tensor, exists: tz.Tensor
+    cache: KeyCache,
+    keys: tz.Tensor,
+    sequence: tz.Index,
+    first: tz.Index,
+    panels: tz.Tensor,
+    scales: tz.Tensor,
+    exists: tz.Tensor,
 ) -> None:
     """Pack a tile of keys into float32 panels of [D, NR], with their scales and whether each exists."""
     count, D, lanes = panels.shape
     rows = tz.shared((lanes, D), tz.float32).unchecked()
     for panel in range(count):
         for lane in range(lanes):
-            index = cache.locate(block, first + panel * lanes + lane)
+            index = cache.locate(sequence, first + panel * lanes + lane)
             exists[panel, lane] = index[0] != NO_PAGE
             if index[0] == NO_PAGE:
                 scales[panel, lane], rows[lane, tz.lanes(0, D)] = 0, 0
             else:
-                scales[panel, lane] = cache.scales.unchecked()[index]
-                _decode(cache.keys.unchecked()[index], rows[lane])
+                scales[panel, lane] = _scale_of(cache, index)
+                _decode(keys[index], rows[lane])
         transpose(rows, panels[panel], lanes, D)
 
 
@@ -64,27 +86,32 @@ def _sum_heads(
 
 
 @tz.kernel
-def cpu_logits(q: tz.Tensor, cache: KeyCache, weights: tz.Tensor, out: tz.Tensor, D: tz.Const[int]) -> None:
+def cpu_logits(
+    q: tz.Tensor, cache: KeyCache, weights: tz.Tensor, out: tz.Tensor, D: tz.Const[int], fills: tz.Const[bool]
+) -> None:
     """Score one block of queries against a tile of keys. Keys run along the lanes, so heads just add."""
     block, n_tile = divmod(tz.program_id(0), tz.cdiv(out.shape[1], CPU_BLOCK_N))
     first, (queries, first_row) = n_tile * CPU_BLOCK_N, cache.queries_of(q, block)
     mr, nr = register_tile()
     count, lanes = CPU_BLOCK_N // nr, tz.lanes(0, nr)
-    panels = tz.shared((count, D, nr), tz.float32).unchecked()
+    panels = tz.shared((count, tile_width(D, _DECODE_LANES), nr), tz.float32).unchecked()
     scales, logits, exists = [
         tz.shared((count, nr), dtype).unchecked() for dtype in (tz.float32, tz.float32, tz.int32)
     ]
-    is_gathered = False
+    gathered = -1  # the sequence whose keys are in the tile
     for query in range(queries.shape[0]):
         start, end = cache.range_of(block, query, queries.shape[0])
         row = out[first_row + query]
         if max(start, first) >= min(end, first + CPU_BLOCK_N):
-            row[tz.span(first, CPU_BLOCK_N)] = -math.inf
+            if fills:
+                row[tz.span(first, CPU_BLOCK_N)] = -math.inf
             continue
-        if not is_gathered:
-            _pack_keys(cache, block, first, panels, scales, exists)
-            is_gathered = True
-        _sum_heads(queries[query], weights[first_row + query], panels, scales, logits, mr)
+        if cache.sequence_of(block, query) != gathered:
+            gathered = cache.sequence_of(block, query)
+            _pack_keys(cache, _unmasked_if_full(cache.keys, D), gathered, first, panels, scales, exists)
+        _sum_heads(
+            _unmasked_if_full(queries[query], D), weights[first_row + query], panels, scales, logits, mr
+        )
         for panel in range(count):
             keys = first + panel * nr + tz.vector(range(nr))
             is_visible = (keys >= start) & (keys < end) & (exists[panel, lanes] != 0)
@@ -92,44 +119,60 @@ def cpu_logits(q: tz.Tensor, cache: KeyCache, weights: tz.Tensor, out: tz.Tensor
 
 
 @tz.function
+def _gpu_block_n(q: tz.Tensor, D: int) -> int:
+    row_bytes = tile_width(D, _DECODE_LANES) * tz.target().matrix_atom(q.dtype).operand_dtype.itemsize
+    return min(GPU_BLOCK_N, _GPU_TILE_BYTES // row_bytes)
+
+
+@tz.function
 def _copy_keys(
-    cache: KeyCache, block: tz.Index, first: tz.Index, tile: tz.Tensor, scales: tz.Tensor, exists: tz.Tensor
+    cache: KeyCache,
+    keys: tz.Tensor,
+    sequence: tz.Index,
+    first: tz.Index,
+    tile: tz.Tensor,
+    scales: tz.Tensor,
+    exists: tz.Tensor,
 ) -> None:
     """Copy a tile of keys into shared memory, with their scales and whether each exists."""
     count = _CHUNK_BYTES // cache.keys.dtype.itemsize
     D = tile.shape[1] - _CHUNK_BYTES // tile.dtype.itemsize
-    threads_per_key = tz.cdiv(tz.target().threads, GPU_BLOCK_N)
-    for item in range(tz.thread_id(), GPU_BLOCK_N * threads_per_key, tz.target().threads):
+    threads_per_key = tz.cdiv(tz.target().threads, tile.shape[0])
+    for item in range(tz.thread_id(), tile.shape[0] * threads_per_key, tz.target().threads):
         key, part = divmod(item, threads_per_key)
-        index = cache.locate(block, first + key)
+        index = cache.locate(sequence, first + key)
         is_valid = index[0] != NO_PAGE
         if part == 0:
-            exists[key], scales[key] = is_valid, cache.scales.unchecked()[index] if is_valid else 0.0
+            exists[key], scales[key] = is_valid, _scale_of(cache, index) if is_valid else 0.0
         for column in tz.unrolled(0, D, count * threads_per_key):
             lanes = tz.lanes(column + part * count, count)
-            tile[key, lanes] = cache.keys.unchecked()[index][lanes] if is_valid else 0
+            tile[key, lanes] = keys[index][lanes] if is_valid else 0
 
 
 @tz.kernel
-def gpu_logits(q: tz.Tensor, cache: KeyCache, weights: tz.Tensor, out: tz.Tensor, D: tz.Const[int]) -> None:
-    """Score one block of queries against a tile of keys, which is gathered into shared memory once."""
-    block, n_tile = divmod(tz.program_id(0), max(tz.cdiv(out.shape[1], GPU_BLOCK_N), 1))
-    first, (queries, first_row) = n_tile * GPU_BLOCK_N, cache.queries_of(q, block)
+def gpu_logits(
+    q: tz.Tensor, cache: KeyCache, weights: tz.Tensor, out: tz.Tensor, D: tz.Const[int], fills: tz.Const[bool]
+) -> None:
+    """Score one block of queries against a tile of keys, which is gathered into shared memory."""
+    block_n, width = _gpu_block_n(q, D), tile_width(D, _DECODE_LANES)
+    block, n_tile = divmod(tz.program_id(0), max(tz.cdiv(out.shape[1], block_n), 1))
+    first, (queries, first_row) = n_tile * block_n, cache.queries_of(q, block)
     dtype = tz.target().matrix_atom(q.dtype).operand_dtype
-    tile = tz.shared((GPU_BLOCK_N, D + _CHUNK_BYTES // dtype.itemsize), dtype).unchecked()
-    scales, exists = [tz.shared(GPU_BLOCK_N, each).unchecked() for each in (tz.float32, tz.int32)]
-    n, columns, count = tz.span(0, GPU_BLOCK_N), tz.span(0, D), queries.shape[0]
+    tile = tz.shared((block_n, width + _CHUNK_BYTES // dtype.itemsize), dtype).unchecked()
+    scales, exists = [tz.shared(block_n, each).unchecked() for each in (tz.float32, tz.int32)]
+    n, columns, count = tz.span(0, block_n), tz.span(0, width), queries.shape[0]
 
-    is_gathered = False
+    gathered = -1  # the sequence whose keys are in the tile
     for query in range(count):
         start, end = cache.range_of(block, query, count)
-        logits = tz.full(GPU_BLOCK_N, -math.inf, tz.float32)
-        if max(start, first) < min(end, first + GPU_BLOCK_N):
-            if not is_gathered:
-                _copy_keys(cache, block, first, tile, scales, exists)
+        logits = tz.full(block_n, -math.inf, tz.float32)
+        if max(start, first) < min(end, first + block_n):
+            if cache.sequence_of(block, query) != gathered:
+                gathered = cache.sequence_of(block, query)
                 tz.barrier(memory="shared")
-                is_gathered = True
-            acc = tz.zeros((GPU_BLOCK_N, GPU_BLOCK_H))
+                _copy_keys(cache, _unmasked_if_full(cache.keys, D), gathered, first, tile, scales, exists)
+                tz.barrier(memory="shared")
+            acc = tz.zeros((block_n, GPU_BLOCK_H))
             for first_head in range(0, queries.shape[1], GPU_BLOCK_H):
                 heads = tz.span(first_head, GPU_BLOCK_H)
                 products = tz.dot(tile[n, columns], queries[query, heads, columns].to(dtype).T)
@@ -137,15 +180,24 @@ def gpu_logits(q: tz.Tensor, cache: KeyCache, weights: tz.Tensor, out: tz.Tensor
                 acc = tz.fma(scaled, weights[first_row + query, heads].to(tz.float32)[None, :], acc)
             is_visible = (n + first >= start) & (n + first < end) & (exists[n] != 0)
             logits = tz.where(is_visible, tz.sum(acc, axis=1), logits)
+        elif not fills:
+            continue
         out[first_row + query, n + first] = logits
 
 
 @tz.function
 def _launch(
-    blocks: tz.Index, q: tz.Tensor, cache: KeyCache, weights: tz.Tensor, out: tz.Tensor, D: int
+    blocks: tz.Index,
+    q: tz.Tensor,
+    cache: KeyCache,
+    weights: tz.Tensor,
+    out: tz.Tensor,
+    D: int,
+    fills: bool = True,
 ) -> None:
-    kernel, block_n = (gpu_logits, GPU_BLOCK_N) if tz.target().is_gpu else (cpu_logits, CPU_BLOCK_N)
-    kernel[blocks * tz.cdiv(out.shape[1], block_n)](q, cache, weights, out, D)
+    """Without `fills`, a tile that a query does not see at all is not written."""
+    kernel, block_n = (gpu_logits, _gpu_block_n(q, D)) if tz.target().is_gpu else (cpu_logits, CPU_BLOCK_N)
+    kernel[blocks * tz.cdiv(out.shape[1], block_n)](q, cache, weights, out, D, fills)
 
 
 @tz.program
@@ -178,3 +230,31 @@ def paged_indexer_logits_program(
     if not tz.target().is_gpu:
         cache.check(out.shape[1])
     _launch(q.shape[0], q, cache, weights, out, depth)
+
+
+@tz.program
+def top_k_rows_program(
+    q: tz.Tensor,
+    keys: tz.Tensor,
+    weights: tz.Tensor,
+    table: tz.Tensor,
+    sequence_ids: tz.Tensor,
+    indices: tz.Tensor,
+    ratio: int,
+    out: tz.Tensor,
+    depth: tz.Const[int],
+) -> None:
+    (T, k), pool, columns = out.shape, Rows(keys, None, None), table.shape[1] * keys.shape[1]
+    if not tz.target().is_gpu:
+        BlockTableKV(pool, table, sequence_ids, indices, ratio, 0).check(T, "")
+    if k == 0:
+        return
+    chunk = max((GPU_LOGITS if tz.target().is_gpu else CPU_LOGITS) // (columns * BLOCK_M), 1) * BLOCK_M
+    logits = tz.workspace((min(chunk, T), columns), tz.float32)
+    for first in range(0, T, chunk):
+        end = min(first + chunk, T)
+        cache = BlockTableKV(pool, table, sequence_ids[first:end], indices[first:end], ratio, 0)
+        if columns > k:
+            blocks, scored = tz.cdiv(end - first, BLOCK_M), BatchKeys(keys, None, cache, k)
+            _launch(blocks, q[first:end], scored, weights[first:end], logits, depth, fills=False)
+        top_k_rows_kernel[end - first](logits, cache, out[first:end])

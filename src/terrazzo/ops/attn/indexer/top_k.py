@@ -4,10 +4,11 @@ Histograms find the k-th largest logit, a byte at a time. Each thread then write
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.ops.attn.indexer.kv_cache import Ranges
+from terrazzo.ops.attn.mla.kv_cache import NO_PAGE, BlockTableKV, KeyList
 
 _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
@@ -77,13 +78,37 @@ def _exclusive_counts(
     return above, equal
 
 
-@tz.kernel
-def _top_k_kernel(
-    logits: tz.Tensor, ranges: Ranges, relative: bool, out: tz.Tensor, values: tz.Tensor | None
-) -> None:
-    row, k, threads = tz.program_id(0), out.shape[1], tz.target().threads
-    start, stop = ranges.of(row, logits.shape[1])
-    window = logits[row, start:stop]
+class _Columns(NamedTuple):
+    """One token's results: columns counted from `start`, and perhaps their logits."""
+
+    out: tz.Tensor
+    values: tz.Tensor | None
+    start: tz.Index
+
+    @tz.function
+    def write(self, slot: tz.Index, position: tz.Index, logit: float | tz.Scalar) -> None:
+        self.out[slot] = -1 if position < 0 else self.start + position
+        if self.values is not None:
+            self.values[slot] = logit
+
+
+class _PoolRows(NamedTuple):
+    """One token's results: the rows of the pool that its page table gives."""
+
+    out: tz.Tensor
+    cache: BlockTableKV
+    keys: KeyList
+
+    @tz.function
+    def write(self, slot: tz.Index, position: tz.Index, logit: float | tz.Scalar) -> None:
+        page, within = self.cache.locate(self.keys, position) if position >= 0 else (NO_PAGE, 0)
+        self.out[slot] = -1 if page == NO_PAGE else page * self.cache.pool.page_size() + within
+
+
+@tz.function
+def _select(window: tz.Tensor, results: _Columns | _PoolRows) -> None:
+    """Write the positions of the largest logits in ascending order, and -1 in the slots that remain."""
+    k, threads = results.out.shape[0], tz.target().threads
     threshold, ties = _threshold(window, k) if window.shape[0] > k else (0, 0)
     if threshold <= _MINUS_INFINITY_KEY:
         threshold, ties = _MINUS_INFINITY_KEY, 0
@@ -96,25 +121,33 @@ def _top_k_kernel(
         key = _radix_key(window.unchecked()[position])
         if key >= threshold:
             if key > threshold or equal < ties:
-                _write(out, values, row, slot, position if relative else start + position, window[position])
+                results.write(slot, position, window[position])
                 slot += 1
             equal += key == threshold
     for unused in range(tz.shuffle(slot, threads - 1) + tz.thread_id(), k, threads):
-        _write(out, values, row, unused, -1, -math.inf)
+        results.write(unused, -1, -math.inf)
 
 
-@tz.function
-def _write(
-    out: tz.Tensor,
-    values: tz.Tensor | None,
-    row: tz.Index,
-    slot: tz.Index,
-    index: tz.Index,
-    logit: float | tz.Scalar,
+@tz.kernel
+def _top_k_kernel(
+    logits: tz.Tensor, ranges: Ranges, relative: bool, out: tz.Tensor, values: tz.Tensor | None
 ) -> None:
-    out[row, slot] = index
-    if values is not None:
-        values[row, slot] = logit
+    row = tz.program_id(0)
+    start, stop = ranges.of(row, logits.shape[1])
+    results = _Columns(out[row], None if values is None else values[row], 0 if relative else start)
+    _select(logits[row, start:stop], results)
+
+
+@tz.kernel
+def top_k_rows_kernel(logits: tz.Tensor, cache: BlockTableKV, out: tz.Tensor) -> None:
+    """A token with no more keys than slots takes them all, and its logits are not read."""
+    token, k = tz.program_id(0), out.shape[1]
+    results = _PoolRows(out[token], cache, cache.keys_of(token))
+    if results.keys.length > k:
+        _select(logits[token, : results.keys.length], results)
+    else:
+        for slot in range(tz.thread_id(), k, tz.target().threads):
+            results.write(slot, slot if slot < results.keys.length else -1, 0.0)
 
 
 @tz.program

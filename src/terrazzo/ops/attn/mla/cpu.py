@@ -8,11 +8,11 @@ import terrazzo as tz
 from terrazzo.ops.attn.mla.kv_cache import (
     NO_PAGE,
     SCALE_GROUP,
-    VALUE_WIDTH,
     Caches,
     Location,
     Rows,
     TokenKeys,
+    Widths,
     token_keys,
 )
 from terrazzo.ops.attn.softmax import FLOAT_MAX, Scales, SplitKVEpilogue, exp2_diff
@@ -28,27 +28,27 @@ SPLIT_KV_WORKGROUPS, MIN_SPLIT_KEYS = 64, 1024
 
 @tz.function
 def _decode(
-    rows: Rows, location: Location, out: tz.Tensor, width: int, scale: tz.Scalar | None = None
+    rows: Rows, location: Location, out: tz.Tensor, widths: Widths, scale: tz.Scalar | None = None
 ) -> None:
-    for column in range(0, width, SCALE_GROUP):
-        values = rows.load([location], column, SCALE_GROUP, tz.float32)[0].values
+    for column in range(0, widths.key, SCALE_GROUP):
+        values = rows.load([location], column, SCALE_GROUP, tz.float32, widths)[0].values
         out[tz.lanes(column, SCALE_GROUP)] = values if scale is None else values * scale
 
 
 @tz.function
 def _gather(
-    keys: TokenKeys, position: tz.Index, end: tz.Index, tile: tz.Tensor, width: int
+    keys: TokenKeys, position: tz.Index, end: tz.Index, tile: tz.Tensor, widths: Widths
 ) -> tuple[int, tz.Index]:
     """Fill the tile with the next keys that are not masked. Returns their count, and the next position."""
     count = 0
     while position < end and count < BLOCK_N:
         location = keys.locate(position)
         if location[0] != NO_PAGE:
-            _decode(keys.pool(position), location, tile[count], width)
+            _decode(keys.pool(position), location, tile[count], widths)
             count += 1
         position += 1
     for key in range(count, tz.cdiv(count, _KEY_MULTIPLE) * _KEY_MULTIPLE):
-        for column in range(0, width, SCALE_GROUP):
+        for column in range(0, widths.key, SCALE_GROUP):
             tile[key, tz.lanes(column, SCALE_GROUP)] = 0
     return count, position
 
@@ -84,13 +84,13 @@ def attend(
     caches: Caches,
     scales: Scales,
     epilogue: SplitKVEpilogue,
-    width: tz.Const[int],
+    widths: tz.Const[Widths],
     group: tz.Const[int],
 ) -> None:
     """Attend for one token, one group of heads and one KV split."""
     token, first_head, split = tz.program_id(0), tz.program_id(1) * group, tz.program_id(2)
     mr, nr = register_tile()[0], min(register_tile()[1], group)
-    columns, lanes = tz.cdiv(VALUE_WIDTH, mr) * mr, tz.lanes(0, nr)
+    width, columns, lanes = widths.key, tz.cdiv(widths.value, mr) * mr, tz.lanes(0, nr)
     blocks = tz.cdiv(min(group, q.data.shape[1] - first_head), nr)
     queries = tz.shared((group // nr, width, nr), tz.float32).unchecked()
     acc = tz.shared((group // nr, columns, nr), tz.float32).unchecked()
@@ -104,7 +104,7 @@ def attend(
     for block in range(blocks):
         head = first_head + block * nr
         for i in range(nr):
-            _decode(q, (token, min(head + i, q.data.shape[1] - 1)), tile[i], width, scales.of_scores())
+            _decode(q, (token, min(head + i, q.data.shape[1] - 1)), tile[i], widths, scales.of_scores())
         transpose(tile, queries[block], nr, width)
         row_max[block, lanes], row_sum[block, lanes] = -FLOAT_MAX, 0
         for column in range(columns):
@@ -113,7 +113,7 @@ def attend(
     keys = token_keys(caches, token, 1)
     position, end = keys.split_range(split, tz.num_programs(2), _KEY_MULTIPLE)
     while position < end:
-        count, position = _gather(keys, position, end, tile, width)
+        count, position = _gather(keys, position, end, tile, widths)
         ahead, credit = position, 0
         for block in range(blocks):
             # S = K Q
@@ -138,8 +138,8 @@ def attend(
         heads = tz.lanes(head, nr)
         factors = epilogue.finalize_split(split, token, heads, row_max[block, lanes], row_sum[block, lanes])
         row_sum[block, lanes] = factors * scales.of_values()
-        transpose(acc[block], tile, VALUE_WIDTH, nr)
+        transpose(acc[block], tile, widths.value, nr)
         for i in range(min(nr, q.data.shape[1] - head)):
-            for column in range(0, VALUE_WIDTH, SCALE_GROUP):
+            for column in range(0, widths.value, SCALE_GROUP):
                 some = tz.lanes(column, SCALE_GROUP)
                 epilogue.store(split, token, head + i, some, tile[i, some] * row_sum[block, i])

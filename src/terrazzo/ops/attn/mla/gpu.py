@@ -1,7 +1,7 @@
 """MLA on GPUs. A workgroup gathers a tile of one token's KV rows into shared memory, for a block of heads.
 
-Rows dequantise exactly to 16-bit floats, so every format meets the same two MMAs. Where the chip multiplies
-MXFP8, and both queries and keys are in that format, Q K reads their codes as they are.
+Rows dequantise exactly to one type of float, so every format meets the same two MMAs. Where the chip
+multiplies MXFP8, and both queries and keys are in that format, Q K reads their codes as they are.
 """
 
 import math
@@ -16,6 +16,7 @@ from terrazzo.ops.attn.mla.kv_cache import (
     Caches,
     Fragment,
     Rows,
+    Widths,
     token_keys,
 )
 from terrazzo.ops.attn.softmax import FLOAT_MAX, Scales, SplitKVEpilogue, exp2_diff
@@ -29,7 +30,9 @@ _KEYS_PER_THREAD = 4
 # More threads along a row would cause bank conflicts in the transposed writes; fewer, in the others.
 _THREADS_PER_ROW = 4
 # Q K takes this many columns of floats, or of MXFP8 codes, at a time.
-_FLOAT_BLOCK_K, _MX_BLOCK_K = 64, 128
+FLOAT_BLOCK_K, _MX_BLOCK_K = 64, 128
+# Wider rows of float32 would not fit in shared memory.
+_MAX_FLOAT32_WIDTH = 256
 
 # A tile of Q or K, and its E8M0 scales if it holds MXFP8 codes.
 _Chunk: TypeAlias = tuple[tz.Tile, tz.Tile | None]
@@ -61,8 +64,20 @@ CONFIGS = {
 
 
 @tz.function
-def config_for(max_heads: int) -> Config:
-    config = CONFIGS.get(tz.target().name, DEFAULT)
+def product_dtype(q: Rows, kv: Rows, width: int) -> tz.DType:
+    """The one type in which queries and keys meet exactly."""
+    wide = [dtype for dtype in (q.dtype(), kv.dtype()) if dtype.bits > 8] or [tz.bfloat16]
+    if wide[0] is not wide[-1] or (wide[0] is tz.float32 and width > _MAX_FLOAT32_WIDTH):
+        raise ValueError(
+            f"q holds {q.dtype()} and kv {kv.dtype()}; on a GPU, those that are not FP8 should be both "
+            f"bfloat16, both float16 or, in rows up to {_MAX_FLOAT32_WIDTH} wide, both float32"
+        )
+    return wide[0]
+
+
+@tz.function
+def config_for(max_heads: int, dtype: tz.DType) -> Config:
+    config = DEFAULT if dtype is tz.float32 else CONFIGS.get(tz.target().name, DEFAULT)
     return Config(min(config.heads, max_heads), *config[1:])
 
 
@@ -92,8 +107,8 @@ class _SharedRows(NamedTuple):
             (self.codes[rows, tz.span(k, _MX_BLOCK_K)], self.scales[rows, tz.span(k // SCALE_GROUP, groups)])
             for k in range(0, self.mx_width, _MX_BLOCK_K)
         ]
-        starts = range(0, self.width - self.mx_width, _FLOAT_BLOCK_K)
-        return mx + [(self.floats[rows, tz.span(k, _FLOAT_BLOCK_K)], None) for k in starts]
+        starts = range(0, self.width - self.mx_width, FLOAT_BLOCK_K)
+        return mx + [(self.floats[rows, tz.span(k, FLOAT_BLOCK_K)], None) for k in starts]
 
 
 @tz.function
@@ -134,14 +149,15 @@ def _qk(queries: list[_Chunk], keys: list[_Chunk]) -> tz.Tile:
 
 @tz.function
 def _load_queries(
-    q: Rows, token: tz.Index, heads: tz.Span, k0: int, shared: _SharedRows, dtype: tz.DType
+    q: Rows, token: tz.Index, heads: tz.Span, k0: int, shared: _SharedRows, dtype: tz.DType, widths: Widths
 ) -> None:
     """Copy the queries from column k0 on into shared memory. Heads past the end repeat the last."""
     tz.barrier(memory="shared")
     for item in range(tz.thread_id(), len(heads) * shared.width // _VECTOR, tz.target().threads):
         head, vector = divmod(_uint32(item), shared.width // _VECTOR)
         location = token, min(heads.start + head, q.data.shape[1] - 1)
-        shared.store(head, vector * _VECTOR, q.load([location], k0 + vector * _VECTOR, _VECTOR, dtype)[0])
+        fragment = q.load([location], k0 + vector * _VECTOR, _VECTOR, dtype, widths)[0]
+        shared.store(head, vector * _VECTOR, fragment)
     tz.barrier(memory="shared")
 
 
@@ -152,7 +168,9 @@ def _uint32(index: tz.Index) -> tz.Scalar:
 
 
 @tz.function
-def _gather(pool: Rows, pages: tz.Tensor, slots: tz.Tensor, keys: _SharedRows, values: tz.Tensor) -> None:
+def _gather(
+    pool: Rows, pages: tz.Tensor, slots: tz.Tensor, keys: _SharedRows, values: tz.Tensor, widths: Widths
+) -> None:
     """Copy a tile of KV rows into `keys`, as [key, column], and into `values`, as [column, key].
 
     So that no load waits behind a branch, a masked key is read from page 0. Its value is cleared here, and
@@ -165,11 +183,11 @@ def _gather(pool: Rows, pages: tz.Tensor, slots: tz.Tensor, keys: _SharedRows, v
         column = (outer * _THREADS_PER_ROW + inner) * _VECTOR
         own = [group * _KEYS_PER_THREAD + i for i in range(_KEYS_PER_THREAD)]
         fragments = pool.load(
-            [(max(pages[key], 0), slots[key]) for key in own], column, _VECTOR, values.dtype
+            [(max(pages[key], 0), slots[key]) for key in own], column, _VECTOR, values.dtype, widths
         )
         for key, fragment in zip(own, fragments, strict=True):
             keys.store(key, column, fragment)
-        if column < VALUE_WIDTH:
+        if column < widths.value:
             words = [
                 tz.where(pages[key] == NO_PAGE, 0, fragment.values.bitcast(tz.uint32))
                 for key, fragment in zip(own, fragments, strict=True)
@@ -185,37 +203,37 @@ def attend(
     caches: Caches,
     scales: Scales,
     epilogue: SplitKVEpilogue,
-    width: tz.Const[int],
+    widths: tz.Const[Widths],
     config: tz.Const[Config],
 ) -> None:
     """Attend for one token, one block of heads and one KV split."""
     tz.set_workgroup(config.threads)
     token, first_head, split = tz.program_id(0), tz.program_id(1) * config.heads, tz.program_id(2)
-    dtype = tz.float16 if tz.float16 in (q.dtype(), caches[0].pool.dtype()) else tz.bfloat16
+    width, dtype = widths.key, product_dtype(q, caches[0].pool, widths.key)
     mx_width = _mx_width(q) if config.multiplies_mxfp8 and _mx_width(q) == _mx_width(caches[0].pool) else 0
     k_shared = _allocate(config.keys, width, mx_width, dtype, config.padding[0])
-    v_shared = tz.shared((VALUE_WIDTH, config.keys + config.padding[1]), dtype).unchecked()
+    v_shared = tz.shared((widths.value, config.keys + config.padding[1]), dtype).unchecked()
     pages, slots = [tz.shared(config.keys, tz.int64).unchecked() for _ in range(2)]
-    heads, n, columns = tz.span(first_head, config.heads), tz.span(0, config.keys), tz.span(0, VALUE_WIDTH)
+    heads, n, columns = tz.span(first_head, config.heads), tz.span(0, config.keys), tz.span(0, widths.value)
 
     # Load Q. Floats that are bound for registers go through a little shared memory at a time.
-    step = _FLOAT_BLOCK_K if config.queries_in_registers and not mx_width else width
+    step = FLOAT_BLOCK_K if config.queries_in_registers and not mx_width else width
     q_shared = _allocate(config.heads, step, mx_width, dtype, config.padding[0])
     q_registers: list[_Chunk] = []
     for k0 in tz.unrolled(0, width, step):
-        _load_queries(q, token, heads, k0, q_shared, dtype)
+        _load_queries(q, token, heads, k0, q_shared, dtype, widths)
         q_registers = q_registers + q_shared.load_chunks() if config.queries_in_registers else q_registers
 
     keys, scale = token_keys(caches, token, config.keys), scales.of_scores()
     first, end = keys.split_range(split, tz.num_programs(2), config.keys)
     row_max, row_sum = tz.full(config.heads, -FLOAT_MAX, tz.float32), tz.zeros(config.heads)
-    acc = tz.zeros((config.heads, VALUE_WIDTH))
+    acc = tz.zeros((config.heads, widths.value))
     for start in range(first, end, config.keys):
         # Gather K and V.
         if tz.thread_id() < config.keys:
             pages[tz.thread_id()], slots[tz.thread_id()] = keys.locate(start + tz.thread_id())
         tz.barrier(memory="shared")
-        _gather(keys.pool(start), pages, slots, k_shared, v_shared)
+        _gather(keys.pool(start), pages, slots, k_shared, v_shared, widths)
         is_valid = pages[n] != NO_PAGE
         tz.barrier(memory="shared")
 

@@ -9,7 +9,8 @@ import terrazzo as tz
 from terrazzo.ops.gemm.operands import OptionalTensor
 from terrazzo.ops.packing import CACHE_LINE
 
-# The first VALUE_WIDTH columns of a key's row, its latent, are also its value.
+# The first columns of a key's row, its latent, are also its value. These are the published widths, and the
+# largest.
 VALUE_WIDTH = 512
 WIDTHS = (512, 576)
 # A DeepSeek-V4 row is PACKED_CODES codes, their scales, and padding. Its RoPE part lies in a second tensor.
@@ -21,6 +22,27 @@ NO_PAGE = -1
 Location: TypeAlias = tuple[tz.Index, tz.Index]
 
 
+class Widths(NamedTuple):
+    """The widths of a kernel's tiles of keys and of values, and whether stored rows are narrower."""
+
+    key: int
+    value: int
+    is_padded: bool
+
+
+@tz.function
+def tile_width(width: int, least: int) -> int:
+    """The first power of two, from `least`, that holds `width` columns."""
+    return least if least >= width else tile_width(width, 2 * least)
+
+
+@tz.function
+def padded_widths(key: int, value: int, multiple: int) -> Widths:
+    values = tile_width(value, multiple)
+    keys = max(tz.cdiv(key, multiple) * multiple, values)
+    return Widths(keys, values, keys != key)
+
+
 @tz.function
 def _convert_exactly(values: tz.Vector, dtype: tz.DType) -> tz.Vector:
     """Convert values that have no more significant bits than `dtype`, so that bfloat16 needs no rounding."""
@@ -30,8 +52,8 @@ def _convert_exactly(values: tz.Vector, dtype: tz.DType) -> tz.Vector:
 
 
 @tz.function
-def _row(tensor: tz.Tensor, location: Location) -> tz.Tensor:
-    return tensor.unchecked()[location[0] if tensor.ndim == 2 else location]
+def _row(tensor: tz.Tensor, location: Location, is_masked: bool = False) -> tz.Tensor:
+    return (tensor if is_masked else tensor.unchecked())[location[0] if tensor.ndim == 2 else location]
 
 
 class Fragment(NamedTuple):
@@ -67,14 +89,14 @@ class Rows(NamedTuple):
 
     @tz.function
     def load(
-        self, locations: list[Location], column: tz.Index, count: int, dtype: tz.DType
+        self, locations: list[Location], column: tz.Index, count: int, dtype: tz.DType, widths: Widths
     ) -> list[Fragment]:
-        """Dequantise `count` values of each row, unchecked. `count` divides `column` and SCALE_GROUP."""
+        """Dequantise `count` values of each row; padding is 0. `count` divides `column` and SCALE_GROUP."""
         if self.rope is not None and column >= PACKED_CODES:
             stored = [_row(self.rope, each)[tz.lanes(column - PACKED_CODES, count)] for each in locations]
             zeros, one = tz.splat(0, count, self.data.dtype), tz.splat(1, 1, tz.float8_e8m0fnu)[0]
             return [Fragment(_convert_exactly(each, dtype), zeros, one) for each in stored]
-        stored = [_row(self.data, each)[tz.lanes(column, count)] for each in locations]
+        stored = [_row(self.data, each, widths.is_padded)[tz.lanes(column, count)] for each in locations]
         if self.scales is None:
             return [Fragment(_convert_exactly(each, dtype)) for each in stored]
         scales = [_row(self.scales, each)[column // SCALE_GROUP] for each in locations]
@@ -105,10 +127,11 @@ def rows_of(data: tz.Tensor, rope: OptionalTensor, scales: OptionalTensor) -> Ro
 
 
 class KeyList(NamedTuple):
-    """One token's row indices or page table, and its number of keys."""
+    """One token's row indices or page table, its number of keys, and the first one's place in the table."""
 
     indices: tz.Tensor
     length: tz.Index
+    first: tz.Index = 0
 
 
 @tz.function
@@ -171,6 +194,14 @@ class SparseKV(NamedTuple):
             _check_indices(prefix + "indices", self.keys_of(token).indices, "token", token, rows, "rows")
 
 
+@tz.function
+def locate_in_pages(table: tz.Tensor, position: tz.Index, pool: tz.Tensor, page_size: tz.Index) -> Location:
+    """Find a sequence's row, at a position that its page table covers."""
+    entry, slot = divmod(position, max(page_size, 1))
+    page = table[entry].to(tz.int64)
+    return page if 0 <= page < pool.shape[0] else NO_PAGE, slot
+
+
 class PagedKV(NamedTuple):
     """A KV pool with a page table for each sequence. A sequence's queries are its last tokens."""
 
@@ -207,9 +238,7 @@ class PagedKV(NamedTuple):
 
     @tz.function
     def locate(self, keys: KeyList, position: tz.Index) -> Location:
-        entry, slot = divmod(position, max(self.pool.page_size(), 1))
-        page = keys.indices[entry].to(tz.int64)
-        return page if 0 <= page < self.pool.data.shape[0] else NO_PAGE, slot
+        return locate_in_pages(keys.indices, position, self.pool.data, self.pool.page_size())
 
     @tz.function
     def mean_length(self, tokens: tz.Index) -> tz.Index:
@@ -237,8 +266,62 @@ class PagedKV(NamedTuple):
                 )
 
 
+class BlockTableKV(NamedTuple):
+    """A KV pool with a block table, for a flat batch in which each token names its sequence and its index.
+
+    There is a row for each `ratio` tokens. A token sees the last `window` complete ones, or with 0 all.
+    """
+
+    pool: Rows
+    table: tz.Tensor
+    sequence_ids: tz.Tensor
+    indices: tz.Tensor
+    ratio: int
+    window: int
+
+    @tz.function
+    def capacity(self) -> tz.Index:
+        return self.table.shape[1] * self.pool.page_size()
+
+    @tz.function
+    def sequence_of(self, token: tz.Index) -> tz.Index:
+        return tz.clamp(self.sequence_ids.unchecked()[token].to(tz.int64), 0, self.table.shape[0] - 1)
+
+    @tz.function
+    def keys_of(self, token: tz.Index) -> KeyList:
+        rows = (self.indices.unchecked()[token].to(tz.int64) + 1) // max(self.ratio, 1)
+        end = tz.clamp(rows, 0, self.capacity())
+        first = max(end - self.window, 0) if self.window > 0 else 0
+        return KeyList(self.table.unchecked()[self.sequence_of(token)], end - first, first)
+
+    @tz.function
+    def locate(self, keys: KeyList, position: tz.Index) -> Location:
+        return locate_in_pages(keys.indices, keys.first + position, self.pool.data, self.pool.page_size())
+
+    @tz.function
+    def mean_length(self, tokens: tz.Index) -> tz.Index:
+        return min(self.window, self.capacity()) if self.window > 0 else self.capacity()
+
+    @tz.function
+    def check(self, tokens: tz.Index, prefix: str) -> None:
+        count, size = self.table.shape[0], max(self.pool.page_size(), 1)
+        for token in range(tokens):
+            sequence, index = self.sequence_ids[token], self.indices[token]
+            tz.require(
+                0 <= sequence < count,
+                f"sequence_ids[{token}] is {sequence}, but {prefix}table has {count} sequences",
+            )
+            tz.require(
+                index >= 0 and (index + 1) // self.ratio <= self.capacity(),
+                f"indices[{token}] is {index}, but {prefix}table holds {self.capacity() * self.ratio} tokens",
+            )
+            pages, length, first = self.keys_of(token)
+            seen = pages[first // size : tz.cdiv(first + length, size)]
+            _check_indices(prefix + "table", seen, "sequence", sequence, self.pool.data.shape[0], "pages")
+
+
 # The main cache, and optionally a second one whose keys follow the first's.
-Caches: TypeAlias = tuple[SparseKV | PagedKV, ...]
+Caches: TypeAlias = tuple[SparseKV | PagedKV | BlockTableKV, ...]
 
 
 class TokenKeys(NamedTuple):
@@ -280,6 +363,6 @@ def token_keys(caches: Caches, token: tz.Index, block_n: int) -> TokenKeys:
     """Look up a token's keys, so that no aligned tile of `block_n` positions spans both caches."""
     lists: list[KeyList] = []
     for cache in caches:
-        indices, length = cache.keys_of(token)
-        lists = [*lists, KeyList(indices, length if cache.pool.size() > 0 else 0)]
+        indices, length, first = cache.keys_of(token)
+        lists = [*lists, KeyList(indices, length if cache.pool.size() > 0 else 0, first)]
     return TokenKeys(caches, lists, tz.cdiv(lists[0].length, block_n) * block_n)

@@ -1,12 +1,23 @@
-"""The program of `sparse_mla` and `paged_mla`, which differ only in how they find each query's keys."""
+"""The programs of the MLA operators, which differ only in how they find each query's keys."""
 
 from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.host.binder import flat_signature
 from terrazzo.ops.attn.mla import cpu, gpu
-from terrazzo.ops.attn.mla.kv_cache import VALUE_WIDTH, PagedKV, Rows, SparseKV, rows_of
+from terrazzo.ops.attn.mla.kv_cache import (
+    SCALE_GROUP,
+    VALUE_WIDTH,
+    BlockTableKV,
+    Caches,
+    PagedKV,
+    Rows,
+    SparseKV,
+    padded_widths,
+    rows_of,
+)
 from terrazzo.ops.attn.softmax import LOG2_E, Scales, SplitKVEpilogue, merge_splits
+from terrazzo.ops.gemm.operands import OptionalTensor
 
 MAX_SPLITS = 64
 
@@ -49,13 +60,44 @@ class Keys(NamedTuple):
 
 
 @tz.function
-def _check_gpu_dtypes(q: Rows, kv: Rows) -> None:
-    wide = [dtype for dtype in (q.dtype(), kv.dtype()) if dtype.bits > 8]
-    if tz.float32 in wide or (len(wide) == 2 and wide[0] is not wide[1]):
-        raise ValueError(
-            f"q holds {q.dtype()} and kv {kv.dtype()}; on a GPU, those that are not FP8 should be "
-            "both bfloat16 or both float16"
-        )
+def _launch(
+    queries: Rows,
+    caches: Caches,
+    outputs: tuple[tz.Tensor, OptionalTensor, OptionalTensor],
+    scales: Scales,
+    splits: tz.Index,
+    stored_widths: tuple[int, int],
+    group: int,
+) -> None:
+    """Check the caches on a CPU, and attend. `outputs` are `out`, `lse` and `sink`."""
+    tokens, heads, _ = queries.data.shape
+    widths = padded_widths(*stored_widths, gpu.FLOAT_BLOCK_K if tz.target().is_gpu else SCALE_GROUP)
+    if tz.target().is_gpu:
+        config = gpu.config_for(group, gpu.product_dtype(queries, caches[0].pool, widths.key))
+        kernel, workgroups, min_keys = gpu.attend, config.split_kv_workgroups, gpu.MIN_SPLIT_KEYS
+        group = config.heads
+    else:
+        kernel, workgroups, min_keys = cpu.attend, cpu.SPLIT_KV_WORKGROUPS, cpu.MIN_SPLIT_KEYS
+        for cache, prefix in zip(caches, ("", "extra's "), strict=False):
+            cache.check(tokens, prefix)
+    if tokens == 0 or heads == 0:
+        return
+    groups = tz.cdiv(heads, group)
+    if splits == 0:  # the splits fix the order of the sums, so they depend on the shapes alone
+        length = sum(cache.mean_length(tokens) for cache in caches)
+        splits = tz.clamp(min(workgroups // (tokens * groups), length // min_keys), 1, MAX_SPLITS)
+    shape = splits if splits > 1 else 0, tokens, heads
+    partials = tz.workspace((*shape, widths.value), tz.float32), tz.workspace(shape, tz.float32)
+    epilogue = SplitKVEpilogue(*outputs, *partials)
+    tile = config if tz.target().is_gpu else group
+    kernel[tokens, groups, splits](queries, caches, scales, epilogue, widths, tile)
+    if splits > 1:
+        merge_splits[tokens, heads](epilogue, widths.value)
+
+
+@tz.function
+def _scales(score: Any, value: Any, q_scale: OptionalTensor, kv_scale: OptionalTensor) -> Scales:
+    return Scales((score * LOG2_E).to(tz.float32), value.to(tz.float32), q_scale, kv_scale)
 
 
 @tz.program
@@ -78,36 +120,38 @@ def mla_program(
     q_scale: tz.Tensor | None,
     kv_scale: tz.Tensor | None,
     splits: int,
-    width: tz.Const[int],
+    width: tz.Const[int | tuple[int, int]],
     group: tz.Const[int],
     extra: Keys | None,
 ) -> None:
     """The operators have checked the shapes. Rows of floats come as the `codes` of a PackedRows.
 
-    `group` is the most heads that a workgroup may take. With `splits` 0, the program chooses the split-KV.
+    `width` is that of a row; or that and the value's, if the value is not VALUE_WIDTH wide. `group` is the
+    most heads that a workgroup may take. With `splits` 0, the program chooses the split-KV.
     """
-    queries, (tokens, heads, _) = rows_of(*q), q.codes.shape
     caches = tuple(each.cache() for each in (keys, extra) if each is not None)
-    if tz.target().is_gpu:
-        _check_gpu_dtypes(queries, caches[0].pool)
-        kernel, config = gpu.attend, gpu.config_for(group)
-        group, workgroups, min_keys = config.heads, config.split_kv_workgroups, gpu.MIN_SPLIT_KEYS
-    else:
-        kernel, workgroups, min_keys = cpu.attend, cpu.SPLIT_KV_WORKGROUPS, cpu.MIN_SPLIT_KEYS
-        for cache, prefix in zip(caches, ("", "extra's "), strict=False):
-            cache.check(tokens, prefix)
-    if tokens == 0 or heads == 0:
-        return
-    groups = tz.cdiv(heads, group)
-    if splits == 0:  # the splits fix the order of the sums, so they depend on the shapes alone
-        length = sum(cache.mean_length(tokens) for cache in caches)
-        splits = tz.clamp(min(workgroups // (tokens * groups), length // min_keys), 1, MAX_SPLITS)
-    shape = splits if splits > 1 else 0, tokens, heads
-    partials = tz.workspace((*shape, VALUE_WIDTH), tz.float32), tz.workspace(shape, tz.float32)
-    epilogue = SplitKVEpilogue(out, lse, sink, *partials)
-    factors: Any = score_factor * LOG2_E, value_factor  # run-time scalars
-    scales = Scales(factors[0].to(tz.float32), factors[1].to(tz.float32), q_scale, kv_scale)
-    tile = config if tz.target().is_gpu else group
-    kernel[tokens, groups, splits](queries, caches, scales, epilogue, width, tile)
-    if splits > 1:
-        merge_splits[tokens, heads](epilogue, VALUE_WIDTH)
+    widths = width if isinstance(width, tuple) else (width, VALUE_WIDTH)
+    scales = _scales(score_factor, value_factor, q_scale, kv_scale)
+    _launch(rows_of(*q), caches, (out, lse, sink), scales, splits, widths, group)
+
+
+@tz.program
+def varlen_mla_program(
+    q: tz.Tensor,
+    tokens: tuple[tz.Tensor, tz.Tensor],
+    paged: tuple[tz.Tensor, tz.Tensor, int],
+    extra: tuple[OptionalTensor, OptionalTensor, OptionalTensor, int],
+    out: tz.Tensor,
+    sink: tz.Tensor | None,
+    factors: tuple[float, float],
+    widths: tz.Const[tuple[int, int]],
+    group: tz.Const[int],
+) -> None:
+    """`tokens` are the sequence ids and the indices. The operator has checked the shapes."""
+    (kv, table, window), (extra_kv, extra_rows, extra_table, ratio) = paged, extra
+    caches: Caches = (BlockTableKV(Rows(kv, None, None), table, *tokens, 1, window),)
+    if extra_rows is not None:
+        caches = (*caches, SparseKV(Rows(extra_kv, None, None), extra_rows, None))
+    elif extra_table is not None:
+        caches = (*caches, BlockTableKV(Rows(extra_kv, None, None), extra_table, *tokens, ratio, 0))
+    _launch(Rows(q, None, None), caches, (out, None, sink), _scales(*factors, None, None), 0, widths, group)

@@ -43,15 +43,19 @@ def paged_rows(
 
 
 def attention(
-    q: Array, rows: Sequence[Array], scale: float | None = None, sink: Array | None = None
+    q: Array,
+    rows: Sequence[Array],
+    scale: float | None = None,
+    sink: Array | None = None,
+    value_width: int = 512,
 ) -> tuple[Array, Array]:
     """The output and the log-sum-exp, given each token's KV rows."""
     tokens, heads, width = q.shape
-    out, lse = np.zeros((tokens, heads, 512)), np.empty((tokens, heads))
+    out, lse = np.zeros((tokens, heads, value_width)), np.empty((tokens, heads))
     sinks = np.full(heads, -np.inf) if sink is None else sink.astype(np.float64)
     for token, stored in enumerate(rows):
         keys = stored.astype(np.float64)
         scores = q[token].astype(np.float64) @ keys.T * (width**-0.5 if scale is None else scale)
         lse[token] = np.logaddexp.reduce(np.column_stack([sinks, scores]), axis=1)
-        out[token] = np.exp(scores - lse[token, :, None]) @ keys[:, :512]
+        out[token] = np.exp(scores - lse[token, :, None]) @ keys[:, :value_width]
     return out, lse
