@@ -94,6 +94,12 @@ def refuse_gguf(place: str, files: Collection[str]) -> None:
         )
 
 
+def version_of(file: Path) -> tuple[int, int, int, int]:
+    """Return what any write to a file changes: inode, size, and the times of its content and its inode."""
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def read_json(path: Path) -> dict[str, Any]:
     limit = MAX_CONFIG_BYTES if path.name in (CONFIG, GENERATION_CONFIG) else MAX_JSON_BYTES
     check_limit(path.stat().st_size, limit, path, "bytes")

@@ -18,6 +18,7 @@ from terrazzo.checkpoints.files import (
     read_json,
     read_weight_map,
     refuse_gguf,
+    version_of,
 )
 from terrazzo.checkpoints.methods import Method, method_of
 from terrazzo.checkpoints.tensors import StoredTensor, list_tensors
@@ -41,9 +42,16 @@ class Checkpoint:
         check_config(self.config, self.config_file)
         method = method_of(self.config, self.config_file)
         self.weights_file, self.tensors = _list_weights(self.folder)
+        self.versions = {file: version_of(file) for file in {tensor.file for tensor in self.tensors.values()}}
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors.values())
         self.is_quantized = method is not None
         self.values = _gather(self.tensors, method)
+
+    def check_unchanged(self) -> None:
+        """Raise if a file has changed since its header was read, so that what was read since is suspect."""
+        for file, version in self.versions.items():
+            if version_of(file) != version:
+                raise ValueError(f"{file} changed while it was read")
 
 
 def _gather(tensors: Mapping[str, StoredTensor], method: Method | None) -> dict[str, Value]:

@@ -6,31 +6,33 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 from safetensors import SafetensorError, safe_open
 
 from terrazzo.checkpoints.files import MAX_FILE_TENSORS, MAX_JSON_VALUES, check_limit
 from terrazzo.diagnostics import printable
+from terrazzo.formats import dtypes
 from terrazzo.host.memory import aligned_empty
+from terrazzo.host.tensors import numpy_dtype
 
 Array: TypeAlias = npt.NDArray[Any]
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "BOOL": np.dtype(np.bool_),
-    "U8": np.dtype(np.uint8),
-    "I8": np.dtype(np.int8),
-    "I16": np.dtype(np.int16),
-    "I32": np.dtype(np.int32),
-    "I64": np.dtype(np.int64),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
-    "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F32": np.dtype(np.float32),
+DTYPES = {
+    "BOOL": dtypes.bool_,
+    "U8": dtypes.uint8,
+    "I8": dtypes.int8,
+    "I16": dtypes.int16,
+    "I32": dtypes.int32,
+    "I64": dtypes.int64,
+    "F8_E4M3": dtypes.float8_e4m3fn,
+    "F8_E8M0": dtypes.float8_e8m0fnu,
+    "F16": dtypes.float16,
+    "BF16": dtypes.bfloat16,
+    "F32": dtypes.float32,
 }
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# By the name that NumPy gives each.
+DTYPE_NAMES = {dtype.name: name for name, dtype in DTYPES.items()}
 FLOATS = ("F32", "BF16", "F16")
 
 LENGTH_BYTES = 8
@@ -61,7 +63,8 @@ class StoredTensor:
     def numpy_dtype(self) -> np.dtype[Any]:
         if self.dtype not in DTYPES:
             raise ValueError(f"{self} has type {self.dtype}; supported are {', '.join(DTYPES)}")
-        return DTYPES[self.dtype]
+        dtype: np.dtype[Any] = numpy_dtype(DTYPES[self.dtype])
+        return dtype
 
     def with_data(self, array: Array) -> "StoredTensor":
         """Return this tensor with `array` as its content."""
@@ -101,6 +104,12 @@ class StoredTensor:
             if stream.readinto(as_bytes(array).data) != self.nbytes:
                 raise ValueError(f"{self} is cut short; the file changed while it was read")
         return array
+
+    def read_widened(self) -> Array:
+        """Read floats as float32, which is exact, and integers as they are. ml_dtypes is not imported."""
+        if self.dtype == "BF16":
+            return np.left_shift(replace(self, dtype="I16").read(), 16, dtype=np.int32).view(np.float32)
+        return self.read().astype(np.float32) if self.dtype == "F16" else self.read()
 
 
 def list_tensors(file: Path) -> dict[str, StoredTensor]:

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from terrazzo.checkpoints.tensors import DTYPE_NAMES, DTYPES, FLOATS, Array, StoredTensor
 from terrazzo.formats import Scheme, get_scheme
 from terrazzo.formats.dtypes import int4
+from terrazzo.host.tensors import numpy_dtype
 
 Block: TypeAlias = tuple[int | None, int | None]
 Role: TypeAlias = Literal["codes", "scale", "zero_point", "global_scale", "shape"]
@@ -87,18 +88,18 @@ class Encoding:
 
     def encode_codes(self, codes: Array, part: Part) -> Array:
         if not self.is_in_words:
-            return np.ascontiguousarray(codes).view(DTYPES[part.dtype]).reshape(part.shape)
+            return np.ascontiguousarray(codes).view(numpy_dtype(DTYPES[part.dtype])).reshape(part.shape)
         words = np.zeros(part.shape, np.int32)
         words.view(np.uint8)[..., : codes.shape[-1]] = codes.view(np.uint8) ^ self._sign_bits
         return words
 
     @property
-    def held_codes_dtype(self) -> np.dtype[np.generic]:
-        return np.dtype(self.scheme.storage.name)
+    def held_codes_dtype(self) -> Any:
+        return numpy_dtype(self.scheme.storage)
 
     @property
-    def held_scale_dtype(self) -> np.dtype[np.generic]:
-        return DTYPES["F8_E8M0" if self.scale_dtype == "U8" else self.scale_dtype]
+    def held_scale_dtype(self) -> Any:
+        return numpy_dtype(DTYPES["F8_E8M0" if self.scale_dtype == "U8" else self.scale_dtype])
 
     @property
     def _sign_bits(self) -> np.uint8:
@@ -168,7 +169,7 @@ class Value:
 
     def with_data(self, arrays: Mapping[str, Array]) -> "Value":
         """Return this value with other content, given by the names of its tensors."""
-        if self.encoding is None and (dtype := DTYPE_NAMES.get(arrays[self.name].dtype)) in FLOATS:
+        if self.encoding is None and (dtype := DTYPE_NAMES.get(arrays[self.name].dtype.name)) in FLOATS:
             return Value.plain(replace(self.tensor, dtype=dtype).with_data(arrays[self.name]))
         parts = {role: part.with_data(arrays[part.name]) for role, part in self.parts.items()}
         return replace(self, parts=parts)

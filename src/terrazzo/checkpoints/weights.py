@@ -68,6 +68,15 @@ class Weight:
             return (len(self.members), sum(value.shape[0] for value in self.members[0]), *shape[1:])
         return (*shape[:-2], *shape[:-3:-1]) if self.is_transposed else shape
 
+    def shape_of(self, shard: Shard | None) -> tuple[int, ...]:
+        return (
+            self.shape if shard is None else tuple(map(len, _indices_of(shard, self.shape, self.first.name)))
+        )
+
+    def cut(self, whole: Array, shard: Shard | None) -> Array:
+        """Return a shard of this weight's floats, which have been read already."""
+        return whole if shard is None else whole[np.ix_(*_indices_of(shard, self.shape, self.first.name))]
+
     @property
     def is_stack(self) -> bool:
         return self.is_listed or self.is_interleaved or len(self.first.shape) == 3

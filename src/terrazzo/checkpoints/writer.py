@@ -47,7 +47,7 @@ def write_weights(folder: Path, groups: Iterable[dict[str, Array]]) -> int:
 
 
 def _spooled(part: Path, name: str, array: Array, spool: IO[bytes]) -> StoredTensor:
-    tensor = StoredTensor(part, name, DTYPE_NAMES[array.dtype], array.shape, spool.tell(), array.nbytes)
+    tensor = StoredTensor(part, name, DTYPE_NAMES[array.dtype.name], array.shape, spool.tell(), array.nbytes)
     spool.write(as_bytes(array).data)
     return tensor
 

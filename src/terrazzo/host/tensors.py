@@ -44,11 +44,26 @@ Reading = tuple[Signature, tuple[int, ...]]
 FastKey = tuple[object, tuple[int, ...]]
 
 
+def _is_in_numpy(dtype: DType) -> bool:
+    return dtype.name in ("float16", "float32", "float64") or (not dtype.is_float and dtype.bits != 4)
+
+
+@cache
+def opaque_dtype(dtype: DType) -> Any:
+    """A NumPy dtype for arrays that only kernels read, which spares the slow import of ml_dtypes.
+
+    For a type that NumPy lacks, it is a record of one field that has the type's name.
+    """
+    import numpy as np
+
+    return np.dtype(dtype.name if _is_in_numpy(dtype) else [(dtype.name, f"u{dtype.itemsize}")])
+
+
 @cache
 def numpy_dtype(dtype: DType) -> Any:
     import numpy as np
 
-    if dtype.name in ("float16", "float32", "float64") or (not dtype.is_float and dtype.bits != 4):
+    if _is_in_numpy(dtype):
         return np.dtype(dtype.name)
     import ml_dtypes  # slow, and needed only for the types that NumPy lacks
 
@@ -67,6 +82,8 @@ def as_dtype(dtype: Any, name: str, allowed: Collection[DType] = DTYPES.values()
     text = str(dtype).removeprefix("torch.")
     if isinstance(dtype, type) and issubclass(dtype, getattr(sys.modules.get("numpy"), "generic", ())):
         text = dtype.__name__
+    elif is_numpy(dtype, "dtype") and dtype.names and dtype.names[0] in DTYPES:
+        text = dtype.names[0] if dtype == opaque_dtype(DTYPES[dtype.names[0]]) else text
     if text not in DTYPES:
         raise TypeError(f"{name} is {dtype!r}; it should be one of {', '.join(map(str, allowed))}")
     return DTYPES[text]

@@ -1,5 +1,6 @@
 """Builds the model that a checkpoint describes."""
 
+import re
 from collections.abc import Callable
 
 from terrazzo.checkpoints.names import is_router, summarize
@@ -15,11 +16,15 @@ from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.diagnostics import warn_once
 from terrazzo.formats import Scheme, get_scheme
 from terrazzo.formats.dtypes import DType, float32
+from terrazzo.models.catalog import HEAD, Catalog
 from terrazzo.models.config import Config
 from terrazzo.models.model import Model
 from terrazzo.models.registry import architecture_of
-from terrazzo.models.stored import HEAD, Place, StoredWeights, Survey
-from terrazzo.models.weights import Weights
+from terrazzo.models.stored import Place, StoredWeights
+from terrazzo.ops.checks import one_of
+
+# The Linear layers that transformers keeps in float32, and that `terrazzo quantize` therefore leaves alone.
+_SENSITIVE = re.compile(r"\.(weights_proj|compressor\.(indexer\.)?(kv|gate)_proj)\.weight$")
 
 
 def outline_model(checkpoint: Checkpoint, dtype: DType = float32) -> Model:
@@ -29,7 +34,8 @@ def outline_model(checkpoint: Checkpoint, dtype: DType = float32) -> Model:
         Unsupported: If the checkpoint may be valid, but no architecture here runs it.
         ValueError: If its config and its tensors disagree.
     """
-    return _survey(checkpoint, dtype)[0]
+    architecture, config = _architecture(checkpoint)
+    return _outline(config, StoredWeights(Catalog(checkpoint, architecture), dtype, "exact", None))
 
 
 def load_model(
@@ -40,7 +46,7 @@ def load_model(
     dtype: DType = float32,
     precision: str = "exact",
     place: Place | None = None,
-    weights: Callable[[Survey, str, Place | None], Weights] = StoredWeights,
+    weights: Callable[[Catalog, DType, str, Place | None], StoredWeights] = StoredWeights,
 ) -> Model:
     """Check a checkpoint as `outline_model` does, and then load it.
 
@@ -51,28 +57,42 @@ def load_model(
         dtype: The dtype of the activations.
         precision: As in `tz.ops.linear`.
         place: Copies a NumPy array to the GPU that the model runs on; None for the CPU.
-        weights: Makes the `Weights`, such as those of one rank, from the survey, `precision` and `place`.
+        weights: Makes the `Weights`, such as those of one rank, with the arguments of `StoredWeights`.
     """
-    schemes = [None if each is None else get_scheme(each) for each in (scheme, head_scheme)]
-    _, survey, config = _survey(checkpoint, dtype)
-    if schemes[0] is not None:
-        _quantize_body(survey, schemes[0])
-    if schemes[1] is not None:
-        _quantize_head(survey, schemes[1])
-    return survey.architecture(config, weights(survey, precision, place))
+    one_of(precision, "precision", ("exact", "fast"))
+    body_scheme, head_scheme = (None if each is None else get_scheme(each) for each in (scheme, head_scheme))
+    architecture, config = _architecture(checkpoint)
+    stored = weights(catalog := Catalog(checkpoint, architecture), dtype, precision, place)
+    _outline(config, stored)
+    if body_scheme is not None:
+        _quantize_body(catalog, body_scheme)
+    if head_scheme is not None:
+        _quantize_head(catalog, head_scheme)
+    if precision == "fast" and not any(each.encoding for each in catalog.sources.values()):
+        warn_once("precision='fast' is ignored: it needs FP8 weights, and the model has only floats")
+    stored.load()
+    model = architecture(config, stored)
+    checkpoint.check_unchanged()
+    return model
 
 
-def _survey(checkpoint: Checkpoint, dtype: DType) -> tuple[Model, Survey, Config]:
-    architecture, config = architecture_of(Config(checkpoint.config, str(checkpoint.config_file)))
-    outline = architecture(config, survey := Survey(checkpoint, architecture, dtype))
-    if unused := survey.unused():
-        warn_once("%s: skipped %s, which the text model does not use", checkpoint.folder, summarize(unused))
-    return outline, survey, config
+def _architecture(checkpoint: Checkpoint) -> tuple[type[Model], Config]:
+    return architecture_of(Config(checkpoint.config, str(checkpoint.config_file)))
 
 
-def _quantize_body(survey: Survey, scheme: Scheme) -> None:
-    candidates = {key: survey.sources[key] for key in survey.matrices if not is_router(key)}
-    if survey.checkpoint.is_quantized:
+def _outline(config: Config, weights: StoredWeights) -> Model:
+    catalog = weights.catalog
+    outline = catalog.architecture(config, weights)
+    if unused := catalog.unused():
+        message = "%s: skipped %s, which the text model does not use"
+        warn_once(message, catalog.checkpoint.folder, summarize(unused))
+    return outline
+
+
+def _quantize_body(catalog: Catalog, scheme: Scheme) -> None:
+    keys = [key for key in catalog.matrices if key != HEAD and not is_router(key)]
+    candidates = {key: catalog.sources[key] for key in keys if not _SENSITIVE.search(key)}
+    if catalog.checkpoint.is_quantized:
         check_stored_scheme(candidates.values(), scheme)
         return
     transposed = {key: weight for key, weight in candidates.items() if weight.is_transposed}
@@ -80,15 +100,15 @@ def _quantize_body(survey: Survey, scheme: Scheme) -> None:
         choose_transposed_experts(transposed, scheme) if transposed else choose_weights(candidates, scheme)
     )
     warn_of_misfits(misfits, scheme)
-    survey.sources |= {key: Quantized.of(key, weight, target) for key, weight in chosen.items()}
+    catalog.sources |= {key: Quantized.of(key, weight, target) for key, weight in chosen.items()}
 
 
-def _quantize_head(survey: Survey, scheme: Scheme) -> None:
-    head = survey.sources[HEAD]
+def _quantize_head(catalog: Catalog, scheme: Scheme) -> None:
+    head = catalog.sources[HEAD]
     if head.encoding is not None:
         check_stored_scheme([head], scheme, "head_scheme")
         return
     target = target_for(scheme, [head.shape[-1]])
     if not target.can_hold(head.shape[-1]):
         raise ValueError(f"head_scheme is {scheme.name!r}, but its groups do not divide the rows of {head}")
-    survey.sources[HEAD] = Quantized.of(HEAD, head, target)
+    catalog.sources[HEAD] = Quantized.of(HEAD, head, target)

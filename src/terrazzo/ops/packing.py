@@ -206,7 +206,7 @@ def unpack_program(
     launch_on_matrices(_unpack_band, packed.shape[-2], (codes, packed), cell)
 
 
-def _layout_for(device: Device | None) -> tuple[str, tuple[bool, ...]]:
+def layout_for(device: Device | None) -> tuple[str, tuple[bool, ...]]:
     """The `target` and `decoding` of the layout that weights on this device would be packed in now."""
     target = current_target(device)
     if target.is_gpu:
@@ -216,13 +216,13 @@ def _layout_for(device: Device | None) -> tuple[str, tuple[bool, ...]]:
 
 def is_packed_for(packing: Packing, device: Device | None) -> bool:
     """Whether the current target for `device` reads this layout."""
-    return (packing.target, packing.decoding) == _layout_for(device)
+    return (packing.target, packing.decoding) == layout_for(device)
 
 
 def check_packed_for(packing: Packing, device: Device | None) -> None:
     if not is_packed_for(packing, device):
         packed_for = "GPUs" if packing.target == SHUFFLED.target else packing.target
-        packed_for += " on another machine" * (packing.target == _layout_for(device)[0])
+        packed_for += " on another machine" * (packing.target == layout_for(device)[0])
         raise ValueError(
             f"the weights are packed for {packed_for}, not for {current_target(device).name}; "
             "call .packed() on them again"
@@ -247,7 +247,7 @@ def pack(codes: tz.Operand, library: Library) -> tuple[Any, Packing]:
     rows = target.vector_bytes // 4
     packed = library.zeros((*leading, tz.cdiv(N, rows), tz.cdiv(K, PADDING) * PADDING * rows), codes.dtype)
     has_nan = _pack_on_cpu(_pack_band, codes, packed, library)
-    return packed, Packing(target.name, has_nan, decoding=_layout_for(None)[1])
+    return packed, Packing(target.name, has_nan, decoding=layout_for(None)[1])
 
 
 def pack_scales(scales: tz.Operand, library: Library, packing: Packing) -> tuple[Any, Packing]:

@@ -381,6 +381,26 @@ class QuantizedTensor:
         return f"QuantizedTensor({self._scheme}, shape={self._shape}{', packed' if self.is_packed else ''})"
 
 
+def taken_apart(tensor: QuantizedTensor) -> tuple[list[Any], list[Any]]:
+    """Return a packed tensor's parts as they lie in memory, and a description that JSON can hold."""
+    assert tensor._packing is not None
+    return [each.tensor for each in tensor._parts], [
+        tensor.scheme.name,
+        tensor.shape,
+        *astuple(tensor._packing),
+    ]
+
+
+def put_together(parts: Sequence[Any], description: Sequence[Any]) -> QuantizedTensor:
+    """The inverse of `taken_apart`. Nothing is copied or checked."""
+    scheme, shape, target, has_nan, has_banded_scales, decoding = description
+    codes, scales, *extra = map(Held, parts, ("data", "scale", "extra"))
+    packing = Packing(target, has_nan, has_banded_scales, tuple(decoding))
+    result = object.__new__(QuantizedTensor)
+    result._hold(codes, scales, extra[0] if extra else None, get_scheme(scheme), tuple(shape), packing)
+    return result
+
+
 def _picklable(tensor: Any) -> tuple[Any, Any]:
     """torch cannot unpickle its own FP8 tensors, so they go as bytes, with their dtype beside them."""
     if hasattr(tensor, "untyped_storage") and tensor.itemsize == 1:

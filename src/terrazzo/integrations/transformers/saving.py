@@ -13,6 +13,7 @@ from torch import nn
 
 from terrazzo.checkpoints.tensors import Array
 from terrazzo.checkpoints.weights import Weight
+from terrazzo.host.tensors import as_dtype, numpy_dtype
 from terrazzo.integrations.transformers.experts import EXPERT_PARTS
 from terrazzo.integrations.transformers.skeleton import Skeleton
 from terrazzo.ops import QuantizedTensor
@@ -28,7 +29,7 @@ def to_torch(array: Array) -> torch.Tensor:
 
 def to_numpy(tensor: torch.Tensor) -> Array:
     bits = tensor.detach().cpu().view(getattr(torch, f"int{8 * tensor.itemsize}"))
-    return bits.numpy().view(np.dtype(str(tensor.dtype).removeprefix("torch.")))
+    return bits.numpy().view(numpy_dtype(as_dtype(tensor.dtype, "a weight's dtype")))
 
 
 def weight_to_torch(content: Array | QuantizedTensor) -> Any:
