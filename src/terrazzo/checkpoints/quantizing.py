@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,33 +54,34 @@ def target_for(scheme: Scheme, row_lengths: Collection[int]) -> Target:
     return Target(scheme, methods.compressed_encoding(scheme, (height, width)), methods.compressed_settings)
 
 
-def choose_weights(
-    candidates: Mapping[str, Weight], scheme: Scheme, unsplit: Collection[str] = ()
-) -> tuple[Target, dict[str, Weight], list[str]]:
-    """Return the format, the candidates that it can hold, and the names of the tensors that it cannot.
+class Choice(NamedTuple):
+    """A file format, the weights to quantise to it, and the names of the tensors that it cannot hold."""
+
+    target: Target
+    weights: dict[str, Weight]
+    misfits: list[str]
+
+
+def choose_weights(candidates: Mapping[str, Weight], scheme: Scheme, unsplit: Collection[str] = ()) -> Choice:
+    """Choose among a model's matrices, which are the same for `terrazzo quantize` and for either loader.
 
     Stacks are split by expert for compressed-tensors, whose readers drop a stack's scales, but for `unsplit`.
     """
     target = target_for(scheme, {weight.shape[-1] for weight in candidates.values()})
-    return target, *_fitting(candidates, target, unsplit)
+    return _fitting(candidates, target, unsplit)
 
 
-def choose_transposed_experts(
-    stacks: Mapping[str, Weight], scheme: Scheme
-) -> tuple[Target, dict[str, Weight], list[str]]:
+def choose_transposed_experts(stacks: Mapping[str, Weight], scheme: Scheme) -> Choice:
     """As `choose_weights`, for gpt-oss, whose format holds only the experts, and only in MXFP4."""
     if scheme != "mxfp4":
         raise ValueError(
             f"scheme is {scheme.name!r}, but {next(iter(stacks.values()))} is transposed, "
             "and checkpoints hold such experts only in mxfp4"
         )
-    target = experts_only_target(scheme)
-    return target, *_fitting(stacks, target, stacks)
+    return _fitting(stacks, Target(scheme, methods.mxfp4_encoding(), methods.mxfp4_settings), stacks)
 
 
-def _fitting(
-    candidates: Mapping[str, Weight], target: Target, unsplit: Collection[str]
-) -> tuple[dict[str, Weight], list[str]]:
+def _fitting(candidates: Mapping[str, Weight], target: Target, unsplit: Collection[str]) -> Choice:
     weights: dict[str, Weight] = {}
     misfits: list[str] = []
     for key, weight in candidates.items():
@@ -96,7 +97,7 @@ def _fitting(
             f"{weight.first.tensor.file.parent} has no Linear layers or experts "
             f"whose rows are a multiple of {target.encoding.block[1]} long"
         )
-    return weights, misfits
+    return Choice(target, weights, misfits)
 
 
 def warn_of_misfits(misfits: Sequence[str], scheme: Scheme) -> None:
@@ -112,10 +113,6 @@ def check_stored_scheme(weights: Collection[Weight], scheme: Scheme, argument: s
     for weight, encoding in stored:
         if encoding.scheme.element is not scheme.element or encoding.block not in blocks:
             raise ValueError(f"{argument} is {scheme.name!r}, but {weight} is already in another")
-
-
-def experts_only_target(scheme: Scheme) -> Target:
-    return Target(scheme, methods.mxfp4_encoding(), methods.mxfp4_settings)
 
 
 @dataclass(frozen=True, kw_only=True)

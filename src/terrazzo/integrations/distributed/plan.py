@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from terrazzo.checkpoints.names import is_router, summarize
 from terrazzo.checkpoints.weights import Shard
 from terrazzo.diagnostics import warn_once
 from terrazzo.integrations.distributed.expert_parallel import AllToAllExperts
@@ -21,9 +22,8 @@ from terrazzo.integrations.distributed.tensor_parallel import (
     VocabParallelEmbedding,
 )
 from terrazzo.integrations.transformers.layers import FloatEmbedding
-from terrazzo.integrations.transformers.naming import summarize
 from terrazzo.integrations.transformers.running.fast_path import is_gated_mlp
-from terrazzo.integrations.transformers.skeleton import Skeleton, is_router
+from terrazzo.integrations.transformers.skeleton import Skeleton
 
 _ROWS, _COLUMNS = 0, 1
 # Where one scale spans a whole row, 4-bit codes and regrouped scales still come in runs this long.

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from terrazzo.checkpoints.quantizing import Quantized, target_for
+from terrazzo.checkpoints.names import is_router, summarize
+from terrazzo.checkpoints.quantizing import Quantized, check_stored_scheme, warn_of_misfits
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.weights import Shard, Weight
 from terrazzo.diagnostics import warn_once
@@ -27,12 +28,11 @@ from terrazzo.integrations.transformers.layers import (
     Precision,
     QuantizedLinear,
 )
-from terrazzo.integrations.transformers.naming import summarize
 from terrazzo.integrations.transformers.quantize import select
 from terrazzo.integrations.transformers.running import accelerate
 from terrazzo.integrations.transformers.running.fast_path import FLOATS
 from terrazzo.integrations.transformers.saving import keep_stored_form, weight_to_torch
-from terrazzo.integrations.transformers.skeleton import Skeleton, build_skeleton, is_router
+from terrazzo.integrations.transformers.skeleton import Skeleton, build_skeleton
 from terrazzo.integrations.transformers.stock import is_grouped_linear
 from terrazzo.ops import QuantizedTensor
 
@@ -105,18 +105,9 @@ def apply_scheme(skeleton: Skeleton, scheme: Scheme) -> None:
         for key, weight in conversion.weights.items():
             skeleton.weights[key] = Quantized.of(key, weight, conversion.target)
         skeleton.model.config.quantization_config = conversion.settings
-        if conversion.misfits:
-            warn_once(
-                "%s: left in floats, since the groups of %s do not divide the rows",
-                summarize(conversion.misfits),
-                scheme.name,
-            )
-        return
-    stored = {key: weight.encoding for key, weight in skeleton.weights.items() if weight.encoding}
-    blocks = (scheme.block, target_for(scheme, {skeleton.shapes[key][-1] for key in stored}).encoding.block)
-    for key, encoding in stored.items():
-        if encoding.scheme.element is not scheme.element or encoding.block not in blocks:
-            raise ValueError(f"scheme is {scheme.name!r}, but {skeleton.weights[key]} is already in another")
+        warn_of_misfits(conversion.misfits, scheme)
+    else:
+        check_stored_scheme(skeleton.weights.values(), scheme)
 
 
 def fill(skeleton: Skeleton, dtype: torch.dtype, precision: Precision, shards: Mapping[str, Shard]) -> None:

@@ -4,7 +4,7 @@ import dis
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 from torch import nn
@@ -19,6 +19,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from terrazzo.checkpoints.names import Listed, is_calibration, is_obsolete, stacked, unused_parts
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.values import Value
 from terrazzo.checkpoints.weights import Weight
@@ -27,16 +28,7 @@ from terrazzo.integrations.transformers.experts import can_be_listed
 
 Shape: TypeAlias = tuple[int, ...]
 
-# Constants that older releases of transformers saved, and that models now compute.
-_OBSOLETE = r"(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$"
-
-# Scales for activations and for the KV cache. Those stay floats here, and need none.
-_CALIBRATION = r"[._](activation_scale|(input|output|kv|[qkv])(_global)?_(scale|zero_point))$"
-
 _STACKING = ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
-_NAMES_SHOWN = 4
-# A multi-token-prediction layer is numbered after the last decoder layer, and has these beside its parts.
-_MTP_PART = re.compile(r"(.*?\.[0-9]+)\.(?:eh_proj|enorm|hnorm)\.")
 
 
 class Matches(NamedTuple):
@@ -45,15 +37,6 @@ class Matches(NamedTuple):
     weights: dict[str, Weight]
     calibration: list[Value]
     unused: list[str]
-
-
-class _Listed(NamedTuple):
-    """One expert's value. `place` is 0 for the gate and 1 for the up, of `places` in all."""
-
-    value: Value
-    expert: int
-    place: int
-    places: int
 
 
 class Renamer:
@@ -82,20 +65,6 @@ class Renamer:
         return (name, None) if key not in self._slots and name in self._slots else (key, pattern)
 
 
-def is_obsolete(name: str) -> bool:
-    return re.search(_OBSOLETE, name) is not None
-
-
-def summarize(names: Iterable[str]) -> str:
-    """List a few names for a message, with the numbers of layers and experts starred if they vary."""
-    groups = defaultdict(list)
-    for name in names:
-        groups[re.sub(r"(?<=\.)[0-9]+(?=\.|$)", "*", name)].append(name)
-    labels = [starred if len(group) > 1 else group[0] for starred, group in groups.items()]
-    more = f" and {len(labels) - _NAMES_SHOWN} more" if len(labels) > _NAMES_SHOWN else ""
-    return ", ".join(repr(label)[1:-1] for label in labels[:_NAMES_SHOWN]) + more
-
-
 def match_names(checkpoint: Checkpoint, model: PreTrainedModel, shapes: Mapping[str, Shape]) -> Matches:
     """Match a checkpoint's values to the keys of `shapes`, which has experts as [E, N, K]."""
     rename = Renamer(model)
@@ -107,12 +76,12 @@ def match_names(checkpoint: Checkpoint, model: PreTrainedModel, shapes: Mapping[
             skipped.append(rf"^{re.escape(path)}\.")
 
     weights: dict[str, Weight] = {}
-    listed = defaultdict[str, list[_Listed]](list)
+    listed = defaultdict[str, list[Listed]](list)
     calibration, used, spare, ignored = [], [], {}, set()
     for name, value in checkpoint.values.items():
         key, pattern = rename(name)
         if key not in shapes:
-            if checkpoint.is_quantized and re.search(_CALIBRATION, name):
+            if checkpoint.is_quantized and is_calibration(name):
                 calibration.append(value)
             elif not is_obsolete(key):
                 spare[name] = value
@@ -130,14 +99,15 @@ def match_names(checkpoint: Checkpoint, model: PreTrainedModel, shapes: Mapping[
             weights[key] = Weight(((value,),), is_transposed=value.shape != shapes[key])
         elif _stacks(converter) and numbers:
             patterns = converter.source_patterns
-            listed[key].append(_Listed(value, int(numbers[-1]), patterns.index(pattern), len(patterns)))
+            listed[key].append(Listed(value, int(numbers[-1]), patterns.index(pattern), len(patterns)))
         else:
             raise ValueError(
                 f"{value} would have to be fused or split into {key}; {type(model).__name__} is not supported"
             )
-    unused = unused_parts(model, used, spare, ignored)
+    attributes, base = _attribute_names(model) if spare else (), model.base_model_prefix
+    unused = unused_parts(used, spare, ignored, model=type(model).__name__, attributes=attributes, base=base)
     for key, entries in listed.items():
-        weights[key] = _stacked(entries, shapes[key], checkpoint)
+        weights[key] = stacked(entries, shapes[key], checkpoint)
     return Matches(weights, calibration, unused)
 
 
@@ -149,64 +119,6 @@ def _transposes_to_fit(converter: WeightConverter) -> bool:
 
 def _stacks(converter: WeightConverter) -> bool:
     return [(type(step), getattr(step, "dim", None)) for step in converter.operations] in _STACKING
-
-
-def _stacked(entries: list[_Listed], shape: Shape, checkpoint: Checkpoint) -> Weight:
-    first, experts = entries[0].value, shape[0]
-    wanted = (shape[1] // entries[0].places, *shape[2:])
-    for value, expert, _, _ in entries:
-        if expert >= experts:
-            raise ValueError(f"{value} has no place: config.json describes {experts} experts")
-        if value.shape != wanted:
-            raise ValueError(f"{value} has shape {list(value.shape)}, but config.json needs {list(wanted)}")
-        if (value.encoding, value.tensor.dtype) != (first.encoding, first.tensor.dtype):
-            raise ValueError(f"{value} is stored unlike {first.name}; a layer's experts should be alike")
-    found = {(entry.expert, entry.place): entry.value for entry in entries}
-    places = range(entries[0].places)
-    for expert in range(experts):
-        for place in places:
-            if (expert, place) not in found:
-                raise ValueError(f"{checkpoint.weights_file} has no tensor {_absent(found, expert, place)}")
-    members = tuple(tuple(found[expert, place] for place in places) for expert in range(experts))
-    return Weight(members, is_listed=True)
-
-
-def _absent(found: Mapping[tuple[int, int], Value], expert: int, place: int) -> str:
-    for (_, other_place), value in found.items():
-        if other_place == place:
-            return re.sub(r"(.*)\.[0-9]+\.", rf"\1.{expert}.", value.name)
-    return f"to pair with {next(iter(found.values())).name}"
-
-
-def unused_parts(
-    model: PreTrainedModel, used: Collection[str], spare: Mapping[str, Value], ignored: Collection[str]
-) -> list[str]:
-    """Name the subtrees of the checkpoint that hold the `spare` tensors, or raise if one may be needed.
-
-    A subtree can be skipped if it is a multi-token-prediction layer, or lies outside the decoder layers under
-    a name that the model has in no configuration. `ignored` tensors are known to be unneeded.
-    """
-    if not spare:
-        return []
-    occupied = {prefix for name in used for prefix in _prefixes(name)}
-    leaves = {name.rpartition(".")[0] for name in used if name.endswith(".weight")}
-    mtp_layers = {match[1] for name in spare if (match := _MTP_PART.match(name))}
-    known = _attribute_names(model)
-    parts: dict[str, None] = {}
-    for name, value in spare.items():
-        part = next((prefix for prefix in _prefixes(name) if prefix not in occupied), name)
-        parent, _, last = part.rpartition(".")
-        is_foreign = not (last in known or parent in leaves or any(map(str.isdigit, part.split("."))))
-        if not (is_foreign or part in mtp_layers or name in ignored):
-            raise ValueError(f"{value} has no place in the {type(model).__name__} that config.json describes")
-        # Wrappers may store the decoder outside their base model, whose bare name would then mislead.
-        parts[".".join(name.split(".")[:2]) if part == model.base_model_prefix else part] = None
-    return list(parts)
-
-
-def _prefixes(name: str) -> Iterator[str]:
-    yield from (name[: dot.start()] for dot in re.finditer(r"\.", name))
-    yield name
 
 
 def _attribute_names(module: nn.Module) -> set[str]:

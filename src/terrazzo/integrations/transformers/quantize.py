@@ -7,22 +7,23 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from terrazzo.checkpoints.names import is_obsolete, is_router
 from terrazzo.checkpoints.quantizing import (
+    Choice,
     Conversion,
     Report,
-    Target,
+    choose_transposed_experts,
+    choose_weights,
     convert,
-    experts_only_target,
-    target_for,
 )
 from terrazzo.checkpoints.reader import Checkpoint
-from terrazzo.checkpoints.weights import SplitStack, Weight
+from terrazzo.checkpoints.weights import Weight
 from terrazzo.checkpoints.writer import check_destination
 from terrazzo.formats import Scheme, get_scheme
 from terrazzo.integrations.transformers.architectures import build_multimodal_model
 from terrazzo.integrations.transformers.experts import can_be_listed, is_llama4_experts
-from terrazzo.integrations.transformers.naming import Renamer, is_obsolete
-from terrazzo.integrations.transformers.skeleton import Skeleton, build_skeleton, is_router
+from terrazzo.integrations.transformers.naming import Renamer
+from terrazzo.integrations.transformers.skeleton import Skeleton, build_skeleton
 
 
 def quantize_checkpoint(
@@ -54,27 +55,11 @@ def select(skeleton: Skeleton, scheme: Scheme) -> Conversion:
         name = type(skeleton.model).__name__
         raise ValueError(f"{name} cannot be quantised: recurrent models are not supported")
     _refuse_other_matrices(skeleton)
-    keys, target = _with_target(skeleton, _candidates(skeleton), scheme)
-    weights = {
-        key: _source(skeleton, key, target) for key in keys if target.can_hold(skeleton.shapes[key][-1])
-    }
-    misfits = [value.name for key in keys if key not in weights for value in skeleton.weights[key].values]
-    if not weights:
-        reason = f"whose rows are a multiple of {target.encoding.block[1]} long" if keys else "to quantise"
-        raise ValueError(f"{skeleton.checkpoint.folder} has no Linear layers or experts {reason}")
+    if not (candidates := {key: skeleton.weights[key] for key in _candidates(skeleton)}):
+        raise ValueError(f"{skeleton.checkpoint.folder} has no Linear layers or experts to quantise")
+    target, weights, misfits = _choose(skeleton, candidates, scheme)
     settings = target.settings(target.encoding, _float_modules(skeleton, set(weights)))
     return Conversion(target, weights, misfits, settings, _unbounded(skeleton))
-
-
-def _source(skeleton: Skeleton, key: str, target: Target) -> Weight:
-    """Return a weight, split by expert for compressed-tensors, whose readers drop a stack's scales."""
-    weight = skeleton.weights[key]
-    is_stack = weight.first.name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
-    return (
-        SplitStack.of(weight)
-        if is_stack and not target.is_fp8 and can_be_listed(skeleton.owner(key))
-        else weight
-    )
 
 
 def _candidates(skeleton: Skeleton) -> list[str]:
@@ -93,23 +78,19 @@ def _candidates(skeleton: Skeleton) -> list[str]:
     ]
 
 
-def _with_target(skeleton: Skeleton, keys: list[str], scheme: Scheme) -> tuple[list[str], Target]:
-    transposed = [key for key in keys if skeleton.is_transposed(key)]
+def _choose(skeleton: Skeleton, candidates: dict[str, Weight], scheme: Scheme) -> Choice:
+    transposed = {key: weight for key, weight in candidates.items() if skeleton.is_transposed(key)}
     is_llama4 = any(is_llama4_experts(skeleton.owner(key)) for key in transposed)
-    if is_llama4 or not transposed:
-        target = target_for(scheme, {skeleton.shapes[key][-1] for key in keys})
-        if is_llama4 and target.is_fp8:
-            raise ValueError(
-                f"scheme is {scheme.name!r}, but transformers reads Llama 4's experts only from "
-                "compressed-tensors; use another, such as 'fp8-row'"
-            )
-        return keys, target
-    if scheme != "mxfp4":
+    if transposed and not is_llama4:
+        return choose_transposed_experts(transposed, scheme)
+    unsplit = {key for key in candidates if not can_be_listed(skeleton.owner(key))}
+    choice = choose_weights(candidates, scheme, unsplit)
+    if is_llama4 and choice.target.is_fp8:
         raise ValueError(
-            f"scheme is {scheme.name!r}, but {skeleton.weights[transposed[0]]} is transposed, "
-            "and checkpoints hold such experts only in mxfp4"
+            f"scheme is {scheme.name!r}, but transformers reads Llama 4's experts only from "
+            "compressed-tensors; use another, such as 'fp8-row'"
         )
-    return transposed, experts_only_target(scheme)
+    return choice
 
 
 def _float_modules(skeleton: Skeleton, quantized: set[str]) -> list[str]:

@@ -22,8 +22,6 @@ from terrazzo.integrations.transformers.stock import is_grouped_linear, weight_r
 # These compute with their Linear layers' matrices directly, instead of calling the layers.
 _RECURRENT = {"falcon_mamba", "jamba", "mamba", "mamba2", "rwkv", "xlstm", "zamba"}
 
-_ROUTERS = {"gate", "router", "shared_expert_gate"}
-
 
 class Skeleton:
     """A model on the meta device, with the source of each of its tensors.
@@ -143,10 +141,6 @@ class Skeleton:
             raise ValueError(
                 f"{weight} has type {weight.first.tensor.dtype}; supported are {', '.join(FLOATS)}"
             )
-
-
-def is_router(path: str) -> bool:
-    return not _ROUTERS.isdisjoint(path.split("."))
 
 
 def _are_plain_experts(module: nn.Module) -> bool:
