@@ -19,6 +19,8 @@ ARCHITECTURES = {
     "kimi_k2": "deepseek_v3.DeepseekV3",
     "llama": "llama.Llama",
     "minimax_m2": "minimax_m2.MiniMaxM2",
+    "ministral": "mistral.Mistral",
+    "ministral3": "ministral3.Ministral3",
     "mistral": "mistral.Mistral",
     "mixtral": "mistral.Mixtral",
     "qwen2": "qwen.Qwen2",

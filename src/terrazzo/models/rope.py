@@ -1,6 +1,7 @@
 """The frequencies of rotary position embeddings, and the ways in which configs stretch them."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -19,11 +20,13 @@ class Rope:
         frequencies: Radians a position for each pair of features, as the bytes of float32.
         gain: YaRN's factor on the cosines and sines.
         shift: What is added to each token's position.
+        temperature: Llama 4's `beta` and a length. The gain grows with the log of the lengths passed.
     """
 
     frequencies: bytes = field(repr=False)
     gain: float = 1.0
     shift: int = 0
+    temperature: tuple[float, int] | None = None
 
     @property
     def pairs(self) -> int:
@@ -35,14 +38,22 @@ class Rope:
         angles = at[:, None] * np.frombuffer(self.frequencies, np.float32)
         np.cos(angles, out=cos)
         np.sin(angles, out=sin)
-        if self.gain != 1:
-            cos *= self.gain
-            sin *= self.gain
+        if self.gain != 1 or self.temperature:
+            beta, length = self.temperature or (0, 1)
+            gain = self.gain * (1 + beta * np.log1p(at[:, None] // length)) if beta else self.gain
+            cos *= gain
+            sin *= gain
 
 
-def rope_settings(config: Config, layer_type: str | None = None) -> Config:
-    """Gather `rope_parameters`, or those of one type of layer, from the keys that any era of config has."""
-    section = config.section("rope_scaling" if config.settings.get("rope_scaling") else "rope_parameters")
+def rope_settings(
+    config: Config, layer_type: str | None = None, *, unset: Mapping[str, Any] | None = None
+) -> Config:
+    """Gather `rope_parameters`, or those of one type of layer, from the keys that any era of config has.
+
+    `unset` stands in for them in a config that has none.
+    """
+    key = "rope_scaling" if config.settings.get("rope_scaling") else "rope_parameters"
+    section = config.section(key) if key in config else Config(unset or {}, config.source)
     if layer_type is not None and layer_type in section:
         section = section.section(layer_type)
     outer = {key: config.settings[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
@@ -66,6 +77,15 @@ def read_rope(settings: Config, width: int) -> Rope:
     scaling = _SCALINGS[settings.choice("rope_type", _SCALINGS, "default")]
     frequencies, gain = scaling(settings, frequencies)
     return Rope(frequencies.astype(np.float32).tobytes(), gain)
+
+
+def head_rope(settings: Config, width: int, *, is_partial: bool = False) -> Rope:
+    """Return the RoPE of heads `width` wide. Only if `is_partial` may it leave a part of them unrotated."""
+    share = settings.number("partial_rotary_factor", 1)
+    settings.check(share <= 1, "partial_rotary_factor", "be at most 1")
+    if share != 1 and not is_partial:
+        settings.refuse("partial_rotary_factor")
+    return read_rope(settings, int(width * share))
 
 
 def yarn_magnitude(factor: float, strength: float = 1) -> float:

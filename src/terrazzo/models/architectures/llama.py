@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from terrazzo.models.config import Config
 from terrazzo.models.layers.attention import Attention
 from terrazzo.models.layers.decoder import Decoder, FeedForward, Mixer
-from terrazzo.models.layers.mlp import GatedMLP
+from terrazzo.models.layers.mlp import dense_mlp
 from terrazzo.models.weights import Weights
 
 
@@ -18,6 +18,4 @@ class Llama(Decoder):
         return Attention(config, weights / "self_attn", bias=bias, output_bias=bias)
 
     def feed_forward(self, config: Config, weights: Weights, index: int) -> FeedForward:
-        config.choice("hidden_act", ["silu", "swish"], "silu")
-        sizes = config.size("hidden_size"), config.size("intermediate_size")
-        return GatedMLP(weights / "mlp", *sizes, bias=config.flag("mlp_bias"))
+        return dense_mlp(config, weights / "mlp", bias=config.flag("mlp_bias"))

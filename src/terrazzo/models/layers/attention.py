@@ -1,30 +1,44 @@
 """Grouped-query attention over a paged KV cache."""
 
-from terrazzo.models.batch import Batch, PagedCache
+from collections.abc import Callable
+
+from terrazzo.models.batch import Batch, Need, PagedCache
 from terrazzo.models.config import Config, Unsupported
 from terrazzo.models.layers.norm import RMSNorm
-from terrazzo.models.rope import Rope, read_rope, rope_settings
+from terrazzo.models.rope import Rope, head_rope, rope_settings
 from terrazzo.models.weights import Heads, Tensor, Weights, project, view
 from terrazzo.ops.attn.gqa.cache import MAX_WIDTH
 from terrazzo.ops.attn.gqa.operator import varlen_attention
 from terrazzo.ops.rowwise.pointwise import multiply_add
 from terrazzo.ops.rowwise.rotary import rotate_and_store
 
+_LAYER_TYPES = "full_attention", "sliding_attention"
+
 
 def head_width(config: Config) -> int:
     return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
 
 
+def layer_window(config: Config, index: int, slides: Callable[[int], object]) -> int | None:
+    """Return a layer's sliding window, if it has one. `slides(i)` stands in for an unset `layer_types`."""
+    default = [_LAYER_TYPES[bool(slides(i))] for i in range(config.size("num_hidden_layers"))]
+    is_sliding = config.per_layer("layer_types", _LAYER_TYPES, default)[index] == _LAYER_TYPES[1]
+    return config.size("sliding_window") if is_sliding else None
+
+
 class Attention:
-    """One layer's GQA, with RoPE. `window`, `scale` and `softcap` are those of `tz.ops.varlen_attention`.
+    """One layer's GQA, with RoPE. `window` and `scale` are those of `tz.ops.varlen_attention`.
 
     Args:
         bias: Whether q, k and v have biases.
         qk_norm: The norm on each head of q and k.
-        rope: By default the config's, on whole heads.
+        rope: By default the config's.
+        partial_rope: Whether the config's `partial_rotary_factor` may leave part of a head unrotated.
         sinks: Whether there is a tensor `sinks`.
         gated: Whether each head of `q_proj` is a query and then a gate, whose sigmoid weighs the result.
     """
+
+    can_split = True
 
     def __init__(
         self,
@@ -35,9 +49,9 @@ class Attention:
         output_bias: bool = False,
         qk_norm: type[RMSNorm] | None = None,
         rope: Rope | None = None,
+        partial_rope: bool = False,
         window: int | None = None,
         scale: float | None = None,
-        softcap: float | None = None,
         sinks: bool = False,
         gated: bool = False,
     ) -> None:
@@ -47,10 +61,11 @@ class Attention:
         if D > MAX_WIDTH:
             raise Unsupported(f"{config.source}: heads are {D} wide; at most {MAX_WIDTH} is supported")
         self.width, self.query_width = D, 2 * D if gated else D
-        self.window, self.scale, self.softcap = window, scale, softcap
+        self.window, self.scale = window, scale
 
         by_head = {"q_proj": self.query_width} | ({"sinks": 1} if sinks else {})
-        weights = weights.split(Heads(H, by_head, {"o_proj": D}, kv_heads, {"k_proj": D, "v_proj": D}))
+        if self.can_split:
+            weights = weights.split(Heads(H, by_head, {"o_proj": D}, kv_heads, {"k_proj": D, "v_proj": D}))
         sizes = {"q_proj": H * self.query_width, "k_proj": kv_heads * D, "v_proj": kv_heads * D}
         self.qkv = [weights.linear(name, N, hidden, bias=bias) for name, N in sizes.items()]
         self.output = weights.linear("o_proj", hidden, H * D, bias=output_bias)
@@ -62,8 +77,9 @@ class Attention:
         self.keys, self.values = (
             PagedCache(name, row, weights.dtype, window, may_be_fp8=True) for name in ("keys", "values")
         )
-        self.rope = rope or read_rope(rope_settings(config), D)
-        self.needs = self.keys, self.values, self.rope
+        self.rope = rope or head_rope(rope_settings(config), D, is_partial=partial_rope)
+        self.needs: tuple[Need, ...] = self.keys, self.values, self.rope
+        self.query_rope: Rope | None = None  # if it differs from the keys'
 
     def heads(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Return q, k and v before RoPE, and any gate, each [T, heads, D]."""
@@ -78,19 +94,10 @@ class Attention:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v, gate = self.heads(x)
         (keys, table, slots), values = batch.pages(self.keys), batch.pools[self.values]
-        q = rotate_and_store((q, k, v), (keys, values), batch.angles(self.rope), slots)
-        mixed = varlen_attention(
-            q,
-            keys,
-            values,
-            batch.query_indptr,
-            batch.lengths,
-            table,
-            window=self.window,
-            sinks=self.sinks,
-            softcap=self.softcap,
-            scale=self.scale,
-        )
+        q_angles = self.query_rope and batch.angles(self.query_rope)
+        q = rotate_and_store((q, k, v), (keys, values), batch.angles(self.rope), slots, q_angles=q_angles)
+        cache = keys, values, batch.query_indptr, batch.lengths, table
+        mixed = varlen_attention(q, *cache, window=self.window, sinks=self.sinks, scale=self.scale)
         if gate is not None:
             mixed = multiply_add(mixed, gate=gate)
         return self.output(view(mixed, x.shape[0], -1))

@@ -71,8 +71,48 @@ class MoE:
         return multiply_add(self.shared(x), gate=gate, addend=routed)
 
 
+def dense_mlp(config: Config, weights: Weights, *, bias: bool = False) -> GatedMLP:
+    """Llama's block."""
+    _check_silu(config)
+    return GatedMLP(weights, config.size("hidden_size"), config.size("intermediate_size"), bias=bias)
+
+
+def expert_count(config: Config) -> int:
+    """Publishers and versions of transformers differ on the key."""
+    return config.size("num_experts" if "num_experts" in config else "num_local_experts")
+
+
+def plain_moe(config: Config, weights: Weights, router: str, width: int, **routing: Any) -> MoE:
+    """Experts of an inner `width`, behind the layer `router`. `routing` is for `tz.ops.moe_route`."""
+    _check_silu(config)
+    E, hidden = expert_count(config), config.size("hidden_size")
+    return MoE(
+        Router(config, weights.linear(router, E, hidden), **routing),
+        weights.experts("experts", E, hidden, width),
+    )
+
+
+def qwen_feed_forward(config: Config, weights: Weights, index: int, *, shared: bool) -> GatedMLP | MoE:
+    """The block of layer `index` in Qwen's MoE models: a dense MLP, or experts and perhaps a shared one."""
+    if index in config.integers("mlp_only_layers") or (index + 1) % config.size("decoder_sparse_step", 1):
+        return dense_mlp(config, weights)
+    hidden, width = config.size("hidden_size"), config.size("moe_intermediate_size")
+    block = plain_moe(config, weights, "gate", width, renormalize=config.flag("norm_topk_prob"))
+    if shared:
+        block.shared = GatedMLP(
+            weights / "shared_expert", hidden, config.size("shared_expert_intermediate_size")
+        )
+        block.shared_gate = weights.linear("shared_expert_gate", 1, hidden)
+    return block
+
+
+def _check_silu(config: Config) -> None:
+    config.choice("hidden_act", ["silu", "swish"], "silu")
+
+
 def grouped_moe(config: Config, weights: Weights) -> MoE:
     """DeepSeek-V3's block: sigmoid scores, a bias that only steers, groups of experts, and shared ones."""
+    _check_silu(config)
     hidden, width = config.size("hidden_size"), config.size("moe_intermediate_size")
     E, groups, top_groups = config.size("n_routed_experts"), config.size("n_group"), config.size("topk_group")
     config.check(E % groups == 0, "n_group", f"divide the {E} experts")

@@ -112,11 +112,11 @@ def _rotate_and_store(
     interleaved: tz.Const[bool],
 ) -> None:
     tz.set_workgroup(THREADS)
-    (q, k, v), (k_pool, v_pool), (cos, sin) = qkv, pools, angles
+    (q, k, v), (k_pool, v_pool), (cos, sin, q_cos, q_sin) = qkv, pools, angles
     first, last = my_share(q.shape[0])
     for token in range(first, last):
         rotated = out[token, :, out.shape[2] - q.shape[2] :]
-        _rotate_token(q[token], rotated, cos[token], sin[token], (interleaved, False))
+        _rotate_token(q[token], rotated, q_cos[token], q_sin[token], (interleaved, False))
         if prefix is not None:
             copy_heads(prefix[token], out[token])
         page, within = locate_slot(k_pool, slots, token)
@@ -150,6 +150,7 @@ def rotate_and_store(
     *,
     interleaved: bool = False,
     prefix: Operand | None = None,
+    q_angles: tuple[Operand, Operand] | None = None,
 ) -> Operand:
     """RoPE and the update of a paged KV cache, in one launch. Returns the rotated q.
 
@@ -160,17 +161,19 @@ def rotate_and_store(
         slots: [T], the row that each token writes, counted through a pool, or -1 for none.
         interleaved: Whether q and k pair feature 2i with 2i + 1. Results always pair i with i + R / 2.
         prefix: [T, heads, n], features to put before each head of the result.
+        q_angles: The cosines and sines of q, if they differ from k's.
     """
-    (q, k, v), (cos, sin) = qkv, angles
+    (q, k, v), tables = qkv, (*angles, *(q_angles or angles))
     T, H, D = q.check("T", "heads", "width").shape
     pages = pools[0].check("pages", "page size", "heads", D, dtypes=None).shape[:2]
     for new, pool in zip((k, v), pools, strict=True):
         pool.check(*pages, *new.check(T, "heads", "width").shape[1:], dtypes=(*FLOATS, tz.float8_e4m3fn))
-    sin.check(*cos.check(T, "R / 2").shape)
+    for table in tables:
+        table.check(*tables[0].check(T, "R / 2").shape)
     slots.check(T, dtypes=INDICES)
     check_optional(prefix, T, H, "n")
     out = q.empty((T, H, D + (0 if prefix is None else prefix.shape[2])))
-    _rotate_and_store_program(qkv, pools, angles, slots, prefix, out, flag(interleaved, "interleaved"))
+    _rotate_and_store_program(qkv, pools, tables, slots, prefix, out, flag(interleaved, "interleaved"))
     return out
 
 
