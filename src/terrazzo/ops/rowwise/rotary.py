@@ -112,7 +112,7 @@ def _rotate_and_store(
     interleaved: tz.Const[bool],
 ) -> None:
     tz.set_workgroup(THREADS)
-    (q, k, v), (k_pool, v_pool), (cos, sin, q_cos, q_sin) = qkv, pools, angles
+    (q, k), k_pool, (cos, sin, q_cos, q_sin) = qkv[:2], pools[0], angles
     first, last = my_share(q.shape[0])
     for token in range(first, last):
         rotated = out[token, :, out.shape[2] - q.shape[2] :]
@@ -122,7 +122,8 @@ def _rotate_and_store(
         page, within = locate_slot(k_pool, slots, token)
         if page >= 0:
             _rotate_token(k[token], k_pool[page, within], cos[token], sin[token], (interleaved, False))
-            copy_heads(v[token], v_pool[page, within])
+            if len(pools) == 2:
+                copy_heads(qkv[2][token], pools[1][page, within])
 
 
 @tz.program
@@ -143,8 +144,8 @@ def _rotate_and_store_program(
 
 @tz.operator(mutates="pools")
 def rotate_and_store(
-    qkv: tuple[Operand, Operand, Operand],
-    pools: tuple[Operand, Operand],
+    qkv: tuple[Operand, ...],
+    pools: tuple[Operand, ...],
     angles: tuple[Operand, Operand],
     slots: Operand,
     *,
@@ -155,18 +156,18 @@ def rotate_and_store(
     """RoPE and the update of a paged KV cache, in one launch. Returns the rotated q.
 
     Args:
-        qkv: q, k and v, each [T, heads, width]. The first R features of q's and k's heads are rotated.
-        pools: The pools of k and v, [pages, page size, heads, width], in floats or FP8, which saturates.
+        qkv: q, k and perhaps v, each [T, heads, width]. The first R features of q and k are rotated.
+        pools: The pools of k and any v, [pages, page size, heads, width], in floats or FP8 (saturating).
         angles: Each token's cosines and sines, [T, R / 2].
         slots: [T], the row that each token writes, counted through a pool, or -1 for none.
         interleaved: Whether q and k pair feature 2i with 2i + 1. Results always pair i with i + R / 2.
         prefix: [T, heads, n], features to put before each head of the result.
         q_angles: The cosines and sines of q, if they differ from k's.
     """
-    (q, k, v), tables = qkv, (*angles, *(q_angles or angles))
+    q, tables = qkv[0], (*angles, *(q_angles or angles))
     T, H, D = q.check("T", "heads", "width").shape
     pages = pools[0].check("pages", "page size", "heads", D, dtypes=None).shape[:2]
-    for new, pool in zip((k, v), pools, strict=True):
+    for new, pool in zip(qkv[1:], pools, strict=True):
         pool.check(*pages, *new.check(T, "heads", "width").shape[1:], dtypes=(*FLOATS, tz.float8_e4m3fn))
     for table in tables:
         table.check(*tables[0].check(T, "R / 2").shape)
