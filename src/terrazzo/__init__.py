@@ -98,6 +98,7 @@ from terrazzo.layout import Layout
 # The rest is imported on first use, so that a program pays only for the parts that it takes.
 if TYPE_CHECKING:
     from terrazzo import verify
+    from terrazzo.engine.engine import Engine
     from terrazzo.host.operands import Operand
     from terrazzo.host.operator import operator
     from terrazzo.integrations.transformers import load_model
@@ -117,6 +118,7 @@ if TYPE_CHECKING:
     from terrazzo.ops import QuantizedOperand, QuantizedTensor, quantize
 else:
     _HOMES = {
+        "engine.engine": ("Engine",),
         "host.operands": ("Operand",),
         "host.operator": ("operator",),
         "integrations.transformers": ("load_model",),
@@ -152,6 +154,7 @@ __all__ = [
     "Const",
     "CopyAtom",
     "DType",
+    "Engine",
     "Event",
     "Feed",
     "Graph",

@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import TypeVar
 
@@ -25,6 +26,16 @@ def warn_once(message: str, *args: object) -> None:
     if text not in _warned:
         _warned.add(text)
         _logger.warning("%s", printable(text))
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Around imports of an extra's packages: the error for a missing one says what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        remedy = f'run pip install ".[{extra}]" in the Terrazzo checkout'
+        raise ModuleNotFoundError(f"{error.name} is missing: {remedy}", name=error.name) from None
 
 
 def choose(given: _T, choices: Collection[object], key: str) -> _T:

@@ -195,7 +195,18 @@ class _NumPy(Library):
         return (tensor.dtype, tensor.shape, tensor.strides), (_array_address(tensor),)
 
     def allocator(self, shape: Sequence[int], dtype: DType, device: Device | None) -> Callable[[], Any]:
-        return partial(self.numpy.empty, shape, numpy_dtype(dtype))
+        empty, ndarray, theirs = self.numpy.empty, self.numpy.ndarray, numpy_dtype(dtype)
+        size, wrap = prod(shape) * dtype.itemsize, partial(ndarray, shape, theirs)
+
+        def make_or_recycle() -> Any:
+            recycler = memory.current_recycler.get()
+            return empty(shape, theirs) if recycler is None else recycler.lend(size, wrap)
+
+        return make_or_recycle
+
+    def owner(self, tensor: Any) -> object:
+        whole = tensor.base if isinstance(tensor.base, self.numpy.ndarray) else tensor
+        return tensor if (owner := memory.owner_of(whole)) is whole else owner
 
     def from_buffer(self, buffer: memoryview, shape: Sequence[int], dtype: DType) -> Any:
         return self.numpy.frombuffer(buffer, numpy_dtype(dtype)).reshape(shape)
@@ -270,7 +281,11 @@ class _Torch(Library):
 
         def make_or_recycle() -> Any:
             recycler = memory.current_recycler.get()
-            return make() if recycler is None else self.from_buffer(recycler.lend(size), shape, dtype)
+            return (
+                make()
+                if recycler is None
+                else self.from_buffer(recycler.lend(size, memoryview), shape, dtype)
+            )
 
         return make_or_recycle
 

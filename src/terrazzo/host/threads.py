@@ -6,7 +6,6 @@ import operator
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from ctypes import POINTER, c_int, c_int64, c_void_p
 from functools import cache, partial
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 
 from terrazzo.diagnostics import warn_once
 from terrazzo.host import runtime
+from terrazzo.host.limits import cpu_quotas, text_of
 from terrazzo.interrupts import safe_contextmanager
 
 MAX_THREADS = 1024
@@ -22,43 +22,17 @@ _IMPORTED_BY = os.getpid()
 _OMP_PAUSE_SOFT = 1
 
 
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
-
-
-def _quotas(root: Path) -> Iterator[float]:
-    """Yield the CPU limit of this process's control group and of each above it, in cgroup v2 and v1."""
-    groups = {""}
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        controllers, _, group = line.partition(":")[2].partition(":")
-        if not controllers or "cpu" in controllers.split(","):
-            groups.update(str(each).lstrip("/") for each in (Path(group), *Path(group).parents))
-    for group in groups:
-        limits = [_text(root / "sys/fs/cgroup" / group / "cpu.max").split()]
-        for mount in ("cpu", "cpu,cpuacct"):
-            folder = root / "sys/fs/cgroup" / mount / group
-            limits.append([_text(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")])
-        for limit in limits:
-            with suppress(ValueError, ZeroDivisionError):  # absent, or "max"
-                quota, period = map(int, limit)
-                if quota > 0:
-                    yield quota / period
-
-
 def allowed_cores(root: Path = Path("/")) -> int:
     """Return the number of cores in the affinity mask, or the container's CPU quota if that is less."""
     visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.floor(min([visible, *_quotas(root)])))
+    return max(1, math.floor(min([visible, *cpu_quotas(root)])))
 
 
 def _was_forked() -> bool:
     """Return whether this process was forked. Sandboxes such as gVisor hide a fork before the import."""
     if os.getpid() != _IMPORTED_BY:
         return True
-    fields = _text(Path("/proc/self/stat")).rpartition(")")[2].split()
+    fields = text_of(Path("/proc/self/stat")).rpartition(")")[2].split()
     return len(fields) > 6 and bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
 
 

@@ -21,7 +21,8 @@ _ALIGNMENT = 16
 class PagedCache:
     """A layer's need to keep a row for each token, in a pool [pages, rows of a page, *shape].
 
-    Caches with the same `window` share a page table.
+    Caches with the same `window` share a page table. If `shape` has two axes, the first counts heads, and
+    may be outermost in memory.
 
     Attributes:
         name: What the rows are, such as "keys".

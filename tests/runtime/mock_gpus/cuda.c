@@ -59,6 +59,7 @@ CUresult cuMemAllocAsync(CUdeviceptr *address, size_t size, CUstream stream) {
   return ASK("allocate", W(address), size, W(stream));
 }
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) { return ASK("free", address, W(stream)); }
+CUresult cuMemGetInfo(size_t *free, size_t *total) { return ASK("memory_info", W(free), W(total)); }
 CUresult cuMemHostAlloc(void **address, size_t size, unsigned flags) {
   if (!(flags & CU_MEMHOSTALLOC_DEVICEMAP)) return CUDA_ERROR_INVALID_VALUE;
   return ASK("allocate_mapped", W(address), size);

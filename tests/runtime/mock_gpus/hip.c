@@ -57,6 +57,7 @@ hipError_t hipMallocAsync(void **address, size_t size, hipStream_t stream) {
   return ASK("allocate", W(address), size, W(stream));
 }
 hipError_t hipFreeAsync(void *address, hipStream_t stream) { return ASK("free", W(address), W(stream)); }
+hipError_t hipMemGetInfo(size_t *free, size_t *total) { return ASK("memory_info", W(free), W(total)); }
 hipError_t hipHostMalloc(void **address, size_t size, unsigned flags) {
   if (flags != (hipHostMallocMapped | hipHostMallocCoherent)) return hipErrorInvalidValue;
   return ASK("allocate_mapped", W(address), size);

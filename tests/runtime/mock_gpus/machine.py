@@ -143,6 +143,10 @@ class Machine(Scheduler):
         assert self.pooled.pop(address) == self.ordinal
         self.enqueue(stream, partial(self.memory.pop, address))
 
+    def memory_info(self, free, total):
+        used = sum(self.memory[at][0].size for at, ordinal in self.pooled.items() if ordinal == self.ordinal)
+        _word(free).value, _word(total).value = MEMORY_BYTES - used, MEMORY_BYTES
+
     def allocate_mapped(self, result, size):
         self.check_outside_capture()
         self.pinned.add(self.new_memory(result, size))

@@ -217,6 +217,7 @@ static int end_capture(const driver *api, void *stream, void **graph) {
 GPU_FUNCTION(synchronize, ASK(api, synchronize))
 GPU_FUNCTION(allocate, ASK(api, allocate, address, bytes, stream), size_t bytes, void *stream, void **address)
 GPU_FUNCTION(free, ASK(api, free, address, stream), void *address, void *stream)
+GPU_FUNCTION(free_memory, ASK(api, memory_info, bytes, &(size_t){0}), size_t *bytes)
 GPU_FUNCTION(allocate_pinned, allocate_pinned(api, bytes, address), size_t bytes, void **address)
 GPU_FUNCTION(free_pinned, ASK(api, free_pinned, address), void *address)
 GPU_FUNCTION(copy, queue_copy(api, to, from, bytes, stream), void *to, void *from, size_t bytes, void *stream)

@@ -20,6 +20,7 @@ enum { OUT_OF_DEVICE_MEMORY = 2, NOT_READY = 600, RELAXED_CAPTURE = 2, NON_BLOCK
                 void **), "cuLaunchKernel", "hipModuleLaunchKernel")                                              \
   CALL(allocate, (void **, size_t, void *), "cuMemAllocAsync", "hipMallocAsync")                                  \
   CALL(free, (void *, void *), "cuMemFreeAsync", "hipFreeAsync")                                                  \
+  CALL(memory_info, (size_t *, size_t *), "cuMemGetInfo_v2", "hipMemGetInfo")                                     \
   CALL(allocate_pinned, (void **, size_t, unsigned), "cuMemHostAlloc", "hipHostMalloc")                           \
   CALL(map_pinned, (void **, void *, unsigned), "cuMemHostGetDevicePointer_v2", "hipHostGetDevicePointer")        \
   CALL(free_pinned, (void *), "cuMemFreeHost", "hipHostFree")                                                     \

@@ -12,7 +12,9 @@ from typing import Any
 from terrazzo.formats.dtypes import DType
 from terrazzo.host import dlpack
 from terrazzo.host.devices import Device
-from terrazzo.host.tensors import FastKey, Library, Reading, fast_keys, libraries, signature_of
+from terrazzo.host.memory import owner_of
+from terrazzo.host.tensors import FastKey, Library, Reading, as_dtype, fast_keys, libraries, signature_of
+from terrazzo.runtime.gpus import views
 from terrazzo.runtime.gpus.driver import DRIVERS, DriverError
 from terrazzo.runtime.gpus.gpu import DEFAULT_STREAM, Gpu, gpu_at
 
@@ -26,7 +28,7 @@ def _stream_number(device: Device, stream: int) -> int:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GpuArray:
-    """A DLPack tensor on a GPU, with no arithmetic: hand it to a library's `from_dlpack`."""
+    """A DLPack tensor on a GPU, with views but no arithmetic: hand it to a library's `from_dlpack`."""
 
     memory: dlpack.Memory
     device: Device
@@ -40,6 +42,27 @@ class GpuArray:
     @property
     def dtype(self) -> DType:
         return self.memory.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, index: object) -> GpuArray:
+        """Return a view, by integers, slices, None and an ellipsis."""
+        return replace(self, memory=views.indexed(self.memory, index))
+
+    def swapaxes(self, first: int, second: int) -> GpuArray:
+        return replace(self, memory=views.swapped(self.memory, first, second))
+
+    def reshape(self, shape: Sequence[int], *, copy: bool | None = False) -> GpuArray:
+        """Return a view in this shape, in which one size may be -1. Raises ValueError if there is none."""
+        if copy:
+            raise ValueError(f"an array on {self.device} is reshaped only as a view; copy it with tz.copy")
+        return replace(self, memory=views.reshaped(self.memory, shape))
+
+    def view(self, dtype: Any) -> GpuArray:
+        """See the same bytes as another dtype. If its size differs, so does that of the last axis."""
+        return replace(self, memory=views.retyped(self.memory, as_dtype(dtype, "dtype")))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.GPU_DEVICES[self.device.vendor], self.device.ordinal
@@ -112,6 +135,9 @@ class _GpuArrays(Library):
 
     def alias(self, tensor: GpuArray) -> GpuArray:
         return tensor
+
+    def owner(self, tensor: GpuArray) -> object:
+        return tensor if (owner := owner_of(tensor.memory.owner)) is tensor.memory.owner else owner
 
     def is_writable(self, tensor: GpuArray) -> bool:
         return tensor.memory.is_writable

@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any
 
 from terrazzo.host.devices import Device
+from terrazzo.host.memory import current_recycler, owner_of
 from terrazzo.host.runtime import Functions, immortal, last_error
 from terrazzo.host.scopes import current_scope
 from terrazzo.interrupts import safe_contextmanager
@@ -50,6 +51,13 @@ class _Allocation:
     def __init__(self, gpu: Gpu, size: int, stream: int, freed_on: int) -> None:
         self.address: int = gpu.fetch("allocate", min(size, sys.maxsize), stream)
         gpu.finalize(self, partial(gpu.call, "free", self.address, freed_on))
+
+
+class _Loan:
+    """A `Recycler`'s block, for as long as one result or workspace uses it."""
+
+    def __init__(self, block: tuple[int, object]) -> None:
+        self.address, self._owner = block
 
 
 class Gpu(NativeGpu):
@@ -132,6 +140,12 @@ class Gpu(NativeGpu):
         """
         if not size:
             return _NOWHERE, None
+        if is_kept and (recycler := current_recycler.get()) is not None and current_queue() is None:
+            loan = recycler.lend(size, _Loan, self._allocate)
+            return loan.address, loan
+        return self._allocate(size, is_kept)
+
+    def _allocate(self, size: int, is_kept: bool = True) -> tuple[int, object]:
         if torch := self._torch or self.torch():  # its allocator also keeps a captured graph's memory apart
             tensor = torch.empty(size, dtype=torch.uint8, device=f"cuda:{self.device.ordinal}")
             return tensor.data_ptr(), tensor
@@ -141,6 +155,10 @@ class Gpu(NativeGpu):
         if is_kept and (queue := self._current_queue()):
             queue.keep(allocation)
         return allocation.address, allocation
+
+    def free_memory(self) -> int:
+        """Return the bytes that no process has allocated."""
+        return int(self.fetch("free_memory"))
 
     def finalize(self, owner: object, release: Callable[[], object]) -> None:
         """Call `release` once `owner` is gone and the driver may be called."""
@@ -224,7 +242,7 @@ class GpuProgram:
             gpu.load(self._kernels[~size], self._natives[~size])
         workspace, owner = gpu.allocate(size, keeps_workspace)
         check(_api.gpu_run(self._program, slots, gpu.stream(), workspace, True))
-        return workspace, owner
+        return workspace, owner_of(owner)
 
     def issuer(self, slots: bytes) -> Callable[[int], None]:
         """Return `Work.issue` for a call. A graph calls it again, to capture the same launches."""

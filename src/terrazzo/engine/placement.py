@@ -1,0 +1,78 @@
+"""Where a model's tensors live, and how arrays get there and back: in host memory, or on a GPU."""
+
+from contextlib import AbstractContextManager, nullcontext
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from terrazzo.formats.dtypes import DType
+from terrazzo.host import memory
+from terrazzo.host.devices import Device, device_named
+from terrazzo.host.limits import free_memory
+from terrazzo.host.tensors import as_dtype, numpy_dtype
+from terrazzo.models.weights import Tensor
+from terrazzo.runtime.devices import Executor, chosen_device, use_device
+from terrazzo.runtime.gpus.arrays import GPU_ARRAYS
+from terrazzo.runtime.gpus.gpu import gpu_at
+from terrazzo.runtime.streams.dispatch import copy
+
+
+class Placement:
+    """Host memory. Kernels run on `executor`, such as the emulator, or else wherever the caller's do."""
+
+    device: Device | None = None
+
+    def __init__(self, executor: Executor | None = None) -> None:
+        self._executor = executor
+
+    def entered(self) -> AbstractContextManager[object]:
+        """The block in which the model is loaded and run."""
+        return nullcontext() if self._executor is None else use_device(self._executor)
+
+    def free_bytes(self, weight_bytes: int) -> int:
+        """The memory that a loaded model leaves. The system counts its mapped weights as free."""
+        free = free_memory()
+        return max(free - weight_bytes, free // 4)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        """Allocate a large tensor. On the host, it takes memory only where it is written."""
+        return np.ndarray(shape, numpy_dtype(dtype), memory.sparse_bytes(prod(shape) * dtype.itemsize))
+
+    def upload(self, array: Any) -> Tensor:
+        return array
+
+    def download(self, tensor: Tensor) -> Any:
+        return tensor
+
+
+class GpuPlacement(Placement):
+    """A GPU's memory, through its driver alone."""
+
+    device: Device
+
+    def __init__(self, device: Device) -> None:
+        super().__init__()
+        self.device, self._gpu = device, gpu_at(device)
+
+    def free_bytes(self, weight_bytes: int) -> int:
+        return self._gpu.free_memory()
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        return GPU_ARRAYS.empty(shape, dtype, self.device)
+
+    def upload(self, array: Any) -> Tensor:
+        copy(tensor := self.empty(array.shape, as_dtype(array.dtype, "dtype")), array)
+        return tensor
+
+    def download(self, tensor: Tensor) -> Any:
+        copy(array := np.empty(tensor.shape, numpy_dtype(tensor.dtype)), tensor)
+        return array
+
+
+def placement_on(name: object) -> Placement:
+    """The placement for `device=`. Under `tz.emulate` or `tz.simulate`, a GPU is the one that is modelled."""
+    device, executor = device_named(name), chosen_device.get()
+    if device is None:
+        return Placement()
+    return GpuPlacement(device) if executor is None else Placement(executor)
