@@ -39,29 +39,31 @@ def random_model(model_type, **settings):
     return model
 
 
-def to_fp8(weight):
+def to_fp8(weight, ue8m0=False):
     """Codes, the scales of 128 x 128 blocks, and the values that they stand for."""
     down, across = (torch.arange(size) // 128 for size in weight.shape)
     scale = weight.abs().max() / 448 * (1 + 7 * torch.rand(down[-1] + 1, across[-1] + 1))
+    scale = scale.log2().ceil().exp2() if ue8m0 else scale
     spread = scale[down][:, across]
     codes = (weight / spread).to(torch.float8_e4m3fn)
     return codes, scale, codes.float() * spread
 
 
-def publish(model, folder: Path, quantized=PROJECTIONS):
+def publish(model, folder: Path, quantized=PROJECTIONS, ue8m0=False):
     """Save in bfloat16, with the matrices that match in FP8. Returns stock on the same values."""
     model.to(torch.bfloat16).save_pretrained(folder)
     file, config = folder / "model.safetensors", json.loads((folder / "config.json").read_text())
     stored = {name: tensor.clone() for name, tensor in load_file(file).items()}
     values = dict(stored)
     for name in [each for each in stored if quantized and re.fullmatch(quantized, each)]:
-        stored[name], stored[f"{name}_scale_inv"], values[name] = to_fp8(stored[name].float())
+        stored[name], stored[f"{name}_scale_inv"], values[name] = to_fp8(stored[name].float(), ue8m0)
     save_file(values, file, {"format": "pt"})
     stock = load_stock(folder)
     file.unlink()  # stock may still map it
     save_file(stored, file, {"format": "pt"})
     if quantized:
         config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+        config["quantization_config"] |= {"scale_fmt": "ue8m0"} if ue8m0 else {}
     (folder / "config.json").write_text(json.dumps(config))
     return stock
 

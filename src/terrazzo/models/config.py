@@ -82,6 +82,11 @@ class Config:
             if self.settings.get(key):
                 raise Unsupported(f"{self._describe(key)}, which is not supported")
 
+    def limit(self, key: str, most: int) -> None:
+        """Raise `Unsupported` if this size is set, and is above `most`."""
+        if self.size(key, most) > most:
+            raise Unsupported(f"{self._describe(key)}; supported is at most {most}")
+
     def _value(self, key: str, default: Any) -> Any:
         return self.settings[key] if key in self else default
 

@@ -81,10 +81,10 @@ def stacked_linear_program(
 
 @tz.program
 def transposed_program(x: tz.Tensor, w: QuantizedOperand, out: tz.Tensor) -> None:
-    """`out = x @ w`. The sum runs along w's rows, whose scales differ, so w is scaled as it is decoded."""
-    (M, N), K = x.shape, out.shape[1]
-    b = as_matrix(w, N, K).checked("w")
-    require_shape("out", out, (M, K))
+    """`out = x @ w`, perhaps for a batch. The sum runs along w's rows, so w is scaled as it is decoded."""
+    (*batch, M, N), K = x.shape, out.shape[-1]
+    b = as_matrix(w, N, K).checked("w", *batch)
+    require_shape("out", out, (*batch, M, K))
     if M == 0 or K == 0:
         return
     (gpu_transposed if tz.target().is_gpu else cpu_transposed).gemm_nn(x, b, out)

@@ -59,6 +59,8 @@ def _dequantize(w: Matrix, n0: tz.Index, nc: tz.Index, k0: tz.Index, kc: tz.Inde
 
 @tz.kernel
 def _gemm_nn_kernel(x: tz.Tensor, w: Matrix, out: tz.Tensor, block_m: int) -> None:
+    if x.ndim == 3:
+        x, w, out = x[tz.program_id(2)], w.member(tz.program_id(2)), out[tz.program_id(2)]
     k0, m0, (mr, nr) = tz.program_id(0) * BLOCK_K, tz.program_id(1) * block_m, register_tile()
     kc, mc = min(BLOCK_K, w.K - k0), min(block_m, x.shape[0] - m0)
     # Rows are padded, so that a column spreads over the sets of the cache.
@@ -89,9 +91,10 @@ def _gemm_nn_kernel(x: tz.Tensor, w: Matrix, out: tz.Tensor, block_m: int) -> No
 
 @tz.function
 def gemm_nn(x: tz.Tensor, w: Matrix, out: tz.Tensor) -> None:
-    """Launch `out = x @ w`."""
-    M, k_tiles, mr = x.shape[0], tz.cdiv(w.K, BLOCK_K), register_tile()[0]
+    """Launch `out = x @ w`. All three may have a batch axis."""
+    count = x.shape[0] if x.ndim == 3 else 1
+    M, k_tiles, mr = x.shape[-2], tz.cdiv(w.K, BLOCK_K), register_tile()[0]
     # Each further M tile dequantises w again, so there are only as many as keep the workers busy.
-    m_tiles = max(tz.cdiv(M, MC), tz.cdiv(2 * tz.num_workers(), k_tiles))
+    m_tiles = max(tz.cdiv(M, MC), tz.cdiv(2 * tz.num_workers(), max(count, 1) * k_tiles))
     block_m = tz.cdiv(M, m_tiles * mr) * mr
-    _gemm_nn_kernel[k_tiles, tz.cdiv(M, block_m)](x, w, out, block_m)
+    _gemm_nn_kernel[k_tiles, tz.cdiv(M, block_m), count](x, w, out, block_m)

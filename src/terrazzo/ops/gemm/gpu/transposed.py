@@ -48,6 +48,8 @@ def _dequantize(w: Matrix, n0: tz.Index, k_block: tz.Index) -> tz.Tile:
 
 @tz.kernel
 def gemm_nn_kernel(x: tz.Tensor, w: Matrix, out: tz.Tensor) -> None:
+    if x.ndim == 3:
+        x, w, out = x[tz.program_id(2)], w.member(tz.program_id(2)), out[tz.program_id(2)]
     m, k_block = tz.span(tz.program_id(0) * BLOCK_M, BLOCK_M), tz.program_id(1)
     dtype = tz.bfloat16 if x.dtype is out.dtype is tz.bfloat16 else tz.float32
     acc = tz.zeros((BLOCK_M, BLOCK_K))
@@ -62,5 +64,6 @@ def gemm_nn_kernel(x: tz.Tensor, w: Matrix, out: tz.Tensor) -> None:
 
 @tz.function
 def gemm_nn(x: tz.Tensor, w: Matrix, out: tz.Tensor) -> None:
-    """Launch `out = x @ w`."""
-    gemm_nn_kernel[tz.cdiv(x.shape[0], BLOCK_M), tz.cdiv(w.K, BLOCK_K)](x, w, out)
+    """Launch `out = x @ w`. All three may have a batch axis."""
+    count = x.shape[0] if x.ndim == 3 else 1
+    gemm_nn_kernel[tz.cdiv(x.shape[-2], BLOCK_M), tz.cdiv(w.K, BLOCK_K), count](x, w, out)
