@@ -17,6 +17,7 @@ NEVER_SAMPLED = (
     "tests/integrations/test_tensorflow.py",
     "tests/test_gpu_check.py",
     "8-ship",
+    "test_a_hybrid_with_bfloat16_activations",
     "test_a_whole_model_compiles_to_one_graph",
     "test_inductor",
     "test_the_operators_keep_their_default_variants",

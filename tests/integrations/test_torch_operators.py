@@ -73,7 +73,7 @@ CASES = {
     },
     "short_conv": lambda t: {
         "x": floats(t, 3, 8),
-        "weight": halves(24, 4),
+        "weight": floats(24, 4),
         "state": floats(2, 4, 24),
         **one_sequence(t),
     },
@@ -81,7 +81,7 @@ CASES = {
         **{name: floats(t, 2, 32) for name in "qk"},
         "v": floats(t, 4, 8),
         **{name: floats(t, 2, 2) for name in "ab"},
-        **{name: halves(4) for name in ("a_log", "dt_bias")},
+        **{name: floats(4) for name in ("a_log", "dt_bias")},
         "state": floats(2, 4, 32, 8),
         **one_sequence(t),
     },

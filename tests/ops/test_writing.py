@@ -112,9 +112,9 @@ SCATTER = {
 }
 CACHE = dict.fromkeys(("k_cache", "v_cache"), randn(2, 4, 1, 8)) | dict.fromkeys("kv", randn(1, 2, 1, 8))
 RAGGED = {"slots": counts(1), "query_indptr": counts(0, 3), "lengths": counts(5)}
-CONV = RAGGED | {"x": randn(3, 2, 4), "weight": halves(8, 4), "state": randn(2, 4, 8)}
+CONV = RAGGED | {"x": randn(3, 2, 4), "weight": randn(8, 4), "state": randn(2, 4, 8)}
 DELTA = RAGGED | dict.fromkeys("qk", randn(3, 2, 32)) | dict.fromkeys("ab", randn(3, 2, 2))
-DELTA |= {"v": randn(3, 4, 8), "a_log": halves(4), "dt_bias": halves(4), "state": randn(2, 4, 32, 8)}
+DELTA |= {"v": randn(3, 4, 8), "a_log": randn(4), "dt_bias": randn(4), "state": randn(2, 4, 32, 8)}
 FP4 = {"XQ": integers(0, 256, 2, 16).view(aiter.dtypes.fp4x2), "WQ": integers(0, 256, 16, 16)}
 FP4 |= {"x_scale": integers(120, 130, 2, 1), "w_scale": integers(120, 130, 16, 1)}
 

@@ -77,14 +77,15 @@ class Heads:
     """How tensor parallelism may cut a block: into `count` heads, or features of an MLP.
 
     Attributes:
-        rows: For each weight that is cut along its first axis, by name, the rows of one head.
-        columns: The same for weights that are cut along K, whose results are then summed over the ranks.
+        rows: For each weight that is cut along its first axis, by name, the rows of one head. A tuple
+            is for a weight of consecutive sections, such as q, k and v, that each have `count` heads.
+        columns: The columns of one head, for weights that are cut along K, whose results the ranks sum.
         kv_count: The number of KV heads, each of which serves a run of heads.
         kv_rows: As `rows`, for the weights that have rows for each KV head.
     """
 
     count: int
-    rows: Mapping[str, int]
+    rows: Mapping[str, int | tuple[int, ...]]
     columns: Mapping[str, int]
     kv_count: int = 0
     kv_rows: Mapping[str, int] = field(default_factory=dict)

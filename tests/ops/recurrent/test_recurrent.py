@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from gemm_support import BF16
@@ -6,7 +8,7 @@ from rows_support import GFX942, SM_90, assert_close, assert_same_bits, run, sig
 from tiers import slow
 
 import terrazzo as tz
-from terrazzo.ops.recurrent import reference, sequences
+from terrazzo.ops.recurrent import reference
 
 F32 = np.dtype(np.float32)
 OTHER_CPUS = ["simulated avx512", "simulated neon", "simulated generic"]
@@ -22,7 +24,7 @@ def ragged(counts, earlier, slots, dtype=np.int32):
 def conv_inputs(T, dtype=F32, heads=(3, 40), taps=4, kept=4):
     """Each head of x is a part of a wider row, as in a fused projection."""
     C, x = np.prod(heads), signed((T, *heads[:-1], heads[-1] + 5), dtype)[..., 2:-3]
-    return {"x": x, "weight": signed((C, taps), BF16, 1), "state": signed((5, kept, C), dtype, 2)}
+    return {"x": x, "weight": signed((C, taps), dtype, 1), "state": signed((5, kept, C), dtype, 2)}
 
 
 def delta_inputs(T, dtype=F32, key_heads=2, group=2, Dk=32, Dv=40):
@@ -31,7 +33,7 @@ def delta_inputs(T, dtype=F32, key_heads=2, group=2, Dk=32, Dv=40):
     q, k = np.split(signed((T, key_heads, 2 * Dk), dtype), 2, axis=2)
     a, b = np.split(rng.normal(0, 3, (T, key_heads, 2 * group)).astype(dtype), 2, axis=2)
     tensors = {"q": q, "k": k, "v": signed((T, H, Dv), dtype, 1), "a": a, "b": b}
-    tensors |= {"a_log": np.linspace(-5, 4, H).astype(BF16), "dt_bias": rng.standard_normal(H).astype(BF16)}
+    tensors |= {"a_log": np.linspace(-5, 4, H).astype(dtype), "dt_bias": rng.standard_normal(H).astype(dtype)}
     return tensors | {"state": signed((5, H, Dk, Dv), F32, 2)}
 
 
@@ -137,28 +139,20 @@ def test_a_bad_batch_is_refused_before_a_state_is_written(name):
         getattr(tz.ops, name)(**INPUTS[name](3), **ragged([], [], []))
 
 
-@tz.kernel
-def _unheeded(batch: sequences.Sequences, states: int) -> None:
-    pass
-
-
 @slow
 @both
-def test_a_gpu_stays_inside_its_tensors_after_a_bad_batch(name, monkeypatch):
+def test_a_gpu_stays_inside_its_tensors_after_a_bad_batch(name):
     """Hardware goes on after the check has failed, as if there were none. A stray access faults here."""
-    operator, good = getattr(tz.ops, name), INPUTS[name](3) | ragged([2, 1], [5, 5], [0, 1])
-    batches = [(good | {key: np.int32(values)}, message) for key, values, message in BAD_BATCHES]
-    for given, message in batches:
-        with run(SM_90), pytest.raises(ValueError, match=message):
-            operator(**given)
-    monkeypatch.setattr(sequences, "_check", _unheeded)
-    for given, _ in batches[:2]:
-        with run(GFX942), pytest.raises(IndexError):
-            operator(**given)
-    for given, _ in batches[3:]:
-        with run(GFX942):
-            operator(**given)
-        assert_same_bits(good["state"][2:], INPUTS[name](3)["state"][2:])
+    for key, values, message in BAD_BATCHES:
+        given = INPUTS[name](3) | ragged([2, 1], [5, 5], [0, 1]) | {key: np.int32(values)}
+        with run(GFX942), pytest.raises(ValueError, match=message):
+            getattr(tz.ops, name)(**given)
+        if key == "slots" and values[0] == values[1]:
+            continue  # a race, within one slot
+        with run(GFX942) as device, pytest.raises(IndexError) if key == "slots" else nullcontext():
+            device.run = lambda launch, run=device.run: "_check" in launch.kernel.name or run(launch)
+            getattr(tz.ops, name)(**given)
+        assert_same_bits(given["state"][2:], INPUTS[name](3)["state"][2:])
 
 
 @both

@@ -32,7 +32,7 @@ def _convolve(
     inputs, outputs = [each[:, head] if each.ndim == 3 else each for each in (x, out)]
     low, high, columns = head * D, (head + 1) * D, tz.span(block * _BLOCK, _BLOCK)
     taps = [weight[low:high][columns, tap].to(tz.float32) for tap in range(W)]
-    offset = 0.0 if bias is None else bias[low:high][columns].to(tz.float32)
+    offset = tz.zeros(_BLOCK) if bias is None else bias[low:high][columns].to(tz.float32)
 
     for sequence in range(tz.program_id(1), sequences.slots.shape[0], tz.num_programs(1)):
         start, stop, has_past = sequences.extent(sequence)
