@@ -1,10 +1,12 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from gpu_support import BEST_WAYS, running
+import tiers
+from gpu_support import BEST_WAYS, WAYS, running
 
 import terrazzo as tz
 from terrazzo.ops.fused_moe import reference
+from terrazzo.ops.fused_moe.operator import hash_route
 
 # Experts, k, whether there is a bias, and the options.
 ROUTERS = {
@@ -93,3 +95,22 @@ def test_strided_torch_logits():
 def test_bad_arguments_are_named(options, error, message):
     with pytest.raises(error, match=message):
         tz.ops.moe_route(**{"logits": np.zeros((2, 8), np.float32), "k": 2, **options})
+
+
+@pytest.mark.parametrize("way", [None, *(pytest.param(way, marks=tiers.slow) for way in WAYS)])
+def test_a_table_routes_by_token_id(way):
+    rng = np.random.default_rng(0)
+    logits, table = 4 * rng.standard_normal((5, 7), np.float32), rng.integers(0, 7, (11, 3))
+    tokens = np.array([10, 0, 3, 3, 7], np.int32)
+    with running(way):
+        weights, ids = hash_route(logits, table, tokens, score="sqrtsoftplus", scale=1.5)
+    scores = np.take_along_axis(np.sqrt(np.logaddexp(0, logits.astype(np.float64))), table[tokens], 1)
+    np.testing.assert_array_equal(ids, table[tokens])
+    np.testing.assert_allclose(weights, 1.5 * scores / scores.sum(1, keepdims=True), rtol=2e-6)
+
+
+@pytest.mark.parametrize("expert", [-1, 7, 2**32])
+def test_a_table_names_only_experts_that_exist(expert):
+    logits, tokens = np.zeros((1, 7), np.float32), np.zeros(1, np.int32)
+    with pytest.raises(ValueError, match=f"the routing table holds {expert}; there are 7 experts"):
+        hash_route(logits, np.array([[0, expert]]), tokens, score="sqrtsoftplus")

@@ -20,7 +20,7 @@ from terrazzo.ops.checks import (
 )
 from terrazzo.ops.fused_moe.operands import ACTIVATIONS, Activation, Variant
 from terrazzo.ops.fused_moe.program import moe_program
-from terrazzo.ops.fused_moe.routing import SCORES, Router, moe_route_program
+from terrazzo.ops.fused_moe.routing import SCORES, Router, hash_route_program, moe_route_program
 from terrazzo.ops.fused_moe.sorting import TOKEN_BITS, moe_sort_program
 from terrazzo.ops.gemm.operator import check_activations, check_weights, product_dtype, warn_of_slow_weights
 from terrazzo.ops.quantized_tensor import QuantizedOperand
@@ -131,16 +131,35 @@ def moe_route(
         raise ValueError(f"groups is {groups}; it should divide the number of experts, {E}")
     top_groups = groups if top_groups is None else whole_number(top_groups, "top_groups", 1, groups)
     k = whole_number(k, "k", 1, min(MAX_TOP_K, E // groups * top_groups))
-    function = SCORES[one_of(score, "score", SCORES)]
+    one_of(score, "score", SCORES)
     check_optional(bias, E)
     renormalize, scale = flag(renormalize, "renormalize"), finite_number(scale, "scale")
     weights, ids = logits.empty((T, k), float32), logits.empty((T, k), int32)
     if not logits.is_fake:  # rounding a symbolic size would specialise the graph on it
         groups, top_groups = (1, 1) if top_groups == groups else (groups, top_groups)
-        sizes = [1 << (each - 1).bit_length() for each in (groups, E // groups, max(k, _USUAL_TOP_K))]
-        router = Router(function, *sizes)
+        router = _router(score, E, groups, k)
         moe_route_program(logits, bias, weights, ids, groups, top_groups, renormalize, scale, router)
     return weights, ids
+
+
+@tz.operator
+def hash_route(
+    logits: Operand, table: Operand, token_ids: Operand, *, score: str, scale: float = 1.0
+) -> tuple[Operand, Operand]:
+    """`moe_route` with `renormalize`, where a token's experts are its row of `table`, [vocabulary, k]."""
+    (T, E), (_, k) = logits.check("T", "E").shape, table.check("vocabulary", "k", dtypes=INDICES).shape
+    whole_number(E, "the number of experts in logits", 1, MAX_EXPERTS)
+    whole_number(k, "the number of slots in table", 1, MAX_TOP_K)
+    token_ids.check(T, dtypes=INDICES)
+    router, scale = _router(one_of(score, "score", SCORES), E, 1, k), finite_number(scale, "scale")
+    weights, ids = logits.empty((T, k), float32), logits.empty((T, k), int32)
+    hash_route_program(logits, table, token_ids, weights, ids, scale, router)
+    return weights, ids
+
+
+def _router(score: str, experts: int, groups: int, k: int) -> Router:
+    sizes = groups, experts // groups, max(k, _USUAL_TOP_K)
+    return Router(SCORES[score], *(1 << (each - 1).bit_length() for each in sizes))
 
 
 @tz.operator

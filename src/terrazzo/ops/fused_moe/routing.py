@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import terrazzo as tz
+from terrazzo.ops.rowwise.rows import my_share, workgroups_for
 
 _REJECTED, _HIGHEST = -(2**31), 2**31 - 1
 # On a CPU, a workgroup looks at about this many scores.
@@ -95,6 +96,14 @@ def _candidates(
     return row, experts, tz.where(exists, _sort_keys(choice), _REJECTED)
 
 
+@tz.function
+def _weigh(logits: tz.Tensor, row: tz.Tile, chosen: tz.Tile, renormalize: bool, router: Router) -> tz.Tile:
+    """The scores of one token's chosen experts, and 0 for id -1. `row` holds all its logits."""
+    scores = tz.where(chosen >= 0, router.score(logits[chosen].to(tz.float32), row), 0.0)
+    total = tz.sum(scores)
+    return scores / tz.where(renormalize & (total != 0), total, 1.0)
+
+
 @tz.kernel
 def _route_kernel(
     logits: tz.Tensor,
@@ -116,9 +125,7 @@ def _route_kernel(
         for slot in range(ids.shape[1]):
             best = tz.min(tz.where(keys == tz.max(keys), experts, _HIGHEST))
             keys, chosen = tz.where(experts == best, _REJECTED, keys), tz.where(slots == slot, best, chosen)
-        scores = tz.where(chosen >= 0, router.score(logits[token, chosen].to(tz.float32), row), 0.0)
-        total = tz.sum(scores)
-        weights[token, slots] = scores / tz.where(renormalize & (total != 0), total, 1.0) * scale
+        weights[token, slots] = _weigh(logits[token], row, chosen, renormalize, router) * scale
         ids[token, slots] = chosen
 
 
@@ -139,3 +146,42 @@ def moe_route_program(
     _route_kernel[tz.cdiv(tokens, block_m)](
         logits, bias, weights, ids, groups, top_groups, renormalize, scale, block_m, router
     )
+
+
+@tz.kernel
+def _hash_route_kernel(
+    logits: tz.Tensor,
+    table: tz.Tensor,
+    token_ids: tz.Tensor,
+    weights: tz.Tensor,
+    ids: tz.Tensor,
+    scale: float,
+    router: tz.Const[Router],
+) -> None:
+    tz.set_workgroup(_THREADS)
+    (first, last), experts, slots = my_share(logits.shape[0]), logits.shape[1], tz.span(0, router.slots)
+    for token in range(first, last):
+        listed = table[token_ids[token]]
+        for slot in range(listed.shape[0]):
+            expert = listed[slot]
+            tz.require(
+                0 <= expert < experts, f"the routing table holds {expert}; there are {experts} experts"
+            )
+        row = logits[token].load(tz.span(0, router.group_size), -math.inf).to(tz.float32)
+        chosen = listed.load(slots, -1).to(tz.int32)
+        weights[token, slots] = _weigh(logits[token], row, chosen, True, router) * scale
+        ids[token, slots] = chosen
+
+
+@tz.program
+def hash_route_program(
+    logits: tz.Tensor,
+    table: tz.Tensor,
+    token_ids: tz.Tensor,
+    weights: tz.Tensor,
+    ids: tz.Tensor,
+    scale: float,
+    router: tz.Const[Router],
+) -> None:
+    workgroups = workgroups_for(logits.shape[0], logits.shape[0] * logits.shape[1])
+    _hash_route_kernel[workgroups](logits, table, token_ids, weights, ids, scale, router)

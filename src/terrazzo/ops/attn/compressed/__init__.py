@@ -1,0 +1,1 @@
+"""The steps around the attention itself in the compressed attention of DeepSeek-V4."""

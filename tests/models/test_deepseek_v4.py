@@ -1,0 +1,114 @@
+import json
+
+import numpy as np
+import pytest
+import tiers
+from models.random_deepseek_v4 import FLASH, publish_v4
+from models.random_models import stock_logits
+from models.stepping import assert_same_logits, random_sequences
+
+from terrazzo.checkpoints.reader import Checkpoint
+from terrazzo.models.config import Unsupported
+from terrazzo.models.loading import load_model, outline_model
+
+# The first is past the window, the indexer's top-k, and two groups of 128.
+SEQUENCES = random_sequences(270, 140, 45, 18)
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("v4")
+    stock = publish_v4(folder)
+    return folder, stock, stock_logits(stock, SEQUENCES)
+
+
+def edited(folder, copy, **settings):
+    """The same tensors under a changed config. A setting of None is left out."""
+    config = json.loads((folder / "config.json").read_text()) | settings
+    (copy / "model.safetensors").symlink_to(folder / "model.safetensors")
+    (copy / "config.json").write_text(
+        json.dumps({key: each for key, each in config.items() if each is not None})
+    )
+    return Checkpoint(copy)
+
+
+def test_logits_are_those_of_transformers(published):
+    folder, _, expected = published
+    assert_same_logits(load_model(Checkpoint(folder)), SEQUENCES, expected)
+
+
+def test_a_context_within_the_top_k_needs_no_indexer(published):
+    folder, _, expected = published
+    assert_same_logits(load_model(Checkpoint(folder)), [SEQUENCES[0][:27]], [expected[0][:27]])
+
+
+@tiers.slow
+@pytest.mark.parametrize("original_names", [True, False])
+def test_what_transformers_saves_loads(published, tmp_path, original_names):
+    _, stock, expected = published
+    stock.save_pretrained(tmp_path, save_original_format=original_names)
+    assert_same_logits(load_model(Checkpoint(tmp_path)), SEQUENCES[1:], expected[1:])
+
+
+@tiers.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {
+            "expert_dtype": "fp8",
+            "compress_ratios": [128, 4, 4],
+            "num_hash_layers": 3,
+        },  # as in the base models
+        {"hc_mult": 3, "hc_sinkhorn_iters": 2, "o_lora_rank": 48, "o_groups": 4, "scoring_func": "sigmoid"},
+    ],
+    ids=["FP8 experts", "odd sizes"],
+)
+def test_other_shapes(tmp_path, settings):
+    stock, sequences = publish_v4(tmp_path, **settings), SEQUENCES[1:]
+    assert_same_logits(load_model(Checkpoint(tmp_path)), sequences, stock_logits(stock, sequences))
+
+
+@tiers.slow
+def test_the_published_attention_widths(tmp_path):
+    widths = "head_dim", "qk_rope_head_dim", "index_head_dim", "index_n_heads", "sliding_window"
+    settings = {key: FLASH[key] for key in (*widths, "num_attention_heads", "o_groups", "swiglu_limit")}
+    stock = publish_v4(tmp_path, **settings, index_topk=32)
+    assert_same_logits(load_model(Checkpoint(tmp_path)), SEQUENCES, stock_logits(stock, SEQUENCES))
+
+
+def test_absent_keys_have_the_defaults_of_transformers(published, tmp_path):
+    """The tensors are those of the published schedule, so only what has no tensors is left out."""
+    folder, stock, _ = published
+    keys = "rope_scaling", "rope_theta", "compress_rope_theta", "qk_rope_head_dim", "hc_eps", "sliding_window"
+    checkpoint = edited(folder, tmp_path, **dict.fromkeys(keys))
+    config, model = type(stock.config).from_pretrained(tmp_path), outline_model(checkpoint)
+    rotary = type(stock.model.rotary_emb)(config)
+    for (window, rope, *_), name in zip(model.layer_needs, ("main", "compress", "compress"), strict=True):
+        frequencies = np.frombuffer(rope.frequencies, np.float32)
+        np.testing.assert_allclose(frequencies, getattr(rotary, f"{name}_inv_freq"), rtol=1e-6)
+        assert (window.window, rope.gain) == (config.sliding_window, 1)
+
+
+def test_only_compressed_rows_outlast_a_window(published):
+    needs = outline_model(Checkpoint(published[0])).needs
+    lasting = [(each.name, each.ratio) for each in needs if getattr(each, "window", 0) is None]
+    assert lasting == [("compressor", 4), ("indexer", 4), ("compressor", 128)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "error", "message"),
+    [
+        ({"n_shared_experts": 2}, Unsupported, "n_shared_experts is 2"),
+        ({"norm_topk_prob": False}, Unsupported, "norm_topk_prob is"),
+        ({"scoring_func": "softmax"}, Unsupported, "scoring_func has 'softmax'"),
+        ({"attention_bias": True}, Unsupported, "attention_bias is True"),
+        ({"head_dim": 1024}, Unsupported, "head_dim is 1024"),
+        ({"compress_ratios": [0, 8, 128]}, ValueError, "compress_ratios is .* 0, 4 or 128"),
+        ({"compress_ratios": [0, 4]}, ValueError, "for each of 3 layers"),
+        ({"o_groups": 3}, ValueError, "o_groups is 3; it should divide the 4 heads"),
+        ({"num_hash_layers": 2}, ValueError, "has no tensor model.layers.1.mlp.gate.tid2eid"),
+    ],
+)
+def test_other_configs_are_refused(published, tmp_path, settings, error, message):
+    with pytest.raises(error, match=message):
+        outline_model(edited(published[0], tmp_path, **settings))
