@@ -64,6 +64,15 @@ CASES = {
         "positions": below(9, t),
     },
     "attention": lambda t: {"q": floats(1, t, 2, 8), "k": floats(1, 9, 2, 8), "v": floats(1, 9, 2, 6)},
+    "varlen_attention": lambda t: {
+        "q": floats(t, 4, 32),
+        **{name: floats(2, 16, 2, 32) for name in "kv"},
+        "query_indptr": integers([0, t]),
+        "lengths": integers([30]),
+        "page_table": integers([[1, 0]]),
+        "window": 5,
+    },
+    "store_kv": lambda t: {"pool": floats(2, 16, 8), "rows": floats(t, 8), "slots": torch.arange(t)},
     "append_kv": lambda t: {
         "k_cache": floats(1, 9, 2, 8),
         "v_cache": floats(1, 9, 2, 6),

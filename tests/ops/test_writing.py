@@ -128,6 +128,7 @@ WRITERS = {
     tz.ops.scatter_add: ("out", SCATTER),
     tz.ops.short_conv: ("state", CONV),
     tz.ops.sparse_mla: ("out", LATENT),
+    tz.ops.store_kv: ("pool", {"pool": randn(2, 4, 8), "rows": randn(2, 8), "slots": counts(5, 0)}),
     tz.ops.top_k_indices: ("out values", TOP_K),
     aiter.biased_grouped_topk: ("topk_weights topk_ids", ROUTER),
     aiter.deepgemm_fp8_paged_mqa_logits: ("out_logits", PAGED_INDEXER),
@@ -166,7 +167,7 @@ WRITERS = {
 }
 # The operators that give only new tensors.
 PURE = {"linear", "batched_linear", "grouped_linear", "moe", "moe_route", "moe_sort"}
-PURE |= {"attention", "gather_scale", "quantize", "rms_norm", "rope", "silu_mul"}
+PURE |= {"attention", "gather_scale", "quantize", "rms_norm", "rope", "silu_mul", "varlen_attention"}
 PURE |= {"penalize", "sample"}
 every_writer = pytest.mark.parametrize("function", WRITERS, ids=lambda each: each.__name__)
 

@@ -73,9 +73,9 @@ def read_rope(settings: Config, width: int) -> Rope:
     theta = settings.number("rope_theta", 10_000)
     settings.check(theta > 1, "rope_theta", "be above 1")
     exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
-    frequencies = 1 / (np.float64(np.float32(theta)) ** exponents.astype(np.float64)).astype(np.float32)
+    powers = (np.float64(np.float32(theta)) ** exponents.astype(np.float64)).astype(np.float32)
     scaling = _SCALINGS[settings.choice("rope_type", _SCALINGS, "default")]
-    frequencies, gain = scaling(settings, frequencies)
+    frequencies, gain = scaling(settings, powers)
     return Rope(frequencies.astype(np.float32).tobytes(), gain)
 
 
@@ -93,28 +93,28 @@ def yarn_magnitude(factor: float, strength: float = 1) -> float:
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
-def _unscaled(settings: Config, frequencies: Floats) -> tuple[Floats, float]:
-    return frequencies, 1.0
+def _unscaled(settings: Config, powers: Floats) -> tuple[Floats, float]:
+    return 1 / powers, 1.0
 
 
-def _linear(settings: Config, frequencies: Floats) -> tuple[Floats, float]:
-    return frequencies / np.float32(settings.number("factor")), 1.0
+def _linear(settings: Config, powers: Floats) -> tuple[Floats, float]:
+    return 1 / powers / np.float32(settings.number("factor")), 1.0
 
 
-def _blend(frequencies: Floats, factor: float, kept: Any) -> Any:
+def _blend(powers: Floats, factor: float, kept: Any) -> Any:
     """Slow each frequency by `factor`, except for the share `kept` of it."""
-    return frequencies / factor * (1 - kept) + frequencies * kept
+    return 1 / (factor * powers) * (1 - kept) + 1 / powers * kept
 
 
-def _llama3(settings: Config, frequencies: Floats) -> tuple[Floats, float]:
+def _llama3(settings: Config, powers: Floats) -> tuple[Floats, float]:
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     settings.check(high > low, "high_freq_factor", "be above low_freq_factor")
-    turns = frequencies * (settings.size("original_max_position_embeddings") / math.tau)
-    return _blend(frequencies, settings.number("factor"), np.clip((turns - low) / (high - low), 0, 1)), 1.0
+    turns = settings.size("original_max_position_embeddings") / (math.tau * powers)
+    return _blend(powers, settings.number("factor"), np.clip((turns - low) / (high - low), 0, 1)), 1.0
 
 
-def _yarn(settings: Config, frequencies: Floats) -> tuple[Floats, float]:
-    trained, pairs = settings.size("original_max_position_embeddings"), len(frequencies)
+def _yarn(settings: Config, powers: Floats) -> tuple[Floats, float]:
+    trained, pairs = settings.size("original_max_position_embeddings"), len(powers)
     factor = settings.number("factor", settings.size("max_position_embeddings") / trained)
     # The pairs that turn `beta` times over the trained context bound the ramp.
     betas = [settings.number(key, 0, is_positive=False) for key in ("beta_fast", "beta_slow")]
@@ -131,8 +131,9 @@ def _yarn(settings: Config, frequencies: Floats) -> tuple[Floats, float]:
     gain = yarn_magnitude(factor)
     if own and shared:
         gain = yarn_magnitude(factor, own) / yarn_magnitude(factor, shared)
-    return _blend(frequencies, factor, 1 - ramp), settings.number("attention_factor", gain)
+    return _blend(powers, factor, 1 - ramp), settings.number("attention_factor", gain)
 
 
+# Each maps the powers of theta to frequencies and a gain.
 # Dynamic scaling changes nothing up to `max_position_embeddings`, where a model's context ends.
 _SCALINGS = {"default": _unscaled, "dynamic": _unscaled, "linear": _linear, "llama3": _llama3, "yarn": _yarn}

@@ -15,6 +15,7 @@ from tiers import slow
 
 import terrazzo as tz
 from terrazzo.ops.rowwise import reference
+from terrazzo.ops.rowwise.norms import decoder_norm
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float32])
@@ -78,3 +79,17 @@ def test_bad_arguments_are_named():
         tz.ops.rms_norm(x, eps=-1)
     with pytest.raises(TypeError, match="dtype of x is float64"):
         tz.ops.rms_norm(np.ones(4))
+
+
+@pytest.mark.parametrize(
+    "way", ["natively", pytest.param(GFX1250, marks=slow), pytest.param(SM_90, marks=slow)]
+)
+def test_an_offset_on_the_gains_and_a_scaled_branch(way):
+    for width in (32, 700):
+        (x, residual), weight = signed((2, 3, width), np.float32), signed((width,), np.float32)
+        with run(way):
+            alone = decoder_norm(x, weight, 1e-6, 1.0)
+            result, total = decoder_norm(x, weight, 1e-6, 1.0, residual, 0.22)
+        assert_close(alone, reference.rms_norm(x, 1 + weight))
+        assert_same_bits(total, x * np.float32(0.22) + residual)
+        assert_close(result, reference.rms_norm(total, 1 + weight))

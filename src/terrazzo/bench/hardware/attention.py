@@ -44,6 +44,54 @@ def attention(half: torch.dtype, batch: int, queries: int, keys: int, heads: int
     return Problem((q, k, v), judge, contenders, bytes_of(q, q, k, v), flops, _TOLERANCE)
 
 
+def varlen_attention(
+    half: torch.dtype, batch: int, chunk: int, keys: int, heads: int, kv_heads: int
+) -> Problem:
+    """Make a step in which the first sequence has `chunk` tokens, and the others have one."""
+
+    def sdpa(q: Any, k: Any, v: Any, indptr: Any, lengths: Any, table: Any) -> Any:
+        k, v = (each[table].flatten(1, 2).transpose(1, 2) for each in (k, v))
+        attend = partial(functional.scaled_dot_product_attention, enable_gqa=True)
+        mask = torch.ones(chunk, keys, dtype=torch.bool, device=q.device).tril(keys - chunk)
+        prefill = attend(q[None, :chunk].transpose(1, 2), k[:1], v[:1], mask)[0].transpose(0, 1)
+        return torch.cat([prefill, attend(q[chunk:, :, None], k[1:], v[1:])[:, :, 0]])
+
+    def judge(q: Array, k: Array, v: Array, indptr: Array, lengths: Array, table: Array) -> Judge:
+        def expected(at: Array) -> Array:
+            seen, owners = np.minimum(keys - chunk + 1 + at, keys), np.maximum(at - chunk + 1, 0)
+            return gqa.varlen_attention(q[at], k, v, np.arange(len(at) + 1), seen, table[owners])
+
+        return sampled_rows(len(q), expected)
+
+    q = torch.randn(chunk + batch - 1, heads, _HEAD, dtype=half)
+    k, v = torch.randn(2, batch * keys // _PAGE, _PAGE, kv_heads, _HEAD, dtype=half)
+    indptr = torch.tensor([0, *range(chunk, len(q) + 1)], dtype=torch.int32)
+    operands = q, k, v, indptr, torch.full((batch,), keys, dtype=torch.int32), _page_table(batch, keys)
+    contenders = lineup(direct(ops.varlen_attention), direct(sdpa), None)
+    flops = 4 * heads * _HEAD * (len(q) * keys - chunk * chunk // 2)
+    return Problem(operands, judge, contenders, bytes_of(q, q, k, v), flops, _TOLERANCE)
+
+
+def store_kv(half: torch.dtype, tokens: int, kv_heads: int) -> Problem:
+    def ours(pool: Any, rows: Any, slots: Any) -> Any:
+        ops.store_kv(pool, rows, slots)
+        return pool
+
+    def eager(pool: Any, rows: Any, slots: Any) -> Any:
+        pool.flatten(0, 1)[slots] = rows
+        return pool
+
+    def judge(pool: Array, rows: Array, slots: Array) -> Judge:
+        expected = pool.copy()
+        expected[slots // _PAGE, slots % _PAGE] = rows
+        return lambda result: float(result.tobytes() != expected.tobytes())
+
+    pool = torch.zeros(tokens // _PAGE + 1, _PAGE, kv_heads, _HEAD, dtype=half)
+    rows, slots = torch.randn(tokens, kv_heads, _HEAD, dtype=half), torch.randperm(len(pool) * _PAGE)[:tokens]
+    contenders = lineup(direct(ours), direct(eager), None)
+    return Problem((pool, rows, slots), judge, contenders, 2 * rows.nbytes, tolerance=0)
+
+
 def append_kv(half: torch.dtype, batch: int, tokens: int, kv_heads: int) -> Problem:
     def ours(k_cache: Any, v_cache: Any, k: Any, v: Any, starts: Any) -> Any:
         ops.append_kv(k_cache, v_cache, k, v, starts)

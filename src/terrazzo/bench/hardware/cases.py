@@ -36,6 +36,8 @@ _SHAPES: dict[Maker, tuple[Shape, ...]] = {
     rows.scatter_add: ((3, 384, 2), (2048, 7168, 4)),
     recurrent.short_conv: ((2, 3, 128), (64, 1, 8192), (1, 512, 8192)),
     recurrent.gated_delta_rule: ((2, 2, 2, 16), (64, 1, 32, 128), (1, 256, 32, 128)),
+    attention.varlen_attention: ((2, 20, 64, 2, 1), (32, 1, 2048, 32, 8), (32, 512, 2048, 32, 8)),
+    attention.store_kv: ((3, 2), (4096, 8)),
     attention.append_kv: ((2, 3, 2), (8, 512, 8)),
 }
 

@@ -245,6 +245,43 @@ def attention(
 
 
 @case()
+def varlen_attention(
+    bundle: Any,
+    q: Float,
+    fp8: Flag,
+    width: Annotated[int, Option(128, range(1, 257))],
+    group: Annotated[int, Option(4, range(1, 129))],
+    page_size: Annotated[int, Option(16, range(1, 1025))],
+    sinks: FloatOrNone,
+    softcap: Flag,
+    ids: Ids,
+) -> None:
+    given = floats(q, 3, group, width), *floats("e4m3" if fp8 else q, 2, 3, page_size, 1, width)
+    batch = indices(ids, 0, 2, 3), indices(ids, page_size + 1, 1), indices(ids, [2, 0], [1, -1])
+    logits, cap = floats(sinks, group), 5.0 if softcap else None
+    exact = *map(values, given), *map(stored, batch)
+    expected = gqa.varlen_attention(*exact, window=7, sinks=values(logits), softcap=cap)
+    check(bundle.varlen_attention(*given, *batch, window=7, sinks=logits, softcap=cap), expected, _LOOSE)
+
+
+@case()
+def store_kv(
+    bundle: Any,
+    x: Float,
+    fp8: Flag,
+    scaled: Flag,
+    axes: Annotated[int, Option(4, (2, 3, 4))],
+    ids: Ids,
+) -> None:
+    row, scale = (2, 16)[4 - axes :], 0.5 if scaled else 1.0
+    pool, rows = floats("e4m3" if fp8 else x, 2, 4, *row), floats(x, 2, *row)
+    expected = values(pool)
+    expected[1, 2] = values((rows[0] / scale).to(pool.dtype))
+    bundle.store_kv(pool, rows, indices(ids, 6, -1), scale=scale)
+    check_equal(pool.double(), expected)
+
+
+@case()
 def append_kv(bundle: Any, x: Float, paged: Flag, ids: Ids) -> None:
     caches, new = floats(x, 2, 1, 4, 2, 16), floats(x, 2, 1, 2, 2, 16)
     expected = values(caches)

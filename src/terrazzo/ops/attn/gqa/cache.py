@@ -87,7 +87,7 @@ def check_sequence(cache: KVCache, sequence: tz.Index, reach: tz.Index | None) -
     tz.require(0 <= length <= capacity, f"lengths[{sequence}] is {length}; it should be from 0 to {capacity}")
     start = 0 if cache.starts is None else cache.starts[sequence].to(tz.int64)
     tz.require(0 <= start <= length, f"starts[{sequence}] is {start}; it should be from 0 to {length}")
-    if cache.table is not None:
+    if cache.table is not None and (reach is None or reach > 0):
         size = cache.geometry.page_size
         first = 0 if reach is None else max(length - reach, 0) // size
         _check_pages(cache.table, sequence, first, tz.cdiv(length, size), cache.k.shape[0] // size)

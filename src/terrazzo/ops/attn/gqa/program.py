@@ -162,7 +162,7 @@ def _check(queries: _Queries, cache: KVCache, window: int | None) -> None:
             f"lengths[{sequence}] is {length}; it should include the sequence's {last - first} queries",
         )
     tokens = queries.head(sequence, 0).tokens
-    check_sequence(cache, sequence, None if window is None else tokens + window - 1)
+    check_sequence(cache, sequence, None if window is None else (tokens + window - 1) * (tokens > 0))
 
 
 @tz.kernel
