@@ -55,7 +55,6 @@ def test_angles_are_those_of_transformers(keys, width):
     # The last bit of a frequency depends on the library's `pow`, and it grows with the position.
     angles = [positions.astype(np.float32)[:, None] * each for each in (frequencies, stock.inv_freq.numpy())]
     assert (abs(actual - expected) <= 1e-6 + rope.gain * abs(angles[0] - angles[1])).all()
-    print("DIFF", abs(actual - expected).max())
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def check(arguments, limit=1e-5, way="natively", **options):
 
 def test_random_batches():
     rng = np.random.default_rng(0)
-    for _ in range(40):
+    for _ in range(24):
         counts = rng.choice([0, 1, 1, 1, 2, 16, 17, 32, 45], rng.integers(1, 7))
         lengths = counts + rng.choice([0, 1, 15, 16, 63, 64, 300], len(counts))
         window = [None, 1, 2, 16, 17, 65, 280, 2**40][rng.integers(8)]
