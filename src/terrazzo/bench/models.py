@@ -16,10 +16,11 @@ from terrazzo.bench.harness import Options, Progress
 from terrazzo.bench.report import OURS, Goal, Report, Table, count_threads
 from terrazzo.bench.timing import FAR_BEHIND, settle
 from terrazzo.checkpoints.reader import Checkpoint
+from terrazzo.engine.interactive.answer import Generation
 from terrazzo.integrations.transformers import load_model
 from terrazzo.integrations.transformers.architectures import read_tokenizer
 from terrazzo.integrations.transformers.experts import Experts
-from terrazzo.integrations.transformers.generate import Generation, generate_tokens
+from terrazzo.integrations.transformers.generate import generate_tokens
 from terrazzo.integrations.transformers.layers import QuantizedLinear
 from terrazzo.ops import QuantizedTensor
 from terrazzo.runtime import set_num_threads

@@ -94,6 +94,12 @@ def refuse_gguf(place: str, files: Collection[str]) -> None:
         )
 
 
+def settings_file(folder: Path) -> Path:
+    """Return the file with the generation settings, which in older checkpoints is the model's config."""
+    file = folder / GENERATION_CONFIG
+    return file if file.is_file() else folder / CONFIG
+
+
 def version_of(file: Path) -> tuple[int, int, int, int]:
     """Return what any write to a file changes: inode, size, and the times of its content and its inode."""
     status = file.stat()

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from terrazzo.cli import bench, build, check, compile, diff, generate, info, quantize
+from terrazzo.cli import bench, build, chat, check, compile, diff, generate, info, quantize
 from terrazzo.cli.errors import reporting_bad_input
 
 __all__ = ["main"]
@@ -29,6 +29,7 @@ for _command in (
     build.rollback,
     quantize.quantize,
     generate.generate,
+    chat.chat,
 ):
     app.command()(reporting_bad_input(_command))
 

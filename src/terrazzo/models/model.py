@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from terrazzo.models.batch import Batch, Need
 from terrazzo.models.config import Config
+from terrazzo.models.rope import context_length
 from terrazzo.models.weights import Tensor, Weights
 
 
@@ -27,7 +28,7 @@ class Model(ABC):
 
     def __init__(self, config: Config, weights: Weights) -> None:
         self.vocab_size = config.size("vocab_size")
-        self.max_length = config.size("max_position_embeddings")
+        self.max_length = context_length(config)
 
     @property
     def needs(self) -> list[Need]:

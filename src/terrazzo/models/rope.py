@@ -11,6 +11,8 @@ from terrazzo.models.config import Config
 
 Floats: TypeAlias = np.ndarray[Any, np.dtype[np.float32]]
 
+_MAX_LENGTH = 2**24  # float32 holds no later position
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -63,6 +65,15 @@ def rope_settings(
     if "original_max_position_embeddings" in config:
         settings["original_max_position_embeddings"] = config.size("original_max_position_embeddings")
     return Config(settings, section.source)
+
+
+def context_length(config: Config) -> int:
+    """Return the most tokens of a sequence. Configs often add a scaling, and leave their length as it was."""
+    rope, stated = rope_settings(config), config.size("max_position_embeddings")
+    if rope.settings["rope_type"] not in ("linear", "yarn"):
+        return stated
+    stretched = rope.size("original_max_position_embeddings") * rope.number("factor", 1)
+    return max(stated, int(min(stretched, _MAX_LENGTH)))
 
 
 def read_rope(settings: Config, width: int) -> Rope:

@@ -40,12 +40,6 @@ _FOREIGN = {
 _FOREIGN_FILTERS = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "typical_p": 1}
 
 
-def settings_file(folder: Path) -> Path:
-    """Return the file with the generation settings, which in older checkpoints is the model's config."""
-    file = folder / files.GENERATION_CONFIG
-    return file if file.is_file() else folder / files.CONFIG
-
-
 def token_ids(value: Any, key: str, file: Path) -> list[int]:
     ids = [] if value is None else value if isinstance(value, list) else [value]
     if not all(type(each) is int for each in ids):
@@ -70,7 +64,7 @@ def read_sampling(folder: Path, given: Mapping[str, Any]) -> tuple[SamplingParam
 
     The second result describes each setting that would change the answer, but that the engine lacks.
     """
-    config = Config(files.read_json(file := settings_file(folder)), str(file))
+    config = Config(files.read_json(file := files.settings_file(folder)), str(file))
     for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
         token_ids(config.settings.get(key), key, file)
     warn_of_cache(config.settings.get("cache_implementation"), file)

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from terrazzo.engine.interactive.answer import Generation
 from terrazzo.host.threads import allowed_cores
 from terrazzo.integrations.distributed.load import load_model
 from terrazzo.integrations.distributed.ranks import RankError, Ranks, summary_of
-from terrazzo.integrations.transformers.generate import Generation, generate_text
+from terrazzo.integrations.transformers.generate import generate_text
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _MAX_TIMEOUT = 86_400

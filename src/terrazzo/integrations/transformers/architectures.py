@@ -69,14 +69,8 @@ def read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     return config
 
 
-def settings_file(folder: Path) -> Path:
-    """Return the file with the generation settings, which in older checkpoints is the model's config."""
-    file = folder / files.GENERATION_CONFIG
-    return file if file.is_file() else folder / files.CONFIG
-
-
 def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
-    file = settings_file(checkpoint.folder)
+    file = files.settings_file(checkpoint.folder)
     settings = files.read_json(file)
     parse: Any = GenerationConfig.from_dict
     if file.name == files.CONFIG:

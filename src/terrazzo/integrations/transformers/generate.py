@@ -1,11 +1,10 @@
-"""`terrazzo generate`: checks a model's generation settings, then streams and times its answer."""
+"""`terrazzo generate` for the models and settings that the engine lacks, through transformers' `generate`."""
 
 import copy
 import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,38 +15,28 @@ from transformers.generation.streamers import BaseStreamer
 
 from terrazzo.checkpoints import files
 from terrazzo.checkpoints.reader import Checkpoint
-from terrazzo.diagnostics import warn_once
+from terrazzo.engine.interactive.answer import (
+    TEMPLATE_FAILED,
+    Generation,
+    NonFiniteLogits,
+    check_prompt,
+    warn_if_cut,
+)
+from terrazzo.engine.interactive.settings import bounded_temperature, token_ids, warn_of_cache
+from terrazzo.engine.tokenizer import Detokenizer
 from terrazzo.host.threads import set_num_threads, torch_on_one_thread
 from terrazzo.integrations.transformers.architectures import (
     error_context,
     read_config,
     read_tokenizer,
-    settings_file,
 )
 from terrazzo.integrations.transformers.layers import Precision
 from terrazzo.integrations.transformers.load import load_model
 from terrazzo.integrations.transformers.running.forward import has_graph
 
-# Past these, dividing by the temperature leaves float32's range, and sampling is greedy or uniform anyway.
-_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-20, 1e20
 # These types of RoPE stretch the context by `factor`, and may leave `max_position_embeddings` as it was.
 _CONTEXT_SCALING = ("linear", "dynamic", "yarn")
 _FORCED = ("forced_bos_token_id", "forced_eos_token_id")
-
-
-@dataclass(frozen=True)
-class Generation:
-    """A timed answer. The rate omits two tokens: the prefill's, and the one that records a graph."""
-
-    text: str
-    prompt_tokens: int
-    new_tokens: int
-    first_token_seconds: float
-    tokens_per_second: float | None
-
-
-class NonFiniteLogits(ValueError):
-    """The model gave NaN or infinite logits, from which no token can be chosen."""
 
 
 class _FiniteLogits(LogitsProcessor):
@@ -56,48 +45,11 @@ class _FiniteLogits(LogitsProcessor):
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         if not math.isfinite(scores.numpy().max()):  # -inf only masks a token
-            place = f"after {input_ids.shape[1]} tokens"
-            raise NonFiniteLogits(f"the logits are NaN or infinite {place}: {self._cause()}")
+            model = self._model
+            bad = next((name for name, each in model.named_parameters() if not each.isfinite().all()), None)
+            is_float16 = any(each.dtype == torch.float16 for each in (*model.parameters(), *model.buffers()))
+            raise NonFiniteLogits(input_ids.shape[1], bad, is_float16)
         return scores
-
-    def _cause(self) -> str:
-        for name, parameter in self._model.named_parameters():
-            if not parameter.isfinite().all():
-                return f"{name} holds a NaN or an infinity"
-        if any(each.dtype == torch.float16 for each in (*self._model.parameters(), *self._model.buffers())):
-            return "activations may have overflowed float16; try --dtype bfloat16 or float32"
-        return (
-            "a quantised weight or its scale is NaN, activations overflowed, or settings forbid every token"
-        )
-
-
-class Detokenizer:
-    """Incremental detokenisation: turns new tokens into the text that they add.
-
-    A token's text depends on its neighbours: SentencePiece drops the space that begins a text, and one
-    character may span several tokens. So new tokens are decoded together with the previous piece.
-    """
-
-    def __init__(self, tokenizer: Any, context: Sequence[int]) -> None:
-        self._tokenizer, self._given, self._pending = tokenizer, list(context), list[int]()
-        self._given_length = len(self._decode(self._given))
-
-    def _decode(self, tokens: list[int]) -> str:
-        # The clean-up rewrites text that is out already, and changes code.
-        text: str = self._tokenizer.decode(
-            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-        return text
-
-    def add(self, tokens: Sequence[int], *, is_last: bool = False) -> str:
-        """Return the new text, holding back an incomplete character unless these tokens are the last."""
-        self._pending += tokens
-        text = self._decode(self._given + self._pending)[self._given_length :]
-        if not text or (text.endswith("\ufffd") and not is_last):
-            return ""
-        self._given, self._pending = self._pending, []
-        self._given_length = len(self._decode(self._given))
-        return text
 
 
 class _TimedStreamer(BaseStreamer):
@@ -144,10 +96,13 @@ def generate_tokens(
         tokenizer: None gives timings, and no text.
         continues_prompt: Whether the text goes on from the prompt's, and is not a new message.
     """
-    sampling: dict[str, Any] = {"do_sample": temperature >= _MIN_TEMPERATURE}
-    if sampling["do_sample"]:
-        sampling["temperature"] = min(temperature, _MAX_TEMPERATURE)
-    detokenizer = None if tokenizer is None else Detokenizer(tokenizer, prompt if continues_prompt else [])
+    temperature = bounded_temperature(temperature)
+    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    detokenizer = None
+    if tokenizer is not None:
+        # The clean-up rewrites text that is out already, and changes code.
+        decode = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        detokenizer = Detokenizer(decode, prompt if continues_prompt else [])
     streamer = _TimedStreamer(detokenizer, model.generation_config.eos_token_id or (), on_text)
     tokens, start = torch.tensor([prompt]), time.perf_counter()
     with torch.inference_mode(), torch_on_one_thread() if has_graph(model) else nullcontext():
@@ -187,8 +142,7 @@ def generate_text(
     load: Callable[..., Any] = load_model,
 ) -> Generation:
     """Load a checkpoint and answer one prompt, with the options of `terrazzo generate`."""
-    if not math.isfinite(temperature):
-        raise ValueError(f"temperature is {temperature}; it should be a finite number")
+    temperature = bounded_temperature(temperature)
     if threads is not None:
         set_num_threads(threads)
         torch.set_num_threads(threads)
@@ -197,14 +151,8 @@ def generate_text(
     chat = chat and bool(tokenizer.chat_template)
     tokens = _encode(tokenizer, prompt, chat)
     config = read_config(checkpoint).get_text_config()
-    if max(tokens) >= config.vocab_size:
-        raise ValueError(
-            f"the tokenizer gives token {max(tokens)}, but {checkpoint.config_file} has vocab_size "
-            f"{config.vocab_size}"
-        )
     context = context_length(config) or math.inf
-    if len(tokens) >= context:
-        raise ValueError(f"the prompt has {len(tokens)} tokens, but the model's context is {context}")
+    check_prompt(tokens, config.vocab_size, context, checkpoint)
 
     model = load(checkpoint.folder, scheme, getattr(torch, dtype), precision=precision)
     prepare_settings(model, tokenizer, checkpoint.folder)
@@ -220,21 +168,20 @@ def generate_text(
         if (key := find_faulty_setting(model, partial(run, tokens[-2:], 2))) is None:
             raise
         value = getattr(model.generation_config, key)
-        raise ValueError(f"{settings_file(checkpoint.folder)}: {key} is {value!r:.80}: {error}") from error
-    if result.new_tokens == count < max_new_tokens:
-        warn_once("the answer was cut short at the end of the model's context, %d tokens", context)
+        raise ValueError(
+            f"{files.settings_file(checkpoint.folder)}: {key} is {value!r:.80}: {error}"
+        ) from error
+    warn_if_cut(result, max_new_tokens, context)
     return result
 
 
 def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
     if chat:
-        with error_context("the chat template failed (--no-chat skips it)"):
+        with error_context(TEMPLATE_FAILED):
             message = {"role": "user", "content": prompt}
             tokens = tokenizer.apply_chat_template([message], add_generation_prompt=True, return_dict=False)
     else:
         tokens = tokenizer.encode(prompt)
-    if not tokens:
-        raise ValueError("the prompt is empty")
     return list(tokens)
 
 
@@ -255,16 +202,16 @@ def context_length(config: Any) -> int | None:
 
 
 def _token_ids(settings: Any, key: str, file: Path) -> list[int]:
-    value = getattr(settings, key, None)
-    ids = [] if value is None else value if isinstance(value, list) else [value]
-    if not all(type(each) is int for each in ids):
-        raise ValueError(f"{file}: {key} is {value!r:.80}; it should be a token id, or a list of them")
-    return ids
+    return token_ids(getattr(settings, key, None), key, file)
 
 
 def prepare_settings(model: Any, tokenizer: Any, folder: Path) -> None:
     """Check the model's generation settings, and set them for one streamed answer."""
-    settings, config, file = model.generation_config, model.config.get_text_config(), settings_file(folder)
+    settings, config, file = (
+        model.generation_config,
+        model.config.get_text_config(),
+        files.settings_file(folder),
+    )
     for key in ("bos_token_id", "pad_token_id", *_FORCED):
         ids = _token_ids(settings, key, file)
         if key in _FORCED and not all(0 <= each < config.vocab_size for each in ids):
@@ -277,9 +224,7 @@ def prepare_settings(model: Any, tokenizer: Any, folder: Path) -> None:
     settings.eos_token_id = list(dict.fromkeys(stops)) or None
     if settings.pad_token_id is None and stops:
         settings.pad_token_id = stops[0]  # unused, but warned about
-    # Gemma's checkpoints say "hybrid", which transformers itself reads as "dynamic".
-    if (cache := settings.cache_implementation) not in (None, "dynamic", "hybrid"):
-        warn_once("%s: cache_implementation %r is ignored; the KV cache is always dynamic", file, cache)
+    warn_of_cache(settings.cache_implementation, file)
     settings.cache_implementation = settings.max_length = None
     settings.num_beams = settings.num_return_sequences = 1
     # Fine-tunes keep `use_cache: false` from training, where each token would then cost a whole prompt.

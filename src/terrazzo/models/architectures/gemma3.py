@@ -36,6 +36,7 @@ class Gemma3(Decoder):
         # transformers skips a cap on Gemma 3's scores, and vLLM applies it. No published config has one.
         config.refuse("use_bidirectional_attention", "attn_logit_softcapping")
         super().__init__(config, weights)
+        self.max_length = config.size("max_position_embeddings")  # which has the scaling in it already
         self.embedding_gain = config.size("hidden_size") ** 0.5
         if "final_logit_softcapping" in config:
             self.logits_softcap = config.number("final_logit_softcapping")

@@ -11,10 +11,7 @@ from terrazzo.models.layers.mlp import (
     qwen_feed_forward,
 )
 from terrazzo.models.layers.norm import RMSNorm
-from terrazzo.models.rope import rope_settings
 from terrazzo.models.weights import Weights
-
-_MAX_LENGTH = 2**24  # float32 holds no later position
 
 
 class Qwen2(Decoder):
@@ -24,14 +21,6 @@ class Qwen2(Decoder):
         "sliding_window": 4096,
         "max_window_layers": 28,
     }
-
-    def __init__(self, config: Config, weights: Weights) -> None:
-        super().__init__(config, weights)
-        # Qwen's recipe for long contexts adds YaRN to a config, and leaves its length as it was.
-        rope = rope_settings(config)
-        if rope.settings["rope_type"] == "yarn":
-            stretched = rope.size("original_max_position_embeddings") * rope.number("factor", 1)
-            self.max_length = max(self.max_length, int(min(stretched, _MAX_LENGTH)))
 
     def slides(self, index: int, max_window_layers: int) -> bool:
         return index >= max_window_layers
