@@ -51,9 +51,8 @@ def check_prompt(tokens: Sequence[int], vocab_size: int, context: float, checkpo
     if not tokens:
         raise ValueError("the prompt is empty")
     if max(tokens) >= vocab_size:
-        raise ValueError(
-            f"the tokenizer gives token {max(tokens)}, but {checkpoint.config_file} has vocab_size {vocab_size}"
-        )
+        file = checkpoint.config_file
+        raise ValueError(f"the tokenizer gives token {max(tokens)}, but {file} has vocab_size {vocab_size}")
     if len(tokens) >= context:
         raise ValueError(f"the prompt has {len(tokens)} tokens, but the model's context is {context}")
 
@@ -88,10 +87,10 @@ def stream_answer(
         continues_prompt: Whether the text goes on from the prompt's, and is not a new message.
         dtype: That of the activations, for explaining logits that are not finite.
     """
-    assert engine.tokenizer is not None
-    detokenizer, text = engine.tokenizer.detokenizer(prompt if continues_prompt else ()), ""
-    start, times = time.perf_counter(), list[float]()
-    with closing(engine.stream(prompt, replace(params, stop=()))) as updates:
+    text, start, times = "", time.perf_counter(), list[float]()
+    with closing(
+        engine.stream(prompt, replace(params, stop=(), continues_prompt=continues_prompt))
+    ) as updates:
         for update in updates:
             if isinstance(update.error, FloatingPointError):
                 raise NonFiniteLogits(
@@ -100,10 +99,7 @@ def stream_answer(
             if update.error is not None:
                 raise update.error
             times.append(time.perf_counter())
-            shown = [
-                each for each in [update.token_id] if each is not None and each not in engine.eos_token_ids
-            ]
-            if piece := detokenizer.add(shown, is_last=update.finish_reason is not None):
+            if piece := update.text:
                 text += piece
                 on_text(piece)
                 if any(stop in text[-len(piece) - len(stop) :] for stop in params.stop):
