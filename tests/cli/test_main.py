@@ -2,8 +2,10 @@ import subprocess
 import sys
 from importlib.metadata import version
 
+import numpy as np
 import pytest
 import typer
+from safetensors.numpy import save_file
 
 from terrazzo.cli import main
 from terrazzo.cli.errors import reporting_bad_input
@@ -26,11 +28,15 @@ def test_help_imports_no_model_library():
     assert not imported & {"torch", "transformers", "matplotlib"}
 
 
-def test_missing_extra_says_what_to_install():
-    code = "import sys; sys.modules['torch'] = None; from terrazzo.cli import main; main()"
-    result = python("-c", code, "generate", ".", "hello")
+@pytest.mark.parametrize(("package", "extra"), [("torch", "models"), ("tokenizers", "engine")])
+def test_missing_extra_says_what_to_install(tmp_path, package, extra):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    save_file({"weight": np.zeros(1, np.float32)}, tmp_path / "model.safetensors")
+    code = f"import sys; sys.modules['{package}'] = None; from terrazzo.cli import main; main()"
+    result = python("-c", code, "generate", str(tmp_path), "hello")
     assert result.returncode == 2
-    assert result.stderr == 'Error: torch is missing: run pip install ".[models]" in the Terrazzo checkout\n'
+    remedy = f'run pip install ".[{extra}]" in the Terrazzo checkout'
+    assert result.stderr.splitlines()[-1] == f"Error: {package} is missing: {remedy}"
 
 
 @pytest.mark.parametrize("arguments", [["nonsense"], ["quantize"], ["generate", ".", "hello", "-n", "0"]])
