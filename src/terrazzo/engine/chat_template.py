@@ -14,11 +14,27 @@ from terrazzo.engine.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
 
+# For the architectures whose publishers give no template.
+_BUILT_IN = {
+    "deepseek_v32": ("deepseek_v32.jinja", "deepseek_turns.jinja"),
+    "deepseek_v4": ("deepseek_v4.jinja", "deepseek_turns.jinja"),
+}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 # Templates look for these in the assistant's earlier turns, to drop the reasoning.
 _THINK_TAGS = re.compile("(</?think>)")
 # Egyptian hieroglyphs are printable and have no case, so a template's filters leave them alone.
 _STAND_INS = [chr(code) for code in range(0x13000, 0x1342F)]
+
+
+class Spliced(str):
+    """A message's text from `pieces`, of which the odd ones are trusted, and may hold control tokens."""
+
+    pieces: Sequence[str]
+
+    def __new__(cls, pieces: Sequence[str]) -> "Spliced":
+        text = super().__new__(cls, "".join(pieces))
+        text.pieces = pieces
+        return text
 
 
 class ChatTemplate:
@@ -54,12 +70,13 @@ class ChatTemplate:
         messages: Sequence[Message],
         tools: Sequence[Message] | None = None,
         variables: Mapping[str, Any] | None = None,
+        max_context: int | None = None,
     ) -> list[int]:
         """Return the tokens of `render`'s text, where only the template itself can write a control token.
 
         The characters that begin control tokens are swapped for stand-ins in all that the caller gave. A
         control token that is whole in the rendered text then comes from the template, however that cuts and
-        joins strings. Any other is spelled with ordinary tokens.
+        joins strings. Any other is spelled with ordinary tokens. A prompt far past `max_context` is refused.
         """
         given = json.dumps([messages, tools, variables, self.sources], ensure_ascii=False)
         stand_ins = self._stand_ins(set(given))
@@ -67,11 +84,12 @@ class ChatTemplate:
         def hide(text: str) -> str:
             return _replace(text, stand_ins)
 
-        hidden = [_hide_message(each, hide) for each in messages]
-        marked = self.render(hidden, _map_strings(tools, hide), _map_strings(variables, hide))
+        marked = self.render(*_map_strings([list(map(_with_think_tags, messages)), tools, variables], hide))
         # `tojson(ensure_ascii=True)` writes a stand-in as an escape.
         marked = _replace(marked, {json.dumps(each)[1:-1]: each for each in stand_ins.values()})
         text = _replace(marked, {stand_in: opener for opener, stand_in in stand_ins.items()})
+        if max_context is not None:
+            self.tokenizer.refuse_far_past(text, max_context)
         encoding, tokens = self.tokenizer.encoding(text, add_special_tokens=False), list[int]()
         for index, token in enumerate(encoding.ids):
             place = slice(*encoding.token_to_chars(index) or (0, 0)) if token in self._controls else None
@@ -110,9 +128,16 @@ class ChatTemplate:
 def load_chat_template(
     folder: Path, tokenizer: Tokenizer, override: Path | None = None
 ) -> ChatTemplate | None:
-    """Return the template in the file `override`, or else the checkpoint's; None if it has none."""
+    """Return the template in the file `override`, the checkpoint's, or a built-in one, if any."""
     sources = {"default": _read_source(override)} if override else _published_sources(folder, tokenizer)
-    return ChatTemplate(tokenizer, sources) if sources.get("default") else None
+    if sources.get("default"):
+        return ChatTemplate(tokenizer, sources)
+    config = folder / files.CONFIG
+    model_type = str(files.read_json(config).get("model_type")) if config.is_file() else ""
+    if model_type not in _BUILT_IN:
+        return None
+    parts = (Path(__file__).with_name("templates") / name for name in _BUILT_IN[model_type])
+    return ChatTemplate(tokenizer, {"default": "".join(map(_read_source, parts))})
 
 
 def _published_sources(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
@@ -161,12 +186,12 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
         return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_map_strings(item, change) for item in value]
+    if isinstance(value, Spliced):
+        return "".join(piece if index % 2 else change(piece) for index, piece in enumerate(value.pieces))
     return change(value) if isinstance(value, str) else value
 
 
-def _hide_message(message: Message, hide: Callable[[str], str]) -> Message:
-    hidden: dict[str, Any] = _map_strings(message, hide)
-    if message.get("role") == "assistant" and isinstance(message.get("content"), str):
-        parts = _THINK_TAGS.split(message["content"])
-        hidden["content"] = "".join(part if index % 2 else hide(part) for index, part in enumerate(parts))
-    return hidden
+def _with_think_tags(message: Message) -> Message:
+    if message.get("role") == "assistant" and type(message.get("content")) is str:
+        return {**message, "content": Spliced(_THINK_TAGS.split(message["content"]))}
+    return message

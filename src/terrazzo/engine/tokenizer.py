@@ -1,5 +1,6 @@
 """Text to tokens and back, from a checkpoint's tokenizer files, without transformers."""
 
+import base64
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -17,11 +18,25 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 _LONG_TEXT = 4096
+_CHUNK = 1 << 15
+
+# How Moonshot's tokenizer, whose only file is tiktoken.model, splits a text.
+_UPPER, _LOWER = (rf"[{cases}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cases in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+_KIMI_PATTERN = (
+    rf"\p{{Han}}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+(?i:'(?:[stmd]|re|ve|ll))?"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*(?i:'(?:[stmd]|re|ve|ll))?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_KIMI_RESERVED_TOKENS = 256
 
 # A byte-level vocabulary writes visible Latin-1 bytes as they are, and the others as U+0100 and up.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + n): byte for n, byte in enumerate(_HIDDEN)}
+
+
+class TextTooLong(ValueError):
+    """A text with more tokens than the context."""
 
 
 class Tokenizer:
@@ -70,6 +85,15 @@ class Tokenizer:
             return self.backend.encode(text, add_special_tokens=add_special_tokens)
         except Exception as error:  # `tokenizers` raises no narrower class.
             raise ValueError(f"the text cannot be tokenised: {error}") from None
+
+    def refuse_far_past(self, text: str, max_context: int) -> None:
+        """Raise `TextTooLong` as soon as a long text is seen not to fit, without tokenising all of it."""
+        count = 0
+        for start in range(0, len(text) - _CHUNK, _CHUNK) if len(text) > max_context else ():
+            # A cut in the middle of a word adds a few tokens.
+            count += len(self.encoding(text[start : start + _CHUNK], add_special_tokens=False)) - 64
+            if count > max_context:
+                raise TextTooLong(f"the prompt has over {count:,} tokens, but the context is {max_context:,}")
 
     def decode(self, tokens: Sequence[int], keep: Collection[int] = ()) -> str:
         """Return the tokens' text, without unknown ids, and without special tokens but those in `keep`."""
@@ -138,7 +162,11 @@ class Detokenizer:
 
 def has_tokenizer(folder: Path) -> bool:
     """Whether `load_tokenizer` finds a vocabulary that it reads."""
-    return (folder / "tokenizer.json").is_file()
+    if (folder / "tokenizer.json").is_file():
+        return True
+    return (folder / "tiktoken.model").is_file() and (
+        _read_optional(folder / "tokenizer_config.json").get("tokenizer_class") == "TikTokenTokenizer"
+    )
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
@@ -154,7 +182,9 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     if "added_tokens_decoder" not in settings:  # the older layout
         settings |= _read_optional(folder / "special_tokens_map.json")
     try:
-        return Tokenizer(_read_backend(folder / "tokenizer.json"), settings)
+        if (folder / "tokenizer.json").is_file():
+            return Tokenizer(tokenizers.Tokenizer.from_str(_read_text(folder / "tokenizer.json")), settings)
+        return Tokenizer(_from_tiktoken(_read_text(folder / "tiktoken.model"), settings), settings)
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # A panic in Rust is no `Exception`.
@@ -165,10 +195,32 @@ def _read_optional(path: Path) -> dict[str, Any]:
     return files.read_json(path) if path.is_file() else {}
 
 
-def _read_backend(path: Path) -> tokenizers.Tokenizer:
+def _read_text(path: Path) -> str:
     files.check_limit(path.stat().st_size, files.MAX_JSON_BYTES, path, "bytes")
     content = path.read_bytes()
-    return tokenizers.Tokenizer.from_str(content.decode(json.detect_encoding(content)))
+    return content.decode(json.detect_encoding(content))
+
+
+def _from_tiktoken(table: str, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    """Build Kimi's tokenizer from tiktoken's ranks: any two tokens that make a third merge, at its rank."""
+    letters = {byte: letter for letter, byte in _BYTE_OF.items()}
+    rows = (line.split() for line in table.splitlines() if line)
+    ranks = {base64.b64decode(code).decode("latin-1").translate(letters): int(rank) for code, rank in rows}
+    merges = [
+        (name[:cut], name[cut:])
+        for name in sorted(ranks, key=ranks.__getitem__)
+        for cut in range(1, len(name))
+        if name[:cut] in ranks and name[cut:] in ranks
+    ]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(ranks, merges, ignore_merges=True))
+    split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(_KIMI_PATTERN), "isolated")
+    to_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([split, to_bytes])
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    declared = settings.get("added_tokens_decoder") or {}
+    reserved = range(len(ranks), len(ranks) + _KIMI_RESERVED_TOKENS)
+    backend.add_special_tokens([_content(declared.get(str(n), f"<|reserved_token_{n}|>")) for n in reserved])
+    return backend
 
 
 def _content(token: Any) -> Any:
