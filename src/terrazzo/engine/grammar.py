@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from typing import Any
 
 import llguidance
@@ -12,8 +13,9 @@ from terrazzo.checkpoints.files import check_limit
 from terrazzo.engine.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
+_KEPT_GRAMMARS = 16
 # Unbounded white space lets a weak model pad its JSON until it runs out of tokens.
-JSON_OPTIONS: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,32}"}
+JSON_OPTIONS: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,32}", "lenient": False}
 
 
 class Matcher:
@@ -60,6 +62,7 @@ class Grammars:
         self._vocabulary = llguidance.LLTokenizer(
             tokenizer.backend.to_str(), max(vocab_size, tokenizer.size), sorted(eos_token_ids)
         )
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
 
     def is_special(self, token: int) -> bool:
         """Whether a grammar has to name a token as `<[id]>`, since no text matches it."""
@@ -69,7 +72,10 @@ class Grammars:
         """Compile a JSON schema or a Lark grammar, without the GIL. A bad one raises ValueError."""
         source = json.dumps(json_schema, allow_nan=False) if grammar is None else grammar
         check_limit(len(source), MAX_GRAMMAR_CHARACTERS, "the schema or grammar", "characters")
-        if grammar is None:
+        return self._compiled(source, grammar is None).copy()
+
+    def _compile(self, source: str, is_schema: bool) -> Matcher:
+        if is_schema:
             compiled = llguidance.LLMatcher.grammar_from_json_schema(source, overrides=JSON_OPTIONS)
         else:
             compiled = llguidance.LLMatcher.grammar_from_lark(source)

@@ -21,7 +21,9 @@ _LONG_TEXT = 4096
 _CHUNK = 1 << 15
 
 # How Moonshot's tokenizer, whose only file is tiktoken.model, splits a text.
-_UPPER, _LOWER = (rf"[{cases}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cases in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+_UPPER, _LOWER = (
+    rf"[{cases}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cases in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+)
 _KIMI_PATTERN = (
     rf"\p{{Han}}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+(?i:'(?:[stmd]|re|ve|ll))?"
     rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*(?i:'(?:[stmd]|re|ve|ll))?"

@@ -88,7 +88,9 @@ def create_app(
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        response = ApiError(error.status_code, f"{request.method} {request.scope['path']}: {error.detail}").response()
+        response = ApiError(
+            error.status_code, f"{request.method} {request.scope['path']}: {error.detail}"
+        ).response()
         response.headers.update(error.headers or {})
         return response
 
@@ -131,8 +133,12 @@ class _Answer:
         parts: list[list[Json]] = [[] for _ in self._plan.choices]
         async for index, part in self._parts():
             parts[index].append(part)
-        choices = [{"index": index, **each.join(parts[index])} for index, each in enumerate(self._plan.choices)]
-        return to_json({**self._head, "object": self._plan.whole_object, "choices": choices, "usage": self._usage()})
+        choices = [
+            {"index": index, **each.join(parts[index])} for index, each in enumerate(self._plan.choices)
+        ]
+        return to_json(
+            {**self._head, "object": self._plan.whole_object, "choices": choices, "usage": self._usage()}
+        )
 
     async def _parts(self) -> AsyncIterator[tuple[int, Json]]:
         times: dict[int, float] = {}
@@ -146,7 +152,9 @@ class _Answer:
             self._cached_tokens[index] = max(self._cached_tokens[index], update.cached_tokens)
             choice = self._plan.choices[index]
             # A whole prompt's log-probabilities would hold the event loop up.
-            part = await asyncio.to_thread(choice.add, update) if update.prompt_logprobs else choice.add(update)
+            part = (
+                await asyncio.to_thread(choice.add, update) if update.prompt_logprobs else choice.add(update)
+            )
             if part is not None:
                 yield index, part
         self._metrics.duration.observe(time.monotonic() - self._started)

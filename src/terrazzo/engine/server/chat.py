@@ -54,7 +54,9 @@ class Chat:
             keep_tokens=self._kept_tokens(bool(tools)),
             continues_prompt=False,
         )
-        choices = [_ChatChoice(self._tokenizer, self._dialect, body, tools, is_thinking) for _ in range(body.n)]
+        choices = [
+            _ChatChoice(self._tokenizer, self._dialect, body, tools, is_thinking) for _ in range(body.n)
+        ]
         sequences = sequences_of([prompt], params, body.n)
         return Plan(body, sequences, choices, "chatcmpl", "chat.completion", "chat.completion.chunk")
 

@@ -184,8 +184,12 @@ DIALECTS = {
         _GRANITE, clues=("[TOOL_CALLS]",), trigger="[TOOL_CALLS]", begin="[TOOL_CALLS][", call_id="$random"
     ),
     "granite": _GRANITE,
-    "llama": Dialect(clues=("ipython",), trigger="", call="$object", separator=None, arguments_key="parameters"),
-    "hermes": Dialect(clues=(), trigger="<tool_call>", call="<tool_call>\n$object\n</tool_call>", separator="\n"),
+    "llama": Dialect(
+        clues=("ipython",), trigger="", call="$object", separator=None, arguments_key="parameters"
+    ),
+    "hermes": Dialect(
+        clues=(), trigger="<tool_call>", call="<tool_call>\n$object\n</tool_call>", separator="\n"
+    ),
 }
 _THINK_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 

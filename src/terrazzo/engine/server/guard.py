@@ -105,7 +105,10 @@ class Guard:
             return await asyncio.Future()
 
         # Once the body is read, `receive` returns only when the client has left or the response is complete.
-        route, hang_up = asyncio.ensure_future(self._app(scope, never, send)), asyncio.ensure_future(receive())
+        route, hang_up = (
+            asyncio.ensure_future(self._app(scope, never, send)),
+            asyncio.ensure_future(receive()),
+        )
         try:
             await asyncio.wait([route, hang_up], return_when=asyncio.FIRST_COMPLETED)
         finally:

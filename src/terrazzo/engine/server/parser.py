@@ -149,7 +149,9 @@ class HarmonyParser:
         return "content", body
 
 
-def make_parser(dialect: Dialect, tools: Mapping[str, Schema], is_thinking: bool) -> TurnParser | HarmonyParser:
+def make_parser(
+    dialect: Dialect, tools: Mapping[str, Schema], is_thinking: bool
+) -> TurnParser | HarmonyParser:
     return (HarmonyParser if dialect.answer else TurnParser)(dialect, tools, is_thinking)
 
 
@@ -180,7 +182,10 @@ class _Scanner:
         name = self.expect(head).get("name", "")
         arguments = self._parameters(name) if slot == "parameters" else self._json()
         if slot == "object" and isinstance(arguments, dict):
-            name, arguments = arguments.get("name", ""), arguments.get("arguments", arguments.get("parameters", {}))
+            name, arguments = (
+                arguments.get("name", ""),
+                arguments.get("arguments", arguments.get("parameters", {})),
+            )
         self.expect(tail)
         return _checked_call(name, arguments, self._tools)
 

@@ -143,7 +143,9 @@ class Body(_Object):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], float] = Field({}, max_length=MAX_BIASES)
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], float] = Field(
+        {}, max_length=MAX_BIASES
+    )
     seed: int | None = None
     stop: Any = ()
     ignore_eos: bool = False
@@ -234,4 +236,6 @@ def parse_body(kind: type[_Body], content: bytes) -> _Body:
         first = error.errors(include_url=False, include_input=False)[0]
         place = ".".join(str(part) for part in first["loc"] if "[" not in str(part))
         message = first["msg"].removeprefix("Value error, ")
-        raise ApiError(400, f"{place:.200}: {message}" if place else f"the body: {message}", place or None) from None
+        raise ApiError(
+            400, f"{place:.200}: {message}" if place else f"the body: {message}", place or None
+        ) from None

@@ -4,14 +4,16 @@ import asyncio
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from terrazzo.diagnostics import choose
+from terrazzo.diagnostics import choose, warn_once
 from terrazzo.engine.chat_template import load_chat_template
 from terrazzo.engine.server.app import create_app
 from terrazzo.engine.server.chat import Chat
@@ -63,11 +65,6 @@ def listen(host: str, port: int) -> socket.socket:
         raise OSError(f"cannot listen on {host}, port {port}: {reason}") from None
 
 
-def url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
 class Server(uvicorn.Server):
     """Serves an engine, of which it uses only the public members, and `step` from only one thread."""
 
@@ -96,11 +93,15 @@ class Server(uvicorn.Server):
         """Stop accepting, and end once the requests in progress have. Any thread may call this."""
         self.should_exit = True
 
-    def run_until_signalled(self, listener: socket.socket) -> None:
-        """Serve on the main thread until SIGTERM or SIGINT."""
+    def run_until_signalled(self, listener: socket.socket, announce: Callable[[str], None]) -> None:
+        """Serve on the main thread until SIGTERM or SIGINT. `announce` is given the URL first."""
+        host, port = listener.getsockname()[:2]
+        if self._settings.api_key is None and not ip_address(host).is_loopback:
+            warn_once("anyone who can reach %s can use the model; --api-key prevents that", host)
         sys.setswitchinterval(_SWITCH_SECONDS)
         for each in (signal.SIGINT, signal.SIGTERM):
             signal.signal(each, self.stop)  # uvicorn raises the signal again once it has drained.
+        announce(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
         self.run([listener])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

@@ -74,7 +74,9 @@ class TurnGrammar:
     def _parameters(self, name: str, schema: Schema) -> str:
         properties, required = schema.get("properties", {}), schema.get("required", [])
         if others := sorted(schema.keys() - _OBJECT_KEYWORDS):
-            raise ValueError(f"the parameters of {name} have {others[0]!r:.80}, which cannot be enforced here")
+            raise ValueError(
+                f"the parameters of {name} have {others[0]!r:.80}, which cannot be enforced here"
+            )
         is_valid = isinstance(properties, dict) and isinstance(required, list)
         if not is_valid or not all(isinstance(key, str) and key in properties for key in required):
             raise ValueError(f"the parameters of {name} should have properties, and require only those")
