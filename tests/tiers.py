@@ -17,6 +17,8 @@ NEVER_SAMPLED = (
     "tests/integrations/test_tensorflow.py",
     "tests/test_gpu_check.py",
     "8-ship",
+    "test_a_served_process",
+    "test_published_tokenizers",
     "test_a_hybrid_with_bfloat16_activations",
     "test_a_whole_model_compiles_to_one_graph",
     "test_inductor",

@@ -41,7 +41,7 @@ def test_the_ids_are_those_of_transformers(make, tmp_path):
     inner = make()
     inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     inner.enable_truncation(4)
-    inner.enable_padding(length=64)
+    inner.enable_padding(length=64, pad_token="<s>")
     inner.save(str(tmp_path / "tokenizer.json"))
     declared = {str(inner.get_vocab_size()): {"content": "<think>", "special": False}}
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "added_tokens_decoder": declared}

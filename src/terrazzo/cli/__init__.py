@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from terrazzo.cli import bench, build, chat, check, compile, diff, generate, info, quantize
+from terrazzo.cli import bench, build, chat, check, compile, diff, generate, info, quantize, serve
 from terrazzo.cli.errors import reporting_bad_input
 
 __all__ = ["main"]
@@ -30,6 +30,7 @@ for _command in (
     quantize.quantize,
     generate.generate,
     chat.chat,
+    serve.serve,
 ):
     app.command()(reporting_bad_input(_command))
 

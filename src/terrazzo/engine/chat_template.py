@@ -100,7 +100,8 @@ class ChatTemplate:
             ):
                 tokens.append(token)
             else:
-                tokens += self.tokenizer.spell(text[place])
+                # Some control tokens swallow the white space around them, however much there is.
+                tokens += self.tokenizer.spell(re.sub(r"(\s{16})\s+", r"\1", text[place]))
         return tokens
 
     @cached_property

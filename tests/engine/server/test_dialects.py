@@ -1,10 +1,12 @@
 """Each dialect's parser and grammar, on turns as the publishers' templates write them."""
 
+# ruff: noqa: E501
 import random
 from itertools import groupby
 
 import numpy as np
 import pytest
+import tiers
 from engine.vocabularies import byte_level
 
 from terrazzo.engine.grammar import Grammars
@@ -186,6 +188,7 @@ def test_the_grammar_allows_the_models_own_turns(name, vocabulary):
         assert accepts(f"{thought}{dialect.answer}No.", allows_text) == allows_text
 
 
+@tiers.slow
 @each_dialect
 def test_every_walk_through_the_grammar_is_a_valid_call(name, vocabulary):
     tokenizer, draw = vocabulary[0], np.random.default_rng(0)

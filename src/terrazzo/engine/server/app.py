@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
-from terrazzo.engine.request import ContextOverflow
+from terrazzo.engine.prompts import ContextOverflow
 from terrazzo.engine.server.chat import Chat
 from terrazzo.engine.server.choices import Json, Plan
 from terrazzo.engine.server.completions import plan_completion
@@ -28,7 +28,7 @@ from terrazzo.engine.tokenizer import TextTooLong, Tokenizer
 def create_app(
     worker: Worker, tokenizer: Tokenizer, chat: Chat | None, name: str, api_key: str | None
 ) -> FastAPI:
-    """Return the application that serves a worker's model as `name`. Without `chat`, it only completes text."""
+    """Return the application that serves a worker's model as `name`. `chat` is None with no template."""
     engine, metrics = worker.engine, Metrics(worker.engine)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "terrazzo"}
     card["max_model_len"] = engine.max_context

@@ -6,7 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from terrazzo.engine.chat_template import ChatTemplate
-from terrazzo.engine.server.choices import Json, Plan, check_fit, finite, sequences_of, token_text
+from terrazzo.engine.server.choices import (
+    MAX_LOGPROBS,
+    Json,
+    Plan,
+    check_fit,
+    finite,
+    sequences_of,
+    token_text,
+)
 from terrazzo.engine.server.conversation import Conversations
 from terrazzo.engine.server.dialects import Call, Dialect, find_dialect, split_pattern
 from terrazzo.engine.server.errors import ApiError
@@ -42,12 +50,17 @@ class Chat:
         prompt = self._template.encode(messages, listed, self._variables(body), max_context)
         limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         check_fit(prompt, 1 if limit is None else limit, max_context, "messages")
+        if limit is None:
+            limit = max_context - len(prompt)
+            if body.logprobs:
+                limit = min(limit, MAX_LOGPROBS // (body.n * (1 + body.top_logprobs)))
 
         tools = {each.function.name: each.function.parameters for each in offered}
         tail = self._tokenizer.decode(prompt[-_PROMPT_TAIL:], self._markup_tokens).rstrip()
-        is_thinking, has_thought = (tail.endswith(tag) for tag in self._dialect.think or ("\0", "\0"))
+        think = self._dialect.think
+        is_thinking, has_thought = map(tail.endswith, think) if think else (False, False)
         params = body.sampling(
-            max_new_tokens=max_context - len(prompt) if limit is None else limit,
+            max_new_tokens=limit,
             logprobs=body.logprobs,
             top_logprobs=body.top_logprobs,
             grammar=self._grammar(body, tools, is_thinking, may_think=not has_thought),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
+from terrazzo.checkpoints.files import check_limit
 from terrazzo.engine.sampling import SamplingParams
 from terrazzo.engine.server.errors import ApiError
 from terrazzo.engine.server.protocol import Body
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
+MAX_LOGPROBS = 1_000_000
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
@@ -42,6 +44,9 @@ def sequences_of(
     prompts: Sequence[list[int]], params: SamplingParams, n: int
 ) -> list[tuple[list[int], SamplingParams]]:
     """A prompt's later choices take the next seeds, so that they differ, and still repeat."""
+    if params.logprobs:
+        tokens = sum(len(prompt) * params.prompt_logprobs + params.max_new_tokens for prompt in prompts)
+        check_limit(tokens * n * (1 + params.top_logprobs), MAX_LOGPROBS, "the longest answer", "logprobs")
     seed = params.seed
     seeded = [params if seed is None or not k else replace(params, seed=(seed + k) % 2**64) for k in range(n)]
     return [(prompt, each) for prompt in prompts for each in seeded]

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from terrazzo.checkpoints.files import check_limit
 from terrazzo.engine.server.choices import Json, Plan, check_fit, finite, sequences_of, token_text
 from terrazzo.engine.server.protocol import CompletionBody
 from terrazzo.engine.tokenizer import Tokenizer
@@ -11,7 +10,6 @@ from terrazzo.engine.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from terrazzo.engine.request import Update
 
-MAX_LOGPROBS = 1_000_000
 _DEFAULT_MAX_TOKENS = 16
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
@@ -30,9 +28,6 @@ def plan_completion(body: CompletionBody, tokenizer: Tokenizer, max_context: int
         prompt_logprobs=body.echo and body.logprobs is not None,
         json_schema=body.response_format.required_schema,
     )
-    if params.logprobs:
-        tokens = sum(len(prompt) * body.echo + params.max_new_tokens for prompt in prompts)
-        check_limit(tokens * body.n * (1 + params.top_logprobs), MAX_LOGPROBS, "the answer", "logprobs")
     choices = [_TextChoice(tokenizer, body, given) for given in body.prompt for _ in range(body.n)]
     return Plan(body, sequences_of(prompts, params, body.n), choices, "cmpl", *["text_completion"] * 2)
 

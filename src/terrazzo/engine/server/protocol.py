@@ -189,13 +189,19 @@ class CompletionBody(Body):
         return self
 
 
+def _tool_choice(given: Any) -> Any:
+    if not isinstance(given, dict) and given not in ("auto", "none", "required"):
+        raise ValueError("it should be 'auto', 'none', 'required', or an object that names a function")
+    return given
+
+
 class ChatBody(Body):
     messages: _List[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _TopCount = 0
     tools: _List[Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: NamedTool | Literal["auto", "none", "required"] = "auto"
+    tool_choice: Annotated[NamedTool | str, BeforeValidator(_tool_choice)] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
     chat_template_kwargs: dict[str, Any] = {}
