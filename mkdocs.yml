@@ -50,6 +50,7 @@ nav:
   - Guides:
       - Models:
           - guides/run-a-model.md
+          - guides/serve.md
           - guides/quantize-a-checkpoint.md
           - guides/distributed.md
       - Frameworks:
@@ -87,6 +88,7 @@ nav:
       - reference/checkpoints.md
       - reference/bundles.md
       - reference/cli.md
+      - reference/server.md
       - reference/glossary.md
       - Python API:
           - reference/api/language.md
