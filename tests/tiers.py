@@ -20,6 +20,7 @@ NEVER_SAMPLED = (
     "test_a_served_process",
     "test_published_tokenizers",
     "test_a_hybrid_with_bfloat16_activations",
+    "test_the_engine_resumes_a_conversation_from_its_states",
     "test_a_whole_model_compiles_to_one_graph",
     "test_inductor",
     "test_the_operators_keep_their_default_variants",

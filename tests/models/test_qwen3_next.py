@@ -135,3 +135,23 @@ def test_settings_that_are_not_implemented_are_refused(tmp_path):
         edit_config(tmp_path, **{key: value})
         with pytest.raises(error, match=key):
             load_model(Checkpoint(tmp_path))
+
+
+def assert_greedy(stock, completion):
+    """Each token is stock's first choice, and has its log probability."""
+    prompt, tokens = list(completion.prompt_token_ids), list(completion.token_ids)
+    logits = torch.from_numpy(stock_logits(stock, [prompt + tokens])[0][len(prompt) - 1 : -1])
+    best = logits.log_softmax(1).max(1)
+    assert tokens == best.indices.tolist()
+    assert completion.logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
+
+
+@slow
+def test_the_engine_resumes_a_conversation_from_its_states(tmp_path):
+    stock = publish(hybrid("qwen3_next", **EXPERTS), tmp_path, QUANTIZED)
+    engine = tz.Engine(tmp_path, kv_cache_bytes=1 << 24, max_step_tokens=32)
+    first = engine.generate(SEQUENCES, max_new_tokens=9, logprobs=True)
+    (second,) = engine.generate([[*SEQUENCES[0], *first[0].token_ids, 5, 6]], max_new_tokens=9, logprobs=True)
+    assert second.cached_tokens >= len(SEQUENCES[0])
+    for completion in (*first, second):
+        assert_greedy(stock, completion)

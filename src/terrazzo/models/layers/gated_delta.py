@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from terrazzo.formats.dtypes import float32
 from terrazzo.models.batch import Batch, StateCache
-from terrazzo.models.config import Config, Unsupported
+from terrazzo.models.config import Config
 from terrazzo.models.layers.norm import RMSNorm
 from terrazzo.models.weights import Heads, Tensor, Weights, project, view
 from terrazzo.ops.attn.gqa.cache import MAX_WIDTH
@@ -30,11 +30,8 @@ class GatedDeltaNet(ABC):
         config.check(H % key_heads == 0, "linear_num_key_heads", f"divide the {H} value heads")
         config.choice("hidden_act", ["silu", "swish"], "silu")
         config.choice("output_gate_type", ["silu", "swish"], "silu")
-        for key, most in ("linear_key_head_dim", MAX_WIDTH), ("linear_conv_kernel_dim", MAX_TAPS):
-            if config.size(key) > most:
-                raise Unsupported(
-                    f"{config.source}: {key} is {config.size(key)}; at most {most} is supported"
-                )
+        config.limit("linear_key_head_dim", MAX_WIDTH)
+        config.limit("linear_conv_kernel_dim", MAX_TAPS)
         self.group = H // key_heads
         self.widths = Dk, Dk, self.group * Dv
 
