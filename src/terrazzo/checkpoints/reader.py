@@ -41,8 +41,11 @@ class Checkpoint:
         self.config = read_json(self.config_file)
         check_config(self.config, self.config_file)
         method = method_of(self.config, self.config_file)
+        # Taken before the headers are read, so that no write can slip in between.
+        versions = {file: version_of(file) for file in self.folder.glob("*.safetensors*") if file.is_file()}
         self.weights_file, self.tensors = _list_weights(self.folder)
-        self.versions = {file: version_of(file) for file in {tensor.file for tensor in self.tensors.values()}}
+        used = {self.weights_file, *(tensor.file for tensor in self.tensors.values())}
+        self.versions = {file: versions.get(file) or version_of(file) for file in used}
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors.values())
         self.is_quantized = method is not None
         self.values = _gather(self.tensors, method)

@@ -36,6 +36,7 @@ from terrazzo.ops.quantized_tensor import QuantizedTensor, put_together, taken_a
 
 LIMIT_VARIABLE = "TERRAZZO_WEIGHT_CACHE_GIB"
 _DIGEST_BYTES, _LENGTH_BYTES = 32, 8
+_NOTICED_BYTES = 4 << 30
 # A draft that has not grown for this long was left by a process that was killed.
 _DRAFT_SECONDS = 3600
 # The coarsest clock of any file system, FAT's.
@@ -75,7 +76,7 @@ def mapped_weights(
     wanted = dict(sorted(wanted.items(), key=lambda item: -math.prod(item[1].weight.shape)))
     schemes = [each.weight.scheme if isinstance(each.weight, Quantized) else None for each in wanted.values()]
     key = cache.key_of(str(checkpoint.folder.resolve()), list(wanted), schemes, layout_for(None))
-    entry, limit = cache.folder() / "weights" / key, _chosen_limit()
+    entry, limit = shelf() / key, _chosen_limit()
     sources = sorted([str(file.absolute()), *version] for file, version in checkpoint.versions.items())
     stamp = cache.key_of(key, cache.package_key(), checkpoint.config, sources)
     if limit != 0:
@@ -85,7 +86,11 @@ def mapped_weights(
                     os.utime(entry)
                 return _mapped(file, index)
         try:
-            _make_room(entry, sum(each.nbytes for each in wanted.values()), limit)
+            _make_room(entry, size := sum(each.nbytes for each in wanted.values()), limit)
+            if size > _NOTICED_BYTES:
+                warn_once(
+                    "laying out %.1f GiB of weights in %s; later starts will be quick", size / 2**30, shelf()
+                )
             return _write(entry, checkpoint, wanted, {"stamp": stamp, "sources": sources})
         except OSError as error:
             checkpoint.check_unchanged()
@@ -94,6 +99,10 @@ def mapped_weights(
                 *(entry.parent, error.strerror, LIMIT_VARIABLE),
             )
     return {name: each.packed() for name, each in wanted.items()}
+
+
+def shelf() -> Path:
+    return cache.folder() / "weights"
 
 
 def _chosen_limit() -> float | None:

@@ -1,5 +1,7 @@
 """The `terrazzo` command. Commands import what is heavy only when they run, so that `--help` is quick."""
 
+import atexit
+import gc
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -9,6 +11,8 @@ from terrazzo.cli import bench, build, chat, check, compile, diff, generate, inf
 from terrazzo.cli.errors import reporting_bad_input
 
 __all__ = ["main"]
+
+_YOUNG_OBJECTS = 50_000
 
 app = typer.Typer(
     add_completion=False,
@@ -55,4 +59,8 @@ def _terrazzo(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line, by default on `sys.argv`, and exit with its status."""
+    if arguments is None:  # the process is the command's own
+        # Start-up makes many objects and little garbage, and at exit the system frees them quicker.
+        gc.set_threshold(_YOUNG_OBJECTS)
+        atexit.register(gc.freeze)
     app(arguments, prog_name="terrazzo")

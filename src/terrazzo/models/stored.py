@@ -48,7 +48,8 @@ class StoredWeights(Weights):
         return self.prefix + name in self.catalog
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        weight = self.catalog.find(self.prefix + name, shape, (*FLOATS, "I32", "I64"))
+        dtypes = FLOATS if name.endswith(("weight", "bias")) else (*FLOATS, "I32", "I64")
+        weight = self.catalog.find(self.prefix + name, shape, dtypes)
         return self.place(weight.cut(weight.first.tensor.read_widened(), self.shard(name)))
 
     def matrix(self, name: str, N: int, K: int) -> Matrix:
@@ -61,8 +62,6 @@ class StoredWeights(Weights):
 
     def linear(self, name: str, N: int, K: int, *, bias: bool = False) -> Linear:
         weight = self.catalog.find(f"{self.prefix}{name}.weight", (N, K), is_matrix=True)
-        if bias:
-            self.catalog.find(f"{self.prefix}{name}.bias", (N,))  # which has to be floats
         biases = self.tensor(f"{name}.bias", N) if bias else None
         return Linear(self._request(f"{name}.weight", weight), biases, self.precision)
 

@@ -8,18 +8,6 @@ from terrazzo.lang.core.values import perform
 from terrazzo.lang.frontend.functions import trace_entry
 from terrazzo.lang.hardware.atoms import Atom, CopyAtom
 from terrazzo.lang.hardware.target import Target
-from terrazzo.passes.cpu import CpuExpander, CpuLayouts
-from terrazzo.passes.gpu.expand_tiles import GpuExpander
-from terrazzo.passes.gpu.layouts import GpuLayouts
-from terrazzo.passes.gpu.synchronization import (
-    BarrierInserter,
-    barriers_of,
-    count_copies,
-    join_interrupted_barriers,
-)
-from terrazzo.passes.legalize import Legalizer
-from terrazzo.passes.plan_memory import plan_memory
-from terrazzo.passes.rewriting import remove_dead_code
 
 
 def lower_to_threads(program: Function, target: Target, host: Target | None = None) -> None:
@@ -50,6 +38,20 @@ def lower_atom(atom: Atom | CopyAtom, target: Target) -> Function:
 
 
 def _lower(function: Function, target: Target) -> None:
+    # Imported here, since a process that finds all its programs in the cache needs none of them.
+    from terrazzo.passes.cpu import CpuExpander, CpuLayouts
+    from terrazzo.passes.gpu.expand_tiles import GpuExpander
+    from terrazzo.passes.gpu.layouts import GpuLayouts
+    from terrazzo.passes.gpu.synchronization import (
+        BarrierInserter,
+        barriers_of,
+        count_copies,
+        join_interrupted_barriers,
+    )
+    from terrazzo.passes.legalize import Legalizer
+    from terrazzo.passes.plan_memory import plan_memory
+    from terrazzo.passes.rewriting import remove_dead_code
+
     function.report["conversions"] = 0
     remove_dead_code(function)
     if target.is_gpu:
