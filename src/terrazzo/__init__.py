@@ -99,6 +99,7 @@ from terrazzo.layout import Layout
 if TYPE_CHECKING:
     from terrazzo import verify
     from terrazzo.engine.engine import Engine
+    from terrazzo.engine.sampling import SamplingParams
     from terrazzo.host.operands import Operand
     from terrazzo.host.operator import operator
     from terrazzo.integrations.transformers import load_model
@@ -119,6 +120,7 @@ if TYPE_CHECKING:
 else:
     _HOMES = {
         "engine.engine": ("Engine",),
+        "engine.sampling": ("SamplingParams",),
         "host.operands": ("Operand",),
         "host.operator": ("operator",),
         "integrations.transformers": ("load_model",),
@@ -167,6 +169,7 @@ __all__ = [
     "QuantizedOperand",
     "QuantizedTensor",
     "RaceError",
+    "SamplingParams",
     "Scalar",
     "Span",
     "Stream",

@@ -10,7 +10,7 @@ from terrazzo.formats.dtypes import DType
 from terrazzo.host import memory
 from terrazzo.host.devices import Device, device_named
 from terrazzo.host.limits import free_memory
-from terrazzo.host.tensors import as_dtype, numpy_dtype
+from terrazzo.host.tensors import as_dtype, numpy_dtype, opaque_dtype
 from terrazzo.models.weights import Tensor
 from terrazzo.runtime.devices import Executor, chosen_device, use_device
 from terrazzo.runtime.gpus.arrays import GPU_ARRAYS
@@ -37,7 +37,7 @@ class Placement:
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         """Allocate a large tensor. On the host, it takes memory only where it is written."""
-        return np.ndarray(shape, numpy_dtype(dtype), memory.sparse_bytes(prod(shape) * dtype.itemsize))
+        return np.ndarray(shape, opaque_dtype(dtype), memory.sparse_bytes(prod(shape) * dtype.itemsize))
 
     def upload(self, array: Any) -> Tensor:
         return array
