@@ -1,4 +1,4 @@
-"""An engine over a cheap model in NumPy, whose logits change with any cached row or state that it may read."""
+"""An engine over a cheap model in NumPy, whose logits change with any cached row or state that it reads."""
 
 import json
 from collections import Counter

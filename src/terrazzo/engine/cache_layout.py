@@ -107,6 +107,8 @@ def cache_groups(needs: Iterable[Need], fp8: DType | None = None) -> list[Group]
             windows.setdefault(each.window, []).append(each)
         elif isinstance(each, StateCache):
             states[each] = each.dtype
+    if fp8 and not any(each.may_be_fp8 for caches in windows.values() for each in caches):
+        raise ValueError("kv_cache_dtype is 'fp8', but no cache of this model can be kept in FP8")
     groups = []
     for window, caches in windows.items():
         dtypes: dict[Cache, DType] = {each: fp8 if fp8 and each.may_be_fp8 else each.dtype for each in caches}

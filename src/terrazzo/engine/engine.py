@@ -200,6 +200,7 @@ class Engine:
 
         A request's failure is in its last update, and is not raised.
         """
+        _refuse_in_stream()
         self._locked(self._loop.step)
         updates = []
         with suppress(IndexError):
@@ -265,6 +266,7 @@ class Engine:
 
     def _run(self, requests: list[Request], inbox: SimpleQueue[Update]) -> Generator[Update, None, None]:
         """Yield these requests' updates, and run steps whenever there is none and no other thread is."""
+        _refuse_in_stream()
         unfinished = len(requests)
         try:
             for request in requests:
@@ -287,10 +289,6 @@ class Engine:
                     self._locked(self._loop.take_news)
 
     def _locked(self, action: Callable[[], None]) -> None:
-        if current_scope.get() is not PLAIN:
-            raise RuntimeError(
-                "the engine waits for each step's tokens, so it cannot run in a stream or a graph"
-            )
         with self._stepping, self._placement.entered():
             action()
 
@@ -299,3 +297,8 @@ class Engine:
 
     def __repr__(self) -> str:
         return f"Engine({str(self.checkpoint.folder)!r}, max_context={self.max_context})"
+
+
+def _refuse_in_stream() -> None:
+    if current_scope.get() is not PLAIN:
+        raise RuntimeError("the engine waits for each step's tokens, so it cannot run in a stream or a graph")

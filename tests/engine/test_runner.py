@@ -1,0 +1,169 @@
+"""The whole engine on small checkpoints, beside stock transformers: graphs, pools and modelled GPUs."""
+
+import gc
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+import tiers
+import torch
+from models import test_deepseek_v3 as latent
+from models import test_gqa_architectures as gqa
+from models.random_deepseek_v4 import publish_v4
+from models.random_models import publish, random_model, stock_logits
+from models.stepping import random_sequences
+from models.test_qwen3_next import EXPERTS, hybrid
+
+import terrazzo as tz
+from terrazzo.engine import runner
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    return folder, publish(random_model("llama"), folder)
+
+
+def assert_same_as(stock, results, limit=1e-3):
+    """Each token is stock's best, or as good, and each logprob is stock's."""
+    for done in results:
+        assert done.finish_reason == "length", done.error
+        tokens, first = done.prompt_token_ids + done.token_ids, len(done.prompt_token_ids) - 1
+        logprobs = torch.from_numpy(stock_logits(stock, [tokens])[0][:-1]).double().log_softmax(-1).numpy()
+        expected = logprobs[np.arange(len(logprobs)), tokens[1:]]
+        np.testing.assert_allclose(done.logprobs, expected[first:], atol=limit)
+        np.testing.assert_allclose(done.logprobs, logprobs[first:].max(1), atol=limit)
+        if done.prompt_logprobs:
+            np.testing.assert_allclose(done.prompt_logprobs[1:], expected[:first], atol=limit)
+
+
+def graphs_of(engine):
+    return [each.graph for each in engine._loop.runner._decodes.values() if each.graph]
+
+
+def check_conversations(folder, stock, **options):
+    """A ragged batch in chunks, whose decode crosses a bucket of lengths; and then a second turn of each."""
+    engine = tz.Engine(folder, max_step_tokens=100, **options)
+    first = engine.generate(random_sequences(250, 150, 3), 20, logprobs=True)
+    turns = [each.prompt_token_ids + each.token_ids + [5, 6, 7] for each in first]
+    second = engine.generate(turns, 6, logprobs=True)
+    scored = engine.generate(turns[1:], 1, logprobs=True, prompt_logprobs=True)
+    assert_same_as(stock, first + second + scored)
+    assert second[0].cached_tokens >= 256 and second[1].cached_tokens >= 160 and graphs_of(engine)
+
+
+def test_llama(llama):
+    check_conversations(*llama)
+
+
+@tiers.slow
+@pytest.mark.parametrize(
+    "case", ["mistral", "qwen2_moe", "granitemoe", "gpt_oss", "gemma3_text", "glm4_moe", "minimax_m2"]
+)
+def test_architectures_on_gqa(case, tmp_path):
+    check_conversations(tmp_path, gqa.published(case, tmp_path)[1])
+
+
+@tiers.slow
+@pytest.mark.parametrize("case", ["deepseek_v3", "deepseek_v32", "glm_moe_dsa"])
+def test_architectures_on_latent_attention(case, tmp_path):
+    check_conversations(tmp_path, publish(latent.build(case), tmp_path, latent.QUANTIZED))
+
+
+@tiers.slow
+def test_deepseek_v4(tmp_path):
+    check_conversations(tmp_path, publish_v4(tmp_path))
+
+
+@tiers.slow
+def test_qwen3_next(tmp_path):
+    check_conversations(tmp_path, publish(hybrid("qwen3_next", **EXPERTS), tmp_path))
+
+
+def test_preemption_and_a_bound_on_graphs(llama, monkeypatch):
+    monkeypatch.setattr(runner, "MAX_GRAPHS", 2)
+    engine = tz.Engine(llama[0], kv_cache_bytes=160 << 10)
+    assert engine.max_context == 160
+    assert_same_as(llama[1], engine.generate(random_sequences(9, 20, 14, 5), 60, logprobs=True))
+    assert engine.stats().preemptions and len(engine._loop.runner._decodes) == 2
+
+
+def test_a_decode_step_runs_none_of_the_models_python(llama, monkeypatch):
+    engine = tz.Engine(llama[0])
+    expected = engine.generate([[1, 2]], 8, logprobs=True)
+    stream = engine.stream([1, 2], tz.SamplingParams(8, logprobs=True))
+    updates = [next(stream)]
+    monkeypatch.setattr(engine._loop.runner.model, "layers", None)
+    assert [each.logprob for each in (*updates, *stream)] == expected[0].logprobs
+
+
+def test_layers_and_graphs_share_their_results_memory(tmp_path):
+    blocks = []
+    for layers in (3, 6):
+        publish(random_model("llama", num_hidden_layers=layers), tmp_path / str(layers))
+        engine = tz.Engine(tmp_path / str(layers))
+        engine.generate(random_sequences(40, 3), 6)
+        recyclers = engine._loop.runner._eager_memory, engine._loop.runner._graph_memory
+        blocks.append([sum(map(len, each._blocks.values())) for each in recyclers])
+    assert blocks[0] == blocks[1] and all(blocks[0])
+
+
+@tiers.slow
+@pytest.mark.parametrize(
+    ("options", "limit", "share"), [({"kv_cache_dtype": "fp8"}, 0.5, 4), ({"dtype": "bfloat16"}, 0.2, 2)]
+)
+def test_narrower_caches_hold_more_tokens(llama, options, limit, share):
+    engine = tz.Engine(llama[0], kv_cache_bytes=64 << 10, **options)
+    assert engine.max_context == 64 * share
+    assert_same_as(llama[1], engine.generate(random_sequences(70, 9), 8, logprobs=True), limit)
+
+
+@tiers.slow
+def test_memory_is_flat_over_mixed_requests(llama):
+    engine, rng, sizes = tz.Engine(llama[0], max_sequences=8), np.random.default_rng(0), []
+    tracemalloc.start()
+    try:
+        for _ in range(2):
+            for _ in range(300):
+                prompt = rng.integers(67, size=rng.integers(1, 300))
+                engine.submit(prompt, tz.SamplingParams(int(rng.integers(12)), temperature=rng.choice(2) / 2))
+            while engine.has_work:
+                assert not any(each.error for each in engine.step())
+            gc.collect()
+            sizes.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert sizes[1] - sizes[0] < 2 << 20
+
+
+@tiers.slow
+def test_a_process_imports_neither_torch_nor_transformers(llama):
+    code = (
+        "import sys, terrazzo as tz; print(*tz.Engine(sys.argv[1]).generate([[1, 2]], 5)[0].token_ids, "
+        "*{'torch', 'transformers'} & set(sys.modules))"
+    )
+    output = subprocess.run(
+        [sys.executable, "-c", code, llama[0]], capture_output=True, text=True, check=True
+    )
+    assert output.stdout.split() == list(map(str, tz.Engine(llama[0]).generate([[1, 2]], 5)[0].token_ids))
+
+
+def count_launches(device):
+    launches, run = [], device.run
+    device.run = lambda launch: (launches.append(launch), run(launch))
+    return launches
+
+
+@tiers.slow
+@pytest.mark.parametrize("device", ["cpu", "rocm:0"])
+def test_under_the_emulator(llama, device):
+    with tz.emulate("gfx950") as emulator:
+        launches, engine = count_launches(emulator), tz.Engine(llama[0], device=device)
+        assert_same_as(llama[1], engine.generate(random_sequences(19, 3), 6, logprobs=True), 0.05)
+    assert launches and graphs_of(engine)
+    launches.clear()
+    # Only an engine that was asked for a GPU stays on the emulator.
+    assert_same_as(llama[1], engine.generate(random_sequences(4, 3), 3, logprobs=True), 0.05)
+    assert bool(launches) == (device != "cpu")
