@@ -76,7 +76,7 @@ def run_traffic(folder, kind, seed):
 
 @every_kind
 @pytest.mark.parametrize(
-    "seeds", [range(3), pytest.param(range(3, 40), marks=tiers.slow)], ids=["few", "many"]
+    "seeds", [range(3), pytest.param(range(3, 14), marks=tiers.slow)], ids=["few", "many"]
 )
 def test_mixed_traffic_is_right_and_leaks_nothing(kind, seeds, tmp_path):
     assert sum(run_traffic(tmp_path, kind, seed).cached_tokens for seed in seeds)

@@ -11,6 +11,7 @@ from itertools import groupby
 import ml_dtypes
 import numpy as np
 import pytest
+import tiers
 import torch
 from runtime import gpu_checks
 from runtime.gpu_checks import add, add_three, pick
@@ -495,3 +496,36 @@ def test_a_driver_that_is_too_old_is_named(machine, monkeypatch):
     monkeypatch.setattr("terrazzo.targets.nvidia.backend.find_ptxas", lambda: newer)
     with pytest.raises(RuntimeError, match=r"CUDA 12\.8, and cannot load what ptxas 13\.0\.88 builds"):
         tz.kernel(add.python)[1](a, a, a)
+
+
+@tiers.slow
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_next"])
+def test_an_engine_on_a_gpu(model_type, machine, tmp_path):
+    """With no torch on the GPU, and a second turn that copies pages and states."""
+    from models.random_models import publish, random_model
+    from models.test_qwen3_next import EXPERTS, hybrid
+
+    publish(random_model("llama") if model_type == "llama" else hybrid(model_type, **EXPERTS), tmp_path)
+    graphs, memory = set(machine.graphs), set(machine.pooled)
+    ours, cpu = (
+        tz.Engine(tmp_path, device=each, max_context=64) for each in (str(Device(machine.vendor, 0)), "cpu")
+    )
+    prompts, options = (
+        [list(range(1, 31)), [4, 5]],
+        {"logprobs": True, "top_logprobs": 2, "logit_bias": {3: -9}},
+    )
+    for new in (7, 1):
+        results = ours.generate(prompts, new, **options)
+        for done, wanted in zip(results, cpu.generate(prompts, new, **options), strict=True):
+            assert (done.error, done.token_ids, done.cached_tokens) == (
+                None,
+                wanted.token_ids,
+                wanted.cached_tokens,
+            )
+            np.testing.assert_allclose(done.logprobs, wanted.logprobs, atol=0.05)
+        prompts = [results[0].prompt_token_ids + results[0].token_ids]
+    assert results[0].cached_tokens >= 32 and len(machine.graphs.keys() - graphs) == 1
+    del ours
+    gc.collect()
+    tz.synchronize()
+    assert set(machine.pooled) <= memory
