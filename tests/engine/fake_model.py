@@ -96,8 +96,10 @@ class FakeModel:
 class EagerRunner(Runner):
     """A graph would not repeat NumPy's work."""
 
-    def _decode(self, sizes):
-        return None
+    def _decode(self, *sizes):
+        decode = super()._decode(*sizes)
+        decode.uses = 0
+        return decode
 
 
 class FakeEngine(tz.Engine):
@@ -141,7 +143,8 @@ class FakeEngine(tz.Engine):
             held = [[each.state_slot] if pool is cache.states else each.tables[at] for each in running]
             held = [[page for page in table if page >= 0] for table in held]
             assert pool.users == Counter(page for table in held for page in table)
-            assert all(len(table) <= pool.group.peak(self.max_context, 0) for table in held)
+            peak = pool.group.peak(self.max_context, cache.layout.max_step_tokens)
+            assert all(len(table) <= peak for table in held)
             idle = {node.pages[pool] for node in nodes if pool in node.pages} - pool.users.keys()
             assert sorted(idle) == sorted([*pool._cold, *pool._warm])
             assert sorted([*pool.users, *idle, *pool._free]) == list(range(pool.touched))

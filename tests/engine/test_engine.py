@@ -169,6 +169,16 @@ def test_a_failed_batch_changes_no_other_requests_draws(tmp_path, monkeypatch):
     assert engine.generate([[1], [2]], 12, **options) == expected
 
 
+def test_a_seed_gives_the_same_tokens_inside_and_outside_the_graph(tmp_path):
+    engine = FakeEngine(tmp_path)
+    options = {"temperature": 1.3, "top_k": 9, "top_p": 0.8, "min_p": 0.2, "seed": 1}
+    alone, scored = (engine.generate([[1]], 40, logprobs=each, **options)[0] for each in (False, True))
+    beside = engine.submit([1], tz.SamplingParams(40, **options))
+    [greedy] = engine.generate([[1]], 40)
+    engine.check_result(greedy)
+    assert alone.token_ids == scored.token_ids == drain(engine)[beside].token_ids != greedy.token_ids
+
+
 def test_closing_a_stream_frees_its_pages(tmp_path):
     engine = FakeEngine(tmp_path)
     stream = engine.stream([1, 2, 3])

@@ -11,8 +11,7 @@ import tiers
 import torch
 from models import test_deepseek_v3 as latent
 from models import test_gqa_architectures as gqa
-
-# from models.random_deepseek_v4 import publish_v4
+from models.random_deepseek_v4 import publish_v4
 from models.random_models import publish, random_model, stock_logits
 from models.stepping import random_sequences
 from models.test_qwen3_next import EXPERTS, hybrid

@@ -44,7 +44,8 @@ def run_traffic(folder, kind, seed):
             if rng.random() < 0.1:
                 prompt = [*prompt[:-1], int(rng.choice([POISON, BOMB]))]
             new = int(rng.choice([0, 1, 6, 45]))
-            params = tz.SamplingParams(new, logprobs=True, prompt_logprobs=bool(rng.random() < 0.15))
+            logprobs, is_scored = (rng.random(2) < [0.5, 0.15]).tolist()
+            params = tz.SamplingParams(new, logprobs=logprobs, prompt_logprobs=is_scored)
             live.append(engine.submit(prompt, params))
         if live and rng.random() < 0.02:
             aborted.add(victim := live[rng.integers(len(live))])

@@ -174,6 +174,8 @@ class Engine:
             self._request(each, params, inbox.put, f"prompts[{at}]") for at, each in enumerate(prompts)
         ]
         updates: dict[Request, list[Update]] = {request: [] for request in requests}
+        for request in requests:
+            request.is_streamed = False
         with closing(self._run(requests, inbox)) as run:
             for update in run:
                 updates[update.request].append(update)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from terrazzo.engine.kv_cache import KVCache
 from terrazzo.engine.request import Request, Update
@@ -14,14 +14,8 @@ from terrazzo.models.weights import Tensor
 
 # A prompt whose logprobs are wanted is cut into chunks that have about this many logits.
 MAX_LOGITS = 1 << 24
-
-
-class _Outcome(NamedTuple):
-    """What a step's logits mean for one request."""
-
-    scores: list[Sample]  # of tokens in the prompt
-    sample: Sample | None
-    error: Exception | None
+# What a step's logits mean for one request: scores of tokens in its prompt, its new token, or its failure.
+_Outcome: TypeAlias = tuple[list[Sample], Sample | None, Exception | None]
 
 
 class Loop:
@@ -70,8 +64,7 @@ class Loop:
         self._is_torn = True
         for counts in self.scheduler.schedule():
             try:
-                step = Step.of(counts, self.runner.layout)
-                outcomes = self._sample(counts, step, self.runner.run(step))
+                outcomes = self._run(counts)
             except BaseException as error:
                 self._abandon(counts, error)
                 if isinstance(error, Exception):
@@ -80,8 +73,16 @@ class Loop:
                 raise
             self.steps += 1
             for (request, count), outcome in zip(counts.items(), outcomes, strict=True):
-                self._postprocess(request, count, outcome)
+                self._postprocess(request, count, *outcome)
         self._is_torn = False
+
+    def _run(self, counts: dict[Request, int]) -> list[_Outcome]:
+        step = Step.of(counts, self.runner.layout)
+        for request in counts:
+            if not request.needs_only_a_draw:
+                return self._sample(counts, step, self.runner.run(step))
+        tokens = self.runner.decode(step, [request.next_draw() for request in counts])
+        return [([], Sample(token), None) for token in tokens]
 
     def _sample(self, counts: dict[Request, int], step: Step, logits: Tensor) -> list[_Outcome]:
         """Score the prompt tokens that want it, and draw for each request that has no more to compute."""
@@ -102,17 +103,19 @@ class Loop:
                     error = failure
             parts.append((scores, end - 1, error))
         samples = self._sampler.sample(logits, states, masks) if any(states) else []
-        return [
-            _Outcome(scores, samples[row] if states[row] else None, error) for scores, row, error in parts
-        ]
+        return [(scores, samples[row] if states[row] else None, error) for scores, row, error in parts]
 
-    def _postprocess(self, request: Request, count: int, outcome: _Outcome) -> None:
-        scores, sample, error = outcome
-        if (sample and sample.token < 0) or any(each.token < 0 for each in scores):
-            cause = "its logits are NaN or infinite" + ", or its grammar allows no token" * bool(
-                request.matcher
-            )
-            self._fail(request, FloatingPointError(f"the request has failed: {cause}"), is_sound=False)
+    def _postprocess(
+        self,
+        request: Request,
+        count: int,
+        scores: list[Sample],
+        sample: Sample | None,
+        error: Exception | None,
+    ) -> None:
+        if (sample and sample.token < 0) or (scores and min(each.token for each in scores) < 0):
+            also = ", or its grammar allows no token" if request.matcher else ""
+            self._fail(request, FloatingPointError(f"the logits are NaN or infinite{also}"), is_sound=False)
             return
         self.scheduler.cache.advance(request, count)
         if scores:

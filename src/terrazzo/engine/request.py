@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
@@ -12,6 +13,7 @@ from terrazzo.engine.sequence import Sequence
 
 if TYPE_CHECKING:
     from terrazzo.engine.grammar import Matcher
+    from terrazzo.engine.runner import Draw
     from terrazzo.engine.tokenizer import Tokenizer
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
@@ -119,16 +121,28 @@ class Request(Sequence):
         super().__init__(prompt, max_length, is_scored=params.prompt_logprobs)
         self.prompt_token_ids, self.params, self.deliver, self.matcher = prompt, params, deliver, matcher
         self.sampling = SamplingState(params, prompt)
+        self._is_plain = not (self.sampling.is_penalized or params.logprobs or params.top_logprobs or matcher)
         self.is_scheduled = self.is_aborted = False
         # From when a token is added until its update is delivered. Ctrl-C in between cannot be undone.
         self.is_torn = False
         self._ends = () if params.ignore_eos else eos_token_ids
         self._scores: list[Sample] | None = [] if params.prompt_logprobs else None
+        # If no one reads the text before its end, it is decoded in one call.
+        self.is_streamed, self._unshown = True, list[int]()
         self._stops, self._detokenizer = StopStrings(params.stop), None
         if tokenizer is not None:
             context = prompt[-_CONTEXT_TOKENS:] if params.continues_prompt else []
             is_whole = not tokenizer.decode(context).endswith("\ufffd")
             self._detokenizer = tokenizer.detokenizer(context if is_whole else (), params.keep_tokens)
+
+    @property
+    def needs_only_a_draw(self) -> bool:
+        """Whether its next step is decode, with no logprobs, penalties or grammar: a graph does all that."""
+        return self._is_plain and self.prompt_length <= self.computed == len(self.tokens) - 1
+
+    def next_draw(self) -> Draw:
+        params = self.params
+        return self.sampling.random.random(), params.temperature, params.top_p, params.min_p, params.top_k
 
     def rewind_sampling(self) -> None:
         """Forget a draw whose token was never added, so that a seed still gives the same text."""
@@ -162,13 +176,21 @@ class Request(Sequence):
         """The last update, when there is no new token."""
         if reason == "length":
             return self._update([], reason)
-        return Update(self, cached_tokens=self.cached_tokens or 0, finish_reason=reason, error=error)
+        update = Update(self, cached_tokens=self.cached_tokens or 0, finish_reason=reason, error=error)
+        if self._detokenizer is not None:
+            with suppress(Exception):  # the detokeniser may be what has failed
+                update.text = self._stops.add(
+                    self._detokenizer.add(self._unshown, is_last=True), is_last=True
+                )
+        return update
 
     def _update(self, shown: list[int], reason: FinishReason | None) -> Update:
         update = Update(self, cached_tokens=self.cached_tokens or 0, finish_reason=reason)
-        if self._detokenizer is not None:
-            is_last = reason is not None
-            update.text = self._stops.add(self._detokenizer.add(shown, is_last=is_last), is_last=is_last)
+        self._unshown += shown
+        is_last = reason is not None
+        if self._detokenizer is not None and (is_last or self.is_streamed or self.params.stop):
+            new, self._unshown = self._detokenizer.add(self._unshown, is_last=is_last), []
+            update.text = self._stops.add(new, is_last=is_last)
             if self._stops.is_found:
                 update.finish_reason = "stop"
         if self._scores is not None:

@@ -1,14 +1,18 @@
 """Runs a model's steps on the pools of its KV cache: decode as a replayed graph, and the rest eagerly.
 
-`Runner.run` and `Runner.copy_page` are all that the engine does to a device's model and pools, and they take
-plain data. So under tensor parallelism, each rank needs only to be given the same calls in the same order.
+A `Runner`'s `run`, `decode` and `copy_page` are all that the engine does to a model and its pools, and they
+take plain data. So under tensor parallelism, each rank needs only the same calls in the same order.
 """
 
 from array import array
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeVar
+from functools import partial
+from itertools import chain
+from struct import Struct
+from typing import NamedTuple, Self, TypeAlias, TypeVar
+
+import numpy as np
 
 from terrazzo.engine.cache_layout import CacheLayout, Group
 from terrazzo.engine.placement import Placement
@@ -19,6 +23,7 @@ from terrazzo.host.provider import chosen_target
 from terrazzo.models.batch import Batch, Cache
 from terrazzo.models.model import Model
 from terrazzo.models.weights import Tensor
+from terrazzo.ops.sampling.draw import sample
 from terrazzo.runtime.devices import chosen_device
 from terrazzo.runtime.streams.dispatch import copy
 from terrazzo.runtime.streams.graph import Graph
@@ -31,8 +36,13 @@ _EAGER_STEPS = 2
 _MIN_BUCKET = 256
 
 
+# The arguments of `tz.ops.sample` for one row: a uniform number, the temperature, top-p, min-p and top-k.
+Draw: TypeAlias = tuple[float, float, float, float, int]
+_GREEDY: Draw = 0, 0, 1, 0, 0
+
+
 class Step(NamedTuple):
-    """The arguments of `Batch.write`. `output_counts` says how many of `outputs` each sequence has."""
+    """The arguments of `Batch.write`, and for each sequence how many of `outputs` are its own."""
 
     tokens: "array[int]"
     counts: list[int]
@@ -45,29 +55,44 @@ class Step(NamedTuple):
     @classmethod
     def of(cls, counts: Mapping[S, int], layout: CacheLayout) -> Self:
         """The step that computes the next tokens of each sequence. Each has logits at least for its last."""
-        windows = [group.window for group in layout.groups if group.page_size]
-        step = cls(array("i"), [*counts.values()], [], {window: [] for window in windows}, [], [], [])
+        step = cls(array("i"), [*counts.values()], [], {}, [], [], [])
         for sequence, count in counts.items():
             length = sequence.computed + count
-            rows = max(min(length - sequence.first_output, count), 1)
+            rows = 1 if count == 1 else max(min(length - sequence.first_output, count), 1)
             step.tokens.extend(sequence.tokens[sequence.computed : length])
             step.lengths.append(length)
             step.state_slots.append(sequence.state_slot)
             step.outputs.extend(range(len(step.tokens) - rows, len(step.tokens)))
             step.output_counts.append(rows)
-            for group, table in zip(layout.groups, sequence.tables, strict=False):
-                step.tables[group.window].append(table[: -(-length // group.page_size)])
+            for at, table in enumerate(sequence.tables):
+                group = layout.groups[at]
+                step.tables.setdefault(group.window, []).append(table[: -(-length // group.page_size)])
         return step
 
 
-@dataclass
 class _Decode:
-    """The inputs of the decode steps of one size, and in time their graph."""
+    """The decode steps of one size: their inputs and results, at fixed addresses, and in time their graph."""
 
-    batch: Batch
-    logits: Tensor
-    graph: Graph | None = None
-    uses: int = 0
+    def __init__(self, batch: Batch, logits: Tensor, placement: Placement) -> None:
+        self.batch, self.logits, B = batch, logits, logits.shape[0]
+        self.graph: Graph | None = None
+        self.uses = 0
+        self.tokens, self.draws = np.zeros(B, np.int32), np.zeros((5, B), np.int32)
+        self._device_draws = placement.upload(self.draws)
+        self._pack = partial(Struct(f"={4 * B}f{B}i").pack_into, self.draws.data, 0)
+
+    def write_draws(self, draws: list[Draw]) -> None:
+        self._pack(*chain(*zip(*draws, strict=True)))
+
+    def finish(self, logits: Tensor) -> None:
+        """Keep the model's logits, and draw from them."""
+        draws = _mirrored(self._device_draws, self.draws)
+        uniforms, temperature, top_p, min_p = (draws[at].view(np.float32) for at in range(4))
+        copy(self.logits, logits)
+        copy(
+            self.tokens,
+            sample(logits, uniforms, temperature=temperature, top_k=draws[4], top_p=top_p, min_p=min_p),
+        )
 
 
 class Runner:
@@ -91,23 +116,33 @@ class Runner:
 
     def run(self, step: Step) -> Tensor:
         """Extend the caches, and return the logits of `step.outputs`, which last until the next step."""
-        sizes = len(step.counts), len(step.tokens), len(step.outputs), _bucket(max(step.lengths))
-        decode = self._decode(sizes) if sizes[0] == sizes[1] else None
-        batch = decode.batch if decode else self._batch(*sizes)
+        if len(step.tokens) == len(step.counts):
+            return self._run_decode(step, [_GREEDY] * len(step.counts)).logits
+        batch = self._batch(len(step.counts), len(step.tokens), len(step.outputs), _bucket(max(step.lengths)))
         batch.write(*step[:4], state_slots=step.state_slots, outputs=step.outputs)
-        if decode is None or decode.uses < _EAGER_STEPS:
-            with recycling(self._eager_memory):
-                logits = self._forward(batch)
-            if decode:
-                decode.uses += 1
-            return logits
-        if decode.graph is None:
-            with recycling(self._graph_memory), Graph().record() as graph:
-                copy(decode.logits, self._forward(batch))
-            decode.graph = graph
-        else:
+        with recycling(self._eager_memory):
+            return self._forward(batch)
+
+    def decode(self, step: Step, draws: list[Draw]) -> list[int]:
+        """Run a step of one token a sequence, and sample in the same graph. A token of -1 means NaN."""
+        tokens: list[int] = self._run_decode(step, draws).tokens.tolist()
+        return tokens
+
+    def _run_decode(self, step: Step, draws: list[Draw]) -> _Decode:
+        decode = self._decode(len(step.tokens), _bucket(max(step.lengths)))
+        decode.batch.write_decode(step.tokens, step.lengths, step.tables, step.state_slots)
+        decode.write_draws(draws)
+        if decode.graph is not None:
             decode.graph.replay()
-        return decode.logits
+        elif decode.uses < _EAGER_STEPS:
+            with recycling(self._eager_memory):
+                decode.finish(self._forward(decode.batch))
+            decode.uses += 1
+        else:
+            with recycling(self._graph_memory), Graph().record() as graph:
+                decode.finish(self._forward(decode.batch))
+            decode.graph = graph
+        return decode
 
     def copy_page(self, group: int, source: int, destination: int) -> None:
         """Copy one page, or one recurrent state, in every cache of a group."""
@@ -115,8 +150,7 @@ class Runner:
             copy(self.pools[cache][destination], self.pools[cache][source])
 
     def _forward(self, batch: Batch) -> Tensor:
-        if batch.device_buffer is not batch.buffer:
-            copy(batch.device_buffer, batch.buffer)
+        _mirrored(batch.device_buffer, batch.buffer)
         return self.model(batch)
 
     def _batch(self, sequences: int, tokens: int, outputs: int, max_length: int) -> Batch:
@@ -130,15 +164,22 @@ class Runner:
             mirror=self._placement.upload,
         )
 
-    def _decode(self, sizes: tuple[int, int, int, int]) -> _Decode:
+    def _decode(self, B: int, max_length: int) -> _Decode:
         # A graph runs wherever it was recorded, so one from outside `tz.emulate` does not serve inside.
-        key = sizes, chosen_target.get(), chosen_device.get()
+        key = B, max_length, chosen_target.get(), chosen_device.get()
         if key not in self._decodes:
             if len(self._decodes) >= MAX_GRAPHS:
                 self._decodes.popitem(last=False)
-            self._decodes[key] = _Decode(self._batch(*sizes), self._logits[: sizes[0]])
+            self._decodes[key] = _Decode(self._batch(B, B, B, max_length), self._logits[:B], self._placement)
         self._decodes.move_to_end(key)
         return self._decodes[key]
+
+
+def _mirrored(mirror: Tensor, buffer: Tensor) -> Tensor:
+    """Bring a device's copy of a host buffer up to date. On the CPU, the two are one."""
+    if mirror is not buffer:
+        copy(mirror, buffer)
+    return mirror
 
 
 def _bucket(length: int) -> int:

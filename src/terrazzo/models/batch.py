@@ -1,7 +1,10 @@
 """One step's input: the new tokens of several sequences laid end to end, and where their caches are."""
 
+from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,6 +18,10 @@ Indices: TypeAlias = np.ndarray[Any, np.dtype[np.integer[Any]]]
 
 # Each input starts on a cache line of their buffer.
 _ALIGNMENT = 16
+# In decode, RoPE's angles are computed for this many positions at a time.
+_ANGLES_AHEAD = 32
+# A sequence's cosines or sines: their place in the buffer, their number, and their values at those positions.
+_Angles: TypeAlias = tuple[int, int, memoryview]
 
 
 @dataclass(eq=False)
@@ -117,6 +124,9 @@ class Batch:
         self.device_buffer = mirror(self.buffer)
         self._host, self._device = _carve(self.buffer, shapes), _carve(self.device_buffer, shapes)
         self._host["rows"][:] = np.arange(T)
+        self._starts = dict(zip(shapes, accumulate(map(_padded, shapes.values()), initial=0), strict=False))
+        # For each sequence, a position, and the angles from there on.
+        self._ahead: list[tuple[int, list[_Angles]]] = [(-_ANGLES_AHEAD, [])] * B
 
         inputs = self._device
         self.tokens, self.sequence_ids = inputs["tokens"], inputs["sequence_ids"]
@@ -170,6 +180,54 @@ class Batch:
             host[window, ratio][:] = slots if ratio == 1 else np.where(within % ratio == ratio - 1, slots, -1)
         for rope in self._ropes:
             rope.fill(indices if positions is None else positions, *host[rope])
+
+    def write_decode(
+        self,
+        tokens: Sequence[int],
+        lengths: Sequence[int],
+        tables: "Mapping[int | None, Sequence[array[int]]]",
+        state_slots: Sequence[int],
+    ) -> None:
+        """`write`, for a batch that serves one decode step after another.
+
+        It calls no NumPy function. A step's weights evict their code from the CPU's caches, so that the dozen
+        in `write` would cost more than all the rest of the host's work.
+        """
+        words, starts = self._decode_words, self._starts
+        for b, (token, length, slot) in enumerate(zip(tokens, lengths, state_slots, strict=True)):
+            index = length - 1
+            words[starts["tokens"] + b], words[starts["state_slots"] + b] = token, slot
+            words[starts["lengths"] + b], words[starts["indices"] + b] = length, index
+            for window, size in self._page_sizes.items():
+                pages, at = tables[window][b], starts[window] + b * -(-self.max_length // size)
+                words[at : at + len(pages)] = pages
+            for window, ratio in self._slot_kinds:
+                size = self._page_sizes[window]
+                row = (tables[window][b][index // size] * size + index % size) // ratio
+                words[starts[window, ratio] + b] = -1 if length % ratio else row
+            first, ahead = self._ahead[b]
+            if not 0 <= index - first < _ANGLES_AHEAD:
+                first, ahead = self._ahead[b] = index, self._angles_from(b, index)
+            for at, pairs, angles in ahead:
+                words[at : at + pairs] = angles[(index - first) * pairs : (index - first + 1) * pairs]
+
+    @cached_property
+    def _decode_words(self) -> memoryview:
+        """The host's buffer, with the inputs that are the same in every decode step filled in."""
+        host = self._host
+        host["sequence_ids"][:] = host["outputs"][:] = host["rows"]
+        host["query_indptr"][1:] = host["rows"] + 1
+        return self.buffer.data
+
+    def _angles_from(self, b: int, index: int) -> list[_Angles]:
+        ahead = []
+        for rope in self._ropes:
+            angles = np.empty((2, _ANGLES_AHEAD, rope.pairs), np.float32)
+            rope.fill(np.arange(index, index + _ANGLES_AHEAD), *angles)
+            for part, values in enumerate(angles.view(np.int32).reshape(2, -1)):
+                at = self._starts[rope] + (part * len(self._ahead) + b) * rope.pairs
+                ahead.append((at, rope.pairs, values.data))
+        return ahead
 
 
 def _padded(shape: tuple[int, ...]) -> int:
