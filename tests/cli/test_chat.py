@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from terrazzo.cli import app, chat, generate
 from terrazzo.cli.model_options import ModelOptions
+from terrazzo.engine.interactive.answer import Generation
 from terrazzo.engine.interactive.conversation import Conversation
 from terrazzo.integrations.transformers.quantize import quantize_checkpoint
 
@@ -46,7 +47,7 @@ def test_a_later_turn_reuses_the_earlier_ones(folder):
         model.checkpoint(), model.engine, system=None, dtype="float32", max_new_tokens=4
     )
     for text in ("w7 " * 36, "w8"):
-        conversation.reply(text, lambda piece: None)
+        conversation.reply(text, lambda piece, is_reasoning: None)
     assert conversation.engine.stats().cached_tokens >= 32
 
 
@@ -75,6 +76,33 @@ def test_a_full_context_is_explained(folder):
     assert result.exit_code == 0 and "would have 72 tokens, and the context holds 64" in too_long
     assert "61 in, 3 out" in timing and "context is full" in full and "/clear" in no_room
     assert "63 in, 1 out" in after_clearing
+
+
+@pytest.mark.parametrize(
+    ("markup", "pieces"),
+    [
+        ("</think>", ["<thi", "nk>w5", "</think>\n\nw6"]),
+        (
+            "<|channel|><|message|>",
+            ["<|channel|>analysis<|message|>w5<|end|>", "<|channel|>final<|message|>w6"],
+        ),
+    ],
+)
+def test_reasoning_goes_to_stderr_and_stays_out_of_later_turns(tmp_path, monkeypatch, markup, pieces):
+    tiny.save_tokenizer(tiny.save_model(tmp_path), f"{{# {markup} #}}{TEMPLATE}")
+    prompts = []
+
+    def scripted(engine, prompt, params, on_text, **options):
+        prompts.append(prompt)
+        for piece in pieces:
+            on_text(piece)
+        return Generation("", len(prompt), 1, 0, None)
+
+    monkeypatch.setattr("terrazzo.engine.interactive.conversation.stream_answer", scripted)
+    result = talk(tmp_path, "w7\nw8\n")
+    assert (result.stdout, prompts[1]) == ("w6\nw6\n", [1, 7, 2, 6, 1, 8, 2]) and result.stderr.startswith(
+        "w5\n"
+    )
 
 
 def test_a_model_without_a_template_is_refused(tmp_path):

@@ -9,6 +9,7 @@ import typer
 
 from terrazzo.cli.generate import show_text, timing_of
 from terrazzo.cli.model_options import ModelOptions, with_model_options
+from terrazzo.diagnostics import printable
 
 _CLEAR = "/clear"
 _UNLIMITED = 2**31 - 1
@@ -54,7 +55,7 @@ def chat(
             conversation.clear()
             continue
         try:
-            result = conversation.reply(line, show_text)
+            result = conversation.reply(line, _Printer().show)
         except KeyboardInterrupt:
             typer.echo()
             typer.echo("Stopped.", err=True)
@@ -69,6 +70,21 @@ def chat(
                 typer.echo(
                     f"The context is full, so the answer ends here. Start again with {_CLEAR}.", err=True
                 )
+
+
+class _Printer:
+    """Prints reasoning to stderr, and the answer to stdout."""
+
+    def __init__(self) -> None:
+        self._was_reasoning = False
+
+    def show(self, text: str, is_reasoning: bool) -> None:
+        if is_reasoning:
+            typer.secho(printable(text), nl=False, err=True, dim=True)
+        else:
+            typer.echo("\n\n" * self._was_reasoning, nl=False, err=True)
+            show_text(text)
+        self._was_reasoning = is_reasoning
 
 
 def _messages() -> Iterator[str]:

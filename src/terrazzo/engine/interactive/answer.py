@@ -24,7 +24,7 @@ TEMPLATE_FAILED = "the chat template failed (--no-chat skips it)"
 
 @dataclass(frozen=True)
 class Generation:
-    """A timed answer. The rate omits two tokens: the prefill's, and the one that records a graph."""
+    """A timed answer. The rate omits two tokens, which pay for the prefill and for the first decode step."""
 
     text: str
     prompt_tokens: int

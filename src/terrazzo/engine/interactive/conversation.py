@@ -11,6 +11,11 @@ from terrazzo.engine.engine import Engine
 from terrazzo.engine.interactive.answer import Generation, check_prompt, load_with_tokenizer, stream_answer
 from terrazzo.engine.interactive.settings import read_sampling
 from terrazzo.engine.prompts import ContextOverflow
+from terrazzo.engine.server.dialects import find_dialect
+from terrazzo.engine.server.parser import make_parser
+
+# Enough tokens to see whether the template has opened the reasoning.
+_PROMPT_TAIL = 16
 
 
 class Conversation:
@@ -25,7 +30,7 @@ class Conversation:
         dtype: str,
         **sampling: Any,
     ) -> None:
-        self._params, foreign = read_sampling(checkpoint.folder, sampling)
+        params, foreign = read_sampling(checkpoint.folder, sampling)
         for each in foreign:
             warn_once(each)
         self.engine, tokenizer = load_with_tokenizer(checkpoint, load)
@@ -34,6 +39,10 @@ class Conversation:
                 f"{checkpoint.folder} has no chat template; `terrazzo generate` continues a text"
             )
         self._template, self._dtype = template, dtype
+        self._dialect = find_dialect("".join(template.sources.values()))
+        markup = self._dialect.parsed_markup(has_tools=False)
+        kept = frozenset(token for token, text in tokenizer.added.items() if text in markup)
+        self._params = replace(params, keep_tokens=kept)
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self.messages = list(self._opening)
 
@@ -41,8 +50,10 @@ class Conversation:
         """Forget all but the system prompt."""
         self.messages = list(self._opening)
 
-    def reply(self, text: str, on_text: Callable[[str], None]) -> Generation:
+    def reply(self, text: str, on_text: Callable[[str, bool], None]) -> Generation:
         """Add a message and its answer. If Ctrl-C stops that, what has been passed on so far is kept.
+
+        `on_text` gets each piece of text, and whether it is reasoning, which later turns do not see.
 
         Raises:
             ContextOverflow: If the context has no room for the message, which is then left out.
@@ -60,9 +71,16 @@ class Conversation:
         if params.seed is not None:  # or each turn would draw the same numbers
             params = replace(params, seed=params.seed + (len(asked) << 32))
 
-        def keep(piece: str) -> None:
-            answer["content"] += piece
-            on_text(piece)
+        tail = self._template.tokenizer.decode(tokens[-_PROMPT_TAIL:], params.keep_tokens).rstrip()
+        think = self._dialect.think
+        parser = make_parser(self._dialect, {}, is_thinking=bool(think and tail.endswith(think[0])))
+
+        def keep(piece: str, is_last: bool = False) -> None:
+            for kind, part in parser.add(piece, is_last):
+                answer["content"] += str(part) if kind == "content" else ""
+                on_text(str(part), kind != "content")
 
         self.messages = [*asked, answer]
-        return stream_answer(engine, tokens, params, keep, continues_prompt=False, dtype=self._dtype)
+        result = stream_answer(engine, tokens, params, keep, continues_prompt=False, dtype=self._dtype)
+        keep("", is_last=True)
+        return result

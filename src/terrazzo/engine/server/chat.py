@@ -75,8 +75,7 @@ class Chat:
 
     def _kept_tokens(self, has_tools: bool) -> frozenset[int]:
         """Return the special tokens that the parser has to see."""
-        dialect = self._dialect
-        markup = dialect.markup if has_tools or dialect.answer else "".join(dialect.think or ())
+        markup = self._dialect.parsed_markup(has_tools)
         return frozenset(token for token, text in self._markup_tokens.items() if text in markup)
 
     def _variables(self, body: ChatBody) -> Json:

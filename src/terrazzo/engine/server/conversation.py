@@ -12,7 +12,8 @@ from itertools import groupby
 from terrazzo.engine.chat_template import ChatTemplate, Spliced
 from terrazzo.engine.server.choices import Json
 from terrazzo.engine.server.dialects import Call, Dialect
-from terrazzo.engine.server.protocol import CalledFunction, Function, Message, Tool, ToolCall, parse_json
+from terrazzo.engine.server.protocol import CalledFunction, Function, Message, Tool, ToolCall
+from terrazzo.engine.server.schemas import parse_json
 
 _PROBE_TOOL = Tool(type="function", function=Function(name="probed_tool"))
 _PROBE_CALL = ToolCall(id="123456789", function=CalledFunction(name="f", arguments='{"probed_key": 1}'))

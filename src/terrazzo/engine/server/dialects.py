@@ -58,6 +58,10 @@ class Dialect:
         patterns = self.begin, self.call, self.separator or "", self.end, self.parameter, self.answer
         return "\n".join((*patterns, *(self.think or ())))
 
+    def parsed_markup(self, has_tools: bool) -> str:
+        """The markup that a turn's parser has to see."""
+        return self.markup if has_tools or self.answer else "".join(self.think or ())
+
     def write(self, calls: Sequence[Call]) -> Iterator[tuple[str, bool]]:
         """Yield the pieces of the calls' text, each with whether it is markup."""
         yield self.begin, True

@@ -12,8 +12,7 @@ from json import JSONDecoder, dumps
 from typing import Any
 
 from terrazzo.engine.server.dialects import Call, Dialect, split_pattern
-from terrazzo.engine.server.protocol import parse_json
-from terrazzo.engine.server.schemas import Schema, allows_as_json, alternatives, parameter_schema
+from terrazzo.engine.server.schemas import Schema, allows_as_json, alternatives, parameter_schema, parse_json
 
 # ("reasoning_content", text), ("content", text) or ("tool_calls", call)
 Event = tuple[str, str | Call]

@@ -3,10 +3,10 @@
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
 
 from terrazzo.engine.sampling import MAX_TOP_LOGPROBS, SamplingParams
 from terrazzo.engine.server.errors import ApiError
+from terrazzo.engine.server.schemas import parse_json
 
 # The manual states these limits.
 MAX_VALUES = 2_000_000
@@ -222,14 +222,6 @@ class ChatBody(Body):
 
 
 _Body = TypeVar("_Body", bound=Body)
-
-
-def parse_json(text: str | bytes, subject: str) -> Any:
-    """Parse strictly: NaN, lone surrogates and nesting past 200 levels raise ValueError."""
-    try:
-        return from_json(text, allow_inf_nan=False, cache_strings=False)
-    except ValueError as error:
-        raise ValueError(f"{subject} is not valid JSON: {error}") from None
 
 
 def parse_body(kind: type[_Body], content: bytes) -> _Body:

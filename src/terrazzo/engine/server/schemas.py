@@ -3,11 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic_core import from_json
+
 Schema = Mapping[str, Any]
 
 DEFINITIONS = ("$defs", "definitions")
 ANNOTATIONS = frozenset({"title", "description", "default", "examples", "deprecated", "$schema", "$comment"})
 _MAX_STEPS = 100
+
+
+def parse_json(text: str | bytes, subject: str) -> Any:
+    """Parse strictly: NaN, lone surrogates and nesting past 200 levels raise ValueError."""
+    try:
+        return from_json(text, allow_inf_nan=False, cache_strings=False)
+    except ValueError as error:
+        raise ValueError(f"{subject} is not valid JSON: {error}") from None
 
 
 def parameter_schema(parameters: Schema, key: str) -> Any:
