@@ -20,8 +20,11 @@ MOVED_MODULES = {
     "integrations.distributed.experts": "integrations.distributed.expert_parallel",
     "integrations.distributed.layers": "integrations.distributed.tensor_parallel",
     "integrations.transformers.llama4": "integrations.transformers.experts",
-    "integrations.transformers.running.layerwise": "integrations.transformers.running.fast_path",
-    "integrations.transformers.running.shortcuts": "integrations.transformers.running.fast_path",
+    "integrations.transformers.running": "integrations.transformers.adapter",
+    "integrations.transformers.running.fast_path": "integrations.transformers.adapter",
+    "integrations.transformers.running.forward": "integrations.transformers.adapter.forward",
+    "integrations.transformers.running.layerwise": "integrations.transformers.adapter",
+    "integrations.transformers.running.shortcuts": "integrations.transformers.adapter",
     "runtime.specialization": "runtime.jit.specialization",
     "verify.amd.banks": "verify.amd.isa.banks",
     "verify.amd.checker.gap_rules": "verify.amd.checker.wait_states",
@@ -47,6 +50,10 @@ MOVED_MODULES = {
     "verify.amd.syntax": "verify.amd.isa.syntax",
 }
 
+_MODULE_FAST_PATHS = dict.fromkeys(
+    ("_norm", "_gated_mlp", "_router"), "integrations.transformers.adapter._no_fast_path"
+)
+
 # For a moved module, each released name that its replacement lacks, and that object's path today.
 MOVED_NAMES: dict[str, Mapping[str, str]] = {
     "integrations.distributed.experts": {
@@ -58,8 +65,10 @@ MOVED_NAMES: dict[str, Mapping[str, str]] = {
         "SummedEmbedding": "integrations.distributed.tensor_parallel.VocabParallelEmbedding",
         "SummedExperts": "integrations.distributed.tensor_parallel.AllReduceExperts",
     },
+    "integrations.transformers.running.fast_path": _MODULE_FAST_PATHS,
+    "integrations.transformers.running.layerwise": _MODULE_FAST_PATHS,
     "integrations.transformers.running.shortcuts": {
-        "_blank": "integrations.transformers.running.fast_path._new_instance"
+        "_blank": "integrations.transformers.adapter._new_instance"
     },
     "runtime.specialization": {
         "Request": "runtime.jit.compile_key.CompileKey",

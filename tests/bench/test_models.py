@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 from integrations import tiny_models as tiny
-from integrations.running.model_pairs import PROMPTS, model_pair
+from integrations.adapter.model_pairs import PROMPTS, model_pair
 from tiers import slow
 from typer.testing import CliRunner
 

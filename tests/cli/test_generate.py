@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from integrations import tiny_models as tiny
-from integrations.running.model_pairs import counting_replays
+from integrations.adapter.model_pairs import counting_replays
 from transformers import AutoTokenizer
 from typer.testing import CliRunner
 

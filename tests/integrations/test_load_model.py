@@ -195,7 +195,7 @@ def test_code_named_by_a_config_is_ignored(editable):
     (editable / "custom.py").write_text("raise SystemExit('ran')")
     auto_map = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
     tiny.edit_config(editable, auto_map=auto_map, attn_implementation="custom")
-    assert load_model(editable).config._attn_implementation == "terrazzo"
+    assert load_model(editable).config._attn_implementation == "sdpa"
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ PATHS = {
     "integrations.transformers.experts": "Experts",
     "integrations.transformers.layers": "CastLinear CastQuantizedLinear FloatEmbedding FloatLinear",
     "integrations.transformers.llama4": "Llama4Moe",
+    "integrations.transformers.running.fast_path": "_gated_mlp _new_instance _norm _router",
     "integrations.transformers.running.forward": "whole_forward",
     "integrations.transformers.running.layerwise": "_gated_mlp _norm _router",
     "integrations.transformers.running.shortcuts": "_blank",

@@ -14,9 +14,9 @@ from transformers import PreTrainedModel
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.integrations.distributed.plan import Plan
 from terrazzo.integrations.distributed.ranks import RankError, Ranks
+from terrazzo.integrations.transformers.adapter import accelerate
 from terrazzo.integrations.transformers.layers import Precision
 from terrazzo.integrations.transformers.load import fill, prepare
-from terrazzo.integrations.transformers.running import accelerate
 
 Parallel: TypeAlias = Literal["tensor", "expert"]
 

@@ -22,8 +22,8 @@ from terrazzo.integrations.distributed.tensor_parallel import (
     VocabParallelEmbedding,
 )
 from terrazzo.integrations.transformers.layers import FloatEmbedding
-from terrazzo.integrations.transformers.running.fast_path import is_gated_mlp
 from terrazzo.integrations.transformers.skeleton import Skeleton
+from terrazzo.integrations.transformers.stock import is_gated_mlp
 
 _ROWS, _COLUMNS = 0, 1
 # Where one scale spans a whole row, 4-bit codes and regrouped scales still come in runs this long.

@@ -14,10 +14,10 @@ from terrazzo.ops import linear
 
 # The slope of `tz.ops.moe`'s "swiglu".
 _SWIGLU_ALPHA = 1.702
-# transformers' name for each of our parameters; and ours for each of theirs, which without a gate say `up`.
+# transformers' name for each of our parameters, and ours for each of theirs.
 _NAMES = {"w1": "gate_up_proj", "w2": "down_proj", "bias1": "gate_up_proj_bias", "bias2": "down_proj_bias"}
-_OUR_NAMES = {theirs: ours for ours, theirs in _NAMES.items()}
-EXPERT_PARTS = _OUR_NAMES | {"up_proj": "w1", "up_proj_bias": "bias1"}
+_UNGATED_NAMES = _NAMES | {"w1": "up_proj", "bias1": "up_proj_bias"}
+EXPERT_PARTS = {theirs: ours for names in (_NAMES, _UNGATED_NAMES) for ours, theirs in names.items()}
 
 
 def _options(original: Any) -> dict[str, Any]:
@@ -74,6 +74,10 @@ class Experts(modules.Experts):
     gate_up_proj = property(lambda self: self.w1)
     down_proj = property(lambda self: self.w2)
 
+    @property
+    def _names(self) -> dict[str, str]:
+        return _UNGATED_NAMES if self.w1.shape[1] == self.w2.shape[2] else _NAMES
+
     @staticmethod
     def obstacle(original: nn.Module) -> str | None:
         """Return why this class cannot replace `original`, or None if it can."""
@@ -115,14 +119,14 @@ class Experts(modules.Experts):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         ours: dict[str, Any] = {}
         super()._save_to_state_dict(ours, prefix, keep_vars)
-        destination.update({_renamed(key, prefix, _NAMES): value for key, value in ours.items()})
+        destination.update({_renamed(key, prefix, self._names): value for key, value in ours.items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         metadata, strict, missing, *others = rest
         absent: list[str] = []
-        ours = {_renamed(key, prefix, _OUR_NAMES): value for key, value in state_dict.items()}
+        ours = {_renamed(key, prefix, EXPERT_PARTS): value for key, value in state_dict.items()}
         super()._load_from_state_dict(ours, prefix, metadata, strict, absent, *others)
-        missing.extend(_renamed(key, prefix, _NAMES) for key in absent)
+        missing.extend(_renamed(key, prefix, self._names) for key in absent)
 
 
 class Llama4Moe(nn.Module):

@@ -25,6 +25,7 @@ from terrazzo.engine.interactive.answer import (
 from terrazzo.engine.interactive.settings import bounded_temperature, token_ids, warn_of_cache
 from terrazzo.engine.tokenizer import Detokenizer
 from terrazzo.host.threads import set_num_threads, torch_on_one_thread
+from terrazzo.integrations.transformers.adapter.forward import has_graph
 from terrazzo.integrations.transformers.architectures import (
     error_context,
     read_config,
@@ -32,7 +33,6 @@ from terrazzo.integrations.transformers.architectures import (
 )
 from terrazzo.integrations.transformers.layers import Precision
 from terrazzo.integrations.transformers.load import load_model
-from terrazzo.integrations.transformers.running.forward import has_graph
 
 # These types of RoPE stretch the context by `factor`, and may leave `max_position_embeddings` as it was.
 _CONTEXT_SCALING = ("linear", "dynamic", "yarn")

@@ -11,6 +11,8 @@ from terrazzo.ops import linear
 
 __all__ = ["FloatEmbedding", "FloatLinear", "Precision", "QuantizedLinear"]
 
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
 
 class FloatLinear(StoredWeights, nn.Linear):
     """A linear layer on `tz.ops.linear` whose float weight keeps its stored dtype, even under `.to(dtype)`.

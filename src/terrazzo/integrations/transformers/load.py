@@ -16,9 +16,11 @@ from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.weights import Shard, Weight
 from terrazzo.diagnostics import warn_once
 from terrazzo.formats import Scheme, get_scheme
+from terrazzo.integrations.transformers.adapter import accelerate
 from terrazzo.integrations.transformers.architectures import read_generation_config
 from terrazzo.integrations.transformers.experts import Experts, Llama4Moe, is_llama4_experts
 from terrazzo.integrations.transformers.layers import (
+    FLOATS,
     CastLinear,
     CastQuantizedLinear,
     FloatEmbedding,
@@ -29,8 +31,6 @@ from terrazzo.integrations.transformers.layers import (
     QuantizedLinear,
 )
 from terrazzo.integrations.transformers.quantize import select
-from terrazzo.integrations.transformers.running import accelerate
-from terrazzo.integrations.transformers.running.fast_path import FLOATS
 from terrazzo.integrations.transformers.saving import keep_stored_form, weight_to_torch
 from terrazzo.integrations.transformers.skeleton import Skeleton, build_skeleton
 from terrazzo.integrations.transformers.stock import is_grouped_linear

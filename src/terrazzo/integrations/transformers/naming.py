@@ -5,8 +5,10 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -21,8 +23,9 @@ from transformers.core_model_loading import (
 
 from terrazzo.checkpoints.names import Listed, is_calibration, is_obsolete, stacked, unused_parts
 from terrazzo.checkpoints.reader import Checkpoint
+from terrazzo.checkpoints.tensors import Array
 from terrazzo.checkpoints.values import Value
-from terrazzo.checkpoints.weights import Weight
+from terrazzo.checkpoints.weights import Shard, Weight
 from terrazzo.integrations.transformers.architectures import NotLoaded
 from terrazzo.integrations.transformers.experts import can_be_listed
 
@@ -37,6 +40,28 @@ class Matches(NamedTuple):
     weights: dict[str, Weight]
     calibration: list[Value]
     unused: list[str]
+
+
+@dataclass(frozen=True)
+class Concatenated(Weight):
+    """Float tensors that are joined along their first axis, as Kimi-Linear's three convolutions are."""
+
+    is_rearranged = True
+
+    @property
+    def shape(self) -> Shape:
+        return (len(self.values) * self.first.shape[0], *self.first.shape[1:])
+
+    def with_data(self, arrays: Mapping[str, Array]) -> Weight:
+        return Concatenated(super().with_data(arrays).members)
+
+    def read(self, shard: Shard | None = None) -> Array:
+        if shard is not None:
+            raise ValueError(f"{self} is joined to other tensors, and cannot be split over ranks")
+        return np.concatenate([value.tensor.read() for value in self.values])
+
+    def stored(self, content: Any) -> dict[str, Array]:
+        return dict(zip(self.names, np.split(content, len(self.values)), strict=True))
 
 
 class Renamer:
@@ -77,6 +102,7 @@ def match_names(checkpoint: Checkpoint, model: PreTrainedModel, shapes: Mapping[
 
     weights: dict[str, Weight] = {}
     listed = defaultdict[str, list[Listed]](list)
+    joined = defaultdict[str, list[Listed]](list)
     calibration, used, spare, ignored = [], [], {}, set()
     for name, value in checkpoint.values.items():
         key, pattern = rename(name)
@@ -89,17 +115,19 @@ def match_names(checkpoint: Checkpoint, model: PreTrainedModel, shapes: Mapping[
                     ignored.add(name)
             continue
         used.append(name)
-        if key in weights or (pattern is None and key in listed):
+        if key in weights or (pattern is None and (key in listed or key in joined)):
             raise ValueError(f"{value} is {key}, which another tensor of the checkpoint is too")
         if pattern is None:
             weights[key] = Weight(((value,),))
             continue
         converter, numbers = rename.converters[pattern], re.findall(r"\.([0-9]+)(?=\.)", name)
+        place = converter.source_patterns.index(pattern), len(converter.source_patterns)
         if _transposes_to_fit(converter):
             weights[key] = Weight(((value,),), is_transposed=value.shape != shapes[key])
-        elif _stacks(converter) and numbers:
-            patterns = converter.source_patterns
-            listed[key].append(Listed(value, int(numbers[-1]), patterns.index(pattern), len(patterns)))
+        elif _steps(converter) in _STACKING and numbers:
+            listed[key].append(Listed(value, int(numbers[-1]), *place))
+        elif _steps(converter) == [(Concatenate, 0)] and key.endswith("conv1d.weight") and not value.encoding:
+            joined[key].append(Listed(value, 0, *place))
         else:
             raise ValueError(
                 f"{value} would have to be fused or split into {key}; {type(model).__name__} is not supported"
@@ -108,6 +136,8 @@ def match_names(checkpoint: Checkpoint, model: PreTrainedModel, shapes: Mapping[
     unused = unused_parts(used, spare, ignored, model=type(model).__name__, attributes=attributes, base=base)
     for key, entries in listed.items():
         weights[key] = stacked(entries, shapes[key], checkpoint)
+    for key, entries in joined.items():
+        weights[key] = Concatenated(stacked(entries, (1, *shapes[key]), checkpoint).members)
     return Matches(weights, calibration, unused)
 
 
@@ -117,8 +147,8 @@ def _transposes_to_fit(converter: WeightConverter) -> bool:
     return not others and type(step) is Transpose and step.check_dims and {step.dim0, step.dim1} == {1, 2}
 
 
-def _stacks(converter: WeightConverter) -> bool:
-    return [(type(step), getattr(step, "dim", None)) for step in converter.operations] in _STACKING
+def _steps(converter: WeightConverter) -> list[tuple[type, int | None]]:
+    return [(type(step), getattr(step, "dim", None)) for step in converter.operations]
 
 
 def _attribute_names(module: nn.Module) -> set[str]:

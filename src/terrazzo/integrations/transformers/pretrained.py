@@ -22,10 +22,10 @@ from terrazzo.checkpoints.files import CONFIG, check_config, parse_json
 from terrazzo.checkpoints.methods import METHODS, settings_of
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.diagnostics import warn_once
+from terrazzo.integrations.transformers.adapter import accelerate
 from terrazzo.integrations.transformers.architectures import with_known_type
 from terrazzo.integrations.transformers.layers import Precision
 from terrazzo.integrations.transformers.load import check_dtype, check_precision, fill
-from terrazzo.integrations.transformers.running import accelerate
 from terrazzo.integrations.transformers.skeleton import Skeleton
 
 _TABLES = ("AUTO_QUANTIZER_MAPPING", "AUTO_QUANTIZATION_CONFIG_MAPPING")

@@ -17,7 +17,7 @@ from terrazzo.checkpoints.quantizing import (
     convert,
 )
 from terrazzo.checkpoints.reader import Checkpoint
-from terrazzo.checkpoints.weights import Weight
+from terrazzo.checkpoints.weights import SplitStack, Weight
 from terrazzo.checkpoints.writer import check_destination
 from terrazzo.formats import Scheme, get_scheme
 from terrazzo.integrations.transformers.architectures import build_multimodal_model
@@ -45,7 +45,12 @@ def quantize_checkpoint(
     source = Checkpoint(name_or_folder, revision=revision)
     if source.is_quantized:
         raise ValueError(f"{source.folder} is already quantised; start from the float checkpoint")
-    conversion = select(build_skeleton(source), wanted)
+    conversion = select(skeleton := build_skeleton(source), wanted)
+    if conversion.target.is_fp8 and any(map(is_llama4_experts, skeleton.model.modules())):
+        raise ValueError(
+            f"scheme is {wanted.name!r}, but transformers reads Llama 4's experts only from "
+            "compressed-tensors; use another, such as 'fp8-row'"
+        )
     return convert(source, output, conversion, force=force, on_progress=on_progress)
 
 
@@ -85,10 +90,9 @@ def _choose(skeleton: Skeleton, candidates: dict[str, Weight], scheme: Scheme) -
         return choose_transposed_experts(transposed, scheme)
     unsplit = {key for key in candidates if not can_be_listed(skeleton.owner(key))}
     choice = choose_weights(candidates, scheme, unsplit)
-    if is_llama4 and choice.target.is_fp8:
-        raise ValueError(
-            f"scheme is {scheme.name!r}, but transformers reads Llama 4's experts only from "
-            "compressed-tensors; use another, such as 'fp8-row'"
+    if is_llama4 and choice.target.is_fp8:  # a stack would be read back as transposed
+        choice.weights.update(
+            {key: SplitStack.of(each) for key, each in transposed.items() if not each.is_listed}
         )
     return choice
 

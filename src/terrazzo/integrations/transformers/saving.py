@@ -45,7 +45,7 @@ def keep_stored_form(skeleton: Skeleton) -> None:
     if not any(weight.encoding or weight.is_transposed for weight in skeleton.weights.values()):
         return
     weights = {
-        _state_key(skeleton, key): weight
+        key: weight
         for key, weight in skeleton.weights.items()
         # Tied keys keep their names, by which `save_pretrained` drops all but one.
         if key not in skeleton.tied and (weight.encoding or weight.is_rearranged or weight.names != [key])
@@ -55,12 +55,6 @@ def keep_stored_form(skeleton: Skeleton) -> None:
     model.register_state_dict_post_hook(partial(_to_stored, weights, calibration))  # type: ignore[no-untyped-call]
     model.register_load_state_dict_pre_hook(partial(_from_stored, weights, calibration))  # type: ignore[no-untyped-call]
     model._weight_conversions = []  # type: ignore[assignment]  # So nothing is renamed a second time.
-
-
-def _state_key(skeleton: Skeleton, key: str) -> str:
-    """Return a weight's key in the loaded model, where `Experts` says `gate_up` even without a gate."""
-    path, _, name = key.rpartition(".")
-    return f"{path}.gate_{name}" if skeleton.expert_part(key) and name.startswith("up_") else key
 
 
 def _to_stored(

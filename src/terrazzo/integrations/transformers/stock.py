@@ -13,12 +13,11 @@ from types import CodeType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from torch import nn
-from torch.nn.modules import module as every_module
 from transformers import PreTrainedModel
 from transformers.activations import GELUActivation, GELUTanh, ReLUSquaredActivation, SiLUActivation
 
 # Where it is installed, transformers has `kernels` wrap some of its functions.
-_LIBRARIES = ("transformers", "torch", "kernels")
+_LIBRARIES = ("transformers", "torch", "kernels", "terrazzo")
 
 Read: TypeAlias = Literal["dtype", "values"]
 
@@ -74,16 +73,9 @@ def is_grouped_linear(module: nn.Module) -> bool:
     )
 
 
-def is_hooked(module: nn.Module) -> bool:
-    """Whether calling a module would do more than its class's `forward`.
-
-    transformers leaves hooks behind once it has recorded hidden states. They do nothing until asked again.
-    """
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return (
-        any(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks)
-        or "forward" in vars(module)
-        or bool(every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
+def is_gated_mlp(module: nn.Module) -> bool:
+    return hasattr(module, "gate_proj") and same_code(
+        type(module).forward, modeling("llama").LlamaMLP.forward
     )
 
 

@@ -15,7 +15,7 @@ from unittest import mock
 
 import pytest
 import torch
-from integrations.running.model_pairs import (
+from integrations.adapter.model_pairs import (
     PROMPTS,
     assert_close,
     counting_replays,
@@ -30,7 +30,7 @@ from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfi
 from transformers.models.llama import modeling_llama
 
 import terrazzo as tz
-from terrazzo.integrations.transformers.running import kv_buffer
+from terrazzo.integrations.transformers.adapter import kv_buffer
 
 
 @pytest.fixture
@@ -66,12 +66,11 @@ def test_speculation_crops_the_cache(pair):
     assert_close(torch.stack(actual.logits), torch.stack(expected.logits))
 
 
-@pytest.mark.parametrize(("kept_bytes", "replays"), [(1 << 20, 29), (0, 26)])
-def test_the_cache_grows_and_the_angles_turn_over(pair, monkeypatch, kept_bytes, replays):
+@pytest.mark.parametrize(("kept_bytes", "replays"), [(1 << 20, 29), (0, 27)])
+def test_the_cache_grows(pair, monkeypatch, kept_bytes, replays):
     monkeypatch.setattr(kv_buffer, "_MIN_CAPACITY", 4)
     monkeypatch.setattr(kv_buffer, "_KEPT_BYTES", kept_bytes)
-    monkeypatch.setattr(kv_buffer, "_STEPS_AHEAD", 4)
-    # It moves at 8, 16 and 32 tokens. A large room records only if it lasts for a second step.
+    # It moves at 16 and 32 tokens. A large buffer records only if it lasts for a second step.
     assert replays_in_same_generation(*pair, count=30) == replays
 
 
@@ -256,8 +255,7 @@ def test_continuous_batching(pair):
     assert replays_in_same_generation(ours, stock) == 5
 
 
-def test_an_interrupt_anywhere_in_a_step_changes_no_later_result(monkeypatch):
-    monkeypatch.setattr(kv_buffer, "_STEPS_AHEAD", 2)
+def test_an_interrupt_anywhere_in_a_step_changes_no_later_result():
     ours, _ = model_pair(num_hidden_layers=1)
 
     def step(position, cache=None):
@@ -267,7 +265,9 @@ def test_an_interrupt_anywhere_in_a_step_changes_no_later_result(monkeypatch):
         return step(9, step(8).cache).logits
 
     expected = two_steps()
-    for interrupt in interrupts(lambda: step(500), lambda code: "running" in Path(code.co_filename).parts):
+    for interrupt in interrupts(
+        lambda: step(500), lambda code: "adapter" in Path(code.co_filename).parts[-2:]
+    ):
         interrupt.__traceback__ = None  # so that the same memory and graph serve again
         assert torch.equal(two_steps(), expected)
 

@@ -5,30 +5,17 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
+from models.random_models import SIZES
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import terrazzo as tz
+from terrazzo.integrations.transformers.adapter import accelerate
+from terrazzo.integrations.transformers.adapter.forward import _Runner
 from terrazzo.integrations.transformers.experts import Experts
 from terrazzo.integrations.transformers.layers import FloatEmbedding, FloatLinear, QuantizedLinear
-from terrazzo.integrations.transformers.running import accelerate
-from terrazzo.integrations.transformers.running.kv_buffer import DecodeGraph
 
 PROMPTS = torch.tensor([[3, 14, 15, 9, 26, 53, 58], [9, 7, 9, 32, 38, 46, 26]])
-SIZES = {
-    "vocab_size": 67,
-    "hidden_size": 160,
-    "intermediate_size": 136,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "max_position_embeddings": 1024,
-    "initializer_range": 0.1,
-    "pad_token_id": 0,
-    "bos_token_id": None,
-    "eos_token_id": None,
-}
 
 
 def _quantized(parameter, scheme):
@@ -83,10 +70,28 @@ def generated(model, prompts=PROMPTS, count=6, **options):
 @contextmanager
 def counting_replays():
     """Counts the steps that are one graph, be it recorded or replayed."""
-    with mock.patch.object(
-        DecodeGraph, "__call__", autospec=True, side_effect=DecodeGraph.__call__
-    ) as replay:
+    with mock.patch.object(_Runner, "_decode", autospec=True, side_effect=_Runner._decode) as replay:
         yield replay
+
+
+def contents(cache, padding):
+    """All that a cache holds, with zeros for the padding and for incomplete compressed rows."""
+    layers = []
+    for layer in getattr(cache, "layers", ()):
+        length, own = int(layer.get_seq_length()), {}
+        for name in ("keys", "values"):
+            if (held := getattr(layer, name, None)) is not None:
+                columns = torch.arange(held.shape[2]) + max(length - held.shape[2], 0)
+                own[name] = held * (columns >= padding[:, None])[:, None, :, None]
+        for name, held in getattr(layer, "compressed_states", {}).items():
+            tail = layer.compression_tails.get(name)
+            ratio = 1 if tail is None else tail.shape[1] * 2 * held.shape[2] // tail.shape[2]
+            own[name] = held * (torch.arange(held.shape[1]) < (length - padding[:, None]) // ratio)[..., None]
+        states = (
+            getattr(layer, name, None) for name in ("compression_tails", "conv_states", "recurrent_states")
+        )
+        layers.append((length, own, *states))
+    return layers
 
 
 def replays_in_same_generation(ours, stock, *arguments, **options):
@@ -96,9 +101,7 @@ def replays_in_same_generation(ours, stock, *arguments, **options):
     expected = generated(stock, *arguments, **options)
     assert torch.equal(actual.sequences, expected.sequences)
     assert_close(torch.stack(actual.logits), torch.stack(expected.logits))
-    caches = [
-        [(layer.keys, layer.values) for layer in getattr(each.cache, "layers", ())]
-        for each in (actual, expected)
-    ]
+    padding = (options.get("attention_mask", torch.ones(1, 1)).cumsum(1) == 0).sum(1)
+    caches = [contents(each.cache, padding) for each in (actual, expected)]
     torch.testing.assert_close(*caches, rtol=1e-3, atol=1e-3)
     return replay.call_count
