@@ -86,7 +86,7 @@ def store_kv(half: torch.dtype, tokens: int, kv_heads: int) -> Problem:
         expected[slots // _PAGE, slots % _PAGE] = rows
         return lambda result: float(result.tobytes() != expected.tobytes())
 
-    pool = torch.zeros(tokens // _PAGE + 1, _PAGE, kv_heads, _HEAD, dtype=half)
+    pool = torch.zeros(tokens // _PAGE + 2, _PAGE, kv_heads, _HEAD, dtype=half)
     rows, slots = torch.randn(tokens, kv_heads, _HEAD, dtype=half), torch.randperm(len(pool) * _PAGE)[:tokens]
     contenders = lineup(direct(ours), direct(eager), None)
     return Problem((pool, rows, slots), judge, contenders, 2 * rows.nbytes, tolerance=0)
