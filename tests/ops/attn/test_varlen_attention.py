@@ -107,6 +107,12 @@ def test_gpus(way):
     check(arguments, 1e-2, way, window=260, sinks=np.float32([-1, 0, 2, 6]), softcap=9.0, v_scale=2.0)
 
 
+@slow
+@pytest.mark.parametrize("path", ["avx512", "neon"])
+def test_other_cpus(path):
+    check(problem([1, 19, 2], [70, 50, 7], window=40), way=f"simulated {path}", window=40)
+
+
 def test_an_empty_batch():
     q, k, v, indptr, lengths, table = problem([1], [1])
     assert tz.ops.varlen_attention(q[:0], k, v, indptr[:1], lengths[:0], table[:0]).shape == (0, 4, 32)

@@ -16,7 +16,7 @@ THREADS = 64
 # Enough elements for a workgroup to be worth handing to another thread.
 _WORKGROUP_ELEMENTS = 1 << 14
 _WORKGROUPS_PER_CORE = 8
-_LINE_BYTES = 64
+LINE_BYTES = 64
 
 
 class Row(Protocol):
@@ -53,7 +53,7 @@ def my_share(units: tz.Index) -> tuple[tz.Index, tz.Index]:
 def prefetch_tile(matrix: tz.Tensor, row: tz.Index, start: tz.Index, width: int = WIDTH) -> None:
     """Prefetch one tile of a row, which may lie outside the matrix. Only a CPU needs it."""
     if not tz.target().is_gpu:
-        for offset in tz.unrolled(0, width, _LINE_BYTES // matrix.dtype.itemsize):
+        for offset in tz.unrolled(0, width, LINE_BYTES // matrix.dtype.itemsize):
             tz.prefetch(matrix, (row, start + offset))
 
 

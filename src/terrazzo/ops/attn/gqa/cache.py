@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import terrazzo as tz
 from terrazzo.ops.rowwise.heads import copy_heads, locate_slot
-from terrazzo.ops.rowwise.rows import THREADS, my_share, workgroups_for
+from terrazzo.ops.rowwise.rows import LINE_BYTES, THREADS, my_share, workgroups_for
 
 _COLUMNS = 64
 _TILE_WIDTHS = (32, 64, 128, 256)
@@ -68,6 +68,18 @@ class KVCache(NamedTuple):
         return [
             gather_heads(view, rows, width) for view, width in zip(views, self.geometry.widths, strict=True)
         ]
+
+    @tz.function
+    def prefetch(
+        self, side: int, sequence: tz.Index, head: tz.Index, first: tz.Index, last: tz.Index
+    ) -> None:
+        """Prefetch these keys of a paged K (side 0) or V (1). The hardware cannot guess the next page."""
+        if self.table is not None:
+            pool, size = (self.k, self.v)[side], self.geometry.page_size
+            for key in range(first, last):
+                slot = self.table.unchecked()[sequence, key // size].to(tz.int64) * size + key % size
+                for column in tz.unrolled(0, self.geometry.widths[side], LINE_BYTES // pool.dtype.itemsize):
+                    tz.prefetch(pool, (slot, head, column))
 
 
 @tz.function

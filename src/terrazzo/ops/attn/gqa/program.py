@@ -26,6 +26,7 @@ class _Config(NamedTuple):
     block_m: int
     block_n: int
     threads: int
+    prefetches: bool = False
 
 
 class _Head(NamedTuple):
@@ -127,10 +128,14 @@ class _Softmax(NamedTuple):
 
 
 @tz.function
-def _config_for(widths: tuple[int, int], is_decode: bool) -> _Config:
-    target = tz.target()
+def _config_for(queries: _Queries, is_decode: bool) -> _Config:
+    target, group, widths = tz.target(), queries.geometry.group, queries.geometry.widths
     if not target.is_gpu and is_decode:
-        return _Config(max(target.vector_bytes // 4, 8), 64, 1)
+        lanes = max(target.vector_bytes // 4, 8)
+        if queries.indptr is None:
+            return _Config(lanes, 64, 1)
+        # One token's heads, and so few keys that the prefetches are spread through the arithmetic.
+        return _Config(4 if group <= 4 else 8 if group <= 8 else lanes, 32, 1, True)
     if not target.is_gpu:
         return _Config(64, 32, 1) if target.vector_bytes == 64 else _Config(32, 64, 1)
     # Chosen so that heads 128 wide all but fit in the registers; nothing has been timed.
@@ -204,8 +209,13 @@ def _attend(
         keys = tz.minimum(tz.span(start, tile.block_n), end - 1)  # what lies past the end may be anything
         tiles = cache.load_tiles(head.sequence, head.kv_head, keys + padding)
         k, v = [_mma_input(each, q.dtype) for each in tiles]
+        upcoming = head.sequence, head.kv_head, start + tile.block_n, min(start + 2 * tile.block_n, end)
+        if tile.prefetches:
+            cache.prefetch(0, *upcoming)
         scores = softmax.scores(tz.dot(q, k.T) if tz.target().is_gpu else tz.dot(k, q).T)
         scores = tz.where(_is_seen(last_key - start, softmax.window, tile.block_n), scores, -math.inf)
+        if tile.prefetches:
+            cache.prefetch(1, *upcoming)
         # Online softmax, and O += P V.
         old_max, row_max = row_max, tz.maximum(row_max, tz.max(scores, axis=1))
         p, rescale = exp2_diff(scores, row_max[:, None]), exp2_diff(old_max, row_max)
@@ -280,7 +290,7 @@ def _recompute_nan_rows(queries: _Queries, cache: KVCache, softmax: _Softmax) ->
 @tz.function
 def _decode(queries: _Queries, cache: KVCache, softmax: _Softmax, sequences: tz.Index) -> None:
     group, widths = cache.geometry.group, cache.geometry.widths
-    tile, heads = _config_for(widths, True), sequences * queries.kv_heads
+    tile, heads = _config_for(queries, True), sequences * queries.kv_heads
     M = min(queries.tokens, queries.decode_tokens()) * group
     # Most of a ragged batch's sequences in decode have one token.
     busy = heads * tz.cdiv(M if queries.indptr is None else group, tile.block_m)
@@ -302,7 +312,7 @@ def _launch(queries: _Queries, cache: KVCache, softmax: _Softmax, sequences: tz.
         return
     has_prefill = queries.tokens > queries.decode_tokens()
     if has_prefill:
-        tile = _config_for(cache.geometry.widths, False)
+        tile = _config_for(queries, False)
         _attend[queries.grid(sequences, tile.block_m)](queries, cache, softmax, None, tile)
     if queries.indptr is not None or not has_prefill:
         _decode(queries, cache, softmax, sequences)
