@@ -14,6 +14,8 @@ from terrazzo.version import package_version, terrazzo_version
 EXTRAS = {
     "gpu": ("ziglang", "pyelftools", "msgpack"),
     "cuda": ("nvidia-cuda-nvcc",),
+    "engine": ("tokenizers", "jinja2", "huggingface-hub"),
+    "serve": ("fastapi", "uvicorn", "llguidance", "prometheus-client"),
     "models": ("torch", "transformers", "accelerate", "huggingface-hub"),
     "plot": ("matplotlib",),
 }

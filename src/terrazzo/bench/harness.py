@@ -34,6 +34,8 @@ SUITES = {
     "operators": Suite("operators.suite", _SELECTIVE),
     "gpus": Suite("gpus", ("peers", "threads"), "has one fixed problem"),
     "model": Suite("models", ("threads",), "has fixed prompts and peers"),
+    "engine": Suite("engine", ("threads",), "has fixed prompts"),
+    "long_context": Suite("long_context", ("threads",)),
     "streams": Suite("streams"),
     "tensorflow": Suite("tensorflow"),
     "emulator": Suite("emulator"),
@@ -55,6 +57,8 @@ class Options:
     gpus: str | None = None
     model: str | None = None
     scheme: str = "fp8-block128"
+    engine: str | None = None
+    long_context: bool = False
     tensorflow: bool = False
     streams: bool = False
     emulator: str | None = None
@@ -94,11 +98,12 @@ def parse_count(option: str, text: str) -> int:
 def run_suite(options: Options) -> Report:
     """Run the suite that the options choose, with its progress on stderr."""
     name, *others = [name for name in SUITES if options.is_given(name)] or ["operators"]
+    flag, *other_flags = (f"--{each.replace('_', '-')}" for each in (name, *others))
     if others:
-        raise ValueError(f"--{name} and --{others[0]} are separate benchmarks; give one")
+        raise ValueError(f"{flag} and {other_flags[0]} are separate benchmarks; give one")
     suite = SUITES[name]
     if refused := [f"--{each}" for each in _SELECTIVE if options.is_given(each) and each not in suite.takes]:
-        raise ValueError(f"--{name} {suite.limit} and no plot; leave out {' and '.join(refused)}")
+        raise ValueError(f"{flag} {suite.limit} and no plot; leave out {' and '.join(refused)}")
     module = import_module(f"terrazzo.bench.{suite.module}")
     report: Report = module.run(options, lambda message: print(message, file=sys.stderr, flush=True))
     return report

@@ -31,7 +31,13 @@ def bench(
         str | None,
         typer.Option(help="Instead: decode and prefill of this float checkpoint, beside stock transformers."),
     ] = None,
-    scheme: Annotated[str, typer.Option(help="What --model is quantised to.")] = "fp8-block128",
+    scheme: Annotated[str, typer.Option(help="What a float checkpoint is quantised to.")] = "fp8-block128",
+    engine: Annotated[
+        str | None, typer.Option(help="Instead: start-up, batching and prefix reuse, on this checkpoint.")
+    ] = None,
+    long_context: Annotated[
+        bool, typer.Option("--long-context", help="Instead: DeepSeek's sparse layers, up to 32,000 tokens.")
+    ] = False,
     tensorflow: Annotated[
         bool, typer.Option("--tensorflow", help="Instead: the TensorFlow device beside TensorFlow's CPU.")
     ] = False,
