@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tiers
 import torch
+from gpu_support import running
 from models.random_models import PROJECTIONS, SIZES, load_stock, publish, random_model, stock_logits
 from models.stepping import assert_same_logits, logits_in_steps, random_sequences, worst_row
 from safetensors.torch import load_file, save_file
@@ -137,6 +138,22 @@ def test_narrow_activations_and_caches(dtype, has_fp8_cache, tmp_path):
     (actual,), (expected,) = logits_in_steps(model, SEQUENCES[:1], [19]), stock_logits(stock, SEQUENCES[:1])
     errors = [worst_row(*pair) for pair in zip(actual, expected, strict=True)]
     assert 1e-3 < np.median(errors) < 0.1 and max(errors) < 0.5
+
+
+@tiers.slow
+@pytest.mark.parametrize(("device", "way"), [("cpu", None), ("cuda", "emulated gfx950")])
+def test_the_engine_replays_steps_of_layers_that_share_indices(device, way, tmp_path):
+    sizes = {"q_lora_rank": 128, "intermediate_size": 128, "first_k_dense_replace": 2, "index_topk": 4}
+    model = build("glm_moe_dsa", **sizes, num_hidden_layers=2, index_topk_pattern="FS")
+    stock, prompts = publish(model, tmp_path, QUANTIZED), random_sequences(7, 2)
+    with running(way):
+        engine = tz.Engine(tmp_path, device=device, dtype="float32", kv_cache_bytes=1 << 18)
+        results = engine.generate(prompts, max_new_tokens=5, logprobs=True)
+    for prompt, result in zip(prompts, results, strict=True):
+        (logits,) = stock_logits(stock, [prompt + result.token_ids[:-1]])
+        best = torch.tensor(logits[len(prompt) - 1 :]).log_softmax(-1).max(-1)
+        assert result.token_ids == best.indices.tolist()
+        np.testing.assert_allclose(result.logprobs, best.values, atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -154,8 +154,9 @@ def test_rows_past_4_gib():
     assert_close(exactly(paged_mla, q, kv, *rows), expected, EXACT)
 
 
-def test_results_repeat_bit_for_bit_on_any_number_of_threads():
-    problem, before, results = simple(np.random.default_rng(7), [5000, 3000]), tz.get_num_threads(), set()
+@pytest.mark.parametrize(("lengths", "heads"), [([5000, 3000], 3), ([40], 150)])
+def test_results_repeat_bit_for_bit_on_any_number_of_threads(lengths, heads):
+    problem, before, results = simple(np.random.default_rng(7), lengths, heads), tz.get_num_threads(), set()
     try:
         for threads in (1, 2, 5):
             tz.set_num_threads(threads)

@@ -78,6 +78,18 @@ def _prefetch(keys: TokenKeys, position: tz.Index, width: int) -> None:
         keys.pool(position).prefetch(location, width)
 
 
+@tz.function
+def _block_heads(group: int) -> int:
+    return min(register_tile()[1], group)
+
+
+@tz.function
+def heads_per_workgroup(heads: tz.Index, group: int, workgroups: tz.Index) -> tz.Index:
+    """Cut the groups of heads further if so few workgroups would leave workers idle. No result changes."""
+    parts, nr = tz.cdiv(tz.num_workers(), workgroups), _block_heads(group)
+    return tz.cdiv(min(heads, group), parts * nr) * nr
+
+
 @tz.kernel
 def attend(
     q: Rows,
@@ -86,12 +98,13 @@ def attend(
     epilogue: SplitKVEpilogue,
     widths: tz.Const[Widths],
     group: tz.Const[int],
+    share: int,
 ) -> None:
-    """Attend for one token, one group of heads and one KV split."""
-    token, first_head, split = tz.program_id(0), tz.program_id(1) * group, tz.program_id(2)
-    mr, nr = register_tile()[0], min(register_tile()[1], group)
+    """Attend for one token, one `share` of up to `group` heads, and one KV split."""
+    token, first_head, split = tz.program_id(0), tz.program_id(1) * share, tz.program_id(2)
+    mr, nr = register_tile()[0], _block_heads(group)
     width, columns, lanes = widths.key, tz.cdiv(widths.value, mr) * mr, tz.lanes(0, nr)
-    blocks = tz.cdiv(min(group, q.data.shape[1] - first_head), nr)
+    blocks = tz.cdiv(min(share, q.data.shape[1] - first_head), nr)
     queries = tz.shared((group // nr, width, nr), tz.float32).unchecked()
     acc = tz.shared((group // nr, columns, nr), tz.float32).unchecked()
     row_max, row_sum = [tz.shared((group // nr, nr), tz.float32).unchecked() for _ in range(2)]

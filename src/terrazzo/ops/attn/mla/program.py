@@ -74,10 +74,9 @@ def _launch(
     widths = padded_widths(*stored_widths, gpu.FLOAT_BLOCK_K if tz.target().is_gpu else SCALE_GROUP)
     if tz.target().is_gpu:
         config = gpu.config_for(group, gpu.product_dtype(queries, caches[0].pool, widths.key))
-        kernel, workgroups, min_keys = gpu.attend, config.split_kv_workgroups, gpu.MIN_SPLIT_KEYS
-        group = config.heads
+        group, workgroups, min_keys = config.heads, config.split_kv_workgroups, gpu.MIN_SPLIT_KEYS
     else:
-        kernel, workgroups, min_keys = cpu.attend, cpu.SPLIT_KV_WORKGROUPS, cpu.MIN_SPLIT_KEYS
+        workgroups, min_keys = cpu.SPLIT_KV_WORKGROUPS, cpu.MIN_SPLIT_KEYS
         for cache, prefix in zip(caches, ("", "extra's "), strict=False):
             cache.check(tokens, prefix)
     if tokens == 0 or heads == 0:
@@ -89,8 +88,13 @@ def _launch(
     shape = splits if splits > 1 else 0, tokens, heads
     partials = tz.workspace((*shape, widths.value), tz.float32), tz.workspace(shape, tz.float32)
     epilogue = SplitKVEpilogue(*outputs, *partials)
-    tile = config if tz.target().is_gpu else group
-    kernel[tokens, groups, splits](queries, caches, scales, epilogue, widths, tile)
+    if tz.target().is_gpu:
+        gpu.attend[tokens, groups, splits](queries, caches, scales, epilogue, widths, config)
+    else:
+        share = cpu.heads_per_workgroup(heads, group, tokens * groups * splits)
+        cpu.attend[tokens, tz.cdiv(heads, share), splits](
+            queries, caches, scales, epilogue, widths, group, share
+        )
     if splits > 1:
         merge_splits[tokens, heads](epilogue, widths.value)
 
