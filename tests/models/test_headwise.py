@@ -46,6 +46,7 @@ def test_blocks_that_fit_heads_or_straddle_them(key, value):
     check_halves("fp8-block128", key, value)
 
 
+@tiers.slow
 def test_a_tensor_scale_for_each_row():
     check_halves("nvfp4", 24, 8, by_row=True)
 

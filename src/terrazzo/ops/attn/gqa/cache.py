@@ -8,13 +8,13 @@ from terrazzo.ops.rowwise.heads import copy_heads, locate_slot
 from terrazzo.ops.rowwise.rows import LINE_BYTES, THREADS, my_share, workgroups_for
 
 _COLUMNS = 64
-_TILE_WIDTHS = (32, 64, 128, 256)
-MAX_WIDTH = _TILE_WIDTHS[-1]
+MAX_WIDTH = 256
 
 
 @tz.function
-def tile_width(width: int) -> int:
-    return min(each for each in _TILE_WIDTHS if each >= width)
+def tile_width(width: int, least: int = 32) -> int:
+    """The first power of two, from `least`, that holds `width` columns."""
+    return least if least >= width else tile_width(width, 2 * least)
 
 
 @tz.function

@@ -6,9 +6,10 @@ The operators have checked the shapes.
 import math
 
 import terrazzo as tz
+from terrazzo.ops.attn.gqa.cache import tile_width
 from terrazzo.ops.attn.indexer.kv_cache import BLOCK_M, BatchKeys, ContiguousKeys, KeyCache, PagedKeys, Ranges
 from terrazzo.ops.attn.indexer.top_k import top_k_rows_kernel
-from terrazzo.ops.attn.mla.kv_cache import NO_PAGE, BlockTableKV, Rows, tile_width
+from terrazzo.ops.attn.mla.kv_cache import NO_PAGE, BlockTableKV, Rows
 from terrazzo.ops.gemm.cpu.microkernel import microkernel, register_tile, transpose
 
 # The keys that a workgroup takes, and on a GPU the heads in one MMA.

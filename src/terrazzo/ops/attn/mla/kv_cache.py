@@ -6,6 +6,7 @@ Whatever the index tensors hold, a lookup reads only inside them and yields only
 from typing import NamedTuple, TypeAlias
 
 import terrazzo as tz
+from terrazzo.ops.attn.gqa.cache import tile_width
 from terrazzo.ops.gemm.operands import OptionalTensor
 from terrazzo.ops.packing import CACHE_LINE
 
@@ -28,12 +29,6 @@ class Widths(NamedTuple):
     key: int
     value: int
     is_padded: bool
-
-
-@tz.function
-def tile_width(width: int, least: int) -> int:
-    """The first power of two, from `least`, that holds `width` columns."""
-    return least if least >= width else tile_width(width, 2 * least)
 
 
 @tz.function
