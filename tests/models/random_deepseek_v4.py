@@ -132,7 +132,7 @@ def _tensors(config):
         return {f"{name}_{part}": tensor for part, tensor in parts.items()}
 
     def compressor(name, ratio, size):
-        wide = size * (2 if ratio == 4 else 1)
+        wide, ratio = (2 * size, 4) if ratio == 4 else (size, config.get("compress_rate_hca", ratio))
         parts = {"ape": torch.randn(ratio, wide), "norm.weight": gains(size)}
         parts |= {"wkv.weight": matrix(wide, D), "wgate.weight": matrix(wide, D)}
         return {f"{name}.{part}": tensor for part, tensor in parts.items()}

@@ -3,10 +3,12 @@ import json
 import numpy as np
 import pytest
 import tiers
+from gpu_support import running
 from models.random_deepseek_v4 import FLASH, publish_v4
 from models.random_models import stock_logits
 from models.stepping import assert_same_logits, random_sequences
 
+import terrazzo as tz
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.models.config import Unsupported
 from terrazzo.models.loading import load_model, outline_model
@@ -76,8 +78,47 @@ def test_the_published_attention_widths(tmp_path):
     assert_same_logits(load_model(Checkpoint(tmp_path)), SEQUENCES, stock_logits(stock, SEQUENCES))
 
 
+def logprob_errors(stock, prompts, completions):
+    """How far the logprob of each new token is from stock's."""
+    whole = [prompt + done.token_ids for prompt, done in zip(prompts, completions, strict=True)]
+    errors = []
+    for done, logits in zip(completions, stock_logits(stock, whole), strict=True):
+        rows = logits[-len(done.token_ids) - 1 : -1].astype(np.float64)
+        wanted = rows[np.arange(len(rows)), done.token_ids] - np.logaddexp.reduce(rows, 1)
+        errors += list(abs(wanted - done.logprobs))
+    return np.array(errors)
+
+
+def test_the_engine_resumes_a_cached_prefix_and_completes_groups_in_decode(published):
+    folder, stock, _ = published
+    engine = tz.Engine(folder, max_step_tokens=50, kv_cache_bytes=1 << 24)
+    for prompts in [SEQUENCES[0][:215], SEQUENCES[2]], [SEQUENCES[0][:250]]:
+        done = engine.generate(prompts, max_new_tokens=10, logprobs=True)
+        assert logprob_errors(stock, prompts, done).max() < 1e-4
+    assert done[0].cached_tokens > 128
+
+
+@tiers.slow
+@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"dtype": "float16"}, {"kv_cache_dtype": "fp8"}])
+def test_narrow_activations_and_caches(published, options):
+    """Rounding changes a few tokens' experts or rows, so the typical token is judged."""
+    folder, stock, _ = published
+    done = tz.Engine(folder, **options).generate(SEQUENCES, max_new_tokens=20, logprobs=True)
+    assert np.median(logprob_errors(stock, SEQUENCES, done)) < 0.03
+
+
+@tiers.slow
+@pytest.mark.parametrize("way", ["emulated gfx950", "simulated sm_90"])
+def test_the_whole_model_on_a_gpu(tmp_path, way):
+    settings = {"compress_ratios": [4, 128], "num_hidden_layers": 2, "compress_rate_hca": 8}
+    stock, prompts = publish_v4(tmp_path, **settings, sliding_window=6, index_topk=2), random_sequences(14, 3)
+    with running(way):
+        engine = tz.Engine(tmp_path, device="cuda", kv_cache_bytes=1 << 20)
+        done = engine.generate(prompts, max_new_tokens=3, logprobs=True)
+    assert logprob_errors(stock, prompts, done).max() < 1e-3
+
+
 def test_absent_keys_have_the_defaults_of_transformers(published, tmp_path):
-    """The tensors are those of the published schedule, so only what has no tensors is left out."""
     folder, stock, _ = published
     keys = "rope_scaling", "rope_theta", "compress_rope_theta", "qk_rope_head_dim", "hc_eps", "sliding_window"
     checkpoint = edited(folder, tmp_path, **dict.fromkeys(keys))
