@@ -121,7 +121,10 @@ def test_narrower_caches_hold_more_tokens(llama, options, limit, share):
 
 
 @tiers.slow
-def test_memory_is_flat_over_mixed_requests(llama):
+def test_memory_is_flat_over_mixed_requests(llama, monkeypatch):
+    monkeypatch.setattr(
+        sys.modules["terrazzo.host.operator"], "_MAX_REPLAYS", 16
+    )  # so that they level off soon
     engine, rng, sizes = tz.Engine(llama[0], max_sequences=8), np.random.default_rng(0), []
     tracemalloc.start()
     try:

@@ -1,3 +1,5 @@
+import resource
+
 import pytest
 
 from terrazzo.host.limits import free_memory
@@ -33,3 +35,11 @@ def test_free_memory_is_the_least_that_any_limit_leaves(case, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert free_memory(tmp_path) == expected
+
+
+def test_a_limit_on_address_space_counts(tmp_path, monkeypatch):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/status").write_text("VmSize:\t  3 kB\nVmData:\t  1 kB\n")
+    limits = {resource.RLIMIT_AS: 5000}
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (limits.get(kind, resource.RLIM_INFINITY), 0))
+    assert free_memory(tmp_path) == 5000 - 3072

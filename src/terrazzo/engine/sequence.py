@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from terrazzo.engine.pages import Prefix
+from terrazzo.engine.pages import Prefix
 
 
 class Sequence:

@@ -1,7 +1,8 @@
-"""What the machine and this process's control groups, v2 or v1, allow it: CPU time and memory."""
+"""What the machine, its control groups (v2 or v1) and `ulimit` allow this process: CPU time and memory."""
 
 import os
 import re
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -61,4 +62,8 @@ def free_memory(root: Path = Path("/")) -> int:
                 left = int(text_of(folder / limit)) - int(text_of(folder / used))
                 files = re.findall(rf"^{cached} (\d+)", text_of(folder / "memory.stat"), re.MULTILINE)
                 free = min(free, left + sum(map(int, files)))
+    for kind, field in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+        mapped = re.search(rf"^{field}:\s+(\d+) kB", text_of(root / "proc/self/status"), re.MULTILINE)
+        if mapped and (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            free = min(free, most - (int(mapped[1]) << 10))
     return max(free, 0)

@@ -48,7 +48,7 @@ from terrazzo.host.tensors import FastKey, adopt, fast_keys, libraries, plain_te
 
 _Result = TypeVar("_Result", covariant=True)
 
-_MAX_REPLAYS = 4096
+_MAX_REPLAYS = 1024  # each of some 3 KB; a server meets new shapes for ever
 _FAKE = ("FakeTensor", "FunctionalTensor")
 
 # Every operator, by the function that its users call.
