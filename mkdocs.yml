@@ -50,6 +50,7 @@ nav:
   - Guides:
       - Models:
           - guides/run-a-model.md
+          - guides/engine.md
           - guides/serve.md
           - guides/quantize-a-checkpoint.md
           - guides/distributed.md
@@ -94,6 +95,7 @@ nav:
           - reference/api/language.md
           - reference/api/runtime.md
           - reference/api/ops.md
+          - reference/api/engine.md
           - reference/api/formats.md
           - reference/api/layout.md
           - reference/api/verify.md
@@ -104,5 +106,6 @@ nav:
       - internals/backends.md
       - internals/host-runtime.md
       - internals/operators.md
+      - internals/engine.md
       - internals/verifiers.md
   - benchmarks.md
