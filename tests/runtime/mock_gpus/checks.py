@@ -21,6 +21,7 @@ from runtime.streams.random_programs import Runner, expected, ordered_program
 
 import terrazzo as tz
 from terrazzo.host.devices import Device
+from terrazzo.host.programs import recording
 from terrazzo.runtime.gpus import gpu as registry
 from terrazzo.runtime.gpus.driver import DRIVERS, DriverError, open_driver
 from terrazzo.targets.nvidia.toolchain import find_ptxas
@@ -499,13 +500,17 @@ def test_a_driver_that_is_too_old_is_named(machine, monkeypatch):
 
 
 @tiers.slow
-@pytest.mark.parametrize("model_type", ["llama", "qwen3_next"])
+@pytest.mark.parametrize(
+    ("machine", "model_type"),
+    [("amd", "llama"), ("nvidia", "llama"), ("amd", "qwen3_5_text")],
+    indirect=["machine"],
+)
 def test_an_engine_on_a_gpu(model_type, machine, tmp_path):
     """With no torch on the GPU, and a second turn that copies pages and states."""
     from models.random_models import publish, random_model
-    from models.test_qwen3_next import EXPERTS, hybrid
+    from models.test_qwen3_next import hybrid
 
-    publish(random_model("llama") if model_type == "llama" else hybrid(model_type, **EXPERTS), tmp_path)
+    publish(random_model("llama") if model_type == "llama" else hybrid(model_type), tmp_path)
     graphs, memory = set(machine.graphs), set(machine.pooled)
     ours, cpu = (
         tz.Engine(tmp_path, device=each, max_context=64) for each in (str(Device(machine.vendor, 0)), "cpu")
@@ -529,3 +534,27 @@ def test_an_engine_on_a_gpu(model_type, machine, tmp_path):
     gc.collect()
     tz.synchronize()
     assert set(machine.pooled) <= memory
+
+
+@tiers.slow
+@only_amd
+def test_an_engine_on_a_gpu_has_the_views_of_every_architecture(machine, tmp_path):
+    """Operators check their arguments and allocate their results, but launch nothing."""
+    from models import test_deepseek_v3 as latent
+    from models import test_gqa_architectures as gqa
+    from models.random_deepseek_v4 import publish_v4
+    from models.random_models import publish
+    from models.test_qwen3_next import EXPERTS, hybrid
+
+    for case in ("qwen2_moe", "granitemoe", "gpt_oss", "gemma3_text", "glm4_moe", "minimax_m2"):
+        gqa.published(case, tmp_path / case)
+    for case in ("deepseek_v3", "deepseek_v32", "glm_moe_dsa"):
+        publish(latent.build(case), tmp_path / case, latent.QUANTIZED)
+    publish(hybrid("qwen3_next", **EXPERTS), tmp_path / "qwen3_next")
+    (tmp_path / "v4").mkdir()
+    publish_v4(tmp_path / "v4")
+    for folder in tmp_path.iterdir():
+        with recording(dry=True):
+            engine = tz.Engine(folder, device="rocm:0", dtype="bfloat16", max_context=256)
+            for prompts in ([[1] * 150, [2]], [[1] * 150 + [3] * 9], [[4]], [[5], [6]]):
+                assert [each.error for each in engine.generate(prompts, 0)] == [None] * len(prompts), folder
