@@ -163,6 +163,10 @@ OTHER_FORMS = [
     ),
     (
         "sparse_mla",
+        lambda t: {"q": halves(t, 2, 48), "kv": halves(9, 48), "indices": below(9, t, 4), "value_width": 32},
+    ),
+    (
+        "sparse_mla",
         lambda t: {
             "q": v4_rows(t, 2),
             "kv": v4_rows(9),

@@ -220,6 +220,7 @@ class CustomOp:
             its parameters, or None to leave one out. The key "return" gives the result's annotation.
         adapter: Then `adapter(function, **arguments)` makes a call of the function from the op's arguments.
         has_gradient: Whether the caller registers a backward pass. Otherwise gradients are refused.
+        appended: Parameters that are newer than a released schema. They go last, so as to displace no field.
     """
 
     def __init__(
@@ -228,6 +229,7 @@ class CustomOp:
         replaced: Mapping[str, Any] | None = None,
         adapter: Callable[..., Any] = _call,
         has_gradient: bool = False,
+        appended: tuple[str, ...] = (),
     ) -> None:
         self.declaration, self.adapter, self.has_gradient = declaration, adapter, has_gradient
         self.kinds: dict[str, Kind] = {}
@@ -243,7 +245,8 @@ class CustomOp:
             more = [f"{name}_{suffix}" for suffix, _ in kind.more]
             self.fields[name] = (name, *(f"{each}_" if each in self.kinds else each for each in more))
         more = [field for fields in self.fields.values() for field in fields[1:]]
-        self.flat_defaults = {name: self.defaults.get(name) for name in (*self.kinds, *more)}
+        own = [name for name in self.kinds if name not in appended]
+        self.flat_defaults = {name: self.defaults.get(name) for name in (*own, *more, *appended)}
         results = (replaced or {}).get("return", declaration.types["return"])
         self.returns = _result_type(results)
         self.may_quantize = "QuantizedOperand" in repr(results)
@@ -284,7 +287,7 @@ class CustomOp:
                 isinstance(default, int | float) and abs(default) < inf
             )
 
-        own, more, defaulted = [], [], [*takewhile(has_literal_default, reversed(self.kinds))]
+        spelled, defaulted = {}, [*takewhile(has_literal_default, reversed(self.kinds))]
         for at, (name, kind) in enumerate(self.kinds.items()):
             is_written = name in self.declaration.mutates
             if is_written and kind.more:
@@ -292,10 +295,10 @@ class CustomOp:
                     f"a PyTorch schema cannot mark {name} as written; it should be a plain tensor"
                 )
             spelling = kind.type.replace("Tensor", f"Tensor(a{at}!)") if is_written else kind.type
-            own.append(f"{spelling} {name}" + (f"={self.defaults[name]!r}" if name in defaulted else ""))
+            spelled[name] = f"{spelling} {name}" + (f"={self.defaults[name]!r}" if name in defaulted else "")
             fields = zip(self.fields[name][1:], kind.more, strict=True)
-            more += [f"{spelling} {field}=None" for field, (_, spelling) in fields]
-        return f"{self.name}({', '.join(own + more)}) -> {self.returns}"
+            spelled |= {field: f"{spelling} {field}=None" for field, (_, spelling) in fields}
+        return f"{self.name}({', '.join(spelled[name] for name in self.flat_defaults)}) -> {self.returns}"
 
     def named(self, flat: tuple[Any, ...]) -> dict[str, Any]:
         """The dispatcher passes arguments by position, and omits trailing defaults."""

@@ -99,7 +99,7 @@ def cpu_logits(
     scales, logits, exists = [
         tz.shared((count, nr), dtype).unchecked() for dtype in (tz.float32, tz.float32, tz.int32)
     ]
-    gathered = -1  # the sequence whose keys are in the tile
+    gathered: tz.Index = -1  # the sequence whose keys are in the tile
     for query in range(queries.shape[0]):
         start, end = cache.range_of(block, query, queries.shape[0])
         row = out[first_row + query]
@@ -163,7 +163,7 @@ def gpu_logits(
     scales, exists = [tz.shared(block_n, each).unchecked() for each in (tz.float32, tz.int32)]
     n, columns, count = tz.span(0, block_n), tz.span(0, width), queries.shape[0]
 
-    gathered = -1  # the sequence whose keys are in the tile
+    gathered: tz.Index = -1  # the sequence whose keys are in the tile
     for query in range(count):
         start, end = cache.range_of(block, query, count)
         logits = tz.full(block_n, -math.inf, tz.float32)
