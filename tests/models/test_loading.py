@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 from unittest import mock
@@ -6,7 +7,9 @@ import numpy as np
 import pytest
 import tiers
 import torch
+from integrations.adapter import families
 from integrations.tiny_models import edit_config, edit_tensors, stored_config, stored_tensors
+from models.random_deepseek_v4 import FLASH, TINY
 from models.random_models import publish, random_model
 
 from terrazzo.checkpoints.reader import Checkpoint
@@ -20,29 +23,16 @@ from terrazzo.models.stored import StoredWeights
 from terrazzo.ops import QuantizedTensor, quantize
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 96}
-LATENT = {
-    "num_key_value_heads": 4,
-    "n_routed_experts": 4,
-    "num_experts_per_tok": 2,
-    "n_group": 1,
-    "topk_group": 1,
-    "first_k_dense_replace": 1,
-    "moe_intermediate_size": 96,
-    "q_lora_rank": 64,
-    "kv_lora_rank": 64,
-    "qk_rope_head_dim": 32,
-    "qk_nope_head_dim": 32,
-    "v_head_dim": 32,
-    "index_n_heads": 2,
-    "index_head_dim": 64,
+SETTINGS = families.SETTINGS | dict.fromkeys(["mixtral", "granitemoe", "gpt_oss"], EXPERTS)
+SETTINGS["deepseek_v4"] = {
+    key: value for key, value in (FLASH | TINY).items() if key not in ("model_type", "quantization_config")
 }
-SETTINGS = {"mixtral": EXPERTS, "granitemoe": EXPERTS, "gpt_oss": EXPERTS, "deepseek_v32": LATENT}
+QUICK = {"llama", "granitemoe", "deepseek_v32"}
 
 
 def saved(folder, model_type="llama", **settings):
-    random_model(model_type, **SETTINGS.get(model_type, {}) | settings).to(torch.bfloat16).save_pretrained(
-        folder
-    )
+    model = random_model(model_type, **copy.deepcopy(SETTINGS[model_type]) | settings)
+    model.to(torch.bfloat16).save_pretrained(folder)
     return folder
 
 
@@ -69,9 +59,11 @@ def all_weights(folder, **options):
 @pytest.mark.parametrize(
     ("model_type", "scheme"),
     [
-        ("llama", "fp8-block128"),
-        ("granitemoe", "fp8-block128"),
-        ("deepseek_v32", "fp8-block128"),
+        *(
+            pytest.param(each, "fp8-block128", marks=() if each in QUICK else tiers.slow)
+            for each in SETTINGS
+            if each not in ("gpt_oss", "kimi_k2")
+        ),
         *(
             pytest.param(*each, marks=tiers.slow)
             for each in [

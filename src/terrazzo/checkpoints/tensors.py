@@ -40,6 +40,12 @@ _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _SLAB_BYTES = 1 << 20
 
 
+def stored_dtype(name: str) -> np.dtype[Any]:
+    """Return the NumPy dtype for a safetensors type. Only a narrow float imports ml_dtypes, which is slow."""
+    dtype: np.dtype[Any] = numpy_dtype(DTYPES[name])
+    return dtype
+
+
 def as_bytes(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
@@ -63,8 +69,7 @@ class StoredTensor:
     def numpy_dtype(self) -> np.dtype[Any]:
         if self.dtype not in DTYPES:
             raise ValueError(f"{self} has type {self.dtype}; supported are {', '.join(DTYPES)}")
-        dtype: np.dtype[Any] = numpy_dtype(DTYPES[self.dtype])
-        return dtype
+        return stored_dtype(self.dtype)
 
     def with_data(self, array: Array) -> "StoredTensor":
         """Return this tensor with `array` as its content."""

@@ -6,10 +6,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from terrazzo.checkpoints.tensors import DTYPE_NAMES, DTYPES, FLOATS, Array, StoredTensor
+from terrazzo.checkpoints.tensors import DTYPE_NAMES, FLOATS, Array, StoredTensor, stored_dtype
 from terrazzo.formats import Scheme, get_scheme
 from terrazzo.formats.dtypes import int4
-from terrazzo.host.tensors import numpy_dtype
 
 Block: TypeAlias = tuple[int | None, int | None]
 Role: TypeAlias = Literal["codes", "scale", "zero_point", "global_scale", "shape"]
@@ -88,18 +87,18 @@ class Encoding:
 
     def encode_codes(self, codes: Array, part: Part) -> Array:
         if not self.is_in_words:
-            return np.ascontiguousarray(codes).view(numpy_dtype(DTYPES[part.dtype])).reshape(part.shape)
+            return np.ascontiguousarray(codes).view(stored_dtype(part.dtype)).reshape(part.shape)
         words = np.zeros(part.shape, np.int32)
         words.view(np.uint8)[..., : codes.shape[-1]] = codes.view(np.uint8) ^ self._sign_bits
         return words
 
     @property
-    def held_codes_dtype(self) -> Any:
-        return numpy_dtype(self.scheme.storage)
+    def held_codes_dtype(self) -> np.dtype[Any]:
+        return stored_dtype(DTYPE_NAMES[self.scheme.storage.name])
 
     @property
-    def held_scale_dtype(self) -> Any:
-        return numpy_dtype(DTYPES["F8_E8M0" if self.scale_dtype == "U8" else self.scale_dtype])
+    def held_scale_dtype(self) -> np.dtype[Any]:
+        return stored_dtype("F8_E8M0" if self.scale_dtype == "U8" else self.scale_dtype)
 
     @property
     def _sign_bits(self) -> np.uint8:
