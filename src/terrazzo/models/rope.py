@@ -105,11 +105,11 @@ def yarn_magnitude(factor: float, strength: float = 1) -> float:
 
 
 def _unscaled(settings: Config, powers: Floats) -> tuple[Floats, float]:
-    return 1 / powers, 1.0
+    return np.float32(1) / powers, 1.0
 
 
 def _linear(settings: Config, powers: Floats) -> tuple[Floats, float]:
-    return 1 / powers / np.float32(settings.number("factor")), 1.0
+    return np.float32(1) / powers / np.float32(settings.number("factor")), 1.0
 
 
 def _blend(powers: Floats, factor: float, kept: Any) -> Any:

@@ -6,9 +6,7 @@ from typing import Any, ClassVar
 from terrazzo.models.config import Config
 from terrazzo.models.layers.attention import Attention, head_width, layer_window
 from terrazzo.models.layers.decoder import Decoder, FeedForward, Layer, Mixer
-from terrazzo.models.layers.mlp import (
-    GatedMLP,
-)
+from terrazzo.models.layers.mlp import GatedMLP
 from terrazzo.models.layers.norm import ZeroCenteredRMSNorm
 from terrazzo.models.rope import Rope, head_rope, rope_settings
 from terrazzo.models.weights import Weights
@@ -52,7 +50,7 @@ class Gemma3(Decoder):
         )
 
     def mixer(self, config: Config, weights: Weights, index: int) -> Mixer:
-        window = layer_window(config, index, lambda i: (i + 1) % config.size("sliding_window_pattern", 6))
+        window = layer_window(config, index, (index + 1) % config.size("sliding_window_pattern", 6) > 0)
         bias = config.flag("attention_bias")
         return Attention(
             config,

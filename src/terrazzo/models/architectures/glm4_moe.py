@@ -6,10 +6,7 @@ from typing import Any, ClassVar
 from terrazzo.models.config import Config
 from terrazzo.models.layers.attention import Attention
 from terrazzo.models.layers.decoder import Decoder, FeedForward, Mixer
-from terrazzo.models.layers.mlp import (
-    dense_mlp,
-    grouped_moe,
-)
+from terrazzo.models.layers.mlp import dense_mlp, grouped_moe
 from terrazzo.models.layers.norm import RMSNorm
 from terrazzo.models.weights import Weights
 

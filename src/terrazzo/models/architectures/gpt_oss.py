@@ -6,11 +6,7 @@ from typing import Any, ClassVar
 from terrazzo.models.config import Config
 from terrazzo.models.layers.attention import Attention, head_width, layer_window
 from terrazzo.models.layers.decoder import Decoder, FeedForward, Mixer
-from terrazzo.models.layers.mlp import (
-    MoE,
-    Router,
-    expert_count,
-)
+from terrazzo.models.layers.mlp import MoE, Router, expert_count
 from terrazzo.models.rope import head_rope, rope_settings
 from terrazzo.models.weights import Weights
 
@@ -33,7 +29,7 @@ class GptOss(Decoder):
     }
 
     def mixer(self, config: Config, weights: Weights, index: int) -> Mixer:
-        bias, window = config.flag("attention_bias"), layer_window(config, index, lambda i: i % 2 == 0)
+        bias, window = config.flag("attention_bias"), layer_window(config, index, index % 2 == 0)
         rope = head_rope(rope_settings(config, unset=_YARN), head_width(config))
         return Attention(
             config, weights / "self_attn", bias=bias, output_bias=bias, rope=rope, window=window, sinks=True

@@ -7,9 +7,7 @@ from terrazzo.models.architectures.llama import Llama
 from terrazzo.models.config import Config
 from terrazzo.models.layers.attention import Attention
 from terrazzo.models.layers.decoder import FeedForward, Mixer
-from terrazzo.models.layers.mlp import (
-    plain_moe,
-)
+from terrazzo.models.layers.mlp import plain_moe
 from terrazzo.models.weights import Weights
 
 

@@ -7,10 +7,7 @@ from terrazzo.models.architectures.mistral import Mixtral
 from terrazzo.models.config import Config
 from terrazzo.models.layers.attention import Attention, head_width
 from terrazzo.models.layers.decoder import Decoder, FeedForward, Mixer
-from terrazzo.models.layers.mlp import (
-    expert_count,
-    plain_moe,
-)
+from terrazzo.models.layers.mlp import expert_count, plain_moe
 from terrazzo.models.layers.norm import RMSNorm
 from terrazzo.models.weights import Tensor, Weights, project, view
 

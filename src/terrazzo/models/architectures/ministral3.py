@@ -7,9 +7,7 @@ from typing import Any, ClassVar
 from terrazzo.models.config import Config
 from terrazzo.models.layers.attention import Attention, head_width
 from terrazzo.models.layers.decoder import Decoder, FeedForward, Mixer
-from terrazzo.models.layers.mlp import (
-    dense_mlp,
-)
+from terrazzo.models.layers.mlp import dense_mlp
 from terrazzo.models.rope import head_rope, rope_settings
 from terrazzo.models.weights import Weights
 

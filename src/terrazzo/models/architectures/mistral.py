@@ -6,10 +6,7 @@ from typing import Any, ClassVar
 from terrazzo.models.config import Config
 from terrazzo.models.layers.attention import Attention, layer_window
 from terrazzo.models.layers.decoder import Decoder, FeedForward, Mixer
-from terrazzo.models.layers.mlp import (
-    dense_mlp,
-    plain_moe,
-)
+from terrazzo.models.layers.mlp import dense_mlp, plain_moe
 from terrazzo.models.weights import Weights
 
 
@@ -22,7 +19,7 @@ class Mistral(Decoder):
     }
 
     def mixer(self, config: Config, weights: Weights, index: int) -> Mixer:
-        window = layer_window(config, index, lambda _: "sliding_window" in config)
+        window = layer_window(config, index, "sliding_window" in config)
         return Attention(config, weights / "self_attn", window=window)
 
     def feed_forward(self, config: Config, weights: Weights, index: int) -> FeedForward:

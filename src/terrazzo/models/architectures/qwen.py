@@ -6,10 +6,7 @@ from typing import Any, ClassVar
 from terrazzo.models.config import Config
 from terrazzo.models.layers.attention import Attention, layer_window
 from terrazzo.models.layers.decoder import Decoder, FeedForward, Mixer
-from terrazzo.models.layers.mlp import (
-    dense_mlp,
-    qwen_feed_forward,
-)
+from terrazzo.models.layers.mlp import dense_mlp, qwen_feed_forward
 from terrazzo.models.layers.norm import RMSNorm
 from terrazzo.models.weights import Weights
 
@@ -28,7 +25,7 @@ class Qwen2(Decoder):
     def window(self, config: Config, index: int) -> int | None:
         is_on = config.flag("use_sliding_window") and "sliding_window" in config
         layers = config.size("max_window_layers", least=0) if is_on else 0
-        window = layer_window(config, index, lambda i: is_on and self.slides(i, layers))
+        window = layer_window(config, index, is_on and self.slides(index, layers))
         config.check(is_on or window is None, "use_sliding_window", "be true, as layer_types has a window")
         return window
 

@@ -1,7 +1,5 @@
 """Grouped-query attention over a paged KV cache."""
 
-from collections.abc import Callable
-
 from terrazzo.models.batch import Batch, Need, PagedCache
 from terrazzo.models.config import Config, Unsupported
 from terrazzo.models.layers.norm import RMSNorm
@@ -19,10 +17,10 @@ def head_width(config: Config) -> int:
     return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
 
 
-def layer_window(config: Config, index: int, slides: Callable[[int], object]) -> int | None:
-    """Return a layer's sliding window, if it has one. `slides(i)` stands in for an unset `layer_types`."""
-    default = [_LAYER_TYPES[bool(slides(i))] for i in range(config.size("num_hidden_layers"))]
-    is_sliding = config.per_layer("layer_types", _LAYER_TYPES, default)[index] == _LAYER_TYPES[1]
+def layer_window(config: Config, index: int, is_sliding: bool) -> int | None:
+    """Return a layer's sliding window, if it has one. `layer_types`, if set, overrides `is_sliding`."""
+    if "layer_types" in config:
+        is_sliding = config.per_layer("layer_types", _LAYER_TYPES, [])[index] == "sliding_attention"
     return config.size("sliding_window") if is_sliding else None
 
 
@@ -71,7 +69,7 @@ class Attention:
         self.output = weights.linear("o_proj", hidden, H * D, bias=output_bias)
         self.sinks = weights.tensor("sinks", H) if sinks else None
         eps = config.number("rms_norm_eps")
-        self.norms = qk_norm and [qk_norm(weights / name, D, eps) for name in ("q_norm", "k_norm")]
+        self.norms = [qk_norm(weights / name, D, eps) for name in ("q_norm", "k_norm") if qk_norm]
 
         row = self.qkv[1].out_features // D, D
         self.keys, self.values = (

@@ -8,7 +8,7 @@ from terrazzo.ops.rowwise.rows import THREADS, my_share, workgroups_for
 
 
 @tz.function
-def _split_pairs(heads: tz.Tensor, pairs: tz.Index, interleaved: bool = False) -> list[tz.Tensor]:
+def _split_pairs(heads: tz.Tensor, pairs: tz.Index, interleaved: bool) -> list[tz.Tensor]:
     """Split heads, [H, D], into two views [H, pairs]: the first feature of each pair, and the second."""
     return [
         heads[:, side : 2 * pairs : 2] if interleaved else heads[:, side * pairs : (side + 1) * pairs]
@@ -175,78 +175,4 @@ def rotate_and_store(
     check_optional(prefix, T, H, "n")
     out = q.empty((T, H, D + (0 if prefix is None else prefix.shape[2])))
     _rotate_and_store_program(qkv, pools, tables, slots, prefix, out, flag(interleaved, "interleaved"))
-    return out
-
-
-@tz.kernel
-def _rotate_and_append(
-    qkv: tuple[tz.Tensor, ...],
-    caches: tuple[tz.Tensor, ...],
-    angles: tuple[tz.Tensor, ...],
-    start: tz.Tensor,
-    prefix: tz.Tensor | None,
-    out: tz.Tensor,
-    interleaved: tz.Const[bool],
-) -> None:
-    tz.set_workgroup(THREADS)
-    (q, k, v), (k_cache, v_cache), (cos, sin, positions) = qkv, caches, angles
-    (sequences, tokens, _, width), pairs = q.shape, cos.shape[1]
-    first, last = my_share(sequences * tokens)
-    for number in range(first, last):
-        sequence, token = divmod(number, tokens)
-        position, slot, result = positions[number], start[0] + token, out[sequence, token]
-        for source, destination in (q, result[:, result.shape[1] - width :]), (k, k_cache[sequence, slot]):
-            old = _split_pairs(source[sequence, token], pairs, interleaved)
-            _rotate_heads(old, _split_pairs(destination, pairs), cos[position], sin[position])
-        copy_heads(v[sequence, token], v_cache[sequence, slot])
-        if prefix is not None:
-            copy_heads(prefix[sequence, token], result)
-
-
-@tz.program
-def _rotate_and_append_program(
-    qkv: tuple[tz.Tensor, ...],
-    caches: tuple[tz.Tensor, ...],
-    angles: tuple[tz.Tensor, ...],
-    start: tz.Tensor,
-    prefix: tz.Tensor | None,
-    out: tz.Tensor,
-    interleaved: tz.Const[bool],
-) -> None:
-    (q, k, v), (k_cache, v_cache), (cos, sin, _) = qkv, caches, angles
-    sequences, tokens, heads, width = q.shape
-    tz.require(
-        width == k.shape[3] == 2 * cos.shape[1]
-        and cos.shape == sin.shape
-        and k.shape[2:] == k_cache.shape[2:]
-        and v.shape[2:] == v_cache.shape[2:],
-        f"q {q.shape}, k {k.shape} and v {v.shape} do not match cos {cos.shape} and the caches",
-    )
-    workgroups = workgroups_for(sequences * tokens, sequences * tokens * heads * width)
-    _rotate_and_append[workgroups](qkv, caches, angles, start, prefix, out, interleaved)
-
-
-@tz.operator(mutates="caches")
-def rotate_and_append(
-    qkv: tuple[Operand, Operand, Operand],
-    caches: tuple[Operand, Operand],
-    angles: tuple[Operand, Operand, Operand],
-    start: Operand,
-    *,
-    interleaved: bool = False,
-    prefix: Operand | None = None,
-) -> Operand:
-    """RoPE and the update of the KV cache, in one launch. Returns the rotated q.
-
-    Args:
-        qkv: q, k and v, each [B, T, heads, width]. Whole heads of q and k are rotated.
-        caches: The caches of k and v, [B, S, heads, width], which take the rotated k, and v.
-        angles: cos, sin and positions, as `rope` takes them, but with the positions flat.
-        start: A tensor [1] that holds the first slot to write in the caches.
-        interleaved: Whether q and k pair feature 2i with 2i + 1. Results always pair i with i + width / 2.
-        prefix: [B, T, heads, n], features to put before each head of the result.
-    """
-    q = qkv[0].check("B", "T", "heads", "width")
-    out = q.empty((*q.shape[:3], q.shape[3] + (0 if prefix is None else prefix.shape[3])))
-    _rotate_and_append_program(qkv, caches, angles, start, prefix, out, interleaved)
     return out

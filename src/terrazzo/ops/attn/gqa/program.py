@@ -103,7 +103,7 @@ class _Softmax(NamedTuple):
 
     scale: float
     causal: bool
-    window: int | None = None
+    window: tz.Index | None = None
     softcap: float | None = None
     sinks: tz.Tensor | None = None
     v_scale: float | None = None
@@ -152,7 +152,7 @@ def _mma_input(tile: tz.Tile, dtype: tz.DType) -> tz.Tile:
 
 
 @tz.kernel
-def _check(queries: _Queries, cache: KVCache, window: int | None) -> None:
+def _check(queries: _Queries, cache: KVCache, window: tz.Index | None) -> None:
     sequence = tz.program_id(0)
     if queries.indptr is not None and cache.lengths is not None:
         first, last, T = queries.indptr[sequence], queries.indptr[sequence + 1], queries.tokens
@@ -231,7 +231,7 @@ def _attend(
 
 
 @tz.function
-def _is_seen(last_key: tz.Tile, window: int | None, block_n: int) -> tz.Tile:
+def _is_seen(last_key: tz.Tile, window: tz.Index | None, block_n: int) -> tz.Tile:
     """The mask of a tile of scores. `last_key` is each query's, counted from the tile's first."""
     keys = tz.span(0, block_n).to(tz.int32)[None, :]
     is_seen = keys <= tz.clamp(last_key, -1, block_n).to(tz.int32)[:, None]
