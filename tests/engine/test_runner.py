@@ -162,11 +162,15 @@ def count_launches(device):
 @tiers.slow
 @pytest.mark.parametrize("device", ["cpu", "rocm:0"])
 def test_under_the_emulator(llama, device):
+    engine = tz.Engine(llama[0])
     with tz.emulate("gfx950") as emulator:
-        launches, engine = count_launches(emulator), tz.Engine(llama[0], device=device)
+        launches, engine = (
+            count_launches(emulator),
+            engine if device == "cpu" else tz.Engine(llama[0], device=device),
+        )
         assert_same_as(llama[1], engine.generate(random_sequences(19, 3), 6, logprobs=True), 0.05)
     assert launches and graphs_of(engine)
     launches.clear()
     # Only an engine that was asked for a GPU stays on the emulator.
-    assert_same_as(llama[1], engine.generate(random_sequences(4, 3), 3, logprobs=True), 0.05)
+    assert_same_as(llama[1], engine.generate(random_sequences(19, 3), 3, logprobs=True), 0.05)
     assert bool(launches) == (device != "cpu")

@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import cached_property
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -125,15 +126,15 @@ class Engine:
         self.tokenizer = tokenizer_of(self.checkpoint)
         self.eos_token_ids = end_tokens(self.checkpoint, self.tokenizer)
 
-        with placement.entered():
-            options = {"scheme": scheme, "head_scheme": head_scheme, "dtype": dtype, "precision": precision}
-            model = self._load_model(**options, place=placement.upload if placement.device else None)
-            groups = cache_groups(model.needs, float8_e4m3fn if kv_cache_dtype else None)
-            weight_bytes = self.checkpoint.nbytes
-            layout = plan_layout(
-                groups, limits, model.max_length, placement.free_bytes(weight_bytes), weight_bytes
-            )
-            runner = self._make_runner(model, layout, placement)
+        self._options = {"scheme": scheme, "head_scheme": head_scheme, "dtype": dtype, "precision": precision}
+        self._fp8 = float8_e4m3fn if kv_cache_dtype else None
+        model = self._load_model(**self._options, place=placement.upload if placement.device else None)
+        groups = cache_groups(model.needs, self._fp8)
+        weight_bytes = self.checkpoint.nbytes
+        layout = plan_layout(
+            groups, limits, model.max_length, placement.free_bytes(weight_bytes), weight_bytes
+        )
+        runner = self._make_runner(model, layout, placement)
         self.vocab_size, self.max_context = model.vocab_size, runner.layout.max_context
         self.max_sequences = runner.layout.max_sequences
         self._loop = Loop(runner, Sampler(placement.upload, placement.download), keeps_prefixes=prefix_cache)
@@ -203,7 +204,7 @@ class Engine:
         A request's failure is in its last update, and is not raised.
         """
         _refuse_in_stream()
-        self._locked(self._loop.step)
+        self._step()
         updates = []
         with suppress(IndexError):
             while True:
@@ -275,7 +276,7 @@ class Engine:
                 self._loop.add(request)
             while unfinished:
                 if inbox.empty() and not self._stepping.locked():
-                    self._locked(self._loop.step)
+                    self._step()
                     continue
                 try:
                     update = inbox.get(timeout=_HANDOVER_SECONDS)
@@ -288,11 +289,26 @@ class Engine:
                 for request in requests:
                     self._loop.abort(request)
                 if not self._stepping.locked():
-                    self._locked(self._loop.take_news)
+                    with self._stepping:
+                        self._loop.take_news()
 
-    def _locked(self, action: Callable[[], None]) -> None:
-        with self._stepping, self._placement.entered():
-            action()
+    def _step(self) -> None:
+        with self._stepping:
+            if self._placement.is_current:
+                self._loop.step()
+                return
+            if self._loop.requests and not (self._placement.is_fixed or self._loop.scheduler.running):
+                self._move(Placement())
+            with self._placement.entered():
+                self._loop.step()
+
+    def _move(self, placement: Placement) -> None:
+        """Load the model again for another target, as when a caller has entered or left `tz.emulate`."""
+        model, layout = self._load_model(**self._options, place=None), self._loop.runner.layout
+        pairs = zip(layout.groups, cache_groups(model.needs, self._fp8), strict=True)
+        layout = replace(layout, groups=tuple(replace(old, dtypes=new.dtypes) for old, new in pairs))
+        self._loop.restart_on(self._make_runner(model, layout, placement))
+        self._placement = placement
 
     def __reduce__(self) -> Any:
         raise TypeError("an engine cannot be copied or pickled; make another")

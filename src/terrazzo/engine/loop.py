@@ -43,6 +43,10 @@ class Loop:
     def abort(self, request: Request) -> None:
         request.is_aborted = self._has_news = True
 
+    def restart_on(self, runner: Runner) -> None:
+        """Go on with another runner, whose pools are empty."""
+        self.runner, self._is_torn = runner, True
+
     def take_news(self) -> None:
         """Hand new requests to the scheduler, and end those that have been aborted."""
         if self._is_torn:

@@ -1,6 +1,6 @@
 """Where a model's tensors live, and how arrays get there and back: in host memory, or on a GPU."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
 from math import prod
 from typing import Any
 
@@ -10,25 +10,38 @@ from terrazzo.formats.dtypes import DType
 from terrazzo.host import memory
 from terrazzo.host.devices import Device, device_named
 from terrazzo.host.limits import free_memory
+from terrazzo.host.provider import chosen_target, use_target
 from terrazzo.host.tensors import as_dtype, numpy_dtype, opaque_dtype
+from terrazzo.interrupts import assigned, safe_contextmanager
 from terrazzo.models.weights import Tensor
-from terrazzo.runtime.devices import Executor, chosen_device, use_device
+from terrazzo.runtime.devices import chosen_device
 from terrazzo.runtime.gpus.arrays import GPU_ARRAYS
 from terrazzo.runtime.gpus.gpu import gpu_at
 from terrazzo.runtime.streams.dispatch import copy
 
 
 class Placement:
-    """Host memory. Kernels run on `executor`, such as the emulator, or else wherever the caller's do."""
+    """Host memory, for the target that kernels now run on: the CPU, or such as the emulator's GPU.
+
+    Args:
+        is_fixed: Whether the user has asked for this target, so that the model is never moved to another.
+    """
 
     device: Device | None = None
 
-    def __init__(self, executor: Executor | None = None) -> None:
-        self._executor = executor
+    def __init__(self, *, is_fixed: bool = False) -> None:
+        self.is_fixed, self._target, self._executor = is_fixed, chosen_target.get(), chosen_device.get()
 
-    def entered(self) -> AbstractContextManager[object]:
-        """The block in which the model is loaded and run."""
-        return nullcontext() if self._executor is None else use_device(self._executor)
+    @property
+    def is_current(self) -> bool:
+        """Whether this thread's kernels run where they did when this was made."""
+        return chosen_target.get() is self._target and chosen_device.get() is self._executor
+
+    @safe_contextmanager
+    def entered(self) -> Iterator[None]:
+        """Run kernels on this target, since the model's weights are packed for it."""
+        with assigned(chosen_device, self._executor), use_target(self._target):
+            yield
 
     def free_bytes(self, weight_bytes: int) -> int:
         """The memory that a loaded model leaves. The system counts its mapped weights as free."""
@@ -52,7 +65,7 @@ class GpuPlacement(Placement):
     device: Device
 
     def __init__(self, device: Device) -> None:
-        super().__init__()
+        super().__init__(is_fixed=True)
         self.device, self._gpu = device, gpu_at(device)
 
     def free_bytes(self, weight_bytes: int) -> int:
@@ -72,7 +85,6 @@ class GpuPlacement(Placement):
 
 def placement_on(name: object) -> Placement:
     """The placement for `device=`. Under `tz.emulate` or `tz.simulate`, a GPU is the one that is modelled."""
-    device, executor = device_named(name), chosen_device.get()
-    if device is None:
+    if (device := device_named(name)) is None:
         return Placement()
-    return GpuPlacement(device) if executor is None else Placement(executor)
+    return GpuPlacement(device) if chosen_device.get() is None else Placement(is_fixed=True)

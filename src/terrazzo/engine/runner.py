@@ -6,7 +6,7 @@ take plain data. So under tensor parallelism, each rank needs only the same call
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from itertools import chain
 from struct import Struct
@@ -19,12 +19,10 @@ from terrazzo.engine.placement import Placement
 from terrazzo.engine.sequence import Sequence
 from terrazzo.formats.dtypes import float32
 from terrazzo.host.memory import Recycler, recycling
-from terrazzo.host.provider import chosen_target
 from terrazzo.models.batch import Batch, Cache
 from terrazzo.models.model import Model
 from terrazzo.models.weights import Tensor
 from terrazzo.ops.sampling.draw import sample
-from terrazzo.runtime.devices import chosen_device
 from terrazzo.runtime.streams.dispatch import copy
 from terrazzo.runtime.streams.graph import Graph
 
@@ -102,7 +100,7 @@ class Runner:
         self.model, self.layout, self._placement, self._needs = model, layout, placement, model.needs
         self.pools = {cache: self._pool(group, cache) for group in layout.groups for cache in group.dtypes}
         self._logits = placement.empty((layout.max_sequences, model.vocab_size), float32)
-        self._decodes: OrderedDict[Hashable, _Decode] = OrderedDict()
+        self._decodes: OrderedDict[tuple[int, int], _Decode] = OrderedDict()
         # No result outlives its step, so all graphs share their memory.
         self._eager_memory, self._graph_memory = Recycler(), Recycler(reuses_in_graphs=True)
 
@@ -165,8 +163,7 @@ class Runner:
         )
 
     def _decode(self, B: int, max_length: int) -> _Decode:
-        # A graph runs wherever it was recorded, so one from outside `tz.emulate` does not serve inside.
-        key = B, max_length, chosen_target.get(), chosen_device.get()
+        key = B, max_length
         if key not in self._decodes:
             if len(self._decodes) >= MAX_GRAPHS:
                 self._decodes.popitem(last=False)
