@@ -13,7 +13,7 @@ from terrazzo.checkpoints.files import CONFIG, copy_companions, write_json
 from terrazzo.checkpoints.names import summarize
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.tensors import FLOATS, Array, StoredTensor
-from terrazzo.checkpoints.values import Encoding, Scales, Value
+from terrazzo.checkpoints.values import Block, Encoding, Scales, Value
 from terrazzo.checkpoints.weights import SplitStack, Weight
 from terrazzo.checkpoints.writer import staged, write_weights
 from terrazzo.diagnostics import warn_once
@@ -200,6 +200,13 @@ class Quantized(Weight):
         for index in range(len(self.members)):
             for value in self.matrix(index):
                 yield {part.name: part.read() for part in value.parts.values()}
+
+
+def scale_block(weight: Weight) -> Block:
+    """Return the rows and columns of a weight that share a scale, once it has been read."""
+    if isinstance(weight, Quantized):
+        return weight.scheme.block
+    return (1, 1) if weight.encoding is None else weight.encoding.block
 
 
 def _planned(floats: Value, shape: tuple[int, ...], encoding: Encoding) -> Value:

@@ -1,11 +1,8 @@
 """`terrazzo generate`."""
 
 import json
-import os
 import sys
-from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -38,7 +35,6 @@ def generate(
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy; above that, sample.")] = 0.0,
     seed: Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="Make sampling repeatable.")] = None,
     chat: Annotated[bool, typer.Option(help="Apply the chat template, if the model has one.")] = True,
-    rank_timeout: Annotated[float, typer.Option(help="Under torchrun, seconds to wait for a rank.")] = 120,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print text and timings as JSON at the end.")
     ] = False,
@@ -52,13 +48,7 @@ def generate(
         "dtype": model.dtype,
         "on_text": (lambda text: None) if as_json else show_text,
     }
-    if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
-        _refuse_engine_options(model, "torchrun has started several ranks")
-        from terrazzo.integrations.distributed.generate import generate_on_ranks
-
-        result = _on_transformers(partial(generate_on_ranks, timeout=rank_timeout), model, prompt, options)
-    else:
-        result = _on_engine_if_possible(model, prompt, options)
+    result = _on_engine_if_possible(model, prompt, options)
     if result is None:
         return
     if as_json:
@@ -77,10 +67,14 @@ def _on_engine_if_possible(model: ModelOptions, prompt: str, options: dict[str, 
     except Unsupported as error:
         reason = str(error)
     _refuse_engine_options(model, reason)
-    typer.echo(printable(f"Falling back on transformers: {reason}"), err=True)
+    if not model.is_follower:
+        typer.echo(printable(f"Falling back on transformers: {reason}"), err=True)
+    options |= {name: getattr(model, name) for name in ("revision", "scheme", "precision", "threads")}
+    if model.launch is not None:
+        return model.launch.generate_on_transformers(reason, model.name, prompt, **options)
     from terrazzo.integrations.transformers.generate import generate_text
 
-    return _on_transformers(generate_text, model, prompt, options)
+    return generate_text(model.name, prompt, **options)
 
 
 def _refuse_engine_options(model: ModelOptions, reason: str) -> None:
@@ -88,10 +82,3 @@ def _refuse_engine_options(model: ModelOptions, reason: str) -> None:
         raise ValueError(
             f"{'--device' if model.head_scheme is None else '--head-scheme'} needs the engine, but {reason}"
         )
-
-
-def _on_transformers(
-    run: Callable[..., "Generation | None"], model: ModelOptions, prompt: str, options: dict[str, Any]
-) -> "Generation | None":
-    shared = {name: getattr(model, name) for name in ("revision", "scheme", "precision", "threads")}
-    return run(model.name, prompt, **shared, **options)

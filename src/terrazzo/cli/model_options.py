@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -11,6 +13,7 @@ import typer
 if TYPE_CHECKING:
     from terrazzo.checkpoints.reader import Checkpoint
     from terrazzo.engine.engine import Engine
+    from terrazzo.integrations.distributed.launch import Launch
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,24 @@ class ModelOptions:
     precision: Annotated[Literal["exact", "fast"], typer.Option(help="Of matrix products.")] = "exact"
     device: Annotated[str, typer.Option(help="cpu, or a GPU such as cuda:0.")] = "cpu"
     threads: Annotated[int | None, typer.Option(min=1, help="By default, all allowed cores.")] = None
+    parallel: Annotated[Literal["tensor", "expert"], typer.Option(help="Under torchrun, what to split.")] = (
+        "tensor"
+    )
+    rank_timeout: Annotated[float, typer.Option(help="Under torchrun, seconds to wait for a rank.")] = 120
+
+    @functools.cached_property
+    def launch(self) -> "Launch | None":
+        """This process's rank, if torchrun has started several."""
+        if "RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+            return None
+        from terrazzo.integrations.distributed.launch import Launch
+
+        return Launch(self.parallel, self.rank_timeout, self.threads)
+
+    @property
+    def is_follower(self) -> bool:
+        """Whether this is a rank but the first, in which `engine` follows that one and never returns."""
+        return self.launch is not None and self.launch.ranks.rank > 0
 
     def checkpoint(self) -> "Checkpoint":
         from terrazzo.checkpoints.reader import Checkpoint
@@ -39,7 +60,8 @@ class ModelOptions:
         if self.threads is not None:
             set_num_threads(self.threads)
         arguments = self.scheme, self.precision, self.head_scheme, self.device
-        return Engine(checkpoint or self.checkpoint(), *arguments, dtype=self.dtype, **limits)
+        load = Engine if self.launch is None else self.launch.engine
+        return load(checkpoint or self.checkpoint(), *arguments, dtype=self.dtype, **limits)
 
 
 def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -50,7 +72,9 @@ def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def gathering(**given: Any) -> None:
-        command(ModelOptions(**{name: given.pop(name) for name in shared}), **given)
+        model = ModelOptions(**{name: given.pop(name) for name in shared})
+        with model.launch or nullcontext():
+            command(model, **given)
 
     gathering.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     gathering.__annotations__ = {each.name: each.annotation for each in parameters}

@@ -1,5 +1,6 @@
 """`terrazzo serve`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -39,16 +40,19 @@ def serve(
 
     name = printable(served_model_name or model.name)
     settings = serving.Settings(name, api_key, max_queue, drain_timeout, chat_template, tool_format)
+    load = partial(
+        model.engine,
+        kv_cache_bytes=kv_cache_bytes,
+        kv_cache_dtype=kv_cache_dtype,
+        max_context=max_context,
+        max_sequences=max_sequences,
+        max_step_tokens=max_step_tokens,
+        prefix_cache=prefix_cache,
+    )
+    if model.is_follower:
+        load()  # It never returns, so only rank 0 takes the port.
     with serving.listen(host, port) as listener:
-        engine = model.engine(
-            kv_cache_bytes=kv_cache_bytes,
-            kv_cache_dtype=kv_cache_dtype,
-            max_context=max_context,
-            max_sequences=max_sequences,
-            max_step_tokens=max_step_tokens,
-            prefix_cache=prefix_cache,
-        )
-        server = serving.Server(engine, settings)
+        server = serving.Server(load(), settings)
         server.run_until_signalled(listener, lambda url: typer.echo(f"Serving {name} at {url}"))
     if server.worker.failure:
         raise typer.Exit(1)

@@ -131,9 +131,7 @@ class Engine:
         model = self._load_model(**self._options, place=placement.upload if placement.device else None)
         groups = cache_groups(model.needs, self._fp8)
         weight_bytes = self.checkpoint.nbytes
-        layout = plan_layout(
-            groups, limits, model.max_length, placement.free_bytes(weight_bytes), weight_bytes
-        )
+        layout = plan_layout(groups, limits, model.max_length, self._free_bytes(weight_bytes), weight_bytes)
         runner = self._make_runner(model, layout, placement)
         self.vocab_size, self.max_context = model.vocab_size, runner.layout.max_context
         self.max_sequences = runner.layout.max_sequences
@@ -141,10 +139,13 @@ class Engine:
         self._stepping = threading.Lock()
         self._updates: deque[Update] = deque()
 
-    # Tensor parallelism overrides these two: to load a rank's share, and to repeat the runner's calls on all.
+    # Tensor parallelism overrides these: to load a rank's share, and to repeat the runner's calls on all.
 
     def _load_model(self, **options: Any) -> Model:
         return load_model(self.checkpoint, **options)
+
+    def _free_bytes(self, weight_bytes: int) -> int:
+        return self._placement.free_bytes(weight_bytes)
 
     def _make_runner(self, model: Model, layout: CacheLayout, placement: Placement) -> Runner:
         return Runner(model, layout, placement)

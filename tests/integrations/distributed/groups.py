@@ -23,7 +23,8 @@ _context.set_forkserver_preload(
     [
         "pytest",
         "terrazzo.cli",
-        "terrazzo.integrations.distributed.generate",
+        "terrazzo.integrations.distributed.launch",
+        "terrazzo.integrations.distributed.load",
         *(f"transformers.models.{name}.modeling_{name}" for name in _MODELS),
     ]
 )
@@ -84,6 +85,10 @@ def loopback_store():
         master_listen_fd=listener.detach(),
     )
     yield store.port
+
+
+def torchrun_environment(port):
+    return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ from integrations import tiny_models as tiny
 
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.formats import get_scheme
-from terrazzo.integrations.distributed.plan import Plan, partition, shard_granularity
+from terrazzo.integrations.distributed.cuts import partition, shard_granularity
+from terrazzo.integrations.distributed.plan import Plan
 from terrazzo.integrations.transformers.load import apply_scheme
 from terrazzo.integrations.transformers.skeleton import build_skeleton
 

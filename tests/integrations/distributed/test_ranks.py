@@ -167,12 +167,7 @@ def test_a_silent_rank_is_an_error(dense, tmp_path):
 
 def as_under_torchrun(count, *arguments):
     with loopback_store() as port:
-        environment = {
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(port),
-            "TORCHELASTIC_USE_AGENT_STORE": "True",
-        }
-        return on_ranks(count, programs.command, *arguments, environment=environment)
+        return on_ranks(count, programs.command, *arguments, environment=groups.torchrun_environment(port))
 
 
 def text_of_one_process(*arguments):

@@ -1,24 +1,21 @@
 """Loads one rank's shard of a model, and checks that the ranks agree on the model and on each call."""
 
-import hashlib
-import json
 import os
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, Literal, NoReturn, TypeAlias, get_args
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from transformers import PreTrainedModel
 
-from terrazzo.checkpoints.reader import Checkpoint
+from terrazzo.integrations.distributed.agreement import agree, digest, fingerprint, reporting_failure
+from terrazzo.integrations.distributed.cuts import Parallel, check_parallel
 from terrazzo.integrations.distributed.plan import Plan
-from terrazzo.integrations.distributed.ranks import RankError, Ranks
+from terrazzo.integrations.distributed.ranks import Ranks
 from terrazzo.integrations.transformers.adapter import accelerate
 from terrazzo.integrations.transformers.layers import Precision
 from terrazzo.integrations.transformers.load import fill, prepare
-
-Parallel: TypeAlias = Literal["tensor", "expert"]
 
 
 def load_model(
@@ -44,22 +41,16 @@ def load_model(
         group: A process group that carries CPU tensors; by default, the one of all ranks.
     """
     ranks = Ranks(group)
-    try:
-        if parallel not in get_args(Parallel):
-            raise ValueError(f"parallel is {parallel!r:.80}; it should be one of {get_args(Parallel)}")
+    with reporting_failure(ranks):
+        check_parallel(parallel)
         skeleton = prepare(name_or_folder, scheme, dtype, precision, revision)
-        model, plan, fingerprint = skeleton.model, Plan(skeleton, ranks), _fingerprint(skeleton.checkpoint)
+        model, plan = skeleton.model, Plan(skeleton, ranks)
+        settings = {"scheme": scheme, "dtype": dtype, "precision": precision, "parallel": parallel}
+        checkpoint = fingerprint(skeleton.checkpoint)
         if ranks.count > 1:
             plan.split_tensors() if parallel == "tensor" else plan.split_experts()
         fill(skeleton, dtype, precision, plan.shards)
-    except Exception as error:
-        try:
-            ranks.all_gather_json({"error": str(error) or type(error).__name__})
-        except RankError:
-            error.add_note("The other ranks could not be told.")
-        raise
-    report = {"scheme": str(scheme), "dtype": str(dtype), "precision": str(precision), "parallel": parallel}
-    _require_agreement(ranks.all_gather_json(report | {"checkpoint": fingerprint}))
+    agree(ranks, settings | {"checkpoint": checkpoint})
 
     for path, wrap in plan.wrappers.items():
         model.set_submodule(path, wrap(model.get_submodule(path)).eval())
@@ -69,29 +60,6 @@ def load_model(
             model.register_forward_pre_hook(partial(_require_same_call, ranks), with_kwargs=True)
     accelerate(model)
     return model
-
-
-def _digest(pieces: Iterable[Any]) -> int:
-    digest = hashlib.blake2b(digest_size=7)  # it fits an int64
-    for piece in pieces:
-        digest.update(piece)
-    return int.from_bytes(digest.digest())
-
-
-def _fingerprint(checkpoint: Checkpoint) -> str:
-    """Hash the config and each tensor's name, type and shape, but not the folder, which may differ."""
-    forms = {name: (each.dtype, each.shape) for name, each in checkpoint.tensors.items()}
-    return f"{_digest([json.dumps([checkpoint.config, forms], sort_keys=True).encode()]):014x}"
-
-
-def _require_agreement(reports: list[dict[str, str]]) -> None:
-    for rank, report in enumerate(reports):
-        if "error" in report:
-            raise RankError(f"rank {rank} could not load its shard: {report['error']}")
-    for rank, report in enumerate(reports):
-        for name, first in reports[0].items():
-            if report[name] != first:
-                raise ValueError(f"{name} is {first} on rank 0, but {report[name]} on rank {rank}")
 
 
 def _pieces(name: str, value: Any) -> Iterable[Any]:
@@ -107,7 +75,7 @@ def _require_same_call(ranks: Ranks, model: Any, args: tuple[Any, ...], kwargs: 
     """Raise if the ranks' inputs differ: sums would be nonsense, and gloo aborts on unequal sizes."""
     named = {str(place): each for place, each in enumerate(args)} | kwargs
     digests = ranks.all_gather_ints(
-        _digest(piece for name in sorted(named) for piece in _pieces(name, named[name]))
+        digest(piece for name in sorted(named) for piece in _pieces(name, named[name]))
     )
     if others := [rank for rank, each in enumerate(digests) if each != digests[0]]:
         raise ValueError(

@@ -4,13 +4,14 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from terrazzo.host.regions import Region
 from terrazzo.host.scopes import is_diverted
 from terrazzo.host.tensors import owners_of, region_of, torch_library
 from terrazzo.runtime.streams.cpu import python_work
@@ -21,7 +22,7 @@ _MAX_ALL_TO_ALL_BYTES = 1 << 18
 
 
 class RankError(ConnectionError):
-    """Another rank has died, has not answered in time, or could not load its shard."""
+    """Another rank has died, has not answered in time, could not load its shard, or has failed in a step."""
 
 
 def summary_of(error: Exception) -> str:
@@ -64,13 +65,22 @@ class Ranks:
         """Return every rank's vector `piece`, given their sizes."""
         return self.all_to_all(piece.repeat(self.count), [len(piece)] * self.count, sizes).split(list(sizes))  # type: ignore[no-untyped-call, no-any-return]
 
-    def all_reduce(self, partial: Tensor) -> Tensor:
+    def all_gather_columns(self, piece: Tensor, runs: Sequence[range]) -> Tensor:
+        """Join every rank's `piece`, which has that rank's run of the last axis."""
+        leading = piece.shape[:-1]
+        pieces = self.all_gather(piece.flatten(), [leading.numel() * len(run) for run in runs])
+        return torch.cat([each.view(*leading, len(run)) for each, run in zip(pieces, runs, strict=True)], -1)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrite `tensor` with rank 0's."""
+        with self._raising_rank_errors():
+            dist.broadcast(tensor, group=self.group, group_src=0)
+
+    def all_reduce(self, part: Tensor) -> Tensor:
         """Return the sum over the ranks, with the same bits on each."""
-        if partial.nbytes * (self.count - 1) <= _MAX_ALL_TO_ALL_BYTES:
-            return reduce(
-                Tensor.add, self.all_to_all_rows(partial.expand(self.count, *partial.shape)).unbind()
-            )
-        result = partial.clone()
+        if part.nbytes * (self.count - 1) <= _MAX_ALL_TO_ALL_BYTES:
+            return reduce(Tensor.add, self.all_to_all_rows(part.expand(self.count, *part.shape)).unbind())
+        result = part.clone()
         with self._raising_rank_errors():
             dist.all_reduce(result, group=self.group)
         return result
@@ -79,7 +89,7 @@ class Ranks:
         """Return every rank's integers."""
         return self.all_to_all_rows(torch.tensor([own] * self.count, device=device)).tolist()
 
-    def all_gather_json(self, own: Mapping[str, str]) -> list[dict[str, str]]:
+    def all_gather_json(self, own: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Return every rank's mapping, sent as JSON, since torch's collectives for objects would unpickle."""
         text = torch.tensor(list(json.dumps(own).encode()), dtype=torch.uint8)
         sizes = [size for (size,) in self.all_gather_ints(len(text))]
@@ -95,12 +105,21 @@ def run_collective(out: Tensor, compute: Callable[..., Tensor], inputs: Sequence
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run_collective(out: Tensor, compute: Callable[..., Tensor], inputs: Sequence[Tensor]) -> None:
     def collective() -> None:
-        with torch.inference_mode():  # which may write tensors of either mode
-            out.copy_(compute(*inputs))
+        out.copy_(compute(*inputs))
 
     if out.is_cpu and is_diverted():
         tensors, read = [out, *inputs], torch_library().read
         regions = [region_of("tensor", *read(each, "tensor"), each is out) for each in tensors]
-        submit(python_work("a collective", collective, regions.copy, owners_of(tensors)))
+        submit_collective(collective, regions, owners_of(tensors))
     else:
-        collective()
+        _in_inference_mode(collective)
+
+
+def submit_collective(collective: Callable[[], object], regions: list[Region], owners: list[object]) -> None:
+    """Run a function that uses `regions` of host memory, as a step of any graph or stream."""
+    submit(python_work("a collective", partial(_in_inference_mode, collective), regions.copy, owners))
+
+
+def _in_inference_mode(function: Callable[[], object]) -> None:
+    with torch.inference_mode():  # which may write tensors of either mode
+        function()

@@ -57,11 +57,7 @@ class ColumnParallelLinear(_Sharded):
         )
 
     def _all_gather(self, piece: Tensor) -> Tensor:
-        leading = piece.shape[:-1]
-        pieces = self.ranks.all_gather(piece.flatten(), [leading.numel() * len(run) for run in self.runs])
-        return torch.cat(
-            [each.view(*leading, len(run)) for each, run in zip(pieces, self.runs, strict=True)], -1
-        )
+        return self.ranks.all_gather_columns(piece, self.runs)
 
 
 class VocabParallelEmbedding(_Sharded):

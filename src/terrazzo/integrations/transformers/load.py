@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from terrazzo.checkpoints.names import is_router, summarize
-from terrazzo.checkpoints.quantizing import Quantized, check_stored_scheme, warn_of_misfits
+from terrazzo.checkpoints.quantizing import Quantized, check_stored_scheme, scale_block, warn_of_misfits
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.weights import Shard, Weight
 from terrazzo.diagnostics import warn_once
@@ -244,7 +244,7 @@ def warn_of_slow_paths(skeleton: Skeleton, loaded: Mapping[str, Any]) -> None:
 def _slow_path(skeleton: Skeleton, key: str, value: Any) -> str | None:
     weight = skeleton.weights[key]
     if isinstance(value, QuantizedTensor):
-        stored, width = skeleton.block(key), value.scheme.block[1]
+        stored, width = scale_block(skeleton.weights[key]), value.scheme.block[1]
         if width is not None and width < _NARROW_GROUP and width != stored[1]:
             return (
                 f"scales are repeated for every {width} weights, since no wider group fits the stored blocks"

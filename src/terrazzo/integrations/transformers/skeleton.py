@@ -9,10 +9,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from terrazzo.checkpoints.quantizing import Quantized
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.tensors import FLOATS, StoredTensor
-from terrazzo.checkpoints.values import Block
 from terrazzo.checkpoints.weights import TransposedFp8, Weight
 from terrazzo.integrations.transformers.architectures import build_text_model, check_counts, compute_buffers
 from terrazzo.integrations.transformers.experts import EXPERT_PARTS, Experts, is_llama4_experts
@@ -74,13 +72,6 @@ class Skeleton:
 
     def is_parameter(self, key: str) -> bool:
         return isinstance(getattr(self.owner(key), key.rpartition(".")[2]), nn.Parameter)
-
-    def block(self, key: str) -> Block:
-        """Return the rows and columns of a weight that share a scale."""
-        weight = self.weights[key]
-        if isinstance(weight, Quantized):
-            return weight.scheme.block
-        return (1, 1) if weight.encoding is None else weight.encoding.block
 
     def is_transposed(self, key: str) -> bool:
         """Whether this weight is a stack of experts that the model holds as [E, K, N]."""
