@@ -67,6 +67,7 @@ class Engine(engine.Engine):
                 raise ValueError(f"device is {device!r:.80}, but a model that is split runs only on CPUs")
             super().__init__(name_or_folder, scheme, precision, head_scheme, **options)
         agree(ranks, {})
+        self._placement.is_fixed = True  # Rank 0 could not load the model again on its own.
         if self.rank == 0:
             self._release = weakref.finalize(self, self._link.close)
             self._link.start_heartbeat()
