@@ -49,9 +49,9 @@ nav:
       - tutorial/8-ship.md
   - Guides:
       - Models:
-          - guides/run-a-model.md
-          - guides/engine.md
           - guides/serve.md
+          - guides/engine.md
+          - guides/run-a-model.md
           - guides/quantize-a-checkpoint.md
           - guides/distributed.md
       - Frameworks:
@@ -86,6 +86,7 @@ nav:
           - reference/operators/recurrent.md
           - reference/operators/sampling.md
           - reference/compat.md
+      - reference/architectures.md
       - reference/checkpoints.md
       - reference/bundles.md
       - reference/cli.md
