@@ -89,6 +89,7 @@ def logprob_errors(stock, prompts, completions):
     return np.array(errors)
 
 
+@tiers.slow
 def test_the_engine_resumes_a_cached_prefix_and_completes_groups_in_decode(published):
     folder, stock, _ = published
     engine = tz.Engine(folder, max_step_tokens=50, kv_cache_bytes=1 << 24)
@@ -118,10 +119,26 @@ def test_the_whole_model_on_a_gpu(tmp_path, way):
     assert logprob_errors(stock, prompts, done).max() < 1e-3
 
 
-def test_absent_keys_have_the_defaults_of_transformers(published, tmp_path):
+NESTED = {
+    name: {"rope_type": "default", "rope_theta": theta, "partial_rotary_factor": 0.25}
+    for name, theta in (("main", 500), ("compress", 900))
+}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        dict.fromkeys(
+            ["rope_scaling", "rope_theta", "compress_rope_theta", "qk_rope_head_dim", "sliding_window"]
+        ),
+        {"rope_parameters": NESTED, "rope_scaling": None},
+        {"rope_parameters": NESTED},
+    ],
+    ids=["defaults", "newer keys", "both eras"],
+)
+def test_positions_are_configured_as_in_transformers(published, tmp_path, settings):
     folder, stock, _ = published
-    keys = "rope_scaling", "rope_theta", "compress_rope_theta", "qk_rope_head_dim", "hc_eps", "sliding_window"
-    checkpoint = edited(folder, tmp_path, **dict.fromkeys(keys))
+    checkpoint = edited(folder, tmp_path, **settings)
     config, model = type(stock.config).from_pretrained(tmp_path), outline_model(checkpoint)
     rotary = type(stock.model.rotary_emb)(config)
     for (window, rope, *_), name in zip(model.layer_needs, ("main", "compress", "compress"), strict=True):

@@ -105,7 +105,7 @@ class DeepseekV4(Model):
         body, shape = weights / "model", (self.vocab_size, config.size("hidden_size"))
         self.embedding, self.streams = body.embedding("embed_tokens", *shape), config.size("hc_mult")
         self.blocks: list[tuple[HyperConnection, CompressedAttention | Mixture]] = []
-        self.layer_needs = needs = []
+        needs = []
         for index, (kind, is_hashed) in enumerate(_layer_types(config)):
             layer, rope = body / "layers" / index, _rope(config, "main" if kind == SLIDING else "compress")
             attention = CompressedAttention(
@@ -117,6 +117,7 @@ class DeepseekV4(Model):
                 (HyperConnection(config, layer / "ffn_hc", layer / "post_attention_layernorm"), mixture),
             ]
             needs.append(attention.needs)
+        self.layer_needs = needs
         self.hyper_head = HyperConnection(config, body / "hc_head", body / "norm", is_head=True)
         tied_to = self.embedding if config.flag("tie_word_embeddings") else None
         self.head = weights.lm_head("lm_head", *shape, tied_to=tied_to)
@@ -166,9 +167,9 @@ def _ratio(config: Config, kind: str) -> int | None:
 def _rope(config: Config, name: str) -> Rope:
     """The RoPE "main" or "compress". In the older keys, only the latter is stretched, and with no gain."""
     settings, D = rope_settings(config, name), config.size("head_dim")
-    if name not in config.section("rope_parameters"):
+    if name not in rope_settings(config):
         share = config.size("qk_rope_head_dim") / D if "qk_rope_head_dim" in config else 1 / 8
-        own = {"partial_rotary_factor": config.number("partial_rotary_factor", share)}
+        own: dict[str, Any] = {"partial_rotary_factor": config.number("partial_rotary_factor", share)}
         if name == "main":
             own |= {"rope_type": "default", "rope_theta": config.number("rope_theta")}
         else:
