@@ -10,6 +10,7 @@ SAMPLE_SEED = os.environ.get("TERRAZZO_TEST_SAMPLE")
 SAMPLE_SIZE = 5
 # Parts of the ids of tests that download a model, or that start processes or whole builds.
 NEVER_SAMPLED = (
+    "tests/bench/test_engine.py",
     "tests/bench/test_models.py",
     "tests/bundle/",
     "tests/integrations/distributed/",

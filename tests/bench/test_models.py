@@ -36,7 +36,7 @@ def test_a_model_races_both_stock_models(tmp_path, family, settings, goal):
     result = bench(folder, "--json")
     assert result.exit_code == 0, result.output
     report = json.loads(result.stdout)
-    assert list(report["times"]) == ["terrazzo", "stock-f32", "stock-bf16"]
+    assert list(report["times"]) == ["terrazzo", "load_model", "stock-f32", "stock-bf16"]
     assert all(len(each["decode"]) == models.ROUNDS and each["prefill"] for each in report["times"].values())
     assert 0 < report["accuracy"]["error"] < 1e-4
     assert goal in report["goals"][0].values()

@@ -9,13 +9,15 @@ import pytest
 import torch
 from accelerate import init_empty_weights
 from integrations import tiny_models as tiny
+from models.stepping import logits_in_steps
 from tiers import slow
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from terrazzo.checkpoints.reader import locate
+from terrazzo.checkpoints.reader import Checkpoint, locate
 from terrazzo.formats import SCHEMES
 from terrazzo.integrations.transformers import load_model
 from terrazzo.integrations.transformers.quantize import quantize_checkpoint
+from terrazzo.models import loading
 from terrazzo.ops import QuantizedTensor
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -93,13 +95,20 @@ def stock_twin(ours, folder):
 @slow
 @pytest.mark.parametrize("scheme", [None, *SCHEMES])
 @pytest.mark.parametrize("name", [NAME, GRANITE])
-def test_logits_and_perplexity(name, scheme):
+def test_logits_and_perplexity(name, scheme, monkeypatch):
     gc.collect()  # The last case's models hold cycles.
     folder = download(name)
     tokens = AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt").input_ids
     model, options = load_model(folder, scheme), {"output_router_logits": True} if name == GRANITE else {}
     actual, expected = model(tokens, labels=tokens), stock_twin(model, folder)(tokens, **options)
     errors = ((actual.logits - expected.logits).norm(dim=-1) / expected.logits.norm(dim=-1))[0]
+    # The engine's model too, with two shorter copies of the text in its batch, one of which only decodes.
+    monkeypatch.setenv("TERRAZZO_WEIGHT_CACHE_GIB", "0")
+    ours, ids = loading.load_model(Checkpoint(folder), scheme=scheme), tokens[0].tolist()
+    for logits in logits_in_steps(ours, [ids, ids[:12], ids[:40]], [37, 1, 7]):
+        wanted = expected.logits[0, : len(logits)]
+        own = (torch.from_numpy(logits) - wanted).norm(dim=-1) / wanted.norm(dim=-1)
+        errors[: len(own)] = errors[: len(own)].maximum(own)
 
     is_tied = torch.zeros(len(errors), dtype=torch.bool)
     for logits in expected.router_logits if options else ():

@@ -1,6 +1,7 @@
 """The suite of `--model`: decode, prefill and the logits' error, beside stock transformers.
 
-Models are timed in turns, through the code that `terrazzo generate` runs.
+Models are timed in turns, through the code that `terrazzo generate` runs. Ours is the engine, with
+`tz.load_model` beside it; or, for an architecture that the engine lacks, `tz.load_model` alone.
 """
 
 from contextlib import suppress
@@ -16,12 +17,15 @@ from terrazzo.bench.harness import Options, Progress
 from terrazzo.bench.report import OURS, Goal, Report, Table, count_threads
 from terrazzo.bench.timing import FAR_BEHIND, settle
 from terrazzo.checkpoints.reader import Checkpoint
-from terrazzo.engine.interactive.answer import Generation
+from terrazzo.engine.engine import Engine
+from terrazzo.engine.interactive.answer import Generation, stream_answer
+from terrazzo.engine.sampling import SamplingParams
 from terrazzo.integrations.transformers import load_model
 from terrazzo.integrations.transformers.architectures import read_tokenizer
 from terrazzo.integrations.transformers.experts import Experts
 from terrazzo.integrations.transformers.generate import generate_tokens
 from terrazzo.integrations.transformers.layers import QuantizedLinear
+from terrazzo.models.config import Unsupported
 from terrazzo.ops import QuantizedTensor
 from terrazzo.runtime import set_num_threads
 
@@ -30,6 +34,7 @@ SHORT_PROMPT, NEW_TOKENS, LONG_PROMPT, CHECKED_TOKENS = 8, 32, 512, 64
 # Speed over the faster stock model's. Reading fewer bytes gains more where more of them are quantised.
 DENSE_GOAL, EXPERTS_GOAL, PREFILL_GOAL = 2.2, 3.0, 1.0
 _STOCK = {"stock-f32": torch.float32, "stock-bf16": torch.bfloat16}
+_ADAPTER = "load_model"
 LIMIT = 1e-3
 # Where the last expert that is chosen leads the next by less than this, rounding may choose either.
 NEAR_TIE = 1e-4
@@ -103,6 +108,9 @@ class Times:
 
 def _timed(model: Any, tokenizer: Any, prompt: torch.Tensor, count: int) -> Generation:
     settle()
+    if isinstance(model, Engine):
+        tokens, params = prompt[0].tolist(), SamplingParams(count, ignore_eos=True)
+        return stream_answer(model, tokens, params, lambda text: None, continues_prompt=True, dtype="float32")
     return generate_tokens(model, tokenizer, prompt[0].tolist(), count)
 
 
@@ -122,6 +130,8 @@ def _load(name: str, scheme: str, progress: Progress) -> tuple[dict[str, Any], A
         )
     for model in models.values():  # greedy, and with no token that ends the text
         model.generation_config = GenerationConfig()  # type: ignore[no-untyped-call]
+    with suppress(Unsupported):  # Each round has the same prompt, which has to be computed again.
+        models = {OURS: Engine(checkpoint, scheme, prefix_cache=False), _ADAPTER: models.pop(OURS), **models}
     return models, tokenizer
 
 
@@ -163,12 +173,13 @@ def run(options: Options, progress: Progress) -> Report:
     set_num_threads(threads)
     torch.set_num_threads(threads)
     models, tokenizer = _load(name, scheme, progress)
-    config = models[OURS].config.get_text_config()
+    loaded = models.get(_ADAPTER, models[OURS])
+    config = loaded.config.get_text_config()
     length = min(LONG_PROMPT, getattr(config, "max_position_embeddings", LONG_PROMPT + 1) - 1)
     tokens = torch.randint(config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
     times = _race(models, tokenizer, tokens, progress)
     progress("Checking the logits")
-    accuracy = measure_accuracy(models[OURS], models["stock-f32"], tokens[:, :CHECKED_TOKENS])
+    accuracy = measure_accuracy(loaded, models["stock-f32"], tokens[:, :CHECKED_TOKENS])
     decode_goal = EXPERTS_GOAL if hasattr(config, "num_experts_per_tok") else DENSE_GOAL
     goals = _goals(times, accuracy, decode_goal, count_threads(threads))
 
