@@ -1,6 +1,5 @@
 """The `terrazzo` command. Commands import what is heavy only when they run, so that `--help` is quick."""
 
-import atexit
 import gc
 from collections.abc import Sequence
 from typing import Annotated
@@ -60,7 +59,6 @@ def _terrazzo(
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line, by default on `sys.argv`, and exit with its status."""
     if arguments is None:  # the process is the command's own
-        # Start-up makes many objects and little garbage, and at exit the system frees them quicker.
+        # Start-up makes many objects and little garbage.
         gc.set_threshold(_YOUNG_OBJECTS)
-        atexit.register(gc.freeze)
     app(arguments, prog_name="terrazzo")
