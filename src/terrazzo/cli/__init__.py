@@ -1,6 +1,8 @@
 """The `terrazzo` command. Commands import what is heavy only when they run, so that `--help` is quick."""
 
+import atexit
 import gc
+import sys
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -56,9 +58,16 @@ def _terrazzo(
     """A Python kernel language, and low-precision LLM operators written in it."""
 
 
+def _skip_last_collection() -> None:
+    """Leave the heap to the system, which is far quicker. PyTorch's extensions would report that as leaks."""
+    if not {"torch", "triton", "tensorflow"} & sys.modules.keys():
+        gc.freeze()
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line, by default on `sys.argv`, and exit with its status."""
     if arguments is None:  # the process is the command's own
         # Start-up makes many objects and little garbage.
         gc.set_threshold(_YOUNG_OBJECTS)
+        atexit.register(_skip_last_collection)
     app(arguments, prog_name="terrazzo")
