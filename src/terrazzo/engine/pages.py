@@ -34,8 +34,9 @@ class Prefix:
         """Take this node out of the tree if nothing needs it, and then its ancestors."""
         node = self
         while node.parent is not None and not (node.pages or node.children or node.users):
-            del node.parent.children[node.key]
-            node.parent, node = None, node.parent
+            parent, node.parent = node.parent, None
+            del parent.children[node.key]
+            node = parent
 
 
 class PagePool:

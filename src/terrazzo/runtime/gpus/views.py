@@ -27,7 +27,7 @@ def indexed(memory: Memory, index: Any) -> Memory:
             offset += taken.start * stride if taken else 0
             shape.append(len(taken))
             strides.append(taken.step * stride)
-        elif isinstance(part, bool) or not hasattr(part, "__index__") or getattr(part, "ndim", 0):
+        elif isinstance(part, bool) or not hasattr(part, "__index__") or getattr(part, "shape", ()) != ():
             raise TypeError(
                 f"an index on a GPU is {part!r:.80}; it should be an integer, a slice, None or ..."
             )
@@ -50,11 +50,11 @@ def reshaped(memory: Memory, wanted: Sequence[int]) -> Memory:
     """The same elements in row-major order, in a shape that may have one -1."""
     shape, count = list(map(operator.index, wanted)), prod(memory.shape)
     if -1 in shape and prod(shape):
-        shape[shape.index(-1)] = count // -prod(shape)
+        shape[shape.index(-1)] = -count // prod(shape)
     if prod(shape) != count or min(shape, default=0) < 0:
         raise ValueError(f"the shape {memory.shape} cannot become {tuple(wanted)}")
     if not count:
-        return memory._replace(shape=tuple(shape), strides=row_major_strides(shape))
+        return memory._replace(shape=tuple(shape), strides=row_major_strides(tuple(shape)))
 
     # From the last axis, each new one is cut from a run of `left` elements that are `stride` apart.
     axes = [axis for axis in zip(memory.shape, memory.strides, strict=True) if axis[0] > 1]
