@@ -49,7 +49,7 @@ def swapped(memory: Memory, first: int, second: int) -> Memory:
 def reshaped(memory: Memory, wanted: Sequence[int]) -> Memory:
     """The same elements in row-major order, in a shape that may have one -1."""
     shape, count = list(map(operator.index, wanted)), prod(memory.shape)
-    if -1 in shape and prod(shape):
+    if -1 in shape and 0 not in shape:
         shape[shape.index(-1)] = -count // prod(shape)
     if prod(shape) != count or min(shape, default=0) < 0:
         raise ValueError(f"the shape {memory.shape} cannot become {tuple(wanted)}")
