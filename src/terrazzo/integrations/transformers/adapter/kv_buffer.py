@@ -7,12 +7,10 @@ to a cache, as by beam search or `crop`, gives it new tensors, which are copied 
 Each sequence has one run of pages. Its page table skips its left padding, for which a page is a single row.
 """
 
-import mmap
 import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from math import lcm, prod
 from typing import Any, NamedTuple
 
@@ -22,6 +20,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 import terrazzo as tz
+from terrazzo.host.memory import aligned_bytes, sparse_bytes
 from terrazzo.host.tensors import numpy_dtype
 from terrazzo.integrations.transformers.adapter.cache_layers import Mirror, Place, held_columns, mirrors_of
 from terrazzo.integrations.transformers.adapter.guard import require
@@ -59,14 +58,6 @@ class _Alike(NamedTuple):
     caches: dict[str, list[Cache]]
 
 
-def _small_pages(size: int) -> np.typing.NDArray[np.uint8]:
-    """Allocate zeros that take memory only where they are written; NumPy would ask for huge pages."""
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # a system without huge pages
-        memory.madvise(mmap.MADV_NOHUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
-
-
 class _Stack:
     """The memory of one kind of cache, seen as [layers, B, rows, *shape], or without rows for states."""
 
@@ -80,7 +71,7 @@ class _Stack:
         order = (0, 3, 1, 2, 4) if rows and len(shape) == 5 and not is_many else range(len(shape))
         self._shape, self._axes = [shape[axis] for axis in order], np.argsort(order).tolist()
         self._dtype, size = getattr(torch, cache.dtype.name), prod(shape) * cache.dtype.itemsize
-        self.bytes = _small_pages(size) if is_many else np.zeros(size, np.uint8)
+        self.bytes = np.frombuffer((sparse_bytes if is_many else aligned_bytes)(size), np.uint8)
         self.array = self.bytes.view(numpy_dtype(cache.dtype)).reshape(self._shape).transpose(self._axes)
         self.address = self.bytes.ctypes.data
         self.lease: Callable[[], object] = lambda: None
