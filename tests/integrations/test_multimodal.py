@@ -4,6 +4,7 @@ import pytest
 import torch
 from integrations import published
 from integrations import tiny_models as tiny
+from integrations.adapter.model_pairs import counting_replays
 from integrations.published import slow_case
 from tiers import RUNS_SLOW, slow
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -11,6 +12,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 from terrazzo.integrations.transformers import load_model
 from terrazzo.integrations.transformers.quantize import quantize_checkpoint
+from terrazzo.models.registry import MULTIMODAL
 
 TEXT = published.ALIGNED | {
     "vocab_size": tiny.VOCABULARY,
@@ -57,7 +59,10 @@ def check(folder, values, runs=RUNS_SLOW):
     if runs:
         assert tiny.logit_error(model, stock) < 1e-4
         options = {"max_new_tokens": 3, "attention_mask": torch.ones_like(tiny.TOKENS)}
-        assert torch.equal(model.generate(tiny.TOKENS, **options), stock.generate(tiny.TOKENS, **options))
+        with counting_replays() as replays:
+            assert torch.equal(model.generate(tiny.TOKENS, **options), stock.generate(tiny.TOKENS, **options))
+        assert replays.call_count == 2 * (model.config.model_type in MULTIMODAL)
+        assert type(model(tiny.TOKENS)) is type(stock(tiny.TOKENS)) or not replays.call_count
 
     model.load_state_dict(model.state_dict())
     model.save_pretrained(folder / "saved")

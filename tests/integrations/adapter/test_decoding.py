@@ -6,6 +6,7 @@ import gc
 import io
 import logging
 import mmap
+import pickle
 import random
 import sys
 import weakref
@@ -26,10 +27,12 @@ from integrations.adapter.model_pairs import (
 from interrupting import interrupts
 from tiers import slow
 from torch import nn
+from torch.nn.utils import parametrize
 from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
 from transformers.models.llama import modeling_llama
 
 import terrazzo as tz
+from terrazzo.integrations.torch import RMSNorm
 from terrazzo.integrations.transformers.adapter import kv_buffer
 
 
@@ -192,12 +195,18 @@ def _assign_data(layer):
     layer.input_layernorm.weight.data = layer.input_layernorm.weight.flip(0)
 
 
+def _replace_norm(layer):
+    layer.input_layernorm = RMSNorm(160, eps=0.5).eval()
+
+
 CHANGES = {
     "wrapper": _wrap,
     "weight": _assign_weight,
     "data": _assign_data,
     "contents": lambda layer: layer.input_layernorm.weight.data.mul_(2),
     "attribute": lambda layer: setattr(layer.self_attn, "scaling", 0.5),
+    "norm": _replace_norm,
+    "epsilon": lambda layer: setattr(layer.input_layernorm, "variance_epsilon", 0.5),
     "activation": lambda layer: setattr(layer.mlp, "act_fn", nn.Tanh().eval()),
     "forward": lambda layer: setattr(layer.mlp, "forward", torch.sin),
     "hook": lambda layer: layer.mlp.act_fn.register_forward_hook(lambda module, inputs, output: -output),
@@ -223,6 +232,39 @@ def test_a_patch_of_transformers_takes_effect(pair, owner, name):
     original = getattr(owner, name)
     with mock.patch.object(owner, name, lambda *arguments: -original(*arguments)):
         assert replays_in_same_generation(*pair) == 0
+
+
+def test_a_setting_that_the_modules_have_already_read_is_ignored(pair):
+    for model in pair:
+        model.config.pad_token_id, model.config.max_position_embeddings = 5, 64
+        model.config.rope_parameters["rope_theta"] = 50.0
+    assert replays_in_same_generation(*pair) == 5
+    for model in pair:
+        model.config.rms_norm_eps = 0.5
+    assert replays_in_same_generation(*pair) == 0
+
+
+def test_a_parametrised_output_layer_is_computed_at_each_step(pair):
+    for model in pair:
+        parametrize.register_parametrization(model.lm_head, "weight", nn.Tanh())
+    assert replays_in_same_generation(pair[0].eval(), pair[1]) == 0
+
+
+def test_a_model_that_an_older_version_pickled_replays(pair):
+    """Its norms had fast paths of their own, and its attention had Terrazzo's name."""
+    from terrazzo.integrations.transformers.running import fast_path
+
+    class OldNorm:
+        def __reduce__(self):
+            return fast_path._new_instance, (type(norm), fast_path._norm), norm.__getstate__()
+
+    ours, stock = pair
+    norm, ours.model._modules["norm"] = ours.model.norm, OldNorm()
+    ours.config._attn_implementation = "terrazzo"
+    del ours._terrazzo_replaces
+    twin = pickle.loads(pickle.dumps(ours))
+    assert replays_in_same_generation(twin, stock) == 5
+    assert replays_in_same_generation(twin, stock, use_cache=False) == 0
 
 
 def test_it_says_why_it_runs_layer_by_layer(pair, caplog):

@@ -25,13 +25,13 @@ from integrations.adapter.model_pairs import (
 from tiers import slow
 from transformers import DynamicCache
 
+import terrazzo as tz
 from terrazzo.integrations.transformers.adapter import kv_buffer
 from terrazzo.models.registry import ARCHITECTURES
 
 LEFT_PADDED = torch.tensor([[0, 0, 0, 1, 1, 1, 1], [1] * 7])
-# One for each kind of cache, and the families that were the first to replay.
-QUICK = {"llama", "gemma3_text", "deepseek_v32", "deepseek_v4", "qwen3_5_text"}
-QUICK |= {"mistral", "mixtral", "qwen3", "qwen3_moe", "granite", "granitemoe", "deepseek_v3"}
+# One for each kind of cache, and one with stacked experts.
+QUICK = {"llama", "granitemoe", "gemma3_text", "deepseek_v32", "deepseek_v4", "qwen3_5_text"}
 
 
 @pytest.mark.parametrize(
@@ -42,9 +42,10 @@ def test_a_family_generates_as_stock(family, tmp_path, caplog):
     actual, expected = ours(PROMPTS), stock(PROMPTS)
     assert_close(actual.logits, expected.logits)
     assert type(actual) is type(expected)
+    runner = ours._terrazzo_runner
     assert replays_in_same_generation(ours, stock, PROMPTS[:1]) == 5
     assert replays_in_same_generation(ours, stock, attention_mask=LEFT_PADDED) == 5
-    assert "layer by layer" not in caplog.text
+    assert "layer by layer" not in caplog.text and ours._terrazzo_runner is runner
     assert_close(ours(PROMPTS, output_hidden_states=True).logits, expected.logits)
 
 
@@ -146,6 +147,22 @@ def test_others_run_layer_by_layer(model_type, settings):
 @pytest.mark.parametrize("scheme", ["int4-group128", "mxfp4", "nvfp4", "int8-row", None])
 def test_other_schemes(scheme):
     assert replays_in_same_generation(*model_pair("qwen3_moe", scheme, **SETTINGS["qwen3_moe"])) == 5
+
+
+@slow
+@pytest.mark.parametrize("family", ["gemma3_text", "deepseek_v32", "deepseek_v4", "qwen3_5_text"])
+def test_both_paths_share_a_cache_in_bfloat16(family, tmp_path):
+    _, stock = published_pair(family, tmp_path)
+    ours, cache = tz.load_model(tmp_path, dtype=torch.bfloat16), DynamicCache(config=stock.config)
+    with counting_replays() as replays:
+        logits = [
+            ours(PROMPTS[:, step, None], cache=cache, output_hidden_states=step == 3).logits
+            for step in range(6)
+        ]
+    assert (replays.call_count, {each.dtype for each in logits}) == (5, {torch.bfloat16})
+    expected = stock(PROMPTS[:, :6]).logits
+    errors = (torch.cat(logits, 1) - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.median() < 0.05  # rounding may choose another expert for a few tokens
 
 
 @slow

@@ -189,7 +189,7 @@ class Tails(Mirror):
 
     def _zeros(self) -> Tensor:
         layers, sequences, _, width = self._stack.shape
-        return torch.zeros(layers, sequences, self._window, 2 * width, dtype=self._dtype)
+        return self._stack.new_zeros(layers, sequences, self._window, 2 * width, dtype=self._dtype)
 
     def _pairs(self, tails: Tensor, length: int) -> Iterator[tuple[Tensor, Tensor]]:
         for sequence, padding in enumerate(self._place.padding):
@@ -240,7 +240,9 @@ class States(Mirror):
             getattr(layer, self._name)[0] = state
             getattr(layer, f"is_{self._name}_initialized")[0] = True
         if self._name == "conv_states":
-            for layer, count in zip(self._layers, torch.full((len(self._layers),), length), strict=True):
+            for layer, count in zip(
+                self._layers, torch.full((len(self._layers),), length, device="cpu"), strict=True
+            ):
                 layer.dtype, layer.device, layer.conv_kernel_size[0] = (
                     state.dtype,
                     state.device,

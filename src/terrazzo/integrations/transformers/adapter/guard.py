@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules import module as every_module
 from transformers import PreTrainedConfig
 
-from terrazzo.integrations.torch.stored import Recordable
+from terrazzo.integrations.torch.stored import Recordable, StoredWeights
 from terrazzo.integrations.transformers.architectures import NotLoaded, error_context
 from terrazzo.integrations.transformers.layers import FloatEmbedding
 from terrazzo.integrations.transformers.stock import is_unpatched
@@ -44,7 +44,8 @@ def original_class(module: nn.Module) -> type[nn.Module]:
 def is_dynamic(module: nn.Module) -> bool:
     """Whether a module is of the kind of RoPE that changes its own frequencies as the context grows."""
     rope_type = vars(module).get("rope_type")
-    return "dynamic" in (rope_type.values() if isinstance(rope_type, dict) else [rope_type])
+    kinds = rope_type.values() if isinstance(rope_type, dict) else [rope_type]
+    return "dynamic" in kinds or "longrope" in kinds
 
 
 def check_stock(model: Any) -> None:
@@ -55,7 +56,9 @@ def check_stock(model: Any) -> None:
         require(attention == replaced, f"attention is {attention!r}")
         require(all(is_off(getattr(config, name, None)) for name in RECORDED_OUTPUTS), "outputs are recorded")
         require(getattr(config, "is_causal", True), "attention is not causal")
-    require(model.config.get_text_config() == decoder.config, "its decoder has another config")
+    config = decoder.config
+    is_own = model.config.get_text_config() == config and config.model_type == decoder.config_class.model_type
+    require(is_own, "its decoder has another config")
     for path, module in model.named_modules():
         require(not module.training, "it is in training mode")
         require(module is model or not _is_hooked(module), f"{path} has a hook")
@@ -63,8 +66,9 @@ def check_stock(model: Any) -> None:
     for kind in dict.fromkeys(kinds):
         _check_code(kind)
     with torch.device("meta"), error_context("its config describes no valid model"):
-        twin = type(decoder)(deepcopy(decoder.config))
-    _compare(decoder, twin, "model")
+        twins = type(decoder)(deepcopy(config)), nn.Linear(config.hidden_size, config.vocab_size)
+    _compare(decoder, twins[0], "model")
+    _compare(model.get_output_embeddings(), twins[1], "lm_head")
 
 
 def _is_hooked(module: nn.Module) -> bool:
@@ -110,8 +114,9 @@ def _compare(module: nn.Module, twin: nn.Module, path: str) -> None:
     if isinstance(table := getattr(module, "local", module), FloatEmbedding):
         scale = getattr(twin, "scalar_embed_scale", 1)  # the module's may be rounded to bfloat16
         require(isclose(table.scale, scale, rel_tol=2**-8), f"{path}.scale has been changed")
-    is_ours = kind.__module__.startswith("terrazzo.") or isinstance(module, Recordable)
-    if is_ours and twin._parameters:
+    is_replaceable = isinstance(twin, nn.Linear | nn.Embedding) or "down_proj" in twin._parameters
+    is_ours = isinstance(module, StoredWeights) and kind.__module__.startswith("terrazzo.")
+    if is_replaceable and (is_ours or isinstance(module, Recordable)):
         return
     require(kind is type(twin), f"{path} is a {kind.__name__}")
     is_split = isinstance(getattr(module, "o_proj", None), Recordable)
@@ -145,7 +150,7 @@ class Guard:
             every_module._global_forward_hooks,
             every_module._global_forward_pre_hooks,
             *map(vars, (*configs, *kinds, *(sys.modules[each] for each in files))),
-            *(each for config in configs for each in vars(config).values() if isinstance(each, list)),
+            *(each for config in configs for each in vars(config).values() if isinstance(each, list | dict)),
         ]
         for each in self._modules:
             self._tables += each._forward_hooks, each._forward_pre_hooks

@@ -95,6 +95,7 @@ class ModuleWeights(Weights):
         return self._view(self._find(name), self.prefix + name, shape)
 
     def matrix(self, name: str, N: int, K: int) -> Matrix:
+        require(not isinstance(self._find(name), Recordable), f"{self.prefix}{name} is split by rows")
         require(f"{name}.bias" not in self, f"{self.prefix}{name} has a bias")
         if not isinstance(weight := self.tensor(f"{name}.weight", N, K), QuantizedTensor):
             return weight
@@ -152,6 +153,8 @@ class Frequencies:
         self._is_dynamic = any(is_dynamic(module) for module, _ in self._sources)
         require(self._is_single or not self._is_dynamic, "it has several RoPEs, and a dynamic one")
         self._views = [to_numpy(getattr(module, name)) for module, name in self._sources]
+        shapes = {each.shape for each in self._views}
+        require(all((each.pairs,) in shapes for each in self._ropes), "RoPE covers another part of a head")
         self._checked: list[bytes] = []
 
     def check(self) -> None:
@@ -178,7 +181,7 @@ class Frequencies:
             return
         (view,), ((module, name),) = self._views, self._sources
         if self._is_dynamic:
-            module.forward(torch.empty(0), torch.from_numpy(positions[None]))
+            module.forward(torch.empty(0, device="cpu"), torch.from_numpy(positions[None]))
             view = to_numpy(getattr(module, name))
         frequencies = view.astype(np.float32).tobytes()
         for rope in self._ropes:
