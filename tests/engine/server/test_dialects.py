@@ -22,8 +22,8 @@ PROPERTIES = {
     "zip": {"type": "string", "pattern": "^[0-9]{2}$"},
 }
 WEATHER = {"type": "object", "properties": PROPERTIES, "required": ["city", "days"]}
-WEATHER |= {"additionalProperties": False, "$defs": {"unit": {"enum": ["c", "f"]}}}
-TOOLS = {"weather": WEATHER, "we": {"type": "object", "properties": {}, "additionalProperties": False}}
+WEATHER |= {"$defs": {"unit": {"enum": ["c", "f"]}}}
+TOOLS = {"weather": WEATHER, "we": {"type": "object", "properties": {}}}
 CALLS = [Call("weather", {"city": "12", "days": 3}), Call("we", {})]
 
 ARGUMENTS = '{"city": "12", "days": 3}'

@@ -66,7 +66,7 @@ class TurnGrammar:
             if slot == "index":
                 parts.append("INDEX")
             elif slot == "arguments":
-                parts.append(self._json({**schema, "type": "object"}))
+                parts.append(self._json(_closed(schema)))
             elif slot == "parameters":
                 parts.append(self._parameters(name, schema))
         return " ".join(parts)
@@ -127,6 +127,12 @@ class TurnGrammar:
         head = head.format(len(self._rules))
         self._rules.append(f"{head}: {body}")
         return head.removesuffix("[lazy]")
+
+
+def _closed(schema: Schema) -> Schema:
+    """A function takes only the parameters that it lists, unless its schema says otherwise."""
+    is_listed = "properties" in schema and schema.keys() <= _OBJECT_KEYWORDS
+    return {**({"additionalProperties": False} if is_listed else {}), **schema, "type": "object"}
 
 
 def _quoted(text: str) -> str:

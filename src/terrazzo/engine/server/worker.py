@@ -47,6 +47,8 @@ class Job:
 
     async def get(self) -> "tuple[int, Update]":
         """Wait for an update, and return it with its sequence's index."""
+        if self._unread:
+            await asyncio.sleep(0)  # A backlog holds up neither other requests nor news of a hang-up.
         while not self._unread:
             if self._error:
                 raise self._error
