@@ -110,5 +110,5 @@ def test_bad_text_is_refused():
     with pytest.raises(ValueError, match="lone surrogate"):
         tokenizer.encode("a\ud800")
     tokenizer.refuse_far_past("é" * 35_000, 70_000)
-    with pytest.raises(TextTooLong, match="over 32,704 tokens"):
+    with pytest.raises(TextTooLong, match="over 8,176 tokens"):
         tokenizer.refuse_far_past("a" * 10**7, 1000)

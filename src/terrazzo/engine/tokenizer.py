@@ -18,7 +18,7 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 _LONG_TEXT = 4096
-_CHUNK = 1 << 15
+_CHUNK = 8192  # Tokenising takes hundreds of bytes a character, which each thread's allocator then keeps.
 
 # How Moonshot's tokenizer, whose only file is tiktoken.model, splits a text.
 _UPPER, _LOWER = (
@@ -93,7 +93,7 @@ class Tokenizer:
         count = 0
         for start in range(0, len(text) - _CHUNK, _CHUNK) if len(text) > max_context else ():
             # A cut in the middle of a word adds a few tokens.
-            count += len(self.encoding(text[start : start + _CHUNK], add_special_tokens=False)) - 64
+            count += len(self.encoding(text[start : start + _CHUNK], add_special_tokens=False)) - 16
             if count > max_context:
                 raise TextTooLong(f"the prompt has over {count:,} tokens, but the context is {max_context:,}")
 

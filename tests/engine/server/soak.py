@@ -118,13 +118,14 @@ def send(client, cases, seed):
     return "right" if found == (alone.text, alone.finish_reason, len(alone.token_ids)) else "wrong"
 
 
-def soak(model, requests=1000, kv_cache_bytes=64 << 20):
+def soak(model, requests=1000, kv_cache_bytes=64 << 20, max_step_tokens=512):
     """Return the outcomes' counts, and the server's resident MB and open files after each fifth of them."""
     engine, draw = Engine(model, kv_cache_bytes=kv_cache_bytes, prefix_cache=False), random.Random(0)
     template = load_chat_template(engine.checkpoint.folder, engine.tokenizer)
     cases = [make_case(engine, template, draw) for _ in range(CASES)]
     outcomes, megabytes, files = Counter(), [], []
     options = "--kv-cache-bytes", str(kv_cache_bytes), "--max-sequences", "8"
+    options += "--max-step-tokens", str(max_step_tokens)
     with serve_command(model, *options) as (process, client), ThreadPoolExecutor(CLIENTS) as pool:
         for fifth in range(5):
             outcomes.update(pool.map(lambda seed: send(client, cases, seed), range(fifth, requests, 5)))

@@ -1,7 +1,9 @@
 """Bad requests, bad clients, overload and failure."""
 
+import gc
 import json
 import socket
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -76,6 +78,18 @@ def test_a_bad_request_is_told_why(client, body, status, message):
     assert found == status and message in json.dumps(answer)
     assert set(answer["error"]) == {"message", "type", "param", "code"}
     wait_until(client.is_idle)
+
+
+def test_a_refused_body_is_freed_without_the_garbage_collector(client):
+    body = json.dumps({"prompt": "a", "model": "other", "user": "u" * 10**6}).encode()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert [client.ask(TEXT, body)[0] for _ in range(20)] == [404] * 20
+        assert tracemalloc.get_traced_memory()[0] < 5 * 10**6
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_routes_that_do_not_exist(client):

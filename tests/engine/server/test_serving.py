@@ -51,6 +51,7 @@ def test_a_served_process_drains_on_sigterm(published):
 
 @tiers.slow
 def test_a_served_process_survives_a_thousand_mixed_requests(published):
-    outcomes, megabytes, files = soak(published[0], kv_cache_bytes=1 << 20)
+    # Operators keep a replay for each size of step, up to a bound. With short steps they soon have them all.
+    outcomes, megabytes, files = soak(published[0], kv_cache_bytes=1 << 20, max_step_tokens=32)
     assert set(outcomes) == {"right", "refused", "hung up"} and outcomes.total() == 1000
     assert megabytes[-1] - megabytes[1] <= 16 and files[-1] <= files[0] + 2

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import hmac
 import logging
+import traceback
 from contextlib import ExitStack
 
 from starlette.datastructures import Headers
@@ -60,6 +61,8 @@ class Guard:
             if not status:
                 known = error if isinstance(error, ApiError) else ApiError(500, "the server failed")
                 await known.response()(scope, receive, watched_send)
+            _drop_frames(error)
+        scope.pop("state", None)  # An idle connection keeps its last scope.
         route = getattr(scope.get("route"), "path", "other")
         self._metrics.responses.labels(route, status if is_complete else _HUNG_UP).inc()
 
@@ -117,3 +120,10 @@ class Guard:
             await asyncio.wait([route])
         if not route.cancelled():
             route.result()
+
+
+def _drop_frames(error: BaseException | None) -> None:
+    """An error and its frames form a cycle, which would keep a large body until a full garbage collection."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

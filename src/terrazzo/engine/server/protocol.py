@@ -70,7 +70,7 @@ class Message(_Object):
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: _List[ToolCall] = Field([], max_length=MAX_TOOLS)
+    tool_calls: _List[ToolCall] = Field(default=[], max_length=MAX_TOOLS)
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
@@ -200,7 +200,7 @@ class ChatBody(Body):
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _TopCount = 0
-    tools: _List[Tool] = Field([], max_length=MAX_TOOLS)
+    tools: _List[Tool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Annotated[NamedTool | str, BeforeValidator(_tool_choice)] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
