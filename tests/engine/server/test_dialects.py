@@ -144,6 +144,7 @@ def test_values_keep_their_type_and_their_white_space(name):
 def test_other_spellings():
     swapped = f'<tool_call>{{"arguments": {ARGUMENTS}, "name": "weather"}}</tool_call>'
     assert parse("hermes", swapped)[2] == parse("granite", f"<|tool_call|> [ {OBJECTS[0]} ]")[2] == CALLS[:1]
+    assert parse("granite", f"So.<tool_call>[{OBJECTS[0]}]") == ("", "So.", CALLS[:1])
     preamble = "<|channel|>commentary<|message|>So.<|end|><|start|>assistant"
     header = " to=functions.weather<|channel|>commentary json<|message|>"
     assert parse("harmony", preamble + header + ARGUMENTS) == ("", "So.", CALLS[:1])
@@ -186,6 +187,9 @@ def test_the_grammar_allows_the_models_own_turns(name, vocabulary):
         assert not accepts(turn.replace("3", "30"), allows_text)
         assert not accepts(turn.replace("weather", "other"), allows_text)
         assert accepts(f"{thought}{dialect.answer}No.", allows_text) == allows_text
+    if dialect.other_trigger:
+        other = turn.replace(dialect.trigger, dialect.other_trigger)
+        assert accepts(other, True) and not accepts(other.replace("3", "30"), True)
 
 
 @tiers.slow

@@ -32,6 +32,7 @@ class Dialect:
     Attributes:
         clues: Texts that are all in a chat template of this dialect.
         trigger: What the calls begin with. If it is empty, they can only be the whole answer.
+        other_trigger: What the model may write instead, at the start of `begin`.
         separator: None if a turn has at most one call.
         arguments_key: The arguments' key in an `$object`.
         call_id: The pattern of a call's id, where `$random` is nine letters and digits.
@@ -39,6 +40,7 @@ class Dialect:
 
     clues: tuple[str, ...]
     trigger: str
+    other_trigger: str = ""
     begin: str = ""
     call: str
     separator: str | None = ""
@@ -48,6 +50,10 @@ class Dialect:
     call_id: str = "call_$random$random"
     think: tuple[str, str] | None = None
     answer: str = ""
+
+    @property
+    def triggers(self) -> list[str]:
+        return [each for each in (self.trigger, self.other_trigger) if each]
 
     @property
     def spelled_call(self) -> str:
@@ -187,7 +193,7 @@ DIALECTS = {
     "mistral-v3": replace(
         _GRANITE, clues=("[TOOL_CALLS]",), trigger="[TOOL_CALLS]", begin="[TOOL_CALLS][", call_id="$random"
     ),
-    "granite": _GRANITE,
+    "granite": replace(_GRANITE, other_trigger="<tool_call>"),  # as Granite 3.1 does
     "llama": Dialect(
         clues=("ipython",), trigger="", call="$object", separator=None, arguments_key="parameters"
     ),

@@ -50,8 +50,9 @@ class Guard:
         try:
             with ExitStack() as cleanup:
                 self._authorize(scope)
-                body = await self._read_body(Request(scope, receive), cleanup)
-                scope["state"] = {**scope.get("state", {}), "body": body, "cleanup": cleanup}
+                state = scope["state"] = dict[str, object](cleanup=cleanup)
+                cleanup.callback(state.clear)  # An idle connection keeps its last scope.
+                state["body"] = await self._read_body(Request(scope, receive), cleanup)
                 await self._run_until_hang_up(scope, receive, watched_send)
         except ClientDisconnect:
             pass
@@ -62,7 +63,6 @@ class Guard:
                 known = error if isinstance(error, ApiError) else ApiError(500, "the server failed")
                 await known.response()(scope, receive, watched_send)
             _drop_frames(error)
-        scope.pop("state", None)  # An idle connection keeps its last scope.
         route = getattr(scope.get("route"), "path", "other")
         self._metrics.responses.labels(route, status if is_complete else _HUNG_UP).inc()
 
@@ -126,4 +126,4 @@ def _drop_frames(error: BaseException | None) -> None:
     """An error and its frames form a cycle, which would keep a large body until a full garbage collection."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
-        error = error.__context__
+        error.__traceback__, error = None, error.__context__

@@ -60,19 +60,19 @@ class TurnParser:
     def _reasoning(self, is_last: bool) -> Iterator[Event]:
         assert self._dialect.think
         closer = self._dialect.think[1]
-        text, is_found = self._take_until(closer, is_last, strips_start=True)
+        text, is_found = self._take_until([closer], is_last, strips_start=True)
         yield "reasoning_content", text
         if is_found:
             self._is_fresh = self._has_reasoned = True
             self._enter(self._content, self._buffer.lstrip().removeprefix(closer))
 
     def _content(self, is_last: bool) -> Iterator[Event]:
-        trigger = self._dialect.trigger if self._tools else ""
-        if self._tools and not trigger and self._is_fresh and self._buffer.lstrip()[:1] in ("", "{"):
+        triggers = self._dialect.triggers if self._tools else []
+        if self._tools and not triggers and self._is_fresh and self._buffer.lstrip()[:1] in ("", "{"):
             if is_last:
                 self._enter(self._calls, self._buffer)
             return
-        text, is_found = self._take_until(trigger, is_last, strips_start=self._has_reasoned)
+        text, is_found = self._take_until(triggers, is_last, strips_start=self._has_reasoned)
         yield "content", text
         if is_found:
             self._enter(self._calls, self._buffer)
@@ -86,7 +86,8 @@ class TurnParser:
             try:
                 if not (self._has_called and scanner.skips(dialect.separator or "", before=dialect.call)):
                     scanner.skips(dialect.end)
-                    scanner.expect(dialect.begin)
+                    is_other = dialect.other_trigger and scanner.skips(dialect.other_trigger)
+                    scanner.expect(dialect.begin.removeprefix(dialect.trigger if is_other else ""))
                 yield "tool_calls", scanner.call()
             except (ValueError, RecursionError):
                 break
@@ -98,14 +99,14 @@ class TurnParser:
             rest, self._buffer = self._buffer[scanner.at :], ""
             yield "content", rest.strip() if self._has_called else rest
 
-    def _take_until(self, marker: str, is_last: bool, strips_start: bool) -> tuple[str, bool]:
-        """Take the text that is certain to precede `marker` and the white space before it."""
+    def _take_until(self, markers: list[str], is_last: bool, strips_start: bool) -> tuple[str, bool]:
+        """Take the text that is certain to precede the first of `markers`, and the white space before it."""
         text = self._buffer.lstrip() if strips_start and self._is_fresh else self._buffer
-        is_found, end = bool(marker) and marker in text, len(text)
-        if marker and (is_found or not is_last):
-            end = len(text[: text.index(marker) if is_found else _partial_start(text, marker)].rstrip())
+        found, end = [text.index(each) for each in markers if each in text], len(text)
+        if markers and (found or not is_last):
+            end = len(text[: min(found or [_partial_start(text, each) for each in markers])].rstrip())
         self._buffer, self._is_fresh = text[end:], self._is_fresh and not end
-        return text[:end], is_found
+        return text[:end], bool(found)
 
 
 class HarmonyParser:

@@ -55,7 +55,7 @@ class TurnGrammar:
             return f"{self._markup(opening)} {calls}"
         if dialect.trigger:
             opening = opening.removeprefix(dialect.trigger)
-            return f"ANY | {self._until(dialect.trigger)} {self._markup(opening)} {calls}"
+            return f"ANY | ({' | '.join(map(self._until, dialect.triggers))}) {self._markup(opening)} {calls}"
         text = f"{self._markup(dialect.answer)} ANY" if dialect.answer else "NOT_AN_OBJECT"
         return f"{text} | {self._markup(opening)} {calls}"
 
