@@ -28,7 +28,7 @@ def probabilities(
 
 def draw_error(distribution: Array, uniform: float, token: int) -> float:
     """How far `uniform` is from the token's share of the unit interval; infinite if it has no share."""
-    if token < 0 or distribution[token] == 0:
+    if not 0 <= token < len(distribution) or distribution[token] == 0:
         return np.inf
     end = distribution[: token + 1].sum()
     return float(max(end - distribution[token] - uniform, uniform - end, 0))
