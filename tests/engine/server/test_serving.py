@@ -50,7 +50,8 @@ def test_a_served_process_drains_on_sigterm(published):
 
 
 @tiers.slow
-def test_a_served_process_survives_a_thousand_mixed_requests(published):
+def test_a_served_process_survives_a_thousand_mixed_requests(published, monkeypatch):
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")  # Else each thread's high-water mark would hide a small leak.
     # Operators keep a replay for each size of step, up to a bound. With short steps they soon have them all.
     outcomes, megabytes, files = soak(published[0], kv_cache_bytes=1 << 20, max_step_tokens=32)
     assert set(outcomes) == {"right", "refused", "hung up"} and outcomes.total() == 1000

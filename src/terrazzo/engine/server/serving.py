@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
@@ -30,6 +31,8 @@ _BACKLOG = 2048
 # After each kernel, the engine's thread waits this long at most for a thread that is running Python.
 _SWITCH_SECONDS = 0.0005
 _FLUSH_SECONDS = 5
+# They parse, tokenise and compile grammars. Each keeps a few megabytes in its own malloc arena.
+_PREPARING_THREADS = 6
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,7 @@ class Server(uvicorn.Server):
         self.run([listener])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_PREPARING_THREADS))
         self.worker.start()
         await super().startup(sockets)
 
