@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from terrazzo.host.operands import Operand, refuse_gradient
-from terrazzo.integrations.distributed.ranks import Ranks, run_collective
+from terrazzo.integrations.distributed.ranks import Ranks
+from terrazzo.integrations.distributed.recording import run_collective
 from terrazzo.integrations.torch import Experts
 from terrazzo.integrations.torch.stored import Recordable, device_of
 from terrazzo.ops import moe, scatter_add

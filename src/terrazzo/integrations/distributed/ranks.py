@@ -12,8 +12,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from terrazzo.host.regions import Region
-from terrazzo.host.scopes import is_diverted
-from terrazzo.host.tensors import owners_of, region_of, torch_library
 from terrazzo.runtime.streams.cpu import python_work
 from terrazzo.runtime.streams.dispatch import submit
 
@@ -96,30 +94,11 @@ class Ranks:
         return [json.loads(bytes(each.tolist())) for each in self.all_gather(text, sizes)]
 
 
-def run_collective(out: Tensor, compute: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
-    """Copy `compute(*inputs)` to `out`. A graph that is recording will call it again at each replay."""
-    _run_collective(out, compute, inputs)
-    return out
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _run_collective(out: Tensor, compute: Callable[..., Tensor], inputs: Sequence[Tensor]) -> None:
-    def collective() -> None:
-        out.copy_(compute(*inputs))
-
-    if out.is_cpu and is_diverted():
-        tensors, read = [out, *inputs], torch_library().read
-        regions = [region_of("tensor", *read(each, "tensor"), each is out) for each in tensors]
-        submit_collective(collective, regions, owners_of(tensors))
-    else:
-        _in_inference_mode(collective)
-
-
 def submit_collective(collective: Callable[[], object], regions: list[Region], owners: list[object]) -> None:
     """Run a function that uses `regions` of host memory, as a step of any graph or stream."""
-    submit(python_work("a collective", partial(_in_inference_mode, collective), regions.copy, owners))
+    submit(python_work("a collective", partial(in_inference_mode, collective), regions.copy, owners))
 
 
-def _in_inference_mode(function: Callable[[], object]) -> None:
+def in_inference_mode(function: Callable[[], object]) -> None:
     with torch.inference_mode():  # which may write tensors of either mode
         function()

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from terrazzo.host.operands import wants_gradient
 from terrazzo.integrations.distributed.expert_parallel import expert_mask, partial_sums
-from terrazzo.integrations.distributed.ranks import Ranks, run_collective
+from terrazzo.integrations.distributed.ranks import Ranks
+from terrazzo.integrations.distributed.recording import run_collective
 from terrazzo.integrations.torch.stored import Recordable
 from terrazzo.ops import linear
 
