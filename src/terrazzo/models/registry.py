@@ -56,6 +56,7 @@ def architecture_of(config: Config) -> tuple[type[Model], Config]:
 def _text_config(outer: Config, model_type: str, is_tied: bool) -> Config:
     """A tie at either level counts. It matters only where the checkpoint holds no output matrix."""
     text = outer.section("text_config").with_defaults({"model_type": model_type})
+    text.refuse("final_logit_softcapping")  # transformers' multimodal Gemma 3 skips it, unlike its text model
     ties = {"tie_word_embeddings": True} if outer.flag("tie_word_embeddings", is_tied) else {}
     return Config({**text.settings, **ties}, text.source)
 
