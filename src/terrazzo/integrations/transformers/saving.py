@@ -29,7 +29,8 @@ def to_torch(array: Array) -> torch.Tensor:
 
 def to_numpy(tensor: torch.Tensor) -> Array:
     bits = tensor.detach().cpu().view(getattr(torch, f"int{8 * tensor.itemsize}"))
-    return bits.numpy().view(numpy_dtype(as_dtype(tensor.dtype, "a weight's dtype")))
+    array: Array = bits.numpy().view(numpy_dtype(as_dtype(tensor.dtype, "a weight's dtype")))
+    return array
 
 
 def weight_to_torch(content: Array | QuantizedTensor) -> Any:

@@ -28,7 +28,8 @@ def accelerate(model: PreTrainedModel, *, keep_attention: bool = False) -> None:
         model: A causal language model on the CPU, which is changed in place.
         keep_attention: Keep running the model's attention implementation, which the fast path would replace.
     """
-    model.__class__ = _with_fast_path(original_class(model))
+    original: Any = original_class(model)
+    model.__class__ = _with_fast_path(original)
     if not keep_attention and (attention := model.config._attn_implementation) in ("sdpa", "eager"):
         vars(model)["_terrazzo_replaces"] = attention
 

@@ -95,7 +95,7 @@ class Columns(Mirror):
         }
         (self._slides, is_recording), *others = kinds
         require(not others and self._slides in (None, window), "the cache has another sliding window")
-        self._is_trimmed = bool(self._slides) and not is_recording
+        self._most_held = window - 1 if window and self._slides and not is_recording else None
 
     def held(self) -> Iterator[Any]:
         return map(attrgetter(self._name), self._layers)
@@ -116,7 +116,7 @@ class Columns(Mirror):
                 self._between(length, padding)[:, sequence].zero_()
 
     def publish(self, length: int) -> None:
-        first = max(self._first, length - self._slides + 1) if self._is_trimmed else self._first
+        first = self._first if self._most_held is None else max(self._first, length - self._most_held)
         self._published = self._between(first, length).unbind()
         for layer, view in zip(self._layers, self._published, strict=True):
             if not layer.is_initialized:

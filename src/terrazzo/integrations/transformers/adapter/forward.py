@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from transformers import DynamicCache
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 import terrazzo as tz
 from terrazzo.diagnostics import warn_once

@@ -140,14 +140,14 @@ class Binding:
     def _flags(self) -> list[bool]:
         return [getattr(each, "record_past", False) for each in self._layers]
 
-    def _table(self, window: int | None, ratio: int) -> Indices:
+    def _table(self, window: int | None, ratio: int) -> list[Indices]:
         layout, size = self.buffer.layout, self.buffer.page_sizes[window]
         # transformers keeps compressed rows without the padding.
         padding = np.array(self.place.padding)[:, None] * (ratio == 1)
         pages = (padding - (self.place.origin if window else 0)) // size + np.arange(layout.capacity // size)
         run = layout.columns(window) // size
         table = np.where((pages >= 0) & (pages < run), pages + run * np.arange(layout.sequences)[:, None], -1)
-        return table.astype(np.int32)
+        return list(table.astype(np.int32))
 
     def backs(self, layers: list[Any], length: int) -> bool:
         """Whether the layers still hold what was published, and that has not moved to shared memory."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -76,9 +75,10 @@ class ModuleWeights(Weights):
         return self._find(name) is not None
 
     def _find(self, name: str) -> Any:
-        return reduce(
-            lambda owner, key: getattr(owner, key, None), (self.prefix + name).split("."), self._root
-        )
+        found: Any = self._root
+        for key in (self.prefix + name).split("."):
+            found = getattr(found, key, None)
+        return found
 
     def _view(self, value: Any, name: str, shape: Sequence[int] | None = None) -> Any:
         """View a tensor through NumPy. Operators take a `QuantizedTensor` of either library as it is."""
@@ -117,7 +117,7 @@ class ModuleWeights(Weights):
 
     def embedding(self, name: str, V: int, D: int) -> Embedding:
         if isinstance(module := self._find(name), Recordable):
-            require(module.local.scale == 1, "its embedding is both scaled and split")
+            require(self._find(f"{name}.local.scale") == 1, "its embedding is both scaled and split")
             return _RecordedEmbedding(module)
         require(module.max_norm is None, "its embedding has a max_norm")
         return Embedding(self.tensor(f"{name}.weight", V, D), self.dtype)
