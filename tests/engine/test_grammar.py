@@ -44,9 +44,28 @@ def test_every_walk_satisfies_the_schema(make):
         {"json_schema": {"type": "string", "pattern": "("}},
         {"json_schema": {"const": float("nan")}},
         {"json_schema": {"const": "a" * 10**6}},
+        {"json_schema": {"properties": {str(each): {} for each in range(5001)}}},
+        {"json_schema": {"items": {"patternProperties": {f"^{each}$": {} for each in range(33)}}}},
+        {"json_schema": {"pattern": "a?" * 5000}},
+        {"json_schema": {str(each): {"$ref": f"#/{each + 1}"} for each in range(9000)} | {"$ref": "#/0"}},
         {"grammar": "start: missing"},
     ],
 )
 def test_what_cannot_be_enforced_is_refused(given):
-    with pytest.raises(ValueError, match=r"schema or grammar|JSON"):
+    with pytest.raises(ValueError, match=r"schema or grammar|JSON") as caught:
         Grammars(Tokenizer(byte_level()), 257, [0]).matcher(**given)
+    assert "x-guidance" not in str(caught.value)
+
+
+def test_json_may_be_indented_but_not_padded():
+    tokenizer = Tokenizer(byte_level())
+    grammars, value = Grammars(tokenizer, 257, [0]), {"a": [1, {"b": None}]}
+    for options in ({}, {"separators": ",:"}, {"indent": 4}, {"indent": "\t"}):
+        matcher = grammars.matcher({"type": "object"})
+        for token in tokenizer.encode(json.dumps(value, **options)):
+            matcher.advance(token)
+        assert matcher.is_finished
+    matcher = grammars.matcher({"type": "object"})
+    for token in tokenizer.encode("{\n "):
+        matcher.advance(token)
+    assert not set(tokenizer.encode("\n\t")) & set(allowed(matcher))

@@ -8,6 +8,9 @@ from engine.vocabularies import byte_level, sentencepiece
 from huggingface_hub import snapshot_download
 from tokenizers import processors
 
+from terrazzo.engine.request import Request
+from terrazzo.engine.sampler import Sample
+from terrazzo.engine.sampling import SamplingParams
 from terrazzo.engine.tokenizer import TextTooLong, Tokenizer, load_tokenizer
 from terrazzo.models.config import Unsupported
 
@@ -30,8 +33,17 @@ def test_the_pieces_are_the_text_that_was_encoded(make):
 def test_an_incomplete_character_ends_the_text_as_a_replacement():
     tokenizer = Tokenizer(byte_level())
     detokenizer = tokenizer.detokenizer()
-    assert detokenizer.add(tokenizer.encode("a中")[:-1]) == ""
-    assert detokenizer.add([], is_last=True) == "a\ufffd"
+    assert detokenizer.add(tokenizer.encode("a中")[:-1]) == "a"
+    assert detokenizer.add([], is_last=True) == "\ufffd"
+
+
+@pytest.mark.parametrize("make", KINDS)
+def test_a_request_keeps_its_first_space_after_any_prompt(make):
+    tokenizer = Tokenizer(make())
+    for prompt in ("a", "中中", "🙂中", "é" * 9, "a "):
+        limits = {"max_context": 99, "eos_token_ids": (), "tokenizer": tokenizer, "matcher": None}
+        request = Request(tokenizer.encode(prompt), SamplingParams(), print, **limits)
+        assert "".join(request.add_token(Sample(each)).text for each in tokenizer.encode(" a")) == " a"
 
 
 @pytest.mark.parametrize("make", KINDS)

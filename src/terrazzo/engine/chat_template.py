@@ -7,6 +7,8 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError, TemplateSyntaxError
+
 from terrazzo.checkpoints import files
 from terrazzo.diagnostics import printable
 from terrazzo.engine.jinja import MAX_SOURCE_CHARACTERS, compile_template
@@ -130,7 +132,7 @@ def load_chat_template(
     folder: Path, tokenizer: Tokenizer, override: Path | None = None
 ) -> ChatTemplate | None:
     """Return the template in the file `override`, the checkpoint's, or a built-in one, if any."""
-    sources = {"default": _read_source(override)} if override else _published_sources(folder, tokenizer)
+    sources = {"default": read_template(override)} if override else _published_sources(folder, tokenizer)
     if sources.get("default"):
         return ChatTemplate(tokenizer, sources)
     config = folder / files.CONFIG
@@ -139,6 +141,19 @@ def load_chat_template(
         return None
     parts = (Path(__file__).with_name("templates") / name for name in _BUILT_IN[model_type])
     return ChatTemplate(tokenizer, {"default": "".join(map(_read_source, parts))})
+
+
+def read_template(path: Path) -> str:
+    """Return the source of a user's template. One that no request could use raises ValueError."""
+    source = _read_source(path)
+    try:
+        compile_template(source)
+    except (TemplateError, RecursionError) as error:
+        line = f", line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
+        raise ValueError(f"{path}{line}: not a valid Jinja template: {error}") from None
+    if "messages" not in source:
+        raise ValueError(f"{path} is not a chat template: it never reads `messages`")
+    return source
 
 
 def _published_sources(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:

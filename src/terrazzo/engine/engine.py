@@ -257,7 +257,7 @@ class Engine:
         tokens = checked_tokens(prompt, name, self.vocab_size, self.max_context, params.max_new_tokens > 0)
         if (token := max(params.logit_bias, default=0)) >= self.vocab_size:
             raise ValueError(f"logit_bias has the token {token}; ids should be below {self.vocab_size}")
-        is_constrained = params.json_schema is not None or params.grammar is not None
+        matcher = self.grammars.matcher(params.json_schema, params.grammar) if params.is_constrained else None
         return Request(
             tokens,
             params,
@@ -265,7 +265,7 @@ class Engine:
             max_context=self.max_context,
             eos_token_ids=self.eos_token_ids,
             tokenizer=self.tokenizer,
-            matcher=self.grammars.matcher(params.json_schema, params.grammar) if is_constrained else None,
+            matcher=matcher,
         )
 
     def _run(self, requests: list[Request], inbox: SimpleQueue[Update]) -> Generator[Update, None, None]:

@@ -1,7 +1,10 @@
 """Constrained decoding: which tokens a JSON schema or a Lark grammar allows next, by llguidance."""
 
 import json
+import re
+import threading
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
@@ -14,8 +17,29 @@ from terrazzo.engine.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
 _KEPT_GRAMMARS = 16
-# Unbounded white space lets a weak model pad its JSON until it runs out of tokens.
-JSON_OPTIONS: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,32}", "lenient": False}
+# llguidance takes time that is quadratic in these, and cannot be interrupted.
+_MAX_LENGTHS = {"properties": 5000, "required": 5000, "patternProperties": 32, "pattern": 4096}
+# A space, or a new line and its indent. Given more freedom, a weak model pads its JSON with all its tokens.
+_JSON_OPTIONS = {"whitespace_pattern": r"\x20|\x0A(\x20{0,32}|\x09{0,8})", "lenient": False}
+# llguidance recurses along each chain of `$ref`s, and a stack that overflowed would end the process.
+_STACK_BYTES, _STACK_BYTES_PER_KIB = 8 << 20, 1 << 20
+_setting_stack_size = threading.Lock()
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """Return the Lark expression for the JSON texts that satisfy a schema, if that is within the limits."""
+    source = json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, allow_nan=False)
+    check_limit(len(source), MAX_GRAMMAR_CHARACTERS, "the schema or grammar", "characters")
+    json.loads(source, object_hook=_check_lengths)
+    return f"%json {source}"
+
+
+def _check_lengths(schema: dict[str, Any]) -> dict[str, Any]:
+    for key, most in _MAX_LENGTHS.items():
+        if isinstance(value := schema.get(key), dict | list | str):
+            unit = "characters" if isinstance(value, str) else "entries"
+            check_limit(len(value), most, f"a JSON schema's {key!r}", unit)
+    return schema
 
 
 class Matcher:
@@ -45,7 +69,10 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise ValueError(f"the schema or grammar cannot be enforced: {self._matcher.get_error():.500}")
+            # The lines after the first list the grammar, which for a schema is not the user's text.
+            reason = self._matcher.get_error().partition("\n")[0].replace("NoExtensionBias", "no text fits")
+            reason = re.sub(r"^at \S+ failed to compile JSON schema: ", "", reason)
+            raise ValueError(f"the schema or grammar cannot be enforced: {reason:.500}")
 
 
 class Grammars:
@@ -62,7 +89,7 @@ class Grammars:
         self._vocabulary = llguidance.LLTokenizer(
             tokenizer.backend.to_str(), max(vocab_size, tokenizer.size), sorted(eos_token_ids)
         )
-        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile_on_deep_stack)
 
     def is_special(self, token: int) -> bool:
         """Whether a grammar has to name a token as `<[id]>`, since no text matches it."""
@@ -70,15 +97,22 @@ class Grammars:
 
     def matcher(self, json_schema: Mapping[str, Any] | None = None, grammar: str | None = None) -> Matcher:
         """Compile a JSON schema or a Lark grammar, without the GIL. A bad one raises ValueError."""
-        source = json.dumps(json_schema, allow_nan=False) if grammar is None else grammar
+        source = f"start: {json_rule(json_schema or {})}" if grammar is None else grammar
         check_limit(len(source), MAX_GRAMMAR_CHARACTERS, "the schema or grammar", "characters")
-        return self._compiled(source, grammar is None).copy()
+        return self._compiled(source).copy()
 
-    def _compile(self, source: str, is_schema: bool) -> Matcher:
-        if is_schema:
-            compiled = llguidance.LLMatcher.grammar_from_json_schema(source, overrides=JSON_OPTIONS)
-        else:
-            compiled = llguidance.LLMatcher.grammar_from_lark(source)
+    def _compile_on_deep_stack(self, source: str) -> Matcher:
+        with ThreadPoolExecutor(1) as pool:
+            with _setting_stack_size:
+                usual = threading.stack_size(_STACK_BYTES + len(source) // 1024 * _STACK_BYTES_PER_KIB)
+                try:
+                    compiled = pool.submit(self._compile, source)
+                finally:
+                    threading.stack_size(usual)
+            return compiled.result()
+
+    def _compile(self, source: str) -> Matcher:
+        compiled = llguidance.LLMatcher.grammar_from_lark(source)
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = Matcher(llguidance.LLMatcher(self._vocabulary, compiled, log_level=0, limits=limits))
         matcher.bitmask()  # Some grammars fail only here.

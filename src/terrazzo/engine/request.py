@@ -18,9 +18,6 @@ if TYPE_CHECKING:
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 
-# Enough of the prompt for the detokeniser to see whether the text begins with a space.
-_CONTEXT_TOKENS = 4
-
 
 @dataclass(slots=True)
 class Update:
@@ -131,9 +128,9 @@ class Request(Sequence):
         self.is_streamed, self._unshown = True, list[int]()
         self._stops, self._detokenizer = StopStrings(params.stop), None
         if tokenizer is not None:
-            context = prompt[-_CONTEXT_TOKENS:] if params.continues_prompt else []
-            is_whole = not tokenizer.decode(context).endswith("\ufffd")
-            self._detokenizer = tokenizer.detokenizer(context if is_whole else (), params.keep_tokens)
+            self._detokenizer = tokenizer.detokenizer(
+                prompt if params.continues_prompt else (), params.keep_tokens
+            )
 
     @property
     def needs_only_a_draw(self) -> bool:

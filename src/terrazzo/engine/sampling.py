@@ -82,6 +82,11 @@ class SamplingParams:
         if self.json_schema is not None and self.grammar is not None:
             raise ValueError("json_schema and grammar are both given; a request takes one of them")
 
+    @property
+    def is_constrained(self) -> bool:
+        """Whether there is a schema or a grammar."""
+        return self.json_schema is not None or self.grammar is not None
+
 
 _RANGES = {
     "temperature": (0, 1e30),

@@ -18,6 +18,7 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 _LONG_TEXT = 4096
+_CONTEXT_TOKENS = 8
 _CHUNK = 8192  # Tokenising takes hundreds of bytes a character, which each thread's allocator then keeps.
 
 # How Moonshot's tokenizer, whose only file is tiktoken.model, splits a text.
@@ -148,18 +149,24 @@ class Detokenizer:
     """
 
     def __init__(self, decode: Callable[[list[int]], str], context: Sequence[int] = ()) -> None:
-        self._decode, self._given, self._pending = decode, list(context), list[int]()
-        self._given_length = len(decode(self._given))
+        self._decode, self._given, self._pending = decode, list[int](), list[int]()
+        # The shortest end of the context that is text of its own, and so shows whether a space is due.
+        for count in range(1, min(len(context), _CONTEXT_TOKENS) + 1):
+            if (text := decode(list(context[-count:]))) and not text.endswith("\ufffd"):
+                self._given = list(context[-count:])
+                break
+        self._shown = len(decode(self._given))
 
     def add(self, tokens: Sequence[int], *, is_last: bool = False) -> str:
         """Return the new text, holding back an incomplete character unless these tokens are the last."""
         self._pending += tokens
-        text = self._decode(self._given + self._pending)[self._given_length :]
-        if not text or (text.endswith("\ufffd") and not is_last):
-            return ""
-        self._given, self._pending = self._pending, []
-        self._given_length = len(self._decode(self._given))
-        return text
+        text = self._decode(self._given + self._pending)[self._shown :]
+        whole = text if is_last else text.rstrip("\ufffd")
+        self._shown += len(whole)
+        if whole and whole == text:
+            self._given, self._pending = self._pending, []
+            self._shown = len(self._decode(self._given))
+        return whole
 
 
 def has_tokenizer(folder: Path) -> bool:

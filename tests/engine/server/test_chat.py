@@ -84,7 +84,7 @@ def test_json_output(client):
 @pytest.mark.parametrize("dialect", ["hermes", "qwen-xml", "granite"])
 def test_a_random_model_is_made_to_call_a_tool(with_template, dialect):
     request = {"model": "tiny", "messages": HELLO, "tools": TOOLS, "seed": 1, "n": 2}
-    with with_template("{{ tools | tojson }}", tool_format=dialect) as chat:
+    with with_template("{{ tools | tojson }}{{ messages | length }}", tool_format=dialect) as chat:
         named = chat.create(**request, tool_choice={"type": "function", "function": {"name": "Paint"}})
         required = chat.create(**request, tool_choice="required", parallel_tool_calls=False)
     for choice in (*named.choices, *required.choices):
@@ -166,6 +166,7 @@ def test_a_message_cannot_end_its_own_turn(client):
     )
 
 
-def test_no_template(with_template):
-    with with_template("") as chat, pytest.raises(openai.BadRequestError, match="no chat template"):
-        chat.create(messages=HELLO, **GREEDY)
+def test_no_template(engine):
+    del engine.tokenizer.settings["chat_template"]
+    with serving(engine) as client, pytest.raises(openai.BadRequestError, match="no chat template"):
+        client.openai.chat.completions.create(messages=HELLO, **GREEDY)

@@ -3,6 +3,7 @@
 import gc
 import json
 import socket
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -54,6 +55,7 @@ def schema(definition):
         ({"best_of": 2}, 400, "best_of"),
         ({"suffix": "b"}, 400, "suffix"),
         ({"min_tokens": 2}, 400, "'min_tokens' is not supported"),
+        ({"skip_special_tokens": False}, 400, "is not supported, unless it is true"),
         (schema({"type": "colour"}), 400, "schema"),
         ({"response_format": {"type": "json_schema"}}, 400, "json_schema"),
         ({"messages": []}, 400, "messages"),
@@ -100,6 +102,22 @@ def test_routes_that_do_not_exist(client):
 
 def test_harmless_fields_and_nulls_pass(client):
     assert client.ask(TEXT, SHORT | {"user": "u", "stop": None, "unknown": None, "store": False})[0] == 200
+    defaults = {"max_tokens": 1, "min_tokens": 0, "stop_token_ids": [], "skip_special_tokens": True}
+    assert client.ask(TEXT, defaults | {"prompt": "a", "suffix": ""})[0] == 200
+    assert client.ask(CHAT, defaults | {"messages": HELLO, "add_generation_prompt": True})[0] == 200
+
+
+def test_slow_grammars_hold_up_no_other_request(engine, monkeypatch):
+    may_compile, matcher = threading.Event(), engine.grammars.matcher
+    monkeypatch.setattr(engine.grammars, "matcher", lambda *given: may_compile.wait() and matcher(*given))
+    with serving(engine) as client, ThreadPoolExecutor(8) as pool:
+        slow = pool.map(lambda _: client.ask(TEXT, SHORT | schema({"type": "object"}))[0], range(8))
+        try:
+            wait_until(lambda: len(client.server.worker._jobs) == 8)
+            assert client.ask(TEXT, SHORT)[0] == 200
+        finally:
+            may_compile.set()
+        assert list(slow) == [200] * 8
 
 
 def test_keys_and_web_pages(client, engine):

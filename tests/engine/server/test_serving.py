@@ -30,6 +30,15 @@ def test_bad_options_are_refused_before_the_model_is_read():
     assert "--host is empty" in refusal("--host", "")
 
 
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("", "never reads `messages`"), ("{{ messages }}\n{% if %}", "line 2"), ("{{ messages | f }}", "'f'")],
+)
+def test_a_bad_template_is_refused_before_the_model_is_read(source, message, tmp_path):
+    (tmp_path / "template").write_text(source)
+    assert message in refusal("--chat-template", str(tmp_path / "template"))
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     monkeypatch.delitem(sys.modules, "terrazzo.engine.server.serving")

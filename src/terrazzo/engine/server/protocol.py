@@ -1,5 +1,6 @@
 """The bodies of OpenAI's requests. A field that is neither implemented nor harmless is refused."""
 
+import json
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -23,10 +24,16 @@ _ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
 
 class _Object(BaseModel):
-    """A JSON object, in which null counts as absent."""
+    """A JSON object, in which null counts as absent.
+
+    Attributes:
+        harmless: Fields that cannot change the answer.
+        neutral: Fields that are not implemented, each with the value at which it asks for nothing.
+    """
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
     harmless: ClassVar[tuple[str, ...]] = ()
+    neutral: ClassVar[dict[str, Any]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -35,8 +42,9 @@ class _Object(BaseModel):
             raise ValueError("it should be an object")
         known = {field.alias or name for name, field in cls.model_fields.items()}
         for key, value in given.items():
-            if value is not None and key not in known and key not in cls.harmless:
-                raise ValueError(f"{key!r:.80} is not supported")
+            if key not in known and key not in cls.harmless and value not in (None, cls.neutral.get(key)):
+                unless = f", unless it is {json.dumps(cls.neutral[key])}" if key in cls.neutral else ""
+                raise ValueError(f"{key!r:.80} is not supported{unless}")
         return {key: value for key, value in given.items() if value is not None}
 
 
@@ -64,7 +72,7 @@ class ToolCall(_Object):
 
 
 class Message(_Object):
-    harmless = ("annotations", "parsed", "refusal")
+    harmless = ("annotations", "parsed", "refusal", "cache_control", "provider_specific_fields")
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str | None, BeforeValidator(_joined_parts)] = None
     name: str | None = None
@@ -121,6 +129,7 @@ class ResponseFormat(_Object):
 
 class StreamOptions(_Object):
     harmless = ("include_obfuscation",)
+    neutral: ClassVar = {"continuous_usage_stats": False}
     include_usage: bool = False
 
 
@@ -129,8 +138,18 @@ class Body(_Object):
 
     harmless = (
         *("user", "safety_identifier", "metadata", "service_tier", "prediction"),
-        *("prompt_cache_key", "prompt_cache_retention"),
+        *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "request_id"),
     )
+    # Clients that are written for vLLM send its defaults.
+    neutral: ClassVar = {
+        **dict.fromkeys(("store", "use_beam_search", "include_stop_str_in_output"), False),
+        **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), True),
+        "min_tokens": 0,
+        "priority": 0,
+        "length_penalty": 1,
+        "stop_token_ids": [],
+        "bad_words": [],
+    }
     model: str = ""
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
@@ -150,7 +169,6 @@ class Body(_Object):
     stop: Any = ()
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat()
-    store: Literal[False] = False
 
     def sampling(self, **others: Any) -> SamplingParams:
         shared = {"temperature", "top_p", "min_p", "seed", "stop", "ignore_eos"}
@@ -174,11 +192,11 @@ def _prompts(given: Any) -> list[str | list[int]]:
 
 
 class CompletionBody(Body):
+    neutral: ClassVar = Body.neutral | {"suffix": "", "add_special_tokens": True}
     prompt: Annotated[list[Any], BeforeValidator(_prompts)]
     echo: bool = False
     logprobs: _TopCount | None = None
     best_of: int | None = None
-    suffix: Literal[""] = ""
 
     @model_validator(mode="after")
     def _has_few_choices(self) -> "CompletionBody":
@@ -196,6 +214,13 @@ def _tool_choice(given: Any) -> Any:
 
 
 class ChatBody(Body):
+    neutral: ClassVar = {
+        **Body.neutral,
+        **dict.fromkeys(("echo", "continue_final_message", "add_special_tokens"), False),
+        "add_generation_prompt": True,
+        "best_of": 1,
+        "verbosity": "medium",
+    }
     messages: _List[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: _Count | None = None
     logprobs: bool = False

@@ -15,7 +15,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from terrazzo.diagnostics import choose, warn_once
-from terrazzo.engine.chat_template import load_chat_template
+from terrazzo.engine.chat_template import load_chat_template, read_template
 from terrazzo.engine.server.app import create_app
 from terrazzo.engine.server.chat import Chat
 from terrazzo.engine.server.dialects import DIALECTS
@@ -31,8 +31,8 @@ _BACKLOG = 2048
 # After each kernel, the engine's thread waits this long at most for a thread that is running Python.
 _SWITCH_SECONDS = 0.0005
 _FLUSH_SECONDS = 5
-# They parse, tokenise and compile grammars. Each keeps a few megabytes in its own malloc arena.
-_PREPARING_THREADS = 6
+# They parse and tokenise. Each keeps a few megabytes in its own malloc arena.
+_PREPARING_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,8 @@ class Settings:
             raise ValueError(f"--drain-timeout is {self.drain_timeout}; it should be a number of seconds")
         if self.tool_format is not None:
             choose(self.tool_format, DIALECTS, "--tool-format")
+        if self.chat_template is not None:
+            read_template(self.chat_template)
 
 
 def listen(host: str, port: int) -> socket.socket:

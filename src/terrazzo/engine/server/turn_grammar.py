@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from terrazzo.checkpoints.files import check_limit
-from terrazzo.engine.grammar import JSON_OPTIONS, MAX_GRAMMAR_CHARACTERS
+from terrazzo.engine.grammar import MAX_GRAMMAR_CHARACTERS, json_rule
 from terrazzo.engine.server.dialects import Dialect, split_pattern
 from terrazzo.engine.server.schemas import ANNOTATIONS, DEFINITIONS, Schema, alternatives, is_bare_string
 
@@ -103,7 +103,7 @@ class TurnGrammar:
         return f"{self._rule(' | '.join(options))} {self._markup(tail.removeprefix(closer))}"
 
     def _json(self, schema: Schema) -> str:
-        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': JSON_OPTIONS}, allow_nan=False)}")
+        return self._rule(json_rule(schema))
 
     def _markup(self, text: str) -> str:
         # The lexer never backtracks, so no literal may be the start of another: each is one character.

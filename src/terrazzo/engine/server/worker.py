@@ -5,6 +5,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from terrazzo.engine.request import Request, Update
 
 MAX_UNREAD_TOKENS = 16_384
+# Grammars have threads of their own, so that slow ones hold up no request that has none.
+_GRAMMAR_THREADS = 2
 
 _logger = logging.getLogger("terrazzo")
 
@@ -75,6 +78,7 @@ class Worker:
         self._routes: dict[Request, tuple[Job, int]] = {}
         self._early: dict[Request, list[Update]] = {}  # A step can end before `submit` has returned.
         self._wake, self._is_stopping = threading.Event(), False
+        self._compilers = ThreadPoolExecutor(_GRAMMAR_THREADS)
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -87,6 +91,7 @@ class Worker:
         self._is_stopping = True
         self._wake.set()
         self._thread.join()
+        self._compilers.shutdown()
 
     def refuse_all(self, error: ApiError) -> None:
         """End the jobs in progress, and all later ones, with this error."""
@@ -110,7 +115,8 @@ class Worker:
         return job
 
     async def submit(self, job: Job, sequences: Sequence[tuple[list[int], SamplingParams]]) -> None:
-        await asyncio.to_thread(self._submit, job, sequences)  # It compiles grammars.
+        threads = self._compilers if sequences[0][1].is_constrained else None
+        await self._loop.run_in_executor(threads, self._submit, job, sequences)
 
     def close(self, job: Job) -> None:
         """Abort whatever a job still has queued or running."""
