@@ -42,8 +42,12 @@ def _check_lengths(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
+class GrammarError(ValueError):
+    """A schema or grammar that cannot be enforced. Some prove too complex only in the middle of a text."""
+
+
 class Matcher:
-    """One sequence's place in a grammar. A method raises ValueError if the grammar gets too complex."""
+    """One sequence's place in a grammar. A method raises `GrammarError` if the grammar gets too complex."""
 
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
         self._matcher = matcher
@@ -72,7 +76,7 @@ class Matcher:
             # The lines after the first list the grammar, which for a schema is not the user's text.
             reason = self._matcher.get_error().partition("\n")[0].replace("NoExtensionBias", "no text fits")
             reason = re.sub(r"^at \S+ failed to compile JSON schema: ", "", reason)
-            raise ValueError(f"the schema or grammar cannot be enforced: {reason:.500}")
+            raise GrammarError(f"the schema or grammar cannot be enforced: {reason:.500}")
 
 
 class Grammars:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from engine.server.served import CHAT, TEXT, events_of, serving, wait_until
 
+from terrazzo.engine.grammar import GrammarError
 from terrazzo.engine.server import guard, worker
 from terrazzo.engine.server import serving as life
 
@@ -189,9 +190,10 @@ def test_a_client_that_does_not_read_is_dropped(engine, monkeypatch, module, lim
             assert engine.stats().generated_tokens < 40_000
 
 
-def test_one_failure_touches_no_other_request(engine, monkeypatch):
+@pytest.mark.parametrize(("kind", "expected"), [(ValueError, 500), (GrammarError, 400)])
+def test_one_failure_touches_no_other_request(engine, monkeypatch, caplog, kind, expected):
     def fail(matcher, token):
-        raise ValueError("too complex")
+        raise kind("too complex")
 
     monkeypatch.setattr("terrazzo.engine.grammar.Matcher.advance", fail)
     good, bad = SHORT | {"temperature": 0, "max_tokens": 30}, LONG | schema({"type": "object"})
@@ -202,7 +204,8 @@ def test_one_failure_touches_no_other_request(engine, monkeypatch):
         engine.is_free.set()
         (_, fine), (status, failed), (_, stream) = answers
     assert fine["choices"][0]["text"] == engine.generate(["a"], 30, ignore_eos=True)[0].text
-    assert status == 500 and "too complex" in failed["error"]["message"] and events_of(stream) == [failed]
+    assert "too complex" in failed["error"]["message"] and events_of(stream) == [failed]
+    assert status == expected and ("too complex" in caplog.text) == (status == 500)
 
 
 def test_a_broken_engine_stops_the_server(engine):

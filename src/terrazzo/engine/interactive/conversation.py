@@ -14,9 +14,6 @@ from terrazzo.engine.prompts import ContextOverflow
 from terrazzo.engine.server.dialects import find_dialect
 from terrazzo.engine.server.parser import make_parser
 
-# Enough tokens to see whether the template has opened the reasoning.
-_PROMPT_TAIL = 16
-
 
 class Conversation:
     """A model, and the messages so far. `sampling` overrides the model's settings where it is not None."""
@@ -40,9 +37,7 @@ class Conversation:
             )
         self._template, self._dtype = template, dtype
         self._dialect = find_dialect("".join(template.sources.values()))
-        markup = self._dialect.parsed_markup(has_tools=False)
-        kept = frozenset(token for token, text in tokenizer.added.items() if text in markup)
-        self._params = replace(params, keep_tokens=kept)
+        self._params = replace(params, keep_tokens=self._dialect.markup_tokens(tokenizer, has_tools=False))
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self.messages = list(self._opening)
 
@@ -71,9 +66,8 @@ class Conversation:
         if params.seed is not None:  # or each turn would draw the same numbers
             params = replace(params, seed=params.seed + (len(asked) << 32))
 
-        tail = self._template.tokenizer.decode(tokens[-_PROMPT_TAIL:], params.keep_tokens).rstrip()
-        think = self._dialect.think
-        parser = make_parser(self._dialect, {}, is_thinking=bool(think and tail.endswith(think[0])))
+        is_thinking, _ = self._dialect.reasoning_after(tokens, self._template.tokenizer)
+        parser = make_parser(self._dialect, {}, is_thinking)
 
         def keep(piece: str, is_last: bool = False) -> None:
             for kind, part in parser.add(piece, is_last):

@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from terrazzo.engine.request import Update
 
 _TEXT_FIELDS = ("reasoning_content", "content")
-_PROMPT_TAIL = 16
 
 
 class Chat:
@@ -40,8 +39,10 @@ class Chat:
         self._source = "".join(template.sources.values())
         self._dialect = find_dialect(self._source, dialect)
         self._conversations = Conversations(template, self._dialect)
-        markup = self._dialect.markup
-        self._markup_tokens = {token: text for token, text in self._tokenizer.added.items() if text in markup}
+        self._markup_tokens = {
+            has_tools: self._dialect.markup_tokens(self._tokenizer, has_tools=has_tools)
+            for has_tools in (False, True)
+        }
 
     def plan(self, body: ChatBody) -> Plan:
         offered = [] if body.tool_choice == "none" else body.tools
@@ -56,15 +57,13 @@ class Chat:
                 limit = min(limit, MAX_LOGPROBS // (body.n * (1 + body.top_logprobs)))
 
         tools = {each.function.name: each.function.parameters for each in offered}
-        tail = self._tokenizer.decode(prompt[-_PROMPT_TAIL:], self._markup_tokens).rstrip()
-        think = self._dialect.think
-        is_thinking, has_thought = map(tail.endswith, think) if think else (False, False)
+        is_thinking, has_thought = self._dialect.reasoning_after(prompt, self._tokenizer)
         params = body.sampling(
             max_new_tokens=limit,
             logprobs=body.logprobs,
             top_logprobs=body.top_logprobs,
             grammar=self._grammar(body, tools, is_thinking, may_think=not has_thought),
-            keep_tokens=self._kept_tokens(bool(tools)),
+            keep_tokens=self._markup_tokens[bool(tools)],
             continues_prompt=False,
         )
         choices = [
@@ -72,11 +71,6 @@ class Chat:
         ]
         sequences = sequences_of([prompt], params, body.n)
         return Plan(body, sequences, choices, "chatcmpl", "chat.completion", "chat.completion.chunk")
-
-    def _kept_tokens(self, has_tools: bool) -> frozenset[int]:
-        """Return the special tokens that the parser has to see."""
-        markup = self._dialect.parsed_markup(has_tools)
-        return frozenset(token for token, text in self._markup_tokens.items() if text in markup)
 
     def _variables(self, body: ChatBody) -> Json:
         variables: Json = {}
@@ -98,7 +92,11 @@ class Chat:
         if schema is None and not is_strict and choice in ("auto", "none"):
             return None
         is_special = self._engine.grammars.is_special
-        special = {text: token for token, text in self._markup_tokens.items() if is_special(token)}
+        special = {
+            self._tokenizer.added[each]: each
+            for each in sorted(self._markup_tokens[True])
+            if is_special(each)
+        }
         grammar, options = TurnGrammar(self._dialect, special), []
         if isinstance(choice, NamedTool):
             options = [grammar.calls({choice.function.name: tools[choice.function.name]}, is_parallel=False)]

@@ -17,7 +17,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from terrazzo.engine.tokenizer import Tokenizer
+
 _SLOT = re.compile(r"\$([a-z_]+)")
+_PROMPT_TAIL = 16
 
 
 class Call(NamedTuple):
@@ -64,9 +67,17 @@ class Dialect:
         patterns = self.begin, self.call, self.separator or "", self.end, self.parameter, self.answer
         return "\n".join((*patterns, *(self.think or ())))
 
-    def parsed_markup(self, has_tools: bool) -> str:
-        """The markup that a turn's parser has to see."""
-        return self.markup if has_tools or self.answer else "".join(self.think or ())
+    def markup_tokens(self, tokenizer: Tokenizer, *, has_tools: bool) -> frozenset[int]:
+        """Return the added tokens that a turn's parser has to see."""
+        markup = self.markup if has_tools or self.answer else "".join(self.think or ())
+        return frozenset(token for token, text in tokenizer.added.items() if text in markup)
+
+    def reasoning_after(self, prompt: Sequence[int], tokenizer: Tokenizer) -> tuple[bool, bool]:
+        """Return whether a prompt ends by opening the reasoning, and whether it ends by closing it."""
+        if self.think is None:
+            return False, False
+        tail = tokenizer.decode(prompt[-_PROMPT_TAIL:], tokenizer.special).rstrip()
+        return tail.endswith(self.think[0]), tail.endswith(self.think[1])
 
     def write(self, calls: Sequence[Call]) -> Iterator[tuple[str, bool]]:
         """Yield the pieces of the calls' text, each with whether it is markup."""

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TYPE_CHECKING
 
+from terrazzo.engine.grammar import GrammarError
 from terrazzo.engine.sampling import SamplingParams
 from terrazzo.engine.server.errors import ApiError
 
@@ -35,11 +36,16 @@ class Job:
         self._has_news = asyncio.Event()
 
     def put(self, index: int, update: "Update") -> None:
+        if self.is_closed:
+            return
         if len(self._unread) >= MAX_UNREAD_TOKENS:
             self.fail(ApiError(408, f"the client fell {MAX_UNREAD_TOKENS:,} tokens behind the answer"))
+        elif isinstance(update.error, GrammarError):
+            self.fail(ApiError(400, str(update.error)))
         elif update.finish_reason in ("error", "abort"):
+            _logger.error("a request's generation failed", exc_info=update.error)
             self.fail(ApiError(500, f"generation failed: {update.error or 'it was aborted'}"))
-        elif not self.is_closed:
+        else:
             self._unread.append((index, update))
             self._has_news.set()
 
