@@ -107,6 +107,8 @@ def test_attention_of_random_batches():
     ("W", "V", "dtypes", "window", "extra"),
     [
         (48, 32, (F32, F32), None, None),
+        (576, 512, (F32, F32), 20, "rows"),
+        (512, 512, (F32, FP8), 20, None),
         (64, 64, (BF16, BF16), 20, "table"),
         (150, 130, (BF16, FP8), 7, "rows"),
     ],

@@ -31,8 +31,7 @@ _KEYS_PER_THREAD = 4
 _THREADS_PER_ROW = 4
 # Q K takes this many columns of floats, or of MXFP8 codes, at a time.
 FLOAT_BLOCK_K, _MX_BLOCK_K = 64, 128
-# Wider rows of float32 would not fit in shared memory.
-_MAX_FLOAT32_WIDTH = 256
+_FLOAT32_STRIP = 256
 
 # A tile of Q or K, and its E8M0 scales if it holds MXFP8 codes.
 _Chunk: TypeAlias = tuple[tz.Tile, tz.Tile | None]
@@ -64,13 +63,13 @@ CONFIGS = {
 
 
 @tz.function
-def product_dtype(q: Rows, kv: Rows, width: int) -> tz.DType:
+def product_dtype(q: Rows, kv: Rows) -> tz.DType:
     """The one type in which queries and keys meet exactly."""
     wide = [dtype for dtype in (q.dtype(), kv.dtype()) if dtype.bits > 8] or [tz.bfloat16]
-    if wide[0] is not wide[-1] or (wide[0] is tz.float32 and width > _MAX_FLOAT32_WIDTH):
+    if wide[0] is not wide[-1]:
         raise ValueError(
             f"q holds {q.dtype()} and kv {kv.dtype()}; on a GPU, those that are not FP8 should be both "
-            f"bfloat16, both float16 or, in rows up to {_MAX_FLOAT32_WIDTH} wide, both float32"
+            "bfloat16, both float16 or both float32"
         )
     return wide[0]
 
@@ -169,25 +168,28 @@ def _uint32(index: tz.Index) -> tz.Scalar:
 
 @tz.function
 def _gather(
-    pool: Rows, pages: tz.Tensor, slots: tz.Tensor, keys: _SharedRows, values: tz.Tensor, widths: Widths
+    pool: Rows, pages: tz.Tensor, slots: tz.Tensor, keys: _SharedRows, values: OptionalTensor, widths: Widths
 ) -> None:
-    """Copy a tile of KV rows into `keys`, as [key, column], and into `values`, as [column, key].
+    """Copy a tile of KV rows into `keys`, as [key, column], and into any `values`, as [column, key].
 
     So that no load waits behind a branch, a masked key is read from page 0. Its value is cleared here, and
     its score later.
     """
-    groups = pages.shape[0] // _KEYS_PER_THREAD
+    groups, dtype = pages.shape[0] // _KEYS_PER_THREAD, (keys.floats if values is None else values).dtype
     for item in range(tz.thread_id(), groups * keys.width // _VECTOR, tz.target().threads):
         rest, inner = divmod(_uint32(item), _THREADS_PER_ROW)
         outer, group = divmod(rest, groups)
         column = (outer * _THREADS_PER_ROW + inner) * _VECTOR
         own = [group * _KEYS_PER_THREAD + i for i in range(_KEYS_PER_THREAD)]
         fragments = pool.load(
-            [(max(pages[key], 0), slots[key]) for key in own], column, _VECTOR, values.dtype, widths
+            [(max(pages[key], 0), slots[key]) for key in own], column, _VECTOR, dtype, widths
         )
         for key, fragment in zip(own, fragments, strict=True):
-            keys.store(key, column, fragment)
-        if column < widths.value:
+            if values is None:
+                keys.store(key, column, Fragment(tz.where(pages[key] == NO_PAGE, 0.0, fragment.values)))
+            else:
+                keys.store(key, column, fragment)
+        if values is not None and column < widths.value:
             words = [
                 tz.where(pages[key] == NO_PAGE, 0, fragment.values.bitcast(tz.uint32))
                 for key, fragment in zip(own, fragments, strict=True)
@@ -209,25 +211,31 @@ def attend(
     """Attend for one token, one block of heads and one KV split."""
     tz.set_workgroup(config.threads)
     token, first_head, split = tz.program_id(0), tz.program_id(1) * config.heads, tz.program_id(2)
-    width, dtype = widths.key, product_dtype(q, caches[0].pool, widths.key)
+    width, dtype = widths.key, product_dtype(q, caches[0].pool)
     mx_width = _mx_width(q) if config.multiplies_mxfp8 and _mx_width(q) == _mx_width(caches[0].pool) else 0
     k_shared = _allocate(config.keys, width, mx_width, dtype, config.padding[0])
-    v_shared = tz.shared((widths.value, config.keys + config.padding[1]), dtype).unchecked()
+    # In float32 the keys alone fill shared memory. V is read from them, and Q from global memory.
+    is_float32, v_shape = dtype is tz.float32, (widths.value, config.keys + config.padding[1])
+    v_shared = None if is_float32 else tz.shared(v_shape, dtype).unchecked()
     pages, slots = [tz.shared(config.keys, tz.int64).unchecked() for _ in range(2)]
-    heads, n, columns = tz.span(first_head, config.heads), tz.span(0, config.keys), tz.span(0, widths.value)
+    heads, n = tz.span(first_head, config.heads), tz.span(0, config.keys)
+    # A chip with no matrix instruction for float32 passes P V's operands through shared memory, so in strips.
+    strip = min(widths.value, _FLOAT32_STRIP) if is_float32 else widths.value
+    strips = [tz.span(left, strip) for left in range(0, widths.value, strip)]
 
     # Load Q. Floats that are bound for registers go through a little shared memory at a time.
     step = FLOAT_BLOCK_K if config.queries_in_registers and not mx_width else width
-    q_shared = _allocate(config.heads, step, mx_width, dtype, config.padding[0])
     q_registers: list[_Chunk] = []
-    for k0 in tz.unrolled(0, width, step):
-        _load_queries(q, token, heads, k0, q_shared, dtype, widths)
-        q_registers = q_registers + q_shared.load_chunks() if config.queries_in_registers else q_registers
+    if not is_float32:
+        q_shared = _allocate(config.heads, step, mx_width, dtype, config.padding[0])
+        for k0 in tz.unrolled(0, width, step):
+            _load_queries(q, token, heads, k0, q_shared, dtype, widths)
+            q_registers = q_registers + q_shared.load_chunks() if config.queries_in_registers else q_registers
 
     keys, scale = token_keys(caches, token, config.keys), scales.of_scores()
     first, end = keys.split_range(split, tz.num_programs(2), config.keys)
     row_max, row_sum = tz.full(config.heads, -FLOAT_MAX, tz.float32), tz.zeros(config.heads)
-    acc = tz.zeros((config.heads, widths.value))
+    accs = [tz.zeros((config.heads, strip)) for _ in strips]
     for start in range(first, end, config.keys):
         # Gather K and V.
         if tz.thread_id() < config.keys:
@@ -238,12 +246,26 @@ def attend(
         tz.barrier(memory="shared")
 
         # S = Q K, online softmax, and O += P V.
-        scores = _qk(q_registers or q_shared.load_chunks(), k_shared.load_chunks())
+        if is_float32:
+            scores = tz.zeros((config.heads, config.keys))
+            for k0 in range(0, width, FLOAT_BLOCK_K):
+                chunk = tz.span(k0, FLOAT_BLOCK_K)
+                scores = tz.dot(q.data[token][heads, chunk].to(dtype), k_shared.floats[n, chunk].T, scores)
+        else:
+            scores = _qk(q_registers or q_shared.load_chunks(), k_shared.load_chunks())
         scores = tz.where(is_valid[None, :], scores * scale, -math.inf)
         old_max, row_max = row_max, tz.maximum(row_max, tz.max(scores, axis=1))
         rescale, p = exp2_diff(old_max, row_max), exp2_diff(scores, row_max[:, None])
         row_sum = tz.fma(row_sum, rescale, tz.sum(p, axis=1))
-        acc = tz.dot(p.to(dtype), v_shared[columns, n].T, acc * rescale[:, None])
+        accs = [
+            tz.dot(
+                p.to(dtype),
+                k_shared.floats[n, columns] if v_shared is None else v_shared[columns, n].T,
+                acc * rescale[:, None],
+            )
+            for columns, acc in zip(strips, accs, strict=True)
+        ]
 
     factors = epilogue.finalize_split(split, token, heads, row_max, row_sum) * scales.of_values()
-    epilogue.store(split, token, heads, columns, acc * factors[:, None])
+    for columns, acc in zip(strips, accs, strict=True):
+        epilogue.store(split, token, heads, columns, acc * factors[:, None])

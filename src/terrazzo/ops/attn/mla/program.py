@@ -73,7 +73,7 @@ def _launch(
     tokens, heads, _ = queries.data.shape
     widths = padded_widths(*stored_widths, gpu.FLOAT_BLOCK_K if tz.target().is_gpu else SCALE_GROUP)
     if tz.target().is_gpu:
-        config = gpu.config_for(group, gpu.product_dtype(queries, caches[0].pool, widths.key))
+        config = gpu.config_for(group, gpu.product_dtype(queries, caches[0].pool))
         group, workgroups, min_keys = config.heads, config.split_kv_workgroups, gpu.MIN_SPLIT_KEYS
     else:
         workgroups, min_keys = cpu.SPLIT_KV_WORKGROUPS, cpu.MIN_SPLIT_KEYS
