@@ -65,7 +65,9 @@ def test_top_k_rows_of_more_tokens_than_the_workspace_holds():
 
 @tiers.slow
 @pytest.mark.parametrize("way", [None, *BEST_WAYS])
-@pytest.mark.parametrize(("D", "dtypes"), [(128, (BF16, FP8)), (24, (F32, F32)), (200, (np.float16,) * 2)])
+@pytest.mark.parametrize(
+    ("D", "dtypes"), [(128, (BF16, FP8)), (24, (F32, F32)), (256, (F32, F32)), (200, (np.float16,) * 2)]
+)
 def test_top_k_rows_on_each_target(way, D, dtypes):
     with running(way):
         check_top_k(np.random.default_rng(2), [290, 9, 45], [3, 2, 1], 16, 2, 8, D, dtypes)

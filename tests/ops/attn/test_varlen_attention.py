@@ -108,6 +108,13 @@ def test_gpus(way):
 
 
 @slow
+@pytest.mark.parametrize("way", BEST_WAYS)
+@pytest.mark.parametrize("width", [128, 256])
+def test_wide_heads_of_float32_fit_each_gpu(way, width):
+    check(problem([1, 19], [20, 21], heads=(2, 1), widths=(width, width)), way=way)
+
+
+@slow
 @pytest.mark.parametrize("path", ["avx512", "neon"])
 def test_other_cpus(path):
     check(problem([1, 19, 2], [70, 50, 7], window=40), way=f"simulated {path}", window=40)

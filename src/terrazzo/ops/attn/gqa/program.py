@@ -19,6 +19,8 @@ _DECODE_QUERIES = 32
 _WORKGROUPS_ON_CPU, _WORKGROUPS_ON_GPU = 64, 1024
 _MIN_SPLIT_KEYS, _MIN_RAGGED_SPLIT_KEYS, _MAX_SPLITS = 256, 128, 64
 _MMA_M, _PREFILL_THREADS = 16, 256
+# With no matrix instruction for a dtype, `tz.dot` passes its operands through shared memory.
+_SHARED_QUERY_VALUES = 8192
 _CHECKED_QUERIES = 32
 
 
@@ -143,7 +145,10 @@ def _config_for(queries: _Queries, is_decode: bool) -> _Config:
     if is_decode:
         return _Config(_MMA_M, mma_k, THREADS)
     keys = mma_k if max(widths) > 128 or target.wave_size == 32 else 32
-    return _Config(_MMA_M * _PREFILL_THREADS // target.wave_size, keys, _PREFILL_THREADS)
+    rows = _MMA_M * _PREFILL_THREADS // target.wave_size
+    if target.matrix_atom(queries.q.dtype).threads == 1:
+        rows = min(rows, _SHARED_QUERY_VALUES // tile_width(max(widths)))
+    return _Config(rows, keys, _PREFILL_THREADS)
 
 
 @tz.function

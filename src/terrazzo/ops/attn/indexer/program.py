@@ -121,8 +121,10 @@ def cpu_logits(
 
 @tz.function
 def _gpu_block_n(q: tz.Tensor, D: int) -> int:
-    row_bytes = tile_width(D, _DECODE_LANES) * tz.target().matrix_atom(q.dtype).operand_dtype.itemsize
-    return min(GPU_BLOCK_N, _GPU_TILE_BYTES // row_bytes)
+    atom = tz.target().matrix_atom(q.dtype)
+    # With no matrix instruction, `tz.dot` needs the rest for copies of its operands.
+    room = _GPU_TILE_BYTES // (4 if atom.threads == 1 else 1)
+    return min(GPU_BLOCK_N, room // (tile_width(D, _DECODE_LANES) * atom.operand_dtype.itemsize))
 
 
 @tz.function
