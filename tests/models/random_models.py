@@ -51,19 +51,30 @@ def to_fp8(weight, ue8m0=False):
 
 def publish(model, folder: Path, quantized=PROJECTIONS, ue8m0=False):
     """Save in bfloat16, with the matrices that match in FP8. Returns stock on the same values."""
+
+    def encode(weight):
+        codes, scale, values = to_fp8(weight, ue8m0)
+        return {"weight": codes, "weight_scale_inv": scale}, values
+
+    method = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    return publish_as(model, folder, quantized, encode, method | ({"scale_fmt": "ue8m0"} if ue8m0 else {}))
+
+
+def publish_as(model, folder: Path, quantized, encode, method):
+    """As `publish`, where `encode` gives a layer's tensors by name, and the values that they stand for."""
     model.to(torch.bfloat16).save_pretrained(folder)
     file, config = folder / "model.safetensors", json.loads((folder / "config.json").read_text())
     stored = {name: tensor.clone() for name, tensor in load_file(file).items()}
     values = dict(stored)
     for name in [each for each in stored if quantized and re.fullmatch(quantized, each)]:
-        stored[name], stored[f"{name}_scale_inv"], values[name] = to_fp8(stored[name].float(), ue8m0)
+        parts, values[name] = encode(stored.pop(name).float())
+        stored |= {name.removesuffix("weight") + part: each for part, each in parts.items()}
     save_file(values, file, {"format": "pt"})
     stock = load_stock(folder)
     file.unlink()  # stock may still map it
     save_file(stored, file, {"format": "pt"})
     if quantized:
-        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-        config["quantization_config"] |= {"scale_fmt": "ue8m0"} if ue8m0 else {}
+        config["quantization_config"] = method
     (folder / "config.json").write_text(json.dumps(config))
     return stock
 

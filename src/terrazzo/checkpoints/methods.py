@@ -85,7 +85,7 @@ class Fp8(Method):
 
     def __init__(self, settings: Mapping[str, Any], file: Path) -> None:
         super().__init__(settings, file)
-        self.choice(settings, "fmt", ("e4m3",))
+        self.choice(settings, "fmt", ("e4m3", "float8_e4m3fn"))
         self.choice(settings, "activation_scheme", ("dynamic", "static"))
         self.choice(settings, "scale_fmt", ("float", "ue8m0"))
         self.names_block = "weight_block_size" in settings
