@@ -1,6 +1,7 @@
 """The architectures on latent attention, in their publishers' layouts, beside stock transformers."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from models.random_models import PROJECTIONS, SIZES, load_stock, publish, random
 from models.stepping import assert_same_logits, logits_in_steps, random_sequences, worst_row
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers.models.deepseek_v32 import modeling_deepseek_v32
 
 import terrazzo as tz
 from terrazzo.checkpoints.reader import Checkpoint
@@ -105,6 +107,15 @@ def test_a_layer_at_published_attention_widths(tmp_path):
 
 
 @tiers.slow
+def test_of_keys_that_tie_the_earliest_are_picked(tmp_path, monkeypatch):
+    """With two heads, a quarter of the keys score 0. transformers has this rule too, but leaves it off."""
+    stock = publish(build("deepseek_v32", index_n_heads=2), tmp_path, QUANTIZED)
+    stable = partial(modeling_deepseek_v32.select_topk_indices, deterministic=True)
+    monkeypatch.setattr(modeling_deepseek_v32, "select_topk_indices", stable)
+    assert_same_logits(load_model(Checkpoint(tmp_path)), SEQUENCES, stock_logits(stock, SEQUENCES))
+
+
+@tiers.slow
 def test_the_text_model_of_kimi_k25(tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     text = SIZES | CASES["kimi_k2"] | {"model_type": "kimi_k2"}
@@ -162,6 +173,7 @@ def test_the_engine_replays_steps_of_layers_that_share_indices(device, way, tmp_
         ("deepseek_v3", "scoring_func", "softmax", Unsupported),
         ("deepseek_v3", "topk_method", "greedy", Unsupported),
         ("deepseek_v3", "moe_layer_freq", 2, Unsupported),
+        ("deepseek_v3", "num_experts_per_tok", 5, ValueError),
         ("deepseek_v3", "kv_lora_rank", 1024, Unsupported),
         ("deepseek_v32", "rope_interleave", False, Unsupported),
         ("deepseek_v32", "indexer_rope_interleave", True, Unsupported),

@@ -157,6 +157,8 @@ def test_activations_of_16_bits(dtype, tmp_path):
     [
         ("llama", "hidden_act", "relu", Unsupported),
         ("llama", "partial_rotary_factor", 0.5, Unsupported),
+        ("llama", "is_causal", False, Unsupported),
+        ("llama", "per_layer_config", {"1": {"rms_norm_eps": 0.1}}, Unsupported),
         ("llama", "num_key_value_heads", 3, ValueError),
         ("mistral", "layer_types", ["chunked_attention"] * 2, Unsupported),
         ("mistral", "sliding_window", 0, ValueError),
@@ -166,6 +168,9 @@ def test_activations_of_16_bits(dtype, tmp_path):
         ("gpt_oss", "swiglu_alpha", 1.0, Unsupported),
         ("gemma3_text", "use_bidirectional_attention", True, Unsupported),
         ("gemma3_text", "attn_logit_softcapping", 50.0, Unsupported),
+        ("glm4_moe", "scoring_func", "softmax", Unsupported),
+        ("glm4_moe", "num_experts_per_tok", 5, ValueError),
+        ("minimax_m2", "use_routing_bias", False, Unsupported),
         ("minimax_m2", "qk_norm_type", "per_head", Unsupported),
     ],
 )
@@ -175,6 +180,13 @@ def test_a_setting_is_refused_by_name(case, key, value, error, tmp_path):
     with pytest.raises(ValueError, match=key) as raised:
         outline_model(Checkpoint(tmp_path))
     assert raised.type is error
+
+
+@pytest.mark.parametrize("key", ["num_experts", "num_local_experts"])
+def test_any_key_may_count_the_experts(key, tmp_path):
+    random_model("glm4_moe", **CASES["glm4_moe"]).save_pretrained(tmp_path)
+    write_config(tmp_path, "glm4_moe", CASES["glm4_moe"] | {"n_routed_experts": None, key: 4})
+    assert outline_model(Checkpoint(tmp_path)).layers[1].feed_forward.experts.w1.shape[0] == 4
 
 
 def test_yarn_lengthens_the_context_of_qwen(tmp_path):

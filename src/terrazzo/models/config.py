@@ -82,6 +82,11 @@ class Config:
             if self.settings.get(key):
                 raise Unsupported(f"{self._describe(key)}, which is not supported")
 
+    def fix(self, key: str, only: object) -> None:
+        """Raise `Unsupported` if this setting is anything but `only`, or unset."""
+        if self._value(key, only) != only:
+            raise Unsupported(f"{self._describe(key)}; supported is only {only}")
+
     def limit(self, key: str, most: int) -> None:
         """Raise `Unsupported` if this size is set, and is above `most`."""
         if self.size(key, most) > most:

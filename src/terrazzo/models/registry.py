@@ -48,6 +48,9 @@ def architecture_of(config: Config) -> tuple[type[Model], Config]:
         config = _text_config(config, *MULTIMODAL[_model_type(config)])
     if (model_type := _model_type(config)) not in ARCHITECTURES:
         raise Unsupported(printable(f"{config.source}: the engine has no architecture {model_type!r:.80}"))
+    # transformers takes these in any model's config.
+    config.fix("is_causal", True)
+    config.refuse("per_layer_config")
     file, name = ARCHITECTURES[model_type].split(".")
     architecture: type[Model] = getattr(import_module(f"terrazzo.models.architectures.{file}"), name)
     return architecture, config.with_defaults(architecture.defaults)
@@ -57,6 +60,7 @@ def _text_config(outer: Config, model_type: str, is_tied: bool) -> Config:
     """A tie at either level counts. It matters only where the checkpoint holds no output matrix."""
     text = outer.section("text_config").with_defaults({"model_type": model_type})
     text.refuse("final_logit_softcapping")  # transformers' multimodal Gemma 3 skips it, unlike its text model
+    outer.fix("is_causal", True)
     ties = {"tie_word_embeddings": True} if outer.flag("tie_word_embeddings", is_tied) else {}
     return Config({**text.settings, **ties}, text.source)
 

@@ -37,8 +37,6 @@ class DeepseekV3(Decoder):
     }
     # transformers saves the layers of Kimi-K2.5 under this name.
     renames: ClassVar[Mapping[str, str]] = {r"^model\.blocks\.": "model.layers."}
-    # Other keys under which transformers takes `n_routed_experts`.
-    expert_keys: ClassVar[tuple[str, ...]] = ("num_local_experts",)
 
     def mixer(self, config: Config, weights: Weights, index: int) -> Mixer:
         return LatentAttention(config, weights / "self_attn", interleaved=config.flag("rope_interleave"))
@@ -47,12 +45,4 @@ class DeepseekV3(Decoder):
         return index < config.size("first_k_dense_replace", least=0)
 
     def feed_forward(self, config: Config, weights: Weights, index: int) -> FeedForward:
-        if self.is_dense(config, index):
-            return dense_mlp(config, weights / "mlp")
-        # Only the publishers' own code reads these three.
-        config.choice("scoring_func", ["sigmoid"], "sigmoid")
-        config.choice("topk_method", ["noaux_tc"], "noaux_tc")
-        config.limit("moe_layer_freq", 1)
-        for key in [each for each in self.expert_keys if each in config]:
-            config = Config({**config.settings, "n_routed_experts": config.size(key)}, config.source)
-        return grouped_moe(config, weights / "mlp")
+        return (dense_mlp if self.is_dense(config, index) else grouped_moe)(config, weights / "mlp")

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from terrazzo.diagnostics import printable
 from terrazzo.models.architectures.deepseek_v3 import DeepseekV3
-from terrazzo.models.config import Config, Unsupported
+from terrazzo.models.config import Config
 from terrazzo.models.layers.decoder import Mixer
 from terrazzo.models.layers.indexer import Indexer, SharedIndexer
 from terrazzo.models.layers.latent_attention import LatentAttention
@@ -24,14 +23,12 @@ class DeepseekV32(DeepseekV3):
         "index_head_dim": 128,
         "indexer_rope_interleave": False,
     }
-    expert_keys = ("num_experts", "num_local_experts")
 
     def __init__(self, config: Config, weights: Weights) -> None:
         layers = config.size("num_hidden_layers")
         config.per_layer("layer_types", _LAYER_TYPES, ["indexed_attention"] * layers)
         for key in ("rope_interleave", "indexer_rope_interleave"):  # transformers has only the default
-            if (value := config.flag(key, self.defaults[key])) != self.defaults[key]:
-                raise Unsupported(printable(f"{config.source}: {key} is {value}, which is not supported"))
+            config.fix(key, self.defaults[key])
         super().__init__(config, weights)
 
     def is_dense(self, config: Config, index: int) -> bool:

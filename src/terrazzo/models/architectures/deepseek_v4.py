@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 
 from terrazzo.formats.dtypes import float32
 from terrazzo.models.batch import Batch
-from terrazzo.models.config import Config, Unsupported
+from terrazzo.models.config import Config
 from terrazzo.models.layers.compressed_attention import CompressedAttention
 from terrazzo.models.layers.hyper_connection import HyperConnection
-from terrazzo.models.layers.mlp import GatedMLP, Router
+from terrazzo.models.layers.mlp import GatedMLP, Router, expert_count
 from terrazzo.models.model import Model
 from terrazzo.models.rope import Rope, head_rope, rope_settings
 from terrazzo.models.weights import Tensor, Weights, view
@@ -26,7 +26,7 @@ class Mixture:
 
     def __init__(self, config: Config, weights: Weights, *, is_hashed: bool) -> None:
         hidden, width = config.size("hidden_size"), config.size("moe_intermediate_size")
-        E, limit = config.size("n_routed_experts"), config.number("swiglu_limit")
+        E, limit = expert_count(config), config.number("swiglu_limit")
         score = config.choice("scoring_func", ["sqrtsoftplus", "sigmoid"])
         self.scoring: dict[str, Any] = {"score": score, "scale": config.number("routed_scaling_factor")}
         bias = None if is_hashed else weights.tensor("gate.e_score_correction_bias", E)
@@ -138,8 +138,7 @@ def _refuse_other_designs(config: Config) -> None:
     config.refuse("attention_bias")
     config.limit("num_key_value_heads", 1)
     config.limit("n_shared_experts", 1)
-    if not config.flag("norm_topk_prob", True):
-        raise Unsupported(f"{config.source}: norm_topk_prob is off, which is not supported")
+    config.fix("norm_topk_prob", True)
 
 
 def _layer_types(config: Config) -> list[tuple[str, bool]]:

@@ -36,8 +36,7 @@ class GptOss(Decoder):
         )
 
     def feed_forward(self, config: Config, weights: Weights, index: int) -> FeedForward:
-        if config.number("swiglu_alpha", _SWIGLU_ALPHA) != _SWIGLU_ALPHA:
-            config.refuse("swiglu_alpha")
+        config.fix("swiglu_alpha", _SWIGLU_ALPHA)
         E, hidden, width = expert_count(config), config.size("hidden_size"), config.size("intermediate_size")
         limit = config.number("swiglu_limit")
         return MoE(

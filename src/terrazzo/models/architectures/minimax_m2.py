@@ -45,10 +45,12 @@ class MiniMaxM2(Decoder):
     def mixer(self, config: Config, weights: Weights, index: int) -> Mixer:
         config.refuse("sliding_window")
         config.choice("qk_norm_type", ["per_layer"], "per_layer")
+        config.fix("use_qk_norm", True)
         return _Attention(config, weights / "self_attn")
 
     def feed_forward(self, config: Config, weights: Weights, index: int) -> FeedForward:
         config.refuse("shared_intermediate_size")
+        config.fix("use_routing_bias", True)
         score = config.choice("scoring_func", ["sigmoid"], "sigmoid")
         bias = weights.tensor("mlp.e_score_correction_bias", expert_count(config))
         width = config.size("intermediate_size")

@@ -78,8 +78,9 @@ def dense_mlp(config: Config, weights: Weights, *, bias: bool = False) -> GatedM
 
 
 def expert_count(config: Config) -> int:
-    """Publishers and versions of transformers differ on the key."""
-    return config.size("num_experts" if "num_experts" in config else "num_local_experts")
+    """Publishers and versions of transformers differ on the key. The router's shape confirms the choice."""
+    keys = "num_experts", "num_local_experts", "n_routed_experts"
+    return config.size(next((each for each in keys if each in config), keys[0]))
 
 
 def plain_moe(config: Config, weights: Weights, router: str, width: int, **routing: Any) -> MoE:
@@ -113,10 +114,17 @@ def _check_silu(config: Config) -> None:
 def grouped_moe(config: Config, weights: Weights) -> MoE:
     """DeepSeek-V3's block: sigmoid scores, a bias that only steers, groups of experts, and shared ones."""
     _check_silu(config)
+    # Only the publishers' own code reads these three.
+    config.choice("scoring_func", ["sigmoid"], "sigmoid")
+    config.choice("topk_method", ["noaux_tc"], "noaux_tc")
+    config.limit("moe_layer_freq", 1)
     hidden, width = config.size("hidden_size"), config.size("moe_intermediate_size")
-    E, groups, top_groups = config.size("n_routed_experts"), config.size("n_group"), config.size("topk_group")
+    E, groups, top_groups = expert_count(config), config.size("n_group"), config.size("topk_group")
     config.check(E % groups == 0, "n_group", f"divide the {E} experts")
     config.check(top_groups <= groups, "topk_group", f"be from 1 to n_group, {groups}")
+    eligible = E // groups * top_groups
+    is_enough = config.size("num_experts_per_tok") <= eligible
+    config.check(is_enough, "num_experts_per_tok", f"be at most the {eligible} experts of topk_group groups")
     router = Router(
         config,
         weights.linear("gate", E, hidden),
