@@ -90,12 +90,13 @@ class Launch:
 
         is_first = self.ranks.rank == 0
         ((seed,), *_) = self.ranks.all_gather_ints(secrets.randbits(32) if seed is None else seed)
+        options["threads"] = self._threads
         result = generate_text(
             *arguments,
             load=partial(load_model, parallel=self._parallel),
             seed=seed,
             on_text=on_text if is_first else lambda text: None,
-            **options | {"threads": self._threads},
+            **options,
         )
         return result if is_first else None
 
