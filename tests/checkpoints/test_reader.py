@@ -92,7 +92,7 @@ def test_inconsistent_tensors_are_named(tmp_path, changes, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (FP8 | {"quant_method": "gptq"}, "config.json: quant_method is 'gptq'"),
+        (FP8 | {"quant_method": "hqq"}, "config.json: quant_method is 'hqq'"),
         ({"load_in_8bit": True}, "config.json: quant_method is None"),
         (FP8 | {"weight_block_size": [0, 128]}, r"config.json: weight_block_size is \[0, 128\]"),
         (FP8 | {"weight_block_size": "128"}, "config.json: weight_block_size is '128'"),

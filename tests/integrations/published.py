@@ -1,10 +1,13 @@
 """Checkpoints as others publish them: written by compressed-tensors, or by the FP8 format's definition."""
 
 import copy
+import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from checkpoints.random_layers import FORMATS
 from integrations import tiny_models as tiny
 from tiers import slow
 from torch import nn
@@ -150,3 +153,17 @@ def assert_same_matrices(ours, stock, rtol: float = 0) -> int:
                 torch.testing.assert_close(weight.dequantize(), expected, rtol=rtol, atol=0, msg=path)
                 count += 1
     return count
+
+
+def to_format(folder: Path, name: str, only=r"_proj(_with_mqa)?\.weight$", **settings):
+    """Replaces matrices by random ones in one of `FORMATS`, and returns the values of its tensors."""
+    values, changes, rng = tiny.dequantized_tensors(folder), {}, np.random.default_rng(0)
+    for key in sorted(key for key in values if re.search(only, key)):
+        tensors, matrix = FORMATS[name].layer(rng, tuple(values[key].shape))
+        values[key], changes[key] = torch.from_numpy(matrix).contiguous(), None
+        for part, array in tensors.items():
+            bits = torch.from_numpy(array.copy(order="C").view(f"i{array.itemsize}"))
+            changes[key.removesuffix("weight") + part] = bits.view(getattr(torch, array.dtype.name))
+    tiny.edit_tensors(folder, changes)
+    tiny.edit_config(folder, quantization_config=FORMATS[name].settings | settings)
+    return values

@@ -133,7 +133,8 @@ EXPERT = "model.layers.0.mlp.experts.1.up_proj.weight"
         ({f"{EXPERT}_scale": torch.ones(128, 2)}, f"{EXPERT}_packed is stored unlike"),
         ({f"{EXPERT}_shape": torch.tensor([128, 512])}, f"{EXPERT}_packed has shape"),
         ({f"{EXPERT}_zero_point": torch.ones(16, 2).int()}, f"{EXPERT}_zero_point has no use"),
-        ({f"{EXPERT}_g_idx": torch.zeros(256).int()}, f"{EXPERT}_g_idx reorders"),
+        ({f"{EXPERT}_g_idx": torch.zeros(256).int()}, f"{EXPERT}_g_idx should put 128 columns in each"),
+        ({f"{EXPERT}_g_idx": torch.arange(256).int() % 2}, f"{EXPERT}_g_idx reorders .* in experts"),
     ],
 )
 def test_inconsistent_experts_are_named(int4, tmp_path, changes, message):

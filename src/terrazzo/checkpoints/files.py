@@ -32,6 +32,7 @@ _MAX_COUNTS = {
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
@@ -82,7 +83,8 @@ def matches_any(relative_path: str, patterns: Iterable[str]) -> bool:
 
 
 def is_checkpoint_file(relative_path: str) -> bool:
-    return matches_any(relative_path, (CONFIG, INDEX, WEIGHTS, "model-*-of-*.safetensors", *COMPANIONS))
+    weights = INDEX, WEIGHTS, "model-*-of-*.safetensors"
+    return matches_any(relative_path, (CONFIG, MODELOPT_CONFIG, *weights, *COMPANIONS))
 
 
 def refuse_gguf(place: str, files: Collection[str]) -> None:
@@ -107,7 +109,7 @@ def version_of(file: Path) -> tuple[int, int, int, int]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    limit = MAX_CONFIG_BYTES if path.name in (CONFIG, GENERATION_CONFIG) else MAX_JSON_BYTES
+    limit = MAX_CONFIG_BYTES if path.name in (CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG) else MAX_JSON_BYTES
     check_limit(path.stat().st_size, limit, path, "bytes")
     text = path.read_bytes()
     check_limit(text.count(b","), MAX_JSON_VALUES, path, "comma-separated values")

@@ -1,4 +1,4 @@
-"""The values of `quant_method`: what each puts in config.json, and how it names and types its tensors."""
+"""What a `quant_method` is, and the three that are written as well as read: their configs and tensors."""
 
 import re
 from abc import ABC, abstractmethod
@@ -26,7 +26,7 @@ _RENAMED = {
     "input_linear.weight": ("..experts.gate_up_proj_scale_inv",),
     "output_linear.weight": ("..experts.down_proj_scale_inv",),
 }
-_MX_BLOCK = (1, 32)
+MX_BLOCK = (1, 32)
 # compressed-tensors' name for the format of each scheme family.
 _FORMATS = {
     "fp8-row": "float-quantized",
@@ -42,6 +42,9 @@ _PACKED = "_packed"
 
 class Method(ABC):
     """A checked `quantization_config`. Keys that the method does not know are ignored."""
+
+    # The names, within an attention layer, that the scales of an FP8 cache's keys and values may have.
+    kv_scales: tuple[Sequence[str], Sequence[str]] = (), ()
 
     def __init__(self, settings: Mapping[str, Any], file: Path) -> None:
         self.file = file
@@ -63,6 +66,29 @@ class Method(ABC):
             raise ValueError(f"{self.file}: {key} is {sizes!r}; it should be two positive integers")
         return int(sizes[0]), int(sizes[1])
 
+    def size(self, value: Any, key: str) -> int:
+        if not _is_size(value):
+            raise ValueError(f"{self.file}: {key} is {value!r}; it should be a positive integer")
+        return int(value)
+
+    def section(self, settings: Mapping[str, Any], key: str) -> dict[str, Any]:
+        """Return a setting that is an object, or an empty one if it is absent."""
+        value = {} if settings.get(key) is None else settings[key]
+        if not isinstance(value, dict):
+            raise ValueError(f"{self.file}: {key} should be an object, not {value!r}")
+        return value
+
+    def refuse(self, settings: Mapping[str, Any], *keys: str) -> None:
+        """Raise if any of these settings is in use."""
+        for key in keys:
+            if settings.get(key):
+                raise ValueError(f"{self.file}: {key} is not supported")
+
+
+def is_fp8_scheme(scheme: Any) -> bool:
+    """Whether a `kv_cache_scheme` describes a cache in FP8."""
+    return isinstance(scheme, dict) and (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
+
 
 def _is_size(value: Any) -> bool:
     return type(value) in (int, float) and 0 < value < 2**31 and value % 1 == 0
@@ -83,13 +109,15 @@ def find_scale(
 class Fp8(Method):
     """Hugging Face's FP8 format, with DeepSeek's FP4 experts."""
 
+    kv_scales = ("k_scale", "kv_scale"), ("v_scale", "kv_scale")
+
     def __init__(self, settings: Mapping[str, Any], file: Path) -> None:
         super().__init__(settings, file)
         self.choice(settings, "fmt", ("e4m3", "float8_e4m3fn"))
         self.choice(settings, "activation_scheme", ("dynamic", "static"))
         self.choice(settings, "scale_fmt", ("float", "ue8m0"))
         self.names_block = "weight_block_size" in settings
-        default = _MX_BLOCK if settings["quant_method"] == "mxfp8" else (128, 128)
+        default = MX_BLOCK if settings["quant_method"] == "mxfp8" else (128, 128)
         # Shapes cannot tell: 192 rows in 2 blocks are not 96 a block.
         sizes = settings.get("weight_block_size", default)
         self.weight_block: Block = (None, None) if sizes is None else self.block(sizes, "weight_block_size")
@@ -97,7 +125,7 @@ class Fp8(Method):
     def encoding_of(self, codes: StoredTensor, tensors: Tensors) -> Encoding | None:
         if codes.dtype == "I8" and len(codes.shape) > 1:
             suffix, dtype = find_scale(codes, codes.name, _FP8_SUFFIXES, EXPONENTS, tensors)
-            return Encoding("mxfp4", _MX_BLOCK, "I8", dtype, suffix)
+            return Encoding("mxfp4", MX_BLOCK, "I8", dtype, suffix)
         if codes.dtype != "F8_E4M3":
             return None
         suffixes = _FP8_SUFFIXES + _RENAMED.get(".".join(codes.name.split(".")[-2:]), ())
@@ -157,15 +185,17 @@ class CompressedTensors(Method):
     def __init__(self, settings: Mapping[str, Any], file: Path) -> None:
         super().__init__(settings, file)
         self.choice(settings, "format", _READABLE)
-        self.choice(self._object(settings, "sparsity_config"), "format", ("dense",))
-        if any(self._object(settings, "transform_config").values()):
+        self.choice(self.section(settings, "sparsity_config"), "format", ("dense",))
+        if any(self.section(settings, "transform_config").values()):
             raise ValueError(f"{file}: transform_config is not supported")
-        groups = self._object(settings, "config_groups")
+        if is_fp8_scheme(settings.get("kv_cache_scheme")):
+            self.kv_scales = ("k_scale",), ("v_scale",)
+        groups = self.section(settings, "config_groups")
         # Some writers make a group for each layer. Those that store their weights alike count as one.
         numbers: dict[_Group, int] = {}
         targets = []
         for name in groups:
-            group = self._object(groups, name)
+            group = self.section(groups, name)
             if group.get("weights") is not None:
                 number = numbers.setdefault(self._group(group), len(numbers))
                 targets += [(target, number) for target in self._targets(group)]
@@ -175,12 +205,6 @@ class CompressedTensors(Method):
         self.by_name = dict(reversed(targets))
         self.by_pattern = [(self._pattern(target), n) for target, n in targets if target.startswith("re:")]
 
-    def _object(self, settings: Mapping[str, Any], key: str) -> dict[str, Any]:
-        value = {} if settings.get(key) is None else settings[key]
-        if not isinstance(value, dict):
-            raise ValueError(f"{self.file}: {key} should be an object, not {value!r}")
-        return value
-
     def _targets(self, group: Mapping[str, Any]) -> list[str]:
         targets = group.get("targets")
         if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
@@ -189,7 +213,7 @@ class CompressedTensors(Method):
 
     def _group(self, group: Mapping[str, Any]) -> _Group:
         self.choice(group, "format", _READABLE)
-        weights = self._object(group, "weights")
+        weights = self.section(group, "weights")
         kind, bits = self.choice(weights, "type", ("int", "float")), self.choice(weights, "num_bits", (8, 4))
         is_symmetric = self.choice(
             weights, "symmetric", (True, False) if (kind, bits) == ("int", 4) else (True,)
@@ -207,9 +231,7 @@ class CompressedTensors(Method):
                 sizes = [int(size) for size in sizes.split("x")]
             return self.block(sizes, "block_structure")
         if strategy.endswith("group"):
-            if not _is_size(width):
-                raise ValueError(f"{self.file}: group_size is {width!r}; it should be a positive integer")
-            return 1, int(width)
+            return 1, self.size(width, "group_size")
         return (1 if strategy == "channel" else None), None
 
     def encoding_of(self, codes: StoredTensor, tensors: Tensors) -> Encoding | None:
@@ -217,12 +239,15 @@ class CompressedTensors(Method):
         is_companion = codes.name.endswith(("_scale", "_zero_point"))
         if not is_packed and (is_companion or codes.dtype not in ("F8_E4M3", "I8")):
             return None
-        name = codes.name.removesuffix(_PACKED)
-        if order := tensors.get(f"{name}_g_idx"):
-            raise ValueError(f"{order} reorders the columns (actorder), which is not supported")
         if len(self.groups) == 1:
-            return _encoding(self.groups[0], codes, tensors)
-        return self._encoding_among_groups(codes, tensors)
+            encoding = _encoding(self.groups[0], codes, tensors)
+        else:
+            encoding = self._encoding_among_groups(codes, tensors)
+        if not (groups := tensors.get(f"{encoding.weight_name(codes.name)}_g_idx")):
+            return encoding
+        if len(codes.shape) != 2 or encoding.block[0] != 1:
+            raise ValueError(f"{groups} reorders the columns, which is supported only for a matrix in groups")
+        return replace(encoding, groups_suffix="_g_idx").with_order_of(groups)
 
     def _encoding_among_groups(self, codes: StoredTensor, tensors: Tensors) -> Encoding:
         """Pick the group by its targets, or else by the tensors.
@@ -249,7 +274,7 @@ class CompressedTensors(Method):
         most = max(len(value.parts) for value in fits.values())
         fits = {number: value for number, value in fits.items() if len(value.parts) == most}
         chosen = [number for number in targeted if number in fits][:1] or list(fits)
-        if len({_effective_encoding(fits[number]) for number in chosen}) > 1:
+        if len({effective_encoding(fits[number]) for number in chosen}) > 1:
             raise ValueError(
                 f"{codes} fits several of the config_groups in config.json, and none has its name among "
                 "its targets; add the name to the right one"
@@ -283,7 +308,7 @@ def _encoding(group: _Group, codes: StoredTensor, tensors: Tensors) -> Encoding:
     return Encoding(family, group.block, dtype, scale_dtype, "_scale", suffix, not group.is_symmetric)
 
 
-def _effective_encoding(value: Value) -> Encoding:
+def effective_encoding(value: Value) -> Encoding:
     """The value's encoding, with blocks clamped to its shape, so that equivalent ones compare equal."""
     assert value.encoding is not None
     (height, width), (rows, columns) = value.encoding.block, value.shape[-2:]
@@ -332,32 +357,3 @@ def compressed_settings(encoding: Encoding, float_modules: Sequence[str]) -> dic
         "config_groups": {"group_0": group},
         "ignore": list(float_modules),
     }
-
-
-METHODS: dict[str, type[Method]] = {
-    "fp8": Fp8,
-    "mxfp8": Fp8,
-    "compressed-tensors": CompressedTensors,
-    "mxfp4": Mxfp4,
-}
-
-
-def settings_of(config: Mapping[str, Any]) -> Any:
-    """Return the `quantization_config` of a config, or of the text model inside it."""
-    settings, text_config = config.get("quantization_config"), config.get("text_config")
-    if settings is None and isinstance(text_config, dict):
-        return text_config.get("quantization_config")
-    return settings
-
-
-def method_of(config: Mapping[str, Any], file: Path) -> Method | None:
-    """Return the quantisation method that a config declares, or None for a float checkpoint."""
-    settings = settings_of(config)
-    if settings is None:
-        return None
-    if not isinstance(settings, dict):
-        raise ValueError(f"{file}: quantization_config should be an object, not {settings!r}")
-    name = settings.get("quant_method")
-    if not isinstance(name, str) or name not in METHODS:
-        raise ValueError(f"{file}: quant_method is {name!r}; supported are {', '.join(METHODS)}")
-    return METHODS[name](settings, file)

@@ -11,8 +11,8 @@ from terrazzo.checkpoints.weights import Weight
 
 # Constants that older releases of transformers saved, and that models now compute.
 _OBSOLETE = r"(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$"
-# Scales for activations and for the KV cache. Those stay floats here, and need none.
-_CALIBRATION = r"[._](activation_scale|(input|output|kv|[qkv])(_global)?_(scale|zero_point))$"
+# Scales for activations and for the KV cache, which no layer has a place for.
+_CALIBRATION = r"[._](activation_scale|input_scale_ub|(input|output|kv|[qkv])(_global)?_(scale|zero_point))$"
 # A multi-token-prediction layer is numbered after the last decoder layer, and has these beside its parts.
 _MTP_PART = re.compile(r"(.*?\.[0-9]+)\.(?:eh_proj|enorm|hnorm)\.")
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
@@ -23,8 +23,11 @@ def is_obsolete(name: str) -> bool:
     return re.search(_OBSOLETE, name) is not None
 
 
-def is_calibration(name: str) -> bool:
-    return re.search(_CALIBRATION, name) is not None
+def is_set_aside(value: Value, checkpoint: Checkpoint) -> bool:
+    """Whether a quantiser added this tensor, and a model that has no place for it computes the same."""
+    if value.name.endswith(".bias") and f"{value.name.removesuffix('bias')}qweight" in checkpoint.tensors:
+        return not value.tensor.read_widened().any()  # AutoGPTQ used to give every layer a bias
+    return checkpoint.is_quantized and re.search(_CALIBRATION, value.name) is not None
 
 
 def is_router(path: str) -> bool:
@@ -39,6 +42,12 @@ def summarize(names: Iterable[str]) -> str:
     labels = [starred if len(group) > 1 else group[0] for starred, group in groups.items()]
     more = f" and {len(labels) - _NAMES_SHOWN} more" if len(labels) > _NAMES_SHOWN else ""
     return ", ".join(repr(label)[1:-1] for label in labels[:_NAMES_SHOWN]) + more
+
+
+def refuse_order(value: Value, place: str) -> None:
+    """Raise if a value's columns are reordered, in a `place` where the activations cannot follow."""
+    if value.encoding and value.encoding.order is not None:
+        raise ValueError(f"{value.parts['groups']} reorders the columns, which is not supported in {place}")
 
 
 def check_shape(value: Value, shape: tuple[int, ...]) -> None:
@@ -62,6 +71,7 @@ def stacked(entries: list[Listed], shape: tuple[int, ...], checkpoint: Checkpoin
         if expert >= experts:
             raise ValueError(f"{value} has no place: config.json describes {experts} experts")
         check_shape(value, (shape[1] // places, *shape[2:]))
+        refuse_order(value, "experts")
         if (value.encoding, value.tensor.dtype) != (first.encoding, first.tensor.dtype):
             raise ValueError(f"{value} is stored unlike {first.name}; a layer's experts should be alike")
     found = {(entry.expert, entry.place): entry.value for entry in entries}

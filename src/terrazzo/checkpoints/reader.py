@@ -11,6 +11,7 @@ from terrazzo.checkpoints.files import (
     INDEX,
     LICENCES,
     MAX_TENSORS,
+    MODELOPT_CONFIG,
     WEIGHTS,
     check_config,
     check_limit,
@@ -20,12 +21,13 @@ from terrazzo.checkpoints.files import (
     refuse_gguf,
     version_of,
 )
-from terrazzo.checkpoints.methods import Method, method_of
+from terrazzo.checkpoints.methods import Method
+from terrazzo.checkpoints.registry import method_of, with_modelopt_settings
 from terrazzo.checkpoints.tensors import StoredTensor, list_tensors
 from terrazzo.checkpoints.values import Value, encoded_value
 from terrazzo.diagnostics import printable, warn_once
 
-_SCALE = re.compile(r"(.*(?:\.weight|_proj))_(?:scale_inv|scales?|global_scale|zero_point)")
+_SCALE = re.compile(r"(.*(?:\.weight|_proj))_(?:scale_inv|scales?|scale_2|global_scale|zero_point)")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
@@ -38,7 +40,7 @@ class Checkpoint:
         self.config_file = self.folder / CONFIG
         if not self.config_file.is_file():
             raise FileNotFoundError(f"{self.folder} is not a checkpoint: it has no {CONFIG}")
-        self.config = read_json(self.config_file)
+        self.config = with_modelopt_settings(read_json(self.config_file), self.folder)
         check_config(self.config, self.config_file)
         method = method_of(self.config, self.config_file)
         # Taken before the headers are read, so that no write can slip in between.
@@ -48,6 +50,7 @@ class Checkpoint:
         self.versions = {file: versions.get(file) or version_of(file) for file in used}
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors.values())
         self.is_quantized = method is not None
+        self.kv_scales = (method or Method).kv_scales
         self.values = _gather(self.tensors, method)
 
     def check_unchanged(self) -> None:
@@ -61,10 +64,12 @@ def _gather(tensors: Mapping[str, StoredTensor], method: Method | None) -> dict[
     values = {}
     for name, tensor in tensors.items():
         if method and (encoding := method.encoding_of(tensor, tensors)):
-            weight = name.removesuffix(encoding.codes_suffix)
+            weight = encoding.weight_name(name)
             values[weight] = encoded_value(weight, encoding, tensors)
         elif not method and tensor.dtype == "F8_E4M3":
             raise ValueError(f"{tensor} is FP8, but config.json has no quantization_config")
+        elif not method and name.endswith(".qweight"):
+            raise ValueError(f"{tensor} is quantised, but config.json has no quantization_config")
     taken = {part.name for value in values.values() for part in value.parts.values()}
     for name, tensor in tensors.items():
         if name in taken:
@@ -159,7 +164,7 @@ def locate(name_or_folder: str | os.PathLike[str], revision: str | None = None) 
 
 def _download(name: str, revision: str | None) -> Path:
     # Two steps, because repositories often hold the weights again in other formats.
-    folder = _snapshot(name, revision, [CONFIG, INDEX, WEIGHTS, *COMPANIONS])
+    folder = _snapshot(name, revision, [CONFIG, MODELOPT_CONFIG, INDEX, WEIGHTS, *COMPANIONS])
     listing = _listing(name, folder.name)
     refuse_gguf(name, listing)
     if (folder / INDEX).exists() and not (folder / WEIGHTS).exists():

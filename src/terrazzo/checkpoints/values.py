@@ -1,7 +1,7 @@
 """How a quantised matrix is stored, and the checked values that join its codes with their scales."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,10 +11,13 @@ from terrazzo.formats import Scheme, get_scheme
 from terrazzo.formats.dtypes import int4
 
 Block: TypeAlias = tuple[int | None, int | None]
-Role: TypeAlias = Literal["codes", "scale", "zero_point", "global_scale", "shape"]
+Role: TypeAlias = Literal["codes", "scale", "zero_point", "global_scale", "shape", "groups"]
 
-_WORD_BITS = 32
+WORD_BITS = 32
+# compressed-tensors divides by its tensor scale. Under any other name, one multiplies.
+_DIVISOR = "_global_scale"
 _MX_GROUP_BYTES = 16
+_INDICES = ("I32", "I64")
 
 
 class Part(NamedTuple):
@@ -32,6 +35,8 @@ class Encoding:
     `family` names a scheme with the same codes and kinds of scale, whose block may differ.
     A suffix is added to the weight's name; each dot that it starts with first removes the name's last word.
     Integer codes in I32 words are unsigned, with half their range added. `_blocks` have an axis a group.
+    A tensor with `groups_suffix` gives each column's group. Unless groups are runs of columns, `order` holds
+    the int32 indices that sort them so, and the matrix is read with its columns in that order.
     """
 
     family: str
@@ -41,6 +46,9 @@ class Encoding:
     scale_suffix: str
     codes_suffix: str = ""
     has_zero_point: bool = False
+    global_suffix: str = _DIVISOR
+    groups_suffix: str | None = None
+    order: bytes | None = field(default=None, repr=False)
 
     @property
     def scheme(self) -> Scheme:
@@ -49,6 +57,32 @@ class Encoding:
     @property
     def is_in_words(self) -> bool:
         return self.codes_dtype == "I32"
+
+    def weight_name(self, codes: str) -> str:
+        return codes.removesuffix(self.codes_suffix)
+
+    def shape_of(
+        self, name: str, codes: StoredTensor, tensors: Mapping[str, StoredTensor]
+    ) -> tuple[int, ...]:
+        """Return the shape of the values that `codes` stand for."""
+        stored = codes.shape
+        if self.codes_suffix == "_blocks" and len(stored) > 2:
+            stored = (*stored[:-2], stored[-2] * stored[-1])
+        if len(stored) not in (2, 3) or 0 in stored:
+            raise ValueError(
+                f"{codes} has shape {list(codes.shape)}; only matrices and stacks can be quantised"
+            )
+        if not self.is_in_words:
+            return (*stored[:-1], stored[-1] * self.scheme.codes_per_byte)
+        sizes = _required(f"{name}_shape", codes, tensors)
+        if sizes.dtype not in _INDICES or sizes.shape != (len(stored),):
+            raise ValueError(
+                f"{sizes} should be {len(stored)} integers, not {sizes.dtype} {list(sizes.shape)}"
+            )
+        shape = tuple(sizes.read().tolist())
+        if shape[-1] % self.scheme.codes_per_byte:
+            raise ValueError(f"{sizes} is {list(shape)}; rows of 4-bit codes should have an even length")
+        return shape
 
     def grid(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Return the shape of a matrix's grid of blocks, counting the shorter ones at its edges."""
@@ -61,7 +95,7 @@ class Encoding:
         grid, bits = self.grid(shape), self.scheme.element.bits
         stored = self.scheme.data_shape(shape)
         if self.is_in_words:
-            stored = (*leading, rows, -(-columns * bits // _WORD_BITS))
+            stored = (*leading, rows, -(-columns * bits // WORD_BITS))
         elif self.codes_suffix == "_blocks":
             stored = (*grid, _MX_GROUP_BYTES)
         scale_shape = (*leading, 1) if self.block == (None, None) else grid
@@ -72,20 +106,74 @@ class Encoding:
         if self.is_in_words:
             parts["shape"] = Part(f"{name}_shape", "I64", (len(shape),))
         if self.has_zero_point:
-            words = (*leading, -(-grid[-2] * bits // _WORD_BITS), grid[-1])
+            words = (*leading, -(-grid[-2] * bits // WORD_BITS), grid[-1])
             parts["zero_point"] = Part(f"{name}_zero_point", "I32", words)
         if self.scheme.extra == "tensor_scale":
-            parts["global_scale"] = Part(f"{name}_global_scale", "F32", (*leading, 1))
+            parts["global_scale"] = Part(name + self.global_suffix, "F32", (*leading, 1))
+        if self.groups_suffix:
+            parts["groups"] = Part(scale_name(name, self.groups_suffix), "I32", (columns,))
         return parts
+
+    def groups(self, columns: int) -> Array:
+        """Return the group of each stored column."""
+        runs = np.arange(columns) // (self.block[1] or columns)
+        return runs if self.order is None else runs[np.argsort(np.frombuffer(self.order, np.int32))]
+
+    def with_order_of(self, groups: StoredTensor) -> "Encoding":
+        """Return this encoding with the order of columns that a `g_idx` tensor implies."""
+        if groups.dtype not in _INDICES or len(groups.shape) != 1:
+            raise ValueError(
+                f"{groups} should be a list of integers, not {groups.dtype} {list(groups.shape)}"
+            )
+        numbers = groups.read()
+        if np.array_equal(numbers, runs := self.groups(len(numbers))):
+            return self
+        order = np.argsort(numbers, kind="stable")
+        if not np.array_equal(numbers[order], runs):
+            raise ValueError(f"{groups} should put {self.block[1] or 'all'} columns in each group")
+        return replace(self, order=order.astype(np.int32).tobytes())
+
+    def read_rows(self, codes: StoredTensor, start: int, stop: int) -> Array:
+        """Read a range of rows, for `decode_codes`."""
+        return codes.rows(start, stop).read()
+
+    def upright(self, scale: Array) -> Array:
+        """Turn stored scales so that their rows are the matrix's, or back."""
+        return scale
+
+    def decode_zero_points(self, part: StoredTensor) -> Array:
+        """Read zero points as signed codes, with any padding after the last row."""
+        return unpack_fields(part.read().T, self.scheme.element.bits).T - self.midpoint
+
+    def encode_zero_points(self, points: Array) -> Array:
+        return pack_fields(points.swapaxes(-1, -2) + self.midpoint, self.scheme.element.bits).swapaxes(-1, -2)
+
+    @property
+    def midpoint(self) -> int:
+        """The unsigned code that stands for zero."""
+        return 1 << self.scheme.element.bits - 1
 
     def decode_codes(self, stored: Array, columns: int) -> Array:
         """Convert stored rows, in place, to the codes that a `QuantizedTensor` holds."""
         codes = stored.reshape(len(stored), -1).view(np.uint8)
         if self.is_in_words:
             codes ^= self._sign_bits
-        return codes[:, : columns // self.scheme.codes_per_byte].view(self.held_codes_dtype)
+        codes = codes[:, : columns // self.scheme.codes_per_byte]
+        if self.order is not None:
+            codes = self._gathered(codes, np.frombuffer(self.order, np.int32))
+        return codes.view(self.held_codes_dtype)
+
+    def _gathered(self, codes: Array, columns: Array) -> Array:
+        """Return the given columns of codes, as bytes."""
+        picked = codes.view(np.uint8).take(columns // self.scheme.codes_per_byte, axis=-1)
+        if self.scheme.codes_per_byte == 1:
+            return picked
+        picked >>= (columns % 2 * 4).astype(np.uint8)
+        return picked[..., 0::2] & 15 | picked[..., 1::2] << 4
 
     def encode_codes(self, codes: Array, part: Part) -> Array:
+        if self.order is not None:
+            codes = self._gathered(codes, np.argsort(np.frombuffer(self.order, np.int32)))
         if not self.is_in_words:
             return np.ascontiguousarray(codes).view(stored_dtype(part.dtype)).reshape(part.shape)
         words = np.zeros(part.shape, np.int32)
@@ -111,22 +199,28 @@ def scale_name(weight: str, suffix: str) -> str:
     return f"{weight.rsplit('.', dots)[0]}.{ending}" if dots else weight + suffix
 
 
-def _offsets_from(words: Array, scale: Array) -> Array:
-    """Convert int4 zero points, packed eight rows to a word, to offsets: `-zero_point * scale`."""
-    shifts = np.arange(0, _WORD_BITS, 4, dtype=np.int32)[:, None]
-    points = (words[:, None, :] >> shifts & 15).reshape(-1, words.shape[-1])[: len(scale)] - 8
-    offsets: Array = -points.astype(np.float32) * scale.astype(np.float32)
-    return offsets
+def unpack_fields(words: Array, bits: int) -> Array:
+    """Split the int32 words along the last axis into unsigned fields, the lowest first."""
+    fields: Array = words[..., None] >> np.arange(0, WORD_BITS, bits, dtype=np.int32) & (1 << bits) - 1
+    return fields.reshape(*words.shape[:-1], -1)
 
 
-def _zero_points_from(offsets: Array, scale: Array, part: Part) -> Array:
-    *leading, words, groups = part.shape
-    steps = np.divide(offsets, scale.astype(np.float32), out=np.zeros_like(offsets), where=scale != 0)
-    points = np.zeros((*leading, words * 8, groups), np.int32)
-    points[..., : scale.shape[-2], :] = 8 - np.rint(steps)
-    shifts = np.arange(0, _WORD_BITS, 4, dtype=np.int32)[:, None]
-    packed: Array = np.bitwise_or.reduce(points.reshape(*leading, words, 8, groups) << shifts, axis=-2)
-    return packed
+def pack_fields(fields: Array, bits: int) -> Array:
+    """The inverse of `unpack_fields`. Fields wrap around, and the last word is padded with zeros."""
+    shifts = np.arange(0, WORD_BITS, bits, dtype=np.int32)
+    padding = [(0, 0)] * (fields.ndim - 1) + [(0, -fields.shape[-1] % len(shifts))]
+    padded = np.pad(fields.astype(np.int32) & (1 << bits) - 1, padding)
+    words: Array = np.bitwise_or.reduce(padded.reshape(*fields.shape[:-1], -1, len(shifts)) << shifts, -1)
+    return words
+
+
+def _zero_points_from(offsets: Array | None, scale: Array) -> Array:
+    """Recover zero points, as signed codes, from offsets, which are `-zero_point * scale`."""
+    steps = np.zeros(scale.shape, np.float32)
+    if offsets is not None:
+        np.divide(offsets, scale.astype(np.float32), out=steps, where=scale != 0)
+    points: Array = -np.rint(steps).astype(np.int32)
+    return points
 
 
 class Scales(NamedTuple):
@@ -175,24 +269,36 @@ class Value:
 
     def read_rows(self, start: int, stop: int) -> Array:
         """Read a range of rows: floats, or codes as a `QuantizedTensor` holds them."""
-        stored = self.tensor.rows(start, stop).read()
-        return stored if self.encoding is None else self.encoding.decode_codes(stored, self.shape[-1])
+        if self.encoding is None:
+            return self.tensor.rows(start, stop).read()
+        groups = self.parts.get("groups")
+        if groups and not np.array_equal(groups.read(), self.encoding.groups(self.shape[-1])):
+            loaded = "config.json has no desc_act, or the model was loaded with another order"
+            raise ValueError(f"{groups} reorders the columns, but {loaded}")
+        return self.encoding.decode_codes(self.encoding.read_rows(self.tensor, start, stop), self.shape[-1])
 
     def read_scales(self) -> Scales:
         """Read and check the scales of a single matrix."""
         assert self.encoding is not None
-        stored = self.parts["scale"].read()
+        stored = self.encoding.upright(self.parts["scale"].read())
         scale = stored.view(self.encoding.held_scale_dtype).reshape(self.encoding.grid(self.shape))
         if not np.isfinite(scale).all():
             raise ValueError(f"{self.parts['scale']} holds NaN or infinity")
         if "zero_point" in self.parts:
-            return Scales(scale, _offsets_from(self.parts["zero_point"].read(), scale))
+            points = self.encoding.decode_zero_points(self.parts["zero_point"])[: len(scale)]
+            if self.encoding.has_zero_point:
+                return Scales(scale, -points.astype(np.float32) * scale.astype(np.float32))
+            if points.any():
+                raise ValueError(
+                    f"{self.parts['zero_point']} has zero points other than {self.encoding.midpoint}, "
+                    "but config.json says that the weights are symmetric"
+                )
         if "global_scale" not in self.parts:
             return Scales(scale, None)
-        divisor = self.parts["global_scale"].read().reshape(1, 1)
-        if not 0 < divisor.item() < np.inf:
-            raise ValueError(f"{self.parts['global_scale']} is {divisor.item()}; it should be positive")
-        return Scales(scale, 1 / divisor)
+        whole = self.parts["global_scale"].read().reshape(1, 1)
+        if not 0 < whole.item() < np.inf:
+            raise ValueError(f"{self.parts['global_scale']} is {whole.item()}; it should be positive")
+        return Scales(scale, 1 / whole if self.encoding.global_suffix == _DIVISOR else whole)
 
     def encode(self, codes: Array, scales: Scales) -> dict[str, Array]:
         """Return the tensors, by name, that store these codes and scales. It is the inverse of reading."""
@@ -201,27 +307,29 @@ class Value:
         layout = self.encoding.parts(self.name, self.shape)
         arrays = {
             "codes": self.encoding.encode_codes(codes, layout["codes"]),
-            "scale": np.ascontiguousarray(scale).view(self.parts["scale"].numpy_dtype),
+            "scale": np.ascontiguousarray(self.encoding.upright(scale)).view(self.parts["scale"].numpy_dtype),
             "shape": np.array(self.shape),
         }
-        if extra is not None and "zero_point" in layout:
-            arrays["zero_point"] = _zero_points_from(extra, scale, layout["zero_point"])
+        if "zero_point" in layout:
+            arrays["zero_point"] = self.encoding.encode_zero_points(_zero_points_from(extra, scale))
         elif extra is not None:
-            arrays["global_scale"] = 1 / extra
+            arrays["global_scale"] = 1 / extra if self.encoding.global_suffix == _DIVISOR else extra
+        if "groups" in layout:
+            arrays["groups"] = self.encoding.groups(self.shape[-1])
         return {
-            part.name: arrays[role].astype(part.numpy_dtype, copy=False).reshape(part.shape)
+            part.name: arrays[role].astype(part.numpy_dtype, order="C", copy=False).reshape(part.shape)
             for role, part in self.parts.items()
         }
 
 
 def encoded_value(name: str, encoding: Encoding, tensors: Mapping[str, StoredTensor]) -> Value:
     """Gather a quantised matrix or stack, and check that its tensors exist and agree with each other."""
-    codes = tensors[name + encoding.codes_suffix]
-    shape = _shape_of(name, codes, encoding, tensors)
+    codes = tensors[scale_name(name, encoding.codes_suffix)]
+    shape = encoding.shape_of(name, codes, tensors)
     parts = {}
     for role, wanted in encoding.parts(name, shape).items():
         parts[role] = part = _required(wanted.name, codes, tensors)
-        if role != "shape" and part.dtype != wanted.dtype:
+        if part.dtype not in (_INDICES if role in ("shape", "groups") else (wanted.dtype,)):
             raise ValueError(f"{part} has type {part.dtype}; it should be {wanted.dtype}")
         if not _fits(part.shape, wanted.shape, len(shape) - 2):
             block = [size or whole for size, whole in zip(encoding.block, shape[-2:], strict=True)]
@@ -236,6 +344,8 @@ def _fits(actual: tuple[int, ...], wanted: tuple[int, ...], leading: int) -> boo
     """Compare shapes, allowing for axes of one: a tensor scale may be (), (1,) or (1, 1), row scales (N,)."""
     if actual == wanted or (actual == wanted[:-1] and wanted[-1] == 1):
         return True
+    if len(wanted) == 2 and actual == (wanted[0], 1, wanted[1], 1):  # as ModelOpt stores a grid
+        return True
     return wanted[leading:] == (1,) and actual == (*wanted, 1)
 
 
@@ -243,22 +353,3 @@ def _required(name: str, codes: StoredTensor, tensors: Mapping[str, StoredTensor
     if name not in tensors:
         raise ValueError(f"{codes} is quantised, but {name} is missing")
     return tensors[name]
-
-
-def _shape_of(
-    name: str, codes: StoredTensor, encoding: Encoding, tensors: Mapping[str, StoredTensor]
-) -> tuple[int, ...]:
-    stored = codes.shape
-    if encoding.codes_suffix == "_blocks" and len(stored) > 2:
-        stored = (*stored[:-2], stored[-2] * stored[-1])
-    if len(stored) not in (2, 3) or 0 in stored:
-        raise ValueError(f"{codes} has shape {list(codes.shape)}; only matrices and stacks can be quantised")
-    if not encoding.is_in_words:
-        return (*stored[:-1], stored[-1] * encoding.scheme.codes_per_byte)
-    sizes = _required(f"{name}_shape", codes, tensors)
-    if sizes.dtype not in ("I32", "I64") or sizes.shape != (len(stored),):
-        raise ValueError(f"{sizes} should be {len(stored)} integers, not {sizes.dtype} {list(sizes.shape)}")
-    shape = tuple(sizes.read().tolist())
-    if shape[-1] % encoding.scheme.codes_per_byte:
-        raise ValueError(f"{sizes} is {list(shape)}; rows of 4-bit codes should have an even length")
-    return shape

@@ -44,14 +44,15 @@ _TICK_NS = 2 * 10**9
 
 
 class Wanted(NamedTuple):
-    """A weight, or a rank's shard of it."""
+    """A weight, or a rank's shard of it. A table is not packed, so that its rows can be looked up."""
 
     weight: Weight
     shard: Shard | None
+    is_table: bool = False
 
     def packed(self) -> Array | QuantizedTensor:
         content = self.weight.read(self.shard)
-        return content.packed() if isinstance(content, QuantizedTensor) else content
+        return content.packed() if isinstance(content, QuantizedTensor) and not self.is_table else content
 
     @property
     def nbytes(self) -> int:

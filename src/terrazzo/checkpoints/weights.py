@@ -61,6 +61,12 @@ class Weight:
         return self.first.encoding
 
     @property
+    def order(self) -> Array | None:
+        """The stored column of each column that `read` gives, if they differ. Activations have to follow."""
+        order = self.first.encoding and self.first.encoding.order
+        return np.frombuffer(order, np.int32).copy() if order else None
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """The weight's shape as operators take it, with experts as [E, N, K]."""
         shape = self.first.shape
@@ -125,6 +131,8 @@ class Weight:
     def _read_quantized(
         self, encoding: Encoding, experts: Array, rows: Array, columns: Array
     ) -> QuantizedTensor:
+        if encoding.order is not None and len(columns) < self.shape[-1]:
+            raise ValueError(f"{self.first.parts['groups']} reorders the columns, so they cannot be split")
         down = _block_numbers(self._heights(), encoding.block[0])[rows]
         across = _block_numbers([self.shape[-1]], encoding.block[1])[columns]
         scheme = _scheme_for(encoding, down, across, columns, str(self))

@@ -2,10 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from terrazzo.checkpoints.names import Listed, check_shape, is_calibration, is_obsolete, stacked, unused_parts
+from terrazzo.checkpoints.names import Listed, check_shape, is_obsolete, is_set_aside, stacked, unused_parts
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.tensors import FLOATS
 from terrazzo.checkpoints.values import Value
@@ -13,6 +13,7 @@ from terrazzo.checkpoints.weights import TransposedFp8, Weight
 from terrazzo.models.model import Model
 
 HEAD, TABLE = "lm_head.weight", "model.embed_tokens.weight"
+_LEAST_SCALE = 1e-20
 # Where multimodal checkpoints keep their text model.
 _TEXT_MODEL = {
     r"^(model\.)?language_model\.lm_head\.": "lm_head.",
@@ -66,15 +67,21 @@ class Catalog:
             self._add(key, weight, FLOATS, len(shape) == 3)
         return self.sources[key]
 
+    def cache_scale(self, prefix: str, names: Sequence[str]) -> float:
+        """Read the first of these scales for a KV cache that there is. Of several heads', the largest."""
+        value = next((self._values[prefix + name] for name in names if prefix + name in self), None)
+        if value is None or value.tensor.dtype not in FLOATS:
+            return 1.0
+        scale = float(value.tensor.read_widened().max(initial=0))
+        return scale if _LEAST_SCALE <= scale <= 1 / _LEAST_SCALE else 1.0  # or it was never calibrated
+
     def unused(self) -> list[str]:
         """Name the parts of the checkpoint that the model did not ask for, or raise if one may be needed."""
         used = {value.name for weight in self.sources.values() for value in weight.values}
         spare = {
             key: value
             for key, value in self._values.items()
-            if value.name not in used
-            and not is_obsolete(key)
-            and not (self.checkpoint.is_quantized and is_calibration(key))
+            if value.name not in used and not is_obsolete(key) and not is_set_aside(value, self.checkpoint)
         }
         ignored = {key for key in spare if any(re.search(each, key) for each in self.architecture.unused)}
         keys = [key for key, value in self._values.items() if value.name in used]
@@ -103,8 +110,10 @@ class Catalog:
             raise ValueError(
                 f"{weight} has type {weight.first.tensor.dtype}; supported are {', '.join(dtypes)}"
             )
-        if weight.encoding is not None and not is_matrix:
-            raise ValueError(f"{weight} is quantised, which is supported only in Linear layers and experts")
+        if weight.encoding is not None and not is_matrix and key != TABLE:
+            raise ValueError(
+                f"{weight} is quantised, which only Linear layers, experts and embeddings may be"
+            )
         self.sources[key] = weight
         self.matrices += [key] * is_matrix
 

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from terrazzo.checkpoints.names import refuse_order
 from terrazzo.checkpoints.tensors import FLOATS, Array
 from terrazzo.checkpoints.weight_cache import Wanted, mapped_weights
 from terrazzo.checkpoints.weights import Shard, Weight
@@ -29,6 +30,7 @@ class StoredWeights(Weights):
         # The copies for inner prefixes share these.
         self._requests: list[tuple[str, Shard | None]] = []
         self._loaded: dict[str, Matrix] = {}
+        self._orders: dict[bytes, Tensor] = {}
 
     def shard(self, name: str) -> Shard | None:
         """Return the part to read of the tensor `name` under this prefix, or None for all of it."""
@@ -41,11 +43,18 @@ class StoredWeights(Weights):
             self._loaded |= mapped_weights(self.catalog.checkpoint, wanted)
         else:
             self._loaded |= {
-                name: self._placed(weight.read(shard)) for name, (weight, shard) in wanted.items()
+                name: self._placed(weight.read(shard), is_table)
+                for name, (weight, shard, is_table) in wanted.items()
             }
 
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.catalog
+
+    def kv_scales(self) -> tuple[float, float]:
+        keys, values = (
+            self.catalog.cache_scale(self.prefix, each) for each in self.catalog.checkpoint.kv_scales
+        )
+        return keys, values
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         dtypes = FLOATS if name.endswith(("weight", "bias")) else (*FLOATS, "I32", "I64")
@@ -54,6 +63,7 @@ class StoredWeights(Weights):
 
     def matrix(self, name: str, N: int, K: int) -> Matrix:
         weight = self.catalog.find(f"{self.prefix}{name}.weight", (N, K), is_matrix=True)
+        refuse_order(weight.first, "a matrix that is cut up by head")
         shard = self.shard(f"{name}.weight")
         return weight.read(shard) if self._loaded else _blank(weight, shard)
 
@@ -63,10 +73,23 @@ class StoredWeights(Weights):
     def linear(self, name: str, N: int, K: int, *, bias: bool = False) -> Linear:
         weight = self.catalog.find(f"{self.prefix}{name}.weight", (N, K), is_matrix=True)
         biases = self.tensor(f"{name}.bias", N) if bias else None
-        return Linear(self._request(f"{name}.weight", weight), biases, self.precision)
+        return Linear(
+            self._request(f"{name}.weight", weight), biases, self.precision, order=self._order(weight)
+        )
+
+    def _order(self, weight: Weight) -> Tensor | None:
+        """Place a weight's order of columns. Layers with the same input share one, and so can be fused."""
+        if (order := weight.order) is None:
+            return None
+        if not self._loaded:
+            return order
+        if (key := order.tobytes()) not in self._orders:
+            self._orders[key] = self._placed(order)
+        return self._orders[key]
 
     def embedding(self, name: str, V: int, D: int) -> Embedding:
         table = self.catalog.find(f"{self.prefix}{name}.weight", (V, D))
+        refuse_order(table.first, "an embedding")
         return Embedding(self._request(f"{name}.weight", table), self.dtype)
 
     def lm_head(self, name: str, V: int, D: int, *, tied_to: Embedding | None) -> Linear:
@@ -103,11 +126,13 @@ class StoredWeights(Weights):
         return _blank(weight, shard)
 
     def _wanted(self, key: str, shard: Shard | None) -> tuple[str, Wanted]:
-        """Name a request. A tied output matrix takes the table's name, and so shares its memory."""
+        """Name a request. A tied output matrix takes the table's name, and so shares its floats."""
         weight = self.catalog.sources[key]
+        if key == TABLE and weight.encoding:
+            return f"rows of {TABLE} {shard}", Wanted(weight, shard, is_table=True)
         return f"{TABLE if weight is self.catalog.sources.get(TABLE) else key} {shard}", Wanted(weight, shard)
 
-    def _placed(self, matrix: Matrix) -> Matrix:
+    def _placed(self, matrix: Matrix, is_table: bool = False) -> Matrix:
         if not isinstance(matrix, QuantizedTensor):
             return matrix if self._place is None else self._place(matrix)
         if self._place is not None:
@@ -116,7 +141,7 @@ class StoredWeights(Weights):
             matrix = QuantizedTensor(
                 self._place(matrix.data), self._place(matrix.scale), matrix.scheme, **named
             )
-        return matrix.packed()
+        return matrix if is_table else matrix.packed()
 
 
 def _blank(weight: Weight, shard: Shard | None) -> Array:

@@ -10,6 +10,8 @@ from terrazzo.formats.dtypes import DType
 from terrazzo.ops.fused_moe.operator import moe
 from terrazzo.ops.gemm.fused_qkv import fused_qkv
 from terrazzo.ops.gemm.operator import linear
+from terrazzo.ops.quantized_tensor import QuantizedTensor
+from terrazzo.ops.rowwise.lookups import gather_columns, gather_dequantized
 from terrazzo.ops.rowwise.tokens import gather_scale
 
 # An array on the model's device. Models pass it to operators and take views of it, by basic indexing,
@@ -26,11 +28,12 @@ def view(x: Tensor, *shape: int) -> Tensor:
 
 @dataclass
 class Linear:
-    """`x @ weight.T + bias`, for a weight [N, K]."""
+    """`x @ weight.T + bias`, for a weight [N, K]. With an `order`, x is `x[:, order]`."""
 
     weight: Matrix
     bias: Tensor | None = None
     precision: str = "exact"
+    order: Tensor | None = field(default=None, kw_only=True)
 
     @property
     def out_features(self) -> int:
@@ -38,26 +41,38 @@ class Linear:
         return int(self.weight.shape[0])
 
     def __call__(self, x: Tensor, out_dtype: DType | None = None) -> Tensor:
-        return linear(x, self.weight, self.bias, out_dtype=out_dtype, precision=self.precision)
+        return linear(self.ordered(x), self.weight, self.bias, out_dtype=out_dtype, precision=self.precision)
+
+    def ordered(self, x: Tensor) -> Tensor:
+        return x if self.order is None else gather_columns(x, self.order)
 
 
 def project(layers: Sequence[Linear], x: Tensor) -> Sequence[Tensor]:
     """Multiply x by each layer. For one token, that is a single fused GEMV."""
-    if x.shape[0] > 1 or any(type(each) is not Linear for each in layers):
+    if x.shape[0] > 1 or any(
+        type(each) is not Linear or each.order is not layers[0].order for each in layers
+    ):
         return [each(x) for each in layers]
+    x = layers[0].ordered(x)
     results: Sequence[Tensor] = fused_qkv(x, [each.weight for each in layers], [each.bias for each in layers])
     return results
 
 
 @dataclass
 class Embedding:
-    """A table [V, D] in its stored dtype, whose rows are converted to `dtype` as they are looked up."""
+    """A table [V, D] as it is stored, whose rows are converted to `dtype` as they are looked up."""
 
-    table: Tensor
+    table: Matrix
     dtype: DType
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        return gather_scale(self.table, tokens, out_dtype=self.dtype)
+        return self.rows(tokens, self.dtype)
+
+    def rows(self, indices: Tensor, dtype: DType) -> Tensor:
+        """Look up rows. A negative index gives zeros."""
+        if isinstance(self.table, QuantizedTensor):
+            return gather_dequantized(self.table, indices, dtype)
+        return gather_scale(self.table, indices, out_dtype=dtype)
 
 
 @dataclass
@@ -112,6 +127,10 @@ class Weights(ABC):
     def split(self, heads: Heads) -> "Weights":
         """Return weights that give this rank's heads of the named tensors. A single process has them all."""
         return self
+
+    def kv_scales(self) -> tuple[float, float]:
+        """Return what this attention layer's keys and values are divided by, if its cache is in FP8."""
+        return 1.0, 1.0
 
     @abstractmethod
     def __contains__(self, name: str) -> bool:

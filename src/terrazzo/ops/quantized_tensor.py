@@ -382,20 +382,18 @@ class QuantizedTensor:
 
 
 def taken_apart(tensor: QuantizedTensor) -> tuple[list[Any], list[Any]]:
-    """Return a packed tensor's parts as they lie in memory, and a description that JSON can hold."""
-    assert tensor._packing is not None
-    return [each.tensor for each in tensor._parts], [
-        tensor.scheme.name,
-        tensor.shape,
-        *astuple(tensor._packing),
-    ]
+    """Return a tensor's parts as they lie in memory, and a description that JSON can hold."""
+    packing = tensor._packing and astuple(tensor._packing)
+    return [each.tensor for each in tensor._parts], [tensor.scheme.name, tensor.shape, packing]
 
 
 def put_together(parts: Sequence[Any], description: Sequence[Any]) -> QuantizedTensor:
     """The inverse of `taken_apart`. Nothing is copied or checked."""
-    scheme, shape, target, has_nan, has_banded_scales, decoding = description
+    scheme, shape, packing = description
     codes, scales, *extra = map(Held, parts, ("data", "scale", "extra"))
-    packing = Packing(target, has_nan, has_banded_scales, tuple(decoding))
+    if packing is not None:
+        target, has_nan, has_banded_scales, decoding = packing
+        packing = Packing(target, has_nan, has_banded_scales, tuple(decoding))
     result = object.__new__(QuantizedTensor)
     result._hold(codes, scales, extra[0] if extra else None, get_scheme(scheme), tuple(shape), packing)
     return result

@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from integrations import published
 from integrations.adapter.families import DEEPSEEK, HYBRID, SETTINGS, SHARED_EXPERTS
 from integrations.distributed import engine_programs as programs
 from integrations.distributed.groups import on_ranks
@@ -127,3 +128,13 @@ def test_a_failure_in_a_replayed_step_is_a_rank_error(llama, culprit, is_fatal):
         assert results[culprit][1] == f"rank {culprit} failed in a step: MemoryError: no room"
     if results[0]:
         assert results[0][0] == tz.Engine(llama).generate([programs.PROMPTS[1]], 5)[0].token_ids
+
+
+def test_awq_reordered_columns_and_a_quantised_embedding(tmp_path):
+    cases = []
+    for name, only in [("awq", "_proj|embed_tokens|lm_head"), ("gptq-reordered", "_proj|lm_head")]:
+        folder = published.save_aligned(tmp_path / name, vocab_size=72)
+        published.to_format(folder, name, only)
+        cases.append((programs.answers, folder, CHUNKS))
+    split, reordered = like_one_process(2, cases)
+    assert split["sums"] == 3 * reordered["sums"]  # only the embedding, without attention and the MLP

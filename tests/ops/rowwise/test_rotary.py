@@ -50,27 +50,33 @@ def test_bad_arguments_are_named(pairs, positions, message):
 
 
 @pytest.mark.parametrize(
-    ("way", "interleaved", "dtype"),
+    ("way", "interleaved", "dtype", "scales"),
     [
-        ("natively", False, np.float32),
-        ("natively", True, float8_e4m3fn),
-        pytest.param(GFX942, False, float8_e4m3fn, marks=slow),
-        pytest.param(SM_90, True, np.float32, marks=slow),
+        ("natively", False, np.float32, (1, 1)),
+        ("natively", True, float8_e4m3fn, (1, 1)),
+        pytest.param("natively", True, float8_e4m3fn, (0.5, 4), marks=slow),
+        pytest.param(GFX942, False, float8_e4m3fn, (0.5, 4), marks=slow),
+        pytest.param(SM_90, True, np.float32, (1, 1), marks=slow),
     ],
 )
-def test_rotating_and_storing_into_two_parts_of_one_pool(way, interleaved, dtype):
+def test_rotating_and_storing_into_two_parts_of_one_pool(way, interleaved, dtype, scales):
     q, k, v, prefix = (50 * signed((3, *each), np.float32) for each in ((9, 80), (2, 80), (2, 7), (9, 5)))
     angles, slots = tuple(each[7:10] for each in tables(35)), np.int32([11, -1, 0])
     pool = np.ones((3, 4, 2, 87), dtype)
     with run(way):
         pools = pool[..., 7:], pool[..., :7]
-        result = rotate_and_store((q, k, v), pools, angles, slots, interleaved=interleaved, prefix=prefix)
+        result = rotate_and_store(
+            (q, k, v), pools, angles, slots, interleaved=interleaved, prefix=prefix, scales=scales
+        )
     order = np.r_[0:70:2, 1:70:2, 70:80] if interleaved else np.arange(80)
     q, k = (
         reference.rope(each, *angles, np.arange(3), interleaved=interleaved)[..., order] for each in (q, k)
     )
     assert_close(result, np.concatenate([prefix, q], -1))
-    rows, stored = np.concatenate([v, k], -1)[[0, 2]], pool.reshape(12, 2, 87).astype(np.float32)
+    rows, stored = (
+        np.concatenate([v / scales[1], k / scales[0]], -1)[[0, 2]],
+        pool.reshape(12, 2, 87).astype(np.float32),
+    )
     assert abs(rows).max() > 448
     expected = rows if dtype == np.float32 else rows.clip(-448, 448).astype(dtype).astype(np.float64)
     assert_close(stored[[11, 0]], expected)

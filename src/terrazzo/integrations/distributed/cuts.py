@@ -35,6 +35,7 @@ class Cuts:
         self._weights, self._rank, self._count = weights, rank, count
         self.shards: dict[str, Shard] = {}
         self._slow_paths = defaultdict[str, list[str]](list)
+        self._reordered: set[str] = set()
 
     def rows(self, *layers: str, sections: tuple[int, ...] = ()) -> list[Axis]:
         """Return the first axes of the layers' weights and biases, or of bare tensors, where they exist."""
@@ -77,13 +78,19 @@ class Cuts:
         self._slow_paths[reason].append(path)
 
     def note_too_small(self, path: str) -> None:
-        self.note(path, f"whole on every rank, with too few heads, experts or scale blocks for {self._count}")
+        reason = f"with too few heads, experts or scale blocks for {self._count}"
+        if any(key.startswith(f"{path}.") for key in self._reordered):
+            reason = "since g_idx reorders the columns that would be cut"
+        self.note(path, f"whole on every rank, {reason}")
 
     def warn(self) -> None:
         for reason, paths in self._slow_paths.items():
             warn_once("%s: %s", summarize(paths), reason)
 
     def _block(self, axis: Axis) -> int:
+        if axis.number == COLUMNS and self._weights[axis.key].order is not None:
+            self._reordered.add(axis.key)  # each of its groups has columns from all over the row
+            return self._weights[axis.key].shape[COLUMNS]
         block = scale_block(self._weights[axis.key])[axis.number]
         return block or (_NARROWEST_GROUP if axis.number == COLUMNS else 1)
 

@@ -20,7 +20,6 @@ from terrazzo.integrations.distributed.ranks import Ranks, submit_collective
 from terrazzo.models.catalog import Catalog
 from terrazzo.models.stored import Place, StoredWeights
 from terrazzo.models.weights import Embedding, Experts, Heads, Linear, Tensor, Weights
-from terrazzo.ops.rowwise.tokens import gather_scale
 
 _STACKS = "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"
 
@@ -102,7 +101,7 @@ class ShardedWeights(StoredWeights):
         if path not in self._runs:
             return local
         if path in self._vocabularies:
-            return _GatheredLinear(local.weight, local.bias, local.precision, self._ranks, self._runs[path])
+            return _GatheredLinear(local, self._ranks, self._runs[path])
         once = local.bias if self._ranks.rank == 0 else None
         return _SummedLinear(local.weight, once, local.precision, self._ranks, self.dtype)
 
@@ -144,8 +143,8 @@ class _SummedLinear(Linear):
 class _GatheredLinear(Linear):
     """The LM head, cut along the vocabulary."""
 
-    def __init__(self, weight: Any, bias: Any, precision: str, ranks: Ranks, runs: Runs) -> None:
-        super().__init__(weight, bias, precision)
+    def __init__(self, local: Linear, ranks: Ranks, runs: Runs) -> None:
+        super().__init__(local.weight, local.bias, local.precision, order=local.order)
         self.gather, self.size = partial(ranks.all_gather_columns, runs=runs), runs[-1].stop
 
     def __call__(self, x: Tensor, out_dtype: DType | None = None) -> Tensor:
@@ -162,7 +161,7 @@ class _SummedEmbedding(Embedding):
 
     def __call__(self, tokens: Tensor) -> Tensor:
         rows = _collective(self._own_rows, tokens, tokens.shape, tokens.dtype)
-        part = gather_scale(self.table, rows, out_dtype=float32)
+        part = self.rows(rows, float32)
         return _collective(self.ranks.all_reduce, part, part.shape, self.dtype)
 
     def _own_rows(self, tokens: torch.Tensor) -> torch.Tensor:

@@ -67,7 +67,7 @@ class VocabParallelEmbedding(_Sharded):
     def __init__(self, local: Any, runs: Sequence[range], ranks: Ranks) -> None:
         super().__init__(local, runs, ranks)
         self.num_embeddings, self.embedding_dim = runs[-1].stop, local.embedding_dim
-        local.num_embeddings, local.padding_idx = len(local.weight), None
+        local.num_embeddings, local.padding_idx = local.weight.shape[0], None
 
     @property
     def activation_type(self) -> Tensor:

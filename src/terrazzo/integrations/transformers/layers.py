@@ -5,9 +5,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from terrazzo.host.tensors import as_dtype
 from terrazzo.integrations.torch.modules import Precision, QuantizedLinear
+from terrazzo.integrations.torch.parts import unpacked_parts
 from terrazzo.integrations.torch.stored import StoredWeights
-from terrazzo.ops import linear
+from terrazzo.ops import QuantizedTensor, linear
+from terrazzo.ops.rowwise.lookups import gather_dequantized
 
 __all__ = ["FloatEmbedding", "FloatLinear", "Precision", "QuantizedLinear"]
 
@@ -58,6 +61,21 @@ class CastQuantizedLinear(QuantizedLinear):
         return value
 
 
+class ReorderedLinear(QuantizedLinear):
+    """A quantised layer whose weight has the checkpoint's columns `order`, which sorts them by group."""
+
+    order: torch.Tensor
+
+    def __init__(
+        self, weight: Any, bias: nn.Parameter | None, precision: Precision, order: torch.Tensor
+    ) -> None:
+        super().__init__(weight, bias, precision)
+        self.register_buffer("order", order, persistent=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x.index_select(-1, self.order))
+
+
 class _Grouped(nn.Linear):
     """A block-diagonal layer, which multiplies group g of x [..., G, K] by run g of its weight's rows."""
 
@@ -98,8 +116,11 @@ class FloatEmbedding(StoredWeights, nn.Embedding):
         return type(module) is nn.Embedding or type(module).__name__.endswith("ScaledWordEmbedding")
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        rows = super().forward(input).to(self.activation_type.dtype)
+        rows = self._rows(input)
         return rows if self.scale == 1 else rows * rows.new_tensor(self.scale)
+
+    def _rows(self, tokens: torch.Tensor) -> torch.Tensor:
+        return super().forward(tokens).to(self.activation_type.dtype)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination[f"{prefix}weight"] = self.weight if keep_vars else self.weight.detach()
@@ -108,3 +129,32 @@ class FloatEmbedding(StoredWeights, nn.Embedding):
         super()._load_from_state_dict(
             state_dict | {f"{prefix}activation_type": self.activation_type}, prefix, *rest
         )
+
+
+class QuantizedEmbedding(FloatEmbedding):
+    """An embedding whose table stays quantised, and is never packed, so that its rows can be looked up."""
+
+    def __init__(self, original: nn.Embedding, dtype: torch.dtype, table: QuantizedTensor) -> None:
+        super().__init__(original, dtype)
+        del self.weight
+        self.weight: Any = table
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, QuantizedTensor) and value.is_packed:  # as loading and moving leave it
+            data, scale, extra = unpacked_parts(value)
+            named = {} if extra is None else {str(value.scheme.extra): extra}
+            value = QuantizedTensor(data, scale, value.scheme, **named)
+        super().__setattr__(name, value)
+
+    def _rows(self, tokens: torch.Tensor) -> torch.Tensor:
+        if len(unknown := tokens[(tokens < 0) | (tokens >= self.num_embeddings)]):
+            raise IndexError(
+                f"a token is {int(unknown[0])}; it should be from 0 to {self.num_embeddings - 1}"
+            )
+        dtype = as_dtype(self.activation_type.dtype, "dtype")
+        rows: torch.Tensor = gather_dequantized(self.weight, tokens.flatten(), dtype)
+        return rows.view(*tokens.shape, self.embedding_dim)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        StoredWeights._save_to_state_dict(self, destination, prefix, keep_vars)
+        del destination[f"{prefix}activation_type"]

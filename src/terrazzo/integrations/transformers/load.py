@@ -28,7 +28,9 @@ from terrazzo.integrations.transformers.layers import (
     GroupedFloatLinear,
     GroupedQuantizedLinear,
     Precision,
+    QuantizedEmbedding,
     QuantizedLinear,
+    ReorderedLinear,
 )
 from terrazzo.integrations.transformers.quantize import select
 from terrazzo.integrations.transformers.saving import keep_stored_form, weight_to_torch
@@ -146,6 +148,8 @@ def _read(skeleton: Skeleton, shards: Mapping[str, Shard], dtype: torch.dtype) -
         weight = skeleton.weights[key]
         value = weight_to_torch(weight.read(shards.get(key)))
         if isinstance(value, QuantizedTensor):
+            if key in tables:
+                return value
             if skeleton.reads.get(key) != "values":
                 return value.packed()
             value = value.dequantize()
@@ -179,10 +183,7 @@ def _check_range(value: torch.Tensor, dtype: torch.dtype, weight: Weight) -> Non
 
 
 def _can_stay_as_stored(skeleton: Skeleton, key: str) -> bool:
-    if key in skeleton.reads:
-        return False
-    is_table = not skeleton.is_recurrent and FloatEmbedding.can_replace(skeleton.owner(key))
-    return is_table or skeleton.is_matrix(key)
+    return key not in skeleton.reads and (skeleton.is_table(key) or skeleton.is_matrix(key))
 
 
 def _parameter_type(skeleton: Skeleton, key: str) -> torch.dtype:
@@ -203,6 +204,8 @@ def _linear(skeleton: Skeleton, key: str, weight: Any, precision: Precision) -> 
         return (CastLinear if is_read else FloatLinear)(weight, bias, precision)
     if is_read:
         return CastQuantizedLinear(weight, bias, precision, _parameter_type(skeleton, key))
+    if (order := skeleton.weights[key].order) is not None:
+        return ReorderedLinear(weight, bias, precision, torch.from_numpy(order))
     return QuantizedLinear(weight, bias, precision)
 
 
@@ -219,6 +222,8 @@ def _replace_layers(
             experts[path][part] = value
         elif skeleton.is_linear_weight(key):
             layers[path] = _linear(skeleton, key, value, precision)
+        elif isinstance(value, QuantizedTensor):
+            layers[path] = QuantizedEmbedding(original, dtype, value)
         elif FloatEmbedding.can_replace(original) and key not in skeleton.reads:
             layers[path] = FloatEmbedding(original, dtype)
     for path, parts in experts.items():

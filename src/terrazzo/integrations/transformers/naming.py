@@ -21,7 +21,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from terrazzo.checkpoints.names import Listed, is_calibration, is_obsolete, stacked, unused_parts
+from terrazzo.checkpoints.names import Listed, is_obsolete, is_set_aside, stacked, unused_parts
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.tensors import Array
 from terrazzo.checkpoints.values import Value
@@ -107,7 +107,7 @@ def match_names(checkpoint: Checkpoint, model: PreTrainedModel, shapes: Mapping[
     for name, value in checkpoint.values.items():
         key, pattern = rename(name)
         if key not in shapes:
-            if checkpoint.is_quantized and is_calibration(name):
+            if is_set_aside(value, checkpoint):
                 calibration.append(value)
             elif not is_obsolete(key):
                 spare[name] = value

@@ -19,8 +19,8 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from terrazzo.checkpoints.files import CONFIG, check_config, parse_json
-from terrazzo.checkpoints.methods import METHODS, settings_of
 from terrazzo.checkpoints.reader import Checkpoint
+from terrazzo.checkpoints.registry import settings_of, with_modelopt_settings
 from terrazzo.diagnostics import warn_once
 from terrazzo.integrations.transformers.adapter import accelerate
 from terrazzo.integrations.transformers.architectures import with_known_type
@@ -28,6 +28,8 @@ from terrazzo.integrations.transformers.layers import Precision
 from terrazzo.integrations.transformers.load import check_dtype, check_precision, fill
 from terrazzo.integrations.transformers.skeleton import Skeleton
 
+# transformers keeps the other methods that `load_model` reads: it has loaders for them, also on GPUs.
+METHODS = ("fp8", "mxfp8", "compressed-tensors", "mxfp4", "modelopt")
 _TABLES = ("AUTO_QUANTIZER_MAPPING", "AUTO_QUANTIZATION_CONFIG_MAPPING")
 _HOOKS: dict[Any, tuple[str, ...]] = {
     auto: _TABLES,
@@ -42,7 +44,7 @@ _patches = ExitStack()
 
 
 def enable(*, precision: Precision = "exact") -> None:
-    """Make `from_pretrained` load FP8, compressed-tensors and MXFP4 checkpoints as `load_model` does.
+    """Make `from_pretrained` load FP8, compressed-tensors, MXFP4 and ModelOpt as `load_model` does.
 
     Args:
         precision: "exact" or "fast", as in `terrazzo.ops.linear`.
@@ -112,6 +114,8 @@ def _refusing_unknown_methods(is_known: Callable[[Any], bool], settings: Any) ->
 def _read_config(file: Path, decode: Callable[[Any], Any] = dict) -> Any:
     """Read a config in place of transformers, which refuses a byte-order mark and sets no limits."""
     settings = decode(parse_json(file.read_bytes(), file))
+    if file.name == CONFIG:
+        settings = with_modelopt_settings(settings, file.parent)
     if settings_of(settings) is None:
         return settings
     check_config(settings, file)

@@ -48,8 +48,8 @@ def keep_stored_form(skeleton: Skeleton) -> None:
     weights = {
         key: weight
         for key, weight in skeleton.weights.items()
-        # Tied keys keep their names, by which `save_pretrained` drops all but one.
-        if key not in skeleton.tied and (weight.encoding or weight.is_rearranged or weight.names != [key])
+        # Tied floats keep their names, by which `save_pretrained` drops all but one.
+        if weight.encoding or (key not in skeleton.tied and (weight.is_rearranged or weight.names != [key]))
     }
     calibration = {value.name: to_torch(value.tensor.read()) for value in skeleton.calibration}
     model = skeleton.model
@@ -100,8 +100,10 @@ def _from_stored(
 ) -> None:
     calibration |= {name: state.pop(prefix + name) for name in calibration if prefix + name in state}
     ours: dict[str, torch.Tensor] = {}
+    names = {name for weight in weights.values() for name in weight.names}
+    stored = {name: state.pop(prefix + name) for name in names if prefix + name in state}
     for key, weight in weights.items():
-        given = {name: state.pop(prefix + name) for name in weight.names if prefix + name in state}
+        given = {name: stored[name] for name in weight.names if name in stored}
         if absent := [name for name in weight.names if name not in given]:
             if given:
                 errors.append(f"{next(iter(given))} can only be loaded together with {absent[0]}")

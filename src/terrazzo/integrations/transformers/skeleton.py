@@ -9,11 +9,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from terrazzo.checkpoints.names import refuse_order
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.tensors import FLOATS, StoredTensor
 from terrazzo.checkpoints.weights import TransposedFp8, Weight
 from terrazzo.integrations.transformers.architectures import build_text_model, check_counts, compute_buffers
 from terrazzo.integrations.transformers.experts import EXPERT_PARTS, Experts, is_llama4_experts
+from terrazzo.integrations.transformers.layers import FloatEmbedding
 from terrazzo.integrations.transformers.naming import match_names
 from terrazzo.integrations.transformers.stock import is_grouped_linear, weight_reads
 
@@ -64,6 +66,10 @@ class Skeleton:
     def is_matrix(self, key: str) -> bool:
         """Whether Terrazzo's operators multiply by this weight, so that it can stay as it is stored."""
         return not self.is_recurrent and (self.is_linear_weight(key) or self.expert_part(key) in ("w1", "w2"))
+
+    def is_table(self, key: str) -> bool:
+        """Whether this weight's rows are only looked up, so that it can stay as it is stored."""
+        return not self.is_recurrent and key not in self.reads and FloatEmbedding.can_replace(self.owner(key))
 
     def is_foreign_matrix(self, key: str) -> bool:
         """Whether this weight has several axes, and PyTorch rather than Terrazzo computes with it."""
@@ -123,11 +129,13 @@ class Skeleton:
             )
             raise ValueError(f"{weight} has shape {list(actual)}, but config.json needs {list(wanted)}")
         elif weight.encoding is not None:
-            if not self.is_matrix(key):
+            if not (self.is_matrix(key) or self.is_table(key)):
                 raise ValueError(
-                    f"{weight} is quantised, which is supported in Linear layers and plain experts, "
+                    f"{weight} is quantised, which is supported in Linear layers, experts and embeddings, "
                     f"but not in the {type(self.owner(key)).__name__} of a {type(self.model).__name__}"
                 )
+            if type(self.owner(key)) is not nn.Linear or key in self.reads:
+                refuse_order(weight.first, f"this model's {type(self.owner(key)).__name__}")
         elif slot.is_floating_point() and weight.first.tensor.dtype not in FLOATS:
             raise ValueError(
                 f"{weight} has type {weight.first.tensor.dtype}; supported are {', '.join(FLOATS)}"

@@ -1,5 +1,7 @@
 """Grouped-query attention over a paged KV cache."""
 
+from terrazzo.formats.dtypes import float8_e4m3fn
+from terrazzo.host.tensors import as_dtype
 from terrazzo.models.batch import Batch, Need, PagedCache
 from terrazzo.models.config import Config, Unsupported
 from terrazzo.models.layers.norm import RMSNorm
@@ -11,6 +13,7 @@ from terrazzo.ops.rowwise.pointwise import multiply_add
 from terrazzo.ops.rowwise.rotary import rotate_and_store
 
 _LAYER_TYPES = "full_attention", "sliding_attention"
+_UNSCALED = 1.0, 1.0
 
 
 def head_width(config: Config) -> int:
@@ -75,6 +78,7 @@ class Attention:
         self.keys, self.values = (
             PagedCache(name, row, weights.dtype, window, may_be_fp8=True) for name in ("keys", "values")
         )
+        self.kv_scales = weights.kv_scales()
         self.rope = rope or head_rope(rope_settings(config), D, is_partial=partial_rope)
         self.needs: tuple[Need, ...] = self.keys, self.values, self.rope
         self.query_rope: Rope | None = None  # if it differs from the keys'
@@ -93,9 +97,19 @@ class Attention:
         q, k, v, gate = self.heads(x)
         (keys, table, slots), values = batch.pages(self.keys), batch.pools[self.values]
         q_angles = self.query_rope and batch.angles(self.query_rope)
-        q = rotate_and_store((q, k, v), (keys, values), batch.angles(self.rope), slots, q_angles=q_angles)
+        is_scaled = self.kv_scales != _UNSCALED and as_dtype(keys.dtype, "keys") is float8_e4m3fn
+        scales, angles = self.kv_scales if is_scaled else _UNSCALED, batch.angles(self.rope)
+        q = rotate_and_store((q, k, v), (keys, values), angles, slots, q_angles=q_angles, scales=scales)
         cache = keys, values, batch.query_indptr, batch.lengths, table
-        mixed = varlen_attention(q, *cache, window=self.window, sinks=self.sinks, scale=self.scale)
+        mixed = varlen_attention(
+            q,
+            *cache,
+            window=self.window,
+            sinks=self.sinks,
+            scale=self.scale,
+            k_scale=scales[0],
+            v_scale=scales[1],
+        )
         if gate is not None:
             mixed = multiply_add(mixed, gate=gate)
         return self.output(view(mixed, x.shape[0], -1))

@@ -77,15 +77,15 @@ class Blocks(NamedTuple):
             self.data[row, tz.span(start // 2, WIDTH // 2)] = pack_nibbles(codes)
 
 
-class _Decoded(NamedTuple):
+class Decoded(NamedTuple):
     """The dequantised rows of a matrix, as a `RowSource`."""
 
     blocks: Blocks
     at: tz.Index = 0
 
     @tz.function
-    def row(self, index: tz.Index) -> "_Decoded":
-        return _Decoded(self.blocks, index)
+    def row(self, index: tz.Index) -> "Decoded":
+        return Decoded(self.blocks, index)
 
     @tz.function
     def values(self, start: tz.Index) -> tz.Tile:
@@ -260,7 +260,7 @@ def _convert_stack(floats: tz.Tensor, blocks: Blocks, to_codes: bool) -> None:
     elif to_codes:
         _quantize_matrix(floats, blocks)
     else:
-        store_rows(_Decoded(blocks), floats)
+        store_rows(Decoded(blocks), floats)
 
 
 @tz.program

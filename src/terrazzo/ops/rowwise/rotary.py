@@ -2,7 +2,7 @@
 
 import terrazzo as tz
 from terrazzo.host.operands import FLOATS, Operand
-from terrazzo.ops.checks import INDICES, check_optional, flag
+from terrazzo.ops.checks import INDICES, check_optional, finite_number, flag
 from terrazzo.ops.rowwise.heads import COLUMNS, copy_heads, heads_at_once, locate_slot
 from terrazzo.ops.rowwise.rows import THREADS, my_share, workgroups_for
 
@@ -17,7 +17,9 @@ def _split_pairs(heads: tz.Tensor, pairs: tz.Index, interleaved: bool) -> list[t
 
 
 @tz.function
-def _rotate_heads(old: list[tz.Tensor], new: list[tz.Tensor], cos: tz.Tensor, sin: tz.Tensor) -> None:
+def _rotate_heads(
+    old: list[tz.Tensor], new: list[tz.Tensor], cos: tz.Tensor, sin: tz.Tensor, divisor: float | None
+) -> None:
     """Rotate the pairs of `old` into those of `new`, by the angles of one position."""
     (real, imaginary), (new_real, new_imaginary) = old, new
     for head in range(0, real.shape[0], heads_at_once()):
@@ -25,18 +27,26 @@ def _rotate_heads(old: list[tz.Tensor], new: list[tz.Tensor], cos: tz.Tensor, si
             rows, columns = tz.span(head, heads_at_once()), tz.span(start, COLUMNS)
             a, b = real[rows, columns], imaginary[rows, columns]
             cosines, sines = cos[columns][None, :], sin[columns][None, :]
+            if divisor is not None:
+                a, b = a.to(tz.float32) / divisor, b.to(tz.float32) / divisor
             new_real[rows, columns] = a * cosines - b * sines
             new_imaginary[rows, columns] = b * cosines + a * sines
 
 
 @tz.function
 def _rotate_token(
-    x: tz.Tensor, out: tz.Tensor, cos: tz.Tensor, sin: tz.Tensor, interleaved: tuple[bool, bool]
+    x: tz.Tensor,
+    out: tz.Tensor,
+    cos: tz.Tensor,
+    sin: tz.Tensor,
+    interleaved: tuple[bool, bool],
+    divisor: float | None = None,
 ) -> None:
     """Rotate the first features of x's heads, and copy the rest. `interleaved` is for x, and for `out`."""
     pairs = cos.shape[0]
-    _rotate_heads(_split_pairs(x, pairs, interleaved[0]), _split_pairs(out, pairs, interleaved[1]), cos, sin)
-    copy_heads(x[:, 2 * pairs :], out[:, 2 * pairs :])
+    old, new = _split_pairs(x, pairs, interleaved[0]), _split_pairs(out, pairs, interleaved[1])
+    _rotate_heads(old, new, cos, sin, divisor)
+    copy_heads(x[:, 2 * pairs :], out[:, 2 * pairs :], divisor)
 
 
 @tz.function
@@ -109,6 +119,8 @@ def _rotate_and_store(
     slots: tz.Tensor,
     prefix: tz.Tensor | None,
     out: tz.Tensor,
+    k_scale: float | None,
+    v_scale: float | None,
     interleaved: tz.Const[bool],
 ) -> None:
     tz.set_workgroup(THREADS)
@@ -121,9 +133,11 @@ def _rotate_and_store(
             copy_heads(prefix[token], out[token])
         page, within = locate_slot(k_pool, slots, token)
         if page >= 0:
-            _rotate_token(k[token], k_pool[page, within], cos[token], sin[token], (interleaved, False))
+            _rotate_token(
+                k[token], k_pool[page, within], cos[token], sin[token], (interleaved, False), k_scale
+            )
             if len(pools) == 2:
-                copy_heads(qkv[2][token], pools[1][page, within])
+                copy_heads(qkv[2][token], pools[1][page, within], v_scale)
 
 
 @tz.program
@@ -134,12 +148,14 @@ def _rotate_and_store_program(
     slots: tz.Tensor,
     prefix: tz.Tensor | None,
     out: tz.Tensor,
+    k_scale: float | None,
+    v_scale: float | None,
     interleaved: tz.Const[bool],
 ) -> None:
     tokens, heads, width = qkv[0].shape
     _check_pairs(angles[0], width)
     workgroups = workgroups_for(tokens, tokens * heads * width)
-    _rotate_and_store[workgroups](qkv, pools, angles, slots, prefix, out, interleaved)
+    _rotate_and_store[workgroups](qkv, pools, angles, slots, prefix, out, k_scale, v_scale, interleaved)
 
 
 @tz.operator(mutates="pools")
@@ -152,6 +168,7 @@ def rotate_and_store(
     interleaved: bool = False,
     prefix: Operand | None = None,
     q_angles: tuple[Operand, Operand] | None = None,
+    scales: tuple[float, float] = (1.0, 1.0),
 ) -> Operand:
     """RoPE and the update of a paged KV cache, in one launch. Returns the rotated q.
 
@@ -163,6 +180,7 @@ def rotate_and_store(
         interleaved: Whether q and k pair feature 2i with 2i + 1. Results always pair i with i + R / 2.
         prefix: [T, heads, n], features to put before each head of the result.
         q_angles: The cosines and sines of q, if they differ from k's.
+        scales: What k and v are divided by: the `k_scale` and `v_scale` of `varlen_attention`.
     """
     q, tables = qkv[0], (*angles, *(q_angles or angles))
     T, H, D = q.check("T", "heads", "width").shape
@@ -174,5 +192,8 @@ def rotate_and_store(
     slots.check(T, dtypes=INDICES)
     check_optional(prefix, T, H, "n")
     out = q.empty((T, H, D + (0 if prefix is None else prefix.shape[2])))
-    _rotate_and_store_program(qkv, pools, tables, slots, prefix, out, flag(interleaved, "interleaved"))
+    k_scale, v_scale = (None if scales == (1, 1) else finite_number(each, "scales", 1e-30) for each in scales)
+    _rotate_and_store_program(
+        qkv, pools, tables, slots, prefix, out, k_scale, v_scale, flag(interleaved, "interleaved")
+    )
     return out

@@ -97,6 +97,7 @@ class ModuleWeights(Weights):
     def matrix(self, name: str, N: int, K: int) -> Matrix:
         require(not isinstance(self._find(name), Recordable), f"{self.prefix}{name} is split by rows")
         require(f"{name}.bias" not in self, f"{self.prefix}{name} has a bias")
+        require(f"{name}.order" not in self, f"{self.prefix}{name} has reordered columns")
         if not isinstance(weight := self.tensor(f"{name}.weight", N, K), QuantizedTensor):
             return weight
         data, scale, extra = unpacked_parts(weight)
@@ -113,7 +114,8 @@ class ModuleWeights(Weights):
         has_bias = module.bias is not None if isinstance(module, nn.Linear) else bias
         weight = self.tensor(f"{name}.weight", N, K)
         precision = module.precision if isinstance(module, layers.QuantizedLinear) else "exact"
-        return Linear(weight, self.tensor(f"{name}.bias", N) if has_bias else None, precision)
+        order = self.tensor(f"{name}.order", K) if isinstance(module, layers.ReorderedLinear) else None
+        return Linear(weight, self.tensor(f"{name}.bias", N) if has_bias else None, precision, order=order)
 
     def embedding(self, name: str, V: int, D: int) -> Embedding:
         if isinstance(module := self._find(name), Recordable):
