@@ -63,7 +63,7 @@ def integers(rng, shape, bits, width, is_symmetric, is_reordered):
     if is_reordered:  # as in real checkpoints, layers with the same input have the same order
         groups = np.random.default_rng(shape[1]).permutation(groups)
     codes, size = rng.integers(0, 2**bits, shape), grid(shape, (1, width))
-    zeros = 2 ** (bits - 1) + rng.integers(-7, 8, size) * (not is_symmetric)
+    zeros = 2 ** (bits - 1) + rng.integers(1 - 2 ** (bits - 1), 2 ** (bits - 1), size) * (not is_symmetric)
     scale = (rng.uniform(0.1, 0.3, size) / 2**bits).astype(np.float16)
     return codes, zeros, scale, groups, np.float32(codes - zeros[:, groups]) * scale[:, groups]
 
@@ -144,6 +144,10 @@ FORMATS = {
     ),
     "gptq-channel": Format(GPTQ | {"group_size": -1, "desc_act": True}, partial(gptq, width=None)),
     "gptq-8": Format(GPTQ | {"bits": 8}, partial(gptq, bits=8)),
+    "gptq-8-asymmetric": Format(
+        GPTQ | {"bits": 8, "sym": False, "group_size": -1},
+        partial(gptq, bits=8, width=None, is_symmetric=False),
+    ),
     "gptq-reordered": Format(
         GPTQ | {"sym": False, "desc_act": True}, partial(gptq, is_symmetric=False, is_reordered=True)
     ),

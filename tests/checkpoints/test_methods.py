@@ -135,7 +135,6 @@ def quark_layer(**layer):
         (AWQ | {"pack_method": "order"}, "pack_method is 'order'"),
         (AWQ | {"backend": "llm-awq"}, "backend is 'llm-awq'"),
         (GPTQ | {"bits": 3}, "bits is 3"),
-        (GPTQ | {"bits": 8, "sym": False}, "sym is false"),
         (GPTQ | {"group_size": 0}, "group_size is 0"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
         (GPTQ | {"is_marlin_format": True}, "is_marlin_format is not"),

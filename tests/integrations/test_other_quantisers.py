@@ -44,8 +44,8 @@ def assert_saves_what_it_read(model, folder):
 
 def assert_both_paths_match(folder, stock):
     expected = stock_logits(stock, SEQUENCES)
-    for _ in ("cold", "mapped"):
-        assert_same_logits(loading.load_model(Checkpoint(folder)), SEQUENCES, expected)
+    for place in (None, None, np.copy):  # cold, mapped, and as for a GPU
+        assert_same_logits(loading.load_model(Checkpoint(folder), place=place), SEQUENCES, expected)
     model = load_model(folder)
     assert replays_in_same_generation(model, stock)
     assert_saves_what_it_read(model, folder)
@@ -73,7 +73,12 @@ def test_layers_and_experts_keep_their_values_and_their_format(tmp_path, name):
 @slow
 @pytest.mark.parametrize(
     ("name", "model_type"),
-    [("modelopt-mixed", "llama"), ("quark-mxfp4", "qwen3_moe"), ("awq", "qwen3_moe"), ("gptq-8", "llama")],
+    [
+        ("modelopt-mixed", "llama"),
+        ("quark-mxfp4", "qwen3_moe"),
+        ("awq", "qwen3_moe"),
+        ("gptq-8-asymmetric", "qwen3_moe"),
+    ],
 )
 def test_logits(tmp_path, name, model_type):
     assert_both_paths_match(tmp_path, saved(tmp_path, name, model_type))
@@ -85,6 +90,12 @@ def test_reordered_columns(tmp_path, name):
     stock = saved(tmp_path, name, only=r"(_proj|lm_head)\.weight$", vocab_size=72)
     assert_both_paths_match(tmp_path, stock)
     model, state = load_model(tmp_path), tiny.stored_tensors(tmp_path)
+    embeddings = torch.randn(1, 5, 256, requires_grad=True)
+    gradients = [
+        torch.autograd.grad(each(inputs_embeds=embeddings).logits.sum(), embeddings)
+        for each in (model, stock)
+    ]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
     key = next(key for key in state if key.endswith("g_idx"))
     with pytest.raises(RuntimeError, match="loaded with another order"):
         model.load_state_dict(state | {key: state[key].flip(0)})

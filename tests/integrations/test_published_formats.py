@@ -64,6 +64,7 @@ def test_fp8_experts_keep_their_own_blocks(tmp_path, width, scheme):
         ("llama", "W8A8", {}),
         slow_case("llama", "W8A16", {}),
         slow_case("llama", "W8A16", {"strategy": "group", "group_size": 128}),
+        slow_case("llama", "W8A16", {"strategy": "group", "group_size": 128, "symmetric": False}),
         slow_case("llama", "W4A16", {}),
         slow_case("llama", "W4A16", {"strategy": "channel", "group_size": None}),
         ("llama", "W4A16_ASYM", {"group_size": 32}),

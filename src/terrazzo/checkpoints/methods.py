@@ -215,9 +215,7 @@ class CompressedTensors(Method):
         self.choice(group, "format", _READABLE)
         weights = self.section(group, "weights")
         kind, bits = self.choice(weights, "type", ("int", "float")), self.choice(weights, "num_bits", (8, 4))
-        is_symmetric = self.choice(
-            weights, "symmetric", (True, False) if (kind, bits) == ("int", 4) else (True,)
-        )
+        is_symmetric = self.choice(weights, "symmetric", (True, False) if kind == "int" else (True,))
         return _Group(kind, bits, self._block_of(weights), is_symmetric)
 
     def _block_of(self, weights: Mapping[str, Any]) -> Block:

@@ -158,8 +158,6 @@ class Gptq(_Qweight):
             self.choice(settings, "bits", (4, 8)),
             self.choice(settings, "sym", (True, False)),
         )
-        if bits == 8 and not is_symmetric:
-            raise ValueError(f"{file}: sym is false, but zero points are supported only with 4 bits")
         self.encoding = GptqEncoding(
             _FAMILIES[bits], self.group, "I32", "F16", ".scales", _CODES, not is_symmetric, zero_shift=shift
         )

@@ -346,6 +346,7 @@ def _candidates(encoding: Encoding) -> list[Scheme]:
         scheme
         for scheme in (SCHEMES | REGROUPED).values()
         if (scheme.element, scheme.scale) == (family.element, float32)
+        and (scheme.extra == "offset" or not encoding.has_zero_point)
         # A small matrix fits any block, but should share the kernels of the model's larger ones.
         and (scheme.block[0] or np.inf) <= (height or np.inf)
         and (scheme.block[1] or np.inf) <= max(width or np.inf, GROUP_WIDTHS[-1])

@@ -85,9 +85,9 @@ GROUP_WIDTHS = (128, 64, 32, 16)
 # FP8 checkpoints may have blocks of any width. These groups are slow, and their scales take much memory.
 _NARROW_WIDTHS = (8, 4, 2, 1)
 
-# The same codes in groups of other widths, as published checkpoints have them.
+# The same codes in groups of other widths, as published checkpoints have them. Integers may have offsets.
 REGROUPED = {
-    name: replace(SCHEMES[base], name=name, block=(1, width))
+    name: replace(SCHEMES[base], name=name, block=(1, width), extra=None if codes == "fp8" else "offset")
     for codes, base in (("fp8", "fp8-group128"), ("int8", "int8-row"), ("int4", "int4-group128"))
     for width in GROUP_WIDTHS + _NARROW_WIDTHS * (codes == "fp8")
     if (name := f"{codes}-group{width}") not in SCHEMES

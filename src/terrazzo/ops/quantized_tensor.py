@@ -213,7 +213,7 @@ class QuantizedTensor:
         data: The codes, [..., N, K]. 4-bit codes lie two to a byte, the first in the low nibble.
         scale: The multiplier of each block, in the shape that `scheme.scale_shape` gives.
         scheme: A `Scheme` or its name, such as "fp8-block128".
-        offset: In int4-group128, what is added to each value of a block. It has the shape of `scale`.
+        offset: In groups of integers, what is added to each value of a block. It has the shape of `scale`.
         tensor_scale: In nvfp4, a second multiplier for each matrix, [..., 1, 1]; or for each row,
             [..., N, 1], where matrices with scales of their own were fused.
     """
@@ -315,7 +315,7 @@ class QuantizedTensor:
 
     @property
     def offset(self) -> Any:
-        """The offsets of an int4 scheme, or None."""
+        """The offsets of a scheme of integers in groups, or None."""
         return self._by_block(self._extra) if self._extra and self._scheme.extra == "offset" else None
 
     @property

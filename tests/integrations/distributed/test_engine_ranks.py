@@ -133,7 +133,7 @@ def test_a_failure_in_a_replayed_step_is_a_rank_error(llama, culprit, is_fatal):
 def test_awq_reordered_columns_and_a_quantised_embedding(tmp_path):
     cases = []
     for name, only in [("awq", "_proj|embed_tokens|lm_head"), ("gptq-reordered", "_proj|lm_head")]:
-        folder = published.save_aligned(tmp_path / name, vocab_size=72)
+        folder = published.save_aligned(tmp_path / name, vocab_size=72, max_position_embeddings=128)
         published.to_format(folder, name, only)
         cases.append((programs.answers, folder, CHUNKS))
     split, reordered = like_one_process(2, cases)

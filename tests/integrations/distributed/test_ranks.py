@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from integrations import published
 from integrations import tiny_models as tiny
 from integrations.distributed import groups
 from integrations.distributed import rank_programs as programs
@@ -206,3 +207,18 @@ def test_torchrun(dense):
     ]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert (finished.returncode, finished.stdout) == (0, text_of_one_process(*arguments)), finished.stderr
+
+
+@slow
+def test_reordered_columns_and_a_quantised_embedding(tmp_path):
+    published.save_aligned(tmp_path, vocab_size=72)
+    values = published.to_format(tmp_path, "gptq-reordered", "_proj|lm_head")
+    key = "model.embed_tokens.weight"
+    values[key] = published.to_format(tmp_path, "gptq-asymmetric", key, desc_act=True)[key]
+    expected = programs.answer(published.stock_model(tmp_path, values), tiny.TOKENS)
+    for result in on_ranks(2, programs.split_model, tmp_path):
+        assert_close(result["logits"], expected)
+        assert result["kinds"] == {
+            "model.embed_tokens": "VocabParallelEmbedding",
+            "lm_head": "ColumnParallelLinear",
+        }

@@ -34,6 +34,8 @@ def running_on(place):
         pytest.param("gfx950", BF16, "fp8-group32", marks=slow),
         pytest.param("gfx942", "int4-group128", "int4-group32", marks=slow),
         pytest.param("sm_90", "int4-group64", "int4-group32", marks=slow),
+        pytest.param("gfx942", BF16, "int8-group32", marks=slow),
+        pytest.param("amx", BF16, "int8-group128", marks=slow),
         pytest.param("sm_90", "int8-group128", "int8-row", marks=slow),
     ],
 )

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from terrazzo.host.operands import wants_gradient
 from terrazzo.host.tensors import as_dtype
 from terrazzo.integrations.torch.modules import Precision, QuantizedLinear
 from terrazzo.integrations.torch.parts import unpacked_parts
 from terrazzo.integrations.torch.stored import StoredWeights
 from terrazzo.ops import QuantizedTensor, linear
-from terrazzo.ops.rowwise.lookups import gather_dequantized
+from terrazzo.ops.rowwise.lookups import gather_columns, gather_dequantized
 
 __all__ = ["FloatEmbedding", "FloatLinear", "Precision", "QuantizedLinear"]
 
@@ -73,7 +74,9 @@ class ReorderedLinear(QuantizedLinear):
         self.register_buffer("order", order, persistent=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return super().forward(x.index_select(-1, self.order))
+        # Only PyTorch's gather can be traced or differentiated, and only ours recorded in a `tz.Graph`.
+        is_traced = torch.compiler.is_compiling() or x.is_meta or wants_gradient(x)
+        return super().forward(x.index_select(-1, self.order) if is_traced else gather_columns(x, self.order))
 
 
 class _Grouped(nn.Linear):
@@ -146,6 +149,7 @@ class QuantizedEmbedding(FloatEmbedding):
             value = QuantizedTensor(data, scale, value.scheme, **named)
         super().__setattr__(name, value)
 
+    @torch.compiler.disable  # the lookup is no PyTorch op, so Dynamo would trace its compiler
     def _rows(self, tokens: torch.Tensor) -> torch.Tensor:
         if len(unknown := tokens[(tokens < 0) | (tokens >= self.num_embeddings)]):
             raise IndexError(
