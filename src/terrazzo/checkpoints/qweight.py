@@ -74,7 +74,8 @@ class GptqEncoding(Encoding):
                 "changed those beside them; a checkpoint in gptq_v2 has no such fault",
                 part.file.parent,
             )
-        return points % (2 * self.midpoint) - self.midpoint
+        signed: Array = points % (2 * self.midpoint) - self.midpoint
+        return signed
 
     def encode_zero_points(self, points: Array) -> Array:
         return pack_fields(points.T + self.midpoint - self.zero_shift, self.scheme.element.bits)
@@ -93,7 +94,8 @@ class AwqEncoding(GptqEncoding):
     def read_rows(self, codes: StoredTensor, start: int, stop: int) -> Array:
         first, skipped = divmod(start, self._fields)
         rows = _awq_rows(codes.read()[:, first : -(-stop // self._fields)])[skipped : skipped + stop - start]
-        return rows[:, 0::2] | rows[:, 1::2] << 4
+        pairs: Array = rows[:, 0::2] | rows[:, 1::2] << 4
+        return pairs
 
     def encode_codes(self, codes: Array, part: Part) -> Array:
         return _awq_words(np.stack([codes & 15, codes >> 4], -1).reshape(len(codes), -1) ^ self.midpoint)

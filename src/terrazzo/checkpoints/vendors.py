@@ -100,7 +100,8 @@ class ModelOpt(_ByTensors):
             listed = self.section(settings, "quantized_layers")
             layers = [self.section(listed, name) for name in listed]
         super().__init__(settings, file, (self._format(each) for each in layers if each.get("quant_algo")))
-        if settings.get("kv_cache_quant_algo") == "FP8" or is_fp8_scheme(settings.get("kv_cache_scheme")):
+        cache = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
+        if cache == "FP8" or is_fp8_scheme(cache):
             self.kv_scales = ("k_proj.k_scale",), ("v_proj.v_scale",)
 
     def _format(self, layer: Mapping[str, Any]) -> _Format:

@@ -149,7 +149,8 @@ class QuantizedEmbedding(FloatEmbedding):
             value = QuantizedTensor(data, scale, value.scheme, **named)
         super().__setattr__(name, value)
 
-    @torch.compiler.disable  # the lookup is no PyTorch op, so Dynamo would trace its compiler
+    # The lookup is no PyTorch op, so Dynamo would trace its compiler.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _rows(self, tokens: torch.Tensor) -> torch.Tensor:
         if len(unknown := tokens[(tokens < 0) | (tokens >= self.num_embeddings)]):
             raise IndexError(

@@ -18,7 +18,7 @@ class _TableRows(NamedTuple):
 
     table: Blocks
     indices: tz.Tensor
-    index: tz.Index = 0
+    token: tz.Index = 0
 
     @tz.function
     def row(self, at: tz.Index) -> "_TableRows":
@@ -28,7 +28,7 @@ class _TableRows(NamedTuple):
 
     @tz.function
     def values(self, start: tz.Index) -> tz.Tile:
-        return tz.where(self.index < 0, 0.0, Decoded(self.table, max(self.index, 0)).values(start))
+        return tz.where(self.token < 0, 0.0, Decoded(self.table, max(self.token, 0)).values(start))
 
     @tz.function
     def look_ahead(self, start: tz.Index) -> None:
