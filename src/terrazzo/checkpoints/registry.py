@@ -1,24 +1,24 @@
 """Finds a checkpoint's `quantization_config`, and the method that it names."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from terrazzo.checkpoints.files import MODELOPT_CONFIG, read_json
-from terrazzo.checkpoints.methods import CompressedTensors, Fp8, Method, Mxfp4
-from terrazzo.checkpoints.qweight import Awq, Gptq
-from terrazzo.checkpoints.vendors import FbgemmFp8, ModelOpt, Quark
+from terrazzo.checkpoints.methods import Method
 
-METHODS: dict[str, type[Method]] = {
-    "fp8": Fp8,
-    "mxfp8": Fp8,
-    "compressed-tensors": CompressedTensors,
-    "mxfp4": Mxfp4,
-    "modelopt": ModelOpt,
-    "quark": Quark,
-    "fbgemm_fp8": FbgemmFp8,
-    "awq": Awq,
-    "gptq": Gptq,
+# Each method's module and class. A module is imported only when it is needed, to keep start-up short.
+METHODS = {
+    "fp8": ("methods", "Fp8"),
+    "mxfp8": ("methods", "Fp8"),
+    "compressed-tensors": ("methods", "CompressedTensors"),
+    "mxfp4": ("methods", "Mxfp4"),
+    "modelopt": ("vendors", "ModelOpt"),
+    "quark": ("vendors", "Quark"),
+    "fbgemm_fp8": ("vendors", "FbgemmFp8"),
+    "awq": ("qweight", "Awq"),
+    "gptq": ("qweight", "Gptq"),
 }
 
 
@@ -52,4 +52,6 @@ def method_of(config: Mapping[str, Any], file: Path) -> Method | None:
     name = settings.get("quant_method")
     if not isinstance(name, str) or name not in METHODS:
         raise ValueError(f"{file}: quant_method is {name!r}; supported are {', '.join(METHODS)}")
-    return METHODS[name](settings, file)
+    module, kind = METHODS[name]
+    method: Method = getattr(import_module(f"terrazzo.checkpoints.{module}"), kind)(settings, file)
+    return method
