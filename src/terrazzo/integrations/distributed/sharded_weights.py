@@ -186,8 +186,7 @@ def _collective(
     """Return `compute(source)` for a contiguous NumPy array, as a step of any graph that is recording."""
     dtype = numpy_dtype(dtype) if isinstance(dtype, DType) else dtype
     recycler = current_recycler.get() or Recycler()
-    wrap: Callable[[Any], Tensor] = partial(np.ndarray, shape, dtype)
-    out = recycler.lend(prod(shape) * dtype.itemsize, wrap)
+    out: Tensor = recycler.lend(prod(shape) * dtype.itemsize, lambda memory: np.ndarray(shape, dtype, memory))
     regions = [adopt_region(out, "out", True)[1], adopt_region(source, "source", False)[1]]
     # By address: a graph that held the arrays themselves could not reuse their memory for later results.
     tensors = cache(lambda: [*map(_as_torch, regions)])

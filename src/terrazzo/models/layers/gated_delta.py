@@ -36,7 +36,8 @@ class GatedDeltaNet(ABC):
         self.widths = Dk, Dk, self.group * Dv
 
         projections = self.projection_rows()
-        rows = {**projections, "conv1d": self.widths, "A_log": self.group, "dt_bias": self.group}
+        rows: dict[str, int | tuple[int, ...]] = {**projections, "conv1d": self.widths}
+        rows |= {"A_log": self.group, "dt_bias": self.group}
         weights = weights.split(Heads(key_heads, rows, {"out_proj": self.group * Dv}))
         self.inputs = [
             weights.linear(name, key_heads * sum(sections), hidden) for name, sections in projections.items()

@@ -34,7 +34,7 @@ def silu(x: tz.Tile) -> tz.Tile:
 
 
 @tz.function
-def gelu_tanh(x: tz.Tile) -> tz.Tile:
+def gelu_tanh(x: tz.Value) -> tz.Value:
     """GELU's approximation by tanh, written with `(1 + tanh(y)) / 2 == sigmoid(2 * y)`."""
     return x * tz.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
 
@@ -47,7 +47,7 @@ class _Gated(NamedTuple):
 
     gate: Stored
     up: Stored
-    activation: Callable[[tz.Tile], tz.Tile] = silu
+    activation: Callable[[tz.Tile], tz.Value] = silu
     limit: float | None = None
 
     @tz.function

@@ -37,7 +37,7 @@ def _mass_from(row: tz.Tensor, weights: tz.Tensor | None, pivot: tz.Scalar) -> t
 
 @tz.function
 def _threshold(
-    row: tz.Tensor, weights: tz.Tensor | None, low: tz.Scalar, high: tz.Scalar, wanted: tz.Scalar
+    row: tz.Tensor, weights: tz.Tensor | None, low: tz.Scalar, high: tz.Scalar, wanted: tz.Scalar | int
 ) -> tz.Scalar:
     """The largest logit from which up the mass reaches `wanted`, or else `low`.
 
@@ -62,7 +62,7 @@ def _kept_weights(
 
 
 @tz.function
-def _invert_in_tile(weights: tz.Tile, rest: tz.Scalar) -> tz.Index:
+def _invert_in_tile(weights: tz.Tile, rest: tz.Scalar | float) -> tz.Index:
     """The first place at which the running sum passes `rest`. Rounding never picks a weight of 0."""
     places, first, half = tz.span(0, tile_width()).to(tz.int32), 0, tile_width() // 2
     while half > 0:
@@ -89,7 +89,7 @@ def _draw(
             chosen, within, rest = start, rest, rest - mass
             if rest < 0:
                 break
-    return chosen + _invert_in_tile(_kept_weights(row, weights, chosen, floor, min_p), within.to(tz.float32))
+    return chosen + _invert_in_tile(_kept_weights(row, weights, chosen, floor, min_p), within)
 
 
 @tz.kernel
@@ -130,7 +130,7 @@ def _sample(
     tz.barrier()
     floor = tz.min(least)
     if top_k > 0:
-        floor = _threshold(row, None, floor, best, top_k.to(tz.float32))
+        floor = _threshold(row, None, floor, best, top_k)
     if top_p < 1:
         floor = _threshold(row, weights, floor, best, _mass_from(row, weights, floor)[0] * top_p)
     out[b] = _draw(row, weights, floor, min_p, uniform)

@@ -63,8 +63,10 @@ def _rotate_in_place(x: tz.Tensor, rotation: _Rotation) -> None:
 
 
 @tz.program
-def _rotate_program(x: tz.Tensor, rotation: _Rotation) -> None:
-    T, H, D = x.shape
+def _rotate_program(
+    x: tz.Tensor, cos: tz.Tensor, sin: tz.Tensor, direction: float, eps: float | None
+) -> None:
+    (T, H, D), rotation = x.shape, _Rotation(cos, sin, direction, eps, None)
     _rotate_in_place[workgroups_for(T * H, T * H * D)](x, rotation)
 
 
@@ -82,7 +84,7 @@ def rotate_trailing(
     """
     T, _, D = x.check("T", "H", "D").shape
     eps, direction = None if eps is None else finite_number(eps, "eps", 0), 1.0 - 2 * flag(inverse, "inverse")
-    _rotate_program(x, _Rotation(*_check_angles(angles, T, D), direction, eps, None))
+    _rotate_program(x, *_check_angles(angles, T, D), direction, eps)
 
 
 @tz.kernel
@@ -96,8 +98,16 @@ def _rotate_into_pool(x: tz.Tensor, rotation: _Rotation, pool: tz.Tensor, slots:
 
 
 @tz.program
-def _store_program(x: tz.Tensor, rotation: _Rotation, pool: tz.Tensor, slots: tz.Tensor) -> None:
-    T, D = x.shape
+def _store_program(
+    x: tz.Tensor,
+    cos: tz.Tensor,
+    sin: tz.Tensor,
+    eps: float,
+    gains: tz.Tensor,
+    pool: tz.Tensor,
+    slots: tz.Tensor,
+) -> None:
+    (T, D), rotation = x.shape, _Rotation(cos, sin, 1.0, eps, gains)
     _rotate_into_pool[workgroups_for(T, T * D)](x, rotation, pool, slots)
 
 
@@ -117,8 +127,8 @@ def store_rotated(
     """
     T, D = x.check("T", "D").shape
     pool.check("pages", "page size", D, dtypes=(*FLOATS, float8_e4m3fn))
-    rotation = _Rotation(*_check_angles(angles, T, D), 1.0, finite_number(eps, "eps", 0), gains.check(D))
-    _store_program(x, rotation, pool, slots.check(T, dtypes=INDICES))
+    norm = finite_number(eps, "eps", 0), gains.check(D)
+    _store_program(x, *_check_angles(angles, T, D), *norm, pool, slots.check(T, dtypes=INDICES))
 
 
 def _check_angles(angles: tuple[Operand, Operand], T: int, D: int) -> tuple[Operand, Operand]:
