@@ -48,10 +48,9 @@ class Linear:
 
 
 def project(layers: Sequence[Linear], x: Tensor) -> Sequence[Tensor]:
-    """Multiply x by each layer. For one token, that is a single fused GEMV."""
-    if x.shape[0] > 1 or any(
-        type(each) is not Linear or each.order is not layers[0].order for each in layers
-    ):
+    """Multiply x by each layer. For a few tokens, that is a single fused launch."""
+    is_exact = x.shape[0] == 1 or layers[0].precision == "exact"  # as a GEMV always is
+    if not is_exact or any(type(each) is not Linear or each.order is not layers[0].order for each in layers):
         return [each(x) for each in layers]
     x = layers[0].ordered(x)
     results: Sequence[Tensor] = fused_qkv(x, [each.weight for each in layers], [each.bias for each in layers])

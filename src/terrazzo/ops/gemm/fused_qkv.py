@@ -1,6 +1,6 @@
-"""One token times several matrices in one launch, such as a layer's q, k and v projections. For CPUs.
+"""A few tokens times several matrices in one launch, such as a layer's q, k and v projections. For CPUs.
 
-It gains what concatenating the matrices would: the token is packed once, and the threads meet once. But no
+It gains what concatenating the matrices would: the tokens are packed once, and the threads meet once. But no
 weights are copied, and each matrix keeps its own blocks of scales, which need not divide its rows.
 """
 
@@ -17,19 +17,22 @@ from terrazzo.ops.gemm.program import as_matrix
 from terrazzo.ops.packing import panel_rows
 from terrazzo.ops.quantized_tensor import QuantizedOperand
 
+# With more tokens, a launch of its own for each matrix costs next to nothing.
+_MAX_TOKENS = 16
 _WORKGROUPS_PER_WORKER = 4
 # A workgroup's panels divide evenly among the three, four or six that a GEMV reads at a time.
 _PANELS_TOGETHER = 12
 
 
 @tz.kernel
-def _pack_token(x: Matrix, packed: PackedGroups, plan: tz.Const[Plan]) -> None:
-    dispatch.pack_row(x, 0, packed, 0, 1, 0, plan)
+def _pack_tokens(x: Matrix, packed: PackedGroups, plan: tz.Const[Plan]) -> None:
+    for m in range(x.rows):
+        dispatch.pack_row(x, m, packed, 0, x.rows, m, plan)
 
 
 @tz.kernel
-def _gemv_slices(
-    products: Sequence[tuple[Matrix, Epilogue]], packed: PackedGroups, nc: int, plan: tz.Const[Plan]
+def _gemm_slices(
+    products: Sequence[tuple[Matrix, Epilogue]], packed: PackedGroups, M: int, nc: int, plan: tz.Const[Plan]
 ) -> None:
     """Each workgroup takes `nc` rows of one matrix. The grid runs through the matrices in turn."""
     (w, epilogue), n0 = products[0], tz.program_id(0) * nc
@@ -38,7 +41,7 @@ def _gemv_slices(
             break
         n0 -= tz.cdiv(w.rows, nc) * nc
         w, epilogue = following
-    dispatch.gemm_slice(w, packed, 0, 1, n0, min(nc, w.rows - n0), epilogue, plan)
+    dispatch.gemm_slice(w, packed, 0, M, n0, min(nc, w.rows - n0), epilogue, plan)
 
 
 @tz.program
@@ -49,28 +52,28 @@ def fused_qkv_program(
     outs: tuple[tz.Tensor, ...],
 ) -> None:
     """The operator has checked the shapes, and that all the products compile alike."""
-    K = x.shape[1]
+    M, K = x.shape
     products = [
         (as_matrix(w, w.rows, K), Epilogue(out, bias))
         for w, bias, out in zip(weights, biases, outs, strict=True)
     ]
-    token = Matrix(x, None, None, None, 1, K)
-    plan = plan_for(token, products[0][0])
-    packed = dispatch.allocate_groups(token, products[0][0], 1, plan)
-    _pack_token[1](token, packed, plan)
+    tokens = Matrix(x, None, None, None, M, K)
+    plan = plan_for(tokens, products[0][0])
+    packed = dispatch.allocate_groups(tokens, products[0][0], plan.slots_for(M), plan)
+    _pack_tokens[1](tokens, packed, plan)
     unit = _PANELS_TOGETHER * panel_rows()
     nc = tz.cdiv(sum(w.rows for w in weights), tz.num_workers() * _WORKGROUPS_PER_WORKER * unit) * unit
-    _gemv_slices[sum(tz.cdiv(w.rows, nc) for w in weights)](products, packed, nc, plan)
+    _gemm_slices[sum(tz.cdiv(w.rows, nc) for w in weights)](products, packed, M, nc, plan)
 
 
 def _can_fuse(x: Operand, pairs: Sequence[tuple[QuantizedOperand, Operand | None]]) -> bool:
-    """Whether x is one token on a CPU, and the products are valid and would compile alike."""
+    """Whether x is a few tokens on a CPU, and the products are valid and would compile alike."""
     forms = {
         (w.scheme, w.packing, *(each and each.signature for each in (w.data, w.scale, w.extra, bias)))
         for w, bias in pairs
     }
-    is_one_token = x.shape[:-1] == (1,) and not current_target(x.device).is_gpu
-    return (is_one_token and len(pairs) > 1 and len(forms) == 1) and all(
+    is_small = len(x.shape) == 2 and 0 < x.shape[0] <= _MAX_TOKENS and not current_target(x.device).is_gpu
+    return (is_small and len(pairs) > 1 and len(forms) == 1) and all(
         w.shape[1:] == x.shape[1:]
         and 0 not in w.shape
         and w.data.signature.has_unit_stride
@@ -83,13 +86,13 @@ def _can_fuse(x: Operand, pairs: Sequence[tuple[QuantizedOperand, Operand | None
 def fused_qkv(
     x: Operand, weights: Sequence[Operand | QuantizedOperand], biases: Sequence[Operand | None]
 ) -> tuple[Operand, ...]:
-    """`linear(x, w, bias)` for each pair, bit for bit. For one token on a CPU, all take one launch."""
+    """`linear(x, w, bias)` for each pair, bit for bit. For a few tokens on a CPU, all take one launch."""
     matrices = tuple(
         check_weights(w if isinstance(w, QuantizedOperand) else as_operand(w, "w")) for w in weights
     )
     if not _can_fuse(x.check(...), [*zip(matrices, biases, strict=True)]):
         return tuple(linear(x, w, bias) for w, bias in zip(weights, biases, strict=True))
     warn_of_slow_weights(matrices[0])
-    outs = tuple(x.empty((1, w.rows)) for w in matrices)
+    outs = tuple(x.empty((x.shape[0], w.rows)) for w in matrices)
     fused_qkv_program(x, matrices, tuple(biases), outs)
     return outs

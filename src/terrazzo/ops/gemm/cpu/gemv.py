@@ -23,12 +23,18 @@ _WORKGROUPS_PER_WORKER = 8
 
 
 @tz.function
+def _nr_by_m(w: Matrix) -> tuple[int, ...]:
+    config = cpu_config()
+    return config.gemv_nr + (config.more_gemv_nr if w.packing is None and w.element().bits == 16 else ())
+
+
+@tz.function
 def max_m(w: Matrix, gemm_dtype: tz.DType) -> int:
     """The largest M at which this GEMV beats a blocked GEMM that multiplies `gemm_dtype`."""
     if w.is_column_major():
         return gemv_kn.MAX_M
     passes = cpu_config().gemv_passes if w.packing is not None and gemm_dtype is tz.float32 else 1
-    return len(cpu_config().gemv_nr) * passes
+    return len(_nr_by_m(w)) * passes
 
 
 @tz.function
@@ -272,7 +278,7 @@ def gemv_slice(
     """Multiply M <= `max_m` rows of A by `count` rows of `w.data`, from `first`."""
     if w.is_column_major():
         return gemv_kn.gemv_slice(w, a, epilogue, M, first, count)
-    nr_by_m = cpu_config().gemv_nr[:max_m]
+    nr_by_m = _nr_by_m(w)[:max_m]
     per_pass = len(nr_by_m)
     stride = tz.cdiv(count, tz.vector(nr_by_m)[min(M, per_pass) - 1])
     for i in range(stride):
@@ -302,7 +308,7 @@ def rows_per_workgroup(w: Matrix, M: tz.Index, nr: tz.Index) -> tz.Index:
 @tz.function
 def gemv(x: Matrix, w: Matrix, epilogue: Epilogue, format: PackFormat, max_m: int) -> None:
     """Pack x and launch `x @ w.T`, for M from 1 to `max_m`."""
-    a, nr_by_m = allocate_a(x, x.rows, format), cpu_config().gemv_nr
+    a, nr_by_m = allocate_a(x, x.rows, format), _nr_by_m(w)
     pack_rows(x, 0, x.rows, a, format)
     nr = gemv_kn.MIN_NC if w.is_column_major() else tz.vector(nr_by_m)[min(x.rows, len(nr_by_m)) - 1]
     count = rows_per_workgroup(w, x.rows, nr)

@@ -22,13 +22,15 @@ class CpuConfig(NamedTuple):
     # Where `gemv_nr` is constant, further passes take more of M while the weights are in cache. Up to this
     # many beat the float32 blocked GEMM.
     gemv_passes: int = 1
+    # How `gemv_nr` goes on for unpacked 16-bit weights, which the blocked GEMM would have to transpose.
+    more_gemv_nr: tuple[int, ...] = ()
 
 
 # For a CPU that has no row below: it needs only 16 registers.
 DEFAULT = CpuConfig(6, 4, 2, (4, 3, 2, 2))
 # By the number of vector registers, and their bytes.
 CONFIGS = {
-    (16, 32): CpuConfig(6, 4, 2, (3, 3, 2, 2, 2)),
+    (16, 32): CpuConfig(6, 4, 2, (3, 3, 2, 2, 2), more_gemv_nr=(1, 1, 1)),
     (32, 16): CpuConfig(6, 4, 4, (6, 4, 4, 3)),
     (32, 64): CpuConfig(12, 8, 2, (4, 4, 4, 4), gemv_passes=2),
 }
