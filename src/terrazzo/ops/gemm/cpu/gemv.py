@@ -24,8 +24,8 @@ _WORKGROUPS_PER_WORKER = 8
 
 @tz.function
 def _nr_by_m(w: Matrix) -> tuple[int, ...]:
-    config = cpu_config()
-    return config.gemv_nr + (config.more_gemv_nr if w.packing is None and w.element().bits == 16 else ())
+    config, is_common = cpu_config(), w.element().bits == (16 if w.packing is None else 8)
+    return config.gemv_nr + (config.more_gemv_nr if is_common else ())
 
 
 @tz.function

@@ -22,7 +22,7 @@ class CpuConfig(NamedTuple):
     # Where `gemv_nr` is constant, further passes take more of M while the weights are in cache. Up to this
     # many beat the float32 blocked GEMM.
     gemv_passes: int = 1
-    # How `gemv_nr` goes on for unpacked 16-bit weights, which the blocked GEMM would have to transpose.
+    # How `gemv_nr` goes on for packed 8-bit and unpacked 16-bit weights. Each entry takes time to compile.
     more_gemv_nr: tuple[int, ...] = ()
 
 
