@@ -18,7 +18,7 @@ from terrazzo.engine.sampling import SamplingParams
 from terrazzo.runtime import set_num_threads
 from terrazzo.runtime.streams.profiles import profile
 
-ROUNDS = 5
+ROUNDS = 3
 SHORT_PROMPT, NEW_TOKENS, REQUESTS, PREFIX, TURN = 8, 64, 8, 1000, 16
 # A step is recorded as a graph within this many tokens.
 _WARM_STEPS = 8
