@@ -148,7 +148,7 @@ def test_deepseeks_tools(model_type, block, results, tmp_path):
     system, rest = (
         deepseek(model_type, tmp_path).render(messages, [TOOL], {"thinking": True}).split("<｜User｜>", 1)
     )
-    assert system.startswith("<｜begin▁of▁sentence｜>\n\n## Tools\n\nYou have")
+    assert system.startswith("<｜begin▁of▁sentence｜>\n\n## Tools\n\n") and f"<｜DSML｜{block}>" in system
     assert f"\n{json.dumps(TOOL['function'], ensure_ascii=False)}\n" in system
     invoke = (
         '<｜DSML｜invoke name="f">\n<｜DSML｜parameter name="a" string="true">x</｜DSML｜parameter>\n'
