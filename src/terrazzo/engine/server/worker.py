@@ -43,7 +43,8 @@ class Job:
         elif isinstance(update.error, GrammarError):
             self.fail(ApiError(400, str(update.error)))
         elif update.finish_reason in ("error", "abort"):
-            _logger.error("a request's generation failed", exc_info=update.error)
+            if not isinstance(update.error, ConnectionError):  # a lost rank, which the command reports once
+                _logger.error("a request's generation failed", exc_info=update.error)
             self.fail(ApiError(500, f"generation failed: {update.error or 'it was aborted'}"))
         else:
             self._unread.append((index, update))
