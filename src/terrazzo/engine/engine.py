@@ -83,7 +83,7 @@ class Engine:
         revision: A branch, a tag or a commit of a model on the hub.
         kv_cache_bytes: The memory of the KV cache, all of which cached prefixes may fill. By default it is
             half of what is free, and prefixes fill little of it. On the CPU, only used pages are resident.
-        kv_cache_dtype: "fp8" keeps keys and values in `float8_e4m3fn`, unscaled.
+        kv_cache_dtype: "fp8" keeps keys and values in `float8_e4m3fn`, with the checkpoint's KV scales.
         max_context: The most tokens of a prompt and its output together. By default it is the model's limit,
             or what the KV cache holds if that is less.
         max_sequences: The most requests that run at once.
