@@ -108,6 +108,15 @@ def version_of(file: Path) -> tuple[int, int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def read_text(path: Path) -> str:
+    """Decode a file as `json.loads` would, so that templates may be saved in any way that configs may."""
+    content = path.read_bytes()
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not valid text: {error}") from None
+
+
 def read_json(path: Path) -> dict[str, Any]:
     limit = MAX_CONFIG_BYTES if path.name in (CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG) else MAX_JSON_BYTES
     check_limit(path.stat().st_size, limit, path, "bytes")
@@ -139,8 +148,7 @@ def copy_companions(source: Path, destination: Path) -> None:
         if path.suffix in (".json", ".jinja"):
             if path.suffix == ".json":
                 read_json(path)
-            content = path.read_bytes()  # decoded as `json.loads` would, so that what it accepts is copied
-            copy.write_bytes(content.decode(json.detect_encoding(content)).encode())
+            copy.write_bytes(read_text(path).encode())
         else:
             shutil.copyfile(path, copy)
 

@@ -7,12 +7,11 @@ from typing import Annotated
 
 import typer
 
-from terrazzo.cli.generate import show_text, timing_of
+from terrazzo.cli.generate import MAX_NEW_TOKENS, show_text, timing_of
 from terrazzo.cli.model_options import ModelOptions, with_model_options
 from terrazzo.diagnostics import printable
 
 _CLEAR = "/clear"
-_UNLIMITED = 2**31 - 1
 
 
 @with_model_options
@@ -42,7 +41,7 @@ def chat(
         model.engine,
         system=system,
         dtype=model.dtype,
-        max_new_tokens=min(max_new_tokens or _UNLIMITED, _UNLIMITED),
+        max_new_tokens=min(max_new_tokens or MAX_NEW_TOKENS, MAX_NEW_TOKENS),
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,

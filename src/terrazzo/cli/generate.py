@@ -13,7 +13,7 @@ from terrazzo.diagnostics import printable
 if TYPE_CHECKING:
     from terrazzo.engine.interactive.answer import Generation
 
-_MAX_NEW_TOKENS = 2**31 - 1
+MAX_NEW_TOKENS = 2**31 - 1
 
 
 def show_text(text: str) -> None:
@@ -41,7 +41,7 @@ def generate(
 ) -> None:
     """Stream a model's answer to a prompt, then print tokens a second."""
     options = {
-        "max_new_tokens": min(max_new_tokens, _MAX_NEW_TOKENS),
+        "max_new_tokens": min(max_new_tokens, MAX_NEW_TOKENS),
         "temperature": temperature,
         "seed": seed,
         "chat": chat,

@@ -176,11 +176,7 @@ def _published_sources(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
 
 def _read_source(path: Path) -> str:
     files.check_limit(path.stat().st_size, MAX_SOURCE_CHARACTERS, path, "bytes")
-    content = path.read_bytes()
-    try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not valid text: {error}") from None
+    return files.read_text(path)
 
 
 def _with_aliases(message: Message) -> Message:

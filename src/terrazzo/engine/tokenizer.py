@@ -206,8 +206,7 @@ def _read_optional(path: Path) -> dict[str, Any]:
 
 def _read_text(path: Path) -> str:
     files.check_limit(path.stat().st_size, files.MAX_JSON_BYTES, path, "bytes")
-    content = path.read_bytes()
-    return content.decode(json.detect_encoding(content))
+    return files.read_text(path)
 
 
 def _from_tiktoken(table: str, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:

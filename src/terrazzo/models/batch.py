@@ -108,7 +108,7 @@ class Batch:
         mirror: Callable[[Any], Tensor] = lambda buffer: buffer,
     ) -> None:
         B, T = sequences, tokens
-        self.pools, self.max_length, self.is_decode = pools, max_length, B == T
+        self.pools, self.max_length = pools, max_length
         self._ropes = list(dict.fromkeys(each for each in needs if isinstance(each, Rope)))
         paged = [each for each in pools if isinstance(each, PagedCache)]
         self._page_sizes = {each.window: pools[each].shape[1] * each.ratio for each in paged}

@@ -8,7 +8,7 @@ from terrazzo.models.batch import Batch
 from terrazzo.models.config import Config
 from terrazzo.models.layers.compressed_attention import CompressedAttention
 from terrazzo.models.layers.hyper_connection import HyperConnection
-from terrazzo.models.layers.mlp import GatedMLP, Router, expert_count
+from terrazzo.models.layers.mlp import GatedMLP, Router, check_silu, expert_count
 from terrazzo.models.model import Model
 from terrazzo.models.rope import Rope, head_rope, rope_settings
 from terrazzo.models.weights import Tensor, Weights, view
@@ -134,7 +134,7 @@ class DeepseekV4(Model):
 
 
 def _refuse_other_designs(config: Config) -> None:
-    config.choice("hidden_act", ["silu", "swish"], "silu")
+    check_silu(config)
     config.refuse("attention_bias")
     config.limit("num_key_value_heads", 1)
     config.limit("n_shared_experts", 1)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from terrazzo.formats.dtypes import float32
 from terrazzo.models.batch import Batch, StateCache
 from terrazzo.models.config import Config
+from terrazzo.models.layers.mlp import check_silu
 from terrazzo.models.layers.norm import RMSNorm
 from terrazzo.models.weights import Heads, Tensor, Weights, project, view
 from terrazzo.ops.attn.gqa.cache import MAX_WIDTH
@@ -28,7 +29,7 @@ class GatedDeltaNet(ABC):
         key_heads, H = config.size("linear_num_key_heads"), config.size("linear_num_value_heads")
         Dk, Dv = config.size("linear_key_head_dim"), config.size("linear_value_head_dim")
         config.check(H % key_heads == 0, "linear_num_key_heads", f"divide the {H} value heads")
-        config.choice("hidden_act", ["silu", "swish"], "silu")
+        check_silu(config)
         config.choice("output_gate_type", ["silu", "swish"], "silu")
         config.limit("linear_key_head_dim", MAX_WIDTH)
         config.limit("linear_conv_kernel_dim", MAX_TAPS)

@@ -73,7 +73,7 @@ class MoE:
 
 def dense_mlp(config: Config, weights: Weights, *, bias: bool = False) -> GatedMLP:
     """Llama's block."""
-    _check_silu(config)
+    check_silu(config)
     return GatedMLP(weights, config.size("hidden_size"), config.size("intermediate_size"), bias=bias)
 
 
@@ -85,7 +85,7 @@ def expert_count(config: Config) -> int:
 
 def plain_moe(config: Config, weights: Weights, router: str, width: int, **routing: Any) -> MoE:
     """Experts of an inner `width`, behind the layer `router`. `routing` is for `tz.ops.moe_route`."""
-    _check_silu(config)
+    check_silu(config)
     E, hidden = expert_count(config), config.size("hidden_size")
     return MoE(
         Router(config, weights.linear(router, E, hidden), **routing),
@@ -107,13 +107,13 @@ def qwen_feed_forward(config: Config, weights: Weights, index: int, *, shared: b
     return block
 
 
-def _check_silu(config: Config) -> None:
+def check_silu(config: Config) -> None:
     config.choice("hidden_act", ["silu", "swish"], "silu")
 
 
 def grouped_moe(config: Config, weights: Weights) -> MoE:
     """DeepSeek-V3's block: sigmoid scores, a bias that only steers, groups of experts, and shared ones."""
-    _check_silu(config)
+    check_silu(config)
     # Only the publishers' own code reads these three.
     config.choice("scoring_func", ["sigmoid"], "sigmoid")
     config.choice("topk_method", ["noaux_tc"], "noaux_tc")

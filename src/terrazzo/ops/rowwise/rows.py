@@ -7,6 +7,7 @@ runs the loops, so any source fuses with any consumer.
 from typing import NamedTuple, Protocol
 
 import terrazzo as tz
+from terrazzo.ops.packing import CACHE_LINE
 
 # The width of a tile. The blocks of every scheme divide it, or span the row.
 WIDTH = 512
@@ -16,7 +17,6 @@ THREADS = 64
 # Enough elements for a workgroup to be worth handing to another thread.
 _WORKGROUP_ELEMENTS = 1 << 14
 _WORKGROUPS_PER_CORE = 8
-LINE_BYTES = 64
 
 
 class Row(Protocol):
@@ -53,7 +53,7 @@ def my_share(units: tz.Index) -> tuple[tz.Index, tz.Index]:
 def prefetch_tile(matrix: tz.Tensor, row: tz.Index, start: tz.Index, width: int = WIDTH) -> None:
     """Prefetch one tile of a row, which may lie outside the matrix. Only a CPU needs it."""
     if not tz.target().is_gpu:
-        for offset in tz.unrolled(0, width, LINE_BYTES // matrix.dtype.itemsize):
+        for offset in tz.unrolled(0, width, CACHE_LINE // matrix.dtype.itemsize):
             tz.prefetch(matrix, (row, start + offset))
 
 

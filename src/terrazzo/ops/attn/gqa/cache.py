@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import terrazzo as tz
+from terrazzo.ops.packing import CACHE_LINE
 from terrazzo.ops.rowwise.heads import copy_heads, locate_slot
-from terrazzo.ops.rowwise.rows import LINE_BYTES, THREADS, my_share, workgroups_for
+from terrazzo.ops.rowwise.rows import THREADS, my_share, workgroups_for
 
 _COLUMNS = 64
 MAX_WIDTH = 256
@@ -78,7 +79,7 @@ class KVCache(NamedTuple):
             pool, size = (self.k, self.v)[side], self.geometry.page_size
             for key in range(first, last):
                 slot = self.table.unchecked()[sequence, key // size].to(tz.int64) * size + key % size
-                for column in tz.unrolled(0, self.geometry.widths[side], LINE_BYTES // pool.dtype.itemsize):
+                for column in tz.unrolled(0, self.geometry.widths[side], CACHE_LINE // pool.dtype.itemsize):
                     tz.prefetch(pool, (slot, head, column))
 
 
