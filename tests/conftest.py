@@ -1,5 +1,6 @@
 import os
 import tempfile
+from dataclasses import replace
 
 import pytest
 import tiers
@@ -11,15 +12,28 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers share their parent's
 
 from terrazzo.host.provider import use_target  # noqa: E402
 from terrazzo.targets.cpu.host import host_paths  # noqa: E402
-from terrazzo.targets.cpu.paths import PATHS  # noqa: E402
+from terrazzo.targets.cpu.paths import EXTENDED_PATHS, PATHS  # noqa: E402
+
+
+def _runnable(path):
+    """A path with just its own atoms on any host: natively where the host can, else with their bodies."""
+    native = host_paths()
+    if path.name in native:
+        return replace(native[path.name], atoms=path.atoms)
+    return path.on([*native.values()][-1].machine)
 
 
 @pytest.fixture(params=list(PATHS))
 def cpu_path(request):
-    """Each path's schedules: natively where the host can, else with the atoms' bodies."""
-    native = host_paths()
-    target = native.get(request.param) or PATHS[request.param].on([*native.values()][-1].machine)
-    with use_target(target):
+    """Each path's schedules."""
+    with use_target(target := _runnable(PATHS[request.param])):
+        yield target
+
+
+@pytest.fixture(params=[*PATHS, *EXTENDED_PATHS])
+def int8_path(request):
+    """Each path's schedules, without its optional atoms and with them."""
+    with use_target(target := _runnable((PATHS | EXTENDED_PATHS)[request.param])):
         yield target
 
 

@@ -8,7 +8,7 @@ from importlib import import_module
 from types import ModuleType
 
 from terrazzo.targets import amd, nvidia
-from terrazzo.targets.cpu.paths import PATHS, CpuTarget
+from terrazzo.targets.cpu.paths import EXTENDED_PATHS, PATHS, CpuTarget
 from terrazzo.targets.gpu.target import GpuTarget
 
 
@@ -24,7 +24,7 @@ CHIPS = _chips_in(amd, "gfx") | _chips_in(nvidia, "sm_")
 
 def register(chip: GpuTarget) -> None:
     """Add a GPU that is defined outside this package."""
-    if chip.name in CHIPS or chip.name in PATHS:
+    if chip.name in (*CHIPS, *PATHS, *EXTENDED_PATHS):
         raise ValueError(f"there is already a target named {chip.name}")
     CHIPS[chip.name] = chip
 
@@ -38,7 +38,7 @@ def chip_named(name: str, option: str = "--target") -> GpuTarget:
 
 def target_named(name: str) -> CpuTarget | GpuTarget:
     """Look up a CPU path or a GPU."""
-    targets: dict[str, CpuTarget | GpuTarget] = {**PATHS, **CHIPS}
+    targets: dict[str, CpuTarget | GpuTarget] = {**PATHS, **EXTENDED_PATHS, **CHIPS}
     if not isinstance(name, str) or name not in targets:
         raise ValueError(f"target is {name!r}; it should be one of {', '.join(targets)}")
     return targets[name]

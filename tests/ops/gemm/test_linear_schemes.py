@@ -17,7 +17,7 @@ from terrazzo.ops.gemm.program import linear_program
 from terrazzo.ops.gemm.reference import relative_row_error
 from terrazzo.ops.packing import Packing
 from terrazzo.targets.cpu.host import host_paths, host_target
-from terrazzo.targets.cpu.paths import PATHS
+from terrazzo.targets.cpu.paths import EXTENDED_PATHS, PATHS
 
 E8M0 = ml_dtypes.float8_e8m0fnu
 E2M1_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
@@ -73,10 +73,11 @@ def test_every_scheme(x_kind, scheme, is_packed):
         ("avx512-bf16", "mxfp8", "mxfp8", False),
         ("amx", BF16, "mxfp4", True),
         ("amx", "int8-row", "int8-row", False),
+        ("avx2-vnni", "int8-row", "int8-row", True),
     ],
 )
 def test_other_paths(path, x_kind, scheme, is_packed):
-    target = host_paths().get(path) or PATHS[path].on(host_target().machine)
+    target = host_paths().get(path) or (PATHS | EXTENDED_PATHS)[path].on(host_target().machine)
     with use_target(replace(target, fast_subnormals=path == "neon")):  # the host's own choice is tested above
         sweep(x_kind, scheme, is_packed)
 

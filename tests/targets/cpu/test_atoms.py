@@ -9,11 +9,12 @@ import terrazzo as tz
 from terrazzo.host.provider import use_target
 from terrazzo.host.tensors import numpy_dtype
 from terrazzo.targets.cpu.host import host_paths
-from terrazzo.targets.cpu.paths import PATHS
+from terrazzo.targets.cpu.paths import EXTENDED_PATHS, PATHS
 
-ATOMS = list(dict.fromkeys(atom for path in PATHS.values() for atom in path.atoms))
+TARGETS = PATHS | EXTENDED_PATHS
+ATOMS = list(dict.fromkeys(atom for path in TARGETS.values() for atom in path.atoms))
 CASES = 16
-FASTEST = [*host_paths().values()][-1]
+NATIVE = [*host_paths().values()][::-1]
 
 each_atom = pytest.mark.parametrize("atom", ATOMS, ids=lambda atom: f"{atom.name}-{atom.result[1]}")
 
@@ -45,7 +46,7 @@ def operands_of(atom):
 
 def applied(atom, operands):
     out = np.zeros((CASES, atom.result[1]), numpy_dtype(atom.result[0]))
-    with use_target(FASTEST):
+    with use_target(next((path for path in NATIVE if path.supports(atom)), NATIVE[0])):
         apply[CASES](*[*operands, None, None][:3], out, atom)
     return as_float64(out)
 
@@ -81,7 +82,7 @@ def test_the_body_agrees_with_numpy(atom):
 
 @each_atom
 def test_the_instruction_agrees_with_the_body(atom):
-    if not FASTEST.supports(atom):
+    if not any(path.supports(atom) for path in NATIVE):
         pytest.skip(f"this host's paths lack {', '.join(atom.features)}")
     operands = operands_of(atom)
     assert_same(applied(atom, operands), applied(replace(atom, llvm=None), operands))
@@ -89,7 +90,7 @@ def test_the_instruction_agrees_with_the_body(atom):
 
 @each_atom
 def test_the_instruction_compiles_as_it_is_tested(atom):
-    path = next(name for name, path in PATHS.items() if atom in path.atoms)
+    path = next(name for name, path in TARGETS.items() if atom in path.atoms)
     out = np.zeros((CASES, atom.result[1]), numpy_dtype(atom.result[0]))
     assembly = apply.report(path)(*[*operands_of(atom), None, None][:3], out, atom).assembly
     assert atom.name in assembly.replace("vpermt2b", "vpermi2b")  # they differ in what they overwrite

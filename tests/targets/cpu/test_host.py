@@ -8,7 +8,7 @@ import terrazzo as tz
 from terrazzo import diagnostics
 from terrazzo.host.provider import use_target
 from terrazzo.targets.cpu import host
-from terrazzo.targets.cpu.paths import PATHS
+from terrazzo.targets.cpu.paths import EXTENDED_PATHS, PATHS
 
 X86, ARM, APPLE = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu", "arm64-apple-darwin24.0.0"
 
@@ -29,7 +29,7 @@ def pretend(monkeypatch):
         monkeypatch.setattr(host.llvm, "get_process_triple", lambda: triple)
         reported = dict.fromkeys(features if triple == X86 else (), True)  # LLVM never reports Arm's bf16
         monkeypatch.setattr(host.llvm, "get_host_cpu_features", lambda: reported)
-        monkeypatch.setattr(host, "_arm_has_bf16", lambda: "bf16" in features)
+        monkeypatch.setattr(host, "_arm_has", lambda feature: feature in features)
         monkeypatch.setattr(diagnostics, "_warned", set())
         monkeypatch.setattr(host, "_may_use_amx", lambda: amx_allowed)
         monkeypatch.setenv("TERRAZZO_CPU", cap)
@@ -73,21 +73,56 @@ def test_arm_without_bf16_has_no_bfdot(pretend):
     assert pretend(ARM, []).matrix_atom(tz.bfloat16).name == "multiply_add"
 
 
+@pytest.mark.parametrize(
+    ("triple", "features", "expected"),
+    [
+        (X86, features_of("avx2"), []),
+        (X86, [*features_of("avx2"), "avxvnni"], ["vpdpbusd"]),
+        (X86, [*features_of("avx512"), "avxvnni"], []),
+        (X86, [*features_of("avx512"), "avx512vnni"], ["vpdpbusd"]),
+        (X86, features_of("amx"), ["vpdpbusd"]),
+        (X86, [*features_of("amx"), "amx-int8"], ["tdpbssd", "vpdpbusd"]),
+        (ARM, ["bf16"], []),
+        (APPLE, ["dotprod"], ["sdot"]),
+        (ARM, ["bf16", "dotprod", "i8mm"], ["smmla", "sdot"]),
+    ],
+)
+def test_a_path_has_the_int8_instructions_of_its_host_and_no_others(pretend, triple, features, expected):
+    target = pretend(triple, features)
+    optional = ("vpdpbusd", "tdpbssd", "smmla", "sdot")
+    assert [atom.name for atom in target.atoms if atom.name in optional] == expected
+    assert all(map(target.supports, target.atoms))
+    assert set(target.machine.features) <= {*features, "neon"}
+    assert target.matrix_atom(tz.int8).operand_dtype is not tz.int8
+
+
+@pytest.mark.parametrize("name", EXTENDED_PATHS)
+def test_an_extended_path_is_what_a_host_with_its_features_takes(pretend, name):
+    path = EXTENDED_PATHS[name]
+    target = pretend(path.machine.triple, path.machine.features)
+    assert (target.name, target.machine, target.atoms) == (path.name, path.machine, path.atoms)
+    assert repr(path) != repr(PATHS[path.name])  # which the cache's key holds
+
+
 @pytest.mark.parametrize("present", [False, True])
 @pytest.mark.parametrize("platform", ["linux", "darwin"])
-def test_the_system_says_whether_arm_has_bf16(monkeypatch, platform, present):
-    def getauxval(key):  # AT_HWCAP2, in which every other bit is the opposite of HWCAP2_BF16
-        return {26: 1 << 14 if present else ~(1 << 14)}[key.value]
+@pytest.mark.parametrize(
+    ("feature", "entry", "bit", "sysctl"),
+    [("bf16", 26, 14, b"FEAT_BF16"), ("i8mm", 26, 13, b"FEAT_I8MM"), ("dotprod", 16, 20, b"FEAT_DotProd")],
+)
+def test_the_system_says_what_arm_has(monkeypatch, platform, present, feature, entry, bit, sysctl):
+    def getauxval(key):  # every other bit is the opposite of the feature's
+        return {entry: 1 << bit if present else ~(1 << bit)}[key.value]
 
     def sysctlbyname(name, value, size, new, new_size):
-        value._obj.value = {b"hw.optional.arm.FEAT_BF16": present}[name]
+        value._obj.value = {b"hw.optional.arm." + sysctl: present}[name]
         return 0
 
     libc = SimpleNamespace(getauxval=getauxval, sysctlbyname=sysctlbyname)
     with monkeypatch.context() as patch:
         patch.setattr(host.ctypes, "CDLL", lambda name: libc)
         patch.setattr(host.sys, "platform", platform)
-        found = host._arm_has_bf16()
+        found = host._arm_has(feature)
     assert found is present
 
 
@@ -126,6 +161,11 @@ def mark(out: tz.Tensor):
 def test_a_path_that_the_host_lacks_is_never_run():
     native, out = host.host_paths(), np.zeros(1)
     lacked = [path for name, path in PATHS.items() if name not in native]
+    lacked += [
+        path
+        for path in EXTENDED_PATHS.values()
+        if not native.get(path.name, PATHS["generic"]).features >= path.features
+    ]
     generic = native["generic"]
     lacked += [generic.on(replace(generic.machine, **part)) for part in ({"cpu": "x"}, {"features": ("x",)})]
     for target in lacked:

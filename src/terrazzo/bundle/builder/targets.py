@@ -98,7 +98,7 @@ def _x86(name: str, *, for_amd: bool = False) -> tuple[Flavour, ...]:
 def _arm(name: str, system: Platform) -> tuple[Flavour, ...]:
     def flavour(title: str, features: tuple[str, ...]) -> Flavour:
         path = PATHS["neon"].on(Machine(system.triple, "generic", features))
-        return Flavour(title, system, replace(path, atoms=tuple(filter(path.supports, path.atoms))), features)
+        return Flavour(title, system, path.fitted(features), features)
 
     features = PATHS["neon"].machine.features
     plain = tuple(each for each in features if each not in OPTIONAL_FEATURES)

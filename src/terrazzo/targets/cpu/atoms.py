@@ -60,6 +60,10 @@ def lane_dot(
     )
 
 
+def _picks(lanes: Sequence[int]) -> str:
+    return f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+
+
 def _broadcast_word(lanes: int, bits: int) -> str:
     """LLVM text that defines %a: the elements of %0, which fill 32 bits, in each of `lanes` such lanes."""
     return f"""
@@ -81,6 +85,53 @@ def _bfloat16_dot_text(intrinsic: str, lanes: int) -> str:
 _BFDOT_TEXT = _bfloat16_dot_text("aarch64.neon.bfdot.v4f32.v8bf16", 4)
 BFDOT = lane_dot("bfdot", bfloat16, float32, 4, 2, (4, 4), _BFDOT_TEXT, ("bf16",))
 
+_SDOT_TEXT = f"""{_broadcast_word(4, 8)}
+    %sum = call <4 x i32> @llvm.aarch64.neon.sdot.v4i32.v16i8(<4 x i32> %2, <16 x i8> %1, <16 x i8> %a)
+    ret <4 x i32> %sum"""
+SDOT = lane_dot("sdot", int8, int32, 4, 4, (4, 4), _SDOT_TEXT, ("dotprod",))
+
+
+@function
+def _two_row_dot(a: Vector, b: Vector, c: Vector) -> Any:
+    rows = [c[:4], c[4:]]
+    for k in (0, 4):
+        columns = b[4 * k : 4 * k + 16]
+        rows = [_dot_into_lanes(a[8 * m + k : 8 * m + k + 4], columns, row) for m, row in enumerate(rows)]
+    return concat(*rows)
+
+
+def _smmla_text() -> str:
+    """Write the LLVM body of two SMMLAs, each of which takes two columns of b to a 2 x 2 block of c.
+
+    The rows of a register tile share b's zips, and those of c cancel between consecutive atoms.
+    """
+    smmla = "@llvm.aarch64.neon.smmla.v4i32.v16i8"
+
+    def block(n: int) -> str:
+        return f"""
+    %words{n} = shufflevector <8 x i32> %b, <8 x i32> poison, {_picks((n, n + 4, n + 1, n + 5))}
+    %b{n} = bitcast <4 x i32> %words{n} to <16 x i8>
+    %c{n} = shufflevector <8 x i32> %2, <8 x i32> poison, {_picks((n, n + 1, n + 4, n + 5))}
+    %d{n} = call <4 x i32> {smmla}(<4 x i32> %c{n}, <16 x i8> %0, <16 x i8> %b{n})"""
+
+    return f"""
+    %b = bitcast <32 x i8> %1 to <8 x i32>{block(0)}{block(2)}
+    %sum = shufflevector <4 x i32> %d0, <4 x i32> %d2, {_picks((0, 1, 4, 5, 2, 3, 6, 7))}
+    ret <8 x i32> %sum"""
+
+
+SMMLA = MatrixAtom(
+    "smmla",
+    ((int8, 16), (int8, 32), (int32, 8)),
+    (int32, 8),
+    _two_row_dot,
+    _smmla_text(),
+    ("i8mm",),
+    shape=(2, 4, 8),
+    layouts=_row_layouts(2, 4, 8, 4),
+    block=(2, 2),
+)
+
 
 def _pmaddwd(intrinsic: str, count: int, block: tuple[int, int], feature: str) -> MatrixAtom:
     operand, total = f"<{2 * count} x i16>", f"<{count} x i32>"
@@ -95,18 +146,22 @@ VPMADDWD_256 = _pmaddwd("avx2.pmadd.wd", 8, (4, 2), "avx2")
 VPMADDWD_512 = _pmaddwd("avx512.pmaddw.d.512", 16, (8, 2), "avx512bw")
 
 
-def _vnni(name: str, dtype: DType) -> MatrixAtom:
-    K = 32 // dtype.bits
-    operand = f"<{16 * K} x i{dtype.bits}>"
-    text = f"""{_broadcast_word(16, dtype.bits)}
-    %sum = call <16 x i32> @llvm.x86.avx512.{name}.512(<16 x i32> %2, {operand} %1, {operand} %a)
-    ret <16 x i32> %sum"""
-    return lane_dot(name, dtype, int32, 16, K, (8, 2), text, ("avx512vnni",))
+def _vnni(
+    name: str, dtypes: tuple[DType, DType], count: int, block: tuple[int, int], feature: str
+) -> MatrixAtom:
+    (a, b), K = dtypes, 32 // dtypes[0].bits
+    operand, total = f"<{count * K} x i{a.bits}>", f"<{count} x i32>"
+    text = f"""{_broadcast_word(count, a.bits)}
+    %sum = call {total} @llvm.x86.avx512.{name}.{32 * count}({total} %2, {operand} %1, {operand} %a)
+    ret {total} %sum"""
+    atom = lane_dot(name, a, int32, count, K, block, text, (feature,))
+    return replace(atom, operands=((a, K), (b, count * K), (int32, count)))
 
 
-VPDPWSSD = _vnni("vpdpwssd", int16)
+VPDPWSSD = _vnni("vpdpwssd", (int16, int16), 16, (8, 2), "avx512vnni")
 # VPDPBUSD's b is unsigned, so `tz.dot` does not take it.
-VPDPBUSD = replace(_vnni("vpdpbusd", int8), operands=((int8, 4), (uint8, 64), (int32, 16)))
+VPDPBUSD_256 = _vnni("vpdpbusd", (int8, uint8), 8, (4, 2), "avxvnni")
+VPDPBUSD_512 = _vnni("vpdpbusd", (int8, uint8), 16, (8, 2), "avx512vnni")
 
 # VDPBF16PS and AMX treat subnormal operands and results as zero; their bodies keep them.
 _VDPBF16PS_TEXT = _bfloat16_dot_text("x86.avx512bf16.dpbf16ps.512", 16)
@@ -115,26 +170,29 @@ VDPBF16PS = lane_dot("vdpbf16ps", bfloat16, float32, 16, 2, (8, 2), _VDPBF16PS_T
 
 @function
 def _tile_dot(a: Vector, b: Vector, c: Vector) -> Any:
-    left, right, totals = private(512, bfloat16), private(512, bfloat16), private(256, float32)
+    left, right, totals = private(512, a.dtype), private(512, b.dtype), private(256, c.dtype)
     left[lanes(0, 512)], right[lanes(0, 512)], totals[lanes(0, 256)] = a, b, c
+    group = 4 // a.dtype.itemsize
     for row in range(16):
         total = totals[lanes(16 * row, 16)]
-        for pair in range(16):
-            total = _dot_into_lanes(left[lanes(32 * row + 2 * pair, 2)], right[lanes(32 * pair, 32)], total)
+        for k in range(0, 32, group):
+            total = _dot_into_lanes(left[lanes(32 * row + k, group)], right[lanes(16 * k, 16 * group)], total)
         totals[lanes(16 * row, 16)] = total
     return totals[lanes(0, 256)]
 
 
-# LLVM folds each cast into the load, the store or the other cast beside it, and configures the tiles.
-# Constant zeros get a tilezero each: LLVM would share one, and copy it through memory.
-TDPBF16PS = MatrixAtom(
-    "tdpbf16ps",
-    ((bfloat16, 512), (bfloat16, 512), (float32, 256)),
-    (float32, 256),
-    _tile_dot,
+def _amx(name: str, operand: DType, accumulator: DType, feature: str) -> MatrixAtom:
+    """Build a 16 x 16 x 32 atom on AMX's tiles, whose rows lie end to end in each operand.
+
+    LLVM folds each cast into the load, the store or the other cast beside it, and configures the tiles.
+    Constant zeros get a tilezero each: LLVM would share one, and copy it through memory.
     """
-    %known = call i1 @llvm.is.constant.v256f32(<256 x float> %2)
-    %words = bitcast <256 x float> %2 to <256 x i32>
+    total, suffix = ("<256 x float>", "v256f32") if accumulator.is_float else ("<256 x i32>", "v256i32")
+    factor = f"@llvm.x86.cast.vector.to.tile.v512i{operand.bits}(<512 x i{operand.bits}>"
+    shape = f"i16 16, i16 64, i16 {32 * operand.itemsize}"  # rows, and the bytes in a row of c and of a
+    text = f"""
+    %known = call i1 @llvm.is.constant.{suffix}({total} %2)
+    %words = bitcast {total} %2 to <256 x i32>
     %bits = call i32 @llvm.vector.reduce.or.v256i32(<256 x i32> %words)
     %none = icmp eq i32 %bits, 0
     %fresh = and i1 %known, %none
@@ -143,20 +201,31 @@ clear:
     %zeros = call x86_amx @llvm.x86.tilezero.internal(i16 16, i16 64)
     br label %multiply
 load:
-    %given = call x86_amx @llvm.x86.cast.vector.to.tile.v256f32(<256 x float> %2)
+    %given = call x86_amx @llvm.x86.cast.vector.to.tile.{suffix}({total} %2)
     br label %multiply
 multiply:
     %c = phi x86_amx [%zeros, %clear], [%given, %load]
-    %a = call x86_amx @llvm.x86.cast.vector.to.tile.v512i16(<512 x i16> %0)
-    %b = call x86_amx @llvm.x86.cast.vector.to.tile.v512i16(<512 x i16> %1)
-    %d = call x86_amx @llvm.x86.tdpbf16ps.internal(i16 16, i16 64, i16 64, x86_amx %c, x86_amx %a, x86_amx %b)
-    %sum = call <256 x float> @llvm.x86.cast.tile.to.vector.v256f32(x86_amx %d)
-    ret <256 x float> %sum""",
-    ("amx-bf16",),
-    shape=(16, 16, 32),
-    layouts=_row_layouts(16, 16, 32, 2),
-    block=(2, 2),
-)
+    %a = call x86_amx {factor} %0)
+    %b = call x86_amx {factor} %1)
+    %d = call x86_amx @llvm.x86.{name}.internal({shape}, x86_amx %c, x86_amx %a, x86_amx %b)
+    %sum = call {total} @llvm.x86.cast.tile.to.vector.{suffix}(x86_amx %d)
+    ret {total} %sum"""
+    return MatrixAtom(
+        name,
+        ((operand, 512), (operand, 512), (accumulator, 256)),
+        (accumulator, 256),
+        _tile_dot,
+        text,
+        (feature,),
+        shape=(16, 16, 32),
+        layouts=_row_layouts(16, 16, 32, 4 // operand.itemsize),
+        block=(2, 2),
+    )
+
+
+TDPBF16PS = _amx("tdpbf16ps", bfloat16, float32, "amx-bf16")
+# Half of the instruction's K, since operands that are quantised in groups of 32 change scale after that.
+TDPBSSD = _amx("tdpbssd", int8, int32, "amx-int8")
 
 
 @function
@@ -214,10 +283,6 @@ def _e4m3_in_pieces(values: Vector) -> Any:
 @function
 def _bfloat16_in_pieces(values: Vector) -> Any:
     return concat(values[:16].to(bfloat16), values[16:].to(bfloat16))
-
-
-def _picks(lanes: Sequence[int]) -> str:
-    return f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
 
 
 def _e4m3_text(lanes: int) -> str:

@@ -13,7 +13,13 @@ from terrazzo.targets.cpu.paths import OPTIONAL_FEATURES, PATHS, CpuTarget
 from terrazzo.targets.llvm.codegen import Machine
 
 _SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
-_AT_HWCAP2, _HWCAP2_BF16 = 26, 1 << 14
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+# By LLVM's name: the entry and the bit in Linux's auxiliary vector, and the sysctl of macOS.
+_ARM_FEATURES = {
+    "dotprod": (_AT_HWCAP, 20, b"hw.optional.arm.FEAT_DotProd"),
+    "i8mm": (_AT_HWCAP2, 13, b"hw.optional.arm.FEAT_I8MM"),
+    "bf16": (_AT_HWCAP2, 14, b"hw.optional.arm.FEAT_BF16"),
+}
 
 
 def _may_use_amx() -> bool:
@@ -22,15 +28,15 @@ def _may_use_amx() -> bool:
     return sys.platform == "linux" and bool(ctypes.CDLL(None).syscall(*request) == 0)
 
 
-def _arm_has_bf16() -> bool:
-    """Ask the operating system, since LLVM does not report this feature."""
-    libc = ctypes.CDLL(None)
+def _arm_has(feature: str) -> bool:
+    """Ask the operating system, since LLVM does not report these features."""
+    libc, (entry, bit, sysctl) = ctypes.CDLL(None), _ARM_FEATURES[feature]
     if sys.platform == "darwin":
         present, size = ctypes.c_int(), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
         answer = ctypes.byref(present), ctypes.byref(size)
-        failed = libc.sysctlbyname(b"hw.optional.arm.FEAT_BF16", *answer, None, ctypes.c_size_t(0))
+        failed = libc.sysctlbyname(sysctl, *answer, None, ctypes.c_size_t(0))
         return not failed and bool(present.value)
-    return sys.platform == "linux" and bool(libc.getauxval(ctypes.c_ulong(_AT_HWCAP2)) & _HWCAP2_BF16)
+    return sys.platform == "linux" and bool(libc.getauxval(ctypes.c_ulong(entry)) >> bit & 1)
 
 
 def _reported_features() -> set[str]:
@@ -42,7 +48,7 @@ def _reported_features() -> set[str]:
 
 def _features(architecture: str) -> set[str]:
     if architecture == "aarch64":
-        return {"neon", "bf16"} if _arm_has_bf16() else {"neon"}
+        return {"neon", *filter(_arm_has, _ARM_FEATURES)}
     found = _reported_features()
     if "amx-tile" in found and not _may_use_amx():
         found.remove("amx-tile")
@@ -61,10 +67,8 @@ def host_paths() -> dict[str, CpuTarget]:
     for name, path in PATHS.items():
         suits = name == "generic" or path.machine.architecture == architecture
         if suits and set(path.machine.features) - OPTIONAL_FEATURES <= features:
-            present = tuple(feature for feature in path.machine.features if feature in features)
-            native = path.on(Machine(triple, path.machine.cpu, present))
-            atoms = tuple(filter(native.supports, path.atoms))
-            paths[name] = replace(native, atoms=atoms, fast_subnormals=fast_subnormals)
+            native = path.on(replace(path.machine, triple=triple)).fitted(features)
+            paths[name] = replace(native, fast_subnormals=fast_subnormals)
     return paths
 
 

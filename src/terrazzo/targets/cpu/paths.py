@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -96,6 +96,14 @@ class CpuTarget(Target):
         """Keep this path's schedules for another machine, where unsupported atoms run their bodies."""
         return replace(self, machine=machine)
 
+    def fitted(self, features: Collection[str]) -> CpuTarget:
+        """Return this path for a CPU with `features`, with just the atoms that it has, optional ones too."""
+        offered = (*OPTIONAL_ATOMS.get(self.name, ()), *self.atoms)
+        atoms = tuple(atom for atom in offered if all(each in features for each in atom.features))
+        used = (*self.machine.features, *(each for atom in atoms for each in atom.features))
+        present = tuple(each for each in dict.fromkeys(used) if each in features)
+        return replace(self, machine=replace(self.machine, features=present), atoms=atoms)
+
     def __repr__(self) -> str:
         facts = (self.machine, self.vector_bytes, self.registers, self.atoms, self.fast_subnormals)
         return f"{self.name}{facts}"
@@ -107,7 +115,7 @@ _AVX512 = (*_AVX2, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 _AVX512_BF16 = (*_AVX512, "avx512bf16", "avx512vbmi", "avx512vnni")
 _AMX = (*_AVX512_BF16, "amx-bf16", "amx-tile")
 _TO_E4M3 = (isa.TO_E4M3_512, isa.TO_E4M3_256)
-_BF16_ATOMS = (isa.VDPBF16PS, isa.VPDPWSSD, isa.VPDPBUSD, isa.VPERMI2B_E4M3, isa.TO_BFLOAT16, *_TO_E4M3)
+_BF16_ATOMS = (isa.VDPBF16PS, isa.VPDPWSSD, isa.VPDPBUSD_512, isa.VPERMI2B_E4M3, isa.TO_BFLOAT16, *_TO_E4M3)
 
 # Each architecture's paths, from the slowest to the fastest. `generic` suits any machine.
 PATHS = {
@@ -123,3 +131,19 @@ PATHS = {
 }
 # A host that lacks one of these still takes the path, without the atoms that need it.
 OPTIONAL_FEATURES = {"bf16"}
+# The JIT puts these before a path's own atoms on a host that has them. They stay out of `PATHS`, since code
+# that is built ahead of time for a path has to run wherever it did in earlier releases.
+OPTIONAL_ATOMS = {
+    "avx2": (isa.VPDPBUSD_256,),
+    "avx512": (isa.VPDPBUSD_512,),
+    "amx": (isa.TDPBSSD,),
+    "neon": (isa.SMMLA, isa.SDOT),
+}
+# Names for the paths with optional atoms, by which any host can simulate them or compile for them.
+EXTENDED_PATHS = {
+    "avx2-vnni": PATHS["avx2"].fitted((*_AVX2, "avxvnni")),
+    "avx512-vnni": PATHS["avx512"].fitted((*_AVX512, "avx512vnni")),
+    "amx-int8": PATHS["amx"].fitted((*_AMX, "amx-int8")),
+    "neon-dotprod": PATHS["neon"].fitted(("neon", "dotprod")),
+    "neon-i8mm": PATHS["neon"].fitted(("neon", "bf16", "dotprod", "i8mm")),
+}
