@@ -12,7 +12,7 @@ from tiers import slow
 
 from terrazzo.integrations.transformers import load_model
 from terrazzo.integrations.transformers.quantize import quantize_checkpoint
-from terrazzo.ops import QuantizedTensor
+from terrazzo.ops import QuantizedTensor, quantize
 
 SCHEME = "fp8-block128"
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -98,6 +98,28 @@ def test_quantising_while_loading_saves_the_same_checkpoint(source, fp8, tmp_pat
         tiny.stored_config(tmp_path)["quantization_config"] == tiny.stored_config(fp8)["quantization_config"]
     )
     assert tiny.logit_error(load_model(tmp_path), model) == 0
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_head_scheme_quantises_only_the_output_matrix(tmp_path, is_tied):
+    folder = tiny.save_model(tmp_path / "source", tie_word_embeddings=is_tied)
+    model, expected = load_model(folder, head_scheme=SCHEME), tiny.reference_model(folder)
+    head = expected.lm_head.weight.detach()
+    expected.lm_head.weight = torch.nn.Parameter(
+        quantize(head.bfloat16(), SCHEME).dequantize().to(head.dtype)
+    )
+    model.tie_weights()
+    model.load_state_dict(model.state_dict())
+    assert model.lm_head.weight.scheme == SCHEME and model.model.embed_tokens.weight.dtype == torch.bfloat16
+    assert tiny.logit_error(model, expected.requires_grad_(False)) < 1e-4
+    with pytest.raises(ValueError, match="head_scheme"):
+        model.save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
+def test_a_head_that_terrazzo_does_not_multiply_by_takes_no_scheme(tmp_path):
+    with pytest.raises(ValueError, match=r"head_scheme is .* MambaForCausalLM stays in floats"):
+        load_model(tiny.save_model(tmp_path, "mamba"), head_scheme=SCHEME)
 
 
 def test_saving_over_its_own_folder(editable, fp8):

@@ -209,6 +209,17 @@ def scale_block(weight: Weight) -> Block:
     return (1, 1) if weight.encoding is None else weight.encoding.block
 
 
+def quantized_head(key: str, head: Weight, scheme: Scheme) -> Weight:
+    """Plan the quantisation of a model's output matrix, or check the scheme of one that is quantised."""
+    if head.encoding is not None:
+        check_stored_scheme([head], scheme, "head_scheme")
+        return head
+    target = target_for(scheme, [head.shape[-1]])
+    if not target.can_hold(head.shape[-1]):
+        raise ValueError(f"head_scheme is {scheme.name!r}, but its groups do not divide the rows of {head}")
+    return Quantized.of(key, head, target)
+
+
 def _planned(floats: Value, shape: tuple[int, ...], encoding: Encoding) -> Value:
     parts = encoding.parts(floats.name, shape)
     tensors = {role: StoredTensor(floats.tensor.file, *part) for role, part in parts.items()}

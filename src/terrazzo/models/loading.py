@@ -9,7 +9,7 @@ from terrazzo.checkpoints.quantizing import (
     check_stored_scheme,
     choose_transposed_experts,
     choose_weights,
-    target_for,
+    quantized_head,
     warn_of_misfits,
 )
 from terrazzo.checkpoints.reader import Checkpoint
@@ -67,7 +67,7 @@ def load_model(
     if body_scheme is not None:
         _quantize_body(catalog, body_scheme)
     if head_scheme is not None:
-        _quantize_head(catalog, head_scheme)
+        catalog.sources[HEAD] = quantized_head(HEAD, catalog.sources[HEAD], head_scheme)
     if precision == "fast" and not any(each.encoding for each in catalog.sources.values()):
         warn_once("precision='fast' is ignored: it needs FP8 weights, and the model has only floats")
     stored.load()
@@ -101,14 +101,3 @@ def _quantize_body(catalog: Catalog, scheme: Scheme) -> None:
     )
     warn_of_misfits(misfits, scheme)
     catalog.sources |= {key: Quantized.of(key, weight, target) for key, weight in chosen.items()}
-
-
-def _quantize_head(catalog: Catalog, scheme: Scheme) -> None:
-    head = catalog.sources[HEAD]
-    if head.encoding is not None:
-        check_stored_scheme([head], scheme, "head_scheme")
-        return
-    target = target_for(scheme, [head.shape[-1]])
-    if not target.can_hold(head.shape[-1]):
-        raise ValueError(f"head_scheme is {scheme.name!r}, but its groups do not divide the rows of {head}")
-    catalog.sources[HEAD] = Quantized.of(HEAD, head, target)

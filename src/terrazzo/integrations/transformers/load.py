@@ -3,15 +3,22 @@
 import os
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from math import prod
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from terrazzo.checkpoints.names import is_router, summarize
-from terrazzo.checkpoints.quantizing import Quantized, check_stored_scheme, scale_block, warn_of_misfits
+from terrazzo.checkpoints.quantizing import (
+    Quantized,
+    check_stored_scheme,
+    quantized_head,
+    scale_block,
+    warn_of_misfits,
+)
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.weights import Shard, Weight
 from terrazzo.diagnostics import warn_once
@@ -52,6 +59,7 @@ def load_model(
     *,
     precision: Precision = "exact",
     revision: str | None = None,
+    head_scheme: str | None = None,
 ) -> PreTrainedModel:
     """Load a causal language model for inference, with its matrices kept as they are stored.
 
@@ -61,11 +69,15 @@ def load_model(
         dtype: The type of the activations: torch.float32, torch.bfloat16 or torch.float16.
         precision: "exact" or "fast", as in `terrazzo.ops.linear`.
         revision: A branch, tag or commit hash of the model on the hub.
+        head_scheme: Quantise the output matrix to this scheme. A table that it is tied to stays in floats.
+            Such a model cannot be saved with `save_pretrained`.
 
     Returns:
         A transformers model on the CPU, in eval mode, that runs on Terrazzo's operators.
     """
     skeleton = prepare(name_or_folder, scheme, dtype, precision, revision)
+    if head_scheme is not None:
+        _apply_head_scheme(skeleton, get_scheme(head_scheme))
     fill(skeleton, dtype, precision, {})
     accelerate(skeleton.model)
     return skeleton.model
@@ -110,6 +122,28 @@ def apply_scheme(skeleton: Skeleton, scheme: Scheme) -> None:
         warn_of_misfits(conversion.misfits, scheme)
     else:
         check_stored_scheme(skeleton.weights.values(), scheme)
+
+
+def _apply_head_scheme(skeleton: Skeleton, scheme: Scheme) -> None:
+    """Arrange to quantise the output matrix as it is read, apart from any table that it is tied to."""
+    model = skeleton.model
+    output = model.get_output_embeddings()  # type: ignore[no-untyped-call]
+    keys = (key for key in skeleton.weights if skeleton.owner(key) is output and skeleton.is_matrix(key))
+    if (key := next(keys, None)) is None or skeleton.reads.get(key) == "values":
+        raise ValueError(
+            f"head_scheme is {scheme.name!r}, but the head of a {type(model).__name__} stays in floats"
+        )
+    head = skeleton.weights[key]
+    if head.encoding is None:
+        model.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
+        if key in skeleton.tied:  # weights of one name would be read once
+            head = replace(head, members=((replace(head.first, name=key),),))
+            model.config.tie_word_embeddings, model.all_tied_weights_keys = False, {}
+    skeleton.weights[key] = quantized_head(key, head, scheme)
+
+
+def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError("the model's config does not describe its head_scheme; save one that is loaded without")
 
 
 def fill(skeleton: Skeleton, dtype: torch.dtype, precision: Precision, shards: Mapping[str, Shard]) -> None:
