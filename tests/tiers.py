@@ -12,6 +12,7 @@ SAMPLE_SIZE = 5
 NEVER_SAMPLED = (
     "tests/bench/test_engine.py",
     "tests/bench/test_models.py",
+    "tests/bench/throughput/",
     "tests/bundle/",
     "tests/integrations/distributed/",
     "tests/integrations/test_real_models.py",

@@ -41,6 +41,9 @@ SUITES = {
     "emulator": Suite("emulator"),
     "bundles": Suite("bundles"),
 }
+# What `--model` runs with `--llama-bench` or `--peers none`, and the options that only it has.
+_THROUGHPUT = Suite("throughput.suite", ("threads", "peers"), "has fixed prompts")
+_OF_THROUGHPUT = ("llama_bench", "gguf", "precision", "head_scheme", "cases", "rounds")
 
 
 @dataclass(frozen=True)
@@ -65,10 +68,18 @@ class Options:
     bundles: bool = False
     as_json: bool = False
     plot: Path | None = None
+    llama_bench: list[Path] | None = None
+    gguf: Path | None = None
+    precision: str = "exact"
+    head_scheme: str | None = None
+    cases: str | None = None
+    rounds: int = 3
 
     def __post_init__(self) -> None:
         if not (math.isfinite(self.seconds) and self.seconds > 0):
             raise ValueError(f"--seconds is {self.seconds}; it should be a positive number")
+        if self.rounds < 1:
+            raise ValueError(f"--rounds is {self.rounds}; it should be at least 1")
 
     def is_given(self, name: str) -> bool:
         return bool(getattr(self, name, None) != getattr(Options, name, None))
@@ -95,13 +106,23 @@ def parse_count(option: str, text: str) -> int:
     return int(text)
 
 
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def run_suite(options: Options) -> Report:
     """Run the suite that the options choose, with its progress on stderr."""
     name, *others = [name for name in SUITES if options.is_given(name)] or ["operators"]
-    flag, *other_flags = (f"--{each.replace('_', '-')}" for each in (name, *others))
+    flag, *other_flags = map(_flag, (name, *others))
     if others:
         raise ValueError(f"{flag} and {other_flags[0]} are separate benchmarks; give one")
     suite = SUITES[name]
+    if name == "model" and (options.llama_bench or options.peers == "none"):
+        if options.llama_bench and options.peers is not None:
+            raise ValueError("--llama-bench names the peers; leave out --peers")
+        suite = _THROUGHPUT
+    elif given := [_flag(each) for each in _OF_THROUGHPUT if options.is_given(each)]:
+        raise ValueError(f"{given[0]} needs --model, with either --llama-bench or --peers none")
     if refused := [f"--{each}" for each in _SELECTIVE if options.is_given(each) and each not in suite.takes]:
         raise ValueError(f"{flag} {suite.limit} and no plot; leave out {' and '.join(refused)}")
     module = import_module(f"terrazzo.bench.{suite.module}")

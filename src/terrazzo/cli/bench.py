@@ -29,9 +29,26 @@ def bench(
     ] = None,
     model: Annotated[
         str | None,
-        typer.Option(help="Instead: decode and prefill of this float checkpoint, beside stock transformers."),
+        typer.Option(
+            help="Instead: decode and prefill of this checkpoint, beside stock transformers, "
+            "or beside each --llama-bench, or alone with --peers none."
+        ),
     ] = None,
     scheme: Annotated[str, typer.Option(help="What a float checkpoint is quantised to.")] = "fp8-block128",
+    llama_bench: Annotated[
+        list[Path] | None,
+        typer.Option(help="With --model: the llama-bench of llama.cpp or ik_llama.cpp. May be repeated."),
+    ] = None,
+    gguf: Annotated[Path | None, typer.Option(help="The same model, for each --llama-bench.")] = None,
+    precision: Annotated[
+        str, typer.Option(help="With --llama-bench or --peers none: that of the engine's matrix products.")
+    ] = "exact",
+    head_scheme: Annotated[str | None, typer.Option(help="Likewise: quantise the output matrix too.")] = None,
+    cases: Annotated[
+        str | None,
+        typer.Option(help="Likewise: prefill, decode, context, batch, or 'none'.", show_default="all"),
+    ] = None,
+    rounds: Annotated[int, typer.Option(help="Likewise: how often the contenders take turns.")] = 3,
     engine: Annotated[
         str | None, typer.Option(help="Instead: start-up, batching and prefix reuse, on this checkpoint.")
     ] = None,
