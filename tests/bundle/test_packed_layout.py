@@ -12,12 +12,13 @@ from terrazzo.formats import SCHEMES
 # Release 0.1.0's name for the layout, and digests of the bytes that it packed.
 PACKING = "9cdc0a287a9fc47053402d5d4ffb9b722bb5950a35dad950a1e5113eef20d0ce"
 DIGESTS = {"neon": "1fb2ed1f54dcc9fd", "gfx950": "42437c5c290fe4ca"}
+ADDED_SINCE = {"int4-group32"}
 
 
 @pytest.mark.parametrize("target", DIGESTS)
 def test_packed_weights_lie_as_the_manifest_names(target):
     values = np.random.RandomState(0).standard_normal((16, 256)).astype(np.float32)
-    weights = [tz.quantize(values, scheme) for scheme in sorted(SCHEMES)]
+    weights = [tz.quantize(values, scheme) for scheme in sorted(SCHEMES.keys() - ADDED_SINCE)]
     with tz.simulate(target):
         packed = [each.packed() for each in weights]
     parts = [part for each in packed for part in (each._codes, each._scales, each._extra) if part]

@@ -17,7 +17,7 @@ from terrazzo.integrations.transformers.quantize import quantize_checkpoint
 
 IN_FP8 = ("fp8-block128", "fp8-group128", "mxfp8")
 COMPRESSED = [scheme for scheme in SCHEMES if scheme not in IN_FP8]
-WORST_ERRORS = {"int8-row": 0.02, "int4-group128": 0.14, "mxfp4": 0.14, "nvfp4": 0.11}
+WORST_ERRORS = {"int8-row": 0.02, "int4-group128": 0.12, "int4-group32": 0.1, "mxfp4": 0.14, "nvfp4": 0.11}
 
 
 @pytest.fixture(scope="module")

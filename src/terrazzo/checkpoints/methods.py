@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from terrazzo.checkpoints.files import MAX_GROUPS, check_limit
-from terrazzo.checkpoints.tensors import FLOATS, StoredTensor
+from terrazzo.checkpoints.tensors import DTYPE_NAMES, FLOATS, StoredTensor
 from terrazzo.checkpoints.values import Block, Encoding, Value, encoded_value, scale_name
 from terrazzo.formats import Scheme
 from terrazzo.formats.dtypes import float8_e4m3fn
+from terrazzo.ops.quantization.search import stored_scale_dtype
 
 Tensors: TypeAlias = Mapping[str, StoredTensor]
 
@@ -328,8 +329,8 @@ def compressed_encoding(scheme: Scheme, block: Block) -> Encoding:
     kind = "float" if scheme.element.is_float else "int"
     is_packed = scheme.element is not float8_e4m3fn
     family, dtype = _family(_Group(kind, scheme.element.bits, block, True), is_packed)
-    scale_dtype = "U8" if scheme.scale.is_power_of_two else "F8_E4M3" if family == "nvfp4" else "F32"
-    return Encoding(family, block, dtype, scale_dtype, "_scale", _PACKED if is_packed else "")
+    scales = "U8" if scheme.scale.is_power_of_two else DTYPE_NAMES[stored_scale_dtype(scheme).name]
+    return Encoding(family, block, dtype, scales, "_scale", _PACKED if is_packed else "")
 
 
 def compressed_settings(encoding: Encoding, float_modules: Sequence[str]) -> dict[str, Any]:
@@ -345,7 +346,7 @@ def compressed_settings(encoding: Encoding, float_modules: Sequence[str]) -> dic
         "strategy": grouped if width else "channel" if height else "tensor",
         "group_size": width,
     }
-    if encoding.scale_dtype != "F32":
+    if encoding.scale_dtype not in FLOATS:
         weights["scale_dtype"] = "torch.uint8" if has_exponents else "torch.float8_e4m3fn"
     group = {"targets": ["Linear"], "weights": weights, "input_activations": None, "format": _FORMATS[family]}
     return {

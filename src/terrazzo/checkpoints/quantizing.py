@@ -18,9 +18,10 @@ from terrazzo.checkpoints.weights import SplitStack, Weight
 from terrazzo.checkpoints.writer import staged, write_weights
 from terrazzo.diagnostics import warn_once
 from terrazzo.formats import Scheme
-from terrazzo.formats.dtypes import float8_e4m3fn, float32
+from terrazzo.formats.dtypes import float8_e4m3fn, float16, float32
 from terrazzo.formats.schemes import GROUP_WIDTHS
-from terrazzo.ops import QuantizedTensor, quantize
+from terrazzo.ops import QuantizedTensor
+from terrazzo.ops.quantization.search import quantize_weight
 
 # About how many values are read at a time.
 _SLAB = 1 << 19
@@ -180,10 +181,14 @@ class Quantized(Weight):
             yield values[0].read_rows(start, start + step)
 
     def _quantize_slab(self, values: Sequence[Value], floats: Array) -> QuantizedTensor:
-        result: QuantizedTensor = quantize(floats, self.scheme)
+        result = quantize_weight(floats, self.scheme)
         # A value that is not finite makes its block's scale NaN.
         if not np.isfinite(result.scale).all():
             raise ValueError(f"{' or '.join(map(str, values))} holds NaN or infinity")
+        if result.scale.dtype == np.float16 and abs(result.scale).max() > float16.max / 8:
+            raise ValueError(
+                f"{values[0]} holds values too large for {self.scheme}, whose range is float16's"
+            )
         if self.norms is not None:
             error = result.dequantize()
             error -= floats

@@ -362,7 +362,7 @@ def _is_even(numbers: Array, block: int | None) -> bool:
 
 def _coarsened(scheme: Scheme, scale: Array) -> tuple[Scheme, Array]:
     """Join groups whose scales only repeat, as they do in files whose groups have to divide the rows."""
-    while scheme in REGROUPED and scheme.block[1] != GROUP_WIDTHS[0] and scale.shape[-1] > 1:
+    while scheme.scale is float32 and scale.shape[-1] > 1 and scheme.block[1] not in (None, GROUP_WIDTHS[0]):
         if not (scale[..., 1::2] == scale[..., :-1:2]).all():
             break
         wider = f"{scheme.name.partition('group')[0]}group{2 * (scheme.block[1] or 0)}"

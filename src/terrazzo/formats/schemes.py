@@ -73,6 +73,7 @@ SCHEMES = {
         Scheme("fp8-tensor", float8_e4m3fn, (None, None), float32),
         Scheme("int8-row", int8, (1, None), float32),
         Scheme("int4-group128", int4, (1, 128), float32, "offset"),
+        Scheme("int4-group32", int4, (1, 32), float32, "offset"),
         Scheme("mxfp8", float8_e4m3fn, (1, 32), float8_e8m0fnu),
         Scheme("mxfp4", float4_e2m1fn, (1, 32), float8_e8m0fnu),
         Scheme("nvfp4", float4_e2m1fn, (1, 16), float8_e4m3fn, "tensor_scale"),

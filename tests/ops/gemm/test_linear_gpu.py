@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import tiers
 from gemm_support import BF16, FP8, NAN_CODES, exact_values, random_quantized, worst_row
 from gpu_support import BEST_WAYS, WAYS, emulated, running
 from vectors_support import with_vectors
@@ -108,6 +109,7 @@ SCHEME_PAIRS = [
     ("emulated gfx1201", "mxfp8", "mxfp4"),
     ("simulated sm_90", "nvfp4", "nvfp4"),
     ("simulated gfx950", "int4-group128", "int4-group128"),
+    pytest.param("simulated sm_90", "int4-group32", "int4-group32", marks=tiers.slow),
 ]
 
 

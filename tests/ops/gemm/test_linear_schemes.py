@@ -53,6 +53,7 @@ def sweep(x_kind, scheme, is_packed):
         ("int4-group128", "int8-row", True),
         (np.float32, "int4-group128", True),
         ("fp8-tensor", "int4-group128", False),
+        (np.float32, "int4-group32", True),
         (BF16, "mxfp8", True),
         ("mxfp8", "mxfp8", False),
         (BF16, "mxfp4", True),

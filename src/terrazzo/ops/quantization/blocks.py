@@ -20,18 +20,21 @@ _ROUNDER = 1.5 * 2**23
 
 
 class Recipe(NamedTuple):
-    """A scheme, and the options of `tz.quantize` that are known at compile time."""
+    """A scheme, and the options of `tz.quantize` that are known at compile time.
+
+    Scales that were "searched" are given too, and count on the lowest integer code, which others never use.
+    """
 
     scheme: Scheme
     min_amax: float | None = None
     max_amax: float | None = None
     scale_rounding: str | None = None
     code_rounding: str = "nearest"
-    scales: Literal["computed", "given"] = "computed"
+    scales: Literal["computed", "given", "searched"] = "computed"
 
     @tz.function
     def is_static(self) -> bool:
-        return self.scales == "given"
+        return self.scales != "computed"
 
     @tz.function
     def has_exact_reciprocals(self) -> bool:
@@ -81,15 +84,22 @@ def scale_for(
     scale = bounded / scheme.element.max
     if tensor_scale is not None:
         scale /= tensor_scale
-    smallest = 2.0 ** (1 - scheme.scale.exponent_bias - scheme.scale.mantissa_bits)
-    return (tz.clamp(scale, smallest, scheme.scale.max) + amax * 0.0).to(scheme.scale).to(tz.float32)
+    return storable_scale(scale, scheme.scale) + amax * 0.0
 
 
 @tz.function
-def _limited(values: tz.Value, limit: float) -> tz.Value:
-    """Clamp to ±limit, more quickly than `tz.clamp`, which has to keep NaN."""
-    values = tz.where(values < limit, values, limit)
-    return tz.where(values > -limit, values, -limit)
+def storable_scale(scale: tz.Value, dtype: tz.DType) -> tz.Value:
+    """The nearest scale that `dtype` holds, in float32. It is neither zero nor infinite."""
+    smallest = max(2.0 ** (1 - dtype.exponent_bias - dtype.mantissa_bits), _SMALLEST_SCALE)
+    size = tz.clamp(abs(scale), smallest, dtype.max).to(dtype).to(tz.float32)
+    return tz.where(scale < 0, -size, size)
+
+
+@tz.function
+def _limited(values: tz.Value, low: float, high: float) -> tz.Value:
+    """Clamp more quickly than `tz.clamp`, which has to keep NaN."""
+    values = tz.where(values < high, values, high)
+    return tz.where(values > low, values, low)
 
 
 @tz.function
@@ -111,11 +121,24 @@ def encode(values: tz.Value, scale: tz.Value, recipe: Recipe) -> tz.Value:
         return _to_e2m1(scaled)
     if element.is_float:
         return scaled.to(element)
-    scaled = _limited(scaled, float(element.max))
+    scaled = _limited(scaled, -float(element.max + (recipe.scales == "searched")), float(element.max))
     whole = (
         (scaled + _ROUNDER).bitcast(tz.int32) if recipe.code_rounding == "nearest" else scaled.to(tz.int32)
     )
     return whole & 15 if element.bits == 4 else whole.to(element)
+
+
+@tz.function
+def nearest(values: tz.Value, element: tz.DType) -> tz.Value:
+    """The value of the nearest of all the codes of `element`, in float32."""
+    if not element.is_float:
+        return _limited(values, -element.max - 1.0, float(element.max)) + _ROUNDER - _ROUNDER
+    if element.bits == 8:
+        return values.to(element).to(tz.float32)
+    limited = _limited(values, -6.0, 6.0)
+    binade = tz.where(abs(limited) > 1.0, abs(limited), 1.0).bitcast(tz.int32) & _EXPONENT_MASK
+    rounder = binade.bitcast(tz.float32) * (_ROUNDER / 2)
+    return limited + rounder - rounder
 
 
 @tz.function

@@ -1,0 +1,76 @@
+"""The scale search, against a far finer one in float64."""
+
+import numpy as np
+import pytest
+from gemm_support import BF16
+from gpu_support import running
+from rows_support import GFX942, SM_90
+from tiers import slow
+
+import terrazzo as tz
+from terrazzo.formats import SCHEMES
+from terrazzo.ops.quantization.search import quantize_weight
+
+INT4 = SCHEMES["int4-group32"]
+
+
+def heavy_tailed(N, K, seed=0):
+    """Rows of very different sizes."""
+    rng = np.random.default_rng(seed)
+    return (rng.standard_t(5, (N, K)) * 10.0 ** rng.integers(-3, 3, (N, 1))).astype(BF16)
+
+
+def row_errors(result, weight, importance=1):
+    return ((result.dequantize() - weight.astype(np.float64)) ** 2 * importance).sum(axis=1)
+
+
+def least_row_errors(weight, importance):
+    groups = weight.astype(np.float64).reshape(len(weight), -1, 32)
+    amax, least = abs(groups).max(axis=-1, keepdims=True), np.inf
+    for top in np.r_[-14:-4:0.02, 4:14:0.02]:
+        errors = (np.clip(np.rint(groups / amax * top), -8, 7) * amax / top - groups) ** 2
+        least = np.minimum(least, (errors * importance.reshape(-1, 32)).sum(axis=-1))
+    return least.sum(axis=1)
+
+
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_int4_errors_are_close_to_the_least(is_weighted):
+    weight = heavy_tailed(19, 256)
+    importance = np.random.default_rng(1).uniform(0.1 if is_weighted else 1, 1, 256).astype(np.float32)
+    result = quantize_weight(weight, INT4, importance if is_weighted else None)
+    ratios = row_errors(result, weight, importance) / least_row_errors(weight, importance)
+    assert ratios.mean() < 1.02 and ratios.max() < 1.1
+
+
+def test_int4_takes_four_and_a_half_bits_and_all_codes():
+    weight = (np.tile(np.arange(-8, 8), (16, 8)) * np.arange(-8, 8)[:, None] / 64).astype(BF16)
+    result = quantize_weight(weight, INT4)
+    assert np.array_equal(result.dequantize(), weight.astype(np.float32))
+    assert result.offset is None and result.nbytes * 8 == 4.5 * weight.size
+
+
+@pytest.mark.parametrize("scheme", ["int4-group32", "int4-group128", "mxfp4", "nvfp4"])
+def test_no_row_is_worse_than_by_plain_rounding(scheme):
+    for seed, (N, K) in enumerate([(1, 512), (37, 1002), (16, 640)]):
+        weight = heavy_tailed(N, K, seed)
+        weight[2:3] = weight[:, 128:256] = 0
+        searched, plain = quantize_weight(weight, SCHEMES[scheme]), tz.quantize(weight, scheme)
+        ours, theirs = row_errors(searched, weight), row_errors(plain, weight)
+        assert (ours <= theirs * 1.0001).all() and ours.sum() < theirs.sum()
+
+
+@pytest.mark.parametrize("scheme", ["int4-group32", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+def test_what_is_not_finite_makes_its_scale_nan(scheme, bad):
+    weight = np.ones((3, 64), BF16)
+    weight[1, 40] = bad
+    assert np.isnan(quantize_weight(weight, SCHEMES[scheme]).dequantize()[1, 32:48]).all()
+
+
+@slow
+@pytest.mark.parametrize("way", [GFX942, SM_90])
+def test_gpus(way):
+    weight = heavy_tailed(5, 64)
+    with running(way):
+        errors = row_errors(quantize_weight(weight, INT4), weight)
+    np.testing.assert_allclose(errors, row_errors(quantize_weight(weight, INT4), weight), rtol=1e-3)
