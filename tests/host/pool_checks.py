@@ -27,6 +27,16 @@ def meet(arrived: tz.Tensor, expected: int):
 
 
 @tz.kernel
+def stall_all_but(free: int, threads: int, tickets: tz.Tensor, order: tz.Tensor):
+    """Each thread stays in its first workgroup until all have begun, except the thread that took `free`."""
+    ticket = tz.atomic_add(tickets, 0, 1)
+    order[ticket] = tz.program_id(0)
+    awaited = threads if ticket >= threads or tz.program_id(0) == free else tz.num_programs(0)
+    while tz.atomic_add(tickets, 0, 0) < awaited:
+        pass
+
+
+@tz.kernel
 def pass_on(source: tz.Tensor, out: tz.Tensor):
     out[tz.program_id(0)] = source[(tz.program_id(0) + 1) % source.shape[0]] + 1
 
@@ -53,6 +63,16 @@ def assert_threads_meet(threads):
     arrived = np.zeros(1, np.int64)
     meet[threads](arrived, threads)
     assert arrived[0] == threads
+
+
+def assert_walks(shares):
+    """Each thread starts on its own share, and the owner of `shares[0]` takes the rest in this order."""
+    threads, size = len(shares), 4
+    tz.set_num_threads(threads)
+    order = np.zeros(threads * size, np.int64)
+    stall_all_but[len(order)](shares[0] * size, threads, np.zeros(1, np.int64), order)
+    assert sorted(order[:threads]) == [*range(0, len(order), size)], order
+    assert order[threads:].tolist() == [share * size + n for share in shares for n in range(1, size)], order
 
 
 def thread_ids():
@@ -92,6 +112,18 @@ def check_each_workgroup_runs_once():
     for threads in (1, 2, 3):
         tz.set_num_threads(threads)
         for workgroups in (*range(100), 1023, 100_003):
+            assert_counts_once(workgroups)
+
+
+def check_threads_walk_their_own_share_and_then_steal():
+    for shares in ([0, 1, 2], [1, 2, 0], [2, 0, 1]):
+        assert_walks(shares)
+
+
+def check_many_threads(counts=(64, 97)):
+    for threads in counts:
+        tz.set_num_threads(threads)
+        for workgroups in (2, 31, threads - 1, threads, threads + 1, 31 * threads, 32 * threads - 1, 100_003):
             assert_counts_once(workgroups)
 
 
@@ -163,6 +195,7 @@ def check_all(rounds):
     check_the_gil_is_released()
     check_workgroups_run_at_once_and_sleepers_wake()
     check_each_workgroup_runs_once()
+    check_threads_walk_their_own_share_and_then_steal()
     check_a_launch_sees_the_writes_of_the_last(rounds)
     check_callers_at_once_while_the_count_changes()
     check_errors_reach_their_own_caller()

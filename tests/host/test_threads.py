@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -17,13 +18,15 @@ torch.ones(1 << 20).exp().sum()
 
 def printed(folder, body, first="", **environment):
     script = write_script(folder, body, first)
-    return run(script, PYTHONPATH=Path(__file__).parent, PYTHONWARNINGS="ignore", **environment)
+    path = os.pathsep.join([str(Path(__file__).parent), str(Path(tz.__file__).parents[1])])
+    return run(script, PYTHONPATH=path, PYTHONWARNINGS="ignore", **environment)
 
 
 def test_our_own_pool(tmp_path):
     body = """
         import pool_checks
         pool_checks.check_all(rounds=100_000)
+        pool_checks.check_many_threads()
         print(status()["pool"])
     """
     assert printed(tmp_path, body)[0] == "Terrazzo's"

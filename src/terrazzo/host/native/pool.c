@@ -1,37 +1,23 @@
-/* The thread pool that runs a kernel's workgroups: our own threads, or another library's OpenMP threads.
+/* The thread pool that runs a kernel's workgroups: our own threads, or another library's OpenMP threads. job.c
+ * divides the workgroups among them.
  *
  * Two pools that spin on the same cores stall each other for milliseconds, hence the sharing. While other
  * processes keep the cores busy, OpenMP's barriers stall instead, and the pool falls back on its own threads. */
 #include <ctype.h>
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
-#include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
-#include "internal.h"
+#include "job.h"
 
 enum {
   MAX_THREADS = 1024,
-  CHUNKS_PER_THREAD = 16,
   SPINS = 8192, /* a few hundred microseconds: enough to span the Python between two launches */
-  CACHE_LINE = 128,
+  LEAST_STALL = 1000000, /* in nanoseconds: more than waking a thread takes, and less than a time slice */
 };
-
-/* A pool's state is its job's generation, whether workers may still enter that job, and how many are in it. */
-#define GENERATION(state) ((state) >> 32)
-#define NEXT_GENERATION (UINT64_C(1) << 32)
-#define OPEN (UINT64_C(1) << 31)
-#define WORKERS_INSIDE(state) ((state) & (OPEN - 1))
-
-typedef struct {
-  _Alignas(CACHE_LINE) _Atomic int64_t next;
-  _Alignas(CACHE_LINE) tzrt_context *context;
-  tzrt_task task;
-  void *data;
-  int64_t count, chunk;
-  _Atomic int64_t longest_share; /* the most nanoseconds that one of OpenMP's threads spent on the job */
-} job;
 
 typedef struct {
   int64_t threads;
@@ -43,13 +29,20 @@ typedef struct {
 struct tzrt_pool {
   settings wanted, granted;
   _Atomic int64_t avoid_openmp_until, backoff, stalls_forgiven_at;
-  _Alignas(CACHE_LINE) _Atomic uint64_t state;
-  _Alignas(CACHE_LINE) job *job;
-  int64_t started_workers;
+  int (*openmp_thread_number)(void); /* omp_get_thread_num, if it was found */
+
+  /* Idle workers spin on this line, and find the whole job in it. `version` is odd while the job is written. */
+  _Alignas(CACHE_LINE) _Atomic uint64_t version;
+  tzrt_job job;
+
+  _Alignas(CACHE_LINE) int64_t started_workers;
+  _Atomic int64_t numbered_workers;
   _Atomic int sleepers;
   atomic_bool is_busy, is_retired;
   pthread_mutex_t mutex;
   pthread_cond_t wakeup;
+
+  tzrt_share shares[]; /* one for each thread */
 };
 
 /* Streams have a pool of their own when OpenMP is shared, which would start a whole team for each of them. */
@@ -57,13 +50,27 @@ static tzrt_pool *_Atomic plain_pool, *_Atomic stream_pool;
 
 /* Our own threads */
 
-/* Takes chunks of a job until none is left, or one has failed. */
-static void drain(job *job) {
-  for (;;) {
-    int64_t begin = atomic_fetch_add_explicit(&job->next, job->chunk, memory_order_relaxed);
-    if (begin >= job->count || __atomic_load_n(&job->context->status, __ATOMIC_RELAXED)) return;
-    job->task(job->context, job->data, begin, MIN(begin + job->chunk, job->count));
+/* A worker may read the pool's job while the next is written, and then finds that the version has changed. */
+static void copy_job(tzrt_job *to, const tzrt_job *from) {
+  for (size_t n = 0; n < sizeof *to / sizeof(uint64_t); n++) {
+    uint64_t word = __atomic_load_n((const uint64_t *)from + n, __ATOMIC_RELAXED);
+    __atomic_store_n((uint64_t *)to + n, word, __ATOMIC_RELAXED);
   }
+}
+
+static void post_job(tzrt_pool *pool, const tzrt_job *job) {
+  atomic_store_explicit(&pool->version, 2 * job->number - 1, memory_order_relaxed);
+  atomic_thread_fence(memory_order_release);
+  copy_job(&pool->job, job);
+  pool->version = 2 * job->number;
+}
+
+static bool read_job_after(tzrt_pool *pool, uint64_t seen, tzrt_job *job) {
+  uint64_t version = atomic_load_explicit(&pool->version, memory_order_acquire);
+  if (version == 2 * seen || version % 2) return false;
+  copy_job(job, &pool->job);
+  atomic_thread_fence(memory_order_acquire);
+  return atomic_load_explicit(&pool->version, memory_order_relaxed) == version;
 }
 
 static void wake_workers(tzrt_pool *pool) {
@@ -72,60 +79,61 @@ static void wake_workers(tzrt_pool *pool) {
   pthread_cond_broadcast(&pool->wakeup);
 }
 
-/* Spins, then sleeps, until there is a job after generation `seen`. Returns false if the pool has retired. */
-static bool await_job(tzrt_pool *pool, uint64_t seen) {
-  for (int spins = 0; spins < SPINS; spins++) {
-    if (GENERATION(atomic_load_explicit(&pool->state, memory_order_relaxed)) != seen) return true;
-    spin_hint();
-  }
-  pthread_mutex_lock(&pool->mutex);
-  pool->sleepers++;
-  while (GENERATION(pool->state) == seen && !pool->is_retired) pthread_cond_wait(&pool->wakeup, &pool->mutex);
-  pool->sleepers--;
-  pthread_mutex_unlock(&pool->mutex);
-  return !pool->is_retired;
+/* Spins, then sleeps, until there is a job after number `seen`. Returns false if the pool has retired. */
+static bool await_job(tzrt_pool *pool, uint64_t seen, tzrt_job *job) {
+  do {
+    for (int spins = 0; spins < SPINS; spins++) {
+      if (read_job_after(pool, seen, job)) return true;
+      spin_hint();
+    }
+    pthread_mutex_lock(&pool->mutex);
+    pool->sleepers++;
+    while (pool->version <= 2 * seen + 1 && !pool->is_retired) pthread_cond_wait(&pool->wakeup, &pool->mutex);
+    pool->sleepers--;
+    pthread_mutex_unlock(&pool->mutex);
+  } while (!pool->is_retired);
+  return false;
 }
 
-/* A worker enters a job only while the job is open, so one that is slow to wake never holds up the caller. */
 static void *work(void *argument) {
   tzrt_pool *pool = argument;
-  for (uint64_t seen = UINT64_MAX; await_job(pool, seen);) {
-    uint64_t state = pool->state;
-    while (state & OPEN && !atomic_compare_exchange_weak(&pool->state, &state, state + 1)) continue;
-    seen = GENERATION(state);
-    if (state & OPEN) {
-      drain(pool->job);
-      pool->state--;
-    }
-  }
+  int64_t thread = ++pool->numbered_workers;
+  tzrt_job job;
+  for (uint64_t seen = 0; await_job(pool, seen, &job); seen = job.number) tzrt_work_on(&job, thread);
   return NULL;
 }
 
-static void run_on_workers(tzrt_pool *pool, job *job, int64_t threads) {
+static void run_on_workers(tzrt_pool *pool, tzrt_job job) {
   /* If the system refuses a thread, the job runs on those that exist. */
-  for (pthread_t worker; pool->started_workers < threads - 1; pool->started_workers++) {
+  for (pthread_t worker; pool->started_workers < job.threads - 1; pool->started_workers++) {
     if (pthread_create(&worker, NULL, work, pool)) break;
     pthread_detach(worker);
   }
-  pool->job = job;
-  pool->state += NEXT_GENERATION + OPEN;
+  job.threads = MIN(job.threads, pool->started_workers + 1);
+  job.shares = pool->shares;
+  job.number = pool->job.number + 1;
+  post_job(pool, &job);
   if (pool->sleepers) wake_workers(pool);
-  drain(job);
-  pool->state -= OPEN;
-  for (int64_t spins = 0; WORKERS_INSIDE(pool->state); spins++) {
-    if (spins < SPINS) spin_hint();
-    else sched_yield();
-  }
+  tzrt_work_on(&job, 0);
+  tzrt_join(&job);
 }
 
 /* OpenMP's threads */
 
-static void drain_and_time(void *argument) {
-  job *job = argument;
+typedef struct {
+  tzrt_job job;
+  int (*thread_number)(void);
+  _Alignas(CACHE_LINE) _Atomic int64_t longest_work; /* the most nanoseconds that one thread spent on the job */
+} openmp_job;
+
+static void work_and_time(void *argument) {
+  openmp_job *team = argument;
   int64_t start = nanoseconds(CLOCK_MONOTONIC);
-  drain(job);
-  int64_t spent = nanoseconds(CLOCK_MONOTONIC) - start, longest = job->longest_share;
-  while (spent > longest && !atomic_compare_exchange_weak(&job->longest_share, &longest, spent)) continue;
+  tzrt_work_on(&team->job, team->thread_number ? team->thread_number() : 0);
+  int64_t spent = nanoseconds(CLOCK_MONOTONIC) - start;
+  if (spent < LEAST_STALL / 16) return; /* too short to matter, so small jobs write no common line */
+  int64_t longest = team->longest_work;
+  while (spent > longest && !atomic_compare_exchange_weak(&team->longest_work, &longest, spent)) continue;
 }
 
 /* OpenMP waits for every thread of its team, even for one that is not running, so on busy cores each job costs
@@ -146,13 +154,17 @@ static void charge_stall(tzrt_pool *pool, int64_t stall, int64_t start, int64_t 
 }
 
 /* Returns false, without running the job, during a back-off. */
-static bool run_on_openmp(tzrt_pool *pool, job *job, int64_t threads) {
-  const int64_t least_stall = 1000000; /* more than waking a thread takes, and less than a time slice */
+static bool run_on_openmp(tzrt_pool *pool, tzrt_job job) {
   int64_t start = nanoseconds(CLOCK_MONOTONIC);
   if (start < pool->avoid_openmp_until) return false;
-  pool->granted.openmp_parallel(drain_and_time, job, threads, 0);
-  int64_t end = nanoseconds(CLOCK_MONOTONIC), stall = end - start - job->longest_share;
-  if (stall > least_stall) charge_stall(pool, stall, start, end);
+  tzrt_share shares[job.threads]; /* not the pool's, since each caller has a team of its own */
+  for (int64_t n = 0; n < job.threads; n++) atomic_init(&shares[n].state, 0);
+  job.shares = shares;
+  job.number = 1;
+  openmp_job team = {.job = job, .thread_number = pool->openmp_thread_number};
+  pool->granted.openmp_parallel(work_and_time, &team, job.threads, 0);
+  int64_t end = nanoseconds(CLOCK_MONOTONIC), stall = end - start - team.longest_work;
+  if (stall > LEAST_STALL) charge_stall(pool, stall, start, end);
   return true;
 }
 
@@ -172,11 +184,10 @@ void tzrt_parallel_for(tzrt_context *context, tzrt_task task, void *data, int64_
   tzrt_pool *pool = pool_of(context); /* read once: another thread may replace it */
   int64_t threads = count == 1 ? 1 : threads_of(pool);
   if (threads > 1) {
-    int64_t chunk = MAX(count / (threads * CHUNKS_PER_THREAD), 1);
-    job job = {.context = context, .task = task, .data = data, .count = count, .chunk = chunk};
-    if (pool->granted.openmp_parallel && run_on_openmp(pool, &job, threads)) return;
+    tzrt_job job = {.context = context, .task = task, .data = data, .count = count, .threads = threads};
+    if (pool->granted.openmp_parallel && run_on_openmp(pool, job)) return;
     if (!atomic_exchange(&pool->is_busy, true)) { /* or else another caller has the cores */
-      run_on_workers(pool, &job, threads);
+      run_on_workers(pool, job);
       atomic_store_explicit(&pool->is_busy, false, memory_order_release);
       return;
     }
@@ -211,8 +222,16 @@ static int64_t spare_threads(int64_t wanted) {
   return count;
 }
 
+/* Looks up a function in the library that defines another, since a process may hold several OpenMP runtimes. */
+static void *function_beside(void *known, const char *name) {
+  Dl_info found;
+  void *library = known && dladdr(known, &found) ? dlopen(found.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+  return library ? dlsym(library, name) : NULL;
+}
+
 static void init_pool(tzrt_pool *pool, settings wanted) {
   *pool = (tzrt_pool){.wanted = wanted, .granted = wanted};
+  memset(pool->shares, 0, wanted.threads * sizeof *pool->shares);
   pthread_mutex_init(&pool->mutex, NULL);
   pthread_cond_init(&pool->wakeup, NULL);
 }
@@ -220,11 +239,12 @@ static void init_pool(tzrt_pool *pool, settings wanted) {
 /* Under a limit on memory or processes, a pool takes at most half of the threads that are left, and none of
  * OpenMP's: GNU OpenMP ends the process when it is refused one. */
 static tzrt_pool *new_pool(settings wanted) {
-  tzrt_pool *pool = aligned_alloc(CACHE_LINE, sizeof *pool);
+  tzrt_pool *pool = aligned_alloc(CACHE_LINE, sizeof *pool + wanted.threads * sizeof *pool->shares);
   if (!pool) return NULL;
   init_pool(pool, wanted);
   int64_t needed = 2 * (wanted.threads - 1), spare = spare_threads(needed);
   if (spare < needed) pool->granted = (settings){1 + spare / 2, NULL, wanted.openmp_threads};
+  pool->openmp_thread_number = function_beside(wanted.openmp_parallel, "omp_get_thread_num");
   return pool;
 }
 
@@ -240,9 +260,7 @@ static int32_t replace_pool(tzrt_pool *_Atomic *place, tzrt_pool *pool) {
 }
 
 static bool has_settings(const tzrt_pool *pool, settings wanted) {
-  return pool && !pool->is_retired && pool->wanted.threads == wanted.threads &&
-         pool->wanted.openmp_parallel == wanted.openmp_parallel &&
-         pool->wanted.openmp_threads == wanted.openmp_threads;
+  return pool && !pool->is_retired && !memcmp(&pool->wanted, &wanted, sizeof wanted);
 }
 
 static int32_t update_stream_pool(void) {
