@@ -12,7 +12,7 @@ from terrazzo.bundle.store import manifest
 from terrazzo.diagnostics import choose
 from terrazzo.runtime.device_kernels import AnyTarget
 from terrazzo.targets.cpu.host import host_paths
-from terrazzo.targets.cpu.paths import OPTIONAL_FEATURES, PATHS, CpuTarget
+from terrazzo.targets.cpu.paths import EXTENDED_PATHS, OPTIONAL_FEATURES, PATHS, CpuTarget
 from terrazzo.targets.llvm.codegen import Machine
 from terrazzo.targets.registry import CHIPS
 from terrazzo.verify.binaries import can_emulate
@@ -105,14 +105,29 @@ def _arm(name: str, system: Platform) -> tuple[Flavour, ...]:
     return flavour(f"{name}+bf16", features), flavour(name, plain)
 
 
+def _extended(name: str, system: Platform) -> dict[str, tuple[Flavour, ...]]:
+    """The target for a path with its optional atoms. A new flavour instead would rule out old builds."""
+    path = EXTENDED_PATHS[name]
+    name = name.replace("neon", "neon-macos") if system is MACOS_ARM else name
+    chip = path.on(replace(path.machine, triple=system.triple))
+    return {name: (Flavour(name, system, chip, chip.machine.features),)}
+
+
 # A machine takes the first flavour that it can run.
 TARGETS: dict[str, tuple[Flavour, ...]] = {
+    **_extended("amx-int8", LINUX_X86),
     "amx": _x86("amx"),
     "avx512-bf16": _x86("avx512-bf16", for_amd=True),
+    **_extended("avx512-vnni", LINUX_X86),
     "avx512": _x86("avx512"),
+    **_extended("avx2-vnni", LINUX_X86),
     "avx2": _x86("avx2", for_amd=True),
     "generic": _x86("generic"),
+    **_extended("neon-i8mm", LINUX_ARM),
+    **_extended("neon-dotprod", LINUX_ARM),
     "neon": _arm("neon", LINUX_ARM),
+    **_extended("neon-i8mm", MACOS_ARM),
+    **_extended("neon-dotprod", MACOS_ARM),
     "neon-macos": _arm("neon-macos", MACOS_ARM),
     **{name: (Flavour(name, LINUX_X86, chip),) for name, chip in CHIPS.items()},
 }
@@ -122,10 +137,15 @@ def targets_named(names: Sequence[str], key: str) -> list[str]:
     """Expand names of targets, of groups, and `host`, the best target for this CPU. Errors blame `key`."""
     if not names:
         raise ValueError(f"{key} is empty; name one, such as host")
-    known = {name: [name] for name in TARGETS} | {"all": list(TARGETS), "cpu": []}
+    known = {name: [name] for name in TARGETS} | {"all": [], "cpu": []}
     for name, flavours in TARGETS.items():
+        if name.replace("-macos", "") in EXTENDED_PATHS:  # these are in no group
+            continue
         plain = flavours[-1]
-        for group in [CHIPS[name].backend.name] if name in CHIPS else ["cpu", plain.platform.name]:
+        for group in [
+            "all",
+            *([CHIPS[name].backend.name] if name in CHIPS else ["cpu", plain.platform.name]),
+        ]:
             known.setdefault(group, []).append(name)
         if plain.verification == "run natively":
             known.setdefault("host", [name])

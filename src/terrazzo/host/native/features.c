@@ -21,7 +21,7 @@ static const struct {
     {"avx512cd", 7, 0, EBX, 28, ZMM},   {"avx512bw", 7, 0, EBX, 30, ZMM},   {"avx512vl", 7, 0, EBX, 31, ZMM},
     {"avx512vbmi", 7, 0, ECX, 1, ZMM},  {"avx512vnni", 7, 0, ECX, 11, ZMM}, {"avx512bf16", 7, 1, EAX, 5, ZMM},
     {"amx-bf16", 7, 0, EDX, 22, TILES}, {"amx-tile", 7, 0, EDX, 24, TILES}, {"lzcnt", 0x80000001, 0, ECX, 5, 0},
-    {"sse4a", 0x80000001, 0, ECX, 6, 0},
+    {"amx-int8", 7, 0, EDX, 25, TILES}, {"avxvnni", 7, 1, EAX, 4, YMM},     {"sse4a", 0x80000001, 0, ECX, 6, 0},
 };
 
 /* Linux kills a process that touches the tile registers without asking first. No other system offers them. */
@@ -53,21 +53,34 @@ bool tzrt_has_feature(const char *name) {
 }
 
 #else
+/* Where Linux's auxiliary vector has each feature (AT_HWCAP is 16, AT_HWCAP2 26), and its sysctl on macOS. */
+static const struct {
+  const char *name;
+  unsigned entry, bit;
+  const char *sysctl;
+} FEATURES[] = {
+    {"dotprod", 16, 20, "hw.optional.arm.FEAT_DotProd"},
+    {"i8mm", 26, 13, "hw.optional.arm.FEAT_I8MM"},
+    {"bf16", 26, 14, "hw.optional.arm.FEAT_BF16"},
+};
+
 #if defined(__APPLE__)
 #include <sys/sysctl.h>
 
-static int has_bf16(void) {
+static bool is_reported(size_t n) {
   int present = 0;
   size_t size = sizeof present;
-  return !sysctlbyname("hw.optional.arm.FEAT_BF16", &present, &size, NULL, 0) && present;
+  return !sysctlbyname(FEATURES[n].sysctl, &present, &size, NULL, 0) && present;
 }
 #else
 #include <sys/auxv.h>
 
-static int has_bf16(void) { return getauxval(AT_HWCAP2) >> 14 & 1; }
+static bool is_reported(size_t n) { return getauxval(FEATURES[n].entry) >> FEATURES[n].bit & 1; }
 #endif
 
 bool tzrt_has_feature(const char *name) {
-  return !strcmp(name, "neon") || (!strcmp(name, "bf16") && has_bf16());
+  for (size_t n = 0; n < COUNT(FEATURES); n++)
+    if (!strcmp(name, FEATURES[n].name)) return is_reported(n);
+  return !strcmp(name, "neon");
 }
 #endif
