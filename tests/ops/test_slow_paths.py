@@ -81,7 +81,7 @@ def test_stacks_of_transposed_floats_have_a_schedule_of_their_own(warnings, toke
 
 
 def test_fast_precision_says_where_it_is_ignored(warnings, cpu_path):
-    gemm.warn_if_fast_is_ignored(operand(quantized()))
+    gemm.precision_for(operand(quantized()), "fast")
     is_served = cpu_path.name not in ("generic", "neon")
     assert len(warnings()) == (not is_served) and all(
         f"ignored on {cpu_path.name}" in each for each in warnings()
@@ -90,7 +90,7 @@ def test_fast_precision_says_where_it_is_ignored(warnings, cpu_path):
 
 def test_fast_precision_says_for_which_weights_it_is_ignored(warnings):
     assert np.array_equal(tz.ops.linear(X, FLOATS, precision="fast"), tz.ops.linear(X, FLOATS))
-    gemm.warn_if_fast_is_ignored(operand(quantized("mxfp8")))
+    gemm.precision_for(operand(quantized("mxfp8")), "fast")
     first, second = warnings()
     assert "ignored for float32 weights" in first and "ignored for mxfp8" in second
 

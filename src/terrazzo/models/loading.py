@@ -22,6 +22,7 @@ from terrazzo.models.model import Model
 from terrazzo.models.registry import architecture_of
 from terrazzo.models.stored import Place, StoredWeights
 from terrazzo.ops.checks import one_of
+from terrazzo.ops.gemm.operator import PRECISIONS
 
 # The Linear layers that transformers keeps in float32, and that `terrazzo quantize` therefore leaves alone.
 _SENSITIVE = re.compile(r"\.(weights_proj|compressor\.(indexer\.)?(kv|gate)_proj)\.weight$")
@@ -59,7 +60,7 @@ def load_model(
         place: Copies a NumPy array to the GPU that the model runs on; None for the CPU.
         weights: Makes the `Weights`, such as those of one rank, with the arguments of `StoredWeights`.
     """
-    one_of(precision, "precision", ("exact", "fast"))
+    one_of(precision, "precision", PRECISIONS)
     body_scheme, head_scheme = (None if each is None else get_scheme(each) for each in (scheme, head_scheme))
     architecture, config = _architecture(checkpoint)
     stored = weights(catalog := Catalog(checkpoint, architecture), dtype, precision, place)
@@ -68,8 +69,10 @@ def load_model(
         _quantize_body(catalog, body_scheme)
     if head_scheme is not None:
         catalog.sources[HEAD] = quantized_head(HEAD, catalog.sources[HEAD], head_scheme)
-    if precision == "fast" and not any(each.encoding for each in catalog.sources.values()):
-        warn_once("precision='fast' is ignored: it needs FP8 weights, and the model has only floats")
+    if precision != "exact" and not any(each.encoding for each in catalog.sources.values()):
+        warn_once(
+            "precision=%r is ignored: it needs quantised weights, and the model has only floats", precision
+        )
     stored.load()
     model = architecture(config, stored)
     checkpoint.check_unchanged()

@@ -73,8 +73,9 @@ class StoredWeights(Weights):
     def linear(self, name: str, N: int, K: int, *, bias: bool = False) -> Linear:
         weight = self.catalog.find(f"{self.prefix}{name}.weight", (N, K), is_matrix=True)
         biases = self.tensor(f"{name}.bias", N) if bias else None
+        matrix = self._request(f"{name}.weight", weight)
         return Linear(
-            self._request(f"{name}.weight", weight), biases, self.precision, order=self._order(weight)
+            matrix, biases, self.precision if weight.encoding else "exact", order=self._order(weight)
         )
 
     def _order(self, weight: Weight) -> Tensor | None:
@@ -111,6 +112,8 @@ class StoredWeights(Weights):
             )
 
         w1, w2 = stack("gate_up_proj", E, 2 * width, D), stack("down_proj", E, D, width)
+        if self.precision == "int8" and isinstance(w1, QuantizedTensor) and isinstance(w2, QuantizedTensor):
+            options |= {"precision": self.precision}
         if bias:
             options |= {
                 "bias1": stack("gate_up_proj_bias", E, 2 * width),

@@ -49,11 +49,13 @@ class Linear:
 
 def project(layers: Sequence[Linear], x: Tensor) -> Sequence[Tensor]:
     """Multiply x by each layer. For a few tokens, that is a single fused launch."""
-    is_exact = x.shape[0] == 1 or layers[0].precision == "exact"  # as a GEMV always is
-    if not is_exact or any(type(each) is not Linear or each.order is not layers[0].order for each in layers):
+    order, precision = layers[0].order, layers[0].precision
+    if any(
+        type(each) is not Linear or each.order is not order or each.precision != precision for each in layers
+    ):
         return [each(x) for each in layers]
-    x = layers[0].ordered(x)
-    results: Sequence[Tensor] = fused_qkv(x, [each.weight for each in layers], [each.bias for each in layers])
+    weights, biases = [each.weight for each in layers], [each.bias for each in layers]
+    results: Sequence[Tensor] = fused_qkv(layers[0].ordered(x), weights, biases, precision)
     return results
 
 

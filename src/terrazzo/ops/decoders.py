@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import terrazzo as tz
 from terrazzo.formats.dtypes import float4_e2m1fn, int4, integer_dtype
-from terrazzo.ops.x86_atoms import maddubs
+from terrazzo.ops.cpu_atoms import maddubs
 
 NAN_MAGNITUDE = 0xFF
 

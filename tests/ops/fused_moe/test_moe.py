@@ -164,3 +164,13 @@ def test_bad_arguments_are_named(options, error, message):
     good = {"x": zeros(3, 8), "w1": zeros(2, 8, 8), "w2": zeros(2, 8, 4), "topk_weights": zeros(3, 2)}
     with pytest.raises(error, match=message):
         tz.ops.moe(**good | {"topk_ids": zeros(3, 2, dtype=np.int32)} | options)
+
+
+@pytest.mark.parametrize("scheme", ["int4-group32", pytest.param(SCHEME, marks=slow)])
+def test_int8_precision(scheme):
+    for tokens in (0, 1, 7, 90):
+        arguments = layer(tokens, tokens, scheme=scheme)
+        result = tz.ops.moe(*packed(*arguments), precision="int8")
+        assert relative_row_error(result, expected(*arguments)) < 4e-2
+    with pytest.raises(ValueError, match="precision is 'fast'"):
+        tz.ops.moe(*packed(*arguments), precision="fast")

@@ -54,7 +54,7 @@ def matmul(
     weights = b.with_layout(tz.Layout((members, rows, depth), strides))
     x, w = Matrix(a, None, None, None, count, depth), Matrix(weights, None, None, None, rows, depth)
     if not transpose_b and members == 1 and count > blocked.MC:  # it pays to pack b
-        blocked.gemm(x.member(0), w.member(0), Epilogue(out[0], None), blocked.plan_for(x, w, False))
+        blocked.gemm(x.member(0), w.member(0), Epilogue(out[0], None), blocked.plan_for(x, w, "exact"))
     else:
         dispatch.grouped_gemm(x, w, Epilogue(out, None), None)
 

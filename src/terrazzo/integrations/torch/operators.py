@@ -76,6 +76,7 @@ _RETURN_VALUES = Parameter("return_values", Parameter.KEYWORD_ONLY, default=Fals
 # The arguments of CustomOp, for the ops that are not just their declarations.
 _SPECIAL: dict[str, dict[str, Any]] = {
     "linear": {"adapter": _run_linear, "has_gradient": True},
+    "moe": {"appended": ("precision",)},
     "sparse_mla": {"replaced": {"out": _OUT_DTYPE}, "adapter": _run_mla, "appended": ("value_width",)},
     "paged_mla": {"replaced": {"out": _OUT_DTYPE}, "adapter": _run_mla, "appended": ("value_width",)},
     "indexer_logits": {"replaced": {"out": None}},

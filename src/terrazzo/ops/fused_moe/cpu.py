@@ -75,8 +75,8 @@ class _Packer(NamedTuple):
 
 
 @tz.function
-def _allocate_packer(x: Matrix, w: Matrix, pairs: tz.Index) -> _Packer:
-    plan = plan_for(x, w)
+def _allocate_packer(x: Matrix, w: Matrix, pairs: tz.Index, variant: Variant) -> _Packer:
+    plan = plan_for(x, w, variant.precision)
     padding = plan.max_padding()
     needed = pairs + max_blocks(pairs, w.data.shape[0], MC) * padding
     slots = min(needed, max(MC + padding, _BATCH_ELEMENTS * tz.num_workers() // x.K))
@@ -182,7 +182,8 @@ class Schedule(NamedTuple):
     @tz.function
     def gemm1(self, x: Matrix, routing: Routing, hidden: tz.Tensor, variant: Variant) -> None:
         """Write each sorted position's activated projection of its token to `hidden`."""
-        layer, N, plan = self.layers[0], hidden.shape[1], plan_for(x, self.layers[0].weights)
+        layer, N = self.layers[0], hidden.shape[1]
+        plan = plan_for(x, layer.weights, variant.precision)
         done: tz.Index = 0
         while done < routing.sorted.num_blocks():
             batch = self.packers[0].pack(x, routing, done, True, plan)
@@ -196,7 +197,7 @@ class Schedule(NamedTuple):
     def gemm2(self, hidden: Matrix, routing: Routing, out: tz.Tensor, variant: Variant) -> None:
         """Write each token's weighted sum of its down projections to `out`."""
         layer, N, workers = self.layers[1], out.shape[1], tz.num_workers()
-        plan = plan_for(hidden, layer.weights)
+        plan = plan_for(hidden, layer.weights, variant.precision)
         workgroups = 1 if workers == 1 else workers * _GEMM2_WORKGROUPS_PER_WORKER
         block_n = tz.cdiv(N, workgroups * _GEMM2_NR) * _GEMM2_NR
         done: tz.Index = 0
@@ -210,8 +211,15 @@ class Schedule(NamedTuple):
 
 @tz.function
 def prepare(
-    x: Matrix, hidden: Matrix, layers: tuple[Layer, ...], tokens: tz.Index, experts: tz.Index
+    x: Matrix,
+    hidden: Matrix,
+    layers: tuple[Layer, ...],
+    tokens: tz.Index,
+    experts: tz.Index,
+    variant: Variant,
 ) -> Schedule:
     """In a program: allocate for chunks of up to `tokens`, whose pairs are the rows of `hidden`."""
-    packers = [_allocate_packer(each, layers[i].weights, hidden.rows) for i, each in enumerate((x, hidden))]
+    packers = [
+        _allocate_packer(each, layers[i].weights, hidden.rows, variant) for i, each in enumerate((x, hidden))
+    ]
     return Schedule(layers, packers, tz.workspace((tokens, x.K), tz.float32))

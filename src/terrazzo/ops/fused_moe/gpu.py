@@ -150,7 +150,12 @@ class Schedule(NamedTuple):
 
 @tz.function
 def prepare(
-    x: Matrix, hidden: Matrix, layers: tuple[Layer, ...], tokens: tz.Index, experts: tz.Index
+    x: Matrix,
+    hidden: Matrix,
+    layers: tuple[Layer, ...],
+    tokens: tz.Index,
+    experts: tz.Index,
+    variant: Variant,
 ) -> Schedule:
     """In a program: allocate for chunks of up to `tokens`, whose pairs are the rows of `hidden`."""
     w1, w2, pairs = layers[0].weights, layers[1].weights, hidden.rows

@@ -89,6 +89,7 @@ class Variant(NamedTuple):
     weighs_first: bool
     # Whether w1's up projection starts at a multiple of any `block_n`. Only GPUs ask.
     is_aligned: bool
+    precision: str = "exact"
 
     @tz.function
     def halves(self) -> int:

@@ -22,7 +22,13 @@ from terrazzo.ops.fused_moe.operands import ACTIVATIONS, Activation, Variant
 from terrazzo.ops.fused_moe.program import moe_program
 from terrazzo.ops.fused_moe.routing import SCORES, Router, hash_route_program, moe_route_program
 from terrazzo.ops.fused_moe.sorting import TOKEN_BITS, moe_sort_program
-from terrazzo.ops.gemm.operator import check_activations, check_weights, product_dtype, warn_of_slow_weights
+from terrazzo.ops.gemm.operator import (
+    check_activations,
+    check_weights,
+    precision_for,
+    product_dtype,
+    warn_of_slow_weights,
+)
 from terrazzo.ops.quantized_tensor import QuantizedOperand
 
 MAX_EXPERTS, MAX_TOP_K, MAX_GROUPS, MAX_BLOCK_SIZE = 4096, 127, 64, 4096
@@ -51,6 +57,7 @@ def moe(
     quantize_activations: str | Scheme | None = None,
     weigh_first: bool = False,
     out_dtype: DTypeLike | None = None,
+    precision: str = "exact",
 ) -> Operand:
     """A fused mixture of experts: for each token, the weighted sum of its k experts' results.
 
@@ -74,6 +81,7 @@ def moe(
         quantize_activations: A scheme in which to quantise the inputs of both GEMMs.
         weigh_first: Whether the router's weights multiply the first GEMM's results, and not the second's.
         out_dtype: The result's dtype; by default x's, or bfloat16 if x is quantised.
+        precision: "exact", or "int8" as in `linear`, for both GEMMs.
 
     Returns:
         A new tensor [T, D], of x's library and on its device.
@@ -87,8 +95,10 @@ def moe(
     check_optional(bias2, E, D)
     scheme, is_gated = _activation_scheme(quantize_activations, (D, width)), surely(w1.rows != width)
     is_skewed = is_gated and not surely(width % _TILE_ALIGNMENT == 0) and current_target(x.data.device).is_gpu
+    one_of(precision, "precision", ("exact", "int8"))
+    precision = precision if precision in [precision_for(each, precision) for each in (w1, w2)] else "exact"
     function = _activation(activation, is_gated, limit, softcaps)
-    variant = Variant(function, flag(weigh_first, "weigh_first"), is_aligned=not is_skewed)
+    variant = Variant(function, flag(weigh_first, "weigh_first"), not is_skewed, precision)
     out, live = x.empty((T, D), product_dtype(x, out_dtype)), one_element(live_tokens, INDICES)
     warn_of_slow_weights(w1)
     warn_of_slow_weights(w2)

@@ -96,7 +96,7 @@ def moe_program(
     hidden = Matrix(floats, None, None, None, shape[0], width)
     if scheme is not None:
         hidden = _allocate_codes(hidden, scheme)
-    schedule = target.prepare(inputs, hidden, layers, chunk, topk.global_experts())
+    schedule = target.prepare(inputs, hidden, layers, chunk, topk.global_experts(), variant)
     sorter = allocate_sorter(topk, shape[0], schedule.block_m)
 
     for start in range(0, tokens, chunk):

@@ -12,7 +12,7 @@ from terrazzo.host.provider import current_target
 from terrazzo.ops.gemm.cpu import dispatch
 from terrazzo.ops.gemm.cpu.dispatch import PackedGroups, Plan, plan_for
 from terrazzo.ops.gemm.operands import Epilogue, Matrix
-from terrazzo.ops.gemm.operator import check_weights, linear, warn_of_slow_weights
+from terrazzo.ops.gemm.operator import check_weights, linear, precision_for, warn_of_slow_weights
 from terrazzo.ops.gemm.program import as_matrix
 from terrazzo.ops.packing import panel_rows
 from terrazzo.ops.quantized_tensor import QuantizedOperand
@@ -50,6 +50,7 @@ def fused_qkv_program(
     weights: tuple[QuantizedOperand, ...],
     biases: tuple[tz.Tensor | None, ...],
     outs: tuple[tz.Tensor, ...],
+    precision: tz.Const[str],
 ) -> None:
     """The operator has checked the shapes, and that all the products compile alike."""
     M, K = x.shape
@@ -58,7 +59,7 @@ def fused_qkv_program(
         for w, bias, out in zip(weights, biases, outs, strict=True)
     ]
     tokens = Matrix(x, None, None, None, M, K)
-    plan = plan_for(tokens, products[0][0])
+    plan = plan_for(tokens, products[0][0], precision)
     packed = dispatch.allocate_groups(tokens, products[0][0], plan.slots_for(M), plan)
     _pack_tokens[1](tokens, packed, plan)
     unit = _PANELS_TOGETHER * panel_rows()
@@ -84,15 +85,18 @@ def _can_fuse(x: Operand, pairs: Sequence[tuple[QuantizedOperand, Operand | None
 
 @tz.operator
 def fused_qkv(
-    x: Operand, weights: Sequence[Operand | QuantizedOperand], biases: Sequence[Operand | None]
+    x: Operand,
+    weights: Sequence[Operand | QuantizedOperand],
+    biases: Sequence[Operand | None],
+    precision: str = "exact",
 ) -> tuple[Operand, ...]:
     """`linear(x, w, bias)` for each pair, bit for bit. For a few tokens on a CPU, all take one launch."""
     matrices = tuple(
         check_weights(w if isinstance(w, QuantizedOperand) else as_operand(w, "w")) for w in weights
     )
     if not _can_fuse(x.check(...), [*zip(matrices, biases, strict=True)]):
-        return tuple(linear(x, w, bias) for w, bias in zip(weights, biases, strict=True))
+        return tuple(linear(x, w, bias, precision=precision) for w, bias in zip(weights, biases, strict=True))
     warn_of_slow_weights(matrices[0])
     outs = tuple(x.empty((x.shape[0], w.rows)) for w in matrices)
-    fused_qkv_program(x, matrices, tuple(biases), outs)
+    fused_qkv_program(x, matrices, tuple(biases), outs, precision_for(matrices[0], precision))
     return outs

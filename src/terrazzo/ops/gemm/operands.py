@@ -136,7 +136,10 @@ class Matrix(NamedTuple):
             return self._load_entry(table, first_row, group).to(tz.float32)
         if self._has_packed_scales() and count == panel_rows():
             start = 0 if self.scale_block()[1] is None else group * count
-            return table.unchecked()[first_row // count, tz.lanes(start, count)].to(tz.float32)
+            stored = table.unchecked()[first_row // count, tz.lanes(start, count)]
+            if stored.dtype.is_power_of_two and self.packing is not None and not self.packing.has_nan:
+                return tz.maximum(stored.bitcast(tz.uint8).to(tz.int32) << 23, 1 << 22).bitcast(tz.float32)
+            return stored.to(tz.float32)
         entries = [self._load_entry(table, min(first_row + i, self.rows - 1), group) for i in range(count)]
         return tz.vector(entries).to(tz.float32)
 

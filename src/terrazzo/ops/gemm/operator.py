@@ -6,7 +6,7 @@ from typing import Any
 
 import terrazzo as tz
 from terrazzo.diagnostics import warn_once
-from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, int16
+from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float8_e4m3fnuz, int8, int16
 from terrazzo.formats.schemes import GROUP_WIDTHS
 from terrazzo.host.operands import FLOATS, Operand, either, surely
 from terrazzo.host.programs import BoundCall, is_dry_run
@@ -22,8 +22,9 @@ from terrazzo.ops.quantized_tensor import QuantizedOperand, refuse_hidden_gradie
 
 # Above this M, a CPU has no GEMV to choose instead of the blocked GEMM.
 _MAX_TUNED_CPU_M = 32
-# `precision="fast"` rounds the operands in one schedule and not in the other.
-_FAST_TOLERANCE = 1e-2
+PRECISIONS = "exact", "fast", "int8"
+# By `linear_program`'s `fast`: how far results may differ, since one schedule rounds and the other may not.
+_TUNING_TOLERANCES = {True: 1e-2, "int8": 5e-2}
 
 
 def _with_gradient(x: Any, w: Any, bias: Any, out_dtype: Any, precision: str) -> Any:
@@ -51,12 +52,13 @@ def linear(
         w: The weights, [N, K]: a float tensor or a `QuantizedTensor`, which is fastest when packed.
         bias: A float tensor [N].
         out_dtype: The result's dtype; by default x's, or bfloat16 if x is quantised.
-        precision: "exact", or "fast" to allow 16-bit integer arithmetic where that is quicker.
+        precision: "exact"; or, on CPUs and where that is quicker, "fast" to allow 16-bit integer arithmetic,
+            or "int8" to allow x, and 8-bit weights, to be rounded to int8 in groups of 32.
 
     Returns:
         A new tensor [..., N], of x's library and on its device.
     """
-    one_of(precision, "precision", ("exact", "fast"))
+    one_of(precision, "precision", PRECISIONS)
     x, w = check_activations(x), check_weights(w)
     if len(w.shape) != 2:
         raise ValueError(f"w has shape {w.shape}; it should be a matrix, [N, K]")
@@ -65,9 +67,8 @@ def linear(
     rows = _as_rows(x)
     out = x.empty((*x.shape[:-1], w.rows), product_dtype(x, out_dtype))
     warn_of_slow_weights(w, takes_columns=True)
-    if precision == "fast":
-        warn_if_fast_is_ignored(w)
-    fast = precision == "fast" and w.data.dtype is float8_e4m3fn
+    precision = precision_for(w, precision)
+    fast = {"exact": False, "fast": True}.get(precision, precision)
     if tunes_operators() and not is_dry_run():
         _tuned_linear(rows, w, bias, out.flatten(), fast).run()
     else:
@@ -169,7 +170,7 @@ def _overrides(target: tz.Target, M: int) -> Sequence[object]:
 
 
 def _tuned_linear(
-    x: QuantizedOperand, w: QuantizedOperand, bias: Operand | None, out: Operand, fast: bool
+    x: QuantizedOperand, w: QuantizedOperand, bias: Operand | None, out: Operand, fast: bool | str
 ) -> BoundCall:
     """The call of `linear_program` with the fastest override for these sizes. No override wins ties."""
 
@@ -181,7 +182,7 @@ def _tuned_linear(
         return prepare({})
     candidates = [{"configs": each} for each in (None, *overrides)]
     sizes = M, f"N={N}", f"K={w.columns}"
-    return fastest("linear", candidates, prepare, sizes, _FAST_TOLERANCE if fast else None)
+    return fastest("linear", candidates, prepare, sizes, _TUNING_TOLERANCES.get(fast))
 
 
 # Checks of a GEMM's operands, which the MoE shares
@@ -252,16 +253,27 @@ def warn_of_slow_weights(w: QuantizedOperand, *, takes_columns: bool = False) ->
         )
 
 
-def warn_if_fast_is_ignored(w: QuantizedOperand) -> None:
-    """Warn once if these weights or this target have no int16 schedule. For small M none is wanted."""
-    if w.data.is_fake:
-        return
+def precision_for(w: QuantizedOperand, precision: str) -> str:
+    """The precision to compile for. Warns once if these weights or this target have no schedule for it."""
+    if precision == "exact" or w.data.is_fake:
+        return precision
     target, dtype = current_target(w.data.device), w.data.dtype
-    if w.scheme is None or dtype is not float8_e4m3fn or (w.scheme.block[1] or BLOCK_K) < BLOCK_K:
-        warn_once(
-            "precision='fast' is ignored for %s weights: it needs float8_e4m3fn in groups of 128 or more",
-            dtype if w.scheme is None else f"{w.scheme} ({dtype})",
-        )
+    group = 0 if w.scheme is None else w.scheme.block[1] or BLOCK_K
+    if precision == "fast":
+        suits, needs = dtype is float8_e4m3fn and group >= BLOCK_K, "float8_e4m3fn in groups of 128 or more"
+    else:
+        suits = dtype is not float8_e4m3fnuz and group >= GROUP_WIDTHS[-1]
+        needs = f"float8_e4m3fn, int8 or 4-bit codes, in groups of {GROUP_WIDTHS[-1]} or more"
+    if not suits:
+        form = dtype if w.scheme is None else f"{w.scheme} ({dtype})"
+        warn_once("precision=%r is ignored for %s weights: it needs %s", precision, form, needs)
     # A bundle's target does not list its atoms.
-    elif target.is_gpu or (can_compile() and target.matrix_atom(int16).operand_dtype is not int16):
-        warn_once("precision='fast' is ignored on %s: it needs an x86 CPU with AVX2", target.name)
+    elif target.is_gpu or (can_compile() and not _has_atom_for(target, precision)):
+        needs = "an x86 CPU with AVX2" + ", or an Arm CPU with dotprod" * (precision == "int8")
+        warn_once("precision=%r is ignored on %s: it needs %s", precision, target.name, needs)
+    return precision if suits and not (target.is_gpu and precision == "int8") else "exact"
+
+
+def _has_atom_for(target: tz.Target, precision: str) -> bool:
+    operands = {each.operand_dtype for each in target.atoms if isinstance(each, tz.MatrixAtom)}
+    return int16 in operands or (precision == "int8" and int8 in operands)

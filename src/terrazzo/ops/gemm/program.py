@@ -31,10 +31,13 @@ def linear_program(
     w: QuantizedOperand,
     bias: tz.Tensor | None,
     out: tz.Tensor,
-    fast: tz.Const[bool] = False,
+    fast: tz.Const[bool | str] = False,
     configs: tz.Const[tuple[Config, ...] | GpuOverride | cpu.CpuOverride | None] = None,
 ) -> None:
-    """`out = x @ w.T + bias`. `configs` replaces a GPU's own configurations, or is a tuning candidate."""
+    """`out = x @ w.T + bias`. `configs` replaces a GPU's own configurations, or is a tuning candidate.
+
+    `fast` is the precision, in the spelling that released bundles' variants have: False, True or "int8".
+    """
     M, N, K = x.data.shape[0], w.rows, w.columns
     columns = x.data.shape[1] * (1 if x.scheme is None else x.scheme.codes_per_byte)
     tz.require(columns == K, f"x has {columns} columns; it should have {K}, as w of shape {(N, K)} has")
@@ -46,7 +49,10 @@ def linear_program(
     if tz.target().is_gpu:
         gpu.gemm(a, b, Epilogue(out, bias), None if isinstance(configs, cpu.CpuOverride) else configs)
     else:
-        cpu.gemm(a, b, Epilogue(out, bias), fast, configs if isinstance(configs, cpu.CpuOverride) else None)
+        precision = fast if isinstance(fast, str) else "fast" if fast else "exact"
+        cpu.gemm(
+            a, b, Epilogue(out, bias), precision, configs if isinstance(configs, cpu.CpuOverride) else None
+        )
 
 
 @tz.program

@@ -7,14 +7,14 @@ the packed A past them, MR rows at a time. N runs along the vector lanes.
 from typing import NamedTuple
 
 import terrazzo as tz
+from terrazzo.ops.cpu_atoms import pin
 from terrazzo.ops.decoders import PORTABLE, quickest_decoder
-from terrazzo.ops.gemm.cpu import gemv_kn
+from terrazzo.ops.gemm.cpu import gemv_kn, int8
 from terrazzo.ops.gemm.cpu.microkernel import K_UNROLL, Accumulators, cpu_config
 from terrazzo.ops.gemm.cpu.pack_a import PackedA, PackFormat, allocate_a, is_integer_gemm, pack_rows
-from terrazzo.ops.gemm.cpu.pack_b import pack_panel, padded_k
+from terrazzo.ops.gemm.cpu.pack_b import pack_int8_panel, pack_panel, padded_k
 from terrazzo.ops.gemm.operands import BLOCK_K, AnyEpilogue, Epilogue, Matrix
 from terrazzo.ops.packing import CACHE_LINE, panel_rows
-from terrazzo.ops.x86_atoms import pin
 
 # A workgroup's accumulators, and one K block of its rows of A, stay in L2.
 MC, NC = 288, 128
@@ -58,16 +58,22 @@ def _choose_atom(x: Matrix, w: Matrix, fast: bool) -> tz.MatrixAtom:
 
 
 @tz.function
-def plan_for(x: Matrix, w: Matrix, fast: bool) -> BlockedPlan:
-    atom, config = _choose_atom(x, w, fast), cpu_config()
+def plan_for(x: Matrix, w: Matrix, precision: str) -> BlockedPlan:
+    as_bytes = int8.format_for(w, MC) if precision == "int8" and not is_integer_gemm(x, w) else None
+    atom, config = (
+        _choose_atom(x, w, precision == "fast") if as_bytes is None else as_bytes.atom,
+        cpu_config(),
+    )
     (atom_m, _, atom_k), dtype = atom.shape, atom.operand_dtype
     decoder = quickest_decoder(w.element()) if dtype is tz.float32 and not w.has_fine_scales() else PORTABLE
     tile = atom_m, atom_k if atom_m > 1 else BLOCK_K
-    sum_group = BLOCK_K if dtype is tz.int8 else w.offset_group()
-    format = PackFormat(dtype, decoder, tile, 0, is_integer_gemm(x, w), sum_group)
-    if atom_m > 1:  # unroll all of BLOCK_K: LLVM keeps tile registers only through straight-line code
-        return BlockedPlan(atom, format, atom.block[1], atom.block[0] * atom_m, atom_m, BLOCK_K)
-    return BlockedPlan(atom, format, config.nr_vectors, config.mr, config.mr_tail, K_UNROLL * atom_k)
+    sum_group = BLOCK_K if is_integer_gemm(x, w) and dtype is tz.int8 else w.offset_group()
+    format = PackFormat(dtype, decoder, tile, 0, is_integer_gemm(x, w), sum_group, as_bytes)
+    # A tile atom unrolls all of a sum: LLVM keeps tile registers only through straight-line code.
+    k_step = as_bytes.group if as_bytes is not None else BLOCK_K if atom_m > 1 else K_UNROLL * atom_k
+    if atom_m > 1:
+        return BlockedPlan(atom, format, atom.block[1], atom.block[0] * atom_m, atom_m, k_step)
+    return BlockedPlan(atom, format, config.nr_vectors, config.mr, config.mr_tail, k_step)
 
 
 @tz.function
@@ -122,20 +128,15 @@ def _mma_row(atom: tz.MatrixAtom, a: tz.Vector, b: list[tz.Vector], acc: list[tz
 
 
 @tz.function
-def _microkernel(
-    a: tz.Tensor, mr: int, b: tz.Tensor, kc: tz.Index, next_b: Matrix, plan: BlockedPlan
-) -> Accumulators:
-    """Compute an `mr` x NR register tile over `kc` of K with the atom, and prefetch the next B tile."""
+def _mma_step(a: tz.Tensor, b: tz.Tensor, acc: Accumulators, k0: tz.Index, plan: BlockedPlan) -> Accumulators:
+    """Add the products of one K step to a register tile."""
     atom, (atom_m, lanes, atom_k) = plan.atom, plan.atom.shape
-    acc = [[tz.splat(0, atom_m * lanes, atom.accumulator_dtype)] * plan.nr_panels] * (mr // atom_m)
-    for k0 in [0] if plan.k_step == BLOCK_K else range(0, kc, plan.k_step):
-        _prefetch_b(next_b, k0, plan)
-        for k in [k0 + offset for offset in range(0, plan.k_step, atom_k)]:
-            b_row = [b[panel, tz.lanes(k * lanes, atom_k * lanes)] for panel in range(plan.nr_panels)]
-            acc = [
-                _mma_row(atom, a[tz.lanes((i * BLOCK_K + k) * atom_m, atom_m * atom_k)], b_row, row)
-                for i, row in enumerate(acc)
-            ]
+    for k in [k0 + offset for offset in range(0, plan.k_step, atom_k)]:
+        b_row = [b[panel, tz.lanes(k * lanes, atom_k * lanes)] for panel in range(plan.nr_panels)]
+        acc = [
+            _mma_row(atom, a[tz.lanes((i * BLOCK_K + k) * atom_m, atom_m * atom_k)], b_row, row)
+            for i, row in enumerate(acc)
+        ]
     return acc
 
 
@@ -149,16 +150,62 @@ def _promote(
     m0: tz.Index,
     atom: tz.MatrixAtom,
 ) -> None:
-    """Add a register tile to the workgroup's accumulators `c`, with the K block's scales."""
+    """Add a register tile to the workgroup's accumulators `c`, with the scales of one K block or group."""
     atom_m, lanes, _ = atom.shape
-    spill = tz.private(atom_m * lanes, atom.accumulator_dtype).unchecked()
-    for panel in tz.unrolled(len(acc[0])):
-        n, scales = tz.lanes(panel * lanes, lanes), b_scales[panel, tz.lanes(0, lanes)]
-        for i, row in enumerate(acc):
-            spill[tz.lanes(0, atom_m * lanes)] = row[panel]
+    acc = [[int8.widen(each) for each in row] for row in acc]
+    spill = tz.private(atom_m * lanes, acc[0][0].dtype).unchecked()
+    for i, row in enumerate(acc):
+        for panel, sums in enumerate(row):
+            n, scales = tz.lanes(panel * lanes, lanes), b_scales[panel, tz.lanes(0, lanes)]
+            spill[tz.lanes(0, atom_m * lanes)] = sums
             for inner in range(atom_m) if atom_m > 1 else [0]:
                 m, partial = i * atom_m + inner, spill[tz.lanes(inner * lanes, lanes)]
                 c[m, n] = a.promote(c[m, n], partial, scales, k_block, m0 + m)
+
+
+class _PackedB(NamedTuple):
+    """One K block of NR rows of w, in L1."""
+
+    values: tz.Tensor  # [panel, k * lane]
+    scales: tz.Tensor  # [k group, panel, lane]
+
+    @tz.function
+    def pack(self, w: Matrix, n: tz.Index, k_block: tz.Index, plan: BlockedPlan) -> None:
+        lanes = panel_rows()
+        for j in range(plan.nr_panels):
+            panel = min(n + j * lanes, w.rows - 1) // lanes
+            if plan.format.int8 is None:
+                scales = pack_panel(w, panel, k_block, self.values[j], plan.k_step == BLOCK_K)
+                self.scales[0, j, tz.lanes(0, lanes)] = scales
+            else:
+                pack_int8_panel(w, panel, k_block, self.values[j], self.scales[:, j], plan.format.int8)
+
+
+@tz.function
+def _microkernel(
+    c: tz.Tensor,
+    a: PackedA,
+    m_range: tuple[tz.Index, int],
+    b: _PackedB,
+    k_range: tuple[tz.Index, tz.Index],
+    next_b: Matrix,
+    plan: BlockedPlan,
+) -> None:
+    """Add to `c` the products of rows (start, mr) of A over (K block, kc), and prefetch the next B tile."""
+    (m0, mr), (k_block, kc), atom = m_range, k_range, plan.atom
+    a_tile, rows = a.values.unchecked()[k_block, m0 * BLOCK_K :], range(0, mr, atom.shape[0])
+    if plan.format.int8 is None:
+        acc = [[a.first_sums(atom, k_block, m0 + i)] * plan.nr_panels for i in rows]
+        for k0 in [0] if plan.k_step == BLOCK_K else range(0, kc, plan.k_step):
+            _prefetch_b(next_b, k0, plan)
+            acc = _mma_step(a_tile, b.values, acc, k0, plan)
+        _promote(c, acc, b.scales[0], a, k_block, m0, atom)
+    else:  # each K step is a group, with scales of its own
+        for step in range(kc // plan.k_step):
+            group, k0 = k_block * (BLOCK_K // plan.k_step) + step, step * plan.k_step
+            _prefetch_b(next_b, k0, plan)
+            acc = [[a.first_sums(atom, group, m0 + i)] * plan.nr_panels for i in rows]
+            _promote(c, _mma_step(a_tile, b.values, acc, k0, plan), b.scales[step], a, group, m0, atom)
 
 
 @tz.function
@@ -183,21 +230,21 @@ def macrokernel(
     lanes, nr, k_blocks = panel_rows(), plan.nr_panels * panel_rows(), a.values.shape[0]
     n_tiles = tz.cdiv(nc, nr)
     c = tz.shared((NC // nr, MC + plan.mr, nr), plan.format.accumulator_dtype()).unchecked()
-    b = tz.shared((plan.nr_panels, BLOCK_K * lanes), plan.atom.operands[1][0]).unchecked()
-    b_scales = tz.shared((plan.nr_panels, lanes), tz.float32).unchecked()
+    groups = 1 if plan.format.int8 is None else BLOCK_K // plan.k_step
+    b = _PackedB(
+        tz.shared((plan.nr_panels, BLOCK_K * lanes), plan.atom.operands[1][0]).unchecked(),
+        tz.shared((groups, plan.nr_panels, lanes), tz.float32).unchecked(),
+    )
     for n_tile in range(n_tiles):
         for i in range(mc + plan.mr):
             c[n_tile, i, tz.lanes(0, nr)] = 0
 
     for k_block in range(k_blocks):
         for n_tile in range(n_tiles):
-            # Decode the B tile into L1.
             n, is_last = n0 + n_tile * nr, k_block + 1 == k_blocks
-            for j in range(plan.nr_panels):
-                panel = min(n + j * lanes, w.rows - 1) // lanes
-                b_scales[j, tz.lanes(0, lanes)] = pack_panel(w, panel, k_block, b[j], plan.k_step == BLOCK_K)
+            b.pack(w, n, k_block, plan)
             next_b = _prefetch_view(w, n + nc if is_last else n, 0 if is_last else k_block + 1)
-            # Sweep A past it.
+            # Sweep A past the B tile.
             m = 0
             for mr in (plan.mr, plan.mr_tail):
                 while _goes_next(mr, mc - m, plan):
@@ -206,8 +253,8 @@ def macrokernel(
                     if w.is_column_major():  # each register tile prefetches its part of the next K block
                         ahead = [(n_tile * mc + each) * BLOCK_K // (n_tiles * mc) for each in (m, m + mr)]
                         gemv_kn.prefetch(w, n0, nc, *[(k_block + 1) * BLOCK_K + k for k in ahead])
-                    acc = _microkernel(a_tile, mr, b, padded_k(w, k_block), next_b, plan)
-                    _promote(c[n_tile, m:], acc, b_scales, a, k_block, m0 + m, plan.atom)
+                    k_range = k_block, padded_k(w, k_block)
+                    _microkernel(c[n_tile, m:], a, (m0 + m, mr), b, k_range, next_b, plan)
                     m += mr
 
     for i in range(mc):

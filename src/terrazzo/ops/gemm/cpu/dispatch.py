@@ -56,29 +56,33 @@ class CpuOverride(NamedTuple):
 
 
 @tz.function
-def plan_for(x: Matrix, w: Matrix, fast: bool = False) -> Plan:
-    plan = blocked.plan_for(x, w, fast)
+def plan_for(x: Matrix, w: Matrix, precision: str = "exact") -> Plan:
+    plan, format = blocked.plan_for(x, w, precision), gemv.format_for(x, w, precision)
+    max_m = gemv.max_m(w, format, plan.atom.operand_dtype)
+    if format.int8 is not None:
+        return Plan(max_m, format, plan)
     # A tile unit such as AMX finishes a whole tile sooner than vectors finish three rows.
-    max_m = 2 if plan.atom.shape[0] > 1 else gemv.max_m(w, plan.atom.operand_dtype)
-    max_m = 0 if w.has_narrow_groups() else max_m
+    max_m = 0 if w.has_narrow_groups() else 2 if plan.atom.shape[0] >= 16 else max_m
     if gemv_int4.supports(w):
         max_m = _MAX_INT4_GEMV_M if plan.atom.operand_dtype is tz.float32 else max_m
         return Plan(max_m, gemv_int4.format_for(x, w), plan)
-    return Plan(max_m, gemv.format_for(x, w), plan)
+    return Plan(max_m, format, plan)
 
 
 @tz.function
-def gemm(x: Matrix, w: Matrix, epilogue: Epilogue, fast: bool, override: CpuOverride | None = None) -> None:
-    """Launch `x @ w.T`. `fast` lets the blocked GEMM round both operands to int16."""
+def gemm(
+    x: Matrix, w: Matrix, epilogue: Epilogue, precision: str, override: CpuOverride | None = None
+) -> None:
+    """Launch `x @ w.T`. The precision is that of `linear`."""
     if w.may_be_column_major() and w.data.layout.stride[0] == 1:
-        _gemm(x, w.as_column_major(), epilogue, fast, override)
+        _gemm(x, w.as_column_major(), epilogue, precision, override)
     else:
-        _gemm(x, w, epilogue, fast, override)
+        _gemm(x, w, epilogue, precision, override)
 
 
 @tz.function
-def _gemm(x: Matrix, w: Matrix, epilogue: Epilogue, fast: bool, override: CpuOverride | None) -> None:
-    plan = plan_for(x, w, fast) if override is None else override.apply(plan_for(x, w, fast))
+def _gemm(x: Matrix, w: Matrix, epilogue: Epilogue, precision: str, override: CpuOverride | None) -> None:
+    plan = plan_for(x, w, precision) if override is None else override.apply(plan_for(x, w, precision))
     if plan.takes_gemv(x.rows):
         if isinstance(plan.gemv, DigitFormat):
             gemv_int4.gemv(x, w, epilogue, plan.gemv)

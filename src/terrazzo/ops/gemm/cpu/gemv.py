@@ -10,9 +10,10 @@ from collections.abc import Sequence
 
 import terrazzo as tz
 from terrazzo.ops.decoders import NAN_MAGNITUDE, PORTABLE, Decoder, magnitude_codes, quickest_decoder
-from terrazzo.ops.gemm.cpu import gemv_kn
+from terrazzo.ops.gemm.cpu import gemv_kn, int8
 from terrazzo.ops.gemm.cpu.microkernel import Accumulators, cpu_config
 from terrazzo.ops.gemm.cpu.pack_a import PackedA, PackFormat, allocate_a, is_integer_gemm, pack_rows
+from terrazzo.ops.gemm.cpu.pack_b import byte_operands, is_rounded_to_int8
 from terrazzo.ops.gemm.operands import BLOCK_K, AnyEpilogue, Epilogue, Matrix, Scale
 from terrazzo.ops.packing import CACHE_LINE, packed_cell, panel_rows, rearrange
 
@@ -23,22 +24,28 @@ _WORKGROUPS_PER_WORKER = 8
 
 
 @tz.function
-def _nr_by_m(w: Matrix) -> tuple[int, ...]:
+def _nr_by_m(w: Matrix, format: PackFormat) -> tuple[int, ...]:
     config, is_common = cpu_config(), w.element().bits == (16 if w.packing is None else 8)
+    if format.int8 is not None:
+        return config.int8_gemv_nr
     return config.gemv_nr + (config.more_gemv_nr if is_common else ())
 
 
 @tz.function
-def max_m(w: Matrix, gemm_dtype: tz.DType) -> int:
+def max_m(w: Matrix, format: PackFormat, gemm_dtype: tz.DType) -> int:
     """The largest M at which this GEMV beats a blocked GEMM that multiplies `gemm_dtype`."""
     if w.is_column_major():
         return gemv_kn.MAX_M
     passes = cpu_config().gemv_passes if w.packing is not None and gemm_dtype is tz.float32 else 1
-    return len(_nr_by_m(w)) * passes
+    return len(_nr_by_m(w, format)) * passes
 
 
 @tz.function
-def format_for(x: Matrix, w: Matrix) -> PackFormat:
+def format_for(x: Matrix, w: Matrix, precision: str) -> PackFormat:
+    """Bytes, if the precision allows and the weights are packed and need no rounding; or else floats."""
+    as_bytes = int8.format_for(w, 1) if precision == "int8" and not is_integer_gemm(x, w) else None
+    if as_bytes is not None and w.packing is not None and not is_rounded_to_int8(w, as_bytes):
+        return PackFormat(tz.int8, sum_group=w.offset_group(), int8=as_bytes)
     decoder, interleave = quickest_decoder(w.element()), 0
     if decoder.hides_nan and w.packing is not None and w.packing.has_nan:
         decoder = PORTABLE
@@ -130,6 +137,42 @@ def _packed_mainloop(
             w.block_scales(panel * lanes, lanes, group) * tensor_scales[j] for j, panel in enumerate(panels)
         ]
         acc = _promote(acc, partial, scales, a, k_block)
+    return acc
+
+
+@tz.function
+def _int8_mainloop(
+    w: Matrix, panels: list[tz.Index], a: PackedA, M: int, format: int8.Int8Format
+) -> Accumulators:
+    """As `_packed_mainloop`, in byte products."""
+    lanes, width, atom, codes = panel_rows(), tz.target().vector_bytes, format.atom, w.codes_per_element()
+    sources, size = [w.data.unchecked()[panel] for panel in panels], format.group * lanes // codes
+    acc = _zeros(len(panels), M)
+    tensor_scales = [w.tensor_scales(panel * lanes, lanes) for panel in panels]
+    for group in range(tz.cdiv(w.K, format.group)):
+        (k_block, inner), blocks = (
+            divmod(group, BLOCK_K // format.group),
+            [s[group * size :] for s in sources],
+        )
+        a_group = a.values.unchecked()[k_block, inner * format.group :]
+        for block in blocks:
+            for line in tz.unrolled(0, size, CACHE_LINE):
+                tz.prefetch(block, _PREFETCH_BYTES + line)
+        sums = [[a.first_sums(atom, group, m) for m in range(M)]] * len(panels)
+        for cell in tz.unrolled(size // width):
+            cells = [block[tz.lanes(cell * width, width)] for block in blocks]
+            b = [byte_operands(each, packed_cell(each.dtype), format) for each in cells]
+            for part in tz.unrolled(codes):
+                a_words = [a_group[tz.lanes(m * BLOCK_K + 4 * (cell * codes + part), 4)] for m in range(M)]
+                sums = [
+                    [atom(a_words[m], b[j][part], total) for m, total in enumerate(row)]
+                    for j, row in enumerate(sums)
+                ]
+        b_group = group // (w.group_size() // format.group)
+        scales = [
+            w.block_scales(panel * lanes, lanes, b_group) * tensor_scales[j] for j, panel in enumerate(panels)
+        ]
+        acc = _promote(acc, sums, scales, a, group)
     return acc
 
 
@@ -248,7 +291,9 @@ def _gemv_pass(
     rows = [first + min(j * stride, extent - 1) for j in range(max_nr)]
     for static_m, nr in enumerate(nr_by_m, 1):
         if static_m == M:
-            if w.packing is None:
+            if format.int8 is not None:
+                acc = _int8_mainloop(w, rows[:nr], a, static_m, format.int8)
+            elif w.packing is None:
                 acc = _row_major_mainloop(w, rows[:nr], a, static_m, format, amax)
             else:
                 acc = _packed_mainloop(w, rows[:nr], a, static_m, format)
@@ -278,7 +323,7 @@ def gemv_slice(
     """Multiply M <= `max_m` rows of A by `count` rows of `w.data`, from `first`."""
     if w.is_column_major():
         return gemv_kn.gemv_slice(w, a, epilogue, M, first, count)
-    nr_by_m = _nr_by_m(w)[:max_m]
+    nr_by_m = _nr_by_m(w, format)[:max_m]
     per_pass = len(nr_by_m)
     stride = tz.cdiv(count, tz.vector(nr_by_m)[min(M, per_pass) - 1])
     for i in range(stride):
@@ -308,7 +353,7 @@ def rows_per_workgroup(w: Matrix, M: tz.Index, nr: tz.Index) -> tz.Index:
 @tz.function
 def gemv(x: Matrix, w: Matrix, epilogue: Epilogue, format: PackFormat, max_m: int) -> None:
     """Pack x and launch `x @ w.T`, for M from 1 to `max_m`."""
-    a, nr_by_m = allocate_a(x, x.rows, format), _nr_by_m(w)
+    a, nr_by_m = allocate_a(x, x.rows, format), _nr_by_m(w, format)
     pack_rows(x, 0, x.rows, a, format)
     nr = gemv_kn.MIN_NC if w.is_column_major() else tz.vector(nr_by_m)[min(x.rows, len(nr_by_m)) - 1]
     count = rows_per_workgroup(w, x.rows, nr)

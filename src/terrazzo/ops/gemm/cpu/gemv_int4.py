@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import terrazzo as tz
 from terrazzo.formats.dtypes import float4_e2m1fn, int4
+from terrazzo.ops.cpu_atoms import has_maddubs, madd, maddubs, pin
 from terrazzo.ops.decoders import quickest_decoder
 from terrazzo.ops.gemm.cpu.gemv import rows_per_workgroup
+from terrazzo.ops.gemm.cpu.int8 import ENCODINGS, Encoding
 from terrazzo.ops.gemm.cpu.pack_a import add_offsets, allocate_sums, load_block, power_of_two, store_sums
 from terrazzo.ops.gemm.operands import BLOCK_K, AnyEpilogue, Epilogue, Matrix, OptionalTensor, Scale
 from terrazzo.ops.packing import CACHE_LINE, panel_rows
 from terrazzo.ops.quantization.blocks import largest_magnitude
-from terrazzo.ops.x86_atoms import has_maddubs, madd, maddubs, pin, shuffle_bytes
 
 _CELL_K = 8
 # A value leaves a residual unless its digits hold it to this relative error.
@@ -25,20 +26,8 @@ _NR = 2  # panels that are read side by side
 _PREFETCH_BYTES = 2048
 
 
-class _Encoding(NamedTuple):
-    """A weight is `(unsigned - zero_point) * unit`. `unsigned` is `table[code]`, or `code ^ zero_point`."""
-
-    table: tuple[int, ...] | None
-    zero_point: int
-    unit: float
-    # The products of a longer K step could overflow 16 bits.
-    max_k_step: int
-
-
-_ENCODINGS = {
-    int4: _Encoding(None, 7, -1.0, 64),  # negated, since int16 has -2**15 and not 2**15
-    float4_e2m1fn: _Encoding((12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0), 12, 0.5, 32),
-}
+# The products of a longer K step could overflow 16 bits.
+_MAX_K_STEPS = {int4: 64, float4_e2m1fn: 32}
 
 
 class DigitFormat(NamedTuple):
@@ -46,7 +35,7 @@ class DigitFormat(NamedTuple):
 
     digits: int
     k_step: int
-    encoding: _Encoding
+    encoding: Encoding
     sum_group: int
 
     @tz.function
@@ -75,15 +64,15 @@ class QuantizedA(NamedTuple):
 
 @tz.function
 def supports(w: Matrix) -> bool:
-    return w.element() in _ENCODINGS and w.packing is not None and not w.packing.has_nan and has_maddubs()
+    return w.element() in _MAX_K_STEPS and w.packing is not None and not w.packing.has_nan and has_maddubs()
 
 
 @tz.function
 def format_for(x: Matrix, w: Matrix) -> DigitFormat:
     """Choose enough digits that only a few in a hundred Gaussian values leave residuals."""
     digits = 3 if x.element() in (tz.float32, tz.float16) or x.has_offset() else 2
-    encoding = _ENCODINGS[w.element()]
-    return DigitFormat(digits, min(encoding.max_k_step, w.group_size()), encoding, w.offset_group())
+    k_step = min(_MAX_K_STEPS[w.element()], w.group_size())
+    return DigitFormat(digits, k_step, ENCODINGS[w.element()], w.offset_group())
 
 
 @tz.function
@@ -148,17 +137,6 @@ def _broadcast(word: tz.Scalar, dtype: tz.DType) -> tz.Vector:
 
 
 @tz.function
-def _unpack_nibbles(cell: tz.Vector, encoding: _Encoding) -> list[tz.Vector]:
-    """A cell's low nibbles and its high nibbles, as unsigned weights."""
-    table = encoding.table
-    pairs = (cell ^ 0x11 * encoding.zero_point if table is None else cell).bitcast(tz.uint16)
-    nibbles = [(pairs >> shift).bitcast(tz.uint8) & 15 for shift in (0, 4)]
-    if table is None:
-        return nibbles
-    return [shuffle_bytes(tz.vector(table * (len(cell) // 16), tz.uint8), each) for each in nibbles]
-
-
-@tz.function
 def _combine_digits(sums: list[tz.Vector]) -> tz.Vector:
     """Combine the digits' int16 sums into one float for each row of the panel. Two digits are exact."""
     low = (madd(sums[0], 1) + madd(sums[1], 256)).to(tz.float32)
@@ -166,12 +144,8 @@ def _combine_digits(sums: list[tz.Vector]) -> tz.Vector:
 
 
 @tz.function
-def _load_scales(w: Matrix, panel: tz.Index, group: tz.Index) -> tz.Vector:
-    """Load a panel's block scales. Packing has ruled out NaN among 8-bit scales, so E8M0 is just a shift."""
-    stored = w.scale.unchecked()[panel, tz.lanes(group * panel_rows(), panel_rows())]
-    if stored.dtype.is_power_of_two:
-        return tz.maximum(stored.bitcast(tz.uint8).to(tz.int32) << 23, 1 << 22).bitcast(tz.float32)
-    return stored.to(tz.float32)
+def _load_scales(w: Matrix, panel: tz.Index, group: tz.Index) -> Scale:
+    return w.block_scales(panel * panel_rows(), panel_rows(), group)
 
 
 @tz.function
@@ -187,7 +161,7 @@ def _mainloop(w: Matrix, panels: list[tz.Index], a_words: tz.Tensor, format: Dig
                 tz.prefetch(block, _PREFETCH_BYTES + line)
         sums = [[_broadcast(words[format.compensation_word() + d], tz.int16) for d in digits]] * len(panels)
         for cell in tz.unrolled(cells):
-            b = [_unpack_nibbles(block[tz.lanes(cell * width, width)], format.encoding) for block in blocks]
+            b = [format.encoding.unpack_nibbles(block[tz.lanes(cell * width, width)]) for block in blocks]
             for nibble in tz.unrolled(2):
                 cell_words = words[(2 * cell + nibble) * format.digits :]
                 a = [_broadcast(cell_words[d], tz.int8) for d in digits]

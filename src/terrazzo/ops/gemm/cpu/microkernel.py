@@ -24,13 +24,17 @@ class CpuConfig(NamedTuple):
     gemv_passes: int = 1
     # How `gemv_nr` goes on for packed 8-bit and unpacked 16-bit weights. Each entry takes time to compile.
     more_gemv_nr: tuple[int, ...] = ()
+    # As `gemv_nr`, for byte products.
+    int8_gemv_nr: tuple[int, ...] = (4, 4, 3, 3, 2, 2, 2, 2)
 
 
 # For a CPU that has no row below: it needs only 16 registers.
 DEFAULT = CpuConfig(6, 4, 2, (4, 3, 2, 2))
 # By the number of vector registers, and their bytes.
 CONFIGS = {
-    (16, 32): CpuConfig(6, 4, 2, (3, 3, 2, 2, 2), more_gemv_nr=(1, 1, 1)),
+    (16, 32): CpuConfig(
+        6, 4, 2, (3, 3, 2, 2, 2), more_gemv_nr=(1, 1, 1), int8_gemv_nr=(3, 2, 2, 2, 1, 1, 1, 1)
+    ),
     (32, 16): CpuConfig(6, 4, 4, (6, 4, 4, 3)),
     (32, 64): CpuConfig(12, 8, 2, (4, 4, 4, 4), gemv_passes=2),
 }

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import terrazzo as tz
 from terrazzo.ops.decoders import PORTABLE, Decoder, code_values
+from terrazzo.ops.gemm.cpu.int8 import Int8Format, compensation, quantize_group, widen
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix, OptionalTensor, Scale
 from terrazzo.ops.quantization.blocks import largest_magnitude
 
@@ -30,9 +31,11 @@ class PackFormat(NamedTuple):
     interleave: int = 0
     # Whether all of K is accumulated in int32, and scaled only in the epilogue.
     is_integer: bool = False
-    # If not 0, B has offsets, which multiply A's sums over groups of this size. For int8 the offset is
-    # ZERO_POINT, and a row's first sum covers all of K.
+    # If not 0, B has offsets, which multiply A's sums over groups of this size. In an integer GEMM the offset
+    # is ZERO_POINT, and a row's first sum covers all of K.
     sum_group: int = 0
+    # For precision="int8". A's scales are then by group, and not by K block.
+    int8: Int8Format | None = None
 
     @tz.function
     def accumulator_dtype(self) -> tz.DType:
@@ -45,11 +48,20 @@ class PackedA(NamedTuple):
     values: tz.Tensor  # [k block, m * BLOCK_K]
     scales: OptionalTensor  # [k block, m], or None for ones
     sums: OptionalTensor = None  # [k group, m]
+    compensations: OptionalTensor = None  # [k group, m], where int8 weights have a zero point
 
     @tz.function
     def from_row(self, m0: tz.Index) -> "PackedA":
-        scales, sums = [None if each is None else each.unchecked()[:, m0:] for each in self[1:]]
-        return PackedA(self.values.unchecked()[:, m0 * BLOCK_K :], scales, sums)
+        tables = [None if each is None else each.unchecked()[:, m0:] for each in self[1:]]
+        return PackedA(self.values.unchecked()[:, m0 * BLOCK_K :], *tables)
+
+    @tz.function
+    def first_sums(self, atom: tz.MatrixAtom, group: tz.Index, m: tz.Index) -> tz.Vector:
+        """The accumulator from which the atom starts a K group, for the rows from m on."""
+        dtype, count = atom.result
+        if self.compensations is None:
+            return tz.splat(0, count, dtype)
+        return tz.splat(self.compensations.unchecked()[group, m], atom.shape[1]).bitcast(dtype)
 
     @tz.function
     def group(self, slot: tz.Index, M: tz.Index) -> "PackedA":
@@ -65,7 +77,7 @@ class PackedA(NamedTuple):
         if acc.dtype.is_integer:
             return acc + partial.to(acc.dtype)
         scales = b_scales if self.scales is None else b_scales * self.scales.unchecked()[k_block, m]
-        return tz.fma(partial, scales, acc)
+        return tz.fma(widen(partial), scales, acc)
 
     @tz.function
     def finish(self, acc: tz.Value, w: Matrix, n: tz.Index, m: tz.Index) -> tz.Value:
@@ -161,19 +173,38 @@ def _rescale(values: tz.Tile, format: PackFormat) -> tuple[tz.Value, Scale]:
 
 
 @tz.function
+def _quantize_block(
+    block: tz.Tile, scale: Scale, a: PackedA, k_block: tz.Index, m: tz.Index, format: Int8Format
+) -> tz.Tile:
+    """Round a K block to int8, store each group's scale and compensation, and return the codes."""
+    floats, codes = [tz.private(BLOCK_K, dtype).unchecked() for dtype in (tz.float32, tz.int8)]
+    floats[tz.span(0, BLOCK_K)] = block.reshape(BLOCK_K)
+    for k in tz.unrolled(0, BLOCK_K, format.group):
+        lanes, group = tz.lanes(k, format.group), k_block * (BLOCK_K // format.group) + k // format.group
+        codes[lanes], step = quantize_group(floats[lanes], format)
+        a.scales.unchecked()[group, m] = step * scale
+        if a.compensations is not None:
+            a.compensations.unchecked()[group, m] = compensation(codes[lanes], format)
+    return codes[tz.span(0, BLOCK_K)]
+
+
+@tz.function
 def pack_row(x: Matrix, row: tz.Index, a: PackedA, m: tz.Index, format: PackFormat) -> None:
     """Pack `x[row]` as row m of `a`. A row past the end of x packs as zeros."""
     (tile_m, tile_k), M = format.tile, a.values.shape[1] // BLOCK_K
     code_sum = 0.0  # exact, since K is limited
     for k_block in range(a.values.shape[0]):
         block, scale = load_block(x, row, k_block)
-        if format.dtype is tz.int8:
+        if format.is_integer and format.dtype is tz.int8:
             a.sums.unchecked()[0, m] = code_sum = code_sum + tz.sum(block)
         elif format.sum_group:
             store_sums(a.sums, block, scale, k_block, m, format.sum_group)
-        values, undo = _rescale(block, format)
-        if a.scales is not None:
-            a.scales.unchecked()[k_block, m] = undo * scale
+        if format.int8 is not None:
+            values: tz.Value = _quantize_block(block, scale, a, k_block, m, format.int8)
+        else:
+            values, undo = _rescale(block, format)
+            if a.scales is not None:
+                a.scales.unchecked()[k_block, m] = undo * scale
         if format.interleave:
             width, parts = format.interleave, format.decoder.parts
             values = tz.transpose(values.reshape(BLOCK_K // width, width // parts, parts), (0, 2, 1))
@@ -196,10 +227,13 @@ def allocate_a(x: Matrix, M: tz.Index, format: PackFormat) -> PackedA:
         limit = _MAX_INT8_K
         tz.require(x.K <= limit, f"K is {x.K}; for int8 sums to fit 32 bits it should be at most {limit}")
     blocks = tz.cdiv(x.K, BLOCK_K)
-    has_scales = x.scheme is not None or format.dtype is tz.int16 or format.decoder.exponent != 0
-    scales = tz.workspace((blocks, M), tz.float32) if has_scales else None
+    groups = blocks if format.int8 is None else blocks * (BLOCK_K // format.int8.group)
+    has_scales = x.scheme is not None or format.dtype.is_integer or format.decoder.exponent != 0
+    scales = tz.workspace((groups, M), tz.float32) if has_scales else None
     sums = allocate_sums(x.K, M, format.sum_group)
-    return PackedA(tz.workspace((blocks, M * BLOCK_K), format.dtype), scales, sums)
+    has_zero_point = format.int8 is not None and format.int8.zero_point() != 0
+    compensations = tz.workspace((groups, M), tz.int32) if has_zero_point else None
+    return PackedA(tz.workspace((blocks, M * BLOCK_K), format.dtype), scales, sums, compensations)
 
 
 @tz.function

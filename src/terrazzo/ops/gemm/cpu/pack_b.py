@@ -8,6 +8,7 @@ import math
 import terrazzo as tz
 from terrazzo.ops.decoders import NAN_MAGNITUDE, magnitude_codes, quickest_decoder
 from terrazzo.ops.gemm.cpu import gemv_kn
+from terrazzo.ops.gemm.cpu.int8 import Int8Format, norm_gain
 from terrazzo.ops.gemm.cpu.pack_a import B_INTEGER_BITS, ZERO_POINT, nearest_integer, power_of_two
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix, Scale
 from terrazzo.ops.packing import PADDING, packed_cell, panel_rows, rearrange, transpose_panel, transposed_cell
@@ -126,3 +127,74 @@ def pack_panel(w: Matrix, panel: tz.Index, k_block: tz.Index, b: tz.Tensor, zero
         for start in range(kc * lanes, BLOCK_K * lanes, layout.size):
             b[tz.lanes(start, layout.size)] = 0
     return scales
+
+
+# precision="int8"
+
+
+@tz.function
+def is_rounded_to_int8(w: Matrix, format: Int8Format) -> bool:
+    return w.element() is tz.float8_e4m3fn or format.bounds_norms()
+
+
+@tz.function
+def byte_operands(cell: tz.Vector, layout: tz.Layout, format: Int8Format) -> list[tz.Vector]:
+    """Turn a cell of weights that need no rounding into the atom's B operands, each of 4 k."""
+    if format.is_4_bit:
+        return [format.operand(each) for each in format.encoding.unpack_nibbles(cell)]
+    return [
+        format.operand(rearrange(cell, layout, transposed_cell(cell.dtype)).bitcast(tz.uint8) ^ ZERO_POINT)
+    ]
+
+
+@tz.function
+def _round_group(cells: tz.Tensor, layout: tz.Layout, b: tz.Tensor, format: Int8Format) -> tz.Value:
+    """Round one K group of a panel of 8-bit codes into `b`, and return the factors that undo its scaling.
+
+    FP8 is scaled by powers of two, so that the largest codes, which are most of them, stay exact.
+    """
+    lanes, decoder, is_fp8 = panel_rows(), quickest_decoder(cells.dtype), cells.dtype.is_float
+    columns: list[tz.Vector] = []
+    for start in tz.unrolled(0, format.group * lanes, layout.size):
+        values = decoder.decode(
+            rearrange(cells[tz.lanes(start, layout.size)], layout, packed_cell(cells.dtype))
+        )
+        columns = columns + [
+            values[k : k + lanes] * 2.0**decoder.exponent for k in range(0, len(values), lanes)
+        ]
+    amax = _row_amax(cells, layout, format.group) if is_fp8 else tz.splat(0, lanes, tz.int32)
+    gains = power_of_two(6 + cells.dtype.exponent_bias - (amax >> 3 & 15)) if is_fp8 else 1.0
+    if format.bounds_norms():
+        squares = [each * each for each in columns[:_CELL_K]]
+        for k in tz.unrolled(_CELL_K, format.group, _CELL_K):
+            squares = [tz.fma(columns[k + i], columns[k + i], total) for i, total in enumerate(squares)]
+        shrink = norm_gain(tz.maximum(squares[0] + squares[1], squares[2] + squares[3]) * (gains * gains))
+        gains = gains * (shrink.bitcast(tz.int32) >> 23 << 23).bitcast(tz.float32) if is_fp8 else shrink
+    for k in tz.unrolled(0, format.group, _CELL_K):
+        # Adding 2**23 leaves an unsigned byte in a float's low bits, with 16 zeros above it.
+        words = [
+            tz.fma(each, gains, 2.0**23 + ZERO_POINT).bitcast(tz.int32) for each in columns[k : k + _CELL_K]
+        ]
+        cell = words[0] & 255 | words[1] << 8 | words[2] << 16 | words[3] << 24
+        b[tz.lanes(k * lanes, layout.size)] = format.operand(cell.bitcast(tz.uint8))
+    return tz.where(amax == NAN_MAGNITUDE, math.nan, 1 / gains)
+
+
+@tz.function
+def pack_int8_panel(
+    w: Matrix, panel: tz.Index, k_block: tz.Index, b: tz.Tensor, b_scales: tz.Tensor, format: Int8Format
+) -> None:
+    """Convert `padded_k` of one K block of a panel to bytes in `b`, with each group's `b_scales`."""
+    lanes, kc, codes = panel_rows(), padded_k(w, k_block), w.codes_per_element()
+    cells, layout = _load_cells(w, panel, k_block, kc)
+    tensor_scales = w.tensor_scales(panel * lanes, lanes)
+    for k in range(0, kc, format.group):
+        source, destination = cells[k * lanes // codes :], b[k * lanes :]
+        scales = tensor_scales * _fine_scales(w, panel, k_block * BLOCK_K + k)
+        if is_rounded_to_int8(w, format):
+            scales *= _round_group(source, layout, destination, format)
+        else:
+            for start in tz.unrolled(0, format.group * lanes // codes, layout.size):
+                operands = byte_operands(source[tz.lanes(start, layout.size)], layout, format)
+                destination[tz.lanes(start * codes, layout.size * codes)] = tz.concat(*operands)
+        b_scales[k // format.group, tz.lanes(0, lanes)] = scales
