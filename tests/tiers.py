@@ -24,6 +24,7 @@ NEVER_SAMPLED = (
     "test_a_process_imports_neither_torch_nor_transformers",
     "test_an_engine_on_a_gpu",
     "test_memory_is_flat_over_mixed_requests",
+    "test_many_threads_and_nodes_change_no_bit",
     "test_under_the_emulator",
     "8-ship",
     "test_a_served_process",

@@ -1,6 +1,7 @@
 import errno
 import mmap
 import os
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -15,7 +16,7 @@ from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.weight_cache import LIMIT_VARIABLE, Wanted, mapped_weights
 from terrazzo.checkpoints.weights import Weight
 from terrazzo.formats import get_scheme
-from terrazzo.host import cache
+from terrazzo.host import cache, numa, threads
 from terrazzo.host.tensors import as_dtype, opaque_dtype
 
 SHAPE = 136, 160
@@ -60,6 +61,22 @@ def test_a_second_load_reads_nothing_and_gives_the_same(tmp_path, scheme):
         second = load(tmp_path / "a", scheme)
     assert second.is_packed and np.array_equal(first.dequantize(), second.dequantize())
     np.testing.assert_allclose(second.dequantize(), expected, rtol=1e-6)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux places memory by node")
+@pytest.mark.parametrize(("limit", "free"), [("", 1 << 40), ("", 2 * ENTRY_BYTES), ("0", 1 << 40)])
+def test_on_several_nodes_weights_are_copied(tmp_path, monkeypatch, limit, free):
+    matrix, cpus = publish(tmp_path / "a"), frozenset(os.sched_getaffinity(0))
+    monkeypatch.setenv(LIMIT_VARIABLE, limit)
+    monkeypatch.setattr(numa, "plan", lambda: numa.Plan({0: cpus, 1: cpus}))
+    monkeypatch.setattr(numa, "free_memory", lambda: free)
+    monkeypatch.setattr(numa, "_MIN_PAGES_PER_PART", 4096 / mmap.PAGESIZE)
+    with mock.patch.object(threads, "bind_to_nodes") as bind:
+        for _ in range(2):
+            loaded = load(tmp_path / "a")
+            assert np.array_equal(loaded, matrix) and not loaded.flags.writeable
+            assert is_mapped(loaded) and str(tmp_path) not in Path("/proc/self/maps").read_text()
+    bind.assert_called_with((cpus, cpus))
 
 
 def test_each_shard_scheme_and_layout_has_its_own_entry(tmp_path, shelf):

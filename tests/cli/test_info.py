@@ -28,7 +28,14 @@ def test_the_table_says_what_is_missing(monkeypatch):
     monkeypatch.setattr(environment, "EXTRAS", {"plot": ("no-such-package",)})
     monkeypatch.setattr(environment, "PEERS", ("no-such-peer",))
     text = info()
-    for expected in ("LLVM", "Cache", "fp8-block128", 'pip install ".[plot]"', "no-such-peer not installed"):
+    for expected in (
+        "LLVM",
+        "NUMA",
+        "Cache",
+        "fp8-block128",
+        'pip install ".[plot]"',
+        "no-such-peer not installed",
+    ):
         assert expected in text
 
 

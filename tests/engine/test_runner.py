@@ -15,6 +15,7 @@ from models.random_deepseek_v4 import publish_v4
 from models.random_models import publish, random_model, stock_logits
 from models.stepping import random_sequences
 from models.test_qwen3_next import EXPERTS, hybrid
+from runtime.processes import run, write_script
 
 import terrazzo as tz
 from terrazzo.engine import runner
@@ -174,3 +175,28 @@ def test_under_the_emulator(llama, device):
     # Only an engine that was asked for a GPU stays on the emulator.
     assert_same_as(llama[1], engine.generate(random_sequences(19, 3), 3, logprobs=True), 0.05)
     assert bool(launches) == (device != "cpu")
+
+
+@tiers.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux places memory by node")
+def test_many_threads_and_nodes_change_no_bit(tmp_path):
+    """Prefill and replayed decode steps through linear, moe and attention, in a process without torch."""
+    sizes = {"hidden_size": 512, "vocab_size": 4099, "num_attention_heads": 16, "num_key_value_heads": 8}
+    experts = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
+    publish(random_model("qwen3_moe", **sizes, **experts), tmp_path)
+    body = """
+        from terrazzo.host import numa, threads
+
+        def logprobs(count):
+            tz.set_num_threads(count)
+            prompts = np.random.default_rng(0).integers(4099, size=(3, 150))
+            engine = tz.Engine(sys.argv[1], prefix_cache=False)
+            runs = [engine.generate(each, 6, logprobs=True) for each in (prompts, prompts[:1])]
+            return [(each.token_ids, each.logprobs) for run in runs for each in run]
+
+        expected, cpus = logprobs(1), frozenset(os.sched_getaffinity(0))
+        print(np.isfinite([each for _, each in expected]).all(), logprobs(64) == expected)
+        numa.plan = lambda: numa.Plan(dict.fromkeys(range(4), cpus))
+        print(logprobs(96) == expected, logprobs(193) == expected, bool(threads.refresh_pool().granted.nodes))
+    """
+    assert run(write_script(tmp_path, body), tmp_path) == ["True"] * 5

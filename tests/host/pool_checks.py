@@ -120,8 +120,8 @@ def check_threads_walk_their_own_share_and_then_steal():
         assert_walks(shares)
 
 
-def check_many_threads(counts=(64, 97)):
-    for threads in counts:
+def check_many_threads():
+    for threads in (64, 97):
         tz.set_num_threads(threads)
         for workgroups in (2, 31, threads - 1, threads, threads + 1, 31 * threads, 32 * threads - 1, 100_003):
             assert_counts_once(workgroups)

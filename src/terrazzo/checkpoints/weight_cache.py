@@ -30,6 +30,7 @@ from terrazzo.diagnostics import warn_once
 from terrazzo.formats.dtypes import DTYPES
 from terrazzo.host import cache
 from terrazzo.host.memory import CACHE_LINE
+from terrazzo.host.numa import Spreader
 from terrazzo.host.tensors import as_dtype, opaque_dtype
 from terrazzo.ops.packing import layout_for
 from terrazzo.ops.quantized_tensor import QuantizedTensor, put_together, taken_apart
@@ -44,15 +45,23 @@ _TICK_NS = 2 * 10**9
 
 
 class Wanted(NamedTuple):
-    """A weight, or a rank's shard of it. A table is not packed, so that its rows can be looked up."""
+    """A weight, or a rank's shard of it. A table is not packed, so that its rows can be looked up.
+
+    `sections` counts the matrices that are stacked in its rows, and that a kernel reads side by side.
+    """
 
     weight: Weight
     shard: Shard | None
     is_table: bool = False
+    sections: int = 1
 
     def packed(self) -> Array | QuantizedTensor:
         content = self.weight.read(self.shard)
         return content.packed() if isinstance(content, QuantizedTensor) and not self.is_table else content
+
+    def spread(self, array: Array, spreader: Spreader) -> Array:
+        """Place one of the weight's arrays by NUMA node. A step reads too little of a table to gain."""
+        return array if self.is_table else spreader.spread(array, self.sections)
 
     @property
     def nbytes(self) -> int:
@@ -71,8 +80,16 @@ def mapped_weights(
 ) -> dict[str, Array | QuantizedTensor]:
     """Map read-only weights for this CPU from the cache, first writing them there if need be.
 
-    Arrays have `opaque_dtype`s. If the cache cannot take them, they are read into memory instead.
+    Arrays have `opaque_dtype`s. If the cache cannot take them, they are read into memory instead. On
+    several NUMA nodes, they are then copied to those.
     """
+    with Spreader(sum(each.nbytes for each in wanted.values())) as spreader:
+        return _load(checkpoint, wanted, spreader)
+
+
+def _load(
+    checkpoint: Checkpoint, wanted: Mapping[str, Wanted], spreader: Spreader
+) -> dict[str, Array | QuantizedTensor]:
     # Packing copies a matrix. With the largest first, that memory is not yet needed for the others.
     wanted = dict(sorted(wanted.items(), key=lambda item: -math.prod(item[1].weight.shape)))
     schemes = [each.weight.scheme if isinstance(each.weight, Quantized) else None for each in wanted.values()]
@@ -85,21 +102,34 @@ def mapped_weights(
             if (index := _read_index(file))["stamp"] == stamp:
                 with suppress(OSError):  # a read-only cache is still of use
                     os.utime(entry)
-                return _mapped(file, index)
+                return _mapped(file, index, wanted, spreader)
         try:
             _make_room(entry, size := sum(each.nbytes for each in wanted.values()), limit)
             if size > _NOTICED_BYTES:
                 warn_once(
                     "laying out %.1f GiB of weights in %s; later starts will be quick", size / 2**30, shelf()
                 )
-            return _write(entry, checkpoint, wanted, {"stamp": stamp, "sources": sources})
+            return _write(entry, checkpoint, wanted, {"stamp": stamp, "sources": sources}, spreader)
         except OSError as error:
             checkpoint.check_unchanged()
             warn_once(
                 "cannot keep the weights in %s (%s), so they are read into memory; see TERRAZZO_CACHE and %s",
                 *(entry.parent, error.strerror, LIMIT_VARIABLE),
             )
-    return {name: each.packed() for name, each in wanted.items()}
+    return {name: _read(each, spreader) for name, each in wanted.items()}
+
+
+def _read(wanted: Wanted, spreader: Spreader) -> Array | QuantizedTensor:
+    arrays, description = _parts_of(wanted.packed())
+    return _whole([wanted.spread(each, spreader) for each in arrays], description)
+
+
+def _parts_of(content: Array | QuantizedTensor) -> tuple[list[Array], Any]:
+    return taken_apart(content) if isinstance(content, QuantizedTensor) else ([content], None)
+
+
+def _whole(arrays: Sequence[Array], description: Any) -> Array | QuantizedTensor:
+    return put_together(arrays, description) if description else arrays[0]
 
 
 def shelf() -> Path:
@@ -116,7 +146,11 @@ def _chosen_limit() -> float | None:
 
 
 def _write(
-    entry: Path, checkpoint: Checkpoint, wanted: Mapping[str, Wanted], index: dict[str, Any]
+    entry: Path,
+    checkpoint: Checkpoint,
+    wanted: Mapping[str, Wanted],
+    index: dict[str, Any],
+    spreader: Spreader,
 ) -> dict[str, Array | QuantizedTensor]:
     started = time.time_ns()
     with tempfile.NamedTemporaryFile(dir=entry.parent, prefix=".", delete=False) as file:
@@ -133,14 +167,14 @@ def _write(
                 ctime % 10**9 == 0 and abs(started - ctime) < _TICK_NS for *_, ctime in index["sources"]
             ):
                 os.replace(file.name, entry)
-            return _mapped(file, index)
+            return _mapped(file, index, wanted, spreader)
         finally:
             Path(file.name).unlink(missing_ok=True)
 
 
 def _append(file: IO[bytes], content: Array | QuantizedTensor) -> list[Any]:
     """Write a weight's arrays, and return its record in the index."""
-    arrays, description = taken_apart(content) if isinstance(content, QuantizedTensor) else ([content], None)
+    arrays, description = _parts_of(content)
     places = []
     for array in arrays:
         file.write(bytes(-file.tell() % CACHE_LINE))
@@ -160,18 +194,25 @@ def _read_index(file: IO[bytes]) -> dict[str, Any]:
     return index
 
 
-def _mapped(file: IO[bytes], index: Mapping[str, Any]) -> dict[str, Array | QuantizedTensor]:
+def _mapped(
+    file: IO[bytes], index: Mapping[str, Any], wanted: Mapping[str, Wanted], spreader: Spreader
+) -> dict[str, Array | QuantizedTensor]:
     pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     with suppress(AttributeError, OSError):  # not Linux, or no huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)
 
-    def array(offset: int, dtype: str, shape: Sequence[int]) -> Array:
-        return np.frombuffer(pages, opaque_dtype(DTYPES[dtype]), math.prod(shape), offset).reshape(shape)
+    def array(weight: Wanted, offset: int, dtype: str, shape: Sequence[int]) -> Array:
+        mapped = np.frombuffer(pages, opaque_dtype(DTYPES[dtype]), math.prod(shape), offset).reshape(shape)
+        placed = weight.spread(mapped, spreader)
+        if placed is not mapped and spreader.is_crowded:
+            start = offset - offset % mmap.PAGESIZE
+            with suppress(OSError):  # the page cache drops only what is not mapped
+                pages.madvise(mmap.MADV_DONTNEED, start, offset + mapped.nbytes - start)
+                os.posix_fadvise(file.fileno(), offset, mapped.nbytes, os.POSIX_FADV_DONTNEED)
+        return placed
 
     return {
-        name: put_together([array(*each) for each in places], description)
-        if description
-        else array(*places[0])
+        name: _whole([array(wanted[name], *each) for each in places], description)
         for name, (places, description) in index["weights"].items()
     }
 

@@ -17,6 +17,7 @@ from terrazzo.host.limits import cpu_quotas, text_of
 from terrazzo.interrupts import safe_contextmanager
 
 MAX_THREADS = 1024
+MAX_CPUS = 1024  # the bits of tzrt_cpus
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, in the flags of /proc/self/stat
 _IMPORTED_BY = os.getpid()
 _OMP_PAUSE_SOFT = 1
@@ -56,7 +57,10 @@ def _openmp_of(extension: str) -> ctypes.CDLL | None:
 
 
 class _Settings(ctypes.Structure):
-    _fields_ = (("threads", c_int64), ("openmp_parallel", c_void_p), ("openmp_threads", c_void_p))
+    _fields_ = (
+        ("threads", c_int64),
+        *((name, c_void_p) for name in ("openmp_parallel", "openmp_threads", "nodes")),
+    )
 
 
 class _Pool(ctypes.Structure):
@@ -103,6 +107,20 @@ def refresh_stream_pool() -> None:
     if not _is_configured:
         refresh_pool()
     _checked(_api.refresh_stream_pool())
+
+
+@cache
+def _native_nodes(nodes: tuple[frozenset[int], ...]) -> int:
+    """Return the address of a tzrt_nodes. Equal nodes have one address, so they keep their pool."""
+    masks = [sum(1 << cpu for cpu in cpus).to_bytes(MAX_CPUS // 8, "little") for cpus in nodes]
+    packed = ctypes.create_string_buffer(b"".join([len(nodes).to_bytes(8, "little"), *masks]))
+    return ctypes.addressof(runtime.immortal(packed))
+
+
+def bind_to_nodes(nodes: tuple[frozenset[int], ...]) -> None:
+    """Spread the pool's own threads over NUMA nodes, each given by its CPUs. With no nodes, unbind them."""
+    c_void_p.from_address(runtime.address_of("chosen_nodes")).value = _native_nodes(nodes) if nodes else None
+    refresh_pool()
 
 
 def threads_in_use() -> int:

@@ -44,7 +44,7 @@ class StoredWeights(Weights):
         else:
             self._loaded |= {
                 name: self._placed(weight.read(shard), is_table)
-                for name, (weight, shard, is_table) in wanted.items()
+                for name, (weight, shard, is_table, _) in wanted.items()
             }
 
     def __contains__(self, name: str) -> bool:
@@ -133,7 +133,8 @@ class StoredWeights(Weights):
         weight = self.catalog.sources[key]
         if key == TABLE and weight.encoding:
             return f"rows of {TABLE} {shard}", Wanted(weight, shard, is_table=True)
-        return f"{TABLE if weight is self.catalog.sources.get(TABLE) else key} {shard}", Wanted(weight, shard)
+        name = TABLE if weight is self.catalog.sources.get(TABLE) else key
+        return f"{name} {shard}", Wanted(weight, shard, sections=2 if key.endswith("gate_up_proj") else 1)
 
     def _placed(self, matrix: Matrix, is_table: bool = False) -> Matrix:
         if not isinstance(matrix, QuantizedTensor):

@@ -8,7 +8,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from terrazzo.host import cache
+from terrazzo.host import cache, numa
 from terrazzo.host.threads import allowed_cores, get_num_threads, torch_openmp
 from terrazzo.runtime.gpus.gpu import find_gpus
 from terrazzo.targets.cpu.host import host_paths, host_target
@@ -56,6 +56,7 @@ def status() -> dict[str, Any]:
         "threads": get_num_threads(),
         "allowed_cores": allowed_cores(),
         "pool": "PyTorch's OpenMP threads" if torch_openmp() else "Terrazzo's own threads",
+        "numa": str(numa.plan()),
         "cache": _cache_status(),
         "compilations": codegen.compilations,
     }

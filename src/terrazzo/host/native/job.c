@@ -22,12 +22,13 @@ enum {
 #define FINISHED(job) ((job)->number << 2 * COUNT_BITS)
 _Static_assert(2 * CHUNKS_PER_SHARE <= 1 << COUNT_BITS, "a share's chunks must fit in its counts");
 
-/* Where part `n` starts when `total` is cut into even `parts`. It rounds up, so part 0 is never empty. */
-static int64_t cut(int64_t total, int64_t n, int64_t parts) {
-  return total / parts * n + (total % parts * n + parts - 1) / parts;
-}
-
 static int64_t share_count(const tzrt_job *job) { return MIN(job->count, job->threads); }
+
+/* The first share that belongs to this thread, or to a later one. */
+static int64_t first_share(const tzrt_job *job, int64_t thread) {
+  thread = MIN(thread, job->threads);
+  return job->count >= job->threads ? thread : cut(job->count, thread, job->threads);
+}
 
 static bool has_unclaimed(const tzrt_job *job, uint64_t state) {
   return state < FINISHED(job) || (state >> 2 * COUNT_BITS == job->number && UNCLAIMED(state));
@@ -50,15 +51,17 @@ static void drain(const tzrt_job *job, int64_t share) {
   } while (has_unclaimed(job, state));
 }
 
-void tzrt_work_on(const tzrt_job *job, int64_t thread) {
-  int64_t shares = share_count(job), own = cut(shares, thread, job->threads);
+void tzrt_work_on(const tzrt_job *job, const tzrt_seat *seat) {
+  int64_t shares = share_count(job), own = first_share(job, seat->thread);
   /* With fewer workgroups than threads, those that have none stay out of the owners' way. */
-  if (thread >= job->threads || own == cut(shares, thread + 1, job->threads)) return;
+  if (own == first_share(job, seat->thread + 1)) return;
   /* The caller has just written these. Fetching them now overlaps their misses with that of the claim. */
   __builtin_prefetch(&job->context->status);
   for (int line = 0; line < 4; line++) __builtin_prefetch((char *)job->data + 64 * line);
-  for (int64_t share = own; share < shares; share++) drain(job, share);
-  for (int64_t share = 0; share < own; share++) drain(job, share);
+  int64_t node_begin = first_share(job, seat->node_begin), node_end = first_share(job, seat->node_end);
+  const int64_t walks[][2] = {{own, node_end}, {node_begin, own}, {node_end, shares}, {0, node_begin}};
+  for (size_t n = 0; n < COUNT(walks); n++)
+    for (int64_t share = walks[n][0]; share < walks[n][1]; share++) drain(job, share);
 }
 
 void tzrt_join(const tzrt_job *job) {

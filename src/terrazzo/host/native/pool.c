@@ -23,6 +23,7 @@ typedef struct {
   int64_t threads;
   tzrt_openmp_parallel openmp_parallel; /* GOMP_parallel, if OpenMP's threads are shared */
   int (*openmp_threads)(void);          /* omp_get_max_threads, if its setting is followed */
+  const tzrt_nodes *nodes;              /* if our own threads are bound to NUMA nodes */
 } settings;
 
 /* Pools are never freed, since a call on another thread may be in one. host/threads.py reads the settings. */
@@ -30,6 +31,7 @@ struct tzrt_pool {
   settings wanted, granted;
   _Atomic int64_t avoid_openmp_until, backoff, stalls_forgiven_at;
   int (*openmp_thread_number)(void); /* omp_get_thread_num, if it was found */
+  tzrt_seat caller;
 
   /* Idle workers spin on this line, and find the whole job in it. `version` is odd while the job is written. */
   _Alignas(CACHE_LINE) _Atomic uint64_t version;
@@ -97,9 +99,10 @@ static bool await_job(tzrt_pool *pool, uint64_t seen, tzrt_job *job) {
 
 static void *work(void *argument) {
   tzrt_pool *pool = argument;
-  int64_t thread = ++pool->numbered_workers;
+  tzrt_seat seat = tzrt_seat_of(pool->granted.nodes, ++pool->numbered_workers, pool->granted.threads);
+  tzrt_bind_to_node(&seat);
   tzrt_job job;
-  for (uint64_t seen = 0; await_job(pool, seen, &job); seen = job.number) tzrt_work_on(&job, thread);
+  for (uint64_t seen = 0; await_job(pool, seen, &job); seen = job.number) tzrt_work_on(&job, &seat);
   return NULL;
 }
 
@@ -113,8 +116,11 @@ static void run_on_workers(tzrt_pool *pool, tzrt_job job) {
   job.shares = pool->shares;
   job.number = pool->job.number + 1;
   post_job(pool, &job);
-  if (pool->sleepers) wake_workers(pool);
-  tzrt_work_on(&job, 0);
+  if (pool->sleepers) {
+    wake_workers(pool);
+    tzrt_visit_node(&pool->caller); /* the caller is not ours to bind, and may have moved during the pause */
+  }
+  tzrt_work_on(&job, &pool->caller);
   tzrt_join(&job);
 }
 
@@ -129,7 +135,8 @@ typedef struct {
 static void work_and_time(void *argument) {
   openmp_job *team = argument;
   int64_t start = nanoseconds(CLOCK_MONOTONIC);
-  tzrt_work_on(&team->job, team->thread_number ? team->thread_number() : 0);
+  tzrt_seat seat = tzrt_seat_of(NULL, team->thread_number ? team->thread_number() : 0, team->job.threads);
+  tzrt_work_on(&team->job, &seat);
   int64_t spent = nanoseconds(CLOCK_MONOTONIC) - start;
   if (spent < LEAST_STALL / 16) return; /* too short to matter, so small jobs write no common line */
   int64_t longest = team->longest_work;
@@ -200,6 +207,7 @@ void tzrt_parallel_for(tzrt_context *context, tzrt_task task, void *data, int64_
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static settings defaults; /* 0 threads stands for the visible cores */
 _Atomic int tzrt_chosen_threads;
+const tzrt_nodes *_Atomic tzrt_chosen_nodes;
 
 static void lock(void) { pthread_mutex_lock(&mutex); }
 static void unlock(void) { pthread_mutex_unlock(&mutex); }
@@ -229,9 +237,9 @@ static void *function_beside(void *known, const char *name) {
   return library ? dlsym(library, name) : NULL;
 }
 
-static void init_pool(tzrt_pool *pool, settings wanted) {
-  *pool = (tzrt_pool){.wanted = wanted, .granted = wanted};
-  memset(pool->shares, 0, wanted.threads * sizeof *pool->shares);
+static void init_pool(tzrt_pool *pool, settings wanted, settings granted) {
+  *pool = (tzrt_pool){.wanted = wanted, .granted = granted, .caller = tzrt_seat_of(granted.nodes, 0, granted.threads)};
+  memset(pool->shares, 0, granted.threads * sizeof *pool->shares);
   pthread_mutex_init(&pool->mutex, NULL);
   pthread_cond_init(&pool->wakeup, NULL);
 }
@@ -241,10 +249,11 @@ static void init_pool(tzrt_pool *pool, settings wanted) {
 static tzrt_pool *new_pool(settings wanted) {
   tzrt_pool *pool = aligned_alloc(CACHE_LINE, sizeof *pool + wanted.threads * sizeof *pool->shares);
   if (!pool) return NULL;
-  init_pool(pool, wanted);
+  settings granted = wanted;
   int64_t needed = 2 * (wanted.threads - 1), spare = spare_threads(needed);
-  if (spare < needed) pool->granted = (settings){1 + spare / 2, NULL, wanted.openmp_threads};
-  pool->openmp_thread_number = function_beside(wanted.openmp_parallel, "omp_get_thread_num");
+  if (spare < needed) granted = (settings){1 + spare / 2, NULL, wanted.openmp_threads, wanted.nodes};
+  init_pool(pool, wanted, granted);
+  pool->openmp_thread_number = function_beside(granted.openmp_parallel, "omp_get_thread_num");
   return pool;
 }
 
@@ -266,7 +275,7 @@ static bool has_settings(const tzrt_pool *pool, settings wanted) {
 static int32_t update_stream_pool(void) {
   if (stream_pool == plain_pool) return TERRAZZO_OK;
   if (!plain_pool->granted.openmp_parallel) return replace_pool(&stream_pool, plain_pool);
-  settings wanted = {.threads = threads_of(plain_pool)};
+  settings wanted = {.threads = threads_of(plain_pool), .nodes = plain_pool->granted.nodes};
   return has_settings(stream_pool, wanted) ? TERRAZZO_OK : replace_pool(&stream_pool, new_pool(wanted));
 }
 
@@ -297,7 +306,8 @@ static int32_t requested_threads(int64_t *count) {
 static int32_t update_pools(void) {
   int64_t requested;
   TRY(requested_threads(&requested));
-  settings wanted = requested ? (settings){requested, defaults.openmp_parallel, NULL} : defaults;
+  settings wanted = requested ? (settings){requested, defaults.openmp_parallel, NULL, NULL} : defaults;
+  wanted.nodes = tzrt_chosen_nodes;
   if (!wanted.threads) wanted.threads = visible_cores();
   if (has_settings(plain_pool, wanted)) return TERRAZZO_OK;
   TRY(replace_pool(&plain_pool, new_pool(wanted)));
@@ -318,7 +328,7 @@ int32_t tzrt_require_pool(bool for_streams) {
 
 tzrt_pool *tzrt_configure_pool(int cores, tzrt_openmp_parallel parallel, int (*max_threads)(void)) {
   lock();
-  defaults = (settings){cores, parallel, max_threads};
+  defaults = (settings){cores, parallel, max_threads, NULL};
   unlock();
   return locked(update_pools) ? NULL : plain_pool;
 }
@@ -340,7 +350,10 @@ int tzrt_get_num_threads(void) { return tzrt_require_pool(false) ? 0 : threads_o
  * asking again would start them all in every child. */
 static void reset_after_fork(void) {
   defaults = (settings){.threads = defaults.threads};
-  if (plain_pool) init_pool(plain_pool, (settings){.threads = plain_pool->granted.threads});
+  if (plain_pool) {
+    settings kept = {.threads = plain_pool->granted.threads, .nodes = plain_pool->granted.nodes};
+    init_pool(plain_pool, kept, kept);
+  }
   if (stream_pool) stream_pool = plain_pool;
   unlock();
 }

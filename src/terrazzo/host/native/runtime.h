@@ -63,6 +63,17 @@ TZRT_API extern const uint64_t tzrt_default_float_mode;
 typedef struct tzrt_pool tzrt_pool;
 typedef void (*tzrt_openmp_parallel)(void (*body)(void *), void *data, unsigned threads, unsigned flags);
 
+/* The CPUs of each NUMA node that threads are spread over. None is empty. */
+typedef struct {
+  uint64_t bits[16];
+} tzrt_cpus;
+typedef struct {
+  int64_t count;
+  tzrt_cpus cpus[];
+} tzrt_nodes;
+
+/* The nodes for the pool's own threads, which must never be freed, or null. They apply from tzrt_configure_pool. */
+TZRT_API extern const tzrt_nodes *_Atomic tzrt_chosen_nodes;
 /* The count that the user set, or 0. It takes effect in the next tzrt_configure_pool. */
 TZRT_API extern _Atomic int tzrt_chosen_threads;
 TZRT_API int32_t tzrt_set_num_threads(int count);
