@@ -43,7 +43,7 @@ SUITES = {
 }
 # What `--model` runs with `--llama-bench` or `--peers none`, and the options that only it has.
 _THROUGHPUT = Suite("throughput.suite", ("threads", "peers"), "has fixed prompts")
-_OF_THROUGHPUT = ("llama_bench", "gguf", "precision", "head_scheme", "cases", "rounds")
+_OF_THROUGHPUT = ("llama_bench", "gguf", "precision", "head_scheme", "cases", "rounds", "text", "original")
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,8 @@ class Options:
     head_scheme: str | None = None
     cases: str | None = None
     rounds: int = 3
+    text: Path | None = None
+    original: str | None = None
 
     def __post_init__(self) -> None:
         if not (math.isfinite(self.seconds) and self.seconds > 0):

@@ -49,6 +49,12 @@ def bench(
         typer.Option(help="Likewise: prefill, decode, context, batch, or 'none'.", show_default="all"),
     ] = None,
     rounds: Annotated[int, typer.Option(help="Likewise: how often the contenders take turns.")] = 3,
+    text: Annotated[
+        Path | None, typer.Option(help="Likewise: also measure each side's KL divergence, on this text.")
+    ] = None,
+    original: Annotated[
+        str | None, typer.Option(help="For --text: the float model, if --model is quantised.")
+    ] = None,
     engine: Annotated[
         str | None, typer.Option(help="Instead: start-up, batching and prefix reuse, on this checkpoint.")
     ] = None,

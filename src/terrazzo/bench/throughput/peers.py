@@ -59,9 +59,9 @@ class Peer:
         """Whether its `llama-batched-bench` gives token 0 to every sequence, and not random tokens."""
         return self.is_ik
 
-    def sibling(self, name: str) -> Path | None:
-        found = shutil.which(self.program.with_name(name))
-        return None if found is None else Path(found)
+    def has(self, name: str) -> bool:
+        """Whether the program `name` has been built beside `llama-bench`."""
+        return shutil.which(self.program.with_name(name)) is not None
 
     def setups(self, case: Case) -> list[Setup]:
         both, neither = (True, False), (None,)
