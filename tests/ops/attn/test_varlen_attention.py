@@ -120,6 +120,28 @@ def test_other_cpus(path):
     check(problem([1, 19, 2], [70, 50, 7], window=40), way=f"simulated {path}", window=40)
 
 
+@slow
+@pytest.mark.parametrize(
+    ("heads", "widths", "page"), [((9, 3), (64, 64), 16), ((7, 1), (1, 3), 5), ((2, 2), (256, 77), 100)]
+)
+def test_a_float16_cache_on_each_cpu_path(cpu_path, heads, widths, page):
+    sizes = {"heads": heads, "widths": widths, "page": page, "dtypes": (np.float32, np.float16)}
+    for window in (None, 67):
+        check(problem(COUNTS, LENGTHS, window=window, **sizes), window=window)
+
+
+def test_how_prefill_is_shared_out_changes_no_bit():
+    arguments, before, results = problem([300, 40], [333, 41], window=100), tz.get_num_threads(), []
+    try:
+        for threads in (1, 3, 7):
+            tz.set_num_threads(threads)
+            results.append(check(arguments, window=100))
+    finally:
+        tz.set_num_threads(before)
+    for each in results[1:]:
+        assert_same_bits(each, results[0])
+
+
 def test_an_empty_batch():
     q, k, v, indptr, lengths, table = problem([1], [1])
     assert tz.ops.varlen_attention(q[:0], k, v, indptr[:1], lengths[:0], table[:0]).shape == (0, 4, 32)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import terrazzo as tz
-from terrazzo.ops.packing import CACHE_LINE
 from terrazzo.ops.rowwise.heads import copy_heads, locate_slot
 from terrazzo.ops.rowwise.rows import THREADS, my_share, workgroups_for
 
@@ -71,16 +70,18 @@ class KVCache(NamedTuple):
         ]
 
     @tz.function
-    def prefetch(
-        self, side: int, sequence: tz.Index, head: tz.Index, first: tz.Index, last: tz.Index
-    ) -> None:
-        """Prefetch these keys of a paged K (side 0) or V (1). The hardware cannot guess the next page."""
-        if self.table is not None:
-            pool, size = (self.k, self.v)[side], self.geometry.page_size
-            for key in range(first, last):
-                slot = self.table.unchecked()[sequence, key // size].to(tz.int64) * size + key % size
-                for column in tz.unrolled(0, self.geometry.widths[side], CACHE_LINE // pool.dtype.itemsize):
-                    tz.prefetch(pool, (slot, head, column))
+    def matrices(self, sequence: tz.Index, head: tz.Index) -> list[tz.Tensor]:
+        """One head's K and V as matrices, in which `row_of` finds a key."""
+        whole = [each.unchecked() for each in (self.k, self.v)]
+        return [each[sequence, :, head] if self.table is None else each[:, head] for each in whole]
+
+    @tz.function
+    def row_of(self, sequence: tz.Index, key: tz.Index) -> tz.Index:
+        """The row that holds a key, whose page has been checked."""
+        if self.table is None:
+            return key
+        size = self.geometry.page_size
+        return self.table.unchecked()[sequence, key // size].to(tz.int64) * size + key % size
 
 
 @tz.function

@@ -1,0 +1,1 @@
+"""Flash attention on CPUs, in float32: one schedule for prefill, and one for decode."""
