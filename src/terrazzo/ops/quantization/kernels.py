@@ -226,14 +226,15 @@ def _quantize_matrix(x: tz.Tensor, out: Blocks) -> None:
 
 
 @tz.function
-def store_or_quantize(source: RowSource, out: Blocks) -> None:
+def store_or_quantize(source: RowSource, out: Blocks, width: int = WIDTH) -> None:
     """In a program: store the source's rows, quantised if `out` has a recipe.
 
-    Scales that depend on several rows cannot be fused, so those values go through a workspace.
+    Scales that depend on several rows cannot be fused, so those values go through a workspace. `width` is
+    that of `store_rows`, for a result in floats.
     """
     recipe = out.recipe
     if recipe is None:
-        store_rows(source, out.data)
+        store_rows(source, out.data, width)
         return
     if out.ceiling is not None:
         _check_ceiling[1](out.ceiling)

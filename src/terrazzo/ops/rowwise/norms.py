@@ -10,7 +10,7 @@ from terrazzo.ops.checks import DTypeLike, check_optional, finite_number
 from terrazzo.ops.quantization.kernels import FLAT_OUTPUT, Blocks, store_or_quantize
 from terrazzo.ops.quantization.operator import Options, allocate_output, flatten_output, result_of
 from terrazzo.ops.quantized_tensor import QuantizedOperand
-from terrazzo.ops.rowwise.rows import THREADS, WIDTH, Stored, my_share, workgroups_for
+from terrazzo.ops.rowwise.rows import THREADS, WIDTH, Stored, my_share, narrow_width, workgroups_for
 
 # Rows as short as an attention head would leave most of a tile empty, so several share one.
 _SHORT = 128
@@ -48,32 +48,37 @@ class _Normalized(NamedTuple):
     def row(self, at: tz.Index) -> "_Normalized":
         x, columns = self.x.row(at), self.x.matrix.shape[1]
         residual, total = [None if each is None else each.row(at) for each in (self.residual, self.total)]
-        squares = 0.0
-        for start in range(0, columns, WIDTH):
-            values = x.values(start)
+        width = narrow_width()
+        squares = tz.zeros(width)
+        for start in range(0, columns, width):
+            if self.weight is not None and not tz.target().is_gpu:  # in decode, the weight comes from DRAM
+                tz.prefetch(self.weight, start)
+            values = x.values(start, width)
             if residual is not None and total is not None:
                 values = values if self.x_scale is None else values * self.x_scale
-                values = (values + residual.values(start)).to(total.matrix.dtype)
-                total.matrix[at, tz.span(start, WIDTH)] = values
-            squares += tz.sum(values * values)
+                values = (values + residual.values(start, width)).to(total.matrix.dtype)
+                total.matrix[at, tz.span(start, width)] = values
+            squares += values * values
         if residual is not None:
             tz.barrier()
-        gain = _gain_for(squares / columns + self.eps)
+        mean_square = tz.sum(squares) / columns
+        gain = _gain_for(mean_square + self.eps)
         if gain != 1:
-            squares = 0.0
-            for start in range(0, columns, WIDTH):
-                scaled = (x if total is None else total).values(start) * gain
-                squares += tz.sum(scaled * scaled)
-        factor = tz.rsqrt(squares / columns + self.eps * gain * gain) * gain
+            squares = tz.zeros(width)
+            for start in range(0, columns, width):
+                scaled = (x if total is None else total).values(start, width) * gain
+                squares += scaled * scaled
+            mean_square = tz.sum(squares) / columns
+        factor = tz.rsqrt(mean_square + self.eps * gain * gain) * gain
         return _Normalized(x, residual, total, self.weight, self.eps, self.offset, self.x_scale, factor)
 
     @tz.function
-    def values(self, start: tz.Index) -> tz.Tile:
-        values = (self.x if self.total is None else self.total).values(start) * self.factor
+    def values(self, start: tz.Index, width: int = WIDTH) -> tz.Tile:
+        values = (self.x if self.total is None else self.total).values(start, width) * self.factor
         return (
             values
             if self.weight is None
-            else values * _gains(self.weight, tz.span(start, WIDTH), self.offset)
+            else values * _gains(self.weight, tz.span(start, width), self.offset)
         )
 
     @tz.function
@@ -118,7 +123,7 @@ def _normalize(
         _normalize_short_rows[workgroups](x, weight, eps, offset, out.data)
         return
     addend, sums = [None if each is None else Stored(each) for each in (residual, total)]
-    store_or_quantize(_Normalized(Stored(x), addend, sums, weight, eps, offset, x_scale), out)
+    store_or_quantize(_Normalized(Stored(x), addend, sums, weight, eps, offset, x_scale), out, narrow_width())
 
 
 @tz.program

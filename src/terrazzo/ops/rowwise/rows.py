@@ -34,6 +34,12 @@ class RowSource(Protocol):
 
 
 @tz.function
+def narrow_width() -> int:
+    """A tile that a CPU keeps in registers, and of which rows are mostly multiples. No block limits it."""
+    return WIDTH if tz.target().is_gpu else tz.target().vector_bytes
+
+
+@tz.function
 def workgroups_for(units: tz.Index, elements: tz.Index) -> tz.Index:
     """How many workgroups should share `units` pieces of work, which have `elements` in all."""
     if tz.target().is_gpu:
@@ -69,8 +75,8 @@ class Stored(NamedTuple):
         return Stored(self.matrix, self.lead, index)
 
     @tz.function
-    def values(self, start: tz.Index) -> tz.Tile:
-        return self.matrix[self.at, tz.span(start, WIDTH)]
+    def values(self, start: tz.Index, width: int = WIDTH) -> tz.Tile:
+        return self.matrix[self.at, tz.span(start, width)]
 
     @tz.function
     def look_ahead(self, start: tz.Index) -> None:
@@ -78,18 +84,21 @@ class Stored(NamedTuple):
 
 
 @tz.kernel
-def _store_rows(source: RowSource, out: tz.Tensor) -> None:
+def _store_rows(source: RowSource, out: tz.Tensor, width: tz.Const[int]) -> None:
     tz.set_workgroup(THREADS)
     first, last = my_share(out.shape[0])
     for index in range(first, last):
         row = source.row(index)
-        for start in range(0, out.shape[1], WIDTH):
-            row.look_ahead(start)
-            out[index, tz.span(start, WIDTH)] = row.values(start)
+        for start in range(0, out.shape[1], width):
+            if width == WIDTH:
+                row.look_ahead(start)
+            out[index, tz.span(start, width)] = (
+                row.values(start) if width == WIDTH else row.values(start, width)
+            )
 
 
 @tz.function
-def store_rows(source: RowSource, out: tz.Tensor) -> None:
-    """In a program: fill `out` with the rows of `source`."""
+def store_rows(source: RowSource, out: tz.Tensor, width: int = WIDTH) -> None:
+    """In a program: fill `out` with the rows of `source`. Any other `width` is passed to its `values`."""
     rows, columns = out.shape
-    _store_rows[workgroups_for(rows, rows * columns)](source, out)
+    _store_rows[workgroups_for(rows, rows * columns)](source, out, width)
