@@ -52,6 +52,8 @@ def drain(engine):
         ({"kv_cache_bytes": 1e9}, TypeError, "kv_cache_bytes is"),
         ({"kv_cache_dtype": "int4"}, ValueError, "kv_cache_dtype is 'int4'"),
         ({"kv_cache_dtype": "fp8"}, ValueError, "no cache of this model"),
+        ({"kv_cache_dtype": "float16"}, ValueError, "'float16', but no cache of this model"),
+        ({"kv_cache_dtype": "float16", "dtype": "bfloat16"}, ValueError, "with dtype bfloat16"),
         ({"dtype": "int8"}, TypeError, "dtype is int8"),
         ({"device": "tpu"}, ValueError, "device is 'tpu'"),
         ({"prefix_cache": "no"}, TypeError, "prefix_cache is"),

@@ -113,12 +113,44 @@ def test_layers_and_graphs_share_their_results_memory(tmp_path):
 
 @tiers.slow
 @pytest.mark.parametrize(
-    ("options", "limit", "share"), [({"kv_cache_dtype": "fp8"}, 0.5, 4), ({"dtype": "bfloat16"}, 0.2, 2)]
+    ("options", "limit", "share"),
+    [
+        ({"kv_cache_dtype": "fp8"}, 0.5, 4),
+        ({"dtype": "bfloat16"}, 0.2, 2),
+        ({"kv_cache_dtype": "float16"}, 0.01, 2),
+        ({"kv_cache_dtype": "bfloat16"}, 0.1, 2),
+    ],
 )
 def test_narrower_caches_hold_more_tokens(llama, options, limit, share):
     engine = tz.Engine(llama[0], kv_cache_bytes=64 << 10, **options)
     assert engine.max_context == 64 * share
     assert_same_as(llama[1], engine.generate(random_sequences(70, 9), 8, logprobs=True), limit)
+
+
+@tiers.slow
+@pytest.mark.parametrize("projection", ["k_proj", "v_proj"])
+def test_overflowing_a_float16_cache_is_an_error(projection, tmp_path):
+    model = random_model("llama")
+    getattr(model.model.layers[-1].self_attn, projection).weight.data[0] *= 1e7
+    publish(model, tmp_path)
+    for dtype, reason in (("bfloat16", "length"), ("float16", "error")):
+        (done,) = tz.Engine(tmp_path, "int8-row", "int8", kv_cache_dtype=dtype).generate(
+            random_sequences(9), 2
+        )
+        assert done.finish_reason == reason
+    assert "overflow float16, choose another kv_cache_dtype" in str(done.error)
+
+
+@tiers.slow
+def test_only_int8_precision_defaults_to_a_float16_cache(llama):
+    for options, dtype in (
+        ({}, tz.float32),
+        ({"precision": "int8"}, tz.float16),
+        ({"precision": "int8", "kv_cache_dtype": "float32"}, tz.float32),
+        ({"precision": "int8", "dtype": "bfloat16"}, tz.bfloat16),
+    ):
+        engine = tz.Engine(llama[0], kv_cache_bytes=64 << 10, **options)
+        assert (engine.kv_cache_dtype, engine.max_context) == (dtype, 256 // dtype.itemsize)
 
 
 @tiers.slow

@@ -26,6 +26,10 @@ class ModelOptions:
         "float32"
     )
     precision: Annotated[Literal["exact", "fast"], typer.Option(help="Of matrix products.")] = "exact"
+    kv_cache_dtype: Annotated[
+        Literal["float32", "bfloat16", "float16", "fp8"] | None,
+        typer.Option(help="By default, --dtype; or float16 with --precision int8."),
+    ] = None
     device: Annotated[str, typer.Option(help="cpu, or a GPU such as cuda:0.")] = "cpu"
     threads: Annotated[int | None, typer.Option(min=1, help="By default, all allowed cores.")] = None
     parallel: Annotated[Literal["tensor", "expert"], typer.Option(help="Under torchrun, what to split.")] = (
@@ -61,7 +65,13 @@ class ModelOptions:
             set_num_threads(self.threads)
         arguments = self.scheme, self.precision, self.head_scheme, self.device
         load = Engine if self.launch is None else self.launch.engine
-        return load(checkpoint or self.checkpoint(), *arguments, dtype=self.dtype, **limits)
+        return load(
+            checkpoint or self.checkpoint(),
+            *arguments,
+            dtype=self.dtype,
+            kv_cache_dtype=self.kv_cache_dtype,
+            **limits,
+        )
 
 
 def with_model_options(command: Callable[..., None]) -> Callable[..., None]:

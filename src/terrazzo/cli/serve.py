@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -30,7 +30,6 @@ def serve(
     kv_cache_bytes: Annotated[
         int | None, typer.Option(min=1, help="By default, half of what is free.")
     ] = None,
-    kv_cache_dtype: Annotated[Literal["fp8"] | None, typer.Option(help="By default, --dtype.")] = None,
     prefix_cache: Annotated[bool, typer.Option(help="Reuse the prefixes of earlier requests.")] = True,
     drain_timeout: Annotated[float, typer.Option(min=0, help="Seconds to finish in, after SIGTERM.")] = 60,
 ) -> None:
@@ -43,7 +42,6 @@ def serve(
     load = partial(
         model.engine,
         kv_cache_bytes=kv_cache_bytes,
-        kv_cache_dtype=kv_cache_dtype,
         max_context=max_context,
         max_sequences=max_sequences,
         max_step_tokens=max_step_tokens,

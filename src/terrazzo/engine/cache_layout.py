@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from math import lcm, prod
 
-from terrazzo.formats.dtypes import DType
+from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float16, float32
 from terrazzo.models.batch import Cache, Need, PagedCache, StateCache
 from terrazzo.ops.checks import whole_number
 
@@ -18,6 +18,7 @@ _TYPICAL_LENGTH = 4096
 _KEPT_SHARE, _MIN_KEPT, _KEPT_LENGTH = 1 / 4, 8, 1024
 # A conversation leaves a snapshot of its states at its end, and two near the end of its prompt.
 _SNAPSHOTS = 3
+KV_CACHE_DTYPES = {"float32": float32, "bfloat16": bfloat16, "float16": float16, "fp8": float8_e4m3fn}
 _MAXIMA = {
     "kv_cache_bytes": 1 << 46,
     "max_context": 2**31 - 1,
@@ -98,8 +99,14 @@ class CacheLayout:
         return sum(group.pages * group.page_bytes for group in self.groups)
 
 
-def cache_groups(needs: Iterable[Need], fp8: DType | None = None) -> list[Group]:
-    """Sort a model's caches into groups, which have no pages yet. `fp8` goes to those that take it."""
+def _dtype_of(cache: PagedCache, wanted: DType | None) -> DType:
+    if wanted is float8_e4m3fn:
+        return wanted if cache.may_be_fp8 else cache.dtype
+    return wanted if wanted and cache.may_be_half and cache.dtype is float32 else cache.dtype
+
+
+def cache_groups(needs: Iterable[Need], dtype: DType | None = None) -> list[Group]:
+    """Sort a model's caches into groups, which have no pages yet. `dtype` goes to those that take it."""
     windows: dict[int | None, list[PagedCache]] = {}
     states: dict[Cache, DType] = {}
     for each in needs:
@@ -107,15 +114,18 @@ def cache_groups(needs: Iterable[Need], fp8: DType | None = None) -> list[Group]
             windows.setdefault(each.window, []).append(each)
         elif isinstance(each, StateCache):
             states[each] = each.dtype
-    if fp8 and not any(each.may_be_fp8 for caches in windows.values() for each in caches):
-        raise ValueError("kv_cache_dtype is 'fp8', but no cache of this model can be kept in FP8")
     groups = []
     for window, caches in windows.items():
-        dtypes: dict[Cache, DType] = {each: fp8 if fp8 and each.may_be_fp8 else each.dtype for each in caches}
+        dtypes: dict[Cache, DType] = {each: _dtype_of(each, dtype) for each in caches}
         ratios = [each.ratio for each in caches]
         reach = None if window is None else (window + 1) * max(ratios) - 1
         groups.append(Group(dtypes, window, lcm(BLOCK, *ratios), reach))
     return [*groups, Group(states)] if states else groups
+
+
+def keeps(groups: Iterable[Group], dtype: DType) -> bool:
+    """Whether any paged cache has this dtype."""
+    return any(dtype in group.dtypes.values() for group in groups if group.page_size)
 
 
 def plan_layout(

@@ -15,7 +15,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.diagnostics import needing_extra
-from terrazzo.engine.cache_layout import CacheLayout, Limits, cache_groups, plan_layout
+from terrazzo.engine.cache_layout import (
+    KV_CACHE_DTYPES,
+    CacheLayout,
+    Limits,
+    cache_groups,
+    keeps,
+    plan_layout,
+)
 from terrazzo.engine.loop import Loop
 from terrazzo.engine.placement import Placement, placement_on
 from terrazzo.engine.prompts import Prompt, checked_tokens, end_tokens, tokenizer_of
@@ -24,7 +31,7 @@ from terrazzo.engine.runner import Runner
 from terrazzo.engine.sampler import Sampler
 from terrazzo.engine.sampling import SamplingParams
 from terrazzo.formats import Scheme
-from terrazzo.formats.dtypes import float8_e4m3fn
+from terrazzo.formats.dtypes import float16, float32
 from terrazzo.host.operands import FLOATS, either
 from terrazzo.host.scopes import PLAIN, current_scope
 from terrazzo.host.tensors import as_dtype
@@ -83,7 +90,9 @@ class Engine:
         revision: A branch, a tag or a commit of a model on the hub.
         kv_cache_bytes: The memory of the KV cache, all of which cached prefixes may fill. By default it is
             half of what is free, and prefixes fill little of it. On the CPU, only used pages are resident.
-        kv_cache_dtype: "fp8" keeps keys and values in `float8_e4m3fn`, with the checkpoint's KV scales.
+        kv_cache_dtype: That of keys and values: "fp8", which is `float8_e4m3fn` with the checkpoint's KV
+            scales; or "float16", "bfloat16" or "float32", for grouped-query attention with float32
+            activations. By default it is `dtype`, but `precision="int8"` makes such a cache float16.
         max_context: The most tokens of a prompt and its output together. By default it is the model's limit,
             or what the KV cache holds if that is less.
         max_sequences: The most requests that run at once.
@@ -94,6 +103,7 @@ class Engine:
         checkpoint: The files that were loaded.
         tokenizer: The checkpoint's tokenizer, or None if it has none. Prompts are then token ids.
         eos_token_ids: The tokens that end a text.
+        kv_cache_dtype: The dtype in which keys and values are kept.
     """
 
     def __init__(
@@ -117,8 +127,13 @@ class Engine:
         flag(prefix_cache, "prefix_cache")
         if (dtype := as_dtype(dtype, "dtype", FLOATS)) not in FLOATS:
             raise TypeError(f"dtype is {dtype}; it should be {either(FLOATS)}")
+        self._kv_dtype = float16 if precision == "int8" else dtype
         if kv_cache_dtype is not None:
-            one_of(kv_cache_dtype, "kv_cache_dtype", ["fp8"])
+            self._kv_dtype = KV_CACHE_DTYPES[one_of(kv_cache_dtype, "kv_cache_dtype", KV_CACHE_DTYPES)]
+            if dtype is not float32 and kv_cache_dtype not in ("fp8", dtype.name):
+                raise ValueError(
+                    f"kv_cache_dtype is {kv_cache_dtype!r}; with dtype {dtype} it should be that, or 'fp8'"
+                )
         self._placement = placement = placement_on(device)
         if not isinstance(name_or_folder, Checkpoint):
             name_or_folder = Checkpoint(name_or_folder, revision=revision)
@@ -127,9 +142,11 @@ class Engine:
         self.eos_token_ids = end_tokens(self.checkpoint, self.tokenizer)
 
         self._options = {"scheme": scheme, "head_scheme": head_scheme, "dtype": dtype, "precision": precision}
-        self._fp8 = float8_e4m3fn if kv_cache_dtype else None
         model = self._load_model(**self._options, place=placement.upload if placement.device else None)
-        groups = cache_groups(model.needs, self._fp8)
+        groups = cache_groups(model.needs, self._kv_dtype)
+        self.kv_cache_dtype = self._kv_dtype if keeps(groups, self._kv_dtype) else dtype
+        if kv_cache_dtype is not None and self.kv_cache_dtype is not self._kv_dtype:
+            raise ValueError(f"kv_cache_dtype is {kv_cache_dtype!r}, but no cache of this model takes it")
         weight_bytes = self.checkpoint.nbytes
         layout = plan_layout(groups, limits, model.max_length, self._free_bytes(weight_bytes), weight_bytes)
         runner = self._make_runner(model, layout, placement)
@@ -306,7 +323,7 @@ class Engine:
     def _move(self, placement: Placement) -> None:
         """Load the model again for another target, as when a caller has entered or left `tz.emulate`."""
         model, layout = self._load_model(**self._options, place=None), self._loop.runner.layout
-        pairs = zip(layout.groups, cache_groups(model.needs, self._fp8), strict=True)
+        pairs = zip(layout.groups, cache_groups(model.needs, self._kv_dtype), strict=True)
         layout = replace(layout, groups=tuple(replace(old, dtypes=new.dtypes) for old, new in pairs))
         self._loop.restart_on(self._make_runner(model, layout, placement))
         self._placement = placement

@@ -5,11 +5,13 @@ from __future__ import annotations
 import traceback
 from typing import Any, TypeAlias
 
+from terrazzo.engine.cache_layout import keeps
 from terrazzo.engine.kv_cache import KVCache
 from terrazzo.engine.request import Request, Update
 from terrazzo.engine.runner import Runner, Step
 from terrazzo.engine.sampler import Sample, Sampler, SamplingState
 from terrazzo.engine.scheduler import Scheduler
+from terrazzo.formats.dtypes import float16
 from terrazzo.models.weights import Tensor
 
 # A prompt whose logprobs are wanted is cut into chunks that have about this many logits.
@@ -119,6 +121,8 @@ class Loop:
     ) -> None:
         if (sample and sample.token < 0) or (scores and min(each.token for each in scores) < 0):
             also = ", or its grammar allows no token" if request.matcher else ""
+            if keeps(self.runner.layout.groups, float16):
+                also += "; if keys or values overflow float16, choose another kv_cache_dtype"
             self._fail(request, FloatingPointError(f"the logits are NaN or infinite{also}"), is_sound=False)
             return
         self.scheduler.cache.advance(request, count)

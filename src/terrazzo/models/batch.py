@@ -36,6 +36,7 @@ class PagedCache:
         window: If set, a token reads only this many rows, its own included, so older pages may be freed.
         ratio: The tokens for each row. The last token of each such run writes the row.
         may_be_fp8: Whether the layer also takes a pool of `float8_e4m3fn`, in place of `dtype`.
+        may_be_half: Whether the layer also takes a pool of float16 or bfloat16, if `dtype` is float32.
     """
 
     name: str
@@ -44,6 +45,7 @@ class PagedCache:
     window: int | None = None
     ratio: int = 1
     may_be_fp8: bool = False
+    may_be_half: bool = False
 
 
 @dataclass(eq=False)

@@ -81,3 +81,10 @@ def test_rotating_and_storing_into_two_parts_of_one_pool(way, interleaved, dtype
     expected = rows if dtype == np.float32 else rows.clip(-448, 448).astype(dtype).astype(np.float64)
     assert_close(stored[[11, 0]], expected)
     assert (stored[1:11] == 1).all()
+
+
+def test_a_key_that_overflows_float16_is_stored_as_nan():
+    k = np.float32([[[65519, -65520, 7e4, -1, -65519, 1e9]]])
+    pool, angles = np.zeros((1, 1, 1, 6), np.float16), tuple(each[:1] for each in tables(2))
+    rotate_and_store((k, k), (pool,), angles, np.int32([0]))
+    np.testing.assert_array_equal(pool.ravel(), [65504, np.nan, np.nan, -1, -65504, np.nan])

@@ -15,6 +15,7 @@ from terrazzo.engine.engine import Engine
 from terrazzo.engine.interactive.settings import read_sampling
 from terrazzo.engine.sampling import SamplingParams
 from terrazzo.engine.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
+from terrazzo.formats.dtypes import float16
 from terrazzo.models.config import Config, Unsupported
 from terrazzo.models.registry import architecture_of
 from terrazzo.models.rope import rope_settings
@@ -36,7 +37,9 @@ class Generation:
 class NonFiniteLogits(ValueError):
     """The model gave NaN or infinite logits, from which no token can be chosen."""
 
-    def __init__(self, tokens: int, bad_tensor: str | None, is_float16: bool) -> None:
+    def __init__(
+        self, tokens: int, bad_tensor: str | None, is_float16: bool, has_float16_cache: bool = False
+    ) -> None:
         cause = (
             "a quantised weight or its scale is NaN, activations overflowed, or settings forbid every token"
         )
@@ -44,6 +47,8 @@ class NonFiniteLogits(ValueError):
             cause = f"{bad_tensor} holds a NaN or an infinity"
         elif is_float16:
             cause = "activations may have overflowed float16; try --dtype bfloat16 or float32"
+        elif has_float16_cache:
+            cause = "keys or values may have overflowed float16; try --kv-cache-dtype bfloat16 or float32"
         super().__init__(f"the logits are NaN or infinite after {tokens} tokens: {cause}")
 
 
@@ -94,7 +99,10 @@ def stream_answer(
         for update in updates:
             if isinstance(update.error, FloatingPointError):
                 raise NonFiniteLogits(
-                    len(prompt) + len(times), _not_finite(engine.checkpoint), dtype == "float16"
+                    len(prompt) + len(times),
+                    _not_finite(engine.checkpoint),
+                    dtype == "float16",
+                    engine.kv_cache_dtype is float16,
                 )
             if update.error is not None:
                 raise update.error

@@ -76,7 +76,8 @@ class Attention:
 
         row = self.qkv[1].out_features // D, D
         self.keys, self.values = (
-            PagedCache(name, row, weights.dtype, window, may_be_fp8=True) for name in ("keys", "values")
+            PagedCache(name, row, weights.dtype, window, may_be_fp8=True, may_be_half=True)
+            for name in ("keys", "values")
         )
         self.kv_scales = weights.kv_scales()
         self.rope = rope or head_rope(rope_settings(config), D, is_partial=partial_rope)

@@ -3,7 +3,7 @@
 import terrazzo as tz
 from terrazzo.host.operands import FLOATS, Operand
 from terrazzo.ops.checks import INDICES, check_optional, finite_number, flag
-from terrazzo.ops.rowwise.heads import COLUMNS, copy_heads, heads_at_once, locate_slot
+from terrazzo.ops.rowwise.heads import COLUMNS, copy_heads, heads_at_once, locate_slot, overflow_to_nan
 from terrazzo.ops.rowwise.rows import THREADS, my_share, workgroups_for
 
 
@@ -29,8 +29,8 @@ def _rotate_heads(
             cosines, sines = cos[columns][None, :], sin[columns][None, :]
             if divisor is not None:
                 a, b = a.to(tz.float32) / divisor, b.to(tz.float32) / divisor
-            new_real[rows, columns] = a * cosines - b * sines
-            new_imaginary[rows, columns] = b * cosines + a * sines
+            new_real[rows, columns] = overflow_to_nan(a * cosines - b * sines, real, new_real)
+            new_imaginary[rows, columns] = overflow_to_nan(b * cosines + a * sines, real, new_real)
 
 
 @tz.function
@@ -46,7 +46,7 @@ def _rotate_token(
     pairs = cos.shape[0]
     old, new = _split_pairs(x, pairs, interleaved[0]), _split_pairs(out, pairs, interleaved[1])
     _rotate_heads(old, new, cos, sin, divisor)
-    copy_heads(x[:, 2 * pairs :], out[:, 2 * pairs :], divisor)
+    copy_heads(x[:, 2 * pairs :], out[:, 2 * pairs :], divisor, is_key=True)
 
 
 @tz.function
@@ -175,6 +175,7 @@ def rotate_and_store(
     Args:
         qkv: q, k and perhaps v, each [T, heads, width]. The first R features of q and k are rotated.
         pools: The pools of k and any v, [pages, page size, heads, width], in floats or FP8 (saturating).
+            Where a float32 key overflows a pool of float16, NaN is stored.
         angles: Each token's cosines and sines, [T, R / 2].
         slots: [T], the row that each token writes, counted through a pool, or -1 for none.
         interleaved: Whether q and k pair feature 2i with 2i + 1. Results always pair i with i + R / 2.
