@@ -134,9 +134,7 @@ def test_overflowing_a_float16_cache_is_an_error(projection, tmp_path):
     getattr(model.model.layers[-1].self_attn, projection).weight.data[0] *= 1e7
     publish(model, tmp_path)
     for dtype, reason in (("bfloat16", "length"), ("float16", "error")):
-        (done,) = tz.Engine(tmp_path, "int8-row", "int8", kv_cache_dtype=dtype).generate(
-            random_sequences(9), 2
-        )
+        (done,) = tz.Engine(tmp_path, precision="int8", kv_cache_dtype=dtype).generate(random_sequences(9), 2)
         assert done.finish_reason == reason
     assert "overflow float16, choose another kv_cache_dtype" in str(done.error)
 
