@@ -109,3 +109,13 @@ def test_every_operator_builds_and_passes_its_case(tmp_path):
     shown = terrazzo("build", "--ops", "all", "--targets", "host,gfx950", "-o", tmp_path).stdout
     variants = shown.partition("Note:")[0]  # the note is of GPU kernels for larger sizes
     assert "run natively" in variants and "emulated" in variants and "only compiled" not in variants
+
+
+@slow
+def test_int8_variants_build_and_pass_their_cases(tmp_path):
+    options = 'weight = "int4-group32"\npacked = true\nprecision = "int8"\n'
+    (tmp_path / "build.toml").write_text(f"[ops.linear]\n{options}[ops.moe]\n{options}")
+    terrazzo("build", tmp_path, "-o", tmp_path / "bundle")
+    index = (tmp_path / "bundle/build/torch-universal/index.tsv").read_text()
+    variants = [line for line in index.splitlines() if "\tlinear\t" in line or "\tmoe\t" in line]
+    assert len(variants) >= 2 and all("'int8'" in line for line in variants)

@@ -25,7 +25,7 @@ class ModelOptions:
     dtype: Annotated[Literal["float32", "bfloat16", "float16"], typer.Option(help="Of activations.")] = (
         "float32"
     )
-    precision: Annotated[Literal["exact", "fast"], typer.Option(help="Of matrix products.")] = "exact"
+    precision: Annotated[Literal["exact", "fast", "int8"], typer.Option(help="Of matrix products.")] = "exact"
     kv_cache_dtype: Annotated[
         Literal["float32", "bfloat16", "float16", "fp8"] | None,
         typer.Option(help="By default, --dtype; or float16 with --precision int8."),

@@ -67,6 +67,11 @@ def model_with_split_experts(rank, folder):
     return answer(model, own_prompt(rank), 3 + rank, synced_gpus=True), held_bytes(model)
 
 
+def int8_logits(rank, folder):
+    options = {"scheme": "mxfp4", "precision": "int8"}
+    return [load_model(folder, parallel=each, **options)(tiny.TOKENS).logits for each in ("tensor", "expert")]
+
+
 def expert_case(rank, seed, experts):
     """Some ranks have no tokens, and some slots are empty or repeat an expert."""
     generator = torch.Generator().manual_seed(10 * seed + rank)

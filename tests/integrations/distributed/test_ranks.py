@@ -222,3 +222,20 @@ def test_reordered_columns_and_a_quantised_embedding(tmp_path):
             "model.embed_tokens": "VocabParallelEmbedding",
             "lm_head": "ColumnParallelLinear",
         }
+
+
+@slow
+def test_ranks_round_to_int8_as_one_process_does(tmp_path):
+    """Every expert is chosen, and there is one layer, so that few roundings can go the other way."""
+    settings = {
+        "num_experts": 2,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+        "num_hidden_layers": 1,
+    }
+    folder = tiny.save_model(tmp_path, "qwen3_moe", **HEADS, **settings)
+    exact, rounded = (
+        tz.load_model(folder, "mxfp4", precision=each)(tiny.TOKENS).logits for each in ("exact", "int8")
+    )
+    for logits in on_ranks(2, programs.int8_logits, folder)[0]:
+        assert (logits - rounded).norm() <= 0.2 * (exact - rounded).norm() + 2e-5 * exact.norm()

@@ -30,6 +30,7 @@ from terrazzo.ops.fused_moe.operands import ACTIVATIONS
 from terrazzo.ops.fused_moe.routing import SCORES
 from terrazzo.ops.gemm import reference as gemm
 from terrazzo.ops.gemm.gpu.configs import CONFIGS, DEFAULT
+from terrazzo.ops.gemm.operator import PRECISIONS
 from terrazzo.ops.recurrent import reference as recurrent
 from terrazzo.ops.rowwise import reference as rowwise
 from terrazzo.ops.sampling import reference as sampling
@@ -110,6 +111,8 @@ IndexerWidth: TypeAlias = Annotated[int, Option(128, (32, 64, 128))]
 
 # The error that the manual allows attention and MoE.
 _LOOSE = 1e-2
+# By `precision`, where it is not the result dtype's. A case's rows are short, so that int8's errors scatter.
+_PRECISION_ERRORS = {"fast": _LOOSE, "int8": 5e-2}
 
 
 def _weights(bundle: Any, kind: str, packed: bool, *shape: int) -> tuple[Any, Any]:
@@ -137,14 +140,14 @@ def linear(
     packed: Flag,
     bias: FloatOrNone,
     out_dtype: Annotated[str, Option("default", ("default", *_FLOATS))],
-    precision: Annotated[str, Option("exact", ("exact", "fast"))],
+    precision: Annotated[str, Option("exact", PRECISIONS)],
 ) -> None:
     (weights, exact), offsets = _weights(bundle, weight, packed, 10, 256), floats(bias, 10)
     options = {"out_dtype": None if out_dtype == "default" else dtype_of(out_dtype), "precision": precision}
     for count in _token_counts(bundle.target(), x):
         inputs, given = operand(bundle, x, count, 256)
         result = bundle.linear(inputs, weights, None, offsets, **options)
-        check(result, gemm.linear(given, exact, values(offsets)), _LOOSE if precision == "fast" else None)
+        check(result, gemm.linear(given, exact, values(offsets)), _PRECISION_ERRORS.get(precision))
 
 
 @case()
@@ -175,13 +178,15 @@ def moe(
     activation: Annotated[str, Option("silu", tuple(ACTIVATIONS))],
     scores: Float32,
     ids: Ids,
+    precision: Annotated[str, Option("exact", ("exact", "int8"))],
 ) -> None:
     (w1, first), (w2, second) = (_weights(bundle, weight, packed, 2, rows, 128) for rows in (256, 128))
     inputs, weights, chosen = floats(x, 2, 128), floats(scores, 2, 2), indices(ids, [0, 1], [1, -1])
     expected = experts.moe(
         values(inputs), first, second, values(weights), chosen.numpy(), activation=activation
     )
-    check(bundle.moe(inputs, w1, w2, weights, chosen, activation=activation), expected, _LOOSE)
+    result = bundle.moe(inputs, w1, w2, weights, chosen, activation=activation, precision=precision)
+    check(result, expected, _PRECISION_ERRORS.get(precision, _LOOSE))
 
 
 @case()

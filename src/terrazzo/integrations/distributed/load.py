@@ -34,7 +34,7 @@ def load_model(
         name_or_folder: A folder, or a name on the Hugging Face hub.
         scheme: Quantise a float checkpoint to this scheme while loading.
         dtype: The type of the activations.
-        precision: "exact" or "fast", as in `terrazzo.ops.linear`.
+        precision: "exact", "fast" or "int8", as in `terrazzo.ops.linear`.
         revision: A branch, tag or commit hash of the model on the hub.
         parallel: With "tensor", all ranks pass the same tokens and get the same logits; matrices and
             experts are split. With "expert", each rank passes tokens of its own; only experts are split.

@@ -12,7 +12,7 @@ from terrazzo.integrations.torch.parts import empty_parts
 from terrazzo.integrations.torch.stored import StoredWeights, frozen, ready
 from terrazzo.ops import QuantizedTensor, linear, moe, quantize, rms_norm
 
-Precision: TypeAlias = Literal["exact", "fast"]
+Precision: TypeAlias = Literal["exact", "fast", "int8"]
 
 
 def call(function: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -76,6 +76,7 @@ class Experts(StoredWeights):
         softcaps: tuple[float, float] | None = None,
         quantize_activations: str | Scheme | None = None,
         weigh_first: bool = False,
+        precision: Literal["exact", "int8"] = "exact",
     ) -> None:
         super().__init__()
         self.w1: Any = ready(frozen(w1) if isinstance(w1, Tensor) else w1, "w1", 3)
@@ -91,6 +92,7 @@ class Experts(StoredWeights):
             "softcaps": softcaps,
             "quantize_activations": quantize_activations,
             "weigh_first": weigh_first,
+            "precision": precision,
         }
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:

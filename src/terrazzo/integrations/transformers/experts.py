@@ -1,6 +1,6 @@
 """Terrazzo's experts behind transformers' calling convention, and Llama 4's MoE block adapted to it."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -66,9 +66,16 @@ class Experts(modules.Experts):
     """Replaces transformers' experts module `original`, with its state dict's names but not its weights."""
 
     def __init__(
-        self, original: nn.Module, w1: Any, w2: Any, *, bias1: Any = None, bias2: Any = None
+        self,
+        original: nn.Module,
+        w1: Any,
+        w2: Any,
+        *,
+        bias1: Any = None,
+        bias2: Any = None,
+        precision: Literal["exact", "int8"] = "exact",
     ) -> None:
-        super().__init__(w1, w2, bias1, bias2, **_options(original))
+        super().__init__(w1, w2, bias1, bias2, precision=precision, **_options(original))
 
     # transformers looks these up by name when it saves Qwen3-VL.
     gate_up_proj = property(lambda self: self.w1)

@@ -67,7 +67,7 @@ def load_model(
         name_or_folder: A folder, or a name on the Hugging Face hub, with float or quantised safetensors.
         scheme: Quantise a float checkpoint to this scheme while loading, such as "fp8-block128".
         dtype: The type of the activations: torch.float32, torch.bfloat16 or torch.float16.
-        precision: "exact" or "fast", as in `terrazzo.ops.linear`.
+        precision: "exact", "fast" or "int8", as in `terrazzo.ops.linear`.
         revision: A branch, tag or commit hash of the model on the hub.
         head_scheme: Quantise the output matrix to this scheme. A table that it is tied to stays in floats.
             Such a model cannot be saved with `save_pretrained`.
@@ -248,8 +248,11 @@ def _replace_layers(
 ) -> None:
     layers: dict[str, nn.Module] = {}
     experts: dict[str, dict[str, Any]] = {path: {} for path in skeleton.experts}
-    if precision == "fast" and not any(isinstance(each, QuantizedTensor) for each in loaded.values()):
-        warn_once("precision='fast' is ignored: it needs FP8 weights, and the model has only floats")
+    if precision != "exact" and not any(isinstance(each, QuantizedTensor) for each in loaded.values()):
+        needed = "FP8" if precision == "fast" else "quantised"
+        warn_once(
+            "precision=%r is ignored: it needs %s weights, and the model has only floats", precision, needed
+        )
     for key, value in loaded.items():
         path, original = key.rpartition(".")[0], skeleton.owner(key)
         if part := skeleton.expert_part(key):
@@ -262,7 +265,10 @@ def _replace_layers(
             layers[path] = FloatEmbedding(original, dtype)
     for path, parts in experts.items():
         original, parent = skeleton.model.get_submodule(path), path.rpartition(".")[0]
-        layers[path] = Experts(original, **parts)
+        is_int8 = precision == "int8" and all(
+            isinstance(parts[each], QuantizedTensor) for each in ("w1", "w2")
+        )
+        layers[path] = Experts(original, **parts, precision="int8" if is_int8 else "exact")
         if is_llama4_experts(original):
             skeleton.model.set_submodule(parent, Llama4Moe(skeleton.model.get_submodule(parent)))
     for path, layer in layers.items():

@@ -47,7 +47,7 @@ def enable(*, precision: Precision = "exact") -> None:
     """Make `from_pretrained` load FP8, compressed-tensors, MXFP4 and ModelOpt as `load_model` does.
 
     Args:
-        precision: "exact" or "fast", as in `terrazzo.ops.linear`.
+        precision: "exact", "fast" or "int8", as in `terrazzo.ops.linear`.
     """
     check_precision(precision)
     for owner, names in _HOOKS.items():
