@@ -13,6 +13,9 @@ from bundle_support import terrazzo
 from release import artifacts, surface
 from tiers import slow
 
+from terrazzo.bundle.prebuilt import variant_key
+from terrazzo.host.binder import Constant
+from terrazzo.ops.fused_moe.operands import ACTIVATIONS, Activation, Variant
 from terrazzo.verify.amd.isa.code_object import read_code_object
 
 
@@ -110,6 +113,15 @@ def test_the_operators_keep_their_default_variants(released, tmp_path):
     assert (
         broken(released["variants"], now, lambda old, new: [f"lost {each}" for each in {*old} - {*new}]) == []
     )
+
+
+def test_the_moe_keeps_the_name_of_its_default_options(released):
+    """The quick twin of the test above, for the constant that has gained fields."""
+    plain = Variant(Activation(ACTIVATIONS["silu"], True, None, None), False, True)
+    exact, rounded = (
+        variant_key({"variant": Constant(each)}, None) for each in (plain, plain._replace(precision="int8"))
+    )
+    assert released["variants"]["moe"][0].endswith(f" {exact}") and rounded != exact
 
 
 def test_linear_keeps_its_documented_kernel_symbols(released, tmp_path):

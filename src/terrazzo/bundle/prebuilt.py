@@ -79,6 +79,11 @@ def _constant_text(value: Any) -> str:
         return str(value.__name__)
     if is_dataclass(kind):
         value = tuple(getattr(value, name) for name in field_names(kind))
+    # C names a variant by this text, so a field that is newer than a release is left out at its default.
+    for field in reversed(getattr(kind, "_appended_fields", ())):
+        if value[-1] != kind._field_defaults[field]:
+            break
+        value = value[:-1]
     if isinstance(value, tuple):
         return f"{'' if kind is tuple else kind.__name__}({','.join(map(_constant_text, value))})"
     return ascii(value)
