@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from tempfile import NamedTemporaryFile
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.tensors import FLOATS, Array, StoredTensor
 from terrazzo.checkpoints.values import Block, Encoding, Scales, Value
 from terrazzo.checkpoints.weights import SplitStack, Weight
-from terrazzo.checkpoints.writer import staged, write_weights
+from terrazzo.checkpoints.writer import spooled, staged, write_weights
 from terrazzo.diagnostics import warn_once
 from terrazzo.formats import Scheme
 from terrazzo.formats.dtypes import float8_e4m3fn, float16, float32
@@ -24,8 +25,10 @@ from terrazzo.ops import QuantizedTensor
 from terrazzo.ops.quantization.search import quantize_weight
 
 # About how many values are read at a time.
-_SLAB = 1 << 19
+_SLAB, _CALIBRATED_SLAB = 1 << 19, 1 << 24
 _CHECKED_VALUES = 1 << 20
+
+Quantizer: TypeAlias = Callable[[Array, Scheme], QuantizedTensor]
 
 
 @dataclass(frozen=True)
@@ -120,12 +123,14 @@ def check_stored_scheme(weights: Collection[Weight], scheme: Scheme, argument: s
 class Quantized(Weight):
     """A weight that is quantised from `floats` as it is read, under the names that a checkpoint would use.
 
-    If `norms` is given, each value's squared error and squared norm are summed into it.
+    If `norms` is given, each value's squared error and squared norm are summed into it. `calibrated` gives
+    the quantiser for the matrix of each index, in place of `quantize_weight`.
     """
 
     floats: Weight
     scheme: Scheme
     norms: dict[str, Array] | None = field(default=None, compare=False)
+    calibrated: Callable[[int], Quantizer] | None = None
 
     @classmethod
     def of(
@@ -150,14 +155,15 @@ class Quantized(Weight):
         sources = self.floats.matrix(index)
         # An expert's gate and up share one tensor scale, for readers that fuse them.
         together = [sources] if self.scheme.extra == "tensor_scale" else [[value] for value in sources]
-        results = [result for values in together for result in self._quantize(values)]
+        quantizer = quantize_weight if self.calibrated is None else self.calibrated(index)
+        results = [result for values in together for result in self._quantize(values, quantizer)]
         planned = super().matrix(index)
         return [
             value.with_data(value.encode(*result)) for value, result in zip(planned, results, strict=True)
         ]
 
-    def _quantize(self, values: Sequence[Value]) -> Iterator[tuple[Array, Scales]]:
-        slabs = [self._quantize_slab(values, floats) for floats in self._slabs(values)]
+    def _quantize(self, values: Sequence[Value], quantizer: Quantizer) -> Iterator[tuple[Array, Scales]]:
+        slabs = [self._quantize_slab(values, floats, quantizer) for floats in self._slabs(values)]
         codes = np.concatenate([slab.data for slab in slabs])
         scale = np.concatenate([slab.scale for slab in slabs])
         tensor_scale = slabs[0].tensor_scale
@@ -176,12 +182,12 @@ class Quantized(Weight):
             pieces = [value.tensor.read() for value in values]
             yield pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
             return
-        step = height * max(1, _SLAB // (height * columns))
+        step = height * max(1, (_SLAB if self.calibrated is None else _CALIBRATED_SLAB) // (height * columns))
         for start in range(0, rows, step):
             yield values[0].read_rows(start, start + step)
 
-    def _quantize_slab(self, values: Sequence[Value], floats: Array) -> QuantizedTensor:
-        result = quantize_weight(floats, self.scheme)
+    def _quantize_slab(self, values: Sequence[Value], floats: Array, quantizer: Quantizer) -> QuantizedTensor:
+        result = quantizer(floats, self.scheme)
         # A value that is not finite makes its block's scale NaN.
         if not np.isfinite(result.scale).all():
             raise ValueError(f"{' or '.join(map(str, values))} holds NaN or infinity")
@@ -205,6 +211,10 @@ class Quantized(Weight):
         for index in range(len(self.members)):
             for value in self.matrix(index):
                 yield {part.name: part.read() for part in value.parts.values()}
+
+
+# Takes a weight that has been calibrated, and its content.
+Keep: TypeAlias = Callable[[Quantized, QuantizedTensor], None]
 
 
 def scale_block(weight: Weight) -> Block:
@@ -241,6 +251,8 @@ class Report:
     """What a conversion wrote. Sizes count tensors only; errors are relative L2, overall and by weight.
 
     `misfits` are weights that were left as floats because the scheme's groups do not divide their rows.
+    `uncalibrated` are those that calibration could not reach. `kl_divergence` is the mean from the original,
+    in nats, over `kl_tokens` of `kl_text`; where it could not be measured, `kl_skipped` says why.
     """
 
     output: str
@@ -252,6 +264,13 @@ class Report:
     misfits: list[str]
     error: float
     errors: dict[str, float]
+    uncalibrated: list[str]
+    calibration_text: str | None = None
+    calibration_tokens: int = 0
+    kl_divergence: float | None = None
+    kl_text: str | None = None
+    kl_tokens: int = 0
+    kl_skipped: str | None = None
 
 
 @dataclass(frozen=True)
@@ -274,31 +293,50 @@ def convert(
     conversion: Conversion,
     *,
     force: bool = False,
+    calibrate: Callable[[Collection[Quantized], Keep], None] | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Report:
-    """Write `source` to `output`. Progress is in bytes of the source."""
+    """Write `source` to `output`. Progress is in bytes of the source.
+
+    `calibrate` quantises any of the planned weights, in an order of its own.
+    """
     norms: dict[str, Array] = {}
     replaced = {name for weight in conversion.weights.values() for name in weight.names}
     kept = [tensor for name, tensor in source.tensors.items() if name not in replaced]
+    planned = [Quantized.of(key, each, conversion.target, norms) for key, each in conversion.weights.items()]
+    calibrated: dict[str, StoredTensor] = {}
+    done = 0
 
-    def groups() -> Iterator[tuple[dict[str, Array], int]]:
+    def advance(size: int) -> None:
+        nonlocal done
+        done += size
+        on_progress(done, source.nbytes)
+
+    def groups(spool: IO[bytes]) -> Iterator[dict[str, Array]]:
+        def keep(weight: Quantized, content: QuantizedTensor) -> None:
+            for name, array in weight.stored(content).items():
+                calibrated[name] = spooled(Path(spool.name), name, array, spool)
+            advance(sum(value.tensor.nbytes for value in weight.floats.values))
+
         for tensor in kept:
-            yield {tensor.name: _read_finite(tensor, tensor.name in conversion.unbounded)}, tensor.nbytes
-        for key, weight in conversion.weights.items():
-            sizes = (value.tensor.nbytes for value in weight.values)
-            yield from zip(Quantized.of(key, weight, conversion.target, norms).tensors(), sizes, strict=True)
-
-    def with_progress() -> Iterator[dict[str, Array]]:
-        done = 0
-        for group, size in groups():
-            yield group
-            group.clear()  # Before the next is read.
-            done += size
-            on_progress(done, source.nbytes)
+            yield {tensor.name: _read_finite(tensor, tensor.name in conversion.unbounded)}
+            advance(tensor.nbytes)
+        if calibrate is not None:
+            calibrate(planned, keep)
+            spool.flush()
+        for weight in planned:
+            if weight.first.tensor.name in calibrated:
+                for value in weight.values:
+                    yield {part.name: calibrated[part.name].read() for part in value.parts.values()}
+                continue
+            for group, value in zip(weight.tensors(), weight.floats.values, strict=True):
+                yield group
+                advance(value.tensor.nbytes)
 
     with staged(output, force=force, source=source.folder) as folder:
         copy_companions(source.folder, folder)
-        output_bytes = write_weights(folder, with_progress())
+        with NamedTemporaryFile(dir=folder) as spool:
+            output_bytes = write_weights(folder, _one_at_a_time(groups(spool)))
         write_json(folder / CONFIG, source.config | {"quantization_config": conversion.settings})
 
     return Report(
@@ -311,7 +349,19 @@ def convert(
         misfits=conversion.misfits,
         error=_relative([*norms.values()]),
         errors={name: _relative([squares]) for name, squares in norms.items()},
+        uncalibrated=[
+            value.name
+            for weight in planned
+            for value in weight.values
+            if calibrate is not None and value.tensor.name not in calibrated
+        ],
     )
+
+
+def _one_at_a_time(groups: Iterator[dict[str, Array]]) -> Iterator[dict[str, Array]]:
+    for group in groups:
+        yield group
+        group.clear()  # Before the next is read.
 
 
 def _read_finite(tensor: StoredTensor, may_be_infinite: bool) -> Array:

@@ -31,7 +31,7 @@ def write_weights(folder: Path, groups: Iterable[dict[str, Array]]) -> int:
                 _write_shard(shards[-1], spool)
                 shards.append([])
             part = folder / f"part-{len(shards)}"
-            shards[-1] += [_spooled(part, name, array, spool) for name, array in group.items()]
+            shards[-1] += [spooled(part, name, array, spool) for name, array in group.items()]
         _write_shard(shards[-1], spool)
 
     # Names include the number of shards, which is known only now.
@@ -46,7 +46,8 @@ def write_weights(folder: Path, groups: Iterable[dict[str, Array]]) -> int:
     return total
 
 
-def _spooled(part: Path, name: str, array: Array, spool: IO[bytes]) -> StoredTensor:
+def spooled(part: Path, name: str, array: Array, spool: IO[bytes]) -> StoredTensor:
+    """Append an array to `spool`, and return its place there, as a tensor of the file `part`."""
     tensor = StoredTensor(part, name, DTYPE_NAMES[array.dtype.name], array.shape, spool.tell(), array.nbytes)
     spool.write(as_bytes(array).data)
     return tensor

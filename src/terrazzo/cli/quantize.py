@@ -29,6 +29,20 @@ def quantize(
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Report as JSON.")] = False,
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub model.")] = None,
+    calibrate: Annotated[
+        Path | None, typer.Option(metavar="TEXTFILE", help="Choose codes by GPTQ, on this UTF-8 text.")
+    ] = None,
+    calibration_tokens: Annotated[
+        int | None, typer.Option(help="The most tokens to calibrate on; by default 16,384.")
+    ] = None,
+    evaluate: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="TEXTFILE",
+            help="Measure the KL divergence on this text. By default it is measured on a short built-in "
+            "sample, or on the last fifth of the text to calibrate on, which is then held out.",
+        ),
+    ] = None,
 ) -> None:
     """Write a model as a quantised checkpoint: Hugging Face FP8, compressed-tensors or MXFP4."""
     from rich.console import Console
@@ -42,13 +56,24 @@ def quantize(
 
     def show_progress(done: int, total: int) -> None:
         progress.update(task, completed=done, total=total)
+        if done == total:
+            progress.update(task, description="Measuring the KL divergence")
         if console.is_terminal:
             progress.start()  # Only now, since a download draws bars of its own.
 
     try:
         with _unwinding_when_stopped():
             report = quantize_checkpoint(
-                model, output, scheme, force=force, revision=revision, on_progress=show_progress
+                model,
+                output,
+                scheme,
+                force=force,
+                revision=revision,
+                calibration_text=calibrate,
+                calibration_tokens=calibration_tokens,
+                evaluation_text=evaluate,
+                measure=True,
+                on_progress=show_progress,
             )
     finally:
         if progress.live.is_started:
@@ -91,6 +116,17 @@ def _summary(report: "Report") -> str:
         f"Size     {decimal(report.source_bytes)} -> {decimal(report.output_bytes)} ({share:.0%})\n"
         f"Error    {report.error:.2%} relative L2; at worst {worst_error:.2%}, in {worst}"
     )
+    if report.calibration_text is not None:
+        summary += f"\nGPTQ     on {report.calibration_tokens:,} tokens of {report.calibration_text}"
+    if report.uncalibrated:
+        summary += f"; {len(report.uncalibrated)} tensors not calibrated, such as {report.uncalibrated[0]}"
+    if report.kl_divergence is None:
+        summary += f"\nKL       not measured: {report.kl_skipped}"
+    else:
+        summary += (
+            f"\nKL       {report.kl_divergence:.3g} mean divergence from the original, "
+            f"over {report.kl_tokens:,} tokens of {report.kl_text}"
+        )
     if report.misfits:
         summary += (
             f"\nSkipped  {len(report.misfits)} whose rows the scheme's groups do not divide, "

@@ -20,16 +20,25 @@ def heavy_tailed(N, K, seed=0):
     return (rng.standard_t(5, (N, K)) * 10.0 ** rng.integers(-3, 3, (N, 1))).astype(BF16)
 
 
+def shares(weight, width):
+    """How much each value's error counts: its size beside its group's largest, plus a tenth."""
+    sizes = abs(weight.astype(np.float64))
+    amax = np.maximum.reduceat(sizes, np.arange(0, sizes.shape[1], width), axis=1)
+    return sizes / np.maximum(amax, 1e-300).repeat(width, axis=1)[:, : sizes.shape[1]] + 0.1
+
+
 def row_errors(result, weight, importance=1):
-    return ((result.dequantize() - weight.astype(np.float64)) ** 2 * importance).sum(axis=1)
+    errors = (result.dequantize() - weight.astype(np.float64)) ** 2
+    return (errors * importance * shares(weight, result.scheme.block[1])).sum(axis=1)
 
 
 def least_row_errors(weight, importance):
     groups = weight.astype(np.float64).reshape(len(weight), -1, 32)
     amax, least = abs(groups).max(axis=-1, keepdims=True), np.inf
+    weights = (importance * shares(weight, 32)).reshape(groups.shape)
     for top in np.r_[-14:-4:0.02, 4:14:0.02]:
         errors = (np.clip(np.rint(groups / amax * top), -8, 7) * amax / top - groups) ** 2
-        least = np.minimum(least, (errors * importance.reshape(-1, 32)).sum(axis=-1))
+        least = np.minimum(least, (errors * weights).sum(axis=-1))
     return least.sum(axis=1)
 
 

@@ -1,6 +1,8 @@
 """Chooses which of a model's matrices to quantise, and to what format; and quantises checkpoints on disk."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from math import prod
 from pathlib import Path
 
@@ -24,6 +26,8 @@ from terrazzo.integrations.transformers.architectures import build_multimodal_mo
 from terrazzo.integrations.transformers.experts import can_be_listed, is_llama4_experts
 from terrazzo.integrations.transformers.naming import Renamer
 from terrazzo.integrations.transformers.skeleton import Skeleton, build_skeleton
+from terrazzo.integrations.transformers.texts import read_texts, tokenized, with_divergence
+from terrazzo.models.calibration import calibrate
 
 
 def quantize_checkpoint(
@@ -33,14 +37,22 @@ def quantize_checkpoint(
     *,
     force: bool = False,
     revision: str | None = None,
+    calibration_text: Path | None = None,
+    calibration_tokens: int | None = None,
+    evaluation_text: Path | None = None,
+    measure: bool = False,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Report:
-    """Write a float checkpoint to `output` in a scheme, with transformers to say what each tensor is."""
+    """Write a float checkpoint to `output` in a scheme, with transformers to say what each tensor is.
+
+    The texts are those of `--calibrate` and `--evaluate`. With `measure`, the report has the KL divergence.
+    """
     # Refuse what can be refused before a long download.
     wanted = get_scheme(scheme)
     output = output.expanduser()
     folder = Path(name_or_folder).expanduser()
     check_destination(output, force=force, source=folder if folder.is_dir() else None)
+    texts = read_texts(calibration_text, evaluation_text, calibration_tokens)
 
     source = Checkpoint(name_or_folder, revision=revision)
     if source.is_quantized:
@@ -51,7 +63,12 @@ def quantize_checkpoint(
             f"scheme is {wanted.name!r}, but transformers reads Llama 4's experts only from "
             "compressed-tensors; use another, such as 'fp8-row'"
         )
-    return convert(source, output, conversion, force=force, on_progress=on_progress)
+    seen, unseen = tokenized(source, *texts)
+    calibrating = None if seen is None else partial(calibrate, source, seen.tokens)
+    report = convert(source, output, conversion, force=force, calibrate=calibrating, on_progress=on_progress)
+    if seen is not None:
+        report = replace(report, calibration_text=seen.name, calibration_tokens=seen.size)
+    return with_divergence(report, source, unseen) if measure else report
 
 
 def select(skeleton: Skeleton, scheme: Scheme) -> Conversion:

@@ -22,6 +22,9 @@ BLOCK_N = 16
 # below zero than above it, so the peak usually does best there, if need be through a negative scale.
 _INTEGER_TRIALS = (-6.75, -0.25, 14), (7.0, 0.375, 4)
 _FLOAT_TRIALS = ((3.5, 0.25, 16),)
+# A value's error counts by its size, as a share of the amax, plus this. Plain least squares clips the largest
+# weights, which models depend on the most.
+_LEAST_WEIGHT = 0.1
 
 
 def stored_scale_dtype(scheme: Scheme) -> tz.DType:
@@ -39,13 +42,14 @@ def _stored(scale: tz.Tile, dtype: tz.DType) -> tz.Tile:
 
 
 @tz.function
-def _best_scales(block: tz.Tile, weights: tz.Tile, scheme: Scheme, stored: tz.DType) -> tz.Tile:
+def _best_scales(block: tz.Tile, importance: tz.Tile, scheme: Scheme, stored: tz.DType) -> tz.Tile:
     """For each column of `block`, the scale with the least weighted squared error."""
     amax, is_float = largest_magnitude(block, 0), scheme.element.is_float
     size = tz.where(amax == 0, 1.0, amax)
     peak = size if is_float else tz.where(tz.max(block, 0) == size, size, -size)
     # In units of the amax, no square overflows.
     values = block / size[None, :]
+    weights = importance * (abs(values) + _LEAST_WEIGHT)
     weighted = values * weights
     best, most = tz.zeros(BLOCK_N), tz.zeros(BLOCK_N) - 1e30
     for first, step, count in _FLOAT_TRIALS if is_float else _INTEGER_TRIALS:
