@@ -53,6 +53,11 @@ def fail_from(first: int):
     tz.require(tz.program_id(0) < first, f"workgroup {tz.program_id(0)} of {tz.num_programs(0)}")
 
 
+@tz.kernel
+def fail_if_set(flag: tz.Tensor):
+    tz.require(flag[0] == 0, "it is set")
+
+
 def assert_counts_once(workgroups):
     counts = np.zeros(workgroups, np.int32)
     count[workgroups](counts)
@@ -154,6 +159,25 @@ def check_errors_reach_their_own_caller():
         list(callers.map(fail, range(2, 60)))
 
 
+def check_graphs():
+    """Launches that need every thread, launches that depend on each other, and a failure among them."""
+    tz.set_num_threads(3)
+    zeros, arrived, failing = np.zeros((3, 1), np.int64)
+    a, b = np.zeros((2, 7), np.int64)
+    with tz.Graph().record() as graph:
+        for _ in range(2):
+            relay(a, b, 5)
+            fail_if_set[7](failing)
+            tz.copy(arrived, zeros)
+            meet[3](arrived, 3)
+    failing[0] = 1
+    with pytest.raises(ValueError, match="it is set"):
+        graph.replay()
+    failing[0] = 0
+    graph.replay()
+    assert (a == 20 + 10 + 20).all() and arrived[0] == 3
+
+
 def in_a_fork(work):
     child = os.fork()
     if not child:
@@ -199,4 +223,5 @@ def check_all(rounds):
     check_a_launch_sees_the_writes_of_the_last(rounds)
     check_callers_at_once_while_the_count_changes()
     check_errors_reach_their_own_caller()
+    check_graphs()
     check_a_fork_runs_and_compiles()

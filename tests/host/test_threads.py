@@ -111,7 +111,18 @@ def test_threads_that_stall_are_avoided_and_tried_again(tmp_path):
             time.sleep(stall)
 
         pool = threads.refresh_pool()
-        pool.granted.openmp_parallel, stall = ctypes.cast(parallel, ctypes.c_void_p).value, 0.3
+        pool.granted.openmp_parallel = ctypes.cast(parallel, ctypes.c_void_p).value
+        counts = np.zeros(1000, np.int32)
+        for launches, workgroups in ((9, 1000), (1, 1000), (9, 1)):  # all but a graph's first share a team
+            with tz.Graph().record() as graph:
+                for _ in range(launches):
+                    count[workgroups](counts)
+            teams.clear()
+            graph.replay()
+            assert len(teams) == min(launches, 2) * (workgroups > 1) or pool.avoid_openmp_until, teams
+        assert not teams and counts[0] == 38 and (counts[1:] == 20).all()
+
+        pool.avoid_openmp_until, stall = 0, 0.3
         assert counts_once() and teams == [2]
         pool_checks.assert_threads_meet(2)  # which takes our own threads
         print(len(teams))

@@ -35,7 +35,7 @@ void tzrt_append_error(const char *format, ...) {
 enum { ALIGNMENT = 64, KEPT_ARENA_BYTES = 64 << 20 };
 
 static void *allocate_workspace(tzrt_context *context, int64_t bytes, const char *name) {
-  tzrt_arena *arena = &((tzrt_cpu_context *)context)->arena;
+  tzrt_arena *arena = &cpu_context(context)->arena;
   uint64_t offset = arena->used, rounded = (MIN((uint64_t)bytes, BEYOND_ANY_MEMORY) | (ALIGNMENT - 1)) + 1;
   arena->used += rounded;
   if (arena->used <= arena->size) return arena->base + offset;
@@ -48,7 +48,7 @@ static void *allocate_workspace(tzrt_context *context, int64_t bytes, const char
 
 /* Grows the arena to what this call needed, up to a limit, so that the next call allocates nothing. */
 static void release_workspace(tzrt_context *context) {
-  tzrt_arena *arena = &((tzrt_cpu_context *)context)->arena;
+  tzrt_arena *arena = &cpu_context(context)->arena;
   for (void **block; (block = arena->overflow); free(block)) arena->overflow = *block;
   if (arena->used > arena->size && arena->used <= KEPT_ARENA_BYTES) {
     free(arena->base);

@@ -37,8 +37,12 @@ typedef struct {
 typedef struct tzrt_cpu_context {
   tzrt_context services; /* `stream` is the tzrt_stream that owns the context, or null */
   tzrt_arena arena;
+  struct tzrt_region *region; /* of OpenMP, if the call is inside tzrt_call_in_one_region */
+  uint64_t regions_ended;     /* by launches that each took their own */
   struct tzrt_cpu_context *next_idle;
 } tzrt_cpu_context;
+
+static inline tzrt_cpu_context *cpu_context(tzrt_context *services) { return (tzrt_cpu_context *)services; }
 
 void tzrt_init_context(tzrt_cpu_context *, tzrt_stream *owner);
 /* Calls a program, and records a span if a profile is being taken. */
@@ -48,6 +52,8 @@ int32_t tzrt_call_traced(tzrt_context *, tzrt_program, const uint64_t *slots);
 int32_t tzrt_require_pool(bool for_streams);
 void tzrt_parallel_for(tzrt_context *, tzrt_task, void *data, int64_t count);
 int64_t tzrt_workers(tzrt_context *);
+/* Calls a program, and holds OpenMP's threads through all its launches: a region costs several times a hand-off. */
+int32_t tzrt_call_in_one_region(tzrt_context *, tzrt_program, const uint64_t *slots);
 
 static inline int64_t nanoseconds(clockid_t clock) {
   struct timespec now;

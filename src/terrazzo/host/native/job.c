@@ -11,8 +11,10 @@
 
 enum {
   CHUNKS_PER_SHARE = 16, /* rounding makes up to 31 */
-  JOIN_SPINS = 8192,
+  SPINS = 8192,          /* a few hundred microseconds: enough to span the Python between two launches */
 };
+
+/* Claiming workgroups */
 
 /* A share's state is the number of the last job that touched it, and that job's unfinished and unclaimed chunks.
  * An earlier number stands for a share that is still whole, so starting a job writes to no share. */
@@ -51,7 +53,9 @@ static void drain(const tzrt_job *job, int64_t share) {
   } while (has_unclaimed(job, state));
 }
 
-void tzrt_work_on(const tzrt_job *job, const tzrt_seat *seat) {
+/* Runs a thread's own workgroups, then any that others have not begun, on its own node first. It is harmless to
+ * call this however late: of a job that has ended, it reads only the shares. */
+static void work_on(const tzrt_job *job, const tzrt_seat *seat) {
   int64_t shares = share_count(job), own = first_share(job, seat->thread);
   /* With fewer workgroups than threads, those that have none stay out of the owners' way. */
   if (own == first_share(job, seat->thread + 1)) return;
@@ -64,11 +68,81 @@ void tzrt_work_on(const tzrt_job *job, const tzrt_seat *seat) {
     for (int64_t share = walks[n][0]; share < walks[n][1]; share++) drain(job, share);
 }
 
-void tzrt_join(const tzrt_job *job) {
+/* Handing jobs to workers */
+
+void tzrt_init_team(tzrt_team *team, tzrt_share *shares, int64_t threads) {
+  *team = (tzrt_team){.job.shares = shares, .mutex = PTHREAD_MUTEX_INITIALIZER, .wakeup = PTHREAD_COND_INITIALIZER};
+  for (int64_t n = 0; n < threads; n++) atomic_init(&shares[n].state, 0);
+}
+
+/* A worker may read the team's job while the next is written, and then finds that the version has changed. */
+static void copy_job(tzrt_job *to, const tzrt_job *from) {
+  for (size_t n = 0; n < sizeof *to / sizeof(uint64_t); n++) {
+    uint64_t word = __atomic_load_n((const uint64_t *)from + n, __ATOMIC_RELAXED);
+    __atomic_store_n((uint64_t *)to + n, word, __ATOMIC_RELAXED);
+  }
+}
+
+static bool wake_sleepers(tzrt_team *team) {
+  if (!team->sleepers) return false;
+  pthread_mutex_lock(&team->mutex); /* a worker that has decided to sleep is asleep once we hold this */
+  pthread_mutex_unlock(&team->mutex);
+  pthread_cond_broadcast(&team->wakeup);
+  return true;
+}
+
+bool tzrt_post(tzrt_team *team, tzrt_job job) {
+  job.shares = team->job.shares;
+  job.number = team->job.number + 1;
+  atomic_store_explicit(&team->version, 2 * job.number - 1, memory_order_relaxed);
+  atomic_thread_fence(memory_order_release);
+  copy_job(&team->job, &job);
+  team->version = 2 * job.number;
+  return wake_sleepers(team);
+}
+
+void tzrt_finish(tzrt_team *team, const tzrt_seat *seat) {
+  const tzrt_job *job = &team->job;
+  work_on(job, seat);
   for (int64_t share = 0, spins = 0; share < share_count(job); share++) {
     while (atomic_load_explicit(&job->shares[share].state, memory_order_acquire) != FINISHED(job)) {
-      if (spins++ < JOIN_SPINS) spin_hint();
+      if (spins++ < SPINS) spin_hint();
       else sched_yield();
     }
   }
+}
+
+void tzrt_retire(tzrt_team *team) {
+  team->is_retired = true;
+  wake_sleepers(team);
+}
+
+static bool read_job_after(tzrt_team *team, uint64_t seen, tzrt_job *job) {
+  uint64_t version = atomic_load_explicit(&team->version, memory_order_acquire);
+  if (version == 2 * seen || version % 2) return false;
+  copy_job(job, &team->job);
+  atomic_thread_fence(memory_order_acquire);
+  return atomic_load_explicit(&team->version, memory_order_relaxed) == version;
+}
+
+/* Spins, then sleeps, until there is a job after number `seen`. Returns false if the team has retired without one. */
+static bool await_job(tzrt_team *team, uint64_t seen, tzrt_job *job) {
+  for (;;) {
+    for (int spins = 0; spins < SPINS; spins++) {
+      bool is_retired = team->is_retired; /* read first, so that the last job is not missed */
+      if (read_job_after(team, seen, job)) return true;
+      if (is_retired) return false;
+      spin_hint();
+    }
+    pthread_mutex_lock(&team->mutex);
+    team->sleepers++;
+    while (team->version <= 2 * seen + 1 && !team->is_retired) pthread_cond_wait(&team->wakeup, &team->mutex);
+    team->sleepers--;
+    pthread_mutex_unlock(&team->mutex);
+  }
+}
+
+void tzrt_serve(tzrt_team *team, const tzrt_seat *seat) {
+  tzrt_job job;
+  for (uint64_t seen = 0; await_job(team, seen, &job); seen = job.number) work_on(&job, seat);
 }

@@ -1,6 +1,7 @@
-/* One launch's workgroups, and how threads divide them. */
+/* A job is one launch's workgroups. A team is the threads that run one caller's jobs. */
 #pragma once
 
+#include <pthread.h>
 #include <stdatomic.h>
 
 #include "internal.h"
@@ -17,9 +18,21 @@ typedef struct {
   tzrt_task task;
   void *data;
   int64_t count, threads;
-  tzrt_share *shares; /* one for each thread */
-  uint64_t number;    /* from 1 */
+  /* tzrt_post fills in these. */
+  tzrt_share *shares;
+  uint64_t number; /* from 1 */
 } tzrt_job;
+
+typedef struct {
+  /* Idle workers spin on this line, and find the whole job in it. `version` is odd while the job is written. */
+  _Alignas(CACHE_LINE) _Atomic uint64_t version;
+  tzrt_job job;
+  atomic_bool is_retired;
+
+  _Alignas(CACHE_LINE) _Atomic int sleepers;
+  pthread_mutex_t mutex;
+  pthread_cond_t wakeup;
+} tzrt_team;
 
 /* A thread's number, and the run of threads that share its NUMA node. */
 typedef struct {
@@ -34,11 +47,16 @@ static inline int64_t cut(int64_t total, int64_t n, int64_t parts) {
 
 /* job.c */
 
-/* Runs a thread's own workgroups, then any that others have not begun, on its own node first. When thread 0 returns,
- * all have begun. It is harmless to call this however late: of a job that has ended, it reads only the shares. */
-void tzrt_work_on(const tzrt_job *, const tzrt_seat *);
-/* After thread 0's tzrt_work_on, waits for the workgroups that other threads are running. */
-void tzrt_join(const tzrt_job *);
+/* `shares` has room for the most threads that a job will have. */
+void tzrt_init_team(tzrt_team *, tzrt_share *shares, int64_t threads);
+/* Starts a job, once the last is finished. Returns whether workers had to be woken. */
+bool tzrt_post(tzrt_team *, tzrt_job);
+/* The caller, as thread 0, works on its job until every workgroup has ended. */
+void tzrt_finish(tzrt_team *, const tzrt_seat *);
+/* A worker works on each job that it sees, until the team retires. */
+void tzrt_serve(tzrt_team *, const tzrt_seat *);
+/* Lets the workers leave after the latest job. */
+void tzrt_retire(tzrt_team *);
 
 /* numa.c */
 

@@ -13,11 +13,7 @@
 
 #include "job.h"
 
-enum {
-  MAX_THREADS = 1024,
-  SPINS = 8192, /* a few hundred microseconds: enough to span the Python between two launches */
-  LEAST_STALL = 1000000, /* in nanoseconds: more than waking a thread takes, and less than a time slice */
-};
+enum { MAX_THREADS = 1024 };
 
 typedef struct {
   int64_t threads;
@@ -32,18 +28,10 @@ struct tzrt_pool {
   _Atomic int64_t avoid_openmp_until, backoff, stalls_forgiven_at;
   int (*openmp_thread_number)(void); /* omp_get_thread_num, if it was found */
   tzrt_seat caller;
-
-  /* Idle workers spin on this line, and find the whole job in it. `version` is odd while the job is written. */
-  _Alignas(CACHE_LINE) _Atomic uint64_t version;
-  tzrt_job job;
-
-  _Alignas(CACHE_LINE) int64_t started_workers;
+  tzrt_team team;
+  int64_t started_workers;
   _Atomic int64_t numbered_workers;
-  _Atomic int sleepers;
-  atomic_bool is_busy, is_retired;
-  pthread_mutex_t mutex;
-  pthread_cond_t wakeup;
-
+  atomic_bool is_busy;
   tzrt_share shares[]; /* one for each thread */
 };
 
@@ -52,57 +40,11 @@ static tzrt_pool *_Atomic plain_pool, *_Atomic stream_pool;
 
 /* Our own threads */
 
-/* A worker may read the pool's job while the next is written, and then finds that the version has changed. */
-static void copy_job(tzrt_job *to, const tzrt_job *from) {
-  for (size_t n = 0; n < sizeof *to / sizeof(uint64_t); n++) {
-    uint64_t word = __atomic_load_n((const uint64_t *)from + n, __ATOMIC_RELAXED);
-    __atomic_store_n((uint64_t *)to + n, word, __ATOMIC_RELAXED);
-  }
-}
-
-static void post_job(tzrt_pool *pool, const tzrt_job *job) {
-  atomic_store_explicit(&pool->version, 2 * job->number - 1, memory_order_relaxed);
-  atomic_thread_fence(memory_order_release);
-  copy_job(&pool->job, job);
-  pool->version = 2 * job->number;
-}
-
-static bool read_job_after(tzrt_pool *pool, uint64_t seen, tzrt_job *job) {
-  uint64_t version = atomic_load_explicit(&pool->version, memory_order_acquire);
-  if (version == 2 * seen || version % 2) return false;
-  copy_job(job, &pool->job);
-  atomic_thread_fence(memory_order_acquire);
-  return atomic_load_explicit(&pool->version, memory_order_relaxed) == version;
-}
-
-static void wake_workers(tzrt_pool *pool) {
-  pthread_mutex_lock(&pool->mutex); /* a worker that has decided to sleep is asleep once we hold this */
-  pthread_mutex_unlock(&pool->mutex);
-  pthread_cond_broadcast(&pool->wakeup);
-}
-
-/* Spins, then sleeps, until there is a job after number `seen`. Returns false if the pool has retired. */
-static bool await_job(tzrt_pool *pool, uint64_t seen, tzrt_job *job) {
-  do {
-    for (int spins = 0; spins < SPINS; spins++) {
-      if (read_job_after(pool, seen, job)) return true;
-      spin_hint();
-    }
-    pthread_mutex_lock(&pool->mutex);
-    pool->sleepers++;
-    while (pool->version <= 2 * seen + 1 && !pool->is_retired) pthread_cond_wait(&pool->wakeup, &pool->mutex);
-    pool->sleepers--;
-    pthread_mutex_unlock(&pool->mutex);
-  } while (!pool->is_retired);
-  return false;
-}
-
 static void *work(void *argument) {
   tzrt_pool *pool = argument;
   tzrt_seat seat = tzrt_seat_of(pool->granted.nodes, ++pool->numbered_workers, pool->granted.threads);
   tzrt_bind_to_node(&seat);
-  tzrt_job job;
-  for (uint64_t seen = 0; await_job(pool, seen, &job); seen = job.number) tzrt_work_on(&job, &seat);
+  tzrt_serve(&pool->team, &seat);
   return NULL;
 }
 
@@ -113,34 +55,48 @@ static void run_on_workers(tzrt_pool *pool, tzrt_job job) {
     pthread_detach(worker);
   }
   job.threads = MIN(job.threads, pool->started_workers + 1);
-  job.shares = pool->shares;
-  job.number = pool->job.number + 1;
-  post_job(pool, &job);
-  if (pool->sleepers) {
-    wake_workers(pool);
-    tzrt_visit_node(&pool->caller); /* the caller is not ours to bind, and may have moved during the pause */
-  }
-  tzrt_work_on(&job, &pool->caller);
-  tzrt_join(&job);
+  bool has_paused = tzrt_post(&pool->team, job);
+  if (has_paused) tzrt_visit_node(&pool->caller); /* the caller is not ours to bind, and may have moved meanwhile */
+  tzrt_finish(&pool->team, &pool->caller);
 }
 
 /* OpenMP's threads */
 
-typedef struct {
-  tzrt_job job;
+/* One of OpenMP's parallel regions. In it the caller finishes one job, or else runs a program that posts many. */
+typedef struct tzrt_region {
+  tzrt_team team;
+  int64_t threads;
   int (*thread_number)(void);
-  _Alignas(CACHE_LINE) _Atomic int64_t longest_work; /* the most nanoseconds that one thread spent on the job */
-} openmp_job;
+  pthread_t caller;
+  tzrt_context *context;
+  tzrt_program program;
+  const uint64_t *slots;
+  int32_t status;
+  int64_t caller_nanoseconds;
+} region;
 
-static void work_and_time(void *argument) {
-  openmp_job *team = argument;
+static void finish_job(region *region) {
+  tzrt_seat seat = tzrt_seat_of(NULL, 0, region->threads);
+  tzrt_finish(&region->team, &seat);
+}
+
+static void enter_region(void *argument) {
+  region *region = argument;
+  if (!pthread_equal(pthread_self(), region->caller)) {
+    tzrt_seat seat = tzrt_seat_of(NULL, region->thread_number ? region->thread_number() : 0, region->threads);
+    tzrt_serve(&region->team, &seat);
+    return;
+  }
   int64_t start = nanoseconds(CLOCK_MONOTONIC);
-  tzrt_seat seat = tzrt_seat_of(NULL, team->thread_number ? team->thread_number() : 0, team->job.threads);
-  tzrt_work_on(&team->job, &seat);
-  int64_t spent = nanoseconds(CLOCK_MONOTONIC) - start;
-  if (spent < LEAST_STALL / 16) return; /* too short to matter, so small jobs write no common line */
-  int64_t longest = team->longest_work;
-  while (spent > longest && !atomic_compare_exchange_weak(&team->longest_work, &longest, spent)) continue;
+  if (region->program) {
+    cpu_context(region->context)->region = region;
+    region->status = region->program(region->context, region->slots);
+    cpu_context(region->context)->region = NULL;
+    tzrt_retire(&region->team);
+  } else {
+    finish_job(region);
+  }
+  region->caller_nanoseconds = nanoseconds(CLOCK_MONOTONIC) - start;
 }
 
 /* OpenMP waits for every thread of its team, even for one that is not running, so on busy cores each job costs
@@ -160,18 +116,22 @@ static void charge_stall(tzrt_pool *pool, int64_t stall, int64_t start, int64_t 
   pool->avoid_openmp_until = end + backoff;
 }
 
-/* Returns false, without running the job, during a back-off. */
-static bool run_on_openmp(tzrt_pool *pool, tzrt_job job) {
+/* Runs the region's program, or else `job`. Returns false, without running anything, during a back-off. */
+static bool run_on_openmp(tzrt_pool *pool, region *region, const tzrt_job *job) {
+  const int64_t least_stall = 1000000; /* more than waking a thread takes, and less than a time slice */
   int64_t start = nanoseconds(CLOCK_MONOTONIC);
   if (start < pool->avoid_openmp_until) return false;
-  tzrt_share shares[job.threads]; /* not the pool's, since each caller has a team of its own */
-  for (int64_t n = 0; n < job.threads; n++) atomic_init(&shares[n].state, 0);
-  job.shares = shares;
-  job.number = 1;
-  openmp_job team = {.job = job, .thread_number = pool->openmp_thread_number};
-  pool->granted.openmp_parallel(work_and_time, &team, job.threads, 0);
-  int64_t end = nanoseconds(CLOCK_MONOTONIC), stall = end - start - team.longest_work;
-  if (stall > LEAST_STALL) charge_stall(pool, stall, start, end);
+  tzrt_share shares[region->threads]; /* not the pool's, since each caller has OpenMP threads of its own */
+  tzrt_init_team(&region->team, shares, region->threads);
+  region->thread_number = pool->openmp_thread_number;
+  region->caller = pthread_self();
+  if (job) {
+    tzrt_post(&region->team, *job);
+    tzrt_retire(&region->team);
+  }
+  pool->granted.openmp_parallel(enter_region, region, region->threads, 0);
+  int64_t end = nanoseconds(CLOCK_MONOTONIC), stall = end - start - region->caller_nanoseconds;
+  if (stall > least_stall) charge_stall(pool, stall, start, end);
   return true;
 }
 
@@ -189,10 +149,19 @@ int64_t tzrt_workers(tzrt_context *context) { return threads_of(pool_of(context)
 void tzrt_parallel_for(tzrt_context *context, tzrt_task task, void *data, int64_t count) {
   if (!count) return;
   tzrt_pool *pool = pool_of(context); /* read once: another thread may replace it */
-  int64_t threads = count == 1 ? 1 : threads_of(pool);
+  region *open = cpu_context(context)->region;
+  int64_t threads = count == 1 ? 1 : open ? open->threads : threads_of(pool);
   if (threads > 1) {
     tzrt_job job = {.context = context, .task = task, .data = data, .count = count, .threads = threads};
-    if (pool->granted.openmp_parallel && run_on_openmp(pool, job)) return;
+    if (open) {
+      tzrt_post(&open->team, job);
+      finish_job(open);
+      return;
+    }
+    if (pool->granted.openmp_parallel && run_on_openmp(pool, &(region){.threads = threads}, &job)) {
+      cpu_context(context)->regions_ended++;
+      return;
+    }
     if (!atomic_exchange(&pool->is_busy, true)) { /* or else another caller has the cores */
       run_on_workers(pool, job);
       atomic_store_explicit(&pool->is_busy, false, memory_order_release);
@@ -200,6 +169,12 @@ void tzrt_parallel_for(tzrt_context *context, tzrt_task task, void *data, int64_
     }
   }
   task(context, data, 0, count);
+}
+
+int32_t tzrt_call_in_one_region(tzrt_context *context, tzrt_program program, const uint64_t *slots) {
+  tzrt_pool *pool = pool_of(context);
+  region whole = {.threads = threads_of(pool), .context = context, .program = program, .slots = slots};
+  return pool->granted.openmp_parallel && run_on_openmp(pool, &whole, NULL) ? whole.status : program(context, slots);
 }
 
 /* Making and replacing pools. `mutex` guards all that follows. */
@@ -239,9 +214,7 @@ static void *function_beside(void *known, const char *name) {
 
 static void init_pool(tzrt_pool *pool, settings wanted, settings granted) {
   *pool = (tzrt_pool){.wanted = wanted, .granted = granted, .caller = tzrt_seat_of(granted.nodes, 0, granted.threads)};
-  memset(pool->shares, 0, granted.threads * sizeof *pool->shares);
-  pthread_mutex_init(&pool->mutex, NULL);
-  pthread_cond_init(&pool->wakeup, NULL);
+  tzrt_init_team(&pool->team, pool->shares, granted.threads);
 }
 
 /* Under a limit on memory or processes, a pool takes at most half of the threads that are left, and none of
@@ -261,15 +234,12 @@ static tzrt_pool *new_pool(settings wanted) {
 static int32_t replace_pool(tzrt_pool *_Atomic *place, tzrt_pool *pool) {
   if (!pool) return NO_MEMORY();
   tzrt_pool *old = atomic_exchange(place, pool);
-  if (old) {
-    old->is_retired = true;
-    wake_workers(old);
-  }
+  if (old) tzrt_retire(&old->team);
   return TERRAZZO_OK;
 }
 
 static bool has_settings(const tzrt_pool *pool, settings wanted) {
-  return pool && !pool->is_retired && !memcmp(&pool->wanted, &wanted, sizeof wanted);
+  return pool && !pool->team.is_retired && !memcmp(&pool->wanted, &wanted, sizeof wanted);
 }
 
 static int32_t update_stream_pool(void) {

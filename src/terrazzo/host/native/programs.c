@@ -73,15 +73,27 @@ typedef struct {
   const step *steps;
   size_t branch_count;
   tzrt_stream *const *branches; /* the streams that the steps queue work on */
+  uint64_t may_hold_threads;    /* whether no step waits, or runs Python, which may want OpenMP's threads itself */
 } graph;
 
-/* The steps stop at the first failure. The branches are waited for either way. */
+/* The steps stop at the first failure. Once one has needed OpenMP's threads, the rest share one parallel region. */
+static int32_t run_steps(tzrt_context *context, const uint64_t *slots) {
+  graph rest = *(const graph *)slots;
+  for (uint64_t regions = cpu_context(context)->regions_ended; rest.step_count; rest.step_count--, rest.steps++) {
+    if (rest.may_hold_threads && cpu_context(context)->regions_ended != regions) {
+      rest.may_hold_threads = false;
+      return tzrt_call_in_one_region(context, run_steps, (const uint64_t *)&rest);
+    }
+    TRY(tzrt_call_traced(context, rest.steps->program, rest.steps->slots));
+  }
+  return TERRAZZO_OK;
+}
+
+/* The branches are waited for even after a failure. */
 int32_t tzrt_graph_program(tzrt_context *context, const uint64_t *slots) {
   const graph *plan = (const graph *)slots;
   char dropped[TZRT_MESSAGE_BYTES];
-  int32_t status = TERRAZZO_OK;
-  for (size_t n = 0; n < plan->step_count && !status; n++)
-    status = tzrt_call_traced(context, plan->steps[n].program, plan->steps[n].slots);
+  int32_t status = run_steps(context, slots);
   for (size_t n = 0; n < plan->branch_count; n++) {
     if (status) tzrt_stream_finish(plan->branches[n], dropped);
     else status = tzrt_stream_finish(plan->branches[n], context->message);

@@ -267,23 +267,29 @@ class _GraphPlan:
         self._events: dict[Marker, int] = {}
         if spans_streams(steps):
             rows = self._rows(steps)
+            self.slots = self._graph(rows, [branch.address for branch in self._branches.values()])
         else:
-            rows = [(step.work.program, step.work.slots) for step in steps if isinstance(step, Run)]
-        self.slots = self._graph(rows, [branch.address for branch in self._branches.values()])
+            works = [step.work for step in steps if isinstance(step, Run)]
+            is_native = all(work.kind in ("program", "copy") for work in works)
+            self.slots = self._graph(
+                [(work.program, work.slots) for work in works], may_hold_threads=is_native
+            )
 
     def _store(self, data: bytes) -> int:
         self._memory.append(words := (ctypes.c_uint64 * (len(data) // 8 + 1))())
         ctypes.memmove(words, data, len(data))
         return ctypes.addressof(words)
 
-    def _graph(self, rows: Sequence[_Row], streams: Sequence[int] = ()) -> bytes:
+    def _graph(
+        self, rows: Sequence[_Row], streams: Sequence[int] = (), may_hold_threads: bool = False
+    ) -> bytes:
         at = self._store(b"".join(slots for _, slots in rows))
         table: list[int] = []
         for program, slots in rows:
             table += program, at
             at += len(slots)
         steps, others = (self._store(struct.pack(f"={len(each)}Q", *each)) for each in (table, streams))
-        return struct.pack("=4Q", len(rows), steps, len(streams), others)
+        return struct.pack("=5Q", len(rows), steps, len(streams), others, may_hold_threads)
 
     def _branch(self, queue: Queue | None) -> int:
         if queue is not None and queue not in self._branches:
