@@ -37,9 +37,10 @@ static bool has_unclaimed(const tzrt_job *job, uint64_t state) {
 }
 
 /* Runs chunks of a share until none is left. After a failure they are only counted off. */
-static void drain(const tzrt_job *job, int64_t share) {
+static void drain(const tzrt_job *job, int64_t share, bool is_own) {
   _Atomic uint64_t *place = &job->shares[share].state;
-  uint64_t state = atomic_load_explicit(place, memory_order_relaxed);
+  /* An owner guesses: a failed exchange fetches the line to write, where a read would have to fetch it again. */
+  uint64_t state = is_own ? 0 : atomic_load_explicit(place, memory_order_relaxed);
   if (!has_unclaimed(job, state)) return;
   int64_t first = cut(job->count, share, share_count(job)), end = cut(job->count, share + 1, share_count(job));
   int64_t step = MAX((end - first) / CHUNKS_PER_SHARE, 1), chunks = (end - first - 1) / step + 1;
@@ -65,7 +66,7 @@ static void work_on(const tzrt_job *job, const tzrt_seat *seat) {
   int64_t node_begin = first_share(job, seat->node_begin), node_end = first_share(job, seat->node_end);
   const int64_t walks[][2] = {{own, node_end}, {node_begin, own}, {node_end, shares}, {0, node_begin}};
   for (size_t n = 0; n < COUNT(walks); n++)
-    for (int64_t share = walks[n][0]; share < walks[n][1]; share++) drain(job, share);
+    for (int64_t share = walks[n][0]; share < walks[n][1]; share++) drain(job, share, share == own);
 }
 
 /* Handing jobs to workers */

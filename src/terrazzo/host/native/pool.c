@@ -82,6 +82,8 @@ static void finish_job(region *region) {
 
 static void enter_region(void *argument) {
   region *region = argument;
+  __builtin_prefetch(&region->team.version);
+  __builtin_prefetch(&region->team.is_retired);
   if (!pthread_equal(pthread_self(), region->caller)) {
     tzrt_seat seat = tzrt_seat_of(NULL, region->thread_number ? region->thread_number() : 0, region->threads);
     tzrt_serve(&region->team, &seat);
