@@ -72,6 +72,14 @@ def _broadcast_word(lanes: int, bits: int) -> str:
         %a = bitcast <{lanes} x i32> %words to <{32 // bits * lanes} x i{bits}>"""
 
 
+def _pinned(lanes: int, value: str, registers: str) -> str:
+    """LLVM text for int32 lanes that have passed through empty assembly, which keeps atoms in their order.
+
+    Otherwise LLVM hoists a GEMM's loads and its float sums into registers, and spills the accumulators.
+    """
+    return f'call <{lanes} x i32> asm sideeffect "", "={registers},0"(<{lanes} x i32> {value})'
+
+
 def _bfloat16_dot_text(intrinsic: str, lanes: int) -> str:
     operand, total = f"<{2 * lanes} x bfloat>", f"<{lanes} x float>"
     return f"""{_broadcast_word(lanes, 16)}
@@ -85,9 +93,17 @@ def _bfloat16_dot_text(intrinsic: str, lanes: int) -> str:
 _BFDOT_TEXT = _bfloat16_dot_text("aarch64.neon.bfdot.v4f32.v8bf16", 4)
 BFDOT = lane_dot("bfdot", bfloat16, float32, 4, 2, (4, 4), _BFDOT_TEXT, ("bf16",))
 
-_SDOT_TEXT = f"""{_broadcast_word(4, 8)}
+# The empty assembly keeps a in a lane, for the by-element form. LLVM would load it with LD1R, which takes a
+# vector pipe and has no offset.
+_SDOT_TEXT = f"""
+    %word = bitcast <4 x i8> %0 to i32
+    %lane = insertelement <4 x i32> poison, i32 %word, i32 0
+    %held = call <4 x i32> asm "", "=w,0"(<4 x i32> %lane) nounwind willreturn memory(none)
+    %words = shufflevector <4 x i32> %held, <4 x i32> poison, <4 x i32> zeroinitializer
+    %a = bitcast <4 x i32> %words to <16 x i8>
     %sum = call <4 x i32> @llvm.aarch64.neon.sdot.v4i32.v16i8(<4 x i32> %2, <16 x i8> %1, <16 x i8> %a)
-    ret <4 x i32> %sum"""
+    %pinned = {_pinned(4, "%sum", "w")}
+    ret <4 x i32> %pinned"""
 SDOT = lane_dot("sdot", int8, int32, 4, 4, (4, 4), _SDOT_TEXT, ("dotprod",))
 
 
@@ -112,7 +128,8 @@ def _smmla_text() -> str:
     %words{n} = shufflevector <8 x i32> %b, <8 x i32> poison, {_picks((n, n + 4, n + 1, n + 5))}
     %b{n} = bitcast <4 x i32> %words{n} to <16 x i8>
     %c{n} = shufflevector <8 x i32> %2, <8 x i32> poison, {_picks((n, n + 1, n + 4, n + 5))}
-    %d{n} = call <4 x i32> {smmla}(<4 x i32> %c{n}, <16 x i8> %0, <16 x i8> %b{n})"""
+    %sum{n} = call <4 x i32> {smmla}(<4 x i32> %c{n}, <16 x i8> %0, <16 x i8> %b{n})
+    %d{n} = {_pinned(4, f"%sum{n}", "w")}"""
 
     return f"""
     %b = bitcast <32 x i8> %1 to <8 x i32>{block(0)}{block(2)}
@@ -129,7 +146,7 @@ SMMLA = MatrixAtom(
     ("i8mm",),
     shape=(2, 4, 8),
     layouts=_row_layouts(2, 4, 8, 4),
-    block=(2, 2),
+    block=(6, 2),
 )
 
 
@@ -151,9 +168,11 @@ def _vnni(
 ) -> MatrixAtom:
     (a, b), K = dtypes, 32 // dtypes[0].bits
     operand, total = f"<{count * K} x i{a.bits}>", f"<{count} x i32>"
+    result = _pinned(count, "%sum", "v") if b is uint8 else f"bitcast {total} %sum to {total}"
     text = f"""{_broadcast_word(count, a.bits)}
     %sum = call {total} @llvm.x86.avx512.{name}.{32 * count}({total} %2, {operand} %1, {operand} %a)
-    ret {total} %sum"""
+    %result = {result}
+    ret {total} %result"""
     atom = lane_dot(name, a, int32, count, K, block, text, (feature,))
     return replace(atom, operands=((a, K), (b, count * K), (int32, count)))
 

@@ -72,7 +72,8 @@ def plan_for(x: Matrix, w: Matrix, precision: str) -> BlockedPlan:
     # A tile atom unrolls all of a sum: LLVM keeps tile registers only through straight-line code.
     k_step = as_bytes.group if as_bytes is not None else BLOCK_K if atom_m > 1 else K_UNROLL * atom_k
     if atom_m > 1:
-        return BlockedPlan(atom, format, atom.block[1], atom.block[0] * atom_m, atom_m, k_step)
+        mr = atom.block[0] * atom_m
+        return BlockedPlan(atom, format, atom.block[1], mr, mr // 2, k_step)
     return BlockedPlan(atom, format, config.nr_vectors, config.mr, config.mr_tail, k_step)
 
 
@@ -153,14 +154,17 @@ def _promote(
     """Add a register tile to the workgroup's accumulators `c`, with the scales of one K block or group."""
     atom_m, lanes, _ = atom.shape
     acc = [[int8.widen(each) for each in row] for row in acc]
-    spill = tz.private(atom_m * lanes, acc[0][0].dtype).unchecked()
+    mr, nr_panels = len(acc) * atom_m, len(acc[0])
+    spill = tz.private((nr_panels, mr * lanes), acc[0][0].dtype).unchecked()
     for i, row in enumerate(acc):
         for panel, sums in enumerate(row):
-            n, scales = tz.lanes(panel * lanes, lanes), b_scales[panel, tz.lanes(0, lanes)]
-            spill[tz.lanes(0, atom_m * lanes)] = sums
-            for inner in range(atom_m) if atom_m > 1 else [0]:
-                m, partial = i * atom_m + inner, spill[tz.lanes(inner * lanes, lanes)]
-                c[m, n] = a.promote(c[m, n], partial, scales, k_block, m0 + m)
+            spill[panel, tz.lanes(i * len(sums), len(sums))] = sums
+    scales = [b_scales[panel, tz.lanes(0, lanes)] for panel in range(nr_panels)]
+    # AMX's tiles go through memory. Unrolled, the indices are constants, and vectors stay in registers.
+    for m in range(mr) if atom_m >= 16 else tz.unrolled(mr):
+        for panel in tz.unrolled(nr_panels):
+            n, partial = tz.lanes(panel * lanes, lanes), spill[panel, tz.lanes(m * lanes, lanes)]
+            c[m, n] = a.promote(c[m, n], partial, scales[panel], k_block, m0 + m)
 
 
 class _PackedB(NamedTuple):

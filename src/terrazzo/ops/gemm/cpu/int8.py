@@ -31,8 +31,8 @@ class Encoding(NamedTuple):
     @tz.function
     def unpack_nibbles(self, cell: tz.Vector) -> list[tz.Vector]:
         """A cell's low nibbles and its high nibbles, as unsigned weights."""
-        pairs = (cell ^ 0x11 * self.zero_point if self.table is None else cell).bitcast(tz.uint16)
-        nibbles = [(pairs >> shift).bitcast(tz.uint8) & 15 for shift in (0, 4)]
+        pairs = cell ^ 0x11 * self.zero_point if self.table is None else cell
+        nibbles = [pairs & 15, pairs >> 4]
         if self.table is None:
             return nibbles
         return [shuffle_bytes(tz.vector(self.table * (len(cell) // 16), tz.uint8), each) for each in nibbles]
