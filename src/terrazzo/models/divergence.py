@@ -1,6 +1,6 @@
 """How far one model's predictions are from another's: the KL divergence over passages of text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import lcm
 from typing import Any
 
@@ -18,10 +18,16 @@ _PAGE_TOKENS = 16
 _ROWS = 4
 
 
-def prefill(model: Model, passages: Sequence[Sequence[int]], rows: range | None = None) -> Array:
+def prefill(
+    model: Model,
+    passages: Sequence[Sequence[int]],
+    rows: range | None = None,
+    dtypes: Mapping[Cache, DType] | None = None,
+) -> Array:
     """Run passages from their start, in one step on the CPU, and return the logits of `rows`, or of all.
 
-    No later step reads the caches, so all layers share the memory of one's.
+    No later step reads the caches, so all layers share the memory of one's. A cache has its own dtype,
+    or that in `dtypes`.
     """
     B, lengths = len(passages), [len(each) for each in passages]
     paged = [each for each in model.needs if isinstance(each, PagedCache)]
@@ -33,8 +39,9 @@ def prefill(model: Model, passages: Sequence[Sequence[int]], rows: range | None 
         for place, cache in enumerate(needs):
             if isinstance(cache, PagedCache | StateCache):
                 leading = (table.size, page // cache.ratio) if isinstance(cache, PagedCache) else (B,)
-                if (key := (place, (*leading, *cache.shape), cache.dtype)) not in memory:
-                    memory[key] = aligned_empty(key[1], numpy_dtype(cache.dtype))
+                dtype = dtypes[cache] if dtypes else cache.dtype
+                if (key := (place, (*leading, *cache.shape), dtype)) not in memory:
+                    memory[key] = aligned_empty(key[1], numpy_dtype(dtype))
                 pools[cache] = memory[key]
     T, outputs = sum(lengths), range(sum(lengths)) if rows is None else rows
     batch = Batch(model.needs, pools, sequences=B, tokens=T, outputs=len(outputs), max_length=max(lengths))

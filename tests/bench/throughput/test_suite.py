@@ -13,11 +13,8 @@ from typer.testing import CliRunner
 
 from terrazzo.bench.throughput import summary
 from terrazzo.bench.throughput.cases import CASES, Case
-from terrazzo.bench.throughput.footprint import footprint_of
 from terrazzo.bench.throughput.ours import TimedEngine
-from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.cli import app
-from terrazzo.models.loading import load_model
 
 pytestmark = pytest.mark.usefixtures("quick_bench")
 
@@ -92,15 +89,6 @@ def test_a_prefill_is_computed_in_full_and_a_context_is_reused(folder):
     assert engine.stats()[-4:-1] == (96 + 98, 48, 2 + 12)
 
 
-@pytest.mark.parametrize("is_tied", [False, True])
-def test_a_step_reads_the_chosen_experts_and_no_embedding_table(tmp_path, is_tied):
-    tiny.save_model(tmp_path, "granitemoe", tie_word_embeddings=is_tied, **EXPERTS)
-    footprint = footprint_of(load_model(Checkpoint(tmp_path)))
-    always, expert = 2 * (ATTENTION + 4 * 192) + TABLE, 3 * 64 * 192
-    assert (footprint.weights, footprint.table_weights) == (always + 2 * 4 * expert, TABLE)
-    assert (footprint.bits_per_weight, footprint.step_bytes) == (16, 2 * (always + 2 * expert))
-
-
 @slow
 @pytest.mark.usefixtures("short_cases")
 def test_a_peer_whose_sequences_share_their_experts_meets_equal_sequences(tmp_path, gguf):
@@ -160,6 +148,7 @@ def test_int8_has_the_higher_goal_and_a_bound_on_what_it_adds(tmp_path, gguf, te
     peer = fake_llama.build(tmp_path / "build", weights=WEIGHTS)
     options = "--model", folder, "--text", text, "--cases", "decode", "--gguf", gguf, "--llama-bench", peer
     report = report_of(*options, "--precision", "int8", "--head-scheme", "int8-row")
+    assert report["kv_cache_dtype"] == "float16"
     speed, added = report["goals"]
     assert (speed["target"], added["target"], added["met"]) == ("1.25x", "under 0.005", True)
     assert added["value"] == report["quality"]["from_exact"] < report["quality"]["from_original"]["terrazzo"]

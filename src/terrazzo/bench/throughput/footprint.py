@@ -58,8 +58,8 @@ def _matrices(part: object, share: float, seen: set[int]) -> Iterator[tuple[Matr
     elif isinstance(part, QuantizedTensor | np.ndarray):
         if isinstance(part, QuantizedTensor) or (part.ndim > 1 and part.dtype.kind != "i"):
             yield part, share
-    elif isinstance(part, list | tuple):
-        for each in part:
+    elif isinstance(part, list | tuple | dict):
+        for each in part.values() if isinstance(part, dict) else part:
             yield from _matrices(each, share, seen)
     elif type(part).__module__.startswith("terrazzo.models."):
         members = getattr(part, "__dict__", {}).values()

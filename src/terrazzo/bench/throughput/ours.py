@@ -1,13 +1,15 @@
 """Terrazzo's side of a case: requests to the engine, with scheduling and sampling in the time."""
 
 import time
+from collections.abc import Sequence
 from random import Random
-from typing import Any
 
 from terrazzo.bench.throughput.cases import Case
+from terrazzo.checkpoints.tensors import Array
 from terrazzo.engine.engine import Engine
 from terrazzo.engine.request import Update
 from terrazzo.engine.sampling import SamplingParams
+from terrazzo.models.divergence import prefill
 from terrazzo.models.model import Model
 
 # Greedy sequences can fall into step, and then share their experts. At this temperature tokens are random.
@@ -15,13 +17,17 @@ _FLAT = 1e6
 
 
 class TimedEngine(Engine):
-    """An engine that times cases, and shows its `model`."""
+    """An engine that times cases, and shows its model and its logits."""
 
-    model: Model
+    @property
+    def model(self) -> Model:
+        return self._loop.runner.model
 
-    def _load_model(self, **options: Any) -> Model:
-        self.model = super()._load_model(**options)
-        return self.model
+    def logits(self, passage: Sequence[int], rows: range) -> Array:
+        """Return the logits at some positions of a passage, with caches of the dtypes that are timed."""
+        groups = self._loop.runner.layout.groups
+        dtypes = {cache: dtype for group in groups for cache, dtype in group.dtypes.items()}
+        return prefill(self.model, [passage], rows, dtypes)
 
     def rate(self, case: Case, seed: int) -> float:
         """Run a case, and return its tokens a second. A prefill needs a seed that it has not had before."""

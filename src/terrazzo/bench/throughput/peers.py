@@ -101,8 +101,8 @@ class Peer:
             expected |= {"n_prompt": 0, "n_depth": case.prompt}
         output = self._run(self.program.name, [*sizes, *flags, "-r", 1, "-o", "json"])
         try:
-            record: dict[str, Any]
-            (record,) = map(json.loads, _RECORD.findall(output))
+            (text,) = _RECORD.findall(output)
+            record: dict[str, Any] = json.loads(text)
         except (ValueError, RecursionError):
             raise self._unreadable(self.program.name, "single JSON record", output) from None
         for key, wanted in expected.items():

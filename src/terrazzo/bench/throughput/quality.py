@@ -14,6 +14,7 @@ import numpy as np
 
 from terrazzo.bench.harness import Progress
 from terrazzo.bench.report import OURS
+from terrazzo.bench.throughput.ours import TimedEngine
 from terrazzo.bench.throughput.peers import Peer, PeerFailure
 from terrazzo.checkpoints.reader import Checkpoint
 from terrazzo.checkpoints.tensors import Array
@@ -59,14 +60,16 @@ class Reference:
         if not self.passages:
             raise ValueError(f"{text} is too short; --text needs at least {self.length} tokens")
 
-    def measure(self, ours: Model, exact: Model | None, peers: Sequence[Peer], progress: Progress) -> Quality:
+    def measure(
+        self, ours: TimedEngine, exact: Model | None, peers: Sequence[Peer], progress: Progress
+    ) -> Quality:
         rows, from_original, from_exact = range(self.length // 2, self.length - 1), [], []
         with tempfile.NamedTemporaryFile(prefix="terrazzo-", suffix=".kld") as base:
             base.write(struct.pack("=8sIii", b"_logits_", self.length, ours.vocab_size, len(self.passages)))
             base.write(np.array(self.passages, np.int32).tobytes())
             for number, passage in enumerate(self.passages, 1):
                 progress(f"KL divergence: passage {number} of {len(self.passages)}")
-                original, logits = (prefill(each, [passage], rows) for each in (self.model, ours))
+                original, logits = prefill(self.model, [passage], rows), ours.logits(passage, rows)
                 from_original.append(divergences(original, logits))
                 if exact is not None:
                     from_exact.append(divergences(prefill(exact, [passage], rows), logits))
@@ -83,7 +86,7 @@ def _base_row(logits: Array) -> bytes:
     """A position's log-probabilities: a float32 scale and offset, and an even number of 16-bit codes."""
     scale = -_FLOOR / _LEVELS
     codes = np.rint((log_softmax(logits).clip(min=_FLOOR) - _FLOOR) / scale).astype(np.uint16)
-    return struct.pack("=ff", scale, _FLOOR) + codes.tobytes() + bytes(len(codes) % 2 * codes.itemsize)
+    return struct.pack("=ff", scale, _FLOOR) + np.pad(codes, (0, len(codes) % 2)).tobytes()
 
 
 def _ask(

@@ -46,9 +46,11 @@ def run(options: Options, progress: Progress) -> Report:
         if options.precision != "exact":
             exact = load_model(checkpoint, scheme=scheme, head_scheme=options.head_scheme)
         scorers = [each for each in peers if each.has(PERPLEXITY)]
-        quality = reference.measure(engine.model, exact, scorers, progress)
+        quality = reference.measure(engine, exact, scorers, progress)
 
-    settings = Settings(name, scheme, options.head_scheme, options.precision, threads)
+    settings = Settings(
+        name, scheme, options.head_scheme, options.precision, engine.kv_cache_dtype.name, threads
+    )
     return Summary(settings, footprint, peers, list(results.values()), bandwidth, quality).report()
 
 

@@ -22,12 +22,13 @@ ADDED_DIVERGENCE_GOAL = 0.005
 
 @dataclass(frozen=True)
 class Settings:
-    """What the engine was given. A scheme of None leaves weights as they are stored."""
+    """How the engine was set up. A scheme of None leaves weights as they are stored."""
 
     model: str
     scheme: str | None
     head_scheme: str | None
     precision: str
+    kv_cache_dtype: str
     threads: int
 
 
