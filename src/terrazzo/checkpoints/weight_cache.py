@@ -32,6 +32,7 @@ from terrazzo.host import cache
 from terrazzo.host.memory import CACHE_LINE
 from terrazzo.host.numa import Spreader
 from terrazzo.host.tensors import as_dtype, opaque_dtype
+from terrazzo.ops.gemm.requantize import requantized
 from terrazzo.ops.packing import layout_for
 from terrazzo.ops.quantized_tensor import QuantizedTensor, put_together, taken_apart
 
@@ -47,17 +48,21 @@ _TICK_NS = 2 * 10**9
 class Wanted(NamedTuple):
     """A weight, or a rank's shard of it. A table is not packed, so that its rows can be looked up.
 
-    `sections` counts the matrices that are stacked in its rows, and that a kernel reads side by side.
+    `sections` counts the matrices that are stacked in its rows, and that a kernel reads side by side. With
+    `is_for_int8`, weights that `precision="int8"` rounds are kept rounded.
     """
 
     weight: Weight
     shard: Shard | None
     is_table: bool = False
     sections: int = 1
+    is_for_int8: bool = False
 
     def packed(self) -> Array | QuantizedTensor:
         content = self.weight.read(self.shard)
-        return content.packed() if isinstance(content, QuantizedTensor) and not self.is_table else content
+        if not isinstance(content, QuantizedTensor) or self.is_table:
+            return content
+        return requantized(content) if self.is_for_int8 else content.packed()
 
     def spread(self, array: Array, spreader: Spreader) -> Array:
         """Place one of the weight's arrays by NUMA node. A step reads too little of a table to gain."""
@@ -93,7 +98,8 @@ def _load(
     # Packing copies a matrix. With the largest first, that memory is not yet needed for the others.
     wanted = dict(sorted(wanted.items(), key=lambda item: -math.prod(item[1].weight.shape)))
     schemes = [each.weight.scheme if isinstance(each.weight, Quantized) else None for each in wanted.values()]
-    key = cache.key_of(str(checkpoint.folder.resolve()), list(wanted), schemes, layout_for(None))
+    rounded = [name for name, each in wanted.items() if each.is_for_int8]
+    key = cache.key_of(str(checkpoint.folder.resolve()), list(wanted), schemes, rounded, layout_for(None))
     entry, limit = shelf() / key, _chosen_limit()
     sources = sorted([str(file.absolute()), *version] for file, version in checkpoint.versions.items())
     stamp = cache.key_of(key, cache.package_key(), checkpoint.config, sources)

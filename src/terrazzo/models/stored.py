@@ -44,7 +44,7 @@ class StoredWeights(Weights):
         else:
             self._loaded |= {
                 name: self._placed(weight.read(shard), is_table)
-                for name, (weight, shard, is_table, _) in wanted.items()
+                for name, (weight, shard, is_table, *_) in wanted.items()
             }
 
     def __contains__(self, name: str) -> bool:
@@ -73,10 +73,11 @@ class StoredWeights(Weights):
     def linear(self, name: str, N: int, K: int, *, bias: bool = False) -> Linear:
         weight = self.catalog.find(f"{self.prefix}{name}.weight", (N, K), is_matrix=True)
         biases = self.tensor(f"{name}.bias", N) if bias else None
-        matrix = self._request(f"{name}.weight", weight)
-        return Linear(
-            matrix, biases, self.precision if weight.encoding else "exact", order=self._order(weight)
+        matrix, precision = (
+            self._request(f"{name}.weight", weight),
+            self._precision_of(f"{self.prefix}{name}.weight"),
         )
+        return Linear(matrix, biases, precision, order=self._order(weight))
 
     def _order(self, weight: Weight) -> Tensor | None:
         """Place a weight's order of columns. Layers with the same input share one, and so can be fused."""
@@ -112,7 +113,7 @@ class StoredWeights(Weights):
             )
 
         w1, w2 = stack("gate_up_proj", E, 2 * width, D), stack("down_proj", E, D, width)
-        if self.precision == "int8" and isinstance(w1, QuantizedTensor) and isinstance(w2, QuantizedTensor):
+        if self.precision == "int8" and any(isinstance(each, QuantizedTensor) for each in (w1, w2)):
             options |= {"precision": self.precision}
         if bias:
             options |= {
@@ -134,7 +135,13 @@ class StoredWeights(Weights):
         if key == TABLE and weight.encoding:
             return f"rows of {TABLE} {shard}", Wanted(weight, shard, is_table=True)
         name = TABLE if weight is self.catalog.sources.get(TABLE) else key
-        return f"{name} {shard}", Wanted(weight, shard, sections=2 if key.endswith("gate_up_proj") else 1)
+        sections, is_for_int8 = 2 if key.endswith("gate_up_proj") else 1, self._precision_of(key) == "int8"
+        return f"{name} {shard}", Wanted(weight, shard, False, sections, is_for_int8)
+
+    def _precision_of(self, key: str) -> str:
+        """The output matrix is exact under int8, since its errors would reach the logits undiluted."""
+        is_head = key == HEAD and self.precision == "int8"
+        return "exact" if is_head or not self.catalog.sources[key].encoding else self.precision
 
     def _placed(self, matrix: Matrix, is_table: bool = False) -> Matrix:
         if not isinstance(matrix, QuantizedTensor):

@@ -13,7 +13,7 @@ Both pad the edges with zeros. The kernels' names are part of the variant keys o
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import terrazzo as tz
 from terrazzo.host.devices import Device
@@ -40,6 +40,12 @@ class Packing:
     has_banded_scales: bool = False
     # The facts that choose the decoder, and so the order within a cell. They differ among hosts of one path.
     decoding: tuple[bool, ...] = ()
+    # Whether int8 codes have been rounded for this target's byte products, whose sums they cannot overflow.
+    is_bounded: bool = False
+
+    # For the names of a bundle's variants.
+    _appended_fields: ClassVar = ("is_bounded",)
+    _field_defaults: ClassVar = {"is_bounded": False}
 
 
 # The layout of all GPUs. Packing does not look for NaN there, since the host would have to wait.

@@ -8,6 +8,7 @@ from tiers import slow
 import terrazzo as tz
 from terrazzo.host.threads import keeping_num_threads
 from terrazzo.ops.gemm.fused_qkv import fused_qkv
+from terrazzo.ops.gemm.requantize import requantized
 
 # Through each GEMV's mainloop, and each of the blocked GEMM's register tiles.
 SOME_M = 1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 50
@@ -21,6 +22,7 @@ SCHEMES = (
     "int4-group128",
     "int8-group16",
 )
+ROUNDED = "int8-group32"
 
 
 def in_int8(x, w, bias=None):
@@ -41,11 +43,11 @@ def group_steps(values, levels):
 def check_every_element(result, x, w):
     """No result errs by more than the worst case of the documented rounding."""
     x_values, w_values = exact_values(x), exact_values(w)
-    x_error = group_steps(x_values, 44) / 2
-    w_error = group_steps(w_values, 22) / 2 * (w.scheme.element.bits == 8)
+    x_error = group_steps(x_values, 35) / 2
+    w_error = group_steps(w_values, 56) / 2 * (w.scheme.element.bits == 8 and w.scheme != ROUNDED)
     if w.offset is not None:  # offsets meet x before it is rounded
         scaled = exact_values(tz.QuantizedTensor(w.data, w.scale, w.scheme))
-        w_error = group_steps(scaled, 22) / 2 * (w.scheme.element.bits == 8)
+        w_error = group_steps(scaled, 56) / 2 * (w.scheme.element.bits == 8)
     else:
         scaled = w_values
     bound = x_error @ (abs(scaled) + w_error).T + abs(x_values) @ (w_error + 1e-5 * abs(w_values)).T
@@ -124,6 +126,29 @@ def test_no_sum_overflows_where_all_signs_agree(scheme):
     x = signs.astype(np.float32) * 3
     for rows in (x, x[:1], x[1:9]):
         check_every_element(in_int8(rows, w.packed()), rows, w)
+        check_every_element(in_int8(rows, rounded := requantized(w)), rows, rounded)
+
+
+def check_requantized(scheme, shape):
+    rng = np.random.default_rng(7)
+    w = random_quantized(rng, shape, scheme)
+    rounded = requantized(w)
+    before, after = (exact_values(each).reshape(-1, shape[-1]) for each in (w, rounded))
+    assert (abs(after - before) <= group_steps(before, 56) / 2 + abs(after) / 256).all()
+    if len(shape) == 2:
+        for M in SOME_M:
+            x = gaussian(rng, (M, shape[1]))
+            check_every_element(in_int8(x, rounded), x, rounded)
+
+
+def test_weights_that_are_rounded_once():
+    check_requantized("fp8-block128", (131, 208))
+
+
+@slow
+@pytest.mark.parametrize(("scheme", "shape"), [("mxfp8", (70, 134)), ("int8-row", (3, 13, 576))])
+def test_weights_that_are_rounded_once_on_every_path(int8_path, scheme, shape):
+    check_requantized(scheme, shape)
 
 
 @pytest.mark.parametrize("scheme", ["fp8-block128", "int4-group32"])

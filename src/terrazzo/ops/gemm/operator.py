@@ -258,6 +258,7 @@ def precision_for(w: QuantizedOperand, precision: str) -> str:
     if precision == "exact" or w.data.is_fake:
         return precision
     target, dtype = current_target(w.data.device), w.data.dtype
+    integers = (int16, int8) if precision == "int8" else (int16,)
     group = 0 if w.scheme is None else w.scheme.block[1] or BLOCK_K
     if precision == "fast":
         suits, needs = dtype is float8_e4m3fn and group >= BLOCK_K, "float8_e4m3fn in groups of 128 or more"
@@ -268,12 +269,12 @@ def precision_for(w: QuantizedOperand, precision: str) -> str:
         form = dtype if w.scheme is None else f"{w.scheme} ({dtype})"
         warn_once("precision=%r is ignored for %s weights: it needs %s", precision, form, needs)
     # A bundle's target does not list its atoms.
-    elif target.is_gpu or (can_compile() and not _has_atom_for(target, precision)):
+    elif target.is_gpu or (can_compile() and matrix_dtypes(target).isdisjoint(integers)):
         needs = "an x86 CPU with AVX2" + ", or an Arm CPU with dotprod" * (precision == "int8")
         warn_once("precision=%r is ignored on %s: it needs %s", precision, target.name, needs)
     return precision if suits and not (target.is_gpu and precision == "int8") else "exact"
 
 
-def _has_atom_for(target: tz.Target, precision: str) -> bool:
-    operands = {each.operand_dtype for each in target.atoms if isinstance(each, tz.MatrixAtom)}
-    return int16 in operands or (precision == "int8" and int8 in operands)
+def matrix_dtypes(target: tz.Target) -> set[tz.DType]:
+    """The operand types that a target has matrix atoms for. With int16, x86 has byte products too."""
+    return {each.operand_dtype for each in target.atoms if isinstance(each, tz.MatrixAtom)}

@@ -1,10 +1,11 @@
 """`precision="int8"`: how both operands become bytes, in K groups that each have a scale, for a byte atom.
 
 Without VNNI, x86 sums byte products in int16 lanes, each of which takes alternate pairs of a group. Widening
-after every product would halve the speed. Instead 8-bit operands are scaled so that each lane's part of them
-has a norm of at most 181: by the Cauchy-Schwarz inequality no sum then overflows, whatever the signs.
+after every product would halve the speed. Instead, where both operands have 8 bits, they are scaled so that
+each lane's part of them has a bounded norm. By the Cauchy-Schwarz inequality no sum then overflows.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import terrazzo as tz
@@ -13,9 +14,10 @@ from terrazzo.ops.cpu_atoms import MADDUBS_DOTS, madd, shuffle_bytes
 from terrazzo.ops.gemm.operands import Matrix
 from terrazzo.ops.quantization.blocks import largest_magnitude
 
-_MAX_GROUP = 32
-# Rounding 16 values adds at most 2 to their norm.
-_MAX_NORM = 181 - 2
+MAX_GROUP = 32
+# Rounding 16 values adds at most 2 to their norm, and 143 * 229 < 2**15. Weights get the larger share, since
+# most of the activations' error is in groups with one outlier, which its own size limits.
+_MAX_A_NORM, MAX_B_NORM = 141, 227
 # The reciprocal of a smaller peak, times 127, would overflow.
 _MIN_PEAK = 2.0**-119
 _ROUNDER = 1.5 * 2**23
@@ -73,7 +75,7 @@ class Int8Format(NamedTuple):
 @tz.function
 def format_for(w: Matrix, max_atom_m: int) -> Int8Format | None:
     """The format for the fastest byte atom with up to so many rows, or None if there is none for w."""
-    target, group = tz.target(), min(w.group_size(), _MAX_GROUP)
+    target, group = tz.target(), min(w.group_size(), MAX_GROUP)
     if w.scheme is None or w.element() not in ENCODINGS or w.has_narrow_groups():
         return None
     for atom in (*target.atoms, MADDUBS_DOTS.get(target.vector_bytes)):
@@ -84,9 +86,11 @@ def format_for(w: Matrix, max_atom_m: int) -> Int8Format | None:
 
 
 @tz.function
-def norm_gain(squared_norm: tz.Value) -> tz.Value:
-    """The factor, at most 1, that brings an int16 lane's part of an operand within the bound."""
-    return _MAX_NORM / tz.sqrt(tz.where(squared_norm > _MAX_NORM**2, squared_norm, _MAX_NORM**2))
+def norm_gain(squares: Sequence[tz.Value], bound: int) -> tz.Value:
+    """The factor, at most 1, that bounds both int16 lanes' norms, given the sums of squares by `k % 4`."""
+    low, high = squares[0] + squares[1], squares[2] + squares[3]
+    larger = tz.where(low > high, low, high)
+    return bound / tz.sqrt(tz.where(larger > bound**2, larger, bound**2))
 
 
 @tz.function
@@ -106,7 +110,7 @@ def quantize_group(values: tz.Vector, format: Int8Format) -> tuple[tz.Vector, tz
     scaled, gain = values * (127 / peak), 1.0
     if format.bounds_norms():
         squares = _fold(scaled * scaled, 4)
-        gain = norm_gain(tz.maximum(squares[0] + squares[1], squares[2] + squares[3]))
+        gain = norm_gain([squares[i] for i in range(4)], _MAX_A_NORM)
     codes = tz.fma(scaled, gain, _ROUNDER).bitcast(tz.int32).to(tz.int8)
     if format.is_4_bit:  # a cell's low nibbles, which are the even k, come first
         codes = tz.permute(codes, [k // 8 * 8 + k % 4 * 2 + k // 4 % 2 for k in range(count)])

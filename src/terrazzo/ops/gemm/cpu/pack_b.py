@@ -8,7 +8,7 @@ import math
 import terrazzo as tz
 from terrazzo.ops.decoders import NAN_MAGNITUDE, magnitude_codes, quickest_decoder
 from terrazzo.ops.gemm.cpu import gemv_kn
-from terrazzo.ops.gemm.cpu.int8 import Int8Format, norm_gain
+from terrazzo.ops.gemm.cpu.int8 import MAX_B_NORM, Int8Format, norm_gain
 from terrazzo.ops.gemm.cpu.pack_a import B_INTEGER_BITS, ZERO_POINT, nearest_integer, power_of_two
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix, Scale
 from terrazzo.ops.packing import PADDING, packed_cell, panel_rows, rearrange, transpose_panel, transposed_cell
@@ -134,7 +134,8 @@ def pack_panel(w: Matrix, panel: tz.Index, k_block: tz.Index, b: tz.Tensor, zero
 
 @tz.function
 def is_rounded_to_int8(w: Matrix, format: Int8Format) -> bool:
-    return w.element() is tz.float8_e4m3fn or format.bounds_norms()
+    is_bounded = w.packing is not None and w.packing.is_bounded
+    return w.element() is tz.float8_e4m3fn or (format.bounds_norms() and not is_bounded)
 
 
 @tz.function
@@ -149,27 +150,23 @@ def byte_operands(cell: tz.Vector, layout: tz.Layout, format: Int8Format) -> lis
 
 @tz.function
 def _round_group(cells: tz.Tensor, layout: tz.Layout, b: tz.Tensor, format: Int8Format) -> tz.Value:
-    """Round one K group of a panel of 8-bit codes into `b`, and return the factors that undo its scaling.
-
-    FP8 is scaled by powers of two, so that the largest codes, which are most of them, stay exact.
-    """
-    lanes, decoder, is_fp8 = panel_rows(), quickest_decoder(cells.dtype), cells.dtype.is_float
+    """Round one K group of a panel of 8-bit codes into `b`, and return the factors that undo its scaling."""
+    lanes, dtype, decoder = panel_rows(), cells.dtype, quickest_decoder(cells.dtype)
+    peaks = tz.splat(127.0, lanes)
+    if dtype.is_float:  # NaN if any code is
+        peaks = (tz.maximum(_row_amax(cells, layout, format.group), 129) & 127).to(tz.uint8).bitcast(dtype)
+    gains = 127 / peaks.to(tz.float32)
     columns: list[tz.Vector] = []
     for start in tz.unrolled(0, format.group * lanes, layout.size):
-        values = decoder.decode(
-            rearrange(cells[tz.lanes(start, layout.size)], layout, packed_cell(cells.dtype))
-        )
+        values = decoder.decode(rearrange(cells[tz.lanes(start, layout.size)], layout, packed_cell(dtype)))
         columns = columns + [
             values[k : k + lanes] * 2.0**decoder.exponent for k in range(0, len(values), lanes)
         ]
-    amax = _row_amax(cells, layout, format.group) if is_fp8 else tz.splat(0, lanes, tz.int32)
-    gains = power_of_two(6 + cells.dtype.exponent_bias - (amax >> 3 & 15)) if is_fp8 else 1.0
     if format.bounds_norms():
         squares = [each * each for each in columns[:_CELL_K]]
         for k in tz.unrolled(_CELL_K, format.group, _CELL_K):
             squares = [tz.fma(columns[k + i], columns[k + i], total) for i, total in enumerate(squares)]
-        shrink = norm_gain(tz.maximum(squares[0] + squares[1], squares[2] + squares[3]) * (gains * gains))
-        gains = gains * (shrink.bitcast(tz.int32) >> 23 << 23).bitcast(tz.float32) if is_fp8 else shrink
+        gains *= norm_gain([each * (gains * gains) for each in squares], MAX_B_NORM)
     for k in tz.unrolled(0, format.group, _CELL_K):
         # Adding 2**23 leaves an unsigned byte in a float's low bits, with 16 zeros above it.
         words = [
@@ -177,7 +174,7 @@ def _round_group(cells: tz.Tensor, layout: tz.Layout, b: tz.Tensor, format: Int8
         ]
         cell = words[0] & 255 | words[1] << 8 | words[2] << 16 | words[3] << 24
         b[tz.lanes(k * lanes, layout.size)] = format.operand(cell.bitcast(tz.uint8))
-    return tz.where(amax == NAN_MAGNITUDE, math.nan, 1 / gains)
+    return 1 / gains
 
 
 @tz.function
