@@ -105,8 +105,8 @@ def _gemm1_kernel(
     plan: tz.Const[Plan],
 ) -> None:
     """Compute `block_n` columns of one block's gate and up projections, and activate them."""
-    n0, lanes = tz.program_id(0) * block_n, panel_rows()
-    (expert, first, M, slot), N = batch.block(tz.program_id(1), plan), hidden.shape[1]
+    n0, lanes = tz.program_id(1) * block_n, panel_rows()
+    (expert, first, M, slot), N = batch.block(tz.program_id(0), plan), hidden.shape[1]
     w, nc = layer.weights.member(expert), min(block_n, N - n0)
     scratch = tz.shared((variant.halves(), MC, max(_GEMM1_NC) + 2 * lanes), tz.float32)
     for half in range(variant.halves()):
@@ -191,7 +191,8 @@ class Schedule(NamedTuple):
             for smaller in _GEMM1_NC[1:]:
                 if blocks * tz.cdiv(N, block_n) < (tz.num_workers() - 1) * _GEMM1_WORKGROUPS_PER_WORKER:
                     block_n = smaller
-            _gemm1_kernel[tz.cdiv(N, block_n), blocks](batch, layer, hidden, block_n, variant, plan)
+            # N is the slow axis, so a thread takes the same rows of each expert, which its NUMA node holds.
+            _gemm1_kernel[blocks, tz.cdiv(N, block_n)](batch, layer, hidden, block_n, variant, plan)
 
     @tz.function
     def gemm2(self, hidden: Matrix, routing: Routing, out: tz.Tensor, variant: Variant) -> None:
