@@ -19,7 +19,8 @@ from terrazzo.ops.quantized_tensor import QuantizedOperand
 
 # With more tokens, a launch of its own for each matrix costs next to nothing.
 _MAX_TOKENS = 16
-_WORKGROUPS_PER_WORKER = 4
+# Few and long, since each stream of weights starts cold.
+_SLICES_PER_WORKER = 2
 # A workgroup's panels divide evenly among the three, four or six that a GEMV reads at a time.
 _PANELS_TOGETHER = 12
 
@@ -32,16 +33,17 @@ def _pack_tokens(x: Matrix, packed: PackedGroups, plan: tz.Const[Plan]) -> None:
 
 @tz.kernel
 def _gemm_slices(
-    products: Sequence[tuple[Matrix, Epilogue]], packed: PackedGroups, M: int, nc: int, plan: tz.Const[Plan]
+    products: Sequence[tuple[Matrix, Epilogue]], packed: PackedGroups, M: int, plan: tz.Const[Plan]
 ) -> None:
-    """Each workgroup takes `nc` rows of one matrix. The grid runs through the matrices in turn."""
-    (w, epilogue), n0 = products[0], tz.program_id(0) * nc
-    for following in products[1:]:
-        if n0 < w.rows:
-            break
-        n0 -= tz.cdiv(w.rows, nc) * nc
-        w, epilogue = following
-    dispatch.gemm_slice(w, packed, 0, M, n0, min(nc, w.rows - n0), epilogue, plan)
+    """The grid is [matrices, slices], so a thread takes the same part of each, which its NUMA node holds."""
+    w, epilogue = products[0]
+    for index, following in enumerate(products[1:], 1):
+        if index == tz.program_id(0):
+            w, epilogue = following
+    unit, part = _PANELS_TOGETHER * panel_rows(), tz.program_id(1)
+    n0, end = [tz.cdiv(w.rows, unit) * each // tz.num_programs(1) * unit for each in (part, part + 1)]
+    if n0 < end:
+        dispatch.gemm_slice(w, packed, 0, M, n0, min(end, w.rows) - n0, epilogue, plan)
 
 
 @tz.program
@@ -62,9 +64,7 @@ def fused_qkv_program(
     plan = plan_for(tokens, products[0][0], precision)
     packed = dispatch.allocate_groups(tokens, products[0][0], plan.slots_for(M), plan)
     _pack_tokens[1](tokens, packed, plan)
-    unit = _PANELS_TOGETHER * panel_rows()
-    nc = tz.cdiv(sum(w.rows for w in weights), tz.num_workers() * _WORKGROUPS_PER_WORKER * unit) * unit
-    _gemm_slices[sum(tz.cdiv(w.rows, nc) for w in weights)](products, packed, M, nc, plan)
+    _gemm_slices[len(products), tz.num_workers() * _SLICES_PER_WORKER](products, packed, M, plan)
 
 
 def _can_fuse(x: Operand, pairs: Sequence[tuple[QuantizedOperand, Operand | None]]) -> bool:
