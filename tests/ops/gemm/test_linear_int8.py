@@ -1,5 +1,7 @@
 """`precision="int8"`, on every CPU path."""
 
+import re
+
 import numpy as np
 import pytest
 from gemm_support import BF16, FP8, exact_values, random_quantized, worst_row
@@ -8,7 +10,10 @@ from tiers import slow
 import terrazzo as tz
 from terrazzo.host.threads import keeping_num_threads
 from terrazzo.ops.gemm.fused_qkv import fused_qkv
+from terrazzo.ops.gemm.program import linear_program
 from terrazzo.ops.gemm.requantize import requantized
+from terrazzo.ops.packing import Packing
+from terrazzo.targets.cpu.paths import EXTENDED_PATHS
 
 # Through each GEMV's mainloop, and each of the blocked GEMM's register tiles.
 SOME_M = 1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 50
@@ -201,3 +206,31 @@ def test_results_do_not_depend_on_the_threads():
     with keeping_num_threads():
         results = [(tz.set_num_threads(count), in_int8(x, w))[1] for count in (1, 5)]
     assert np.array_equal(*results) and worst_row(results[0], x, w) < 3e-2
+
+
+@slow
+@pytest.mark.parametrize(
+    ("path", "patterns"),
+    [
+        ("avx2-vnni", [r"\{vex\}\s+vpdpbusd.*ymm"]),
+        ("avx512-vnni", [r"vpdpbusd.*zmm"]),
+        ("amx-int8", [r"vpdpbusd.*zmm", "tdpbssd", "tilezero"]),
+        ("neon-i8mm", [r"sdot.*\.4b\[\d\]", "smmla"]),
+    ],
+)
+def test_each_extended_path_compiles_to_its_instructions(path, patterns):
+    w, x = random_quantized(np.random.default_rng(0), (1, 2), "mxfp4"), np.ones((1, 2), np.float32)
+    packing = Packing(EXTENDED_PATHS[path].name, False, True)
+    packed = tz.QuantizedOperand(w.data, w.scale, w.scheme, None, packing, 1, 2)
+    assembly = linear_program.report(path)(tz.QuantizedOperand(x), packed, None, x, "int8").assembly
+    assert all(re.search(each, assembly) for each in patterns)
+
+
+@slow
+def test_register_tiles_of_two_row_atoms_stay_within_their_buffers():
+    rng = np.random.default_rng(7)
+    w = random_quantized(rng, (9, 34), "int4-group32")
+    with tz.simulate("neon-i8mm"):
+        for M in (1, 7, 13, 19):
+            x = gaussian(rng, (M, 34))
+            check_every_element(in_int8(x, w), x, w)

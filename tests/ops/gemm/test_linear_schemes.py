@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gemm_support import BF16, exact_values, random_quantized, worst_row
+from tiers import slow
 from vectors_support import with_vectors
 
 import terrazzo as tz
@@ -74,7 +75,7 @@ def test_every_scheme(x_kind, scheme, is_packed):
         ("avx512-bf16", "mxfp8", "mxfp8", False),
         ("amx", BF16, "mxfp4", True),
         ("amx", "int8-row", "int8-row", False),
-        ("avx2-vnni", "int8-row", "int8-row", True),
+        pytest.param("avx2-vnni", "int8-row", "int8-row", True, marks=slow),
     ],
 )
 def test_other_paths(path, x_kind, scheme, is_packed):
