@@ -75,7 +75,15 @@ def test_every_scheme(x_kind, scheme, is_packed):
         ("avx512-bf16", "mxfp8", "mxfp8", False),
         ("amx", BF16, "mxfp4", True),
         ("amx", "int8-row", "int8-row", False),
-        pytest.param("avx2-vnni", "int8-row", "int8-row", True, marks=slow),
+        *[
+            pytest.param(path, "int8-row", "int8-row", is_packed, marks=slow)
+            for path, is_packed in (
+                ("avx2-vnni", True),
+                ("amx-int8", True),
+                ("neon-i8mm", False),
+                ("neon-dotprod", True),
+            )
+        ],
     ],
 )
 def test_other_paths(path, x_kind, scheme, is_packed):

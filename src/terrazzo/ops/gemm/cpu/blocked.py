@@ -48,10 +48,12 @@ def _choose_atom(x: Matrix, w: Matrix, fast: bool) -> tz.MatrixAtom:
     target = tz.target()
     bf16, int16 = target.matrix_atom(tz.bfloat16), target.matrix_atom(tz.int16)
     has_int16 = int16.operand_dtype is tz.int16
-    if is_integer_gemm(x, w) and has_int16 and bf16.shape[0] == 1:
-        # `matrix_atom` never offers an s8 x u8 instruction such as VPDPBUSD, which needs a zero point.
+    if is_integer_gemm(x, w):
+        # `matrix_atom` offers no byte atoms, since some take B unsigned and need a zero point.
         atoms = [each for each in target.atoms if isinstance(each, tz.MatrixAtom)]
-        return (*[each for each in atoms if each.operands[1][0] is tz.uint8], int16)[0]
+        for atom in [each for each in atoms if each.operand_dtype is tz.int8] + [int16] * has_int16:
+            if atom.shape[0] >= bf16.shape[0]:  # a bfloat16 tile unit beats any vector instruction
+                return atom
     if _fits_bfloat16(x) and _fits_bfloat16(w) and not x.has_offset() and bf16.operand_dtype is tz.bfloat16:
         return bf16
     return int16 if fast and has_int16 and not w.has_fine_scales() else target.matrix_atom(tz.float32)
@@ -67,7 +69,7 @@ def plan_for(x: Matrix, w: Matrix, precision: str) -> BlockedPlan:
     (atom_m, _, atom_k), dtype = atom.shape, atom.operand_dtype
     decoder = quickest_decoder(w.element()) if dtype is tz.float32 and not w.has_fine_scales() else PORTABLE
     tile = atom_m, atom_k if atom_m > 1 else BLOCK_K
-    sum_group = BLOCK_K if is_integer_gemm(x, w) and dtype is tz.int8 else w.offset_group()
+    sum_group = BLOCK_K if is_integer_gemm(x, w) and atom.operands[1][0] is tz.uint8 else w.offset_group()
     format = PackFormat(dtype, decoder, tile, 0, is_integer_gemm(x, w), sum_group, as_bytes)
     # A tile atom unrolls all of a sum: LLVM keeps tile registers only through straight-line code.
     k_step = as_bytes.group if as_bytes is not None else BLOCK_K if atom_m > 1 else K_UNROLL * atom_k

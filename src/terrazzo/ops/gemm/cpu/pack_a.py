@@ -195,7 +195,7 @@ def pack_row(x: Matrix, row: tz.Index, a: PackedA, m: tz.Index, format: PackForm
     code_sum = 0.0  # exact, since K is limited
     for k_block in range(a.values.shape[0]):
         block, scale = load_block(x, row, k_block)
-        if format.is_integer and format.dtype is tz.int8:
+        if format.is_integer and format.sum_group:
             a.sums.unchecked()[0, m] = code_sum = code_sum + tz.sum(block)
         elif format.sum_group:
             store_sums(a.sums, block, scale, k_block, m, format.sum_group)

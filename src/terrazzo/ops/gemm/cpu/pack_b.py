@@ -69,8 +69,9 @@ def _decode_cell(
 ) -> tz.Vector:
     """Convert a cell to B operands of `dtype`, end to end. `gains` multiplies each row, or each value."""
     lanes, decoder = panel_rows(), quickest_decoder(element)
-    if dtype is tz.uint8:
-        return rearrange(cell, layout, transposed_cell(cell.dtype)).bitcast(dtype) ^ ZERO_POINT
+    if dtype.bits == 8:
+        codes = rearrange(cell, layout, transposed_cell(cell.dtype)).bitcast(dtype)
+        return codes ^ ZERO_POINT if dtype is tz.uint8 else codes
     if dtype.bits == 16 and gains is None and element.bits > 4:
         pairs = tz.Layout((lanes, (2, len(cell) // lanes // 2)), (2, (1, 2 * lanes)))
         return rearrange(cell, layout, pairs).to(dtype)
