@@ -137,7 +137,7 @@ def targets_named(names: Sequence[str], key: str) -> list[str]:
     """Expand names of targets, of groups, and `host`, the best target for this CPU. Errors blame `key`."""
     if not names:
         raise ValueError(f"{key} is empty; name one, such as host")
-    known = {name: [name] for name in TARGETS} | {"all": [], "cpu": []}
+    known: dict[str, list[str]] = {name: [name] for name in TARGETS}
     for name, flavours in TARGETS.items():
         if name.replace("-macos", "") in EXTENDED_PATHS:  # these are in no group
             continue
