@@ -3,8 +3,11 @@
 import terrazzo as tz
 from terrazzo.host.operands import FLOATS, Operand
 from terrazzo.ops.checks import INDICES, check_optional, finite_number, flag
+from terrazzo.ops.packing import CACHE_LINE
 from terrazzo.ops.rowwise.heads import COLUMNS, copy_heads, heads_at_once, locate_slot, overflow_to_nan
 from terrazzo.ops.rowwise.rows import THREADS, my_share, workgroups_for
+
+_SLOTS_AHEAD = 2
 
 
 @tz.function
@@ -111,6 +114,16 @@ def rope(x: Operand, cos: Operand, sin: Operand, positions: Operand, *, interlea
     return out
 
 
+@tz.function
+def _prefetch_slot(pools: tuple[tz.Tensor, ...], slots: tz.Tensor, token: tz.Index) -> None:
+    """A token's rows lie far apart and are in no cache. A CPU's stores would miss on them one at a time."""
+    page, within = divmod(slots[token].to(tz.int64), max(pools[0].shape[1], 1))
+    for pool in pools:
+        for head in range(pool.shape[2]):
+            for column in range(0, pool.shape[3], CACHE_LINE // pool.dtype.itemsize):
+                tz.prefetch(pool, (page, within, head, column))
+
+
 @tz.kernel
 def _rotate_and_store(
     qkv: tuple[tz.Tensor, ...],
@@ -126,7 +139,12 @@ def _rotate_and_store(
     tz.set_workgroup(THREADS)
     (q, k), k_pool, (cos, sin, q_cos, q_sin) = qkv[:2], pools[0], angles
     first, last = my_share(q.shape[0])
+    if not tz.target().is_gpu:
+        for token in range(first, min(first + _SLOTS_AHEAD, last)):
+            _prefetch_slot(pools, slots, token)
     for token in range(first, last):
+        if not tz.target().is_gpu and token + _SLOTS_AHEAD < last:
+            _prefetch_slot(pools, slots, token + _SLOTS_AHEAD)
         rotated = out[token, :, out.shape[2] - q.shape[2] :]
         _rotate_token(q[token], rotated, q_cos[token], q_sin[token], (interleaved, False))
         if prefix is not None:

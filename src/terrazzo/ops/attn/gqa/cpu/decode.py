@@ -15,15 +15,16 @@ from terrazzo.ops.attn.gqa.queries import MAX_SPLITS, Head, Queries, Softmax
 from terrazzo.ops.attn.softmax import FLOAT_MAX, exp2_diff
 from terrazzo.ops.cpu_atoms import pin
 from terrazzo.ops.packing import CACHE_LINE, panel_rows
-from terrazzo.ops.rowwise.rows import my_share, workgroups_for
+from terrazzo.ops.rowwise.rows import my_share, prefetch_tile, workgroups_for
 
-_BLOCK_N = 64
+_BLOCK_N = 32
 # Each head has this many accumulators: for as many keys, and then for as many registers of V's features.
 _PER_HEAD = 4
 # The rows of up to this many keys are found at once, and splits are multiples of it.
 _RUN = 16
-# The keys are split until there are this many workgroups, or the splits would be too short.
-_WORKGROUPS, _MIN_SPLIT_KEYS = 64, 128
+# The keys are split until there are this many workgroups, or the splits have so few keys. Each split costs
+# a merge, so only a few are short.
+_SPLITTING = (16, 128), (256, 512)
 # Fewer keys than this, over all KV heads, take less time than handing some to another thread.
 _MIN_SHARED_KEYS = 64
 # A head's partial result is its weighted values, and then a cache line that ends in these.
@@ -48,20 +49,14 @@ def _partial_shape(geometry: Geometry) -> tuple[int, int, int]:
 
 @tz.function
 def _find_rows(cache: KVCache, split: _Split, rows: tz.Tensor) -> None:
-    """List the rows of a split's first tile. The last of them is repeated to fill a register."""
+    """List the rows of a split's first tile. The last of them is repeated to fill the tile."""
     count, n = min(split.end - split.begin, _BLOCK_N), 0
     size = _RUN if cache.table is None else cache.geometry.page_size
     while n < count:
         key = split.begin + n
         rows[tz.lanes(n, _RUN)] = cache.row_of(split.head.sequence, key) + tz.vector(range(_RUN), tz.int64)
         n += min(size - key % size, _RUN)
-    rows[tz.lanes(count, _RUN)] = cache.row_of(split.head.sequence, split.begin + count - 1)
-
-
-@tz.function
-def _prefetch(matrix: tz.Tensor, row: tz.Index, first: tz.Index, columns: int) -> None:
-    for column in tz.unrolled(0, columns, CACHE_LINE // matrix.dtype.itemsize):
-        tz.prefetch(matrix, (row, first + column))
+    rows[tz.lanes(count, _BLOCK_N)] = cache.row_of(split.head.sequence, split.begin + count - 1)
 
 
 @tz.function
@@ -146,10 +141,12 @@ def _add_values(
 ) -> None:
     """O += P V for `width` columns from `start`, while this pass's share of the next K is prefetched."""
     heads, columns, step = range(p.shape[0]), range(0, width, panel_rows()), _PER_HEAD * panel_rows()
-    share = tz.cdiv(widths[0], tz.cdiv(widths[1], step))
+    passes = tz.cdiv(widths[1], step)
+    share = tz.cdiv(widths[0], passes)
     acc = [[out[h, at(start + column)] * out[h, _RESCALE] for h in heads] for column in columns]
     for n in range(tile.count):
-        _prefetch(ahead.k, ahead.rows[min(n, ahead.count)], start // step * share, share)
+        key, part = divmod(start // step * tile.count + n, passes)
+        prefetch_tile(ahead.k, ahead.rows[key], part * share, share)
         weights, row = [filled(p[h, n]) for h in heads], tile.v[:, start:][tile.rows[n]]
         acc = [
             _add_product(acc[i], load(row, column, width - column), weights)
@@ -161,7 +158,7 @@ def _add_values(
 
 
 @tz.function
-def _attend(
+def _attend_tile(
     q: tz.Tensor, softmax: Softmax, tile: _Tile, ahead: _Tile, out: tz.Tensor, widths: tuple[int, int]
 ) -> None:
     """Take a tile into the partial results of a block of heads."""
@@ -170,7 +167,7 @@ def _attend(
     for n in range(0, padded(tile.count, panel_rows()), _PER_HEAD):
         rows = [tile.rows[n + i] for i in range(_PER_HEAD)]
         for row in rows:
-            _prefetch(tile.v, row, 0, widths[1])
+            prefetch_tile(tile.v, row, 0, widths[1])
         for h, products in enumerate(_dots(q, [tile.k[row] for row in rows], widths[0])):
             scores[h, tz.lanes(n, _PER_HEAD)] = products
     for h in range(q.shape[0]):
@@ -200,14 +197,55 @@ def _split(
     )
 
 
+@tz.function
+def _attend_split(
+    queries: Queries, cache: KVCache, softmax: Softmax, split: _Split, following: _Split, out: tz.Tensor
+) -> None:
+    """Take in all the tiles of a split. The last of them prefetches the keys of `following`."""
+    group, widths, (blocks, heads, _) = cache.geometry.group, cache.geometry.widths, out.shape
+    rows = tz.private((2, 2 * _BLOCK_N), tz.int64).unchecked()
+    tile = _tile(cache, split, rows[0])
+    for n in range(tile.count):
+        prefetch_tile(tile.k, tile.rows[n], 0, widths[0])
+    q = tz.private((blocks, heads, padded(widths[0], panel_rows())), tz.float32).unchecked()
+    for h in range(blocks * heads):
+        row = queries.row(split.head, split.token * group + min(h, group - 1))
+        convert(queries.q.unchecked()[row], q[h // heads, h % heads], widths[0])
+    for start in range(split.begin + _BLOCK_N, split.end + _BLOCK_N, _BLOCK_N):
+        rest = _Split(split.head, split.token, min(start, split.end - 1), split.end)
+        if start >= split.end and following.begin < following.end:
+            rest = following
+        ahead = _tile(cache, rest, rows[(start - split.begin) // _BLOCK_N % 2])
+        for block in range(blocks):
+            _attend_tile(q[block], softmax, tile, ahead, out[block], widths)
+        tile = ahead
+
+
+@tz.function
+def _finish(queries: Queries, softmax: Softmax, head: Head, token: tz.Index, partials: tz.Tensor) -> None:
+    """Store a token's results. Its splits are combined in a fixed order, so that they repeat bit for bit."""
+    group, width = queries.geometry.group, queries.geometry.widths[1]
+    heads, columns = _partial_shape(queries.geometry)[1], range(0, width, panel_rows())
+    for h in range(group):
+        parts = partials[:, h // heads, h % heads]
+        row_max, row_sum, acc = parts[0, _MAX], 0.0, [[filled(0)] * len(columns)]
+        for split in range(1, parts.shape[0]):
+            row_max = larger(parts[split, _MAX], row_max)
+        for split in range(parts.shape[0]):
+            weight = exp2_diff(parts[split, _MAX], row_max)
+            row_sum += parts[split, _SUM] * weight
+            acc = outer(acc, [weight], [parts[split, at(column)] for column in columns])
+        row = queries.row(head, token * group + h)
+        factor = softmax.normalizer(row, row_max, row_sum)
+        for column, each in zip(columns, acc[0], strict=True):
+            store(queries.out.unchecked()[row], column, width - column, each * factor)
+
+
 @tz.kernel
 def _decode(
     queries: Queries, cache: KVCache, softmax: Softmax, shape: tuple[int, ...], partials: tz.Tensor
 ) -> None:
-    group, widths, items = cache.geometry.group, cache.geometry.widths, partials.shape[0]
-    blocks, heads, columns = _partial_shape(cache.geometry)
-    q = tz.private((blocks, heads, padded(widths[0], panel_rows())), tz.float32).unchecked()
-    rows = [tz.private(_BLOCK_N + _RUN, tz.int64).unchecked() for _ in range(2)]
+    items, (blocks, heads, columns) = partials.shape[0], _partial_shape(cache.geometry)
     first, last = my_share(items)
     for item in range(first, last):
         split = _split(queries, cache, softmax, shape, item)
@@ -216,52 +254,44 @@ def _decode(
             for column in tz.unrolled(0, columns, panel_rows()):
                 out[h // heads, h % heads, at(column)] = 0
             out[h // heads, h % heads, _MAX] = -FLOAT_MAX
-        if split.begin >= split.end:
-            continue
-        tile = _tile(cache, split, rows[0])
-        for n in range(tile.count):
-            _prefetch(tile.k, tile.rows[n], 0, widths[0])
-        for h in range(blocks * heads):
-            row = queries.row(split.head, split.token * group + min(h, group - 1))
-            convert(queries.q.unchecked()[row], q[h // heads, h % heads], widths[0])
-        # A thread mostly goes on to the next item, so the last tile prefetches that one's keys.
-        following = _split(queries, cache, softmax, shape, min(item + 1, items - 1))
-        for start in range(split.begin + _BLOCK_N, split.end + _BLOCK_N, _BLOCK_N):
-            rest = _Split(split.head, split.token, min(start, split.end - 1), split.end)
-            spare = rows[1] if (start - split.begin) // _BLOCK_N % 2 else rows[0]
-            ahead = _tile(
-                cache, following if start >= split.end and following.begin < following.end else rest, spare
+        if split.begin < split.end:
+            # A thread mostly goes on to the next item.
+            following = _split(queries, cache, softmax, shape, min(item + 1, items - 1))
+            _attend_split(queries, cache, softmax, split, following, out)
+        if shape[3] == 1 and split.token < split.head.tokens <= shape[1]:
+            _finish(
+                queries,
+                softmax,
+                split.head,
+                split.token,
+                partials.unchecked()[item : item + 1].reshape(1, *out.shape),
             )
-            for block in range(blocks):
-                _attend(q[block], softmax, tile, ahead, out[block], widths)
-            tile = ahead
 
 
 @tz.kernel
 def _merge_splits(queries: Queries, softmax: Softmax, shape: tuple[int, ...], partials: tz.Tensor) -> None:
-    """Combine the split-KV partials in a fixed order, so that results repeat bit for bit."""
-    (sequences, tokens, kv_heads, splits), group = shape, queries.geometry.group
-    (blocks, heads, size), width = _partial_shape(queries.geometry), queries.geometry.widths[1]
-    by_head, columns = (
-        partials.unchecked().reshape(*shape, blocks * heads, size),
-        range(0, width, panel_rows()),
-    )
+    sequences, tokens, kv_heads, splits = shape
     first, last = my_share(sequences * kv_heads)
     for item in range(first, last):
         head = queries.head(*divmod(item, kv_heads))
-        for m in range(head.tokens * group if head.tokens <= tokens else 0):
-            parts = by_head[head.sequence, m // group, head.kv_head, :, m % group]
-            row_max, row_sum, acc = parts[0, _MAX], 0.0, [[filled(0)] * len(columns)]
-            for split in range(1, splits):
-                row_max = larger(parts[split, _MAX], row_max)
-            for split in range(splits):
-                weight = exp2_diff(parts[split, _MAX], row_max)
-                row_sum += parts[split, _SUM] * weight
-                acc = outer(acc, [weight], [parts[split, at(column)] for column in columns])
-            row = queries.row(head, m)
-            factor = softmax.normalizer(row, row_max, row_sum)
-            for column, each in zip(columns, acc[0], strict=True):
-                store(queries.out.unchecked()[row], column, width - column, each * factor)
+        for token in range(head.tokens if head.tokens <= tokens else 0):
+            start = ((head.sequence * tokens + token) * kv_heads + head.kv_head) * splits
+            _finish(
+                queries,
+                softmax,
+                head,
+                token,
+                partials.unchecked()[start:].reshape(splits, *_partial_shape(queries.geometry)),
+            )
+
+
+@tz.function
+def _splits_for(heads: tz.Index, keys: tz.Index) -> tz.Index:
+    """The splits fix the order of the sums, so they depend on the sizes alone, and not on the threads."""
+    splits = tz.clamp(
+        max(min(items // heads, tz.cdiv(keys, size)) for items, size in _SPLITTING), 1, MAX_SPLITS
+    )
+    return splits + heads * splits % 2 * (keys >= 2 * _BLOCK_N)  # two threads get equal shares
 
 
 @tz.function
@@ -276,11 +306,11 @@ def decode(queries: Queries, cache: KVCache, softmax: Softmax, sequences: tz.Ind
             most_tokens, most_keys = max(most_tokens, head.tokens), max(most_keys, end - begin)
     if tokens == 0:
         return
-    # The splits fix the order of the sums, so they depend on the sizes alone.
     kv_heads, geometry = queries.kv_heads, cache.geometry
-    splits = tz.clamp(min(_WORKGROUPS // (tokens * kv_heads), most_keys // _MIN_SPLIT_KEYS), 1, MAX_SPLITS)
+    splits = _splits_for(tokens * kv_heads, most_keys)
     shape, items = (sequences, most_tokens, kv_heads, splits), sequences * most_tokens * kv_heads * splits
     partials = tz.workspace((items, *_partial_shape(geometry)), tz.float32)
     _decode[items if keys * kv_heads >= _MIN_SHARED_KEYS else 1](queries, cache, softmax, shape, partials)
-    elements = tokens * kv_heads * splits * geometry.group * geometry.widths[1]
-    _merge_splits[workgroups_for(sequences * kv_heads, elements)](queries, softmax, shape, partials)
+    if splits > 1:
+        elements = tokens * kv_heads * splits * geometry.group * geometry.widths[1]
+        _merge_splits[workgroups_for(sequences * kv_heads, elements)](queries, softmax, shape, partials)

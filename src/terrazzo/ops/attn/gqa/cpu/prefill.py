@@ -14,12 +14,15 @@ from terrazzo.ops.attn.gqa.queries import Queries, Softmax
 from terrazzo.ops.attn.softmax import FLOAT_MAX, exp2_diff
 from terrazzo.ops.gemm.cpu.microkernel import Accumulators, transpose
 from terrazzo.ops.packing import panel_rows
+from terrazzo.ops.rowwise.rows import prefetch_tile
 
 _BLOCK_N = 64
 # A block of queries fills this many registers. With 4 or 8 rows, the microkernel divides a head's width.
 _NR_VECTORS = 3
 _MAX_BLOCKS, _WORKGROUPS_PER_CORE = 8, 4
 _K_UNROLL = 4
+# One KV head's rows of q and of the result lie apart, so they are prefetched this far ahead.
+_ROWS_AHEAD = 8
 # Rows lie an odd number of cache lines apart, so that a column spreads over the sets of the cache.
 _ROW_PADDING = 16
 
@@ -44,6 +47,12 @@ def _multiply(acc: Accumulators, a: tz.Tensor, b: tz.Tensor, low: tz.Index, high
     return acc
 
 
+@tz.function
+def _if_seen(bounds: list[tz.Vector], n: tz.Index, value: tz.Value, otherwise: float) -> tz.Vector:
+    key = tz.splat(n, panel_rows(), tz.int32)
+    return tz.where((bounds[0] <= key) & (key < bounds[1]), value, otherwise)
+
+
 class _Block(NamedTuple):
     """A block of queries, which run along the last axis of each view."""
 
@@ -60,12 +69,9 @@ class _Block(NamedTuple):
         return _Block(*[each.unchecked()[block] for each in self])
 
     @tz.function
-    def sees(self, start: tz.Index, n: tz.Index, some: tz.Lanes) -> tz.Vector:
-        """Which of some queries see key n of the tile at `start`."""
-        low, high = [
-            tz.clamp(each[some] - start, 0, _BLOCK_N).to(tz.int32) for each in (self.begin, self.end)
-        ]
-        return (low <= n.to(tz.int32)) & (n.to(tz.int32) < high)
+    def bounds(self, start: tz.Index, some: tz.Lanes) -> list[tz.Vector]:
+        """The range of keys that each of some queries sees, within the tile at `start`."""
+        return [tz.clamp(each[some] - start, 0, _BLOCK_N).to(tz.int32) for each in (self.begin, self.end)]
 
     @tz.function
     def online_softmax(self, scores: tz.Tensor, low: tz.Index, high: tz.Index) -> list[tz.Vector]:
@@ -97,21 +103,19 @@ class _Block(NamedTuple):
             for i in tz.unrolled(mr):
                 for j, some in enumerate(vectors):
                     scores[n + i, some] = softmax.scores(products[i][j])
-        is_masked = self.begin[nr - 1] > start + low or self.end[0] < start + high
-        for first in range(0, nr if is_masked else 0, panel_rows()):
-            for n in range(low, high):
-                scores[n, at(first)] = tz.where(
-                    self.sees(start, n, at(first)), scores[n, at(first)], -math.inf
-                )
+        first_masked = low if self.begin[nr - 1] > start + low else max(self.end[0] - start, low)
+        for column in range(0, nr if first_masked < high else 0, panel_rows()):
+            bounds = self.bounds(start, at(column))
+            for n in range(first_masked, high):
+                scores[n, at(column)] = _if_seen(bounds, n, scores[n, at(column)], -math.inf)
         rescale = self.online_softmax(scores, low, high)
         # O += V P. A masked key's probability is 0, which hides only a finite value.
-        if is_masked and not is_finite:
+        if first_masked < high and not is_finite:
             for column in range(self.acc.shape[0]):
                 for j, some in enumerate(vectors):
-                    total = self.acc[column, some] * rescale[j]
+                    total, bounds = self.acc[column, some] * rescale[j], self.bounds(start, some)
                     for n in range(low, high):
-                        value = tz.where(self.sees(start, n, some), v[n, column], 0.0)
-                        total = tz.fma(value, scores[n, some], total)
+                        total = tz.fma(_if_seen(bounds, n, v[n, column], 0.0), scores[n, some], total)
                     self.acc[column, some] = total
             return
         for column in range(0, self.acc.shape[0], mr):
@@ -141,6 +145,7 @@ def _prefill(queries: Queries, cache: KVCache, softmax: Softmax, block_m: int) -
         block = blocks.pick(top // nr)
         for i in range(nr):
             m = first + min(top + i, M - 1)
+            prefetch_tile(queries.q, queries.row(head, m + _ROWS_AHEAD), 0, widths[0])
             convert(queries.q.unchecked()[queries.row(head, m)], k[i], widths[0])
             block.begin[i], block.end[i] = softmax.seen_keys(head, m // group, length)
             block.row_max[i], block.row_sum[i] = -FLOAT_MAX, 0
@@ -165,6 +170,7 @@ def _prefill(queries: Queries, cache: KVCache, softmax: Softmax, block_m: int) -
         transpose(block.acc, v, Dv, nr)
         for i in range(min(nr, M - top)):
             row = queries.row(head, first + top + i)
+            prefetch_tile(queries.out, queries.row(head, first + top + i + _ROWS_AHEAD), 0, widths[1])
             factor = softmax.normalizer(row, block.row_max[i], block.row_sum[i])
             for column in tz.unrolled(0, Dv, panel_rows()):
                 store(queries.out.unchecked()[row], column, widths[1] - column, v[i, at(column)] * factor)
