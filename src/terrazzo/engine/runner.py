@@ -23,6 +23,7 @@ from terrazzo.models.batch import Batch, Cache
 from terrazzo.models.model import Model
 from terrazzo.models.weights import Tensor
 from terrazzo.ops.sampling.draw import sample
+from terrazzo.runtime.streams.backlog import deferring
 from terrazzo.runtime.streams.dispatch import copy
 from terrazzo.runtime.streams.graph import Graph
 
@@ -36,7 +37,6 @@ _MIN_BUCKET = 256
 
 # The arguments of `tz.ops.sample` for one row: a uniform number, the temperature, top-p, min-p and top-k.
 Draw: TypeAlias = tuple[float, float, float, float, int]
-_GREEDY: Draw = 0, 0, 1, 0, 0
 
 
 class Step(NamedTuple):
@@ -69,10 +69,13 @@ class Step(NamedTuple):
 
 
 class _Decode:
-    """The decode steps of one size: their inputs and results, at fixed addresses, and in time their graph."""
+    """The decode steps of one size: their inputs and results, at fixed addresses, and in time their graph.
 
-    def __init__(self, batch: Batch, logits: Tensor, placement: Placement) -> None:
-        self.batch, self.logits, B = batch, logits, logits.shape[0]
+    They fill `logits`; or, if that is None, they draw `tokens`.
+    """
+
+    def __init__(self, batch: Batch, logits: Tensor | None, placement: Placement) -> None:
+        self.batch, self.logits, B = batch, logits, batch.tokens.shape[0]
         self.graph: Graph | None = None
         self.uses = 0
         self.tokens, self.draws = np.zeros(B, np.int32), np.zeros((5, B), np.int32)
@@ -83,10 +86,11 @@ class _Decode:
         self._pack(*chain(*zip(*draws, strict=True)))
 
     def finish(self, logits: Tensor) -> None:
-        """Keep the model's logits, and draw from them."""
+        if self.logits is not None:
+            copy(self.logits, logits)
+            return
         draws = _mirrored(self._device_draws, self.draws)
         uniforms, temperature, top_p, min_p = (draws[at].view(np.float32) for at in range(4))
-        copy(self.logits, logits)
         copy(
             self.tokens,
             sample(logits, uniforms, temperature=temperature, top_k=draws[4], top_p=top_p, min_p=min_p),
@@ -100,9 +104,9 @@ class Runner:
         self.model, self.layout, self._placement, self._needs = model, layout, placement, model.needs
         self.pools = {cache: self._pool(group, cache) for group in layout.groups for cache in group.dtypes}
         self._logits = placement.empty((layout.max_sequences, model.vocab_size), float32)
-        self._decodes: OrderedDict[tuple[int, int], _Decode] = OrderedDict()
+        self._decodes: OrderedDict[tuple[int, int, bool], _Decode] = OrderedDict()
         # No result outlives its step, so all graphs share their memory.
-        self._eager_memory, self._graph_memory = Recycler(), Recycler(reuses_in_graphs=True)
+        self._eager_memory, self._graph_memory = (Recycler(reuses_in_graphs=True) for _ in range(2))
 
     def _pool(self, group: Group, cache: Cache) -> Tensor:
         shape, dtype = (group.pages, *group.page_shape(cache)), group.dtypes[cache]
@@ -115,10 +119,11 @@ class Runner:
     def run(self, step: Step) -> Tensor:
         """Extend the caches, and return the logits of `step.outputs`, which last until the next step."""
         if len(step.tokens) == len(step.counts):
-            return self._run_decode(step, [_GREEDY] * len(step.counts)).logits
+            return self._run_decode(step, None).logits
         batch = self._batch(len(step.counts), len(step.tokens), len(step.outputs), _bucket(max(step.lengths)))
         batch.write(*step[:4], state_slots=step.state_slots, outputs=step.outputs)
-        with recycling(self._eager_memory):
+        # A GPU's launches are queued in any case.
+        with (recycling if self._placement.device else deferring)(self._eager_memory):
             return self._forward(batch)
 
     def decode(self, step: Step, draws: list[Draw]) -> list[int]:
@@ -126,10 +131,11 @@ class Runner:
         tokens: list[int] = self._run_decode(step, draws).tokens.tolist()
         return tokens
 
-    def _run_decode(self, step: Step, draws: list[Draw]) -> _Decode:
-        decode = self._decode(len(step.tokens), _bucket(max(step.lengths)))
+    def _run_decode(self, step: Step, draws: list[Draw] | None) -> _Decode:
+        decode = self._decode(len(step.tokens), _bucket(max(step.lengths)), draws is None)
         decode.batch.write_decode(step.tokens, step.lengths, step.tables, step.state_slots)
-        decode.write_draws(draws)
+        if draws is not None:
+            decode.write_draws(draws)
         if decode.graph is not None:
             decode.graph.replay()
         elif decode.uses < _EAGER_STEPS:
@@ -162,12 +168,13 @@ class Runner:
             mirror=self._placement.upload,
         )
 
-    def _decode(self, B: int, max_length: int) -> _Decode:
-        key = B, max_length
+    def _decode(self, B: int, max_length: int, keeps_logits: bool) -> _Decode:
+        key = B, max_length, keeps_logits
         if key not in self._decodes:
             if len(self._decodes) >= MAX_GRAPHS:
                 self._decodes.popitem(last=False)
-            self._decodes[key] = _Decode(self._batch(B, B, B, max_length), self._logits[:B], self._placement)
+            logits = self._logits[:B] if keeps_logits else None
+            self._decodes[key] = _Decode(self._batch(B, B, B, max_length), logits, self._placement)
         self._decodes.move_to_end(key)
         return self._decodes[key]
 

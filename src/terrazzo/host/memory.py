@@ -120,7 +120,8 @@ def recycling(recycler: Recycler | None = None) -> Block[None]:
 
 def owner_of(loan: object) -> object:
     """What a call has to keep alive: the loan, or only its block if a graph may reuse that."""
-    if current_recycler.get() is not None and current_scope.get().queue is None:
+    scope = current_scope.get()
+    if current_recycler.get() is not None and (scope.queue is None or scope.backlog is not None):
         for reference in weakref.getweakrefs(loan):
             if isinstance(reference, _Lease):
                 return reference.memory

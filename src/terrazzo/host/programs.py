@@ -120,7 +120,10 @@ class CpuCode(Code):
 
         def repeat(addresses: tuple[int, ...], tensors: object) -> None:
             if (observers or scope() is not PLAIN) and is_diverted():
-                through_run(addresses, tensors)
+                if observers or (backlog := scope().backlog) is None:
+                    through_run(addresses, tensors)
+                else:
+                    backlog.append((call, addresses))
             elif status := call(*addresses):
                 raise runtime.last_error(status)
 

@@ -9,6 +9,8 @@ from terrazzo.interrupts import Block, assigned, safe_contextmanager
 
 # It is called with each step: a run, a recorded event or a wait. runtime/streams/queues.py defines steps.
 Observer = Callable[[Any], None]
+# A function that returns a program's status or nothing, and its arguments.
+HeldCall = tuple[Callable[..., int | None], tuple[Any, ...]]
 
 
 class StreamQueue(Protocol):
@@ -28,6 +30,8 @@ class Scope(NamedTuple):
     is_private: bool = False
     # Calls come from a function that a stream runs, where waiting for a stream could never end.
     is_queued: bool = False
+    # If the queue only holds its calls back, their list, to which a replay adds its own directly.
+    backlog: list[HeldCall] | None = None
 
 
 PLAIN = Scope()
