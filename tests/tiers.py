@@ -26,6 +26,7 @@ NEVER_SAMPLED = (
     "test_memory_is_flat_over_mixed_requests",
     "test_many_threads_and_nodes_change_no_bit",
     "test_under_the_emulator",
+    "test_every_architecture_streams_and_calibrates",
     "8-ship",
     "test_a_served_process",
     "test_published_tokenizers",

@@ -12,6 +12,7 @@ from terrazzo.formats import SCHEMES
 from terrazzo.ops.quantization.search import quantize_weight
 
 INT4 = SCHEMES["int4-group32"]
+FOUR_BIT = ["int4-group32", "mxfp4", *(pytest.param(each, marks=slow) for each in ("int4-group128", "nvfp4"))]
 
 
 def heavy_tailed(N, K, seed=0):
@@ -58,7 +59,7 @@ def test_int4_takes_four_and_a_half_bits_and_all_codes():
     assert result.offset is None and result.nbytes * 8 == 4.5 * weight.size
 
 
-@pytest.mark.parametrize("scheme", ["int4-group32", "int4-group128", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("scheme", FOUR_BIT)
 def test_no_row_is_worse_than_by_plain_rounding(scheme):
     for seed, (N, K) in enumerate([(1, 512), (37, 1002), (16, 640)]):
         weight = heavy_tailed(N, K, seed)
@@ -68,7 +69,7 @@ def test_no_row_is_worse_than_by_plain_rounding(scheme):
         assert (ours <= theirs * 1.0001).all() and ours.sum() < theirs.sum()
 
 
-@pytest.mark.parametrize("scheme", ["int4-group32", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("scheme", FOUR_BIT)
 @pytest.mark.parametrize("bad", [np.nan, -np.inf])
 def test_what_is_not_finite_makes_its_scale_nan(scheme, bad):
     weight = np.ones((3, 64), BF16)
