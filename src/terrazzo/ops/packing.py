@@ -40,12 +40,12 @@ class Packing:
     has_banded_scales: bool = False
     # The facts that choose the decoder, and so the order within a cell. They differ among hosts of one path.
     decoding: tuple[bool, ...] = ()
-    # Whether int8 codes have been rounded for this target's byte products, whose sums they cannot overflow.
-    is_bounded: bool = False
+    # Whether the codes have been rounded for this target's byte products, and lie as `transposed_cell`s.
+    is_requantized: bool = False
 
     # For the names of a bundle's variants.
-    _appended_fields: ClassVar = ("is_bounded",)
-    _field_defaults: ClassVar = {"is_bounded": False}
+    _appended_fields: ClassVar = ("is_requantized",)
+    _field_defaults: ClassVar = {"is_requantized": False}
 
 
 # The layout of all GPUs. Packing does not look for NaN there, since the host would have to wait.
@@ -212,6 +212,11 @@ def unpack_program(
     launch_on_matrices(_unpack_band, packed.shape[-2], (codes, packed), cell)
 
 
+@tz.program
+def _unpack_requantized(codes: tz.Tensor, packed: tz.Tensor, rows: tz.Const[int]) -> None:
+    launch_on_matrices(_unpack_band, packed.shape[-2], (codes, packed), Layout((rows, 4), (4, 1)))
+
+
 def layout_for(device: Device | None) -> tuple[str, tuple[bool, ...]]:
     """The `target` and `decoding` of the layout that weights on this device would be packed in now."""
     target = current_target(device)
@@ -271,7 +276,10 @@ def unpack(packed: Any, packing: Packing, codes: Any) -> None:
         return
     rows = target_named(packing.target).vector_bytes // 4
     with portable_target():
-        unpack_program(codes, packed, rows, packing.decoding)
+        if packing.is_requantized:
+            _unpack_requantized(codes, packed, rows)
+        else:
+            unpack_program(codes, packed, rows, packing.decoding)
 
 
 def unpack_scales(packed: Any, scales: Any) -> None:

@@ -392,8 +392,8 @@ def put_together(parts: Sequence[Any], description: Sequence[Any]) -> QuantizedT
     scheme, shape, packing = description
     codes, scales, *extra = map(Held, parts, ("data", "scale", "extra"))
     if packing is not None:
-        target, has_nan, has_banded_scales, decoding, is_bounded = packing
-        packing = Packing(target, has_nan, has_banded_scales, tuple(decoding), is_bounded)
+        target, has_nan, has_banded_scales, decoding, is_requantized = packing
+        packing = Packing(target, has_nan, has_banded_scales, tuple(decoding), is_requantized)
     result = object.__new__(QuantizedTensor)
     result._hold(codes, scales, extra[0] if extra else None, get_scheme(scheme), tuple(shape), packing)
     return result

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import terrazzo as tz
 from terrazzo.formats import Scheme
 from terrazzo.formats.schemes import GROUP_WIDTHS
-from terrazzo.ops.packing import PADDING, SQUARE, Packing, panel_rows
+from terrazzo.ops.packing import PADDING, SQUARE, Packing, packed_cell, panel_rows, transposed_cell
 
 # Mainloops sum this many products, then promote the sum with its scales. A scheme's blocks divide BLOCK_K or
 # span K. Short sums keep rounding errors small, and let integers fit 32 bits.
@@ -88,6 +88,15 @@ class Matrix(NamedTuple):
     @tz.function
     def _has_packed_scales(self) -> bool:
         return self.packing is not None and self.packing.has_banded_scales
+
+    @tz.function
+    def is_requantized(self) -> bool:
+        return self.packing is not None and self.packing.is_requantized
+
+    @tz.function
+    def cell_layout(self) -> tz.Layout:
+        """The map from (row, k) to a lane of a cell, if the matrix is packed for a CPU."""
+        return transposed_cell(self.data.dtype) if self.is_requantized() else packed_cell(self.data.dtype)
 
     @tz.function
     def is_rowwise_int8(self) -> bool:

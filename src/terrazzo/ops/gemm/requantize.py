@@ -14,7 +14,7 @@ from terrazzo.ops.gemm.cpu.pack_b import pack_int8_panel, padded_k
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix
 from terrazzo.ops.gemm.operator import matrix_dtypes
 from terrazzo.ops.gemm.program import as_matrix
-from terrazzo.ops.packing import Packing, packed_cell, panel_rows, rearrange, transposed_cell
+from terrazzo.ops.packing import Packing, panel_rows
 from terrazzo.ops.quantized_tensor import QuantizedOperand, QuantizedTensor, put_together, taken_apart
 
 
@@ -30,8 +30,7 @@ def _requantize_panel(w: Matrix, codes: tz.Tensor, scales: tz.Tensor) -> None:
         pack_int8_panel(w, panel, k_block, b, b_scales, format)
         for start in range(0, padded_k(w, k_block) * lanes, width):
             signed = (b[tz.lanes(start, width)].bitcast(tz.uint8) - format.zero_point()).bitcast(tz.int8)
-            cell = rearrange(signed, transposed_cell(tz.int8), packed_cell(tz.int8))
-            codes[panel, tz.lanes(k_block * BLOCK_K * lanes + start, width)] = cell
+            codes[panel, tz.lanes(k_block * BLOCK_K * lanes + start, width)] = signed
         for group in range(padded_k(w, k_block) // MAX_GROUP):
             index = tz.lanes((k_block * b_scales.shape[0] + group) * lanes, lanes)
             scales[panel, index] = b_scales[group, tz.lanes(0, lanes)]
@@ -68,5 +67,5 @@ def requantized(w: QuantizedTensor) -> QuantizedTensor:
     scales = np.empty((*stored.shape[:-1], groups * lanes), opaque_dtype(bfloat16))
     with on_host("packing"):
         _requantize_program(w.__terrazzo_argument__(), codes, scales)
-    packing = replace(Packing(*facts), has_nan=False, has_banded_scales=True, is_bounded=True)
+    packing = replace(Packing(*facts), has_nan=False, has_banded_scales=True, is_requantized=True)
     return put_together([codes, scales], ["int8-group32", shape, astuple(packing)])

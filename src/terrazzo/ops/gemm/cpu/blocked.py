@@ -241,8 +241,8 @@ def macrokernel(
         tz.shared((plan.nr_panels, BLOCK_K * lanes), plan.atom.operands[1][0]).unchecked(),
         tz.shared((groups, plan.nr_panels, lanes), tz.float32).unchecked(),
     )
-    for n_tile in range(n_tiles):
-        for i in range(mc + plan.mr):
+    for n_tile in range(n_tiles if k_blocks == 0 else 0):
+        for i in range(mc):
             c[n_tile, i, tz.lanes(0, nr)] = 0
 
     for k_block in range(k_blocks):
@@ -259,6 +259,8 @@ def macrokernel(
                     if w.is_column_major():  # each register tile prefetches its part of the next K block
                         ahead = [(n_tile * mc + each) * BLOCK_K // (n_tiles * mc) for each in (m, m + mr)]
                         gemv_kn.prefetch(w, n0, nc, *[(k_block + 1) * BLOCK_K + k for k in ahead])
+                    if k_block == 0:  # here, and not beforehand, so that the tile is in L1 when it is used
+                        c[n_tile, m:].reshape(mr * nr)[tz.lanes(0, mr * nr)] = 0
                     k_range = k_block, padded_k(w, k_block)
                     _microkernel(c[n_tile, m:], a, (m0 + m, mr), b, k_range, next_b, plan)
                     m += mr

@@ -15,7 +15,7 @@ from terrazzo.ops.gemm.cpu.microkernel import Accumulators, cpu_config
 from terrazzo.ops.gemm.cpu.pack_a import PackedA, PackFormat, allocate_a, is_integer_gemm, pack_rows
 from terrazzo.ops.gemm.cpu.pack_b import byte_operands, is_rounded_to_int8
 from terrazzo.ops.gemm.operands import BLOCK_K, AnyEpilogue, Epilogue, Matrix, Scale
-from terrazzo.ops.packing import CACHE_LINE, packed_cell, panel_rows, rearrange
+from terrazzo.ops.packing import CACHE_LINE, panel_rows, rearrange
 
 _PREFETCH_BYTES = 2560
 # A workgroup should outlast the microsecond that handing it to another thread takes.
@@ -76,17 +76,16 @@ def _promote(
 
 
 @tz.function
-def _decode_cell(cell: tz.Vector, decoder: Decoder) -> tz.Vector:
-    """Decode a cell of a packed panel into one vector for each k, end to end."""
-    if decoder is PORTABLE:
-        cell = rearrange(cell, packed_cell(cell.dtype), tz.Layout((panel_rows(), 4)))
-    return decoder.decode(cell)
+def _load_cell(w: Matrix, panel: tz.Tensor, offset: tz.Index, decoder: Decoder) -> tz.Vector:
+    """Load a cell of a packed panel, in the order that decodes to one vector for each k, end to end."""
+    cell = panel[tz.lanes(offset, tz.target().vector_bytes)]
+    return rearrange(cell, w.cell_layout(), tz.Layout((panel_rows(), 4))) if decoder is PORTABLE else cell
 
 
 @tz.function
 def _add_cells(cells: list[tz.Vector], a: tz.Tensor, acc: Accumulators, decoder: Decoder) -> Accumulators:
     """Add the products of one cell of each panel."""
-    lanes, decoded = panel_rows(), [_decode_cell(cell, decoder) for cell in cells]
+    lanes, decoded = panel_rows(), [decoder.decode(cell) for cell in cells]
     for k in tz.unrolled(len(decoded[0]) // lanes):
         a_column = [tz.splat(a[m * BLOCK_K + k], lanes) for m in range(len(acc[0]))]
         acc = _outer_fma([each[k * lanes : (k + 1) * lanes] for each in decoded], a_column, acc)
@@ -98,7 +97,7 @@ def _add_cell_m1(
     cell: tz.Vector, a: list[tz.Vector], acc: list[tz.Vector], decoder: Decoder
 ) -> list[tz.Vector]:
     """Add one cell's products for M = 1, alternating between two accumulators to hide the FMA's latency."""
-    lanes, decoded, (even, odd) = panel_rows(), _decode_cell(cell, decoder), acc
+    lanes, decoded, (even, odd) = panel_rows(), decoder.decode(cell), acc
     for k, value in enumerate(a):
         even, odd = odd, tz.fma(decoded[k * lanes : (k + 1) * lanes], value, even)
     return [even, odd]
@@ -123,7 +122,7 @@ def _packed_mainloop(
             for source in sources:
                 tz.prefetch(source, offset + _PREFETCH_BYTES)
             for i in tz.unrolled(unroll):
-                cells = [source[tz.lanes(offset + i * width, width)] for source in sources]
+                cells = [_load_cell(w, source, offset + i * width, format.decoder) for source in sources]
                 if M == 1:
                     a_row = [tz.splat(a_step[cell_k * i + each], lanes) for each in range(cell_k)]
                     partial = [
@@ -147,7 +146,7 @@ def _int8_mainloop(
     """As `_packed_mainloop`, in byte products."""
     lanes, width, atom, codes = panel_rows(), tz.target().vector_bytes, format.atom, w.codes_per_element()
     sources, size = [w.data.unchecked()[panel] for panel in panels], format.group * lanes // codes
-    acc = _zeros(len(panels), M)
+    acc, ahead = _zeros(len(panels), M), (M <= 2 and cpu_config().int8_prefetch_bytes) or _PREFETCH_BYTES
     tensor_scales = [w.tensor_scales(panel * lanes, lanes) for panel in panels]
     for group in range(tz.cdiv(w.K, format.group)):
         (k_block, inner), blocks = (
@@ -157,11 +156,11 @@ def _int8_mainloop(
         a_group = a.values.unchecked()[k_block, inner * format.group :]
         for block in blocks:
             for line in tz.unrolled(0, size, CACHE_LINE):
-                tz.prefetch(block, _PREFETCH_BYTES + line)
+                tz.prefetch(block, ahead + line)
         sums = [[a.first_sums(atom, group, m) for m in range(M)]] * len(panels)
         for cell in tz.unrolled(size // width):
             cells = [block[tz.lanes(cell * width, width)] for block in blocks]
-            b = [byte_operands(each, packed_cell(each.dtype), format) for each in cells]
+            b = [byte_operands(each, w.cell_layout(), format) for each in cells]
             for part in tz.unrolled(codes):
                 a_words = [a_group[tz.lanes(m * BLOCK_K + 4 * (cell * codes + part), 4)] for m in range(M)]
                 sums = [

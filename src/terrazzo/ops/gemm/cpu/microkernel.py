@@ -26,6 +26,9 @@ class CpuConfig(NamedTuple):
     more_gemv_nr: tuple[int, ...] = ()
     # As `gemv_nr`, for byte products.
     int8_gemv_nr: tuple[int, ...] = (4, 4, 3, 3, 2, 2, 2, 2)
+    # How far ahead that GEMV prefetches while memory sets its pace, if not as far as the others. On Zen 3 a
+    # longer distance, which runs ahead of the hardware's own prefetcher, costs a sixth of the bandwidth.
+    int8_prefetch_bytes: int | None = None
 
 
 # For a CPU that has no row below: it needs only 16 registers.
@@ -33,7 +36,13 @@ DEFAULT = CpuConfig(6, 4, 2, (4, 3, 2, 2))
 # By the number of vector registers, and their bytes.
 CONFIGS = {
     (16, 32): CpuConfig(
-        6, 4, 2, (3, 3, 2, 2, 2), more_gemv_nr=(1, 1, 1), int8_gemv_nr=(3, 2, 2, 2, 1, 1, 1, 1)
+        6,
+        4,
+        2,
+        (3, 3, 2, 2, 2),
+        more_gemv_nr=(1, 1, 1),
+        int8_gemv_nr=(3, 3, 2, 2, 1, 1, 1, 1),
+        int8_prefetch_bytes=256,
     ),
     (32, 16): CpuConfig(6, 4, 4, (6, 4, 4, 3)),
     (32, 64): CpuConfig(12, 8, 2, (4, 4, 4, 4), gemv_passes=2),

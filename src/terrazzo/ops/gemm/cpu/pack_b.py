@@ -36,7 +36,7 @@ def _load_cells(w: Matrix, panel: tz.Index, k_block: tz.Index, kc: tz.Index) -> 
     """One K block of a panel as cells, and a cell's layout. Row-major weights are transposed on the way."""
     lanes, dtype, stored = panel_rows(), w.data.dtype, BLOCK_K // w.codes_per_element()
     if w.packing is not None:
-        return w.data.unchecked()[panel, k_block * stored * lanes :], packed_cell(dtype)
+        return w.data.unchecked()[panel, k_block * stored * lanes :], w.cell_layout()
     if w.is_column_major():
         return gemv_kn.load_cells(w, panel, k_block, kc)
     width, cells = tz.target().vector_bytes // dtype.itemsize, tz.private(stored * lanes, dtype).unchecked()
@@ -135,8 +135,7 @@ def pack_panel(w: Matrix, panel: tz.Index, k_block: tz.Index, b: tz.Tensor, zero
 
 @tz.function
 def is_rounded_to_int8(w: Matrix, format: Int8Format) -> bool:
-    is_bounded = w.packing is not None and w.packing.is_bounded
-    return w.element() is tz.float8_e4m3fn or (format.bounds_norms() and not is_bounded)
+    return w.element() is tz.float8_e4m3fn or (format.bounds_norms() and not w.is_requantized())
 
 
 @tz.function

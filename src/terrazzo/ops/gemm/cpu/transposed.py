@@ -7,7 +7,7 @@ import terrazzo as tz
 from terrazzo.ops.decoders import code_values
 from terrazzo.ops.gemm.cpu.microkernel import K_UNROLL, microkernel, register_tile
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix, Scale
-from terrazzo.ops.packing import PADDING, packed_cell, panel_rows, rearrange, transpose_panel, transposed_cell
+from terrazzo.ops.packing import PADDING, panel_rows, rearrange, transpose_panel, transposed_cell
 
 # A workgroup's rows of x, its accumulators and the tile of w stay in L2.
 MC, BLOCK_N = 240, 128
@@ -25,7 +25,7 @@ def _row_major_codes(w: Matrix, panel: tz.Index, k0: tz.Index, kc: tz.Index) -> 
     for offset in range(0, tz.cdiv(kc // w.codes_per_element(), PADDING) * PADDING, width):
         first = (start + offset) * lanes
         cells = [w.data.unchecked()[panel, tz.lanes(first + i * width, width)] for i in range(lanes)]
-        words = [rearrange(cell, packed_cell(dtype), transposed_cell(dtype)) for cell in cells]
+        words = [rearrange(cell, w.cell_layout(), transposed_cell(dtype)) for cell in cells]
         for row, register in enumerate(transpose_panel(words)):
             codes[row, tz.lanes(offset, width)] = register
     return codes
