@@ -230,6 +230,7 @@ class Slicer:
         self._take_reads(module, text, local_modules)
         if isinstance(node, ast.FunctionDef) and is_operator(vars(statements.module).get(node.name)):
             self._take_reads(module, "\n".join(_annotations(node)), {})  # it evaluates them for its checks
+        self._take_reads(module, "\n".join(_dataclass_markers(node)), {})
         return f"\n{text}\n" if isinstance(node, ast.FunctionDef | ast.ClassDef) else text
 
     def _take_reads(self, module: str, text: str, local_modules: dict[str, Any]) -> None:
@@ -320,6 +321,15 @@ def _imported(module: str, attribute: str | None) -> Any:
     except ImportError:
         return None
     return found if attribute is None else getattr(found, attribute, None)
+
+
+def _dataclass_markers(node: ast.stmt) -> Iterator[str]:
+    """The annotations that `dataclass` looks up in the class's module, to tell fields from what are none."""
+    for each in ast.walk(node):
+        if isinstance(each, ast.AnnAssign):
+            name = ast.unparse(each.annotation).strip("'").partition("[")[0]
+            if name.rpartition(".")[2] in ("ClassVar", "InitVar", "KW_ONLY"):
+                yield name
 
 
 def _annotations(function: ast.FunctionDef) -> Iterator[str]:
