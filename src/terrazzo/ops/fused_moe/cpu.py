@@ -24,6 +24,8 @@ _GEMM1_WORKGROUPS_PER_WORKER = 12
 # The second GEMM's workgroups all have the same work, so a few of them keep the workers busy.
 _GEMM2_WORKGROUPS_PER_WORKER = 2
 _GEMM2_NR = 32
+# The tokens' sums lie scattered, so no hardware prefetcher finds them.
+_PREFETCH_ROWS = 4
 
 
 class _Batch(NamedTuple):
@@ -139,6 +141,7 @@ class _CombineEpilogue(NamedTuple):
     @tz.function
     def store(self, m: Indexer, n: Indexer, values: tz.Value) -> None:
         row = self.acc[self.tokens[m]]
+        tz.prefetch(self.acc, (self.tokens[m + _PREFETCH_ROWS], n.start if values.shape else n))  # type: ignore
         row[n] = tz.fma(self.layer.add_bias(values, self.expert, n), self.weights[m], row[n])
 
 
@@ -155,12 +158,13 @@ def _gemm2_kernel(
     """Add every block's down projection to `block_n` columns, in a fixed order and without atomics."""
     n0, routing = tz.program_id(0) * block_n, batch.routing
     nc = min(block_n, out.shape[1] - n0)
-    tokens, weights = [tz.private(MC, dtype).unchecked() for dtype in (tz.int64, tz.float32)]
+    tokens, weights = [tz.private(MC + _PREFETCH_ROWS, dtype).unchecked() for dtype in (tz.int64, tz.float32)]
     for token in range(out.shape[0] if batch.start == 0 else 0):
         for n in range(n0, n0 + nc, _GEMM2_NR):
             acc[token, tz.lanes(n, _GEMM2_NR)] = 0
     for index in range(batch.end - batch.start):
         expert, first, M, slot = batch.block(index, plan)
+        tokens[tz.lanes(M, _PREFETCH_ROWS)] = 0
         for m in range(M):
             tokens[m] = routing.token_and_slot(first + m)[0]
             weights[m] = 1.0 if variant.weighs_first else routing.weight(first + m)

@@ -8,7 +8,15 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import terrazzo as tz
 from terrazzo.formats import Scheme
 from terrazzo.formats.schemes import GROUP_WIDTHS
-from terrazzo.ops.packing import PADDING, SQUARE, Packing, packed_cell, panel_rows, transposed_cell
+from terrazzo.ops.packing import (
+    CACHE_LINE,
+    PADDING,
+    SQUARE,
+    Packing,
+    packed_cell,
+    panel_rows,
+    transposed_cell,
+)
 
 # Mainloops sum this many products, then promote the sum with its scales. A scheme's blocks divide BLOCK_K or
 # span K. Short sums keep rounding errors small, and let integers fit 32 bits.
@@ -151,6 +159,14 @@ class Matrix(NamedTuple):
             return stored.to(tz.float32)
         entries = [self._load_entry(table, min(first_row + i, self.rows - 1), group) for i in range(count)]
         return tz.vector(entries).to(tz.float32)
+
+    @tz.function
+    def prefetch_scales(self, first_row: tz.Index, k_block: tz.Index) -> None:
+        """Prefetch a packed panel's scales for one K block. Neither needs to exist."""
+        if self._has_packed_scales() and self.scale_block()[1] is not None:
+            count = BLOCK_K // self.group_size() * panel_rows()
+            for offset in tz.unrolled(0, count, CACHE_LINE // self.scale.dtype.itemsize):
+                tz.prefetch(self.scale, (first_row // panel_rows(), k_block * count + offset))
 
     @tz.function
     def block_scales(self, first_row: tz.Index, count: int, group: tz.Index) -> Scale:

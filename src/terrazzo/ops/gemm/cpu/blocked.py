@@ -249,7 +249,10 @@ def macrokernel(
         for n_tile in range(n_tiles):
             n, is_last = n0 + n_tile * nr, k_block + 1 == k_blocks
             b.pack(w, n, k_block, plan)
-            next_b = _prefetch_view(w, n + nc if is_last else n, 0 if is_last else k_block + 1)
+            next_n, next_k_block = (n + nc, 0) if is_last else (n, k_block + 1)
+            next_b = _prefetch_view(w, next_n, next_k_block)
+            for j in tz.unrolled(plan.nr_panels):
+                w.prefetch_scales(next_n + j * lanes, next_k_block)
             # Sweep A past the B tile.
             m = 0
             for mr in (plan.mr, plan.mr_tail):
