@@ -10,7 +10,15 @@ from terrazzo.ops.checks import DTypeLike, check_optional, finite_number
 from terrazzo.ops.quantization.kernels import FLAT_OUTPUT, Blocks, store_or_quantize
 from terrazzo.ops.quantization.operator import Options, allocate_output, flatten_output, result_of
 from terrazzo.ops.quantized_tensor import QuantizedOperand
-from terrazzo.ops.rowwise.rows import THREADS, WIDTH, Stored, my_share, narrow_width, workgroups_for
+from terrazzo.ops.rowwise.rows import (
+    THREADS,
+    WIDTH,
+    Stored,
+    my_share,
+    narrow_width,
+    prefetch_tile,
+    workgroups_for,
+)
 
 # Rows as short as an attention head would leave most of a tile empty, so several share one.
 _SHORT = 128
@@ -74,6 +82,8 @@ class _Normalized(NamedTuple):
 
     @tz.function
     def values(self, start: tz.Index, width: int = WIDTH) -> tz.Tile:
+        if width < WIDTH:  # memory would be idle in this second pass
+            prefetch_tile(self.x.matrix, min(self.x.at + 1, self.x.matrix.shape[0] - 1), start, width)
         values = (self.x if self.total is None else self.total).values(start, width) * self.factor
         return (
             values

@@ -92,13 +92,16 @@ def _store_rows(source: RowSource, out: tz.Tensor, width: tz.Const[int]) -> None
         for start in range(0, out.shape[1], width):
             if width == WIDTH:
                 row.look_ahead(start)
-            out[index, tz.span(start, width)] = (
-                row.values(start) if width == WIDTH else row.values(start, width)
-            )
+                out[index, tz.span(start, WIDTH)] = row.values(start)
+            else:
+                out[index, tz.span(start, width)] = row.values(start, width)  # type: ignore[call-arg]
 
 
 @tz.function
 def store_rows(source: RowSource, out: tz.Tensor, width: int = WIDTH) -> None:
-    """In a program: fill `out` with the rows of `source`. Any other `width` is passed to its `values`."""
+    """In a program: fill `out` with the rows of `source`.
+
+    A source may take `narrow_width()` as a second argument of `values`. It is then not asked to look ahead.
+    """
     rows, columns = out.shape
     _store_rows[workgroups_for(rows, rows * columns)](source, out, width)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from terrazzo.host.devices import Device
 from terrazzo.host.memory import Recycler, recycling
 from terrazzo.host.runtime import last_error
 from terrazzo.host.scopes import HeldCall, Scope, use_scope
@@ -13,7 +14,8 @@ from terrazzo.runtime.streams.queues import Run, Work, announce
 class _Backlog:
     """A queue with no thread: its work runs in whoever waits for it."""
 
-    name, device = "a deferred block", None
+    name = "a deferred block"
+    device: Device | None = None
 
     def __init__(self) -> None:
         self.calls: list[HeldCall] = []

@@ -3,7 +3,7 @@
 The queries of all the heads that share a KV head are numbered together, as the rows of one matrix.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.ops.attn.gqa.cache import Geometry
@@ -42,7 +42,7 @@ class Queries(NamedTuple):
         return Head(sequence, kv_head, first, max(last - first, 0))
 
     @tz.function
-    def row(self, head: Head, query: tz.Index | tz.Span) -> tz.Value:
+    def row(self, head: Head, query: tz.Index | tz.Span) -> Any:
         """A query's row in `q` and `out`, or -1 past the sequence's last token."""
         group = self.geometry.group
         token = query // group
@@ -111,7 +111,7 @@ class Softmax(NamedTuple):
         return self.first_key(end - 1), end
 
     @tz.function
-    def normalizer(self, rows: tz.Value, row_max: tz.Value, row_sum: tz.Value | float) -> tz.Value:
+    def normalizer(self, rows: tz.Value | int, row_max: tz.Value, row_sum: tz.Value | float) -> tz.Value:
         """The factor of the weighted sum of all values, for these rows of `out`."""
         sink = None if self.sinks is None else self.sinks[rows % self.sinks.shape[0]]
         factor = finalize(row_max, row_sum, sink)[0]

@@ -98,7 +98,8 @@ def _dots(q: tz.Tensor, keys: Sequence[tz.Tensor], width: int) -> list[tz.Vector
 @tz.function
 def _online_softmax(softmax: Softmax, scores: tz.Tensor, count: tz.Index, partial: tz.Tensor) -> None:
     """Turn one head's products into unnormalised probabilities in place, and update its statistics."""
-    lanes, best, total = panel_rows(), filled(partial[_MAX]), filled(0)
+    best: tz.Value = filled(partial[_MAX])
+    lanes, total = panel_rows(), filled(0)
     for n in range(0, count, lanes):
         scores[at(n)] = some = softmax.scores(scores[at(n)])
         best = larger(some, best)
@@ -113,12 +114,12 @@ def _online_softmax(softmax: Softmax, scores: tz.Tensor, count: tz.Index, partia
 
 
 class _Tile(NamedTuple):
-    """Up to _BLOCK_N keys, as `count` rows of K and V."""
+    """Up to _BLOCK_N keys, as a list of rows of K and V."""
 
     k: tz.Tensor
     v: tz.Tensor
     rows: tz.Tensor
-    count: tz.Index
+    keys: tz.Index
 
 
 @tz.function
@@ -144,8 +145,8 @@ def _add_values(
     passes = tz.cdiv(widths[1], step)
     share = tz.cdiv(widths[0], passes)
     acc = [[out[h, at(start + column)] * out[h, _RESCALE] for h in heads] for column in columns]
-    for n in range(tile.count):
-        key, part = divmod(start // step * tile.count + n, passes)
+    for n in range(tile.keys):
+        key, part = divmod(start // step * tile.keys + n, passes)
         prefetch_tile(ahead.k, ahead.rows[key], part * share, share)
         weights, row = [filled(p[h, n]) for h in heads], tile.v[:, start:][tile.rows[n]]
         acc = [
@@ -164,14 +165,14 @@ def _attend_tile(
     """Take a tile into the partial results of a block of heads."""
     scores = tz.private((q.shape[0], _BLOCK_N + panel_rows()), tz.float32).unchecked()
     # S = Q K, while V is prefetched
-    for n in range(0, padded(tile.count, panel_rows()), _PER_HEAD):
+    for n in range(0, padded(tile.keys, panel_rows()), _PER_HEAD):
         rows = [tile.rows[n + i] for i in range(_PER_HEAD)]
         for row in rows:
             prefetch_tile(tile.v, row, 0, widths[1])
         for h, products in enumerate(_dots(q, [tile.k[row] for row in rows], widths[0])):
             scores[h, tz.lanes(n, _PER_HEAD)] = products
     for h in range(q.shape[0]):
-        _online_softmax(softmax, scores[h], tile.count, out[h])
+        _online_softmax(softmax, scores[h], tile.keys, out[h])
     step = _PER_HEAD * panel_rows()
     whole = widths[1] // step * step
     for start in range(0, whole, step):
@@ -205,7 +206,7 @@ def _attend_split(
     group, widths, (blocks, heads, _) = cache.geometry.group, cache.geometry.widths, out.shape
     rows = tz.private((2, 2 * _BLOCK_N), tz.int64).unchecked()
     tile = _tile(cache, split, rows[0])
-    for n in range(tile.count):
+    for n in range(tile.keys):
         prefetch_tile(tile.k, tile.rows[n], 0, widths[0])
     q = tz.private((blocks, heads, padded(widths[0], panel_rows())), tz.float32).unchecked()
     for h in range(blocks * heads):
@@ -297,7 +298,9 @@ def _splits_for(heads: tz.Index, keys: tz.Index) -> tz.Index:
 @tz.function
 def decode(queries: Queries, cache: KVCache, softmax: Softmax, sequences: tz.Index) -> None:
     """In a program, once the batch has been checked: attend for any sequences that are in decode."""
-    tokens = most_tokens = keys = most_keys = 0
+    most_tokens: tz.Index = 0
+    most_keys: tz.Index = 0
+    tokens = keys = 0
     for sequence in range(sequences):
         head = queries.head(sequence, 0)
         if 0 < head.tokens <= queries.decode_tokens():

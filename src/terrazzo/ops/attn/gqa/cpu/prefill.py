@@ -74,7 +74,7 @@ class _Block(NamedTuple):
         return [tz.clamp(each[some] - start, 0, _BLOCK_N).to(tz.int32) for each in (self.begin, self.end)]
 
     @tz.function
-    def online_softmax(self, scores: tz.Tensor, low: tz.Index, high: tz.Index) -> list[tz.Vector]:
+    def online_softmax(self, scores: tz.Tensor, low: tz.Index, high: tz.Index) -> list[tz.Value]:
         """Turn scores into unnormalised probabilities in place, and return the output's rescaling factors."""
         old_max = new_max = [self.row_max[some] for some in _vectors()]
         for n in range(low, high):

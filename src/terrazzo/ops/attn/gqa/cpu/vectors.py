@@ -1,14 +1,17 @@
 """Rows of any width and dtype as vectors of float32, and the arithmetic that prefill and decode share."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import terrazzo as tz
 from terrazzo.ops.gemm.cpu.microkernel import Accumulators
 from terrazzo.ops.packing import panel_rows
 
+_Size = TypeVar("_Size", bound=tz.Index)
+
 
 @tz.function
-def padded(size: tz.Index, multiple: int) -> tz.Index:
+def padded(size: _Size, multiple: int) -> _Size:
     return (size + multiple - 1) // multiple * multiple
 
 
