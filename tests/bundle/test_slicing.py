@@ -58,3 +58,16 @@ def test_what_cannot_be_shipped_is_refused(old, new, message, tmp_path):
     terrazzo("build", "--init", tmp_path)
     edit(tmp_path / "operators.py", old, new)
     assert message in terrazzo("build", tmp_path, "-o", tmp_path / "bundle", status=2).stderr
+
+
+def test_a_dataclass_keeps_its_class_variables(tmp_path):
+    terrazzo("build", "--init", tmp_path / "source")
+    imports = "from dataclasses import dataclass\nfrom typing import ClassVar\n\nimport torch\n"
+    definition = "@dataclass\nclass Sizes:\n    limit: ClassVar[int] = 4\n    rows: int\n"
+    edit(tmp_path / "source/operators.py", "import torch\n", imports + definition)
+    edit(tmp_path / "source/operators.py", "    out = torch", "    Sizes(1)\n    out = torch")
+    with (
+        opened_project(read_recipe(tmp_path / "source", None)) as project,
+        imported_draft(python_files(project), tmp_path) as package,
+    ):
+        assert callable(package.scale_rows)

@@ -44,6 +44,8 @@ from terrazzo.host.tensors import Signature, adopt
 _BACKENDS = {"nvidia": 1, "amd": 2}  # terrazzo_backend
 _PLATFORMS = {"linux": ("linux", "so"), "darwin": ("macos", "dylib")}
 _NAMED_SCHEMES = SCHEMES | REGROUPED
+# C names a variant by its constants, so a field that is newer than a release is left out at its default.
+_OMITTED_DEFAULTS = ("Variant", "precision", "exact"), ("Packing", "is_requantized", False)
 
 
 def variant_key(kinds: Mapping[str, Kind], flat: FlatSignature | None) -> str:
@@ -77,13 +79,9 @@ def _constant_text(value: Any) -> str:
         )
     if isinstance(value, type) or is_traced_function(value):
         return str(value.__name__)
-    if is_dataclass(kind):
-        value = tuple(getattr(value, name) for name in field_names(kind))
-    # C names a variant by this text, so a field that is newer than a release is left out at its default.
-    for field in reversed(getattr(kind, "_appended_fields", ())):
-        if value[-1] != kind._field_defaults[field]:
-            break
-        value = value[:-1]
+    if is_dataclass(kind) or hasattr(kind, "_fields"):
+        fields = [(kind.__name__, name, getattr(value, name)) for name in field_names(kind)]
+        value = tuple(field[2] for field in fields if field not in _OMITTED_DEFAULTS)
     if isinstance(value, tuple):
         return f"{'' if kind is tuple else kind.__name__}({','.join(map(_constant_text, value))})"
     return ascii(value)

@@ -13,7 +13,7 @@ Both pad the edges with zeros. The kernels' names are part of the variant keys o
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import terrazzo as tz
 from terrazzo.host.devices import Device
@@ -42,10 +42,6 @@ class Packing:
     decoding: tuple[bool, ...] = ()
     # Whether the codes have been rounded for this target's byte products, and lie as `transposed_cell`s.
     is_requantized: bool = False
-
-    # For the names of a bundle's variants.
-    _appended_fields: ClassVar = ("is_requantized",)
-    _field_defaults: ClassVar = {"is_requantized": False}
 
 
 # The layout of all GPUs. Packing does not look for NaN there, since the host would have to wait.

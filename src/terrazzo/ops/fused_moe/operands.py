@@ -91,9 +91,6 @@ class Variant(NamedTuple):
     is_aligned: bool
     precision: str = "exact"
 
-    # Those that the names of released bundles' variants lack.
-    _appended_fields = ("precision",)  # type: ignore[misc]
-
     @tz.function
     def halves(self) -> int:
         return 2 if self.activation.is_gated else 1

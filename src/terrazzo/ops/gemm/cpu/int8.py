@@ -11,7 +11,7 @@ from typing import NamedTuple
 import terrazzo as tz
 from terrazzo.formats.dtypes import float4_e2m1fn, int4
 from terrazzo.ops.cpu_atoms import MADDUBS_DOTS, madd, shuffle_bytes
-from terrazzo.ops.gemm.operands import Matrix
+from terrazzo.ops.gemm.operands import Matrix, Scale
 from terrazzo.ops.quantization.blocks import largest_magnitude
 
 MAX_GROUP = 32
@@ -79,8 +79,9 @@ def format_for(w: Matrix, max_atom_m: int) -> Int8Format | None:
     if w.scheme is None or w.element() not in ENCODINGS or w.has_narrow_groups():
         return None
     for atom in (*target.atoms, MADDUBS_DOTS.get(target.vector_bytes)):
-        is_byte_dot = isinstance(atom, tz.MatrixAtom) and atom.operand_dtype is tz.int8
-        if is_byte_dot and atom.shape[0] <= max_atom_m and atom.shape[2] <= group:
+        if not isinstance(atom, tz.MatrixAtom) or atom.operand_dtype is not tz.int8:
+            continue
+        if atom.shape[0] <= max_atom_m and atom.shape[2] <= group:
             return Int8Format(atom, group, ENCODINGS[w.element()], w.element().bits == 4)
     return None
 
@@ -107,7 +108,8 @@ def quantize_group(values: tz.Vector, format: Int8Format) -> tuple[tz.Vector, tz
     if format.bounds_norms():  # a pair of products, with weights up to 255, must not saturate either
         peaks = tz.concat(values, values + tz.permute(values, [lane ^ 1 for lane in range(count)]))
     peak = tz.maximum(largest_magnitude(peaks), _MIN_PEAK)
-    scaled, gain = values * (127 / peak), 1.0
+    scaled = values * (127 / peak)
+    gain: Scale = 1.0
     if format.bounds_norms():
         squares = _fold(scaled * scaled, 4)
         gain = norm_gain([squares[i] for i in range(4)], _MAX_A_NORM)
