@@ -10,5 +10,5 @@ def no_settling(monkeypatch):
 
 @pytest.fixture
 def gguf(tmp_path):
-    (file := tmp_path / "a model.gguf").write_bytes(b"GGUF")
+    (file := tmp_path / "a model.gguf").write_bytes(b"GGUF" + b" " * (1 << 19))
     return file

@@ -6,7 +6,7 @@ from bench.throughput import fake_llama
 
 from terrazzo.bench.throughput import peers
 from terrazzo.bench.throughput.cases import CASES
-from terrazzo.bench.throughput.peers import PeerFailure, Setup, find_peers
+from terrazzo.bench.throughput.peers import PeerFailure, Setup, find_peers, gguf_bits_per_weight
 from terrazzo.bench.throughput.rounds import entries_for, time_case
 
 ENGINE = SimpleNamespace(rate=lambda case, seed: [1.0, 90.0, 60.0, 75.0][seed])
@@ -21,7 +21,7 @@ def timed(case, found, rounds=3, in_decode=()):
 def test_each_case_is_asked_for_in_the_peers_own_options(tmp_path, gguf, is_ik):
     program = fake_llama.build(tmp_path / "a build", is_ik=is_ik, rates={"00": 40, "01": 40})
     (peer,) = find_peers([program], gguf, 3)
-    assert (peer.name, round(peer.bits_per_weight, 1)) == ("ik_llama.cpp" if is_ik else "llama.cpp", 4.5)
+    assert peer.name == ("ik_llama.cpp" if is_ik else "llama.cpp")
     for case in CASES.values():
         assert peer.rate(case, Setup(False, is_ik or None)) == pytest.approx(40)
     _, prefill, decode, context, batch = calls = fake_llama.calls(program)
@@ -30,6 +30,13 @@ def test_each_case_is_asked_for_in_the_peers_own_options(tmp_path, gguf, is_ik):
     assert (prefill["p"], prefill["n"], decode["p"], decode["n"]) == (512, 0, 0, 64)
     assert context["gp"] == "2048,64" if is_ik else (context["n_depth"], context["n"]) == (2048, 64)
     assert (batch["npl"], batch["npp"], batch["ntg"]) == (8, 8, 32) and batch["c"] >= 8 * 40
+
+
+def test_a_tied_table_that_a_peer_counts_twice_is_counted_once(tmp_path, gguf):
+    gguf.write_bytes(bytes(920))
+    twice = fake_llama.build(tmp_path / "twice", is_ik=True, weights=2000, record={"model_size": 1300})
+    found = find_peers([twice, fake_llama.build(tmp_path / "once", weights=1600)], gguf, 1)
+    assert (gguf_bits_per_weight(found, 1600), gguf_bits_per_weight(found[:1], 1600)) == (4.5, 4.6)
 
 
 def test_rounds_narrow_to_each_peers_best_setup(tmp_path, gguf):

@@ -52,7 +52,7 @@ class Peer:
     commit: str = ""
     model_type: str = ""
     weights: int = 0
-    bits_per_weight: float = 0.0
+    nbytes: int = 0
 
     @property
     def batches_are_uniform(self) -> bool:
@@ -75,7 +75,7 @@ class Peer:
             _quoted(str(record.get(key, "unknown"))) for key in ("build_commit", "model_type")
         )
         self.weights = round(self._positive(record, "model_n_params"))
-        self.bits_per_weight = 8 * self._positive(record, "model_size") / max(self.weights, 1)
+        self.nbytes = round(self._positive(record, "model_size"))
 
     def rate(self, case: Case, setup: Setup) -> float:
         """Run a case in a new process, after the program's own warm-up, and return its tokens a second."""
@@ -163,6 +163,15 @@ def find_peers(programs: Sequence[Path], gguf: Path, threads: int) -> list[Peer]
         peers.append(Peer(name, program, gguf, threads, is_ik))
         peers[-1].describe()
     return peers
+
+
+def gguf_bits_per_weight(peers: Sequence[Peer], tied_weights: int) -> float:
+    """Return the bits a weight of the peers' file, which has `tied_weights` if its embeddings are tied."""
+    peer = min(peers, key=lambda each: each.nbytes)
+    # ik_llama.cpp counts a tied table twice. All that is left then is the file's size, header included.
+    if (file_bytes := peer.gguf.stat().st_size) < peer.nbytes:
+        return 8 * file_bytes / tied_weights
+    return 8 * peer.nbytes / peer.weights
 
 
 def _execute(program: Path, arguments: Sequence[object]) -> subprocess.CompletedProcess[str]:

@@ -8,7 +8,7 @@ from terrazzo.bench.environment import describe_environment
 from terrazzo.bench.report import OURS, Goal, Report, Table, count_threads
 from terrazzo.bench.throughput.cases import DECODE
 from terrazzo.bench.throughput.footprint import Footprint
-from terrazzo.bench.throughput.peers import BATCHED_BENCH, Peer
+from terrazzo.bench.throughput.peers import BATCHED_BENCH, Peer, gguf_bits_per_weight
 from terrazzo.bench.throughput.quality import Quality
 from terrazzo.bench.throughput.rounds import Result
 from terrazzo.diagnostics import printable
@@ -60,6 +60,7 @@ class Summary:
             **asdict(settings),
             "footprint": asdict(self.footprint) | {"bits_per_weight": self.footprint.bits_per_weight},
             "peers": self.peers,
+            "gguf_bits_per_weight": self._gguf_bits if self.peers else None,
             "cases": {each.case.name: _as_data(each) for each in self.results},
             "bandwidth": self.bandwidth,
             "quality": self.quality,
@@ -69,10 +70,14 @@ class Summary:
         remarks = map(printable, self._remarks())
         return Report([*self._goals()], data, [title, self._weights(), self._speeds(), *remarks])
 
+    @property
+    def _gguf_bits(self) -> float:
+        return gguf_bits_per_weight(self.peers, self.footprint.weights)
+
     def _weights(self) -> Table:
         scheme, head = (each or "as stored" for each in (self.settings.scheme, self.settings.head_scheme))
         sides = [(OURS, f"{scheme}, head {head}, {self.settings.precision}", self.footprint.bits_per_weight)]
-        sides += [(each.name, each.model_type, each.bits_per_weight) for each in self.peers]
+        sides += [(each.name, each.model_type, self._gguf_bits) for each in self.peers]
         header, rows = (
             ["Contender", "Format", "Bits a weight"],
             [[*each[:2], f"{each[2]:.2f}"] for each in sides],
