@@ -78,6 +78,13 @@ def test_a_peer_that_cannot_run_the_file_is_quoted_safely(tmp_path, gguf, settin
         find_peers([fake_llama.build(tmp_path / "build", **settings)], gguf, 1)
 
 
+def test_a_peer_finds_a_relative_path_and_leaves_no_log(tmp_path, gguf, monkeypatch):
+    program = fake_llama.build(tmp_path / "build", code="os.stat(m); Path('llama.log').touch()")
+    monkeypatch.chdir(tmp_path)
+    find_peers([program], Path(gguf.name), 1)
+    assert not Path("llama.log").exists()
+
+
 def test_a_peer_that_hangs_is_stopped(tmp_path, gguf, monkeypatch):
     program = fake_llama.build(tmp_path / "build", code="p and __import__('time').sleep(60)")
     (peer,) = find_peers([program], gguf, 1)

@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import subprocess
+import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -146,7 +147,7 @@ def find_peers(programs: Sequence[Path], gguf: Path, threads: int) -> list[Peer]
     """Tell which project each `llama-bench` is from, by its options, and check that it runs the file."""
     if not gguf.is_file():
         raise ValueError(f"--gguf is {gguf}, which is not a file")
-    if "," in str(gguf):
+    if "," in str(gguf := gguf.absolute()):
         raise ValueError(f"--gguf is {gguf}; llama-bench would split that path at its comma")
     peers, counts = [], Counter[str]()
     for given in programs:
@@ -176,13 +177,15 @@ def gguf_bits_per_weight(peers: Sequence[Peer], tied_weights: int) -> float:
 
 def _execute(program: Path, arguments: Sequence[object]) -> subprocess.CompletedProcess[str]:
     try:
-        return subprocess.run(
-            [program, *map(str, arguments)],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=LONGEST_RUN,
-        )
+        with tempfile.TemporaryDirectory() as folder:  # ik_llama.cpp leaves a log where it runs
+            return subprocess.run(
+                [program, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+                timeout=LONGEST_RUN,
+                cwd=folder,
+            )
     except subprocess.TimeoutExpired:
         raise PeerFailure(f"{program} was stopped after {LONGEST_RUN:,} s") from None
 
