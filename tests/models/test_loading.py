@@ -18,6 +18,7 @@ from terrazzo.host.tensors import as_dtype, numpy_dtype
 from terrazzo.integrations.transformers.quantize import quantize_checkpoint
 from terrazzo.models.catalog import HEAD, TABLE
 from terrazzo.models.config import Unsupported
+from terrazzo.models.divergence import prefill
 from terrazzo.models.loading import load_model, outline_model
 from terrazzo.models.stored import StoredWeights
 from terrazzo.ops import QuantizedTensor, quantize
@@ -214,3 +215,30 @@ def test_a_subclass_reads_shards(tmp_path):
     assert np.array_equal(values(model.head.weight), values(model.embedding.table)[:16])
     bias = checkpoint.tensors["model.layers.0.mlp.up_proj.bias"].read()
     assert np.array_equal(model.layers[0].feed_forward.gate_and_up[1].bias, bias[:8].astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "scheme"),
+    [
+        ("llama", "fp8-block128"),
+        pytest.param("granitemoe", "fp8-block128", marks=tiers.slow),
+        pytest.param("granitemoe", "int4-group32", marks=tiers.slow),
+        pytest.param("gpt_oss", "mxfp4", marks=tiers.slow),
+        pytest.param("deepseek_v32", "fp8-block128", marks=tiers.slow),
+        pytest.param("deepseek_v4", "fp8-block128", marks=tiers.slow),
+    ],
+)
+def test_int8_precision_is_close_and_leaves_the_exact_weights_alone(tmp_path, caplog, model_type, scheme):
+    checkpoint, tokens = Checkpoint(saved(tmp_path, model_type)), [list(range(3, 40))]
+
+    def logits(precision):
+        model = load_model(checkpoint, scheme=scheme, head_scheme="int8-row", precision=precision)
+        assert model.head.precision == "exact" and model.head.weight.scheme == "int8-row"
+        return np.array(prefill(model, tokens))
+
+    exact, rounded = logits("exact"), logits("int8")
+    errors = np.linalg.norm(rounded - exact, axis=1) / np.linalg.norm(exact, axis=1)
+    assert np.median(errors) < 0.05  # a router may choose otherwise at a few positions
+    assert errors.any() or "ignored on" in caplog.text
+    assert "ignored for" not in caplog.text
+    assert np.array_equal(logits("exact"), exact) and np.array_equal(logits("int8"), rounded)

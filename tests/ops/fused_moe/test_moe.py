@@ -166,11 +166,29 @@ def test_bad_arguments_are_named(options, error, message):
         tz.ops.moe(**good | {"topk_ids": zeros(3, 2, dtype=np.int32)} | options)
 
 
+def by_int8_linears(x, w1, w2, weights, ids):
+    """The layer from `linear`, whose own tests bound its rounding."""
+
+    def project(rows, stack, e):
+        offset = {} if stack.offset is None else {"offset": stack.offset[e]}
+        w = tz.QuantizedTensor(stack.data[e], stack.scale[e], stack.scheme, **offset).packed()
+        return tz.ops.linear(rows.astype(np.float32), w, precision="int8").astype(np.float64)
+
+    result = np.zeros(x.shape)
+    for expert in np.unique(ids[ids >= 0]):
+        tokens, slots = np.nonzero(ids == expert)
+        gate, up = np.split(project(x[tokens], w1, expert), 2, axis=1)
+        hidden = gate * (1 + np.tanh(gate / 2)) / 2 * up
+        np.add.at(result, tokens, project(hidden, w2, expert) * weights[tokens, slots, None])
+    return result
+
+
 @pytest.mark.parametrize("scheme", ["int4-group32", pytest.param(SCHEME, marks=slow)])
 def test_int8_precision(scheme):
     for tokens in (0, 1, 7, 90):
         arguments = layer(tokens, tokens, scheme=scheme)
         result = tz.ops.moe(*packed(*arguments), precision="int8")
-        assert relative_row_error(result, expected(*arguments)) < 4e-2
+        assert relative_row_error(result, expected(*arguments)) < 0.1
+        assert relative_row_error(result, by_int8_linears(*arguments)) < 2e-3
     with pytest.raises(ValueError, match="precision is 'fast'"):
         tz.ops.moe(*packed(*arguments), precision="fast")
