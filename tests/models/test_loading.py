@@ -237,8 +237,9 @@ def test_int8_precision_is_close_and_leaves_the_exact_weights_alone(tmp_path, ca
         return np.array(prefill(model, tokens))
 
     exact, rounded = logits("exact"), logits("int8")
-    errors = np.linalg.norm(rounded - exact, axis=1) / np.linalg.norm(exact, axis=1)
-    assert np.median(errors) < 0.05  # a router may choose otherwise at a few positions
+    original = prefill(load_model(checkpoint), tokens)
+    errors, of_scheme = (np.linalg.norm(each - exact, axis=1) for each in (rounded, original))
+    assert np.median(errors) < np.median(of_scheme)  # a router may choose otherwise at a few positions
     assert errors.any() or "ignored on" in caplog.text
     assert "ignored for" not in caplog.text
     assert np.array_equal(logits("exact"), exact) and np.array_equal(logits("int8"), rounded)
