@@ -17,7 +17,10 @@ from terrazzo.checkpoints.weight_cache import LIMIT_VARIABLE, Wanted, mapped_wei
 from terrazzo.checkpoints.weights import Weight
 from terrazzo.formats import get_scheme
 from terrazzo.host import cache, numa, threads
+from terrazzo.host.provider import use_target
 from terrazzo.host.tensors import as_dtype, opaque_dtype
+from terrazzo.targets.cpu.host import host_target
+from terrazzo.targets.cpu.paths import EXTENDED_PATHS, PATHS
 
 SHAPE = 136, 160
 ENTRY_BYTES = 4 * SHAPE[0] * SHAPE[1]
@@ -39,12 +42,13 @@ def publish(folder, seed=0):
     return matrix
 
 
-def load(folder, scheme=None, shard=None):
+def load(folder, scheme=None, shard=None, is_for_int8=False):
     checkpoint = folder if isinstance(folder, Checkpoint) else Checkpoint(folder)
     weight = Weight(((checkpoint.values["w.weight"],),))
     if scheme:
         weight = Quantized.of("w.weight", weight, target_for(get_scheme(scheme), [SHAPE[1]]))
-    return mapped_weights(checkpoint, {f"w {shard}": Wanted(weight, shard)})[f"w {shard}"]
+    wanted = Wanted(weight, shard, is_for_int8=is_for_int8)
+    return mapped_weights(checkpoint, {f"w {shard}": wanted})[f"w {shard}"]
 
 
 def is_mapped(array):
@@ -88,6 +92,17 @@ def test_each_shard_scheme_and_layout_has_its_own_entry(tmp_path, shelf):
         with mock.patch.object(weight_cache, "layout_for", return_value=("another", ())):
             load(tmp_path / "a")
     assert len(list(shelf.iterdir())) == 4
+
+
+@tiers.slow
+def test_weights_that_were_rounded_for_vnni_are_not_taken_without_it(tmp_path):
+    """Two such hosts may share a cache. A weight's product with itself is the likeliest sum to overflow."""
+    matrix, machine = publish(tmp_path / "a"), host_target().machine
+    for path in (EXTENDED_PATHS["avx2-vnni"], PATHS["avx2"]):
+        with use_target(path.on(machine)):
+            w = load(tmp_path / "a", "fp8-block128", is_for_int8=True)
+            result = tz.ops.linear(matrix[:2], w, precision="int8")
+        np.testing.assert_allclose(result, matrix[:2].astype(float) @ matrix.T, atol=3)
 
 
 def test_loaded_weights_outlive_the_checkpoint_and_the_entry(tmp_path, shelf):

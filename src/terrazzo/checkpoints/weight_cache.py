@@ -32,7 +32,7 @@ from terrazzo.host import cache
 from terrazzo.host.memory import CACHE_LINE
 from terrazzo.host.numa import Spreader
 from terrazzo.host.tensors import as_dtype, opaque_dtype
-from terrazzo.ops.gemm.requantize import requantized
+from terrazzo.ops.gemm.requantize import has_wide_byte_sums, requantized
 from terrazzo.ops.packing import layout_for
 from terrazzo.ops.quantized_tensor import QuantizedTensor, put_together, taken_apart
 
@@ -98,7 +98,7 @@ def _load(
     # Packing copies a matrix. With the largest first, that memory is not yet needed for the others.
     wanted = dict(sorted(wanted.items(), key=lambda item: -math.prod(item[1].weight.shape)))
     schemes = [each.weight.scheme if isinstance(each.weight, Quantized) else None for each in wanted.values()]
-    rounded = [name for name, each in wanted.items() if each.is_for_int8]
+    rounded = [(name, has_wide_byte_sums()) for name, each in wanted.items() if each.is_for_int8]
     key = cache.key_of(str(checkpoint.folder.resolve()), list(wanted), schemes, rounded, layout_for(None))
     entry, limit = shelf() / key, _chosen_limit()
     sources = sorted([str(file.absolute()), *version] for file, version in checkpoint.versions.items())

@@ -42,13 +42,21 @@ def _requantize_program(w: QuantizedOperand, codes: tz.Tensor, scales: tz.Tensor
     _requantize_panel[codes.shape[-2], members](as_matrix(w, w.rows, w.columns), codes, scales)
 
 
+def has_wide_byte_sums() -> bool:
+    """Whether the current target sums byte products in 32 bits, so that rounding need not bound norms.
+
+    Hosts of one path differ in this. Weights that are rounded where it holds would overflow on the others.
+    """
+    return int8 in matrix_dtypes(current_target())
+
+
 def _is_rounded_on_every_call(w: QuantizedTensor) -> bool:
     """Whether the current target rounds these weights, and the result would fit "int8-group32"."""
     operands, element = matrix_dtypes(current_target()), w.scheme.element
     if w.scheme.extra == "offset" and len(taken_apart(w)[0]) > 2:
         return False
     fits = (w.scheme.block[1] or BLOCK_K) >= MAX_GROUP and 0 not in w.shape
-    if int8 in operands:
+    if has_wide_byte_sums():
         return fits and element is float8_e4m3fn
     return fits and tz.int16 in operands and element in (float8_e4m3fn, int8)
 
