@@ -1,4 +1,4 @@
-"""The quantiser for weights, which searches each 4-bit block for the scale with the least squared error."""
+"""The quantiser for weights, which searches each 4-bit block for the scale with the least error."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ def stored_scale_dtype(scheme: Scheme) -> tz.DType:
 
 
 @tz.function
-def _stored(scale: tz.Tile, dtype: tz.DType) -> tz.Tile:
+def _stored(scale: tz.Value, dtype: tz.DType) -> tz.Value:
     """Round scales as they will be stored. In float16 they keep 8 bits, for the sake of other readers.
 
     compressed-tensors multiplies by the codes in float16, and bfloat16 models convert them. Both are exact.
@@ -69,11 +69,12 @@ def _search(
     x: tz.Tensor, importance: tz.Tensor, scale: tz.Tensor, outer: tz.Tensor | None, scheme: tz.Const[Scheme]
 ) -> None:
     tz.set_workgroup(THREADS)
-    first, last = my_share(tz.cdiv(x.shape[0], BLOCK_N))
+    (first, last), width = my_share(tz.cdiv(x.shape[0], BLOCK_N)), scheme.block[1]
+    assert width is not None
     for band in range(first, last):
         n = tz.span(band * BLOCK_N, BLOCK_N)
         for group in range(scale.shape[1]):
-            k = tz.span(group * scheme.block[1], scheme.block[1])
+            k = tz.span(group * width, width)
             block = x[n, k].to(tz.float32).T
             if outer is not None:
                 block /= outer[0, 0]
