@@ -122,7 +122,7 @@ class Loop:
         if (sample and sample.token < 0) or (scores and min(each.token for each in scores) < 0):
             also = ", or its grammar allows no token" if request.matcher else ""
             if keeps(self.runner.layout.groups, float16):
-                also += "; if keys or values overflow float16, choose another kv_cache_dtype"
+                also += "; if keys or values overflow float16, choose another kv_cache_dtype or dtype"
             self._fail(request, FloatingPointError(f"the logits are NaN or infinite{also}"), is_sound=False)
             return
         self.scheduler.cache.advance(request, count)

@@ -70,9 +70,7 @@ def load_model(
     if head_scheme is not None:
         catalog.sources[HEAD] = quantized_head(HEAD, catalog.sources[HEAD], head_scheme)
     if precision != "exact" and not any(each.encoding for each in catalog.sources.values()):
-        warn_once(
-            "precision=%r is ignored: it needs quantised weights, and the model has only floats", precision
-        )
+        warn_once("precision=%r is ignored in matrix products, since the model has only floats", precision)
     stored.load()
     model = architecture(config, stored)
     checkpoint.check_unchanged()
