@@ -11,6 +11,7 @@ from terrazzo.host.operands import Operand, as_operand
 from terrazzo.host.provider import current_target
 from terrazzo.ops.gemm.cpu import dispatch
 from terrazzo.ops.gemm.cpu.dispatch import PackedGroups, Plan, plan_for
+from terrazzo.ops.gemm.cpu.gemv import workgroup_count
 from terrazzo.ops.gemm.operands import Epilogue, Matrix
 from terrazzo.ops.gemm.operator import check_weights, linear, precision_for, warn_of_slow_weights
 from terrazzo.ops.gemm.program import as_matrix
@@ -19,8 +20,6 @@ from terrazzo.ops.quantized_tensor import QuantizedOperand
 
 # With more tokens, a launch of its own for each matrix costs next to nothing.
 _MAX_TOKENS = 16
-# Few and long, since each stream of weights starts cold.
-_SLICES_PER_WORKER = 2
 # A workgroup's panels divide evenly among the three, four or six that a GEMV reads at a time.
 _PANELS_TOGETHER = 12
 
@@ -64,7 +63,7 @@ def fused_qkv_program(
     plan = plan_for(tokens, products[0][0], precision)
     packed = dispatch.allocate_groups(tokens, products[0][0], plan.slots_for(M), plan)
     _pack_tokens[1](tokens, packed, plan)
-    _gemm_slices[len(products), tz.num_workers() * _SLICES_PER_WORKER](products, packed, M, plan)
+    _gemm_slices[len(products), workgroup_count(products[0][0], M)](products, packed, M, plan)
 
 
 def _can_fuse(x: Operand, pairs: Sequence[tuple[QuantizedOperand, Operand | None]]) -> bool:

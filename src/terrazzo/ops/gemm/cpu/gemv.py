@@ -20,7 +20,8 @@ from terrazzo.ops.packing import CACHE_LINE, panel_rows, rearrange
 _PREFETCH_BYTES = 2560
 # A workgroup should outlast the microsecond that handing it to another thread takes.
 _MIN_WORKGROUP_PRODUCTS = 1 << 15
-_WORKGROUPS_PER_WORKER = 8
+# Each workgroup's streams of weights start cold, which costs a tenth of the time at 50 kB.
+_WORKGROUP_BYTES, _MAX_WORKGROUPS_PER_WORKER = 256 << 10, 8
 
 
 @tz.function
@@ -340,11 +341,18 @@ def _gemv_kernel(
 
 
 @tz.function
+def workgroup_count(w: Matrix, M: tz.Index) -> tz.Index:
+    """How many slices to cut w into: the same number for each worker, and more only if they stay long."""
+    workers, size = tz.num_workers(), w.data.shape[0] * w.data.shape[1] * w.data.dtype.itemsize
+    if workers == 1 or w.is_column_major():  # [K, N] weights want long reads
+        return workers
+    return workers * tz.clamp(M * size // (workers * _WORKGROUP_BYTES), 1, _MAX_WORKGROUPS_PER_WORKER)
+
+
+@tz.function
 def rows_per_workgroup(w: Matrix, M: tz.Index, nr: tz.Index) -> tz.Index:
     """How many rows of `w.data` a workgroup takes. It is a multiple of `nr`."""
-    workers = tz.num_workers()
-    per_worker = 1 if w.is_column_major() else _WORKGROUPS_PER_WORKER  # [K, N] weights want long reads
-    count = tz.cdiv(w.data.shape[0], 1 if workers == 1 else workers * per_worker)
+    count = tz.cdiv(w.data.shape[0], workgroup_count(w, M))
     count = max(count, tz.cdiv(_MIN_WORKGROUP_PRODUCTS, M * w.data.shape[1] + 1))
     return tz.cdiv(count, nr) * nr
 
