@@ -124,7 +124,7 @@ def test_threads_keep_to_their_node_and_steal_there_first(tmp_path):
         pytest.skip("needs two CPUs")
     body = """
         import pool_checks
-        from terrazzo.host.threads import bind_to_nodes
+        from terrazzo.host.threads import bind_to_nodes, is_bound_to_nodes
         first, second = sorted(os.sched_getaffinity(0))[:2]
         os.sched_setaffinity(0, [first, second])
         before = pool_checks.thread_ids()
@@ -133,10 +133,11 @@ def test_threads_keep_to_their_node_and_steal_there_first(tmp_path):
             workers = pool_checks.thread_ids() - before
             return sorted(sorted(os.sched_getaffinity(int(each))) for each in workers)
 
+        assert not is_bound_to_nodes()
         bind_to_nodes((frozenset([first]), frozenset([second])))
         for shares in ([0, 1, 2, 3, 4], [2, 0, 1, 3, 4], [4, 3, 0, 1, 2]):
             pool_checks.assert_walks(shares)
-        assert masks() == [[first], [first], [second], [second]]
+        assert masks() == [[first], [first], [second], [second]] and is_bound_to_nodes()
         assert os.sched_getaffinity(0) == {first, second}
         pool_checks.in_a_fork(lambda: pool_checks.assert_walks([4, 3, 0, 1, 2]))
 

@@ -32,8 +32,12 @@ def test_a_loaded_model_rounds_in_its_layers_and_in_its_graph(tmp_path):
         tz.load_model(folder, "mxfp4", precision=each, head_scheme="mxfp4") for each in ("exact", "int8")
     )
     x, ids = torch.randn(3, 192), torch.tensor([[0, 1]] * 3)
-    calls = {"lm_head": (x,), "model.layers.0.self_attn.q_proj": (x,)}
-    for path, arguments in (calls | {"model.layers.0.mlp.experts": (x, ids, torch.rand(3, 2))}).items():
+    assert torch.equal(rounded.lm_head(x), exact.lm_head(x))
+    calls = {
+        "model.layers.0.self_attn.q_proj": (x,),
+        "model.layers.0.mlp.experts": (x, ids, torch.rand(3, 2)),
+    }
+    for path, arguments in calls.items():
         assert 1e-4 < distance(*(each.get_submodule(path)(*arguments) for each in (rounded, exact))) < 3e-2
 
     with counting_replays() as replay:

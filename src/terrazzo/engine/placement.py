@@ -12,6 +12,7 @@ from terrazzo.host.devices import Device, device_named
 from terrazzo.host.limits import free_memory
 from terrazzo.host.provider import chosen_target, use_target
 from terrazzo.host.tensors import as_dtype, numpy_dtype, opaque_dtype
+from terrazzo.host.threads import is_bound_to_nodes
 from terrazzo.interrupts import assigned, safe_contextmanager
 from terrazzo.models.weights import Tensor
 from terrazzo.runtime.devices import chosen_device
@@ -46,7 +47,8 @@ class Placement:
     def free_bytes(self, weight_bytes: int) -> int:
         """The memory that a loaded model leaves. The system counts its mapped weights as free."""
         free = free_memory()
-        return max(free - weight_bytes, free // 4)
+        # Weights that are placed by NUMA node are copies, which already count as used.
+        return free if is_bound_to_nodes() else max(free - weight_bytes, free // 4)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         """Allocate a large tensor. On the host, it takes memory only where it is written."""

@@ -123,6 +123,10 @@ def bind_to_nodes(nodes: tuple[frozenset[int], ...]) -> None:
     refresh_pool()
 
 
+def is_bound_to_nodes() -> bool:
+    return c_void_p.from_address(runtime.address_of("chosen_nodes")).value is not None
+
+
 def threads_in_use() -> int:
     """Return the threads that a launch would take now. Unlike `get_num_threads`, this reads no files."""
     if not _is_configured:

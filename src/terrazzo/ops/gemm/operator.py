@@ -272,7 +272,9 @@ def precision_for(w: QuantizedOperand, precision: str) -> str:
     elif target.is_gpu or (can_compile() and matrix_dtypes(target).isdisjoint(integers)):
         needs = "an x86 CPU with AVX2" + ", or an Arm CPU with dotprod" * (precision == "int8")
         warn_once("precision=%r is ignored on %s: it needs %s", precision, target.name, needs)
-    return precision if suits and not (target.is_gpu and precision == "int8") else "exact"
+    # Released bundles have a variant for "fast" with any float8_e4m3fn weights, on any target.
+    is_kept = dtype is float8_e4m3fn if precision == "fast" else suits and not target.is_gpu
+    return precision if is_kept else "exact"
 
 
 def matrix_dtypes(target: tz.Target) -> set[tz.DType]:
