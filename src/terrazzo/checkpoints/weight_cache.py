@@ -21,6 +21,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from terrazzo.checkpoints import tensors
 from terrazzo.checkpoints.files import version_of
 from terrazzo.checkpoints.quantizing import Quantized
 from terrazzo.checkpoints.reader import Checkpoint
@@ -71,12 +72,8 @@ class Wanted(NamedTuple):
     @property
     def nbytes(self) -> int:
         """An estimate, which leaves out padding, and allows for scales."""
-        encoding = self.weight.encoding
-        bits = (
-            encoding.scheme.element.bits + 1
-            if encoding
-            else 8 * self.weight.first.tensor.numpy_dtype.itemsize
-        )
+        encoding, stored = self.weight.encoding, self.weight.first.tensor
+        bits = encoding.scheme.element.bits + 1 if encoding else tensors.DTYPES[stored.dtype].bits
         return math.prod(self.weight.shape_of(self.shard)) * bits // 8
 
 
