@@ -80,7 +80,8 @@ def _constant_text(value: Any) -> str:
     if isinstance(value, type) or is_traced_function(value):
         return str(value.__name__)
     if is_dataclass(kind) or hasattr(kind, "_fields"):
-        fields = [(kind.__name__, name, getattr(value, name)) for name in field_names(kind)]
+        names = field_names(kind)  # type: ignore[arg-type]
+        fields = [(kind.__name__, name, getattr(value, name)) for name in names]
         value = tuple(field[2] for field in fields if field not in _OMITTED_DEFAULTS)
     if isinstance(value, tuple):
         return f"{'' if kind is tuple else kind.__name__}({','.join(map(_constant_text, value))})"

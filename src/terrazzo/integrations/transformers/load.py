@@ -231,7 +231,7 @@ def _parameter_type(skeleton: Skeleton, key: str) -> torch.dtype:
 
 def _linear(skeleton: Skeleton, key: str, weight: Any, precision: Precision) -> nn.Module:
     bias, is_read = skeleton.owner(key).bias, key in skeleton.reads
-    if precision == "int8" and skeleton.owner(key) is skeleton.model.get_output_embeddings():
+    if precision == "int8" and skeleton.owner(key) is skeleton.model.get_output_embeddings():  # type: ignore[no-untyped-call]
         precision = "exact"  # as in the engine
     if is_grouped_linear(skeleton.owner(key)):  # its code ignores any bias
         kind = GroupedQuantizedLinear if isinstance(weight, QuantizedTensor) else GroupedFloatLinear

@@ -104,7 +104,7 @@ def _online_softmax(softmax: Softmax, scores: tz.Tensor, count: tz.Index, partia
         scores[at(n)] = some = softmax.scores(scores[at(n)])
         best = larger(some, best)
     for half in [each for each in (8, 4, 2, 1) if each < lanes]:
-        best = larger(best, tz.permute(best, [lane ^ half for lane in range(lanes)]))
+        best = larger(best, tz.permute(best, [lane ^ half for lane in range(lanes)]))  # type: ignore[arg-type]
     scores[at(count)] = -math.inf
     for n in range(0, count, lanes):
         scores[at(n)] = p = exp2_diff(scores[at(n)], best)

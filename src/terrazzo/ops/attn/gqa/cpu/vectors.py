@@ -12,7 +12,7 @@ _Size = TypeVar("_Size", bound=tz.Index)
 
 @tz.function
 def padded(size: _Size, multiple: int) -> _Size:
-    return (size + multiple - 1) // multiple * multiple
+    return (size + multiple - 1) // multiple * multiple  # type: ignore[return-value]
 
 
 @tz.function
