@@ -50,6 +50,12 @@ def largest_magnitude(values: tz.Value, axis: int | None = None) -> Any:
 
 
 @tz.function
+def nearest_integer(values: tz.Value, gain: float | tz.Value) -> Any:
+    """Round `values * gain` into the low 16 bits of an int32."""
+    return tz.fma(values, gain, _ROUNDER).bitcast(tz.int32)
+
+
+@tz.function
 def plain_scale(amax: tz.Value, limit: float) -> tz.Value:
     """The scale that maps `amax` to `limit`. NaN replaces infinity, which would zero finite values."""
     scale = tz.maximum(amax / limit, _SMALLEST_SCALE) + amax * 0.0

@@ -12,7 +12,7 @@ import terrazzo as tz
 from terrazzo.formats.dtypes import float4_e2m1fn, int4
 from terrazzo.ops.cpu_atoms import MADDUBS_DOTS, madd, shuffle_bytes
 from terrazzo.ops.gemm.operands import Matrix, Scale
-from terrazzo.ops.quantization.blocks import largest_magnitude
+from terrazzo.ops.quantization.blocks import largest_magnitude, nearest_integer
 
 MAX_GROUP = 32
 # Rounding 16 values adds at most 2 to their norm, and 143 * 229 < 2**15. Weights get the larger share, since
@@ -20,7 +20,6 @@ MAX_GROUP = 32
 _MAX_A_NORM, MAX_B_NORM = 141, 227
 # The reciprocal of a smaller peak, times 127, would overflow.
 _MIN_PEAK = 2.0**-119
-_ROUNDER = 1.5 * 2**23
 
 
 class Encoding(NamedTuple):
@@ -113,7 +112,7 @@ def quantize_group(values: tz.Vector, format: Int8Format) -> tuple[tz.Vector, tz
     if format.bounds_norms():
         squares = _fold(scaled * scaled, 4)
         gain = norm_gain([squares[i] for i in range(4)], _MAX_A_NORM)
-    codes = tz.fma(scaled, gain, _ROUNDER).bitcast(tz.int32).to(tz.int8)
+    codes = nearest_integer(scaled, gain).to(tz.int8)
     if format.is_4_bit:  # a cell's low nibbles, which are the even k, come first
         codes = tz.permute(codes, [k // 8 * 8 + k % 4 * 2 + k // 4 % 2 for k in range(count)])
     return codes, peak * format.encoding.unit / (127 * gain) + peak * 0.0

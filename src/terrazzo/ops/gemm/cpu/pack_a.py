@@ -6,13 +6,12 @@ import terrazzo as tz
 from terrazzo.ops.decoders import PORTABLE, Decoder, code_values
 from terrazzo.ops.gemm.cpu.int8 import Int8Format, compensation, quantize_group, widen
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix, OptionalTensor, Scale
-from terrazzo.ops.quantization.blocks import largest_magnitude
+from terrazzo.ops.quantization.blocks import largest_magnitude, nearest_integer
 
 # precision="fast": B becomes integers below 2**13, at most 15 * 2**9. A is scaled so that BLOCK_K products
 # cannot overflow 32 bits, which bounds the sum of its magnitudes; rounding adds to each.
 B_INTEGER_BITS = 13
 _MAX_A_SUM = (2**31 / (15 * 2**9) - BLOCK_K) * 0.999
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _BLOCKS_PER_WORKGROUP = 256
 # u8 x s8 instructions take B unsigned, so B gets this zero point. Sums may wrap until it is taken back.
 ZERO_POINT = 128
@@ -143,12 +142,6 @@ def load_block(x: Matrix, row: tz.Index, k_block: tz.Index) -> tuple[tz.Tile, Sc
             return tz.where(exists, values.reshape(1, BLOCK_K), 0.0), 1.0
         values = (values * scales).reshape(1, BLOCK_K)
     return values, x.promotion_scales(last, 1, k_block)
-
-
-@tz.function
-def nearest_integer(values: tz.Value, gain: Scale) -> tz.Value:
-    """Round `values * gain` into the low 16 bits of an int32."""
-    return tz.fma(values, gain, _ROUNDER).bitcast(tz.int32)
 
 
 @tz.function

@@ -9,9 +9,10 @@ import terrazzo as tz
 from terrazzo.ops.decoders import NAN_MAGNITUDE, magnitude_codes, quickest_decoder
 from terrazzo.ops.gemm.cpu import gemv_kn
 from terrazzo.ops.gemm.cpu.int8 import MAX_B_NORM, Int8Format, norm_gain
-from terrazzo.ops.gemm.cpu.pack_a import B_INTEGER_BITS, ZERO_POINT, nearest_integer, power_of_two
+from terrazzo.ops.gemm.cpu.pack_a import B_INTEGER_BITS, ZERO_POINT, power_of_two
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix, Scale
 from terrazzo.ops.packing import PADDING, packed_cell, panel_rows, rearrange, transpose_panel, transposed_cell
+from terrazzo.ops.quantization.blocks import nearest_integer
 
 _CELL_K = 4  # in 8-bit codes
 
