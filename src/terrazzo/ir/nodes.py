@@ -89,6 +89,14 @@ class Op:
         return self.target.results if self.name == "leave" else self.target.receivers
 
 
+class Fact(NamedTuple):
+    """What is known of an integer, or of a pointer's address: a power of two that divides it, and bounds."""
+
+    divisor: int = 1
+    low: int = -(1 << 63)
+    high: int = (1 << 63) - 1
+
+
 @dataclass(eq=False)
 class Function:
     """A kernel, run once for each workgroup, or a program, which runs on the host and launches kernels."""
@@ -102,6 +110,8 @@ class Function:
     # Of a kernel: the threads in a workgroup, and the workgroups in a cluster along each axis of the grid.
     threads: int = 1
     cluster: tuple[int, int, int] = (1, 1, 1)
+    # Of a specialised kernel: what its launch has checked of its parameters.
+    facts: dict[Var, Fact] = field(default_factory=dict)
 
     def with_kernels(self) -> list[Function]:
         """The kernels that this function launches, then itself."""

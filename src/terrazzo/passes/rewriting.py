@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.spec import SPECS
@@ -17,6 +17,21 @@ def tiles_of(ops: list[Op]) -> list[Var]:
     """List the tiles that these operations define."""
     defined = (var for op in ops for var in (*op.results, *(op.receivers if op.blocks else ())))
     return [var for var in defined if var.type.is_tile]
+
+
+def cloned(op: Op, copies: dict[Any, Any]) -> Op:
+    """Copy an operation and its blocks. `copies` maps variables and jump targets, and gains the new ones."""
+
+    def renewed(variables: list[Var]) -> list[Var]:
+        copies.update((var, Var(var.type)) for var in variables)
+        return [copies[var] for var in variables]
+
+    operands, target = [copies.get(var, var) for var in op.operands], copies.get(op.target, op.target)
+    copy = copies[op] = Op(op.name, operands, [], dict(op.attrs), [], op.location, target)
+    for block in op.blocks:
+        copy.blocks.append(Block(renewed(block.params), [cloned(inner, copies) for inner in block.ops]))
+    copy.results = renewed(op.results)
+    return copy
 
 
 class AccessOperands(NamedTuple):
