@@ -97,6 +97,14 @@ class Fact(NamedTuple):
     high: int = (1 << 63) - 1
 
 
+class Remark(NamedTuple):
+    """What a pass did at a source line, or why it did not. The compile report shows it."""
+
+    kind: str  # one word, such as "conversion" or "pipelining"
+    text: str
+    location: Location | None
+
+
 @dataclass(eq=False)
 class Function:
     """A kernel, run once for each workgroup, or a program, which runs on the host and launches kernels."""
@@ -112,6 +120,11 @@ class Function:
     cluster: tuple[int, int, int] = (1, 1, 1)
     # Of a specialised kernel: what its launch has checked of its parameters.
     facts: dict[Var, Fact] = field(default_factory=dict)
+    remarks: list[Remark] = field(default_factory=list)
+
+    def remark(self, op: Op, kind: str, text: str) -> None:
+        """Add a remark at an operation's source line."""
+        self.remarks.append(Remark(kind, text, op.location))
 
     def with_kernels(self) -> list[Function]:
         """The kernels that this function launches, then itself."""
