@@ -35,6 +35,8 @@ class NativeRuntimeHook(BuildHookInterface):
         built = Path(self._folder.name, "library")
         built.write_bytes(library)
         build_data["force_include"][str(built)] = str(recipe.prebuilt_path().relative_to(source))
+        # `terrazzo bench` measures the examples' kernels.
+        build_data["force_include"][str(Path(self.root, "examples"))] = "terrazzo/examples"
         # The library uses nothing of Python's, so one wheel serves every version.
         tag = platform_tag(recipe) if zig else sysconfig.get_platform()
         build_data.update(pure_python=False, tag=f"py3-none-{tag.replace('.', '_').replace('-', '_')}")

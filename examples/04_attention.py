@@ -6,23 +6,24 @@ import numpy as np
 
 import terrazzo as tz
 
-BLOCK = 64
-
 
 @tz.kernel
-def attend(q: tz.Tensor, k: tz.Tensor, v: tz.Tensor, out: tz.Tensor, width: tz.Const[int]) -> None:
-    first, head = tz.program_id(0) * BLOCK, tz.program_id(1)
-    rows, features = tz.span(first, BLOCK), tz.span(0, width)
-    queries = q[head, rows, features] * tz.rsqrt(q.shape[2])
-    row_max, row_sum, acc = tz.full(BLOCK, -math.inf), tz.zeros(BLOCK), tz.zeros((BLOCK, width))
-    for start in range(0, first + BLOCK, BLOCK):
-        keys = tz.span(start, BLOCK)
-        scores = tz.dot(queries, k[head, keys, features].T)
+def attend(
+    q: tz.Tensor, k: tz.Tensor, v: tz.Tensor, out: tz.Tensor,
+    D: tz.Const[int], BLOCK_M: tz.Const[int], BLOCK_N: tz.Const[int],
+) -> None:  # fmt: skip
+    first, head = tz.program_id(0) * BLOCK_M, tz.program_id(1)
+    rows, features = tz.span(first, BLOCK_M), tz.span(0, D)
+    queries, scale = q[head, rows, features], tz.rsqrt(q.shape[2])
+    row_max, row_sum, acc = tz.full(BLOCK_M, -math.inf), tz.zeros(BLOCK_M), tz.zeros((BLOCK_M, D))
+    for start in range(0, first + BLOCK_M, BLOCK_N):
+        keys = tz.span(start, BLOCK_N)
+        scores = tz.dot(queries, k[head, keys, features].T) * scale
         scores = tz.where(keys[None, :] <= rows[:, None], scores, -math.inf)
         previous, row_max = row_max, tz.maximum(row_max, tz.max(scores, axis=1))
         weights, decay = tz.exp(scores - row_max[:, None]), tz.exp(previous - row_max)
         row_sum = row_sum * decay + tz.sum(weights, axis=1)
-        acc = tz.dot(weights, v[head, keys, features], acc * decay[:, None])
+        acc = tz.dot(weights.to(v.dtype), v[head, keys, features], acc * decay[:, None])
     out[head, rows, features] = acc / row_sum[:, None]
 
 
@@ -31,11 +32,11 @@ def attention(q: tz.Tensor, k: tz.Tensor, v: tz.Tensor, out: tz.Tensor) -> None:
     tz.require(q.shape == k.shape == v.shape == out.shape, f"the shapes differ from q's, {q.shape}")
     heads, tokens, width = q.shape
     tz.require(width <= 128, f"a head is {width} wide; at most 128 is supported")
-    grid = tz.cdiv(tokens, BLOCK), heads
+    grid = tz.cdiv(tokens, 64), heads
     if width <= 64:
-        attend[grid](q, k, v, out, 64)
+        attend[grid](q, k, v, out, 64, 64, 64)
     else:
-        attend[grid](q, k, v, out, 128)
+        attend[grid](q, k, v, out, 128, 64, 64)
 
 
 q, k, v = np.random.default_rng(0).standard_normal((3, 4, 200, 80), np.float32)
