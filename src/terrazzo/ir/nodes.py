@@ -118,8 +118,13 @@ class Function:
     # Of a kernel: the threads in a workgroup, and the workgroups in a cluster along each axis of the grid.
     threads: int = 1
     cluster: tuple[int, int, int] = (1, 1, 1)
-    # Of a specialised kernel: what its launch has checked of its parameters.
+    # Of a kernel: each parameter as its author would write it, and each tensor's run-time sizes and strides.
+    names: dict[Var, str] = field(default_factory=dict)
+    tensors: dict[Var, list[Var]] = field(default_factory=dict)
+    # Of a specialised kernel: its suffix, and what its launch has checked of its parameters and accesses.
+    variant: str = ""
     facts: dict[Var, Fact] = field(default_factory=dict)
+    near: frozenset[Op] = frozenset()
     remarks: list[Remark] = field(default_factory=list)
 
     def remark(self, op: Op, kind: str, text: str) -> None:

@@ -16,9 +16,9 @@ class InvalidIRError(RuntimeError):
     """The IR breaks its specification: a bug in Terrazzo, not in the user's kernel."""
 
 
-def verify(function: Function, *, tiles_allowed: bool = True) -> None:
+def verify(function: Function, *, tiles_allowed: bool = True, with_kernels: bool = True) -> None:
     """Checks the function and the kernels that it launches."""
-    for each in function.with_kernels():
+    for each in function.with_kernels() if with_kernels else [function]:
         _Verifier(each, tiles_allowed).check_block(each.body, [])
 
 

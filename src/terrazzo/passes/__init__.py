@@ -12,11 +12,34 @@ from terrazzo.lang.hardware.target import Target
 
 def lower_to_threads(program: Function, target: Target, host: Target | None = None) -> None:
     """Lower a program and its kernels to thread IR, in place. The program itself runs on `host`, if given."""
+    lower_program(program, target, host or target, variants=0)
+    for op in program.body.walk():
+        if op.name == "launch":
+            op.attrs["kernel"] = lower_kernel(op.attrs["kernel"], target)
+
+
+def lower_program(program: Function, target: Target, host: Target, variants: int | None = None) -> None:
+    """Lower a program's own code in place, and leave its kernels to `lower_kernel`.
+
+    On a GPU each launch comes to choose among specialised variants: at most `variants`, if that is given.
+    """
     verify(program)
-    for function in program.with_kernels():
-        is_kernel = function.kind == "kernel"
-        _lower(function, target.with_workgroup(function.threads) if is_kernel else host or target)
-    verify(program, tiles_allowed=False)
+    if target.is_gpu and variants != 0:
+        from terrazzo.passes.gpu.specialize import LaunchSpecializer
+
+        LaunchSpecializer(program, host, target, variants).run()
+    _lower(program, host)
+    verify(program, tiles_allowed=False, with_kernels=False)
+
+
+def lower_kernel(kernel: Function, target: Target) -> Function:
+    """Return a kernel's thread IR. The kernel itself is left as it is."""
+    from terrazzo.passes.gpu.specialize import instantiated
+
+    lowered = instantiated(kernel)
+    _lower(lowered, target.with_workgroup(kernel.threads))
+    verify(lowered, tiles_allowed=False)
+    return lowered
 
 
 def lower_atom(atom: Atom | CopyAtom, target: Target) -> Function:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import json
 import struct
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from terrazzo.host import cache
 from terrazzo.host.abi import ERRORS
 from terrazzo.host.runtime import Functions, default_float_mode, last_error
 from terrazzo.ir.nodes import Function, Op
+from terrazzo.passes import lower_kernel
 from terrazzo.targets.cpu.paths import CpuTarget
 from terrazzo.targets.gpu.target import GpuTarget, failure_sites
 
@@ -82,34 +84,53 @@ class Outline(NamedTuple):
     parameters: int
     threads: int
     cluster: Sequence[int]
-    shared_bytes: int
-    failures: Sequence[tuple[int, str]]
+    variant: str
 
     @classmethod
     def of(cls, kernel: Function) -> Outline:
-        failures = [_failure_site(op) for op in failure_sites(kernel)]
-        shared_bytes = kernel.report.get("shared_bytes", 0)
-        return cls(
-            kernel.name, len(kernel.body.params), kernel.threads, kernel.cluster, shared_bytes, failures
-        )
+        return cls(kernel.name, len(kernel.body.params), kernel.threads, kernel.cluster, kernel.variant)
 
 
 class DeviceKernel:
     """One kernel for one target. Its IR and its binary are made when they are first asked for."""
 
+    # In a report: the variant that is launched instead when the arguments are aligned and under 2 GiB.
+    specialized: DeviceKernel | None = None
+
     def __init__(
         self, outline: Outline, target: AnyTarget, lower: Callable[[], Function], index_key: str | None = None
     ) -> None:
         """`index_key`, if given, stands for the kernel's source, and finds its binary without tracing."""
-        self.name, self.parameters, self.threads, cluster, self.shared_bytes, self.failures = outline
+        self.name, self.parameters, self.threads, cluster, self.variant = outline
         self.cluster = tuple(cluster)
         self.target = target.with_workgroup(self.threads)
         self._lower, self._index_key = lower, index_key
 
+    @classmethod
+    def of(cls, kernel: Function, target: AnyTarget) -> DeviceKernel:
+        """Wrap a kernel's tile IR."""
+        return cls(Outline.of(kernel), target, partial(lower_kernel, kernel, target))
+
     @cached_property
+    @default_float_mode()
     def function(self) -> Function:
         """The kernel's thread IR."""
         return self._lower()
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.function.report.get("shared_bytes", 0)
+
+    @cached_property
+    def failures(self) -> list[tuple[int, str]]:
+        """The status and the message of each place where the kernel can fail."""
+        key = self._index_key and cache.key_of(self._index_key, "failures")
+        if known := key and cache.read("index", key):
+            return [(status, text) for status, text in json.loads(known)]
+        sites = [_failure_site(op) for op in failure_sites(self.function)]
+        if key:
+            cache.write("index", key, json.dumps(sites).encode())
+        return sites
 
     @cached_property
     @default_float_mode()
@@ -145,10 +166,17 @@ class DeviceKernel:
 
     @cached_property
     def native(self) -> NativeKernel:
-        """The kernel as the native runtime sees it, short of what only its binary says."""
+        """The kernel as the native runtime sees it, short of what only its thread IR and its binary say."""
+        return NativeKernel(self.name.encode(), None, self.parameters, self.threads, self.cluster)
+
+    @cached_property
+    def _native_failures(self) -> ctypes.Array[_FailureSite]:
         listed = [_FailureSite(status, text.encode()) for status, text in self.failures]
-        name, sites = self.name.encode(), (_FailureSite * len(listed))(*listed)
-        return NativeKernel(name, None, self.parameters, self.threads, self.cluster, 0, len(sites), sites)
+        return (_FailureSite * len(listed))(*listed)
+
+    def add_failures(self, native: NativeKernel) -> None:
+        """Tell the native runtime how to read the kernel's error record."""
+        native.failures, native.failure_count = self._native_failures, len(self._native_failures)
 
     def check_parameters(self) -> None:
         """Raise unless a driver can take the kernel's arguments."""
@@ -167,8 +195,9 @@ class DeviceKernel:
 
     def check_error_record(self, address: int) -> None:
         """Raise the failure that a launch left in the error record at this address, if there is one."""
-        if status := _api.check_record(self.native, address):
-            raise last_error(status)
+        if c_int64.from_address(address).value:
+            self.add_failures(self.native)
+            raise last_error(_api.check_record(self.native, address))
 
     def __repr__(self) -> str:
         return f"<kernel {self.name} for {self.target.name}>"

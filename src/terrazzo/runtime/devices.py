@@ -9,10 +9,12 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Protocol, TypeVar
+from types import SimpleNamespace
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -148,11 +150,12 @@ class DeviceCall:
         abi.Context.from_address(context).status = 0
         return result
 
-    def run(self, entry: int, slots: bytes) -> None:
+    def run(self, entry: int, slots: bytes, prints: bool = True) -> None:
         """Run the program whose entry is at this address, and raise its failure."""
         callbacks = {name: kind(partial(self._serve, name)) for name, kind in _SERVICES.items()}
         addresses = {name: ctypes.c_void_p.from_buffer(each).value for name, each in callbacks.items()}
-        context = abi.Context(release=address_of("release_nothing"), print=address_of("print"), **addresses)
+        printer = address_of("print" if prints else "print_nothing")
+        context = abi.Context(release=address_of("release_nothing"), print=printer, **addresses)
         status = abi.Entry(entry)(ctypes.addressof(context), slots)
         self._owners.clear()
         if status == abi.DEVICE_FAILED:
@@ -160,6 +163,21 @@ class DeviceCall:
             raise self._raised.pop() if self._raised else KeyboardInterrupt()
         if status:
             raise abi.error_of(status, context.message)
+
+
+def planned_launches(
+    entry: int, slots: bytes, kernels: Sequence[DeviceKernel], workers: int
+) -> list[DeviceKernel]:
+    """Run a GPU program's host code alone, and list the kernels that it launches before any failure."""
+    launched: list[DeviceKernel] = []
+    nowhere: Any = SimpleNamespace(
+        workers=lambda: workers,
+        allocate=lambda size: (WORKSPACE_ALIGNMENT, None),
+        launch=lambda kernel, slots, memory: launched.append(kernel),
+    )
+    with suppress(*abi.ERRORS):
+        DeviceCall(nowhere, kernels, list, host_writes=False).run(entry, slots, prints=False)
+    return launched
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +18,8 @@ from terrazzo.ir.effects import global_accesses, written_parameters
 from terrazzo.ir.nodes import Function
 from terrazzo.ir.printer import print_function
 from terrazzo.lang.errors import CompileError
-from terrazzo.passes import lower_to_threads
-from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel, Outline
+from terrazzo.passes import lower_program, lower_to_threads
+from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel
 from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.targets.cpu.lowering import emit_module, emit_offloaded
 from terrazzo.targets.llvm.emitter import string_text
@@ -53,13 +52,14 @@ class CompiledVariant:
             "tests": [],
             "binaries": [],
         }
-        lower_to_threads(program, chip, flavour.host)
+        if chip.is_gpu:
+            lower_program(program, chip, flavour.host, variants=1)
+            self.kernels = [DeviceKernel.of(each, chip) for each in program.with_kernels()[:-1]]
+        else:
+            self.kernels = [DeviceKernel.of(each, chip) for each in program.with_kernels()[:-1]]
+            lower_to_threads(program, chip, flavour.host)
         functions = program.with_kernels()
         self.host_writes = bool(global_accesses(program, only_writes=True))
-        self.kernels = [
-            DeviceKernel(Outline.of(each), chip, partial(functions.__getitem__, number))
-            for number, each in enumerate(functions[:-1])
-        ]
         launched = [self._add_kernel(each) for each in self.kernels if chip.is_gpu]
         if chip.is_gpu:
             names = [Path(each["file"]).name for each in launched]

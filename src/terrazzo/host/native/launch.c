@@ -155,12 +155,12 @@ static void *serve_allocate(tzrt_context *services, int64_t bytes, const char *n
 /* The `release` of any program whose caller owns the workspace. */
 TZRT_API void tzrt_release_nothing(tzrt_context *services) {}
 
-static void print_nothing(tzrt_context *services, const char *format, void **values) {}
+TZRT_API void tzrt_print_nothing(tzrt_context *services, const char *format, void **values) {}
 
 static int run_host_code(gpu_call *call, const uint64_t *slots, bool prints) {
   tzrt_context *services = &call->services;
   services->launch = serve_launch, services->workers = serve_workers, services->allocate = serve_allocate;
-  services->release = tzrt_release_nothing, services->print = prints ? tzrt_print : print_nothing;
+  services->release = tzrt_release_nothing, services->print = prints ? tzrt_print : tzrt_print_nothing;
   return call->program->main(services, slots);
 }
 

@@ -86,6 +86,16 @@ def nodes(tree: Any) -> Iterator[Any]:
             waiting += _branches(node) or ()
 
 
+def named_nodes(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
+    """The tree, its subtrees and its leaves, parents first, each with a path that starts at `name`."""
+    yield name, tree
+    labels = (
+        [each.name for each in fields(tree)] if isinstance(tree, Record) else getattr(tree, "_fields", ())
+    )  # type: ignore[arg-type]
+    for at, branch in enumerate(_branches(tree) or ()):
+        yield from named_nodes(f"{name}.{labels[at]}" if labels else f"{name}[{at}]", branch)
+
+
 def is_run_time(tree: Any) -> bool:
     """Whether any leaf of the tree is a run-time value."""
     return isinstance(tree, Value) or any(map(is_run_time, _branches(tree) or ()))

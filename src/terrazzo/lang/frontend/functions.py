@@ -16,7 +16,7 @@ from terrazzo.ir.types import INDEX
 from terrazzo.lang.core import promotion
 from terrazzo.lang.core.builder import Builder, current, is_tracing, only_in
 from terrazzo.lang.core.control import Diverged, State, check
-from terrazzo.lang.core.merging import is_run_time, pack, unpack, varying
+from terrazzo.lang.core.merging import is_run_time, named_nodes, pack, unpack, varying
 from terrazzo.lang.core.values import Value, describe, perform
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.frontend.source import Source
@@ -157,15 +157,27 @@ class KernelFunction(EntryPoint):
             each.name: arguments[each.name] if each.is_constant else varying(arguments[each.name])
             for each in self.parameters
         }
-        kernel = trace_entry(
-            self.symbol, "kernel", templates, builder.target, self.trace_body, builder.location
-        )
+        kernel = trace_entry(self.symbol, "kernel", templates, builder.target, self._trace, builder.location)
         if any(param.type.shape for param in kernel.body.params):
             raise CompileError("a kernel cannot take a vector; pass scalars or a tensor")
         passed = [
             Value(var) for name, template in templates.items() for var in pack(template, arguments[name])
         ]
         perform("launch", *sizes, *passed, kernel=kernel)
+
+    def _trace(self, arguments: State) -> None:
+        kernel = current().function
+        for name in (each.name for each in self.parameters if not each.is_constant):
+            for path, node in named_nodes(name, arguments[name]):
+                if isinstance(node, Tensor):
+                    axes = {"shape": node.modes.shape, "layout.stride": node.modes.stride}
+                    leaves = (leaf for part in axes for leaf in named_nodes(f"{path}.{part}", axes[part]))
+                    names = {leaf.var: text for text, leaf in leaves if isinstance(leaf, Value)}
+                    kernel.tensors[node.pointer.var] = [*names]
+                    kernel.names |= names | {node.pointer.var: path}
+                elif isinstance(node, Value):
+                    kernel.names.setdefault(node.var, path)
+        self.trace_body(arguments)
 
 
 def _launch_argument(parameter: Parameter, argument: Any) -> Any:

@@ -23,6 +23,11 @@ _STORES = {"store", "store_part", "scatter", "store_tile"}
 _MAX_COMPARED_DEPTH = 12
 
 
+def asks_for_threads(ops: Collection[Op]) -> bool:
+    """Whether a kernel's operations tell its threads apart. A kernel whose operations do not is *plain*."""
+    return any(op.name in _ABOUT_THREADS for op in ops)
+
+
 class BarrierInserter(Rewriter):
     """Makes a kernel that never asks for its thread behave as on a CPU: as one program for each workgroup.
 
@@ -32,7 +37,7 @@ class BarrierInserter(Rewriter):
 
     def run(self) -> None:
         ops = list(self.function.body.walk())
-        if not any(op.name in _ABOUT_THREADS for op in ops):
+        if not asks_for_threads(ops):
             self.used = {var for op in ops for var in op.operands}
             self.hazards = _Hazards(self.function, ops)
             super().run()

@@ -189,6 +189,7 @@ class Gpu(NativeGpu):
         with self._lock:
             if not native.function:
                 immortal((native, binary))
+                kernel.add_failures(native)
                 native.symbol = binary.symbol.encode()
                 native.dynamic_shared_bytes = binary.dynamic_shared_bytes
                 self.loaded[kernel] = native

@@ -95,7 +95,8 @@ class Report:
     llvm_ir: str
     conversions: int  # between tile layouts, added by the compiler
     scratch_bytes: int  # the most that one workgroup takes
-    # One for each launch in the program's source. For a GPU, each has a `binary`.
+    # One for each launch in the program's source. For a GPU, each has a `binary` that takes any
+    # arguments, and may have a faster `specialized` variant.
     kernels: tuple[DeviceKernel, ...]
     target: AnyTarget
 
@@ -103,7 +104,7 @@ class Report:
     @default_float_mode()
     def of(cls, key: CompileKey, target: AnyTarget) -> Report:
         program = key.trace(target)
-        tile_ir = print_function(program)
+        tile_ir, traced = print_function(program), program.with_kernels()[:-1]
         lower_to_threads(program, target, host_target() if target.is_gpu else target)
         functions = program.with_kernels()
         conversions = sum(each.report["conversions"] for each in functions)
@@ -116,6 +117,12 @@ class Report:
             DeviceKernel(Outline.of(each), target, partial(functions.__getitem__, number))
             for number, each in enumerate(functions[:-1])
         )
+        if target.is_gpu:
+            from terrazzo.passes.gpu.specialize import Assumptions
+
+            for kernel, general in zip(kernels, traced, strict=True):
+                if variant := next(Assumptions(general, target).variants(), None):
+                    kernel.specialized = DeviceKernel.of(variant, target)
         return cls(tile_ir, print_function(program), llvm_ir, conversions, scratch_bytes, kernels, target)
 
     @property

@@ -17,9 +17,9 @@ from terrazzo.host.scopes import current_scope, is_diverted
 from terrazzo.host.tensors import owners_of, plain_tensors, versioned
 from terrazzo.ir.effects import global_accesses, written_parameters
 from terrazzo.ir.nodes import Function
-from terrazzo.passes import lower_to_threads
+from terrazzo.passes import lower_kernel, lower_program, lower_to_threads
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel, Outline
-from terrazzo.runtime.devices import DeviceCall, OnDevice, chosen_device
+from terrazzo.runtime.devices import DeviceCall, OnDevice, chosen_device, planned_launches
 from terrazzo.runtime.gpus.gpu import Gpu, GpuProgram, gpu_at
 from terrazzo.runtime.jit import loader
 from terrazzo.runtime.jit.compile_key import CompileKey
@@ -70,7 +70,6 @@ class Specialization(CpuCode):
             codegen.start()
             program = request.trace(target)
             entry = {"written": written_parameters(program)}
-            lower_to_threads(program, target, host)
             text = self._emit(program, entry)
             entry["object"], addresses = loader.build(text, host.machine, [ENTRY_SYMBOL])
             if still_hold(self.guards):  # else another thread changed what was being traced
@@ -81,7 +80,8 @@ class Specialization(CpuCode):
         self._indexed = entry
 
     def _emit(self, program: Function, entry: dict[str, Any]) -> str:
-        """Return the LLVM module, and add to the cache's `entry` what a later process needs of the IR."""
+        """Lower the program to an LLVM module, and add to the cache's `entry` what a later process needs."""
+        lower_to_threads(program, self.host)
         return emit_module(program, self.host)
 
     def run(self, *slots: Any, tensors: object = None) -> None:
@@ -149,21 +149,31 @@ class DeviceSpecialization(Specialization):
         ]
 
     def _emit(self, program: Function, entry: dict[str, Any]) -> str:
+        lower_program(program, self.target, self.host)
         self._functions = program.with_kernels()
         entry["kernels"] = [Outline.of(kernel) for kernel in self._functions[:-1]]
         entry["host_writes"] = bool(global_accesses(program, only_writes=True))
         return emit_offloaded(program, self.host)
 
-    @default_float_mode()
     def _kernel(self, number: int) -> Function:
         """A kernel's thread IR. If the program came from the cache, this traces it after all."""
         if not self._functions:
             program = self.request.trace(self.target)
             if not still_hold(self.guards):
                 raise RuntimeError(f"what {program.name} captures was changed while it ran")
-            lower_to_threads(program, self.target, self.host)
+            lower_program(program, self.target, self.host)
             self._functions = program.with_kernels()
-        return self._functions[number]
+        return lower_kernel(self._functions[number], self.target)
+
+    def kernels_for(self, slots: Sequence[Any]) -> list[DeviceKernel]:
+        """The kernels that a call with these slots may launch."""
+        if not self.target.is_gpu:  # its host code may read tensors
+            return self.kernels
+        return planned_launches(self.address, self.pack(slots), self.kernels, self._workers())
+
+    def _workers(self) -> int:
+        executor = chosen_device.get()
+        return self._on_gpu.gpu.units if self._on_gpu else executor.workers() if executor else 1
 
     def _check_alignments(self, slots: Sequence[Any]) -> None:
         for name, at, itemsize in self._alignments:

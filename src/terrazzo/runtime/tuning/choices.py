@@ -23,7 +23,7 @@ from terrazzo.runtime.gpus.gpu import gpu_at
 from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.runtime.jit.dependencies import Dependencies
 from terrazzo.runtime.jit.loader import TOOLCHAIN
-from terrazzo.runtime.jit.specialization import Specialization
+from terrazzo.runtime.jit.specialization import DeviceSpecialization, Specialization
 from terrazzo.runtime.status import cpu_name
 from terrazzo.runtime.tuning.records import Tuning, recall, store
 from terrazzo.runtime.tuning.search import Problem, search
@@ -88,7 +88,10 @@ def _first_that_compiles(problem: Problem) -> Candidate:
     """The first candidate that compiles; or else the very first, whose call will say why it does not."""
     for candidate in problem.candidates:
         with suppress(CompileError):
-            problem.prepare(candidate)
+            bound = problem.prepare(candidate)
+            if isinstance(bound.code, DeviceSpecialization):
+                for kernel in bound.code.kernels_for(bound.slots):
+                    _ = kernel.function
             return candidate
     return problem.candidates[0]
 

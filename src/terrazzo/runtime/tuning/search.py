@@ -193,7 +193,7 @@ class _Search:
             try:
                 bound = self.problem.prepare(candidate)
                 code, self.calls[number] = bound.code, _Measured(bound.code, bound.slots, bound.tensors)
-                for kernel in code.kernels if isinstance(code, DeviceSpecialization) else ():
+                for kernel in code.kernels_for(bound.slots) if isinstance(code, DeviceSpecialization) else ():
                     _ = kernel.binary
             except CompileError as error:
                 self._reject(number, "not compiled", error)

@@ -33,7 +33,8 @@ def failure_sites(kernel: Function) -> list[Op]:
 
 def kernel_symbol(kernel: Function) -> str:
     """Name a kernel's symbol. The prefix avoids reserved words, and PTX takes only ASCII."""
-    return "tz_" + re.sub(r"[^A-Za-z0-9_]", "_", kernel.name.lstrip("_"))
+    suffix = kernel.variant and f"_{kernel.variant}"
+    return "tz_" + re.sub(r"[^A-Za-z0-9_]", "_", f"{kernel.name.lstrip('_')}{suffix}")
 
 
 @dataclass(frozen=True)

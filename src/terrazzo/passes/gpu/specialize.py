@@ -1,0 +1,289 @@
+"""Specialises the launches of plain GPU kernels on the alignment and the size of their arguments.
+
+Each launch becomes host code that picks a variant, so no calling convention changes. A variant may assume:
+
+- *aligned*: the pointers, strides, extents and offsets behind its vector accesses are whole vectors;
+- *near*: an access marked `near` reaches under 2 GiB, and its rows do not overlap. From its contiguous axis
+  outward, each stride is at least 1, or `extent * stride` of the axis before it, and no extent is negative.
+
+A variant shares its general kernel's body until `instantiated` copies it, so one that never runs is free.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import reduce
+from operator import and_
+from typing import Any, NamedTuple
+
+from terrazzo.ir.nodes import Block, Fact, Function, Op, Var
+from terrazzo.ir.spec import SPECS
+from terrazzo.ir.types import INDEX
+from terrazzo.lang.core.builder import current
+from terrazzo.lang.core.control import branch
+from terrazzo.lang.core.values import Value, emit, perform
+from terrazzo.lang.hardware.target import Target
+from terrazzo.passes.gpu.synchronization import asks_for_threads
+from terrazzo.passes.rewriting import AccessOperands, Rewriter, cloned
+
+NEAR_BYTES = 1 << 31
+_MAX_DEPTH = 48  # of the expressions that are looked through
+_KEEPS_DIVISORS = {"add", "sub", "min", "max", "cast", "bitcast", "broadcast", "reshape", "transpose"}
+
+# For each parameter, what has to divide it. None if no parameters can ensure what is wanted.
+_Divisors = dict[Var, int] | None
+
+
+def _joined(parts: Iterable[_Divisors]) -> _Divisors:
+    result: dict[Var, int] = {}
+    for part in parts:
+        if part is None:
+            return None
+        result |= {var: max(divisor, result.get(var, 1)) for var, divisor in part.items()}
+    return result
+
+
+class _Reach(NamedTuple):
+    """The memory of an access: for each axis from the innermost, a bound on its extent, and its stride."""
+
+    itemsize: int
+    axes: tuple[tuple[Var, Var], ...]
+
+
+class Assumptions:
+    """What a kernel's global tile accesses could use of its parameters, and the variants that assume it."""
+
+    def __init__(self, kernel: Function, target: Target) -> None:
+        self.kernel, ops = kernel, list(kernel.body.walk())
+        self._definitions = {var: op for op in ops if not op.blocks for var in op.results}
+        self._constants = {op.result: op.attrs["value"] for op in ops if op.name == "const"}
+        self._incoming: defaultdict[Var, list[Var]] = defaultdict(list)
+        self._uniform = set(kernel.body.params)  # what the host can compute too
+        for op in ops:
+            for receiver, passed in zip(op.receivers, op.operands, strict=False):
+                self._incoming[receiver].append(passed)
+            is_arithmetic = op.name == "const" or SPECS[op.name].is_elementwise
+            if is_arithmetic and op.result.type.is_scalar and self._uniform.issuperset(op.operands):
+                self._uniform.add(op.result)
+        self._geometry = [var for tensor in kernel.tensors.values() for var in tensor]
+        self._needed: dict[tuple[Var, int], _Divisors] = {}
+
+        accesses = [op for op in ops if op.name.endswith("_tile") and op.operands[0].type.space == "global"]
+        accesses = [] if asks_for_threads(ops) else accesses
+        self.unit_strides = [var for op in accesses for var in self._transposed_stride(op)]
+        self._constants |= dict.fromkeys(self.unit_strides, 1)
+        self.divisors = _joined(self._alignment(op, target) or {} for op in accesses) or {}
+        self.reaches = {op: reach for op in accesses if (reach := self._reach(op))}
+        tensors = (kernel.tensors.get(self._base(op.operands[0]), ()) for op in self.reaches)
+        self.bounded = [var for tensor in tensors for var in tensor if var.type == INDEX]
+
+    def variants(self) -> Iterator[Function]:
+        """Yield the kernel's variants, those that assume most first."""
+        for name, is_aligned, is_near in (("specialized", 1, 1), ("aligned", 1, 0), ("near", 0, 1)):
+            is_whole = name == "specialized"
+            if (self.divisors or self.reaches) if is_whole else (self.divisors and self.reaches):
+                facts = dict.fromkeys(self.bounded if is_near else (), Fact(low=0, high=NEAR_BYTES - 1))
+                for var, divisor in self.divisors.items() if is_aligned else ():
+                    facts[var] = facts.get(var, Fact())._replace(divisor=divisor)
+                facts |= dict.fromkeys(self.unit_strides, Fact(low=1, high=1))
+                near = frozenset(self.reaches if is_near else ())
+                yield replace(self.kernel, variant=name, facts=facts, near=near)
+
+    def _base(self, pointer: Var) -> Var:
+        while (op := self._definitions.get(pointer)) and op.name in ("offset", "bitcast"):
+            pointer = op.operands[0]
+        return pointer
+
+    def _contiguous_axis(self, access: Op) -> int | None:
+        tile, starts, _, strides, _ = AccessOperands.of(access)
+        for axis in reversed(range(len(starts))):
+            is_span = tile.type.shape[axis] > 1 and starts[axis].type.is_scalar
+            if is_span and self._constants.get(strides[axis]) == 1:
+                return axis
+        return None
+
+    def _transposed_stride(self, access: Op) -> list[Var]:
+        """Guess a unit stride: a last stride of 1 is a constant already, so it is the one before the last."""
+        strides = AccessOperands.of(access).strides
+        given = [var for var in self._geometry if var in strides]
+        is_guessed = len(given) == len(strides) > 1 and self._contiguous_axis(access) is None
+        return given[-2:-1] if is_guessed else []
+
+    # Alignment
+
+    def _alignment(self, access: Op, target: Target) -> _Divisors:
+        """Find what makes each thread's vectors of an access aligned, and whole at the view's edge."""
+        tile, starts, extents, strides, origin = AccessOperands.of(access)
+        along, itemsize = self._contiguous_axis(access), tile.type.dtype.itemsize
+        if along is None or tile.type.size <= self.kernel.threads:
+            return None
+        lanes = min(target.vector_bytes // itemsize, tile.type.shape[along])
+        parts = [self._dividing(access.operands[0], lanes * itemsize), self._dividing(origin, lanes)]
+        for axis, (start, stride) in enumerate(zip(starts, strides, strict=True)):
+            is_stepped = axis != along and start.type.is_scalar
+            parts.append(self._dividing(stride, lanes) if is_stepped else self._product(start, stride, lanes))
+        edge = self._dividing(extents[along], lanes) if access.attrs["checked"] else None
+        return _joined([*parts, edge or {}])
+
+    def _dividing(self, var: Var, divisor: int, depth: int = _MAX_DEPTH) -> _Divisors:
+        """Find what makes a power of two divide an integer, or a pointer's address in bytes."""
+        if divisor <= (var.type.dtype.itemsize if var.type.is_pointer else 1):
+            return {}
+        if (var, divisor) not in self._needed and depth:
+            self._needed[var, divisor] = {}  # a loop's variable depends on itself
+            self._needed[var, divisor] = self._dividing_anew(var, divisor, depth - 1)
+        return self._needed.get((var, divisor))
+
+    def _dividing_anew(self, var: Var, divisor: int, depth: int) -> _Divisors:
+        if not (var.type.is_pointer or var.type.dtype.is_integer):
+            return None
+        if var in self._constants:
+            return {} if var.type.is_vector or self._constants[var] % divisor == 0 else None
+        if var in self._incoming:
+            return _joined(self._dividing(each, divisor, depth) for each in self._incoming[var])
+        if (op := self._definitions.get(var)) is None:
+            return {var: divisor}
+        if op.name == "offset":
+            pointer, offset = op.operands
+            elements = divisor // var.type.dtype.itemsize
+            return _joined([self._dividing(pointer, divisor, depth), self._dividing(offset, elements, depth)])
+        if op.name in ("mul", "and"):
+            return self._product(op.operands[0], op.operands[1], divisor, depth)
+        if op.name == "shl" and op.operands[1] in self._constants:
+            return self._dividing(op.operands[0], divisor >> self._constants[op.operands[1]], depth)
+        if op.name in _KEEPS_DIVISORS or op.name == "select":
+            return _joined(
+                self._dividing(each, divisor, depth) for each in op.operands[op.name == "select" :]
+            )
+        return None
+
+    def _product(self, a: Var, b: Var, divisor: int, depth: int = _MAX_DEPTH) -> _Divisors:
+        """Ask as little as will do, and of a stride sooner than of the index that it multiplies."""
+        for factor, other in ((a, b), (b, a)):
+            if isinstance(constant := self._constants.get(factor), int):
+                return self._dividing(other, divisor // (constant & -constant or divisor), depth)
+        ways = [way for each in (b, a) if (way := self._dividing(each, divisor, depth)) is not None]
+        return min(ways, key=lambda way: (len(way.keys() - self._geometry), len(way)), default=None)
+
+    # Nearness
+
+    def _reach(self, access: Op) -> _Reach | None:
+        tile, _, extents, strides, _ = AccessOperands.of(access)
+        along, axes = self._contiguous_axis(access), []
+        for axis in sorted(range(len(extents)), key=lambda axis: (axis != along, -axis)):
+            bound = self._bound(extents[axis])
+            if bound is None or strides[axis] not in self._uniform:
+                return None
+            if self._constants.get(bound, 0) >= NEAR_BYTES or self._constants.get(strides[axis], 1) < 1:
+                return None
+            axes.append((bound, strides[axis]))
+        return None if access.attrs["swizzle"] else _Reach(tile.type.dtype.itemsize, tuple(axes))
+
+    def _bound(self, extent: Var, may_be_negative: bool = False) -> Var | None:
+        """Find a value that the host knows, such that the extent lies from 0 to it if it is not negative."""
+        if extent in self._uniform:
+            return extent
+        op = self._definitions.get(extent)
+        if op is None or op.name not in ("min", "max", "select"):
+            return None
+        a, b = op.operands[-2:]
+        if op.name != "min":
+            is_floor = self._constants.get(b) == 0
+            return self._bound(a, may_be_negative or op.name == "max") if is_floor else None
+        for limit, other in ((a, b), (b, a)):
+            if (may_be_negative or self._is_floored(other)) and (
+                bound := self._bound(limit, may_be_negative)
+            ):
+                return bound
+        return None
+
+    def _is_floored(self, var: Var) -> bool:
+        op = self._definitions.get(var)
+        return op is not None and op.name == "max" and self._constants.get(op.operands[1]) == 0
+
+    # Guards
+
+    def guards(self, variants: Iterable[Function], arguments: Iterable[Var]) -> Iterator[Any]:
+        """Trace, in a program, whether each variant's assumptions hold of a launch's arguments."""
+        copies = dict(zip(self.kernel.body.params, arguments, strict=True))
+        is_near = [
+            test for reach in dict.fromkeys(self.reaches.values()) for test in self._tests(reach, copies)
+        ]
+        for variant in variants:
+            tests = [test for var, fact in variant.facts.items() for test in _holds(fact, Value(copies[var]))]
+            yield reduce(and_, tests + (is_near if variant.near else []))
+
+    def _tests(self, reach: _Reach, copies: dict[Var, Var]) -> Iterator[Any]:
+        inner: Any = 1
+        for axis in reach.axes:
+            extent, stride = (Value(self._on_host(var, copies)) for var in axis)
+            yield ((extent | stride) & -NEAR_BYTES == 0) & (stride >= inner)
+            inner = extent * stride
+            yield inner < NEAR_BYTES // reach.itemsize
+
+    def _on_host(self, var: Var, copies: dict[Var, Var]) -> Var:
+        if var not in copies:
+            for operand in self._definitions[var].operands:
+                self._on_host(operand, copies)
+            current().block.ops.append(cloned(self._definitions[var], copies))
+        return copies[var]
+
+
+def _holds(fact: Fact, argument: Value) -> Iterator[Any]:
+    number: Any = emit("address", (argument,), INDEX) if argument.type.is_pointer else argument
+    if fact.divisor > 1:
+        yield number & (fact.divisor - 1) == 0
+    if fact._replace(divisor=1) != Fact():
+        yield (number >= fact.low) & (number <= fact.high)
+
+
+class LaunchSpecializer(Rewriter):
+    """Replaces each launch in a program by a choice among its kernel's variants. `target` is the host."""
+
+    def __init__(self, program: Function, host: Target, gpu: Target, limit: int | None = None) -> None:
+        """`limit` is the most variants that a kernel gets, beside the general one."""
+        super().__init__(program, host)
+        self.gpu, self.limit = gpu, limit
+
+    def handle(self, op: Op) -> None:
+        if op.name != "launch":
+            return self.keep(op)
+        assumptions = Assumptions(op.attrs["kernel"], self.gpu)
+        variants = list(assumptions.variants())[: self.limit]
+        choices = zip(variants, list(assumptions.guards(variants, op.operands[3:])), strict=True)
+
+        def launch_first_that_holds() -> None:
+            variant, holds = next(choices, (op.attrs["kernel"], True))
+            launch = lambda: perform("launch", *map(Value, op.operands), kernel=variant)  # noqa: E731
+            branch(holds, launch, launch_first_that_holds)
+
+        return launch_first_that_holds()
+
+
+def instantiated(kernel: Function) -> Function:
+    """Copy a kernel. A variant's near accesses are marked, and its parameters of one value are constants."""
+    params = kernel.body.params
+    fixed = {var: Var(var.type) for var, fact in kernel.facts.items() if fact.low == fact.high}
+    ops = [Op("const", [], [copy], {"value": kernel.facts[var].low}) for var, copy in fixed.items()]
+    copies: dict[Any, Any] = dict(fixed)
+    ops += [cloned(op, copies) for op in kernel.body.ops]
+    for access in kernel.near:
+        copies[access].attrs["near"] = True
+    return replace(kernel, body=Block(list(params), ops), report={}, remarks=list(kernel.remarks))
+
+
+def describe_assumptions(variant: Function) -> list[str]:
+    """Say what a variant assumes, in the names of its kernel's parameters."""
+    groups: Mapping[str, list[str]] = defaultdict(list)
+    for var, fact in variant.facts.items():
+        if fact.low == fact.high:
+            groups[f"equal to {fact.low}"].append(variant.names[var])
+        elif fact.divisor > 1:
+            how = (
+                f"aligned to {fact.divisor} bytes" if var.type.is_pointer else f"divisible by {fact.divisor}"
+            )
+            groups[how].append(variant.names[var])
+    near = ["tensors under 2 GiB, whose rows do not overlap"] if variant.near else []
+    return [f"{', '.join(sorted(names))} {how}" for how, names in sorted(groups.items())] + near

@@ -1,0 +1,90 @@
+"""The guards of specialised GPU kernels: which variant a launch gets, and that each is right."""
+
+import numpy as np
+import pytest
+from gpu_support import emulated
+from numpy.lib.stride_tricks import as_strided
+
+import terrazzo as tz
+from terrazzo.host.provider import target_named
+from terrazzo.passes.gpu.specialize import describe_assumptions
+from terrazzo.runtime.devices import HostDevice, use_device
+
+
+@tz.kernel
+def scale_rows(x: tz.Tensor, scale: tz.Tensor, out: tz.Tensor, first: int, seed: int):
+    tz.set_workgroup(64)
+    rows, cols = tz.span(16 * tz.program_id(0), 16), tz.span(0, 32)
+    out[rows, cols] = x[rows, cols + first] * scale[rows][:, None] + seed
+
+
+def aligned(*shape, skip=0):
+    count = int(np.prod(shape))
+    memory = np.random.default_rng(count).standard_normal(count + 8).astype(np.float32)
+    return memory[-memory.ctypes.data % 16 // 4 + skip :][:count].reshape(shape)
+
+
+class Picker(HostDevice):
+    def run(self, launch):
+        self.kernel = launch.kernel
+
+
+CASES = {
+    "dense": (aligned(16, 24), 0, "specialized"),
+    "an odd number of rows": (aligned(15, 24), 4, "specialized"),
+    "no rows": (aligned(16, 24)[:0], 0, "specialized"),
+    "padded rows": (aligned(16, 28)[:, :24], 0, "specialized"),
+    "transposed": (aligned(24, 16).T, 1, "specialized"),
+    "off by one element": (aligned(16, 24, skip=1), 0, "near"),
+    "an odd stride": (aligned(16, 25)[:, :24], 0, "near"),
+    "an odd extent": (aligned(16, 24)[:, :23], 0, "near"),
+    "an odd start": (aligned(16, 24), -1, "near"),
+    "transposed and odd": (aligned(24, 15).T, 0, "near"),
+    "a negative stride": (aligned(16, 24)[::-1], 0, "aligned"),
+    "a zero stride": (np.broadcast_to(aligned(24), (16, 24)), 0, "aligned"),
+    "overlapping rows": (as_strided(aligned(16, 24), (16, 24), (80, 4)), 0, "aligned"),
+    "reversed and odd": (aligned(16, 23)[::-1], 0, ""),
+    "no unit stride": (aligned(16, 48)[:, ::2], 0, ""),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_launch_takes_the_best_variant_whose_assumptions_hold(case):
+    x, first, variant = CASES[case]
+    scale, out = aligned(17, skip=1), aligned(17, 32)
+    with use_device(Picker(target_named("gfx942"))) as picker:
+        scale_rows[2](x, scale, out, first, 3)
+    assert picker.kernel.variant == variant
+    padded = np.zeros((17, 48), np.float32)
+    padded[: len(x), 8 : 8 + x.shape[1]] = x
+    for device in (emulated("gfx942"), tz.simulate("sm_90")):
+        with device:
+            scale_rows[2](x, scale, out := aligned(17, 32), first, 3)
+        np.testing.assert_allclose(out, padded[:, 8 + first :][:, :32] * scale[:, None] + 3, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("rows", "stride", "variant"),
+    [
+        (2**24 - 1, 32, "specialized"),
+        (2**24, 32, "aligned"),
+        (2**31, 2**31, "aligned"),
+        (4, 2**60, "aligned"),
+    ],
+)
+def test_a_tensor_of_2_gib_keeps_only_its_alignment(rows, stride, variant):
+    x = as_strided(aligned(32), (rows, 32), (4 * stride, 4))
+    with use_device(Picker(target_named("gfx942"))) as picker:
+        scale_rows[1](x, aligned(16), aligned(16, 32), 0, 0)
+    assert picker.kernel.variant == variant
+
+
+def test_a_report_has_the_general_kernel_and_says_what_the_specialised_one_assumes():
+    x = aligned(16, 32)
+    (general,) = scale_rows.report("gfx942")(x, x[0], x, 0, 0).kernels
+    assert not general.function.facts and general.specialized.function.variant == "specialized"
+    assert describe_assumptions(general.specialized.function) == [
+        "out, x aligned to 16 bytes",
+        "first, out.layout.stride[0], out.shape[1], x.layout.stride[0], x.shape[1] divisible by 4",
+        "tensors under 2 GiB, whose rows do not overlap",
+    ]
