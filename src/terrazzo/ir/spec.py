@@ -199,6 +199,20 @@ SPECS: dict[str, Spec] = {
     ),
     "commit_copies": Spec("make one group of this thread's copies since the last group", _untyped, True),
     "await_copies": Spec("wait for all but this thread's last `pending` groups", _untyped, True),
+    "pipeline": Spec(
+        "(memory, then for each feed: pointer, rows, columns, stride): start the copies of `plan`",
+        lambda i, o, a: i[0].space == "shared" and len(i) == 1 + 4 * len(a["plan"].feeds),
+        has_effects=True,
+    ),
+    "pipeline_next": Spec(
+        "wait for the next tiles of the pipeline with memory a; gives their stage",
+        lambda i, o, a: i[0].space == "shared" and o == [Type(int32)],
+        has_effects=True,
+    ),
+    "load_matrix": Spec(
+        "the wave's `atom`: each lane loads a run of shared memory, and the lanes exchange the elements",
+        lambda i, o, a: _accesses(i[0], o[0]) and o[0].size * o[0].dtype.itemsize == a["atom"].run_bytes,
+    ),
     "load_part": Spec(
         "(pointer, stride, low, high, fill): lanes low..high from memory, the others from fill",
         lambda i, o, a: _accesses_part(i, o, a) and o == [i[4]],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -86,6 +86,56 @@ class MatrixAtom(Atom):
     @property
     def accumulator_dtype(self) -> DType:
         return self.result[0]
+
+
+@dataclass(frozen=True, repr=False)
+class MatrixLoad:
+    """A load from shared memory in which a wave's lanes exchange elements: a transposed read, or `ldmatrix`.
+
+    Each lane gives the address of a run of adjacent elements of `itemsize` bytes. `lanes` and `values` say
+    what each bit of the receiving lane and of its value index selects: "l2" is bit 2 of the lane that gave
+    the address, and "r0" is bit 0 of the place in the run. `llvm` takes the address, and gives the words.
+    """
+
+    name: str
+    itemsize: int
+    lanes: tuple[str, ...]
+    values: tuple[str, ...]
+    llvm: str
+
+    @property
+    def run_bytes(self) -> int:
+        return self.itemsize << len(self.values)
+
+    @property
+    def threads(self) -> int:
+        return 1 << len(self.lanes)
+
+    def match(
+        self, dtype: DType, lanes: Sequence[int], values: Sequence[int], adjacent: Sequence[int]
+    ) -> tuple[list[int], list[int]] | None:
+        """Fit the instruction to a tile's layout, given as the weights of its lane bits and value bits.
+
+        `adjacent` are the weights of the bits of a run in memory. Returns the weights that each lane's
+        address needs, and those of the values that the instruction then delivers; or None.
+        """
+        run = {f"r{n}": weight for n, weight in enumerate(adjacent[: len(self.values)])}
+        if dtype.bits != 8 * self.itemsize or len(run) < len(self.values):
+            return None
+        spare = (weight for weight in values if weight and weight not in run.values())
+        delivered = [run.get(bit) or next(spare, 0) for bit in self.values]
+        found = dict(zip((*self.lanes, *self.values), (*lanes, *delivered), strict=False))
+        if not (run.items() <= found.items() and all(weight and weight in values for weight in delivered)):
+            return None
+        return [found[f"l{n}"] for n in range(len(self.lanes))], delivered
+
+    def sources(self) -> list[int]:
+        """For each value of each lane in turn: which element it gets, of all the lanes' runs in turn."""
+        shifts = [int(bit[1:]) + len(self.values) * (bit[0] == "l") for bit in (*self.values, *self.lanes)]
+        return [sum((n >> at & 1) << to for at, to in enumerate(shifts)) for n in range(1 << len(shifts))]
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 CHUNK_BYTES = 16

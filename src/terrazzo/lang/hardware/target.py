@@ -9,7 +9,7 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.layout import Layout
 
 if TYPE_CHECKING:
-    from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom
+    from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom, MatrixLoad
     from terrazzo.lang.hardware.banks import Banks
 
 
@@ -36,6 +36,8 @@ class Target(Protocol):
     """The chip's atoms, the fastest first."""
     copy_atoms: tuple[CopyAtom, ...]
     """The chip's copies from global memory, the fastest first."""
+    matrix_loads: tuple[MatrixLoad, ...] = ()
+    """The chip's reads of shared memory that exchange elements between lanes, which the compiler uses."""
     needs_alignment: bool
     """Whether a vector in global memory has to start at a multiple of its size."""
     truncates_sums: bool

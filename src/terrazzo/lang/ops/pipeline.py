@@ -1,4 +1,4 @@
-"""A pipeline of copies from global to shared memory, which places its own waits and barriers."""
+"""`tz.Pipeline`: its checks and its buffers. A pass lowers it to a target's copies, waits and barriers."""
 
 from __future__ import annotations
 
@@ -9,54 +9,66 @@ from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
-from terrazzo.formats.dtypes import DType, bfloat16, int8, int32, uint8, uint32
-from terrazzo.lang.core.arithmetic import where
+from terrazzo.formats.dtypes import DType, bfloat16, int8, int32, int64, uint8
+from terrazzo.ir.types import INDEX, Type
 from terrazzo.lang.core.builder import current, only_in
-from terrazzo.lang.core.control import check, count_up
+from terrazzo.lang.core.control import check
 from terrazzo.lang.core.merging import Record
-from terrazzo.lang.core.promotion import cast, checked_tile_shape, is_constant
-from terrazzo.lang.core.values import Value, describe, perform
+from terrazzo.lang.core.promotion import cast, checked_tile_shape, coerce, is_constant
+from terrazzo.lang.core.values import Value, describe, emit, perform
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES, CopyAtom
 from terrazzo.lang.hardware.banks import WORD_BYTES, Banks
 from terrazzo.lang.hardware.target import Target
-from terrazzo.lang.ops.grid import (
-    GRID_AXES,
-    barrier,
-    barrier_arrive,
-    barrier_wait,
-    lane_id,
-    program_id,
-    thread_id,
-    wave_id,
-    wave_shuffle,
-)
-from terrazzo.lang.ops.indices import lanes
-from terrazzo.lang.ops.instructions import await_copies, checked_number, commit_copies, schedule_fence
-from terrazzo.lang.ops.maths import cdiv, minimum
-from terrazzo.lang.ops.memory import private, shared
-from terrazzo.lang.ops.tile_layouts import bits_of, weights_of
+from terrazzo.lang.ops.grid import GRID_AXES
+from terrazzo.lang.ops.instructions import checked_number
+from terrazzo.lang.ops.maths import cdiv
+from terrazzo.lang.ops.memory import shared
+from terrazzo.lang.ops.tile_layouts import bits_of, offsets_of, weights_of
 from terrazzo.lang.ops.views import Access, Tensor, byte_view, retype_pointer
 from terrazzo.layout import Layout, Swizzle, row_major
 
+MAX_STAGES = 8
+MAX_PADDED_ROW_BYTES, MAX_TILE_COPY_BYTES = 1024, 1 << 15
+_MAX_ROWS = 1 << 30
+PADDINGS = (0, CHUNK_BYTES, 2 * CHUNK_BYTES)
+# Each buffer starts in the first bank, as its swizzle expects.
+_ALIGNMENT = 256
 _CHUNK_BITS = CHUNK_BYTES.bit_length() - 1
+_PLAIN = Swizzle(0, _CHUNK_BITS, 0)
+
+# The bytes that each lane reads, and each lane's address.
+_Read = tuple[int, tuple[int, ...]]
 
 
-def _conflicts(banks: Banks, addresses: tuple[int, ...], place: Callable[[int], int]) -> int:
-    return banks.conflicts(dict(enumerate(map(place, addresses))), CHUNK_BYTES, False)
+def _reads(target: Target, layout: Layout, dtype: DType, axis: int) -> tuple[_Read, ...]:
+    """A wave's first read of a matrix atom's operand from a tile whose columns are K.
 
-
-def _first_read(target: Target, layout: Layout, dtype: DType) -> tuple[int, ...]:
-    """Each lane's address, when a wave reads 16 bytes a lane of the atom's operand from a [rows, k] tile."""
+    K may as well be the rows of a feed that moves down, so that gets a transposed read too.
+    """
     atom = target.matrix_atom({1: int8, 2: bfloat16}.get(dtype.itemsize, dtype))
     places = [divmod(int(atom.layouts[0][0](lane)), atom.shape[2]) for lane in range(atom.threads)]
-    turns, (rows, depth) = sorted({k for _, k in places}), (int(mode.size) for mode in layout)
+    turns, (rows, columns) = sorted({k for _, k in places}), (int(mode.size) for mode in layout)
     run = CHUNK_BYTES // dtype.itemsize
-    return tuple(int(layout(row % rows, turns.index(k) * run % depth)) * dtype.itemsize for row, k in places)
+    places = [(line, turns.index(k) * run) for line, k in places]
+    reads = [(CHUNK_BYTES, places)]
+    # Transposed, a line is a column, and k is a row.
+    lane_weights = [places[bit][1] * columns + places[bit][0] for bit in bits_of(atom.threads)]
+    for load in target.matrix_loads if axis == 0 else ():
+        if found := load.match(dtype, lane_weights, bits_of(run, columns), bits_of(columns)):
+            reads.append((load.run_bytes, [divmod(each, columns) for each in offsets_of(found[0])]))
+    return tuple(
+        (size, tuple(int(layout(row % rows, column % columns)) * dtype.itemsize for row, column in places))
+        for size, places in reads
+    )
+
+
+def _conflicts(banks: Banks, reads: tuple[_Read, ...], place: Callable[[int], int]) -> int:
+    return sum(banks.conflicts(dict(enumerate(map(place, each))), size, False) for size, each in reads)
 
 
 @cache
-def _best_swizzle(banks: Banks, addresses: tuple[int, ...], size: int) -> Swizzle:
+def _best_swizzle(banks: Banks, reads: tuple[_Read, ...], size: int) -> Swizzle:
     """The swizzle with the fewest conflicts. It keeps chunks in their line, so writes stay conflict-free."""
     line_bits = (banks.count_for_wide_reads * WORD_BYTES).bit_length() - 1
     candidates = (
@@ -65,42 +77,26 @@ def _best_swizzle(banks: Banks, addresses: tuple[int, ...], size: int) -> Swizzl
         for base in range(_CHUNK_BITS, line_bits - bits + 1)
         for source in range(base + bits, size.bit_length() - bits)
     )
-    return min(
-        candidates, key=lambda each: _conflicts(banks, addresses, each), default=Swizzle(0, _CHUNK_BITS, 0)
-    )
+    return min(candidates, key=lambda each: _conflicts(banks, reads, each), default=_PLAIN)
 
 
-def best_swizzle(target: Target, layout: Layout, dtype: DType) -> Swizzle:
-    """The swizzle of byte offsets under which the matrix atom's reads have the fewest bank conflicts."""
-    if target.banks is None:
-        return Swizzle(0, _CHUNK_BITS, 0)
-    addresses = _first_read(target, layout, dtype)
-    return _best_swizzle(target.banks, addresses, int(layout.size) * dtype.itemsize)
-
-
-def best_padding(target: Target, layout: Layout, dtype: DType) -> int:
+def _best_padding(target: Target, reads: tuple[_Read, ...], width: int) -> int:
     """Bytes to leave after each row of a row-major tile, for copies that cannot swizzle."""
-    assert target.banks is not None
-    banks, width = target.banks, int(layout[1].size) * dtype.itemsize
-    addresses = _first_read(target, layout, dtype)
 
     def conflicts(padding: int) -> int:
-        return _conflicts(banks, addresses, lambda address: address + address // width * padding)
+        assert target.banks is not None
+        return _conflicts(target.banks, reads, lambda address: address + address // width * padding)
 
-    return min((0, CHUNK_BYTES, 2 * CHUNK_BYTES), key=conflicts)
-
-
-# An offset that no bound admits, and that stays so when hardware adds a chunk's length to it.
-_OUTSIDE = int32.min
-_MAX_PADDED_ROW_BYTES, _MAX_TILE_COPY_BYTES = 1024, 1 << 15
+    return min(PADDINGS, key=conflicts)
 
 
 @dataclass(frozen=True, eq=False)
 class Feed(Record):
-    """An operand of `tz.Pipeline`: tiles of `shape` from the first rows of `source`, left to right.
+    """An operand of `tz.Pipeline`: tiles of `shape` from the corner of `source`, along `axis`.
 
-    What lies outside the source is zero. `layout` is how a tile's row-major memory is read back, if not as
-    `shape`. `convert` is a @tz.function from a vector of 16 bytes to another, applied on the way.
+    By default they go from left to right, and with `axis=0` downwards. What lies outside the source is zero.
+    `layout` is how a tile's row-major memory is read back, if not as `shape`.
+    `convert` is a @tz.function from a vector of 16 bytes to another, applied on the way.
     `multicast` names an axis of the grid along which a cluster's workgroups all have the same source.
     """
 
@@ -109,14 +105,7 @@ class Feed(Record):
     layout: Layout | None = None
     convert: Any = None
     multicast: int | None = None
-
-
-class Step(NamedTuple):
-    """The tile to fetch. Knowing at compile time that it exists or is whole saves masks."""
-
-    number: Any
-    exists: Any = True
-    is_whole: bool = False
+    axis: int = 1
 
 
 def can_feed(source: Tensor, rows: int) -> Any:
@@ -152,6 +141,9 @@ def _check(feed: Feed) -> None:
         raise CompileError(
             f"multicast is {describe(feed.multicast)}; it should be None, or an axis of the grid"
         )
+    if checked_number("axis", feed.axis, 0, 1) == 0:
+        rows = feed.source.shape[0]
+        check(rows < _MAX_ROWS, ValueError, "a feed moves down ", rows, f" rows; the limit is {_MAX_ROWS:,}")
     check(
         is_copyable,
         ValueError,
@@ -160,132 +152,70 @@ def _check(feed: Feed) -> None:
     )
 
 
-def _multicast_mask(axis: int | None) -> Any:
-    """The mask of the cluster's workgroups along `axis` from this one. They are numbered along x first."""
-    sizes = current().function.cluster
-    if axis is None or sizes[axis] == 1:
-        return 0
-    steps = [prod(sizes[:each]) for each in range(GRID_AXES)]
-    first = sum(program_id(n) % sizes[n] * steps[n] for n in range(GRID_AXES) if n != axis and sizes[n] > 1)
-    return sum(1 << (n * steps[axis]) for n in range(sizes[axis])) << first
+class Stage(NamedTuple):
+    """A tile's buffer in shared memory: `height` rows of `width` bytes, each followed by `padding`."""
+
+    height: int
+    width: int
+    padding: int
+    swizzle: Callable[[Any], Any]  # of byte offsets; it is its own inverse
+
+    @property
+    def chunks(self) -> int:
+        return self.height * self.width // CHUNK_BYTES
+
+    @property
+    def size(self) -> int:
+        return cdiv(self.height * (self.width + self.padding), _ALIGNMENT) * _ALIGNMENT
 
 
-class Channel:
-    """Copies one feed into a shared-memory buffer. Each thread or wave takes the same part of every tile."""
+class FeedPlan(NamedTuple):
+    """What is known of a feed at compile time."""
 
-    def __init__(self, feed: Feed, atom: CopyAtom | None) -> None:
-        _check(feed)
-        target, source = current().target, feed.source
-        self.feed, self.atom, self.dtype = feed, atom, source.dtype
-        self.layout = row_major(*feed.shape) if feed.layout is None else feed.layout
-        self.width = feed.shape[1] * source.dtype.itemsize
-        self.stride = source.modes[0].stride * source.dtype.itemsize
-        self.rows = cast(minimum(source.shape[0], feed.shape[0]), int32)
-        self.length = cast(source.shape[1] * source.dtype.itemsize, int32)
-        self.steps = cdiv(self.length, self.width)
-        self.swizzle, self.padding = Swizzle(0, 0, 0), 0
-        # A tile too small to give every thread or wave a part gets more rows, of zeros.
-        if atom is not None and atom.kind == "tile":
-            if self.width > _MAX_TILE_COPY_BYTES:
-                raise CompileError(f"atom {atom} copies rows of at most {_MAX_TILE_COPY_BYTES:,} bytes")
-            waves = target.threads // target.wave_size
-            self.height = max(feed.shape[0], waves)
-            self.share = self.height // waves
-            # A shuffle puts the count in a scalar register, or LLVM may keep descriptors in vector ones.
-            self.rows_from_wave = wave_shuffle(cast(self.rows - wave_id() * self.share + lane_id(), int32), 0)
-            if feed.layout is None and self.width <= _MAX_PADDED_ROW_BYTES:
-                self.padding = best_padding(target, self.layout, self.dtype)
-                self.layout = Layout(feed.shape, ((self.width + self.padding) // self.dtype.itemsize, 1))
-        else:
-            self.height = max(feed.shape[0], target.threads * CHUNK_BYTES // self.width)
-            self.swizzle = best_swizzle(target, self.layout, self.dtype)
-        self.stage_bytes = self.height * (self.width + self.padding)
-        self.turns = self.stage_bytes // (target.threads * CHUNK_BYTES)
-        if atom is not None and not atom.is_asynchronous:
-            self.registers = private((self.turns, CHUNK_BYTES), uint8).unchecked()
-
-    def tile(self, buffer: Tensor) -> Tensor:
-        """The tile in `buffer`, whose swizzle counts in elements where the channel's counts in bytes."""
-        shift = self.dtype.itemsize.bit_length() - 1
-        swizzle = replace(self.swizzle, base=self.swizzle.base - shift) if self.swizzle.bits else None
-        return Tensor(retype_pointer(buffer.pointer, self.dtype), self.layout, 0, Access(swizzle))
-
-    def _place(self, turn: int, thread: Any) -> Any:
-        """A thread's byte offset in the buffer. Direct copies fill it in order, so the source is swizzled."""
-        return (turn * current().target.threads + thread) * CHUNK_BYTES
-
-    def _source(self, turn: int, step: Step) -> tuple[Tensor, Any, Any]:
-        place = self.swizzle(self._place(turn, cast(thread_id(), int32)))
-        row, column, start = place // self.width, place % self.width, step.number * self.width
-        offset = where(row < self.rows, row * cast(self.stride, int32) + column, _OUTSIDE)
-        if not step.is_whole:
-            offset = where(column < self.length - start, offset, _OUTSIDE)
-        source = byte_view(self.feed.source.pointer, cast(start, uint32))
-        return source, offset, where(step.exists, int32.max, 0)
-
-    def _converted(self, chunk: Any) -> Any:
-        if self.feed.convert is None:
-            return chunk
-        result = self.feed.convert(chunk.bitcast(self.dtype))
-        if (
-            not isinstance(result, Value)
-            or not result.type.is_vector
-            or len(result) * result.dtype.bits != 128
-        ):
-            raise CompileError(f"convert returns {describe(result)}; it should return a vector of 16 bytes")
-        return result.bitcast(uint8)
-
-    def fetch(self, step: Step) -> None:
-        """Starts to load a tile into registers."""
-        assert self.atom is not None
-        for turn in range(self.turns):
-            self.registers[turn, lanes(0, CHUNK_BYTES)] = self.atom(*self._source(turn, step))
-
-    def deposit(self, buffer: Tensor) -> None:
-        """Stores the tile that `fetch` loaded, from registers to shared memory."""
-        for turn in range(self.turns):
-            place = buffer.shifted(self._place(turn, thread_id()))
-            chunk = self._converted(self.registers[turn, lanes(0, CHUNK_BYTES)])
-            perform("store", place.pointer, chunk, align=CHUNK_BYTES)
-
-    def start_copy(self, step: Step, buffer: Tensor) -> None:
-        assert self.atom is not None
-        target = current().target
-        if self.atom.kind != "tile":
-            thread = thread_id() if self.atom.kind == "thread" else wave_id() * target.wave_size
-            for turn in range(self.turns):
-                self.atom(buffer.shifted(self._place(turn, thread)), *self._source(turn, step))
-            return
-        first, start = cast(wave_id(), int32) * self.share, step.number * self.width
-        self.atom(
-            buffer.shifted(first * (self.width + self.padding)),
-            byte_view(self.feed.source.pointer, first * self.stride).shifted(cast(start, uint32)),
-            self.stride,
-            self.rows_from_wave,
-            where(step.exists, self.width if step.is_whole else self.length - start, 0),
-            self.share,
-            self.width,
-            self.padding,
-            _multicast_mask(self.feed.multicast),
-        )
-
-    def copy_plainly(self, step: Step, buffer: Tensor) -> None:
-        """Copies a tile with plain loads and stores, for a workgroup of one thread."""
-        source, count = self.feed.source, CHUNK_BYTES // self.dtype.itemsize
-
-        def copy(number: Any, _: None) -> None:
-            row, column = number * count // self.feed.shape[1], number * count % self.feed.shape[1]
-            width = where(row < self.rows, source.shape[1], 0)
-            line = Tensor(source.unchecked()[row].pointer, Layout((width,), (1,)))
-            chunk = line[lanes(step.number * self.feed.shape[1] + column, count)].bitcast(uint8)
-            buffer[lanes(number * CHUNK_BYTES, CHUNK_BYTES)] = self._converted(chunk)
-
-        count_up(self.turns, copy)
+    stage: Stage
+    rows: int
+    axis: int
+    convert: Any
+    multicast: int | None
 
 
-MAX_STAGES = 8
-# Each buffer starts in the first bank, as its swizzle expects.
-_ALIGNMENT = 256
+class PipelinePlan(NamedTuple):
+    """The attribute of a `pipeline` operation."""
+
+    feeds: tuple[FeedPlan, ...]
+    atom: CopyAtom | None
+    stages: int
+    backwards: bool
+
+    def buffers(self, memory: Value, stage: Any) -> list[Tensor]:
+        """Each feed's buffer in one stage, as bytes."""
+        *starts, size = accumulate((feed.stage.size for feed in self.feeds), initial=0)
+        first = byte_view(memory, cast(stage, int64) * size if isinstance(stage, Value) else stage * size)
+        return [first.shifted(start) for start in starts]
+
+    def __repr__(self) -> str:
+        feeds = ", ".join(f"{each.rows}x{each.stage.width} bytes along {each.axis}" for each in self.feeds)
+        return f"({feeds}; {self.stages} stages by {self.atom}{', backwards' * self.backwards})"
+
+
+def _lay_out(feed: Feed, atom: CopyAtom | None) -> tuple[Stage, Layout, Swizzle | None]:
+    """Plan a feed's buffer, and the layout and swizzle of the view that reads it."""
+    target, dtype, (rows, columns) = current().target, feed.source.dtype, feed.shape
+    layout, width = feed.layout or row_major(rows, columns), columns * dtype.itemsize
+    # A tile too small to give every thread or wave a part gets more rows, of zeros.
+    if atom is not None and atom.kind == "tile":
+        if width > MAX_TILE_COPY_BYTES:
+            raise CompileError(f"atom {atom} copies rows of at most {MAX_TILE_COPY_BYTES:,} bytes")
+        padding = 0
+        if feed.layout is None and width <= MAX_PADDED_ROW_BYTES:
+            padding = _best_padding(target, _reads(target, layout, dtype, feed.axis), width)
+            layout = Layout(feed.shape, ((width + padding) // dtype.itemsize, 1))
+        return Stage(max(rows, target.threads // target.wave_size), width, padding, _PLAIN), layout, None
+    swizzle = _PLAIN
+    if target.banks is not None:
+        swizzle = _best_swizzle(target.banks, _reads(target, layout, dtype, feed.axis), rows * width)
+    in_elements = replace(swizzle, base=swizzle.base - len(bits_of(dtype.itemsize))) if swizzle.bits else None
+    return Stage(max(rows, target.threads * CHUNK_BYTES // width), width, 0, swizzle), layout, in_elements
 
 
 def _choose_atom(feeds: Sequence[Feed], stages: int, atom: Any) -> CopyAtom | None:
@@ -318,78 +248,29 @@ class Pipeline:
         checked_number("stages", stages, 1, MAX_STAGES)
         if not feeds:
             raise CompileError("a pipeline needs at least one tz.Feed")
-        self._atom, self._is_backwards = _choose_atom(feeds, stages, atom), bool(backwards)
-        self._is_asynchronous = self._atom is not None and self._atom.is_asynchronous
-        self._stages = stages if self._is_asynchronous else min(stages, 2 if self._atom else 1)
-        self._channels = [Channel(feed, self._atom) for feed in feeds]
-        sizes = [cdiv(channel.stage_bytes, _ALIGNMENT) * _ALIGNMENT for channel in self._channels]
-        self._starts = list(accumulate(sizes, initial=0))
-        self._memory = shared((self._stages, sum(sizes)), uint8).unchecked()
-        steps = self._channels[0].steps
-        for other in self._channels[1:] if backwards else ():
-            check(
-                other.steps == steps,
-                ValueError,
-                "feeds of ",
-                steps,
-                " and ",
-                other.steps,
-                " tiles cannot run backwards",
-            )
-        # The next tile to fetch, and the next stage to read. LLVM keeps these in registers.
-        self._counters = private(2, int32).unchecked()
-        self._counters[0], self._counters[1] = steps - 1 if backwards else 0, 0
-
-        # In a loop, this line runs again while its buffers are still in use.
-        if self._is_asynchronous:
-            await_copies()
-        barrier(memory="shared")
-        for stage in range(self._stages - 1 if self._is_asynchronous else int(self._atom is not None)):
-            self._fetch(stage, is_first=stage == 0)
-        schedule_fence()  # else LLVM puts these loads off until the loop
-
-    def _buffers(self, stage: Any) -> list[tuple[Channel, Tensor]]:
-        memory = self._memory[stage]
-        return [
-            (channel, memory[start:]) for channel, start in zip(self._channels, self._starts, strict=False)
-        ]
-
-    def _fetch(self, stage: Any, *, is_first: bool = False) -> None:
-        number = self._counters[0]
-        self._counters[0] = number + (-1 if self._is_backwards else 1)
-        step = Step(number, number >= 0, not is_first) if self._is_backwards else Step(number)
-        for channel, buffer in self._buffers(stage):
-            if self._atom is None:
-                channel.copy_plainly(step, buffer)
-            elif self._is_asynchronous:
-                channel.start_copy(step, buffer)
-            else:
-                channel.fetch(step)
-        if self._is_asynchronous:
-            commit_copies()
-
-    def _rotated(self, stage: Any, turns: int) -> Any:
-        if self._stages.bit_count() == 1:
-            return (stage + turns) % self._stages
-        return where(stage >= self._stages - turns, stage + (turns - self._stages), stage + turns)
+        atom = _choose_atom(feeds, stages, atom)
+        if atom is None or not atom.is_asynchronous:
+            stages = min(stages, 2 if atom else 1)
+        plans, operands, self._views = [], [], []
+        for feed in feeds:
+            _check(feed)
+            stage, layout, swizzle = _lay_out(feed, atom)
+            source = feed.source
+            plans.append(FeedPlan(stage, feed.shape[0], feed.axis, feed.convert, feed.multicast))
+            operands += [source.pointer, *(coerce(n, INDEX) for n in (*source.shape, source.modes[0].stride))]
+            self._views.append((source.dtype, layout, Access(swizzle)))
+        steps = [cdiv(each.source.shape[each.axis], each.shape[each.axis]) for each in feeds if backwards]
+        for other in steps[1:]:
+            problem = "feeds of ", steps[0], " and ", other, " tiles cannot run backwards"
+            check(other == steps[0], ValueError, *problem)
+        self._plan = PipelinePlan(tuple(plans), atom, stages, bool(backwards))
+        self._memory = shared(stages * sum(each.stage.size for each in plans), uint8).pointer
+        perform("pipeline", self._memory, *operands, plan=self._plan)
 
     def next(self) -> tuple[Tensor, ...]:
         """Waits for each feed's next tile, and returns views of them that are valid until the next call."""
-        stage = self._counters[1]
-        self._counters[1] = self._rotated(stage, 1)
-        if self._atom is None:
-            self._fetch(stage)
-        elif self._is_asynchronous:
-            # One barrier says both that this tile has landed, and that the last has been read.
-            await_copies(self._stages - 2)
-            barrier(memory="shared")
-            self._fetch(self._rotated(stage, self._stages - 1))
-        else:
-            if self._stages == 1:
-                barrier(memory="shared")
-            for channel, buffer in self._buffers(stage):
-                channel.deposit(buffer)
-            barrier_arrive(memory="shared")
-            self._fetch(stage)
-            barrier_wait(memory="shared")
-        return tuple(channel.tile(buffer) for channel, buffer in self._buffers(stage))
+        buffers = self._plan.buffers(self._memory, emit("pipeline_next", (self._memory,), Type(int32)))
+        return tuple(
+            Tensor(retype_pointer(buffer.pointer, dtype), layout, 0, access)
+            for buffer, (dtype, layout, access) in zip(buffers, self._views, strict=True)
+        )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from terrazzo.formats.dtypes import DType, float32, uint8
 from terrazzo.ir.types import vector_type
-from terrazzo.lang.hardware.atoms import CopyAtom, MatrixAtom, Operand
+from terrazzo.lang.hardware.atoms import CopyAtom, MatrixAtom, MatrixLoad, Operand
 from terrazzo.targets.gpu.atoms import FragmentLayout, bits, e4m3_widening, read_chunk, wave_atom
 from terrazzo.targets.llvm.emitter import type_text
 
@@ -78,6 +78,18 @@ def buffer_load(name: str, flags: int, feature: str) -> CopyAtom:
         %bytes = bitcast <4 x i32> %words to <16 x i8>
         ret <16 x i8> %bytes"""
     return CopyAtom(name, "registers", read_chunk, text, (feature,))
+
+
+def transposed_load(name: str, itemsize: int, lanes: str, values: str, intrinsic: str) -> MatrixLoad:
+    """Build a transposing read of LDS. Its intrinsic gives 16-bit elements as they are, and bytes as words."""
+    count = 1 << len(values.split())
+    words = f"<{count * itemsize // 4} x i32>"
+    loaded = f"<{count} x i16>" if itemsize == 2 else words
+    text = f"""
+        %loaded = call {loaded} @llvm.amdgcn.{intrinsic}(ptr addrspace(3) %0)
+        %words = bitcast {loaded} %loaded to {words}
+        ret {words} %words"""
+    return MatrixLoad(name, itemsize, tuple(lanes.split()), tuple(values.split()), text)
 
 
 E4M3_TO_FLOAT32 = e4m3_widening(

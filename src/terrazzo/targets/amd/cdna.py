@@ -16,6 +16,10 @@ COMMON_MFMAS = (
     MFMA.atom("v_mfma_f32_16x16x16_f16", float16, 4, "<4 x half>", "mfma.f32.16x16x16f16"),
     MFMA.atom("v_mfma_i32_16x16x32_i8", int8, 8, "i64"),
     MFMA.atom("v_mfma_f32_16x16x4_f32", float32, 1, "float", "mfma.f32.16x16x4f32"),
+    MFMA.atom("v_mfma_f32_32x32x8_bf16", bfloat16, 4, "<4 x i16>", "mfma.f32.32x32x8bf16.1k"),
+    MFMA.atom("v_mfma_f32_32x32x8_f16", float16, 4, "<4 x half>", "mfma.f32.32x32x8f16"),
+    MFMA.atom("v_mfma_i32_32x32x16_i8", int8, 8, "i64"),
+    MFMA.atom("v_mfma_f32_32x32x2_f32", float32, 1, "float", "mfma.f32.32x32x2f32"),
 )
 
 RAW_BUFFER = 0x27000

@@ -8,7 +8,7 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import CopyAtom
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.targets.amd import hazards
-from terrazzo.targets.amd.atoms import E4M3_TO_FLOAT32, Family, buffer_load
+from terrazzo.targets.amd.atoms import E4M3_TO_FLOAT32, Family, buffer_load, transposed_load
 from terrazzo.targets.amd.backend import TRIPLE, AmdBackend
 from terrazzo.targets.gpu.atoms import (
     FragmentLayout,
@@ -193,6 +193,10 @@ GFX1250 = GpuTarget(
             always_counts=False,
         ),
         buffer_load("buffer_load_b128", 0, "gfx1250"),
+    ),
+    matrix_loads=(
+        transposed_load("ds_load_tr16_b128", 2, "r0 r1 r2 l3 l4", "l0 l1 l2", "ds.load.tr16.b128"),
+        transposed_load("ds_load_tr8_b64", 1, "r0 r1 r2 l2 l4", "l0 l1 l3", "ds.load.tr8.b64"),
     ),
     max_cluster=16,
 )

@@ -4,7 +4,7 @@ from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float16, int
 from terrazzo.lang.hardware.atoms import Atom, CopyAtom
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.targets.amd import cdna
-from terrazzo.targets.amd.atoms import E4M3_TO_FLOAT32, Family, buffer_resource
+from terrazzo.targets.amd.atoms import E4M3_TO_FLOAT32, Family, buffer_resource, transposed_load
 from terrazzo.targets.amd.cdna import cdna_backend, cdna_unit, lane_ranges
 from terrazzo.targets.gpu.atoms import FragmentLayout, bfloat16_rounding, copy_for_wave, e4m3_widening
 from terrazzo.targets.gpu.target import GpuTarget
@@ -46,6 +46,9 @@ _ATOMS = (
     _CDNA4.atom("v_mfma_f32_16x16x32_bf16", bfloat16, 8, "<8 x bfloat>"),
     _CDNA4.atom("v_mfma_f32_16x16x32_f16", float16, 8, "<8 x half>"),
     _CDNA4.atom("v_mfma_i32_16x16x64_i8", int8, 16, "<4 x i32>"),
+    _CDNA4.atom("v_mfma_f32_32x32x16_bf16", bfloat16, 8, "<8 x bfloat>"),
+    _CDNA4.atom("v_mfma_f32_32x32x16_f16", float16, 8, "<8 x half>"),
+    _CDNA4.atom("v_mfma_i32_32x32x32_i8", int8, 16, "<4 x i32>"),
     *cdna.fp8_mfmas("gfx950", float8_e4m3fn),
     *cdna.COMMON_MFMAS,
     E4M3_TO_FLOAT32,
@@ -79,4 +82,8 @@ GFX950 = GpuTarget(
     units=256,
     atoms=_ATOMS,
     copy_atoms=(_DIRECT_LOAD, cdna.BUFFER_LOAD),
+    matrix_loads=(
+        transposed_load("ds_read_b64_tr_b16", 2, "r0 r1 l0 l1 l4 l5", "l2 l3", "ds.read.tr16.b64"),
+        transposed_load("ds_read_b64_tr_b8", 1, "r0 r1 r2 l0 l4 l5", "l1 l2 l3", "ds.read.tr8.b64"),
+    ),
 )

@@ -136,6 +136,13 @@ class GpuEmitter(Emitter):
         (pointer,), type = op.operands, op.result.type
         return self.read(type, pointer.type, self.values[pointer], op.attrs.get("align", type.dtype.itemsize))
 
+    def emit_load_matrix(self, op: Op) -> str:
+        words = Var(_as_words(op.result.type))
+        loaded = self.emit_atom(Op("atom", op.operands, [words], op.attrs))
+        assert loaded is not None
+        self.lines[-1] += self.load_metadata(op.operands[0].type)
+        return self.recast(loaded, words.type, op.result.type)
+
     def emit_store(self, op: Op) -> None:
         pointer, var = op.operands
         align = op.attrs.get("align", var.type.dtype.itemsize)

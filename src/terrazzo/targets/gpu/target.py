@@ -15,7 +15,7 @@ from math import prod
 from terrazzo.formats.dtypes import DType, bfloat16, float32, int32
 from terrazzo.ir.nodes import Function, Op
 from terrazzo.lang.errors import CompileError
-from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom
+from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom, MatrixLoad
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.tile_layouts import coalesced_layout
@@ -79,6 +79,7 @@ class GpuTarget(Target):
     truncates_sums: bool = False
     shuffles_need_whole_wave: bool = False
     threads: int = 256
+    matrix_loads: tuple[MatrixLoad, ...] = ()
 
     is_gpu = True
     fuses_multiply_add = True

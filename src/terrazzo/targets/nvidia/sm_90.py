@@ -4,7 +4,7 @@ from functools import partial
 
 from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float16, int8
 from terrazzo.ir.types import vector_type
-from terrazzo.lang.hardware.atoms import CopyAtom, MatrixAtom, Operand
+from terrazzo.lang.hardware.atoms import CopyAtom, MatrixAtom, MatrixLoad, Operand
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.targets.gpu.atoms import (
     FragmentLayout,
@@ -55,6 +55,18 @@ def _mma(name: str, dtype: DType, suffix: str, register_type: str = "i32") -> Ma
     return wave_atom(name, (16, 8, 8 * run), dtype, fragments, text, "sm_90")
 
 
+def _ldmatrix(itemsize: int, lanes: str, values: str, form: str = "") -> MatrixLoad:
+    """Build an ldmatrix of four 8x8 matrices of 16-bit elements. Eight lanes give each one's rows."""
+    four, so_far = "{i32, i32, i32, i32}", "poison"
+    lines = [f"%d = call {four} @llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4{form}.b16(ptr addrspace(3) %0)"]
+    for n in range(4):
+        lines.append(f"%d{n} = extractvalue {four} %d, {n}")
+        lines.append(f"%with{n} = insertelement <4 x i32> {so_far}, i32 %d{n}, i32 {n}")
+        so_far = f"%with{n}"
+    text = "\n".join([*lines, f"ret <4 x i32> {so_far}"])
+    return MatrixLoad(f"ldmatrix.x4{form}", itemsize, tuple(lanes.split()), tuple(values.split()), text)
+
+
 # cp.async reads as many bytes as its last operand says, and fills the rest with zeros.
 _CP_ASYNC_TEXT = """
     %bound = call i32 @llvm.smax.i32(i32 %3, i32 0)
@@ -93,6 +105,11 @@ SM_90 = GpuTarget(
         bfloat16_rounding("cvt.rn.bf16x2.f32", "sm_90"),
     ),
     copy_atoms=(CopyAtom("cp.async", "thread", copy_for_thread, _CP_ASYNC_TEXT, ("sm_90",)),),
+    matrix_loads=(
+        _ldmatrix(2, "r1 r2 l0 l1 l2", "r0 l3 l4"),
+        _ldmatrix(1, "r2 r3 l0 l1 l2", "r0 r1 l3 l4"),
+        _ldmatrix(2, "l1 l2 r0 r1 r2", "l0 l3 l4", ".trans"),
+    ),
     needs_alignment=True,
     truncates_sums=True,
     shuffles_need_whole_wave=True,

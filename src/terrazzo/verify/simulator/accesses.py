@@ -103,6 +103,13 @@ class Accesses:
         type = step.op.result.type
         return _typed(self.load_bytes(step, group, pointer, type.size * type.dtype.itemsize), type.dtype)
 
+    def load_matrix(self, step: Step, group: ThreadGroup, pointer: Array) -> Array:
+        sources = step.op.attrs["atom"].sources()
+        runs = group.own_rows(self.load(step, group, pointer))
+        return group.spread(
+            np.ascontiguousarray(runs.reshape(-1, len(sources))[:, sources]).reshape(runs.shape)
+        )
+
     def load_bytes(self, step: Step, group: ThreadGroup, pointer: Array, size: int) -> Array:
         data = self._read(self._whole(step, group, pointer, size))
         is_uniform = len(pointer) == 1 and self.batch.allocations[pointer[0, 1]].copies is None

@@ -24,7 +24,7 @@ from terrazzo.verify.simulator.copies import Copies
 from terrazzo.verify.simulator.launches import Batch
 from terrazzo.verify.simulator.threads import ThreadGroup
 
-_COLLECTIVES = frozenset({"barrier", "shuffle", "wave_shuffle", "atom", "copy"})
+_COLLECTIVES = frozenset({"barrier", "shuffle", "wave_shuffle", "atom", "copy", "load_matrix"})
 # A polling loop gives way this often even if it changes memory on each pass.
 _PASSES_PER_TURN = 16
 
@@ -52,6 +52,7 @@ class Interpreter:
             "alloc": lambda step, group: batch.allocate(step.op),
             "address": lambda step, group, pointer: batch.address(pointer),
             "load": accesses.load,
+            "load_matrix": accesses.load_matrix,
             "store": accesses.store,
             "atomic": accesses.atomic,
             "gather": accesses.gather,

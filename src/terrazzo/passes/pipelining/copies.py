@@ -1,0 +1,73 @@
+"""A workgroup's copy of one tile from global to shared memory, by any of a chip's copy atoms."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from terrazzo.formats.dtypes import int32
+from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.core.builder import current
+from terrazzo.lang.core.promotion import cast
+from terrazzo.lang.hardware.atoms import CHUNK_BYTES, CopyAtom
+from terrazzo.lang.ops.grid import thread_id, wave_id
+from terrazzo.lang.ops.pipeline import Stage
+from terrazzo.lang.ops.views import Tensor
+
+# An offset that no bound admits, and that stays so when hardware adds a chunk's length to it.
+_OUTSIDE = int32.min
+
+
+class Source(NamedTuple):
+    """A tile in global memory. Sizes are in bytes, and what lies past them is copied as zeros."""
+
+    start: Tensor  # a view of bytes
+    stride: Any
+    rows: Any
+    width: Any = None  # None if no row ends inside the tile
+    # No chunk at this offset or past it is read. That masks for free, but a "tile" atom ignores it.
+    bound: Any = int32.max
+    multicast: Any = 0
+
+
+def chunk_places(stage: Stage, thread: Any) -> list[Any]:
+    """Trace the byte offsets in the buffer of the 16-byte chunks that a thread copies."""
+    threads = current().target.threads
+    return [(turn * threads + thread) * CHUNK_BYTES for turn in range(stage.chunks // threads)]
+
+
+def chunk_operands(stage: Stage, source: Source) -> list[tuple[Tensor, Any, Any]]:
+    """Trace an atom's (source, offset, bound) for each of this thread's chunks.
+
+    Direct copies fill the buffer in order, so it is the source that is swizzled.
+    """
+    operands = []
+    for place in map(stage.swizzle, chunk_places(stage, cast(thread_id(), int32))):
+        row, column = place // stage.width, place % stage.width
+        offset = where(row < source.rows, row * cast(source.stride, int32) + column, _OUTSIDE)
+        if source.width is not None:
+            offset = where(column < source.width, offset, _OUTSIDE)
+        operands.append((source.start, offset, source.bound))
+    return operands
+
+
+def start_copy(atom: CopyAtom, stage: Stage, buffer: Tensor, source: Source) -> None:
+    """Trace this thread's part of an asynchronous copy into `buffer`, a view of bytes."""
+    target = current().target
+    if atom.kind != "tile":
+        places = chunk_places(stage, thread_id() if atom.kind == "thread" else wave_id() * target.wave_size)
+        for place, operands in zip(places, chunk_operands(stage, source), strict=True):
+            atom(buffer.shifted(place), *operands)
+        return
+    share = stage.height * target.wave_size // target.threads
+    first = cast(wave_id(), int32) * share
+    atom(
+        buffer.shifted(first * (stage.width + stage.padding)),
+        source.start.shifted(first * source.stride),
+        source.stride,
+        source.rows - first,
+        stage.width if source.width is None else source.width,
+        share,
+        stage.width,
+        stage.padding,
+        source.multicast,
+    )

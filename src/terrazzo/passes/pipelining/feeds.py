@@ -1,0 +1,208 @@
+"""Lowers each `tz.Pipeline` to its target's copies, waits and barriers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any, NamedTuple
+
+from terrazzo.formats.dtypes import int32, int64, uint8, uint32
+from terrazzo.ir.nodes import Op, Var
+from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.core.builder import current
+from terrazzo.lang.core.control import count_up
+from terrazzo.lang.core.promotion import cast
+from terrazzo.lang.core.values import Value, describe, perform
+from terrazzo.lang.errors import CompileError
+from terrazzo.lang.hardware.atoms import CHUNK_BYTES, CopyAtom
+from terrazzo.lang.ops.grid import (
+    GRID_AXES,
+    barrier,
+    barrier_arrive,
+    barrier_wait,
+    lane_id,
+    program_id,
+    thread_id,
+    wave_shuffle,
+)
+from terrazzo.lang.ops.indices import lanes
+from terrazzo.lang.ops.instructions import await_copies, commit_copies, schedule_fence
+from terrazzo.lang.ops.maths import cdiv, minimum
+from terrazzo.lang.ops.memory import private
+from terrazzo.lang.ops.pipeline import FeedPlan, PipelinePlan
+from terrazzo.lang.ops.views import Tensor, byte_view
+from terrazzo.layout import Layout
+from terrazzo.passes.pipelining.copies import Source, chunk_operands, chunk_places, start_copy
+from terrazzo.passes.rewriting import Rewriter
+
+
+class _Step(NamedTuple):
+    """The tile to fetch. Knowing at compile time that it exists or is whole saves masks."""
+
+    number: Any
+    exists: Any = True
+    is_whole: bool = False
+
+
+def _multicast_mask(axis: int | None) -> Any:
+    """The mask of the cluster's workgroups along `axis` from this one. They are numbered along x first."""
+    sizes = current().function.cluster
+    if axis is None or sizes[axis] == 1:
+        return 0
+    steps = [prod(sizes[:each]) for each in range(GRID_AXES)]
+    first = sum(program_id(n) % sizes[n] * steps[n] for n in range(GRID_AXES) if n != axis and sizes[n] > 1)
+    return sum(1 << (n * steps[axis]) for n in range(sizes[axis])) << first
+
+
+class _Channel:
+    """Copies one feed into a shared-memory buffer. Each thread or wave takes the same part of every tile."""
+
+    def __init__(self, plan: FeedPlan, atom: CopyAtom | None, operands: list[Value]) -> None:
+        self.plan, self.stage, self.atom = plan, plan.stage, atom
+        self.pointer, rows, columns, stride = operands
+        size = self.pointer.dtype.itemsize
+        self.stride, self.length = stride * size, cast(columns * size, int32)
+        self.rows = cast(minimum(rows, plan.rows) if plan.axis else rows, int32)
+        self.steps = cdiv(self.length, self.stage.width) if plan.axis else cdiv(self.rows, plan.rows)
+        if atom is not None and atom.kind == "tile":
+            # A shuffle puts the count in a scalar register, or LLVM may keep descriptors in vector ones.
+            self.rows = wave_shuffle(self.rows + cast(lane_id(), int32), 0)
+        if atom is not None and not atom.is_asynchronous:
+            turns = self.stage.chunks // current().target.threads
+            self.registers = private((turns, CHUNK_BYTES), uint8).unchecked()
+
+    def source(self, step: _Step) -> Source:
+        if self.plan.axis:
+            left = step.number * self.stage.width
+            start, rows, width = cast(left, uint32), self.rows, None if step.is_whole else self.length - left
+        else:
+            top = step.number * self.plan.rows
+            start, rows, width = top * self.stride, minimum(self.rows - top, self.plan.rows), self.length
+        source = Source(byte_view(self.pointer, start), self.stride, rows, width)
+        if self.atom is not None and self.atom.kind != "tile":
+            return source._replace(bound=where(step.exists, int32.max, 0))
+        width = where(step.exists, self.stage.width if width is None else width, 0)
+        return source._replace(width=width, multicast=_multicast_mask(self.plan.multicast))
+
+    def _converted(self, chunk: Any) -> Any:
+        if self.plan.convert is None:
+            return chunk
+        result = self.plan.convert(chunk.bitcast(self.pointer.dtype))
+        is_vector = isinstance(result, Value) and result.type.is_vector
+        if not is_vector or len(result) * result.dtype.bits != 8 * CHUNK_BYTES:
+            raise CompileError(
+                f"convert returns {describe(result)}; it should return a vector of 16 bytes",
+                current().location,
+            )
+        return result.bitcast(uint8)
+
+    def fetch(self, step: _Step, buffer: Tensor) -> None:
+        """Start to copy a tile: into the buffer, or else into registers, for `deposit`."""
+        source = self.source(step)
+        if self.atom is None:
+            self._copy_plainly(source, buffer)
+        elif self.atom.is_asynchronous:
+            start_copy(self.atom, self.stage, buffer, source)
+        else:
+            for turn, operands in enumerate(chunk_operands(self.stage, source)):
+                self.registers[turn, lanes(0, CHUNK_BYTES)] = self.atom(*operands)
+
+    def deposit(self, buffer: Tensor) -> None:
+        for turn, place in enumerate(chunk_places(self.stage, thread_id())):
+            chunk = self._converted(self.registers[turn, lanes(0, CHUNK_BYTES)])
+            perform("store", buffer.shifted(place).pointer, chunk, align=CHUNK_BYTES)
+
+    def _copy_plainly(self, source: Source, buffer: Tensor) -> None:
+        """Copy a tile with plain loads and stores, for a workgroup of one thread."""
+
+        def copy(number: Any, _: None) -> None:
+            row, column = divmod(number * CHUNK_BYTES, self.stage.width)
+            width = where((row < source.rows) & (source.width > 0), source.width, 0)
+            line = Tensor(
+                source.start.shifted(row * source.stride).pointer, Layout((cast(width, int64),), (1,))
+            )
+            buffer[lanes(number * CHUNK_BYTES, CHUNK_BYTES)] = self._converted(
+                line[lanes(column, CHUNK_BYTES)]
+            )
+
+        count_up(self.stage.chunks, copy)
+
+
+class _Ring:
+    """A pipeline's stages, and the order in which they are filled and read."""
+
+    def __init__(self, op: Op) -> None:
+        self.plan: PipelinePlan = op.attrs["plan"]
+        self.memory, *operands = map(Value, op.operands)
+        atom = self.plan.atom
+        self.channels = [
+            _Channel(feed, atom, operands[4 * n : 4 * n + 4]) for n, feed in enumerate(self.plan.feeds)
+        ]
+        self.is_asynchronous = atom is not None and atom.is_asynchronous
+        # The next tile to fetch, and the next stage to read. LLVM keeps these in registers.
+        self.counters = private(2, int32).unchecked()
+        self.counters[0], self.counters[1] = self.channels[0].steps - 1 if self.plan.backwards else 0, 0
+
+        # In a loop, a pipeline starts again while its buffers are still in use.
+        if self.is_asynchronous:
+            await_copies()
+        barrier(memory="shared")
+        for stage in range(self.plan.stages - 1 if self.is_asynchronous else int(atom is not None)):
+            self._fetch(stage, is_first=stage == 0)
+        schedule_fence()  # else LLVM puts these loads off until the loop
+
+    def _buffers(self, stage: Any) -> Iterator[tuple[_Channel, Tensor]]:
+        return zip(self.channels, self.plan.buffers(self.memory, stage), strict=True)
+
+    def _fetch(self, stage: Any, *, is_first: bool = False) -> None:
+        number = self.counters[0]
+        self.counters[0] = number + (-1 if self.plan.backwards else 1)
+        step = _Step(number, number >= 0, not is_first) if self.plan.backwards else _Step(number)
+        for channel, buffer in self._buffers(stage):
+            channel.fetch(step, buffer)
+        if self.is_asynchronous:
+            commit_copies()
+
+    def _rotated(self, stage: Any, turns: int) -> Any:
+        stages = self.plan.stages
+        if stages.bit_count() == 1:
+            return (stage + turns) % stages
+        return where(stage >= stages - turns, stage + (turns - stages), stage + turns)
+
+    def advance(self) -> Value:
+        """Wait for each feed's next tile, start to fetch a later one, and return the stage that is ready."""
+        stage: Value = self.counters[1]
+        self.counters[1] = self._rotated(stage, 1)
+        if self.plan.atom is None:
+            self._fetch(stage)
+        elif self.is_asynchronous:
+            # One barrier says both that this tile has landed, and that the last has been read.
+            await_copies(self.plan.stages - 2)
+            barrier(memory="shared")
+            self._fetch(self._rotated(stage, self.plan.stages - 1))
+        else:
+            if self.plan.stages == 1:
+                barrier(memory="shared")
+            for channel, buffer in self._buffers(stage):
+                channel.deposit(buffer)
+            barrier_arrive(memory="shared")
+            self._fetch(stage)
+            barrier_wait(memory="shared")
+        return stage
+
+
+class FeedLowering(Rewriter):
+    """Replaces the operations `pipeline` and `pipeline_next`."""
+
+    def run(self) -> None:
+        self.rings: dict[Var, _Ring] = {}
+        if any(op.name == "pipeline" for op in self.function.body.walk()):
+            super().run()
+
+    def handle(self, op: Op) -> None:
+        if op.name == "pipeline":
+            self.rings[op.operands[0]] = _Ring(op)
+        elif op.name == "pipeline_next":
+            self.replace(op, self.rings[op.operands[0]].advance())
+        else:
+            self.keep(op)
