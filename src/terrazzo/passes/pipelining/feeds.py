@@ -157,7 +157,8 @@ class _Ring:
     def _fetch(self, stage: Any, *, is_first: bool = False) -> None:
         number = self.counters[0]
         self.counters[0] = number + (-1 if self.plan.backwards else 1)
-        step = _Step(number, number >= 0, not is_first) if self.plan.backwards else _Step(number)
+        is_whole = not is_first and self.plan.atom is not None
+        step = _Step(number, number >= 0, is_whole) if self.plan.backwards else _Step(number)
         for channel, buffer in self._buffers(stage):
             channel.fetch(step, buffer)
         if self.is_asynchronous:

@@ -81,7 +81,7 @@ def buffer_load(name: str, flags: int, feature: str) -> CopyAtom:
 
 
 def transposed_load(name: str, itemsize: int, lanes: str, values: str, intrinsic: str) -> MatrixLoad:
-    """Build a transposing read of LDS. Its intrinsic gives 16-bit elements as they are, and bytes as words."""
+    """Build a transposing read of LDS. Its intrinsic gives 16-bit elements as such, and bytes as words."""
     count = 1 << len(values.split())
     words = f"<{count * itemsize // 4} x i32>"
     loaded = f"<{count} x i16>" if itemsize == 2 else words
