@@ -113,8 +113,8 @@ SPECS: dict[str, Spec] = {
     "mul": _arithmetic("a * b; integers wrap", 2, *_NUMBERS),
     "div": _arithmetic("a / b; integers round to zero, and need a result that exists", 2, *_NUMBERS),
     "rem": _arithmetic("the remainder of `div`, with the sign of a", 2, *_NUMBERS),
-    "min": _arithmetic("the smaller, or NaN if either is", 2, *_NUMBERS),
-    "max": _arithmetic("the larger, or NaN if either is", 2, *_NUMBERS),
+    "min": _arithmetic("the smaller, or NaN if either is; with `no_nan`, anything then", 2, *_NUMBERS),
+    "max": _arithmetic("the larger, likewise", 2, *_NUMBERS),
     "and": _arithmetic("a & b", 2, *_BITS),
     "or": _arithmetic("a | b", 2, *_BITS),
     "xor": _arithmetic("a ^ b", 2, *_BITS),
@@ -234,7 +234,8 @@ SPECS: dict[str, Spec] = {
     "wave_id": Spec("this wave's index in its workgroup", _gives_index),
     "shuffle": Spec("a as thread b holds it", lambda i, o, a: i == [o[0], INDEX], True),
     "wave_shuffle": Spec(
-        "a as lane b, modulo the wave's size, holds it; that lane has to be here too",
+        "a as lane b, modulo the wave's size, holds it; that lane has to be here too. If b depends on the "
+        "lane alone, `sources` may list it, with None where the result is unused, and up to the bits `alike`",
         lambda i, o, a: i == [o[0], Type(int32)],
     ),
     "barrier": Spec(

@@ -54,6 +54,10 @@ class Target(Protocol):
     """Whether `tz.fma` rounds once. Without an FMA instruction, the product is rounded too."""
     shuffles_need_whole_wave: bool
     """Whether every thread of a wave must take part in a shuffle."""
+    swaps_rows: bool = False
+    """Whether one instruction gives a lane both its own value and that of the lane 16 or 32 away."""
+    max_drops_nan: bool = False
+    """Whether the chip's only minimum and maximum of floats ignore NaN, so that keeping it costs more."""
 
     def with_workgroup(self, threads: int, cluster: tuple[int, int, int] = (1, 1, 1)) -> Target:
         """Return this chip for workgroups of this size. Raise CompileError if the size cannot run."""

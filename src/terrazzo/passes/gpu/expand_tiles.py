@@ -21,13 +21,13 @@ from terrazzo.passes.gpu.fragments import (
     Placement,
     Reader,
     Registers,
-    expand_reduce,
     moved,
     relayout,
     scratch,
     shuffle,
     synchronize,
 )
+from terrazzo.passes.gpu.reductions import expand_reduce
 from terrazzo.passes.gpu.tile_access import TileAccess
 from terrazzo.passes.layout import VIEWS, LinearLayout
 from terrazzo.passes.rewriting import TileExpander, tiles_of

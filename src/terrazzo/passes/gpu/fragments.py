@@ -15,11 +15,10 @@ from terrazzo.lang.core.control import branch
 from terrazzo.lang.core.promotion import coerce, is_constant
 from terrazzo.lang.core.values import Value, emit, perform
 from terrazzo.lang.hardware.banks import WORD_BYTES
-from terrazzo.lang.ops.grid import barrier, lane_id, thread_id, wave_shuffle
-from terrazzo.lang.ops.reductions import combine
-from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, mode_of
+from terrazzo.lang.ops.grid import barrier, thread_id, wave_shuffle
+from terrazzo.lang.ops.tile_layouts import bits_of, mode_of
 from terrazzo.lang.ops.vectors import concat, permute, vector
-from terrazzo.passes.layout import VIEWS, LinearLayout, onto_source, without_axis
+from terrazzo.passes.layout import VIEWS, LinearLayout, onto_source
 
 Reader = Callable[[LinearLayout], Any]
 
@@ -104,7 +103,7 @@ class Fragments:
         return emit(op.name, [self.read(var, position) for var in op.operands], type, **op.attrs)
 
 
-# Exchange between a workgroup's threads: layout conversions, shuffles and reductions
+# Exchange between a workgroup's threads: layout conversions and shuffles
 
 # A larger tile goes through shared memory in rounds, where its layouts allow.
 _ROUND_BYTES = 16 << 10
@@ -145,12 +144,13 @@ class Placement:
         return xor_address(self.pointer, varying, varying_bits, plain.first ^ flipped.first)
 
     def write(self, position: LinearLayout, read: Reader) -> None:
-        def store() -> None:
-            for run in self._runs(position):
-                values = read(run)
-                perform("store", self._address(run), values, align=len(values) * values.dtype.itemsize)
+        branch(is_first_copy(position.threads), partial(self.write_all, position, read))
 
-        branch(is_first_copy(position.threads), store)
+    def write_all(self, position: LinearLayout, read: Reader) -> None:
+        """Write without a branch: threads that hold the same elements all store them."""
+        for run in self._runs(position):
+            values = read(run)
+            perform("store", self._address(run), values, align=len(values) * values.dtype.itemsize)
 
     def read(self, position: LinearLayout) -> list[tuple[LinearLayout, Any]]:
         runs, dtype = self._runs(position), self.pointer.dtype
@@ -213,42 +213,3 @@ def shuffle(value: Value, thread: Value) -> Any:
     perform("store", moved(memory, thread_id() * value.type.size), value)
     synchronize()
     return emit("load", (moved(memory, thread * value.type.size),), value.type)
-
-
-def _fold(name: str, read: Reader, position: LinearLayout, kept: list[int]) -> Any:
-    parts = [read(each) for each in position.split(kept)]
-    while len(parts) > 1:
-        parts = [combine(name, *pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
-    return parts[0]
-
-
-def expand_reduce(op: Op, fragments: Fragments) -> Registers:
-    """Reduce within each thread, then across the lanes of a wave, then across waves.
-
-    Threads that end with the same element combine its parts in the same order, so they agree bit for bit.
-    """
-    (tile,), name, axis = op.operands, op.attrs["combine"], op.attrs["axis"]
-    position, reduced = LinearLayout.of(tile.type.layout), axis_bits(tile.type.shape, axis)
-    kept = [bit for bit in position.values if bit not in reduced]
-    total = _fold(name, partial(fragments.read, tile), position, kept)
-
-    lane_bits = len(bits_of(current().target.wave_size))
-    for bit, weight in enumerate(position.threads[:lane_bits]):
-        if weight in reduced:
-            total = combine(name, total, wave_shuffle(total, lane_id() ^ (1 << bit)))
-
-    between_waves = [weight for weight in position.threads[lane_bits:] if weight in reduced]
-    if between_waves:
-        remaining = [bit for bit in position.threads if bit and bit not in reduced]
-        order = kept + between_waves + remaining
-        partials = LinearLayout(tuple(bit if bit in order else 0 for bit in position.threads), tuple(kept))
-        everyones = LinearLayout(
-            tuple(bit if bit in remaining else 0 for bit in position.threads), (*kept, *between_waves)
-        )
-        placement = Placement(scratch(1 << len(order), tile.type.dtype), order)
-        synchronize()
-        placement.write(partials, Registers([(partials, total)]))
-        synchronize()
-        total = _fold(name, Registers(placement.read(everyones)), everyones, kept)
-    result = position._replace(values=tuple(kept)).mapped(without_axis(tile.type.shape, axis))
-    return Registers([(result, total)])

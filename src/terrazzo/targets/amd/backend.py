@@ -14,6 +14,7 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 from terrazzo.targets.amd.hazards import AMD, LLVM_MAJOR
+from terrazzo.targets.amd.lanes import Sources, select_permutation
 from terrazzo.targets.backend import Resources
 from terrazzo.targets.gpu.assembly import InstructionMix, main_loop
 from terrazzo.targets.gpu.emitter import GpuEmitter
@@ -228,6 +229,12 @@ attributes #1 = {{convergent nounwind {listed}}}
         return self.let(
             f"call i32 @llvm.amdgcn.ds.bpermute(i32 {self.let(f'shl i32 {lane}, 2')}, i32 {word})"
         )
+
+    def permute_word(self, word: str, sources: Sources, alike: int) -> str | None:
+        instructions = select_permutation(sources, alike, self.is_gfx12, self.target.swaps_rows)
+        for instruction in instructions:
+            word = self.let(instruction.replace("%0", word))
+        return word if instructions else None
 
     def load_metadata(self, pointer: Type) -> str:
         """LLVM would wait for every direct copy before each load from LDS, unless told that they differ."""

@@ -27,4 +27,5 @@ GFX942 = GpuTarget(
     units=304,
     atoms=(*cdna.fp8_mfmas("gfx942", float8_e4m3fnuz), *cdna.COMMON_MFMAS),
     copy_atoms=(cdna.BUFFER_LOAD,),  # its direct loads move only 4 bytes a lane
+    max_drops_nan=True,
 )

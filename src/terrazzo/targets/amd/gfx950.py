@@ -86,4 +86,5 @@ GFX950 = GpuTarget(
         transposed_load("ds_read_b64_tr_b16", 2, "r0 r1 l0 l1 l4 l5", "l2 l3", "ds.read.tr16.b64"),
         transposed_load("ds_read_b64_tr_b8", 1, "r0 r1 r2 l0 l4 l5", "l1 l2 l3", "ds.read.tr8.b64"),
     ),
+    swaps_rows=True,
 )

@@ -42,6 +42,10 @@ class GpuEmitter(Emitter):
     def shuffle_word(self, word: str, lane: str) -> str:
         raise NotImplementedError
 
+    def permute_word(self, word: str, sources: tuple[int | None, ...], alike: int) -> str | None:
+        """Emit a constant permutation of lanes, if the chip has a cheaper way than `shuffle_word`."""
+        return None
+
     def module_text(self, symbol: str) -> str:
         parameters = [f"i64 %num_programs{axis}" for axis in range(3)]
         for number, var in enumerate(self.kernel.body.params):
@@ -112,7 +116,9 @@ class GpuEmitter(Emitter):
         last = self.target.wave_size - 1
         lane = str(int(lane) & last) if lane.isdigit() else self.let(f"and i32 {lane}, {last}")
         for n in range(count):
-            word = self.shuffle_word(self.let(f"extractelement <{count} x i32> {words}, i32 {n}"), lane)
+            own = self.let(f"extractelement <{count} x i32> {words}, i32 {n}")
+            word = "sources" in op.attrs and self.permute_word(own, op.attrs["sources"], op.attrs["alike"])
+            word = word or self.shuffle_word(own, lane)
             words = self.let(f"insertelement <{count} x i32> {words}, i32 {word}, i32 {n}")
         number = self.let(f"bitcast <{count} x i32> {words} to i{32 * count}")
         if bits % 32:

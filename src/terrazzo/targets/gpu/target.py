@@ -80,6 +80,8 @@ class GpuTarget(Target):
     shuffles_need_whole_wave: bool = False
     threads: int = 256
     matrix_loads: tuple[MatrixLoad, ...] = ()
+    swaps_rows: bool = False
+    max_drops_nan: bool = False
 
     is_gpu = True
     fuses_multiply_add = True

@@ -169,7 +169,8 @@ class Emitter:
             elif op.name in _INTRINSICS:
                 type = op.result.type
                 name = f"@llvm.{_INTRINSICS[op.name][_COLUMNS[type.dtype.kind]]}.{overload_suffix(type)}"
-                result = self.let(f"call {self.spell(type)} {name}({self.typed(*op.operands)})")
+                flags = " nnan" if "no_nan" in op.attrs else ""
+                result = self.let(f"call{flags} {self.spell(type)} {name}({self.typed(*op.operands)})")
             else:
                 result = getattr(self, f"emit_{op.name}")(op)
             if result is not None:

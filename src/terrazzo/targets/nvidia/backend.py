@@ -106,6 +106,14 @@ attributes #1 = {{convergent nounwind "nvvm.reqntid"="{self.kernel.threads}" "nv
     def shuffle_word(self, word: str, lane: str) -> str:
         return self.let(f"call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, i32 {word}, i32 {lane}, i32 31)")
 
+    def permute_word(self, word: str, sources: tuple[int | None, ...], alike: int) -> str | None:
+        masks = {lane ^ source for lane, source in enumerate(sources) if source is not None}
+        if len(masks) != 1:
+            return None
+        return self.let(
+            f"call i32 @llvm.nvvm.shfl.sync.bfly.i32(i32 -1, i32 {word}, i32 {masks.pop()}, i32 31)"
+        )
+
     def emit_atomic(self, op: Op) -> str:
         """LLVM 22 drops the ordering of all atomics but the compare-exchange (LLVM PR 179553)."""
         if op.attrs["combine"] == "compare_exchange":

@@ -90,6 +90,14 @@ def _typed(data: Array, dtype: DType) -> Array:
     return data != 0 if dtype is bool_ else data.view(carrier(dtype))
 
 
+def _with_nans_of(after: Array, written: Array, dtype: DType) -> Array:
+    """Threads that store NaNs store the same value, though `a + b` and `b + a` may differ in their bits."""
+    if carrier(dtype).kind != "f":
+        return written
+    ours, theirs = _typed(written, dtype), _typed(after, dtype)
+    return as_bytes(np.where(np.isnan(ours) & np.isnan(theirs), theirs, ours))
+
+
 class Accesses:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
@@ -218,8 +226,9 @@ class Accesses:
             before = None if storage.history is None else storage.read(places, rows.size)
             storage.write(places, data[kept])
             if before is not None:
-                values = Values(before, data[kept], storage.read(places, rows.size))
-                self._check_order(allocation, rows, places, "write", values)
+                after = storage.read(places, rows.size)
+                written = _with_nans_of(after, data[kept], whole.step.operands[-1].type.dtype)
+                self._check_order(allocation, rows, places, "write", Values(before, written, after))
 
     # Checks
 
