@@ -28,6 +28,7 @@ NEVER_SAMPLED = (
     "test_under_the_emulator",
     "test_every_architecture_streams_and_calibrates",
     "8-ship",
+    "test_stepping.py::test_from_the_command_line",
     "test_a_served_process",
     "test_published_tokenizers",
     "test_a_hybrid_with_bfloat16_activations",

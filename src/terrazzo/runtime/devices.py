@@ -70,6 +70,12 @@ class Launch:
         return self.slots[3:-1]
 
 
+def aligned_workspace(size: int) -> tuple[int, object]:
+    """Return new memory's address and owner. It has slack, so that an overrun is no access to the next."""
+    memory = np.empty(size + 2 * WORKSPACE_ALIGNMENT, np.uint8)
+    return memory.ctypes.data + -memory.ctypes.data % WORKSPACE_ALIGNMENT, memory
+
+
 class HostDevice:
     """The base of executors that work on host memory. A subclass defines `run`, which ends a launch."""
 
@@ -85,9 +91,7 @@ class HostDevice:
         return self.target.units if isinstance(self.target, GpuTarget) else get_num_threads()
 
     def allocate(self, size: int) -> tuple[int, object]:
-        """Allocate workspace with slack around it, so that an overrun of one is no access to the next."""
-        memory = np.empty(size + 2 * WORKSPACE_ALIGNMENT, np.uint8)
-        return memory.ctypes.data + -memory.ctypes.data % WORKSPACE_ALIGNMENT, memory
+        return aligned_workspace(size)
 
     def launch(
         self, kernel: DeviceKernel, slots: tuple[int, ...], memory: Callable[[], tuple[Region, ...]]

@@ -65,11 +65,12 @@ def _rebuild(like: Any, branches: list[Any]) -> Any:
     return type(like)(branches)
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    branches = _branches(tree)
+def map_leaves(function: Callable[[Any], Any], tree: Any, whole: tuple[type, ...] = ()) -> Any:
+    """The tree with each leaf replaced. Subtrees of the types in `whole` count as leaves."""
+    branches = None if whole and isinstance(tree, whole) else _branches(tree)
     if branches is None:
         return function(tree)
-    mapped = [map_leaves(function, branch) for branch in branches]
+    mapped = [map_leaves(function, branch, whole) for branch in branches]
     return (
         tree if all(new is old for new, old in zip(mapped, branches, strict=True)) else _rebuild(tree, mapped)
     )

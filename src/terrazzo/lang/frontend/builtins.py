@@ -17,6 +17,7 @@ from terrazzo.lang.core.promotion import cast, operand, scalar_index
 from terrazzo.lang.core.values import Value, describe
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.frontend.limits import check_call, check_range
+from terrazzo.lang.frontend.probes import BreakpointError
 from terrazzo.lang.ops import messages
 from terrazzo.lang.ops.maths import rint
 from terrazzo.lang.ops.views import Tensor
@@ -136,6 +137,11 @@ def resolve_call(callee: Any, arguments: list[Any], keywords: dict[str, Any]) ->
     """The function that stands for `callee`. Anything that could hide state or effects is refused."""
     if callee is builtins.print:
         raise CompileError("print() would run once, while compiling; use tz.print")
+    if callee is builtins.breakpoint:
+        raise BreakpointError(
+            "breakpoint() stops only in a call that runs on the CPU, and not in a function that the "
+            "language itself calls; remove it, or call the kernel on host tensors, outside tz.simulate"
+        )
     if isinstance(callee, type | BuiltinFunctionType) and callee in _ON_CONSTANTS:
         _check_builtin_arguments(callee, arguments, keywords)
         if not is_run_time((arguments, keywords)):

@@ -301,6 +301,9 @@ class Expressions:
             keywords = dict(**keywords, **(value if keyword.arg is None else {keyword.arg: value}))
         # zip and its like hide what they hold, so they are opened here.
         arguments = [elements(each) if isinstance(each, Iterator) else each for each in arguments]
-        result = resolve_call(callee, arguments, keywords)(*arguments, **keywords)
+        result = self.call(callee, arguments, keywords)
         # A dict's view would hide its run-time values when paths merge.
         return tuple(result) if isinstance(result, ValuesView | ItemsView) else result
+
+    def call(self, callee: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        return resolve_call(callee, arguments, keywords)(*arguments, **keywords)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from terrazzo.formats.dtypes import int64, uint64
 from terrazzo.host.abi import ERRORS
+from terrazzo.interrupts import assigned as setting
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import Diverged, Loop, State, build_loop, finish_value, open_control, unless
@@ -20,7 +21,8 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.lang.frontend.builtins import Range, elements
 from terrazzo.lang.frontend.expressions import Expressions
 from terrazzo.lang.frontend.limits import charge
-from terrazzo.lang.frontend.source import Source
+from terrazzo.lang.frontend.probes import RESULT, Prober, probes
+from terrazzo.lang.frontend.source import Source, is_ours
 from terrazzo.lang.ops.messages import raise_error
 from terrazzo.lang.ops.views import Tensor
 
@@ -41,7 +43,8 @@ def trace_call(function: FunctionType, source: Source, arguments: State) -> Any:
         )
     builder.call_depth += 1
     try:
-        return Statements(function, source, arguments).run()
+        kind = Statements if probes.get() is None or is_ours(function) else ProbedStatements
+        return kind(function, source, arguments).run()
     finally:
         builder.call_depth -= 1
 
@@ -80,7 +83,7 @@ class Statements(Expressions):
         self.returns = open_control("scope", {})
         with current().inside(self.returns.op.blocks[0]):
             self.execute(self.source.tree.body)
-            self.returns.arrive({"": None})
+            self.leave(None)
         return finish_value(self.returns, f"what {self.function.__name__} returns")
 
     def execute(self, statements: Sequence[ast.stmt]) -> None:
@@ -89,6 +92,9 @@ class Statements(Expressions):
                 return
             with suppress(Diverged):
                 self.visit(statement)
+
+    def leave(self, result: Any) -> None:
+        self.returns.arrive({"": _storable(result)})
 
     def _resume(self, state: State | None) -> None:
         if state is not None:
@@ -149,8 +155,7 @@ class Statements(Expressions):
         pass
 
     def visit_Return(self, node: ast.Return) -> None:
-        value = None if node.value is None else self.visit(node.value)
-        self.returns.arrive({"": _storable(value)})
+        self.leave(None if node.value is None else self.visit(node.value))
 
     def visit_Assert(self, node: ast.Assert) -> None:
         def fail() -> None:
@@ -262,3 +267,41 @@ class Statements(Expressions):
                 with self._scope() as on_continue:
                     self._iterate(node.body, _Jumps(on_break, on_continue))
             self.execute(node.orelse)
+
+
+class ProbedStatements(Statements):
+    """The statements of a debug build, with a probe wherever Python would tell a debugger of a line."""
+
+    def run(self) -> Any:
+        self.prober = Prober(self.function, self.source)
+        return super().run()
+
+    def visit(self, node: ast.expr | ast.stmt) -> Any:
+        is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        if isinstance(node, ast.stmt) and not is_docstring:
+            self.prober.probe("line", self.variables, node.lineno)
+        return super().visit(node)
+
+    def leave(self, result: Any) -> None:
+        self.prober.probe("return", {**self.variables, RESULT: result})
+        super().leave(result)
+
+    def _iterate(self, body: list[ast.stmt], jumps: _Jumps) -> None:
+        header = current().location
+        assert header is not None
+
+        def on_continue(state: State) -> None:
+            self.prober.probe("line", state, header.line)
+            jumps.on_continue(state)
+
+        super()._iterate(body, jumps._replace(on_continue=on_continue))
+
+    def call(self, callee: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        if callee is breakpoint and not (arguments or keywords):
+            return self.prober.probe("breakpoint", self.variables)
+        # The language may call back, as a scan does, into code that has to stay free of effects.
+        is_stepped = getattr(callee, "traceable", False) is True and not is_ours(
+            getattr(callee, "python", None)
+        )
+        with setting(probes, probes.get() if is_stepped else None):
+            return super().call(callee, arguments, keywords)

@@ -81,7 +81,8 @@ def set_workgroup(threads: int, cluster: tuple[int, ...] = (1,)) -> None:
     """Sets the workgroup's threads on a GPU, and its cluster's shape, as a kernel's first statement."""
     only_in("kernel", "tz.set_workgroup")
     builder, function = current(), current().function
-    if builder.workgroup_is_settled or any(op.name != "scope" for op in function.body.walk()):
+    earlier = (op for op in function.body.walk() if op.name != "scope" and "probe" not in op.attrs)
+    if builder.workgroup_is_settled or any(earlier):
         raise CompileError("tz.set_workgroup should be the kernel's first statement")
     if type(threads) is not int or threads < 1 or threads & (threads - 1):
         raise CompileError(f"threads is {describe(threads)}; it should be a constant power of two")

@@ -79,6 +79,7 @@ class Dependencies:
         while True:
             known = len(self.attributes), len(self.packages)
             self.guards: list[Guard] = []
+            self.functions: list[Function] = []  # the user's
             self.fingerprint = key_of(*self._walk(roots))
             if (len(self.attributes), len(self.packages)) == known:
                 return
@@ -159,6 +160,7 @@ class Dependencies:
         if is_ours(python):
             defaults = (python.__defaults__, *(python.__kwdefaults__ or {}).items())
             return (python.__module__, python.__qualname__, code.co_firstlineno), [*cells, *defaults]
+        self.functions.append(function)
         names, attributes = function.source.names_read
         self.attributes |= attributes
         captured = [self._watch(partial(python.__globals__.get, name, _ABSENT)) for name in names]

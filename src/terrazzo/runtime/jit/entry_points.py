@@ -15,6 +15,8 @@ from terrazzo.lang.core.builder import is_tracing, only_in
 from terrazzo.lang.core.control import State
 from terrazzo.lang.core.merging import Record
 from terrazzo.lang.frontend.functions import EntryPoint, KernelFunction
+from terrazzo.lang.frontend.probes import BreakpointError
+from terrazzo.runtime.debugger.build import DebugBuild, is_watched, runs_on_cpu
 from terrazzo.runtime.jit.compile_key import CompileKey, Report
 from terrazzo.runtime.jit.specialization import Specialization, specialize
 
@@ -63,7 +65,14 @@ class JitFunction(EntryPoint, Dispatcher):
         return CompileKey(self, kinds, self._trace_flat)
 
     def load(self, kinds: dict[str, Kind]) -> Specialization:
-        return specialize(self.compile_key(kinds))
+        key = self.compile_key(kinds)
+        if not is_watched(key):
+            try:
+                return specialize(key)
+            except BreakpointError:
+                if not runs_on_cpu(key):
+                    raise
+        return DebugBuild(key)
 
     def specialize(self, **kinds: Kind) -> Specialization:
         """The code for one kind of each parameter, for callers that pack their own slots."""

@@ -2,24 +2,30 @@
 
 import ctypes
 import json
+from collections.abc import Sequence
 from itertools import count
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from terrazzo.formats.dtypes import DTYPES
+from terrazzo.formats.dtypes import DTYPES, DType
 from terrazzo.host import runtime
 from terrazzo.host.tensors import numpy_dtype
 
 _Printer = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_void_p))
 
 
+def stored_array(address: int, dtype: DType, shape: Sequence[int]) -> Any:
+    """Return a read-only copy of the row-major array that is stored at `address`."""
+    data = ctypes.string_at(address, prod(shape) * dtype.itemsize)
+    return np.frombuffer(data, numpy_dtype(dtype)).reshape(shape)
+
+
 def shown_value(address: int, dtype_name: str, shape: list[int], format_spec: str) -> str:
     """Return the text of the scalar or array that is stored at `address`."""
     dtype = DTYPES[dtype_name]
-    data = ctypes.string_at(address, prod(shape) * dtype.itemsize)
-    values = np.frombuffer(data, numpy_dtype(dtype)).reshape(shape)
+    values = stored_array(address, dtype, shape)
     if dtype.is_float and dtype.bits < 32:
         values = values.astype(np.float32)
     if format_spec:

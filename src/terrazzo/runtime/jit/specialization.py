@@ -55,6 +55,7 @@ class Specialization(CpuCode):
     """A program that the JIT compiled or found in its cache. It is valid while its `guards` hold."""
 
     device: Device | None = None
+    is_indexed = True  # whether the cache may stand in for tracing
 
     @default_float_mode()
     def __init__(self, request: CompileKey, target: AnyTarget, host: CpuTarget) -> None:
@@ -64,7 +65,7 @@ class Specialization(CpuCode):
         self._index_key = cache.key_of(
             type(self).__name__, dependencies.fingerprint, cache.package_key(), loader.TOOLCHAIN
         )
-        entry = json.loads(cache.read("index", self._index_key) or "null")
+        entry = json.loads((self.is_indexed and cache.read("index", self._index_key)) or "null")
         addresses = entry and loader.load(entry["object"], [ENTRY_SYMBOL])
         if not addresses:
             codegen.start()
@@ -72,7 +73,9 @@ class Specialization(CpuCode):
             entry = {"written": written_parameters(program)}
             text = self._emit(program, entry)
             entry["object"], addresses = loader.build(text, host.machine, [ENTRY_SYMBOL])
-            if still_hold(self.guards):  # else another thread changed what was being traced
+            if self.is_indexed and still_hold(
+                self.guards
+            ):  # else another thread changed what was being traced
                 cache.write("index", self._index_key, json.dumps(entry).encode())
         slots = request.slots()
         written = {slots[number][0] for number in entry["written"]}

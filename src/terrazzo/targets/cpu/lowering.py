@@ -273,6 +273,8 @@ class CpuEmitter(Emitter):
             self.do(f"store ptr {pointer}, ptr {self.slot(pointers, number)}")
         template = self.module.string(json.dumps(op.attrs["parts"]))
         self.do(f"call void {self.service('print')}(ptr %context, ptr {template}, ptr {pointers})")
+        if "probe" in op.attrs:  # the debugger's user may have quit
+            self.return_if_failed()
 
     def launch_data(self, op: Op, zeroed: bool = False) -> str:
         data = self.alloca(f"[{len(op.operands)} x i64]")
