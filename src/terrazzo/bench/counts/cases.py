@@ -87,11 +87,15 @@ def _causal_scores(q: Array, k: Array) -> Array:
     return np.where(np.tri(TOKENS, dtype=bool), _wide(q) @ _wide(k).mT / math.sqrt(HEAD), -np.inf)
 
 
+def _gemm(rng: np.random.Generator, grid: tuple[int, ...], dtype: type = np.float16) -> Problem:
+    a, b, out = _normal(rng, 256, DEPTH), _normal(rng, DEPTH, 256), np.zeros((256, 256), dtype)
+    theirs = a, b, out, 256, 256, DEPTH, *_strides(a, b, out), *GEMM_TILE
+    return Problem(grid, (a, b, out, *GEMM_TILE), theirs, [(out, _wide(a) @ _wide(b))])
+
+
 @_case("03_matmul")
 def matmul(rng: np.random.Generator) -> Problem:
-    a, b, out = _normal(rng, 256, DEPTH), _normal(rng, DEPTH, 256), _unwritten(256, 256)
-    theirs = a, b, out, 256, 256, DEPTH, *_strides(a, b, out), *GEMM_TILE
-    return Problem((2, 2), (a, b, out, *GEMM_TILE), theirs, [(out, _wide(a) @ _wide(b))])
+    return _gemm(rng, (2, 2))
 
 
 @_case("04_attention", "attend")
@@ -107,3 +111,87 @@ def softmax(rng: np.random.Generator) -> Problem:
     x, out = _normal(rng, 8, COLUMNS), _unwritten(8, COLUMNS)
     theirs = x, out, COLUMNS, COLUMNS, COLUMNS, COLUMNS
     return Problem((8,), (x, out, COLUMNS), theirs, [(out, _softmax(_wide(x)))])
+
+
+def _normalized(x: Array) -> tuple[Array, Array, Array]:
+    """Layer norm's normalised rows, their means and their reciprocal standard deviations."""
+    means, rstds = _wide(x).mean(1), (_wide(x).var(1) + 1e-5) ** -0.5
+    return (x - means[:, None]) * rstds[:, None], means, rstds
+
+
+@_case("kernels/layer_norm")
+def layer_norm(rng: np.random.Generator) -> Problem:
+    x, (weight, bias), out = _normal(rng, 8, COLUMNS), _normal(rng, 2, COLUMNS), _unwritten(8, COLUMNS)
+    statistics, (normal, means, rstds) = _unwritten(2, 8, dtype=np.float32), _normalized(x)
+    tensors = x, weight, bias, out, *statistics
+    answers = (out, normal * weight + bias), (statistics[0], means), (statistics[1], rstds)
+    return Problem((8,), (*tensors, 1e-5, COLUMNS), (*tensors, COLUMNS, COLUMNS, 1e-5, COLUMNS), answers)
+
+
+@_case("kernels/layer_norm")
+def layer_norm_backward(rng: np.random.Generator) -> Problem:
+    (x, dout), weight, dx = _normal(rng, 2, 32, COLUMNS), _normal(rng, COLUMNS), _unwritten(32, COLUMNS)
+    shares, (normal, means, rstds) = _unwritten(2, 2, COLUMNS, dtype=np.float32), _normalized(x)
+    tensors = x, weight, means.astype(np.float32), rstds.astype(np.float32), dout, dx, *shares
+    dnormal = _wide(dout) * weight
+    removed = normal * (dnormal * normal).mean(1, keepdims=True) + dnormal.mean(1, keepdims=True)
+    sums = np.stack([dout * normal, dout]).reshape(2, 16, 2, COLUMNS).sum(1)
+    answers = (dx, (dnormal - removed) * rstds[:, None]), (shares, sums)
+    return Problem((2,), (*tensors, COLUMNS), (*tensors, COLUMNS, 32, COLUMNS, COLUMNS), answers)
+
+
+def _flash(rng: np.random.Generator, inputs: str, outputs: str, *tile: int) -> Problem:
+    """One kernel of flash attention. It reads the exact results of those before it, rounded."""
+    q, k, v, dout = _wide(_normal(rng, 4, 1, TOKENS, HEAD))
+    scores, scale = _causal_scores(q, k), HEAD**-0.5
+    weights, lse = _softmax(scores), np.log2(np.exp(scores).sum(2))
+    deltas = (weights @ v * dout).sum(2)
+    dscores = weights * (dout @ v.mT - deltas[..., None]) * scale
+    exact = {"q": q, "k": k, "v": v, "dout": dout, "out": weights @ v, "lse": lse, "deltas": deltas}
+    exact |= {"dq": dscores @ k, "dk": dscores.mT @ q, "dv": weights.mT @ dout}
+    arrays = {name: each.astype(np.float16 if each.ndim == 3 else np.float32) for name, each in exact.items()}
+    for name in outputs.split():
+        arrays[name].fill(np.nan)
+    tensors = [arrays[name] for name in f"{inputs} {outputs}".split()]
+    theirs = *tensors, scale, TOKENS, TOKENS * HEAD, HEAD, HEAD, *tile
+    answers = [(arrays[name], exact[name]) for name in outputs.split()]
+    return Problem((TOKENS // max(tile), 1), (*tensors, scale, HEAD, *tile), theirs, answers)
+
+
+@_case("kernels/flash_attention")
+def flash_attention(rng: np.random.Generator) -> Problem:
+    return _flash(rng, "q k v", "out lse", 128, 64)
+
+
+@_case("kernels/flash_attention")
+def flash_attention_dq(rng: np.random.Generator) -> Problem:
+    return _flash(rng, "q k v out dout lse", "deltas dq", 128, 32)
+
+
+@_case("kernels/flash_attention")
+def flash_attention_dkdv(rng: np.random.Generator) -> Problem:
+    return _flash(rng, "q k v dout lse deltas", "dk dv", 32, 128)
+
+
+@_case("kernels/persistent_gemm")
+def persistent_gemm(rng: np.random.Generator) -> Problem:
+    return _gemm(rng, (2,))
+
+
+@_case("kernels/w4a16_gemm")
+def w4a16_gemm(rng: np.random.Generator) -> Problem:
+    a, codes, out = _normal(rng, 64, DEPTH), rng.integers(0, 16, (DEPTH, 256), np.int32), _unwritten(64, 256)
+    scales = _normal(rng, DEPTH // 128, 256)
+    zeros = rng.integers(0, 16, scales.shape).astype(np.float16)
+    tensors, tile = (a, sum(codes[at::8] << 4 * at for at in range(8)), scales, zeros, out), (64, 128, 64)
+    answer = a @ ((codes - _wide(zeros).repeat(128, 0)) * scales.repeat(128, 0))
+    return Problem((1, 2), (*tensors, *tile), (*tensors, 64, 256, DEPTH, *tile), [(out, answer)])
+
+
+@_case("kernels/cross_entropy")
+def cross_entropy(rng: np.random.Generator) -> Problem:
+    logits, labels, dlogits = _normal(rng, 4, 32_000), rng.integers(0, 32_000, 4), _unwritten(4, 32_000)
+    losses, weights = _unwritten(4, dtype=np.float32), _softmax(_wide(logits))
+    tensors, is_label = (logits, labels, losses, dlogits), np.arange(32_000) == labels[:, None]
+    answers = (losses, -np.log(weights[is_label])), (dlogits, weights - is_label)
+    return Problem((4,), (*tensors, COLUMNS), (*tensors, 32_000, 32_000, COLUMNS), answers)
