@@ -12,7 +12,7 @@ def w4a16_gemm(
     a: tz.Tensor, packed: tz.Tensor, scales: tz.Tensor, zeros: tz.Tensor, out: tz.Tensor,
     BLOCK_M: tz.Const[int] = 64, BLOCK_N: tz.Const[int] = 64, BLOCK_K: tz.Const[int] = 64,
 ) -> None:  # fmt: skip
-    """`packed` is (K / 8, N): each int32 has eight codes along K, the first in its lowest bits, as in GPTQ."""
+    """`packed` is (K / 8, N): an int32 has eight codes along K, the first in its lowest bits, as in GPTQ."""
     rows, cols = tz.span(tz.program_id(0) * BLOCK_M, BLOCK_M), tz.span(tz.program_id(1) * BLOCK_N, BLOCK_N)
     shifts, acc = tz.span(0, 8)[None, :, None] * 4, tz.zeros((BLOCK_M, BLOCK_N))
     for k in range(0, a.shape[1], BLOCK_K):
