@@ -66,8 +66,8 @@ def test_a_launch_takes_the_best_variant_whose_assumptions_hold(case):
 @pytest.mark.parametrize(
     ("rows", "stride", "variant"),
     [
-        (2**24 - 1, 32, "specialized"),
-        (2**24, 32, "aligned"),
+        (2**24 - 17, 32, "specialized"),
+        (2**24 - 16, 32, "aligned"),
         (2**31, 2**31, "aligned"),
         (4, 2**60, "aligned"),
     ],
@@ -76,6 +76,16 @@ def test_a_tensor_of_2_gib_keeps_only_its_alignment(rows, stride, variant):
     x = as_strided(aligned(32), (rows, 32), (4 * stride, 4))
     with use_device(Picker(target_named("gfx942"))) as picker:
         scale_rows[1](x, aligned(16), aligned(16, 32), 0, 0)
+    assert picker.kernel.variant == variant
+
+
+@pytest.mark.parametrize(
+    ("workgroups", "first", "seed", "variant"),
+    [(2**20, -(2**31), 2**62 + 1, "specialized"), (2**20 + 1, 0, 0, "aligned"), (1, 2**31, 0, "aligned")],
+)
+def test_only_integers_that_reach_an_address_have_to_be_small(workgroups, first, seed, variant):
+    with use_device(Picker(target_named("gfx942"))) as picker:
+        scale_rows[workgroups](aligned(16, 32), aligned(16), aligned(16, 32), first, seed)
     assert picker.kernel.variant == variant
 
 

@@ -125,6 +125,7 @@ class Function:
     variant: str = ""
     facts: dict[Var, Fact] = field(default_factory=dict)
     near: frozenset[Op] = frozenset()
+    max_grid: tuple[int, int, int] = ((1 << 31) - 1, 65535, 65535)
     remarks: list[Remark] = field(default_factory=list)
 
     def remark(self, op: Op, kind: str, text: str) -> None:

@@ -3,8 +3,9 @@
 Each launch becomes host code that picks a variant, so no calling convention changes. A variant may assume:
 
 - *aligned*: the pointers, strides, extents and offsets behind its vector accesses are whole vectors;
-- *near*: an access marked `near` reaches under 2 GiB, and its rows do not overlap. From its contiguous axis
-  outward, each stride is at least 1, or `extent * stride` of the axis before it, and no extent is negative.
+- *near*: an access marked `near` reaches under 2 GiB, even with a tile past each edge, and its rows do not
+  overlap: from its contiguous axis outward, each stride is at least 1, and `extent * stride` of the axis
+  before it. No extent is negative, the integers that addresses depend on fit 32 bits, and the grid is modest.
 
 A variant shares its general kernel's body until `instantiated` copies it, so one that never runs is free.
 """
@@ -18,6 +19,7 @@ from functools import reduce
 from operator import and_
 from typing import Any, NamedTuple
 
+from terrazzo.formats.dtypes import int32
 from terrazzo.ir.nodes import Block, Fact, Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import INDEX
@@ -29,6 +31,7 @@ from terrazzo.passes.gpu.synchronization import asks_for_threads
 from terrazzo.passes.rewriting import AccessOperands, Rewriter, cloned
 
 NEAR_BYTES = 1 << 31
+NEAR_WORKGROUPS = 1 << 20  # along the first axis, so that their tiles' starts fit 32 bits
 _MAX_DEPTH = 48  # of the expressions that are looked through
 _KEEPS_DIVISORS = {"add", "sub", "min", "max", "cast", "bitcast", "broadcast", "reshape", "transpose"}
 
@@ -46,10 +49,10 @@ def _joined(parts: Iterable[_Divisors]) -> _Divisors:
 
 
 class _Reach(NamedTuple):
-    """The memory of an access: for each axis from the innermost, a bound on its extent, and its stride."""
+    """An access's axes from the innermost: the tile's size, a bound on the extent, and the stride."""
 
     itemsize: int
-    axes: tuple[tuple[Var, Var], ...]
+    axes: tuple[tuple[int, Var, Var], ...]
 
 
 class Assumptions:
@@ -76,25 +79,24 @@ class Assumptions:
         self._constants |= dict.fromkeys(self.unit_strides, 1)
         self.divisors = _joined(self._alignment(op, target) or {} for op in accesses) or {}
         self.reaches = {op: reach for op in accesses if (reach := self._reach(op))}
-        tensors = (kernel.tensors.get(self._base(op.operands[0]), ()) for op in self.reaches)
-        self.bounded = [var for tensor in tensors for var in tensor if var.type == INDEX]
+        self.ranges = self._ranges([op for op in ops if op.name == "if"]) if self.reaches else {}
 
     def variants(self) -> Iterator[Function]:
         """Yield the kernel's variants, those that assume most first."""
-        for name, is_aligned, is_near in (("specialized", 1, 1), ("aligned", 1, 0), ("near", 0, 1)):
-            is_whole = name == "specialized"
-            if (self.divisors or self.reaches) if is_whole else (self.divisors and self.reaches):
-                facts = dict.fromkeys(self.bounded if is_near else (), Fact(low=0, high=NEAR_BYTES - 1))
-                for var, divisor in self.divisors.items() if is_aligned else ():
-                    facts[var] = facts.get(var, Fact())._replace(divisor=divisor)
-                facts |= dict.fromkeys(self.unit_strides, Fact(low=1, high=1))
-                near = frozenset(self.reaches if is_near else ())
-                yield replace(self.kernel, variant=name, facts=facts, near=near)
+        if self.divisors or self.reaches:
+            yield self._variant("specialized", self.divisors, bool(self.reaches))
+        if self.divisors and self.reaches:
+            yield self._variant("aligned", self.divisors, is_near=False)
+            yield self._variant("near", {}, is_near=True)
 
-    def _base(self, pointer: Var) -> Var:
-        while (op := self._definitions.get(pointer)) and op.name in ("offset", "bitcast"):
-            pointer = op.operands[0]
-        return pointer
+    def _variant(self, name: str, divisors: dict[Var, int], is_near: bool) -> Function:
+        facts = dict(self.ranges) if is_near else {}
+        facts |= {var: facts.get(var, Fact())._replace(divisor=each) for var, each in divisors.items()}
+        facts |= dict.fromkeys(self.unit_strides, Fact(low=1, high=1))
+        variant = replace(self.kernel, variant=name, facts=facts)
+        if is_near:
+            variant.near, variant.max_grid = frozenset(self.reaches), (NEAR_WORKGROUPS, *variant.max_grid[1:])
+        return variant
 
     def _contiguous_axis(self, access: Op) -> int | None:
         tile, starts, _, strides, _ = AccessOperands.of(access)
@@ -119,7 +121,7 @@ class Assumptions:
         along, itemsize = self._contiguous_axis(access), tile.type.dtype.itemsize
         if along is None or tile.type.size <= self.kernel.threads:
             return None
-        lanes = min(target.vector_bytes // itemsize, tile.type.shape[along])
+        lanes = min(target.vector_bytes // itemsize, tile.type.shape[along] & -tile.type.shape[along])
         parts = [self._dividing(access.operands[0], lanes * itemsize), self._dividing(origin, lanes)]
         for axis, (start, stride) in enumerate(zip(starts, strides, strict=True)):
             is_stepped = axis != along and start.type.is_scalar
@@ -169,6 +171,23 @@ class Assumptions:
 
     # Nearness
 
+    def _ranges(self, branches: list[Op]) -> dict[Var, Fact]:
+        """Bound the parameters that addresses and branches depend on. That leaves out a seed, for one."""
+        pending = [var for op in self.reaches for var in (op.operands[0], *op.operands[2:])]
+        pending += [op.operands[0] for op in branches]
+        seen: set[Var] = set()
+        while pending:
+            if (var := pending.pop()) not in seen:
+                seen.add(var)
+                op = self._definitions.get(var)
+                pending += op.operands if op else self._incoming.get(var, ())
+        used = [var for var in self.kernel.body.params if var in seen]
+        ranges = {var: Fact(low=int32.min, high=int32.max) for var in used}
+        for pointer in filter(self.kernel.tensors.__contains__, used):
+            most = Fact(low=0, high=NEAR_BYTES // pointer.type.dtype.itemsize - 1)
+            ranges |= dict.fromkeys(self.kernel.tensors[pointer], most)
+        return {var: fact for var, fact in ranges.items() if var.type == INDEX}
+
     def _reach(self, access: Op) -> _Reach | None:
         tile, _, extents, strides, _ = AccessOperands.of(access)
         along, axes = self._contiguous_axis(access), []
@@ -178,7 +197,7 @@ class Assumptions:
                 return None
             if self._constants.get(bound, 0) >= NEAR_BYTES or self._constants.get(strides[axis], 1) < 1:
                 return None
-            axes.append((bound, strides[axis]))
+            axes.append((tile.type.shape[axis], bound, strides[axis]))
         return None if access.attrs["swizzle"] else _Reach(tile.type.dtype.itemsize, tuple(axes))
 
     def _bound(self, extent: Var, may_be_negative: bool = False) -> Var | None:
@@ -205,23 +224,24 @@ class Assumptions:
 
     # Guards
 
-    def guards(self, variants: Iterable[Function], arguments: Iterable[Var]) -> Iterator[Any]:
+    def guards(self, variants: Iterable[Function], launch: Op) -> Iterator[Any]:
         """Trace, in a program, whether each variant's assumptions hold of a launch's arguments."""
-        copies = dict(zip(self.kernel.body.params, arguments, strict=True))
+        copies = dict(zip(self.kernel.body.params, launch.operands[3:], strict=True))
         is_near = [
             test for reach in dict.fromkeys(self.reaches.values()) for test in self._tests(reach, copies)
         ]
+        is_near.append(Value(launch.operands[0]) <= NEAR_WORKGROUPS)
         for variant in variants:
             tests = [test for var, fact in variant.facts.items() for test in _holds(fact, Value(copies[var]))]
             yield reduce(and_, tests + (is_near if variant.near else []))
 
     def _tests(self, reach: _Reach, copies: dict[Var, Var]) -> Iterator[Any]:
         inner: Any = 1
-        for axis in reach.axes:
+        for size, *axis in reach.axes:
             extent, stride = (Value(self._on_host(var, copies)) for var in axis)
             yield ((extent | stride) & -NEAR_BYTES == 0) & (stride >= inner)
             inner = extent * stride
-            yield inner < NEAR_BYTES // reach.itemsize
+            yield (extent + size) * stride < NEAR_BYTES // reach.itemsize
 
     def _on_host(self, var: Var, copies: dict[Var, Var]) -> Var:
         if var not in copies:
@@ -252,7 +272,7 @@ class LaunchSpecializer(Rewriter):
             return self.keep(op)
         assumptions = Assumptions(op.attrs["kernel"], self.gpu)
         variants = list(assumptions.variants())[: self.limit]
-        choices = zip(variants, list(assumptions.guards(variants, op.operands[3:])), strict=True)
+        choices = zip(variants, list(assumptions.guards(variants, op)), strict=True)
 
         def launch_first_that_holds() -> None:
             variant, holds = next(choices, (op.attrs["kernel"], True))
