@@ -90,6 +90,7 @@ from terrazzo.lang.ops.memory import (
 from terrazzo.lang.ops.messages import print, require
 from terrazzo.lang.ops.pipeline import Feed, Pipeline, can_feed
 from terrazzo.lang.ops.reductions import all, any, max, min, sum
+from terrazzo.lang.ops.slices import concatenate, flip, split, stack, take_along_axis
 from terrazzo.lang.ops.tiles import broadcast_to, convert, full, transpose, zeros
 from terrazzo.lang.ops.vectors import concat, permute, splat, vector
 from terrazzo.lang.ops.views import Tensor
@@ -200,6 +201,7 @@ __all__ = [
     "clamp",
     "commit_copies",
     "concat",
+    "concatenate",
     "convert",
     "copy",
     "dot",
@@ -207,6 +209,7 @@ __all__ = [
     "emulate",
     "exp",
     "exp2",
+    "flip",
     "float8_e4m3fn",
     "float8_e4m3fnuz",
     "float8_e5m2",
@@ -262,9 +265,12 @@ __all__ = [
     "simulate",
     "span",
     "splat",
+    "split",
     "sqrt",
+    "stack",
     "sum",
     "synchronize",
+    "take_along_axis",
     "tanh",
     "target",
     "thread_id",

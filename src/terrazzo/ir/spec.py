@@ -62,6 +62,26 @@ def _reduces(ins: Types, outs: Types, attrs: Attrs) -> bool:
     return outs[0].shape == kept and outs[0].dtype is ins[0].dtype and attrs["combine"] in SPECS
 
 
+def _differ_along(axis: int, *types: Type) -> bool:
+    return len({(type.dtype, type.shape[:axis], type.shape[axis + 1 :]) for type in types}) == 1
+
+
+def _slices(ins: Types, outs: Types, attrs: Attrs) -> bool:
+    axis, start = attrs["axis"], attrs["start"]
+    ends = start, start + attrs["step"] * (outs[0].shape[axis] - 1)
+    return _differ_along(axis, *ins, *outs) and all(0 <= end < ins[0].shape[axis] for end in ends)
+
+
+def _concatenates(ins: Types, outs: Types, attrs: Attrs) -> bool:
+    axis = attrs["axis"]
+    return _differ_along(axis, *ins, *outs) and sum(type.shape[axis] for type in ins) == outs[0].shape[axis]
+
+
+def _takes(ins: Types, outs: Types, attrs: Attrs) -> bool:
+    fits = _broadcasts(ins[1:], [outs[0].with_dtype(int32)], attrs)
+    return fits and _differ_along(attrs["axis"], ins[0], outs[0])
+
+
 def _multiplies(ins: Types, outs: Types, attrs: Attrs) -> bool:
     (m, k), (other_k, n) = ins[0].shape, ins[1].shape
     scales_fit = [scale.shape[0] for scale in ins[3:]] in ([], [m, n])
@@ -162,6 +182,9 @@ SPECS: dict[str, Spec] = {
     "transpose": Spec(
         "axes reordered as `axes`", lambda i, o, a: o[0].shape == tuple(i[0].shape[n] for n in a["axes"])
     ),
+    "slice": Spec("the elements at `start`, `start` + `step` and so on along `axis`", _slices),
+    "concatenate": Spec("the operands end to end along `axis`", _concatenates),
+    "take": Spec("a at the indices b, which broadcast, and which lie inside its `axis`", _takes),
     "convert": Spec("the same tile in another layout", lambda i, o, a: same(i[0].with_layout(None), o[0])),
     "reduce": Spec("`combine` along `axis`, in an order fixed by the type", _reduces),
     "dot": Spec(

@@ -72,11 +72,13 @@ def _lower(function: Function, target: Target) -> None:
         join_interrupted_barriers,
     )
     from terrazzo.passes.legalize import Legalizer
+    from terrazzo.passes.pieces import cut_into_pieces
     from terrazzo.passes.pipelining.feeds import FeedLowering
     from terrazzo.passes.plan_memory import plan_memory
     from terrazzo.passes.rewriting import remove_dead_code
 
     function.report["conversions"] = 0
+    cut_into_pieces(function, target)
     FeedLowering(function, target).run()
     remove_dead_code(function)
     if target.is_gpu:

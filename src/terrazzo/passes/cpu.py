@@ -12,7 +12,7 @@ from functools import partial, reduce
 from operator import and_
 from typing import Any
 
-from terrazzo.formats.dtypes import DType, int64
+from terrazzo.formats.dtypes import DType, int32, int64
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import Type, vector_type
@@ -29,13 +29,21 @@ from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, offsets_of, tile_
 from terrazzo.lang.ops.vectors import concat, permute, vector
 from terrazzo.lang.ops.views import Access, Tensor
 from terrazzo.layout import Layout
-from terrazzo.passes.layout import VIEWS, LayoutAssignment, LinearLayout, onto_axis, onto_source, without_axis
+from terrazzo.passes.layout import (
+    VIEWS,
+    LayoutAssignment,
+    LinearLayout,
+    bitwise_onto,
+    onto_axis,
+    onto_source,
+    without_axis,
+)
 from terrazzo.passes.rewriting import AccessOperands, TileExpander, tiles_of
 
 # Loops of at most this many vectors are unrolled, which lets small tiles live in registers.
 _UNROLL = 2
 # These cost nothing to evaluate again, provided that their operand is stored or is one of them.
-_FREE = {"const", "iota", "broadcast", "transpose"}
+_FREE = {"const", "iota", "broadcast", "transpose", "slice"}
 _M, _N, _K = range(3)
 # Which of M, N and K are the rows and the columns of a, b and c.
 _AXES = ((_M, _K), (_K, _N), (_M, _N))
@@ -95,14 +103,18 @@ class Buffer:
         self.places = {weight: 1 << bit for bit, weight in enumerate(self.weights)}
         self.memory: Tensor = private(type.size, type.dtype).unchecked()
 
-    def read(self, position: LinearLayout) -> Any:
+    def read(self, position: LinearLayout, shift: Value | None = None) -> Any:
         """Load the runs of adjacent elements that the position touches, and permute them into place."""
         stored = position.mapped(self.places)
-        run = 1
-        while run in stored.values:
+        counted, run = [weight for _, weights in stored.loops for weight in weights], 1
+        # Every second element is worth a load of them all.
+        while run in stored.values or (2 * run in stored.values and run not in counted and shift is None):
             run *= 2
-        starts = offsets_of(sorted(weight for weight in stored.values if weight > run))
-        first = stored.loop_offset()
+        above = offsets_of(sorted(weight for weight in stored.values if weight > run))
+        starts, first = (
+            [(stored.first & -run) + each for each in above],
+            stored.loop_offset() + (0 if shift is None else shift),
+        )
         loaded = concat(*(self.memory[lanes(first + start, run)] for start in starts))
         placed = {start: number * run for number, start in enumerate(starts)}
         return permute(loaded, [placed[offset - offset % run] + offset % run for offset in stored.offsets])
@@ -122,6 +134,7 @@ class TileStorage:
 
     def __init__(self, fused: dict[Var, Op], lane_bits: int) -> None:
         self.fused = fused
+        self.order = {tile: number for number, tile in enumerate(reversed(fused), 1)}
         self.lane_bits = lane_bits
         self.buffers: dict[Var, Buffer] = {}
 
@@ -162,7 +175,7 @@ class TileStorage:
                 found[tile, place.key] = tile, place
                 if op := self.fused.get(tile):
                     pending += [(var, _operand_position(op, place)) for var in op.operands]
-        return sorted(found.values(), key=lambda item: (item[0] in self.fused, item[0].serial))
+        return sorted(found.values(), key=lambda item: self.order.get(item[0], 0))
 
 
 def _operand_position(op: Op, position: LinearLayout) -> LinearLayout:
@@ -182,7 +195,7 @@ def _apply(op: Op, position: LinearLayout, values: dict[object, Any]) -> Any:
 
 
 def _fused_tiles(function: Function) -> dict[Var, Op]:
-    """Find the tiles that need no buffer, since one loop reads each element once, and their definitions."""
+    """Find the tiles that need no buffer, since one loop reads each element once, the last first."""
     fused: dict[Var, Op] = {}
     # The loops that read each tile, with the block of each; None stands for reading it many times.
     readers: defaultdict[Var, set[tuple[Block, object] | None]] = defaultdict(set)
@@ -350,6 +363,23 @@ class CpuExpander(TileExpander):
             buffer.write(kept_lanes.within(counter, outer).mapped(to_result), total)
 
         count_up(1 << len(outer), reduce_rows)
+
+    def expand_take(self, op: Op) -> None:
+        (tile, indices), storage = op.operands, self.storage
+        source = storage.buffers.get(tile)
+        if source is None or source.weights != bits_of(tile.type.size):
+            source = storage.fill(self.row_major(tile), partial(storage.read, tile))
+        along = axis_bits(tile.type.shape, op.attrs["axis"])
+        across = {bit: to for bit, to in bitwise_onto(op.result, tile).items() if to not in along}
+
+        def read(position: LinearLayout) -> Any:
+            start, place = position.mapped(across), position.mapped(bitwise_onto(op.result, indices))
+            if not any(place.values):
+                return source.read(start, storage.read(indices, place.distinct())[0].to(int64) * along[0])
+            offsets = storage.read(indices, place) * along[0] + vector(start.offsets, int32)
+            return source.memory.shifted(start.loop_offset())[offsets]
+
+        storage.buffers[op.result] = storage.fill(Buffer(op.result.type), read)
 
     def expand_dot(self, op: Op) -> None:
         self.storage.buffers[op.result] = _expand_dot(op, self.storage)

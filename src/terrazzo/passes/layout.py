@@ -23,7 +23,15 @@ from terrazzo.passes.rewriting import tiles_of
 
 # Maps the weight of each bit in one tile to its weight in another. A missing bit maps to 0.
 BitMap = Mapping[int, int]
-VIEWS = ("broadcast", "transpose", "reshape")
+# As a key of a BitMap: a bit that counts as set in every element, so that the map can add a constant.
+CONSTANT = 1 << 62
+VIEWS = ("broadcast", "transpose", "reshape", "slice")
+# A layout does not spread to a tile of which each thread would then hold more than this many elements anew.
+_MAX_SPREAD_VALUES = 256
+
+
+class Lossless(dict[int, int]):
+    """A BitMap along which a layout spreads only if every thread bit has a place."""
 
 
 class LinearLayout(NamedTuple):
@@ -72,9 +80,14 @@ class LinearLayout(NamedTuple):
         def translate(weights: tuple[int, ...]) -> tuple[int, ...]:
             return tuple([bits.get(weight, 0) for weight in weights])
 
-        first = sum(to for weight, to in bits.items() if self.first & weight)
+        first = sum(to for weight, to in bits.items() if (self.first | CONSTANT) & weight)
         loops = tuple((counter, translate(weights)) for counter, weights in self.loops)
         return LinearLayout(translate(self.threads), translate(self.values), first, loops)
+
+    def covering(self, size: int) -> LinearLayout:
+        """Locate a whole tile of this size, by making value bits of the bits that are missing."""
+        missing = [bit for bit in bits_of(size) if bit not in self.threads + self.values]
+        return LinearLayout(self.threads, (*self.values, *missing))
 
     def distinct(self) -> LinearLayout:
         """Drop the value bits that only replicate elements."""
@@ -98,15 +111,34 @@ def without_axis(shape: Sequence[int], axis: int) -> BitMap:
     return {bit: 1 << number for number, bit in enumerate(kept)}
 
 
-def onto_source(view: Op) -> BitMap:
-    """Map the result of a broadcast, transpose or reshape onto its operand."""
-    source, result = view.operands[0].type.shape, view.result.type.shape
-    if view.name == "reshape":
-        return {bit: bit for bit in bits_of(prod(result))}
-    bits: dict[int, int] = {}
-    for axis, source_axis in enumerate(view.attrs.get("axes", range(len(result)))):
-        bits.update(zip(axis_bits(result, axis), axis_bits(source, source_axis), strict=False))
+def bitwise_onto(tile: Var, other: Var, axes: Sequence[int] | None = None) -> dict[int, int]:
+    """Map each axis of a tile onto the same axis of another, or onto `axes`, as far as that axis has bits."""
+    shape, bits = tile.type.shape, dict[int, int]()
+    for axis, other_axis in enumerate(axes or range(len(shape))):
+        bits.update(zip(axis_bits(shape, axis), axis_bits(other.type.shape, other_axis), strict=False))
     return bits
+
+
+def onto_source(view: Op) -> BitMap:
+    """Map the result of one of the `VIEWS` onto its operand."""
+    (source,), result = view.operands, view.result
+    if view.name == "reshape":
+        return {bit: bit for bit in bits_of(result.type.size)}
+    bits = bitwise_onto(result, source, view.attrs.get("axes"))
+    if view.name == "slice":
+        axis = view.attrs["axis"]
+        bits |= {bit: bits[bit] * view.attrs["step"] for bit in axis_bits(result.type.shape, axis)}
+        bits[CONSTANT] = view.attrs["start"] * prod(source.type.shape[axis + 1 :])
+    return bits
+
+
+def _followed(layout: LinearLayout, bits: BitMap, size: int) -> Layout | None:
+    """Return the layout that a link gives its follower, if that is one worth having."""
+    mapped = layout.mapped(bits).distinct()
+    whole = mapped.covering(size)
+    is_lossy = isinstance(bits, Lossless) and mapped.threads.count(0) > layout.threads.count(0)
+    is_crowded = whole.values != mapped.values and 1 << len(whole.values) > _MAX_SPREAD_VALUES
+    return None if is_lossy or is_crowded else whole.layout
 
 
 def _partners(op: Op) -> Iterator[tuple[int, Var]]:
@@ -220,9 +252,10 @@ class LayoutAssignment(ABC):
             source = pending.pop()
             for follower, bits in self._followers[self.groups.root(source)]:
                 if self.groups.layout(follower) is None:
-                    layout = LinearLayout.of(self.groups.layout(source)).mapped(bits).layout
-                    self.groups.suggest(follower, layout)
-                    pending.append(follower)
+                    layout = _followed(LinearLayout.of(self.groups.layout(source)), bits, follower.type.size)
+                    if layout is not None:
+                        self.groups.suggest(follower, layout)
+                        pending.append(follower)
 
     def _convert(self, op: Op, number: int, layout: Layout) -> None:
         tile = op.operands[number]

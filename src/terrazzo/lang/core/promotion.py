@@ -16,6 +16,7 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.lang.semantics import implements
 
 MAX_TILE_ELEMENTS = 1 << 20
+MAX_TILE_PIECES = 64
 MAX_LANES = 1024
 
 
@@ -109,11 +110,25 @@ def common_form(types: list[Type]) -> Type:
 
 def checked_tile_shape(shape: Any) -> tuple[int, ...]:
     sizes = tuple(size.__index__() for size in (shape if isinstance(shape, tuple | list) else (shape,)))
-    if not sizes or any(size < 1 or size & (size - 1) for size in sizes):
-        raise CompileError(f"a tile's sizes should be powers of two, not {sizes}; round up: edges are masked")
+    if not sizes or min(sizes) < 1:
+        raise CompileError(f"a tile needs one or more positive sizes, not {sizes}")
     if math.prod(sizes) > MAX_TILE_ELEMENTS:
         raise CompileError(f"a tile of shape {sizes} has more than {MAX_TILE_ELEMENTS:,} elements")
+    if (pieces := math.prod(size.bit_count() for size in sizes)) > MAX_TILE_PIECES:
+        raise CompileError(
+            f"a tile of shape {sizes} is {pieces} pieces with sizes that are powers of two, and can be "
+            f"{MAX_TILE_PIECES}; round its sizes up: edges are masked"
+        )
     return sizes
+
+
+def is_power_of_two(size: int) -> bool:
+    return size > 0 and size.bit_count() == 1
+
+
+def check_powers_of_two(shape: tuple[int, ...], what: str) -> None:
+    if not all(map(is_power_of_two, shape)):
+        raise CompileError(f"the sizes of {what} should be powers of two, not {shape}")
 
 
 def checked_lanes(lanes: Any) -> int:

@@ -189,7 +189,7 @@ class Vector(_Shaped):
 class Tile(_Shaped):
     """An array that is spread over a workgroup's threads, such as `x[tz.span(i, 64), tz.span(j, 32)]`.
 
-    Its sizes are compile-time powers of two. Index it only with `:` and `None`, to add axes.
+    Its sizes are compile-time constants. It takes NumPy's indices, but cannot be assigned into.
     """
 
     __slots__ = ()

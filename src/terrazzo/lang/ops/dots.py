@@ -45,7 +45,7 @@ def dot(a: Tile, b: Tile, accumulator: Tile | None = None, scales: tuple[Any, An
                 f"A in layout {a.layout} and B in layout {b.layout} have different K orders; use tz.convert"
             )
     (m, k), n = a.shape, b.shape[1]
-    atom = current().target.matrix_atom(a.dtype, (m, n, k))
+    atom = current().target.matrix_atom(a.dtype, (_largest_piece(m), _largest_piece(n), _largest_piece(k)))
     if atom.threads == 1 < current().target.wave_size and min(m, n, k) >= _FILLS_MATRIX_UNIT:
         warn_once(
             "tz.dot of %s runs on the vector units of %s, which has no matrix instruction for it; "
@@ -63,6 +63,10 @@ def dot(a: Tile, b: Tile, accumulator: Tile | None = None, scales: tuple[Any, An
         return as_tile(fma(cast(dot(a, b), float32), factors[0][:, None] * factors[1][None, :], total))
     operands = cast(a, atom.operand_dtype), cast(b, atom.operand_dtype), total, *factors
     return as_tile(emit("dot", operands, type, atom=atom))
+
+
+def _largest_piece(size: int) -> int:
+    return 1 << size.bit_length() - 1
 
 
 def dot_mx(a: Tile, a_scales: Tile, b: Tile, b_scales: Tile, accumulator: Tile | None = None) -> Tile:

@@ -80,7 +80,7 @@ class Lanes(Record):
 
 
 def span(start: Any, size: int) -> Any:
-    """The indices `start` to `start + size` of a tile's axis. `size` is a constant power of two."""
+    """The indices `start` to `start + size` of a tile's axis. `size` is a constant."""
     only_in("kernel", "a tile")
     return Span(scalar_index(start, "a span's start"), _Size(*checked_tile_shape(size)))
 

@@ -14,7 +14,7 @@ from terrazzo.ir.types import INDEX, Type
 from terrazzo.lang.core.builder import current, only_in
 from terrazzo.lang.core.control import check
 from terrazzo.lang.core.merging import Record
-from terrazzo.lang.core.promotion import cast, checked_tile_shape, coerce, is_constant
+from terrazzo.lang.core.promotion import cast, check_powers_of_two, checked_tile_shape, coerce, is_constant
 from terrazzo.lang.core.values import Value, describe, emit, perform
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES, CopyAtom
@@ -125,6 +125,7 @@ def _check(feed: Feed) -> None:
     if not isinstance(feed, Feed):
         raise CompileError(f"expected a tz.Feed, not {describe(feed)}")
     shape, layout = checked_tile_shape(feed.shape), feed.layout
+    check_powers_of_two(shape, "a feed")
     is_copyable = can_feed(feed.source, shape[0])
     if is_copyable is False:
         raise CompileError("a feed's source needs a last stride of 1, and no nested or swizzled layout")

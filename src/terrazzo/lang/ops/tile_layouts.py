@@ -1,6 +1,6 @@
 """Tile layouts, bit by bit.
 
-A tile's sizes are powers of two, so a (thread, value) layout is a list of *weights*: for each bit of the
+Tiles get layouts once their sizes are powers of two, so a layout is a list of *weights*: for each bit of the
 thread index and of the value index, what that bit adds to the offset in the row-major tile.
 """
 
@@ -41,13 +41,20 @@ def tile_layout(value_weights: Sequence[int], thread_weights: Sequence[int] = ()
     return concatenate(mode_of(thread_weights), mode_of(value_weights))
 
 
-def coalesced_layout(shape: Sequence[int], threads: int, lanes: int, axis: int = -1) -> Layout:
-    """A layout for coalesced accesses: adjacent threads hold adjacent runs of up to `lanes` along `axis`."""
+def coalesced_layout(
+    shape: Sequence[int], threads: int, lanes: int, axis: int = -1, held: Sequence[int] = ()
+) -> Layout:
+    """A layout for coalesced accesses: adjacent threads hold adjacent runs of up to `lanes` along `axis`.
+
+    The bits in `held` stay within each thread.
+    """
     along, thread_bits = axis_bits(shape, axis % len(shape)), len(bits_of(threads))
     order = along + [bit for bit in bits_of(prod(shape)) if bit not in along]
-    run = max(0, min(len(bits_of(lanes)), len(along), len(order) - thread_bits))
-    spread = order[run : run + thread_bits]
-    return tile_layout(order[:run] + order[run + thread_bits :], spread + [0] * (thread_bits - len(spread)))
+    run, free = order[: min(len(bits_of(lanes)), len(along))], [bit for bit in order if bit not in held]
+    skipped = max(0, min(sum(bit in run for bit in free), len(free) - thread_bits))
+    spread = free[skipped : skipped + thread_bits]
+    values = [bit for bit in order if bit not in spread]
+    return tile_layout(values, spread + [0] * (thread_bits - len(spread)))
 
 
 def normalized_layout(layout: object, shape: tuple[int, ...], threads: int) -> Layout:

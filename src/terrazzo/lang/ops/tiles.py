@@ -8,7 +8,14 @@ from typing import Any
 from terrazzo.formats.dtypes import DType, float32
 from terrazzo.ir.types import tile_type
 from terrazzo.lang.core.builder import current, only_in
-from terrazzo.lang.core.promotion import assignable, checked_tile_shape, coerce, element_dtype, operand
+from terrazzo.lang.core.promotion import (
+    assignable,
+    check_powers_of_two,
+    checked_tile_shape,
+    coerce,
+    element_dtype,
+    operand,
+)
 from terrazzo.lang.core.values import Tile, Value, as_tile, describe, emit
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.ops.tile_layouts import normalized_layout
@@ -44,6 +51,7 @@ def broadcast_to(tile: Tile, shape: tuple[int, ...]) -> Tile:
 def convert(tile: Tile, layout: Layout) -> Tile:
     """The tile in a named layout, which maps (thread, value) to an offset in the row-major tile."""
     tile = check_tile(tile, "tz.convert")
+    check_powers_of_two(tile.shape, "a tile with a named layout")
     named = normalized_layout(layout, tile.shape, current().target.threads)
     return as_tile(emit("convert", (tile,), tile.type.with_layout(named)))
 
@@ -68,15 +76,3 @@ def transpose(tile: Tile, axes: tuple[int, ...] | None = None) -> Tile:
     return as_tile(
         emit("transpose", (tile,), tile_type(tile.dtype, tuple(tile.shape[n] for n in order)), axes=order)
     )
-
-
-@implements("tile[]")
-def add_axes(tile: Value, index: Any) -> Value:
-    """`tile[:, None]` and its like."""
-    parts = index if isinstance(index, tuple) else (index,)
-    kept = [part for part in parts if part is not None]
-    is_whole = [isinstance(part, slice) and part.start is part.stop is part.step is None for part in kept]
-    if not all(is_whole) or len(kept) > len(tile.shape):
-        raise CompileError("a tile's elements belong to many threads; index it only with : and None")
-    sizes = iter(tile.shape)
-    return reshape(tile, [(*(1 if part is None else next(sizes) for part in parts), *sizes)])

@@ -28,6 +28,7 @@ from terrazzo.passes.gpu.fragments import (
     synchronize,
 )
 from terrazzo.passes.gpu.reductions import expand_reduce
+from terrazzo.passes.gpu.slices import Take
 from terrazzo.passes.gpu.tile_access import TileAccess
 from terrazzo.passes.layout import VIEWS, LinearLayout
 from terrazzo.passes.rewriting import TileExpander, tiles_of
@@ -136,6 +137,13 @@ class GpuExpander(TileExpander):
         (tile,) = op.operands
         source = LinearLayout.of(tile.type.layout or op.result.type.layout)
         self.deliver(op.result, partial(self.fragments.read, tile), source)
+
+    def expand_take(self, op: Op) -> None:
+        take = Take(op, self.fragments)
+        self.function.report["conversions"] += bool(take.lanes) or not take.stays_in_wave
+        self.fragments.readers[op.result] = (
+            take.by_shuffles() if take.stays_in_wave else take.through_shared_memory()
+        )
 
     def expand_dot(self, op: Op) -> None:
         self.fragments.readers[op.result] = expand_dot(op, self.fragments)

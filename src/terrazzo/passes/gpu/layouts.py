@@ -8,6 +8,7 @@ from indices and scalars alone are rematerialized by each reader.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.spec import SPECS
@@ -16,12 +17,14 @@ from terrazzo.lang.ops.tile_layouts import coalesced_layout
 from terrazzo.layout import Layout
 from terrazzo.passes.gpu.analysis import KnownValues
 from terrazzo.passes.gpu.dot import A, C, DotPlan
+from terrazzo.passes.gpu.slices import forward_links, register_bits
 from terrazzo.passes.gpu.tile_access import contiguous_axis
 from terrazzo.passes.layout import (
     VIEWS,
     BitMap,
     LayoutAssignment,
     LinearLayout,
+    bitwise_onto,
     onto_axis,
     onto_source,
     without_axis,
@@ -62,6 +65,7 @@ class GpuLayouts(LayoutAssignment):
                 yield tile, op.operands[number], bits
                 if op.name in VIEWS and tile.type.size == op.operands[0].type.size:
                     yield op.operands[0], tile, {to: weight for weight, to in bits.items()}
+            yield from forward_links(op)
             if op.name == "reduce" and op.result.type.is_tile:
                 yield op.operands[0], op.result, without_axis(op.operands[0].type.shape, op.attrs["axis"])
 
@@ -78,6 +82,9 @@ class GpuLayouts(LayoutAssignment):
         for op in self.ops:
             if op.name == "store_tile":
                 yield op.operands[1], self._coalesced(op)
+        for tile in sorted(filter(self._held, self.tiles), key=lambda tile: -tile.type.size):
+            lanes = self.target.vector_bytes // tile.type.dtype.itemsize
+            yield tile, coalesced_layout(tile.type.shape, self.target.threads, lanes, held=self._held(tile))
 
     def demands(self, op: Op) -> dict[int, Layout]:
         # A rematerialized tile is given a layout only where the operation implies none.
@@ -90,13 +97,26 @@ class GpuLayouts(LayoutAssignment):
         for number, tile, bits in _views(op):
             # The indices of a store follow its value, which is operand 1.
             if (layout := given.get(1, tile.type.layout)) is not None:
-                implied[number] = LinearLayout.of(layout).mapped(bits).layout
+                implied[number] = (
+                    LinearLayout.of(layout).mapped(bits).covering(op.operands[number].type.size).layout
+                )
         return given | {n: each for n, each in implied.items() if op.operands[n] not in self.rematerialized}
 
     def _coalesced(self, access: Op) -> Layout:
         tile, axis = AccessOperands.of(access).tile, contiguous_axis(access, self.known)
         lanes = 1 if axis is None else self.target.vector_bytes // tile.type.dtype.itemsize
-        return coalesced_layout(tile.type.shape, self.target.threads, lanes, -1 if axis is None else axis)
+        axis = -1 if axis is None else axis
+        return coalesced_layout(tile.type.shape, self.target.threads, lanes, axis, self._held(tile))
+
+    def _held(self, tile: Var) -> list[int]:
+        return self._register_bits.get(self.groups.root(tile), []) if tile in self.groups.parents else []
+
+    @cached_property
+    def _register_bits(self) -> dict[Var, list[int]]:
+        def group_of(tile: Var) -> Var:
+            return self.groups.root(tile) if tile in self.groups.parents else tile
+
+        return register_bits(self.ops, self.links(), group_of, self.target.threads)
 
 
 def _dot_layouts(dot: Op) -> dict[int, Layout]:
@@ -109,7 +129,9 @@ def _wants_whole_rows(ops: list[Op]) -> bool:
     for op in ops:
         if op.name in ("dot", "reduce") and op.operands[0] in results:
             return True
-        if op.name == "dot" or (SPECS[op.name].is_elementwise and not results.isdisjoint(op.operands)):
+        if op.name == "dot" or (
+            (SPECS[op.name].is_elementwise or op.name == "slice") and not results.isdisjoint(op.operands)
+        ):
             results.add(op.result)
     return False
 
@@ -118,6 +140,8 @@ def _views(op: Op) -> Iterator[tuple[int, Var, BitMap]]:
     """Yield each operand whose layout follows from another tile's: its number, that tile, and the map."""
     if op.name in VIEWS and op.operands[0].type.is_tile:
         yield 0, op.result, onto_source(op)
+    elif op.name == "take":
+        yield 1, op.result, bitwise_onto(op.result, op.operands[1])
     elif op.name in ("load_tile", "store_tile"):
         tile, starts, *_ = AccessOperands.of(op)
         for axis, index in enumerate(starts):
@@ -129,4 +153,4 @@ def _taken_in_any_layout(op: Op) -> Sequence[int]:
     """Return the numbers of the operands that need a layout, though any will do."""
     if op.name == "dot":
         return range(C) if op.attrs["atom"].threads == 1 else ()
-    return {"store_tile": [1], "reduce": [0], "print": range(len(op.operands))}.get(op.name, ())
+    return {"store_tile": [1], "reduce": [0], "take": [0], "print": range(len(op.operands))}.get(op.name, ())

@@ -1,0 +1,256 @@
+"""The first pass: it cuts tiles into pieces whose sizes are powers of two, as 96 into 64 and 32.
+
+Later passes then have linear layouts for every tile. They meet no `concatenate`, and no `slice` but one that
+fixes whole index bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from terrazzo.ir.nodes import Function, Op, Var
+from terrazzo.ir.spec import SPECS
+from terrazzo.ir.types import INDEX, tile_type
+from terrazzo.lang.core.promotion import coerce, is_power_of_two
+from terrazzo.lang.core.values import Value, emit
+from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.ops.dots import dot
+from terrazzo.lang.ops.indices import span
+from terrazzo.lang.ops.reductions import combine
+from terrazzo.lang.ops.slices import resized
+from terrazzo.lang.ops.tiles import transpose, zeros
+from terrazzo.passes.regions import (
+    Pieces,
+    Region,
+    cuts,
+    gathered,
+    grouped,
+    joined,
+    rearranged,
+    regions,
+    shape_of,
+    sliced,
+    unraveled,
+)
+from terrazzo.passes.rewriting import TileExpander, tiles_of
+
+# Pieces up to this many times the smallest are folded onto it, so that one reduction crosses the threads.
+_MAX_FOLDED = 4
+
+
+def _is_cut(var: Var) -> bool:
+    return var.type.is_tile and not is_power_of_two(var.type.size)
+
+
+def _needs_cutting(op: Op) -> bool:
+    variables = (*op.operands, *op.results)
+    return op.name in ("slice", "concatenate", "take") or any(map(_is_cut, variables))
+
+
+def _matching(a: tuple[int, ...], b: tuple[int, ...]) -> int:
+    """Count the leading axes in which two shapes agree."""
+    return sum(a[:count] == b[:count] for count in range(1, min(len(a), len(b)) + 1))
+
+
+def cut_into_pieces(function: Function, target: Target) -> None:
+    if any(map(_needs_cutting, function.body.walk())):
+        _Cutter(function, target).run()
+
+
+class _Cutter(TileExpander):
+    def __init__(self, function: Function, target: Target) -> None:
+        super().__init__(function, target)
+        self.cut: dict[Var, Pieces] = {}
+        self.constants = {op.result: op.attrs["value"] for op in function.body.walk() if op.name == "const"}
+
+    def handle(self, op: Op) -> None:
+        if op.blocks or op.target is not None or _needs_cutting(op):
+            super().handle(op)
+        else:
+            self.keep(op)
+
+    def pieces(self, tile: Var) -> Pieces:
+        if tile in self.cut:
+            return self.cut[tile]
+        # A named layout says nothing of the tiles that are made from this one's parts.
+        is_named, shape = tile.type.layout is not None, tile.type.shape
+        whole = emit("reshape", (Value(tile),), tile.type.with_layout(None)) if is_named else Value(tile)
+        return {tuple(map(range, shape)): whole}
+
+    def piece(self, var: Var, region: Region) -> Value:
+        """Return the piece of an operand that broadcasts to a region. What is not cut stays whole."""
+        if var not in self.cut:
+            return Value(var)
+        pairs = zip(region, var.type.shape, strict=True)
+        return self.cut[var][tuple(cut if size > 1 else range(1) for cut, size in pairs)]
+
+    def define(self, result: Var, pieces: Pieces) -> None:
+        if _is_cut(result):
+            self.cut[result] = pieces
+        else:
+            (whole,) = pieces.values()
+            self.replacements[result] = whole.var
+
+    def by_region(self, op: Op, make: Callable[[Region], Value]) -> None:
+        self.define(op.result, {region: make(region) for region in regions(op.result.type.shape)})
+
+    def repeated(self, op: Op, operands: list[Value], shape: tuple[int, ...]) -> Value:
+        """Emit an operation again, on pieces."""
+        return emit(op.name, operands, tile_type(op.result.type.dtype, shape), **op.attrs)
+
+    def control(self, op: Op) -> None:
+        for tile in filter(_is_cut, tiles_of([op])):
+            self.cut[tile] = {
+                region: Value(Var(tile_type(tile.type.dtype, shape_of(region))))
+                for region in regions(tile.type.shape)
+            }
+            self.received[tile] = [piece.var for piece in self.cut[tile].values()]
+        op.operands = [
+            self.piece(var, region).var
+            for var in op.operands
+            for region in (regions(var.type.shape) if var in self.cut else [()])
+        ]
+
+    def compute(self, op: Op) -> None:
+        assert op.name in ("const", "broadcast") or SPECS[op.name].is_elementwise, op.name
+        self.by_region(
+            op,
+            lambda region: self.repeated(
+                op, [self.piece(var, region) for var in op.operands], shape_of(region)
+            ),
+        )
+
+    def expand_iota(self, op: Op) -> None:
+        self.by_region(op, lambda region: span(region[0].start, len(region[0])).indices_tile())
+
+    def expand_transpose(self, op: Op) -> None:
+        axes, pieces = op.attrs["axes"], self.pieces(op.operands[0])
+        self.define(
+            op.result,
+            {tuple(region[n] for n in axes): transpose(tile, axes) for region, tile in pieces.items()},
+        )
+
+    def expand_reshape(self, op: Op) -> None:
+        old, new = op.operands[0].type.shape, op.result.type.shape
+        first = _matching(old, new)
+        kept = _matching(old[first:][::-1], new[first:][::-1])
+        last, shape = len(old) - kept, new[first : len(new) - kept]
+        pieces = self.pieces(op.operands[0])
+        self.define(
+            op.result, rearranged(pieces, first, last, shape, lambda at: unraveled(at, old[first:last]))
+        )
+
+    def expand_slice(self, op: Op) -> None:
+        axis, start, step = (op.attrs[name] for name in ("axis", "start", "step"))
+        pieces, size = self.pieces(op.operands[0]), op.result.type.shape[axis]
+        self.define(op.result, rearranged(pieces, axis, axis + 1, (size,), lambda at: [at * step + start]))
+
+    def expand_concatenate(self, op: Op) -> None:
+        axis, size, pieces = op.attrs["axis"], 0, {}
+        for operand in op.operands:
+            for region, tile in self.pieces(operand).items():
+                moved = range(size + region[axis].start, size + region[axis].stop)
+                pieces[(*region[:axis], moved, *region[axis + 1 :])] = tile
+            size += operand.type.shape[axis]
+        self.define(op.result, rearranged(pieces, axis, axis + 1, (size,), lambda at: [at]))
+
+    def expand_take(self, op: Op) -> None:
+        (tile, indices), axis = op.operands, op.attrs["axis"]
+        groups = grouped(self.pieces(tile), axis, axis + 1)
+        self.by_region(
+            op,
+            lambda region: gathered(
+                groups[region[:axis], region[axis + 1 :]], [self.piece(indices, region)], axis
+            ),
+        )
+
+    def expand_print(self, op: Op) -> None:
+        """A print reads a tile's elements in row-major order, so it can be given a longer tile."""
+
+        def padded(tile: Var) -> Var:
+            shape, size = tile.type.shape, tile.type.size
+            longer = (1 << size.bit_length(),)
+            (whole,) = rearranged(
+                self.cut[tile], 0, len(shape), longer, lambda at: unraveled(at, shape)
+            ).values()
+            return whole.var
+
+        op.operands = [padded(var) if var in self.cut else var for var in op.operands]
+        self.keep(op)
+
+    def access(self, op: Op) -> None:
+        """Expand a load, a store or an atomic."""
+        shape, pieces = (op.result if op.results else op.operands[1]).type.shape, {}
+        axes = {2 + 3 * axis: axis for axis in range(len(shape))}
+
+        def operand(number: int, var: Var, region: Region) -> Value:
+            if number not in axes:
+                return self.piece(var, region)
+            cut = region[axes[number]]
+            if var.type.is_tile:
+                return self.piece(var, (cut,))
+            return coerce(self.constants.get(var, Value(var)) + cut.start, INDEX)
+
+        for region in regions(shape):
+            operands = [operand(number, var, region) for number, var in enumerate(op.operands)]
+            if op.results:
+                pieces[region] = self.repeated(op, operands, shape_of(region))
+            else:
+                self.builder.emit(op.name, [each.var for each in operands], **op.attrs)
+        if op.results:
+            self.define(op.result, pieces)
+
+    expand_load_tile = expand_store_tile = expand_atomic_tile = access
+
+    def expand_reduce(self, op: Op) -> None:
+        axis, name = op.attrs["axis"], op.attrs["combine"]
+
+        def merged(a: Value, b: Value) -> Value:
+            return combine(name, a, b)
+
+        def total(tiles: list[Value]) -> Value:
+            size = tiles[-1].shape[axis]
+            if tiles[0].shape[axis] <= _MAX_FOLDED * size:
+                parts = [
+                    sliced(tile, axis, range(start, start + size))
+                    for tile in tiles
+                    for start in range(0, tile.shape[axis], size)
+                ]
+                tiles = [reduce(merged, parts)]
+            return reduce(merged, [self.repeated(op, [tile], resized(tile.shape, axis)) for tile in tiles])
+
+        groups = grouped(self.pieces(op.operands[0]), axis, axis + 1).items()
+        self.define(op.result, {a + b: total([each.tile for each in sources]) for (a, b), sources in groups})
+
+    def expand_dot(self, op: Op) -> None:
+        a, b, c, *scales = op.operands
+        k_size = a.type.shape[-1]
+
+        def scale(var: Var, line: range, k: range) -> Value:
+            parts = var.type.shape[-1]  # along K, of a scaled atom's scales
+            along = range(k.start * parts // k_size, k.stop * parts // k_size)
+            return self.piece(var, (line, along)[: len(var.type.shape)])
+
+        def chain(region: Region) -> Value:
+            (m, n), total = region, self.piece(c, region)
+            for k in cuts(k_size):
+                factors = [scale(var, line, k) for var, line in zip(scales, region, strict=False)]
+                total = self.multiply(op, self.piece(a, (m, k)), self.piece(b, (k, n)), total, factors)
+            return total
+
+        self.by_region(op, chain)
+
+    def multiply(self, op: Op, a: Value, b: Value, total: Value, scales: list[Any]) -> Any:
+        """Multiply pieces on the dot's atom, or on the one that suits pieces too small for it."""
+        atom, ((m, k), n) = op.attrs["atom"], (a.shape, b.shape[-1])
+        if atom.divides((m, n, k)):
+            return self.repeated(op, [a, b, total, *scales], total.shape)
+        # Zeros along K are cheaper than a sum that leaves the matrix unit's layout and comes back.
+        while (
+            atom.divides((m, n, atom.shape[2]))
+            and self.target.matrix_atom(a.dtype, (m, n, k)).threads < atom.threads
+        ):
+            a, b, k = joined(a, zeros(a.shape, a.dtype), 1), joined(b, zeros(b.shape, b.dtype), 0), 2 * k
+        return dot(a, b, total, tuple(scales) or None)
