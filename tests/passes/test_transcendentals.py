@@ -1,51 +1,127 @@
+"""Each math function against float64, within its documented ulps."""
+
 import numpy as np
 import pytest
+from gpu_support import AMD_CHIPS, emulated
 
 import terrazzo as tz
+from terrazzo.targets.registry import CHIPS
+from terrazzo.verify.simulator import arithmetic
 
 # Each function's reference, and its largest error in units in the last place of float32.
 FUNCTIONS = {
-    "exp": (np.exp, 2),
-    "exp2": (np.exp2, 2),
-    "log": (np.log, 2),
-    "log2": (np.log2, 3),
-    "tanh": (np.tanh, 3),
-    "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 3),
+    tz.exp: (np.exp, 2),
+    tz.exp2: (np.exp2, 2),
+    tz.log: (np.log, 2),
+    tz.log2: (np.log2, 3),
+    tz.tanh: (np.tanh, 3),
+    tz.sigmoid: (lambda x: 1 / (1 + np.exp(-x)), 3),
+    tz.sqrt: (np.sqrt, 0.5),
+    tz.rsqrt: (lambda x: 1 / np.sqrt(x), 2),
 }
+UNARY = tuple(FUNCTIONS)
 SPECIALS = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 1e-45, 88.72, 88.73, 128.0, -103.9, -149.0, -150.0]
+BLOCK = 512
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@tz.function
+def apply_each(x, out):
+    span = tz.span(tz.program_id(0) * BLOCK, BLOCK)
+    values = x[span]
+    for row, function in enumerate(UNARY):
+        out[row, span] = function(values)
 
 
 @tz.kernel
 def evaluate(x, out):
-    for start in range(0, len(x), 8):
-        lanes = tz.lanes(start, 8)
-        for row, function in enumerate((tz.exp, tz.exp2, tz.log, tz.log2, tz.tanh, tz.sigmoid)):
-            out[row, lanes] = function(x[lanes])
+    apply_each(x, out)
 
 
-def results(x):
+@tz.kernel(fast_math=True)
+def evaluate_fast(x, out):
+    apply_each(x, out)
+
+
+def results(x, kernel=evaluate):
     out = np.zeros((len(FUNCTIONS), len(x)), x.dtype)
-    evaluate[1](x, out)
+    kernel[tz.cdiv(len(x), BLOCK)](x, out)
     return zip(FUNCTIONS, out, strict=True)
 
 
+def sweep(count):
+    """Special values, bit patterns of every size, and dense runs where the functions change fastest."""
+    spread = np.arange(0, 2**32, 2**30 // count + 1).astype(np.uint32).view(np.float32)
+    dense = [np.linspace(-limit, limit, count + 1) for limit in (2, 20, 160)]
+    return np.concatenate([SPECIALS, spread, *dense]).astype(np.float32)
+
+
+def errors(got, exact, name):
+    """The errors in ulps. Infinities, NaNs and signs have to match exactly."""
+    rounded = exact.astype(np.float32)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(got[~finite], rounded[~finite], err_msg=name)
+    assert (np.signbit(got) == np.signbit(rounded))[finite].all(), name
+    return np.where(finite, abs(got - exact) / np.spacing(np.minimum(abs(rounded), np.float32(2e38))), 0)
+
+
+def check_accurate(x):
+    for function, got in results(x):
+        reference, ulps = FUNCTIONS[function]
+        error = errors(got, reference(x.astype(np.float64)), function.__name__)
+        judged = ~(x <= -88) if function is tz.sigmoid else True  # below that, it may flush to zero
+        assert error.max(where=judged, initial=0) <= ulps, (function.__name__, x[error.argmax()])
+
+
+def check_fast(x):
+    x = x[~(abs(x) < 2.0**-126) | (x == 0)]
+    for function, got in results(x, evaluate_fast):
+        exact = FUNCTIONS[function][0](x.astype(np.float64))
+        error = errors(got, exact, function.__name__)
+        ulps = {tz.exp: 4 + 1.25 * abs(x), tz.sigmoid: 7 + 1.25 * abs(x)}.get(function, 4)
+        is_flushed = (got == 0) & (abs(exact) < 2.0**-125)
+        assert ((error <= ulps) | is_flushed | np.isnan(x)).all(), function.__name__
+
+
 def test_float32_is_within_its_ulps(cpu_path):
-    spread = np.arange(0, 2**32, 9973).astype(np.uint32).view(np.float32)
-    dense = [np.linspace(-limit, limit, 100_001) for limit in (2, 160)]
-    x = np.concatenate([SPECIALS, spread, *dense]).astype(np.float32)
-    for name, got in results(x):
-        reference, ulps = FUNCTIONS[name]
-        exact = reference(x.astype(np.float64))
-        rounded = exact.astype(np.float32)
-        finite = np.isfinite(rounded)
-        np.testing.assert_array_equal(got[~finite], rounded[~finite], err_msg=name)
-        assert (np.signbit(got) == np.signbit(rounded))[finite].all(), name
-        judged = finite & (x > -88 if name == "sigmoid" else True)  # below that, it may flush to zero
-        assert (abs(got - exact) / np.spacing(abs(rounded)))[judged].max() <= ulps, name
+    check_accurate(sweep(100_000))
+
+
+def test_fast_math_is_within_its_ulps():
+    check_fast(sweep(100_000))
+
+
+@pytest.mark.parametrize("chip", ["gfx942", "sm_90"])
+@pytest.mark.parametrize("direction", [-1, 1])
+def test_the_ulps_hold_on_the_worst_chip_that_its_manual_allows(chip, direction, monkeypatch):
+    def worst(op):
+        name = op.attrs["function"]
+        function = (lambda x: 1 / np.sqrt(x)) if name == "rsqrt" else getattr(np, name)
+        ulps = min(CHIPS[chip].approximations[name], 2)
+
+        def compute(x):
+            exact = function(arithmetic._flushed(x).astype(np.float64))
+            step = 2.0 ** (np.floor(np.log2(abs(exact))) - 23)
+            farthest = direction * np.floor(direction * exact / step + ulps) * step
+            is_plain = ~np.isfinite(farthest) | (abs(np.frexp(exact)[0]) == 0.5)
+            return arithmetic._flushed(np.where(is_plain, exact, farthest).astype(np.float32))
+
+        return compute
+
+    monkeypatch.setitem(arithmetic._MAKERS, "approximate", worst)
+    with tz.simulate(chip):
+        check_accurate(sweep(10_000))
+        check_fast(sweep(10_000))
+
+
+@pytest.mark.parametrize("chip", AMD_CHIPS)
+def test_the_binaries_are_within_the_ulps(chip):
+    with emulated(chip):
+        check_accurate(sweep(1000))
+        check_fast(sweep(1000))
 
 
 def test_float64_matches_numpy():
     x = np.concatenate([SPECIALS, np.linspace(-30, 30, 1001)])
-    for name, got in results(x):
-        np.testing.assert_allclose(got, FUNCTIONS[name][0](x), rtol=1e-15, err_msg=name)
+    for function, got in results(x):
+        np.testing.assert_allclose(got, FUNCTIONS[function][0](x), rtol=1e-15, err_msg=function.__name__)

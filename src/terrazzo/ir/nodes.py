@@ -118,6 +118,7 @@ class Function:
     # Of a kernel: the threads in a workgroup, and the workgroups in a cluster along each axis of the grid.
     threads: int = 1
     cluster: tuple[int, int, int] = (1, 1, 1)
+    fast_math: bool = False
     # Of a kernel: each parameter as its author would write it, and each tensor's run-time sizes and strides.
     names: dict[Var, str] = field(default_factory=dict)
     tensors: dict[Var, list[Var]] = field(default_factory=dict)

@@ -26,6 +26,7 @@ class _Printer:
 
     def function(self, function: Function) -> Iterator[str]:
         size = f" threads={function.threads} cluster={function.cluster}" if function.threads > 1 else ""
+        size += " fast_math" if function.fast_math else ""
         yield f"{function.kind} {self.functions[function]}({self.define(function.body.params)}){size}:"
         yield from self.block(function.body, "  ")
         yield ""

@@ -5,6 +5,7 @@ that encloses it: `leave` passes that operation's results, and `repeat` a loop's
 An operation that no jump leaves has the attribute `diverges`, and ends its block.
 
 Tile operations exist only until the passes expand them. Pointers count in elements.
+Float arithmetic that is `relaxed` may fuse into multiply-adds, and divide by multiplying with a reciprocal.
 """
 
 from collections.abc import Callable
@@ -125,6 +126,8 @@ def _gives_index(ins: Types, outs: Types, attrs: Attrs) -> bool:
 _INTEGERS = ("int", "uint")
 _NUMBERS = (*_INTEGERS, "float")
 _BITS = (*_INTEGERS, "bool")
+# The functions that a CPU takes from the C library for float64, under these names.
+LIBRARY_FUNCTIONS = ("exp", "exp2", "log", "log2", "tanh")
 
 SPECS: dict[str, Spec] = {
     "const": Spec("`value` in every element, or a tuple of a vector's elements", lambda i, o, a: not i),
@@ -135,6 +138,8 @@ SPECS: dict[str, Spec] = {
     "rem": _arithmetic("the remainder of `div`, with the sign of a", 2, *_NUMBERS),
     "min": _arithmetic("the smaller, or NaN if either is; with `no_nan`, anything then", 2, *_NUMBERS),
     "max": _arithmetic("the larger, likewise", 2, *_NUMBERS),
+    "minnum": _arithmetic("the smaller, or the other if one is NaN; of zeros, either", 2, "float"),
+    "maxnum": _arithmetic("the larger, or the other if one is NaN; of zeros, either", 2, "float"),
     "and": _arithmetic("a & b", 2, *_BITS),
     "or": _arithmetic("a | b", 2, *_BITS),
     "xor": _arithmetic("a ^ b", 2, *_BITS),
@@ -143,8 +148,9 @@ SPECS: dict[str, Spec] = {
     "fma": _arithmetic("a * b + c, rounded once where the target can", 3, "float"),
     **{
         name: _arithmetic(f"{name}(a)", 1, "float")
-        for name in ("neg", "abs", "sqrt", "floor", "ceil", "rint", "exp", "exp2", "log", "log2", "tanh")
+        for name in ("neg", "abs", "sqrt", "rsqrt", "floor", "ceil", "rint", "sigmoid", *LIBRARY_FUNCTIONS)
     },
+    "approximate": _arithmetic("the chip's `function` of a, with subnormals in and out as zero", 1, "float"),
     **{name: _comparison(f"a {name} b") for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     "select": Spec(
         "b where a, else c",

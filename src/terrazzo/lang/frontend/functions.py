@@ -144,6 +144,7 @@ class KernelFunction(EntryPoint):
     """A kernel, as a traced program launches it."""
 
     kind = "kernel"
+    fast_math = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         name = self.python.__name__
@@ -158,6 +159,7 @@ class KernelFunction(EntryPoint):
             for each in self.parameters
         }
         kernel = trace_entry(self.symbol, "kernel", templates, builder.target, self._trace, builder.location)
+        kernel.fast_math = self.fast_math
         if any(param.type.shape for param in kernel.body.params):
             raise CompileError("a kernel cannot take a vector; pass scalars or a tensor")
         passed = [

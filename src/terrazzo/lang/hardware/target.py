@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Protocol
 
 from terrazzo.formats.dtypes import DType
@@ -52,6 +53,8 @@ class Target(Protocol):
     """Whether subnormal float32 operands multiply at full speed."""
     fuses_multiply_add: bool
     """Whether `tz.fma` rounds once. Without an FMA instruction, the product is rounded too."""
+    approximations: Mapping[str, float]
+    """The float32 functions that one instruction approximates, each with its vendor's bound in ulps."""
     shuffles_need_whole_wave: bool
     """Whether every thread of a wave must take part in a shuffle."""
     swaps_rows: bool = False

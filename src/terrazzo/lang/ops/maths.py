@@ -41,7 +41,7 @@ def clamp(x: Any, low: Any, high: Any) -> Any:
 
 
 def fma(a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c`, rounded once on targets that have the instruction. Nothing else is ever fused."""
+    """`a * b + c`, rounded once on targets that have the instruction. Only `fast_math` fuses others."""
     return _float_function("fma", a, b, c)
 
 
@@ -52,7 +52,7 @@ def sqrt(x: Any) -> Any:
 
 def rsqrt(x: Any) -> Any:
     """`1 / sqrt(x)`."""
-    return _float_function("div", 1.0, sqrt(x))
+    return _float_function("rsqrt", x)
 
 
 def exp(x: Any) -> Any:
@@ -82,7 +82,7 @@ def tanh(x: Any) -> Any:
 
 def sigmoid(x: Any) -> Any:
     """`1 / (1 + exp(-x))`."""
-    return 1 / (1 + exp(_float_function("neg", x)))
+    return _float_function("sigmoid", x)
 
 
 def floor(x: Any) -> Any:

@@ -27,7 +27,7 @@ from terrazzo.host.cache import key_of
 from terrazzo.host.guards import contents_guard, items_of
 from terrazzo.host.programs import Guard
 from terrazzo.lang.errors import CompileError
-from terrazzo.lang.frontend.functions import EntryPoint, Function
+from terrazzo.lang.frontend.functions import EntryPoint, Function, KernelFunction
 from terrazzo.lang.frontend.source import hides_state, is_ours
 
 MAX_OBJECTS = 100_000
@@ -157,6 +157,7 @@ class Dependencies:
     def _describe_function(self, function: Function) -> tuple[object, list[object]]:
         python, code = function.python, function.source.code
         cells = [self._watch(partial(_contents, cell)) for cell in python.__closure__ or ()]
+        cells.append(isinstance(function, KernelFunction) and function.fast_math)
         if is_ours(python):
             defaults = (python.__defaults__, *(python.__kwdefaults__ or {}).items())
             return (python.__module__, python.__qualname__, code.co_firstlineno), [*cells, *defaults]

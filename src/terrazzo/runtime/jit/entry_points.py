@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, overload
 
 from terrazzo.host import binder
 from terrazzo.host.binder import GRID, Kind, Parameter
@@ -134,9 +134,22 @@ class Kernel(JitFunction, KernelFunction, KernelDispatcher):
         self.trace_launch(grid, arguments)
 
 
-def kernel(python: Callable[..., None]) -> Kernel:
-    """Compiles a function as a kernel, on its first launch with each set of argument types and constants."""
-    return Kernel(python)
+@overload
+def kernel(python: Callable[..., None], *, fast_math: bool = False) -> Kernel: ...
+@overload
+def kernel(*, fast_math: bool = False) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(python: Callable[..., None] | None = None, *, fast_math: bool = False) -> Any:
+    """Compiles a function as a kernel, on its first launch with each set of argument types and constants.
+
+    `@tz.kernel(fast_math=True)` trades the last bits of float32 arithmetic for speed, in its helpers too.
+    """
+    if not isinstance(fast_math, bool):
+        raise TypeError(f"fast_math is {fast_math!r:.80}; it should be True or False")
+    if python is None:
+        return partial(kernel, fast_math=fast_math)
+    result = Kernel(python)
+    result.fast_math = fast_math
+    return result
 
 
 def program(python: Callable[..., None]) -> Program:

@@ -215,6 +215,10 @@ def autotune(
             raise TypeError(
                 f"tz.autotune was given {function!r}; put it just above @tz.kernel or @tz.program"
             )
-        return (TunedKernel if isinstance(function, Kernel) else TunedProgram)(function.python, settings)
+        if isinstance(function, Program):
+            return TunedProgram(function.python, settings)
+        tuned = TunedKernel(function.python, settings)
+        tuned.fast_math = function.fast_math
+        return tuned
 
     return decorate

@@ -12,6 +12,9 @@ from terrazzo.lang.hardware.atoms import CopyAtom, MatrixAtom, MatrixLoad, Opera
 from terrazzo.targets.gpu.atoms import FragmentLayout, bits, e4m3_widening, read_chunk, wave_atom
 from terrazzo.targets.llvm.emitter import type_text
 
+# The instruction set manuals give each 1 ulp.
+APPROXIMATIONS = dict.fromkeys(("exp2", "log2", "reciprocal", "sqrt", "rsqrt"), 1.0)
+
 
 class Family(NamedTuple):
     """What a group of MFMAs or WMMAs have in common."""

@@ -197,9 +197,13 @@ attributes #1 = {{convergent nounwind {listed}}}
     def emit_wave_id(self, op: Op) -> str:
         return "%wave"
 
+    def approximation(self, function: str) -> str:
+        name = {"log2": "log", "reciprocal": "rcp", "rsqrt": "rsq"}.get(function, function)
+        return f"amdgcn.{name}.f32"
+
     def emit_cast(self, op: Op) -> str:
         """LLVM would fuse a product's rounding to float16 into a multiply-add of +0, and lose -0's sign."""
-        if op.result.type.dtype is float16:
+        if op.result.type.dtype is float16 and not self.kernel.fast_math:
             (floats,) = op.operands
             op = Op("cast", [self.bind(floats.type, self.opaque(floats))], op.results)
         return super().emit_cast(op)
@@ -210,18 +214,7 @@ attributes #1 = {{convergent nounwind {listed}}}
         `llvm.arithmetic.fence` is meant for this, but LLVM 22 cannot select it on a wave-uniform value.
         """
 
-        def hide(element: str) -> str:
-            return self.let(f'call float asm "", "=v,0"(float {element}) nounwind memory(none)')
-
-        result = self.values[floats]
-        if floats.type.is_scalar:
-            return hide(result)
-        for lane in range(floats.type.size):
-            element = hide(self.let(f"extractelement {self.typed(floats)}, i32 {lane}"))
-            result = self.let(
-                f"insertelement {self.spell(floats.type)} {result}, float {element}, i32 {lane}"
-            )
-        return result
+        return self.each_lane(floats, 'call float asm "", "=v,0"(float {}) nounwind memory(none)')
 
     def shuffle_word(self, word: str, lane: str) -> str:
         if lane.isdigit():

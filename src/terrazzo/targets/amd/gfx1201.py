@@ -2,7 +2,7 @@
 
 from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float16, int8
 from terrazzo.lang.hardware.banks import Banks
-from terrazzo.targets.amd.atoms import E4M3_TO_FLOAT32, Family, buffer_load
+from terrazzo.targets.amd.atoms import APPROXIMATIONS, E4M3_TO_FLOAT32, Family, buffer_load
 from terrazzo.targets.amd.backend import TRIPLE, AmdBackend
 from terrazzo.targets.amd.hazards import wait_around_vcc_hi
 from terrazzo.targets.gpu.target import GpuTarget, Unit
@@ -34,5 +34,6 @@ GFX1201 = GpuTarget(
     ),
     units=32,
     atoms=_ATOMS,
+    approximations=APPROXIMATIONS,
     copy_atoms=(buffer_load("buffer_load_b128", _RAW_BUFFER, "gfx1201"),),
 )

@@ -8,7 +8,7 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import CopyAtom
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.targets.amd import hazards
-from terrazzo.targets.amd.atoms import E4M3_TO_FLOAT32, Family, buffer_load, transposed_load
+from terrazzo.targets.amd.atoms import APPROXIMATIONS, E4M3_TO_FLOAT32, Family, buffer_load, transposed_load
 from terrazzo.targets.amd.backend import TRIPLE, AmdBackend
 from terrazzo.targets.gpu.atoms import (
     FragmentLayout,
@@ -181,6 +181,7 @@ GFX1250 = GpuTarget(
     ),
     units=256,
     atoms=_ATOMS,
+    approximations=APPROXIMATIONS,
     copy_atoms=(
         CopyAtom("tensor_load_to_lds", "tile", copy_tile, _TENSOR_LOAD_TEXT, ("gfx1250",), "tensorcnt"),
         CopyAtom(

@@ -3,6 +3,7 @@
 from terrazzo.formats.dtypes import float8_e4m3fnuz
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.targets.amd import cdna
+from terrazzo.targets.amd.atoms import APPROXIMATIONS
 from terrazzo.targets.amd.cdna import cdna_backend, cdna_unit, lane_ranges
 from terrazzo.targets.gpu.target import GpuTarget
 
@@ -26,6 +27,7 @@ GFX942 = GpuTarget(
     unit=cdna_unit(shared_bytes=64 << 10),
     units=304,
     atoms=(*cdna.fp8_mfmas("gfx942", float8_e4m3fnuz), *cdna.COMMON_MFMAS),
+    approximations=APPROXIMATIONS,
     copy_atoms=(cdna.BUFFER_LOAD,),  # its direct loads move only 4 bytes a lane
     max_drops_nan=True,
 )

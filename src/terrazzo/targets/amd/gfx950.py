@@ -4,7 +4,13 @@ from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float16, int
 from terrazzo.lang.hardware.atoms import Atom, CopyAtom
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.targets.amd import cdna
-from terrazzo.targets.amd.atoms import E4M3_TO_FLOAT32, Family, buffer_resource, transposed_load
+from terrazzo.targets.amd.atoms import (
+    APPROXIMATIONS,
+    E4M3_TO_FLOAT32,
+    Family,
+    buffer_resource,
+    transposed_load,
+)
 from terrazzo.targets.amd.cdna import cdna_backend, cdna_unit, lane_ranges
 from terrazzo.targets.gpu.atoms import FragmentLayout, bfloat16_rounding, copy_for_wave, e4m3_widening
 from terrazzo.targets.gpu.target import GpuTarget
@@ -81,6 +87,7 @@ GFX950 = GpuTarget(
     unit=cdna_unit(shared_bytes=160 << 10),
     units=256,
     atoms=_ATOMS,
+    approximations=APPROXIMATIONS,
     copy_atoms=(_DIRECT_LOAD, cdna.BUFFER_LOAD),
     matrix_loads=(
         transposed_load("ds_read_b64_tr_b16", 2, "r0 r1 l0 l1 l4 l5", "l2 l3", "ds.read.tr16.b64"),

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
+from types import MappingProxyType
 
 from terrazzo.formats.dtypes import DType, float32, int8, int16, int32, uint8
 from terrazzo.ir.nodes import Function
@@ -56,6 +57,7 @@ class CpuTarget(Target):
     shared_bytes = MAX_SCRATCH_BYTES
     banks = None
     copy_atoms = ()
+    approximations = MappingProxyType[str, float]({})
     needs_alignment = False
     truncates_sums = False
     shuffles_need_whole_wave = False

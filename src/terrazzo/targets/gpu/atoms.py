@@ -29,7 +29,7 @@ from terrazzo.lang.ops.tile_layouts import mode_of, offsets_of, tile_layout
 from terrazzo.lang.ops.vectors import concat, permute, splat, vector
 from terrazzo.lang.ops.views import Tensor
 from terrazzo.layout import Layout
-from terrazzo.passes import legalize
+from terrazzo.passes.legalize import casts
 from terrazzo.targets.llvm.emitter import type_text
 
 SCALES = (float8_e8m0fnu, 4)
@@ -173,7 +173,7 @@ def wave_atom(
 
 def _in_language(name: str, *arguments: Any) -> Any:
     """Call a portable conversion directly, since `.to()` would select the atom again."""
-    return getattr(legalize, name)(*arguments)
+    return getattr(casts, name)(*arguments)
 
 
 @function

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from terrazzo.formats.dtypes import int32
 from terrazzo.host.abi import ERROR_RECORD_WORDS
 from terrazzo.ir.nodes import Block, Function, Op, Var
+from terrazzo.ir.spec import LIBRARY_FUNCTIONS
 from terrazzo.ir.types import Type, vector_type
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 from terrazzo.targets.gpu.target import failure_sites
 from terrazzo.targets.llvm.emitter import Emitter, Module, memory_text
-
-_LIBRARY_FUNCTIONS = ("exp", "exp2", "log", "log2", "tanh")
 
 
 def _as_words(type: Type) -> Type:
@@ -46,6 +45,10 @@ class GpuEmitter(Emitter):
         """Emit a constant permutation of lanes, if the chip has a cheaper way than `shuffle_word`."""
         return None
 
+    def approximation(self, function: str) -> str:
+        """Name the intrinsic for one of the target's `approximations`."""
+        raise NotImplementedError
+
     def module_text(self, symbol: str) -> str:
         parameters = [f"i64 %num_programs{axis}" for axis in range(3)]
         for number, var in enumerate(self.kernel.body.params):
@@ -63,7 +66,7 @@ class GpuEmitter(Emitter):
 
     def block(self, block: Block) -> None:
         for op in block.ops:
-            if op.name in _LIBRARY_FUNCTIONS:
+            if op.name in LIBRARY_FUNCTIONS:
                 raise CompileError(
                     f"a GPU has no {op.name} of float64; convert with .to(tz.float32)", op.location
                 )
@@ -93,6 +96,20 @@ class GpuEmitter(Emitter):
         for var, words in zip(receivers, packed, strict=True):
             self.values[var] = self.recast(self.values[words], words.type, var.type)
         return write_phis
+
+    def each_lane(self, floats: Var, instruction: str) -> str:
+        """Apply an instruction on scalars, with {} for its operand, to each lane of float32 values."""
+        result = self.values[floats]
+        if floats.type.is_scalar:
+            return self.let(instruction.format(result))
+        for lane in range(floats.type.size):
+            value = self.let(instruction.format(self.let(f"extractelement {self.typed(floats)}, i32 {lane}")))
+            result = self.let(f"insertelement {self.spell(floats.type)} {result}, float {value}, i32 {lane}")
+        return result
+
+    def emit_approximate(self, op: Op) -> str:
+        intrinsic = self.approximation(op.attrs["function"])
+        return self.each_lane(op.operands[0], f"call float @llvm.{intrinsic}(float {{}})")
 
     def emit_permute(self, op: Op) -> str:
         source, result, indices = op.operands[0].type, op.result.type, op.attrs["indices"]

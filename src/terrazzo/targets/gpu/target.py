@@ -9,7 +9,8 @@ in the low bytes of a word. A thread that fails exits; the others go on.
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from math import prod
 
 from terrazzo.formats.dtypes import DType, bfloat16, float32, int32
@@ -82,6 +83,7 @@ class GpuTarget(Target):
     matrix_loads: tuple[MatrixLoad, ...] = ()
     swaps_rows: bool = False
     max_drops_nan: bool = False
+    approximations: Mapping[str, float] = field(default_factory=dict)
 
     is_gpu = True
     fuses_multiply_add = True

@@ -9,6 +9,7 @@ from typing import Any
 
 from terrazzo.formats.dtypes import DType, bool_, float16, float32, float64
 from terrazzo.ir.nodes import Block, Op, Var
+from terrazzo.ir.spec import LIBRARY_FUNCTIONS
 from terrazzo.ir.types import Type
 
 _MAX_PATHS = 1 << 18  # some tens of milliseconds
@@ -41,7 +42,7 @@ _INTRINSICS = {
     "abs": ("fabs", "", ""),
     **{
         name: (name, "", "")
-        for name in ("sqrt", "floor", "ceil", "rint", "exp", "exp2", "log", "log2", "tanh")
+        for name in ("minnum", "maxnum", "sqrt", "floor", "ceil", "rint", *LIBRARY_FUNCTIONS)
     },
 }
 _ATOMICS = {
@@ -164,6 +165,7 @@ class Emitter:
         for op in block.ops:
             if op.name in _INSTRUCTIONS:
                 instruction = _INSTRUCTIONS[op.name][_COLUMNS[op.operands[0].type.dtype.kind]]
+                instruction += " contract arcp" if "relaxed" in op.attrs else ""
                 operands = ", ".join(self.values[var] for var in op.operands)
                 result = self.let(f"{instruction} {self.spell(op.operands[0].type)} {operands}")
             elif op.name in _INTRINSICS:

@@ -94,6 +94,10 @@ attributes #0 = {{convergent nounwind}}
 attributes #1 = {{convergent nounwind "nvvm.reqntid"="{self.kernel.threads}" "nvvm.minctasm"="1"}}
 """
 
+    def approximation(self, function: str) -> str:
+        name = {"exp2": "ex2", "log2": "lg2", "reciprocal": "rcp"}.get(function, function)
+        return f"nvvm.{name}.approx.ftz.f"
+
     def emit_thread_id(self, op: Op) -> str:
         return self.index_from("nvvm.read.ptx.sreg.tid.x", self.kernel.threads)
 

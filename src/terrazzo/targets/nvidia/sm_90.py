@@ -1,6 +1,7 @@
 """sm_90 (Hopper, H100)."""
 
 from functools import partial
+from math import inf
 
 from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float16, int8
 from terrazzo.ir.types import vector_type
@@ -110,6 +111,8 @@ SM_90 = GpuTarget(
         _ldmatrix(1, "r2 r3 l0 l1 l2", "r0 r1 l3 l4"),
         _ldmatrix(2, "l1 l2 r0 r1 r2", "l0 l3 l4", ".trans"),
     ),
+    # From the PTX ISA. Near 1, it bounds only the absolute error of log2.
+    approximations={"exp2": 2.5, "log2": inf, "reciprocal": 1.0, "sqrt": 2.0, "rsqrt": 2.2},
     needs_alignment=True,
     truncates_sums=True,
     shuffles_need_whole_wave=True,

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from terrazzo.formats.dtypes import DType, bool_, float16, float32
 from terrazzo.ir.nodes import Op
+from terrazzo.ir.spec import LIBRARY_FUNCTIONS
 
 Array = NDArray[Any]
 Computation = Callable[..., Array]
@@ -40,10 +41,9 @@ _ON_ANY_NUMBER: dict[str, Computation] = {
     "gt": np.greater,
     "ge": np.greater_equal,
     "select": np.where,
-    **{
-        name: getattr(np, name)
-        for name in ("abs", "sqrt", "floor", "ceil", "rint", "exp", "exp2", "log", "log2", "tanh")
-    },
+    "minnum": np.fmin,
+    "maxnum": np.fmax,
+    **{name: getattr(np, name) for name in ("abs", "sqrt", "floor", "ceil", "rint", *LIBRARY_FUNCTIONS)},
 }
 
 
@@ -104,6 +104,17 @@ def _fma(op: Op, fuses: bool) -> Computation:
     if op.result.type.dtype is float32:
         return _fma_float32
     return lambda a, b, c: _c_fma()(a, b, c).astype(np.float64)
+
+
+def _flushed(x: Array) -> Array:
+    return np.where(np.abs(x) < 2.0**-126, x * 0, x)
+
+
+def _approximate(op: Op) -> Computation:
+    """An approximate instruction, as if it were correctly rounded."""
+    name = op.attrs["function"]
+    exact = (lambda x: 1 / np.sqrt(x)) if name == "rsqrt" else getattr(np, name)
+    return lambda x: _flushed(exact(_flushed(x).astype(np.float64)).astype(np.float32))
 
 
 def _const(op: Op) -> Computation:
@@ -193,6 +204,7 @@ def _offset(op: Op) -> Computation:
 
 _MAKERS: dict[str, Callable[[Op], Computation]] = {
     "const": _const,
+    "approximate": _approximate,
     "cast": _cast,
     "bitcast": _bitcast,
     "broadcast": _broadcast,

@@ -1,7 +1,5 @@
-"""Legalization: rewrites the casts and math functions that the target has no instruction for."""
+"""Conversions that LLVM would turn into a library call for each element, written to vectorise."""
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 from terrazzo.formats.dtypes import (
@@ -18,46 +16,25 @@ from terrazzo.formats.dtypes import (
     uint8,
     uint16,
 )
-from terrazzo.ir.nodes import Block, Op
+from terrazzo.ir.nodes import Op
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.values import Value, emit
-from terrazzo.lang.frontend.functions import function
-from terrazzo.lang.hardware.target import Target
-from terrazzo.lang.ops import reductions
-from terrazzo.lang.ops.maths import fma, minimum
+from terrazzo.lang.ops.maths import minimum
 from terrazzo.lang.ops.vectors import concat
-from terrazzo.passes.rewriting import Rewriter
+from terrazzo.passes.legalize.floats import SIGN
 
-
-class Legalizer(Rewriter):
-    """Replaces each illegal operation by its expansion, which is legalized in turn."""
-
-    def handle(self, op: Op) -> None:
-        expansion, value = Block(), None
-        if op.name in ("cast", "rem", *_TRANSCENDENTALS):
-            with self.builder.inside(expansion):
-                value = _expand(op, self.target)
-        if value is None:
-            self.keep(op)
-        else:
-            self.rewrite(expansion)
-            self.builder.block.ops += expansion.ops
-            self.replace(op, value)
+_INFINITY = 0x7F800000
+_NAN = 0x7FC00000
 
 
 def _is_narrow(dtype: DType) -> bool:
     return dtype.is_float and dtype.bits < 32
 
 
-def _expand(op: Op, target: Target) -> Any:
-    """Trace an operation's replacement, or return None to keep the operation."""
-    x, dtype = Value(op.operands[0]), op.result.type.dtype
-    if op.name == "rem":
-        lacks_it = dtype.is_float and target.is_gpu  # a CPU calls libm
-        return remainder(x, Value(op.operands[1])) if lacks_it else None
-    if op.name != "cast":
-        return _TRANSCENDENTALS[op.name](x) if dtype is float32 else None
+def expand_cast(op: Op) -> Any:
+    """Trace a cast's replacement, or return None if the target has an instruction for it."""
+    x, dtype, target = Value(op.operands[0]), op.result.type.dtype, current().target
     if atom := target.conversion_atom(x.dtype, dtype, x.type.size):
         lanes = atom.result[1]
         return concat(*(atom(x[start : start + lanes]) for start in range(0, len(x), lanes)))
@@ -77,13 +54,6 @@ def _expand(op: Op, target: Target) -> Any:
     if x.dtype.is_float and dtype.is_integer and "in_range" not in op.attrs:
         return saturate(x, dtype)
     return None
-
-
-# Conversions that LLVM would turn into a library call for each element, written to vectorise
-
-_SIGN = -(1 << 31)
-_INFINITY = 0x7F800000
-_NAN = 0x7FC00000
 
 
 def _codes(dtype: DType) -> DType:
@@ -119,15 +89,15 @@ def widen(x: Value) -> Any:
     )
     bits = where(magnitude < 1 << dtype.mantissa_bits, subnormal, normal)
     if not dtype.has_negative_zero:
-        return where(code == -128, _NAN, bits | (code & _SIGN)).bitcast(float32)
+        return where(code == -128, _NAN, bits | (code & SIGN)).bitcast(float32)
     is_special = magnitude >= _top_code(dtype) + (not dtype.has_infinity)
-    return (where(is_special, bits | _INFINITY, bits) | (code & _SIGN)).bitcast(float32)
+    return (where(is_special, bits | _INFINITY, bits) | (code & SIGN)).bitcast(float32)
 
 
 def narrow(x: Value, dtype: DType) -> Any:
     """Round float32 to a narrow float: ties go to even, and a format without infinity saturates."""
     bits, shift = x.bitcast(int32), 23 - dtype.mantissa_bits
-    magnitude = bits & ~_SIGN
+    magnitude = bits & ~SIGN
 
     def rounded(bits: Value) -> Any:
         return (bits + ((1 << (shift - 1)) - 1) + ((bits >> shift) & 1)) >> shift
@@ -167,100 +137,3 @@ def saturate(x: Value, dtype: DType) -> Any:
     truncated = emit("cast", (x,), x.type.with_dtype(dtype), in_range=True)
     limited = where(x >= float(dtype.max + 1), dtype.max, where(x <= float(dtype.min), dtype.min, truncated))
     return where(x != x, 0, limited)
-
-
-# Math functions for which LLVM would call libm on each lane. exp, log and tanh are for float32, within a few
-# units in the last place.
-
-_LN2 = math.log(2)
-# Few enough bits that any exponent times it is exact.
-_LN2_HIGH = round(_LN2 * 2**12) / 2**12
-_LN2_LOW = _LN2 - _LN2_HIGH
-# Adding this leaves the nearest integer in a float's low bits.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
-_SQRT_HALF_BITS = 0x3F3504F3
-_TANH_SERIES = (-1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925, 21844 / 6081075, -929569 / 638512875)
-
-
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Any:
-    total: Any = coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        total = fma(total, x, coefficient)
-    return total
-
-
-def _limited(x: Value, limit: float) -> Any:
-    return where(x < -limit, -limit, where(x > limit, limit, x))
-
-
-def _scaled_exp(reduced: Value, rounded: Value) -> Any:
-    """exp(reduced) * 2**n, in two factors so that results may be subnormal or overflow."""
-    n = rounded.bitcast(int32) - _ROUNDER_BITS
-    first, second = (((part + 127) << 23).bitcast(float32) for part in (n >> 1, n - (n >> 1)))
-    return _polynomial(reduced, [1 / math.factorial(power) for power in range(8)]) * first * second
-
-
-def exp(x: Value) -> Any:
-    x = _limited(x, 110.0)
-    rounded = fma(x, 1 / _LN2, _ROUNDER)
-    n = rounded - _ROUNDER
-    return _scaled_exp(fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)), rounded)
-
-
-def exp2(x: Value) -> Any:
-    x = _limited(x, 160.0)
-    rounded = x + _ROUNDER
-    return _scaled_exp((x - (rounded - _ROUNDER)) * _LN2, rounded)
-
-
-def _split_log(x: Value) -> tuple[Value, Value]:
-    """Return n and log(m), where x = m * 2**n and m is near 1."""
-    is_subnormal = x < 2.0**-126
-    bits = where(is_subnormal, x * 2.0**24, x).bitcast(int32) - _SQRT_HALF_BITS
-    n = (bits >> 23).to(float32)
-    f = ((bits & 0x7FFFFF) + _SQRT_HALF_BITS).bitcast(float32) - 1.0
-    s = f / (f + 2.0)  # log(1 + f) = 2 atanh(s), and 2s = f - sf
-    tail = s * s * _polynomial(s * s, (2 / 3, 2 / 5, 2 / 7, 2 / 9))
-    return where(is_subnormal, n - 24.0, n), fma(s, tail - f, f)
-
-
-def _with_log_limits(x: Value, result: Value) -> Any:
-    return where(x > 0.0, where(x == math.inf, x, result), where(x == 0.0, -math.inf, x * math.nan))
-
-
-def log(x: Value) -> Any:
-    n, rest = _split_log(x)
-    return _with_log_limits(x, fma(n, _LN2_HIGH, fma(n, _LN2_LOW, rest)))
-
-
-def log2(x: Value) -> Any:
-    n, rest = _split_log(x)
-    return _with_log_limits(x, fma(rest, 1 / _LN2, n))
-
-
-def tanh(x: Value) -> Any:
-    size, square = abs(x), x * x
-    near_zero = fma(size * square, _polynomial(square, _TANH_SERIES), size)
-    magnitude = where(size < 0.5, near_zero, 1.0 - 2.0 / (exp(size + size) + 1.0))
-    return (magnitude.bitcast(int32) | (x.bitcast(int32) & _SIGN)).bitcast(float32)
-
-
-_TRANSCENDENTALS = {"exp": exp, "exp2": exp2, "log": log, "log2": log2, "tanh": tanh}
-
-
-@function
-def _anywhere(condition: Value) -> Any:
-    return reductions.any(condition) if condition.shape else condition
-
-
-@function
-def remainder(a: Value, b: Value) -> Any:
-    """The exact remainder by long division: each subtraction is of numbers within a factor of two."""
-    rest, divisor = abs(a), abs(b)
-    is_defined = (rest < math.inf) & (divisor > 0)
-    multiple = divisor
-    while _anywhere(is_defined & (multiple * 2 <= rest)):
-        multiple = where(multiple * 2 <= rest, multiple * 2, multiple)
-    while _anywhere(is_defined & (rest >= divisor)):
-        rest, multiple = where((rest >= multiple) & (rest >= divisor), rest - multiple, rest), multiple / 2
-    return where(is_defined, where(a < 0, -rest, where(a == 0, a, rest)), math.nan)
