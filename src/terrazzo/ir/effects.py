@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from terrazzo.ir.nodes import Function, Op, Var
 
 _WRITES = {"store", "store_part", "scatter", "store_tile", "atomic"}
-_READS = {"load", "load_part", "gather", "load_tile"}
+_READS = {"load", "load_part", "gather", "load_tile", "stage_copy"}
 
 
 def global_accesses(function: Function, *, only_writes: bool = False) -> list[Op]:

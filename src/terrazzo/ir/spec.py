@@ -206,9 +206,23 @@ SPECS: dict[str, Spec] = {
         lambda i, o, a: _accesses_tile(i[0], i[1], i[2:-1]),
         has_effects=True,
     ),
+    "stage_copy": Spec(
+        "as load_tile, but by the asynchronous `atom` into `buffer`, whose pointer stands in place of fill",
+        lambda i, o, a: i[0].space == "global" and i[1].space == "shared" and not o,
+        has_effects=True,
+    ),
+    "stage_write": Spec(
+        "tile b into `buffer`, at shared pointer a, arranged as suits the buffer's readers",
+        lambda i, o, a: i[0].space == "shared" and i[1].is_tile and i[0].dtype is i[1].dtype,
+        has_effects=True,
+    ),
+    "stage_read": Spec(
+        "the tile in `buffer`, at shared pointer a, which stays there until its last use",
+        lambda i, o, a: i[0].space == "shared" and o[0].is_tile and i[0].dtype is o[0].dtype,
+    ),
     # Memory
     "alloc": Spec(
-        "`size` elements of shared or private memory; all the `transient` ones may overlap",
+        "`size` elements of shared or private memory; all `transient` ones overlap, as do `pipelined` ones",
         lambda i, o, a: o[0].is_pointer,
     ),
     "workspace": Spec("a bytes that last until the program ends", lambda i, o, a: i == [INDEX], True),

@@ -35,9 +35,13 @@ def lower_program(program: Function, target: Target, host: Target, variants: int
 def lower_kernel(kernel: Function, target: Target) -> Function:
     """Return a kernel's thread IR. The kernel itself is left as it is."""
     from terrazzo.passes.gpu.specialize import instantiated
+    from terrazzo.passes.plan_memory import SharedMemoryError
 
-    lowered = instantiated(kernel)
-    _lower(lowered, target.with_workgroup(kernel.threads))
+    target = target.with_workgroup(kernel.threads)
+    try:
+        _lower(lowered := instantiated(kernel), target)
+    except SharedMemoryError:  # how much its conversions need is known only now
+        _lower(lowered := instantiated(kernel), target, pipelines=False)
     verify(lowered, tiles_allowed=False)
     return lowered
 
@@ -60,13 +64,14 @@ def lower_atom(atom: Atom | CopyAtom, target: Target) -> Function:
     return function
 
 
-def _lower(function: Function, target: Target) -> None:
+def _lower(function: Function, target: Target, *, pipelines: bool = True) -> None:
     # Imported here, since a process that finds all its programs in the cache needs none of them.
     from terrazzo.passes.cpu import CpuExpander, CpuLayouts
     from terrazzo.passes.gpu.expand_tiles import GpuExpander
     from terrazzo.passes.gpu.layouts import GpuLayouts
     from terrazzo.passes.gpu.synchronization import (
         BarrierInserter,
+        asks_for_threads,
         barriers_of,
         count_copies,
         join_interrupted_barriers,
@@ -74,6 +79,7 @@ def _lower(function: Function, target: Target) -> None:
     from terrazzo.passes.legalize import Legalizer
     from terrazzo.passes.pieces import cut_into_pieces
     from terrazzo.passes.pipelining.feeds import FeedLowering
+    from terrazzo.passes.pipelining.loops import pipeline_loops
     from terrazzo.passes.plan_memory import plan_memory
     from terrazzo.passes.rewriting import remove_dead_code
 
@@ -83,7 +89,10 @@ def _lower(function: Function, target: Target) -> None:
     remove_dead_code(function)
     if target.is_gpu:
         written = barriers_of(function)
-        GpuLayouts(function, target).run()
+        is_plain = not asks_for_threads(list(function.body.walk()))
+        if is_plain and pipelines:
+            pipeline_loops(function, target)
+        GpuLayouts(function, target, is_plain=is_plain).run()
         BarrierInserter(function, target).run()
         verify(function)
         GpuExpander(function, target).run()

@@ -15,6 +15,10 @@ SHARED_ALIGNMENT = 256
 MAX_PRIVATE_BYTES = 64 << 10
 
 
+class SharedMemoryError(CompileError):
+    """A kernel needs more shared memory than its chip has."""
+
+
 def plan_memory(function: Function, target: Target) -> None:
     if target.is_gpu and function.kind == "kernel":
         _plan_for_gpu(function, target)
@@ -31,6 +35,7 @@ def _plan_for_gpu(function: Function, target: Target) -> None:
     """Give each shared allocation an `offset`. Transient ones all overlap, after the others."""
     allocations = [op for op in function.body.walk() if op.name == "alloc"]
     lasting = total = private = 0
+    pipelined: dict[int, Op] = {}
     for op in sorted(allocations, key=lambda op: "transient" in op.attrs):
         if op.result.type.space == "private":
             private += _bytes(op, 4)
@@ -40,11 +45,14 @@ def _plan_for_gpu(function: Function, target: Target) -> None:
                     op.location,
                 )
             continue
+        if "pipelined" in op.attrs and (first := pipelined.setdefault(op.attrs["size"], op)) is not op:
+            op.attrs["offset"] = first.attrs["offset"]
+            continue
         op.attrs["offset"] = lasting
         total = max(total, lasting + _bytes(op, 16))
         if total > target.shared_bytes:
             needed_for = ", with what converts this tile's layout" if "transient" in op.attrs else ""
-            raise CompileError(
+            raise SharedMemoryError(
                 f"shared memory (LDS) takes {total:,} bytes{needed_for}; {target.name} has "
                 f"{target.shared_bytes:,}; use smaller tiles or fewer stages",
                 op.location,

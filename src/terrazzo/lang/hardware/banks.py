@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 WORD_BYTES = 4
@@ -19,11 +19,20 @@ class Banks:
     # The lanes of each phase of a 16-byte read among the first 32, where they are not consecutive.
     wide_read_phases: tuple[tuple[int, ...], ...] = ()
 
-    def conflicts(self, addresses: Mapping[int, int], size: int, is_write: bool) -> int:
-        """The cycles that one instruction loses, given each active lane's address and the bytes it moves."""
+    def _serving(self, size: int, is_write: bool) -> tuple[int, int, tuple[tuple[int, ...], ...]]:
+        """The words that a lane moves, the banks that serve them, and the phases if they are listed."""
         words = -(-size // WORD_BYTES)
         count = self.count_for_wide_reads if words > 1 and not is_write else self.count
-        listed = self.wide_read_phases if words == 4 and not is_write else ()
+        return words, count, self.wide_read_phases if words == 4 and not is_write else ()
+
+    def first_phase(self, size: int, is_write: bool) -> Sequence[int]:
+        """The lanes among the first 32 that are served together with lane 0."""
+        words, count, listed = self._serving(size, is_write)
+        return listed[0] if listed else range(min(32, count // words))
+
+    def conflicts(self, addresses: Mapping[int, int], size: int, is_write: bool) -> int:
+        """The cycles that one instruction loses, given each active lane's address and the bytes it moves."""
+        words, count, listed = self._serving(size, is_write)
         phase_of = {lane: number for number, lanes in enumerate(listed) for lane in lanes}
         touched = {
             (

@@ -9,7 +9,7 @@ from terrazzo.lang.core.values import Value
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 from terrazzo.passes.rewriting import AccessOperands
 
-LOADS = {"load", "load_part", "gather", "load_tile"}
+LOADS = {"load", "load_part", "gather", "load_tile", "stage_copy"}
 _LARGEST_BITS = 20  # no tile is longer
 _LARGEST = 1 << _LARGEST_BITS
 

@@ -18,7 +18,8 @@ from terrazzo.lang.ops.dots import MX_BLOCK
 from terrazzo.lang.ops.instructions import schedule_fence
 from terrazzo.lang.ops.maths import fma
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, offsets_of, weights_of
-from terrazzo.passes.gpu.fragments import Fragments, Placement, Registers, moved, scratch, synchronize
+from terrazzo.passes.gpu.fragments import Fragments, Registers, moved, scratch, synchronize
+from terrazzo.passes.gpu.placement import Placement
 from terrazzo.passes.layout import LinearLayout, onto_axis
 
 M, N, K = range(3)
@@ -65,6 +66,29 @@ def _neighbours(groups: list[Bit], share: list[int]) -> list[Bit]:
     counts = [sum(bit.direction == each and bit.weight > 0 for bit in groups) for each in (M, N)]
     bits = [Bit(each, min(4, share[each]) << n) for each in (N, M) for n in range(counts[each])]
     return bits + [Bit(M, 0)] * (len(groups) - len(bits))
+
+
+def use_larger_atoms(dots: list[Op], target: Target, *, rows_first: bool) -> None:
+    """Give the dots atoms of twice the M and N, which take half the issue slots, if each wave gets one.
+
+    Results in the layouts of two sizes of atom would need conversions, so it is all or none.
+    """
+    waves, chosen = target.threads // target.wave_size, {}
+    for dot in dots:
+        atom, (rows, columns), k_size = (
+            dot.attrs["atom"],
+            dot.result.type.shape,
+            dot.operands[A].type.shape[-1],
+        )
+        shape = 2 * atom.shape[M], 2 * atom.shape[N], atom.shape[K] // 2
+        shares = rows // shape[M] * (1 if rows_first else columns // shape[N])
+        for each in target.atoms if len(dot.operands) == 3 and shares >= waves else ():
+            is_like = isinstance(each, MatrixAtom) and each.operand_dtype is atom.operand_dtype
+            if is_like and each.shape == shape and each.divides((rows, columns, k_size)):
+                chosen[dot] = each
+    if len(chosen) == len(dots):
+        for dot, atom in chosen.items():
+            dot.attrs["atom"] = atom
 
 
 @dataclass(frozen=True)

@@ -16,19 +16,11 @@ from terrazzo.lang.ops.grid import thread_id
 from terrazzo.lang.ops.tile_layouts import bits_of
 from terrazzo.passes.gpu.analysis import KnownValues
 from terrazzo.passes.gpu.dot import C, expand_dot
-from terrazzo.passes.gpu.fragments import (
-    Fragments,
-    Placement,
-    Reader,
-    Registers,
-    moved,
-    relayout,
-    scratch,
-    shuffle,
-    synchronize,
-)
+from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers, moved, scratch, shuffle, synchronize
+from terrazzo.passes.gpu.placement import Placement, relayout
 from terrazzo.passes.gpu.reductions import expand_reduce
 from terrazzo.passes.gpu.slices import Take
+from terrazzo.passes.gpu.staging import Stages
 from terrazzo.passes.gpu.tile_access import TileAccess
 from terrazzo.passes.layout import VIEWS, LinearLayout
 from terrazzo.passes.rewriting import TileExpander, tiles_of
@@ -47,7 +39,7 @@ def _deferred_to_dots(block: Block, uses: Counter[Var]) -> set[Op]:
     found: set[Op] = set()
     wanted, budget = Counter[Var](), 0
     for op in reversed(block.ops):
-        is_shared_load = op.name == "load_tile" and op.operands[0].type.space == "shared"
+        is_shared_load = op.name in ("load_tile", "stage_read") and op.operands[0].type.space == "shared"
         may_wait = (
             is_shared_load or op.name in VIEWS or SPECS[op.name].is_elementwise
         ) and op.result.type.is_tile
@@ -72,6 +64,7 @@ class GpuExpander(TileExpander):
         self.fragments, self.known = Fragments(), KnownValues(function)
         ops = list(function.body.walk())
         self.deferred = _deferred_to_dots(function.body, Counter(var for op in ops for var in op.operands))
+        self.stages = Stages(ops, self.fragments, self.known)
         # An accumulator is kept in the pieces that its atom takes.
         dots = [op for op in ops if op.name == "dot" and op.attrs["atom"].threads > 1]
         self.piece_bits = {op.result.type.layout: len(op.attrs["plan"].one(C).values) for op in dots}
@@ -99,6 +92,8 @@ class GpuExpander(TileExpander):
             )
         if op.name == "shuffle":
             self.replace(op, shuffle(*map(Value, op.operands)))
+        elif op.name == "stage_copy":
+            self.stages.copy(op)
         else:
             super().handle(op)
 
@@ -160,16 +155,27 @@ class GpuExpander(TileExpander):
         def load(position: LinearLayout) -> Registers:
             return TileAccess(op, position, self.fragments, self.known).load()
 
-        def load_later(position: LinearLayout) -> Value:
+        if op in self.deferred:
+            self.fragments.readers[op.result] = self.at_line_of(op, lambda position: load(position)(position))
+        else:
+            self.fragments.readers[op.result] = load(LinearLayout.of(op.result.type.layout))
+
+    def at_line_of(self, op: Op, read: Reader) -> Reader:
+        """Let what a reader traces later belong to the source line of `op`."""
+
+        def read_later(position: LinearLayout) -> Value:
             reader_location, self.builder.location = self.builder.location, op.location
-            values: Value = load(position)(position)
+            values: Value = read(position)
             self.builder.location = reader_location
             return values
 
-        is_deferred = op in self.deferred
-        self.fragments.readers[op.result] = (
-            load_later if is_deferred else load(LinearLayout.of(op.result.type.layout))
-        )
+        return read_later
+
+    def expand_stage_write(self, op: Op) -> None:
+        self.stages.write(op)
+
+    def expand_stage_read(self, op: Op) -> None:
+        self.fragments.readers[op.result] = self.at_line_of(op, self.stages.reader(op))
 
     def expand_store_tile(self, op: Op) -> None:
         tile = op.operands[1]

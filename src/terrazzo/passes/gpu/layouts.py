@@ -1,7 +1,8 @@
 """Layout preferences on a GPU.
 
 In order: a dot's accumulator and scales, a coalesced load from global memory, a dot's operands, a coalesced
-store. Choices spread through broadcasts, transposes, reshapes and reductions. Cheap tiles that are computed
+store. A pipelined load comes last, since only shared memory sees its layout.
+Choices spread through broadcasts, transposes, reshapes and reductions. Cheap tiles that are computed
 from indices and scalars alone are rematerialized by each reader.
 """
 
@@ -13,11 +14,14 @@ from functools import cached_property
 from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.lang.hardware.target import Target
-from terrazzo.lang.ops.tile_layouts import coalesced_layout
+from terrazzo.lang.ops.tile_layouts import axis_bits, coalesced_layout
 from terrazzo.layout import Layout
 from terrazzo.passes.gpu.analysis import KnownValues
-from terrazzo.passes.gpu.dot import A, C, DotPlan
+from terrazzo.passes.gpu.dataflow import dot_operand_sources, uses_matrix_unit
+from terrazzo.passes.gpu.dot import A, C, DotPlan, use_larger_atoms
+from terrazzo.passes.gpu.placement import Transfer
 from terrazzo.passes.gpu.slices import forward_links, register_bits
+from terrazzo.passes.gpu.staging import readers_of, transposing
 from terrazzo.passes.gpu.tile_access import contiguous_axis
 from terrazzo.passes.layout import (
     VIEWS,
@@ -38,12 +42,52 @@ _MAX_RECOMPUTED = 24
 class GpuLayouts(LayoutAssignment):
     hoists_conversions = True  # a conversion goes through shared memory, so it should stay out of loops
 
-    def __init__(self, function: Function, target: Target) -> None:
+    def __init__(self, function: Function, target: Target, *, is_plain: bool) -> None:
         super().__init__(function, target)
         self.known = KnownValues(function)
         rows_first = _wants_whole_rows(self.ops)
+        if is_plain:
+            use_larger_atoms(list(filter(uses_matrix_unit, self.dots)), target, rows_first=rows_first)
         for dot in self.dots:
             dot.attrs["plan"] = DotPlan.of(dot, target, rows_first=rows_first)
+        self.loads = [
+            op for op in self.ops if op.name == "load_tile" and op.operands[0].type.space == "global"
+        ]
+        operands = dot_operand_sources(self.ops) if is_plain else set()
+        # The loads that take the layout of a dot's operand, where that is not too wasteful.
+        self.direct = [
+            op
+            for op in self.loads
+            if op.result in operands
+            and "buffer" not in op.attrs
+            and not any(var.type.is_tile for var in op.operands)
+        ]
+
+    def run(self) -> None:
+        super().run()
+        blocks = {op: block for each in self.ops for block in each.blocks for op in block.ops}
+        for load in self.direct:
+            coalesced = self._coalesced(load)
+            if (
+                self._instructions(load, load.result.type.layout)
+                > 2 * self._instructions(load, coalesced) + 2
+            ):
+                ops, loaded = (
+                    blocks.get(load, self.function.body).ops,
+                    Var(load.result.type.with_layout(coalesced)),
+                )
+                ops.insert(ops.index(load) + 1, Op("convert", [loaded], load.results, location=load.location))
+                load.results = [loaded]
+
+    def _along(self, access: Op) -> list[int]:
+        """Return the bits of an access's tile along which memory is contiguous."""
+        axis = contiguous_axis(access, self.known)
+        return [] if axis is None else axis_bits(AccessOperands.of(access).tile.type.shape, axis)
+
+    def _instructions(self, load: Op, layout: Layout | None) -> int:
+        position = LinearLayout.of(layout)
+        run = Transfer.of(self.target, position, self._along(load), load.result.type.dtype, reads=False)
+        return 1 << len(position.values) - len(run.held.values)
 
     def find_rematerialized(self) -> set[Var]:
         costs: dict[Var, int] = {}
@@ -72,7 +116,7 @@ class GpuLayouts(LayoutAssignment):
     def preferences(self) -> Iterator[tuple[Var, Layout]]:
         for dot in self.dots:
             yield from ((dot.operands[n], layout) for n, layout in _dot_layouts(dot).items() if n >= C)
-        loads = [op for op in self.ops if op.name == "load_tile" and op.operands[0].type.space == "global"]
+        loads = [op for op in self.loads if op not in self.direct and "buffer" not in op.attrs]
         for op in sorted(loads, key=lambda op: -op.result.type.size):
             yield op.result, self._coalesced(op)
         for dot in self.dots:
@@ -85,6 +129,16 @@ class GpuLayouts(LayoutAssignment):
         for tile in sorted(filter(self._held, self.tiles), key=lambda tile: -tile.type.size):
             lanes = self.target.vector_bytes // tile.type.dtype.itemsize
             yield tile, coalesced_layout(tile.type.shape, self.target.threads, lanes, held=self._held(tile))
+        readers = readers_of(self.ops)
+        for op in (each for each in self.loads if "buffer" in each.attrs):
+            layout = LinearLayout.of(self._coalesced(op))
+            if reader := next(
+                filter(None, (self.groups.layout(each.result) for each in readers[op.attrs["buffer"]])), None
+            ):
+                layout = transposing(
+                    layout, self._along(op), LinearLayout.of(reader), op.result.type.dtype.itemsize
+                )
+            yield op.result, layout.layout
 
     def demands(self, op: Op) -> dict[int, Layout]:
         # A rematerialized tile is given a layout only where the operation implies none.

@@ -19,8 +19,9 @@ from terrazzo.lang.core.values import Value, emit
 from terrazzo.lang.ops.maths import fma
 from terrazzo.lang.ops.reductions import combine
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
-from terrazzo.passes.gpu.fragments import Fragments, Placement, Reader, Registers, moved, synchronize
+from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers, moved, synchronize
 from terrazzo.passes.gpu.lanes import lane_bits, permute_lanes
+from terrazzo.passes.gpu.placement import Placement
 from terrazzo.passes.layout import LinearLayout, without_axis
 
 # The lanes of a row of 16 exchange values at no cost. Those of different rows take several instructions.

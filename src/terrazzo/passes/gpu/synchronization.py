@@ -15,6 +15,7 @@ from terrazzo.lang.core.promotion import coerce
 from terrazzo.lang.core.values import Value, emit, perform
 from terrazzo.lang.ops.grid import barrier, thread_id
 from terrazzo.passes.gpu.analysis import LOADS, KnownValues, LoopMotion
+from terrazzo.passes.gpu.dataflow import Tensors
 from terrazzo.passes.layout import LinearLayout
 from terrazzo.passes.rewriting import AccessOperands, Rewriter
 
@@ -74,34 +75,27 @@ class _Hazards:
     """Finds `need_barriers`: the global accesses that may conflict with an earlier one in another thread."""
 
     def __init__(self, function: Function, ops: list[Op]) -> None:
-        self.definitions = {op.result: op for op in ops if op.results and not op.blocks}
+        self.tensors = Tensors(ops)
         self.need_barriers: set[Op] = set()
         self.arriving: defaultdict[tuple[Op, str], frozenset[_Earlier]] = defaultdict(frozenset)
-        self.joined = {var for op in ops if op.blocks for var in (*op.results, *op.receivers)}
         self.formula = cache(self._formula)
         self.motion = cache(partial(LoopMotion, known=KnownValues(function)))
         self.scan(function.body, frozenset())
 
     def _formula(self, var: Var, depth: int = _MAX_COMPARED_DEPTH) -> Hashable:
         """Return a key that is equal for values that are computed alike."""
-        op = self.definitions.get(var)
+        op = self.tensors.definitions.get(var)
         if op is None or not depth or op.name in LOADS or SPECS[op.name].has_effects:
             return var
         return op.name, var.type, repr(op.attrs), *(self.formula(each, depth - 1) for each in op.operands)
-
-    def tensor(self, access: Op) -> Var | None:
-        """Return the argument that an access reaches, or None if that depends on the path."""
-        pointer = access.operands[0]
-        while pointer in self.definitions:
-            pointer = self.definitions[pointer].operands[0]
-        return None if pointer in self.joined else pointer
 
     def conflict(self, earlier: Op, loop: Op | None, later: Op) -> bool:
         if earlier.name in LOADS and later.name in LOADS:
             return False
         first, second = _tile_of(earlier), _tile_of(later)
-        tensors = self.tensor(earlier), self.tensor(later)
-        is_one_tensor = tensors[0] is tensors[1] or None in tensors
+        is_one_tensor = self.tensors.may_be_one(earlier, later)
+        if "buffer" in earlier.attrs:  # a pipelined load is followed by a barrier before its tile is used
+            return is_one_tensor
         if first is None and second is None:
             # Each thread does the whole access, so the last store of all is the last of some thread.
             may_be_in_place = earlier.name in LOADS and earlier.operands[0].type == later.operands[0].type

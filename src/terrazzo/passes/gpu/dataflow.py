@@ -1,0 +1,43 @@
+"""Queries about where values come from: the tensor behind an access, the tiles behind a dot's operands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from terrazzo.ir.nodes import Op, Var
+from terrazzo.ir.spec import SPECS
+from terrazzo.passes.layout import VIEWS
+
+
+class Tensors:
+    """Finds the kernel's argument that each access to global memory reaches."""
+
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self.definitions = {var: op for op in ops if not op.blocks for var in op.results}
+        self.joined = {var for op in ops if op.blocks for var in (*op.results, *op.receivers)}
+
+    def of(self, access: Op) -> Var | None:
+        """Return the argument that an access reaches, or None if that depends on the path."""
+        pointer = access.operands[0]
+        while pointer in self.definitions:
+            pointer = self.definitions[pointer].operands[0]
+        return None if pointer in self.joined else pointer
+
+    def may_be_one(self, first: Op, second: Op) -> bool:
+        tensors = self.of(first), self.of(second)
+        return tensors[0] is tensors[1] or None in tensors
+
+
+def uses_matrix_unit(op: Op) -> bool:
+    return op.name == "dot" and op.attrs["atom"].threads > 1
+
+
+def dot_operand_sources(ops: Sequence[Op]) -> set[Var]:
+    """Find the tiles that become a matrix unit's a or b through views and elementwise operations alone."""
+    found: set[Var] = set()
+    for op in reversed(ops):
+        if uses_matrix_unit(op):
+            found.update(op.operands[:2])
+        elif (op.name in VIEWS or SPECS[op.name].is_elementwise) and op.result in found:
+            found.update(op.operands)
+    return found

@@ -1,0 +1,113 @@
+"""Expands the operations on a pipelined tile's buffer in shared memory: its copy or write, and its reads."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+from terrazzo.formats.dtypes import int32
+from terrazzo.ir.nodes import Op
+from terrazzo.lang.core.promotion import cast
+from terrazzo.lang.core.values import Value
+from terrazzo.lang.hardware.atoms import CHUNK_BYTES
+from terrazzo.lang.ops.maths import minimum
+from terrazzo.lang.ops.pipeline import PADDINGS, Stage
+from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
+from terrazzo.lang.ops.views import byte_view
+from terrazzo.passes.gpu.analysis import KnownValues
+from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers, moved
+from terrazzo.passes.gpu.placement import Arrangement, Placement, Traffic, xor_of
+from terrazzo.passes.layout import LinearLayout
+from terrazzo.passes.pipelining.copies import Source, start_copy
+from terrazzo.passes.rewriting import AccessOperands
+
+_CACHE_LINE_BYTES = 128
+
+
+def readers_of(ops: list[Op]) -> defaultdict[int, list[Op]]:
+    """Group the `stage_read` operations by their buffer."""
+    readers = defaultdict(list)
+    for op in ops:
+        if op.name == "stage_read":
+            readers[op.attrs["buffer"]].append(op)
+    return readers
+
+
+def transposing(
+    coalesced: LinearLayout, along: list[int], reader: LinearLayout, itemsize: int
+) -> LinearLayout:
+    """Adapt a load's layout to a reader whose vectors lie across the bits `along` which memory is contiguous.
+
+    Each thread then loads a small block, which it transposes in registers, so that it writes vectors too.
+    """
+    run = [bit for bit in coalesced.values if bit in along][: len(bits_of(CHUNK_BYTES // itemsize))]
+    across = [bit for bit in reader.values if bit not in along][: len(bits_of(CHUNK_BYTES // itemsize))]
+    if not run or not across or across[0] != reader.values[0] or not all(coalesced.threads):
+        return coalesced
+    block = across[: len(coalesced.values) - len(run)]
+    line = along[: len(bits_of(_CACHE_LINE_BYTES // itemsize))]
+    order = dict.fromkeys([*line, *across, *coalesced.threads, *coalesced.values])
+    rest, count = [bit for bit in order if bit not in run + block], len(coalesced.threads)
+    return LinearLayout(tuple(rest[:count]), (*run, *block, *rest[count:]))
+
+
+class Stages:
+    """The buffers of one kernel. Each is arranged for its readers when it is first written."""
+
+    def __init__(self, ops: list[Op], fragments: Fragments, known: KnownValues) -> None:
+        self.fragments, self.known, self.readers = fragments, known, readers_of(ops)
+        self.arrangements: dict[int, Arrangement] = {}
+
+    def _traffic(self, op: Op, *writers: LinearLayout) -> Traffic:
+        layouts = dict.fromkeys(each.result.type.layout for each in self.readers[op.attrs["buffer"]])
+        return Traffic(op.operands[0].type.dtype, writers, [LinearLayout.of(each) for each in layouts])
+
+    def write(self, op: Op) -> None:
+        pointer, tile = op.operands
+        held = LinearLayout.of(tile.type.layout)
+        arrangement = self._traffic(op, held).arranged(bits_of(tile.type.size))
+        self.arrangements[op.attrs["buffer"]] = arrangement
+        Placement(Value(pointer), arrangement).write(held, partial(self.fragments.read, tile))
+
+    def reader(self, op: Op) -> Reader:
+        placement = Placement(Value(op.operands[0]), self.arrangements[op.attrs["buffer"]])
+        return lambda position: Registers(placement.read(position))(position)
+
+    def _arrange_copy(self, op: Op) -> tuple[Arrangement, Stage]:
+        """A copy keeps rows whole. It swizzles their 16-byte chunks, or else pads them."""
+        shape, along, itemsize = op.attrs["shape"], op.attrs["along"], op.operands[0].type.dtype.itemsize
+        columns, rows = axis_bits(shape, along), axis_bits(shape, 1 - along)
+        traffic, height, width = self._traffic(op), shape[1 - along], shape[along] * itemsize
+        if op.attrs["atom"].kind == "tile":
+
+            def padded(padding: int) -> Arrangement:
+                places = bits_of(shape[along]) + bits_of(height, (width + padding) // itemsize)
+                return Arrangement(dict(zip(columns + rows, places, strict=True)))
+
+            padding = min(PADDINGS, key=lambda each: traffic.lost_cycles(padded(each)))
+            return padded(padding), Stage(height, width, padding, lambda place: place)
+        arrangement = traffic.swizzled(columns + rows, len(bits_of(CHUNK_BYTES // itemsize)))
+        flips = [0] * len(bits_of(itemsize)) + [
+            arrangement.flips.get(bit, 0) * itemsize for bit in columns + rows
+        ]
+        return arrangement, Stage(height, width, 0, lambda place: place ^ xor_of(flips, place))
+
+    def copy(self, op: Op) -> None:
+        """Copy a tile of a near view, which is aligned, from a start that is not negative."""
+        self.arrangements[op.attrs["buffer"]], stage = self._arrange_copy(op)
+        (buffer, *axes, _), atom, along = AccessOperands.of(op), op.attrs["atom"], op.attrs["along"]
+        order, itemsize = (1 - along, along), buffer.type.dtype.itemsize
+        (top, left), (rows, columns), (stride, _) = (
+            [self.known.value(each[n]) for n in order] for each in axes
+        )
+
+        def rest(start: Any, extent: Any) -> Any:
+            return cast(extent - minimum(start, extent), int32)
+
+        start = byte_view(moved(Value(op.operands[0]), top * stride + left))
+        source = Source(start, stride * itemsize, rest(top, rows), rest(left, columns) * itemsize)
+        if atom.kind != "tile":
+            # Rows do not overlap, so the bound masks those past the end, and offsets hold from tile to tile.
+            source = source._replace(rows=cast(rows, int32), bound=source.rows * cast(source.stride, int32))
+        start_copy(atom, stage, byte_view(Value(buffer)), source)

@@ -1,0 +1,367 @@
+"""Pipelines the loads in a plain kernel's loops: each iteration fetches the tiles of the next.
+
+A loop is pipelined if it holds a dot, since such a kernel has too few waves to hide a load's latency.
+Its tiles go through shared memory, from where each use reads them in the layout that it needs.
+
+    by an asynchronous copy                      through registers
+
+    copy tile 0 to stage 0                       next = load tile 0
+    loop:                                        loop:
+        await the copy; barrier                      barrier; write next to the stage; barrier
+        copy the next tile to the other stage        next = load the next tile
+        compute from this stage                      compute from the stage
+
+A fetch repeats the operations that give the next iteration's addresses, and the tests that would stop the
+loop before its loads. So it reads nothing that the kernel as written would not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, count
+from typing import Any, NamedTuple
+
+from terrazzo.formats.dtypes import int32, uint8
+from terrazzo.ir.effects import global_accesses
+from terrazzo.ir.nodes import Block, Function, Op, Var
+from terrazzo.ir.spec import SPECS
+from terrazzo.ir.types import Type, pointer_type
+from terrazzo.lang.core.builder import Builder, current
+from terrazzo.lang.core.promotion import coerce
+from terrazzo.lang.core.values import Value, emit, perform
+from terrazzo.lang.hardware.atoms import CHUNK_BYTES, CopyAtom
+from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.ops.grid import barrier
+from terrazzo.lang.ops.instructions import await_copies, commit_copies
+from terrazzo.lang.ops.pipeline import MAX_PADDED_ROW_BYTES, PADDINGS
+from terrazzo.lang.ops.views import retype_pointer
+from terrazzo.passes.gpu.analysis import LOADS, KnownValues
+from terrazzo.passes.gpu.dataflow import Tensors, dot_operand_sources, uses_matrix_unit
+from terrazzo.passes.gpu.fragments import moved
+from terrazzo.passes.gpu.tile_access import contiguous_axis
+from terrazzo.passes.layout import VIEWS
+from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
+from terrazzo.passes.rewriting import AccessOperands, cloned, remove_dead_code
+
+_CONTROL = {"if", "loop", "scope", "leave", "repeat"}
+# Shared memory that is left for conversions and reductions.
+_SPARE_BYTES = 16 << 10
+
+
+def _nested(op: Op) -> Iterator[Op]:
+    return Block(ops=[op]).walk()
+
+
+def _exits(op: Op) -> bool:
+    """Whether control may go from inside an operation to anywhere but its end."""
+    inside = set(_nested(op))
+    return any(
+        each.name in ("fail", "return") or (each.target and each.target not in inside) for each in inside
+    )
+
+
+def _passing_arm(op: Op) -> int | None:
+    """Of a guard, an `if` with an empty arm and one that never comes back: the number of the empty arm."""
+    if op.name != "if" or op.results:
+        return None
+    arms = [n for n, block in enumerate(op.blocks) if any(each.target is op for each in block.walk())]
+    return arms[0] if len(arms) == 1 and len(op.blocks[arms[0]].ops) == 1 else None
+
+
+def _straighten(loop: Op) -> None:
+    """Turn `if c: body; repeat, else: exit` into a guard that the body follows."""
+    ops = loop.blocks[0].ops
+    while (last := ops[-1]).name == "if":
+        arms = [
+            block
+            for block in last.blocks
+            if any(op.name == "repeat" and op.target is loop for op in block.walk())
+        ]
+        if len(arms) != 1:
+            return
+        ops += arms[0].ops
+        arms[0].ops = [Op("leave", location=last.location, target=last)]
+        del last.attrs["diverges"]
+
+
+class _Unpipelined(Exception):
+    """Says why a load stays where it is."""
+
+
+class _Body:
+    """A loop's straightened body, and the slices of it that can run an iteration early."""
+
+    def __init__(self, loop: Op, tensors: Tensors) -> None:
+        self.loop, self.ops, self.tensors = loop, loop.blocks[0].ops, tensors
+        self.definitions = {var: op for op in self.ops for var in op.results}
+        inner = list(loop.blocks[0].walk())
+        self.writes = global_accesses(Function("", "kernel", loop.blocks[0]), only_writes=True)
+        self.synchronizes = any(
+            op.name == "barrier" or op.attrs.get("order", "relaxed") != "relaxed" for op in inner
+        )
+        self.repeats = [op for op in inner if op.name == "repeat" and op.target is loop]
+
+    def check_movable(self, op: Op) -> None:
+        for each in _nested(op):
+            if each.name in LOADS:
+                if each.operands[0].type.space != "global":
+                    raise _Unpipelined("its address depends on shared or private memory")
+                if any(self.tensors.may_be_one(each, write) for write in self.writes):
+                    raise _Unpipelined("the loop writes to a tensor that it reads")
+            elif each.name == "dot" or (SPECS[each.name].has_effects and each.name not in _CONTROL):
+                raise _Unpipelined("its address, or whether it happens, depends on the loop's own work")
+
+    def slice(self, roots: Iterable[Var], first: int = 0) -> tuple[list[Op], list[Var]]:
+        """Return what computes `roots` from `ops[first]` on, with the guards between, and its parameters."""
+        candidates, wanted, found = self.ops[first:], set(roots), list[Op]()
+        for op in reversed(candidates):
+            is_needed = not wanted.isdisjoint(op.results)
+            if found and _passing_arm(op) is not None:
+                wanted.update(op.operands)
+            elif (is_needed or found) and _exits(op):
+                raise _Unpipelined("the loop may end before it, inside a branch")
+            elif is_needed:
+                self.check_movable(op)
+                wanted.update(var for each in _nested(op) for var in each.operands)
+            else:
+                continue
+            found.append(op)
+        return found[::-1], [param for param in self.loop.receivers if param in wanted]
+
+    def slices(self, loads: list[Op]) -> tuple[list[Op], list[Op]]:
+        """Return what leads from the first of the loads to the next iteration, and from its start to them."""
+        if self.synchronizes:
+            raise _Unpipelined("the loop has a barrier, or an atomic that is not relaxed")
+        if self.repeats != self.ops[-1:]:
+            raise _Unpipelined("the loop has a `continue`")
+        to_loads, params = self.slice(load.result for load in loads)
+        passed = dict(zip(self.loop.receivers, self.ops[-1].operands, strict=True))
+        return self.slice([passed[param] for param in params], min(map(self.ops.index, loads)))[0], to_loads
+
+
+class _Buffer(NamedTuple):
+    """A pipelined load, and how it reaches shared memory: by `atom`, or else through registers."""
+
+    load: Op
+    number: int
+    size: int
+    atom: CopyAtom | None = None
+    along: int = 0
+
+
+def _aligned(size: int) -> int:
+    return -(-size // SHARED_ALIGNMENT) * SHARED_ALIGNMENT
+
+
+def _copied(buffer: _Buffer, known: KnownValues, target: Target) -> _Buffer:
+    """Give a buffer the chip's best asynchronous copy that can fill it, if there is one."""
+    load, along = buffer.load, contiguous_axis(buffer.load, known)
+    (tile, starts, extents, strides, _), fill = (
+        AccessOperands.of(load),
+        known.constants.get(load.operands[1]),
+    )
+    if along is None or len(starts) != 2 or not (load.attrs.get("near") and load.attrs["checked"]):
+        return buffer
+    itemsize, rows = tile.type.dtype.itemsize, tile.type.shape[1 - along]
+    width, offsets = tile.type.shape[along] * itemsize, (starts[along], extents[along], strides[1 - along])
+    if (
+        load.attrs["swizzle"] is not None
+        or repr(fill) not in ("0", "0.0")
+        or not all(start.type.is_scalar and known.bounds(start, at=load)[0] >= 0 for start in starts)
+        or min(width, known.divisor(load.operands[0]), *(known.divisor(n) * itemsize for n in offsets))
+        < CHUNK_BYTES
+    ):
+        return buffer
+    for atom in (each for each in target.copy_atoms if each.is_asynchronous):
+        if atom.kind != "tile" and rows * width >= target.threads * CHUNK_BYTES:
+            return buffer._replace(atom=atom, along=along)
+        if (
+            atom.kind == "tile"
+            and width <= MAX_PADDED_ROW_BYTES
+            and rows * target.wave_size >= target.threads
+        ):
+            return buffer._replace(atom=atom, along=along, size=_aligned(rows * (width + max(PADDINGS))))
+    return buffer
+
+
+def _total_bytes(buffers: list[_Buffer]) -> int:
+    return sum(each.size for each in buffers) * (2 if any(each.atom for each in buffers) else 1)
+
+
+class _Pipeliner:
+    """Rewrites one loop."""
+
+    def __init__(self, body: _Body, buffers: list[_Buffer]) -> None:
+        self.body, self.loop = body, body.loop
+        self.buffers = {
+            each.load: each for each in sorted(buffers, key=lambda each: body.ops.index(each.load))
+        }
+        *starts, self.stage_bytes = accumulate((each.size for each in self.buffers.values()), initial=0)
+        self.starts = dict(zip(self.buffers, starts, strict=True))
+        self.in_registers = [load for load, each in self.buffers.items() if each.atom is None]
+        self.is_asynchronous = len(self.in_registers) < len(buffers)
+        self.to_next, self.to_loads = body.slices(list(self.buffers))
+
+    def pointer(self, load: Op, stage: Value) -> Value:
+        return retype_pointer(moved(stage, self.starts[load]), load.result.type.dtype)
+
+    def fetch(self, steps: list[Op], passed: list[Var], stage: Value, kept: list[Var]) -> list[Var]:
+        """Trace `steps`, and then the loads of the iteration that gets `passed`, as far as the guards allow.
+
+        Returns the tiles that go through registers: those that were loaded, or else the ones in `kept`.
+        """
+        builder, tiles, copies = current(), dict(zip(self.in_registers, kept, strict=True)), dict[Any, Any]()
+        scope = builder.emit("scope")
+        scope.blocks, scope.results = [Block()], [Var(tile.type) for tile in kept]
+
+        def leave() -> Op:
+            return Op("leave", list(tiles.values()), location=builder.location, target=scope)
+
+        def repeat(op: Op, *, fetches: bool) -> None:
+            builder.location = op.location
+            if (arm := _passing_arm(op)) is not None:
+                guard = builder.emit("if", [copies.get(op.operands[0], op.operands[0])])
+                guard.blocks = [Block(ops=[leave()]), Block(ops=[leave()])]
+                guard.blocks[arm].ops = [Op("leave", location=op.location, target=guard)]
+                return
+            copy, buffer = cloned(op, copies), self.buffers.get(op) if fetches else None
+            if buffer is not None and buffer.atom is not None:
+                operands = [copy.operands[0], self.pointer(op, stage).var, *copy.operands[2:]]
+                attrs = {"atom": buffer.atom, "shape": op.result.type.shape, "along": buffer.along}
+                builder.emit("stage_copy", operands, buffer=buffer.number, **attrs)
+                return
+            builder.block.ops.append(copy)
+            if buffer is not None:
+                copy.attrs["buffer"], tiles[op] = buffer.number, copy.result
+
+        with builder.inside(scope.blocks[0]):
+            for op in steps:
+                repeat(op, fetches=False)
+            copies = {to: copies.get(var, var) for to, var in zip(self.loop.receivers, passed, strict=False)}
+            for op in self.to_loads:
+                repeat(op, fetches=True)
+            builder.block.ops.append(leave())
+        if self.is_asynchronous:
+            commit_copies()
+        return scope.results
+
+    def run(self, memory: Value) -> None:
+        """Trace the first fetch, and rewrite the loop, which the caller puts after that."""
+        loop, block, builder = self.loop, self.loop.blocks[0], current()
+        unloaded = [coerce(0, load.result.type).var for load in self.in_registers]
+        first = self.fetch([], loop.operands, memory, unloaded)
+        carried = [Var(tile.type) for tile in first]
+        offset = Value(Var(Type(int32)))
+        ops, block.ops = block.ops, []
+        repeat, sources = ops[-1], dict[Var, Op]()
+        with builder.inside(block):
+            for op in ops:
+                builder.location = op.location
+                if op in self.buffers and not sources:
+                    stage, other = moved(memory, offset), offset ^ self.stage_bytes * self.is_asynchronous
+                    self.publish(stage, carried)
+                    fetched = self.fetch(self.to_next, repeat.operands, moved(memory, other), carried)
+                    for load, buffer in self.buffers.items():
+                        attrs, pointer = {"buffer": buffer.number}, self.pointer(load, stage).var
+                        sources[load.result] = Op(
+                            "stage_read", [pointer], [load.result], attrs, [], load.location
+                        )
+                if op.name in VIEWS and op.operands[0] in sources:
+                    sources[op.result] = op
+                elif op not in self.buffers:
+                    for each in _nested(op):
+                        each.operands = [_read_again(var, sources) for var in each.operands]
+                    block.ops.append(op)
+        loop.operands += [*first, coerce(0, offset.type).var]
+        block.params += [*carried, offset.var]
+        repeat.operands += [*fetched, other.var]
+
+    def publish(self, stage: Value, carried: list[Var]) -> None:
+        """Make this iteration's tiles visible to all threads, once all have finished with the last ones."""
+        if not self.is_asynchronous:
+            barrier(memory="shared")
+        for load, tile in zip(self.in_registers, carried, strict=True):
+            current().location = load.location
+            perform("stage_write", self.pointer(load, stage), Value(tile), buffer=self.buffers[load].number)
+        if self.is_asynchronous:
+            await_copies()
+        barrier()
+
+
+def _read_again(var: Var, sources: dict[Var, Op]) -> Var:
+    """Give one use of a staged tile, or of a view of it, a read of its own, which can have its own layout."""
+    if var not in sources:
+        return var
+    copy = cloned(sources[var], {})
+    copy.operands = [_read_again(each, sources) for each in copy.operands]
+    current().block.ops.append(copy)
+    return copy.result
+
+
+def _choose_buffers(
+    function: Function, target: Target, body: _Body, known: KnownValues, numbers: Iterator[int], budget: int
+) -> list[_Buffer]:
+    """Choose a loop's loads that can be fetched early and fit, and say why any other is not."""
+    loads, in_addresses = list[Op](), set[Op]()
+    for op in body.loop.blocks[0].walk():
+        if op.name == "load_tile" and op.operands[0].type.space == "global":
+            try:
+                if op not in body.ops:
+                    raise _Unpipelined("it is inside a branch or an inner loop")
+                in_addresses.update(each for part in body.slices([op]) for each in part if each is not op)
+                loads.append(op)
+            except _Unpipelined as reason:
+                function.remark(op, "pipelining", f"not pipelined: {reason}")
+    operands, chosen = dot_operand_sources(body.ops), list[_Buffer]()
+    for load in sorted(
+        (each for each in loads if each not in in_addresses), key=lambda each: each.result not in operands
+    ):
+        buffer = _Buffer(
+            load, next(numbers), _aligned(load.result.type.size * load.result.type.dtype.itemsize)
+        )
+        try:
+            body.slices([load, *(each.load for each in chosen)])
+            if _total_bytes([*chosen, buffer]) > budget:
+                raise _Unpipelined("shared memory has no room for it")
+            chosen.append(buffer)
+        except _Unpipelined as reason:
+            function.remark(load, "pipelining", f"not pipelined: {reason}")
+    copied = [_copied(each, known, target) for each in chosen]
+    chosen = copied if _total_bytes(copied) <= budget else chosen
+    for each in chosen:
+        function.remark(
+            each.load, "pipelining", f"fetched an iteration ahead, through {each.atom or 'registers'}"
+        )
+    return chosen
+
+
+def pipeline_loops(function: Function, target: Target) -> None:
+    """Pipeline the innermost loops that hold a dot. They run in turn, so they share their memory."""
+    ops = list(function.body.walk())
+    loops = [op for op in ops if op.name == "loop" and any(map(uses_matrix_unit, _nested(op)))]
+    loops = [loop for loop in loops if not any(op in loops for op in loop.blocks[0].walk())]
+    if not loops:
+        return
+    for loop in loops:
+        _straighten(loop)
+    known, tensors, numbers = KnownValues(function), Tensors(ops), count()
+    allocations = [op for op in ops if op.name == "alloc" and op.result.type.space == "shared"]
+    taken = sum(_aligned(op.attrs["size"] * op.result.type.dtype.itemsize) for op in allocations)
+    pipeliners, size = dict[Op, _Pipeliner](), 0
+    for body in (_Body(loop, tensors) for loop in loops):
+        budget = target.shared_bytes - taken - _SPARE_BYTES
+        if buffers := _choose_buffers(function, target, body, known, numbers, budget):
+            pipeliners[body.loop], size = _Pipeliner(body, buffers), max(size, _total_bytes(buffers))
+    builder = Builder(function, target)
+    for block in [function.body, *(block for op in ops for block in op.blocks)]:
+        for loop in [op for op in block.ops if op in pipeliners]:
+            with builder.active(), builder.inside(before := Block()):
+                builder.location = loop.location
+                memory = emit("alloc", (), pointer_type(uint8, "shared"), size=size, pipelined=True)
+                if any(each.is_asynchronous for each in pipeliners.values()):
+                    await_copies()  # an earlier loop may have left early, and slower waves may still read
+                    barrier(memory="shared")
+                pipeliners[loop].run(memory)
+            at = block.ops.index(loop)
+            block.ops[at:at] = before.ops
+    remove_dead_code(function)
