@@ -13,7 +13,8 @@ from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.ops.grid import lane_id, wave_shuffle
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, offsets_of
-from terrazzo.passes.gpu.fragments import Fragments, Placement, Registers, moved, scratch, synchronize
+from terrazzo.passes.gpu.fragments import Fragments, Registers, moved, scratch, synchronize
+from terrazzo.passes.gpu.placement import Placement
 from terrazzo.passes.layout import CONSTANT, BitMap, LinearLayout, Lossless, bitwise_onto, onto_source
 
 Link = tuple[Var, Var, BitMap]
