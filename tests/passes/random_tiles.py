@@ -21,6 +21,7 @@ NUMPY = SimpleNamespace(
     dot=lambda a, b, c: a @ b + c,
     full=np.full,
     where=np.where,
+    atomic_add=lambda matrix, index, tile, mask, order: matrix.store(index, tile, mask, np.add),
     maximum=np.maximum,
     transpose=np.transpose,
     float32=np.float32,
@@ -34,21 +35,31 @@ class MaskedMatrix:
     def __init__(self, array):
         self.array = array
 
-    def inside(self, index):
-        for i, row in enumerate(index[0]):
-            for j, column in enumerate(index[1]):
-                if 0 <= row < self.array.shape[0] and 0 <= column < self.array.shape[1]:
-                    yield (i, j), (row, column)
+    def inside(self, index, mask):
+        if index[0].ndim == index[1].ndim == 1:  # one of them is a span
+            index = index[0][:, None], index[1]
+        rows, columns = np.broadcast_arrays(*index)
+        kept = (
+            mask
+            & (rows >= 0)
+            & (rows < self.array.shape[0])
+            & (columns >= 0)
+            & (columns < self.array.shape[1])
+        )
+        return kept, (rows[kept], columns[kept])
 
-    def load(self, index, fill):
-        tile = np.full([len(each) for each in index], fill, self.array.dtype)
-        for place, element in self.inside(index):
-            tile[place] = self.array[element]
+    def load(self, index, fill, mask=True):
+        kept, elements = self.inside(index, mask)
+        tile = np.full(kept.shape, fill, self.array.dtype)
+        tile[kept] = self.array[elements]
         return tile
 
-    def __setitem__(self, index, tile):
-        for place, element in self.inside(index):
-            self.array[element] = tile[place]
+    def store(self, index, tile, mask=True, combine=None):
+        kept, elements = self.inside(index, mask)
+        if combine:
+            combine.at(self.array, elements, tile[kept])
+        else:
+            self.array[elements] = tile[kept]
 
 
 class TileWriter:
@@ -69,6 +80,12 @@ class TileWriter:
     def indices(self, shape):
         gathered = self.random.randrange(2)
         return ", ".join(self.index(size, axis == gathered) for axis, size in enumerate(shape))
+
+    def mask(self, shape):
+        rows, columns = (self.index(size, False) for size in shape)
+        terms = [f"({rows}[:, None] < 9 * n)", f"({columns} < 20 + n)", "(n != 1)", f"({columns} % 3 > 0)"]
+        terms += [f"({rows} % 5 > 0)[:, None]", f"({rows}[:, None] < {columns} + 4)"]
+        return " & ".join(self.random.sample(terms, self.random.randint(1, 3)))
 
     def layout(self, shape):
         weights = [1 << bit for bit in range(prod(shape).bit_length() - 1)]
@@ -134,6 +151,8 @@ class TileWriter:
                 lambda: f"({of(*shape)} + {reduction()}({of(self.size(), self.size())}) % 5)",
                 lambda: f"({of(*shape)} if n > 1 else {of(*shape)})",
                 *[lambda: product(self.size())] * (3 if self.threads > 1 else 1),
+                lambda: f"x.load(({self.indices(shape)}), {of(*shape)}, {self.mask(shape)})",
+                lambda: f"y.load((integers({of(*shape)}) * 5, integers({of(rows, 1)}) + 3), 1)",
                 reshaped,
                 through_three_axes,
                 named,
@@ -164,5 +183,10 @@ class TileWriter:
             lines.append(f"    {name} = {self.tile(each, 1)}")
             self.variables[name] = each
         lines += self.block(2)
-        lines += [f"    out_{name}[{self.indices(each)}] = {name}" for name, each in self.variables.items()]
+        lines += [
+            f"    out_a.store(({self.indices(shape)}), a)",
+            f"    out_b.store(({self.indices(shape)}), b, {self.mask(shape)})",
+            f"    out_c.store(({self.indices(shape[::-1])}), c)",
+            f"    tz.atomic_add(out_a, ({self.indices(shape)}), b, mask={self.mask(shape)}, order='relaxed')",
+        ]
         return "\n".join(lines) + "\n"

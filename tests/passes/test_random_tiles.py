@@ -18,12 +18,13 @@ NARROW = {"float32": ("bfloat16", "float16", "float8_e4m3fn"), "int32": ("int8",
 def random_kernel(seed, folder, dtype, threads):
     source = TileWriter(seed, dtype, threads).kernel()
     narrow = f"@tz.function\ndef narrow(tile):\n    return tile.to(tz.{NARROW[dtype][seed % 3]})\n"
+    narrow += "@tz.function\ndef integers(tile):\n    return tile.to(tz.int32)\n"
     return load_source(folder, narrow + source)["run"], source
 
 
 def assert_matches_numpy(seed, folder, dtype, threads, running, sizes):
     compiled, source = random_kernel(seed, folder, dtype, threads)
-    plain = {"tz": NUMPY, "narrow": lambda tile: tile}
+    plain = {"tz": NUMPY, "narrow": lambda tile: tile, "integers": lambda tile: tile.astype(int)}
     exec(source, plain)
     numbers = np.random.default_rng(seed)
     x = numbers.integers(-4, 5, (37, 40 if seed % 2 and threads > 1 else 41)).astype(dtype)

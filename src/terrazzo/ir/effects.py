@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 from terrazzo.ir.nodes import Function, Op, Var
 
-_WRITES = {"store", "store_part", "scatter", "store_tile", "atomic"}
+ATOMICS = {"atomic", "atomic_tile"}
+_WRITES = {"store", "store_part", "scatter", "store_tile", *ATOMICS}
 _READS = {"load", "load_part", "gather", "load_tile", "stage_copy"}
 
 
@@ -26,7 +27,7 @@ def read_parameters(function: Function) -> list[int]:
     def read_by(op: Op) -> Sequence[Var]:
         if op.name in ("offset", "bitcast", "launch"):
             return ()
-        return op.operands[1 if op.name in _WRITES - {"atomic"} else len(op.receivers) :]
+        return op.operands[1 if op.name in _WRITES - ATOMICS else len(op.receivers) :]
 
     return _parameters_behind(function, read_by)
 

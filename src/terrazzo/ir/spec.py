@@ -18,6 +18,10 @@ Types = list[Type]
 Attrs = dict[str, Any]
 Rule = Callable[[Types, Types, Attrs], bool]
 
+ATOMIC_ORDERS = ("relaxed", "acquire", "release", "acq_rel")
+ACQUIRING, RELEASING = ("acquire", "acq_rel"), ("release", "acq_rel")
+ATOMIC_SCOPES = ("workgroup", "device", "system")
+
 
 class Spec(NamedTuple):
     meaning: str
@@ -206,6 +210,14 @@ SPECS: dict[str, Spec] = {
         lambda i, o, a: _accesses_tile(i[0], i[1], i[2:-1]),
         has_effects=True,
     ),
+    "atomic_tile": Spec(
+        "an `atomic` for each element; as store_tile, then what a compare_exchange expects; 0 where masked",
+        lambda i, o, a: (
+            _accesses_tile(i[0], i[1], i[2 : 2 + 3 * len(i[1].shape)])
+            and same(i[1], *i[3 + 3 * len(i[1].shape) :], *o)
+        ),
+        has_effects=True,
+    ),
     "stage_copy": Spec(
         "as load_tile, but by the asynchronous `atom` into `buffer`, whose pointer stands in place of fill",
         lambda i, o, a: i[0].space == "global" and i[1].space == "shared" and not o,
@@ -265,9 +277,13 @@ SPECS: dict[str, Spec] = {
     "scatter": Spec("(pointer, offsets, mask, values)", _scatters, True),
     "prefetch": Spec("a hint, harmless at any address", lambda i, o, a: i[0].is_pointer, True),
     "atomic": Spec(
-        "`combine` (or exchange, compare_exchange) into memory; gives the old value",
-        lambda i, o, a: _accesses(i[0], o[0]) and same(*i[1:], *o),
+        "`combine` (or exchange, compare_exchange) into memory, with an `order` in a `scope`; "
+        "gives the old value; takes a scalar, or an aligned pair of 16-bit floats",
+        lambda i, o, a: _accesses(i[0], o[0]) and same(*i[1:], *o) and a["order"] in ATOMIC_ORDERS,
         has_effects=True,
+    ),
+    "fence": Spec(
+        "the `order` in `scope` of the atomics beside it that are marked `is_fenced`", _untyped, True
     ),
     # The grid
     "program_id": Spec("this workgroup's index along `axis`", _gives_index),

@@ -18,12 +18,12 @@ from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import Type, vector_type
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.control import branch, count_up
-from terrazzo.lang.core.promotion import coerce
+from terrazzo.lang.core.promotion import MAX_LANES, coerce
 from terrazzo.lang.core.values import Value, emit
 from terrazzo.lang.hardware.atoms import MatrixAtom
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.indices import lanes
-from terrazzo.lang.ops.memory import private
+from terrazzo.lang.ops.memory import atomic, private
 from terrazzo.lang.ops.reductions import combine
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, offsets_of, tile_layout, weights_of
 from terrazzo.lang.ops.vectors import concat, permute, vector
@@ -38,7 +38,7 @@ from terrazzo.passes.layout import (
     onto_source,
     without_axis,
 )
-from terrazzo.passes.rewriting import AccessOperands, TileExpander, tiles_of
+from terrazzo.passes.rewriting import AccessOperands, TileExpander, atomic_attrs, atomic_inputs, tiles_of
 
 # Loops of at most this many vectors are unrolled, which lets small tiles live in registers.
 _UNROLL = 2
@@ -286,11 +286,22 @@ class CpuExpander(TileExpander):
 
         self.access(op, store)
 
+    def expand_atomic_tile(self, op: Op) -> None:
+        old = self.storage.buffers[op.result] = Buffer(op.result.type)
+
+        def update(row: Tensor, index: Any, position: LinearLayout) -> None:
+            values = [self.storage.read(op.operands[number], position) for number in atomic_inputs(op)]
+            old.write(position, atomic(row, index, values, **atomic_attrs(op)))
+
+        self.access(op, update, most_lanes=1)
+
     def value(self, var: Var) -> Any:
         """Return a scalar as a constant if it is one, or else as a traced value. A tile stays a `Var`."""
         return var if var.type.is_tile else self.constants.get(var, Value(var))
 
-    def access(self, op: Op, transfer: Callable[[Tensor, Any, LinearLayout], None]) -> None:
+    def access(
+        self, op: Op, transfer: Callable[[Tensor, Any, LinearLayout], None], most_lanes: int = MAX_LANES
+    ) -> None:
         """Call `transfer(row, index, position)` for each vector. A tile inside its view needs no masks."""
         tile, *axes, first = AccessOperands.of(op)
         shape, pointer, origin = tile.type.shape, Value(op.operands[0]), self.value(first)
@@ -318,7 +329,7 @@ class CpuExpander(TileExpander):
             transfer(row.shifted(offset), index_at(last, position), position)
 
         def run(masked: bool) -> None:
-            lane_bits = min(self.storage.lane_bits, len(bits_of(shape[last])))
+            lane_bits = min(self.storage.lane_bits, len(bits_of(min(shape[last], most_lanes))))
             _for_each_vector(bits_of(tile.type.size), lane_bits, partial(visit, masked))
 
         if not op.attrs["checked"] or any(isinstance(index, Var) for index in indices):

@@ -19,7 +19,7 @@ from terrazzo.ir.spec import SPECS
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, mode_of, offsets_of, tile_layout, weights_of
 from terrazzo.layout import Layout
-from terrazzo.passes.rewriting import tiles_of
+from terrazzo.passes.rewriting import atomic_inputs, tiles_of
 
 # Maps the weight of each bit in one tile to its weight in another. A missing bit maps to 0.
 BitMap = Mapping[int, int]
@@ -143,6 +143,8 @@ def _followed(layout: LinearLayout, bits: BitMap, size: int) -> Layout | None:
 
 def _partners(op: Op) -> Iterator[tuple[int, Var]]:
     """Yield the number of each operand that must share a layout with another tile, and that tile."""
+    if op.name == "atomic_tile":
+        return ((number, op.result) for number in atomic_inputs(op))
     others = [op.result] * len(op.operands) if SPECS[op.name].is_elementwise else op.receivers
     return ((number, partner) for number, partner in enumerate(others) if partner.type.is_tile)
 

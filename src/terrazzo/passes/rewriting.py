@@ -35,7 +35,7 @@ def cloned(op: Op, copies: dict[Any, Any]) -> Op:
 
 
 class AccessOperands(NamedTuple):
-    """The tile that a load_tile or store_tile moves, and where it lies along each axis of the view."""
+    """The tile that a load_tile, or its like, moves, and where it lies along each axis of the view."""
 
     tile: Var
     starts: list[Var]  # a scalar, or for a gathered axis a tile of indices
@@ -45,8 +45,18 @@ class AccessOperands(NamedTuple):
 
     @classmethod
     def of(cls, access: Op) -> AccessOperands:
-        _, stored, *axes, origin = access.operands
-        return cls(access.result if access.results else stored, axes[::3], axes[1::3], axes[2::3], origin)
+        tile = access.result if access.results else access.operands[1]
+        *axes, origin = access.operands[2 : 3 + 3 * len(tile.type.shape)]
+        return cls(tile, axes[::3], axes[1::3], axes[2::3], origin)
+
+
+def atomic_inputs(atomic: Op) -> list[int]:
+    """Number the operands of an atomic_tile that each element's `atomic` takes, in that one's order."""
+    return [len(atomic.operands) - 1, 1] if atomic.attrs["combine"] == "compare_exchange" else [1]
+
+
+def atomic_attrs(atomic: Op) -> dict[str, Any]:
+    return {name: atomic.attrs[name] for name in ("combine", "order", "scope")}
 
 
 class Rewriter(ABC):

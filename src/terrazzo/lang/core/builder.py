@@ -34,6 +34,7 @@ class Builder:
         self.threads_asked: int | None = None
         # The pending jumps of each open control operation; see `control.Join`.
         self.open_edges: list[list[Any]] = []
+        self.definitions: dict[Var, Op] = {}
 
     def count_step(self) -> None:
         self.steps += 1
@@ -48,6 +49,8 @@ class Builder:
         self.count_step()
         op = Op(name, list(operands), [] if result is None else [Var(result)], attrs, [], self.location)
         self.block.ops.append(op)
+        if result is not None:
+            self.definitions[op.result] = op
         return op
 
     @safe_contextmanager

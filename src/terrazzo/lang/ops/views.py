@@ -17,17 +17,17 @@ from terrazzo.lang.core.merging import Record, Slot, map_leaves
 from terrazzo.lang.core.promotion import (
     assignable,
     check_dtype,
-    checked_tile_shape,
     coerce,
     index_value,
     is_constant,
     operand,
     scalar_index,
 )
-from terrazzo.lang.core.values import BinaryOperators, Value, describe, emit, perform
+from terrazzo.lang.core.values import BinaryOperators, Tile, Value, describe, emit, perform
 from terrazzo.lang.errors import CompileError
-from terrazzo.lang.ops.indices import Lanes, Span, span
+from terrazzo.lang.ops.indices import Lanes, Span
 from terrazzo.lang.ops.maths import clamp, maximum, minimum
+from terrazzo.lang.ops.selection import Mask, Selection
 from terrazzo.lang.ops.vectors import vector
 from terrazzo.layout import Layout, Swizzle, SwizzledLayout, concatenate, row_major
 from terrazzo.layout.integers import flatten
@@ -125,18 +125,27 @@ class Tensor(Record, BinaryOperators):
             check(size == wanted, ValueError, "cannot reshape ", size, " elements to ", wanted)
         return self.with_layout(layout)
 
-    def load(self, index: Any, fill: Any = 0) -> Any:
-        """`self[index]`, with `fill` for the elements of a vector or tile that lie outside the view."""
-        view, selectors = self.narrow(index)
-        if view.ndim and all(selector is None for selector in selectors):
+    def load(self, index: Any, fill: Any = 0, mask: Any = None) -> Any:
+        """`self[index]`, with `fill` for the elements that lie outside the view, or where `mask` is false.
+
+        Both broadcast to the result. Masked elements are not read.
+        """
+        conditions = Mask.of(mask)
+        view, selectors = self.narrow(index, conditions.enabled)
+        if view.ndim and mask is None and all(selector is None for selector in selectors):
             return view
-        return _load(view, selectors, fill)
+        return _load(view, selectors, fill, conditions)
+
+    def store(self, index: Any, value: Any, mask: Any = None) -> None:
+        """`self[index] = value`, but only where `mask`, which broadcasts, is true."""
+        conditions = Mask.of(mask)
+        _store(*self.narrow(index, conditions.enabled), value, conditions)
 
     def __getitem__(self, index: Any) -> Any:
         return self.load(index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        _store(*self.narrow(index), value)
+        self.store(index, value)
 
     def __len__(self) -> int:
         size: int = self.shape[0].__index__()
@@ -169,8 +178,11 @@ class Tensor(Record, BinaryOperators):
             return self.pointer
         return emit("offset", (self.pointer, coerce(offset, INDEX)), self.pointer.type)
 
-    def narrow(self, index: Any) -> tuple[Tensor, list[Any]]:
-        """Applies integers and slices. For each axis left: the span, lanes or indices on it, or None."""
+    def narrow(self, index: Any, enabled: Any = True) -> tuple[Tensor, list[Any]]:
+        """Applies integers and slices. For each axis left: the span, lanes or indices on it, or None.
+
+        Integers may lie outside the view when `enabled` is false.
+        """
         parts = list(index) if isinstance(index, tuple) else [index]
         if len(parts) > self.ndim:
             raise CompileError(f"{len(parts)} indices are too many for a tensor with ndim {self.ndim}")
@@ -184,7 +196,7 @@ class Tensor(Record, BinaryOperators):
             elif not isinstance(part, Span | Lanes):
                 part = index_value(part)
                 if is_constant(part) or not part.shape:
-                    offset += mode(self._checked_index(part, mode.size, axis))
+                    offset += mode(self._checked_index(part, mode.size, axis, enabled))
                     continue
             modes.append(mode)
             selectors.append(part)
@@ -195,12 +207,13 @@ class Tensor(Record, BinaryOperators):
             return replace(self, origin=self.origin + offset)
         return replace(self, pointer=self.address(offset))
 
-    def _checked_index(self, index: Any, size: Any, axis: int) -> Any:
+    def _checked_index(self, index: Any, size: Any, axis: int, enabled: Any) -> Any:
         position = index + size if is_constant(index) and index < 0 else index
         if is_constant(position) and is_constant(size) and not 0 <= position < size:
             raise CompileError(f"index {index} is outside axis {axis}, of size {size}")
         if self.access.checked:
             inside = (position >= 0) & (position < size)
+            inside = inside if enabled is True else where(enabled, inside, True)
             check(inside, IndexError, "index ", index, f" is outside axis {axis}, of size ", size)
         return position
 
@@ -267,101 +280,105 @@ def view_of(pointer: Value, layout: Any) -> Tensor:
     return Tensor(pointer, layout)
 
 
-def _load(view: Tensor, selectors: list[Any], fill: Any) -> Any:
-    type = _selected_type(view, selectors)
+def _load(view: Tensor, selectors: list[Any], fill: Any, mask: Mask) -> Any:
     if view.dtype.is_power_of_two and is_constant(fill) and fill == 0:  # it has no zero
         fill = view.dtype.min
+    if selects_tile(selectors):
+        place, fill = TilePlace(view, selectors, mask), operand(fill)
+        is_tile = isinstance(fill, Value) and bool(fill.shape)
+        filler = (
+            coerce(max(0, view.dtype.min), Type(view.dtype))
+            if is_tile
+            else assignable(fill, Type(view.dtype))
+        )
+        tile = emit("load_tile", (place.pointer, filler, *place.operands), place.type, **place.attrs)
+        return (where(place.is_inside(), tile, place.fitted(fill)) if is_tile else tile).reshape(*place.shape)
+    type = thread_type(view, selectors, mask)
     if type.is_scalar:
-        return emit("load", (view.address(),), type)
-    if type.is_tile:
-        view, selectors = _unnested(view, selectors)
-        operands = (view.pointer, assignable(fill, Type(view.dtype)), *_tile_axes(view, selectors))
-        attrs = {"swizzle": view.access.swizzle, "checked": view.access.checked}
-        return emit("load_tile", operands, _selected_type(view, selectors), **attrs).reshape(*type.shape)
+        return branch(
+            mask.enabled, lambda: emit("load", (view.address(),), type), lambda: assignable(fill, type)
+        )
 
     def read(name: str, *operands: Value, **attrs: int) -> Value:
         is_masked = name != "load"
         return emit(name, (*operands, assignable(fill, type)) if is_masked else operands, type, **attrs)
 
-    return _access_vector(view, selectors[0], _VECTOR_LOADS, read)
+    return _access_vector(view, selectors[0], mask, _VECTOR_LOADS, read)
 
 
-def _store(view: Tensor, selectors: list[Any], value: Any) -> None:
-    type = _selected_type(view, selectors)
-    value = assignable(value, type)
-    if type.is_scalar:
-        perform("store", view.address(), value)
-    elif type.is_tile:
-        view, selectors = _unnested(view, selectors)
-        operands = (view.pointer, value.reshape(*map(len, selectors)), *_tile_axes(view, selectors))
-        perform("store_tile", *operands, swizzle=view.access.swizzle, checked=view.access.checked)
+def _store(view: Tensor, selectors: list[Any], value: Any, mask: Mask) -> None:
+    if selects_tile(selectors):
+        place = TilePlace(view, selectors, mask)
+        perform("store_tile", place.pointer, place.fitted(value), *place.operands, **place.attrs)
+        return
+    value = assignable(value, thread_type(view, selectors, mask))
+    if value.type.is_scalar:
+        branch(mask.enabled, lambda: perform("store", view.address(), value))
     else:
 
         def write(name: str, *operands: Value, **attrs: int) -> None:
             perform(name, *operands, value, **attrs)
 
-        _access_vector(view, selectors[0], _VECTOR_STORES, write)
+        _access_vector(view, selectors[0], mask, _VECTOR_STORES, write)
 
 
-def _selected_type(view: Tensor, selectors: list[Any]) -> Type:
+def selects_tile(selectors: list[Any]) -> bool:
+    """Whether what `Tensor.narrow` left selects a tile, rather than a scalar or a vector."""
     if open_axes := sum(selector is None for selector in selectors):
         raise CompileError(
             f"this index leaves {open_axes} of the tensor's axes open; give as many "
             "indices as its rank, each an integer, a tz.span or tz.lanes: "
             "fewer indices and slices only make views"
         )
-    if any(
-        isinstance(each, Lanes) or (isinstance(each, Value) and each.type.is_vector) for each in selectors
-    ):
-        if len(selectors) > 1:
-            raise CompileError("a vector runs along one axis; give the other axes integers")
-        return vector_type(view.dtype, len(selectors[0]))
-    gathers = [each for each in selectors if isinstance(each, Value)]
-    if len(gathers) > 1 or any(len(each.shape) > 1 for each in gathers):
-        raise CompileError(
-            "only one axis can be indexed by a tile, of one dimension; use tz.span on the others"
-        )
-    return tile_type(view.dtype, checked_tile_shape(list(map(len, selectors))) if selectors else ())
+    return bool(selectors) and all(isinstance(each, Span | Tile) for each in selectors)
 
 
-def _unnested(view: Tensor, selectors: list[Any]) -> tuple[Tensor, list[Any]]:
-    """Flattens each nested axis that a span covers exactly, so that its contiguous runs stay vectorised."""
-    modes, spans = [], []
-    for mode, selector in zip(view.modes, selectors, strict=True):
-        starts_at_zero = isinstance(selector, Span) and is_constant(selector.start) and selector.start == 0
-        if mode.depth and starts_at_zero and is_constant(mode.size) and mode.size == len(selector):
-            leaves = leaves_of(mode)[::-1]
-            modes += [Layout(*leaf) for leaf in leaves]
-            spans += [span(0, size) for size, _ in leaves]
-        else:
-            modes.append(mode)
-            spans.append(selector)
-    return replace(view, modes=concatenate(*modes)), spans
+def thread_type(view: Tensor, selectors: list[Any], mask: Mask) -> Type:
+    """The type of the scalar or vector that is selected."""
+    if len(selectors) > 1:
+        raise CompileError("a vector runs along one axis; give the other axes integers")
+    type = vector_type(view.dtype, len(selectors[0])) if selectors else Type(view.dtype)
+    if mask.terms:
+        coerce(mask.whole, type.with_dtype(bool_))  # refuses another shape
+    return type
 
 
-def _tile_axes(view: Tensor, selectors: list[Any]) -> list[Value]:
-    """The operands of a tile access: (start or indices, extent, stride) for each axis, then the origin."""
-    operands: list[Any] = []
-    for selector, mode in zip(selectors, view.modes, strict=True):
-        if mode.depth:  # offsets stand in for the indices of a nested axis
-            size = mode.size
-            indices = selector.indices_tile() if isinstance(selector, Span) else selector
-            operands += [where((indices >= 0) & (indices < size), mode(indices), -1), int64.max, 1]
-        else:
-            operands += [selector.start if isinstance(selector, Span) else selector, mode.size, mode.stride]
-    return [coerce(each, INDEX) if is_constant(each) else each for each in (*operands, view.origin)]
+class TilePlace(Selection):
+    """Where a tile lies in a view: what load_tile, store_tile and atomic_tile have in common."""
+
+    def __init__(self, view: Tensor, selectors: list[Any], mask: Mask) -> None:
+        super().__init__(view.modes, selectors, mask)
+        view = view.shifted(sum(axis.shift for axis in self.axes))
+        self.pointer, self.type = view.pointer, tile_type(view.dtype, self.sizes)
+        self.operands = [*self.axis_operands(), coerce(view.origin, INDEX)]
+        self.attrs = {
+            "swizzle": view.access.swizzle,
+            "checked": view.access.checked or mask.whole is not None,
+        }
+
+    def fitted(self, value: Any) -> Any:
+        """A value for the selected elements, in the dtype and the shape that the operation takes."""
+        return assignable(value, tile_type(self.type.dtype, self.shape)).reshape(*self.sizes)
 
 
-def _access_vector(view: Tensor, selector: Any, names: tuple[str, ...], issue: Callable[..., Any]) -> Any:
+def lane_places(view: Tensor, selector: Any, mask: Mask) -> tuple[Value, Value]:
+    """Each lane's offset from the view's pointer, and whether it is accessed."""
+    mode, count, swizzle = view.modes[0], len(selector), view.access.swizzle
+    indices = selector if isinstance(selector, Value) else selector.start + vector(range(count), int64)
+    inside = (indices >= 0) & (indices < mode.size) if view.access.checked else True
+    offsets = mode(indices) if swizzle is None else swizzle(view.origin + mode(indices))
+    wanted = inside if mask.whole is None else inside & mask.whole
+    return coerce(offsets, vector_type(int64, count)), coerce(wanted, vector_type(bool_, count))
+
+
+def _access_vector(
+    view: Tensor, selector: Any, mask: Mask, names: tuple[str, ...], issue: Callable[..., Any]
+) -> Any:
     """Chooses among the three operations that move a vector, and calls `issue(name, *address operands)`."""
     whole, masked, scattered = names
-    mode, count, swizzle = view.modes[0], len(selector), view.access.swizzle
-    if isinstance(selector, Value) or mode.depth or swizzle is not None:
-        indices = selector if isinstance(selector, Value) else selector.start + vector(range(count), int64)
-        mask = (indices >= 0) & (indices < mode.size) if view.access.checked else True
-        offsets = mode(indices) if swizzle is None else swizzle(view.origin + mode(indices))
-        offsets, mask = coerce(offsets, vector_type(int64, count)), coerce(mask, vector_type(bool_, count))
-        return issue(scattered, view.pointer, offsets, mask)
+    mode, count = view.modes[0], len(selector)
+    if isinstance(selector, Value) or mode.depth or view.access.swizzle is not None or mask.whole is not None:
+        return issue(scattered, view.pointer, *lane_places(view, selector, mask))
 
     start, pointer = selector.start, view.address(mode(selector.start))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from functools import partial
 
+from terrazzo.ir.effects import ATOMICS
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import Type, vector_type
@@ -15,6 +16,7 @@ from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.grid import thread_id
 from terrazzo.lang.ops.tile_layouts import bits_of
 from terrazzo.passes.gpu.analysis import KnownValues
+from terrazzo.passes.gpu.atomics import expand_atomic_tile
 from terrazzo.passes.gpu.dot import C, expand_dot
 from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers, moved, scratch, shuffle, synchronize
 from terrazzo.passes.gpu.placement import Placement, relayout
@@ -63,7 +65,8 @@ class GpuExpander(TileExpander):
         super().__init__(function, target)
         self.fragments, self.known = Fragments(), KnownValues(function)
         ops = list(function.body.walk())
-        self.deferred = _deferred_to_dots(function.body, Counter(var for op in ops for var in op.operands))
+        self.uses = Counter(var for op in ops for var in op.operands)
+        self.deferred = _deferred_to_dots(function.body, self.uses)
         self.stages = Stages(ops, self.fragments, self.known)
         # An accumulator is kept in the pieces that its atom takes.
         dots = [op for op in ops if op.name == "dot" and op.attrs["atom"].threads > 1]
@@ -84,8 +87,8 @@ class GpuExpander(TileExpander):
                     f"{MAX_VALUES_PER_THREAD:,}; use a smaller tile, or more threads",
                     op.location,
                 )
-        if op.name in ("store_tile", "atomic") and op.operands[0].type.space == "private":
-            what = "an atomic" if op.name == "atomic" else "a tile's store"
+        if op.name in ("store_tile", *ATOMICS) and op.operands[0].type.space == "private":
+            what = "an atomic" if op.name in ATOMICS else "a tile's store"
             raise CompileError(
                 f"on a GPU each thread has private memory of its own, so {what} cannot use it; use tz.shared",
                 op.location,
@@ -181,6 +184,12 @@ class GpuExpander(TileExpander):
         tile = op.operands[1]
         access = TileAccess(op, LinearLayout.of(tile.type.layout), self.fragments, self.known)
         access.store(partial(self.fragments.read, tile))
+
+    def expand_atomic_tile(self, op: Op) -> None:
+        is_read = op.result in self.uses
+        self.fragments.readers[op.result] = expand_atomic_tile(
+            op, self.fragments, self.known, is_read=is_read
+        )
 
     def expand_print(self, op: Op) -> None:
         """The first thread prints row-major copies of the tiles."""

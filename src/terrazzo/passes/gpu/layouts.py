@@ -17,6 +17,7 @@ from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.tile_layouts import axis_bits, coalesced_layout
 from terrazzo.layout import Layout
 from terrazzo.passes.gpu.analysis import KnownValues
+from terrazzo.passes.gpu.atomics import is_packed
 from terrazzo.passes.gpu.dataflow import dot_operand_sources, uses_matrix_unit
 from terrazzo.passes.gpu.dot import A, C, DotPlan, use_larger_atoms
 from terrazzo.passes.gpu.placement import Transfer
@@ -50,6 +51,9 @@ class GpuLayouts(LayoutAssignment):
             use_larger_atoms(list(filter(uses_matrix_unit, self.dots)), target, rows_first=rows_first)
         for dot in self.dots:
             dot.attrs["plan"] = DotPlan.of(dot, target, rows_first=rows_first)
+        for op in self.ops:
+            if op.name == "atomic_tile" and is_packed(op):  # worth a conversion: single halves need a loop
+                self.groups.suggest(op.result, self._coalesced(op))
         self.loads = [
             op for op in self.ops if op.name == "load_tile" and op.operands[0].type.space == "global"
         ]
@@ -107,8 +111,10 @@ class GpuLayouts(LayoutAssignment):
         for op in self.ops:
             for number, tile, bits in _views(op):
                 yield tile, op.operands[number], bits
-                if op.name in VIEWS and tile.type.size == op.operands[0].type.size:
-                    yield op.operands[0], tile, {to: weight for weight, to in bits.items()}
+                if tile.type.size == op.operands[number].type.size and (
+                    op.name in VIEWS or len(tile.type.shape) == 1
+                ):
+                    yield op.operands[number], tile, {to: weight for weight, to in bits.items()}
             yield from forward_links(op)
             if op.name == "reduce" and op.result.type.is_tile:
                 yield op.operands[0], op.result, without_axis(op.operands[0].type.shape, op.attrs["axis"])
@@ -124,8 +130,8 @@ class GpuLayouts(LayoutAssignment):
                 dot.attrs["plan"] = dot.attrs["plan"].matching(LinearLayout.of(held))
             yield from ((dot.operands[n], layout) for n, layout in _dot_layouts(dot).items() if n < C)
         for op in self.ops:
-            if op.name == "store_tile":
-                yield op.operands[1], self._coalesced(op)
+            if op.name in ("store_tile", "atomic_tile"):
+                yield AccessOperands.of(op).tile, self._coalesced(op)
         for tile in sorted(filter(self._held, self.tiles), key=lambda tile: -tile.type.size):
             lanes = self.target.vector_bytes // tile.type.dtype.itemsize
             yield tile, coalesced_layout(tile.type.shape, self.target.threads, lanes, held=self._held(tile))
@@ -159,6 +165,8 @@ class GpuLayouts(LayoutAssignment):
     def _coalesced(self, access: Op) -> Layout:
         tile, axis = AccessOperands.of(access).tile, contiguous_axis(access, self.known)
         lanes = 1 if axis is None else self.target.vector_bytes // tile.type.dtype.itemsize
+        if access.name == "atomic_tile":
+            lanes = min(lanes, 2 if is_packed(access) else 1)
         axis = -1 if axis is None else axis
         return coalesced_layout(tile.type.shape, self.target.threads, lanes, axis, self._held(tile))
 
@@ -196,7 +204,7 @@ def _views(op: Op) -> Iterator[tuple[int, Var, BitMap]]:
         yield 0, op.result, onto_source(op)
     elif op.name == "take":
         yield 1, op.result, bitwise_onto(op.result, op.operands[1])
-    elif op.name in ("load_tile", "store_tile"):
+    elif op.name.endswith("_tile"):
         tile, starts, *_ = AccessOperands.of(op)
         for axis, index in enumerate(starts):
             if index.type.is_tile:

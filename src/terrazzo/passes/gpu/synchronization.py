@@ -7,14 +7,14 @@ from collections.abc import Collection, Hashable
 from functools import cache, partial
 from typing import NamedTuple
 
+from terrazzo.ir.effects import ATOMICS
 from terrazzo.ir.nodes import Block, Function, Op, Var
-from terrazzo.ir.spec import SPECS
-from terrazzo.ir.types import INDEX
+from terrazzo.ir.spec import ACQUIRING, RELEASING, SPECS
 from terrazzo.lang.core.control import branch
-from terrazzo.lang.core.promotion import coerce
-from terrazzo.lang.core.values import Value, emit, perform
+from terrazzo.lang.core.values import Value, perform
 from terrazzo.lang.ops.grid import barrier, thread_id
 from terrazzo.passes.gpu.analysis import LOADS, KnownValues, LoopMotion
+from terrazzo.passes.gpu.atomics import run_once
 from terrazzo.passes.gpu.dataflow import Tensors
 from terrazzo.passes.layout import LinearLayout
 from terrazzo.passes.rewriting import AccessOperands, Rewriter
@@ -39,24 +39,24 @@ class BarrierInserter(Rewriter):
     def run(self) -> None:
         ops = list(self.function.body.walk())
         if not asks_for_threads(ops):
-            self.used = {var for op in ops for var in op.operands}
             self.hazards = _Hazards(self.function, ops)
             super().run()
 
     def handle(self, op: Op) -> None:
         operands = [Value(var) for var in op.operands]
+        if op in self.hazards.need_barriers:
+            barrier()
         if op.name == "atomic":
-            barrier()
-            atomic = partial(emit, "atomic", operands, op.result.type, **op.attrs)
-            old = branch(thread_id() == 0, atomic, lambda: operands[1])
-            barrier()
-            if op.result in self.used:
-                self.replace(op, emit("shuffle", (old, coerce(0, INDEX)), op.result.type))
+            self.replace(op, run_once(op, is_read=op.result in self.hazards.used))
+        elif op.name == "atomic_tile":
+            if op.attrs["order"] in RELEASING:
+                barrier()
+            self.keep(op)
+            if op.attrs["order"] in ACQUIRING:
+                barrier()
         elif op.name == "print" and not any(var.type.is_tile for var in op.operands):
             branch(thread_id() == 0, lambda: perform("print", *operands, **op.attrs))
         else:
-            if op in self.hazards.need_barriers:
-                barrier()
             self.keep(op)
 
 
@@ -76,6 +76,7 @@ class _Hazards:
 
     def __init__(self, function: Function, ops: list[Op]) -> None:
         self.tensors = Tensors(ops)
+        self.used = {var for op in ops for var in op.operands}
         self.need_barriers: set[Op] = set()
         self.arriving: defaultdict[tuple[Op, str], frozenset[_Earlier]] = defaultdict(frozenset)
         self.formula = cache(self._formula)
@@ -89,6 +90,13 @@ class _Hazards:
             return var
         return op.name, var.type, repr(op.attrs), *(self.formula(each, depth - 1) for each in op.operands)
 
+    def commute(self, *accesses: Op) -> bool:
+        """Whether these are atomics of one kind, whose order nothing can tell but by a float's rounding."""
+        kinds = {(op.attrs.get("combine"), op.operands[0].type) for op in accesses}
+        return len(kinds) == 1 and all(
+            "exchange" not in op.attrs["combine"] and op.result not in self.used for op in accesses
+        )
+
     def conflict(self, earlier: Op, loop: Op | None, later: Op) -> bool:
         if earlier.name in LOADS and later.name in LOADS:
             return False
@@ -96,6 +104,9 @@ class _Hazards:
         is_one_tensor = self.tensors.may_be_one(earlier, later)
         if "buffer" in earlier.attrs:  # a pipelined load is followed by a barrier before its tile is used
             return is_one_tensor
+        if earlier.name in ATOMICS or later.name in ATOMICS:
+            is_in_one_thread = earlier.name == later.name == "atomic"
+            return is_one_tensor and not is_in_one_thread and not self.commute(earlier, later)
         if first is None and second is None:
             # Each thread does the whole access, so the last store of all is the last of some thread.
             may_be_in_place = earlier.name in LOADS and earlier.operands[0].type == later.operands[0].type
@@ -118,12 +129,15 @@ class _Hazards:
 
     def scan(self, block: Block, pending: frozenset[_Earlier]) -> None:
         for op in block.ops:
-            if op.name in LOADS | _STORES and op.operands[0].type.space == "global":
+            order = op.attrs["order"] if op.name in ATOMICS else None
+            if order in RELEASING:
+                pending = frozenset()
+            if op.name in LOADS | _STORES | ATOMICS and op.operands[0].type.space == "global":
                 if op in self.need_barriers or any(self.conflict(*earlier, op) for earlier in pending):
                     self.need_barriers.add(op)
                     pending = frozenset()
                 pending |= {_Earlier(op)}
-            elif op.name == "atomic" or (
+            if order in ACQUIRING or (
                 op.name == "barrier" and (op.attrs["phase"], op.attrs["memory"]) == ("both", "all")
             ):
                 pending = frozenset()

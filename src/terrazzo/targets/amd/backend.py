@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from terrazzo.diagnostics import warn_once
-from terrazzo.formats.dtypes import float16
+from terrazzo.formats.dtypes import float16, int32, int64
 from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.types import Type
 from terrazzo.lang.errors import CompileError
@@ -22,6 +22,7 @@ from terrazzo.targets.gpu.target import kernel_symbol
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
 from terrazzo.targets.llvm import codegen
 from terrazzo.targets.llvm.codegen import LlvmBackend
+from terrazzo.targets.llvm.emitter import HALVES
 
 TRIPLE = "amdgcn-amd-amdhsa"
 _ZIG = ("ziglang", "ziglang/zig", "gpu")
@@ -232,6 +233,51 @@ attributes #1 = {{convergent nounwind {listed}}}
     def load_metadata(self, pointer: Type) -> str:
         """LLVM would wait for every direct copy before each load from LDS, unless told that they differ."""
         return ", !alias.scope !1, !noalias !0" if pointer.space == "shared" else ""
+
+    def atomic_metadata(self, op: Op) -> str:
+        """Float atomics are lost on fine-grained host memory, so LLVM loops unless told that this is none."""
+        is_local = op.result.type.dtype.is_float and op.attrs["scope"] != "system"
+        return ", !amdgpu.no.fine.grained.memory !{}" if is_local else ""
+
+    def emit_atomic(self, op: Op) -> str:
+        """Update a single 16-bit float, or a float's extreme in LDS, by compare-exchanges of its word.
+
+        LLVM's own loop starts with a plain load, which cannot be told from a race or an overrun.
+        """
+        (pointer, *_, value), type, combine = op.operands, op.result.type, op.attrs["combine"]
+        is_half = type.is_scalar and type.dtype.bits == 16
+        is_extreme = type.dtype.is_float and combine in ("min", "max")
+        if not (is_half or (is_extreme and pointer.type.space == "shared")):
+            return super().emit_atomic(op)
+        word = Type(int64 if type.dtype.bits == 64 else int32)
+        bits, number = self.spell(word), HALVES.get(type.dtype) or self.spell(type)
+        lanes, lane = f"<{1 + is_half} x {number}>", "0"
+        if is_half:
+            address = self.let(f"ptrtoint {self.typed(pointer)} to i32")
+            lane = self.let(f"and i32 {self.let(f'lshr i32 {address}, 1')}, 1")
+            step = self.let(f"sub i32 0, {lane}")
+            pointer = self.bind(
+                pointer.type, self.let(f"getelementptr i16, {self.typed(pointer)}, i32 {step}")
+            )
+        given = self.let(f"bitcast {self.typed(value)} to {number}")
+        before, again, after = self.label, self.fresh("exchange"), self.fresh("after")
+        self.do(f"br label %{again}")
+        self.start(again)
+        seen = self.fresh("%v")
+        guess = self.let(f"phi {bits} [0, %{before}], [{seen}, %{again}]")
+        numbers = self.let(f"bitcast {bits} {guess} to {lanes}")
+        old = self.let(f"extractelement {lanes} {numbers}, i32 {lane}")
+        if combine == "add":
+            given = self.let(f"fadd {number} {old}, {given}")
+        elif is_extreme:
+            given = self.let(f"call {number} @llvm.{combine}imum({number} {old}, {number} {given})")
+        numbers = self.let(f"insertelement {lanes} {numbers}, {number} {given}, i32 {lane}")
+        words = [self.bind(word, each) for each in (guess, self.let(f"bitcast {lanes} {numbers} to {bits}"))]
+        exchange = Op("atomic", [pointer, *words], [Var(word)], op.attrs | {"combine": "compare_exchange"})
+        self.do(f"{seen} = freeze {bits} {super().emit_atomic(exchange)}")
+        self.do(f"br i1 {self.let(f'icmp eq {bits} {seen}, {guess}')}, label %{after}, label %{again}")
+        self.start(after)
+        return self.let(f"bitcast {number} {old} to {self.spell(type)}")
 
     def emit_copy(self, op: Op) -> str | None:
         result = super().emit_copy(op)

@@ -207,8 +207,9 @@ class GpuEmitter(Emitter):
         above, below = self.let(f"icmp sle {low}, {lane}"), self.let(f"icmp sgt {high}, {lane}")
         return self.let(f"and i1 {above}, {below}"), self.let(f"mul {stride}, {lane}")
 
-    def atomic_scope(self, pointer: Type) -> str:
-        return f'syncscope("{self.device_scope if pointer.space == "global" else self.workgroup_scope}")'
+    def atomic_scope(self, scope: str) -> str:
+        names = {"workgroup": self.workgroup_scope, "device": self.device_scope}
+        return f'syncscope("{names[scope]}")' if scope in names else ""
 
     def emit_alloc(self, op: Op) -> str:
         if op.result.type.space == "shared":

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from terrazzo.formats.dtypes import DType, bool_, float16, float32, float64
+from terrazzo.formats.dtypes import DType, bfloat16, bool_, float16, float32, float64
 from terrazzo.ir.nodes import Block, Op, Var
-from terrazzo.ir.spec import LIBRARY_FUNCTIONS
+from terrazzo.ir.spec import ACQUIRING, LIBRARY_FUNCTIONS
 from terrazzo.ir.types import Type
 
 _MAX_PATHS = 1 << 18  # some tens of milliseconds
@@ -50,7 +50,9 @@ _ATOMICS = {
     "min": ("fminimum", "min", "umin"),
     "max": ("fmaximum", "max", "umax"),
     "exchange": ("xchg", "xchg", "xchg"),
+    **{name: ("", name, name) for name in ("and", "or", "xor")},
 }
+HALVES = {float16: "half", bfloat16: "bfloat"}
 _COLUMNS = {"float": 0, "int": 1, "uint": 2, "bool": 2}
 _FLOATS = {float32: "float", float64: "double"}
 
@@ -275,18 +277,32 @@ class Emitter:
     def emit_prefetch(self, op: Op) -> None:
         self.do(f"call void @llvm.prefetch.p0({self.typed(*op.operands)}, i32 0, i32 3, i32 1)")
 
-    def atomic_scope(self, pointer: Type) -> str:
+    def atomic_scope(self, scope: str) -> str:
+        return ""
+
+    def atomic_metadata(self, op: Op) -> str:
         return ""
 
     def emit_atomic(self, op: Op) -> str:
-        type = op.result.type
-        operands = f"{self.typed(*op.operands)} {self.atomic_scope(op.operands[0].type)}"
-        if op.attrs["combine"] == "compare_exchange":
-            pair = self.let(f"cmpxchg {operands} acq_rel acquire")
+        type, combine, order = op.result.type, op.attrs["combine"], op.attrs["order"]
+        order = "monotonic" if order == "relaxed" or "is_fenced" in op.attrs else order
+        (pointer, *values), scope = op.operands, self.atomic_scope(op.attrs["scope"])
+        if combine == "compare_exchange":
+            on_failure = "acquire" if order in ACQUIRING else "monotonic"
+            pair = self.let(f"cmpxchg {self.typed(*op.operands)} {scope} {order} {on_failure}")
             return self.let(f"extractvalue {{{self.spell(type)}, i1}} {pair}, 0")
-        return self.let(
-            f"atomicrmw {_ATOMICS[op.attrs['combine']][_COLUMNS[type.dtype.kind]]} {operands} acq_rel"
+        carried = computed = self.spell(type)
+        if type.dtype in HALVES and combine != "exchange":
+            computed = shaped_text(type, HALVES[type.dtype])
+        value = self.let(f"bitcast {self.typed(*values)} to {computed}")
+        operation = (
+            f"{_ATOMICS[combine][_COLUMNS[type.dtype.kind]]} {self.typed(pointer)}, {computed} {value}"
         )
+        old = self.let(f"atomicrmw {operation} {scope} {order}{self.atomic_metadata(op)}")
+        return self.let(f"bitcast {computed} {old} to {carried}")
+
+    def emit_fence(self, op: Op) -> None:
+        self.do(f"fence {self.atomic_scope(op.attrs['scope'])} {op.attrs['order']}")
 
     # Control flow
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
+from terrazzo.formats.dtypes import float16
 from terrazzo.ir.nodes import Function, Op
+from terrazzo.ir.types import Type
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
@@ -81,6 +83,22 @@ def _resources_of(log: str) -> Resources:
     )
 
 
+_SCOPES = {"workgroup": "cta", "device": "gpu", "system": "sys"}
+
+
+def _atomic_instruction(combine: str, type: Type) -> str | None:
+    """The operation and type of PTX's `atom`, or None for what takes a compare-exchange."""
+    dtype = type.dtype
+    if dtype.bits == 16:
+        name = "f16" if dtype is float16 else "bf16"
+        return f"add.noftz.{name}{'x2' * type.is_vector}" if combine == "add" else None
+    if combine == "add":
+        return f"add.{'f' if dtype.is_float else 'u'}{dtype.bits}"
+    if combine in ("min", "max"):
+        return None if dtype.is_float else f"{combine}.{'s' if dtype.kind == 'int' else 'u'}{dtype.bits}"
+    return None if combine == "compare_exchange" else f"{combine.replace('exchange', 'exch')}.b{dtype.bits}"
+
+
 class NvidiaEmitter(GpuEmitter):
     device_scope, workgroup_scope, private_pointer = "device", "block", "ptr"
 
@@ -119,14 +137,23 @@ attributes #1 = {{convergent nounwind "nvvm.reqntid"="{self.kernel.threads}" "nv
         )
 
     def emit_atomic(self, op: Op) -> str:
-        """LLVM 22 drops the ordering of all atomics but the compare-exchange (LLVM PR 179553)."""
-        if op.attrs["combine"] == "compare_exchange":
+        """LLVM 22 drops the order and scope of all atomics but the compare-exchange (LLVM PR 179553)."""
+        if (instruction := _atomic_instruction(op.attrs["combine"], op.result.type)) is None:
             return super().emit_atomic(op)
-        scope = self.atomic_scope(op.operands[0].type)
-        self.do(f"fence {scope} acq_rel")
-        old = super().emit_atomic(op)
-        self.do(f"fence {scope} acq_rel")
-        return old
+        (pointer, value), type, scope = op.operands, op.result.type, op.attrs["scope"]
+        order = "relaxed" if "is_fenced" in op.attrs else op.attrs["order"]
+        bits = type.size * type.dtype.bits
+        address = self.let(f"ptrtoint {self.typed(pointer)} to i64")
+        word, register = (
+            self.let(f"bitcast {self.typed(value)} to i{bits}"),
+            {16: "h", 32: "r", 64: "l"}[bits],
+        )
+        text = f"atom.{order}.{_SCOPES[scope]}.{pointer.type.space}.{instruction} $0, [$1], $2;"
+        constraints = f"={register},l,{register},~{{memory}}"
+        old = self.let(
+            f'call i{bits} asm sideeffect "{text}", "{constraints}"(i64 {address}, i{bits} {word})'
+        )
+        return self.let(f"bitcast i{bits} {old} to {self.spell(type)}")
 
     def emit_barrier(self, op: Op) -> None:
         """A split barrier's wait is a full barrier here, and its arrive is nothing."""

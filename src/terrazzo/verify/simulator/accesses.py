@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from terrazzo.formats.dtypes import DType, bool_
+from terrazzo.host.tensors import numpy_dtype
+from terrazzo.ir.spec import ACQUIRING, RELEASING
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES
 from terrazzo.verify.simulator.arithmetic import Array, Computation, as_bytes, carrier, elementwise
 from terrazzo.verify.simulator.code import Step
@@ -29,15 +31,26 @@ _EXCHANGES: dict[str, Computation] = {
 }
 
 
+def _update_of(combine: str, dtype: DType) -> Computation:
+    compute = elementwise(combine, dtype)
+    if compute is None or dtype.bits >= 32:
+        return compute or _EXCHANGES[combine]
+
+    def on_halves(*operands: Array) -> Array:
+        wide = compute(*(each.view(numpy_dtype(dtype)).astype(np.float32) for each in operands))
+        return wide.astype(numpy_dtype(dtype)).view(carrier(dtype))
+
+    return on_halves
+
+
 def update_in_turn(
     storage: Storage, places: Array, dtype: DType, combine: str, operands: list[Array]
 ) -> tuple[Array, bool]:
     """Serialises atomics that share an address. Returns the old values, and whether memory changed."""
-    update = elementwise(combine, dtype) or _EXCHANGES[combine]
-    found = np.empty((len(places), 1), carrier(dtype))
+    update, found = _update_of(combine, dtype), np.empty(operands[0].shape, carrier(dtype))
 
     def try_rows(rows: Array) -> Array:
-        found[rows] = storage.read(places[rows], dtype.itemsize).view(found.dtype)
+        found[rows] = storage.read(places[rows], found[0].nbytes).view(found.dtype)
         return as_bytes(update(found[rows], *(each[rows] for each in operands)))
 
     by_place = places.argsort(kind="stable")
@@ -57,6 +70,10 @@ _VERBS = {
     "read": ("reads", "read"),
     "write": ("writes", "wrote"),
     "atomic": ("atomically updates", "updated"),
+    "workgroup atomic": (
+        "atomically updates, in its workgroup's scope,",
+        "updated, in its workgroup's scope,",
+    ),
 }
 
 
@@ -146,19 +163,26 @@ class Accesses:
             self._write(rows, as_bytes(group.own_rows(operands[-1])[wanted][:, None]))
 
     def atomic(self, step: Step, group: ThreadGroup, pointer: Array, *operands: Array) -> Array:
-        dtype, combine = step.op.result.type.dtype, step.op.attrs["combine"]
-        whole = self._whole(step, group, pointer, dtype.itemsize)
-        whole = whole._replace(alignment=dtype.itemsize)
-        results = np.empty((len(whole.threads), 1), carrier(dtype))
+        type, (combine, order, scope) = (
+            step.op.result.type,
+            map(step.op.attrs.get, ("combine", "order", "scope")),
+        )
+        size, is_local = type.size * type.dtype.itemsize, scope == "workgroup"
+        whole = self._whole(step, group, pointer, size)._replace(alignment=size)
+        results = np.empty((len(whole.threads), type.size), carrier(type.dtype))
         for allocation, rows, places, kept in self._located(whole, "atomic"):
             storage, given = allocation.storage, [group.own_rows(each)[kept] for each in operands]
             self._check_initialised(allocation, rows, places)
-            time = self._check_order(allocation, rows, places, "atomic")
-            results[kept], has_changed = update_in_turn(storage, places, dtype, combine, given)
+            action: Action = "workgroup atomic" if is_local and allocation.space == "global" else "atomic"
+            time = self._check_order(allocation, rows, places, action)
+            results[kept], has_changed = update_in_turn(storage, places, type.dtype, str(combine), given)
             self.writes, self.signals = self.writes + has_changed, self.signals + has_changed
-            if time:
+            acquires, releases = step.observes and order in ACQUIRING, order in RELEASING
+            if time and (acquires or releases):
                 threads, words = rows.threads + self.batch.first_thread, storage.words(places)
-                self.batch.ordering.note_atomics(time, threads, words, acquires=step.observes)
+                self.batch.ordering.note_atomics(
+                    time, threads, words, acquires=acquires, releases=releases, is_local=is_local
+                )
         return group.spread(results)
 
     # Which bytes

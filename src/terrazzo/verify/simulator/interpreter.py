@@ -63,7 +63,7 @@ class Interpreter:
             "await_copies": copies.wait,
             "barrier": collectives.barrier,
             **dict.fromkeys(("shuffle", "wave_shuffle"), collectives.shuffle),
-            **dict.fromkeys(("hint", "prefetch"), lambda *ignored: None),
+            **dict.fromkeys(("hint", "prefetch", "fence"), lambda *ignored: None),
             "print": self._print,
             "fail": self._fail,
             "return": lambda *arguments: None if accesses.atom else collectives.end(*arguments),

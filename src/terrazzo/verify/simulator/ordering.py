@@ -23,6 +23,7 @@ TIME_SHIFT = BY_WAVE.bit_length()
 # The access is part of a copy that has not been awaited, and so later than any time.
 IN_FLIGHT = 1 << 62
 
+_SCRAMBLE = 0x5851F42D4C957F2D  # hashes a workgroup's number into all 64 bits of a word's key
 _PASTS_KEPT = 1 << 24  # in times, of all threads
 
 SPACES = {"all": ("shared", "global"), "shared": ("shared",)}
@@ -65,27 +66,33 @@ class _Barrier:
 
 @dataclass
 class _Atomics:
-    """One step's logged atomics, in execution order. Each releases, and acquires if its result is read."""
+    """One step's logged atomics, in execution order.
+
+    A release is seen by each later acquire on the same *channel*. A word has a channel for each workgroup,
+    and one for all the atomics whose scope is wider than that.
+    """
 
     time: int
     threads: Array
-    words: Array
+    channels: Array
     acquires: bool
+    releases: bool
 
     @cached_property
     def distinct(self) -> tuple[Array, Array]:
-        return np.unique(self.words, return_inverse=True)
+        return np.unique(self.channels, return_inverse=True)
 
     def extend(self, past: _Past, space: str) -> None:
-        words, word_of = self.distinct
+        channels, channel_of = self.distinct
         count = len(self.threads)
-        last_seen = np.where(np.isin(words, list(past.acquired)), count, -1)
+        last_seen = np.where(np.isin(channels, list(past.acquired)), count, -1)
         if self.acquires:
             turns = (past.until[self.threads] > self.time).nonzero()[0]
-            np.maximum.at(last_seen, word_of[turns], turns)
-            past.acquired.update(self.words[turns].tolist())
-        released = self.threads[np.arange(count) <= last_seen[word_of]]
-        past.until[released] = np.maximum(past.until[released], self.time + 1)
+            np.maximum.at(last_seen, channel_of[turns], turns)
+            past.acquired.update(self.channels[turns].tolist())
+        if self.releases:
+            released = self.threads[np.arange(count) <= last_seen[channel_of]]
+            past.until[released] = np.maximum(past.until[released], self.time + 1)
 
 
 class Ordering:
@@ -117,10 +124,14 @@ class Ordering:
             size = self.grid.workgroup_size
             self._note(_Barrier(self.tick(op), SPACES[memory], size, workgroups, teams, arrivals))
 
-    def note_atomics(self, time: int, threads: Array, words: Array, *, acquires: bool) -> None:
+    def note_atomics(
+        self, time: int, threads: Array, words: Array, *, acquires: bool, releases: bool, is_local: bool
+    ) -> None:
         if acquires:
             self.last_acquire[threads] = time
-        self._note(_Atomics(time, threads, words, acquires))
+        in_workgroup = words ^ (threads // self.grid.workgroup_size + 1) * _SCRAMBLE
+        for channels in (in_workgroup,) if is_local else (in_workgroup, words):
+            self._note(_Atomics(time, threads, channels, acquires, releases))
 
     def _note(self, entry: _Barrier | _Atomics) -> None:
         self.log.append(entry)

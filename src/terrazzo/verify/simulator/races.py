@@ -10,16 +10,17 @@ from terrazzo.ir.nodes import Op
 from terrazzo.verify.simulator.arithmetic import Array
 from terrazzo.verify.simulator.ordering import IN_FLIGHT, THREAD, TIME_SHIFT, Ordering, time_of
 
-Action = Literal["read", "write", "atomic"]
+Action = Literal["read", "write", "atomic", "workgroup atomic"]
 # A cell has the stamp of its latest access of each kind. To find a clash with any of many readers it is
 # enough to keep two more: the latest from another thread of the same workgroup, and from another one.
 _LATEST, _OTHER_THREAD, _OTHER_WORKGROUP = range(3)
-_READS, _WRITES, _ATOMICS = ([(action, slot) for slot in range(3)] for action in get_args(Action))
+_READS, _WRITES, _ATOMICS, _LOCALS = ([(action, slot) for slot in range(3)] for action in get_args(Action))
 # What each kind of access is checked against. A cell's other writers wrote the same as its latest.
 _CLASHES: dict[Action, list[tuple[Action, int]]] = {
-    "read": [_WRITES[_LATEST], *_ATOMICS],
-    "write": [*_WRITES, *_READS, *_ATOMICS],
-    "atomic": [*_WRITES, *_READS],
+    "read": [_WRITES[_LATEST], *_ATOMICS, *_LOCALS],
+    "write": [*_WRITES, *_READS, *_ATOMICS, *_LOCALS],
+    "atomic": [*_WRITES, *_READS, *_LOCALS],
+    "workgroup atomic": [*_WRITES, *_READS, *_ATOMICS, *_LOCALS],
 }
 _LARGEST_CELL = 64
 _PAGE = 4096
@@ -107,12 +108,17 @@ class History:
         lost = winners != stamps
         if lost.any():
             self._keep_others(touch.action, cells, np.where(lost, stamps, 0), winners)
+            if touch.action == "workgroup atomic":
+                clashes += self._first(touch.action, winners, ~self._in_one_workgroup(winners, stamps))
             if values is not None:
                 self.joint_writes[time_of(int(touch.stamps[0]))] = touch
                 if len(self.joint_writes) > _JOINT_WRITES_KEPT:
                     del self.joint_writes[next(iter(self.joint_writes))]
                 clashes += self._first("write", winners, lost & self._differ(values.written, values.after))
         return clashes
+
+    def _in_one_workgroup(self, stamps: Array, others: Array) -> Array:
+        return np.asarray((stamps ^ others) & THREAD < self.ordering.grid.workgroup_size)
 
     def _keep_others(self, action: Action, cells: Array, displaced: Array, winners: Array) -> None:
         if displaced.max() < self.ordering.settled[self.space]:
@@ -141,6 +147,8 @@ class History:
                 earlier[is_harmless] = 0
             elif superseded is not None:
                 earlier[earlier < superseded] = 0
+            if "atomic" in action and "atomic" in touch.action:
+                earlier[self._in_one_workgroup(earlier, touch.stamps[:, None])] = 0
             unordered = self.ordering.unordered(earlier, threads, self.space)
             if unordered is not None:
                 clashes += self._first(action, earlier, unordered)

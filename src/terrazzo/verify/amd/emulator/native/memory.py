@@ -16,7 +16,8 @@ def _holds(
     wave: Wave, region: tz.Index, address: tz.Index, count: tz.Index, writes: tz.Index, slack: tz.Index
 ) -> tz.Scalar | bool:
     start, end = wave.regions[region, START], wave.regions[region, END]
-    inside = (address >= start) & (address < end) & (address + count <= ((end + slack) & ~slack))
+    first = start & ~(slack * writes)
+    inside = (address >= first) & (address < end) & (address + count <= ((end + slack) & ~slack))
     return inside & (wave.regions[region, WRITABLE] >= writes)
 
 
@@ -24,7 +25,10 @@ def _holds(
 def locate_global(
     wave: Wave, addresses: tz.Index, counts: tz.Index, writes: tz.Index, slack: tz.Index
 ) -> None:
-    """Bounds-checks each lane's global access, which may overrun a region to a multiple of `slack + 1`."""
+    """Bounds-checks each lane's global access, which may overrun a region to a multiple of `slack + 1`.
+
+    A write may do so at either end.
+    """
     region = wave.status[state.LAST_REGION]
     for lane in range(wave.lanes):
         count = word(wave, counts, lane)
@@ -34,9 +38,9 @@ def locate_global(
         if not _holds(wave, region, address, count, writes, slack):
             fault = state.WILD_GLOBAL
             for region in range(wave.regions.shape[0]):
+                if _holds(wave, region, address, count, writes, slack):
+                    break
                 if _holds(wave, region, address, count, 0, slack):
-                    if wave.regions[region, WRITABLE] >= writes:
-                        break
                     fault = state.READ_ONLY
             else:
                 fail(wave, fault, address, count << 8 | lane)

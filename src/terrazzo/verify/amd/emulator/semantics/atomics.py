@@ -29,7 +29,9 @@ def _atomic(family: str, kind: str, combine: Combine, operands: int, op: Operand
     else:
         values = [op.rows(source, words * operands).word(at * words).view(kind) for at in range(operands)]
     is_scalar = family.startswith("s")
-    request = Request(4 * words, state.ATOMIC, steps.zero, steps.lane == 0 if is_scalar else op.mask)
+    # No atomic is 16 bits wide, so a tensor's first or last half is swapped with the rest of its word.
+    slack = 3 * (operands == 2)
+    request = Request(4 * words, state.ATOMIC, steps.zero, steps.lane == 0 if is_scalar else op.mask, slack)
     located = SPACES[family](op, address, request)
     waiting, found = steps.join(located.counts), steps.join(*[0] * words, kind=kind)
 

@@ -21,6 +21,7 @@ class Request(NamedTuple):
     access: int  # READ, WRITE or ATOMIC.
     data: Lanes  # What a WRITE stores.
     mask: Lanes
+    slack: int = 0  # See `locate_global`.
 
 
 class Located(NamedTuple):
@@ -75,7 +76,7 @@ def _flat_address(op: Operands, operands: Sequence[int], request: Request) -> La
 
 def global_space(op: Operands, operands: Sequence[int], request: Request) -> Located:
     counts = request.mask & request.size
-    _in_global(op, _flat_address(op, operands, request), counts, request)
+    _in_global(op, _flat_address(op, operands, request), counts, request, request.slack)
     return Located(counts, ((state.VECTOR, op.steps.all),))
 
 
