@@ -31,7 +31,7 @@ def test_one_chip_beside_triton(monkeypatch):
     pytest.importorskip("triton")
     with_tools("gfx950")
     monkeypatch.setattr(gpus, "STAGES", (2,))
-    report = json.loads(bench("--gpus", "gfx950", "--json").stdout)
+    report = json.loads(bench("--gpus", "gfx950", "--op", "fp8_gemm", "--json").stdout)
     assert report["static"] and [one["contender"] for one in report["figures"]] == ["terrazzo", "triton"]
     for one in report["figures"]:
         loop = one["main_loop"]
@@ -55,12 +55,8 @@ def test_the_triton_kernel_computes_the_same_product(chip, descriptors):
     x, w = (rng.standard_normal((rows, k)).astype(fp8) for rows in (m, n))
     x_scale, w_scale = (np.exp2(rng.uniform(-3, 3, (rows, 3))).astype(np.float32) for rows in (m, 2))
     out = np.zeros((m, n), ml_dtypes.bfloat16)
-    kernel, _ = gpus.compile_triton(CHIPS[chip], gpus.TritonConfig(4, 2, 32, descriptors))
-    arguments = x, w, x_scale, w_scale, out, *np.int32([m, n, k, 3]), None, None
-    threads = 4 * CHIPS[chip].wave_size
-    tz.verify.run_code_object(
-        kernel.asm["hsaco"], kernel.name, (2, 2), threads, arguments, kernel.metadata.shared
-    )
+    binary = gpus.compile_triton(CHIPS[chip], gpus.TritonConfig(4, 2, 32, descriptors))
+    binary.emulate((2, 2), (x, w, x_scale, w_scale, out, m, n, k, 3))
     scaled_w = w.astype(np.float64) * w_scale.repeat(128, 0).repeat(128, 1)
     expected = (x.astype(np.float64) * x_scale.repeat(128, 1)) @ scaled_w.T
     errors = np.linalg.norm(out.astype(np.float64) - expected, axis=1) / np.linalg.norm(expected, axis=1)
@@ -96,6 +92,7 @@ def test_the_tables_say_that_they_are_static():
         (["--gpus", "gfx950,avx2"], "an item of --gpus is 'avx2'"),
         (["--gpus", "all", "--peers", "torch"], "it should be triton or none"),
         (["--gpus", "all", "-m", "4"], "one fixed problem"),
+        (["--gpus", "all", "--op", "linear"], "it should list some of fp8_gemm, matmul"),
     ],
 )
 def test_bad_options_are_named(arguments, message):

@@ -1,23 +1,23 @@
-"""The suite of `--gpus`: static figures of the block-scaled FP8 GEMM, beside Triton's.
+"""The suite of `--gpus`: static figures of the block-scaled FP8 GEMM, and the examples' counts (`counts/`).
 
-They are read from compiled code and from the simulator; nothing runs on a GPU.
+Both stand beside Triton's. They come from compiled code, the simulator and the emulator, never from a GPU.
 """
 
-import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import product
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from typing import NamedTuple
 
 import numpy as np
 
 import terrazzo as tz
+from terrazzo.bench.counts import suite as counts
+from terrazzo.bench.counts.cases import CASES
+from terrazzo.bench.cross_compile import TRITON_BACKENDS, TritonBinary, cross_compile
 from terrazzo.bench.harness import Options, Progress, split_list
-from terrazzo.bench.packages import is_installed, load
+from terrazzo.bench.packages import is_installed
 from terrazzo.bench.report import Goal, Report, Table
 from terrazzo.bundle.compiling.arguments import LinearOptions, linear_call
 from terrazzo.bundle.compiling.compilation import Compilation
@@ -30,8 +30,7 @@ from terrazzo.ops.gemm.gpu.kernel import gemm_kernel, launch_gemm
 from terrazzo.ops.gemm.operands import BLOCK_K, Epilogue, Matrix
 from terrazzo.passes import lower_to_threads
 from terrazzo.runtime.jit.compile_key import CompileKey
-from terrazzo.targets.amd.backend import resources_of
-from terrazzo.targets.backend import Backend, Resources
+from terrazzo.targets.backend import Resources
 from terrazzo.targets.cpu.host import host_target
 from terrazzo.targets.gpu.assembly import CLASSES, InstructionMix
 from terrazzo.targets.gpu.binary import Binary, build
@@ -45,6 +44,8 @@ _X_SCHEME, _W_SCHEME = SCHEMES["fp8-group128"], SCHEMES["fp8-block128"]
 # Triton's tile, and the numbers of waves and stages that it is tried with.
 TILE = 128
 WAVES, STAGES = (4, 8), (2, 3)
+_TRITON_OPTIONS = {"rocm": {"matrix_instr_nonkdim": 16}}
+FP8_GEMM = "fp8_gemm"  # its name in --op
 
 
 class Facts(NamedTuple):
@@ -188,37 +189,6 @@ def _measure_ours(target: GpuTarget, contender: str, *, is_fnuz: bool) -> Figure
     )
 
 
-class _TritonBackend(NamedTuple):
-    """How Triton is asked for one of our backends' chips, and how its output is read."""
-
-    chip: Callable[[str], tuple[str, str | int]]
-    pointer_hints: list[list[object]]  # what Triton's launcher would find out about the operands
-    options: dict[str, int]
-    stages: tuple[str, str]  # the keys of the binary and of its assembly
-    resources: Callable[[Any, str], Resources]  # from our backend and the assembly
-
-
-def _ptx_resources(backend: Any, ptx: str) -> Resources:
-    """Assemble Triton's PTX again, with wgmma allowed, since Triton does not keep what ptxas reports."""
-    with_wgmma: Backend = replace(backend, machine=replace(backend.machine, cpu=f"{backend.machine.cpu}a"))
-    return with_wgmma.assemble({"asm": ptx})[1]
-
-
-_ALIGNED, _UNDER_2_GIB = ["tt.divisibility", 16], ["tt.pointer_range", 32]
-_TRITON_BACKENDS = {
-    "rocm": _TritonBackend(
-        lambda name: ("hip", name),
-        [_ALIGNED, _UNDER_2_GIB],
-        {"matrix_instr_nonkdim": 16},
-        ("hsaco", "amdgcn"),
-        lambda backend, assembly: resources_of(assembly),
-    ),
-    "cuda": _TritonBackend(
-        lambda name: ("cuda", int(name.removeprefix("sm_"))), [_ALIGNED], {}, ("cubin", "ptx"), _ptx_resources
-    ),
-}
-
-
 class TritonConfig(NamedTuple):
     waves: int
     stages: int
@@ -226,45 +196,29 @@ class TritonConfig(NamedTuple):
     descriptors: bool = False
 
 
-def compile_triton(target: GpuTarget, config: TritonConfig) -> tuple[Any, float]:
-    """Return Triton's compiled kernel, and the seconds that it took with an empty cache."""
-    triton = load("triton")
-    from terrazzo.bench.triton_kernels import block_scaled_gemm as gemm
+def compile_triton(target: GpuTarget, config: TritonConfig) -> TritonBinary:
+    from terrazzo.bench.triton_kernels import block_scaled_gemm
 
-    backend = _TRITON_BACKENDS[target.backend.name]
-    codes = "*fp8e4b8" if facts_of(target).is_fnuz else "*fp8e4nv"
-    pointers, sizes = (codes, codes, "*fp32", "*fp32", "*bf16"), (*PROBLEM, PROBLEM[2] // TILE)
-    types = (*pointers, *["i32"] * len(sizes), *["constexpr"] * 3)
-    hints = {(at,): backend.pointer_hints for at in range(len(pointers))}
-    hints |= {(at,): [_ALIGNED] for at, size in enumerate(sizes, len(pointers)) if size % 16 == 0}
-    constants = {"BLOCK_M": config.block_m, "TILE": TILE, "DESCRIPTORS": config.descriptors}
-    chip = triton.backends.compiler.GPUTarget(*backend.chip(target.name), target.wave_size)
-    settings = {"num_warps": config.waves, "num_stages": config.stages, **backend.options}
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        patch.dict(os.environ, TRITON_CACHE_DIR=cache, TRITON_DEFAULT_FP_FUSION="1"),
-    ):
-        start = time.perf_counter()
-        source = triton.compiler.ASTSource(
-            gemm, dict(zip(gemm.arg_names, types, strict=True)), constants, hints
-        )
-        kernel = triton.compile(source, chip, settings)
-        return kernel, time.perf_counter() - start
+    codes = tz.float8_e4m3fnuz if facts_of(target).is_fnuz else tz.float8_e4m3fn
+    tensors = [np.empty(0, numpy_dtype(each)) for each in (codes, codes, tz.float32, tz.float32, tz.bfloat16)]
+    arguments = *tensors, *PROBLEM, PROBLEM[2] // TILE, config.block_m, TILE, config.descriptors
+    options = {"num_warps": config.waves, "num_stages": config.stages}
+    return cross_compile(
+        block_scaled_gemm, arguments, target, **options, **_TRITON_OPTIONS.get(target.backend.name, {})
+    )
 
 
 def _triton_figures(target: GpuTarget, config: TritonConfig) -> Figures:
-    kernel, seconds = compile_triton(target, config)
-    backend = _TRITON_BACKENDS[target.backend.name]
-    code, assembly = (kernel.asm[stage] for stage in backend.stages)
+    binary = compile_triton(target, config)
     copies = ", tensor copies" if config.descriptors else ""
     return Figures(
         target.name,
         "triton",
         f"{config.block_m}x{TILE}x{TILE}, waves {config.waves}, stages {config.stages}{copies}",
-        backend.resources(target.backend, assembly),
-        kernel.metadata.shared,
-        *_main_loop(target, code, assembly),
-        seconds,
+        binary.resources,
+        binary.shared_bytes,
+        *_main_loop(target, binary.code, binary.assembly),
+        binary.seconds,
     )
 
 
@@ -278,9 +232,28 @@ def _measure_triton(target: GpuTarget, our_block_m: int) -> Figures:
     return min(fitting, key=lambda each: (each.spills, each.per_matrix_instruction))
 
 
+def _measure_gemm(target: GpuTarget, has_peer: bool) -> tuple[list[Figures], Iterator[Goal]]:
+    _warm_up(target)
+    is_fnuz = facts_of(target).is_fnuz
+    measured = [_measure_ours(target, "terrazzo", is_fnuz=is_fnuz)]
+    if is_fnuz:
+        measured.append(_measure_ours(target, "terrazzo, e4m3fn", is_fnuz=False))
+    peer = _measure_triton(target, chosen_config(target).block_m) if has_peer else None
+    return [*measured, *filter(None, [peer])], judge(measured[0], peer)
+
+
+def _kernel_names(listed: str | None) -> list[str]:
+    known = [FP8_GEMM, *CASES]
+    names = known if listed in (None, "all") else split_list(str(listed))
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"--op has {unknown[0]!r}; with --gpus it should list some of {', '.join(known)}")
+    return names
+
+
 def run(options: Options, progress: Progress) -> Report:
     names, peers = CHIPS if options.gpus == "all" else split_list(str(options.gpus)), options.peers
     targets = [chip_named(name, "an item of --gpus") for name in names]
+    kernels = _kernel_names(options.op)
     if peers not in (None, "triton", "none"):
         raise ValueError(f"--peers is {peers!r}; with --gpus it should be triton or none")
     versions = {"terrazzo": terrazzo_version()}
@@ -291,31 +264,33 @@ def run(options: Options, progress: Progress) -> Report:
         versions["triton"] = version("triton")
     figures: list[Figures] = []
     goals: list[Goal] = []
+    rows: list[counts.Row] = []
     for target in targets:
-        progress(f"{target.name}: compiling and simulating")
-        _warm_up(target)
-        is_fnuz = facts_of(target).is_fnuz
-        measured = [_measure_ours(target, "terrazzo", is_fnuz=is_fnuz)]
-        if is_fnuz:
-            measured.append(_measure_ours(target, "terrazzo, e4m3fn", is_fnuz=False))
-        has_peer = has_triton and target.backend.name in _TRITON_BACKENDS
-        peer = _measure_triton(target, chosen_config(target).block_m) if has_peer else None
-        figures += [*measured, *filter(None, [peer])]
-        goals += judge(measured[0], peer)
+        has_peer = has_triton and target.backend.name in TRITON_BACKENDS
+        if FP8_GEMM in kernels:
+            progress(f"{target.name}: {FP8_GEMM}")
+            measured, judged = _measure_gemm(target, has_peer)
+            figures += measured
+            goals += judged
+        if examples := [name for name in kernels if name in CASES]:
+            rows += counts.measure(examples, target, has_peer, progress)
+    counted = counts.report(rows)
     data = {"static": True, "problem": PROBLEM, "versions": versions, "figures": figures, "skipped": skipped}
-    return Report(goals, data, describe(figures, versions, skipped))
+    sections = [*describe(figures, versions, skipped), *counted.sections]
+    return Report([*goals, *counted.goals], {**data, **counted.data}, sections, counted.is_correct)
 
 
 def describe(figures: Sequence[Figures], versions: dict[str, str], skipped: list[str]) -> list[Table | str]:
+    tools = "; ".join(f"{name}: {version}" for name, version in versions.items())
+    heading = "\n".join(["Static figures and emulated counts. Nothing here ran on a GPU.", tools, *skipped])
+    if not figures:
+        return [heading]
     shapes = {one.target: "x".join(map(str, facts_of(CHIPS[one.target]).shape)) for one in figures}
     lines = [
-        "Static figures: read from compiled code and the simulator. Nothing here ran on a GPU.",
         "Block-scaled FP8 GEMM, f32 scales, M = {}, N = {}, K = {}.".format(*PROBLEM),
-        "; ".join(f"{name}: {version}" for name, version in versions.items()),
         "Ratio: the main loop's instructions for each matrix instruction of the shape "
         + ", ".join(f"{shape} ({target})" for target, shape in shapes.items())
         + ". Conflicts: cycles lost in loops, in a small simulated problem.",
-        *skipped,
     ]
 
     def table(title: str, cells: Callable[[Figures], dict[str, object]], labels: int = 2) -> Table:
@@ -323,6 +298,7 @@ def describe(figures: Sequence[Figures], versions: dict[str, str], skipped: list
         return Table(title, ("Target", "Contender", *cells(figures[0])), rows, labels, is_grouped=True)
 
     return [
+        heading,
         "\n".join(lines),
         table("Kernels", Figures.kernel_cells, labels=3),
         table("Main loop", Figures.loop_cells),

@@ -32,7 +32,7 @@ _SELECTIVE = ("op", "shape", "m", "threads", "peers", "plot")
 # Each but the first, which is the default, is chosen by the option of its name.
 SUITES = {
     "operators": Suite("operators.suite", _SELECTIVE),
-    "gpus": Suite("gpus", ("peers", "threads"), "has one fixed problem"),
+    "gpus": Suite("gpus", ("op", "peers", "threads"), "has one fixed problem for each kernel"),
     "model": Suite("models", ("threads",), "has fixed prompts and peers"),
     "engine": Suite("engine", ("threads",), "has fixed prompts"),
     "long_context": Suite("long_context", ("threads",)),

@@ -102,7 +102,7 @@ def _as_json(value: object) -> object:
     if not is_dataclass(value):
         return str(value)
     # A wrong kernel's error can be NaN, which JSON cannot spell.
-    named = {each.name: getattr(value, each.name) for each in fields(value)}
+    named = {each.name: getattr(value, each.name) for each in fields(value) if each.repr}
     return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in named.items()}
 
 

@@ -8,7 +8,8 @@ import typer
 
 def bench(
     op: Annotated[
-        str | None, typer.Option(help="Operators, such as linear or moe.", show_default="all")
+        str | None,
+        typer.Option(help="Operators, such as linear or moe. With --gpus: kernels.", show_default="all"),
     ] = None,
     shape: Annotated[
         str | None,
@@ -25,7 +26,7 @@ def bench(
     probes: Annotated[bool, typer.Option(help="Also measure call overhead, first calls and memory.")] = True,
     gpus: Annotated[
         str | None,
-        typer.Option(help="Instead: static figures of the GEMM beside Triton's, for these GPUs or 'all'."),
+        typer.Option(help="Instead: instruction counts beside Triton's, for these GPUs or 'all'."),
     ] = None,
     model: Annotated[
         str | None,

@@ -29,7 +29,7 @@ class Count:
     shared_bytes: int
     seconds: float  # to compile
     findings: int | None = None
-    assembly: str = field(default="", repr=False)
+    assembly: str = field(default="", repr=False)  # and so left out of JSON
 
 
 def _spills(resources: Resources) -> int:
