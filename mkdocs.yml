@@ -59,6 +59,7 @@ nav:
           - guides/tensorflow.md
       - Kernels:
           - guides/write-gpu-kernels.md
+          - guides/standard-kernels.md
           - guides/debug-a-kernel.md
           - guides/autotuning.md
           - guides/declare-an-operator.md

@@ -7,7 +7,7 @@ import numpy as np
 import terrazzo as tz
 
 
-@tz.kernel
+@tz.kernel(fast_math=True)
 def softmax(x: tz.Tensor, out: tz.Tensor, block: tz.Const[int]) -> None:
     tz.require(x.shape[1] <= block, f"x has {x.shape[1]} columns, more than a block")
     row, cols = tz.program_id(0), tz.span(0, block)

@@ -7,7 +7,7 @@ import numpy as np
 import terrazzo as tz
 
 
-@tz.kernel
+@tz.kernel(fast_math=True)
 def attend(
     q: tz.Tensor, k: tz.Tensor, v: tz.Tensor, out: tz.Tensor,
     D: tz.Const[int], BLOCK_M: tz.Const[int], BLOCK_N: tz.Const[int],

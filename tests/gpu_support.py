@@ -22,7 +22,7 @@ def _assert_clean(code):
 
 
 @contextmanager
-def _watched(device, inspect):
+def watched(device, inspect):
     run = device.run
 
     def inspect_and_run(launch):
@@ -37,7 +37,7 @@ def _watched(device, inspect):
 def emulated(chip):
     """Every binary that is launched also has to check clean."""
     pytest.importorskip("amd_assembly")
-    with tz.emulate(chip) as device, _watched(device, lambda binary: _assert_clean(binary.code)):
+    with tz.emulate(chip) as device, watched(device, lambda binary: _assert_clean(binary.code)):
         yield device
 
 

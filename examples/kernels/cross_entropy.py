@@ -7,7 +7,7 @@ import numpy as np
 import terrazzo as tz
 
 
-@tz.kernel
+@tz.kernel(fast_math=True)
 def cross_entropy(
     logits: tz.Tensor, labels: tz.Tensor, losses: tz.Tensor, dlogits: tz.Tensor, BLOCK: tz.Const[int] = 4096
 ) -> None:

@@ -14,7 +14,7 @@ import terrazzo as tz
 LOG2_E = math.log2(math.e)
 
 
-@tz.kernel
+@tz.kernel(fast_math=True)
 def flash_attention(
     q: tz.Tensor, k: tz.Tensor, v: tz.Tensor, out: tz.Tensor, lse: tz.Tensor, scale: float,
     D: tz.Const[int], BLOCK_M: tz.Const[int] = 128, BLOCK_N: tz.Const[int] = 64,
@@ -38,7 +38,7 @@ def flash_attention(
     lse[head, rows] = row_max + tz.log2(row_sum)
 
 
-@tz.kernel
+@tz.kernel(fast_math=True)
 def flash_attention_dq(
     q: tz.Tensor, k: tz.Tensor, v: tz.Tensor, out: tz.Tensor, dout: tz.Tensor, lse: tz.Tensor,
     deltas: tz.Tensor, dq: tz.Tensor, scale: float,
@@ -61,7 +61,7 @@ def flash_attention_dq(
     deltas[head, rows], dq[head, rows, features] = delta, acc * scale
 
 
-@tz.kernel
+@tz.kernel(fast_math=True)
 def flash_attention_dkdv(
     q: tz.Tensor, k: tz.Tensor, v: tz.Tensor, dout: tz.Tensor, lse: tz.Tensor, deltas: tz.Tensor,
     dk: tz.Tensor, dv: tz.Tensor, scale: float,

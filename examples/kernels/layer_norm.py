@@ -5,7 +5,7 @@ import numpy as np
 import terrazzo as tz
 
 
-@tz.kernel
+@tz.kernel(fast_math=True)
 def layer_norm(
     x: tz.Tensor, weight: tz.Tensor, bias: tz.Tensor, out: tz.Tensor, means: tz.Tensor, rstds: tz.Tensor,
     eps: float, BLOCK: tz.Const[int],
@@ -21,7 +21,7 @@ def layer_norm(
     out[row, cols] = centered * rstd * weight[cols] + bias[cols]
 
 
-@tz.kernel
+@tz.kernel(fast_math=True)
 def layer_norm_backward(
     x: tz.Tensor, weight: tz.Tensor, means: tz.Tensor, rstds: tz.Tensor, dout: tz.Tensor,
     dx: tz.Tensor, dweights: tz.Tensor, dbiases: tz.Tensor, BLOCK: tz.Const[int],

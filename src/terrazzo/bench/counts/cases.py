@@ -195,3 +195,8 @@ def cross_entropy(rng: np.random.Generator) -> Problem:
     tensors, is_label = (logits, labels, losses, dlogits), np.arange(32_000) == labels[:, None]
     answers = (losses, -np.log(weights[is_label])), (dlogits, weights - is_label)
     return Problem((4,), (*tensors, COLUMNS), (*tensors, 32_000, 32_000, COLUMNS), answers)
+
+
+@_case("kernels/split_k_gemm")
+def split_k_gemm(rng: np.random.Generator) -> Problem:
+    return _gemm(rng, (2, 2, 2), np.float32)

@@ -258,3 +258,77 @@ def cross_entropy(logits, labels, losses, dlogits, stride, N, BLOCK: tl.constexp
         tl.store(
             dlogits + row * stride + cols, tl.where(label >= 0, weights - (cols == label), 0.0), cols < N
         )
+
+
+@triton.jit
+def dropout(x, out, count, p, seed, BLOCK: tl.constexpr):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + offsets, offsets < count)
+    tl.store(out + offsets, tl.where(tl.rand(seed, offsets) >= p, values / (1 - p), 0.0), offsets < count)
+
+
+@triton.jit
+def split_k_gemm(
+    a, b, out, M, N, K, a_row, a_step, b_step, b_col, out_row, out_col,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    cols = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    first, step, ks = tl.program_id(2) * BLOCK_K, tl.num_programs(2) * BLOCK_K, tl.arange(0, BLOCK_K)
+    a_tile = a + (rows % M)[:, None] * a_row + (first + ks)[None, :] * a_step
+    b_tile = b + (first + ks)[:, None] * b_step + (cols % N)[None, :] * b_col
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for k in range(first, K, step):
+        left, right = tl.load(a_tile, ks[None, :] < K - k, 0.0), tl.load(b_tile, ks[:, None] < K - k, 0.0)
+        acc = tl.dot(left, right, acc)
+        a_tile += step * a_step
+        b_tile += step * b_step
+    inside = (rows[:, None] < M) & (cols[None, :] < N)
+    tl.atomic_add(out + rows[:, None] * out_row + cols[None, :] * out_col, acc, inside, sem="relaxed")
+
+
+@triton.jit
+def _compose(earlier_gate, earlier_x, later_gate, later_x):
+    return earlier_gate * later_gate, earlier_x * later_gate + later_x
+
+
+@triton.jit
+def chunked_scan(gates, x, out, stride, count, CHUNK: tl.constexpr):
+    first, state, is_last = tl.program_id(0) * stride, 0.0, tl.arange(0, CHUNK) == CHUNK - 1
+    for start in range(0, count, CHUNK):
+        steps = start + tl.arange(0, CHUNK)
+        factors = tl.load(gates + first + steps, steps < count).to(tl.float32)
+        values = tl.load(x + first + steps, steps < count).to(tl.float32)
+        decays, sums = tl.associative_scan((factors, values), 0, _compose)
+        states = decays * state + sums
+        tl.store(out + first + steps, states, steps < count)
+        state = tl.sum(tl.where(is_last, states, 0.0))
+
+
+@triton.jit
+def grouped_gemm(
+    memory, addresses, sizes, groups, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr
+):
+    """The hints promise what our launch checks: that addresses and rows are multiples of 16 bytes."""
+    tile, ks = tl.program_id(0), tl.arange(0, BLOCK_K)
+    for group in range(groups):
+        a = tl.multiple_of(tl.load(addresses + 3 * group).to(tl.pointer_type(tl.float16)), 16)
+        b = tl.multiple_of(tl.load(addresses + 3 * group + 1).to(tl.pointer_type(tl.float16)), 16)
+        out = tl.multiple_of(tl.load(addresses + 3 * group + 2).to(tl.pointer_type(tl.float16)), 16)
+        M, N = tl.load(sizes + 3 * group), tl.multiple_of(tl.load(sizes + 3 * group + 1), 8)
+        K = tl.multiple_of(tl.load(sizes + 3 * group + 2), 8)
+        tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+        while tile < tiles_m * tiles_n:
+            rows = tile // tiles_n * BLOCK_M + tl.arange(0, BLOCK_M)
+            cols = tile % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N)
+            a_tile = a + (rows % M)[:, None] * K + ks[None, :]
+            b_tile = b + ks[:, None] * N + (cols % N)[None, :]
+            acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+            for k in range(0, K, BLOCK_K):
+                left = tl.load(a_tile, ks[None, :] < K - k, 0.0)
+                acc = tl.dot(left, tl.load(b_tile, ks[:, None] < K - k, 0.0), acc)
+                a_tile += BLOCK_K
+                b_tile += BLOCK_K * N
+            tl.store(out + rows[:, None] * N + cols[None, :], acc, (rows[:, None] < M) & (cols[None, :] < N))
+            tile += tl.num_programs(0)
+        tile -= tiles_m * tiles_n
