@@ -88,9 +88,9 @@ def _takes(ins: Types, outs: Types, attrs: Attrs) -> bool:
 
 
 def _multiplies(ins: Types, outs: Types, attrs: Attrs) -> bool:
-    (m, k), (other_k, n) = ins[0].shape, ins[1].shape
+    (*_, m, k), (*_, other_k, n) = ins[0].shape, ins[1].shape
     scales_fit = [scale.shape[0] for scale in ins[3:]] in ([], [m, n])
-    return k == other_k and ins[2].shape == (m, n) and same(ins[2], outs[0]) and scales_fit
+    return k == other_k and ins[2].shape == (*ins[0].shape[:-1], n) and same(ins[2], outs[0]) and scales_fit
 
 
 def _accesses(pointer: Type, value: Type) -> bool:
@@ -195,10 +195,15 @@ SPECS: dict[str, Spec] = {
     "slice": Spec("the elements at `start`, `start` + `step` and so on along `axis`", _slices),
     "concatenate": Spec("the operands end to end along `axis`", _concatenates),
     "take": Spec("a at the indices b, which broadcast, and which lie inside its `axis`", _takes),
+    "map_atom": Spec(
+        "`call` on each run of as many adjacent elements as it has lanes",
+        lambda i, o, a: len({t.size / lanes for t, lanes in zip(i + o, a["call"].lanes, strict=True)}) == 1,
+    ),
     "convert": Spec("the same tile in another layout", lambda i, o, a: same(i[0].with_layout(None), o[0])),
     "reduce": Spec("`combine` along `axis`, in an order fixed by the type", _reduces),
     "dot": Spec(
-        "a @ b + c on `atom`; d and e scale its rows and columns, on a scaled atom for each part of k",
+        "a @ b + c on `atom`; d and e scale its rows and columns, on a scaled atom for each part of k; "
+        "the matrices of a batch b each take an equal share of a's rows",
         _multiplies,
     ),
     "load_tile": Spec(

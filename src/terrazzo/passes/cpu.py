@@ -34,6 +34,7 @@ from terrazzo.passes.layout import (
     LayoutAssignment,
     LinearLayout,
     bitwise_onto,
+    call_atom_at,
     onto_axis,
     onto_source,
     without_axis,
@@ -55,7 +56,9 @@ def _atom_weights(atom: MatrixAtom, operand: int, shape: tuple[int, ...]) -> lis
     """Return the thread and value weights of one atom's operand, at the corner of a tile of this shape."""
     rows, columns, K = atom.shape
     height, width = ((rows, K), (K, columns), (rows, columns))[operand]
-    in_tile = dict(zip(bits_of(height * width), bits_of(width) + axis_bits(shape, 0), strict=False))
+    in_tile = dict(
+        zip(bits_of(height * width), bits_of(width) + axis_bits(shape, len(shape) - 2), strict=False)
+    )
     return [[in_tile.get(weight, 0) for weight in weights_of(mode)] for mode in atom.layouts[operand]]
 
 
@@ -392,6 +395,14 @@ class CpuExpander(TileExpander):
 
         storage.buffers[op.result] = storage.fill(Buffer(op.result.type), read)
 
+    def expand_map_atom(self, op: Op) -> None:
+        buffer = self.storage.buffers[op.result] = self.row_major(op.result)
+        _for_each_vector(
+            buffer.weights,
+            len(bits_of(op.attrs["call"].lanes[-1])),
+            lambda position: buffer.write(position, call_atom_at(op, position, self.storage.read)),
+        )
+
     def expand_dot(self, op: Op) -> None:
         self.storage.buffers[op.result] = _expand_dot(op, self.storage)
 
@@ -400,12 +411,15 @@ def _expand_dot(op: Op, storage: TileStorage) -> Buffer:
     """Trace a dot as three loops around a register block of atoms."""
     atom, shapes = op.attrs["atom"], [var.type.shape for var in op.operands]
     atoms = [size // step for size, step in zip((*shapes[2], shapes[0][1]), atom.shape, strict=True)]
-    block = [min(atom.block[_M], atoms[_M]), min(atom.block[_N], atoms[_N]), 1]
+    batch = axis_bits(shapes[1], 0) if len(shapes[1]) > 2 else []
+    block = [min(atom.block[_M], atoms[_M] >> len(batch)), min(atom.block[_N], atoms[_N]), 1]
     result = Buffer(op.result.type)
 
     def position(operand: int, blocks: tuple[Any, ...], atoms_in_block: tuple[int, int, int]) -> LinearLayout:
         place = LinearLayout(values=tuple(_atom_weights(atom, operand, shapes[operand])[1]))
-        for axis, direction in enumerate(_AXES[operand]):
+        if operand == 1 and batch:  # the top bits of M choose the matrix
+            place = place.within(blocks[_M], [0] * len(bits_of(atoms[_M] // block[_M] >> len(batch))) + batch)
+        for axis, direction in enumerate(_AXES[operand], len(shapes[operand]) - 2):
             bits = axis_bits(shapes[operand], axis)[len(bits_of(atom.shape[direction])) :]
             split = len(bits_of(block[direction]))
             place = place.within(atoms_in_block[direction], bits[:split]).within(

@@ -10,16 +10,18 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.spec import SPECS
+from terrazzo.lang.core.builder import current
+from terrazzo.lang.core.values import Value
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, mode_of, offsets_of, tile_layout, weights_of
 from terrazzo.layout import Layout
-from terrazzo.passes.rewriting import atomic_inputs, tiles_of
+from terrazzo.passes.rewriting import atomic_inputs, cloned, tiles_of
 
 # Maps the weight of each bit in one tile to its weight in another. A missing bit maps to 0.
 BitMap = Mapping[int, int]
@@ -132,6 +134,23 @@ def onto_source(view: Op) -> BitMap:
     return bits
 
 
+def onto_atom_operand(op: Op, number: int) -> BitMap:
+    """Map the result of a `map_atom` onto the first element that each call takes of an operand."""
+    lanes = op.attrs["call"].lanes
+    return {bit * lanes[-1]: bit * lanes[number] for bit in bits_of(op.result.type.size // lanes[-1])}
+
+
+def call_atom_at(op: Op, position: LinearLayout, read: Callable[[Var, LinearLayout], Any]) -> Value:
+    """Trace the call of a `map_atom` that gives the elements at `position`."""
+    call, copies = op.attrs["call"], {}
+    for number, (param, tile) in enumerate(zip(call.block.params, op.operands, strict=True)):
+        first = position.mapped(onto_atom_operand(op, number))
+        copies[param] = read(tile, first._replace(values=tuple(bits_of(param.type.size)))).var
+    *ops, end = (cloned(each, copies) for each in call.block.ops)
+    current().block.ops += ops
+    return Value(end.operands[0])
+
+
 def _followed(layout: LinearLayout, bits: BitMap, size: int) -> Layout | None:
     """Return the layout that a link gives its follower, if that is one worth having."""
     mapped = layout.mapped(bits).distinct()
@@ -141,7 +160,7 @@ def _followed(layout: LinearLayout, bits: BitMap, size: int) -> Layout | None:
     return None if is_lossy or is_crowded else whole.layout
 
 
-def _partners(op: Op) -> Iterator[tuple[int, Var]]:
+def partners(op: Op) -> Iterator[tuple[int, Var]]:
     """Yield the number of each operand that must share a layout with another tile, and that tile."""
     if op.name == "atomic_tile":
         return ((number, op.result) for number in atomic_inputs(op))
@@ -219,7 +238,7 @@ class LayoutAssignment(ABC):
         for dot in self.dots:
             self.groups.suggest(dot.result, self.result_layout(dot))
         for op in self.ops:
-            for number, partner in _partners(op):
+            for number, partner in partners(op):
                 if op.operands[number] not in self.rematerialized:
                     self.groups.join(partner, op.operands[number])
         for source, follower, bits in self.links():
@@ -235,7 +254,7 @@ class LayoutAssignment(ABC):
             tile.type = tile.type.with_layout(self.groups.layout(tile))
 
         for op in self.ops:
-            for number, partner in _partners(op):
+            for number, partner in partners(op):
                 if partner.type.layout is not None and op.operands[number] not in self.rematerialized:
                     self._convert(op, number, partner.type.layout)
             for number, layout in self.demands(op).items():

@@ -1,7 +1,7 @@
 """The first pass: it cuts tiles into pieces whose sizes are powers of two, as 96 into 64 and 32.
 
-Later passes then have linear layouts for every tile. They meet no `concatenate`, and no `slice` but one that
-fixes whole index bits.
+Later passes then have linear layouts for every tile. They meet no `concatenate`, no `slice` but one that
+fixes whole index bits, and no batch in a `dot` but along one axis of b.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import INDEX, tile_type
 from terrazzo.lang.core.promotion import coerce, is_power_of_two
 from terrazzo.lang.core.values import Value, emit
+from terrazzo.lang.hardware.atoms import MatrixAtom
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.dots import dot
 from terrazzo.lang.ops.indices import span
@@ -46,7 +47,8 @@ def _is_cut(var: Var) -> bool:
 
 def _needs_cutting(op: Op) -> bool:
     variables = (*op.operands, *op.results)
-    return op.name in ("slice", "concatenate", "take") or any(map(_is_cut, variables))
+    is_batched = op.name == "dot" and len(op.result.type.shape) > 2
+    return is_batched or op.name in ("slice", "concatenate", "take") or any(map(_is_cut, variables))
 
 
 def _matching(a: tuple[int, ...], b: tuple[int, ...]) -> int:
@@ -166,6 +168,17 @@ class _Cutter(TileExpander):
             ),
         )
 
+    def expand_map_atom(self, op: Op) -> None:
+        *lanes, result_lanes = op.attrs["call"].lanes
+
+        def mapped(region: Region) -> Value:
+            *leading, last = region
+            along = (range(last.start // result_lanes * n, last.stop // result_lanes * n) for n in lanes)
+            operands = [self.piece(var, (*leading, cut)) for var, cut in zip(op.operands, along, strict=True)]
+            return self.repeated(op, operands, shape_of(region))
+
+        self.by_region(op, mapped)
+
     def expand_print(self, op: Op) -> None:
         """A print reads a tile's elements in row-major order, so it can be given a longer tile."""
 
@@ -234,23 +247,34 @@ class _Cutter(TileExpander):
             return self.piece(var, (line, along)[: len(var.type.shape)])
 
         def chain(region: Region) -> Value:
-            (m, n), total = region, self.piece(c, region)
+            (*batch, m, n), total = region, self.piece(c, region)
             for k in cuts(k_size):
                 factors = [scale(var, line, k) for var, line in zip(scales, region, strict=False)]
-                total = self.multiply(op, self.piece(a, (m, k)), self.piece(b, (k, n)), total, factors)
+                right = self.piece(b, (*batch, k, n)[-len(b.type.shape) :])
+                total = self.multiply(op.attrs["atom"], self.piece(a, (*batch, m, k)), right, total, factors)
             return total
 
         self.by_region(op, chain)
 
-    def multiply(self, op: Op, a: Value, b: Value, total: Value, scales: list[Any]) -> Any:
-        """Multiply pieces on the dot's atom, or on the one that suits pieces too small for it."""
-        atom, ((m, k), n) = op.attrs["atom"], (a.shape, b.shape[-1])
-        if atom.divides((m, n, k)):
-            return self.repeated(op, [a, b, total, *scales], total.shape)
-        # Zeros along K are cheaper than a sum that leaves the matrix unit's layout and comes back.
-        while (
-            atom.divides((m, n, atom.shape[2]))
-            and self.target.matrix_atom(a.dtype, (m, n, k)).threads < atom.threads
-        ):
-            a, b, k = joined(a, zeros(a.shape, a.dtype), 1), joined(b, zeros(b.shape, b.dtype), 0), 2 * k
-        return dot(a, b, total, tuple(scales) or None)
+    def multiply(self, atom: MatrixAtom, a: Value, b: Value, total: Value, scales: list[Any]) -> Any:
+        """Multiply pieces on the dot's atom, or on one that suits pieces too small for it.
+
+        The rows of a batch are stacked, so that only b keeps a third axis.
+        """
+        rows, k, n = a.type.size // a.shape[-1], *b.shape[-2:]
+        batch = b.type.size // (k * n)
+        m, suited = rows // batch, self.target.matrix_atom
+        if not atom.divides((m, n, k)):
+            # Zeros along K are cheaper than a sum that leaves the matrix unit's layout and comes back.
+            while atom.divides((m, n, atom.shape[2])) and suited(a.dtype, (m, n, k)).threads < atom.threads:
+                a, b = (
+                    joined(each, zeros(each.shape, each.dtype), len(each.shape) - last)
+                    for each, last in ((a, 1), (b, 2))
+                )
+                k *= 2
+            if scales:
+                return dot(a, b, total, tuple(scales))
+            atom = suited(a.dtype, (m, n, k))
+        a, b = a.reshape(rows, k), b.reshape(*[batch] * (batch > 1), k, n)
+        operands = a.to(atom.operand_dtype), b.to(atom.operand_dtype), total.reshape(rows, n), *scales
+        return emit("dot", operands, tile_type(total.dtype, (rows, n)), atom=atom).reshape(*total.shape)

@@ -17,7 +17,7 @@ Operand = tuple[DType, int]
 
 @dataclass(frozen=True, repr=False)
 class Atom:
-    """One instruction on vectors. Call it in a kernel like a function.
+    """One instruction on vectors. Call it in a kernel like a function, on vectors or on tiles.
 
     `body` is a `@tz.function` that says what the instruction means, and runs wherever the target lacks one
     of `features`. `llvm` is the text of an LLVM function body that emits it, on parameters %0, %1 and so on.

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from terrazzo.diagnostics import warn_once
 from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float8_e8m0fnu, float32, int32, uint8
@@ -16,7 +19,7 @@ from terrazzo.lang.hardware.atoms import MatrixAtom
 from terrazzo.lang.ops.indices import span
 from terrazzo.lang.ops.maths import fma
 from terrazzo.lang.ops.tile_layouts import k_order
-from terrazzo.lang.ops.tiles import check_tile
+from terrazzo.lang.ops.tiles import broadcast_to, check_tile
 from terrazzo.lang.semantics import implements
 
 MX_BLOCK = 32
@@ -28,23 +31,23 @@ _FILLS_MATRIX_UNIT = 32  # a product with a smaller M, N or K loses little witho
 def dot(a: Tile, b: Tile, accumulator: Tile | None = None, scales: tuple[Any, Any] | None = None) -> Tile:
     """`a @ b + accumulator`. Narrow floats accumulate in float32, and narrow integers in int32.
 
+    Axes before the last two are a batch, and broadcast as in NumPy.
     `scales` multiply the rows and the columns of `a @ b` first, and the result is then float32.
     Each is a 1-D tile or a scalar.
     """
     a, b = check_tile(a, "tz.dot"), check_tile(b, "tz.dot")
-    if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
-        raise CompileError(f"tz.dot needs shapes (m, k) and (k, n), not {a.shape} and {b.shape}")
+    batch = _batch_shape(a.shape, b.shape)
     if a.dtype is not b.dtype or a.dtype.kind == "bool":
         raise CompileError(
             f"tz.dot needs two numeric tiles of one dtype, not {a.dtype} and {b.dtype}; use .to()"
         )
-    if a.layout is not None and b.layout is not None:
+    if a.layout is not None and b.layout is not None and not batch:
         orders = k_order(a.layout, a.shape, axis=1), k_order(b.layout, b.shape, axis=0)
         if orders[0] != orders[1]:
             raise CompileError(
                 f"A in layout {a.layout} and B in layout {b.layout} have different K orders; use tz.convert"
             )
-    (m, k), n = a.shape, b.shape[1]
+    (m, k), n = a.shape[-2:], b.shape[-1]
     atom = current().target.matrix_atom(a.dtype, (_largest_piece(m), _largest_piece(n), _largest_piece(k)))
     if atom.threads == 1 < current().target.wave_size and min(m, n, k) >= _FILLS_MATRIX_UNIT:
         warn_once(
@@ -53,16 +56,30 @@ def dot(a: Tile, b: Tile, accumulator: Tile | None = None, scales: tuple[Any, An
             a.dtype,
             current().target.name,
         )
-    type = tile_type(atom.accumulator_dtype if scales is None else float32, checked_tile_shape((m, n)))
+    type = tile_type(
+        atom.accumulator_dtype if scales is None else float32, checked_tile_shape((*batch, m, n))
+    )
     total = _initial_total(accumulator, type)
     factors = [] if scales is None else _check_scales(scales, (m, n))
-    if factors and a.dtype.is_float and all(each.dtype is float8_e8m0fnu for each in factors):
+    if factors and not batch and a.dtype.is_float and all(each.dtype is float8_e8m0fnu for each in factors):
         atom = _scaled_atom(a.dtype, (m, n, k)) or atom
     factors = [each[:, None] if atom.is_scaled else cast(each, float32) for each in factors]
-    if factors and (atom.threads == 1 or atom.accumulator_dtype is not float32):
+    if factors and (batch or atom.threads == 1 or atom.accumulator_dtype is not float32):
         return as_tile(fma(cast(dot(a, b), float32), factors[0][:, None] * factors[1][None, :], total))
-    operands = cast(a, atom.operand_dtype), cast(b, atom.operand_dtype), total, *factors
-    return as_tile(emit("dot", operands, type, atom=atom))
+    left, right = cast(a, atom.operand_dtype), cast(b, atom.operand_dtype)
+    if batch:  # a matrix b that the whole batch shares stays one matrix
+        left = broadcast_to(left, (*batch, m, k))
+        right = right.reshape(k, n) if b.type.size == k * n else broadcast_to(right, (*batch, k, n))
+    return as_tile(emit("dot", (left, right, total, *factors), type, atom=atom))
+
+
+def _batch_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    if min(len(a), len(b)) >= 2 and a[-1] == b[-2]:
+        with suppress(ValueError):
+            return np.broadcast_shapes(a[:-2], b[:-2])
+    raise CompileError(
+        f"tz.dot needs shapes (m, k) and (k, n), after any axes that broadcast, not {a} and {b}"
+    )
 
 
 def _largest_piece(size: int) -> int:

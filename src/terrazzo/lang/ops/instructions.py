@@ -7,9 +7,11 @@ from typing import Any
 from terrazzo.ir.types import Type
 from terrazzo.lang.core.builder import current, only_in
 from terrazzo.lang.core.promotion import assignable, check_dtype, checked_lanes
-from terrazzo.lang.core.values import Value, describe, emit, perform
+from terrazzo.lang.core.values import Tile, Value, describe, emit, perform
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom
+from terrazzo.lang.ops.indices import Span
+from terrazzo.lang.ops.tile_atoms import apply_to_tiles
 from terrazzo.lang.ops.views import Tensor, byte_view
 from terrazzo.lang.semantics import implements
 
@@ -36,6 +38,8 @@ def call_atom(atom: Atom, *operands: Any) -> Any:
     for dtype, lanes in (*atom.operands, atom.result):
         check_dtype(dtype)
         checked_lanes(lanes)
+    if any(isinstance(each, Tile | Span) for each in operands):
+        return apply_to_tiles(atom, operands)
     *wanted, result = atom.signature
     if [each.type if isinstance(each, Value) else None for each in operands] != wanted:
         given = ", ".join(map(describe, operands))

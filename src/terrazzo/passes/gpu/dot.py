@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -20,7 +21,7 @@ from terrazzo.lang.ops.maths import fma
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, offsets_of, weights_of
 from terrazzo.passes.gpu.fragments import Fragments, Registers, moved, scratch, synchronize
 from terrazzo.passes.gpu.placement import Placement
-from terrazzo.passes.layout import LinearLayout, onto_axis
+from terrazzo.passes.layout import BitMap, LinearLayout, onto_axis, without_axis
 
 M, N, K = range(3)
 A, B, C = range(3)
@@ -42,6 +43,11 @@ class Bit(NamedTuple):
 
     direction: int
     weight: int
+
+
+def _bit_at(weight: int, columns: int) -> Bit:
+    """Return the bit that has this weight in a dot's result."""
+    return Bit(N, weight) if weight < columns else Bit(M, weight // columns)
 
 
 def _packing(atom: MatrixAtom) -> int:
@@ -68,6 +74,10 @@ def _neighbours(groups: list[Bit], share: list[int]) -> list[Bit]:
     return bits + [Bit(M, 0)] * (len(groups) - len(bits))
 
 
+def _batch_of(dot: Op) -> int:
+    return prod(dot.operands[B].type.shape[:-2])
+
+
 def use_larger_atoms(dots: list[Op], target: Target, *, rows_first: bool) -> None:
     """Give the dots atoms of twice the M and N, which take half the issue slots, if each wave gets one.
 
@@ -84,7 +94,7 @@ def use_larger_atoms(dots: list[Op], target: Target, *, rows_first: bool) -> Non
         shares = rows // shape[M] * (1 if rows_first else columns // shape[N])
         for each in target.atoms if len(dot.operands) == 3 and shares >= waves else ():
             is_like = isinstance(each, MatrixAtom) and each.operand_dtype is atom.operand_dtype
-            if is_like and each.shape == shape and each.divides((rows, columns, k_size)):
+            if is_like and each.shape == shape and each.divides((rows // _batch_of(dot), columns, k_size)):
                 chosen[dot] = each
     if len(chosen) == len(dots):
         for dot, atom in chosen.items():
@@ -103,34 +113,53 @@ class DotPlan:
     groups: tuple[Bit, ...]
     # The weights in k of the lane's bits. Any order of k gives the same sum, if a and b share it.
     k_lanes: tuple[int, ...]
+    # The matrices in b. Each takes an equal share of M, whose top bits therefore choose one.
+    batch: int
 
     @classmethod
-    def of(cls, dot: Op, target: Target, *, rows_first: bool) -> DotPlan:
-        """Plan a dot. `rows_first` keeps rows within a wave, for a result that is reduced or reused."""
-        atom, ((rows, k_size), (_, columns)) = dot.attrs["atom"], (var.type.shape for var in dot.operands[:2])
+    def of(cls, dot: Op, target: Target, *, rows_first: bool, held: Sequence[int] = ()) -> DotPlan:
+        """Plan a dot. `rows_first` keeps rows within a wave, for a result that is reduced or reused.
+
+        The result's bits in `held` go to waves last.
+        """
+        atom, (rows, columns), k_size = (
+            dot.attrs["atom"],
+            dot.result.type.shape,
+            dot.operands[A].type.shape[1],
+        )
+        batch, kept = _batch_of(dot), [_bit_at(each, columns) for each in held]
         is_square = atom.shape[M] == atom.shape[N] > 1
         is_swapped = is_square and _atom_bits(atom, C)[1][0].direction == M
-        share, groups, rows_first = [rows, columns], [], rows_first and atom.threads > 1
-        for _ in bits_of(target.threads // atom.threads):
-            divisible = [each for each in (M, N) if share[each] > atom.shape[each]]
-            direction = max(divisible, key=lambda each: (rows_first and each == M, share[each]), default=None)
-            if direction is not None:
-                share[direction] //= 2
-            groups.append(Bit(M, 0) if direction is None else Bit(direction, share[direction]))
+        share, rows_first = [rows, columns], rows_first and atom.threads > 1
+        spare = [
+            Bit(each, weight)
+            for each in (M, N)
+            for weight in bits_of(share[each])
+            if weight >= atom.shape[each]
+        ]
+
+        def urgency(bit: Bit) -> tuple[bool, bool, int]:
+            is_first = bit.direction == M and (rows_first or bit.weight >= rows // batch)
+            return bit not in kept, is_first, bit.weight
+
+        spare.sort(key=urgency, reverse=True)
+        groups = (spare + [Bit(M, 0)] * target.threads)[: len(bits_of(target.threads // atom.threads))]
+        for bit in groups:
+            share[bit.direction] >>= bit.weight > 0
         if atom.threads == 1:
             groups = _neighbours(groups, share)
         own = [bit.weight for bit in _atom_bits(atom, A)[0] if bit.direction == K]
         # Each lane takes 16 adjacent bytes, for as many atoms as that feeds.
         run = min(CHUNK_BYTES // atom.operand_dtype.itemsize, k_size >> len(own))
         k_lanes = tuple(weight * max(1, run // own[0]) for weight in own)
-        plan = cls(atom, (rows, columns, k_size), is_swapped, tuple(groups), k_lanes)
+        plan = cls(atom, (rows, columns, k_size), is_swapped, tuple(groups), k_lanes, batch)
         if (
             rows_first
             or atom.threads == 1
             or plan.registers <= min(target.registers, _PLAIN_REGISTERS) - _SPARE_REGISTERS
         ):
             return plan
-        return min(plan, cls.of(dot, target, rows_first=True), key=lambda each: each.registers)
+        return min(plan, cls.of(dot, target, rows_first=True, held=held), key=lambda each: each.registers)
 
     @property
     def registers(self) -> int:
@@ -161,7 +190,14 @@ class DotPlan:
 
     def _weight(self, operand: int, bit: Bit) -> int:
         down, across = AXES[operand]
+        if (operand, bit.direction) == (B, M):
+            return bit.weight * self.batch // self.shape[M] * self.shape[K] * self.shape[N]
         return bit.weight * {down: self.shape[across], across: 1}.get(bit.direction, 0)
+
+    def onto(self, operand: int) -> BitMap:
+        """Map the result onto the elements of a or b at k = 0."""
+        bits = bits_of(self.shape[M] * self.shape[N])
+        return {bit: self._weight(operand, _bit_at(bit, self.shape[N])) for bit in bits}
 
     def steps(self, direction: int) -> list[int]:
         """Return the weights of the bits that count one wave's atoms along M, N or K."""
@@ -183,10 +219,9 @@ class DotPlan:
 
     def whole(self, operand: int) -> LinearLayout:
         one = self.one(operand)
-        steps = [
-            self._weight(operand, Bit(d, weight)) for d in AXES[operand][::-1] for weight in self.steps(d)
-        ]
-        return one._replace(values=(*one.values, *steps))
+        directions = (N, K, M) if operand == B else AXES[operand][::-1]
+        steps = [self._weight(operand, Bit(d, weight)) for d in directions for weight in self.steps(d)]
+        return one._replace(values=(*one.values, *filter(None, steps)))
 
     def scales(self, direction: int, parts: int, corner: tuple[int, ...] | None = None) -> LinearLayout:
         """Locate the scales along M or N, for one atom or for all. Scaled atoms have `parts` along K."""
@@ -296,19 +331,28 @@ class _Dot:
 
     def by_multiply_adds(self) -> Registers:
         """Multiply without a matrix unit: stage both operands in shared memory, and loop along K."""
-        (rows, columns, k_size), result = self.plan.shape, self.plan.whole(C)
+        (rows, _, k_size), result = self.plan.shape, self.plan.whole(C)
+        columns = self.plan.shape[N] * self.plan.batch
+        # Each operand's bits but those of K, which make up one line of it in shared memory.
+        lines = [
+            without_axis(each.type.shape, len(each.type.shape) - 1 - n)
+            for n, each in enumerate(self.tiles[:2])
+        ]
         memory = scratch((rows + columns) * k_size, self.plan.atom.operand_dtype)
         # The larger goes first, which keeps the other aligned.
         firsts = (0, rows * k_size) if rows >= columns else (columns * k_size, 0)
         synchronize()
         for direction, tile in enumerate(self.tiles[:2]):
-            order = axis_bits(tile.type.shape, direction) + axis_bits(tile.type.shape, 1 - direction)
+            order = list(dict.fromkeys([*lines[direction], *bits_of(tile.type.size)]))
             held = LinearLayout.of(tile.type.layout)
             Placement(moved(memory, firsts[direction]), order).write(held, partial(self.fragments.read, tile))
         synchronize()
 
         def factor(direction: int, k: Any) -> Any:
-            size, wanted = self.plan.shape[direction], result.mapped(onto_axis((rows, columns), direction))
+            size, wanted = (
+                (rows, columns)[direction],
+                result.mapped(self.plan.onto(direction)).mapped(lines[direction]),
+            )
             line = Placement(moved(memory, firsts[direction] + k * size), axis_bits((size,), 0))
             return Registers(line.read(wanted.distinct()))(wanted)
 

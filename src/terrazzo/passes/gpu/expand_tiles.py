@@ -24,7 +24,7 @@ from terrazzo.passes.gpu.reductions import expand_reduce
 from terrazzo.passes.gpu.slices import Take
 from terrazzo.passes.gpu.staging import Stages
 from terrazzo.passes.gpu.tile_access import TileAccess
-from terrazzo.passes.layout import VIEWS, LinearLayout
+from terrazzo.passes.layout import VIEWS, LinearLayout, call_atom_at
 from terrazzo.passes.rewriting import TileExpander, tiles_of
 
 # Past this, most of a tile would be spilled, and LLVM would take minutes.
@@ -142,6 +142,13 @@ class GpuExpander(TileExpander):
         self.fragments.readers[op.result] = (
             take.by_shuffles() if take.stays_in_wave else take.through_shared_memory()
         )
+
+    def expand_map_atom(self, op: Op) -> None:
+        held, lanes = LinearLayout.of(op.result.type.layout), bits_of(op.attrs["call"].lanes[-1])
+        threads = tuple(0 if bit in lanes else bit for bit in held.threads)
+        source = held._replace(threads=threads).covering(op.result.type.size)
+        calls = Registers((each, call_atom_at(op, each, self.fragments.read)) for each in source.split(lanes))
+        self.deliver(op.result, calls, source)
 
     def expand_dot(self, op: Op) -> None:
         self.fragments.readers[op.result] = expand_dot(op, self.fragments)

@@ -9,7 +9,6 @@ from indices and scalars alone are rematerialized by each reader.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 
 from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.spec import SPECS
@@ -30,6 +29,7 @@ from terrazzo.passes.layout import (
     LayoutAssignment,
     LinearLayout,
     bitwise_onto,
+    onto_atom_operand,
     onto_axis,
     onto_source,
     without_axis,
@@ -46,11 +46,12 @@ class GpuLayouts(LayoutAssignment):
     def __init__(self, function: Function, target: Target, *, is_plain: bool) -> None:
         super().__init__(function, target)
         self.known = KnownValues(function)
+        self.held = register_bits(self.ops, self.links(), self.rematerialized, target.threads)
         rows_first = _wants_whole_rows(self.ops)
         if is_plain:
             use_larger_atoms(list(filter(uses_matrix_unit, self.dots)), target, rows_first=rows_first)
         for dot in self.dots:
-            dot.attrs["plan"] = DotPlan.of(dot, target, rows_first=rows_first)
+            dot.attrs["plan"] = DotPlan.of(dot, target, rows_first=rows_first, held=self.held[dot.result])
         for op in self.ops:
             if op.name == "atomic_tile" and is_packed(op):  # worth a conversion: single halves need a loop
                 self.groups.suggest(op.result, self._coalesced(op))
@@ -132,9 +133,9 @@ class GpuLayouts(LayoutAssignment):
         for op in self.ops:
             if op.name in ("store_tile", "atomic_tile"):
                 yield AccessOperands.of(op).tile, self._coalesced(op)
-        for tile in sorted(filter(self._held, self.tiles), key=lambda tile: -tile.type.size):
+        for tile in sorted(filter(self.held.get, self.tiles), key=lambda tile: -tile.type.size):
             lanes = self.target.vector_bytes // tile.type.dtype.itemsize
-            yield tile, coalesced_layout(tile.type.shape, self.target.threads, lanes, held=self._held(tile))
+            yield tile, coalesced_layout(tile.type.shape, self.target.threads, lanes, held=self.held[tile])
         readers = readers_of(self.ops)
         for op in (each for each in self.loads if "buffer" in each.attrs):
             layout = LinearLayout.of(self._coalesced(op))
@@ -168,17 +169,7 @@ class GpuLayouts(LayoutAssignment):
         if access.name == "atomic_tile":
             lanes = min(lanes, 2 if is_packed(access) else 1)
         axis = -1 if axis is None else axis
-        return coalesced_layout(tile.type.shape, self.target.threads, lanes, axis, self._held(tile))
-
-    def _held(self, tile: Var) -> list[int]:
-        return self._register_bits.get(self.groups.root(tile), []) if tile in self.groups.parents else []
-
-    @cached_property
-    def _register_bits(self) -> dict[Var, list[int]]:
-        def group_of(tile: Var) -> Var:
-            return self.groups.root(tile) if tile in self.groups.parents else tile
-
-        return register_bits(self.ops, self.links(), group_of, self.target.threads)
+        return coalesced_layout(tile.type.shape, self.target.threads, lanes, axis, self.held[tile])
 
 
 def _dot_layouts(dot: Op) -> dict[int, Layout]:
@@ -191,9 +182,10 @@ def _wants_whole_rows(ops: list[Op]) -> bool:
     for op in ops:
         if op.name in ("dot", "reduce") and op.operands[0] in results:
             return True
-        if op.name == "dot" or (
-            (SPECS[op.name].is_elementwise or op.name == "slice") and not results.isdisjoint(op.operands)
-        ):
+        keeps_rows = op.name == "slice" or SPECS[op.name].is_elementwise
+        if op.name == "reshape":
+            keeps_rows = op.result.type.shape[-1] == op.operands[0].type.shape[-1]
+        if op.name == "dot" or (keeps_rows and not results.isdisjoint(op.operands)):
             results.add(op.result)
     return False
 
@@ -202,6 +194,8 @@ def _views(op: Op) -> Iterator[tuple[int, Var, BitMap]]:
     """Yield each operand whose layout follows from another tile's: its number, that tile, and the map."""
     if op.name in VIEWS and op.operands[0].type.is_tile:
         yield 0, op.result, onto_source(op)
+    elif op.name == "map_atom":
+        yield from ((n, op.result, onto_atom_operand(op, n)) for n in range(len(op.operands)))
     elif op.name == "take":
         yield 1, op.result, bitwise_onto(op.result, op.operands[1])
     elif op.name.endswith("_tile"):

@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from terrazzo.formats.dtypes import int32
 from terrazzo.ir.nodes import Op, Var
+from terrazzo.ir.types import vector_type
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
+from terrazzo.lang.core.values import emit
 from terrazzo.lang.ops.grid import lane_id, wave_shuffle
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, offsets_of
-from terrazzo.passes.gpu.fragments import Fragments, Registers, moved, scratch, synchronize
+from terrazzo.passes.gpu.fragments import Fragments, Registers, moved, scratch, synchronize, thread_offset
 from terrazzo.passes.gpu.placement import Placement
-from terrazzo.passes.layout import CONSTANT, BitMap, LinearLayout, Lossless, bitwise_onto, onto_source
+from terrazzo.passes.layout import (
+    CONSTANT,
+    BitMap,
+    LinearLayout,
+    Lossless,
+    bitwise_onto,
+    onto_atom_operand,
+    onto_source,
+    partners,
+)
 
 Link = tuple[Var, Var, BitMap]
 
@@ -31,36 +43,47 @@ def _inverse(bits: BitMap) -> Lossless:
 
 
 def forward_links(op: Op) -> Iterator[Link]:
-    """Yield the links by which a slice, a join or a gather takes its layout from its operand."""
+    """Yield the links by which a slice, a join, a gather or an atom's result follows its operands."""
     if op.name == "slice" or "joins" in op.attrs:
         yield op.operands[0], op.result, _inverse(onto_source(op))
     elif op.name == "take":
         yield op.operands[0], op.result, _inverse(bitwise_onto(op.result, op.operands[0]))
+    elif op.name == "map_atom":
+        yield from (
+            (tile, op.result, _inverse(onto_atom_operand(op, n))) for n, tile in enumerate(op.operands)
+        )
 
 
 def _own_bits(op: Op) -> Iterator[tuple[Var, int]]:
-    """Yield the bits that a slice fixes in its operand, and the bit that a join adds to its result."""
-    if op.name == "slice" or "joins" in op.attrs:
-        bits = onto_source(op)
-        tile, kept = (op.operands[0], bits.values()) if op.name == "slice" else (op.result, bits.keys())
-        kept = [bit for weight, bit in zip(bits, kept, strict=True) if weight != CONSTANT]
-        yield from ((tile, bit) for bit in bits_of(tile.type.size) if bit not in kept)
+    """Yield the bits that a slice fixes, that a join adds, and that count an atom's lanes."""
+    for tile, result, bits in forward_links(op) if op.name != "take" else ():
+        yield from ((tile, bit) for bit in bits_of(tile.type.size) if bit not in bits)
+        yield from ((result, bit) for bit in bits_of(result.type.size) if bit not in bits.values())
 
 
 def register_bits(
-    ops: list[Op], links: Iterable[Link], group_of: Callable[[Var], Var], threads: int
-) -> dict[Var, list[int]]:
-    """Find, for each group of tiles, the index bits along which it or a related tile is sliced or joined."""
-    pending = [pair for op in ops for pair in _own_bits(op)]
-    followers: defaultdict[Var, list[tuple[Var, BitMap]]] = defaultdict(list)
-    for tile, follower, bits in links if pending else ():
-        followers[group_of(tile)].append((follower, bits))
-    found: defaultdict[Var, list[int]] = defaultdict(list)
+    ops: list[Op], links: Iterable[Link], rematerialized: set[Var], threads: int
+) -> defaultdict[Var, list[int]]:
+    """Find the bits that each tile should keep within a thread, for its own sake or a related tile's."""
+    pending, found = [pair for op in ops for pair in _own_bits(op)], defaultdict[Var, list[int]](list)
+    if not pending:
+        return found
+    related: defaultdict[Var, list[tuple[Var, BitMap | None]]] = defaultdict(list)
+    for tile, follower, bits in links:
+        related[tile].append((follower, bits))
+    for op in ops:
+        for number, partner in partners(op):
+            related[partner].append((op.operands[number], None))
+            related[op.operands[number]].append((partner, None))
     for tile, bit in pending:  # it grows
-        group, most = group_of(tile), max(len(bits_of(tile.type.size // threads)), _REPLICATED_BITS)
-        if bit not in found[group] and len(found[group]) < most:
-            found[group].append(bit)
-            pending += [(follower, bits[bit]) for follower, bits in followers[group] if bit in bits]
+        most = max(len(bits_of(tile.type.size // threads)), _REPLICATED_BITS)
+        if tile not in rematerialized and bit not in found[tile] and len(found[tile]) < most:
+            found[tile].append(bit)
+            pending += [
+                (other, bit if to is None else to[bit])
+                for other, to in related[tile]
+                if to is None or bit in to
+            ]
     return found
 
 
@@ -125,15 +148,22 @@ class Take:
         while in_both and dtype.itemsize << len(order) > _ROUND_BYTES:
             rounds.append(in_both.pop())
             order.remove(self.across[rounds[-1]])
-        memory, step, pieces = scratch(1 << len(order), dtype), 1 << order.index(self.along[0]), []
+        memory, places = scratch(1 << len(order), dtype), {bit: 1 << n for n, bit in enumerate(order)}
+        at = {places.get(self.across[bit]): bit for bit in self.shared_bits}
+        lanes = bits_of(current().target.vector_bytes // dtype.itemsize)
+        adjacent = [at[place] for place in takewhile(at.__contains__, lanes)]
+        type, pieces = vector_type(dtype, 1 << len(adjacent)), []
         for reader in self.wanted.split([bit for bit in self.wanted.values if bit not in rounds]):
             values = tuple(bit for bit in self.source.values if bit in order)
             writer = LinearLayout(self.source.threads, values, reader.mapped(self.across).first)
             synchronize()
             Placement(memory, order).write(writer, partial(self.fragments.read, self.tile))
             synchronize()
-            for run in reader.split([bit for bit in self.shared_bits if bit not in rounds]):
-                row = Placement(moved(memory, self.index(run._replace(values=()))[0] * step), order)
-                start = run.mapped(self.across)
-                pieces.append((run, Registers(row.read(start))(start)))
+            for run in reader.split(adjacent):
+                start = run.mapped(self.across).mapped(places)
+                offset = self.index(run._replace(values=()))[0] * places[self.along[0]] + thread_offset(
+                    start.threads
+                )
+                address = moved(moved(memory, offset), start.first)
+                pieces.append((run, emit("load", (address,), type, align=type.size * dtype.itemsize)))
         return Registers(pieces)
