@@ -113,6 +113,7 @@ if TYPE_CHECKING:
     from terrazzo.runtime.streams.profiles import profile
     from terrazzo.runtime.streams.races import RaceError, check_streams
     from terrazzo.runtime.streams.stream import Event, Stream
+    from terrazzo.runtime.tables import Table
     from terrazzo.runtime.tuning import autotune
     from terrazzo.verify.amd.emulator import emulate
     from terrazzo.verify.simulator import simulate
@@ -135,6 +136,7 @@ else:
         "runtime.streams.profiles": ("profile",),
         "runtime.streams.races": ("RaceError", "check_streams"),
         "runtime.streams.stream": ("Event", "Stream"),
+        "runtime.tables": ("Table",),
         "runtime.tuning": ("autotune",),
         "verify.amd.emulator": ("emulate",),
         "verify.simulator": ("simulate",),
@@ -177,6 +179,7 @@ __all__ = [
     "Scalar",
     "Span",
     "Stream",
+    "Table",
     "Target",
     "Tensor",
     "Tile",

@@ -8,6 +8,7 @@ Inside a structure, tensors and numbers are run-time values, and all else is con
 from __future__ import annotations
 
 import ast
+import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
@@ -61,6 +62,42 @@ _EXPECTED = {
     "any": "a tensor or a number, or be marked tz.Const",
 }
 _MAX_DEPTH = 32
+
+
+def names_taken_by(function: Callable[..., Any], offered: Sequence[str], role: str) -> list[str]:
+    """The arguments that a function of some of a call's arguments names. `role` names it in errors."""
+    names: list[str] = []
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            names += offered
+        elif name in offered and parameter.kind is not parameter.POSITIONAL_ONLY:
+            names.append(name)
+        elif parameter.default is parameter.empty:
+            raise TypeError(f"{role} takes {name}; it should take some of {', '.join(offered)}, by name")
+    return names
+
+
+# By a function's code, since a lambda is a new object at each launch, and by the kernel's parameters.
+_grid_names: dict[tuple[Any, ...], list[str] | None] = {}
+
+
+def grid_of(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    """Call a grid function with the arguments that it names, or else with one dict of them all."""
+    key = (function.__code__, *arguments) if inspect.isfunction(function) else None
+    if key in _grid_names:
+        names = _grid_names[key]
+    else:
+        parameters = inspect.signature(function).parameters.values()
+        needed = [
+            each.name for each in parameters if each.default is each.empty and each.kind < each.VAR_POSITIONAL
+        ]
+        takes_dict = len(needed) == 1 and not any(each.name in arguments for each in parameters)
+        names = None if takes_dict else names_taken_by(function, [*arguments], "grid")
+        if key:
+            _grid_names[key] = names
+    return (
+        function(dict(arguments)) if names is None else function(**{each: arguments[each] for each in names})
+    )
 
 
 def with_grid(grid: Any, parameters: Sequence[Parameter], values: Sequence[Any]) -> Arguments:

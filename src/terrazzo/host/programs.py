@@ -6,9 +6,9 @@ The JIT and a bundle each subclass `Code` and `Dispatcher`, and say only where c
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from terrazzo.host import binder, runtime, threads
@@ -50,6 +50,28 @@ def still_hold(guards: Sequence[Guard]) -> bool:
     return True
 
 
+class TableSlot(int):
+    """The slot of an argument that stands for a list of tensors, whose memory is `regions`."""
+
+    regions: Sequence[Region]
+
+
+def member_name(name: str, number: int) -> str:
+    """Name one of the tensors that a table's argument stands for."""
+    return f"{name.removesuffix('.tensors')}[{number}]"
+
+
+def members_of(tensors: Mapping[str, Any], names: Iterable[str] | None = None) -> dict[str, Any]:
+    """A call's tensors, or those of them in `names`, with each table's in place of the table."""
+    found = {}
+    for name in tensors if names is None else names:
+        if type(tensor := tensors[name]) is list:
+            found |= {member_name(name, number): each for number, each in enumerate(tensor)}
+        else:
+            found[name] = tensor
+    return found
+
+
 class Code:
     """A program, compiled for one kind of each argument. `written` names the tensors that it may write."""
 
@@ -81,9 +103,17 @@ class Code:
 
     def regions(self, slots: Sequence[Any]) -> list[Region]:
         """The memory that a call with these slots may touch."""
-        return [
-            region_of(name, kind, slots[at:], name in self.written) for name, kind, at in self.tensor_slots()
-        ]
+        regions = []
+        for name, kind, at in self.tensor_slots():
+            is_written = name in self.written
+            if isinstance(slots[at], TableSlot):
+                members = enumerate(slots[at].regions)
+                regions += [
+                    replace(each, name=member_name(name, n), is_written=is_written) for n, each in members
+                ]
+            else:
+                regions.append(region_of(name, kind, slots[at:], is_written))
+        return regions
 
     def run(self, *slots: Any, tensors: object = None) -> None:
         """Run the program. `tensors` are what the slots point into, in any nesting."""
@@ -156,8 +186,7 @@ class BoundCall:
         code, tensors, calls = self.code, self.tensors, recorder.get()
         if calls is not None and calls.check:
             calls.check(self)
-        for name in code.written:
-            tensor = tensors[name]
+        for name, tensor in members_of(tensors, code.written).items():
             if not libraries[type(tensor)].is_writable(tensor):
                 raise ValueError(f"{name} is read-only, but {code.name} writes to it")
             count_change(tensor)
@@ -258,6 +287,10 @@ class KernelDispatcher(Dispatcher):
     __iter__ = None  # else Python would iterate through __getitem__, for ever
 
     def _arguments(self, grid: Any, values: Sequence[Any]) -> binder.Arguments:
+        if callable(grid):
+            grid = binder.grid_of(
+                grid, {each.name: value for each, value in zip(self.declared, values, strict=True)}
+            )
         return binder.with_grid(grid, self.declared, values)
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -7,6 +7,7 @@ from terrazzo.ir.nodes import Function, Op, Var
 
 ATOMICS = {"atomic", "atomic_tile"}
 _WRITES = {"store", "store_part", "scatter", "store_tile", *ATOMICS}
+_MOVES = ("offset", "bitcast", "rebase")
 _READS = {"load", "load_part", "gather", "load_tile", "stage_copy"}
 
 
@@ -25,7 +26,7 @@ def read_parameters(function: Function) -> list[int]:
     """The parameters that are put to any use but being stored through."""
 
     def read_by(op: Op) -> Sequence[Var]:
-        if op.name in ("offset", "bitcast", "launch"):
+        if op.name in (*_MOVES, "launch"):
             return ()
         return op.operands[1 if op.name in _WRITES - ATOMICS else len(op.receivers) :]
 
@@ -38,7 +39,7 @@ def _parameters_behind(function: Function, pointers_of: Callable[[Op], Sequence[
     for each in function.with_kernels():
         for op in each.body.walk():
             pending += pointers_of(op)
-            if op.name in ("offset", "bitcast"):
+            if op.name in _MOVES:
                 sources[op.result].append(op.operands[0])
             elif op.name == "launch":
                 for param, argument in zip(op.attrs["kernel"].body.params, op.operands[3:], strict=True):

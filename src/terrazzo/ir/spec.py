@@ -244,6 +244,10 @@ SPECS: dict[str, Spec] = {
     ),
     "workspace": Spec("a bytes that last until the program ends", lambda i, o, a: i == [INDEX], True),
     "offset": Spec("pointer a, b elements on", lambda i, o, a: i == [o[0], INDEX] and o[0].is_pointer),
+    "rebase": Spec(
+        "a pointer to address b, which is that of a tensor in the table that pointer a stands for",
+        lambda i, o, a: i == [o[0], INDEX] and o[0].space == "global",
+    ),
     "address": Spec(
         "where global pointer a points, in bytes", lambda i, o, a: i[0].is_pointer and o == [INDEX]
     ),

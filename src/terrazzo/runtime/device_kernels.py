@@ -46,6 +46,7 @@ class NativeKernel(ctypes.Structure):
         ("failure_count", c_int64),
         ("failures", POINTER(_FailureSite)),
         ("function", c_void_p),
+        ("print_log", c_void_p),
         ("private", c_void_p * 3),
     )
 
@@ -85,10 +86,14 @@ class Outline(NamedTuple):
     threads: int
     cluster: Sequence[int]
     variant: str
+    prints: bool
 
     @classmethod
     def of(cls, kernel: Function) -> Outline:
-        return cls(kernel.name, len(kernel.body.params), kernel.threads, kernel.cluster, kernel.variant)
+        prints = any(op.name == "print" for op in kernel.body.walk())
+        return cls(
+            kernel.name, len(kernel.body.params), kernel.threads, kernel.cluster, kernel.variant, prints
+        )
 
 
 class DeviceKernel:
@@ -101,7 +106,7 @@ class DeviceKernel:
         self, outline: Outline, target: AnyTarget, lower: Callable[[], Function], index_key: str | None = None
     ) -> None:
         """`index_key`, if given, stands for the kernel's source, and finds its binary without tracing."""
-        self.name, self.parameters, self.threads, cluster, self.variant = outline
+        self.name, self.parameters, self.threads, cluster, self.variant, self.prints = outline
         self.cluster = tuple(cluster)
         self.target = target.with_workgroup(self.threads)
         self._lower, self._index_key = lower, index_key

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
@@ -27,7 +27,8 @@ from terrazzo.host.scopes import PRIVATE, use_scope
 from terrazzo.host.threads import get_num_threads
 from terrazzo.interrupts import assigned, safe_contextmanager
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel
-from terrazzo.targets.gpu.target import GpuTarget
+from terrazzo.runtime.print_log import show_print_log
+from terrazzo.targets.gpu.target import PRINT_LOG_BYTES, GpuTarget
 
 WORKSPACE_ALIGNMENT = 256
 
@@ -76,6 +77,10 @@ def aligned_workspace(size: int) -> tuple[int, object]:
     return memory.ctypes.data + -memory.ctypes.data % WORKSPACE_ALIGNMENT, memory
 
 
+def _bytes_of(name: str, array: np.ndarray[Any, Any]) -> Region:
+    return Region(name, array.ctypes.data, uint8, (array.nbytes,), (1,), True)
+
+
 class HostDevice:
     """The base of executors that work on host memory. A subclass defines `run`, which ends a launch."""
 
@@ -96,10 +101,19 @@ class HostDevice:
     def launch(
         self, kernel: DeviceKernel, slots: tuple[int, ...], memory: Callable[[], tuple[Region, ...]]
     ) -> None:
-        record = np.zeros(abi.ERROR_RECORD_WORDS, np.uint64)
-        errors = Region("the error record", record.ctypes.data, uint8, (record.nbytes,), (1,), True)
-        with self._one_launch, use_target(None), use_scope(PRIVATE):  # the device may call kernels of its own
-            self.run(Launch(kernel, (*slots, errors.address), (*memory(), errors)))
+        record = np.zeros(abi.ERROR_RECORD_WORDS + kernel.prints, np.uint64)
+        errors = _bytes_of("the error record", record)
+        regions = (*memory(), errors)
+        # The device may call kernels of its own.
+        with self._one_launch, use_target(None), use_scope(PRIVATE), ExitStack() as afterwards:
+            if kernel.prints:
+                log = np.zeros(PRINT_LOG_BYTES // 8, np.uint64)
+                record[-1], regions = (
+                    log.ctypes.data,
+                    (*regions[:-1], _bytes_of("the print log", log), errors),
+                )
+                afterwards.callback(show_print_log, log.ctypes.data, [kernel])
+            self.run(Launch(kernel, (*slots, errors.address), regions))
         kernel.check_error_record(errors.address)
 
 

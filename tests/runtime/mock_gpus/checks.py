@@ -121,6 +121,40 @@ def test_a_program_that_fails_has_queued_its_earlier_launches(machine, to_gpu):
     assert len(machine.launched) == 1
 
 
+@pytest.mark.parametrize("where", ["plain", "stream", "graph"])
+def test_a_kernel_prints_by_the_time_that_it_is_waited_for(where, machine, to_gpu, capsys):
+    @tz.kernel
+    def show(a: tz.Tensor, index: int):
+        tz.print("at", index, a[tz.span(index, 2)])
+
+    a, graph, stream = to_gpu(torch.arange(4.0)), tz.Graph(), stream_on(machine)
+    with {"plain": nullcontext(), "stream": stream, "graph": graph.record()}[where]:
+        show[1](a, 0), show[1](a, 3)
+    if where == "stream":
+        stream.synchronize()
+    assert capsys.readouterr().out == "at 0 [0. 1.]\nat 3 [3. 0.]\n"
+    if where == "graph":
+        a.zero_(), graph.replay(), tz.synchronize()
+        assert capsys.readouterr().out == "at 0 [0. 0.]\nat 3 [0. 0.]\n"
+
+
+@pytest.mark.parametrize("library", ["torch", "dlpack"])
+def test_a_table_is_copied_to_its_gpu(library, machine, monkeypatch):
+    @tz.kernel
+    def number(table: tz.Table):
+        table[tz.program_id(0)][tz.span(0, 8)] = 1 + tz.program_id(0)
+
+    if library == "torch":
+        tensors = list(map(install_torch(monkeypatch, machine), (torch.zeros(3), torch.zeros(2))))
+    else:
+        tensors = [Foreign(machine, np.zeros(size, np.float32)) for size in (3, 2)]
+    number[2](tz.Table(tensors))
+    assert [(each.cpu() if library == "torch" else each.get()).tolist() for each in tensors] == [
+        [1] * 3,
+        [2] * 2,
+    ]
+
+
 def test_a_program_prints_once_and_builds_only_the_kernels_that_it_launches(machine, to_gpu, capsys):
     @tz.program
     def choose(a: tz.Tensor, index: int):

@@ -67,8 +67,8 @@ def test_threads_that_a_cpu_lacks(tmp_path):
         run[1](np.zeros(64))
 
 
-@pytest.mark.parametrize("line", ["tz.print(x[0])", "x[0] = tz.exp(x[0])"])
-def test_what_no_gpu_binary_can_do(line, tmp_path):
+def test_what_no_gpu_binary_can_do(tmp_path):
+    line = "x[0] = tz.exp(x[0])"
     with pytest.raises(tz.CompileError, match="GPU") as caught:
         kernel_of(tmp_path, "x", line).report("gfx950")(np.zeros(4)).llvm_ir  # noqa: B018
     assert caught.value.location.text == line

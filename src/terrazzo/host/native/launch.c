@@ -4,7 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { RECORD_BYTES = 8 * TZRT_ERROR_RECORD_WORDS, RECORDS_IN_BLOCK = 256, WORKSPACE_ALIGNMENT = 256 };
+/* After a record comes the address of the print log. */
+enum { RECORD_BYTES = 8 * TZRT_ERROR_RECORD_WORDS + 8, RECORDS_IN_BLOCK = 256, WORKSPACE_ALIGNMENT = 256 };
 
 /* Loading */
 
@@ -33,6 +34,8 @@ static int add_error_record(gpu *unit, gpu_kernel *kernel) {
   TRY(ASK(unit->api, map_pinned, (void **)&block_on_gpu, unit->spare_records, 0));
   int offset = RECORD_BYTES * --unit->spare_record_count;
   kernel->record = (uint64_t *)(unit->spare_records + offset), kernel->record_on_gpu = block_on_gpu + offset;
+  if (kernel->print_log)
+    TRY(ASK(unit->api, map_pinned, (void **)kernel->record + TZRT_ERROR_RECORD_WORDS, kernel->print_log, 0));
   gpu_kernel **end = &unit->kernels_that_can_fail;
   while (*end) end = &(*end)->next;
   __atomic_store_n(end, kernel, __ATOMIC_RELEASE);
@@ -49,7 +52,7 @@ static int load_function(gpu *unit, gpu_kernel *kernel, const void *image) {
   TRY(ASK(api, get_function, &function, module, outline->symbol));
   if (api->is_cuda && outline->dynamic_shared_bytes) /* a function may take only 48 KiB unless it has asked */
     TRY(ASK(api, cuda_set_attribute, function, MAX_DYNAMIC_SHARED_BYTES, outline->dynamic_shared_bytes));
-  if (outline->failure_count) TRY(add_error_record(unit, kernel));
+  if (outline->failure_count || kernel->print_log) TRY(add_error_record(unit, kernel));
   __atomic_store_n(&kernel->function, function, __ATOMIC_RELEASE);
   return TERRAZZO_OK;
 }
@@ -216,7 +219,7 @@ gpu_kernel *tzrt_gpu_failed_kernel(gpu *unit) {
 int32_t tzrt_take_failure(gpu_kernel *kernel) {
   pthread_mutex_lock(&gpu_lock);
   int status = tzrt_check_record(kernel, kernel->record);
-  if (status) memset((void *)kernel->record, 0, RECORD_BYTES);
+  if (status) memset((void *)kernel->record, 0, 8 * TZRT_ERROR_RECORD_WORDS);
   pthread_mutex_unlock(&gpu_lock);
   return status;
 }

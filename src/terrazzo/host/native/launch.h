@@ -26,7 +26,9 @@ typedef struct {
 typedef struct gpu_kernel {
   const char *name;
   kernel_outline outline;
-  void *function, *record_on_gpu;
+  void *function;
+  void *print_log; /* pinned memory, which the caller sets for a kernel that prints */
+  void *record_on_gpu;
   volatile uint64_t *record; /* in host memory, so that looking costs no synchronisation */
   struct gpu_kernel *next;
 } gpu_kernel;

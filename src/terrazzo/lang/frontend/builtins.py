@@ -20,6 +20,7 @@ from terrazzo.lang.frontend.limits import check_call, check_range
 from terrazzo.lang.frontend.probes import BreakpointError
 from terrazzo.lang.ops import messages
 from terrazzo.lang.ops.maths import rint
+from terrazzo.lang.ops.tables import TableView
 from terrazzo.lang.ops.views import Tensor
 
 _LANGUAGE_MODULES = ("terrazzo.lang.", "terrazzo.layout.", "terrazzo.formats.", "terrazzo.targets.")
@@ -111,6 +112,12 @@ def _extreme(name: str, *items: Any) -> Any:
     )
 
 
+def _len(sized: Any) -> Any:
+    if isinstance(sized, TableView):
+        return sized.length
+    return sized.shape[0] if isinstance(sized, Tensor) else len(sized)
+
+
 def _truths(items: Any) -> list[Any]:
     return [messages.scalar_truth(each) for each in items]
 
@@ -127,7 +134,7 @@ _ON_RUN_TIME_VALUES: dict[Any, Callable[..., Any]] = {
     max: partial(_extreme, "max"),
     any: lambda items: reduce(lambda a, b: a | b, _truths(items), False),
     all: lambda items: reduce(lambda a, b: a & b, _truths(items), True),
-    len: lambda sized: sized.shape[0] if isinstance(sized, Tensor) else len(sized),
+    len: _len,
     **{same: same for same in (abs, sum, pow, tuple, list, zip, enumerate, reversed, slice)},
 }
 _ON_CONSTANTS = {*_ON_RUN_TIME_VALUES, sorted, str, repr, isinstance}

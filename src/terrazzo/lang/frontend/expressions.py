@@ -18,6 +18,7 @@ from terrazzo.lang.frontend.builtins import check_keys, elements, resolve_call
 from terrazzo.lang.frontend.limits import check_constant, check_format_spec, check_operation, check_range
 from terrazzo.lang.frontend.source import Source, captured
 from terrazzo.lang.ops.messages import Field, Message, parts_of, scalar_truth
+from terrazzo.lang.ops.tables import pick
 from terrazzo.layout import Layout, SwizzledLayout
 
 _BINARY: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
@@ -172,6 +173,8 @@ class Expressions:
         container, index = self.visit(node.value), self.visit(node.slice)
         if isinstance(container, dict):
             check_keys(index)
+        if isinstance(container, tuple | list) and isinstance(index, Value):
+            return pick(container, index)
         return container[index]
 
     def visit_Slice(self, node: ast.Slice) -> slice:

@@ -234,7 +234,9 @@ class Tensor(Record, BinaryOperators):
             return where(given < 0, maximum(given + mode.size, 0), minimum(given, mode.size))
 
         start, stop = bound(part.start, 0), bound(part.stop, mode.size)
-        count = (maximum(stop - start, 0) + (step - 1)) // step
+        # The minimum changes nothing, but shows the compiler that the slice is no larger than the axis.
+        length = minimum(stop - start, mode.size) if self.access.checked else stop - start
+        count = (maximum(length, 0) + (step - 1)) // step
         return mode(start), Layout(count, mode(step))
 
     def _is_contiguous(self) -> Any:

@@ -151,6 +151,8 @@ class Assumptions:
             pointer, offset = op.operands
             elements = divisor // var.type.dtype.itemsize
             return _joined([self._dividing(pointer, divisor, depth), self._dividing(offset, elements, depth)])
+        if op.name == "rebase":
+            return self._dividing(op.operands[1], divisor, depth)
         if op.name in ("mul", "and"):
             return self._product(op.operands[0], op.operands[1], divisor, depth)
         if op.name == "shl" and op.operands[1] in self._constants:
@@ -186,37 +188,49 @@ class Assumptions:
         for pointer in filter(self.kernel.tensors.__contains__, used):
             most = Fact(low=0, high=NEAR_BYTES // pointer.type.dtype.itemsize - 1)
             ranges |= dict.fromkeys(self.kernel.tensors[pointer], most)
+        for reach in self.reaches.values():
+            bounds = (var for _, *axis in reach.axes for var in axis if var in ranges)
+            ranges |= dict.fromkeys(bounds, Fact(low=0, high=NEAR_BYTES // reach.itemsize - 1))
         return {var: fact for var, fact in ranges.items() if var.type == INDEX}
 
     def _reach(self, access: Op) -> _Reach | None:
         tile, _, extents, strides, _ = AccessOperands.of(access)
         along, axes = self._contiguous_axis(access), []
+        row: list[Var] = []  # a stride that is one of these steps over a contiguous row, whatever its value
         for axis in sorted(range(len(extents)), key=lambda axis: (axis != along, -axis)):
-            bound = self._bound(extents[axis])
-            if bound is None or strides[axis] not in self._uniform:
+            bounds, stride = self._bounds(extents[axis]), row[-1] if strides[axis] in row else strides[axis]
+            if not bounds or stride not in self._uniform:
                 return None
-            if self._constants.get(bound, 0) >= NEAR_BYTES or self._constants.get(strides[axis], 1) < 1:
+            if self._constants.get(bounds[-1], 0) >= NEAR_BYTES or self._constants.get(stride, 1) < 1:
                 return None
-            axes.append((tile.type.shape[axis], bound, strides[axis]))
+            axes.append((tile.type.shape[axis], bounds[-1], stride))
+            row = bounds if axis == along else []
         return None if access.attrs["swizzle"] else _Reach(tile.type.dtype.itemsize, tuple(axes))
 
-    def _bound(self, extent: Var, may_be_negative: bool = False) -> Var | None:
-        """Find a value that the host knows, such that the extent lies from 0 to it if it is not negative."""
+    def _bounds(self, extent: Var, may_be_negative: bool = False) -> list[Var]:
+        """List rising bounds from an extent to a value that the host knows, or nothing if there is none.
+
+        None is negative unless the last is. So an extent that `may_be_negative` is itself left out.
+        """
         if extent in self._uniform:
-            return extent
+            return [extent]
         op = self._definitions.get(extent)
-        if op is None or op.name not in ("min", "max", "select"):
-            return None
+        if op is None or op.name not in ("min", "max", "select", "and"):
+            return []
         a, b = op.operands[-2:]
-        if op.name != "min":
+        if op.name == "and":
+            ways = [self._bounds(b)]
+        elif op.name == "min":
+            limits = [
+                limit for limit, other in ((b, a), (a, b)) if may_be_negative or self._is_floored(other)
+            ]
+            ways = [self._bounds(limit, may_be_negative) for limit in limits]
+        else:
             is_floor = self._constants.get(b) == 0
-            return self._bound(a, may_be_negative or op.name == "max") if is_floor else None
-        for limit, other in ((a, b), (b, a)):
-            if (may_be_negative or self._is_floored(other)) and (
-                bound := self._bound(limit, may_be_negative)
-            ):
-                return bound
-        return None
+            ways = [self._bounds(a, may_be_negative or op.name == "max")] if is_floor else []
+        # A tensor's size is sure to be small, which a mask's limit is not.
+        found = sorted(filter(None, ways), key=lambda way: way[-1] not in self._geometry)
+        return [extent] * (not may_be_negative) + found[0] if found else []
 
     def _is_floored(self, var: Var) -> bool:
         op = self._definitions.get(var)

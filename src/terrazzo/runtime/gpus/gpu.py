@@ -10,7 +10,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_int64, c_void_p
 from functools import partial
 from typing import Any
@@ -30,9 +30,12 @@ from terrazzo.runtime.gpus.driver import (
     open_driver,
     refuse_in_host_function,
 )
+from terrazzo.runtime.print_log import show_print_log
 from terrazzo.runtime.streams.queues import current_queue, raise_first
+from terrazzo.targets.gpu.target import PRINT_LOG_BYTES
 
 DEFAULT_STREAM = 0
+_NOTHING = nullcontext()
 _NOWHERE = 256  # the address of no bytes: aligned, and not the null of a failed allocation
 
 # host/native/launch.h
@@ -73,6 +76,7 @@ class Gpu(NativeGpu):
             )
         self.device, self.target = device, CHIPS[self.chip]
         self.loaded: dict[DeviceKernel, NativeKernel] = {}
+        self._print_log = 0  # its address, once a kernel that prints is loaded
         self._lock = threading.RLock()
         self._torch: Any = None
         self._is_building_graph = False
@@ -190,16 +194,40 @@ class Gpu(NativeGpu):
             if not native.function:
                 immortal((native, binary))
                 kernel.add_failures(native)
+                native.print_log = self._made_print_log() if kernel.prints else None
                 native.symbol = binary.symbol.encode()
                 native.dynamic_shared_bytes = binary.dynamic_shared_bytes
                 self.loaded[kernel] = native
                 check(_api.gpu_load(self.handle, native, binary.code))
 
+    def _made_print_log(self) -> int:
+        if not self._print_log:
+            self._print_log = ctypes.memset(
+                self.fetch("allocate_pinned", PRINT_LOG_BYTES), 0, PRINT_LOG_BYTES
+            )
+        return self._print_log
+
+    def has_printed(self) -> bool:
+        """Whether a kernel has printed what has not been shown yet."""
+        return bool(self._print_log and c_int64.from_address(self._print_log).value)
+
+    @safe_contextmanager
+    def showing_prints(self) -> Iterator[None]:
+        """Wait for the block's launches and show what they print, unless a stream or a capture has them."""
+        with self._lock:  # so that no other thread empties the log meanwhile
+            try:
+                yield
+            finally:
+                if self._print_log and current_queue() is None and not self.is_captured_by_torch():
+                    self.synchronize()
+
     def synchronize(self) -> None:
-        """Wait for all of this GPU's streams."""
+        """Wait for all of this GPU's streams, and show what their kernels have printed."""
         self.refuse_in_capture("waiting for the GPU")
         with self._lock:
             self.call("synchronize")
+            if self._print_log:
+                show_print_log(self._print_log, list(self.loaded))
 
     def has_failed_kernel(self) -> bool:
         return bool(_api.gpu_failed_kernel(self.handle))
@@ -231,6 +259,7 @@ class GpuProgram:
 
     def __init__(self, gpu: Gpu, entry: int, kernels: Sequence[DeviceKernel]) -> None:
         self.gpu, self._kernels = gpu, kernels
+        self._prints = any(kernel.prints for kernel in kernels)
         self._natives = (NativeKernel * len(kernels))(*(kernel.native for kernel in kernels))
         self._program = (c_void_p * 3)(entry, gpu.handle, ctypes.addressof(self._natives))  # gpu_program
 
@@ -242,7 +271,8 @@ class GpuProgram:
         while (size := _api.gpu_plan(self._program, slots)) < 0:
             gpu.load(self._kernels[~size], self._natives[~size])
         workspace, owner = gpu.allocate(size, keeps_workspace)
-        check(_api.gpu_run(self._program, slots, gpu.stream(), workspace, True))
+        with gpu.showing_prints() if self._prints else _NOTHING:
+            check(_api.gpu_run(self._program, slots, gpu.stream(), workspace, True))
         return workspace, owner_of(owner)
 
     def issuer(self, slots: bytes) -> Callable[[int], None]:

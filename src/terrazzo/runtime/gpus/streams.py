@@ -187,7 +187,7 @@ class GpuQueue(Queue):
     def take_failures(self, position: GpuEvent) -> list[BaseException]:
         """Take the failures of all the GPU's streams, since an error record does not name its stream."""
         return [
-            *(self.gpu.wait() if self.gpu.has_failed_kernel() else ()),
+            *(self.gpu.wait() if self.gpu.has_failed_kernel() or self.gpu.has_printed() else ()),
             *_host_failures.pop(self.gpu, ()),
         ]
 

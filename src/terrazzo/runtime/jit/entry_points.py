@@ -14,7 +14,8 @@ from terrazzo.host.provider import current_target, target_named
 from terrazzo.lang.core.builder import is_tracing, only_in
 from terrazzo.lang.core.control import State
 from terrazzo.lang.core.merging import Record
-from terrazzo.lang.frontend.functions import EntryPoint, KernelFunction
+from terrazzo.lang.errors import CompileError
+from terrazzo.lang.frontend.functions import EntryPoint, Function, KernelFunction
 from terrazzo.lang.frontend.probes import BreakpointError
 from terrazzo.runtime.debugger.build import DebugBuild, is_watched, runs_on_cpu
 from terrazzo.runtime.jit.compile_key import CompileKey, Report
@@ -119,14 +120,20 @@ class _Launch(partial[None]):
 
 
 class Kernel(JitFunction, KernelFunction, KernelDispatcher):
-    """Code that runs once for each workgroup of a grid: `kernel[workgroups](*arguments)`."""
+    """Code that runs once for each workgroup of a grid: `kernel[workgroups](*arguments)`.
+
+    The grid may be a function of the arguments: `kernel[lambda args: tz.cdiv(args["n"], args["block"])]`.
+    """
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         return _Launch(self._launch, grid)
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> None:
         if is_tracing():
-            self.trace_launch(grid, self.bind(args, kwargs))
+            arguments = self.bind(args, kwargs)
+            if callable(grid) and not isinstance(grid, Function):
+                raise CompileError("in a program, a grid that is a function should be a @tz.function")
+            self.trace_launch(binder.grid_of(grid, arguments) if callable(grid) else grid, arguments)
         else:
             self._call(grid, args, kwargs)
 

@@ -34,12 +34,16 @@ def shown_value(address: int, dtype_name: str, shape: list[int], format_spec: st
     return str(values)
 
 
-def _print(template: bytes, addresses: "ctypes._Pointer[ctypes.c_void_p]") -> None:
-    fields, parts = count(), json.loads(template)
-    text = "".join(
+def shown_text(parts: Sequence[Any], addresses: Any) -> str:
+    """Return the text of a `print` operation, given the address of each of its values."""
+    fields = count()
+    return "".join(
         part if isinstance(part, str) else shown_value(addresses[next(fields)], *part) for part in parts
     )
-    print(text, end="", flush=True)
+
+
+def _print(template: bytes, addresses: "ctypes._Pointer[ctypes.c_void_p]") -> None:
+    print(shown_text(json.loads(template), addresses), end="", flush=True)
 
 
 def install() -> None:

@@ -103,7 +103,7 @@ class Specialization(CpuCode):
             raise RuntimeError(f"{self.name} was not given its tensors, so no stream or graph can keep them")
         work = self._work(slots, owners_of(tensors))
         if scope.recorder:
-            addresses = {slots[at] for name, at in self.address_slots.items() if name in self.written}
+            addresses = {each.first_element for each in work.regions() if each.is_written}
             work.written = [
                 each for each in versioned(plain_tensors(tensors)) if each.data_ptr() in addresses
             ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import islice, product
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, overload
 from terrazzo.host import binder
 from terrazzo.host.operands import Operand, operands_in
 from terrazzo.host.operator import to_tensors
-from terrazzo.host.programs import BoundCall, is_dry_run, recorder, still_hold
+from terrazzo.host.programs import BoundCall, is_dry_run, members_of, recorder, still_hold
 from terrazzo.host.provider import Candidate, chosen_target
 from terrazzo.host.threads import threads_in_use
 from terrazzo.runtime.jit.entry_points import JitFunction, Kernel, Program
@@ -60,10 +59,12 @@ class _Tuned(JitFunction):
                     f"which has {', '.join(constants) or 'none'}"
                 )
         self._first_tuned = min(map(self._names.index, settings.candidates[0]))
-        self._taken: dict[object, list[str]] = {}
-        for role in ("key", "reference"):
-            if function := getattr(settings, role):
-                self._names_taken_by(function, role)
+        offered = [name for name in self._names if name not in settings.candidates[0]]
+        self._taken = {
+            role: binder.names_taken_by(function, offered, role)
+            for role in ("key", "reference")
+            if (function := getattr(settings, role))
+        }
         self._known: dict[Hashable, Choice] = {}
 
     @property
@@ -71,30 +72,11 @@ class _Tuned(JitFunction):
         """The searches that this process has made or recalled."""
         return [each.tuning for each in self._known.values() if each.tuning]
 
-    def _names_taken_by(self, function: Callable[..., Any], role: str) -> list[str]:
-        # A grid's lambda is a new object at each launch, but its code is not.
-        identity = function.__code__ if inspect.isfunction(function) else None
-        if identity in self._taken:
-            return self._taken[identity]
-        offered = [name for name in self._names if role == "grid" or name not in self._settings.candidates[0]]
-        names = []
-        for name, parameter in inspect.signature(function).parameters.items():
-            if parameter.kind is parameter.VAR_KEYWORD:
-                names += offered
-            elif name in offered and parameter.kind is not parameter.POSITIONAL_ONLY:
-                names.append(name)
-            elif parameter.default is parameter.empty:
-                raise TypeError(f"{role} takes {name}; it should take some of {', '.join(offered)}, by name")
-        if identity:
-            self._taken[identity] = names
-        return names
-
     def _apply(self, function: Callable[..., Any], role: str, arguments: Arguments) -> Any:
-        return function(**{name: arguments[name] for name in self._names_taken_by(function, role)})
+        return function(**{name: arguments[name] for name in self._taken[role]})
 
     def _complete(self, grid: Any, arguments: Arguments) -> binder.Arguments:
-        sizes = self._apply(grid, "grid", arguments) if callable(grid) else grid
-        return self._arguments(sizes, tuple(arguments.values()))
+        return self._arguments(grid, tuple(arguments.values()))
 
     def _choice(self, grid: Any, arguments: Arguments) -> Choice:
         """Choose the constants for a call. `arguments` hold those of the first candidate."""
@@ -102,7 +84,7 @@ class _Tuned(JitFunction):
         parameters, values = binder.flatten(self.declared, tuple(arguments.values()), self.flat_signature)
         kinds, _, tensors = binder.read(parameters, values)
         if key_of is None:
-            shapes = [tensor.shape for tensor in tensors.values()]
+            shapes = [tensor.shape for tensor in members_of(tensors).values()]
             counts = [value for value, kind in zip(values, kinds, strict=True) if kind is int]
             key = _bucketed_sizes((*shapes, *map(int, counts)))
         else:
@@ -126,7 +108,9 @@ class _Tuned(JitFunction):
         for parameter, value in zip(parameters, values, strict=True):
             if isinstance(value, Operand) and value.shape != value.base.shape:  # flattened
                 tensors[parameter.name] = value.tensor
-        problem = Problem(self.python.__name__, candidates, prepare, tensors, expected, tolerance, progress)
+        problem = Problem(
+            self.python.__name__, candidates, prepare, members_of(tensors), expected, tolerance, progress
+        )
         request = self.compile_key(binder.kinds_of(parameters, values, kinds))
         sources = callable(grid) and _source_of(grid), _source_of(reference)
         known = self._known[situation] = choose(problem, request, request.place(), key, sources)
@@ -153,7 +137,7 @@ class TunedProgram(_Tuned, Program):
 
 
 class TunedKernel(_Tuned, Kernel):
-    """A kernel that chooses the constants that its caller leaves out. Its grid may be a function."""
+    """A kernel that chooses the constants that its caller leaves out."""
 
 
 class _Decorator(Protocol):
@@ -200,8 +184,8 @@ def autotune(
     A candidate is a dict of tz.Const arguments; a dict of lists stands for every combination.
     `key` gives the sizes that the choice depends on; by default every shape and int. `reference` gives what
     should be written: a tensor, or a dict of them by parameter; by default the first candidate's result.
-    Both, and a kernel's grid if it is a function, are given the arguments that they name. Inside a
-    `tz.operator`, only `reference` gets tensors; the others get `tz.Operand`s.
+    Both are given the arguments that they name. Inside a
+    `tz.operator`, `reference` gets tensors, and `key` gets `tz.Operand`s.
     """
     for name, function in (("key", key), ("reference", reference)):
         if function is not None and not callable(function):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from terrazzo.host.programs import BoundCall
+from terrazzo.host.programs import BoundCall, members_of
 from terrazzo.host.provider import Candidate, synchronize
 from terrazzo.host.tensors import adopt_region, is_writable, numpy_dtype
 from terrazzo.ir.effects import read_parameters
@@ -201,7 +201,9 @@ class _Search:
     def _save(self) -> None:
         if self.is_on_gpu:
             synchronize()  # an earlier launch's failure is no candidate's
-        for name in sorted({name for call in self.calls.values() for name in call.code.written}):
+        for name in sorted(
+            {name for call in self.calls.values() for name in members_of(call.tensors, call.written)}
+        ):
             contents = self.tensors[name]
             if not is_writable(contents.tensor):
                 raise ValueError(f"{name} is read-only, but {self.problem.name} writes to it")
@@ -266,7 +268,9 @@ class _Search:
         request = call.code.request
         slots = request.slots()
         used = [slots[number] for number in read_parameters(request.trace(call.code.target))]
-        read = {name for name, code in used if code == "Q"}  # addresses, not sizes
+        read = {
+            *members_of(call.tensors, [name for name, code in used if code == "Q"])
+        }  # addresses, not sizes
         inputs = [self.tensors[name].region for name in read & self.tensors.keys()]
         spoilt = {
             name: ~self.tensors[name].get()

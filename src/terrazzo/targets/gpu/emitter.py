@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import accumulate
 
 from terrazzo.formats.dtypes import int32
 from terrazzo.host.abi import ERROR_RECORD_WORDS
@@ -11,7 +12,7 @@ from terrazzo.ir.spec import LIBRARY_FUNCTIONS
 from terrazzo.ir.types import Type, vector_type
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
-from terrazzo.targets.gpu.target import failure_sites
+from terrazzo.targets.gpu.target import PRINT_LOG_BYTES, failure_sites, print_entry
 from terrazzo.targets.llvm.emitter import Emitter, Module, memory_text
 
 
@@ -245,13 +246,34 @@ class GpuEmitter(Emitter):
         self.do(f"br i1 {self.let(f'extractvalue {{i64, i1}} {claim}, 1')}, label %{first}, label %{done}")
         self.start(first)
         for number, var in enumerate(op.operands, 1):
-            word = self.let(f"getelementptr i64, ptr addrspace(1) %errors, i64 {number}")
-            self.store(var, word, "ptr addrspace(1)", 8)
+            self.store(var, self.record_word(number), "ptr addrspace(1)", 8)
         self.do(f"br label %{done}")
         self.start(done)
         self.do("ret void")
 
     def emit_print(self, op: Op) -> None:
-        raise CompileError(
-            "tz.print does not compile for a GPU; run the kernel under tz.simulate", op.location
+        """Claim room in the log, and write an entry there if it fits."""
+        tag, sizes, _ = print_entry(op)
+        space, write, done = "ptr addrspace(1)", self.fresh("write"), self.fresh("done")
+        log = self.let(f"load {space}, {space} {self.record_word(ERROR_RECORD_WORDS)}, align 8")
+        used = self.let(
+            f'atomicrmw add {space} {log}, i64 {sum(sizes)} syncscope("{self.device_scope}") monotonic'
         )
+        fits = self.let(f"icmp sle i64 {used}, {PRINT_LOG_BYTES - 8 - sum(sizes)}")
+        self.do(f"br i1 {fits}, label %{write}, label %{done}")
+        self.start(write)
+        entry = self.let(f"getelementptr i8, {space} {log}, i64 {used}")
+        offsets = accumulate(sizes[:-1], initial=8)
+        first, *places = (self.let(f"getelementptr i8, {space} {entry}, i64 {at}") for at in offsets)
+        self.do(f"store i64 {tag}, {space} {first}, align 8")
+        for var, place, size in zip(op.operands, places, sizes[1:], strict=True):
+            if var.type.is_pointer:  # to a tile's copy in shared memory
+                operands = f"{space} align 8 {place}, {self.spell(var.type)} align 8 {self.values[var]}"
+                self.do(f"call void @llvm.memcpy.p1.p3.i64({operands}, i64 {size}, i1 false)")
+            else:
+                self.store(var, place, space, 8)
+        self.do(f"br label %{done}")
+        self.start(done)
+
+    def record_word(self, number: int) -> str:
+        return self.let(f"getelementptr i64, ptr addrspace(1) %errors, i64 {number}")

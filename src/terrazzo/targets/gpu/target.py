@@ -4,16 +4,21 @@ Each parameter of a kernel is an 8-byte slot: the grid's three sizes, the kernel
 and last the address of an error record, which is `abi.ERROR_RECORD_WORDS` zeroed 8-byte words. The first
 thread to fail writes 1 + the index of its operation in `failure_sites`, and then each of the message's values
 in the low bytes of a word. A thread that fails exits; the others go on.
+
+In a kernel that prints, the record has one more word: the address of a log of `PRINT_LOG_BYTES` zeroed bytes.
+Its first word counts the bytes that `PrintEntry`s have asked for, and those that fit follow.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from hashlib import sha256
 from math import prod
+from typing import Any, NamedTuple
 
-from terrazzo.formats.dtypes import DType, bfloat16, float32, int32
+from terrazzo.formats.dtypes import DTYPES, DType, bfloat16, float32, int32
 from terrazzo.ir.nodes import Function, Op
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom, MatrixLoad
@@ -25,11 +30,28 @@ from terrazzo.targets.backend import Backend, Resources
 from terrazzo.targets.cpu.atoms import lane_dot
 
 MAX_THREADS = 1024
+PRINT_LOG_BYTES = 1 << 20
 
 
 def failure_sites(kernel: Function) -> list[Op]:
     """List the operations that can write the error record, in the order that numbers them."""
     return [op for op in kernel.body.walk() if op.name == "fail"]
+
+
+class PrintEntry(NamedTuple):
+    """What one `print` operation appends to the log: its tag, and then its values."""
+
+    tag: int
+    sizes: list[int]  # the bytes of the tag and of each value, in whole words
+    parts: Sequence[Any]
+
+
+def print_entry(op: Op) -> PrintEntry:
+    """Describe an operation's entries. The tag hashes its text, so all kernels can share one log."""
+    parts = op.attrs["parts"]
+    sizes = [prod(part[1]) * DTYPES[part[0]].itemsize for part in parts if not isinstance(part, str)]
+    tag = int.from_bytes(sha256(ascii(parts).encode()).digest()[:7]) + 1
+    return PrintEntry(tag, [8, *(-(-size // 8) * 8 for size in sizes)], parts)
 
 
 def kernel_symbol(kernel: Function) -> str:

@@ -265,6 +265,9 @@ class Emitter:
     def emit_offset(self, op: Op) -> str:
         return self.let(f"getelementptr {memory_text(op.result.type.dtype)}, {self.typed(*op.operands)}")
 
+    def emit_rebase(self, op: Op) -> str:
+        return self.let(f"inttoptr {self.typed(op.operands[1])} to {self.spell(op.result.type)}")
+
     def emit_address(self, op: Op) -> str:
         return self.let(f"ptrtoint {self.typed(*op.operands)} to i64")
 

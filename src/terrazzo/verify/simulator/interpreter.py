@@ -51,6 +51,7 @@ class Interpreter:
             "num_programs": lambda step, group: sizes[:, [step.op.attrs["axis"]]],
             "alloc": lambda step, group: batch.allocate(step.op),
             "address": lambda step, group, pointer: batch.address(pointer),
+            "rebase": lambda step, group, table, address: batch.pointer_to(address),
             "load": accesses.load,
             "load_matrix": accesses.load_matrix,
             "store": accesses.store,

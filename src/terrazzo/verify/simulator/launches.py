@@ -58,6 +58,9 @@ class LaunchState:
         self._regions = global_allocations(launch.memory[:-1], initialised)
         self._bodies: dict[int, Code] = {}
         self.allocations: list[Allocation] = []
+        has_tables = any(step.name == "rebase" for step in self.code.steps)
+        # A table's tensors are no arguments, so every region gets an allocation beforehand.
+        self._numbers = {each: self._add(each, each.is_written) for each in self._regions if has_tables}
         self.arguments = [
             self._argument(param.type, slot, number in written)
             for number, (param, slot) in enumerate(zip(self.code.params, launch.arguments, strict=True))
@@ -67,13 +70,22 @@ class LaunchState:
         if not type.is_pointer:
             word = np.array([[slot & 1 if type.dtype is bool_ else slot]], np.uint64)
             return word.view(carrier(type.dtype))[:, :1]
-        allocation = self._regions[region_of(slot, list(self._regions))]
+        return self._pointer(slot, self._add(region_of(slot, list(self._regions)), is_written))
+
+    def table_entry(self, address: int) -> Array:
+        return self._pointer(address, self._numbers[region_of(address, list(self._regions))])
+
+    def _add(self, region: Region, is_written: bool) -> int:
+        allocation = self._regions[region]
         storage = allocation.storage
         if is_written and storage.history is None and self.grid.threads > 1:
             storage.history = History(len(storage.data), "global", self.ordering)
         self.allocations.append(allocation)
-        offset = (slot - allocation.address) % (1 << 64)
-        return np.array([[offset, len(self.allocations) - 1]], np.uint64).view(np.int64)
+        return len(self.allocations) - 1
+
+    def _pointer(self, address: int, number: int) -> Array:
+        offset = (address - self.allocations[number].address) % (1 << 64)
+        return np.array([[offset, number]], np.uint64).view(np.int64)
 
     def body_of(self, atom: Atom | CopyAtom) -> Code:
         if id(atom) not in self._bodies:
@@ -128,6 +140,11 @@ class Batch:
             self._pointers[op] = np.array([[0, len(self.allocations)]], np.int64)
             self.allocations.append(self._allocation(op))
         return self._pointers[op]
+
+    def pointer_to(self, addresses: Array) -> Array:
+        """The pointers that a `rebase` gives."""
+        distinct, places = np.unique(addresses[:, 0], return_inverse=True)
+        return np.concatenate([self.launch.table_entry(int(each)) for each in distinct])[places]
 
     def address(self, pointer: Array) -> Array:
         bases = np.array([allocation.address for allocation in self.allocations])
