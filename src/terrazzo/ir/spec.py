@@ -131,7 +131,9 @@ _INTEGERS = ("int", "uint")
 _NUMBERS = (*_INTEGERS, "float")
 _BITS = (*_INTEGERS, "bool")
 # The functions that a CPU takes from the C library for float64, under these names.
-LIBRARY_FUNCTIONS = ("exp", "exp2", "log", "log2", "tanh")
+EXPONENTIALS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "pow", "tanh", "erf")
+TRIGONOMETRY = ("sin", "cos", "tan", "asin", "acos", "atan2")
+LIBRARY_FUNCTIONS = (*EXPONENTIALS, *TRIGONOMETRY)
 
 SPECS: dict[str, Spec] = {
     "const": Spec("`value` in every element, or a tuple of a vector's elements", lambda i, o, a: not i),
@@ -152,8 +154,13 @@ SPECS: dict[str, Spec] = {
     "fma": _arithmetic("a * b + c, rounded once where the target can", 3, "float"),
     **{
         name: _arithmetic(f"{name}(a)", 1, "float")
-        for name in ("neg", "abs", "sqrt", "rsqrt", "floor", "ceil", "rint", "sigmoid", *LIBRARY_FUNCTIONS)
+        for name in ("neg", "abs", "sqrt", "rsqrt", "floor", "ceil", "rint", "sigmoid")
     },
+    **{
+        name: _arithmetic(f"C's {name}", 2 if name in ("pow", "atan2") else 1, "float")
+        for name in LIBRARY_FUNCTIONS
+    },
+    "box_muller": _arithmetic("sqrt(-2 log(a)) cos(2 pi b), with the same bits on every target", 2, "float"),
     "approximate": _arithmetic("the chip's `function` of a, with subnormals in and out as zero", 1, "float"),
     **{name: _comparison(f"a {name} b") for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     "select": Spec(

@@ -137,9 +137,11 @@ def _float_divmod(a: Value, b: Value) -> tuple[Any, Any]:
 
 def _power(base: Any, exponent: Any) -> Any:
     if not isinstance(exponent, int) or not 0 <= exponent <= MAX_EXPONENT:
+        if number_type(base, exponent)[0].dtype.is_float:
+            return apply("pow", *float_type(base, exponent), base, exponent)
         raise CompileError(
-            f"the exponent should be a constant integer from 0 to {MAX_EXPONENT}, not {describe(exponent)}; "
-            "use tz.sqrt, tz.exp, tz.log or <<"
+            f"the exponent of an integer should be a constant integer from 0 to {MAX_EXPONENT}, not "
+            f"{describe(exponent)}; convert the base to a float, or use <<"
         )
     if exponent < 2:
         type, weak = number_type(base)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from terrazzo.lang.core.arithmetic import apply, float_type, number_type
-from terrazzo.lang.core.promotion import operand
+from terrazzo.lang.core.arithmetic import absolute, apply, float_type, number_type
+from terrazzo.lang.core.promotion import materialize, operand
 
 
 def _float_function(name: str, *operands: Any) -> Any:
@@ -23,6 +23,11 @@ def _extreme(name: str, a: Any, b: Any) -> Any:
     if isinstance(a, int) and isinstance(b, int):
         return min(a, b) if name == "min" else max(a, b)
     return apply(name, *number_type(a, b), a, b)
+
+
+def abs(x: Any) -> Any:
+    """The absolute value, as Python's `abs` gives it too."""
+    return absolute(x)
 
 
 def minimum(a: Any, b: Any) -> Any:
@@ -73,6 +78,65 @@ def log(x: Any) -> Any:
 def log2(x: Any) -> Any:
     """The logarithm to base 2."""
     return _float_function("log2", x)
+
+
+def expm1(x: Any) -> Any:
+    """`exp(x) - 1`, accurate near 0."""
+    return _float_function("expm1", x)
+
+
+def log1p(x: Any) -> Any:
+    """`log(1 + x)`, accurate near 0."""
+    return _float_function("log1p", x)
+
+
+def pow(x: Any, y: Any) -> Any:
+    """`x` to the power `y`, with the special cases of IEEE 754. For two integers, it is `x ** y`."""
+    x, y = operand(x), operand(y)
+    return _float_function("pow", x, y) if number_type(x, y)[0].dtype.is_float else materialize(x) ** y
+
+
+def erf(x: Any) -> Any:
+    """The error function."""
+    return _float_function("erf", x)
+
+
+def sin(x: Any) -> Any:
+    """The sine of `x` radians."""
+    return _float_function("sin", x)
+
+
+def cos(x: Any) -> Any:
+    """The cosine of `x` radians."""
+    return _float_function("cos", x)
+
+
+def tan(x: Any) -> Any:
+    """The tangent of `x` radians."""
+    return _float_function("tan", x)
+
+
+def asin(x: Any) -> Any:
+    """The inverse sine, from -pi/2 to pi/2."""
+    return _float_function("asin", x)
+
+
+def acos(x: Any) -> Any:
+    """The inverse cosine, from 0 to pi."""
+    return _float_function("acos", x)
+
+
+def atan(x: Any) -> Any:
+    """The inverse tangent, from -pi/2 to pi/2."""
+    return atan2(x, 1.0)
+
+
+def atan2(y: Any, x: Any) -> Any:
+    """The angle of the point (x, y), from -pi to pi."""
+    return _float_function("atan2", y, x)
+
+
+power, arcsin, arccos, arctan, arctan2 = pow, asin, acos, atan, atan2  # NumPy's names
 
 
 def tanh(x: Any) -> Any:

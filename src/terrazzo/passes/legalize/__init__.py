@@ -5,9 +5,10 @@ from typing import Any
 
 from terrazzo.formats.dtypes import float32
 from terrazzo.ir.nodes import Block, Function, Op
+from terrazzo.ir.spec import EXPONENTIALS, TRIGONOMETRY
 from terrazzo.lang.core.values import Value
 from terrazzo.lang.hardware.target import Target
-from terrazzo.passes.legalize import division, exponentials
+from terrazzo.passes.legalize import division, exponentials, normals, trigonometry
 from terrazzo.passes.legalize.casts import expand_cast
 from terrazzo.passes.legalize.fast_math import FAST_FORMS
 from terrazzo.passes.rewriting import Rewriter
@@ -16,7 +17,9 @@ _OF_ANY_FLOAT: dict[str, Callable[..., Any]] = {"rsqrt": division.rsqrt, "sigmoi
 # LLVM would call libm on each lane, as it does for float64 on a CPU.
 _OF_FLOAT32: dict[str, Callable[..., Any]] = {
     **_OF_ANY_FLOAT,
-    **{name: getattr(exponentials, name) for name in ("exp", "exp2", "log", "log2", "tanh")},
+    **{name: getattr(exponentials, name) for name in EXPONENTIALS},
+    **{name: getattr(trigonometry, name) for name in TRIGONOMETRY},
+    "box_muller": normals.box_muller,
 }
 
 

@@ -16,13 +16,14 @@ SIGN = -(1 << 31)
 LEAST_NORMAL = 2.0**-126
 # Adding this leaves the nearest integer in a float's low bits.
 ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+WIDE_ROUNDER = 1.5 * 2**52
 
 
-def polynomial(x: Value, coefficients: Sequence[float]) -> Any:
+def polynomial(x: Value, coefficients: Sequence[float], *, fused: bool = True) -> Any:
     """Evaluate by Horner's rule. The constant term comes first."""
     total: Any = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
-        total = fma(total, x, coefficient)
+        total = fma(total, x, coefficient) if fused else total * x + coefficient
     return total
 
 

@@ -215,7 +215,7 @@ attributes #1 = {{convergent nounwind {listed}}}
         `llvm.arithmetic.fence` is meant for this, but LLVM 22 cannot select it on a wave-uniform value.
         """
 
-        return self.each_lane(floats, 'call float asm "", "=v,0"(float {}) nounwind memory(none)')
+        return self.each_lane('call float asm "", "=v,0"({}) nounwind memory(none)', floats)
 
     def shuffle_word(self, word: str, lane: str) -> str:
         if lane.isdigit():

@@ -7,8 +7,7 @@ from itertools import accumulate
 
 from terrazzo.formats.dtypes import int32
 from terrazzo.host.abi import ERROR_RECORD_WORDS
-from terrazzo.ir.nodes import Block, Function, Op, Var
-from terrazzo.ir.spec import LIBRARY_FUNCTIONS
+from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.types import Type, vector_type
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
@@ -65,13 +64,8 @@ class GpuEmitter(Emitter):
             slot = self.let(f"trunc i64 {slot} to i{type.dtype.bits}")
         return self.let(f"bitcast i{type.dtype.bits} {slot} to {self.spell(type)}")
 
-    def block(self, block: Block) -> None:
-        for op in block.ops:
-            if op.name in LIBRARY_FUNCTIONS:
-                raise CompileError(
-                    f"a GPU has no {op.name} of float64; convert with .to(tz.float32)", op.location
-                )
-        super().block(block)
+    def call_library(self, op: Op) -> str:
+        raise CompileError(f"a GPU has no {op.name} of float64; convert with .to(tz.float32)", op.location)
 
     def spell(self, type: Type) -> str:
         spaces = {"global": "ptr addrspace(1)", "shared": "ptr addrspace(3)", "private": self.private_pointer}
@@ -98,19 +92,9 @@ class GpuEmitter(Emitter):
             self.values[var] = self.recast(self.values[words], words.type, var.type)
         return write_phis
 
-    def each_lane(self, floats: Var, instruction: str) -> str:
-        """Apply an instruction on scalars, with {} for its operand, to each lane of float32 values."""
-        result = self.values[floats]
-        if floats.type.is_scalar:
-            return self.let(instruction.format(result))
-        for lane in range(floats.type.size):
-            value = self.let(instruction.format(self.let(f"extractelement {self.typed(floats)}, i32 {lane}")))
-            result = self.let(f"insertelement {self.spell(floats.type)} {result}, float {value}, i32 {lane}")
-        return result
-
     def emit_approximate(self, op: Op) -> str:
         intrinsic = self.approximation(op.attrs["function"])
-        return self.each_lane(op.operands[0], f"call float @llvm.{intrinsic}(float {{}})")
+        return self.each_lane(f"call float @llvm.{intrinsic}({{}})", *op.operands)
 
     def emit_permute(self, op: Op) -> str:
         source, result, indices = op.operands[0].type, op.result.type, op.attrs["indices"]

@@ -40,10 +40,7 @@ _INTRINSICS = {
     "max": ("maximum", "smax", "umax"),
     "fma": ("fmuladd", "", ""),
     "abs": ("fabs", "", ""),
-    **{
-        name: (name, "", "")
-        for name in ("minnum", "maxnum", "sqrt", "floor", "ceil", "rint", *LIBRARY_FUNCTIONS)
-    },
+    **{name: (name, "", "") for name in ("minnum", "maxnum", "sqrt", "floor", "ceil", "rint")},
 }
 _ATOMICS = {
     "add": ("fadd", "add", "add"),
@@ -175,12 +172,33 @@ class Emitter:
                 name = f"@llvm.{_INTRINSICS[op.name][_COLUMNS[type.dtype.kind]]}.{overload_suffix(type)}"
                 flags = " nnan" if "no_nan" in op.attrs else ""
                 result = self.let(f"call{flags} {self.spell(type)} {name}({self.typed(*op.operands)})")
+            elif op.name in LIBRARY_FUNCTIONS:
+                result = self.call_library(op)
             else:
                 result = getattr(self, f"emit_{op.name}")(op)
             if result is not None:
                 self.values[op.result] = result
 
     # Values
+
+    def each_lane(self, instruction: str, *operands: Var) -> str:
+        """Apply an instruction on scalars to each lane. Its {} takes the typed operands."""
+        type, result = operands[0].type, "poison"
+        if type.is_scalar:
+            return self.let(instruction.format(self.typed(*operands)))
+        element = element_text(type.dtype)
+        for lane in range(type.size):
+            picked = [self.let(f"extractelement {self.typed(var)}, i32 {lane}") for var in operands]
+            value = self.let(instruction.format(", ".join(f"{element} {each}" for each in picked)))
+            result = self.let(f"insertelement {self.spell(type)} {result}, {element} {value}, i32 {lane}")
+        return result
+
+    def call_library(self, op: Op) -> str:
+        """Call the C library's function of float64. Those of float32 have been legalized."""
+        parameters = ", ".join(["double"] * len(op.operands))
+        declaration = f"declare double @{op.name}({parameters}) nounwind willreturn memory(none)"
+        self.module.define(declaration, op.name, lambda _: declaration)
+        return self.each_lane(f"call double @{op.name}({{}})", *op.operands)
 
     def emit_const(self, op: Op) -> str:
         return constant_text(op.attrs["value"], op.result.type)

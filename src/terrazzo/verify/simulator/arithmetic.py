@@ -43,7 +43,7 @@ _ON_ANY_NUMBER: dict[str, Computation] = {
     "select": np.where,
     "minnum": np.fmin,
     "maxnum": np.fmax,
-    **{name: getattr(np, name) for name in ("abs", "sqrt", "floor", "ceil", "rint", *LIBRARY_FUNCTIONS)},
+    **{name: getattr(np, name) for name in ("abs", "sqrt", "floor", "ceil", "rint")},
 }
 
 
@@ -93,9 +93,11 @@ def _fma_float32(a: Array, b: Array, c: Array) -> Array:
 
 
 @cache
-def _c_fma() -> np.ufunc:
-    prototype = ctypes.CFUNCTYPE(*[ctypes.c_double] * 4)
-    return np.frompyfunc(prototype(("fma", ctypes.CDLL(None))), 3, 1)
+def _from_c_library(name: str, count: int) -> Computation:
+    """A function of `count` float64, as the CPU's kernels call it."""
+    prototype = ctypes.CFUNCTYPE(*[ctypes.c_double] * (count + 1))
+    function = np.frompyfunc(prototype((name, ctypes.CDLL(None))), count, 1)
+    return lambda *operands: function(*operands).astype(np.float64)
 
 
 def _fma(op: Op, fuses: bool) -> Computation:
@@ -103,7 +105,7 @@ def _fma(op: Op, fuses: bool) -> Computation:
         return lambda a, b, c: a * b + c
     if op.result.type.dtype is float32:
         return _fma_float32
-    return lambda a, b, c: _c_fma()(a, b, c).astype(np.float64)
+    return _from_c_library("fma", 3)
 
 
 def _flushed(x: Array) -> Array:
@@ -219,6 +221,8 @@ def computation(op: Op, *, fuses: bool) -> Computation | None:
     """The NumPy function that computes `op`, or None if `op` has effects. `fuses`: the chip has an FMA."""
     if op.name in _MAKERS:
         return _MAKERS[op.name](op)
+    if op.name in LIBRARY_FUNCTIONS:
+        return _from_c_library(op.name, len(op.operands))
     if op.name == "fma":
         return _fma(op, fuses)
     return elementwise(op.name, op.result.type.dtype) if op.results else None
