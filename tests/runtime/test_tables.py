@@ -143,6 +143,15 @@ def test_tuning_checks_and_restores_a_tables_tensors():
             check_sums(matrices(shapes), matrices(shapes, 1), kernel=tuned)
 
 
+def test_an_operator_takes_no_table():
+    @tz.operator
+    def poked(table: tz.Table) -> None:
+        poke[1](table, 0, 0)
+
+    with pytest.raises(TypeError, match="table holds a tensor inside an object"):
+        poked(tz.Table(matrices([4])))
+
+
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [

@@ -31,6 +31,7 @@ from terrazzo.diagnostics import warn_once
 from terrazzo.lang.frontend.functions import Function
 from terrazzo.lang.ops.views import Tensor
 from terrazzo.runtime.jit.entry_points import JitFunction
+from terrazzo.runtime.tables import Table
 from terrazzo.runtime.tuning import TunedKernel, TunedProgram
 
 PREBUILT = "terrazzo.bundle.prebuilt"
@@ -291,6 +292,8 @@ class Slicer:
 
         if not isinstance(function, JitFunction):
             return f"{name} = {need(PREBUILT, 'Traced')}({module!r}, {name!r})"
+        if any(each.annotation in (Table, "tz.Table") for each in function.signature.parameters.values()):
+            raise self._refuse("a bundle takes no tz.Table; pass a tuple of tensors")
         kernel = self._kernel_name(function)
         if self.programs.setdefault(kernel, function) is not function:
             raise self._refuse(f"another kernel or program is also named {kernel}; rename one of them")
