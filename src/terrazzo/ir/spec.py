@@ -160,7 +160,7 @@ SPECS: dict[str, Spec] = {
         name: _arithmetic(f"C's {name}", 2 if name in ("pow", "atan2") else 1, "float")
         for name in LIBRARY_FUNCTIONS
     },
-    "box_muller": _arithmetic("sqrt(-2 log(a)) cos(2 pi b), with the same bits on every target", 2, "float"),
+    "box_muller": _arithmetic("sqrt(-2 log a) cos(2 pi (b - `phase`)), alike on every target", 2, "float"),
     "approximate": _arithmetic("the chip's `function` of a, with subnormals in and out as zero", 1, "float"),
     **{name: _comparison(f"a {name} b") for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     "select": Spec(

@@ -62,9 +62,7 @@ def randn4x(seed: Any, offsets: Any) -> tuple[Any, ...]:
     """Four independent results for each offset. The first is that of `tz.randn`."""
     uniforms = rand4x(seed, offsets)
     pairs = uniforms[:2], uniforms[2:]
-    return tuple(
-        emit("box_muller", (a, b - phase if phase else b), a.type) for a, b in pairs for phase in (0, 0.25)
-    )
+    return tuple(emit("box_muller", (a, b), a.type, phase=phase) for a, b in pairs for phase in (0.0, 0.25))
 
 
 def randint(seed: Any, offsets: Any) -> Any:

@@ -19,7 +19,6 @@ _OF_FLOAT32: dict[str, Callable[..., Any]] = {
     **_OF_ANY_FLOAT,
     **{name: getattr(exponentials, name) for name in EXPONENTIALS},
     **{name: getattr(trigonometry, name) for name in TRIGONOMETRY},
-    "box_muller": normals.box_muller,
 }
 
 
@@ -57,6 +56,8 @@ class Legalizer(Rewriter):
     def accurate_form(self, op: Op) -> Any:
         if op.name == "cast":
             return expand_cast(op)
+        if op.name == "box_muller":
+            return normals.box_muller(Value(op.operands[0]), Value(op.operands[1]), op.attrs["phase"])
         if op.name == "rem" and op.result.type.dtype.is_float and self.target.is_gpu:  # a CPU calls libm
             return division.remainder(*map(Value, op.operands))
         if op.name in _OF_ANY_FLOAT or (op.name in _OF_FLOAT32 and op.result.type.dtype is float32):

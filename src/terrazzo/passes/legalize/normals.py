@@ -27,9 +27,10 @@ _LOG = (
 _SINE = (6.283185, -41.341618, 81.59865, -76.496025, 39.13364)
 
 
-def box_muller(uniform: Value, turns: Value) -> Any:
+def box_muller(uniform: Value, turns: Value, phase: float) -> Any:
     n, mantissa = split_exponent(where(uniform < _LEAST_UNIFORM, _LEAST_UNIFORM, uniform))
     f = mantissa - 1.0
     radius = sqrt((n * LN2 + f * polynomial(f, _LOG, fused=False)) * -2.0)
+    turns -= phase
     t = 0.25 - abs(turns - ((turns + ROUNDER) - ROUNDER))
     return radius * (t * polynomial(t * t, _SINE, fused=False))
