@@ -110,8 +110,10 @@ from terrazzo.lang.ops.memory import (
 from terrazzo.lang.ops.messages import print, require
 from terrazzo.lang.ops.pipeline import Feed, Pipeline, can_feed
 from terrazzo.lang.ops.random import rand, rand4x, randint, randint4x, randn, randn4x
-from terrazzo.lang.ops.reductions import all, any, max, min, sum
+from terrazzo.lang.ops.reductions import all, any, argmax, argmin, max, min, reduce, sum
+from terrazzo.lang.ops.scans import cumprod, cumsum, histogram, scan
 from terrazzo.lang.ops.slices import concatenate, flip, split, stack, take_along_axis
+from terrazzo.lang.ops.sorting import argsort, sort, topk
 from terrazzo.lang.ops.tiles import broadcast_to, convert, full, transpose, zeros
 from terrazzo.lang.ops.vectors import concat, permute, splat, vector
 from terrazzo.lang.ops.views import Tensor
@@ -211,6 +213,9 @@ __all__ = [
     "arcsin",
     "arctan",
     "arctan2",
+    "argmax",
+    "argmin",
+    "argsort",
     "asin",
     "atan",
     "atan2",
@@ -241,6 +246,8 @@ __all__ = [
     "convert",
     "copy",
     "cos",
+    "cumprod",
+    "cumsum",
     "dot",
     "dot_mx",
     "emulate",
@@ -262,6 +269,7 @@ __all__ = [
     "full",
     "function",
     "get_num_threads",
+    "histogram",
     "int8",
     "int16",
     "int32",
@@ -299,9 +307,11 @@ __all__ = [
     "randint4x",
     "randn",
     "randn4x",
+    "reduce",
     "require",
     "rint",
     "rsqrt",
+    "scan",
     "schedule_fence",
     "schedule_group",
     "set_num_threads",
@@ -312,6 +322,7 @@ __all__ = [
     "sigmoid",
     "simulate",
     "sin",
+    "sort",
     "span",
     "splat",
     "split",
@@ -324,6 +335,7 @@ __all__ = [
     "tanh",
     "target",
     "thread_id",
+    "topk",
     "transpose",
     "uint8",
     "uint16",

@@ -9,6 +9,7 @@ Float arithmetic that is `relaxed` may fuse into multiply-adds, and divide by mu
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from terrazzo.formats.dtypes import bool_, int32, int64
@@ -62,9 +63,9 @@ def _broadcasts(ins: Types, outs: Types, attrs: Attrs) -> bool:
     return fits and source.dtype is result.dtype
 
 
-def _reduces(ins: Types, outs: Types, attrs: Attrs) -> bool:
-    kept = tuple(size for axis, size in enumerate(ins[0].shape) if axis != attrs["axis"])
-    return outs[0].shape == kept and outs[0].dtype is ins[0].dtype and attrs["combine"] in SPECS
+def _along_axis(ins: Types, outs: Types, attrs: Attrs, *, removes: bool = False) -> bool:
+    shape = tuple(size for axis, size in enumerate(ins[0].shape) if not removes or axis != attrs["axis"])
+    return _alike(ins) and outs[0].shape == shape and outs[0].dtype is ins[attrs["part"]].dtype
 
 
 def _differ_along(axis: int, *types: Type) -> bool:
@@ -142,8 +143,9 @@ SPECS: dict[str, Spec] = {
     "mul": _arithmetic("a * b; integers wrap", 2, *_NUMBERS),
     "div": _arithmetic("a / b; integers round to zero, and need a result that exists", 2, *_NUMBERS),
     "rem": _arithmetic("the remainder of `div`, with the sign of a", 2, *_NUMBERS),
-    "min": _arithmetic("the smaller, or NaN if either is; with `no_nan`, anything then", 2, *_NUMBERS),
-    "max": _arithmetic("the larger, likewise", 2, *_NUMBERS),
+    "min": _arithmetic("the smaller, or NaN if either is", 2, *_NUMBERS),
+    "max": _arithmetic("the larger, or NaN if either is", 2, *_NUMBERS),
+    # With `quiet`, these two are a GPU's bare instruction: it orders zeros, and may keep a signaling NaN.
     "minnum": _arithmetic("the smaller, or the other if one is NaN; of zeros, either", 2, "float"),
     "maxnum": _arithmetic("the larger, or the other if one is NaN; of zeros, either", 2, "float"),
     "and": _arithmetic("a & b", 2, *_BITS),
@@ -207,7 +209,13 @@ SPECS: dict[str, Spec] = {
         lambda i, o, a: len({t.size / lanes for t, lanes in zip(i + o, a["call"].lanes, strict=True)}) == 1,
     ),
     "convert": Spec("the same tile in another layout", lambda i, o, a: same(i[0].with_layout(None), o[0])),
-    "reduce": Spec("`combine` along `axis`, in an order fixed by the type", _reduces),
+    # In these three, the operands are the fields of one tile's elements, and the result is field `part`.
+    "reduce": Spec(
+        "`combine` along `axis`, grouped as the type dictates: a commutative operation's name, or a Combiner",
+        partial(_along_axis, removes=True),
+    ),
+    "scan": Spec("`reduce` of each prefix, from the end if `reverse`", _along_axis),
+    "sort": Spec("integers in ascending, lexicographic order along `axis`", _along_axis),
     "dot": Spec(
         "a @ b + c on `atom`; d and e scale its rows and columns, on a scaled atom for each part of k; "
         "the matrices of a batch b each take an equal share of a's rows",

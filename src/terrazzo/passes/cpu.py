@@ -12,7 +12,7 @@ from functools import partial, reduce
 from operator import and_
 from typing import Any
 
-from terrazzo.formats.dtypes import DType, int32, int64
+from terrazzo.formats.dtypes import int32, int64
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import Type, vector_type
@@ -22,13 +22,14 @@ from terrazzo.lang.core.promotion import MAX_LANES, coerce
 from terrazzo.lang.core.values import Value, emit
 from terrazzo.lang.hardware.atoms import MatrixAtom
 from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.ops.combiners import Fields
 from terrazzo.lang.ops.indices import lanes
 from terrazzo.lang.ops.memory import atomic, private
-from terrazzo.lang.ops.reductions import combine
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, offsets_of, tile_layout, weights_of
 from terrazzo.lang.ops.vectors import concat, permute, vector
 from terrazzo.lang.ops.views import Access, Tensor
 from terrazzo.layout import Layout
+from terrazzo.passes.cpu_axes import AxisLoops, sort_runs
 from terrazzo.passes.layout import (
     VIEWS,
     LayoutAssignment,
@@ -39,7 +40,14 @@ from terrazzo.passes.layout import (
     onto_source,
     without_axis,
 )
-from terrazzo.passes.rewriting import AccessOperands, TileExpander, atomic_attrs, atomic_inputs, tiles_of
+from terrazzo.passes.rewriting import (
+    AccessOperands,
+    TileExpander,
+    atomic_attrs,
+    atomic_inputs,
+    tiles_of,
+    whole_of,
+)
 
 # Loops of at most this many vectors are unrolled, which lets small tiles live in registers.
 _UNROLL = 2
@@ -132,6 +140,11 @@ class Buffer:
                 self.memory[first + offset] = values[lane]
 
 
+def _write_all(buffers: Sequence[Buffer], position: LinearLayout, fields: Fields) -> None:
+    for buffer, values in zip(buffers, fields, strict=True):
+        buffer.write(position, values)
+
+
 class TileStorage:
     """Every tile of a function, either stored in a buffer or fused into its reader."""
 
@@ -207,7 +220,7 @@ def _fused_tiles(function: Function) -> dict[Var, Op]:
         for op in reversed(block.ops):
             for inner in op.blocks:
                 visit(inner)
-            reader: tuple[Block, object] | None = (block, op)
+            reader: tuple[Block, object] | None = (block, whole_of(op) if "part" in op.attrs else op)
             if len(op.results) == 1 and op.result.type.is_tile and not op.blocks:
                 ours = readers[op.result]
                 only = next(iter(ours)) if len(ours) == 1 else None
@@ -226,13 +239,6 @@ def _fused_tiles(function: Function) -> dict[Var, Op]:
 
     visit(function.body)
     return fused
-
-
-def _identity(name: str, dtype: DType) -> float:
-    if name in ("min", "max"):
-        low, high = (-math.inf, math.inf) if dtype.is_float else (dtype.min, dtype.max)
-        return high if name == "min" else low
-    return -0.0 if dtype.is_float else name == "and"
 
 
 class CpuExpander(TileExpander):
@@ -342,41 +348,49 @@ class CpuExpander(TileExpander):
             inside = reduce(and_, [(start >= 0) & (start <= extent - size) for start, extent, size in spans])
             branch(inside, partial(run, False), partial(run, True))
 
+    def axis_loops(self, op: Op, weights: Sequence[int]) -> AxisLoops:
+        def read(position: LinearLayout) -> Fields:
+            return tuple(self.storage.read(tile, position) for tile in op.operands)
+
+        return AxisLoops(op, weights, self.storage.lane_bits, read)
+
     def expand_reduce(self, op: Op) -> None:
-        """Combine whole vectors along the axis first, and fold the lanes that lie along it last."""
-        (tile,), name, result = op.operands, op.attrs["combine"], op.result
-        reduced, order = axis_bits(tile.type.shape, op.attrs["axis"]), _value_weights(tile.type)
-        lane_weights, rest = tuple(order[: self.storage.lane_bits]), order[self.storage.lane_bits :]
-        inner, outer = ([bit for bit in rest if (bit in reduced) == wanted] for wanted in (True, False))
-        to_result = without_axis(tile.type.shape, op.attrs["axis"])
+        first = op.operands[0].type
+        commutes = isinstance(op.attrs["combine"], str)
+        loops = self.axis_loops(op, _value_weights(first) if commutes else bits_of(first.size))
 
-        def fold(position: LinearLayout) -> Any:
-            def step(counter: Any, total: Any) -> Any:
-                return combine(name, total, self.storage.read(tile, position.within(counter, inner)))
+        def reduced(op: Op) -> list[Buffer]:
+            buffers = [Buffer(op.result.type.with_dtype(tile.type.dtype)) for tile in op.operands]
+            to_result = without_axis(first.shape, op.attrs["axis"])
+            loops.reduce(lambda position, fields: _write_all(buffers, position.mapped(to_result), fields))
+            return buffers
 
-            start = coerce(
-                _identity(name, tile.type.dtype), vector_type(tile.type.dtype, 1 << len(lane_weights))
-            )
-            total = count_up(1 << len(inner), step, start, unroll=_UNROLL)
-            for bit in reversed(range(len(lane_weights))):
-                if lane_weights[bit] in reduced:
-                    halves = (
-                        [lane for lane in range(len(total)) if lane >> bit & 1 == side] for side in (0, 1)
-                    )
-                    total = combine(name, *[permute(total, half) for half in halves])
-            return total
+        if op.result.type.is_tile:
+            self.storage.buffers[op.result] = self.jointly(op, reduced)
+        else:
+            self.replace(op, self.jointly(op, lambda op: loops.total(loops.vector))[0])
 
-        if not result.type.is_tile:
-            self.replace(op, fold(LinearLayout(values=lane_weights))[0])
-            return
-        buffer = self.storage.buffers[result] = Buffer(result.type)
-        kept_lanes = LinearLayout(values=tuple(bit for bit in lane_weights if bit not in reduced))
+    def expand_scan(self, op: Op) -> None:
+        def scanned(op: Op) -> list[Buffer]:
+            buffers = [self.row_major(tile) for tile in op.operands]
+            self.axis_loops(op, buffers[0].weights).scan(partial(_write_all, buffers))
+            return buffers
 
-        def reduce_rows(counter: Any, _: None) -> None:
-            total = fold(LinearLayout(values=lane_weights).within(counter, outer))
-            buffer.write(kept_lanes.within(counter, outer).mapped(to_result), total)
+        self.storage.buffers[op.result] = self.jointly(op, scanned)
 
-        count_up(1 << len(outer), reduce_rows)
+    def expand_sort(self, op: Op) -> None:
+        storage, type, axis = self.storage, op.result.type, op.attrs["axis"]
+        weights = list(dict.fromkeys(axis_bits(type.shape, axis) + bits_of(type.size)))
+
+        def sorted_copies(op: Op) -> list[Buffer]:
+            copies = [
+                storage.fill(Buffer(var.type, weights), partial(storage.read, var)) for var in op.operands
+            ]
+            width = min(type.size, 2 * self.target.vector_bytes // op.operands[0].type.dtype.itemsize)
+            sort_runs([each.memory for each in copies], type.size, type.shape[axis], width)
+            return copies
+
+        storage.buffers[op.result] = self.jointly(op, sorted_copies)
 
     def expand_take(self, op: Op) -> None:
         (tile, indices), storage = op.operands, self.storage

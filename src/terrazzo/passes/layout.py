@@ -91,6 +91,11 @@ class LinearLayout(NamedTuple):
         missing = [bit for bit in bits_of(size) if bit not in self.threads + self.values]
         return LinearLayout(self.threads, (*self.values, *missing))
 
+    def nearest_first(self, bits: Sequence[int]) -> LinearLayout:
+        """Reorder some bits among their places: the first ones into values, then lanes, then waves."""
+        moves = dict(zip([bit for bit in self.values + self.threads if bit in bits], bits, strict=True))
+        return self.mapped({bit: bit for bit in self.values + self.threads} | moves)
+
     def distinct(self) -> LinearLayout:
         """Drop the value bits that only replicate elements."""
         return self._replace(values=tuple(weight for weight in self.values if weight))
@@ -164,7 +169,8 @@ def partners(op: Op) -> Iterator[tuple[int, Var]]:
     """Yield the number of each operand that must share a layout with another tile, and that tile."""
     if op.name == "atomic_tile":
         return ((number, op.result) for number in atomic_inputs(op))
-    others = [op.result] * len(op.operands) if SPECS[op.name].is_elementwise else op.receivers
+    keeps_layout = SPECS[op.name].is_elementwise or op.name in ("scan", "sort")
+    others = [op.result] * len(op.operands) if keeps_layout else op.receivers
     return ((number, partner) for number, partner in enumerate(others) if partner.type.is_tile)
 
 

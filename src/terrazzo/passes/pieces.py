@@ -7,7 +7,7 @@ fixes whole index bits, and no batch in a `dot` but along one axis of b.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from terrazzo.ir.nodes import Function, Op, Var
@@ -17,9 +17,9 @@ from terrazzo.lang.core.promotion import coerce, is_power_of_two
 from terrazzo.lang.core.values import Value, emit
 from terrazzo.lang.hardware.atoms import MatrixAtom
 from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.ops.combiners import Fields, combined, emit_parts
 from terrazzo.lang.ops.dots import dot
 from terrazzo.lang.ops.indices import span
-from terrazzo.lang.ops.reductions import combine
 from terrazzo.lang.ops.slices import resized
 from terrazzo.lang.ops.tiles import transpose, zeros
 from terrazzo.passes.regions import (
@@ -54,6 +54,13 @@ def _needs_cutting(op: Op) -> bool:
 def _matching(a: tuple[int, ...], b: tuple[int, ...]) -> int:
     """Count the leading axes in which two shapes agree."""
     return sum(a[:count] == b[:count] for count in range(1, min(len(a), len(b)) + 1))
+
+
+def _again(op: Op, fields: Fields, shape: tuple[int, ...]) -> Fields:
+    """Emit all the parts of a reduction, a scan or a sort again, on pieces."""
+    return emit_parts(
+        op.name, fields, shape, **{name: each for name, each in op.attrs.items() if name != "part"}
+    )
 
 
 def cut_into_pieces(function: Function, target: Target) -> None:
@@ -217,25 +224,57 @@ class _Cutter(TileExpander):
 
     expand_load_tile = expand_store_tile = expand_atomic_tile = access
 
+    def along_axis(self, op: Op, expand: Callable[[list[Fields]], dict[Region, Fields]]) -> None:
+        """Expand a reduction, a scan or a sort. `expand` maps the pieces along the axis to the result's."""
+        axis = op.attrs["axis"]
+
+        def fields(op: Op) -> list[Pieces]:
+            groups = [grouped(self.pieces(var), axis, axis + 1) for var in op.operands]
+            found = {}
+            for before, after in groups[0]:
+                line = zip(*([each.tile for each in group[before, after]] for group in groups), strict=True)
+                found |= {before + cut + after: pieces for cut, pieces in expand(list(line)).items()}
+            return [{region: each[part] for region, each in found.items()} for part in range(len(groups))]
+
+        self.define(op.result, self.jointly(op, fields))
+
     def expand_reduce(self, op: Op) -> None:
-        axis, name = op.attrs["axis"], op.attrs["combine"]
+        axis, combine = op.attrs["axis"], op.attrs["combine"]
+        merged = partial(combined, combine)
 
-        def merged(a: Value, b: Value) -> Value:
-            return combine(name, a, b)
-
-        def total(tiles: list[Value]) -> Value:
-            size = tiles[-1].shape[axis]
-            if tiles[0].shape[axis] <= _MAX_FOLDED * size:
-                parts = [
-                    sliced(tile, axis, range(start, start + size))
-                    for tile in tiles
+        def total(line: list[Fields]) -> dict[Region, Fields]:
+            size, shape = line[-1][0].shape[axis], resized(line[0][0].shape, axis)
+            if isinstance(combine, str) and line[0][0].shape[axis] <= _MAX_FOLDED * size:
+                parts: list[Fields] = [
+                    (sliced(tile, axis, range(start, start + size)),)
+                    for (tile,) in line
                     for start in range(0, tile.shape[axis], size)
                 ]
-                tiles = [reduce(merged, parts)]
-            return reduce(merged, [self.repeated(op, [tile], resized(tile.shape, axis)) for tile in tiles])
+                line = [reduce(merged, parts)]
+            return {(): reduce(merged, [_again(op, each, shape) for each in line])}
 
-        groups = grouped(self.pieces(op.operands[0]), axis, axis + 1).items()
-        self.define(op.result, {a + b: total([each.tile for each in sources]) for (a, b), sources in groups})
+        self.along_axis(op, total)
+
+    def expand_scan(self, op: Op) -> None:
+        """A sort's axis is never cut, so it never comes to a carry."""
+        axis, reverse = op.attrs["axis"], op.attrs.get("reverse")
+
+        def scanned(line: list[Fields]) -> dict[Region, Fields]:
+            found: dict[Region, Fields] = {}
+            for cut, fields in list(zip(cuts(op.result.type.shape[axis]), line, strict=True))[
+                :: -1 if reverse else 1
+            ]:
+                fields = _again(op, fields, fields[0].shape)
+                for last in list(found.values())[-1:]:
+                    end = range(last[0].shape[axis])[:1] if reverse else range(last[0].shape[axis])[-1:]
+                    carry = [coerce(sliced(a, axis, end), b.type) for a, b in zip(last, fields, strict=True)]
+                    fields = combined(op.attrs["combine"], tuple(carry), fields)
+                found[(cut,)] = fields
+            return found
+
+        self.along_axis(op, scanned)
+
+    expand_sort = expand_scan
 
     def expand_dot(self, op: Op) -> None:
         a, b, c, *scales = op.operands

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.spec import SPECS
@@ -12,11 +13,18 @@ from terrazzo.lang.core.builder import Builder
 from terrazzo.lang.core.values import Value
 from terrazzo.lang.hardware.target import Target
 
+_T = TypeVar("_T")
+
 
 def tiles_of(ops: list[Op]) -> list[Var]:
     """List the tiles that these operations define."""
     defined = (var for op in ops for var in (*op.results, *(op.receivers if op.blocks else ())))
     return [var for var in defined if var.type.is_tile]
+
+
+def whole_of(op: Op) -> Hashable:
+    """Return a key that the parts of one reduction, scan or sort share."""
+    return op.name, *op.operands, *(value for name, value in op.attrs.items() if name != "part")
 
 
 def cloned(op: Op, copies: dict[Any, Any]) -> Op:
@@ -98,6 +106,7 @@ class TileExpander(Rewriter):
         super().__init__(function, target)
         # The variables that take the place of each tile that a jump passes.
         self.received: dict[Var, list[Var]] = {}
+        self._fields: dict[Hashable, Sequence[Any]] = {}
 
     @abstractmethod
     def control(self, op: Op) -> None:
@@ -112,6 +121,14 @@ class TileExpander(Rewriter):
         for op in self.function.body.walk():
             for block in op.blocks:
                 op.results, block.params = self._expanded(op.results), self._expanded(block.params)
+
+    def jointly(self, op: Op, expand: Callable[[Op], Sequence[_T]]) -> _T:
+        """Return an operation's `part` of what `expand` gives, which runs once for all the parts."""
+        key = self.builder.block, whole_of(op)
+        if key not in self._fields:
+            self._fields[key] = expand(op)
+        field: _T = self._fields[key][op.attrs["part"]]
+        return field
 
     def _expanded(self, variables: list[Var]) -> list[Var]:
         return [piece for var in variables for piece in self.received.get(var, [var])]

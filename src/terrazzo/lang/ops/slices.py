@@ -26,6 +26,7 @@ from terrazzo.lang.core.values import Tile, Value, as_tile, describe, emit
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.ops import reductions
 from terrazzo.lang.ops.indices import Span
+from terrazzo.lang.ops.reductions import checked_axes, checked_axis
 from terrazzo.lang.ops.tiles import check_tile, full, transpose
 from terrazzo.lang.semantics import implements
 
@@ -33,12 +34,6 @@ from terrazzo.lang.semantics import implements
 def resized(shape: Sequence[int], axis: int, *sizes: int) -> tuple[int, ...]:
     """The shape with `sizes` in place of one axis."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
-
-
-def _checked_axis(axis: Any, rank: int) -> int:
-    if type(axis) is not int or not -rank <= axis < rank:
-        raise CompileError(f"axis is {describe(axis)}; it should be a constant from {-rank} to {rank - 1}")
-    return axis % rank
 
 
 def _checked_tiles(tiles: Any, what: str) -> list[Tile]:
@@ -181,7 +176,7 @@ def take_along_axis(tile: Tile, indices: Tile, axis: int = -1) -> Tile:
     """
     tile = check_tile(tile, "tz.take_along_axis")
     indices = index_value(check_tile(indices, "tz.take_along_axis"), "each index")
-    axis = _checked_axis(axis, len(tile.shape))
+    axis = checked_axis(axis, len(tile.shape))
     if len(indices.shape) != len(tile.shape):
         raise CompileError(
             f"indices of shape {indices.shape} need as many axes as the tile's {tile.shape}; use None"
@@ -195,18 +190,14 @@ def take_along_axis(tile: Tile, indices: Tile, axis: int = -1) -> Tile:
 def flip(tile: Tile, axis: int | tuple[int, ...] | None = None) -> Tile:
     """The tile in reverse order along one axis, several, or all."""
     tile = check_tile(tile, "tz.flip")
-    rank = len(tile.shape)
-    given = range(rank) if axis is None else axis if isinstance(axis, tuple) else (axis,)
-    axes = [_checked_axis(each, rank) for each in given]
-    if len(set(axes)) < len(axes):
-        raise CompileError(f"axis is {axis}; it should name no axis twice")
+    axes = checked_axes(axis, len(tile.shape))
     return reduce(lambda flipped, each: _sliced(flipped, each, slice(None, None, -1)), axes, tile)
 
 
 def split(tile: Tile, sections: int | Sequence[int], axis: int = 0) -> list[Tile]:
     """The tile cut along `axis` into `sections` equal parts, or before each of a sequence of indices."""
     tile = check_tile(tile, "tz.split")
-    axis = _checked_axis(axis, len(tile.shape))
+    axis = checked_axis(axis, len(tile.shape))
     size = tile.shape[axis]
     if not isinstance(sections, tuple | list | range):
         if type(sections) is not int or sections < 1 or size % sections:
@@ -222,7 +213,7 @@ def concatenate(tiles: Sequence[Tile], axis: int = 0) -> Tile:
     """The tiles end to end along `axis`. Their other sizes match, and dtypes promote as in `tz.where`."""
     tiles = _checked_tiles(tiles, "tz.concatenate")
     first = tiles[0].shape
-    axis = _checked_axis(axis, len(first))
+    axis = checked_axis(axis, len(first))
     if any(
         len(each.shape) != len(first) or resized(each.shape, axis) != resized(first, axis) for each in tiles
     ):
@@ -241,5 +232,5 @@ def stack(tiles: Sequence[Tile], axis: int = 0) -> Tile:
     shape, *others = dict.fromkeys(each.shape for each in tiles)
     if others:
         raise CompileError(f"tz.stack needs tiles of one shape, not {shape} and {others[0]}")
-    axis = _checked_axis(axis, len(shape) + 1)
+    axis = checked_axis(axis, len(shape) + 1)
     return concatenate([each.reshape(*shape[:axis], 1, *shape[axis:]) for each in tiles], axis)

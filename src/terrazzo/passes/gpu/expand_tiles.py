@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 
 from terrazzo.ir.effects import ATOMICS
@@ -21,7 +22,9 @@ from terrazzo.passes.gpu.dot import C, expand_dot
 from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers, moved, scratch, shuffle, synchronize
 from terrazzo.passes.gpu.placement import Placement, relayout
 from terrazzo.passes.gpu.reductions import expand_reduce
+from terrazzo.passes.gpu.scans import expand_ordered_reduce, expand_scan
 from terrazzo.passes.gpu.slices import Take
+from terrazzo.passes.gpu.sorting import expand_sort
 from terrazzo.passes.gpu.staging import Stages
 from terrazzo.passes.gpu.tile_access import TileAccess
 from terrazzo.passes.layout import VIEWS, LinearLayout, call_atom_at
@@ -153,13 +156,22 @@ class GpuExpander(TileExpander):
     def expand_dot(self, op: Op) -> None:
         self.fragments.readers[op.result] = expand_dot(op, self.fragments)
 
-    def expand_reduce(self, op: Op) -> None:
-        result = expand_reduce(op, self.fragments)
+    def along_axis(self, op: Op, expand: Callable[[Op, Fragments], list[Registers]]) -> None:
+        result = self.jointly(op, lambda op: expand(op, self.fragments))
         position, values = result.pieces[0]
         if op.result.type.is_tile:
-            self.deliver(op.result, result, position)
+            self.deliver(op.result, result, position.covering(op.result.type.size))
         else:
             self.replace(op, values[0])
+
+    def expand_reduce(self, op: Op) -> None:
+        self.along_axis(op, expand_reduce if isinstance(op.attrs["combine"], str) else expand_ordered_reduce)
+
+    def expand_scan(self, op: Op) -> None:
+        self.along_axis(op, expand_scan)
+
+    def expand_sort(self, op: Op) -> None:
+        self.along_axis(op, expand_sort)
 
     def expand_load_tile(self, op: Op) -> None:
         def load(position: LinearLayout) -> Registers:

@@ -1,7 +1,7 @@
 """Layout preferences on a GPU.
 
-In order: a dot's accumulator and scales, a coalesced load from global memory, a dot's operands, a coalesced
-store. A pipelined load comes last, since only shared memory sees its layout.
+In order: a dot's accumulator and scales, a scan across rows, a coalesced load from global memory, a dot's
+operands, a coalesced store. A pipelined load comes last, since only shared memory sees its layout.
 Choices spread through broadcasts, transposes, reshapes and reductions. Cheap tiles that are computed
 from indices and scalars alone are rematerialized by each reader.
 """
@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.lang.hardware.target import Target
-from terrazzo.lang.ops.tile_layouts import axis_bits, coalesced_layout
+from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, coalesced_layout
 from terrazzo.layout import Layout
 from terrazzo.passes.gpu.analysis import KnownValues
 from terrazzo.passes.gpu.atomics import is_packed
@@ -38,6 +38,8 @@ from terrazzo.passes.rewriting import AccessOperands
 
 # A tile that takes more operations than this to compute is kept in registers, not rematerialized.
 _MAX_RECOMPUTED = 24
+# Rows this long load as well in any order, so a scan across them may give each thread adjacent ones.
+_SECTOR_BYTES = 64
 
 
 class GpuLayouts(LayoutAssignment):
@@ -117,12 +119,23 @@ class GpuLayouts(LayoutAssignment):
                 ):
                     yield op.operands[number], tile, {to: weight for weight, to in bits.items()}
             yield from forward_links(op)
-            if op.name == "reduce" and op.result.type.is_tile:
-                yield op.operands[0], op.result, without_axis(op.operands[0].type.shape, op.attrs["axis"])
+            for tile in op.operands if op.name == "reduce" else ():
+                same = {bit: bit for bit in bits_of(tile.type.size)}
+                yield from ((tile, other, same) for other in op.operands if other is not tile)
+                if op.result.type.is_tile:
+                    yield tile, op.result, without_axis(tile.type.shape, op.attrs["axis"])
 
     def preferences(self) -> Iterator[tuple[Var, Layout]]:
         for dot in self.dots:
             yield from ((dot.operands[n], layout) for n, layout in _dot_layouts(dot).items() if n >= C)
+        for op in (each for each in self.ops if each.name in ("scan", "sort")):
+            type, along = op.result.type, axis_bits(op.result.type.shape, op.attrs["axis"])
+            if along and along[0] * type.dtype.itemsize >= _SECTOR_BYTES:
+                lanes, held = self.target.vector_bytes // type.dtype.itemsize, self.held[op.result]
+                coalesced = LinearLayout.of(
+                    coalesced_layout(type.shape, self.target.threads, lanes, held=held)
+                )
+                yield op.result, coalesced.nearest_first(along).layout
         loads = [op for op in self.loads if op not in self.direct and "buffer" not in op.attrs]
         for op in sorted(loads, key=lambda op: -op.result.type.size):
             yield op.result, self._coalesced(op)
@@ -148,6 +161,9 @@ class GpuLayouts(LayoutAssignment):
             yield op.result, layout.layout
 
     def demands(self, op: Op) -> dict[int, Layout]:
+        if op.name == "reduce" and (held := [var for var in op.operands if var not in self.rematerialized]):
+            assert held[0].type.layout is not None
+            return {n: held[0].type.layout for n, var in enumerate(op.operands) if var in held}
         # A rematerialized tile is given a layout only where the operation implies none.
         given = {}
         for number in _taken_in_any_layout(op):

@@ -17,7 +17,7 @@ from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.values import Value, emit
 from terrazzo.lang.ops.maths import fma
-from terrazzo.lang.ops.reductions import combine
+from terrazzo.lang.ops.sorting import flip_negatives
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
 from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers, moved, synchronize
 from terrazzo.passes.gpu.lanes import lane_bits, permute_lanes
@@ -29,6 +29,22 @@ _ROW_BITS = 4
 # In this order, each exchange within a row is a swap in a quad, a rotation or a mirror.
 _LANE_ORDER = (0, 1, 3, 2, 4, 5)
 _SMALL_BYTES = 1 << 10
+
+
+def shared_position(op: Op) -> LinearLayout:
+    """Return the layout of the operands of a reduction, a scan or a sort. Those without one fit any."""
+    layouts = (var.type.layout for var in (*op.operands, op.result))
+    return LinearLayout.of(next(each for each in layouts if each is not None))
+
+
+def _combine(name: str, a: Value, b: Value) -> Value:
+    if name in ("min", "max") and a.dtype is float32 and current().function.fast_math:
+        return _ignoring_nan(name, a, b)
+    return emit(name, (a, b), a.type)
+
+
+def _ignoring_nan(name: str, a: Value, b: Value) -> Value:
+    return emit(f"{name}num", (a, b), a.type, quiet=True)
 
 
 def _tree(step: Callable[[Any, Any], Any], parts: list[Any]) -> Any:
@@ -45,27 +61,20 @@ def _paired(position: LinearLayout, kept: Sequence[int]) -> LinearLayout:
 
 def _within_thread(name: str, read: Reader, position: LinearLayout, kept: list[int]) -> Any:
     if name == "add" and (paired := _paired(position, kept)) != position:
-        total = _tree(partial(combine, name), [read(each) for each in position.split(paired.values)])
+        total = _tree(partial(_combine, name), [read(each) for each in position.split(paired.values)])
         read, position = Registers([(paired, total)]), paired
-    return _tree(partial(combine, name), [read(each) for each in position.split(kept)])
-
-
-def _flip_negatives(bits: Value) -> Any:
-    """Map the bits of a float32 to an int32 of the same order, or back."""
-    return bits ^ ((bits >> 31) & int32.max)
+    return _tree(partial(_combine, name), [read(each) for each in position.split(kept)])
 
 
 def _extreme_as_integer(name: str, read: Reader, position: LinearLayout, kept: list[int]) -> Any:
     """Find a thread's extreme on a chip whose min and max drop NaN, as an integer in which NaN wins."""
-    extreme = _tree(
-        lambda a, b: emit(name, (a, b), a.type, no_nan=True), [read(each) for each in position.split(kept)]
-    )
+    extreme = _tree(partial(_ignoring_nan, name), [read(each) for each in position.split(kept)])
     # A sum of squares is NaN only if a term is, and takes half the instructions that comparisons would.
     paired = _paired(position, kept)
     parts = [read(each) for each in position.split(paired.values)]
     squares = Registers([(paired, reduce(lambda total, x: fma(x, x, total), parts[1:], parts[0] * parts[0]))])
     has_nan = reduce(or_, [(total := squares(each)) != total for each in paired.split(kept)])
-    return where(has_nan, int32.max if name == "max" else int32.min, _flip_negatives(extreme.bitcast(int32)))
+    return where(has_nan, int32.max if name == "max" else int32.min, flip_negatives(extreme.bitcast(int32)))
 
 
 def _across_lanes(name: str, total: Any, bits: Sequence[int]) -> Any:
@@ -79,7 +88,7 @@ def _across_lanes(name: str, total: Any, bits: Sequence[int]) -> Any:
 
     done = 0
     for bit in sorted(bits, key=_LANE_ORDER.index):
-        total, done = combine(name, *pair(total, bit, done)), done | 1 << bit
+        total, done = _combine(name, *pair(total, bit, done)), done | 1 << bit
     return total
 
 
@@ -133,11 +142,13 @@ def _across_waves(name: str, total: Any, position: LinearLayout, reduced: list[i
     return _across_lanes(name, _within_thread(name, read, reader, kept), list(shared))
 
 
-def expand_reduce(op: Op, fragments: Fragments) -> Registers:
+def expand_reduce(op: Op, fragments: Fragments) -> list[Registers]:
+    """Expand a reduction by a commutative operation."""
     (tile,), name, axis = op.operands, op.attrs["combine"], op.attrs["axis"]
     position, reduced = LinearLayout.of(tile.type.layout), axis_bits(tile.type.shape, axis)
     kept = [bit for bit in position.values if bit not in reduced]
-    as_integer = name in ("min", "max") and tile.type.dtype is float32 and current().target.max_drops_nan
+    keeps_nan = name in ("min", "max") and tile.type.dtype is float32 and not current().function.fast_math
+    as_integer = keeps_nan and current().target.max_drops_nan
     fold = _extreme_as_integer if as_integer else _within_thread
     total = fold(name, partial(fragments.read, tile), position, kept)
 
@@ -151,4 +162,4 @@ def expand_reduce(op: Op, fragments: Fragments) -> Registers:
         left = [weight for weight in threads if weight in reduced]
         total = _across_waves(name, total, LinearLayout(threads, tuple(kept)), left, lanes)
     result = position._replace(values=tuple(kept)).mapped(without_axis(tile.type.shape, axis))
-    return Registers([(result, _flip_negatives(total).bitcast(float32) if as_integer else total)])
+    return [Registers([(result, flip_negatives(total).bitcast(float32) if as_integer else total)])]

@@ -164,7 +164,7 @@ def join_interrupted_barriers(function: Function, written: Collection[Op]) -> No
     """
     barriers, is_open, is_interrupted = barriers_of(function), False, False
     for op in barriers:
-        is_interrupted |= is_open and op not in written
+        is_interrupted |= is_open and (op not in written or "implicit" in op.attrs)
         is_open = {"arrive": True, "wait": False}.get(op.attrs["phase"], is_open)
     if not is_interrupted:
         return

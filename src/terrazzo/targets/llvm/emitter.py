@@ -170,7 +170,7 @@ class Emitter:
             elif op.name in _INTRINSICS:
                 type = op.result.type
                 name = f"@llvm.{_INTRINSICS[op.name][_COLUMNS[type.dtype.kind]]}.{overload_suffix(type)}"
-                flags = " nnan" if "no_nan" in op.attrs else ""
+                flags = " nnan" if "quiet" in op.attrs else ""
                 result = self.let(f"call{flags} {self.spell(type)} {name}({self.typed(*op.operands)})")
             elif op.name in LIBRARY_FUNCTIONS:
                 result = self.call_library(op)

@@ -41,8 +41,6 @@ _ON_ANY_NUMBER: dict[str, Computation] = {
     "gt": np.greater,
     "ge": np.greater_equal,
     "select": np.where,
-    "minnum": np.fmin,
-    "maxnum": np.fmax,
     **{name: getattr(np, name) for name in ("abs", "sqrt", "floor", "ceil", "rint")},
 }
 
@@ -71,6 +69,8 @@ _ON_FLOATS: dict[str, Computation] = {
     "div": np.divide,
     "min": partial(_float_extreme, np.minimum, np.bitwise_or),
     "max": partial(_float_extreme, np.maximum, np.bitwise_and),
+    "minnum": partial(_float_extreme, np.fmin, np.bitwise_or),
+    "maxnum": partial(_float_extreme, np.fmax, np.bitwise_and),
 }
 
 
