@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 
 SIZES = (1, 2, 4, 8, 16, 32)
+UNEVEN_SIZES = (3, 12, 20, 24)
 REDUCTIONS = {name: getattr(np, name) for name in ("sum", "max", "min", "any")}
 NUMPY = SimpleNamespace(
     **REDUCTIONS,
@@ -18,12 +19,15 @@ NUMPY = SimpleNamespace(
     span=lambda start, size: np.arange(start, start + size),
     convert=lambda tile, layout: tile,
     Layout=lambda shape, stride: None,
-    dot=lambda a, b, c: a @ b + c,
+    dot=lambda a, b, c=0: a @ b + c,
     full=np.full,
     where=np.where,
     atomic_add=lambda matrix, index, tile, mask, order: matrix.store(index, tile, mask, np.add),
     maximum=np.maximum,
     transpose=np.transpose,
+    concatenate=np.concatenate,
+    stack=np.stack,
+    take_along_axis=np.take_along_axis,
     float32=np.float32,
     int32=np.int32,
 )
@@ -67,9 +71,10 @@ class TileWriter:
         self.random = random.Random(seed)
         self.dtype, self.threads = dtype, threads
         self.variables = {}
+        self.uneven = UNEVEN_SIZES if self.random.random() < 0.25 else ()
 
     def size(self):
-        return self.random.choice(SIZES + SIZES[-2:] * 3 * (self.threads > 1))
+        return self.random.choice(SIZES + self.uneven + SIZES[-2:] * 3 * (self.threads > 1))
 
     def index(self, size, may_gather):
         start = self.random.choice(["0", "n", "-n", "n - 3", "-2", "5", "30 + n"])
@@ -123,7 +128,12 @@ class TileWriter:
             return f"(tz.dot({a}, {b}, {of(*shape)}) % 7)"
 
         def reshaped():
-            height = self.random.choice([s for s in SIZES if rows * columns / s in SIZES])
+            height = self.random.choice(
+                [
+                    rows,
+                    *(s for s in (*SIZES, columns) if rows * columns % s == 0 and rows * columns <= 32 * s),
+                ]
+            )
             return f"{of(height, rows * columns // height)}.reshape({rows}, {columns})"
 
         def through_three_axes():
@@ -133,7 +143,40 @@ class TileWriter:
             cube = f"({of(2, rows)}[:, :, None] * {of(rows, columns)})"
             return f"({reduction()}(tz.transpose({cube}, {tuple(axes)}), {axis}) % 5)"
 
+        def sliced():
+            size = self.random.choice([columns, 2 * columns, 4 * columns] if columns < 32 else [2 * columns])
+            ways = [
+                f"::-{size // columns}",
+                f"{size // columns - 1}::{size // columns}",
+                f"-{columns}:",
+                f":{columns}",
+            ]
+            way = self.random.choice(ways)
+            return self.random.choice([f"{of(rows, size)}[:, {way}]", f"{of(size, rows)}[{way}].T"])
+
+        def joined():
+            if rows % 2:
+                return f"({of(*shape)} + {of(8, columns)}[{self.random.choice(['n', '5'])}])"
+            half, axis = rows // 2, self.random.randrange(3)
+            if self.uneven and rows > 3:
+                return f"tz.concatenate([{of(3, columns)}, {of(rows - 3, columns)}])"
+            return f"tz.stack([{of(half, columns)}, {of(half, columns)}], {axis}).reshape({rows}, {columns})"
+
+        def gathered(size):
+            if self.random.random() < 0.5:
+                return f"{of(size, columns)}[integers({of(rows, 1)}[:, 0]) % {size}]"
+            return f"tz.take_along_axis({of(rows, size)}, integers({of(*shape)}) * 3 % {size}, 1)"
+
+        def batched(inner):
+            if rows % 2:
+                return sliced()
+            a, b = f"narrow({of(rows, inner)} % 9 - 4)", f"narrow({of(2 * inner, columns)} % 9 - 4)"
+            a, b = f"{a}.reshape(2, {rows // 2}, {inner})", f"{b}.reshape(2, {inner}, {columns})"
+            return f"(tz.dot({a}, {b}).reshape({rows}, {columns}) % 7)"
+
         def named():  # transposing twice drops the name, so that the result combines with anything
+            if (rows * columns).bit_count() > 1:
+                return reshaped()
             layout = self.layout(shape)
             return f"(tz.convert({of(*shape)}, {layout}) + {of(*shape)}).T.T"
 
@@ -154,6 +197,10 @@ class TileWriter:
                 lambda: f"x.load(({self.indices(shape)}), {of(*shape)}, {self.mask(shape)})",
                 lambda: f"y.load((integers({of(*shape)}) * 5, integers({of(rows, 1)}) + 3), 1)",
                 reshaped,
+                sliced,
+                joined,
+                lambda: gathered(self.size()),
+                lambda: batched(self.size()),
                 through_three_axes,
                 named,
             ]

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, reduce
+from itertools import product
+from math import prod
 from typing import Any
 
 from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import INDEX, tile_type
 from terrazzo.lang.core.promotion import coerce, is_power_of_two
-from terrazzo.lang.core.values import Value, emit
+from terrazzo.lang.core.values import Value, emit, perform
 from terrazzo.lang.hardware.atoms import MatrixAtom
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.combiners import Fields, combined, emit_parts
@@ -25,17 +27,19 @@ from terrazzo.lang.ops.tiles import transpose, zeros
 from terrazzo.passes.regions import (
     Pieces,
     Region,
+    Shape,
     cuts,
     gathered,
     grouped,
     joined,
     rearranged,
     regions,
+    reshaped,
     shape_of,
     sliced,
     unraveled,
 )
-from terrazzo.passes.rewriting import TileExpander, tiles_of
+from terrazzo.passes.rewriting import AccessOperands, TileExpander, tiles_of
 
 # Pieces up to this many times the smallest are folded onto it, so that one reduction crosses the threads.
 _MAX_FOLDED = 4
@@ -51,12 +55,7 @@ def _needs_cutting(op: Op) -> bool:
     return is_batched or op.name in ("slice", "concatenate", "take") or any(map(_is_cut, variables))
 
 
-def _matching(a: tuple[int, ...], b: tuple[int, ...]) -> int:
-    """Count the leading axes in which two shapes agree."""
-    return sum(a[:count] == b[:count] for count in range(1, min(len(a), len(b)) + 1))
-
-
-def _again(op: Op, fields: Fields, shape: tuple[int, ...]) -> Fields:
+def _again(op: Op, fields: Fields, shape: Shape) -> Fields:
     """Emit all the parts of a reduction, a scan or a sort again, on pieces."""
     return emit_parts(
         op.name, fields, shape, **{name: each for name, each in op.attrs.items() if name != "part"}
@@ -72,6 +71,8 @@ class _Cutter(TileExpander):
     def __init__(self, function: Function, target: Target) -> None:
         super().__init__(function, target)
         self.cut: dict[Var, Pieces] = {}
+        # Of a reshaped tile that is cut: its first shape and those pieces. Reshaping back then costs nothing.
+        self.unreshaped: dict[Var, tuple[Shape, Pieces]] = {}
         self.constants = {op.result: op.attrs["value"] for op in function.body.walk() if op.name == "const"}
 
     def handle(self, op: Op) -> None:
@@ -105,7 +106,7 @@ class _Cutter(TileExpander):
     def by_region(self, op: Op, make: Callable[[Region], Value]) -> None:
         self.define(op.result, {region: make(region) for region in regions(op.result.type.shape)})
 
-    def repeated(self, op: Op, operands: list[Value], shape: tuple[int, ...]) -> Value:
+    def repeated(self, op: Op, operands: list[Value], shape: Shape) -> Value:
         """Emit an operation again, on pieces."""
         return emit(op.name, operands, tile_type(op.result.type.dtype, shape), **op.attrs)
 
@@ -141,15 +142,14 @@ class _Cutter(TileExpander):
             {tuple(region[n] for n in axes): transpose(tile, axes) for region, tile in pieces.items()},
         )
 
+    def reshaped(self, tile: Var, shape: Shape) -> Pieces:
+        old, pieces = self.unreshaped.get(tile) or (tile.type.shape, self.pieces(tile))
+        return reshaped(pieces, old, shape)
+
     def expand_reshape(self, op: Op) -> None:
-        old, new = op.operands[0].type.shape, op.result.type.shape
-        first = _matching(old, new)
-        kept = _matching(old[first:][::-1], new[first:][::-1])
-        last, shape = len(old) - kept, new[first : len(new) - kept]
-        pieces = self.pieces(op.operands[0])
-        self.define(
-            op.result, rearranged(pieces, first, last, shape, lambda at: unraveled(at, old[first:last]))
-        )
+        (tile,) = op.operands
+        self.unreshaped[op.result] = self.unreshaped.get(tile) or (tile.type.shape, self.cut[tile])
+        self.define(op.result, self.reshaped(tile, op.result.type.shape))
 
     def expand_slice(self, op: Op) -> None:
         axis, start, step = (op.attrs[name] for name in ("axis", "start", "step"))
@@ -190,10 +190,9 @@ class _Cutter(TileExpander):
         """A print reads a tile's elements in row-major order, so it can be given a longer tile."""
 
         def padded(tile: Var) -> Var:
-            shape, size = tile.type.shape, tile.type.size
-            longer = (1 << size.bit_length(),)
+            shape, longer = tile.type.shape, (1 << tile.type.size.bit_length(),)
             (whole,) = rearranged(
-                self.cut[tile], 0, len(shape), longer, lambda at: unraveled(at, shape)
+                self.cut[tile], 0, len(shape), longer, partial(unraveled, shape=shape)
             ).values()
             return whole.var
 
@@ -201,26 +200,37 @@ class _Cutter(TileExpander):
         self.keep(op)
 
     def access(self, op: Op) -> None:
-        """Expand a load, a store or an atomic."""
-        shape, pieces = (op.result if op.results else op.operands[1]).type.shape, {}
-        axes = {2 + 3 * axis: axis for axis in range(len(shape))}
-
-        def operand(number: int, var: Var, region: Region) -> Value:
-            if number not in axes:
-                return self.piece(var, region)
-            cut = region[axes[number]]
-            if var.type.is_tile:
-                return self.piece(var, (cut,))
-            return coerce(self.constants.get(var, Value(var)) + cut.start, INDEX)
-
-        for region in regions(shape):
-            operands = [operand(number, var, region) for number, var in enumerate(op.operands)]
+        """Expand a load, a store or an atomic. Indices that were flattened are cut as they were before."""
+        tile, starts, *_ = AccessOperands.of(op)
+        shapes = [
+            self.unreshaped[start][0] if start in self.unreshaped else (size,)
+            for start, size in zip(starts, tile.type.shape, strict=True)
+        ]
+        shape, pieces = sum(shapes, ()), {}
+        axes = {2 + 3 * axis: axis for axis in range(len(starts))}
+        tiles = {
+            number: self.reshaped(var, shapes[axes[number]] if number in axes else shape)
+            for number, var in enumerate(op.operands)
+            if var.type.is_tile
+        }
+        for parts in product(*map(regions, shapes)):
+            region, sizes = sum(parts, ()), tuple(prod(shape_of(part)) for part in parts)
+            operands = [Value(var) for var in op.operands]
+            for number in tiles.keys() - axes.keys():
+                operands[number] = tiles[number][region].reshape(*sizes)
+            for (number, axis), part in zip(axes.items(), parts, strict=True):
+                if number in tiles:
+                    operands[number] = tiles[number][part].reshape(sizes[axis])
+                else:
+                    start = self.constants.get(starts[axis], operands[number])
+                    operands[number] = coerce(start + part[0].start, INDEX)
             if op.results:
-                pieces[region] = self.repeated(op, operands, shape_of(region))
+                pieces[region] = self.repeated(op, operands, sizes).reshape(*shape_of(region))
             else:
-                self.builder.emit(op.name, [each.var for each in operands], **op.attrs)
+                perform(op.name, *operands, **op.attrs)
         if op.results:
-            self.define(op.result, pieces)
+            self.unreshaped[op.result] = shape, pieces
+            self.define(op.result, self.reshaped(op.result, tile.type.shape))
 
     expand_load_tile = expand_store_tile = expand_atomic_tile = access
 

@@ -25,6 +25,7 @@ from terrazzo.lang.ops.indices import span
 from terrazzo.lang.ops.slices import resized, sole_element, take
 from terrazzo.lang.ops.tiles import full
 
+Shape = tuple[int, ...]
 # The indices that a piece covers along each axis.
 Region = tuple[range, ...]
 Pieces = dict[Region, Value]
@@ -45,7 +46,7 @@ def regions(shape: Sequence[int]) -> list[Region]:
     return list(product(*map(cuts, shape)))
 
 
-def shape_of(region: Region) -> tuple[int, ...]:
+def shape_of(region: Region) -> Shape:
     return tuple(map(len, region))
 
 
@@ -180,3 +181,17 @@ def rearranged(pieces: Pieces, first: int, last: int, shape: Sequence[int], loca
         for (before, after), sources in grouped(pieces, first, last).items()
         for region in regions(shape)
     }
+
+
+def _matching(a: Shape, b: Shape) -> int:
+    """Count the leading axes in which two shapes agree."""
+    return sum(a[:count] == b[:count] for count in range(1, min(len(a), len(b)) + 1))
+
+
+def reshaped(pieces: Pieces, old: Shape, new: Shape) -> Pieces:
+    if old == new:
+        return pieces
+    first = _matching(old, new)
+    kept = _matching(old[first:][::-1], new[first:][::-1])
+    last, shape = len(old) - kept, new[first : len(new) - kept]
+    return rearranged(pieces, first, last, shape, lambda offset: unraveled(offset, old[first:last]))

@@ -360,4 +360,6 @@ class _Dot:
             a, b = factor(M, k), factor(N, k)
             return fma(a, b, total) if total.dtype.is_float else a * b + total
 
-        return Registers([(result, count_up(k_size, step, self.fragments.read(self.tiles[C], result)))])
+        return Registers(
+            [(result, count_up(k_size, step, self.fragments.read(self.tiles[C], result), unroll=4))]
+        )

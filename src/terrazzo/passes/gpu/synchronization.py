@@ -80,7 +80,8 @@ class _Hazards:
         self.need_barriers: set[Op] = set()
         self.arriving: defaultdict[tuple[Op, str], frozenset[_Earlier]] = defaultdict(frozenset)
         self.formula = cache(self._formula)
-        self.motion = cache(partial(LoopMotion, known=KnownValues(function)))
+        self.known = KnownValues(function)
+        self.motion = cache(partial(LoopMotion, known=self.known))
         self.scan(function.body, frozenset())
 
     def _formula(self, var: Var, depth: int = _MAX_COMPARED_DEPTH) -> Hashable:
@@ -89,6 +90,29 @@ class _Hazards:
         if op is None or not depth or op.name in LOADS or SPECS[op.name].has_effects:
             return var
         return op.name, var.type, repr(op.attrs), *(self.formula(each, depth - 1) for each in op.operands)
+
+    def _start(self, var: Var) -> tuple[Hashable, int]:
+        """Split an index into a formula and a constant."""
+        constants, op = self.known.constants, self.tensors.definitions.get(var)
+        if op is not None and op.name == "add" and op.operands[1] in constants:
+            return self.formula(op.operands[0]), constants[op.operands[1]]
+        return (None, constants[var]) if var in constants else (self.formula(var), 0)
+
+    def are_side_by_side(self, *accesses: Op) -> bool:
+        """Whether two tiles of one view lie a constant distance apart along an axis, and share nothing."""
+        first, second = map(AccessOperands.of, accesses)
+        views = [
+            [*map(self.formula, (op.operands[0], *each.strides, each.origin)), op.attrs["swizzle"]]
+            for op, each in zip(accesses, (first, second), strict=True)
+        ]
+        for axis, starts in enumerate(
+            zip(first.starts, second.starts, strict=True) if views[0] == views[1] else ()
+        ):
+            (base, low), (other, high) = map(self._start, starts)
+            is_apart = not -second.tile.type.shape[axis] < high - low < first.tile.type.shape[axis]
+            if base == other and is_apart:
+                return True
+        return False
 
     def commute(self, *accesses: Op) -> bool:
         """Whether these are atomics of one kind, whose order nothing can tell but by a float's rounding."""
@@ -117,6 +141,8 @@ class _Hazards:
         is_alike = first.type.shape == second.type.shape and threads[0] == threads[1]
         stays_in_its_thread = is_alike and (all(threads[0]) or earlier.name == later.name)
         if is_one_tensor:
+            if loop is None and self.are_side_by_side(earlier, later):
+                return False
             places = [
                 [self.formula(var) for var in (op.operands[0], *op.operands[2:])] for op in (earlier, later)
             ]
