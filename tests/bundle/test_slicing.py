@@ -52,6 +52,7 @@ def test_every_operators_python_reaches_its_program(tmp_path, monkeypatch):
         ("    out = torch", "    tz.simulate('sm_90')\n    out = torch", "scale_rows -> terrazzo.verify"),
         ('"scale_rows"]', '"scale_row"]', "did you mean scale_rows?"),
         ("import torch\n", "import torch\n1 / 0\n", "operators.py:4 raised ZeroDivisionError"),
+        ("x: tz.Tensor", "x: tz.Table", "takes no tz.Table; pass a tuple"),
     ],
 )
 def test_what_cannot_be_shipped_is_refused(old, new, message, tmp_path):

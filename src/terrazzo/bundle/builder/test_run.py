@@ -86,6 +86,9 @@ class TestRun(Provider):
         try:
             with self._draft.provider.use_target(self):  # so that no cache gives another run's code
                 case(self._draft.package)
+                if any([each.prefer_general() for each in self.variants.values()]):  # noqa: C419  (each runs)
+                    torch.manual_seed(0)
+                    case(self._draft.package)
         except Exception as error:
             if self._refusal is None:
                 how = self._flavour.verification
@@ -168,8 +171,10 @@ class _OnHostDevice(Code):
     def launch(
         self, kernel: DeviceKernel, slots: tuple[int, ...], memory: Callable[[], tuple[Region, ...]]
     ) -> None:
-        self._device.launch(kernel, slots, memory)
-        self._variant.launches.add(self._variant.kernels.index(kernel))
+        number = self._variant.kernels.index(kernel)
+        number += number in self._variant.bypassed
+        self._device.launch(self._variant.kernels[number], slots, memory)
+        self._variant.launches.add(number)
 
 
 def _shown(error: Exception) -> str:

@@ -72,6 +72,12 @@ class CompiledVariant:
         self.record["binaries"] = [own, *{each["file"]: each for each in launched}.values()]
         self._kernel_files = [each["file"] for each in launched]
         self.launches: set[int] = set()  # the numbers of the kernels that have run
+        self.bypassed: set[int] = set()  # of specialised kernels whose general one, the next, runs instead
+
+    def prefer_general(self) -> bool:
+        """Have later calls launch each general kernel that only its specialised one has run for, if any."""
+        self.bypassed = {n for n in self.launches if self.kernels[n].variant and n + 1 not in self.launches}
+        return bool(self.bypassed)
 
     def passed(self, test: str) -> None:
         how = self.flavour.verification
