@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiers
 from gpu_builds import with_tools
 from typer.testing import CliRunner
 
@@ -65,7 +66,7 @@ def run(source, *arguments, target="gfx950"):
 
 def kernels(*arguments, target="gfx950"):
     with_tools(target)
-    result = run(*arguments, "--json", target=target)
+    result = run(*arguments, "--json", "--brief", target=target)
     assert result.exit_code == 0, result.stderr
     return json.loads(result.stdout)["kernels"]
 
@@ -103,9 +104,21 @@ def test_the_report(file):
         "256 threads",
         "1,024 bytes",
         "limited by wave slots",
+        "Outside loops",
+        "LDS store",
         "Hazards: clean",
     ):
         assert text in result.stdout
+
+
+@tiers.slow
+def test_json_has_the_hot_path_of_the_specialised_variant():
+    with_tools("gfx950")
+    (general,) = json.loads(run(f"{EXAMPLES / '03_matmul.py'}:matmul", "--json").stdout)["kernels"]
+    (loop,) = general["specialized"]["hot_path"]["loops"]
+    (product,) = (line for line in loop["lines"] if "tz.dot" in line["text"])
+    assert general["specialized"]["assumptions"] and not general["assumptions"]
+    assert "LDS load" in product["accesses"] and product["remarks"][0].startswith("pipelining: ")
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,11 @@ def compile(
         str | None, typer.Option(help="linear: of the result.", show_default="as tz.ops.linear")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Report as JSON.")] = False,
+    brief: Annotated[
+        bool, typer.Option("--brief", help="Leave out hot paths and specialised variants, which take time.")
+    ] = False,
 ) -> None:
-    """Build a GPU binary, with no GPU, and report its registers, LDS, occupancy and main loop.
+    """Build a GPU binary, with no GPU, and report its registers, LDS, occupancy and hot loops.
 
     Exit status: 0 fine, 1 the checker found hazards in the binary, 2 bad input.
     """
@@ -52,9 +55,11 @@ def compile(
     if output is not None:
         output.write_bytes(compilation.link() if text is None else text.encode())
     if as_json:
-        typer.echo(json.dumps(compilation.as_dict() | ({} if text is None else {"text": text}), indent=2))
+        typer.echo(
+            json.dumps(compilation.as_dict(brief=brief) | ({} if text is None else {"text": text}), indent=2)
+        )
     elif text is None:
-        typer.echo(str(compilation))
+        typer.echo(compilation.describe(brief=brief))
     elif output is None:
         typer.echo(text)
     is_built = as_json or emit in (None, "asm")

@@ -21,7 +21,7 @@ from terrazzo.lang.core.values import Value
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, mode_of, offsets_of, tile_layout, weights_of
 from terrazzo.layout import Layout
-from terrazzo.passes.rewriting import atomic_inputs, cloned, tiles_of
+from terrazzo.passes.rewriting import atomic_inputs, cloned, count_conversion, tiles_of
 
 # Maps the weight of each bit in one tile to its weight in another. A missing bit maps to 0.
 BitMap = Mapping[int, int]
@@ -266,7 +266,9 @@ class LayoutAssignment(ABC):
             for number, layout in self.demands(op).items():
                 self._convert(op, number, layout)
         self._insert_conversions(self.function.body)
-        self.function.report["conversions"] = sum(map(len, self._conversions.values()))
+        if not self.target.is_gpu:  # there the expander counts those that cross threads
+            for op in (each for planned in self._conversions.values() for each in planned):
+                count_conversion(self.function, op.result, op.location, "reordered")
 
     def _suggest(self, tile: Var, layout: Layout) -> None:
         if tile not in self.rematerialized and self.groups.layout(tile) is None:
@@ -302,6 +304,8 @@ class LayoutAssignment(ABC):
 
         ops, block.ops = block.ops, after(block.params)
         for op in ops:
+            for hoisted in after(op.results):  # its user's line may be in a loop that it is not in
+                hoisted.location = op.location
             block.ops += [*self._conversions.get(op, ()), op, *after(op.results)]
             for inner in op.blocks:
                 self._insert_conversions(inner)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from terrazzo.ir.nodes import Block, Function, Op, Var
+from terrazzo.ir.nodes import Block, Function, Location, Op, Remark, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.lang.core.builder import Builder
 from terrazzo.lang.core.values import Value
@@ -25,6 +25,13 @@ def tiles_of(ops: list[Op]) -> list[Var]:
 def whole_of(op: Op) -> Hashable:
     """Return a key that the parts of one reduction, scan or sort share."""
     return op.name, *op.operands, *(value for name, value in op.attrs.items() if name != "part")
+
+
+def count_conversion(function: Function, tile: Var, location: Location | None, how: str) -> None:
+    """Tell the compile report that a tile's elements are moved into another layout."""
+    text = f"{'x'.join(map(str, tile.type.shape))} {tile.type.dtype}, {how}"
+    function.report["conversions"] += 1
+    function.remarks.append(Remark("conversion", text, location))
 
 
 def cloned(op: Op, copies: dict[Any, Any]) -> Op:

@@ -19,7 +19,8 @@ from terrazzo.targets.cpu.paths import CpuTarget
 from terrazzo.targets.gpu.target import GpuTarget, failure_sites
 
 if TYPE_CHECKING:
-    from terrazzo.targets.gpu.binary import Binary, KernelReport
+    from terrazzo.targets.gpu.binary import Binary
+    from terrazzo.targets.gpu.report import KernelReport
 
 AnyTarget = CpuTarget | GpuTarget
 
@@ -162,12 +163,12 @@ class DeviceKernel:
 
     @cached_property
     def report(self) -> KernelReport:
-        """The kernel's registers, shared memory, occupancy and main loop."""
-        from terrazzo.targets.gpu.binary import KernelReport
+        """The kernel's registers, shared memory, occupancy, main loop and hot path."""
+        from terrazzo.targets.gpu.report import KernelReport
 
         binary = self.binary
         assert isinstance(self.target, GpuTarget)
-        return KernelReport.of(binary, self.target, self.function.report["conversions"])
+        return KernelReport.of(binary, self.target, self.function)
 
     @cached_property
     def native(self) -> NativeKernel:

@@ -14,11 +14,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from terrazzo.ir.nodes import Function
+from terrazzo.ir.nodes import Function, Op
 from terrazzo.lang.hardware.target import Target
 
 if TYPE_CHECKING:
-    from terrazzo.targets.gpu.assembly import InstructionMix
+    from terrazzo.targets.gpu.assembly import InstructionMix, Listing
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,15 @@ class Backend(ABC):
     def check_driver(self, major: int, version: str) -> None:  # noqa: B027
         """Raise RuntimeError if the toolchain's binaries need a newer driver than the one described."""
 
-    def main_loop(self, code: bytes, assembly: str) -> InstructionMix | None:
-        """Count the instructions of a kernel's main loop, given its binary and its last stage's text."""
+    def listing(self, code: bytes, assembly: str) -> Listing | None:
+        """Read a kernel's instructions, given its binary and its last stage's text."""
         return None
+
+    def numbered_listing(self, kernel: Function, target: Target, numbers: Mapping[Op, int]) -> Listing | None:
+        """Compile a kernel again, with a line table that gives each operation's number as its line."""
+        return None
+
+    def main_loop(self, code: bytes, assembly: str) -> InstructionMix | None:
+        """Count the instructions of the main loop of the kernel's `listing`."""
+        listing = self.listing(code, assembly)
+        return listing.main_loop() if listing else None

@@ -3,10 +3,14 @@ from collections import Counter
 import pytest
 
 from terrazzo.targets.amd.hazards import AMD
-from terrazzo.targets.gpu.assembly import main_loop
+from terrazzo.targets.gpu.assembly import Listing
 from terrazzo.targets.nvidia.backend import PTX, SASS
 
 MFMA = "v_mfma_f32_32x32x16_fp8_fp8 a[0:15], v[0:1], v[2:3], a[0:15]"
+
+
+def main_loop(assembly, dialect):
+    return Listing(assembly, dialect).main_loop()
 
 
 def counts(loop):
@@ -129,3 +133,36 @@ def test_the_loop_is_the_one_that_llvm_annotates(chip):
     if opcodes[-2].startswith("s_cbranch") and opcodes[-1] == "s_branch":
         opcodes.pop()  # the way out, which no round takes
     assert main_loop(assembly, AMD).opcodes == Counter(opcodes) and len(opcodes) > 20
+
+
+@pytest.mark.parametrize(
+    ("dialect", "instruction", "access"),
+    [
+        (AMD, "global_load_dwordx4 v[0:3], v4, s[0:1]", ("global load", 16)),
+        (AMD, "buffer_load_ushort v0, v1, s[0:3], 0 offen", ("global load", 2)),
+        (AMD, "buffer_load_dword v1, s[0:3], 0 offen lds", ("global to LDS", 4)),
+        (AMD, "global_load_async_to_lds_b128 v0, v[2:3], off", ("global to LDS", 16)),
+        (AMD, "tensor_load_to_lds s[0:3], s[4:11]", ("global to LDS", 0)),
+        (AMD, "global_store_d16_hi_b8 v[0:1], v2, off", ("global store", 1)),
+        (AMD, "global_atomic_pk_add_f16 v0, v1, s[0:1]", ("global atomic", 0)),
+        (AMD, "ds_read2st64_b64 v[0:3], v4 offset1:1", ("LDS load", 16)),
+        (AMD, "ds_read_b64_tr_b16 v[0:1], v4", ("LDS load", 8)),
+        (AMD, "ds_store_2addr_b32 v0, v1, v2", ("LDS store", 8)),
+        (AMD, "ds_bpermute_b32 v0, v1, v2", None),
+        (AMD, "scratch_load_dword v0, v1, off", ("private load", 4)),
+        (PTX, "@%p1 ld.global.nc.v4.b32 {%r1, %r2, %r3, %r4}, [%rd1];", ("global load", 16)),
+        (
+            PTX,
+            "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%r1, %r2, %r3, %r4}, [%r5];",
+            ("LDS load", 16),
+        ),
+        (PTX, "cp.async.cg.shared.global [%r1], [%rd1+32], 16, %r2;", ("global to LDS", 16)),
+        (PTX, "st.shared.b16 [%r1], %rs1;", ("LDS store", 2)),
+        (SASS, "/*0010*/ @P0 LDG.E.U16 R0, desc[UR4][R2.64] ;", ("global load", 2)),
+        (SASS, "/*0010*/ LDSM.16.MT88.4 R4, [R2] ;", ("LDS load", 16)),
+        (SASS, "/*0010*/ STL.64 [R1], R2 ;", ("private store", 8)),
+    ],
+)
+def test_kinds_and_widths_of_accesses(dialect, instruction, access):
+    listing = Listing(instruction, dialect)
+    assert listing.access(listing.blocks[0].instructions[0]) == access

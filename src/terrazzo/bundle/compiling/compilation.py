@@ -14,7 +14,8 @@ from terrazzo.diagnostics import warn_once
 from terrazzo.host.runtime import default_float_mode
 from terrazzo.ir.nodes import Function
 from terrazzo.runtime.jit.entry_points import Kernel, Program
-from terrazzo.targets.gpu.binary import Binary, KernelReport, build, kernel_symbols, link, merged_assembly
+from terrazzo.targets.gpu.binary import Binary, build, kernel_symbols, link, merged_assembly
+from terrazzo.targets.gpu.report import KernelReport, describe_variants
 from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.targets.registry import chip_named
 from terrazzo.verify.binaries import can_emulate, check_hazards
@@ -35,7 +36,8 @@ class Compilation:
         if not self._traced.kernels:
             raise ValueError(f"{self.name} launches no kernel, so there is nothing to compile for a GPU")
         # Launches from several places may be of the same code.
-        distinct = [*{self._render(each.function): each.function for each in self._traced.kernels}.values()]
+        self._launched = [*{self._render(each.function): each for each in self._traced.kernels}.values()]
+        distinct = [each.function for each in self._launched]
         self.kernels = dict(zip(kernel_symbols(distinct), distinct, strict=True))
 
     def _render(self, kernel: Function, symbol: str | None = None) -> str:
@@ -52,9 +54,20 @@ class Compilation:
 
     @cached_property
     def reports(self) -> list[KernelReport]:
+        return [KernelReport.of(each, self.target, self.kernels[each.symbol]) for each in self.binaries]
+
+    @cached_property
+    @default_float_mode()
+    def _variants(self) -> list[tuple[KernelReport, KernelReport | None]]:
+        """Each kernel's report, and that of its specialised variant, which is no part of the binary."""
+
+        def report_of(kernel: Function, symbol: str) -> KernelReport:
+            target = self.target.with_workgroup(kernel.threads)
+            return KernelReport.of(build(kernel, target, symbol), target, kernel)
+
         return [
-            KernelReport.of(each, self.target, self.kernels[each.symbol].report["conversions"])
-            for each in self.binaries
+            (general, each.specialized and report_of(each.specialized.function, general.symbol))
+            for general, each in zip(self.reports, self._launched, strict=True)
         ]
 
     @cached_property
@@ -89,18 +102,25 @@ class Compilation:
         texts = self._sources if is_first else {each.symbol: each.stages[stage] for each in self.binaries}
         return "\n".join(f"{backend.comment} The module of {name}\n{text}" for name, text in texts.items())
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self, *, brief: bool = False) -> dict[str, Any]:
+        kernels = [report.as_dict(with_hot_path=False) for report in self.reports]
+        for kernel, (general, specialized) in zip(kernels, () if brief else self._variants, strict=False):
+            kernel.update({"specialized": specialized.as_dict()} if specialized else general.as_dict())
         return {
             "name": self.name,
             "target": self.target.name,
             "toolchain": self.target.backend.toolchain(),
             "hazards": self.verdict,
-            "kernels": [report.as_dict() for report in self.reports],
+            "kernels": kernels,
         }
 
-    def __str__(self) -> str:
+    def describe(self, *, brief: bool = False) -> str:
         heading = f"{self.name} for {self.target.name}: static figures, read from the binary"
-        return "\n\n".join([heading, *map(str, self.reports), f"Hazards: {self.verdict}"])
+        if brief:
+            kernels = [report.describe(with_hot_path=False) for report in self.reports]
+        else:
+            kernels = [describe_variants(*pair) for pair in self._variants]
+        return "\n\n".join([heading, *kernels, f"Hazards: {self.verdict}"])
 
 
 def compile_source(

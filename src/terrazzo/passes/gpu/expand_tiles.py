@@ -28,7 +28,7 @@ from terrazzo.passes.gpu.sorting import expand_sort
 from terrazzo.passes.gpu.staging import Stages
 from terrazzo.passes.gpu.tile_access import TileAccess
 from terrazzo.passes.layout import VIEWS, LinearLayout, call_atom_at
-from terrazzo.passes.rewriting import TileExpander, tiles_of
+from terrazzo.passes.rewriting import TileExpander, count_conversion, tiles_of
 
 # Past this, most of a tile would be spilled, and LLVM would take minutes.
 MAX_VALUES_PER_THREAD = 1024
@@ -76,7 +76,7 @@ class GpuExpander(TileExpander):
         self.piece_bits = {op.result.type.layout: len(op.attrs["plan"].one(C).values) for op in dots}
         types = [op.result.type for op in ops if op.name in ("load_tile", "dot")]
         bits = (type.layout[1].size * type.dtype.bits for type in types if type.layout is not None)
-        function.report.update(tile_registers=max(bits, default=0) // 32, conversions=0)
+        function.report.update(tile_registers=max(bits, default=0) // 32)
 
     def pieces(self, type: Type) -> list[LinearLayout]:
         whole = LinearLayout.of(type.layout)
@@ -131,7 +131,7 @@ class GpuExpander(TileExpander):
         wanted = LinearLayout.of(tile.type.layout)
         if wanted.threads != source.threads:
             read = relayout(read, source, wanted, tile.type.dtype)
-            self.function.report["conversions"] += 1
+            count_conversion(self.function, tile, self.builder.location, "through LDS")
         self.fragments.readers[tile] = read
 
     def expand_convert(self, op: Op) -> None:
@@ -141,7 +141,9 @@ class GpuExpander(TileExpander):
 
     def expand_take(self, op: Op) -> None:
         take = Take(op, self.fragments)
-        self.function.report["conversions"] += bool(take.lanes) or not take.stays_in_wave
+        if take.lanes or not take.stays_in_wave:
+            how = "by shuffles" if take.stays_in_wave else "through LDS"
+            count_conversion(self.function, op.result, op.location, how)
         self.fragments.readers[op.result] = (
             take.by_shuffles() if take.stays_in_wave else take.through_shared_memory()
         )

@@ -25,6 +25,7 @@ from terrazzo.layout import Layout
 from terrazzo.passes import lower_to_threads
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel, Outline
 from terrazzo.targets.cpu.host import host_target
+from terrazzo.targets.remarks import SourceLine, remarked_lines
 
 _SCALARS = {int: Slot(INDEX), bool: Slot(BOOL), float: Slot(Type(float64), weak=True)}
 
@@ -130,6 +131,20 @@ class Report:
         if self.target.is_gpu:
             return "\n".join(kernel.binary.assembly for kernel in self.kernels)
         return self.target.backend.translate(self.llvm_ir)["asm"]
+
+    @property
+    def remarks(self) -> list[SourceLine]:
+        """The source lines on which the passes remarked, in the kernels that usual arguments launch."""
+        return remarked_lines((each.specialized or each).function for each in self.kernels)
+
+    def __str__(self) -> str:
+        if not self.target.is_gpu:
+            heading = f"Conversions: {self.conversions}; scratch memory: {self.scratch_bytes:,} bytes"
+            return "\n".join([heading, *(text for line in self.remarks for text in line.describe())])
+        from terrazzo.targets.gpu.report import describe_variants
+
+        pairs = ((each.report, each.specialized and each.specialized.report) for each in self.kernels)
+        return "\n\n".join(describe_variants(*pair) for pair in pairs)
 
     def __repr__(self) -> str:
         return f"Report(conversions={self.conversions}, scratch_bytes={self.scratch_bytes})"

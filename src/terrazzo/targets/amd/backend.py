@@ -16,7 +16,7 @@ from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 from terrazzo.targets.amd.hazards import AMD, LLVM_MAJOR
 from terrazzo.targets.amd.lanes import Sources, select_permutation
 from terrazzo.targets.backend import Resources
-from terrazzo.targets.gpu.assembly import InstructionMix, main_loop
+from terrazzo.targets.gpu.assembly import Listing
 from terrazzo.targets.gpu.emitter import GpuEmitter
 from terrazzo.targets.gpu.target import kernel_symbol
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
@@ -54,11 +54,14 @@ class AmdBackend(LlvmBackend):
                 LLVM_MAJOR,
                 major,
             )
-        machine = replace(self.machine, features=self.machine.features + self.feature_fixups)
-        assembly = codegen.generate(source, machine, "assembly").decode()
+        assembly = self._generate(source)
         for fix in self.assembly_fixups:
             assembly = fix(assembly)
         return {"llvm": source, "asm": assembly}
+
+    def _generate(self, source: str) -> str:
+        machine = replace(self.machine, features=self.machine.features + self.feature_fixups)
+        return codegen.generate(source, machine, "assembly").decode()
 
     def assemble(self, stages: Mapping[str, str]) -> tuple[bytes, Resources]:
         (zig, _), assembly = installed_tool(*_ZIG), stages["asm"]
@@ -101,8 +104,12 @@ class AmdBackend(LlvmBackend):
                 "or raise TERRAZZO_COMPILE_SECONDS"
             )
 
-    def main_loop(self, code: bytes, assembly: str) -> InstructionMix | None:
-        return main_loop(assembly, AMD)
+    def listing(self, code: bytes, assembly: str) -> Listing:
+        return Listing(assembly, AMD)
+
+    def numbered_listing(self, kernel: Function, target: Target, numbers: Mapping[Op, int]) -> Listing:
+        """The fix-ups only add instructions, so this does without them."""
+        return Listing(self._generate(AmdEmitter(kernel, target).numbered_text(numbers)), AMD)
 
 
 def resources_of(assembly: str) -> Resources:

@@ -15,6 +15,15 @@ from terrazzo.targets.gpu.assembly import Block, Dialect, Instruction, matrix_sh
 
 LLVM_MAJOR = 22
 
+
+def _access_width(opcode: str, operands: str) -> int:
+    found = re.search(r"dwordx?(\d?)|_[biu](\d+)|(short)|(byte)", opcode)
+    if found is None:
+        return 0
+    width = int(found[2]) // 8 if found[2] else 2 if found[3] else 1 if found[4] else 4 * int(found[1] or 1)
+    return width * 2 if re.match(r"ds_(read2|write2|\w+_2addr)", opcode) else width
+
+
 AMD = Dialect(
     name="AMD",
     ignored=r";.*",
@@ -30,6 +39,19 @@ AMD = Dialect(
         ("scalar", r"s_"),
     ),
     shape=lambda opcode: matrix_shape(r"(\d+)x(\d+)x(\d+)", opcode),
+    accesses=(
+        ("private load", r"scratch_load"),
+        ("private store", r"scratch_store"),
+        ("global to LDS", r"[a-z]+_load(\w*_lds|.* lds\b)"),
+        ("scalar load", r"s_"),
+        ("global load", r"(?!ds_)[a-z]+_load"),
+        ("global store", r"(?!ds_)[a-z]+_store"),
+        ("global atomic", r"[a-z]+_atomic"),
+        ("LDS load", r"ds_(read|load)"),
+        ("LDS store", r"ds_(write|store)"),
+        ("LDS atomic", r"ds_(?!b?permute|swizzle)"),
+    ),
+    width=_access_width,
 )
 
 # How many vector instructions must follow a WMMA before one may touch its registers, by the first match.

@@ -1,4 +1,4 @@
-"""A GPU kernel's binary and its compile report, built through the target's `Backend`."""
+"""A GPU kernel's binary, built through the target's `Backend`."""
 
 from __future__ import annotations
 
@@ -7,15 +7,11 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import count
-from typing import Any
 
 from terrazzo.ir.nodes import Function
 from terrazzo.lang.errors import CompileError
 from terrazzo.targets.backend import Resources
-from terrazzo.targets.gpu.assembly import InstructionMix
-from terrazzo.targets.gpu.target import GpuTarget, Occupancy, kernel_symbol
-
-_CLASS_NAMES = {"shared": "LDS", "waits": "waits and barriers"}
+from terrazzo.targets.gpu.target import GpuTarget, kernel_symbol
 
 
 @dataclass(frozen=True)
@@ -119,70 +115,3 @@ def _check_fit(kernel: Function, target: GpuTarget, resources: Resources, shared
             f"{target.name} has too little room in its {fit.limited_by} for one workgroup of {kernel.name} "
             f"({kernel.threads} threads, {registers} registers each, {shared_bytes:,} bytes of shared memory)"
         )
-
-
-@dataclass(frozen=True)
-class KernelReport:
-    """The compile report of one kernel. Every figure is static: it is read from the binary."""
-
-    symbol: str
-    threads: int
-    cluster: tuple[int, int, int]
-    resources: Resources
-    shared_bytes: int
-    dynamic_shared_bytes: int
-    occupancy: Occupancy
-    conversions: int  # between tile layouts, added by the compiler
-    main_loop: InstructionMix | None
-
-    @classmethod
-    def of(cls, binary: Binary, target: GpuTarget, conversions: int) -> KernelReport:
-        return cls(
-            symbol=binary.symbol,
-            threads=binary.threads,
-            cluster=binary.cluster,
-            resources=binary.resources,
-            shared_bytes=binary.shared_bytes,
-            dynamic_shared_bytes=binary.dynamic_shared_bytes,
-            occupancy=target.occupancy(binary.threads, binary.resources, binary.shared_bytes),
-            conversions=conversions,
-            main_loop=target.backend.main_loop(binary.code, binary.assembly),
-        )
-
-    def as_dict(self) -> dict[str, Any]:
-        fields = asdict(self)
-        if loop := self.main_loop:
-            ratio = loop.per_matrix_instruction()
-            del fields["main_loop"]["label"]
-            fields["main_loop"].update(instructions=loop.instructions, per_matrix_instruction=ratio)
-        return fields
-
-    def __str__(self) -> str:
-        used, fit = self.resources, self.occupancy
-        cluster = f", in clusters of {'x'.join(map(str, self.cluster))}" if max(self.cluster) > 1 else ""
-        registers = f"{used.vector_registers} vector" if used.vector_registers else "not reported"
-        if used.accumulator_registers:
-            registers += f" ({used.accumulator_registers} of them accumulators)"
-        if used.scalar_registers is not None:
-            registers += f", {used.scalar_registers} scalar"
-        spilled = {"vector": used.spilled_registers, "scalar": used.spilled_scalar_registers}
-        spills = ", ".join(f"{n} {kind}" for kind, n in spilled.items() if n) or "none"
-        rows = {
-            "Workgroup": f"{self.threads} threads{cluster}",
-            "Registers": registers,
-            "Spills": f"{spills}; {used.private_bytes:,} bytes of scratch memory a thread",
-            "LDS": f"{self.shared_bytes:,} bytes" + (", dynamic" if self.dynamic_shared_bytes else ""),
-            "Occupancy": f"waves a SIMD: {fit.waves_per_simd:g}, limited by {fit.limited_by}",
-            "Conversions": f"{self.conversions} between tile layouts",
-            **_loop_rows(self.main_loop),
-        }
-        return "\n".join([self.symbol, *(f"  {name:12} {text}" for name, text in rows.items())])
-
-
-def _loop_rows(loop: InstructionMix | None) -> dict[str, str]:
-    if loop is None:
-        return {"Main loop": "none"}
-    kind, ratio = f" {loop.label}".rstrip(), loop.per_matrix_instruction()
-    each = "" if ratio is None else f", {ratio:.2f} for each matrix instruction"
-    counts = (f"{n} {_CLASS_NAMES.get(name, name)}" for name, n in loop.classes.items() if n)
-    return {"Main loop": f"{loop.instructions}{kind} instructions{each}", "": ", ".join(counts)}

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 
 from terrazzo.formats.dtypes import int32
 from terrazzo.host.abi import ERROR_RECORD_WORDS
-from terrazzo.ir.nodes import Function, Op, Var
+from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.types import Type, vector_type
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
-from terrazzo.targets.gpu.target import PRINT_LOG_BYTES, failure_sites, print_entry
+from terrazzo.targets.gpu.target import PRINT_LOG_BYTES, failure_sites, kernel_symbol, print_entry
 from terrazzo.targets.llvm.emitter import Emitter, Module, memory_text
+from terrazzo.targets.llvm.line_table import numbered_instructions, with_line_table
 
 
 def _as_words(type: Type) -> Type:
@@ -33,6 +34,9 @@ class GpuEmitter(Emitter):
         super().__init__(Module())
         self.kernel, self.target = kernel, target
         self.sites = {op: number for number, op in enumerate(failure_sites(kernel), 1)}
+        # For a line table: each operation's number, and the number that starts at each line of the text.
+        self.numbers: Mapping[Op, int] = {}
+        self.starts: dict[int, int] = {}
 
     def definition(self, symbol: str, parameters: str) -> str:
         """Wrap `self.text()` in the kernel's function, and define the array @shared and attributes #0."""
@@ -56,8 +60,17 @@ class GpuEmitter(Emitter):
             parameters.append(f"{self.spell(var.type) if var.type.is_pointer else 'i64'} {slot}")
             self.values[var] = slot if var.type.is_pointer else self.from_slot(var.type, slot)
         self.block(self.kernel.body)
+        if self.numbers:
+            self.lines = numbered_instructions(self.lines, self.starts)
         kernel = self.definition(symbol, ", ".join([*parameters, "ptr addrspace(1) %errors"]))
+        if self.numbers:
+            kernel = with_line_table(kernel, max(self.numbers.values()))
         return "\n".join([*self.module.definitions, kernel])
+
+    def numbered_text(self, numbers: Mapping[Op, int]) -> str:
+        """Write the module with a line table that gives each operation's number as its line."""
+        self.numbers = numbers
+        return self.module_text(kernel_symbol(self.kernel))
 
     def from_slot(self, type: Type, slot: str) -> str:
         if type.dtype.bits < 64:
@@ -66,6 +79,16 @@ class GpuEmitter(Emitter):
 
     def call_library(self, op: Op) -> str:
         raise CompileError(f"a GPU has no {op.name} of float64; convert with .to(tz.float32)", op.location)
+
+    def block(self, block: Block) -> None:
+        if not self.numbers:
+            super().block(block)
+            return
+        outer = next(reversed(self.starts.values()), 0)
+        for op in block.ops:
+            self.starts[len(self.lines)] = self.numbers.get(op, outer)
+            super().block(Block(ops=[op]))
+        self.starts[len(self.lines)] = outer
 
     def spell(self, type: Type) -> str:
         spaces = {"global": "ptr addrspace(1)", "shared": "ptr addrspace(3)", "private": self.private_pointer}

@@ -12,7 +12,7 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 from terrazzo.targets.backend import Resources
-from terrazzo.targets.gpu.assembly import Dialect, InstructionMix, main_loop, matrix_shape
+from terrazzo.targets.gpu.assembly import Dialect, Listing, matrix_shape
 from terrazzo.targets.gpu.emitter import GpuEmitter
 from terrazzo.targets.gpu.target import kernel_symbol
 from terrazzo.targets.gpu.tools import run_tool, work_folder
@@ -36,14 +36,14 @@ class NvidiaBackend(LlvmBackend):
     def render(self, function: Function, target: Target, symbol: str | None = None) -> str:
         return NvidiaEmitter(function, target).module_text(symbol or kernel_symbol(function))
 
-    def assemble(self, stages: Mapping[str, str]) -> tuple[bytes, Resources]:
+    def assemble(self, stages: Mapping[str, str], *extra: str) -> tuple[bytes, Resources]:
         ptxas, assembly = find_ptxas().path, stages["asm"]
         # ptxas would supply some of these itself, such as malloc.
         if undefined := re.search(r"^\.extern \.func\s+(?:\(.*?\)\s*)?([\w$]+)", assembly, re.MULTILINE):
             raise CompileError(f"the compiled code needs a symbol that does not exist: {undefined[1]}")
         with work_folder() as folder:
             (folder / "kernel.ptx").write_text(assembly)
-            options = ("--verbose", "--gpu-name", self.machine.cpu)
+            options = ("--verbose", "--gpu-name", self.machine.cpu, *extra)
             log = run_tool("ptxas", folder, ptxas, *options, "kernel.ptx", "-o", "kernel.cubin")
             return (folder / "kernel.cubin").read_bytes(), _resources_of(log)
 
@@ -61,10 +61,14 @@ class NvidiaBackend(LlvmBackend):
                 f"driver, or set TERRAZZO_PTXAS to a ptxas of CUDA {major}"
             )
 
-    def main_loop(self, code: bytes, assembly: str) -> InstructionMix | None:
-        """Count in SASS if there is a disassembler, and otherwise in PTX."""
+    def listing(self, code: bytes, assembly: str) -> Listing:
+        """Read SASS if there is a disassembler, and otherwise PTX."""
         sass = disassemble(code)
-        return main_loop(sass, SASS) if sass else main_loop(assembly, PTX)
+        return Listing(sass, SASS) if sass else Listing(assembly, PTX)
+
+    def numbered_listing(self, kernel: Function, target: Target, numbers: Mapping[Op, int]) -> Listing:
+        stages = self.translate(NvidiaEmitter(kernel, target).numbered_text(numbers))
+        return self.listing(self.assemble(stages, "--generate-line-info")[0], stages["asm"])
 
 
 def _resources_of(log: str) -> Resources:
@@ -181,6 +185,22 @@ def _sass_shape(opcode: str) -> tuple[int, int, int]:
     return matrix_shape(r"\.(16|8)(8)(\d+)", opcode)
 
 
+def _ptx_width(opcode: str, operands: str) -> int:
+    if opcode.startswith("cp."):
+        size = re.search(r"\], *(\d+)", operands)
+        return int(size[1]) if size else 0
+    count, bits = re.search(r"\.[vx](\d)", opcode), re.search(r"\.[bfsu](\d+)$", opcode)
+    element = 4 if "matrix" in opcode else int(bits[1]) // 8 if bits else 0
+    return element * int(count[1] if count else 1)
+
+
+def _sass_width(opcode: str, operands: str) -> int:
+    if opcode.startswith(("LDSM", "STSM")):
+        return 4 * int(opcode[-1] if opcode.endswith((".2", ".4")) else 1)
+    bits = re.search(r"\.[US]?(8|16|64|128|256)\b", opcode)
+    return int(bits[1]) // 8 if bits else 4
+
+
 PTX = Dialect(
     name="PTX",
     ignored=r"//.*",
@@ -194,6 +214,18 @@ PTX = Dialect(
         ("scalar", r"bra|ret|exit"),
     ),
     shape=_ptx_shape,
+    accesses=(
+        ("global to LDS", r"cp\.async"),
+        ("private load", r"ld\S*\.local"),
+        ("private store", r"st\S*\.local"),
+        ("global load", r"ld\S*\.global"),
+        ("global store", r"st\S*\.global"),
+        ("global atomic", r"\S*\.global"),
+        ("LDS load", r"ld"),
+        ("LDS store", r"st"),
+        ("LDS atomic", r"atom|red"),
+    ),
+    width=_ptx_width,
     label="PTX",
 )
 SASS = Dialect(
@@ -210,5 +242,18 @@ SASS = Dialect(
         ("scalar", r"U|R2UR|S2UR|BRA|EXIT"),
     ),
     shape=_sass_shape,
+    accesses=(
+        ("private load", r"LDL"),
+        ("private store", r"STL"),
+        ("global to LDS", r"LDGSTS"),
+        ("global load", r"LDG"),
+        ("global store", r"STG"),
+        ("global atomic", r"ATOMG|RED"),
+        ("LDS load", r"LDS"),
+        ("LDS store", r"STS"),
+        ("LDS atomic", r"ATOMS"),
+    ),
+    width=_sass_width,
+    line_mark=r'\s*//## File ".*?", line (\d+)',
     label="SASS",
 )

@@ -85,5 +85,5 @@ def disassemble(cubin: bytes) -> str | None:
     if nvdisasm := _disassembler():
         with suppress(CompileError), work_folder() as folder:
             (folder / "kernel.cubin").write_bytes(cubin)
-            return run_tool("nvdisasm", folder, nvdisasm, "--print-code", "kernel.cubin")
+            return run_tool("nvdisasm", folder, nvdisasm, "--print-code", "--print-line-info", "kernel.cubin")
     return None
