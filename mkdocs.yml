@@ -58,6 +58,7 @@ nav:
           - guides/pytorch.md
           - guides/tensorflow.md
       - Kernels:
+          - guides/from-triton.md
           - guides/write-gpu-kernels.md
           - guides/standard-kernels.md
           - guides/debug-a-kernel.md

@@ -26,6 +26,7 @@ from terrazzo.formats.dtypes import (
     uint64,
 )
 from terrazzo.host import provider as _provider
+from terrazzo.lang import triton_names as _triton_names
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.values import Index, Scalar, Tile, Value, Vector
 from terrazzo.lang.errors import CompileError
@@ -167,6 +168,8 @@ else:
             if name in names:
                 globals()[name] = getattr(_import_module(f"terrazzo.{home}"), name)
                 return globals()[name]
+        if advice := _triton_names.for_name(name):
+            raise AttributeError(f"module 'terrazzo' has no attribute {name!r}{advice}")
         return moves.submodule(__name__, name)
 
     def __dir__() -> list[str]:

@@ -18,6 +18,10 @@ from terrazzo.lang.semantics import implements
 MAX_TILE_ELEMENTS = 1 << 20
 MAX_TILE_PIECES = 64
 MAX_LANES = 1024
+_HOW_TO_LOAD = (
+    "; to load elements, give it an index for every axis: there is no pointer arithmetic, "
+    "so write x[offsets] for x + offsets, and x[n:] for x + n"
+)
 
 
 class Typed(Protocol):
@@ -38,7 +42,7 @@ def operand(value: Any) -> Any:
         return value
     if hasattr(value, "indices_tile"):
         return value.indices_tile()
-    hint = "; to load elements, give it an index for every axis" if hasattr(value, "modes") else ""
+    hint = _HOW_TO_LOAD if hasattr(value, "modes") else ""
     raise CompileError(f"expected a number, a vector or a tile, not {describe(value)}{hint}")
 
 

@@ -10,6 +10,7 @@ from types import BuiltinFunctionType
 from typing import Any
 
 from terrazzo.formats.dtypes import float64, int64, uint64
+from terrazzo.lang import triton_names
 from terrazzo.lang.core.arithmetic import divide_and_remainder, where
 from terrazzo.lang.core.control import check
 from terrazzo.lang.core.merging import Record, is_run_time
@@ -160,6 +161,10 @@ def resolve_call(callee: Any, arguments: list[Any], keywords: dict[str, Any]) ->
         _check_library_arguments(callee, arguments, keywords)
         return callee  # type: ignore[no-any-return]
     name = getattr(callee, "__name__", describe(callee))
+    if str(getattr(callee, "__module__", "")).partition(".")[0] == "triton":
+        raise CompileError(
+            f"Triton cannot be called in a kernel{triton_names.for_name(name) or f'; use tz.{name}'}"
+        )
     raise CompileError(
         f"{name} cannot be called in a kernel; mark it @tz.function, or call it outside and pass the result"
     )

@@ -9,6 +9,7 @@ from collections.abc import Callable, ItemsView, Iterator, Sequence, ValuesView
 from types import FunctionType
 from typing import Any
 
+from terrazzo.lang import triton_names
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import UNASSIGNED, Diverged, State, branch
 from terrazzo.lang.core.merging import Unusable, is_run_time
@@ -17,6 +18,7 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.lang.frontend.builtins import check_keys, elements, resolve_call
 from terrazzo.lang.frontend.limits import check_constant, check_format_spec, check_operation, check_range
 from terrazzo.lang.frontend.source import Source, captured
+from terrazzo.lang.ops.indices import Span
 from terrazzo.lang.ops.messages import Field, Message, parts_of, scalar_truth
 from terrazzo.lang.ops.tables import pick
 from terrazzo.layout import Layout, SwizzledLayout
@@ -140,7 +142,8 @@ class Expressions:
                 "the kernel nests too deeply; split it into statements", builder.location
             ) from None
         except Exception as error:
-            raise CompileError(f"{type(error).__name__}: {error}", builder.location) from error
+            advice = triton_names.for_call(error) if isinstance(error, TypeError) else ""
+            raise CompileError(f"{type(error).__name__}: {error}{advice}", builder.location) from error
         finally:
             builder.location = outer
 
@@ -167,7 +170,13 @@ class Expressions:
         raise CompileError(f"{name} is not defined")
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
-        return getattr(self.visit(node.value), node.attr)
+        owner = self.visit(node.value)
+        try:
+            return getattr(owner, node.attr)
+        except AttributeError:
+            if isinstance(owner, Value | Span) and (advice := triton_names.for_method(node.attr)):
+                raise CompileError(f"{describe(owner)} has no attribute {node.attr!r}{advice}") from None
+            raise
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
         container, index = self.visit(node.value), self.visit(node.slice)

@@ -90,7 +90,7 @@ def dot_mx(a: Tile, a_scales: Tile, b: Tile, b_scales: Tile, accumulator: Tile |
     """`a @ b + accumulator` in the MX formats, where each 32 elements along k share a float8_e8m0fnu scale.
 
     Each of a [m, k] and b [k, n] is float8_e4m3fn, or uint8 that holds two FP4 along k, the first in its
-    low half. The scales are [m, k / 32] and [n, k / 32].
+    low half, and so is [m, k / 2] or [k / 2, n]. The scales are [m, k / 32] and [n, k / 32].
     """
     a, a_scales, b, b_scales = (check_tile(each, "tz.dot_mx") for each in (a, a_scales, b, b_scales))
     for codes, scales, axis in ((a, a_scales, 1), (b, b_scales, 0)):

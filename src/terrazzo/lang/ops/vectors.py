@@ -18,7 +18,7 @@ from terrazzo.lang.core.promotion import (
     operand,
     scalar_index,
 )
-from terrazzo.lang.core.values import Value, Vector, as_vector, describe, emit
+from terrazzo.lang.core.values import Tile, Value, Vector, as_vector, describe, emit
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.semantics import implements
 
@@ -48,7 +48,8 @@ def vector(elements: Iterable[Any], dtype: DType | None = None) -> Vector:
 
 def _check_vector(value: Any) -> Vector:
     if not isinstance(value, Vector):
-        raise CompileError(f"expected a vector, not {describe(value)}")
+        hint = "; tiles have tz.transpose and tz.concatenate" if isinstance(value, Tile) else ""
+        raise CompileError(f"expected a vector, not {describe(value)}{hint}")
     return value
 
 

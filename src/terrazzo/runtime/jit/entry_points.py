@@ -11,6 +11,7 @@ from terrazzo.host import binder
 from terrazzo.host.binder import GRID, Kind, Parameter
 from terrazzo.host.programs import Dispatcher, KernelDispatcher, ProgramDispatcher
 from terrazzo.host.provider import current_target, target_named
+from terrazzo.lang import triton_names
 from terrazzo.lang.core.builder import is_tracing, only_in
 from terrazzo.lang.core.control import State
 from terrazzo.lang.core.merging import Record
@@ -134,8 +135,13 @@ class Kernel(JitFunction, KernelFunction, KernelDispatcher):
             if callable(grid) and not isinstance(grid, Function):
                 raise CompileError("in a program, a grid that is a function should be a @tz.function")
             self.trace_launch(binder.grid_of(grid, arguments) if callable(grid) else grid, arguments)
-        else:
+            return
+        try:
             self._call(grid, args, kwargs)
+        except TypeError as error:
+            if not isinstance(error, CompileError) and (advice := triton_names.for_call(error)):
+                raise TypeError(f"{error}{advice}") from None
+            raise
 
     def _trace_call(self, grid: tuple[Any, ...], arguments: State) -> None:
         self.trace_launch(grid, arguments)
