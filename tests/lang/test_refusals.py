@@ -93,6 +93,8 @@ REFUSALS = {
     "tz.Tensor(x, x.layout)[0]": "another tensor's .pointer",
     "if x: pass": "no truth value",
     "if square(): pass": "tz.where",
+    "tz.zeros((2, 4, 4)) @ tz.zeros((3, 4, 4))": "axes that broadcast",
+    "tz.target().matrix_atom(tz.float32)(square(), square(), square())": "use tz.dot",
     "square()[4]": "outside axis 0",
     "square()[0, 0, 0]": "too many",
     "square()[2:2]": "cannot be empty",

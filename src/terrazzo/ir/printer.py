@@ -12,6 +12,12 @@ def print_function(function: Function) -> str:
     return "\n".join(line for each in functions for line in _Printer(names).function(each))
 
 
+def print_inline(name: str, block: Block) -> str:
+    """A block that an attribute holds, on one line."""
+    lines = print_function(Function(name, "kernel", block)).splitlines()
+    return f"{{{'; '.join(line.strip() for line in lines)}}}"
+
+
 class _Printer:
     def __init__(self, functions: dict[Function, str]) -> None:
         self.functions = functions

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from terrazzo.ir.nodes import Block, Function, Var
-from terrazzo.ir.printer import print_function
+from terrazzo.ir.nodes import Block, Var
+from terrazzo.ir.printer import print_inline
 from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import Type, tile_type
 from terrazzo.lang.core.builder import current
@@ -38,8 +38,7 @@ class Combiner:
         return tuple(values[var] for var in self.body.ops[-1].operands)
 
     def __repr__(self) -> str:
-        lines = print_function(Function(self.name, "kernel", self.body)).splitlines()
-        return f"{{{'; '.join(line.strip() for line in lines)}}}"
+        return print_inline(self.name, self.body)
 
 
 def combined(combine: str | Combiner, earlier: Fields, later: Fields) -> Fields:
