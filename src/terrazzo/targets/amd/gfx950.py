@@ -87,6 +87,7 @@ GFX950 = GpuTarget(
     unit=cdna_unit(shared_bytes=160 << 10),
     units=256,
     atoms=_ATOMS,
+    fast_float64=True,
     approximations=APPROXIMATIONS,
     copy_atoms=(_DIRECT_LOAD, cdna.BUFFER_LOAD),
     matrix_loads=(

@@ -104,6 +104,7 @@ class GpuTarget(Target):
     threads: int = 256
     matrix_loads: tuple[MatrixLoad, ...] = ()
     swaps_rows: bool = False
+    fast_float64: bool = False
     max_drops_nan: bool = False
     approximations: Mapping[str, float] = field(default_factory=dict)
 

@@ -162,22 +162,23 @@ class Emitter:
 
     def block(self, block: Block) -> None:
         for op in block.ops:
-            if op.name in _INSTRUCTIONS:
-                instruction = _INSTRUCTIONS[op.name][_COLUMNS[op.operands[0].type.dtype.kind]]
-                instruction += " contract arcp" if "relaxed" in op.attrs else ""
-                operands = ", ".join(self.values[var] for var in op.operands)
-                result = self.let(f"{instruction} {self.spell(op.operands[0].type)} {operands}")
-            elif op.name in _INTRINSICS:
-                type = op.result.type
-                name = f"@llvm.{_INTRINSICS[op.name][_COLUMNS[type.dtype.kind]]}.{overload_suffix(type)}"
-                flags = " nnan" if "quiet" in op.attrs else ""
-                result = self.let(f"call{flags} {self.spell(type)} {name}({self.typed(*op.operands)})")
-            elif op.name in LIBRARY_FUNCTIONS:
-                result = self.call_library(op)
-            else:
-                result = getattr(self, f"emit_{op.name}")(op)
-            if result is not None:
+            if (result := self.operation(op)) is not None:
                 self.values[op.result] = result
+
+    def operation(self, op: Op) -> str | None:
+        """Emit an operation, and return its value if it has one that is not yet bound."""
+        if op.name in _INSTRUCTIONS:
+            instruction = _INSTRUCTIONS[op.name][_COLUMNS[op.operands[0].type.dtype.kind]]
+            instruction += " contract arcp" if "relaxed" in op.attrs else ""
+            operands = ", ".join(self.values[var] for var in op.operands)
+            return self.let(f"{instruction} {self.spell(op.operands[0].type)} {operands}")
+        if op.name in _INTRINSICS:
+            type = op.result.type
+            name = f"@llvm.{_INTRINSICS[op.name][_COLUMNS[type.dtype.kind]]}.{overload_suffix(type)}"
+            flags = " nnan" if "quiet" in op.attrs else ""
+            return self.let(f"call{flags} {self.spell(type)} {name}({self.typed(*op.operands)})")
+        emit = self.call_library if op.name in LIBRARY_FUNCTIONS else getattr(self, f"emit_{op.name}")
+        return emit(op)
 
     # Values
 
