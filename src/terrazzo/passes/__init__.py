@@ -66,7 +66,8 @@ def lower_atom(atom: Atom | CopyAtom, target: Target) -> Function:
 
 def _lower(function: Function, target: Target, *, pipelines: bool = True) -> None:
     # Imported here, since a process that finds all its programs in the cache needs none of them.
-    from terrazzo.passes.cpu import CpuExpander, CpuLayouts
+    from terrazzo.passes.cpu.dot import CpuLayouts
+    from terrazzo.passes.cpu.expand_tiles import CpuExpander
     from terrazzo.passes.gpu.expand_tiles import GpuExpander
     from terrazzo.passes.gpu.layouts import GpuLayouts
     from terrazzo.passes.gpu.synchronization import (

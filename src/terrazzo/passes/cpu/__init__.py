@@ -1,0 +1,1 @@
+"""Tiles on a CPU: their layouts, their storage, and their expansion into loops over vectors."""
