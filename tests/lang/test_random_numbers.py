@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tiers
 from gpu_support import AMD_CHIPS, running
+from passes.random_tiles import philox_words
 
 import terrazzo as tz
 from terrazzo.lang.ops.random import philox
@@ -50,17 +51,6 @@ def drawn(count, kernel=draw):
     return integers, floats
 
 
-def reference(seed, offsets):
-    """Philox4x32-10, from its paper."""
-    mask = 2**32 - 1
-    a, b, c, d = offsets.astype(np.uint64) & mask, offsets.astype(np.uint64) >> 32, np.uint64(0), np.uint64(0)
-    for number in range(10):
-        p, q = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
-        low, high = (seed + number * 0x9E3779B9) & mask, ((seed >> 32) + number * 0xBB67AE85) & mask
-        a, b, c, d = (q >> 32) ^ b ^ low, q & mask, (p >> 32) ^ d ^ high, p & mask
-    return np.array([a, b, c, d]).astype(np.uint32)
-
-
 def test_known_answers():
     table = np.array([[int(word, 16) for word in line.split()] for line in KNOWN_ANSWERS], np.uint32)
     out = np.zeros((3, 4), np.uint32)
@@ -71,7 +61,7 @@ def test_known_answers():
 def test_the_streams_follow_their_definitions():
     count = 1 << 16
     integers, floats = drawn(count)
-    np.testing.assert_array_equal(integers, reference(SEED, FIRST + np.arange(count)))
+    np.testing.assert_array_equal(integers, philox_words(SEED, FIRST + np.arange(count)))
     signed = integers.view(np.int32)
     uniform = np.where(signed < 0, ~signed, signed).astype(np.float32) * np.float32(4.6566127342e-10)
     np.testing.assert_array_equal(floats[:4], uniform)
@@ -125,5 +115,5 @@ def test_scalars_vectors_and_tiles_of_seeds():
     draw_each_form[1](integers, floats)
     words, values = drawn(4)
     assert (integers[0, 0], *floats) == (words[0, 0], values[0, 0], values[4, 0])
-    np.testing.assert_array_equal(integers[1], reference(2**64 - 1, np.arange(4))[0])
-    np.testing.assert_array_equal(integers[2:], [reference(seed, np.arange(-2, 2))[0] for seed in (7, 8)])
+    np.testing.assert_array_equal(integers[1], philox_words(2**64 - 1, np.arange(4))[0])
+    np.testing.assert_array_equal(integers[2:], [philox_words(seed, np.arange(-2, 2))[0] for seed in (7, 8)])

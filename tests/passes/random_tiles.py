@@ -12,6 +12,19 @@ import numpy as np
 SIZES = (1, 2, 4, 8, 16, 32)
 UNEVEN_SIZES = (3, 12, 20, 24)
 REDUCTIONS = {name: getattr(np, name) for name in ("sum", "max", "min", "any")}
+
+
+def philox_words(seed, offsets):
+    """Philox4x32-10, from its paper."""
+    mask = 2**32 - 1
+    a, b, c, d = offsets.astype(np.uint64) & mask, offsets.astype(np.uint64) >> 32, np.uint64(0), np.uint64(0)
+    for number in range(10):
+        p, q = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
+        low, high = (seed + number * 0x9E3779B9) & mask, ((seed >> 32) + number * 0xBB67AE85) & mask
+        a, b, c, d = (q >> 32) ^ b ^ low, q & mask, (p >> 32) ^ d ^ high, p & mask
+    return np.array([a, b, c, d]).astype(np.uint32)
+
+
 NUMPY = SimpleNamespace(
     **REDUCTIONS,
     kernel=lambda f: f,
@@ -24,6 +37,8 @@ NUMPY = SimpleNamespace(
     where=np.where,
     atomic_add=lambda matrix, index, tile, mask, order: matrix.store(index, tile, mask, np.add),
     maximum=np.maximum,
+    **{name: getattr(np, name) for name in ("abs", "sin", "arctan2", "power")},
+    randint=lambda seed, offsets: philox_words(int(seed), offsets)[0],
     transpose=np.transpose,
     concatenate=np.concatenate,
     stack=np.stack,
@@ -196,6 +211,9 @@ class TileWriter:
                 *[lambda: product(self.size())] * (3 if self.threads > 1 else 1),
                 lambda: f"x.load(({self.indices(shape)}), {of(*shape)}, {self.mask(shape)})",
                 lambda: f"y.load((integers({of(*shape)}) * 5, integers({of(rows, 1)}) + 3), 1)",
+                lambda: f"tz.where(tz.sin({of(*shape)} * 16384.0) > 0.3, tz.abs({of(*shape)}), 1)",
+                lambda: f"({of(*shape)} + (tz.arctan2({of(rows, 1)}, tz.power(1.5, {of(*shape)})) > 1))",
+                lambda: f"tz.where(tz.randint(n, integers({of(*shape)})) % 3 == 0, {of(*shape)}, 3)",
                 reshaped,
                 sliced,
                 joined,
