@@ -66,8 +66,8 @@ def test_a_launch_takes_the_best_variant_whose_assumptions_hold(case):
 @pytest.mark.parametrize(
     ("rows", "stride", "variant"),
     [
-        (2**24 - 17, 32, "specialized"),
-        (2**24 - 16, 32, "aligned"),
+        (2**24 - 19, 32, "specialized"),
+        (2**24 - 18, 32, "aligned"),
         (2**31, 2**31, "aligned"),
         (4, 2**60, "aligned"),
     ],

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from terrazzo.ir.nodes import Function, Op, Var
 
 ATOMICS = {"atomic", "atomic_tile"}
-_WRITES = {"store", "store_part", "scatter", "store_tile", *ATOMICS}
+_WRITES = {"store", "store_part", "scatter", "store_buffer", "store_tile", *ATOMICS}
 _MOVES = ("offset", "bitcast", "rebase")
-_READS = {"load", "load_part", "gather", "load_tile", "stage_copy"}
+_READS = {"load", "load_part", "gather", "load_buffer", "load_tile", "stage_copy"}
 
 
 def global_accesses(function: Function, *, only_writes: bool = False) -> list[Op]:

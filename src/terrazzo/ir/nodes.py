@@ -125,7 +125,7 @@ class Function:
     # Of a specialised kernel: its suffix, and what its launch has checked of its parameters and accesses.
     variant: str = ""
     facts: dict[Var, Fact] = field(default_factory=dict)
-    near: frozenset[Op] = frozenset()
+    near: dict[Op, int] = field(default_factory=dict)  # each with its outermost axis
     max_grid: tuple[int, int, int] = ((1 << 31) - 1, 65535, 65535)
     remarks: list[Remark] = field(default_factory=list)
 

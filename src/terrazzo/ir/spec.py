@@ -108,6 +108,11 @@ def _scatters(ins: Types, outs: Types, attrs: Attrs) -> bool:
     return typed and _accesses(pointer, value) and _alike([offsets, mask, value])
 
 
+def _accesses_buffer(pointer: Type, offset: Type, bound: Type, value: Type) -> bool:
+    offsets = Type(int32), value.with_dtype(int32)
+    return _accesses(pointer, value) and value.is_vector and offset in offsets and bound == Type(int32)
+
+
 def _accesses_tile(pointer: Type, tile: Type, axes: Types) -> bool:
     indices_fit = all(
         index.dtype is int64 and index.shape in ((), (size,))
@@ -166,7 +171,7 @@ SPECS: dict[str, Spec] = {
     "approximate": _arithmetic("the chip's `function` of a, with subnormals in and out as zero", 1, "float"),
     **{name: _comparison(f"a {name} b") for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     "select": Spec(
-        "b where a, else c",
+        "b where a, else c; with `if_proven`, c is right too where a holds, and is taken unless a is known",
         lambda i, o, a: i[0].dtype is bool_ and _alike(i) and same(i[1], i[2], o[0]),
         is_elementwise=True,
     ),
@@ -258,7 +263,10 @@ SPECS: dict[str, Spec] = {
         lambda i, o, a: o[0].is_pointer,
     ),
     "workspace": Spec("a bytes that last until the program ends", lambda i, o, a: i == [INDEX], True),
-    "offset": Spec("pointer a, b elements on", lambda i, o, a: i == [o[0], INDEX] and o[0].is_pointer),
+    "offset": Spec(
+        "pointer a, b elements on; `slices` marks b as where slices start",
+        lambda i, o, a: i == [o[0], INDEX] and o[0].is_pointer,
+    ),
     "rebase": Spec(
         "a pointer to address b, which is that of a tensor in the table that pointer a stands for",
         lambda i, o, a: i == [o[0], INDEX] and o[0].space == "global",
@@ -299,6 +307,12 @@ SPECS: dict[str, Spec] = {
     "store_part": Spec("(pointer, stride, low, high, values)", _accesses_part, True),
     "gather": Spec("(pointer, offsets, mask, fill)", lambda i, o, a: _scatters(i, o, a) and o == [i[3]]),
     "scatter": Spec("(pointer, offsets, mask, values)", _scatters, True),
+    "load_buffer": Spec(
+        "(pointer, offset, bound): the vector at `constant` + offset bytes, or zeros unless that sum, "
+        "unsigned and unwrapped, is below the bound. With a vector of offsets, each element has its own",
+        lambda i, o, a: _accesses_buffer(*i, *o),
+    ),
+    "store_buffer": Spec("as load_buffer, then the vector", lambda i, o, a: _accesses_buffer(*i), True),
     "prefetch": Spec("a hint, harmless at any address", lambda i, o, a: i[0].is_pointer, True),
     "atomic": Spec(
         "`combine` (or exchange, compare_exchange) into memory, with an `order` in a `scope`; "
@@ -337,5 +351,9 @@ SPECS: dict[str, Spec] = {
     "leave": Spec("go on after the target", lambda i, o, a: not o, True),
     "repeat": Spec("run the target loop again", lambda i, o, a: not o, True),
     "return": Spec("end this thread, or the program", _untyped, True),
-    "fail": Spec("raise `error`, with the operands between `parts` as its message", _untyped, True),
+    "fail": Spec(
+        "raise `error`, with the operands between `parts` as its message; `by_all` threads, if that is given",
+        _untyped,
+        True,
+    ),
 }

@@ -77,6 +77,8 @@ def _lower(function: Function, target: Target, *, pipelines: bool = True) -> Non
         count_copies,
         join_interrupted_barriers,
     )
+    from terrazzo.passes.integers.narrow import narrow_integers
+    from terrazzo.passes.integers.simplify import simplify
     from terrazzo.passes.legalize import Legalizer
     from terrazzo.passes.pieces import cut_into_pieces
     from terrazzo.passes.pipelining.feeds import FeedLowering
@@ -86,6 +88,9 @@ def _lower(function: Function, target: Target, *, pipelines: bool = True) -> Non
 
     function.report["conversions"] = 0
     cut_into_pieces(function, target)
+    # Folding could remove a kernel's only question about its thread, which would make it a plain one.
+    if target.is_gpu and not asks_for_threads(list(function.body.walk())):
+        simplify(function)
     FeedLowering(function, target).run()
     remove_dead_code(function)
     if target.is_gpu:
@@ -98,6 +103,7 @@ def _lower(function: Function, target: Target, *, pipelines: bool = True) -> Non
         verify(function)
         GpuExpander(function, target).run()
         join_interrupted_barriers(function, written)
+        narrow_integers(function)
     elif (layouts := CpuLayouts(function, target)).tiles:
         layouts.run()
         verify(function)

@@ -49,6 +49,14 @@ def cloned(op: Op, copies: dict[Any, Any]) -> Op:
     return copy
 
 
+def passing_arm(op: Op) -> int | None:
+    """Of a guard, an `if` with an empty arm and one that never comes back: the number of the empty arm."""
+    if op.name != "if" or op.results:
+        return None
+    arms = [n for n, block in enumerate(op.blocks) if any(each.target is op for each in block.walk())]
+    return arms[0] if len(arms) == 1 and len(op.blocks[arms[0]].ops) == 1 else None
+
+
 class AccessOperands(NamedTuple):
     """The tile that a load_tile, or its like, moves, and where it lies along each axis of the view."""
 

@@ -105,9 +105,12 @@ def divide_and_remainder(a: Any, b: Any) -> tuple[Any, Any]:
             return a >> (b.bit_length() - 1), a & (b - 1)
         divisor = b
     else:
-        # The hardware traps on zero, and on the most negative integer over -1.
+        # The hardware traps on zero, and on the most negative integer over -1, which wraps to itself.
         b = coerce(b, type)
-        divisor = where((b == 0) | (b == -1) if type.dtype.kind == "int" else b == 0, 1, b)
+        traps = b == 0 if type.shape else False  # a scalar has been checked
+        if type.dtype.kind == "int":
+            traps = traps | ((a == type.dtype.min) & (b == -1))
+        divisor = b if traps is False else where(traps, 1, b)
     quotient, remainder = apply("div", type, False, a, divisor), apply("rem", type, False, a, divisor)
     if type.dtype.kind == "int":
         rounded_up = (remainder != 0) & ((remainder ^ b) < 0)
@@ -115,8 +118,8 @@ def divide_and_remainder(a: Any, b: Any) -> tuple[Any, Any]:
             where(rounded_up, quotient - 1, quotient),
             where(rounded_up, remainder + b, remainder),
         )
-    if not is_constant(divisor):
-        quotient = where(divisor == b, quotient, a * b)
+    if type.shape and not is_constant(divisor):
+        quotient = where(b == 0, 0, quotient)
     return quotient, remainder
 
 

@@ -16,7 +16,7 @@ from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import Diverged, Loop, State, build_loop, finish_value, open_control, unless
 from terrazzo.lang.core.merging import nodes
 from terrazzo.lang.core.promotion import cast, is_constant
-from terrazzo.lang.core.values import Value, describe
+from terrazzo.lang.core.values import Value, describe, emit
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.frontend.builtins import Range, elements
 from terrazzo.lang.frontend.expressions import Expressions
@@ -73,6 +73,18 @@ def _trip_count(start: Any, stop: Any, step: Any) -> Any:
     low, high = (start, stop) if rising is True else (where(rising, start, stop), where(rising, stop, start))
     stride = abs(step) if is_constant(step) else cast(abs(step), uint64)
     return where(low < high, cast((cast(high - low, uint64) - 1) // stride + 1, int64), 0)
+
+
+def _can_step_plainly(steps: range | Range) -> Any:
+    """Whether `index < stop` and `index += step` run a range with no overflow.
+
+    Only a GPU's passes look for a proof of that at compile time, so elsewhere loops count their trips.
+    """
+    if is_constant(steps.step) and steps.step == 1:
+        return True
+    if not current().target.is_gpu or current().function.kind != "kernel":
+        return False
+    return (steps.step > 0) & (steps.step <= 1 << 61) & (steps.stop <= 1 << 61)
 
 
 class Statements(Expressions):
@@ -231,21 +243,29 @@ class Statements(Expressions):
         if not isinstance(steps, range | Range):
             self._unroll(node, elements(steps))
             return
-        counts_by_one = is_constant(steps.step) and steps.step == 1
-        end = steps.stop if counts_by_one else _trip_count(steps.start, steps.stop, steps.step)
-        counter = f"#{node.lineno}:{node.col_offset}"  # a name that Python cannot spell
+        is_plain = _can_step_plainly(steps)
+        trips = None if is_plain is True else _trip_count(steps.start, steps.stop, steps.step)
+        # Names that Python cannot spell. A loop needs only one of the two, and the other is dead code.
+        index, count = (f"#{what}{node.lineno}:{node.col_offset}" for what in ("index", "count"))
+
+        def either(plain: Callable[[Any], Any], counted: Callable[[Any], Any]) -> Any:
+            if isinstance(is_plain, bool):
+                return plain(self.variables[index]) if is_plain else counted(self.variables[count])
+            arms = plain(self.variables[index]), counted(self.variables[count])
+            return emit("select", (is_plain, *arms), arms[0].type, if_proven=True)
 
         def start() -> None:
-            count = self.variables[counter]
-            self.variables[counter] = count + 1
-            self.assign(node.target, count if counts_by_one else steps.start + count * steps.step)
+            value = either(lambda index: index, lambda count: steps.start + count * steps.step)
+            self.variables |= {index: self.variables[index] + steps.step, count: self.variables[count] + 1}
+            self.assign(node.target, value)
 
         def goes_on() -> Any:  # a trip count may be past the largest int64
-            return self.variables[counter] < end if counts_by_one else self.variables[counter] != end
+            return either(lambda index: index < steps.stop, lambda count: count != trips)
 
-        self.variables[counter] = steps.start if counts_by_one else 0
-        self._loop(node, goes_on, start, counter)
-        self.variables.pop(counter, None)
+        self.variables |= {index: steps.start, count: 0}
+        self._loop(node, goes_on, start, index, count)
+        for name in (index, count):
+            self.variables.pop(name, None)
 
     @contextmanager
     def _scope(self) -> Iterator[Callable[[State], None]]:

@@ -41,6 +41,8 @@ class Target(Protocol):
     """The chip's reads of shared memory that exchange elements between lanes, which the compiler uses."""
     needs_alignment: bool
     """Whether a vector in global memory has to start at a multiple of its size."""
+    has_buffers: bool
+    """Whether an instruction can access global memory at a 32-bit offset, and check that against a bound."""
     truncates_sums: bool
     """Whether the matrix unit rounds its sums towards zero, so that errors pile up along a long K."""
     vector_bytes: int

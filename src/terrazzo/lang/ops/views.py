@@ -170,13 +170,13 @@ class Tensor(Record, BinaryOperators):
     def __repr__(self) -> str:
         return f"<{self.dtype} tensor {self.layout}>"
 
-    def address(self, offset: Any = 0) -> Value:
+    def address(self, offset: Any = 0, **attrs: bool) -> Value:
         """The pointer to an offset that `modes` gave."""
         if self.access.swizzle is not None:
             offset = self.access.swizzle(self.origin + offset)
         if is_constant(offset) and offset == 0:
             return self.pointer
-        return emit("offset", (self.pointer, coerce(offset, INDEX)), self.pointer.type)
+        return emit("offset", (self.pointer, coerce(offset, INDEX)), self.pointer.type, **attrs)
 
     def narrow(self, index: Any, enabled: Any = True) -> tuple[Tensor, list[Any]]:
         """Applies integers and slices. For each axis left: the span, lanes or indices on it, or None.
@@ -187,11 +187,11 @@ class Tensor(Record, BinaryOperators):
         if len(parts) > self.ndim:
             raise CompileError(f"{len(parts)} indices are too many for a tensor with ndim {self.ndim}")
         parts += [slice(None)] * (self.ndim - len(parts))
-        offset, modes, selectors = 0, [], []
+        offset, sliced, modes, selectors = 0, 0, [], []
         for axis, (part, mode) in enumerate(zip(parts, self.modes, strict=True)):
             if isinstance(part, slice):
                 start, mode = self._slice(part, mode)
-                offset += start
+                sliced += start
                 part = None
             elif not isinstance(part, Span | Lanes):
                 part = index_value(part)
@@ -200,12 +200,14 @@ class Tensor(Record, BinaryOperators):
                     continue
             modes.append(mode)
             selectors.append(part)
-        return replace(self.shifted(offset), modes=concatenate(*modes)), selectors
+        return replace(
+            self.shifted(offset).shifted(sliced, slices=True), modes=concatenate(*modes)
+        ), selectors
 
-    def shifted(self, offset: Any) -> Tensor:
+    def shifted(self, offset: Any, **attrs: bool) -> Tensor:
         if self.access.swizzle is not None:
             return replace(self, origin=self.origin + offset)
-        return replace(self, pointer=self.address(offset))
+        return replace(self, pointer=self.address(offset, **attrs))
 
     def _checked_index(self, index: Any, size: Any, axis: int, enabled: Any) -> Any:
         position = index + size if is_constant(index) and index < 0 else index

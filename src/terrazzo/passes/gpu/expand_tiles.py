@@ -20,6 +20,7 @@ from terrazzo.passes.gpu.analysis import KnownValues
 from terrazzo.passes.gpu.atomics import expand_atomic_tile
 from terrazzo.passes.gpu.dot import C, expand_dot
 from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers, moved, scratch, shuffle, synchronize
+from terrazzo.passes.gpu.global_access import GlobalAccess
 from terrazzo.passes.gpu.placement import Placement, relayout
 from terrazzo.passes.gpu.reductions import expand_reduce
 from terrazzo.passes.gpu.scans import expand_ordered_reduce, expand_scan
@@ -175,9 +176,13 @@ class GpuExpander(TileExpander):
     def expand_sort(self, op: Op) -> None:
         self.along_axis(op, expand_sort)
 
+    def access(self, op: Op, position: LinearLayout) -> GlobalAccess | TileAccess:
+        is_global = op.operands[0].type.space == "global" and op.attrs["swizzle"] is None
+        return (GlobalAccess if is_global else TileAccess)(op, position, self.fragments, self.known)
+
     def expand_load_tile(self, op: Op) -> None:
         def load(position: LinearLayout) -> Registers:
-            return TileAccess(op, position, self.fragments, self.known).load()
+            return self.access(op, position).load()
 
         if op in self.deferred:
             self.fragments.readers[op.result] = self.at_line_of(op, lambda position: load(position)(position))
@@ -203,8 +208,7 @@ class GpuExpander(TileExpander):
 
     def expand_store_tile(self, op: Op) -> None:
         tile = op.operands[1]
-        access = TileAccess(op, LinearLayout.of(tile.type.layout), self.fragments, self.known)
-        access.store(partial(self.fragments.read, tile))
+        self.access(op, LinearLayout.of(tile.type.layout)).store(partial(self.fragments.read, tile))
 
     def expand_atomic_tile(self, op: Op) -> None:
         is_read = op.result in self.uses

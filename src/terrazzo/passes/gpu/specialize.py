@@ -95,7 +95,8 @@ class Assumptions:
         facts |= dict.fromkeys(self.unit_strides, Fact(low=1, high=1))
         variant = replace(self.kernel, variant=name, facts=facts)
         if is_near:
-            variant.near, variant.max_grid = frozenset(self.reaches), (NEAR_WORKGROUPS, *variant.max_grid[1:])
+            variant.near = {op: self._axes_outward(op)[-1] for op in self.reaches}
+            variant.max_grid = (NEAR_WORKGROUPS, *variant.max_grid[1:])
         return variant
 
     def _contiguous_axis(self, access: Op) -> int | None:
@@ -193,11 +194,15 @@ class Assumptions:
             ranges |= dict.fromkeys(bounds, Fact(low=0, high=NEAR_BYTES // reach.itemsize - 1))
         return {var: fact for var, fact in ranges.items() if var.type == INDEX}
 
+    def _axes_outward(self, access: Op) -> list[int]:
+        along = self._contiguous_axis(access)
+        return sorted(range(len(AccessOperands.of(access).starts)), key=lambda axis: (axis != along, -axis))
+
     def _reach(self, access: Op) -> _Reach | None:
         tile, _, extents, strides, _ = AccessOperands.of(access)
         along, axes = self._contiguous_axis(access), []
         row: list[Var] = []  # a stride that is one of these steps over a contiguous row, whatever its value
-        for axis in sorted(range(len(extents)), key=lambda axis: (axis != along, -axis)):
+        for axis in self._axes_outward(access):
             bounds, stride = self._bounds(extents[axis]), row[-1] if strides[axis] in row else strides[axis]
             if not bounds or stride not in self._uniform:
                 return None
@@ -251,11 +256,12 @@ class Assumptions:
 
     def _tests(self, reach: _Reach, copies: dict[Var, Var]) -> Iterator[Any]:
         inner: Any = 1
+        total: Any = 0
         for size, *axis in reach.axes:
             extent, stride = (Value(self._on_host(var, copies)) for var in axis)
             yield ((extent | stride) & -NEAR_BYTES == 0) & (stride >= inner)
-            inner = extent * stride
-            yield (extent + size) * stride < NEAR_BYTES // reach.itemsize
+            inner, total = extent * stride, total + (extent + size) * stride
+            yield total < NEAR_BYTES // reach.itemsize
 
     def _on_host(self, var: Var, copies: dict[Var, Var]) -> Var:
         if var not in copies:
@@ -303,8 +309,8 @@ def instantiated(kernel: Function) -> Function:
     ops = [Op("const", [], [copy], {"value": kernel.facts[var].low}) for var, copy in fixed.items()]
     copies: dict[Any, Any] = dict(fixed)
     ops += [cloned(op, copies) for op in kernel.body.ops]
-    for access in kernel.near:
-        copies[access].attrs["near"] = True
+    for access, axis in kernel.near.items():
+        copies[access].attrs |= {"near": True, "outer_axis": axis}
     return replace(kernel, body=Block(list(params), ops), report={}, remarks=list(kernel.remarks))
 
 

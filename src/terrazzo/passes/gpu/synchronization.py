@@ -54,6 +54,8 @@ class BarrierInserter(Rewriter):
             self.keep(op)
             if op.attrs["order"] in ACQUIRING:
                 barrier()
+        elif op.name == "fail":
+            perform("fail", *operands, **op.attrs, by_all=True)
         elif op.name == "print" and not any(var.type.is_tile for var in op.operands):
             branch(thread_id() == 0, lambda: perform("print", *operands, **op.attrs))
         else:

@@ -41,7 +41,7 @@ from terrazzo.passes.gpu.fragments import moved
 from terrazzo.passes.gpu.tile_access import contiguous_axis
 from terrazzo.passes.layout import VIEWS
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
-from terrazzo.passes.rewriting import AccessOperands, cloned, remove_dead_code
+from terrazzo.passes.rewriting import AccessOperands, cloned, passing_arm, remove_dead_code
 
 _CONTROL = {"if", "loop", "scope", "leave", "repeat"}
 # Shared memory that is left for conversions and reductions.
@@ -58,14 +58,6 @@ def _exits(op: Op) -> bool:
     return any(
         each.name in ("fail", "return") or (each.target and each.target not in inside) for each in inside
     )
-
-
-def _passing_arm(op: Op) -> int | None:
-    """Of a guard, an `if` with an empty arm and one that never comes back: the number of the empty arm."""
-    if op.name != "if" or op.results:
-        return None
-    arms = [n for n, block in enumerate(op.blocks) if any(each.target is op for each in block.walk())]
-    return arms[0] if len(arms) == 1 and len(op.blocks[arms[0]].ops) == 1 else None
 
 
 def _straighten(loop: Op) -> None:
@@ -116,7 +108,7 @@ class _Body:
         candidates, wanted, found = self.ops[first:], set(roots), list[Op]()
         for op in reversed(candidates):
             is_needed = not wanted.isdisjoint(op.results)
-            if found and _passing_arm(op) is not None:
+            if found and passing_arm(op) is not None:
                 wanted.update(op.operands)
             elif (is_needed or found) and _exits(op):
                 raise _Unpipelined("the loop may end before it, inside a branch")
@@ -219,7 +211,7 @@ class _Pipeliner:
 
         def repeat(op: Op, *, fetches: bool) -> None:
             builder.location = op.location
-            if (arm := _passing_arm(op)) is not None:
+            if (arm := passing_arm(op)) is not None:
                 guard = builder.emit("if", [copies.get(op.operands[0], op.operands[0])])
                 guard.blocks = [Block(ops=[leave()]), Block(ops=[leave()])]
                 guard.blocks[arm].ops = [Op("leave", location=op.location, target=guard)]

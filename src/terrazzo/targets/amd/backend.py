@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from terrazzo.diagnostics import warn_once
-from terrazzo.formats.dtypes import float16, int32, int64
+from terrazzo.formats.dtypes import bool_, float16, int32, int64
 from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.types import Type
 from terrazzo.lang.errors import CompileError
@@ -23,7 +23,7 @@ from terrazzo.targets.gpu.target import kernel_symbol
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
 from terrazzo.targets.llvm import codegen
 from terrazzo.targets.llvm.codegen import LlvmBackend
-from terrazzo.targets.llvm.emitter import HALVES
+from terrazzo.targets.llvm.emitter import HALVES, memory_text, shaped_text
 
 TRIPLE = "amdgcn-amd-amdhsa"
 _ZIG = ("ziglang", "ziglang/zig", "gpu")
@@ -38,6 +38,7 @@ class AmdBackend(LlvmBackend):
     feature_fixups: tuple[str, ...] = ()  # LLVM features to turn off
     assembly_fixups: tuple[Callable[[str], str], ...] = ()
     code_fixups: tuple[Callable[[bytes, str], bytes], ...] = ()  # given the code object and its assembly
+    buffer_flags: int = 0  # the last word of the chip's descriptor of raw bytes
 
     name, driver, suffix = "rocm", "amd", "co"
 
@@ -45,7 +46,7 @@ class AmdBackend(LlvmBackend):
         return f"{super().toolchain()}, ziglang {installed_tool(*_ZIG)[1]}"
 
     def render(self, function: Function, target: Target, symbol: str | None = None) -> str:
-        return AmdEmitter(function, target).module_text(symbol or kernel_symbol(function))
+        return AmdEmitter(function, target, self.buffer_flags).module_text(symbol or kernel_symbol(function))
 
     def translate(self, source: str) -> dict[str, str]:
         if (major := codegen.llvm_major()) != LLVM_MAJOR:
@@ -154,11 +155,23 @@ _SCOPES = """
 !4 = distinct !{!4, !"shared"}"""
 
 
+def _buffer_types(vector: Type, count: int) -> tuple[str, str, str]:
+    """Spell one of a vector's `count` pieces for a buffer intrinsic, all of them, and its bits in memory."""
+    bits = 8 * vector.dtype.itemsize * vector.size // count
+    piece = f"<{bits // 32} x i32>" if count == 1 and bits > 32 else f"i{bits}"
+    return (
+        piece,
+        f"<{count} x {piece}>" if count > 1 else piece,
+        shaped_text(vector, memory_text(vector.dtype)),
+    )
+
+
 class AmdEmitter(GpuEmitter):
     device_scope, workgroup_scope, private_pointer = "agent", "workgroup", "ptr addrspace(5)"
 
-    def __init__(self, kernel: Function, target: Target) -> None:
+    def __init__(self, kernel: Function, target: Target, buffer_flags: int) -> None:
         super().__init__(kernel, target)
+        self.buffer_flags = buffer_flags
         packs = not target.features.isdisjoint(("cdna", "gfx1250"))
         self.multiply_adds = find_multiply_adds(kernel, packs=packs)
 
@@ -237,7 +250,8 @@ attributes #1 = {{convergent nounwind {listed}}}
 
     def emit_cast(self, op: Op) -> str:
         """LLVM would fuse a product's rounding to float16 into a multiply-add of +0, and lose -0's sign."""
-        if op.result.type.dtype is float16 and not self.kernel.fast_math:
+        is_constant = not self.values[op.operands[0]].startswith("%")
+        if op.result.type.dtype is float16 and not self.kernel.fast_math and not is_constant:
             (floats,) = op.operands
             op = Op("cast", [self.bind(floats.type, self.opaque(floats))], op.results)
         return super().emit_cast(op)
@@ -261,6 +275,53 @@ attributes #1 = {{convergent nounwind {listed}}}
         for instruction in instructions:
             word = self.let(instruction.replace("%0", word))
         return word if instructions else None
+
+    def buffer_operands(self, op: Op, itemsize: int) -> list[str]:
+        """Return the intrinsic's last operands for a whole vector, or else for each of its elements."""
+        pointer, offset, bound = op.operands[:3]
+        records = self.let(f"zext {self.typed(bound)} to i64")
+        fields = f"{self.typed(pointer)}, i16 0, i64 {records}, i32 {self.buffer_flags}"
+        buffer = self.let(f"call ptr addrspace(8) @llvm.amdgcn.make.buffer.rsrc({fields})")
+        offsets = self.elements(offset) if offset.type.is_vector else [self.values[offset]]
+        # LLVM makes the constant an immediate, on gfx1250 only if it is told that the sum does not wrap.
+        sums = [
+            self.let(f"add nuw i32 {each}, {op.attrs['constant'] + lane * itemsize}")
+            for lane, each in enumerate(offsets)
+        ]
+        return [f"ptr addrspace(8) {buffer}, i32 {each}, i32 0, i32 0" for each in sums]
+
+    def elements(self, vector: Var) -> list[str]:
+        return [self.let(f"extractelement {self.typed(vector)}, i32 {n}") for n in range(vector.type.size)]
+
+    def emit_load_buffer(self, op: Op) -> str:
+        type = op.result.type
+        places = self.buffer_operands(op, type.dtype.itemsize)
+        piece, all_pieces, stored = _buffer_types(type, len(places))
+        result = "poison"
+        for number, place in enumerate(places):
+            loaded = self.let(f"call {piece} @llvm.amdgcn.raw.ptr.buffer.load({place})")
+            is_all = len(places) == 1
+            result = (
+                loaded
+                if is_all
+                else self.let(f"insertelement {all_pieces} {result}, {piece} {loaded}, i32 {number}")
+            )
+        result = self.let(f"bitcast {all_pieces} {result} to {stored}")
+        return self.let(f"icmp ne {stored} {result}, zeroinitializer") if type.dtype is bool_ else result
+
+    def emit_store_buffer(self, op: Op) -> None:
+        vector = op.operands[3]
+        places = self.buffer_operands(op, vector.type.dtype.itemsize)
+        piece, all_pieces, stored = _buffer_types(vector.type, len(places))
+        value = self.values[vector]
+        if vector.type.dtype is bool_:
+            value = self.let(f"zext {self.typed(vector)} to {stored}")
+        value = self.let(f"bitcast {stored} {value} to {all_pieces}")
+        for number, place in enumerate(places):
+            part = (
+                value if len(places) == 1 else self.let(f"extractelement {all_pieces} {value}, i32 {number}")
+            )
+            self.call("raw.ptr.buffer.store", f"{piece} {part}", place)
 
     def load_metadata(self, pointer: Type) -> str:
         """LLVM would wait for every direct copy before each load from LDS, unless told that they differ."""
@@ -378,6 +439,20 @@ attributes #1 = {{convergent nounwind {listed}}}
             self.do(f'fence syncscope("{scope}") acquire')
         else:
             self.keep_order()
+
+    def reports(self, failure: Op, is_first: str) -> str:
+        """Where all threads fail alike, a whole wave reports. Its check is then a plain scalar branch."""
+        if "by_all" not in failure.attrs:
+            return is_first
+        lanes = f"i{self.target.wave_size}"
+        return self.let(f"icmp ne {lanes} {self.let(f'call {lanes} @llvm.amdgcn.ballot(i1 {is_first})')}, 0")
+
+    def end_failure(self, failure: Op) -> None:
+        """A path that never returns is placed out of line, and is joined to no other."""
+        if "by_all" not in failure.attrs:
+            return super().end_failure(failure)
+        self.call("endpgm")
+        return self.do("unreachable")
 
     def emit_hint(self, op: Op) -> None:
         hint, mask = op.attrs["hint"], sum({_KINDS[kind] for kind in op.attrs["kinds"]})

@@ -34,7 +34,7 @@ def fp8_mfmas(chip: str, dtype: DType) -> list[MatrixAtom]:
 
 def cdna_backend(cpu: str, generation: int) -> AmdBackend:
     fixups = (separate_unlike_mfmas, partial(separate_across_branches, generation=generation))
-    return AmdBackend(Machine(TRIPLE, cpu), assembly_fixups=fixups)
+    return AmdBackend(Machine(TRIPLE, cpu), assembly_fixups=fixups, buffer_flags=RAW_BUFFER)
 
 
 def cdna_unit(shared_bytes: int) -> Unit:

@@ -23,7 +23,9 @@ _ATOMS = (
 
 GFX1201 = GpuTarget(
     name="gfx1201",
-    backend=AmdBackend(Machine(TRIPLE, "gfx1201"), assembly_fixups=(wait_around_vcc_hi,)),
+    backend=AmdBackend(
+        Machine(TRIPLE, "gfx1201"), assembly_fixups=(wait_around_vcc_hi,), buffer_flags=_RAW_BUFFER
+    ),
     features=frozenset({"gfx12", "gfx1201", "amd-ocp-fp8"}),
     wave_size=32,
     registers=256,
@@ -36,4 +38,5 @@ GFX1201 = GpuTarget(
     atoms=_ATOMS,
     approximations=APPROXIMATIONS,
     copy_atoms=(buffer_load("buffer_load_b128", _RAW_BUFFER, "gfx1201"),),
+    has_buffers=True,
 )

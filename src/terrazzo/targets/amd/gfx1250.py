@@ -200,4 +200,5 @@ GFX1250 = GpuTarget(
         transposed_load("ds_load_tr8_b64", 1, "r0 r1 r2 l2 l4", "l0 l1 l3", "ds.load.tr8.b64"),
     ),
     max_cluster=16,
+    has_buffers=True,
 )

@@ -31,4 +31,5 @@ GFX942 = GpuTarget(
     approximations=APPROXIMATIONS,
     copy_atoms=(cdna.BUFFER_LOAD,),  # its direct loads move only 4 bytes a lane
     max_drops_nan=True,
+    has_buffers=True,
 )

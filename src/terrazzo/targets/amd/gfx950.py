@@ -95,4 +95,5 @@ GFX950 = GpuTarget(
         transposed_load("ds_read_b64_tr_b8", 1, "r0 r1 r2 l0 l4 l5", "l1 l2 l3", "ds.read.tr8.b64"),
     ),
     swaps_rows=True,
+    has_buffers=True,
 )

@@ -59,6 +59,7 @@ class CpuTarget(Target):
     copy_atoms = ()
     approximations = MappingProxyType[str, float]({})
     needs_alignment = False
+    has_buffers = False
     truncates_sums = False
     shuffles_need_whole_wave = False
 

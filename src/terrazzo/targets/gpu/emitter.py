@@ -119,6 +119,15 @@ class GpuEmitter(Emitter):
         intrinsic = self.approximation(op.attrs["function"])
         return self.each_lane(f"call float @llvm.{intrinsic}({{}})", *op.operands)
 
+    def emit_cast(self, op: Op) -> str:
+        """Widen a lone integer as a scalar: AMD's backend in LLVM 22 can loop forever on the vector."""
+        (source,), type = op.operands, op.result.type
+        if type.shape != (1,) or type.dtype.bits != 64 or not type.dtype.is_integer:
+            return super().emit_cast(op)
+        lane = self.bind(Type(source.type.dtype), self.let(f"extractelement {self.typed(source)}, i32 0"))
+        wide = super().emit_cast(Op("cast", [lane], [Var(Type(type.dtype))]))
+        return self.let(f"insertelement {self.spell(type)} poison, i64 {wide}, i32 0")
+
     def emit_permute(self, op: Op) -> str:
         source, result, indices = op.operands[0].type, op.result.type, op.attrs["indices"]
         step = max(1, 32 // source.dtype.bits)
@@ -250,12 +259,20 @@ class GpuEmitter(Emitter):
         scope = f'syncscope("{self.device_scope}") monotonic monotonic'
         claim = self.let(f"cmpxchg ptr addrspace(1) %errors, i64 0, i64 {self.sites[op]} {scope}")
         first, done = self.fresh("first"), self.fresh("done")
-        self.do(f"br i1 {self.let(f'extractvalue {{i64, i1}} {claim}, 1')}, label %{first}, label %{done}")
+        is_first = self.let(f"extractvalue {{i64, i1}} {claim}, 1")
+        self.do(f"br i1 {self.reports(op, is_first)}, label %{first}, label %{done}")
         self.start(first)
         for number, var in enumerate(op.operands, 1):
             self.store(var, self.record_word(number), "ptr addrspace(1)", 8)
         self.do(f"br label %{done}")
         self.start(done)
+        self.end_failure(op)
+
+    def reports(self, failure: Op, is_first: str) -> str:
+        """Return whether this thread writes a failure's values, given whether it claimed the record."""
+        return is_first
+
+    def end_failure(self, failure: Op) -> None:
         self.do("ret void")
 
     def emit_print(self, op: Op) -> None:

@@ -99,6 +99,7 @@ class GpuTarget(Target):
     copy_atoms: tuple[CopyAtom, ...]
     max_cluster: int = 1
     needs_alignment: bool = False
+    has_buffers: bool = False
     truncates_sums: bool = False
     shuffles_need_whole_wave: bool = False
     threads: int = 256

@@ -11,6 +11,7 @@ import numpy as np
 from terrazzo.formats.dtypes import DType, bool_
 from terrazzo.host.tensors import numpy_dtype
 from terrazzo.ir.spec import ACQUIRING, RELEASING
+from terrazzo.ir.types import Type
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES
 from terrazzo.verify.simulator.arithmetic import Array, Computation, as_bytes, carrier, elementwise
 from terrazzo.verify.simulator.code import Step
@@ -162,6 +163,19 @@ class Accesses:
         if len(rows.threads):
             self._write(rows, as_bytes(group.own_rows(operands[-1])[wanted][:, None]))
 
+    def load_buffer(self, step: Step, group: ThreadGroup, *operands: Array) -> Array:
+        type = step.op.result.type
+        rows, wanted = self._in_buffer(step, group, type, *operands)
+        data = np.zeros((*wanted.shape, rows.size), np.uint8)
+        if len(rows.threads):
+            data[wanted] = self._read(rows)
+        return group.spread(_typed(data.reshape(len(data), -1), type.dtype))
+
+    def store_buffer(self, step: Step, group: ThreadGroup, *operands: Array) -> None:
+        rows, wanted = self._in_buffer(step, group, step.operands[-1].type, *operands[:-1])
+        if len(rows.threads):
+            self._write(rows, as_bytes(group.own_rows(operands[-1])).reshape(*wanted.shape, -1)[wanted])
+
     def atomic(self, step: Step, group: ThreadGroup, pointer: Array, *operands: Array) -> Array:
         type, (combine, order, scope) = (
             step.op.result.type,
@@ -209,6 +223,20 @@ class Accesses:
         pointers[:, 0] += offsets[wanted] * size
         alignment = self._least_alignment(step)
         return _Rows(self._author(step), group.threads[owners], pointers, size, alignment, elements), wanted
+
+    def _in_buffer(
+        self, step: Step, group: ThreadGroup, type: Type, pointer: Array, offsets: Array, bound: Array
+    ) -> tuple[_Rows, Array]:
+        """The pieces of a buffer access that start below its bound, and their mask."""
+        pieces, itemsize = offsets.shape[1], type.dtype.itemsize
+        places = (
+            group.own_rows(offsets).view(np.uint32) + np.arange(pieces) * itemsize + step.op.attrs["constant"]
+        )
+        wanted = places < group.own_rows(bound).view(np.uint32)
+        owners = wanted.nonzero()[0]
+        pointers = group.own_rows(pointer).take(owners, axis=0)
+        pointers[:, 0] += places[wanted]
+        return _Rows(step, group.threads[owners], pointers, type.size * itemsize // pieces, itemsize), wanted
 
     def _author(self, step: Step) -> Step:
         return self.atom.step if self.atom else step

@@ -57,6 +57,8 @@ class Interpreter:
             "store": accesses.store,
             "atomic": accesses.atomic,
             "gather": accesses.gather,
+            "load_buffer": accesses.load_buffer,
+            "store_buffer": accesses.store_buffer,
             "load_part": accesses.load_part,
             **dict.fromkeys(("scatter", "store_part"), accesses.scatter),
             **dict.fromkeys(("atom", "copy"), self._run_atom),

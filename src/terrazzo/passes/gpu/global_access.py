@@ -1,0 +1,376 @@
+"""Expands a tile's loads and stores of global memory into each thread's vector accesses, called runs.
+
+A chip with buffer instructions masks a run without a branch: the run's 32-bit offset lies past the buffer's
+bound. Other chips, and tiles that 32 bits may not span, predicate each run at a 64-bit address.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial, reduce
+from itertools import takewhile
+from operator import and_, or_
+from typing import Any, NamedTuple
+
+from terrazzo.formats.dtypes import bool_, int32, int64
+from terrazzo.ir.nodes import Op, Var
+from terrazzo.ir.types import INDEX, Type, vector_type
+from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.core.builder import current
+from terrazzo.lang.core.control import branch, count_up
+from terrazzo.lang.core.promotion import cast, coerce, is_constant
+from terrazzo.lang.core.values import Value, emit, perform
+from terrazzo.lang.ops.maths import maximum, minimum
+from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
+from terrazzo.lang.ops.vectors import permute, vector
+from terrazzo.passes.gpu.analysis import KnownValues
+from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers, is_first_copy, moved, thread_offset
+from terrazzo.passes.gpu.tile_access import contiguous_axis
+from terrazzo.passes.layout import BitMap, LinearLayout, onto_axis
+from terrazzo.passes.rewriting import AccessOperands
+
+_MASKED = int32.min  # as an unsigned offset this is past any bound, and stays so when a tile's span is added
+_MERGED_BYTES = 16  # LLVM merges adjacent words into one access, up to this size
+
+
+def _word(value: Any) -> Any:
+    """An integer's low 32 bits. A constant stays one."""
+    return (value - int32.min) % (1 << 32) + int32.min if is_constant(value) else cast(value, int32)
+
+
+def _wide(value: Any) -> Any:
+    return value if is_constant(value) else cast(value, int64)
+
+
+def _times(index: Any, step: Any) -> Any:
+    return 0 if is_constant(index) and index == 0 else index * step
+
+
+class _Axis(NamedTuple):
+    """One axis of an access. A span's elements from `skipped` up to `left`, both int32, are in the view."""
+
+    bits: BitMap
+    size: int
+    start: Any  # or, on a gathered axis, the tile of indices
+    extent: Any
+    stride: Any
+    own: Any  # this thread's first element
+    is_masked: bool
+    skipped: Any = None  # or None, if the span is known not to start before the view
+    left: Any = None
+
+    @property
+    def is_gathered(self) -> bool:
+        return isinstance(self.start, Var)
+
+    def first(self, run: LinearLayout) -> int:
+        return sum(to for bit, to in self.bits.items() if run.first & bit)
+
+
+# Moves the runs: it gives a vector for each if it loads.
+_Mover = Callable[[], list[Any]]
+
+
+class GlobalAccess:
+    """One tile access of an unswizzled view of global memory, for the elements that `position` selects."""
+
+    def __init__(self, op: Op, position: LinearLayout, fragments: Fragments, known: KnownValues) -> None:
+        self.op, self.position, self.fragments, self.known = op, position, fragments, known
+        self.pointer, self.target = Value(op.operands[0]), current().target
+        tile, *operands, _ = AccessOperands.of(op)
+        self.shape, self.dtype = tile.type.shape, tile.type.dtype
+        self.axes = [
+            self._axis(number, *map(known.value, each))
+            for number, each in enumerate(zip(*operands, strict=True))
+        ]
+        number = contiguous_axis(op, known)
+        self.along = None if number is None else self.axes[number]
+        self.run_bits = [] if number is None else axis_bits(self.shape, number)
+        self.run_bits = list(takewhile(position.values.__contains__, self.run_bits))
+        del self.run_bits[len(bits_of(self.target.vector_bytes // self.dtype.itemsize)) :]
+        self.runs = position.split(self.run_bits)
+        self.type = vector_type(self.dtype, 1 << len(self.run_bits))
+        self.is_near = bool(op.attrs.get("near") and op.attrs["checked"])
+        # Of a store: which threads perform it, and each run's elements.
+        self.is_active: Any = True
+        self.values: dict[LinearLayout, Any] = {}
+
+    def load(self) -> Registers:
+        return Registers(zip(self.runs, self._move(), strict=True))
+
+    def store(self, read: Reader) -> None:
+        self.is_active = is_first_copy(self.position.threads)
+        self.values = {run: read(run) for run in self.runs}
+        self._move()
+
+    def addressed(self, length: int) -> Iterator[tuple[LinearLayout, Value, Any]]:
+        """Yield runs of at most `length`, each with its address and whether that is in the view."""
+        address, is_inside = self._addresses(), self._masks()
+        for run in self.position.split(self.run_bits[: len(bits_of(length))]):
+            yield run, address(run), is_inside(run)
+
+    def _axis(self, number: int, start: Any, extent: Any, stride: Any) -> _Axis:
+        bits, size = onto_axis(self.shape, number), self.shape[number]
+        (low, high), (least, most) = (self.known.bounds(each, self.op) for each in (start, extent))
+        is_gathered = isinstance(start, Var)
+        is_masked = self.op.attrs["checked"] and (low < 0 or high + (1 if is_gathered else size) > least)
+        own = 0 if is_gathered else thread_offset(self.position.mapped(bits).threads)
+        axis = _Axis(bits, size, start, extent, stride, own, is_masked)
+        if is_gathered or not is_masked:
+            return axis
+        if low >= 0 and int32.min + size <= least - high and most - low <= int32.max:
+            return axis._replace(left=_word(extent - start))
+        # A start that is far outside the view is brought to its edge, so that nothing overflows.
+        start = minimum(start if low >= 0 else maximum(start, -size), extent)
+        skipped = None if low >= 0 else _word(-minimum(start, 0))
+        left = minimum(extent - start, size) if low >= 0 else minimum(extent, start + size) - start
+        return axis._replace(start=start, skipped=skipped, left=_word(left))
+
+    def _move(self) -> list[Any]:
+        """Take the quickest way that is right for the view's strides, edges and alignment."""
+        if not self.target.has_buffers:
+            return self._whole_or(self._predicated, self._gathered)
+
+        def buffered() -> list[Any]:
+            return self._whole_or(partial(self._buffered, True), partial(self._buffered, False))
+
+        def far() -> list[Any]:
+            return self._whole_or(self._predicated, self._lane_by_lane)
+
+        if (fits := self._fits_buffer()) is True:
+            return buffered()
+        if fits is False or not any(axis.is_masked for axis in self.axes):
+            return far()
+        moved: list[Any] = branch(fits, buffered, self._lane_by_lane)
+        return moved
+
+    def _whole_or(self, whole: _Mover, ragged: _Mover) -> list[Any]:
+        moved: list[Any] = branch(self._runs_are_whole(), whole, ragged)
+        return moved
+
+    def _runs_are_whole(self) -> Any:
+        """Whether each run lies either inside the view or outside it, and is aligned if it has to be."""
+        along, length, divisor = self.along, self.type.size, self.known.divisor
+        if along is None or length == 1:
+            return True
+        _, starts, extents, _, _ = AccessOperands.of(self.op)
+        number = next(number for number, axis in enumerate(self.axes) if axis is along)
+        is_on_grid, whole = divisor(starts[number]) >= length, True
+        if along.is_masked and not (is_on_grid and divisor(extents[number]) >= length):
+            skipped = 0 if is_on_grid or along.skipped is None else along.skipped
+            whole = (minimum(along.left, along.size) | skipped) & (length - 1) == 0
+        if not self.target.needs_alignment:
+            return whole
+        size, strays = length * self.dtype.itemsize, []
+        if divisor(self.pointer) < size or not is_on_grid:
+            strays.append(emit("address", (moved(self.pointer, along.start),), INDEX))
+        for axis in self.axes:
+            multiple = divisor(axis.stride) * (divisor(axis.start) if axis.is_gathered else 1)
+            if axis is not along and multiple < length:
+                strays.append(axis.stride * self.dtype.itemsize)
+        return whole & (reduce(or_, strays, 0) & (size - 1) == 0)
+
+    # Masks
+
+    def _indices(self, axis: _Axis, run: LinearLayout) -> Value:
+        index: Value = self.fragments.read(axis.start, run.mapped(axis.bits)._replace(values=()))[0]
+        return index
+
+    def _masks(self, lanes: Any = 0, without: _Axis | None = None) -> Callable[[LinearLayout], Any]:
+        """Return the test of whether a run's elements at `lanes` are moved. Runs share what they can."""
+        axes = [axis for axis in self.axes if axis.is_masked and axis is not without]
+
+        @cache
+        def along(number: int, run: LinearLayout) -> Any:
+            axis = axes[number]
+            if axis.is_gathered:
+                index = self._indices(axis, run)
+                return (index >= 0) & (index < axis.extent)
+            own, first = axis.own + (lanes if axis is self.along else 0), axis.first(run)
+            return (own < axis.left - first) & (axis.skipped is None or own >= axis.skipped - first)
+
+        def is_inside(run: LinearLayout) -> Any:
+            tests = (along(number, _only(run, [axis])) for number, axis in enumerate(axes))
+            return reduce(and_, tests, self.is_active)
+
+        shared = cache(is_inside)
+        return lambda run: shared(_only(run, axes))
+
+    def _lanes(self) -> Value:
+        return vector(range(self.type.size), int32)
+
+    def _fill(self) -> Value:
+        return coerce(Value(self.op.operands[1]), self.type)
+
+    # Buffer instructions
+
+    def _fits_buffer(self) -> Any:
+        """Whether each element is less than 2 GiB on from the buffer's base."""
+        if self.is_near:
+            return True
+        if any(axis.is_gathered for axis in self.axes):
+            return False
+        axes, fits = [axis for axis in self.axes if axis.size > 1], True
+        for axis in axes:
+            most = int32.max // (len(axes) * axis.size * self.dtype.itemsize)
+            low, high = self.known.bounds(axis.stride, self.op)
+            if not self.op.attrs.get("near") and (low < 0 or high > most):
+                fits = fits & (axis.stride >= 0) & (axis.stride <= most)
+        return fits
+
+    def _bounded_axis(self, piece_bytes: int) -> _Axis | None:
+        """Return the axis that the buffer's own bound masks: the outermost, if rows do not overlap."""
+        if self.is_near:
+            axis = self.axes[self.op.attrs["outer_axis"]]
+        elif len(self.axes) == 1 and self.along is not None:
+            axis = self.along
+        else:
+            return None
+        if not axis.is_masked or axis.is_gathered or any(each.skipped is not None for each in self.axes):
+            return None
+        # Some chips lose a word of an access that the bound cuts, as it may cut one that LLVM has merged.
+        steps = [step for step in self.position.mapped(axis.bits).values if step]
+        if is_constant(axis.stride) and piece_bytes >= 4:
+            gaps = [step * axis.stride * self.dtype.itemsize for step in steps]
+            if any(piece_bytes <= gap < _MERGED_BYTES for gap in gaps):
+                return None
+        return axis
+
+    def _buffered(self, is_whole: bool) -> list[Any]:
+        itemsize, lanes = self.dtype.itemsize, 0 if is_whole else self._lanes()
+        bounded = self._bounded_axis(itemsize * (self.type.size if is_whole else 1))
+        # A run's offset is `own`, or else masked, plus `shift`, plus its own distance from the tile's start.
+        base, bound, own, shift = self.pointer, int32.max, 0, 0
+        steps = [_word(axis.stride * itemsize) for axis in self.axes]
+        for axis, step in zip(self.axes, steps, strict=True):
+            own += _times(axis.own, step)
+            if axis.is_gathered:
+                continue
+            if not self.is_near or axis.skipped is not None:
+                base = moved(base, _times(axis.start, axis.stride))
+                if axis is bounded:
+                    bound = maximum(minimum(axis.left, axis.size), 0) * step
+            elif axis is bounded:
+                # A limit that depends on no extent lets accesses to different tensors share their offsets.
+                limit = (
+                    int32.max // step - axis.size
+                    if len(self.axes) == 1 and is_constant(step)
+                    else axis.extent
+                )
+                bound, shift = _word(axis.extent) * step, _times(_word(minimum(axis.start, limit)), step)
+            else:
+                own += _times(_word(axis.start), step)
+        bound = coerce(bound, Type(int32))
+        is_selected, is_inside = self._masks(lanes, without=bounded), self._masks(lanes)
+        selected = [
+            axis for axis in self.axes if axis is not bounded and (axis.is_masked or axis.is_gathered)
+        ]
+
+        @cache
+        def masked_offset(run: LinearLayout) -> Any:
+            pairs = zip(self.axes, steps, strict=True)
+            offset = own + sum(
+                _word(self._indices(axis, run)) * step for axis, step in pairs if axis.is_gathered
+            )
+            offset = coerce(offset, Type(int32))
+            if (mask := is_selected(run)) is not True:
+                offset = where(mask, offset, _MASKED)
+            return coerce(offset + shift, Type(int32) if is_whole else replace(self.type, dtype=int32))
+
+        def move(run: LinearLayout) -> Any:
+            pairs = zip(self.axes, steps, strict=True)
+            parts = [_times(axis.first(run), step) for axis, step in pairs if not axis.is_gathered]
+            offset = masked_offset(_only(run, selected)) + sum(
+                each for each in parts if not is_constant(each)
+            )
+            constant = sum(filter(is_constant, parts))
+            if self.values:
+                return perform("store_buffer", base, offset, bound, self.values[run], constant=constant)
+            loaded = emit("load_buffer", (base, offset, bound), self.type, constant=constant)
+            if self.op.operands[1] in self.known.zeros:
+                return loaded
+            mask = is_inside(run)
+            if mask is True:
+                return loaded
+            if is_whole and itemsize < 4 <= itemsize * len(loaded) and self.dtype is not bool_:
+                return where(mask, loaded.bitcast(int32), self._fill().bitcast(int32)).bitcast(self.dtype)
+            return where(mask, loaded, self._fill())
+
+        return list(map(move, self.runs))
+
+    # Predicates
+
+    def _addresses(self) -> Callable[[LinearLayout], Value]:
+        spans = [axis for axis in self.axes if not axis.is_gathered]
+        gathered = [axis for axis in self.axes if axis.is_gathered]
+        own = moved(self.pointer, sum(_times(axis.start + _wide(axis.own), axis.stride) for axis in spans))
+
+        @cache
+        def row(run: LinearLayout) -> Value:
+            return moved(own, sum(self._indices(axis, run) * axis.stride for axis in gathered))
+
+        return lambda run: moved(
+            row(_only(run, gathered)), sum(_times(axis.first(run), axis.stride) for axis in spans)
+        )
+
+    def _predicated(self) -> list[Any]:
+        address, is_inside = self._addresses(), self._masks()
+        align = self.dtype.itemsize * (self.type.size if self.target.needs_alignment else 1)
+
+        def move(run: LinearLayout) -> Any:
+            pointer = address(run)
+            if self.values:
+                return branch(
+                    is_inside(run), lambda: perform("store", pointer, self.values[run], align=align)
+                )
+            return branch(
+                is_inside(run), lambda: emit("load", (pointer,), self.type, align=align), self._fill
+            )
+
+        return list(map(move, self.runs))
+
+    def _gathered(self) -> list[Any]:
+        """Predicate each element."""
+        address, is_inside = self._addresses(), self._masks(self._lanes())
+        offsets = vector(range(self.type.size), int64)
+
+        def move(run: LinearLayout) -> Any:
+            operands = address(run), offsets, coerce(is_inside(run), self.type.with_dtype(bool_))
+            if self.values:
+                return perform("scatter", *operands, self.values[run])
+            return emit("gather", (*operands, self._fill()), self.type)
+
+        return list(map(move, self.runs))
+
+    def _lane_by_lane(self) -> list[Any]:
+        """Predicate each element, in little code: a loop moves one lane of each run, and rotates it."""
+        if self.type.size == 1:
+            return self._predicated()
+        address, element = self._addresses(), vector_type(self.dtype, 1)
+        pointers = [address(run) for run in self.runs]
+
+        def move(pointer: Value, is_inside: Any, values: Any) -> Any:
+            first = values[:1]
+            if self.values:
+                branch(is_inside, lambda: perform("store", pointer, first))
+            else:
+                first = branch(is_inside, lambda: emit("load", (pointer,), element), lambda: first)
+            return permute(values, range(1, len(values) + 1), permute(first, [0] * len(values)))
+
+        def step(lane: Value, vectors: list[Any]) -> list[Any]:
+            is_inside = self._masks(_word(lane))
+            return [
+                move(moved(pointer, lane), is_inside(run), values)
+                for run, pointer, values in zip(self.runs, pointers, vectors, strict=True)
+            ]
+
+        vectors = count_up(
+            self.type.size, step, list(self.values.values()) or [self._fill()] * len(self.runs)
+        )
+        return [None] * len(self.runs) if self.values else vectors
+
+
+def _only(run: LinearLayout, axes: list[_Axis]) -> LinearLayout:
+    """Move a run to the start of all axes but these, as a key to what depends on them alone."""
+    return run._replace(first=run.first & sum(bit for axis in axes for bit in axis.bits))

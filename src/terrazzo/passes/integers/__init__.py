@@ -1,0 +1,1 @@
+"""What is known of a GPU kernel's integers, and the passes that make them cheaper."""
