@@ -69,7 +69,7 @@ class AccessOperands(NamedTuple):
     @classmethod
     def of(cls, access: Op) -> AccessOperands:
         tile = access.result if access.results else access.operands[1]
-        *axes, origin = access.operands[2 : 3 + 3 * len(tile.type.shape)]
+        *axes, origin = access.operands[2 : 3 + 3 * len(access.attrs.get("shape", tile.type.shape))]
         return cls(tile, axes[::3], axes[1::3], axes[2::3], origin)
 
 
