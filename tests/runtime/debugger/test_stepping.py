@@ -247,3 +247,26 @@ def test_from_the_command_line(tmp_path, command, script, debug):
         text=True,
     )
     assert "failing.py(7)check()" in result.stdout and "array([0, 3, 6, 0])" in result.stdout
+
+
+@tz.function
+def larger(earlier, later):
+    return tz.maximum(earlier, later)
+
+
+@tz.kernel
+def running_maxima(rows: tz.Table, out: tz.Tensor) -> None:
+    row, cols = rows[tz.program_id(0)], tz.span(0, 6)
+    maxima = tz.scan(larger, row[cols])
+    tz.atomic_add(out, cols, maxima)
+    breakpoint()
+
+
+def test_tables_scans_and_tiles_of_any_size(debugger):
+    session = debugger(*["seen.append((row, maxima))", "c"] * 2)
+    rows, out = [X[0, :4].astype(np.int32), X[1, ::-1].astype(np.int32)], np.zeros(6, np.int32)
+    running_maxima[2](tz.Table(rows), out)
+    for row, (shown, maxima) in zip(rows, seen, strict=True):
+        assert np.array_equal(shown, row), session.stdout.getvalue()
+        assert np.array_equal(maxima, np.maximum.accumulate(np.pad(row, (0, 6 - len(row)))))
+    assert np.array_equal(out, seen[0][1] + seen[1][1])
