@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 import traceback
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +23,8 @@ def debugger(monkeypatch):
     tracer = sys.gettrace()
 
     def start(*commands):
+        if sys.version_info >= (3, 13):  # its pdb stops at the breakpoint, and not on the next line
+            commands = ("n", *commands)
         script = io.StringIO("".join(f"{each}\n" for each in commands))
         session = pdb.Pdb(stdin=script, stdout=io.StringIO(), nosigint=True, readrc=False)
         monkeypatch.setattr(sys, "breakpointhook", lambda: session.set_trace(sys._getframe(1)))
@@ -36,7 +37,7 @@ def debugger(monkeypatch):
 
 
 def stops(session):
-    return re.findall(r"^-> (.*)", session.stdout.getvalue(), re.MULTILINE)
+    return re.findall(r"^-> (?!breakpoint)(.*)", session.stdout.getvalue(), re.MULTILINE)
 
 
 def line_of(function, text):
@@ -242,7 +243,7 @@ def test_from_the_command_line(tmp_path, command, script, debug):
         [sys.executable, "-m", *command, "failing.py"],
         input=f"{script}p tile\nq\n",
         cwd=tmp_path,
-        env=os.environ | {"TERRAZZO_DEBUG": debug, "PYTHONPATH": str(Path(tz.__file__).parents[1])},
+        env=os.environ | {"TERRAZZO_DEBUG": debug, "PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
         text=True,
     )

@@ -149,6 +149,9 @@ def test_the_loop_is_the_one_that_llvm_annotates(chip):
         (AMD, "ds_read_b64_tr_b16 v[0:1], v4", ("LDS load", 8)),
         (AMD, "ds_store_2addr_b32 v0, v1, v2", ("LDS store", 8)),
         (AMD, "ds_bpermute_b32 v0, v1, v2", None),
+        (AMD, "v_readlane_b32 s0, v1, 3", ("lane read", 4)),
+        (PTX, "ld.param.b64 %rd1, [k_param_0];", None),
+        (SASS, "/*0010*/ LDGDEPBAR ;", None),
         (AMD, "scratch_load_dword v0, v1, off", ("private load", 4)),
         (PTX, "@%p1 ld.global.nc.v4.b32 {%r1, %r2, %r3, %r4}, [%rd1];", ("global load", 16)),
         (

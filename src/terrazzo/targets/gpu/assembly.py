@@ -209,10 +209,8 @@ class Listing:
         return max(innermost, key=lambda mix: (mix.multiply_adds, sign * mix.instructions), default=None)
 
     def access(self, instruction: Instruction) -> tuple[str, int] | None:
-        """Return the kind of a memory instruction and its bytes a thread, which are 0 if unknown."""
+        """Return the kind of an instruction that moves data, and its bytes a thread, or 0 if unknown."""
         _, opcode, operands = instruction
-        if self.dialect.class_of(opcode) not in ("global", "shared"):
-            return None
         text = opcode + operands
         kind = next((kind for kind, pattern in self.dialect.accesses if re.match(pattern, text)), None)
         if kind is None:

@@ -7,7 +7,7 @@ a line table, and the two listings are matched, so that asking for a report can 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,7 +18,8 @@ from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.targets.remarks import SourceLine, remarked_lines, shown_location
 
 _PER_LANE = {"gather", "scatter", "load_part", "store_part"}
-_SPILLS = {"private store": "spill", "private load": "reload"}
+# What these kinds of access are, unless an operation asked for them.
+_SPILLS = {"private store": "spill", "private load": "reload", "lane read": "scalar reload"}
 
 
 class Site(NamedTuple):
@@ -27,7 +28,7 @@ class Site(NamedTuple):
     location: Location | None = None
     loop: Location | None = None  # of the innermost loop around it
     is_cold: bool = False
-    is_private: bool = False  # whether it accesses a private array
+    asks_for: str = ""  # "private" or "lane", if it makes accesses that look like spills
 
 
 def _cold_arm(op: Op) -> int | None:
@@ -47,7 +48,8 @@ def _sites_of(block: nodes.Block, outer: Site) -> Iterator[tuple[Op, Site]]:
     for op in block.ops:
         location = shown_location(op.location) or outer.location
         is_private = any(var.type.space == "private" for var in op.operands)
-        site = Site(location, location if op.name == "loop" else outer.loop, outer.is_cold, is_private)
+        asks_for = "private" if is_private else "lane" if op.name == "wave_shuffle" else ""
+        site = Site(location, location if op.name == "loop" else outer.loop, outer.is_cold, asks_for)
         yield op, site
         cold = _cold_arm(op)
         for number, inner in enumerate(op.blocks):
@@ -88,9 +90,9 @@ def _located(kernel: Function, target: GpuTarget, listing: Listing) -> dict[Inst
     numbers = {Site(): 0}
     by_op = {op: numbers.setdefault(site, len(numbers)) for op, site in _sites_of(kernel.body, Site())}
     numbered, sites = target.backend.numbered_listing(kernel, target, by_op), list(numbers)
-    return (
-        {each: sites[number] for each, number in listing.line_numbers(numbered).items()} if numbered else {}
-    )
+    if numbered is None:
+        return {}
+    return {each: sites[number] for each, number in listing.line_numbers(numbered).items()}
 
 
 def trace_hot_path(kernel: Function, target: GpuTarget, listing: Listing) -> HotPath:
@@ -115,26 +117,21 @@ class _Tracer:
     def is_anchored(self, block: Block) -> bool:
         """Whether a block has a hot access, which LLVM leaves on its own path, unlike arithmetic."""
         accesses = (self.listing.access(each) for each in block.instructions if not self.sites[each].is_cold)
-        return any(access and access[0] not in (*_SPILLS, "scalar load") for access in accesses)
+        return any(access and access[0].startswith(("global", "LDS")) for access in accesses)
 
     def hot_blocks(self, start: Block, ends: Collection[Block], blocks: Collection[Block]) -> set[Block]:
-        """Drop the blocks that are mostly cold and can be skipped, then those of no line that can be too."""
+        """Drop the blocks that a branch can skip, if they are mostly cold, or only jumps of no line."""
+
+        def without(hot: set[Block], unwanted: set[Block], kept: set[Block]) -> set[Block]:
+            for block in filter(unwanted.__contains__, self.listing.blocks):
+                rest = between(start, ends, hot - {block}) if block in hot else hot
+                hot = rest if start in rest and kept <= rest else hot
+            return hot
+
         hot = between(start, ends, blocks)
-
-        def drop(unwanted: Callable[[Block], bool], kept: set[Block]) -> set[Block]:
-            left = hot
-            for block in self.listing.blocks:
-                if (
-                    block in left
-                    and unwanted(block)
-                    and kept <= (rest := between(start, ends, left - {block}))
-                ):
-                    left = rest
-            return left
-
-        hot = drop(self.is_mostly_cold, {start, *filter(self.is_anchored, hot)})
+        hot = without(hot, {*filter(self.is_mostly_cold, hot)}, {*filter(self.is_anchored, hot)})
         located = {block for block in hot if any(self.sites[each].location for each in block.instructions)}
-        return drop(lambda block: bool(located and block.successors) and block not in located, located)
+        return without(hot, {block for block in hot - located if located and block.successors}, located)
 
     def trace(self, start: Block, ends: list[Block], blocks: Collection[Block], *, is_loop: bool) -> HotPath:
         listing, hot = self.listing, self.hot_blocks(start, ends, blocks)
@@ -158,5 +155,6 @@ class _Tracer:
             line.instructions += 1
             if access := self.listing.access(each):
                 kind, width = access
-                line.count(kind if self.sites[each].is_private else _SPILLS.get(kind, kind), width)
+                is_asked_for = kind.split()[0] == self.sites[each].asks_for
+                line.count(kind if is_asked_for else _SPILLS.get(kind, kind), width)
         return [lines[location] for location in sorted(lines, key=lambda each: each or ())]
