@@ -66,7 +66,7 @@ class Compilation:
             return KernelReport.of(build(kernel, target, symbol), target, kernel)
 
         return [
-            (general, each.specialized and report_of(each.specialized.function, general.symbol))
+            (general, report_of(each.specialized.function, general.symbol) if each.specialized else None)
             for general, each in zip(self.reports, self._launched, strict=True)
         ]
 

@@ -98,11 +98,22 @@ def finish_value(join: Join, what: str) -> Any:
     return merged[""]
 
 
-def branch(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any] = lambda: None) -> Any:
-    """`then() if condition else otherwise()`, for a bool or a scalar bool Value."""
+def branch(
+    condition: Any,
+    then: Callable[[], Any],
+    otherwise: Callable[[], Any] = lambda: None,
+    *,
+    usually: bool = False,
+) -> Any:
+    """`then() if condition else otherwise()`, for a bool or a scalar bool Value.
+
+    With `usually`, the other arm is a fallback, which the compile report leaves out of the hot path.
+    """
     if not isinstance(condition, Value):
         return then() if condition else otherwise()
     join = open_control("if", {}, condition)
+    if usually:
+        join.op.attrs["usually"] = True
     for block, trace in zip(join.op.blocks, (then, otherwise), strict=True):
         with current().inside(block):
             try:

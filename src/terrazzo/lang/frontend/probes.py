@@ -34,7 +34,7 @@ class BreakpointError(CompileError):
 
 class Probe(NamedTuple):
     event: Event
-    function: FunctionType
+    function: Any  # as Python made it
     source: Source
     line: int | None  # of a line event
     is_first: bool  # of its call

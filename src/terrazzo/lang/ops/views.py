@@ -401,5 +401,5 @@ def _access_vector(
     if target.needs_alignment and pointer.type.space == "global" and align > view.dtype.itemsize:
         # Such a chip moves a vector element by element, unless it is known to be aligned.
         is_aligned = emit("address", (pointer,), INDEX) & (align - 1) == 0
-        return branch(is_whole & is_aligned, lambda: issue(whole, pointer, align=align), part)
-    return branch(is_whole, lambda: issue(whole, pointer), part)
+        return branch(is_whole & is_aligned, lambda: issue(whole, pointer, align=align), part, usually=True)
+    return branch(is_whole, lambda: issue(whole, pointer), part, usually=True)

@@ -52,7 +52,9 @@ def expand_atomic_tile(op: Op, fragments: Fragments, known: KnownValues, *, is_r
 
     if attrs["order"] in RELEASING:
         perform("fence", order="release", scope=attrs["scope"])
-    olds = branch(bool(pair) and access._runs_are_whole(), lambda: list(map(update, pieces)), one_by_one)
+    olds = branch(
+        bool(pair) and access._runs_are_whole(), lambda: list(map(update, pieces)), one_by_one, usually=True
+    )
     if is_read and attrs["order"] in ACQUIRING:
         perform("fence", order="acquire", scope=attrs["scope"])
     old = Registers(zip(pieces, olds, strict=True))

@@ -167,7 +167,7 @@ class TileAccess:
     def _either(self, whole: Callable[[LinearLayout], Any], ragged: Callable[[LinearLayout], Any]) -> Any:
         """Move every run by `whole` if all of them are whole, and otherwise by `ragged`."""
         arms = (lambda: list(map(whole, self.runs)), lambda: list(map(ragged, self.runs)))
-        return branch(self._runs_are_whole(), *arms)
+        return branch(self._runs_are_whole(), *arms, usually=True)
 
     def load(self) -> Registers:
         type = vector_type(self.type.dtype, self.run)

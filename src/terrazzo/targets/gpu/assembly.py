@@ -225,13 +225,13 @@ class Listing:
         marks = (re.match(self.dialect.line_mark, line) for line in numbered._lines)
         in_force = list(accumulate(marks, lambda number, mark: int(mark[1]) if mark else number, initial=0))
         ours, theirs = (each.instructions(set(each.blocks)) for each in (self, numbered))
-        keys = (
+        our_keys, their_keys = (
             [(each.opcode, _LOCAL_LABEL.sub("", each.operands).strip()) for each in side]
             for side in (ours, theirs)
         )
         known = {
             ours[first + n]: in_force[theirs[twin + n].line]
-            for first, twin, count in SequenceMatcher(None, *keys).get_matching_blocks()
+            for first, twin, count in SequenceMatcher(None, our_keys, their_keys).get_matching_blocks()
             for n in range(count)
         }
         numbers = {}

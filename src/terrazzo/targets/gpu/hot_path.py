@@ -17,7 +17,6 @@ from terrazzo.targets.gpu.assembly import Block, Instruction, InstructionMix, Li
 from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.targets.remarks import SourceLine, remarked_lines, shown_location
 
-_PER_LANE = {"gather", "scatter", "load_part", "store_part"}
 # What these kinds of access are, unless an operation asked for them.
 _SPILLS = {"private store": "spill", "private load": "reload", "lane read": "scalar reload"}
 
@@ -31,17 +30,9 @@ class Site(NamedTuple):
     asks_for: str = ""  # "private" or "lane", if it makes accesses that look like spills
 
 
-def _cold_arm(op: Op) -> int | None:
-    """Return the arm of an `if` that fails, or that moves lane by lane what the other arm moves whole."""
-    if op.name != "if" or "cold" in op.attrs:
-        return op.attrs.get("cold")
-    own = [{each.name for each in arm.walk() if each.location == op.location} for arm in op.blocks]
-    for number, arm in enumerate(op.blocks):
-        other = own[1 - number]
-        is_ragged = own[number] & _PER_LANE and not other & _PER_LANE and other - {"leave"}
-        if is_ragged or (arm.ops and arm.ops[-1].name == "fail"):
-            return number
-    return None
+def _is_cold(op: Op, arm: nodes.Block) -> bool:
+    is_fallback = "usually" in op.attrs and arm is op.blocks[1]
+    return is_fallback or (op.name == "if" and any(each.name == "fail" for each in arm.ops))
 
 
 def _sites_of(block: nodes.Block, outer: Site) -> Iterator[tuple[Op, Site]]:
@@ -51,9 +42,8 @@ def _sites_of(block: nodes.Block, outer: Site) -> Iterator[tuple[Op, Site]]:
         asks_for = "private" if is_private else "lane" if op.name == "wave_shuffle" else ""
         site = Site(location, location if op.name == "loop" else outer.loop, outer.is_cold, asks_for)
         yield op, site
-        cold = _cold_arm(op)
-        for number, inner in enumerate(op.blocks):
-            yield from _sites_of(inner, site._replace(is_cold=site.is_cold or number == cold))
+        for inner in op.blocks:
+            yield from _sites_of(inner, site._replace(is_cold=site.is_cold or _is_cold(op, inner)))
 
 
 @dataclass
