@@ -1,7 +1,10 @@
 """The copy pipeline, over every copy atom."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
+import tiers
 from gpu_support import running
 
 import terrazzo as tz
@@ -95,3 +98,35 @@ def test_sources_that_cannot_be_copied_are_refused():
             one_tile[1](source.T, out)
         with pytest.raises(tz.CompileError, match="stages is 9"):
             one_tile[1](source, out, stages=9)
+
+
+@tz.kernel
+def product_down_the_rows(a, b, out, number: tz.Const, backwards: tz.Const):
+    atom, whole, acc = (
+        None if number is None else tz.target().copy_atoms[number],
+        tz.span(0, 64),
+        tz.zeros((64, 64)),
+    )
+    feeds = tz.Feed(a, (64, 64)), tz.Feed(b, (64, 64), axis=0)
+    pipeline = tz.Pipeline(*feeds, atom=atom, backwards=backwards)
+    for _ in range(0, len(b), 64):
+        a_tile, b_tile = pipeline.next()
+        acc = tz.dot(a_tile[whole, whole], b_tile[whole, whole], acc)
+    out[whole, whole] = acc
+
+
+@pytest.mark.parametrize(
+    ("chip", "number"),
+    [
+        (None, None),
+        *(pytest.param(*each, marks=() if each == ("gfx1250", 0) else tiers.slow) for each in ATOMS),
+    ],
+)
+def test_a_feed_that_moves_down(chip, number):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-3, 4, shape).astype(np.float16) for shape in ((50, 136), (136, 40)))
+    for how, backwards in (("simulated", False), ("simulated" if chip == "sm_90" else "emulated", True)):
+        out = np.empty((50, 40), np.float32)
+        with running(f"{how} {chip}") if chip else nullcontext():
+            product_down_the_rows[1](a, b, out, number, backwards)
+        np.testing.assert_array_equal(out, a.astype(np.float64) @ b)

@@ -31,3 +31,14 @@ def test_fragments_are_those_of_cutlass(atom):
     assert places(a, depth) == [(m, k) for k, m in places(OPERANDS[depth][0], 16)]
     assert places(b, 8) == places(OPERANDS[depth][1], 8)
     assert places(c, 8) == [(m, n) for n, m in places(RESULT, 16)]
+
+
+def test_ldmatrix_is_that_of_cutlass():
+    """From (value, lane) to the element, in the lanes' rows laid end to end."""
+    expected = [
+        tz.Layout(((2, 4), 32), ((1, 64), 2)),
+        tz.Layout(((4, 4), 32), ((1, 128), 4)),
+        tz.Layout(((2, 4), (4, 8)), ((8, 64), (16, 1))),
+    ]
+    for load, layout in zip(CHIPS["sm_90"].matrix_loads, expected, strict=True):
+        assert load.sources() == [layout(index) for index in range(layout.size)]
