@@ -145,33 +145,35 @@ def _aligned(size: int) -> int:
     return -(-size // SHARED_ALIGNMENT) * SHARED_ALIGNMENT
 
 
+def _is_copyable(load: Op, along: int, known: KnownValues) -> bool:
+    """Whether a tile is a matrix of aligned 16-byte chunks, each inside its view or else zero."""
+    tile, starts, extents, strides, _ = AccessOperands.of(load)
+    if len(starts) != 2 or any(start.type.is_tile for start in starts) or load.attrs["swizzle"]:
+        return False
+    offsets = tile.type.shape[along], starts[along], extents[along], strides[1 - along]
+    alignment = min(known.divisor(each) for each in offsets) * tile.type.dtype.itemsize
+    return (
+        min(alignment, known.divisor(load.operands[0])) >= CHUNK_BYTES
+        and load.operands[1] in known.zeros
+        and all(known.bounds(start, at=load)[0] >= 0 for start in starts)
+    )
+
+
 def _copied(buffer: _Buffer, known: KnownValues, target: Target) -> _Buffer:
     """Give a buffer the chip's best asynchronous copy that can fill it, if there is one."""
     load, along = buffer.load, contiguous_axis(buffer.load, known)
-    (tile, starts, extents, strides, _), fill = (
-        AccessOperands.of(load),
-        known.constants.get(load.operands[1]),
+    is_near = load.attrs.get("near") and load.attrs["checked"]
+    if along is None or not is_near or not _is_copyable(load, along, known):
+        return buffer
+    rows, width = (
+        load.result.type.shape[1 - along],
+        load.result.type.shape[along] * load.result.type.dtype.itemsize,
     )
-    if along is None or len(starts) != 2 or not (load.attrs.get("near") and load.attrs["checked"]):
-        return buffer
-    itemsize, rows = tile.type.dtype.itemsize, tile.type.shape[1 - along]
-    width, offsets = tile.type.shape[along] * itemsize, (starts[along], extents[along], strides[1 - along])
-    if (
-        load.attrs["swizzle"] is not None
-        or repr(fill) not in ("0", "0.0")
-        or not all(start.type.is_scalar and known.bounds(start, at=load)[0] >= 0 for start in starts)
-        or min(width, known.divisor(load.operands[0]), *(known.divisor(n) * itemsize for n in offsets))
-        < CHUNK_BYTES
-    ):
-        return buffer
+    has_row_a_wave = rows * target.wave_size >= target.threads
     for atom in (each for each in target.copy_atoms if each.is_asynchronous):
         if atom.kind != "tile" and rows * width >= target.threads * CHUNK_BYTES:
             return buffer._replace(atom=atom, along=along)
-        if (
-            atom.kind == "tile"
-            and width <= MAX_PADDED_ROW_BYTES
-            and rows * target.wave_size >= target.threads
-        ):
+        if atom.kind == "tile" and width <= MAX_PADDED_ROW_BYTES and has_row_a_wave:
             return buffer._replace(atom=atom, along=along, size=_aligned(rows * (width + max(PADDINGS))))
     return buffer
 
