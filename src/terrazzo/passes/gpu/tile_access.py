@@ -28,6 +28,7 @@ from terrazzo.passes.gpu.fragments import (
     thread_offset,
     xor_address,
 )
+from terrazzo.passes.gpu.placement import Transfer
 from terrazzo.passes.layout import LinearLayout, onto_axis
 from terrazzo.passes.rewriting import AccessOperands
 
@@ -169,7 +170,24 @@ class TileAccess:
         arms = (lambda: list(map(whole, self.runs)), lambda: list(map(ragged, self.runs)))
         return branch(self._runs_are_whole(), *arms, usually=True)
 
+    def _matrix_load(self) -> Transfer | None:
+        """Return a transposing read of shared memory that serves this access with fewer instructions."""
+        is_plain = not any(
+            isinstance(start, Var) or self._is_masked(n) for n, start in enumerate(self.starts)
+        )
+        if self.along is None or self.pointer.type.space != "shared" or not is_plain:
+            return None
+        longest = min(self._aligned_elements(), 1 << self.swizzle.base if self.swizzle else self.type.size)
+        adjacent = axis_bits(self.type.shape, self.along)[: len(bits_of(longest))]
+        transfer = Transfer.of(current().target, self.position, adjacent, self.type.dtype, reads=True)
+        return transfer if transfer.atom else None
+
     def load(self) -> Registers:
+        if transfer := self._matrix_load():
+            runs = TileAccess(self.op, transfer.addressed, self.fragments, self.known)
+            return Registers(
+                each.load(runs._address(each.addressed)) for each in transfer.over(self.position)
+            )
         type = vector_type(self.type.dtype, self.run)
         fill = coerce(Value(self.op.operands[1]), type)
 
