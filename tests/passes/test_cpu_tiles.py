@@ -52,6 +52,14 @@ def test_tall_products(path, height):
     np.testing.assert_array_equal(out, a @ b)
 
 
+def test_transposed_and_strided_operands():
+    a, b = np.random.default_rng(4).integers(-4, 5, (2, 40, 42)).astype(np.float32)
+    for left, right in ((a.T[:, :21], b.T[:21, :35]), (a[:, ::2], b[:21, ::2])):
+        out = np.zeros((len(left), right.shape[1]), np.float32)
+        load_example("03_matmul")["matmul"][3, 3](left, right, out, 16, 16, 16)
+        np.testing.assert_array_equal(out, left @ right)
+
+
 def test_an_accumulator_and_its_operands_have_one_buffer_each():
     x = np.zeros((64, 64), np.float32)
     report = load_example("03_matmul")["matmul"].report("avx2")(x, x, x, 64, 64, 64)

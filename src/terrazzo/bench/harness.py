@@ -40,6 +40,7 @@ SUITES = {
     "tensorflow": Suite("tensorflow"),
     "emulator": Suite("emulator"),
     "bundles": Suite("bundles"),
+    "plain": Suite("plain", ("threads",)),
 }
 # What `--model` runs with `--llama-bench` or `--peers none`, and the options that only it has.
 _THROUGHPUT = Suite("throughput.suite", ("threads", "peers"), "has fixed prompts")
@@ -76,6 +77,7 @@ class Options:
     rounds: int = 3
     text: Path | None = None
     original: str | None = None
+    plain: bool = False
 
     def __post_init__(self) -> None:
         if not (math.isfinite(self.seconds) and self.seconds > 0):

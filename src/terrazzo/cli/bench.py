@@ -74,6 +74,9 @@ def bench(
     bundles: Annotated[
         bool, typer.Option("--bundles", help="Instead: a bundle's operators beside the JIT's.")
     ] = False,
+    plain: Annotated[
+        bool, typer.Option("--plain", help="Instead: the examples' matmul and attention, beside PyTorch's.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Also draw the times to a .png, .svg or .pdf.")] = None,
 ) -> None:

@@ -66,6 +66,7 @@ def lower_atom(atom: Atom | CopyAtom, target: Target) -> Function:
 
 def _lower(function: Function, target: Target, *, pipelines: bool = True) -> None:
     # Imported here, since a process that finds all its programs in the cache needs none of them.
+    from terrazzo.passes.cpu.column_major import ColumnMajorLoads
     from terrazzo.passes.cpu.dot import CpuLayouts
     from terrazzo.passes.cpu.expand_tiles import CpuExpander
     from terrazzo.passes.gpu.expand_tiles import GpuExpander
@@ -84,7 +85,7 @@ def _lower(function: Function, target: Target, *, pipelines: bool = True) -> Non
     from terrazzo.passes.pipelining.feeds import FeedLowering
     from terrazzo.passes.pipelining.loops import pipeline_loops
     from terrazzo.passes.plan_memory import plan_memory
-    from terrazzo.passes.rewriting import remove_dead_code
+    from terrazzo.passes.rewriting import remove_dead_code, tiles_of
 
     function.report["conversions"] = 0
     cut_into_pieces(function, target)
@@ -104,8 +105,9 @@ def _lower(function: Function, target: Target, *, pipelines: bool = True) -> Non
         GpuExpander(function, target).run()
         join_interrupted_barriers(function, written)
         narrow_integers(function)
-    elif (layouts := CpuLayouts(function, target)).tiles:
-        layouts.run()
+    elif tiles_of(list(function.body.walk())):
+        ColumnMajorLoads(function, target).run()
+        CpuLayouts(function, target).run()
         verify(function)
         CpuExpander(function, target).run()
     Legalizer(function, target).run()
