@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import terrazzo as tz
 from terrazzo.bench.examples import load_example
 from terrazzo.bench.operands import Array
 
@@ -200,3 +201,37 @@ def cross_entropy(rng: np.random.Generator) -> Problem:
 @_case("kernels/split_k_gemm")
 def split_k_gemm(rng: np.random.Generator) -> Problem:
     return _gemm(rng, (2, 2, 2), np.float32)
+
+
+@_case("kernels/grouped_gemm")
+def grouped_gemm(rng: np.random.Generator) -> Problem:
+    sizes = (128, 256, DEPTH), (200, 128, DEPTH // 2), (72, 128, DEPTH)
+    memory = _normal(
+        rng, len(sizes), 3, 256 * DEPTH
+    )  # the emulator lets Triton's pointers reach only arguments
+    groups = [
+        (a[: m * k].reshape(m, k), b[: k * n].reshape(k, n), out[: m * n].reshape(m, n))
+        for (a, b, out), (m, n, k) in zip(memory, sizes, strict=True)
+    ]
+    tables = [tz.Table(tensors) for tensors in zip(*groups, strict=True)]
+    addresses = np.array([[tensor.ctypes.data for tensor in group] for group in groups])
+    theirs = memory, addresses, np.array(sizes, np.int32), len(sizes), *GEMM_TILE
+    return Problem((2,), (*tables, *GEMM_TILE), theirs, [(out, _wide(a) @ _wide(b)) for a, b, out in groups])
+
+
+@_case("kernels/chunked_scan")
+def chunked_scan(rng: np.random.Generator) -> Problem:
+    gates, x = rng.uniform(0.9, 1, (4, COLUMNS)).astype(np.float16), _normal(rng, 4, COLUMNS)
+    out, answer = _unwritten(4, COLUMNS), _wide(x)
+    for step in range(1, COLUMNS):
+        answer[:, step] += gates[:, step] * answer[:, step - 1]
+    return Problem((4,), (gates, x, out, 1024), (gates, x, out, COLUMNS, COLUMNS, 1024), [(out, answer)])
+
+
+@_case("kernels/dropout")
+def dropout(rng: np.random.Generator) -> Problem:
+    """Both contenders draw the same stream, so the mask is that of a run on the CPU."""
+    x, out, kept = _normal(rng, 8192), _unwritten(8192), np.ones(8192, np.float32)
+    CASES["dropout"].kernel()[8](kept, kept, 0.25, 7)
+    answer = np.where(kept, _wide(x) / 0.75, 0)
+    return Problem((8,), (x, out, 0.25, 7, 1024), (x, out, 8192, 0.25, 7, 1024), [(out, answer)])
