@@ -125,7 +125,7 @@ def test_the_moe_keeps_the_name_of_its_default_options(released):
 
 
 def test_linear_keeps_its_documented_kernel_symbols(released, tmp_path):
-    terrazzo("compile", "linear", "--target", "gfx942", "-o", tmp_path / "linear.co")
+    terrazzo("compile", "linear", "--target", "gfx942", "--brief", "-o", tmp_path / "linear.co")
     symbols = {each.name for each in read_code_object(tmp_path / "linear.co").kernels}
     # The number of tile sizes is no promise.
     promised = [

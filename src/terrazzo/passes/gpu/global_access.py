@@ -142,11 +142,11 @@ class GlobalAccess:
             return buffered()
         if fits is False or not any(axis.is_masked for axis in self.axes):
             return far()
-        moved: list[Any] = branch(fits, buffered, self._lane_by_lane)
+        moved: list[Any] = branch(fits, buffered, self._lane_by_lane, usually=True)
         return moved
 
     def _whole_or(self, whole: _Mover, ragged: _Mover) -> list[Any]:
-        moved: list[Any] = branch(self._runs_are_whole(), whole, ragged)
+        moved: list[Any] = branch(self._runs_are_whole(), whole, ragged, usually=True)
         return moved
 
     def _runs_are_whole(self) -> Any:

@@ -111,7 +111,8 @@ class AmdBackend(LlvmBackend):
 
     def numbered_listing(self, kernel: Function, target: Target, numbers: Mapping[Op, int]) -> Listing:
         """The fix-ups only add instructions, so this does without them."""
-        return Listing(self._generate(AmdEmitter(kernel, target).numbered_text(numbers)), AMD)
+        source = AmdEmitter(kernel, target, self.buffer_flags).numbered_text(numbers)
+        return Listing(self._generate(source), AMD)
 
 
 def resources_of(assembly: str) -> Resources:
