@@ -63,7 +63,7 @@ def member_name(name: str, number: int) -> str:
 
 def members_of(tensors: Mapping[str, Any], names: Iterable[str] | None = None) -> dict[str, Any]:
     """A call's tensors, or those of them in `names`, with each table's in place of the table."""
-    found = {}
+    found: dict[str, Any] = {}
     for name in tensors if names is None else names:
         if type(tensor := tensors[name]) is list:
             found |= {member_name(name, number): each for number, each in enumerate(tensor)}

@@ -19,14 +19,10 @@ def show_print_log(address: int, kernels: Iterable[DeviceKernel]) -> None:
     if not (wanted := _word(address).value):
         return
     ops = (op for kernel in kernels if kernel.prints for op in kernel.function.body.walk())
-    entries = {entry.tag: entry for op in ops if op.name == "print" and (entry := print_entry(op))}
-    start, size = address + 8, min(wanted, PRINT_LOG_BYTES - 8)
-    at, texts = start, []
-    while (
-        at < start + size
-        and (entry := entries.get(_word(at).value))
-        and at + sum(entry.sizes) <= start + size
-    ):
+    entries = {each.tag: each for each in (print_entry(op) for op in ops if op.name == "print")}
+    at, size, texts = address + 8, min(wanted, PRINT_LOG_BYTES - 8), []
+    # An entry that did not fit has left its tag zero.
+    while at < address + 8 + size and (entry := entries.get(_word(at).value)):
         _, *fields, at = accumulate(entry.sizes, initial=at)
         texts.append(shown_text(entry.parts, fields))
     ctypes.memset(address, 0, 8 + size)

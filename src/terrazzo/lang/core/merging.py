@@ -90,9 +90,7 @@ def nodes(tree: Any) -> Iterator[Any]:
 def named_nodes(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
     """The tree, its subtrees and its leaves, parents first, each with a path that starts at `name`."""
     yield name, tree
-    labels = (
-        [each.name for each in fields(tree)] if isinstance(tree, Record) else getattr(tree, "_fields", ())
-    )  # type: ignore[arg-type]
+    labels = [*getattr(tree, "__dataclass_fields__" if isinstance(tree, Record) else "_fields", ())]
     for at, branch in enumerate(_branches(tree) or ()):
         yield from named_nodes(f"{name}.{labels[at]}" if labels else f"{name}[{at}]", branch)
 

@@ -61,10 +61,10 @@ class TableView(Record):
 
     def __getitem__(self, index: Any) -> Tensor:
         row = self.rows.unchecked()[_position(index, self.length, "table")]
-        masks = (self.addresses, *self.shape, *(self.strides or ()))
-        address, *numbers = (1 if mask is None else row[at] & mask for at, mask in enumerate(masks))
+        masks = enumerate((*self.shape, *(self.strides or ())), 1)
+        numbers = [1 if mask is None else row[at] & mask for at, mask in masks]
         shape, strides = tuple(numbers[: len(self.shape)]), tuple(numbers[len(self.shape) :])
-        pointer = emit("rebase", (self.tensors.pointer, address), self.tensors.pointer.type)
+        pointer = emit("rebase", (self.tensors.pointer, row[0] & self.addresses), self.tensors.pointer.type)
         return Tensor(pointer, row_major(*shape) if shape and not strides else Layout(shape, strides))
 
     def __iter__(self) -> NoReturn:

@@ -13,13 +13,12 @@ A variant shares its general kernel's body until `instantiated` copies it, so on
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import reduce
 from operator import and_
 from typing import Any, NamedTuple
 
-from terrazzo.formats.dtypes import int32
 from terrazzo.ir.nodes import Block, Fact, Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import INDEX
@@ -185,7 +184,7 @@ class Assumptions:
                 op = self._definitions.get(var)
                 pending += op.operands if op else self._incoming.get(var, ())
         used = [var for var in self.kernel.body.params if var in seen]
-        ranges = {var: Fact(low=int32.min, high=int32.max) for var in used}
+        ranges = {var: Fact(low=-NEAR_BYTES, high=NEAR_BYTES - 1) for var in used}
         for pointer in filter(self.kernel.tensors.__contains__, used):
             most = Fact(low=0, high=NEAR_BYTES // pointer.type.dtype.itemsize - 1)
             ranges |= dict.fromkeys(self.kernel.tensors[pointer], most)
@@ -316,7 +315,7 @@ def instantiated(kernel: Function) -> Function:
 
 def describe_assumptions(variant: Function) -> list[str]:
     """Say what a variant assumes, in the names of its kernel's parameters."""
-    groups: Mapping[str, list[str]] = defaultdict(list)
+    groups: defaultdict[str, list[str]] = defaultdict(list)
     for var, fact in variant.facts.items():
         if fact.low == fact.high:
             groups[f"equal to {fact.low}"].append(variant.names[var])
