@@ -39,6 +39,10 @@ def racy(x: tz.Tensor) -> None:
     staged[tz.thread_id()] = x[tz.thread_id()]
     x[tz.thread_id()] = staged[255 - tz.thread_id()]
 
+@tz.kernel
+def double(x: tz.Tensor) -> None:
+    x[tz.span(0, 1024)] *= 2
+
 @tz.program
 def idle() -> None:
     pass
@@ -93,6 +97,15 @@ def test_a_program_gives_each_distinct_kernel_once_and_sees_the_whole_file(file)
     reported = kernels(f"{file}:thrice", "x=f32[:]", "-o", output)
     assert [each["shared_bytes"] for each in reported] == [32 * 4, 256 * 4]
     assert symbols_in(output) == ["tz_scale_0", "tz_scale_1"]
+
+
+def test_the_specialised_variants_are_built_on_request(file):
+    output, arguments = file.with_suffix(".co"), (f"{file}:double", "x=f32[:]", "--specialized")
+    (reported,) = kernels(*arguments, "-o", output)
+    assert (
+        symbols_in(output) == ["tz_double_specialized"] and "x aligned to 16 bytes" in reported["assumptions"]
+    )
+    assert run(*arguments, "--emit", "thread-ir").stdout.startswith("kernel @double")
 
 
 def test_the_report(file):

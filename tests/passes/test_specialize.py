@@ -96,5 +96,6 @@ def test_a_report_has_the_general_kernel_and_says_what_the_specialised_one_assum
     assert describe_assumptions(general.specialized.function) == [
         "out, x aligned to 16 bytes",
         "first, out.layout.stride[0], out.shape[1], x.layout.stride[0], x.shape[1] divisible by 4",
-        "tensors under 2 GiB, whose rows do not overlap",
+        "first within 32 bits",
+        "tensors under 2 GiB, whose rows do not overlap; a grid up to 1,048,576 wide",
     ]

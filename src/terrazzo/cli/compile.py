@@ -39,6 +39,12 @@ def compile(
     brief: Annotated[
         bool, typer.Option("--brief", help="Leave out hot paths and specialised variants, which take time.")
     ] = False,
+    specialized: Annotated[
+        bool,
+        typer.Option(
+            "--specialized", help="Give the variants for aligned arguments, not the general kernels."
+        ),
+    ] = False,
 ) -> None:
     """Build a GPU binary, with no GPU, and report its registers, LDS, occupancy and hot loops.
 
@@ -50,7 +56,7 @@ def compile(
     if output is not None:
         check_output(output, source)
     options = LinearOptions(activations, weights, scales, fnuz, preshuffled, bias, out_dtype)
-    compilation = compile_source(source, arguments or [], target, options)
+    compilation = compile_source(source, arguments or [], target, options, specialized)
     text = compilation.text(emit) if emit else None
     if output is not None:
         output.write_bytes(compilation.link() if text is None else text.encode())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from terrazzo.ir.nodes import Block, Function, Location, Op, Remark, Var
@@ -71,6 +71,14 @@ class AccessOperands(NamedTuple):
         tile = access.result if access.results else access.operands[1]
         *axes, origin = access.operands[2 : 3 + 3 * len(access.attrs.get("shape", tile.type.shape))]
         return cls(tile, axes[::3], axes[1::3], axes[2::3], origin)
+
+    def contiguous_axis(self, constants: Mapping[Var, Any]) -> int | None:
+        """Return the axis along which the elements are adjacent in memory, if there is one."""
+        for axis in reversed(range(len(self.starts))):
+            is_span = self.tile.type.shape[axis] > 1 and self.starts[axis].type.is_scalar
+            if is_span and constants.get(self.strides[axis]) == 1:
+                return axis
+        return None
 
 
 def atomic_inputs(atomic: Op) -> list[int]:

@@ -13,6 +13,7 @@ from terrazzo.bundle.compiling.user_file import opened
 from terrazzo.diagnostics import warn_once
 from terrazzo.host.runtime import default_float_mode
 from terrazzo.ir.nodes import Function
+from terrazzo.ir.printer import print_function
 from terrazzo.runtime.jit.entry_points import Kernel, Program
 from terrazzo.targets.gpu.binary import Binary, build, kernel_symbols, link, merged_assembly
 from terrazzo.targets.gpu.report import KernelReport, describe_variants
@@ -28,15 +29,23 @@ class Compilation:
     """The result of `terrazzo compile`. Binaries are built on first use, and never read from the cache."""
 
     @default_float_mode()
-    def __init__(self, function: Kernel | Program, arguments: Mapping[str, Any], target: GpuTarget) -> None:
-        self.name, self.target = function.python.__name__, target
+    def __init__(
+        self,
+        function: Kernel | Program,
+        arguments: Mapping[str, Any],
+        target: GpuTarget,
+        specialized: bool = False,
+    ) -> None:
+        """With `specialized`, each kernel that has such a variant is replaced by it."""
+        self.name, self.target, self._is_specialized = function.python.__name__, target, specialized
         bound = function.signature.bind_partial()
         bound.arguments.update(arguments)
         self._traced = function.report(target.name)(*bound.args, **bound.kwargs)
         if not self._traced.kernels:
             raise ValueError(f"{self.name} launches no kernel, so there is nothing to compile for a GPU")
+        chosen = [each.specialized or each if specialized else each for each in self._traced.kernels]
         # Launches from several places may be of the same code.
-        self._launched = [*{self._render(each.function): each for each in self._traced.kernels}.values()]
+        self._launched = [*{self._render(each.function): each for each in chosen}.values()]
         distinct = [each.function for each in self._launched]
         self.kernels = dict(zip(kernel_symbols(distinct), distinct, strict=True))
 
@@ -90,6 +99,8 @@ class Compilation:
 
     def text(self, stage: str) -> str:
         """Return the IR, or a stage of the backend. "source" and "asm" also name its first and its last."""
+        if stage == "thread-ir" and self._is_specialized:
+            return "\n".join(map(print_function, self.kernels.values()))
         if stage in ("ir", "thread-ir"):
             return self._traced.tile_ir if stage == "ir" else self._traced.thread_ir
         backend = self.target.backend
@@ -124,21 +135,21 @@ class Compilation:
 
 
 def compile_source(
-    source: str, assignments: Sequence[str], target: str, options: LinearOptions
+    source: str, assignments: Sequence[str], target: str, options: LinearOptions, specialized: bool = False
 ) -> Compilation:
     """Compile `source`, which is `linear` or FILE.py:NAME, with the command line's arguments."""
     chip, given = chip_named(target), split_assignments(assignments)
     if source == "linear":
         if given:
             raise ValueError(f"linear takes options such as --weights, not {assignments[0]!r}; see --help")
-        return Compilation(*linear_call(options), chip)
+        return Compilation(*linear_call(options), chip, specialized)
     file, _, name = (source, "", "") if source.endswith(".py") else source.rpartition(":")
     if not file:
         raise ValueError(f"the source is {source!r}; it should be linear, or FILE.py:NAME")
     if options != LinearOptions():
         raise ValueError(f"linear's options do not apply to {source}; give its arguments as NAME=VALUE")
     with opened(Path(file), name, given) as call:
-        return Compilation(*call, chip)
+        return Compilation(*call, chip, specialized)
 
 
 def check_output(path: Path, source: str) -> None:

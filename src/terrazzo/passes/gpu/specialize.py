@@ -99,12 +99,7 @@ class Assumptions:
         return variant
 
     def _contiguous_axis(self, access: Op) -> int | None:
-        tile, starts, _, strides, _ = AccessOperands.of(access)
-        for axis in reversed(range(len(starts))):
-            is_span = tile.type.shape[axis] > 1 and starts[axis].type.is_scalar
-            if is_span and self._constants.get(strides[axis]) == 1:
-                return axis
-        return None
+        return AccessOperands.of(access).contiguous_axis(self._constants)
 
     def _transposed_stride(self, access: Op) -> list[Var]:
         """Guess a unit stride: a last stride of 1 is a constant already, so it is the one before the last."""
@@ -324,5 +319,9 @@ def describe_assumptions(variant: Function) -> list[str]:
                 f"aligned to {fact.divisor} bytes" if var.type.is_pointer else f"divisible by {fact.divisor}"
             )
             groups[how].append(variant.names[var])
-    near = ["tensors under 2 GiB, whose rows do not overlap"] if variant.near else []
-    return [f"{', '.join(sorted(names))} {how}" for how, names in sorted(groups.items())] + near
+        if fact.low == -NEAR_BYTES:
+            groups["within 32 bits"].append(variant.names[var])
+    near = [f"tensors under 2 GiB, whose rows do not overlap; a grid up to {NEAR_WORKGROUPS:,} wide"]
+    return [f"{', '.join(sorted(names))} {how}" for how, names in sorted(groups.items())] + near * bool(
+        variant.near
+    )

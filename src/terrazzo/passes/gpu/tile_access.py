@@ -35,12 +35,7 @@ from terrazzo.passes.rewriting import AccessOperands
 
 def contiguous_axis(access: Op, known: KnownValues) -> int | None:
     """Return the axis along which an access's elements are adjacent in memory, if there is one."""
-    tile, starts, _, strides, _ = AccessOperands.of(access)
-    for axis in reversed(range(len(starts))):
-        is_span = tile.type.shape[axis] > 1 and starts[axis].type.is_scalar
-        if is_span and known.constants.get(strides[axis]) == 1:
-            return axis
-    return None
+    return AccessOperands.of(access).contiguous_axis(known.constants)
 
 
 class TileAccess:
