@@ -189,7 +189,7 @@ def test_the_loop_of_a_cubin_is_labelled_with_its_dialect(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("FILE", "write mine.py:NAME; it has scale, thrice, racy, idle"),
+        ("FILE", "write mine.py:NAME; it has scale, thrice, racy, double, idle"),
         ("FILE:SIZES", "no kernel or program named 'SIZES'"),
         ("FILE:idle", "idle launches no kernel"),
         ("FILE:scale", "scale needs x; add, say, 'x=f32[:,:]'"),

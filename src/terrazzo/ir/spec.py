@@ -275,7 +275,8 @@ SPECS: dict[str, Spec] = {
         "where global pointer a points, in bytes", lambda i, o, a: i[0].is_pointer and o == [INDEX]
     ),
     "load": Spec(
-        "a scalar, or adjacent elements; the address is a multiple of `align` bytes, if that is given",
+        "a scalar, or adjacent elements; the address is a multiple of `align` bytes, if that is given; "
+        "an `invariant` load reads an int64 that nothing writes",
         lambda i, o, a: _accesses(i[0], o[0]),
     ),
     "store": Spec("b to pointer a, with `align` as in load", lambda i, o, a: _accesses(*i), True),

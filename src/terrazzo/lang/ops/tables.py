@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from terrazzo.ir.types import INDEX
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.control import branch, check
 from terrazzo.lang.core.merging import Record
@@ -61,10 +62,13 @@ class TableView(Record):
 
     def __getitem__(self, index: Any) -> Tensor:
         row = self.rows.unchecked()[_position(index, self.length, "table")]
-        masks = enumerate((*self.shape, *(self.strides or ())), 1)
-        numbers = [1 if mask is None else row[at] & mask for at, mask in masks]
+
+        def field(column: int, mask: Any) -> Any:
+            return 1 if mask is None else emit("load", (row.address(column),), INDEX, invariant=True) & mask
+
+        numbers = [field(*each) for each in enumerate((*self.shape, *(self.strides or ())), 1)]
         shape, strides = tuple(numbers[: len(self.shape)]), tuple(numbers[len(self.shape) :])
-        pointer = emit("rebase", (self.tensors.pointer, row[0] & self.addresses), self.tensors.pointer.type)
+        pointer = emit("rebase", (self.tensors.pointer, field(0, self.addresses)), self.tensors.pointer.type)
         return Tensor(pointer, row_major(*shape) if shape and not strides else Layout(shape, strides))
 
     def __iter__(self) -> NoReturn:

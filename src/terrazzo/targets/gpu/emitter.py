@@ -174,7 +174,12 @@ class GpuEmitter(Emitter):
 
     def emit_load(self, op: Op) -> str:
         (pointer,), type = op.operands, op.result.type
-        return self.read(type, pointer.type, self.values[pointer], op.attrs.get("align", type.dtype.itemsize))
+        value = self.read(
+            type, pointer.type, self.values[pointer], op.attrs.get("align", type.dtype.itemsize)
+        )
+        if op.attrs.get("invariant"):  # which lets a whole wave share one scalar load
+            self.lines[-1] += ", !invariant.load !{}"
+        return value
 
     def emit_load_matrix(self, op: Op) -> str:
         words = Var(_as_words(op.result.type))
