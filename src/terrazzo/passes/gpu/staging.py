@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from functools import partial
-from typing import Any
 
-from terrazzo.formats.dtypes import int32
+from terrazzo.formats.dtypes import int32, uint32
 from terrazzo.ir.nodes import Op
 from terrazzo.lang.core.promotion import cast
 from terrazzo.lang.core.values import Value
@@ -16,7 +15,7 @@ from terrazzo.lang.ops.pipeline import PADDINGS, Stage
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
 from terrazzo.lang.ops.views import byte_view
 from terrazzo.passes.gpu.analysis import KnownValues
-from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers, moved
+from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers
 from terrazzo.passes.gpu.placement import Arrangement, Placement, Traffic, xor_of
 from terrazzo.passes.layout import LinearLayout
 from terrazzo.passes.pipelining.copies import Source, start_copy
@@ -97,17 +96,12 @@ class Stages:
         """Copy a tile of a near view, which is aligned, from a start that is not negative."""
         self.arrangements[op.attrs["buffer"]], stage = self._arrange_copy(op)
         (buffer, *axes, _), atom, along = AccessOperands.of(op), op.attrs["atom"], op.attrs["along"]
-        order, itemsize = (1 - along, along), buffer.type.dtype.itemsize
-        (top, left), (rows, columns), (stride, _) = (
-            [self.known.value(each[n]) for n in order] for each in axes
-        )
-
-        def rest(start: Any, extent: Any) -> Any:
-            return cast(extent - minimum(start, extent), int32)
-
-        start = byte_view(moved(Value(op.operands[0]), top * stride + left))
-        source = Source(start, stride * itemsize, rest(top, rows), rest(left, columns) * itemsize)
-        if atom.kind != "tile":
-            # Rows do not overlap, so the bound masks those past the end, and offsets hold from tile to tile.
-            source = source._replace(rows=cast(rows, int32), bound=source.rows * cast(source.stride, int32))
+        starts, extents, strides = ([self.known.value(each[n]) for n in (1 - along, along)] for each in axes)
+        top, left = (cast(minimum(*pair), int32) for pair in zip(starts, extents, strict=True))
+        rows, columns, stride = (cast(each, int32) for each in (*extents, strides[0]))
+        itemsize = buffer.type.dtype.itemsize
+        start = byte_view(Value(op.operands[0]), cast((top * stride + left) * itemsize, uint32))
+        source = Source(start, stride * itemsize, rows - top, (columns - left) * itemsize)
+        if atom.kind != "tile":  # rows do not overlap, so the bound masks those past the end
+            source = source._replace(rows=None, bound=source.rows * source.stride)
         start_copy(atom, stage, byte_view(Value(buffer)), source)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from terrazzo.formats.dtypes import int32
+from terrazzo.formats.dtypes import int32, int64
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.promotion import cast
@@ -22,7 +22,7 @@ class Source(NamedTuple):
 
     start: Tensor  # a view of bytes
     stride: Any
-    rows: Any
+    rows: Any  # None if the bound masks them
     width: Any = None  # None if no row ends inside the tile
     # No chunk at this offset or past it is read. That masks for free, but a "tile" atom ignores it.
     bound: Any = int32.max
@@ -40,10 +40,14 @@ def chunk_operands(stage: Stage, source: Source) -> list[tuple[Tensor, Any, Any]
 
     Direct copies fill the buffer in order, so it is the source that is swizzled.
     """
-    operands = []
-    for place in map(stage.swizzle, chunk_places(stage, cast(thread_id(), int32))):
-        row, column = place // stage.width, place % stage.width
-        offset = where(row < source.rows, row * cast(source.stride, int32) + column, _OUTSIDE)
+    operands, own = [], stage.swizzle(cast(thread_id(), int32) * CHUNK_BYTES)
+    for turn in map(stage.swizzle, chunk_places(stage, 0)):  # a swizzle distributes over XOR
+        row, column = (
+            a ^ b for a, b in zip(divmod(own, stage.width), divmod(turn, stage.width), strict=True)
+        )
+        offset = row * cast(source.stride, int32) + column
+        if source.rows is not None:
+            offset = where(row < source.rows, offset, _OUTSIDE)
         if source.width is not None:
             offset = where(column < source.width, offset, _OUTSIDE)
         operands.append((source.start, offset, source.bound))
@@ -62,7 +66,7 @@ def start_copy(atom: CopyAtom, stage: Stage, buffer: Tensor, source: Source) -> 
     first = cast(wave_id(), int32) * share
     atom(
         buffer.shifted(first * (stage.width + stage.padding)),
-        source.start.shifted(first * source.stride),
+        source.start.shifted(first * cast(source.stride, int64)),
         source.stride,
         source.rows - first,
         stage.width if source.width is None else source.width,
