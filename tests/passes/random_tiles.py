@@ -4,6 +4,7 @@ All values are small whole numbers, so every order of addition gives the same re
 """
 
 import random
+from itertools import accumulate
 from math import prod
 from types import SimpleNamespace
 
@@ -23,10 +24,29 @@ def philox_words(seed, offsets):
         low, high = (seed + number * 0x9E3779B9) & mask, ((seed >> 32) + number * 0xBB67AE85) & mask
         a, b, c, d = (q >> 32) ^ b ^ low, q & mask, (p >> 32) ^ d ^ high, p & mask
     return np.array([a, b, c, d]).astype(np.uint32)
+# An associative function that does not commute: it composes maps h -> a * h + b, modulo 7.
+COMPOSE = "def compose(f, g):\n    return f[0] * g[0] % 7, (f[1] * g[0] + g[1]) % 7\n"
+
+
+def scan(combine, tiles, axis, reverse=False):
+    order = slice(None, None, -1 if reverse else 1)
+    steps = zip(*(np.moveaxis(each, axis, 0)[order] for each in np.broadcast_arrays(*tiles)), strict=True)
+    return [
+        np.moveaxis(np.array(each)[order], 0, axis) for each in zip(*accumulate(steps, combine), strict=True)
+    ]
 
 
 NUMPY = SimpleNamespace(
     **REDUCTIONS,
+    function=lambda f: f,
+    scan=scan,
+    reduce=lambda combine, tiles, axis, keepdims: [
+        each.take([-1], axis) for each in scan(combine, tiles, axis)
+    ],
+    cumsum=np.cumsum,
+    argmax=np.argmax,
+    sort=np.sort,
+    argsort=lambda tile, axis: np.argsort(tile, axis, kind="stable"),
     kernel=lambda f: f,
     set_workgroup=lambda threads: None,
     span=lambda start, size: np.arange(start, start + size),
@@ -195,6 +215,14 @@ class TileWriter:
             layout = self.layout(shape)
             return f"(tz.convert({of(*shape)}, {layout}) + {of(*shape)}).T.T"
 
+        def along_an_axis():
+            axis, tile = self.random.randrange(2), self.random.choice([named, lambda: of(*shape)])()
+            maps = f"compose, (integers({of(rows, 1)}) % 6 + 1, {tile} % 7), {axis}"
+            calls = [f"scan({maps}, {reverse})[1]" for reverse in (False, True)]
+            calls += [f"reduce({maps}, keepdims=True)[1]", f"argmax({tile}, {axis}, keepdims=True)"]
+            calls += [f"{name}({tile}, {axis})" for name in ("cumsum", "sort", "argsort")]
+            return f"({of(*shape)} + integers(tz.{self.random.choice(calls)} % 13))"
+
         return self.random.choice(
             [
                 lambda: f"({of(*shape)} - {of(*shape)})",
@@ -221,6 +249,7 @@ class TileWriter:
                 lambda: batched(self.size()),
                 through_three_axes,
                 named,
+                along_an_axis,
             ]
         )()
 
@@ -242,7 +271,7 @@ class TileWriter:
 
     def kernel(self):
         shape = self.size(), self.size()
-        lines = ["@tz.kernel", "def run(x, y, out_a, out_b, out_c, n):"]
+        lines = ["@tz.function", COMPOSE, "@tz.kernel", "def run(x, y, out_a, out_b, out_c, n):"]
         lines.append(f"    tz.set_workgroup({self.threads})")
         for name, each in {"a": shape, "b": shape, "c": shape[::-1]}.items():
             lines.append(f"    {name} = {self.tile(each, 1)}")
