@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from terrazzo.diagnostics import warn_once
 from terrazzo.formats.dtypes import bool_, float16, int32, int64
@@ -14,8 +15,8 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 from terrazzo.targets.amd.hazards import AMD, LLVM_MAJOR
-from terrazzo.targets.amd.lanes import Sources, select_permutation
 from terrazzo.targets.amd.multiply_adds import find_multiply_adds
+from terrazzo.targets.amd.lanes import select_permutation
 from terrazzo.targets.backend import Resources
 from terrazzo.targets.gpu.assembly import Listing
 from terrazzo.targets.gpu.emitter import GpuEmitter
@@ -143,6 +144,7 @@ _KINDS = {
     "shared_read": 0x100,
     "shared_write": 0x200,
 }
+_TAKE_DPP = ("add", "min", "max", "minnum", "maxnum", "and", "or", "xor")
 _BARRIER_IDS = {"workgroup": -1, "cluster": -3}
 _MAX_COUNT = 62  # a wait for 63, the most that a counter holds, is no wait at all
 # CDNA's s_waitcnt: vmcnt is in bits 0-3 and 14-15, expcnt in 4-6, and lgkmcnt in 8-11.
@@ -271,10 +273,23 @@ attributes #1 = {{convergent nounwind {listed}}}
             f"call i32 @llvm.amdgcn.ds.bpermute(i32 {self.let(f'shl i32 {lane}, 2')}, i32 {word})"
         )
 
-    def permute_word(self, word: str, sources: Sources, alike: int) -> str | None:
+    @cached_property
+    def unfoldable(self) -> set[Var]:
+        """The values with a use into which LLVM must not fold DPP.
+
+        On gfx12, LLVM 22 folds it into integer multiply-adds, which have no such form.
+        """
+        ops = self.kernel.body.walk() if self.is_gfx12 else ()
+        uses = ((op.name, var) for op in ops if op.name not in _TAKE_DPP for var in op.operands)
+        return {var for name, var in uses if not (name == "mul" and var.type.dtype.is_float)}
+
+    def permute_word(self, word: str, shuffle: Op) -> str | None:
+        sources, alike = shuffle.attrs["sources"], shuffle.attrs["alike"]
         instructions = select_permutation(sources, alike, self.is_gfx12, self.target.swaps_rows)
         for instruction in instructions:
             word = self.let(instruction.replace("%0", word))
+        if instructions and "dpp" in instructions[0] and shuffle.result in self.unfoldable:
+            word = self.let(f'call i32 asm "", "=v,0"(i32 {word}) nounwind memory(none)')
         return word if instructions else None
 
     def buffer_operands(self, op: Op, itemsize: int) -> list[str]:

@@ -45,7 +45,7 @@ class GpuEmitter(Emitter):
     def shuffle_word(self, word: str, lane: str) -> str:
         raise NotImplementedError
 
-    def permute_word(self, word: str, sources: tuple[int | None, ...], alike: int) -> str | None:
+    def permute_word(self, word: str, shuffle: Op) -> str | None:
         """Emit a constant permutation of lanes, if the chip has a cheaper way than `shuffle_word`."""
         return None
 
@@ -151,8 +151,7 @@ class GpuEmitter(Emitter):
         lane = str(int(lane) & last) if lane.isdigit() else self.let(f"and i32 {lane}, {last}")
         for n in range(count):
             own = self.let(f"extractelement <{count} x i32> {words}, i32 {n}")
-            word = "sources" in op.attrs and self.permute_word(own, op.attrs["sources"], op.attrs["alike"])
-            word = word or self.shuffle_word(own, lane)
+            word = ("sources" in op.attrs and self.permute_word(own, op)) or self.shuffle_word(own, lane)
             words = self.let(f"insertelement <{count} x i32> {words}, i32 {word}, i32 {n}")
         number = self.let(f"bitcast <{count} x i32> {words} to i{32 * count}")
         if bits % 32:

@@ -132,8 +132,8 @@ attributes #1 = {{convergent nounwind "nvvm.reqntid"="{self.kernel.threads}" "nv
     def shuffle_word(self, word: str, lane: str) -> str:
         return self.let(f"call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, i32 {word}, i32 {lane}, i32 31)")
 
-    def permute_word(self, word: str, sources: tuple[int | None, ...], alike: int) -> str | None:
-        masks = {lane ^ source for lane, source in enumerate(sources) if source is not None}
+    def permute_word(self, word: str, shuffle: Op) -> str | None:
+        masks = {lane ^ source for lane, source in enumerate(shuffle.attrs["sources"]) if source is not None}
         if len(masks) != 1:
             return None
         return self.let(
