@@ -16,6 +16,9 @@ def plain(n):
 @tz.function
 def square():
     return tz.zeros((4, 4))
+@tz.function
+def first(earlier, later):
+    return earlier[0]
 """
 # The last line of each is the one to blame.
 REFUSALS = {
@@ -31,6 +34,16 @@ REFUSALS = {
     "{1: 2}[n]": "keys should be compile-time constants",
     "dict([(n, 1)])": "keys should be compile-time constants",
     "tz.print(f'{n:c}')": "print the number",
+    "tz.scan(plain, square())": "takes a @tz.function",
+    "tz.reduce(first, (square(), square()))": "should return a tuple of 2",
+    "tz.reduce(first, (n, 1))": "needs a vector or a tile",
+    "tz.sum(square(), (0, -2))": "no axis twice",
+    "tz.cumsum(square(), 0, n > 0)": "the constant True or False",
+    "tz.argmax(square(), (0, 1))": "a constant from -2 to 1",
+    "tz.sort(tz.splat(n, 257))": "sort fewer elements",
+    "tz.topk(square(), 5)": "a constant from 1 to 4",
+    "tz.histogram(square(), 4)": "should be an integer",
+    "tz.histogram(tz.span(0, 4), n)": "a positive constant",
     "x.pointer + 1": "index the tensor",
     "{n, 1}": "write a tuple",
     "any(i for i in (n,))": "list comprehension",

@@ -144,3 +144,40 @@ def test_sums_places_and_counts(way, N):
     assert places[2, :2].tolist() == [x.argmax(), finite.argmin()]
     counted = finite[:, np.arange(N) % 3 > 0]
     assert counts.tolist() == [[(counted + row == number).sum() for number in range(6)] for row in range(2)]
+
+
+@tz.function
+def adds_a_total(earlier, later):
+    return earlier + tz.sum(later)
+
+
+@tz.function
+def branches(earlier, later):
+    return earlier if earlier > later else later
+
+
+@pytest.mark.parametrize(("combine", "reason"), [(adds_a_total, "elementwise"), (branches, "tz.where")])
+def test_a_function_that_is_not_elementwise_is_refused_at_its_line(combine, reason):
+    @tz.kernel
+    def run(x):
+        x[tz.span(0, 4)] = tz.scan(combine, x[tz.span(0, 4)])
+
+    with pytest.raises(tz.CompileError, match=reason) as raised:
+        run[1](np.zeros(4, np.float32))
+    assert raised.value.location.text.startswith("return earlier")
+
+
+@tz.kernel
+def recur_transposed(scale, shift, out):
+    rows, columns = tz.span(0, 128), tz.span(0, 256)
+    maps = Affine(scale[rows, columns].T, shift[rows, columns].T)
+    out[rows, columns] = tz.scan(compose, maps, 1).shift.T
+
+
+@slow
+def test_waves_that_hold_alternate_steps_do_not_exchange_the_whole_tile():
+    scale, shift = affine_maps((128, 256))
+    out = np.zeros_like(shift)
+    with running("simulated gfx942"):  # whose shared memory is a third of these tiles
+        recur_transposed[1](scale, shift, out)
+    np.testing.assert_array_equal(out, recurrence(scale, shift, 0))

@@ -24,6 +24,8 @@ def philox_words(seed, offsets):
         low, high = (seed + number * 0x9E3779B9) & mask, ((seed >> 32) + number * 0xBB67AE85) & mask
         a, b, c, d = (q >> 32) ^ b ^ low, q & mask, (p >> 32) ^ d ^ high, p & mask
     return np.array([a, b, c, d]).astype(np.uint32)
+
+
 # An associative function that does not commute: it composes maps h -> a * h + b, modulo 7.
 COMPOSE = "def compose(f, g):\n    return f[0] * g[0] % 7, (f[1] * g[0] + g[1]) % 7\n"
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from terrazzo.formats.dtypes import DType, float32, float64, int32, int64, integer_dtype
 from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.promotion import cast, coerce
 from terrazzo.lang.core.values import Value, describe
 from terrazzo.lang.errors import CompileError
@@ -18,6 +19,8 @@ from terrazzo.lang.ops.slices import concatenate, resized, take
 from terrazzo.lang.ops.tile_layouts import bits_of
 from terrazzo.lang.ops.tiles import full
 from terrazzo.lang.ops.vectors import permute, vector
+
+MAX_COMPARISONS = 10_000  # past this, LLVM would take minutes
 
 # The network. Each step compares the elements whose indices differ in some bits, and puts the lesser first.
 
@@ -31,6 +34,18 @@ def merge_steps(bits: Sequence[int], is_bitonic: bool = False) -> Iterator[Seque
 def sort_steps(bits: Sequence[int]) -> Iterator[Sequence[int]]:
     for count in range(1, len(bits) + 1):
         yield from merge_steps(bits[:count])
+
+
+def unrolled_steps(bits: Sequence[int], keys: Fields) -> list[Sequence[int]]:
+    """List the steps of a sort in registers, unless it is too long to compile."""
+    steps = list(sort_steps(bits))
+    if (count := len(steps) * len(keys[0])) > MAX_COMPARISONS:
+        raise CompileError(
+            f"this sort would take {count:,} comparisons in a thread's registers, and may take "
+            f"{MAX_COMPARISONS:,}; sort fewer elements at a time, or a tile with more threads",
+            current().location,
+        )
+    return steps
 
 
 def kept_of(own: Fields, other: Fields, is_upper: Any) -> Fields:
@@ -60,7 +75,7 @@ def _sorted(keys: Fields, axis: int) -> Fields:
     shape = keys[0].shape
     size, whole = shape[axis], 1 << (shape[axis] - 1).bit_length()
     if keys[0].type.is_vector:
-        return reduce(exchange_lanes, sort_steps(bits_of(whole)), keys)
+        return reduce(exchange_lanes, unrolled_steps(bits_of(whole), keys), keys)
     if size < whole:
         padding = resized(shape, axis, whole - size)
         keys = tuple(concatenate([key, full(padding, key.dtype.max, key.dtype)], axis) for key in keys)

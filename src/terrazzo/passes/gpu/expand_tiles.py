@@ -23,7 +23,7 @@ from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers, moved, s
 from terrazzo.passes.gpu.global_access import GlobalAccess
 from terrazzo.passes.gpu.placement import Placement, relayout
 from terrazzo.passes.gpu.reductions import expand_reduce
-from terrazzo.passes.gpu.scans import expand_ordered_reduce, expand_scan
+from terrazzo.passes.gpu.scans import depends_on_order, expand_ordered_reduce, expand_scan
 from terrazzo.passes.gpu.slices import Take
 from terrazzo.passes.gpu.sorting import expand_sort
 from terrazzo.passes.gpu.staging import Stages
@@ -168,7 +168,7 @@ class GpuExpander(TileExpander):
             self.replace(op, values[0])
 
     def expand_reduce(self, op: Op) -> None:
-        self.along_axis(op, expand_reduce if isinstance(op.attrs["combine"], str) else expand_ordered_reduce)
+        self.along_axis(op, expand_ordered_reduce if depends_on_order(op) else expand_reduce)
 
     def expand_scan(self, op: Op) -> None:
         self.along_axis(op, expand_scan)

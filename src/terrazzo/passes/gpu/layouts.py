@@ -20,6 +20,7 @@ from terrazzo.passes.gpu.atomics import is_packed
 from terrazzo.passes.gpu.dataflow import dot_operand_sources, uses_matrix_unit
 from terrazzo.passes.gpu.dot import A, C, DotPlan, use_larger_atoms
 from terrazzo.passes.gpu.placement import Transfer
+from terrazzo.passes.gpu.scans import depends_on_order, fit_to_scan
 from terrazzo.passes.gpu.slices import forward_links, register_bits
 from terrazzo.passes.gpu.staging import readers_of, transposing
 from terrazzo.passes.gpu.tile_access import contiguous_axis
@@ -128,14 +129,13 @@ class GpuLayouts(LayoutAssignment):
     def preferences(self) -> Iterator[tuple[Var, Layout]]:
         for dot in self.dots:
             yield from ((dot.operands[n], layout) for n, layout in _dot_layouts(dot).items() if n >= C)
-        for op in (each for each in self.ops if each.name in ("scan", "sort")):
-            type, along = op.result.type, axis_bits(op.result.type.shape, op.attrs["axis"])
-            if along and along[0] * type.dtype.itemsize >= _SECTOR_BYTES:
-                lanes, held = self.target.vector_bytes // type.dtype.itemsize, self.held[op.result]
-                coalesced = LinearLayout.of(
-                    coalesced_layout(type.shape, self.target.threads, lanes, held=held)
-                )
-                yield op.result, coalesced.nearest_first(along).layout
+        for op in filter(depends_on_order, self.ops):
+            for tile in op.operands if op.name == "reduce" else [op.result]:
+                shape, size = tile.type.shape, tile.type.dtype.itemsize
+                if (along := axis_bits(shape, op.attrs["axis"])) and along[0] * size >= _SECTOR_BYTES:
+                    lanes = self.target.vector_bytes // size
+                    rows = coalesced_layout(shape, self.target.threads, lanes, held=self.held[tile])
+                    yield tile, LinearLayout.of(rows).nearest_first(along).layout
         loads = [op for op in self.loads if op not in self.direct and "buffer" not in op.attrs]
         for op in sorted(loads, key=lambda op: -op.result.type.size):
             yield op.result, self._coalesced(op)
@@ -161,9 +161,11 @@ class GpuLayouts(LayoutAssignment):
             yield op.result, layout.layout
 
     def demands(self, op: Op) -> dict[int, Layout]:
-        if op.name == "reduce" and (held := [var for var in op.operands if var not in self.rematerialized]):
-            assert held[0].type.layout is not None
-            return {n: held[0].type.layout for n, var in enumerate(op.operands) if var in held}
+        held = [var for var in op.operands if var not in self.rematerialized]
+        if op.name in ("reduce", "scan") and held:
+            common = LinearLayout.of(held[0].type.layout)
+            common = fit_to_scan(common, op, self.target) if depends_on_order(op) else common
+            return {n: common.layout for n, var in enumerate(op.operands) if var in held}
         # A rematerialized tile is given a layout only where the operation implies none.
         given = {}
         for number in _taken_in_any_layout(op):

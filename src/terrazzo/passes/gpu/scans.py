@@ -15,14 +15,32 @@ from typing import Any, NamedTuple
 from terrazzo.formats.dtypes import int32
 from terrazzo.ir.nodes import Op
 from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.combiners import Fields, combined
 from terrazzo.lang.ops.grid import thread_id
-from terrazzo.lang.ops.tile_layouts import axis_bits
+from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
 from terrazzo.lang.ops.vectors import concat
 from terrazzo.passes.gpu.fragments import Fragments, Registers
 from terrazzo.passes.gpu.lanes import lane_bits, permute_lanes
 from terrazzo.passes.gpu.reductions import exchange, shared_position
 from terrazzo.passes.layout import LinearLayout, without_axis
+
+# The most elements that a thread should read from other waves, if another layout would need fewer.
+_MAX_GATHERED = 32
+
+
+def depends_on_order(op: Op) -> bool:
+    """Whether an operation goes along an axis in order, and so prefers neighbours in the same thread."""
+    return op.name in ("scan", "sort") or (op.name == "reduce" and not isinstance(op.attrs["combine"], str))
+
+
+def fit_to_scan(layout: LinearLayout, op: Op, target: Target) -> LinearLayout:
+    """Return the layout, unless waves would exchange so much in it that a conversion is cheaper."""
+    along = axis_bits(op.operands[0].type.shape, op.attrs["axis"])
+    waves = [bit for bit in layout.threads[len(bits_of(target.wave_size)) :] if bit in along]
+    left = [bit for bit in layout.values if bit not in along or bit > min(waves, default=0)]
+    is_worse = any(bit in along for bit in left) and 1 << len(left + waves) > _MAX_GATHERED
+    return layout.nearest_first(along) if waves and is_worse else layout
 
 
 class _Scanned(NamedTuple):

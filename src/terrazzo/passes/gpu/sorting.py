@@ -7,7 +7,7 @@ from typing import Any
 from terrazzo.ir.nodes import Op
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.ops.grid import thread_id
-from terrazzo.lang.ops.sorting import exchange_lanes, kept_of, sort_steps
+from terrazzo.lang.ops.sorting import exchange_lanes, kept_of, unrolled_steps
 from terrazzo.lang.ops.tile_layouts import axis_bits
 from terrazzo.lang.ops.vectors import concat, permute
 from terrazzo.passes.gpu.fragments import Fragments, Registers, shuffle
@@ -31,7 +31,7 @@ def expand_sort(op: Op, fragments: Fragments) -> list[Registers]:
     """The input's order does not matter, so the bits that are compared most are taken to be registers."""
     given, along = shared_position(op), axis_bits(op.operands[0].type.shape, op.attrs["axis"])
     keys, position = tuple(fragments.read(tile, given) for tile in op.operands), given.nearest_first(along)
-    for bits in sort_steps(along):
+    for bits in unrolled_steps(along, keys):
         in_values, in_threads = (
             [1 << weights.index(bit) for bit in bits if bit in weights]
             for weights in (position.values, position.threads)

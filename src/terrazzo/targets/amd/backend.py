@@ -15,8 +15,8 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 from terrazzo.targets.amd.hazards import AMD, LLVM_MAJOR
-from terrazzo.targets.amd.multiply_adds import find_multiply_adds
 from terrazzo.targets.amd.lanes import select_permutation
+from terrazzo.targets.amd.multiply_adds import find_multiply_adds
 from terrazzo.targets.backend import Resources
 from terrazzo.targets.gpu.assembly import Listing
 from terrazzo.targets.gpu.emitter import GpuEmitter
