@@ -97,6 +97,29 @@ def test_old_values(way):
 
 
 @tz.kernel
+def in_shared_memory(x, out):
+    local, rows, columns = tz.shared((3, 16), x.dtype), tz.span(0, 8), tz.span(0, 16)
+    tile, zero = x[rows, columns], rows[:, None] * 0
+    local[tz.span(0, 4), columns] = 0
+    tz.barrier()
+    tz.atomic_add(local, (rows * 0, columns), tile, order="relaxed")
+    tz.atomic_max(local, (zero + 1, columns[None, :]), tile, order="relaxed")
+    tz.atomic_exchange(local, (2, 1), x[0, 0], order="relaxed")
+    tz.atomic_min(local, (2, 2), x[0, 1] - 9)
+    out[tz.span(0, 4), columns] = local[tz.span(0, 4), columns]
+
+
+@tiers.slow
+@pytest.mark.parametrize("way", [None, "simulated sm_90", "emulated gfx942", "emulated gfx1250"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_floats_in_shared_memory(way, dtype):
+    x, out = np.random.default_rng(4).integers(-9, 9, (8, 16)).astype(dtype), np.zeros((3, 16), dtype)
+    with running(way):
+        in_shared_memory[1](x, out)
+    np.testing.assert_array_equal(out, [x.sum(0), x.max(0).clip(0), [0, x[0, 0], x[0, 1] - 9, *[0] * 13]])
+
+
+@tz.kernel
 def add_under_lock(x, total, lock, take: tz.Const[str], give: tz.Const[str], scope: tz.Const[str]):
     at = tz.span(0, 512)
     while tz.atomic_compare_exchange(lock, 0, 0, 1, order=take, scope=scope) != 0:

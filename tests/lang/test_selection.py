@@ -37,6 +37,7 @@ def select(x, cube, picks, out, n):
         cube[columns, first, first].T,
         tz.sum(x[p, tz.span(11, 4)], 2),
         x.load((n + 7, j), 9, mask=n < 2) + tz.zeros((8, 16), tz.int32),
+        x.load((i, 0), 9, mask=tz.span(n, 1) > 2) + tz.zeros((8, 16), tz.int32),
     )
     for number, tile in enumerate(tiles):
         out[number, whole[0], whole[1]] = tile
@@ -49,7 +50,7 @@ def test_loads_follow_numpy(way):
     cube = numbers.integers(-99, 99, (7, 10, 12), np.int32)[:, ::-1]
     p = numbers.integers(-1, 11, (8, 16), np.int32)
     for n in (1, 3):
-        out = np.zeros((13, 8, 16), np.int32)
+        out = np.zeros((14, 8, 16), np.int32)
         with running(way):
             select[1](x, cube, p, out, n)
         i, j, first, top = np.arange(n - 4, n + 4)[:, None], np.arange(2, 18), p[:, :1], p[0]
@@ -67,6 +68,7 @@ def test_loads_follow_numpy(way):
             loaded(cube, (j, first, first)),
             loaded(x, (p[..., None], np.arange(11, 15))).sum(2),
             loaded(x, (n + 7 + 0 * i, j), 9, n < 2),
+            loaded(x, (i, 0 * j), 9, n > 2),
         ]
         np.testing.assert_array_equal(out, expected)
 

@@ -146,7 +146,9 @@ class Selection:
         lasts = dict.fromkeys(gathered, first + len(common) - 1)
         lasts |= {axis: n + len(common) * (n >= first) for n, axis in enumerate(spans)}
         parts = [_Part.at(selectors[axis], modes[axis], last, rank) for axis, last in lasts.items()]
-        parts += [_Part.at(term, None, rank - 1, rank) for term in mask.terms]
+        for term in mask.terms:  # a single element has to lie on an axis that has an index
+            part = _Part.at(term, None, rank - 1, rank)
+            parts.append(part if term.type.size > 1 else part._replace(axes=parts[0].axes[:1]))
         self.axes: list[Axis] = []
         low = 0
         for high in range(1, rank + 1):
