@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from gpu_support import emulated
+from gpu_support import running
 from numpy.lib.stride_tricks import as_strided
+from tiers import slow
 
 import terrazzo as tz
 from terrazzo.host.provider import target_named
@@ -48,8 +49,9 @@ CASES = {
 }
 
 
+@pytest.mark.parametrize("way", ["emulated gfx942", pytest.param("simulated sm_90", marks=slow)])
 @pytest.mark.parametrize("case", CASES)
-def test_a_launch_takes_the_best_variant_whose_assumptions_hold(case):
+def test_a_launch_takes_the_best_variant_whose_assumptions_hold(case, way):
     x, first, variant = CASES[case]
     scale, out = aligned(17, skip=1), aligned(17, 32)
     with use_device(Picker(target_named("gfx942"))) as picker:
@@ -57,10 +59,26 @@ def test_a_launch_takes_the_best_variant_whose_assumptions_hold(case):
     assert picker.kernel.variant == variant
     padded = np.zeros((17, 48), np.float32)
     padded[: len(x), 8 : 8 + x.shape[1]] = x
-    for device in (emulated("gfx942"), tz.simulate("sm_90")):
-        with device:
-            scale_rows[2](x, scale, out := aligned(17, 32), first, 3)
-        np.testing.assert_allclose(out, padded[:, 8 + first :][:, :32] * scale[:, None] + 3, atol=1e-6)
+    with running(way):
+        scale_rows[2](x, scale, out, first, 3)
+    np.testing.assert_allclose(out, padded[:, 8 + first :][:, :32] * scale[:, None] + 3, atol=1e-6)
+
+
+def test_a_slice_with_loaded_bounds_is_still_near():
+    @tz.kernel
+    def negate_sequences(x: tz.Tensor, bounds: tz.Tensor):
+        tz.set_workgroup(64)
+        sequence = x[bounds[tz.program_id(0), 0] : bounds[tz.program_id(0), 1]]
+        sequence[tz.span(0, 16), tz.span(0, 32)] *= -1
+
+    x, bounds = aligned(30, 24), np.array([[1, 6], [9, 7], [-10, 2**40]])
+    (kernel,) = negate_sequences.report("gfx942")(x, bounds).kernels
+    assert len(kernel.specialized.function.near) == 2
+    expected = x.copy()
+    expected[np.r_[1:6, 20:30]] *= -1
+    with running("emulated gfx942"):
+        negate_sequences[3](x, bounds)
+    assert np.array_equal(x, expected)
 
 
 @pytest.mark.parametrize(

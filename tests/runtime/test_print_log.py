@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from gpu_builds import built
 from gpu_support import AMD_CHIPS, emulated
+from tiers import slow
 
 import terrazzo as tz
 
@@ -19,7 +20,9 @@ def report(x: tz.Tensor, n: int):
     tz.require(n != 7, "n is 7")
 
 
-@pytest.mark.parametrize("chip", AMD_CHIPS)
+@pytest.mark.parametrize(
+    "chip", [pytest.param(chip, marks=[slow] * (chip != "gfx942")) for chip in AMD_CHIPS]
+)
 def test_a_binary_prints_what_the_cpu_does(chip, capsys):
     report[1](X, -3)
     expected = capsys.readouterr().out
@@ -34,6 +37,7 @@ def test_what_was_printed_comes_before_a_failure(capsys):
     assert capsys.readouterr().out.endswith("done\n")
 
 
+@slow
 def test_a_full_log_says_that_it_dropped_output(capsys):
     @tz.kernel
     def chatter():

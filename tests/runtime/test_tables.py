@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from gpu_support import running
 from numpy.lib.stride_tricks import as_strided
+from tiers import slow
 
 import terrazzo as tz
 from terrazzo.host.provider import target_named
@@ -45,7 +46,7 @@ def test_each_tensor_keeps_its_own_sizes(way):
     check_sums(matrices(shapes), matrices(shapes, 1), way)
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [None, *(pytest.param(way, marks=slow) for way in WAYS[1:])])
 def test_each_tensor_keeps_its_own_strides(way):
     a, b, c, d = matrices([(7, 9)] * 4)
     untouched = d[:, -1].copy()
@@ -135,6 +136,7 @@ def test_a_graph_outlives_its_table_and_a_copy_has_its_own_tensors():
     assert (a.tolist(), copied[0].tolist()) == ([0, 0, 1, 0], [1, 0, 1, 0])
 
 
+@slow
 def test_tuning_checks_and_restores_a_tables_tensors():
     tuned, shapes = tz.autotune({"size": [16, 2]}, progress=False)(add_to_each), [(3, 8), (9, 5)]
     with pytest.MonkeyPatch.context() as patch:
