@@ -68,3 +68,22 @@ def test_sums_and_products_as_multiply_adds(chip):
     assembly = combine.report(chip)(h, singles, out).assembly
     assert "v_fma_mix_f32" in assembly
     assert "v_sub_f32" not in assembly or chip == "gfx1201"
+
+
+@tz.kernel
+def unpack(words, out):
+    thread, order = tz.thread_id(), tz.vector((0, 4, 1, 5, 2, 6, 3, 7), tz.int32)
+    for row, shifts in enumerate((order * 4, order * 4 + 4, order * 2)):
+        codes = tz.splat(words.unchecked()[thread], 8) >> shifts & 15
+        out.unchecked()[row, thread, tz.lanes(0, 8)] = codes.to(tz.float32)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_nibbles_as_floats(chip):
+    words = np.random.default_rng(0).integers(-(2**31), 2**31, 256, np.int32)
+    out, order = np.zeros((3, 256, 8), np.float32), np.array([0, 4, 1, 5, 2, 6, 3, 7])
+    with emulated(chip):
+        unpack[1](words, out)
+    shifts = np.array([order * 4, order * 4 + 4, order * 2])
+    np.testing.assert_array_equal(out, words[:, None].astype(np.int64) >> shifts[:, None] & 15)
+    assert "v_cvt_f32_ubyte3" in unpack.report(chip)(words, out).assembly

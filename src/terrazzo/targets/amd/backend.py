@@ -8,18 +8,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from terrazzo.diagnostics import warn_once
-from terrazzo.formats.dtypes import bool_, float16, int32, int64
+from terrazzo.formats.dtypes import bool_, int32, int64
 from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.types import Type
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
+from terrazzo.targets.amd.arithmetic import ArithmeticEmitter
 from terrazzo.targets.amd.hazards import AMD, LLVM_MAJOR
 from terrazzo.targets.amd.lanes import select_permutation
-from terrazzo.targets.amd.multiply_adds import find_multiply_adds
 from terrazzo.targets.backend import Resources
 from terrazzo.targets.gpu.assembly import Listing
-from terrazzo.targets.gpu.emitter import GpuEmitter
 from terrazzo.targets.gpu.target import kernel_symbol
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
 from terrazzo.targets.llvm import codegen
@@ -169,14 +168,12 @@ def _buffer_types(vector: Type, count: int) -> tuple[str, str, str]:
     )
 
 
-class AmdEmitter(GpuEmitter):
+class AmdEmitter(ArithmeticEmitter):
     device_scope, workgroup_scope, private_pointer = "agent", "workgroup", "ptr addrspace(5)"
 
     def __init__(self, kernel: Function, target: Target, buffer_flags: int) -> None:
         super().__init__(kernel, target)
         self.buffer_flags = buffer_flags
-        packs = not target.features.isdisjoint(("cdna", "gfx1250"))
-        self.multiply_adds = find_multiply_adds(kernel, packs=packs)
 
     @property
     def is_gfx12(self) -> bool:
@@ -222,49 +219,10 @@ attributes #1 = {{convergent nounwind {listed}}}
         size, thread = self.target.wave_size, self.let("call i32 @llvm.amdgcn.workitem.id.x()")
         wave = self.let(f"udiv i32 {self.let(f'call i32 @llvm.amdgcn.readfirstlane(i32 {thread})')}, {size}")
         self.do(f"%wave = zext i32 {self.let(f'and i32 {wave}, {self.kernel.threads // size - 1}')} to i64")
-        # LLVM would turn a multiply-add with a constant that it can see back into a sum or a product.
-        for name, value in (("minus.one", -1.0), ("minus.zero", -0.0)) if self.multiply_adds else ():
-            self.do(f'%{name} = call float asm "", "=s,0"(float {value}) nounwind willreturn memory(none)')
         return super().module_text(symbol)
-
-    def operation(self, op: Op) -> str | None:
-        if (form := self.multiply_adds.get(op)) is None:
-            return super().operation(op)
-        type = op.result.type
-
-        def term(var: Var | None, negative: str, sign: int) -> Var:
-            if var is None:
-                var, sign = self.bind(Type(type.dtype), negative), -sign
-                if type.shape:
-                    var = self.bind(type, self.emit_broadcast(Op("broadcast", [var], op.results)))
-            return var if sign > 0 else self.bind(type, self.let(f"fneg {self.typed(var)}"))
-
-        terms = form.a, term(form.b, "%minus.one", form.signs[0]), term(form.c, "%minus.zero", form.signs[1])
-        if form.is_mixed:
-            return self.each_lane("call float @llvm.fma.f32({})", *terms)
-        return super().operation(Op("fma", list(terms), op.results))
 
     def emit_wave_id(self, op: Op) -> str:
         return "%wave"
-
-    def approximation(self, function: str) -> str:
-        name = {"log2": "log", "reciprocal": "rcp", "rsqrt": "rsq"}.get(function, function)
-        return f"amdgcn.{name}.f32"
-
-    def emit_cast(self, op: Op) -> str:
-        """LLVM would fuse a product's rounding to float16 into a multiply-add of +0, and lose -0's sign."""
-        is_constant = not self.values[op.operands[0]].startswith("%")
-        if op.result.type.dtype is float16 and not self.kernel.fast_math and not is_constant:
-            (floats,) = op.operands
-            op = Op("cast", [self.bind(floats.type, self.opaque(floats))], op.results)
-        return super().emit_cast(op)
-
-    def opaque(self, floats: Var) -> str:
-        """Pass float32 values through empty inline assembly, which hides their origin from LLVM.
-
-        `llvm.arithmetic.fence` is meant for this, but LLVM 22 cannot select it on a wave-uniform value.
-        """
-        return self.each_lane('call float asm "", "=v,0"({}) nounwind memory(none)', floats)
 
     def shuffle_word(self, word: str, lane: str) -> str:
         if lane.isdigit():
