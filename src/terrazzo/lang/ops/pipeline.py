@@ -158,8 +158,11 @@ class Stage(NamedTuple):
 
     height: int
     width: int
-    padding: int
-    swizzle: Callable[[Any], Any]  # of byte offsets; it is its own inverse
+    padding: int = 0
+    # Threads take the chunks in turn. From a chunk's offset in that order: its offset in the row-major
+    # tile, by a map that distributes over XOR, and its offset in the buffer.
+    source_of: Callable[[Any], Any] = _PLAIN
+    place_of: Callable[[Any], Any] = _PLAIN
 
     @property
     def chunks(self) -> int:
@@ -211,7 +214,7 @@ def _lay_out(feed: Feed, atom: CopyAtom | None) -> tuple[Stage, Layout, Swizzle 
         if feed.layout is None and width <= MAX_PADDED_ROW_BYTES:
             padding = _best_padding(target, _reads(target, layout, dtype, feed.axis), width)
             layout = Layout(feed.shape, ((width + padding) // dtype.itemsize, 1))
-        return Stage(max(rows, target.threads // target.wave_size), width, padding, _PLAIN), layout, None
+        return Stage(max(rows, target.threads // target.wave_size), width, padding), layout, None
     swizzle = _PLAIN
     if target.banks is not None:
         swizzle = _best_swizzle(target.banks, _reads(target, layout, dtype, feed.axis), rows * width)

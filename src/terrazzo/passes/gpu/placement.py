@@ -12,7 +12,7 @@ from terrazzo.ir.types import vector_type
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import branch
 from terrazzo.lang.core.values import Value, emit, perform
-from terrazzo.lang.hardware.atoms import MatrixLoad
+from terrazzo.lang.hardware.atoms import CHUNK_BYTES, MatrixLoad
 from terrazzo.lang.hardware.banks import WORD_BYTES
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.grid import thread_id
@@ -169,14 +169,42 @@ class Traffic(NamedTuple):
             lost += count * size * banks.conflicts(addresses, size, writes)
         return lost
 
+    def _phase_bits(self, run: Sequence[int]) -> list[int]:
+        """List the bits that tell apart lanes which the banks may serve together."""
+        lanes = (bit for each, _, _ in self._transfers(run) for bit in each.addressed.threads[:_PHASE_BITS])
+        return list(dict.fromkeys(filter(None, lanes)))
+
+    def padded(self, first: Sequence[int], bits: Sequence[int], block: int, room: int) -> Arrangement:
+        """Arrange a tile in whole blocks of `block` elements, with gaps between, in at most `room` elements.
+
+        `first` are the lowest bits. The bits that lanes differ in fill the rest of a line of banks, and
+        then number the blocks, each of which starts in the bank that suits.
+        """
+        banks, chunk = current().target.banks, CHUNK_BYTES // self.dtype.itemsize
+        assert banks is not None
+        line, run = (
+            banks.count_for_wide_reads * WORD_BYTES // self.dtype.itemsize,
+            first[: len(bits_of(chunk))],
+        )
+        order = list(dict.fromkeys([*first, *self._phase_bits(run), *bits]))
+        outer = order[len(bits_of(line)) :][: len(bits) - len(bits_of(block))]
+        places, span = dict(Arrangement.in_order([bit for bit in order if bit not in outer]).places), block
+        for number, bit in enumerate(outer):
+            most = (room >> len(outer) - number - 1) - span
+            places[bit] = min(
+                range(span, min(span + line, most + 1), chunk),
+                key=lambda place: self.lost_cycles(Arrangement({**places, bit: place}), run),
+            )
+            span += places[bit]
+        return Arrangement(places)
+
     def swizzled(self, order: Sequence[int], run_bits: int) -> Arrangement:
         """Swizzle a tile whose bits lie in `order`, keeping runs whole. Each bit's flip is chosen in turn."""
         banks, best = current().target.banks, Arrangement.in_order(order)
         assert banks is not None
         line, run = banks.count_for_wide_reads * WORD_BYTES // self.dtype.itemsize, order[:run_bits]
-        lanes = [bit for each, _, _ in self._transfers(run) for bit in each.addressed.threads[:_PHASE_BITS]]
         least = self.lost_cycles(best, run)
-        for bit in dict.fromkeys(bit for bit in lanes if best.places.get(bit, 0) >= line):
+        for bit in (bit for bit in self._phase_bits(run) if best.places[bit] >= line):
             kept = best.flips
             for flip in sorted(range(1 << run_bits, line, 1 << run_bits), key=int.bit_count):
                 tried = best._replace(flips={**kept, bit: flip})
@@ -194,10 +222,7 @@ class Traffic(NamedTuple):
         # Of two runs that take as many instructions, the shorter leaves more room for the swizzle.
         prefixes = (run[:length] for run in runs for length in range(len(run) + 1))
         run = min(prefixes, key=lambda run: (sum(count for *_, count in self._transfers(run)), len(run)))
-        lanes = [
-            bit for each, _, _ in self._transfers(run) for bit in each.addressed.threads[:_PHASE_BITS] if bit
-        ]
-        return self.swizzled(list(dict.fromkeys([*run, *lanes, *bits])), len(run))
+        return self.swizzled(list(dict.fromkeys([*run, *self._phase_bits(run), *bits])), len(run))
 
 
 def relayout(read: Reader, source: LinearLayout, wanted: LinearLayout, dtype: DType) -> Registers:

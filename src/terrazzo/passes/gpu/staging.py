@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 from functools import partial
 
-from terrazzo.formats.dtypes import int32, uint32
+from terrazzo.formats.dtypes import int32, uint32, uint64
 from terrazzo.ir.nodes import Op
+from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.promotion import cast
 from terrazzo.lang.core.values import Value
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES
 from terrazzo.lang.ops.maths import minimum
 from terrazzo.lang.ops.pipeline import PADDINGS, Stage
-from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
+from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, mode_of
 from terrazzo.lang.ops.views import byte_view
 from terrazzo.passes.gpu.analysis import KnownValues
 from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers
-from terrazzo.passes.gpu.placement import Arrangement, Placement, Traffic, xor_of
+from terrazzo.passes.gpu.placement import Arrangement, Placement, Traffic
 from terrazzo.passes.layout import LinearLayout
 from terrazzo.passes.pipelining.copies import Source, start_copy
 from terrazzo.passes.rewriting import AccessOperands
@@ -74,7 +75,7 @@ class Stages:
         return lambda position: Registers(placement.read(position))(position)
 
     def _arrange_copy(self, op: Op) -> tuple[Arrangement, Stage]:
-        """A copy keeps rows whole. It swizzles their 16-byte chunks, or else pads them."""
+        """Pad a copied tile. Unlike a swizzle, that leaves each reader one address to move between stages."""
         shape, along, itemsize = op.attrs["shape"], op.attrs["along"], op.operands[0].type.dtype.itemsize
         columns, rows = axis_bits(shape, along), axis_bits(shape, 1 - along)
         traffic, height, width = self._traffic(op), shape[1 - along], shape[along] * itemsize
@@ -85,19 +86,25 @@ class Stages:
                 return Arrangement(dict(zip(columns + rows, places, strict=True)))
 
             padding = min(PADDINGS, key=lambda each: traffic.lost_cycles(padded(each)))
-            return padded(padding), Stage(height, width, padding, lambda place: place)
-        arrangement = traffic.swizzled(columns + rows, len(bits_of(CHUNK_BYTES // itemsize)))
-        flips = [0] * len(bits_of(itemsize)) + [
-            arrangement.flips.get(bit, 0) * itemsize for bit in columns + rows
-        ]
-        return arrangement, Stage(height, width, 0, lambda place: place ^ xor_of(flips, place))
+            return padded(padding), Stage(height, width, padding)
+        line = columns[: len(bits_of(_CACHE_LINE_BYTES // itemsize))]
+        block = current().target.wave_size * CHUNK_BYTES // itemsize
+        arrangement = traffic.padded(line, columns + rows, block, op.attrs["size"] // itemsize)
+        in_source, within = Arrangement.in_order(columns + rows), bits_of(itemsize)
+        sources, places = (
+            mode_of([*within, *(each * itemsize for each in to.weights(list(arrangement.places)))])
+            for to in (in_source, arrangement)
+        )
+        return arrangement, Stage(height, width, source_of=sources, place_of=places)
 
     def copy(self, op: Op) -> None:
-        """Copy a tile of a near view, which is aligned, from a start that is not negative."""
+        """Copy a tile of a near view, which is aligned and does not straddle the view's start."""
         self.arrangements[op.attrs["buffer"]], stage = self._arrange_copy(op)
         (buffer, *axes, _), atom, along = AccessOperands.of(op), op.attrs["atom"], op.attrs["along"]
         starts, extents, strides = ([self.known.value(each[n]) for n in (1 - along, along)] for each in axes)
-        top, left = (cast(minimum(*pair), int32) for pair in zip(starts, extents, strict=True))
+        # Unsigned, a tile before the view's start counts as one past its end.
+        pairs = zip(starts, extents, strict=True)
+        top, left = (cast(minimum(cast(a, uint64), cast(b, uint64)), int32) for a, b in pairs)
         rows, columns, stride = (cast(each, int32) for each in (*extents, strides[0]))
         itemsize = buffer.type.dtype.itemsize
         start = byte_view(Value(op.operands[0]), cast((top * stride + left) * itemsize, uint32))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import xor
 from typing import Any, NamedTuple
 
 from terrazzo.formats.dtypes import int32, int64
@@ -29,22 +30,24 @@ class Source(NamedTuple):
     multicast: Any = 0
 
 
+def _turns(stage: Stage) -> range:
+    return range(0, stage.chunks * CHUNK_BYTES, current().target.threads * CHUNK_BYTES)
+
+
 def chunk_places(stage: Stage, thread: Any) -> list[Any]:
     """Trace the byte offsets in the buffer of the 16-byte chunks that a thread copies."""
-    threads = current().target.threads
-    return [(turn * threads + thread) * CHUNK_BYTES for turn in range(stage.chunks // threads)]
+    own = stage.place_of(thread * CHUNK_BYTES)
+    return [own + stage.place_of(turn) for turn in _turns(stage)]
 
 
 def chunk_operands(stage: Stage, source: Source) -> list[tuple[Tensor, Any, Any]]:
     """Trace an atom's (source, offset, bound) for each of this thread's chunks.
 
-    Direct copies fill the buffer in order, so it is the source that is swizzled.
+    Direct copies fill the buffer in order, so it is the source that is permuted.
     """
-    operands, own = [], stage.swizzle(cast(thread_id(), int32) * CHUNK_BYTES)
-    for turn in map(stage.swizzle, chunk_places(stage, 0)):  # a swizzle distributes over XOR
-        row, column = (
-            a ^ b for a, b in zip(divmod(own, stage.width), divmod(turn, stage.width), strict=True)
-        )
+    operands, own = [], divmod(stage.source_of(cast(thread_id(), int32) * CHUNK_BYTES), stage.width)
+    for turn in map(stage.source_of, _turns(stage)):
+        row, column = map(xor, own, divmod(turn, stage.width))
         offset = row * cast(source.stride, int32) + column
         if source.rows is not None:
             offset = where(row < source.rows, offset, _OUTSIDE)

@@ -155,12 +155,15 @@ def _is_copyable(load: Op, along: int, known: KnownValues) -> bool:
     return (
         min(alignment, known.divisor(load.operands[0])) >= CHUNK_BYTES
         and load.operands[1] in known.zeros
-        and all(known.bounds(start, at=load)[0] >= 0 for start in starts)
+        and all(
+            known.divisor(start) >= size or known.bounds(start, at=load)[0] >= 0
+            for start, size in zip(starts, tile.type.shape, strict=True)
+        )
     )
 
 
 def _copied(buffer: _Buffer, known: KnownValues, target: Target) -> _Buffer:
-    """Give a buffer the chip's best asynchronous copy that can fill it, if there is one."""
+    """Give a buffer the chip's best asynchronous copy that can fill it, if there is one, and room to pad."""
     load, along = buffer.load, contiguous_axis(buffer.load, known)
     is_near = load.attrs.get("near") and load.attrs["checked"]
     if along is None or not is_near or not _is_copyable(load, along, known):
@@ -172,7 +175,7 @@ def _copied(buffer: _Buffer, known: KnownValues, target: Target) -> _Buffer:
     has_row_a_wave = rows * target.wave_size >= target.threads
     for atom in (each for each in target.copy_atoms if each.is_asynchronous):
         if atom.kind != "tile" and rows * width >= target.threads * CHUNK_BYTES:
-            return buffer._replace(atom=atom, along=along)
+            return buffer._replace(atom=atom, along=along, size=_aligned(buffer.size * 17 // 16 + 1))
         if atom.kind == "tile" and width <= MAX_PADDED_ROW_BYTES and has_row_a_wave:
             return buffer._replace(atom=atom, along=along, size=_aligned(rows * (width + max(PADDINGS))))
     return buffer
@@ -221,7 +224,12 @@ class _Pipeliner:
             copy, buffer = cloned(op, copies), self.buffers.get(op) if fetches else None
             if buffer is not None and buffer.atom is not None:
                 operands = [copy.operands[0], self.pointer(op, stage).var, *copy.operands[2:]]
-                attrs = {"atom": buffer.atom, "shape": op.result.type.shape, "along": buffer.along}
+                attrs = {
+                    "atom": buffer.atom,
+                    "shape": op.result.type.shape,
+                    "along": buffer.along,
+                    "size": buffer.size,
+                }
                 builder.emit("stage_copy", operands, buffer=buffer.number, **attrs)
                 return
             builder.block.ops.append(copy)
