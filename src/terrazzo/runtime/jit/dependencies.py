@@ -89,7 +89,9 @@ class Dependencies:
         seen: dict[int, tuple[int, object]] = {}
         while pending:
             value = pending.pop()
-            if isinstance(value, _PLAIN) and not isinstance(value, Enum):
+            # A GPU's atoms hold thousands of integers, which are quicker to take a tuple at a time.
+            is_integers = type(value) is tuple and {int}.issuperset(map(type, value))
+            if is_integers or (isinstance(value, _PLAIN) and not isinstance(value, Enum)):
                 yield type(value).__name__, repr(value)
             elif id(value) in seen:
                 yield seen[id(value)][0]
