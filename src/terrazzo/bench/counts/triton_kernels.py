@@ -48,10 +48,10 @@ def attention(
     for start in range(0, first + BLOCK_M, BLOCK_N):
         keys = start + tl.arange(0, BLOCK_N)
         at, inside = keys[:, None] * per_token + features, keys[:, None] < tokens
-        scores = tl.dot(queries, tl.load(k + at, inside, 0.0).T) * scale
+        scores = tl.dot(queries, tl.load(k + at, inside, 0.0).T) * (scale * LOG2_E)
         scores = tl.where(keys[None, :] <= rows[:, None], scores, float("-inf"))
         previous, row_max = row_max, tl.maximum(row_max, tl.max(scores, 1))
-        weights, decay = tl.exp(scores - row_max[:, None]), tl.exp(previous - row_max)
+        weights, decay = tl.exp2(scores - row_max[:, None]), tl.exp2(previous - row_max)
         row_sum = row_sum * decay + tl.sum(weights, 1)
         acc = tl.dot(weights.to(queries.dtype), tl.load(v + at, inside, 0.0), acc * decay[:, None])
     tl.store(out + rows[:, None] * per_token + features, acc / row_sum[:, None], rows[:, None] < tokens)
