@@ -32,6 +32,21 @@ def uses_matrix_unit(op: Op) -> bool:
     return op.name == "dot" and op.attrs["atom"].threads > 1
 
 
+def operand_work(dot: Op, ops: Sequence[Op]) -> list[int]:
+    """Weigh the work for an element of a and of b: 1 to read it, and more if it is decoded from a stage."""
+    definitions, works = {op.result: op for op in ops if op.results}, []
+    for operand in dot.operands[:2]:
+        chain = [definitions[operand]] if operand in definitions else []
+        for op in chain:  # it grows
+            if op.name in VIEWS or SPECS[op.name].is_elementwise:
+                chain += {definitions[var] for var in op.operands if var in definitions}.difference(chain)
+        steps = sum(
+            SPECS[op.name].is_elementwise and op.result.type.size == operand.type.size for op in chain
+        )
+        works.append(1 + steps * any(op.name == "stage_read" for op in chain))
+    return works
+
+
 def dot_operand_sources(ops: Sequence[Op]) -> set[Var]:
     """Find the tiles that become a matrix unit's a or b through views and elementwise operations alone."""
     found: set[Var] = set()

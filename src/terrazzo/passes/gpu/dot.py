@@ -117,10 +117,19 @@ class DotPlan:
     batch: int
 
     @classmethod
-    def of(cls, dot: Op, target: Target, *, rows_first: bool, held: Sequence[int] = ()) -> DotPlan:
+    def of(
+        cls,
+        dot: Op,
+        target: Target,
+        *,
+        rows_first: bool,
+        held: Sequence[int] = (),
+        work: Sequence[int] = (1, 1),
+    ) -> DotPlan:
         """Plan a dot. `rows_first` keeps rows within a wave, for a result that is reduced or reused.
 
-        The result's bits in `held` go to waves last.
+        The result's bits in `held` go to waves last. `work` weighs an element of a and of b: waves
+        repeat what they do for the operand that they share.
         """
         atom, (rows, columns), k_size = (
             dot.attrs["atom"],
@@ -140,7 +149,7 @@ class DotPlan:
 
         def urgency(bit: Bit) -> tuple[bool, bool, int]:
             is_first = bit.direction == M and (rows_first or bit.weight >= rows // batch)
-            return bit not in kept, is_first, bit.weight
+            return bit not in kept, is_first, bit.weight * work[bit.direction]
 
         spare.sort(key=urgency, reverse=True)
         groups = (spare + [Bit(M, 0)] * target.threads)[: len(bits_of(target.threads // atom.threads))]

@@ -12,12 +12,13 @@ from collections.abc import Iterator, Sequence
 
 from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.spec import SPECS
+from terrazzo.ir.types import Type
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, coalesced_layout
 from terrazzo.layout import Layout
 from terrazzo.passes.gpu.analysis import KnownValues
 from terrazzo.passes.gpu.atomics import is_packed
-from terrazzo.passes.gpu.dataflow import dot_operand_sources, uses_matrix_unit
+from terrazzo.passes.gpu.dataflow import dot_operand_sources, operand_work, uses_matrix_unit
 from terrazzo.passes.gpu.dot import A, C, DotPlan, use_larger_atoms
 from terrazzo.passes.gpu.placement import Transfer
 from terrazzo.passes.gpu.scans import depends_on_order, fit_to_scan
@@ -54,7 +55,8 @@ class GpuLayouts(LayoutAssignment):
         if is_plain:
             use_larger_atoms(list(filter(uses_matrix_unit, self.dots)), target, rows_first=rows_first)
         for dot in self.dots:
-            dot.attrs["plan"] = DotPlan.of(dot, target, rows_first=rows_first, held=self.held[dot.result])
+            held, work = self.held[dot.result], operand_work(dot, self.ops) if is_plain else (1, 1)
+            dot.attrs["plan"] = DotPlan.of(dot, target, rows_first=rows_first, held=held, work=work)
         for op in self.ops:
             if op.name == "atomic_tile" and is_packed(op):  # worth a conversion: single halves need a loop
                 self.groups.suggest(op.result, self._coalesced(op))
@@ -75,26 +77,20 @@ class GpuLayouts(LayoutAssignment):
         super().run()
         blocks = {op: block for each in self.ops for block in each.blocks for op in block.ops}
         for load in self.direct:
-            coalesced = self._coalesced(load)
-            if (
-                self._instructions(load, load.result.type.layout)
-                > 2 * self._instructions(load, coalesced) + 2
-            ):
-                ops, loaded = (
-                    blocks.get(load, self.function.body).ops,
-                    Var(load.result.type.with_layout(coalesced)),
-                )
-                ops.insert(ops.index(load) + 1, Op("convert", [loaded], load.results, location=load.location))
-                load.results = [loaded]
+            coalesced = load.result.type.with_layout(self._coalesced(load))
+            if self._instructions(load, load.result.type) > 2 * self._instructions(load, coalesced) + 2:
+                convert = Op("convert", [Var(coalesced)], load.results, location=load.location)
+                load.results, ops = list(convert.operands), blocks.get(load, self.function.body).ops
+                ops.insert(ops.index(load) + 1, convert)
 
     def _along(self, access: Op) -> list[int]:
         """Return the bits of an access's tile along which memory is contiguous."""
         axis = contiguous_axis(access, self.known)
         return [] if axis is None else axis_bits(AccessOperands.of(access).tile.type.shape, axis)
 
-    def _instructions(self, load: Op, layout: Layout | None) -> int:
-        position = LinearLayout.of(layout)
-        run = Transfer.of(self.target, position, self._along(load), load.result.type.dtype, reads=False)
+    def _instructions(self, load: Op, type: Type) -> int:
+        position = LinearLayout.of(type.layout)
+        run = Transfer.of(self.target, position, self._along(load), type.dtype, reads=False)
         return 1 << len(position.values) - len(run.held.values)
 
     def find_rematerialized(self) -> set[Var]:
@@ -150,15 +146,20 @@ class GpuLayouts(LayoutAssignment):
             lanes = self.target.vector_bytes // tile.type.dtype.itemsize
             yield tile, coalesced_layout(tile.type.shape, self.target.threads, lanes, held=self.held[tile])
         readers = readers_of(self.ops)
-        for op in (each for each in self.loads if "buffer" in each.attrs):
-            layout = LinearLayout.of(self._coalesced(op))
-            if reader := next(
-                filter(None, (self.groups.layout(each.result) for each in readers[op.attrs["buffer"]])), None
-            ):
-                layout = transposing(
-                    layout, self._along(op), LinearLayout.of(reader), op.result.type.dtype.itemsize
-                )
-            yield op.result, layout.layout
+        for load in (each for each in self.loads if "buffer" in each.attrs):
+            yield load.result, self._staged(load, readers[load.attrs["buffer"]]).layout
+
+    def _staged(self, load: Op, reads: list[Op]) -> LinearLayout:
+        """Choose how threads hold a tile on its way to shared memory, to suit a read that cannot be wide."""
+        layout, along, dtype = (
+            LinearLayout.of(self._coalesced(load)),
+            self._along(load),
+            load.result.type.dtype,
+        )
+        for reader in map(LinearLayout.of, filter(None, (self.groups.layout(each.result) for each in reads))):
+            if not Transfer.of(self.target, reader, along, dtype, reads=True).held.values:
+                return transposing(layout, along, reader, dtype.itemsize)
+        return layout
 
     def demands(self, op: Op) -> dict[int, Layout]:
         held = [var for var in op.operands if var not in self.rematerialized]

@@ -40,6 +40,7 @@ from terrazzo.passes.gpu.dataflow import Tensors, dot_operand_sources, uses_matr
 from terrazzo.passes.gpu.fragments import moved
 from terrazzo.passes.gpu.tile_access import contiguous_axis
 from terrazzo.passes.layout import VIEWS
+from terrazzo.passes.pipelining.resident import keep_operands_resident
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 from terrazzo.passes.rewriting import AccessOperands, cloned, passing_arm, remove_dead_code
 
@@ -349,9 +350,8 @@ def pipeline_loops(function: Function, target: Target) -> None:
     known, tensors, numbers = KnownValues(function), Tensors(ops), count()
     allocations = [op for op in ops if op.name == "alloc" and op.result.type.space == "shared"]
     taken = sum(_aligned(op.attrs["size"] * op.result.type.dtype.itemsize) for op in allocations)
-    pipeliners, size = dict[Op, _Pipeliner](), 0
+    pipeliners, size, budget = dict[Op, _Pipeliner](), 0, target.shared_bytes - taken - _SPARE_BYTES
     for body in (_Body(loop, tensors) for loop in loops):
-        budget = target.shared_bytes - taken - _SPARE_BYTES
         if buffers := _choose_buffers(function, target, body, known, numbers, budget):
             pipeliners[body.loop], size = _Pipeliner(body, buffers), max(size, _total_bytes(buffers))
     builder = Builder(function, target)
@@ -366,4 +366,5 @@ def pipeline_loops(function: Function, target: Target) -> None:
                 pipeliners[loop].run(memory)
             at = block.ops.index(loop)
             block.ops[at:at] = before.ops
+    keep_operands_resident(function, target, loops, numbers, budget - size)
     remove_dead_code(function)
