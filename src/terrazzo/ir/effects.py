@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from terrazzo.ir.nodes import Function, Op, Var
 
-ATOMICS = {"atomic", "atomic_tile"}
+ATOMICS = {"atomic", "atomic_buffer", "atomic_tile"}
 _WRITES = {"store", "store_part", "scatter", "store_buffer", "store_tile", *ATOMICS}
 _MOVES = ("offset", "bitcast", "rebase")
 _READS = {"load", "load_part", "gather", "load_buffer", "load_tile", "stage_copy"}

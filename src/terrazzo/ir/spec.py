@@ -143,7 +143,9 @@ LIBRARY_FUNCTIONS = (*EXPONENTIALS, *TRIGONOMETRY)
 
 SPECS: dict[str, Spec] = {
     "const": Spec("`value` in every element, or a tuple of a vector's elements", lambda i, o, a: not i),
-    "add": _arithmetic("a + b; integers wrap", 2, *_NUMBERS),
+    "add": _arithmetic(
+        "a + b; integers wrap, but not as signed or unsigned if the sum is `in_range`", 2, *_NUMBERS
+    ),
     "sub": _arithmetic("a - b; integers wrap", 2, *_NUMBERS),
     "mul": _arithmetic("a * b; integers wrap", 2, *_NUMBERS),
     "div": _arithmetic("a / b; integers round to zero, and need a result that exists", 2, *_NUMBERS),
@@ -314,6 +316,11 @@ SPECS: dict[str, Spec] = {
         lambda i, o, a: _accesses_buffer(*i, *o),
     ),
     "store_buffer": Spec("as load_buffer, then the vector", lambda i, o, a: _accesses_buffer(*i), True),
+    "atomic_buffer": Spec(
+        "as store_buffer, but an atomic addition of one word, which fences order; gives the old value",
+        lambda i, o, a: _accesses_buffer(*i) and o == i[3:] and i[1].is_scalar,
+        has_effects=True,
+    ),
     "prefetch": Spec("a hint, harmless at any address", lambda i, o, a: i[0].is_pointer, True),
     "atomic": Spec(
         "`combine` (or exchange, compare_exchange) into memory, with an `order` in a `scope`; "

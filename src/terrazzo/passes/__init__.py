@@ -70,6 +70,7 @@ def _lower(function: Function, target: Target, *, pipelines: bool = True) -> Non
     from terrazzo.passes.cpu.dot import CpuLayouts
     from terrazzo.passes.cpu.expand_tiles import CpuExpander
     from terrazzo.passes.gpu.expand_tiles import GpuExpander
+    from terrazzo.passes.gpu.global_access import StartClamper
     from terrazzo.passes.gpu.layouts import GpuLayouts
     from terrazzo.passes.gpu.synchronization import (
         BarrierInserter,
@@ -92,6 +93,7 @@ def _lower(function: Function, target: Target, *, pipelines: bool = True) -> Non
     # Folding could remove a kernel's only question about its thread, which would make it a plain one.
     if target.is_gpu and not asks_for_threads(list(function.body.walk())):
         simplify(function)
+        StartClamper(function, target).run()
     FeedLowering(function, target).run()
     remove_dead_code(function)
     if target.is_gpu:

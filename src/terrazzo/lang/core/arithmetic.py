@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from terrazzo.formats.dtypes import bool_, float32, float64, int64, integer_dtype
 from terrazzo.ir.types import Type
+from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import check
 from terrazzo.lang.core.promotion import (
     cast,
@@ -79,6 +81,19 @@ def where(condition: Any, then: Any, otherwise: Any) -> Any:
     type, weak = common_type([condition, then, otherwise])
     operands = coerce(condition, type.with_dtype(bool_)), coerce(then, type), coerce(otherwise, type)
     return Value(emit("select", operands, type).var, weak)
+
+
+def proves_ranges() -> bool:
+    """Whether passes will find the ranges of the integers that are being traced, as in a GPU's kernels."""
+    return current().target.is_gpu and current().function.kind == "kernel"
+
+
+def if_proven(condition: Any, quick: Callable[[], Any], general: Callable[[], Any]) -> Any:
+    """`general()`, or the equal scalar `quick()` if ranges show at compile time that the condition holds."""
+    if is_constant(condition):
+        return quick() if condition else general()
+    arms = quick(), general()
+    return emit("select", (condition, *arms), arms[0].type, if_proven=True)
 
 
 def _check_divisor(type: Type, weak: bool, divisor: Any) -> None:

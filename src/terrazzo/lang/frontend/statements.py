@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from terrazzo.formats.dtypes import int64, uint64
 from terrazzo.host.abi import ERRORS
 from terrazzo.interrupts import assigned as setting
-from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.core.arithmetic import if_proven, proves_ranges, where
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import Diverged, Loop, State, build_loop, finish_value, open_control, unless
 from terrazzo.lang.core.merging import nodes
 from terrazzo.lang.core.promotion import cast, is_constant
-from terrazzo.lang.core.values import Value, describe, emit
+from terrazzo.lang.core.values import Value, describe
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.frontend.builtins import Range, elements
 from terrazzo.lang.frontend.expressions import Expressions
@@ -76,15 +76,10 @@ def _trip_count(start: Any, stop: Any, step: Any) -> Any:
 
 
 def _can_step_plainly(steps: range | Range) -> Any:
-    """Whether `index < stop` and `index += step` run a range with no overflow.
-
-    Only a GPU's passes look for a proof of that at compile time, so elsewhere loops count their trips.
-    """
+    """Whether `index < stop` and `index += step` run a range with no overflow, if that can be shown."""
     if is_constant(steps.step) and steps.step == 1:
         return True
-    if not current().target.is_gpu or current().function.kind != "kernel":
-        return False
-    return (steps.step > 0) & (steps.step <= 1 << 61) & (steps.stop <= 1 << 61)
+    return proves_ranges() and (steps.step > 0) & (steps.step <= 1 << 61) & (steps.stop <= 1 << 61)
 
 
 class Statements(Expressions):
@@ -248,19 +243,14 @@ class Statements(Expressions):
         # Names that Python cannot spell. A loop needs only one of the two, and the other is dead code.
         index, count = (f"#{what}{node.lineno}:{node.col_offset}" for what in ("index", "count"))
 
-        def either(plain: Callable[[Any], Any], counted: Callable[[Any], Any]) -> Any:
-            if isinstance(is_plain, bool):
-                return plain(self.variables[index]) if is_plain else counted(self.variables[count])
-            arms = plain(self.variables[index]), counted(self.variables[count])
-            return emit("select", (is_plain, *arms), arms[0].type, if_proven=True)
-
         def start() -> None:
-            value = either(lambda index: index, lambda count: steps.start + count * steps.step)
-            self.variables |= {index: self.variables[index] + steps.step, count: self.variables[count] + 1}
-            self.assign(node.target, value)
+            at, done = self.variables[index], self.variables[count]
+            self.variables |= {index: at + steps.step, count: done + 1}
+            self.assign(node.target, if_proven(is_plain, lambda: at, lambda: steps.start + done * steps.step))
 
         def goes_on() -> Any:  # a trip count may be past the largest int64
-            return either(lambda index: index < steps.stop, lambda count: count != trips)
+            at, done = self.variables[index], self.variables[count]
+            return if_proven(is_plain, lambda: at < steps.stop, lambda: done != trips)
 
         self.variables |= {index: steps.start, count: 0}
         self._loop(node, goes_on, start, index, count)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from terrazzo.lang.core.arithmetic import absolute, apply, float_type, number_type
+from terrazzo.ir.types import INDEX
+from terrazzo.lang.core.arithmetic import absolute, apply, float_type, if_proven, number_type, proves_ranges
 from terrazzo.lang.core.promotion import materialize, operand
+from terrazzo.lang.core.values import Value
 
 
 def _float_function(name: str, *operands: Any) -> Any:
@@ -174,4 +176,7 @@ def cdiv(a: Any, b: Any) -> Any:
     """`a / b` rounded up. It works outside kernels too, for grid sizes."""
     if "SymInt" in (type(a).__name__, type(b).__name__):  # PyTorch's, to which no condition can be added
         return -(-a // b)
-    return a // b + (a % b != 0)  # adding to `a` or negating it could wrap
+    # Adding to `a`, or negating it, could wrap.
+    is_index = isinstance(a, Value) and a.type == INDEX and type(b) is int and 0 < b < 1 << 61
+    has_room = is_index and proves_ranges() and a <= 1 << 61
+    return if_proven(has_room, lambda: (a + (b - 1)) // b, lambda: a // b + (a % b != 0))

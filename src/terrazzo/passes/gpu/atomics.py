@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from terrazzo.formats.dtypes import float16
 from terrazzo.ir.nodes import Op
 from terrazzo.ir.spec import ACQUIRING, RELEASING
-from terrazzo.ir.types import Type
+from terrazzo.ir.types import vector_type
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import branch
 from terrazzo.lang.core.promotion import coerce
 from terrazzo.lang.core.values import Value, emit, perform
 from terrazzo.lang.ops.grid import barrier, thread_id, wave_shuffle
-from terrazzo.lang.ops.tile_layouts import axis_bits
 from terrazzo.lang.ops.vectors import concat, splat
-from terrazzo.passes.gpu.analysis import KnownValues
-from terrazzo.passes.gpu.fragments import Fragments, Registers, is_first_copy, scratch
+from terrazzo.passes.gpu.fragments import Registers, scratch
+from terrazzo.passes.gpu.global_access import GlobalAccess
 from terrazzo.passes.gpu.placement import relayout
 from terrazzo.passes.gpu.tile_access import TileAccess
 from terrazzo.passes.layout import LinearLayout
@@ -28,36 +29,55 @@ def is_packed(atomic: Op) -> bool:
     return atomic.attrs["combine"] == "add" and atomic.result.type.dtype.bits == 16
 
 
-def expand_atomic_tile(op: Op, fragments: Fragments, known: KnownValues, *, is_read: bool) -> Registers:
-    """Trace each thread's atomics, between one pair of fences. Only one holder of an element updates it."""
-    position, dtype, attrs = LinearLayout.of(op.result.type.layout), op.result.type.dtype, atomic_attrs(op)
-    access = TileAccess(op, position, fragments, known)
-    access.needs_alignment = True
-    pair = axis_bits(op.result.type.shape, access.along)[:1] if is_packed(op) and access.run > 1 else []
-    pieces, is_first = position.split(pair), is_first_copy(position.threads)
+def _adds_in_buffer(access: GlobalAccess) -> bool:
+    """Whether buffer instructions can do a tile's atomics. All chips that have them add these types."""
+    attrs, run = access.op.attrs, access.type
+    is_word = run.dtype.bits == 32 or run == vector_type(float16, 2)
+    is_addition = attrs["combine"] == "add" and attrs["scope"] != "system" and is_word
+    return (
+        access.target.has_buffers
+        and is_addition
+        and access.fits_buffer() is True
+        and access.runs_are_whole() is True
+    )
 
-    def update(run: LinearLayout) -> Any:
-        values = [fragments.read(op.operands[number], run) for number in atomic_inputs(op)]
+
+def expand_atomic_tile(op: Op, access: GlobalAccess | TileAccess, *, is_read: bool) -> Registers:
+    """Trace each thread's atomics, between one pair of fences. Only one holder of an element updates it."""
+    position, dtype, attrs = access.position, op.result.type.dtype, atomic_attrs(op)
+
+    def update(locate: Callable[[LinearLayout], tuple[Value, Any]], run: LinearLayout) -> Any:
+        values = [access.fragments.read(op.operands[number], run) for number in atomic_inputs(op)]
         values = [each if run.values else each[0] for each in values]
-        type: Type = values[0].type
+        (pointer, is_updated), type = locate(run), values[0].type
         old = branch(
-            is_first & access._is_inside(run),
-            lambda: emit("atomic", (access._address(run), *values), type, **attrs, is_fenced=True),
+            is_updated,
+            lambda: emit("atomic", (pointer, *values), type, **attrs, is_fenced=True),
             partial(coerce, 0, type),
         )
         return old if run.values else splat(old, 1)
 
+    def whole() -> list[Any]:
+        return list(map(partial(update, access.locator()), access.runs))
+
     def one_by_one() -> list[Any]:
-        return [concat(*map(update, piece.split([]))) for piece in pieces]
+        update_one = partial(update, access.locator())
+        return [concat(*map(update_one, run.split([]))) for run in access.runs]
 
     if attrs["order"] in RELEASING:
         perform("fence", order="release", scope=attrs["scope"])
-    olds = branch(
-        bool(pair) and access._runs_are_whole(), lambda: list(map(update, pieces)), one_by_one, usually=True
-    )
+    if isinstance(access, GlobalAccess) and _adds_in_buffer(access):
+        olds = []
+        for run, (operands, constant) in zip(
+            access.runs, map(access.buffer_locator(), access.runs), strict=True
+        ):
+            values = access.fragments.read(op.operands[1], run)
+            olds.append(emit("atomic_buffer", (*operands, values), values.type, **attrs, constant=constant))
+    else:
+        olds = branch(access.runs_are_whole(), whole, one_by_one, usually=True)
     if is_read and attrs["order"] in ACQUIRING:
         perform("fence", order="acquire", scope=attrs["scope"])
-    old = Registers(zip(pieces, olds, strict=True))
+    old = Registers(zip(access.runs, olds, strict=True))
     return relayout(old, position, position, dtype) if is_read and not all(position.threads) else old
 
 

@@ -17,10 +17,11 @@ from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.grid import thread_id
 from terrazzo.lang.ops.tile_layouts import bits_of
 from terrazzo.passes.gpu.analysis import KnownValues
-from terrazzo.passes.gpu.atomics import expand_atomic_tile
+from terrazzo.passes.gpu.atomics import expand_atomic_tile, is_packed
 from terrazzo.passes.gpu.dot import C, expand_dot
 from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers, moved, scratch, shuffle, synchronize
 from terrazzo.passes.gpu.global_access import GlobalAccess
+from terrazzo.passes.gpu.index_masks import index_mask
 from terrazzo.passes.gpu.placement import Placement, relayout
 from terrazzo.passes.gpu.reductions import expand_reduce
 from terrazzo.passes.gpu.scans import depends_on_order, expand_ordered_reduce, expand_scan
@@ -69,6 +70,7 @@ class GpuExpander(TileExpander):
         super().__init__(function, target)
         self.fragments, self.known = Fragments(), KnownValues(function)
         ops = list(function.body.walk())
+        self.definitions = {op.result: op for op in ops if op.results and not op.blocks}
         self.uses = Counter(var for op in ops for var in op.operands)
         self.deferred = _deferred_to_dots(function.body, self.uses)
         self.stages = Stages(ops, self.fragments, self.known)
@@ -105,7 +107,7 @@ class GpuExpander(TileExpander):
             super().handle(op)
 
     def compute(self, op: Op) -> None:
-        read: Reader = partial(self.fragments.compute, op)
+        read = index_mask(op, self.definitions, self.known) or partial(self.fragments.compute, op)
         is_lazy = op.name in VIEWS or op in self.deferred or op.result.type.layout is None
         if not is_lazy:
             read = Registers([(piece, read(piece)) for piece in self.pieces(op.result.type)])
@@ -178,7 +180,10 @@ class GpuExpander(TileExpander):
 
     def access(self, op: Op, position: LinearLayout) -> GlobalAccess | TileAccess:
         is_global = op.operands[0].type.space == "global" and op.attrs["swizzle"] is None
-        return (GlobalAccess if is_global else TileAccess)(op, position, self.fragments, self.known)
+        longest = self.target.vector_bytes // op.operands[0].type.dtype.itemsize
+        if op.name == "atomic_tile":
+            longest = 2 if is_packed(op) else 1
+        return (GlobalAccess if is_global else TileAccess)(op, position, self.fragments, self.known, longest)
 
     def expand_load_tile(self, op: Op) -> None:
         def load(position: LinearLayout) -> Registers:
@@ -211,10 +216,8 @@ class GpuExpander(TileExpander):
         self.access(op, LinearLayout.of(tile.type.layout)).store(partial(self.fragments.read, tile))
 
     def expand_atomic_tile(self, op: Op) -> None:
-        is_read = op.result in self.uses
-        self.fragments.readers[op.result] = expand_atomic_tile(
-            op, self.fragments, self.known, is_read=is_read
-        )
+        access = self.access(op, LinearLayout.of(op.result.type.layout))
+        self.fragments.readers[op.result] = expand_atomic_tile(op, access, is_read=op.result in self.uses)
 
     def expand_print(self, op: Op) -> None:
         """The first thread prints row-major copies of the tiles."""

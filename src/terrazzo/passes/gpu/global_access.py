@@ -6,21 +6,23 @@ bound. Other chips, and tiles that 32 bits may not span, predicate each run at a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial, reduce
 from itertools import takewhile
 from operator import and_, or_
 from typing import Any, NamedTuple
 
-from terrazzo.formats.dtypes import bool_, int32, int64
-from terrazzo.ir.nodes import Op, Var
+from terrazzo.formats.dtypes import bool_, int32, int64, uint32, uint64
+from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.types import INDEX, Type, vector_type
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import branch, count_up
 from terrazzo.lang.core.promotion import cast, coerce, is_constant
 from terrazzo.lang.core.values import Value, emit, perform
+from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.ops.grid import thread_id
 from terrazzo.lang.ops.maths import maximum, minimum
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
 from terrazzo.lang.ops.vectors import permute, vector
@@ -28,9 +30,8 @@ from terrazzo.passes.gpu.analysis import KnownValues
 from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers, is_first_copy, moved, thread_offset
 from terrazzo.passes.gpu.tile_access import contiguous_axis
 from terrazzo.passes.layout import BitMap, LinearLayout, onto_axis
-from terrazzo.passes.rewriting import AccessOperands
+from terrazzo.passes.rewriting import AccessOperands, Rewriter
 
-_MASKED = int32.min  # as an unsigned offset this is past any bound, and stays so when a tile's span is added
 _MERGED_BYTES = 16  # LLVM merges adjacent words into one access, up to this size
 
 
@@ -45,6 +46,26 @@ def _wide(value: Any) -> Any:
 
 def _times(index: Any, step: Any) -> Any:
     return 0 if is_constant(index) and index == 0 else index * step
+
+
+class StartClamper(Rewriter):
+    """Brings the start of a near access into [0, 2**31), if it is a multiple of the tile's size.
+
+    Such a tile that starts before its view lies wholly outside it, and so does one that starts near 2**31.
+    """
+
+    def __init__(self, function: Function, target: Target) -> None:
+        super().__init__(function, target)
+        self.known = KnownValues(function)
+
+    def handle(self, op: Op) -> None:
+        if op.attrs.get("near") and op.attrs["checked"]:
+            tile, starts, *_ = AccessOperands.of(op)
+            for axis, (start, size) in enumerate(zip(starts, tile.type.shape, strict=True)):
+                (low, high), last = self.known.bounds(start, op), (1 << 31) - size
+                if start.type.is_scalar and self.known.divisor(start) >= size and (low < 0 or high > last):
+                    op.operands[2 + 3 * axis] = minimum(Value(start).to(uint64), last).to(int64).var
+        self.keep(op)
 
 
 class _Axis(NamedTuple):
@@ -75,7 +96,10 @@ _Mover = Callable[[], list[Any]]
 class GlobalAccess:
     """One tile access of an unswizzled view of global memory, for the elements that `position` selects."""
 
-    def __init__(self, op: Op, position: LinearLayout, fragments: Fragments, known: KnownValues) -> None:
+    def __init__(
+        self, op: Op, position: LinearLayout, fragments: Fragments, known: KnownValues, longest: int
+    ) -> None:
+        """A run has at most `longest` elements."""
         self.op, self.position, self.fragments, self.known = op, position, fragments, known
         self.pointer, self.target = Value(op.operands[0]), current().target
         tile, *operands, _ = AccessOperands.of(op)
@@ -88,27 +112,25 @@ class GlobalAccess:
         self.along = None if number is None else self.axes[number]
         self.run_bits = [] if number is None else axis_bits(self.shape, number)
         self.run_bits = list(takewhile(position.values.__contains__, self.run_bits))
-        del self.run_bits[len(bits_of(self.target.vector_bytes // self.dtype.itemsize)) :]
+        del self.run_bits[len(bits_of(longest)) :]
         self.runs = position.split(self.run_bits)
         self.type = vector_type(self.dtype, 1 << len(self.run_bits))
         self.is_near = bool(op.attrs.get("near") and op.attrs["checked"])
-        # Of a store: which threads perform it, and each run's elements.
-        self.is_active: Any = True
-        self.values: dict[LinearLayout, Any] = {}
+        self.needs_alignment = self.target.needs_alignment or op.name == "atomic_tile"
+        self.is_active = op.name == "load_tile" or is_first_copy(position.threads)
+        self.values: dict[LinearLayout, Any] = {}  # of a store
 
     def load(self) -> Registers:
         return Registers(zip(self.runs, self._move(), strict=True))
 
     def store(self, read: Reader) -> None:
-        self.is_active = is_first_copy(self.position.threads)
         self.values = {run: read(run) for run in self.runs}
         self._move()
 
-    def addressed(self, length: int) -> Iterator[tuple[LinearLayout, Value, Any]]:
-        """Yield runs of at most `length`, each with its address and whether that is in the view."""
+    def locator(self) -> Callable[[LinearLayout], tuple[Value, Any]]:
+        """Return a function that gives a run's address, and whether this thread accesses it."""
         address, is_inside = self._addresses(), self._masks()
-        for run in self.position.split(self.run_bits[: len(bits_of(length))]):
-            yield run, address(run), is_inside(run)
+        return lambda run: (address(run), is_inside(run))
 
     def _axis(self, number: int, start: Any, extent: Any, stride: Any) -> _Axis:
         bits, size = onto_axis(self.shape, number), self.shape[number]
@@ -122,10 +144,13 @@ class GlobalAccess:
         if low >= 0 and int32.min + size <= least - high and most - low <= int32.max:
             return axis._replace(left=_word(extent - start))
         # A start that is far outside the view is brought to its edge, so that nothing overflows.
-        start = minimum(start if low >= 0 else maximum(start, -size), extent)
-        skipped = None if low >= 0 else _word(-minimum(start, 0))
-        left = minimum(extent - start, size) if low >= 0 else minimum(extent, start + size) - start
-        return axis._replace(start=start, skipped=skipped, left=_word(left))
+        if low >= 0:
+            start = minimum(start, extent)
+            return axis._replace(start=start, left=_word(minimum(extent - start, size)))
+        extent = maximum(extent, 0)
+        start = minimum(maximum(start, -size), extent)
+        skipped, left = -minimum(start, 0), minimum(extent, start + size) - start
+        return axis._replace(start=start, skipped=_word(skipped), left=_word(left))
 
     def _move(self) -> list[Any]:
         """Take the quickest way that is right for the view's strides, edges and alignment."""
@@ -138,7 +163,7 @@ class GlobalAccess:
         def far() -> list[Any]:
             return self._whole_or(self._predicated, self._lane_by_lane)
 
-        if (fits := self._fits_buffer()) is True:
+        if (fits := self.fits_buffer()) is True:
             return buffered()
         if fits is False or not any(axis.is_masked for axis in self.axes):
             return far()
@@ -146,10 +171,10 @@ class GlobalAccess:
         return moved
 
     def _whole_or(self, whole: _Mover, ragged: _Mover) -> list[Any]:
-        moved: list[Any] = branch(self._runs_are_whole(), whole, ragged, usually=True)
+        moved: list[Any] = branch(self.runs_are_whole(), whole, ragged, usually=True)
         return moved
 
-    def _runs_are_whole(self) -> Any:
+    def runs_are_whole(self) -> Any:
         """Whether each run lies either inside the view or outside it, and is aligned if it has to be."""
         along, length, divisor = self.along, self.type.size, self.known.divisor
         if along is None or length == 1:
@@ -160,7 +185,7 @@ class GlobalAccess:
         if along.is_masked and not (is_on_grid and divisor(extents[number]) >= length):
             skipped = 0 if is_on_grid or along.skipped is None else along.skipped
             whole = (minimum(along.left, along.size) | skipped) & (length - 1) == 0
-        if not self.target.needs_alignment:
+        if not self.needs_alignment:
             return whole
         size, strays = length * self.dtype.itemsize, []
         if divisor(self.pointer) < size or not is_on_grid:
@@ -188,7 +213,9 @@ class GlobalAccess:
                 index = self._indices(axis, run)
                 return (index >= 0) & (index < axis.extent)
             own, first = axis.own + (lanes if axis is self.along else 0), axis.first(run)
-            return (own < axis.left - first) & (axis.skipped is None or own >= axis.skipped - first)
+            if axis.skipped is None:
+                return own < axis.left - first
+            return cast(own + (first - axis.skipped), uint32) < cast(axis.left - axis.skipped, uint32)
 
         def is_inside(run: LinearLayout) -> Any:
             tests = (along(number, _only(run, [axis])) for number, axis in enumerate(axes))
@@ -205,7 +232,7 @@ class GlobalAccess:
 
     # Buffer instructions
 
-    def _fits_buffer(self) -> Any:
+    def fits_buffer(self) -> Any:
         """Whether each element is less than 2 GiB on from the buffer's base."""
         if self.is_near:
             return True
@@ -237,7 +264,11 @@ class GlobalAccess:
                 return None
         return axis
 
-    def _buffered(self, is_whole: bool) -> list[Any]:
+    def buffer_locator(self, is_whole: bool = True) -> Callable[[LinearLayout], tuple[list[Value], int]]:
+        """Return a function that gives a run's base, offset and bound, and a constant to add to the offset.
+
+        Unless runs are whole, each element has an offset of its own.
+        """
         itemsize, lanes = self.dtype.itemsize, 0 if is_whole else self._lanes()
         bounded = self._bounded_axis(itemsize * (self.type.size if is_whole else 1))
         # A run's offset is `own`, or else masked, plus `shift`, plus its own distance from the tile's start.
@@ -262,7 +293,9 @@ class GlobalAccess:
             else:
                 own += _times(_word(axis.start), step)
         bound = coerce(bound, Type(int32))
-        is_selected, is_inside = self._masks(lanes, without=bounded), self._masks(lanes)
+        is_selected = self._masks(lanes, without=bounded)
+        # Unsigned, this is past any bound. Were it a constant, LLVM would fold each run's constant into it.
+        masked = thread_id().to(int32) & 1 | int32.min
         selected = [
             axis for axis in self.axes if axis is not bounded and (axis.is_masked or axis.is_gathered)
         ]
@@ -275,25 +308,33 @@ class GlobalAccess:
             )
             offset = coerce(offset, Type(int32))
             if (mask := is_selected(run)) is not True:
-                offset = where(mask, offset, _MASKED)
+                offset = where(mask, offset, masked)
             return coerce(offset + shift, Type(int32) if is_whole else replace(self.type, dtype=int32))
 
-        def move(run: LinearLayout) -> Any:
+        def locate(run: LinearLayout) -> tuple[list[Value], int]:
             pairs = zip(self.axes, steps, strict=True)
             parts = [_times(axis.first(run), step) for axis, step in pairs if not axis.is_gathered]
             offset = masked_offset(_only(run, selected)) + sum(
                 each for each in parts if not is_constant(each)
             )
-            constant = sum(filter(is_constant, parts))
+            return [base, offset, bound], sum(filter(is_constant, parts))
+
+        return locate
+
+    def _buffered(self, is_whole: bool) -> list[Any]:
+        locate, is_inside = self.buffer_locator(is_whole), self._masks(0 if is_whole else self._lanes())
+
+        def move(run: LinearLayout) -> Any:
+            operands, constant = locate(run)
             if self.values:
-                return perform("store_buffer", base, offset, bound, self.values[run], constant=constant)
-            loaded = emit("load_buffer", (base, offset, bound), self.type, constant=constant)
+                return perform("store_buffer", *operands, self.values[run], constant=constant)
+            loaded = emit("load_buffer", operands, self.type, constant=constant)
             if self.op.operands[1] in self.known.zeros:
                 return loaded
             mask = is_inside(run)
             if mask is True:
                 return loaded
-            if is_whole and itemsize < 4 <= itemsize * len(loaded) and self.dtype is not bool_:
+            if is_whole and 1 < self.dtype.bits < 32 <= self.dtype.bits * len(loaded):  # a word at a time
                 return where(mask, loaded.bitcast(int32), self._fill().bitcast(int32)).bitcast(self.dtype)
             return where(mask, loaded, self._fill())
 
@@ -316,7 +357,7 @@ class GlobalAccess:
 
     def _predicated(self) -> list[Any]:
         address, is_inside = self._addresses(), self._masks()
-        align = self.dtype.itemsize * (self.type.size if self.target.needs_alignment else 1)
+        align = self.dtype.itemsize * (self.type.size if self.needs_alignment else 1)
 
         def move(run: LinearLayout) -> Any:
             pointer = address(run)

@@ -1,4 +1,4 @@
-"""Expands a tile's loads and stores into each thread's vector accesses, called runs, with bounds masks."""
+"""Expands a tile's accesses to shared, private or swizzled memory into aligned vectors, called runs."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from typing import Any
 
 from terrazzo.formats.dtypes import bool_, int64
 from terrazzo.ir.nodes import Op, Var
-from terrazzo.ir.types import INDEX, vector_type
-from terrazzo.lang.core.builder import current
+from terrazzo.ir.types import vector_type
 from terrazzo.lang.core.control import branch
 from terrazzo.lang.core.promotion import coerce, is_constant
 from terrazzo.lang.core.values import Value, emit, perform
@@ -41,7 +40,10 @@ def contiguous_axis(access: Op, known: KnownValues) -> int | None:
 class TileAccess:
     """One load_tile or store_tile, for the elements that `position` selects."""
 
-    def __init__(self, op: Op, position: LinearLayout, fragments: Fragments, known: KnownValues) -> None:
+    def __init__(
+        self, op: Op, position: LinearLayout, fragments: Fragments, known: KnownValues, longest: int
+    ) -> None:
+        """A run has at most `longest` elements."""
         self.op, self.position, self.fragments, self.known = op, position, fragments, known
         self.pointer, self.swizzle = Value(op.operands[0]), op.attrs["swizzle"]
         tile, *axes, origin = AccessOperands.of(op)
@@ -49,10 +51,8 @@ class TileAccess:
         self.starts, self.extents, self.strides = (list(map(known.value, each)) for each in axes)
         self.axes = [onto_axis(self.type.shape, axis) for axis in range(len(self.type.shape))]
         self.along = contiguous_axis(op, known)
-        self.is_global = self.pointer.type.space == "global"
-        self.needs_alignment = current().target.needs_alignment or not self.is_global
-        self.run = self._longest_run()
-        self.align = self.type.dtype.itemsize * (self.run if self.needs_alignment else 1)
+        self.run = min(self._longest_run(), longest)
+        self.align = self.type.dtype.itemsize * self.run
         self.runs = position.split(
             [] if self.along is None else axis_bits(self.type.shape, self.along)[: len(bits_of(self.run))]
         )
@@ -71,25 +71,22 @@ class TileAccess:
         if self.along is None:
             return 1
         held = takewhile(lambda bit: bit in self.position.values, axis_bits(self.type.shape, self.along))
-        run = min(1 << len(list(held)), current().target.vector_bytes // self.type.dtype.itemsize)
+        run = 1 << len(list(held))
         if self.swizzle is not None:
             run = min(run, 1 << self.swizzle.base)
-        return run if self.is_global and self.swizzle is None else min(run, self._aligned_elements())
+        return min(run, self._aligned_elements())
 
-    def _runs_are_whole(self) -> Any:
-        """Whether each run is aligned, and lies either inside the view or outside it."""
-        if self.run == 1 or self.along is None:
+    def runs_are_whole(self) -> Any:
+        """Whether each run lies either inside the view or outside it."""
+        if self.run == 1 or self.along is None or not self._is_masked(self.along):
             return True
         start, extent, size = self.starts[self.along], self.extents[self.along], self.type.shape[self.along]
-        whole: Any = True
-        if self._is_masked(self.along):
-            whole = ((start | extent) & (self.run - 1) == 0) | ((start >= 0) & (start <= extent - size))
-        if self.needs_alignment and self.run > self._aligned_elements():
-            steps = [stride for axis, stride in enumerate(self.strides) if axis != self.along]
-            address = emit("address", (moved(self.pointer, self.origin + start),), INDEX)
-            strays = reduce(or_, [each * self.type.dtype.itemsize for each in steps], address)
-            whole = whole & (strays & (self.run * self.type.dtype.itemsize - 1) == 0)
-        return whole
+        return ((start | extent) & (self.run - 1) == 0) | ((start >= 0) & (start <= extent - size))
+
+    def locator(self) -> Callable[[LinearLayout], tuple[Value, Any]]:
+        """Return a function that gives a run's address, and whether this thread writes it."""
+        is_first = is_first_copy(self.position.threads)
+        return lambda run: (self._address(run), is_first & self._is_inside(run))
 
     def _is_masked(self, axis: int) -> bool:
         start, extent = self.starts[axis], self.extents[axis]
@@ -163,7 +160,7 @@ class TileAccess:
     def _either(self, whole: Callable[[LinearLayout], Any], ragged: Callable[[LinearLayout], Any]) -> Any:
         """Move every run by `whole` if all of them are whole, and otherwise by `ragged`."""
         arms = (lambda: list(map(whole, self.runs)), lambda: list(map(ragged, self.runs)))
-        return branch(self._runs_are_whole(), *arms, usually=True)
+        return branch(self.runs_are_whole(), *arms, usually=True)
 
     def _matrix_load(self) -> Transfer | None:
         """Return a transposing read of shared memory that serves this access with fewer instructions."""
@@ -179,7 +176,7 @@ class TileAccess:
 
     def load(self) -> Registers:
         if transfer := self._matrix_load():
-            runs = TileAccess(self.op, transfer.addressed, self.fragments, self.known)
+            runs = TileAccess(self.op, transfer.addressed, self.fragments, self.known, 1)
             return Registers(
                 each.load(runs._address(each.addressed)) for each in transfer.over(self.position)
             )

@@ -1,4 +1,4 @@
-"""Hoists the checks that are the same in every iteration, such as that of `head` in `k[head, keys]`."""
+"""Makes checks, such as that of `head` in `k[head, keys]`, cheaper: hoists them out of loops, and fuses them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 
 from terrazzo.ir.nodes import Block, Op, Var
 from terrazzo.ir.spec import SPECS
+from terrazzo.ir.types import BOOL
+from terrazzo.passes.integers.ranges import COMPARISONS
 from terrazzo.passes.rewriting import cloned, passing_arm
 
 
@@ -56,3 +58,54 @@ def _hoisted(loop: Op) -> list[Op]:
     scope.blocks[0].ops.append(Op("leave", location=loop.location, target=scope))
     body.ops = [op for op in body.ops if op not in invariant]
     return [scope]
+
+
+def fuse_checks(block: Block) -> None:
+    """Test neighbouring checks with one branch, whose failing arm finds the first of them that fails.
+
+    A later check joins if no effect lies between, and it compares values that are known at the first.
+    """
+    for op in block.ops:
+        for inner in op.blocks:
+            fuse_checks(inner)
+    groups: dict[Op, list[Op]] = {}
+    first, since = None, dict[Var, Op]()
+    for op in block.ops:
+        if not _is_check(op) or passing_arm(op):
+            first = None if SPECS[op.name].has_effects else first
+            since.update(dict.fromkeys(op.results, op))
+        elif first is not None and (needed := _comparisons_behind(op, since)) is not None:
+            groups[first] += [*needed, op]
+            since = {var: each for var, each in since.items() if each not in needed}
+        else:
+            first, since, groups[op] = op, {}, [op]
+    moved = {op for group in groups.values() for op in group}
+    block.ops = [
+        each
+        for op in block.ops
+        for each in (_fused(groups[op]) if op in groups else [op] * (op not in moved))
+    ]
+
+
+def _comparisons_behind(check: Op, since: dict[Var, Op]) -> list[Op] | None:
+    """List the operations of `since` that a check needs, or return None if they do more than compare."""
+    wanted, found = {var for op in Block(ops=[check]).walk() for var in op.operands}, []
+    for op in reversed(since.values()):
+        if not wanted.isdisjoint(op.results):
+            if op.name not in ("const", "and", *COMPARISONS):
+                return None
+            wanted.update(op.operands)
+            found.append(op)
+    return found[::-1]
+
+
+def _fused(group: list[Op]) -> list[Op]:
+    *checks, last = [op for op in group if op.blocks]
+    ops, condition = [op for op in group if not op.blocks], last.operands[0]
+    for check in checks:
+        ops.append(
+            Op("and", [check.operands[0], condition], [condition := Var(BOOL)], location=last.location)
+        )
+    last.operands = [condition]
+    last.blocks[1].ops[:0] = checks
+    return [*ops, last]

@@ -47,6 +47,7 @@ class _Narrower(Folder):
         super().__init__(function)
         self.definitions: dict[Var, Op] = {}
         self.low_words: dict[Var, Var] = {}  # those that are visible here, oldest first
+        self.small_sums: set[Op] = set()  # LLVM can turn a counter that does not wrap into pointers
         # The wide variable that each narrowed parameter or result of a control operation stands for.
         self.originals: dict[Var, Var] = {}
 
@@ -74,7 +75,9 @@ class _Narrower(Folder):
             return self.low_word(source, depth - 1) if _is_wide(source) else self.cast(source, int32)
         if op.name in _WORDWISE or (op.name == "shl" and self.ranges.bounds(op.operands[1])[1] < 32):
             operands = [self.low_word(each, depth - 1) if _is_wide(each) else each for each in op.operands]
-            return self.emit(op.name, operands, type, **op.attrs)
+            return self.emit(
+                op.name, operands, type, **op.attrs, **{"in_range": True} if op in self.small_sums else {}
+            )
         return self.cast(var, int32)
 
     def widen(self, word: Var, original: Var) -> None:
@@ -127,6 +130,10 @@ class _Narrower(Folder):
         if op.name == "cast" and dtype.is_integer and dtype.bits <= 32:
             self.replacements[result] = self.cast(self.low_word(op.operands[0]), dtype)
             return True
+        if op.name == "add" and all(
+            is_within(each, (0, int32.max)) for each in (*given, self.ranges.bounds(result))
+        ):
+            self.small_sums.add(op)
         if op.name == "mul" and self.fits(result):
             self.definitions[result] = op
             self.widen(self.low_word(result), result)

@@ -9,40 +9,58 @@ from typing import Any
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import Type
-from terrazzo.passes.integers.checks import hoist_checks
+from terrazzo.passes.integers.checks import fuse_checks, hoist_checks
 from terrazzo.passes.integers.ranges import Bounds, Ranges, is_integral
 
 _PURE = {"const", "offset", "program_id", "num_programs", "thread_id", "wave_id"}
+_HARMLESS = {"if", "scope", "leave", "fail"}  # to memory
 _NEUTRAL = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "shr": 0, "mul": 1, "div": 1}
 _COMMUTATIVE = {"add", "mul", "or", "xor"}
 
 
 def simplify(function: Function) -> None:
     """Simplify a kernel in place. What that leaves unused is for `remove_dead_code`."""
-    _merge_common(function.body, {}, {})
+    _Merger().merge(function.body)
     hoist_checks(function.body)
     Folder(function).run()
-    _merge_common(function.body, {}, {})
+    _Merger().merge(function.body)
+    fuse_checks(function.body)
 
 
-def _merge_common(block: Block, available: dict[Hashable, Var], merged: dict[Var, Var]) -> None:
-    """Compute each integer and pointer once. Tiles are left alone, as sharing one would tie layouts."""
-    ops, block.ops, added = block.ops, [], []
-    for op in ops:
-        op.operands = [merged.get(var, var) for var in op.operands]
-        is_pure = op.name in _PURE or SPECS[op.name].is_elementwise
-        if is_pure and not op.result.type.shape and (op.result.type.is_pointer or is_integral(op.result)):
-            key = op.name, op.result.type, *op.operands, *op.attrs.items()
-            if key in available:
-                merged[op.result] = available[key]
+class _Merger:
+    """Computes each integer and pointer once, and loads a scalar once while nothing can change it.
+
+    Tiles are left alone, since sharing one would tie its readers' layouts together.
+    """
+
+    def __init__(self) -> None:
+        self.available: dict[Hashable, Var] = {}
+        self.merged: dict[Var, Var] = {}
+        self.effects = 0  # how many have been passed, with the starts of loops
+
+    def merge(self, block: Block) -> None:
+        ops, block.ops, count = block.ops, [], len(self.available)
+        for op in ops:
+            op.operands = [self.merged.get(var, var) for var in op.operands]
+            self.effects += SPECS[op.name].has_effects and op.name not in _HARMLESS
+            if (key := self.key(op)) and (
+                first := self.available.setdefault(key, op.result)
+            ) is not op.result:
+                self.merged[op.result] = first
                 continue
-            available[key] = op.result
-            added.append(key)
-        block.ops.append(op)
-        for inner in op.blocks:
-            _merge_common(inner, available, merged)
-    for key in added:
-        del available[key]
+            block.ops.append(op)
+            for inner in op.blocks:
+                self.merge(inner)
+        while len(self.available) > count:
+            self.available.popitem()
+
+    def key(self, op: Op) -> Hashable:
+        is_pure = op.name in _PURE or SPECS[op.name].is_elementwise
+        if not (is_pure or op.name == "load") or op.result.type.shape:
+            return None
+        if is_pure and not (op.result.type.is_pointer or is_integral(op.result)):
+            return None
+        return op.name, op.result.type, 0 if is_pure else self.effects, *op.operands, *op.attrs.items()
 
 
 def _unchanged(op: Op, a: Bounds, b: Bounds) -> int | None:

@@ -23,7 +23,7 @@ from terrazzo.targets.gpu.target import kernel_symbol
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
 from terrazzo.targets.llvm import codegen
 from terrazzo.targets.llvm.codegen import LlvmBackend
-from terrazzo.targets.llvm.emitter import HALVES, memory_text, shaped_text
+from terrazzo.targets.llvm.emitter import HALVES, element_text, memory_text, shaped_text
 
 TRIPLE = "amdgcn-amd-amdhsa"
 _ZIG = ("ziglang", "ziglang/zig", "gpu")
@@ -144,6 +144,7 @@ _KINDS = {
     "shared_write": 0x200,
 }
 _TAKE_DPP = ("add", "min", "max", "minnum", "maxnum", "and", "or", "xor")
+_DEVICE_SCOPE = 2 << 3  # in the cache policy of a buffer instruction on gfx12
 _BARRIER_IDS = {"workgroup": -1, "cluster": -3}
 _MAX_COUNT = 62  # a wait for 63, the most that a counter holds, is no wait at all
 # CDNA's s_waitcnt: vmcnt is in bits 0-3 and 14-15, expcnt in 4-6, and lgkmcnt in 8-11.
@@ -250,7 +251,7 @@ attributes #1 = {{convergent nounwind {listed}}}
             word = self.let(f'call i32 asm "", "=v,0"(i32 {word}) nounwind memory(none)')
         return word if instructions else None
 
-    def buffer_operands(self, op: Op, itemsize: int) -> list[str]:
+    def buffer_operands(self, op: Op, itemsize: int, policy: int = 0) -> list[str]:
         """Return the intrinsic's last operands for a whole vector, or else for each of its elements."""
         pointer, offset, bound = op.operands[:3]
         records = self.let(f"zext {self.typed(bound)} to i64")
@@ -262,7 +263,7 @@ attributes #1 = {{convergent nounwind {listed}}}
             self.let(f"add nuw i32 {each}, {op.attrs['constant'] + lane * itemsize}")
             for lane, each in enumerate(offsets)
         ]
-        return [f"ptr addrspace(8) {buffer}, i32 {each}, i32 0, i32 0" for each in sums]
+        return [f"ptr addrspace(8) {buffer}, i32 {each}, i32 0, i32 {policy}" for each in sums]
 
     def elements(self, vector: Var) -> list[str]:
         return [self.let(f"extractelement {self.typed(vector)}, i32 {n}") for n in range(vector.type.size)]
@@ -296,6 +297,15 @@ attributes #1 = {{convergent nounwind {listed}}}
                 value if len(places) == 1 else self.let(f"extractelement {all_pieces} {value}, i32 {number}")
             )
             self.call("raw.ptr.buffer.store", f"{piece} {part}", place)
+
+    def emit_atomic_buffer(self, op: Op) -> str:
+        type, is_device = op.result.type, self.is_gfx12 and op.attrs["scope"] == "device"
+        (place,) = self.buffer_operands(op, 0, _DEVICE_SCOPE if is_device else 0)
+        word = "<2 x half>" if type.dtype is float16 else element_text(type.dtype)
+        value = self.let(f"bitcast {self.typed(op.operands[3])} to {word}")
+        intrinsic = f"@llvm.amdgcn.raw.ptr.buffer.atomic.{'fadd' if type.dtype.is_float else 'add'}"
+        old = self.let(f"call {word} {intrinsic}({word} {value}, {place})")
+        return self.let(f"bitcast {word} {old} to {self.spell(type)}")
 
     def load_metadata(self, pointer: Type) -> str:
         """LLVM would wait for every direct copy before each load from LDS, unless told that they differ."""

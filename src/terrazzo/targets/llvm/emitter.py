@@ -169,7 +169,9 @@ class Emitter:
         """Emit an operation, and return its value if it has one that is not yet bound."""
         if op.name in _INSTRUCTIONS:
             instruction = _INSTRUCTIONS[op.name][_COLUMNS[op.operands[0].type.dtype.kind]]
-            instruction += " contract arcp" if "relaxed" in op.attrs else ""
+            instruction += (
+                " contract arcp" if "relaxed" in op.attrs else " nuw nsw" * ("in_range" in op.attrs)
+            )
             operands = ", ".join(self.values[var] for var in op.operands)
             return self.let(f"{instruction} {self.spell(op.operands[0].type)} {operands}")
         if op.name in _INTRINSICS:

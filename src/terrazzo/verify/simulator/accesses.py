@@ -176,6 +176,14 @@ class Accesses:
         if len(rows.threads):
             self._write(rows, as_bytes(group.own_rows(operands[-1])).reshape(*wanted.shape, -1)[wanted])
 
+    def atomic_buffer(self, step: Step, group: ThreadGroup, *operands: Array) -> Array:
+        rows, _ = self._in_buffer(step, group, step.op.result.type, *operands[:-1])
+        inside = group.part(np.isin(self.batch.threads, rows.threads))
+        if not len(rows.threads):
+            return np.zeros_like(operands[-1])
+        old = self.atomic(step, inside, inside.spread(rows.pointers), operands[-1])
+        return np.where(inside.mask[:, None], old, np.zeros_like(old))
+
     def atomic(self, step: Step, group: ThreadGroup, pointer: Array, *operands: Array) -> Array:
         type, (combine, order, scope) = (
             step.op.result.type,

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from terrazzo.ir.effects import ATOMICS
 from terrazzo.ir.nodes import JUMPS, Block, Function, Op, Var
 from terrazzo.runtime.device_kernels import AnyTarget
 from terrazzo.verify.simulator.arithmetic import Computation, computation
@@ -58,7 +59,7 @@ class Code:
             if number < len(self.steps):
                 self.steps[number].last_uses.append(var)
         for number, step in enumerate(self.steps):
-            if step.name == "atomic":
+            if step.name in ATOMICS:
                 step.observes = step.op.result in self._last_uses
             elif step.name == "latch":
                 step.observes = any(each.observes for each in self.steps[step.destination : number])

@@ -56,6 +56,7 @@ class Interpreter:
             "load_matrix": accesses.load_matrix,
             "store": accesses.store,
             "atomic": accesses.atomic,
+            "atomic_buffer": accesses.atomic_buffer,
             "gather": accesses.gather,
             "load_buffer": accesses.load_buffer,
             "store_buffer": accesses.store_buffer,

@@ -11,7 +11,7 @@ import numpy as np
 from terrazzo.formats.dtypes import bool_
 from terrazzo.host.programs import still_hold
 from terrazzo.host.regions import Region
-from terrazzo.ir.effects import written_parameters
+from terrazzo.ir.effects import ATOMICS, written_parameters
 from terrazzo.ir.nodes import Op
 from terrazzo.ir.types import Type
 from terrazzo.lang.hardware.atoms import Atom, CopyAtom
@@ -53,7 +53,7 @@ class LaunchState:
         if kernel not in _prepared:
             _prepared[kernel] = Code(kernel.function, kernel.target), written_parameters(kernel.function)
         self.code, written = _prepared[kernel]
-        has_atomics = any(step.name == "atomic" for step in self.code.steps)
+        has_atomics = any(step.name in ATOMICS for step in self.code.steps)
         self.ordering = Ordering(self.grid, keeps_log=has_atomics or self.grid.cluster_size > 1)
         self._regions = global_allocations(launch.memory[:-1], initialised)
         self._bodies: dict[int, Code] = {}
