@@ -5,7 +5,7 @@ import mmap
 import numpy as np
 import pytest
 import tiers
-from gpu_support import WAYS, emulated, running
+from gpu_support import BEST_WAYS, emulated, running
 from numpy.lib.stride_tricks import as_strided
 
 import terrazzo as tz
@@ -81,7 +81,7 @@ QUICK = [
 DTYPES = ("float16", "float32", "int8", "bool", "int64")
 SLOW = [
     (way, DTYPES[(row + column) % len(DTYPES)], view)
-    for row, way in enumerate(WAYS)
+    for row, way in enumerate((*BEST_WAYS, "simulated gfx942"))
     for column, view in enumerate(VIEWS)
 ]
 
@@ -123,3 +123,44 @@ def test_a_specialised_kernel_masks_with_no_branch(chip):
     report = move_windows.report(chip)(x, np.zeros((4, ROWS, COLUMNS), x.dtype), x, 0, 0)
     assembly = report.kernels[0].specialized.binary.assembly
     assert "buffer_load" in assembly and "s_cbranch_exec" not in assembly and "saveexec" not in assembly
+
+
+@tz.kernel
+def add_windows(x: tz.Tensor, out: tz.Tensor, olds: tz.Tensor, down: int, across: int) -> None:
+    """Its starts are multiples of the tile's sizes, so they are clamped as unsigned numbers."""
+    tz.set_workgroup(64)
+    window = tz.span(down * ROWS, ROWS), tz.span(across * COLUMNS, COLUMNS)
+    olds[tz.span(0, ROWS), tz.span(0, COLUMNS)] = tz.atomic_add(out, window, x[window])
+
+
+@pytest.mark.parametrize(
+    ("way", "dtype"),
+    [
+        ("simulated gfx942", "float32"),
+        *(
+            pytest.param(way, dtype, marks=tiers.slow)
+            for way in BEST_WAYS
+            for dtype in ("int32", "float32", "float16")
+        ),
+    ],
+)
+def test_atomics_at_starts_that_wrap_in_32_bits(way, dtype):
+    x = np.random.default_rng(2).integers(-99, 99, (11, 80)).astype(dtype)
+    for down, across in [
+        (0, 0),
+        (1, 1),
+        (-1, 0),
+        (0, -1),
+        (2**29, 0),
+        (0, 2**26),
+        (-(2**29), 1),
+        (2**28, 2**25),
+    ]:
+        out, olds = np.ones_like(x), np.ones((ROWS, COLUMNS), dtype)
+        spans = range(down * ROWS, (down + 1) * ROWS), range(across * COLUMNS, (across + 1) * COLUMNS)
+        before, places = taken(expected := out.copy(), *spans, 0)
+        expected[places] += x[places]
+        with running(way):
+            add_windows[1](x, out, olds, down, across)
+        np.testing.assert_array_equal(out, expected)
+        np.testing.assert_array_equal(olds, before)

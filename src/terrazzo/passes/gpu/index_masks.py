@@ -48,7 +48,7 @@ def _terms(
 
 
 def index_mask(op: Op, definitions: Mapping[Var, Op], known: KnownValues) -> Reader | None:
-    """Return a reader of an operation's result, if that is such a comparison and its sides cannot overflow."""
+    """Return a reader of an operation's result, if it is such a comparison, of sides that cannot wrap."""
     if op.name not in COMPARISONS or op.operands[0].type.dtype is not int64:
         return None
     left, right = (known.bounds(var, op) for var in op.operands)

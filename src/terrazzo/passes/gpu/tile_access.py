@@ -11,6 +11,7 @@ from typing import Any
 from terrazzo.formats.dtypes import bool_, int64
 from terrazzo.ir.nodes import Op, Var
 from terrazzo.ir.types import vector_type
+from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import branch
 from terrazzo.lang.core.promotion import coerce, is_constant
 from terrazzo.lang.core.values import Value, emit, perform

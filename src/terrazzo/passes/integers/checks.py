@@ -1,4 +1,4 @@
-"""Makes checks, such as that of `head` in `k[head, keys]`, cheaper: hoists them out of loops, and fuses them."""
+"""Hoists checks out of loops and fuses them. A check is a branch to a failure, as of `i` in `x[i, cols]`."""
 
 from __future__ import annotations
 
