@@ -16,7 +16,7 @@ from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import INDEX, tile_type
 from terrazzo.lang.core.promotion import coerce, is_power_of_two
-from terrazzo.lang.core.values import Value, emit, perform
+from terrazzo.lang.core.values import Value, as_tile, emit, perform
 from terrazzo.lang.hardware.atoms import MatrixAtom
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.combiners import Fields, combined, emit_parts
@@ -139,7 +139,10 @@ class _Cutter(TileExpander):
         axes, pieces = op.attrs["axes"], self.pieces(op.operands[0])
         self.define(
             op.result,
-            {tuple(region[n] for n in axes): transpose(tile, axes) for region, tile in pieces.items()},
+            {
+                tuple(region[n] for n in axes): transpose(as_tile(tile), axes)
+                for region, tile in pieces.items()
+            },
         )
 
     def reshaped(self, tile: Var, shape: Shape) -> Pieces:
@@ -240,7 +243,7 @@ class _Cutter(TileExpander):
 
         def fields(op: Op) -> list[Pieces]:
             groups = [grouped(self.pieces(var), axis, axis + 1) for var in op.operands]
-            found = {}
+            found: dict[Region, Fields] = {}
             for before, after in groups[0]:
                 line = zip(*([each.tile for each in group[before, after]] for group in groups), strict=True)
                 found |= {before + cut + after: pieces for cut, pieces in expand(list(line)).items()}
@@ -322,7 +325,7 @@ class _Cutter(TileExpander):
                 )
                 k *= 2
             if scales:
-                return dot(a, b, total, tuple(scales))
+                return dot(as_tile(a), as_tile(b), as_tile(total), tuple(scales))
             atom = suited(a.dtype, (m, n, k))
         a, b = a.reshape(rows, k), b.reshape(*[batch] * (batch > 1), k, n)
         operands = a.to(atom.operand_dtype), b.to(atom.operand_dtype), total.reshape(rows, n), *scales

@@ -106,7 +106,7 @@ class Source(NamedTuple):
         pairs = zip(coordinates, self.region, strict=True)
         return reduce(and_, [(each >= cut.start) & (each < cut.stop) for each, cut in pairs], True)
 
-    def index(self, coordinates: Sequence[Any]) -> Any:
+    def place(self, coordinates: Sequence[Any]) -> Any:
         """Return where an element lies along the merged axis, or anywhere on it if it is another piece's."""
         pairs = zip(coordinates, self.region, strict=True)
         return _raveled([(each - cut.start) % len(cut) for each, cut in pairs], shape_of(self.region))
@@ -114,7 +114,7 @@ class Source(NamedTuple):
 
 def gathered(sources: Sequence[Source], coordinates: Sequence[Value], axis: int) -> Any:
     """Gather along the merged axis, from whichever piece holds each element."""
-    result, *others = (_taken(each.tile, each.index(coordinates), axis) for each in sources)
+    result, *others = (_taken(each.tile, each.place(coordinates), axis) for each in sources)
     for source, taken in zip(sources[1:], others, strict=True):
         result = where(source.holds(coordinates), taken, result)
     return result
@@ -141,10 +141,8 @@ def _assembled(sources: Sequence[Source], axis: int, size: int, locate: Locate) 
     owners, indices = np.zeros((2, size), np.int64)
     for number, source in enumerate(sources):
         inside = source.holds(coordinates)
-        owners, indices = (
-            np.where(inside, number, owners),
-            np.where(inside, source.index(coordinates), indices),
-        )
+        owners = np.where(inside, number, owners)
+        indices = np.where(inside, source.place(coordinates), indices)
     slices = _as_slices(owners, indices, most=2 * len(sources) + min(size // 16, 32))
     if slices is None:
         return gathered(sources, locate(_counting(size, axis, len(sources[0].tile.shape))), axis)

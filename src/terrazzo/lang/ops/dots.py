@@ -66,7 +66,7 @@ def dot(a: Tile, b: Tile, accumulator: Tile | None = None, scales: tuple[Any, An
     factors = [each[:, None] if atom.is_scaled else cast(each, float32) for each in factors]
     if factors and (batch or atom.threads == 1 or atom.accumulator_dtype is not float32):
         return as_tile(fma(cast(dot(a, b), float32), factors[0][:, None] * factors[1][None, :], total))
-    left, right = cast(a, atom.operand_dtype), cast(b, atom.operand_dtype)
+    left, right = a.to(atom.operand_dtype), b.to(atom.operand_dtype)
     if batch:  # a matrix b that the whole batch shares stays one matrix
         left = broadcast_to(left, (*batch, m, k))
         right = right.reshape(k, n) if b.type.size == k * n else broadcast_to(right, (*batch, k, n))
