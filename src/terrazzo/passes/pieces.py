@@ -15,11 +15,11 @@ from typing import Any
 from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import INDEX, tile_type
+from terrazzo.lang.core.combiners import Fields, combined, emit_parts
 from terrazzo.lang.core.promotion import coerce, is_power_of_two
 from terrazzo.lang.core.values import Value, as_tile, emit, perform
 from terrazzo.lang.hardware.atoms import MatrixAtom
 from terrazzo.lang.hardware.target import Target
-from terrazzo.lang.ops.combiners import Fields, combined, emit_parts
 from terrazzo.lang.ops.dots import dot
 from terrazzo.lang.ops.indices import span
 from terrazzo.lang.ops.slices import resized

@@ -8,10 +8,10 @@ from typing import Any
 from terrazzo.formats.dtypes import int32, int64
 from terrazzo.ir.types import tile_type, vector_type
 from terrazzo.lang.core.arithmetic import number_type, truth, where
+from terrazzo.lang.core.combiners import Combiner, Fields, combined, emit_parts, packed_like, with_combiner
 from terrazzo.lang.core.promotion import cast, coerce, operand
 from terrazzo.lang.core.values import Value, describe
 from terrazzo.lang.errors import CompileError
-from terrazzo.lang.ops.combiners import Combiner, Fields, combined, emit_parts, packed_like, with_combiner
 from terrazzo.lang.ops.indices import span
 from terrazzo.lang.ops.vectors import concat, vector
 

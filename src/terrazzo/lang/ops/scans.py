@@ -8,10 +8,10 @@ from typing import Any
 
 from terrazzo.formats.dtypes import bool_, int32, int64
 from terrazzo.lang.core.arithmetic import truth, where
+from terrazzo.lang.core.combiners import Combiner, Fields, combined, emit_parts, packed_like, with_combiner
 from terrazzo.lang.core.promotion import cast, checked_lanes, coerce, index_value
 from terrazzo.lang.core.values import describe, perform
 from terrazzo.lang.errors import CompileError
-from terrazzo.lang.ops.combiners import Combiner, Fields, combined, emit_parts, packed_like, with_combiner
 from terrazzo.lang.ops.indices import span
 from terrazzo.lang.ops.memory import atomic_add, shared
 from terrazzo.lang.ops.reductions import checked_axis, checked_flag, shaped, summands

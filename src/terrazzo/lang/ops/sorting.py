@@ -9,10 +9,10 @@ from typing import Any
 from terrazzo.formats.dtypes import DType, float32, float64, int32, int64, integer_dtype
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
+from terrazzo.lang.core.combiners import Fields, emit_parts
 from terrazzo.lang.core.promotion import cast, coerce
 from terrazzo.lang.core.values import Value, describe
 from terrazzo.lang.errors import CompileError
-from terrazzo.lang.ops.combiners import Fields, emit_parts
 from terrazzo.lang.ops.maths import maximum, minimum
 from terrazzo.lang.ops.reductions import checked_axis, checked_flag, indices_along, shaped
 from terrazzo.lang.ops.slices import concatenate, resized, take

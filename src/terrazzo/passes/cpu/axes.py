@@ -11,9 +11,9 @@ from terrazzo.formats.dtypes import DType
 from terrazzo.ir.nodes import Op
 from terrazzo.ir.types import vector_type
 from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.core.combiners import Fields, combined
 from terrazzo.lang.core.control import count_up
 from terrazzo.lang.core.promotion import coerce
-from terrazzo.lang.ops.combiners import Fields, combined
 from terrazzo.lang.ops.indices import lanes
 from terrazzo.lang.ops.scans import scan_lanes
 from terrazzo.lang.ops.sorting import exchange_lanes, kept_of, merge_steps, sort_steps

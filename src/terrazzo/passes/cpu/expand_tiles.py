@@ -10,11 +10,11 @@ from typing import Any
 from terrazzo.formats.dtypes import int32, int64
 from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.core.combiners import Fields
 from terrazzo.lang.core.control import branch
 from terrazzo.lang.core.promotion import MAX_LANES
 from terrazzo.lang.core.values import Value
 from terrazzo.lang.hardware.target import Target
-from terrazzo.lang.ops.combiners import Fields
 from terrazzo.lang.ops.indices import lanes
 from terrazzo.lang.ops.memory import atomic
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from terrazzo.formats.dtypes import int32
 from terrazzo.ir.nodes import Op
 from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.core.combiners import Fields, combined
 from terrazzo.lang.hardware.target import Target
-from terrazzo.lang.ops.combiners import Fields, combined
 from terrazzo.lang.ops.grid import thread_id
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
 from terrazzo.lang.ops.vectors import concat
