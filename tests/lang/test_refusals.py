@@ -36,6 +36,7 @@ REFUSALS = {
     "tz.print(f'{n:c}')": "print the number",
     "tz.scan(plain, square())": "takes a @tz.function",
     "tz.reduce(first, (square(), square()))": "should return a tuple of 2",
+    "tz.scan(square, square())": "should take two arguments",
     "tz.reduce(first, (n, 1))": "needs a vector or a tile",
     "tz.sum(square(), (0, -2))": "no axis twice",
     "tz.cumsum(square(), 0, n > 0)": "the constant True or False",

@@ -9,10 +9,7 @@ from tiers import slow
 
 import terrazzo as tz
 
-QUICK = (None, "emulated gfx942")
-WAYS = [
-    way if way in QUICK else pytest.param(way, marks=slow) for way in (None, *BEST_WAYS, "simulated gfx950")
-]
+WAYS = [None, *(pytest.param(way, marks=slow) for way in (*BEST_WAYS, "simulated gfx950"))]
 
 
 class Affine(NamedTuple):
@@ -65,6 +62,14 @@ def recur(scale, shift, out, M: tz.Const[int], N: tz.Const[int], axis: tz.Const[
     ],
 )
 def test_a_linear_recurrence_keeps_its_order(way, shape, axis, by_dot):
+    assert_recurs(way, shape, axis, by_dot)
+
+
+def test_a_recurrence_across_lanes_and_waves():
+    assert_recurs("emulated gfx942", (1, 2048), 1, by_dot=False)
+
+
+def assert_recurs(way, shape, axis, by_dot):
     scale, shift = affine_maps(shape)
     out = np.zeros((4, *shape), np.int16)
     with running(way):

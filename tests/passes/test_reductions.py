@@ -7,9 +7,8 @@ from tiers import slow
 
 import terrazzo as tz
 
-QUICK = ("emulated gfx942", "simulated gfx942")
-OTHERS = ("emulated gfx950", "emulated gfx1201", "emulated gfx1250", "simulated sm_90")
-WAYS = (*QUICK, *(pytest.param(way, marks=slow) for way in OTHERS))
+OTHERS = ("emulated gfx950", "emulated gfx1201", "emulated gfx1250", "simulated gfx942", "simulated sm_90")
+WAYS = ("emulated gfx942", *(pytest.param(way, marks=slow) for way in OTHERS))
 # Along a whole workgroup, a wave, part of a row of lanes, the rows of a wave, and the waves alone.
 CASES = (((1, 2048), 1), ((8, 256), 1), ((64, 32), 1), ((32, 64), 0), ((8, 256), 0))
 

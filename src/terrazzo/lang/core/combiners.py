@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,6 +66,12 @@ def with_combiner(what: str, function: Any, x: Any) -> tuple[Combiner, Fields]:
     """Trace a user's function for the fields of `x`, which are widened to the types that it returns."""
     if not getattr(function, "traceable", False):
         raise CompileError(f"{what} takes a @tz.function of (earlier, later) first, not {describe(function)}")
+    try:
+        inspect.signature(function).bind(x, x)
+    except TypeError:
+        raise CompileError(
+            f"{function.__name__} should take two arguments, (earlier, later); each is a tuple if x is one"
+        ) from None
     given = [operand(each) for each in (x if isinstance(x, tuple) else (x,))]
     form = common_form([each.type for each in given if isinstance(each, Value)])
     if not form.shape:
