@@ -182,6 +182,10 @@ HARMLESS = {
     ),
     "a full counter": ("gfx1201", loads(LOAD12, *range(1, 65)) + "\nv_mov_b32 v99, v1"),
     "a pair that the VALU never read": ("gfx1201", "v_mov_b32 v1, s7\ns_mov_b32 s8, 1\ns_mov_b32 s2, s8"),
+    "a scalar read of another pair in between": (
+        "gfx1201",
+        "v_mov_b32 v1, s8\nv_readfirstlane_b32 s8, v0\ns_cmp_lg_u32 s14, 3\nv_mov_b32 v1, s8",
+    ),
     "a combined wait": (
         "gfx1201",
         f"{LOAD12.format(1)}\nds_load_b32 v2, v0\ns_wait_loadcnt_dscnt 0\nv_add_f32 v1, v1, v2",

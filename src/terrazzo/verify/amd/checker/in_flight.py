@@ -240,8 +240,8 @@ def _forward(program: Program, index: int, state: _ScalarWrites, findings: list[
         return state
     scalar, reads = effects.kind & kinds.SALU, effects.reads & _AFFECTED
     waited = {counter for counter, left in effects.waits if left == 0}
-    if scalar:  # The SALU waits for the VALU by itself.
-        waited |= {counter for counter, of in (("va_vcc", VCC), ("va_sdst", ~VCC)) if reads & watched & of}
+    if scalar:  # The SALU waits for the VALU whichever register it reads: see Mesa's parse_depctr_wait.
+        waited |= {counter for counter, of in (("va_vcc", VCC), ("va_sdst", ~VCC)) if reads & of}
     for (counter, registers), first in writes.items():
         if registers & reads and counter not in waited:
             waited.add(counter)
