@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from terrazzo.diagnostics import warn_once
-from terrazzo.formats.dtypes import bool_, int32, int64
+from terrazzo.formats.dtypes import bool_, float16, int32, int64
 from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.types import Type
 from terrazzo.lang.errors import CompileError
