@@ -11,9 +11,11 @@ import terrazzo as tz
 
 def assembly_of(kernel, chip, *arguments):
     try:
-        return kernel.report(chip)(*arguments).kernels[0].binary.assembly
+        general = kernel.report(chip)(*arguments).kernels[0]
+        assembly = (general.specialized or general).binary.assembly
     except ImportError as error:
         pytest.skip(str(error))
+    return re.sub(r"(?m)^\s*[.;].*", "", assembly)  # without directives
 
 
 @tz.kernel
@@ -48,4 +50,9 @@ def test_relaxed_sums_are_single_instructions(chip):
     assembly = assembly_of(accumulate, chip, x, x, np.empty(512, np.float16))
     assert len(re.findall(r"atomic_add_f32|atom\.relaxed\S*add\.f32", assembly)) == 2
     assert len(re.findall(r"atomic_pk_add_f16|add\.noftz\.f16x2", assembly)) == 1
-    assert not re.search(r"\.cas\.|barrier|bar\.sync|fence|_inv|_wb|ATOMIC_RETURN|atomic.* sc0", assembly)
+    assert not re.search(
+        r"cmpswap|\.cas\.|barrier|bar\.sync|fence|_inv|_wb|ATOMIC_RETURN|atomic.* sc0", assembly
+    )
+    assert all("SCOPE_DEV" in line for line in re.findall(".*_atomic_.*", assembly)) or not chip.startswith(
+        "gfx12"
+    )
