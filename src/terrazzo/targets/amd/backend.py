@@ -9,8 +9,8 @@ from functools import cached_property
 
 from terrazzo.diagnostics import warn_once
 from terrazzo.formats.dtypes import bool_, float16, int32, int64
-from terrazzo.ir.nodes import Function, Op, Var
-from terrazzo.ir.types import Type
+from terrazzo.ir.nodes import Fact, Function, Op, Var
+from terrazzo.ir.types import INDEX, Type
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
@@ -221,6 +221,20 @@ attributes #1 = {{convergent nounwind {listed}}}
         wave = self.let(f"udiv i32 {self.let(f'call i32 @llvm.amdgcn.readfirstlane(i32 {thread})')}, {size}")
         self.do(f"%wave = zext i32 {self.let(f'and i32 {wave}, {self.kernel.threads // size - 1}')} to i64")
         return super().module_text(symbol)
+
+    def parameter(self, var: Var, slot: str) -> str:
+        """Load only the low half of a small integer. LLVM would hold whole blocks of slots in registers."""
+        fact = self.kernel.facts.get(var, Fact())
+        if var.type != INDEX or fact.low < int32.min or fact.high > int32.max or not self.has_pipeline:
+            return super().parameter(var, slot)
+        word = self.let(f"load i32, ptr addrspace(4) {slot}, align 8, !invariant.load !{{}}")
+        self.values[var] = self.let(f"{'sext' if fact.low < 0 else 'zext nneg'} i32 {word} to i64")
+        return f"ptr addrspace(4) byref(i64) align 8 {slot}"
+
+    @cached_property
+    def has_pipeline(self) -> bool:
+        """Whether the kernel's loops want many scalar registers, which is worth a few more loads."""
+        return any("pipelined" in op.attrs for op in self.kernel.body.walk())
 
     def emit_wave_id(self, op: Op) -> str:
         return "%wave"

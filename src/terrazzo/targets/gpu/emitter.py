@@ -55,10 +55,7 @@ class GpuEmitter(Emitter):
 
     def module_text(self, symbol: str) -> str:
         parameters = [f"i64 %num_programs{axis}" for axis in range(3)]
-        for number, var in enumerate(self.kernel.body.params):
-            slot = f"%argument{number}"
-            parameters.append(f"{self.spell(var.type) if var.type.is_pointer else 'i64'} {slot}")
-            self.values[var] = slot if var.type.is_pointer else self.from_slot(var.type, slot)
+        parameters += [self.parameter(var, f"%argument{n}") for n, var in enumerate(self.kernel.body.params)]
         self.block(self.kernel.body)
         if self.numbers:
             self.lines = numbered_instructions(self.lines, self.starts)
@@ -66,6 +63,11 @@ class GpuEmitter(Emitter):
         if self.numbers:
             kernel = with_line_table(kernel, max(self.numbers.values()))
         return "\n".join([*self.module.definitions, kernel])
+
+    def parameter(self, var: Var, slot: str) -> str:
+        """Give a parameter its value, and return its declaration."""
+        self.values[var] = slot if var.type.is_pointer else self.from_slot(var.type, slot)
+        return f"{self.spell(var.type) if var.type.is_pointer else 'i64'} {slot}"
 
     def numbered_text(self, numbers: Mapping[Op, int]) -> str:
         """Write the module with a line table that gives each operation's number as its line."""
