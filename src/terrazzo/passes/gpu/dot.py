@@ -84,17 +84,15 @@ def use_larger_atoms(dots: list[Op], target: Target, *, rows_first: bool) -> Non
     Results in the layouts of two sizes of atom would need conversions, so it is all or none.
     """
     waves, chosen = target.threads // target.wave_size, {}
+    atoms = [each for each in target.atoms if isinstance(each, MatrixAtom)]
     for dot in dots:
-        atom, (rows, columns), k_size = (
-            dot.attrs["atom"],
-            dot.result.type.shape,
-            dot.operands[A].type.shape[-1],
-        )
+        atom, k_size = dot.attrs["atom"], dot.operands[A].type.shape[-1]
+        rows, columns = dot.result.type.shape
         shape = 2 * atom.shape[M], 2 * atom.shape[N], atom.shape[K] // 2
         shares = rows // shape[M] * (1 if rows_first else columns // shape[N])
-        for each in target.atoms if len(dot.operands) == 3 and shares >= waves else ():
-            is_like = isinstance(each, MatrixAtom) and each.operand_dtype is atom.operand_dtype
-            if is_like and each.shape == shape and each.divides((rows // _batch_of(dot), columns, k_size)):
+        alike = (each for each in atoms if (each.operand_dtype, each.shape) == (atom.operand_dtype, shape))
+        for each in alike if len(dot.operands) == 3 and shares >= waves else ():
+            if each.divides((rows // _batch_of(dot), columns, k_size)):
                 chosen[dot] = each
     if len(chosen) == len(dots):
         for dot, atom in chosen.items():

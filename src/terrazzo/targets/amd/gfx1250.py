@@ -56,6 +56,8 @@ _ATOMS = (
 
 # The descriptor's first group is {enable, LDS address, global address with 2 in its top bits}. Its second is
 # one 256-bit number. Padding is counted in words: an interval of 2 << code, and an amount of code + 1.
+# Extents are cut to the tile's, so that they fit the low halves of their fields, which straddle words.
+# LLVM would do a signed minimum and maximum in one vector instruction.
 _TENSOR_LOAD_TEXT = """
     %lds = ptrtoint ptr addrspace(3) %0 to i32
     %address = ptrtoint ptr addrspace(1) %1 to i64
@@ -76,11 +78,15 @@ _TENSOR_LOAD_TEXT = """
     %is.padded = icmp ne i32 %7, 0
     %pad = select i1 %is.padded, i32 %pad.enabled, i32 0
     %word0 = or i32 %pad, %8
-    %rows = call i32 @llvm.smax.i32(i32 %3, i32 0)
-    %width = call i32 @llvm.smax.i32(i32 %4, i32 0)
+    %most.rows = call i32 @llvm.umin.i32(i32 %3, i32 %5)
+    %most.width = call i32 @llvm.umin.i32(i32 %4, i32 %6)
+    %no.rows = icmp slt i32 %3, 0
+    %no.width = icmp slt i32 %4, 0
+    %rows = select i1 %no.rows, i32 0, i32 %most.rows
+    %width = select i1 %no.width, i32 0, i32 %most.width
     %word1 = shl i32 %width, 16
-    %word2 = call i32 @llvm.fshl.i32(i32 %rows, i32 %width, i32 16)
-    %word3 = call i32 @llvm.fshl.i32(i32 %6, i32 %rows, i32 16)
+    %word2 = shl i32 %rows, 16
+    %word3 = shl i32 %6, 16
     %word5 = trunc i64 %2 to i32
     %stride.high = lshr i64 %2, 32
     %stride.word = trunc i64 %stride.high to i32
