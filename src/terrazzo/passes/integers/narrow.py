@@ -50,6 +50,7 @@ class _Narrower(Folder):
         self.small_sums: set[Op] = set()  # LLVM can turn a counter that does not wrap into pointers
         # The wide variable that each narrowed parameter or result of a control operation stands for.
         self.originals: dict[Var, Var] = {}
+        self.shifted = {op.operands[0] for op in function.body.walk() if op.name == "shr"}
 
     def emit(self, name: str, operands: list[Var], type: Type, **attrs: Any) -> Var:
         result = super().emit(name, operands, type, **attrs)
@@ -67,7 +68,8 @@ class _Narrower(Folder):
 
     def _low_word(self, var: Var, depth: int) -> Var:
         op, type = self.definitions.get(var) if depth else None, var.type.with_dtype(int32)
-        if op is None:
+        # Where a product's high word is wanted too, one instruction gives both.
+        if op is None or (op.name == "mul" and var in self.shifted and not self.fits(var)):
             return self.cast(var, int32)
         if op.name == "const":
             return self.emit("const", [], type, value=_wrapped(op.attrs["value"]))
