@@ -8,17 +8,17 @@
 import operator
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from terrazzo.formats.dtypes import float16, float32
+from terrazzo.formats.dtypes import float16, float32, int32
 from terrazzo.ir.nodes import Function, Op, Var
-from terrazzo.ir.types import Type
+from terrazzo.ir.types import Type, vector_type
 from terrazzo.lang.hardware.target import Target
 from terrazzo.targets.gpu.emitter import GpuEmitter
 
-# LLVM would undo these forms if it could see their constants.
-_HIDDEN = {"%minus.one": ("float", -1.0), "%minus.zero": ("float", -0.0), "%low.nibbles": ("i32", 0x0F0F0F0F)}
+_PAIR = vector_type(float32, 2)
 
+_T = TypeVar("_T")
 _Lanes = tuple[int, ...]
 _FOLDED: dict[str, Callable[..., int]] = {
     "add": operator.add,
@@ -51,7 +51,7 @@ def find_multiply_adds(kernel: Function, target: Target) -> dict[Op, MultiplyAdd
     }
     products = {op.result: op.operands for op in ops if op.name == "mul" and "relaxed" in op.attrs}
     constants = {op.result for op in ops if op.name == "const"}
-    packs = not target.features.isdisjoint(("cdna", "gfx1250"))
+    packs = "cdna" in target.features  # later chips issue two subtractions together
     found = {}
     for op in ops:
         if op.name in ("add", "sub", "mul", "fma") and op.result.type.dtype is float32:
@@ -59,7 +59,7 @@ def find_multiply_adds(kernel: Function, target: Target) -> dict[Op, MultiplyAdd
             is_difference = op.name == "sub" and form.b is None and op.operands[1] not in constants
             if not widened.isdisjoint(form[:3]):
                 found[op] = form._replace(is_mixed=True)
-            elif packs and is_difference and op.result.type.size > 1:
+            elif packs and is_difference and op.result.type.size % 2 == 0:
                 found[op] = form
     return found
 
@@ -77,6 +77,17 @@ def _as_multiply_add(op: Op, products: dict[Var, list[Var]]) -> MultiplyAdd:
     return MultiplyAdd(a, b, x, (sign, 1))
 
 
+class Nibble(NamedTuple):
+    words: Var
+    lane: int
+    shift: int
+
+
+def _permuted(permute: Op, lanes: dict[Var, tuple[_T, ...]]) -> tuple[_T, ...]:
+    both = lanes[permute.operands[0]] + lanes[permute.operands[1]]
+    return tuple(both[index] for index in permute.attrs["indices"])
+
+
 def _constant_vectors(ops: list[Op]) -> dict[Var, _Lanes]:
     """Evaluate the constant integer vectors in which nothing is negative or wraps."""
     known: dict[Var, _Lanes] = {}
@@ -84,6 +95,8 @@ def _constant_vectors(ops: list[Op]) -> dict[Var, _Lanes]:
         if op.name == "const":
             value = op.attrs["value"]
             lanes = value if isinstance(value, tuple) else (value,) * op.result.type.size
+        elif op.name == "permute" and all(var in known for var in op.operands):
+            lanes = _permuted(op, known)
         elif op.name in _FOLDED and all(var in known for var in op.operands):
             lanes = tuple(map(_FOLDED[op.name], *(known[var] for var in op.operands)))
         else:
@@ -94,77 +107,83 @@ def _constant_vectors(ops: list[Op]) -> dict[Var, _Lanes]:
     return known
 
 
-def find_nibble_conversions(kernel: Function) -> dict[Op, tuple[Var, _Lanes]]:
-    """Find each cast of `words >> shifts & 15` that takes several nibbles, with its words and shifts."""
+def find_nibbles(kernel: Function) -> dict[Var, tuple[Nibble, ...]]:
+    """Find the vectors that hold `words >> shifts & 15` for several shifts, and each lane's nibble."""
     ops = list(kernel.body.walk())
     known = _constant_vectors(ops)
-    shifted = {
-        op.result: (op.operands[0], shifts)
-        for op in ops
-        if op.name == "shr" and op.result.type.dtype.bits == 32
-        if len({*(shifts := known.get(op.operands[1], ()))}) > 2 and {*shifts} <= {*range(0, 32, 4)}
-    }
-    nibbles = {
-        op.result: shifted[op.operands[0]]
-        for op in ops
-        if op.name == "and" and op.operands[0] in shifted and {*known.get(op.operands[1], ())} == {15}
-    }
-    casts = (op for op in ops if op.name == "cast" and op.result.type.dtype is float32)
-    return {op: nibbles[op.operands[0]] for op in casts if op.operands[0] in nibbles}
+    shifted: dict[Var, tuple[Nibble, ...]] = {}
+    found: dict[Var, tuple[Nibble, ...]] = {}
+    for op in ops:
+        if op.name == "shr" and op.result.type.dtype.bits == 32:
+            shifts = known.get(op.operands[1], ())
+            if len({*shifts}) > 2 and {*shifts} <= {*range(0, 32, 4)}:
+                shifted[op.result] = tuple(Nibble(op.operands[0], *each) for each in enumerate(shifts))
+        elif op.name == "and" and op.operands[0] in shifted and {*known.get(op.operands[1], ())} == {15}:
+            found[op.result] = shifted[op.operands[0]]
+        elif op.name == "permute" and all(var in found for var in op.operands):
+            found[op.result] = _permuted(op, found)
+    return found
 
 
 class ArithmeticEmitter(GpuEmitter):
     def __init__(self, kernel: Function, target: Target) -> None:
         super().__init__(kernel, target)
-        self.multiply_adds, self.nibbles = find_multiply_adds(kernel, target), find_nibble_conversions(kernel)
-        for name, (type, value) in _HIDDEN.items() if self.multiply_adds or self.nibbles else ():
-            self.do(f'{name} = call {type} asm "", "=s,0"({type} {value}) nounwind willreturn memory(none)')
+        self.multiply_adds, self.nibbles = find_multiply_adds(kernel, target), find_nibbles(kernel)
+        self.minus_one, self.minus_zero = (
+            self.hide(_PAIR, f"splat (float {value})", "s") for value in (-1.0, -0.0)
+        )
+
+    def hide(self, type: Type, value: str, register: str = "v") -> Var:
+        """Pass a value through empty inline assembly, so that LLVM cannot see where it came from.
+
+        `llvm.arithmetic.fence` is meant for this, but LLVM 22 cannot select it on a wave-uniform value.
+        """
+        spelled, effects = self.spell(type), "nounwind willreturn memory(none)"
+        return self.bind(
+            type, self.let(f'call {spelled} asm "", "={register},0"({spelled} {value}) {effects}')
+        )
 
     def operation(self, op: Op) -> str | None:
         if (form := self.multiply_adds.get(op)) is None:
             return super().operation(op)
-        type = op.result.type
+        # LLVM would turn a multiply-add with a constant that it can see back into a sum or a product.
+        b, b_sign = (form.b, form.signs[0]) if form.b else (self.minus_one, -form.signs[0])
+        c, c_sign = (form.c, form.signs[1]) if form.c else (self.minus_zero, -form.signs[1])
+        # Whole vectors would be widened first, and would have a copy of the constant for each lane.
+        width, lanes = 1 if form.is_mixed else 2, []
+        for first in range(0, op.result.type.size, width):
+            terms = [self.part(*each, first, width) for each in ((form.a, 1), (b, b_sign), (c, c_sign))]
+            total = super().operation(Op("fma", terms, [Var(terms[0].type)]))
+            lanes += [self.lane(self.bind(terms[0].type, str(total)), n) for n in range(width)]
+        return self.from_lanes(op.result.type, lanes)
 
-        def term(var: Var | None, negative: str, sign: int) -> Var:
-            if var is None:
-                var, sign = self.bind(Type(type.dtype), negative), -sign
-                if type.shape:
-                    var = self.bind(type, self.emit_broadcast(Op("broadcast", [var], op.results)))
-            return var if sign > 0 else self.bind(type, self.let(f"fneg {self.typed(var)}"))
-
-        terms = form.a, term(form.b, "%minus.one", form.signs[0]), term(form.c, "%minus.zero", form.signs[1])
-        if form.is_mixed:
-            return self.each_lane("call float @llvm.fma.f32({})", *terms)
-        return super().operation(Op("fma", list(terms), op.results))
+    def part(self, floats: Var, sign: int, first: int, width: int) -> Var:
+        """Take a scalar or a pair from lane `first` on, with a sign. A constant pair repeats."""
+        type = _PAIR if width == 2 else Type(float32)
+        value = self.from_lanes(
+            type, [self.lane(floats, (first + n) % floats.type.size) for n in range(width)]
+        )
+        return self.bind(type, value if sign > 0 else self.let(f"fneg {self.spell(type)} {value}"))
 
     def approximation(self, function: str) -> str:
         name = {"log2": "log", "reciprocal": "rcp", "rsqrt": "rsq"}.get(function, function)
         return f"amdgcn.{name}.f32"
 
     def emit_cast(self, op: Op) -> str:
-        if op in self.nibbles:
-            return self.convert_nibbles(*self.nibbles[op])
+        (source,), dtype = op.operands, op.result.type.dtype
+        if dtype is float32 and source in self.nibbles:
+            return self.from_lanes(op.result.type, map(self.convert_nibble, self.nibbles[source]))
         # LLVM would fuse a product's rounding to float16 into a multiply-add of +0, and lose -0's sign.
-        is_constant = not self.values[op.operands[0]].startswith("%")
-        if op.result.type.dtype is float16 and not self.kernel.fast_math and not is_constant:
-            (floats,) = op.operands
-            op = Op("cast", [self.bind(floats.type, self.opaque(floats))], op.results)
+        is_constant = not self.values[source].startswith("%")
+        if dtype is float16 and not self.kernel.fast_math and not is_constant:
+            hidden = [self.hide(Type(float32), self.lane(source, n)) for n in range(source.type.size)]
+            floats = self.from_lanes(source.type, [self.values[var] for var in hidden])
+            op = Op("cast", [self.bind(source.type, floats)], op.results)
         return super().emit_cast(op)
 
-    def convert_nibbles(self, words: Var, shifts: _Lanes) -> str:
-        result, floats = "poison", self.spell(words.type.with_dtype(float32))
-        for lane, shift in enumerate(shifts):
-            word = self.let(f"extractelement {self.typed(words)}, i32 {lane}")
-            spread = self.let(f"and i32 {self.let(f'lshr i32 {word}, {shift % 8}')}, %low.nibbles")
-            spread = self.let(f"bitcast i32 {spread} to <4 x i8>")
-            byte = self.let(f"extractelement <4 x i8> {spread}, i32 {shift // 8}")
-            value = self.let(f"uitofp i8 {byte} to float")
-            result = self.let(f"insertelement {floats} {result}, float {value}, i32 {lane}")
-        return result
-
-    def opaque(self, floats: Var) -> str:
-        """Pass float32 values through empty inline assembly, which hides their origin from LLVM.
-
-        `llvm.arithmetic.fence` is meant for this, but LLVM 22 cannot select it on a wave-uniform value.
-        """
-        return self.each_lane('call float asm "", "=v,0"({}) nounwind memory(none)', floats)
+    def convert_nibble(self, nibble: Nibble) -> str:
+        shifted = self.let(f"lshr i32 {self.lane(nibble.words, nibble.lane)}, {nibble.shift % 8}")
+        spread = self.hide(Type(int32), self.let(f"and i32 {shifted}, {0x0F0F0F0F}"))
+        each_byte = self.let(f"bitcast {self.typed(spread)} to <4 x i8>")
+        byte = self.let(f"extractelement <4 x i8> {each_byte}, i32 {nibble.shift // 8}")
+        return self.let(f"uitofp i8 {byte} to float")

@@ -119,7 +119,7 @@ class GpuEmitter(Emitter):
 
     def emit_approximate(self, op: Op) -> str:
         intrinsic = self.approximation(op.attrs["function"])
-        return self.each_lane(f"call float @llvm.{intrinsic}({{}})", *op.operands)
+        return self.each_lane(f"llvm.{intrinsic}", op)
 
     def emit_cast(self, op: Op) -> str:
         """Widen a lone integer as a scalar: AMD's backend in LLVM 22 can loop forever on the vector."""

@@ -184,24 +184,36 @@ class Emitter:
 
     # Values
 
-    def each_lane(self, instruction: str, *operands: Var) -> str:
-        """Apply an instruction on scalars to each lane. Its {} takes the typed operands."""
-        type, result = operands[0].type, "poison"
-        if type.is_scalar:
-            return self.let(instruction.format(self.typed(*operands)))
-        element = element_text(type.dtype)
-        for lane in range(type.size):
-            picked = [self.let(f"extractelement {self.typed(var)}, i32 {lane}") for var in operands]
-            value = self.let(instruction.format(", ".join(f"{element} {each}" for each in picked)))
+    def lane(self, var: Var, lane: int) -> str:
+        """One lane of a vector, or a scalar itself."""
+        return (
+            self.let(f"extractelement {self.typed(var)}, i32 {lane}") if var.type.shape else self.values[var]
+        )
+
+    def from_lanes(self, type: Type, lanes: Iterable[str]) -> str:
+        result, element = "poison", element_text(type.dtype)
+        for lane, value in enumerate(lanes):
+            if type.is_scalar:
+                return value
             result = self.let(f"insertelement {self.spell(type)} {result}, {element} {value}, i32 {lane}")
         return result
+
+    def each_lane(self, function: str, op: Op) -> str:
+        """Call a function of scalars on each lane of an elementwise operation's operands."""
+        element = element_text(op.result.type.dtype)
+        arguments = (
+            ", ".join(f"{element} {self.lane(var, lane)}" for var in op.operands)
+            for lane in range(op.result.type.size)
+        )
+        calls = (self.let(f"call {element} @{function}({each})") for each in arguments)
+        return self.from_lanes(op.result.type, calls)
 
     def call_library(self, op: Op) -> str:
         """Call the C library's function of float64. Those of float32 have been legalized."""
         parameters = ", ".join(["double"] * len(op.operands))
         declaration = f"declare double @{op.name}({parameters}) nounwind willreturn memory(none)"
         self.module.define(declaration, op.name, lambda _: declaration)
-        return self.each_lane(f"call double @{op.name}({{}})", *op.operands)
+        return self.each_lane(op.name, op)
 
     def emit_const(self, op: Op) -> str:
         return constant_text(op.attrs["value"], op.result.type)
