@@ -4,14 +4,13 @@ import math
 from typing import Any
 
 from terrazzo.formats.dtypes import float32, float64, int32, int64
-from terrazzo.ir.types import Type
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import branch, count_up
 from terrazzo.lang.core.promotion import coerce
-from terrazzo.lang.core.values import Value, emit
+from terrazzo.lang.core.values import Value
 from terrazzo.lang.ops.maths import fma, rint, sqrt
-from terrazzo.lang.ops.vectors import vector
+from terrazzo.lang.ops.vectors import concat, vector
 from terrazzo.passes.legalize.floats import ROUNDER, WIDE_ROUNDER, anywhere, polynomial, times_sign
 
 # Minimax fits in x**2: of (f(x) - x) / x**3, and for the cosine of (cos(x) - 1) / x**2.
@@ -34,7 +33,6 @@ _HALF_PI = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)
 _NEAR_LIMIT = 2.0**16
 # The binary digits of 2 / pi, 24 at a time, so that a float32 times each is exact in float64.
 _DIGITS = (0xA2F983, 0x6E4E44, 0x1529FC, 0x2757D1, 0xF534DD, 0xC0DB62, 0x95993C, 0x439041)
-_TWO_OVER_PI = tuple(digits * 2.0 ** (-24 * place) for place, digits in enumerate(_DIGITS, 1))
 
 
 def _reduce_near(size: Value) -> tuple[Value, Value]:
@@ -49,16 +47,19 @@ def _reduce_near(size: Value) -> tuple[Value, Value]:
 
 def _reduce_far(size: Value) -> tuple[Value, Value]:
     """Payne and Hanek's reduction: a long multiplication by 2 / pi, which drops whole turns as it goes."""
-    wide, table = size.to(float64), vector(_TWO_OVER_PI, float64)
 
-    def step(place: Value, so_far: tuple[Value, Value]) -> tuple[Value, Value]:
-        quadrants, rest = so_far
-        product = wide * emit("extract", (table, place), Type(float64))
+    def step(_: Value, so_far: tuple[Any, ...]) -> tuple[Any, ...]:
+        quadrants, rest, scaled, digits = so_far
+        scaled *= 2.0**-24
+        product = scaled * digits[0]
         rest += product - rint(product * 0.25) * 4.0
         whole = rint(rest)
-        return quadrants + whole, rest - whole
+        # The digits move up, since a register that is chosen at run time is slow, and hides hazards.
+        return quadrants + whole, rest - whole, scaled, concat(digits[1:], digits[:1])
 
-    quadrants, rest = count_up(len(table), step, (coerce(0.0, wide.type),) * 2)
+    wide = size.to(float64)
+    zero = coerce(0.0, wide.type)
+    quadrants, rest, *_ = count_up(len(_DIGITS), step, (zero, zero, wide, vector(_DIGITS, int32)))
     return (quadrants + WIDE_ROUNDER).bitcast(int64).to(int32), (rest * (math.pi / 2)).to(float32)
 
 
