@@ -108,7 +108,7 @@ class Stages:
         rows, columns, stride = (cast(each, int32) for each in (*extents, strides[0]))
         itemsize = buffer.type.dtype.itemsize
         start = byte_view(Value(op.operands[0]), cast((top * stride + left) * itemsize, uint32))
-        source = Source(start, stride * itemsize, rows - top, (columns - left) * itemsize)
+        source = Source(start, cast(stride * itemsize, uint32), rows - top, (columns - left) * itemsize)
         if atom.kind != "tile":  # rows do not overlap, so the bound masks those past the end
-            source = source._replace(rows=None, bound=source.rows * source.stride)
+            source = source._replace(rows=None, bound=source.rows * (stride * itemsize))
         start_copy(atom, stage, byte_view(Value(buffer)), source)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from operator import xor
 from typing import Any, NamedTuple
 
-from terrazzo.formats.dtypes import int32, int64
+from terrazzo.formats.dtypes import int32
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.promotion import cast
@@ -22,7 +22,7 @@ class Source(NamedTuple):
     """A tile in global memory. Sizes are in bytes, and what lies past them is copied as zeros."""
 
     start: Tensor  # a view of bytes
-    stride: Any
+    stride: Any  # an int64, or a uint32 if the whole tile lies within 2 GiB
     rows: Any  # None if the bound masks them
     width: Any = None  # None if no row ends inside the tile
     # No chunk at this offset or past it is read. That masks for free, but a "tile" atom ignores it.
@@ -69,7 +69,7 @@ def start_copy(atom: CopyAtom, stage: Stage, buffer: Tensor, source: Source) -> 
     first = cast(wave_id(), int32) * share
     atom(
         buffer.shifted(first * (stage.width + stage.padding)),
-        source.start.shifted(first * cast(source.stride, int64)),
+        source.start.shifted(cast(first, source.stride.dtype) * source.stride),
         source.stride,
         source.rows - first,
         stage.width if source.width is None else source.width,
