@@ -50,7 +50,7 @@ class TableView(Record):
     column's OR changes nothing, but tells the compiler that the entry is as aligned and as small.
     """
 
-    rows: Any  # int64: each tensor's address, sizes and strides
+    rows: Any  # int64, row-major: each tensor's address, sizes and strides
     tensors: Any  # stands for all the tensors' memory, in the analysis of what is read and written
     addresses: Any
     shape: tuple[Any, ...]
@@ -61,7 +61,7 @@ class TableView(Record):
         return self.rows.shape[0]
 
     def __getitem__(self, index: Any) -> Tensor:
-        row = self.rows.unchecked()[_position(index, self.length, "table")]
+        row = self.rows.shifted(_position(index, self.length, "table") * (1 + 2 * len(self.shape)))
 
         def field(column: int, mask: Any) -> Any:
             return 1 if mask is None else emit("load", (row.address(column),), INDEX, invariant=True) & mask
