@@ -9,9 +9,9 @@ import terrazzo as tz
 
 @tz.kernel(fast_math=True)
 def cross_entropy(
-    logits: tz.Tensor, labels: tz.Tensor, losses: tz.Tensor, dlogits: tz.Tensor, BLOCK: tz.Const[int] = 4096
+    logits: tz.Tensor, labels: tz.Tensor, losses: tz.Tensor, BLOCK: tz.Const[int] = 4096
 ) -> None:
-    """A negative label marks padding, whose loss and gradient are 0. `dlogits` may be `logits`."""
+    """Replace one row by its gradient. A negative label marks padding, for which both results are 0."""
     row = tz.program_id(0)
     label, row_max, row_sum = labels[row], -math.inf, 0.0
     for start in range(0, logits.shape[1], BLOCK):
@@ -22,7 +22,7 @@ def cross_entropy(
     losses[row] = lse - logits[row, label] if label >= 0 else 0
     for start in range(0, logits.shape[1], BLOCK):
         cols = tz.span(start, BLOCK)
-        dlogits[row, cols] = tz.where(label >= 0, tz.exp(logits[row, cols] - lse) - (cols == label), 0)
+        logits[row, cols] = tz.where(label >= 0, tz.exp(logits[row, cols] - lse) - (cols == label), 0)
 
 
 TOKENS, VOCABULARY = 6, 5003
@@ -30,7 +30,7 @@ rng = np.random.default_rng(0)
 logits = (3 * rng.standard_normal((TOKENS, VOCABULARY))).astype(np.float16)
 labels, losses = np.array([0, 5002, -100, 4096, 17, 4095]), np.empty(TOKENS, np.float32)
 dlogits = logits.copy()
-cross_entropy[TOKENS](dlogits, labels, losses, dlogits)
+cross_entropy[TOKENS](dlogits, labels, losses)
 
 weights, is_label = np.exp(logits.astype(np.float64)), np.arange(VOCABULARY) == labels[:, None]
 weights /= weights.sum(1, keepdims=True)

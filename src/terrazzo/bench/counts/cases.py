@@ -191,10 +191,10 @@ def w4a16_gemm(rng: np.random.Generator) -> Problem:
 
 @_case("kernels/cross_entropy")
 def cross_entropy(rng: np.random.Generator) -> Problem:
-    logits, labels, dlogits = _normal(rng, 4, 32_000), rng.integers(0, 32_000, 4), _unwritten(4, 32_000)
+    logits, labels = _normal(rng, 4, 32_000), rng.integers(0, 32_000, 4)
     losses, weights = _unwritten(4, dtype=np.float32), _softmax(_wide(logits))
-    tensors, is_label = (logits, labels, losses, dlogits), np.arange(32_000) == labels[:, None]
-    answers = (losses, -np.log(weights[is_label])), (dlogits, weights - is_label)
+    tensors, is_label = (logits, labels, losses), np.arange(32_000) == labels[:, None]
+    answers = (losses, -np.log(weights[is_label])), (logits, weights - is_label)
     return Problem((4,), (*tensors, COLUMNS), (*tensors, 32_000, 32_000, COLUMNS), answers)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from statistics import geometric_mean
 from typing import Any
 
@@ -27,16 +28,17 @@ class Row:
     without_fast_math: Count | None  # of a kernel that has it, on a chip that is emulated
     triton: Count | None
 
-    @property
-    def ratio(self) -> float | None:
-        """Our instructions over Triton's, if both were counted and both results were right."""
-        if self.triton and self.ours.instructions and self.triton.instructions:
-            return (
-                self.ours.instructions / self.triton.instructions
-                if _is_right(self.ours, self.triton)
-                else None
-            )
+    def ratio(self, *, is_exact: bool = False) -> float | None:
+        """Our instructions over Triton's, if both results were right. `is_exact` drops fast_math."""
+        ours, theirs = (is_exact and self.without_fast_math) or self.ours, self.triton
+        if theirs and ours.instructions and theirs.instructions and _is_right(ours, theirs):
+            return ours.instructions / theirs.instructions
         return None
+
+
+def _mean_ratio(rows: Sequence[Row], *, is_exact: bool = False) -> float | None:
+    ratios = [ratio for row in rows if (ratio := row.ratio(is_exact=is_exact))]
+    return geometric_mean(ratios) if len(ratios) == len(rows) else None
 
 
 def _is_right(*counts: Count | None) -> bool:
@@ -68,16 +70,13 @@ def judge(rows: Sequence[Row]) -> Iterator[Goal]:
         return Goal(name, chip, target, len(failing), measured, not failing if is_decided else None)
 
     if rows[0].ours.instructions is not None:
-        ratios = {row.kernel: row.ratio for row in rows if row.ratio}
-        worst, mean = max(ratios, key=ratios.__getitem__, default=""), None
-        if len(ratios) == len(rows):
-            mean = geometric_mean(ratios.values())
+        worst, mean = max(rows, key=lambda row: row.ratio() or 0), _mean_ratio(rows)
         for target, limit, value, whose in (
-            (f"at most {WORST_RATIO}x Triton's in each", WORST_RATIO, mean and ratios[worst], f" ({worst})"),
+            (f"at most {WORST_RATIO}x in each", WORST_RATIO, mean and worst.ratio(), f" ({worst.kernel})"),
             (f"at most {MEAN_RATIO}x in the geometric mean", MEAN_RATIO, mean, ""),
         ):
             measured, met = (f"{value:.2f}x{whose}", value <= limit) if value else ("", None)
-            yield Goal("Instructions executed", chip, target, value, measured, met)
+            yield Goal("Instructions over Triton's", chip, target, value, measured, met)
         yield none_of("Checker's findings", "none", [row.kernel for row in rows if row.ours.findings])
     spilling = [row.kernel for row, peer in pairs if row.ours.spills and not peer.spills]
     yield none_of("Examples' spills", "none where Triton has none", spilling, bool(pairs))
@@ -91,10 +90,19 @@ def _instructions(count: Count | None) -> str | None:
     return f"{count.instructions:,}" if _is_right(count) else WRONG
 
 
-def _count_cells(row: Row) -> tuple[Any, ...]:
-    counts = map(_instructions, (row.ours, row.triton))
-    exact = _instructions(row.without_fast_math)
-    return "yes" if row.fast_math else "no", *counts, row.ratio and f"{row.ratio:.2f}", exact
+def _rounded(ratio: float | None) -> str | None:
+    return None if ratio is None else f"{ratio:.2f}"
+
+
+def _count_cells(rows: Sequence[Row]) -> Iterator[tuple[Any, ...]]:
+    """The table's rows for one chip."""
+    for row in rows:
+        counts = _instructions(row.ours), _instructions(row.triton), _rounded(row.ratio())
+        exact = _instructions(row.without_fast_math), _rounded(row.ratio(is_exact=True))
+        yield row.target, row.kernel, "yes" if row.fast_math else "no", *counts, *exact
+    if mean := _mean_ratio(rows):
+        means = _rounded(mean), None, _rounded(_mean_ratio(rows, is_exact=True))
+        yield rows[0].target, "Geometric mean", None, None, None, *means
 
 
 def _binary_cells(row: Row) -> tuple[Any, ...]:
@@ -104,15 +112,15 @@ def _binary_cells(row: Row) -> tuple[Any, ...]:
 
 
 def report(rows: Sequence[Row]) -> Report:
-    chips = dict.fromkeys(row.target for row in rows)
-    goals = [goal for chip in chips for goal in judge([row for row in rows if row.target == chip])]
+    by_chip = [list(group) for _, group in groupby(rows, lambda row: row.target)]
+    goals = [goal for chip in by_chip for goal in judge(chip)]
     counts = Table(
         "Instructions executed in the emulator: counts, not times",
-        ("Target", "Kernel", "fast_math", "Ours", "Triton's", "Ratio", "Ours without"),
-        [(row.target, row.kernel, *_count_cells(row)) for row in rows if row.ours.instructions is not None],
+        ("Target", "Kernel", "fast_math", "Ours", "Triton's", "Ratio", "Ours, exact", "Ratio"),
+        [cells for chip in by_chip if chip[0].ours.instructions is not None for cells in _count_cells(chip)],
         labels=3,
         is_grouped=True,
-        caption="The kernels of examples/ in float16, with the same inputs, tiles and threads for both.",
+        caption="The kernels of examples/, with the same inputs, tiles and threads. Exact: without fast_math.",
     )
     binaries = Table(
         "The examples' binaries: ours / Triton's",

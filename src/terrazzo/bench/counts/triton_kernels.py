@@ -239,7 +239,7 @@ def w4a16_gemm(
 
 
 @triton.jit
-def cross_entropy(logits, labels, losses, dlogits, stride, N, BLOCK: tl.constexpr):
+def cross_entropy(logits, labels, losses, stride, N, BLOCK: tl.constexpr):
     row = tl.program_id(0)
     label, row_max, row_sum = tl.load(labels + row), float("-inf"), 0.0
     for start in range(0, N, BLOCK):
@@ -251,13 +251,11 @@ def cross_entropy(logits, labels, losses, dlogits, stride, N, BLOCK: tl.constexp
     tl.store(
         losses + row, tl.where(label >= 0, lse - tl.load(logits + row * stride + label, label >= 0), 0.0)
     )
-    tl.debug_barrier()  # dlogits may be logits
+    tl.debug_barrier()  # every thread has read the label's logit
     for start in range(0, N, BLOCK):
         cols = start + tl.arange(0, BLOCK)
         weights = tl.exp(tl.load(logits + row * stride + cols, cols < N).to(tl.float32) - lse)
-        tl.store(
-            dlogits + row * stride + cols, tl.where(label >= 0, weights - (cols == label), 0.0), cols < N
-        )
+        tl.store(logits + row * stride + cols, tl.where(label >= 0, weights - (cols == label), 0.0), cols < N)
 
 
 @triton.jit
