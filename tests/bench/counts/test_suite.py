@@ -6,15 +6,27 @@ from gpu_builds import with_tools
 from rich.console import Console
 from typer.testing import CliRunner
 
-from terrazzo.bench.counts.measure import Count
+from terrazzo.bench.counts.cases import CASES
+from terrazzo.bench.counts.measure import Count, count_ours
 from terrazzo.bench.counts.suite import Row, judge, report
 from terrazzo.cli import app
+from terrazzo.targets.llvm import codegen
 
 LEVEL = Count(1000, 1e-4, spills=0, registers=64, threads=256, shared_bytes=0, seconds=1.0, findings=0)
 
 
 def row(kernel="one", triton=LEVEL, **changes):
     return Row("gfx950", kernel, False, replace(LEVEL, **changes), None, triton)
+
+
+def test_the_timed_compilation_builds_one_binary_from_nothing(monkeypatch):
+    """Whatever ran before, and the launcher aside."""
+    case, target, built = CASES["softmax"], with_tools("sm_90"), []
+    count_ours(case, case.kernel(), target)
+    generate = codegen.generate
+    monkeypatch.setattr(codegen, "generate", lambda *request: built.append(request[1]) or generate(*request))
+    count_ours(case, case.kernel(), target)
+    assert [machine.cpu for machine in built] == ["sm_90"]
 
 
 def test_one_kernel_beside_triton():

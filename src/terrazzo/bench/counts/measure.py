@@ -10,9 +10,9 @@ from unittest.mock import patch
 import terrazzo as tz
 from terrazzo.bench.counts.cases import Case
 from terrazzo.bench.cross_compile import cross_compile
+from terrazzo.runtime.device_kernels import DeviceKernel
 from terrazzo.runtime.devices import HostDevice, Launch, use_device
 from terrazzo.targets.backend import Resources
-from terrazzo.targets.gpu.binary import Binary
 from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.verify.binaries import can_emulate, check_hazards
 
@@ -36,27 +36,29 @@ def _spills(resources: Resources) -> int:
     return resources.spilled_registers + resources.spilled_scalar_registers
 
 
-class _Builder(HostDevice):
-    """A device that builds the binary of the kernel that is launched, and runs nothing."""
+class _Recorder(HostDevice):
+    """A device that runs nothing, and keeps the variant of the kernel that is launched."""
 
-    binary: Binary
+    kernel: DeviceKernel
 
     def run(self, launch: Launch) -> None:
-        self.binary = launch.kernel.binary
+        self.kernel = launch.kernel
 
 
 def count_ours(case: Case, kernel: Any, target: GpuTarget) -> Count:
-    """Measure a kernel that has not been launched yet. Its time includes the host code that launches it."""
+    """Measure a kernel that has not been launched yet.
+
+    Triton's time has no launcher in it, so ours leaves out the launcher's native code, by having a twin of
+    the kernel load that first. Tracing and all else is timed.
+    """
     problem = case.problem()
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        patch.dict(os.environ, TERRAZZO_CACHE=cache),
-        use_device(_Builder(target)) as builder,
-    ):
-        start = time.perf_counter()
-        kernel[problem.grid](*problem.ours)
-        seconds = time.perf_counter() - start
-    binary, instructions, error = builder.binary, None, None
+    with use_device(_Recorder(target)) as recorder:
+        tz.kernel(kernel.python, fast_math=kernel.fast_math)[problem.grid](*problem.ours)
+        with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, TERRAZZO_CACHE=cache):
+            start = time.perf_counter()
+            kernel[problem.grid](*problem.ours)
+            binary, seconds = recorder.kernel.binary, time.perf_counter() - start
+    instructions, error = None, None
     if can_emulate(target):
         with tz.emulate(target.name) as emulator:
             kernel[problem.grid](*problem.ours)

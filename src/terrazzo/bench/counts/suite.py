@@ -66,7 +66,7 @@ def judge(rows: Sequence[Row]) -> Iterator[Goal]:
     chip, pairs = rows[0].target, [(row, row.triton) for row in rows if row.triton]
 
     def none_of(name: str, target: str, failing: list[str], is_decided: bool = True) -> Goal:
-        measured = f"not {', '.join(failing)}" if failing else "every kernel" if is_decided else ""
+        measured = f"missed by {', '.join(failing) or 'no kernel'}" if is_decided else ""
         return Goal(name, chip, target, len(failing), measured, not failing if is_decided else None)
 
     if rows[0].ours.instructions is not None:
@@ -120,7 +120,7 @@ def report(rows: Sequence[Row]) -> Report:
         [cells for chip in by_chip if chip[0].ours.instructions is not None for cells in _count_cells(chip)],
         labels=3,
         is_grouped=True,
-        caption="The kernels of examples/, with the same inputs, tiles and threads. Exact: without fast_math.",
+        caption="The kernels of examples/, with the same inputs, tiles and threads. Exact: no fast_math.",
     )
     binaries = Table(
         "The examples' binaries: ours / Triton's",
