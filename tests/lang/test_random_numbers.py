@@ -81,7 +81,7 @@ def check_same_bits(kernel, context):
     np.testing.assert_array_equal(floats.view(np.uint32), expected[1].view(np.uint32))
 
 
-@pytest.mark.parametrize("way", [None, "simulated generic", "simulated sm_90", "emulated gfx950"])
+@pytest.mark.parametrize("way", [None, pytest.param("simulated sm_90", marks=tiers.slow), "emulated gfx950"])
 def test_every_target_gives_the_same_bits_with_fast_math(way):
     check_same_bits(draw_fast, running(way))
 

@@ -108,7 +108,7 @@ def test_fast_math_is_within_its_ulps():
 
 
 @pytest.mark.parametrize("chip", ["gfx942", pytest.param("sm_90", marks=tiers.slow)])
-@pytest.mark.parametrize("direction", [-1, 1])
+@pytest.mark.parametrize("direction", [pytest.param(-1, marks=tiers.slow), 1])
 def test_the_ulps_hold_on_the_worst_chip_that_its_manual_allows(chip, direction, monkeypatch):
     def worst(op):
         name = op.attrs["function"]

@@ -24,7 +24,7 @@ def find_shared_divisors(function: Function) -> dict[Op, list[Op]]:
     served = Counter[Var]()
     for op in ops:
         if op.name == "div" and op.result.type.dtype is float32:
-            chain, divisor = [], op.operands[1]
+            chain, divisor = list[Op](), op.operands[1]
             while divisor in views:
                 chain, divisor = [views[divisor], *chain], views[divisor].operands[0]
             served[divisor] += op.result.type.size
