@@ -53,7 +53,11 @@ def pytest_report_header():
 def pytest_collection_modifyitems(items):
     if tiers.RUNS_SLOW:
         return
-    slow = {item.nodeid: item for item in items if item.get_closest_marker("slow")}
+    slow = {
+        item.nodeid: item
+        for item in items
+        if item.get_closest_marker("slow") or tiers.SLOW_CHIPS.search(item.name)
+    }
     sampled = tiers.sample(slow, tiers.SAMPLE_SEED) if tiers.SAMPLE_SEED else ()
     for name in slow.keys() - sampled:
         slow[name].add_marker(pytest.mark.skip(reason="slow: set TERRAZZO_TEST_SLOW=1"))

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 
 import pytest
 
@@ -40,6 +41,9 @@ NEVER_SAMPLED = (
     "test_the_engine_replays_steps_of_layers_that_share_indices",
     "test_the_operators_keep_their_default_variants",
 )
+
+# A case that has one of these chips among its parameters is slow, wherever its list of chips comes from.
+SLOW_CHIPS = re.compile(r"\[.*sm_(80|89|100|120)")
 
 slow = pytest.mark.slow
 

@@ -13,7 +13,7 @@ QUICK = ("simulated sm_90", "emulated gfx950")
 EVERYWHERE = [
     pytest.param(place, marks=() if place in QUICK else tiers.slow)
     for place in (f"{how} {chip}" for how in ("simulated", "emulated") for chip in CHIPS)
-    if place != "emulated sm_90"
+    if not place.startswith("emulated sm_")
 ]
 B = 64
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tiers
 from gpu_support import AMD_CHIPS, emulated
 from lang.generated import load_source, seeds
 from passes.random_tiles import NUMPY, MaskedMatrix, TileWriter
@@ -46,7 +47,8 @@ def test_on_cpus(seed, tmp_path):
 
 @pytest.mark.parametrize("seed", seeds(10))
 def test_on_simulated_gpus(seed, tmp_path):
-    chip, threads = list(CHIPS)[seed % len(CHIPS)], (64, 128, 256)[seed // 2 % 3]
+    chips = [chip for chip in CHIPS if seed >= 10 or not tiers.SLOW_CHIPS.search(f"[{chip}]")]
+    chip, threads = chips[seed % len(chips)], (64, 128, 256)[seed // 2 % 3]
     dtype = "float32" if seed % 2 else "int32"
     assert_matches_numpy(seed, tmp_path, dtype, threads, lambda: tz.simulate(chip), (1, 4))
 

@@ -68,7 +68,7 @@ def build(
     targets: Annotated[
         str | None,
         typer.Option(
-            help="Such as avx2,gfx950,sm_90, or the groups cpu, rocm, cuda and all.",
+            help="Such as avx2,gfx950,sm_90, or the groups cpu, amd, nvidia and all.",
             show_default="the file's, or host",
         ),
     ] = None,

@@ -132,6 +132,9 @@ TARGETS: dict[str, tuple[Flavour, ...]] = {
     **{name: (Flavour(name, LINUX_X86, chip),) for name, chip in CHIPS.items()},
 }
 
+# Only their vendor's group has these: a kernel that builds for `cuda` or `all` need not fit a smaller chip.
+_LATER_CHIPS = ("sm_80", "sm_89", "sm_100", "sm_120")
+
 
 def targets_named(names: Sequence[str], key: str) -> list[str]:
     """Expand names of targets, of groups, and `host`, the best target for this CPU. Errors blame `key`."""
@@ -142,10 +145,10 @@ def targets_named(names: Sequence[str], key: str) -> list[str]:
         if name.replace("-macos", "") in EXTENDED_PATHS:  # these are in no group
             continue
         plain = flavours[-1]
-        for group in [
-            "all",
-            *([CHIPS[name].backend.name] if name in CHIPS else ["cpu", plain.platform.name]),
-        ]:
+        groups = ["all", *([CHIPS[name].backend.name] if name in CHIPS else ["cpu", plain.platform.name])]
+        if name in CHIPS:
+            groups = [CHIPS[name].backend.driver, *groups * (name not in _LATER_CHIPS)]
+        for group in groups:
             known.setdefault(group, []).append(name)
         if plain.verification == "run natively":
             known.setdefault("host", [name])

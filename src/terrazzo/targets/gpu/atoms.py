@@ -189,8 +189,11 @@ def bfloat16_rounding(name: str, feature: str) -> Atom:
     return Atom(name, ((float32, 2),), (bfloat16, 2), _rounded_to_bfloat16, text, (feature,))
 
 
-def e4m3_widening(name: str, dtype: DType, feature: str, call: str) -> Atom:
-    """Build an atom that widens four E4M3 codes. `call` converts %half{half}, which is half of %word."""
+def e4m3_widening(name: str, dtype: DType, feature: str, call: str, before: str = "") -> Atom:
+    """Build an atom that widens four E4M3 codes.
+
+    `call` converts %half{half}, which is half of %word. `before` may prepare its operands.
+    """
 
     @function
     def body(codes: Vector) -> Any:
@@ -203,7 +206,7 @@ def e4m3_widening(name: str, dtype: DType, feature: str, call: str) -> Atom:
         %word = bitcast <4 x i8> %0 to i32
         %halves = bitcast i32 %word to <2 x i16>
         %half0 = extractelement <2 x i16> %halves, i32 0
-        %half1 = extractelement <2 x i16> %halves, i32 1
+        %half1 = extractelement <2 x i16> %halves, i32 1{before.format(half=0)}{before.format(half=1)}
         %low = call <2 x {element}> @llvm.{call.format(half=0)}
         %high = call <2 x {element}> @llvm.{call.format(half=1)}
         %all = shufflevector <2 x {element}> %low, <2 x {element}> %high,

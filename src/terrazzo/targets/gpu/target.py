@@ -18,7 +18,7 @@ from hashlib import sha256
 from math import prod
 from typing import Any, NamedTuple
 
-from terrazzo.formats.dtypes import DTYPES, DType, bfloat16, float32, int32
+from terrazzo.formats.dtypes import DTYPES, DType, bfloat16, float16, float32, int32
 from terrazzo.ir.nodes import Function, Op
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom, MatrixLoad
@@ -132,7 +132,9 @@ class GpuTarget(Target):
     def matrix_atom(self, dtype: DType, shape: tuple[int, int, int] | None = None) -> MatrixAtom:
         """Return the fastest matrix atom that fits, or else one thread's multiply-add."""
         is_float8 = dtype.is_float and dtype.bits == 8
-        for operand in (dtype, bfloat16) if is_float8 else (dtype,):
+        # FP8 is exact in both 16-bit floats, so it takes one that an atom converts it to.
+        widened = [each for each in (bfloat16, float16) if self.conversion_atom(dtype, each, 4)]
+        for operand in (dtype, *widened, bfloat16) if is_float8 else (dtype,):
             for atom in (each for each in self.atoms if isinstance(each, MatrixAtom)):
                 if atom.operand_dtype is operand and atom.divides(shape) and not atom.is_scaled:
                     return atom

@@ -23,6 +23,11 @@ _HEADER_END = ".address_size 64\n"
 _SHARED_ARRAY = re.compile(r"^\.extern \.shared .*\n", re.MULTILINE)
 
 
+def capability_of(chip: str) -> int:
+    """Return the compute capability of a chip such as sm_86, as 86."""
+    return int(chip.removeprefix("sm_").rstrip("af"))
+
+
 class NvidiaBackend(LlvmBackend):
     """Builds cubins. Its "asm" stage is PTX."""
 
@@ -90,12 +95,13 @@ def _resources_of(log: str) -> Resources:
 _SCOPES = {"workgroup": "cta", "device": "gpu", "system": "sys"}
 
 
-def _atomic_instruction(combine: str, type: Type) -> str | None:
+def _atomic_instruction(combine: str, type: Type, capability: int) -> str | None:
     """The operation and type of PTX's `atom`, or None for what takes a compare-exchange."""
     dtype = type.dtype
     if dtype.bits == 16:
         name = "f16" if dtype is float16 else "bf16"
-        return f"add.noftz.{name}{'x2' * type.is_vector}" if combine == "add" else None
+        exists = combine == "add" and (dtype is float16 or capability >= 90)
+        return f"add.noftz.{name}{'x2' * type.is_vector}" if exists else None
     if combine == "add":
         return f"add.{'f' if dtype.is_float else 'u'}{dtype.bits}"
     if combine in ("min", "max"):
@@ -142,7 +148,10 @@ attributes #1 = {{convergent nounwind "nvvm.reqntid"="{self.kernel.threads}" "nv
 
     def emit_atomic(self, op: Op) -> str:
         """LLVM 22 drops the order and scope of all atomics but the compare-exchange (LLVM PR 179553)."""
-        if (instruction := _atomic_instruction(op.attrs["combine"], op.result.type)) is None:
+        instruction = _atomic_instruction(
+            op.attrs["combine"], op.result.type, capability_of(self.target.name)
+        )
+        if instruction is None:
             return super().emit_atomic(op)
         (pointer, value), type, scope = op.operands, op.result.type, op.attrs["scope"]
         order = "relaxed" if "is_fenced" in op.attrs else op.attrs["order"]

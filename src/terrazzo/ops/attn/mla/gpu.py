@@ -59,6 +59,7 @@ CONFIGS = {
     "gfx1201": DEFAULT,
     "gfx1250": Config(64, 32, 256, False, (8, 8), 512, multiplies_mxfp8=True),
     "sm_90": Config(32, 32, 256, False, (32, 0), 264),
+    "sm_100": Config(32, 32, 256, False, (32, 0), 296),
 }
 
 

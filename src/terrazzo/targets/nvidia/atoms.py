@@ -1,0 +1,94 @@
+"""The atoms that NVIDIA's chips share. Each one's feature names the first chip that has it."""
+
+from functools import partial
+
+from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float16, int8
+from terrazzo.ir.types import vector_type
+from terrazzo.lang.hardware.atoms import CopyAtom, MatrixAtom, MatrixLoad, Operand
+from terrazzo.targets.gpu.atoms import (
+    FragmentLayout,
+    bfloat16_rounding,
+    bits,
+    copy_for_thread,
+    e4m3_widening,
+    wave_atom,
+)
+from terrazzo.targets.llvm.emitter import element_text, type_text
+
+
+def _mma_text(intrinsic: str, register_type: str, operands: tuple[Operand, ...]) -> str:
+    """Write an MMA's LLVM body. The intrinsic takes and returns each register separately."""
+    element, lines, arguments = element_text(operands[2][0]), [], []
+    for number, operand in enumerate(operands):
+        count, word = operand[0].bits * operand[1] // 32, element if number == 2 else "i32"
+        passed = element if number == 2 else register_type
+        lines.append(
+            f"%words{number} = bitcast {type_text(vector_type(*operand))} %{number} to <{count} x {word}>"
+        )
+        for n in range(count):
+            lines.append(f"%word{number}.{n} = extractelement <{count} x {word}> %words{number}, i32 {n}")
+            lines.append(f"%register{number}.{n} = bitcast {word} %word{number}.{n} to {passed}")
+            arguments.append(f"{passed} %register{number}.{n}")
+    results, total, so_far = f"{{{', '.join([element] * 4)}}}", f"<4 x {element}>", "poison"
+    lines.append(f"%d = call {results} @llvm.nvvm.mma.{intrinsic}({', '.join(arguments)})")
+    for n in range(4):
+        lines.append(f"%d{n} = extractvalue {results} %d, {n}")
+        lines.append(f"%with{n} = insertelement {total} {so_far}, {element} %d{n}, i32 {n}")
+        so_far = f"%with{n}"
+    return "\n".join([*lines, f"ret {total} {so_far}"])
+
+
+def _mma(
+    name: str, dtype: DType, suffix: str, register_type: str = "i32", feature: str = "sm_80"
+) -> MatrixAtom:
+    """Build an mma.sync atom. Four lanes share a row, and a register holds adjacent k (PTX ISA)."""
+    run = 4 // dtype.itemsize
+    within, across, halves = bits("k", 1, run), bits("k", run, 4 * run), bits("k", 4 * run, 8 * run)
+    fragments = (
+        FragmentLayout(f"{across} m0 m1 m2", f"{within} m3 {halves}"),
+        FragmentLayout(f"{across} n0 n1 n2", within + halves),
+        FragmentLayout("n1 n2 m0 m1 m2", "n0 m3"),
+    )
+    text = partial(_mma_text, f"m16n8k{8 * run}.row.col.{suffix}", register_type)
+    return wave_atom(name, (16, 8, 8 * run), dtype, fragments, text, feature)
+
+
+def _ldmatrix(itemsize: int, lanes: str, values: str, form: str = "") -> MatrixLoad:
+    """Build an ldmatrix of four 8x8 matrices of 16-bit elements. Eight lanes give each one's rows."""
+    four, so_far = "{i32, i32, i32, i32}", "poison"
+    lines = [f"%d = call {four} @llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4{form}.b16(ptr addrspace(3) %0)"]
+    for n in range(4):
+        lines.append(f"%d{n} = extractvalue {four} %d, {n}")
+        lines.append(f"%with{n} = insertelement <4 x i32> {so_far}, i32 %d{n}, i32 {n}")
+        so_far = f"%with{n}"
+    text = "\n".join([*lines, f"ret <4 x i32> {so_far}"])
+    return MatrixLoad(f"ldmatrix.x4{form}", itemsize, tuple(lanes.split()), tuple(values.split()), text)
+
+
+# cp.async reads as many bytes as its last operand says, and fills the rest with zeros.
+_CP_ASYNC_TEXT = """
+    %bound = call i32 @llvm.smax.i32(i32 %3, i32 0)
+    %inside = icmp ult i32 %2, %bound
+    %bytes = select i1 %inside, i32 16, i32 0
+    %offset = zext i32 %2 to i64
+    %source = getelementptr i8, ptr addrspace(1) %1, i64 %offset
+    call void @llvm.nvvm.cp.async.cg.shared.global.16.s(
+        ptr addrspace(3) %0, ptr addrspace(1) %source, i32 %bytes)
+    ret void"""
+
+CP_ASYNC = CopyAtom("cp.async", "thread", copy_for_thread, _CP_ASYNC_TEXT, ("sm_80",))
+LDMATRIX = (
+    _ldmatrix(2, "r1 r2 l0 l1 l2", "r0 l3 l4"),
+    _ldmatrix(1, "r2 r3 l0 l1 l2", "r0 r1 l3 l4"),
+    _ldmatrix(2, "l1 l2 r0 r1 r2", "l0 l3 l4", ".trans"),
+)
+COMMON_ATOMS = (
+    _mma("mma.m16n8k16.bf16", bfloat16, "bf16"),
+    _mma("mma.m16n8k16.f16", float16, "f32.f32", "<2 x half>"),
+    _mma("mma.m16n8k32.s8", int8, "s8"),
+    bfloat16_rounding("cvt.rn.bf16x2.f32", "sm_80"),
+)
+FP8_ATOMS = (
+    _mma("mma.m16n8k32.e4m3", float8_e4m3fn, "f32.e4m3.e4m3.f32", feature="sm_89"),
+    e4m3_widening("cvt.rn.f16x2.e4m3x2", float16, "sm_89", "nvvm.e4m3x2.to.f16x2.rn(i16 %half{half})"),
+)

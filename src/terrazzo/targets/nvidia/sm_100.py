@@ -1,0 +1,13 @@
+"""sm_100 (Blackwell, B200)."""
+
+from terrazzo.targets.nvidia.atoms import COMMON_ATOMS, FP8_ATOMS
+from terrazzo.targets.nvidia.family import multiprocessor, nvidia_chip
+
+SM_100 = nvidia_chip(
+    "sm_100a",
+    "ptx88",
+    (*FP8_ATOMS, *COMMON_ATOMS),
+    shared_bytes=227 << 10,
+    unit=multiprocessor(warps=64, shared_kib=228, blocks=32),
+    units=148,
+)
