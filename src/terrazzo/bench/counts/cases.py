@@ -89,7 +89,8 @@ def _causal_scores(q: Array, k: Array) -> Array:
 
 
 def _gemm(rng: np.random.Generator, grid: tuple[int, ...], dtype: type = np.float16) -> Problem:
-    a, b, out = _normal(rng, 256, DEPTH), _normal(rng, DEPTH, 256), np.zeros((256, 256), dtype)
+    a, b = _normal(rng, 256, DEPTH), _normal(rng, DEPTH, 256)
+    out: Array = np.zeros((256, 256), dtype)
     theirs = a, b, out, 256, 256, DEPTH, *_strides(a, b, out), *GEMM_TILE
     return Problem(grid, (a, b, out, *GEMM_TILE), theirs, [(out, _wide(a) @ _wide(b))])
 
