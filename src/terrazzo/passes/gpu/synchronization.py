@@ -54,8 +54,9 @@ class BarrierInserter(Rewriter):
             self.keep(op)
             if op.attrs["order"] in ACQUIRING:
                 barrier()
-        elif op.name == "fail":
-            perform("fail", *operands, **op.attrs, by_all=True)
+        elif op.name in ("fail", "load"):
+            op.attrs["by_all"] = True
+            self.keep(op)
         elif op.name == "print" and not any(var.type.is_tile for var in op.operands):
             branch(thread_id() == 0, lambda: perform("print", *operands, **op.attrs))
         else:

@@ -265,6 +265,13 @@ attributes #1 = {{convergent nounwind {listed}}}
             word = self.let(f'call i32 asm "", "=v,0"(i32 {word}) nounwind memory(none)')
         return word if instructions else None
 
+    def emit_load(self, op: Op) -> str:
+        """Move an index that all threads load to a scalar register, where a buffer's descriptor needs it."""
+        value, type = super().emit_load(op), op.result.type
+        if "by_all" in op.attrs and type.is_scalar and type.dtype.is_integer and op.operands[0].type.space == "global":
+            return self.let(f"call {self.spell(type)} @llvm.amdgcn.readfirstlane({self.spell(type)} {value})")
+        return value
+
     def buffer_operands(self, op: Op, itemsize: int, policy: int = 0) -> list[str]:
         """Return the intrinsic's last operands for a whole vector, or else for each of its elements."""
         pointer, offset, bound = op.operands[:3]
