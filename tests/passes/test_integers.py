@@ -224,3 +224,13 @@ def test_a_slice_whose_clamp_folds_still_gets_its_barriers():
     np.testing.assert_array_equal(
         x, sum((3 * i <= np.arange(2048)) & (np.arange(2048) < 3 * i + 1024) for i in range(4))
     )
+
+
+@tz.kernel
+def clear_rows(x: tz.Tensor, width: int) -> None:
+    x.reshape(x.shape[0] // width, width)[tz.span(0, 64), tz.span(0, 4)] = 0
+
+
+def test_a_launch_that_computes_an_extent_survives_its_zero_divisor():
+    with tz.simulate("gfx942"), pytest.raises(ZeroDivisionError):
+        clear_rows[1](np.ones(64, np.int32), 0)

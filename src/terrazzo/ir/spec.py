@@ -278,7 +278,7 @@ SPECS: dict[str, Spec] = {
     ),
     "load": Spec(
         "a scalar, or adjacent elements; the address is a multiple of `align` bytes, if that is given; "
-        "an `invariant` load reads an int64 that nothing writes",
+        "an `invariant` load reads an int64 that nothing writes; `by_all` threads at one address, if given",
         lambda i, o, a: _accesses(i[0], o[0]),
     ),
     "store": Spec("b to pointer a, with `align` as in load", lambda i, o, a: _accesses(*i), True),

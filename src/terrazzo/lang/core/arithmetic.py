@@ -121,11 +121,10 @@ def divide_and_remainder(a: Any, b: Any) -> tuple[Any, Any]:
         divisor = b
     else:
         # The hardware traps on zero, and on the most negative integer over -1, which wraps to itself.
+        # Even a checked divisor is guarded, since passes may compute the quotient ahead of its check.
         b = coerce(b, type)
-        traps = b == 0 if type.shape else False  # a scalar has been checked
-        if type.dtype.kind == "int":
-            traps = traps | ((a == type.dtype.min) & (b == -1))
-        divisor = b if traps is False else where(traps, 1, b)
+        overflows = type.dtype.kind == "int" and (a == type.dtype.min) & (b == -1)
+        divisor = where((b == 0) | overflows, 1, b)
     quotient, remainder = apply("div", type, False, a, divisor), apply("rem", type, False, a, divisor)
     if type.dtype.kind == "int":
         rounded_up = (remainder != 0) & ((remainder ^ b) < 0)

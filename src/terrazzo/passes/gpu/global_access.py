@@ -7,7 +7,6 @@ bound. Other chips, and tiles that 32 bits may not span, predicate each run at a
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache, partial, reduce
 from itertools import takewhile
 from operator import and_, or_
@@ -89,10 +88,6 @@ class _Axis(NamedTuple):
         return sum(to for bit, to in self.bits.items() if run.first & bit)
 
 
-# Moves the runs: it gives a vector for each if it loads.
-_Mover = Callable[[], list[Any]]
-
-
 class GlobalAccess:
     """One tile access of an unswizzled view of global memory, for the elements that `position` selects."""
 
@@ -115,6 +110,7 @@ class GlobalAccess:
         del self.run_bits[len(bits_of(longest)) :]
         self.runs = position.split(self.run_bits)
         self.type = vector_type(self.dtype, 1 << len(self.run_bits))
+        # Whether offsets can count from the view's start, and not from the tile's.
         self.is_near = bool(op.attrs.get("near") and op.attrs["checked"])
         self.needs_alignment = self.target.needs_alignment or op.name == "atomic_tile"
         self.is_active = op.name == "load_tile" or is_first_copy(position.threads)
@@ -153,26 +149,18 @@ class GlobalAccess:
         return axis._replace(start=start, skipped=_word(skipped), left=_word(left))
 
     def _move(self) -> list[Any]:
-        """Take the quickest way that is right for the view's strides, edges and alignment."""
+        """Move the runs in the quickest way that is right for the view. A load gives a vector for each."""
+        is_whole, is_masked = self.runs_are_whole(), any(axis.is_masked for axis in self.axes)
+        whole: Callable[[], list[Any]] = self._predicated
+        ragged: Callable[[], list[Any]] = self._lane_by_lane
         if not self.target.has_buffers:
-            return self._whole_or(self._predicated, self._gathered)
-
-        def buffered() -> list[Any]:
-            return self._whole_or(partial(self._buffered, True), partial(self._buffered, False))
-
-        def far() -> list[Any]:
-            return self._whole_or(self._predicated, self._lane_by_lane)
-
-        if (fits := self.fits_buffer()) is True:
-            return buffered()
-        if fits is False or not any(axis.is_masked for axis in self.axes):
-            return far()
-        moved: list[Any] = branch(fits, buffered, self._lane_by_lane, usually=True)
-        return moved
-
-    def _whole_or(self, whole: _Mover, ragged: _Mover) -> list[Any]:
-        moved: list[Any] = branch(self.runs_are_whole(), whole, ragged, usually=True)
-        return moved
+            ragged = self._gathered
+        elif (fits := self.fits_buffer()) is True:
+            whole, ragged = partial(self._buffered, True), partial(self._buffered, False)
+        elif fits is not False and is_masked:
+            whole, is_whole = partial(self._buffered, True), is_whole & fits
+        vectors: list[Any] = branch(is_whole, whole, ragged, usually=True)
+        return vectors
 
     def runs_are_whole(self) -> Any:
         """Whether each run lies either inside the view or outside it, and is aligned if it has to be."""
@@ -234,22 +222,21 @@ class GlobalAccess:
 
     def fits_buffer(self) -> Any:
         """Whether each element is less than 2 GiB on from the buffer's base."""
-        if self.is_near:
-            return True
-        if any(axis.is_gathered for axis in self.axes):
-            return False
+        is_gathered = any(axis.is_gathered for axis in self.axes)
+        if self.op.attrs.get("near") or is_gathered:
+            return self.is_near or not is_gathered
         axes, fits = [axis for axis in self.axes if axis.size > 1], True
         for axis in axes:
             most = int32.max // (len(axes) * axis.size * self.dtype.itemsize)
             low, high = self.known.bounds(axis.stride, self.op)
-            if not self.op.attrs.get("near") and (low < 0 or high > most):
+            if low < 0 or high > most:
                 fits = fits & (axis.stride >= 0) & (axis.stride <= most)
         return fits
 
     def _bounded_axis(self, piece_bytes: int) -> _Axis | None:
         """Return the axis that the buffer's own bound masks: the outermost, if rows do not overlap."""
         if self.is_near:
-            axis = self.axes[self.op.attrs["outer_axis"]]
+            axis: _Axis = self.axes[self.op.attrs["outer_axis"]]
         elif len(self.axes) == 1 and self.along is not None:
             axis = self.along
         else:
@@ -272,7 +259,9 @@ class GlobalAccess:
         itemsize, lanes = self.dtype.itemsize, 0 if is_whole else self._lanes()
         bounded = self._bounded_axis(itemsize * (self.type.size if is_whole else 1))
         # A run's offset is `own`, or else masked, plus `shift`, plus its own distance from the tile's start.
-        base, bound, own, shift = self.pointer, int32.max, 0, 0
+        bound: Any = int32.max
+        own: Any = 0
+        base, shift = self.pointer, 0
         steps = [_word(axis.stride * itemsize) for axis in self.axes]
         for axis, step in zip(self.axes, steps, strict=True):
             own += _times(axis.own, step)
@@ -292,7 +281,7 @@ class GlobalAccess:
                 bound, shift = _word(axis.extent) * step, _times(_word(minimum(axis.start, limit)), step)
             else:
                 own += _times(_word(axis.start), step)
-        bound = coerce(bound, Type(int32))
+        bound = coerce(_word(bound), Type(int32))
         is_selected = self._masks(lanes, without=bounded)
         # Unsigned, this is past any bound. Were it a constant, LLVM would fold each run's constant into it.
         masked = thread_id().to(int32) & 1 | int32.min
@@ -309,7 +298,7 @@ class GlobalAccess:
             offset = coerce(offset, Type(int32))
             if (mask := is_selected(run)) is not True:
                 offset = where(mask, offset, masked)
-            return coerce(offset + shift, Type(int32) if is_whole else replace(self.type, dtype=int32))
+            return coerce(offset + shift, Type(int32) if is_whole else self.type.with_dtype(int32))
 
         def locate(run: LinearLayout) -> tuple[list[Value], int]:
             pairs = zip(self.axes, steps, strict=True)

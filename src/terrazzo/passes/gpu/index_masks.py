@@ -18,7 +18,7 @@ from terrazzo.lang.ops.maths import clamp
 from terrazzo.lang.ops.vectors import vector
 from terrazzo.passes.gpu.analysis import KnownValues
 from terrazzo.passes.gpu.fragments import Reader, thread_offset
-from terrazzo.passes.integers.ranges import COMPARISONS, is_within
+from terrazzo.passes.integers.ranges import COMPARISONS, is_within, whole_range
 from terrazzo.passes.layout import VIEWS, BitMap, LinearLayout, onto_source
 
 _MAX_DEPTH = 8
@@ -59,7 +59,7 @@ def index_mask(op: Op, definitions: Mapping[Var, Op], known: KnownValues) -> Rea
         terms = [term for var, sign in sides for term in _terms(var, sign, [], definitions, _MAX_DEPTH)]
     except _NoSum:
         return None
-    is_wide = not is_within((right[0] - left[1], right[1] - left[0]), (int32.min, int32.max))
+    is_wide = not is_within((right[0] - left[1], right[1] - left[0]), whole_range(int32))
 
     def read(position: LinearLayout) -> Any:
         difference: Any = 0

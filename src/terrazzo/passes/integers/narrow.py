@@ -133,7 +133,7 @@ class _Narrower(Folder):
             self.replacements[result] = self.cast(self.low_word(op.operands[0]), dtype)
             return True
         if op.name == "add" and all(
-            is_within(each, (0, int32.max)) for each in (*given, self.ranges.bounds(result))
+            is_within(each, (0, (1 << 31) - 1)) for each in (*given, self.ranges.bounds(result))
         ):
             self.small_sums.add(op)
         if op.name == "mul" and self.fits(result):

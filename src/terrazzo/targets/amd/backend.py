@@ -28,7 +28,7 @@ from terrazzo.targets.llvm.emitter import HALVES, element_text, memory_text, sha
 TRIPLE = "amdgcn-amd-amdhsa"
 _ZIG = ("ziglang", "ziglang/zig", "gpu")
 _KERNELS_START, _KERNELS_END = "\t.amdgpu_metadata\n---\namdhsa.kernels:\n", "amdhsa.target:"
-_MAX_SPILLED_REGISTERS_BY_BRANCHES = 500_000
+_MAX_SPILLED_REGISTERS_BY_PLACES = 500_000
 
 
 @dataclass(frozen=True)
@@ -95,15 +95,18 @@ class AmdBackend(LlvmBackend):
         return min(x, ((1 << 32) - 1) // threads), y, z
 
     def check_compile_time(self, kernel: Function, target: Target, source: str) -> None:
-        """LLVM's register allocator takes minutes to spill a large tile across many branches."""
-        registers, branches = kernel.report["tile_registers"], source.count("br i1 ")
-        is_slow = registers >= target.registers and registers * branches > _MAX_SPILLED_REGISTERS_BY_BRANCHES
+        """LLVM's register allocator takes minutes to spill a large tile across many branches and accesses."""
+        registers, places = (
+            kernel.report["tile_registers"],
+            source.count("br i1 ") + source.count(".ptr.buffer."),
+        )
+        is_slow = registers >= target.registers and registers * places > _MAX_SPILLED_REGISTERS_BY_PLACES
         if is_slow and not codegen.is_time_limit_raised():
             raise CompileError(
                 f"a tile of {kernel.name} takes {registers} registers in each thread, which has "
-                f"{target.registers} on {target.name}, and spilling it across {branches:,} branches would "
-                "take LLVM up to minutes; loop over smaller tiles, use more threads with tz.set_workgroup, "
-                "or raise TERRAZZO_COMPILE_SECONDS"
+                f"{target.registers} on {target.name}, and spilling it across {places:,} branches and "
+                "accesses would take LLVM up to minutes; loop over smaller tiles, use more threads with "
+                "tz.set_workgroup, or raise TERRAZZO_COMPILE_SECONDS"
             )
 
     def listing(self, code: bytes, assembly: str) -> Listing:
@@ -268,7 +271,12 @@ attributes #1 = {{convergent nounwind {listed}}}
     def emit_load(self, op: Op) -> str:
         """Move an index that all threads load to a scalar register, where a buffer's descriptor needs it."""
         value, type = super().emit_load(op), op.result.type
-        if "by_all" in op.attrs and type.is_scalar and type.dtype.is_integer and op.operands[0].type.space == "global":
+        if (
+            "by_all" in op.attrs
+            and type.is_scalar
+            and type.dtype.is_integer
+            and op.operands[0].type.space == "global"
+        ):
             return self.let(f"call {self.spell(type)} @llvm.amdgcn.readfirstlane({self.spell(type)} {value})")
         return value
 
