@@ -13,7 +13,7 @@ from terrazzo.lang.ops.grid import barrier
 from terrazzo.passes.gpu.dataflow import uses_matrix_unit
 
 # For addresses, operands on their way from shared memory, and the arithmetic between dots.
-_WORKING_REGISTERS = 112
+_WORKING_REGISTERS = 136
 
 
 def _bytes(tile: Var) -> int:
