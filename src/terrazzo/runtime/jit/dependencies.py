@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from types import (
     BuiltinMethodType,
     CellType,
@@ -176,3 +176,10 @@ class Dependencies:
             parameters,
         )
         return label, [*cells, *captured, python.__defaults__, python.__kwdefaults__]
+
+
+@lru_cache(maxsize=64)
+def summarized(target: object) -> object:
+    """A fingerprint to stand for a target's many atoms, or the target itself if users wrote any of them."""
+    dependencies = Dependencies(target)
+    return target if dependencies.functions else dependencies.fingerprint

@@ -23,7 +23,7 @@ from terrazzo.runtime.devices import DeviceCall, OnDevice, chosen_device, planne
 from terrazzo.runtime.gpus.gpu import Gpu, GpuProgram, gpu_at
 from terrazzo.runtime.jit import loader
 from terrazzo.runtime.jit.compile_key import CompileKey
-from terrazzo.runtime.jit.dependencies import Dependencies
+from terrazzo.runtime.jit.dependencies import Dependencies, summarized
 from terrazzo.runtime.streams.cpu import python_work
 from terrazzo.runtime.streams.dispatch import submit
 from terrazzo.runtime.streams.queues import Work
@@ -60,7 +60,9 @@ class Specialization(CpuCode):
     @default_float_mode()
     def __init__(self, request: CompileKey, target: AnyTarget, host: CpuTarget) -> None:
         self.request, self.target, self.host = request, target, host
-        dependencies = Dependencies((request.function, target, host, *request.kinds.items()))
+        dependencies = Dependencies(
+            (request.function, *map(summarized, (target, host)), *request.kinds.items())
+        )
         self.guards = dependencies.guards
         self._index_key = cache.key_of(
             type(self).__name__, dependencies.fingerprint, cache.package_key(), loader.TOOLCHAIN
