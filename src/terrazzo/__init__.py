@@ -118,6 +118,12 @@ from terrazzo.lang.ops.sorting import argsort, sort, topk
 from terrazzo.lang.ops.tiles import broadcast_to, convert, full, transpose, zeros
 from terrazzo.lang.ops.vectors import concat, permute, splat, vector
 from terrazzo.lang.ops.views import Tensor
+from terrazzo.lang.warps.buffers import swizzled_shared
+from terrazzo.lang.warps.mbarriers import Mbarrier, mbarriers
+from terrazzo.lang.warps.ring import Ring
+from terrazzo.lang.warps.roles import Role, run_roles
+from terrazzo.lang.warps.scheduler import TileScheduler, persistent_grid
+from terrazzo.lang.warps.tensor_maps import RowGather, TensorMap, await_stores
 from terrazzo.layout import Layout
 
 # The rest is imported on first use, so that a program pays only for the parts that it takes.
@@ -193,11 +199,15 @@ __all__ = [
     "Lanes",
     "Layout",
     "MatrixAtom",
+    "Mbarrier",
     "Operand",
     "Pipeline",
     "QuantizedOperand",
     "QuantizedTensor",
     "RaceError",
+    "Ring",
+    "Role",
+    "RowGather",
     "SamplingParams",
     "Scalar",
     "Span",
@@ -205,7 +215,9 @@ __all__ = [
     "Table",
     "Target",
     "Tensor",
+    "TensorMap",
     "Tile",
+    "TileScheduler",
     "Value",
     "Vector",
     "abs",
@@ -232,6 +244,7 @@ __all__ = [
     "atomic_xor",
     "autotune",
     "await_copies",
+    "await_stores",
     "barrier",
     "barrier_arrive",
     "barrier_wait",
@@ -288,6 +301,7 @@ __all__ = [
     "log2",
     "max",
     "maximum",
+    "mbarriers",
     "min",
     "minimum",
     "num_programs",
@@ -295,6 +309,7 @@ __all__ = [
     "operator",
     "ops",
     "permute",
+    "persistent_grid",
     "pow",
     "power",
     "prefetch",
@@ -314,6 +329,7 @@ __all__ = [
     "require",
     "rint",
     "rsqrt",
+    "run_roles",
     "scan",
     "schedule_fence",
     "schedule_group",
@@ -332,6 +348,7 @@ __all__ = [
     "sqrt",
     "stack",
     "sum",
+    "swizzled_shared",
     "synchronize",
     "take_along_axis",
     "tan",

@@ -8,6 +8,11 @@ Where a device runs the kernels, the program sets `status` to DEVICE_FAILED befo
 """
 
 import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+_T = TypeVar("_T")
 
 ENTRY_SYMBOL = "terrazzo_program"
 MESSAGE_BYTES = 1024
@@ -16,6 +21,35 @@ ERROR_RECORD_WORDS = 32
 ERRORS: tuple[type[Exception], ...] = (ValueError, IndexError, ZeroDivisionError, AssertionError, MemoryError)
 # Statuses that only the runtime gives.
 DEVICE_FAILED, PYTHON_FAILED, NOT_QUEUED, FORKED = -1, -2, -3, -4
+MAX_MAP_RANK = 5
+
+
+@dataclass(frozen=True)
+class TensorMapSlots:
+    """A tensor map in a launch's last slots, as tensor_map_slots in native/launch.h. Axes go outwards."""
+
+    COUNT: ClassVar[int] = 16  # with one to spare
+
+    address: int
+    itemsize: int
+    rank: int
+    swizzle: int  # its span in bytes, or 0
+    columns: int  # of the box
+    rows: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, from the second axis on
+
+    @classmethod
+    def of(cls, slots: Sequence[int]) -> "TensorMapSlots":
+        address, itemsize, rank, swizzle, columns, rows, *axes = slots
+        sizes, strides = axes[:rank], axes[MAX_MAP_RANK:][: rank - 1]
+        return cls(address, itemsize, rank, swizzle, columns, rows, tuple(sizes), tuple(strides))
+
+    @classmethod
+    def split(cls, slots: Sequence[_T], maps: int) -> tuple[Sequence[_T], list[Sequence[_T]]]:
+        """Split a kernel's slots into its plain arguments, and the slots of each of its maps."""
+        first = len(slots) - maps * cls.COUNT
+        return slots[:first], [slots[at : at + cls.COUNT] for at in range(first, len(slots), cls.COUNT)]
 
 
 class Context(ctypes.Structure):

@@ -119,6 +119,7 @@ class Function:
     threads: int = 1
     cluster: tuple[int, int, int] = (1, 1, 1)
     fast_math: bool = False
+    tensor_maps: int = 0  # how many of them its last parameters describe
     # Of a kernel: each parameter as its author would write it, and each tensor's run-time sizes and strides.
     names: dict[Var, str] = field(default_factory=dict)
     tensors: dict[Var, list[Var]] = field(default_factory=dict)

@@ -133,6 +133,14 @@ def _gives_index(ins: Types, outs: Types, attrs: Attrs) -> bool:
     return not ins and outs == [INDEX]
 
 
+def _are_words(types: Types) -> bool:
+    return all(type == Type(int32) for type in types)
+
+
+def _on_mbarrier(meaning: str) -> Spec:
+    return Spec(meaning, lambda i, o, a: i[0].space == "shared" and _are_words(i[1:]) and not o, True)
+
+
 _INTEGERS = ("int", "uint")
 _NUMBERS = (*_INTEGERS, "float")
 _BITS = (*_INTEGERS, "bool")
@@ -261,7 +269,8 @@ SPECS: dict[str, Spec] = {
     ),
     # Memory
     "alloc": Spec(
-        "`size` elements of shared or private memory; all `transient` ones overlap, as do `pipelined` ones",
+        "`size` elements of shared or private memory, at a multiple of `align` bytes if that is given; "
+        "all of a role's `transient` ones overlap, as do `pipelined` ones",
         lambda i, o, a: o[0].is_pointer,
     ),
     "workspace": Spec("a bytes that last until the program ends", lambda i, o, a: i == [INDEX], True),
@@ -331,7 +340,34 @@ SPECS: dict[str, Spec] = {
     "fence": Spec(
         "the `order` in `scope` of the atomics beside it that are marked `is_fenced`", _untyped, True
     ),
-    # The grid
+    # TMA and mbarriers. A box's indices are those of its corner.
+    "tensor_map": Spec(
+        "(pointer, extents, strides but the last): a handle for copies of a `box`, until it is a parameter",
+        lambda i, o, a: o == i[:1] and o[0].space == "global" and set(i[1:]) == {INDEX},
+    ),
+    "tma_load": Spec(
+        "(map, shared pointer, mbarrier, mask, indices): start to copy a box, and take its bytes from those "
+        "that the mbarrier expects; if it `is_multicast`, in each workgroup of the mask",
+        lambda i, o, a: [t.space for t in i[:3]] == ["global", "shared", "shared"] and _are_words(i[3:]),
+        has_effects=True,
+    ),
+    "tma_store": Spec(
+        "(map, shared pointer, indices): start to copy a box to the tensor",
+        lambda i, o, a: [t.space for t in i[:2]] == ["global", "shared"] and _are_words(i[2:]),
+        has_effects=True,
+    ),
+    "commit_stores": Spec("make one group of this thread's TMA stores since the last group", _untyped, True),
+    "await_stores": Spec("wait until all but its last `pending` groups have been read", _untyped, True),
+    "proxy_fence": Spec("order plain accesses to shared memory with asynchronous units'", _untyped, True),
+    "mbarrier_init": _on_mbarrier("start `count` mbarriers, whose phases each take `arrivals`"),
+    "mbarrier_expect": _on_mbarrier("keep the phase open for `bytes` more of TMA loads"),
+    "mbarrier_track": _on_mbarrier("keep the phase open until this thread's copies so far have landed"),
+    "mbarrier_arrive": _on_mbarrier("arrive once for the whole wave, in each workgroup of the `scope`"),
+    "mbarrier_wait": _on_mbarrier("wait, as a whole wave, until the phase of parity b has completed"),
+    # The grid. With a `role`, the threads of that role stand for the workgroup.
+    "role": Spec("the `role` that has been cut out, on these arguments", lambda i, o, a: not o, True),
+    "set_registers": Spec("give each thread of the warpgroup `count` registers", _untyped, True),
+    "elect": Spec("true in one thread, always the same; whole waves ask", lambda i, o, a: o == [BOOL], True),
     "program_id": Spec("this workgroup's index along `axis`", _gives_index),
     "num_programs": Spec("the grid's size along `axis`", _gives_index),
     "num_workers": Spec("how many workgroups can run at once", _gives_index),
@@ -355,7 +391,7 @@ SPECS: dict[str, Spec] = {
     # Control flow; the verifier checks the blocks and what jumps pass.
     "if": Spec("the first block where a, else the second", lambda i, o, a: i == [BOOL], True),
     "loop": Spec("the block, with the operands as its first parameters", lambda i, o, a: True, True),
-    "scope": Spec("the block, once", lambda i, o, a: not i, True),
+    "scope": Spec("the block, once; with a `role`, for its threads alone", lambda i, o, a: not i, True),
     "leave": Spec("go on after the target", lambda i, o, a: not o, True),
     "repeat": Spec("run the target loop again", lambda i, o, a: not o, True),
     "return": Spec("end this thread, or the program", _untyped, True),

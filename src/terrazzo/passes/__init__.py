@@ -24,6 +24,10 @@ def lower_program(program: Function, target: Target, host: Target, variants: int
     On a GPU each launch comes to choose among specialised variants: at most `variants`, if that is given.
     """
     verify(program)
+    if target.has_tma:
+        from terrazzo.passes.warps.tensor_maps import TensorMapHoister
+
+        TensorMapHoister(program, host).run()
     if target.is_gpu and variants != 0:
         from terrazzo.passes.gpu.specialize import LaunchSpecializer
 
@@ -66,6 +70,25 @@ def lower_atom(atom: Atom | CopyAtom, target: Target) -> Function:
 
 def _lower(function: Function, target: Target, *, pipelines: bool = True) -> None:
     # Imported here, since a process that finds all its programs in the cache needs none of them.
+    from terrazzo.passes.gpu.synchronization import count_copies
+    from terrazzo.passes.plan_memory import plan_memory
+    from terrazzo.passes.warps.mbarriers import count_arrivals, wait_before_exit
+    from terrazzo.passes.warps.roles import RoleSplicer, cut_out_roles
+
+    if target.has_tma:
+        count_arrivals(function, target)
+    roles = cut_out_roles(function) if target.has_tma else {}
+    _expand(function, target, pipelines=pipelines)
+    for role in roles.values():
+        _expand(role, target.with_workgroup(role.threads), pipelines=False)
+    if roles:
+        RoleSplicer(function, target, roles).run()
+    wait_before_exit(function)
+    count_copies(function)
+    plan_memory(function, target)
+
+
+def _expand(function: Function, target: Target, *, pipelines: bool) -> None:
     from terrazzo.passes.cpu.column_major import ColumnMajorLoads
     from terrazzo.passes.cpu.dot import CpuLayouts
     from terrazzo.passes.cpu.expand_tiles import CpuExpander
@@ -76,7 +99,6 @@ def _lower(function: Function, target: Target, *, pipelines: bool = True) -> Non
         BarrierInserter,
         asks_for_threads,
         barriers_of,
-        count_copies,
         join_interrupted_barriers,
     )
     from terrazzo.passes.integers.narrow import narrow_integers
@@ -85,7 +107,6 @@ def _lower(function: Function, target: Target, *, pipelines: bool = True) -> Non
     from terrazzo.passes.pieces import cut_into_pieces
     from terrazzo.passes.pipelining.feeds import FeedLowering
     from terrazzo.passes.pipelining.loops import pipeline_loops
-    from terrazzo.passes.plan_memory import plan_memory
     from terrazzo.passes.rewriting import remove_dead_code, tiles_of
 
     function.report["conversions"] = 0
@@ -114,5 +135,3 @@ def _lower(function: Function, target: Target, *, pipelines: bool = True) -> Non
         CpuExpander(function, target).run()
     Legalizer(function, target).run()
     remove_dead_code(function)
-    count_copies(function)
-    plan_memory(function, target)

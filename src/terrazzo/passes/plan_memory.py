@@ -12,6 +12,7 @@ _STACK_BYTES = 16 << 10
 
 # Each array starts in the first bank, as swizzles expect.
 SHARED_ALIGNMENT = 256
+MAX_SHARED_ALIGNMENT = 1024
 MAX_PRIVATE_BYTES = 64 << 10
 
 
@@ -31,12 +32,25 @@ def _bytes(op: Op, alignment: int) -> int:
     return -(-size // alignment) * alignment
 
 
+def alignment_of(alloc: Op) -> int:
+    """The bytes of which a shared array's address is a multiple."""
+    return max(int(alloc.attrs.get("align", 0)), SHARED_ALIGNMENT)
+
+
+def _placing_order(alloc: Op) -> tuple[bool, int]:
+    """Lasting arrays come first, the most aligned of them first, and then each role's transient ones."""
+    if "transient" not in alloc.attrs:
+        return False, -alignment_of(alloc)
+    return True, alloc.attrs["role"].number if "role" in alloc.attrs else 0
+
+
 def _plan_for_gpu(function: Function, target: Target) -> None:
-    """Give each shared allocation an `offset`. Transient ones all overlap, after the others."""
+    """Give each shared allocation an `offset`. A role's transient ones all overlap, after the others."""
     allocations = [op for op in function.body.walk() if op.name == "alloc"]
     lasting = total = private = 0
     pipelined: dict[int, Op] = {}
-    for op in sorted(allocations, key=lambda op: "transient" in op.attrs):
+    role = None
+    for op in sorted(allocations, key=_placing_order):
         if op.result.type.space == "private":
             private += _bytes(op, 4)
             if private > MAX_PRIVATE_BYTES:
@@ -48,8 +62,10 @@ def _plan_for_gpu(function: Function, target: Target) -> None:
         if "pipelined" in op.attrs and (first := pipelined.setdefault(op.attrs["size"], op)) is not op:
             op.attrs["offset"] = first.attrs["offset"]
             continue
-        op.attrs["offset"] = lasting
-        total = max(total, lasting + _bytes(op, 16))
+        if "transient" in op.attrs and role != (role := op.attrs.get("role")):
+            lasting = total
+        op.attrs["offset"] = start = lasting + -lasting % alignment_of(op)
+        total = max(total, start + _bytes(op, 16))
         if total > target.shared_bytes:
             needed_for = ", with what converts this tile's layout" if "transient" in op.attrs else ""
             raise SharedMemoryError(
@@ -58,7 +74,7 @@ def _plan_for_gpu(function: Function, target: Target) -> None:
                 op.location,
             )
         if "transient" not in op.attrs:
-            lasting += _bytes(op, SHARED_ALIGNMENT)
+            lasting = start + _bytes(op, SHARED_ALIGNMENT)
     function.report.update(shared_bytes=total, scratch_bytes=total)
 
 

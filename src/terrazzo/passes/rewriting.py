@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from terrazzo.ir.nodes import Block, Function, Location, Op, Remark, Var
 from terrazzo.ir.spec import SPECS
-from terrazzo.lang.core.builder import Builder
+from terrazzo.lang.core.builder import Builder, current
 from terrazzo.lang.core.values import Value
 from terrazzo.lang.hardware.target import Target
 
@@ -47,6 +47,15 @@ def cloned(op: Op, copies: dict[Any, Any]) -> Op:
         copy.blocks.append(Block(renewed(block.params), [cloned(inner, copies) for inner in block.ops]))
     copy.results = renewed(op.results)
     return copy
+
+
+def recomputed(var: Var, definitions: Mapping[Var, Op], copies: dict[Var, Var]) -> Var:
+    """Trace a value's computation again, from the variables that `copies` maps."""
+    if var not in copies:
+        for operand in definitions[var].operands:
+            recomputed(operand, definitions, copies)
+        current().block.ops.append(cloned(definitions[var], copies))
+    return copies[var]
 
 
 def passing_arm(op: Op) -> int | None:

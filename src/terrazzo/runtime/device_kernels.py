@@ -40,7 +40,8 @@ class NativeKernel(ctypes.Structure):
     _fields_ = (
         ("name", c_char_p),
         ("symbol", c_char_p),
-        ("parameters", c_int64),
+        ("parameters", c_int32),
+        ("tensor_maps", c_int32),
         ("threads", c_int64),
         ("cluster", c_int64 * 3),
         ("dynamic_shared_bytes", c_int64),
@@ -88,12 +89,19 @@ class Outline(NamedTuple):
     cluster: Sequence[int]
     variant: str
     prints: bool
+    tensor_maps: int = 0
 
     @classmethod
     def of(cls, kernel: Function) -> Outline:
         prints = any(op.name == "print" for op in kernel.body.walk())
         return cls(
-            kernel.name, len(kernel.body.params), kernel.threads, kernel.cluster, kernel.variant, prints
+            kernel.name,
+            len(kernel.body.params),
+            kernel.threads,
+            kernel.cluster,
+            kernel.variant,
+            prints,
+            kernel.tensor_maps,
         )
 
 
@@ -107,7 +115,9 @@ class DeviceKernel:
         self, outline: Outline, target: AnyTarget, lower: Callable[[], Function], index_key: str | None = None
     ) -> None:
         """`index_key`, if given, stands for the kernel's source, and finds its binary without tracing."""
-        self.name, self.parameters, self.threads, cluster, self.variant, self.prints = outline
+        self.name, self.parameters, self.threads, cluster, self.variant, self.prints, self.tensor_maps = (
+            outline
+        )
         self.cluster = tuple(cluster)
         self.target = target.with_workgroup(self.threads)
         self._lower, self._index_key = lower, index_key
@@ -173,7 +183,9 @@ class DeviceKernel:
     @cached_property
     def native(self) -> NativeKernel:
         """The kernel as the native runtime sees it, short of what only its thread IR and its binary say."""
-        return NativeKernel(self.name.encode(), None, self.parameters, self.threads, self.cluster)
+        return NativeKernel(
+            self.name.encode(), None, self.parameters, self.tensor_maps, self.threads, self.cluster
+        )
 
     @cached_property
     def _native_failures(self) -> ctypes.Array[_FailureSite]:

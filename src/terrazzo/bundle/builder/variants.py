@@ -154,7 +154,8 @@ def _launch_table(kernels: Sequence[DeviceKernel], files: Sequence[str]) -> str:
             f"{{i64, ptr}} {{i64 {status}, {constant(string_text(text))}}}"
             for status, text in kernel.failures
         ]
-        numbers = kernel.parameters, kernel.threads, *kernel.cluster, binary.dynamic_shared_bytes, len(sites)
+        counts = kernel.parameters | kernel.tensor_maps << 32  # two int32
+        numbers = counts, kernel.threads, *kernel.cluster, binary.dynamic_shared_bytes, len(sites)
         fields = [constant(string_text(text)) for text in (file, binary.symbol)]
         fields += [
             *(f"i64 {each}" for each in numbers),

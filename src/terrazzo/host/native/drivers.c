@@ -102,6 +102,7 @@ static int open_driver(terrazzo_backend backend, const char *const *hip_paths, d
   DRIVER_CALLS(LOOK_UP)
   api->hip_error_text = dlsym(api->library, "hipGetErrorString");
   api->hip_launch_clusters = dlsym(api->library, "hipDrvLaunchKernelEx");
+  api->cuda_encode_map = dlsym(api->library, "cuTensorMapEncodeTiled");
   TRY(ASK(api, init, 0));
   TRY(ASK(api, count_gpus, &api->description.gpu_count));
   api->is_ready = 1;

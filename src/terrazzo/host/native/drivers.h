@@ -76,6 +76,9 @@ typedef struct {
   DRIVER_CALLS(DECLARE)
   const char *(*hip_error_text)(int);
   int (*hip_launch_clusters)(const void *config, void *function, void **parameters, void **extra); /* may be null */
+  int (*cuda_encode_map)(void *map, int type, unsigned rank, void *address, const uint64_t *sizes,
+                         const uint64_t *strides, const unsigned *box, const unsigned *steps, int interleave,
+                         int swizzle, int l2_promotion, int fill); /* may be null */
 } driver;
 
 typedef struct gpu {

@@ -89,12 +89,35 @@ TZRT_API int32_t tzrt_check_grid(const gpu_kernel *kernel, const uint64_t *grid,
   return TERRAZZO_OK;
 }
 
+typedef struct {
+  _Alignas(64) char bytes[sizeof(tensor_map_slots)];
+} tensor_map;
+enum { MAP_SLOTS = sizeof(tensor_map) / 8 };
+
+/* Copies move bits, so a map's elements are integers. The driver only does arithmetic here, so nothing is cached. */
+static int encode_map(const driver *api, const tensor_map_slots *given, tensor_map *map) {
+  static const int types[9] = {[1] = 0, [2] = 1, [4] = 2, [8] = 4}; /* CU_TENSOR_MAP_DATA_TYPE_UINT8 and on */
+  enum { PROMOTE_256_BYTES = 3, NOT_SUPPORTED = 801 };
+  const unsigned box[5] = {given->columns, given->rows, 1, 1, 1}, steps[5] = {1, 1, 1, 1, 1};
+  int swizzle = given->swizzle == 128 ? 3 : given->swizzle / 32;
+  void *address = (void *)(given->address < 16 ? 16 : given->address & -16); /* an empty tensor's may be anything */
+  if (!api->cuda_encode_map) return NOT_SUPPORTED;
+  return api->cuda_encode_map(map, types[given->itemsize], given->rank, address, given->sizes, given->strides, box,
+                              steps, 0, swizzle, PROMOTE_256_BYTES, 0);
+}
+
 /* `slots` are the grid's sizes and then the arguments. Gives the driver's result. */
 static int launch_kernel(const driver *api, gpu_kernel *kernel, uint64_t *slots, void *stream) {
   const kernel_outline *outline = &kernel->outline;
   void *parameters[MAX_SLOTS];
-  for (int n = 0; n < outline->parameters + 3; n++) parameters[n] = slots + n;
-  parameters[outline->parameters + 3] = &kernel->record_on_gpu;
+  tensor_map maps[MAX_SLOTS / MAP_SLOTS];
+  int plain = 3 + outline->parameters - MAP_SLOTS * outline->tensor_maps;
+  for (int n = 0; n < plain; n++) parameters[n] = slots + n;
+  for (int n = 0; n < outline->tensor_maps; n++) {
+    int result = encode_map(api, (const tensor_map_slots *)(slots + plain) + n, parameters[plain + n] = maps + n);
+    if (result) return result;
+  }
+  parameters[plain + outline->tensor_maps] = &kernel->record_on_gpu;
   if (api->is_cuda || !has_clusters(outline)) /* a cubin holds its cluster's shape */
     return api->launch.call(kernel->function, slots[0], slots[1], slots[2], outline->threads, 1, 1,
                             outline->dynamic_shared_bytes, stream, parameters, NULL);

@@ -18,9 +18,15 @@ typedef struct {
 
 typedef struct {
   const char *symbol;
-  int64_t parameters, threads, cluster[3], dynamic_shared_bytes, failure_count;
+  int32_t parameters, tensor_maps; /* the last parameters are so many tensor_map_slots */
+  int64_t threads, cluster[3], dynamic_shared_bytes, failure_count;
   const failure_site *failures;
 } kernel_outline;
+
+/* A tensor, from its innermost axis, and the box that one copy moves. Strides and the swizzle are in bytes. */
+typedef struct {
+  uint64_t address, itemsize, rank, swizzle, columns, rows, sizes[5], strides[4], spare;
+} tensor_map_slots;
 
 /* The caller fills in the first two fields, zeroes the rest, and never frees a kernel that it has loaded. */
 typedef struct gpu_kernel {

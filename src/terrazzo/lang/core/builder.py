@@ -32,6 +32,7 @@ class Builder:
         # Whether anything has been traced that depends on the workgroup's size.
         self.workgroup_is_settled = False
         self.threads_asked: int | None = None
+        self.role: Any = None  # the `Team` of the role that is being traced
         # The pending jumps of each open control operation; see `control.Join`.
         self.open_edges: list[list[Any]] = []
         self.definitions: dict[Var, Op] = {}

@@ -59,6 +59,8 @@ class Target(Protocol):
     """The float32 functions that one instruction approximates, each with its vendor's bound in ulps."""
     shuffles_need_whole_wave: bool
     """Whether every thread of a wave must take part in a shuffle."""
+    has_tma: bool = False
+    """Whether the chip has tensor maps and their copies, with mbarriers and warp roles."""
     swaps_rows: bool = False
     """Whether one instruction gives a lane both its own value and that of the lane 16 or 32 away."""
     fast_float64: bool = False
@@ -68,6 +70,10 @@ class Target(Protocol):
 
     def with_workgroup(self, threads: int, cluster: tuple[int, int, int] = (1, 1, 1)) -> Target:
         """Return this chip for workgroups of this size. Raise CompileError if the size cannot run."""
+
+    def registers_at_launch(self) -> int:
+        """Return how many registers each thread starts with, if a workgroup takes a whole compute unit."""
+        return self.registers
 
     def tile_layout(self, shape: tuple[int, ...]) -> Layout:
         """Return the default layout of a tile, which is also the best one for loads."""

@@ -14,6 +14,7 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 
 GRID_AXES = 3
+WARPGROUP = 128  # threads
 BARRIER_SCOPES = ("workgroup", "cluster")
 BARRIER_MEMORIES = ("all", "shared")
 
@@ -84,8 +85,11 @@ def set_workgroup(threads: int, cluster: tuple[int, ...] = (1,)) -> None:
     earlier = (op for op in function.body.walk() if op.name != "scope" and "probe" not in op.attrs)
     if builder.workgroup_is_settled or any(earlier):
         raise CompileError("tz.set_workgroup should be the kernel's first statement")
-    if type(threads) is not int or threads < 1 or threads & (threads - 1):
-        raise CompileError(f"threads is {describe(threads)}; it should be a constant power of two")
+    has_roles = builder.target.has_tma
+    is_count = type(threads) is int and threads > 0
+    if not is_count or (threads & (threads - 1) and not (has_roles and threads % WARPGROUP == 0)):
+        for_roles = f", or for tz.run_roles a multiple of {WARPGROUP}" * has_roles
+        raise CompileError(f"threads is {describe(threads)}; it should be a constant power of two{for_roles}")
     is_shape = isinstance(cluster, tuple) and 1 <= len(cluster) <= GRID_AXES
     if not is_shape or any(type(size) is not int or size < 1 for size in cluster):
         raise CompileError(

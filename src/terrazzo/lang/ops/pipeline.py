@@ -20,7 +20,7 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES, CopyAtom
 from terrazzo.lang.hardware.banks import WORD_BYTES, Banks
 from terrazzo.lang.hardware.target import Target
-from terrazzo.lang.ops.grid import GRID_AXES
+from terrazzo.lang.ops.grid import GRID_AXES, program_id
 from terrazzo.lang.ops.instructions import checked_number
 from terrazzo.lang.ops.maths import cdiv
 from terrazzo.lang.ops.memory import shared
@@ -121,6 +121,21 @@ def can_feed(source: Tensor, rows: int) -> Any:
     return is_whole & is_near & source.is_aligned(CHUNK_BYTES)
 
 
+def check_multicast(axis: int | None) -> None:
+    if axis not in (None, *range(GRID_AXES)):
+        raise CompileError(f"multicast is {describe(axis)}; it should be None, or an axis of the grid")
+
+
+def multicast_mask(axis: int | None) -> Any:
+    """The mask of the cluster's workgroups along `axis` from this one. They are numbered along x first."""
+    sizes = current().function.cluster
+    if axis is None or sizes[axis] == 1:
+        return 0
+    steps = [prod(sizes[:each]) for each in range(GRID_AXES)]
+    first = sum(program_id(n) % sizes[n] * steps[n] for n in range(GRID_AXES) if n != axis and sizes[n] > 1)
+    return sum(1 << (n * steps[axis]) for n in range(sizes[axis])) << first
+
+
 def _check(feed: Feed) -> None:
     if not isinstance(feed, Feed):
         raise CompileError(f"expected a tz.Feed, not {describe(feed)}")
@@ -138,10 +153,7 @@ def _check(feed: Feed) -> None:
         raise CompileError(
             f"layout {layout} should have two modes, and reach each element of a {shape} tile once"
         )
-    if feed.multicast not in (None, *range(GRID_AXES)):
-        raise CompileError(
-            f"multicast is {describe(feed.multicast)}; it should be None, or an axis of the grid"
-        )
+    check_multicast(feed.multicast)
     if checked_number("axis", feed.axis, 0, 1) == 0:
         rows = feed.source.shape[0]
         check(rows < _MAX_ROWS, ValueError, "a feed moves down ", rows, f" rows; the limit is {_MAX_ROWS:,}")

@@ -8,7 +8,7 @@ from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.lang.core.values import Value
 from terrazzo.passes.integers.ranges import Bounds, Ranges, is_integral
-from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
+from terrazzo.passes.plan_memory import alignment_of
 from terrazzo.passes.rewriting import AccessOperands
 
 LOADS = {"load", "load_part", "gather", "load_tile", "stage_copy"}
@@ -83,7 +83,7 @@ class KnownValues:
     def _of_result(self, op: Op, given: list[int]) -> int:
         type = op.result.type
         if op.name == "alloc":
-            return SHARED_ALIGNMENT if type.space == "shared" else type.dtype.itemsize
+            return alignment_of(op) if type.space == "shared" else type.dtype.itemsize
         if op.name == "rebase":
             return max(given[1], type.dtype.itemsize)
         if type.is_pointer:

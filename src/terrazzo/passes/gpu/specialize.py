@@ -22,12 +22,11 @@ from typing import Any, NamedTuple
 from terrazzo.ir.nodes import Block, Fact, Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import INDEX
-from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import branch
 from terrazzo.lang.core.values import Value, emit, perform
 from terrazzo.lang.hardware.target import Target
 from terrazzo.passes.gpu.synchronization import asks_for_threads
-from terrazzo.passes.rewriting import AccessOperands, Rewriter, cloned
+from terrazzo.passes.rewriting import AccessOperands, Rewriter, cloned, recomputed
 
 NEAR_BYTES = 1 << 31
 NEAR_WORKGROUPS = 1 << 20  # along the first axis, so that their tiles' starts fit 32 bits
@@ -252,17 +251,10 @@ class Assumptions:
         inner: Any = 1
         total: Any = 0
         for size, *axis in reach.axes:
-            extent, stride = (Value(self._on_host(var, copies)) for var in axis)
+            extent, stride = (Value(recomputed(var, self._definitions, copies)) for var in axis)
             yield ((extent | stride) & -NEAR_BYTES == 0) & (stride >= inner)
             inner, total = extent * stride, total + (extent + size) * stride
             yield total < NEAR_BYTES // reach.itemsize
-
-    def _on_host(self, var: Var, copies: dict[Var, Var]) -> Var:
-        if var not in copies:
-            for operand in self._definitions[var].operands:
-                self._on_host(operand, copies)
-            current().block.ops.append(cloned(self._definitions[var], copies))
-        return copies[var]
 
 
 def _holds(fact: Fact, argument: Value) -> Iterator[Any]:

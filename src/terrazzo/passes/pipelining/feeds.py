@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import prod
 from typing import Any, NamedTuple
 
 from terrazzo.formats.dtypes import int32, int64, uint8, uint32
@@ -16,12 +15,10 @@ from terrazzo.lang.core.values import Value, describe, perform
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES, CopyAtom
 from terrazzo.lang.ops.grid import (
-    GRID_AXES,
     barrier,
     barrier_arrive,
     barrier_wait,
     lane_id,
-    program_id,
     thread_id,
     wave_shuffle,
 )
@@ -29,7 +26,7 @@ from terrazzo.lang.ops.indices import lanes
 from terrazzo.lang.ops.instructions import await_copies, commit_copies, schedule_fence
 from terrazzo.lang.ops.maths import cdiv, minimum
 from terrazzo.lang.ops.memory import private
-from terrazzo.lang.ops.pipeline import FeedPlan, PipelinePlan
+from terrazzo.lang.ops.pipeline import FeedPlan, PipelinePlan, multicast_mask
 from terrazzo.lang.ops.views import Tensor, byte_view
 from terrazzo.layout import Layout
 from terrazzo.passes.pipelining.copies import Source, chunk_operands, chunk_places, start_copy
@@ -42,16 +39,6 @@ class _Step(NamedTuple):
     number: Any
     exists: Any = True
     is_whole: bool = False
-
-
-def _multicast_mask(axis: int | None) -> Any:
-    """The mask of the cluster's workgroups along `axis` from this one. They are numbered along x first."""
-    sizes = current().function.cluster
-    if axis is None or sizes[axis] == 1:
-        return 0
-    steps = [prod(sizes[:each]) for each in range(GRID_AXES)]
-    first = sum(program_id(n) % sizes[n] * steps[n] for n in range(GRID_AXES) if n != axis and sizes[n] > 1)
-    return sum(1 << (n * steps[axis]) for n in range(sizes[axis])) << first
 
 
 class _Channel:
@@ -82,7 +69,7 @@ class _Channel:
         if self.atom is not None and self.atom.kind != "tile":
             return source._replace(bound=where(step.exists, int32.max, 0))
         width = where(step.exists, self.stage.width if width is None else width, 0)
-        return source._replace(width=width, multicast=_multicast_mask(self.plan.multicast))
+        return source._replace(width=width, multicast=multicast_mask(self.plan.multicast))
 
     def _converted(self, chunk: Any) -> Any:
         if self.plan.convert is None:

@@ -53,9 +53,21 @@ class GpuEmitter(Emitter):
         """Name the intrinsic for one of the target's `approximations`."""
         raise NotImplementedError
 
+    def tensor_map_parameter(self, name: str) -> str:
+        """Declare the parameter that the driver makes of a tensor map's slots."""
+        raise NotImplementedError
+
+    def enter(self) -> None:
+        """Emit what the kernel computes once, before its body."""
+
     def module_text(self, symbol: str) -> str:
         parameters = [f"i64 %num_programs{axis}" for axis in range(3)]
-        parameters += [self.parameter(var, f"%argument{n}") for n, var in enumerate(self.kernel.body.params)]
+        arguments, maps = TensorMapSlots.split(self.kernel.body.params, self.kernel.tensor_maps)
+        parameters += [self.parameter(var, f"%argument{n}") for n, var in enumerate(arguments)]
+        for number, (handle, *_) in enumerate(maps):
+            self.values[handle] = f"%map{number}"
+            parameters.append(self.tensor_map_parameter(self.values[handle]))
+        self.enter()
         self.block(self.kernel.body)
         if self.numbers:
             self.lines = numbered_instructions(self.lines, self.starts)

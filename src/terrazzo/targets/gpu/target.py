@@ -4,6 +4,7 @@ Each parameter of a kernel is an 8-byte slot: the grid's three sizes, the kernel
 and last the address of an error record, which is `abi.ERROR_RECORD_WORDS` zeroed 8-byte words. The first
 thread to fail writes 1 + the index of its operation in `failure_sites`, and then each of the message's values
 in the low bytes of a word. A thread that fails exits; the others go on.
+A kernel's tensor maps come between its arguments and the record, and take 128 bytes each.
 
 In a kernel that prints, the record has one more word: the address of a log of `PRINT_LOG_BYTES` zeroed bytes.
 Its first word counts the bytes that `PrintEntry`s have asked for, and those that fit follow.
@@ -100,6 +101,7 @@ class GpuTarget(Target):
     max_cluster: int = 1
     needs_alignment: bool = False
     has_buffers: bool = False
+    has_tma: bool = False
     truncates_sums: bool = False
     shuffles_need_whole_wave: bool = False
     threads: int = 256
@@ -125,6 +127,11 @@ class GpuTarget(Target):
                 f"a cluster of {self.name} has at most {self.max_cluster} workgroups, not {prod(cluster)}"
             )
         return replace(self, threads=threads)
+
+    def registers_at_launch(self) -> int:
+        unit = self.unit
+        most = min(self.registers, unit.simds * unit.registers_per_lane * self.wave_size // self.threads)
+        return most - most % unit.register_granule
 
     def tile_layout(self, shape: tuple[int, ...]) -> Layout:
         return coalesced_layout(shape, self.threads, self.vector_bytes // 4)

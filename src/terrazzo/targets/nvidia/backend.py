@@ -10,14 +10,14 @@ from terrazzo.ir.nodes import Function, Op
 from terrazzo.ir.types import Type
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
-from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
+from terrazzo.passes.plan_memory import MAX_SHARED_ALIGNMENT
 from terrazzo.targets.backend import Resources
 from terrazzo.targets.gpu.assembly import Dialect, Listing, matrix_shape
-from terrazzo.targets.gpu.emitter import GpuEmitter
 from terrazzo.targets.gpu.target import kernel_symbol
 from terrazzo.targets.gpu.tools import run_tool, work_folder
 from terrazzo.targets.llvm.codegen import LlvmBackend
 from terrazzo.targets.nvidia.toolchain import disassemble, find_ptxas
+from terrazzo.targets.nvidia.warps import WarpEmitter
 
 _HEADER_END = ".address_size 64\n"
 _SHARED_ARRAY = re.compile(r"^\.extern \.shared .*\n", re.MULTILINE)
@@ -109,31 +109,25 @@ def _atomic_instruction(combine: str, type: Type, capability: int) -> str | None
     return None if combine == "compare_exchange" else f"{combine.replace('exchange', 'exch')}.b{dtype.bits}"
 
 
-class NvidiaEmitter(GpuEmitter):
+class NvidiaEmitter(WarpEmitter):
     device_scope, workgroup_scope, private_pointer = "device", "block", "ptr"
 
     def definition(self, symbol: str, parameters: str) -> str:
         return f"""
-@shared = external addrspace(3) global [0 x i8], align {SHARED_ALIGNMENT}
+@shared = external addrspace(3) global [0 x i8], align {MAX_SHARED_ALIGNMENT}
 define ptx_kernel void @"{symbol}"({parameters}) #1 {{
 {self.text()}
 }}
 attributes #0 = {{convergent nounwind}}
-attributes #1 = {{convergent nounwind "nvvm.reqntid"="{self.kernel.threads}" "nvvm.minctasm"="1"}}
+attributes #1 = {{convergent nounwind {self.attributes()}}}
 """
 
     def approximation(self, function: str) -> str:
         name = {"exp2": "ex2", "log2": "lg2", "reciprocal": "rcp"}.get(function, function)
         return f"nvvm.{name}.approx.ftz.f"
 
-    def emit_thread_id(self, op: Op) -> str:
-        return self.index_from("nvvm.read.ptx.sreg.tid.x", self.kernel.threads)
-
     def emit_program_id(self, op: Op) -> str:
         return self.index_from(f"nvvm.read.ptx.sreg.ctaid.{'xyz'[op.attrs['axis']]}")
-
-    def emit_wave_id(self, op: Op) -> str:
-        return self.let(f"udiv i64 {self.emit_thread_id(op)}, {self.target.wave_size}")
 
     def shuffle_word(self, word: str, lane: str) -> str:
         return self.let(f"call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, i32 {word}, i32 {lane}, i32 31)")
@@ -167,11 +161,6 @@ attributes #1 = {{convergent nounwind "nvvm.reqntid"="{self.kernel.threads}" "nv
             f'call i{bits} asm sideeffect "{text}", "{constraints}"(i64 {address}, i{bits} {word})'
         )
         return self.let(f"bitcast i{bits} {old} to {self.spell(type)}")
-
-    def emit_barrier(self, op: Op) -> None:
-        """A split barrier's wait is a full barrier here, and its arrive is nothing."""
-        if op.attrs["phase"] != "arrive":
-            self.do("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
 
     def emit_commit_copies(self, op: Op) -> None:
         self.do("call void @llvm.nvvm.cp.async.commit.group()")

@@ -17,7 +17,15 @@ from terrazzo.verify.simulator.arithmetic import Array, Computation, as_bytes, c
 from terrazzo.verify.simulator.code import Step
 from terrazzo.verify.simulator.launches import Batch
 from terrazzo.verify.simulator.memory import Allocation, Storage
-from terrazzo.verify.simulator.ordering import BY_WAVE, IN_FLIGHT, THREAD, TIME_SHIFT, time_of
+from terrazzo.verify.simulator.ordering import (
+    BY_WAVE,
+    CHANNEL,
+    CHANNEL_SHIFT,
+    IN_FLIGHT,
+    THREAD,
+    TIME_SHIFT,
+    time_of,
+)
 from terrazzo.verify.simulator.races import Action, Clash, History, Touch, Values
 from terrazzo.verify.simulator.threads import ThreadGroup
 
@@ -67,6 +75,7 @@ def update_in_turn(
     return found, True
 
 
+_COPIES = ("copy", "tma_load", "tma_store")
 _VERBS = {
     "read": ("reads", "read"),
     "write": ("writes", "wrote"),
@@ -86,6 +95,11 @@ class AtomRun:
     # For the stamps of a copy.
     flags: int = 0
     touches: list[tuple[History, Touch]] = field(default_factory=list)
+
+    @classmethod
+    def of_engine(cls, step: Step) -> AtomRun:
+        """A TMA copy, which is in flight, and uses no thread's banks."""
+        return cls(step, IN_FLIGHT | BY_WAVE)
 
 
 class _Rows(NamedTuple):
@@ -206,6 +220,24 @@ class Accesses:
                     time, threads, words, acquires=acquires, releases=releases, is_local=is_local
                 )
         return group.spread(results)
+
+    def transfer(
+        self, run: AtomRun, thread: int, pointers: Array, data: Array | int, workgroup: int | None = None
+    ) -> Array:
+        """For a TMA copy: writes rows of bytes, perhaps to another workgroup, or reads rows of so many."""
+        owner = thread if workgroup is None else workgroup * self.batch.grid.workgroup_size
+        size = data if isinstance(data, int) else data.shape[1]
+        rows, self.atom = _Rows(run.step, np.full(len(pointers), owner), pointers, size, 1), run
+        if isinstance(data, int):
+            data = self._read(rows)
+        else:
+            ((allocation, _, places, _),) = self._located(rows, "write")
+            before = allocation.storage.read(places, size)
+            allocation.storage.write(places, data)
+            issued = rows._replace(threads=np.full(len(pointers), thread))
+            self._check_order(allocation, issued, places, "write", Values(before, data, data))
+        self.atom = None
+        return data
 
     # Which bytes
 
@@ -357,9 +389,10 @@ class Accesses:
         batch, other_op = self.batch, self.batch.ordering.ops[time_of(clash.stamp)]
         where = f"byte {rows.pointers[clash.row, 0] + clash.byte:,} of {allocation.name}"
         this = batch.site(f"{_VERBS[action][0]} it", rows.threads[clash.row], rows.step.op)
-        did = _VERBS[clash.action][1] + (" it by a copy" if other_op.name == "copy" else " it")
+        did = _VERBS[clash.action][1] + (" it by a copy" if other_op.name in _COPIES else " it")
         other = batch.grid.site(did, clash.stamp & THREAD, other_op)
-        if clash.stamp >= IN_FLIGHT and this.workgroup == other.workgroup and time_of(clash.stamp) != time:
+        is_in_flight = clash.stamp >= IN_FLIGHT or clash.stamp >> CHANNEL_SHIFT & CHANNEL
+        if is_in_flight and this.workgroup == other.workgroup and time_of(clash.stamp) != time:
             message = f"a copy that has not been awaited may still {clash.action} {where}"
             batch.findings.add("copy-in-flight", message, this, other)
         elif this.workgroup == other.workgroup:

@@ -15,7 +15,7 @@ from terrazzo.ir.nodes import JUMPS, Block, Function, Op, Var
 from terrazzo.runtime.device_kernels import AnyTarget
 from terrazzo.verify.simulator.arithmetic import Computation, computation
 
-_ENDING = ("commit_copies", "await_copies", "return")
+_ENDING = ("commit_copies", "await_copies", "await_stores", "return")
 
 
 @dataclass(eq=False, slots=True)

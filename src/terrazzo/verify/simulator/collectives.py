@@ -11,14 +11,16 @@ from terrazzo.verify.simulator.code import Step
 from terrazzo.verify.simulator.launches import Batch
 from terrazzo.verify.simulator.threads import ThreadGroup
 
+WAVE_WIDE = frozenset({"wave_shuffle", "elect", "mbarrier_arrive", "mbarrier_wait"})
+
 
 class Collectives:
     """Runs collectives. A thread that misses one is at fault, unless the scheduler has put it to sleep."""
 
     def __init__(self, batch: Batch) -> None:
         self.batch, self.grid = batch, batch.grid
-        self.is_alive = np.ones(batch.size, bool)
-        self.is_out_of_step = np.zeros(len(batch.workgroups), bool)
+        self.is_alive = batch.is_real.copy()
+        self.is_out_of_step = np.full(len(batch.workgroups), batch.launch.has_teams)
         target = batch.launch.target
         self.shuffles_need_whole_wave = target.shuffles_need_whole_wave
         # For each scope and workgroup: its arrival that no wait has followed, as a time, or 0.
@@ -43,16 +45,12 @@ class Collectives:
         atom, size = step.op.attrs.get("atom"), self.grid.wave_size
         if step.name in ("barrier", "shuffle"):
             needed: Array = self._by_workgroup(group.mask)[self.batch.workgroup_of] & self.is_alive
-            return needed
+            return needed & self.batch.team_of(step.op) if "role" in step.op.attrs else needed
         if step.name == "wave_shuffle" and not self.shuffles_need_whole_wave:
             needed = np.zeros(self.batch.size, bool)
             needed[self._source_threads(operands[1], size)[group.threads]] = True
             return needed
-        if (
-            step.name == "wave_shuffle"
-            or getattr(atom, "threads", 1) > 1
-            or getattr(atom, "kind", "") == "tile"
-        ):
+        if step.name in WAVE_WIDE or getattr(atom, "threads", 1) > 1 or getattr(atom, "kind", "") == "tile":
             return group.mask.reshape(-1, size).any(axis=1).repeat(size)
         return None
 
@@ -73,22 +71,27 @@ class Collectives:
         is_barrier = step.name in ("barrier", "shuffle")
         size = self.grid.workgroup_size if is_barrier else self.grid.wave_size
         present = group.threads[group.threads // size == absent // size]
-        what = f"a {step.name}" if is_barrier else op.attrs.get("atom", "tz.wave_shuffle")
+        name = {"wave_shuffle": "tz.wave_shuffle", "elect": "a TMA copy"}.get(step.name, "an mbarrier")
+        what = f"a {step.name}" if is_barrier else op.attrs.get("atom", name)
+        whole = "wave" if not is_barrier else "role" if "role" in op.attrs else "workgroup"
+        size = op.attrs.get("role", batch.launch.kernel).threads if is_barrier else size
         may_be_partial = step.name == "wave_shuffle" and not self.shuffles_need_whole_wave
         rule = "reads a lane that is not there" if may_be_partial else "needs them all"
         batch.findings.stop(
             "divergent-barrier" if is_barrier else "divergent-wave",
-            f"only {len(present)} of a {'workgroup' if is_barrier else 'wave'}'s {size} threads reach "
-            f"{what}, which {rule}",
+            f"only {len(present)} of a {whole}'s {size} threads reach {what}, which {rule}",
             batch.site("is there", present[0], op),
             batch.site("is not there" if self.is_alive[absent] else "has ended", absent, op),
         )
 
-    def never_meets(self, step: Step, group: ThreadGroup) -> NoReturn:
+    def check_all_came(self, step: Step, group: ThreadGroup) -> None:
         operands = [group.values[var] for var in step.operands]
         needed = self._needed(step, group, operands)
         if needed is not None and (needed & ~group.mask).any():
             self._report_missing(step, group, int((needed & ~group.mask).argmax()))
+
+    def never_meets(self, step: Step, group: ThreadGroup) -> NoReturn:
+        self.check_all_came(step, group)
         self.batch.findings.stop(
             "divergent-barrier",
             "a workgroup of the cluster never arrives at this barrier",
@@ -146,7 +149,12 @@ class Collectives:
             return
         phase, scope, memory = (step.op.attrs[name] for name in ("phase", "scope", "memory"))
         workgroups, ordering = self._by_workgroup(group.mask).nonzero()[0], self.batch.ordering
-        self.is_out_of_step[workgroups] = False
+        if (team := step.op.attrs.get("role")) is not None:
+            if phase != "arrive":
+                firsts = workgroups * self.grid.workgroup_size + team.first
+                ordering.pass_role_barrier(step.op, firsts[:, None] + np.arange(team.threads))
+            return
+        self.is_out_of_step[workgroups] = self.batch.launch.has_teams
         if phase == "arrive" or (phase == "both" and scope == "workgroup"):
             self._arrive(step, workgroups)
         if phase == "arrive":

@@ -54,13 +54,13 @@ class Copies:
     def start(self, step: Step, group: ThreadGroup, operands: list[Array]) -> AtomRun:
         kind = step.op.attrs["atom"].kind
         for position, name in _UNIFORM[kind].items():
-            self._check_uniform(step, group, name, operands[position])
+            self.check_uniform(step, group, name, operands[position])
         if kind == "tile":
             self._check_rows_aligned(step, group, *operands[1:5])
             self._note_multicasts(step, group, operands[1:])
         return AtomRun(step, _FLAGS[kind])
 
-    def _check_uniform(self, step: Step, group: ThreadGroup, name: str, value: Array) -> None:
+    def check_uniform(self, step: Step, group: ThreadGroup, name: str, value: Array) -> None:
         if len(value) > 1:
             rows, waves = group.own_rows(value), group.threads // self.batch.grid.wave_size
             differs = (rows[1:] != rows[:-1]).any(axis=1) & (waves[1:] == waves[:-1])
@@ -68,7 +68,7 @@ class Copies:
                 before, thread = group.threads[differs.argmax() :][:2]
                 self.batch.findings.stop(
                     "divergent-wave",
-                    f"{step.op.attrs['atom']} takes one {name} for a whole wave",
+                    f"{step.op.attrs.get('atom', step.name)} takes one {name} for a whole wave",
                     self.batch.site("passes one", before, step.op),
                     self.batch.site("passes another", thread, step.op),
                 )
@@ -116,6 +116,12 @@ class Copies:
         for history, touch in run.touches:
             threads = touch.threads - self.batch.first_thread
             self.flights.append(_Flight(history, touch, threads, self.committed[threads]))
+
+    def take(self, threads: Array) -> list[tuple[History, Touch]]:
+        """Removes the copies of the threads in a mask from those in flight, for an mbarrier to track."""
+        flights = [(flight, threads[flight.threads]) for flight in self.flights]
+        self.flights = [flight.only(~taken) for flight, taken in flights if not taken.all()]
+        return [(flight.history, flight.only(taken).touch) for flight, taken in flights if taken.any()]
 
     def commit(self, step: Step, group: ThreadGroup) -> None:
         self.committed += group.mask

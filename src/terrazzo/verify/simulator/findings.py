@@ -19,6 +19,8 @@ Kind = Literal[
     "divergent-wave",
     "multicast",
     "endless-loop",
+    "deadlock",
+    "phase",
 ]
 
 _PACKAGE = Path(__file__).parents[2]

@@ -19,12 +19,14 @@ from terrazzo.runtime.jit.printing import shown_value
 from terrazzo.verify.simulator.accesses import Accesses, AtomRun
 from terrazzo.verify.simulator.arithmetic import Array, as_bytes
 from terrazzo.verify.simulator.code import Code, Step
-from terrazzo.verify.simulator.collectives import Collectives
+from terrazzo.verify.simulator.collectives import WAVE_WIDE, Collectives
 from terrazzo.verify.simulator.copies import Copies
 from terrazzo.verify.simulator.launches import Batch
+from terrazzo.verify.simulator.mbarriers import Mbarriers
+from terrazzo.verify.simulator.tensor_maps import TensorCopies
 from terrazzo.verify.simulator.threads import ThreadGroup
 
-_COLLECTIVES = frozenset({"barrier", "shuffle", "wave_shuffle", "atom", "copy", "load_matrix"})
+_COLLECTIVES = frozenset({"barrier", "shuffle", *WAVE_WIDE, "atom", "copy", "load_matrix"})
 # A polling loop gives way this often even if it changes memory on each pass.
 _PASSES_PER_TURN = 16
 
@@ -32,6 +34,12 @@ _PASSES_PER_TURN = 16
 def _compact(column: Array) -> Array:
     """A scalar value from one number for each thread. A uniform value takes a single row."""
     return (column[:1] if (column == column[0]).all() else column)[:, None].astype(np.int64)
+
+
+def _within_role(step: Step, index: Array, threads_each: int = 1) -> Array:
+    """A thread's or a wave's index in the step's role, from that in its workgroup."""
+    team = step.op.attrs.get("role")
+    return index if team is None else index - team.first // threads_each
 
 
 class Interpreter:
@@ -43,10 +51,13 @@ class Interpreter:
         self.accesses, self.copies, self.collectives = accesses, copies, collectives
         program_ids, thread_id = list(map(_compact, batch.program_ids)), _compact(batch.thread_ids)
         wave_id = _compact(batch.thread_ids // batch.grid.wave_size)
+        self.mbarriers = mbarriers = Mbarriers(accesses, copies)
+        tma, wave_size = TensorCopies(mbarriers), batch.grid.wave_size
         sizes = np.array([batch.grid.sizes], np.int64)
         self.handlers: dict[str, Callable[..., Array | None]] = {
-            "thread_id": lambda step, group: thread_id,
-            "wave_id": lambda step, group: wave_id,
+            "thread_id": lambda step, group: _within_role(step, thread_id),
+            "wave_id": lambda step, group: _within_role(step, wave_id, wave_size),
+            "elect": lambda step, group: _within_role(step, thread_id) == 0,
             "program_id": lambda step, group: program_ids[step.op.attrs["axis"]],
             "num_programs": lambda step, group: sizes[:, [step.op.attrs["axis"]]],
             "alloc": lambda step, group: batch.allocate(step.op),
@@ -65,9 +76,20 @@ class Interpreter:
             **dict.fromkeys(("atom", "copy"), self._run_atom),
             "commit_copies": copies.commit,
             "await_copies": copies.wait,
+            "tma_load": tma.load,
+            "tma_store": tma.store,
+            "commit_stores": tma.stores.commit,
+            "await_stores": tma.stores.wait,
+            "mbarrier_init": mbarriers.init,
+            "mbarrier_expect": mbarriers.expect,
+            "mbarrier_track": mbarriers.track,
+            "mbarrier_arrive": mbarriers.arrive,
+            "mbarrier_wait": mbarriers.wait,
             "barrier": collectives.barrier,
             **dict.fromkeys(("shuffle", "wave_shuffle"), collectives.shuffle),
-            **dict.fromkeys(("hint", "prefetch", "fence"), lambda *ignored: None),
+            **dict.fromkeys(
+                ("hint", "prefetch", "fence", "proxy_fence", "set_registers"), lambda *ignored: None
+            ),
             "print": self._print,
             "fail": self._fail,
             "return": lambda *arguments: None if accesses.atom else collectives.end(*arguments),
@@ -75,8 +97,9 @@ class Interpreter:
 
     def run(self) -> None:
         launch = self.batch.launch
-        Scheduler(launch.code, self).run(np.ones(self.batch.size, bool), launch.arguments)
+        Scheduler(launch.code, self).run(self.batch.is_real, launch.arguments)
         self.copies.check_multicasts()
+        self.mbarriers.check_all_awaited()
 
     def perform(self, step: Step, group: ThreadGroup, operands: list[Array]) -> Array | None:
         return self.handlers[step.name](step, group, *operands)
@@ -87,7 +110,10 @@ class Interpreter:
             return None
         if self.accesses.atom and group.is_everyone:
             return None
-        return self.collectives.must_wait(step, group, operands)
+        waiting = self.collectives.must_wait(step, group, operands)
+        if waiting is None and step.name == "mbarrier_wait":
+            return self.mbarriers.must_wait(step, group, operands)
+        return waiting
 
     def never_ends(self, step: Step, group: ThreadGroup, step_limit: int | None = None) -> NoReturn:
         """Raises the finding for a loop that is past the step limit or, without one, makes no progress."""
@@ -225,8 +251,13 @@ class Scheduler:
         """Reports a deadlock. It blames a spinning loop, since threads at a barrier may wait for it."""
         if self.spinning is not None:
             self.interpreter.never_ends(self.spinning, self.asleep[self.spinning.destination])
-        place = min(self.asleep)
-        self.interpreter.collectives.never_meets(self.code.steps[place], self.asleep[place])
+        stuck = [(self.code.steps[place], self.asleep[place]) for place in sorted(self.asleep)]
+        for step, group in stuck:
+            if step.name in WAVE_WIDE:
+                self.interpreter.collectives.check_all_came(step, group)
+        if waits := [(step, group) for step, group in stuck if step.name == "mbarrier_wait"]:
+            self.interpreter.mbarriers.deadlock(waits)
+        self.interpreter.collectives.never_meets(*stuck[0])
 
     def _branch(self, step: Step, group: ThreadGroup, operands: list[Array]) -> None:
         condition = operands[0][:, 0]

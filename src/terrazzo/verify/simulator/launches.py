@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from terrazzo.formats.dtypes import bool_
+from terrazzo.host.abi import TensorMapSlots
 from terrazzo.host.programs import still_hold
 from terrazzo.host.regions import Region
 from terrazzo.ir.effects import ATOMICS, written_parameters
@@ -54,7 +55,18 @@ class LaunchState:
             _prepared[kernel] = Code(kernel.function, kernel.target), written_parameters(kernel.function)
         self.code, written = _prepared[kernel]
         has_atomics = any(step.name in ATOMICS for step in self.code.steps)
-        self.ordering = Ordering(self.grid, keeps_log=has_atomics or self.grid.cluster_size > 1)
+        ops = [step.op for step in self.code.steps]
+        mbarriers = sum(op.attrs["count"] for op in ops if op.name == "mbarrier_init")
+        self.has_teams = mbarriers > 0 or any("role" in op.attrs for op in ops)
+        self.ordering = Ordering(
+            self.grid,
+            keeps_log=has_atomics or self.grid.cluster_size > 1,
+            mbarriers=mbarriers if self.has_teams else None,
+        )
+        maps = [
+            TensorMapSlots.split(each, kernel.tensor_maps)[1] for each in (self.code.params, launch.arguments)
+        ]
+        self.tensor_maps = {params[0]: TensorMapSlots.of(slots) for params, slots in zip(*maps, strict=True)}
         self._regions = global_allocations(launch.memory[:-1], initialised)
         self._bodies: dict[int, Code] = {}
         self.allocations: list[Allocation] = []
@@ -123,6 +135,7 @@ class Batch:
         self.first_thread = workgroups.start * self.grid.workgroup_size
         self.threads = np.arange(self.size)
         self.workgroup_of, self.thread_ids = divmod(self.threads, self.grid.workgroup_size)
+        self.is_real = self.thread_ids < launch.kernel.threads
         self.program_ids = self.grid.program_ids(self.workgroup_of + workgroups.start)
         self.allocations = list(launch.allocations)
         self._pointers: dict[Op, Array] = {}
@@ -133,6 +146,13 @@ class Batch:
 
     def site(self, action: str, thread: Any, op: Op) -> Site:
         return self.grid.site(action, self.first_thread + thread, op)
+
+    def team_of(self, op: Op) -> Array:
+        """Which threads an operation takes for its workgroup: all of them, or those of its role."""
+        if (team := op.attrs.get("role")) is None:
+            return self.is_real
+        members: Array = (self.thread_ids >= team.first) & (self.thread_ids < team.first + team.threads)
+        return members
 
     def allocate(self, op: Op) -> Array:
         """The pointer that an `alloc` gives, which is the same each time."""

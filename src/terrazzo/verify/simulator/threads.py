@@ -22,7 +22,8 @@ class Grid:
     def __init__(self, kernel: DeviceKernel, sizes: Sequence[int]) -> None:
         self.sizes, self.cluster = tuple(sizes), kernel.cluster
         self.workgroups, self.cluster_size = prod(sizes), prod(kernel.cluster)
-        self.workgroup_size, self.wave_size = kernel.threads, kernel.target.wave_size
+        # Numbers are padded to a power of two, with threads that never run.
+        self.workgroup_size, self.wave_size = 1 << (kernel.threads - 1).bit_length(), kernel.target.wave_size
         self.threads = self.workgroups * self.workgroup_size
         if self.threads > MAX_THREADS:
             raise ValueError(

@@ -1,0 +1,1 @@
+"""The passes for warp roles, mbarriers and tensor maps."""

@@ -1,0 +1,82 @@
+"""Completes a kernel's use of mbarriers and TMA: it counts arrivals, and adds the waits before the end."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from math import prod
+
+from terrazzo.ir.nodes import Block, Function, Op, Var
+from terrazzo.lang.errors import CompileError
+from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.warps.mbarriers import MAX_MBARRIERS
+from terrazzo.lang.warps.roles import Team
+
+
+def _within(block: Block, team: Team | None = None, loops: int = 0) -> Iterator[tuple[Op, Team | None, int]]:
+    """Yield each operation with its role, and the number of loops around it."""
+    for op in block.ops:
+        yield op, team, loops
+        for inner in op.blocks:
+            yield from _within(inner, op.attrs.get("role", team), loops + (op.name == "loop"))
+
+
+def _arrays(pointer: Var, sources: dict[Var, list[Var]]) -> set[Var]:
+    """Find the allocations that a pointer may point into."""
+    seen, pending = set(), [pointer]
+    while pending:
+        if (var := pending.pop()) not in seen:
+            seen.add(var)
+            pending += sources.get(var, ())
+    return seen - sources.keys()
+
+
+def count_arrivals(kernel: Function, target: Target) -> None:
+    """Give each `mbarrier_init` that lacks them its `arrivals`: the waves of the roles that arrive."""
+    ops, total = list(_within(kernel.body)), 0
+    sources: defaultdict[Var, list[Var]] = defaultdict(list)
+    for op, _, _ in ops:
+        moved = op.results if op.name in ("offset", "bitcast") else op.receivers
+        for receiver, passed in zip(moved, op.operands, strict=False):
+            sources[receiver].append(passed)
+    counts: defaultdict[Var, set[tuple[Team | None, int]]] = defaultdict(set)
+    for op, team, _ in ops:
+        if op.name == "mbarrier_arrive":
+            waves = (team or kernel).threads // target.wave_size
+            for array in _arrays(op.operands[0], sources):
+                counts[array].add(
+                    (team, waves * (prod(kernel.cluster) if op.attrs["scope"] == "cluster" else 1))
+                )
+    for op, _, loops in ops:
+        if op.name != "mbarrier_init":
+            continue
+        if loops:
+            raise CompileError("mbarriers and rings are made once; move this out of the loop", op.location)
+        if (total := total + op.attrs["count"]) > MAX_MBARRIERS:
+            raise CompileError(f"a kernel can have {MAX_MBARRIERS} mbarriers; a stage takes two", op.location)
+        if op.attrs["arrivals"] is None:
+            arriving = counts[op.operands[0]]
+            teams = [team for team, _ in arriving]
+            if len(teams) > len(set(teams)) or (None in teams and len(teams) > 1):
+                raise CompileError(
+                    "the arrivals at these mbarriers cannot be counted, since some have another scope, or "
+                    "are outside the roles; move them, or give tz.mbarriers its arrivals",
+                    op.location,
+                )
+            op.attrs["arrivals"] = sum(count for _, count in arriving) or 1
+
+
+def wait_before_exit(kernel: Function) -> None:
+    """Keep a workgroup's shared memory alive while its stores read it, or its neighbours may reach it."""
+    ops, last = list(kernel.body.walk()), kernel.body.ops[-1]
+    waits = []
+    if any(op.name == "tma_store" for op in ops):
+        waits.append(Op("await_stores", attrs={"pending": 0}, location=last.location))
+    if any(
+        op.attrs.get("is_multicast") or (op.name == "mbarrier_arrive" and op.attrs["scope"] == "cluster")
+        for op in ops
+    ):
+        attrs = {"phase": "both", "scope": "cluster", "memory": "shared"}
+        waits.append(Op("barrier", attrs=attrs, location=last.location))
+    if last.name == "return":
+        kernel.body.ops[-1:-1] = waits
