@@ -47,11 +47,10 @@ def matmul(x: tz.Tensor, w: tz.Tensor, out: tz.Tensor) -> None:
     gemm[tz.persistent_grid(count, cluster=2)](x, w, out)
 
 
-if __name__ == "__main__":
-    rng = np.random.default_rng(0)
-    x, w = (rng.standard_normal((rows, 328)).astype(np.float16) for rows in (200, 136))
-    out = np.empty((200, 136), np.float16)
-    with tz.simulate("sm_90"):
-        matmul(x, w, out)
-    np.testing.assert_allclose(out, x.astype(np.float64) @ w.T.astype(np.float64), rtol=2e-3, atol=1e-3)
-    print("the warp-specialised GEMM is right")
+rng = np.random.default_rng(0)
+x, w = (rng.standard_normal((rows, 328)).astype(np.float16) for rows in (200, 136))
+out = np.empty((200, 136), np.float16)
+with tz.simulate("sm_90"):
+    matmul(x, w, out)
+np.testing.assert_allclose(out, x.astype(np.float64) @ w.T.astype(np.float64), rtol=2e-3, atol=1e-3)
+print("the warp-specialised GEMM is right")

@@ -50,7 +50,7 @@ class _Formulas:
         return None if None in given else self.numbers.setdefault(key, len(self.numbers))
 
 
-def _slots(op: Op, operands: list[Value], is_launched: Any, is_stored_to: bool) -> list[Value]:
+def _slots(op: Op, operands: list[Value], is_idle: Any, is_stored_to: bool) -> list[Value]:
     """Trace the checks of a map's view, and the slots that describe it."""
     (pointer, *geometry), box, size = operands, op.attrs["box"], op.result.type.dtype.itemsize
     rank = (len(geometry) + 1) // 2
@@ -60,7 +60,7 @@ def _slots(op: Op, operands: list[Value], is_launched: Any, is_stored_to: bool) 
         where(is_empty | (extent == 1), CHUNK_BYTES, stride * size)
         for extent, stride in zip(extents, geometry[rank:], strict=False)
     ]
-    is_unused = is_empty | ~is_launched
+    is_unused = is_empty | is_idle
     # A store clips its rows only to whole chunks.
     starts = reduce(or_, strides, emit("address", (pointer,), INDEX) | extents[-1] * size * is_stored_to)
     check(
@@ -98,12 +98,12 @@ class TensorMapHoister(Rewriter):
                 )
             alike.setdefault(number, []).append(op)
         copies = dict(zip(kernel.body.params, launch.operands[3:], strict=True))
-        is_launched = reduce(and_, (Value(size) > 0 for size in launch.operands[:3]))
+        is_idle = reduce(or_, (Value(size) == 0 for size in launch.operands[:3]))
         stored, handles = {op.operands[0] for op in ops if op.name == "tma_store"}, {}
         for same in alike.values():
             first, current().location = same[0], same[0].location
             operands = [Value(recomputed(var, formulas.definitions, copies)) for var in first.operands]
-            slots = _slots(first, operands, is_launched, any(op.result in stored for op in same))
+            slots = _slots(first, operands, is_idle, any(op.result in stored for op in same))
             params = [Var(each.type) for each in slots]
             launch.operands += [each.var for each in slots]
             kernel.body.params += params

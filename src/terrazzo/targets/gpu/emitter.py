@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from itertools import accumulate
 
 from terrazzo.formats.dtypes import int32
-from terrazzo.host.abi import ERROR_RECORD_WORDS
+from terrazzo.host.abi import ERROR_RECORD_WORDS, TensorMapSlots
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.types import Type, vector_type
 from terrazzo.lang.errors import CompileError

@@ -10,4 +10,6 @@ SM_100 = nvidia_chip(
     shared_bytes=227 << 10,
     unit=multiprocessor(warps=64, shared_kib=228, blocks=32),
     units=148,
+    max_cluster=8,
+    has_tma=True,
 )

@@ -10,4 +10,6 @@ SM_120 = nvidia_chip(
     shared_bytes=99 << 10,
     unit=multiprocessor(warps=48, shared_kib=100, blocks=24),
     units=188,
+    max_cluster=8,
+    has_tma=True,
 )
