@@ -4,7 +4,7 @@ from terrazzo.targets.nvidia.atoms import COMMON_ATOMS, FP8_ATOMS
 from terrazzo.targets.nvidia.family import multiprocessor, nvidia_chip
 
 SM_90 = nvidia_chip(
-    "sm_90",
+    "sm_90a",
     "ptx84",
     (*FP8_ATOMS, *COMMON_ATOMS),
     shared_bytes=227 << 10,

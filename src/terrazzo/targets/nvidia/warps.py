@@ -70,7 +70,7 @@ class WarpEmitter(GpuEmitter):
 
     def emit_set_registers(self, op: Op) -> None:
         change = "inc" if op.attrs["count"] > self.registers_at_launch() else "dec"
-        self.do(f"call void @llvm.nvvm.setmaxnreg.{change}.sync.aligned.u32(i32 {op.attrs['count']})")
+        self.ptx(f"setmaxnreg.{change}.sync.aligned.u32 {op.attrs['count']}")
 
     def emit_barrier(self, op: Op) -> None:
         """In a workgroup, a split barrier's wait is a full barrier, and its arrive is nothing."""
