@@ -41,6 +41,21 @@ def test_a_tile_is_overwritten_only_after_its_last_read():
     np.testing.assert_array_equal(out, [a, b, c])
 
 
+def test_a_result_that_is_asked_for_twice_is_not_overwritten():
+    @tz.kernel
+    def twice(x, out):
+        rows, cols = tz.span(0, 8), tz.span(0, 8)
+        tile = x[rows, cols]
+        for n in tz.unrolled(2):
+            sums, tops = tz.cumsum(tile, 1) + 1, tz.max(tile, 1) + 1
+            out[n, rows, cols] = sums * tz.min(sums) + tops[:, None]
+
+    x, out = np.random.default_rng(0).integers(-4, 5, (8, 8)), np.zeros((2, 8, 8), np.int64)
+    twice[1](x, out)
+    sums = x.cumsum(1) + 1
+    np.testing.assert_array_equal(out, [sums * sums.min() + x.max(1, keepdims=True) + 1] * 2)
+
+
 @pytest.mark.parametrize("path", EVERY_PATH)
 @pytest.mark.parametrize("height", [64, 128])
 def test_tall_products(path, height):

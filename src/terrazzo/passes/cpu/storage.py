@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -163,9 +163,13 @@ class TileStorage:
                     visit(inner, op if op.name == "loop" else loop)
 
         visit(function.body, None)
-        dying = defaultdict(list)
+        # A reduction, scan or sort that is written twice is computed once, into one buffer.
+        parts = {
+            op.result: (whole_of(op), op.attrs["part"]) for op in function.body.walk() if "part" in op.attrs
+        }
+        holders, dying = Counter(parts.values()), defaultdict(list)
         for tile, reader in last.items():
-            if reader is not None:
+            if reader is not None and (tile not in parts or holders[parts[tile]] == 1):
                 dying[reader].append(tile)
         return dying
 
