@@ -81,6 +81,20 @@ def test_a_slice_with_loaded_bounds_is_still_near():
     assert np.array_equal(x, expected)
 
 
+def test_a_guard_does_not_divide_by_a_zero_that_the_kernel_checks():
+    @tz.kernel
+    def fill_share(x: tz.Tensor, shares: int):
+        if shares >= 0:
+            x.reshape(len(x) // shares, 1 << shares)[tz.span(0, 2), tz.span(0, 4)] = 1
+
+    x = np.zeros(16, np.int32)
+    with running("simulated gfx942"):
+        fill_share[1](x, -1)
+        with pytest.raises(ZeroDivisionError):
+            fill_share[1](x, 0)
+    assert not x.any()
+
+
 @pytest.mark.parametrize(
     ("rows", "stride", "variant"),
     [

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from terrazzo.ir.nodes import Block, Function, Location, Op, Remark, Var
 from terrazzo.ir.spec import SPECS
-from terrazzo.lang.core.builder import Builder, current
-from terrazzo.lang.core.values import Value
+from terrazzo.lang.core.arithmetic import where
+from terrazzo.lang.core.builder import Builder
+from terrazzo.lang.core.values import Value, emit
 from terrazzo.lang.hardware.target import Target
 
 _T = TypeVar("_T")
@@ -50,11 +51,18 @@ def cloned(op: Op, copies: dict[Any, Any]) -> Op:
 
 
 def recomputed(var: Var, definitions: Mapping[Var, Op], copies: dict[Var, Var]) -> Var:
-    """Trace a value's computation again, from the variables that `copies` maps."""
+    """Trace a value's computation again, from the variables that `copies` maps.
+
+    The checks that came before it are not repeated, so it is made safe for any divisor and shift count.
+    """
     if var not in copies:
-        for operand in definitions[var].operands:
-            recomputed(operand, definitions, copies)
-        current().block.ops.append(cloned(definitions[var], copies))
+        op = definitions[var]
+        operands = [Value(recomputed(each, definitions, copies)) for each in op.operands]
+        if op.name in ("div", "rem") and var.type.dtype.is_integer:
+            operands[1] = where(operands[1] == 0, 1, operands[1])
+        elif op.name in ("shl", "shr"):
+            operands[1] &= var.type.dtype.bits - 1
+        copies[var] = emit(op.name, operands, var.type, **op.attrs).var
     return copies[var]
 
 
