@@ -103,6 +103,25 @@ def test_a_fetch_reads_nothing_that_the_loop_would_not(place):
             paged[1](q, pages, np.array([0, 3]), bias, out, 2)
 
 
+def test_a_fetch_waits_for_the_test_that_ends_the_iteration():
+    @tz.kernel
+    def gram(a, out):
+        whole, k, acc = tz.span(0, 16), 0, tz.zeros((16, 16))
+        while True:
+            tile = a.unchecked()[tz.span(k, 16), whole]
+            k += 16
+            acc = tz.dot(tile.T, tile, acc)
+            if k == len(a):
+                break
+        out[whole, whole] = acc
+
+    a, out = integers(32, 16), np.empty((16, 16), np.float32)
+    with running("simulated gfx942"):
+        gram[1](a, out)
+    np.testing.assert_array_equal(out, wide(a).T @ wide(a))
+    assert remarks(gram, "gfx942", a, out) == ["fetched an iteration ahead, through registers"]
+
+
 @tz.kernel
 def gathered_twice(a, picks, b, out):
     """Two loops in a third share their buffers. One tile serves as both of a dot's operands."""

@@ -104,16 +104,15 @@ class _Body:
             elif each.name == "dot" or (SPECS[each.name].has_effects and each.name not in _CONTROL):
                 raise _Unpipelined("its address, or whether it happens, depends on the loop's own work")
 
-    def slice(self, roots: Iterable[Var], first: int = 0) -> tuple[list[Op], list[Var]]:
-        """Return what computes `roots` from `ops[first]` on, with the guards between, and its parameters."""
-        candidates, wanted, found = self.ops[first:], set(roots), list[Op]()
-        for op in reversed(candidates):
-            is_needed = not wanted.isdisjoint(op.results)
-            if found and passing_arm(op) is not None:
+    def slice(self, roots: Iterable[Var], ops: list[Op]) -> tuple[list[Op], list[Var]]:
+        """Return the guards among `ops`, with what computes them and `roots`, and its parameters."""
+        wanted, found = set(roots), list[Op]()
+        for op in reversed(ops):
+            if passing_arm(op) is not None:
                 wanted.update(op.operands)
-            elif (is_needed or found) and _exits(op):
+            elif _exits(op):
                 raise _Unpipelined("the loop may end before it, inside a branch")
-            elif is_needed:
+            elif not wanted.isdisjoint(op.results):
                 self.check_movable(op)
                 wanted.update(var for each in _nested(op) for var in each.operands)
             else:
@@ -127,9 +126,10 @@ class _Body:
             raise _Unpipelined("the loop has a barrier, or an atomic that is not relaxed")
         if self.repeats != self.ops[-1:]:
             raise _Unpipelined("the loop has a `continue`")
-        to_loads, params = self.slice(load.result for load in loads)
+        places = list(map(self.ops.index, loads))
+        to_loads, params = self.slice([load.result for load in loads], self.ops[: max(places) + 1])
         passed = dict(zip(self.loop.receivers, self.ops[-1].operands, strict=True))
-        return self.slice([passed[param] for param in params], min(map(self.ops.index, loads)))[0], to_loads
+        return self.slice([passed[param] for param in params], self.ops[min(places) : -1])[0], to_loads
 
 
 class _Buffer(NamedTuple):
