@@ -60,6 +60,7 @@ nav:
       - Kernels:
           - guides/from-triton.md
           - guides/write-gpu-kernels.md
+          - guides/warp-specialization.md
           - guides/standard-kernels.md
           - guides/debug-a-kernel.md
           - guides/autotuning.md

@@ -103,7 +103,9 @@ def handshake(is_honest: bool):
     tz.set_workgroup(64)
     barriers = tz.mbarriers(2, arrivals=1)
     ready, seen = barriers[0], barriers[1]
-    tz.run_roles(tz.Role(signal, ready, seen, threads=32), tz.Role(listen, ready, seen, is_honest, threads=32))
+    tz.run_roles(
+        tz.Role(signal, ready, seen, threads=32), tz.Role(listen, ready, seen, is_honest, threads=32)
+    )
 
 
 def test_a_phase_that_may_pass_unseen_is_found_though_it_was_seen():
