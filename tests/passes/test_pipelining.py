@@ -164,6 +164,22 @@ def test_a_tensor_that_the_loop_writes_is_read_in_turn():
     ]
 
 
+def test_an_operand_made_of_indices_can_be_kept_in_shared_memory(monkeypatch):
+    @tz.kernel
+    def running_sums(x, out):
+        whole = tz.span(0, 16)
+        triangle = (whole[:, None] >= whole).to(x.dtype)
+        for n in range(len(x)):
+            out[n, whole, whole] = triangle @ x[n, whole, whole]
+
+    monkeypatch.setattr("terrazzo.passes.pipelining.resident._WORKING_REGISTERS", 1024)
+    x, out = integers(2, 16, 16), np.empty((2, 16, 16), np.float32)
+    with running("simulated gfx942"):
+        running_sums[1](x, out)
+    np.testing.assert_array_equal(out, wide(x).cumsum(1))
+    assert "kept in shared memory, for lack of registers" in remarks(running_sums, "gfx942", x, out)
+
+
 def test_a_kernel_that_needs_all_of_shared_memory_is_not_pipelined(monkeypatch):
     monkeypatch.setattr("terrazzo.passes.pipelining.loops._SPARE_BYTES", -(1 << 20))
     with running("simulated gfx942"):

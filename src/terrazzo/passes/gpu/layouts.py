@@ -228,4 +228,6 @@ def _taken_in_any_layout(op: Op) -> Sequence[int]:
     """Return the numbers of the operands that need a layout, though any will do."""
     if op.name == "dot":
         return range(C) if op.attrs["atom"].threads == 1 else ()
-    return {"store_tile": [1], "reduce": [0], "take": [0], "print": range(len(op.operands))}.get(op.name, ())
+    if op.name == "print":
+        return range(len(op.operands))
+    return {"store_tile": [1], "stage_write": [1], "reduce": [0], "take": [0]}.get(op.name, ())
