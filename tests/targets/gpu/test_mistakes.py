@@ -81,6 +81,7 @@ def test_what_no_gpu_binary_can_do(tmp_path):
         ("sm_90", np.float32, 8, False),
         ("sm_90", np.float16, 32, False),
         ("gfx942", np.float32, 32, False),
+        ("gfx1250", np.int8, 32, False),
     ],
 )
 def test_a_large_dot_that_misses_the_matrix_unit_says_so(chip, dtype, size, warns, caplog, monkeypatch):
@@ -92,3 +93,4 @@ def test_a_large_dot_that_misses_the_matrix_unit_says_so(chip, dtype, size, warn
     monkeypatch.setattr("terrazzo.diagnostics._warned", set())
     assert square.report(chip)(np.zeros((size, size), dtype)).tile_ir
     assert ("tz.dot of float32 runs on the vector units of sm_90" in caplog.text) == warns
+    assert ("needs m, n and k of at least (16, 16, 64)" in caplog.text) == (dtype is np.int8)

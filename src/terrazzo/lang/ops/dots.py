@@ -50,11 +50,14 @@ def dot(a: Tile, b: Tile, accumulator: Tile | None = None, scales: tuple[Any, An
     (m, k), n = a.shape[-2:], b.shape[-1]
     atom = current().target.matrix_atom(a.dtype, (_largest_piece(m), _largest_piece(n), _largest_piece(k)))
     if atom.threads == 1 < current().target.wave_size and min(m, n, k) >= _FILLS_MATRIX_UNIT:
+        best = current().target.matrix_atom(a.dtype)
         warn_once(
-            "tz.dot of %s runs on the vector units of %s, which has no matrix instruction for it; "
-            "16-bit floats and int8 are far faster.",
+            "tz.dot of %s runs on the vector units of %s, %s.",
             a.dtype,
             current().target.name,
+            f"whose far faster matrix instruction needs m, n and k of at least {best.shape}"
+            if best.threads > 1
+            else "which has no matrix instruction for it; 16-bit floats and int8 are far faster",
         )
     type = tile_type(
         atom.accumulator_dtype if scales is None else float32, checked_tile_shape((*batch, m, n))
