@@ -79,6 +79,12 @@ def mistaken(x: tz.Tensor, case: tz.Const[int]) -> None:
         x.load(cols, other=1)
     elif case == 7:
         tz.permute(square, (1, 0))
+    elif case == 8:
+        x.load(cols, cols < 4)
+    elif case == 9:
+        square.to(x.dtype.element_ty)
+    elif case == 10:
+        x[cols if len(x) > 4 else cols * 2] = 0
     else:
         foreign_load(x)
 
@@ -89,7 +95,8 @@ def foreign_load(pointer):
 
 foreign_load.__module__, foreign_load.__name__ = "triton.language.core", "load"
 ADVICE = ["`tz.span(start, size)`", "write x[offsets] for x + offsets", "no TF32", "`t.T`", "`t.to(dtype)`"]
-ADVICE += ["the function `tz.sum`", "`fill=`", "tz.transpose", "index the tensor"]
+ADVICE += ["the function `tz.sum`", "`fill=`", "tz.transpose", "pass a mask as `mask=`", "use `x.dtype`"]
+ADVICE += ["makes a span a tile", "index the tensor"]
 
 
 @pytest.mark.parametrize(("case", "advice"), list(enumerate(ADVICE)))

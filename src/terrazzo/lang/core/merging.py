@@ -160,7 +160,10 @@ def _mismatch(a: Any, b: Any) -> Unusable:
     )
     if first == second:
         second = "a different one"
-    return Unusable(f"is {first} on one path and {second} on another; give it one type and shape")
+    remedy = "give it one type and shape"
+    if hasattr(type(a), "indices_tile") != hasattr(type(b), "indices_tile"):
+        remedy += ": `.to(tz.int64)` makes a span a tile"
+    return Unusable(f"is {first} on one path and {second} on another; {remedy}")
 
 
 def pack(template: Any, tree: Any) -> list[Var]:

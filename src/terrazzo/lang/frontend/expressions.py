@@ -9,6 +9,7 @@ from collections.abc import Callable, ItemsView, Iterator, Sequence, ValuesView
 from types import FunctionType
 from typing import Any
 
+from terrazzo.formats.dtypes import DType
 from terrazzo.lang import triton_names
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import UNASSIGNED, Diverged, State, branch
@@ -174,7 +175,7 @@ class Expressions:
         try:
             return getattr(owner, node.attr)
         except AttributeError:
-            if isinstance(owner, Value | Span) and (advice := triton_names.for_method(node.attr)):
+            if isinstance(owner, Value | Span | DType) and (advice := triton_names.for_method(node.attr)):
                 raise CompileError(f"{describe(owner)} has no attribute {node.attr!r}{advice}") from None
             raise
 

@@ -130,6 +130,10 @@ class Tensor(Record, BinaryOperators):
 
         Both broadcast to the result. Masked elements are not read.
         """
+        if isinstance(fill, Value) and fill.dtype.kind == "bool" != self.dtype.kind:
+            raise CompileError(
+                f"fill is {describe(fill)}; pass a mask as `mask=`, or convert a fill with .to()"
+            )
         conditions = Mask.of(mask)
         view, selectors = self.narrow(index, conditions.enabled)
         if view.ndim and mask is None and all(selector is None for selector in selectors):
