@@ -1,6 +1,7 @@
 """Compiles a Triton kernel for a GPU that is absent, specialised as Triton's launcher would specialise it."""
 
 import os
+import re
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -27,9 +28,10 @@ class _TritonBackend(NamedTuple):
 
 
 def _ptx_resources(backend: Any, ptx: str) -> Resources:
-    """Assemble Triton's PTX again, with wgmma allowed, since Triton does not keep what ptxas reports."""
-    with_wgmma: Backend = replace(backend, machine=replace(backend.machine, cpu=f"{backend.machine.cpu}a"))
-    return with_wgmma.assemble({"asm": ptx})[1]
+    """Assemble Triton's PTX again, for its own `.target`, since Triton does not keep what ptxas reports."""
+    (architecture,) = re.findall(r"^\.target (\w+)", ptx, re.MULTILINE)
+    theirs: Backend = replace(backend, machine=replace(backend.machine, cpu=architecture))
+    return theirs.assemble({"asm": ptx})[1]
 
 
 _ALIGNED, _UNDER_2_GIB = ["tt.divisibility", 16], ["tt.pointer_range", 32]

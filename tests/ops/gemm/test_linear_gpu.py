@@ -108,6 +108,7 @@ SCHEME_PAIRS = [
     ("emulated gfx1250", "mxfp8", "mxfp8"),
     ("emulated gfx1201", "mxfp8", "mxfp4"),
     ("simulated sm_90", "nvfp4", "nvfp4"),
+    *(("simulated sm_120", scheme, scheme) for scheme in ("mxfp8", "mxfp4", "nvfp4")),
     ("simulated gfx950", "int4-group128", "int4-group128"),
     pytest.param("simulated sm_90", "int4-group32", "int4-group32", marks=tiers.slow),
 ]

@@ -7,6 +7,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+import tiers
 from gpu_support import AMD_CHIPS, BEST_WAYS, WAYS, emulated, running
 from isa_vectors import each_case
 from lang.generated import numpy_dtype
@@ -66,29 +67,62 @@ def test_dot_with_scales(way, dtype, scale_dtype):
 
 @tz.kernel
 def multiply_mx(a, a_scales, b, b_scales, out):
-    rows, columns, blocks = tz.span(0, 32), tz.span(0, 64), tz.span(0, 8)
-    x, w = [
-        each[lines, tz.span(0, 256 >> (each.dtype is tz.uint8))] for each, lines in ((a, rows), (b, columns))
-    ]
-    out[rows, columns] = tz.dot_mx(x, a_scales[rows, blocks], w.T, b_scales[columns, blocks])
-
-
-@pytest.mark.parametrize("way", [None, "emulated gfx950", "emulated gfx1250", "simulated sm_90"])
-@pytest.mark.parametrize("bits", [(8, 8), (4, 4), (8, 4)], ids=str)
-def test_dot_mx(way, bits):
-    rng, out, arguments, exact = np.random.default_rng(0), np.zeros((32, 64), np.float32), [], []
-    for lines, width in zip(out.shape, bits, strict=True):
-        dtype = ml_dtypes.float8_e4m3fn if width == 8 else ml_dtypes.float4_e2m1fn
-        values, scales = (
-            rng.uniform(-7, 7, (lines, 256)).astype(dtype),
-            2.0 ** rng.integers(-3, 4, (lines, 8)),
+    rows, columns = tz.span(0, 32), tz.span(0, 64)
+    (x, x_scales), (w, w_scales) = [
+        (
+            codes[lines, tz.span(0, 256 >> (codes.dtype is tz.uint8))],
+            scales[lines, tz.span(0, 8 if scales.dtype is tz.float8_e8m0fnu else 16)],
         )
-        codes = values if width == 8 else values.view(np.uint8)[:, ::2] | values.view(np.uint8)[:, 1::2] << 4
-        arguments += [codes, scales.astype(ml_dtypes.float8_e8m0fnu)]
-        exact.append(values.astype(np.float64) * scales.repeat(32, 1))
+        for codes, scales, lines in ((a, a_scales, rows), (b, b_scales, columns))
+    ]
+    out[rows, columns] = tz.dot_mx(x, x_scales, w.T, w_scales)
+
+
+def mx_operand(rng, lines, scheme):
+    """Codes, scales, and the values that they stand for."""
+    is_fp8, is_nvfp4 = scheme == "mxfp8", scheme == "nvfp4"
+    values = rng.uniform(-7, 7, (lines, 256)).astype(
+        ml_dtypes.float8_e4m3fn if is_fp8 else ml_dtypes.float4_e2m1fn
+    )
+    scales = 2.0 ** rng.integers(-3, 4, (lines, 8 << is_nvfp4))
+    scales = (
+        (scales * rng.uniform(1, 2, scales.shape)).astype(ml_dtypes.float8_e4m3fn)
+        if is_nvfp4
+        else scales.astype(ml_dtypes.float8_e8m0fnu)
+    )
+    codes = values if is_fp8 else values.view(np.uint8)[:, ::2] | values.view(np.uint8)[:, 1::2] << 4
+    return codes, scales, values.astype(np.float64) * scales.astype(np.float64).repeat(32 >> is_nvfp4, 1)
+
+
+MX_WAYS = [None, "emulated gfx950", "emulated gfx1250", "simulated sm_90", "simulated sm_120"]
+
+
+@pytest.mark.parametrize(
+    ("way", "schemes"),
+    [
+        *((way, each) for way in MX_WAYS for each in ("mxfp8 mxfp8", "mxfp4 mxfp4", "mxfp8 mxfp4")),
+        (None, "nvfp4 mxfp8"),
+        *(pytest.param(way, "nvfp4 nvfp4", marks=tiers.slow) for way in MX_WAYS),
+    ],
+)
+def test_dot_mx(way, schemes):
+    rng, out = np.random.default_rng(0), np.zeros((32, 64), np.float32)
+    (*a, exact_a), (*b, exact_b) = (
+        mx_operand(rng, *each) for each in zip(out.shape, schemes.split(), strict=True)
+    )
     with running(way):
-        multiply_mx[1](*arguments, out)
-    np.testing.assert_allclose(out, exact[0] @ exact[1].T, atol=0.02)
+        multiply_mx[1](*a, *b, out)
+    np.testing.assert_allclose(out, exact_a @ exact_b.T, atol=0.02)
+
+
+@pytest.mark.parametrize("way", ["simulated sm_120"])
+def test_a_negative_nvfp4_scale_does_not_lose_its_sign_unseen(way):
+    rng, out = np.random.default_rng(0), np.zeros((32, 64), np.float32)
+    a, b = (mx_operand(rng, lines, "nvfp4")[:2] for lines in out.shape)
+    a[1][9, 5] *= -1
+    with running(way):
+        multiply_mx[1](*a, *b, out)
+    assert np.isnan(out[9]).all() and np.isnan(out).sum() == 64
 
 
 @tz.kernel

@@ -15,7 +15,14 @@ OPERANDS = {
         tz.Layout(((4, 8), (4, 2, 2)), ((64, 1), (16, 8, 256))),
         tz.Layout(((4, 8), (4, 2)), ((32, 1), (8, 128))),
     ),
+    64: (
+        tz.Layout(((4, 8), (8, 2, 2)), ((128, 1), (16, 8, 512))),
+        tz.Layout(((4, 8), (8, 2)), ((64, 1), (8, 256))),
+    ),
 }
+# From a lane to the row of a, and the column of b, whose scales it gives: SM120's SFALayout and SFBLayout.
+SCALED_LINES = tz.Layout((2, 2, 8), (8, 0, 1)), tz.Layout((4, 8), (0, 1))
+ATOMS = [each for each in CHIPS["sm_120"].atoms if isinstance(each, tz.MatrixAtom)]
 RESULT = tz.Layout(((4, 8), (2, 2)), ((32, 1), (16, 8)))
 
 
@@ -23,14 +30,19 @@ def places(layout, width):
     return [divmod(layout(index), width) for index in range(layout.size)]
 
 
-@pytest.mark.parametrize(
-    "atom", [each for each in CHIPS["sm_90"].atoms if isinstance(each, tz.MatrixAtom)], ids=str
-)
+@pytest.mark.parametrize("atom", ATOMS, ids=str)
 def test_fragments_are_those_of_cutlass(atom):
     (a, b, c), depth = atom.layouts, atom.shape[2]
     assert places(a, depth) == [(m, k) for k, m in places(OPERANDS[depth][0], 16)]
     assert places(b, 8) == places(OPERANDS[depth][1], 8)
     assert places(c, 8) == [(m, n) for n, m in places(RESULT, 16)]
+
+
+@pytest.mark.parametrize("atom", [each for each in ATOMS if each.is_scaled], ids=str)
+def test_scales_are_those_of_cutlass(atom):
+    blocks = atom.shape[2] // atom.scale_block
+    for layout, lines in zip((atom.scale_layout, atom.b_scale_layout), SCALED_LINES, strict=True):
+        assert places(layout, blocks) == [(lines(lane), byte) for byte in range(blocks) for lane in range(32)]
 
 
 def test_ldmatrix_is_that_of_cutlass():

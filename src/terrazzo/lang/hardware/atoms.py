@@ -58,14 +58,18 @@ class MatrixAtom(Atom):
 
     Each layout maps (thread, value) to an offset in its row-major operand: a [m, k], b [k, n] and c [m, n].
     `block` is how many atoms, down and across, keep the unit busy without spilling registers.
-    On a GPU a whole wave runs the atom. A scaled one takes two more operands, the E8M0 scales of a
-    and b: `scale_layout` places them in [m or n, k / 32]. FP4 operands are uint8 pairs.
+    On a GPU a whole wave runs the atom. A scaled one takes two more operands, the scales of a and b:
+    `scale_layout` places them in [m or n, k / `scale_block`], unless b has a `b_scale_layout` of its own.
+    FP4 operands are uint8 pairs. An atom that is not `is_exact` sums in fewer bits than its result has.
     """
 
     shape: tuple[int, int, int] = field(kw_only=True)
     layouts: tuple[Layout, Layout, Layout] = field(kw_only=True)
     block: tuple[int, int] = field(kw_only=True)
     scale_layout: Layout | None = field(default=None, kw_only=True)
+    b_scale_layout: Layout | None = field(default=None, kw_only=True)
+    scale_block: int = field(default=32, kw_only=True)
+    is_exact: bool = field(default=True, kw_only=True)
 
     @property
     def threads(self) -> int:
@@ -78,6 +82,10 @@ class MatrixAtom(Atom):
     @property
     def is_scaled(self) -> bool:
         return self.scale_layout is not None
+
+    @property
+    def scale_dtype(self) -> DType | None:
+        return self.operands[3][0] if self.is_scaled else None
 
     @property
     def operand_dtype(self) -> DType:
@@ -110,6 +118,11 @@ class MatrixLoad:
     @property
     def threads(self) -> int:
         return 1 << len(self.lanes)
+
+    @property
+    def adjacent_values(self) -> int:
+        """How many adjacent elements of a run one lane receives. It is 1 if the load transposes."""
+        return 1 << sum(bit[0] == "r" for bit in self.values)
 
     def match(
         self, dtype: DType, lanes: Sequence[int], values: Sequence[int], adjacent: Sequence[int]

@@ -96,6 +96,11 @@ class Target(Protocol):
     def matrix_atom(self, dtype: DType, shape: tuple[int, int, int] | None = None) -> MatrixAtom:
         """Return the fastest atom whose operands hold `dtype` exactly and that divides (m, n, k)."""
 
+    def operand_load(self, itemsize: int | None) -> MatrixLoad | None:
+        """Return a load that puts rows of shared memory straight into a matrix atom's registers, or None."""
+        loads = (each for each in self.matrix_loads if each.itemsize == itemsize and each.adjacent_values > 1)
+        return next(loads, None)
+
     def conversion_atom(self, source: DType, result: DType, count: int) -> Atom | None:
         """Return an atom that converts vectors of `count` elements faster than portable code, or None."""
         return next((atom for atom in self.atoms if atom.converts(source, result, count)), None)

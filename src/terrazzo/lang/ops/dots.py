@@ -22,7 +22,8 @@ from terrazzo.lang.ops.tile_layouts import k_order
 from terrazzo.lang.ops.tiles import broadcast_to, check_tile
 from terrazzo.lang.semantics import implements
 
-MX_BLOCK = 32
+# By the dtype of the scales, how many elements along k share one: the MX formats, and NVFP4.
+SCALE_BLOCKS = {float8_e8m0fnu: 32, float8_e4m3fn: 16}
 
 _FILLS_MATRIX_UNIT = 32  # a product with a smaller M, N or K loses little without one
 
@@ -64,8 +65,11 @@ def dot(a: Tile, b: Tile, accumulator: Tile | None = None, scales: tuple[Any, An
     )
     total = _initial_total(accumulator, type)
     factors = [] if scales is None else _check_scales(scales, (m, n))
-    if factors and not batch and a.dtype.is_float and all(each.dtype is float8_e8m0fnu for each in factors):
-        atom = _scaled_atom(a.dtype, (m, n, k)) or atom
+    is_mx = (
+        factors and not batch and a.dtype.is_float and all(each.dtype is float8_e8m0fnu for each in factors)
+    )
+    if is_mx and not current().target.truncates_sums:  # a scaled atom adds to the accumulator itself
+        atom = _scaled_atom(a.dtype, float8_e8m0fnu, (m, n, k)) or atom
     factors = [each[:, None] if atom.is_scaled else cast(each, float32) for each in factors]
     if factors and (batch or atom.threads == 1 or atom.accumulator_dtype is not float32):
         return as_tile(fma(cast(dot(a, b), float32), factors[0][:, None] * factors[1][None, :], total))
@@ -94,19 +98,21 @@ def dot_mx(a: Tile, a_scales: Tile, b: Tile, b_scales: Tile, accumulator: Tile |
 
     Each of a [m, k] and b [k, n] is float8_e4m3fn, or uint8 that holds two FP4 along k, the first in its
     low half, and so is [m, k / 2] or [k / 2, n]. The scales are [m, k / 32] and [n, k / 32].
+    In NVFP4 they are float8_e4m3fn instead, one for each 16 elements of FP4.
     """
     a, a_scales, b, b_scales = (check_tile(each, "tz.dot_mx") for each in (a, a_scales, b, b_scales))
     for codes, scales, axis in ((a, a_scales, 1), (b, b_scales, 0)):
         if len(codes.shape) != 2 or codes.dtype not in (float8_e4m3fn, uint8):
             raise CompileError(f"tz.dot_mx needs matrices of float8_e4m3fn or uint8, not {codes.type}")
-        wanted = codes.shape[1 - axis], (codes.shape[axis] << (codes.dtype is uint8)) // MX_BLOCK
-        if scales.dtype is not float8_e8m0fnu or scales.shape != wanted:
-            raise CompileError(
-                f"the scales of {codes.type} should be {wanted} float8_e8m0fnu, not {scales.type}"
-            )
+        is_fp4, lines = codes.dtype is uint8, codes.shape[1 - axis]
+        dtypes = SCALE_BLOCKS if is_fp4 else (float8_e8m0fnu,)
+        wanted = {each: (lines, (codes.shape[axis] << is_fp4) // SCALE_BLOCKS[each]) for each in dtypes}
+        if scales.shape != wanted.get(scales.dtype):
+            choices = " or ".join(f"{shape} {dtype}" for dtype, shape in wanted.items())
+            raise CompileError(f"the scales of {codes.type} should be {choices}, not {scales.type}")
     (m, blocks), n = a_scales.shape, b_scales.shape[0]
-    atom = _scaled_atom(a.dtype, (m, n, blocks * MX_BLOCK))
-    if atom is None or a.dtype is not b.dtype or a_scales.shape[1] != b_scales.shape[1]:
+    atom = _scaled_atom(a.dtype, a_scales.dtype, (m, n, blocks * SCALE_BLOCKS[a_scales.dtype]))
+    if atom is None or (a.dtype, a_scales.dtype, blocks) != (b.dtype, b_scales.dtype, b_scales.shape[1]):
         return dot(_decoded(a, a_scales), _decoded(b.T, b_scales).T, accumulator)
     type = tile_type(float32, checked_tile_shape((m, n)))
     total = _initial_total(accumulator, type)
@@ -124,15 +130,16 @@ def _decoded(codes: Any, scales: Any) -> Any:
     rows, blocks = scales.shape
     if codes.dtype is uint8:
         codes = e2m1_values(codes.to(int32)[:, :, None] >> span(0, 2).to(int32) * 4 & 15)
+    width = SCALE_BLOCKS[scales.dtype]
     return (
-        (codes.reshape(rows, blocks, MX_BLOCK) * scales[:, :, None])
-        .to(bfloat16)
-        .reshape(rows, blocks * MX_BLOCK)
+        (codes.reshape(rows, blocks, width) * scales[:, :, None]).to(bfloat16).reshape(rows, blocks * width)
     )
 
 
-def _scaled_atom(dtype: DType, shape: tuple[int, int, int]) -> MatrixAtom | None:
-    atoms = (atom for atom in current().target.atoms if isinstance(atom, MatrixAtom) and atom.is_scaled)
+def _scaled_atom(dtype: DType, scales: DType, shape: tuple[int, int, int]) -> MatrixAtom | None:
+    atoms = (
+        atom for atom in current().target.atoms if isinstance(atom, MatrixAtom) and atom.scale_dtype is scales
+    )
     return next((atom for atom in atoms if atom.operand_dtype is dtype and atom.divides(shape)), None)
 
 

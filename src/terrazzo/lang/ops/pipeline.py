@@ -41,17 +41,23 @@ _PLAIN = Swizzle(0, _CHUNK_BITS, 0)
 _Read = tuple[int, tuple[int, ...]]
 
 
-def _reads(target: Target, layout: Layout, dtype: DType, axis: int) -> tuple[_Read, ...]:
+def _reads(
+    target: Target, layout: Layout, dtype: DType, axis: int, is_uniform: bool = False
+) -> tuple[_Read, ...]:
     """A wave's first read of a matrix atom's operand from a tile whose columns are K.
 
     K may as well be the rows of a feed that moves down, so that gets a transposed read too.
+    A target's `operand_load` serves a pipeline that `is_uniform`, with one size of element in all feeds.
     """
     atom = target.matrix_atom({1: int8, 2: bfloat16}.get(dtype.itemsize, dtype))
     places = [divmod(int(atom.layouts[0][0](lane)), atom.shape[2]) for lane in range(atom.threads)]
     turns, (rows, columns) = sorted({k for _, k in places}), (int(mode.size) for mode in layout)
     run = CHUNK_BYTES // dtype.itemsize
     places = [(line, turns.index(k) * run) for line, k in places]
-    reads = [(CHUNK_BYTES, places)]
+    by_rows = is_uniform and target.operand_load(dtype.itemsize)
+    reads = [
+        (CHUNK_BYTES, [(lane % 16, lane // 16 * run) for lane in range(atom.threads)] if by_rows else places)
+    ]
     # Transposed, a line is a column, and k is a row.
     lane_weights = [places[bit][1] * columns + places[bit][0] for bit in bits_of(atom.threads)]
     for load in target.matrix_loads if axis == 0 else ():
@@ -214,7 +220,7 @@ class PipelinePlan(NamedTuple):
         return f"({feeds}; {self.stages} stages by {self.atom}{', backwards' * self.backwards})"
 
 
-def _lay_out(feed: Feed, atom: CopyAtom | None) -> tuple[Stage, Layout, Swizzle | None]:
+def _lay_out(feed: Feed, atom: CopyAtom | None, is_uniform: bool) -> tuple[Stage, Layout, Swizzle | None]:
     """Plan a feed's buffer, and the layout and swizzle of the view that reads it."""
     target, dtype, (rows, columns) = current().target, feed.source.dtype, feed.shape
     layout, width = feed.layout or row_major(rows, columns), columns * dtype.itemsize
@@ -229,7 +235,9 @@ def _lay_out(feed: Feed, atom: CopyAtom | None) -> tuple[Stage, Layout, Swizzle 
         return Stage(max(rows, target.threads // target.wave_size), width, padding), layout, None
     swizzle = _PLAIN
     if target.banks is not None:
-        swizzle = _best_swizzle(target.banks, _reads(target, layout, dtype, feed.axis), rows * width)
+        swizzle = _best_swizzle(
+            target.banks, _reads(target, layout, dtype, feed.axis, is_uniform), rows * width
+        )
     in_elements = replace(swizzle, base=swizzle.base - len(bits_of(dtype.itemsize))) if swizzle.bits else None
     return Stage(max(rows, target.threads * CHUNK_BYTES // width), width, 0, swizzle), layout, in_elements
 
@@ -270,7 +278,9 @@ class Pipeline:
         plans, operands, self._views = [], [], []
         for feed in feeds:
             _check(feed)
-            stage, layout, swizzle = _lay_out(feed, atom)
+        is_uniform = len({feed.source.dtype.itemsize for feed in feeds}) == 1
+        for feed in feeds:
+            stage, layout, swizzle = _lay_out(feed, atom, is_uniform)
             source = feed.source
             plans.append(FeedPlan(stage, feed.shape[0], feed.axis, feed.convert, feed.multicast))
             operands += [source.pointer, *(coerce(n, INDEX) for n in (*source.shape, source.modes[0].stride))]

@@ -47,6 +47,17 @@ def operand_work(dot: Op, ops: Sequence[Op]) -> list[int]:
     return works
 
 
+def shared_itemsize(dot: Op, ops: Sequence[Op]) -> int | None:
+    """Return the bytes of an element, if a and b are both views or casts of shared tiles of that size."""
+    definitions, sizes = {op.result: op for op in ops if op.results}, set[int | None]()
+    for operand in dot.operands[:2]:
+        while (op := definitions.get(operand)) and op.name in (*VIEWS, "cast"):
+            operand = op.operands[0]
+        is_shared = op and op.name in ("load_tile", "stage_read") and op.operands[0].type.space == "shared"
+        sizes.add(operand.type.dtype.itemsize if is_shared else None)
+    return sizes.pop() if len(sizes) == 1 else None
+
+
 def dot_operand_sources(ops: Sequence[Op]) -> set[Var]:
     """Find the tiles that become a matrix unit's a or b through views and elementwise operations alone."""
     found: set[Var] = set()

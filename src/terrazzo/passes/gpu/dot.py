@@ -15,7 +15,6 @@ from terrazzo.lang.core.control import count_up
 from terrazzo.lang.core.promotion import coerce
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES, MatrixAtom
 from terrazzo.lang.hardware.target import Target
-from terrazzo.lang.ops.dots import MX_BLOCK
 from terrazzo.lang.ops.instructions import schedule_fence
 from terrazzo.lang.ops.maths import fma
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, offsets_of, weights_of
@@ -123,11 +122,12 @@ class DotPlan:
         rows_first: bool,
         held: Sequence[int] = (),
         work: Sequence[int] = (1, 1),
+        run: int | None = None,
     ) -> DotPlan:
         """Plan a dot. `rows_first` keeps rows within a wave, for a result that is reduced or reused.
 
         The result's bits in `held` go to waves last. `work` weighs an element of a and of b: waves
-        repeat what they do for the operand that they share.
+        repeat what they do for the operand that they share. A lane takes `run` adjacent elements along K.
         """
         atom, (rows, columns), k_size = (
             dot.attrs["atom"],
@@ -156,9 +156,9 @@ class DotPlan:
         if atom.threads == 1:
             groups = _neighbours(groups, share)
         own = [bit.weight for bit in _atom_bits(atom, A)[0] if bit.direction == K]
-        # Each lane takes 16 adjacent bytes, for as many atoms as that feeds.
-        run = min(CHUNK_BYTES // atom.operand_dtype.itemsize, k_size >> len(own))
-        k_lanes = tuple(weight * max(1, run // own[0]) for weight in own)
+        # By default a lane takes 16 bytes, for as many atoms as that feeds. Scales fix the atom's own order.
+        run = 1 if atom.is_scaled else run or CHUNK_BYTES // atom.operand_dtype.itemsize
+        k_lanes = tuple(weight * max(1, min(run, k_size >> len(own)) // own[0]) for weight in own)
         plan = cls(atom, (rows, columns, k_size), is_swapped, tuple(groups), k_lanes, batch)
         if (
             rows_first
@@ -166,7 +166,9 @@ class DotPlan:
             or plan.registers <= min(target.registers, _PLAIN_REGISTERS) - _SPARE_REGISTERS
         ):
             return plan
-        return min(plan, cls.of(dot, target, rows_first=True, held=held), key=lambda each: each.registers)
+        return min(
+            plan, cls.of(dot, target, rows_first=True, held=held, run=run), key=lambda each: each.registers
+        )
 
     @property
     def registers(self) -> int:
@@ -235,8 +237,11 @@ class DotPlan:
         if self.atom.scale_layout is None:
             results = self.whole(C) if corner is None else self.one(C, *corner)
             return results.mapped(onto_axis(self.shape[:K], direction))
-        own, blocks = LinearLayout.of(self.atom.scale_layout), self.atom.shape[K] // MX_BLOCK
-        block = MX_BLOCK // _packing(self.atom)
+        own = LinearLayout.of((direction == N and self.atom.b_scale_layout) or self.atom.scale_layout)
+        blocks, block = (
+            self.atom.shape[K] // self.atom.scale_block,
+            self.atom.scale_block // _packing(self.atom),
+        )
 
         def weight(line: int, k: int) -> int:
             return line * parts + k * parts // self.shape[K]

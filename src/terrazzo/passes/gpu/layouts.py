@@ -18,7 +18,7 @@ from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, coalesced_layout
 from terrazzo.layout import Layout
 from terrazzo.passes.gpu.analysis import KnownValues
 from terrazzo.passes.gpu.atomics import is_packed
-from terrazzo.passes.gpu.dataflow import dot_operand_sources, operand_work, uses_matrix_unit
+from terrazzo.passes.gpu.dataflow import dot_operand_sources, operand_work, shared_itemsize, uses_matrix_unit
 from terrazzo.passes.gpu.dot import A, C, DotPlan, use_larger_atoms
 from terrazzo.passes.gpu.placement import Transfer
 from terrazzo.passes.gpu.scans import depends_on_order, fit_to_scan
@@ -56,7 +56,9 @@ class GpuLayouts(LayoutAssignment):
             use_larger_atoms(list(filter(uses_matrix_unit, self.dots)), target, rows_first=rows_first)
         for dot in self.dots:
             held, work = self.held[dot.result], operand_work(dot, self.ops) if is_plain else (1, 1)
-            dot.attrs["plan"] = DotPlan.of(dot, target, rows_first=rows_first, held=held, work=work)
+            load = target.operand_load(shared_itemsize(dot, self.ops))
+            run = load and load.adjacent_values
+            dot.attrs["plan"] = DotPlan.of(dot, target, rows_first=rows_first, held=held, work=work, run=run)
         for op in self.ops:
             if op.name == "atomic_tile" and is_packed(op):  # worth a conversion: single halves need a loop
                 self.groups.suggest(op.result, self._coalesced(op))

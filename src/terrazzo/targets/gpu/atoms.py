@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from math import nan
 from typing import Any, NamedTuple
 
 from terrazzo.formats.dtypes import (
@@ -23,7 +24,7 @@ from terrazzo.lang.core.values import Scalar, Vector
 from terrazzo.lang.frontend.functions import function
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES, Atom, MatrixAtom
 from terrazzo.lang.ops import indices, reductions
-from terrazzo.lang.ops.dots import MX_BLOCK, e2m1_values
+from terrazzo.lang.ops.dots import SCALE_BLOCKS, e2m1_values
 from terrazzo.lang.ops.grid import lane_id, target, wave_shuffle
 from terrazzo.lang.ops.tile_layouts import mode_of, offsets_of, tile_layout
 from terrazzo.lang.ops.vectors import concat, permute, splat, vector
@@ -31,8 +32,6 @@ from terrazzo.lang.ops.views import Tensor
 from terrazzo.layout import Layout
 from terrazzo.passes.legalize import casts
 from terrazzo.targets.llvm.emitter import type_text
-
-SCALES = (float8_e8m0fnu, 4)
 
 
 class FragmentLayout(NamedTuple):
@@ -118,7 +117,8 @@ def _body(fragments: Sequence[FragmentLayout], K: int, is_fp4: bool) -> Callable
         for side, codes in enumerate((a, b)):
             fetched = _fetch((_decode_e2m1(codes) if is_fp4 else codes).to(wide), lines[side])
             if scales:
-                scaling = _fetch(scales[side].to(wide), scale_lines[side])
+                is_negative = scales[side].dtype is float8_e4m3fn and scales[side].bitcast(uint8) >= 0x80
+                scaling = _fetch(where(is_negative, nan, scales[side].to(wide)), scale_lines[side])
                 fetched = [line * scale for line, scale in zip(fetched, scaling, strict=True)]
             factors = [*factors, fetched]
         sums = vector([reductions.sum(factors[0][row] * factors[1][column]) for row, column in pairs])
@@ -137,22 +137,28 @@ def wave_atom(
     *,
     is_fp4: bool = False,
     block: tuple[int, int] = (1, 1),
+    scale_dtype: DType = float8_e8m0fnu,
 ) -> MatrixAtom:
     """Build a wave-wide matrix atom from the layouts of a, b, c and any scales. FP4 is in uint8 pairs."""
     _, columns, K = shape
-    a, b, c = (1 << len(held.values.split()) for held in fragments[:3])
+    a, b, c, *scales = (1 << len(held.values.split()) for held in fragments)
     total = (float32 if dtype.is_float or is_fp4 else int32, c)
     stored = uint8 if is_fp4 else dtype
-    operands = ((stored, a >> is_fp4), (stored, b >> is_fp4), total, *(SCALES,) * len(fragments[3:]))
+    operands = (
+        (stored, a >> is_fp4),
+        (stored, b >> is_fp4),
+        total,
+        *((scale_dtype, each) for each in scales),
+    )
     layouts = (
         fragments[0].layout(m=K, k=1),
         fragments[1].layout(k=columns, n=1),
         fragments[2].layout(m=columns, n=1),
     )
-    scale_layout = None
-    for held in fragments[3:4]:
-        lanes, values = ([weight // MX_BLOCK for weight in mode] for mode in held.weights(m=K, k=1))
-        scale_layout = tile_layout(values, lanes)
+    scale_block, scale_layouts = SCALE_BLOCKS[scale_dtype], list[Layout | None]((None, None))
+    for side, held in enumerate(fragments[3:]):
+        lanes, values = ([weight // scale_block for weight in mode] for mode in held.weights(m=K, n=K, k=1))
+        scale_layouts[side] = tile_layout(values, lanes)
     body = _body(fragments, K, is_fp4)
     return MatrixAtom(
         name,
@@ -164,7 +170,9 @@ def wave_atom(
         shape=shape,
         layouts=layouts,
         block=block,
-        scale_layout=scale_layout,
+        scale_layout=scale_layouts[0],
+        b_scale_layout=scale_layouts[1],
+        scale_block=scale_block,
     )
 
 

@@ -143,7 +143,12 @@ class GpuTarget(Target):
         widened = [each for each in (bfloat16, float16) if self.conversion_atom(dtype, each, 4)]
         for operand in (dtype, *widened, bfloat16) if is_float8 else (dtype,):
             for atom in (each for each in self.atoms if isinstance(each, MatrixAtom)):
-                if atom.operand_dtype is operand and atom.divides(shape) and not atom.is_scaled:
+                if (
+                    atom.operand_dtype is operand
+                    and atom.divides(shape)
+                    and atom.is_exact
+                    and not atom.is_scaled
+                ):
                     return atom
         wide = dtype if dtype.bits >= 32 else float32 if dtype.is_float else int32
         return lane_dot("multiply_add", wide, wide, 1, 1, (1, 1))

@@ -2,9 +2,10 @@
 
 from functools import partial
 
-from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float16, int8
+from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float8_e8m0fnu, float16, int8, uint8
 from terrazzo.ir.types import vector_type
 from terrazzo.lang.hardware.atoms import CopyAtom, MatrixAtom, MatrixLoad, Operand
+from terrazzo.lang.ops.dots import SCALE_BLOCKS
 from terrazzo.targets.gpu.atoms import (
     FragmentLayout,
     bfloat16_rounding,
@@ -15,11 +16,24 @@ from terrazzo.targets.gpu.atoms import (
 )
 from terrazzo.targets.llvm.emitter import element_text, type_text
 
+# By the scales' dtype, how operand n becomes a register. The instruction would not see the sign of an E4M3
+# scale, so a negative one becomes NaN.
+_SCALES_TEXT = {
+    float8_e8m0fnu: """
+        %bytes{n} = bitcast <{count} x i8> %{n} to i{bits}
+        %scales{n} = zext i{bits} %bytes{n} to i32""",
+    float8_e4m3fn: """
+        %bytes{n} = bitcast <4 x i8> %{n} to i32
+        %signs{n} = call i32 @llvm.nvvm.prmt(i32 %bytes{n}, i32 0, i32 u0xBA98)
+        %spoilt{n} = or i32 %bytes{n}, %signs{n}
+        %scales{n} = and i32 %spoilt{n}, u0x7F7F7F7F""",
+}
+
 
 def _mma_text(intrinsic: str, register_type: str, operands: tuple[Operand, ...]) -> str:
     """Write an MMA's LLVM body. The intrinsic takes and returns each register separately."""
     element, lines, arguments = element_text(operands[2][0]), [], []
-    for number, operand in enumerate(operands):
+    for number, operand in enumerate(operands[:3]):
         count, word = operand[0].bits * operand[1] // 32, element if number == 2 else "i32"
         passed = element if number == 2 else register_type
         lines.append(
@@ -29,6 +43,9 @@ def _mma_text(intrinsic: str, register_type: str, operands: tuple[Operand, ...])
             lines.append(f"%word{number}.{n} = extractelement <{count} x {word}> %words{number}, i32 {n}")
             lines.append(f"%register{number}.{n} = bitcast {word} %word{number}.{n} to {passed}")
             arguments.append(f"{passed} %register{number}.{n}")
+    for number, (dtype, count) in enumerate(operands[3:], 3):
+        lines.append(_SCALES_TEXT[dtype].format(n=number, count=count, bits=8 * count))
+        arguments.append(f"i32 %scales{number}, i16 0, i16 0")  # the first bytes, of a quad's first lanes
     results, total, so_far = f"{{{', '.join([element] * 4)}}}", f"<4 x {element}>", "poison"
     lines.append(f"%d = call {results} @llvm.nvvm.mma.{intrinsic}({', '.join(arguments)})")
     for n in range(4):
@@ -38,19 +55,39 @@ def _mma_text(intrinsic: str, register_type: str, operands: tuple[Operand, ...])
     return "\n".join([*lines, f"ret {total} {so_far}"])
 
 
-def _mma(
-    name: str, dtype: DType, suffix: str, register_type: str = "i32", feature: str = "sm_80"
-) -> MatrixAtom:
-    """Build an mma.sync atom. Four lanes share a row, and a register holds adjacent k (PTX ISA)."""
-    run = 4 // dtype.itemsize
+def _fragments(run: int) -> list[FragmentLayout]:
+    """Lay out a, b and c. Four lanes share a row, and a register holds `run` adjacent k (PTX ISA)."""
     within, across, halves = bits("k", 1, run), bits("k", run, 4 * run), bits("k", 4 * run, 8 * run)
-    fragments = (
+    return [
         FragmentLayout(f"{across} m0 m1 m2", f"{within} m3 {halves}"),
         FragmentLayout(f"{across} n0 n1 n2", within + halves),
         FragmentLayout("n1 n2 m0 m1 m2", "n0 m3"),
-    )
+    ]
+
+
+def _mma(
+    name: str, dtype: DType, suffix: str, register_type: str = "i32", feature: str = "sm_80"
+) -> MatrixAtom:
+    run = 4 // dtype.itemsize
     text = partial(_mma_text, f"m16n8k{8 * run}.row.col.{suffix}", register_type)
-    return wave_atom(name, (16, 8, 8 * run), dtype, fragments, text, feature)
+    return wave_atom(name, (16, 8, 8 * run), dtype, _fragments(run), text, feature)
+
+
+def block_scaled_mma(name: str, dtype: DType, scale_dtype: DType, suffix: str) -> MatrixAtom:
+    """Build one of sm_120's mma with block scales. uint8 stands for pairs of FP4.
+
+    Of each four lanes, the first has the scales of their row of a and column of b, and the second those of
+    the row 8 below.
+    """
+    is_fp4 = dtype is uint8
+    K = 32 << is_fp4
+    blocks = bits("k", SCALE_BLOCKS[scale_dtype], K)
+    fragments = _fragments(K // 8)
+    fragments += [FragmentLayout("m3 x0 m0 m1 m2", blocks), FragmentLayout("x0 x1 n0 n1 n2", blocks)]
+    text = partial(_mma_text, f"block.scale.m16n8k{K}.row.col.{suffix}", "i32")
+    return wave_atom(
+        name, (16, 8, K), dtype, fragments, text, "sm_120", is_fp4=is_fp4, scale_dtype=scale_dtype
+    )
 
 
 def _ldmatrix(itemsize: int, lanes: str, values: str, form: str = "") -> MatrixLoad:
@@ -88,7 +125,8 @@ COMMON_ATOMS = (
     _mma("mma.m16n8k32.s8", int8, "s8"),
     bfloat16_rounding("cvt.rn.bf16x2.f32", "sm_80"),
 )
-FP8_ATOMS = (
-    _mma("mma.m16n8k32.e4m3", float8_e4m3fn, "f32.e4m3.e4m3.f32", feature="sm_89"),
-    e4m3_widening("cvt.rn.f16x2.e4m3x2", float16, "sm_89", "nvvm.e4m3x2.to.f16x2.rn(i16 %half{half})"),
+FP8_MMA = _mma("mma.m16n8k32.e4m3", float8_e4m3fn, "f32.e4m3.e4m3.f32", feature="sm_89")
+FP8_WIDENING = e4m3_widening(
+    "cvt.rn.f16x2.e4m3x2", float16, "sm_89", "nvvm.e4m3x2.to.f16x2.rn(i16 %half{half})"
 )
+FP8_ATOMS = (FP8_MMA, FP8_WIDENING)

@@ -7,12 +7,12 @@ from terrazzo.targets.nvidia.family import multiprocessor, nvidia_chip
 
 # Each code goes to bits 7 to 14 of a half, where it is worth 1/256. Adding bit 14 moves the sign up to 15.
 # Bit 14 then has to say "NaN": adding one to the code flips it just when the code is NaN.
+# LLVM would share one shift between the two multiply-adds, which makes three instructions of them.
 _TO_SCALED_HALVES = """
-    %order{half} = select i1 {half}, i32 u0x3424, i32 u0x1404
+    %order{half} = select i1 {half}, i32 u0x4342, i32 u0x4140
     %spread{half} = call i32 @llvm.nvvm.prmt(i32 %word, i32 0, i32 %order{half})
-    %codes{half} = lshr i32 %spread{half}, 1
-    %signed{half} = add i32 %codes{half}, u0x40004000
-    %next{half} = add i32 %codes{half}, u0x40804080
+    %signed{half} = call i32 asm "mad.lo.u32 $0, $1, 128, 0x40004000;", "=r,r"(i32 %spread{half})
+    %next{half} = call i32 asm "mad.lo.u32 $0, $1, 128, 0x40804080;", "=r,r"(i32 %spread{half})
     %flip{half} = and i32 %next{half}, u0x40004000
     %bits{half} = xor i32 %signed{half}, %flip{half}
     %scaled{half} = bitcast i32 %bits{half} to <2 x half>"""

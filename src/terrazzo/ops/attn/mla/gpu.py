@@ -58,8 +58,11 @@ CONFIGS = {
     "gfx950": Config(64, 32, 256, True, (16, 8), 512, multiplies_mxfp8=True),
     "gfx1201": DEFAULT,
     "gfx1250": Config(64, 32, 256, False, (8, 8), 512, multiplies_mxfp8=True),
-    "sm_90": Config(32, 32, 256, False, (32, 0), 264),
-    "sm_100": Config(32, 32, 256, False, (32, 0), 296),
+    "sm_80": Config(32, 16, 256, False, (8, 0), 216),
+    "sm_89": Config(32, 16, 256, False, (8, 0), 142),
+    "sm_90": Config(32, 32, 256, False, (8, 0), 264),
+    "sm_100": Config(32, 32, 256, False, (8, 0), 296),
+    "sm_120": Config(32, 16, 256, False, (8, 0), 188, multiplies_mxfp8=True),
 }
 
 

@@ -45,6 +45,20 @@ CONFIGS: dict[str, tuple[Config, ...]] = {
         Config(512, 64, 128, 128, 4, 512),
         Config(None, 128, 128, 128, 3),
     ),
+    # These three fit 99 KiB of shared memory.
+    **{
+        chip: (
+            Config(32, 32, 128, 256, 3, 2 * units),
+            Config(256, 64, 128, 256, 3, units),
+            Config(None, 128, 128, 256, 3),
+        )
+        for chip, units in (("sm_80", 108), ("sm_89", 142), ("sm_120", 188))
+    },
+    "sm_100": (
+        Config(32, 32, 128, 256, 3, 444),
+        Config(256, 64, 128, 256, 3, 296),
+        Config(None, 128, 64, 256, 3),
+    ),
     "sm_90": (
         Config(32, 32, 128, 256, 3, 396),
         Config(256, 64, 128, 256, 3, 264),

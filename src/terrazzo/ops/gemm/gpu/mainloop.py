@@ -16,12 +16,12 @@ _BlockScales: TypeAlias = tuple[tz.Tile | Any, tz.Tile | Any]
 
 @tz.function
 def _has_mx_atom(matrix: Matrix) -> bool:
-    """Whether the operand is in an MX format that a scaled matrix instruction takes as it is."""
-    atoms = [each for each in tz.target().atoms if isinstance(each, tz.MatrixAtom) and each.is_scaled]
-    is_mx = (
-        matrix.group_size() == 32 and matrix.scale.dtype is tz.float8_e8m0fnu and matrix.element().is_float
-    )
-    return is_mx and matrix.data.dtype in [each.operand_dtype for each in atoms]
+    """Whether the operand is in an MX format or NVFP4, which a scaled matrix instruction takes as it is."""
+    if not matrix.has_fine_scales() or not matrix.element().is_float:
+        return False
+    atoms = [each for each in tz.target().atoms if isinstance(each, tz.MatrixAtom)]
+    taken = [(each.operand_dtype, each.scale_dtype, each.scale_block) for each in atoms]
+    return (matrix.data.dtype, matrix.scale.dtype, matrix.group_size()) in taken
 
 
 @tz.function
@@ -37,7 +37,12 @@ def _exact_dtypes(matrix: Matrix) -> tuple[tz.DType, ...]:
 @tz.function
 def mma_dtype(x: Matrix, w: Matrix) -> tz.DType:
     """The narrowest MMA input type that holds both operands exactly, up to a factor of 2."""
-    if _has_mx_atom(x) and _has_mx_atom(w) and x.data.dtype is w.data.dtype:
+    if (
+        _has_mx_atom(x)
+        and _has_mx_atom(w)
+        and x.data.dtype is w.data.dtype
+        and x.scale.dtype is w.scale.dtype
+    ):
         return x.data.dtype
     if not (x.has_fine_scales() or w.has_fine_scales()):
         has_fnuz_atom = tz.target().matrix_atom(tz.float8_e4m3fnuz).operand_dtype is tz.float8_e4m3fnuz
@@ -204,7 +209,7 @@ def mainloop(
     feeds = a.feed(first, end, dtype, multicast=1), b.feed(first, end, dtype, multicast=0)
     pipeline = tz.Pipeline(*feeds, stages=config.stages, backwards=True)
     acc = tz.zeros((config.block_m, config.block_n), tz.int32 if dtype is tz.int8 else tz.float32)
-    always_promotes = dtype.is_float and tz.target().truncates_sums
+    always_promotes = dtype is not tz.int8 and tz.target().truncates_sums
     if first < end:
         lowest, k_block = (end * 0 + first).to(tz.int32), (end - 1).to(tz.int32)
         a_scales, b_scales = _fold_scales(a.load_scales(k_block), b.load_scales(k_block))
@@ -219,7 +224,8 @@ def mainloop(
             for a_tile, by_m in a_inputs:
                 for b_tile, by_n in b_inputs:
                     if dtype.bits == 8 and x.has_fine_scales():
-                        acc = tz.dot_mx(a_tile, a_scales[0], b_tile.T, b_scales[0], acc)
+                        operands = a_tile, a_scales[0], b_tile.T, b_scales[0]
+                        acc = acc + tz.dot_mx(*operands) if always_promotes else tz.dot_mx(*operands, acc)
                     elif by_m is None and by_n is None and not always_promotes:
                         acc = tz.dot(a_tile, b_tile.T, acc)
                     else:  # promote with scales
