@@ -1,4 +1,4 @@
-"""Triton kernels, cross-compiled for AMD chips without a GPU: binaries that Terrazzo's compiler did not make.
+"""Triton kernels, cross-compiled without a GPU: AMD binaries and PTX that Terrazzo's compiler did not make.
 
 `compiled(name, chip)` gives the binary, once a process. `launch(name, chip)` adds fresh arguments and the
 float64 answer. Importing this module skips the test where Triton is absent.
@@ -150,6 +150,10 @@ def compile_for(chip, function, types, constants=None):
             small = [["tt.pointer_range", 32]] if name in ("softmax", "gemm_bf16", "gemm_fp8") else []
             attributes[(at,)] = [["tt.divisibility", 16], *small]
     source = triton.compiler.ASTSource(function, signature, constants, attributes)
+    if chip.startswith("sm_"):
+        kernel = triton.compile(source, GPUTarget("cuda", int(chip.removeprefix("sm_")), 32))
+        ptx, metadata = kernel.asm["ptx"], kernel.metadata
+        return Compiled(name, ptx.encode(), ptx, metadata.num_warps * 32, metadata.shared)
     kernel = triton.compile(source, GPUTarget("hip", chip, WAVE_SIZES[chip]))
     block = kernel.metadata.num_warps * WAVE_SIZES[chip]
     return Compiled(name, kernel.asm["hsaco"], kernel.asm["amdgcn"], block, kernel.metadata.shared)

@@ -142,7 +142,7 @@ if TYPE_CHECKING:
     from terrazzo.runtime.streams.stream import Event, Stream
     from terrazzo.runtime.tables import Table
     from terrazzo.runtime.tuning import autotune
-    from terrazzo.verify.amd.emulator import emulate
+    from terrazzo.verify.binaries import emulate
     from terrazzo.verify.simulator import simulate
 
     # isort: split
@@ -165,7 +165,7 @@ else:
         "runtime.streams.stream": ("Event", "Stream"),
         "runtime.tables": ("Table",),
         "runtime.tuning": ("autotune",),
-        "verify.amd.emulator": ("emulate",),
+        "verify.binaries": ("emulate",),
         "verify.simulator": ("simulate",),
     }
 

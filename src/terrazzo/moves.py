@@ -43,6 +43,7 @@ MOVED_MODULES = {
     "verify.amd.code_object": "verify.amd.isa.code_object",
     "verify.amd.descriptor": "verify.amd.isa.code_object",
     "verify.amd.disassembler": "verify.amd.isa.disassembler",
+    "verify.amd.emulator.errors": "verify.emulation.outcomes",
     "verify.amd.emulator.meanings": "verify.amd.emulator.semantics",
     "verify.amd.instructions": "verify.amd.isa.instructions",
     "verify.amd.offload_bundle": "verify.amd.isa.offload_bundle",

@@ -3,7 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from terrazzo.verify.amd.emulator import EmulationError, Run, run_code_object
+from terrazzo.verify.amd.emulator import run_code_object
+from terrazzo.verify.emulation.outcomes import EmulationError, Run
+from terrazzo.verify.nvidia import run_ptx
 from terrazzo.verify.simulator import BankConflicts, Finding, Simulation, SimulationError, Site
 
 if TYPE_CHECKING:
@@ -30,4 +32,5 @@ __all__ = [
     "check_code_object",
     "diff_code_objects",
     "run_code_object",
+    "run_ptx",
 ]

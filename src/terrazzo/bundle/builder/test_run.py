@@ -34,7 +34,7 @@ from terrazzo.runtime.jit import loader
 from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.targets.cpu.host import host_paths
 from terrazzo.targets.cpu.lowering import emit_offloaded
-from terrazzo.verify.amd.emulator import emulate
+from terrazzo.verify.binaries import emulate
 from terrazzo.verify.simulator import simulate
 
 

@@ -19,7 +19,7 @@ from terrazzo.targets.gpu.binary import Binary, build, kernel_symbols, link, mer
 from terrazzo.targets.gpu.report import KernelReport, describe_variants
 from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.targets.registry import chip_named
-from terrazzo.verify.binaries import can_emulate, check_hazards
+from terrazzo.verify.binaries import can_check, check_hazards
 
 if TYPE_CHECKING:
     from terrazzo.verify.amd.checker.findings import Report
@@ -82,7 +82,7 @@ class Compilation:
     @cached_property
     def hazards(self) -> Report | None:
         """The hazard checker's report on the binary, or None where the checker cannot run."""
-        if not can_emulate(self.target):
+        if not can_check(self.target):
             return None
         try:
             return check_hazards(self.link(), self.target)

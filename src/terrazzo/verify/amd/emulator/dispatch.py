@@ -2,69 +2,29 @@
 
 import math
 import struct
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from terrazzo.host.tensors import adopt
 from terrazzo.verify.amd.isa.chips import CHIPS
 from terrazzo.verify.amd.isa.code_object import Argument, Kernel
+from terrazzo.verify.emulation.launches import (
+    POINTER_BYTES,
+    Buffer,
+    Sizes,
+    aligned_zeros,
+    encode_arguments,
+    three_sizes,
+    whole_number,
+)
 
 MAX_THREADS, MAX_CLUSTER, MAX_WORKGROUPS, MAX_SCRATCH_BYTES = 1024, 16, (1 << 32) - 1, 256 << 10
 _MAX_PACKED_ID = 1 << 16  # gfx12 holds a workgroup's y and z in one register.
 _DYNAMIC_STACK_BYTES = 4096
 MAX_KERNARG_BYTES = 1 << 20
-_POINTER_BYTES = 8
 _CACHE_LINE = 64  # Compilers load whole groups of arguments, past the last one.
-
-Sizes = tuple[int, int, int]
-
-
-def _whole_number(value: Any, name: str, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"{name} is {value!r:.80}; it should be an int")
-    if value < least:
-        raise ValueError(f"{name} is {value}; it should be at least {least}")
-    return int(value)
-
-
-class Options(NamedTuple):
-    races: bool
-    max_instructions: int  # For one workgroup, or one cluster.
-
-    @classmethod
-    def of(cls, races: Any, max_instructions: Any) -> "Options":
-        if not isinstance(races, bool):
-            raise TypeError(f"races is {races!r:.80}; it should be True or False")
-        return cls(races, min(_whole_number(max_instructions, "max_instructions", 1), 1 << 62))
-
-
-class Buffer(NamedTuple):
-    name: str
-    address: int
-    size: int
-    writable: bool
-
-    @classmethod
-    def of(cls, name: str, array: np.ndarray, writable: bool = False) -> "Buffer":
-        return cls(name, array.ctypes.data, array.nbytes, writable)
-
-
-def aligned_zeros(size: int, alignment: int = 256) -> np.ndarray:
-    memory = np.zeros(size + alignment, np.uint8)
-    return memory[-memory.ctypes.data % alignment :][:size]
-
-
-def _sizes(value: Any, name: str, least: int) -> Sizes:
-    given = value if isinstance(value, tuple | list) else [value]
-    sizes = [_whole_number(size, name, least) for size in given]
-    if not 1 <= len(sizes) <= 3:
-        raise ValueError(f"{name} is {value}; it should have 1 to 3 sizes")
-    x, y, z = (*sizes, 1, 1)[:3]
-    return x, y, z
 
 
 @dataclass(frozen=True)
@@ -79,10 +39,14 @@ class Shape:
     @classmethod
     def of(cls, kernel: Kernel, grid: Any, block: Any, cluster: Any, dynamic_lds: Any) -> "Shape":
         """The shape of a launch of `kernel`. Raises for any that the chip's driver would refuse."""
-        descriptor, dynamic_lds = kernel.descriptor, _whole_number(dynamic_lds, "dynamic_lds")
+        descriptor, dynamic_lds = kernel.descriptor, whole_number(dynamic_lds, "dynamic_lds")
         cluster = kernel.metadata.get(".cluster_dims", 1) if cluster is None else cluster
         stack = _DYNAMIC_STACK_BYTES if descriptor.has_dynamic_stack else 0
-        sizes = _sizes(grid, "grid", 0), _sizes(block, "block", 1), _sizes(cluster, "cluster", 1)
+        sizes = (
+            three_sizes(grid, "grid", 0),
+            three_sizes(block, "block", 1),
+            three_sizes(cluster, "cluster", 1),
+        )
         shape = cls(*sizes, dynamic_lds, descriptor.lds_bytes + dynamic_lds, descriptor.scratch_bytes + stack)
         shape._check(kernel)
         return shape
@@ -144,27 +108,6 @@ class Arguments(NamedTuple):
     owners: list[Any]  # What keeps the buffers alive.
 
 
-def _buffer(tensor: Any, name: str) -> tuple[Any, int, Buffer]:
-    """Returns the tensor to keep alive, its address, and the buffer that spans all its elements."""
-    tensor, library = adopt(tensor, name)
-    if isinstance(tensor, np.ndarray):  # Of any dtype, also those that the language lacks.
-        if tensor.dtype.hasobject:
-            raise TypeError(f"{name} holds Python objects; it should hold numbers")
-        address, size, strides = tensor.ctypes.data, tensor.itemsize, tensor.strides
-    else:
-        torch: Any = sys.modules.get("torch")
-        is_narrow = torch is not None and torch.is_tensor(tensor) and tensor.itemsize == 1
-        signature, (address, *layout) = library.read(tensor.view(torch.uint8) if is_narrow else tensor, name)
-        if signature.device is not None:
-            raise ValueError(f"{name} is on a GPU; the emulator takes tensors on the CPU")
-        size = signature.dtype.itemsize
-        strides = tuple(stride * size for stride in layout[signature.ndim :])
-    reaches = [(count - 1) * stride for count, stride in zip(tensor.shape, strides, strict=True)]
-    lowest = address + sum(min(reach, 0) for reach in reaches)
-    span = 0 if 0 in tensor.shape else sum(map(abs, reaches)) + size
-    return tensor, address, Buffer(name, lowest, span, library.is_writable(tensor))
-
-
 def _declared(kernel: Kernel, count: int) -> list[Argument]:
     """The kernel's explicit arguments. A caller may leave out the padding that hand-written kernels list."""
     explicit = [each for each in kernel.arguments if not each.kind.startswith("hidden")]
@@ -178,22 +121,7 @@ def _is_padding(argument: Argument) -> bool:
 
 def pack_arguments(kernel: Kernel, args: Sequence[Any]) -> Arguments:
     """Lays `args` out for the kernarg segment, as the kernel's metadata describes it."""
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args is a {type(args).__name__}; it should be a list or a tuple")
-    encoded, buffers, owners = [], [], []
-    for number, value in enumerate(args):
-        name = f"args[{number}]"
-        if isinstance(value, np.generic | bytes):
-            encoded.append(bytes(value) if isinstance(value, bytes) else value.tobytes())
-        elif isinstance(value, int | float):
-            raise TypeError(f"{name} is the Python number {value}; give it a width, as in np.int32({value})")
-        elif value is None:
-            encoded.append(b"")
-        else:
-            owner, address, buffer = _buffer(value, name)
-            encoded.append(address.to_bytes(_POINTER_BYTES, "little"))
-            buffers.append(buffer)
-            owners.append(owner)
+    encoded, buffers, owners = encode_arguments(args)
     data = _as_declared(kernel, encoded) if kernel.arguments else _in_turn(encoded)
     return Arguments(data, buffers, owners)
 
@@ -201,8 +129,8 @@ def pack_arguments(kernel: Kernel, args: Sequence[Any]) -> Arguments:
 def _in_turn(values: list[bytes], data: bytes = b"") -> bytes:
     """Appends `values` to `data` as the fields of a C struct. An empty value is a null pointer."""
     for value in values:
-        value = value or bytes(_POINTER_BYTES)
-        data += bytes(-len(data) % min(len(value) & -len(value), _POINTER_BYTES)) + value
+        value = value or bytes(POINTER_BYTES)
+        data += bytes(-len(data) % min(len(value) & -len(value), POINTER_BYTES)) + value
     return data
 
 
@@ -216,7 +144,7 @@ def _as_declared(kernel: Kernel, values: list[bytes]) -> bytes:
         while len(data) < end:
             if number == len(values):
                 raise ValueError(wrong_count)
-            value = values[number] or bytes(argument.size if _is_padding(argument) else _POINTER_BYTES)
+            value = values[number] or bytes(argument.size if _is_padding(argument) else POINTER_BYTES)
             is_whole = number == first and len(value) == argument.size
             data, number = data + value if is_whole else _in_turn([value], data), number + 1
             is_pointer = argument.kind == "global_buffer"

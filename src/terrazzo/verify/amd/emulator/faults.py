@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from terrazzo.verify.amd.emulator.dispatch import Buffer, Shape
-from terrazzo.verify.amd.emulator.errors import EmulationError
+from terrazzo.verify.amd.emulator.dispatch import Shape
 from terrazzo.verify.amd.emulator.native import state
 from terrazzo.verify.amd.emulator.translation import Translation
 from terrazzo.verify.amd.isa.chips import CHIPS
 from terrazzo.verify.amd.isa.instructions import Instruction
+from terrazzo.verify.emulation.launches import Buffer, whereabouts
+from terrazzo.verify.emulation.native import rows
+from terrazzo.verify.emulation.outcomes import EmulationError
 
 _WAITS = {
     9: {state.VECTOR: "s_waitcnt vmcnt", state.LDS: "s_waitcnt lgkmcnt", state.SCALAR: "s_waitcnt lgkmcnt"},
@@ -23,21 +25,20 @@ _WAITS = {
         state.TENSOR: "s_wait_tensorcnt",
     },
 }
-_NEAR_BYTES = 1 << 32
 
 
 class _Fault:
     def __init__(self, program: Translation, shape: Shape, arrays: Mapping[str, np.ndarray]) -> None:
         self.program, self.shape, self.arrays = program, shape, arrays
         status, self.records = arrays["status"].tolist(), arrays["records"].tolist()
-        self.fault, self.wave, self.detail, self.tag = status[state.FAULT : state.OTHER_TAG + 1]
+        self.fault, self.wave, self.detail, self.tag = status[rows.FAULT : rows.OTHER_TAG + 1]
         self.group_waves = len(self.records) // math.prod(shape.cluster)
         self.earlier: Instruction | None = None
-        if self.fault == state.DEADLOCK:
+        if self.fault == rows.DEADLOCK:
             self.wave = next(at for at, each in enumerate(self.records) if each[state.STATE] != state.ENDED)
 
     def instruction_of(self, wave: int) -> Instruction:
-        return self.program.listing[int(self.records[wave][state.PC])]
+        return self.program.listing[int(self.records[wave][rows.PC])]
 
     def workgroup(self) -> tuple[int, ...]:
         number = int(self.arrays["files"][self.wave, state.CLUSTER_NUMBER * state.ROW])
@@ -57,7 +58,7 @@ class _Fault:
         generation = CHIPS[self.program.kernel.chip].generation
         wait, later = _WAITS[generation][queue], self.records[other][state.ISSUED + queue] - number
         if other == self.wave:
-            what = self.register() if self.fault == state.EARLY_USE else f"LDS byte {self.detail:#x}"
+            what = self.register() if self.fault == rows.EARLY_USE else f"LDS byte {self.detail:#x}"
             count = 0 if queue == state.SCALAR else later
             remedy = f"{wait}({count})" if generation == 9 else f"{wait} {count}"
             problem = f"{what} is used while an earlier access is in flight"
@@ -75,16 +76,7 @@ class _Fault:
             return f"{access} of LDS, which has {sizes}"
         if self.fault == state.WILD_SCRATCH:
             return f"{access} of its scratch, which has {self.shape.scratch_bytes} bytes"
-        nearest = min(
-            buffers,
-            key=lambda each: max(each.address - self.detail, self.detail - each.address - each.size + 1),
-        )
-        offset = self.detail - nearest.address
-        if self.fault == state.READ_ONLY:
-            return f"{access}, and writes to {nearest.name}, which is read-only"
-        if abs(offset) > nearest.size + _NEAR_BYTES:
-            return f"{access}, far from every buffer"
-        return f"{access}, which is offset {offset} in {nearest.name}, of {nearest.size} bytes"
+        return f"{access}, {whereabouts(self.detail, buffers, self.fault == rows.READ_ONLY)}"
 
     def deadlock(self) -> tuple[str, str]:
         places: dict[str, list[int]] = {}
@@ -96,14 +88,14 @@ class _Fault:
         return "deadlock", f"no wave is left to signal the barrier (waves {waves})"
 
     def explain(self, buffers: Sequence[Buffer]) -> tuple[str, str]:
-        if self.fault in (state.EARLY_USE, state.RACE):
+        if self.fault in (rows.EARLY_USE, rows.RACE):
             return self.unordered()
-        if self.fault == state.DEADLOCK:
+        if self.fault == rows.DEADLOCK:
             return self.deadlock()
-        if self.fault == state.ENDLESS:
-            count = int(self.arrays["status"][state.AGE])
+        if self.fault == rows.ENDLESS:
+            count = int(self.arrays["status"][rows.AGE])
             return "endless loop", f"the workgroup has run {count:,} instructions, past max_instructions"
-        if self.fault < state.CHECK_FAILED:
+        if self.fault < rows.CHECK_FAILED:
             return "wild address", self.wild_address(buffers)
         kind, message = self.program.checks[self.fault]
         return kind, message.format(self.detail)

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from terrazzo.host.provider import target_named, use_target
-from terrazzo.runtime.devices import HostDevice, Launch
-from terrazzo.verify.amd.emulator.dispatch import Buffer, Options, Shape, aligned_zeros, kernarg_segment
+from terrazzo.runtime.devices import Launch
+from terrazzo.verify.amd.emulator.dispatch import Shape, kernarg_segment
 from terrazzo.verify.amd.emulator.faults import describe_fault
-from terrazzo.verify.amd.emulator.native import interpreter, matrix, state
+from terrazzo.verify.amd.emulator.native import interpreter, state
 from terrazzo.verify.amd.emulator.translation import Translation, load_binary
 from terrazzo.verify.amd.isa.code_object import CodeObject
+from terrazzo.verify.emulation.launches import Buffer, Options, Resident, aligned_zeros, run_grid
+from terrazzo.verify.emulation.native import products, rows
 
-_SLICE = 1 << 20  # Instructions between returns to Python, where Ctrl-C takes effect.
-_RESIDENT_BYTES, _MAX_RESIDENT, _MAX_IMAGE_BYTES = 2 << 30, 512, 1 << 30
+_MAX_IMAGE_BYTES = 1 << 30
 
 
 class _Launch:
@@ -52,7 +52,7 @@ def _load(code_object: CodeObject) -> tuple[np.ndarray, list[Buffer]]:
     return image, buffers
 
 
-class _Machine:
+class _Machine(Resident):
     def __init__(self, launch: _Launch, options: Options) -> None:
         self.launch, self.options = launch, options
         program, shape = launch.program, launch.shape
@@ -74,22 +74,10 @@ class _Machine:
             "shadow": np.zeros((groups, planes, shape.lds_bytes), np.int64),
             "scratch": np.full((waves, self.lanes, shape.scratch_bytes), 0xFF, np.uint8),
             "places": np.zeros(state.ROW, np.int64),
-            "matrices": np.zeros(matrix.MATRIX_WORDS, np.float64),
+            "matrices": np.zeros(products.MATRIX_WORDS, np.float64),
         }
         self.status = self.arrays["status"]
-
-    @property
-    def age(self) -> int:
-        """The instructions that this machine's current cluster has run."""
-        return int(self.status[state.AGE])
-
-    @property
-    def executed(self) -> int:
-        return int(self.status[state.EXECUTED])
-
-    @property
-    def is_idle(self) -> bool:
-        return not self.status[state.LIVE_WAVES]
+        self.nbytes = sum(array.nbytes for array in self.arrays.values())
 
     def run(self, fuel: int) -> None:
         launch, program, arrays = self.launch, self.launch.program, self.arrays
@@ -114,7 +102,7 @@ class _Machine:
                 fuel=fuel,
             )
         except AssertionError:
-            if not self.status[state.FAULT]:
+            if not self.status[rows.FAULT]:
                 raise
             raise describe_fault(program, launch.shape, launch.buffers, arrays) from None
 
@@ -124,40 +112,11 @@ def run(
 ) -> int:
     """Runs the grid, and gives the number of instructions that its waves executed."""
     launch = _Launch(program, shape, kernarg, buffers)
-    machines, executed = [_Machine(launch, options)], 0
-    most = min(_RESIDENT_BYTES // sum(array.nbytes for array in machines[0].arrays.values()), _MAX_RESIDENT)
-    while machines:
-        # The oldest has half of the time, so that an endless loop is found as soon in a large grid.
-        oldest, share = max(machines, key=lambda machine: machine.age), _SLICE // len(machines)
-        with use_target(None):
-            for machine in machines:
-                machine.run(_SLICE if machine is oldest else share)
-        unstarted = int(launch.clusters[1] - launch.clusters[0])
-        if not unstarted:
-            executed += sum(machine.executed for machine in machines if machine.is_idle)
-            machines = [machine for machine in machines if not machine.is_idle]
-        elif oldest.age >= _SLICE and all(machine.age >= share for machine in machines):
-            # They may be polling for a workgroup that the chip would be running beside them.
-            more = min(len(machines), unstarted, most - len(machines))
-            machines += [_Machine(launch, options) for _ in range(more)]
-    return executed
+    return run_grid(lambda: _Machine(launch, options), launch.clusters)
 
 
-class Emulator(HostDevice):
-    """The device of `tz.emulate`. `launches` and `instructions` count what it has run."""
-
-    def __init__(self, target: str, options: Options) -> None:
-        super().__init__(target_named(target))
-        self._options = options
-        self.launches = self.instructions = 0
-
-    def run(self, launch: Launch) -> None:
-        kernel, binary = launch.kernel, launch.kernel.binary
-        program = load_binary(binary.code, binary.symbol)
-        shape = Shape.of(
-            program.kernel, launch.grid, kernel.threads, kernel.cluster, binary.dynamic_shared_bytes
-        )
-        kernarg = struct.pack(f"<{len(launch.slots)}Q", *launch.slots)
-        buffers = [Buffer(each.name, each.address, each.size, each.is_written) for each in launch.memory]
-        self.instructions += run(program, shape, kernarg, buffers, self._options)
-        self.launches += 1
+def run_launch(launch: Launch, buffers: list[Buffer], options: Options) -> int:
+    kernel, binary = launch.kernel, launch.kernel.binary
+    program = load_binary(binary.code, binary.symbol)
+    shape = Shape.of(program.kernel, launch.grid, kernel.threads, kernel.cluster, binary.dynamic_shared_bytes)
+    return run(program, shape, struct.pack(f"<{len(launch.slots)}Q", *launch.slots), buffers, options)

@@ -11,8 +11,7 @@ import struct
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from terrazzo.verify.amd.emulator.native import crosslane, ordering, state
-from terrazzo.verify.amd.emulator.steps import WORDS, Lanes, Steps, Unsupported, ballot, is_nan, spread, where
+from terrazzo.verify.amd.emulator.native import interpreter, ordering, state
 from terrazzo.verify.amd.isa import chips
 from terrazzo.verify.amd.isa.code_object import Kernel
 from terrazzo.verify.amd.isa.instructions import (
@@ -27,10 +26,22 @@ from terrazzo.verify.amd.isa.instructions import (
     destination_count,
     signed,
 )
+from terrazzo.verify.emulation.native import crosslane
+from terrazzo.verify.emulation.steps import WORDS, Lanes, Steps, Unsupported, ballot, is_nan, spread, where
 
 
 class Undeclared(Unsupported):
     """A register beyond those that the descriptor gives the wave."""
+
+
+class WaveSteps(Steps):
+    """Steps, with the rows that every AMD wave has."""
+
+    def __init__(self, lanes: int, vector_rows: int) -> None:
+        super().__init__(interpreter.STEPS, lanes, state.ROW, state.VECTOR_ROW + vector_rows)
+        self.active, self.scc = Lanes(self, state.ACTIVE), Lanes(self, state.SCC)
+        self.mode, self.rank = Lanes(self, state.MODE), Lanes(self, state.RANK)
+        self.image, self.cluster_size = Lanes(self, state.IMAGE, "u64"), Lanes(self, state.CLUSTER_SIZE)
 
 
 class Translator:
@@ -39,7 +50,7 @@ class Translator:
     def __init__(self, kernel: Kernel, index_at: Mapping[int, int], changes_mode: bool) -> None:
         descriptor = kernel.descriptor
         self.kernel, self.chip, self.index_at = kernel, chips.CHIPS[kernel.chip], index_at
-        self.steps = Steps(descriptor.wave_size, descriptor.vgprs + descriptor.agprs)
+        self.steps = WaveSteps(descriptor.wave_size, descriptor.vgprs + descriptor.agprs)
         self.files = {
             "s": (0, state.SCALAR_ROWS),
             # There is one vector file: hand-written kernels reach the accumulators by their v names too.

@@ -10,11 +10,13 @@ from terrazzo.verify.amd.emulator.native import interpreter, memory, state
 from terrazzo.verify.amd.emulator.operands import Operands, Translator, Undeclared
 from terrazzo.verify.amd.emulator.semantics import SEMANTICS
 from terrazzo.verify.amd.emulator.semantics.control import may_change_float_mode, set_mode
-from terrazzo.verify.amd.emulator.steps import Lanes, Unsupported, ballot
 from terrazzo.verify.amd.isa.chips import VSKIP_BIT
 from terrazzo.verify.amd.isa.code_object import CodeObject, Kernel, Source, read_code_objects
 from terrazzo.verify.amd.isa.disassembler import decode, disassemble
 from terrazzo.verify.amd.isa.instructions import EXEC, TTMP, UNDECODED, Instruction
+from terrazzo.verify.emulation.native import rows
+from terrazzo.verify.emulation.native.memory import load
+from terrazzo.verify.emulation.steps import Lanes, Unsupported, ballot
 
 MAX_CODE_BYTES = 4 << 20
 _CALLS = ("s_swap", "s_call", "s_setpc", "s_set_pc")
@@ -77,7 +79,7 @@ def _user_registers(translator: Translator) -> list[Lanes]:
     if preloaded := descriptor.preloaded_kernargs[: state.SCALAR_ROWS - len(registers)]:
         counts = steps.constant(4 * len(preloaded))
         steps.do(memory.locate_global, Lanes(steps, state.KERNARG, "u64") + 4 * preloaded.start, counts, 0, 0)
-        loaded = steps.make(memory.load, counts, len(preloaded), rows=len(preloaded))
+        loaded = steps.make(load, counts, len(preloaded), rows=len(preloaded))
         registers += [loaded.word(at) for at in range(len(preloaded))]
     return registers
 
@@ -158,7 +160,7 @@ def translate(code_object: CodeObject, kernel: Kernel) -> Translation:
             _translate(translator, instruction, may_skip)
         except Unsupported as error:
             translator.forget()
-            del steps.words[starts[-1][0] * state.STEP_WORDS :], translator.uses[starts[-1][1] :]
+            del steps.words[starts[-1][0] * rows.STEP_WORDS :], translator.uses[starts[-1][1] :]
             kind = "unsupported" if instruction.opcode in SEMANTICS else "unknown instruction"
             kind = "undeclared register" if isinstance(error, Undeclared) else kind
             steps.fail_if(steps.all, kind, str(error))
@@ -168,17 +170,15 @@ def translate(code_object: CodeObject, kernel: Kernel) -> Translation:
     instructions, uses = np.array(starts, np.int64), np.array(translator.uses, np.int32)
     is_checked = np.isin(uses // state.QUEUES, list(translator.loaded))
     instructions[:, 1] = np.concatenate([[0], np.cumsum(is_checked)])[instructions[:, 1]]
-    constants = np.zeros((len(steps.constants) + 1, state.ROW), np.uint32)  # Unpacking reads one row ahead.
-    for row, value in zip(constants, steps.constants, strict=False):
-        row[:] = value
+    words, tables, constants = steps.arrays()
     return Translation(
         code_object,
         kernel,
         listing,
         instructions,
-        np.array(steps.words, np.int32).reshape(-1, state.STEP_WORDS),
+        words,
         uses[is_checked],
-        np.concatenate([*steps.tables, np.zeros(1, np.uint32)]),
+        tables,
         constants,
         steps.first_constant,
         {fault: check for check, fault in steps.checks.items()},

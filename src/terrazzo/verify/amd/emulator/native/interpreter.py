@@ -1,12 +1,11 @@
 """The loop that runs clusters of workgroups, wave by wave and step by step, and the steps that steer it."""
 
-import inspect
-from collections.abc import Callable
-
 import terrazzo as tz
-from terrazzo.verify.amd.emulator.native import crosslane, matrix, memory, ordering, state
-from terrazzo.verify.amd.emulator.native.lanewise import LANEWISE, Lanewise, apply
-from terrazzo.verify.amd.emulator.native.state import CHUNK, POISON, ROW, Wave, any_lane, fail, fill, word
+from terrazzo.verify.amd.emulator.native import matrix, memory, ordering, state
+from terrazzo.verify.amd.emulator.native.state import ROW, Wave
+from terrazzo.verify.emulation.native import crosslane, rows
+from terrazzo.verify.emulation.native.rows import CHUNK, POISON, fail, fill, word
+from terrazzo.verify.emulation.native.stepping import COMMON_STEPS, argument_counts, take_step
 
 TURN = 4096  # Instructions after which a wave gives way, in case it is polling for another.
 FIRST_STEP, FIRST_USE = range(2)  # An instruction's columns.
@@ -15,72 +14,38 @@ FIRST_STEP, FIRST_USE = range(2)  # An instruction's columns.
 @tz.function
 def jump(wave: Wave, condition: tz.Index, target: tz.Index) -> None:
     if word(wave, condition, 0):
-        wave.record[state.NEXT_PC] = word(wave, target, 0)
-
-
-@tz.function
-def go_to_step(wave: Wave, mask: tz.Index, step: tz.Index) -> None:
-    """A branch within one instruction, taken if any lane asks for it."""
-    if any_lane(wave, mask):
-        wave.record[state.NEXT_STEP] = step
+        wave.record[rows.NEXT_PC] = word(wave, target, 0)
 
 
 @tz.function
 def give_way(wave: Wave) -> None:
-    wave.record[state.FUEL] = 0
+    wave.record[rows.FUEL] = 0
 
 
-@tz.function
-def fail_if(wave: Wave, mask: tz.Index, fault: tz.Index, detail: tz.Index) -> None:
-    for lane in range(wave.lanes):
-        if word(wave, mask, lane):
-            fail(wave, fault, word(wave, detail, lane))
-
-
-# A step's code is its place here.
-STEPS: tuple[Lanewise | Callable[..., None], ...] = (
-    *LANEWISE.values(),
-    *(crosslane.ballot, crosslane.spread, crosslane.gather, crosslane.scatter, crosslane.look_up),
-    *(jump, go_to_step, give_way, fail_if),
+STEPS = (
+    *COMMON_STEPS,
+    *(crosslane.scatter, jump, give_way),
     *(memory.locate_global, memory.locate_lds, memory.locate_scratch),
-    *(memory.load, memory.store, memory.first_at_each_place),
     *(ordering.issue, ordering.retire, ordering.signal, ordering.wait_at, ordering.end),
-    *(matrix.unpack, matrix.scale, matrix.multiply, matrix.pack),
+    *(matrix.unpack, matrix.pack),
 )
-_ARGUMENT_COUNTS = tuple(
-    len(step.operands) + 1 if isinstance(step, Lanewise) else len(inspect.signature(step).parameters) - 1
-    for step in STEPS
-)
-
-
-@tz.function
-def _take_step(wave: Wave, words: tz.Tensor) -> None:
-    code = words[0]
-    for number in tz.unrolled(len(STEPS)):
-        if code == number:
-            step = STEPS[number]
-            arguments = [words[1 + at].to(tz.int64) for at in range(_ARGUMENT_COUNTS[number])]
-            if isinstance(step, Lanewise):
-                apply(wave, step, arguments[0], arguments[1:])
-            else:
-                step(wave, *arguments)
-            return
+_ARGUMENT_COUNTS = argument_counts(STEPS)
 
 
 @tz.function
 def _take_turn(wave: Wave, instructions: tz.Tensor, steps: tz.Tensor, uses: tz.Tensor) -> tz.Index:
     """Runs a wave until it stops or its time slice ends. Returns the number of instructions run."""
     record, count = wave.record, 0
-    record[state.FUEL] = TURN
-    while count < record[state.FUEL]:
-        pc = record[state.PC] = record[state.NEXT_PC]
-        record[state.NEXT_PC], record[state.NEXT_STEP] = pc + 1, instructions[pc, FIRST_STEP]
+    record[rows.FUEL] = TURN
+    while count < record[rows.FUEL]:
+        pc = record[rows.PC] = record[rows.NEXT_PC]
+        record[rows.NEXT_PC], record[rows.NEXT_STEP] = pc + 1, instructions[pc, FIRST_STEP]
         for at in range(instructions[pc, FIRST_USE], instructions[pc + 1, FIRST_USE]):
             ordering.check_use(wave, uses[at].to(tz.int64))
         end = instructions[pc + 1, FIRST_STEP]
-        while record[state.NEXT_STEP] < end:
-            record[state.NEXT_STEP] += 1
-            _take_step(wave, steps[record[state.NEXT_STEP] - 1])
+        while record[rows.NEXT_STEP] < end:
+            record[rows.NEXT_STEP] += 1
+            take_step(wave, steps[record[rows.NEXT_STEP] - 1], STEPS, _ARGUMENT_COUNTS)
         count += 1
     return count
 
@@ -141,11 +106,11 @@ def run(
     """Runs about `fuel` instructions. When a cluster ends, it takes another from `clusters` (next, end)."""
     status, records, barriers = status.unchecked(), records.unchecked(), barriers.unchecked()
     while fuel > 0:
-        starts, cluster, is_stuck = status[state.LIVE_WAVES] == 0, clusters[0], True
+        starts, cluster, is_stuck = status[rows.LIVE_WAVES] == 0, clusters[0], True
         if starts:
             if cluster == clusters[1]:
                 return
-            clusters[0], status[state.LIVE_WAVES], status[state.AGE] = cluster + 1, records.shape[0], 0
+            clusters[0], status[rows.LIVE_WAVES], status[rows.AGE] = cluster + 1, records.shape[0], 0
         for number in range(records.shape[0]):
             group, member = divmod(number, group_waves)
             wave = Wave(
@@ -178,10 +143,10 @@ def run(
             elif ordering.resumes(wave):
                 count = _take_turn(wave, instructions.unchecked(), steps.unchecked(), uses.unchecked())
                 fuel, is_stuck = fuel - count, False
-                status[state.AGE] += count
-                status[state.EXECUTED] += count
-                if status[state.AGE] > max_instructions:
-                    fail(wave, state.ENDLESS)
+                status[rows.AGE] += count
+                status[rows.EXECUTED] += count
+                if status[rows.AGE] > max_instructions:
+                    fail(wave, rows.ENDLESS)
                 ordering.release_barriers(wave, barriers, records)
             if is_stuck and not starts and number == records.shape[0] - 1:
-                fail(wave, state.DEADLOCK)
+                fail(wave, rows.DEADLOCK)

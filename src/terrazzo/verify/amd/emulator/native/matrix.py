@@ -4,14 +4,12 @@ A *layout* is a table with an offset into the matrix for each run of 16 lanes of
 """
 
 import terrazzo as tz
-from terrazzo.verify.amd.emulator.native.state import CHUNK, ROW, Wave, read, word, write
+from terrazzo.verify.amd.emulator.native.state import ROW, Wave
+from terrazzo.verify.emulation.native.products import ACCUMULATOR
+from terrazzo.verify.emulation.native.rows import CHUNK, read, word, write
 
 RUN = 16
 FLOAT32, FLOAT64, INT32, SATURATED_INT32 = -1, -2, -3, -4  # In place of a table of what each code is worth.
-
-# Where each matrix starts. A is held as [k][m], and B as [k][n], like their scales.
-A, B, ACCUMULATOR, SCALES, UNUSED = range(0, 5 * 4096, 4096)
-MATRIX_WORDS = UNUSED + 4096
 
 
 @tz.function
@@ -41,29 +39,6 @@ def unpack(
                     pair = word(wave, first + row, lane + at) | word(wave, first + row + 1, lane + at) << 32
                     code = (pair >> shift) & ((1 << (bits & 31)) - 1)
                     wave.matrices[to + at] = wave.tables[values + code].bitcast(tz.float32)
-
-
-@tz.function
-def scale(wave: Wave, matrix: tz.Index, width: tz.Index, blocks: tz.Index, depth: tz.Index) -> None:
-    for block in range(blocks):
-        for k in range(block * depth, (block + 1) * depth):
-            for at in range(0, width, CHUNK):
-                factors = wave.matrices[tz.lanes(SCALES + block * width + at, CHUNK)]
-                wave.matrices[tz.lanes(matrix + k * width + at, CHUNK)] *= factors
-
-
-@tz.function
-def multiply(wave: Wave, m: tz.Index, n: tz.Index, depth: tz.Index) -> None:
-    """Adds A times B to the accumulator, four rows of a chunk at a time."""
-    for top in range(0, m, 4):
-        for left in range(0, n, CHUNK):
-            places = [tz.lanes(ACCUMULATOR + (top + row) * n + left, CHUNK) for row in range(4)]
-            totals = [wave.matrices[place] for place in places]
-            for k in range(depth):
-                b = wave.matrices[tz.lanes(B + k * n + left, CHUNK)]
-                totals = [tz.fma(wave.matrices[A + k * m + top + row], b, totals[row]) for row in range(4)]
-            for row in tz.unrolled(4):
-                wave.matrices[places[row]] = totals[row]
 
 
 @tz.function

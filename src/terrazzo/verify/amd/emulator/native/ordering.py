@@ -16,17 +16,15 @@ from terrazzo.verify.amd.emulator.native.state import (
     SIGNALS,
     STREAM_BITS,
     Wave,
-    any_lane,
-    fail,
-    fill,
-    word,
 )
+from terrazzo.verify.emulation.native import rows
+from terrazzo.verify.emulation.native.rows import any_lane, fail, fill, word
 
 
 @tz.function
 def _next_tag(wave: Wave, queue: tz.Index) -> tz.Index:
     number, stream = wave.record[ISSUED + queue] + 1, wave.member * QUEUES + queue
-    return (number << STREAM_BITS | stream) << INSTRUCTION_BITS | wave.record[state.PC]
+    return (number << STREAM_BITS | stream) << INSTRUCTION_BITS | wave.record[rows.PC]
 
 
 @tz.function
@@ -71,7 +69,7 @@ def check_use(wave: Wave, use: tz.Index) -> None:
     half, queue = divmod(use, QUEUES)
     tag = wave.pending[half]
     if _is_in_flight(wave, tag) and _stream(tag) % QUEUES != queue:
-        fail(wave, state.EARLY_USE, half, tag)
+        fail(wave, rows.EARLY_USE, half, tag)
 
 
 @tz.function
@@ -98,7 +96,7 @@ def _check_plane(
         # Replicated layouts have several waves store the same value, in any order.
         rewrites = access == state.WRITE and (plane == 0 or plane >= repeated)
         if not rewrites or (word(wave, row + (at >> 2), lane) >> (at & 3) * 8) & 0xFF != wave.lds[start + at]:
-            fail(wave, state.RACE, start + at, tag)
+            fail(wave, rows.RACE, start + at, tag)
         wave.shadow[repeated + member, start + at] = tag  # It may yet land on another value.
         wave.status[state.ACCESS_KINDS] |= 1 << state.REPEATED
 
@@ -147,7 +145,7 @@ def signal(wave: Wave, is_first: tz.Index, barrier: tz.Index) -> None:
 
 @tz.function
 def wait_at(wave: Wave, barrier: tz.Index) -> None:
-    wave.record[state.STATE], wave.record[state.FUEL] = barrier, 0
+    wave.record[state.STATE], wave.record[rows.FUEL] = barrier, 0
 
 
 @tz.function
@@ -160,7 +158,7 @@ def end(wave: Wave) -> None:
     counts[SIGNALS] -= wave.record[state.SIGNALLED]
     counts[MEMBERS] -= 1
     wave.cluster_barriers[0, MEMBERS] -= counts[MEMBERS] == 0
-    wave.status[state.LIVE_WAVES] -= 1
+    wave.status[rows.LIVE_WAVES] -= 1
     wait_at(wave, state.ENDED)
 
 

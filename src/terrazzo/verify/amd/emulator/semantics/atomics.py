@@ -4,12 +4,14 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-from terrazzo.verify.amd.emulator.native import interpreter, memory, state
+from terrazzo.verify.amd.emulator.native import state
 from terrazzo.verify.amd.emulator.operands import Operands
-from terrazzo.verify.amd.emulator.semantics.floats import largest, smallest
 from terrazzo.verify.amd.emulator.semantics.spaces import SPACES, Request, data_and_address
-from terrazzo.verify.amd.emulator.semantics.table import expand, instruction, pack, type_in
-from terrazzo.verify.amd.emulator.steps import WORDS, Lanes, where
+from terrazzo.verify.amd.emulator.semantics.table import expand, instruction, type_in
+from terrazzo.verify.emulation.arithmetic import largest, pack, smallest
+from terrazzo.verify.emulation.native import stepping
+from terrazzo.verify.emulation.native.memory import first_at_each_place, load, store
+from terrazzo.verify.emulation.steps import WORDS, Lanes, where
 
 Combine = Callable[..., Lanes]
 
@@ -36,13 +38,13 @@ def _atomic(family: str, kind: str, combine: Combine, operands: int, op: Operand
     waiting, found = steps.join(located.counts), steps.join(*[0] * words, kind=kind)
 
     turn_starts = steps.count
-    counts = steps.make(memory.first_at_each_place, waiting)
-    old = steps.make(memory.load, counts, words, rows=words).view(kind)
-    steps.do(memory.store, combine(old, *values), counts)
+    counts = steps.make(first_at_each_place, waiting)
+    old = steps.make(load, counts, words, rows=words).view(kind)
+    steps.do(store, combine(old, *values), counts)
     for at in range(words):
         found.word(at).assign(found.word(at) | old.word(at))
     waiting.assign(waiting - counts)
-    steps.do(interpreter.go_to_step, waiting, turn_starts)
+    steps.do(stepping.go_to_step, waiting, turn_starts)
 
     if not returns:
         located.issue(op)

@@ -6,8 +6,8 @@ from functools import partial
 
 from terrazzo.verify.amd.emulator.operands import BITS, Operands
 from terrazzo.verify.amd.emulator.semantics.table import alu, expand, instruction, type_in
-from terrazzo.verify.amd.emulator.steps import Lanes, ballot, is_nan, where
 from terrazzo.verify.amd.isa.instructions import EXEC
+from terrazzo.verify.emulation.steps import Lanes, ballot, is_nan, where
 
 Test = Callable[[Lanes, Lanes], Lanes]
 

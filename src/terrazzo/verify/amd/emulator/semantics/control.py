@@ -8,9 +8,9 @@ import numpy as np
 from terrazzo.verify.amd.emulator.native import interpreter, ordering, state
 from terrazzo.verify.amd.emulator.operands import Operands, Translator, is_zero
 from terrazzo.verify.amd.emulator.semantics.table import instruction
-from terrazzo.verify.amd.emulator.steps import Lanes, Unsupported, look_up, where
 from terrazzo.verify.amd.isa import chips
 from terrazzo.verify.amd.isa.instructions import EXEC, VCC, Constant, Instruction, signed, waits_of
+from terrazzo.verify.emulation.steps import Lanes, Unsupported, look_up, where
 
 _BARRIERS = {-1: state.WORKGROUP_BARRIER, -3: state.CLUSTER_BARRIER}
 _DEALLOCATE_VGPRS = 3

@@ -1,11 +1,12 @@
 """Instructions that move values between lanes, or pick a register at run time."""
 
-from terrazzo.verify.amd.emulator.native import crosslane, state
+from terrazzo.verify.amd.emulator.native import state
 from terrazzo.verify.amd.emulator.operands import Operands
-from terrazzo.verify.amd.emulator.semantics.integers import trailing_zeros
 from terrazzo.verify.amd.emulator.semantics.table import alu, instruction
-from terrazzo.verify.amd.emulator.steps import Lanes, Unsupported, ballot, where
 from terrazzo.verify.amd.isa.instructions import M0
+from terrazzo.verify.emulation.arithmetic import trailing_zeros
+from terrazzo.verify.emulation.native import crosslane
+from terrazzo.verify.emulation.steps import Lanes, Unsupported, ballot, where
 
 
 def _read_lane(x: Lanes, lane: Lanes) -> Lanes:
@@ -13,11 +14,11 @@ def _read_lane(x: Lanes, lane: Lanes) -> Lanes:
 
 
 def _read_active_lane(x: Lanes, lane: Lanes) -> Lanes:
-    return _read_lane(x & x.steps.active, lane)
+    return _read_lane(x & Lanes(x.steps, state.ACTIVE), lane)
 
 
 def _first_active_lane(x: Lanes) -> Lanes:
-    return _read_lane(x, trailing_zeros(ballot(x.steps.active)).view("i32").maximum(0))
+    return _read_lane(x, trailing_zeros(ballot(Lanes(x.steps, state.ACTIVE))).view("i32").maximum(0))
 
 
 alu("v_readlane_b32", "T T -> T", _read_lane)

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from terrazzo.verify.amd.emulator.operands import Operands
-from terrazzo.verify.amd.emulator.semantics.conversions import decode
 from terrazzo.verify.amd.emulator.semantics.integers import median
-from terrazzo.verify.amd.emulator.semantics.table import (
-    alu,
-    instruction,
+from terrazzo.verify.amd.emulator.semantics.table import alu, instruction, packed, packed_source, type_in
+from terrazzo.verify.emulation.arithmetic import (
+    copy_sign,
+    largest,
     pack,
-    packed,
-    packed_source,
-    type_in,
+    sine,
+    smallest,
 )
-from terrazzo.verify.amd.emulator.steps import Lanes, fma, is_nan, where
+from terrazzo.verify.emulation.narrow_floats import decode
+from terrazzo.verify.emulation.steps import Lanes, fma, is_nan, where
 
 _ALL, _NARROW = "f{16,32,64}", "f{16,32}"
 
@@ -30,20 +30,9 @@ def _keeping_nan(name: str, *values: Lanes) -> Lanes:
     return reduce(lambda a, b: a.call(name, b), values)
 
 
-def _ignoring_nan(name: str, *values: Lanes) -> Lanes:
-    return reduce(lambda a, b: where(is_nan(a), b, where(is_nan(b), a, a.call(name, b))), values)
-
-
-smallest, largest = partial(_ignoring_nan, "minimum"), partial(_ignoring_nan, "maximum")
-
-
 def _median(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
     middle = median(a, b, c)
     return where(is_nan(middle), smallest(a, b, c), middle)
-
-
-def _copy_sign(magnitude: Lanes, sign: Lanes) -> Lanes:
-    return (abs(magnitude).bits | sign.bits & 1 << sign.width - 1).view(magnitude.kind)
 
 
 def _power_of_two(exponent: Lanes) -> Lanes:
@@ -75,18 +64,6 @@ def _frexp(x: Lanes) -> tuple[Lanes, Lanes]:
 
 def _fraction(below_one: float, x: Lanes) -> Lanes:
     return (x - x.call("floor")).minimum(below_one)
-
-
-def _sine(turns: Lanes) -> Lanes:
-    turns = turns - turns.call("rint")
-    angle = (
-        where(abs(turns) > 0.25, _copy_sign(turns.steps.constant(0.5, "f64"), turns) - turns, turns)
-        * math.tau
-    )
-    square, total = angle * angle, turns.steps.constant(0.0, "f64")
-    for term in reversed(range(8)):
-        total = fma(total, square, (-1) ** term / math.factorial(2 * term + 1))
-    return total * angle
 
 
 def _flushed(x: Lanes) -> Lanes:
@@ -134,7 +111,7 @@ _ROUNDINGS: dict[str, Callable[[Lanes], Lanes]] = {
     "floor": lambda x: x.call("floor"),
     "ceil": lambda x: -(-x).call("floor"),
     "rndne": lambda x: x.call("rint"),
-    "trunc": lambda x: _copy_sign(abs(x).call("floor"), x),
+    "trunc": lambda x: copy_sign(abs(x).call("floor"), x),
 }
 for _name, _rounding in _ROUNDINGS.items():
     alu(f"v_{_name}_{_ALL} s_{_name}_{_NARROW}", "T -> T", _rounding)
@@ -155,8 +132,8 @@ for _name, _unary in _TRANSCENDENTALS.items():
         alu(f"v_{_name}_f64", "T -> T", _unary)
 alu("v_rcp_iflag_f32", "T -> T", partial(_without_subnormals, _TRANSCENDENTALS["rcp"]))
 alu("v_tanh_{f16,bf16,f32}", "T -> T", lambda x: x.call("tanh"))
-alu("v_sin_{f16,bf16,f32}", "T -> T", lambda x: _sine(x.to("f64")))
-alu("v_cos_{f16,bf16,f32}", "T -> T", lambda x: _sine(0.25 - abs(x - x.call("rint")).to("f64")))
+alu("v_sin_{f16,bf16,f32}", "T -> T", lambda x: sine(x.to("f64")))
+alu("v_cos_{f16,bf16,f32}", "T -> T", lambda x: sine(0.25 - abs(x - x.call("rint")).to("f64")))
 
 packed("v_pk_add_{f16,bf16,f32}", 2, operator.add)
 packed("v_pk_mul_{f16,bf16,f32}", 2, operator.mul)
@@ -248,13 +225,13 @@ def _finish_division(a: Lanes, b: Lanes, quotient: Lanes, is_scaled: Lanes) -> L
     total, half_of_least = fma(a, b, quotient), 2.0 ** (power + 1 - 2 ** (exponent_bits - 1) - mantissa_bits)
     dropped, error = total - total * factor / factor, fma(a, b, quotient - total)
     is_tie = (abs(dropped) == half_of_least) & (error != 0.0)
-    return where(is_tie, total + _copy_sign(dropped, error), total) * factor
+    return where(is_tie, total + copy_sign(dropped, error), total) * factor
 
 
 def _mend_division(quotient: Lanes, divisor: Lanes, dividend: Lanes) -> Lanes:
     # Where the sequence has broken down, the answer is 0, infinity or NaN, and plain division gives it.
     is_sound = _is_ordinary(divisor) & _is_ordinary(dividend) & ~is_nan(quotient)
-    return where(is_sound, _copy_sign(quotient, dividend * divisor), dividend / divisor)
+    return where(is_sound, copy_sign(quotient, dividend * divisor), dividend / divisor)
 
 
 alu("v_div_scale_f{32,64}", "T T T -> T mask", _scale_for_division)

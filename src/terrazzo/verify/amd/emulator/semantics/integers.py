@@ -7,42 +7,21 @@ from typing import Any
 
 from terrazzo.verify.amd.emulator.native import state
 from terrazzo.verify.amd.emulator.operands import Operands
-from terrazzo.verify.amd.emulator.semantics.table import alu, instruction, pack, packed, type_in
-from terrazzo.verify.amd.emulator.steps import Lanes, where
+from terrazzo.verify.amd.emulator.semantics.table import alu, instruction, packed, type_in
 from terrazzo.verify.amd.isa.instructions import EXEC
-
-
-def _count_ones(x: Lanes) -> Lanes:
-    if x.width == 64:
-        return _count_ones(x.word(0)) + _count_ones(x.word(1))
-    x = x.bits - (x.bits >> 1 & 0x55555555)
-    x = (x & 0x33333333) + (x >> 2 & 0x33333333)
-    return (x + (x >> 4) & 0x0F0F0F0F) * 0x01010101 >> 24
-
-
-def trailing_zeros(x: Lanes) -> Lanes:
-    """Counts trailing zeros, giving -1 for zero."""
-    return _count_ones(~x & x - 1) | (x == 0)
-
-
-def _leading_zeros(x: Lanes) -> Lanes:
-    """Counts leading zeros, giving -1 for zero."""
-    filled = x.bits
-    for step in range(x.width.bit_length() - 1):
-        filled |= filled >> (1 << step)
-    return x.width - _count_ones(filled) | (x == 0)
+from terrazzo.verify.emulation.arithmetic import (
+    by_truth_table,
+    count_ones,
+    leading_zeros,
+    pack,
+    reverse_bits,
+    trailing_zeros,
+)
+from terrazzo.verify.emulation.steps import Lanes, where
 
 
 def _leading_sign_bits(x: Lanes) -> Lanes:
-    return _leading_zeros(x ^ x >> x.width - 1)
-
-
-def _reverse(x: Lanes) -> Lanes:
-    if x.width == 64:
-        return x.steps.join(_reverse(x.word(1)), _reverse(x.word(0)), kind="u64")
-    for distance, mask in ((1, 0x55555555), (2, 0x33333333), (4, 0x0F0F0F0F)):
-        x = x >> distance & mask | (x & mask) << distance
-    return x.call("pick_bytes", x, 0x00010203)
+    return leading_zeros(x ^ x >> x.width - 1)
 
 
 def _extract(x: Lanes, first: Lanes, count: Lanes) -> Lanes:
@@ -108,7 +87,7 @@ def _shift_and_pack(low: int, a: Lanes, b: Lanes, count: Lanes) -> Lanes:
 
 def _count_lower_lanes(first_lane: int, mask: Lanes, start: Lanes) -> Lanes:
     below = [(1 << lane) - 1 >> first_lane for lane in range(mask.steps.lanes)]
-    return _count_ones(mask & mask.steps.per_lane(below)) + start
+    return count_ones(mask & mask.steps.per_lane(below)) + start
 
 
 alu("v_mov_b{16,32,64} v_accvgpr_{read,write,mov}_b32", "T -> T", lambda a: a)
@@ -177,10 +156,10 @@ alu("v_ashr_pk_u8_i32", "T T u32 -> u16", partial(_shift_and_pack, 0))
 alu("v_bfe_{i,u}32", "T u32 u32 -> T", lambda a, first, count: _extract(a, first, count & 31))
 alu("v_bfi_b32", "T T T -> T", where)
 alu("v_bfm_b32", "T T -> T", _field_mask)
-alu("v_bfrev_b32", "T -> T", _reverse)
+alu("v_bfrev_b32", "T -> T", reverse_bits)
 alu("v_perm_b32", "T T T -> T", lambda high, low, selectors: high.call("pick_bytes", low, selectors))
-alu("v_bcnt_u32_b32", "T T -> T", lambda a, start: _count_ones(a) + start)
-alu("v_ffbh_u32 v_clz_i32_u32", "T -> T", _leading_zeros)
+alu("v_bcnt_u32_b32", "T T -> T", lambda a, start: count_ones(a) + start)
+alu("v_ffbh_u32 v_clz_i32_u32", "T -> T", leading_zeros)
 alu("v_ffbl_b32 v_ctz_i32_b32", "T -> T", trailing_zeros)
 alu("v_ffbh_i32 v_cls_i32", "T -> T", _leading_sign_bits)
 alu("v_mbcnt_lo_u32_b32", "T T -> T", partial(_count_lower_lanes, 0))
@@ -200,20 +179,11 @@ packed("v_pk_lshlrev_b16", 2, lambda count, a: a << (count & 15))
 packed("v_pk_lshrrev_b16 v_pk_ashrrev_i16", 2, lambda count, a: a >> (count & 15))
 
 
-def _by_truth_table(table: int, values: list[Lanes], zero: Lanes) -> Lanes:
-    """Applies a truth table bitwise. The first value is the highest bit of the table's index."""
-    entries = 1 << len(values)
-    if table in (0, (1 << entries) - 1):
-        return zero.steps.all if table else zero
-    if_set, if_clear = divmod(table, 1 << entries // 2)
-    return where(values[0], *(_by_truth_table(half, values[1:], zero) for half in (if_set, if_clear)))
-
-
 @instruction("v_bitop3_b{16,32} v_bitop2_b32")
 def _bit_operation(op: Operands) -> None:
     type = type_in(op.instruction.opcode)
     values = [op.read(index, type) if index < op.count else op.steps.zero for index in (1, 2, 3)]
-    op.write(0, type, _by_truth_table(op.modifier("bitop3"), values, op.steps.zero), keeps_other_half=True)
+    op.write(0, type, by_truth_table(op.modifier("bitop3"), values, op.steps.zero), keeps_other_half=True)
 
 
 @instruction("v_pk_mov_b32")
@@ -339,12 +309,12 @@ alu("s_lshr_b{32,64} s_ashr_i{32,64}", "T u32 -> T scc", _tested(operator.rshift
 alu("s_bfe_{i,u}{32,64}", "T u32 -> T scc", _tested(lambda a, b: _extract(a, b, b.field(16, 7))))
 alu("s_bfm_b32", "u32 u32 -> T", _field_mask)
 alu("s_bfm_b64", "u32 u32 -> T", partial(_field_mask, kind="u64"))
-alu("s_brev_b{32,64}", "T -> T", _reverse)
-alu("s_bcnt1_i32_b{32,64}", "T -> u32 scc", _tested(_count_ones))
-alu("s_bcnt0_i32_b{32,64}", "T -> u32 scc", _tested(lambda a: _count_ones(~a)))
+alu("s_brev_b{32,64}", "T -> T", reverse_bits)
+alu("s_bcnt1_i32_b{32,64}", "T -> u32 scc", _tested(count_ones))
+alu("s_bcnt0_i32_b{32,64}", "T -> u32 scc", _tested(lambda a: count_ones(~a)))
 alu("s_{ff1,ctz}_i32_b{32,64}", "T -> u32", trailing_zeros)
 alu("s_ff0_i32_b{32,64}", "T -> u32", lambda a: trailing_zeros(~a))
-alu("s_flbit_i32_b{32,64} s_clz_i32_u{32,64}", "T -> u32", _leading_zeros)
+alu("s_flbit_i32_b{32,64} s_clz_i32_u{32,64}", "T -> u32", leading_zeros)
 alu("s_{flbit,cls}_i32{,_i64}", "T -> u32", _leading_sign_bits)
 alu("s_sext_i32_i8", "u32 -> i32", lambda a: a.field(0, 8, signed=True))
 alu("s_sext_i32_i16", "u32 -> i32", lambda a: a.field(0, 16, signed=True))

@@ -10,12 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from terrazzo.verify.amd.emulator.native import matrix
-from terrazzo.verify.amd.emulator.native.matrix import ACCUMULATOR, RUN, SCALES, UNUSED
+from terrazzo.verify.amd.emulator.native.matrix import RUN
 from terrazzo.verify.amd.emulator.operands import BITS, Operands
-from terrazzo.verify.amd.emulator.semantics.conversions import bits_of, values_of
-from terrazzo.verify.amd.emulator.semantics.table import expand, instruction, pack
-from terrazzo.verify.amd.emulator.steps import Lanes, Unsupported
+from terrazzo.verify.amd.emulator.semantics.table import expand, instruction
 from terrazzo.verify.amd.isa.instructions import Constant, Register
+from terrazzo.verify.emulation.arithmetic import pack
+from terrazzo.verify.emulation.narrow_floats import bits_of, values_of
+from terrazzo.verify.emulation.native import products
+from terrazzo.verify.emulation.native.products import ACCUMULATOR, SCALES, UNUSED
+from terrazzo.verify.emulation.steps import Lanes, Unsupported
 
 _WHOLE_WORDS = {"f32": matrix.FLOAT32, "xf32": matrix.FLOAT32, "f64": matrix.FLOAT64, "i32": matrix.INT32}
 _FORMATS = {"f16": "float16", "bf16": "bfloat16", "i8": "int8"}
@@ -79,7 +82,7 @@ def _unpack_input(op: Operands, product: _Product, slot: int) -> None:
         rows = steps.join(*(rows.word(at) & ~0x1FFF for at in range(elements)))
     run = min(elements, 128 // bits if bits >= 8 else 32)
     layout = steps.table(_layout, steps.lanes, product.size, elements, run)
-    steps.do(matrix.unpack, (matrix.A, matrix.B)[slot], rows, elements, bits, values, layout)
+    steps.do(matrix.unpack, (products.A, products.B)[slot], rows, elements, bits, values, layout)
 
 
 def _unpack_mfma_scales(op: Operands, product: _Product, slot: int) -> None:
@@ -139,11 +142,11 @@ def _multiply(product: _Product, op: Operands) -> None:
         if product.scale_block:
             (_unpack_mfma_scales if is_mfma else _unpack_wmma_scales)(op, product, slot)
             blocks = product.depth // product.scale_block
-            steps.do(matrix.scale, (matrix.A, matrix.B)[slot], size, blocks, product.scale_block)
+            steps.do(products.scale, (products.A, products.B)[slot], size, blocks, product.scale_block)
     elements, run = size * size // steps.lanes, 1 if product.result == "f64" else 4 if is_mfma else 8
     layout = steps.table(_layout, steps.lanes, size, elements, run)
     _unpack_accumulator(op, product.accumulator, elements, layout)
-    steps.do(matrix.multiply, size, size, product.depth)
+    steps.do(products.multiply, size, size, product.depth)
 
     # Every lane is written, whatever EXEC is.
     op.mask, numbers = steps.all, _WHOLE_WORDS.get(product.result, matrix.FLOAT32)

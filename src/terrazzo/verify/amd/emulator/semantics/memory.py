@@ -5,13 +5,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from terrazzo.verify.amd.emulator.native import memory, state
+from terrazzo.verify.amd.emulator.native import state
 from terrazzo.verify.amd.emulator.operands import Operands
 from terrazzo.verify.amd.emulator.semantics import spaces
 from terrazzo.verify.amd.emulator.semantics.spaces import SPACES, Located, Request, data_and_address
 from terrazzo.verify.amd.emulator.semantics.table import instruction
-from terrazzo.verify.amd.emulator.steps import Lanes, ballot
 from terrazzo.verify.amd.isa.instructions import M0
+from terrazzo.verify.emulation.native import memory as transfers
+from terrazzo.verify.emulation.steps import Lanes, ballot
 
 
 class Width(NamedTuple):
@@ -25,7 +26,7 @@ class Width(NamedTuple):
 
 
 def load(op: Operands, counts: Lanes, width: Width) -> Lanes:
-    value = op.steps.make(memory.load, counts, width.words, rows=width.words)
+    value = op.steps.make(transfers.load, counts, width.words, rows=width.words)
     return value.field(0, 8 * width.size, signed=True).bits if width.signed else value
 
 
@@ -55,7 +56,7 @@ def _store(family: str, width: Width, op: Operands) -> None:
     half = width.half or (op.register(source).half == "h" if width.size < 4 else None)
     data = op.rows(source, width.words, half) >> 16 if half else op.rows(source, width.words, half)
     located = SPACES[family](op, address, Request(width.size, state.WRITE, data, _lanes(op, family)))
-    op.steps.do(memory.store, data, located.counts)
+    op.steps.do(transfers.store, data, located.counts)
     located.issue(op)
 
 
@@ -79,7 +80,7 @@ def _store_two(width: Width, op: Operands) -> None:
     for source, offset in reversed(list(enumerate(_pair_offsets(op, width.size), 1))):
         data = op.rows(source, width.words)
         located = spaces.lds_space(op, [0], Request(width.size, state.WRITE, data, op.mask), offset)
-        op.steps.do(memory.store, data, located.counts)
+        op.steps.do(transfers.store, data, located.counts)
     located.issue(op)
 
 
@@ -99,13 +100,13 @@ def _load_by_lane_number(op: Operands) -> None:
 @instruction("ds_{write,store}_addtid_b32")
 def _store_by_lane_number(op: Operands) -> None:
     located = _by_lane_number(op, Request(4, state.WRITE, op.rows(0, 1), op.mask))
-    op.steps.do(memory.store, op.rows(0, 1), located.counts)
+    op.steps.do(transfers.store, op.rows(0, 1), located.counts)
     located.issue(op)
 
 
 def store_to_lds(op: Operands, address: Lanes, counts: Lanes, data: Lanes, queue: int) -> None:
     spaces.in_lds(op, address, counts, Request(0, state.WRITE, data, counts), queue)
-    op.steps.do(memory.store, data, counts)
+    op.steps.do(transfers.store, data, counts)
 
 
 def _load_to_lds(family: str, width: Width, op: Operands) -> None:
@@ -141,7 +142,7 @@ def _copy_from_lds(width: Width, op: Operands) -> None:
     spaces.in_lds(op, address, counts, request, state.ASYNC_STORE)
     data = load(op, counts, width)
     spaces.global_space(op, [0, 2], request._replace(access=state.WRITE))
-    op.steps.do(memory.store, data, counts)
+    op.steps.do(transfers.store, data, counts)
     Located(counts, ((state.ASYNC_STORE, op.steps.all),)).issue(op)
 
 

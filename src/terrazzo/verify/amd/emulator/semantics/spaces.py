@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from terrazzo.verify.amd.emulator.native import memory, state
 from terrazzo.verify.amd.emulator.operands import Operands
-from terrazzo.verify.amd.emulator.steps import Lanes, where
 from terrazzo.verify.amd.isa.chips import APERTURE_BITS, PRIVATE_APERTURE, SHARED_APERTURE
+from terrazzo.verify.emulation.steps import Lanes, where
 
 _CACHE_POLICIES = ("sc0", "sc1", "nt", "glc", "slc", "dlc", "th", "scope", "nv")
 # LLVM widens a scalar load to its alignment, which cannot cross into another page.

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 
 from terrazzo.verify.amd.emulator.native import state
 from terrazzo.verify.amd.emulator.operands import BITS, Operands
-from terrazzo.verify.amd.emulator.steps import Lanes, Unsupported, spread
 from terrazzo.verify.amd.isa.instructions import VCC, Register, signed
+from terrazzo.verify.emulation.arithmetic import pack
+from terrazzo.verify.emulation.steps import Lanes, Unsupported, spread
 
 Semantics = Callable[[Operands], None]
 _Semantics = TypeVar("_Semantics", bound=Semantics)
@@ -133,8 +134,3 @@ def _packed(type: str, sources: int, function: Callable[..., Lanes], saturates: 
         op.put(0, pack(*halves))
     else:
         op.put(0, op.steps.join(*halves), 2)
-
-
-def pack(low: Lanes, high: Lanes, *, bits: int = 16) -> Lanes:
-    """Packs a low and a high field into one word."""
-    return low.bits & (1 << bits) - 1 | high.bits << bits

@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
-from terrazzo.verify.amd.emulator.native import interpreter, memory, state
+from terrazzo.verify.amd.emulator.native import memory, state
 from terrazzo.verify.amd.emulator.operands import Operands
 from terrazzo.verify.amd.emulator.semantics.memory import Width, check_multicast, load, store_to_lds
 from terrazzo.verify.amd.emulator.semantics.spaces import Located, Request, in_lds
 from terrazzo.verify.amd.emulator.semantics.table import instruction
-from terrazzo.verify.amd.emulator.steps import Lanes, where
+from terrazzo.verify.emulation.native import memory as transfers
+from terrazzo.verify.emulation.native import stepping
+from terrazzo.verify.emulation.steps import Lanes, where
 
 _PIECE = 16
 _MAX_TILE_BYTES = 320 << 10
@@ -121,6 +123,6 @@ def _copy_pieces(op: Operands, descriptor: _Descriptor, loads: bool) -> None:
         in_lds(op, in_tile, fetched, Request(_PIECE, state.ASYNC_READ, steps.zero, counts), state.TENSOR)
         data = load(op, fetched, Width(_PIECE))
         steps.do(memory.locate_global, address, fetched, 1, 0)
-        steps.do(memory.store, data, fetched)
+        steps.do(transfers.store, data, fetched)
     offset.assign(offset + piece * steps.lanes)
-    steps.do(interpreter.go_to_step, offset < end, round_starts)
+    steps.do(stepping.go_to_step, offset < end, round_starts)

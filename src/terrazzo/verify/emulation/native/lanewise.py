@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import terrazzo as tz
-from terrazzo.verify.amd.emulator.native.state import CHUNK, Wave, read, write
+from terrazzo.verify.emulation.native.rows import CHUNK, Wave, read, write
 
 KINDS = {
     "u32": tz.uint32,
@@ -55,7 +55,7 @@ def _fused(dtype: tz.DType, element: str) -> tz.Atom:
     return tz.Atom("fma", (vector,) * 3, vector, _fma_body, llvm=f"{call}\nret {type} %r")
 
 
-def _conversion(dtype: tz.DType) -> Callable[..., Any]:
+def conversion(dtype: tz.DType) -> Callable[..., Any]:
     @tz.function
     def convert(a: tz.Vector) -> tz.Vector:
         """Converts to `dtype`. A 16-bit float is left as its bits, in a word of its own."""
@@ -88,6 +88,7 @@ def _pick_bytes(high: tz.Vector, low: tz.Vector, selectors: tz.Vector) -> tz.Vec
 
 class Lanewise(NamedTuple):
     name: str
+    kind: str
     function: Callable[..., Any]
     operands: tuple[str, ...]
     result: str
@@ -120,22 +121,28 @@ _TABLE: tuple[tuple[str, Callable[..., Any], str, str], ...] = (
     ("exp2", tz.exp2, "f32", "T T"),
     ("log2", tz.log2, "f32", "T T"),
     ("tanh", tz.tanh, "f32", "T T"),
-    ("to_f32", _conversion(tz.float32), "f64", "T f32"),
-    ("to_f64", _conversion(tz.float64), "u32 i32 f32", "T f64"),
-    ("to_i32", _conversion(tz.int32), "f64", "T i32"),
-    ("to_u32", _conversion(tz.uint32), "f64", "T u32"),
+    ("to_f32", conversion(tz.float32), "f64", "T f32"),
+    ("to_f64", conversion(tz.float64), "u32 i32 f32", "T f64"),
+    ("to_i32", conversion(tz.int32), "f64", "T i32"),
+    ("to_u32", conversion(tz.uint32), "f64", "T u32"),
     ("from_f16", _from_f16, "u32", "T f32"),
-    ("to_f16", _conversion(tz.float16), "f32 f64", "T u32"),
-    ("to_bf16", _conversion(tz.bfloat16), "f32 f64", "T u32"),
+    ("to_f16", conversion(tz.float16), "f32 f64", "T u32"),
+    ("to_bf16", conversion(tz.bfloat16), "f32 f64", "T u32"),
     ("flush", _flush, "f32", "u32 u32 T"),
     ("pick_bytes", _pick_bytes, "u32", "T T T T"),
 )
 
-LANEWISE: dict[tuple[str, str], Lanewise] = {}
-for _name, _function, _kinds, _signature in _TABLE:
-    for _kind in _kinds.split():
-        *_operands, _result = _signature.replace("T", _kind).split()
-        LANEWISE[_name, _kind] = Lanewise(_name, _function, tuple(_operands), _result)
+
+def lanewise_steps(*table: tuple[str, Callable[..., Any], str, str]) -> tuple[Lanewise, ...]:
+    steps = []
+    for name, function, kinds, signature in table:
+        for kind in kinds.split():
+            *operands, result = signature.replace("T", kind).split()
+            steps.append(Lanewise(name, kind, function, tuple(operands), result))
+    return tuple(steps)
+
+
+LANEWISE = lanewise_steps(*_TABLE)
 
 
 @tz.function

@@ -1,13 +1,18 @@
-"""The error that an emulated kernel raises."""
+"""How an emulated launch ends: in an error, or in a count."""
 
-__all__ = ["EmulationError"]
+from typing import NamedTuple
+
+__all__ = ["EmulationError", "Run"]
+
+MAX_INSTRUCTIONS = 50_000_000
 
 
 class EmulationError(RuntimeError):
     """A fault of the kernel, or an instruction that cannot be emulated.
 
     `kind` names the fault, and `address` and `instruction` say where the wave was. For a race or a missing
-    wait, `earlier_address` and `earlier_instruction` are those of the other access.
+    wait, `earlier_address` and `earlier_instruction` are those of the other access. In PTX, an address is a
+    line number.
     """
 
     def __init__(
@@ -22,3 +27,11 @@ class EmulationError(RuntimeError):
         super().__init__(message)
         self.kind, self.address, self.instruction = kind, address, instruction
         self.earlier_address, self.earlier_instruction = earlier_address, earlier_instruction
+
+
+class Run(NamedTuple):
+    """The result of `run_code_object` or `run_ptx`: the chip and kernel that ran, and its instructions."""
+
+    chip: str
+    kernel_name: str
+    instructions: int  # Executed, by all waves together.

@@ -9,20 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from terrazzo.verify.amd.emulator.native import crosslane, interpreter, state
-from terrazzo.verify.amd.emulator.native.lanewise import LANEWISE
+from terrazzo.verify.emulation.native import crosslane, stepping
+from terrazzo.verify.emulation.native.lanewise import Lanewise
+from terrazzo.verify.emulation.native.rows import CHECK_FAILED, STEP_WORDS
 
 TEMPORARY_ROWS = 1024
 WORDS = {"u32": 1, "i32": 1, "f32": 1, "u64": 2, "i64": 2, "f64": 2}
 
-_CODES = {step: code for code, step in enumerate(interpreter.STEPS)}
-_PADDING = [(0,) * (state.STEP_WORDS - 1 - count) for count in range(state.STEP_WORDS)]
-# By name and kind: the step's code, its operands' kinds, and the result's.
-_OPERATIONS = {key: (_CODES[step], step.operands, step.result) for key, step in LANEWISE.items()}
-for (_name, _kind), (_code, _operands, _result) in list(_OPERATIONS.items()):
-    if _kind[0] == "u" and (_signed := f"i{_kind[1:]}"):
-        _result = "u32" if _name == "equal" else _signed
-        _OPERATIONS.setdefault((_name, _signed), (_code, _operands, _result))
+_PADDING = [(0,) * (STEP_WORDS - 1 - count) for count in range(STEP_WORDS)]
+
+
+def _operations(steps: Sequence[stepping.Step]) -> dict[tuple[str, str], tuple[int, tuple[str, ...], str]]:
+    """By name and kind: a lanewise step's code, its operands' kinds, and the result's."""
+    operations = {}
+    for code, step in enumerate(steps):
+        if isinstance(step, Lanewise):
+            operations[step.name, step.kind] = code, step.operands, step.result
+            if step.kind[0] == "u" and (signed := f"i{step.kind[1:]}"):
+                result = "u32" if step.name == "equal" else signed
+                operations.setdefault((step.name, signed), (code, step.operands, result))
+    return operations
 
 
 class Unsupported(Exception):
@@ -32,10 +38,12 @@ class Unsupported(Exception):
 class Steps:
     """The steps, constants and tables of one kernel."""
 
-    def __init__(self, lanes: int, vector_rows: int) -> None:
-        self.lanes = lanes
+    def __init__(self, known: Sequence[stepping.Step], lanes: int, row: int, first_temporary: int) -> None:
+        """`known` are the steps of the native loop, and `row` is the number of words in a row."""
+        self.lanes, self.row = lanes, row
+        self._codes, self._operations = {step: code for code, step in enumerate(known)}, _operations(known)
         self.words: list[int] = []
-        self.first_temporary = self.next_temporary = state.VECTOR_ROW + vector_rows
+        self.first_temporary = self.next_temporary = first_temporary
         self.first_constant = self.first_temporary + TEMPORARY_ROWS
         self.constants: list[int | Sequence[int]] = []
         self.tables: list[np.ndarray] = []
@@ -44,17 +52,22 @@ class Steps:
         self._table_words = 0
         self.zero, self.all = self.constant(0), self.constant(-1)
         self.lane = self.per_lane(range(lanes))
-        self.active, self.scc = Lanes(self, state.ACTIVE), Lanes(self, state.SCC)
-        self.mode, self.rank = Lanes(self, state.MODE), Lanes(self, state.RANK)
-        self.image, self.cluster_size = Lanes(self, state.IMAGE, "u64"), Lanes(self, state.CLUSTER_SIZE)
 
     @property
     def count(self) -> int:
-        return len(self.words) // state.STEP_WORDS
+        return len(self.words) // STEP_WORDS
+
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The steps, the tables and the constant rows, as the native loop takes them."""
+        constants = np.zeros((len(self.constants) + 1, self.row), np.uint32)  # Unpacking reads one row ahead.
+        for row, value in zip(constants, self.constants, strict=False):
+            row[:] = value
+        tables = np.concatenate([*self.tables, np.zeros(1, np.uint32)])
+        return np.array(self.words, np.int32).reshape(-1, STEP_WORDS), tables, constants
 
     def do(self, step: Callable[..., None], *arguments: Lanes | int) -> None:
         """Appends a step. A `Lanes` argument is passed as its first row."""
-        self.words.append(_CODES[step])
+        self.words.append(self._codes[step])
         self.words += [each if isinstance(each, int) else each.row for each in arguments]
         self.words += _PADDING[len(arguments)]
 
@@ -65,7 +78,7 @@ class Steps:
         return result
 
     def apply(self, name: str, kind: str, *operands: Lanes | float, out: int | None = None) -> Lanes:
-        code, kinds, result = _OPERATIONS[name, kind]
+        code, kinds, result = self._operations[name, kind]
         rows = [0, 0, 0]
         for at, operand in enumerate(operands):
             if not isinstance(operand, Lanes):
@@ -91,7 +104,7 @@ class Steps:
         return Lanes(self, self._constant_rows(words), kind)
 
     def per_lane(self, numbers: Sequence[int]) -> Lanes:
-        row = [number & 0xFFFFFFFF for number in numbers] + [0] * (state.ROW - len(numbers))
+        row = [number & 0xFFFFFFFF for number in numbers] + [0] * (self.row - len(numbers))
         return Lanes(self, self._constant_rows((tuple(row),)), "u32")
 
     def _constant_rows(self, rows: tuple[int | Sequence[int], ...]) -> int:
@@ -117,14 +130,14 @@ class Steps:
 
     def fail_if(self, mask: Lanes, kind: str, message: str, detail: Lanes | None = None) -> None:
         """Faults if any lane of `mask` is set. The message may show that lane's `detail` with {}."""
-        fault = self.checks.setdefault((kind, message), state.CHECK_FAILED + len(self.checks))
-        self.do(interpreter.fail_if, mask, fault, mask if detail is None else detail)
+        fault = self.checks.setdefault((kind, message), CHECK_FAILED + len(self.checks))
+        self.do(stepping.fail_if, mask, fault, mask if detail is None else detail)
 
     @contextmanager
     def unless(self, mask: Lanes) -> Iterator[None]:
         """Skips the steps inside the block if any lane of `mask` is set."""
-        self.do(interpreter.go_to_step, mask, 0)
-        target_at = len(self.words) - state.STEP_WORDS + 2
+        self.do(stepping.go_to_step, mask, 0)
+        target_at = len(self.words) - STEP_WORDS + 2
         yield
         self.words[target_at] = self.count
 

@@ -1,0 +1,1 @@
+"""Steps, in Terrazzo's language, that take a wave of either emulator."""

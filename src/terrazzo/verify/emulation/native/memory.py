@@ -1,0 +1,84 @@
+"""Steps that load and store each lane's bytes, once an emulator's own step has located them.
+
+`counts` is a row with the number of bytes for each lane: 0 where it takes no part.
+"""
+
+import terrazzo as tz
+from terrazzo.verify.emulation.native.rows import LAST_REGION, READ_ONLY, WILD_GLOBAL, Wave, fail, word
+
+START, END, WRITABLE = range(3)  # A region's first columns.
+
+
+@tz.function
+def _holds(
+    wave: Wave, region: tz.Index, address: tz.Index, count: tz.Index, writes: tz.Index, slack: tz.Index
+) -> tz.Scalar | bool:
+    start, end = wave.regions[region, START], wave.regions[region, END]
+    first = start & ~(slack * writes)
+    inside = (address >= first) & (address < end) & (address + count <= ((end + slack) & ~slack))
+    return inside & (wave.regions[region, WRITABLE] >= writes)
+
+
+@tz.function
+def find_region(
+    wave: Wave, address: tz.Index, count: tz.Index, writes: tz.Index, slack: tz.Index, lane: tz.Index
+) -> tz.Index:
+    """Returns the region of a global access, which may overrun it to a multiple of `slack + 1`, or faults.
+
+    A write may overrun either end.
+    """
+    region = wave.status[LAST_REGION]
+    if not _holds(wave, region, address, count, writes, slack):
+        fault = WILD_GLOBAL
+        for region in range(wave.regions.shape[0]):
+            if _holds(wave, region, address, count, writes, slack):
+                break
+            if _holds(wave, region, address, count, 0, slack):
+                fault = READ_ONLY
+        else:
+            fail(wave, fault, address, count << 8 | lane)
+        wave.status[LAST_REGION] = region
+    return region
+
+
+@tz.function
+def load(wave: Wave, out: tz.Index, counts: tz.Index, rows: tz.Index) -> None:
+    """Loads each lane's located bytes. Bytes past a lane's count read as zero."""
+    for row in range(rows):
+        for lane in range(wave.lanes):
+            place, left = wave.places[lane] + 4 * row, word(wave, counts, lane) - 4 * row
+            value = 0
+            if left >= 4:
+                value = wave.memory[tz.lanes(place, 4)].bitcast(tz.uint32)[0]
+            elif left > 0:
+                for at in tz.unrolled(3):
+                    if at < left:
+                        value |= wave.memory[place + at].to(tz.uint32) << 8 * at
+            wave.file[(out + row) * wave.row + lane] = value
+
+
+@tz.function
+def store(wave: Wave, data: tz.Index, counts: tz.Index) -> None:
+    for lane in range(wave.lanes):
+        count = word(wave, counts, lane)
+        for start in range(0, count, 4):
+            place = wave.places[lane] + start
+            value = wave.file[tz.lanes((data + (start >> 2)) * wave.row + lane, 1)].bitcast(tz.uint8)
+            if count - start >= 4:
+                wave.memory[tz.lanes(place, 4)] = value
+            else:
+                for at in tz.unrolled(3):
+                    if at < count - start:
+                        wave.memory[place + at] = value[at]
+
+
+@tz.function
+def first_at_each_place(wave: Wave, out: tz.Index, counts: tz.Index) -> None:
+    """Keeps the byte count of each lane that is the first at its address, and zeroes the others."""
+    for lane in range(wave.lanes):
+        count = word(wave, counts, lane)
+        for earlier in range(lane if count else 0):
+            if wave.places[earlier] == wave.places[lane] and word(wave, counts, earlier):
+                count = 0
+                break
+        wave.file[out * wave.row + lane] = count

@@ -1,0 +1,1 @@
+"""The PTX emulator's own steps and its loop, in Terrazzo's language."""

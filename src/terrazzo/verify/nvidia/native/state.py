@@ -1,0 +1,132 @@
+"""The memory that the steps work on, and how it is laid out. A machine holds one whole cluster."""
+
+from typing import NamedTuple
+
+import terrazzo as tz
+from terrazzo.verify.emulation.native.rows import FUEL, OTHER_TAG, READ_ONLY
+
+LANES = 32
+ALL_LANES = (1 << LANES) - 1
+MAX_OUTPUTS = 512  # Rows that one instruction may write.
+
+# A warp's rows: the emulator's own, the launch's parameters, temporaries, then constants and registers.
+# ACTIVE masks the lanes that execute the instruction, and PCS holds where the others are.
+ACTIVE, PCS, MEETINGS, CLUSTER_NUMBER, RANK, WARP_IN_CTA = range(1, 7)
+IMAGE = 8  # The address of the kernel's parameters and the module's variables, in two rows.
+CLUSTERS, CLUSTER, BLOCK, DYNAMIC_SHARED_BYTES = range(10, 20, 3)  # The first three are along x, y and z.
+FIRST_TEMPORARY = 20
+
+# An instruction's columns. GUARD is its predicate's row, negative if it is negated, or 0.
+FIRST_STEP, FIRST_USE, FIRST_OUTPUT, GUARD = range(4)
+
+# State spaces. Parameters and constants are in global memory.
+GLOBAL, SHARED, CLUSTER_SHARED, LOCAL, GENERIC = range(5)
+SHARED_WINDOW, LOCAL_WINDOW = 0x10000000, 0x20000000  # The high words of generic addresses.
+# As on a chip, a shared address has its CTA's rank above its offset, and the first KiB is the system's.
+RANK_SHIFT, FIRST_SHARED = 24, 1024
+
+# A *stream* is a series of accesses that finish in order: one of a warp's queues, or one of the spare ones.
+# THREAD holds a warp's ordinary accesses, and COPY its groups of cp.async.
+QUEUES = 8
+THREAD, COPY = range(2)
+NO_QUEUE = QUEUES - 1
+# A clock starts with two marks that travel as times do: the widest scope of a fence, and of an acquire.
+FENCED, ACQUIRED, FIRST_STREAM = 0, 1, 8
+SPARE_STREAMS = 128  # For each CTA. They follow all the warps' streams.
+NARROW_SCOPE, WIDE_SCOPE = 1, 2  # A CTA or a cluster; the GPU or the system.
+
+# The bits of an access's kind. A STRONG one is atomic or volatile, and NARROW if its scope is.
+READS, WRITES, STRONG, NARROW = 0, 1, 2, 4
+
+# A cell records an access to some bytes of a granule. A granule's cells form a list, which 0 ends.
+GRANULE = 16
+NEXT, STREAM, TIME, KIND, BYTES, LANE, CELL_PC, CELL_CLUSTER, CELL_WORDS = range(9)
+SEVERAL_LANES = LANES
+FREE_CELL, USED_CELLS = range(2)  # The pool's words.
+FIRST_GRANULE, IS_TRACKED = 3, 4  # A region's further columns. The first is added to an address's granule.
+UNTRACKED = -1
+
+# The rest of a warp's record. First come sets of lanes: those that have not exited; those at PC; those
+# of them whose guard holds; those that wait for the next turn; and those that sit out that one too.
+LIVE, GROUP, MASK, WAITING, RESTING = range(FUEL + 1, FUEL + 6)
+RETRIES, POLLS, BARRIER, RESUMES, VOTES, VOTERS, ISSUED = range(RESTING + 1, RESTING + 8)
+WARP_WORDS = ISSUED + QUEUES
+
+# A named barrier's record, in threads. It EXPECTS 0 if it waits for the whole CTA.
+BARRIERS = 16
+ARRIVED, EXPECTS, YES_VOTES, ALL_VOTES, BARRIER_WORDS = range(5)
+
+# The rest of the machine's status, and of the faults.
+RUNNING_CLUSTER, ACCESS_KIND, STATUS_WORDS = range(OTHER_TAG + 1, OTHER_TAG + 4)
+WILD_SHARED, WILD_LOCAL, MISALIGNED, BARRIER_MISMATCH, OUT_OF_CELLS = range(READ_ONLY + 1, READ_ONLY + 6)
+
+
+class Machine(NamedTuple):
+    """Every array that the native loop takes."""
+
+    # The translated kernel's.
+    instructions: tz.Tensor
+    steps: tz.Tensor
+    uses: tz.Tensor  # Rows that must have no result in flight, each times QUEUES, plus a queue that may.
+    outputs: tz.Tensor  # Rows that are written in all lanes, and then restored in the inactive ones.
+    tables: tz.Tensor
+    initial: tz.Tensor  # The constants and the unset registers.
+    # The launch's.
+    memory: tz.Tensor  # All of the host's memory, as bytes from `origin`.
+    regions: tz.Tensor
+    clusters: tz.Tensor  # The next to start, and their number.
+    heads: tz.Tensor  # For each granule of global or shared memory, its first cell.
+    cells: tz.Tensor
+    pool: tz.Tensor
+    published: tz.Tensor  # For each cluster, the clock that it has released to the others.
+    # The machine's own.
+    status: tz.Tensor
+    records: tz.Tensor
+    files: tz.Tensor
+    pending: tz.Tensor  # For each warp and row: the time, queue and instruction of a result in flight.
+    clocks: tz.Tensor  # For each warp and stream, the time up to which its accesses are known to be over.
+    released: tz.Tensor  # The clock that fences and atomics carry within the cluster.
+    barriers: tz.Tensor
+    barrier_clocks: tz.Tensor
+    shared: tz.Tensor
+    local: tz.Tensor
+    saved: tz.Tensor
+    places: tz.Tensor  # For each lane, the offset in `memory` that its access has been resolved to.
+    granules: tz.Tensor  # Likewise, its index in `heads`.
+    matrices: tz.Tensor
+
+
+class Facts(NamedTuple):
+    """Every number that the native loop takes."""
+
+    lanes: int  # Not a constant, or each step's loop would be unrolled, and slow to compile.
+    threads: int
+    cta_warps: int
+    origin: int
+    shared_place: int
+    shared_end: int  # The offset past a CTA's last byte.
+    shared_granule: int
+    local_place: int
+    checks_races: bool
+    max_instructions: int
+
+
+class Warp(NamedTuple):
+    """One warp's view of the machine. It is unchecked, since the translation bounds every row and table."""
+
+    machine: Machine
+    facts: Facts
+    number: tz.Index  # In the cluster.
+    rank: tz.Index  # Of its CTA.
+    record: tz.Tensor
+    file: tz.Tensor
+    clock: tz.Tensor
+    # For the steps that both emulators have.
+    lanes: tz.Index
+    places: tz.Tensor
+    matrices: tz.Tensor
+    tables: tz.Tensor
+    regions: tz.Tensor
+    memory: tz.Tensor
+    status: tz.Tensor
+    row: int = LANES
