@@ -36,9 +36,10 @@ def watched(device, inspect):
 
 @contextmanager
 def emulated(chip):
-    """Every binary that is launched also has to check clean."""
-    pytest.importorskip("amd_assembly")
-    with tz.emulate(chip) as device, watched(device, lambda binary: _assert_clean(binary.code)):
+    """Every AMD binary that is launched also has to check clean."""
+    is_amd = chip in AMD_CHIPS
+    pytest.importorskip("amd_assembly" if is_amd else "llvmlite")
+    with tz.emulate(chip) as device, watched(device, lambda binary: is_amd and _assert_clean(binary.code)):
         yield device
 
 

@@ -16,7 +16,7 @@ from terrazzo.bench.operands import product_error, rows_of
 from terrazzo.bench.report import Goal, Report, Table
 from terrazzo.targets.registry import CHIPS
 from terrazzo.verify.amd.emulator.translation import forget_translations
-from terrazzo.verify.binaries import can_emulate
+from terrazzo.verify.binaries import can_check
 
 # M, N and K; the goal in seconds; and how many runs the median is of.
 SHAPES = (((256, 256, 384), 0.14, 9), ((1024, 1024, 7168), 30.0, 1))
@@ -63,7 +63,7 @@ def measure(chip: str, shape: tuple[int, int, int], runs: int) -> dict[str, Any]
 
 
 def _chips(names: Sequence[str]) -> Sequence[str]:
-    emulated = [name for name, chip in CHIPS.items() if can_emulate(chip)]
+    emulated = [name for name, chip in CHIPS.items() if can_check(chip)]
     if unknown := set(names) - {"all", *emulated}:
         raise ValueError(f"{', '.join(sorted(unknown))} is not one of {', '.join(emulated)}")
     return emulated if "all" in names else names

@@ -45,7 +45,7 @@ def test_faults_reach_the_caller(tensors):
     assert np.isnan(out).any()
 
 
-@pytest.mark.parametrize("target", ["sm_90", "avx2", None])
-def test_only_amd_chips_are_emulated(target):
+@pytest.mark.parametrize("target", ["sm_30", "avx2", None])
+def test_only_known_gpus_are_emulated(target):
     with pytest.raises(ValueError, match="it should be one of gfx942"):
         tz.emulate(target)

@@ -58,18 +58,22 @@ def load(wave: Wave, out: tz.Index, counts: tz.Index, rows: tz.Index) -> None:
 
 
 @tz.function
+def store_lane(wave: Wave, data: tz.Index, count: tz.Index, lane: tz.Index) -> None:
+    for start in range(0, count, 4):
+        place = wave.places[lane] + start
+        value = wave.file[tz.lanes((data + (start >> 2)) * wave.row + lane, 1)].bitcast(tz.uint8)
+        if count - start >= 4:
+            wave.memory[tz.lanes(place, 4)] = value
+        else:
+            for at in tz.unrolled(3):
+                if at < count - start:
+                    wave.memory[place + at] = value[at]
+
+
+@tz.function
 def store(wave: Wave, data: tz.Index, counts: tz.Index) -> None:
     for lane in range(wave.lanes):
-        count = word(wave, counts, lane)
-        for start in range(0, count, 4):
-            place = wave.places[lane] + start
-            value = wave.file[tz.lanes((data + (start >> 2)) * wave.row + lane, 1)].bitcast(tz.uint8)
-            if count - start >= 4:
-                wave.memory[tz.lanes(place, 4)] = value
-            else:
-                for at in tz.unrolled(3):
-                    if at < count - start:
-                        wave.memory[place + at] = value[at]
+        store_lane(wave, data, word(wave, counts, lane), lane)
 
 
 @tz.function

@@ -7,6 +7,7 @@ number of warps that share the granule.
 from typing import NamedTuple
 
 import terrazzo as tz
+from terrazzo.verify.emulation.native.memory import store_lane
 from terrazzo.verify.emulation.native.rows import PC, RACE, fail, word
 from terrazzo.verify.nvidia.native import ordering, state
 from terrazzo.verify.nvidia.native.state import (
@@ -120,13 +121,14 @@ def track(warp: Warp, access: Access) -> None:
 
 @tz.function
 def track_lanes(warp: Warp, counts: tz.Index, kind: tz.Index, queue: tz.Index, data: tz.Index) -> None:
-    """Tracks each lane's located access, of at most a granule. A store's `data` are not yet in memory."""
-    if warp.facts.checks_races:
-        stream, time = ordering.stream_of(warp, queue), ordering.time_of(warp, queue)
-        for lane in range(warp.lanes):
-            count, granule = word(warp, counts, lane), warp.machine.granules[lane]
-            if count != 0 and granule != state.UNTRACKED:
-                track(warp, Access(granule, warp.places[lane], count, kind, stream, time, lane, data))
+    """Tracks each lane's located access, of at most a granule. With a row of `data`, it stores them too."""
+    stream, time = ordering.stream_of(warp, queue), ordering.time_of(warp, queue)
+    for lane in range(warp.lanes):
+        count, granule = word(warp, counts, lane), warp.machine.granules[lane]
+        if warp.facts.checks_races and count != 0 and granule != state.UNTRACKED:
+            track(warp, Access(granule, warp.places[lane], count, kind, stream, time, lane, data))
+        if data:
+            store_lane(warp, data, count, lane)
 
 
 @tz.function

@@ -41,25 +41,23 @@ class Order(NamedTuple):
             op.steps.do(ordering.release_memory, self.scope, int(self.name not in ("release", "acq_rel")))
 
 
-def _locate(
+def _access(
     address: Address, counts: Lanes, alignment: int, kind: int, queue: int, data: Lanes | int
 ) -> None:
     counts.steps.do(memory.locate, address.value, counts, alignment, address.space, kind & WRITES, 0)
-    if address.space != state.LOCAL:
-        counts.steps.do(races.track_lanes, counts, kind, queue, data)
+    counts.steps.do(races.track_lanes, counts, kind, queue, data)
 
 
 def load(address: Address, counts: Lanes, size: int, kind: int = READS, queue: int = THREAD) -> Lanes:
     """Loads `counts` bytes in each lane, and zeros up to `size`, which is at most a granule."""
-    _locate(address, counts, size, kind, queue, 0)
+    _access(address, counts, size, kind, queue, 0)
     return counts.steps.make(transfers.load, counts, -(-size // 4), rows=-(-size // 4))
 
 
 def store(
     address: Address, counts: Lanes, size: int, data: Lanes, kind: int = WRITES, queue: int = THREAD
 ) -> None:
-    _locate(address, counts, size, kind, queue, data)
-    counts.steps.do(transfers.store, data, counts)
+    _access(address, counts, size, kind, queue, data)
 
 
 def _granules(op: Operands, address: Address, size: int) -> list[tuple[Address, int]]:
