@@ -6,20 +6,20 @@ from collections.abc import Callable, Sequence
 from terrazzo.ir.nodes import Function, Op, Var
 
 ATOMICS = {"atomic", "atomic_buffer", "atomic_tile"}
-_WRITES = {"store", "store_part", "scatter", "store_buffer", "store_tile", "tma_store", *ATOMICS}
+WRITES = {"store", "store_part", "scatter", "store_buffer", "store_tile", "tma_store", *ATOMICS}
 _MOVES = ("offset", "bitcast", "rebase", "tensor_map")
 _READS = {"load", "load_part", "gather", "load_buffer", "load_tile", "stage_copy", "tma_load"}
 
 
 def global_accesses(function: Function, *, only_writes: bool = False) -> list[Op]:
     """The function's own reads and writes of tensors and workspace, without those of its kernels."""
-    names = _WRITES if only_writes else _WRITES | _READS
+    names = WRITES if only_writes else WRITES | _READS
     return [op for op in function.body.walk() if op.name in names and op.operands[0].type.space == "global"]
 
 
 def written_parameters(function: Function) -> list[int]:
     """The pointer parameters that the function, or a kernel that it launches, may write through."""
-    return _parameters_behind(function, lambda op: op.operands[:1] if op.name in _WRITES else ())
+    return _parameters_behind(function, lambda op: op.operands[:1] if op.name in WRITES else ())
 
 
 def read_parameters(function: Function) -> list[int]:
@@ -28,7 +28,7 @@ def read_parameters(function: Function) -> list[int]:
     def read_by(op: Op) -> Sequence[Var]:
         if op.name in (*_MOVES, "launch"):
             return ()
-        return op.operands[1 if op.name in _WRITES - ATOMICS else len(op.receivers) :]
+        return op.operands[1 if op.name in WRITES - ATOMICS else len(op.receivers) :]
 
     return _parameters_behind(function, read_by)
 

@@ -233,6 +233,7 @@ SPECS: dict[str, Spec] = {
     "sort": Spec("integers in ascending, lexicographic order along `axis`", _along_axis),
     "dot": Spec(
         "a @ b + c on `atom`; d and e scale its rows and columns, on a scaled atom for each part of k; "
+        "a `fast` one may sum with fewer bits; "
         "the matrices of a batch b each take an equal share of a's rows",
         _multiplies,
     ),
@@ -266,6 +267,22 @@ SPECS: dict[str, Spec] = {
     "stage_read": Spec(
         "the tile in `buffer`, at shared pointer a, which stays there until its last use",
         lambda i, o, a: i[0].space == "shared" and o[0].is_tile and i[0].dtype is o[0].dtype,
+    ),
+    "shared_matrix": Spec(
+        "a dot's operand, which its warpgroup atom reads at shared pointer a, laid out as `matrix`",
+        lambda i, o, a: i[0].space == "shared" and o[0].is_tile and i[0].dtype is o[0].dtype,
+    ),
+    # Warpgroup atoms
+    "start_product": Spec(
+        "(b's pointer, a's pointer or its vector for each step, any c): start the warpgroup's `product`, "
+        "after a proxy fence if it `fences`; until it is awaited, only a further product may take its result",
+        lambda i, o, a: i[0].space == "shared" and (i[-1:] == o or not a["product"].accumulates),
+        has_effects=True,
+    ),
+    "await_products": Spec(
+        "wait for all but the warpgroup's last `pending` products; gives back any a, the result of one",
+        lambda i, o, a: i == o,
+        has_effects=True,
     ),
     # Memory
     "alloc": Spec(

@@ -45,7 +45,7 @@ def lower_kernel(kernel: Function, target: Target) -> Function:
     try:
         _lower(lowered := instantiated(kernel), target)
     except SharedMemoryError:  # how much its conversions need is known only now
-        _lower(lowered := instantiated(kernel), target, pipelines=False)
+        _lower(lowered := instantiated(kernel), target.without_warpgroup_atoms(), pipelines=False)
     verify(lowered, tiles_allowed=False)
     return lowered
 
@@ -108,6 +108,8 @@ def _expand(function: Function, target: Target, *, pipelines: bool) -> None:
     from terrazzo.passes.pipelining.feeds import FeedLowering
     from terrazzo.passes.pipelining.loops import pipeline_loops
     from terrazzo.passes.rewriting import remove_dead_code, tiles_of
+    from terrazzo.passes.warpgroups.operands import bind_operands, choose_warpgroup_atoms
+    from terrazzo.passes.warpgroups.waits import place_waits
 
     function.report["conversions"] = 0
     cut_into_pieces(function, target)
@@ -120,8 +122,10 @@ def _expand(function: Function, target: Target, *, pipelines: bool) -> None:
     if target.is_gpu:
         written = barriers_of(function)
         is_plain = not asks_for_threads(list(function.body.walk()))
+        choose_warpgroup_atoms(function, target)
         if is_plain and pipelines:
             pipeline_loops(function, target)
+        bind_operands(function, target)
         GpuLayouts(function, target, is_plain=is_plain).run()
         BarrierInserter(function, target).run()
         verify(function)
@@ -135,3 +139,4 @@ def _expand(function: Function, target: Target, *, pipelines: bool) -> None:
         CpuExpander(function, target).run()
     Legalizer(function, target).run()
     remove_dead_code(function)
+    place_waits(function)

@@ -18,7 +18,6 @@ from terrazzo.ir.types import INDEX, tile_type
 from terrazzo.lang.core.combiners import Fields, combined, emit_parts
 from terrazzo.lang.core.promotion import coerce, is_power_of_two
 from terrazzo.lang.core.values import Value, as_tile, emit, perform
-from terrazzo.lang.hardware.atoms import MatrixAtom
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.dots import dot
 from terrazzo.lang.ops.indices import span
@@ -303,19 +302,19 @@ class _Cutter(TileExpander):
             for k in cuts(k_size):
                 factors = [scale(var, line, k) for var, line in zip(scales, region, strict=False)]
                 right = self.piece(b, (*batch, k, n)[-len(b.type.shape) :])
-                total = self.multiply(op.attrs["atom"], self.piece(a, (*batch, m, k)), right, total, factors)
+                total = self.multiply(op, self.piece(a, (*batch, m, k)), right, total, factors)
             return total
 
         self.by_region(op, chain)
 
-    def multiply(self, atom: MatrixAtom, a: Value, b: Value, total: Value, scales: list[Any]) -> Any:
+    def multiply(self, op: Op, a: Value, b: Value, total: Value, scales: list[Any]) -> Any:
         """Multiply pieces on the dot's atom, or on one that suits pieces too small for it.
 
         The rows of a batch are stacked, so that only b keeps a third axis.
         """
         rows, k, n = a.type.size // a.shape[-1], *b.shape[-2:]
         batch = b.type.size // (k * n)
-        m, suited = rows // batch, self.target.matrix_atom
+        m, atom, suited = rows // batch, op.attrs["atom"], self.target.matrix_atom
         if not atom.divides((m, n, k)):
             # Zeros along K are cheaper than a sum that leaves the matrix unit's layout and comes back.
             while atom.divides((m, n, atom.shape[2])) and suited(a.dtype, (m, n, k)).threads < atom.threads:
@@ -329,4 +328,6 @@ class _Cutter(TileExpander):
             atom = suited(a.dtype, (m, n, k))
         a, b = a.reshape(rows, k), b.reshape(*[batch] * (batch > 1), k, n)
         operands = a.to(atom.operand_dtype), b.to(atom.operand_dtype), total.reshape(rows, n), *scales
-        return emit("dot", operands, tile_type(total.dtype, (rows, n)), atom=atom).reshape(*total.shape)
+        return emit("dot", operands, tile_type(total.dtype, (rows, n)), **op.attrs | {"atom": atom}).reshape(
+            *total.shape
+        )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from terrazzo.ir.nodes import Block, Function, Location, Op, Remark, Var
@@ -72,6 +72,33 @@ def passing_arm(op: Op) -> int | None:
         return None
     arms = [n for n, block in enumerate(op.blocks) if any(each.target is op for each in block.walk())]
     return arms[0] if len(arms) == 1 and len(op.blocks[arms[0]].ops) == 1 else None
+
+
+def nested(op: Op) -> Iterator[Op]:
+    """Yield an operation, and all those inside it."""
+    return Block(ops=[op]).walk()
+
+
+def exits(op: Op, endings: Sequence[str] = ("fail", "return")) -> bool:
+    """Whether control may go from inside an operation to anywhere but its end, by a jump or an ending."""
+    inside = set(nested(op))
+    return any(each.name in endings or (each.target and each.target not in inside) for each in inside)
+
+
+def straighten(loop: Op) -> None:
+    """Turn `if c: body; repeat, else: exit` into a guard that the body follows."""
+    ops = loop.blocks[0].ops
+    while (last := ops[-1]).name == "if":
+        arms = [
+            block
+            for block in last.blocks
+            if any(op.name == "repeat" and op.target is loop for op in block.walk())
+        ]
+        if len(arms) != 1:
+            return
+        ops += arms[0].ops
+        arms[0].ops = [Op("leave", location=last.location, target=last)]
+        del last.attrs["diverges"]
 
 
 class AccessOperands(NamedTuple):

@@ -31,6 +31,8 @@ class Resources:
     spilled_registers: int = 0  # vector registers, to private memory; ptxas counts the words stored
     spilled_scalar_registers: int = 0  # to lanes of vector registers
     private_bytes: int = 0
+    # Why the tools made each asynchronous matrix instruction wait for the last, in their words, if they did.
+    serialized: str = ""
 
 
 class Backend(ABC):

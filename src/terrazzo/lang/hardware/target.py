@@ -12,6 +12,7 @@ from terrazzo.layout import Layout
 if TYPE_CHECKING:
     from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom, MatrixLoad
     from terrazzo.lang.hardware.banks import Banks
+    from terrazzo.lang.hardware.warpgroups import WarpgroupAtom
 
 
 class Target(Protocol):
@@ -39,6 +40,8 @@ class Target(Protocol):
     """The chip's copies from global memory, the fastest first."""
     matrix_loads: tuple[MatrixLoad, ...] = ()
     """The chip's reads of shared memory that exchange elements between lanes, which the compiler uses."""
+    warpgroup_atoms: tuple[WarpgroupAtom, ...] = ()
+    """The chip's asynchronous matrix instructions that read shared memory, which `tz.dot` uses."""
     needs_alignment: bool
     """Whether a vector in global memory has to start at a multiple of its size."""
     has_buffers: bool
@@ -74,6 +77,10 @@ class Target(Protocol):
     def registers_at_launch(self) -> int:
         """Return how many registers each thread starts with, if a workgroup takes a whole compute unit."""
         return self.registers
+
+    def without_warpgroup_atoms(self) -> Target:
+        """Return this chip for a kernel that has no room in shared memory for those atoms' operands."""
+        return self
 
     def tile_layout(self, shape: tuple[int, ...]) -> Layout:
         """Return the default layout of a tile, which is also the best one for loads."""

@@ -29,13 +29,24 @@ _FILLS_MATRIX_UNIT = 32  # a product with a smaller M, N or K loses little witho
 
 
 @implements("@")
-def dot(a: Tile, b: Tile, accumulator: Tile | None = None, scales: tuple[Any, Any] | None = None) -> Tile:
+def dot(
+    a: Tile,
+    b: Tile,
+    accumulator: Tile | None = None,
+    scales: tuple[Any, Any] | None = None,
+    *,
+    precision: str = "exact",
+) -> Tile:
     """`a @ b + accumulator`. Narrow floats accumulate in float32, and narrow integers in int32.
 
     Axes before the last two are a batch, and broadcast as in NumPy.
     `scales` multiply the rows and the columns of `a @ b` first, and the result is then float32.
     Each is a 1-D tile or a scalar.
+    With `precision="fast"`, as in a kernel with `fast_math`, a matrix unit may sum up to 128 products of FP8
+    with fewer bits than float32 has. Hopper's keeps 13, for a relative error near 1e-4.
     """
+    if not isinstance(precision, str) or precision not in ("exact", "fast"):
+        raise CompileError(f"precision is {describe(precision)}; it should be 'exact' or 'fast'")
     a, b = check_tile(a, "tz.dot"), check_tile(b, "tz.dot")
     batch = _batch_shape(a.shape, b.shape)
     if a.dtype is not b.dtype or a.dtype.kind == "bool":
@@ -77,7 +88,15 @@ def dot(a: Tile, b: Tile, accumulator: Tile | None = None, scales: tuple[Any, An
     if batch:  # a matrix b that the whole batch shares stays one matrix
         left = broadcast_to(left, (*batch, m, k))
         right = right.reshape(k, n) if b.type.size == k * n else broadcast_to(right, (*batch, k, n))
-    return as_tile(emit("dot", (left, right, total, *factors), type, atom=atom))
+    return as_tile(
+        emit(
+            "dot",
+            (left, right, total, *factors),
+            type,
+            atom=atom,
+            **{"fast": True} if precision == "fast" else {},
+        )
+    )
 
 
 def _batch_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from terrazzo.lang.core.control import Loop, State, branch, build_loop, check
 from terrazzo.lang.core.promotion import assignable, check_dtype, coerce, scalar_index
 from terrazzo.lang.core.values import Value, describe, emit, perform
 from terrazzo.lang.errors import CompileError
+from terrazzo.lang.hardware.warpgroups import SWIZZLE_ALIGNMENT
 from terrazzo.lang.ops.selection import Mask
 from terrazzo.lang.ops.vectors import vector
 from terrazzo.lang.ops.views import (
@@ -44,7 +45,15 @@ def _allocate(space: str, shape: Any, dtype: DType) -> Tensor:
     layout = _layout_of(shape)
     if not layout.is_static:
         raise CompileError(f"{space} memory needs compile-time sizes; use tz.Const[int], or tz.workspace")
+    if space == "shared" and isinstance(layout, SwizzledLayout):
+        return view_of(allocate_swizzled(layout.cosize, check_dtype(dtype)), layout)
     return view_of(emit("alloc", (), pointer_type(check_dtype(dtype), space), size=layout.cosize), layout)
+
+
+def allocate_swizzled(size: int, dtype: DType) -> Value:
+    """Shared memory for swizzled views. They swizzle offsets, and warpgroup atoms whole addresses."""
+    aligned = {"align": SWIZZLE_ALIGNMENT} if current().target.warpgroup_atoms else {}
+    return emit("alloc", (), pointer_type(dtype, "shared"), size=size, **aligned)
 
 
 def shared(shape: Any, dtype: DType) -> Tensor:

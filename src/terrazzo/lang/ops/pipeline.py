@@ -20,10 +20,11 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES, CopyAtom
 from terrazzo.lang.hardware.banks import WORD_BYTES, Banks
 from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.hardware.warpgroups import MAX_ROW_BYTES, row_swizzle
 from terrazzo.lang.ops.grid import GRID_AXES, program_id
 from terrazzo.lang.ops.instructions import checked_number
 from terrazzo.lang.ops.maths import cdiv
-from terrazzo.lang.ops.memory import shared
+from terrazzo.lang.ops.memory import allocate_swizzled
 from terrazzo.lang.ops.tile_layouts import bits_of, offsets_of, weights_of
 from terrazzo.lang.ops.views import Access, Tensor, byte_view, retype_pointer
 from terrazzo.layout import Layout, Swizzle, row_major
@@ -234,7 +235,9 @@ def _lay_out(feed: Feed, atom: CopyAtom | None, is_uniform: bool) -> tuple[Stage
             layout = Layout(feed.shape, ((width + padding) // dtype.itemsize, 1))
         return Stage(max(rows, target.threads // target.wave_size), width, padding), layout, None
     swizzle = _PLAIN
-    if target.banks is not None:
+    if target.warpgroup_atoms and is_uniform and feed.layout is None and width <= MAX_ROW_BYTES:
+        swizzle = row_swizzle(width)  # those atoms need it, and it suits the wave's matrix loads too
+    elif target.banks is not None:
         swizzle = _best_swizzle(
             target.banks, _reads(target, layout, dtype, feed.axis, is_uniform), rows * width
         )
@@ -290,7 +293,7 @@ class Pipeline:
             problem = "feeds of ", steps[0], " and ", other, " tiles cannot run backwards"
             check(other == steps[0], ValueError, *problem)
         self._plan = PipelinePlan(tuple(plans), atom, stages, bool(backwards))
-        self._memory = shared(stages * sum(each.stage.size for each in plans), uint8).pointer
+        self._memory = allocate_swizzled(stages * sum(each.stage.size for each in plans), uint8)
         perform("pipeline", self._memory, *operands, plan=self._plan)
 
     def next(self) -> tuple[Tensor, ...]:

@@ -189,8 +189,8 @@ class Selection:
             return [Axis(selector, extent, mode.stride)]
         if not indices:  # an axis of size 1
             return []
-        if len(parts) == 1 and _covers(parts[0].value, indices[0][1]):
-            return [Axis(span(0, size), size, stride) for size, stride in leaves_of(indices[0][1])[::-1]]
+        if len(parts) == 1 and (axes := _along_leaves(parts[0].value, indices[0][1])):
+            return axes
 
         # A stride may be negative, so offsets count from the lowest.
         reaches = [maximum(size - 1, 0) * stride for _, mode in indices for size, stride in leaves_of(mode)]
@@ -219,7 +219,15 @@ class Selection:
         return reduce(and_, tests)
 
 
-def _covers(selector: Any, mode: Layout) -> bool:
-    """Whether a span is the whole of a nested axis, whose leaves then become axes, and stay vectorised."""
-    starts_at_zero = isinstance(selector, Span) and is_constant(selector.start) and selector.start == 0
-    return starts_at_zero and is_constant(mode.size) and mode.size == len(selector)
+def _along_leaves(selector: Any, mode: Layout) -> list[Axis]:
+    """A nested axis's leaves as axes, which stay vectorised, if a constant span selects a box of them."""
+    if not (isinstance(selector, Span) and is_constant(selector.start) and is_constant(mode.size)):
+        return []
+    start, length, axes = selector.start, len(selector), list[Axis]()
+    for size, stride in leaves_of(mode) if 0 <= start <= mode.size - length else ():
+        start, first = divmod(start, size)
+        if first + length > size and (first or length % size):
+            return []
+        axes.insert(0, Axis(span(first, min(length, size)), size, stride))
+        length = max(length // size, 1)
+    return axes

@@ -67,3 +67,17 @@ def dot_operand_sources(ops: Sequence[Op]) -> set[Var]:
         elif (op.name in VIEWS or SPECS[op.name].is_elementwise) and op.result in found:
             found.update(op.operands)
     return found
+
+
+def wants_whole_rows(ops: list[Op]) -> bool:
+    """Whether a dot's result is reduced, or is the first operand of another dot, as in attention."""
+    results: set[Var] = set()
+    for op in ops:
+        if op.name in ("dot", "reduce") and op.operands[0] in results:
+            return True
+        keeps_rows = op.name == "slice" or SPECS[op.name].is_elementwise
+        if op.name == "reshape":
+            keeps_rows = op.result.type.shape[-1] == op.operands[0].type.shape[-1]
+        if op.name == "dot" or (keeps_rows and not results.isdisjoint(op.operands)):
+            results.add(op.result)
+    return False

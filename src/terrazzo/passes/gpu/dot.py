@@ -44,7 +44,7 @@ class Bit(NamedTuple):
     weight: int
 
 
-def _bit_at(weight: int, columns: int) -> Bit:
+def bit_at(weight: int, columns: int) -> Bit:
     """Return the bit that has this weight in a dot's result."""
     return Bit(N, weight) if weight < columns else Bit(M, weight // columns)
 
@@ -54,7 +54,7 @@ def _packing(atom: MatrixAtom) -> int:
     return int(atom.layouts[A][1].size) // atom.operands[A][1]
 
 
-def _atom_bits(atom: MatrixAtom, operand: int) -> list[list[Bit]]:
+def atom_bits(atom: MatrixAtom, operand: int) -> list[list[Bit]]:
     """Return the lane bits and the value bits of one of the atom's own operands."""
     down, across = AXES[operand]
 
@@ -134,9 +134,9 @@ class DotPlan:
             dot.result.type.shape,
             dot.operands[A].type.shape[1],
         )
-        batch, kept = _batch_of(dot), [_bit_at(each, columns) for each in held]
+        batch, kept = _batch_of(dot), [bit_at(each, columns) for each in held]
         is_square = atom.shape[M] == atom.shape[N] > 1
-        is_swapped = is_square and _atom_bits(atom, C)[1][0].direction == M
+        is_swapped = is_square and atom_bits(atom, C)[1][0].direction == M
         share, rows_first = [rows, columns], rows_first and atom.threads > 1
         spare = [
             Bit(each, weight)
@@ -155,7 +155,7 @@ class DotPlan:
             share[bit.direction] >>= bit.weight > 0
         if atom.threads == 1:
             groups = _neighbours(groups, share)
-        own = [bit.weight for bit in _atom_bits(atom, A)[0] if bit.direction == K]
+        own = [bit.weight for bit in atom_bits(atom, A)[0] if bit.direction == K]
         # By default a lane takes 16 bytes, for as many atoms as that feeds. Scales fix the atom's own order.
         run = 1 if atom.is_scaled else run or CHUNK_BYTES // atom.operand_dtype.itemsize
         k_lanes = tuple(weight * max(1, min(run, k_size >> len(own)) // own[0]) for weight in own)
@@ -189,7 +189,7 @@ class DotPlan:
 
     def _bits(self, operand: int) -> list[list[Bit]]:
         """Return the thread bits, and one atom's value bits, in an operand of the dot."""
-        lanes, values = _atom_bits(self.atom, (B, A, C)[operand] if self.is_swapped else operand)
+        lanes, values = atom_bits(self.atom, (B, A, C)[operand] if self.is_swapped else operand)
         if self.is_swapped:
             lanes, values = ([Bit((N, M, K)[d], w) for d, w in mode] for mode in (lanes, values))
         spare = [weight for weight in bits_of(self.shape[K]) if weight not in self.k_lanes]
@@ -206,7 +206,7 @@ class DotPlan:
     def onto(self, operand: int) -> BitMap:
         """Map the result onto the elements of a or b at k = 0."""
         bits = bits_of(self.shape[M] * self.shape[N])
-        return {bit: self._weight(operand, _bit_at(bit, self.shape[N])) for bit in bits}
+        return {bit: self._weight(operand, bit_at(bit, self.shape[N])) for bit in bits}
 
     def steps(self, direction: int) -> list[int]:
         """Return the weights of the bits that count one wave's atoms along M, N or K."""

@@ -31,6 +31,7 @@ from terrazzo.passes.gpu.staging import Stages
 from terrazzo.passes.gpu.tile_access import TileAccess
 from terrazzo.passes.layout import VIEWS, LinearLayout, call_atom_at
 from terrazzo.passes.rewriting import TileExpander, count_conversion, tiles_of
+from terrazzo.passes.warpgroups.dot import Products
 
 # Past this, most of a tile would be spilled, and LLVM would take minutes.
 MAX_VALUES_PER_THREAD = 1024
@@ -74,6 +75,7 @@ class GpuExpander(TileExpander):
         self.uses = Counter(var for op in ops for var in op.operands)
         self.deferred = _deferred_to_dots(function.body, self.uses)
         self.stages = Stages(ops, self.fragments, self.known)
+        self.products = Products(self.fragments, self.known)
         # An accumulator is kept in the pieces that its atom takes.
         dots = [op for op in ops if op.name == "dot" and op.attrs["atom"].threads > 1]
         self.piece_bits = {op.result.type.layout: len(op.attrs["plan"].one(C).values) for op in dots}
@@ -159,7 +161,13 @@ class GpuExpander(TileExpander):
         self.deliver(op.result, calls, source)
 
     def expand_dot(self, op: Op) -> None:
-        self.fragments.readers[op.result] = expand_dot(op, self.fragments)
+        by_waves = "warpgroup" not in op.attrs
+        self.fragments.readers[op.result] = (
+            expand_dot(op, self.fragments) if by_waves else self.products.expand(op)
+        )
+
+    def expand_shared_matrix(self, op: Op) -> None:
+        self.products.matrices[op.result] = op
 
     def along_axis(self, op: Op, expand: Callable[[Op, Fragments], list[Registers]]) -> None:
         result = self.jointly(op, lambda op: expand(op, self.fragments))

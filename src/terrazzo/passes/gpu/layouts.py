@@ -18,7 +18,13 @@ from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, coalesced_layout
 from terrazzo.layout import Layout
 from terrazzo.passes.gpu.analysis import KnownValues
 from terrazzo.passes.gpu.atomics import is_packed
-from terrazzo.passes.gpu.dataflow import dot_operand_sources, operand_work, shared_itemsize, uses_matrix_unit
+from terrazzo.passes.gpu.dataflow import (
+    dot_operand_sources,
+    operand_work,
+    shared_itemsize,
+    uses_matrix_unit,
+    wants_whole_rows,
+)
 from terrazzo.passes.gpu.dot import A, C, DotPlan, use_larger_atoms
 from terrazzo.passes.gpu.placement import Transfer
 from terrazzo.passes.gpu.scans import depends_on_order, fit_to_scan
@@ -37,6 +43,7 @@ from terrazzo.passes.layout import (
     without_axis,
 )
 from terrazzo.passes.rewriting import AccessOperands
+from terrazzo.passes.warpgroups.dot import WarpgroupPlan
 
 # A tile that takes more operations than this to compute is kept in registers, not rematerialized.
 _MAX_RECOMPUTED = 24
@@ -51,11 +58,14 @@ class GpuLayouts(LayoutAssignment):
         super().__init__(function, target)
         self.known = KnownValues(function)
         self.held = register_bits(self.ops, self.links(), self.rematerialized, target.threads)
-        rows_first = _wants_whole_rows(self.ops)
+        rows_first = wants_whole_rows(self.ops)
         if is_plain:
             use_larger_atoms(list(filter(uses_matrix_unit, self.dots)), target, rows_first=rows_first)
         for dot in self.dots:
             held, work = self.held[dot.result], operand_work(dot, self.ops) if is_plain else (1, 1)
+            if "warpgroup" in dot.attrs:
+                dot.attrs["plan"] = WarpgroupPlan.for_dot(dot, target, held)
+                continue
             load = target.operand_load(shared_itemsize(dot, self.ops))
             run = load and load.adjacent_values
             dot.attrs["plan"] = DotPlan.of(dot, target, rows_first=rows_first, held=held, work=work, run=run)
@@ -103,7 +113,7 @@ class GpuLayouts(LayoutAssignment):
                 cost = 1 + sum(costs.get(var, _MAX_RECOMPUTED) for var in op.operands if var.type.is_tile)
                 if cost <= _MAX_RECOMPUTED:
                     costs[op.result] = cost
-        return set(costs)
+        return {*costs, *(op.result for op in self.ops if op.name == "shared_matrix")}
 
     def result_layout(self, dot: Op) -> Layout:
         plan: DotPlan = dot.attrs["plan"]
@@ -150,6 +160,11 @@ class GpuLayouts(LayoutAssignment):
         readers = readers_of(self.ops)
         for load in (each for each in self.loads if "buffer" in each.attrs):
             yield load.result, self._staged(load, readers[load.attrs["buffer"]]).layout
+        for op in (each for each in self.ops if each.name == "stage_write" and "arrangement" in each.attrs):
+            type, first = op.operands[1].type, op.attrs["arrangement"].adjacent[0]
+            axis = next(axis for axis in range(len(type.shape)) if first in axis_bits(type.shape, axis))
+            lanes = self.target.vector_bytes // type.dtype.itemsize
+            yield op.operands[1], coalesced_layout(type.shape, self.target.threads, lanes, axis)
 
     def _staged(self, load: Op, reads: list[Op]) -> LinearLayout:
         """Choose how threads hold a tile on its way to shared memory, to suit a read that cannot be wide."""
@@ -195,20 +210,6 @@ class GpuLayouts(LayoutAssignment):
 
 def _dot_layouts(dot: Op) -> dict[int, Layout]:
     return {number: each.layout for number, each in dot.attrs["plan"].demands(dot).items()}
-
-
-def _wants_whole_rows(ops: list[Op]) -> bool:
-    """Whether a dot's result is reduced, or is the first operand of another dot, as in attention."""
-    results: set[Var] = set()
-    for op in ops:
-        if op.name in ("dot", "reduce") and op.operands[0] in results:
-            return True
-        keeps_rows = op.name == "slice" or SPECS[op.name].is_elementwise
-        if op.name == "reshape":
-            keeps_rows = op.result.type.shape[-1] == op.operands[0].type.shape[-1]
-        if op.name == "dot" or (keeps_rows and not results.isdisjoint(op.operands)):
-            results.add(op.result)
-    return False
 
 
 def _views(op: Op) -> Iterator[tuple[int, Var, BitMap]]:

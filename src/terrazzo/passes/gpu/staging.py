@@ -17,7 +17,7 @@ from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, mode_of
 from terrazzo.lang.ops.views import byte_view
 from terrazzo.passes.gpu.analysis import KnownValues
 from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers
-from terrazzo.passes.gpu.placement import Arrangement, Placement, Traffic
+from terrazzo.passes.gpu.placement import Arrangement, Placement, Traffic, xor_of
 from terrazzo.passes.layout import LinearLayout
 from terrazzo.passes.pipelining.copies import Source, start_copy
 from terrazzo.passes.rewriting import AccessOperands
@@ -66,7 +66,7 @@ class Stages:
     def write(self, op: Op) -> None:
         pointer, tile = op.operands
         held = LinearLayout.of(tile.type.layout)
-        arrangement = self._traffic(op, held).arranged(bits_of(tile.type.size))
+        arrangement = op.attrs.get("arrangement") or self._traffic(op, held).arranged(bits_of(tile.type.size))
         self.arrangements[op.attrs["buffer"]] = arrangement
         Placement(Value(pointer), arrangement).write(held, partial(self.fragments.read, tile))
 
@@ -79,6 +79,12 @@ class Stages:
         shape, along, itemsize = op.attrs["shape"], op.attrs["along"], op.operands[0].type.dtype.itemsize
         columns, rows = axis_bits(shape, along), axis_bits(shape, 1 - along)
         traffic, height, width = self._traffic(op), shape[1 - along], shape[along] * itemsize
+        in_source, within = Arrangement.in_order(columns + rows), bits_of(itemsize)
+        if given := op.attrs.get("arrangement"):  # a swizzle is its own inverse
+            bits = sorted(given.places, key=given.places.get)
+            unswizzled = Arrangement({1 << n: in_source.places[bit] for n, bit in enumerate(bits)})
+            chunks = [unswizzled.offset(each) * itemsize for each in given.weights(bits)]
+            return given, Stage(height, width, source_of=partial(xor_of, [*within, *chunks]))
         if op.attrs["atom"].kind == "tile":
 
             def padded(padding: int) -> Arrangement:
@@ -90,7 +96,6 @@ class Stages:
         line = columns[: len(bits_of(_CACHE_LINE_BYTES // itemsize))]
         block = current().target.wave_size * CHUNK_BYTES // itemsize
         arrangement = traffic.padded(line, columns + rows, block, op.attrs["size"] // itemsize)
-        in_source, within = Arrangement.in_order(columns + rows), bits_of(itemsize)
         sources, places = (
             mode_of([*within, *(each * itemsize for each in to.weights(list(arrangement.places)))])
             for to in (in_source, arrangement)

@@ -11,6 +11,9 @@ Its tiles go through shared memory, from where each use reads them in the layout
         copy the next tile to the other stage        next = load the next tile
         compute from this stage                      compute from the stage
 
+A loop that only accumulates on warpgroup atoms gets a third stage, so that its products may run on into the
+next iteration.
+
 A fetch repeats the operations that give the next iteration's addresses, and the tests that would stop the
 loop before its loads. So it reads nothing that the kernel as written would not.
 """
@@ -26,11 +29,13 @@ from terrazzo.ir.effects import global_accesses
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import Type, pointer_type
+from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import Builder, current
 from terrazzo.lang.core.promotion import coerce
 from terrazzo.lang.core.values import Value, emit, perform
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES, CopyAtom
 from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.hardware.warpgroups import SWIZZLE_ALIGNMENT
 from terrazzo.lang.ops.grid import barrier
 from terrazzo.lang.ops.instructions import await_copies, commit_copies
 from terrazzo.lang.ops.pipeline import MAX_PADDED_ROW_BYTES, PADDINGS
@@ -42,39 +47,20 @@ from terrazzo.passes.gpu.tile_access import contiguous_axis
 from terrazzo.passes.layout import VIEWS
 from terrazzo.passes.pipelining.resident import keep_operands_resident
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
-from terrazzo.passes.rewriting import AccessOperands, cloned, passing_arm, remove_dead_code
+from terrazzo.passes.rewriting import (
+    AccessOperands,
+    cloned,
+    exits,
+    nested,
+    passing_arm,
+    remove_dead_code,
+    straighten,
+)
+from terrazzo.passes.warpgroups.operands import origin_of
 
 _CONTROL = {"if", "loop", "scope", "leave", "repeat"}
 # Shared memory that is left for conversions and reductions.
 _SPARE_BYTES = 16 << 10
-
-
-def _nested(op: Op) -> Iterator[Op]:
-    return Block(ops=[op]).walk()
-
-
-def _exits(op: Op) -> bool:
-    """Whether control may go from inside an operation to anywhere but its end."""
-    inside = set(_nested(op))
-    return any(
-        each.name in ("fail", "return") or (each.target and each.target not in inside) for each in inside
-    )
-
-
-def _straighten(loop: Op) -> None:
-    """Turn `if c: body; repeat, else: exit` into a guard that the body follows."""
-    ops = loop.blocks[0].ops
-    while (last := ops[-1]).name == "if":
-        arms = [
-            block
-            for block in last.blocks
-            if any(op.name == "repeat" and op.target is loop for op in block.walk())
-        ]
-        if len(arms) != 1:
-            return
-        ops += arms[0].ops
-        arms[0].ops = [Op("leave", location=last.location, target=last)]
-        del last.attrs["diverges"]
 
 
 class _Unpipelined(Exception):
@@ -93,9 +79,27 @@ class _Body:
             op.name == "barrier" or op.attrs.get("order", "relaxed") != "relaxed" for op in inner
         )
         self.repeats = [op for op in inner if op.name == "repeat" and op.target is loop]
+        self.dots = [op for op in inner if "warpgroup" in op.attrs]
+        # The operations whose tiles a warpgroup atom can read where they lie.
+        self.matrices = {origin_of(var, self.definitions)[0] for op in self.dots for var in op.operands[:2]}
+
+    def only_accumulates(self, loads: list[Op]) -> bool:
+        """Whether the loop does nothing to tiles but add products of these loads to what it carries."""
+        totals = {*self.loop.receivers, *(dot.result for dot in self.dots)}
+        used = {var for op in self.ops[:-1] if op not in self.dots for var in op.operands}
+        return (
+            bool(self.dots)
+            and self.matrices <= set(loads)
+            and all(
+                dot.operands[-1] in totals
+                and dot.result not in used
+                and not dot.attrs["warpgroup"].promotes_every
+                for dot in self.dots
+            )
+        )
 
     def check_movable(self, op: Op) -> None:
-        for each in _nested(op):
+        for each in nested(op):
             if each.name in LOADS:
                 if each.operands[0].type.space != "global":
                     raise _Unpipelined("its address depends on shared or private memory")
@@ -110,11 +114,11 @@ class _Body:
         for op in reversed(ops):
             if passing_arm(op) is not None:
                 wanted.update(op.operands)
-            elif _exits(op):
+            elif exits(op):
                 raise _Unpipelined("the loop may end before it, inside a branch")
             elif not wanted.isdisjoint(op.results):
                 self.check_movable(op)
-                wanted.update(var for each in _nested(op) for var in each.operands)
+                wanted.update(var for each in nested(op) for var in each.operands)
             else:
                 continue
             found.append(op)
@@ -140,10 +144,11 @@ class _Buffer(NamedTuple):
     size: int
     atom: CopyAtom | None = None
     along: int = 0
+    is_matrix: bool = False  # whether a warpgroup atom reads it, which needs it swizzled and not padded
 
 
-def _aligned(size: int) -> int:
-    return -(-size // SHARED_ALIGNMENT) * SHARED_ALIGNMENT
+def _aligned(size: int, alignment: int = SHARED_ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
 
 
 def _is_copyable(load: Op, along: int, known: KnownValues) -> bool:
@@ -176,28 +181,36 @@ def _copied(buffer: _Buffer, known: KnownValues, target: Target) -> _Buffer:
     has_row_a_wave = rows * target.wave_size >= target.threads
     for atom in (each for each in target.copy_atoms if each.is_asynchronous):
         if atom.kind != "tile" and rows * width >= target.threads * CHUNK_BYTES:
-            return buffer._replace(atom=atom, along=along, size=_aligned(buffer.size * 17 // 16 + 1))
+            size = buffer.size if buffer.is_matrix else _aligned(buffer.size * 17 // 16 + 1)
+            return buffer._replace(atom=atom, along=along, size=size)
         if atom.kind == "tile" and width <= MAX_PADDED_ROW_BYTES and has_row_a_wave:
             return buffer._replace(atom=atom, along=along, size=_aligned(rows * (width + max(PADDINGS))))
     return buffer
 
 
+def _sizes(buffers: list[_Buffer]) -> list[int]:
+    alignment = SWIZZLE_ALIGNMENT if any(each.is_matrix for each in buffers) else SHARED_ALIGNMENT
+    return [_aligned(each.size, alignment) for each in buffers]
+
+
 def _total_bytes(buffers: list[_Buffer]) -> int:
-    return sum(each.size for each in buffers) * (2 if any(each.atom for each in buffers) else 1)
+    return sum(_sizes(buffers)) * (2 if any(each.atom for each in buffers) else 1)
 
 
 class _Pipeliner:
     """Rewrites one loop."""
 
-    def __init__(self, body: _Body, buffers: list[_Buffer]) -> None:
+    def __init__(self, body: _Body, buffers: list[_Buffer], budget: int) -> None:
         self.body, self.loop = body, body.loop
         self.buffers = {
             each.load: each for each in sorted(buffers, key=lambda each: body.ops.index(each.load))
         }
-        *starts, self.stage_bytes = accumulate((each.size for each in self.buffers.values()), initial=0)
+        *starts, self.stage_bytes = accumulate(_sizes(list(self.buffers.values())), initial=0)
         self.starts = dict(zip(self.buffers, starts, strict=True))
         self.in_registers = [load for load, each in self.buffers.items() if each.atom is None]
         self.is_asynchronous = len(self.in_registers) < len(buffers)
+        may_overlap = self.is_asynchronous and body.only_accumulates(list(self.buffers))
+        self.stages = 3 if may_overlap and 3 * self.stage_bytes <= budget else 1 + self.is_asynchronous
         self.to_next, self.to_loads = body.slices(list(self.buffers))
 
     def pointer(self, load: Op, stage: Value) -> Value:
@@ -261,7 +274,7 @@ class _Pipeliner:
             for op in ops:
                 builder.location = op.location
                 if op in self.buffers and not sources:
-                    stage, other = moved(memory, offset), offset ^ self.stage_bytes * self.is_asynchronous
+                    stage, other = moved(memory, offset), self.following(offset)
                     self.publish(stage, carried)
                     fetched = self.fetch(self.to_next, repeat.operands, moved(memory, other), carried)
                     for load, buffer in self.buffers.items():
@@ -272,12 +285,18 @@ class _Pipeliner:
                 if op.name in VIEWS and op.operands[0] in sources:
                     sources[op.result] = op
                 elif op not in self.buffers:
-                    for each in _nested(op):
+                    for each in nested(op):
                         each.operands = [_read_again(var, sources) for var in each.operands]
                     block.ops.append(op)
         loop.operands += [*first, coerce(0, offset.type).var]
         block.params += [*carried, offset.var]
         repeat.operands += [*fetched, other.var]
+
+    def following(self, offset: Value) -> Any:
+        """Trace the offset of the stage after this one."""
+        if self.stages < 3:
+            return offset ^ self.stage_bytes * self.is_asynchronous
+        return where(offset == (self.stages - 1) * self.stage_bytes, 0, offset + self.stage_bytes)
 
     def publish(self, stage: Value, carried: list[Var]) -> None:
         """Make this iteration's tiles visible to all threads, once all have finished with the last ones."""
@@ -289,6 +308,8 @@ class _Pipeliner:
         if self.is_asynchronous:
             await_copies()
         barrier()
+        if self.stages > 2:  # the next copy fills a stage that the last iteration did not read
+            current().block.ops[-1].attrs["overlaps"] = True
 
 
 def _read_again(var: Var, sources: dict[Var, Op]) -> Var:
@@ -322,6 +343,7 @@ def _choose_buffers(
         buffer = _Buffer(
             load, next(numbers), _aligned(load.result.type.size * load.result.type.dtype.itemsize)
         )
+        buffer = buffer._replace(is_matrix=load in body.matrices)
         try:
             body.slices([load, *(each.load for each in chosen)])
             if _total_bytes([*chosen, buffer]) > budget:
@@ -341,25 +363,29 @@ def _choose_buffers(
 def pipeline_loops(function: Function, target: Target) -> None:
     """Pipeline the innermost loops that hold a dot. They run in turn, so they share their memory."""
     ops = list(function.body.walk())
-    loops = [op for op in ops if op.name == "loop" and any(map(uses_matrix_unit, _nested(op)))]
+    loops = [op for op in ops if op.name == "loop" and any(map(uses_matrix_unit, nested(op)))]
     loops = [loop for loop in loops if not any(op in loops for op in loop.blocks[0].walk())]
     if not loops:
         return
     for loop in loops:
-        _straighten(loop)
+        straighten(loop)
     known, tensors, numbers = KnownValues(function), Tensors(ops), count()
     allocations = [op for op in ops if op.name == "alloc" and op.result.type.space == "shared"]
     taken = sum(_aligned(op.attrs["size"] * op.result.type.dtype.itemsize) for op in allocations)
     pipeliners, size, budget = dict[Op, _Pipeliner](), 0, target.shared_bytes - taken - _SPARE_BYTES
     for body in (_Body(loop, tensors) for loop in loops):
         if buffers := _choose_buffers(function, target, body, known, numbers, budget):
-            pipeliners[body.loop], size = _Pipeliner(body, buffers), max(size, _total_bytes(buffers))
+            pipeliner = pipeliners[body.loop] = _Pipeliner(body, buffers, budget)
+            size = max(size, pipeliner.stages * pipeliner.stage_bytes)
+    aligned = {"align": SWIZZLE_ALIGNMENT} if any(each.body.dots for each in pipeliners.values()) else {}
     builder = Builder(function, target)
     for block in [function.body, *(block for op in ops for block in op.blocks)]:
         for loop in [op for op in block.ops if op in pipeliners]:
             with builder.active(), builder.inside(before := Block()):
                 builder.location = loop.location
-                memory = emit("alloc", (), pointer_type(uint8, "shared"), size=size, pipelined=True)
+                memory = emit(
+                    "alloc", (), pointer_type(uint8, "shared"), size=size, pipelined=True, **aligned
+                )
                 if any(each.is_asynchronous for each in pipeliners.values()):
                     await_copies()  # an earlier loop may have left early, and slower waves may still read
                     barrier(memory="shared")

@@ -88,6 +88,7 @@ class KernelReport:
             "Workgroup": f"{self.threads} threads{cluster}",
             "Registers": registers,
             "Spills": f"{spills}; {used.private_bytes:,} bytes of scratch memory a thread",
+            "Serialized": used.serialized and f"matrix instructions wait for each other, {used.serialized}",
             "LDS": f"{self.shared_bytes:,} bytes" + (", dynamic" if self.dynamic_shared_bytes else ""),
             "Occupancy": f"waves a SIMD: {fit.waves_per_simd:g}, limited by {fit.limited_by}",
             "Conversions": f"{self.conversions} between tile layouts",

@@ -25,6 +25,7 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom, MatrixLoad
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.hardware.warpgroups import WarpgroupAtom
 from terrazzo.lang.ops.tile_layouts import coalesced_layout
 from terrazzo.layout import Layout
 from terrazzo.targets.backend import Backend, Resources
@@ -106,6 +107,7 @@ class GpuTarget(Target):
     shuffles_need_whole_wave: bool = False
     threads: int = 256
     matrix_loads: tuple[MatrixLoad, ...] = ()
+    warpgroup_atoms: tuple[WarpgroupAtom, ...] = ()
     swaps_rows: bool = False
     fast_float64: bool = False
     max_drops_nan: bool = False
@@ -132,6 +134,9 @@ class GpuTarget(Target):
         unit = self.unit
         most = min(self.registers, unit.simds * unit.registers_per_lane * self.wave_size // self.threads)
         return most - most % unit.register_granule
+
+    def without_warpgroup_atoms(self) -> GpuTarget:
+        return replace(self, warpgroup_atoms=())
 
     def tile_layout(self, shape: tuple[int, ...]) -> Layout:
         return coalesced_layout(shape, self.threads, self.vector_bytes // 4)

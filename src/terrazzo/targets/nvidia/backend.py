@@ -16,6 +16,7 @@ from terrazzo.targets.gpu.assembly import Dialect, Listing, matrix_shape
 from terrazzo.targets.gpu.target import kernel_symbol
 from terrazzo.targets.gpu.tools import run_tool, work_folder
 from terrazzo.targets.llvm.codegen import LlvmBackend
+from terrazzo.targets.nvidia import wgmma
 from terrazzo.targets.nvidia.toolchain import disassemble, find_ptxas
 from terrazzo.targets.nvidia.warps import WarpEmitter
 
@@ -85,7 +86,11 @@ def _resources_of(log: str) -> Resources:
             raise CompileError(f"ptxas did not report the {name}: {log.strip()}")
         return int(found[1])
 
+    serialized = re.search(
+        r"instructions are serialized (.*?)(?: (?:in|for) (?:the )?function '|$)", log, re.MULTILINE
+    )
     return Resources(
+        serialized=serialized[1] if serialized else "",
         vector_registers=figure("registers"),
         spilled_registers=figure("bytes spill stores") // 4,
         private_bytes=figure("bytes stack frame"),
@@ -167,6 +172,12 @@ attributes #1 = {{convergent nounwind {self.attributes()}}}
 
     def emit_await_copies(self, op: Op) -> None:
         self.do(f"call void @llvm.nvvm.cp.async.wait.group(i32 {op.attrs['pending']})")
+
+    def emit_start_product(self, op: Op) -> str:
+        return wgmma.start_product(self, op)
+
+    def emit_await_products(self, op: Op) -> str | None:
+        return wgmma.await_products(self, op)
 
     def emit_hint(self, op: Op) -> None:
         """ptxas orders the instructions itself."""

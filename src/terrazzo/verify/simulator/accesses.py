@@ -155,6 +155,9 @@ class Accesses:
         is_uniform = len(pointer) == 1 and self.batch.allocations[pointer[0, 1]].copies is None
         return data[:1] if is_uniform else group.spread(data)
 
+    def read_chunks(self, step: Step, threads: Array, pointers: Array) -> Array:
+        return self._read(_Rows(step, threads, pointers, CHUNK_BYTES, CHUNK_BYTES))
+
     def store(self, step: Step, group: ThreadGroup, pointer: Array, value: Array) -> None:
         data = as_bytes(group.own_rows(value))
         self._write(self._whole(step, group, pointer, data.shape[1]), data)
@@ -392,7 +395,10 @@ class Accesses:
         did = _VERBS[clash.action][1] + (" it by a copy" if other_op.name in _COPIES else " it")
         other = batch.grid.site(did, clash.stamp & THREAD, other_op)
         is_in_flight = clash.stamp >= IN_FLIGHT or clash.stamp >> CHANNEL_SHIFT & CHANNEL
-        if is_in_flight and this.workgroup == other.workgroup and time_of(clash.stamp) != time:
+        if is_in_flight and other_op.name == "start_product":
+            message = f"a product that has not been awaited may still read {where}"
+            batch.findings.add("product-in-flight", message, this, other)
+        elif is_in_flight and this.workgroup == other.workgroup and time_of(clash.stamp) != time:
             message = f"a copy that has not been awaited may still {clash.action} {where}"
             batch.findings.add("copy-in-flight", message, this, other)
         elif this.workgroup == other.workgroup:

@@ -11,7 +11,9 @@ from terrazzo.verify.simulator.code import Step
 from terrazzo.verify.simulator.launches import Batch
 from terrazzo.verify.simulator.threads import ThreadGroup
 
-WAVE_WIDE = frozenset({"wave_shuffle", "elect", "mbarrier_arrive", "mbarrier_wait"})
+WAVE_WIDE = frozenset(
+    {"start_product", "await_products", "wave_shuffle", "elect", "mbarrier_arrive", "mbarrier_wait"}
+)
 
 
 class Collectives:
@@ -46,6 +48,7 @@ class Collectives:
         if step.name in ("barrier", "shuffle"):
             needed: Array = self._by_workgroup(group.mask)[self.batch.workgroup_of] & self.is_alive
             return needed & self.batch.team_of(step.op) if "role" in step.op.attrs else needed
+        size = step.op.attrs["product"].atom.threads if step.name == "start_product" else size
         if step.name == "wave_shuffle" and not self.shuffles_need_whole_wave:
             needed = np.zeros(self.batch.size, bool)
             needed[self._source_threads(operands[1], size)[group.threads]] = True
@@ -70,10 +73,13 @@ class Collectives:
         batch, op = self.batch, step.op
         is_barrier = step.name in ("barrier", "shuffle")
         size = self.grid.workgroup_size if is_barrier else self.grid.wave_size
+        size = op.attrs["product"].atom.threads if step.name == "start_product" else size
         present = group.threads[group.threads // size == absent // size]
         name = {"wave_shuffle": "tz.wave_shuffle", "elect": "a TMA copy"}.get(step.name, "an mbarrier")
         what = f"a {step.name}" if is_barrier else op.attrs.get("atom", name)
         whole = "wave" if not is_barrier else "role" if "role" in op.attrs else "workgroup"
+        if "product" in step.name:
+            whole, what = "warpgroup" if step.name == "start_product" else whole, "a tz.dot"
         size = op.attrs.get("role", batch.launch.kernel).threads if is_barrier else size
         may_be_partial = step.name == "wave_shuffle" and not self.shuffles_need_whole_wave
         rule = "reads a lane that is not there" if may_be_partial else "needs them all"

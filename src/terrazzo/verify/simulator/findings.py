@@ -15,6 +15,7 @@ Kind = Literal[
     "uninitialised",
     "race",
     "copy-in-flight",
+    "product-in-flight",
     "divergent-barrier",
     "divergent-wave",
     "multicast",

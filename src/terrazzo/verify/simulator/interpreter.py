@@ -23,6 +23,7 @@ from terrazzo.verify.simulator.collectives import WAVE_WIDE, Collectives
 from terrazzo.verify.simulator.copies import Copies
 from terrazzo.verify.simulator.launches import Batch
 from terrazzo.verify.simulator.mbarriers import Mbarriers
+from terrazzo.verify.simulator.products import Products
 from terrazzo.verify.simulator.tensor_maps import TensorCopies
 from terrazzo.verify.simulator.threads import ThreadGroup
 
@@ -49,6 +50,7 @@ class Interpreter:
         self.batch = batch
         accesses, copies, collectives = Accesses(batch), Copies(batch), Collectives(batch)
         self.accesses, self.copies, self.collectives = accesses, copies, collectives
+        products = Products(batch, accesses)
         program_ids, thread_id = list(map(_compact, batch.program_ids)), _compact(batch.thread_ids)
         wave_id = _compact(batch.thread_ids // batch.grid.wave_size)
         self.mbarriers = mbarriers = Mbarriers(accesses, copies)
@@ -74,6 +76,8 @@ class Interpreter:
             "load_part": accesses.load_part,
             **dict.fromkeys(("scatter", "store_part"), accesses.scatter),
             **dict.fromkeys(("atom", "copy"), self._run_atom),
+            "start_product": products.start,
+            "await_products": products.wait,
             "commit_copies": copies.commit,
             "await_copies": copies.wait,
             "tma_load": tma.load,
