@@ -124,6 +124,7 @@ from terrazzo.lang.warps.ring import Ring
 from terrazzo.lang.warps.roles import Role, run_roles
 from terrazzo.lang.warps.scheduler import TileScheduler, persistent_grid
 from terrazzo.lang.warps.tensor_maps import RowGather, TensorMap, await_stores
+from terrazzo.lang.warps.tensor_memory import Accumulator, scale_layout, tensor_memory
 from terrazzo.layout import Layout
 
 # The rest is imported on first use, so that a program pays only for the parts that it takes.
@@ -186,6 +187,7 @@ moves.install()
 _provider.install(_cache(lambda: _import_module("terrazzo.runtime.provider").JIT))
 
 __all__ = [
+    "Accumulator",
     "Atom",
     "CompileError",
     "Const",
@@ -330,6 +332,7 @@ __all__ = [
     "rint",
     "rsqrt",
     "run_roles",
+    "scale_layout",
     "scan",
     "schedule_fence",
     "schedule_group",
@@ -354,6 +357,7 @@ __all__ = [
     "tan",
     "tanh",
     "target",
+    "tensor_memory",
     "thread_id",
     "topk",
     "transpose",

@@ -284,6 +284,31 @@ SPECS: dict[str, Spec] = {
         lambda i, o, a: i == o,
         has_effects=True,
     ),
+    # Tensor memory, whose addresses are int32 columns
+    "tensor_alloc": Spec("the first of `size` columns", lambda i, o, a: not i and _are_words(o)),
+    "tensor_reserve": Spec(
+        "as a wave, take `count` columns, and write the first to pointer a",
+        lambda i, o, a: i[0].space == "shared",
+        True,
+    ),
+    "tensor_free": Spec("as that wave, give back the `count` columns from a", _untyped, True),
+    "tensor_dot": Spec(
+        "(a, b, column, whether to add, any pointers to a's and b's scales): start a @ b on `warpgroup`",
+        lambda i, o, a: i[0].shape[1] == i[1].shape[0] and i[2:4] == [Type(int32), BOOL],
+        has_effects=True,
+    ),
+    "tensor_product": Spec(
+        "one thread's `tensor_dot` of `product`, with pointers for a and b, and last any columns for the "
+        "scales; after a proxy fence if it `fences`",
+        lambda i, o, a: i[0].space == i[1].space == "shared" and i[2:4] == [Type(int32), BOOL],
+        has_effects=True,
+    ),
+    "tensor_read": Spec("the tile from column a on", lambda i, o, a: _are_words(i) and o[0].is_tile, True),
+    "tensor_load": Spec(
+        "as a whole wave: the cells from column a on, in the row of this thread's place in its warpgroup",
+        lambda i, o, a: _are_words(i) and o[0].is_vector,
+        has_effects=True,
+    ),
     # Memory
     "alloc": Spec(
         "`size` elements of shared or private memory, at a multiple of `align` bytes if that is given; "
@@ -379,7 +404,10 @@ SPECS: dict[str, Spec] = {
     "mbarrier_init": _on_mbarrier("start `count` mbarriers, whose phases each take `arrivals`"),
     "mbarrier_expect": _on_mbarrier("keep the phase open for `bytes` more of TMA loads"),
     "mbarrier_track": _on_mbarrier("keep the phase open until this thread's copies so far have landed"),
-    "mbarrier_arrive": _on_mbarrier("arrive once for the whole wave, in each workgroup of the `scope`"),
+    "mbarrier_arrive": _on_mbarrier(
+        "arrive once for the whole wave, in each workgroup of the `scope`; if it `commits`, once the wave's "
+        "tensor products are done, and after its plain accesses only if it `releases`"
+    ),
     "mbarrier_wait": _on_mbarrier("wait, as a whole wave, until the phase of parity b has completed"),
     # The grid. With a `role`, the threads of that role stand for the workgroup.
     "role": Spec("the `role` that has been cut out, on these arguments", lambda i, o, a: not o, True),

@@ -74,6 +74,7 @@ def _lower(function: Function, target: Target, *, pipelines: bool = True) -> Non
     from terrazzo.passes.plan_memory import plan_memory
     from terrazzo.passes.warps.mbarriers import count_arrivals, wait_before_exit
     from terrazzo.passes.warps.roles import RoleSplicer, cut_out_roles
+    from terrazzo.passes.warps.tensor_memory import place_tensor_memory
 
     if target.has_tma:
         count_arrivals(function, target)
@@ -84,6 +85,7 @@ def _lower(function: Function, target: Target, *, pipelines: bool = True) -> Non
     if roles:
         RoleSplicer(function, target, roles).run()
     wait_before_exit(function)
+    place_tensor_memory(function, target)
     count_copies(function)
     plan_memory(function, target)
 
@@ -110,6 +112,7 @@ def _expand(function: Function, target: Target, *, pipelines: bool) -> None:
     from terrazzo.passes.rewriting import remove_dead_code, tiles_of
     from terrazzo.passes.warpgroups.operands import bind_operands, choose_warpgroup_atoms
     from terrazzo.passes.warpgroups.waits import place_waits
+    from terrazzo.passes.warps.tensor_memory import ProductCommitter
 
     function.report["conversions"] = 0
     cut_into_pieces(function, target)
@@ -130,6 +133,7 @@ def _expand(function: Function, target: Target, *, pipelines: bool) -> None:
         BarrierInserter(function, target).run()
         verify(function)
         GpuExpander(function, target).run()
+        ProductCommitter(function, target).run()
         join_interrupted_barriers(function, written)
         narrow_integers(function)
     elif tiles_of(list(function.body.walk())):

@@ -12,6 +12,7 @@ from terrazzo.layout import Layout
 if TYPE_CHECKING:
     from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom, MatrixLoad
     from terrazzo.lang.hardware.banks import Banks
+    from terrazzo.lang.hardware.tensor_atoms import TensorAtom
     from terrazzo.lang.hardware.warpgroups import WarpgroupAtom
 
 
@@ -42,6 +43,8 @@ class Target(Protocol):
     """The chip's reads of shared memory that exchange elements between lanes, which the compiler uses."""
     warpgroup_atoms: tuple[WarpgroupAtom, ...] = ()
     """The chip's asynchronous matrix instructions that read shared memory, which `tz.dot` uses."""
+    tensor_atoms: tuple[TensorAtom, ...] = ()
+    """The chip's matrix instructions that add to tensor memory, which `Accumulator.dot` uses."""
     needs_alignment: bool
     """Whether a vector in global memory has to start at a multiple of its size."""
     has_buffers: bool

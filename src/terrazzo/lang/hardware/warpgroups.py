@@ -75,6 +75,10 @@ class SharedMatrix(NamedTuple):
         pairs = (line, self.lines), (k, self.ks)
         return sum(place for index, places in pairs for n, place in enumerate(places) if index >> n & 1)
 
+    def starts(self, steps: int) -> list[int]:
+        """The byte offset at which each instruction of a chain along K finds its part."""
+        return [self.first + self.offset(0, step * K_BYTES // self.itemsize) for step in range(steps)]
+
     def _places(self) -> list[Sequence[int]]:
         """Split one instruction's bits: those within a row, of panels, of a group's rows, and of groups."""
         lines, ks, in_row, in_group = (
@@ -109,8 +113,3 @@ class Product(NamedTuple):
     a: SharedMatrix | None  # None if it is in registers
     b: SharedMatrix
     accumulates: bool
-
-    def starts(self, matrix: SharedMatrix) -> list[int]:
-        """The byte offset at which each instruction finds an operand."""
-        k_size = self.atom.wave_atom.shape[2]
-        return [matrix.first + matrix.offset(0, step * k_size) for step in range(self.steps)]

@@ -13,10 +13,10 @@ from terrazzo.lang.ops.grid import barrier
 from terrazzo.lang.ops.indices import span
 from terrazzo.lang.ops.instructions import checked_number
 from terrazzo.lang.ops.memory import private
-from terrazzo.lang.ops.views import Tensor
 from terrazzo.lang.warps.buffers import Buffers
 from terrazzo.lang.warps.mbarriers import Mbarrier, arrive, new_mbarriers, require_tma
 from terrazzo.lang.warps.tensor_maps import TensorMap
+from terrazzo.lang.warps.tensor_memory import Accumulators
 
 MAX_RING_STAGES = 16
 
@@ -42,7 +42,9 @@ class _Cursor:
         self.state[0], self.state[1] = where(wraps, 0, following), where(wraps, self.lap ^ 1, self.lap)
 
 
-def _buffers_for(entry: Any, stages: int) -> Buffers:
+def _buffers_for(entry: Any, stages: int) -> Buffers | Accumulators:
+    if isinstance(entry, tuple) and len(entry) == 3 and isinstance(entry[2], str) and entry[2] == "tensor":
+        return Accumulators(*entry[:2], stages)
     if isinstance(entry, TensorMap):
         return Buffers(entry.check(), entry.source.dtype, stages, by_tma=True)
     if not (isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[1], DType)):
@@ -54,11 +56,12 @@ class Ring:
     """A queue of stages in shared memory, from roles that fill them to roles that read them.
 
     Each stage has a buffer for each entry: a `tz.TensorMap`, which alone fills it, or a `(shape, dtype)`.
+    An entry `(shape, dtype, "tensor")` gives it a `tz.Accumulator` in tensor memory instead.
     The whole cluster makes the ring, once. All the threads of a role make the same calls, and each role that
     commits or releases does so for every stage in turn.
     """
 
-    def __init__(self, *entries: TensorMap | tuple[Any, DType], stages: int = 2) -> None:
+    def __init__(self, *entries: TensorMap | tuple[Any, ...], stages: int = 2) -> None:
         require_tma("a tz.Ring")
         checked_number("stages", stages, 1, MAX_RING_STAGES)
         self._entries, self._buffers = entries, [_buffers_for(each, stages) for each in entries]
@@ -69,7 +72,7 @@ class Ring:
         self._filling, self._reading, self._releasing = (_Cursor(stages) for _ in range(3))
         barrier(self._scope, "shared")
 
-    def acquire(self) -> tuple[Tensor, ...]:
+    def acquire(self) -> tuple[Any, ...]:
         """Waits until the next stage to fill is empty, and returns its buffers."""
         stage = self._filling.stage
         self._empty[stage].wait(self._filling.lap ^ 1)
@@ -96,7 +99,7 @@ class Ring:
                 buffer[tuple(span(0, size) for size in buffer.shape)] = item
         self.commit()
 
-    def wait(self) -> tuple[Tensor, ...]:
+    def wait(self) -> tuple[Any, ...]:
         """Waits until the next stage to read is full, and returns its buffers."""
         stage = self._reading.stage
         self._full[stage].wait(self._reading.lap)

@@ -32,6 +32,7 @@ from terrazzo.passes.gpu.tile_access import TileAccess
 from terrazzo.passes.layout import VIEWS, LinearLayout, call_atom_at
 from terrazzo.passes.rewriting import TileExpander, count_conversion, tiles_of
 from terrazzo.passes.warpgroups.dot import Products
+from terrazzo.passes.warps.tensor_memory import expand_tensor_dot, expand_tensor_read
 
 # Past this, most of a tile would be spilled, and LLVM would take minutes.
 MAX_VALUES_PER_THREAD = 1024
@@ -168,6 +169,12 @@ class GpuExpander(TileExpander):
 
     def expand_shared_matrix(self, op: Op) -> None:
         self.products.matrices[op.result] = op
+
+    def expand_tensor_dot(self, op: Op) -> None:
+        expand_tensor_dot(op, self.products.matrices)
+
+    def expand_tensor_read(self, op: Op) -> None:
+        self.deliver(op.result, expand_tensor_read(op, self.target), op.attrs["position"])
 
     def along_axis(self, op: Op, expand: Callable[[Op, Fragments], list[Registers]]) -> None:
         result = self.jointly(op, lambda op: expand(op, self.fragments))

@@ -44,6 +44,7 @@ from terrazzo.passes.layout import (
 )
 from terrazzo.passes.rewriting import AccessOperands
 from terrazzo.passes.warpgroups.dot import WarpgroupPlan
+from terrazzo.passes.warps.tensor_memory import loaded_layout
 
 # A tile that takes more operations than this to compute is kept in registers, not rematerialized.
 _MAX_RECOMPUTED = 24
@@ -72,6 +73,9 @@ class GpuLayouts(LayoutAssignment):
         for op in self.ops:
             if op.name == "atomic_tile" and is_packed(op):  # worth a conversion: single halves need a loop
                 self.groups.suggest(op.result, self._coalesced(op))
+            elif op.name == "tensor_read":
+                op.attrs["position"] = loaded_layout(op, target, self.held[op.result])
+                self.groups.suggest(op.result, op.attrs["position"].layout)
         self.loads = [
             op for op in self.ops if op.name == "load_tile" and op.operands[0].type.space == "global"
         ]

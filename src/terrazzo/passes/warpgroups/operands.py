@@ -17,6 +17,7 @@ from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.ir.types import pointer_type
 from terrazzo.lang.core.builder import Builder
 from terrazzo.lang.core.values import Value, emit, perform
+from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.hardware.warpgroups import (
@@ -131,6 +132,14 @@ class _Binder:
     def bind(self, dot: Op, may_swap: bool) -> str:
         """Bind a dot's operands, or return it to its wave's atom. Say what was done."""
         atom, (source, _) = dot.attrs["warpgroup"], origin_of(dot.operands[B], self.definitions)
+        if dot.name == "tensor_dot":
+            if self.find(dot, A) and self.find(dot, B):
+                return f"on {atom}, into tensor memory"
+            raise CompileError(
+                "an accumulator's dot reads a and b in place, so each should be loaded from a buffer of "
+                "a tz.Ring or tz.swizzled_shared, with no barrier, arrival or shared store before the dot",
+                dot.location,
+            )
         if self.find(dot, B):
             return f"on {atom}, with {'both operands' if self.find(dot, A) else 'b'} in shared memory"
         if source is not None and _is_shared_load(source):

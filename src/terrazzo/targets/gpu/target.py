@@ -25,6 +25,7 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom, MatrixLoad
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.lang.hardware.target import Target
+from terrazzo.lang.hardware.tensor_atoms import TensorAtom
 from terrazzo.lang.hardware.warpgroups import WarpgroupAtom
 from terrazzo.lang.ops.tile_layouts import coalesced_layout
 from terrazzo.layout import Layout
@@ -108,6 +109,7 @@ class GpuTarget(Target):
     threads: int = 256
     matrix_loads: tuple[MatrixLoad, ...] = ()
     warpgroup_atoms: tuple[WarpgroupAtom, ...] = ()
+    tensor_atoms: tuple[TensorAtom, ...] = ()
     swaps_rows: bool = False
     fast_float64: bool = False
     max_drops_nan: bool = False

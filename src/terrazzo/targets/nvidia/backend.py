@@ -17,8 +17,8 @@ from terrazzo.targets.gpu.target import kernel_symbol
 from terrazzo.targets.gpu.tools import run_tool, work_folder
 from terrazzo.targets.llvm.codegen import LlvmBackend
 from terrazzo.targets.nvidia import wgmma
+from terrazzo.targets.nvidia.tcgen05 import Tcgen05Emitter
 from terrazzo.targets.nvidia.toolchain import disassemble, find_ptxas
-from terrazzo.targets.nvidia.warps import WarpEmitter
 
 _HEADER_END = ".address_size 64\n"
 _SHARED_ARRAY = re.compile(r"^\.extern \.shared .*\n", re.MULTILINE)
@@ -114,7 +114,7 @@ def _atomic_instruction(combine: str, type: Type, capability: int) -> str | None
     return None if combine == "compare_exchange" else f"{combine.replace('exchange', 'exch')}.b{dtype.bits}"
 
 
-class NvidiaEmitter(WarpEmitter):
+class NvidiaEmitter(Tcgen05Emitter):
     device_scope, workgroup_scope, private_pointer = "device", "block", "ptr"
 
     def definition(self, symbol: str, parameters: str) -> str:

@@ -7,7 +7,7 @@ from math import prod
 from terrazzo.ir.nodes import Op, Var
 from terrazzo.targets.gpu.emitter import GpuEmitter
 
-_REGISTERS = {"i1": "b", "i16": "h", "i32": "r", "ptr": "l"}
+_REGISTERS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "ptr": "l"}
 _FAILURE_NANOSECONDS = 1_000_000
 
 

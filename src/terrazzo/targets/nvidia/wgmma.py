@@ -25,13 +25,13 @@ def wgmma(wave_atom: MatrixAtom) -> WarpgroupAtom:
     )
 
 
-def descriptor_offsets(matrix: SharedMatrix) -> int:
-    """Return a descriptor's fields for the leading and the stride byte offset, in their places."""
+def descriptor_fields(matrix: SharedMatrix) -> int:
+    """Return a descriptor's leading and stride byte offsets and its swizzle mode, in their places."""
     panels, groups = matrix.strides
     leading, stride = (
         (panels, groups) if matrix.is_k_major or matrix.width > CHUNK_BYTES else (groups, panels)
     )
-    return leading >> 4 << 16 | stride >> 4 << 32
+    return leading >> 4 << 16 | stride >> 4 << 32 | _SWIZZLE_MODES[matrix.width] << 62
 
 
 def descriptors(emitter: GpuEmitter, pointer: Var, starts: Sequence[int], fields: int) -> list[str]:
@@ -50,7 +50,9 @@ def _registers(emitter: GpuEmitter, vector: Var) -> list[str]:
     return [f"{element} {emitter.let(pick)}" for pick in picks]
 
 
-def _assembly(emitter: GpuEmitter, text: str, result: Var, tied: Var | None, inputs: dict[str, str]) -> str:
+def vector_assembly(
+    emitter: GpuEmitter, text: str, result: Var, tied: Var | None, inputs: dict[str, str]
+) -> str:
     """Emit PTX that writes a vector, whose registers start as those of `tied`. Inputs have constraints."""
     type, element = result.type, element_text(result.type.dtype)
     given = [] if tied is None else _registers(emitter, tied)
@@ -75,11 +77,8 @@ def start_product(emitter: GpuEmitter, op: Op) -> str:
         return f"${next(numbers)}"
 
     def in_memory(pointer: Var, matrix: SharedMatrix) -> list[str]:
-        fields = _SWIZZLE_MODES[matrix.width] << 62 | descriptor_offsets(matrix)
-        return [
-            passed(f"i64 {each}", "l")
-            for each in descriptors(emitter, pointer, product.starts(matrix), fields)
-        ]
+        starts, fields = matrix.starts(product.steps), descriptor_fields(matrix)
+        return [passed(f"i64 {each}", "l") for each in descriptors(emitter, pointer, starts, fields)]
 
     def in_registers(vector: Var) -> str:
         words = emitter.bind(
@@ -102,13 +101,13 @@ def start_product(emitter: GpuEmitter, op: Op) -> str:
             f"{opcode} {{{totals}}}, {left}, {right}, {int(product.accumulates or step > 0)}{options};"
         )
     text = "\\0A\\09".join([*lines, "wgmma.commit_group.sync.aligned;"])
-    return _assembly(emitter, text, op.result, op.operands[-1] if product.accumulates else None, inputs)
+    return vector_assembly(emitter, text, op.result, op.operands[-1] if product.accumulates else None, inputs)
 
 
 def await_products(emitter: GpuEmitter, op: Op) -> str | None:
     """The wait is tied to the result, since LLVM would otherwise be free to read that earlier."""
     if op.results:
-        return _assembly(
+        return vector_assembly(
             emitter, f"wgmma.wait_group.sync.aligned {op.attrs['pending']};", op.result, op.operands[0], {}
         )
     emitter.do(f"call void @llvm.nvvm.wgmma.wait_group.sync.aligned(i64 {op.attrs['pending']})")

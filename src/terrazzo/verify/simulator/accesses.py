@@ -395,8 +395,8 @@ class Accesses:
         did = _VERBS[clash.action][1] + (" it by a copy" if other_op.name in _COPIES else " it")
         other = batch.grid.site(did, clash.stamp & THREAD, other_op)
         is_in_flight = clash.stamp >= IN_FLIGHT or clash.stamp >> CHANNEL_SHIFT & CHANNEL
-        if is_in_flight and other_op.name == "start_product":
-            message = f"a product that has not been awaited may still read {where}"
+        if is_in_flight and other_op.name in ("start_product", "tensor_product"):
+            message = f"a product that has not been awaited may still {clash.action} {where}"
             batch.findings.add("product-in-flight", message, this, other)
         elif is_in_flight and this.workgroup == other.workgroup and time_of(clash.stamp) != time:
             message = f"a copy that has not been awaited may still {clash.action} {where}"

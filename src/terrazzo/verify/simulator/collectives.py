@@ -12,7 +12,15 @@ from terrazzo.verify.simulator.launches import Batch
 from terrazzo.verify.simulator.threads import ThreadGroup
 
 WAVE_WIDE = frozenset(
-    {"start_product", "await_products", "wave_shuffle", "elect", "mbarrier_arrive", "mbarrier_wait"}
+    {
+        "start_product",
+        "await_products",
+        "wave_shuffle",
+        "elect",
+        "mbarrier_arrive",
+        "mbarrier_wait",
+        "tensor_load",
+    }
 )
 
 
@@ -78,6 +86,7 @@ class Collectives:
         name = {"wave_shuffle": "tz.wave_shuffle", "elect": "a TMA copy"}.get(step.name, "an mbarrier")
         what = f"a {step.name}" if is_barrier else op.attrs.get("atom", name)
         whole = "wave" if not is_barrier else "role" if "role" in op.attrs else "workgroup"
+        what = "a load of tensor memory" if step.name == "tensor_load" else what
         if "product" in step.name:
             whole, what = "warpgroup" if step.name == "start_product" else whole, "a tz.dot"
         size = op.attrs.get("role", batch.launch.kernel).threads if is_barrier else size

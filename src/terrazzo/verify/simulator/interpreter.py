@@ -25,6 +25,7 @@ from terrazzo.verify.simulator.launches import Batch
 from terrazzo.verify.simulator.mbarriers import Mbarriers
 from terrazzo.verify.simulator.products import Products
 from terrazzo.verify.simulator.tensor_maps import TensorCopies
+from terrazzo.verify.simulator.tensor_memory import TensorMemory
 from terrazzo.verify.simulator.threads import ThreadGroup
 
 _COLLECTIVES = frozenset({"barrier", "shuffle", *WAVE_WIDE, "atom", "copy", "load_matrix"})
@@ -55,6 +56,7 @@ class Interpreter:
         wave_id = _compact(batch.thread_ids // batch.grid.wave_size)
         self.mbarriers = mbarriers = Mbarriers(accesses, copies)
         tma, wave_size = TensorCopies(mbarriers), batch.grid.wave_size
+        tensor_memory = TensorMemory(mbarriers)
         sizes = np.array([batch.grid.sizes], np.int64)
         self.handlers: dict[str, Callable[..., Array | None]] = {
             "thread_id": lambda step, group: _within_role(step, thread_id),
@@ -78,6 +80,10 @@ class Interpreter:
             **dict.fromkeys(("atom", "copy"), self._run_atom),
             "start_product": products.start,
             "await_products": products.wait,
+            "tensor_reserve": tensor_memory.reserve,
+            "tensor_free": tensor_memory.free,
+            "tensor_product": tensor_memory.multiply,
+            "tensor_load": tensor_memory.load,
             "commit_copies": copies.commit,
             "await_copies": copies.wait,
             "tma_load": tma.load,

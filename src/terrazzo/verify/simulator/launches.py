@@ -16,6 +16,7 @@ from terrazzo.ir.effects import ATOMICS, written_parameters
 from terrazzo.ir.nodes import Op
 from terrazzo.ir.types import Type
 from terrazzo.lang.hardware.atoms import Atom, CopyAtom
+from terrazzo.lang.warps.roles import MAX_ROLES
 from terrazzo.passes import lower_atom
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 from terrazzo.runtime.device_kernels import DeviceKernel
@@ -57,6 +58,7 @@ class LaunchState:
         has_atomics = any(step.name in ATOMICS for step in self.code.steps)
         ops = [step.op for step in self.code.steps]
         mbarriers = sum(op.attrs["count"] for op in ops if op.name == "mbarrier_init")
+        mbarriers += min(sum(op.name == "tensor_product" for op in ops), MAX_ROLES + 1)  # as channels
         self.has_teams = mbarriers > 0 or any("role" in op.attrs for op in ops)
         self.ordering = Ordering(
             self.grid,

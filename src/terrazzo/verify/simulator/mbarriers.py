@@ -41,7 +41,7 @@ class Mbarriers:
     def __init__(self, accesses: Accesses, copies: Copies) -> None:
         self.accesses, self.copies, self.batch = accesses, copies, accesses.batch
         self.grid, self.ordering = self.batch.grid, self.batch.ordering
-        self.channels: dict[int, int] = {}  # by address
+        self.channels: dict[int, int] = {}  # by address, or by the complement of a matrix unit's wave
         self.barriers: dict[tuple[int, int], _Mbarrier] = {}  # by workgroup and address
 
     def _address(self, pointer: Array, thread: int) -> int:
@@ -57,6 +57,11 @@ class Mbarriers:
             site = self.batch.site("uses it", thread, step.op)
             self.batch.findings.stop("uninitialised", "an mbarrier has not been initialised", site)
         return found
+
+    def unit_of(self, thread: int) -> int:
+        """The channel of the tensor products that a thread's wave starts."""
+        wave = thread % self.grid.workgroup_size // self.grid.wave_size
+        return self.channels.setdefault(~wave, len(self.channels) + 1)
 
     def _waves(self, step: Step, group: ThreadGroup, *operands: Array) -> list[int]:
         """The first thread of each wave, all of whose threads should pass the same operands."""
@@ -89,6 +94,8 @@ class Mbarriers:
                     self.batch.findings.stop("phase", message, self.batch.site("arrives", thread, step.op))
                 barrier.arrived += 1
                 clocks.release(thread, barrier.gathered, now)
+                if "commits" in step.op.attrs:
+                    barrier.gathered[:, clocks.column(thread, self.unit_of(thread))] = now
                 self._complete(barrier, thread, step.op)
 
     def _complete(self, barrier: _Mbarrier, thread: int, op: Op) -> None:

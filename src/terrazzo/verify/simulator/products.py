@@ -6,14 +6,22 @@ A product is computed at its start, in float64. Its reads stay in flight until i
 from __future__ import annotations
 
 from collections import defaultdict
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
+from terrazzo.formats.dtypes import DType
 from terrazzo.host.tensors import numpy_dtype
 from terrazzo.ir.nodes import Op, Var
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES
-from terrazzo.lang.hardware.warpgroups import GROUP_ROWS, Product, SharedMatrix, WarpgroupAtom, row_swizzle
+from terrazzo.lang.hardware.warpgroups import (
+    GROUP_ROWS,
+    K_BYTES,
+    Product,
+    SharedMatrix,
+    WarpgroupAtom,
+    row_swizzle,
+)
 from terrazzo.lang.ops.tile_layouts import offsets_of, weights_of
 from terrazzo.verify.simulator.accesses import Accesses, AtomRun
 from terrazzo.verify.simulator.arithmetic import Array, carrier
@@ -35,6 +43,38 @@ def _fragments(atom: WarpgroupAtom, operand: int, count: int) -> tuple[Array, Ar
     return both[0].reshape(atom.threads, -1), both[1].reshape(atom.threads, -1)
 
 
+def read_matrix(
+    accesses: Accesses,
+    readers: Array,
+    firsts: Array,
+    matrix: SharedMatrix,
+    shape: tuple[int, int],
+    dtype: DType,
+) -> Array:
+    """Read an operand of (lines, steps) as the chip walks it, giving [product, line, k].
+
+    Each product has a pointer in `firsts`, and a row of `readers`, the threads that share its chunks out.
+    """
+    assert accesses.atom is not None
+    (panel_stride, group_stride), (lines, steps) = matrix.strides, shape
+    height, length = (lines, K_BYTES // matrix.itemsize)[:: 1 if matrix.is_k_major else -1]
+    groups, rows = np.divmod(np.arange(height)[:, None], GROUP_ROWS)
+    panels, columns = np.divmod(np.arange(0, length * matrix.itemsize, CHUNK_BYTES), matrix.width)
+    chunks = groups * group_stride + rows * matrix.width + panels * panel_stride + columns
+    offsets = np.add.outer(matrix.starts(steps), chunks).ravel()
+    addresses, swizzle = accesses.batch.address(firsts), row_swizzle(matrix.width)
+    swizzled = addresses + offsets
+    swizzled ^= swizzled >> swizzle.shift & (1 << swizzle.bits) - 1 << swizzle.base
+    places = firsts.repeat(len(offsets), axis=0)
+    places[:, 0] += (swizzled - addresses).ravel()
+    threads = readers[:, np.arange(len(offsets)) % readers.shape[1]]
+    data = accesses.read_chunks(accesses.atom.step, threads.ravel(), places).view(numpy_dtype(dtype))
+    values = data.astype(np.float64).reshape(len(firsts), steps, height, length)
+    return values.transpose((0, 2, 1, 3) if matrix.is_k_major else (0, 3, 1, 2)).reshape(
+        len(firsts), lines, -1
+    )
+
+
 class Products:
     def __init__(self, batch: Batch, accesses: Accesses) -> None:
         self.batch, self.accesses, self.reads = batch, accesses, Copies(batch)
@@ -45,9 +85,15 @@ class Products:
         product: Product = step.op.attrs["product"]
         atom, (b, *a) = product.atom, map(group.own_rows, operands[: len(operands) - product.accumulates])
         self.accesses.atom = run = AtomRun(step, IN_FLIGHT | BY_WAVE)
-        right = self._read(step, group, b, product.b, product.columns)
+        read = partial(
+            read_matrix,
+            self.accesses,
+            group.threads.reshape(-1, atom.threads),
+            dtype=atom.wave_atom.operand_dtype,
+        )
+        right = read(b[:: atom.threads], product.b, (product.columns, product.steps))
         if product.a:
-            left = self._read(step, group, a[0], product.a, atom.rows)
+            left = read(a[0][:: atom.threads], product.a, (atom.rows, product.steps))
         else:
             held = np.hstack(a).view(numpy_dtype(atom.wave_atom.operand_dtype))
             left = np.empty((len(right), atom.rows, right.shape[2]))
@@ -67,30 +113,6 @@ class Products:
         sums += group.own_rows(operands[-1]) if product.accumulates else 0
         return group.spread(
             (sums if dtype.is_float else sums.astype(np.int64)).astype(carrier(dtype), order="C")
-        )
-
-    def _read(
-        self, step: Step, group: ThreadGroup, pointers: Array, matrix: SharedMatrix, lines: int
-    ) -> Array:
-        """Read an operand as the chip walks it, giving [warpgroup, line, k]. Threads share its chunks out."""
-        product: Product = step.op.attrs["product"]
-        wave, threads = product.atom.wave_atom, product.atom.threads
-        (panel_stride, group_stride), sizes = matrix.strides, (lines, wave.shape[2])
-        height, length = sizes if matrix.is_k_major else sizes[::-1]
-        groups, rows = np.divmod(np.arange(height)[:, None], GROUP_ROWS)
-        panels, columns = np.divmod(np.arange(0, length * matrix.itemsize, CHUNK_BYTES), matrix.width)
-        chunks = groups * group_stride + rows * matrix.width + panels * panel_stride + columns
-        offsets, firsts = np.add.outer(product.starts(matrix), chunks).ravel(), pointers[::threads]
-        addresses, swizzle = self.batch.address(firsts), row_swizzle(matrix.width)
-        swizzled = addresses + offsets
-        swizzled ^= swizzled >> swizzle.shift & (1 << swizzle.bits) - 1 << swizzle.base
-        places = firsts.repeat(len(offsets), axis=0)
-        places[:, 0] += (swizzled - addresses).ravel()
-        readers = group.threads[::threads, None] + np.arange(len(offsets)) % threads
-        data = self.accesses.read_chunks(step, readers.ravel(), places).view(numpy_dtype(wave.operand_dtype))
-        values = data.astype(np.float64).reshape(len(firsts), product.steps, height, length)
-        return values.transpose((0, 2, 1, 3) if matrix.is_k_major else (0, 3, 1, 2)).reshape(
-            len(firsts), lines, -1
         )
 
     def wait(self, step: Step, group: ThreadGroup, *total: Array) -> Array | None:
