@@ -10,5 +10,6 @@ from terrazzo.verify.nvidia.semantics import (  # noqa: F401
     integers,
     matrix,
     memory,
+    wmma,
 )
 from terrazzo.verify.nvidia.semantics.table import semantics_of as semantics_of

@@ -82,7 +82,8 @@ def _load(op: Operands) -> None:
     count, type, (d, a, *_) = vector_length(op), op.type(_TYPES), op.operands(2 + op.take_cache_hints())
     bits = BITS[type]
     parts = _granules(op, op.address(a, space), count * bits // 8)
-    loaded = [load(address, op.active & size, size, order.kind) for address, size in parts]
+    kind = order.kind | state.STRONG * (a in op.storage.swapped)
+    loaded = [load(address, op.active & size, size, kind) for address, size in parts]
     order.after_read(op)
     for at, register in enumerate(op.vector(d, count)):
         part, first = divmod(at * bits, 8 * GRANULE)

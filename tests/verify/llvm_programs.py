@@ -1,8 +1,16 @@
 """Expressions in LLVM IR that mean the same on every target, so the host can say what a GPU should get."""
 
+import ctypes
+import functools
 import random
 
 import numpy as np
+import pytest
+
+from terrazzo.runtime.jit import loader
+from terrazzo.targets.cpu.host import host_target
+
+needs_float16 = pytest.mark.skipif(not host_target().converts_float16, reason="the host has no float16")
 
 POINTS = 128  # Inputs that each expression is given.
 LEAVES = 3
@@ -278,3 +286,26 @@ class Writer:
         )
         point = f"%point = call i32 @llvm.amdgcn.{'workgroup' if is_uniform else 'workitem'}.id.x()"
         return self._function(header, space, point)
+
+    def for_ptx(self):
+        header = "define ptx_kernel void @kernel(ptr noalias %inputs, ptr noalias %results)"
+        return self._function(header, "", "%point = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()")
+
+    def mismatches(self, got, expected):
+        return "\n\n".join(
+            f"{self.cases[case]}\nat {point}: {got[case, point]:#x}, not {expected[case, point]:#x}"
+            for case, point in dict(np.argwhere(got != expected).tolist()).items()
+        )
+
+
+@functools.cache
+def program(seed):
+    """Seed 0 has every operation on its own."""
+    writer = Writer(seed)
+    writer.every_operation() if seed == 0 else writer.random_expressions(120)
+    tables, expected = inputs(seed), np.zeros((len(writer.cases), POINTS), np.uint64)
+    _, (address,) = loader.build(writer.for_host(), host_target().machine, ["point"])
+    on_host = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)(address)
+    for point in range(POINTS):
+        on_host(tables.ctypes.data, expected.ctypes.data, point)
+    return writer, tables, expected
