@@ -1,4 +1,4 @@
-"""Single instructions, against exact arithmetic and ml_dtypes. test_llvm_programs.py has the everyday ones."""
+"""Single instructions, against exact arithmetic and ml_dtypes. test_llvm_programs.py has the common ones."""
 
 import math
 import operator

@@ -1,4 +1,4 @@
-"""The PTX that LLVM makes of an expression gives, emulated, the bits that the expression gives on the host."""
+"""The PTX that LLVM makes of an expression gives, emulated, the bits that it gives on the host."""
 
 import numpy as np
 import pytest

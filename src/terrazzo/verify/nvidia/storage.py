@@ -31,7 +31,7 @@ class Storage:
         self.late_rows: set[int] = set()  # Those that an asynchronous instruction holds.
         self.carry = Register("the carry flag", "pred")
         self.return_addresses = {each: Register("a return address", "b32") for each in entries}
-        # The addresses of compare-and-swaps. Their loops start from a plain load, whose value is only a guess.
+        # The addresses of compare-and-swaps. Their loops start from a plain load, which is only a guess.
         swaps = (each for function in entries for each in function.body if ".cas." in each.opcode)
         self.swapped = {operand for each in swaps for operand in each.operands[1:2]}
         self.offsets: dict[Variable, int] = {}

@@ -1,4 +1,4 @@
-"""`wmma`, whose fragments are opaque. Here they are tiles of `mma`'s fragments, which then multiplies them."""
+"""`wmma`, whose fragments are opaque. Here they are tiles of the fragments of `mma`, which sums them."""
 
 import itertools
 import re
