@@ -14,7 +14,8 @@ from terrazzo.layout import Swizzle, SwizzledLayout
 from terrazzo.passes.warpgroups import waits
 
 FP8 = ml_dtypes.float8_e4m3fn
-WAYS = ["simulated sm_90"]
+SIMULATED = "simulated sm_90"
+WAYS = [SIMULATED]
 
 
 @tz.kernel
@@ -41,13 +42,21 @@ def assert_product(out, a, b, tolerance=1e-5):
     assert np.linalg.norm(out - expected) <= tolerance * np.linalg.norm(expected)
 
 
-def remarks_of(kernel, *arguments):
-    """Where each dot runs, in the variant that these arguments launch."""
-    with tz.simulate("sm_90") as device:
+def launch(way, kernel, *arguments):
+    """Run one workgroup, and return the variant that ran."""
+    with running(way) as device:
         run, launched = device.run, []
         device.run = lambda launch: launched.append(launch.kernel) or run(launch)
         kernel[1](*arguments)
-    return [each.text for each in launched[0].function.remarks if each.kind == "matrix"]
+    return launched[0]
+
+
+def remarks_of(variant):
+    return {each.text for each in variant.function.remarks if each.kind == "matrix"}
+
+
+def operations_of(variant, name):
+    return [op for op in variant.function.body.walk() if op.name == name]
 
 
 def slow(*values):
@@ -59,7 +68,7 @@ def slow(*values):
     ("dtype", "orders", "tile", "K"),
     [
         (np.float16, "CC", (128, 128, 64, 256), 328),
-        (ml_dtypes.bfloat16, "FF", (64, 32, 32, 256), 104),
+        slow(ml_dtypes.bfloat16, "FF", (64, 32, 32, 256), 104),
         slow(np.float16, "CF", (128, 24, 16, 128), 48),
         slow(np.float16, "FC", (64, 8, 128, 256), 136),
         slow(np.float16, "CC", (64, 512, 32, 128), 64),
@@ -73,10 +82,9 @@ def test_a_plain_gemm_runs_on_warpgroups(way, dtype, orders, tile, K):
     M, N = tile[0] - 16, tile[1]
     a, b = map(np.require, operands(dtype, (M, K), (K, N)), (None, None), orders)
     out = np.ones((M, N), np.int32 if dtype is np.int8 else np.float32)
-    with running(way):
-        matmul[1](a, b, out, tile)
+    variant = launch(way, matmul, a, b, out, tile)
     assert_product(out, a, b)
-    assert all(each.startswith("on wgmma") for each in remarks_of(matmul, a, b, out, tile))
+    assert {each[:8] for each in remarks_of(variant)} == {"on wgmma"}
 
 
 @tz.kernel
@@ -102,18 +110,17 @@ def from_views(
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("swizzle_bits", [0, slow(1), slow(2), 3])
+@pytest.mark.parametrize("swizzle_bits", [slow(0), slow(1), slow(2), 3])
 def test_views_are_read_where_they_lie(way, swizzle_bits):
     (a,), b, out = (
         operands(np.float16, (64, 128)),
         np.empty((64, 32), np.float32),
         np.empty((128, 64), np.float32),
     )
-    with running(way):
-        from_views[1](a, b, out, swizzle_bits)
+    variant = launch(way, from_views, a, b, out, swizzle_bits)
     assert_product(out, a.T, a[:, 64:])
     assert_product(b, a[:, 32:64], a[32:, 96:].T)
-    assert all("both operands" in each for each in remarks_of(from_views, a, b, out, swizzle_bits))
+    assert remarks_of(variant) == {"on wgmma.f32.f16.f16, with both operands in shared memory"}
 
 
 @tz.kernel
@@ -127,9 +134,10 @@ def overwritten(a: tz.Tensor, out: tz.Tensor) -> None:
     out[span, span] = tz.dot(tile, tile)
 
 
+@tiers.slow
 def test_a_view_that_changes_before_the_dot_is_read_in_time():
     (a,), out = operands(np.float16, (64, 64)), np.empty((64, 64), np.float32)
-    (remark,) = remarks_of(overwritten, a, out)
+    (remark,) = remarks_of(launch(SIMULATED, overwritten, a, out))
     assert "may change before the dot" in remark
     assert_product(out, a, a)
 
@@ -144,17 +152,16 @@ def computed(a: tz.Tensor, b: tz.Tensor, out: tz.Tensor, N: tz.Const[int]) -> No
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize(("N", "how"), [(64, "transposed"), slow(32, "written to shared memory")])
+@pytest.mark.parametrize(("N", "how"), [slow(64, "transposed"), slow(32, "written to shared memory")])
 def test_b_may_be_computed(way, N, how):
     (a,), (b,), out = (
         operands(np.float16, (64, 96)),
         operands(np.int8, (96, N)),
         np.empty((64, N), np.float32),
     )
-    with running(way):
-        computed[1](a, b, out, N)
+    (remark,) = remarks_of(launch(way, computed, a, b, out, N))
     assert_product(out, a, b)
-    assert how in remarks_of(computed, a, b, out, N)[0]
+    assert how in remark
 
 
 @tz.kernel
@@ -167,43 +174,82 @@ def chained(q: tz.Tensor, k: tz.Tensor, out: tz.Tensor) -> None:
     out[rows, features] = acc
 
 
+@tiers.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_a_may_come_from_registers(way):
     (q, k), out = operands(np.float16, (2, 128, 32), (16, 32)), np.empty((128, 32), np.float32)
-    with running(way):
-        chained[1](q, k, out)
+    (loop,) = operations_of(launch(way, chained, q, k, out), "loop")[-1:]
+    assert sum(op.name == "barrier" for op in loop.blocks[0].walk()) == 1  # k is written before the loop
     assert_product(out, q.astype(np.float64).sum(0) @ k.T, k, 1e-3)
 
 
 @tz.kernel
-def scaled(
-    a: tz.Tensor, b: tz.Tensor, scales: tz.Tensor, out: tz.Tensor, precision: tz.Const[str] = "fast"
-) -> None:
-    span, ks = tz.span(0, 64), tz.span(0, 256)
-    by_row, by_column = scales[0, span], scales[1, span]
-    out[span, span] = tz.dot(
-        a[span, ks], b[span, ks].T, out[span, span], (by_row, by_column), precision=precision
-    )
+def scaled(a: tz.Tensor, b: tz.Tensor, scales: tz.Tensor, out: tz.Tensor, N: tz.Const[int]) -> None:
+    tz.set_workgroup(128)
+    rows, cols, ks = tz.span(0, 64), tz.span(0, N), tz.span(0, 256)
+    buffer = tz.swizzled_shared((N, 256), b.dtype)
+    buffer[cols, ks] = b[cols, ks]
+    tz.barrier()
+    by = scales[0, rows], scales[1, cols]
+    out[rows, cols] = tz.dot(a[rows, ks], buffer[cols, ks].T, out[rows, cols], by, precision="fast")
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_fast_float8_is_promoted_and_scaled(way):
-    (a, b), (scales, start) = operands(FP8, (64, 256), (64, 256)), operands(np.float32, (2, 64), (64, 64))
-    out = start.copy()
-    with running(way):
-        scaled[1](a, b, scales, out)
-    assert_product(out - start, a * scales[0, :, None], b.T * scales[1], 5e-4)
-    assert scaled.report("sm_90")(a, b, scales, out).thread_ir.count("steps=4") == 2
+@pytest.mark.parametrize("N", [24, slow(112)])
+def test_fast_float8_is_promoted_every_128_and_takes_any_width_at_once(way, N):
+    (a, b), (scales, start) = operands(FP8, (64, 256), (N, 256)), operands(np.float32, (2, 128), (64, N))
+    variant = launch(way, scaled, a, b, scales, out := start.copy(), N)
+    assert_product(out - start, a * scales[0, :64, None], b.T * scales[1, :N], 5e-4)
+    products = [op.attrs["product"] for op in operations_of(variant, "start_product")]
+    assert [(each.columns, each.steps, each.accumulates) for each in products] == [(N, 4, False)] * 2
+
+
+@tz.function
+def produce(ring: tz.Ring, K: int) -> None:
+    for k in range(0, K, 64):
+        ring.put((0, k), (k, 0))
+
+
+@tz.function
+def consume(ring: tz.Ring, K: int, out: tz.Tensor, lags: bool) -> None:
+    span, acc = tz.span(0, 64), tz.zeros((64, 64))
+    for k in range(0, K, 64):
+        a, b = ring.wait()
+        acc = tz.dot(a[span, span], b[span, span], acc)
+        if k > 0 or not lags:
+            ring.release(overlap=True)
+    out[span, span] = acc
+
+
+@tz.kernel
+def overlapped(a: tz.Tensor, b: tz.Tensor, out: tz.Tensor, lags: tz.Const[bool]) -> None:
+    tz.set_workgroup(256)
+    ring, K = tz.Ring(tz.TensorMap(a, (64, 64)), tz.TensorMap(b, (64, 64)), stages=2), a.shape[1]
+    tz.run_roles(tz.Role(consume, ring, K, out, lags, threads=128), tz.Role(produce, ring, K, threads=32))
+
+
+@tiers.slow
+@pytest.mark.parametrize("way", WAYS)
+def test_a_ring_may_lag_so_that_products_overlap(way):
+    (a, b), out = operands(np.float16, (64, 320), (320, 64)), np.empty((64, 64), np.float32)
+    with_tools("sm_90")
+    variant = launch(way, overlapped, a, b, out, True)
+    assert_product(out, a, b)
+    assert 1 in [op.attrs["pending"] for op in operations_of(variant, "await_products")]
+    assert not operations_of(variant, "proxy_fence") and not variant.binary.resources.serialized
+    with pytest.raises(RuntimeError, match=r"product-in-flight|wgmma"):
+        launch(way, overlapped, a, b, out, False)
 
 
 def test_float8_keeps_its_accuracy_unless_asked():
     (a, b), out = operands(FP8, (64, 32), (32, 8)), np.empty((64, 8), np.float32)
-    (remark,) = remarks_of(matmul, a, b, out, (64, 8, 32, 128))
+    (remark,) = remarks_of(launch(SIMULATED, matmul, a, b, out, (64, 8, 32, 128)))
     assert remark.startswith("on mma.m16n8k32.e4m3") and 'precision="fast"' in remark
     with pytest.raises(tz.CompileError, match="precision is 'high'; it should be 'exact' or 'fast'"):
         matmul[1](a, b, out, (64, 8, 32, 128), "high")
 
 
+@tiers.slow
 def test_the_main_loop_overlaps_and_has_tritons_descriptors():
     (a, b), out = operands(np.float16, (128, 64), (64, 128)), np.empty((128, 128), np.float32)
     with_tools("sm_90")
@@ -219,6 +265,7 @@ def test_the_main_loop_overlaps_and_has_tritons_descriptors():
 # The simulator's findings
 
 
+@tiers.slow
 def test_a_missing_barrier_before_a_product_is_a_race():
     (a,), b, out = (
         operands(np.float16, (64, 128)),

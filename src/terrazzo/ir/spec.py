@@ -274,8 +274,8 @@ SPECS: dict[str, Spec] = {
     ),
     # Warpgroup atoms
     "start_product": Spec(
-        "(b's pointer, a's pointer or its vector for each step, any c): start the warpgroup's `product`, "
-        "after a proxy fence if it `fences`; until it is awaited, only a further product may take its result",
+        "(b's pointer, a's pointer or its vector for each step, any c): start the warpgroup's `product`; "
+        "until it is awaited, only a further product may take its result",
         lambda i, o, a: i[0].space == "shared" and (i[-1:] == o or not a["product"].accumulates),
         has_effects=True,
     ),

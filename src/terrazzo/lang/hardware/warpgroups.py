@@ -46,8 +46,10 @@ class WarpgroupAtom:
 
 
 def row_swizzle(width: int, itemsize: int = 1) -> Swizzle:
-    """The swizzle, of offsets in elements, with which a matrix unit reads rows of `width` bytes."""
-    return Swizzle((width // CHUNK_BYTES).bit_length() - 1, (CHUNK_BYTES // itemsize).bit_length() - 1, 3)
+    """The swizzle, of offsets in elements, that matrix units and TMA give rows of `width` bytes."""
+    return Swizzle(
+        max(width // CHUNK_BYTES, 1).bit_length() - 1, (CHUNK_BYTES // itemsize).bit_length() - 1, 3
+    )
 
 
 def _doubles(places: Sequence[int], first: int) -> bool:

@@ -76,7 +76,7 @@ class GpuExpander(TileExpander):
         self.uses = Counter(var for op in ops for var in op.operands)
         self.deferred = _deferred_to_dots(function.body, self.uses)
         self.stages = Stages(ops, self.fragments, self.known)
-        self.products = Products(self.fragments, self.known)
+        self.products = Products(ops, self.fragments, self.known)
         # An accumulator is kept in the pieces that its atom takes.
         dots = [op for op in ops if op.name == "dot" and op.attrs["atom"].threads > 1]
         self.piece_bits = {op.result.type.layout: len(op.attrs["plan"].one(C).values) for op in dots}
@@ -168,7 +168,7 @@ class GpuExpander(TileExpander):
         )
 
     def expand_shared_matrix(self, op: Op) -> None:
-        self.products.matrices[op.result] = op
+        """No thread loads it: see `Products`."""
 
     def expand_tensor_dot(self, op: Op) -> None:
         expand_tensor_dot(op, self.products.matrices)

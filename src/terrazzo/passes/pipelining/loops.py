@@ -80,7 +80,7 @@ class _Body:
         )
         self.repeats = [op for op in inner if op.name == "repeat" and op.target is loop]
         self.dots = [op for op in inner if "warpgroup" in op.attrs]
-        # The operations whose tiles a warpgroup atom can read where they lie.
+        # The tiles that a warpgroup atom can read where they lie.
         self.matrices = {origin_of(var, self.definitions)[0] for op in self.dots for var in op.operands[:2]}
 
     def only_accumulates(self, loads: list[Op]) -> bool:
@@ -89,7 +89,7 @@ class _Body:
         used = {var for op in self.ops[:-1] if op not in self.dots for var in op.operands}
         return (
             bool(self.dots)
-            and self.matrices <= set(loads)
+            and self.matrices <= {load.result for load in loads}
             and all(
                 dot.operands[-1] in totals
                 and dot.result not in used
@@ -343,7 +343,7 @@ def _choose_buffers(
         buffer = _Buffer(
             load, next(numbers), _aligned(load.result.type.size * load.result.type.dtype.itemsize)
         )
-        buffer = buffer._replace(is_matrix=load in body.matrices)
+        buffer = buffer._replace(is_matrix=load.result in body.matrices)
         try:
             body.slices([load, *(each.load for each in chosen)])
             if _total_bytes([*chosen, buffer]) > budget:

@@ -3,28 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
+from itertools import product, takewhile
 from typing import Any
 
 from terrazzo.formats.dtypes import uint32
 from terrazzo.ir.nodes import Block, Op, Var
+from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import vector_type
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.values import Value, emit
 from terrazzo.lang.hardware.target import Target
-from terrazzo.lang.hardware.warpgroups import MAX_LINES, Product, SharedMatrix, WarpgroupAtom
+from terrazzo.lang.hardware.warpgroups import GROUP_ROWS, MAX_LINES, Product, SharedMatrix, WarpgroupAtom
 from terrazzo.lang.ops.grid import thread_id, wave_shuffle
 from terrazzo.lang.ops.maths import fma
 from terrazzo.lang.ops.tile_layouts import bits_of, mode_of, offsets_of
+from terrazzo.lang.ops.vectors import permute
 from terrazzo.passes.gpu.analysis import KnownValues
-from terrazzo.passes.gpu.dot import A, B, Bit, C, DotPlan, K, M, N, atom_bits, bit_at
+from terrazzo.passes.gpu.dot import A, B, Bit, C, Corner, DotPlan, K, M, N, atom_bits, bit_at
 from terrazzo.passes.gpu.fragments import Fragments, Registers, moved
 from terrazzo.passes.layout import LinearLayout
 
 # Threads times the columns of one instruction. Its results then take at most half of all registers.
 _MAX_RESULTS = 1 << 16
+
+
+def _is_promoted(dot: Op) -> bool:
+    """Whether a dot's products start from zero, and are then added to its total."""
+    return len(dot.operands) > 3 or dot.attrs["warpgroup"].promotes_every is not None
+
+
+def _most_columns(dot: Op, target: Target) -> int:
+    """A promoted product needs registers beside the total's, so it is half as wide."""
+    return min(MAX_LINES, _MAX_RESULTS // target.threads) >> _is_promoted(dot)
 
 
 @dataclass(frozen=True)
@@ -48,10 +60,11 @@ class WarpgroupPlan(DotPlan):
         ]
         spare.sort(key=[bit_at(each, shape[N]) for each in held].__contains__)
         groups = (spare + [Bit(M, 0)] * target.threads)[: len(bits_of(target.threads // atom.threads))]
-        # A product that is added to the total afterwards needs registers beside it.
-        is_promoted = len(dot.operands) > 3 or atom.promotes_every is not None
-        most = min(MAX_LINES, _MAX_RESULTS // target.threads) >> is_promoted
-        columns = min(most, shape[across], *(w for direction, w in groups if direction == across and w))
+        columns = min(
+            _most_columns(dot, target),
+            shape[across],
+            *(w for direction, w in groups if direction == across and w),
+        )
         waves = [Bit(down, weight) for weight in bits_of(atom.waves, wave_rows)]
         k_lanes = tuple(bit.weight for bit in atom_bits(atom.wave_atom, A)[0] if bit.direction == K)
         return cls(atom.wave_atom, shape, is_swapped, (*waves, *groups), k_lanes, 1, atom, columns)
@@ -61,6 +74,10 @@ class WarpgroupPlan(DotPlan):
 
     def _bits(self, operand: int) -> list[list[Bit]]:
         threads, values = super()._bits(operand)
+        if self.is_swapped:  # b is in registers, so its columns can be dealt out in adjacent pairs
+            rows = self.atom.shape[M]
+            turned = {Bit(N, weight): Bit(N, 2 * weight % (rows - 1)) for weight in bits_of(rows)}
+            threads, values = ([turned.get(bit, bit) for bit in mode] for mode in (threads, values))
         least, across = self.atom.shape[N], M if self.is_swapped else N
         wider = [Bit(across, weight) for weight in bits_of(self.columns // least, least)]
         return [threads, values + wider * (operand != (B if self.is_swapped else A))]
@@ -69,9 +86,11 @@ class WarpgroupPlan(DotPlan):
 class Products:
     """Expands the dots of one kernel that run on warpgroup atoms."""
 
-    def __init__(self, fragments: Fragments, known: KnownValues) -> None:
-        self.fragments, self.known = fragments, known
-        self.matrices: dict[Var, Op] = {}  # each `shared_matrix`
+    def __init__(self, ops: list[Op], fragments: Fragments, known: KnownValues) -> None:
+        self.ops, self.fragments, self.known = ops, fragments, known
+        self.matrices = {op.result: op for op in ops if op.name == "shared_matrix"}
+        # By dot, corner and k: a product that an earlier dot has started, and this dot's part of it.
+        self.started: dict[tuple[Op, Corner, int], tuple[Value, range]] = {}
 
     @cached_property
     def first_thread(self) -> Any:
@@ -81,48 +100,85 @@ class Products:
         current().function.body.ops[:0] = traced.ops
         return thread
 
-    def _locate(self, plan: WarpgroupPlan, tile: Var, direction: int) -> Value:
-        """Trace the pointer to this warpgroup's part of an operand in shared memory."""
-        op, own = self.matrices[tile], plan.groups[len(bits_of(plan.warpgroup.waves)) :]
-        matrix: SharedMatrix = op.attrs["matrix"]
-        places = [matrix.offset(w, 0) // matrix.itemsize if each == direction else 0 for each, w in own]
-        offset = mode_of(places)(self.first_thread // plan.warpgroup.threads) if any(places) else 0
-        return moved(Value(op.operands[0]), offset)
-
     def expand(self, dot: Op) -> Registers:
         plan: WarpgroupPlan = dot.attrs["plan"]
-        tiles, read, k_size = dot.operands, self.fragments.read, plan.shape[K]
-        left, right = (B, A) if plan.is_swapped else (A, B)  # each is also the direction of its lines
-        pointers = {n: self._locate(plan, tiles[n], n) for n in (A, B) if tiles[n] in self.matrices}
-        needs_fence = not all(self.matrices[tiles[n]].attrs.get("is_fenced") for n in pointers)
-        chunk, k_step = min(plan.warpgroup.promotes_every or k_size, k_size), plan.atom.shape[K]
-
-        def matrix_at(number: int, corner: tuple[int, int], k: int) -> SharedMatrix:
-            matrix: SharedMatrix = self.matrices[tiles[number]].attrs["matrix"]
-            return matrix._replace(first=matrix.first + matrix.offset(corner[number], k))
-
-        def start(corner: tuple[int, int], k: int, *total: Value) -> Value:
-            if left in pointers:
-                a, given = matrix_at(left, corner, k), [pointers[left]]
-            else:
-                ks = range(k, k + chunk, k_step)
-                a, given = None, [read(tiles[left], plan.one(left, *corner, each)) for each in ks]
-            b = matrix_at(right, corner, k)
-            chain = Product(plan.warpgroup, plan.columns, chunk // k_step, a, b, bool(total))
-            type = vector_type(dot.result.type.dtype, 1 << len(plan.one(C).values))
-            return emit(
-                "start_product", (pointers[right], *given, *total), type, product=chain, fences=needs_fence
-            )
-
-        def total_at(corner: tuple[int, int]) -> Any:
-            total = read(tiles[C], plan.one(C, *corner))
-            if len(tiles) == 3 and not plan.warpgroup.promotes_every:
-                return start(corner, 0, *[total] * (tiles[C] not in self.known.zeros))
-            for k in range(0, k_size, chunk):
-                part = start(corner, k)
-                scales = [read(tile, plan.scales(n, 1, corner)) for n, tile in enumerate(tiles[3:])]
-                total = fma(part, scales[0] * scales[1], total) if scales else part + total
-            return total
-
         corners = product(offsets_of(plan.steps(M)), offsets_of(plan.steps(N)))
-        return Registers((plan.one(C, *corner), total_at(corner)) for corner in corners)
+        return Registers((plan.one(C, *corner), self._total(dot, corner)) for corner in corners)
+
+    def _total(self, dot: Op, corner: Corner) -> Any:
+        plan, (_, _, c, *scales), read = dot.attrs["plan"], dot.operands, self.fragments.read
+        total, ks = read(c, plan.one(C, *corner)), range(plan.shape[K])
+        if not _is_promoted(dot):
+            is_zero = c in self.known.zeros
+            return (
+                self._part(dot, corner, ks) if is_zero else self._start(dot, corner, ks, plan.columns, total)
+            )
+        chunk = plan.warpgroup.promotes_every or len(ks)
+        for k in ks[::chunk]:
+            part = self._part(dot, corner, ks[k : k + chunk])
+            by = [read(tile, plan.scales(n, 1, corner)) for n, tile in enumerate(scales)]
+            total = fma(part, by[M] * by[N], total) if by else part + total
+        return total
+
+    def _part(self, dot: Op, corner: Corner, ks: range) -> Any:
+        """Trace a product from zero. One instruction serves all of a tile's pieces, as 64 + 32 + 16."""
+        if (dot, corner, ks.start) not in self.started:
+            dots, first = self._side_by_side(dot), 0
+            whole = self._start(dot, corner, ks, sum(each.attrs["plan"].columns for each in dots))
+            for each in dots:
+                lanes = range(first, first := first + (1 << len(each.attrs["plan"].one(C).values)))
+                self.started[each, corner, ks.start] = whole, lanes
+        return permute(*self.started.pop((dot, corner, ks.start)))
+
+    def _side_by_side(self, dot: Op) -> list[Op]:
+        """List a dot and the next ones, as long as they have its a, and b goes on in memory."""
+
+        def place(tile: Var) -> Any:
+            op = self.matrices.get(tile)
+            return (op.operands[0], op.attrs["matrix"]) if op else tile
+
+        plan, dots = dot.attrs["plan"], [dot]
+        if plan.is_swapped or plan.columns < plan.shape[N] or not dot.result.type.dtype.is_float:
+            return dots
+        (pointer, b), columns = place(dot.operands[B]), plan.columns
+        for op in takewhile(lambda op: not SPECS[op.name].has_effects, self.ops[self.ops.index(dot) + 1 :]):
+            if "warpgroup" in op.attrs:
+                width, first = op.result.type.shape[N], b.first + columns // GROUP_ROWS * b.strides[1]
+                following = pointer, b._replace(first=first, lines=b.lines[: len(bits_of(width))])
+                is_alike = op.attrs["plan"] == replace(
+                    plan, shape=(plan.shape[M], width, plan.shape[K]), columns=width
+                )
+                if (
+                    is_alike
+                    and (_is_promoted(op) or op.operands[C] in self.known.zeros)
+                    and list(map(place, op.operands[:C])) == [place(dot.operands[A]), following]
+                    and b.is_k_major
+                    and columns + width <= _most_columns(dot, current().target)
+                ):
+                    dots, columns = [*dots, op], columns + width
+        return dots
+
+    def _locate(self, dot: Op, operand: int, corner: Corner, k: int) -> tuple[Value, SharedMatrix]:
+        """Trace where this warpgroup finds an operand in shared memory. Its lines are along M or N."""
+        plan, op = dot.attrs["plan"], self.matrices[dot.operands[operand]]
+        matrix, own = op.attrs["matrix"], plan.groups[len(bits_of(plan.warpgroup.waves)) :]
+        places = [matrix.offset(w, 0) // matrix.itemsize if each == operand else 0 for each, w in own]
+        offset = mode_of(places)(self.first_thread // plan.warpgroup.threads) if any(places) else 0
+        first = matrix.first + matrix.offset(corner[operand], k)
+        return moved(Value(op.operands[0]), offset), matrix._replace(first=first)
+
+    def _start(self, dot: Op, corner: Corner, ks: range, columns: int, *total: Value) -> Value:
+        plan, shared = dot.attrs["plan"], [self.matrices[var] for var in dot.operands if var in self.matrices]
+        (left, right), steps = (B, A) if plan.is_swapped else (A, B), ks[:: plan.atom.shape[K]]
+        (pointer, b), a = self._locate(dot, right, corner, ks.start), None
+        if dot.operands[left] in self.matrices:
+            *given, a = self._locate(dot, left, corner, ks.start)
+        else:
+            given = [self.fragments.read(dot.operands[left], plan.one(left, *corner, k)) for k in steps]
+        return emit(
+            "start_product",
+            (pointer, *given, *total),
+            vector_type(dot.result.type.dtype, columns // plan.atom.shape[N] * plan.atom.result[1]),
+            product=Product(plan.warpgroup, columns, len(steps), a, b, bool(total)),
+            needs_fence=not all(op.attrs.get("is_fenced") for op in shared),
+        )

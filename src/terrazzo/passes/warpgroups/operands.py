@@ -59,12 +59,12 @@ def choose_warpgroup_atoms(function: Function, target: Target) -> None:
         function.remark(dot, "matrix", f"on {atom.wave_atom}: {why}")
 
 
-def origin_of(tile: Var, definitions: Mapping[Var, Op]) -> tuple[Op | None, LinearLayout]:
-    """Find the operation of whose result a tile is a view, and where the tile's bits lie in that result."""
-    position, op = LinearLayout(values=tuple(bits_of(tile.type.size))), definitions.get(tile)
-    while op is not None and op.name in VIEWS and op.operands[0].type.is_tile:
-        position, op = position.mapped(onto_source(op)), definitions.get(op.operands[0])
-    return op, position
+def origin_of(tile: Var, definitions: Mapping[Var, Op]) -> tuple[Var, LinearLayout]:
+    """Find the tile of which this one is a view, and where this one's bits lie in it."""
+    position = LinearLayout(values=tuple(bits_of(tile.type.size)))
+    while (op := definitions.get(tile)) and op.name in VIEWS and op.operands[0].type.is_tile:
+        tile, position = op.operands[0], position.mapped(onto_source(op))
+    return tile, position
 
 
 class _Memory(NamedTuple):
@@ -131,7 +131,7 @@ class _Binder:
 
     def bind(self, dot: Op, may_swap: bool) -> str:
         """Bind a dot's operands, or return it to its wave's atom. Say what was done."""
-        atom, (source, _) = dot.attrs["warpgroup"], origin_of(dot.operands[B], self.definitions)
+        atom, (source, _) = dot.attrs["warpgroup"], self.source_of(dot.operands[B])
         if dot.name == "tensor_dot":
             if self.find(dot, A) and self.find(dot, B):
                 return f"on {atom}, into tensor memory"
@@ -152,9 +152,13 @@ class _Binder:
         self.find(dot, A)
         return f"on {atom}, after b is written to shared memory"
 
+    def source_of(self, tile: Var) -> tuple[Op | None, LinearLayout]:
+        origin, position = origin_of(tile, self.definitions)
+        return self.definitions.get(origin), position
+
     def find(self, dot: Op, number: int) -> bool:
         """Bind an operand where it lies, if that is in shared memory and the atom can read it."""
-        source, position = origin_of(dot.operands[number], self.definitions)
+        source, position = self.source_of(dot.operands[number])
         if source is None:
             return False
         with self.builder.inside(before := Block()):
@@ -171,7 +175,14 @@ class _Binder:
         return True
 
     def replace(self, dot: Op, number: int, pointer: Value, matrix: SharedMatrix, **attrs: bool) -> None:
-        type = dot.operands[number].type
+        """Constant offsets go into the matrix, so that a stage's operands share one address."""
+        type, start = dot.operands[number].type, pointer.var
+        while (op := self.definitions.get(start)) and op.name in ("offset", "bitcast"):
+            if op.name == "offset" and op.operands[1] not in self.known.constants:
+                break
+            moves = self.known.constants[op.operands[1]] * start.type.dtype.itemsize if op.operands[1:] else 0
+            start, matrix = op.operands[0], matrix._replace(first=matrix.first + moves)
+        pointer = Value(start) if start.type.dtype is type.dtype else retype_pointer(Value(start), type.dtype)
         dot.operands[number] = emit("shared_matrix", (pointer,), type, matrix=matrix, **attrs).var
 
     def insert(self, traced: Block, before: Op) -> None:
@@ -181,9 +192,9 @@ class _Binder:
 
     def allocation(self, op: Op) -> Op:
         """Follow an access's pointer back as far as is known, which is usually to its `alloc`."""
-        while op.operands and not op.blocks and op.operands[0] in self.definitions:
-            op = self.definitions[op.operands[0]]
-        return op
+        while (source := self.definitions.get(op.operands[0])) and source.name in ("offset", "bitcast"):
+            op = source
+        return source or op
 
     def enclosing(self, op: Op) -> Iterator[Op]:
         while op in self.parents:
@@ -202,9 +213,9 @@ class _Binder:
         if writer.name == "stage_copy":
             return [writer.attrs["along"]]
         axes = list(range(len(tile.type.shape)))[::-1]
-        source, position = origin_of(tile, self.definitions)
+        source, position = self.source_of(tile)
         while source is not None and source.name == "cast":
-            source, inner = origin_of(source.operands[0], self.definitions)
+            source, inner = self.source_of(source.operands[0])
             position = position.mapped({1 << n: bit for n, bit in enumerate(inner.values)})
         if source is None or source.name != "load_tile":
             return axes
@@ -276,14 +287,17 @@ class _Binder:
 
     def stage(self, dot: Op) -> None:
         """Write b to shared memory: once, if it comes from outside the dot's loop."""
-        tile = dot.operands[B]
-        size, whole = tile.type.size * tile.type.dtype.itemsize, origin_of(tile, {})[1]
-        loops = self.loops_between(self.definitions[tile], dot) if tile in self.definitions else []
-        memory, matrix = next(
-            (memory, matrix)
+        operand = dot.operands[B]
+        choices = origin_of(operand, self.definitions), origin_of(operand, {})
+        tile, memory, matrix = next(
+            (tile, memory, matrix)
+            for tile, position in choices
+            if tile.type.size == operand.type.size
             for memory in (_Memory.in_panels(tile, axis) for axis in self.axes_to_try(tile, dot))
-            if (matrix := memory.matrix(dot, B, whole))
+            if (matrix := memory.matrix(dot, B, position))
         )
+        loops = self.loops_between(self.definitions[tile], dot) if tile in self.definitions else []
+        size = tile.type.size * tile.type.dtype.itemsize
         with self.builder.inside(written := Block()):
             if loops:
                 start = emit("alloc", (), self.scratch.result.type, size=size, align=SWIZZLE_ALIGNMENT)

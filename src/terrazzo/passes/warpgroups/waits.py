@@ -4,6 +4,8 @@ A product is awaited before its result is used by anything but a further product
 told that they may overwrite its operands, and before control leaves its block. A loop that only accumulates
 keeps each iteration's products in flight during the next, if all its barriers are marked `overlaps`: each
 frees only memory that no product read the last time that it ran.
+
+The matrix unit sees what threads wrote only after a proxy fence, which follows the barrier before a product.
 """
 
 from __future__ import annotations
@@ -12,17 +14,18 @@ from collections import Counter
 
 from terrazzo.ir.effects import ATOMICS
 from terrazzo.ir.nodes import Block, Function, Op, Var
-from terrazzo.ir.spec import RELEASING, SPECS
+from terrazzo.ir.spec import ACQUIRING, RELEASING
 from terrazzo.passes.rewriting import exits, nested, passing_arm, straighten
-
-# These bring no other thread's writes into view, and make none.
-_KEEP_FENCE = ("start_product", "await_products", "hint")
 
 
 def releases_operands(op: Op) -> bool:
     """Whether other threads may overwrite, after this operation, shared memory that this one has read."""
     is_release = op.name in (*ATOMICS, "fence") and op.attrs["order"] in RELEASING
     return is_release or op.name in ("barrier", "mbarrier_arrive")
+
+
+def _acquires(op: Op) -> bool:
+    return op.name in ("barrier", "mbarrier_wait") or op.attrs.get("order") in ACQUIRING
 
 
 def _leaves(op: Op) -> bool:
@@ -44,7 +47,7 @@ def _carried(loop: Op) -> list[Var | None]:
     if repeat.name != "repeat" or repeat.target is not loop or not set(products) <= set(ops):
         return []
     # The whole warpgroup takes an exit that comes before a product, so it can wait there.
-    guards = [op for op in ops[: ops.index(products[0])] if passing_arm(op) is not None]
+    guards = [op for op in ops[: ops.index(products[0])] if passing_arm(op) is not None and _leaves(op)]
     rest = [op for op in ops if op not in guards]
     if any(map(_leaves, rest)) or any(
         each.target is loop and each.name == "repeat" for op in guards for each in nested(op)
@@ -105,7 +108,8 @@ class _Schedule:
         return max((number for number, var in enumerate(self.flying, 1) if var in used), default=0)
 
     def run(self, block: Block, *, overlaps: bool = False) -> None:
-        is_fenced, each_pass = False, len(self.flying)
+        fence_at: int | None = 0
+        each_pass = len(self.flying)
         for op in block.ops:
             if not overlaps:
                 self.wait(self.needed_by(op), op)
@@ -119,10 +123,11 @@ class _Schedule:
             self.ops.append(op)
             if op.name == "start_product":
                 self.flying = [None if var is _accumulator(op) else var for var in self.flying] + [op.result]
-                op.attrs["fences"] &= not is_fenced
-                is_fenced |= op.attrs["fences"]
-            elif SPECS[op.name].has_effects and op.name not in _KEEP_FENCE:
-                is_fenced = False
+                if op.attrs.pop("needs_fence") and fence_at is not None:
+                    self.ops.insert(fence_at, Op("proxy_fence", location=op.location))
+                    fence_at = None
+            elif any(map(_acquires, nested(op))):
+                fence_at = len(self.ops)
             for number, inner in enumerate(op.blocks):
                 is_exit = overlaps and _leaves(op) and number != passing_arm(op)
                 flying = self.flying if is_exit else carried

@@ -104,10 +104,10 @@ def _ldmatrix(itemsize: int, lanes: str, values: str, form: str = "") -> MatrixL
 
 # cp.async reads as many bytes as its last operand says, and fills the rest with zeros.
 _CP_ASYNC_TEXT = """
-    %bound = call i32 @llvm.smax.i32(i32 %3, i32 0)
-    %inside = icmp ult i32 %2, %bound
+    %positive = call i32 @llvm.umin.i32(i32 %2, i32 2147483647)
+    %inside = icmp slt i32 %positive, %3
     %bytes = select i1 %inside, i32 16, i32 0
-    %offset = zext i32 %2 to i64
+    %offset = zext i32 %positive to i64
     %source = getelementptr i8, ptr addrspace(1) %1, i64 %offset
     call void @llvm.nvvm.cp.async.cg.shared.global.16.s(
         ptr addrspace(3) %0, ptr addrspace(1) %source, i32 %bytes)

@@ -95,7 +95,7 @@ def start_product(emitter: GpuEmitter, op: Op) -> str:
     options += "".join(
         f", {int(not each.is_k_major)}" for each in (product.a, product.b) if each and atom.transposes
     )
-    lines = ["fence.proxy.async.shared::cta;"] * op.attrs["fences"] + ["wgmma.fence.sync.aligned;"]
+    lines = ["wgmma.fence.sync.aligned;"]
     for step, (left, right) in enumerate(zip(lefts, in_memory(b, product.b), strict=True)):
         lines.append(
             f"{opcode} {{{totals}}}, {left}, {right}, {int(product.accumulates or step > 0)}{options};"
