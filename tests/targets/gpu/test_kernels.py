@@ -309,3 +309,25 @@ def test_each_matrix_atoms_body_agrees_with_its_instruction(chip):
                 run_atom[1](*(*operands, None, None)[:5], out, atom.name, lanes)
         assert results.any()
         np.testing.assert_array_equal(*results.view(numpy_dtype(atom.result[0])), err_msg=atom.name)
+
+
+@pytest.mark.parametrize("chip", AMD_CHIPS)
+@pytest.mark.parametrize("memory", ["shared", "all"])
+def test_a_load_that_is_used_late_stays_before_its_barrier(chip, memory):
+    @tz.kernel
+    def hand_over(out, clears: int, keeps: int):
+        tz.set_workgroup(128)
+        thread, slots = tz.thread_id(), tz.shared(256, tz.int32).unchecked()
+        slots[thread], slots[thread + 128] = thread, thread + 128
+        tz.barrier()
+        taken = slots[thread + 64]
+        tz.barrier(memory=memory)
+        if clears:
+            slots[thread] = 0
+        if keeps:
+            out.unchecked()[thread] = taken
+
+    out = np.zeros(128, np.int32)
+    with emulated(chip):
+        hand_over[1](out, 1, 1)
+    np.testing.assert_array_equal(out, np.arange(64, 192))

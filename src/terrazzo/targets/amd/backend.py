@@ -437,7 +437,16 @@ attributes #1 = {{convergent nounwind {listed}}}
         self.do(f"br label %{after}")
         self.start(after)
 
+    def hold_loads(self) -> None:
+        """LLVM 22 sinks a load past fences and barriers, towards its use, but not past this seeming store."""
+        self.do('call void asm sideeffect "", "~{memory}"() nounwind memory(inaccessiblemem: readwrite)')
+
+    def emit_fence(self, op: Op) -> None:
+        self.hold_loads()
+        super().emit_fence(op)
+
     def release(self, scope: str, memory: str) -> None:
+        self.hold_loads()
         if memory == "all":
             self.do(f'fence syncscope("{scope}") release')
             return
