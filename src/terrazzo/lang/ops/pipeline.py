@@ -235,7 +235,8 @@ def _lay_out(feed: Feed, atom: CopyAtom | None, is_uniform: bool) -> tuple[Stage
             layout = Layout(feed.shape, ((width + padding) // dtype.itemsize, 1))
         return Stage(max(rows, target.threads // target.wave_size), width, padding), layout, None
     swizzle = _PLAIN
-    if target.warpgroup_atoms and is_uniform and feed.layout is None and width <= MAX_ROW_BYTES:
+    is_matrix = is_uniform and dtype.itemsize <= 2 and feed.layout is None and width <= MAX_ROW_BYTES
+    if target.warpgroup_atoms and is_matrix:
         swizzle = row_swizzle(width)  # those atoms need it, and it suits the wave's matrix loads too
     elif target.banks is not None:
         swizzle = _best_swizzle(

@@ -302,11 +302,8 @@ class _Binder:
             if loops:
                 start = emit("alloc", (), self.scratch.result.type, size=size, align=SWIZZLE_ALIGNMENT)
             else:
-                start, self.scratch.attrs["size"] = (
-                    Value(self.scratch.result),
-                    max(self.scratch.attrs["size"], size),
-                )
-                self.scratch.location = dot.location
+                start, self.scratch.location = Value(self.scratch.result), dot.location
+                self.scratch.attrs["size"] = max(self.scratch.attrs["size"], size)
             pointer, arrangement = retype_pointer(start, tile.type.dtype), memory.arrangement(matrix.itemsize)
             barrier(memory="shared")  # slower waves may still read what was there
             perform("stage_write", pointer, Value(tile), buffer=next(self.numbers), arrangement=arrangement)
