@@ -238,7 +238,7 @@ class _Pipeliner:
             copy, buffer = cloned(op, copies), self.buffers.get(op) if fetches else None
             if buffer is not None and buffer.atom is not None:
                 operands = [copy.operands[0], self.pointer(op, stage).var, *copy.operands[2:]]
-                attrs = {
+                attrs: dict[str, Any] = {
                     "atom": buffer.atom,
                     "shape": op.result.type.shape,
                     "along": buffer.along,

@@ -50,7 +50,8 @@ class WarpgroupPlan(DotPlan):
     def for_dot(cls, dot: Op, target: Target, held: Sequence[int]) -> WarpgroupPlan:
         """Warpgroups share out the atom's rows first. The result's bits in `held` go to them last."""
         atom: WarpgroupAtom = dot.attrs["warpgroup"]
-        shape, is_swapped = (*dot.result.type.shape, dot.operands[A].type.shape[1]), "swapped" in dot.attrs
+        (rows, k_size), is_swapped = dot.operands[A].type.shape, "swapped" in dot.attrs
+        shape = rows, dot.result.type.shape[N], k_size
         down, across = (N, M) if is_swapped else (M, N)
         wave_rows, wave_columns, _ = atom.wave_atom.shape
         spare = [
@@ -90,7 +91,7 @@ class Products:
         self.ops, self.fragments, self.known = ops, fragments, known
         self.matrices = {op.result: op for op in ops if op.name == "shared_matrix"}
         # By dot, corner and k: a product that an earlier dot has started, and this dot's part of it.
-        self.started: dict[tuple[Op, Corner, int], tuple[Value, range]] = {}
+        self.started: dict[tuple[Op, Corner, int], tuple[Any, range]] = {}
 
     @cached_property
     def first_thread(self) -> Any:

@@ -70,9 +70,8 @@ def read_matrix(
     threads = readers[:, np.arange(len(offsets)) % readers.shape[1]]
     data = accesses.read_chunks(accesses.atom.step, threads.ravel(), places).view(numpy_dtype(dtype))
     values = data.astype(np.float64).reshape(len(firsts), steps, height, length)
-    return values.transpose((0, 2, 1, 3) if matrix.is_k_major else (0, 3, 1, 2)).reshape(
-        len(firsts), lines, -1
-    )
+    by_line: Array = values.transpose((0, 2, 1, 3) if matrix.is_k_major else (0, 3, 1, 2))
+    return by_line.reshape(len(firsts), lines, -1)
 
 
 class Products:
