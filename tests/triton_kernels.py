@@ -129,6 +129,7 @@ class Compiled:
     assembly: str
     block: int
     dynamic_lds: int
+    metadata: object = None
 
 
 @functools.cache
@@ -136,7 +137,7 @@ def compiled(name, chip):
     return compile_for(chip, *KERNELS[name])
 
 
-def compile_for(chip, function, types, constants=None):
+def compile_for(chip, function, types, constants=None, **options):
     from triton.backends.compiler import GPUTarget
 
     name, constants = function.__name__, constants or {}
@@ -151,9 +152,9 @@ def compile_for(chip, function, types, constants=None):
             attributes[(at,)] = [["tt.divisibility", 16], *small]
     source = triton.compiler.ASTSource(function, signature, constants, attributes)
     if chip.startswith("sm_"):
-        kernel = triton.compile(source, GPUTarget("cuda", int(chip.removeprefix("sm_")), 32))
+        kernel = triton.compile(source, GPUTarget("cuda", int(chip.removeprefix("sm_")), 32), options)
         ptx, metadata = kernel.asm["ptx"], kernel.metadata
-        return Compiled(name, ptx.encode(), ptx, metadata.num_warps * 32, metadata.shared)
+        return Compiled(name, ptx.encode(), ptx, metadata.num_warps * 32, metadata.shared, metadata)
     kernel = triton.compile(source, GPUTarget("hip", chip, WAVE_SIZES[chip]))
     block = kernel.metadata.num_warps * WAVE_SIZES[chip]
     return Compiled(name, kernel.asm["hsaco"], kernel.asm["amdgcn"], block, kernel.metadata.shared)

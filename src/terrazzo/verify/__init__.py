@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from terrazzo.verify.amd.emulator import run_code_object
 from terrazzo.verify.emulation.outcomes import EmulationError, Run
 from terrazzo.verify.nvidia import run_ptx
+from terrazzo.verify.nvidia.tensor_maps import tensor_map
 from terrazzo.verify.simulator import BankConflicts, Finding, Simulation, SimulationError, Site
 
 if TYPE_CHECKING:
@@ -33,4 +34,5 @@ __all__ = [
     "diff_code_objects",
     "run_code_object",
     "run_ptx",
+    "tensor_map",
 ]

@@ -63,7 +63,7 @@ def three_sizes(value: Any, name: str, least: int) -> Sizes:
     return x, y, z
 
 
-def _buffer(tensor: Any, name: str) -> tuple[Any, int, Buffer]:
+def encode_tensor(tensor: Any, name: str) -> tuple[Any, int, Buffer]:
     """Returns the tensor to keep alive, its address, and the buffer that spans all its elements."""
     tensor, library = adopt(tensor, name)
     if isinstance(tensor, np.ndarray):  # Of any dtype, also those that the language lacks.
@@ -98,7 +98,7 @@ def encode_arguments(args: Sequence[Any]) -> tuple[list[bytes], list[Buffer], li
         elif value is None:
             encoded.append(b"")
         else:
-            owner, address, buffer = _buffer(value, name)
+            owner, address, buffer = encode_tensor(value, name)
             encoded.append(address.to_bytes(POINTER_BYTES, "little"))
             buffers.append(buffer)
             owners.append(owner)

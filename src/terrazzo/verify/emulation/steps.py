@@ -130,8 +130,11 @@ class Steps:
 
     def fail_if(self, mask: Lanes, kind: str, message: str, detail: Lanes | None = None) -> None:
         """Faults if any lane of `mask` is set. The message may show that lane's `detail` with {}."""
-        fault = self.checks.setdefault((kind, message), CHECK_FAILED + len(self.checks))
-        self.do(stepping.fail_if, mask, fault, mask if detail is None else detail)
+        self.do(stepping.fail_if, mask, self.fault(kind, message), mask if detail is None else detail)
+
+    def fault(self, kind: str, message: str) -> int:
+        """The number of the fault that has this kind and message. New ones are consecutive."""
+        return self.checks.setdefault((kind, message), CHECK_FAILED + len(self.checks))
 
     @contextmanager
     def unless(self, mask: Lanes) -> Iterator[None]:

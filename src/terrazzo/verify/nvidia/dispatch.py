@@ -12,11 +12,13 @@ from terrazzo.verify.emulation.launches import (
     Sizes,
     aligned_zeros,
     encode_arguments,
+    encode_tensor,
     three_sizes,
     whole_number,
 )
 from terrazzo.verify.nvidia.native import state
 from terrazzo.verify.nvidia.syntax import BITS, Float, Function, Name, Operand, Variable
+from terrazzo.verify.nvidia.tensor_maps import TensorMap
 from terrazzo.verify.nvidia.translation import Translation
 
 MAX_THREADS, MAX_CLUSTER, MAX_CTAS, MAX_ACROSS = 1024, 16, (1 << 31) - 1, 65535
@@ -93,6 +95,9 @@ def parameter_sizes(kernel: Function) -> list[int]:
 def pack_arguments(kernel: Function, args: Sequence[Any]) -> Arguments:
     """Matches `args` with the parameters. Several values may fill a struct, laid out as in C."""
     encoded, buffers, owners = encode_arguments(args)
+    for at, each in enumerate(args):
+        if isinstance(each, TensorMap):
+            buffers.append(encode_tensor(each.tensor, f"the tensor of args[{at}]")[2])
     sizes, values, number = parameter_sizes(kernel), [], 0
     wrong_count = f"args has {len(args)} values, but {kernel.name} takes {len(sizes)} arguments"
     for size in sizes:

@@ -12,7 +12,11 @@ from terrazzo.verify.nvidia.native import state
 from terrazzo.verify.nvidia.syntax import Instruction, printable
 from terrazzo.verify.nvidia.translation import Translation
 
-WAITS = {state.COPY: "cp.async.wait_group"}  # What retires each asynchronous queue.
+# What retires each asynchronous queue: all but its latest groups, or all of it.
+WAITS = {state.COPY: "cp.async.wait_group", state.MATRIX: "wgmma.wait_group"}
+WAITS |= {state.BULK_READ: "cp.async.bulk.wait_group.read", state.BULK_WRITE: "cp.async.bulk.wait_group"}
+TENSOR_WAITS = {state.TENSOR_LOAD: "tcgen05.wait::ld", state.TENSOR_STORE: "tcgen05.wait::st"}
+TENSOR_WAITS |= {state.MATRIX: "tcgen05.commit, and a wait for its mbarrier"}
 
 
 class _Fault:
@@ -36,13 +40,30 @@ class _Fault:
         """The space of the byte that is raced for, and its name."""
         shared = self.arrays["shared"]
         if 0 <= (offset := self.detail - shared.ctypes.data) < shared.size:
-            return "shared", f"shared byte {offset % shared.shape[1] - state.FIRST_SHARED:#x}"
+            offset %= shared.shape[1]
+            if self.program.has_tensor_memory and (at := offset - shared.shape[1] + state.TENSOR_BYTES) >= 0:
+                column, lane = divmod(at // 4, state.TENSOR_LANES)
+                return "tensor memory", f"lane {lane}, column {column} of tensor memory"
+            return "shared", f"shared byte {offset - state.FIRST_SHARED:#x}"
         holder = min(self.buffers, key=lambda each: not 0 <= self.detail - each.address < each.size)
         return "global", f"byte {self.detail - holder.address} of {holder.name}"
 
     def wait_for(self, warp: int, queue: int, time: int) -> str:
+        if self.program.has_tensor_memory and queue in TENSOR_WAITS:
+            return TENSOR_WAITS[queue]
         later = self.records[warp][state.ISSUED + queue] - time
         return f"{WAITS[queue]} {later}" if later >= 0 else f"a commit and {WAITS[queue]} 0"
+
+    def mbarrier(self, slot: int, phase: int) -> str:
+        barrier = self.arrays["mbarriers"][slot].tolist()
+        rank, offset = divmod(barrier[state.ADDRESS], 1 << state.RANK_SHIFT)
+        place = f"shared byte {offset - state.FIRST_SHARED:#x}{f' of rank {rank}' * (rank > 0)}"
+        return f"phase {phase - barrier[state.FIRST_PHASE]} of the mbarrier at {place}"
+
+    def unfenced(self) -> tuple[str, str]:
+        self.earlier = self.program.listing[self.arrays["cells"][self.tag, state.CELL_PC]]
+        problem = f"the async proxy uses {self.byte()[1]}, which an ordinary access wrote"
+        return "missing proxy fence", f"{problem}; they need a fence.proxy between them"
 
     def race(self) -> tuple[str, str]:
         cell, (space, byte) = self.arrays["cells"][self.tag].tolist(), self.byte()
@@ -50,7 +71,11 @@ class _Fault:
         other, queue = divmod(cell[state.STREAM] - state.FIRST_STREAM, state.QUEUES)
         verb, cluster = "wrote" if cell[state.KIND] & state.WRITES else "read", cell[state.CELL_CLUSTER]
         if other >= len(self.records):
-            return "missing wait", f"{byte} is used while an earlier access is in flight"
+            if cluster != self.status[state.RUNNING_CLUSTER]:
+                return "global race", f"a copy of another cluster {verb} {byte}, and nothing orders the two"
+            slot = cell[state.STREAM] - state.FIRST_STREAM - len(self.records) * state.QUEUES
+            wait = f"it needs a wait for {self.mbarrier(slot, cell[state.TIME] - 1)}"
+            return "missing wait", f"{byte} is used while a copy may be in flight; {wait}"
         problem = f"{self.name_of(other, cluster)} {verb} {byte}, and nothing orders the two"
         if cluster != self.status[state.RUNNING_CLUSTER]:
             return "global race", f"{problem}; they need a release and an acquire of .gpu scope"
@@ -94,11 +119,24 @@ class _Fault:
             waiting = {pc for lane, pc in enumerate(pcs) if record[state.LIVE] >> lane & 1}
             waiting = {record[rows.PC]} if record[state.BARRIER] else waiting
             lines = " and ".join(str(self.program.listing[pc].line) for pc in sorted(waiting))
+            if waiting and record[state.AWAITED]:
+                barrier = self.arrays["mbarriers"][record[state.AWAITED] - 1].tolist()
+                lines += (
+                    f" for {self.mbarrier(record[state.AWAITED] - 1, barrier[state.PHASE])}, which lacks "
+                )
+                lines += f"{barrier[state.PENDING]} arrivals and {barrier[state.BYTES_DUE]} bytes"
             places.setdefault(f"at line {lines}" if waiting else "exited", []).append(warp)
         warps = "; ".join(f"{', '.join(map(str, numbers))} {place}" for place, numbers in places.items())
         return "deadlock", f"every thread that is left waits for another (warps {warps})"
 
     def explain(self) -> tuple[str, str]:
+        if self.tag and (self.fault >= rows.CHECK_FAILED or self.fault == state.EXITED_CTA):
+            self.earlier = self.program.listing[self.tag]
+        if self.fault == state.EXITED_CTA:
+            problem = f"the CTA of rank {self.detail} may exit before another's access to its shared memory"
+            return "cluster race", f"{problem}; it needs to wait, as at barrier.cluster"
+        if self.fault == state.LEAKED_TENSOR_MEMORY:
+            return "tensor memory", "the CTA exits with columns allocated; it needs tcgen05.dealloc"
         if self.fault >= rows.CHECK_FAILED:
             kind, message = self.program.checks[self.fault]
             return kind, message.format(self.detail)
@@ -110,6 +148,7 @@ class _Fault:
         if self.fault == state.OUT_OF_CELLS:
             return "unsupported", f"over {self.detail:,} accesses have to be remembered; pass races=False"
         explainers = {rows.RACE: self.race, rows.EARLY_USE: self.early_use, rows.DEADLOCK: self.deadlock}
+        explainers[state.UNFENCED] = self.unfenced
         return explainers.get(self.fault, self.wild_address)()
 
 

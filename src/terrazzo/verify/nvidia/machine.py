@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from terrazzo.host.abi import TensorMapSlots
 from terrazzo.runtime.devices import Launch
 from terrazzo.verify.emulation.launches import (
     MAX_RESIDENT,
@@ -15,10 +16,11 @@ from terrazzo.verify.emulation.launches import (
     aligned_zeros,
     run_grid,
 )
-from terrazzo.verify.emulation.native import products, rows
+from terrazzo.verify.emulation.native import rows
+from terrazzo.verify.nvidia import tensor_maps
 from terrazzo.verify.nvidia.dispatch import Shape, load_image, parameter_sizes
 from terrazzo.verify.nvidia.faults import describe_fault
-from terrazzo.verify.nvidia.native import interpreter, state
+from terrazzo.verify.nvidia.native import interpreter, matrix, state
 from terrazzo.verify.nvidia.native.state import GRANULE, LANES
 from terrazzo.verify.nvidia.translation import Translation, load_kernel
 
@@ -59,8 +61,11 @@ class _Launch:
         self.image, variables = load_image(program, values)
         self.buffers, self.ctas = [*buffers, *variables], math.prod(shape.cluster)
         self.shared_end = program.dynamic_shared_offset + shape.dynamic_shared
-        self.shared_bytes = self.shared_end + -self.shared_end % 1024
+        self.shared_bytes = (
+            self.shared_end + -self.shared_end % 1024 + state.TENSOR_BYTES * program.has_tensor_memory
+        )
         self.streams = state.FIRST_STREAM + self.ctas * (shape.cta_warps * state.QUEUES + state.SPARE_STREAMS)
+        self.streams *= state.VIEWS
         regions, granules = _regions(self.buffers, races)
         clusters, shared_granules = math.prod(shape.clusters), self.ctas * self.shared_bytes // GRANULE
         self.shared_granules = itertools.count(granules, shared_granules)  # Where each machine's start.
@@ -86,7 +91,7 @@ class _Machine(Resident):
     def __init__(self, launch: _Launch, options: Options) -> None:
         self.launch, program, ctas, streams = launch, launch.program, launch.ctas, launch.streams
         warps, local_bytes = ctas * launch.shape.cta_warps, program.local_bytes + -program.local_bytes % 16
-        files = np.zeros((warps, program.rows, LANES), np.uint32)
+        files, slots = np.zeros((warps, program.rows, LANES), np.uint32), ctas * state.SPARE_STREAMS
         files[:, state.IMAGE : state.DYNAMIC_SHARED_BYTES + 1] = launch.parameters
         own: dict[str, np.ndarray] = {
             "status": np.zeros(state.STATUS_WORDS, np.int64),
@@ -97,12 +102,18 @@ class _Machine(Resident):
             "released": np.zeros(streams, np.int32),
             "barriers": np.zeros((ctas, state.BARRIERS, state.BARRIER_WORDS), np.int64),
             "barrier_clocks": np.zeros((ctas, state.BARRIERS, streams), np.int32),
+            "cluster_clocks": np.zeros((2, streams), np.int32),
+            "ctas": np.zeros((ctas, state.CTA_WORDS), np.int64),
+            "visits": np.zeros((ctas, warps), np.int64),
+            "mbarriers": np.zeros((slots, state.MBARRIER_WORDS), np.int64),
+            "mbarrier_clocks": np.zeros((slots, 2, streams), np.int32),
+            "waits": np.zeros((slots, warps, state.WAIT_WORDS), np.int64),
             "shared": aligned_zeros(ctas * launch.shared_bytes, 1024).reshape(ctas, -1),
             "local": np.full((warps * LANES, local_bytes or 16), 0xFF, np.uint8),
             "saved": np.zeros(state.MAX_OUTPUTS * LANES, np.uint32),
             "places": np.zeros(LANES, np.int64),
             "granules": np.zeros(LANES, np.int64),
-            "matrices": np.zeros(products.MATRIX_WORDS, np.float64),
+            "matrices": np.zeros(matrix.MATRIX_WORDS, np.float64),
         }
         self.status, self.nbytes = own["status"], sum(array.nbytes for array in own.values())
         self.arrays, origin = launch.arrays | own, launch.image.ctypes.data
@@ -142,6 +153,9 @@ def run_launch(launch: Launch, buffers: list[Buffer], options: Options) -> int:
     kernel, binary = launch.kernel, launch.kernel.binary
     program = load_kernel(binary.assembly, binary.symbol)
     shape = Shape.of(program, launch.grid, kernel.threads, kernel.cluster, binary.dynamic_shared_bytes)
-    sizes = parameter_sizes(program.kernel)
-    values = [slot.to_bytes(8, "little")[:size] for slot, size in zip(launch.slots, sizes, strict=True)]
+    slots, maps = TensorMapSlots.split(launch.arguments, kernel.tensor_maps)
+    values = [slot.to_bytes(8, "little") for slot in slots]
+    values += [tensor_maps.encode_slots(TensorMapSlots.of(each)) for each in maps]
+    values += [launch.slots[-1].to_bytes(8, "little")]  # The error record's address.
+    values = [value[:size] for value, size in zip(values, parameter_sizes(program.kernel), strict=True)]
     return run(program, shape, values, buffers, options)

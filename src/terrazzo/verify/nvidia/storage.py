@@ -29,6 +29,8 @@ class Storage:
         self.pc = 0  # Of the instruction that is being translated.
         self.rows: dict[Register, int] = {}
         self.late_rows: set[int] = set()  # Those that an asynchronous instruction holds.
+        self.has_tensor_memory = False
+        self.has_fenced = Register("whether there was a wgmma.fence", "pred")
         self.carry = Register("the carry flag", "pred")
         self.return_addresses = {each: Register("a return address", "b32") for each in entries}
         # The addresses of compare-and-swaps. Their loops start from a plain load, which is only a guess.

@@ -39,6 +39,7 @@ class Translation:
     rows: int
     register_names: dict[int, str]  # By row.
     has_late_rows: bool
+    has_tensor_memory: bool
     image: dict[Variable, int]  # The offsets of the parameters, constants and global variables.
     dynamic_shared_offset: int
     local_bytes: int
@@ -162,6 +163,7 @@ def translate(module: Module, kernel: Function) -> Translation:
         steps.first_constant + len(constants),
         {row: register.name for register, row in storage.rows.items()},
         bool(storage.late_rows),
+        storage.has_tensor_memory,
         {each: at for each, at in storage.offsets.items() if storage.space_of(each) == state.GLOBAL},
         dynamic_shared_offset,
         storage.ends[state.LOCAL],

@@ -4,7 +4,8 @@ import terrazzo as tz
 from terrazzo.verify.emulation.native.rows import CHUNK, Wave
 
 # Where each matrix starts. A is held as [k][m], and B as [k][n], like their scales.
-A, B, ACCUMULATOR, SCALES, UNUSED = range(0, 5 * 4096, 4096)
+# There is room for M = 128, N = 256 and K = 64.
+A, B, ACCUMULATOR, SCALES, UNUSED = 0, 128 * 64, 384 * 64, 896 * 64, 960 * 64
 MATRIX_WORDS = UNUSED + 4096
 
 

@@ -2,7 +2,7 @@
 
 import terrazzo as tz
 from terrazzo.verify.emulation.native.rows import FUEL, LIVE_WAVES, fail, fill, word
-from terrazzo.verify.nvidia.native import control, ordering, state
+from terrazzo.verify.nvidia.native import control, ordering, resources, state
 from terrazzo.verify.nvidia.native.state import ARRIVED, BARRIER, EXPECTS, LANES, LIVE, MASK, Warp
 
 ARRIVES, WAITS, REDUCES = range(3)
@@ -75,6 +75,7 @@ def exit_lanes(warp: Warp) -> None:
         warp.status[LIVE_WAVES] -= 1
         record[FUEL] = 0
         ordering.release(warp, warp.machine.barrier_clocks[warp.rank, 0])
+        resources.leave(warp)
         for number in range(state.BARRIERS):
             if warp.machine.barriers[warp.rank, number, ARRIVED]:
                 open_barrier(warp, number)

@@ -5,7 +5,17 @@ from terrazzo.verify.emulation.native import rows
 from terrazzo.verify.emulation.native.lanewise import conversion, lanewise_steps
 from terrazzo.verify.emulation.native.rows import CHUNK, FUEL, NEXT_PC, NEXT_STEP, PC, POISON, fail, fill
 from terrazzo.verify.emulation.native.stepping import COMMON_STEPS, argument_counts, take_step
-from terrazzo.verify.nvidia.native import barriers, control, matrix, memory, ordering, races, state
+from terrazzo.verify.nvidia.native import (
+    barriers,
+    control,
+    matrix,
+    mbarriers,
+    memory,
+    ordering,
+    races,
+    resources,
+    state,
+)
 from terrazzo.verify.nvidia.native.state import GROUP, LANES, LIVE, MASK, Facts, Machine, Warp
 
 TURN = 4096  # Instructions after which a warp gives way, in case it is waiting for another.
@@ -34,7 +44,11 @@ STEPS = (
     *(ordering.commit, ordering.retire, ordering.mark_pending),
     *(ordering.acquire_memory, ordering.release_memory),
     *(memory.locate, races.track_lanes),
-    *(matrix.unpack, matrix.pack),
+    *(matrix.unpack, matrix.pack, matrix.accumulate),
+    *(ordering.tick, ordering.fence_proxy),
+    *(mbarriers.initialize, mbarriers.update, mbarriers.land_on, mbarriers.test),
+    *(resources.arrive_at_cluster, resources.wait_for_cluster, resources.set_registers),
+    *(resources.allocate, resources.toggle_allocated),
 )
 _ARGUMENT_COUNTS = argument_counts(STEPS)
 
@@ -119,7 +133,15 @@ def _start(warp: Warp, cluster: tz.Index) -> None:
             ordering.clear(machine.barrier_clocks[warp.rank, number])
             for field in tz.unrolled(state.BARRIER_WORDS):
                 machine.barriers[warp.rank, number, field] = 0
+        for field in range(state.CTA_WORDS):
+            machine.ctas[warp.rank, field] = 0
+        for other in range(machine.visits.shape[1]):
+            machine.visits[warp.rank, other] = 0
     if warp.number == 0:
+        for slot in range(machine.mbarriers.shape[0]):
+            machine.mbarriers[slot, state.ADDRESS] = 0
+        for phase in range(2):
+            ordering.clear(machine.cluster_clocks[phase])
         ordering.clear(machine.released)
         races.forget(machine, facts.shared_granule, machine.shared.shape[0] * machine.shared.shape[1] // 16)
 

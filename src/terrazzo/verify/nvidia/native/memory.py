@@ -2,8 +2,8 @@
 
 import terrazzo as tz
 from terrazzo.verify.emulation.native.memory import find_region
-from terrazzo.verify.emulation.native.rows import fail, word
-from terrazzo.verify.nvidia.native import state
+from terrazzo.verify.emulation.native.rows import PC, fail, word
+from terrazzo.verify.nvidia.native import ordering, state
 from terrazzo.verify.nvidia.native.state import GRANULE, RANK_SHIFT, UNTRACKED, Warp
 
 
@@ -15,8 +15,14 @@ def resolve_shared(
     rank, offset = address >> RANK_SHIFT, address & ((1 << RANK_SHIFT) - 1)
     ctas, size = warp.machine.shared.shape
     is_reached = (rank == warp.rank) | ((space == state.CLUSTER_SHARED) & (rank < ctas))
-    if not (is_reached & (offset >= state.FIRST_SHARED) & (offset + count <= warp.facts.shared_end)):
+    if space == state.TENSOR:  # The instruction has checked that its columns are allocated.
+        rank, offset = warp.rank, size - state.TENSOR_BYTES + offset
+    elif not (is_reached & (offset >= state.FIRST_SHARED) & (offset + count <= warp.facts.shared_end)):
         fail(warp, state.WILD_SHARED, address, count << 8 | lane)
+    if rank != warp.rank:
+        if warp.machine.ctas[rank, state.EXITED_WARPS] == warp.facts.cta_warps:
+            fail(warp, state.EXITED_CTA, rank)
+        warp.machine.visits[rank, warp.number] = ordering.time_of(warp, state.THREAD) << 32 | warp.record[PC]
     offset += rank * size
     return warp.facts.shared_place + offset, warp.facts.shared_granule + offset // GRANULE
 

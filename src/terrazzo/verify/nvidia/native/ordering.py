@@ -66,6 +66,15 @@ def acquire(warp: Warp, clock: tz.Tensor) -> None:
 
 
 @tz.function
+def fence_proxy(warp: Warp, view: tz.Index) -> None:
+    """Shows the async proxy all the writes, to the space of `view`, that the warp knows to be over."""
+    tick(warp)
+    streams = warp.clock.shape[0] // state.VIEWS
+    for at in range(0, streams, CHUNK):
+        warp.clock[tz.lanes(view * streams + at, CHUNK)] = warp.clock[tz.lanes(at, CHUNK)]
+
+
+@tz.function
 def published_by(warp: Warp, cluster: tz.Index) -> tz.Tensor:
     return warp.machine.published[cluster & (warp.machine.published.shape[0] - 1)]
 

@@ -41,10 +41,11 @@ class Access(NamedTuple):
 
 
 @tz.function
-def _is_ordered(warp: Warp, cell: tz.Tensor, lane: tz.Index) -> tz.Scalar | bool:
+def _is_ordered(warp: Warp, cell: tz.Tensor, access: Access) -> tz.Scalar | bool:
     stream = cell[STREAM].to(tz.int64)
     if cell[CELL_CLUSTER] == warp.status[state.RUNNING_CLUSTER]:
-        is_own = (stream == ordering.stream_of(warp, state.THREAD)) & (cell[LANE] == lane)
+        is_own = (stream == ordering.stream_of(warp, state.THREAD)) & (cell[LANE] == access.lane)
+        is_own |= (stream == ordering.stream_of(warp, state.MATRIX)) & (stream == access.stream)
         return is_own | (cell[TIME] <= warp.clock[stream])
     published = ordering.published_by(warp, cell[CELL_CLUSTER].to(tz.int64))
     # The atomic that carries a release comes after it, and is observed by the one that acquires.
@@ -63,6 +64,15 @@ def _check(warp: Warp, access: Access, number: tz.Index, overlap: tz.Index) -> N
             if not may_repeat or new != warp.memory[place]:
                 warp.status[state.ACCESS_KIND] = access.kind << 8 | access.lane
                 fail(warp, RACE, place + warp.facts.origin, number)
+
+
+@tz.function
+def _check_fence(warp: Warp, access: Access, number: tz.Index) -> None:
+    """Faults unless a proxy fence lies between an ordinary write and this access of the async proxy."""
+    cell, is_shared = warp.machine.cells[number], access.granule >= warp.facts.shared_granule
+    view = tz.where(is_shared, state.SHARED_VIEW, state.GLOBAL_VIEW)
+    if cell[TIME] > warp.clock[view * (warp.clock.shape[0] // state.VIEWS) + cell[STREAM]]:
+        fail(warp, state.UNFENCED, access.place + warp.facts.origin, number)
 
 
 @tz.function
@@ -91,7 +101,9 @@ def track(warp: Warp, access: Access) -> None:
         is_redundant = False
         if overlap:
             is_foreign = cell[CELL_CLUSTER] != cluster
-            if _is_ordered(warp, cell, access.lane):
+            if _is_ordered(warp, cell, access):
+                if access.kind & state.ASYNC and kind & (WRITES | state.ASYNC) == WRITES and not is_foreign:
+                    _check_fence(warp, access, number)
                 is_redundant = (kind & ~access.kind & WRITES) | (access.kind & ~kind & STRONG) == 0
             else:
                 reaches = not is_foreign or (kind | access.kind) & state.NARROW == 0
@@ -123,6 +135,8 @@ def track(warp: Warp, access: Access) -> None:
 def track_lanes(warp: Warp, counts: tz.Index, kind: tz.Index, queue: tz.Index, data: tz.Index) -> None:
     """Tracks each lane's located access, of at most a granule. With a row of `data`, it stores them too."""
     stream, time = ordering.stream_of(warp, queue), ordering.time_of(warp, queue)
+    if queue == state.LANDING:
+        stream = warp.record[state.LANDING_STREAM]
     for lane in range(warp.lanes):
         count, granule = word(warp, counts, lane), warp.machine.granules[lane]
         if warp.facts.checks_races and count != 0 and granule != state.UNTRACKED:

@@ -20,23 +20,29 @@ FIRST_TEMPORARY = 20
 FIRST_STEP, FIRST_USE, FIRST_OUTPUT, GUARD = range(4)
 
 # State spaces. Parameters and constants are in global memory.
-GLOBAL, SHARED, CLUSTER_SHARED, LOCAL, GENERIC = range(5)
+GLOBAL, SHARED, CLUSTER_SHARED, LOCAL, GENERIC, TENSOR = range(6)
 SHARED_WINDOW, LOCAL_WINDOW = 0x10000000, 0x20000000  # The high words of generic addresses.
 # As on a chip, a shared address has its CTA's rank above its offset, and the first KiB is the system's.
 RANK_SHIFT, FIRST_SHARED = 24, 1024
+TENSOR_LANES, TENSOR_UNITS, TENSOR_BYTES = 128, 16, 256 << 10  # A unit of tensor memory is 32 columns.
 
 # A *stream* is a series of accesses that finish in order: one of a warp's queues, or one of the spare ones.
-# THREAD holds a warp's ordinary accesses, and COPY its groups of cp.async.
+# THREAD holds a warp's ordinary accesses, and COPY its groups of cp.async. MATRIX holds the products of
+# wgmma or tcgen05, which also run in order. LANDING is no queue: it stands for the stream of an mbarrier.
 QUEUES = 8
-THREAD, COPY = range(2)
-NO_QUEUE = QUEUES - 1
+THREAD, COPY, BULK_READ, BULK_WRITE, MATRIX, TENSOR_LOAD, TENSOR_STORE, NO_QUEUE = range(QUEUES)
+LANDING = NO_QUEUE
 # A clock starts with two marks that travel as times do: the widest scope of a fence, and of an acquire.
 FENCED, ACQUIRED, FIRST_STREAM = 0, 1, 8
 SPARE_STREAMS = 128  # For each CTA. They follow all the warps' streams.
+# A clock has three views of every stream. The last two hold what a fence has shown to the async proxy.
+VIEWS = 3
+SHARED_VIEW, GLOBAL_VIEW = 1, 2
 NARROW_SCOPE, WIDE_SCOPE = 1, 2  # A CTA or a cluster; the GPU or the system.
 
 # The bits of an access's kind. A STRONG one is atomic or volatile, and NARROW if its scope is.
-READS, WRITES, STRONG, NARROW = 0, 1, 2, 4
+# An ASYNC one goes through the async proxy.
+READS, WRITES, STRONG, NARROW, ASYNC = 0, 1, 2, 4, 8
 
 # A cell records an access to some bytes of a granule. A granule's cells form a list, which 0 ends.
 GRANULE = 16
@@ -50,15 +56,27 @@ UNTRACKED = -1
 # of them whose guard holds; those that wait for the next turn; and those that sit out that one too.
 LIVE, GROUP, MASK, WAITING, RESTING = range(FUEL + 1, FUEL + 6)
 RETRIES, POLLS, BARRIER, RESUMES, VOTES, VOTERS, ISSUED = range(RESTING + 1, RESTING + 8)
-WARP_WORDS = ISSUED + QUEUES
+# AWAITED is one more than the slot of the mbarrier that the last wait failed on.
+LANDING_STREAM, AWAITED, FAILED_WAITS, SEEN_CHANGES = range(ISSUED + QUEUES, ISSUED + QUEUES + 4)
+CLUSTER_ARRIVALS, CLUSTER_WAITS, GAINED_REGISTERS, WARP_WORDS = range(SEEN_CHANGES + 1, SEEN_CHANGES + 5)
+
+# A CTA's record. ALLOCATED has a bit for each unit of tensor memory, and FREE_REGISTERS four pools.
+EXITED_WARPS, ALLOCATED, FREE_REGISTERS, CTA_WORDS = 0, 1, 2, 6
+RELINQUISHED = 1 << TENSOR_UNITS
+
+# An mbarrier's record, and that of a warp's last wait for it. PHASE goes on counting after another init.
+ADDRESS, PHASE, FIRST_PHASE, EXPECTED, PENDING, BYTES_DUE = range(6)
+INIT_STREAM, INIT_TIME, INIT_PC, MBARRIER_WORDS = range(6, 10)
+WAIT_PHASE, WAIT_TIME, WAIT_PC, WAIT_WORDS = range(4)
 
 # A named barrier's record, in threads. It EXPECTS 0 if it waits for the whole CTA.
 BARRIERS = 16
 ARRIVED, EXPECTS, YES_VOTES, ALL_VOTES, BARRIER_WORDS = range(5)
 
 # The rest of the machine's status, and of the faults.
-RUNNING_CLUSTER, ACCESS_KIND, STATUS_WORDS = range(OTHER_TAG + 1, OTHER_TAG + 4)
+RUNNING_CLUSTER, ACCESS_KIND, MBARRIER_CHANGES, STATUS_WORDS = range(OTHER_TAG + 1, OTHER_TAG + 5)
 WILD_SHARED, WILD_LOCAL, MISALIGNED, BARRIER_MISMATCH, OUT_OF_CELLS = range(READ_ONLY + 1, READ_ONLY + 6)
+UNFENCED, EXITED_CTA, LEAKED_TENSOR_MEMORY = range(OUT_OF_CELLS + 1, OUT_OF_CELLS + 4)
 
 
 class Machine(NamedTuple):
@@ -88,7 +106,15 @@ class Machine(NamedTuple):
     released: tz.Tensor  # The clock that fences and atomics carry within the cluster.
     barriers: tz.Tensor
     barrier_clocks: tz.Tensor
-    shared: tz.Tensor
+    cluster_clocks: tz.Tensor  # For the cluster barrier's even and odd phases.
+    ctas: tz.Tensor
+    visits: (
+        tz.Tensor
+    )  # For each CTA and each other's warp: the time and instruction of its last access there.
+    mbarriers: tz.Tensor
+    mbarrier_clocks: tz.Tensor
+    waits: tz.Tensor  # For each mbarrier and warp.
+    shared: tz.Tensor  # For each CTA, its shared memory, and then any tensor memory.
     local: tz.Tensor
     saved: tz.Tensor
     places: tz.Tensor  # For each lane, the offset in `memory` that its access has been resolved to.

@@ -1,6 +1,7 @@
 """What each PTX instruction does, as a function of symbolic lanes. Importing a module registers its own."""
 
 from terrazzo.verify.nvidia.semantics import (  # noqa: F401
+    asynchronous,
     atomics,
     comparisons,
     control,

@@ -30,7 +30,7 @@ OPERATIONS: dict[str, tuple[str, Callable[..., Lanes]]] = {
 }
 
 
-def _updated(name: str, type: str, flushes: bool, old: Lanes, sources: list[Lanes]) -> Lanes:
+def updated(name: str, type: str, flushes: bool, old: Lanes, sources: list[Lanes]) -> Lanes:
     """The bits that replace `old`."""
     function, element = OPERATIONS[name][1], type.removesuffix("x2")
     if not is_float(type):
@@ -70,7 +70,7 @@ def _atomic(op: Operands) -> None:
     turn_starts = steps.count
     counts = steps.make(transfers.first_at_each_place, waiting)
     old = steps.make(transfers.load, counts, words, rows=words)
-    new = [_updated(name, type, flushes, element(old, at), sources[at]) for at in range(count)]
+    new = [updated(name, type, flushes, element(old, at), sources[at]) for at in range(count)]
     if count > 1:
         new = [joined(new[at : at + 2], type) for at in range(0, count, 2)] if bits == 16 else new
         new = [steps.join(*new)]

@@ -48,9 +48,11 @@ def _access(
     counts.steps.do(races.track_lanes, counts, kind, queue, data)
 
 
-def load(address: Address, counts: Lanes, size: int, kind: int = READS, queue: int = THREAD) -> Lanes:
+def load(
+    address: Address, counts: Lanes, size: int, kind: int = READS, queue: int = THREAD, alignment: int = 0
+) -> Lanes:
     """Loads `counts` bytes in each lane, and zeros up to `size`, which is at most a granule."""
-    _access(address, counts, size, kind, queue, 0)
+    _access(address, counts, alignment or size, kind, queue, 0)
     return counts.steps.make(transfers.load, counts, -(-size // 4), rows=-(-size // 4))
 
 
@@ -109,10 +111,13 @@ def _fence(op: Operands) -> None:
 
 @instruction("cvta")
 def _convert_address(op: Operands) -> None:
-    is_from_generic, space = op.take("to"), SPACES[op.need(*SPACES)]
+    is_from_generic, name = op.take("to"), op.need(*SPACES)
     type, (d, a) = op.type("u64"), op.operands(2)
-    address = op.bits(a, type)
-    if is_from_generic:
+    address, space = op.bits(a, type), SPACES[name]
+    if name == "param":  # Its addresses fit in 32 bits on the chip, so a kernel may keep no more.
+        image = Lanes(op.steps, state.IMAGE, "u64")
+        op.write(d, type, image + (address.word(0) - image.word(0)).to("u64"))
+    elif is_from_generic:
         op.write(d, type, address.word(0).to("u64") if space in WINDOWS else address)
     else:
         op.write(d, type, op.generic(address, space))

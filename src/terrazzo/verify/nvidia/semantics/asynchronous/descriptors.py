@@ -1,0 +1,82 @@
+"""Matrix descriptors, through which wgmma and tcgen05 read shared memory. The layouts are the PTX ISA's."""
+
+from typing import NamedTuple
+
+from terrazzo.verify.emulation.steps import Lanes, where
+from terrazzo.verify.nvidia.native import matrix, state
+from terrazzo.verify.nvidia.native.state import GRANULE
+from terrazzo.verify.nvidia.operands import Address
+from terrazzo.verify.nvidia.semantics.asynchronous.loops import each_chunk, is_among
+from terrazzo.verify.nvidia.semantics.memory import load
+from terrazzo.verify.nvidia.semantics.tensor_cores import Element
+
+
+def swizzled(address: Lanes, width: Lanes) -> Lanes:
+    """Permutes the chunks of rows that are `width` chunks wide. The pattern follows the address itself."""
+    return address ^ (address >> 7 & width - 1) << 4
+
+
+class Descriptor(NamedTuple):
+    start: Lanes
+    leading: Lanes  # The leading dimension's byte offset.
+    stride: Lanes
+    width: Lanes  # The chunks in a row of the swizzle: 1 if there is none.
+
+    @classmethod
+    def of(cls, bits: Lanes, is_tcgen05: bool) -> "Descriptor":
+        steps, high = bits.steps, bits.word(1)
+        if is_tcgen05:
+            message = "bits 46 to 48 of a shared memory descriptor are {}, and should be 1"
+            steps.fail_if(bits.field(46, 3) != 1, "descriptor", message, bits.field(46, 3))
+            is_special = ~is_among(high >> 29, 0, 2, 4, 6) | bits.field(52, 1)
+            steps.fail_if(
+                is_special, "unsupported", "32-byte swizzle atoms and absolute strides are not emulated"
+            )
+        steps.fail_if(bits.field(49, 3), "unsupported", "a descriptor's base offset is not emulated")
+        start, leading, stride = (bits.field(first, 14) << 4 for first in (0, 16, 32))
+        width = 1 << (4 - (high >> 30) & 3)
+        message = (
+            "a descriptor starts at {:#x}, past the first row of its swizzle's pattern, with no base offset"
+        )
+        steps.fail_if(start >> 7 & width - 1, "misaligned address", message, start)
+        return cls(start, leading, stride, width)
+
+    def _row(self, row: Lanes, groups_apart: Lanes) -> Lanes:
+        return self.start + (row & 7) * self.width * GRANULE + (row >> 3) * groups_apart
+
+    def k_major(self, row: Lanes, chunk: Lanes) -> Lanes:
+        """The offset of a chunk along K, of a row along M or N."""
+        return self._row(row, self.stride) + chunk * where(self.width == 1, self.leading, GRANULE)
+
+    def mn_major(self, k: Lanes, chunk: Lanes) -> Lanes:
+        """The offset of a chunk along M or N. With no swizzle, the two byte offsets trade places."""
+        is_plain, atom = self.width == 1, chunk // self.width
+        across, down = where(is_plain, self.stride, self.leading), where(is_plain, self.leading, self.stride)
+        return self._row(k, down) + (chunk & self.width - 1) * GRANULE + atom * across
+
+    def load(self, offset: Lanes, is_present: Lanes) -> Lanes:
+        rank = Lanes(offset.steps, state.RANK)
+        offset = swizzled(offset, self.width).minimum((1 << state.RANK_SHIFT) - GRANULE)
+        address = Address(offset | rank << state.RANK_SHIFT, state.SHARED)
+        return load(address, is_present & GRANULE, GRANULE, state.ASYNC, state.MATRIX)
+
+    def unpack(self, to: int, element: Element, first: Lanes, rows: Lanes, is_mn_major: Lanes) -> None:
+        """Decodes some rows, of two chunks along K, into the matrix at `to`."""
+        steps, count = rows.steps, element.per_chunk
+        with steps.unless(is_mn_major):
+            is_split = (self.width > 1) & ((self.start >> 4 & self.width - 1) == self.width - 1)
+            message = "a descriptor starts at {:#x}, so its 32 bytes along K leave the swizzle's row"
+            steps.fail_if(is_split, "misaligned address", message, self.start)
+            with each_chunk(rows * 2) as (number, is_present):
+                row, chunk = number >> 1, number & 1
+                data = self.load(self.k_major(first + row, chunk), is_present)
+                starts = chunk * count * rows + row | ~is_present
+                steps.do(matrix.unpack, to, data, count, element.bits, element.values(steps), starts, rows)
+        with steps.unless(is_mn_major == 0):
+            message = f"an MN-major operand has {{}} rows, which is no multiple of {count}"
+            steps.fail_if(rows & count - 1, "descriptor", message, rows)
+            with each_chunk(rows * 2) as (number, is_present):
+                k, row = number & 2 * count - 1, number >> 1 & -count
+                data = self.load(self.mn_major(k, first + row >> count.bit_length() - 1), is_present)
+                starts, one = k * rows + row | ~is_present, steps.constant(1)
+                steps.do(matrix.unpack, to, data, count, element.bits, element.values(steps), starts, one)
