@@ -97,7 +97,9 @@ _DTYPES = {"bf16": ml_dtypes.bfloat16, "fp16": np.float16, "fp32": np.float32, "
 _DTYPES |= {"i8": np.int8, "u8": np.uint8}
 _NAMES = {np.dtype(dtype): name for name, dtype in _DTYPES.items()}
 _compile = functools.cache(
-    lambda chip, function, types, constants, ctas: compile_for(chip, function, types, dict(constants), num_ctas=ctas)
+    lambda chip, function, types, constants, ctas: compile_for(
+        chip, function, types, dict(constants), num_ctas=ctas
+    )
 )
 
 
@@ -131,7 +133,10 @@ def _launch(chip, function, grid, values, constants, output, expected, tolerance
             array, chosen = value.array, next(maps)
             swizzle, box = (0, 32, 64, 128)[chosen["swizzle"]], chosen["block_size"]
             args += [tz.verify.tensor_map(array, box, swizzle=swizzle, padded_fp4=chosen["fp4_padded"])]
-            args += [*map(np.int32, array.shape), *(np.int64(each // array.itemsize) for each in array.strides)]
+            args += [
+                *map(np.int32, array.shape),
+                *(np.int64(each // array.itemsize) for each in array.strides),
+            ]
         else:
             args += [{int: np.int32, float: np.float32}.get(type(value), np.asarray)(value)]
     scratch = aligned_zeros(kernel.metadata.global_scratch_size * np.prod(grid) + 16)
@@ -163,7 +168,10 @@ def _tma(rng, chip, type="bf16", tile=(64, 64, 64), flip=0, out="fp32", split=1,
     x, w, expected = _factors(rng, type, m, n, k, flip)
     output = _aligned(np.full((m, n), np.nan if split == 1 else 0, _DTYPES[out]))
     boxes = (rows, step)[:: -1 if flip & 1 else 1], (columns, step)[:: -1 if flip & 2 else 1], (rows, columns)
-    values, constants = (*map(Boxed, (x, w, output), boxes), k), {"FLIP": flip, "SPLIT": split, "ROLES": roles}
+    values, constants = (
+        (*map(Boxed, (x, w, output), boxes), k),
+        {"FLIP": flip, "SPLIT": split, "ROLES": roles},
+    )
     tolerance = _tolerance(chip, type, out)
     return _launch(chip, tma_gemm, (2, 2, split), values, constants, output, expected, tolerance, ctas)
 
@@ -196,13 +204,18 @@ def _scaled(rng, chip, a, b, group, n=128, step=128, k=640):
         blocks = scales.reshape(rows // 128, 4, 32, -1, 4).transpose(0, 3, 2, 1, 4)
         return (
             Boxed(_aligned(codes), (rows, step * codes.shape[1] // k)),
-            Boxed(_aligned(blocks.reshape(1, rows // 128, -1, 2, 256)), (1, rows // 128, step // group // 4, 2, 256)),
+            Boxed(
+                _aligned(blocks.reshape(1, rows // 128, -1, 2, 256)),
+                (1, rows // 128, step // group // 4, 2, 256),
+            ),
             wide(values) * factors.repeat(group, 1),
         )
 
     (x, x_scale, left), (w, w_scale, right) = operand(a, 128), operand(b, n)
     out, constants = np.full((128, n), np.nan, np.float32), {"A": a, "B": b, "GROUP": group}
-    return _launch(chip, scaled_gemm, (1,), (x, w, x_scale, w_scale, out, k), constants, out, left @ right.T, 2e-6)
+    return _launch(
+        chip, scaled_gemm, (1,), (x, w, x_scale, w_scale, out, k), constants, out, left @ right.T, 2e-6
+    )
 
 
 _BOTH = "sm_90 sm_100"
@@ -213,7 +226,11 @@ CASES = {
     "tma_fp8": (_BOTH, _tma, {"type": "fp8", "tile": (64, 64, 128)}),
     "tma_split_k": ("sm_90", _tma, {"type": "fp16", "tile": (64, 16, 16), "flip": 2, "split": 2}),
     "tma_cluster": (_BOTH, _tma, {"tile": (256, 64, 64), "ctas": 2}),
-    "tma_roles": ("sm_100", _tma, {"type": "fp16", "tile": (128, 64, 64), "flip": 2, "split": 2, "roles": True}),
+    "tma_roles": (
+        "sm_100",
+        _tma,
+        {"type": "fp16", "tile": (128, 64, 64), "flip": 2, "split": 2, "roles": True},
+    ),
     "device_maps": ("sm_90", _device_maps, {}),
     "attention": (_BOTH, _attention, {}),
     "pointers": (_BOTH, _pointers, {}),

@@ -153,7 +153,7 @@ def run_launch(launch: Launch, buffers: list[Buffer], options: Options) -> int:
     kernel, binary = launch.kernel, launch.kernel.binary
     program = load_kernel(binary.assembly, binary.symbol)
     shape = Shape.of(program, launch.grid, kernel.threads, kernel.cluster, binary.dynamic_shared_bytes)
-    slots, maps = TensorMapSlots.split(launch.arguments, kernel.tensor_maps)
+    slots, maps = TensorMapSlots.split(launch.slots[:-1], kernel.tensor_maps)
     values = [slot.to_bytes(8, "little") for slot in slots]
     values += [tensor_maps.encode_slots(TensorMapSlots.of(each)) for each in maps]
     values += [launch.slots[-1].to_bytes(8, "little")]  # The error record's address.

@@ -78,7 +78,8 @@ def encode(
         if not holds:
             raise ValueError(
                 f"a tensor map needs {rule}; this one is of {element_type} at {address:#x}, with swizzle "
-                f"{swizzle} and, innermost first, sizes {tuple(sizes)}, strides {tuple(strides)} and box {tuple(box)}"
+                f"{swizzle} and, innermost first, sizes {tuple(sizes)}, strides {tuple(strides)} "
+                f"and box {tuple(box)}"
             )
     words, rank = np.zeros(MAP_BYTES // 4, np.uint32), len(sizes)
     words.view(np.uint64)[:rank] = address, *strides

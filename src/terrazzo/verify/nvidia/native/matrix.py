@@ -1,7 +1,7 @@
 """Steps that decode the operands of matrix instructions to float64, and add their product as the chips do.
 
-A tensor core aligns a run of exact products, and the accumulator, to the largest exponent among them. It drops
-the bits below a fixed width, adds, and truncates the sum (Xie et al., arXiv 2511.10909).
+A tensor core aligns a run of exact products, and the accumulator, to the largest exponent among them. It
+drops the bits below a fixed width, adds, and truncates the sum (Xie et al., arXiv 2511.10909).
 """
 
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Steps for mbarriers. Each has a *slot* of the machine, and one of the spare streams, whose time is its phase.
+"""Steps for mbarriers. Each has a *slot* of the machine, and a spare stream, whose time is its phase.
 
 An asynchronous copy is stamped with the phase that counts its bytes, so only a wait for that phase orders it.
 A parity names a phase only while no warp is two phases away. That is checked on the clocks, for any timing.

@@ -1,4 +1,4 @@
-"""Steps for what warps share besides memory: the cluster's barrier, and a CTA's registers and tensor memory."""
+"""Steps for what else warps share: the cluster's barrier, and a CTA's registers and tensor memory."""
 
 import terrazzo as tz
 from terrazzo.verify.emulation.native.rows import fail, fill, word

@@ -72,7 +72,7 @@ def _fence_tensor_maps(op: Operands) -> None:
 
 
 def _first_registers(op: Operands) -> int:
-    """The registers that each thread starts with. Where there is a `setmaxnreg`, ptxas takes all that it may."""
+    """The registers that each thread starts with. With a `setmaxnreg`, ptxas takes all that it may."""
     directives = op.storage.kernel.directives
     limits = [*directives.get("maxnreg", ())]
     if block := directives.get("reqntid") or directives.get("maxntid"):

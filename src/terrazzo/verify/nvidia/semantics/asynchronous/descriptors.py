@@ -32,9 +32,9 @@ class Descriptor(NamedTuple):
             steps.fail_if(
                 is_special, "unsupported", "32-byte swizzle atoms and absolute strides are not emulated"
             )
-        steps.fail_if(bits.field(49, 3), "unsupported", "a descriptor's base offset is not emulated")
         start, leading, stride = (bits.field(first, 14) << 4 for first in (0, 16, 32))
         width = 1 << (4 - (high >> 30) & 3)
+        steps.fail_if(bits.field(49, 3) & width - 1, "unsupported", "a swizzle's base offset is not emulated")
         message = (
             "a descriptor starts at {:#x}, past the first row of its swizzle's pattern, with no base offset"
         )

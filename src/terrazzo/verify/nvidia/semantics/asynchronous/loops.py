@@ -33,7 +33,7 @@ def each_thread(op: Operands) -> Iterator[Lanes]:
 
 @contextmanager
 def each_chunk(count: Lanes) -> Iterator[tuple[Lanes, Lanes]]:
-    """Repeats the block for the numbers up to `count`, a lane for each. Gives them, and which lanes have one."""
+    """Repeats the block with a number under `count` in each lane, and the mask of those that have one."""
     steps = count.steps
     number, start = steps.join(steps.lane), steps.count
     yield number, number < count

@@ -40,7 +40,7 @@ from terrazzo.verify.nvidia.syntax import Group, Malformed, Operand
 
 _UNIT = 32  # Columns are allocated in multiples of this.
 _THREAD = np.arange(LANES)
-# For each shape of `ld` and `st`: its registers, and a function from a register to each thread's lane and column.
+# For each shape of `ld` and `st`: its registers, and for a register each thread's lane and column.
 SHAPES: dict[str, tuple[int, Callable[[int], tuple[np.ndarray, np.ndarray]]]] = {
     "32x32b": (1, lambda at: (_THREAD, 0 * _THREAD + at)),
     "16x32bx2": (1, lambda at: (_THREAD % 16, 0 * _THREAD + at)),

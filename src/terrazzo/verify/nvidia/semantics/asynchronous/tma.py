@@ -181,7 +181,7 @@ class _Side(NamedTuple):
 def _landing(
     op: Operands, to: Address, barrier: Address, size: Lanes, ranks: Lanes | None
 ) -> Iterator[Address]:
-    """Repeats the block for each CTA that a copy writes to, and then counts its bytes on that CTA's barrier."""
+    """Repeats the block for each CTA that a copy writes to, and counts its bytes on that CTA's barrier."""
     steps, is_first = op.steps, op.steps.lane == 0
     if ranks is None:
         message = "the mbarrier and the destination are in different CTAs"
