@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import tiers
-from gpu_support import running
+from gpu_support import TMA_WAYS, running
 
 import terrazzo as tz
 from terrazzo.targets.registry import CHIPS
@@ -130,3 +130,43 @@ def test_a_feed_that_moves_down(chip, number):
         with running(f"{how} {chip}") if chip else nullcontext():
             product_down_the_rows[1](a, b, out, number, backwards)
         np.testing.assert_array_equal(out, a.astype(np.float64) @ b)
+
+
+@tz.kernel
+def windows(source, out, top: int, stop: int, axis: tz.Const[int], backwards: tz.Const[bool]):
+    """Each workgroup starts its pipeline twice, at corners of its own, and reads three tiles each time."""
+    for turn in range(2):
+        first = top + 3 * turn + tz.program_id(0)
+        feed = tz.Feed(source[2:][first:, 8 * tz.program_id(0) : stop], (64, 64), axis=axis)
+        pipeline = tz.Pipeline(feed, stages=3, backwards=backwards)
+        for step in range(3):
+            (tile,), whole = pipeline.next(), tz.span(0, 64)
+            out[tz.program_id(0), turn, step, whole, whole] = tile[whole, whole]
+
+
+@pytest.mark.parametrize("way", TMA_WAYS)
+@pytest.mark.parametrize(("axis", "backwards"), [(1, True), pytest.param(0, False, marks=tiers.slow)])
+def test_slices_are_fed_by_tma_where_the_program_can_map_them(way, axis, backwards):
+    source = np.random.default_rng(0).integers(-99, 99, (90, 128)).astype(np.float16)
+    for top, stop in ((-40, 104), (5, 8), (86, 128)):
+        out, launched = np.ones((2, 2, 3, 64, 64), np.float16), []
+        with running(way) as device:
+            device.run = lambda launch, run=device.run, seen=launched: (seen.append(launch), run(launch))
+            windows[2](source, out, top, stop, axis, backwards)
+        assert [each.kernel.tensor_maps for each in launched] == [1]
+        for workgroup, turn in np.ndindex(2, 2):
+            view = source[2:][top + 3 * turn + workgroup :, 8 * workgroup : stop]
+            count, padded = -(-view.shape[axis] // 64), np.pad(view, (0, 192))
+            order = [*range(count)][:: -1 if backwards else 1] + [2] * 3
+            corners = [(0, 64 * n) if axis else (64 * n, 0) for n in order[:3]]
+            wanted = [padded[row : row + 64, column : column + 64] for row, column in corners]
+            np.testing.assert_array_equal(out[workgroup, turn], wanted)
+
+
+def test_a_kernel_that_tma_feeds_fails_as_any_other():
+    source, out = np.zeros((90, 128), np.float16), np.zeros((2, 2, 2, 64, 64), np.float16)
+    with tz.simulate("sm_90"), pytest.raises(IndexError, match="index 2 is outside axis 2"):
+        windows[2](source, out, 0, 128, 1, True)
+    (kernel,) = windows.report("sm_90")(source, out, 0, 128, 1, True).kernels
+    assert kernel.tensor_maps == 0 and "cp.async.bulk.tensor" in kernel.specialized.binary.assembly
+    assert "trap" not in kernel.specialized.binary.assembly

@@ -127,6 +127,7 @@ class Function:
     variant: str = ""
     facts: dict[Var, Fact] = field(default_factory=dict)
     near: dict[Op, int] = field(default_factory=dict)  # each with its outermost axis
+    mapped: dict[Op, list[Var]] = field(default_factory=dict)  # pipelines by TMA, and their further operands
     max_grid: tuple[int, int, int] = ((1 << 31) - 1, 65535, 65535)
     remarks: list[Remark] = field(default_factory=list)
 

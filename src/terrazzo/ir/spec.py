@@ -341,8 +341,9 @@ SPECS: dict[str, Spec] = {
     "commit_copies": Spec("make one group of this thread's copies since the last group", _untyped, True),
     "await_copies": Spec("wait for all but this thread's last `pending` groups", _untyped, True),
     "pipeline": Spec(
-        "(memory, then for each feed: pointer, rows, columns, stride): start the copies of `plan`",
-        lambda i, o, a: i[0].space == "shared" and len(i) == 1 + 4 * len(a["plan"].feeds),
+        "(memory, then for each feed: pointer, rows, columns, stride): start the copies of `plan`; "
+        "to copy by TMA, then for each feed: a map, and the row and the column in it at which the feed ends",
+        lambda i, o, a: i[0].space == "shared" and (len(i) - 1) / len(a["plan"].feeds) in (4, 7),
         has_effects=True,
     ),
     "pipeline_next": Spec(
@@ -400,7 +401,9 @@ SPECS: dict[str, Spec] = {
     ),
     "commit_stores": Spec("make one group of this thread's TMA stores since the last group", _untyped, True),
     "await_stores": Spec("wait until all but its last `pending` groups have been read", _untyped, True),
-    "proxy_fence": Spec("order plain accesses to shared memory with asynchronous units'", _untyped, True),
+    "proxy_fence": Spec(
+        "order plain accesses to shared memory, or all `memory`, with asynchronous units'", _untyped, True
+    ),
     "mbarrier_init": _on_mbarrier("start `count` mbarriers, whose phases each take `arrivals`"),
     "mbarrier_expect": _on_mbarrier("keep the phase open for `bytes` more of TMA loads"),
     "mbarrier_track": _on_mbarrier("keep the phase open until this thread's copies so far have landed"),
@@ -408,7 +411,10 @@ SPECS: dict[str, Spec] = {
         "arrive once for the whole wave, in each workgroup of the `scope`; if it `commits`, once the wave's "
         "tensor products are done, and after its plain accesses only if it `releases`"
     ),
-    "mbarrier_wait": _on_mbarrier("wait, as a whole wave, until the phase of parity b has completed"),
+    "mbarrier_wait": _on_mbarrier(
+        "wait, as a whole wave, until the phase of parity b has completed; with `is_uniform`, a failure "
+        "cannot leave it waiting"
+    ),
     # The grid. With a `role`, the threads of that role stand for the workgroup.
     "role": Spec("the `role` that has been cut out, on these arguments", lambda i, o, a: not o, True),
     "set_registers": Spec("give each thread of the warpgroup `count` registers", _untyped, True),

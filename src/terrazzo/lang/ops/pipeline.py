@@ -209,6 +209,7 @@ class PipelinePlan(NamedTuple):
     atom: CopyAtom | None
     stages: int
     backwards: bool
+    may_use_tma: bool = False
 
     def buffers(self, memory: Value, stage: Any) -> list[Tensor]:
         """Each feed's buffer in one stage, as bytes."""
@@ -218,7 +219,8 @@ class PipelinePlan(NamedTuple):
 
     def __repr__(self) -> str:
         feeds = ", ".join(f"{each.rows}x{each.stage.width} bytes along {each.axis}" for each in self.feeds)
-        return f"({feeds}; {self.stages} stages by {self.atom}{', backwards' * self.backwards})"
+        options = " or TMA" * self.may_use_tma + ", backwards" * self.backwards
+        return f"({feeds}; {self.stages} stages by {self.atom}{options})"
 
 
 def _lay_out(feed: Feed, atom: CopyAtom | None, is_uniform: bool) -> tuple[Stage, Layout, Swizzle | None]:
@@ -276,7 +278,7 @@ class Pipeline:
         checked_number("stages", stages, 1, MAX_STAGES)
         if not feeds:
             raise CompileError("a pipeline needs at least one tz.Feed")
-        atom = _choose_atom(feeds, stages, atom)
+        may_use_tma, atom = atom is None and current().target.has_tma, _choose_atom(feeds, stages, atom)
         if atom is None or not atom.is_asynchronous:
             stages = min(stages, 2 if atom else 1)
         plans, operands, self._views = [], [], []
@@ -293,7 +295,7 @@ class Pipeline:
         for other in steps[1:]:
             problem = "feeds of ", steps[0], " and ", other, " tiles cannot run backwards"
             check(other == steps[0], ValueError, *problem)
-        self._plan = PipelinePlan(tuple(plans), atom, stages, bool(backwards))
+        self._plan = PipelinePlan(tuple(plans), atom, stages, bool(backwards), may_use_tma)
         self._memory = allocate_swizzled(stages * sum(each.stage.size for each in plans), uint8)
         perform("pipeline", self._memory, *operands, plan=self._plan)
 

@@ -21,7 +21,7 @@ from terrazzo.lang.warps.tensor_memory import Accumulators
 MAX_RING_STAGES = 16
 
 
-class _Cursor:
+class Cursor:
     """Each thread's place in a ring: a stage, and the parity of the lap. LLVM keeps both in registers."""
 
     def __init__(self, stages: int) -> None:
@@ -69,7 +69,7 @@ class Ring:
         is_shared = any(isinstance(each, TensorMap) and each.sharers > 1 for each in entries)
         self._scope = "cluster" if is_shared else "workgroup"
         self._full, self._empty = (Mbarrier(new_mbarriers(stages).unchecked()) for _ in range(2))
-        self._filling, self._reading, self._releasing = (_Cursor(stages) for _ in range(3))
+        self._filling, self._reading, self._releasing = (Cursor(stages) for _ in range(3))
         barrier(self._scope, "shared")
 
     def acquire(self) -> tuple[Any, ...]:

@@ -7,6 +7,7 @@ Each launch becomes host code that picks a variant, so no calling convention cha
   overlap: from its contiguous axis outward, each stride is at least 1, and `extent * stride` of the axis
   before it. No extent is negative, the integers that addresses depend on fit 32 bits, and the grid is modest.
 
+The first variant also feeds its pipelines by TMA where it can, and takes their maps as further parameters.
 A variant shares its general kernel's body until `instantiated` copies it, so one that never runs is free.
 """
 
@@ -15,7 +16,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from operator import and_
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from terrazzo.lang.core.values import Value, emit, perform
 from terrazzo.lang.hardware.target import Target
 from terrazzo.passes.gpu.synchronization import asks_for_threads
 from terrazzo.passes.rewriting import AccessOperands, Rewriter, cloned, recomputed
+from terrazzo.passes.warps.feeds import MappedFeeds
 
 NEAR_BYTES = 1 << 31
 NEAR_WORKGROUPS = 1 << 20  # along the first axis, so that their tiles' starts fit 32 bits
@@ -73,6 +75,7 @@ class Assumptions:
 
         accesses = [op for op in ops if op.name.endswith("_tile") and op.operands[0].type.space == "global"]
         accesses = [] if asks_for_threads(ops) else accesses
+        self.feeds = MappedFeeds(kernel, () if asks_for_threads(ops) else ops)
         self.unit_strides = [var for op in accesses for var in self._transposed_stride(op)]
         self._constants |= dict.fromkeys(self.unit_strides, 1)
         self.divisors = _joined(self._alignment(op, target) or {} for op in accesses) or {}
@@ -81,8 +84,8 @@ class Assumptions:
 
     def variants(self) -> Iterator[Function]:
         """Yield the kernel's variants, those that assume most first."""
-        if self.divisors or self.reaches:
-            yield self._variant("specialized", self.divisors, bool(self.reaches))
+        if self.divisors or self.reaches or self.feeds.sources:
+            yield self.feeds.applied(self._variant("specialized", self.divisors, bool(self.reaches)))
         if self.divisors and self.reaches:
             yield self._variant("aligned", self.divisors, is_near=False)
             yield self._variant("near", {}, is_near=True)
@@ -245,7 +248,7 @@ class Assumptions:
         is_near.append(Value(launch.operands[0]) <= NEAR_WORKGROUPS)
         for variant in variants:
             tests = [test for var, fact in variant.facts.items() for test in _holds(fact, Value(copies[var]))]
-            yield reduce(and_, tests + (is_near if variant.near else []))
+            yield reduce(and_, tests + (is_near if variant.near else []), True)
 
     def _tests(self, reach: _Reach, copies: dict[Var, Var]) -> Iterator[Any]:
         inner: Any = 1
@@ -279,10 +282,12 @@ class LaunchSpecializer(Rewriter):
         assumptions = Assumptions(op.attrs["kernel"], self.gpu)
         variants = list(assumptions.variants())[: self.limit]
         choices = zip(variants, list(assumptions.guards(variants, op)), strict=True)
+        has_maps, maps = assumptions.feeds.arguments(op)
 
         def launch_first_that_holds() -> None:
             variant, holds = next(choices, (op.attrs["kernel"], True))
-            launch = lambda: perform("launch", *map(Value, op.operands), kernel=variant)  # noqa: E731
+            holds, further = (holds & has_maps, maps) if variant.mapped else (holds, [])
+            launch = partial(perform, "launch", *map(Value, op.operands), *further, kernel=variant)
             branch(holds, launch, launch_first_that_holds)
 
         return launch_first_that_holds()
@@ -297,6 +302,8 @@ def instantiated(kernel: Function) -> Function:
     ops += [cloned(op, copies) for op in kernel.body.ops]
     for access, axis in kernel.near.items():
         copies[access].attrs |= {"near": True, "outer_axis": axis}
+    for pipeline, operands in kernel.mapped.items():
+        copies[pipeline].operands += [copies.get(var, var) for var in operands]
     return replace(kernel, body=Block(list(params), ops), report={}, remarks=list(kernel.remarks))
 
 
@@ -313,7 +320,6 @@ def describe_assumptions(variant: Function) -> list[str]:
             groups[how].append(variant.names[var])
         if fact.low == -NEAR_BYTES:
             groups["within 32 bits"].append(variant.names[var])
-    near = [f"tensors under 2 GiB, whose rows do not overlap; a grid up to {NEAR_WORKGROUPS:,} wide"]
-    return [f"{', '.join(sorted(names))} {how}" for how, names in sorted(groups.items())] + near * bool(
-        variant.near
-    )
+    found = [f"{', '.join(sorted(names))} {how}" for how, names in sorted(groups.items())]
+    near = f"tensors under 2 GiB, whose rows do not overlap; a grid up to {NEAR_WORKGROUPS:,} wide"
+    return found + [near] * bool(variant.near) + ["feeds that TMA can copy"] * bool(variant.mapped)

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from terrazzo.formats.dtypes import int32, int64, uint8, uint32
-from terrazzo.ir.nodes import Op, Var
+from terrazzo.ir.nodes import Block, Op, Var
+from terrazzo.ir.types import Type
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
-from terrazzo.lang.core.control import count_up
-from terrazzo.lang.core.promotion import cast
+from terrazzo.lang.core.control import branch, count_up
+from terrazzo.lang.core.promotion import cast, coerce
 from terrazzo.lang.core.values import Value, describe, perform
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES, CopyAtom
@@ -20,6 +21,7 @@ from terrazzo.lang.ops.grid import (
     barrier_wait,
     lane_id,
     thread_id,
+    wave_id,
     wave_shuffle,
 )
 from terrazzo.lang.ops.indices import lanes
@@ -28,8 +30,12 @@ from terrazzo.lang.ops.maths import cdiv, minimum
 from terrazzo.lang.ops.memory import private
 from terrazzo.lang.ops.pipeline import FeedPlan, PipelinePlan, multicast_mask
 from terrazzo.lang.ops.views import Tensor, byte_view
+from terrazzo.lang.warps.mbarriers import Mbarrier, by_one_thread, new_mbarriers, pointer_of
+from terrazzo.lang.warps.ring import Cursor
+from terrazzo.lang.warps.tensor_maps import MAX_EXTENT
 from terrazzo.layout import Layout
 from terrazzo.passes.pipelining.copies import Source, chunk_operands, chunk_places, start_copy
+from terrazzo.passes.plan_memory import MAX_SHARED_ALIGNMENT
 from terrazzo.passes.rewriting import Rewriter
 
 
@@ -179,18 +185,108 @@ class _Ring:
         return stage
 
 
+class _MappedFeed:
+    """Copies one feed by TMA. It is the last `extents` rows and columns before `ends` in its map."""
+
+    def __init__(self, plan: FeedPlan, extents: list[Value], handle: Value, *ends: Value) -> None:
+        self.handle, self.axis = handle, plan.axis
+        self.corner = [cast(end - extent, int32) for end, extent in zip(ends, extents, strict=True)]
+        self.stride = plan.stage.width // handle.dtype.itemsize if plan.axis else plan.rows
+        self.steps = cdiv(cast(extents[plan.axis], int32), self.stride)
+
+    def fetch(self, step: _Step, buffer: Tensor, full: Mbarrier) -> None:
+        indices, mask = list(self.corner), coerce(0, Type(int32))
+        indices[self.axis] = where(step.exists, indices[self.axis] + step.number * self.stride, MAX_EXTENT)
+        perform("tma_load", self.handle, buffer.pointer, pointer_of(full), mask, *indices, is_multicast=False)
+
+
+class _MappedRing:
+    """A pipeline that TMA fills. Each stage has an mbarrier, and one barrier a step frees the last stage.
+
+    Its state is made at the kernel's start, and lasts while a loop starts the pipeline again and again.
+    """
+
+    def __init__(self, plan: PipelinePlan) -> None:
+        self.plan, self.full = plan, Mbarrier(new_mbarriers(plan.stages, arrivals=1).unchecked())
+        self.filling, self.reading = Cursor(plan.stages), Cursor(plan.stages)
+        self.step = private(1, int32).unchecked()
+
+    def start(self, op: Op) -> _MappedRing:
+        self.memory, *operands = map(Value, op.operands)
+        count = len(self.plan.feeds)
+        self.feeds = [
+            _MappedFeed(feed, operands[4 * n + 1 :][:2], *operands[4 * count + 3 * n :][:3])
+            for n, feed in enumerate(self.plan.feeds)
+        ]
+        self.step[0] = self.feeds[0].steps - 1 if self.plan.backwards else 0
+        self.drain()
+        barrier(memory="shared")
+        perform("proxy_fence", memory="all")  # the kernel may have written the sources
+        for _ in range(self.plan.stages - 1):
+            self._fetch()
+        return self
+
+    def _fetch(self) -> None:
+        stage, number = self.filling.stage, self.step[0]
+        self.step[0] = number + (-1 if self.plan.backwards else 1)
+        self.filling.advance()
+        step, full = _Step(number, number >= 0 if self.plan.backwards else True), self.full[stage]
+
+        def issue() -> None:
+            perform(
+                "mbarrier_expect", pointer_of(full), bytes=sum(each.stage.size for each in self.plan.feeds)
+            )
+            for feed, buffer in zip(self.feeds, self.plan.buffers(self.memory, stage), strict=True):
+                feed.fetch(step, buffer, full)
+
+        def fill() -> None:
+            by_one_thread(issue)
+            full.arrive()
+
+        branch(wave_id() == 0, fill)
+
+    def _wait(self, *_: Any) -> None:
+        perform("mbarrier_wait", pointer_of(self.full[self.reading.stage]), self.reading.lap, is_uniform=True)
+        self.reading.advance()
+
+    def advance(self) -> Value:
+        stage: Value = cast(self.reading.stage, int32)
+        barrier(memory="shared")
+        self._fetch()
+        self._wait()
+        return stage
+
+    def drain(self) -> None:
+        """Wait for the tiles that were fetched ahead, and never asked for."""
+        count_up((self.filling.stage - self.reading.stage) % self.plan.stages, self._wait)
+
+
 class FeedLowering(Rewriter):
     """Replaces the operations `pipeline` and `pipeline_next`."""
 
     def run(self) -> None:
-        self.rings: dict[Var, _Ring] = {}
-        if any(op.name == "pipeline" for op in self.function.body.walk()):
+        ops, start = list(self.function.body.walk()), Block()
+        pipelines = [op for op in ops if op.name == "pipeline"]
+        self.rings: dict[Var, _Ring | _MappedRing] = {}
+        self.mapped: dict[Op, _MappedRing] = {}
+        with self.builder.active(), self.builder.inside(start):
+            for op in (
+                each for each in pipelines if len(each.operands) > 1 + 4 * len(each.attrs["plan"].feeds)
+            ):
+                self.builder.location = op.location
+                self.mapped[op] = _MappedRing(op.attrs["plan"])
+                alloc = next(each for each in ops if each.results == op.operands[:1])
+                alloc.attrs |= {"align": MAX_SHARED_ALIGNMENT, "by_tma": True}
+        if pipelines:
             super().run()
+            self.function.body.ops[:0] = start.ops
 
     def handle(self, op: Op) -> None:
         if op.name == "pipeline":
-            self.rings[op.operands[0]] = _Ring(op)
+            self.rings[op.operands[0]] = self.mapped[op].start(op) if op in self.mapped else _Ring(op)
         elif op.name == "pipeline_next":
             self.replace(op, self.rings[op.operands[0]].advance())
         else:
+            for ring in self.mapped.values() if op.name in ("return", "fail") else ():
+                ring.drain()
             self.keep(op)

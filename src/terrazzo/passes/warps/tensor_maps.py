@@ -21,14 +21,14 @@ from terrazzo.lang.core.promotion import coerce
 from terrazzo.lang.core.values import Value, emit
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES
-from terrazzo.lang.warps.tensor_maps import MAX_EXTENT
+from terrazzo.lang.warps.tensor_maps import MAX_EXTENT, Box
 from terrazzo.passes.rewriting import Rewriter, recomputed
 
 _MAX_STRIDE_BYTES = 1 << 40
 _MAX_DEPTH = 200
 
 
-class _Formulas:
+class Formulas:
     """Numbers a kernel's values, alike if they are computed alike from its arguments."""
 
     def __init__(self, kernel: Function) -> None:
@@ -36,47 +36,69 @@ class _Formulas:
         self.numbers: dict[Hashable, int] = {var: n for n, var in enumerate(kernel.body.params)}
         self.number = cache(self._number)
 
+    def constant(self, var: Var) -> Any:
+        op = self.definitions.get(var)
+        return op.attrs["value"] if op is not None and op.name == "const" else None
+
     def _number(self, var: Var, depth: int = _MAX_DEPTH) -> int | None:
         """Return None for a value that the host cannot compute."""
         op = self.definitions.get(var)
         if op is None:
             return self.numbers.get(var)
         is_pure = op.name in ("const", "offset", "tensor_map") or SPECS[op.name].is_elementwise
-        may_trap = op.name in ("div", "rem") and self.definitions.get(op.operands[1], op).name != "const"
-        if not is_pure or may_trap or var.type.shape or not depth:
+        if not is_pure or var.type.shape or not depth:
             return None
         given = [self.number(each, depth - 1) for each in op.operands]
         key = op.name, var.type, repr(op.attrs), *given
         return None if None in given else self.numbers.setdefault(key, len(self.numbers))
 
 
-def _slots(op: Op, operands: list[Value], is_idle: Any, is_stored_to: bool) -> list[Value]:
-    """Trace the checks of a map's view, and the slots that describe it."""
-    (pointer, *geometry), box, size = operands, op.attrs["box"], op.result.type.dtype.itemsize
-    rank = (len(geometry) + 1) // 2
-    extents = geometry[:rank]
-    is_empty = reduce(or_, (each == 0 for each in extents))
-    strides = [
-        where(is_empty | (extent == 1), CHUNK_BYTES, stride * size)
-        for extent, stride in zip(extents, geometry[rank:], strict=False)
-    ]
-    is_unused = is_empty | is_idle
-    # A store clips its rows only to whole chunks.
-    starts = reduce(or_, strides, emit("address", (pointer,), INDEX) | extents[-1] * size * is_stored_to)
-    check(
-        is_unused | (starts % CHUNK_BYTES == 0),
-        ValueError,
-        f"a tensor map's rows should start at multiples of {CHUNK_BYTES} bytes"
-        + ", and to be stored to, be such multiples long" * is_stored_to,
-    )
-    limits = [each <= MAX_EXTENT for each in extents] + [(n >= 0) & (n < _MAX_STRIDE_BYTES) for n in strides]
+class MapView:
+    """A tensor map's view, as a program's values. Strides are in elements, and the last is left out."""
+
+    def __init__(self, pointer: Value, extents: list[Value], strides: list[Value], box: Box) -> None:
+        self.pointer, self.extents, self.box, self.size = pointer, extents, box, pointer.dtype.itemsize
+        self.is_empty = reduce(or_, (each == 0 for each in extents))
+        self.strides = [
+            where(self.is_empty | (extent == 1), CHUNK_BYTES, stride * self.size)
+            for extent, stride in zip(extents, strides, strict=False)
+        ]
+
+    def is_aligned(self, at_both_ends: bool) -> Any:
+        """Whether the rows start at whole chunks, and if asked, end at them."""
+        width = self.extents[-1] * self.size * at_both_ends
+        return reduce(or_, self.strides, emit("address", (self.pointer,), INDEX) | width) % CHUNK_BYTES == 0
+
+    def is_within_limits(self) -> Any:
+        strides = ((each >= 0) & (each < _MAX_STRIDE_BYTES) for each in self.strides)
+        return reduce(and_, [*(each <= MAX_EXTENT for each in self.extents), *strides])
+
+    def slots(self) -> list[Value]:
+        rank, box = len(self.extents), self.box
+        sizes, spare = [where(self.is_empty, 1, each) for each in self.extents], [0] * (MAX_MAP_RANK - rank)
+        axes = *sizes[::-1], *spare, *self.strides[::-1], *spare
+        numbers = self.size, rank, box.swizzle, box.columns, box.rows, *axes, 0
+        return [self.pointer, *(coerce(each, INDEX) for each in numbers)]
+
+
+def add_parameters(kernel: Function, pointer: Var) -> Var:
+    """Give a kernel the slots of one more map, and return the first, which is the map's handle."""
+    params = [Var(pointer.type), *(Var(INDEX) for _ in range(TensorMapSlots.COUNT - 1))]
+    kernel.body.params += params
+    kernel.names = kernel.names | {
+        var: f"tensor_map{kernel.tensor_maps}[{n}]" for n, var in enumerate(params)
+    }
+    kernel.tensor_maps += 1
+    return params[0]
+
+
+def _check(view: MapView, is_idle: Any, is_stored_to: bool) -> None:
+    """Refuse a view that no map can have. A store clips its rows only to whole chunks."""
+    problem = f"a tensor map's rows should start at multiples of {CHUNK_BYTES} bytes"
+    problem += ", and to be stored to, be such multiples long" * is_stored_to
+    check(is_idle | view.is_empty | view.is_aligned(is_stored_to), ValueError, problem)
     problem = "a tensor map's sizes should be at most 2**30, and its strides from 0 to under 2**40 bytes"
-    check(is_unused | reduce(and_, limits), ValueError, problem)
-    spare = [0] * (MAX_MAP_RANK - rank)
-    sizes = [where(is_empty, 1, each) for each in reversed(extents)]
-    numbers = size, rank, box.swizzle, box.columns, box.rows, *sizes, *spare, *strides[::-1], *spare, 0
-    assert len(numbers) + 1 == TensorMapSlots.COUNT
-    return [pointer, *(coerce(each, INDEX) for each in numbers)]
+    check(is_idle | view.is_empty | view.is_within_limits(), ValueError, problem)
 
 
 class TensorMapHoister(Rewriter):
@@ -88,7 +110,7 @@ class TensorMapHoister(Rewriter):
         self.keep(op)
 
     def hoist(self, launch: Op, kernel: Function) -> None:
-        ops, formulas, alike = list(kernel.body.walk()), _Formulas(kernel), dict[int, list[Op]]()
+        ops, formulas, alike = list(kernel.body.walk()), Formulas(kernel), dict[int, list[Op]]()
         for op in (each for each in ops if each.name == "tensor_map"):
             if (number := formulas.number(op.result)) is None:
                 raise CompileError(
@@ -102,13 +124,11 @@ class TensorMapHoister(Rewriter):
         stored, handles = {op.operands[0] for op in ops if op.name == "tma_store"}, {}
         for same in alike.values():
             first, current().location = same[0], same[0].location
-            operands = [Value(recomputed(var, formulas.definitions, copies)) for var in first.operands]
-            slots = _slots(first, operands, is_idle, any(op.result in stored for op in same))
-            params = [Var(each.type) for each in slots]
-            launch.operands += [each.var for each in slots]
-            kernel.body.params += params
-            kernel.names |= {var: f"tensor_map{kernel.tensor_maps}[{n}]" for n, var in enumerate(params)}
-            kernel.tensor_maps += 1
-            handles |= {op.result: params[0] for op in same}
+            pointer, *axes = (Value(recomputed(var, formulas.definitions, copies)) for var in first.operands)
+            rank = (len(axes) + 1) // 2
+            view = MapView(pointer, axes[:rank], axes[rank:], first.attrs["box"])
+            _check(view, is_idle, any(op.result in stored for op in same))
+            launch.operands += [each.var for each in view.slots()]
+            handles |= dict.fromkeys((op.result for op in same), add_parameters(kernel, pointer.var))
         for op in ops:
             op.operands = [handles.get(var, var) for var in op.operands]

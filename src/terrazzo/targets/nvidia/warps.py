@@ -84,7 +84,10 @@ class WarpEmitter(GpuEmitter):
 
     def end_failure(self, failure: Op) -> None:
         """Others would wait for ever for a thread that only exits, so report, and then stop the kernel."""
-        if any(op.name == "mbarrier_wait" or "role" in op.attrs for op in self.kernel.body.walk()):
+        ops = self.kernel.body.walk()
+        if any(
+            "role" in op.attrs or (op.name == "mbarrier_wait" and "is_uniform" not in op.attrs) for op in ops
+        ):
             self.ptx(f"fence.sc.sys; nanosleep.u32 {_FAILURE_NANOSECONDS}; trap")
         super().end_failure(failure)
 
@@ -159,4 +162,4 @@ class WarpEmitter(GpuEmitter):
         self.ptx(f"cp.async.bulk.wait_group.read {op.attrs['pending']}")
 
     def emit_proxy_fence(self, op: Op) -> None:
-        self.ptx("fence.proxy.async.shared::cta")
+        self.ptx("fence.proxy.async" + ".shared::cta" * (op.attrs.get("memory") != "all"))
