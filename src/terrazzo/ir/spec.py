@@ -432,7 +432,8 @@ SPECS: dict[str, Spec] = {
     ),
     "barrier": Spec(
         "wait for the threads of the `scope` (workgroup or cluster), and for their accesses to `memory` "
-        "(all or shared), but not for their copies; the `phase` is both, or arrive and later wait",
+        "(all or shared), but not for their copies; the `phase` is both, or arrive and later wait; "
+        "one that `is_relaxed` publishes only new mbarriers",
         _untyped,
         has_effects=True,
     ),

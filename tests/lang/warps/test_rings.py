@@ -131,3 +131,55 @@ def test_ptxas_gives_roles_their_registers_without_spills():
     for text in ("setmaxnreg.dec.sync.aligned.u32 56", "setmaxnreg.inc.sync.aligned.u32 216", "multicast"):
         assert text in kernel.binary.assembly
     assert kernel.tensor_maps == kernel.binary.assembly.count(".param .align 64 .b8") == 2
+
+
+@tz.function
+def load_rows(ring, count):
+    for row in range(count):
+        ring.put((tz.program_id(0), row, 0))
+
+
+@tz.function
+def subtract_neighbours(rows, differences, count):
+    """Holds two stages at a time, and fills a second ring."""
+    (last,) = rows.wait()
+    for _ in range(count - 1):
+        (this,) = rows.wait()
+        differences.put(this[whole(this)] - last[whole(last)])
+        rows.release()
+        last = this
+    rows.release()
+
+
+@tz.function
+def total_up(ring, count, power, partial, done, out):
+    """The last workgroup to finish adds up what they all found."""
+    total, columns = tz.zeros(64, tz.int32), tz.span(0, 64)
+    for _ in range(count - 1):
+        (stage,) = ring.wait()
+        total += stage[columns] * (stage[columns] if power else 1)
+        ring.release()
+    partial[power, tz.program_id(0), columns] = total
+    if tz.atomic_add(done, power, 1) == 1:
+        out[power, columns] = tz.sum(partial[power, tz.span(0, 2), columns], axis=0)
+
+
+@tz.kernel
+def chain(x, partial, done, out):
+    tz.set_workgroup(256)
+    rows, count = tz.Ring(tz.TensorMap(x, (64,)), stages=3), x.shape[1]
+    differences = tz.Ring(((64,), tz.int32))
+    tz.run_roles(
+        tz.Role(load_rows, rows, count, threads=32),
+        tz.Role(subtract_neighbours, rows, differences, count, threads=64),
+        *[tz.Role(total_up, differences, count, n, partial, done, out, threads=32 << n) for n in (0, 1)],
+    )
+
+
+@tiers.slow
+@every_way
+def test_roles_hold_stages_share_a_ring_and_order_global_memory(way):
+    x, out = signed(0, 2, 9, 64, dtype=np.int32), np.zeros((2, 64), np.int32)
+    with running(way):
+        chain[2](x, np.zeros((2, 2, 64), np.int32), np.zeros(2, np.int32), out)
+    np.testing.assert_array_equal(out, [(np.diff(x, axis=1) ** n).sum(axis=(0, 1)) for n in (1, 2)])

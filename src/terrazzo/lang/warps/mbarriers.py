@@ -85,12 +85,19 @@ def arrive(barrier: Mbarrier, scope: str, **attrs: bool) -> None:
 
 
 def new_mbarriers(count: int, arrivals: int | None = None) -> Tensor:
-    """Allocate and initialise mbarriers, which may be used after a barrier of the cluster."""
+    """Allocate and initialise mbarriers, for `publish_mbarriers` to follow."""
     if current().role is not None:
         raise CompileError("mbarriers and rings join roles, so make them before tz.run_roles")
     words = shared(count, uint64)
     by_one_thread(lambda: perform("mbarrier_init", words.pointer, count=count, arrivals=arrivals))
     return words
+
+
+def publish_mbarriers(scope: str) -> None:
+    """Make new mbarriers usable. Their own fence spares a cluster's barrier its costly release."""
+    barrier(memory="shared")
+    if scope == "cluster" and current().function.cluster != (1, 1, 1):
+        perform("barrier", phase="both", scope=scope, memory="shared", is_relaxed=True)
 
 
 def mbarriers(count: int, arrivals: int | None = None) -> Mbarrier:
@@ -104,5 +111,5 @@ def mbarriers(count: int, arrivals: int | None = None) -> Mbarrier:
     if arrivals is not None:
         checked_number("arrivals", arrivals, 1, MAX_ARRIVALS)
     words = new_mbarriers(count, arrivals)
-    barrier("cluster", "shared")
+    publish_mbarriers("cluster")
     return Mbarrier(words)

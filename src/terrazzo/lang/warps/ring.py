@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from terrazzo.formats.dtypes import DType, int32, int64
+from terrazzo.formats.dtypes import DType, int32, int64, uint32
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.promotion import cast
 from terrazzo.lang.core.values import describe
 from terrazzo.lang.errors import CompileError
-from terrazzo.lang.ops.grid import barrier
 from terrazzo.lang.ops.indices import span
 from terrazzo.lang.ops.instructions import checked_number
 from terrazzo.lang.ops.memory import private
 from terrazzo.lang.warps.buffers import Buffers
-from terrazzo.lang.warps.mbarriers import Mbarrier, arrive, new_mbarriers, require_tma
+from terrazzo.lang.warps.mbarriers import Mbarrier, arrive, new_mbarriers, publish_mbarriers, require_tma
 from terrazzo.lang.warps.tensor_maps import TensorMap
 from terrazzo.lang.warps.tensor_memory import Accumulators
 
@@ -35,6 +34,12 @@ class Cursor:
     @property
     def lap(self) -> Any:
         return self.state[1]
+
+    def ahead(self, count: Any) -> tuple[Any, Any]:
+        """The stage and the lap that come `count` stages later."""
+        laps, stage = divmod(cast(self.state[0], uint32) + count, self.stages)
+        is_here = count == 0
+        return where(is_here, self.stage, cast(stage, int64)), self.lap ^ where(is_here, 0, cast(laps, int32))
 
     def advance(self) -> None:
         following = self.state[0] + 1
@@ -69,8 +74,14 @@ class Ring:
         is_shared = any(isinstance(each, TensorMap) and each.sharers > 1 for each in entries)
         self._scope = "cluster" if is_shared else "workgroup"
         self._full, self._empty = (Mbarrier(new_mbarriers(stages).unchecked()) for _ in range(2))
-        self._filling, self._reading, self._releasing = (Cursor(stages) for _ in range(3))
-        barrier(self._scope, "shared")
+        # Where each wait has its release, LLVM sees that no stage is held, and one cursor serves both.
+        self._filling, self._oldest, self._held = (
+            Cursor(stages),
+            Cursor(stages),
+            private(1, uint32).unchecked(),
+        )
+        self._held[0] = 0
+        publish_mbarriers(self._scope)
 
     def acquire(self) -> tuple[Any, ...]:
         """Waits until the next stage to fill is empty, and returns its buffers."""
@@ -101,9 +112,9 @@ class Ring:
 
     def wait(self) -> tuple[Any, ...]:
         """Waits until the next stage to read is full, and returns its buffers."""
-        stage = self._reading.stage
-        self._full[stage].wait(self._reading.lap)
-        self._reading.advance()
+        stage, lap = self._oldest.ahead(self._held[0])
+        self._full[stage].wait(lap)
+        self._held[0] += 1
         return tuple(each[stage] for each in self._buffers)
 
     def release(self, overlap: bool = False) -> None:
@@ -113,5 +124,6 @@ class Ring:
         """
         if not isinstance(overlap, bool):
             raise CompileError(f"overlap is {describe(overlap)}; it should be a constant bool")
-        arrive(self._empty[self._releasing.stage], self._scope, **({"overlaps": True} if overlap else {}))
-        self._releasing.advance()
+        arrive(self._empty[self._oldest.stage], self._scope, **({"overlaps": True} if overlap else {}))
+        self._oldest.advance()
+        self._held[0] -= 1

@@ -91,7 +91,7 @@ class Assumptions:
             yield self._variant("near", {}, is_near=True)
 
     def _variant(self, name: str, divisors: dict[Var, int], is_near: bool) -> Function:
-        facts = dict(self.ranges) if is_near else {}
+        facts = self.kernel.facts | (self.ranges if is_near else {})
         facts |= {var: facts.get(var, Fact())._replace(divisor=each) for var, each in divisors.items()}
         facts |= dict.fromkeys(self.unit_strides, Fact(low=1, high=1))
         variant = replace(self.kernel, variant=name, facts=facts)

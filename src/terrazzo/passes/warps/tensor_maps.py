@@ -11,7 +11,7 @@ from operator import and_, or_
 from typing import Any
 
 from terrazzo.host.abi import MAX_MAP_RANK, TensorMapSlots
-from terrazzo.ir.nodes import Function, Op, Var
+from terrazzo.ir.nodes import Fact, Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.ir.types import INDEX
 from terrazzo.lang.core.arithmetic import where
@@ -71,7 +71,7 @@ class MapView:
 
     def is_within_limits(self) -> Any:
         strides = ((each >= 0) & (each < _MAX_STRIDE_BYTES) for each in self.strides)
-        return reduce(and_, [*(each <= MAX_EXTENT for each in self.extents), *strides])
+        return reduce(and_, [*((each >= 0) & (each <= MAX_EXTENT) for each in self.extents), *strides])
 
     def slots(self) -> list[Value]:
         rank, box = len(self.extents), self.box
@@ -98,7 +98,7 @@ def _check(view: MapView, is_idle: Any, is_stored_to: bool) -> None:
     problem += ", and to be stored to, be such multiples long" * is_stored_to
     check(is_idle | view.is_empty | view.is_aligned(is_stored_to), ValueError, problem)
     problem = "a tensor map's sizes should be at most 2**30, and its strides from 0 to under 2**40 bytes"
-    check(is_idle | view.is_empty | view.is_within_limits(), ValueError, problem)
+    check(is_idle | view.is_within_limits(), ValueError, problem)
 
 
 class TensorMapHoister(Rewriter):
@@ -128,6 +128,8 @@ class TensorMapHoister(Rewriter):
             rank = (len(axes) + 1) // 2
             view = MapView(pointer, axes[:rank], axes[rank:], first.attrs["box"])
             _check(view, is_idle, any(op.result in stored for op in same))
+            sizes = (var for var in first.operands[1:][:rank] if var in kernel.body.params)
+            kernel.facts |= dict.fromkeys(sizes, Fact(low=0, high=MAX_EXTENT))
             launch.operands += [each.var for each in view.slots()]
             handles |= dict.fromkeys((op.result for op in same), add_parameters(kernel, pointer.var))
         for op in ops:

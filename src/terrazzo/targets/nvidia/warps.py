@@ -77,7 +77,8 @@ class WarpEmitter(GpuEmitter):
         phase, team = op.attrs["phase"], op.attrs.get("role")
         if op.attrs["scope"] == "cluster":
             for half in ("arrive", "wait") if phase == "both" else (phase,):
-                self.do(f"call void @llvm.nvvm.barrier.cluster.{half}()")
+                order = ".relaxed" * (half == "arrive" and "is_relaxed" in op.attrs)
+                self.do(f"call void @llvm.nvvm.barrier.cluster.{half}{order}()")
         elif phase != "arrive":
             form = "all(i32 0)" if team is None else f"count(i32 {team.number}, i32 {team.threads})"
             self.do(f"call void @llvm.nvvm.barrier.cta.sync.aligned.{form}")
