@@ -48,7 +48,7 @@ def _plan_for_gpu(function: Function, target: Target) -> None:
     """Give each shared allocation an `offset`. A role's transient ones all overlap, after the others."""
     allocations = [op for op in function.body.walk() if op.name == "alloc"]
     lasting = total = private = 0
-    pipelined: dict[int, Op] = {}
+    pipelined: dict[object, Op] = {}
     role = None
     for op in sorted(allocations, key=_placing_order):
         if op.result.type.space == "private":
@@ -59,7 +59,8 @@ def _plan_for_gpu(function: Function, target: Target) -> None:
                     op.location,
                 )
             continue
-        if "pipelined" in op.attrs and (first := pipelined.setdefault(op.attrs["size"], op)) is not op:
+        kind = op.attrs["size"], op.attrs.get("role")
+        if "pipelined" in op.attrs and (first := pipelined.setdefault(kind, op)) is not op:
             op.attrs["offset"] = first.attrs["offset"]
             continue
         if "transient" in op.attrs and role != (role := op.attrs.get("role")):

@@ -17,7 +17,7 @@ _MAX_GROUP = 1024
 
 
 def persistent_grid(tiles: Any, cluster: int = 1) -> Any:
-    """In a program: a grid for this many tiles, of whole clusters that can all run at once."""
+    """In a program: a grid of whole clusters for this many tiles, with at most a workgroup a worker."""
     checked_number("cluster", cluster, 1, _MAX_GROUP)
     return (
         minimum(maximum(num_workers() // cluster, 1), cdiv(scalar_index(tiles, "tiles"), cluster)) * cluster

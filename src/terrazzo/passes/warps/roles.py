@@ -5,7 +5,7 @@ So no other pass knows of roles. What is put back has the attribute `role` where
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -99,7 +99,7 @@ class RoleSplicer(Rewriter):
             arms.append((threads, partial(self.warpgroups, registers, ops)))
         return self.dispatch(arms)
 
-    def dispatch(self, arms: list[tuple[range, Callable[[], None]]]) -> None:
+    def dispatch(self, arms: Sequence[tuple[range, Callable[[], None]]]) -> None:
         if arms:
             (threads, run), size = arms[0], self.target.wave_size
             is_inside = (self.wave >= threads.start // size) & (self.wave < threads.stop // size)

@@ -121,7 +121,7 @@ class TensorMapHoister(Rewriter):
             alike.setdefault(number, []).append(op)
         copies = dict(zip(kernel.body.params, launch.operands[3:], strict=True))
         is_idle = reduce(or_, (Value(size) == 0 for size in launch.operands[:3]))
-        stored, handles = {op.operands[0] for op in ops if op.name == "tma_store"}, {}
+        stored, handles = {op.operands[0] for op in ops if op.name == "tma_store"}, dict[Var, Var]()
         for same in alike.values():
             first, current().location = same[0], same[0].location
             pointer, *axes = (Value(recomputed(var, formulas.definitions, copies)) for var in first.operands)

@@ -65,8 +65,8 @@ class TensorCopies:
                 pointers = _moved(tensor, thread, offsets[lengths == length])
                 data[lengths == length, :length] = self.accesses.transfer(reads, thread, pointers, length)
             mask = int(masks[thread % len(masks), 0])
-            members = [n for n in range(mask.bit_length()) if mask >> n & 1] or [None]
-            for barrier in (self.barriers.at(step, word, thread, member) for member in members):
+            members: list[int | None] = [n for n in range(mask.bit_length()) if mask >> n & 1]
+            for barrier in (self.barriers.at(step, word, thread, member) for member in members or [None]):
                 writes = AtomRun.of_engine(step)
                 self.accesses.transfer(writes, thread, places, data, barrier.workgroup)
                 for history, touch in reads.touches:
