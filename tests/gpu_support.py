@@ -13,7 +13,9 @@ AMD_CHIPS = tuple(name for name, chip in CHIPS.items() if chip.backend.name == "
 WAYS = (*(f"simulated {chip}" for chip in CHIPS), *(f"emulated {chip}" for chip in AMD_CHIPS))
 # One for each chip: the binary where that can be run.
 BEST_WAYS = (*(f"emulated {chip}" for chip in AMD_CHIPS), "simulated sm_90")
-TMA_WAYS = tuple(way for way in WAYS if CHIPS[way.split()[1]].has_tma)
+TMA_WAYS = tuple(
+    f"{how} {name}" for how in ("simulated", "emulated") for name, chip in CHIPS.items() if chip.has_tma
+)
 
 
 @functools.cache
