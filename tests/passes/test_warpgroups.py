@@ -15,7 +15,7 @@ from terrazzo.passes.warpgroups import waits
 
 FP8 = ml_dtypes.float8_e4m3fn
 SIMULATED = "simulated sm_90"
-WAYS = [SIMULATED]
+WAYS = [SIMULATED, pytest.param("emulated sm_90", marks=tiers.slow)]
 
 
 @tz.kernel
