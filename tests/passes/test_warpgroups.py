@@ -123,6 +123,65 @@ def test_views_are_read_where_they_lie(way, swizzle_bits):
     assert remarks_of(variant) == {"on wgmma.f32.f16.f16, with both operands in shared memory"}
 
 
+# Where b starts in a 96 x 64 buffer, with None for a row that is known only at run time; and whether it is
+# read there. Rows have to start a group of eight, and nothing may be masked.
+CORNERS = {
+    (8, 8): True,
+    (64, 32): True,
+    (None, 16): True,
+    (3, 0): False,
+    (0, 4): False,
+    (80, 0): False,
+    (0, 40): False,
+}
+STARTS = tuple(CORNERS)
+
+
+@tz.kernel
+def from_corners(a: tz.Tensor, out: tz.Tensor, step: int) -> None:
+    rows, ks = tz.span(0, 64), tz.span(0, 32)
+    buffer = tz.swizzled_shared((96, 64), a.dtype)
+    buffer[tz.span(0, 96), rows] = a[tz.span(0, 96), rows]
+    tz.barrier()
+    for number, (top, left) in enumerate(STARTS):
+        b = buffer[tz.span((step & 3) * 8 if top is None else top, 32), tz.span(left, 32)]
+        out[number, 0, rows, ks] = tz.dot(buffer[16:][rows, ks], b)
+        b = buffer[tz.span((step & 3) * 8 if top is None else top, 32), tz.span(left, 32)]
+        out[number, 1, rows, ks] = tz.dot(buffer[ks, rows].T, b.T)
+
+
+@tiers.slow
+@pytest.mark.parametrize("way", WAYS)
+def test_a_tile_may_start_anywhere_in_a_view(way):
+    (a,), out = operands(np.float16, (96, 64)), np.empty((len(CORNERS), 2, 64, 32), np.float32)
+    variant = launch(way, from_corners, a, out, 5)
+    for (top, left), (by_rows, by_columns) in zip(CORNERS, out, strict=True):
+        b = np.pad(a, (0, 32))[8 if top is None else top :, left:][:32, :32]
+        assert_product(by_rows, a[16:80, :32], b)
+        assert_product(by_columns, a[:32].T, b.T)
+    places = [each.text.startswith("on wgmma") for each in variant.function.remarks if each.kind == "matrix"]
+    assert places[::2] == places[1::2] == list(CORNERS.values())
+
+
+@tz.kernel
+def from_pipeline(a: tz.Tensor, b: tz.Tensor, out: tz.Tensor) -> None:
+    pipeline = tz.Pipeline(tz.Feed(a, (64, 32)), tz.Feed(b, (32, 64), axis=0), stages=3)
+    span, ks, acc = tz.span(0, 64), tz.span(0, 32), tz.zeros((64, 64))
+    for _ in range(0, a.shape[1], 32):
+        a_stage, b_stage = pipeline.next()
+        acc = tz.dot(a_stage[span, ks], b_stage[ks, span], acc)
+    out[span, span] = acc
+
+
+@tiers.slow
+@pytest.mark.parametrize("way", WAYS)
+def test_a_pipelines_stages_are_read_where_they_lie(way):
+    (a, b), out = operands(np.float16, (64, 136), (136, 64)), np.empty((64, 64), np.float32)
+    (remark,) = remarks_of(launch(way, from_pipeline, a, b, out))
+    assert "both operands" in remark
+    assert_product(out, a, b)
+
+
 @tz.kernel
 def overwritten(a: tz.Tensor, out: tz.Tensor) -> None:
     span, buffer = tz.span(0, 64), tz.swizzled_shared((64, 64), a.dtype)
