@@ -68,7 +68,7 @@ class GpuLayouts(LayoutAssignment):
                 dot.attrs["plan"] = WarpgroupPlan.for_dot(dot, target, held)
                 continue
             load = target.operand_load(shared_itemsize(dot, self.ops))
-            run = load and load.adjacent_values
+            run = load.adjacent_values if load else None
             dot.attrs["plan"] = DotPlan.of(dot, target, rows_first=rows_first, held=held, work=work, run=run)
         for op in self.ops:
             if op.name == "atomic_tile" and is_packed(op):  # worth a conversion: single halves need a loop
