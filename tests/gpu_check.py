@@ -113,7 +113,7 @@ def find_obstacle(environment):
     if not torch.cuda.is_available():
         return f"PyTorch {torch.__version__} cannot use {gpu['name']}"
     try:
-        CHIPS[gpu["chip"]].backend.toolchain()
+        CHIPS[gpu["target"]].backend.toolchain()
     except ImportError as error:
         return str(error)
     return None

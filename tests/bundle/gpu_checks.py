@@ -15,12 +15,13 @@ from runtime.mock_gpus.tensors import STREAM
 
 from terrazzo.host.devices import Device
 from terrazzo.runtime.gpus.gpu import gpu_at
+from terrazzo.targets.registry import target_named
 
 RECIPE = """\
 [bundle]
 name = "sums"
 source = "gpu_checks.py"
-targets = ["gfx950", "sm_90"]
+targets = ["gfx950", "sm_80", "sm_90"]
 [variants]
 add_three = ["a=f32[:] b=f32[:] c=f32[:] out=f32[:]"]
 pick = ["table=f32[:] out=f32[:]"]
@@ -45,7 +46,8 @@ def same_functions(monkeypatch):
     def get_function(self, result, module, symbol):
         gpu = gpu_at(Device(self.vendor, self.ordinal))
         for kernel, native in gpu.loaded.items():
-            code = kernel.binary.code
+            is_cubin = ctypes.string_at(module, 4) == b"\x7fELF"
+            code = kernel.binary.code if is_cubin else kernel.binary.assembly.encode()
             is_same = (
                 ctypes.string_at(module, 64) == code[:64] and ctypes.string_at(module, len(code)) == code
             )
@@ -98,6 +100,24 @@ def test_a_kernels_failure_is_raised(ops, machine, to_gpu):  # noqa: F811
     with pytest.raises(IndexError, match="index -7 is outside axis 0, of size 4"):
         ops.synchronize()
     ops.synchronize()
+
+
+@pytest.mark.parametrize("machine", ["nvidia"], indirect=True)
+@pytest.mark.parametrize(("chip", "start"), [("sm_86", b"\x7fELF"), ("sm_130", b"//\n/")])
+def test_a_later_chip_gets_a_cubin_or_ptx(chip, start, ops, machine, to_gpu, monkeypatch):  # noqa: F811
+    ordinal, images = machine.chips.index(chip), []
+    monkeypatch.setattr(gpu_at(Device("nvidia", ordinal)), "target", target_named("sm_80"))
+    table, out = to_gpu(torch.arange(4.0), ordinal), to_gpu(torch.zeros(1), ordinal)
+    pick[1](table, out, 0)
+    load = Machine.load
+
+    def noting_load(self, result, image):
+        images.append(ctypes.string_at(image, 4))
+        load(self, result, image)
+
+    monkeypatch.setattr(Machine, "load", noting_load)
+    ops.pick[1](table, out, 3)
+    assert images == [start] and out.cpu().item() == 3
 
 
 def test_another_chip_is_refused(ops, machine, to_gpu):  # noqa: F811

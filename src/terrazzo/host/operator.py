@@ -21,7 +21,7 @@ from numbers import Real
 from types import FunctionType, ModuleType, NoneType, UnionType
 from typing import Any, Protocol, TypeVar, Union, get_args, get_origin, get_type_hints, overload
 
-from terrazzo.formats.dtypes import DType
+from terrazzo.formats.dtypes import DType, float32
 from terrazzo.formats.schemes import Scheme
 from terrazzo.host.guards import guards_of, is_our_module
 from terrazzo.host.operands import (
@@ -337,7 +337,7 @@ def _learn_fast_key(value: Any) -> None:
         fast_keys[kind] = _float_key
 
 
-for _example in (None, (), "", 0, 0.0, False):
+for _example in (None, (), "", 0, 0.0, False, float32):
     _learn_fast_key(_example)
 
 # Generated for each signature, since a loop over the arguments would double the time of a small call.

@@ -9,6 +9,7 @@ import struct
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from terrazzo.host import binder, runtime, threads
@@ -16,14 +17,17 @@ from terrazzo.host.binder import FlatSignature, Kind, Parameter
 from terrazzo.host.provider import chosen_target
 from terrazzo.host.regions import Region
 from terrazzo.host.scopes import PLAIN, current_scope, is_diverted, observers
-from terrazzo.host.tensors import Signature, count_change, is_numpy, libraries, region_of
+from terrazzo.host.tensors import FastKey, Signature, count_change, fast_keys, is_numpy, libraries, region_of
 from terrazzo.interrupts import assigned, safe_contextmanager
 
 # `repeat(addresses, tensors)` runs a bound call on other memory. Streams and graphs keep `tensors` alive.
 Repeat = Callable[[tuple[int, ...], object], None]
 # A function that reads something that a program captured, and what it read at compile time.
 Guard = tuple[Callable[[], object], object]
+# It takes the tensors' addresses and the arguments, and says whether it could run the call.
+_FastCall = Callable[[tuple[int, ...], Sequence[Any]], bool]
 
+_MAX_REPEATS = 1024  # a server meets new shapes for ever
 _PLAIN = (type(None), int, float, complex, str, bytes, range, slice)
 
 
@@ -232,6 +236,47 @@ def is_dry_run() -> bool:
     return (calls := recorder.get()) is not None and calls.is_dry
 
 
+@cache
+def _key_reader(count: int) -> Callable[[Any, Sequence[Any]], FastKey]:
+    """Generate the function for the fast key of a grid and this many arguments: a loop is slower."""
+    names = ["grid", *(f"v{at}" for at in range(count))]
+    lines = [
+        "def read(grid, values):",
+        f"[{', '.join(names[1:])}] = values",
+        *(f"{v}, {v}_at = ({v}, ()) if type({v}) is int else fast_keys[type({v})]({v})" for v in names),
+        f"return (target(), {', '.join(names)}), ({''.join(f'*{v}_at, ' for v in names[1:])})",
+    ]
+    namespace: dict[str, Any] = {"fast_keys": fast_keys, "target": chosen_target.get}
+    exec(compile("\n    ".join(lines), "<fast key of a launch>", "exec"), namespace)
+    return namespace["read"]  # type: ignore[no-any-return]
+
+
+def _fast_call(
+    call: BoundCall, declared: Sequence[Parameter], values: Sequence[Any], addresses: tuple[int, ...]
+) -> _FastCall | None:
+    """The fast path of a call whose tensors are all plain arguments, and none of them empty."""
+    places = {each.name: at for at, each in enumerate(declared) if type(values[at]) in libraries}
+    if [*places] != [*call.code.address_slots] or len(places) != len(addresses):
+        return None
+    if any(0 in values[at].shape for at in places.values()):  # its key need not tell its device
+        return None
+    repeat, guards, scope, recording = call.repeater(), call.guards, current_scope.get, recorder.get
+    written = [
+        (at, libraries[type(values[at])].begin_write) for name, at in places.items() if name in call.written
+    ]
+
+    def fast_call(addresses: tuple[int, ...], values: Sequence[Any]) -> bool:
+        if scope() is not PLAIN or recording() is not None or not still_hold(guards):
+            return False
+        for at, begin_write in written:
+            if not begin_write(values[at]):
+                return False
+        repeat(addresses, values)
+        return True
+
+    return fast_call
+
+
 class Dispatcher:
     """The Python side of a kernel or a program, which keeps the code for each set of kinds that it meets."""
 
@@ -242,6 +287,8 @@ class Dispatcher:
 
     def __init__(self) -> None:
         self._codes: dict[Hashable, Code] = {}
+        # By the fast key of the arguments. A key gets its function the second time that it is met.
+        self._repeats: dict[Hashable, _FastCall | None] = {}
 
     def load(self, kinds: dict[str, Kind]) -> Code:
         """Compile or find the code for these kinds."""
@@ -265,9 +312,24 @@ class Dispatcher:
         return self.declared, values
 
     def _call(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        parameters, values = self._arguments(grid, self.in_order(*args, **kwargs))
-        if not is_dry_run():
-            self._prepare(parameters, values).run()
+        values = self.in_order(*args, **kwargs)
+        try:
+            key, addresses = _key_reader(len(values))(grid, values)
+            repeat = self._repeats.get(key)
+        except (KeyError, TypeError, RuntimeError):  # of a new kind, or wrong: the checks will say
+            key = repeat = None
+        if repeat is not None and repeat(addresses, values):
+            return
+        arguments = self._arguments(grid, values)
+        if is_dry_run():
+            return
+        (call := self._prepare(*arguments)).run()
+        if key is not None and self.flat_signature is None:
+            if len(self._repeats) >= _MAX_REPEATS:
+                self._repeats.clear()
+            self._repeats[key] = (
+                _fast_call(call, self.declared, values, addresses) if key in self._repeats else None
+            )
 
 
 class ProgramDispatcher(Dispatcher):

@@ -24,8 +24,10 @@ _SMALLEST_NORMAL = math.ldexp(1.0, -1022)
 # In the order of tzrt_python_api in native/fastcall.c.
 _PYTHON_API = (
     *("PyBytes_AsString", "PyLong_AsVoidPtr", "PyLong_FromLong", "PyErr_Occurred", "PyErr_BadArgument"),
-    *("PyEval_SaveThread", "PyEval_RestoreThread"),
+    *("PyEval_SaveThread", "PyEval_RestoreThread", "PyLong_FromVoidPtr", "PyTuple_New", "PyTuple_SetItem"),
+    "PyBytes_FromStringAndSize",
 )
+_FASTCALL, _DESCRIBE = range(2)  # its built-ins
 
 # Only the first counts, so threads that load at once need no lock, which a fork could catch held.
 _libraries: list[ctypes.CDLL] = []
@@ -107,7 +109,7 @@ _api = Functions(
     error=(c_char_p,),
     run_on_cpu=(c_int32, c_void_p, c_char_p),
     swap_float_mode=(c_uint64, c_uint64),
-    fastcall_method=(c_void_p, c_void_p),
+    fastcall_method=(c_void_p, c_void_p, c_int32),
 )
 
 
@@ -129,24 +131,38 @@ def run_on_cpu(entry: int, slots: bytes) -> None:
 
 
 @cache
-def _built_in_maker() -> Callable[[bytes], Callable[..., int]]:
+def _built_in_maker(number: int) -> Callable[[bytes], Callable[..., Any]]:
     functions = [ctypes.cast(ctypes.pythonapi[name], c_void_p) for name in _PYTHON_API]
-    method = _api.fastcall_method((c_void_p * len(functions))(*functions))
+    method = _api.fastcall_method((c_void_p * len(functions))(*functions), number)
     new = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, c_void_p)(("PyCFunction_NewEx", ctypes.pythonapi))
     return lambda call: new(method, call, None)
 
 
-def fastcall(entry: int, slots: bytes, address_slots: Sequence[int]) -> Callable[..., int]:
+def fastcall(
+    entry: int, slots: bytes, address_slots: Sequence[int], runner: str = "run_on_cpu"
+) -> Callable[..., int]:
     """Return a CPython built-in, `call(*addresses) -> status`, that repeats a call with other addresses.
 
     The built-in copies `slots`, puts each address in the slot that `address_slots` names, releases the GIL,
-    and runs the program at `entry` as `run_on_cpu` does.
+    and passes `entry` and the slots to the runtime's function `runner`.
     """
     counts = len(slots) // 8, len(address_slots)
     if not all(0 <= slot < counts[0] for slot in address_slots):
         raise ValueError(f"address_slots is {address_slots}; there are only {counts[0]} slots")
-    words = *counts, *address_slots, entry
-    return _built_in_maker()(struct.pack(f"={len(words)}Q", *words) + slots)
+    words = *counts, *address_slots, address_of(runner), entry
+    return _built_in_maker(_FASTCALL)(struct.pack(f"={len(words)}Q", *words) + slots)
+
+
+def describer(kind: type) -> Callable[[Any], tuple[bytes, tuple[int]]] | None:
+    """Return a built-in that gives the fast key of such tensors, if DLPack's C interface reads them."""
+    if (capsule := getattr(kind, "__dlpack_c_exchange_api__", None)).__class__.__name__ != "PyCapsule":
+        return None
+    open_capsule = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    table = open_capsule(capsule, b"dlpack_exchange_api")
+    major, read = struct.unpack("=I36xQ", ctypes.string_at(table, 48))
+    return _built_in_maker(_DESCRIBE)(struct.pack("=Q", table)) if major == 1 and read else None
 
 
 @safe_contextmanager

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from math import prod
@@ -107,6 +108,10 @@ class Library:
         """The key of a fast path, unchecked. Tensors with equal keys read alike, but for the address."""
         raise NotImplementedError
 
+    def fast_key_of(self, kind: type) -> Callable[[Any], FastKey]:
+        """The quickest function that gives the fast key of one type of tensor."""
+        return self.fast_key
+
     def allocator(self, shape: Sequence[int], dtype: DType, device: Device | None) -> Callable[[], Any]:
         """The quickest function that allocates a row-major tensor of this shape."""
         raise NotImplementedError
@@ -163,6 +168,10 @@ class Library:
 
     def is_writable(self, tensor: Any) -> bool:
         return True
+
+    def begin_write(self, tensor: Any) -> bool:
+        """`is_writable` and `count_change` in one call."""
+        return self.is_writable(tensor)
 
 
 _DATA_FIELD = object.__basicsize__  # PyArrayObject's first; `array.ctypes.data` takes nine times as long
@@ -227,10 +236,14 @@ class _NumPy(Library):
         return bool(tensor.flags.writeable)
 
 
+_BEYOND_OFFSETS = 1 << 40  # a view whose memory was freed gives its offset as its address
+
+
 class _Torch(Library):
     def __init__(self) -> None:
         self.torch: Any = sys.modules["torch"]
         super().__init__(self.torch.Tensor.data_ptr)
+        self._increment_versions = self.torch._C._increment_version
         self.makers: dict[tuple[DType, Device | None], Callable[..., Any]] = {}
 
     def dtype(self, dtype: DType) -> Any:
@@ -267,6 +280,24 @@ class _Torch(Library):
         where = is_plain and (tensor.is_cpu or tensor.device)
         is_watched = tensor.requires_grad and self.torch.is_grad_enabled()
         return (tensor.dtype, tensor.shape, tensor.stride(), where, is_watched), (address,)
+
+    def fast_key_of(self, kind: type) -> Callable[[Any], FastKey]:
+        """PyTorch's own types are read natively, unless a tensor has more to it than DLPack tells."""
+        describe, in_python, is_tracing = None, self.fast_key, self.torch._C._is_tracing
+        if kind in (self.torch.Tensor, self.torch.nn.Parameter):
+            with suppress(RuntimeError):  # a bundle has no library for this machine, as its call will say
+                describe = runtime.describer(kind)
+
+        def fast_key(tensor: Any) -> FastKey:
+            if tensor.requires_grad or tensor.is_neg() or is_tracing():
+                return in_python(tensor)
+            try:
+                key: FastKey = describe(tensor)  # type: ignore[misc]
+            except Exception:
+                return in_python(tensor)
+            return key if key[1][0] >= _BEYOND_OFFSETS else in_python(tensor)
+
+        return fast_key if describe else in_python
 
     def allocator(self, shape: Sequence[int], dtype: DType, device: Device | None) -> Callable[[], Any]:
         if (dtype, device) not in self.makers:
@@ -311,6 +342,10 @@ class _Torch(Library):
     def alias(self, tensor: Any) -> Any:
         return tensor.detach()
 
+    def begin_write(self, tensor: Any) -> bool:
+        self._increment_versions((tensor,))  # it passes over tensors that were made in inference mode
+        return True
+
 
 # By each type of tensor that `adopt` has met. DLPack tensors become NumPy views or GPU arrays first.
 libraries: dict[type, Library] = {}
@@ -349,7 +384,7 @@ def adopt(tensor: Any, name: str) -> tuple[Any, Library]:
             raise TypeError(f"{name} is a masked array; it should be a plain one, such as {name}.filled()")
         else:
             libraries[kind] = numpy_library()
-        fast_keys[kind] = libraries[kind].fast_key
+        fast_keys[kind] = libraries[kind].fast_key_of(kind)
     return tensor, libraries[kind]
 
 

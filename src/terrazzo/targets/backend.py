@@ -80,8 +80,16 @@ class Backend(ABC):
     def check_compile_time(self, kernel: Function, target: Target, source: str) -> None:  # noqa: B027
         """Raise CompileError if the tools would take minutes over this kernel."""
 
-    def check_driver(self, major: int, version: str) -> None:  # noqa: B027
-        """Raise RuntimeError if the toolchain's binaries need a newer driver than the one described."""
+    def forward_architecture(self) -> str:
+        """Name the architecture by which the code also serves later chips. It is empty if it serves none."""
+        return ""
+
+    def driver_compiles(self, version: str, *, runs_binary: bool) -> bool:
+        """Whether a driver, such as "CUDA 12.8", gets the last stage's text in place of the binary.
+
+        `runs_binary` says that the chip could run the binary. Raise RuntimeError if the driver takes neither.
+        """
+        return False
 
     def listing(self, code: bytes, assembly: str) -> Listing | None:
         """Read a kernel's instructions, given its binary and its last stage's text."""

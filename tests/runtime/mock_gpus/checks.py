@@ -26,7 +26,14 @@ from terrazzo.runtime.gpus import gpu as registry
 from terrazzo.runtime.gpus.driver import DRIVERS, DriverError, open_driver
 from terrazzo.targets.nvidia.toolchain import find_ptxas
 
-CHIPS = {"amd": ["gfx950", "gfx1250", "gfx90a"], "nvidia": ["sm_90", "sm_90", "sm_75"]}
+# Chips that have no target of their own: the one that serves each, and whether the driver gets its PTX.
+SERVED = {
+    "sm_86": ("sm_80", False),
+    "sm_103": ("sm_89", True),
+    "sm_121": ("sm_120", False),
+    "sm_130": ("sm_89", True),
+}
+CHIPS = {"amd": ["gfx950", "gfx1250", "gfx90a"], "nvidia": ["sm_90", "sm_90", "sm_75", *SERVED]}
 only_amd = pytest.mark.parametrize("machine", ["amd"], indirect=True)
 
 
@@ -297,7 +304,7 @@ def test_the_drivers_refusals_reach_the_caller(machine):
         add[1](a, a, tz.workspace(size, a.dtype))
 
     a = Foreign(machine, np.ones(4, np.float32))
-    for action, call in (("load", "ModuleLoadData"), ("launch", "the launch of tz_add")):
+    for action, call in (("load", "ModuleLoadData"), ("launch", r"the launch of tz_add\w*")):
         machine.refusals = {action: 1}
         with pytest.raises(DriverError, match=f"{call} failed: mock refusal"):
             take(a, 4)
@@ -308,6 +315,50 @@ def test_the_drivers_refusals_reach_the_caller(machine):
         tz.synchronize()
     gc.collect()
     assert not machine.pooled
+
+
+@pytest.mark.parametrize("machine", ["nvidia"], indirect=True)
+def test_a_chip_takes_the_newest_target_whose_code_it_runs(machine):
+    found = {gpu["chip"]: gpu["target"] for gpu in registry.find_gpus() if gpu["chip"].startswith("sm_")}
+    assert found == {"sm_90": "sm_90", "sm_75": None} | {chip: each[0] for chip, each in SERVED.items()}
+
+
+@tiers.slow
+@pytest.mark.parametrize("machine", ["nvidia"], indirect=True)
+@pytest.mark.parametrize("chip", SERVED)
+def test_a_later_chip_runs_a_cubin_or_ptx(chip, machine, to_gpu):
+    a, out = (to_gpu(torch.full((8,), value), machine.chips.index(chip)) for value in (2.0, 0.0))
+    add[1](a, a, out)
+    assert out.cpu().eq(4).all() and machine.functions[-1].is_ptx == SERVED[chip][1]
+
+
+def test_a_repeated_call_is_native_and_still_sees_streams_and_misalignment(machine, to_gpu):
+    a, out = to_gpu(torch.ones(9)), to_gpu(torch.zeros(8))
+    first, shifted = a[:8], a[1:]
+    for _ in range(3):
+        add_three(first, first, first, out)
+    version = out._version
+    with python_calls() as calls, torch.cuda.stream((STREAM + 9, 0)):
+        add_three(first, first, first, out)
+    assert "GpuProgram.run" not in calls and out._version > version
+    assert [each.stream for each in machine.launched[-2:]] == [STREAM + 9] * 2
+    a[8] = 5
+    add_three(shifted, first, first, out)  # which needs another variant of the kernel
+    assert out.cpu().tolist() == [3] * 7 + [7]
+    odd = to_gpu(torch.zeros(8))
+    odd.data_ptr = lambda: a.data_ptr() + 1
+    with pytest.raises(ValueError, match="multiple of its element size"):
+        add_three(odd, first, first, out)
+
+
+@only_amd
+def test_a_repeated_call_raises_an_earlier_failure(machine, to_gpu):
+    table, out = to_gpu(torch.ones(4)), to_gpu(torch.zeros(1))
+    for index in (0, 0, 0, 7):
+        pick[1](table, out, index)
+    machine.drain(0)
+    with pytest.raises(IndexError, match="index 7 is outside"):
+        pick[1](table, out, 0)
 
 
 def test_gpus_are_listed(machines):
@@ -524,13 +575,17 @@ def test_a_driver_that_is_too_old_is_named(machine, monkeypatch):
     monkeypatch.setattr(version, "value", 11080)
     with pytest.raises(DriverError, match=r"is for CUDA 11\.8; it should be for CUDA 12 or later"):
         open_driver(DRIVERS["nvidia"])
-    version.value = 12080
+    version.value = 12020
     a, gpu = Foreign(machine, np.ones(4, np.float32)), registry.gpu_at(Device("nvidia", 0))
     monkeypatch.setattr(gpu, "driver_description", open_driver(DRIVERS["nvidia"]))
     newer = ptxas._replace(version=(13, 0, 88))
-    monkeypatch.setattr("terrazzo.targets.nvidia.backend.find_ptxas", lambda: newer)
-    with pytest.raises(RuntimeError, match=r"CUDA 12\.8, and cannot load what ptxas 13\.0\.88 builds"):
+    monkeypatch.setattr("terrazzo.targets.nvidia.backend.find_ptxas", lambda oldest: newer)
+    with pytest.raises(RuntimeError, match=r"CUDA 12\.2, and cannot load what ptxas 13\.0\.88 builds"):
         tz.kernel(add.python)[1](a, a, a)
+    version.value = 12040  # which can compile the PTX
+    monkeypatch.setattr(gpu, "driver_description", open_driver(DRIVERS["nvidia"]))
+    tz.kernel(add.python)[1](a, a, a)
+    assert machine.functions[-1].is_ptx and (a.get() == 2).all()
 
 
 @tiers.slow

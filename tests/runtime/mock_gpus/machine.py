@@ -42,6 +42,10 @@ class Function:
     symbol: str
     shared_limit: int = 48 << 10
 
+    @property
+    def is_ptx(self):
+        return ctypes.string_at(self.image, 4) != b"\x7fELF"
+
 
 class Launched(NamedTuple):
     symbol: str
@@ -118,7 +122,7 @@ class Machine(Scheduler):
 
     def load(self, result, image):
         self.check_outside_capture()
-        assert ctypes.string_at(image, 4) == b"\x7fELF"
+        assert ctypes.string_at(image, 4) == b"\x7fELF" or b"\n.target sm_" in ctypes.string_at(image)
         _word(result).value = image
 
     def get_function(self, result, module, symbol):
@@ -169,7 +173,7 @@ class Machine(Scheduler):
         function, grid = self.functions[handle - 1], (across, down, deep)
         loaded = gpu_at(Device(self.vendor, self.ordinal)).loaded
         kernel = next(kernel for kernel, native in loaded.items() if native.function == handle)
-        code = kernel.binary.code
+        code = kernel.binary.assembly.encode() if function.is_ptx else kernel.binary.code
         assert function.ordinal == self.ordinal and ctypes.string_at(function.image, len(code)) == code
         assert (threads, (x, y, z)) == (kernel.threads, kernel.cluster)
         assert function.shared_limit >= shared_bytes == (self.vendor == "nvidia") * kernel.shared_bytes

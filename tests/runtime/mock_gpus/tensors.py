@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from terrazzo.host import dlpack
-from terrazzo.host.tensors import numpy_dtype
+from terrazzo.host.tensors import fast_keys, libraries, numpy_dtype, torch_library
 
 STREAM = 0x5EED00
 
@@ -57,6 +57,12 @@ def install_torch(monkeypatch, machine):
         finally:
             current[ordinal] = previous
 
+    def fast_key(tensor):
+        """No real PyTorch has two vendors' GPUs, but in this process "cuda:0" stands for both in turn."""
+        key, addresses = libraries[OnGpu].fast_key(tensor)
+        return (machine.vendor, key), addresses
+
+    libraries[OnGpu], fast_keys[OnGpu] = torch_library(), fast_key
     monkeypatch.setattr(torch, "empty", empty_anywhere)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.version, "hip", "7.0" if machine.vendor == "amd" else None)

@@ -18,7 +18,7 @@ from terrazzo.targets.llvm import codegen
 from terrazzo.targets.llvm.codegen import Machine
 
 _SOURCES = Path(__file__).parents[1] / "native"
-_OLDEST_CUDA = 13  # a cubin holds no PTX for an older driver to compile
+_OLDEST_CUDA = 13  # of the ptxas that builds the cubins
 _ZIG = ("ziglang", "ziglang/zig", "build")
 _LINK = ("build-lib", "-dynamic", "-O", "ReleaseFast", "-fstrip", "-fno-compiler-rt", "-fno-ubsan-rt", "-lc")
 # By a parameter's kind: its C type, and the fields of its terrazzo_argument after the name.

@@ -38,11 +38,16 @@ class Flavour:
     name: str
     platform: Platform
     chip: AnyTarget
-    features: tuple[str, ...] = ()  # that the CPU needs
+    features: tuple[str, ...] = ()  # that the CPU needs, or a GPU's `forward_architecture`
 
     @property
     def target(self) -> str:
         return self.name.partition("+")[0]
+
+    @property
+    def ships_ptx(self) -> bool:
+        """Whether a driver can compile the kernels for chips of later generations."""
+        return self.chip.backend.forward_architecture()[-1:].isdigit()
 
     @property
     def host(self) -> CpuTarget:
@@ -129,7 +134,10 @@ TARGETS: dict[str, tuple[Flavour, ...]] = {
     **_extended("neon-i8mm", MACOS_ARM),
     **_extended("neon-dotprod", MACOS_ARM),
     "neon-macos": _arm("neon-macos", MACOS_ARM),
-    **{name: (Flavour(name, LINUX_X86, chip),) for name, chip in CHIPS.items()},
+    **{
+        name: (Flavour(name, LINUX_X86, chip, (*chip.backend.forward_architecture().split(),)),)
+        for name, chip in CHIPS.items()
+    },
 }
 
 # Only their vendor's group has these: a kernel that builds for `cuda` or `all` need not fit a smaller chip.

@@ -22,6 +22,7 @@ from terrazzo.passes import lower_program, lower_to_threads
 from terrazzo.runtime.device_kernels import AnyTarget, DeviceKernel
 from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.targets.cpu.lowering import emit_module, emit_offloaded
+from terrazzo.targets.gpu.binary import Binary
 from terrazzo.targets.llvm.emitter import string_text
 from terrazzo.verify.binaries import check_hazards
 
@@ -61,16 +62,22 @@ class CompiledVariant:
         functions = program.with_kernels()
         self.host_writes = bool(global_accesses(program, only_writes=True))
         launched = [self._add_kernel(each) for each in self.kernels if chip.is_gpu]
+        texts: list[manifest.Binary] = []
         if chip.is_gpu:
             names = [Path(each["file"]).name for each in launched]
+            if flavour.ships_ptx:
+                texts = [self._add_ptx(each.binary) for each in self.kernels]
+                names = [f"{name} {Path(each['file']).name}" for name, each in zip(names, texts, strict=True)]
             self.text = emit_offloaded(program, flavour.host) + _launch_table(self.kernels, names)
         else:
             self.text = emit_module(program, flavour.host)
         code = linker.program(self.text, flavour.host.machine, flavour.platform)
         scratch = 0 if launched else max(each.report["scratch_bytes"] for each in functions)
         own = self._add(code, flavour.platform.suffix, {"scratch_bytes": scratch})
-        self.record["binaries"] = [own, *{each["file"]: each for each in launched}.values()]
-        self._kernel_files = [each["file"] for each in launched]
+        self.record["binaries"] = [own, *{each["file"]: each for each in launched + texts}.values()]
+        self._kernel_files = [
+            (n, each["file"]) for files in (launched, texts) for n, each in enumerate(files)
+        ]
         self.launches: set[int] = set()  # the numbers of the kernels that have run
         self.bypassed: set[int] = set()  # of specialised kernels whose general one, the next, runs instead
 
@@ -82,7 +89,7 @@ class CompiledVariant:
     def passed(self, test: str) -> None:
         how = self.flavour.verification
         self.record.update({"verified": how, "tests": [test]})
-        ran = {file for number, file in enumerate(self._kernel_files) if number in self.launches}
+        ran = {file for number, file in self._kernel_files if number in self.launches}
         for number, binary in enumerate(self.record["binaries"]):
             if number == 0 or binary["file"] in ran:
                 binary["verified"] = how
@@ -98,6 +105,11 @@ class CompiledVariant:
             "resources": resources,
             "verified": UNVERIFIED,
         }
+
+    def _add_ptx(self, binary: Binary) -> manifest.Binary:
+        record = self._add(binary.assembly.encode(), "ptx", {})
+        record["symbol"] = f"{binary.symbol}.ptx"
+        return record
 
     def _add_kernel(self, kernel: DeviceKernel) -> manifest.Binary:
         binary = kernel.binary
@@ -139,7 +151,7 @@ def _source_hash(program: Function) -> str:
 
 
 def _launch_table(kernels: Sequence[DeviceKernel], files: Sequence[str]) -> str:
-    """The LLVM text of `terrazzo_launches`, which library.c reads. `files` names each kernel's binary."""
+    """The LLVM text of `terrazzo_launches`, which library.c reads. `files` names each kernel's files."""
     constants: list[str] = []
 
     def constant(text: str) -> str:

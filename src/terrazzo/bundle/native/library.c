@@ -65,6 +65,7 @@ typedef struct {
 typedef struct program {
   gpu_program code;
   const launch_table *table;
+  bool takes_ptx;
   struct program *next;
   char folder[PATH_MAX];
   gpu_kernel kernels[];
@@ -120,6 +121,11 @@ static int suits_cpu(const line *each) {
   return 1;
 }
 
+/* A GPU flavour's one feature, if it has any, is the architecture by which it also serves later chips. */
+static int fit_of(const line *each, const gpu *unit) {
+  return tzrt_gpu_fit(unit, each->flavour.name, each->flavour.features);
+}
+
 /* Call it with the lock held. All kernels take one flavour, since they share the layouts of packed weights. */
 static int choose(bundle *opened, const terrazzo_device *device, gpu **unit, const char **flavour) {
   *unit = NULL;
@@ -127,14 +133,15 @@ static int choose(bundle *opened, const terrazzo_device *device, gpu **unit, con
   else if ((*flavour = opened->cpu_flavour)) return TERRAZZO_OK;
   tzrt_fail(0, "the bundle has no code for this %s", *unit ? "GPU, " : "CPU");
   if (*unit) tzrt_append_error("%s", (*unit)->description.chip);
+  int best = 0;
   EACH_LINE(opened, "flavour", each) {
     int is_for_cpus = !!*each->flavour.caps;
     if (strcmp(each->flavour.platform, PLATFORM) || is_for_cpus == !!*unit) continue;
-    if (*unit ? strcmp(each->flavour.name, (*unit)->description.chip) : !suits_cpu(each)) continue;
-    *flavour = each->flavour.name;
-    if (!*unit) opened->cpu_flavour = *flavour;
-    return TERRAZZO_OK;
+    if (!*unit && suits_cpu(each)) return *flavour = opened->cpu_flavour = each->flavour.name, TERRAZZO_OK;
+    int fit = *unit ? fit_of(each, *unit) : 0;
+    if (fit > best) best = fit, *flavour = each->flavour.name;
   }
+  if (best) return TERRAZZO_OK;
   tzrt_append_error(". It was built for:");
   EACH_LINE(opened, "flavour", each) tzrt_append_error(" %s", each->flavour.name);
   return TERRAZZO_CANNOT_RUN;
@@ -163,6 +170,8 @@ static int load(bundle *opened, line *found, gpu *unit, program **result) {
   if (!loaded) return NO_MEMORY();
   loaded->code = (gpu_program){main, unit, loaded->kernels};
   loaded->table = unit ? table : NULL, loaded->next = found->loaded;
+  EACH_LINE(opened, "flavour", each)
+    if (unit && !strcmp(each->flavour.name, found->variant.flavour)) loaded->takes_ptx = fit_of(each, unit) < RUNS_BINARY;
   snprintf(loaded->folder, sizeof loaded->folder, "%.*s", (int)(strrchr(path, '/') - path), path);
   for (int n = 0; n < table->count; n++)
     loaded->kernels[n] = (gpu_kernel){.name = table->kernels[n].outline.symbol, .outline = table->kernels[n].outline};
@@ -213,18 +222,15 @@ static int run_on_gpu(program *variant, const uint64_t *slots, const terrazzo_de
   if (tzrt_gpu_failed_kernel(unit)) TRY(report_failures(unit));
   int64_t bytes;
   while ((bytes = tzrt_gpu_plan(&variant->code, slots)) < 0) {
-    char *image;
-    TRY(read_file(variant->folder, variant->table->kernels[~bytes].file, &image));
+    char *image, files[2][NAME_MAX + 1] = {""}; /* the binary, and any PTX */
+    sscanf(variant->table->kernels[~bytes].file, "%255s %255s", files[0], files[1]);
+    TRY(read_file(variant->folder, files[variant->takes_ptx], &image));
     TRY(tzrt_gpu_load(unit, variant->kernels + ~bytes, image));
   }
-  void *workspace = NULL;
-  bool is_pooled = bytes && !device->allocate;
-  if (is_pooled) TRY(tzrt_gpu_allocate(unit, bytes, device->stream, &workspace));
-  else if (bytes && !(workspace = device->allocate(device->user, bytes)))
-    return tzrt_fail(TERRAZZO_OUT_OF_MEMORY, "cannot allocate %lld bytes", (long long)bytes);
-  int status = tzrt_gpu_run(&variant->code, slots, device->stream, workspace, false);
-  if (is_pooled) tzrt_gpu_free(unit, workspace, device->stream);
-  return status;
+  if (!bytes || !device->allocate) return run_with_pool(&variant->code, slots, device->stream, bytes, false);
+  void *workspace = device->allocate(device->user, bytes);
+  if (!workspace) return tzrt_fail(TERRAZZO_OUT_OF_MEMORY, "cannot allocate %lld bytes", (long long)bytes);
+  return tzrt_gpu_run(&variant->code, slots, device->stream, workspace, false);
 }
 
 TZRT_API int API(run)(program *variant, const uint64_t *slots, const terrazzo_device *device) {

@@ -165,6 +165,16 @@ int32_t tzrt_find_gpu(terrazzo_backend backend, int ordinal, gpu **found) {
   return status;
 }
 
+/* A cubin runs on later chips of its major version. PTX runs on all later chips, unless it is a family's, as sm_120f's. */
+int32_t tzrt_gpu_fit(const gpu *unit, const char *target, const char *architecture) {
+  int built, chip;
+  char suffix = 0;
+  if (!strcmp(target, unit->description.chip)) return 2 * RUNS_BINARY;
+  if (sscanf(architecture, "sm_%d%c", &built, &suffix) < 1 || sscanf(unit->description.chip, "sm_%d", &chip) < 1) return 0;
+  if (chip < built) return 0;
+  return chip / 10 == built / 10 ? RUNS_BINARY + built : suffix ? 0 : built;
+}
+
 /* Using a GPU */
 
 int enter_gpu(gpu *unit, int *previous) {

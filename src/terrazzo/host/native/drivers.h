@@ -107,6 +107,10 @@ extern pthread_mutex_t gpu_lock; /* guards all that is set up on first use */
 
 /* The result lasts for good. Finding a GPU makes no context on it. */
 TZRT_API int32_t tzrt_find_gpu(terrazzo_backend, int ordinal, gpu **found);
+/* How well a target's code suits the GPU: 0 if not at all, under RUNS_BINARY if the driver has to compile its PTX, and
+   higher for a newer target. `architecture` is empty unless the code also serves later chips. */
+enum { RUNS_BINARY = 1 << 16 };
+TZRT_API int32_t tzrt_gpu_fit(const gpu *, const char *target, const char *architecture);
 /* Makes the GPU's primary context this thread's current one, until `leave_gpu`. */
 int enter_gpu(gpu *, int *previous);
 void leave_gpu(const gpu *, int previous);

@@ -205,6 +205,24 @@ int32_t tzrt_gpu_run(const gpu_program *program, const uint64_t *slots, void *st
   return status && call.services.message[0] ? tzrt_fail(status, "%s", call.services.message) : status;
 }
 
+int run_with_pool(const gpu_program *program, const uint64_t *slots, void *stream, int64_t bytes, bool prints) {
+  void *workspace = NULL;
+  if (bytes) TRY(tzrt_gpu_allocate(program->unit, bytes, stream, &workspace));
+  int status = tzrt_gpu_run(program, slots, stream, workspace, prints);
+  if (bytes) tzrt_gpu_free(program->unit, workspace, stream);
+  return status;
+}
+
+int32_t tzrt_gpu_repeat(const gpu_program *program, const repeated_call *call) {
+  uint64_t stray_bits = 0;
+  for (int64_t n = 0; n < call->slot_count; n++) stray_bits |= call->slots[n] & call->slots[call->slot_count + n];
+  if (stray_bits || tzrt_gpu_failed_kernel(program->unit)) return NEEDS_CALLER;
+  int64_t bytes = tzrt_gpu_plan(program, call->slots); /* other addresses may need other kernels */
+  if (bytes < 0 || bytes > call->workspace_bytes) return NEEDS_CALLER;
+  if (!call->workspace) return run_with_pool(program, call->slots, call->stream, bytes, true);
+  return tzrt_gpu_run(program, call->slots, call->stream, call->workspace, true);
+}
+
 /* Error records: a record's first word is 1 + the number of a failure site, and the message's values follow. */
 
 static int show_value(char *text, size_t room, char kind, int bytes, uint64_t word) {

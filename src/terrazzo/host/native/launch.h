@@ -52,6 +52,17 @@ TZRT_API int64_t tzrt_gpu_plan(const gpu_program *, const uint64_t *slots);
 TZRT_API int32_t tzrt_gpu_load(gpu *, gpu_kernel *, const void *image);
 /* Queues a call's launches on the stream. `workspace` is aligned to 256 bytes. */
 TZRT_API int32_t tzrt_gpu_run(const gpu_program *, const uint64_t *slots, void *stream, void *workspace, bool prints);
+/* The fast path: all of a call, in one step. It gives NEEDS_CALLER, and launches nothing, if there is a failure to
+   report, a misaligned tensor, a kernel to load, or too little workspace. */
+enum { NEEDS_CALLER = -1 };
+typedef struct {
+  void *stream, *workspace; /* with no workspace, any that is needed comes from the driver's pool */
+  int64_t workspace_bytes, slot_count;
+  uint64_t slots[]; /* and then, for each, the bits that should be zero in it */
+} repeated_call;
+TZRT_API int32_t tzrt_gpu_repeat(const gpu_program *, const repeated_call *);
+/* As `tzrt_gpu_run`, with this much workspace from the driver's pool. */
+int run_with_pool(const gpu_program *, const uint64_t *slots, void *stream, int64_t bytes, bool prints);
 /* The first of the GPU's kernels whose error record is not empty, or null. */
 TZRT_API gpu_kernel *tzrt_gpu_failed_kernel(gpu *);
 /* Fails as the kernel did, and empties its record. Wait for the GPU first: the values land after the first word. */

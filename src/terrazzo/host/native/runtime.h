@@ -143,11 +143,11 @@ TZRT_API void tzrt_free(tzrt_stream *, void *memory);
 TZRT_API void tzrt_trim(int64_t kept_bytes);
 TZRT_API void tzrt_memory_usage(int64_t *in_use, int64_t *cached);
 
-/* fastcall.c: a CPython built-in that repeats a call with other addresses. */
+/* fastcall.c: the CPython built-ins of the fast path. */
 
 typedef struct tzrt_python_api tzrt_python_api;
-/* Takes the functions of CPython that the built-in needs, and returns its PyMethodDef. */
-TZRT_API const void *tzrt_fastcall_method(const tzrt_python_api *);
+/* Takes the functions of CPython that the built-ins need, and returns the PyMethodDef of one. */
+TZRT_API const void *tzrt_fastcall_method(const tzrt_python_api *, int32_t number);
 
 /* features.c: whether this CPU has a feature, named as in LLVM. */
 bool tzrt_has_feature(const char *name);

@@ -25,6 +25,7 @@ from terrazzo.lang.semantics import implements
 # By the dtype of the scales, how many elements along k share one: the MX formats, and NVFP4.
 SCALE_BLOCKS = {float8_e8m0fnu: 32, float8_e4m3fn: 16}
 
+_FAST_PRODUCTS = 128  # the most that an inexact atom may sum
 _FILLS_MATRIX_UNIT = 32  # a product with a smaller M, N or K loses little without one
 
 
@@ -43,7 +44,7 @@ def dot(
     `scales` multiply the rows and the columns of `a @ b` first, and the result is then float32.
     Each is a 1-D tile or a scalar.
     With `precision="fast"`, as in a kernel with `fast_math`, a matrix unit may sum up to 128 products of FP8
-    with fewer bits than float32 has. Hopper's keeps 13, for a relative error near 1e-4.
+    with fewer bits than float32 has. Ada's and Hopper's keep 13, for a relative error near 1e-4.
     """
     if not isinstance(precision, str) or precision not in ("exact", "fast"):
         raise CompileError(f"precision is {describe(precision)}; it should be 'exact' or 'fast'")
@@ -61,6 +62,9 @@ def dot(
             )
     (m, k), n = a.shape[-2:], b.shape[-1]
     atom = current().target.matrix_atom(a.dtype, (_largest_piece(m), _largest_piece(n), _largest_piece(k)))
+    is_fast = precision == "fast" or current().function.fast_math
+    if is_fast and not batch and k <= _FAST_PRODUCTS and (quicker := _inexact_atom(a.dtype, (m, n, k))):
+        atom, scales = quicker, (1.0, 1.0) if scales is None else scales  # scales keep its sums apart
     if atom.threads == 1 < current().target.wave_size and min(m, n, k) >= _FILLS_MATRIX_UNIT:
         best = current().target.matrix_atom(a.dtype)
         warn_once(
@@ -159,6 +163,11 @@ def _scaled_atom(dtype: DType, scales: DType, shape: tuple[int, int, int]) -> Ma
     atoms = (
         atom for atom in current().target.atoms if isinstance(atom, MatrixAtom) and atom.scale_dtype is scales
     )
+    return next((atom for atom in atoms if atom.operand_dtype is dtype and atom.divides(shape)), None)
+
+
+def _inexact_atom(dtype: DType, shape: tuple[int, int, int]) -> MatrixAtom | None:
+    atoms = (atom for atom in current().target.atoms if isinstance(atom, MatrixAtom) and not atom.is_exact)
     return next((atom for atom in atoms if atom.operand_dtype is dtype and atom.divides(shape)), None)
 
 

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 from terrazzo.host.devices import Vendor
 from terrazzo.host.runtime import last_error, library
 
+RUNS_BINARY = 1 << 16  # the least `NativeGpu.fit` at which a GPU takes the binary, and not its assembly
+
 
 class DriverError(RuntimeError):
     """The GPU driver is missing, or refused a call."""
@@ -98,6 +100,10 @@ class NativeGpu:
         self.name: str = description.name.decode(errors="replace")
         self.chip: str = description.chip.decode()  # as a target would be named, whether or not there is one
         self.units: int = description.units
+
+    def fit(self, target: str, architecture: str) -> int:
+        """How well a target's code suits this GPU, as `tzrt_gpu_fit` in drivers.h ranks it."""
+        return int(library().tzrt_gpu_fit(self.handle, target.encode(), architecture.encode()))
 
     def call(self, function: str, *words: int) -> None:
         """Call a GPU_FUNCTION of drivers.c, which makes this GPU current meanwhile."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import os
+import struct
 import sys
 import threading
 import traceback
@@ -17,12 +18,14 @@ from typing import Any
 
 from terrazzo.host.devices import Device
 from terrazzo.host.memory import current_recycler, owner_of
-from terrazzo.host.runtime import Functions, immortal, last_error
-from terrazzo.host.scopes import current_scope
+from terrazzo.host.programs import Repeat
+from terrazzo.host.runtime import Functions, fastcall, immortal, last_error
+from terrazzo.host.scopes import PLAIN, current_scope, observers
 from terrazzo.interrupts import safe_contextmanager
 from terrazzo.runtime.device_kernels import DeviceKernel, NativeKernel
 from terrazzo.runtime.gpus.driver import (
     DRIVERS,
+    RUNS_BINARY,
     DriverError,
     NativeGpu,
     check,
@@ -32,13 +35,14 @@ from terrazzo.runtime.gpus.driver import (
 )
 from terrazzo.runtime.print_log import show_print_log
 from terrazzo.runtime.streams.queues import current_queue, raise_first
-from terrazzo.targets.gpu.target import PRINT_LOG_BYTES
+from terrazzo.targets.gpu.target import PRINT_LOG_BYTES, GpuTarget
 
 DEFAULT_STREAM = 0
 _NOTHING = nullcontext()
 _NOWHERE = 256  # the address of no bytes: aligned, and not the null of a failed allocation
 
 # host/native/launch.h
+_NEEDS_CALLER = -1
 _api = Functions(
     gpu_plan=(c_int64, c_void_p, c_char_p),
     gpu_load=(c_int32, c_void_p, POINTER(NativeKernel), c_char_p),
@@ -63,6 +67,18 @@ class _Loan:
         self.address, self._owner = block
 
 
+def _fit(gpu: NativeGpu, target: GpuTarget) -> int:
+    return gpu.fit(target.name, target.backend.forward_architecture())
+
+
+def _best_target(gpu: NativeGpu) -> GpuTarget | None:
+    """Return the GPU's own target, or else the newest whose code it runs, or None."""
+    from terrazzo.targets.registry import CHIPS
+
+    best = max(CHIPS.values(), key=partial(_fit, gpu))
+    return best if _fit(gpu, best) else None
+
+
 class Gpu(NativeGpu):
     """A GPU that Terrazzo compiles for. It shares PyTorch's streams and allocator once PyTorch uses it."""
 
@@ -70,15 +86,16 @@ class Gpu(NativeGpu):
         from terrazzo.targets.registry import CHIPS  # their atoms take a while to build
 
         super().__init__(DRIVERS[device.vendor], device.ordinal)
-        if self.chip not in CHIPS:
+        if (target := _best_target(self)) is None:
             raise ValueError(
                 f"{device} is {self.name} ({self.chip}); Terrazzo compiles for {', '.join(CHIPS)}"
             )
-        self.device, self.target = device, CHIPS[self.chip]
+        self.device, self.target = device, target
         self.loaded: dict[DeviceKernel, NativeKernel] = {}
         self._print_log = 0  # its address, once a kernel that prints is loaded
         self._lock = threading.RLock()
         self._torch: Any = None
+        self._seed: Any = None
         self._is_building_graph = False
         self._deferred: list[Callable[[], object]] = []
 
@@ -149,9 +166,16 @@ class Gpu(NativeGpu):
             return loan.address, loan
         return self._allocate(size, is_kept)
 
+    def torch_bytes(self, size: int) -> Any:
+        """Allocate from PyTorch, which also keeps a captured graph's memory apart, or else return None."""
+        if not (self._torch or self.torch()):
+            return None
+        if self._seed is None:  # new_empty is the quickest way to a tensor
+            self._seed = self._torch.empty(0, dtype=self._torch.uint8, device=f"cuda:{self.device.ordinal}")
+        return self._seed.new_empty(size)
+
     def _allocate(self, size: int, is_kept: bool = True) -> tuple[int, object]:
-        if torch := self._torch or self.torch():  # its allocator also keeps a captured graph's memory apart
-            tensor = torch.empty(size, dtype=torch.uint8, device=f"cuda:{self.device.ordinal}")
+        if (tensor := self.torch_bytes(size)) is not None:
             return tensor.data_ptr(), tensor
         self.run_deferred()
         stream = self.stream()
@@ -188,17 +212,19 @@ class Gpu(NativeGpu):
     def load(self, kernel: DeviceKernel, native: NativeKernel) -> None:
         """Build a kernel's binary, or find it in the cache, and load it for good."""
         kernel.check_parameters()
-        binary, driver = kernel.binary, self.driver_description
-        self.target.backend.check_driver(driver.major, driver.version.decode())
+        binary, version = kernel.binary, self.driver_description.version.decode()
+        runs_binary = _fit(self, self.target) >= RUNS_BINARY
+        as_text = self.target.backend.driver_compiles(version, runs_binary=runs_binary)
+        image = binary.assembly.encode() if as_text else binary.code
         with self._lock:
             if not native.function:
-                immortal((native, binary))
+                immortal((native, image))
                 kernel.add_failures(native)
                 native.print_log = self._made_print_log() if kernel.prints else None
                 native.symbol = binary.symbol.encode()
                 native.dynamic_shared_bytes = binary.dynamic_shared_bytes
                 self.loaded[kernel] = native
-                check(_api.gpu_load(self.handle, native, binary.code))
+                check(_api.gpu_load(self.handle, native, image))
 
     def _made_print_log(self) -> int:
         if not self._print_log:
@@ -275,6 +301,30 @@ class GpuProgram:
             check(_api.gpu_run(self._program, slots, gpu.stream(), workspace, True))
         return workspace, owner_of(owner)
 
+    def repeater(
+        self, slots: bytes, address_slots: Sequence[int], masks: Sequence[int], run: Repeat
+    ) -> Repeat:
+        """Return the fast path of a call. It leaves all that is unusual to `run`, which does the same slowly.
+
+        `masks` has, for each slot, the bits that are zero if it is aligned.
+        """
+        gpu, size = self.gpu, _api.gpu_plan(self._program, slots)
+        if self._prints or size < 0:
+            return run
+        head, tail = struct.pack("=4Q", 0, 0, size, len(masks)), struct.pack(f"={len(masks)}Q", *masks)
+        at = [0, 1, *(4 + each for each in address_slots)]  # in a repeated_call
+        call = fastcall(ctypes.addressof(self._program), head + slots + tail, at, "gpu_repeat")
+        scope, stream = current_scope.get, gpu.library_stream
+
+        def repeat(addresses: tuple[int, ...], tensors: object) -> None:
+            if observers or scope() is not PLAIN or host_function.is_running:
+                return run(addresses, tensors)
+            workspace = gpu.torch_bytes(size) if size else None
+            if status := call(stream(), 0 if workspace is None else workspace.data_ptr(), *addresses):
+                run(addresses, tensors) if status == _NEEDS_CALLER else check(status)
+
+        return repeat
+
     def issuer(self, slots: bytes) -> Callable[[int], None]:
         """Return `Work.issue` for a call. A graph calls it again, to capture the same launches."""
         recorded: list[tuple[int, object]] = []
@@ -307,17 +357,14 @@ def gpu_at(device: Device) -> Gpu:
 
 def find_gpus() -> list[dict[str, Any]]:
     """Describe every GPU that a driver shows, without making a context on any."""
-    from terrazzo.targets.registry import CHIPS
-
     found = []
     for vendor, driver in DRIVERS.items():
         with suppress(DriverError):
             for ordinal in range(open_driver(driver).gpu_count):
-                gpu = NativeGpu(driver, ordinal)
+                target = _best_target(gpu := NativeGpu(driver, ordinal))
                 facts = {"name": gpu.name, "chip": gpu.chip, "units": gpu.units}
-                found.append(
-                    {"device": str(Device(vendor, ordinal)), **facts, "supported": gpu.chip in CHIPS}
-                )
+                facts |= {"supported": target is not None, "target": target and target.name}
+                found.append({"device": str(Device(vendor, ordinal)), **facts})
     return found
 
 

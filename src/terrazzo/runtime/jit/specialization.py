@@ -215,5 +215,9 @@ class DeviceSpecialization(Specialization):
         return Work(self.name, "program", regions, owners, device=self.device, issue=issue)
 
     def repeater(self, slots: Sequence[Any], address_slots: Sequence[int]) -> Repeat:
-        # Through `run`, which checks each call's alignment.
-        return Code.repeater(self, slots, address_slots)
+        through_run = Code.repeater(self, slots, address_slots)
+        if not self._on_gpu:
+            return through_run
+        masks = {at: itemsize - 1 for _, at, itemsize in self._alignments}
+        in_order = [masks.get(at, 0) for at in range(len(slots))]
+        return self._on_gpu.repeater(self.pack(slots), address_slots, in_order, through_run)

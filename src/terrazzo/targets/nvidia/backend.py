@@ -18,8 +18,10 @@ from terrazzo.targets.gpu.tools import run_tool, work_folder
 from terrazzo.targets.llvm.codegen import LlvmBackend
 from terrazzo.targets.nvidia import wgmma
 from terrazzo.targets.nvidia.tcgen05 import Tcgen05Emitter
-from terrazzo.targets.nvidia.toolchain import disassemble, find_ptxas
+from terrazzo.targets.nvidia.toolchain import disassemble, find_ptxas, release_text
 
+# The first release of CUDA that reads each version of the PTX ISA.
+_FIRST_CUDA = {"ptx84": (12, 4), "ptx86": (12, 8), "ptx87": (12, 8), "ptx88": (12, 9)}
 _HEADER_END = ".address_size 64\n"
 _SHARED_ARRAY = re.compile(r"^\.extern \.shared .*\n", re.MULTILINE)
 
@@ -35,15 +37,19 @@ class NvidiaBackend(LlvmBackend):
     name, driver, suffix = "cuda", "nvidia", "cubin"
     has_dynamic_shared_memory = True  # no more than 48 KiB may be static
 
+    @property
+    def _oldest_cuda(self) -> tuple[int, int]:
+        return _FIRST_CUDA[self.machine.features[0]]
+
     def toolchain(self) -> str:
         """Return the tools' versions. ptxas goes by its NVIDIA package's name, wherever it was found."""
-        return f"{super().toolchain()}, nvidia-cuda-nvcc {find_ptxas().release}"
+        return f"{super().toolchain()}, nvidia-cuda-nvcc {find_ptxas(self._oldest_cuda).release}"
 
     def render(self, function: Function, target: Target, symbol: str | None = None) -> str:
         return NvidiaEmitter(function, target).module_text(symbol or kernel_symbol(function))
 
     def assemble(self, stages: Mapping[str, str], *extra: str) -> tuple[bytes, Resources]:
-        ptxas, assembly = find_ptxas().path, stages["asm"]
+        ptxas, assembly = find_ptxas(self._oldest_cuda).path, stages["asm"]
         # ptxas would supply some of these itself, such as malloc.
         if undefined := re.search(r"^\.extern \.func\s+(?:\(.*?\)\s*)?([\w$]+)", assembly, re.MULTILINE):
             raise CompileError(f"the compiled code needs a symbol that does not exist: {undefined[1]}")
@@ -59,13 +65,20 @@ class NvidiaBackend(LlvmBackend):
         bodies = "".join(assembly.partition(_HEADER_END)[2] for assembly in assemblies)
         return "".join([header, *_SHARED_ARRAY.findall(bodies)[:1], _SHARED_ARRAY.sub("", bodies)])
 
-    def check_driver(self, major: int, version: str) -> None:
-        """A cubin holds no PTX, so it needs a driver of its toolkit's major version or a later one."""
-        if (ptxas := find_ptxas()).version[0] > major:
+    def forward_architecture(self) -> str:
+        return "" if self.machine.cpu.endswith("a") else self.machine.cpu
+
+    def driver_compiles(self, version: str, *, runs_binary: bool) -> bool:
+        """A cubin needs a driver of its toolkit's major version, and PTX one that knows its ISA."""
+        driver, ptxas = tuple(map(int, re.findall(r"\d+", version))), find_ptxas(self._oldest_cuda)
+        if runs_binary and ptxas.version[0] <= driver[0]:
+            return False
+        if driver < self._oldest_cuda:
             raise RuntimeError(
-                f"NVIDIA's driver is for {version}, and cannot load what {ptxas} builds; update the "
-                f"driver, or set TERRAZZO_PTXAS to a ptxas of CUDA {major}"
+                f"NVIDIA's driver is for {version}, and cannot load what {ptxas} builds; update it to CUDA "
+                f"{release_text(self._oldest_cuda)}, or set TERRAZZO_PTXAS to a ptxas of CUDA {driver[0]}"
             )
+        return True
 
     def listing(self, code: bytes, assembly: str) -> Listing:
         """Read SASS if there is a disassembler, and otherwise PTX."""

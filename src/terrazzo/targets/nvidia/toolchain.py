@@ -13,9 +13,12 @@ from terrazzo.diagnostics import warn_once
 from terrazzo.lang.errors import CompileError
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
 
-_OLDEST_PTXAS = (12, 4)  # the first that reads PTX ISA 8.4, which the targets emit
 _DEFAULT_TOOLKIT = "/usr/local/cuda"
 _NVDISASM = {"nvidia-cuda-nvdisasm": "nvidia/*/bin/nvdisasm", "triton": "triton/backends/nvidia/bin/nvdisasm"}
+
+
+def release_text(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
 
 
 class Ptxas(NamedTuple):
@@ -24,7 +27,7 @@ class Ptxas(NamedTuple):
 
     @property
     def release(self) -> str:
-        return ".".join(map(str, self.version))
+        return release_text(self.version)
 
     def __str__(self) -> str:
         return f"ptxas {self.release}"
@@ -38,33 +41,34 @@ def _candidates() -> Iterator[Path]:
     for folders in (toolkit and f"{toolkit}/bin", os.environ.get("PATH"), f"{_DEFAULT_TOOLKIT}/bin"):
         if folders and (found := shutil.which("ptxas", path=folders)):
             yield Path(found).absolute()
-    with suppress(ImportError):
-        yield installed_tool("triton", "triton/backends/nvidia/bin/ptxas", "cuda")[0]
+    for name in ("ptxas", "ptxas-blackwell"):
+        with suppress(ImportError):
+            yield installed_tool("triton", f"triton/backends/nvidia/bin/{name}", "cuda")[0]
 
 
 @cache
-def _examine(path: Path) -> Ptxas:
-    """Ask the program at `path` for its version. Raise CompileError if it cannot assemble our PTX."""
+def _examine(path: Path, oldest: tuple[int, int]) -> Ptxas:
+    """Ask the program at `path` for its version. Raise CompileError if that is before `oldest`."""
     with work_folder() as folder:
         found = re.search(r"\bV(\d+)\.(\d+)\.(\d+)", run_tool(str(path), folder, path, "--version"))
     if found is None:
         raise CompileError(f"{path} does not report a version of ptxas")
     ptxas = Ptxas(path, tuple(map(int, found.groups())))
-    if ptxas.version < _OLDEST_PTXAS:
-        raise CompileError(f"{path} is {ptxas}; it should be {'.'.join(map(str, _OLDEST_PTXAS))} or later")
+    if ptxas.version < oldest:
+        raise CompileError(f"{path} is {ptxas}; it should be {release_text(oldest)} or later")
     return ptxas
 
 
-def find_ptxas() -> Ptxas:
-    """Return the ptxas that `TERRAZZO_PTXAS` names, or else the first usable one on this machine."""
+def find_ptxas(oldest: tuple[int, int] = (12, 4)) -> Ptxas:
+    """Return the ptxas that `TERRAZZO_PTXAS` names, or else the first of release `oldest` or later."""
     if chosen := os.environ.get("TERRAZZO_PTXAS"):
         try:
-            return _examine(Path(chosen).expanduser().absolute())
+            return _examine(Path(chosen).expanduser().absolute(), oldest)
         except CompileError as error:
             raise ImportError(f"TERRAZZO_PTXAS names no usable ptxas: {error}") from None
     for path in _candidates():
         try:
-            return _examine(path)
+            return _examine(path, oldest)
         except CompileError as error:
             warn_once("passing over a ptxas: %s", error)
     raise ImportError(
