@@ -17,18 +17,20 @@ from terrazzo.layout import Layout, Swizzle, SwizzledLayout, row_major
 
 # A swizzle permutes the chunks of each line, and repeats after this many rows.
 LINE_BYTES, SWIZZLE_ROWS = 128, 8
+MAX_BOX = 256  # elements along an axis, in one TMA instruction
 
 
-def panel_bytes(shape: tuple[int, ...], dtype: DType) -> int:
+def panel_bytes(shape: tuple[int, ...], dtype: DType, swizzled: bool = True) -> int:
     """The width of the panels, side by side, into which a tile's buffer is cut."""
     width = shape[-1] * dtype.itemsize
-    return width if len(shape) == 1 or width % CHUNK_BYTES else min(width & -width, LINE_BYTES)
+    widest = LINE_BYTES if swizzled else MAX_BOX * dtype.itemsize
+    return width if len(shape) == 1 or width % CHUNK_BYTES else min(width & -width, widest)
 
 
-def swizzle_bytes(shape: tuple[int, ...], dtype: DType) -> int:
+def swizzle_bytes(shape: tuple[int, ...], dtype: DType, swizzled: bool = True) -> int:
     """The span of a tile's swizzle: 32, 64 or 128, or 0 for none."""
     width = panel_bytes(shape, dtype)
-    return width if len(shape) == 2 and width in (32, 64, 128) else 0
+    return width if swizzled and len(shape) == 2 and width in (32, 64, 128) else 0
 
 
 def swizzle_of(span: int, itemsize: int = 1) -> Swizzle:
@@ -38,29 +40,29 @@ def swizzle_of(span: int, itemsize: int = 1) -> Swizzle:
     )
 
 
-def swizzled_layout(shape: Any, dtype: DType) -> Any:
-    """The layout of a tile's buffer: row-major panels of up to 128 bytes, one after another."""
+def swizzled_layout(shape: Any, dtype: DType, swizzled: bool = True) -> Any:
+    """The layout of a tile's buffer: row-major panels, of up to 128 bytes if swizzled, one after another."""
     shape = checked_tile_shape(shape)
     if len(shape) not in (1, 2):
         raise CompileError(f"a buffer's shape is {shape}; it should have one or two axes")
-    columns = panel_bytes(shape, check_dtype(dtype)) // dtype.itemsize
+    columns = panel_bytes(shape, check_dtype(dtype), swizzled) // dtype.itemsize
     layout, rows, panels = row_major(*shape), shape[0], shape[-1] // columns
     if panels > 1:
-        if rows % SWIZZLE_ROWS:
+        if rows % SWIZZLE_ROWS and (swizzled or columns * dtype.itemsize % LINE_BYTES):
             raise CompileError(
                 f"a buffer of {shape[1]} {dtype} columns needs a multiple of 8 rows, not {rows}"
             )
         layout = Layout((rows, (columns, panels)), (columns, (1, rows * columns)))
-    span = swizzle_bytes(shape, dtype)
+    span = swizzle_bytes(shape, dtype, swizzled)
     return SwizzledLayout(swizzle_of(span, dtype.itemsize), layout) if span else layout
 
 
 class Buffers:
     """A tile's buffer for each of some stages."""
 
-    def __init__(self, shape: Any, dtype: DType, stages: int, **attrs: bool) -> None:
-        self.layout, shape = swizzled_layout(shape, dtype), checked_tile_shape(shape)
-        align = max(swizzle_bytes(shape, dtype) * SWIZZLE_ROWS, LINE_BYTES)
+    def __init__(self, shape: Any, dtype: DType, stages: int, swizzled: bool = True, **attrs: bool) -> None:
+        self.layout, shape = swizzled_layout(shape, dtype, swizzled), checked_tile_shape(shape)
+        align = max(swizzle_bytes(shape, dtype, swizzled) * SWIZZLE_ROWS, LINE_BYTES)
         self.step = cdiv(self.layout.size * dtype.itemsize, align) * align // dtype.itemsize
         type = pointer_type(dtype, "shared")
         self.memory = view_of(
@@ -77,9 +79,9 @@ def swizzled_shared(shape: tuple[int, ...], dtype: DType) -> Tensor:
     return Buffers(shape, dtype, 1)[0]
 
 
-def buffer_bytes(buffer: Any, shape: tuple[int, ...], dtype: DType) -> Tensor:
+def buffer_bytes(buffer: Any, shape: tuple[int, ...], dtype: DType, swizzled: bool = True) -> Tensor:
     """Check that a view is a buffer for such a tile, and return its memory as bytes."""
-    layout = swizzled_layout(shape, dtype)
+    layout = swizzled_layout(shape, dtype, swizzled)
     is_view = isinstance(buffer, Tensor) and buffer.pointer.type.space == "shared" and buffer.dtype is dtype
     is_whole = is_view and buffer.modes.is_static and is_constant(buffer.origin) and buffer.origin == 0
     if not (is_whole and buffer.layout == layout):

@@ -51,7 +51,7 @@ def _buffers_for(entry: Any, stages: int) -> Buffers | Accumulators:
     if isinstance(entry, tuple) and len(entry) == 3 and isinstance(entry[2], str) and entry[2] == "tensor":
         return Accumulators(*entry[:2], stages)
     if isinstance(entry, TensorMap):
-        return Buffers(entry.check(), entry.source.dtype, stages, by_tma=True)
+        return Buffers(entry.check(), entry.source.dtype, stages, entry.swizzled, by_tma=True)
     if not (isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[1], DType)):
         raise CompileError(f"a ring holds a tz.TensorMap's tiles or a (shape, dtype), not {describe(entry)}")
     return Buffers(*entry, stages)

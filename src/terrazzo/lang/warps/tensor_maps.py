@@ -27,17 +27,17 @@ from terrazzo.lang.ops.maths import clamp
 from terrazzo.lang.ops.pipeline import can_feed, check_multicast, multicast_mask
 from terrazzo.lang.ops.views import Tensor, byte_view
 from terrazzo.lang.warps.buffers import (
+    MAX_BOX,
     SWIZZLE_ROWS,
+    Buffers,
     buffer_bytes,
     panel_bytes,
     swizzle_bytes,
     swizzle_of,
     swizzled_layout,
-    swizzled_shared,
 )
 from terrazzo.lang.warps.mbarriers import Mbarrier, by_one_thread, pointer_of, require_tma
 
-MAX_BOX = 256  # elements along an axis, in one instruction
 MAX_EXTENT = 1 << 30
 
 
@@ -49,8 +49,8 @@ class Box(NamedTuple):
     swizzle: int
 
 
-def _checked_shape(shape: Any, dtype: DType) -> tuple[int, ...]:
-    swizzled_layout(shape, dtype)
+def _checked_shape(shape: Any, dtype: DType, swizzled: bool = True) -> tuple[int, ...]:
+    swizzled_layout(shape, dtype, swizzled)
     sizes = checked_tile_shape(shape)
     if sizes[-1] * dtype.itemsize % CHUNK_BYTES or (len(sizes) == 1 and sizes[0] > MAX_BOX):
         raise CompileError(
@@ -67,11 +67,13 @@ class TensorMap(Record):
     The program builds the map, so the source may depend on the kernel's arguments alone. It has up to five
     axes and a last stride of 1, and its rows start at multiples of 16 bytes, as do its tiles.
     `multicast` names an axis of the grid along which a cluster's workgroups all load the same tiles.
+    Unless `swizzled`, a buffer holds plain panels of up to 256 columns, as suits preshuffled data.
     """
 
     source: Tensor
     shape: tuple[int, ...]
     multicast: int | None = None
+    swizzled: bool = True
 
     def check(self) -> tuple[int, ...]:
         """Refuses a map that TMA cannot have, and returns the tile's shape."""
@@ -79,7 +81,9 @@ class TensorMap(Record):
         source = self.source
         if not isinstance(source, Tensor) or source.pointer.type.space != "global":
             raise CompileError(f"a tensor map's source should be in global memory, not {describe(source)}")
-        shape = _checked_shape(self.shape, source.dtype)
+        if not isinstance(self.swizzled, bool):
+            raise CompileError(f"swizzled is {describe(self.swizzled)}; it should be a constant bool")
+        shape = _checked_shape(self.shape, source.dtype, self.swizzled)
         if not len(shape) <= source.ndim <= MAX_MAP_RANK:
             raise CompileError(
                 f"a tensor map's source has {source.ndim} axes; it should have {len(shape)} to {MAX_MAP_RANK}"
@@ -107,13 +111,14 @@ class TensorMap(Record):
                 f"a tile of {rows} rows is copied in {parts} parts, so it should have a multiple of "
                 f"{parts * SWIZZLE_ROWS}"
             )
-        return Box(rows // parts, panel_bytes(shape, dtype) // dtype.itemsize, swizzle_bytes(shape, dtype))
+        columns = panel_bytes(shape, dtype, self.swizzled) // dtype.itemsize
+        return Box(rows // parts, columns, swizzle_bytes(shape, dtype, self.swizzled))
 
     def _boxes(self, buffer: Tensor, at: Any, parts: int = 1, part: Any = 0) -> Iterator[tuple[Value, ...]]:
         """Yield the (map, place, coordinates...) of each instruction that copies one part of the rows."""
         box, shape, source = self._box(parts), self.check(), self.source
         memory, rows, size = (
-            buffer_bytes(buffer, shape, source.dtype),
+            buffer_bytes(buffer, shape, source.dtype, self.swizzled),
             prod(shape[:-1]),
             source.dtype.itemsize,
         )
@@ -158,7 +163,7 @@ class TensorMap(Record):
         """
         shape, buffer = self.check(), value
         if not isinstance(buffer, Tensor):
-            buffer = swizzled_shared(shape, self.source.dtype)
+            buffer = Buffers(shape, self.source.dtype, 1, self.swizzled)[0]
             await_stores()
             buffer[tuple(span(0, size) for size in shape)] = value
         boxes = list(self._boxes(buffer, at))
