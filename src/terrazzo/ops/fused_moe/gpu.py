@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import terrazzo as tz
 from terrazzo.ops.fused_moe.operands import Layer, Routing, Variant
-from terrazzo.ops.gemm.gpu.configs import Config
+from terrazzo.ops.gemm.gpu import persistent
+from terrazzo.ops.gemm.gpu.configs import PERSISTENT_EXPERTS, Config
 from terrazzo.ops.gemm.gpu.kernel import align_rows
 from terrazzo.ops.gemm.gpu.mainloop import configs_for, mainloop
-from terrazzo.ops.gemm.operands import Matrix
+from terrazzo.ops.gemm.gpu.widening import allocate_wide, widen
+from terrazzo.ops.gemm.operands import BLOCK_K, Matrix
 from terrazzo.ops.packing import SQUARE
 from terrazzo.ops.rowwise.rows import THREADS, WIDTH, store_rows
 
@@ -43,50 +45,132 @@ def _first_rows(x: Matrix, end: tz.Index) -> Matrix:
     return Matrix(x.data[:end], scale, x.scheme, None, end, x.K, x.extra)
 
 
+class _Projection(NamedTuple):
+    """One of the two GEMMs, as a `persistent.Problem` whose rows of tiles are the sorted blocks.
+
+    The first has a `variant`: it activates its gate and up projections. The second has none.
+    """
+
+    routing: Routing
+    layer: Layer
+    out: tz.Tensor
+    variant: Variant | None
+    config: Config
+
+    @tz.function
+    def halves(self) -> int:
+        return 1 if self.variant is None else self.variant.halves()
+
+    @tz.function
+    def is_aligned(self) -> bool:
+        return self.variant is None or self.variant.is_aligned
+
+    @tz.function
+    def _width(self) -> tz.Index:
+        return self.layer.weights.rows // self.halves()
+
+    @tz.function
+    def tile_counts(self) -> tuple[tz.Index, tz.Index]:
+        return self.routing.sorted.num_blocks(), tz.cdiv(self.out.shape[1], self.config.block_n)
+
+    @tz.function
+    def passes(self, row: tz.Index, column: tz.Index) -> list[persistent.Work]:
+        (expert, m0, _), n0 = self.routing.sorted.block(row), column * self.config.block_n
+        blocks = tz.cdiv(self.layer.weights.K, BLOCK_K)
+        return [persistent.Work(m0, n0 + n * self._width(), 0, blocks, expert) for n in range(self.halves())]
+
+    @tz.function
+    def _routing_weights(self, m: tz.Span, end: tz.Index) -> tz.Tile:
+        pairs, k = self.routing.sorted.pairs[:end][m], self.routing.weights.shape[1].to(tz.int32)
+        weights = tz.zeros(self.config.block_m)
+        for slot in range(k):
+            weights = tz.where(pairs % k == slot, self.routing.weights[pairs // k, slot], weights)
+        return weights
+
+    @tz.function
+    def store(self, row: tz.Index, column: tz.Index, products: list[tz.Tile]) -> None:
+        (expert, m0, M), config, variant = self.routing.sorted.block(row), self.config, self.variant
+        m, n = tz.span(m0, config.block_m), tz.span(column * config.block_n, config.block_n)
+        if variant is not None and variant.weighs_first:
+            weights = self._routing_weights(m, m0 + M)
+            products = [each * weights[:, None] for each in products]
+        halves = [
+            self.layer.add_bias(each, expert, tz.span(n.start + half * self._width(), config.block_n))
+            for half, each in enumerate(products)
+        ]
+        if variant is not None:
+            halves = [tz.where(n < self._width(), variant.activation.apply(halves), 0.0)]
+        self.out[: m0 + M][m, n] = halves[0]
+
+
+@tz.function
+def _compute_tile(x: Matrix, problem: _Projection) -> None:
+    """Compute this workgroup's one tile, on the mainloop that every chip has."""
+    row, column, config = tz.program_id(0), tz.program_id(1), problem.config
+    if row >= problem.routing.sorted.num_blocks():
+        return
+    (expert, m0, M), halves = problem.routing.sorted.block(row), problem.halves()
+    x, w = _first_rows(x, m0 + M), problem.layer.weights.member(expert)
+    gate = up = tz.zeros((config.block_m, config.block_n))
+    for half in range(halves):  # a run-time loop, so that the mainloop is compiled once
+        n0 = half * (w.rows // halves) + column * config.block_n
+        gate, up = up, mainloop(x, w, m0, n0, config, is_aligned=problem.is_aligned())
+        if halves > 1:
+            tz.barrier(memory="shared")
+    problem.store(row, column, [gate, up][-halves:])
+
+
 @tz.kernel
-def moe_gemm1(
+def moe_gemm(
     x: Matrix,
     routing: Routing,
     layer: Layer,
-    hidden: tz.Tensor,
-    variant: tz.Const[Variant],
+    out: tz.Tensor,
+    variant: tz.Const[Variant | None],
+    k_run: tz.Const[int],
     config: tz.Const[Config],
 ) -> None:
-    """Compute one tile of the gate and up projections, and activate it."""
-    tz.set_workgroup(max(config.threads, _MIN_GEMM1_THREADS))
-    if tz.program_id(0) >= routing.sorted.num_blocks():
-        return
-    (expert, m0, M), n0 = routing.sorted.block(tz.program_id(0)), tz.program_id(1) * config.block_n
-    x, w, m = _first_rows(x, m0 + M), layer.weights.member(expert), tz.span(m0, config.block_m)
-    N = w.rows // variant.halves()
-    if variant.weighs_first:
-        pairs, k = routing.sorted.pairs[: m0 + M][m], routing.weights.shape[1].to(tz.int32)
-        weights = tz.zeros(config.block_m)
-        for slot in range(k):
-            weights = tz.where(pairs % k == slot, routing.weights[pairs // k, slot], weights)
-    gate: tz.Value = tz.zeros((config.block_m, config.block_n))
-    up = gate
-    for half in range(variant.halves()):  # a run-time loop, so that the mainloop is compiled once
-        acc = mainloop(x, w, m0, half * N + n0, config, is_aligned=variant.is_aligned)
-        acc = acc * weights[:, None] if variant.weighs_first else acc
-        gate, up = up, layer.add_bias(acc, expert, tz.span(half * N + n0, config.block_n))
-        tz.barrier(memory="shared")
-    n, values = tz.span(n0, config.block_n), variant.activation.apply([gate, up][-variant.halves() :])
-    hidden[: m0 + M][m, n] = tz.where(n < N, values, 0.0)
+    """Multiply each sorted block of x by its expert's layer. With a `variant`, activate the result."""
+    problem = _Projection(routing, layer, out, variant, config)
+    if config.is_persistent:
+        persistent.set_workgroup(config)
+        persistent.run(x, layer.weights, problem, config, k_run, problem.is_aligned())
+    else:
+        tz.set_workgroup(config.threads if variant is None else max(config.threads, _MIN_GEMM1_THREADS))
+        _compute_tile(x, problem)
 
 
-@tz.kernel
-def moe_gemm2(
-    x: Matrix, routing: Routing, layer: Layer, results: tz.Tensor, config: tz.Const[Config]
-) -> None:
-    """Compute one tile of the down projection, in sorted order."""
-    tz.set_workgroup(config.threads)
-    if tz.program_id(0) >= routing.sorted.num_blocks():
-        return
-    expert, m0, M = routing.sorted.block(tz.program_id(0))
-    n = tz.span(tz.program_id(1) * config.block_n, config.block_n)
-    acc = mainloop(_first_rows(x, m0 + M), layer.weights.member(expert), m0, n.start, config)
-    results[: m0 + M][tz.span(m0, config.block_m), n] = layer.add_bias(acc, expert, n)
+class _Launcher(NamedTuple):
+    """One layer's GEMM, in a program. `wide` is the workspace for an x that has to be converted first."""
+
+    layer: Layer
+    wide: Matrix | None
+    configs: tuple[Config, ...]
+
+    @tz.function
+    def launch(
+        self, x: Matrix, routing: Routing, out: tz.Tensor, variant: Variant | None, is_large: bool
+    ) -> None:
+        k_run = 0
+        if self.wide is not None:
+            k_run = persistent.k_run_for(x, self.layer.weights, self.wide.data.dtype)
+            widen(x, self.wide, k_run)
+            x = self.wide
+        for number, config in enumerate(self.configs):
+            if number == is_large:
+                tiles = routing.sorted.blocks.shape[0], tz.cdiv(out.shape[1], config.block_n)
+                grid = persistent.grid_for(*tiles, config) if config.is_persistent else tiles
+                moe_gemm[grid](x, routing, self.layer, out, variant, k_run, config)
+
+
+@tz.function
+def _launcher(x: Matrix, layer: Layer, precision: str) -> _Launcher:
+    w, wide = align_rows(layer.weights), None
+    configs = persistent.persistent_configs(PERSISTENT_EXPERTS, x, w, precision)
+    dtype = persistent.unit_dtype(x, w, precision)
+    if configs and x.data.dtype is not dtype:
+        wide = allocate_wide(x, dtype)
+    return _Launcher(Layer(w, layer.bias), wide, configs or configs_for(x, w, precision)[:2])
 
 
 class _Unpermute(NamedTuple):
@@ -119,7 +203,7 @@ class _Unpermute(NamedTuple):
 class Schedule(NamedTuple):
     """The workspace and the launches of both GEMMs."""
 
-    layers: tuple[Layer, ...]
+    launchers: tuple[_Launcher, _Launcher]
     permuted: Matrix
     results: tz.Tensor
     # Whether the GEMMs take their second configurations, and the block size that both can take.
@@ -130,19 +214,13 @@ class Schedule(NamedTuple):
     def gemm1(self, x: Matrix, routing: Routing, hidden: tz.Tensor, variant: Variant) -> None:
         """Write each sorted position's activated projection of its token to `hidden`."""
         _permute_tokens[hidden.shape[0]](x, routing, self.permuted)
-        for is_large, config in enumerate(configs_for(x, self.layers[0].weights)[:2]):
-            if is_large == self.is_large:
-                grid = routing.sorted.blocks.shape[0], tz.cdiv(hidden.shape[1], config.block_n)
-                moe_gemm1[grid](self.permuted, routing, self.layers[0], hidden, variant, config)
+        self.launchers[0].launch(self.permuted, routing, hidden, variant, self.is_large)
 
     @tz.function
     def gemm2(self, hidden: Matrix, routing: Routing, out: tz.Tensor, variant: Variant) -> None:
         """Write each token's weighted sum of its down projections to `out`."""
-        layer, (tokens, k) = self.layers[1], routing.weights.shape
-        for is_large, config in enumerate(configs_for(hidden, layer.weights)[:2]):
-            if is_large == self.is_large:
-                grid = routing.sorted.blocks.shape[0], tz.cdiv(out.shape[1], config.block_n)
-                moe_gemm2[grid](hidden, routing, layer, self.results, config)
+        self.launchers[1].launch(hidden, routing, self.results, None, self.is_large)
+        tokens, k = routing.weights.shape
         positions = routing.sorted.positions[: tokens * k].reshape(tokens, k)
         weights = None if variant.weighs_first else routing.weights
         store_rows(_Unpermute(self.results, positions, weights), out)
@@ -158,19 +236,15 @@ def prepare(
     variant: Variant,
 ) -> Schedule:
     """In a program: allocate for chunks of up to `tokens`, whose pairs are the rows of `hidden`."""
-    w1, w2, pairs = layers[0].weights, layers[1].weights, hidden.rows
+    w1, pairs = layers[0].weights, hidden.rows
     tz.require(
         w1.packing is None or w1.rows == hidden.K or hidden.K % SQUARE == 0,
         f"w1 is packed and I is {hidden.K}; on a GPU it should then be a multiple of {SQUARE}",
     )
-    small, large = [min(configs_for(x, w1)[i].block_m, configs_for(hidden, w2)[i].block_m) for i in (0, 1)]
-    is_large = pairs > small * experts
     data = tz.workspace((pairs, tz.cdiv(x.data.shape[1], PADDING) * PADDING), x.data.dtype)
     scale = tz.workspace((pairs, x.scale.shape[1]), x.scale.dtype) if _has_row_scales(x) else x.scale
-    return Schedule(
-        tuple(Layer(align_rows(each.weights), each.bias) for each in layers),
-        Matrix(data, scale, x.scheme, None, pairs, x.K, x.extra),
-        tz.workspace((pairs, x.K), tz.float32),
-        is_large,
-        large if is_large else small,
-    )
+    permuted, precision = Matrix(data, scale, x.scheme, None, pairs, x.K, x.extra), variant.precision
+    launchers = _launcher(permuted, layers[0], precision), _launcher(hidden, layers[1], precision)
+    small, large = [min(each.configs[n].block_m for each in launchers) for n in (0, 1)]
+    is_large, results = pairs > small * experts, tz.workspace((pairs, x.K), tz.float32)
+    return Schedule(launchers, permuted, results, is_large, large if is_large else small)

@@ -239,8 +239,12 @@ class Epilogue(NamedTuple):
     bias: tz.Tensor | None
 
     @tz.function
+    def add_bias(self, values: tz.Value, n: Indexer) -> Any:
+        return values if self.bias is None else values + self.bias[n]
+
+    @tz.function
     def store(self, m: Indexer, n: Indexer, values: tz.Value) -> None:
-        self.out[m, n] = values if self.bias is None else values + self.bias[n]
+        self.out[m, n] = self.add_bias(values, n)
 
     @tz.function
     def member(self, index: tz.Index) -> "Epilogue":

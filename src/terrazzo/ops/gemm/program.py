@@ -46,13 +46,11 @@ def linear_program(
     a, b = as_matrix(x, M, K).checked("x"), as_matrix(w, N, K).checked("w")
     if M == 0 or N == 0:
         return
+    epilogue, precision = Epilogue(out, bias), fast if isinstance(fast, str) else "fast" if fast else "exact"
     if tz.target().is_gpu:
-        gpu.gemm(a, b, Epilogue(out, bias), None if isinstance(configs, cpu.CpuOverride) else configs)
+        gpu.gemm(a, b, epilogue, precision, None if isinstance(configs, cpu.CpuOverride) else configs)
     else:
-        precision = fast if isinstance(fast, str) else "fast" if fast else "exact"
-        cpu.gemm(
-            a, b, Epilogue(out, bias), precision, configs if isinstance(configs, cpu.CpuOverride) else None
-        )
+        cpu.gemm(a, b, epilogue, precision, configs if isinstance(configs, cpu.CpuOverride) else None)
 
 
 @tz.program

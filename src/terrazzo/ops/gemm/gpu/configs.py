@@ -18,6 +18,10 @@ class Config(NamedTuple):
     split_k_workgroups: int = 0
     # The workgroups of a cluster, along M and N. They multicast their loads.
     cluster: tuple[int, int] = (1, 1)
+    # That of `tz.dot`.
+    precision: str = "exact"
+    # Whether the mainloop is the warp-specialised one, in which `threads` counts only the consumers.
+    is_persistent: bool = False
 
 
 # For a chip that has no row below. These fit 64 KiB of shared memory, and waves of 32 or 64.
@@ -65,6 +69,15 @@ CONFIGS: dict[str, tuple[Config, ...]] = {
         Config(None, 128, 64, 256, 3),
     ),
 }
+# For the warp-specialised mainloop. Each keeps as many of its stages as fit.
+PERSISTENT = (
+    Config(16, 16, 64, 128, 8, 132),
+    Config(128, 64, 64, 128, 8, 132),
+    Config(2048, 128, 128, 256, 6, 132, (1, 2)),
+    Config(None, 256, 128, 256, 4, 0, (1, 2)),
+)
+# The MoE's, for few tokens an expert and for many. A tile's gate and up projections both take registers.
+PERSISTENT_EXPERTS = Config(16, 16, 128, 256, 8), Config(None, 64, 128, 256, 8, 0, (1, 2))
 _NO_LIMIT = 1 << 62
 
 
@@ -105,7 +118,7 @@ class GpuOverride(NamedTuple):
     def apply(self, configs: tuple[Config, ...]) -> tuple[Config, ...]:
         base = configs[min(self.tile, len(configs) - 1)]
         stages, workgroups = base.stages + self.extra_stages, base.split_k_workgroups * self.split_k_factor
-        return (Config(base.max_m and _NO_LIMIT, *base[1:4], stages, workgroups, base.cluster),)
+        return (Config(base.max_m and _NO_LIMIT, *base[1:4], stages, workgroups, *base[6:]),)
 
 
 def overrides_for(chip: str) -> list[GpuOverride]:

@@ -1,8 +1,12 @@
-"""The GPU kernels around the mainloop, and their launches: plain and split-K, batched, and grouped GEMMs."""
+"""The GPU kernels around the mainloops, and their launches: plain and split-K, batched, and grouped GEMMs."""
+
+from typing import NamedTuple
 
 import terrazzo as tz
-from terrazzo.ops.gemm.gpu.configs import Config, GpuOverride
+from terrazzo.ops.gemm.gpu import persistent
+from terrazzo.ops.gemm.gpu.configs import PERSISTENT, Config, GpuOverride
 from terrazzo.ops.gemm.gpu.mainloop import configs_for, mainloop, mma_dtype, needs_fnuz, to_fnuz
+from terrazzo.ops.gemm.gpu.widening import allocate_wide, widen
 from terrazzo.ops.gemm.operands import BLOCK_K, Epilogue, Matrix
 
 # The width and the alignment of a vectorised global load.
@@ -42,7 +46,7 @@ def align_rows(matrix: Matrix) -> Matrix:
     tz.require(matrix.K <= limit, f"K is {matrix.K}; on a GPU it should be at most {limit}")
     is_aligned = tz.can_feed(data if data.ndim == 2 else data[0], MAX_TILE_ROWS)
     if data.ndim == 3:
-        is_aligned = is_aligned and data[1].is_aligned(CHUNK_BYTES)
+        is_aligned = is_aligned and data[1].is_aligned(CHUNK_BYTES) and data.layout.stride[0] >= 0
     return matrix if is_aligned else _padded_copy(matrix, data.dtype)
 
 
@@ -74,6 +78,63 @@ def gemm_kernel(
         epilogue.store(m, n, acc * alpha)
 
 
+class _Dense(NamedTuple):
+    """The `persistent.Problem` of a plain GEMM. Each split of K has its own rows of the grid of tiles."""
+
+    K: tz.Index
+    epilogue: Epilogue
+    partials: tz.Tensor | None
+    aligned_out: tz.Tensor | None  # the output if TMA can store to it, and otherwise none of its rows
+    config: Config
+
+    @tz.function
+    def _splits(self) -> tz.Index:
+        return 1 if self.partials is None else max(self.partials.shape[0], 1).to(tz.uint32)
+
+    @tz.function
+    def _locate(self, row: tz.Index, column: tz.Index) -> tuple[tz.Index, tz.Index, tz.Index]:
+        """A tile's split, its first row and its first column."""
+        row, split = (row, 0) if self.partials is None else divmod(row.to(tz.uint32), self._splits())
+        return split, row.to(tz.int64) * self.config.block_m, column * self.config.block_n
+
+    @tz.function
+    def tile_counts(self) -> tuple[tz.Index, tz.Index]:
+        M, N = self.epilogue.out.shape
+        return tz.cdiv(M, self.config.block_m) * self._splits(), tz.cdiv(N, self.config.block_n)
+
+    @tz.function
+    def passes(self, row: tz.Index, column: tz.Index) -> list[persistent.Work]:
+        (split, m0, n0), blocks = self._locate(row, column), tz.cdiv(self.K, BLOCK_K).to(tz.uint32)
+        per_split = tz.cdiv(blocks, self._splits())
+        return [persistent.Work(m0, n0, split * per_split, min(split * per_split + per_split, blocks))]
+
+    @tz.function
+    def store(self, row: tz.Index, column: tz.Index, products: list[tz.Tile]) -> None:
+        (split, m0, n0), (acc,) = self._locate(row, column), products
+        m, n = tz.span(m0, self.config.block_m), tz.span(n0, self.config.block_n)
+        if self.partials is not None and self._splits() > 1:
+            self.partials[split, m, n] = acc
+        elif self.aligned_out is not None and self.aligned_out.shape[0] > 0:
+            tz.TensorMap(self.aligned_out, acc.shape).store((m0, n0), self.epilogue.add_bias(acc, n))
+        else:
+            self.epilogue.store(m, n, acc)
+
+
+@tz.kernel
+def persistent_gemm_kernel(
+    x: Matrix,
+    w: Matrix,
+    epilogue: Epilogue,
+    partials: tz.Tensor | None,
+    aligned_out: tz.Tensor | None,
+    k_run: tz.Const[int],
+    config: tz.Const[Config],
+) -> None:
+    """Compute this workgroup's tiles of `x @ w.T`, on the warp-specialised mainloop."""
+    persistent.set_workgroup(config)
+    persistent.run(x, w, _Dense(x.K, epilogue, partials, aligned_out, config), config, k_run)
+
+
 @tz.kernel
 def splitk_reduce(partials: tz.Tensor, epilogue: Epilogue) -> None:
     """Sum the split-K partials in a fixed order, so that results repeat bit for bit, and run the epilogue."""
@@ -85,12 +146,49 @@ def splitk_reduce(partials: tz.Tensor, epilogue: Epilogue) -> None:
 
 
 # The documented symbols of `terrazzo compile`'s binaries.
-gemm_kernel.symbol, splitk_reduce.symbol = "multiply_tiles", "add_parts"
+gemm_kernel.symbol = persistent_gemm_kernel.symbol = "multiply_tiles"
+splitk_reduce.symbol = "add_parts"
+
+
+@tz.function
+def _split_k(x: Matrix, w: Matrix, tiles: tz.Index, config: Config) -> tuple[tz.Index, tz.Tensor | None]:
+    """How many ways to split K, and the workspace for the partial sums, which is empty for one way."""
+    if not config.split_k_workgroups:
+        return 1, None
+    blocks, wanted = tz.cdiv(x.K, BLOCK_K), max(1, config.split_k_workgroups // tiles)
+    splits = max(1, tz.cdiv(blocks, max(MIN_SPLIT_BLOCKS, tz.cdiv(blocks, wanted))))
+    return splits, tz.workspace((splits if splits > 1 else 0, x.rows, w.rows), tz.float32)
+
+
+@tz.function
+def _reduce_splits(partials: tz.Tensor | None, epilogue: Epilogue) -> None:
+    if partials is not None and partials.shape[0] > 1:
+        splitk_reduce[partials.shape[1], tz.cdiv(partials.shape[2], REDUCE_BLOCK_N)](partials, epilogue)
+
+
+@tz.function
+def _launch_persistent(x: Matrix, w: Matrix, epilogue: Epilogue, config: Config) -> None:
+    dtype, out, aligned_out = persistent.unit_dtype(x, w, config.precision), epilogue.out, None
+    k_run = persistent.k_run_for(x, w, dtype)
+    if x.data.dtype is not dtype:
+        x, codes = allocate_wide(x, dtype), x
+        widen(codes, x, k_run)
+    is_aligned = persistent.stores_by_tma(config, out) and tz.can_feed(out, 1)
+    if is_aligned is not False:
+        aligned_out = out[: x.rows if is_aligned else 0]
+    m_tiles, n_tiles = tz.cdiv(x.rows, config.block_m), tz.cdiv(w.rows, config.block_n)
+    splits, partials = _split_k(x, w, m_tiles * n_tiles, config)
+    grid = persistent.grid_for(m_tiles * splits, n_tiles, config)
+    persistent_gemm_kernel[grid](x, w, epilogue, partials, aligned_out, k_run, config)
+    _reduce_splits(partials, epilogue)
 
 
 @tz.function
 def launch_gemm(x: Matrix, w: Matrix, epilogue: Epilogue, config: Config) -> None:
     """Launch the GEMM in one configuration. Both operands have been through `align_rows`."""
+    if config.is_persistent:
+        _launch_persistent(x, w, epilogue, config)
+        return
     # For large M, convert each operand to e4m3fnuz once, and not in every workgroup that reads it.
     dtype = mma_dtype(x, w)
     converts = [config.max_m is None and needs_fnuz(each, dtype) for each in (x, w)]
@@ -99,27 +197,32 @@ def launch_gemm(x: Matrix, w: Matrix, epilogue: Epilogue, config: Config) -> Non
 
     m_tiles = tz.cdiv(x.rows, config.block_m * config.cluster[0]) * config.cluster[0]
     n_tiles = tz.cdiv(w.rows, config.block_n * config.cluster[1]) * config.cluster[1]
-    if not config.split_k_workgroups:
+    splits, partials = _split_k(x, w, m_tiles * n_tiles, config)
+    grid = m_tiles, n_tiles, splits
+    if partials is None:
         grid = min(m_tiles, GROUP_M), n_tiles, tz.cdiv(m_tiles, GROUP_M)
-        gemm_kernel[grid](x, w, epilogue, None, alpha, config)
-        return
-    blocks = tz.cdiv(x.K, BLOCK_K)
-    wanted = max(1, config.split_k_workgroups // (m_tiles * n_tiles))
-    splits = max(1, tz.cdiv(blocks, max(MIN_SPLIT_BLOCKS, tz.cdiv(blocks, wanted))))
-    partials = tz.workspace((splits if splits > 1 else 0, x.rows, w.rows), tz.float32)
-    gemm_kernel[m_tiles, n_tiles, splits](x, w, epilogue, partials, alpha, config)
-    if splits > 1:
-        splitk_reduce[x.rows, tz.cdiv(w.rows, REDUCE_BLOCK_N)](partials, epilogue)
+    gemm_kernel[grid](x, w, epilogue, partials, alpha, config)
+    _reduce_splits(partials, epilogue)
+
+
+@tz.function
+def gemm_configs(x: Matrix, w: Matrix, out: tz.Tensor, precision: str) -> tuple[Config, ...]:
+    """A plain GEMM's configurations, from the smallest M up: the warp-specialised ones, if those serve."""
+    return persistent.persistent_configs(PERSISTENT, x, w, precision, out) or configs_for(x, w, precision)
 
 
 @tz.function
 def gemm(
-    x: Matrix, w: Matrix, epilogue: Epilogue, configs: GpuOverride | tuple[Config, ...] | None = None
+    x: Matrix,
+    w: Matrix,
+    epilogue: Epilogue,
+    precision: str = "exact",
+    configs: GpuOverride | tuple[Config, ...] | None = None,
 ) -> None:
     """Launch `x @ w.T` in the first configuration that takes this M. `configs` replaces the chip's own."""
     x, w = align_rows(x), align_rows(w)
-    configs = configs.apply(configs_for(x, w)) if isinstance(configs, GpuOverride) else configs
-    for config in configs or configs_for(x, w):
+    own = gemm_configs(x, w, epilogue.out, precision)
+    for config in configs.apply(own) if isinstance(configs, GpuOverride) else configs or own:
         if config.max_m is None or x.rows <= config.max_m:
             launch_gemm(x, w, epilogue, config)
             break
@@ -180,8 +283,7 @@ def grouped_gemm_kernel(
     acc = tz.zeros((config.block_m, config.block_n))
     if group < sizes.shape[0]:
         acc = mainloop(x, w.member(group), m0, n0, config)
-        bias = epilogue.member(group).bias
-        acc = acc if bias is None else acc + bias[n]
+        acc = epilogue.member(group).add_bias(acc, n)
     epilogue.out[:m_end][m, n] = acc
 
 

@@ -11,7 +11,7 @@ from terrazzo.ops.packing import SQUARE
 _FP8 = (tz.float8_e4m3fn, tz.float8_e4m3fnuz)
 
 # One K block's scales and offsets. Each is a scalar, a tile, or None if none vary with K.
-_BlockScales: TypeAlias = tuple[tz.Tile | Any, tz.Tile | Any]
+BlockScales: TypeAlias = tuple[tz.Tile | Any, tz.Tile | Any]
 
 
 @tz.function
@@ -54,9 +54,11 @@ def mma_dtype(x: Matrix, w: Matrix) -> tz.DType:
 
 
 @tz.function
-def configs_for(x: Matrix, w: Matrix) -> tuple[Config, ...]:
+def configs_for(x: Matrix, w: Matrix, precision: str = "exact") -> tuple[Config, ...]:
     """The target's configurations for these operands, from the smallest M up."""
-    return fitted_configs(x, w, mma_dtype(x, w).itemsize)
+    dtype = mma_dtype(x, w)
+    fitted = fitted_configs(x, w, dtype.itemsize)
+    return tuple(Config(*each[:7], precision if dtype in _FP8 else "exact") for each in fitted)
 
 
 @tz.function
@@ -83,13 +85,18 @@ def to_fnuz(codes: tz.Vector) -> tz.Vector:
     return tz.vector([first, *words[1:]]).bitcast(tz.float8_e4m3fnuz)
 
 
-class _OperandTile(NamedTuple):
-    """A workgroup's `size` rows of one operand. `is_aligned` says that `first` is a multiple of `size`."""
+class OperandTile(NamedTuple):
+    """A workgroup's `size` rows of one operand. `is_aligned` says that `first` is a multiple of `size`.
+
+    A 16-bit MMA deals K out to four threads in pairs. With a `k_run`, K is reordered so that each thread's
+    pairs come from that many adjacent codes, which it loads at once. The other operand needs the same order.
+    """
 
     matrix: Matrix
     first: tz.Index
     size: int
     is_aligned: bool
+    k_run: int = 0
 
     @tz.function
     def feed(self, first_block: tz.Index, end_block: tz.Index, dtype: tz.DType, multicast: int) -> tz.Feed:
@@ -127,7 +134,7 @@ class _OperandTile(NamedTuple):
         return tz.broadcast_to(scales[:, None], (len(scales), self.size // len(scales))).reshape(self.size)
 
     @tz.function
-    def load_scales(self, k_block: tz.Index) -> _BlockScales:
+    def load_scales(self, k_block: tz.Index) -> BlockScales:
         matrix = self.matrix
         if matrix.scale_block()[1] is None:
             return None, None
@@ -139,25 +146,27 @@ class _OperandTile(NamedTuple):
         return scales, self._load_column(matrix.extra, k_block) if matrix.has_offset() else None
 
     @tz.function
-    def _decode(self, stage: tz.Tensor, fine_scales: tz.Value, dtype: tz.DType) -> tz.Tile:
-        """Read a shared-memory stage as the MMA's type. Apply fine scales unless the MMA takes them."""
-        matrix, (rows, columns) = self.matrix, stage.shape
-        codes = (stage.view(dtype) if dtype.bits == 8 else stage)[tz.span(0, rows), tz.span(0, columns)]
-        if dtype.bits == 8:
-            return codes
-        if not matrix.has_fine_scales():
-            return code_values(codes, matrix.element(), dtype)
-        width = matrix.group_size()
-        groups = code_values(codes, matrix.element()).reshape(rows, BLOCK_K // width, width)
-        return (groups * fine_scales[:, :, None]).to(dtype).reshape(rows, BLOCK_K)
+    def decode(self, codes: tz.Tile, fine_scales: tz.Value | Any, dtype: tz.DType) -> tz.Tile:
+        """Convert a K block's codes, times any fine scales, to an MMA type of 16 bits or more."""
+        matrix, rows, width = self.matrix, self.size, self.matrix.group_size()
+        if matrix.has_fine_scales():
+            groups = code_values(codes, matrix.element()).reshape(rows, BLOCK_K // width, width)
+            values = (groups * fine_scales[:, :, None]).to(dtype)
+        else:
+            values = code_values(codes, matrix.element(), dtype)
+        if self.k_run:
+            pairs = values.reshape(rows, BLOCK_K // (4 * self.k_run), 4, self.k_run // 2, 2)
+            values = tz.transpose(pairs, (0, 1, 3, 2, 4))
+        return values.reshape(rows, BLOCK_K)
 
     @tz.function
     def mma_inputs(
-        self, stage: tz.Tensor, block_scales: _BlockScales, dtype: tz.DType, k_left: tz.Index
+        self, stage: tz.Tensor, block_scales: BlockScales, dtype: tz.DType, k_left: tz.Index
     ) -> list[tuple[tz.Tile, tz.Value | None]]:
         """Split a K block into (tile, row scales) pairs that add up to it. Offsets scale a tile of ones."""
         (scales, offsets), width = block_scales, self.matrix.group_size()
-        tile, is_fine = self._decode(stage, scales, dtype), self.matrix.has_fine_scales()
+        whole, is_fine = tuple(tz.span(0, size) for size in stage.shape), self.matrix.has_fine_scales()
+        tile = stage.view(dtype)[whole] if dtype.bits == 8 else self.decode(stage[whole], scales, dtype)
         if offsets is None:
             return [(tile, None if is_fine else scales)]
         if is_fine:  # the tile is float32, so it can take the offsets exactly
@@ -179,14 +188,40 @@ class _OperandTile(NamedTuple):
         return tz.full(self.size, 1.0) * scale
 
 
+# An operand, its stage in shared memory, and that K block's scales.
+_Side: TypeAlias = tuple[OperandTile, tz.Tensor, BlockScales]
+
+
 @tz.function
-def _fold_scales(a: _BlockScales, b: _BlockScales) -> tuple[_BlockScales, _BlockScales]:
+def _fold_scales(a: BlockScales, b: BlockScales) -> tuple[BlockScales, BlockScales]:
     """Fold a scale that the whole B tile shares into A's scales, unless the MMA may take both as E8M0."""
     if a[0] is None or b[0] is None or a[1] is not None or b[1] is not None:
         return a, b
     if b[0].shape or len(a[0].shape) > 1 or a[0].dtype is b[0].dtype is tz.float8_e8m0fnu:
         return a, b
     return (a[0] * b[0], None), (None, None)
+
+
+@tz.function
+def multiply_block(
+    acc: tz.Tile, left: _Side, right: _Side, dtype: tz.DType, k_left: tz.Index, precision: str
+) -> tz.Tile:
+    """Add one K block's product to the accumulator, whose rows are those of the `left` operand."""
+    (a, a_stage, a_scales), (b, b_stage, b_scales) = left, right
+    always_promotes = dtype is not tz.int8 and tz.target().truncates_sums
+    a_inputs = a.mma_inputs(a_stage, a_scales, dtype, k_left)
+    b_inputs = b.mma_inputs(b_stage, b_scales, dtype, k_left)
+    for a_tile, by_row in a_inputs:
+        for b_tile, by_column in b_inputs:
+            if dtype.bits == 8 and a.matrix.has_fine_scales():
+                operands = a_tile, a_scales[0], b_tile.T, b_scales[0]
+                acc = acc + tz.dot_mx(*operands) if always_promotes else tz.dot_mx(*operands, acc)
+            elif by_row is None and by_column is None and not always_promotes:
+                acc = tz.dot(a_tile, b_tile.T, acc)
+            else:  # promote with scales
+                scales = a.per_row(by_row), b.per_row(by_column)
+                acc = tz.dot(a_tile, b_tile.T, acc, scales, precision=precision)
+    return acc
 
 
 @tz.function
@@ -204,12 +239,11 @@ def mainloop(
     Both operands have been through `align_rows`. `is_aligned` says that `n0` is a multiple of `block_n`.
     """
     first, end = k_blocks or (0, tz.cdiv(x.K, BLOCK_K))
-    a, b = _OperandTile(x, m0, config.block_m, False), _OperandTile(w, n0, config.block_n, is_aligned)
+    a, b = OperandTile(x, m0, config.block_m, False), OperandTile(w, n0, config.block_n, is_aligned)
     dtype = mma_dtype(x, w)
     feeds = a.feed(first, end, dtype, multicast=1), b.feed(first, end, dtype, multicast=0)
     pipeline = tz.Pipeline(*feeds, stages=config.stages, backwards=True)
     acc = tz.zeros((config.block_m, config.block_n), tz.int32 if dtype is tz.int8 else tz.float32)
-    always_promotes = dtype is not tz.int8 and tz.target().truncates_sums
     if first < end:
         lowest, k_block = (end * 0 + first).to(tz.int32), (end - 1).to(tz.int32)
         a_scales, b_scales = _fold_scales(a.load_scales(k_block), b.load_scales(k_block))
@@ -219,16 +253,7 @@ def mainloop(
             # Load the next step's scales. Loads return in order, so this step's would wait for the copies.
             next_block: Any = max(k_block, 0)
             next_scales = [each.load_scales(next_block.to(tz.uint32)) for each in (a, b)]
-            a_inputs = a.mma_inputs(a_stage, a_scales, dtype, k_left)
-            b_inputs = b.mma_inputs(b_stage, b_scales, dtype, k_left)
-            for a_tile, by_m in a_inputs:
-                for b_tile, by_n in b_inputs:
-                    if dtype.bits == 8 and x.has_fine_scales():
-                        operands = a_tile, a_scales[0], b_tile.T, b_scales[0]
-                        acc = acc + tz.dot_mx(*operands) if always_promotes else tz.dot_mx(*operands, acc)
-                    elif by_m is None and by_n is None and not always_promotes:
-                        acc = tz.dot(a_tile, b_tile.T, acc)
-                    else:  # promote with scales
-                        acc = tz.dot(a_tile, b_tile.T, acc, (a.per_row(by_m), b.per_row(by_n)))
+            sides = (a, a_stage, a_scales), (b, b_stage, b_scales)
+            acc = multiply_block(acc, *sides, dtype, k_left, config.precision)
             a_scales, b_scales = _fold_scales(*next_scales)
     return acc * a.epilogue_scales(dtype)[:, None] * b.epilogue_scales(dtype)
