@@ -263,6 +263,12 @@ class Check:
         self.save()
         return status
 
+    def goals(self):
+        for name, entries in self.operators.items():
+            if {"goal", "ratio"} <= (timing := entries["torch"].get("timing", {})).keys():
+                verdict = "met" if timing["ratio"] >= timing["goal"] else "missed"
+                yield f"The H100's goal of {timing['goal']}x over torch is {verdict} by {name}."
+
     def summary(self):
         def cell(entry):
             timing = entry.get("timing", entry)
@@ -278,7 +284,7 @@ class Check:
             lines += [
                 f"{name:{width}}" + "".join(map(cell, each.values())) for name, each in self.operators.items()
             ]
-            lines += ["A ratio is a contender's time over Terrazzo's.", ""]
+            lines += ["A ratio is a contender's time over Terrazzo's.", *self.goals(), ""]
         if self.options.mock:
             lines.append("This was a rehearsal on mock drivers: no time here is a GPU's.")
         counts = ", ".join(f"{count} {outcome}" for outcome, count in self.report["outcomes"].items())

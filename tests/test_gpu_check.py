@@ -105,11 +105,12 @@ def test_a_rehearsal_on_the_mock_driver(only, tmp_path):
     assert report["environment"]["gpus"][0]["name"] == "Mock GPU"
     assert report["tests"]["test_kernels[strided_vectors]"]["outcome"] == "passed"
     assert report["operators"]
+    faulty_peers = ("linear_w8a8", "torch"), ("quantize", "triton")
     for name, entries in report["operators"].items():
         ours = entries["terrazzo"]["timing"]["median"]
         for contender, entry in entries.items():
             # The CPU has no block-scaled GEMM, and Triton's interpreter misrounds to FP8.
-            if (name.split()[0], contender) in (("linear_w8a8", "torch"), ("quantize", "triton")):
+            if (name.split()[0].removesuffix("_fast"), contender) in faulty_peers:
                 assert entry["outcome"] == "passed" or entry["reason"]
             elif entry["outcome"] != "skipped":
                 assert entry["timing"]["ratio"] == pytest.approx(entry["timing"]["median"] / ours)

@@ -5,10 +5,10 @@ Both stand beside Triton's. They come from compiled code, the simulator and the 
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,9 +25,10 @@ from terrazzo.formats import SCHEMES
 from terrazzo.formats.dtypes import DType
 from terrazzo.host.binder import Constant, Kind
 from terrazzo.host.tensors import numpy_dtype, signature_of
-from terrazzo.ops.gemm.gpu.configs import CONFIGS, DEFAULT, Config
-from terrazzo.ops.gemm.gpu.kernel import gemm_kernel, launch_gemm
+from terrazzo.ops.gemm.gpu.configs import Config
+from terrazzo.ops.gemm.gpu.kernel import gemm_configs, gemm_kernel, launch_gemm
 from terrazzo.ops.gemm.operands import BLOCK_K, Epilogue, Matrix
+from terrazzo.ops.gemm.operator import has_short_fp8_sums
 from terrazzo.passes import lower_to_threads
 from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.targets.backend import Resources
@@ -115,6 +116,14 @@ def _main_loop(target: GpuTarget, code: bytes, assembly: str) -> tuple[Instructi
     return loop, ratio
 
 
+@tz.function
+def _matrices(x: tz.Tensor, x_scale: tz.Tensor, w: tz.Tensor, w_scale: tz.Tensor) -> tuple[Matrix, Matrix]:
+    return (
+        Matrix(x, x_scale, _X_SCHEME, None, x.shape[0], x.shape[1]),
+        Matrix(w, w_scale, _W_SCHEME, None, w.shape[0], w.shape[1]),
+    )
+
+
 @tz.program
 def _one_configuration(
     x: tz.Tensor,
@@ -124,9 +133,12 @@ def _one_configuration(
     out: tz.Tensor,
     config: tz.Const[Config],
 ) -> None:
-    a = Matrix(x, x_scale, _X_SCHEME, None, x.shape[0], x.shape[1])
-    b = Matrix(w, w_scale, _W_SCHEME, None, w.shape[0], w.shape[1])
-    launch_gemm(a, b, Epilogue(out, None), config)
+    launch_gemm(*_matrices(x, x_scale, w, w_scale), Epilogue(out, None), config)
+
+
+def _kinds(dtype: DType) -> dict[str, Kind]:
+    dtypes = {"x": dtype, "x_scale": tz.float32, "w": dtype, "w_scale": tz.float32, "out": tz.bfloat16}
+    return {name: signature_of(each, 2, True) for name, each in dtypes.items()}
 
 
 def _small_problem(config: Config, dtype: DType) -> tuple[object, ...]:
@@ -141,9 +153,8 @@ def _small_problem(config: Config, dtype: DType) -> tuple[object, ...]:
 
 def _compile_ours(target: GpuTarget, config: Config, dtype: DType) -> tuple[Binary, float]:
     """Time what a first launch does: all of the configuration's kernels are traced, and one is built."""
-    dtypes = {"x": dtype, "x_scale": tz.float32, "w": dtype, "w_scale": tz.float32, "out": tz.bfloat16}
-    kinds: dict[str, Kind] = {name: signature_of(each, 2, True) for name, each in dtypes.items()}
-    key = CompileKey(_one_configuration, kinds | {"config": Constant(config)}, _one_configuration.trace_body)
+    kinds = _kinds(dtype) | {"config": Constant(config)}
+    key = CompileKey(_one_configuration, kinds, _one_configuration.trace_body)
     start = time.perf_counter()
     program = key.trace(target)
     lower_to_threads(program, target, host_target())
@@ -158,24 +169,36 @@ def _bank_conflict_cycles(target: GpuTarget, config: Config, dtype: DType) -> in
     return sum(line.lost_cycles for line in simulation.bank_conflicts if line.is_in_loop)
 
 
-def chosen_config(target: GpuTarget) -> Config:
-    configs = CONFIGS.get(target.name, DEFAULT)
-    return next(each for each in configs if each.max_m is None or each.max_m >= PROBLEM[0])
+def _configs(target: GpuTarget, precision: str) -> list[Config]:
+    """Trace `linear`'s choice of configurations."""
+    found: list[Config] = []
+
+    def choose(arguments: dict[str, Any]) -> None:
+        *operands, out = arguments.values()
+        found.extend(gemm_configs(*_matrices(*operands), out, precision))
+
+    CompileKey(_one_configuration, _kinds(tz.float8_e4m3fn), choose).trace(target)
+    return found
+
+
+def chosen_config(target: GpuTarget, precision: str = "exact") -> Config:
+    return next(each for each in _configs(target, precision) if (each.max_m or PROBLEM[0]) >= PROBLEM[0])
 
 
 def _warm_up(target: GpuTarget) -> None:
     """Load LLVM and the tools, on a kernel that is not measured."""
-    _compile_ours(target, CONFIGS.get(target.name, DEFAULT)[0], tz.float8_e4m3fn)
+    _compile_ours(target, _configs(target, "exact")[0], tz.float8_e4m3fn)
 
 
-def _measure_ours(target: GpuTarget, contender: str, *, is_fnuz: bool) -> Figures:
+def _measure_ours(target: GpuTarget, contender: str, *, is_fnuz: bool, precision: str = "exact") -> Figures:
     dtype = tz.float8_e4m3fnuz if is_fnuz else tz.float8_e4m3fn
-    config = chosen_config(target)
+    config = chosen_config(target, precision)
     binary, kernel_seconds = _compile_ours(target, config, dtype)
     start = time.perf_counter()
-    Compilation(*linear_call(LinearOptions(fnuz=is_fnuz)), target).link()
+    program, arguments = linear_call(LinearOptions(fnuz=is_fnuz))
+    Compilation(program, {**arguments, "fast": precision == "fast"}, target).link()
     operator_seconds = time.perf_counter() - start
-    waves = config.threads // target.wave_size
+    waves = f"{config.threads // target.wave_size}" + " and a producer" * config.is_persistent
     return Figures(
         target.name,
         contender,
@@ -236,9 +259,12 @@ def _measure_gemm(target: GpuTarget, has_peer: bool) -> tuple[list[Figures], Ite
     _warm_up(target)
     is_fnuz = facts_of(target).is_fnuz
     measured = [_measure_ours(target, "terrazzo", is_fnuz=is_fnuz)]
+    if has_short_fp8_sums(target):  # Triton's sums are short too, so these are the figures to judge
+        fast = _measure_ours(target, "terrazzo, fast", is_fnuz=is_fnuz, precision="fast")
+        measured = [fast, replace(measured[0], contender="terrazzo, exact")]
     if is_fnuz:
         measured.append(_measure_ours(target, "terrazzo, e4m3fn", is_fnuz=False))
-    peer = _measure_triton(target, chosen_config(target).block_m) if has_peer else None
+    peer = _measure_triton(target, chosen_config(target, "fast").block_m) if has_peer else None
     return [*measured, *filter(None, [peer])], judge(measured[0], peer)
 
 

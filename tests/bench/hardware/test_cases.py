@@ -40,7 +40,7 @@ def test_torchs_result_passes_and_a_spoilt_one_does_not(name):
 def test_cublas_gets_its_scales_in_the_layout_that_it_requires():
     rig = Rig("meta")
     for case in cases(small=False).values():
-        if case.make.__name__ == "linear_w8a8":
+        if case.make.__name__.startswith("linear_w8a8"):
             (m, n, k), call = case.shape, rig.prepare(rig.problem(case), "torch")
             strides = [each.stride() for each in call.args]
             assert strides == [(k, 1), (1, k), (1, m), (1, k // 128)] and m % 4 == k // 128 % 4 == 0

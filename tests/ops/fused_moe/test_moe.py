@@ -190,5 +190,5 @@ def test_int8_precision(scheme):
         result = tz.ops.moe(*packed(*arguments), precision="int8")
         assert relative_row_error(result, expected(*arguments)) < 0.1
         assert relative_row_error(result, by_int8_linears(*arguments)) < 2e-3
-    with pytest.raises(ValueError, match="precision is 'fast'"):
-        tz.ops.moe(*packed(*arguments), precision="fast")
+    with pytest.raises(ValueError, match="precision is 'int4'"):
+        tz.ops.moe(*packed(*arguments), precision="int4")

@@ -10,9 +10,11 @@ from terrazzo.bench.hardware.problem import Problem
 Shape = tuple[int, ...]
 Maker = Callable[..., Problem]
 
+_W8A8 = ((4, 128, 512), *((m, n, k) for m in (4096, 128, 16) for n, k in ((7168, 2048), (4096, 7168))))
 # For each maker of problems: a shape small enough for the simulator, then the shapes to time.
 _SHAPES: dict[Maker, tuple[Shape, ...]] = {
-    gemms.linear_w8a8: ((4, 128, 512), (16, 7168, 7168), (256, 7168, 7168), (4096, 4096, 7168)),
+    gemms.linear_w8a8_fast: _W8A8,
+    gemms.linear_w8a8: _W8A8,
     gemms.linear_w8a16: ((3, 256, 256), (1, 7168, 7168), (4096, 4096, 7168)),
     gemms.linear_16: ((3, 128, 256), (16, 7168, 7168), (4096, 4096, 7168)),
     attention.attention: ((2, 64, 64, 2, 1), (1, 4096, 4096, 32, 8), (32, 1, 2048, 32, 8)),

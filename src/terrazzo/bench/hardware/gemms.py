@@ -30,11 +30,22 @@ from terrazzo.bench.operands import (
 from terrazzo.ops.fused_moe import reference as experts
 from terrazzo.ops.gemm.reference import relative_row_error
 
+# On an H100, cuBLAS's block-scaled time should be at least this multiple of ours, for up to this many rows.
+_W8A8_GOALS = ((128, 1.5), (4096, 1.0))
+
 
 def linear_w8a8(half: torch.dtype, m: int, n: int, k: int) -> Problem:
+    return _w8a8(m, n, k, "exact")
+
+
+def linear_w8a8_fast(half: torch.dtype, m: int, n: int, k: int) -> Problem:
+    return _w8a8(m, n, k, "fast")
+
+
+def _w8a8(m: int, n: int, k: int, precision: str) -> Problem:
     def ours(x: Any, x_scale: Any, w: Any, w_scale: Any) -> Call:
         weights = ops.QuantizedTensor(w, w_scale, FP8_BLOCK).packed()
-        return partial(ops.linear, ops.QuantizedTensor(x, x_scale, FP8_GROUP), weights)
+        return partial(ops.linear, ops.QuantizedTensor(x, x_scale, FP8_GROUP), weights, precision=precision)
 
     def cublas(x: Any, x_scale: Any, w: Any, w_scale: Any) -> Call:
         # cuBLAS takes the activations' scales column-major, and needs M and K / 128 to be multiples of 4.
@@ -47,7 +58,8 @@ def linear_w8a8(half: torch.dtype, m: int, n: int, k: int) -> Problem:
 
     operands = (*random_fp8(m, k, block_rows=1), *random_fp8(n, k))
     contenders = lineup(ours, cublas, "linear_w8a8")
-    return Problem(operands, judge, contenders, bytes_of(*operands) + 2 * m * n, 2 * m * n * k)
+    goal = next((ratio for most, ratio in _W8A8_GOALS if m <= most), None)
+    return Problem(operands, judge, contenders, bytes_of(*operands) + 2 * m * n, 2 * m * n * k, goal=goal)
 
 
 def linear_w8a16(half: torch.dtype, m: int, n: int, k: int) -> Problem:

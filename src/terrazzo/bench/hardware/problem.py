@@ -28,6 +28,7 @@ class Problem:
     nbytes: int  # the memory traffic that a call cannot avoid
     flops: int = 0
     tolerance: float = 4e-3  # of Terrazzo's worst row
+    goal: float | None = None  # the least that torch's time over Terrazzo's should be, on an H100
 
 
 def direct(function: Callable[..., Any], **options: Any) -> Prepare:

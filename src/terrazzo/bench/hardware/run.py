@@ -153,6 +153,7 @@ def time_case(rig: Rig, case: Case, contenders: Sequence[str]) -> dict[str, dict
             "flops_per_second": problem.flops / medians[name],
             "host_median": median(each.host),
             "host_bound": each.is_host_bound,
+            **({"goal": problem.goal} if name == "torch" and problem.goal else {}),
         }
         for name, each in samples.items()
     }

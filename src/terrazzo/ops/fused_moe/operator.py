@@ -23,6 +23,7 @@ from terrazzo.ops.fused_moe.program import moe_program
 from terrazzo.ops.fused_moe.routing import SCORES, Router, hash_route_program, moe_route_program
 from terrazzo.ops.fused_moe.sorting import TOKEN_BITS, moe_sort_program
 from terrazzo.ops.gemm.operator import (
+    PRECISIONS,
     check_activations,
     check_weights,
     precision_for,
@@ -81,7 +82,7 @@ def moe(
         quantize_activations: A scheme in which to quantise the inputs of both GEMMs.
         weigh_first: Whether the router's weights multiply the first GEMM's results, and not the second's.
         out_dtype: The result's dtype; by default x's, or bfloat16 if x is quantised.
-        precision: "exact", or "int8" as in `linear`, for both GEMMs.
+        precision: As in `linear`, for both GEMMs. On a CPU, "fast" is exact.
 
     Returns:
         A new tensor [T, D], of x's library and on its device.
@@ -94,8 +95,10 @@ def moe(
     check_optional(bias1, E, w1.rows)
     check_optional(bias2, E, D)
     scheme, is_gated = _activation_scheme(quantize_activations, (D, width)), surely(w1.rows != width)
-    is_skewed = is_gated and not surely(width % _TILE_ALIGNMENT == 0) and current_target(x.data.device).is_gpu
-    one_of(precision, "precision", ("exact", "int8"))
+    is_gpu = current_target(x.data.device).is_gpu
+    is_skewed = is_gated and not surely(width % _TILE_ALIGNMENT == 0) and is_gpu
+    if one_of(precision, "precision", PRECISIONS) == "fast" and not is_gpu:
+        precision = "exact"
     precision = precision if precision in [precision_for(each, precision) for each in (w1, w2)] else "exact"
     function = _activation(activation, is_gated, limit, softcaps)
     variant = Variant(function, flag(weigh_first, "weigh_first"), not is_skewed, precision)

@@ -52,8 +52,8 @@ def linear(
         w: The weights, [N, K]: a float tensor or a `QuantizedTensor`, which is fastest when packed.
         bias: A float tensor [N].
         out_dtype: The result's dtype; by default x's, or bfloat16 if x is quantised.
-        precision: "exact"; or, on CPUs and where that is quicker, "fast" to allow 16-bit integer arithmetic,
-            or "int8" to allow x, and 8-bit weights, to be rounded to int8 in groups of 32.
+        precision: "exact"; or, where that is quicker, "fast" to allow a CPU's 16-bit integer arithmetic and
+            a GPU's short FP8 sums, or "int8" to let a CPU round x and 8-bit weights to int8 in groups of 32.
 
     Returns:
         A new tensor [..., N], of x's library and on its device.
@@ -258,7 +258,6 @@ def precision_for(w: QuantizedOperand, precision: str) -> str:
     if precision == "exact" or w.data.is_fake:
         return precision
     target, dtype = current_target(w.data.device), w.data.dtype
-    integers = (int16, int8) if precision == "int8" else (int16,)
     group = 0 if w.scheme is None else w.scheme.block[1] or BLOCK_K
     if precision == "fast":
         suits, needs = dtype is float8_e4m3fn and group >= BLOCK_K, "float8_e4m3fn in groups of 128 or more"
@@ -269,12 +268,30 @@ def precision_for(w: QuantizedOperand, precision: str) -> str:
         form = dtype if w.scheme is None else f"{w.scheme} ({dtype})"
         warn_once("precision=%r is ignored for %s weights: it needs %s", precision, form, needs)
     # A bundle's target does not list its atoms.
-    elif target.is_gpu or (can_compile() and matrix_dtypes(target).isdisjoint(integers)):
-        needs = "an x86 CPU with AVX2" + ", or an Arm CPU with dotprod" * (precision == "int8")
-        warn_once("precision=%r is ignored on %s: it needs %s", precision, target.name, needs)
+    elif (target.is_gpu and precision == "int8") or (can_compile() and not _serves(target, precision)):
+        other = "an Arm CPU with dotprod" if precision == "int8" else "a GPU with short FP8 sums"
+        warn_once(
+            "precision=%r is ignored on %s: it needs an x86 CPU with AVX2, or %s",
+            precision,
+            target.name,
+            other,
+        )
     # Released bundles have a variant for "fast" with any float8_e4m3fn weights, on any target.
     is_kept = dtype is float8_e4m3fn if precision == "fast" else suits and not target.is_gpu
     return precision if is_kept else "exact"
+
+
+def _serves(target: tz.Target, precision: str) -> bool:
+    """Whether a target has a schedule for a lower precision."""
+    if target.is_gpu:
+        return has_short_fp8_sums(target)
+    return not matrix_dtypes(target).isdisjoint((int16, int8) if precision == "int8" else (int16,))
+
+
+def has_short_fp8_sums(target: tz.Target) -> bool:
+    """Whether a GPU's fastest FP8 instruction sums with fewer bits than float32 has."""
+    atoms = [each for each in target.atoms if isinstance(each, tz.MatrixAtom)]
+    return any(each.promotes_every for each in target.warpgroup_atoms) or not all(a.is_exact for a in atoms)
 
 
 def matrix_dtypes(target: tz.Target) -> set[tz.DType]:

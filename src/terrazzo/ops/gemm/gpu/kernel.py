@@ -173,9 +173,8 @@ def _launch_persistent(x: Matrix, w: Matrix, epilogue: Epilogue, config: Config)
     if x.data.dtype is not dtype:
         x, codes = allocate_wide(x, dtype), x
         widen(codes, x, k_run)
-    is_aligned = persistent.stores_by_tma(config, out) and tz.can_feed(out, 1)
-    if is_aligned is not False:
-        aligned_out = out[: x.rows if is_aligned else 0]
+    if persistent.stores_by_tma(config, out):
+        aligned_out = out[: x.rows if tz.can_feed(out, 1) else 0]
     m_tiles, n_tiles = tz.cdiv(x.rows, config.block_m), tz.cdiv(w.rows, config.block_n)
     splits, partials = _split_k(x, w, m_tiles * n_tiles, config)
     grid = persistent.grid_for(m_tiles * splits, n_tiles, config)

@@ -85,7 +85,9 @@ def _scale_shapes(x: Matrix, w: Matrix, config: Config, is_aligned: bool) -> lis
 @tz.function
 def stores_by_tma(config: Config, out: tz.Tensor) -> bool:
     """Whether a kernel has room for its output tile in shared memory, and gains by it."""
-    return config.block_m >= _MIN_TMA_STORE_ROWS and out.dtype.bits == 16
+    step = out.layout.stride[-1]
+    is_contiguous = tz.Layout(2, step).is_static and step == 1
+    return is_contiguous and config.block_m >= _MIN_TMA_STORE_ROWS and out.dtype.bits == 16
 
 
 @tz.function
@@ -192,7 +194,8 @@ class _Mainloop(NamedTuple):
         is_swapped = self.w.data.dtype is not dtype or a.size < _atom_for(dtype).rows
         order = -1 if is_swapped else 1
         acc = tz.zeros((a.size, b.size)[::order], tz.int32 if dtype is tz.int8 else tz.float32)
-        for _ in range(work.end_block - work.first_block):
+        # It counts down, since ptxas would compute a bound, divisions and all, anew in each iteration.
+        for _ in range(work.end_block - work.first_block, 0, -1):
             x_stage, w_stage, *buffers = ring.wait()
             if self.w.packing is not None:  # a column of squares is a plain matrix of 16 columns
                 shape = b.size, (SQUARE, BLOCK_K // self.w.codes_per_element() // SQUARE)
