@@ -2,6 +2,7 @@
 
 import functools
 from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import pytest
 
@@ -51,3 +52,8 @@ def running(way):
         return nullcontext()
     how, chip = way.split()
     return emulated(chip) if how == "emulated" else tz.simulate(chip)
+
+
+def with_workers(device, count):
+    """Shrink a simulated or emulated GPU, so that a persistent workgroup takes several tiles."""
+    return mock.patch.object(type(device), "workers", lambda self: count)

@@ -276,7 +276,7 @@ SPECS: dict[str, Spec] = {
     "start_product": Spec(
         "(b's pointer, a's pointer or its vector for each step, any c): start the warpgroup's `product`; "
         "until it is awaited, only a further product may take its result",
-        lambda i, o, a: i[0].space == "shared" and (i[-1:] == o or not a["product"].accumulates),
+        lambda i, o, a: i[0].space == "shared" and (i[-1:] == o or not a["product"].is_tied),
         has_effects=True,
     ),
     "await_products": Spec(

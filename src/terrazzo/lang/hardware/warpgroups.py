@@ -115,3 +115,5 @@ class Product(NamedTuple):
     a: SharedMatrix | None  # None if it is in registers
     b: SharedMatrix
     accumulates: bool
+    # Whether the last operand gives the result its registers. It does if the product accumulates.
+    is_tied: bool

@@ -92,6 +92,7 @@ class Products:
         self.matrices = {op.result: op for op in ops if op.name == "shared_matrix"}
         # By dot, corner and k: a product that an earlier dot has started, and this dot's part of it.
         self.started: dict[tuple[Op, Corner, int], tuple[Any, range]] = {}
+        self.last_parts: dict[Op, list[Value]] = {}
 
     @cached_property
     def first_thread(self) -> Any:
@@ -125,7 +126,10 @@ class Products:
         """Trace a product from zero. One instruction serves all of a tile's pieces, as 64 + 32 + 16."""
         if (dot, corner, ks.start) not in self.started:
             dots, first = self._side_by_side(dot), 0
-            whole = self._start(dot, corner, ks, sum(each.attrs["plan"].columns for each in dots))
+            columns = sum(each.attrs["plan"].columns for each in dots)
+            whole = self._start(dot, corner, ks, columns, *self.last_parts.get(dot, ()), adds=False)
+            # The next part overwrites this one. Given new registers, ptxas would overlap the two, and spill.
+            self.last_parts[dot] = [whole] * (_is_promoted(dot) and len(dots) == 1)
             for each in dots:
                 lanes = range(first, first := first + (1 << len(each.attrs["plan"].one(C).values)))
                 self.started[each, corner, ks.start] = whole, lanes
@@ -168,7 +172,7 @@ class Products:
         first = matrix.first + matrix.offset(corner[operand], k)
         return moved(Value(op.operands[0]), offset), matrix._replace(first=first)
 
-    def _start(self, dot: Op, corner: Corner, ks: range, columns: int, *total: Value) -> Value:
+    def _start(self, dot: Op, corner: Corner, ks: range, columns: int, *total: Value, adds: bool = True) -> Value:
         plan, shared = dot.attrs["plan"], [self.matrices[var] for var in dot.operands if var in self.matrices]
         (left, right), steps = (B, A) if plan.is_swapped else (A, B), ks[:: plan.atom.shape[K]]
         (pointer, b), a = self._locate(dot, right, corner, ks.start), None
@@ -180,6 +184,6 @@ class Products:
             "start_product",
             (pointer, *given, *total),
             vector_type(dot.result.type.dtype, columns // plan.atom.shape[N] * plan.atom.result[1]),
-            product=Product(plan.warpgroup, columns, len(steps), a, b, bool(total)),
+            product=Product(plan.warpgroup, columns, len(steps), a, b, adds, bool(total)),
             needs_fence=not all(op.attrs.get("is_fenced") for op in shared),
         )

@@ -86,7 +86,7 @@ def start_product(emitter: GpuEmitter, op: Op) -> str:
         )
         return f"{{{', '.join(passed(each, 'r') for each in _registers(emitter, words))}}}"
 
-    b, *a = op.operands[: len(op.operands) - product.accumulates]
+    b, *a = op.operands[: len(op.operands) - product.is_tied]
     lefts = in_memory(a[0], product.a) if product.a else list(map(in_registers, a))
     atom, totals = product.atom, ", ".join(f"${n}" for n in range(op.result.type.size))
     shape = f"m{atom.rows}n{product.columns}k{atom.wave_atom.shape[2]}"
@@ -101,7 +101,7 @@ def start_product(emitter: GpuEmitter, op: Op) -> str:
             f"{opcode} {{{totals}}}, {left}, {right}, {int(product.accumulates or step > 0)}{options};"
         )
     text = "\\0A\\09".join([*lines, "wgmma.commit_group.sync.aligned;"])
-    return vector_assembly(emitter, text, op.result, op.operands[-1] if product.accumulates else None, inputs)
+    return vector_assembly(emitter, text, op.result, op.operands[-1] if product.is_tied else None, inputs)
 
 
 def await_products(emitter: GpuEmitter, op: Op) -> str | None:

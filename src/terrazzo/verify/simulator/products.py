@@ -82,7 +82,7 @@ class Products:
 
     def start(self, step: Step, group: ThreadGroup, *operands: Array) -> Array:
         product: Product = step.op.attrs["product"]
-        atom, (b, *a) = product.atom, map(group.own_rows, operands[: len(operands) - product.accumulates])
+        atom, (b, *a) = product.atom, map(group.own_rows, operands[: len(operands) - product.is_tied])
         self.accesses.atom = run = AtomRun(step, IN_FLIGHT | BY_WAVE)
         read = partial(
             read_matrix,

@@ -194,8 +194,11 @@ class _Mainloop(NamedTuple):
         is_swapped = self.w.data.dtype is not dtype or a.size < _atom_for(dtype).rows
         order = -1 if is_swapped else 1
         acc = tz.zeros((a.size, b.size)[::order], tz.int32 if dtype is tz.int8 else tz.float32)
+        blocks: Any = work.end_block - work.first_block
         # It counts down, since ptxas would compute a bound, divisions and all, anew in each iteration.
-        for _ in range(work.end_block - work.first_block, 0, -1):
+        blocks = blocks.to(tz.int32)
+        while blocks > 0:
+            blocks -= 1
             x_stage, w_stage, *buffers = ring.wait()
             if self.w.packing is not None:  # a column of squares is a plain matrix of 16 columns
                 shape = b.size, (SQUARE, BLOCK_K // self.w.codes_per_element() // SQUARE)
