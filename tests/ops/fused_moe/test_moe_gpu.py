@@ -1,12 +1,14 @@
 import numpy as np
 import pytest
-from gpu_support import running
+from gpu_support import running, with_workers
 from moe_support import BF16, check, check_outside_vector, random_choices, random_values, random_weights
+from tiers import slow
 from vectors_support import with_vectors
 
 import terrazzo as tz
 
 FEW, MANY = 5, 75
+W8A8 = {"quantize_activations": "fp8-group128"}
 
 
 @with_vectors
@@ -22,6 +24,9 @@ def test_outside_vector(vectors):
         ("emulated gfx1250", "fp8-block128", [MANY], {"quantize_activations": "fp8-group128"}),
         ("emulated gfx1201", BF16, [FEW], {"weigh_first": True}),
         ("simulated sm_90", "mxfp4", [FEW, MANY], {"activation": "swiglu", "limit": 1.5}),
+        pytest.param("simulated sm_90", "fp8-block128", [FEW, MANY], W8A8, marks=slow),
+        pytest.param("simulated sm_90", "fp8-block128", [MANY], {**W8A8, "precision": "fast"}, marks=slow),
+        pytest.param("simulated sm_90", BF16, [MANY], {"weigh_first": True}, marks=slow),
     ],
 )
 def test_ragged_sizes_a_mask_biases_dead_tokens_and_bad_ids(way, scheme, batches, options):
@@ -33,7 +38,7 @@ def test_ragged_sizes_a_mask_biases_dead_tokens_and_bad_ids(way, scheme, batches
         "bias2": random_values(rng, (3, depth)),
         **options,
     }
-    with running(way):
+    with running(way) as device, with_workers(device, 2):
         layers = [each.packed() if scheme == "fp8-block128" else each for each in layers]
         for tokens in batches:
             x, (weights, ids) = random_values(rng, (tokens, depth), BF16), random_choices(rng, tokens, 2, 4)

@@ -8,7 +8,8 @@ from terrazzo.ops.gemm.gpu import persistent
 from terrazzo.ops.gemm.gpu.configs import PERSISTENT_EXPERTS, Config
 from terrazzo.ops.gemm.gpu.kernel import align_rows
 from terrazzo.ops.gemm.gpu.mainloop import configs_for, mainloop
-from terrazzo.ops.gemm.gpu.widening import allocate_wide, widen
+from terrazzo.ops.gemm.gpu.stages import Work
+from terrazzo.ops.gemm.gpu.widening import WIDENED_ROWS, allocate_wide, widen_tile, widening_grid
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix
 from terrazzo.ops.packing import SQUARE
 from terrazzo.ops.rowwise.rows import THREADS, WIDTH, store_rows
@@ -25,9 +26,17 @@ def _has_row_scales(x: Matrix) -> bool:
     return x.scale_block()[0] == 1
 
 
+@tz.function
+def _reach(routing: Routing) -> tz.Index:
+    """The positions that the persistent kernels may read: TMA copies whole tiles, even for a short block."""
+    return (
+        tz.cdiv(routing.sorted.num_positions() + PERSISTENT_EXPERTS[-1].block_m, WIDENED_ROWS) * WIDENED_ROWS
+    )
+
+
 @tz.kernel
-def _permute_tokens(x: Matrix, routing: Routing, permuted: Matrix) -> None:
-    """Copy one token's row of x, and its scales, to a sorted position."""
+def _permute_tokens(x: Matrix, routing: Routing, permuted: Matrix, padded: list[tz.Tensor]) -> None:
+    """Copy one token's row of x, and its scales, to a sorted position. Past the last, clear `padded`."""
     tz.set_workgroup(THREADS)
     position = tz.program_id(0)
     if position < routing.sorted.num_positions():
@@ -36,6 +45,16 @@ def _permute_tokens(x: Matrix, routing: Routing, permuted: Matrix) -> None:
         for source, copy in copies:
             for start in range(0, copy.shape[1], WIDTH):
                 copy[position, tz.span(start, WIDTH)] = source[token, tz.span(start, WIDTH)]
+    elif padded and position < _reach(routing):
+        for rows in padded:
+            for start in range(0, rows.shape[1], WIDTH):
+                rows[position, tz.span(start, WIDTH)] = 0
+
+
+@tz.kernel
+def _widen_tokens(x: Matrix, routing: Routing, wide: tz.Tensor, k_run: tz.Const[int]) -> None:
+    if tz.program_id(0) * WIDENED_ROWS < _reach(routing):
+        widen_tile(x, wide, k_run)
 
 
 @tz.function
@@ -46,7 +65,7 @@ def _first_rows(x: Matrix, end: tz.Index) -> Matrix:
 
 
 class _Projection(NamedTuple):
-    """One of the two GEMMs, as a `persistent.Problem` whose rows of tiles are the sorted blocks.
+    """One of the two GEMMs, as a `stages.Problem` whose rows of tiles are the sorted blocks.
 
     The first has a `variant`: it activates its gate and up projections. The second has none.
     """
@@ -74,10 +93,10 @@ class _Projection(NamedTuple):
         return self.routing.sorted.num_blocks(), tz.cdiv(self.out.shape[1], self.config.block_n)
 
     @tz.function
-    def passes(self, row: tz.Index, column: tz.Index) -> list[persistent.Work]:
+    def passes(self, row: tz.Index, column: tz.Index) -> list[Work]:
         (expert, m0, _), n0 = self.routing.sorted.block(row), column * self.config.block_n
         blocks = tz.cdiv(self.layer.weights.K, BLOCK_K)
-        return [persistent.Work(m0, n0 + n * self._width(), 0, blocks, expert) for n in range(self.halves())]
+        return [Work(m0, n0 + n * self._width(), 0, blocks, expert) for n in range(self.halves())]
 
     @tz.function
     def _routing_weights(self, m: tz.Span, end: tz.Index) -> tz.Tile:
@@ -154,7 +173,7 @@ class _Launcher(NamedTuple):
         k_run = 0
         if self.wide is not None:
             k_run = persistent.k_run_for(x, self.layer.weights, self.wide.data.dtype)
-            widen(x, self.wide, k_run)
+            _widen_tokens[widening_grid(x)](x, routing, self.wide.data, k_run)
             x = self.wide
         for number, config in enumerate(self.configs):
             if number == is_large:
@@ -205,6 +224,7 @@ class Schedule(NamedTuple):
 
     launchers: tuple[_Launcher, _Launcher]
     permuted: Matrix
+    padded: list[tz.Tensor]  # the GEMMs' inputs, of which more rows are read than are in use
     results: tz.Tensor
     # Whether the GEMMs take their second configurations, and the block size that both can take.
     is_large: bool
@@ -213,7 +233,7 @@ class Schedule(NamedTuple):
     @tz.function
     def gemm1(self, x: Matrix, routing: Routing, hidden: tz.Tensor, variant: Variant) -> None:
         """Write each sorted position's activated projection of its token to `hidden`."""
-        _permute_tokens[hidden.shape[0]](x, routing, self.permuted)
+        _permute_tokens[self.permuted.rows](x, routing, self.permuted, self.padded)
         self.launchers[0].launch(self.permuted, routing, hidden, variant, self.is_large)
 
     @tz.function
@@ -247,4 +267,6 @@ def prepare(
     launchers = _launcher(permuted, layers[0], precision), _launcher(hidden, layers[1], precision)
     small, large = [min(each.configs[n].block_m for each in launchers) for n in (0, 1)]
     is_large, results = pairs > small * experts, tz.workspace((pairs, x.K), tz.float32)
-    return Schedule(launchers, permuted, results, is_large, large if is_large else small)
+    inputs = [data, *([scale] if _has_row_scales(x) else [])], [hidden.data] if hidden.scheme is None else []
+    padded = [rows for n in (0, 1) if launchers[n].configs[0].is_persistent for rows in inputs[n]]
+    return Schedule(launchers, permuted, padded, results, is_large, large if is_large else small)

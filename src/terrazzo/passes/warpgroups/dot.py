@@ -172,7 +172,9 @@ class Products:
         first = matrix.first + matrix.offset(corner[operand], k)
         return moved(Value(op.operands[0]), offset), matrix._replace(first=first)
 
-    def _start(self, dot: Op, corner: Corner, ks: range, columns: int, *total: Value, adds: bool = True) -> Value:
+    def _start(
+        self, dot: Op, corner: Corner, ks: range, columns: int, *total: Value, adds: bool = True
+    ) -> Value:
         plan, shared = dot.attrs["plan"], [self.matrices[var] for var in dot.operands if var in self.matrices]
         (left, right), steps = (B, A) if plan.is_swapped else (A, B), ks[:: plan.atom.shape[K]]
         (pointer, b), a = self._locate(dot, right, corner, ks.start), None

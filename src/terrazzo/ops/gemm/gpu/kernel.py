@@ -6,7 +6,8 @@ import terrazzo as tz
 from terrazzo.ops.gemm.gpu import persistent
 from terrazzo.ops.gemm.gpu.configs import PERSISTENT, Config, GpuOverride
 from terrazzo.ops.gemm.gpu.mainloop import configs_for, mainloop, mma_dtype, needs_fnuz, to_fnuz
-from terrazzo.ops.gemm.gpu.widening import allocate_wide, widen
+from terrazzo.ops.gemm.gpu.stages import Work
+from terrazzo.ops.gemm.gpu.widening import allocate_wide, widen_rows, widening_grid
 from terrazzo.ops.gemm.operands import BLOCK_K, Epilogue, Matrix
 
 # The width and the alignment of a vectorised global load.
@@ -79,7 +80,7 @@ def gemm_kernel(
 
 
 class _Dense(NamedTuple):
-    """The `persistent.Problem` of a plain GEMM. Each split of K has its own rows of the grid of tiles."""
+    """The `stages.Problem` of a plain GEMM. Each split of K has its own rows of the grid of tiles."""
 
     K: tz.Index
     epilogue: Epilogue
@@ -103,10 +104,10 @@ class _Dense(NamedTuple):
         return tz.cdiv(M, self.config.block_m) * self._splits(), tz.cdiv(N, self.config.block_n)
 
     @tz.function
-    def passes(self, row: tz.Index, column: tz.Index) -> list[persistent.Work]:
+    def passes(self, row: tz.Index, column: tz.Index) -> list[Work]:
         (split, m0, n0), blocks = self._locate(row, column), tz.cdiv(self.K, BLOCK_K).to(tz.uint32)
         per_split = tz.cdiv(blocks, self._splits())
-        return [persistent.Work(m0, n0, split * per_split, min(split * per_split + per_split, blocks))]
+        return [Work(m0, n0, split * per_split, min(split * per_split + per_split, blocks))]
 
     @tz.function
     def store(self, row: tz.Index, column: tz.Index, products: list[tz.Tile]) -> None:
@@ -172,7 +173,7 @@ def _launch_persistent(x: Matrix, w: Matrix, epilogue: Epilogue, config: Config)
     k_run = persistent.k_run_for(x, w, dtype)
     if x.data.dtype is not dtype:
         x, codes = allocate_wide(x, dtype), x
-        widen(codes, x, k_run)
+        widen_rows[widening_grid(x)](codes, x.data, k_run)
     if persistent.stores_by_tma(config, out):
         aligned_out = out[: x.rows if tz.can_feed(out, 1) else 0]
     m_tiles, n_tiles = tz.cdiv(x.rows, config.block_m), tz.cdiv(w.rows, config.block_n)

@@ -189,7 +189,7 @@ class OperandTile(NamedTuple):
 
 
 # An operand, its stage in shared memory, and that K block's scales.
-_Side: TypeAlias = tuple[OperandTile, tz.Tensor, BlockScales]
+Side: TypeAlias = tuple[OperandTile, tz.Tensor, BlockScales]
 
 
 @tz.function
@@ -204,7 +204,7 @@ def _fold_scales(a: BlockScales, b: BlockScales) -> tuple[BlockScales, BlockScal
 
 @tz.function
 def multiply_block(
-    acc: tz.Tile, left: _Side, right: _Side, dtype: tz.DType, k_left: tz.Index, precision: str
+    acc: tz.Tile, left: Side, right: Side, dtype: tz.DType, k_left: tz.Index, precision: str
 ) -> tz.Tile:
     """Add one K block's product to the accumulator, whose rows are those of the `left` operand."""
     (a, a_stage, a_scales), (b, b_stage, b_scales) = left, right

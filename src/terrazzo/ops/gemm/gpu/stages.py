@@ -1,0 +1,127 @@
+"""The producer's side of a warp-specialised GEMM: its work, and the ring's stages that it fills.
+
+A stage holds one K block of x and of w, which TMA copies, and that block's scales, as float32.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import terrazzo as tz
+from terrazzo.ops.gemm.gpu.configs import Config
+from terrazzo.ops.gemm.gpu.mainloop import BlockScales, OperandTile, Side
+from terrazzo.ops.gemm.operands import BLOCK_K, Matrix
+from terrazzo.ops.packing import SQUARE
+
+
+class Work(NamedTuple):
+    """One pass of the mainloop: the tile at (m0, n0) over a range of K blocks, of one member of a stack w."""
+
+    m0: tz.Index
+    n0: tz.Index
+    first_block: tz.Index
+    end_block: tz.Index
+    member: tz.Index | None = None
+
+
+class Problem(Protocol):
+    """What a persistent kernel computes: a grid of tiles, each from one or more passes of the mainloop."""
+
+    def tile_counts(self) -> tuple[tz.Index, tz.Index]: ...
+
+    def passes(self, row: tz.Index, column: tz.Index) -> list[Work]: ...
+
+    def store(self, row: tz.Index, column: tz.Index, products: list[tz.Tile]) -> None: ...
+
+
+@tz.function
+def scale_shapes(x: Matrix, w: Matrix, config: Config, is_aligned: bool) -> list[tuple[int, ...] | None]:
+    """The shapes in a stage of x's scales, w's scales and w's offsets. One scale for all of w joins x's."""
+    of_x = None if x.scale_block()[1] is None or x.has_fine_scales() else (config.block_m,)
+    height, width = w.scale_block()
+    of_w: tuple[int, ...] | None = None if width is None else (config.block_n,)
+    if w.has_fine_scales():
+        of_w = config.block_n, BLOCK_K // w.group_size()
+    elif width is not None and is_aligned and height >= config.block_n:
+        of_w = None if of_x else (1,)
+    return [of_x, of_w, of_w if w.has_offset() else None]
+
+
+class Stages(NamedTuple):
+    """What the roles know of the ring. `is_aligned` says that each `n0` is a multiple of `block_n`."""
+
+    x: Matrix
+    w: Matrix
+    config: Config
+    k_run: int
+    is_aligned: bool
+
+    @tz.function
+    def operands(self, work: Work) -> tuple[OperandTile, OperandTile]:
+        w = self.w if work.member is None else self.w.member(work.member)
+        return (
+            OperandTile(self.x, work.m0, self.config.block_m, False),
+            OperandTile(w, work.n0, self.config.block_n, self.is_aligned, self.k_run),
+        )
+
+    @tz.function
+    def _w_tile(self) -> tuple[int, int]:
+        """The rows of w that share a row of its data, and the width of a K block's tile of that data."""
+        panel = 1 if self.w.packing is None else SQUARE
+        return panel, panel * BLOCK_K // self.w.codes_per_element()
+
+    @tz.function
+    def scale_shapes(self) -> list[tuple[int, ...] | None]:
+        return scale_shapes(self.x, self.w, self.config, self.is_aligned)
+
+    @tz.function
+    def ring(self) -> tz.Ring:
+        """A cluster takes neighbours along N, so each workgroup loads a part of x's tile for all."""
+        config, (panel, width) = self.config, self._w_tile()
+        xs = tz.TensorMap(self.x.data, (config.block_m, BLOCK_K), multicast=0)
+        ws = tz.TensorMap(self.w.data, (config.block_n // panel, width), swizzled=panel == 1)
+        scales = [(shape, tz.float32) for shape in self.scale_shapes() if shape]
+        return tz.Ring(xs, ws, *scales, stages=config.stages)
+
+    @tz.function
+    def _load_scales(self, a: OperandTile, b: OperandTile, k_block: tz.Index) -> list[Any]:
+        (of_x, _), of_w, shapes = a.load_scales(k_block), b.load_scales(k_block), self.scale_shapes()
+        if shapes[1] is None and of_w[0] is not None:
+            of_x = of_x * of_w[0]
+        elif shapes[1] == (b.size,):
+            of_w = b.per_row(of_w[0]), b.per_row(of_w[1])
+        return [each for each, shape in zip((of_x, *of_w), shapes, strict=True) if shape]
+
+    @tz.function
+    def _read_scales(self, buffers: list[tz.Tensor]) -> tuple[BlockScales, BlockScales]:
+        scales: list[Any] = []
+        for shape in self.scale_shapes():
+            if shape is None:
+                scales = [*scales, None]
+            else:
+                index = 0 if shape == (1,) else tuple(tz.span(0, size) for size in shape)
+                scales, buffers = [*scales, buffers[0][index]], buffers[1:]
+        return (scales[0], None), (scales[1], scales[2])
+
+    @tz.function
+    def sides(self, work: Work, buffers: tuple[tz.Tensor, ...]) -> list[Side]:
+        """Each operand, with its matrix in a full stage, and its scales."""
+        (x_stage, w_stage, *scales), rows = buffers, self.config.block_n
+        if self.w.packing is not None:  # a column of squares is a plain matrix of 16 columns
+            shape = rows, (SQUARE, BLOCK_K // self.w.codes_per_element() // SQUARE)
+            w_stage = w_stage.unchecked().with_layout(tz.Layout(shape, (SQUARE, (1, SQUARE * rows))))
+        return list(zip(self.operands(work), (x_stage, w_stage), self._read_scales(scales), strict=True))
+
+    @tz.function
+    def load(self, ring: tz.Ring, work: Work) -> None:
+        """Fill a stage for each K block of a pass."""
+        (a, b), (panel, width) = self.operands(work), self._w_tile()
+        member = () if work.member is None else (work.member,)
+        for k_block in range(work.first_block, work.end_block):
+            corners = (work.m0, k_block * BLOCK_K), (*member, work.n0 // panel, k_block * width)
+            ring.put(*corners, *self._load_scales(a, b, k_block))
+
+
+@tz.function
+def produce(stages: Stages, ring: tz.Ring, tiles: tz.TileScheduler, problem: Problem) -> None:
+    for turn in range(tiles.turns):
+        for work in problem.passes(*tiles[turn]):
+            stages.load(ring, work)
