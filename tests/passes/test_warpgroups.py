@@ -67,7 +67,8 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("dtype", "orders", "tile", "K"),
     [
-        (np.float16, "CC", (128, 128, 64, 256), 328),
+        (np.float16, "CC", (128, 16, 64, 256), 328),
+        slow(np.float16, "CC", (128, 128, 64, 256), 328),
         slow(ml_dtypes.bfloat16, "FF", (64, 32, 32, 256), 104),
         slow(np.float16, "CF", (128, 24, 16, 128), 48),
         slow(np.float16, "FC", (64, 8, 128, 256), 136),
@@ -109,8 +110,9 @@ def from_views(
     b[rows, tz.span(0, 32)] = tz.dot(tile[:, 32:64], buffer[tz.span(32, 32), tz.span(96, 32)].T)
 
 
+@tiers.slow
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("swizzle_bits", [slow(0), slow(1), slow(2), 3])
+@pytest.mark.parametrize("swizzle_bits", [0, 1, 2, 3])
 def test_views_are_read_where_they_lie(way, swizzle_bits):
     (a,), b, out = (
         operands(np.float16, (64, 128)),
@@ -336,7 +338,7 @@ def test_a_missing_barrier_before_a_product_is_a_race():
 
 
 @pytest.mark.parametrize(
-    ("pending", "message"), [(2, "may still read byte"), slow(None, "is read before it has been awaited")]
+    ("pending", "message"), [slow(2, "may still read byte"), slow(None, "is read before it has been awaited")]
 )
 def test_waits_that_are_too_weak_are_found(monkeypatch, tmp_path, pending, message):
     place_waits = waits.place_waits

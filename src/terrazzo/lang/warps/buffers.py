@@ -11,19 +11,16 @@ from terrazzo.lang.core.promotion import check_dtype, checked_tile_shape, is_con
 from terrazzo.lang.core.values import describe, emit
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES
+from terrazzo.lang.hardware.warpgroups import GROUP_ROWS, MAX_ROW_BYTES, row_swizzle
 from terrazzo.lang.ops.maths import cdiv
 from terrazzo.lang.ops.views import Tensor, byte_view, view_of
-from terrazzo.layout import Layout, Swizzle, SwizzledLayout, row_major
-
-# A swizzle permutes the chunks of each line, and repeats after this many rows.
-LINE_BYTES, SWIZZLE_ROWS = 128, 8
-MAX_BOX = 256  # elements along an axis, in one TMA instruction
+from terrazzo.layout import Layout, SwizzledLayout, row_major
 
 
 def panel_bytes(shape: tuple[int, ...], dtype: DType, swizzled: bool = True) -> int:
     """The width of the panels, side by side, into which a tile's buffer is cut."""
     width = shape[-1] * dtype.itemsize
-    widest = LINE_BYTES if swizzled else MAX_BOX * dtype.itemsize
+    widest = MAX_ROW_BYTES if swizzled else MAX_BOX * dtype.itemsize
     return width if len(shape) == 1 or width % CHUNK_BYTES else min(width & -width, widest)
 
 
@@ -31,13 +28,6 @@ def swizzle_bytes(shape: tuple[int, ...], dtype: DType, swizzled: bool = True) -
     """The span of a tile's swizzle: 32, 64 or 128, or 0 for none."""
     width = panel_bytes(shape, dtype)
     return width if swizzled and len(shape) == 2 and width in (32, 64, 128) else 0
-
-
-def swizzle_of(span: int, itemsize: int = 1) -> Swizzle:
-    """The swizzle of offsets in elements, for a span that `swizzle_bytes` gave."""
-    return Swizzle(
-        max(span // CHUNK_BYTES, 1).bit_length() - 1, (CHUNK_BYTES // itemsize).bit_length() - 1, 3
-    )
 
 
 def swizzled_layout(shape: Any, dtype: DType, swizzled: bool = True) -> Any:
@@ -48,13 +38,13 @@ def swizzled_layout(shape: Any, dtype: DType, swizzled: bool = True) -> Any:
     columns = panel_bytes(shape, check_dtype(dtype), swizzled) // dtype.itemsize
     layout, rows, panels = row_major(*shape), shape[0], shape[-1] // columns
     if panels > 1:
-        if rows % SWIZZLE_ROWS and (swizzled or columns * dtype.itemsize % LINE_BYTES):
+        if rows % GROUP_ROWS and (swizzled or columns * dtype.itemsize % MAX_ROW_BYTES):
             raise CompileError(
                 f"a buffer of {shape[1]} {dtype} columns needs a multiple of 8 rows, not {rows}"
             )
         layout = Layout((rows, (columns, panels)), (columns, (1, rows * columns)))
     span = swizzle_bytes(shape, dtype, swizzled)
-    return SwizzledLayout(swizzle_of(span, dtype.itemsize), layout) if span else layout
+    return SwizzledLayout(row_swizzle(span, dtype.itemsize), layout) if span else layout
 
 
 class Buffers:
@@ -62,7 +52,7 @@ class Buffers:
 
     def __init__(self, shape: Any, dtype: DType, stages: int, swizzled: bool = True, **attrs: bool) -> None:
         self.layout, shape = swizzled_layout(shape, dtype, swizzled), checked_tile_shape(shape)
-        align = max(swizzle_bytes(shape, dtype, swizzled) * SWIZZLE_ROWS, LINE_BYTES)
+        align = max(swizzle_bytes(shape, dtype, swizzled) * GROUP_ROWS, MAX_ROW_BYTES)
         self.step = cdiv(self.layout.size * dtype.itemsize, align) * align // dtype.itemsize
         type = pointer_type(dtype, "shared")
         self.memory = view_of(

@@ -20,6 +20,7 @@ from terrazzo.lang.core.promotion import cast, checked_tile_shape, coerce, is_co
 from terrazzo.lang.core.values import Tile, Value, describe, emit, perform
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES
+from terrazzo.lang.hardware.warpgroups import GROUP_ROWS, row_swizzle
 from terrazzo.lang.ops.grid import barrier, program_id, thread_id
 from terrazzo.lang.ops.indices import span
 from terrazzo.lang.ops.instructions import MAX_PENDING_GROUPS, checked_number
@@ -28,12 +29,10 @@ from terrazzo.lang.ops.pipeline import can_feed, check_multicast, multicast_mask
 from terrazzo.lang.ops.views import Tensor, byte_view
 from terrazzo.lang.warps.buffers import (
     MAX_BOX,
-    SWIZZLE_ROWS,
     Buffers,
     buffer_bytes,
     panel_bytes,
     swizzle_bytes,
-    swizzle_of,
     swizzled_layout,
 )
 from terrazzo.lang.warps.mbarriers import Mbarrier, by_one_thread, pointer_of, require_tma
@@ -106,10 +105,10 @@ class TensorMap(Record):
         rows = prod(shape[:-1])
         while rows > parts * MAX_BOX:
             parts *= 2
-        if parts > 1 and rows % (parts * SWIZZLE_ROWS):
+        if parts > 1 and rows % (parts * GROUP_ROWS):
             raise CompileError(
                 f"a tile of {rows} rows is copied in {parts} parts, so it should have a multiple of "
-                f"{parts * SWIZZLE_ROWS}"
+                f"{parts * GROUP_ROWS}"
             )
         columns = panel_bytes(shape, dtype, self.swizzled) // dtype.itemsize
         return Box(rows // parts, columns, swizzle_bytes(shape, dtype, self.swizzled))
@@ -228,9 +227,9 @@ class RowGather:
         The barrier's phase stays open until they have landed. Call this before you arrive there.
         """
         (rows, columns), width, size = self._shape, self._width, self._dtype.itemsize
-        memory, period = buffer_bytes(buffer, self._shape, self._dtype), width * SWIZZLE_ROWS
+        memory, period = buffer_bytes(buffer, self._shape, self._dtype), width * GROUP_ROWS
         atom = next(each for each in current().target.copy_atoms if each.kind == "thread")
-        swizzle = swizzle_of(swizzle_bytes(self._shape, self._dtype))
+        swizzle = row_swizzle(swizzle_bytes(self._shape, self._dtype))
         left = clamp(scalar_index(column, "column"), -MAX_EXTENT // size, MAX_EXTENT // size) * size
         offset = cast(left, int32) + self._own % width
         for first, start, bound in self._rows:

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.lang.core.values import Value, emit
+from terrazzo.lang.hardware.warpgroups import MAX_ROW_BYTES, SWIZZLE_ALIGNMENT, row_swizzle
 from terrazzo.lang.ops.pipeline import FeedPlan
-from terrazzo.lang.warps.buffers import LINE_BYTES, SWIZZLE_ROWS, swizzle_bytes, swizzle_of
+from terrazzo.lang.warps.buffers import swizzle_bytes
 from terrazzo.lang.warps.tensor_maps import MAX_BOX, Box
 from terrazzo.passes.rewriting import recomputed
 from terrazzo.passes.warps.tensor_maps import Formulas, MapView, add_parameters
@@ -37,10 +38,10 @@ def _box(feed: FeedPlan, pointer: Var) -> Box | None:
     shape = feed.rows, stage.width // dtype.itemsize
     span, size = swizzle_bytes(shape, dtype), stage.height * stage.width
     is_alike = all(
-        stage.source_of(1 << bit) == swizzle_of(span)(1 << bit) for bit in range(size.bit_length())
+        stage.source_of(1 << bit) == row_swizzle(span)(1 << bit) for bit in range(size.bit_length())
     )
-    fits = stage.height == feed.rows <= MAX_BOX and stage.width <= LINE_BYTES
-    return Box(*shape, span) if is_alike and fits and size % (LINE_BYTES * SWIZZLE_ROWS) == 0 else None
+    fits = stage.height == feed.rows <= MAX_BOX and stage.width <= MAX_ROW_BYTES
+    return Box(*shape, span) if is_alike and fits and size % SWIZZLE_ALIGNMENT == 0 else None
 
 
 class MappedFeeds:
