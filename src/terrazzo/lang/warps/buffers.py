@@ -16,6 +16,8 @@ from terrazzo.lang.ops.maths import cdiv
 from terrazzo.lang.ops.views import Tensor, byte_view, view_of
 from terrazzo.layout import Layout, SwizzledLayout, row_major
 
+MAX_BOX = 256  # elements along an axis, in one TMA instruction
+
 
 def panel_bytes(shape: tuple[int, ...], dtype: DType, swizzled: bool = True) -> int:
     """The width of the panels, side by side, into which a tile's buffer is cut."""
