@@ -319,7 +319,8 @@ def test_the_main_loop_overlaps_and_has_tritons_descriptors():
     assembly = variant.binary.assembly
     assert re.search(r"wgmma.wait_group.sync.aligned\s+1;", assembly)
     # The 128-byte swizzle, with groups 1,024 bytes apart; b is N-major, with panels 8,192 bytes apart.
-    assert str(0x4000004000000000) in assembly and str(0x4000004002000000) in assembly
+    assert str(0x4000004000000000) in assembly
+    assert 8192 >> 4 in {int(each) >> 16 for each in re.findall(r"add.s32 .*, (\d+);", assembly)}
     assert len(re.findall(r"m64n128k16.f32.f16.f16 .*, 1, 1, 1, 0, 1;", assembly)) == 4
 
 
