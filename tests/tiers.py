@@ -23,6 +23,7 @@ NEVER_SAMPLED = (
     "tests/models/test_deepseek_v4.py::test_the_published_attention_widths",
     "tests/targets/nvidia/test_operators.py",
     "tests/test_gpu_check.py",
+    "tests/verify/nvidia/test_cute.py",
     "tests/verify/nvidia/test_nvcc.py",
     "test_a_process_imports_neither_torch_nor_transformers",
     "test_an_engine_on_a_gpu",

@@ -1,9 +1,13 @@
 """Small PTX kernels, written by hand, and ways to run them."""
 
+from importlib import metadata
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import terrazzo as tz
+from terrazzo.verify.emulation.launches import aligned_zeros
 
 _KERNEL = """.version 8.8
 .target {target}
@@ -18,6 +22,20 @@ mov.u32 %t, %tid.x; mov.u32 %c, %ctaid.x; {loads}
 }}
 """
 _REGISTERS = {1: "%b", 2: "%h", 4: "%r", 8: "%d"}
+
+
+def installed(package, path):
+    """A file of one of NVIDIA's wheels."""
+    try:
+        return Path(metadata.distribution(package).locate_file(f"nvidia/cu13/{path}"))
+    except metadata.PackageNotFoundError:
+        pytest.skip(f"{package} is not installed")
+
+
+def aligned(array):
+    copy = aligned_zeros(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def kernel(body, pointers=0, target="sm_90a", outside=""):

@@ -5,24 +5,17 @@ import math
 import re
 import shutil
 import subprocess
-from importlib import metadata
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 from tiers import slow
+from verify.nvidia.support import installed
 
 import terrazzo as tz
 
 pytestmark = slow
-
-
-def installed(package, path):
-    try:
-        return Path(metadata.distribution(package).locate_file(f"nvidia/cu13/{path}"))
-    except metadata.PackageNotFoundError:
-        pytest.skip(f"{package} is not installed")
 
 
 @functools.cache

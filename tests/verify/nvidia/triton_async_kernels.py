@@ -10,6 +10,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 from triton_kernels import Launch, compile_for, normal, softmax_of, tl, triton, wide
+from verify.nvidia.support import aligned
 
 import terrazzo as tz
 from terrazzo.verify.emulation.launches import aligned_zeros
@@ -110,12 +111,6 @@ class Boxed(NamedTuple):
     box: tuple
 
 
-def _aligned(array):
-    copy = aligned_zeros(array.nbytes).view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
 def _type_of(value):
     if isinstance(value, Boxed):
         return f"tensordesc<{_NAMES[value.array.dtype]}[{','.join(map(str, value.box))}]>"
@@ -146,7 +141,7 @@ def _launch(chip, function, grid, values, constants, output, expected, tolerance
 def _factors(rng, type, m, n, k, flip):
     x, w = (normal(rng, (rows, k), np.float32) * (30 if type == "i8" else 1) for rows in (m, n))
     x, w = x.astype(_DTYPES[type]), w.astype(_DTYPES[type])
-    return _aligned(x.T if flip & 1 else x), _aligned(w.T if flip & 2 else w), wide(x) @ wide(w).T
+    return aligned(x.T if flip & 1 else x), aligned(w.T if flip & 2 else w), wide(x) @ wide(w).T
 
 
 def _tolerance(chip, type, out="fp32"):
@@ -166,7 +161,7 @@ def _tma(rng, chip, type="bf16", tile=(64, 64, 64), flip=0, out="fp32", split=1,
     (rows, columns, step), edge = tile, 32 if type == "fp8" else 8
     m, n, k = 2 * rows - edge, 2 * columns - edge, 7 * step - edge
     x, w, expected = _factors(rng, type, m, n, k, flip)
-    output = _aligned(np.full((m, n), np.nan if split == 1 else 0, _DTYPES[out]))
+    output = aligned(np.full((m, n), np.nan if split == 1 else 0, _DTYPES[out]))
     boxes = (rows, step)[:: -1 if flip & 1 else 1], (columns, step)[:: -1 if flip & 2 else 1], (rows, columns)
     values, constants = (
         (*map(Boxed, (x, w, output), boxes), k),
@@ -177,13 +172,13 @@ def _tma(rng, chip, type="bf16", tile=(64, 64, 64), flip=0, out="fp32", split=1,
 
 
 def _device_maps(rng, chip, m=100, n=80, k=208):
-    (x, w, expected), out = _factors(rng, "bf16", m, n, k, 0), _aligned(np.zeros((m, n), ml_dtypes.bfloat16))
+    (x, w, expected), out = _factors(rng, "bf16", m, n, k, 0), aligned(np.zeros((m, n), ml_dtypes.bfloat16))
     constants = {"M": 64, "N": 64, "K": 32}
     return _launch(chip, device_map_gemm, (2, 2), (x, w, out, m, n, k), constants, out, expected, 4e-3)
 
 
 def _attention(rng, chip, length=320):
-    q, k, v, out = (_aligned(normal(rng, (2, length, 64), np.float16)) for _ in range(4))
+    q, k, v, out = (aligned(normal(rng, (2, length, 64), np.float16)) for _ in range(4))
     expected = softmax_of(wide(q) @ wide(k).swapaxes(1, 2) * 0.25) @ wide(v)
     values = *(Boxed(each, (1, 64, 64)) for each in (q, k, v, out)), length, 0.25
     return _launch(chip, tma_attention, (length // 64, 2), values, {}, out, expected, 1e-3)
@@ -203,9 +198,9 @@ def _scaled(rng, chip, a, b, group, n=128, step=128, k=640):
             factors = wide(scales)
         blocks = scales.reshape(rows // 128, 4, 32, -1, 4).transpose(0, 3, 2, 1, 4)
         return (
-            Boxed(_aligned(codes), (rows, step * codes.shape[1] // k)),
+            Boxed(aligned(codes), (rows, step * codes.shape[1] // k)),
             Boxed(
-                _aligned(blocks.reshape(1, rows // 128, -1, 2, 256)),
+                aligned(blocks.reshape(1, rows // 128, -1, 2, 256)),
                 (1, rows // 128, step // group // 4, 2, 256),
             ),
             wide(values) * factors.repeat(group, 1),
