@@ -22,6 +22,7 @@ import terrazzo as tz
         ("here: here: exit;", "declared twice"),
         (".texref image;", "does not know .texref"),
         ("mov.b32 %r0, " + "{" * 100 + ";", "limit of 64"),
+        (".const .b8 big[9][99999999] = {{1}, {2}};", "more values than the limit"),
         ("{" * 100, "limit of 64"),
         ("\x1b[2J;", r"no instruction\n  \?\[2J"),
         ("elect.sync _|%p0, -1;", "needs sm_90 or later, and the file's .target is sm_80"),

@@ -145,7 +145,7 @@ class Operands:
             what = operand.text if isinstance(operand, Name) else "an operand"
             raise Malformed(f"{what} is not a declared register")
         width = BITS[found.type]
-        if width < BITS[type] or (found.type == "pred") != (type == "pred"):
+        if width < BITS[type] or (found.type != type and {found.type, type} & {"pred", "b128"}):
             raise Malformed(f"{found.name} is a .{found.type}, where a .{type} is needed")
         row = self.storage.row_of(found)
         self.uses.setdefault(row, state.NO_QUEUE)

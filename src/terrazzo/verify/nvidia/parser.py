@@ -4,7 +4,6 @@ import math
 import os
 import re
 import struct
-from collections.abc import Iterator
 
 from terrazzo.verify.nvidia.chips import Target
 from terrazzo.verify.nvidia.syntax import (
@@ -24,7 +23,7 @@ from terrazzo.verify.nvidia.syntax import (
     malformed_at,
 )
 
-MAX_TEXT_BYTES, MAX_NESTING = 64 << 20, 64
+MAX_TEXT_BYTES, MAX_NESTING, MAX_INITIALIZED = 64 << 20, 64, 1 << 22
 
 _NAME = r"[A-Za-z_$%][\w$]*"
 _COMMENT = re.compile(r'"[^"\n]*"|(//[^\n]*|/\*.*?(?:\*/|\Z))', re.DOTALL)
@@ -40,10 +39,10 @@ _STATEMENT = re.compile(
 _SPACE = re.compile(r"\s*")
 _INSTRUCTION = re.compile(rf"(?:@\s*(!?)\s*({_NAME})\s+)?([a-z][\w.:]*)(.*)", re.DOTALL)
 _FUNCTION = re.compile(
-    rf"[^(]*?\.(entry|func)\s*(?:\(([^()]*)\)\s*)?({_NAME})\s*(?:\(([^()]*)\))?([^()]*)", re.DOTALL
+    rf"(?:\.\w+\s+)??\.(entry|func)\s*(?:\(([^()]*)\)\s*)?({_NAME})\s*(?:\(([^()]*)\))?([^()]*)", re.DOTALL
 )
 _ATTRIBUTE = re.compile(r"\s*\.(?:align\s+(\w+)|attribute\s*\([^()]*\)|([\w:]+))")
-_DECLARATOR = re.compile(rf"\s*({_NAME})\s*(?:<\s*(\d{{1,9}})\s*>\s*|((?:\[\s*\w*\s*\]\s*)*))")
+_DECLARATOR = re.compile(rf"\s*({_NAME})\s*(?:<\s*(\d{{1,9}})\s*>\s*|((?:\[[\w ]*\]\s*){{0,8}}))")
 _TOKEN = re.compile(rf"{_NAME}(?:\.\w+)?|\d+\.\d*(?:[eE][-+]?\d+)?|\w+|\S")
 _INTEGER = re.compile(r"(0[xX][\da-fA-F]{1,16}|0[bB][01]{1,64}|(0[0-7]{1,22})|0|[1-9]\d{0,19})U?")
 _HEX_FLOAT = re.compile(r"0[fF][\da-fA-F]{8}|0[dD][\da-fA-F]{16}")
@@ -126,15 +125,16 @@ def _sum(first: Operand, second: Operand) -> Operand:
     raise Malformed("only a whole number can be added to an operand")
 
 
-def _flattened(items: tuple[Operand, ...], sizes: list[int]) -> Iterator[Operand]:
-    """An initialiser's values, with each inner list filled up with zeros."""
+def _flatten(items: tuple[Operand, ...], sizes: list[int], values: list[Operand]) -> None:
+    """Appends an initialiser's values, with each inner list filled up with zeros."""
     for item in items:
-        if isinstance(item, Group):
-            values = list(_flattened(item.items, sizes[1:]))
-            yield from values
-            yield from [0] * (min(math.prod(sizes), MAX_TEXT_BYTES) - len(values))
+        if not isinstance(item, Group):
+            values.append(item)
+        elif (end := len(values) + math.prod(sizes)) > MAX_INITIALIZED:
+            raise Malformed(f"the initialiser stands for more values than the limit of {MAX_INITIALIZED}")
         else:
-            yield item
+            _flatten(item.items, sizes[1:], values)
+            values += [0] * (end - len(values))
 
 
 def _declare(text: str, scope: Scope) -> list[Register | Variable]:
@@ -162,11 +162,12 @@ def _declare(text: str, scope: Scope) -> list[Register | Variable]:
             scope.ranges[match[1]] = type, int(match[2])
             continue
         sizes = [_integer(size or "0") for size in re.findall(r"\[\s*(\w*)", match[3] or "")]
-        initial = tuple(_flattened(_OperandParser(values).items(), [0, *sizes[1:], width]))
+        initial: list[Operand] = []
+        _flatten(_OperandParser(values).items(), [0, *sizes[1:], width], initial)
         count, itemsize = math.prod(sizes) * width or len(initial), BITS[type] // 8
         if len(initial) > count or (initial and space not in ("const", "global")):
             raise Malformed("the initialiser does not fit the variable")
-        layout = count * itemsize, alignment or itemsize * width or 1, initial, "extern" in words
+        layout = count * itemsize, alignment or itemsize * width or 1, tuple(initial), "extern" in words
         declared.append(
             Register(match[1], type) if space == "reg" else Variable(match[1], space, type, *layout)
         )

@@ -8,7 +8,7 @@ from terrazzo.verify.nvidia.semantics.table import instruction
 from terrazzo.verify.nvidia.syntax import Function, Group, Label, Malformed, Operand, Register, Variable
 
 _WARP_SYNC, _CTA_SYNC = 1, 2  # Meetings: lanes may come to these at different instructions.
-_COPIED_BYTES = 256
+_COPIED_BYTES, _MAX_PASSED_BYTES = 256, 4096
 
 
 def _target(op: Operands, operand: Operand) -> int:
@@ -47,6 +47,8 @@ def _pass(op: Operands, to: Register | Variable, source: Register | Variable) ->
         raise Unsupported("arguments and results are emulated only in .param variables")
     if to.size != source.size or {op.storage.space_of(each) for each in (to, source)} != {state.LOCAL}:
         raise Malformed(f"{source.name} does not match {to.name}")
+    if to.size > _MAX_PASSED_BYTES:
+        raise Unsupported(f"{source.name} is larger than the limit of {_MAX_PASSED_BYTES} bytes")
     for first in range(0, to.size, _COPIED_BYTES):
         steps.next_temporary, size = steps.first_temporary, min(to.size - first, _COPIED_BYTES)
         counts, words = op.active & size, -(-size // 4)
