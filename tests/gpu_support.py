@@ -10,13 +10,10 @@ import terrazzo as tz
 from terrazzo.targets.registry import CHIPS
 
 AMD_CHIPS = tuple(name for name, chip in CHIPS.items() if chip.backend.name == "rocm")
-# Each chip's IR in the simulator, and each AMD chip's binary in the emulator.
-WAYS = (*(f"simulated {chip}" for chip in CHIPS), *(f"emulated {chip}" for chip in AMD_CHIPS))
-# One for each chip: the binary where that can be run.
-BEST_WAYS = (*(f"emulated {chip}" for chip in AMD_CHIPS), "simulated sm_90")
-TMA_WAYS = tuple(
-    f"{how} {name}" for how in ("simulated", "emulated") for name, chip in CHIPS.items() if chip.has_tma
-)
+# Each chip's IR in the simulator, and its binary or PTX in the emulator.
+WAYS = (*(f"simulated {chip}" for chip in CHIPS), *(f"emulated {chip}" for chip in CHIPS))
+BEST_WAYS = tuple(f"emulated {chip}" for chip in (*AMD_CHIPS, "sm_90"))
+TMA_WAYS = tuple(way for way in WAYS if CHIPS[way.split()[1]].has_tma)
 
 
 @functools.cache

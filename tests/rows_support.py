@@ -9,7 +9,7 @@ from gpu_support import running
 from terrazzo.ops.gemm.reference import relative_row_error
 
 # Each compile is costly, so the tests share these out.
-GFX942, GFX950, GFX1250, SM_90 = "emulated gfx942", "emulated gfx950", "emulated gfx1250", "simulated sm_90"
+GFX942, GFX950, GFX1250, SM_90 = "emulated gfx942", "emulated gfx950", "emulated gfx1250", "emulated sm_90"
 LIMITS = {np.dtype(np.float32): 1e-6, np.dtype(np.float16): 6e-4, np.dtype(BF16): 4e-3}
 
 

@@ -22,5 +22,5 @@ def test_a_row_is_measured_and_checked(monkeypatch, capsys):
 
 
 def test_an_unknown_chip_is_refused():
-    with pytest.raises(typer.BadParameter, match="sm_90 is not one of gfx942"):
-        emulator.main(["sm_90"])
+    with pytest.raises(typer.BadParameter, match="sm_30 is not one of gfx942"):
+        emulator.main(["sm_30"])

@@ -55,7 +55,7 @@ def test_another_folder_process_and_cache_give_the_same_bytes(bundle, tmp_path):
 def test_the_manifest_says_how_each_binary_was_verified(bundle):
     builds = {each["target"]: each for each in manifest.read(bundle)["builds"]}
     amd, nvidia = (builds.pop(name)["variants"][0] for name in ("gfx942", "sm_90"))
-    assert (amd["verified"], nvidia["verified"]) == ("emulated", "simulated")
+    assert (amd["verified"], nvidia["verified"]) == ("emulated", "emulated")
     (host,) = builds.values()
     assert host["variants"][-1]["verified"] == "run natively" and "llvm" in host["toolchain"]
     for binary in amd["binaries"]:
@@ -78,7 +78,7 @@ def test_verify_finds_changed_missing_and_extra_files(bundle):
     (package / "notes.txt").write_text("mine")
     assert findings() == {("changed", binary.name), ("missing", "layers.py"), ("extra", "notes.txt")}
     assert "notes.txt, which is no part of a bundle" in terrazzo("build", "-o", bundle, status=2).stderr
-    edit(bundle / "build/manifest.json", '"simulated"', '"run natively"')
+    edit(bundle / "build/manifest.json", '"emulated"', '"run natively"')
     assert findings() == {("changed", "manifest.json")}
     edit(bundle / "build/manifest.json", '"format_version": 1', '"format_version": 2')
     assert "has format version 2" in terrazzo("verify", bundle, status=2).stderr

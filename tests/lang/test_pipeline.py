@@ -53,8 +53,6 @@ def assert_copies(shape, number, stages, backwards, dtype=np.int16, threads=None
 @pytest.mark.parametrize(("chip", "number"), ATOMS)
 @pytest.mark.parametrize("how", ["simulated", "emulated"])
 def test_each_atom(how, chip, number):
-    if (how, chip) == ("emulated", "sm_90"):
-        pytest.skip("the emulator runs AMD's binaries")
     fewest = 1 + CHIPS[chip].copy_atoms[number].is_asynchronous
     with running(f"{how} {chip}"):
         assert_copies((64, 64), number, 3, False)
@@ -125,7 +123,7 @@ def product_down_the_rows(a, b, out, number: tz.Const, backwards: tz.Const):
 def test_a_feed_that_moves_down(chip, number):
     rng = np.random.default_rng(0)
     a, b = (rng.integers(-3, 4, shape).astype(np.float16) for shape in ((50, 136), (136, 40)))
-    for how, backwards in (("simulated", False), ("simulated" if chip == "sm_90" else "emulated", True)):
+    for how, backwards in (("simulated", False), ("emulated", True)):
         out = np.empty((50, 40), np.float32)
         with running(f"{how} {chip}") if chip else nullcontext():
             product_down_the_rows[1](a, b, out, number, backwards)

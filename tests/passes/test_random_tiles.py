@@ -55,7 +55,8 @@ def test_on_simulated_gpus(seed, tmp_path):
 
 @pytest.mark.parametrize("seed", seeds(4))
 def test_on_emulated_gpus(seed, tmp_path):
-    chip, dtype = AMD_CHIPS[seed % len(AMD_CHIPS)], "float32" if seed % 5 == 4 else "int32"
+    chips = AMD_CHIPS if seed < 4 else tuple(CHIPS)
+    chip, dtype = chips[seed % len(chips)], "float32" if seed % 5 == 4 else "int32"
     assert_matches_numpy(seed + 1000, tmp_path, dtype, 256, lambda: emulated(chip), (1, 4))
 
 

@@ -25,6 +25,7 @@ class _TritonBackend(NamedTuple):
     pointer_hints: list[list[object]]  # what Triton's launcher would find out about the operands
     stages: tuple[str, str]  # the keys of the binary and of its assembly
     resources: Callable[[Any, str], Resources]  # from our backend and the assembly
+    run: Callable[..., tz.verify.Run]  # emulates a TritonBinary
 
 
 def _ptx_resources(backend: Any, ptx: str) -> Resources:
@@ -41,9 +42,14 @@ TRITON_BACKENDS = {
         [_ALIGNED, _UNDER_2_GIB],
         ("hsaco", "amdgcn"),
         lambda backend, assembly: resources_of(assembly),
+        lambda binary, *launch: tz.verify.run_code_object(binary.code, *launch),
     ),
     "cuda": _TritonBackend(
-        lambda name: ("cuda", int(name.removeprefix("sm_"))), [_ALIGNED], ("cubin", "ptx"), _ptx_resources
+        lambda name: ("cuda", int(name.removeprefix("sm_"))),
+        [_ALIGNED],
+        ("cubin", "ptx"),
+        _ptx_resources,
+        lambda binary, *launch: tz.verify.run_ptx(binary.assembly.encode(), *launch),
     ),
 }
 _ELEMENTS = {
@@ -71,14 +77,14 @@ class TritonBinary:
     resources: Resources
     seconds: float
     passed: tuple[int, ...]  # which arguments are left for run time
+    run: Callable[..., tz.verify.Run]
 
     def emulate(self, grid: Sequence[int], arguments: Sequence[Any]) -> int:
         """Run on arguments like those that it was compiled for, and return the instructions executed."""
         widths: dict[type, Any] = {int: np.int32, float: np.float32}
         values = [widths.get(type(arguments[at]), np.asarray)(arguments[at]) for at in self.passed]
         values += [None, None]  # Triton's two pointers to scratch memory
-        run = tz.verify.run_code_object(self.code, self.symbol, grid, self.threads, values, self.shared_bytes)
-        return run.instructions
+        return self.run(self, self.symbol, grid, self.threads, values, self.shared_bytes).instructions
 
 
 def cross_compile(function: Any, arguments: Sequence[Any], target: GpuTarget, **options: int) -> TritonBinary:
@@ -115,4 +121,5 @@ def cross_compile(function: Any, arguments: Sequence[Any], target: GpuTarget, **
         backend.resources(target.backend, assembly),
         seconds,
         tuple(at for at, kind in enumerate(signature.values()) if kind != "constexpr"),
+        backend.run,
     )

@@ -15,8 +15,9 @@ from terrazzo.bench.harness import Options, Progress, split_list
 from terrazzo.bench.operands import product_error, rows_of
 from terrazzo.bench.report import Goal, Report, Table
 from terrazzo.targets.registry import CHIPS
-from terrazzo.verify.amd.emulator.translation import forget_translations
-from terrazzo.verify.binaries import can_check
+from terrazzo.verify.amd.emulator import translation as amd
+from terrazzo.verify.binaries import can_emulate
+from terrazzo.verify.nvidia import translation as nvidia
 
 # M, N and K; the goal in seconds; and how many runs the median is of.
 SHAPES = (((256, 256, 384), 0.14, 9), ((1024, 1024, 7168), 30.0, 1))
@@ -45,7 +46,8 @@ def measure(chip: str, shape: tuple[int, int, int], runs: int) -> dict[str, Any]
         return time.perf_counter() - start, emulator.instructions, product
 
     multiply()
-    forget_translations()
+    amd.forget_translations()
+    nvidia.forget_translations()
     first, instructions, product = multiply()
     cpu_start = time.process_time()
     warm = statistics.median(multiply()[0] for _ in range(runs))
@@ -63,7 +65,7 @@ def measure(chip: str, shape: tuple[int, int, int], runs: int) -> dict[str, Any]
 
 
 def _chips(names: Sequence[str]) -> Sequence[str]:
-    emulated = [name for name, chip in CHIPS.items() if can_check(chip)]
+    emulated = [name for name, chip in CHIPS.items() if can_emulate(chip)]
     if unknown := set(names) - {"all", *emulated}:
         raise ValueError(f"{', '.join(sorted(unknown))} is not one of {', '.join(emulated)}")
     return emulated if "all" in names else names

@@ -1,6 +1,6 @@
 """Mock GPUs behind the mock drivers. Work waits in a queue until the host synchronises, as it may on a GPU.
 
-AMD's code objects run on the emulator. No one here can run a cubin, so its kernel's IR is simulated.
+Kernels run on the emulators: AMD's code objects, and the PTX that a cubin was assembled from.
 """
 
 import ctypes
@@ -184,7 +184,7 @@ class Machine(Scheduler):
 
     def run(self, kernel, slots):
         memory = tuple(region for region, _ in self.memory.values())
-        with (tz.emulate if self.vendor == "amd" else tz.simulate)(kernel.target.name) as device:
+        with tz.emulate(kernel.target.name) as device:
             pass
         with use_scope(PRIVATE):
             device.run(Launch(kernel, slots, (*memory, _UNUSED_RECORD)))

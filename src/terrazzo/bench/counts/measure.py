@@ -14,7 +14,7 @@ from terrazzo.runtime.device_kernels import DeviceKernel
 from terrazzo.runtime.devices import HostDevice, Launch, use_device
 from terrazzo.targets.backend import Resources
 from terrazzo.targets.gpu.target import GpuTarget
-from terrazzo.verify.binaries import can_check, check_hazards
+from terrazzo.verify.binaries import can_emulate, check_hazards
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def count_ours(case: Case, kernel: Any, target: GpuTarget) -> Count:
             kernel[problem.grid](*problem.ours)
             binary, seconds = recorder.kernel.binary, time.perf_counter() - start
     instructions, error = None, None
-    if can_check(target):
+    if can_emulate(target):
         with tz.emulate(target.name) as emulator:
             kernel[problem.grid](*problem.ours)
         instructions, error = emulator.instructions, problem.error()
@@ -77,7 +77,7 @@ def count_triton(case: Case, target: GpuTarget, threads: int) -> Count:
         stages = binary.stages - 1
         binary = cross_compile(case.peer(), problem.theirs, target, num_warps=waves, num_stages=stages)
     instructions, error, used = None, None, binary.resources
-    if can_check(target):
+    if can_emulate(target):
         instructions, error = binary.emulate(problem.grid, problem.theirs), problem.error()
     sizes = _spills(used), used.vector_registers, binary.threads, binary.shared_bytes
     return Count(instructions, error, *sizes, binary.seconds, None, binary.assembly)

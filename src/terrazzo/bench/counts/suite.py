@@ -12,7 +12,7 @@ from terrazzo.bench.counts.measure import Count, count_ours, count_triton
 from terrazzo.bench.harness import Progress
 from terrazzo.bench.report import WRONG, Goal, Report, Table
 from terrazzo.targets.gpu.target import GpuTarget
-from terrazzo.verify.binaries import can_check
+from terrazzo.verify.binaries import can_emulate
 
 WORST_RATIO, MEAN_RATIO = 1.1, 1.0
 
@@ -48,7 +48,7 @@ def _is_right(*counts: Count | None) -> bool:
 def _measure(case: Case, target: GpuTarget, has_peer: bool) -> Row:
     kernel = case.kernel()
     ours, exact = count_ours(case, kernel, target), None
-    if kernel.fast_math and can_check(target):
+    if kernel.fast_math and can_emulate(target):
         exact = count_ours(case, tz.kernel(kernel.python), target)
     peer = count_triton(case, target, ours.threads) if has_peer else None
     return Row(target.name, case.name, kernel.fast_math, ours, exact, peer)

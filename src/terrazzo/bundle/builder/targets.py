@@ -15,7 +15,7 @@ from terrazzo.targets.cpu.host import host_paths
 from terrazzo.targets.cpu.paths import EXTENDED_PATHS, OPTIONAL_FEATURES, PATHS, CpuTarget
 from terrazzo.targets.llvm.codegen import Machine
 from terrazzo.targets.registry import CHIPS
-from terrazzo.verify.binaries import can_check
+from terrazzo.verify.binaries import can_emulate
 
 
 class Platform(NamedTuple):
@@ -58,7 +58,7 @@ class Flavour:
     def verification(self) -> str:
         """The strongest way in which this machine can test the flavour's code."""
         if not isinstance(self.chip, CpuTarget):
-            return "emulated" if can_check(self.chip) else "simulated"
+            return "emulated" if can_emulate(self.chip) else "simulated"
         here = {feature for path in host_paths().values() for feature in path.machine.features}
         is_runnable = self.platform.name == HOST_PLATFORM and here >= set(self.chip.machine.features)
         return "run natively" if is_runnable else "simulated"

@@ -7,10 +7,10 @@ from terrazzo.verify.emulation.arithmetic import largest, smallest
 from terrazzo.verify.emulation.native import memory as transfers
 from terrazzo.verify.emulation.native import stepping
 from terrazzo.verify.emulation.steps import Lanes, where
-from terrazzo.verify.nvidia.native import memory, races, state
+from terrazzo.verify.nvidia.native import state
 from terrazzo.verify.nvidia.operands import Operands, number
 from terrazzo.verify.nvidia.semantics.floats import HALVES, elements, joined
-from terrazzo.verify.nvidia.semantics.memory import Order, vector_length
+from terrazzo.verify.nvidia.semantics.memory import Order, access, vector_length
 from terrazzo.verify.nvidia.semantics.rounding import flushed, rounded
 from terrazzo.verify.nvidia.semantics.table import instruction
 from terrazzo.verify.nvidia.syntax import BITS, Malformed, is_float
@@ -64,9 +64,9 @@ def _atomic(op: Operands) -> None:
         return value.word(word) >> shift if shift else value.word(word)
 
     waiting, found = op.active & size, steps.join(*[0] * words)
-    # A compare-and-swap stands in for narrower atomics, so it may cover the rest of a tensor's last word.
-    steps.do(memory.locate, address.value, waiting, size, address.space, 1, 3 * (name == "cas"))
-    steps.do(races.track_lanes, waiting, state.WRITES | order.kind, state.THREAD, 0)
+    access(
+        address._replace(slack=3 * (name == "cas")), waiting, size, state.WRITES | order.kind, state.THREAD, 0
+    )
     turn_starts = steps.count
     counts = steps.make(transfers.first_at_each_place, waiting)
     old = steps.make(transfers.load, counts, words, rows=words)
