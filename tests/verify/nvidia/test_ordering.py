@@ -152,6 +152,7 @@ def test_views_of_one_array_race_with_each_other():
             "3",
         ),
         ("ld.global.b32 %r0, [%x0+64];", "wild address", "offset 64 in args[0], of 64 bytes"),
+        ("st.b32 [%x0], 1; bar.sync 0; ld.global.nc.b32 %r0, [%x0];", "global race", "noncoherent"),
         ("st.b32 [0], 1;", "wild address", "far from every buffer"),
         ("st.param.b32 [x0], 1;", "wild address", "x0, which is read-only"),
         ("ld.shared.b32 %r0, [tile+4096];", "wild address", "from 0x400 to 0x1400"),

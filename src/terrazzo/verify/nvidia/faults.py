@@ -70,6 +70,8 @@ class _Fault:
         self.earlier = self.program.listing[cell[state.CELL_PC]]
         other, queue = divmod(cell[state.STREAM] - state.FIRST_STREAM, state.QUEUES)
         verb, cluster = "wrote" if cell[state.KIND] & state.WRITES else "read", cell[state.CELL_CLUSTER]
+        if self.status[state.ACCESS_KIND] >> 8 & state.NONCOHERENT:
+            return "global race", f"this launch wrote {byte}, so a noncoherent load may not see its value"
         if other >= len(self.records):
             if cluster != self.status[state.RUNNING_CLUSTER]:
                 return "global race", f"a copy of another cluster {verb} {byte}, and nothing orders the two"

@@ -51,6 +51,7 @@ class Address(NamedTuple):
 
     value: Lanes
     space: int
+    slack: int = 0  # A compare-and-swap stands in for narrower atomics, so it may cover a tensor's last word.
 
 
 def kind_of(type: str) -> str:

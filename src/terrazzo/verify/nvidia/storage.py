@@ -34,8 +34,8 @@ class Storage:
         self.carry = Register("the carry flag", "pred")
         self.return_addresses = {each: Register("a return address", "b32") for each in entries}
         # The addresses of compare-and-swaps. Their loops start from a plain load, which is only a guess.
-        swaps = (each for function in entries for each in function.body if ".cas." in each.opcode)
-        self.swapped = {operand for each in swaps for operand in each.operands[1:2]}
+        swaps = ((function, each) for function in entries for each in function.body if ".cas." in each.opcode)
+        self.swapped = {(function, operand) for function, each in swaps for operand in each.operands[1:2]}
         self.offsets: dict[Variable, int] = {}
         self.ends = {state.GLOBAL: 0, state.SHARED: state.FIRST_SHARED, state.LOCAL: 0}
         self._dynamic_row, self._dynamic_alignment = self._new_rows(1), 1

@@ -101,7 +101,7 @@ def track(warp: Warp, access: Access) -> None:
         is_redundant = False
         if overlap:
             is_foreign = cell[CELL_CLUSTER] != cluster
-            if _is_ordered(warp, cell, access):
+            if _is_ordered(warp, cell, access) and not (access.kind & state.NONCOHERENT and kind & WRITES):
                 if access.kind & state.ASYNC and kind & (WRITES | state.ASYNC) == WRITES and not is_foreign:
                     _check_fence(warp, access, number)
                 is_redundant = (kind & ~access.kind & WRITES) | (access.kind & ~kind & STRONG) == 0

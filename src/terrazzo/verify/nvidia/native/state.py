@@ -43,6 +43,7 @@ NARROW_SCOPE, WIDE_SCOPE = 1, 2  # A CTA or a cluster; the GPU or the system.
 # The bits of an access's kind. A STRONG one is atomic or volatile, and NARROW if its scope is.
 # An ASYNC one goes through the async proxy.
 READS, WRITES, STRONG, NARROW, ASYNC = 0, 1, 2, 4, 8
+NONCOHERENT = 16  # A load that may miss any write of its launch.
 
 # A cell records an access to some bytes of a granule. A granule's cells form a list, which 0 ends.
 GRANULE = 16

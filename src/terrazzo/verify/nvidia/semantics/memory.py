@@ -41,10 +41,11 @@ class Order(NamedTuple):
             op.steps.do(ordering.release_memory, self.scope, int(self.name not in ("release", "acq_rel")))
 
 
-def _access(
+def access(
     address: Address, counts: Lanes, alignment: int, kind: int, queue: int, data: Lanes | int
 ) -> None:
-    counts.steps.do(memory.locate, address.value, counts, alignment, address.space, kind & WRITES, 0)
+    writes = kind & WRITES or int(address.slack > 0)
+    counts.steps.do(memory.locate, address.value, counts, alignment, address.space, writes, address.slack)
     counts.steps.do(races.track_lanes, counts, kind, queue, data)
 
 
@@ -52,14 +53,14 @@ def load(
     address: Address, counts: Lanes, size: int, kind: int = READS, queue: int = THREAD, alignment: int = 0
 ) -> Lanes:
     """Loads `counts` bytes in each lane, and zeros up to `size`, which is at most a granule."""
-    _access(address, counts, alignment or size, kind, queue, 0)
+    access(address, counts, alignment or size, kind, queue, 0)
     return counts.steps.make(transfers.load, counts, -(-size // 4), rows=-(-size // 4))
 
 
 def store(
     address: Address, counts: Lanes, size: int, data: Lanes, kind: int = WRITES, queue: int = THREAD
 ) -> None:
-    _access(address, counts, size, kind, queue, data)
+    access(address, counts, size, kind, queue, data)
 
 
 def _granules(op: Operands, address: Address, size: int) -> list[tuple[Address, int]]:
@@ -80,11 +81,13 @@ def vector_length(op: Operands) -> int:
 @instruction("ld ldu")
 def _load(op: Operands) -> None:
     order, space = Order.of(op, op.take("weak", "volatile", "relaxed", "acquire")), op.space()
-    op.take("nc")
+    kind = order.kind | state.NONCOHERENT * bool(op.take("nc"))
     count, type, (d, a, *_) = vector_length(op), op.type(_TYPES), op.operands(2 + op.take_cache_hints())
     bits = BITS[type]
-    parts = _granules(op, op.address(a, space), count * bits // 8)
-    kind = order.kind | state.STRONG * (a in op.storage.swapped)
+    whole = op.address(a, space)
+    if (op.function, a) in op.storage.swapped:
+        whole, kind = whole._replace(slack=3), kind | state.STRONG
+    parts = _granules(op, whole, count * bits // 8)
     loaded = [load(address, op.active & size, size, kind) for address, size in parts]
     order.after_read(op)
     for at, register in enumerate(op.vector(d, count)):
