@@ -298,6 +298,21 @@ def test_clusters_need_a_runtime_that_launches_them(machine, to_gpu):
     assert out.cpu().flatten().tolist() == list(range(8)) and machine.launched[0].cluster == (2, 2, 1)
 
 
+@pytest.mark.parametrize("machine", ["nvidia"], indirect=True)
+def test_tensor_maps_are_encoded_by_the_driver(machine, to_gpu):
+    @tz.kernel
+    def double(x: tz.Tensor, out: tz.Tensor):
+        tz.set_workgroup(128, cluster=(2,))
+        ring, at = tz.Ring(tz.TensorMap(x, (16, 32)), stages=1), (tz.program_id(0) * 16, 0)
+        ring.put(at)
+        (tile,) = ring.wait()
+        tz.TensorMap(out, (16, 32)).store(at, 2 * tile[tz.span(0, 16), tz.span(0, 32)])
+
+    x, out = torch.randn(27, 28, generator=torch.manual_seed(0)), to_gpu(torch.zeros(27, 28))
+    double[2](to_gpu(x), out)
+    assert torch.equal(out.cpu(), 2 * x) and machine.launched[0].cluster == (2, 1, 1)
+
+
 def test_the_drivers_refusals_reach_the_caller(machine):
     @tz.program
     def take(a: tz.Tensor, size: int):

@@ -56,6 +56,22 @@ CUresult cuLaunchKernel(CUfunction function, unsigned across, unsigned down, uns
   return ASK("launch", W(function), across, down, deep, x, shared, W(stream), W(parameters), 1, 1, 1);
 }
 
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
+                                const cuuint64_t *sizes, const cuuint64_t *strides, const cuuint32_t *box,
+                                const cuuint32_t *steps, CUtensorMapInterleave interleave,
+                                CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion,
+                                CUtensorMapFloatOOBfill fill) {
+  static const int itemsizes[32] = {[CU_TENSOR_MAP_DATA_TYPE_UINT8] = 1, [CU_TENSOR_MAP_DATA_TYPE_UINT16] = 2,
+                                    [CU_TENSOR_MAP_DATA_TYPE_UINT32] = 4, [CU_TENSOR_MAP_DATA_TYPE_UINT64] = 8};
+  static const int spans[32] = {[CU_TENSOR_MAP_SWIZZLE_32B] = 32, [CU_TENSOR_MAP_SWIZZLE_64B] = 64,
+                                [CU_TENSOR_MAP_SWIZZLE_128B] = 128};
+  if (W(map) % 64 || interleave != CU_TENSOR_MAP_INTERLEAVE_NONE || fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE ||
+      promotion > CU_TENSOR_MAP_L2_PROMOTION_L2_256B)
+    return CUDA_ERROR_INVALID_VALUE;
+  return ASK("encode_map", W(map), W(address), itemsizes[type], rank, spans[swizzle], W(sizes), W(strides),
+             W(box), W(steps));
+}
+
 CUresult cuMemAllocAsync(CUdeviceptr *address, size_t size, CUstream stream) {
   return ASK("allocate", W(address), size, W(stream));
 }

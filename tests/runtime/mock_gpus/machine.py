@@ -15,11 +15,13 @@ import numpy as np
 from runtime.mock_gpus.scheduler import Scheduler
 
 import terrazzo as tz
+from terrazzo.host.abi import MAX_MAP_RANK, TensorMapSlots
 from terrazzo.host.devices import Device
 from terrazzo.host.regions import Region
 from terrazzo.host.scopes import PRIVATE, use_scope
 from terrazzo.runtime.devices import Launch
 from terrazzo.runtime.gpus.gpu import gpu_at
+from terrazzo.verify.nvidia import tensor_maps
 
 INVALID, OUT_OF_MEMORY = 1, 2  # in both vendors' numbering
 MEMORY_BYTES = 1 << 32
@@ -33,6 +35,10 @@ DRIVERS = {
 _UNUSED_RECORD = Region("nothing", 0, tz.uint8, (0,), (1,), False)
 _HOOK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64))
 _word, _int = ctypes.c_uint64.from_address, ctypes.c_int.from_address
+
+
+def _words(address, count):
+    return (ctypes.c_uint64 * count).from_address(address)
 
 
 @dataclass
@@ -169,15 +175,29 @@ class Machine(Scheduler):
 
         self.enqueue(stream, move)
 
+    def encode_map(self, result, address, itemsize, rank, swizzle, sizes, strides, box, steps):
+        """A map is opaque, so the mock's holds the slots that the emulator takes."""
+        sizes, strides = _words(sizes, rank), _words(strides, rank - 1)
+        box, steps = (list((ctypes.c_uint32 * rank).from_address(each)) for each in (box, steps))
+        tensor_maps.encode(address, f"uint{8 * itemsize}", sizes, strides, box, swizzle)
+        assert {*steps, *box[2:]} == {1}
+        padding = [0] * (MAX_MAP_RANK - rank)
+        fields = address, itemsize, rank, swizzle, *(*box, 1)[:2], *sizes, *padding, *strides, *padding, 0
+        _words(result, TensorMapSlots.COUNT)[:] = fields
+
     def launch(self, handle, across, down, deep, threads, shared_bytes, stream, pointers, x, y, z):
         function, grid = self.functions[handle - 1], (across, down, deep)
         loaded = gpu_at(Device(self.vendor, self.ordinal)).loaded
         kernel = next(kernel for kernel, native in loaded.items() if native.function == handle)
         code = kernel.binary.assembly.encode() if function.is_ptx else kernel.binary.code
         assert function.ordinal == self.ordinal and ctypes.string_at(function.image, len(code)) == code
+        x, y, z = kernel.cluster if self.vendor == "nvidia" else (x, y, z)  # a cubin holds its own
         assert (threads, (x, y, z)) == (kernel.threads, kernel.cluster)
         assert function.shared_limit >= shared_bytes == (self.vendor == "nvidia") * kernel.shared_bytes
-        slots = tuple(_word(_word(pointers + 8 * n).value).value for n in range(kernel.parameters + 4))
+        maps = [TensorMapSlots.COUNT] * kernel.tensor_maps
+        counts = [1] * (3 + kernel.parameters - sum(maps)) + maps + [1]
+        places = zip(_words(pointers, len(counts)), counts, strict=True)
+        slots = tuple(slot for address, count in places for slot in _words(address, count))
         assert slots[:3] == grid
         self.launched.append(Launched(function.symbol, self.ordinal, stream, grid, (x, y, z), shared_bytes))
         self.enqueue(stream, partial(self.run, kernel, slots))

@@ -41,9 +41,7 @@ class Order(NamedTuple):
             op.steps.do(ordering.release_memory, self.scope, int(self.name not in ("release", "acq_rel")))
 
 
-def access(
-    address: Address, counts: Lanes, alignment: int, kind: int, queue: int, data: Lanes | int
-) -> None:
+def access(address: Address, counts: Lanes, alignment: int, kind: int, queue: int, data: Lanes | int) -> None:
     writes = kind & WRITES or int(address.slack > 0)
     counts.steps.do(memory.locate, address.value, counts, alignment, address.space, writes, address.slack)
     counts.steps.do(races.track_lanes, counts, kind, queue, data)
