@@ -40,7 +40,9 @@ def test_repeated_indices_all_count(way, dtype):
 
 
 @tiers.slow
-@pytest.mark.parametrize("way", [None, "simulated sm_90", "emulated gfx950", "emulated gfx1201", "emulated sm_80"])
+@pytest.mark.parametrize(
+    "way", [None, "simulated sm_90", "emulated gfx950", "emulated gfx1201", "emulated sm_80"]
+)
 @pytest.mark.parametrize("dtype", [np.uint32, np.int64, np.float16, np.float32, np.float64])
 def test_other_dtypes(way, dtype):
     assert_combines(way, dtype)
