@@ -44,7 +44,12 @@ def nibble_values(nibbles: _Shaped, element: tz.DType, dtype: tz.DType) -> _Shap
 @tz.function
 def code_values(stored: _Shaped, element: tz.DType, dtype: tz.DType = tz.float32) -> _Shaped:
     """Convert any scheme's stored codes to floats, without their scales, on any target."""
-    return nibble_values(split_nibbles(stored), element, dtype) if element.bits == 4 else stored.to(dtype)
+    if element.bits != 4:
+        return stored.to(dtype)
+    atom = tz.target().find_atom(f"{element}x2.to.{dtype}")
+    if atom is not None and stored.type.is_tile:
+        return atom(stored)  # type: ignore[no-any-return]
+    return nibble_values(split_nibbles(stored), element, dtype)
 
 
 class Decoder(NamedTuple):

@@ -45,8 +45,8 @@ class Atom:
 
     def converts(self, source: DType, result: DType, count: int) -> bool:
         """Whether a whole number of calls converts `count` elements."""
-        dtypes = [dtype for dtype, _ in (*self.operands, self.result)]
-        return dtypes == [source, result] and count % self.result[1] == 0
+        lanes = self.result[1]
+        return (*self.operands, self.result) == ((source, lanes), (result, lanes)) and count % lanes == 0
 
     def __repr__(self) -> str:
         return self.name

@@ -15,6 +15,7 @@ from terrazzo.targets.gpu.atoms import (
     wave_atom,
 )
 from terrazzo.targets.llvm.emitter import element_text, type_text
+from terrazzo.targets.nvidia.pairs import PAIR_ATOMS
 
 # By the scales' dtype, how operand n becomes a register. The instruction would not see the sign of an E4M3
 # scale, so a negative one becomes NaN.
@@ -124,6 +125,7 @@ COMMON_ATOMS = (
     _mma("mma.m16n8k16.f16", float16, "f32.f32", "<2 x half>"),
     _mma("mma.m16n8k32.s8", int8, "s8"),
     bfloat16_rounding("cvt.rn.bf16x2.f32", "sm_80"),
+    *PAIR_ATOMS,
 )
 FP8_MMA = _mma("mma.m16n8k32.e4m3", float8_e4m3fn, "f32.e4m3.e4m3.f32", feature="sm_89")
 FP8_WIDENING = e4m3_widening(

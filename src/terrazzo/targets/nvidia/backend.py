@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from terrazzo.formats.dtypes import float16
+from terrazzo.formats.dtypes import float16, int16
 from terrazzo.ir.nodes import Function, Op
 from terrazzo.ir.types import Type
 from terrazzo.lang.errors import CompileError
@@ -143,6 +143,13 @@ attributes #1 = {{convergent nounwind {self.attributes()}}}
     def approximation(self, function: str) -> str:
         name = {"exp2": "ex2", "log2": "lg2", "reciprocal": "rcp"}.get(function, function)
         return f"nvvm.{name}.approx.ftz.f"
+
+    def read(self, type: Type, space: Type, pointer: str, align: int) -> str:
+        if space.space != "shared" or (type.size, type.dtype.bits, min(align, 2)) != (2, 8, 2):
+            return super().read(type, space, pointer, align)
+        # Unless a pair of bytes is hidden from LLVM, it loads them into two registers and joins them again.
+        pair = super().read(Type(int16), space, pointer, align)
+        return self.recast(self.let(f'call i16 asm "", "=h,0"(i16 {pair})'), Type(int16), type)
 
     def emit_program_id(self, op: Op) -> str:
         return self.index_from(f"nvvm.read.ptx.sreg.ctaid.{'xyz'[op.attrs['axis']]}")

@@ -25,7 +25,7 @@ def _has_mx_atom(matrix: Matrix) -> bool:
 
 
 @tz.function
-def _exact_dtypes(matrix: Matrix) -> tuple[tz.DType, ...]:
+def exact_dtypes(matrix: Matrix) -> tuple[tz.DType, ...]:
     """The float types that hold the operand's MMA inputs exactly: its codes, times any fine scales."""
     if matrix.scheme is None:
         return (matrix.data.dtype,)
@@ -50,7 +50,7 @@ def mma_dtype(x: Matrix, w: Matrix) -> tz.DType:
             return tz.float8_e4m3fnuz
         if (x.is_rowwise_int8() and w.is_rowwise_int8()) or x.element() is w.element() is tz.float8_e4m3fn:
             return x.element()
-    return (*[dtype for dtype in _exact_dtypes(x) if dtype in _exact_dtypes(w)], tz.float32)[0]
+    return (*[dtype for dtype in exact_dtypes(x) if dtype in exact_dtypes(w)], tz.float32)[0]
 
 
 @tz.function
@@ -146,35 +146,66 @@ class OperandTile(NamedTuple):
         return scales, self._load_column(matrix.extra, k_block) if matrix.has_offset() else None
 
     @tz.function
-    def decode(self, codes: tz.Tile, fine_scales: tz.Value | Any, dtype: tz.DType) -> tz.Tile:
-        """Convert a K block's codes, times any fine scales, to an MMA type of 16 bits or more."""
-        matrix, rows, width = self.matrix, self.size, self.matrix.group_size()
-        if matrix.has_fine_scales():
-            groups = code_values(codes, matrix.element()).reshape(rows, BLOCK_K // width, width)
-            values = (groups * fine_scales[:, :, None]).to(dtype)
-        else:
-            values = code_values(codes, matrix.element(), dtype)
+    def decode(self, codes: tz.Tile, fine_scales: tz.Value | None, dtype: tz.DType) -> tz.Tile:
+        """Convert codes, times their `fine_scales` if those are given, to an MMA type of 16 bits or more."""
+        element, rows, multiply = self.matrix.element(), self.size, tz.target().find_atom("mul.bf16x2")
+        is_packed = dtype is tz.bfloat16 and multiply is not None
+        values = code_values(codes, element, dtype if fine_scales is None or is_packed else tz.float32)
+        width = values.shape[1]
+        if fine_scales is not None:
+            groups, factors = (
+                values.reshape(rows, fine_scales.shape[1], self.matrix.group_size()),
+                fine_scales[:, :, None],
+            )
+            values = multiply(groups, factors.to(dtype)) if is_packed else (groups * factors).to(dtype)
         if self.k_run:
-            pairs = values.reshape(rows, BLOCK_K // (4 * self.k_run), 4, self.k_run // 2, 2)
+            pairs = values.reshape(rows, width // (4 * self.k_run), 4, self.k_run // 2, 2)
             values = tz.transpose(pairs, (0, 1, 3, 2, 4))
-        return values.reshape(rows, BLOCK_K)
+        return values.reshape(rows, width)
+
+    @tz.function
+    def sum_width(self, dtype: tz.DType) -> int:
+        """How much of K one product may span: a group, if 16-bit values cannot hold its scale."""
+        is_apart = (
+            dtype.bits == 16 and self.matrix.has_fine_scales() and dtype not in exact_dtypes(self.matrix)
+        )
+        return self.matrix.group_size() if is_apart else BLOCK_K
 
     @tz.function
     def mma_inputs(
-        self, stage: tz.Tensor, block_scales: BlockScales, dtype: tz.DType, k_left: tz.Index
+        self,
+        stage: tz.Tensor,
+        block_scales: BlockScales,
+        dtype: tz.DType,
+        part: tuple[int, int],
+        k_left: tz.Index,
     ) -> list[tuple[tz.Tile, tz.Value | None]]:
-        """Split a K block into (tile, row scales) pairs that add up to it. Offsets scale a tile of ones."""
-        (scales, offsets), width = block_scales, self.matrix.group_size()
-        whole, is_fine = tuple(tz.span(0, size) for size in stage.shape), self.matrix.has_fine_scales()
-        tile = stage.view(dtype)[whole] if dtype.bits == 8 else self.decode(stage[whole], scales, dtype)
+        """Split a K block's `part`, a start and a size, into (tile, row scales) pairs that add up to it.
+
+        Offsets scale a tile of ones.
+        """
+        k, size = part
+        (scales, offsets), width, is_fine = (
+            block_scales,
+            self.matrix.group_size(),
+            self.matrix.has_fine_scales(),
+        )
+        if self.sum_width(dtype) < BLOCK_K:  # the part is one group
+            scales, offsets = [None if each is None else each[:, k // width] for each in block_scales]
+            is_fine = False
+        codes = self.matrix.codes_per_element()
+        index = tz.span(0, self.size), tz.span(k // codes, size // codes)
+        if dtype.bits == 8:
+            tile = stage.view(dtype)[index]
+        else:
+            tile = self.decode(stage[index], scales if is_fine else None, dtype)
         if offsets is None:
             return [(tile, None if is_fine else scales)]
+        is_inside = tz.span(k, size) < k_left
         if is_fine:  # the tile is float32, so it can take the offsets exactly
-            offsets = offsets[:, :, None].to(tz.float32)
-            groups = tile.reshape(self.size, BLOCK_K // width, width) + offsets
-            return [(tz.where(tz.span(0, BLOCK_K) < k_left, groups.reshape(self.size, BLOCK_K), 0.0), None)]
-        ones = (tz.zeros((self.size, 1)) + (tz.span(0, BLOCK_K) < k_left)).to(dtype)
-        return [(tile, scales), (ones, offsets)]
+            shifted = tile.reshape(self.size, BLOCK_K // width, width) + offsets[:, :, None].to(tz.float32)
+            return [(tz.where(is_inside, shifted.reshape(self.size, BLOCK_K), 0.0), None)]
+        return [(tile, scales), ((tz.zeros((self.size, 1)) + is_inside).to(dtype), offsets)]
 
     @tz.function
     def epilogue_scales(self, dtype: tz.DType) -> tz.Tile:
@@ -209,18 +240,20 @@ def multiply_block(
     """Add one K block's product to the accumulator, whose rows are those of the `left` operand."""
     (a, a_stage, a_scales), (b, b_stage, b_scales) = left, right
     always_promotes = dtype is not tz.int8 and tz.target().truncates_sums
-    a_inputs = a.mma_inputs(a_stage, a_scales, dtype, k_left)
-    b_inputs = b.mma_inputs(b_stage, b_scales, dtype, k_left)
-    for a_tile, by_row in a_inputs:
-        for b_tile, by_column in b_inputs:
-            if dtype.bits == 8 and a.matrix.has_fine_scales():
-                operands = a_tile, a_scales[0], b_tile.T, b_scales[0]
-                acc = acc + tz.dot_mx(*operands) if always_promotes else tz.dot_mx(*operands, acc)
-            elif by_row is None and by_column is None and not always_promotes:
-                acc = tz.dot(a_tile, b_tile.T, acc)
-            else:  # promote with scales
-                scales = a.per_row(by_row), b.per_row(by_column)
-                acc = tz.dot(a_tile, b_tile.T, acc, scales, precision=precision)
+    width = min(a.sum_width(dtype), b.sum_width(dtype))
+    for k in tz.unrolled(0, BLOCK_K, width):
+        a_inputs = a.mma_inputs(a_stage, a_scales, dtype, (k, width), k_left)
+        b_inputs = b.mma_inputs(b_stage, b_scales, dtype, (k, width), k_left)
+        for a_tile, by_row in a_inputs:
+            for b_tile, by_column in b_inputs:
+                if dtype.bits == 8 and a.matrix.has_fine_scales():
+                    operands = a_tile, a_scales[0], b_tile.T, b_scales[0]
+                    acc = acc + tz.dot_mx(*operands) if always_promotes else tz.dot_mx(*operands, acc)
+                elif by_row is None and by_column is None and not always_promotes:
+                    acc = tz.dot(a_tile, b_tile.T, acc)
+                else:  # promote with scales
+                    scales = a.per_row(by_row), b.per_row(by_column)
+                    acc = tz.dot(a_tile, b_tile.T, acc, scales, precision=precision)
     return acc
 
 

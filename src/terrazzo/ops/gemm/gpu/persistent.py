@@ -11,12 +11,12 @@ from typing import Any
 
 import terrazzo as tz
 from terrazzo.ops.gemm.gpu.configs import Config
-from terrazzo.ops.gemm.gpu.mainloop import mma_dtype, multiply_block
+from terrazzo.ops.gemm.gpu.mainloop import exact_dtypes, mma_dtype, multiply_block
 from terrazzo.ops.gemm.gpu.stages import Problem, Stages, Work, produce, scale_shapes
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix
 
 WARPGROUP = 128
-# Two consumer warpgroups take the registers that the producer's gives up.
+# The consumers take the registers that the producer's gives up.
 _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 232, 40
 # This many N tiles sweep all of M before the next ones start, so that they stay in L2.
 _GROUP_N = 16
@@ -24,6 +24,8 @@ _GROUP_N = 16
 _SPARE_BYTES = 2048
 # A tile of fewer rows is stored straight from registers.
 _MIN_TMA_STORE_ROWS = 128
+# A `k_run` of 4-bit codes reorders this much of K.
+_MIN_SUMMED_GROUP = 32
 
 
 # Choosing a configuration
@@ -39,6 +41,8 @@ def _atom_for(dtype: tz.DType) -> Any:
 def unit_dtype(x: Matrix, w: Matrix, precision: str) -> tz.DType:
     """The type that the matrix unit is given. FP8 is widened if the unit would sum it too roughly."""
     dtype = mma_dtype(x, w)
+    if dtype is tz.float32 and _MIN_SUMMED_GROUP <= w.group_size() < BLOCK_K:
+        return (*exact_dtypes(x), dtype)[0]  # w's scales then apply to each group's sums
     atom = _atom_for(dtype)
     return tz.float16 if atom is not None and atom.promotes_every and precision != "fast" else dtype
 
@@ -83,7 +87,9 @@ def persistent_configs(
     # Decoded weights, and a scale for each of their rows, take registers that taller tiles need.
     is_light = dtype.bits == 8 and w.scale_block() != (1, BLOCK_K)
     *kept, last = [each for each in configs if is_light or each.block_m <= WARPGROUP]
-    return tuple(_fit(each, x, w, out, precision) for each in (*kept, Config(None, *last[1:])))
+    has_fine_offsets = w.has_fine_scales() and w.has_offset()  # as do two products for each group
+    last = Config(None, min(last.block_m, WARPGROUP // 2) if has_fine_offsets else last.block_m, *last[2:])
+    return tuple(_fit(each, x, w, out, precision) for each in (*kept, last))
 
 
 # The kernel
@@ -126,11 +132,10 @@ def run(x: Matrix, w: Matrix, problem: Problem, config: Config, k_run: int, is_a
     """A persistent kernel's last statement. x has the unit's type, and both have whole, aligned rows."""
     stages = Stages(x, w, config, k_run, is_aligned)
     shared = stages, stages.ring(), tz.TileScheduler(*problem.tile_counts(), _GROUP_N, axis=1), problem
-    registers = (_CONSUMER_REGISTERS, _PRODUCER_REGISTERS) if config.threads > WARPGROUP else (None, None)
     producers = WARPGROUP if any(stages.scale_shapes()) else tz.target().wave_size
     tz.run_roles(
-        tz.Role(_consume, *shared, threads=config.threads, registers=registers[0]),
-        tz.Role(produce, *shared, threads=producers, registers=registers[1]),
+        tz.Role(_consume, *shared, threads=config.threads, registers=_CONSUMER_REGISTERS),
+        tz.Role(produce, *shared, threads=producers, registers=_PRODUCER_REGISTERS),
     )
 
 
