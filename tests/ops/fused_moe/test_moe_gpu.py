@@ -24,9 +24,9 @@ def test_outside_vector(vectors):
         ("emulated gfx1250", "fp8-block128", [MANY], {"quantize_activations": "fp8-group128"}),
         ("emulated gfx1201", BF16, [FEW], {"weigh_first": True}),
         ("simulated sm_90", "mxfp4", [FEW, MANY], {"activation": "swiglu", "limit": 1.5}),
-        pytest.param("simulated sm_90", "fp8-block128", [FEW, MANY], W8A8, marks=slow),
-        pytest.param("simulated sm_90", "fp8-block128", [MANY], {**W8A8, "precision": "fast"}, marks=slow),
-        pytest.param("simulated sm_90", BF16, [MANY], {"weigh_first": True}, marks=slow),
+        pytest.param("emulated sm_90", "fp8-block128", [FEW, MANY], W8A8, marks=slow),
+        pytest.param("emulated sm_90", "fp8-block128", [MANY], {**W8A8, "precision": "fast"}, marks=slow),
+        pytest.param("emulated sm_90", BF16, [MANY], {"weigh_first": True}, marks=slow),
     ],
 )
 def test_ragged_sizes_a_mask_biases_dead_tokens_and_bad_ids(way, scheme, batches, options):

@@ -12,7 +12,7 @@ from terrazzo.ops.gemm.gpu.configs import PERSISTENT, GpuOverride
 from terrazzo.ops.gemm.program import linear_program
 
 X, W = "fp8-group128", "fp8-block128"
-WAY = "simulated sm_90"
+WAY = "emulated sm_90"
 
 
 def operands(x_kind, w_kind, m, n, k):
