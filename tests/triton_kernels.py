@@ -6,6 +6,7 @@ float64 answer. Importing this module skips the test where Triton is absent.
 
 import functools
 import os
+import re
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -139,9 +140,11 @@ def compiled(name, chip):
 
 def compile_for(chip, function, types, constants=None, **options):
     from triton.backends.compiler import GPUTarget
+    from triton.experimental.gluon._runtime import GluonASTSource
 
     name, constants = function.__name__, constants or {}
-    types = types.replace("fp8", "fp8e4b8" if chip == "gfx942" else "fp8e4nv").split()
+    types = types.replace("fp8", "fp8e4b8" if chip == "gfx942" else "fp8e4nv")
+    types = re.split(r"(?<!,) ", types)  # A layout has spaces after its commas.
     signature = dict(zip(function.arg_names, (kind.removesuffix(":16") for kind in types), strict=False))
     signature |= dict.fromkeys(constants, "constexpr")
     attributes = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(types) if kind.endswith(":16")}
@@ -150,7 +153,7 @@ def compile_for(chip, function, types, constants=None, **options):
             # A 32-bit range lets Triton use buffer instructions; the others keep global ones.
             small = [["tt.pointer_range", 32]] if name in ("softmax", "gemm_bf16", "gemm_fp8") else []
             attributes[(at,)] = [["tt.divisibility", 16], *small]
-    source = triton.compiler.ASTSource(function, signature, constants, attributes)
+    source = (GluonASTSource if function.is_gluon() else triton.compiler.ASTSource)(function, signature, constants, attributes)
     if chip.startswith("sm_"):
         kernel = triton.compile(source, GPUTarget("cuda", int(chip.removeprefix("sm_")), 32), options)
         ptx, metadata = kernel.asm["ptx"], kernel.metadata

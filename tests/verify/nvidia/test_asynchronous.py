@@ -367,7 +367,7 @@ FREE = "tcgen05.dealloc.cta_group::1.sync.aligned.b32 %r3, 32;"
         (multiply(SHAPE | 1 << 24), "descriptor: .* M = 144"),
         (multiply(SHAPE | 5 << 7), "descriptor: .* gives A the type 5"),
         (multiply(SHAPE | 8 << 17), "wild address: not all columns"),
-        (allocate().replace("group::1", "group::2"), "unsupported: .cta_group::2 is not emulated"),
+        (allocate().replace("group::1", "group::2"), "tensor memory: the cluster is not made of pairs"),
     ],
 )
 def test_misused_tensor_memory_is_reported(body, report):

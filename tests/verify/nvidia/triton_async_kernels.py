@@ -9,11 +9,16 @@ from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
+import pytest
 from triton_kernels import Launch, compile_for, normal, softmax_of, tl, triton, wide
 from verify.nvidia.support import aligned
 
 import terrazzo as tz
 from terrazzo.verify.emulation.launches import aligned_zeros
+
+gluon, gl = (pytest.importorskip(f"triton.experimental.gluon{part}") for part in ("", ".language"))
+blackwell = gl.nvidia.blackwell
+mbarrier, tma = blackwell.mbarrier, blackwell.tma
 
 
 @triton.jit
@@ -94,6 +99,33 @@ def scaled_gemm(x, w, x_scale, w_scale, out, k, A: tl.constexpr, B: tl.constexpr
     tl.store(out + tl.arange(0, 128)[:, None] * N + tl.arange(0, N)[None, :], total)
 
 
+@gluon.jit
+def cluster_gemm(x, w, out, k, PAIRS: gl.constexpr):
+    """A cluster shares one tile, and multicasts operands. With PAIRS, two CTAs share each instruction."""
+    M: gl.constexpr = out.block_shape[0]
+    N: gl.constexpr = out.block_shape[1]
+    shares: gl.constexpr = out.layout.cga_layout
+    a = gl.allocate_shared_memory(x.dtype, x.block_shape, x.layout)
+    b = gl.allocate_shared_memory(w.dtype, w.block_shape, w.layout)
+    layout: gl.constexpr = blackwell.TensorMemoryLayout((M // gl.num_ctas(), N), 1, shares, PAIRS)
+    total = blackwell.allocate_tensor_memory(gl.float32, [M, N], layout)
+    full, empty = mbarrier.allocate_mbarrier(two_ctas=PAIRS), mbarrier.allocate_mbarrier()
+    mbarrier.init(full, count=1)
+    mbarrier.init(empty, count=blackwell.tcgen05_mma_barrier_count([a, b], True, PAIRS))
+    for step in range(k // x.block_shape[1]):
+        mbarrier.expect(full, x.nbytes_per_cta + w.nbytes_per_cta)
+        tma.async_load(x, [0, step * x.block_shape[1]], full, a)
+        tma.async_load(w, [step * x.block_shape[1], 0], full, b, multicast=True)
+        mbarrier.wait(full, step & 1, deps=[a, b])
+        blackwell.tcgen05_mma(a, b, total, use_acc=step > 0, multicast=True, mbarriers=[empty])
+        mbarrier.wait(empty, step & 1, deps=[a, b])
+    staged = gl.allocate_shared_memory(out.dtype, out.block_shape, out.layout)
+    staged.store(total.load())
+    blackwell.fence_async_shared()
+    tma.async_store(out, [0, 0], staged)
+    tma.store_wait(0)
+
+
 _DTYPES = {"bf16": ml_dtypes.bfloat16, "fp16": np.float16, "fp32": np.float32, "fp8": ml_dtypes.float8_e4m3fn}
 _DTYPES |= {"i8": np.int8, "u8": np.uint8}
 _NAMES = {np.dtype(dtype): name for name, dtype in _DTYPES.items()}
@@ -109,11 +141,13 @@ class Boxed(NamedTuple):
 
     array: np.ndarray
     box: tuple
+    layout: object = None  # In shared memory, for Gluon.
 
 
 def _type_of(value):
     if isinstance(value, Boxed):
-        return f"tensordesc<{_NAMES[value.array.dtype]}[{','.join(map(str, value.box))}]>"
+        layout = f",{value.layout!r}" if value.layout else ""
+        return f"tensordesc<{_NAMES[value.array.dtype]}[{','.join(map(str, value.box))}]{layout}>"
     if isinstance(value, np.ndarray):
         return f"*{_NAMES[value.dtype]}"
     return "fp32" if isinstance(value, float) else "i32" if value % 16 else "i32:16"
@@ -171,6 +205,23 @@ def _tma(rng, chip, type="bf16", tile=(64, 64, 64), flip=0, out="fp32", split=1,
     return _launch(chip, tma_gemm, (2, 2, split), values, constants, output, expected, tolerance, ctas)
 
 
+def _cluster(rng, chip, rows, ctas, pairs, n=64, k=192):
+    """Each CTA takes some `rows`. A pair splits w between its CTAs, and all else of w is multicast."""
+    (x, w, expected), out = (
+        _factors(rng, "fp16", rows * ctas, n, k, 2),
+        aligned(np.zeros((rows * ctas, n), np.float32)),
+    )
+    down = [(1 << bit, 0) for bit in range(ctas.bit_length() - 1)]
+    across = [(0, int(pairs and bit == 0)) for bit in range(len(down))]
+
+    def boxed(array, box, shares):
+        dtype = getattr(gl, array.dtype.name)
+        return Boxed(array, box, gl.NVMMASharedLayout.get_default_for(list(box), dtype, cga_layout=shares))
+
+    values = boxed(x, (len(x), 64), down), boxed(w, (64, n), across), boxed(out, out.shape, down), k
+    return _launch(chip, cluster_gemm, (1,), values, {"PAIRS": pairs}, out, expected, 2e-6, ctas)
+
+
 def _device_maps(rng, chip, m=100, n=80, k=208):
     (x, w, expected), out = _factors(rng, "bf16", m, n, k, 0), aligned(np.zeros((m, n), ml_dtypes.bfloat16))
     constants = {"M": 64, "N": 64, "K": 32}
@@ -226,6 +277,9 @@ CASES = {
         _tma,
         {"type": "fp16", "tile": (128, 64, 64), "flip": 2, "split": 2, "roles": True},
     ),
+    "multicast": ("sm_100", _cluster, {"rows": 128, "ctas": 2, "pairs": False}),
+    "pairs": ("sm_100", _cluster, {"rows": 128, "ctas": 4, "pairs": True}),
+    "short_pairs": ("sm_100", _cluster, {"rows": 64, "ctas": 4, "pairs": True}),
     "device_maps": ("sm_90", _device_maps, {}),
     "attention": (_BOTH, _attention, {}),
     "pointers": (_BOTH, _pointers, {}),

@@ -16,7 +16,7 @@ def resolve_shared(
     ctas, size = warp.machine.shared.shape
     is_reached = (rank == warp.rank) | ((space == state.CLUSTER_SHARED) & (rank < ctas))
     if space == state.TENSOR:  # The instruction has checked that its columns are allocated.
-        rank, offset = warp.rank, size - state.TENSOR_BYTES + offset
+        offset += size - state.TENSOR_BYTES
     elif not (is_reached & (offset >= state.FIRST_SHARED) & (offset + count <= warp.facts.shared_end)):
         fail(warp, state.WILD_SHARED, address, count << 8 | lane)
     if rank != warp.rank:

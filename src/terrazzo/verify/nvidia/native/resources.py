@@ -58,10 +58,11 @@ def allocate(warp: Warp, out: tz.Index, counts: tz.Index) -> None:
 
 
 @tz.function
-def toggle_allocated(warp: Warp, out: tz.Index, bits: tz.Index) -> None:
-    """Gives the CTA's word ALLOCATED, and then flips some of its bits."""
-    fill(warp, out, warp.machine.ctas[warp.rank, ALLOCATED])
-    warp.machine.ctas[warp.rank, ALLOCATED] ^= word(warp, bits, 0)
+def toggle_allocated(warp: Warp, out: tz.Index, ranks: tz.Index, bits: tz.Index) -> None:
+    """Gives a CTA's word ALLOCATED, and then flips some of its bits."""
+    cta = warp.machine.ctas[word(warp, ranks, 0)]
+    fill(warp, out, cta[ALLOCATED])
+    cta[ALLOCATED] ^= word(warp, bits, 0)
 
 
 @tz.function

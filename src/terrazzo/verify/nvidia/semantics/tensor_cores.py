@@ -47,14 +47,12 @@ class Element(NamedTuple):
     def of(cls, type: str, bits: int = 0) -> "Element":
         return cls(type, bits or BITS[type], 128 // (bits or BITS[type]))
 
-    def values(self, steps: Steps) -> int:
-        return _PLAIN[self.type] if self.type in _PLAIN else steps.table(_code_values, self.type, self.bits)
-
-    def unpack(self, to: int, word: Lanes, starts: Lanes, stride: Lanes | int) -> None:
-        """Decodes the elements of one register, `stride` apart."""
-        steps, count = word.steps, max(32 // self.bits, 1)
+    def unpack(self, to: int, data: Lanes, starts: Lanes, stride: Lanes | int, count: int = 0) -> None:
+        """Decodes each lane's elements, by default those of one register, to places `stride` apart."""
+        steps, count = data.steps, count or max(32 // self.bits, 1)
+        values = _PLAIN[self.type] if self.type in _PLAIN else steps.table(_code_values, self.type, self.bits)
         stride = steps.constant(stride) if isinstance(stride, int) else stride
-        steps.do(matrix.unpack, to, word, count, self.bits, self.values(steps), starts, stride)
+        steps.do(matrix.unpack, to, data, count, self.bits, values, starts, stride)
 
 
 def _register(op: Operands, register: Operand, element: Element) -> Lanes:

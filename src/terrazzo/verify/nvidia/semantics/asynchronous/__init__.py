@@ -8,6 +8,7 @@ from terrazzo.verify.nvidia.semantics.asynchronous import (  # noqa: F401
     clusters,
     mbarriers,
     tcgen05,
+    tensor_memory,
     tma,
     wgmma,
 )

@@ -2,16 +2,25 @@
 
 import math
 
-from terrazzo.verify.emulation.steps import Unsupported
+from terrazzo.verify.emulation.steps import Lanes, Unsupported
 from terrazzo.verify.nvidia.native import control, ordering, resources, state
-from terrazzo.verify.nvidia.operands import Operands
+from terrazzo.verify.nvidia.operands import Address, Operands
 from terrazzo.verify.nvidia.semantics.table import instruction
 from terrazzo.verify.nvidia.special_registers import cluster_size
 from terrazzo.verify.nvidia.syntax import Malformed
 
-OFFSET_MASK = (1 << state.RANK_SHIFT) - 1
+_OFFSET_MASK = (1 << state.RANK_SHIFT) - 1
 _CLUSTER_ARRIVE = 3  # A meeting, after those of `control`.
 _SM_REGISTERS = 65536
+
+
+def check_ranks(ranks: Lanes) -> None:
+    is_wrong = (ranks == 0) | ranks >> cluster_size(ranks.steps)
+    ranks.steps.fail_if(is_wrong, "wild address", "the CTAs {:#b} are not some of the cluster's", ranks)
+
+
+def in_cta(address: Address, rank: Lanes) -> Address:
+    return address._replace(value=address.value & _OFFSET_MASK | rank << state.RANK_SHIFT)
 
 
 @instruction("barrier.cluster.arrive")
@@ -37,7 +46,7 @@ def _map_address(op: Operands) -> None:
     address, rank = op.bits(a, type), op.read(b, "u32")
     is_outside = (rank >= cluster_size(op.steps)) & op.active
     op.steps.fail_if(is_outside, "wild address", "the cluster has no CTA of rank {}", rank)
-    mapped = address.word(0) & OFFSET_MASK | rank << state.RANK_SHIFT
+    mapped = in_cta(Address(address.word(0), state.CLUSTER_SHARED), rank).value
     op.write(d, type, mapped if type == "u32" else op.steps.join(mapped, address.word(1)))
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from terrazzo.verify.emulation.steps import Lanes, where
-from terrazzo.verify.nvidia.native import matrix, state
+from terrazzo.verify.nvidia.native import state
 from terrazzo.verify.nvidia.native.state import GRANULE
 from terrazzo.verify.nvidia.operands import Address
 from terrazzo.verify.nvidia.semantics.asynchronous.loops import each_chunk, is_among
@@ -16,14 +16,24 @@ def swizzled(address: Lanes, width: Lanes) -> Lanes:
     return address ^ (address >> 7 & width - 1) << 4
 
 
+class Rows(NamedTuple):
+    """Some rows of an operand in shared memory, and where they go in a matrix that is held as [k][row]."""
+
+    count: Lanes
+    pitch: Lanes
+    first: Lanes | int = 0
+    first_in_matrix: Lanes | int = 0
+
+
 class Descriptor(NamedTuple):
     start: Lanes
     leading: Lanes  # The leading dimension's byte offset.
     stride: Lanes
     width: Lanes  # The chunks in a row of the swizzle: 1 if there is none.
+    rank: Lanes  # Of the CTA whose memory is read.
 
     @classmethod
-    def of(cls, bits: Lanes, is_tcgen05: bool) -> "Descriptor":
+    def of(cls, bits: Lanes, rank: Lanes, is_tcgen05: bool) -> "Descriptor":
         steps, high = bits.steps, bits.word(1)
         if is_tcgen05:
             message = "bits 46 to 48 of a shared memory descriptor are {}, and should be 1"
@@ -39,7 +49,7 @@ class Descriptor(NamedTuple):
             "a descriptor starts at {:#x}, past the first row of its swizzle's pattern, with no base offset"
         )
         steps.fail_if(start >> 7 & width - 1, "misaligned address", message, start)
-        return cls(start, leading, stride, width)
+        return cls(start, leading, stride, width, rank)
 
     def _row(self, row: Lanes, groups_apart: Lanes) -> Lanes:
         return self.start + (row & 7) * self.width * GRANULE + (row >> 3) * groups_apart
@@ -55,28 +65,26 @@ class Descriptor(NamedTuple):
         return self._row(k, down) + (chunk & self.width - 1) * GRANULE + atom * across
 
     def load(self, offset: Lanes, is_present: Lanes) -> Lanes:
-        rank = Lanes(offset.steps, state.RANK)
         offset = swizzled(offset, self.width).minimum((1 << state.RANK_SHIFT) - GRANULE)
-        address = Address(offset | rank << state.RANK_SHIFT, state.SHARED)
+        address = Address(offset | self.rank << state.RANK_SHIFT, state.CLUSTER_SHARED)
         return load(address, is_present & GRANULE, GRANULE, state.ASYNC, state.MATRIX)
 
-    def unpack(self, to: int, element: Element, first: Lanes, rows: Lanes, is_mn_major: Lanes) -> None:
+    def unpack(self, to: int, element: Element, rows: Rows, is_mn_major: Lanes) -> None:
         """Decodes some rows, of two chunks along K, into the matrix at `to`."""
-        steps, count = rows.steps, element.per_chunk
+        steps, count = self.start.steps, element.per_chunk
         with steps.unless(is_mn_major):
             is_split = (self.width > 1) & ((self.start >> 4 & self.width - 1) == self.width - 1)
             message = "a descriptor starts at {:#x}, so its 32 bytes along K leave the swizzle's row"
             steps.fail_if(is_split, "misaligned address", message, self.start)
-            with each_chunk(rows * 2) as (number, is_present):
+            with each_chunk(rows.count * 2) as (number, is_present):
                 row, chunk = number >> 1, number & 1
-                data = self.load(self.k_major(first + row, chunk), is_present)
-                starts = chunk * count * rows + row | ~is_present
-                steps.do(matrix.unpack, to, data, count, element.bits, element.values(steps), starts, rows)
+                data = self.load(self.k_major(rows.first + row, chunk), is_present)
+                starts = chunk * count * rows.pitch + rows.first_in_matrix + row | ~is_present
+                element.unpack(to, data, starts, rows.pitch, count)
         with steps.unless(is_mn_major == 0):
             message = f"an MN-major operand has {{}} rows, which is no multiple of {count}"
-            steps.fail_if(rows & count - 1, "descriptor", message, rows)
-            with each_chunk(rows * 2) as (number, is_present):
+            steps.fail_if(rows.count & count - 1, "descriptor", message, rows.count)
+            with each_chunk(rows.count * 2) as (number, is_present):
                 k, row = number & 2 * count - 1, number >> 1 & -count
-                data = self.load(self.mn_major(k, first + row >> count.bit_length() - 1), is_present)
-                starts, one = k * rows + row | ~is_present, steps.constant(1)
-                steps.do(matrix.unpack, to, data, count, element.bits, element.values(steps), starts, one)
+                data = self.load(self.mn_major(k, rows.first + row >> count.bit_length() - 1), is_present)
+                element.unpack(to, data, k * rows.pitch + rows.first_in_matrix + row | ~is_present, 1, count)

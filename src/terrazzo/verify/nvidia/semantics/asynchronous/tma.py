@@ -11,7 +11,7 @@ from terrazzo.verify.nvidia import tensor_maps
 from terrazzo.verify.nvidia.native import mbarriers, memory, ordering, races, state
 from terrazzo.verify.nvidia.native.state import ASYNC, BULK_READ, BULK_WRITE, GRANULE, LANDING, WRITES
 from terrazzo.verify.nvidia.operands import Address, Operands
-from terrazzo.verify.nvidia.semantics.asynchronous.clusters import OFFSET_MASK
+from terrazzo.verify.nvidia.semantics.asynchronous.clusters import check_ranks, in_cta
 from terrazzo.verify.nvidia.semantics.asynchronous.descriptors import swizzled
 from terrazzo.verify.nvidia.semantics.asynchronous.loops import (
     each_bit,
@@ -25,7 +25,6 @@ from terrazzo.verify.nvidia.semantics.asynchronous.mbarriers import slots_at, up
 from terrazzo.verify.nvidia.semantics.atomics import OPERATIONS, updated
 from terrazzo.verify.nvidia.semantics.memory import load, store, vector_length
 from terrazzo.verify.nvidia.semantics.table import instruction
-from terrazzo.verify.nvidia.special_registers import cluster_size
 from terrazzo.verify.nvidia.syntax import BITS, Group, Malformed, Operand
 from terrazzo.verify.nvidia.tensor_maps import ELEMENT_BITS, ELEMENT_TYPES
 
@@ -179,29 +178,25 @@ class _Side(NamedTuple):
 
 @contextmanager
 def _landing(
-    op: Operands, to: Address, barrier: Address, size: Lanes, ranks: Lanes | None
+    op: Operands, to: Address, barrier: Address, size: Lanes, ranks: Lanes | None, ctas: int = 1
 ) -> Iterator[Address]:
-    """Repeats the block for each CTA that a copy writes to, and counts its bytes on that CTA's barrier."""
+    """Repeats the block for each CTA that a copy writes to, and counts its bytes on that CTA's barrier.
+
+    With groups of two `ctas`, the barrier is in the one of each pair that is as odd as the one named.
+    """
     steps, is_first = op.steps, op.steps.lane == 0
     if ranks is None:
         message = "the mbarrier and the destination are in different CTAs"
-        steps.fail_if((to.value ^ barrier.value) >> state.RANK_SHIFT, "wild address", message)
+        steps.fail_if((to.value ^ barrier.value) >> state.RANK_SHIFT & -ctas, "wild address", message)
         ranks = 1 << (to.value >> state.RANK_SHIFT)
     check_ranks(ranks)
     with each_bit(ranks) as rank:
-        slots = slots_at(in_cta(barrier, rank), is_first)
+        slots = slots_at(
+            in_cta(barrier, rank & -ctas | barrier.value >> state.RANK_SHIFT & ctas - 1), is_first
+        )
         steps.do(mbarriers.land_on, slots)
         yield in_cta(to, rank)
         update(slots, is_first, due=-size)
-
-
-def check_ranks(ranks: Lanes) -> None:
-    is_wrong = (ranks == 0) | ranks >> cluster_size(ranks.steps)
-    ranks.steps.fail_if(is_wrong, "wild address", "the CTAs {:#b} are not some of the cluster's", ranks)
-
-
-def in_cta(address: Address, rank: Lanes) -> Address:
-    return address._replace(value=address.value & OFFSET_MASK | rank << state.RANK_SHIFT)
 
 
 def _reduces(name: str, type: str) -> str | None:
@@ -252,7 +247,7 @@ def _copy(op: Operands) -> None:
     spaces = op.need("global", *_SHARED), op.need("global", "shared::cta")
     is_store, reduction = spaces[0] == "global", op.need(*_REDUCTIONS) if "reduce" in op.name else ""
     op.need("bulk_group" if is_store else _COMPLETES)
-    op.take("cta_group::1")
+    ctas = 2 if op.take("cta_group::1", "cta_group::2").endswith("2") else 1
     multicasts = not is_store and bool(op.take("multicast::cluster"))
     if spaces == ("global", "global") or (is_tensor and "global" not in spaces):
         raise Unsupported("it is not emulated between these spaces")
@@ -276,9 +271,9 @@ def _copy(op: Operands) -> None:
         if is_store:
             _move(op, to, source, chunks, reduction, (BULK_READ, BULK_WRITE))
             return
-        barrier = _issued(op, operands[3 - is_tensor], spaces[0], thread)
+        barrier = _issued(op, operands[3 - is_tensor], _SHARED[1] if ctas == 2 else spaces[0], thread)
         ranks = op.read(operands[-1], "u16").from_lane(thread) if multicasts else None
-        with _landing(op, to.address, barrier, size, ranks) as address:
+        with _landing(op, to.address, barrier, size, ranks, ctas) as address:
             _move(op, to._replace(address=address), source, chunks, reduction, (LANDING, LANDING))
 
 

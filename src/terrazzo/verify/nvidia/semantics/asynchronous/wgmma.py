@@ -7,7 +7,7 @@ from terrazzo.verify.emulation.steps import Lanes, Unsupported
 from terrazzo.verify.nvidia.native import ordering, state
 from terrazzo.verify.nvidia.operands import Operands
 from terrazzo.verify.nvidia.semantics import tensor_cores
-from terrazzo.verify.nvidia.semantics.asynchronous.descriptors import Descriptor
+from terrazzo.verify.nvidia.semantics.asynchronous.descriptors import Descriptor, Rows
 from terrazzo.verify.nvidia.semantics.asynchronous.loops import from_thread
 from terrazzo.verify.nvidia.semantics.table import instruction
 from terrazzo.verify.nvidia.semantics.tensor_cores import Element
@@ -39,64 +39,56 @@ def _wait(op: Operands) -> None:
     op.steps.do(ordering.retire, state.MATRIX, op.immediate(op.operands(1)[0]))
 
 
-def _unpack_shared(
-    op: Operands, operand: Operand, to: int, type: str, first: Lanes, rows: int, transposes: Operand
-) -> None:
+def _descriptor(op: Operands, operand: Operand) -> Descriptor:
     steps, bits = op.steps, op.bits(operand, "b64")
     message = "lane {} has another descriptor than lane 0"
     steps.fail_if(bits != from_thread(bits, steps.zero), "divergence", message, steps.lane)
-    descriptor = Descriptor.of(bits, is_tcgen05=False)
-    descriptor.unpack(
-        to, Element.of(type), first, steps.constant(rows), steps.constant(op.immediate(transposes))
-    )
+    return Descriptor.of(bits, Lanes(steps, state.RANK), is_tcgen05=False)
+
+
+def _form(op: Operands) -> tuple[int, int, tuple[str, str, str]]:
+    """Takes the shape and the types. Returns N, K, and the types of D, A and B."""
+    shapes = [each for each in op.unread if re.fullmatch(r"m64n\d{1,3}k\d\d?", each)]
+    shape, d = op.need(*shapes or ["m64n8k16"]), op.type(" ".join(_FACTORS))
+    (_, n, k), a, b = map(int, re.findall(r"\d+", shape)), op.type(_FACTORS[d]), op.type(_FACTORS[d])
+    are_alike = a == b or BITS[a] == BITS[b] == 8
+    if k * BITS[a] != 256 or not are_alike or not 0 < n <= 256 or n % (16 if d == "s32" and n > 32 else 8):
+        raise Unsupported(f"{shape} does not exist for .{a} and .{b}")
+    return n, k, (d, a, b)
+
+
+def _check_warp(op: Operands) -> None:
+    op.whole_warp()
+    steps, (x, y, z) = op.steps, (Lanes(op.steps, state.BLOCK + axis) for axis in range(3))
+    is_alone = (Lanes(steps, state.WARP_IN_CTA) | 3) * state.LANES >= x * y * z
+    steps.fail_if(is_alone, "divergence", "the warp is in no whole warpgroup")
+    steps.fail_if(_has_fenced(op) != 1, "missing fence", "a warp's first wgmma needs a wgmma.fence before it")
 
 
 @instruction("wgmma.mma_async")
 def _multiply(op: Operands) -> None:
-    op.whole_warp()
-    steps, shape = (
-        op.steps,
-        op.need(*(each for each in op.unread if re.fullmatch(r"m64n\d{1,3}k\d\d?", each)), "m64nNkK"),
-    )
-    result = op.type(" ".join(_FACTORS))
-    types, (_, n, k) = (
-        (op.type(_FACTORS[result]), op.type(_FACTORS[result])),
-        map(int, re.findall(r"\d+", shape)),
-    )
-    bits, step = BITS[types[0]], 16 if result == "s32" and n > 32 else 8
-    if (
-        k * bits != 256
-        or BITS[types[1]] != bits
-        or n % step
-        or not 0 < n <= 256
-        or (bits > 8 and len(set(types)) > 1)
-    ):
-        raise Unsupported(f"{shape} does not exist for .{types[0]} and .{types[1]}")
-    is_in_registers = isinstance(op.operands(4, 8)[1], Group)
-    signs, transposes = 2 * (result != "s32"), (2 - is_in_registers) * (bits == 16)
-    d, a, b, adds, *options = op.operands(4 + signs + transposes)
+    _check_warp(op)
+    steps, (n, k, types) = op.steps, _form(op)
+    is_in_registers, signs = isinstance(op.operands(4, 8)[1], Group), 2 * (types[0] != "s32")
+    d, a, b, adds, *options = op.operands(4 + signs + (2 - is_in_registers) * (k == 16))
     if not (set(options[:signs]) <= {1, -1} and set(options[signs:]) <= {0, 1}):
         raise Malformed("the scales of A and B should be 1 or -1, and their transposes 0 or 1")
-    transposes_a, transposes_b = [0, 0, *options[signs:]][-2:]
+    transposes_a, transposes_b = (op.read(each, "u32") for each in [0, 0, *options[signs:]][-2:])
 
-    warp = Lanes(steps, state.WARP_IN_CTA)
-    threads = Lanes(steps, state.BLOCK) * Lanes(steps, state.BLOCK + 1) * Lanes(steps, state.BLOCK + 2)
-    steps.fail_if((warp | 3) * state.LANES >= threads, "divergence", "the warp is in no whole warpgroup")
-    steps.fail_if(
-        _has_fenced(op) != 1, "missing fence", "the warp's first wgmma needs a wgmma.fence before it"
-    )
     if is_in_registers:
-        tensor_cores.unpack_factor(op, products.A, a, Element.of(types[0]), _ROWS, k)
+        tensor_cores.unpack_factor(op, products.A, a, Element.of(types[1]), _ROWS, k)
     else:
-        _unpack_shared(op, a, products.A, types[0], (warp & 3) * _ROWS, _ROWS, transposes_a)
-    _unpack_shared(op, b, products.B, types[1], steps.zero, n, transposes_b)
-    tensor_cores.unpack_accumulator(op, d, result, _ROWS, n)
-    product = tensor_cores.rounding(op.storage.module.target.number, True, k, (result, *types))
-    negates = options[:signs].count(-1) % 2
+        rows = Rows(
+            steps.constant(_ROWS), steps.constant(_ROWS), (Lanes(steps, state.WARP_IN_CTA) & 3) * _ROWS
+        )
+        _descriptor(op, a).unpack(products.A, Element.of(types[1]), rows, transposes_a)
+    rows = Rows(steps.constant(n), steps.constant(n))
+    _descriptor(op, b).unpack(products.B, Element.of(types[2]), rows, transposes_b)
+    tensor_cores.unpack_accumulator(op, d, types[0], _ROWS, n)
+    product, negates = tensor_cores.rounding(90, True, k, types), options[:signs].count(-1) % 2
     tensor_cores.accumulate(
         steps, product._replace(m=_ROWS, n=n, adds=op.read(adds, "pred"), negates=negates)
     )
-    tensor_cores.write_accumulator(op, d, result, _ROWS, n)
-    op.lands_later(
-        [each for group in (d, a) if isinstance(group, Group) for each in group.items], state.MATRIX
-    )
+    tensor_cores.write_accumulator(op, d, types[0], _ROWS, n)
+    held = [each for group in (d, a) if isinstance(group, Group) for each in group.items]
+    op.lands_later(held, state.MATRIX)
