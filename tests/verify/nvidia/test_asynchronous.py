@@ -173,6 +173,15 @@ def test_stores_and_reductions_stop_at_the_tensors_edge(name, dtype, combine):
     np.testing.assert_array_equal(whole, expected)
 
 
+def test_a_reduction_has_up_to_five_axes():
+    whole, tile = numbers(3, 3, 3, 3, 8), numbers(2, 2, 2, 1, 4)
+    expected = whole.copy()
+    expected[1:, :2, 2:, 1:2, 4:] += tile[:, :, :1]
+    body = store_box("cp.reduce.async.bulk.tensor.5d.global.shared::cta.add", "4, 1, 2, 0, 1")
+    with_map(body, tz.verify.tensor_map(whole, tile.shape), tile)
+    np.testing.assert_array_equal(whole, expected)
+
+
 def test_ctas_may_reduce_into_the_same_bytes():
     body = f"""{FIRST} st.shared.b32 [%r2], %t; {FENCE} bar.sync 0;
     @%p0 cp.reduce.async.bulk.global.shared::cta.bulk_group.add.s32 [%x0], [tile], 128; {STORED}"""
@@ -326,6 +335,8 @@ def wgmma(descriptor="%d1", a="%d1"):
         (wgmma(64 + 8 | 1 << 62), "misaligned address: a descriptor starts at 0x480"),
         (wgmma(64 + 7 | 1 << 62), "misaligned address: .* leave the swizzle's row"),
         (wgmma(64 | 300 << 16), "wild address"),
+        (f"@%p1 exit; {wgmma()}", "divergence: warps 0 and 1 did not run the same wgmmas"),
+        (wgmma().replace("wgmma.fence.sync.aligned;", ""), "missing fence"),
         (f"cvt.u64.u32 %d2, %t; {wgmma('%d2')}", "divergence: lane 1 has another descriptor"),
     ],
 )

@@ -35,7 +35,7 @@ class Product(NamedTuple):
     blocks: int = 0
 
     def __str__(self):
-        return "-".join(map(str, (self.name, self.chip, *self.types.split(), self.kind, self.blocks)))
+        return "-".join(map(str, (self.name, f"sm_{self.chip}", *self.types.split(), self.kind, self.blocks)))
 
 
 PRODUCTS = [

@@ -53,6 +53,8 @@ MUTATIONS = [
     ("tma", "sm_100", (r"tcgen05.commit\S*", "mbarrier.arrive.shared::cluster.b64 _,"), "tcgen05.commit"),
     ("tma", "sm_100", without("tcgen05.dealloc"), "tensor memory: the CTA exits"),
     ("nvfp4", "sm_100", (r"(tcgen05.alloc.*), 512", r"\1, 256"), "wild address.*allocated"),
+    ("pairs", "sm_100", (r"cta_group::2.shared::cluster.global", "shared::cluster.global"), "different CTAs"),
+    ("multicast", "sm_100", (r"(mbarrier.init.*), 2;", r"\1, 1;"), "phase overrun|missing wait|race"),
     ("tma_roles", "sm_100", WRONG_PARITY, "deadlock|missing wait|phase overrun|race"),
 ]
 

@@ -137,6 +137,8 @@ class _Fault:
         if self.fault == state.EXITED_CTA:
             problem = f"the CTA of rank {self.detail} may exit before another's access to its shared memory"
             return "cluster race", f"{problem}; it needs to wait, as at barrier.cluster"
+        if self.fault == state.SPLIT_WARPGROUP:
+            return "divergence", f"warps {self.detail & ~3} and {self.detail} did not run the same wgmmas"
         if self.fault == state.LEAKED_TENSOR_MEMORY:
             return "tensor memory", "the CTA exits with columns allocated; it needs tcgen05.dealloc"
         if self.fault >= rows.CHECK_FAILED:

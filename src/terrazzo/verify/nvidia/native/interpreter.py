@@ -48,7 +48,7 @@ STEPS = (
     *(ordering.tick, ordering.fence_proxy),
     *(mbarriers.initialize, mbarriers.update, mbarriers.land_on, mbarriers.test),
     *(resources.arrive_at_cluster, resources.wait_for_cluster, resources.set_registers),
-    *(resources.allocate, resources.toggle_allocated),
+    *(resources.allocate, resources.toggle_allocated, resources.note_wgmma),
 )
 _ARGUMENT_COUNTS = argument_counts(STEPS)
 

@@ -1,9 +1,16 @@
 """Steps for what else warps share: the cluster's barrier, and a CTA's registers and tensor memory."""
 
 import terrazzo as tz
-from terrazzo.verify.emulation.native.rows import fail, fill, word
+from terrazzo.verify.emulation.native.rows import PC, fail, fill, word
 from terrazzo.verify.nvidia.native import control, ordering, state
-from terrazzo.verify.nvidia.native.state import ALLOCATED, CLUSTER_ARRIVALS, LIVE, TENSOR_UNITS, Warp
+from terrazzo.verify.nvidia.native.state import (
+    ALLOCATED,
+    CLUSTER_ARRIVALS,
+    LIVE,
+    TENSOR_UNITS,
+    WGMMA_HASH,
+    Warp,
+)
 
 
 @tz.function
@@ -66,6 +73,12 @@ def toggle_allocated(warp: Warp, out: tz.Index, ranks: tz.Index, bits: tz.Index)
 
 
 @tz.function
+def note_wgmma(warp: Warp) -> None:
+    """Warps run their parts apart, so each keeps a hash of the instructions, to compare at the end."""
+    warp.record[WGMMA_HASH] = warp.record[WGMMA_HASH] * 1_000_003 + warp.record[PC]
+
+
+@tz.function
 def leave(warp: Warp) -> None:
     """Notes that a warp has exited. After the CTA's last, nothing may be allocated or on its way to it."""
     cta = warp.machine.ctas[warp.rank]
@@ -73,6 +86,10 @@ def leave(warp: Warp) -> None:
     if cta[state.EXITED_WARPS] == warp.facts.cta_warps:
         if cta[ALLOCATED] & ~state.RELINQUISHED:
             fail(warp, state.LEAKED_TENSOR_MEMORY)
+        records = warp.machine.records[warp.rank * warp.facts.cta_warps :]
+        for member in range(warp.facts.cta_warps):
+            if records[member, WGMMA_HASH] != records[member & ~3, WGMMA_HASH]:
+                fail(warp, state.SPLIT_WARPGROUP, member)
         for other in range(warp.machine.records.shape[0] * warp.facts.checks_races):
             time, pc = divmod(warp.machine.visits[warp.rank, other], 1 << 32)
             stream = state.FIRST_STREAM + other * state.QUEUES + state.THREAD

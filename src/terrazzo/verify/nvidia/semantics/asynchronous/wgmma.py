@@ -4,7 +4,7 @@ import re
 
 from terrazzo.verify.emulation.native import products
 from terrazzo.verify.emulation.steps import Lanes, Unsupported
-from terrazzo.verify.nvidia.native import ordering, state
+from terrazzo.verify.nvidia.native import ordering, resources, state
 from terrazzo.verify.nvidia.operands import Operands
 from terrazzo.verify.nvidia.semantics import tensor_cores
 from terrazzo.verify.nvidia.semantics.asynchronous.descriptors import Descriptor, Rows
@@ -63,6 +63,7 @@ def _check_warp(op: Operands) -> None:
     is_alone = (Lanes(steps, state.WARP_IN_CTA) | 3) * state.LANES >= x * y * z
     steps.fail_if(is_alone, "divergence", "the warp is in no whole warpgroup")
     steps.fail_if(_has_fenced(op) != 1, "missing fence", "a warp's first wgmma needs a wgmma.fence before it")
+    steps.do(resources.note_wgmma)
 
 
 @instruction("wgmma.mma_async")
