@@ -55,7 +55,7 @@ def fail(wave: Wave, fault: tz.Index, detail: tz.Index = 0, other_tag: tz.Index 
 
 
 @tz.function
-def word(wave: Wave, row: tz.Index, lane: tz.Index) -> tz.Index:
+def word(wave: Wave, row: tz.Index, lane: tz.Index) -> tz.Scalar:
     """Reads one lane of a register row, unsigned."""
     return wave.file[row * wave.row + lane].to(tz.int64)
 

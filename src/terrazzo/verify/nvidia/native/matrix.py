@@ -98,7 +98,7 @@ _truncate = tz.Atom(
 
 
 @tz.function
-def _power(exponent: tz.Index) -> tz.Scalar:
+def _power(exponent: tz.Scalar) -> tz.Scalar:
     return ((exponent + _BIAS) << 52).bitcast(tz.float64)
 
 
@@ -108,7 +108,7 @@ def _larger(a: tz.Vector, b: Any) -> tz.Vector:
 
 
 @tz.function
-def _unit(x: tz.Vector, least: tz.Index) -> tz.Vector:
+def _unit(x: tz.Vector, least: tz.Scalar) -> tz.Vector:
     """The power of two of each exponent, from `least` on. It is finite, so infinities and NaN stay so."""
     unit = _larger((x.bitcast(tz.int64) & _EXPONENT).bitcast(tz.float64), _power(least))
     return tz.where(unit < 2.0**128, unit, 2.0**128)
@@ -120,7 +120,9 @@ def _inverse(power: tz.Vector) -> tz.Vector:
 
 
 @tz.function
-def _fill_panel(warp: Warp, product: Product, is_a: tz.Scalar, first: tz.Index, panel: tz.Index) -> None:
+def _fill_panel(
+    warp: Warp, product: Product, is_a: tz.Scalar | bool, first: tz.Index, panel: tz.Index
+) -> None:
     matrices, width = warp.matrices, tz.where(is_a, product.m, product.n)
     for k in range(product.k):
         values = matrices[tz.lanes(tz.where(is_a, products.A, products.B) + k * width + first, CHUNK)]

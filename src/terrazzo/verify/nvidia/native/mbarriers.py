@@ -70,7 +70,7 @@ def initialize(warp: Warp, out: tz.Index, addresses: tz.Index, counts: tz.Index,
                 slot += 1
                 if slot % SPARE_STREAMS == 0:
                     fail(warp, fault + _FULL)
-            barrier, warp.file[out * LANES + lane] = machine.mbarriers[slot], slot.to(tz.uint32)
+            barrier, warp.file[out * LANES + lane] = machine.mbarriers[slot], slot
             barrier[ADDRESS], barrier[BYTES_DUE] = address, 0
             barrier[EXPECTED] = barrier[PENDING] = word(warp, counts, lane)
             barrier[FIRST_PHASE] = barrier[PHASE] = barrier[PHASE] + 1
@@ -137,7 +137,9 @@ def land_on(warp: Warp, slots: tz.Index) -> None:
 @tz.function
 def test(warp: Warp, out: tz.Index, slots: tz.Index, parities: tz.Index, fault: tz.Index) -> None:
     """Gives each active lane whether the phase of its parity is over. A warp that keeps failing blocks."""
-    record, acquired, failed = warp.record, -1, -1
+    record = warp.record
+    acquired: tz.Index = -1
+    failed: tz.Index = -1
     for lane in range(warp.lanes):
         if word(warp, state.ACTIVE, lane):
             slot = word(warp, slots, lane)

@@ -31,7 +31,7 @@ def _code_values(type: str, bits: int) -> np.ndarray:
     """The float32 value of each `bits`-wide container of a `type`. In a byte, FP4 is in bits 2 to 5."""
     codes = np.arange(1 << bits)
     if type not in _EXPONENTS:
-        return (codes - (codes >> bits - 1 << bits) * (type[0] == "s")).astype(np.float32)
+        return np.array(codes - (codes >> bits - 1 << bits) * (type[0] == "s"), np.float32)
     if type == "ue4m3":
         return values_of(FORMATS["e4m3"])[codes & 0x7F]
     values = values_of(FORMATS[type])

@@ -19,7 +19,7 @@ def swizzled(address: Lanes, width: Lanes) -> Lanes:
 class Rows(NamedTuple):
     """Some rows of an operand in shared memory, and where they go in a matrix that is held as [k][row]."""
 
-    count: Lanes
+    height: Lanes
     pitch: Lanes
     first: Lanes | int = 0
     first_in_matrix: Lanes | int = 0
@@ -76,15 +76,15 @@ class Descriptor(NamedTuple):
             is_split = (self.width > 1) & ((self.start >> 4 & self.width - 1) == self.width - 1)
             message = "a descriptor starts at {:#x}, so its 32 bytes along K leave the swizzle's row"
             steps.fail_if(is_split, "misaligned address", message, self.start)
-            with each_chunk(rows.count * 2) as (number, is_present):
+            with each_chunk(rows.height * 2) as (number, is_present):
                 row, chunk = number >> 1, number & 1
                 data = self.load(self.k_major(rows.first + row, chunk), is_present)
                 starts = chunk * count * rows.pitch + rows.first_in_matrix + row | ~is_present
                 element.unpack(to, data, starts, rows.pitch, count)
         with steps.unless(is_mn_major == 0):
             message = f"an MN-major operand has {{}} rows, which is no multiple of {count}"
-            steps.fail_if(rows.count & count - 1, "descriptor", message, rows.count)
-            with each_chunk(rows.count * 2) as (number, is_present):
+            steps.fail_if(rows.height & count - 1, "descriptor", message, rows.height)
+            with each_chunk(rows.height * 2) as (number, is_present):
                 k, row = number & 2 * count - 1, number >> 1 & -count
                 data = self.load(self.mn_major(k, rows.first + row >> count.bit_length() - 1), is_present)
                 element.unpack(to, data, k * rows.pitch + rows.first_in_matrix + row | ~is_present, 1, count)
