@@ -153,7 +153,9 @@ def compile_for(chip, function, types, constants=None, **options):
             # A 32-bit range lets Triton use buffer instructions; the others keep global ones.
             small = [["tt.pointer_range", 32]] if name in ("softmax", "gemm_bf16", "gemm_fp8") else []
             attributes[(at,)] = [["tt.divisibility", 16], *small]
-    source = (GluonASTSource if function.is_gluon() else triton.compiler.ASTSource)(function, signature, constants, attributes)
+    source = (GluonASTSource if function.is_gluon() else triton.compiler.ASTSource)(
+        function, signature, constants, attributes
+    )
     if chip.startswith("sm_"):
         kernel = triton.compile(source, GPUTarget("cuda", int(chip.removeprefix("sm_")), 32), options)
         ptx, metadata = kernel.asm["ptx"], kernel.metadata
