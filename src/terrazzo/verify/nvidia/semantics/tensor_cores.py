@@ -32,10 +32,8 @@ def _code_values(type: str, bits: int) -> np.ndarray:
     codes = np.arange(1 << bits)
     if type not in _EXPONENTS:
         return np.array(codes - (codes >> bits - 1 << bits) * (type[0] == "s"), np.float32)
-    if type == "ue4m3":
-        return values_of(FORMATS["e4m3"])[codes & 0x7F]
-    values = values_of(FORMATS[type])
-    return values[(codes >> 2 if (type, bits) == ("e2m1", 8) else codes) % len(values)]
+    values = values_of(FORMATS["e4m3"])[:128] if type == "ue4m3" else values_of(FORMATS[type])
+    return np.asarray(values[(codes >> 2 if (type, bits) == ("e2m1", 8) else codes) % len(values)])
 
 
 class Element(NamedTuple):

@@ -161,10 +161,8 @@ class _Multiplication:
             store(address, counts, GRANULE, steps.join(*words), WRITES, MATRIX)
 
     def finish(self, d: Operand, adds: Lanes, blocks: int) -> None:
-        factor, (a, b, scale) = (
-            next(iter(self.kind.factors.values())).type,
-            map(self.exponents.word, range(3)),
-        )
+        factor = next(iter(self.kind.factors.values())).type  # Any will do, but for its exponent.
+        a, b, scale = map(self.exponents.word, range(3))
         for type in ["f32"] if blocks else self.types_of("D", 4, 2, self.kind.results):
             product = tensor_cores.rounding(100, False, self.kind.k, (type, factor, factor), blocks=blocks)
             product = product._replace(m=self.m, n=self.n, a_exponent=a, b_exponent=b, scale_exponent=scale)

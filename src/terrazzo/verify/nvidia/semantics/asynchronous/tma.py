@@ -118,7 +118,7 @@ class _Box:
         is_special |= among(tensor_maps.INTERLEAVE, tensor_maps.ATOMICITY) & words
         is_special |= (self.swizzle != 0) & (self.row_chunks != 1 << self.swizzle)
         message = (
-            "maps are emulated with no element stride or interleave, and rows that fill a 16-byte swizzle"
+            "element strides, interleaves, wide atoms and rows shorter than the swizzle are not emulated"
         )
         steps.fail_if(is_special, "unsupported", message)
         message = "the innermost coordinate, {}, is at no multiple of 16 bytes"
@@ -168,10 +168,8 @@ class _Side(NamedTuple):
         if self.box:
             value, counts = self.box.chunk(number)
         else:
-            value, counts = (
-                self.address.value + (number * GRANULE).to(self.address.value.kind),
-                number.steps.constant(GRANULE),
-            )
+            value, counts = self.address.value, number.steps.constant(GRANULE)
+            value += (number * GRANULE).to(value.kind)
             value = value if self.swizzle is None else swizzled(value, 1 << self.swizzle)
         return self.address._replace(value=value), counts & is_present
 
