@@ -15,12 +15,12 @@ def _dtype(name: str) -> Any:
 
 
 @functools.cache
-def _limits(name: str) -> Any:
+def limits_of(name: str) -> Any:
     return (ml_dtypes.iinfo if "int" in name else ml_dtypes.finfo)(_dtype(name))
 
 
 def bits_of(name: str) -> int:
-    return int(_limits(name).bits)
+    return int(limits_of(name).bits)
 
 
 @functools.cache
@@ -37,7 +37,7 @@ def decode(word: Lanes, first_bit: int, name: str) -> Lanes:
 
 def encode(x: Lanes, name: str, saturates: Lanes) -> Lanes:
     """Rounds to a float format of at most 8 bits. Where `saturates`, no finite number overflows."""
-    info, x = _limits(name), x.to("f64")
+    info, x = limits_of(name), x.to("f64")
     largest, infinite, nan = (
         int(np.array(value).astype(_dtype(name)).view(np.uint8))
         for value in (float(info.max), math.inf, math.nan)

@@ -149,7 +149,9 @@ def translate(module: Module, kernel: Function) -> Translation:
     # Most registers are never in flight, and need no check.
     instructions, named = np.array(starts, np.int64), np.array(uses, np.int32)
     is_checked = np.isin(named // state.QUEUES, list(storage.late_rows))
-    instructions[:, state.FIRST_USE] = np.concatenate([[0], np.cumsum(is_checked)])[instructions[:, 1]]
+    instructions[:, state.FIRST_USE] = np.concatenate([[0], np.cumsum(is_checked)])[
+        instructions[:, state.FIRST_USE]
+    ]
     dynamic_shared_offset = storage.place_dynamic_shared()
     words, tables, constants = steps.arrays()
     arrays = {"instructions": instructions, "steps": words, "tables": tables, "initial": constants.ravel()}

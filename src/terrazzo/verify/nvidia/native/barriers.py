@@ -36,11 +36,11 @@ def arrive(warp: Warp, numbers: tz.Index, counts: tz.Index, mode: tz.Index, vote
     if record[state.RESUMES]:
         record[state.RESUMES] = 0
         return
-    number, expected, yes, voters = 0, 0, 0, 0
+    yes, voters, last = 0, 0, 0
     for lane in range(warp.lanes):
         if word(warp, state.ACTIVE, lane):
-            number, expected = word(warp, numbers, lane), word(warp, counts, lane)
-            yes, voters = yes + (word(warp, votes, lane) & 1), voters + 1
+            yes, voters, last = yes + (word(warp, votes, lane) != 0), voters + 1, lane
+    number, expected = word(warp, numbers, last), word(warp, counts, last)
     barrier = warp.machine.barriers[warp.rank, number]
     whole = warp.facts.cta_warps * LANES
     if barrier[ARRIVED] != 0 and (barrier[EXPECTS] or whole) != (expected or whole):

@@ -15,21 +15,23 @@ _NOWHERE = 1 << 30
 @tz.function
 def chunk_of(lanes: tz.Index, first: tz.Index) -> tz.Vector:
     """Whether each lane of a chunk is in the set `lanes`."""
-    return ((lanes >> (first & 31)).to(tz.uint32) & lane_bits()) != 0
+    return (tz.splat(lanes >> (first & 31), CHUNK).to(tz.uint32) & lane_bits()) != 0
 
 
 @tz.function
 def _set(warp: Warp, row: tz.Index, lanes: tz.Index, value: tz.Index) -> None:
     for lane in range(0, warp.lanes, CHUNK):
         old = read(warp, row, lane, tz.uint32)
-        write(warp, row, lane, tz.where(chunk_of(lanes, lane), value.to(tz.uint32), old))
+        write(warp, row, lane, tz.where(chunk_of(lanes, lane), tz.splat(value, CHUNK).to(tz.uint32), old))
 
 
 @tz.function
 def _lanes_with(warp: Warp, row: tz.Index, value: tz.Index) -> tz.Index:
     lanes = 0
     for lane in range(0, warp.lanes, CHUNK):
-        found = tz.where(read(warp, row, lane, tz.uint32) == value.to(tz.uint32), lane_bits(), 0)
+        found = tz.where(
+            read(warp, row, lane, tz.uint32) == tz.splat(value, CHUNK).to(tz.uint32), lane_bits(), 0
+        )
         lanes |= tz.sum(found).to(tz.int64) << (lane & 31)
     return lanes
 
@@ -118,7 +120,7 @@ def meet(warp: Warp, members: tz.Index, meeting: tz.Index) -> None:
         _set(warp, state.MEETINGS, warp.record[MASK], meeting)
         retry(warp)
         return
-    _set(warp, state.MEETINGS, warp.record[MASK] | absent, meeting * 0)
+    _set(warp, state.MEETINGS, warp.record[MASK] | absent, 0)
     for lane in range(0, warp.lanes, CHUNK):
         write(warp, PCS, lane, read(warp, PCS, lane, tz.uint32) + chunk_of(absent, lane).to(tz.uint32))
     warp.record[WAITING] &= ~absent

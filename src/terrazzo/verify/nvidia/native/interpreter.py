@@ -80,7 +80,10 @@ def _execute(warp: Warp, pc: tz.Index, lanes: tz.Index) -> None:
         ordering.check_use(warp, machine.uses[at].to(tz.int64))
     if lanes != state.ALL_LANES:
         _keep_inactive(warp, pc, restores=False)
-    record[NEXT_STEP], end = machine.instructions[pc, state.FIRST_STEP], machine.instructions[pc + 1, 0]
+    record[NEXT_STEP], end = (
+        machine.instructions[pc, state.FIRST_STEP],
+        machine.instructions[pc + 1, state.FIRST_STEP],
+    )
     while record[NEXT_STEP] < end:
         record[NEXT_STEP] += 1
         take_step(warp, machine.steps[record[NEXT_STEP] - 1], STEPS, _ARGUMENT_COUNTS)
@@ -143,7 +146,9 @@ def _start(warp: Warp, cluster: tz.Index) -> None:
         for phase in range(2):
             ordering.clear(machine.cluster_clocks[phase])
         ordering.clear(machine.released)
-        races.forget(machine, facts.shared_granule, machine.shared.shape[0] * machine.shared.shape[1] // 16)
+        races.forget(
+            machine, facts.shared_granule, machine.shared.shape[0] * machine.shared.shape[1] // state.GRANULE
+        )
 
 
 @tz.kernel

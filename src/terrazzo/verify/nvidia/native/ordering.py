@@ -31,7 +31,7 @@ def commit(warp: Warp, queue: tz.Index) -> None:
 def retire(warp: Warp, queue: tz.Index, pending: tz.Index) -> None:
     """Waits for all but the latest `pending` groups of a queue."""
     stream = stream_of(warp, queue)
-    warp.clock[stream] = max(warp.clock[stream], (warp.record[ISSUED + queue] - pending).to(tz.int32))
+    warp.clock[stream] = max(warp.clock[stream], warp.record[ISSUED + queue] - pending)
 
 
 @tz.function
@@ -83,8 +83,8 @@ def published_by(warp: Warp, cluster: tz.Index) -> tz.Tensor:
 def acquire_memory(warp: Warp, scope: tz.Index, is_fence: tz.Index) -> None:
     """An acquiring access, or a fence. It learns of every release so far, at whatever address that was."""
     acquire(warp, warp.machine.released)
-    warp.clock[ACQUIRED] = max(warp.clock[ACQUIRED], scope.to(tz.int32))
-    warp.clock[FENCED] = max(warp.clock[FENCED], (scope * is_fence).to(tz.int32))
+    warp.clock[ACQUIRED] = max(warp.clock[ACQUIRED], scope)
+    warp.clock[FENCED] = max(warp.clock[FENCED], scope * is_fence)
 
 
 @tz.function

@@ -32,7 +32,7 @@ class Access(NamedTuple):
 
     granule: tz.Index
     place: tz.Index
-    count: tz.Index
+    size: tz.Index
     kind: tz.Index
     stream: tz.Index
     time: tz.Index
@@ -57,7 +57,7 @@ def _is_ordered(warp: Warp, cell: tz.Tensor, access: Access) -> tz.Scalar | bool
 def _check(warp: Warp, access: Access, number: tz.Index, overlap: tz.Index) -> None:
     """Faults on an unordered access, unless both store the same values, as replicated layouts do."""
     may_repeat = (access.kind & warp.machine.cells[number, KIND] & WRITES != 0) & (access.data != 0)
-    for at in range(access.count):
+    for at in range(access.size):
         place = access.place + at
         if (overlap >> ((place + warp.facts.origin) & (GRANULE - 1))) & 1:
             new = (word(warp, access.data + (at >> 2), access.lane & 31) >> (at & 3) * 8) & 0xFF
@@ -92,7 +92,7 @@ def _new_cell(warp: Warp) -> tz.Index:
 def track(warp: Warp, access: Access) -> None:
     """Checks an access against the earlier ones, and records it."""
     heads, cells, pool = warp.machine.heads, warp.machine.cells, warp.machine.pool
-    touched = ((1 << (access.count & 31)) - 1) << ((access.place + warp.facts.origin) & (GRANULE - 1))
+    touched = ((1 << (access.size & 31)) - 1) << ((access.place + warp.facts.origin) & (GRANULE - 1))
     cluster, lane, foreigners = warp.status[state.RUNNING_CLUSTER], access.lane, 0
     previous, number = 0, heads[access.granule].to(tz.int64)
     while number:
@@ -122,13 +122,13 @@ def track(warp: Warp, access: Access) -> None:
                 cells[previous, NEXT] = cell[NEXT]
             else:
                 heads[access.granule] = cell[NEXT]
-            cell[NEXT], pool[FREE_CELL] = pool[FREE_CELL].to(tz.int32), number
+            cell[NEXT], pool[FREE_CELL] = pool[FREE_CELL], number
         number = following
     number = _new_cell(warp)
     fields = heads[access.granule], access.stream, access.time, access.kind, touched, lane
     for at, value in enumerate((*fields, warp.record[PC], cluster)):
-        cells[number, at] = value.to(tz.int32)
-    heads[access.granule] = number.to(tz.int32)
+        cells[number, at] = value
+    heads[access.granule] = number
 
 
 @tz.function
@@ -152,7 +152,4 @@ def forget(machine: state.Machine, first: tz.Index, count: tz.Index) -> None:
         while machine.heads[granule]:
             number = machine.heads[granule].to(tz.int64)
             machine.heads[granule] = machine.cells[number, NEXT]
-            machine.cells[number, NEXT], machine.pool[FREE_CELL] = (
-                machine.pool[FREE_CELL].to(tz.int32),
-                number,
-            )
+            machine.cells[number, NEXT], machine.pool[FREE_CELL] = machine.pool[FREE_CELL], number

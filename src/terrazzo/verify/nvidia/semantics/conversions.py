@@ -1,10 +1,9 @@
 """`cvt`, between integers and floats of every width, and `mov`."""
 
-import ml_dtypes
 import numpy as np
 
 from terrazzo.verify.emulation.arithmetic import copy_sign, pack
-from terrazzo.verify.emulation.narrow_floats import decode, encode
+from terrazzo.verify.emulation.narrow_floats import decode, encode, limits_of
 from terrazzo.verify.emulation.steps import Lanes, Unsupported, is_nan, where
 from terrazzo.verify.nvidia.operands import Operands, kind_of
 from terrazzo.verify.nvidia.semantics.floats import FLOATS, elements
@@ -91,7 +90,7 @@ def _narrowed(x: Lanes, type: str, mode: str, is_finite: bool) -> Lanes:
     if type == "ue8m0":
         return _exponent_code(x, mode, is_finite)
     if is_finite and type in FORMATS:
-        largest = float(ml_dtypes.finfo(getattr(ml_dtypes, FORMATS[type], FORMATS[type])).max)
+        largest = float(limits_of(FORMATS[type]).max)
         x = x.clamp(-largest, largest)
     if BITS[type] >= 16:
         return rounded(x, type, mode)
