@@ -26,7 +26,7 @@ def test_the_timed_compilation_builds_one_binary_from_nothing(monkeypatch):
     generate = codegen.generate
     monkeypatch.setattr(codegen, "generate", lambda *request: built.append(request[1]) or generate(*request))
     count_ours(case, case.kernel(), target)
-    assert [machine.cpu for machine in built] == ["sm_90"]
+    assert [machine.cpu for machine in built] == ["sm_90a"]
 
 
 def test_one_kernel_beside_triton():
