@@ -69,10 +69,8 @@ def check(x, w1, w2, weights, ids, **options):
     dtype = getattr(x, "dtype", BF16)
     assert (result.shape, result.dtype) == (x.shape, options.get("out_dtype", dtype))
     is_float32 = dtype == result.dtype == np.float32 and "quantize_activations" not in options
-    # Short sums move a few activations across a rounding boundary.
-    limit = 1e-2 if options.pop("precision", None) == "fast" else 1e-5 if is_float32 else 4e-3
     error = relative_row_error(result, expected(x, w1, w2, weights, ids, **options))
-    assert error <= limit, error
+    assert error <= (1e-5 if is_float32 else 4e-3), error
     return result
 
 

@@ -1,7 +1,15 @@
 import numpy as np
 import pytest
-from gpu_support import running, with_workers
-from moe_support import BF16, check, check_outside_vector, random_choices, random_values, random_weights
+from gpu_support import running, watched, with_workers
+from moe_support import (
+    BF16,
+    check,
+    check_outside_vector,
+    expected,
+    random_choices,
+    random_values,
+    random_weights,
+)
 from tiers import slow
 from vectors_support import with_vectors
 
@@ -25,7 +33,6 @@ def test_outside_vector(vectors):
         ("emulated gfx1201", BF16, [FEW], {"weigh_first": True}),
         ("simulated sm_90", "mxfp4", [FEW, MANY], {"activation": "swiglu", "limit": 1.5}),
         pytest.param("emulated sm_90", "fp8-block128", [FEW, MANY], W8A8, marks=slow),
-        pytest.param("emulated sm_90", "fp8-block128", [MANY], {**W8A8, "precision": "fast"}, marks=slow),
         pytest.param("emulated sm_90", BF16, [MANY], {"weigh_first": True}, marks=slow),
     ],
 )
@@ -46,3 +53,18 @@ def test_ragged_sizes_a_mask_biases_dead_tokens_and_bad_ids(way, scheme, batches
             check(x, *layers, weights, ids, live_tokens=np.int32([tokens - 1]), **options)
         with pytest.raises(ValueError, match=f"topk_ids holds {2**30}; with 4 experts"):
             tz.ops.moe(x, *layers, weights, ids, live_tokens=np.int32([tokens]), **options)
+
+
+@slow
+def test_fast_precision_errs_most_where_it_tips_an_activation_to_the_next_code():
+    rng, binaries = np.random.default_rng(0), []
+    x, layers = random_values(rng, (MANY, 272), BF16), random_weights(rng, 3, 272, 256, "fp8-block128")
+    arguments = x, *layers, rng.uniform(0.5, 1, (MANY, 2)).astype(np.float32), rng.integers(0, 3, (MANY, 2))
+    with running("emulated sm_90") as device, with_workers(device, 2), watched(device, binaries.append):
+        result = tz.ops.moe(*arguments, **W8A8, out_dtype=np.float32, precision="fast")
+    wanted = expected(*arguments, **W8A8)
+    errors = np.linalg.norm(result - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+    assert np.median(errors) < 2e-3 and errors.max() < 5e-2
+    gemms = [each for each in binaries if "wgmma" in each.assembly]
+    assert len(gemms) == 2 and all(".e4m3.e4m3 " in each.assembly for each in gemms)
+    assert not any(each.resources.private_bytes or each.resources.serialized for each in gemms)

@@ -178,7 +178,7 @@ def moe(
     activation: Annotated[str, Option("silu", tuple(ACTIVATIONS))],
     scores: Float32,
     ids: Ids,
-    precision: Annotated[str, Option("exact", ("exact", "int8"))],
+    precision: Annotated[str, Option("exact", PRECISIONS)],
 ) -> None:
     (w1, first), (w2, second) = (_weights(bundle, weight, packed, 2, rows, 128) for rows in (256, 128))
     inputs, weights, chosen = floats(x, 2, 128), floats(scores, 2, 2), indices(ids, [0, 1], [1, -1])

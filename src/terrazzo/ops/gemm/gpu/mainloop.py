@@ -151,12 +151,9 @@ class OperandTile(NamedTuple):
         element, rows, multiply = self.matrix.element(), self.size, tz.target().find_atom("mul.bf16x2")
         is_packed = dtype is tz.bfloat16 and multiply is not None
         values = code_values(codes, element, dtype if fine_scales is None or is_packed else tz.float32)
-        width = values.shape[1]
+        width, group = values.shape[1], self.matrix.group_size()
         if fine_scales is not None:
-            groups, factors = (
-                values.reshape(rows, fine_scales.shape[1], self.matrix.group_size()),
-                fine_scales[:, :, None],
-            )
+            groups, factors = values.reshape(rows, width // group, group), fine_scales[:, :, None]
             values = multiply(groups, factors.to(dtype)) if is_packed else (groups * factors).to(dtype)
         if self.k_run:
             pairs = values.reshape(rows, width // (4 * self.k_run), 4, self.k_run // 2, 2)
@@ -166,9 +163,7 @@ class OperandTile(NamedTuple):
     @tz.function
     def sum_width(self, dtype: tz.DType) -> int:
         """How much of K one product may span: a group, if 16-bit values cannot hold its scale."""
-        is_apart = (
-            dtype.bits == 16 and self.matrix.has_fine_scales() and dtype not in exact_dtypes(self.matrix)
-        )
+        is_apart = dtype.bits == 16 and dtype not in exact_dtypes(self.matrix)
         return self.matrix.group_size() if is_apart else BLOCK_K
 
     @tz.function
@@ -184,12 +179,8 @@ class OperandTile(NamedTuple):
 
         Offsets scale a tile of ones.
         """
-        k, size = part
-        (scales, offsets), width, is_fine = (
-            block_scales,
-            self.matrix.group_size(),
-            self.matrix.has_fine_scales(),
-        )
+        (k, size), (scales, offsets) = part, block_scales
+        width, is_fine = self.matrix.group_size(), self.matrix.has_fine_scales()
         if self.sum_width(dtype) < BLOCK_K:  # the part is one group
             scales, offsets = [None if each is None else each[:, k // width] for each in block_scales]
             is_fine = False

@@ -16,7 +16,7 @@ from terrazzo.ops.gemm.gpu.stages import Problem, Stages, Work, produce, scale_s
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix
 
 WARPGROUP = 128
-# The consumers take the registers that the producer's gives up.
+# The consumers take the registers that the producer gives up.
 _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 232, 40
 # This many N tiles sweep all of M before the next ones start, so that they stay in L2.
 _GROUP_N = 16
@@ -64,6 +64,8 @@ def stores_by_tma(config: Config, out: tz.Tensor) -> bool:
 @tz.function
 def _fit(config: Config, x: Matrix, w: Matrix, out: tz.Tensor | None, precision: str) -> Config:
     """Give a configuration as many of its stages as shared memory has room for."""
+    if w.has_fine_scales() and w.has_offset():  # two products for each group would spill a taller tile
+        config = Config(config.max_m, min(config.block_m, WARPGROUP // 2), *config[2:])
     x_row = BLOCK_K * unit_dtype(x, w, precision).itemsize
     w_row = BLOCK_K * w.data.dtype.itemsize // w.codes_per_element()
     scales = sum(4 * prod(shape) for shape in scale_shapes(x, w, config, False) if shape)
@@ -87,9 +89,7 @@ def persistent_configs(
     # Decoded weights, and a scale for each of their rows, take registers that taller tiles need.
     is_light = dtype.bits == 8 and w.scale_block() != (1, BLOCK_K)
     *kept, last = [each for each in configs if is_light or each.block_m <= WARPGROUP]
-    has_fine_offsets = w.has_fine_scales() and w.has_offset()  # as do two products for each group
-    last = Config(None, min(last.block_m, WARPGROUP // 2) if has_fine_offsets else last.block_m, *last[2:])
-    return tuple(_fit(each, x, w, out, precision) for each in (*kept, last))
+    return tuple(_fit(each, x, w, out, precision) for each in (*kept, Config(None, *last[1:])))
 
 
 # The kernel
