@@ -77,6 +77,7 @@ def judge(rows: Sequence[Row]) -> Iterator[Goal]:
         ):
             measured, met = (f"{value:.2f}x{whose}", value <= limit) if value else ("", None)
             yield Goal("Instructions over Triton's", chip, target, value, measured, met)
+    if rows[0].ours.findings is not None:
         yield none_of("Checker's findings", "none", [row.kernel for row in rows if row.ours.findings])
     spilling = [row.kernel for row, peer in pairs if row.ours.spills and not peer.spills]
     yield none_of("Examples' spills", "none where Triton has none", spilling, bool(pairs))
