@@ -34,7 +34,7 @@ def _bytes(op: Op, alignment: int) -> int:
 
 def alignment_of(alloc: Op) -> int:
     """The bytes of which a shared array's address is a multiple."""
-    return max(int(alloc.attrs.get("align", 0)), SHARED_ALIGNMENT)
+    return int(alloc.attrs.get("align", SHARED_ALIGNMENT))
 
 
 def _placing_order(alloc: Op) -> tuple[bool, int]:
@@ -75,7 +75,7 @@ def _plan_for_gpu(function: Function, target: Target) -> None:
                 op.location,
             )
         if "transient" not in op.attrs:
-            lasting = start + _bytes(op, SHARED_ALIGNMENT)
+            lasting = start + _bytes(op, 16)
     function.report.update(shared_bytes=total, scratch_bytes=total)
 
 

@@ -1,8 +1,11 @@
 """Each test of a GPU form is one compilation, so the forms are spread over the chips."""
 
+from contextlib import contextmanager
+
 import ml_dtypes
 import numpy as np
 import pytest
+import tiers
 from gpu_support import BEST_WAYS, running
 from mla_support import (
     BF16,
@@ -15,6 +18,7 @@ from mla_support import (
     plain,
     source,
     sparse_reference,
+    spoil,
 )
 
 from terrazzo.ops import PackedRows, paged_mla, sparse_mla
@@ -92,3 +96,55 @@ def test_operands_that_no_one_product_holds_are_refused(dtype):
         pytest.raises(ValueError, match=f"q holds {dtype.__name__} and kv bfloat16"),
     ):
         sparse_mla(q, kv, np.zeros((1, 2), np.int32))
+
+
+@contextmanager
+def in_roles():
+    """Emulates sm_90, where the first kernel should be the warp-specialised one, at its full speed."""
+    with running("emulated sm_90") as device:
+        run, kernels = device.run, []
+        device.run = lambda launch: (kernels.append(launch.kernel), run(launch))
+        yield
+    resources = kernels[0].binary.resources
+    assert (kernels[0].name, resources.spilled_registers, resources.serialized) == ("attend_in_roles", 0, "")
+
+
+@tiers.slow
+@pytest.mark.parametrize("form", ["bfloat16", "packed"])
+def test_roles_gather_two_sources_and_skip_invalid_indices(form):
+    """The first token has no keys and NaN queries. The second goes round the ring, and ends raggedly."""
+    rng = np.random.default_rng(5)
+    make = packed if form == "packed" else lambda rng, *shape: plain(rng, (*shape, 576))
+    q, sink = make(rng, 3, 72), plain(rng, 72, np.float32, 6)
+    first, second = (source(rng, make(rng, 200), lengths) for lengths in ([5, 140, 0], [0, 70, 1]))
+    first[1][:75] = -1
+    expected = sparse_reference(q, first, second, sink=sink)
+    first[1][:3] = 200, 2**31 - 1, -(2**31)
+    spoil(q, 0)
+    with in_roles():
+        results = sparse_mla(q, *first, extra=second, sink=sink, return_lse=True, splits=1)
+    assert_close(results, expected)
+
+
+@tiers.slow
+@pytest.mark.parametrize(
+    ("q_dtype", "kv_dtype", "size"), [(np.float16, np.float16, 7), (BF16, FP8, 64), (FP8, BF16, 1)]
+)
+def test_roles_read_pages_with_split_keys(q_dtype, kv_dtype, size):
+    rng = np.random.default_rng(6)
+    q, pool = plain(rng, (4, 5, 576), q_dtype, 3), plain(rng, (200 // size + 3, size + 1, 592), kv_dtype)
+    problem = paged_problem(rng, pool[:, :size, :576], [190, 0, 1], [2, 0, 2])
+    with in_roles():
+        results = paged_mla(q, **problem, kv_scale=np.full(1, 0.5, np.float32), splits=2, return_lse=True)
+    assert_close(results, paged_reference(q, problem, kv_scale=0.5))
+
+
+@tiers.slow
+def test_roles_pad_narrow_rows_and_write_over_their_queries():
+    rng = np.random.default_rng(7)
+    q, rows = plain(rng, (2, 3, 264), BF16, 3), source(rng, plain(rng, (90, 264)), [70, 9])
+    wide = [np.pad(each, [(0, 0)] * (each.ndim - 1) + [(0, 248)]) for each in (q, rows[0])]
+    out, lse = sparse_reference(wide[0], (wide[1], *rows[1:]), scale=0.1)
+    with in_roles():
+        results = sparse_mla(q, *rows, scale=0.1, value_width=200, out=q[..., :200], return_lse=True)
+    assert_close(results, (out[..., :200], lse))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from terrazzo.formats.dtypes import int32, uint64
-from terrazzo.ir.types import BOOL
+from terrazzo.ir.types import BOOL, pointer_type
 from terrazzo.lang.core.builder import current, only_in
 from terrazzo.lang.core.control import branch
 from terrazzo.lang.core.merging import Record
@@ -15,8 +15,8 @@ from terrazzo.lang.core.values import Value, describe, emit, perform
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.ops.grid import BARRIER_SCOPES, barrier
 from terrazzo.lang.ops.instructions import checked_number
-from terrazzo.lang.ops.memory import shared
-from terrazzo.lang.ops.views import Tensor
+from terrazzo.lang.ops.views import Tensor, view_of
+from terrazzo.layout import row_major
 
 MAX_MBARRIERS = 128
 MAX_ARRIVALS = 1024
@@ -88,7 +88,7 @@ def new_mbarriers(count: int, arrivals: int | None = None) -> Tensor:
     """Allocate and initialise mbarriers, for `publish_mbarriers` to follow."""
     if current().role is not None:
         raise CompileError("mbarriers and rings join roles, so make them before tz.run_roles")
-    words = shared(count, uint64)
+    words = view_of(emit("alloc", (), pointer_type(uint64, "shared"), size=count, align=8), row_major(count))
     by_one_thread(lambda: perform("mbarrier_init", words.pointer, count=count, arrivals=arrivals))
     return words
 

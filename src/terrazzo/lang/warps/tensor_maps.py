@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 from math import prod
-from operator import or_
+from operator import and_, or_
 from typing import Any, NamedTuple
 
 from terrazzo.formats.dtypes import DType, int32, int64
@@ -187,23 +187,36 @@ def await_stores(pending: int = 0) -> None:
     barrier(memory="shared")
 
 
+def _index_of(indices: Any, row: Any) -> Any:
+    if isinstance(indices, Tensor) and indices.ndim == 1 and indices.dtype.is_integer:
+        return where(row < indices.shape[0], cast(indices.load(row, mask=row < indices.shape[0]), int64), -1)
+    if not getattr(indices, "traceable", False):
+        raise CompileError(
+            f"indices is {describe(indices)}; it should be a 1-D view of integers, or a @tz.function"
+        )
+    return scalar_index(indices(row), "a row's index")
+
+
 class RowGather:
     """Tiles of `shape` whose rows are those of `source` that `indices` names, copied by all the threads.
 
     `indices` is a view of integers, or a @tz.function of a row's number in the tile, and is read once, here.
-    Rows past its end are zeros, as is all that lies outside the source, which `tz.can_feed` has to accept.
+    A source of more than two axes, such as a paged cache, takes a tuple of them: one for each but the last.
+    Rows past their end are zeros, as is all that lies outside the source, whose rows are aligned as a feed's.
     """
 
     def __init__(self, source: Tensor, shape: tuple[int, int], indices: Any) -> None:
         require_tma("a tz.RowGather")
-        check(can_feed(source, 1), ValueError, "gathered rows should be aligned as tz.can_feed says")
+        indices = indices if isinstance(indices, tuple) else (indices,)
+        if not (isinstance(source, Tensor) and source.ndim == len(indices) + 1 > 1):
+            raise CompileError(f"{len(indices)} indices cannot name the rows of {describe(source)}")
+        is_aligned, size = can_feed(source.unchecked()[(0,) * (source.ndim - 2)], 1), source.dtype.itemsize
+        for mode in list(source.modes)[:-2]:
+            is_aligned &= mode(1) * size % CHUNK_BYTES == 0
+        check(is_aligned, ValueError, "gathered rows should be aligned as tz.can_feed says")
         self._shape, self._dtype = _checked_shape(shape, source.dtype), source.dtype
-        is_view = isinstance(indices, Tensor) and indices.ndim == 1 and indices.dtype.is_integer
-        if len(self._shape) != 2 or not (is_view or getattr(indices, "traceable", False)):
-            raise CompileError(
-                "a tz.RowGather needs a shape of (rows, columns), and as its indices a view of integers with "
-                f"one axis, or a @tz.function; it got {self._shape} and {describe(indices)}"
-            )
+        if len(self._shape) != 2:
+            raise CompileError(f"a tz.RowGather's shape is {self._shape}; it should be (rows, columns)")
         rows, self._width = self._shape[0], panel_bytes(self._shape, source.dtype)
         step = current().target.threads * CHUNK_BYTES // self._width
         if rows % step:
@@ -215,11 +228,10 @@ class RowGather:
         self._rows = []
         for first in range(0, rows, step):
             row = cast(self._own // self._width + first, int64)
-            index = indices.load(row, -1, row < indices.shape[0]) if is_view else indices(row)
-            index = scalar_index(index, "a row's index")
-            is_inside = (index >= 0) & (index < source.shape[0])
-            start = byte_view(source.address(where(is_inside, index, 0) * source.modes.stride[0]))
-            self._rows.append((first, start, where(is_inside, source.shape[1] * source.dtype.itemsize, 0)))
+            found = [_index_of(each, row) for each in indices]
+            is_inside = reduce(and_, ((i >= 0) & (i < n) for i, n in zip(found, source.shape, strict=False)))
+            start = byte_view(source.address(where(is_inside, source.modes(*found, 0), 0)))
+            self._rows.append((first, start, where(is_inside, source.shape[-1] * size, 0)))
 
     def load(self, buffer: Tensor, column: Any, barrier: Mbarrier) -> None:
         """Starts to copy the rows from `column` on, which is at a multiple of 16 bytes, into a buffer.

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.host.binder import flat_signature
-from terrazzo.ops.attn.mla import cpu, gpu
+from terrazzo.ops.attn.mla import cpu, gpu, warpgroups
 from terrazzo.ops.attn.mla.kv_cache import (
     SCALE_GROUP,
     VALUE_WIDTH,
@@ -73,8 +73,11 @@ def _launch(
     tokens, heads, _ = queries.data.shape
     widths = padded_widths(*stored_widths, gpu.FLOAT_BLOCK_K if tz.target().is_gpu else SCALE_GROUP)
     if tz.target().is_gpu:
-        config = gpu.config_for(group, gpu.product_dtype(queries, caches[0].pool))
+        dtype = gpu.product_dtype(queries, caches[0].pool)
+        config, has_roles = gpu.config_for(group, dtype), warpgroups.suits(dtype, widths)
         group, workgroups, min_keys = config.heads, config.split_kv_workgroups, gpu.MIN_SPLIT_KEYS
+        if has_roles:
+            group, workgroups = warpgroups.HEADS, warpgroups.SPLIT_KV_WORKGROUPS
     else:
         workgroups, min_keys = cpu.SPLIT_KV_WORKGROUPS, cpu.MIN_SPLIT_KEYS
         for cache, prefix in zip(caches, ("", "extra's "), strict=False):
@@ -89,7 +92,11 @@ def _launch(
     partials = tz.workspace((*shape, widths.value), tz.float32), tz.workspace(shape, tz.float32)
     epilogue = SplitKVEpilogue(*outputs, *partials)
     if tz.target().is_gpu:
-        gpu.attend[tokens, groups, splits](queries, caches, scales, epilogue, widths, config)
+        if has_roles and warpgroups.can_attend(queries, caches, dtype):
+            warpgroups.attend_in_roles[tokens * groups, splits](queries, caches, scales, epilogue, widths)
+        else:
+            grid = tokens, tz.cdiv(heads, config.heads), splits
+            gpu.attend[grid](queries, caches, scales, epilogue, widths, config)
     else:
         share = cpu.heads_per_workgroup(heads, group, tokens * groups * splits)
         cpu.attend[tokens, tz.cdiv(heads, share), splits](
