@@ -102,12 +102,22 @@ class GpuExpander(TileExpander):
                 f"on a GPU each thread has private memory of its own, so {what} cannot use it; use tz.shared",
                 op.location,
             )
+        if op.name in ("load", "store") and self.target.needs_alignment:
+            self.note_alignment(op)
         if op.name == "shuffle":
             self.replace(op, shuffle(*map(Value, op.operands)))
         elif op.name == "stage_copy":
             self.stages.copy(op)
         else:
             super().handle(op)
+
+    def note_alignment(self, op: Op) -> None:
+        """Say how a vector in shared memory is aligned, lest LLVM, which looks less far, split the access."""
+        pointer, type = op.operands[0], (op.results or op.operands)[-1].type
+        size = type.size * type.dtype.itemsize
+        align = min(self.known.divisor(pointer), size & -size, self.target.vector_bytes)
+        if pointer.type.space == "shared" and align > type.dtype.itemsize:
+            op.attrs.setdefault("align", align)
 
     def compute(self, op: Op) -> None:
         read = index_mask(op, self.definitions, self.known) or partial(self.fragments.compute, op)

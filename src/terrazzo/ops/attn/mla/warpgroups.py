@@ -75,7 +75,8 @@ def _decode(source: Rows, locations: list[Location], buffer: tz.Tensor, widths: 
         for row, (page, _), fragment in zip(rows, locations, fragments, strict=True):
             values = tz.where(page == NO_PAGE, 0, fragment.values.bitcast(tz.uint32)).bitcast(buffer.dtype)
             for k in tz.unrolled(0, _VECTOR, chunk):
-                flat[tz.lanes(buffer.layout(row, column + k), chunk)] = values[k : k + chunk]
+                place = buffer.layout(row, column + k) & -chunk  # shows that the store is aligned
+                flat[tz.lanes(place, chunk)] = values[k : k + chunk]
 
 
 @tz.function
@@ -185,7 +186,7 @@ def attend_in_roles(
     tiles = tz.cdiv(end - first, KEYS)
     load, gather = (queries, q, token, block * HEADS, dtype, widths), (rows, keys, first, tiles, widths)
     tz.run_roles(
-        tz.Role(_accumulate, rows, weights, tiles, epilogue, place, widths.value, threads=256, registers=168),
-        tz.Role(_score, (queries, rows, weights), tiles, scales, epilogue, place, threads=128, registers=88),
-        tz.Role(_produce, load, gather, threads=128, registers=88),
+        tz.Role(_accumulate, rows, weights, tiles, epilogue, place, widths.value, threads=256, registers=160),
+        tz.Role(_score, (queries, rows, weights), tiles, scales, epilogue, place, threads=128, registers=96),
+        tz.Role(_produce, load, gather, threads=128, registers=96),
     )
