@@ -183,7 +183,8 @@ def attend_in_roles(
 
     keys, place = token_keys(caches, token, KEYS), (split, token, tz.span(block * HEADS, HEADS))
     first, end = keys.split_range(split, tz.num_programs(1), KEYS)
-    tiles = tz.cdiv(end - first, KEYS)
+    # The shuffle shows that the loops are uniform, so that the matrices' addresses stay in scalar registers.
+    tiles = tz.wave_shuffle(tz.cdiv(end - first, KEYS).to(tz.int32), 0)
     load, gather = (queries, q, token, block * HEADS, dtype, widths), (rows, keys, first, tiles, widths)
     tz.run_roles(
         tz.Role(_accumulate, rows, weights, tiles, epilogue, place, widths.value, threads=256, registers=160),
