@@ -14,6 +14,8 @@ from terrazzo.targets.gpu.emitter import GpuEmitter
 from terrazzo.targets.llvm.emitter import element_text
 
 _SWIZZLE_MODES = {16: 0, 128: 1, 64: 2, 32: 3}
+# A longer product makes each descriptor just before its use, since registers could not hold them all.
+_MOST_HELD_DESCRIPTORS = 16
 
 
 def wgmma(wave_atom: MatrixAtom) -> WarpgroupAtom:
@@ -34,10 +36,14 @@ def descriptor_fields(matrix: SharedMatrix) -> int:
     return leading >> 4 << 16 | stride >> 4 << 32 | _SWIZZLE_MODES[matrix.width] << 62
 
 
+def _address_field(emitter: GpuEmitter, pointer: Var) -> str:
+    address = emitter.let(f"lshr i32 {emitter.let(f'ptrtoint {emitter.typed(pointer)} to i32')}, 4")
+    return emitter.let(f"and i32 {address}, 16383")  # in a cluster, the higher bits name the workgroup
+
+
 def descriptors(emitter: GpuEmitter, pointer: Var, starts: Sequence[int], fields: int) -> list[str]:
     """Emit the descriptors of the matrices that start this many bytes past a pointer."""
-    address = emitter.let(f"lshr i32 {emitter.let(f'ptrtoint {emitter.typed(pointer)} to i32')}, 4")
-    address = emitter.let(f"and i32 {address}, 16383")  # in a cluster, the higher bits name the workgroup
+    address = _address_field(emitter, pointer)
     lows = (emitter.let(f"add i32 {address}, {fields % (1 << 32) + (start >> 4)}") for start in starts)
     return [
         emitter.let(f"or i64 {emitter.let(f'zext i32 {low} to i64')}, {fields >> 32 << 32}") for low in lows
@@ -76,9 +82,18 @@ def start_product(emitter: GpuEmitter, op: Op) -> str:
         inputs[value] = constraint
         return f"${next(numbers)}"
 
-    def in_memory(pointer: Var, matrix: SharedMatrix) -> list[str]:
+    def in_memory(name: str, pointer: Var, matrix: SharedMatrix) -> list[tuple[str, str]]:
+        """For each step: the PTX that makes its descriptor, if LLVM does not, and the operand."""
         starts, fields = matrix.starts(product.steps), descriptor_fields(matrix)
-        return [passed(f"i64 {each}", "l") for each in descriptors(emitter, pointer, starts, fields)]
+        if product.steps <= _MOST_HELD_DESCRIPTORS:
+            return [
+                ("", passed(f"i64 {each}", "l")) for each in descriptors(emitter, pointer, starts, fields)
+            ]
+        address, (high, low) = passed(f"i32 {_address_field(emitter, pointer)}", "r"), divmod(fields, 1 << 32)
+        return [
+            (f"add.u32 low, {address}, {low + (start >> 4)}; mov.b64 {name}, {{low, {high}}}; ", name)
+            for start in starts
+        ]
 
     def in_registers(vector: Var) -> str:
         words = emitter.bind(
@@ -87,7 +102,7 @@ def start_product(emitter: GpuEmitter, op: Op) -> str:
         return f"{{{', '.join(passed(each, 'r') for each in _registers(emitter, words))}}}"
 
     b, *a = op.operands[: len(op.operands) - product.is_tied]
-    lefts = in_memory(a[0], product.a) if product.a else list(map(in_registers, a))
+    lefts = in_memory("a", a[0], product.a) if product.a else [("", in_registers(each)) for each in a]
     atom, totals = product.atom, ", ".join(f"${n}" for n in range(op.result.type.size))
     shape = f"m{atom.rows}n{product.columns}k{atom.wave_atom.shape[2]}"
     opcode = atom.name.replace("wgmma", f"wgmma.mma_async.sync.aligned.{shape}")
@@ -95,12 +110,11 @@ def start_product(emitter: GpuEmitter, op: Op) -> str:
     options += "".join(
         f", {int(not each.is_k_major)}" for each in (product.a, product.b) if each and atom.transposes
     )
-    lines = ["wgmma.fence.sync.aligned;"]
-    for step, (left, right) in enumerate(zip(lefts, in_memory(b, product.b), strict=True)):
-        lines.append(
-            f"{opcode} {{{totals}}}, {left}, {right}, {int(product.accumulates or step > 0)}{options};"
-        )
-    text = "\\0A\\09".join([*lines, "wgmma.commit_group.sync.aligned;"])
+    lines = ["{ .reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
+    for step, (left, right) in enumerate(zip(lefts, in_memory("b", b, product.b), strict=True)):
+        operands = f"{{{totals}}}, {left[1]}, {right[1]}, {int(product.accumulates or step > 0)}"
+        lines += [left[0] + right[0], f"{opcode} {operands}{options};"]
+    text = "\\0A\\09".join([*lines, "wgmma.commit_group.sync.aligned; }"])
     return vector_assembly(emitter, text, op.result, op.operands[-1] if product.is_tied else None, inputs)
 
 
