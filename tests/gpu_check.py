@@ -268,6 +268,10 @@ class Check:
             if {"goal", "ratio"} <= (timing := entries["torch"].get("timing", {})).keys():
                 verdict = "met" if timing["ratio"] >= timing["goal"] else "missed"
                 yield f"The H100's goal of {timing['goal']}x over torch is {verdict} by {name}."
+            if "flops_goal" in (timing := entries["terrazzo"].get("timing", {})):
+                goal, reached = timing["flops_goal"] / 1e12, timing["flops_per_second"] / 1e12
+                verdict = "met" if reached >= goal else "missed"
+                yield f"The H100's goal of {goal:.0f} TFLOPS is {verdict} by {name}, with {reached:.0f}."
 
     def summary(self):
         def cell(entry):

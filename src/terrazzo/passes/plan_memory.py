@@ -12,7 +12,6 @@ _STACK_BYTES = 16 << 10
 
 # Each array starts in the first bank, as swizzles expect.
 SHARED_ALIGNMENT = 256
-MAX_SHARED_ALIGNMENT = 1024
 MAX_PRIVATE_BYTES = 64 << 10
 
 

@@ -1,5 +1,6 @@
 """The problems of attention, of MLA and of its indexer."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from terrazzo.ops.attn.mla import reference as mla
 from terrazzo.ops.gemm.reference import relative_row_error
 
 _HEAD, _LATENT, _ROW, _PAGE = 128, 512, 576, 64
+_SPARSE_PREFILL_FLOPS = 600e12
 _TOLERANCE = 1e-2
 
 
@@ -156,7 +158,7 @@ def sparse_mla(half: torch.dtype, tokens: int, keys: int, chosen: int, heads: in
 
     table = torch.rand(tokens, keys).topk(chosen).indices.int()
     q, kv = torch.randn(tokens, heads, _ROW, dtype=half), torch.randn(keys, 1, _ROW, dtype=half)
-    return _mla(q, kv, table, ours)
+    return replace(_mla(q, kv, table, ours), flops_goal=_SPARSE_PREFILL_FLOPS)
 
 
 def _fp8(*shape: int) -> torch.Tensor:

@@ -29,6 +29,7 @@ class Problem:
     flops: int = 0
     tolerance: float = 4e-3  # of Terrazzo's worst row
     goal: float | None = None  # the least that torch's time over Terrazzo's should be, on an H100
+    flops_goal: float | None = None  # the least that Terrazzo should do in a second there
 
 
 def direct(function: Callable[..., Any], **options: Any) -> Prepare:

@@ -154,6 +154,7 @@ def time_case(rig: Rig, case: Case, contenders: Sequence[str]) -> dict[str, dict
             "host_median": median(each.host),
             "host_bound": each.is_host_bound,
             **({"goal": problem.goal} if name == "torch" and problem.goal else {}),
+            **({"flops_goal": problem.flops_goal} if name == "terrazzo" and problem.flops_goal else {}),
         }
         for name, each in samples.items()
     }

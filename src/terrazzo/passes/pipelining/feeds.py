@@ -15,6 +15,7 @@ from terrazzo.lang.core.promotion import cast, coerce
 from terrazzo.lang.core.values import Value, describe, perform
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES, CopyAtom
+from terrazzo.lang.hardware.warpgroups import SWIZZLE_ALIGNMENT
 from terrazzo.lang.ops.grid import (
     barrier,
     barrier_arrive,
@@ -35,7 +36,6 @@ from terrazzo.lang.warps.ring import Cursor
 from terrazzo.lang.warps.tensor_maps import MAX_EXTENT
 from terrazzo.layout import Layout
 from terrazzo.passes.pipelining.copies import Source, chunk_operands, chunk_places, start_copy
-from terrazzo.passes.plan_memory import MAX_SHARED_ALIGNMENT
 from terrazzo.passes.rewriting import Rewriter
 
 
@@ -276,7 +276,7 @@ class FeedLowering(Rewriter):
                 self.builder.location = op.location
                 self.mapped[op] = _MappedRing(op.attrs["plan"])
                 alloc = next(each for each in ops if each.results == op.operands[:1])
-                alloc.attrs |= {"align": MAX_SHARED_ALIGNMENT, "by_tma": True}
+                alloc.attrs |= {"align": SWIZZLE_ALIGNMENT, "by_tma": True}
         if pipelines:
             super().run()
             self.function.body.ops[:0] = start.ops

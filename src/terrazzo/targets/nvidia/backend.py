@@ -10,7 +10,7 @@ from terrazzo.ir.nodes import Function, Op
 from terrazzo.ir.types import Type
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
-from terrazzo.passes.plan_memory import MAX_SHARED_ALIGNMENT
+from terrazzo.lang.hardware.warpgroups import SWIZZLE_ALIGNMENT
 from terrazzo.targets.backend import Resources
 from terrazzo.targets.gpu.assembly import Dialect, Listing, matrix_shape
 from terrazzo.targets.gpu.target import kernel_symbol
@@ -132,7 +132,7 @@ class NvidiaEmitter(Tcgen05Emitter):
 
     def definition(self, symbol: str, parameters: str) -> str:
         return f"""
-@shared = external addrspace(3) global [0 x i8], align {MAX_SHARED_ALIGNMENT}
+@shared = external addrspace(3) global [0 x i8], align {SWIZZLE_ALIGNMENT}
 define ptx_kernel void @"{symbol}"({parameters}) #1 {{
 {self.text()}
 }}
