@@ -16,8 +16,8 @@ from terrazzo.ir.nodes import Block, Function, Op, Var
 from terrazzo.lang.core.values import Value, emit
 from terrazzo.lang.hardware.warpgroups import MAX_ROW_BYTES, SWIZZLE_ALIGNMENT, row_swizzle
 from terrazzo.lang.ops.pipeline import FeedPlan
-from terrazzo.lang.warps.buffers import swizzle_bytes
-from terrazzo.lang.warps.tensor_maps import MAX_BOX, Box
+from terrazzo.lang.warps.buffers import MAX_BOX, swizzle_bytes
+from terrazzo.lang.warps.tensor_maps import Box
 from terrazzo.passes.rewriting import recomputed
 from terrazzo.passes.warps.tensor_maps import Formulas, MapView, add_parameters
 

@@ -92,7 +92,7 @@ def _launch(
     partials = tz.workspace((*shape, widths.value), tz.float32), tz.workspace(shape, tz.float32)
     epilogue = SplitKVEpilogue(*outputs, *partials)
     if tz.target().is_gpu:
-        if has_roles and warpgroups.can_attend(queries, caches, dtype):
+        if has_roles and warpgroups.can_attend(queries, caches):
             warpgroups.attend_in_roles[tokens * groups, splits](queries, caches, scales, epilogue, widths)
         else:
             grid = tokens, tz.cdiv(heads, config.heads), splits

@@ -8,6 +8,7 @@ So one tile's softmax runs under the last tile's P V. A workgroup takes one toke
 """
 
 import math
+from typing import TypeAlias
 
 import terrazzo as tz
 from terrazzo.ops.attn.mla.gpu import product_dtype
@@ -23,6 +24,11 @@ _STRIP = 256
 _VECTOR, _THREADS_PER_ROW = 16, 8
 _CHUNK_BYTES = 16
 
+# Of the queries, of the KV rows, and of the softmax's weights.
+_Rings: TypeAlias = tuple[tz.Ring, tz.Ring, tz.Ring]
+# A workgroup's KV split, token and heads.
+_Place: TypeAlias = tuple[tz.Index, tz.Index, tz.Span]
+
 
 @tz.function
 def suits(dtype: tz.DType, widths: Widths) -> bool:
@@ -32,8 +38,8 @@ def suits(dtype: tz.DType, widths: Widths) -> bool:
 
 
 @tz.function
-def _needs_decoding(rows: Rows, dtype: tz.DType) -> bool:
-    return rows.data.dtype is not dtype
+def _needs_decoding(rows: Rows) -> bool:
+    return rows.data.dtype.bits == 8
 
 
 @tz.function
@@ -44,15 +50,11 @@ def _can_copy(data: tz.Tensor) -> bool:
 
 
 @tz.function
-def can_attend(q: Rows, caches: Caches, dtype: tz.DType) -> bool:
+def can_attend(q: Rows, caches: Caches) -> bool:
     """Whether pages fit 32 bits, and the rows that are copied as they are lie aligned for that."""
     fits = True
     for rows in (q, *[cache.pool for cache in caches]):
-        fits = (
-            fits
-            and max(rows.data.shape[:2]) < 1 << 30
-            and (_needs_decoding(rows, dtype) or _can_copy(rows.data))
-        )
+        fits = fits and max(rows.data.shape[:2]) < 1 << 30 and (_needs_decoding(rows) or _can_copy(rows.data))
     return fits
 
 
@@ -80,28 +82,35 @@ def _decode(source: Rows, locations: list[Location], buffer: tz.Tensor, widths: 
 
 
 @tz.function
-def _load_queries(
-    queries: tz.Ring, q: Rows, token: tz.Index, first_head: tz.Index, dtype: tz.DType, widths: Widths
+def _gather(
+    rings: _Rings,
+    q: Rows,
+    place: _Place,
+    keys: TokenKeys,
+    first: tz.Index,
+    tiles: tz.Index,
+    widths: Widths,
 ) -> None:
-    if _needs_decoding(q, dtype):
-        locations = [(token, min(first_head + row, q.data.shape[1] - 1)) for row in _own_part()[0]]
+    """Load the queries, and then each tile of rows with their pages, which also mask the scores."""
+    (queries, rows, _), (_, token, heads) = rings, place
+    if _needs_decoding(q):
+        locations: list[Location] = [
+            (token, min(heads.start + row, q.data.shape[1] - 1)) for row in _own_part()[0]
+        ]
         _decode(q, locations, queries.acquire()[0], widths)
         queries.commit()
     else:
-        queries.put((token, first_head, 0))
+        queries.put((token, heads.start, 0))
 
-
-@tz.function
-def _gather(rows: tz.Ring, keys: TokenKeys, first: tz.Index, tiles: tz.Index, widths: Widths) -> None:
     key = tz.thread_id() % KEYS
     for tile in range(tiles):
         start = first + tile * KEYS
         (page, slot), pool = keys.locate(start + key), keys.pool(start)
         buffer, pages, slots = [each.unchecked() for each in rows.acquire()]
         if tz.thread_id() < KEYS:
-            pages[key], slots[key] = page.to(tz.int32), (page * 0 + slot).to(tz.int32)
+            pages[key], slots[key] = page, slot
         tz.barrier(memory="shared")
-        if _needs_decoding(pool, buffer.dtype):
+        if _needs_decoding(pool):
             _decode(pool, [(pages[row], slots[row]) for row in _own_part()[0]], buffer, widths)
         else:
             indices = (pages, slots)[: pool.data.ndim - 1]
@@ -110,19 +119,7 @@ def _gather(rows: tz.Ring, keys: TokenKeys, first: tz.Index, tiles: tz.Index, wi
 
 
 @tz.function
-def _produce(load: tuple[object, ...], gather: tuple[object, ...]) -> None:
-    _load_queries(*load)
-    _gather(*gather)
-
-
-@tz.function
-def _score(
-    rings: tuple[tz.Ring, tz.Ring, tz.Ring],
-    tiles: tz.Index,
-    scales: Scales,
-    epilogue: SplitKVEpilogue,
-    place: tuple[tz.Index, tz.Index, tz.Span],
-) -> None:
+def _score(rings: _Rings, tiles: tz.Index, scales: Scales, epilogue: SplitKVEpilogue, place: _Place) -> None:
     """Send each tile's P with the factor for the sums so far, and last the factor that normalises them."""
     (queries, rows, weights), scale = rings, scales.of_scores()
     (q,), heads, n = queries.wait(), tz.span(0, HEADS), tz.span(0, KEYS)
@@ -146,15 +143,8 @@ def _score(
 
 
 @tz.function
-def _accumulate(
-    rows: tz.Ring,
-    weights: tz.Ring,
-    tiles: tz.Index,
-    epilogue: SplitKVEpilogue,
-    place: tuple[tz.Index, tz.Index, tz.Span],
-    width: int,
-) -> None:
-    heads, n = tz.span(0, HEADS), tz.span(0, KEYS)
+def _accumulate(rings: _Rings, tiles: tz.Index, epilogue: SplitKVEpilogue, place: _Place, width: int) -> None:
+    (_, rows, weights), heads, n = rings, tz.span(0, HEADS), tz.span(0, KEYS)
     strips = [tz.span(left, _STRIP) for left in range(0, width, _STRIP)]
     accs = [tz.zeros((HEADS, _STRIP)) for _ in strips]
     for _ in range(tiles):
@@ -177,7 +167,7 @@ def attend_in_roles(
     dtype, split = product_dtype(q, caches[0].pool), tz.program_id(1)
     token, block = divmod(tz.program_id(0), max(tz.cdiv(q.data.shape[1], HEADS), 1))
     shape, words = (HEADS, widths.key), ((KEYS,), tz.int32)
-    queries = tz.Ring((shape, dtype) if _needs_decoding(q, dtype) else tz.TensorMap(q.data, shape), stages=1)
+    queries = tz.Ring((shape, dtype) if _needs_decoding(q) else tz.TensorMap(q.data, shape), stages=1)
     rows = tz.Ring(((KEYS, widths.key), dtype), words, words, stages=2)
     weights = tz.Ring(((HEADS, KEYS), dtype), ((HEADS,), tz.float32), stages=1)
 
@@ -185,9 +175,9 @@ def attend_in_roles(
     first, end = keys.split_range(split, tz.num_programs(1), KEYS)
     # The shuffle shows that the loops are uniform, so that the matrices' addresses stay in scalar registers.
     tiles = tz.wave_shuffle(tz.cdiv(end - first, KEYS).to(tz.int32), 0)
-    load, gather = (queries, q, token, block * HEADS, dtype, widths), (rows, keys, first, tiles, widths)
+    rings = queries, rows, weights
     tz.run_roles(
-        tz.Role(_accumulate, rows, weights, tiles, epilogue, place, widths.value, threads=256, registers=160),
-        tz.Role(_score, (queries, rows, weights), tiles, scales, epilogue, place, threads=128, registers=96),
-        tz.Role(_produce, load, gather, threads=128, registers=96),
+        tz.Role(_accumulate, rings, tiles, epilogue, place, widths.value, threads=256, registers=160),
+        tz.Role(_score, rings, tiles, scales, epilogue, place, threads=128, registers=96),
+        tz.Role(_gather, rings, q, place, keys, first, tiles, widths, threads=128, registers=96),
     )
