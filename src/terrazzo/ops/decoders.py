@@ -48,7 +48,7 @@ def code_values(stored: _Shaped, element: tz.DType, dtype: tz.DType = tz.float32
         return stored.to(dtype)
     atom = tz.target().find_atom(f"{element}x2.to.{dtype}")
     if atom is not None and stored.type.is_tile:
-        return atom(stored)  # type: ignore[no-any-return]
+        return atom(stored)
     return nibble_values(split_nibbles(stored), element, dtype)
 
 

@@ -1,6 +1,6 @@
 """The GPU kernels around the mainloops, and their launches: plain and split-K, batched, and grouped GEMMs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.ops.gemm.gpu import persistent
@@ -90,10 +90,10 @@ class _Dense(NamedTuple):
 
     @tz.function
     def _splits(self) -> tz.Index:
-        return 1 if self.partials is None else max(self.partials.shape[0], 1).to(tz.uint32)
+        return 1 if self.partials is None else tz.maximum(self.partials.shape[0], 1).to(tz.uint32)
 
     @tz.function
-    def _locate(self, row: tz.Index, column: tz.Index) -> tuple[tz.Index, tz.Index, tz.Index]:
+    def _locate(self, row: Any, column: tz.Index) -> tuple[tz.Index, tz.Index, tz.Index]:
         """A tile's split, its first row and its first column."""
         row, split = (row, 0) if self.partials is None else divmod(row.to(tz.uint32), self._splits())
         return split, row.to(tz.int64) * self.config.block_m, column * self.config.block_n

@@ -148,13 +148,13 @@ class OperandTile(NamedTuple):
     @tz.function
     def decode(self, codes: tz.Tile, fine_scales: tz.Value | None, dtype: tz.DType) -> tz.Tile:
         """Convert codes, times their `fine_scales` if those are given, to an MMA type of 16 bits or more."""
-        element, rows, multiply = self.matrix.element(), self.size, tz.target().find_atom("mul.bf16x2")
-        is_packed = dtype is tz.bfloat16 and multiply is not None
-        values = code_values(codes, element, dtype if fine_scales is None or is_packed else tz.float32)
+        element, rows = self.matrix.element(), self.size
+        multiply = tz.target().find_atom("mul.bf16x2") if dtype is tz.bfloat16 else None
+        values = code_values(codes, element, dtype if fine_scales is None or multiply else tz.float32)
         width, group = values.shape[1], self.matrix.group_size()
         if fine_scales is not None:
             groups, factors = values.reshape(rows, width // group, group), fine_scales[:, :, None]
-            values = multiply(groups, factors.to(dtype)) if is_packed else (groups * factors).to(dtype)
+            values = multiply(groups, factors.to(dtype)) if multiply else (groups * factors).to(dtype)
         if self.k_run:
             pairs = values.reshape(rows, width // (4 * self.k_run), 4, self.k_run // 2, 2)
             values = tz.transpose(pairs, (0, 1, 3, 2, 4))

@@ -40,7 +40,7 @@ def scale_shapes(x: Matrix, w: Matrix, config: Config, is_aligned: bool) -> list
     of_w: tuple[int, ...] | None = None if width is None else (config.block_n,)
     if w.has_fine_scales():
         of_w = config.block_n, BLOCK_K // w.group_size()
-    elif width is not None and is_aligned and height >= config.block_n:
+    elif width and height and is_aligned and height >= config.block_n:
         of_w = None if of_x else (1,)
     return [of_x, of_w, of_w if w.has_offset() else None]
 
