@@ -32,7 +32,7 @@ EXPRESSIONS = {
         "tz.stack((t, -t, t + 1), -1)",
         "tz.concatenate([t[:1], t, t[2:6]])",
         "tz.split(t, (2, 4))[1]",
-        "t.reshape(t.shape[1], len(t))",
+        "t.reshape(-1, len(t))",
     ),
     "gathers": (
         "t[rows]",

@@ -59,7 +59,10 @@ def convert(tile: Tile, layout: Layout) -> Tile:
 @implements("reshape")
 def reshape(tile: Any, shape: Any) -> Value:
     tile = check_tile(tile, "reshape")
-    sizes = checked_tile_shape(shape[0] if len(shape) == 1 else shape)
+    given = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+    unknown = [axis for axis, size in enumerate(given) if type(size) is int and size == -1][:1]
+    sizes = checked_tile_shape([1 if axis in unknown else size for axis, size in enumerate(given)])
+    sizes = tuple(tile.type.size // prod(sizes) if axis in unknown else n for axis, n in enumerate(sizes))
     if prod(sizes) != tile.type.size:
         raise CompileError(f"cannot reshape a tile of shape {tile.shape} to {sizes}")
     return tile if sizes == tile.shape else emit("reshape", (tile,), tile_type(tile.dtype, sizes))
