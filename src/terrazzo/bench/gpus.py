@@ -54,13 +54,17 @@ class Facts(NamedTuple):
     flydsl: float | None = None  # its instructions for each such one; as docs/benchmarks.md counts them
     is_fnuz: bool = False
     has_tensor_copies: bool = False
+    has_fp8: bool = True  # else Triton takes bytes, and decodes them in software as we do
 
 
 _FACTS = {
     "gfx942": Facts((16, 16, 32), 3.5, is_fnuz=True),
     "gfx950": Facts((16, 16, 128), 11.0),
     "gfx1250": Facts((16, 16, 128), 17.8, has_tensor_copies=True),
+    "sm_80": Facts((16, 8, 32), has_fp8=False),
+    "sm_89": Facts((16, 8, 32)),
     "sm_90": Facts((16, 8, 32), has_tensor_copies=True),
+    "sm_120": Facts((16, 8, 32), has_tensor_copies=True),
 }
 
 
@@ -223,6 +227,7 @@ def compile_triton(target: GpuTarget, config: TritonConfig) -> TritonBinary:
     from terrazzo.bench.triton_kernels import block_scaled_gemm
 
     codes = tz.float8_e4m3fnuz if facts_of(target).is_fnuz else tz.float8_e4m3fn
+    codes = codes if facts_of(target).has_fp8 else tz.uint8
     tensors = [np.empty(0, numpy_dtype(each)) for each in (codes, codes, tz.float32, tz.float32, tz.bfloat16)]
     arguments = *tensors, *PROBLEM, PROBLEM[2] // TILE, config.block_m, TILE, config.descriptors
     options = {"num_warps": config.waves, "num_stages": config.stages}

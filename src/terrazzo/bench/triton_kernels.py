@@ -36,6 +36,11 @@ def block_scaled_gemm(
             x_tile += TILE
             w_tile += TILE
         scale = tl.load(x_scales + block) * tl.load(w_scales + block)
+        if (
+            a.dtype == tl.uint8
+        ):  # Triton's one software FP8, in which the codes are worth 1/256 and none is NaN
+            a, b = a.to(tl.float8e4b15, bitcast=True), b.to(tl.float8e4b15, bitcast=True)
+            a, b, scale = a.to(tl.float16), b.to(tl.float16), scale * 65536.0
         total = tl.fma(tl.dot(a, b), scale[:, None], total)
     inside = (rows[:, None] < m) & (columns[None, :] < n)
     tl.store(out + (rows[:, None] * n + columns[None, :]), total.to(tl.bfloat16), inside)

@@ -108,7 +108,7 @@ SCHEME_PAIRS = [
     ("emulated gfx1250", "mxfp8", "mxfp8"),
     ("emulated gfx1201", "mxfp8", "mxfp4"),
     ("simulated sm_90", "nvfp4", "nvfp4"),
-    *(("simulated sm_120", scheme, scheme) for scheme in ("mxfp8", "mxfp4", "nvfp4")),
+    *(("emulated sm_120", scheme, scheme) for scheme in ("mxfp8", "mxfp4", "nvfp4")),
     ("simulated gfx950", "int4-group128", "int4-group128"),
     pytest.param("simulated sm_90", "int4-group32", "int4-group32", marks=tiers.slow),
 ]
@@ -123,7 +123,17 @@ def test_other_schemes(way, x_scheme, w_scheme):
     assert worst_row(result, x, w) < 1e-5
 
 
-@pytest.mark.parametrize("way", BEST_WAYS)
+@pytest.mark.parametrize(
+    ("way", "precision", "low", "high"),
+    [("emulated sm_89", "exact", 0, 1e-5), ("emulated sm_89", "fast", 1e-5, 2e-3)],
+)
+def test_adas_fp8_instruction_serves_only_the_fast_precision(way, precision, low, high):
+    x, w = operands(5, 40, 512)
+    with running(way):
+        assert low < worst_row(linear(x, w, out_dtype=np.float32, precision=precision), x, w) < high
+
+
+@pytest.mark.parametrize("way", [*BEST_WAYS, "emulated sm_80"])
 def test_every_code_is_exact_and_nan_reaches_its_row_and_column(way):
     """On gfx942 this proves the conversion to e4m3fnuz, in the loop and ahead of it."""
     codes = np.zeros((256, 128), np.uint8)

@@ -94,7 +94,14 @@ def mx_operand(rng, lines, scheme):
     return codes, scales, values.astype(np.float64) * scales.astype(np.float64).repeat(32 >> is_nvfp4, 1)
 
 
-MX_WAYS = [None, "emulated gfx950", "emulated gfx1250", "simulated sm_90", "simulated sm_120"]
+MX_WAYS = [
+    None,
+    "emulated gfx950",
+    "emulated gfx1250",
+    "simulated sm_90",
+    "simulated sm_120",
+    "emulated sm_120",
+]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +122,7 @@ def test_dot_mx(way, schemes):
     np.testing.assert_allclose(out, exact_a @ exact_b.T, atol=0.02)
 
 
-@pytest.mark.parametrize("way", ["simulated sm_120"])
+@pytest.mark.parametrize("way", ["simulated sm_120", "emulated sm_120"])
 def test_a_negative_nvfp4_scale_does_not_lose_its_sign_unseen(way):
     rng, out = np.random.default_rng(0), np.zeros((32, 64), np.float32)
     a, b = (mx_operand(rng, lines, "nvfp4")[:2] for lines in out.shape)
