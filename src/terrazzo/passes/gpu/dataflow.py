@@ -48,10 +48,10 @@ def operand_work(dot: Op, ops: Sequence[Op]) -> list[int]:
 
 
 def shared_itemsize(dot: Op, ops: Sequence[Op]) -> int | None:
-    """Return the bytes of an element, if a and b are both views or casts of shared tiles of that size."""
+    """Return the bytes of an element, if a and b both come from shared tiles that have that size."""
     definitions, sizes = {op.result: op for op in ops if op.results}, set[int | None]()
     for operand in dot.operands[:2]:
-        while (op := definitions.get(operand)) and op.name in (*VIEWS, "cast"):
+        while (op := definitions.get(operand)) and op.name in (*VIEWS, "cast", "map_atom"):
             operand = op.operands[0]
         is_shared = op and op.name in ("load_tile", "stage_read") and op.operands[0].type.space == "shared"
         sizes.add(operand.type.dtype.itemsize if is_shared else None)

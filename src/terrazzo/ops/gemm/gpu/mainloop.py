@@ -68,6 +68,12 @@ def needs_fnuz(matrix: Matrix, dtype: tz.DType) -> bool:
 
 
 @tz.function
+def _scaled_decoder(dtype: tz.DType) -> tz.Atom | None:
+    """On a chip without FP8, the atom that gives float16 values of 1/256 of the codes, which is cheapest."""
+    return tz.target().find_atom("decode.e4m3.over256") if dtype is tz.float8_e4m3fn else None
+
+
+@tz.function
 def to_fnuz(codes: tz.Vector) -> tz.Vector:
     """Reinterpret 16 e4m3fn codes of one row as e4m3fnuz, in which the same bits are worth half.
 
@@ -187,7 +193,8 @@ class OperandTile(NamedTuple):
         codes = self.matrix.codes_per_element()
         index = tz.span(0, self.size), tz.span(k // codes, size // codes)
         if dtype.bits == 8:
-            tile = stage.view(dtype)[index]
+            tile, decoder = stage.view(dtype)[index], _scaled_decoder(dtype)
+            tile = tile if decoder is None else decoder(tile)
         else:
             tile = self.decode(stage[index], scales if is_fine else None, dtype)
         if offsets is None:
@@ -202,7 +209,7 @@ class OperandTile(NamedTuple):
     def epilogue_scales(self, dtype: tz.DType) -> tz.Tile:
         """Each row's product of the scales that do not vary with K."""
         matrix = self.matrix
-        scale: Scale = 2.0 if needs_fnuz(matrix, dtype) else 1.0
+        scale: Scale = 2.0 if needs_fnuz(matrix, dtype) else 1.0 if _scaled_decoder(dtype) is None else 256.0
         if matrix.scheme is not None and matrix.scheme.block[1] is None:
             scale *= self.per_row(self._load_column(matrix.scale, 0))
         if matrix.has_tensor_scale():
