@@ -146,8 +146,10 @@ class WarpEmitter(GpuEmitter):
         if op.attrs["is_multicast"]:
             operands.append(f"i16 {self.let(f'trunc {self.typed(mask)} to i16')}")
             text = f".multicast::cluster{text}, $2"
+        # On sm_120 the cluster's form calls a routine of the driver. sm_90's PTX has no other.
+        space = "cluster" if op.attrs["is_multicast"] or "sm_90" in self.target.features else "cta"
         self.tensor_copy(
-            f"shared::cluster.global.mbarrier::complete_tx::bytes{text}", handle, indices, *operands
+            f"shared::{space}.global.mbarrier::complete_tx::bytes{text}", handle, indices, *operands
         )
 
     def emit_tma_store(self, op: Op) -> None:
