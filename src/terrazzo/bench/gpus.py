@@ -29,7 +29,7 @@ from terrazzo.ops.gemm.gpu.configs import Config
 from terrazzo.ops.gemm.gpu.kernel import gemm_configs, gemm_kernel, launch_gemm
 from terrazzo.ops.gemm.operands import BLOCK_K, Epilogue, Matrix
 from terrazzo.ops.gemm.operator import has_short_fp8_sums
-from terrazzo.passes import lower_to_threads
+from terrazzo.passes import lower_kernel, lower_program
 from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.targets.backend import Resources
 from terrazzo.targets.cpu.host import host_target
@@ -161,8 +161,10 @@ def _compile_ours(target: GpuTarget, config: Config, dtype: DType) -> tuple[Bina
     key = CompileKey(_one_configuration, kinds, _one_configuration.trace_body)
     start = time.perf_counter()
     program = key.trace(target)
-    lower_to_threads(program, target, host_target())
-    (kernel,) = (each for each in program.with_kernels() if each.name == gemm_kernel.symbol)
+    # Where a pipeline can take TMA, it is the specialised variant that runs, and that comes first.
+    lower_program(program, target, host_target(), variants=int(target.has_tma and not config.is_persistent))
+    traced = next(each for each in program.with_kernels() if each.name == gemm_kernel.symbol)
+    kernel = lower_kernel(traced, target)
     binary = build(kernel, target.with_workgroup(kernel.threads))
     return binary, time.perf_counter() - start
 
