@@ -197,15 +197,17 @@ def bfloat16_rounding(name: str, feature: str) -> Atom:
     return Atom(name, ((float32, 2),), (bfloat16, 2), _rounded_to_bfloat16, text, (feature,))
 
 
-def e4m3_widening(name: str, dtype: DType, feature: str, call: str, before: str = "") -> Atom:
-    """Build an atom that widens four E4M3 codes.
+def e4m3_widening(
+    name: str, dtype: DType, feature: str, call: str, before: str = "", factor: float = 1.0
+) -> Atom:
+    """Build an atom that widens four E4M3 codes, and multiplies them by `factor`.
 
     `call` converts %half{half}, which is half of %word. `before` may prepare its operands.
     """
 
     @function
     def body(codes: Vector) -> Any:
-        values = _in_language("widen", codes)
+        values = _in_language("widen", codes) * factor
         return values if dtype is float32 else _in_language("narrow", values, dtype)
 
     element = {float32: "float", float16: "half", bfloat16: "bfloat"}[dtype]

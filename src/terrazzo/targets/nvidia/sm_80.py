@@ -1,11 +1,6 @@
 """sm_80 (Ampere: A100, and as sm_86 and sm_87 also A10, RTX 30 and Orin). It has no FP8 instruction."""
 
-from dataclasses import replace
-from typing import Any
-
 from terrazzo.formats.dtypes import float16
-from terrazzo.lang.core.values import Vector
-from terrazzo.lang.frontend.functions import function
 from terrazzo.lang.hardware.atoms import Atom
 from terrazzo.targets.gpu.atoms import e4m3_widening
 from terrazzo.targets.nvidia.atoms import COMMON_ATOMS
@@ -25,25 +20,17 @@ _TO_SCALED_HALVES = """
 
 
 def _decoding(name: str, factor: float) -> Atom:
-    """Build an atom that gives those halves times `factor`. LLVM drops a multiplication by 1."""
-    times, plus = (f"<2 x half> splat (half {each})" for each in (factor, -0.0))
+    """Build an atom that gives the codes' values times `factor`. At 1/256, LLVM drops the multiplication."""
+    times, plus = (f"<2 x half> splat (half {each})" for each in (256 * factor, -0.0))
     call = f"fma.v2f16(<2 x half> %scaled{{half}}, {times}, {plus})"
-    return e4m3_widening(name, float16, "sm_80", call, _TO_SCALED_HALVES)
-
-
-_TO_FLOAT16 = _decoding("decode.e4m3", 256.0)
-
-
-@function
-def _over_256(codes: Vector) -> Any:
-    return _TO_FLOAT16.body(codes) * (1 / 256)
+    return e4m3_widening(name, float16, "sm_80", call, _TO_SCALED_HALVES, factor)
 
 
 SM_80 = nvidia_chip(
     "sm_80",
     "ptx84",
     # A cast takes the first atom of its types. The last serves kernels that fold the 256 into their scales.
-    (*COMMON_ATOMS, _TO_FLOAT16, replace(_decoding("decode.e4m3.over256", 1.0), body=_over_256)),
+    (*COMMON_ATOMS, _decoding("decode.e4m3", 1.0), _decoding("decode.e4m3.over256", 1 / 256)),
     shared_bytes=99 << 10,  # of sm_86; an A100 has 163 KiB
     unit=multiprocessor(warps=64, shared_kib=164, blocks=32),
     units=108,
