@@ -9,6 +9,7 @@ from math import prod
 from types import SimpleNamespace
 
 import numpy as np
+from lang.generated import load_source
 
 SIZES = (1, 2, 4, 8, 16, 32)
 UNEVEN_SIZES = (3, 12, 20, 24)
@@ -286,3 +287,13 @@ class TileWriter:
             f"    tz.atomic_add(out_a, ({self.indices(shape)}), b, mask={self.mask(shape)}, order='relaxed')",
         ]
         return "\n".join(lines) + "\n"
+
+
+NARROW = {"float32": ("bfloat16", "float16", "float8_e4m3fn"), "int32": ("int8",) * 3}
+
+
+def random_kernel(seed, folder, dtype, threads):
+    source = TileWriter(seed, dtype, threads).kernel()
+    narrow = f"@tz.function\ndef narrow(tile):\n    return tile.to(tz.{NARROW[dtype][seed % 3]})\n"
+    narrow += "@tz.function\ndef integers(tile):\n    return tile.to(tz.int32)\n"
+    return load_source(folder, narrow + source)["run"], source

@@ -4,23 +4,14 @@ import numpy as np
 import pytest
 import tiers
 from gpu_support import AMD_CHIPS, emulated
-from lang.generated import load_source, seeds
-from passes.random_tiles import NUMPY, MaskedMatrix, TileWriter
+from lang.generated import seeds
+from passes.random_tiles import NUMPY, MaskedMatrix, random_kernel
 
 import terrazzo as tz
 from terrazzo.host.provider import use_target
 from terrazzo.targets.cpu.host import host_target
 from terrazzo.targets.cpu.paths import PATHS
 from terrazzo.targets.registry import CHIPS
-
-NARROW = {"float32": ("bfloat16", "float16", "float8_e4m3fn"), "int32": ("int8",) * 3}
-
-
-def random_kernel(seed, folder, dtype, threads):
-    source = TileWriter(seed, dtype, threads).kernel()
-    narrow = f"@tz.function\ndef narrow(tile):\n    return tile.to(tz.{NARROW[dtype][seed % 3]})\n"
-    narrow += "@tz.function\ndef integers(tile):\n    return tile.to(tz.int32)\n"
-    return load_source(folder, narrow + source)["run"], source
 
 
 def assert_matches_numpy(seed, folder, dtype, threads, running, sizes):

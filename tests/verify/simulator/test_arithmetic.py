@@ -7,7 +7,7 @@ import pytest
 from gemm_support import BF16, random_quantized, worst_row
 from lang.generated import kernel_of, load_source, numpy_dtype, seeds
 from lang.random_programs import LOG_SIZE, ProgramWriter
-from passes.random_tiles import TileWriter
+from passes.random_tiles import random_kernel
 
 import terrazzo as tz
 from terrazzo.formats.dtypes import DTYPES
@@ -120,7 +120,7 @@ def test_random_programs(seed, tmp_path):
 
 @pytest.mark.parametrize("seed", seeds(1))
 def test_random_tile_programs(seed, tmp_path):
-    launch = load_source(tmp_path, TileWriter(seed, "int32").kernel())["run"][1]
+    launch = random_kernel(seed, tmp_path, "int32", 1)[0][1]
     numbers = np.random.default_rng(seed)
     x, y = numbers.integers(-4, 5, (37, 41), np.int32), numbers.integers(-4, 5, (70, 39), np.int32)[::-2].T
     native, simulated = np.full((2, 3, 40, 38), 99, np.int32)
