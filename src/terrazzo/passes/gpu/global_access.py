@@ -374,31 +374,29 @@ class GlobalAccess:
         return list(map(move, self.runs))
 
     def _lane_by_lane(self) -> list[Any]:
-        """Predicate each element, in little code: a loop moves one lane of each run, and rotates it."""
+        """Predicate each element, in little code: a loop moves one lane of each run."""
         if self.type.size == 1:
             return self._predicated()
         address, element = self._addresses(), vector_type(self.dtype, 1)
-        pointers = [address(run) for run in self.runs]
 
-        def move(pointer: Value, is_inside: Any, values: Any) -> Any:
-            first = values[:1]
+        def move(run: LinearLayout, lane: Value, is_inside: Any, loaded: Any) -> Any:
+            pointer = moved(address(run), lane)
             if self.values:
-                branch(is_inside, lambda: perform("store", pointer, first))
-            else:
-                first = branch(is_inside, lambda: emit("load", (pointer,), element), lambda: first)
-            return permute(values, range(1, len(values) + 1), permute(first, [0] * len(values)))
+                value = emit("extract", (self.values[run], lane), Type(self.dtype))
+                return branch(is_inside, lambda: perform("store", pointer, value))
+            last = branch(is_inside, lambda: emit("load", (pointer,), element), lambda: loaded[:1])
+            return permute(loaded, range(1, len(loaded) + 1), permute(last, [0] * len(loaded)))
 
         def step(lane: Value, vectors: list[Any]) -> list[Any]:
             is_inside = self._masks(_word(lane))
             return [
-                move(moved(pointer, lane), is_inside(run), values)
-                for run, pointer, values in zip(self.runs, pointers, vectors, strict=True)
+                move(run, lane, is_inside(run), each) for run, each in zip(self.runs, vectors, strict=True)
             ]
 
-        vectors = count_up(
-            self.type.size, step, list(self.values.values()) or [self._fill()] * len(self.runs)
+        moved_runs: list[Any] = count_up(
+            self.type.size, step, [None if self.values else self._fill()] * len(self.runs)
         )
-        return [None] * len(self.runs) if self.values else vectors
+        return moved_runs
 
 
 def _only(run: LinearLayout, axes: list[_Axis]) -> LinearLayout:
