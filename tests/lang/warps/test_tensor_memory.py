@@ -11,7 +11,7 @@ from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn, float8_e5m2, float
 
 import terrazzo as tz
 
-WAYS = [pytest.param("simulated sm_100", id="simulated")]
+WAYS = [pytest.param("simulated sm_100", id="simulated"), "emulated sm_100"]
 
 
 @tz.function
