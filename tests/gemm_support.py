@@ -37,3 +37,22 @@ def exact_values(operand):
 def worst_row(result, x, w, bias=None):
     assert result.shape == (*x.shape[:-1], w.shape[0])
     return worst_row_error(result, exact_values(x), exact_values(w), bias)
+
+
+def random_operands(x_kind, w_kind, m, n, k):
+    rng = np.random.default_rng(m)
+    return [
+        random_quantized(rng, (rows, k), kind)
+        if isinstance(kind, str)
+        else rng.standard_normal((rows, k)).astype(kind)
+        for kind, rows in ((x_kind, m), (w_kind, n))
+    ]
+
+
+def block_scaled_operands(m, n, k):
+    rng = np.random.default_rng(m)
+    sizes = 2.0 ** rng.uniform(-3, 3, k // 128 + 1).repeat(128)[:k]
+    return [
+        tz.quantize(np.float32(rng.standard_normal((rows, k)) * sizes), s)
+        for rows, s in ((m, "fp8-group128"), (n, "fp8-block128"))
+    ]

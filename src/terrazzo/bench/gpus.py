@@ -3,11 +3,13 @@
 Both stand beside Triton's. They come from compiled code, the simulator and the emulator, never from a GPU.
 """
 
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from itertools import product
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,15 +27,18 @@ from terrazzo.formats import SCHEMES
 from terrazzo.formats.dtypes import DType
 from terrazzo.host.binder import Constant, Kind
 from terrazzo.host.tensors import numpy_dtype, signature_of
+from terrazzo.lang.hardware.tensor_atoms import TENSOR_ROWS
+from terrazzo.lang.hardware.warpgroups import K_BYTES
 from terrazzo.ops.gemm.gpu.configs import Config
 from terrazzo.ops.gemm.gpu.kernel import gemm_configs, gemm_kernel, launch_gemm
+from terrazzo.ops.gemm.gpu.tensor_memory import PRODUCERS
 from terrazzo.ops.gemm.operands import BLOCK_K, Epilogue, Matrix
 from terrazzo.ops.gemm.operator import has_short_fp8_sums
 from terrazzo.passes import lower_kernel, lower_program
 from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.targets.backend import Resources
 from terrazzo.targets.cpu.host import host_target
-from terrazzo.targets.gpu.assembly import CLASSES, InstructionMix
+from terrazzo.targets.gpu.assembly import CLASSES, Block, InstructionMix, Listing
 from terrazzo.targets.gpu.binary import Binary, build
 from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.targets.registry import CHIPS, chip_named
@@ -64,8 +69,15 @@ _FACTS = {
     "sm_80": Facts((16, 8, 32), has_fp8=False),
     "sm_89": Facts((16, 8, 32)),
     "sm_90": Facts((16, 8, 32), has_tensor_copies=True),
+    "sm_100": Facts((16, 8, 32), has_tensor_copies=True),
     "sm_120": Facts((16, 8, 32), has_tensor_copies=True),
 }
+# In SASS and in PTX, what marks the loops that start products, load tensor memory, and start copies.
+_ROLE_MARKS = (
+    r"UTC.MMA|tcgen05\.mma",
+    r"LDTM|tcgen05\.ld",
+    r"UTMALDG|cp\.async\.bulk\.tensor\S*global\.mbarrier",
+)
 
 
 @dataclass(frozen=True)
@@ -111,9 +123,34 @@ def facts_of(target: GpuTarget) -> Facts:
     return _FACTS.get(target.name) or Facts(target.matrix_atom(tz.float8_e4m3fn).shape)
 
 
-def _main_loop(target: GpuTarget, code: bytes, assembly: str) -> tuple[InstructionMix, float]:
+def _all_roles(listing: Listing, tile: tuple[int, int], waves: Sequence[int]) -> InstructionMix:
+    """Count a whole workgroup's instructions for one K block, where products go to tensor memory.
+
+    `waves` run each of the loops of `_ROLE_MARKS`, which may be one loop. One wave starts the products.
+    """
+    counts: dict[Block, int] = {}
+    marked = [
+        {block for block in listing.blocks if any(re.match(mark, each.opcode) for each in block.instructions)}
+        for mark in _ROLE_MARKS
+    ]
+    for blocks, count in zip(marked, waves, strict=True):
+        loop = min((each.blocks for each in listing.loops if each.blocks & blocks), key=len, default=())
+        counts |= {block: 1 if block in marked[0] else count for block in loop}
+    mix = listing.mix(each for block, count in counts.items() for each in block.instructions * count)
+    if mix.classes["matrix"] != tile[0] // TENSOR_ROWS * BLOCK_K // K_BYTES:
+        raise RuntimeError(f"a GEMM's loop has {mix.classes['matrix']} products, and so is not one K block")
+    return replace(mix, multiply_adds=prod(tile) * BLOCK_K)
+
+
+def _main_loop(
+    target: GpuTarget, binary: Binary | TritonBinary, tile: tuple[int, int], waves: Sequence[int]
+) -> tuple[InstructionMix, float]:
     """Return a kernel's main loop, and its instructions for each normalised matrix instruction."""
-    loop = target.backend.main_loop(code, assembly)
+    if target.tensor_atoms:
+        listing = target.backend.listing(binary.code, binary.assembly)
+        loop = listing and _all_roles(listing, tile, waves)
+    else:
+        loop = target.backend.main_loop(binary.code, binary.assembly)
     ratio = loop.per_matrix_instruction(facts_of(target).shape) if loop else None
     if loop is None or ratio is None:
         raise RuntimeError(f"a GEMM for {target.name} has no loop with matrix instructions")
@@ -204,6 +241,7 @@ def _measure_ours(target: GpuTarget, contender: str, *, is_fnuz: bool, precision
     program, arguments = linear_call(LinearOptions(fnuz=is_fnuz))
     Compilation(program, {**arguments, "fast": precision == "fast"}, target).link()
     operator_seconds = time.perf_counter() - start
+    roles = 1, config.threads // target.wave_size, PRODUCERS // target.wave_size
     waves = f"{config.threads // target.wave_size}" + " and a producer" * config.is_persistent
     return Figures(
         target.name,
@@ -211,7 +249,7 @@ def _measure_ours(target: GpuTarget, contender: str, *, is_fnuz: bool, precision
         f"{config.block_m}x{config.block_n}x{BLOCK_K}, waves {waves}, stages {config.stages}",
         binary.resources,
         binary.shared_bytes,
-        *_main_loop(target, binary.code, binary.assembly),
+        *_main_loop(target, binary, config[1:3], roles),
         kernel_seconds,
         operator_seconds,
         _bank_conflict_cycles(target, config, dtype),
@@ -247,7 +285,7 @@ def _triton_figures(target: GpuTarget, config: TritonConfig) -> Figures:
         f"{config.block_m}x{TILE}x{TILE}, waves {config.waves}, stages {config.stages}{copies}",
         binary.resources,
         binary.shared_bytes,
-        *_main_loop(target, binary.code, binary.assembly),
+        *_main_loop(target, binary, (config.block_m, TILE), [config.waves] * len(_ROLE_MARKS)),
         binary.seconds,
     )
 
@@ -324,6 +362,8 @@ def describe(figures: Sequence[Figures], versions: dict[str, str], skipped: list
         "Ratio: the main loop's instructions for each matrix instruction of the shape "
         + ", ".join(f"{shape} ({target})" for target, shape in shapes.items())
         + ". Conflicts: cycles lost in loops, in a small simulated problem.",
+        *["With tensor memory, the loop is that of every wave of every role together."]
+        * any(CHIPS[name].tensor_atoms for name in shapes),
     ]
 
     def table(title: str, cells: Callable[[Figures], dict[str, object]], labels: int = 2) -> Table:

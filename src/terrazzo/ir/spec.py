@@ -305,7 +305,8 @@ SPECS: dict[str, Spec] = {
     ),
     "tensor_read": Spec("the tile from column a on", lambda i, o, a: _are_words(i) and o[0].is_tile, True),
     "tensor_load": Spec(
-        "as a whole wave: the cells from column a on, in the row of this thread's place in its warpgroup",
+        "as a whole wave: 16 rows of its quarter from `row` on, and columns from a on, held as the results "
+        "of 16 by 8 matrix atoms side by side. Of a tile's loads, one `is_first` and one `is_last`",
         lambda i, o, a: _are_words(i) and o[0].is_vector,
         has_effects=True,
     ),

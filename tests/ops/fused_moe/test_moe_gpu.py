@@ -34,6 +34,10 @@ def test_outside_vector(vectors):
         ("simulated sm_90", "mxfp4", [FEW, MANY], {"activation": "swiglu", "limit": 1.5}),
         pytest.param("emulated sm_90", "fp8-block128", [FEW, MANY], W8A8, marks=slow),
         pytest.param("emulated sm_90", BF16, [MANY], {"weigh_first": True}, marks=slow),
+        ("emulated sm_100", "fp8-block128", [FEW, MANY], W8A8),
+        ("emulated sm_100", "mxfp4", [MANY], {"activation": "swiglu", "limit": 1.5}),
+        ("emulated sm_100", "mxfp4", [MANY], {"quantize_activations": "mxfp4"}),
+        ("simulated sm_100", "mxfp8", [FEW, MANY], {"quantize_activations": "mxfp8", "weigh_first": True}),
     ],
 )
 def test_ragged_sizes_a_mask_biases_dead_tokens_and_bad_ids(way, scheme, batches, options):

@@ -2,35 +2,16 @@
 
 import numpy as np
 import pytest
-from gemm_support import BF16, random_quantized, worst_row
+from gemm_support import BF16, block_scaled_operands, random_operands, worst_row
 from gpu_support import running, with_workers
 from tiers import slow
 
-import terrazzo as tz
 from terrazzo.ops import linear
 from terrazzo.ops.gemm.gpu.configs import PERSISTENT, GpuOverride
 from terrazzo.ops.gemm.program import linear_program
 
 X, W = "fp8-group128", "fp8-block128"
 WAY = "emulated sm_90"
-
-
-def operands(x_kind, w_kind, m, n, k):
-    rng = np.random.default_rng(m)
-    return [
-        random_quantized(rng, (rows, k), kind)
-        if isinstance(kind, str)
-        else rng.standard_normal((rows, k)).astype(kind)
-        for kind, rows in ((x_kind, m), (w_kind, n))
-    ]
-
-
-def gaussian(m, n, k):
-    rng = np.random.default_rng(m)
-    sizes = 2.0 ** rng.uniform(-3, 3, k // 128 + 1).repeat(128)[:k]
-    return [
-        tz.quantize(np.float32(rng.standard_normal((rows, k)) * sizes), s) for rows, s in ((m, X), (n, W))
-    ]
 
 
 def gemm_kernels(x, w, out, precision):
@@ -53,7 +34,7 @@ def gemm_kernels(x, w, out, precision):
 )
 def test_every_tile_with_ragged_edges(precision, tile, n, k, dtype, is_packed):
     m = PERSISTENT[tile].block_m + 7
-    (x, w), bias = gaussian(m, n, k), np.random.default_rng(0).standard_normal(n, np.float32)
+    (x, w), bias = block_scaled_operands(m, n, k), np.random.default_rng(0).standard_normal(n, np.float32)
     guarded = np.full((m + 1, n + 8), 7, dtype)
     with running(WAY) as device, with_workers(device, 4):
         weights = w.packed() if is_packed else w
@@ -83,7 +64,7 @@ def test_every_tile_with_ragged_edges(precision, tile, n, k, dtype, is_packed):
     ],
 )
 def test_other_formats_are_exact(x_kind, w_kind, m, is_packed):
-    x, w = operands(x_kind, w_kind, m, 150, 416)
+    x, w = random_operands(x_kind, w_kind, m, 150, 416)
     with running(WAY) as device, with_workers(device, 2):
         result = linear(x, w.packed() if is_packed else w, out_dtype=np.float32)
     assert worst_row(result, x, w) < 1e-5
@@ -91,7 +72,7 @@ def test_other_formats_are_exact(x_kind, w_kind, m, is_packed):
 
 @slow
 def test_results_do_not_depend_on_the_number_of_workgroups():
-    x, w = gaussian(9, 200, 1168)
+    x, w = block_scaled_operands(9, 200, 1168)
     with running(WAY) as device:
         many = linear(x, w, out_dtype=np.float32, precision="fast")
         with with_workers(device, 1):
@@ -104,7 +85,7 @@ def test_results_do_not_depend_on_the_number_of_workgroups():
     [(X, W, "fast", "e4m3"), (X, W, "exact", "f16"), ("mxfp8", "nvfp4", "exact", "bf16")],
 )
 def test_each_kernel_is_on_wgmma_with_no_spills_and_no_serialisation(x_kind, w_kind, precision, atom):
-    kernels = gemm_kernels(*operands(x_kind, w_kind, 1, 1, 128), np.empty((1, 1), BF16), precision)
+    kernels = gemm_kernels(*random_operands(x_kind, w_kind, 1, 1, 128), np.empty((1, 1), BF16), precision)
     assert len(kernels) >= 3
     for binary in (variant.binary for each in kernels for variant in (each, each.specialized) if variant):
         assert f".f32.{atom}.{atom} " in binary.assembly and "mma.sync" not in binary.assembly

@@ -50,12 +50,16 @@ def swizzled_layout(shape: Any, dtype: DType, swizzled: bool = True) -> Any:
 
 
 class Buffers:
-    """A tile's buffer for each of some stages."""
+    """A tile's buffer for each of some stages. A static layout may stand for the tile's shape."""
 
     def __init__(self, shape: Any, dtype: DType, stages: int, swizzled: bool = True, **attrs: bool) -> None:
-        self.layout, shape = swizzled_layout(shape, dtype, swizzled), checked_tile_shape(shape)
-        align = max(swizzle_bytes(shape, dtype, swizzled) * GROUP_ROWS, MAX_ROW_BYTES)
-        self.step = cdiv(self.layout.size * dtype.itemsize, align) * align // dtype.itemsize
+        if isinstance(shape, Layout) and shape.is_static:
+            self.layout, size, span = shape, shape.cosize, 0
+        else:
+            self.layout, shape = swizzled_layout(shape, dtype, swizzled), checked_tile_shape(shape)
+            size, span = self.layout.size, swizzle_bytes(shape, dtype, swizzled)
+        align = max(span * GROUP_ROWS, MAX_ROW_BYTES)
+        self.step = cdiv(size * dtype.itemsize, align) * align // dtype.itemsize
         type = pointer_type(dtype, "shared")
         self.memory = view_of(
             emit("alloc", (), type, size=stages * self.step, align=align, **attrs), Layout(1)

@@ -61,6 +61,7 @@ class Ring:
     """A queue of stages in shared memory, from roles that fill them to roles that read them.
 
     Each stage has a buffer for each entry: a `tz.TensorMap`, which alone fills it, or a `(shape, dtype)`.
+    A static layout may stand for that shape.
     An entry `(shape, dtype, "tensor")` gives it a `tz.Accumulator` in tensor memory instead.
     The whole cluster makes the ring, once. All the threads of a role make the same calls, and each role that
     commits or releases does so for every stage in turn.

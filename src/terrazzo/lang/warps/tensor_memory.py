@@ -85,10 +85,10 @@ class Accumulator(Record):
     def columns(self, first: int, count: int) -> Accumulator:
         """Some of the columns: a constant power of two of them, from a constant multiple of that."""
         is_part = type(first) is type(count) is int and is_power_of_two(count) and not first % count
-        if not (is_part and 0 <= first <= self.shape[1] - count):
+        if not (is_part and count >= MIN_PRODUCT_COLUMNS and 0 <= first <= self.shape[1] - count):
             raise CompileError(
                 f"cannot take {describe(count)} columns from {describe(first)}, of {self.shape[1]}; they "
-                "should be a constant power of two, from a constant multiple of that"
+                f"should be a constant power of two, at least {MIN_PRODUCT_COLUMNS}, from a multiple of that"
             )
         return Accumulator(self.column + first, tile_type(self.dtype, (TENSOR_ROWS, count)))
 
@@ -123,7 +123,7 @@ class Accumulator(Record):
         perform("tensor_dot", a, b, self.column, coerce(accumulate, BOOL), *pointers, warpgroup=atom)
 
     def load(self) -> Tile:
-        """The contents, once an mbarrier has said that their products are done. Each thread gets one row."""
+        """The contents, once an mbarrier has said that their products are done."""
         if (threads := current().target.threads) < TENSOR_ROWS:
             raise CompileError(f"loading tensor memory takes at least {TENSOR_ROWS} threads, not {threads}")
         return as_tile(emit("tensor_read", (self.column,), self.type))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import terrazzo as tz
 from terrazzo.ops.fused_moe.operands import Layer, Routing, Variant
 from terrazzo.ops.gemm.gpu import persistent
-from terrazzo.ops.gemm.gpu.configs import PERSISTENT_EXPERTS, Config
+from terrazzo.ops.gemm.gpu.configs import Config, expert_configs
 from terrazzo.ops.gemm.gpu.kernel import align_rows
 from terrazzo.ops.gemm.gpu.mainloop import configs_for, mainloop
 from terrazzo.ops.gemm.gpu.stages import Work
@@ -29,9 +29,7 @@ def _has_row_scales(x: Matrix) -> bool:
 @tz.function
 def _reach(routing: Routing) -> tz.Index:
     """The positions that the persistent kernels may read: TMA copies whole tiles, even for a short block."""
-    return (
-        tz.cdiv(routing.sorted.num_positions() + PERSISTENT_EXPERTS[-1].block_m, WIDENED_ROWS) * WIDENED_ROWS
-    )
+    return tz.cdiv(routing.sorted.num_positions() + expert_configs()[-1].block_m, WIDENED_ROWS) * WIDENED_ROWS
 
 
 @tz.kernel
@@ -185,7 +183,7 @@ class _Launcher(NamedTuple):
 @tz.function
 def _launcher(x: Matrix, layer: Layer, precision: str) -> _Launcher:
     w, wide = align_rows(layer.weights), None
-    configs = persistent.persistent_configs(PERSISTENT_EXPERTS, x, w, precision)
+    configs = persistent.persistent_configs(expert_configs(), x, w, precision)
     dtype = persistent.unit_dtype(x, w, precision)
     if configs and x.data.dtype is not dtype:
         wide = allocate_wide(x, dtype)

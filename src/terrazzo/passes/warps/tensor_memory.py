@@ -30,21 +30,37 @@ _FEWEST_RESERVED = 32
 
 
 def loaded_layout(load: Op, target: Target, held: Sequence[int]) -> LinearLayout:
-    """A row for each thread of a warpgroup. Warpgroups share the columns, the bits in `held` last."""
+    """Lay a tile out as `tensor_load` does. Warpgroups share the columns, the bits in `held` last."""
     rows, columns = (axis_bits(load.result.type.shape, axis) for axis in range(2))
-    spare = sorted(columns, key=lambda bit: (bit in held, -bit)) + [0] * target.threads
+    spare = sorted(columns[3:], key=lambda bit: (bit in held, -bit)) + [0] * target.threads
     groups = spare[: len(bits_of(target.threads // TENSOR_ROWS))]
-    return LinearLayout((*rows, *groups), tuple(bit for bit in columns if bit not in groups))
+    rest = [bit for bit in columns[3:] if bit not in groups]
+    return LinearLayout((*columns[1:3], *rows[:3], *rows[5:], *groups), (columns[0], rows[3], *rest, rows[4]))
 
 
 def expand_tensor_read(load: Op, target: Target) -> Registers:
     whole: LinearLayout = load.attrs["position"]
-    run = [bit for n, bit in enumerate(whole.values) if bit == 1 << n < _MOST_LOADED]
+    run = [
+        *whole.values[:2],
+        *(bit for n, bit in enumerate(whole.values[2:-1], 3) if bit == 1 << n < _MOST_LOADED),
+    ]
     groups, column = whole.threads[len(bits_of(TENSOR_ROWS)) :], Value(load.operands[0])
     if any(groups):
         column += mode_of(groups)(cast(wave_id(), int32) >> len(bits_of(TENSOR_ROWS // target.wave_size)))
-    type = vector_type(load.result.type.dtype, 1 << len(run))
-    return Registers((each, emit("tensor_load", (column + each.first,), type)) for each in whole.split(run))
+    type, pieces = vector_type(load.result.type.dtype, 1 << len(run)), whole.split(run)
+
+    def piece(position: LinearLayout) -> Value:
+        row, first = divmod(position.first, load.result.type.shape[1])
+        return emit(
+            "tensor_load",
+            (column + first,),
+            type,
+            row=row,
+            is_first=position is pieces[0],
+            is_last=position is pieces[-1],
+        )
+
+    return Registers((each, piece(each)) for each in pieces)
 
 
 def expand_tensor_dot(dot: Op, matrices: Mapping[Var, Op]) -> None:

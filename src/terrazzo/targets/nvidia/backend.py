@@ -236,8 +236,11 @@ PTX = Dialect(
     branch=r"(?:@\S+\s+)?bra\S*\s+([^\s;]+)",
     no_return=r"(bra|ret|exit)\b",
     classes=(
-        ("matrix", r"mma\.|wgmma\.mma"),
-        ("waits", r"bar\.|barrier|mbarrier|membar|fence|wgmma|cp\.async\S*(wait|commit)"),
+        ("matrix", r"mma\.|(wgmma|tcgen05)\.mma"),
+        (
+            "waits",
+            r"bar\.|barrier|mbarrier|membar|fence|wgmma|tcgen05\.(commit|fence|wait)|cp\.async\S*(wait|commit)",
+        ),
         ("global", r"cp\.async|(ld|st|atom|red)\S*\.(global|local)"),
         ("shared", r"(ld|st|atom|red)\S*\.shared|ldmatrix|stmatrix|shfl"),
         ("scalar", r"bra|ret|exit"),
@@ -263,9 +266,9 @@ SASS = Dialect(
     branch=r"(?:@\S+\s+)?BRA\b.*`\((\S+)\)",
     no_return=r"BRA\s+`|EXIT\s*;|RET",
     classes=(
-        ("matrix", r"[A-Z]G?MMA"),
+        ("matrix", r"(UTC)?[A-Z]G?MMA"),
         ("nops", r"NOP"),
-        ("waits", r"BAR|DEPBAR|LDGDEPBAR|WARPGROUP|WARPSYNC|SYNCS|MEMBAR|FENCE|BSYNC|BSSY"),
+        ("waits", r"BAR|DEPBAR|LDGDEPBAR|WARPGROUP|WARPSYNC|SYNCS|MEMBAR|FENCE|BSYNC|BSSY|UTCBAR"),
         ("global", r"LDG|STG|LDL|STL|ATOMG|RED\b|REDG|UTMA|UBLK"),
         ("shared", r"LDS|STS|ATOMS|SHFL"),
         ("scalar", r"U|R2UR|S2UR|BRA|EXIT"),

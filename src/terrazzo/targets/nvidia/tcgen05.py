@@ -84,10 +84,12 @@ class Tcgen05Emitter(WarpEmitter):
         size, count = self.target.wave_size, op.result.type.size
         quarter = self.let(f"and i32 {self.let(f'trunc i64 {self.wave} to i32')}, {TENSOR_ROWS // size - 1}")
         rows = self.let(f"mul i32 {quarter}, {size << _ROW_SHIFT}")
+        rows = self.let(f"add i32 {rows}, {op.attrs['row'] << _ROW_SHIFT}")
         address = self.let(f"add {self.typed(op.operands[0])}, {rows}")
         registers = ", ".join(f"${n}" for n in range(count))
-        load = f"tcgen05.ld.sync.aligned.32x32b.x{count}.b32 {{{registers}}}, [${count}]"
-        text = f"{_AFTER_SYNC}; {load}; tcgen05.wait::ld.sync.aligned; {_BEFORE_SYNC};"
+        load = f"tcgen05.ld.sync.aligned.16x256b.x{count // 4}.b32 {{{registers}}}, [${count}]"
+        text = f"{_AFTER_SYNC}; " * op.attrs["is_first"] + f"{load}; tcgen05.wait::ld.sync.aligned;"
+        text += f" {_BEFORE_SYNC};" * op.attrs["is_last"]
         return vector_assembly(self, text, op.result, None, {f"i32 {address}": "r"})
 
     def copy_scales(self, op: Op) -> list[list[str]]:

@@ -66,10 +66,14 @@ class TensorMemory:
                 self.batch.findings.add("product-in-flight", message, site)
 
     def load(self, step: Step, group: ThreadGroup, column: Array) -> Array:
-        type, rows = step.op.result.type, self.batch.thread_ids[group.threads] % TENSOR_ROWS
-        pointers = group.spread(self._pointers(rows, group.own_rows(column)[:, 0]))
-        data = self.accesses.load_bytes(step, group, pointers, type.size * _CELL_BYTES)
-        return data.view(carrier(type.dtype))
+        type, (quarters, lanes) = step.op.result.type, divmod(self.batch.thread_ids % TENSOR_ROWS, 32)
+        rows, values = 32 * quarters + step.op.attrs["row"] + lanes // 4, np.arange(type.size)[None]
+        offsets = values // 2 % 2 * 8 * self._memory[1] // _CELL_BYTES + values // 4 * 8 + values % 2
+        pointers, fill = (
+            self._pointers(rows, column[:, 0] + lanes % 4 * 2),
+            np.zeros_like(values, carrier(type.dtype)),
+        )
+        return self.accesses.gather(step, group, pointers, offsets, values >= 0, fill)
 
     def multiply(self, step: Step, group: ThreadGroup, *operands: Array) -> None:
         ordering, size = self.batch.ordering, self.batch.grid.wave_size

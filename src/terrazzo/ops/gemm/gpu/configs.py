@@ -22,6 +22,8 @@ class Config(NamedTuple):
     precision: str = "exact"
     # Whether the mainloop is the warp-specialised one, in which `threads` counts only the consumers.
     is_persistent: bool = False
+    # Its threads that only decode w, on a chip with tensor memory.
+    decoders: int = 0
 
 
 # For a chip that has no row below. These fit 64 KiB of shared memory, and waves of 32 or 64.
@@ -78,7 +80,25 @@ PERSISTENT = (
 )
 # The MoE's, for few tokens an expert and for many. A tile's gate and up projections both take registers.
 PERSISTENT_EXPERTS = Config(16, 16, 128, 256, 8), Config(None, 64, 128, 256, 8, 0, (1, 2))
+# The same two for a chip with tensor memory, where one side of a tile is an accumulator's 128 rows.
+TENSOR = (
+    Config(16, 16, 128, 128, 10, 148),
+    Config(64, 64, 128, 256, 8, 148),
+    Config(2048, 128, 128, 256, 8, 148, (1, 2)),
+    Config(None, 128, 256, 256, 4, 0, (1, 2)),
+)
+TENSOR_EXPERTS = Config(16, 16, 128, 128, 10), Config(None, 128, 128, 256, 8, 0, (1, 2))
 _NO_LIMIT = 1 << 62
+
+
+@tz.function
+def dense_configs() -> tuple[Config, ...]:
+    return TENSOR if tz.target().tensor_atoms else PERSISTENT
+
+
+@tz.function
+def expert_configs() -> tuple[Config, ...]:
+    return TENSOR_EXPERTS if tz.target().tensor_atoms else PERSISTENT_EXPERTS
 
 
 @tz.function

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.ops.gemm.gpu import persistent
-from terrazzo.ops.gemm.gpu.configs import PERSISTENT, Config, GpuOverride
+from terrazzo.ops.gemm.gpu.configs import Config, GpuOverride, dense_configs
 from terrazzo.ops.gemm.gpu.mainloop import configs_for, mainloop, mma_dtype, needs_fnuz, to_fnuz
 from terrazzo.ops.gemm.gpu.stages import Work
 from terrazzo.ops.gemm.gpu.widening import allocate_wide, widen_rows, widening_grid
@@ -208,7 +208,9 @@ def launch_gemm(x: Matrix, w: Matrix, epilogue: Epilogue, config: Config) -> Non
 @tz.function
 def gemm_configs(x: Matrix, w: Matrix, out: tz.Tensor, precision: str) -> tuple[Config, ...]:
     """A plain GEMM's configurations, from the smallest M up: the warp-specialised ones, if those serve."""
-    return persistent.persistent_configs(PERSISTENT, x, w, precision, out) or configs_for(x, w, precision)
+    return persistent.persistent_configs(dense_configs(), x, w, precision, out) or configs_for(
+        x, w, precision
+    )
 
 
 @tz.function

@@ -1,7 +1,8 @@
-"""The warp-specialised mainloop, for chips with TMA and warpgroup matrix instructions.
+"""The warp-specialised mainloop, for chips with TMA and matrix instructions that read shared memory.
 
 Workgroups are persistent. In each, a producer fills a ring with K blocks of x and w and their scales, and
 runs on into the next tile while the consumers, which multiply them, are in their epilogue.
+A chip with tensor memory multiplies as `tensor_memory.py` says. On the others the consumers do it themselves.
 The matrix unit reads x from the ring. It reads w there too, unless w has to be decoded: w is then its first
 operand, which may be in registers, and the result is transposed.
 """
@@ -10,9 +11,10 @@ from math import prod
 from typing import Any
 
 import terrazzo as tz
+from terrazzo.ops.gemm.gpu import tensor_memory
 from terrazzo.ops.gemm.gpu.configs import Config
 from terrazzo.ops.gemm.gpu.mainloop import exact_dtypes, mma_dtype, multiply_block
-from terrazzo.ops.gemm.gpu.stages import Problem, Stages, Work, produce, scale_shapes
+from terrazzo.ops.gemm.gpu.stages import Problem, Stages, Work, consume, each_pass, scale_shapes
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix
 
 WARPGROUP = 128
@@ -40,7 +42,7 @@ def _atom_for(dtype: tz.DType) -> Any:
 @tz.function
 def unit_dtype(x: Matrix, w: Matrix, precision: str) -> tz.DType:
     """The type that the matrix unit is given. FP8 is widened if the unit would sum it too roughly."""
-    dtype = mma_dtype(x, w)
+    dtype = x.data.dtype if tensor_memory.is_block_scaled(x, w) else mma_dtype(x, w)
     if dtype is tz.float32 and _MIN_SUMMED_GROUP <= w.group_size() < BLOCK_K:
         return (*exact_dtypes(x), dtype)[0]  # w's scales then apply to each group's sums
     atom = _atom_for(dtype)
@@ -50,7 +52,8 @@ def unit_dtype(x: Matrix, w: Matrix, precision: str) -> tz.DType:
 @tz.function
 def k_run_for(x: Matrix, w: Matrix, dtype: tz.DType) -> int:
     """The `OperandTile.k_run` of both operands: a word of w's codes, if x is converted anyway."""
-    return 4 * w.codes_per_element() if dtype not in (x.data.dtype, w.data.dtype) else 0
+    is_reordered = dtype not in (x.data.dtype, w.data.dtype) and not tz.target().tensor_atoms
+    return 4 * w.codes_per_element() if is_reordered else 0
 
 
 @tz.function
@@ -66,14 +69,18 @@ def _fit(config: Config, x: Matrix, w: Matrix, out: tz.Tensor | None, precision:
     """Give a configuration as many of its stages as shared memory has room for."""
     if w.has_fine_scales() and w.has_offset():  # two products for each group would spill a taller tile
         config = Config(config.max_m, min(config.block_m, WARPGROUP // 2), *config[2:])
-    x_row = BLOCK_K * unit_dtype(x, w, precision).itemsize
+    dtype = unit_dtype(x, w, precision)
+    x_row = BLOCK_K // 2 if dtype is tz.uint8 else BLOCK_K * dtype.itemsize
     w_row = BLOCK_K * w.data.dtype.itemsize // w.codes_per_element()
     scales = sum(4 * prod(shape) for shape in scale_shapes(x, w, config, False) if shape)
     room = tz.target().shared_bytes - _SPARE_BYTES
     if out is not None and stores_by_tma(config, out):
         room -= config.block_m * config.block_n * out.dtype.itemsize
+    decoders = tensor_memory.decoders_for(config, w, dtype)
+    if decoders:
+        room -= tensor_memory.DECODED_STAGES * config.block_n * x_row
     stages = min(config.stages, room // (config.block_m * x_row + config.block_n * w_row + scales))
-    return Config(*config[:4], stages, config.split_k_workgroups, config.cluster, precision, True)
+    return Config(*config[:4], stages, config.split_k_workgroups, config.cluster, precision, True, decoders)
 
 
 @tz.function
@@ -84,11 +91,12 @@ def persistent_configs(
     dtype = unit_dtype(x, w, precision)
     # The unit reads x as it lies in memory, so x's offsets and coarse 4-bit scales have no place.
     is_plain = not x.has_offset() and (x.has_fine_scales() or x.codes_per_element() == 1)
-    if not (tz.target().has_tma and _atom_for(dtype) is not None and is_plain):
+    has_unit = _atom_for(dtype) is not None or tensor_memory.can_multiply(w, dtype)
+    if not (tz.target().has_tma and has_unit and is_plain):
         return ()
-    # Decoded weights, and a scale for each of their rows, take registers that taller tiles need.
-    is_light = dtype.bits == 8 and w.scale_block() != (1, BLOCK_K)
-    *kept, last = [each for each in configs if is_light or each.block_m <= WARPGROUP]
+    # Decoded weights, and a scale for each of their rows, take registers that larger tiles need.
+    is_light = dtype.bits == 8 and w.scale_block() != (1, BLOCK_K) and not w.has_fine_scales()
+    *kept, last = [each for each in configs if is_light or max(each[1:3]) <= WARPGROUP]
     return tuple(_fit(each, x, w, out, precision) for each in (*kept, Config(None, *last[1:])))
 
 
@@ -115,27 +123,34 @@ def _multiply(stages: Stages, ring: tz.Ring, work: Work) -> tz.Tile:
 
 
 @tz.function
-def _consume(stages: Stages, ring: tz.Ring, tiles: tz.TileScheduler, problem: Problem) -> None:
-    for turn in range(tiles.turns):
-        tile = tiles[turn]
-        problem.store(*tile, [_multiply(stages, ring, work) for work in problem.passes(*tile)])
-
-
-@tz.function
 def set_workgroup(config: Config) -> None:
     """A persistent kernel's first statement. The producer has a warpgroup beside `config.threads`."""
-    tz.set_workgroup(config.threads + WARPGROUP, (config.cluster[1],))
+    tz.set_workgroup(config.threads + config.decoders + WARPGROUP, (config.cluster[1],))
 
 
 @tz.function
 def run(x: Matrix, w: Matrix, problem: Problem, config: Config, k_run: int, is_aligned: bool = True) -> None:
     """A persistent kernel's last statement. x has the unit's type, and both have whole, aligned rows."""
     stages = Stages(x, w, config, k_run, is_aligned)
-    shared = stages, stages.ring(), tz.TileScheduler(*problem.tile_counts(), _GROUP_N, axis=1), problem
+    ring, tiles = stages.ring(), tz.TileScheduler(*problem.tile_counts(), _GROUP_N, axis=1)
+    if tz.target().tensor_atoms:
+        tensor_memory.run_roles(stages, ring, tiles, problem)
+        return
     producers = WARPGROUP if any(stages.scale_shapes()) else tz.target().wave_size
     tz.run_roles(
-        tz.Role(_consume, *shared, threads=config.threads, registers=_CONSUMER_REGISTERS),
-        tz.Role(produce, *shared, threads=producers, registers=_PRODUCER_REGISTERS),
+        tz.Role(
+            consume,
+            tiles,
+            problem,
+            _multiply,
+            stages,
+            ring,
+            threads=config.threads,
+            registers=_CONSUMER_REGISTERS,
+        ),
+        tz.Role(
+            each_pass, tiles, problem, stages.load, ring, threads=producers, registers=_PRODUCER_REGISTERS
+        ),
     )
 
 
