@@ -148,7 +148,7 @@ def _main_loop(
     """Return a kernel's main loop, and its instructions for each normalised matrix instruction."""
     if target.tensor_atoms:
         listing = target.backend.listing(binary.code, binary.assembly)
-        loop = listing and _all_roles(listing, tile, waves)
+        loop = _all_roles(listing, tile, waves) if listing else None
     else:
         loop = target.backend.main_loop(binary.code, binary.assembly)
     ratio = loop.per_matrix_instruction(facts_of(target).shape) if loop else None

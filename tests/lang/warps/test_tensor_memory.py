@@ -66,7 +66,8 @@ def twice(
         tz.barrier()
     else:
         done.wait(0)
-    out[tz.span(0, 128), tz.span(0, N)] = acc.load()
+    for first in tz.unrolled(0, N, 128):
+        out[tz.span(0, 128), tz.span(first, min(N, 128))] = acc.columns(first, min(N, 128)).load()
 
 
 def normal(dtype, *shape):

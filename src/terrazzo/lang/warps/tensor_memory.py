@@ -52,7 +52,7 @@ def _atom_for(dtype: DType, scale_dtype: DType | None) -> TensorAtom:
     return atoms[dtype, scale_dtype]
 
 
-def _scale_pointer(view: Tensor, lines: int, blocks: int, dtype: DType) -> Value:
+def _scale_pointer(view: Tensor, lines: int, blocks: int, dtype: DType | None) -> Value:
     shape = max(lines, TENSOR_ROWS), blocks
     is_shared = view.pointer.type.space == "shared" and view.dtype is dtype and view.modes.is_static
     if not (is_shared and view.layout == scale_layout(shape)):
@@ -118,7 +118,7 @@ class Accumulator(Record):
             raise CompileError(f"accumulate is {describe(accumulate)}; it should be a bool")
         blocks = k // K_BYTES * atom.scales_per_step
         pointers = [
-            _scale_pointer(*each, blocks, views[0].dtype) for each in zip(views, (m, n), strict=False)
+            _scale_pointer(*each, blocks, atom.scale_dtype) for each in zip(views, (m, n), strict=False)
         ]
         perform("tensor_dot", a, b, self.column, coerce(accumulate, BOOL), *pointers, warpgroup=atom)
 

@@ -118,10 +118,13 @@ class Tcgen05Emitter(WarpEmitter):
         if op.attrs["fences"]:
             self.emit_proxy_fence(op)
         self.ptx(_AFTER_SYNC)
-        text, scales = atom.name.replace(".", ".mma.cta_group::1.kind::") + " [$0], $1, $2, $3, $4", [[]]
+        text = f"tcgen05.mma.cta_group::1.kind::{atom.name.partition('.')[2]}"
+        scales: list[list[str]] = [[]]
         if atom.scale_block:
-            text = text.replace(" ", f".block_scale.block{atom.scale_block} ", 1)
-            text, scales = text.replace("$4", "[$5], [$6], $4"), self.copy_scales(op)
+            text += f".block_scale.block{atom.scale_block} [$0], $1, $2, $3, [$5], [$6], $4"
+            scales = self.copy_scales(op)
+        else:
+            text += " [$0], $1, $2, $3, $4"
         for step, (a, b) in enumerate(zip(lefts, rights, strict=True)):
             cell, byte = divmod(step * atom.scales_per_step, CELL_SCALES)
             shape, adds = instruction_descriptor(product, byte), "i1 true" if step else accumulates

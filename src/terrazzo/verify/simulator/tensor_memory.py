@@ -125,4 +125,5 @@ class TensorMemory:
         pointers[:, 0] += np.arange(len(pointers)) * CHUNK_BYTES
         data = self.accesses.read_chunks(run.step, np.full(len(pointers), thread), pointers)
         chunks = data.view(numpy_dtype(dtype)).astype(np.float64).reshape(blocks // 4, -1, 32, 4, 4)
-        return np.abs(chunks.transpose(1, 3, 2, 0, 4).reshape(-1, blocks)[:lines])
+        scales: Array = np.abs(chunks.transpose(1, 3, 2, 0, 4).reshape(-1, blocks)[:lines])
+        return scales

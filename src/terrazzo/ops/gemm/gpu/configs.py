@@ -1,6 +1,6 @@
 """The GEMM's tile configurations for each GPU. They are chosen from static figures; none has been timed."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix
@@ -138,7 +138,8 @@ class GpuOverride(NamedTuple):
     def apply(self, configs: tuple[Config, ...]) -> tuple[Config, ...]:
         base = configs[min(self.tile, len(configs) - 1)]
         stages, workgroups = base.stages + self.extra_stages, base.split_k_workgroups * self.split_k_factor
-        return (Config(base.max_m and _NO_LIMIT, *base[1:4], stages, workgroups, *base[6:]),)
+        fields: Any = base.max_m and _NO_LIMIT, *base[1:4], stages, workgroups, *base[6:]
+        return (Config(*fields),)
 
 
 def overrides_for(chip: str) -> list[GpuOverride]:

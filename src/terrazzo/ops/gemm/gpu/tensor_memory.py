@@ -74,7 +74,7 @@ class _Rings(NamedTuple):
     @tz.function
     def _run_blocks(self) -> int:
         is_exact = self.stages.x.data.dtype is tz.int8
-        return 1 if self._has_run_scales() else tz.int32.max if is_exact else _RUN_BLOCKS
+        return 1 if self._has_run_scales() else int(tz.int32.max) if is_exact else _RUN_BLOCKS
 
     @tz.function
     def decode(self, work: Work) -> None:
