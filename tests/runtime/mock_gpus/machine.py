@@ -184,6 +184,9 @@ class Machine(Scheduler):
         padding = [0] * (MAX_MAP_RANK - rank)
         fields = address, itemsize, rank, swizzle, *(*box, 1)[:2], *sizes, *padding, *strides, *padding, 0
         _words(result, TensorMapSlots.COUNT)[:] = fields
+        last = sum((size - 1) * stride for size, stride in zip(sizes, (itemsize, *strides), strict=True))
+        if last + itemsize < 128 << 10:  # the bug in the release notes of NVIDIA's driver 595
+            _words(result, 2)[1] |= 1 << 21
 
     def launch(self, handle, across, down, deep, threads, shared_bytes, stream, pointers, x, y, z):
         function, grid = self.functions[handle - 1], (across, down, deep)

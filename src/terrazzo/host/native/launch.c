@@ -102,8 +102,13 @@ static int encode_map(const driver *api, const tensor_map_slots *given, tensor_m
   int swizzle = given->swizzle == 128 ? 3 : given->swizzle / 32;
   void *address = (void *)(given->address < 16 ? 16 : given->address & -16); /* an empty tensor's may be anything */
   if (!api->cuda_encode_map) return NOT_SUPPORTED;
-  return api->cuda_encode_map(map, types[given->itemsize], given->rank, address, given->sizes, given->strides, box,
-                              steps, 0, swizzle, PROMOTE_256_BYTES, 0);
+  int result = api->cuda_encode_map(map, types[given->itemsize], given->rank, address, given->sizes, given->strides,
+                                    box, steps, 0, swizzle, PROMOTE_256_BYTES, 0);
+  /* Drivers may set bit 85 for a tensor of under 128 KiB, and Blackwell then faults. Hopper ignores the bit. */
+  double bytes = given->sizes[0] * given->itemsize;
+  for (uint64_t axis = 1; axis < given->rank; axis++) bytes += (given->sizes[axis] - 1.0) * given->strides[axis - 1];
+  if (bytes < 128 << 10) map->bytes[85 / 8] &= ~(1 << 85 % 8);
+  return result;
 }
 
 /* `slots` are the grid's sizes and then the arguments. Gives the driver's result. */
