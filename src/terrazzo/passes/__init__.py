@@ -72,7 +72,7 @@ def _lower(function: Function, target: Target, *, pipelines: bool = True) -> Non
     # Imported here, since a process that finds all its programs in the cache needs none of them.
     from terrazzo.passes.gpu.synchronization import count_copies
     from terrazzo.passes.plan_memory import plan_memory
-    from terrazzo.passes.warps.mbarriers import count_arrivals, wait_before_exit
+    from terrazzo.passes.warps.mbarriers import count_arrivals, fence_before_refills, wait_before_exit
     from terrazzo.passes.warps.roles import RoleSplicer, cut_out_roles
     from terrazzo.passes.warps.tensor_memory import place_tensor_memory
 
@@ -84,6 +84,7 @@ def _lower(function: Function, target: Target, *, pipelines: bool = True) -> Non
         _expand(role, target.with_workgroup(role.threads), pipelines=False)
     if roles:
         RoleSplicer(function, target, roles).run()
+    fence_before_refills(function)
     wait_before_exit(function)
     place_tensor_memory(function, target)
     count_copies(function)

@@ -214,6 +214,7 @@ READ_OUT = "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0; bar.syn
         (load_box("0, 0", 128).replace(wait(), ""), "missing wait: .* phase 0 of the mbarrier"),
         (load_box("0, 0", 128).replace("[%d0,", "[%x1,"), "descriptor|unsupported"),
         (f"st.b32 [%x1], 1; {load_box('0, 0', 128)}", "missing proxy fence: .* byte 0 of"),
+        (f"ld.shared.b32 %r3, [tile+4]; {load_box('0, 0', 128)}", "missing proxy fence: .* read;"),
     ],
 )
 def test_a_misused_copy_is_reported(body, report):

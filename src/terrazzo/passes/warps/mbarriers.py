@@ -1,9 +1,10 @@
-"""Completes a kernel's use of mbarriers and TMA: it counts arrivals, and adds the waits before the end."""
+"""Completes a kernel's use of mbarriers and TMA: it counts arrivals, and adds fences and the last waits."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import product
 from math import prod
 
 from terrazzo.ir.nodes import Block, Function, Op, Var
@@ -11,6 +12,10 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.warps.mbarriers import MAX_MBARRIERS
 from terrazzo.lang.warps.roles import Team
+from terrazzo.passes.rewriting import nested
+from terrazzo.passes.warpgroups.waits import releases_operands
+
+_ASYNCHRONOUS = ("tma_load", "tma_store", "start_product", "tensor_product")
 
 
 def _within(block: Block, team: Team | None = None, loops: int = 0) -> Iterator[tuple[Op, Team | None, int]]:
@@ -19,6 +24,19 @@ def _within(block: Block, team: Team | None = None, loops: int = 0) -> Iterator[
         yield op, team, loops
         for inner in op.blocks:
             yield from _within(inner, op.attrs.get("role", team), loops + (op.name == "loop"))
+
+
+def _sources(kernel: Function) -> dict[Var, list[Var]]:
+    """For each pointer that is made from others: those."""
+    sources: defaultdict[Var, list[Var]] = defaultdict(list)
+    for op in kernel.body.walk():
+        moves = (
+            zip(op.receivers, op.operands, strict=False) if op.receivers else product(op.results, op.operands)
+        )
+        for receiver, passed in moves:
+            if receiver.type.is_pointer and passed.type.is_pointer:
+                sources[receiver].append(passed)
+    return sources
 
 
 def _arrays(pointer: Var, sources: dict[Var, list[Var]]) -> set[Var]:
@@ -33,12 +51,7 @@ def _arrays(pointer: Var, sources: dict[Var, list[Var]]) -> set[Var]:
 
 def count_arrivals(kernel: Function, target: Target) -> None:
     """Give each `mbarrier_init` that lacks them its `arrivals`: the waves of the roles that arrive."""
-    ops, total = list(_within(kernel.body)), 0
-    sources: defaultdict[Var, list[Var]] = defaultdict(list)
-    for op, _, _ in ops:
-        moved = op.results if op.name in ("offset", "bitcast") else op.receivers
-        for receiver, passed in zip(moved, op.operands, strict=False):
-            sources[receiver].append(passed)
+    ops, sources, total = list(_within(kernel.body)), _sources(kernel), 0
     counts: defaultdict[Var, set[tuple[Team | None, int]]] = defaultdict(set)
     for op, team, _ in ops:
         if op.name == "mbarrier_arrive":
@@ -64,6 +77,37 @@ def count_arrivals(kernel: Function, target: Target) -> None:
                     op.location,
                 )
             op.attrs["arrivals"] = sum(count for _, count in arriving) or 1
+
+
+def fence_before_refills(kernel: Function) -> None:
+    """Put a proxy fence between a thread's plain accesses to a buffer that TMA fills, and its release of it.
+
+    A barrier or an arrival alone lets the next copy overtake even a load.
+    """
+    ops = list(kernel.body.walk())
+    if not (places := [op.operands[1] for op in ops if op.name == "tma_load"]):
+        return
+    sources = _sources(kernel)
+    filled = {array for place in places for array in _arrays(place, sources)}
+    accesses = {
+        op
+        for op in ops
+        if not (op.name in _ASYNCHRONOUS or op.receivers or any(var in sources for var in op.results))
+        and any(var.type.is_pointer and _arrays(var, sources) & filled for var in op.operands)
+    }
+
+    def fence(block: Block, is_due: bool) -> None:
+        given, block.ops = block.ops, []
+        for op in given:
+            if is_due and releases_operands(op):
+                block.ops.append(Op("proxy_fence", location=op.location))
+            block.ops.append(op)
+            touches = not accesses.isdisjoint(nested(op))
+            for inner in op.blocks:
+                fence(inner, is_due or (touches and op.name == "loop"))
+            is_due = touches or (is_due and not releases_operands(op) and op.name != "proxy_fence")
+
+    fence(kernel.body, False)
 
 
 def wait_before_exit(kernel: Function) -> None:

@@ -61,8 +61,10 @@ class _Fault:
         return f"phase {phase - barrier[state.FIRST_PHASE]} of the mbarrier at {place}"
 
     def unfenced(self) -> tuple[str, str]:
-        self.earlier = self.program.listing[self.arrays["cells"][self.tag, state.CELL_PC]]
-        problem = f"the async proxy uses {self.byte()[1]}, which an ordinary access wrote"
+        cell = self.arrays["cells"][self.tag]
+        self.earlier = self.program.listing[cell[state.CELL_PC]]
+        verb = "wrote" if cell[state.KIND] & state.WRITES else "read"
+        problem = f"the async proxy uses {self.byte()[1]}, which an ordinary access {verb}"
         return "missing proxy fence", f"{problem}; they need a fence.proxy between them"
 
     def race(self) -> tuple[str, str]:

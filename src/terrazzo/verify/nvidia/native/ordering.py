@@ -67,7 +67,7 @@ def acquire(warp: Warp, clock: tz.Tensor) -> None:
 
 @tz.function
 def fence_proxy(warp: Warp, view: tz.Index) -> None:
-    """Shows the async proxy all the writes, to the space of `view`, that the warp knows to be over."""
+    """Shows the async proxy all the accesses, to the space of `view`, that the warp knows to be over."""
     tick(warp)
     streams = warp.clock.shape[0] // state.VIEWS
     for at in range(0, streams, CHUNK):

@@ -68,10 +68,13 @@ def _check(warp: Warp, access: Access, number: tz.Index, overlap: tz.Index) -> N
 
 @tz.function
 def _check_fence(warp: Warp, access: Access, number: tz.Index) -> None:
-    """Faults unless a proxy fence lies between an ordinary write and this access of the async proxy."""
+    """Faults unless a proxy fence lies between an ordinary access and this one of the async proxy."""
     cell, is_shared = warp.machine.cells[number], access.granule >= warp.facts.shared_granule
+    # Triton lets TMA overwrite the one word in which a whole warp has read its tensor memory's address.
+    is_exempt = not is_shared or (cell[LANE] == SEVERAL_LANES and cell[BYTES] == 0xF)
+    conflicts = (cell[KIND] | tz.where(is_exempt, 0, access.kind)) & WRITES != 0
     view = tz.where(is_shared, state.SHARED_VIEW, state.GLOBAL_VIEW)
-    if cell[TIME] > warp.clock[view * (warp.clock.shape[0] // state.VIEWS) + cell[STREAM]]:
+    if conflicts and cell[TIME] > warp.clock[view * (warp.clock.shape[0] // state.VIEWS) + cell[STREAM]]:
         fail(warp, state.UNFENCED, access.place + warp.facts.origin, number)
 
 
@@ -102,7 +105,7 @@ def track(warp: Warp, access: Access) -> None:
         if overlap:
             is_foreign = cell[CELL_CLUSTER] != cluster
             if _is_ordered(warp, cell, access) and not (access.kind & state.NONCOHERENT and kind & WRITES):
-                if access.kind & state.ASYNC and kind & (WRITES | state.ASYNC) == WRITES and not is_foreign:
+                if access.kind & ~kind & state.ASYNC and not is_foreign:
                     _check_fence(warp, access, number)
                 is_redundant = (kind & ~access.kind & WRITES) | (access.kind & ~kind & STRONG) == 0
             else:
