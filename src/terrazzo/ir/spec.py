@@ -287,7 +287,8 @@ SPECS: dict[str, Spec] = {
     # Tensor memory, whose addresses are int32 columns
     "tensor_alloc": Spec("the first of `size` columns", lambda i, o, a: not i and _are_words(o)),
     "tensor_reserve": Spec(
-        "as a wave, take `count` columns, and write the first to pointer a",
+        "as a wave, take `count` columns, and write the first to pointer a; the kernel takes at least "
+        "`least_shared_bytes`",
         lambda i, o, a: i[0].space == "shared",
         True,
     ),

@@ -75,6 +75,7 @@ def _plan_for_gpu(function: Function, target: Target) -> None:
             )
         if "transient" not in op.attrs:
             lasting = start + _bytes(op, 16)
+    total = max(total, *(op.attrs.get("least_shared_bytes", 0) for op in function.body.walk()))
     function.report.update(shared_bytes=total, scratch_bytes=total)
 
 

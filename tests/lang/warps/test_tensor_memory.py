@@ -203,3 +203,14 @@ def misuse(x: tz.Tensor, what: tz.Const[str]) -> None:
 def test_a_misuse_is_refused(chip, what, message):
     with tz.simulate(chip), pytest.raises(tz.CompileError, match=message):
         misuse[1](np.empty((128, 128), np.float32), what)
+
+
+@tiers.slow
+def test_no_more_workgroups_of_clusters_fit_on_an_sm_than_its_columns_serve():
+    @tz.kernel
+    def wide(x):
+        tz.set_workgroup(128, cluster=(2,))
+        x[tz.span(0, 128), tz.span(0, 16)] = tz.tensor_memory((128, 256)).columns(0, 16).load()
+
+    (kernel,) = wide.report("sm_100")(np.empty((128, 16), np.float32)).kernels
+    assert (228 << 10) // (kernel.shared_bytes + 1024) == 512 // 256

@@ -115,9 +115,11 @@ def place_tensor_memory(kernel: Function, target: Target) -> None:
                 op.location,
             )
     count, builder.location = max(_FEWEST_RESERVED, 1 << (total - 1).bit_length()), allocs[0].location
+    # Two clusters could each hold columns that the other awaits, unless all on an SM can have theirs.
+    least = target.shared_bytes // (TENSOR_COLUMNS // count + 1) if kernel.cluster != (1, 1, 1) else 0
     with builder.active(), builder.inside(start := Block()):
         word = shared(1, int32).pointer
-        branch(wave_id() == 0, lambda: perform("tensor_reserve", word, count=count))
+        branch(wave_id() == 0, lambda: perform("tensor_reserve", word, count=count, least_shared_bytes=least))
         barrier(memory="shared")
         first = emit("load", (word,), Type(int32))
         for op, offset in offsets.items():
