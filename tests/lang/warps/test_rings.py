@@ -133,6 +133,13 @@ def test_ptxas_gives_roles_their_registers_without_spills():
     assert kernel.tensor_maps == kernel.binary.assembly.count(".param .align 64 .b8") == 2
 
 
+@tiers.slow
+def test_each_workgroup_loads_its_own_tiles_where_tma_cannot_multicast():
+    halves, floats, words = (np.zeros((2, 2), dtype) for dtype in (np.float16, np.float32, np.int32))
+    (kernel,) = mixed.report("sm_120")(halves[None], halves, words[0], floats[0], floats, words[0]).kernels
+    assert "shared::cluster" not in kernel.binary.assembly and b"__cuda_syscall" not in kernel.binary.code
+
+
 @tz.function
 def load_rows(ring, count):
     for row in range(count):

@@ -67,6 +67,8 @@ class Target(Protocol):
     """Whether every thread of a wave must take part in a shuffle."""
     has_tma: bool = False
     """Whether the chip has tensor maps and their copies, with mbarriers and warp roles."""
+    tma_multicasts: bool = True
+    """Whether one TMA copy can serve a cluster. If not, each workgroup loads the whole tile."""
     swaps_rows: bool = False
     """Whether one instruction gives a lane both its own value and that of the lane 16 or 32 away."""
     fast_float64: bool = False

@@ -98,7 +98,9 @@ class TensorMap(Record):
     @property
     def sharers(self) -> int:
         """How many workgroups receive each tile."""
-        return 1 if self.multicast is None else current().function.cluster[self.multicast]
+        if self.multicast is None or not current().target.tma_multicasts:
+            return 1
+        return current().function.cluster[self.multicast]
 
     def _box(self, parts: int) -> Box:
         shape, dtype = self.check(), self.source.dtype
@@ -143,9 +145,10 @@ class TensorMap(Record):
         The barrier's phase stays open until it has landed. Call this before you arrive there.
         """
         size, parts = prod(self.check()) * self.source.dtype.itemsize, self.sharers
-        part = 0 if self.multicast is None or parts == 1 else program_id(self.multicast) % parts
+        axis = self.multicast if parts > 1 else None
+        part = 0 if axis is None else program_id(axis) % parts
         boxes, word = list(self._boxes(buffer, at, parts, part)), pointer_of(barrier)
-        mask = coerce(cast(multicast_mask(self.multicast), int32), Type(int32))
+        mask = coerce(cast(multicast_mask(axis), int32), Type(int32))
 
         def issue() -> None:
             perform("mbarrier_expect", word, bytes=size)

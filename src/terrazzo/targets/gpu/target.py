@@ -104,6 +104,7 @@ class GpuTarget(Target):
     needs_alignment: bool = False
     has_buffers: bool = False
     has_tma: bool = False
+    tma_multicasts: bool = True
     truncates_sums: bool = False
     shuffles_need_whole_wave: bool = False
     threads: int = 256

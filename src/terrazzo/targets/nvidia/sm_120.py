@@ -21,4 +21,5 @@ SM_120 = nvidia_chip(
     units=188,
     max_cluster=8,
     has_tma=True,
+    tma_multicasts=False,  # ptxas would call a routine of the driver, and ignore setmaxnreg
 )
