@@ -269,7 +269,7 @@ def test_atoms_on_tiles(way):
 def test_matrix_instructions_are_in_proportion_to_the_sizes():
     def products(k, n):
         shapes, x = ((64, k), (k, n), (64, n)), np.zeros((8, 8), np.float16)
-        return accumulate_products.report("sm_90")(x, x, x.astype(np.float32), shapes, 1).thread_ir.count(
+        return accumulate_products.report("sm_89")(x, x, x.astype(np.float32), shapes, 1).thread_ir.count(
             "= atom "
         )
 
