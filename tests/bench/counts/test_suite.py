@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 
 import pytest
+import tiers
 from gpu_builds import with_tools
 from rich.console import Console
 from typer.testing import CliRunner
@@ -29,6 +30,7 @@ def test_the_timed_compilation_builds_one_binary_from_nothing(monkeypatch):
     assert [machine.cpu for machine in built] == ["sm_90a"]
 
 
+@tiers.slow
 def test_one_kernel_beside_triton():
     pytest.importorskip("triton")
     with_tools("gfx950")

@@ -5,6 +5,8 @@
        +------- KV rows ---> accumulate: O += P V
 
 So one tile's softmax runs under the last tile's P V. A workgroup takes one token, 64 heads and one KV split.
+It is not persistent, and does not store by TMA: the roles' registers and shared memory are full, so a loop
+over tokens spills, and no room is left for an output tile.
 """
 
 import math
