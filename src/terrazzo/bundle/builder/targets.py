@@ -155,7 +155,7 @@ def targets_named(names: Sequence[str], key: str) -> list[str]:
         plain = flavours[-1]
         groups = ["all", *([CHIPS[name].backend.name] if name in CHIPS else ["cpu", plain.platform.name])]
         if name in CHIPS:
-            groups = [CHIPS[name].backend.driver, *groups * (name not in _LATER_CHIPS)]
+            groups = [str(CHIPS[name].backend.driver), *groups * (name not in _LATER_CHIPS)]
         for group in groups:
             known.setdefault(group, []).append(name)
         if plain.verification == "run natively":

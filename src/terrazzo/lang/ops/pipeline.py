@@ -189,7 +189,7 @@ class Stage(NamedTuple):
 
     @property
     def size(self) -> int:
-        return cdiv(self.height * (self.width + self.padding), _ALIGNMENT) * _ALIGNMENT
+        return -(-self.height * (self.width + self.padding) // _ALIGNMENT) * _ALIGNMENT
 
 
 class FeedPlan(NamedTuple):

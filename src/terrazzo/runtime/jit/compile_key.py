@@ -143,7 +143,9 @@ class Report:
             return "\n".join([heading, *(text for line in self.remarks for text in line.describe())])
         from terrazzo.targets.gpu.report import describe_variants
 
-        pairs = ((each.report, each.specialized and each.specialized.report) for each in self.kernels)
+        pairs = (
+            (each.report, each.specialized.report if each.specialized else None) for each in self.kernels
+        )
         return "\n\n".join(describe_variants(*pair) for pair in pairs)
 
     def __repr__(self) -> str:
