@@ -138,7 +138,7 @@ def test_a_shuffle_needs_its_source_and_on_nvidia_the_whole_wave(chip):
     out = np.zeros(256, int)
     finding = only_finding(chip, swap_lanes[1], out, 5)
     assert (marks(finding), finding.sites[1].thread) == (("divergent-wave", "shuffle", "shuffle"), 5)
-    assert len(findings(chip, swap_lanes[1], out, 6)) == (chip == "sm_90")
+    assert len(findings(chip, swap_lanes[1], out, 6)) == chip.startswith("sm_")
     assert not findings(chip, swap_lanes[1], out, 64)
     np.testing.assert_array_equal(out[:64], np.arange(64) ^ 1)
 
