@@ -26,7 +26,7 @@ def plan_memory(function: Function, target: Target) -> None:
         _plan_for_cpu(function)
 
 
-def _bytes(op: Op, alignment: int) -> int:
+def allocated_bytes(op: Op, alignment: int) -> int:
     size: int = op.attrs["size"] * op.result.type.dtype.itemsize
     return -(-size // alignment) * alignment
 
@@ -51,7 +51,7 @@ def _plan_for_gpu(function: Function, target: Target) -> None:
     role = None
     for op in sorted(allocations, key=_placing_order):
         if op.result.type.space == "private":
-            private += _bytes(op, 4)
+            private += allocated_bytes(op, 4)
             if private > MAX_PRIVATE_BYTES:
                 raise CompileError(
                     f"private memory takes {private:,} bytes; a GPU's thread can have {MAX_PRIVATE_BYTES:,}",
@@ -65,7 +65,7 @@ def _plan_for_gpu(function: Function, target: Target) -> None:
         if "transient" in op.attrs and role != (role := op.attrs.get("role")):
             lasting = total
         op.attrs["offset"] = start = lasting + -lasting % alignment_of(op)
-        total = max(total, start + _bytes(op, 16))
+        total = max(total, start + allocated_bytes(op, 16))
         if total > target.shared_bytes:
             needed_for = ", with what converts this tile's layout" if "transient" in op.attrs else ""
             raise SharedMemoryError(
@@ -74,7 +74,7 @@ def _plan_for_gpu(function: Function, target: Target) -> None:
                 op.location,
             )
         if "transient" not in op.attrs:
-            lasting = start + _bytes(op, 16)
+            lasting = start + allocated_bytes(op, 16)
     total = max(total, *(op.attrs.get("least_shared_bytes", 0) for op in function.body.walk()))
     function.report.update(shared_bytes=total, scratch_bytes=total)
 
@@ -85,7 +85,7 @@ def _plan_for_cpu(function: Function) -> None:
     for op in function.body.walk():
         if op.name != "alloc":
             continue
-        size = _bytes(op, ALIGNMENT)
+        size = allocated_bytes(op, ALIGNMENT)
         if size <= _SMALL_BYTES and on_stack + size <= _STACK_BYTES:
             on_stack += size
             continue

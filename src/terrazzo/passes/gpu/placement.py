@@ -29,7 +29,7 @@ from terrazzo.passes.gpu.fragments import (
 from terrazzo.passes.layout import LinearLayout
 
 # A larger tile goes through shared memory in rounds, where its layouts allow.
-_ROUND_BYTES = 16 << 10
+ROUND_BYTES = 16 << 10
 _PHASE_BITS = 5  # banks serve at most 32 lanes at once
 
 
@@ -146,6 +146,13 @@ class Traffic(NamedTuple):
     writers: Sequence[LinearLayout]
     readers: Sequence[LinearLayout]
 
+    @property
+    def _line(self) -> int:
+        """The elements that cover each bank once."""
+        banks = current().target.banks
+        assert banks is not None
+        return banks.count_for_wide_reads * WORD_BYTES // self.dtype.itemsize
+
     def _transfers(self, adjacent: Sequence[int]) -> list[tuple[Transfer, bool, int]]:
         """List each side's first instruction, whether it writes, and how many there are."""
         sides = [(each, True) for each in self.writers] + [(each, False) for each in self.readers]
@@ -180,12 +187,8 @@ class Traffic(NamedTuple):
         `first` are the lowest bits. The bits that lanes differ in fill the rest of a line of banks, and
         then number the blocks, each of which starts in the bank that suits.
         """
-        banks, chunk = current().target.banks, CHUNK_BYTES // self.dtype.itemsize
-        assert banks is not None
-        line, run = (
-            banks.count_for_wide_reads * WORD_BYTES // self.dtype.itemsize,
-            first[: len(bits_of(chunk))],
-        )
+        chunk, line = CHUNK_BYTES // self.dtype.itemsize, self._line
+        run = first[: len(bits_of(chunk))]
         order = list(dict.fromkeys([*first, *self._phase_bits(run), *bits]))
         outer = order[len(bits_of(line)) :][: len(bits) - len(bits_of(block))]
         places, span = dict(Arrangement.in_order([bit for bit in order if bit not in outer]).places), block
@@ -200,9 +203,7 @@ class Traffic(NamedTuple):
 
     def swizzled(self, order: Sequence[int], run_bits: int) -> Arrangement:
         """Swizzle a tile whose bits lie in `order`, keeping runs whole. Each bit's flip is chosen in turn."""
-        banks, best = current().target.banks, Arrangement.in_order(order)
-        assert banks is not None
-        line, run = banks.count_for_wide_reads * WORD_BYTES // self.dtype.itemsize, order[:run_bits]
+        best, line, run = Arrangement.in_order(order), self._line, order[:run_bits]
         least = self.lost_cycles(best, run)
         for bit in (bit for bit in self._phase_bits(run) if best.places[bit] >= line):
             kept = best.flips
@@ -229,7 +230,7 @@ def relayout(read: Reader, source: LinearLayout, wanted: LinearLayout, dtype: DT
     """Convert a tile from the layout `source` to `wanted`, through shared memory."""
     bits = sorted(bit for bit in source.threads + source.values if bit)
     in_both, rounds = [bit for bit in bits if bit in source.values and bit in wanted.values], list[int]()
-    while in_both and dtype.itemsize << (len(bits) - len(rounds)) > _ROUND_BYTES:
+    while in_both and dtype.itemsize << (len(bits) - len(rounds)) > ROUND_BYTES:
         rounds.append(in_both.pop())
     bits = [bit for bit in bits if bit not in rounds]
     writers, readers = (

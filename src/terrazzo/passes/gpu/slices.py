@@ -17,7 +17,7 @@ from terrazzo.lang.core.values import emit
 from terrazzo.lang.ops.grid import lane_id, wave_shuffle
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, offsets_of
 from terrazzo.passes.gpu.fragments import Fragments, Registers, moved, scratch, synchronize, thread_offset
-from terrazzo.passes.gpu.placement import Placement
+from terrazzo.passes.gpu.placement import ROUND_BYTES, Placement
 from terrazzo.passes.layout import (
     CONSTANT,
     BitMap,
@@ -35,7 +35,6 @@ Link = tuple[Var, Var, BitMap]
 _REPLICATED_BITS = 4
 # The most registers that a gather chooses among: after a shuffle each, as they are, and by known indices.
 _MAX_SHUFFLED, _MAX_SELECTED, _MAX_FOLDED = 4, 8, 64
-_ROUND_BYTES = 16 << 10
 
 
 def _inverse(bits: BitMap) -> Lossless:
@@ -145,7 +144,7 @@ class Take:
         order, dtype = bits_of(self.tile.type.size), self.tile.type.dtype
         in_both = [bit for bit in sorted(self.wanted.values) if self.across.get(bit) in self.source.values]
         rounds: list[int] = []
-        while in_both and dtype.itemsize << len(order) > _ROUND_BYTES:
+        while in_both and dtype.itemsize << len(order) > ROUND_BYTES:
             rounds.append(in_both.pop())
             order.remove(self.across[rounds[-1]])
         memory, places = scratch(1 << len(order), dtype), {bit: 1 << n for n, bit in enumerate(order)}

@@ -73,9 +73,9 @@ class Assumptions:
         self._geometry = [var for tensor in kernel.tensors.values() for var in tensor]
         self._needed: dict[tuple[Var, int], _Divisors] = {}
 
-        accesses = [op for op in ops if op.name.endswith("_tile") and op.operands[0].type.space == "global"]
-        accesses = [] if asks_for_threads(ops) else accesses
-        self.feeds = MappedFeeds(kernel, () if asks_for_threads(ops) else ops)
+        plain = [] if asks_for_threads(ops) else ops
+        accesses = [op for op in plain if op.name.endswith("_tile") and op.operands[0].type.space == "global"]
+        self.feeds = MappedFeeds(kernel, plain)
         self.unit_strides = [var for op in accesses for var in self._transposed_stride(op)]
         self._constants |= dict.fromkeys(self.unit_strides, 1)
         self.divisors = _joined(self._alignment(op, target) or {} for op in accesses) or {}

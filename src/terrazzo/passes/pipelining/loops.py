@@ -46,7 +46,7 @@ from terrazzo.passes.gpu.fragments import moved
 from terrazzo.passes.gpu.tile_access import contiguous_axis
 from terrazzo.passes.layout import VIEWS
 from terrazzo.passes.pipelining.resident import keep_operands_resident
-from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
+from terrazzo.passes.plan_memory import SHARED_ALIGNMENT, allocated_bytes
 from terrazzo.passes.rewriting import (
     AccessOperands,
     cloned,
@@ -340,10 +340,8 @@ def _choose_buffers(
     for load in sorted(
         (each for each in loads if each not in in_addresses), key=lambda each: each.result not in operands
     ):
-        buffer = _Buffer(
-            load, next(numbers), _aligned(load.result.type.size * load.result.type.dtype.itemsize)
-        )
-        buffer = buffer._replace(is_matrix=load.result in body.matrices)
+        size = _aligned(load.result.type.size * load.result.type.dtype.itemsize)
+        buffer = _Buffer(load, next(numbers), size, is_matrix=load.result in body.matrices)
         try:
             body.slices([load, *(each.load for each in chosen)])
             if _total_bytes([*chosen, buffer]) > budget:
@@ -371,7 +369,7 @@ def pipeline_loops(function: Function, target: Target) -> None:
         straighten(loop)
     known, tensors, numbers = KnownValues(function), Tensors(ops), count()
     allocations = [op for op in ops if op.name == "alloc" and op.result.type.space == "shared"]
-    taken = sum(_aligned(op.attrs["size"] * op.result.type.dtype.itemsize) for op in allocations)
+    taken = sum(allocated_bytes(op, SHARED_ALIGNMENT) for op in allocations)
     pipeliners, size, budget = dict[Op, _Pipeliner](), 0, target.shared_bytes - taken - _SPARE_BYTES
     for body in (_Body(loop, tensors) for loop in loops):
         if buffers := _choose_buffers(function, target, body, known, numbers, budget):

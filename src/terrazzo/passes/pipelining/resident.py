@@ -11,6 +11,7 @@ from terrazzo.lang.core.values import Value, emit, perform
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.ops.grid import barrier
 from terrazzo.passes.gpu.dataflow import uses_matrix_unit
+from terrazzo.passes.rewriting import nested
 
 # For addresses, operands on their way from shared memory, and the arithmetic between dots.
 _WORKING_REGISTERS = 136
@@ -23,8 +24,8 @@ def _bytes(tile: Var) -> int:
 def _crowded_out(loop: Op, target: Target) -> Iterator[Var]:
     """Yield the operands from outside a loop that do not fit in registers beside its accumulators."""
     ops = list(loop.blocks[0].walk())
-    definitions = {var: op for op in ops for var in op.results}
-    inside = {*definitions, *(var for op in (loop, *ops) if op.blocks for var in op.receivers)}
+    inside = {var for op in ops for var in op.results}
+    inside.update(var for op in nested(loop) if op.blocks for var in op.receivers)
     dots = list(filter(uses_matrix_unit, ops))
     operands = list(dict.fromkeys(var for dot in dots for var in dot.operands[:2] if var not in inside))
     products = [dot.result for dot in dots if dot.result not in loop.blocks[0].ops[-1].operands]
@@ -41,7 +42,7 @@ def keep_operands_resident(
     """Write each such operand once, and let the loops' dots read it again in each iteration."""
     blocks = [function.body, *(block for op in function.body.walk() for block in op.blocks)]
     defined = {var: (block, op) for block in blocks for op in block.ops for var in op.results}
-    inner = [block for loop in loops for op in Block(ops=[loop]).walk() for block in op.blocks]
+    inner = [block for loop in loops for op in nested(loop) for block in op.blocks]
     builder = Builder(function, target)
     for tile in dict.fromkeys(tile for loop in loops for tile in _crowded_out(loop, target)):
         if tile not in defined or tile.type.layout is not None or _bytes(tile) > budget:
