@@ -1,0 +1,1 @@
+"""Estimates the time of AMD kernels without the GPU. docs/guides/estimate-time.md describes it."""
