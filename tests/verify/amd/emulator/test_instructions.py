@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from amd_assembly import WAVE_SIZES
-from verify.amd.emulator.support import compute
+from verify.amd.emulator.support import compute, fault
 
 from terrazzo.verify.amd.emulator.semantics import SEMANTICS
 from terrazzo.verify.amd.emulator.semantics.table import alu
@@ -211,6 +211,36 @@ def test_scaled_fp4_and_bf16_conversions():
     np.testing.assert_array_equal(
         got[2].view(ml_dtypes.bfloat16), np.stack([x / 7, x], 1).ravel().astype(ml_dtypes.bfloat16)
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "low_bytes", "high_bytes"),
+    [
+        ("fp8", ml_dtypes.float8_e4m3fn, "002211330022", "002211331133"),
+        ("fp4", ml_dtypes.float4_e2m1fn, "00220011", "11332233"),
+    ],
+)
+def test_scale_sel_picks_a_byte_from_one_half_of_the_wave(name, dtype, low_bytes, high_bytes):
+    rng, lane, count = np.random.default_rng(0), np.arange(32), len(low_bytes)
+    values, scales = rng.integers(-4, 5, (32, 8)).astype(dtype), rng.integers(100, 150, (32, 4), np.uint8)
+    codes = values.view(np.uint8)
+    codes = codes if name == "fp8" else codes[:, ::2] | codes[:, 1::2] << 4
+    source = "v[12:13]" if name == "fp8" else "v12"
+    body = "\n".join(
+        f"v_cvt_scale_pk8_bf16_{name} v[{80 + 4 * at}:{83 + 4 * at}], {source}, v10 scale_sel:{at}"
+        for at in range(count)
+    )
+    got = compute(body, "gfx1250", [*scales.view(np.uint32).T, lane, *codes.view(np.uint32).T], 4 * count)
+    got = got.T.copy().view(ml_dtypes.bfloat16).reshape(32, count, 8).astype(np.float64)
+    for at, (low, high) in enumerate(zip(low_bytes, high_bytes, strict=True)):
+        picked = scales[lane % 16 + at % 2 * 16, np.where(lane < 16, int(low), int(high))]
+        np.testing.assert_array_equal(got[:, at], values.astype(np.float64) * 2 ** (picked[:, None] - 127.0))
+
+
+@pytest.mark.parametrize(("selector", "message"), [(12, "is reserved"), (1, "an inactive lane")])
+def test_scales_of_unknown_meaning_are_refused(selector, message):
+    body = f"s_mov_b32 exec_lo, 0xffff\nv_cvt_scale_pk8_bf16_fp8 v[4:7], v[0:1], v1 scale_sel:{selector}"
+    assert message in str(fault(body, "gfx1250"))
 
 
 def test_one_line_adds_an_instruction():

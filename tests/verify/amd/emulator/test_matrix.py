@@ -135,6 +135,54 @@ def test_gfx1250_takes_e4m3_scales_for_16_elements_from_either_half():
     np.testing.assert_array_equal(got, in_lanes(scaled_product(a, b, scales[0, :16], scales[1, 16:]), 32, 8))
 
 
+@pytest.mark.parametrize("block", [32, 16, None])
+def test_gfx1250_multiplies_32_rows_of_fp4(block):
+    rng = np.random.default_rng(3)
+    a, b = (small_numbers(rng, (rows, 128), E2M1) for rows in (32, 16))
+    c, scales = small_numbers(rng, (16, 32), "f4"), np.full((2, 32, 1), 127, np.uint8)
+    operands = [np.hstack([in_lanes(a[:16], 32, 32), in_lanes(a[16:], 32, 32)]), in_lanes(b, 32, 32)]
+    operands.append(in_lanes(c, 32, 8))
+    if block:
+        scales = rng.integers(125, 130, (2, 32, 128 // block), np.uint8)
+        operands += list(scales.view(np.uint32))
+    kind = {32: "_scale", 16: "_scale16", None: ""}[block]
+    modifiers = "matrix_b_scale:MATRIX_SCALE_ROW1" if block else ""
+    got = multiply("gfx1250", f"v_wmma{kind}_f32_32x16x128_f4", modifiers, operands, 16)
+    a_scales, b_scales = scales.view(ml_dtypes.float8_e8m0fnu)
+    np.testing.assert_array_equal(got, in_lanes(scaled_product(a, b, a_scales, b_scales[16:]) + c, 32, 8))
+
+
+@pytest.mark.parametrize(
+    ("chip", "opcode", "modifiers", "first_bit", "dtypes"),
+    [
+        ("gfx950", "v_smfmac_f32_16x16x128_fp8_fp8", "", 0, (E4M3, E4M3, "f4")),
+        ("gfx950", "v_smfmac_f32_32x32x32_bf16", "abid:1", 16, ("bfloat16", "bfloat16", "f4")),
+        ("gfx942", "v_smfmac_f32_16x16x32_f16", "abid:3", 24, ("f2", "f2", "f4")),
+        ("gfx942", "v_smfmac_i32_32x32x32_i8", "cbsz:1 abid:1", 0, ("i1", "i1", "i4")),
+    ],
+)
+def test_sparse_mfma(chip, opcode, modifiers, first_bit, dtypes):
+    rng, (size, depth) = np.random.default_rng(4), map(int, re.search(r"(\d+)x(\d+)_", opcode).groups())
+    shapes = (size, depth // 2), (size, depth), (size, size)
+    kept, b, c = (small_numbers(rng, shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True))
+    positions = np.sort(rng.random((size, depth // 4, 4)).argsort()[..., :2]).reshape(size, -1)
+    if dtypes[1] == "f2":  # A k that no index names takes no part.
+        positions[:, :2], b[:, 3] = (0, 2), np.inf
+    columns = positions + np.arange(depth // 2) // 2 * 4
+    d = np.einsum("mk,nmk->nm", kept.astype(np.float64), b.astype(np.float64)[:, columns]) + c
+    run = depth // 2 * size // 64
+    by_lane = positions.reshape(size, -1, run).swapaxes(0, 1).reshape(64, run)
+    indices = (by_lane << 2 * np.arange(run) + first_bit).sum(1).astype(np.uint32)
+    a, b, c = in_lanes(kept, 64, run), in_lanes(b, 64, 16 // b.itemsize), in_lanes(c, 64, 4)
+    rows, results = [*c.T, *b.T, *a.T, indices], c.shape[1]
+    b_at, a_at, indices_at = 10 + np.cumsum([results, b.shape[1], a.shape[1]])
+    lines = [f"v_mov_b32 v{80 + at}, v{10 + at}" for at in range(results)]
+    sources = f"v[{a_at}:{indices_at - 1}], v[{b_at}:{a_at - 1}], v{indices_at}"
+    lines.append(f"{opcode} v[80:{79 + results}], {sources} {modifiers}")
+    got = compute("\n".join(lines), chip, rows, results).T
+    np.testing.assert_array_equal(got, in_lanes(d.astype(dtypes[2]), 64, 4))
+
+
 @pytest.mark.parametrize(("modifier", "expected"), [("", 2**31 + 16 * 255 * 255 - 1), ("clamp", 2**31 - 1)])
 def test_integer_sums_wrap_or_saturate(modifier, expected):
     ones, most = np.full((32, 2), 0xFFFFFFFF, np.uint32), np.full((32, 8), 2**31 - 1, np.uint32)

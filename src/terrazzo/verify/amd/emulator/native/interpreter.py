@@ -27,7 +27,7 @@ STEPS = (
     *(crosslane.scatter, jump, give_way),
     *(memory.locate_global, memory.locate_lds, memory.locate_scratch),
     *(ordering.issue, ordering.retire, ordering.signal, ordering.wait_at, ordering.end),
-    *(matrix.unpack, matrix.pack),
+    *(matrix.unpack, matrix.multiply_sparse, matrix.pack),
 )
 _ARGUMENT_COUNTS = argument_counts(STEPS)
 

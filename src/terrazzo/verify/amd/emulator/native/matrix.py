@@ -5,7 +5,7 @@ A *layout* is a table with an offset into the matrix for each run of 16 lanes of
 
 import terrazzo as tz
 from terrazzo.verify.amd.emulator.native.state import ROW, Wave
-from terrazzo.verify.emulation.native.products import ACCUMULATOR
+from terrazzo.verify.emulation.native.products import ACCUMULATOR, SCALES, A, B
 from terrazzo.verify.emulation.native.rows import CHUNK, read, word, write
 
 RUN = 16
@@ -39,6 +39,18 @@ def unpack(
                     pair = word(wave, first + row, lane + at) | word(wave, first + row + 1, lane + at) << 32
                     code = (pair >> shift) & ((1 << (bits & 31)) - 1)
                     wave.matrices[to + at] = wave.tables[values + code].bitcast(tz.float32)
+
+
+@tz.function
+def multiply_sparse(wave: Wave, size: tz.Index, depth: tz.Index) -> None:
+    """Adds a 2:4 sparse A times B to the accumulator. SCALES has each element's position among its four k."""
+    for row in range(size):
+        for kept in range(depth // 2):
+            at = kept * size + row
+            k = (kept >> 1) * 4 + wave.matrices[SCALES + at].to(tz.int64)
+            for left in range(0, size, CHUNK):
+                b = wave.matrices[tz.lanes(B + k * size + left, CHUNK)]
+                wave.matrices[tz.lanes(ACCUMULATOR + row * size + left, CHUNK)] += wave.matrices[A + at] * b
 
 
 @tz.function

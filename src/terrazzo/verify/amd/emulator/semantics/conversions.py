@@ -7,7 +7,7 @@ from terrazzo.verify.amd.emulator.semantics.table import alu, instruction
 from terrazzo.verify.amd.isa.chips import SATURATES_NARROW_FLOATS
 from terrazzo.verify.emulation.arithmetic import pack
 from terrazzo.verify.emulation.narrow_floats import bits_of, decode, encode
-from terrazzo.verify.emulation.steps import Lanes, where
+from terrazzo.verify.emulation.steps import Lanes, Unsupported, where
 
 for _to, _source in ("f32", "f64"), ("f64", "f32"), ("f16", "f32"), ("f32", "f16"), ("f32", "bf16"):
     alu(f"{{v,s}}_cvt_{_to}_{_source}", f"T -> {_to}", lambda x: x)
@@ -135,13 +135,30 @@ def _narrow_eight(op: Operands) -> None:
     op.put(0, op.steps.join(*words), len(words))
 
 
+# By the codes' width, then by scale_sel // 2: the scale's byte for lanes 0 to 15, and for lanes 16 to 31.
+# These are Composable Kernel's tables, which its tests check on the chip. MLIR numbers them otherwise.
+_SCALE_BYTES = {
+    8: ((0, 0), (2, 2), (1, 1), (3, 3), (0, 1), (2, 3)),
+    4: ((0, 1), (2, 3), (0, 2), (1, 3)),
+}
+
+
+def _selected_scale(op: Operands, width: int) -> Lanes:
+    """The E8M0 scale that scale_sel picks. Its lowest bit says which half of the wave holds the scales."""
+    steps, (choice, half) = op.steps, divmod(op.modifier("scale_sel"), 2)
+    if choice >= len(_SCALE_BYTES[width]):
+        raise Unsupported("this scale_sel is reserved")
+    holder = steps.lane & 15 | 16 * half
+    if op.operand(2)[0] == "v":
+        message = "a scale that an inactive lane holds is not emulated"
+        steps.fail_if(op.mask & ~steps.active.from_lane(holder), "unsupported", message)
+    shifts = steps.per_lane([8 * _SCALE_BYTES[width][choice][lane // 16] for lane in range(steps.lanes)])
+    return decode(op.read(2, "u32").from_lane(holder) >> shifts, 0, "float8_e8m0fnu").to("f64")
+
+
 @instruction("v_cvt_scale_pk8_{f32,f16,bf16}_{fp8,bf8,fp4}")
 def _widen_eight(op: Operands) -> None:
-    """Widens eight scaled codes, if all the scale bytes that `scale_sel` could pick are equal."""
-    (type, name), scales = _formats(op), op.read(2, "u32")
-    width, scale = bits_of(name), scales.from_lane(op.steps.lane & 15) & 0xFF
-    if op.modifier("scale_sel") or width < 8:
-        message = "it is emulated only where all the scales that scale_sel could pick are equal"
-        op.steps.fail_if((scales != scale * 0x01010101) & op.mask, "unsupported", message)
-    codes, factor = op.rows(1, width // 4), decode(scale, 0, "float8_e8m0fnu").to("f64")
-    _put_numbers(op, type, [decode(codes, at * width, name).to("f64") * factor for at in range(8)])
+    type, name = _formats(op)
+    width = bits_of(name)
+    codes, scale = op.rows(1, width // 4), _selected_scale(op, width)
+    _put_numbers(op, type, [decode(codes, at * width, name).to("f64") * scale for at in range(8)])

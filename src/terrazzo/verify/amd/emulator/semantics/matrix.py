@@ -2,6 +2,7 @@
 
 In every operand a lane holds one row of A, or one column of B, C or D: that of `lane % size`. Its *group*,
 `lane // size`, picks which k (or which rows of C and D): the groups take turns, a run of elements each.
+An A of 32 rows on gfx1250 is two such operands of 16 rows, one after the other.
 """
 
 from functools import partial
@@ -35,24 +36,31 @@ _UNIT_SCALES = 0x7F7F7F7F
 
 
 class _Product(NamedTuple):
-    size: int  # m and n.
+    m: int
+    size: int  # n, and the lanes in a group.
     depth: int
     inputs: tuple[str, str]
     accumulator: str
     result: str
     scale_block: int  # How many k share a scale; 0 for none.
+    is_sparse: bool  # A holds two of every four k, and D is also the accumulator.
+
+    def width(self, slot: int) -> int:
+        """The rows of A, or the columns of B."""
+        return self.size if slot else self.m
 
 
-def _layout(lanes: int, size: int, elements: int, run: int) -> np.ndarray:
-    element, lane = np.ogrid[:elements, :lanes:RUN]
+def _layout(lanes: int, size: int, elements: int, run: int, tiles: int = 1) -> np.ndarray:
+    tile, element, lane = np.ogrid[:tiles, : elements // tiles, :lanes:RUN]
     along = (element // run * (lanes // size) + lane // size) * run + element % run
-    return np.asarray(along * size + lane % size, np.uint32)
+    return np.asarray((along * tiles + tile) * size + lane % size, np.uint32)
 
 
-def _wmma_scale_layout(blocks: int, half: int) -> np.ndarray:
-    """The layout of a WMMA's scales: a byte for each block, in the lanes of one half of the wave."""
-    block, group = np.ogrid[:blocks, :2]
-    return np.where(group == half, block * RUN, UNUSED - SCALES).astype(np.uint32)
+def _wmma_scale_layout(blocks: int, width: int, half: int) -> np.ndarray:
+    """The layout of a WMMA's scales: a byte for each block, in `width` lanes from that half of the wave."""
+    block, lane = np.ogrid[:blocks, :32:RUN]
+    row = lane - half * RUN
+    return np.where((row >= 0) & (row < width), block * width + row, UNUSED - SCALES).astype(np.uint32)
 
 
 def _format(op: Operands, name: str, slot: int) -> str:
@@ -67,12 +75,13 @@ def _format(op: Operands, name: str, slot: int) -> str:
         raise Unsupported("negated A and B operands are not emulated")
     if not name:
         raise Unsupported("this operand format is not emulated")
-    return (_FORMATS | _MIXED | {"fp8": op.chip.fp8, "bf8": op.chip.bf8}).get(name, name)
+    return (_FORMATS | _MIXED | {"f4": _MIXED["FP4"], "fp8": op.chip.fp8, "bf8": op.chip.bf8}).get(name, name)
 
 
 def _unpack_input(op: Operands, product: _Product, slot: int) -> None:
     steps, name = op.steps, _format(op, product.inputs[slot], slot)
-    elements = product.depth * product.size // steps.lanes
+    depth = product.depth // 2 if product.is_sparse and slot == 0 else product.depth
+    elements = depth * product.width(slot) // steps.lanes
     bits = int(name[-2:]) if name in _WHOLE_WORDS else bits_of(name)
     values = _WHOLE_WORDS[name] if name in _WHOLE_WORDS else steps.table(values_of, name)
     if op.register(1 + slot).width * 32 < elements * bits:
@@ -81,7 +90,9 @@ def _unpack_input(op: Operands, product: _Product, slot: int) -> None:
     if name == "xf32":  # Only 10 bits of the mantissa take part.
         rows = steps.join(*(rows.word(at) & ~0x1FFF for at in range(elements)))
     run = min(elements, 128 // bits if bits >= 8 else 32)
-    layout = steps.table(_layout, steps.lanes, product.size, elements, run)
+    layout = steps.table(
+        _layout, steps.lanes, product.size, elements, run, product.width(slot) // product.size
+    )
     steps.do(matrix.unpack, (products.A, products.B)[slot], rows, elements, bits, values, layout)
 
 
@@ -102,7 +113,8 @@ def _unpack_mfma_scales(op: Operands, product: _Product, slot: int) -> None:
 def _unpack_wmma_scales(op: Operands, product: _Product, slot: int) -> None:
     steps, blocks, operand = op.steps, product.depth // product.scale_block, op.operand(4 + slot)
     name = str(op.modifier(f"matrix_{'ab'[slot]}_scale_fmt", "E8")).rpartition("_")[2]
-    half = int(str(op.modifier(f"matrix_{'ab'[slot]}_scale")).endswith("1"))
+    width = product.width(slot)
+    half = width == RUN and str(op.modifier(f"matrix_{'ab'[slot]}_scale")).endswith("1")
     if name not in _SCALE_FORMATS or (isinstance(operand, Constant) and (operand.value or name != "E8")):
         raise Unsupported("this kind of scale is not emulated")
     is_unit = isinstance(operand, Constant)
@@ -113,18 +125,33 @@ def _unpack_wmma_scales(op: Operands, product: _Product, slot: int) -> None:
         message = "a scalar register's scales are emulated only if they are all equal"
         steps.fail_if(differ, "unsupported", message)
     values = steps.table(values_of, _SCALE_FORMATS[name])
-    layout = steps.table(_wmma_scale_layout, blocks, half)
+    layout = steps.table(_wmma_scale_layout, blocks, width, half)
     steps.do(matrix.unpack, SCALES, scales, blocks, 8, values, layout)
 
 
-def _unpack_accumulator(op: Operands, type: str, elements: int, layout: int) -> None:
+def _positions() -> np.ndarray:
+    return np.arange(4, dtype=np.float32)
+
+
+def _unpack_positions(op: Operands, product: _Product) -> None:
+    """Unpacks a sparse A's indices: for each element, in its own lane, which of its four k it stands at."""
+    steps = op.steps
+    elements = product.depth // 2 * product.size // steps.lanes
+    # The register has room for up to four sets of indices. abid picks one, unless cbsz is set.
+    chosen, takes_first = op.modifier("abid"), op.modifier("cbsz") & 3
+    indices = op.rows(3, 1) >> (0 if takes_first else 2 * elements * chosen % 32)
+    layout = steps.table(_layout, steps.lanes, product.size, elements, elements)
+    steps.do(matrix.unpack, SCALES, indices, elements, 2, steps.table(_positions), layout)
+
+
+def _unpack_accumulator(op: Operands, index: int, type: str, elements: int, layout: int) -> None:
     steps, bits, numbers = op.steps, max(BITS[type], 32), _WHOLE_WORDS.get(type, matrix.FLOAT32)
-    if not isinstance(op.operand(3), Register):
-        rows, bits = op.read(3, type), 0
+    if not isinstance(op.operand(index), Register):
+        rows, bits = op.read(index, type), 0
     elif type in _WHOLE_WORDS:
-        rows = op.rows(3, elements * bits // 32)
+        rows = op.rows(index, elements * bits // 32)
     else:
-        words = op.rows(3, elements // 2)
+        words = op.rows(index, elements // 2)
         rows = steps.join(*(op.number(words.field(16 * at, 16), type) for at in range(elements)))
     if op.selector("neg_hi", 2) or op.selector("neg_lo", 2):
         signs = bool(op.selector("neg_hi", 2)), bool(op.selector("neg_lo", 2))
@@ -141,12 +168,16 @@ def _multiply(product: _Product, op: Operands) -> None:
         _unpack_input(op, product, slot)
         if product.scale_block:
             (_unpack_mfma_scales if is_mfma else _unpack_wmma_scales)(op, product, slot)
-            blocks = product.depth // product.scale_block
-            steps.do(products.scale, (products.A, products.B)[slot], size, blocks, product.scale_block)
-    elements, run = size * size // steps.lanes, 1 if product.result == "f64" else 4 if is_mfma else 8
+            width, blocks = product.width(slot), product.depth // product.scale_block
+            steps.do(products.scale, (products.A, products.B)[slot], width, blocks, product.scale_block)
+    elements, run = product.m * size // steps.lanes, 1 if product.result == "f64" else 4 if is_mfma else 8
     layout = steps.table(_layout, steps.lanes, size, elements, run)
-    _unpack_accumulator(op, product.accumulator, elements, layout)
-    steps.do(products.multiply, size, size, product.depth)
+    _unpack_accumulator(op, 0 if product.is_sparse else 3, product.accumulator, elements, layout)
+    if product.is_sparse:
+        _unpack_positions(op, product)
+        steps.do(matrix.multiply_sparse, size, product.depth)
+    else:
+        steps.do(products.multiply, product.m, size, product.depth)
 
     # Every lane is written, whatever EXEC is.
     op.mask, numbers = steps.all, _WHOLE_WORDS.get(product.result, matrix.FLOAT32)
@@ -161,6 +192,7 @@ def _multiply(product: _Product, op: Operands) -> None:
 
 
 _EIGHT_BITS = "{fp8,bf8}_{fp8,bf8}"
+_SPARSE_BYTES = "{16x16x64,32x32x32,16x16x128,32x32x64}"
 _OPCODES = f"""
     v_mfma_f32_{{16x16x4,32x32x2}}_f32  v_mfma_f32_{{16x16x8,32x32x4}}_xf32  v_mfma_f64_16x16x4_f64
     v_mfma_f32_{{16x16x16,32x32x8,16x16x32,32x32x16}}_{{f16,bf16}}
@@ -169,13 +201,16 @@ _OPCODES = f"""
     v_wmma_f32_16x16x4_f32  v_wmma_{{f32,f16}}_16x16x{{16,32}}_f16  v_wmma_{{f32,bf16}}_16x16x{{16,32}}_bf16
     v_wmma_bf16f32_16x16x32_bf16  v_wmma_i32_16x16x{{16,64}}_iu8  v_wmma_i32_16x16x{{16,32}}_iu4
     v_wmma_f32_16x16x16_{_EIGHT_BITS}  v_wmma_{{f32,f16}}_16x16x{{64,128}}_{_EIGHT_BITS}
-    v_wmma{{,_scale,_scale16}}_f32_16x16x128_f8f6f4
+    v_wmma{{,_scale,_scale16}}_f32_{{16x16x128_f8f6f4,32x16x128_f4}}
+    v_smfmac_f32_{{16x16x32,32x32x16,16x16x64,32x32x32}}_{{f16,bf16}}
+    v_smfmac_f32_{_SPARSE_BYTES}_{_EIGHT_BITS}  v_smfmac_i32_{_SPARSE_BYTES}_i8
 """
 for _opcode in expand(_OPCODES):
     _parts = _opcode.split("_")[2:]
     _block = {"scale": 32, "scale16": 16}.get(_parts[0], 0)
     _type, _shape, *_inputs = _parts[bool(_block) :]
-    _, _size, _depth = map(int, _shape.split("x"))
+    _m, _size, _depth = map(int, _shape.split("x"))
     _accumulator, _result = ("f32", "bf16") if _type == "bf16f32" else (_type, _type)
-    _product = _Product(_size, _depth, (_inputs[0], _inputs[-1]), _accumulator, _result, _block)
+    _formats, _is_sparse = (_inputs[0], _inputs[-1]), _opcode.startswith("v_smfmac")
+    _product = _Product(_m, _size, _depth, _formats, _accumulator, _result, _block, _is_sparse)
     instruction(_opcode)(partial(_multiply, _product))
