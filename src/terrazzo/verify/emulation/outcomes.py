@@ -29,9 +29,16 @@ class EmulationError(RuntimeError):
         self.earlier_address, self.earlier_instruction = earlier_address, earlier_instruction
 
 
-class Run(NamedTuple):
-    """The result of `run_code_object` or `run_ptx`: the chip and kernel that ran, and its instructions."""
-
+class _Counts(NamedTuple):
     chip: str
     kernel_name: str
     instructions: int  # Executed, by all waves together.
+
+
+class Run(_Counts):
+    """The result of `run_code_object` or `run_ptx`: the tuple (`chip`, `kernel_name`, `instructions`).
+
+    `faults` lists what `on_fault="collect"` went past, by address.
+    """
+
+    faults: tuple[EmulationError, ...] = ()

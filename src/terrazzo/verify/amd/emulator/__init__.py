@@ -7,8 +7,8 @@ All of that is imported on first use, since it needs the gpu extra.
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 from terrazzo import moves
 from terrazzo.verify.binaries import emulate
@@ -22,8 +22,10 @@ def run_code_object(
     kernel_name: str | None,
     grid: int | Sequence[int],
     block: int | Sequence[int],
-    args: Sequence[Any],
+    args: Sequence[Any] | bytes,
     dynamic_lds: int = 0,
+    buffers: Sequence[Any] | Mapping[str, Any] = (),
+    on_fault: Literal["raise", "collect"] = "raise",
     *,
     cluster: int | Sequence[int] | None = None,
     chip: str | None = None,
@@ -33,17 +35,23 @@ def run_code_object(
     """Runs a kernel of an AMD code object on host tensors, instruction by instruction.
 
     `path` may also be the file's bytes. `grid` counts workgroups, and `block` threads. `args` are tensors,
-    NumPy scalars, or None for a null pointer, in kernarg order. A fault raises `EmulationError`.
+    NumPy scalars, or None for a null pointer, in kernarg order; or the raw kernarg bytes. `buffers` are the
+    tensors that addresses in those bytes, or in tables of pointers, may reach.
+
+    A fault raises `EmulationError`. With `on_fault="collect"`, the run goes on past missing waits, races and
+    stray reads, and lists them in the result's `faults`.
     """
     from terrazzo.verify.amd.emulator import dispatch, machine, translation
     from terrazzo.verify.emulation.launches import Options
 
     options = Options.of(races, max_instructions)
+    if not isinstance(on_fault, str) or on_fault not in ("raise", "collect"):
+        raise ValueError(f"on_fault is {on_fault!r:.80}; it should be 'raise' or 'collect'")
     program = translation.load_kernel(path, kernel_name, chip)
     kernel = program.kernel
     shape = dispatch.Shape.of(kernel, grid, block, cluster, dynamic_lds)
-    packed = dispatch.pack_arguments(kernel, args)
-    return Run(kernel.chip, kernel.name, machine.run(program, shape, packed.data, packed.buffers, options))
+    packed = dispatch.pack_arguments(kernel, args, buffers)
+    return machine.run(program, shape, packed.data, packed.buffers, options, on_fault == "collect")
 
 
 def __getattr__(name: str) -> object:

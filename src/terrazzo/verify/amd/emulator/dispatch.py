@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from terrazzo.verify.emulation.launches import (
     Sizes,
     aligned_zeros,
     encode_arguments,
+    encode_tensor,
     three_sizes,
     whole_number,
 )
@@ -25,6 +26,8 @@ _MAX_PACKED_ID = 1 << 16  # gfx12 holds a workgroup's y and z in one register.
 _DYNAMIC_STACK_BYTES = 4096
 MAX_KERNARG_BYTES = 1 << 20
 _CACHE_LINE = 64  # Compilers load whole groups of arguments, past the last one.
+
+Buffers = Sequence[Any] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,16 @@ class Shape:
                 f"grid is {self.grid}; it should be a whole number of clusters of {self.cluster}"
             )
 
+    def waves(self, kernel: Kernel) -> int:
+        """The waves of one workgroup."""
+        return -(-math.prod(self.block) // kernel.descriptor.wave_size)
+
+    def workgroup(self, cluster: int, rank: int) -> Sizes:
+        """The coordinates of a workgroup, from its cluster's number and its own within that."""
+        first = np.multiply(np.unravel_index(cluster, self.clusters, order="F"), self.cluster)
+        x, y, z = (first + np.unravel_index(rank, self.cluster, order="F")).tolist()
+        return x, y, z
+
     @property
     def dimensions(self) -> int:
         return max((axis + 1 for axis in range(3) if self.grid[axis] * self.block[axis] > 1), default=1)
@@ -119,11 +132,25 @@ def _is_padding(argument: Argument) -> bool:
     return argument.name.lower().lstrip("_").startswith("pad")
 
 
-def pack_arguments(kernel: Kernel, args: Sequence[Any]) -> Arguments:
-    """Lays `args` out for the kernarg segment, as the kernel's metadata describes it."""
-    encoded, buffers, owners = encode_arguments(args)
-    data = _as_declared(kernel, encoded) if kernel.arguments else _in_turn(encoded)
-    return Arguments(data, buffers, owners)
+def pack_arguments(kernel: Kernel, args: Sequence[Any] | bytes, buffers: Buffers = ()) -> Arguments:
+    """Lays `args` out for the kernarg segment, as the kernel's metadata describes it. Bytes go as they are.
+
+    `buffers` are further tensors that the kernel may touch.
+    """
+    if isinstance(args, bytes | bytearray | memoryview):
+        packed = Arguments(bytes(args), [], [])
+    else:
+        encoded, reached, owners = encode_arguments(args)
+        data = _as_declared(kernel, encoded) if kernel.arguments else _in_turn(encoded)
+        packed = Arguments(data, reached, owners)
+    if not isinstance(buffers, tuple | list | Mapping):
+        raise TypeError(f"buffers is a {type(buffers).__name__}; it should be a list or a dict of tensors")
+    for key, tensor in buffers.items() if isinstance(buffers, Mapping) else enumerate(buffers):
+        if tensor is not None:
+            owner, _, buffer = encode_tensor(tensor, f"buffers[{key!r}]")
+            packed.buffers.append(buffer)
+            packed.owners.append(owner)
+    return packed
 
 
 def _in_turn(values: list[bytes], data: bytes = b"") -> bytes:

@@ -8,17 +8,21 @@ import numpy as np
 
 from terrazzo.runtime.devices import Launch
 from terrazzo.verify.amd.emulator.dispatch import Shape, kernarg_segment
-from terrazzo.verify.amd.emulator.faults import describe_fault
+from terrazzo.verify.amd.emulator.faults import collected_faults, describe_fault
 from terrazzo.verify.amd.emulator.native import interpreter, state
 from terrazzo.verify.amd.emulator.translation import Translation, load_binary
 from terrazzo.verify.amd.isa.code_object import CodeObject
 from terrazzo.verify.emulation.launches import Buffer, Options, Resident, aligned_zeros, run_grid
 from terrazzo.verify.emulation.native import products, rows
+from terrazzo.verify.emulation.outcomes import Run
 
 _MAX_IMAGE_BYTES = 1 << 30
+# Instructions that a wave runs before it gives way. While races are faults, no order changes a result, and
+# long turns are quicker. Otherwise the waves keep nearly in step, as on a chip: racy kernels rely on that.
+_LONG_TURN, _SHORT_TURN = 4096, 4
 
 
-class _Launch:
+class Dispatch:
     """The state that the machines of one launch share: kernarg, dispatch packet and memory regions."""
 
     def __init__(self, program: Translation, shape: Shape, kernarg: bytes, buffers: Sequence[Buffer]) -> None:
@@ -31,6 +35,8 @@ class _Launch:
         bounds = [(each.address, each.address + each.size, each.writable) for each in self.buffers]
         self.regions = np.array(bounds, np.int64)
         self.clusters = np.array([0, math.prod(shape.clusters)], np.int64)
+        self.notes = np.zeros((len(program.listing), len(state.SURVIVABLE), state.NOTE_WORDS), np.int64)
+        self.strays = np.zeros((state.ROW, state.MAX_ACCESS_BYTES), np.uint8)
         # The rows from IMAGE to CLUSTER_SIZE of every wave's registers.
         addresses = [array.ctypes.data for array in (self.image, self.kernarg, self.packet)]
         words = [address >> shift for address in addresses for shift in (0, 32)]
@@ -53,11 +59,11 @@ def _load(code_object: CodeObject) -> tuple[np.ndarray, list[Buffer]]:
 
 
 class _Machine(Resident):
-    def __init__(self, launch: _Launch, options: Options) -> None:
-        self.launch, self.options = launch, options
+    def __init__(self, launch: Dispatch, options: Options, collects: bool) -> None:
+        self.launch, self.options, self.collects = launch, options, collects
         program, shape = launch.program, launch.shape
         self.lanes, groups = program.kernel.descriptor.wave_size, math.prod(shape.cluster)
-        self.group_waves = -(-math.prod(shape.block) // self.lanes)
+        self.group_waves = shape.waves(program.kernel)
         waves, streams = groups * self.group_waves, self.group_waves * state.QUEUES
         files = np.zeros((waves, program.first_constant + len(program.constants), state.ROW), np.uint32)
         files[:, program.first_constant :] = program.constants
@@ -90,33 +96,47 @@ class _Machine(Resident):
                 launch.regions,
                 launch.clusters,
                 **arrays,
+                notes=launch.notes,
                 host=launch.packet,
                 host_address=launch.packet.ctypes.data,
                 lds_address=arrays["lds"].ctypes.data,
                 scratch_address=arrays["scratch"].ctypes.data,
+                strays_address=launch.strays.ctypes.data,
                 lanes=self.lanes,
                 vector_rows=program.kernel.descriptor.vgprs + program.kernel.descriptor.agprs,
                 group_waves=self.group_waves,
                 checks_races=self.options.races,
+                collects=self.collects,
+                turn=_LONG_TURN if self.options.races and not self.collects else _SHORT_TURN,
                 max_instructions=self.options.max_instructions,
                 fuel=fuel,
             )
         except AssertionError:
             if not self.status[rows.FAULT]:
                 raise
-            raise describe_fault(program, launch.shape, launch.buffers, arrays) from None
+            raise describe_fault(program, launch.shape, launch.buffers, arrays, launch.notes) from None
 
 
 def run(
-    program: Translation, shape: Shape, kernarg: bytes, buffers: Sequence[Buffer], options: Options
-) -> int:
-    """Runs the grid, and gives the number of instructions that its waves executed."""
-    launch = _Launch(program, shape, kernarg, buffers)
-    return run_grid(lambda: _Machine(launch, options), launch.clusters)
+    program: Translation,
+    shape: Shape,
+    kernarg: bytes,
+    buffers: Sequence[Buffer],
+    options: Options,
+    collects: bool = False,
+) -> Run:
+    """Runs the grid. If it `collects`, it goes on past the faults that it can, and lists them."""
+    launch, kernel = Dispatch(program, shape, kernarg, buffers), program.kernel
+    executed = run_grid(lambda: _Machine(launch, options, collects), launch.clusters)
+    result = Run(kernel.chip, kernel.name, executed)
+    if collects:
+        result.faults = collected_faults(program, shape, launch.buffers, launch.notes)
+    return result
 
 
 def run_launch(launch: Launch, buffers: list[Buffer], options: Options) -> int:
     kernel, binary = launch.kernel, launch.kernel.binary
     program = load_binary(binary.code, binary.symbol)
     shape = Shape.of(program.kernel, launch.grid, kernel.threads, kernel.cluster, binary.dynamic_shared_bytes)
-    return run(program, shape, struct.pack(f"<{len(launch.slots)}Q", *launch.slots), buffers, options)
+    kernarg = struct.pack(f"<{len(launch.slots)}Q", *launch.slots)
+    return run(program, shape, kernarg, buffers, options).instructions

@@ -20,12 +20,12 @@ def _holds(
 
 
 @tz.function
-def find_region(
-    wave: Wave, address: tz.Index, count: tz.Index, writes: tz.Index, slack: tz.Index, lane: tz.Index
+def search_regions(
+    wave: Wave, address: tz.Index, count: tz.Index, writes: tz.Index, slack: tz.Index
 ) -> tz.Index:
-    """Returns the region of a global access, which may overrun it to a multiple of `slack + 1`, or faults.
+    """Returns the region of a global access, or else its fault, negated.
 
-    A write may overrun either end.
+    The access may overrun the region to a multiple of `slack + 1`. A write may overrun either end.
     """
     region = wave.status[LAST_REGION]
     if not _holds(wave, region, address, count, writes, slack):
@@ -36,8 +36,19 @@ def find_region(
             if _holds(wave, region, address, count, 0, slack):
                 fault = READ_ONLY
         else:
-            fail(wave, fault, address, count << 8 | lane)
+            return -fault
         wave.status[LAST_REGION] = region
+    return region
+
+
+@tz.function
+def find_region(
+    wave: Wave, address: tz.Index, count: tz.Index, writes: tz.Index, slack: tz.Index, lane: tz.Index
+) -> tz.Index:
+    """Returns the region of one lane's global access, or faults."""
+    region = search_regions(wave, address, count, writes, slack)
+    if region < 0:
+        fail(wave, -region, address, count << 8 | lane)
     return region
 
 

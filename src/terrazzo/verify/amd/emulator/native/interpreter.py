@@ -7,7 +7,6 @@ from terrazzo.verify.emulation.native import crosslane, rows
 from terrazzo.verify.emulation.native.rows import CHUNK, POISON, fail, fill, word
 from terrazzo.verify.emulation.native.stepping import COMMON_STEPS, argument_counts, take_step
 
-TURN = 4096  # Instructions after which a wave gives way, in case it is polling for another.
 FIRST_STEP, FIRST_USE = range(2)  # An instruction's columns.
 
 
@@ -33,10 +32,12 @@ _ARGUMENT_COUNTS = argument_counts(STEPS)
 
 
 @tz.function
-def _take_turn(wave: Wave, instructions: tz.Tensor, steps: tz.Tensor, uses: tz.Tensor) -> tz.Index:
+def _take_turn(
+    wave: Wave, instructions: tz.Tensor, steps: tz.Tensor, uses: tz.Tensor, turn: tz.Index
+) -> tz.Index:
     """Runs a wave until it stops or its time slice ends. Returns the number of instructions run."""
     record, count = wave.record, 0
-    record[rows.FUEL] = TURN
+    record[rows.FUEL] = turn
     while count < record[rows.FUEL]:
         pc = record[rows.PC] = record[rows.NEXT_PC]
         record[rows.NEXT_PC], record[rows.NEXT_STEP] = pc + 1, instructions[pc, FIRST_STEP]
@@ -92,14 +93,18 @@ def run(
     scratch: tz.Tensor,
     places: tz.Tensor,
     matrices: tz.Tensor,
+    notes: tz.Tensor,
     host: tz.Tensor,
     host_address: int,
     lds_address: int,
     scratch_address: int,
+    strays_address: int,
     lanes: int,
     vector_rows: int,
     group_waves: int,
     checks_races: bool,
+    collects: bool,
+    turn: int,
     max_instructions: int,
     fuel: int,
 ) -> None:
@@ -136,12 +141,17 @@ def run(
                 lds_place=lds_address - host_address + group * lds.shape[1],
                 scratch_place=scratch_address - host_address + number * lanes * scratch.shape[2],
                 checks_races=checks_races,
+                collects=collects,
+                notes=notes.unchecked(),
+                records=records,
+                clocks=clocks.unchecked(),
+                strays_place=strays_address - host_address,
                 status=status,
             )
             if starts:
                 _start(wave, cluster, records, vector_rows)
             elif ordering.resumes(wave):
-                count = _take_turn(wave, instructions.unchecked(), steps.unchecked(), uses.unchecked())
+                count = _take_turn(wave, instructions.unchecked(), steps.unchecked(), uses.unchecked(), turn)
                 fuel, is_stuck = fuel - count, False
                 status[rows.AGE] += count
                 status[rows.EXECUTED] += count

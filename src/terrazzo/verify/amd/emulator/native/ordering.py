@@ -7,6 +7,7 @@ has not passed is a fault, whatever order the waves happened to run in.
 
 import terrazzo as tz
 from terrazzo.verify.amd.emulator.native import state
+from terrazzo.verify.amd.emulator.native.notes import report, stream_of
 from terrazzo.verify.amd.emulator.native.state import (
     BARRIER_WORDS,
     INSTRUCTION_BITS,
@@ -18,7 +19,7 @@ from terrazzo.verify.amd.emulator.native.state import (
     Wave,
 )
 from terrazzo.verify.emulation.native import rows
-from terrazzo.verify.emulation.native.rows import any_lane, fail, fill, word
+from terrazzo.verify.emulation.native.rows import any_lane, fill, word
 
 
 @tz.function
@@ -28,13 +29,8 @@ def _next_tag(wave: Wave, queue: tz.Index) -> tz.Index:
 
 
 @tz.function
-def _stream(tag: tz.Index) -> tz.Index:
-    return (tag >> INSTRUCTION_BITS) & ((1 << STREAM_BITS) - 1)
-
-
-@tz.function
 def _is_in_flight(wave: Wave, tag: tz.Index) -> tz.Scalar | bool:
-    return tag >> (INSTRUCTION_BITS + STREAM_BITS) > wave.clock[_stream(tag)]
+    return tag >> (INSTRUCTION_BITS + STREAM_BITS) > wave.clock[stream_of(tag)]
 
 
 @tz.function
@@ -68,8 +64,8 @@ def check_use(wave: Wave, use: tz.Index) -> None:
     """Faults if a half register has a load in flight. `use` also names a queue whose loads are exempt."""
     half, queue = divmod(use, QUEUES)
     tag = wave.pending[half]
-    if _is_in_flight(wave, tag) and _stream(tag) % QUEUES != queue:
-        fail(wave, rows.EARLY_USE, half, tag)
+    if _is_in_flight(wave, tag) and stream_of(tag) % QUEUES != queue:
+        report(wave, rows.EARLY_USE, half, tag)
 
 
 @tz.function
@@ -87,7 +83,7 @@ def _check_plane(
         tag = wave.shadow[plane, start + at]
         if tag == harmless:
             continue
-        member, earlier_queue = divmod(_stream(tag), QUEUES)
+        member, earlier_queue = divmod(stream_of(tag), QUEUES)
         # A wave's queue keeps its order, and a copy from memory cannot overtake its earlier LDS instructions.
         follows = (earlier_queue == queue) | ((earlier_queue == state.LDS) & (access == state.WRITE))
         if (member == wave.member and follows) or not _is_in_flight(wave, tag):
@@ -96,7 +92,8 @@ def _check_plane(
         # Replicated layouts have several waves store the same value, in any order.
         rewrites = access == state.WRITE and (plane == 0 or plane >= repeated)
         if not rewrites or (word(wave, row + (at >> 2), lane) >> (at & 3) * 8) & 0xFF != wave.lds[start + at]:
-            fail(wave, rows.RACE, start + at, tag)
+            report(wave, rows.RACE, start + at, tag)
+            return
         wave.shadow[repeated + member, start + at] = tag  # It may yet land on another value.
         wave.status[state.ACCESS_KINDS] |= 1 << state.REPEATED
 

@@ -7,7 +7,7 @@ as does a constant, so one set of steps serves scalar and vector instructions. 6
 from typing import NamedTuple
 
 import terrazzo as tz
-from terrazzo.verify.emulation.native.rows import FUEL, OTHER_TAG, READ_ONLY
+from terrazzo.verify.emulation.native.rows import EARLY_USE, FUEL, OTHER_TAG, RACE, READ_ONLY, WILD_GLOBAL
 
 ROW = 64
 
@@ -43,6 +43,11 @@ MEMBERS, SIGNALS, BARRIER_WORDS = range(3)
 ACCESS_KINDS, STATUS_WORDS = OTHER_TAG + 1, OTHER_TAG + 2
 WILD_LDS, WILD_SCRATCH = READ_ONLY + 1, READ_ONLY + 2
 
+# The faults that a run can go past. Each instruction has a note for the first of each that it meets.
+SURVIVABLE = (EARLY_USE, RACE, WILD_GLOBAL, WILD_LDS)
+NOTE_WORDS = 7  # As `faults.Note` has them.
+MAX_ACCESS_BYTES = 4 * SCALAR_ROWS  # Of one lane.
+
 
 class Wave(NamedTuple):
     """One wave's state. Its views are unchecked, since the translation bounds every row and table."""
@@ -69,5 +74,10 @@ class Wave(NamedTuple):
     lds_place: tz.Index
     scratch_place: tz.Index
     checks_races: tz.Index
+    collects: tz.Index  # Whether the wave goes on past SURVIVABLE faults.
+    notes: tz.Tensor
+    records: tz.Tensor  # Of every wave in the cluster, as are `clocks`.
+    clocks: tz.Tensor
+    strays_place: tz.Index  # Of room for each lane's read outside every buffer.
     status: tz.Tensor
     row: int = ROW

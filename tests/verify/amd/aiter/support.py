@@ -1,0 +1,66 @@
+"""Launches AITER's hand-written kernels, from the checkout that TERRAZZO_AITER names (commit e4048607a5)."""
+
+import os
+import struct
+from pathlib import Path
+
+import amd_assembly  # noqa: F401  (skips without the gpu extra)
+import ml_dtypes
+import numpy as np
+import pytest
+
+import terrazzo as tz
+
+BF16 = ml_dtypes.bfloat16
+
+
+def checkout():
+    folder = Path(os.environ.get("TERRAZZO_AITER", ""))
+    if not (folder / "hsa").is_dir():
+        pytest.skip("set TERRAZZO_AITER to a checkout of AITER")
+    return folder
+
+
+def fp8_of(chip):
+    return ml_dtypes.float8_e4m3fnuz if chip == "gfx942" else ml_dtypes.float8_e4m3fn
+
+
+def kernarg(fields, slot=16):
+    """Packs arrays and None as pointers, ints and floats in 32 bits, and bytes as they are.
+
+    Each field is padded to a multiple of `slot` bytes. Most of AITER's launchers give each 16.
+    """
+
+    def encoded(field):
+        if field is None or isinstance(field, np.ndarray):
+            return struct.pack("<Q", 0 if field is None else field.ctypes.data)
+        if isinstance(field, bytes):
+            return field
+        return struct.pack("<f", field) if isinstance(field, float) else struct.pack("<I", field % 2**32)
+
+    return b"".join(data + bytes(-len(data) % slot) for data in map(encoded, fields))
+
+
+def launch(binary, grid, block, fields, slot=16, **options):
+    """Runs the one kernel of hsa/`binary` on the packed `fields`, past its faults, and returns the `Run`."""
+    buffers = {f"field {at}": field for at, field in enumerate(fields) if isinstance(field, np.ndarray)}
+    path, options = checkout() / "hsa" / binary, {"on_fault": "collect", **options}
+    return tz.verify.run_code_object(path, None, grid, block, kernarg(fields, slot), 0, buffers, **options)
+
+
+def worst_row(got, expected):
+    """The largest relative L2 error along the last axis. NaN if any value is."""
+    errors = np.linalg.norm(got.astype(np.float64) - expected, axis=-1)
+    return np.max(errors / np.linalg.norm(expected, axis=-1))
+
+
+def attention(q, k, v, scale, visible=True):
+    """One head's output and log-sum-exp in float64, for [queries, d], [keys, d] and [keys, dv]."""
+    scores = np.where(visible, q.astype(np.float64) @ k.astype(np.float64).T * scale, -np.inf)
+    lse = np.logaddexp.reduce(scores, axis=-1)
+    return np.exp(scores - lse[:, None]) @ v.astype(np.float64), lse
+
+
+def causal(queries, keys):
+    """Which keys each query sees, when the last query is at the last key."""
+    return np.arange(keys) <= np.arange(keys - queries, keys)[:, None]
