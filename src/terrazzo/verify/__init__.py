@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 from terrazzo.verify.amd.emulator import run_code_object
+from terrazzo.verify.amd.timing import estimate, estimating
+from terrazzo.verify.amd.timing.report import Estimate, Stall
 from terrazzo.verify.emulation.outcomes import EmulationError, Run
 from terrazzo.verify.nvidia import run_ptx
 from terrazzo.verify.nvidia.tensor_maps import tensor_map
@@ -25,13 +27,17 @@ else:
 __all__ = [
     "BankConflicts",
     "EmulationError",
+    "Estimate",
     "Finding",
     "Run",
     "Simulation",
     "SimulationError",
     "Site",
+    "Stall",
     "check_code_object",
     "diff_code_objects",
+    "estimate",
+    "estimating",
     "run_code_object",
     "run_ptx",
     "tensor_map",

@@ -134,9 +134,13 @@ def run(
     return result
 
 
-def run_launch(launch: Launch, buffers: list[Buffer], options: Options) -> int:
+def unpack_launch(launch: Launch) -> tuple[Translation, Shape, bytes]:
+    """The code, shape and kernarg bytes of a launch of one of Terrazzo's own kernels."""
     kernel, binary = launch.kernel, launch.kernel.binary
     program = load_binary(binary.code, binary.symbol)
     shape = Shape.of(program.kernel, launch.grid, kernel.threads, kernel.cluster, binary.dynamic_shared_bytes)
-    kernarg = struct.pack(f"<{len(launch.slots)}Q", *launch.slots)
-    return run(program, shape, kernarg, buffers, options).instructions
+    return program, shape, struct.pack(f"<{len(launch.slots)}Q", *launch.slots)
+
+
+def run_launch(launch: Launch, buffers: list[Buffer], options: Options) -> int:
+    return run(*unpack_launch(launch), buffers, options).instructions

@@ -1,0 +1,115 @@
+"""Reads a table of GEMM launches, and profiles each for the timing model."""
+
+import csv
+import math
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from terrazzo.bench.estimates.launchers import gemm_launch
+from terrazzo.verify.amd.timing.devices import FITTED, Constants
+from terrazzo.verify.amd.timing.model import time_profile
+from terrazzo.verify.amd.timing.tracing import Profile, profile_code_object
+
+MAX_ROWS = 100_000
+_REQUIRED = ("binary_path", "M", "N", "K")
+
+
+class Row(NamedTuple):
+    """One launch. It holds no measurement, so that no estimate can depend on one."""
+
+    line: int
+    chip: str | None
+    cu_count: int | None
+    binary_path: str
+    kernel_name: str | None
+    M: int
+    N: int
+    K: int
+    split: int
+    bias: bool
+    outdtype: str
+
+    @property
+    def family(self) -> str:
+        return PurePosixPath(self.binary_path).parent.name
+
+
+class Profiled(NamedTuple):
+    profile: Profile
+    cleared_bytes: int  # That the launcher sets to zero first, which is part of AMD's measurement.
+
+    def clearing_microseconds(self, constants: Constants = FITTED) -> float:
+        if not self.cleared_bytes:
+            return 0.0
+        rate = self.profile.device.dram_bytes_per_ns * constants.write_efficiency
+        return (constants.launch_ns + self.cleared_bytes / rate) / 1000
+
+    def microseconds(self, constants: Constants = FITTED) -> float:
+        return time_profile(self.profile, constants).microseconds + self.clearing_microseconds(constants)
+
+
+def _number(cells: dict[str, str], name: str) -> float | None:
+    if not cells.get(name):
+        return None
+    try:
+        if math.isfinite(value := float(cells[name])) and value >= 0:
+            return value
+    except ValueError:
+        pass
+    raise ValueError(f"{name} is {cells[name]!r:.40}; it should be a number, and not negative")
+
+
+def _count(cells: dict[str, str], name: str) -> int | None:
+    if (value := _number(cells, name)) is not None and not value.is_integer():
+        raise ValueError(f"{name} is {value}; it should be a whole number")
+    return None if value is None else int(value)
+
+
+def _row(line: int, cells: dict[str, str]) -> Row:
+    if empty := [name for name in _REQUIRED if not cells.get(name)]:
+        raise ValueError(f"{empty[0]} is empty")
+    if (bias := cells.get("bias", "").lower()) not in ("", "true", "false", "0", "1"):
+        raise ValueError(f"bias is {bias!r:.40}; it should be True or False")
+    m, n, k, split = (_count(cells, name) or 0 for name in ("M", "N", "K", "split"))
+    where = cells.get("chip") or None, _count(cells, "cu_count"), cells["binary_path"]
+    name, dtype = cells.get("kernel_name") or None, cells.get("outdtype", "")
+    return Row(line, *where, name, m, n, k, split, bias in ("true", "1"), dtype)
+
+
+def read_table(path: Path) -> tuple[list[Row], list[float | None]]:
+    """The rows of a CSV file, and the `measured_us` of each, if it has one."""
+    rows, measured = [], []
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        reader = csv.reader(file)
+        try:
+            names = [name.strip() for name in next(reader, [])]
+            if missing := [name for name in _REQUIRED if name not in names]:
+                raise ValueError(f"there is no column {missing[0]}; the header needs {','.join(_REQUIRED)}")
+            for values in filter(lambda values: "".join(values).strip(), reader):
+                if len(values) != len(names):
+                    raise ValueError(f"it has {len(values)} cells, and the header has {len(names)}")
+                if len(rows) == MAX_ROWS:
+                    raise ValueError(f"the limit is {MAX_ROWS} rows")
+                cells = dict(zip(names, map(str.strip, values), strict=True))
+                rows.append(_row(reader.line_num, cells))
+                measured.append(_number(cells, "measured_us") or None)
+        except UnicodeDecodeError:
+            raise ValueError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
+        except (ValueError, csv.Error) as error:
+            raise ValueError(f"{path}, line {max(reader.line_num, 1)}: {error}") from None
+    return rows, measured
+
+
+def profile_row(row: Row, checkout: Path) -> Profiled:
+    try:
+        options = {"split": row.split, "bias": row.bias, "out_dtype": row.outdtype}
+        launch = gemm_launch(checkout, row.binary_path, row.M, row.N, row.K, **options)  # type: ignore[arg-type]
+        if not launch.path.is_file():
+            raise ValueError(f"there is no file {str(launch.path)!r}; --binaries should be AITER's checkout")
+        given = launch.path, row.kernel_name, launch.grid, launch.block, launch.kernarg
+        profile = profile_code_object(
+            *given, buffers=launch.buffers, chip=row.chip, compute_units=row.cu_count
+        )
+    except ValueError as error:
+        raise ValueError(f"line {row.line}: {error}") from None
+    return Profiled(profile, launch.buffers["out"].nbytes * launch.clears_output)
