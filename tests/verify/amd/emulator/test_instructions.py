@@ -55,6 +55,7 @@ def test_moves_between_lanes_on_gfx9():
         "v_mbcnt_lo_u32_b32 v3, -1, 0\nv_mbcnt_hi_u32_b32 D, -1, v3": LANE,
         "v_mov_b32 v3, v10\nv_permlane16_swap_b32 D, v3": np.where(LANE & 16, LANE + 84, KEPT),
         "v_mov_b32 v3, v10\nv_permlane32_swap_b32 D, v3": np.where(LANE & 32, LANE + 68, KEPT),
+        "v_mov_b32 v3, v10\nv_permlane16_swap_b32 v3, v3\nv_mov_b32 D, v3": (LANE ^ 16) + 100,
     }
     each_gives("gfx950", cases, [LANE + 100])
 

@@ -52,8 +52,10 @@ def _swap_rows(op: Operands) -> None:
     is_even, partner = op.steps.lane & distance == 0, op.steps.lane ^ distance
     for name in ("fi", "bound_ctrl"):
         op.modifier(name)
-    op.put(0, where(is_even, first, _read_lane(second, partner)))
-    op.put(1, where(is_even, _read_lane(first, partner), second))
+    # Each write covers only the rows that move, since both operands may name one register.
+    for index, lanes, value in ((0, ~is_even, second), (1, is_even, first)):
+        op.mask = op.steps.active & lanes
+        op.put(index, _read_lane(value, partner))
 
 
 def _returns_through_lds(op: Operands, value: Lanes) -> None:
