@@ -94,6 +94,25 @@ def test_a_misused_mbarrier_is_reported(body, report):
         run(body, threads=64)
 
 
+@pytest.mark.parametrize("granule", [0, 1, 17, 31, 32])
+@pytest.mark.parametrize("copier", [0, 1])
+def test_a_copy_races_with_a_read_of_any_one_of_its_granules(granule, copier):
+    """The first copy gives 33 granules one history, and the second overwrites all but the last."""
+
+    def copy(size):
+        source = f"[tile], [%x0], {size}, [{BARRIER}];"
+        return f"{expect(size)} @%p0 cp.async.bulk.shared::cta.global.{COMPLETES} {source}"
+
+    read, rest = f"ld.shared.b32 %r3, [tile+{16 * granule}];", f"{copy(512)} {wait(1)}"
+    body = f"{start()} {copy(528)} {wait()} bar.sync 0; setp.eq.u32 %p0, %t, {32 * copier};"
+    body += by_warp(read, rest) if copier else by_warp(rest, read)
+    if granule == 32:
+        run(body, source := numbers(132), threads=64)
+        assert np.array_equal(source, numbers(132))
+    else:
+        assert f"shared byte {16 * granule:#x}" in str(fault(body, numbers(132), threads=64))
+
+
 def test_an_arrival_can_follow_cp_async():
     def body(arrival):
         copies = f"mad.wide.u32 %at, %laneid, 4, %x1; cp.async.ca.shared.global [%r2], [%at], 4; {arrival}"

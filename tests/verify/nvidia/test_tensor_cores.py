@@ -320,6 +320,28 @@ def test_rounding(product, reference):
     assert_same(multiply(product, *arrays), reference(product, *arrays))
 
 
+@pytest.mark.parametrize("powers", [(-36, -36), (-70, -70), (-100, 100), (38, 38), (60, 55), (0, -120)])
+@pytest.mark.parametrize("product", [PRODUCTS[0], PRODUCTS[10]], ids=str)
+def test_rounding_far_from_one(product, powers):
+    """Around where products stop being exact in float32, and where they leave its range."""
+    (multiply, m, n), rng = WAYS[product.name], np.random.default_rng(1)
+    shapes = (m, n), (m, product.k), (n, product.k)
+    c, a, b = (
+        (rng.standard_normal(shape) * 2.0**power * (rng.random(shape) > 0.3)).astype(DTYPES[type])
+        for shape, power, type in zip(shapes, (sum(powers), *powers), product.types.split(), strict=True)
+    )
+    assert_same(multiply(product, c, a, b), modelled(product, c, a, b))
+
+
+@pytest.mark.parametrize("product", [PRODUCTS[4], PRODUCTS[5]], ids=str)
+def test_the_largest_sum_of_a_run(product):
+    dtype = DTYPES[product.types.split()[1]]
+    a = np.full((16, product.k), 2 - float(ml_dtypes.finfo(dtype).eps), dtype)
+    c, b = np.full((16, 8), 1.999, np.float32), a[:8].copy()
+    a[::2], c[::2] = -a[::2], -c[::2]
+    assert_same(by_mma(product, c, a, b), modelled(product, c, a, b))
+
+
 @pytest.mark.parametrize("swizzle", layouts.SWIZZLES)
 @pytest.mark.parametrize(
     ("product", "m", "majors"),

@@ -107,6 +107,10 @@ class Steps:
         row = [number & 0xFFFFFFFF for number in numbers] + [0] * (self.row - len(numbers))
         return Lanes(self, self._constant_rows((tuple(row),)), "u32")
 
+    def in_rows(self, numbers: Sequence[int]) -> Lanes:
+        """32-bit constants in consecutive rows."""
+        return Lanes(self, self._constant_rows(tuple(number & 0xFFFFFFFF for number in numbers)))
+
     def _constant_rows(self, rows: tuple[int | Sequence[int], ...]) -> int:
         if rows not in self._known:
             self._known[rows] = self.first_constant + len(self.constants)

@@ -24,8 +24,8 @@ from terrazzo.verify.nvidia.native import interpreter, matrix, state
 from terrazzo.verify.nvidia.native.state import GRANULE, LANES
 from terrazzo.verify.nvidia.translation import Translation, load_kernel
 
-MAX_CELLS = 1 << 26
-_CELLS_PER_GRANULE, _MAX_PUBLISHERS = 64, 4096
+MAX_CELLS = 1 << 27
+_CELLS_PER_GRANULE, _MAX_PUBLISHERS = 128, 4096
 
 
 def _regions(buffers: Sequence[Buffer], races: bool) -> tuple[np.ndarray, int]:
@@ -78,8 +78,8 @@ class _Launch:
             "regions": regions,
             "clusters": np.array([0, clusters], np.int64),
             "heads": np.zeros(granules, np.int32),
-            "cells": np.zeros((cells, state.CELL_WORDS), np.int32),
-            "pool": np.zeros(2, np.int64),
+            "cells": aligned_zeros(cells * state.CELL_WORDS * 4).view(np.int32).reshape(cells, -1),
+            "pool": np.zeros(state.POOL_WORDS, np.int64),
             "published": np.zeros((publishers, self.streams), np.int32),
         }
         address = self.image.ctypes.data
@@ -113,7 +113,8 @@ class _Machine(Resident):
             "saved": np.zeros(state.MAX_OUTPUTS * LANES, np.uint32),
             "places": np.zeros(LANES, np.int64),
             "granules": np.zeros(LANES, np.int64),
-            "matrices": np.zeros(matrix.MATRIX_WORDS, np.float64),
+            "matrices": aligned_zeros(8 * matrix.MATRIX_WORDS).view(np.float64),
+            "panels": aligned_zeros(4 * matrix.PANEL_WORDS).view(np.int32),
         }
         self.status, self.nbytes = own["status"], sum(array.nbytes for array in own.values())
         self.arrays, origin = launch.arrays | own, launch.image.ctypes.data

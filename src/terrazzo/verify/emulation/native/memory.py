@@ -4,7 +4,17 @@
 """
 
 import terrazzo as tz
-from terrazzo.verify.emulation.native.rows import LAST_REGION, READ_ONLY, WILD_GLOBAL, Wave, fail, word
+from terrazzo.verify.emulation.native.rows import (
+    CHUNK,
+    LAST_REGION,
+    READ_ONLY,
+    WILD_GLOBAL,
+    Wave,
+    fail,
+    read,
+    word,
+    write,
+)
 
 START, END, WRITABLE = range(3)  # A region's first columns.
 
@@ -55,17 +65,24 @@ def find_region(
 @tz.function
 def load(wave: Wave, out: tz.Index, counts: tz.Index, rows: tz.Index) -> None:
     """Loads each lane's located bytes. Bytes past a lane's count read as zero."""
-    for row in range(rows):
-        for lane in range(wave.lanes):
-            place, left = wave.places[lane] + 4 * row, word(wave, counts, lane) - 4 * row
-            value = 0
-            if left >= 4:
-                value = wave.memory[tz.lanes(place, 4)].bitcast(tz.uint32)[0]
-            elif left > 0:
-                for at in tz.unrolled(3):
-                    if at < left:
-                        value |= wave.memory[place + at].to(tz.uint32) << 8 * at
-            wave.file[(out + row) * wave.row + lane] = value
+    for first in range(0, wave.lanes, CHUNK):
+        if tz.all(read(wave, counts, first, tz.int32) >= 4 * rows.to(tz.int32)):
+            places = [wave.places[first + each] for each in range(CHUNK)]
+            for row in range(rows):
+                words = [wave.memory[tz.lanes(place + 4 * row, 4)].bitcast(tz.uint32)[0] for place in places]
+                write(wave, out + row, first, tz.vector(words))
+            continue
+        for row in range(rows):
+            for lane in range(first, first + CHUNK):
+                place, left = wave.places[lane] + 4 * row, word(wave, counts, lane) - 4 * row
+                value = 0
+                if left >= 4:
+                    value = wave.memory[tz.lanes(place, 4)].bitcast(tz.uint32)[0]
+                elif left > 0:
+                    for at in tz.unrolled(3):
+                        if at < left:
+                            value |= wave.memory[place + at].to(tz.uint32) << 8 * at
+                wave.file[(out + row) * wave.row + lane] = value
 
 
 @tz.function

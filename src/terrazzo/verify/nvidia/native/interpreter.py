@@ -22,11 +22,6 @@ TURN = 4096  # Instructions after which a warp gives way, in case it is waiting 
 
 
 @tz.function
-def _canonical(a: tz.Vector) -> tz.Vector:
-    return tz.where(a != a, 0x7FFFFFFF, a.bitcast(tz.uint32))
-
-
-@tz.function
 def _quotient(a: tz.Vector, b: tz.Vector) -> tz.Vector:
     return a // tz.maximum(b, 1)
 
@@ -34,7 +29,7 @@ def _quotient(a: tz.Vector, b: tz.Vector) -> tz.Vector:
 STEPS = (
     *COMMON_STEPS,
     *lanewise_steps(
-        ("canonical", _canonical, "f32", "T T"),
+        ("canonical", matrix.canonical, "f32", "T T"),
         ("divide", _quotient, "u64", "T T T"),
         ("to_i64", conversion(tz.int64), "f64", "T i64"),
         ("to_u64", conversion(tz.uint64), "f64", "T u64"),

@@ -2,7 +2,7 @@
 
 import terrazzo as tz
 from terrazzo.verify.emulation.native.memory import find_region
-from terrazzo.verify.emulation.native.rows import PC, fail, word
+from terrazzo.verify.emulation.native.rows import CHUNK, PC, fail, read, word
 from terrazzo.verify.nvidia.native import ordering, state
 from terrazzo.verify.nvidia.native.state import GRANULE, RANK_SHIFT, UNTRACKED, Warp
 
@@ -40,6 +40,27 @@ def resolve_global(
 
 
 @tz.function
+def _locate_own(
+    warp: Warp, addresses: tz.Index, counts: tz.Index, alignment: tz.Index, space: tz.Index
+) -> tz.Scalar | bool:
+    """Resolves all lanes at once to the CTA's own shared or tensor memory. Returns whether all lie there."""
+    size, is_tensor = warp.machine.shared.shape[1], space == state.TENSOR
+    first = tz.where(is_tensor, 0, state.FIRST_SHARED).to(tz.int32)
+    end = tz.where(is_tensor, state.TENSOR_BYTES, warp.facts.shared_end).to(tz.int32)
+    base = warp.rank * size + tz.where(is_tensor, size - state.TENSOR_BYTES, 0)
+    for lane in range(0, warp.lanes, CHUNK):
+        offset = read(warp, addresses, lane, tz.int32) ^ (warp.rank << RANK_SHIFT).to(tz.int32)
+        count = read(warp, counts, lane, tz.int32)
+        is_wrong = (offset < first) | (offset > end - count) | (offset & (alignment - 1).to(tz.int32) != 0)
+        if tz.any(is_wrong & (count != 0)):
+            return False
+        place = base + offset.to(tz.int64)
+        warp.places[tz.lanes(lane, CHUNK)] = warp.facts.shared_place + place
+        warp.machine.granules[tz.lanes(lane, CHUNK)] = warp.facts.shared_granule + place // GRANULE
+    return True
+
+
+@tz.function
 def locate(
     warp: Warp,
     addresses: tz.Index,
@@ -50,6 +71,9 @@ def locate(
     slack: tz.Index,
 ) -> None:
     """Resolves each lane's access. Shared and local addresses take one row, and the others two."""
+    is_shared = (space == state.SHARED) | (space == state.CLUSTER_SHARED) | (space == state.TENSOR)
+    if is_shared and _locate_own(warp, addresses, counts, alignment, space):
+        return
     for lane in range(warp.lanes):
         count = word(warp, counts, lane)
         if count == 0:

@@ -1,7 +1,8 @@
 """Finds races, in shared and global memory. Each granule lists the accesses that a later one may race with.
 
 An access drops the bytes of the earlier ones that it makes redundant, so a list stays about as long as the
-number of warps that share the granule.
+number of warps that share the granule. A list never changes, so the granules of a tile that only TMA and
+the matrix units touch can share one, and an access to them all is checked once.
 """
 
 from typing import NamedTuple
@@ -13,14 +14,18 @@ from terrazzo.verify.nvidia.native import ordering, state
 from terrazzo.verify.nvidia.native.state import (
     BYTES,
     CELL_CLUSTER,
-    FREE_CELL,
+    CELL_COUNT,
+    CELL_WORDS,
     GRANULE,
     KIND,
     LANE,
-    NEXT,
+    LAST_STAMP,
+    OWNERS,
     SEVERAL_LANES,
+    STAMP,
     STREAM,
     STRONG,
+    SUCCESSOR,
     TIME,
     WRITES,
     Warp,
@@ -79,28 +84,49 @@ def _check_fence(warp: Warp, access: Access, number: tz.Index) -> None:
 
 
 @tz.function
-def _new_cell(warp: Warp) -> tz.Index:
-    pool = warp.machine.pool
-    number = pool[FREE_CELL]
-    if number:
-        pool[FREE_CELL] = warp.machine.cells[number, NEXT]
+def _allocate(warp: Warp, count: tz.Index) -> tz.Index:
+    """Returns a history with room for so many cells."""
+    cells, pool, size_class = warp.machine.cells, warp.machine.pool, 1
+    while count >> (size_class & 31):
+        size_class += 1
+    history = pool[state.FREE_BLOCKS + size_class]
+    if history:
+        pool[state.FREE_BLOCKS + size_class] = following = cells[history, state.NEXT_FREE]
+        tz.prefetch(cells, (following, 0))
     else:
-        number = pool[state.USED_CELLS] = pool[state.USED_CELLS] + 1
-        if number == warp.machine.cells.shape[0]:
-            fail(warp, state.OUT_OF_CELLS, number)
-    return number
+        history = pool[state.USED_CELLS] + 2
+        pool[state.USED_CELLS] += 1 << (size_class & 31)
+        if pool[state.USED_CELLS] + 2 > cells.shape[0]:
+            fail(warp, state.OUT_OF_CELLS, cells.shape[0] // 2)
+    cells[history, state.SIZE_CLASS], cells[history, OWNERS], cells[history, STAMP] = size_class, 0, 0
+    return history
 
 
 @tz.function
-def track(warp: Warp, access: Access) -> None:
-    """Checks an access against the earlier ones, and records it."""
-    heads, cells, pool = warp.machine.heads, warp.machine.cells, warp.machine.pool
+def _free(machine: state.Machine, history: tz.Index) -> None:
+    free_list = state.FREE_BLOCKS + machine.cells[history, state.SIZE_CLASS].to(tz.int64)
+    machine.cells[history, state.NEXT_FREE], machine.pool[free_list] = machine.pool[free_list], history
+
+
+@tz.function
+def _assign(machine: state.Machine, granule: tz.Index, history: tz.Index) -> None:
+    old, machine.heads[granule] = machine.heads[granule].to(tz.int64), history
+    machine.cells[history, OWNERS] += 1
+    machine.cells[old, OWNERS] -= 1
+    if old and not machine.cells[old, OWNERS]:
+        _free(machine, old)
+
+
+@tz.function
+def _extended(warp: Warp, access: Access, old: tz.Index) -> tuple[tz.Index, tz.Scalar | bool]:
+    """Checks an access against a history. Returns the next one, and whether the data had no part in that."""
+    cells, count = warp.machine.cells, warp.machine.cells[old, CELL_COUNT].to(tz.int64)
     touched = ((1 << (access.size & 31)) - 1) << ((access.place + warp.facts.origin) & (GRANULE - 1))
     cluster, lane, foreigners = warp.status[state.RUNNING_CLUSTER], access.lane, 0
-    previous, number = 0, heads[access.granule].to(tz.int64)
-    while number:
+    new, kept, is_general = _allocate(warp, count + 1), 1, True
+    for number in range(old + 1, old + 1 + count):
         cell = cells[number]
-        following, overlap, kind = cell[NEXT].to(tz.int64), cell[BYTES] & touched, cell[KIND]
+        overlap, kind = cell[BYTES] & touched, cell[KIND]
         is_redundant = False
         if overlap:
             is_foreign = cell[CELL_CLUSTER] != cluster
@@ -112,26 +138,42 @@ def track(warp: Warp, access: Access) -> None:
                 reaches = not is_foreign or (kind | access.kind) & state.NARROW == 0
                 if (kind | access.kind) & WRITES and not (kind & access.kind & STRONG and reaches):
                     _check(warp, access, number, overlap)
+                    is_general = False
                 if kind == access.kind and is_foreign:  # One such access stands for all other clusters'.
                     is_redundant, foreigners = overlap & ~foreigners == 0, foreigners | overlap
                 elif kind == access.kind and cell[STREAM] == access.stream and overlap == touched:
                     is_redundant, lane = True, tz.where(cell[LANE] == lane, lane, SEVERAL_LANES)
-        if is_redundant:
-            cell[BYTES] &= ~overlap.to(tz.int32)
-        if cell[BYTES]:
-            previous = number
-        else:
-            if previous:
-                cells[previous, NEXT] = cell[NEXT]
-            else:
-                heads[access.granule] = cell[NEXT]
-            cell[NEXT], pool[FREE_CELL] = pool[FREE_CELL], number
-        number = following
-    number = _new_cell(warp)
-    fields = heads[access.granule], access.stream, access.time, access.kind, touched, lane
-    for at, value in enumerate((*fields, warp.record[PC], cluster)):
-        cells[number, at] = value
-    heads[access.granule] = number
+        left = cell[BYTES] & ~tz.where(is_redundant, overlap, 0)
+        if left:
+            kept += 1
+            cells[new + kept][tz.lanes(0, CELL_WORDS)] = cell[tz.lanes(0, CELL_WORDS)]
+            cells[new + kept, BYTES] = left
+    cells[new, CELL_COUNT] = kept
+    fields = access.stream, access.time, access.kind, touched, lane, warp.record[PC], cluster
+    for at, value in enumerate(fields):
+        cells[new + 1, at] = value
+    return new, is_general
+
+
+@tz.function
+def track(warp: Warp, access: Access, may_share: tz.Scalar | bool) -> None:
+    """Checks and records an access. Those of one step that `may_share` differ only in their place."""
+    machine, cells = warp.machine, warp.machine.cells
+    old, stamp = machine.heads[access.granule].to(tz.int64), machine.pool[LAST_STAMP]
+    if may_share and cells[old, STAMP] == stamp:
+        new = cells[old, SUCCESSOR].to(tz.int64)
+    else:
+        if cells[old, STAMP] == -stamp:  # Another lane has been here, so a successor may be freed.
+            stamp = machine.pool[LAST_STAMP] = stamp + 1
+        new, is_general = _extended(warp, access, old)
+        if may_share and is_general:
+            if cells[new, CELL_COUNT] == 1:  # As if it had been empty, which joins histories that had parted.
+                if cells[0, STAMP] == stamp:
+                    _free(machine, new)
+                    new = cells[0, SUCCESSOR].to(tz.int64)
+                cells[0, STAMP], cells[0, SUCCESSOR] = stamp, new
+            cells[old, STAMP], cells[old, SUCCESSOR], cells[new, STAMP] = stamp, new, -stamp
+    _assign(machine, access.granule, new)
 
 
 @tz.function
@@ -140,19 +182,25 @@ def track_lanes(warp: Warp, counts: tz.Index, kind: tz.Index, queue: tz.Index, d
     stream, time = ordering.stream_of(warp, queue), ordering.time_of(warp, queue)
     if queue == state.LANDING:
         stream = warp.record[state.LANDING_STREAM]
+    warp.machine.pool[LAST_STAMP] += 1
+    # Beyond 31 bits, a stamp would not fit in a header.
+    is_bulk = (queue > state.COPY) & (warp.machine.pool[LAST_STAMP] < (1 << 31) - state.LANES)
+    for lane in range(warp.lanes * warp.facts.checks_races):  # So that the lanes' cache misses overlap.
+        granule = warp.machine.granules[lane]
+        if word(warp, counts, lane) != 0 and granule != state.UNTRACKED:
+            for line in tz.unrolled(2):
+                tz.prefetch(warp.machine.cells, (warp.machine.heads[granule] + 2 * line, 0))
     for lane in range(warp.lanes):
         count, granule = word(warp, counts, lane), warp.machine.granules[lane]
         if warp.facts.checks_races and count != 0 and granule != state.UNTRACKED:
-            track(warp, Access(granule, warp.places[lane], count, kind, stream, time, lane, data))
+            may_share = is_bulk & (count == GRANULE) & (granule >= warp.facts.shared_granule)
+            track(warp, Access(granule, warp.places[lane], count, kind, stream, time, lane, data), may_share)
         if data:
             store_lane(warp, data, count, lane)
 
 
 @tz.function
 def forget(machine: state.Machine, first: tz.Index, count: tz.Index) -> None:
-    """Frees the cells of some granules."""
+    """Empties the histories of some granules."""
     for granule in range(first, first + count):
-        while machine.heads[granule]:
-            number = machine.heads[granule].to(tz.int64)
-            machine.heads[granule] = machine.cells[number, NEXT]
-            machine.cells[number, NEXT], machine.pool[FREE_CELL] = machine.pool[FREE_CELL], number
+        _assign(machine, granule, 0)

@@ -45,11 +45,14 @@ NARROW_SCOPE, WIDE_SCOPE = 1, 2  # A CTA or a cluster; the GPU or the system.
 READS, WRITES, STRONG, NARROW, ASYNC = 0, 1, 2, 4, 8
 NONCOHERENT = 16  # A load that may miss any write of its launch.
 
-# A cell records an access to some bytes of a granule. A granule's cells form a list, which 0 ends.
+# A cell records an access to some bytes of a granule. A granule's *history* is a header and then its cells,
+# the latest first, in a block of 2 ** SIZE_CLASS cells. History 0 is empty.
 GRANULE = 16
-NEXT, STREAM, TIME, KIND, BYTES, LANE, CELL_PC, CELL_CLUSTER, CELL_WORDS = range(9)
-SEVERAL_LANES = LANES
-FREE_CELL, USED_CELLS = range(2)  # The pool's words.
+STREAM, TIME, KIND, BYTES, LANE, CELL_PC, CELL_CLUSTER = range(7)
+CELL_WORDS, SEVERAL_LANES = 8, LANES
+# A header. The access that has this STAMP leads to the SUCCESSOR; one that is negative has made the history.
+CELL_COUNT, SIZE_CLASS, OWNERS, STAMP, SUCCESSOR, NEXT_FREE = range(6)
+USED_CELLS, LAST_STAMP, FREE_BLOCKS, POOL_WORDS = 0, 1, 2, 34  # There is a free list for each size class.
 FIRST_GRANULE, IS_TRACKED = 3, 4  # A region's further columns. The first is added to an address's granule.
 UNTRACKED = -1
 
@@ -95,7 +98,7 @@ class Machine(NamedTuple):
     memory: tz.Tensor  # All of the host's memory, as bytes from `origin`.
     regions: tz.Tensor
     clusters: tz.Tensor  # The next to start, and their number.
-    heads: tz.Tensor  # For each granule of global or shared memory, its first cell.
+    heads: tz.Tensor  # For each granule of global or shared memory, its history.
     cells: tz.Tensor
     pool: tz.Tensor
     published: tz.Tensor  # For each cluster, the clock that it has released to the others.
@@ -122,6 +125,7 @@ class Machine(NamedTuple):
     places: tz.Tensor  # For each lane, the offset in `memory` that its access has been resolved to.
     granules: tz.Tensor  # Likewise, its index in `heads`.
     matrices: tz.Tensor
+    panels: tz.Tensor
 
 
 class Facts(NamedTuple):

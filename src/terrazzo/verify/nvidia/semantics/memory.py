@@ -41,17 +41,31 @@ class Order(NamedTuple):
             op.steps.do(ordering.release_memory, self.scope, int(self.name not in ("release", "acq_rel")))
 
 
-def access(address: Address, counts: Lanes, alignment: int, kind: int, queue: int, data: Lanes | int) -> None:
+def _locate(address: Address, counts: Lanes, alignment: int, kind: int) -> None:
     writes = kind & WRITES or int(address.slack > 0)
     counts.steps.do(memory.locate, address.value, counts, alignment, address.space, writes, address.slack)
+
+
+def access(address: Address, counts: Lanes, alignment: int, kind: int, queue: int, data: Lanes | int) -> None:
+    _locate(address, counts, alignment, kind)
     counts.steps.do(races.track_lanes, counts, kind, queue, data)
 
 
 def load(
-    address: Address, counts: Lanes, size: int, kind: int = READS, queue: int = THREAD, alignment: int = 0
+    address: Address,
+    counts: Lanes,
+    size: int,
+    kind: int = READS,
+    queue: int = THREAD,
+    alignment: int = 0,
+    tracked: Lanes | None = None,
 ) -> Lanes:
-    """Loads `counts` bytes in each lane, and zeros up to `size`, which is at most a granule."""
-    access(address, counts, alignment or size, kind, queue, 0)
+    """Loads `counts` bytes in each lane, and zeros up to `size`, which is at most a granule.
+
+    `tracked` may give other counts that cover the same bytes, in fewer lanes, for finding races.
+    """
+    _locate(address, counts, alignment or size, kind)
+    counts.steps.do(races.track_lanes, counts if tracked is None else tracked, kind, queue, 0)
     return counts.steps.make(transfers.load, counts, -(-size // 4), rows=-(-size // 4))
 
 

@@ -22,6 +22,7 @@ from terrazzo.verify.nvidia.syntax import BITS, Operand
 
 QUAD, IN_QUAD = np.divmod(np.arange(LANES), 4)
 _PLAIN = {"f32": matrix.FLOAT32, "tf32": matrix.TF32, "f64": matrix.FLOAT64, "s32": matrix.INT32}
+_PLAIN |= {"f16": matrix.FLOAT16, "bf16": matrix.BFLOAT16}
 # The least normal exponent of each float type.
 _EXPONENTS = {"f32": -126, "tf32": -126, "bf16": -126, "f16": -14, "e5m2": -14, "e4m3": -6, "e3m2": -2}
 _EXPONENTS |= {"e2m3": 0, "e2m1": 0, "ue8m0": -127, "ue4m3": -6}
@@ -83,7 +84,9 @@ def unpack_accumulator(op: Operands, fragment: Operand, type: str, m: int, n: in
 
 def result(first: int, offsets: Lanes, type: str, saturates: bool) -> Lanes:
     """The bits of one element of the accumulator in each lane."""
-    total = offsets.steps.make(matrix.pack, first, offsets, rows=2).view("f64")
+    if type == "f32":
+        return offsets.steps.make(matrix.pack, first, offsets, 1)
+    total = offsets.steps.make(matrix.pack, first, offsets, 0, rows=2).view("f64")
     if type == "s32":
         return total.to("i32") if saturates else total.to("i64").word(0)
     return rounded(total, type)
@@ -93,6 +96,9 @@ def write_accumulator(op: Operands, fragment: Operand, type: str, m: int, n: int
     (starts, offsets), steps = _accumulator(op.steps, m, n), op.steps
     saturates, each = type == "s32" and bool(op.take("satfinite")), 1 + (type == "f16")
     for at, register in enumerate(op.vector(fragment, len(offsets) // each)):
+        if type == "f32":  # It takes no temporaries that need to be used again.
+            op.write(register, "b32", result(offsets[at], starts, type, saturates))
+            continue
         kept = steps.temporary(2, "u64") if type == "f64" else steps.temporary(1)
         temporaries = steps.next_temporary
         values = [result(offset, starts, type, saturates) for offset in offsets[at * each :][:each]]
@@ -126,4 +132,5 @@ def rounding(
 
 
 def accumulate(steps: Steps, product: matrix.Product) -> None:
-    steps.do(matrix.accumulate, steps.join(*product))
+    is_fixed = all(isinstance(each, int) for each in product)
+    steps.do(matrix.accumulate, steps.in_rows(product) if is_fixed else steps.join(*product))

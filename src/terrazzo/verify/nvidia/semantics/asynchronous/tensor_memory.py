@@ -187,7 +187,9 @@ def _transfer(op: Operands) -> None:
             value = origin.value + steps.per_lane((offsets - offsets[0]).tolist())
             address = origin._replace(value=value + int(offsets[0] + half * 4 * TENSOR_LANES))
             if is_load:
-                parts.append(load(address, counts, 4, READS, state.TENSOR_LOAD))
+                # Four threads read each granule, so the first of them can stand for the others.
+                tracked = steps.per_lane((GRANULE * (lanes % 4 == 0)).tolist()) if halves == 1 else counts
+                parts.append(load(address, counts, 4, READS, state.TENSOR_LOAD, tracked=tracked))
             else:
                 store(address, counts, 4, op.bits(register, "b32") >> 16 * half, WRITES, state.TENSOR_STORE)
         if is_load:
