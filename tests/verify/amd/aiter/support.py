@@ -41,9 +41,13 @@ def kernarg(fields, slot=16):
     return b"".join(data + bytes(-len(data) % slot) for data in map(encoded, fields))
 
 
-def launch(binary, grid, block, fields, slot=16, **options):
-    """Runs the one kernel of hsa/`binary` on the packed `fields`, past its faults, and returns the `Run`."""
+def launch(binary, grid, block, fields, slot=16, reached=(), **options):
+    """Runs the one kernel of hsa/`binary` on the packed `fields`, past its faults, and returns the `Run`.
+
+    `reached` are the tensors that only tables of pointers lead to.
+    """
     buffers = {f"field {at}": field for at, field in enumerate(fields) if isinstance(field, np.ndarray)}
+    buffers |= {f"reached {at}": tensor for at, tensor in enumerate(reached)}
     path, options = checkout() / "hsa" / binary, {"on_fault": "collect", **options}
     return tz.verify.run_code_object(path, None, grid, block, kernarg(fields, slot), 0, buffers, **options)
 
@@ -64,3 +68,20 @@ def attention(q, k, v, scale, visible=True):
 def causal(queries, keys):
     """Which keys each query sees, when the last query is at the last key."""
     return np.arange(keys) <= np.arange(keys - queries, keys)[:, None]
+
+
+def quantized(values, dtype, axis=None):
+    """Codes of an 8-bit `dtype`, and the float32 scales that bring each maximum along `axis` to its top."""
+    top = 127 if dtype == np.int8 else float(ml_dtypes.finfo(dtype).max)
+    scale = (np.abs(values).max(axis, keepdims=True) / top).astype(np.float32)
+    return (np.rint(values / scale) if dtype == np.int8 else values / scale).astype(dtype), scale
+
+
+def shuffled(weight):
+    """AITER's layout of weights: runs of 16 bytes, from each of 16 rows in turn."""
+    runs = weight.view(np.uint8).reshape(-1, 16, weight.shape[-1] * weight.itemsize // 16, 16)
+    return np.ascontiguousarray(runs.swapaxes(1, 2))
+
+
+def offsets(lengths):
+    return np.cumsum([0, *lengths], dtype=np.int32)

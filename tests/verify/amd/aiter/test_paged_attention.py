@@ -1,0 +1,59 @@
+"""AITER's paged attention (`pa`), over caches of 16-bit floats, and of FP8 or int8 scaled by token."""
+
+import numpy as np
+import pytest
+import tiers
+from verify.amd.aiter.support import BF16, attention, fp8_of, launch, quantized, worst_row
+
+pytestmark = tiers.slow
+
+PAGES, PAGE, KV_HEADS, DIM = 48, 16, 2, 128
+
+
+@pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
+@pytest.mark.parametrize(
+    ("name", "tolerance"),
+    [
+        ("pa_bf16_noquant_gqa8_1tg_4w.co", 1e-2),
+        ("pa_fp16_noquant_gqa16_1tg_4w.co", 2e-3),
+        # These round the queries and the probabilities to 8 bits too.
+        ("pa_bf16_pertokenFp8_gqa16_2tg_4w.co", 8e-2),
+        ("pa_bf16_pertokenInt8_gqa8_2tg_4w.co", 5e-2),
+    ],
+)
+def test_decode(chip, name, tolerance):
+    rng, group = np.random.default_rng(0), 16 if "gqa16" in name else 8
+    dtype, lengths = BF16 if "bf16" in name else np.float16, np.array([301, 70], np.int32)
+    table = rng.permutation(PAGES).astype(np.int32).reshape(2, -1)
+    q = rng.standard_normal((2, KV_HEADS, group, DIM)).astype(dtype)
+    cache = rng.standard_normal((2, PAGES, KV_HEADS, PAGE, DIM)) * rng.uniform(
+        0.5, 1.5, (2, PAGES, 1, PAGE, 1)
+    )
+    if "noquant" in name:
+        codes, scales = cache.astype(dtype), (None, None)
+        cache = codes.astype(np.float64)
+    else:
+        codes, scales = quantized(cache, np.int8 if "Int8" in name else fp8_of(chip), axis=-1)
+        cache = codes.astype(np.float64) * scales
+    run = 16 // codes.itemsize  # K has runs of 16 bytes along the head, and V along the tokens.
+    k = np.ascontiguousarray(codes[0].reshape(PAGES, KV_HEADS, PAGE, -1, run).swapaxes(2, 3))
+    v = np.ascontiguousarray(codes[1].reshape(PAGES, KV_HEADS, -1, run, DIM).swapaxes(3, 4))
+    out = np.full_like(q, np.nan)
+    fields = [
+        out,
+        q,
+        k,
+        v,
+        table,
+        lengths,
+        *scales,
+        float(np.log2(np.e) / DIM**0.5),
+        table.shape[1],
+        KV_HEADS,
+    ]
+    launch(f"{chip}/pa/{name}", (KV_HEADS, 2), 256, [*fields, q.strides[0], *k.strides[:2], 0, group, None])
+    for request, head in np.ndindex(2, KV_HEADS):
+        keys, values = (each[table[request], head].reshape(-1, DIM)[: lengths[request]] for each in cache)
+        assert (
+            worst_row(out[request, head], attention(q[request, head], keys, values, DIM**-0.5)[0]) < tolerance
+        )
