@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from terrazzo.cli import bench, build, chat, check, compile, diff, generate, info, quantize, serve
+from terrazzo.cli import bench, build, chat, check, compile, diff, generate, info, inspect, quantize, serve
 from terrazzo.cli.errors import reporting_bad_input
 
 __all__ = ["main"]
@@ -27,6 +27,7 @@ for _command in (
     info.info,
     bench.bench,
     compile.compile,
+    inspect.inspect,
     check.check,
     diff.diff,
     build.build,

@@ -7,6 +7,7 @@ from terrazzo.verify.amd.emulator import run_code_object
 from terrazzo.verify.amd.timing import estimate, estimating
 from terrazzo.verify.amd.timing.report import Estimate, Stall
 from terrazzo.verify.emulation.outcomes import EmulationError, Run
+from terrazzo.verify.emulation.stops import Breakpoint, WaveState
 from terrazzo.verify.nvidia import run_ptx
 from terrazzo.verify.nvidia.tensor_maps import tensor_map
 from terrazzo.verify.simulator import BankConflicts, Finding, Simulation, SimulationError, Site
@@ -26,6 +27,7 @@ else:
 
 __all__ = [
     "BankConflicts",
+    "Breakpoint",
     "EmulationError",
     "Estimate",
     "Finding",
@@ -34,6 +36,7 @@ __all__ = [
     "SimulationError",
     "Site",
     "Stall",
+    "WaveState",
     "check_code_object",
     "diff_code_objects",
     "estimate",

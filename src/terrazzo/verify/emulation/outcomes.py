@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from terrazzo.verify.emulation.stops import WaveState
+
 __all__ = ["EmulationError", "Run"]
 
 MAX_INSTRUCTIONS = 50_000_000
@@ -38,7 +40,9 @@ class _Counts(NamedTuple):
 class Run(_Counts):
     """The result of `run_code_object` or `run_ptx`: the tuple (`chip`, `kernel_name`, `instructions`).
 
-    `faults` lists what `on_fault="collect"` went past, by address.
+    `faults` lists what `on_fault="collect"` went past, by address. `stopped` is the `WaveState` of the
+    wave that reached `stop_at`, or None.
     """
 
     faults: tuple[EmulationError, ...] = ()
+    stopped: WaveState | None = None

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from terrazzo import moves
 from terrazzo.verify.binaries import emulate
 from terrazzo.verify.emulation.outcomes import MAX_INSTRUCTIONS, EmulationError, Run
+from terrazzo.verify.emulation.stops import Breakpoint
 
 __all__ = ["EmulationError", "Run", "emulate", "run_code_object"]
 
@@ -31,6 +32,7 @@ def run_code_object(
     chip: str | None = None,
     races: bool = True,
     max_instructions: int = MAX_INSTRUCTIONS,
+    stop_at: Breakpoint | int | None = None,
 ) -> Run:
     """Runs a kernel of an AMD code object on host tensors, instruction by instruction.
 
@@ -39,7 +41,8 @@ def run_code_object(
     tensors that addresses in those bytes, or in tables of pointers, may reach.
 
     A fault raises `EmulationError`. With `on_fault="collect"`, the run goes on past missing waits, races and
-    stray reads, and lists them in the result's `faults`.
+    stray reads, and lists them in the result's `faults`. `stop_at`, an address or a `Breakpoint`, ends the
+    run there, with the wave's registers and LDS in the result's `stopped`.
     """
     from terrazzo.verify.amd.emulator import dispatch, machine, translation
     from terrazzo.verify.emulation.launches import Options
@@ -51,7 +54,7 @@ def run_code_object(
     kernel = program.kernel
     shape = dispatch.Shape.of(kernel, grid, block, cluster, dynamic_lds)
     packed = dispatch.pack_arguments(kernel, args, buffers)
-    return machine.run(program, shape, packed.data, packed.buffers, options, on_fault == "collect")
+    return machine.run(program, shape, packed.data, packed.buffers, options, on_fault == "collect", stop_at)
 
 
 def __getattr__(name: str) -> object:

@@ -9,6 +9,7 @@ from terrazzo.verify.amd.emulator.dispatch import Shape
 from terrazzo.verify.amd.emulator.native import state
 from terrazzo.verify.amd.emulator.translation import Translation
 from terrazzo.verify.amd.isa.chips import CHIPS
+from terrazzo.verify.amd.isa.code_object import Kernel
 from terrazzo.verify.emulation.launches import Buffer, whereabouts
 from terrazzo.verify.emulation.native import rows
 from terrazzo.verify.emulation.outcomes import EmulationError
@@ -25,6 +26,11 @@ _WAITS = {
         state.TENSOR: "s_wait_tensorcnt",
     },
 }
+
+
+def register_name(kernel: Kernel, row: int) -> str:
+    number, vgprs = row - state.VECTOR_ROW, kernel.descriptor.vgprs
+    return f"s{row}" if number < 0 else f"v{number}" if number < vgprs else f"a{number - vgprs}"
 
 
 class Note(NamedTuple):
@@ -45,17 +51,15 @@ class _Describer(NamedTuple):
     shape: Shape
     buffers: Sequence[Buffer]
 
-    def register(self, half: int) -> str:
-        row, vgprs = half // 2 - state.VECTOR_ROW, self.program.kernel.descriptor.vgprs
-        return f"s{half // 2}" if row < 0 else f"v{row}" if row < vgprs else f"a{row - vgprs}"
-
     def unordered(self, note: Note) -> tuple[str, str]:
         number, stream = divmod(note.tag >> state.INSTRUCTION_BITS, 1 << state.STREAM_BITS)
         (member, queue), generation = divmod(stream, state.QUEUES), CHIPS[self.program.kernel.chip].generation
         wait = _WAITS[generation][queue]
         if member == note.wave % self.shape.waves(self.program.kernel):
             what = (
-                self.register(note.detail) if note.fault == rows.EARLY_USE else f"LDS byte {note.detail:#x}"
+                register_name(self.program.kernel, note.detail // 2)
+                if note.fault == rows.EARLY_USE
+                else f"LDS byte {note.detail:#x}"
             )
             count = 0 if queue == state.SCALAR else note.issued - number
             remedy = f"{wait}({count})" if generation == 9 else f"{wait} {count}"

@@ -7,16 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from terrazzo.runtime.devices import Launch
+from terrazzo.verify.amd.emulator.breakpoints import NO_STOP, stop_record, wave_state
 from terrazzo.verify.amd.emulator.dispatch import Shape, kernarg_segment
 from terrazzo.verify.amd.emulator.faults import collected_faults, describe_fault
+from terrazzo.verify.amd.emulator.loader import load
 from terrazzo.verify.amd.emulator.native import interpreter, state
 from terrazzo.verify.amd.emulator.translation import Translation, load_binary
-from terrazzo.verify.amd.isa.code_object import CodeObject
-from terrazzo.verify.emulation.launches import Buffer, Options, Resident, aligned_zeros, run_grid
+from terrazzo.verify.emulation.launches import Buffer, Options, Resident, run_grid
 from terrazzo.verify.emulation.native import products, rows
 from terrazzo.verify.emulation.outcomes import Run
+from terrazzo.verify.emulation.stops import Breakpoint
 
-_MAX_IMAGE_BYTES = 1 << 30
 # Instructions that a wave runs before it gives way. While races are faults, no order changes a result, and
 # long turns are quicker. Otherwise the waves keep nearly in step, as on a chip: racy kernels rely on that.
 _LONG_TURN, _SHORT_TURN = 4096, 4
@@ -29,7 +30,7 @@ class Dispatch:
         self.program, self.shape = program, shape
         self.kernarg = kernarg_segment(program.kernel, kernarg, shape)
         self.packet = shape.packet(self.kernarg.ctypes.data)
-        self.image, segments = _load(program.code_object)
+        self.image, segments = load(program.code_object)
         own = Buffer.of("the kernarg segment", self.kernarg), Buffer.of("the dispatch packet", self.packet)
         self.buffers = [*buffers, *own, *segments]
         bounds = [(each.address, each.address + each.size, each.writable) for each in self.buffers]
@@ -44,23 +45,13 @@ class Dispatch:
         self.parameters = np.array([[word & 0xFFFFFFFF] for word in words], np.uint32)
 
 
-def _load(code_object: CodeObject) -> tuple[np.ndarray, list[Buffer]]:
-    """Loads the code object's segments, which hold the data that code reaches by PC-relative addresses."""
-    size = max(segment.address + segment.size for segment in code_object.segments)
-    if size > _MAX_IMAGE_BYTES:
-        raise ValueError(f"the code object spans {size} bytes when loaded; the limit is {_MAX_IMAGE_BYTES}")
-    image, buffers = aligned_zeros(size, 4096), []
-    for segment in code_object.segments:
-        loaded = image[segment.address :][: segment.size]
-        loaded[: len(segment.data)] = np.frombuffer(segment.data, np.uint8)
-        name = f"the code object's segment at {segment.address:#x}"
-        buffers.append(Buffer.of(name, loaded, segment.writable))
-    return image, buffers
+class _Stopped(Exception):
+    """A wave of the machine in `args` has reached the breakpoint."""
 
 
 class _Machine(Resident):
-    def __init__(self, launch: Dispatch, options: Options, collects: bool) -> None:
-        self.launch, self.options, self.collects = launch, options, collects
+    def __init__(self, launch: Dispatch, options: Options, collects: bool, stop: np.ndarray) -> None:
+        self.launch, self.options, self.collects, self.stop = launch, options, collects, stop
         program, shape = launch.program, launch.shape
         self.lanes, groups = program.kernel.descriptor.wave_size, math.prod(shape.cluster)
         self.group_waves = shape.waves(program.kernel)
@@ -97,6 +88,7 @@ class _Machine(Resident):
                 launch.clusters,
                 **arrays,
                 notes=launch.notes,
+                stop=self.stop,
                 host=launch.packet,
                 host_address=launch.packet.ctypes.data,
                 lds_address=arrays["lds"].ctypes.data,
@@ -114,6 +106,8 @@ class _Machine(Resident):
         except AssertionError:
             if not self.status[rows.FAULT]:
                 raise
+            if self.status[rows.FAULT] == state.STOPPED:
+                raise _Stopped(self) from None
             raise describe_fault(program, launch.shape, launch.buffers, arrays, launch.notes) from None
 
 
@@ -124,11 +118,22 @@ def run(
     buffers: Sequence[Buffer],
     options: Options,
     collects: bool = False,
+    stop_at: Breakpoint | int | None = None,
 ) -> Run:
     """Runs the grid. If it `collects`, it goes on past the faults that it can, and lists them."""
     launch, kernel = Dispatch(program, shape, kernarg, buffers), program.kernel
-    executed = run_grid(lambda: _Machine(launch, options, collects), launch.clusters)
-    result = Run(kernel.chip, kernel.name, executed)
+    stop = np.array(NO_STOP if stop_at is None else stop_record(program, shape, stop_at), np.int64)
+    machines: list[_Machine] = []
+
+    def new_machine() -> _Machine:
+        machines.append(_Machine(launch, options, collects, stop))
+        return machines[-1]
+
+    try:
+        result = Run(kernel.chip, kernel.name, run_grid(new_machine, launch.clusters))
+    except _Stopped as stopped:
+        result = Run(kernel.chip, kernel.name, sum(machine.executed for machine in machines))
+        result.stopped = wave_state(program, shape, stopped.args[0].arrays)
     if collects:
         result.faults = collected_faults(program, shape, launch.buffers, launch.notes)
     return result

@@ -190,7 +190,13 @@ class _Key:
 
     def __init__(self, code_object: CodeObject, kernel_name: str | None) -> None:
         self.code_object, self.kernel = code_object, code_object.kernel(kernel_name)
-        self.contents = (code_object.chip, self.kernel.name, self.kernel.arguments, code_object.segments)
+        self.contents = (
+            code_object.chip,
+            self.kernel.name,
+            self.kernel.arguments,
+            code_object.segments,
+            code_object.relocations,
+        )
 
     def __hash__(self) -> int:
         return hash(self.contents)

@@ -1,13 +1,14 @@
 """Reads AMD code objects: linked ELF files, alone, in offload bundles or inside a host library."""
 
 import contextlib
+import functools
 import io
 import os
 import stat
 import struct
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from terrazzo.verify.amd.isa.chips import CHIPS, Chip, chip_named, name_of_machine
 from terrazzo.verify.amd.isa.offload_bundle import MAX_BYTES, is_bundle, unbundle
@@ -126,6 +127,17 @@ class Segment:
     writable: bool
 
 
+class Relocation(NamedTuple):
+    """A word that the loader fills in, such as an entry of a table of functions."""
+
+    address: int
+    kind: int  # R_AMDGPU_*.
+    addend: int
+    symbol: str
+    target: int | None  # The symbol's address in the code object, or None if it is not defined there.
+    is_weak: bool
+
+
 @dataclass(frozen=True)
 class Argument:
     name: str
@@ -153,6 +165,7 @@ class CodeObject:
     segments: tuple[Segment, ...]
     functions: Mapping[str, range]  # The addresses of each function, kernels included.
     data: Mapping[str, bytes] = field(repr=False)  # The data sections, without the descriptors.
+    relocations: tuple[Relocation, ...] = field(default=(), repr=False)
 
     def kernel(self, name: str | None = None) -> Kernel:
         """The kernel called `name`; without a name, the only kernel."""
@@ -252,6 +265,7 @@ def _parse(image: bytes, chip: str) -> CodeObject:
         segments = tuple(_segment(image, header) for header in elf.iter_segments("PT_LOAD"))
         functions, descriptors = _symbols(elf)
         data = _data(elf, image, descriptors.values())
+        relocations = tuple(_relocations(elf))
         notes = [
             note["n_descdata"]
             for segment in elf.iter_segments("PT_NOTE")
@@ -278,7 +292,7 @@ def _parse(image: bytes, chip: str) -> CodeObject:
         described = arguments.get(symbol, ()), metadata.get(symbol, {})
         kernels.append(Kernel(name, chip, entry, code, descriptor, address, *described))
     kernels.sort(key=lambda kernel: kernel.address)
-    return CodeObject(chip, tuple(kernels), segments, functions, data)
+    return CodeObject(chip, tuple(kernels), segments, functions, data, relocations)
 
 
 def _segment(image: bytes, header: Any) -> Segment:
@@ -327,6 +341,17 @@ def _data(elf: Any, image: bytes, descriptors: Collection[int]) -> dict[str, byt
                     del contents[start : start + DESCRIPTOR_BYTES]
             sections[section.name] = bytes(contents)
     return sections
+
+
+def _relocations(elf: Any) -> Iterator[Relocation]:
+    for section in elf.iter_sections("SHT_RELA"):
+        if section["sh_flags"] & SH_FLAGS.SHF_ALLOC:  # The linker has applied the others.
+            symbol_at = functools.cache(elf.get_section(section["sh_link"]).get_symbol)
+            for address, kind, index, addend in struct.iter_unpack("<QIIq", section.data()):
+                symbol = symbol_at(index)
+                target = None if symbol["st_shndx"] == "SHN_UNDEF" else symbol["st_value"]
+                is_weak = symbol["st_info"]["bind"] == "STB_WEAK"
+                yield Relocation(address, kind, addend, symbol.name, target, is_weak)
 
 
 def _argument(entry: Mapping[str, Any]) -> Argument:

@@ -32,6 +32,18 @@ _ARGUMENT_COUNTS = argument_counts(STEPS)
 
 
 @tz.function
+def _stops(wave: Wave) -> tz.Scalar | bool:
+    """Counts a visit to the breakpoint, if this wave is one that it names. True at the last visit."""
+    place = word(wave, state.CLUSTER_NUMBER, 0), wave.number // wave.group_waves, wave.member
+    for at in tz.unrolled(3):
+        wanted = wave.stop[state.STOP_CLUSTER + at]
+        if wanted >= 0 and wanted != place[at]:
+            return False
+    wave.stop[state.STOP_VISITS] -= 1
+    return wave.stop[state.STOP_VISITS] == 0
+
+
+@tz.function
 def _take_turn(
     wave: Wave, instructions: tz.Tensor, steps: tz.Tensor, uses: tz.Tensor, turn: tz.Index
 ) -> tz.Index:
@@ -40,6 +52,8 @@ def _take_turn(
     record[rows.FUEL] = turn
     while count < record[rows.FUEL]:
         pc = record[rows.PC] = record[rows.NEXT_PC]
+        if pc == wave.stop[state.STOP_PC] and _stops(wave):
+            break
         record[rows.NEXT_PC], record[rows.NEXT_STEP] = pc + 1, instructions[pc, FIRST_STEP]
         for at in range(instructions[pc, FIRST_USE], instructions[pc + 1, FIRST_USE]):
             ordering.check_use(wave, uses[at].to(tz.int64))
@@ -94,6 +108,7 @@ def run(
     places: tz.Tensor,
     matrices: tz.Tensor,
     notes: tz.Tensor,
+    stop: tz.Tensor,
     host: tz.Tensor,
     host_address: int,
     lds_address: int,
@@ -143,6 +158,7 @@ def run(
                 checks_races=checks_races,
                 collects=collects,
                 notes=notes.unchecked(),
+                stop=stop.unchecked(),
                 records=records,
                 clocks=clocks.unchecked(),
                 strays_place=strays_address - host_address,
@@ -155,6 +171,8 @@ def run(
                 fuel, is_stuck = fuel - count, False
                 status[rows.AGE] += count
                 status[rows.EXECUTED] += count
+                if wave.stop[state.STOP_VISITS] == 0:
+                    fail(wave, state.STOPPED)
                 if status[rows.AGE] > max_instructions:
                     fail(wave, rows.ENDLESS)
                 ordering.release_barriers(wave, barriers, records)

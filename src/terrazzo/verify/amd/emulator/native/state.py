@@ -41,12 +41,15 @@ MEMBERS, SIGNALS, BARRIER_WORDS = range(3)
 
 # The rest of the machine's status, and of the faults.
 ACCESS_KINDS, STATUS_WORDS = OTHER_TAG + 1, OTHER_TAG + 2
-WILD_LDS, WILD_SCRATCH = READ_ONLY + 1, READ_ONLY + 2
+WILD_LDS, WILD_SCRATCH, STOPPED = range(READ_ONLY + 1, READ_ONLY + 4)
 
 # The faults that a run can go past. Each instruction has a note for the first of each that it meets.
 SURVIVABLE = (EARLY_USE, RACE, WILD_GLOBAL, WILD_LDS)
 NOTE_WORDS = 7  # As `faults.Note` has them.
 MAX_ACCESS_BYTES = 4 * SCALAR_ROWS  # Of one lane.
+
+# A breakpoint: its instruction; a cluster, a rank in it and a wave in that, or -1 for any; the visits left.
+STOP_PC, STOP_CLUSTER, STOP_RANK, STOP_MEMBER, STOP_VISITS = range(5)
 
 
 class Wave(NamedTuple):
@@ -76,6 +79,7 @@ class Wave(NamedTuple):
     checks_races: tz.Index
     collects: tz.Index  # Whether the wave goes on past SURVIVABLE faults.
     notes: tz.Tensor
+    stop: tz.Tensor
     records: tz.Tensor  # Of every wave in the cluster, as are `clocks`.
     clocks: tz.Tensor
     strays_place: tz.Index  # Of room for each lane's read outside every buffer.
