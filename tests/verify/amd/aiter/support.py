@@ -85,3 +85,33 @@ def shuffled(weight):
 
 def offsets(lengths):
     return np.cumsum([0, *lengths], dtype=np.int32)
+
+
+def v4_rows(rng, *shape):
+    """448 FP8 codes, then each 64's scale twice; the 64 rotary values apart; and what the two stand for."""
+    codes = (16 * rng.standard_normal((*shape, 448))).astype(fp8_of("gfx950"))
+    scales, rope = (
+        rng.integers(121, 125, (*shape, 7), np.uint8),
+        rng.standard_normal((*shape, 64)).astype(BF16),
+    )
+    packed = np.concatenate(
+        [codes.view(np.uint8), scales.repeat(2, -1), np.zeros((*shape, 50), np.uint8)], -1
+    )
+    nope = codes.astype(np.float64) * np.exp2(scales - 127.0).repeat(64, -1)
+    return packed, rope, np.concatenate([nope, rope.astype(np.float64)], -1)
+
+
+def grouped_attention(q, k, v, scale, is_causal=False, sinks=None):
+    """`attention` for [tokens, heads, d], where heads share keys in groups and each may have a sink logit."""
+    visible, group = causal(len(q), len(k)) if is_causal else True, q.shape[1] // k.shape[1]
+    heads = [
+        attention(q[:, at], k[:, at // group], v[:, at // group], scale, visible) for at in range(q.shape[1])
+    ]
+    out, lse = (np.stack(each, 1) for each in zip(*heads, strict=True))
+    total = lse if sinks is None else np.logaddexp(lse, sinks)
+    return out * np.exp(lse - total)[..., None], total
+
+
+def strides_of(tensor, order):
+    """The strides in bytes of a [batch, sequence, head, dimension] tensor, by those words' initials."""
+    return [tensor.strides["bsh".index(axis)] for axis in order]

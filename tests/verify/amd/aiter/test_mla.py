@@ -3,7 +3,17 @@
 import numpy as np
 import pytest
 import tiers
-from verify.amd.aiter.support import BF16, attention, causal, fp8_of, launch, offsets, quantized, worst_row
+from verify.amd.aiter.support import (
+    BF16,
+    attention,
+    causal,
+    fp8_of,
+    launch,
+    offsets,
+    quantized,
+    v4_rows,
+    worst_row,
+)
 
 pytestmark = tiers.slow
 
@@ -74,20 +84,6 @@ def test_decode(binary, heads, tokens, tile):
     assert worst_row(batch.merged() if tile else out, batch.expected(q, kv, scale)) < (
         5e-2 if is_fp8 else 1e-2
     )
-
-
-def v4_rows(rng, *shape):
-    """448 FP8 codes, then each 64's scale twice; the 64 rotary values apart; and what the two stand for."""
-    codes = (16 * rng.standard_normal((*shape, 448))).astype(fp8_of("gfx950"))
-    scales, rope = (
-        rng.integers(121, 125, (*shape, 7), np.uint8),
-        rng.standard_normal((*shape, 64)).astype(BF16),
-    )
-    packed = np.concatenate(
-        [codes.view(np.uint8), scales.repeat(2, -1), np.zeros((*shape, 50), np.uint8)], -1
-    )
-    nope = codes.astype(np.float64) * np.exp2(scales - 127.0).repeat(64, -1)
-    return packed, rope, np.concatenate([nope, rope.astype(np.float64)], -1)
 
 
 @pytest.mark.parametrize("heads", [16, 64, 128])
