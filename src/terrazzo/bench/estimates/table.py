@@ -2,8 +2,12 @@
 
 import csv
 import math
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from terrazzo.bench.estimates.launchers import gemm_launch
 from terrazzo.verify.amd.timing.devices import FITTED, Constants
@@ -113,3 +117,21 @@ def profile_row(row: Row, checkout: Path) -> Profiled:
     except ValueError as error:
         raise ValueError(f"line {row.line}: {error}") from None
     return Profiled(profile, launch.buffers["out"].nbytes * launch.clears_output)
+
+
+def profile_rows(
+    rows: Sequence[Row], checkout: Path, progress: Callable[[str], None]
+) -> Iterator[tuple[int, Profiled]]:
+    """Each row's index and profile. They come binary by binary, so that each is translated once."""
+    by_binary: dict[str, list[int]] = {}
+    for index, row in enumerate(rows):
+        by_binary.setdefault(row.binary_path, []).append(index)
+    for number, (binary, indices) in enumerate(by_binary.items(), 1):
+        progress(f"tracing {binary!r} ({number} of {len(by_binary)})")
+        yield from ((index, profile_row(rows[index], checkout)) for index in indices)
+
+
+def errors_of(estimated: ArrayLike, measured: ArrayLike) -> tuple[float, float]:
+    """The median and the 90th percentile of the errors, as shares of the measured times."""
+    median, worst = np.percentile(np.abs(np.divide(estimated, measured) - 1), [50, 90])
+    return float(median), float(worst)
