@@ -41,6 +41,7 @@ SUITES = {
     "emulator": Suite("emulator"),
     "bundles": Suite("bundles"),
     "plain": Suite("plain", ("threads",)),
+    "estimates": Suite("estimates.suite"),
 }
 # What `--model` runs with `--llama-bench` or `--peers none`, and the options that only it has.
 _THROUGHPUT = Suite("throughput.suite", ("threads", "peers"), "has fixed prompts")
@@ -78,6 +79,8 @@ class Options:
     text: Path | None = None
     original: str | None = None
     plain: bool = False
+    estimates: Path | None = None
+    binaries: Path | None = None
 
     def __post_init__(self) -> None:
         if not (math.isfinite(self.seconds) and self.seconds > 0):
@@ -121,6 +124,8 @@ def run_suite(options: Options) -> Report:
     if others:
         raise ValueError(f"{flag} and {other_flags[0]} are separate benchmarks; give one")
     suite = SUITES[name]
+    if options.binaries is not None and name != "estimates":
+        raise ValueError("--binaries needs --estimates")
     if name == "model" and (options.llama_bench or options.peers == "none"):
         if options.llama_bench and options.peers is not None:
             raise ValueError("--llama-bench names the peers; leave out --peers")

@@ -77,6 +77,11 @@ def bench(
     plain: Annotated[
         bool, typer.Option("--plain", help="Instead: the examples' matmul and attention, beside PyTorch's.")
     ] = False,
+    estimates: Annotated[
+        Path | None,
+        typer.Option(help="Instead: estimate the time of each of AITER's GEMMs in this CSV file."),
+    ] = None,
+    binaries: Annotated[Path | None, typer.Option(help="With --estimates: a checkout of AITER.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Also draw the times to a .png, .svg or .pdf.")] = None,
 ) -> None:

@@ -35,9 +35,12 @@ def compile(
     out_dtype: Annotated[
         str | None, typer.Option(help="linear: of the result.", show_default="as tz.ops.linear")
     ] = None,
+    shape: Annotated[
+        str, typer.Option(help="linear: the MxNxK whose time is estimated, for AMD.")
+    ] = "4096x4096x7168",
     as_json: Annotated[bool, typer.Option("--json", help="Report as JSON.")] = False,
     brief: Annotated[
-        bool, typer.Option("--brief", help="Leave out hot paths and specialised variants, which take time.")
+        bool, typer.Option("--brief", help="Leave out hot paths, specialised variants and the estimate.")
     ] = False,
     specialized: Annotated[
         bool,
@@ -46,7 +49,7 @@ def compile(
         ),
     ] = False,
 ) -> None:
-    """Build a GPU binary, with no GPU, and report its registers, LDS, occupancy and hot loops.
+    """Build a GPU binary, with no GPU, and report its registers, LDS, occupancy, hot loops and time.
 
     Exit status: 0 fine, 1 the checker found hazards in the binary, 2 bad input.
     """
@@ -55,8 +58,9 @@ def compile(
 
     if output is not None:
         check_output(output, source)
-    options = LinearOptions(activations, weights, scales, fnuz, preshuffled, bias, out_dtype)
-    compilation = compile_source(source, arguments or [], target, options, specialized)
+    options = LinearOptions(activations, weights, scales, fnuz, preshuffled, bias, out_dtype, shape)
+    estimates = not brief and (as_json or not emit)
+    compilation = compile_source(source, arguments or [], target, options, specialized, estimates)
     text = compilation.text(emit) if emit else None
     if output is not None:
         output.write_bytes(compilation.link() if text is None else text.encode())

@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
 from types import SimpleNamespace
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -49,6 +49,17 @@ class Executor(Protocol):
         self, kernel: DeviceKernel, slots: tuple[int, ...], memory: Callable[[], tuple[Region, ...]]
     ) -> None:
         """Run or queue a kernel. The slots hold a valid grid that is not empty, then the arguments."""
+
+
+@runtime_checkable
+class EstimatingExecutor(Protocol):
+    """An executor that can say how long a call would take on a GPU, so that tuning can rank by that."""
+
+    @property
+    def title(self) -> str:
+        """The GPU's name."""
+
+    def seconds_of(self, call: Callable[[], None]) -> float: ...
 
 
 @dataclass(frozen=True)

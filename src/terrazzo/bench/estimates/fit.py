@@ -66,7 +66,9 @@ class Fit:
     def step(self) -> None:
         residuals = self._residuals(self.logarithms, self.sample)
         for column, probe in enumerate(_PROBE * np.eye(len(self.prior))):
-            self.slopes[:, column] = (self._residuals(self.logarithms + probe, self.sample) - residuals) / _PROBE
+            self.slopes[:, column] = (
+                self._residuals(self.logarithms + probe, self.sample) - residuals
+            ) / _PROBE
         self.logarithms = self._stepped(self.logarithms, residuals, self.slopes)
 
     def left_out(self, fold_of: Callable[[Row], object]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Placeholder arguments from text: `x=bf16[:,:] block=128` for any kernel, and the options of `linear`."""
 
 import ast
+import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -14,9 +15,10 @@ from terrazzo.host.tensors import numpy_dtype
 from terrazzo.lang.frontend.functions import EntryPoint, Parameter
 from terrazzo.lang.ops.views import Tensor
 from terrazzo.ops.gemm.program import linear_program
-from terrazzo.ops.packing import SHUFFLED
+from terrazzo.ops.packing import SHUFFLED, shuffled_shape
 from terrazzo.ops.quantized_tensor import QuantizedOperand
 from terrazzo.runtime.jit.entry_points import Kernel, Program
+from terrazzo.verify.emulation.launches import aligned_zeros
 
 # A kernel or a program, and its arguments by name.
 Call = tuple[Kernel | Program, dict[str, Any]]
@@ -33,7 +35,7 @@ _SHORT_NAMES = {
 _DTYPES = DTYPES | {short: DTYPES[name] for short, name in _SHORT_NAMES.items()}
 _SCALARS = {"int": 0, "float": 0.0, "bool": False}
 _FLOATS = ("f32", "bf16", "f16")
-_MAX_AXES = 16
+_MAX_AXES, _MAX_ELEMENTS = 16, 1 << 31
 
 
 def parse_dtype(text: str, name: str, choices: Collection[str] = ()) -> DType:
@@ -134,12 +136,29 @@ class LinearOptions(NamedTuple):
     preshuffled: bool = False
     bias: str | None = None
     out_dtype: str | None = None
+    shape: str = "4096x4096x7168"
+
+
+def _parse_shape(text: str) -> list[int]:
+    sizes = [int(size) for size in text.split("x")] if re.fullmatch(r"\d{1,9}x\d{1,9}x\d{1,9}", text) else [0]
+    if min(sizes) < 1 or math.prod(sizes) > min(sizes) * _MAX_ELEMENTS or sizes[2] % 32:
+        raise ValueError(
+            f"--shape is {text!r:.80}; it should be MxNxK, such as 16x4096x7168, "
+            f"with K a multiple of 32 and at most {_MAX_ELEMENTS} elements in a matrix"
+        )
+    return sizes
+
+
+def _unwritten(dtype: DType, *shape: int) -> Any:
+    """A tensor whose memory is never touched, aligned as on a GPU."""
+    return aligned_zeros(math.prod(shape) * dtype.itemsize).view(numpy_dtype(dtype)).reshape(shape)
 
 
 def linear_call(options: LinearOptions) -> Call:
     """`linear`'s program, and arguments that compile as the options say."""
-    x = _operand("--activations", options.activations, options)
-    w = _operand("--weights", options.weights, options)
+    m, n, k = _parse_shape(options.shape)
+    x = _operand("--activations", options.activations, options, (m, k))
+    w = _operand("--weights", options.weights, options, (n, k))
     if options.preshuffled and w.scheme is None:
         raise ValueError(f"--preshuffled needs quantised weights, but --weights is {options.weights}")
     schemes = [SCHEMES[kind] for kind in (options.activations, options.weights) if kind in SCHEMES]
@@ -150,15 +169,20 @@ def linear_call(options: LinearOptions) -> Call:
     out = _DTYPES[options.activations if options.activations in _FLOATS else "bf16"]
     if options.out_dtype is not None:
         out = parse_dtype(options.out_dtype, "--out-dtype", _FLOATS)
-    bias = None if options.bias is None else _stand_in(parse_dtype(options.bias, "--bias", _FLOATS), 1)
-    w = w._replace(packing=SHUFFLED if options.preshuffled else None, rows=0, columns=0)
-    return linear_program, {"x": x, "w": w, "bias": bias, "out": _stand_in(out, 2)}
+    bias = None if options.bias is None else _unwritten(parse_dtype(options.bias, "--bias", _FLOATS), n)
+    if options.preshuffled:
+        w = w._replace(
+            data=_unwritten(DTYPES[w.data.dtype.name], *shuffled_shape(w.data.shape)), packing=SHUFFLED
+        )
+    w = w._replace(rows=n, columns=k)
+    return linear_program, {"x": x, "w": w, "bias": bias, "out": _unwritten(out, m, n)}
 
 
-def _operand(option: str, kind: str, options: LinearOptions) -> QuantizedOperand:
+def _operand(option: str, kind: str, options: LinearOptions, shape: tuple[int, int]) -> QuantizedOperand:
     if kind not in SCHEMES:
-        return QuantizedOperand(_stand_in(parse_dtype(kind, option, [*SCHEMES, *_FLOATS]), 2))
+        return QuantizedOperand(_unwritten(parse_dtype(kind, option, [*SCHEMES, *_FLOATS]), *shape))
     scheme = SCHEMES[kind]
     codes = float8_e4m3fnuz if options.fnuz and scheme.element is float8_e4m3fn else scheme.storage
     scales = _DTYPES[options.scales] if scheme.scale is float32 else scheme.scale
-    return QuantizedOperand(_stand_in(codes, 2), _stand_in(scales, 2), scheme)
+    data = _unwritten(codes, *scheme.data_shape(shape))
+    return QuantizedOperand(data, _unwritten(scales, *scheme.scale_shape(shape)), scheme)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from terrazzo.bundle.compiling.arguments import LinearOptions, linear_call, split_assignments
 from terrazzo.bundle.compiling.user_file import opened
 from terrazzo.diagnostics import warn_once
+from terrazzo.host.binder import GRID
 from terrazzo.host.runtime import default_float_mode
 from terrazzo.ir.nodes import Function
 from terrazzo.ir.printer import print_function
@@ -19,7 +20,10 @@ from terrazzo.targets.gpu.binary import Binary, build, kernel_symbols, link, mer
 from terrazzo.targets.gpu.report import KernelReport, describe_variants
 from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.targets.registry import chip_named
+from terrazzo.verify.amd.timing import estimating
+from terrazzo.verify.amd.timing.report import SHOWN, Estimate
 from terrazzo.verify.binaries import can_check, check_hazards
+from terrazzo.verify.emulation.outcomes import EmulationError
 
 if TYPE_CHECKING:
     from terrazzo.verify.amd.checker.findings import Report
@@ -40,6 +44,9 @@ class Compilation:
         self.name, self.target, self._is_specialized = function.python.__name__, target, specialized
         bound = function.signature.bind_partial()
         bound.arguments.update(arguments)
+        self._call = function, bound, tuple(arguments[each.name] for each in GRID if each.name in arguments)
+        # Of the launches, or why there are none. Empty until `estimate` is called.
+        self.estimates: list[Estimate] | str = ""
         self._traced = function.report(target.name)(*bound.args, **bound.kwargs)
         if not self._traced.kernels:
             raise ValueError(f"{self.name} launches no kernel, so there is nothing to compile for a GPU")
@@ -90,6 +97,16 @@ class Compilation:
             warn_once("The binary was not checked for hazards: %s.", error)
             return None
 
+    def estimate(self, call_text: str) -> None:
+        """Estimate the time of the call, whose arguments have to be of their real sizes."""
+        (function, bound, grid), self.call_text = self._call, call_text
+        try:
+            with estimating(self.target.name) as gpu:
+                (function[grid] if isinstance(function, Kernel) else function)(*bound.args, **bound.kwargs)
+            self.estimates = gpu.estimates or "the call launches nothing"
+        except (ImportError, ValueError, TypeError, IndexError, AssertionError, EmulationError) as error:
+            self.estimates = str(error)
+
     @property
     def verdict(self) -> str:
         return self.hazards.verdict if self.hazards else "not checked"
@@ -117,12 +134,18 @@ class Compilation:
         kernels = [report.as_dict(with_hot_path=False) for report in self.reports]
         for kernel, (general, specialized) in zip(kernels, () if brief else self._variants, strict=False):
             kernel.update({"specialized": specialized.as_dict()} if specialized else general.as_dict())
+        estimate = {}
+        if isinstance(self.estimates, list):
+            launches = [each.as_json(SHOWN) for each in self.estimates]
+            total = sum(each.microseconds for each in self.estimates)
+            estimate = {"estimate": {"microseconds": total, "launches": launches}}
         return {
             "name": self.name,
             "target": self.target.name,
             "toolchain": self.target.backend.toolchain(),
             "hazards": self.verdict,
             "kernels": kernels,
+            **estimate,
         }
 
     def describe(self, *, brief: bool = False) -> str:
@@ -131,25 +154,41 @@ class Compilation:
             kernels = [report.describe(with_hot_path=False) for report in self.reports]
         else:
             kernels = [describe_variants(*pair) for pair in self._variants]
+        if isinstance(self.estimates, list):
+            kernels.append("\n".join([f"Estimated time of {self.call_text}:", *map(str, self.estimates)]))
+        elif self.estimates:
+            kernels.append(f"No estimate of the time: {self.estimates}")
         return "\n\n".join([heading, *kernels, f"Hazards: {self.verdict}"])
 
 
 def compile_source(
-    source: str, assignments: Sequence[str], target: str, options: LinearOptions, specialized: bool = False
+    source: str,
+    assignments: Sequence[str],
+    target: str,
+    options: LinearOptions,
+    specialized: bool = False,
+    estimates: bool = False,
 ) -> Compilation:
     """Compile `source`, which is `linear` or FILE.py:NAME, with the command line's arguments."""
     chip, given = chip_named(target), split_assignments(assignments)
+    estimates &= can_check(chip)
     if source == "linear":
         if given:
             raise ValueError(f"linear takes options such as --weights, not {assignments[0]!r}; see --help")
-        return Compilation(*linear_call(options), chip, specialized)
+        compilation = Compilation(*linear_call(options), chip, specialized)
+        if estimates:
+            compilation.estimate(f"MxNxK = {options.shape}")
+        return compilation
     file, _, name = (source, "", "") if source.endswith(".py") else source.rpartition(":")
     if not file:
         raise ValueError(f"the source is {source!r}; it should be linear, or FILE.py:NAME")
     if options != LinearOptions():
         raise ValueError(f"linear's options do not apply to {source}; give its arguments as NAME=VALUE")
     with opened(Path(file), name, given) as call:
-        return Compilation(*call, chip, specialized)
+        compilation = Compilation(*call, chip, specialized)
+        if estimates and not given:  # Only the file's own call has sizes.
+            compilation.estimate("the file's first call")
+        return compilation
 
 
 def check_output(path: Path, source: str) -> None:

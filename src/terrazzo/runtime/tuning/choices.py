@@ -1,4 +1,4 @@
-"""Chooses a candidate: from a record on disk, by a search, or, when nothing may be timed, by their order."""
+"""Chooses a candidate: from a record on disk, by a search, by estimates, or else by their order."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from terrazzo.host.tensors import adopt, is_numpy
 from terrazzo.host.threads import get_num_threads
 from terrazzo.interrupts import assigned
 from terrazzo.lang.errors import CompileError
-from terrazzo.runtime.devices import OnDevice
+from terrazzo.runtime.devices import EstimatingExecutor, OnDevice, chosen_device
 from terrazzo.runtime.gpus.gpu import gpu_at
 from terrazzo.runtime.jit.compile_key import CompileKey
 from terrazzo.runtime.jit.dependencies import Dependencies
@@ -26,7 +26,7 @@ from terrazzo.runtime.jit.loader import TOOLCHAIN
 from terrazzo.runtime.jit.specialization import DeviceSpecialization, Specialization
 from terrazzo.runtime.status import cpu_name
 from terrazzo.runtime.tuning.records import Tuning, recall, store
-from terrazzo.runtime.tuning.search import Problem, search
+from terrazzo.runtime.tuning.search import Problem, rank, search
 
 MODES = ("off", "on", "operators")
 
@@ -84,6 +84,11 @@ def _described(device: Device | None) -> tuple[str, object]:
     return f"{gpu.name} ({target.name})", (gpu.units, gpu.target.backend.toolchain())
 
 
+def _estimated_gpu() -> str | None:
+    executor = chosen_device.get()
+    return executor.title if isinstance(executor, EstimatingExecutor) else None
+
+
 def _first_that_compiles(problem: Problem) -> Candidate:
     """The first candidate that compiles; or else the very first, whose call will say why it does not."""
     for candidate in problem.candidates:
@@ -105,8 +110,15 @@ def choose(
     """
     kinds, constants = request.without_places().kinds, [tuple(each.items()) for each in problem.candidates]
     dependencies = Dependencies((request.function, current_target(device), *kinds.items(), *constants))
-    if mode() == "off" or isinstance(chosen_target.get(), OnDevice):
+    if mode() == "off":
         return Choice(_first_that_compiles(problem), None, dependencies.guards)
+    if isinstance(chosen_target.get(), OnDevice):
+        executor, guards = chosen_device.get(), [*dependencies.guards, (_estimated_gpu, _estimated_gpu())]
+        if not isinstance(executor, EstimatingExecutor):
+            return Choice(_first_that_compiles(problem), None, guards)
+        with in_private(), assigned(recorder, None):
+            ranking = rank(problem, f"{problem.name} at {key} for {executor.title}", executor.seconds_of)
+        return Choice(ranking.choice, ranking, guards)
     title, details = _described(device)
     subject = f"{problem.name} at {key} on {title}"
     stored_as = cache.key_of(

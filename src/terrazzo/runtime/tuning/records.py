@@ -12,7 +12,7 @@ from terrazzo.host.provider import Candidate
 
 FORMAT_VERSION = 1
 
-Verdict = Literal["right", "wrong", "failed", "not compiled"]
+Verdict = Literal["right", "estimated", "wrong", "failed", "not compiled"]
 
 
 def label(candidate: Candidate) -> str:
@@ -20,7 +20,7 @@ def label(candidate: Candidate) -> str:
 
 
 class Outcome(NamedTuple):
-    """How one candidate did. Only a right one has a time, and only the others have a reason."""
+    """How one candidate did. Only one that is right or estimated has a time; the others have a reason."""
 
     candidate: Candidate
     verdict: Verdict
@@ -29,6 +29,7 @@ class Outcome(NamedTuple):
 
     def __str__(self) -> str:
         finding = self.verdict if self.seconds is None else f"{self.seconds * 1e6:,.1f} us"
+        finding += ", estimated" * (self.verdict == "estimated")
         return ": ".join(filter(None, [label(self.candidate), finding, self.reason.partition("\n")[0]]))
 
 

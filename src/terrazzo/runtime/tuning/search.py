@@ -136,6 +136,11 @@ def search(problem: Problem, subject: str) -> Tuning:
     return _Search(problem, subject).run()
 
 
+def rank(problem: Problem, subject: str, estimate: Callable[[Callable[[], None]], float]) -> Tuning:
+    """Rank the candidates by their estimated times. None is run, so none is checked."""
+    return _Search(problem, subject).rank(estimate)
+
+
 class _Search:
     """The state of one search, as its candidates are compiled, checked and timed."""
 
@@ -158,8 +163,24 @@ class _Search:
             times = self._time()
         finally:
             self._restore()
+        return self._conclude(times, "right")
+
+    def rank(self, estimate: Callable[[Callable[[], None]], float]) -> Tuning:
+        self._say(f"terrazzo: ranking {self.subject}")
+        self._compile()
+        times = {}
+        for number, call in list(self.calls.items()):
+            try:
+                times[number] = estimate(call.run)
+            except ImportError:
+                raise
+            except Exception as error:
+                self._reject(number, "failed", error)
+        return self._conclude(times, "estimated")
+
+    def _conclude(self, times: dict[int, float], verdict: Verdict) -> Tuning:
         for number, seconds in times.items():
-            self.outcomes[number] = Outcome(self.problem.candidates[number], "right", seconds)
+            self.outcomes[number] = Outcome(self.problem.candidates[number], verdict, seconds)
         outcomes = tuple(outcome for _, outcome in sorted(self.outcomes.items()))
         if not times:
             report = f"no candidate is right for {Tuning(self.subject, outcomes, -1)}"

@@ -51,6 +51,19 @@ class Estimator(HostDevice):
         """The estimated time of all launches so far, one after another."""
         return sum(each.microseconds for each in self.estimates)
 
+    @property
+    def title(self) -> str:
+        return f"{self.device.name} ({self.device.compute_units} compute units)"
+
+    def seconds_of(self, call: Callable[[], None]) -> float:
+        """The estimated time of a call, whose launches are left out of `estimates`."""
+        kept, self.estimates = self.estimates, []
+        try:
+            call()
+            return self.microseconds / 1e6
+        finally:
+            self.estimates = kept
+
     def __str__(self) -> str:
         total = f"{self.microseconds:,.1f} us in {len(self.estimates)} launches, estimated"
         return "\n".join([total, *map(str, self.estimates)])

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from terrazzo.diagnostics import printable
+
 __all__ = ["Estimate", "Stall"]
 
 SHOWN = 8
@@ -48,7 +50,7 @@ class Estimate:
         return asdict(self) | {"label": self.label, "stalls": [*map(asdict, self.stalls[:stalls])]}
 
     def describe(self, stalls: int | None = SHOWN) -> str:
-        name = self.kernel_name if self.kernel_name.isprintable() else ascii(self.kernel_name)
+        name = printable(self.kernel_name)
         causes: dict[str, float] = {}
         for stall in self.stalls:
             causes[stall.cause] = causes.get(stall.cause, 0) + stall.share

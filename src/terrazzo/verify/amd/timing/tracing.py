@@ -88,7 +88,7 @@ class _Tracer:
         """Runs a workgroup's first `waves` waves, and keeps so many branches and accesses of each."""
         program, shape, files = self.program, self.shape, self.files[:waves]
         cluster, rank = divmod(int(group), math.prod(shape.cluster))
-        files[:, state.CLUSTER_NUMBER] = cluster
+        files[:, : state.SCALAR_ROWS], files[:, state.CLUSTER_NUMBER] = 0, cluster
         files[:, state.WAVE_NUMBER] = rank * self.waves + np.arange(waves)[:, None]
         private = np.zeros(
             tracer.ZERO_BYTES + shape.lds_bytes + waves * self.lanes * shape.scratch_bytes, np.uint8
@@ -139,13 +139,13 @@ class _Tracer:
         return np.array([each.records[:, tracer.EXECUTED].sum() for each in traces], float)
 
     def in_full(self, group: int) -> _Trace:
-        counts = self.trace(group, self.plans.path, self.waves).records
-        self.lines[:] = self.lds_samples[:] = 0
-        sizes = counts[:, tracer.BRANCHES].max(), counts[:, tracer.ACCESSES].max() + 1
-        found = self.trace(group, self.plans.addresses, self.waves, *sizes)
-        if (found.records[:, tracer.EXECUTED] != counts[:, tracer.EXECUTED]).any():
-            raise EmulationError(f"the path of {self.program.kernel.name} does not repeat", "unsupported")
-        return found
+        found = self.trace(group, self.plans.path, self.waves)
+        while True:  # The path alone gives the sizes, but for a turn more or less of a polling loop.
+            branches, accesses = found.records[:, [tracer.BRANCHES, tracer.ACCESSES]].max(axis=0)
+            if branches < found.paths.shape[1] and accesses < found.accesses.shape[1]:
+                return found
+            self.lines[:] = self.lds_samples[:] = 0
+            found = self.trace(group, self.plans.addresses, self.waves, branches + 8, accesses + 8)
 
     def unshared(self, groups: range) -> np.ndarray:
         """For each buffer, the share of these workgroups' first lines that are distinct."""
