@@ -19,7 +19,31 @@ from terrazzo.bench.estimates.table import Profiled, Row, errors_of, profile_row
 from terrazzo.verify.amd.timing.devices import Constants
 
 # Round figures of the size that microbenchmarks of these chips report.
-PRIOR = Constants()
+PRIOR = Constants(
+    launch_ns=2000,
+    dispatch_cycles=500,
+    fetch_cycles=10,
+    branch_cycles=16,
+    barrier_cycles=20,
+    drain_cycles=8,
+    memory_issue_slots=1.5,
+    lds_latency=60,
+    lds_queue_cycles=64,
+    memory_queue_cycles=128,
+    request_cycles=1.5,
+    misses_in_flight=256,
+    l2_latency=250,
+    fabric_latency_ns=200,
+    fabric_ratio=1.5,
+    dram_latency_ns=150,
+    dram_efficiency=0.8,
+    write_latency=400,
+    write_efficiency=0.7,
+    atomic_cost=2,
+    power_limit=0.4,
+    memory_power=0.3,
+    throttling=0.5,
+)
 _PRIOR_SPREAD, _NOISE = 0.7, 0.06  # Both of logarithms.
 _PROBE, _MAX_STEP = 0.1, 0.5
 _STEPS, _FOLD_STEPS, _BINARY_FOLDS = 5, 2, 5

@@ -28,7 +28,8 @@ def run(options: Options, progress: Progress) -> Report:
     table, measured = read_table(options.estimates)
     rows = [row._asdict() | {"measured_us": each} for row, each in zip(table, measured, strict=True)]
     for index, profiled in profile_rows(table, options.binaries, progress):
-        estimate, clearing = estimate_profile(profiled.profile), profiled.clearing_microseconds()
+        estimate = estimate_profile(profiled.profile, profiled.is_warm)
+        clearing = profiled.clearing_microseconds()
         rows[index] |= {
             "estimated_us": estimate.microseconds + clearing,
             "clearing_us": clearing,

@@ -15,6 +15,7 @@ from terrazzo.verify.amd.timing.model import time_profile
 from terrazzo.verify.amd.timing.tracing import Profile, profile_code_object
 
 MAX_ROWS = 100_000
+_ROTATED_COPIES, _INFINITY_CACHE_BYTES = 101, 256 << 20
 _REQUIRED = ("binary_path", "M", "N", "K")
 
 
@@ -40,7 +41,13 @@ class Row(NamedTuple):
 
 class Profiled(NamedTuple):
     profile: Profile
+    tensor_bytes: int
     cleared_bytes: int  # That the launcher sets to zero first, which is part of AMD's measurement.
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether all the copies of the tensors that AMD's harness takes in turn fit in the Infinity Cache."""
+        return bool(_ROTATED_COPIES * self.tensor_bytes <= _INFINITY_CACHE_BYTES)
 
     def clearing_microseconds(self, constants: Constants = FITTED) -> float:
         if not self.cleared_bytes:
@@ -49,7 +56,9 @@ class Profiled(NamedTuple):
         return (constants.launch_ns + self.cleared_bytes / rate) / 1000
 
     def microseconds(self, constants: Constants = FITTED) -> float:
-        return time_profile(self.profile, constants).microseconds + self.clearing_microseconds(constants)
+        return time_profile(self.profile, self.is_warm, constants).microseconds + self.clearing_microseconds(
+            constants
+        )
 
 
 def _number(cells: dict[str, str], name: str) -> float | None:
@@ -116,7 +125,8 @@ def profile_row(row: Row, checkout: Path) -> Profiled:
         )
     except ValueError as error:
         raise ValueError(f"line {row.line}: {error}") from None
-    return Profiled(profile, launch.buffers["out"].nbytes * launch.clears_output)
+    tensor_bytes = sum(each.nbytes for each in launch.buffers.values())
+    return Profiled(profile, tensor_bytes, launch.buffers["out"].nbytes * launch.clears_output)
 
 
 def profile_rows(

@@ -126,6 +126,28 @@ def _tensor(name: str, dtype: str, listed: str) -> Any:
     return _stand_in(parse_dtype(dtype, f"the dtype of {name}"), len(axes), is_strided=axes[-1:] == ["::"])
 
 
+def launch_arguments(text: str) -> list[Any]:
+    """A binary's arguments, from words such as `bf16[4096,7168] i32=4096 null`. Tensors hold zeros."""
+    arguments: list[Any] = []
+    for word in text.split():
+        if tensor := re.fullmatch(r"(\w+)\[(\d{1,10}(?:,\d{1,10}){0,15})\]", word):
+            shape = [int(size) for size in tensor[2].split(",")]
+            if math.prod(shape) > _MAX_ELEMENTS:
+                raise ValueError(f"--args has {word}; the limit is {_MAX_ELEMENTS} elements")
+            arguments.append(_unwritten(parse_dtype(tensor[1], "a dtype of --args"), *shape))
+        elif scalar := re.fullmatch(r"(\w+)=(.+)", word):
+            dtype = parse_dtype(scalar[1], "a dtype of --args")
+            try:
+                arguments.append(numpy_dtype(dtype).type((float if dtype.is_float else int)(scalar[2])))
+            except (ValueError, OverflowError):
+                raise ValueError(f"--args has {word!r:.80}, whose value is no {dtype}") from None
+        elif word == "null":
+            arguments.append(None)
+        else:
+            raise ValueError(f"--args has {word!r:.80}; each should be like bf16[64,128], i32=64 or null")
+    return arguments
+
+
 class LinearOptions(NamedTuple):
     """The options of `terrazzo compile linear`, as the command line spells them."""
 

@@ -30,16 +30,18 @@ def estimate(
     cluster: int | Sequence[int] | None = None,
     chip: str | None = None,
     compute_units: int | None = None,
+    warm: bool = False,
 ) -> Estimate:
-    """Estimates the time of a launch that is given as to `run_code_object`, with cold caches.
+    """Estimates the time of a launch that is given as to `run_code_object`.
 
     No tensor is written, and only what steers a branch or an address is read, so the others may be
-    `np.empty`. `compute_units` picks a GPU other than the chip's usual one.
+    `np.empty`. `compute_units` picks a GPU other than the chip's usual one. Inputs start in DRAM, or
+    with `warm` in the Infinity Cache.
     """
     from terrazzo.verify.amd.timing import model, tracing
 
     launch = path, kernel_name, grid, block, args, dynamic_lds, buffers, cluster, chip, compute_units
-    return model.estimate_profile(tracing.profile_code_object(*launch))
+    return model.estimate_profile(tracing.profile_code_object(*launch), warm)
 
 
 def estimating(target: str, *, compute_units: int | None = None) -> AbstractContextManager[Estimator]:

@@ -54,29 +54,30 @@ class Constants:
     `python -m terrazzo.bench.estimates.fit` prints these values.
     """
 
-    launch_ns: float = 2000
-    dispatch_cycles: float = 500  # From a workgroup's end to the start of the next in its place.
-    fetch_cycles: float = 10  # For each 64 bytes of code, the first time that they run.
-    branch_cycles: float = 16
-    barrier_cycles: float = 20
-    lds_latency: float = 60
-    lds_queue_cycles: float = 64
-    memory_queue_cycles: float = 128
-    request_cycles: float = 1.5  # Of the address unit, for each cache line.
-    misses_in_flight: float = 256  # Cache lines, for one compute unit.
-    l2_latency: float = 250
-    l2_efficiency: float = 0.8
-    fabric_latency_ns: float = 200  # Beyond the L2 cache, to the Infinity Cache.
-    fabric_ratio: float = 1.5  # Of its bandwidth to DRAM's peak.
-    dram_latency_ns: float = 150  # Beyond that.
-    dram_efficiency: float = 0.8
-    write_latency: float = 400
-    write_efficiency: float = 0.7
-    atomic_cost: float = 2  # Of the fabric, in writes.
+    launch_ns: float = 1130
+    dispatch_cycles: float = 454  # From a workgroup's end to the start of the next in its place.
+    fetch_cycles: float = 22.8  # For each 64 bytes of code, the first time that they run.
+    branch_cycles: float = 20
+    barrier_cycles: float = 22.1
+    drain_cycles: float = 25.6  # From the matrix unit's last cycle until a packed f32 instruction may start.
+    memory_issue_slots: float = 1.7  # That a vector memory instruction takes of its wave's.
+    lds_latency: float = 34.6
+    lds_queue_cycles: float = 114
+    memory_queue_cycles: float = 197
+    request_cycles: float = 2.06  # Of the address unit, for each cache line.
+    misses_in_flight: float = 218  # Cache lines, for one compute unit.
+    l2_latency: float = 183
+    fabric_latency_ns: float = 348  # Beyond the L2 cache, to the Infinity Cache.
+    fabric_ratio: float = 1.78  # Of its bandwidth to DRAM's peak.
+    dram_latency_ns: float = 74.6  # Beyond that.
+    dram_efficiency: float = 0.756
+    write_latency: float = 452
+    write_efficiency: float = 0.764
+    atomic_cost: float = 6.03  # Of the fabric, in writes.
     # The clock falls once the matrix units' share of busy cycles, plus memory's weighted share, passes this.
-    power_limit: float = 0.4
-    memory_power: float = 0.3
-    throttling: float = 0.5  # The exponent by which it falls.
+    power_limit: float = 0.459
+    memory_power: float = 0.455
+    throttling: float = 0.332  # The exponent by which it falls.
 
 
 FITTED = Constants()

@@ -9,6 +9,7 @@ import numpy as np
 from terrazzo.verify.amd.emulator.native import interpreter
 from terrazzo.verify.amd.emulator.translation import Translation
 from terrazzo.verify.amd.isa.chips import CHIPS
+from terrazzo.verify.amd.isa.code_object import Kernel
 from terrazzo.verify.amd.isa.instructions import Instruction, destination_count, waits_of
 from terrazzo.verify.amd.timing.costs import Unit, cost_of
 from terrazzo.verify.amd.timing.native import pipeline as p
@@ -68,13 +69,19 @@ def _row(instruction: Instruction, chip: str) -> list[int]:
     return [cost.unit, cost.issue, busy, 0, queue, direction, action, *left]
 
 
+def straight_listing(kernel: Kernel, instructions: list[Instruction]) -> Listing:
+    """A listing in which no branch is taken."""
+    distinct = {each.text: each for each in instructions}
+    rows = {text: _row(each, kernel.chip) for text, each in distinct.items()}
+    code = np.array([rows[each.text] for each in instructions], np.int32)
+    writes_lds = [not destination_count(each) and "from_lds" not in each.opcode for each in instructions]
+    sizes = np.array([each.size for each in instructions])
+    return Listing(kernel.name, instructions, code, np.array(writes_lds), sizes)
+
+
 @functools.lru_cache(maxsize=32)
 def listing_of(program: Translation) -> Listing:
-    distinct = {each.text: each for each in program.listing}
-    rows = {text: _row(each, program.kernel.chip) for text, each in distinct.items()}
-    code = np.array([rows[each.text] for each in program.listing], np.int32)
+    listing = straight_listing(program.kernel, program.listing)
     jumps = np.flatnonzero(program.steps[:, 0] == interpreter.STEPS.index(interpreter.jump))
-    code[np.searchsorted(program.instructions[:, 0], jumps, "right") - 1, p.ACTION] |= p.BRANCHES
-    writes_lds = [not destination_count(each) and "from_lds" not in each.opcode for each in program.listing]
-    sizes = np.array([each.size for each in program.listing])
-    return Listing(program.kernel.name, program.listing, code, np.array(writes_lds), sizes)
+    listing.code[np.searchsorted(program.instructions[:, 0], jumps, "right") - 1, p.ACTION] |= p.BRANCHES
+    return listing

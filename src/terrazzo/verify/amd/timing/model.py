@@ -18,12 +18,13 @@ from terrazzo.verify.amd.timing.tracing import Profile
 _REQUEST_BYTES = np.array([1 << tracer.READ_BITS, 1 << tracer.WRITE_BITS, 1 << tracer.WRITE_BITS])
 _L1_LATENCY, _SCALAR_LATENCY, _FETCH_BYTES = 120, 40, 64
 _MANY_ROUNDS = 16  # From here on, the last round's shape hardly matters.
+_STEADY_ROUNDS = 3
 _BUSY = 0.6  # The share of the time for which a resource has to be busy to count as the bound.
 _CAUSES = ("matrix unit", "issue", "LDS", "memory", "barrier")
 
 
 class _Round(NamedTuple):
-    """Some workgroups, side by side on one compute unit."""
+    """The workgroups of one or more rounds, on one compute unit."""
 
     cycles: float
     workgroups: int
@@ -40,14 +41,14 @@ class _Traffic(NamedTuple):
     bytes: np.ndarray  # All such lines, over the grid.
 
 
-def _traffic(profile: Profile, work: float) -> _Traffic:
-    """Every buffer starts in DRAM. A line comes from there once, and stays in L2 if its buffer fits."""
+def _traffic(profile: Profile, work: float, warm: bool) -> _Traffic:
+    """A line comes from DRAM once, unless it is `warm`, and stays in L2 if its buffer fits there."""
     device, accesses = profile.device, profile.accesses.reshape(-1, profile.accesses.shape[-1])
     lines = np.bincount(accesses[:, tracer.BUFFER], accesses[:, tracer.FRESH], len(profile.sizes))
     total = np.maximum(lines * work * _REQUEST_BYTES[p.READ], 1.0)
     resident = np.where(profile.sizes <= device.l2_bytes / 2, profile.sizes * device.dies, math.inf)
     fabric = np.minimum(profile.unshared, resident / total)
-    return _Traffic(fabric, np.minimum(fabric, profile.sizes / total), total)
+    return _Traffic(fabric, np.minimum(fabric, profile.sizes / total) * (not warm), total)
 
 
 def _routes(profile: Profile, traffic: _Traffic, share: float, c: Constants) -> np.ndarray:
@@ -55,7 +56,7 @@ def _routes(profile: Profile, traffic: _Traffic, share: float, c: Constants) -> 
     device = profile.device
     peak = device.dram_bytes_per_ns / device.gigahertz * share / _REQUEST_BYTES  # In requests a cycle.
     routes = np.zeros((len(profile.sizes), p.DIRECTIONS, p.ROUTE_WORDS))
-    routes[..., p.L2] = _REQUEST_BYTES / (device.bytes_per_cycle * c.l2_efficiency)
+    routes[..., p.L2] = _REQUEST_BYTES / device.bytes_per_cycle
     routes[:, p.READ, p.FABRIC] = traffic.fabric / (peak[p.READ] * c.fabric_ratio)
     routes[:, p.READ, p.DRAM] = traffic.dram / (peak[p.READ] * c.dram_efficiency)
     routes[:, p.WRITE, p.DRAM] = 1 / (peak[p.WRITE] * c.write_efficiency)
@@ -67,7 +68,7 @@ def _routes(profile: Profile, traffic: _Traffic, share: float, c: Constants) -> 
     return routes
 
 
-def _time_round(profile: Profile, traffic: _Traffic, running: float, c: Constants) -> _Round:
+def _time_round(profile: Profile, traffic: _Traffic, running: float, c: Constants, rounds: int = 1) -> _Round:
     """Times the fullest compute unit, while so many workgroups are running on the chip."""
     device, code = profile.device, profile.listing.code.copy()
     groups = min(math.ceil(running / device.compute_units - 1e-6), profile.occupancy.workgroups_per_unit)
@@ -84,7 +85,10 @@ def _time_round(profile: Profile, traffic: _Traffic, running: float, c: Constant
         lds_queue=c.lds_queue_cycles,
         barrier=c.barrier_cycles,
         branch=c.branch_cycles,
+        drain=c.drain_cycles,
+        memory_issue_slots=c.memory_issue_slots,
         lds_counter=CHIPS[device.chip].lds_counter,
+        dispatch=c.dispatch_cycles,
     )
     finishes, ends = np.zeros((waves, p.QUEUES, p.RING)), np.zeros(waves)
     runs, stalls = np.zeros(len(code), np.int64), np.zeros((len(code), p.CAUSES))
@@ -105,8 +109,9 @@ def _time_round(profile: Profile, traffic: _Traffic, running: float, c: Constant
             window=np.zeros(p.WINDOW_WORDS, np.int64),
             runs=runs,
             stalls=stalls,
+            waiting=groups * (rounds - 1),
         )
-    return _Round(max(ends.max(), finishes.max()) + c.dispatch_cycles, groups, runs, stalls, waves)
+    return _Round(max(ends.max(), finishes.max()) + c.dispatch_cycles, groups * rounds, runs, stalls, waves)
 
 
 def _counts(profile: Profile) -> np.ndarray:
@@ -135,10 +140,16 @@ def _time_grid(profile: Profile, traffic: _Traffic, c: Constants) -> tuple[float
     least = min((c.dispatch_cycles + c.l2_latency) / typical.cycles, 1.0)
     durations = least + (1 - least) * profile.lengths
     span, (full, rest) = _makespan(durations, counts, slots), divmod(durations @ counts, slots)
-    if not 0 < full < _MANY_ROUNDS or span <= full:
+    if not full:
         return span * typical.cycles, typical
-    last = _time_round(profile, traffic, max(rest / (span - full), 1.0), c)
-    return full * typical.cycles + (span - full) * min(last.cycles, typical.cycles), typical
+    first = steady = typical.cycles
+    if full > 1 and typical.workgroups > 1:  # They fall out of step, and then hide each other's ends.
+        typical = _time_round(profile, traffic, slots, c, _STEADY_ROUNDS)
+        steady = (typical.cycles - first) / (_STEADY_ROUNDS - 1)
+    last = steady
+    if full < _MANY_ROUNDS and span > full:
+        last = min(last, _time_round(profile, traffic, max(rest / (span - full), 1.0), c).cycles)
+    return first + (full - 1) * steady + (span - full) * last, typical
 
 
 def _busy_cycles(
@@ -172,9 +183,9 @@ class Timed(NamedTuple):
     typical: _Round
 
 
-def time_profile(profile: Profile, c: Constants = FITTED) -> Timed:
+def time_profile(profile: Profile, warm: bool = False, c: Constants = FITTED) -> Timed:
     device, work = profile.device, float(profile.lengths @ _counts(profile))
-    traffic = _traffic(profile, work)
+    traffic = _traffic(profile, work, warm)
     cycles, typical = _time_grid(profile, traffic, c)
     launch = c.launch_ns * device.gigahertz
     launch += profile.listing.code_bytes @ (typical.runs > 0) / _FETCH_BYTES * c.fetch_cycles
@@ -197,8 +208,8 @@ def _bound(timed: Timed) -> str:
     return "memory" if busiest in ("L1", "fabric", "DRAM") else busiest
 
 
-def estimate_profile(profile: Profile) -> Estimate:
-    timed, device = time_profile(profile), profile.device
+def estimate_profile(profile: Profile, warm: bool = False) -> Estimate:
+    timed, device = time_profile(profile, warm), profile.device
     typical, instructions = timed.typical, profile.listing.instructions
     shares = typical.stalls / (typical.waves * typical.cycles)
     stalls = [

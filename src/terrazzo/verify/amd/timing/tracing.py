@@ -16,7 +16,7 @@ from terrazzo.verify.amd.emulator import machine
 from terrazzo.verify.amd.emulator.dispatch import Shape, pack_arguments
 from terrazzo.verify.amd.emulator.native import state
 from terrazzo.verify.amd.emulator.translation import Translation, load_kernel
-from terrazzo.verify.amd.isa.code_object import Source
+from terrazzo.verify.amd.isa.code_object import Kernel, Source
 from terrazzo.verify.amd.timing.devices import Device, device_of
 from terrazzo.verify.amd.timing.listing import Listing, listing_of
 from terrazzo.verify.amd.timing.native import pipeline, tracer
@@ -181,12 +181,14 @@ def _bank_cycles(banks: Banks, lanes: int, sample: bytes, is_write: bool) -> int
     return max(phases + banks.conflicts(active, size, is_write), is_write * (words + 1) * lanes // 32)
 
 
-def _lds_cycles(listing: Listing, target: GpuTarget, lanes: int, samples: np.ndarray) -> np.ndarray:
+def lds_cycles(listing: Listing, kernel: Kernel, samples: np.ndarray) -> np.ndarray:
     """The cycles for which each instruction keeps LDS, by the addresses of its first run."""
+    banks, lanes = target_named(kernel.chip).banks, kernel.descriptor.wave_size
+    assert banks
     cycles = np.zeros(len(samples), np.int32)
     for pc, part in zip(*np.nonzero(samples[..., state.ROW]), strict=True):
         is_write = bool(listing.writes_lds[pc])
-        cycles[pc] += _bank_cycles(target.banks, lanes, samples[pc, part].tobytes(), is_write)
+        cycles[pc] += _bank_cycles(banks, lanes, samples[pc, part].tobytes(), is_write)
     # Those with no addresses, such as permutes, still cross it.
     return np.maximum(cycles, (listing.code[:, pipeline.QUEUE] == pipeline.SHARED) * (lanes // 32))
 
@@ -214,7 +216,7 @@ def profile_launch(
         lengths = tracing.lengths(samples)
     longest = int(samples[np.argmax(lengths >= _SAME_LENGTH * lengths.max())])
     trace = tracing.in_full(longest)
-    lds_cycles = _lds_cycles(listing, target, tracing.lanes, trace.lds_samples)
+    banked = lds_cycles(listing, program.kernel, trace.lds_samples)
 
     slots = occupancy.workgroups_per_unit * device.compute_units
     first = longest // slots * slots
@@ -231,7 +233,7 @@ def profile_launch(
         lengths / lengths[samples == longest],
         trace.paths,
         accesses,
-        lds_cycles,
+        banked,
         sizes,
         unshared,
         tracing.regions[:, tracer.USES],

@@ -53,7 +53,10 @@ class Timing(NamedTuple):
     lds_queue: float
     barrier: float
     branch: float
+    drain: float
+    memory_issue_slots: float
     lds_counter: float
+    dispatch: float
 
 
 class _Unit(NamedTuple):
@@ -113,6 +116,23 @@ def _release(
             times[number] = arrived[first, records[number, ARRIVALS] & 1]
 
 
+@tz.function
+def _replace(
+    records: tz.Tensor, times: tz.Tensor, paused: tz.Tensor, first: tz.Index, waves: tz.Index, timing: Timing
+) -> tz.Scalar | bool:
+    """Starts a workgroup again, if all of its waves have ended."""
+    start = 0.0
+    for number in range(first, first + waves):
+        if times[number] != ENDED:
+            return False
+        start = max(start, paused[number] + timing.dispatch)
+    for number in range(first, first + waves):
+        times[number], paused[number] = start, 0.0
+        for field in range(ISSUED):
+            records[number, field] = 0
+    return True
+
+
 @tz.kernel
 def run(
     code: tz.Tensor,
@@ -130,8 +150,12 @@ def run(
     window: tz.Tensor,
     runs: tz.Tensor,
     stalls: tz.Tensor,
+    waiting: int,
 ) -> None:
-    """Runs copies of a traced workgroup side by side. It leaves in `paused` when each wave ended."""
+    """Runs copies of a traced workgroup side by side, and `waiting` more as those end.
+
+    It leaves in `paused` when each wave ended.
+    """
     timing = Timing(*[constants[at] for at in range(len(Timing._fields))])
     code, records, times, free = code.unchecked(), records.unchecked(), times.unchecked(), free.unchecked()
     stalls, runs, paused, arrived = (
@@ -176,8 +200,9 @@ def run(
                 cause = tz.where(is_lds, FOR_LDS, FOR_MEMORY)
             elif kind:
                 ready = free[ports + min(kind, _VECTOR)]
-                if (kind == _MATRIX or action & EXCLUDES_MATRIX) and free[ports + _MATRIX] > ready:
-                    ready, cause = free[ports + _MATRIX], FOR_MATRIX
+                idle = free[ports + _MATRIX] + (timing.drain if action & EXCLUDES_MATRIX else 0.0)
+                if (kind == _MATRIX or action & EXCLUDES_MATRIX) and idle > ready:
+                    ready, cause = idle, FOR_MATRIX
             elif action & WAITS_FOR_COUNTERS:
                 for each in range(QUEUES):
                     left = instruction[WAITS + each]
@@ -212,7 +237,10 @@ def run(
                 free[ports + min(kind, _VECTOR)] = now + instruction[ISSUE]
                 if kind == _MATRIX:
                     free[ports + _MATRIX] = now + instruction[BUSY]
-            now, pc = now + instruction[ISSUE], pc + 1
+            now, pc = (
+                now + instruction[ISSUE] * (timing.memory_issue_slots if kind == _MEMORY else 1.0),
+                pc + 1,
+            )
             if action & BRANCHES:
                 target = paths.unchecked()[member, record[BRANCHES_TAKEN]].to(tz.int64)
                 now, pc = now + (timing.branch if target != pc else 0.0), target
@@ -229,6 +257,8 @@ def run(
                     paused[number], now = now, ENDED if action & ENDS else BLOCKED
                 times[number] = now
                 _release(records, times, arrived, first, group_waves)
+                if action & ENDS and waiting and _replace(records, times, paused, first, group_waves, timing):
+                    waiting, pc = waiting - 1, 0
                 now = times[number]
                 break
         times[number], record[PC] = now, pc
