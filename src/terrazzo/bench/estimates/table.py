@@ -46,7 +46,7 @@ class Profiled(NamedTuple):
 
     @property
     def is_warm(self) -> bool:
-        """Whether all the copies of the tensors that AMD's harness takes in turn fit in the Infinity Cache."""
+        """Whether the copies of the tensors that AMD's harness takes in turn fit in the Infinity Cache."""
         return bool(_ROTATED_COPIES * self.tensor_bytes <= _INFINITY_CACHE_BYTES)
 
     def clearing_microseconds(self, constants: Constants = FITTED) -> float:

@@ -7,7 +7,7 @@ from terrazzo.diagnostics import printable
 
 __all__ = ["Estimate", "Stall"]
 
-SHOWN = 8
+SHOWN, _NEGLIGIBLE = 8, 0.005
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,7 @@ class Estimate:
         lines += [
             f"  {each.share:6.1%}  {each.cause:<11}  {each.address:#x}  {each.instruction}"
             for each in self.stalls[:stalls]
+            if stalls is None or each.share >= _NEGLIGIBLE
         ]
         return "\n".join(lines)
 
