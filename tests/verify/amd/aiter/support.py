@@ -115,3 +115,17 @@ def grouped_attention(q, k, v, scale, is_causal=False, sinks=None):
 def strides_of(tensor, order):
     """The strides in bytes of a [batch, sequence, head, dimension] tensor, by those words' initials."""
     return [tensor.strides["bsh".index(axis)] for axis in order]
+
+
+def fp8_attention_inputs(rng, has_whole_scores, q_shape, *kv_shapes):
+    """FP8 queries, keys and values, a softmax scale, and the error to allow a kernel that rounds P to FP8.
+
+    With whole scores and a scale of ln 2, each probability is a power of two, so that rounding loses nothing.
+    """
+    if has_whole_scores:
+        q = rng.choice([-1, 1], q_shape) * (rng.random(q_shape) < 2 / q_shape[-1])
+        tensors, scale, tolerance = [q, *(rng.integers(-2, 3, shape) for shape in kv_shapes)], np.log(2), 1e-2
+    else:
+        tensors = [rng.standard_normal(shape) for shape in (q_shape, *kv_shapes)]
+        scale, tolerance = q_shape[-1] ** -0.5, 5e-2
+    return [each.astype(ml_dtypes.float8_e4m3fn) for each in tensors], float(scale), tolerance

@@ -5,7 +5,7 @@ import pytest
 import tiers
 from verify.amd.aiter.support import (
     BF16,
-    fp8_of,
+    fp8_attention_inputs,
     grouped_attention,
     launch,
     offsets,
@@ -14,8 +14,6 @@ from verify.amd.aiter.support import (
 )
 
 pytestmark = tiers.slow
-
-FP8 = fp8_of("gfx1250")
 
 
 def merged(parts, lse):
@@ -60,14 +58,16 @@ def test_mla_v4(heads, queries, splits):
         (128, 1, "16mx4_64nx1_np"),
     ],
 )
-def test_mla(heads, queries, tile):
-    rng, lengths, counts, scale = np.random.default_rng(1), (601, 70), (10, 2), 576**-0.5
-    q, kv = (rng.standard_normal(shape).astype(FP8) for shape in ((2 * queries, heads, 768), (12, 64, 576)))
+@pytest.mark.parametrize("has_whole_scores", [False, True])
+def test_mla(heads, queries, tile, has_whole_scores):
+    rng, lengths, counts = np.random.default_rng(1), (601, 70), (10, 2)
+    shapes = (2 * queries, heads, 576), (12, 64, 576)
+    (q, kv), scale, tolerance = fp8_attention_inputs(rng, has_whole_scores, *shapes)
     pages = np.hstack([kv[..., :512].reshape(12, -1), kv[..., 512:].reshape(12, -1)])
     table, last_lengths = rng.permutation(12).astype(np.int32), np.int32(lengths) % 64
-    q_scale, kv_scale = np.float32([0.75]), np.float32([1.25])
+    q_scale, kv_scale = np.float32([0.25]), np.float32([4])
     out, lse = np.zeros((2 * queries, heads, 512), BF16), np.zeros((2 * queries, heads), np.float32)
-    fields = [out, lse, q, pages, offsets(counts), table, last_lengths]
+    fields = [out, lse, np.pad(q, ((0, 0), (0, 0), (0, 192))), pages, offsets(counts), table, last_lengths]
     rows, q_starts = heads * queries, offsets([queries] * 2)
     if heads == 128:
         fields += [scale, rows, 1, rows * 576, 64 * 576, 6, q_starts, offsets([1, 1]), 1, q_scale, kv_scale]
@@ -79,18 +79,17 @@ def test_mla(heads, queries, tile):
     expected = []
     for asked, used, length in zip(np.split(q, 2), np.split(table, counts[:1]), lengths, strict=True):
         keys = kv[used].reshape(-1, 1, 576)[:length].astype(np.float64) * kv_scale
-        expected.append(
-            grouped_attention(asked[..., :576], keys, keys[..., :512], scale * 0.75, is_causal=True)[0]
-        )
-    assert worst_row(out, np.concatenate(expected)) < 5e-2  # The probabilities are rounded to FP8.
+        expected.append(grouped_attention(asked, keys, keys[..., :512], scale / 4, is_causal=True)[0])
+    assert worst_row(out, np.concatenate(expected)) < tolerance
 
 
 @pytest.mark.parametrize("queries", [1, 2])
-def test_paged_attention(queries):
+@pytest.mark.parametrize("has_whole_scores", [False, True])
+def test_paged_attention(queries, has_whole_scores):
     """gfx1250 has one such binary."""
     rng, lengths, counts, groups = np.random.default_rng(2), np.int32([700, 45]), (3, 1), 2
-    q = rng.standard_normal((2 * queries, 8 * groups, 64)).astype(FP8)
-    k, v = rng.standard_normal((2, 4, 256, groups, 64)).astype(FP8)
+    shapes = (2 * queries, 8 * groups, 64), *[(4, 256, groups, 64)] * 2
+    (q, k, v), scale, tolerance = fp8_attention_inputs(rng, has_whole_scores, *shapes)
     k_pages = k.reshape(4, 256, groups, 4, 16).transpose(0, 2, 3, 1, 4).copy()
     v_pages = v.reshape(4, 16, 16, groups, 64).transpose(0, 3, 1, 4, 2).copy()
     table, page_starts = rng.permutation(4).astype(np.int32), offsets(counts)
@@ -101,14 +100,12 @@ def test_paged_attention(queries):
         for head in range(0, 8 * groups, 8)
     ]
     fields = [q, k_pages, v_pages, table, lengths, page_starts, offsets([3, 1]), np.int32(work)]
-    fields += [groups, q.strides[0], *k_pages.strides[:2], queries - 1, 0.125, 8, *[0] * 7, out, None, None]
-    fields += [sink, *(np.float32([scale]) for scale in (1.5, 0.75, 2))]
+    fields += [groups, q.strides[0], *k_pages.strides[:2], queries - 1, scale, 8, *[0] * 7, out, None, None]
+    fields += [sink, *(np.float32([descale]) for descale in (4, 0.25, 3))]
     run = launch("gfx1250/pa_decode_bf16/pa_decode_bf16_d64_page256_gqa8_tq16.co", 2, 128, fields, slot=4)
     assert not run.faults
     expected = []
     for asked, used, length in zip(np.split(q, 2), np.split(table, counts[:1]), lengths, strict=True):
         keys, values = (each[used].reshape(-1, groups, 64)[:length] for each in (k, v))
-        expected.append(
-            2 * grouped_attention(asked, keys, values, 0.125 * 1.5 * 0.75, is_causal=True, sinks=sink)[0]
-        )
-    assert worst_row(out, np.concatenate(expected)) < 5e-2  # The probabilities are rounded to FP8.
+        expected.append(3 * grouped_attention(asked, keys, values, scale, is_causal=True, sinks=sink)[0])
+    assert worst_row(out, np.concatenate(expected)) < tolerance

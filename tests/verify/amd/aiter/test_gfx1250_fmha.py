@@ -5,7 +5,7 @@ import pytest
 import tiers
 from verify.amd.aiter.support import (
     BF16,
-    fp8_of,
+    fp8_attention_inputs,
     grouped_attention,
     launch,
     strides_of,
@@ -14,7 +14,6 @@ from verify.amd.aiter.support import (
 
 pytestmark = tiers.slow
 
-FP8 = fp8_of("gfx1250")
 REVERSE_KV, TWO_TILES, HEADS_ALONG_X = 1, 2, 4
 OPTIONS = REVERSE_KV | TWO_TILES | HEADS_ALONG_X
 
@@ -84,10 +83,11 @@ def test_forward_of_packed_sequences(dimension, causal):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_forward_in_mxfp8(causal):
-    rng, length, scale = np.random.default_rng(2), 512, 128**-0.5
-    q, k, v = (rng.standard_normal((1, length, 1, 128)).astype(FP8) for _ in "qkv")
-    q_scales, k_scales = rng.integers(125, 129, (2, length, 4), np.uint8)
+@pytest.mark.parametrize("has_whole_scores", [False, True])
+def test_forward_in_mxfp8(causal, has_whole_scores):
+    rng, length = np.random.default_rng(2), 512
+    (q, k, v), scale, tolerance = fp8_attention_inputs(rng, has_whole_scores, *[(1, length, 1, 128)] * 3)
+    q_scales, k_scales = rng.integers(127 if has_whole_scores else 125, 129, (2, length, 4), np.uint8)
     v_scales = rng.integers(126, 129, (length // 32, 128), np.uint8)
     stored = [each.reshape(-1, 2, 16, 4).swapaxes(1, 2).flatten() for each in (q_scales, k_scales)]
     stored[1] = np.pad(stored[1], (0, 1024), constant_values=127)  # The kernel reads two tiles ahead.
@@ -107,6 +107,4 @@ def test_forward_in_mxfp8(causal):
         codes[0].astype(np.float64) * np.exp2(scales - 127.0).repeat(32, axis)[:, None]
         for codes, scales, axis in ((q, q_scales, 1), (k, k_scales, 1), (v, v_scales, 0))
     )
-    assert (
-        worst_row(out[0], grouped_attention(q, k, v, scale, causal)[0]) < 5e-2
-    )  # The probabilities are FP8 too.
+    assert worst_row(out[0], grouped_attention(q, k, v, scale, causal)[0]) < tolerance
