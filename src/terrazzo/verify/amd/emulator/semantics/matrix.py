@@ -90,9 +90,8 @@ def _unpack_input(op: Operands, product: _Product, slot: int) -> None:
     if name == "xf32":  # Only 10 bits of the mantissa take part.
         rows = steps.join(*(rows.word(at) & ~0x1FFF for at in range(elements)))
     run = min(elements, 128 // bits if bits >= 8 else 32)
-    layout = steps.table(
-        _layout, steps.lanes, product.size, elements, run, product.width(slot) // product.size
-    )
+    tiles = product.width(slot) // product.size
+    layout = steps.table(_layout, steps.lanes, product.size, elements, run, tiles)
     steps.do(matrix.unpack, (products.A, products.B)[slot], rows, elements, bits, values, layout)
 
 
@@ -113,7 +112,7 @@ def _unpack_mfma_scales(op: Operands, product: _Product, slot: int) -> None:
 def _unpack_wmma_scales(op: Operands, product: _Product, slot: int) -> None:
     steps, blocks, operand = op.steps, product.depth // product.scale_block, op.operand(4 + slot)
     name = str(op.modifier(f"matrix_{'ab'[slot]}_scale_fmt", "E8")).rpartition("_")[2]
-    width = product.width(slot)
+    width = product.width(slot)  # The scales of 32 rows fill the wave, and leave no half to choose.
     half = width == RUN and str(op.modifier(f"matrix_{'ab'[slot]}_scale")).endswith("1")
     if name not in _SCALE_FORMATS or (isinstance(operand, Constant) and (operand.value or name != "E8")):
         raise Unsupported("this kind of scale is not emulated")
