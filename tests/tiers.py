@@ -11,6 +11,7 @@ SAMPLE_SEED = os.environ.get("TERRAZZO_TEST_SAMPLE")
 SAMPLE_SIZE = 5
 # Parts of the ids of tests that download a model, or that start processes or whole builds.
 NEVER_SAMPLED = (
+    "tests/bench/operators/test_probes.py",
     "tests/bench/test_engine.py",
     "tests/bench/test_models.py",
     "tests/bench/throughput/",
@@ -32,6 +33,7 @@ NEVER_SAMPLED = (
     "test_under_the_emulator",
     "test_every_architecture_streams_and_calibrates",
     "8-ship",
+    "test_every_contender_is_correct_or_has_a_reason_not_to_run",
     "test_stepping.py::test_from_the_command_line",
     "test_a_served_process",
     "test_published_tokenizers",

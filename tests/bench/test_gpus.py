@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gpu_builds import with_tools
 from rich.console import Console
+from tiers import slow
 from typer.testing import CliRunner
 
 import terrazzo as tz
@@ -27,6 +28,7 @@ def bench(*arguments):
     return CliRunner().invoke(app, ["bench", *arguments], catch_exceptions=False)
 
 
+@slow
 def test_one_chip_beside_triton(monkeypatch):
     pytest.importorskip("triton")
     with_tools("gfx950")

@@ -27,9 +27,9 @@ def bench(folder, *options):
     return CliRunner().invoke(app, ["bench", "--model", str(folder), "--threads", "1", *options])
 
 
+@slow
 @pytest.mark.parametrize(
-    ("family", "settings", "goal"),
-    [("llama", {}, "2.2x"), pytest.param("granitemoe", EXPERTS, "3x", marks=slow)],
+    ("family", "settings", "goal"), [("llama", {}, "2.2x"), ("granitemoe", EXPERTS, "3x")]
 )
 def test_a_model_races_both_stock_models(tmp_path, family, settings, goal):
     folder = tiny.save_model(tmp_path, family, **settings)

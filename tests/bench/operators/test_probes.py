@@ -1,6 +1,9 @@
+from tiers import slow
+
 from terrazzo.bench.operators import probes
 
 
+@slow
 def test_every_probe_reports_and_a_new_m_compiles_nothing(monkeypatch):
     monkeypatch.setattr(probes, "FRESH_PROCESSES", 1)
     monkeypatch.setattr(probes, "OVERHEAD_SAMPLES", 1)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from tiers import slow
 
 from terrazzo.bench import packages
 from terrazzo.bench.harness import Options
@@ -44,6 +45,7 @@ def broken(*arguments):
     raise RuntimeError("no kernel\nand a long explanation")
 
 
+@slow
 def test_every_contender_is_correct_or_has_a_reason_not_to_run():
     threads_before = get_num_threads()
     settings = tiny(m="1,3,64", threads="1,all")
