@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from terrazzo.cli.check import WorkgroupSize
 from terrazzo.cli.errors import EXIT_STATUSES
 
 SHOWN = 20
@@ -26,6 +27,7 @@ def diff(
         bool, typer.Option("--all", help=f"Show more than {SHOWN} entries of a kind.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every entry.")] = False,
+    workgroup_size: WorkgroupSize = None,
 ) -> None:
     """Show what changed between two AMD GPU binaries, or two bundles. It also serves git as a diff driver.
 
@@ -33,7 +35,7 @@ def diff(
     """
 
     def show(*paths: str) -> str:
-        changes = _compared(*paths)
+        changes = _compared(*paths, workgroup_size=workgroup_size)
         text = (
             json.dumps(changes.as_json(), indent=2, default=str)
             if as_json
@@ -57,11 +59,12 @@ def diff(
         raise ValueError(f"diff takes two files, OLD and NEW, but got {len(files)}")
 
 
-def _compared(*paths: str) -> Any:
+def _compared(*paths: str, workgroup_size: int | None) -> Any:
     if any(map(os.path.isdir, paths)):
         from terrazzo.bundle.store.comparison import BundleDiff
 
         return BundleDiff(*map(Path, paths))
     from terrazzo.verify.amd.diff import diff_code_objects
 
-    return diff_code_objects(*(None if path in (os.devnull, "/dev/null") else path for path in paths))
+    old, new = (None if path in (os.devnull, "/dev/null") else path for path in paths)
+    return diff_code_objects(old, new, workgroup_size)

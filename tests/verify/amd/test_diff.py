@@ -30,12 +30,32 @@ def test_an_added_wait_loses_its_finding_and_moves_no_branch():
         {},
     )
     assert ([finding.rule.name for finding in kernel.lost], kernel.gained) == (["load-in-flight"], [])
+    assert (kernel.mends, kernel.causes) == ({0: kernel.lost}, {})
+    assert "mends load-in-flight: global_load_dword then v_add_u32_e32 (high)" in kernel.describe(5)
 
 
 def test_a_weakened_wait_is_one_edit_and_gains_a_finding():
     kernel = compared(LOOP.format("s_waitcnt vmcnt(0)"), LOOP.format("s_waitcnt vmcnt(1)"))
     assert "s_waitcnt vmcnt(0) -> s_waitcnt vmcnt(1)" in str(*kernel.edits)
     assert (kernel.status, kernel.mix, len(kernel.gained)) == ("changed", {}, 1)
+    assert kernel.as_json()["waits_and_barriers"][0]["causes"] == [kernel.gained[0].site]
+
+
+def test_each_edit_names_what_it_mended_and_an_idle_one_nothing():
+    body = """
+        v_and_b32 v0, 0x3ff, v0; v_lshlrev_b32 v1, 2, v0; v_xor_b32 v2, 0x100, v1
+        ds_write_b32 v1, v3; s_waitcnt lgkmcnt(0); {}; ds_read_b32 v4, v2; {}; {}
+        v_mov_b32 v5, v4; {}; v_mov_b32_dpp v6, v5 row_shr:1
+    """.replace(";", "\n")
+    added = "s_barrier", "s_waitcnt lgkmcnt(0)", "s_waitcnt vmcnt(0)", "s_nop 1"
+    builds = (assemble(body.format(*each), "gfx942", threads=128, lds=512) for each in ([""] * 4, added))
+    (kernel,) = tz.verify.diff_code_objects(*builds).kernels
+    assert [[finding.rule.name for finding in kernel.mends.get(at, ())] for at in range(4)] == [
+        ["lds-race"],
+        ["load-in-flight"],
+        [],
+        ["valu-then-dpp"],
+    ]
 
 
 def test_a_finding_that_moves_or_changes_registers_is_kept():
@@ -97,7 +117,15 @@ def test_a_mended_finding_does_not_hide_a_new_one_of_its_kind():
     assert (len(kernel.gained), len(kernel.lost), kernel.kept) == (1, 1, 0)
 
 
-def test_a_change_in_a_called_function_is_undecided():
+def test_a_wait_that_a_called_function_lost_is_named():
+    text = kernel_text("ds_read_b32 v1, v0\ns_call_b64 s[30:31], f", "gfx950")
+    text += ".text\n.type f,@function\nf: {}\nv_mov_b32 v2, v1\ns_setpc_b64 s[30:31]"
+    old, new = (link(text.format(wait), "gfx950") for wait in ("s_waitcnt 0", ""))
+    (kernel,) = tz.verify.diff_code_objects(old, new).kernels
+    assert (kernel.causes, len(kernel.gained)) == ({0: kernel.gained}, 1)
+
+
+def test_a_change_in_a_called_function_that_runs_off_its_end_is_undecided():
     text = kernel_text("s_swappc_b64 s[30:31], s[4:5]", "gfx950") + ".text\n.type f,@function\nf: {}"
     old, new = (link(text.format(body), "gfx950") for body in ("s_waitcnt 0", "s_nop 0"))
     assert tz.verify.diff_code_objects(old, new).verdict == "could not decide"

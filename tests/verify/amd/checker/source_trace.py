@@ -87,9 +87,11 @@ def path_is_safe(instructions, rng):
     for instruction in path(instructions, rng):
         opcode, count, now = instruction.opcode, instruction.immediate, operation_of(instruction)
         if opcode == "s_wait_alu":
-            for pipe in ALU if count >> 12 < 15 else ():
-                left = keep_newest(computing, count >> 12, lambda o, pipe=pipe: o and o.pipe == pipe)
-                computing = [o if o in left else None for o in computing]
+            for pipe in ALU if count >> 12 < 15 else ():  # No WMMA finishes before an earlier instruction.
+                left = keep_newest(
+                    computing, count >> 12, lambda o, pipe=pipe: o and o.pipe in (pipe, "matrix")
+                )
+                computing = [o if o in left or (o and o.pipe != pipe) else None for o in computing]
             for pipe in MEMORY if count >> 2 & 7 < 7 else ():
                 unread = keep_newest(unread, count >> 2 & 7, lambda o, pipe=pipe: o.pipe == pipe)
         elif opcode == "s_wait_xcnt" and (count == 0 or all(o.pipe != "scalar" for o in translating)):

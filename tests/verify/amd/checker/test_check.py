@@ -20,7 +20,7 @@ def test_an_undecodable_word_is_never_clean(chip):
     ("chip", "body", "reason"),
     [
         ("gfx942", "s_setpc_b64 s[4:5]", "is computed"),
-        ("gfx942", "s_swappc_b64 s[30:31], s[4:5]", "calls are not followed"),
+        ("gfx942", "s_swappc_b64 s[30:31], s[4:5]", "call is computed"),
         ("gfx942", "s_branch 1\ns_mov_b32 s0, 0x12345678", "leaves the kernel's instructions"),
         ("gfx942", "s_cbranch_scc0 100", "leaves the kernel's instructions"),
         (
@@ -99,6 +99,9 @@ def test_arguments():
     refusals = {
         "kernel_name": ("other", "kernels are: kernel"),
         "dynamic_lds": (-1, "count of bytes"),
+        "workgroup_size": (2048, "1 to 1024"),
+        "suppress": (["waits"], "a finding's site"),
+        "baseline": ({}, "no report of the checker"),
         "ignore": (["waits"], "rules are: "),
     }
     for name, (value, reason) in refusals.items():

@@ -169,6 +169,23 @@ def test_mfmas_in_between_count_for_their_passes():
     assert rules(spaced(FP8, "v_mov_b32 v1, v9", other, 2), "gfx942") == []
 
 
+def test_an_mfma_waits_for_the_one_before_it():
+    assert rules(f"v_mov_b32 v3, 0\n{LARGE.replace('2:3', '6:7')}\n{FP8}", "gfx942") == []
+
+
+def test_a_wmma_in_between_outlasts_the_window_of_the_one_before():
+    other = "v_wmma_f32_16x16x64_fp8_fp8 v[56:63], v[64:71], v[72:79], 0"
+    assert rules(f"{WMMA}\n{other}\nv_mov_b32 v1, v15\nv_mov_b32 v16, 0", "gfx1250") == []
+    assert rules(f"{other}\n{WMMA}\nv_mov_b32 v1, v15", "gfx1250") == ["wmma-then-valu"]
+
+
+def test_a_scalar_overwrite_ends_the_hazard_of_that_register_alone():
+    read = "v_readlane_b32 s4, v0, 6\ns_mul_i32 s{}, s4, s6\n"
+    uses = "v_mul_lo_u32 v1, v0, s4\nbuffer_load_dword v2, v0, s[4:7], 0 offen"
+    assert rules(read.format(4) + uses, "gfx950") == []
+    assert rules(read.format(5) + uses, "gfx950") == ["valu-sgpr-then-valu", "valu-sgpr-then-memory"]
+
+
 def test_a_result_that_a_later_mfma_replaced_is_no_hazard():
     shifted = FP8.replace("8:11", "10:13")
     assert rules(spaced(FP8, shifted, shifted.rpartition(",")[0] + ", 0", 1), "gfx942") == []

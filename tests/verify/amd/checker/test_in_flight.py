@@ -123,6 +123,13 @@ BROKEN = [
         "s_wait_alu depctr_va_vdst(0)",
     ),
     (
+        "gfx1250",
+        "expert-alu-in-flight",
+        EXPERT + f"v_mov_b32 v1, 0\n{WMMA}\n{WMMA}",
+        "ds_store_b32 v0, v1",
+        "s_wait_alu depctr_va_vdst(2)",
+    ),
+    (
         "gfx1201",
         "expert-alu-in-flight",
         EXPERT + "v_exp_f32 v1, v2\nv_mov_b32 v3, 0",
@@ -199,6 +206,10 @@ HARMLESS = {
     "a finished access's sources": (
         "gfx1250",
         EXPERT + f"{LOAD12.format(1)}\ns_wait_loadcnt 0\nv_mov_b32 v0, 0",
+    ),
+    "a result from before a finished WMMA": (
+        "gfx1250",
+        EXPERT + f"v_mov_b32 v1, 0\n{WMMA}\n{WMMA}\ns_wait_alu depctr_va_vdst(1)\nds_store_b32 v0, v1",
     ),
     "a result from long before": (
         "gfx1250",

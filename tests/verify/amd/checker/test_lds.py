@@ -58,6 +58,8 @@ def broken(steps, chip, left=0, **options):
         ("COPY; BARRIER; READ", ["lds-access-in-flight"]),
         ("COPY; BARRIER; LANDED; READ", ["lds-access-in-flight"]),
         ("v_mov_b32 v2, v1; COPY; READ", ["lds-access-in-flight"]),
+        ("v_mov_b32 v2, v1; READ; COPY", []),
+        ("READ; COPY", ["lds-race"]),
         ("COPY; BARRIER; READ offset:512", []),
         # Left in flight for a later barrier.
         ("WRITE; BARRIER; READ offset:512; WAIT; BARRIER; READ", []),
@@ -126,6 +128,14 @@ def test_threads_are_not_taken_to_lie_in_a_row_when_y_matters():
     assert rules(body, "gfx950", threads=256, lds=64) == []
 
 
+def test_a_race_ranks_by_how_far_one_wave_must_be_ahead_and_hides_no_likelier_one():
+    far = "s_nop 15;" * 5
+    steps = f"READ; WAIT; {far * 7} READ offset:1024; WAIT; {far} READ offset:512; WAIT;"
+    steps += "WRITE; WRITE offset:1024; WRITE offset:512"
+    report = checked(text(steps, "gfx950"), "gfx950", threads=128, lds=4096)
+    assert [finding.rank for finding in report.findings] == ["low", "medium", "high"]
+
+
 def test_the_finding_names_the_waves_and_the_byte():
     (finding,) = checked(text("WRITE; WAIT; READ", "gfx950"), "gfx950", threads=128, lds=512).findings
     assert finding.message == "wave 1 may read LDS byte 0 before wave 0's write of it"
@@ -150,6 +160,9 @@ def test_a_race_in_a_workgroup_of_no_stated_size_is_undecided(chip):
     other_wave = 256 if chip == "gfx950" else 128
     (doubt,) = checked(text(steps.format(other_wave, ""), chip), chip, lds=4096).undecided
     assert "no workgroup size" in doubt.reason
+    binary = assemble(text(steps.format(other_wave, ""), chip), chip, lds=4096)
+    verdicts = [tz.verify.check_code_object(binary, workgroup_size=size).verdict for size in (32, 128)]
+    assert verdicts == ["clean", "findings"]
     assert broken(steps.format(other_wave, "BARRIER;"), chip, threads=1024) == []
     assert broken(steps.format(4, ""), chip, threads=1024) == []
 

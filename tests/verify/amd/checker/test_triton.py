@@ -7,6 +7,7 @@ import re
 import pytest
 import triton_kernels
 from amd_assembly import CHIPS
+from tiers import slow
 from verify.amd.checker.source_trace import sources_are_safe
 
 import terrazzo as tz
@@ -73,6 +74,13 @@ def test_tritons_binaries_decode_as_its_listings_say_and_check_clean(chip):
         assert [entry for entry in ours if entry[0] != "s_nop"] == [
             entry for entry in listed if entry[0] != "s_nop"
         ]
+
+
+@slow
+def test_an_address_computed_before_a_run_of_wmmas_raises_no_alarm():
+    unaligned = "*fp16 *fp16 *bf16 i32 i32 i32", {"BLOCK": 64, "STEP": 64}
+    compiled = triton_kernels.compile_for("gfx1250", triton_kernels.gemm_bf16, *unaligned)
+    assert tz.verify.check_code_object(compiled.binary, dynamic_lds=compiled.dynamic_lds).clean
 
 
 def test_each_removed_wait_is_flagged_or_was_redundant():

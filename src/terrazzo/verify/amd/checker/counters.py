@@ -4,8 +4,9 @@ A counter counts several queues. Within an ordered queue, operations finish in t
 wait for `n` finishes every operation that has `n` later ones behind it, whatever the other queues hold.
 """
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from terrazzo.verify.amd.checker import kinds as k
@@ -27,6 +28,10 @@ class Queue:
     stalls: bool = True  # Issue waits at a full counter, which finishes the oldest (RDNA4 ISA, 5.7.1).
     drained_by: int = 0  # Kinds of instruction before which the hardware empties it.
     mode: int = 0  # It counts only in this mode.
+    behind: int = 0  # Kinds in the counter's other queues that cannot finish before an earlier member.
+
+    def is_aged_by(self, kind: int) -> bool:
+        return bool(kind & (self.members | self.behind)) and not kind & self.unless
 
 
 # CDNA's manuals promise no stall at a full counter, and LLVM counts on none.
@@ -50,12 +55,33 @@ _GFX12 = (
     *(Queue("vm_vsrc", 7, path, stalls=False, mode=EXPERT) for path in (k.DS, k.GLOBAL, k.BUFFER)),
 )
 _GFX1250 = (
+    # A wide WMMA leaves va_vdst after all earlier VALU instructions (LLVM PR 218326).
+    *(replace(queue, behind=k.RETIRES_LAST) if queue.counter == "va_vdst" else queue for queue in _GFX12),
     Queue("asynccnt", 63, k.ASYNC),
     Queue("tensorcnt", 63, k.TENSOR),
     Queue("xcnt", 63, k.LOAD | k.STORE, drained_by=k.SMEM | k.DRAINS_XCNT, mode=REPLAY),
     Queue("xcnt", 63, k.SMEM, ordered=False, drained_by=k.LOAD | k.STORE | k.DRAINS_XCNT, mode=REPLAY),
 )
-QUEUES = {"gfx942": _GFX9, "gfx950": _GFX9, "gfx1201": _GFX12, "gfx1250": _GFX12 + _GFX1250}
+QUEUES = {"gfx942": _GFX9, "gfx950": _GFX9, "gfx1201": _GFX12, "gfx1250": _GFX1250}
+
+
+@functools.cache
+def queues_of(chip: str, kind: int, mode: int) -> tuple[Queue, ...]:
+    return tuple(queue for queue in queues_aged_by(chip, kind, mode) if kind & queue.members)
+
+
+@functools.cache
+def queues_aged_by(chip: str, kind: int, mode: int) -> tuple[Queue, ...]:
+    return tuple(
+        queue for queue in QUEUES[chip] if queue.is_aged_by(kind) and mode & queue.mode == queue.mode
+    )
+
+
+def is_finished(queue: Queue, age: int, left: int | None = None) -> bool:
+    """Whether an operation `age` places back in `queue` has retired, after a wait that leaves `left`."""
+    if left is None:
+        return queue.ordered and queue.stalls and age >= queue.capacity
+    return left == 0 or (queue.ordered and age >= left)
 
 
 @dataclass(frozen=True, eq=False)

@@ -69,4 +69,4 @@ def _check_prologue(program: Program) -> Iterator[Finding]:
     if missing and not any(doubt.instruction is instruction for doubt in program.doubts):
         message = "the kernel's work begins before the sequence that gfx1250 needs at an entry"
         fix = "begin with `s_mov_b64 s[64:65], 0`, `v_nop`, `global_prefetch_b8 v0, s[64:65] scope:SCOPE_SE`"
-        yield Finding(_PROLOGUE, None, instruction, message, fix)
+        yield Finding(_PROLOGUE, None, instruction, message, fix, rank="medium")

@@ -1,14 +1,19 @@
 """The checker's findings and reports."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+from terrazzo.diagnostics import printable
 from terrazzo.verify.amd.isa.instructions import Instruction
 
 __all__ = ["RULE_NAMES", "Doubt", "Finding", "KernelReport", "Report", "Rule"]
 
 
 RULE_NAMES: set[str] = set()
+RANKS = ("high", "medium", "low")  # How likely a finding is to bite.
+_LISTED_REPEATS = 6
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,24 @@ def _line(instruction: Instruction) -> str:
     return f"    {instruction.address:#07x}  {instruction.text}"
 
 
+class Window(NamedTuple):
+    """The cycles that a finding's two instructions need between them: typically, and under load."""
+
+    typical: int
+    slow: int
+
+    def rank(self, cycles: int) -> str:
+        return "high" if cycles < self.typical else "medium" if cycles < self.slow else "low"
+
+    def less(self, cycles: int) -> "Window":
+        return Window(max(0, self.typical - cycles), max(0, self.slow - cycles))
+
+
+def cause_of(rule: str, *texts: str | None) -> str:
+    """What repeats of a finding share: the rule, and the mnemonics of its instructions."""
+    return f"{rule}: {' then '.join(text.split(' ')[0] for text in texts if text)}"
+
+
 @dataclass(frozen=True)
 class Finding:
     """A hazard: `second` runs too soon after `first`. A rule about one instruction has no `first`."""
@@ -37,6 +60,25 @@ class Finding:
     second: Instruction
     message: str
     fix: str
+    rank: str = "high"
+    cycles: int | None = None  # Between the two. None if they are past the window, or if there is none.
+    window: Window | None = None
+    counter: str | None = None  # The one to wait on, if a wait is the fix or a part of it.
+    caveat: str = ""  # Why it ranks lower than its cycles say.
+    site: str = ""  # A name for it that stays when code around it moves.
+
+    @property
+    def cause(self) -> str:
+        return cause_of(self.rule.name, self.first and self.first.text, self.second.text)
+
+    @property
+    def urgency(self) -> tuple[int, float]:
+        """A key that sorts the likeliest to bite first."""
+        return RANKS.index(self.rank), float("inf") if self.cycles is None else self.cycles
+
+    def lowered(self, rank: str, caveat: str) -> "Finding":
+        """The finding at no higher a rank than `rank`."""
+        return replace(self, rank=rank, caveat=caveat) if RANKS.index(rank) > self.urgency[0] else self
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -46,12 +88,45 @@ class Finding:
             "second": site_json(self.second),
             "fix": self.fix,
             "source": self.rule.source,
+            "rank": self.rank,
+            "cycles": self.cycles,
+            "cause": self.cause,
+            "site": self.site,
         }
 
     def __str__(self) -> str:
         sites = [_line(instruction) for instruction in (self.first, self.second) if instruction]
-        notes = [f"    fix: {self.fix}", f"    source: {self.rule.source}"]
-        return "\n".join([f"  {self.rule.name}: {self.message}", *sites, *notes])
+        notes = {"fix": self.fix, "source": self.rule.source, "rank": self._why(), "site": self.site}
+        lines = (f"    {name}: {note}" for name, note in notes.items() if note)
+        return "\n".join([f"  {self.rule.name}: {self.message}", *sites, *lines])
+
+    def _why(self) -> str:
+        reasons = []
+        if self.window and not self.window.slow:
+            reasons.append("the second writes only after the first is long done")
+        elif self.window:
+            typical, slow = self.window
+            apart = f"at least {slow}" if self.cycles is None else self.cycles
+            needed = f"{typical} to {slow}" if 0 < typical < slow else f"up to {slow}"
+            reasons.append(f"{apart} cycle{'s' * (apart != 1)} apart, where {needed} are needed")
+        reasons += [self.caveat] if self.caveat else []
+        return f"{self.rank} ({'; but '.join(reasons)})" if reasons else self.rank
+
+
+def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
+    """Groups the repeats of each cause. The groups, and the findings in each, come likeliest first."""
+    groups: dict[str, list[Finding]] = {}
+    for finding in sorted(findings, key=lambda finding: finding.urgency):
+        groups.setdefault(finding.cause, []).append(finding)
+    return list(groups.values())
+
+
+def folded(group: list[Finding]) -> str:
+    """The first finding of a group in full, and the addresses of its repeats."""
+    worst, *repeats = group
+    listed = ", ".join(f"{finding.second.address:#x}" for finding in repeats[:_LISTED_REPEATS])
+    more = ", ..." * (len(repeats) > _LISTED_REPEATS)
+    return f"{worst}\n    repeats: {len(repeats)} more, at {listed}{more}" if repeats else str(worst)
 
 
 @dataclass(frozen=True)
@@ -60,12 +135,30 @@ class Doubt:
 
     instruction: Instruction
     reason: str
+    site: str = ""
+
+    @property
+    def cause(self) -> str:
+        return cause_of("undecided", self.instruction.text)
 
     def as_json(self) -> dict[str, Any]:
-        return {"reason": self.reason, "instruction": site_json(self.instruction)}
+        where = site_json(self.instruction)
+        return {"reason": self.reason, "instruction": where, "cause": self.cause, "site": self.site}
 
     def __str__(self) -> str:
-        return f"  could not decide: {self.reason}\n{_line(self.instruction)}"
+        site = f"\n    site: {self.site}" if self.site else ""
+        return f"  could not decide: {self.reason}\n{_line(self.instruction)}{site}"
+
+
+class Accepted(NamedTuple):
+    """A finding or a doubt that no longer counts, since a baseline has it or its site is suppressed."""
+
+    entry: Finding | Doubt
+    by: str  # "baseline", or the suppression's site.
+    justification: str = ""
+
+    def as_json(self) -> dict[str, Any]:
+        return self.entry.as_json() | {"accepted_by": self.by, "justification": self.justification}
 
 
 def _verdict(findings: object, undecided: object) -> str:
@@ -79,25 +172,35 @@ class KernelReport:
     instructions: int  # Those that the entry reaches.
     findings: tuple[Finding, ...]
     undecided: tuple[Doubt, ...]
+    accepted: tuple[Accepted, ...] = ()
 
     @property
     def verdict(self) -> str:
         return _verdict(self.findings, self.undecided)
 
     def describe(self, most: int | None = None) -> str:
-        """A heading, then the findings and the doubts, with at most `most` of each rule."""
+        """A heading, then the findings, likeliest first, and the doubts.
+
+        With `most`, repeats of a cause are folded into one entry, and a rule has at most so many entries.
+        """
         count = len(self.findings)
         verdict = f"{count} finding{'s' * (count != 1)}" if count else self.verdict
-        groups: dict[str, list[Finding | Doubt]] = {}
-        for finding in self.findings:
-            groups.setdefault(finding.rule.name, []).append(finding)
-        groups["undecided"] = list(self.undecided)
-        lines = [f"{self.name} ({self.chip}, {self.instructions} instructions): {verdict}"]
-        for name, group in groups.items():
-            lines += map(str, group[:most])
-            if most is not None and len(group) > most:
-                lines.append(f"  {name}: {len(group) - most} more")
-        return "\n".join(lines)
+        accepted = f", apart from {len(self.accepted)} accepted" if self.accepted else ""
+        lines = [
+            f"{printable(self.name)} ({self.chip}, {self.instructions} instructions): {verdict}{accepted}"
+        ]
+        shown, hidden = Counter[str](), Counter[str]()
+        for group in by_cause(self.findings):
+            shown[rule := group[0].rule.name] += 1
+            if most is None:
+                lines += map(str, group)
+            elif shown[rule] <= most:
+                lines.append(folded(group))
+            else:
+                hidden[rule] += len(group)
+        lines += map(str, doubts := self.undecided[:most])
+        hidden["undecided"] = len(self.undecided) - len(doubts)
+        return "\n".join([*lines, *(f"  {name}: {more} more" for name, more in hidden.items() if more)])
 
 
 @dataclass(frozen=True)
@@ -113,6 +216,10 @@ class Report:
     @property
     def undecided(self) -> tuple[Doubt, ...]:
         return tuple(doubt for kernel in self.kernels for doubt in kernel.undecided)
+
+    @property
+    def accepted(self) -> tuple[Accepted, ...]:
+        return tuple(accepted for kernel in self.kernels for accepted in kernel.accepted)
 
     @property
     def verdict(self) -> str:
@@ -134,11 +241,17 @@ class Report:
         )
 
     def as_json(self) -> dict[str, list[dict[str, Any]]]:
-        result: dict[str, list[dict[str, Any]]] = {"findings": [], "undecided": [], "kernels": []}
+        result: dict[str, list[dict[str, Any]]] = {
+            "findings": [],
+            "undecided": [],
+            "accepted": [],
+            "kernels": [],
+        }
         for kernel in self.kernels:
             where = {"kernel": kernel.name, "chip": kernel.chip}
             result["findings"] += (where | finding.as_json() for finding in kernel.findings)
             result["undecided"] += (where | doubt.as_json() for doubt in kernel.undecided)
+            result["accepted"] += (where | accepted.as_json() for accepted in kernel.accepted)
             result["kernels"].append(
                 {**where, "instructions": kernel.instructions, "verdict": kernel.verdict}
             )

@@ -1,16 +1,24 @@
 """Finds missing waits: tracks the outstanding operations on every path, and the uses that need them."""
 
 import functools
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import NamedTuple
 
-from terrazzo.verify.amd.checker import kinds
-from terrazzo.verify.amd.checker.counters import HOLDS, QUEUES, Hold, Queue
+from terrazzo.verify.amd.checker import kinds, ranking
+from terrazzo.verify.amd.checker.counters import (
+    HOLDS,
+    QUEUES,
+    Hold,
+    Queue,
+    is_finished,
+    queues_aged_by,
+    queues_of,
+)
 from terrazzo.verify.amd.checker.effects import Effects, union
-from terrazzo.verify.amd.checker.findings import Doubt, Finding, Rule
-from terrazzo.verify.amd.checker.flow import Program
+from terrazzo.verify.amd.checker.findings import Doubt, Finding, Rule, Window
+from terrazzo.verify.amd.checker.flow import CALLS, Program
 from terrazzo.verify.amd.checker.modes import reach_of_index
 from terrazzo.verify.amd.checker.registers import EXEC, M0, SGPRS, VCC, names_of
 
@@ -28,9 +36,23 @@ class _Group(NamedTuple):
 _Held = dict[int, tuple[int, tuple[int, ...]]]
 _State = dict[_Group, _Held]
 
+_WINDOWS: dict[str, Callable[[Effects, str], Window]] = {
+    "va_vdst": ranking.alu_window,
+    "vm_vsrc": ranking.source_window,
+}
+
+
+class _Conflict(NamedTuple):
+    group: _Group
+    first: int
+    second: int
+    registers: int
+    age: int
+    left: int  # By the weakest wait that is enough.
+
 
 def check_in_flight(program: Program, modes: Sequence[int]) -> Iterable[Finding | Doubt]:
-    reports: dict[range, list[Finding | Doubt]] = {}
+    reports: dict[range, list[_Conflict | Doubt]] = {}
 
     def run(block: range, state: _State) -> _State:
         wave = _Wave(program, state)
@@ -40,21 +62,22 @@ def check_in_flight(program: Program, modes: Sequence[int]) -> Iterable[Finding 
         return wave.state()
 
     program.solve(_State(), run, _join)
-    return chain.from_iterable(reports.values())
+    found = chain.from_iterable(reports.values())
+    return (report if isinstance(report, Doubt) else _finding(program, report) for report in found)
 
 
-def is_finished(queue: Queue, age: int, left: int | None = None) -> bool:
-    """Whether an operation `age` places back in `queue` has retired, after a wait that leaves `left`."""
-    if left is None:
-        return queue.ordered and queue.stalls and age >= queue.capacity
-    return left == 0 or (queue.ordered and age >= left)
-
-
-@functools.cache
-def queues_of(chip: str, kind: int, mode: int) -> tuple[Queue, ...]:
-    return tuple(
-        q for q in QUEUES[chip] if kind & q.members and not kind & q.unless and mode & q.mode == q.mode
-    )
+def _finding(program: Program, conflict: _Conflict) -> Finding:
+    (hold, (queue, *_)), first, second, registers, age, left = conflict
+    message, chip = hold.message.format(registers=names_of(registers)), program.chip.name
+    finding = program.missing_wait(hold.rule, first, second, message, queue.counter, left)
+    if queue.counter == "xcnt":
+        return finding.lowered("low", "it takes a page fault")
+    if age >= queue.capacity:
+        return finding.lowered("low", f"more have issued since than {queue.counter} can count")
+    window = _WINDOWS.get(queue.counter, ranking.result_window)(program.effects[first], chip)
+    if not (later := program.effects[second]).reads & registers:
+        window = window.less(ranking.cost(later, chip).latency)  # It only writes them, and that much later.
+    return ranking.ranked(program, finding, first, second, window, queue)
 
 
 @functools.cache
@@ -88,7 +111,7 @@ class _Pending:
 class _Wave:
     def __init__(self, program: Program, state: _State) -> None:
         self.program, self.chip = program, program.chip.name
-        self.reports: list[Finding | Doubt] = []
+        self.reports: list[_Conflict | Doubt] = []
         self.clocks = dict.fromkeys(QUEUES[self.chip], 0)
         self.pending = {
             group: _Pending(
@@ -117,15 +140,15 @@ class _Wave:
             elif indexed and (loading := union(self._unfinished(group, indexed)) & indexed):
                 reason = f"its register is chosen at run time, while {names_of(loading)} may be in flight"
                 self.reports.append(Doubt(self.program.instructions[index], reason))
-        if queues := queues_of(self.chip, effects.kind, mode):
-            self._issue(index, effects, queues)
+        if queues_of(self.chip, effects.kind, mode):
+            self._issue(index, effects, mode)
 
-    def _issue(self, index: int, effects: Effects, queues: tuple[Queue, ...]) -> None:
+    def _issue(self, index: int, effects: Effects, mode: int) -> None:
         # The hardware counts a scaled WMMA's prefix as an instruction of its own (LLVM PR 196353).
         count = 2 if effects.kind & kinds.WMMA and "_scale" in effects.instruction.opcode else 1
-        for queue in queues:
+        for queue in queues_aged_by(self.chip, effects.kind, mode):
             self.clocks[queue] += count
-        for group in _groups(queues):
+        for group in _groups(queues_of(self.chip, effects.kind, mode)):
             if registers := group.hold.takes(effects):
                 pending = self.pending.get(group) or self.pending.setdefault(group, _Pending())
                 pending.held[registers] = index, tuple(map(self.clocks.__getitem__, group.queues))
@@ -172,9 +195,7 @@ class _Wave:
         left = min(ages[0], queue.capacity - 1) if queue.ordered else 0
         self._wait(queue.counter, left)
         if not self.program.effects[index].kind & hold.waited_by:
-            message = hold.message.format(registers=names_of(registers & broken))
-            finding = self.program.missing_wait(hold.rule, first, index, message, queue.counter, left)
-            self.reports.append(finding)
+            self.reports.append(_Conflict(group, first, index, registers & broken, ages[0], left))
 
 
 _FULL = Rule("tensor-queue-full", "LLVM, GCNHazardRecognizer::fixTDM")
@@ -193,9 +214,8 @@ def check_tensor_queue(program: Program) -> Iterable[Finding]:
             if effects.kind & kinds.TENSOR:
                 if count > _MAX_COPIES:
                     message = f"more than {_MAX_COPIES} tensor copies may be in flight when another is issued"
-                    findings[index] = program.missing_wait(
-                        _FULL, latest, index, message, "tensorcnt", _MAX_COPIES
-                    )
+                    finding = program.missing_wait(_FULL, latest, index, message, "tensorcnt", _MAX_COPIES)
+                    findings[index] = replace(finding, rank="medium")
                 count, latest = min(count, _MAX_COPIES) + 1, index
         return count, latest
 
@@ -247,10 +267,13 @@ def _forward(program: Program, index: int, state: _ScalarWrites, findings: list[
             waited.add(counter)
             names = names_of(registers & reads)
             message = f"{names} may not be written yet, as the VALU has read its pair before"
-            findings.append(program.missing_wait(_SGPR_WRITE, first, index, message, counter, 0))
+            finding = program.missing_wait(_SGPR_WRITE, first, index, message, counter, 0)
+            window = ranking.alu_window(program.effects[first], program.chip.name)
+            findings.append(ranking.ranked(program, finding, first, index, window))
     if not scalar:
         watched |= ((reads | reads >> 1) & _EVEN) * 3
-    written = effects.writes & watched
+    is_call = effects.instruction.opcode.startswith(CALLS)  # LLVM never waits for a return address.
+    written = 0 if is_call else effects.writes & watched
     writes = {
         key: first for key, first in writes.items() if key[0] not in waited and not key[1] & written & VCC
     }

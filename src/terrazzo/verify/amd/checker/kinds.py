@@ -12,7 +12,7 @@ DPP, LANE_READ, LANE_WRITE, PERMLANE, COMPARE_EXEC, DIV_FMAS = (next(_bits) for 
 BUFFER, GLOBAL, FLAT, LOAD, STORE, ASYNC, PREFETCH = (next(_bits) for _ in range(7))
 # Others.
 ACCESSES_LDS, COPIES_TO_LDS, WRITES_LDS, NEEDS_M0, ARRIVES, DEPARTS, MESSAGE = (next(_bits) for _ in range(7))
-SETREG, GETREG, SETS_BANKS, DRAINS_XCNT, ACCUMULATES, INDEXED = (next(_bits) for _ in range(6))
+SETREG, GETREG, SETS_BANKS, DRAINS_XCNT, ACCUMULATES, INDEXED, RETIRES_LAST = (next(_bits) for _ in range(7))
 
 MEMORY = VMEM | DS
 ORDINARY = PLAIN | TRANSCENDENTAL | DOUBLE | DOT  # VALU that does something, and is no matrix instruction.
@@ -67,6 +67,7 @@ _TRAITS = (
     ),
     ("s_(addk|mulk|cmov|bitset|fmac)", ACCUMULATES),
     ("[sv]_(mov|swap)rel", INDEXED),
+    (r"v_s?wmma_(scale\d*_)?[fi]32_(?!16x16x4_)", RETIRES_LAST),  # XDL, with 8 result registers or more.
 )
 
 

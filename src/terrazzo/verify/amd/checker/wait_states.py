@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from terrazzo.verify.amd.checker import kinds as k
+from terrazzo.verify.amd.checker import ranking
 from terrazzo.verify.amd.checker.effects import Effects, union
 from terrazzo.verify.amd.checker.findings import Finding, Rule
 from terrazzo.verify.amd.checker.flow import Program
@@ -23,6 +24,7 @@ from terrazzo.verify.amd.checker.registers import (
 )
 from terrazzo.verify.amd.isa.chips import MODE_REGISTER, VSKIP_BIT
 from terrazzo.verify.amd.isa.instructions import Name, Register, destination_count
+from terrazzo.verify.amd.timing import costs
 
 __all__ = [
     "GAPS",
@@ -38,22 +40,7 @@ __all__ = [
     "wmma_to_valu",
 ]
 
-# Passes and cycles are from LLVM's SISchedule.td, and the distances from its GCNHazardRecognizer.
-# The first pattern that matches the opcode gives the passes, of 4 cycles each.
-_MFMA_PASSES = (
-    ("f64_4x4x", 4),
-    ("f64_16x16x", 8),
-    ("_4x4x", 2),
-    ("smfmac_.32_16x16x", 4),
-    ("smfmac_.32_32x32x", 8),
-    ("16x16x[14]_", 8),
-    ("16x16x", 4),
-    ("32x32x4_xf32", 8),
-    ("32x32x[124]_", 16),
-    ("32x32x", 8),
-)
-_FIRST_NARROW_FORMAT = 2  # Of f8f6f4's codes; an 8-bit operand doubles the passes.
-
+# The distances are from LLVM's GCNHazardRecognizer.
 # The first pattern that matches gives the VALU instructions that can issue while the WMMA runs.
 _WMMA_SLOTS = (
     ("16x16x4_f32", 0),
@@ -77,14 +64,9 @@ def _lookup(table: tuple[tuple[str, int], ...], opcode: str) -> int:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _mfma(effects: Effects, chip: str) -> _Mfma:
-    opcode, modifiers = effects.instruction.opcode, effects.instruction.modifiers
-    passes = _lookup(_MFMA_PASSES, opcode)
-    if opcode.endswith("f8f6f4"):
-        wide = any(modifiers.get(name, 0) in range(_FIRST_NARROW_FORMAT) for name in ("cbsz", "blgp"))
-        return _Mfma(passes << wide, "xdl")
-    if opcode.endswith("_f64"):
-        return _Mfma(16 if passes == 8 and chip == "gfx950" else passes, "double")
-    return _Mfma(passes, "single" if opcode.endswith("_f32") else "xdl")
+    opcode = effects.instruction.opcode
+    unit = "double" if opcode.endswith("_f64") else "single" if opcode.endswith("_f32") else "xdl"
+    return _Mfma(costs.mfma_passes(effects.instruction, chip), unit)
 
 
 def mfma_passes(effects: Effects, chip: str) -> int:
@@ -138,10 +120,17 @@ def mfma_to_overwritten_accumulator(first: Effects, second: Effects, chip: str) 
 
 def wmma_to_valu(first: Effects, second: Effects, chip: str) -> int:
     """The VALU instructions that must separate a WMMA from a dependent `second`; one more for a WMMA."""
-    opcode, modifiers = first.instruction.opcode, first.instruction.modifiers
+    return _shadow(first, chip) + bool(second.kind & k.WMMA)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _shadow(effects: Effects, chip: str) -> int:
+    """The slots after a matrix instruction in which the next one cannot issue."""
+    if effects.kind & k.MFMA:
+        return mfma_passes(effects, chip) - 1
+    opcode, modifiers = effects.instruction.opcode, effects.instruction.modifiers
     only_fp4 = all(modifiers.get(f"matrix_{name}_fmt") == "MATRIX_FMT_FP4" for name in "ab")
-    slots = 0 if chip == "gfx1201" else 1 if only_fp4 else _lookup(_WMMA_SLOTS, opcode)
-    return slots + bool(second.kind & k.WMMA)
+    return 0 if chip == "gfx1201" else 1 if only_fp4 else _lookup(_WMMA_SLOTS, opcode)
 
 
 Part = Callable[[Effects], int]
@@ -243,6 +232,7 @@ _MODE = hardware_register(MODE_REGISTER)
 _LLVM = "LLVM, GCNHazardRecognizer::"
 _TABLE_11 = f"CDNA3 ISA, 4.5; {_LLVM}"
 _TABLE_37 = f"CDNA3 ISA, 7.5; {_LLVM}"
+_MATRIX = k.MFMA | k.WMMA
 _LANES = k.LANE_READ | k.LANE_WRITE
 _NOT_MATRIX = k.ORDINARY | k.MEMORY
 _NOT_TRANSCENDENTAL = k.PLAIN | k.DOUBLE | k.DOT | k.MFMA | k.WMMA
@@ -332,14 +322,14 @@ _Opened = tuple[int, int, int, tuple[tuple[Gap, int], ...]]
 
 
 def check_gaps(program: Program) -> Iterator[Finding]:
-    worst: dict[tuple[Gap, int], tuple[int, Finding]] = {}
+    worst: dict[tuple[Gap, int], tuple[int, int, int, int]] = {}
     for first in program.reached:
         for opened in _opened_by(program.effects[first], program.chip.name):
             for gap, second, shared, needed, found in _look_ahead(program, first, opened):
                 if needed - found > worst.get((gap, second), (0,))[0]:
-                    finding = _finding(program, gap, first, second, shared, needed, found)
-                    worst[gap, second] = needed - found, finding
-    return (finding for _, finding in worst.values())
+                    worst[gap, second] = needed - found, first, shared, needed
+    for (gap, second), (missing, first, shared, needed) in worst.items():
+        yield _finding(program, gap, first, second, shared, needed, needed - missing)
 
 
 @functools.lru_cache(maxsize=1 << 17)
@@ -363,21 +353,24 @@ class _Path(NamedTuple):
     start: int
     gaps: tuple[tuple[Gap, int], ...]
     distance: int  # As the code counts it, which is what no-ops add to.
-    elapsed: int  # With the stalls of MFMAs, each of which waits for the passes of the one before.
-    matrix_free: int  # When the next MFMA can issue.
+    elapsed: int  # With the stalls of matrix instructions, each of which waits for the one before.
+    matrix_free: int  # When the next of those can issue.
 
 
 def _look_ahead(program: Program, first: int, opened: _Opened) -> Iterator[tuple[Gap, int, int, int, int]]:
     """Yields each violated rule, its second instruction, the registers, and the needed and actual gap."""
     filled_by, longest, seconds, gaps = opened
     opener, successors, chip = program.effects[first], program.successors, program.chip.name
-    busy = mfma_passes(opener, chip) - 1 if opener.kind & k.MFMA else 0
+    busy = _shadow(opener, chip) if opener.kind & _MATRIX else 0
     paths = [_Path(index, gaps, 0, 0, busy) for index in successors[first]]
     nearest: dict[int, int] = {}
     while paths:
         index, gaps, distance, elapsed, matrix_free = paths.pop()
         while elapsed < nearest.get(index, longest):
             nearest[index], second = elapsed, program.effects[index]
+            if second.kind & _MATRIX:
+                elapsed = max(elapsed, matrix_free)
+                matrix_free = elapsed + 1 + _shadow(second, chip)
             for gap, registers in gaps if second.kind & seconds else ():
                 if second.kind & gap.second and (shared := registers & gap.of_second(second)):
                     needed = gap.exact(opener, second, chip) if gap.exact else gap.distance
@@ -385,18 +378,17 @@ def _look_ahead(program: Program, first: int, opened: _Opened) -> Iterator[tuple
                         yield gap, index, shared, needed, distance
                         # The no-ops that mend this one mend those after it.
                         gaps = tuple(entry for entry in gaps if entry[0] is not gap)
-            if busy and second.kind & k.MFMA:
-                elapsed = max(elapsed, matrix_free)
-                matrix_free = elapsed + mfma_passes(second, chip)
-                if second.writes & opener.writes:  # Those registers now hold the later one's result.
-                    gaps = tuple((gap, registers & ~second.writes) for gap, registers in gaps)
+            # The hardware orders these writes after the opener's, so a later use gets their value.
+            replaces = k.MFMA if opener.kind & k.MFMA else 0 if filled_by else k.SALU
+            if second.kind & replaces and (replaced := second.writes & opener.writes & ~HARDWARE_REGISTERS):
+                gaps = tuple((gap, registers & ~replaced) for gap, registers in gaps)
             step = bool(second.kind & filled_by) if filled_by else second.wait_states
             distance, elapsed = distance + step, elapsed + step
             if not (following := successors[index]):
                 break
             index = following[0]
             if len(following) > 1:
-                paths.append(_Path(following[1], gaps, distance, elapsed, matrix_free))
+                paths += (_Path(other, gaps, distance, elapsed, matrix_free) for other in following[1:])
 
 
 def _finding(
@@ -409,4 +401,13 @@ def _finding(
     else:
         filler = f"{missing} x `v_nop`" if gap.filled_by & k.VALU else "`v_mov_b32 v0, v0`"
     fix = f"insert {filler} before the second"
-    return Finding(gap.rule, program.instructions[first], program.instructions[second], message, fix)
+    finding = Finding(gap.rule, program.instructions[first], program.instructions[second], message, fix)
+    finding = ranking.ranked(program, finding, first, second, ranking.slots_window(needed, program.chip.name))
+    if gap.rule.name == "m0-then-use" and program.effects[second].kind & k.COPIES_TO_LDS:
+        return finding.lowered("medium", "AMD's own attention kernels do this in every iteration")
+    is_straight = first < second and all(
+        program.successors.get(index) == (index + 1,)
+        and not (program.effects[index].waits or program.effects[index].kind & k.DEPARTS)
+        for index in range(first + 1, second)
+    )
+    return finding if is_straight else finding.lowered("medium", "a branch, a wait or a barrier may add some")

@@ -1,10 +1,11 @@
 """The differences between two builds of a code object, as text and as JSON."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from terrazzo.verify.amd.checker.findings import Doubt, Finding, site_json
+from terrazzo.diagnostics import printable
+from terrazzo.verify.amd.checker.findings import Doubt, Finding, by_cause, folded, site_json
 from terrazzo.verify.amd.isa.instructions import Instruction
 
 __all__ = ["Diff", "Edit", "KernelDiff"]
@@ -40,12 +41,23 @@ class KernelDiff:
     lost: Sequence[Finding]
     kept: int
     undecided: Sequence[Doubt]  # In the new build.
+    # By the edit's place in `edits`: the lost findings that it mends, and the gained ones that it causes.
+    mends: Mapping[int, Sequence[Finding]] = field(default_factory=dict)
+    causes: Mapping[int, Sequence[Finding]] = field(default_factory=dict)
 
     @property
     def status(self) -> str:
         if self.old_name is None or self.new_name is None:
             return "added" if self.new_name else "removed"
-        changes = (self.old_name != self.new_name, self.resources, self.mix, self.edits, self.others)
+        changes = (
+            self.old_name != self.new_name,
+            self.resources,
+            self.mix,
+            self.edits,
+            self.others,
+            self.gained,
+            self.lost,
+        )
         return "changed" if any(changes) else "unchanged"
 
     def as_json(self) -> dict[str, Any]:
@@ -56,7 +68,11 @@ class KernelDiff:
             "status": self.status,
             "resources": {name: {"old": old, "new": new} for name, (old, new) in self.resources.items()},
             "mix": {name: {"old": old, "new": new} for name, (old, new) in self.mix.items()},
-            "waits_and_barriers": [edit.as_json() for edit in self.edits],
+            "waits_and_barriers": [
+                edit.as_json()
+                | {verb: [each.site for each in found] for verb, found in self._effects(at).items()}
+                for at, edit in enumerate(self.edits)
+            ],
             "other_instructions": dict(self.others),
             "findings_gained": [finding.as_json() for finding in self.gained],
             "findings_lost": [finding.as_json() for finding in self.lost],
@@ -76,22 +92,39 @@ class KernelDiff:
             "Instruction mix": [
                 f"  {name}: {old} -> {new} ({new - old:+})" for name, (old, new) in self.mix.items()
             ],
-            "Waits, barriers and no-ops": self.edits,
-            "Findings gained": self.gained,
-            "Findings lost": self.lost,
+            "Waits, barriers and no-ops": self._described_edits(),
+            "Findings gained": self.gained if most is None else list(map(folded, by_cause(self.gained))),
+            "Findings lost": self.lost if most is None else list(map(folded, by_cause(self.lost))),
             "Undecided": self.undecided,
         }
-        lines = [f"{names} ({self.chip}): {self.status}"]
+        counts = {"Findings gained": len(self.gained), "Findings lost": len(self.lost)}
+        lines = [f"{printable(names)} ({self.chip}): {self.status}"]
         for title, entries in sections.items():
             shown = entries if title == "Resources" else entries[:most]
-            lines += [f"{title} ({len(entries)}):", *map(str, shown)] if entries else []
+            lines += [f"{title} ({counts.get(title, len(entries))}):", *map(str, shown)] if entries else []
             lines += [f"  and {len(entries) - len(shown)} more"] if len(shown) < len(entries) else []
         if self.status == "changed":
-            counts = ", ".join(f"{count} {verb}" for verb, count in self.others.items())
-            lines.append(f"Other instructions: {counts or 'the same'}")
+            others = ", ".join(f"{count} {verb}" for verb, count in self.others.items())
+            lines.append(f"Other instructions: {others or 'the same'}")
         if self.kept and not is_whole:
             lines.append(f"Findings in both builds: {self.kept}")
         return "\n".join(lines)
+
+    def _effects(self, at: int) -> dict[str, Sequence[Finding]]:
+        return {"mends": self.mends.get(at, ()), "causes": self.causes.get(at, ())}
+
+    def _described_edits(self) -> list[str]:
+        """Each edit with what it mends or causes. Those that do either come first."""
+        described = []
+        for at, edit in enumerate(self.edits):
+            described.append(lines := [str(edit)])
+            for verb, findings in self._effects(at).items():
+                for worst, *repeats in by_cause(findings):
+                    more = f" and {len(repeats)} more" if repeats else ""
+                    lines.append(
+                        f"      {verb} {worst.cause} ({worst.rank}), at {worst.second.address:#x}{more}"
+                    )
+        return ["\n".join(lines) for lines in sorted(described, key=lambda lines: len(lines) == 1)]
 
 
 @dataclass(frozen=True)

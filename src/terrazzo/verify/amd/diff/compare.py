@@ -5,11 +5,15 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from terrazzo.verify.amd.checker import Doubt, Finding, check_kernel
+from terrazzo.verify.amd.checker import Doubt, Finding
+from terrazzo.verify.amd.checker.check import check_program, launched_with, program_of
+from terrazzo.verify.amd.checker.flow import Program
+from terrazzo.verify.amd.diff.attribution import attributed
 from terrazzo.verify.amd.diff.changes import Diff, Edit, KernelDiff
 from terrazzo.verify.amd.isa.code_object import CodeObject, Kernel, Source, read_code_objects
 from terrazzo.verify.amd.isa.disassembler import disassemble
 from terrazzo.verify.amd.isa.instructions import Instruction
+from terrazzo.verify.amd.isa.resources import resources_of
 
 try:
     from rapidfuzz.distance import Indel
@@ -21,9 +25,6 @@ __all__ = ["diff_code_objects"]
 _ORDERING = ("s_wait", "s_barrier", "s_nop", "v_nop", "s_sleep")
 _PADDING = ("s_code_end", "s_nop 0")
 _MOST_INSTRUCTIONS = 100_000  # Aligning takes a bit for each pair of them.
-_METADATA = {"largest workgroup": ".max_flat_workgroup_size", "workgroup": ".reqd_workgroup_size"}
-_METADATA |= {"VGPRs used": ".vgpr_count", "SGPRs used": ".sgpr_count"}
-_METADATA |= {"VGPRs spilled": ".vgpr_spill_count", "SGPRs spilled": ".sgpr_spill_count"}
 _REGISTER_COUNT_BITS = 0x3FF  # Of RSRC1. They are shown as counts.
 
 _Pair = tuple[Instruction | None, Instruction | None]
@@ -35,13 +36,20 @@ class _Build(NamedTuple):
     instructions: Sequence[Instruction] = ()
     findings: Sequence[Finding] = ()
     undecided: Sequence[Doubt] = ()
+    program: Program | None = None
 
 
-def diff_code_objects(old: Source | None, new: Source | None) -> Diff:
-    """Compares two code objects or bundles, each given by its path or its bytes. None stands for no file."""
+def diff_code_objects(old: Source | None, new: Source | None, workgroup_size: int | None = None) -> Diff:
+    """Compares two code objects or bundles, each given by its path or its bytes. None stands for no file.
+
+    `workgroup_size` is as for `check_code_object`.
+    """
     before, after = ([] if source is None else read_code_objects(source) for source in (old, new))
     pairs = _paired(*([kernel for found in side for kernel in found.kernels] for side in (before, after)))
-    kernels = [_compare(chip, _build(first), _build(second)) for chip, first, second in pairs]
+    kernels = [
+        _compare(chip, _build(first, before, workgroup_size), _build(second, after, workgroup_size))
+        for chip, first, second in pairs
+    ]
     parts = {"constants or variables": _data, "functions that are not kernels": _functions}
     elsewhere = [
         f"Outside the kernels, {name} changed"
@@ -75,39 +83,31 @@ def _paired(old: list[Kernel], new: list[Kernel]) -> Iterator[tuple[str, Kernel 
             yield from ((chip, None, kernel) for kernel in added)
 
 
-def _build(kernel: Kernel | None) -> _Build:
+def _build(kernel: Kernel | None, code_objects: Sequence[CodeObject], workgroup_size: int | None) -> _Build:
     if kernel is None:
         return _Build()
     instructions, descriptor = disassemble(kernel), kernel.descriptor
-    report = check_kernel(kernel, None, instructions)
+    home = next(found for found in code_objects if any(each is kernel for each in found.kernels))
+    program = program_of(launched_with(kernel, workgroup_size), tuple(instructions), home)
+    report = check_program(program, None)
     while instructions and (instructions[-1].text in _PADDING or instructions[-1].words == (0,)):
         instructions.pop()
+    _, *called = program.functions.decoded.values()
+    instructions += itertools.chain.from_iterable(called)
     if len(instructions) > _MOST_INSTRUCTIONS:
         raise ValueError(
             f"{kernel.name} has {len(instructions)} instructions; the limit is {_MOST_INSTRUCTIONS}"
         )
     resources: dict[str, object] = {
         "instructions": len(instructions),
-        "VGPRs": descriptor.vgprs,
-        "AGPRs": descriptor.agprs,
-        "SGPRs": descriptor.sgprs,
-        "LDS bytes": descriptor.lds_bytes,
-        "scratch bytes": descriptor.scratch_bytes,
-        "kernarg bytes": descriptor.kernarg_bytes,
-        "preloaded kernargs": list(descriptor.preloaded_kernargs) or None,
-        "wave size": descriptor.wave_size,
+        **resources_of(kernel),
         "RSRC1": hex(descriptor.rsrc1 & ~_REGISTER_COUNT_BITS),
         "RSRC2": hex(descriptor.rsrc2),
         "RSRC3": hex(descriptor.rsrc3),
         "properties": hex(descriptor.properties),
-        **{
-            name: value
-            for name, key in _METADATA.items()
-            if isinstance(value := kernel.metadata.get(key), int | list)
-        },
         **{f"argument at {a.offset}": f"{a.name} {a.kind}[{a.size}]".strip() for a in kernel.arguments},
     }
-    return _Build(kernel.name, resources, instructions, report.findings, report.undecided)
+    return _Build(kernel.name, resources, instructions, report.findings, report.undecided, program)
 
 
 def _compare(chip: str, old: _Build, new: _Build) -> KernelDiff:
@@ -128,9 +128,24 @@ def _compare(chip: str, old: _Build, new: _Build) -> KernelDiff:
     moved = {first.address: second.address for first, second in pairs if first and second}
     edits, others = _edits(pairs, moved)
     lost, gained = _unmatched(old.findings, new.findings, moved, was_rewritten=bool(others))
+    back = {address: origin for origin, address in moved.items()}
+    mends = attributed(lost, new.program, [(edit.new, edit.old) for edit in edits], moved)
+    causes = attributed(gained, old.program, [(edit.old, edit.new) for edit in edits], back)
     kept = len(new.findings) - len(gained)
     return KernelDiff(
-        chip, old.name, new.name, resources, mix, edits, others, gained, lost, kept, new.undecided
+        chip,
+        old.name,
+        new.name,
+        resources,
+        mix,
+        edits,
+        others,
+        gained,
+        lost,
+        kept,
+        new.undecided,
+        mends,
+        causes,
     )
 
 

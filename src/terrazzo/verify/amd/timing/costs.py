@@ -81,6 +81,12 @@ def mfma_passes(instruction: Instruction, chip: str) -> int:
     return 16 if opcode.endswith("_f64") and passes == 8 and chip == "gfx950" else passes
 
 
+@functools.cache
+def shares_matrix_unit(opcode: str, chip: str) -> bool:
+    """Whether a vector instruction waits for a running MFMA to end (LLVM: isNeverCoissue)."""
+    return CHIPS[chip].generation == 9 and bool(re.match(r"v_pk_\w+_f32|v_dot", opcode))
+
+
 def _wmma_cycles(instruction: Instruction, chip: str) -> int:
     is_fp4 = all(str(instruction.modifiers.get(f"matrix_{side}_fmt")).endswith("FP4") for side in "ab")
     return _look_up(_WMMA_CYCLES[chip], instruction.opcode) >> is_fp4

@@ -11,7 +11,7 @@ from terrazzo.verify.amd.emulator.translation import Translation
 from terrazzo.verify.amd.isa.chips import CHIPS
 from terrazzo.verify.amd.isa.code_object import Kernel
 from terrazzo.verify.amd.isa.instructions import Instruction, destination_count, waits_of
-from terrazzo.verify.amd.timing.costs import Unit, cost_of
+from terrazzo.verify.amd.timing.costs import Unit, cost_of, shares_matrix_unit
 from terrazzo.verify.amd.timing.native import pipeline as p
 
 _COUNTERS = {
@@ -30,7 +30,6 @@ _ACTIONS = (
     ("s_endpgm", p.ENDS),
     ("s_setprio$", p.SETS_PRIORITY),
 )
-_SHARES_MATRIX_UNIT = re.compile(r"v_pk_\w+_f32|v_dot")  # On gfx9 (LLVM: isNeverCoissue).
 _CLUSTER_BARRIER = -3
 
 
@@ -56,7 +55,7 @@ def _row(instruction: Instruction, chip: str) -> list[int]:
     if action & (p.ARRIVES | p.DEPARTS) and instruction.operands:
         number = instruction.operands[0][0]
         action *= not (isinstance(number, int) and (number - _CLUSTER_BARRIER) & 0xFFFF == 0)
-    if is_gfx9 and _SHARES_MATRIX_UNIT.match(opcode):
+    if shares_matrix_unit(opcode, chip):
         action |= p.EXCLUDES_MATRIX
     left = [p.RING] * p.QUEUES
     for counter, count in waits_of(instruction):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TypeGuard
 
 import numpy as np
@@ -16,7 +17,7 @@ from terrazzo.verify.amd.checker.lds.values import Values, Word
 
 __all__ = ["check_lds"]
 
-_MOST_THREADS = 1024  # Also what compilers declare when the author states no size.
+MOST_THREADS = 1024  # Also what compilers declare when the author states no size.
 _Y, _Z = 10, 20  # Where v0 has those thread ids.
 
 
@@ -29,10 +30,17 @@ def check_lds(program: Program, modes: Sequence[int], dynamic_lds: int | None) -
     if writes and races.waves > 1 and not races.doubts:
         unsafe = unsafe_writes(program, races.footprints())
         writes = writes if unsafe is None else unsafe
-    # A write that is reported at its barrier is not reported again at the read that follows.
-    reported = {program.instructions[barrier].address for barrier in writes}
-    others = (finding for key, finding in races.findings.items() if races.crossed.get(key) not in reported)
-    return [*barrier_findings(program, writes), *others, *races.doubts]
+    # A write that is reported at its barrier is not reported again at the read, which only gives it its rank.
+    at_barriers = {finding.second.address: finding for finding in barrier_findings(program, writes)}
+    others = []
+    for key, race in races.findings.items():
+        if (barrier := races.crossed.get(key)) not in at_barriers:
+            others.append(race)
+        elif race.urgency[0] < (finding := at_barriers[barrier]).urgency[0]:
+            at_barriers[barrier] = replace(
+                finding, rank=race.rank, cycles=race.cycles, window=race.window, caveat=""
+            )
+    return [*at_barriers.values(), *others, *races.doubts]
 
 
 def _races(
@@ -53,12 +61,12 @@ def _races(
     if _is_block(stated := metadata.get(".reqd_workgroup_size")):
         z, y, x = np.indices(stated[::-1]).reshape(3, -1)
         return checked(x | y << _Y | z << _Z)
-    if _is_block(row := [metadata.get(".max_flat_workgroup_size"), 1, 1]) and row[0] != _MOST_THREADS:
+    if _is_block(row := [metadata.get(".max_flat_workgroup_size"), 1, 1]) and row[0] != MOST_THREADS:
         in_a_row = checked(threads := np.arange(row[0]))
         if not (in_a_row.findings or for_footprints) or lies_in_a_row(in_a_row, threads):
             return in_a_row
     alone = checked(np.arange(1))  # Every launch has that thread.
-    if not (alone.findings or alone.doubts) and (not _is_block(row) or row[0] == _MOST_THREADS):
+    if not (alone.findings or alone.doubts) and (not _is_block(row) or row[0] == MOST_THREADS):
         pair = checked(threads := np.arange(2 * descriptor.wave_size))
         race = next((found for found in pair.findings.values() if found.first), None)
         if race and lies_in_a_row(pair, threads):
@@ -71,4 +79,4 @@ def _races(
 def _is_block(sizes: object) -> TypeGuard[list[int]]:
     if not isinstance(sizes, list) or len(sizes) != 3:
         return False
-    return all(isinstance(size, int) and size > 0 for size in sizes) and math.prod(sizes) <= _MOST_THREADS
+    return all(isinstance(size, int) and size > 0 for size in sizes) and math.prod(sizes) <= MOST_THREADS

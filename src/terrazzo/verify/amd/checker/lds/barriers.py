@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from terrazzo.verify.amd.checker import kinds
+from terrazzo.verify.amd.checker import kinds, ranking
+from terrazzo.verify.amd.checker.counters import is_finished, queues_of
 from terrazzo.verify.amd.checker.findings import Finding, Rule
 from terrazzo.verify.amd.checker.flow import Program
-from terrazzo.verify.amd.checker.in_flight import is_finished, queues_of
 from terrazzo.verify.amd.checker.lds.accesses import Access, overlap
 
 __all__ = ["barrier_findings", "unsafe_writes", "writes_at_barriers"]
@@ -75,7 +75,10 @@ def barrier_findings(program: Program, writes: Mapping[int, _Write]) -> Iterator
     for barrier, write in writes.items():
         message = "other waves may pass the barrier before this write lands"
         left = min(write.age, queue.capacity - 1)
-        yield program.missing_wait(_RULE, write.at, barrier, message, queue.counter, left)
+        finding = program.missing_wait(_RULE, write.at, barrier, message, queue.counter, left)
+        window = ranking.result_window(program.effects[write.at], program.chip.name)
+        finding = ranking.ranked(program, finding, write.at, barrier, window, queue)
+        yield finding.lowered("medium", "no access of its bytes is known to follow so soon")
 
 
 def _age_after(program: Program, index: int, age: int) -> int | None:

@@ -145,10 +145,10 @@ def explore(
 
 def _branches(program: Program, block: int, walker: Walker[Facts]) -> Iterator[tuple[int, tuple[int, ...]]]:
     following, waves = program.following(block), walker.waves
-    if len(following) < 2:
+    opcode = program.instructions[program.blocks[block][-1]].opcode
+    if len(following) < 2 or not opcode.startswith("s_cbranch"):
         yield from ((successor, waves) for successor in following)
         return
-    opcode = program.instructions[program.blocks[block][-1]].opcode
     outcomes = np.reshape(walker.values.branch_taken(opcode), -1)
     taken = {wave: outcomes[wave % len(outcomes)] for wave in waves}
     if opcode == "s_cbranch_execz" and set(taken.values()) == {0, 1}:

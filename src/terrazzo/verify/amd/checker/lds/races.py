@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
-from terrazzo.verify.amd.checker import kinds
-from terrazzo.verify.amd.checker.counters import Queue
+from terrazzo.verify.amd.checker import kinds, ranking
+from terrazzo.verify.amd.checker.counters import Queue, is_finished, queues_of
 from terrazzo.verify.amd.checker.declarations import LDS_SIZE
 from terrazzo.verify.amd.checker.effects import Effects
-from terrazzo.verify.amd.checker.findings import Doubt, Finding, Rule
+from terrazzo.verify.amd.checker.findings import RANKS, Doubt, Finding, Rule
 from terrazzo.verify.amd.checker.flow import Program
-from terrazzo.verify.amd.checker.in_flight import is_finished, queues_of
 from terrazzo.verify.amd.checker.lds.accesses import Access, Overlap, accesses_of, address_registers, overlap
 from terrazzo.verify.amd.checker.lds.exploration import Step, Walker, explore
 from terrazzo.verify.amd.checker.lds.values import Values
@@ -32,6 +31,11 @@ class Issue(NamedTuple):
     crossed: int | None = None  # The address of the first barrier that it was in flight at.
 
 
+class _Stamp(NamedTuple):
+    cycle: int  # At which an access issued.
+    reported: int = len(RANKS)  # The place in RANKS of the likeliest finding whose fix would order it too.
+
+
 _Stage = dict[Access, Issue]
 
 
@@ -43,16 +47,21 @@ class Unordered:
     finished: _Stage = field(default_factory=dict)
     signalled: _Stage = field(default_factory=dict)
     clocks: dict[Queue, int] = field(default_factory=dict)
+    cycle: int = 0
+    stamps: dict[Access, _Stamp] = field(default_factory=dict)
 
     def copy(self) -> "Unordered":
-        return Unordered(dict(self.in_flight), dict(self.finished), dict(self.signalled), dict(self.clocks))
+        in_flight, finished, signalled = map(dict, self._stages())
+        return Unordered(in_flight, finished, signalled, dict(self.clocks), self.cycle, dict(self.stamps))
 
     def common(self, other: "Unordered") -> "Unordered":
         """The accesses that both states have, each at the later of its two stages.
 
         Branches on the inputs often go together, so a race counts only if it is there on both paths.
         """
-        both = Unordered(clocks=other.clocks | self.clocks)
+        if other.cycle < self.cycle:  # Cycles go on from the quicker path.
+            return other.common(self)
+        both = Unordered(clocks=other.clocks | self.clocks, cycle=self.cycle, stamps=self.stamps)
         for access, issue in self.in_flight.items():
             if theirs := other.in_flight.get(access):
                 clock = both.clocks[issue.queue] - max(self.age(issue), other.age(theirs))
@@ -72,6 +81,9 @@ class Unordered:
         for stage in self._stages():
             stage.pop(access, None)
         _remember(self.in_flight, access, Issue(index, queue, self.clocks[queue]))
+        self.stamps[access] = _Stamp(self.cycle)
+        if len(self.stamps) > 2 * sum(map(len, self._stages())):
+            self.stamps = {each: self.stamps[each] for stage in self._stages() for each in stage}
 
     def wait(self, counter: str, left: int) -> None:
         for access, issue in list(self.in_flight.items()):
@@ -94,10 +106,15 @@ class Unordered:
             for other in [a for a in stage if a.writes is not writes and a.start < end and start < a.end]:
                 yield other, stage[other], stage is self.in_flight
 
-    def forget(self, writes: bool) -> None:
+    def forget(self, writes: bool, rank: str = "high") -> None:
+        """Keeps the writes, or the reads, out of further findings, unless those rank above `rank`."""
+        place = RANKS.index(rank)
         for stage in self._stages():
             for access in [access for access in stage if access.writes == writes]:
-                del stage[access]
+                if not place:
+                    del stage[access]
+                elif place < self.stamps[access].reported:
+                    self.stamps[access] = self.stamps[access]._replace(reported=place)
 
     def _stages(self) -> tuple[_Stage, _Stage, _Stage]:
         return self.in_flight, self.finished, self.signalled
@@ -190,7 +207,10 @@ class RaceChecker:
     def _run(self, block: range, walker: Walker[Unordered]) -> Unordered:
         program, values = self.program, walker.values
         self.unordered = unordered = walker.facts.copy()
+        times = ranking.issue_times(program)
+        start = unordered.cycle - times[block.start]
         for clobbered, index, evaluated in self.steps[block]:
+            unordered.cycle = start + times[block.stop if index < 0 else index]
             if clobbered:
                 values.forget(clobbered)
             if index < 0:
@@ -227,31 +247,47 @@ class RaceChecker:
             message = f"it reaches byte {access.end - 1} of LDS, and the kernel has {self.lds_bytes}"
             fix = "raise .amdhsa_group_segment_fixed_size, or state the LDS that the launch adds"
             self.findings[LDS_SIZE] = Finding(LDS_SIZE, None, self.program.instructions[index], message, fix)
+        races = []
         for earlier, issue, in_flight in self.unordered.opposing(access):
-            if found := overlap(earlier, access, waves, same_wave=in_flight and issue.queue is not queue):
-                if not self.sees_all_order:
-                    reason = "only a named barrier, or one in LDS, could order this after an earlier access"
-                    self.doubts = self.doubts or [Doubt(self.program.instructions[index], reason)]
-                elif index not in self.findings:
-                    self.findings[index] = self._finding(index, earlier, issue, in_flight, found)
-                    self.crossed[index] = issue.crossed if earlier.writes and not earlier.by_copy else None
-                self.unordered.forget(earlier.writes)  # The same fix is likely to mend the others.
-                break
+            # A wave's own read is served long before the data of a copy that it starts later comes back.
+            overtakes = in_flight and issue.queue is not queue and (earlier.by_copy or not access.writes)
+            if found := overlap(earlier, access, waves, same_wave=overtakes):
+                race = self._finding(index, access, earlier, issue, in_flight, found)
+                if RANKS.index(race.rank) < self.unordered.stamps[earlier].reported:
+                    races.append((race, earlier, issue))
+        if races:
+            race, earlier, issue = min(races, key=lambda entry: entry[0].urgency)
+            if not self.sees_all_order:
+                reason = "only a named barrier, or one in LDS, could order this after an earlier access"
+                self.doubts = self.doubts or [Doubt(self.program.instructions[index], reason)]
+            elif index not in self.findings or race.urgency[0] < self.findings[index].urgency[0]:
+                self.findings[index] = race
+                self.crossed[index] = issue.crossed if earlier.writes and not earlier.by_copy else None
+            self.unordered.forget(earlier.writes, race.rank)  # The same fix is likely to mend the others.
         self.unordered.add(access, index, queue)
 
-    def _finding(self, index: int, earlier: Access, issue: Issue, in_flight: bool, found: Overlap) -> Finding:
+    def _finding(
+        self, index: int, access: Access, earlier: Access, issue: Issue, in_flight: bool, found: Overlap
+    ) -> Finding:
         first, second = ("write", "read") if earlier.writes else ("read", "write")
         message = f"wave {found.second_wave} may {second} LDS byte {found.address}"
         message += f" before wave {found.first_wave}'s {first} of it"
-        counter = issue.queue.counter
+        counter, chip, effects = issue.queue.counter, self.program.chip.name, self.program.effects
         wait = f"`{wait_text(counter, min(self.unordered.age(issue), issue.queue.capacity - 1))}`"
+        window, drift = ranking.result_window(effects[issue.at], chip), ranking.drift_window(chip)
         if issue.crossed is not None:
             rule, fix = _UNFINISHED, f"wait on {counter} for the first before the barrier between them"
         elif not in_flight:
-            rule, fix = _RACE, "put a barrier between them"
+            rule, fix, window = _RACE, "put a barrier between them", drift
         elif found.first_wave == found.second_wave:
             rule, fix = _UNFINISHED, f"insert {wait} before the second"
         else:
             rule, fix = _RACE, f"insert {wait} and a barrier before the second"
-        instructions = self.program.instructions
-        return Finding(rule, instructions[issue.at], instructions[index], message, fix)
+            window = drift.less(-window.typical)
+        if access.by_copy and access.writes:
+            window = window.less(ranking.cost(effects[index], chip).latency)
+        issued = self.unordered.stamps[earlier].cycle + ranking.cost(effects[issue.at], chip).issue
+        cycles = self.unordered.cycle - issued
+        pair = self.program.instructions[issue.at], self.program.instructions[index]
+        waited = counter if in_flight or issue.crossed is not None else None
+        return Finding(rule, *pair, message, fix, window.rank(cycles), cycles, window, waited)
