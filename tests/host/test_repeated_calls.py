@@ -1,10 +1,15 @@
 """From its third call on, a kernel with like arguments takes the fast path, which has to miss no change."""
 
+import sys
+import tracemalloc
+from contextlib import suppress
+
 import numpy as np
 import pytest
 import torch
 
 import terrazzo as tz
+from terrazzo.host.tensors import adopt, key_reader
 
 BIAS = 1
 
@@ -55,3 +60,32 @@ def test_what_dlpack_does_not_tell_of_a_tensor_counts():
     ):
         with pytest.raises((ValueError, TypeError), match=problem):
             scale[2](tensor, out, 2.0)
+
+
+def test_values_that_are_checked_differently_have_different_keys():
+    x = adopt(torch.ones(4, 4), "x")[0]
+    values = [None, 0, 0.0, -0.0, False, "0", (), (0,), (0.0,), ((0,),), x, x.T, x[0], x.int(), (x,)]
+    keys = [key_reader()("first", (value,))[0] for value in values]
+    assert len(set(keys)) == len(values) and keys[-5] == key_reader()("first", x.clone(), ())[0]
+    watched = torch.ones(1, requires_grad=True)
+    addresses = key_reader()(None, x[1], (2.0, (watched, (x,))))[1]
+    assert addresses == (x[1].data_ptr(), watched.data_ptr(), x.data_ptr())
+
+
+def test_reading_keys_leaks_nothing():
+    x = adopt(torch.ones(4), "x")[0]
+    values = (x, 1 << 70, 2.5, (x, None), x._neg_view(), x.to("meta"))
+
+    def read():
+        for _ in range(300):
+            key_reader()(x, values)
+            with suppress(KeyError):
+                key_reader()(x, (*values, {}))
+
+    read()
+    counts = [*map(sys.getrefcount, values)]
+    tracemalloc.start()
+    read()
+    grown = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert grown < 8000 and [*map(sys.getrefcount, values)] == counts

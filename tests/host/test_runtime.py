@@ -117,11 +117,11 @@ def test_fastcall_patches_a_copy_of_the_slots_and_reports_failures():
 
     entry = ctypes.cast(program, ctypes.c_void_p).value
     call = runtime.fastcall(entry, struct.pack("=4Q", 1, 2, 3, 4), [3, 0])
-    assert call(2**64 - 8, 10) == 0
+    assert call((2**64 - 8, 10)) == 0
     with pytest.raises(IndexError, match=r"^no such element$"):
-        raise runtime.last_error(call(30, 0))
+        raise runtime.last_error(call(30, (0,)))
     assert seen == [[10, 2, 3, 2**64 - 8], [0, 2, 3, 30]]
-    for wrong in ((), (1,), (1, 2, 3), (1, None)):
+    for wrong in ((), ((1,),), (1, 2), (1, (2, 3)), (1, (None,)), (1, 2, 3, None)):
         with pytest.raises(TypeError):
             call(*wrong)
     with pytest.raises(ValueError, match="only 4 slots"):

@@ -44,7 +44,7 @@ from terrazzo.host.replay import (
     result_builder,
     written_by,
 )
-from terrazzo.host.tensors import FastKey, adopt, fast_keys, libraries, plain_tensors
+from terrazzo.host.tensors import FastKey, adopt, fast_keys, key_reader, libraries, plain_tensors
 
 _Result = TypeVar("_Result", covariant=True)
 
@@ -316,13 +316,7 @@ def _float_key(value: float) -> FastKey:
 
 
 def _tuple_key(values: Sequence[Any]) -> FastKey:
-    keys: list[object] = [type(values)]
-    addresses: Addresses = ()
-    for each in values:
-        key, more = fast_keys[type(each)](each)
-        keys.append(key)
-        addresses += more
-    return tuple(keys), addresses
+    return key_reader()(type(values), tuple(values))
 
 
 def _learn_fast_key(value: Any) -> None:
@@ -340,13 +334,12 @@ def _learn_fast_key(value: Any) -> None:
 for _example in (None, (), "", 0, 0.0, False, float32):
     _learn_fast_key(_example)
 
-# Generated for each signature, since a loop over the arguments would double the time of a small call.
+# Generated for each signature, since `*args` and `**kwargs` would slow a small call.
 _FAST_PATH = """\
 def operator{signature}:
     _tz_arguments = ({arguments})
     try:
-        {reads}
-        _tz_key, _tz_addresses = (_tz_target(), {keys}), {addresses}
+        _tz_key, _tz_addresses = _tz_reader()(_tz_target(), {keyed})
         _tz_replay = _tz_replays.get(_tz_key)
     except (KeyError, TypeError, RuntimeError):  # of a new kind, or wrong: the checks will say
         _tz_key = _tz_addresses = _tz_replay = None
@@ -360,31 +353,27 @@ def _with_fast_path(declaration: Operator) -> Function:
     """A function with the body's signature, which looks up a replay and else takes the slow path."""
     body, parameters = declaration.body, declaration.signature.parameters
     namespace: dict[str, Any] = {
-        "_tz_absent": (None, ()),
-        "_tz_fast_keys": fast_keys,
+        "_tz_absent": object(),
+        "_tz_reader": key_reader,
         "_tz_recorder": recorder.get,
         "_tz_replays": declaration.replays,
         "_tz_run": declaration.run,
         "_tz_target": chosen_target.get,
-        "_tz_type": type,
         "_tz_tuple": tuple,
     }
-    arguments, reads = [], []
+    arguments, keyed = [], []
     for at, (name, parameter) in enumerate(parameters.items()):
         is_options = name == declaration._options
         arguments.append(f"({name} := _tz_tuple({name}.items()))" if is_options else name)
-        read = f"_tz_fast_keys[_tz_type({name})]({name})"
-        if is_options or parameter.default is not parameter.empty:
-            namespace[f"_tz_default{at}"] = () if is_options else parameter.default
-            read = f"_tz_absent if {name} is _tz_default{at} else {read}"
-        reads.append(f"_tz_key{at}, _tz_at{at} = {read}")
+        default = namespace[f"_tz_default{at}"] = () if is_options else parameter.default
+        # A default need not have a fast key, nor the time that one takes.
+        is_plain = default is parameter.empty or type(default) in (NoneType, int, str)
+        keyed.append(name if is_plain else f"_tz_absent if {name} is _tz_default{at} else {name}")
     bare = [each.replace(annotation=each.empty, default=each.empty) for each in parameters.values()]
     source = _FAST_PATH.format(
         signature=inspect.Signature(bare),
         arguments="".join(f"{each}, " for each in arguments),
-        reads="\n        ".join(reads),
-        keys=", ".join(f"_tz_key{at}" for at in range(len(reads))),
-        addresses=" + ".join(f"_tz_at{at}" for at in range(len(reads))) or "()",
+        keyed="_tz_arguments" if keyed == [*parameters] else f"({', '.join(keyed)},)",
     )
     exec(compile(source, f"<fast path of {declaration.name}>", "exec"), namespace)
     function: Function = namespace["operator"]

@@ -9,7 +9,6 @@ import struct
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 from terrazzo.host import binder, runtime, threads
@@ -17,7 +16,7 @@ from terrazzo.host.binder import FlatSignature, Kind, Parameter
 from terrazzo.host.provider import chosen_target
 from terrazzo.host.regions import Region
 from terrazzo.host.scopes import PLAIN, current_scope, is_diverted, observers
-from terrazzo.host.tensors import FastKey, Signature, count_change, fast_keys, is_numpy, libraries, region_of
+from terrazzo.host.tensors import Signature, count_change, is_numpy, key_reader, libraries, region_of
 from terrazzo.interrupts import assigned, safe_contextmanager
 
 # `repeat(addresses, tensors)` runs a bound call on other memory. Streams and graphs keep `tensors` alive.
@@ -157,8 +156,8 @@ class CpuCode(Code):
                 if observers or (backlog := scope().backlog) is None:
                     through_run(addresses, tensors)
                 else:
-                    backlog.append((call, addresses))
-            elif status := call(*addresses):
+                    backlog.append((call, (addresses,)))
+            elif status := call(addresses):
                 raise runtime.last_error(status)
 
         return repeat
@@ -236,21 +235,6 @@ def is_dry_run() -> bool:
     return (calls := recorder.get()) is not None and calls.is_dry
 
 
-@cache
-def _key_reader(count: int) -> Callable[[Any, Sequence[Any]], FastKey]:
-    """Generate the function for the fast key of a grid and this many arguments: a loop is slower."""
-    names = ["grid", *(f"v{at}" for at in range(count))]
-    lines = [
-        "def read(grid, values):",
-        f"[{', '.join(names[1:])}] = values",
-        *(f"{v}, {v}_at = ({v}, ()) if type({v}) is int else fast_keys[type({v})]({v})" for v in names),
-        f"return (target(), {', '.join(names)}), ({''.join(f'*{v}_at, ' for v in names[1:])})",
-    ]
-    namespace: dict[str, Any] = {"fast_keys": fast_keys, "target": chosen_target.get}
-    exec(compile("\n    ".join(lines), "<fast key of a launch>", "exec"), namespace)
-    return namespace["read"]  # type: ignore[no-any-return]
-
-
 def _fast_call(
     call: BoundCall, declared: Sequence[Parameter], values: Sequence[Any], addresses: tuple[int, ...]
 ) -> _FastCall | None:
@@ -266,7 +250,7 @@ def _fast_call(
     ]
 
     def fast_call(addresses: tuple[int, ...], values: Sequence[Any]) -> bool:
-        if scope() is not PLAIN or recording() is not None or not still_hold(guards):
+        if scope() is not PLAIN or recording() is not None or (guards and not still_hold(guards)):
             return False
         for at, begin_write in written:
             if not begin_write(values[at]):
@@ -314,7 +298,7 @@ class Dispatcher:
     def _call(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         values = self.in_order(*args, **kwargs)
         try:
-            key, addresses = _key_reader(len(values))(grid, values)
+            key, addresses = key_reader()(chosen_target.get(), grid, values)
             repeat = self._repeats.get(key)
         except (KeyError, TypeError, RuntimeError):  # of a new kind, or wrong: the checks will say
             key = repeat = None

@@ -9,8 +9,9 @@ import math
 import os
 import platform
 import struct
+import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from ctypes import c_char_p, c_int32, c_uint64, c_void_p, py_object
 from functools import cache
@@ -25,9 +26,12 @@ _SMALLEST_NORMAL = math.ldexp(1.0, -1022)
 _PYTHON_API = (
     *("PyBytes_AsString", "PyLong_AsVoidPtr", "PyLong_FromLong", "PyErr_Occurred", "PyErr_BadArgument"),
     *("PyEval_SaveThread", "PyEval_RestoreThread", "PyLong_FromVoidPtr", "PyTuple_New", "PyTuple_SetItem"),
-    "PyBytes_FromStringAndSize",
+    *("PyBytes_FromStringAndSize", "PyTuple_GetItem", "PyTuple_Size", "PyList_New", "PyList_Append"),
+    *("PyList_AsTuple", "PyObject_Type", "PyObject_GetItem", "PyObject_GetAttr", "PyObject_Vectorcall"),
+    *("PyObject_IsTrue", "PyCFunction_GetFunction", "PyCFunction_GetSelf", "PyErr_Clear", "Py_IncRef"),
+    *("Py_DecRef", "PyFloat_AsDouble", "PyCFunction_Type", "PyFloat_Type"),
 )
-_FASTCALL, _DESCRIBE = range(2)  # its built-ins
+_FASTCALL, _DESCRIBE, _READ_KEYS = range(3)  # its built-ins
 
 # Only the first counts, so threads that load at once need no lock, which a fork could catch held.
 _libraries: list[ctypes.CDLL] = []
@@ -131,20 +135,21 @@ def run_on_cpu(entry: int, slots: bytes) -> None:
 
 
 @cache
-def _built_in_maker(number: int) -> Callable[[bytes], Callable[..., Any]]:
+def _built_in_maker(number: int) -> Callable[[object], Callable[..., Any]]:
     functions = [ctypes.cast(ctypes.pythonapi[name], c_void_p) for name in _PYTHON_API]
     method = _api.fastcall_method((c_void_p * len(functions))(*functions), number)
     new = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, c_void_p)(("PyCFunction_NewEx", ctypes.pythonapi))
-    return lambda call: new(method, call, None)
+    return lambda held: new(method, py_object(held), None)
 
 
 def fastcall(
     entry: int, slots: bytes, address_slots: Sequence[int], runner: str = "run_on_cpu"
 ) -> Callable[..., int]:
-    """Return a CPython built-in, `call(*addresses) -> status`, that repeats a call with other addresses.
+    """Return a CPython built-in, `call(addresses) -> status`, that repeats a call with other addresses.
 
     The built-in copies `slots`, puts each address in the slot that `address_slots` names, releases the GIL,
-    and passes `entry` and the slots to the runtime's function `runner`.
+    and passes `entry` and the slots to the runtime's function `runner`. The first addresses may also be
+    arguments of their own, before the tuple.
     """
     counts = len(slots) // 8, len(address_slots)
     if not all(0 <= slot < counts[0] for slot in address_slots):
@@ -153,16 +158,32 @@ def fastcall(
     return _built_in_maker(_FASTCALL)(struct.pack(f"={len(words)}Q", *words) + slots)
 
 
-def describer(kind: type) -> Callable[[Any], tuple[bytes, tuple[int]]] | None:
-    """Return a built-in that gives the fast key of such tensors, if DLPack's C interface reads them."""
+def describer(
+    kind: type, otherwise: Callable[[Any], _T], attribute: str, method: str, function: Callable[[], bool]
+) -> Callable[[Any], _T]:
+    """Return a built-in that gives the fast key of such tensors, through DLPack's C interface.
+
+    It leaves a tensor to `otherwise` if its `attribute`, its `method()` or `function()` is true, if DLPack
+    cannot read it, or if it may have no memory. For a type without that interface, return `otherwise`.
+    """
     if (capsule := getattr(kind, "__dlpack_c_exchange_api__", None)).__class__.__name__ != "PyCapsule":
-        return None
+        return otherwise
     open_capsule = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
     table = open_capsule(capsule, b"dlpack_exchange_api")
     major, read = struct.unpack("=I36xQ", ctypes.string_at(table, 48))
-    return _built_in_maker(_DESCRIBE)(struct.pack("=Q", table)) if major == 1 and read else None
+    held = struct.pack("=Q", table), otherwise, sys.intern(attribute), getattr(kind, method), function
+    return _built_in_maker(_DESCRIBE)(held) if major == 1 and read else otherwise
+
+
+def key_reader(readers: Mapping[type, Callable[[Any], _T]], *plain: type) -> Callable[..., _T]:
+    """Return a built-in, `read(first, *values, more_values)`, that gives `((first, *keys), addresses)`.
+
+    A value of a `plain` type is its own key, and a float's is its bits. Any other's type has a reader, which
+    gives `(key, addresses)`.
+    """
+    return _built_in_maker(_READ_KEYS)((readers, *plain))
 
 
 @safe_contextmanager

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from math import prod
+from types import NoneType
 from typing import Any
 
 from terrazzo.formats.dtypes import DTYPES, DType
@@ -236,9 +237,6 @@ class _NumPy(Library):
         return bool(tensor.flags.writeable)
 
 
-_BEYOND_OFFSETS = 1 << 40  # a view whose memory was freed gives its offset as its address
-
-
 class _Torch(Library):
     def __init__(self) -> None:
         self.torch: Any = sys.modules["torch"]
@@ -283,31 +281,24 @@ class _Torch(Library):
 
     def fast_key_of(self, kind: type) -> Callable[[Any], FastKey]:
         """PyTorch's own types are read natively, unless a tensor has more to it than DLPack tells."""
-        describe, in_python, is_tracing = None, self.fast_key, self.torch._C._is_tracing
         if kind in (self.torch.Tensor, self.torch.nn.Parameter):
             with suppress(RuntimeError):  # a bundle has no library for this machine, as its call will say
-                describe = runtime.describer(kind)
-
-        def fast_key(tensor: Any) -> FastKey:
-            if tensor.requires_grad or tensor.is_neg() or is_tracing():
-                return in_python(tensor)
-            try:
-                key: FastKey = describe(tensor)  # type: ignore[misc]
-            except Exception:
-                return in_python(tensor)
-            return key if key[1][0] >= _BEYOND_OFFSETS else in_python(tensor)
-
-        return fast_key if describe else in_python
+                return runtime.describer(
+                    kind, self.fast_key, "requires_grad", "is_neg", self.torch._C._is_tracing
+                )
+        return self.fast_key
 
     def allocator(self, shape: Sequence[int], dtype: DType, device: Device | None) -> Callable[[], Any]:
         if (dtype, device) not in self.makers:
             spelled = "cpu" if device is None else f"cuda:{device.ordinal}"
-            # new_empty is the quickest way to a tensor, and ignores the default device.
+            # new_empty is the quickest public way to a tensor, and ignores the default device.
             seed = self.torch.empty(0, dtype=self.dtype(dtype), device=spelled)
             self.makers[dtype, device] = seed.new_empty
         new = self.makers[dtype, device]
         make = partial(new, *shape) if shape else partial(new, ())
-        if device is not None or (size := prod(shape) * dtype.itemsize) < memory.MIN_RECYCLED_BYTES:
+        if device is not None:
+            return self._quickest_on_gpu(make, tuple(map(int, shape)), dtype, device.ordinal)
+        if (size := prod(shape) * dtype.itemsize) < memory.MIN_RECYCLED_BYTES:
             return make
 
         def make_or_recycle() -> Any:
@@ -320,8 +311,27 @@ class _Torch(Library):
 
         return make_or_recycle
 
+    def _quickest_on_gpu(
+        self, make: Callable[[], Any], shape: tuple[int, ...], dtype: DType, ordinal: int
+    ) -> Callable[[], Any]:
+        """What torch.compile's code allocates with takes half the time, but serves only the current GPU."""
+        try:
+            native = self.torch._C
+            empty, current = native._dynamo.guards._empty_strided_cuda, native._cuda_getDevice
+        except AttributeError:
+            return make
+        quick = partial(empty, shape, dlpack.row_major_strides(shape), self.dtype(dtype))
+        if 0 in shape:  # PyTorch would give it other strides
+            return make
+        if self.torch.cuda.device_count() == 1:
+            return quick
+        return lambda: quick() if current() == ordinal else make()
+
     def from_buffer(self, buffer: memoryview, shape: Sequence[int], dtype: DType) -> Any:
         return self.torch.frombuffer(buffer, dtype=self.dtype(dtype)).view(shape)
+
+    def address_getter(self, alias: Any) -> Callable[[], int]:
+        return self.address.__get__(alias)  # type: ignore[no-any-return]
 
     def null_address(self, tensor: Any) -> int:
         return int(tensor.storage_offset() * tensor.itemsize)
@@ -354,6 +364,15 @@ fast_keys: dict[type, Callable[[Any], FastKey]] = {}
 tensors_in: dict[type, Callable[[Any], Sequence[Any]]] = {}
 
 numpy_library = cache(_NumPy)
+
+
+@cache
+def key_reader() -> Callable[..., FastKey]:
+    """`read(first, *values, more_values)`, which gives the fast key of all the values, after `first`.
+
+    It raises KeyError for a type that is not in `fast_keys`.
+    """
+    return runtime.key_reader(fast_keys, NoneType, int, str, object)
 
 
 @cache

@@ -1,9 +1,10 @@
 """Times the host's side of a launch, on a mock CUDA driver whose calls do nothing. A real one adds its own.
 
-Run it as `PYTHONPATH=tests python -m runtime.mock_gpus.launch_cost`.
+Run it as `PYTHONPATH=tests python -m runtime.mock_gpus.launch_cost [GPUS]`. PyTorch then sees so many GPUs.
 """
 
 import ctypes
+import sys
 import tempfile
 import timeit
 from pathlib import Path
@@ -14,21 +15,23 @@ from runtime.mock_gpus.machine import Machine, build_driver
 
 import terrazzo as tz
 
-CALLS, ROUNDS = 2000, 20
+CALLS, ROUNDS = 200, 200
 
 
-def pose_as_cuda():
+def pose_as_cuda(gpus=1):
     """Make every tensor say that it is on a GPU. A subclass would be slower than PyTorch's own tensors."""
     empty = torch.empty
     torch.empty = lambda *shape, device=None, **options: empty(*shape, **options)
     torch.Tensor.is_cpu, torch.Tensor.is_cuda, torch.Tensor.get_device = False, True, lambda _: 0
     torch.cuda.is_initialized, torch._C._cuda_getCurrentRawStream = lambda: True, [1].__getitem__
+    torch._C._cuda_getDevice, torch.cuda.device_count = int, lambda: gpus
+    torch._C._dynamo.guards._empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cpu
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
         machine = Machine("nvidia", ["sm_89"], build_driver("nvidia", Path(folder)))
-    pose_as_cuda()
+    pose_as_cuda(*map(int, sys.argv[1:]))
     a, b, out = torch.zeros(3, 1024)
     w = tz.QuantizedTensor(
         torch.empty(4096, 4096, dtype=torch.float8_e4m3fn), torch.ones(32, 32), "fp8-block128"

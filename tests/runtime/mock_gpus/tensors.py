@@ -16,6 +16,7 @@ STREAM = 0x5EED00
 def install_torch(monkeypatch, machine):
     """Makes PyTorch look like its build for this vendor. Gives the function that moves a tensor to a GPU."""
     empty, current = torch.empty, [STREAM + ordinal for ordinal in range(len(machine.chips))]
+    guards = torch._C._dynamo.guards
 
     class OnGpu(torch.Tensor):
         is_cpu, is_cuda = False, True
@@ -67,6 +68,10 @@ def install_torch(monkeypatch, machine):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.version, "hip", "7.0" if machine.vendor == "amd" else None)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", current.__getitem__, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    monkeypatch.setattr(
+        guards, "_empty_strided_cuda", lambda *form: place(guards._empty_strided_cpu(*form), 0)
+    )
     monkeypatch.setattr(torch.cuda, "ExternalStream", lambda handle, device: (handle, device))
     monkeypatch.setattr(torch.cuda, "stream", use_stream)
     return lambda tensor, ordinal=0: place(tensor.clone(), ordinal)

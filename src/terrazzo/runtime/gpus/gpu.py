@@ -16,11 +16,13 @@ from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_int64, c_void_p
 from functools import partial
 from typing import Any
 
+from terrazzo.formats.dtypes import uint8
 from terrazzo.host.devices import Device
 from terrazzo.host.memory import current_recycler, owner_of
 from terrazzo.host.programs import Repeat
 from terrazzo.host.runtime import Functions, fastcall, immortal, last_error
 from terrazzo.host.scopes import PLAIN, current_scope, observers
+from terrazzo.host.tensors import torch_library
 from terrazzo.interrupts import safe_contextmanager
 from terrazzo.runtime.device_kernels import DeviceKernel, NativeKernel
 from terrazzo.runtime.gpus.driver import (
@@ -95,7 +97,6 @@ class Gpu(NativeGpu):
         self._print_log = 0  # its address, once a kernel that prints is loaded
         self._lock = threading.RLock()
         self._torch: Any = None
-        self._seed: Any = None
         self._is_building_graph = False
         self._deferred: list[Callable[[], object]] = []
 
@@ -166,17 +167,13 @@ class Gpu(NativeGpu):
             return loan.address, loan
         return self._allocate(size, is_kept)
 
-    def torch_bytes(self, size: int) -> Any:
-        """Allocate from PyTorch, which also keeps a captured graph's memory apart, or else return None."""
-        if not (self._torch or self.torch()):
-            return None
-        if self._seed is None:  # new_empty is the quickest way to a tensor
-            self._seed = self._torch.empty(0, dtype=self._torch.uint8, device=f"cuda:{self.device.ordinal}")
-        return self._seed.new_empty(size)
+    def torch_allocator(self, size: int) -> Callable[[], Any]:
+        """Return what takes so many bytes from PyTorch, which also keeps a captured graph's memory apart."""
+        return torch_library().allocator((size,), uint8, self.device)
 
     def _allocate(self, size: int, is_kept: bool = True) -> tuple[int, object]:
-        if (tensor := self.torch_bytes(size)) is not None:
-            return tensor.data_ptr(), tensor
+        if self.torch():
+            return (tensor := self.torch_allocator(size)()).data_ptr(), tensor
         self.run_deferred()
         stream = self.stream()
         allocation = _Allocation(self, size, stream, DEFAULT_STREAM if is_kept else stream)
@@ -314,13 +311,19 @@ class GpuProgram:
         head, tail = struct.pack("=4Q", 0, 0, size, len(masks)), struct.pack(f"={len(masks)}Q", *masks)
         at = [0, 1, *(4 + each for each in address_slots)]  # in a repeated_call
         call = fastcall(ctypes.addressof(self._program), head + slots + tail, at, "gpu_repeat")
-        scope, stream = current_scope.get, gpu.library_stream
+        scope, ordinal = current_scope.get, gpu.device.ordinal
+        allocate: Callable[[], Any] | None = None
 
         def repeat(addresses: tuple[int, ...], tensors: object) -> None:
+            nonlocal allocate
             if observers or scope() is not PLAIN or host_function.is_running:
                 return run(addresses, tensors)
-            workspace = gpu.torch_bytes(size) if size else None
-            if status := call(stream(), 0 if workspace is None else workspace.data_ptr(), *addresses):
+            stream, workspace = DEFAULT_STREAM, None
+            if (torch := gpu._torch or gpu.torch()) is not None:  # as `library_stream`, without its frame
+                stream = torch._C._cuda_getCurrentRawStream(ordinal)
+                if size:
+                    workspace = (allocate := allocate or gpu.torch_allocator(size))()
+            if status := call(stream, 0 if workspace is None else workspace.data_ptr(), addresses):
                 run(addresses, tensors) if status == _NEEDS_CALLER else check(status)
 
         return repeat
