@@ -14,6 +14,7 @@ from runtime.mock_gpus.machine import Machine
 from runtime.mock_gpus.tensors import STREAM
 
 from terrazzo.host.devices import Device
+from terrazzo.runtime.gpus.driver import DriverDescription
 from terrazzo.runtime.gpus.gpu import gpu_at
 from terrazzo.targets.registry import target_named
 
@@ -59,13 +60,41 @@ def same_functions(monkeypatch):
     monkeypatch.setattr(Machine, "get_function", get_function)
 
 
+@pytest.fixture
+def images(monkeypatch):
+    """The first bytes of each module that the driver loads."""
+    found, load = [], Machine.load
+
+    def noting_load(self, result, image):
+        found.append(ctypes.string_at(image, 4))
+        load(self, result, image)
+
+    monkeypatch.setattr(Machine, "load", noting_load)
+    return found
+
+
 @pytest.mark.parametrize("machine", ["nvidia"], indirect=True)
-def test_a_driver_that_is_too_old_is_named(ops, machine, to_gpu, monkeypatch):  # noqa: F811
-    """It comes first, since the launcher keeps the first driver that it accepts."""
-    monkeypatch.setattr(ctypes.c_int.in_dll(machine.library, "driver_version"), "value", 12080)
-    a = to_gpu(torch.ones(4))
-    with pytest.raises(RuntimeError, match=r"is for CUDA 12\.8; it should be for CUDA 13 or later"):
-        ops.pick[1](a, a, 0)
+def test_an_old_driver_gets_ptx_or_is_named(ops, machine, to_gpu, images):  # noqa: F811
+    """It comes first, since a kernel stays loaded."""
+    version = ctypes.c_int.in_dll(machine.library, "driver_version")
+    table, out, newest = to_gpu(torch.arange(4.0)), to_gpu(torch.zeros(1)), version.value
+    launcher = sys.modules[type(ops.pick).__module__].runtime.library()
+    pick[1](table, out, 0)
+
+    def pose_as(number):
+        version.value = number
+        launcher.tzrt_describe_driver(1, None, ctypes.byref(DriverDescription()))  # which asks again
+
+    try:
+        for number, problem in ((11080, r"11\.8; .* CUDA 12 or"), (12020, r"12\.2; .* CUDA 12\.4 or")):
+            pose_as(number)
+            with pytest.raises(RuntimeError, match=f"driver is for CUDA {problem} later"):
+                ops.pick[1](table, out, 3)
+        pose_as(12040)
+        ops.pick[1](table, out, 3)
+    finally:
+        pose_as(newest)
+    assert images[-1] == b"//\n/" and out.cpu().item() == 3
 
 
 def test_a_program_with_workspace_runs_on_torchs_stream(ops, machine, to_gpu):  # noqa: F811
@@ -104,18 +133,12 @@ def test_a_kernels_failure_is_raised(ops, machine, to_gpu):  # noqa: F811
 
 @pytest.mark.parametrize("machine", ["nvidia"], indirect=True)
 @pytest.mark.parametrize(("chip", "start"), [("sm_86", b"\x7fELF"), ("sm_130", b"//\n/")])
-def test_a_later_chip_gets_a_cubin_or_ptx(chip, start, ops, machine, to_gpu, monkeypatch):  # noqa: F811
-    ordinal, images = machine.chips.index(chip), []
+def test_a_later_chip_gets_a_cubin_or_ptx(chip, start, ops, machine, to_gpu, images, monkeypatch):  # noqa: F811
+    ordinal = machine.chips.index(chip)
     monkeypatch.setattr(gpu_at(Device("nvidia", ordinal)), "target", target_named("sm_80"))
     table, out = to_gpu(torch.arange(4.0), ordinal), to_gpu(torch.zeros(1), ordinal)
     pick[1](table, out, 0)
-    load = Machine.load
-
-    def noting_load(self, result, image):
-        images.append(ctypes.string_at(image, 4))
-        load(self, result, image)
-
-    monkeypatch.setattr(Machine, "load", noting_load)
+    images.clear()
     ops.pick[1](table, out, 3)
     assert images == [start] and out.cpu().item() == 3
 

@@ -84,6 +84,10 @@ class Backend(ABC):
         """Name the architecture by which the code also serves later chips. It is empty if it serves none."""
         return ""
 
+    def oldest_drivers(self) -> tuple[str, ...]:
+        """Return the oldest driver for the binary and for the last stage's text, if drivers compile that."""
+        return ()
+
     def driver_compiles(self, version: str, *, runs_binary: bool) -> bool:
         """Whether a driver, such as "CUDA 12.8", gets the last stage's text in place of the binary.
 

@@ -18,7 +18,6 @@ from terrazzo.targets.llvm import codegen
 from terrazzo.targets.llvm.codegen import Machine
 
 _SOURCES = Path(__file__).parents[1] / "native"
-_OLDEST_CUDA = 13  # of the ptxas that builds the cubins
 _ZIG = ("ziglang", "ziglang/zig", "build")
 _LINK = ("build-lib", "-dynamic", "-O", "ReleaseFast", "-fstrip", "-fno-compiler-rt", "-fno-ubsan-rt", "-lc")
 # By a parameter's kind: its C type, and the fields of its terrazzo_argument after the name.
@@ -81,7 +80,7 @@ class Linker:
         """Return the library that C and the bundle's Python call: library.c, and the native runtime."""
         paths = sorted([*_SOURCES.glob("*.[ch]"), *build.SOURCES.glob("*.[ch]")])
         files = {path.name: path.read_bytes() for path in paths}
-        macros = {"BUNDLE": name, "PLATFORM": f'"{system.name}"', "OLDEST_CUDA": _OLDEST_CUDA}
+        macros = {"BUNDLE": name, "PLATFORM": f'"{system.name}"'}
         flags = (*build.FLAGS, "-w", *(f"-D{macro}={value}" for macro, value in macros.items()))
         units = [path.name for path in build.sources()]
         return self._link(system, name, files, "-Bsymbolic", "-cflags", *flags, "--", "library.c", *units)

@@ -45,11 +45,6 @@ class Flavour:
         return self.name.partition("+")[0]
 
     @property
-    def ships_ptx(self) -> bool:
-        """Whether a driver can compile the kernels for chips of later generations."""
-        return self.chip.backend.forward_architecture()[-1:].isdigit()
-
-    @property
     def host(self) -> CpuTarget:
         """The CPU path that runs the program itself."""
         return self.chip if isinstance(self.chip, CpuTarget) else PATHS["generic"]

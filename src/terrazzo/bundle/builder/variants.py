@@ -65,9 +65,12 @@ class CompiledVariant:
         texts: list[manifest.Binary] = []
         if chip.is_gpu:
             names = [Path(each["file"]).name for each in launched]
-            if flavour.ships_ptx:
+            if drivers := " ".join(chip.backend.oldest_drivers()):
                 texts = [self._add_ptx(each.binary) for each in self.kernels]
-                names = [f"{name} {Path(each['file']).name}" for name, each in zip(names, texts, strict=True)]
+                names = [
+                    f"{name} {Path(each['file']).name} {drivers}"
+                    for name, each in zip(names, texts, strict=True)
+                ]
             self.text = emit_offloaded(program, flavour.host) + _launch_table(self.kernels, names)
         else:
             self.text = emit_module(program, flavour.host)
@@ -151,7 +154,7 @@ def _source_hash(program: Function) -> str:
 
 
 def _launch_table(kernels: Sequence[DeviceKernel], files: Sequence[str]) -> str:
-    """The LLVM text of `terrazzo_launches`, which library.c reads. `files` names each kernel's files."""
+    """The LLVM text of `terrazzo_launches`, which library.c reads. `files` is each kernel's `file`."""
     constants: list[str] = []
 
     def constant(text: str) -> str:

@@ -56,7 +56,7 @@ enum { FIELDS = 6 };
 typedef struct {
   int64_t count;
   struct {
-    const char *file;
+    const char *file; /* the binary; for CUDA also the PTX, and the oldest driver for each: "a.cubin b.ptx 13.0 12.4" */
     kernel_outline outline;
   } kernels[];
 } launch_table;
@@ -217,14 +217,29 @@ static int report_failures(gpu *unit) {
   return status ? tzrt_fail(status, "%s", text) : TERRAZZO_OK;
 }
 
+/* Reads a kernel's binary, or its PTX if the chip or the driver cannot take that. */
+static int read_image(const program *variant, const char *listed, char **image) {
+  const driver *api = variant->code.unit->api;
+  char files[2][NAME_MAX + 1] = {""};
+  int major[2] = {13, 13}, minor[2] = {0}; /* for a variant that an earlier release built, which lists none */
+  sscanf(listed, "%255s %255s %d.%d %d.%d", files[0], files[1], major, minor, major + 1, minor + 1);
+  int version = 100 * api->description.major + api->description.minor, oldest = -1;
+  for (int n = variant->takes_ptx; n < 2 && *files[n]; n++) {
+    int needed = 100 * major[n] + minor[n];
+    if (!api->is_cuda || version >= needed) return read_file(variant->folder, files[n], image);
+    oldest = oldest < 0 ? needed : MIN(oldest, needed);
+  }
+  return tzrt_fail(TERRAZZO_CANNOT_RUN, "NVIDIA's driver is for %s; it should be for CUDA %d.%d or later",
+                   api->description.version, oldest / 100, oldest % 100);
+}
+
 static int run_on_gpu(program *variant, const uint64_t *slots, const terrazzo_device *device) {
   gpu *unit = variant->code.unit;
   if (tzrt_gpu_failed_kernel(unit)) TRY(report_failures(unit));
   int64_t bytes;
   while ((bytes = tzrt_gpu_plan(&variant->code, slots)) < 0) {
-    char *image, files[2][NAME_MAX + 1] = {""}; /* the binary, and any PTX */
-    sscanf(variant->table->kernels[~bytes].file, "%255s %255s", files[0], files[1]);
-    TRY(read_file(variant->folder, files[variant->takes_ptx], &image));
+    char *image;
+    TRY(read_image(variant, variant->table->kernels[~bytes].file, &image));
     TRY(tzrt_gpu_load(unit, variant->kernels + ~bytes, image));
   }
   if (!bytes || !device->allocate) return run_with_pool(&variant->code, slots, device->stream, bytes, false);

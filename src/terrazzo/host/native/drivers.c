@@ -10,9 +10,7 @@
 #include <link.h>
 #endif
 
-#ifndef OLDEST_CUDA /* a bundle sets the version that built its cubins */
-#define OLDEST_CUDA 12
-#endif
+enum { OLDEST_CUDA = 12 };
 
 pthread_mutex_t gpu_lock = PTHREAD_MUTEX_INITIALIZER;
 static gpu *known_gpus;
@@ -75,8 +73,9 @@ static int read_version(driver *api) {
   if (get) get(&number);
   driver_description *facts = &api->description;
   facts->major = number / (api->is_cuda ? 1000 : 10000000);
-  int minor = number / (api->is_cuda ? 10 : 100000) % 100;
-  snprintf(facts->version, sizeof facts->version, "%s %d.%d", api->is_cuda ? "CUDA" : "HIP", facts->major, minor);
+  facts->minor = number / (api->is_cuda ? 10 : 100000) % 100;
+  snprintf(facts->version, sizeof facts->version, "%s %d.%d", api->is_cuda ? "CUDA" : "HIP", facts->major,
+           facts->minor);
   if (!api->is_cuda || facts->major >= OLDEST_CUDA) return TERRAZZO_OK;
   return tzrt_fail(TERRAZZO_CANNOT_RUN, "NVIDIA's driver is for %s; it should be for CUDA %d or later", facts->version,
               OLDEST_CUDA);

@@ -59,7 +59,7 @@ enum { OUT_OF_DEVICE_MEMORY = 2, NOT_READY = 600, RELAXED_CAPTURE = 2, NON_BLOCK
 
 /* Python mirrors these two, in runtime/gpus/driver.py. */
 typedef struct {
-  int gpu_count, major;
+  int gpu_count, major, minor;
   char version[32];
 } driver_description;
 

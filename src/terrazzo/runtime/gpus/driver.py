@@ -40,7 +40,7 @@ DRIVERS: dict[Vendor, Driver] = {
 class DriverDescription(ctypes.Structure):
     """driver_description in drivers.h. `version` reads like "CUDA 13.0"."""
 
-    _fields_ = (("gpu_count", c_int), ("major", c_int), ("version", c_char * 32))
+    _fields_ = (("gpu_count", c_int), ("major", c_int), ("minor", c_int), ("version", c_char * 32))
 
 
 class _GpuDescription(ctypes.Structure):

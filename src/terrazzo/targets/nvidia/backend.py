@@ -68,6 +68,9 @@ class NvidiaBackend(LlvmBackend):
     def forward_architecture(self) -> str:
         return "" if self.machine.cpu.endswith("a") else self.machine.cpu
 
+    def oldest_drivers(self) -> tuple[str, ...]:
+        return f"{find_ptxas(self._oldest_cuda).version[0]}.0", release_text(self._oldest_cuda)
+
     def driver_compiles(self, version: str, *, runs_binary: bool) -> bool:
         """A cubin needs a driver of its toolkit's major version, and PTX one that knows its ISA."""
         driver, ptxas = tuple(map(int, re.findall(r"\d+", version))), find_ptxas(self._oldest_cuda)
