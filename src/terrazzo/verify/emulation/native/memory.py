@@ -63,7 +63,7 @@ def find_region(
 
 
 @tz.function
-def load(wave: Wave, out: tz.Index, counts: tz.Index, rows: tz.Index) -> None:
+def load(wave: Wave, out: tz.Index, counts: tz.Index, rows: tz.Scalar) -> None:
     """Loads each lane's located bytes. Bytes past a lane's count read as zero."""
     for first in range(0, wave.lanes, CHUNK):
         if tz.all(read(wave, counts, first, tz.int32) >= 4 * rows.to(tz.int32)):

@@ -52,13 +52,13 @@ def unpack(
     matrix: tz.Index,
     first: tz.Index,
     count: tz.Index,
-    bits: tz.Index,
+    bits: tz.Scalar,
     values: tz.Index,
     starts: tz.Index,
     strides: tz.Index,
 ) -> None:
     """Decodes `count` elements of each lane, from row `first` on. A lane with a negative start has none."""
-    stride, mask = word(warp, strides, 0), (-1 << (bits & 63)).to(tz.uint32) ^ 0xFFFFFFFF
+    stride, mask = word(warp, strides, 0), ((1 << (bits & 31)) - 1).to(tz.uint32)
     for lane in range(0, warp.lanes, CHUNK):
         own = [
             warp.file[starts * LANES + lane + each].bitcast(tz.int32).to(tz.int64) for each in range(CHUNK)
@@ -133,7 +133,7 @@ _to_int32 = tz.Atom(  # For values that are in range: `to` would saturate them, 
 
 
 @tz.function
-def _power(exponent: tz.Value) -> tz.Value:
+def _power(exponent: tz.Value) -> Any:
     return ((exponent.to(tz.int64) + _BIAS) << 52).bitcast(tz.float64)
 
 

@@ -41,7 +41,7 @@ def resolve_global(
 
 @tz.function
 def _locate_own(
-    warp: Warp, addresses: tz.Index, counts: tz.Index, alignment: tz.Index, space: tz.Index
+    warp: Warp, addresses: tz.Index, counts: tz.Index, alignment: tz.Scalar, space: tz.Index
 ) -> tz.Scalar | bool:
     """Resolves all lanes at once to the CTA's own shared or tensor memory. Returns whether all lie there."""
     size, is_tensor = warp.machine.shared.shape[1], space == state.TENSOR
@@ -49,7 +49,7 @@ def _locate_own(
     end = tz.where(is_tensor, state.TENSOR_BYTES, warp.facts.shared_end).to(tz.int32)
     base = warp.rank * size + tz.where(is_tensor, size - state.TENSOR_BYTES, 0)
     for lane in range(0, warp.lanes, CHUNK):
-        offset = read(warp, addresses, lane, tz.int32) ^ (warp.rank << RANK_SHIFT).to(tz.int32)
+        offset = read(warp, addresses, lane, tz.int32) ^ read(warp, state.RANK, lane, tz.int32) << RANK_SHIFT
         count = read(warp, counts, lane, tz.int32)
         is_wrong = (offset < first) | (offset > end - count) | (offset & (alignment - 1).to(tz.int32) != 0)
         if tz.any(is_wrong & (count != 0)):
@@ -65,7 +65,7 @@ def locate(
     warp: Warp,
     addresses: tz.Index,
     counts: tz.Index,
-    alignment: tz.Index,
+    alignment: tz.Scalar,
     space: tz.Index,
     writes: tz.Index,
     slack: tz.Index,
