@@ -32,7 +32,6 @@ PRIOR = Constants(
     memory_queue_cycles=128,
     request_cycles=1.5,
     misses_in_flight=256,
-    l2_latency=250,
     fabric_latency_ns=200,
     fabric_ratio=1.5,
     dram_latency_ns=150,

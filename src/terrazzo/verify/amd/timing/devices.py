@@ -54,30 +54,29 @@ class Constants:
     `python -m terrazzo.bench.estimates.fit` prints these values.
     """
 
-    launch_ns: float = 1130
-    dispatch_cycles: float = 454  # From a workgroup's end to the start of the next in its place.
-    fetch_cycles: float = 22.8  # For each 64 bytes of code, the first time that they run.
-    branch_cycles: float = 20
-    barrier_cycles: float = 22.1
-    drain_cycles: float = 25.6  # From the matrix unit's last cycle until a packed f32 instruction may start.
-    memory_issue_slots: float = 1.7  # That a vector memory instruction takes of its wave's.
+    launch_ns: float = 1250
+    dispatch_cycles: float = 466  # From a workgroup's end to the start of the next in its place.
+    fetch_cycles: float = 17.5  # For each 64 bytes of code, the first time that they run.
+    branch_cycles: float = 20.4
+    barrier_cycles: float = 22.9
+    drain_cycles: float = 26.5  # From the matrix unit's last cycle until a packed f32 instruction may start.
+    memory_issue_slots: float = 2.01  # That a vector memory instruction takes of its wave's.
     lds_latency: float = 34.6
-    lds_queue_cycles: float = 114
-    memory_queue_cycles: float = 197
-    request_cycles: float = 2.06  # Of the address unit, for each cache line.
+    lds_queue_cycles: float = 106
+    memory_queue_cycles: float = 184
+    request_cycles: float = 2.11  # Of the address unit, for each cache line.
     misses_in_flight: float = 218  # Cache lines, for one compute unit.
-    l2_latency: float = 183
-    fabric_latency_ns: float = 348  # Beyond the L2 cache, to the Infinity Cache.
-    fabric_ratio: float = 1.78  # Of its bandwidth to DRAM's peak.
-    dram_latency_ns: float = 74.6  # Beyond that.
-    dram_efficiency: float = 0.756
-    write_latency: float = 452
-    write_efficiency: float = 0.764
-    atomic_cost: float = 6.03  # Of the fabric, in writes.
+    fabric_latency_ns: float = 330  # Beyond the L2 cache, to the Infinity Cache.
+    fabric_ratio: float = 1.34  # Of its bandwidth to DRAM's peak.
+    dram_latency_ns: float = 60.4  # Beyond that.
+    dram_efficiency: float = 0.749
+    write_latency: float = 454
+    write_efficiency: float = 0.717
+    atomic_cost: float = 4.5  # Of the fabric, in writes.
     # The clock falls once the matrix units' share of busy cycles, plus memory's weighted share, passes this.
-    power_limit: float = 0.459
-    memory_power: float = 0.455
-    throttling: float = 0.332  # The exponent by which it falls.
+    power_limit: float = 0.474
+    memory_power: float = 0.314
+    throttling: float = 0.39  # The exponent by which it falls.
 
 
 FITTED = Constants()

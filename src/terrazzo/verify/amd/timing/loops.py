@@ -22,7 +22,7 @@ _PASSES = 8
 
 
 def _main_loop(kernel: Kernel, instructions: list[Instruction]) -> list[Instruction]:
-    """The innermost loop with most matrix instructions, or else the longest."""
+    """The innermost loop with most matrix instructions, and then the shortest; or else the longest."""
     index_at = {each.address: index for index, each in enumerate(instructions)}
     spans = [
         (index_at[each.branch_target], index + 1)
@@ -35,9 +35,12 @@ def _main_loop(kernel: Kernel, instructions: list[Instruction]) -> list[Instruct
     for start, end in spans:  # They are in the order of their ends, so inner ones come first.
         innermost += [(start, end)] * (start > latest)
         latest = max(latest, start)
-    start, end = max(
-        innermost, key=lambda at: (matrices[at[1]] - matrices[at[0]], at[1] - at[0]), default=(0, 0)
-    )
+
+    def weight(span: tuple[int, int]) -> tuple[int, int]:
+        products, length = int(matrices[span[1]] - matrices[span[0]]), span[1] - span[0]
+        return products, -length if products else length
+
+    start, end = max(innermost, key=weight, default=(0, 0))
     return [each for each in instructions[start:end] if each.opcode != "s_endpgm"]
 
 
@@ -76,6 +79,7 @@ def _cycles(kernel: Kernel, body: list[Instruction], passes: int) -> float:
         lds_cycles=np.append(np.tile(banked, passes), 0),
         sizes=one,
         unshared=one,
+        unshared_across_dies=one,
         uses=one,
     )
     return time_profile(profile).typical.cycles

@@ -16,7 +16,9 @@ from terrazzo.verify.amd.timing.report import Estimate, Stall
 from terrazzo.verify.amd.timing.tracing import Profile
 
 _REQUEST_BYTES = np.array([1 << tracer.READ_BITS, 1 << tracer.WRITE_BITS, 1 << tracer.WRITE_BITS])
-_L1_LATENCY, _SCALAR_LATENCY, _FETCH_BYTES = 120, 40, 64
+# In cycles. The measurements cannot tell these from the latencies beyond them, so they are not fitted.
+_L1_LATENCY, _L2_LATENCY, _SCALAR_LATENCY = 120, 200, 40
+_FETCH_BYTES = 64
 _MANY_ROUNDS = 16  # From here on, the last round's shape hardly matters.
 _STEADY_ROUNDS = 3
 _BUSY = 0.6  # The share of the time for which a resource has to be busy to count as the bound.
@@ -48,7 +50,8 @@ def _traffic(profile: Profile, work: float, warm: bool) -> _Traffic:
     total = np.maximum(lines * work * _REQUEST_BYTES[p.READ], 1.0)
     resident = np.where(profile.sizes <= device.l2_bytes / 2, profile.sizes * device.dies, math.inf)
     fabric = np.minimum(profile.unshared, resident / total)
-    return _Traffic(fabric, np.minimum(fabric, profile.sizes / total) * (not warm), total)
+    dram = np.minimum(profile.unshared_across_dies, profile.sizes / total)
+    return _Traffic(fabric, dram * (not warm), total)
 
 
 def _routes(profile: Profile, traffic: _Traffic, share: float, c: Constants) -> np.ndarray:
@@ -63,7 +66,7 @@ def _routes(profile: Profile, traffic: _Traffic, share: float, c: Constants) -> 
     routes[:, p.ATOMIC, p.FABRIC] = c.atomic_cost / (peak[p.ATOMIC] * c.fabric_ratio)
     # Neighbours that share a line run in step, so all of them wait for its miss.
     beyond = (traffic.fabric * c.fabric_latency_ns + traffic.dram * c.dram_latency_ns) / profile.unshared
-    routes[:, p.READ, p.LATENCY] = c.l2_latency + beyond * device.gigahertz
+    routes[:, p.READ, p.LATENCY] = _L2_LATENCY + beyond * device.gigahertz
     routes[:, p.WRITE :, p.LATENCY] = c.write_latency
     return routes
 
@@ -79,7 +82,7 @@ def _time_round(profile: Profile, traffic: _Traffic, running: float, c: Constant
         memory_queue=c.memory_queue_cycles,
         misses_in_flight=min(c.misses_in_flight * device.bytes_per_cycle / 64, p.WINDOW - 1),
         l1_latency=_L1_LATENCY,
-        l2_latency=c.l2_latency,
+        l2_latency=_L2_LATENCY,
         scalar_latency=_SCALAR_LATENCY,
         lds_latency=c.lds_latency,
         lds_queue=c.lds_queue_cycles,
@@ -137,7 +140,7 @@ def _time_grid(profile: Profile, traffic: _Traffic, c: Constants) -> tuple[float
     counts, slots = _counts(profile), profile.occupancy.workgroups_per_unit * profile.device.compute_units
     typical = _time_round(profile, traffic, min(max(profile.lengths @ counts, 1.0), slots), c)
     # However short a workgroup is, it has to be dispatched, and to load something.
-    least = min((c.dispatch_cycles + c.l2_latency) / typical.cycles, 1.0)
+    least = min((c.dispatch_cycles + _L2_LATENCY) / typical.cycles, 1.0)
     durations = least + (1 - least) * profile.lengths
     span, (full, rest) = _makespan(durations, counts, slots), divmod(durations @ counts, slots)
     if not full:

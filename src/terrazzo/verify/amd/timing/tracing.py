@@ -47,10 +47,11 @@ class Profile:
     paths: np.ndarray
     accesses: np.ndarray
     lds_cycles: np.ndarray
-    # For each buffer: its bytes, the share of a workgroup's lines that no neighbour on its die fetches first,
-    # and how the samples use it.
+    # For each buffer: its bytes; the share of a workgroup's lines that no neighbour fetches first, on its die
+    # and on any; and how the samples use it.
     sizes: np.ndarray
     unshared: np.ndarray
+    unshared_across_dies: np.ndarray
     uses: np.ndarray
 
 
@@ -154,7 +155,7 @@ class _Tracer:
             found = self.trace(
                 group, self.plans.addresses, waves, 0, _FIRST_ACCESSES, _FIRST_ACCESSES
             ).accesses
-            found = found[found[..., tracer.REQUESTS] > 0].astype(np.int64)
+            found = found[found[..., tracer.BYTES] > 0].astype(np.int64)
             keys.append(np.unique(found[:, tracer.BUFFER] << 32 | found[:, tracer.FIRST_LINE] & 0xFFFFFFFF))
         every = np.concatenate(keys)
         distinct, total = (
@@ -222,6 +223,7 @@ def profile_launch(
     first = longest // slots * slots
     beside = range(first + (longest - first) % device.dies, min(first + slots, count), device.dies)
     unshared = tracing.unshared(beside[:_NEIGHBOURS])
+    across = tracing.unshared(range(first, min(first + slots, count))[:_NEIGHBOURS])
     sizes = np.array([*(each.size for each in tracing.launch.buffers), math.inf])
     accesses = np.ascontiguousarray(trace.accesses[..., : tracer.FIRST_LINE])
     return Profile(
@@ -236,6 +238,7 @@ def profile_launch(
         banked,
         sizes,
         unshared,
+        np.minimum(unshared, across),
         tracing.regions[:, tracer.USES],
     )
 

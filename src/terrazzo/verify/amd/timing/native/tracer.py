@@ -69,7 +69,7 @@ def _region_of(wave: Wave, address: tz.Index) -> tz.Index:
 
 @tz.function
 def _request(wave: Wave, line: tz.Index, writes: tz.Index) -> None:
-    key, status = 2 * line + writes, wave.status
+    key, status = 2 * line + writes + 1, wave.status
     seen = wave.lines[(key * _HASH >> 64 - REMEMBERED_BITS) & (1 << REMEMBERED_BITS) - 1]
     is_fresh = seen[KEY] != key
     if is_fresh or seen[LAST_ACCESS] != status[SERIAL]:
