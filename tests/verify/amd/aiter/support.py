@@ -70,11 +70,11 @@ def causal(queries, keys):
     return np.arange(keys) <= np.arange(keys - queries, keys)[:, None]
 
 
-def quantized(values, dtype, axis=None):
+def quantized(values, dtype, axis=None, to_integer=np.rint):
     """Codes of an 8-bit `dtype`, and the float32 scales that bring each maximum along `axis` to its top."""
     top = 127 if dtype == np.int8 else float(ml_dtypes.finfo(dtype).max)
     scale = (np.abs(values).max(axis, keepdims=True) / top).astype(np.float32)
-    return (np.rint(values / scale) if dtype == np.int8 else values / scale).astype(dtype), scale
+    return (to_integer(values / scale) if dtype == np.int8 else values / scale).astype(dtype), scale
 
 
 def shuffled(weight):

@@ -22,10 +22,10 @@ def sorted_by_expert(ids, weights):
     return np.array(slots, np.int32), np.array(slot_weights, np.float32), np.array(experts, np.int32)
 
 
-def in_blocks(values, dtype, rows, columns):
+def in_blocks(values, dtype, rows, columns, to_integer=np.rint):
     """Quantises the last two axes in blocks. Gives the codes, the scales, and what they stand for."""
     blocks = values.reshape(*values.shape[:-2], -1, rows, values.shape[-1] // columns, columns)
-    codes, scales = quantized(blocks, dtype, axis=(-3, -1))
+    codes, scales = quantized(blocks, dtype, (-3, -1), to_integer)
     decoded = codes.astype(np.float64) * scales
     return codes.reshape(values.shape), scales[..., 0, :, 0].copy(), decoded.reshape(values.shape)
 
@@ -36,7 +36,7 @@ def in_blocks(values, dtype, rows, columns):
     [
         ("blockscaleFp8_g1u1_vs_silu_1tg_32x256", 256),
         ("blockscaleFp8_g1u1_vs_silu_1tg_ps_32x128", 128),
-        ("pertokenFp8_g1u1_vs_silu_1tg_32x128", 128),
+        ("pertokenFp8_g1u1_vs_silu_1tg_32x512", 512),
         ("pertokenInt8_g1u1_vs_silu_1tg_32x256", 256),
     ],
 )
@@ -65,6 +65,7 @@ def test_gated_experts(chip, name, tile):
     for expert in range(EXPERTS):
         tokens, choices = np.nonzero(ids == expert)
         gate, up = np.split(x_values[tokens] @ w1_values[expert].T, 2, axis=1)
-        hidden = in_blocks(gate / (1 + np.exp(-gate)) * up, dtype, 1, 128 if by_block else tile)[2]
+        # The kernels quantise the activations again, and truncate those that go to int8.
+        hidden = in_blocks(gate / (1 + np.exp(-gate)) * up, dtype, 1, 128 if by_block else tile, np.trunc)[2]
         expected[tokens] += weights[tokens, choices, None] * (hidden @ w2_values[expert].T)
     assert worst_row(out, expected) < 1e-2

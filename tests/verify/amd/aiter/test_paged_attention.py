@@ -16,9 +16,9 @@ PAGES, PAGE, KV_HEADS, DIM = 48, 16, 2, 128
     [
         ("pa_bf16_noquant_gqa8_1tg_4w.co", 1e-2),
         ("pa_fp16_noquant_gqa16_1tg_4w.co", 2e-3),
-        # These round the queries and the probabilities to 8 bits too.
+        # These round the queries and the probabilities to 8 bits too; to int8, by truncating.
         ("pa_bf16_pertokenFp8_gqa16_2tg_4w.co", 8e-2),
-        ("pa_bf16_pertokenInt8_gqa8_2tg_4w.co", 5e-2),
+        ("pa_bf16_pertokenInt8_gqa8_2tg_4w.co", 8e-2),
     ],
 )
 def test_decode(chip, name, tolerance):
