@@ -14,8 +14,10 @@ class EmulationError(RuntimeError):
 
     `kind` names the fault, and `address` and `instruction` say where the wave was. For a race or a missing
     wait, `earlier_address` and `earlier_instruction` are those of the other access. In PTX, an address is a
-    line number.
+    line number. `faults` lists what `on_fault="collect"` had gone past before.
     """
+
+    faults: tuple["EmulationError", ...] = ()
 
     def __init__(
         self,

@@ -59,7 +59,7 @@ def test_int8(chip, tile):
     out, faults = multiply(f"{chip}/i8gemm/I8gemm_bf16_perTokenI8_BpreShuffle_{tile}.co", tensors)
     expected = (x.astype(np.float64) @ w.T.astype(np.float64)) * x_scale[:, None] * w_scale + bias
     assert worst_row(out, expected) < TRUNCATED
-    assert "LDS race" in faults
+    assert not faults
 
 
 def shuffled_scales(scales):

@@ -58,6 +58,7 @@ class Batch:
         ("gfx950/mla/mla_a16w16_qh64_qseqlen1_gqaratio64_v3.co", 64, 1, 64),
         ("gfx950/mla/mla_a8w8_qh128_m32x4_n16x2_msk1.co", 128, 1, 128),
         ("gfx950/mla/mla_a8w8_qh16_qseqlen1_gqaratio16_ps.co", 16, 1, None),
+        ("gfx950/mla/mla_a16w16_qh32_qseqlen4_gqaratio32_ps.co", 32, 4, None),
     ],
 )
 def test_decode(binary, heads, tokens, tile):
@@ -74,7 +75,17 @@ def test_decode(binary, heads, tokens, tile):
         reached = [offsets([1, 0, 1]), np.array(work, np.int32)]
         table = np.array([each.ctypes.data for each in reached] + [0] * 8, np.uint64)
         grid, splits, schedule = 3, 1, [table, out]
-    fields = [batch.partial, batch.lse, q, kv, *batch.tables, scale, heads * tokens, splits]
+    counts_heads = binary.startswith("gfx950") and (heads == 8 or not tile)  # As the launcher has it.
+    fields = [
+        batch.partial,
+        batch.lse,
+        q,
+        kv,
+        *batch.tables,
+        scale,
+        heads if counts_heads else heads * tokens,
+        splits,
+    ]
     fields += [tokens * q.strides[0], kv.strides[0], 0, batch.q_starts, *schedule, q_scale, kv_scale]
     launch(binary, grid, 256, [*fields, int(splits == 1), None, None, 1, 0], reached=reached)
 

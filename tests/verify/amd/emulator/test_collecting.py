@@ -67,7 +67,9 @@ def test_a_stray_read_gives_zeros_for_the_bytes_that_do_not_exist():
 )
 def test_a_stray_write_still_ends_the_run(line):
     memory = np.zeros(64, np.uint32)
-    assert fault(line, "gfx942", memory[:8], lds=32, launch=COLLECT).kind == "wild address"
+    error = fault(f"ds_load_b32 v3, v1\n{line}", "gfx942", memory[:8], lds=32, launch=COLLECT)
+    assert error.kind == "wild address"
+    assert [each.instruction for each in error.faults] == ["ds_read_b32 v3, v1"]
     assert not memory[8:].any()
 
 
@@ -82,6 +84,8 @@ def test_raw_kernargs_and_tables_of_pointers_reach_the_listed_buffers():
         np.testing.assert_array_equal(out, np.arange(64))
     with pytest.raises(tz.verify.EmulationError, match=r"offset 252 in buffers\['out'\], of 252 bytes"):
         tz.verify.run_code_object(binary, None, 1, 64, [table], buffers={"out": out[:-1]})
+    with pytest.raises(tz.verify.EmulationError, match="give it to run_code_object in buffers="):
+        tz.verify.run_code_object(binary, None, 1, 64, struct.pack("<Q", 1 << 60))
     with pytest.raises(TypeError, match="buffers is a ndarray; it should be a list"):
         tz.verify.run_code_object(binary, None, 1, 64, [table], buffers=out)
     with pytest.raises(ValueError, match="on_fault is 'ignore'; it should be"):

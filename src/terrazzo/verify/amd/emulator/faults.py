@@ -14,6 +14,7 @@ from terrazzo.verify.emulation.launches import Buffer, whereabouts
 from terrazzo.verify.emulation.native import rows
 from terrazzo.verify.emulation.outcomes import EmulationError
 
+_PAGE = 4096
 _UNORDERED = (rows.EARLY_USE, rows.RACE)
 _WAITS = {
     9: {state.VECTOR: "s_waitcnt vmcnt", state.LDS: "s_waitcnt lgkmcnt", state.SCALAR: "s_waitcnt lgkmcnt"},
@@ -78,7 +79,9 @@ class _Describer(NamedTuple):
             return f"{access} of LDS, which has {sizes}"
         if note.fault == state.WILD_SCRATCH:
             return f"{access} of its scratch, which has {self.shape.scratch_bytes} bytes"
-        return f"{access}, {whereabouts(note.detail, self.buffers, note.fault == rows.READ_ONLY)}"
+        is_overrun = any(-_PAGE < note.detail - each.address < 2 * each.size + _PAGE for each in self.buffers)
+        remedy = "" if is_overrun else "; if a tensor is there, give it to run_code_object in buffers="
+        return f"{access}, {whereabouts(note.detail, self.buffers, note.fault == rows.READ_ONLY)}{remedy}"
 
     def deadlock(self, records: np.ndarray) -> tuple[str, str]:
         places: dict[str, list[int]] = {}
@@ -131,9 +134,10 @@ def describe_fault(
         count = int(status[rows.AGE])
         cause = "endless loop", f"the workgroup has run {count:,} instructions, past max_instructions"
     pc, cluster = records[wave, rows.PC], int(arrays["files"][wave, state.CLUSTER_NUMBER * state.ROW])
+    note = Note(fault, wave, detail, tag, cluster)
     if fault in _UNORDERED:
-        return describer.error(pc, Note(*notes[pc, state.SURVIVABLE.index(fault)].tolist()))
-    return describer.error(pc, Note(fault, wave, detail, tag, cluster), cause)
+        note = Note(*notes[pc, state.SURVIVABLE.index(fault)].tolist())
+    return describer.error(pc, note, cause)
 
 
 def collected_faults(

@@ -15,7 +15,7 @@ from terrazzo.verify.amd.emulator.native import interpreter, state
 from terrazzo.verify.amd.emulator.translation import Translation, load_binary
 from terrazzo.verify.emulation.launches import Buffer, Options, Resident, run_grid
 from terrazzo.verify.emulation.native import products, rows
-from terrazzo.verify.emulation.outcomes import Run
+from terrazzo.verify.emulation.outcomes import EmulationError, Run
 from terrazzo.verify.emulation.stops import Breakpoint
 
 # Instructions that a wave runs before it gives way. While races are faults, no order changes a result, and
@@ -134,6 +134,10 @@ def run(
     except _Stopped as stopped:
         result = Run(kernel.chip, kernel.name, sum(machine.executed for machine in machines))
         result.stopped = wave_state(program, shape, stopped.args[0].arrays)
+    except EmulationError as error:
+        if collects:  # One of them may be the cause.
+            error.faults = collected_faults(program, shape, launch.buffers, launch.notes)
+        raise
     if collects:
         result.faults = collected_faults(program, shape, launch.buffers, launch.notes)
     return result
