@@ -59,6 +59,8 @@ class Batch:
         ("gfx950/mla/mla_a8w8_qh128_m32x4_n16x2_msk1.co", 128, 1, 128),
         ("gfx950/mla/mla_a8w8_qh16_qseqlen1_gqaratio16_ps.co", 16, 1, None),
         ("gfx950/mla/mla_a16w16_qh32_qseqlen4_gqaratio32_ps.co", 32, 4, None),
+        # Two of its waves read registers that they have just begun to load again.
+        ("gfx950/mla/mla_a8w8_qh16_qseqlen4_gqaratio16_v3_ps.co", 16, 4, None),
     ],
 )
 def test_decode(binary, heads, tokens, tile):

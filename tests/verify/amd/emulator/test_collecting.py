@@ -43,6 +43,34 @@ def test_waves_keep_in_step_when_races_are_let_through(launch, kinds):
     assert [each.kind for each in result.faults] == kinds
 
 
+@pytest.mark.parametrize(
+    ("before", "between", "is_old"),
+    [
+        ("", "s_nop 1", True),
+        ("", "s_nop 15", False),
+        ("", "s_wait_dscnt 1", False),
+        ("v_mov_b32 v5, v3", "", False),
+    ],
+)
+def test_a_read_before_a_load_can_land_gets_the_previous_load_if_that_is_unused(before, between, is_old):
+    body = f"""
+        ds_store_b32 v1, v0
+        global_load_b32 v3, v1, s[8:9]
+        s_wait_loadcnt 0
+        {before}
+        ds_load_b32 v3, v1
+        {between}
+        v_mov_b32 v4, v3
+        s_wait_dscnt 0
+        global_store_b32 v1, v4, s[8:9]
+        global_store_b32 v1, v3, s[8:9] offset:256
+    """
+    memory, lanes = np.full((2, 64), -5, np.int32), np.arange(64)
+    (listed,) = run(body, "gfx942", memory, lds=256, launch=COLLECT).faults
+    assert listed.kind == "missing wait"
+    np.testing.assert_array_equal(memory, [[-5] * 64 if is_old else lanes, lanes])
+
+
 def test_a_stray_read_gives_zeros_for_the_bytes_that_do_not_exist():
     body = """
         global_load_b64 v[4:5], v1, s[8:9] offset:-4

@@ -47,10 +47,12 @@ class WaveSteps(Steps):
 class Translator:
     """The state that one kernel's instructions share while they are translated into steps."""
 
-    def __init__(self, kernel: Kernel, index_at: Mapping[int, int], changes_mode: bool) -> None:
+    def __init__(
+        self, kernel: Kernel, index_at: Mapping[int, int], changes_mode: bool, spare_rows: int = 0
+    ) -> None:
         descriptor = kernel.descriptor
         self.kernel, self.chip, self.index_at = kernel, chips.CHIPS[kernel.chip], index_at
-        self.steps = WaveSteps(descriptor.wave_size, descriptor.vgprs + descriptor.agprs)
+        self.steps = WaveSteps(descriptor.wave_size, descriptor.vgprs + descriptor.agprs + spare_rows)
         self.files = {
             "s": (0, state.SCALAR_ROWS),
             # There is one vector file: hand-written kernels reach the accumulators by their v names too.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from terrazzo.verify.amd.emulator.early_reads import EarlyReads
 from terrazzo.verify.amd.emulator.native import interpreter, memory, state
 from terrazzo.verify.amd.emulator.operands import Operands, Translator, Undeclared
 from terrazzo.verify.amd.emulator.semantics import SEMANTICS
@@ -146,18 +147,20 @@ def _translate(translator: Translator, instruction: Instruction, may_skip: bool)
 def translate(code_object: CodeObject, kernel: Kernel) -> Translation:
     listing = _listing(code_object, kernel)
     index_at = {each.address: index for index, each in enumerate(listing) if each.words}
-    translator = Translator(kernel, index_at, any(map(may_change_float_mode, listing)))
+    early = EarlyReads(kernel, listing)
+    translator = Translator(kernel, index_at, any(map(may_change_float_mode, listing)), len(early.old_rows))
     may_skip = any(each.opcode == "s_setvskip" for each in listing)
     steps, starts = translator.steps, [(0, 0)]
     _start_wave(translator)
     translator.commit()
-    for instruction in listing[1:]:
+    for pc, instruction in enumerate(listing[1:], 1):
         starts.append((steps.count, len(translator.uses)))
         if not instruction.words:
             steps.fail_if(steps.all, "wild jump", "the wave runs past the end of its function")
             continue
         try:
-            _translate(translator, instruction, may_skip)
+            with early.around(steps, pc):
+                _translate(translator, instruction, may_skip)
         except Unsupported as error:
             translator.forget()
             del steps.words[starts[-1][0] * rows.STEP_WORDS :], translator.uses[starts[-1][1] :]

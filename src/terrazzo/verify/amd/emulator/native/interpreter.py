@@ -25,7 +25,7 @@ STEPS = (
     *COMMON_STEPS,
     *(crosslane.scatter, jump, give_way),
     *(memory.locate_global, memory.locate_lds, memory.locate_scratch),
-    *(ordering.issue, ordering.retire, ordering.signal, ordering.wait_at, ordering.end),
+    *(ordering.issue, ordering.retire, ordering.undo_load, ordering.signal, ordering.wait_at, ordering.end),
     *(matrix.unpack, matrix.multiply_sparse, matrix.pack),
 )
 _ARGUMENT_COUNTS = argument_counts(STEPS)

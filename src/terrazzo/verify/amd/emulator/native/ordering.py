@@ -69,6 +69,15 @@ def check_use(wave: Wave, use: tz.Index) -> None:
 
 
 @tz.function
+def undo_load(wave: Wave, row: tz.Index, old: tz.Index, load: tz.Index) -> None:
+    """Puts a register's `old` value back, if the instruction `load` is in flight to it."""
+    tag = wave.pending[2 * row]
+    if tag & ((1 << INSTRUCTION_BITS) - 1) == load and _is_in_flight(wave, tag):
+        for lane in range(0, wave.lanes, rows.CHUNK):
+            rows.write(wave, row, lane, rows.read(wave, old, lane, tz.uint32))
+
+
+@tz.function
 def _check_plane(
     wave: Wave,
     plane: tz.Index,
