@@ -17,8 +17,8 @@ from terrazzo.verify.amd.checker.counters import Queue, is_finished, queues_of
 from terrazzo.verify.amd.checker.effects import Effects
 from terrazzo.verify.amd.checker.findings import Finding, Window
 from terrazzo.verify.amd.checker.flow import Program
+from terrazzo.verify.amd.isa.costs import Cost, Unit, cost_of, shares_matrix_unit
 from terrazzo.verify.amd.isa.syntax import parse_instruction
-from terrazzo.verify.amd.timing.costs import Cost, Unit, cost_of, shares_matrix_unit
 
 
 @functools.lru_cache(maxsize=1 << 17)

@@ -22,9 +22,9 @@ from terrazzo.verify.amd.checker.registers import (
     hardware_register,
     names_of,
 )
+from terrazzo.verify.amd.isa import costs
 from terrazzo.verify.amd.isa.chips import MODE_REGISTER, VSKIP_BIT
 from terrazzo.verify.amd.isa.instructions import Name, Register, destination_count
-from terrazzo.verify.amd.timing import costs
 
 __all__ = [
     "GAPS",

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 
 from terrazzo.verify.amd.emulator.native import ordering, state
 from terrazzo.verify.amd.isa.code_object import Kernel
+from terrazzo.verify.amd.isa.costs import Unit, cost_of
 from terrazzo.verify.amd.isa.instructions import Instruction, Register, destination_count
-from terrazzo.verify.amd.timing.costs import Unit, cost_of
 from terrazzo.verify.emulation.steps import Lanes, Steps
 
 _LOADING_UNITS = (Unit.LDS, Unit.MEMORY)

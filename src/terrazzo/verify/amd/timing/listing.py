@@ -10,8 +10,8 @@ from terrazzo.verify.amd.emulator.native import interpreter
 from terrazzo.verify.amd.emulator.translation import Translation
 from terrazzo.verify.amd.isa.chips import CHIPS
 from terrazzo.verify.amd.isa.code_object import Kernel
+from terrazzo.verify.amd.isa.costs import Unit, cost_of, shares_matrix_unit
 from terrazzo.verify.amd.isa.instructions import Instruction, destination_count, waits_of
-from terrazzo.verify.amd.timing.costs import Unit, cost_of, shares_matrix_unit
 from terrazzo.verify.amd.timing.native import pipeline as p
 
 _COUNTERS = {

@@ -10,8 +10,8 @@ import numpy as np
 from terrazzo.targets.gpu.target import Occupancy
 from terrazzo.verify.amd.emulator.native.state import ROW
 from terrazzo.verify.amd.isa.code_object import Kernel
+from terrazzo.verify.amd.isa.costs import Unit, cost_of
 from terrazzo.verify.amd.isa.instructions import Instruction
-from terrazzo.verify.amd.timing.costs import Unit, cost_of
 from terrazzo.verify.amd.timing.devices import device_of
 from terrazzo.verify.amd.timing.listing import straight_listing
 from terrazzo.verify.amd.timing.model import time_profile

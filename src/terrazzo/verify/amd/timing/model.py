@@ -8,7 +8,7 @@ import numpy as np
 
 from terrazzo.host.provider import use_target
 from terrazzo.verify.amd.isa.chips import CHIPS
-from terrazzo.verify.amd.timing.costs import Unit
+from terrazzo.verify.amd.isa.costs import Unit
 from terrazzo.verify.amd.timing.devices import FITTED, Constants
 from terrazzo.verify.amd.timing.native import pipeline as p
 from terrazzo.verify.amd.timing.native import tracer

@@ -10,7 +10,7 @@ from terrazzo.host.regions import Region
 from terrazzo.runtime.device_kernels import DeviceKernel
 from terrazzo.runtime.devices import WORKSPACE_ALIGNMENT, HostDevice, Launch
 from terrazzo.verify.amd.emulator import machine
-from terrazzo.verify.amd.timing.costs import Unit
+from terrazzo.verify.amd.isa.costs import Unit
 from terrazzo.verify.amd.timing.devices import device_of
 from terrazzo.verify.amd.timing.model import estimate_profile
 from terrazzo.verify.amd.timing.native import pipeline, tracer

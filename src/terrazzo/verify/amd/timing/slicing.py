@@ -11,8 +11,8 @@ import numpy as np
 
 from terrazzo.verify.amd.emulator.native import interpreter, memory, ordering, state
 from terrazzo.verify.amd.emulator.translation import Translation
+from terrazzo.verify.amd.isa.costs import Unit, cost_of
 from terrazzo.verify.amd.isa.instructions import EXEC, UNDECODED, Instruction, Register, destination_count
-from terrazzo.verify.amd.timing.costs import Unit, cost_of
 from terrazzo.verify.amd.timing.native import tracer
 from terrazzo.verify.emulation.native import crosslane
 from terrazzo.verify.emulation.native import memory as transfers

@@ -7,7 +7,7 @@ access passes the address unit and then shares of the L2 cache, the fabric and D
 from typing import NamedTuple
 
 import terrazzo as tz
-from terrazzo.verify.amd.timing.costs import Unit
+from terrazzo.verify.amd.isa.costs import Unit
 from terrazzo.verify.amd.timing.native.tracer import BUFFER, BYTES, FRESH, MISSES, REQUESTS
 
 # Operations of a queue finish in order.
