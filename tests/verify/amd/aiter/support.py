@@ -129,3 +129,14 @@ def fp8_attention_inputs(rng, has_whole_scores, q_shape, *kv_shapes):
         tensors = [rng.standard_normal(shape) for shape in (q_shape, *kv_shapes)]
         scale, tolerance = q_shape[-1] ** -0.5, 5e-2
     return [each.astype(ml_dtypes.float8_e4m3fn) for each in tensors], float(scale), tolerance
+
+
+def attention_inputs(rng, chip, is_fp8, *shapes):
+    """Queries, then keys and values, as bf16 or as FP8 with whole scores; their scales; and softmax's."""
+    if not is_fp8:
+        tensors = [rng.standard_normal(shape).astype(BF16) for shape in shapes]
+        return tensors, [None] * len(shapes), shapes[0][-1] ** -0.5
+    tensors, softmax_scale, _ = fp8_attention_inputs(rng, True, *shapes)
+    scales = [np.array([2.0**-at], np.float32) for at in range(1, len(shapes) + 1)]
+    codes = [(each / scale).astype(fp8_of(chip)) for each, scale in zip(tensors, scales, strict=True)]
+    return codes, scales, softmax_scale

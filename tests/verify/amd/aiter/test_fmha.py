@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 import tiers
-from verify.amd.aiter.support import BF16, attention, causal, fp8_of, launch, offsets, quantized, worst_row
+from verify.amd.aiter.support import (
+    BF16,
+    attention,
+    attention_inputs,
+    causal,
+    launch,
+    offsets,
+    worst_row,
+)
 
 pytestmark = tiers.slow
 
@@ -26,15 +34,11 @@ def test_forward(binary):
     is_causal, is_ragged, is_fp8 = (word in binary for word in ("causal", "group", "fp8"))
     dim, tile, threads = (192, 128, 256) if "hd192" in binary else (128, 256, 512)
     dim = 256 if "hd256" in binary else dim
-    dim_v, heads, scale = (256 if dim == 256 else 128), 2, dim**-0.5
+    dim_v, heads = (256 if dim == 256 else 128), 2
     q_starts, k_starts = map(offsets, ([300, 70], [333, 200]) if is_ragged else ([300], [397]))
     batch, queries, keys = len(q_starts) - 1, int(q_starts[1]), int(k_starts[1])
     shapes = (q_starts[-1], heads, dim), (k_starts[-1], 1, dim), (k_starts[-1], 1, dim_v)
-    values = [rng.standard_normal(shape) for shape in shapes]
-    (q, k, v), descales = zip(
-        *(quantized(each, fp8_of(chip)) if is_fp8 else (each.astype(BF16), None) for each in values),
-        strict=True,
-    )
+    (q, k, v), descales, scale = attention_inputs(rng, chip, is_fp8, *shapes)
     out = np.full((len(q), heads, dim_v), np.nan, BF16)
     lse = np.full((heads, len(q)), np.nan, np.float32)
 
@@ -57,6 +61,5 @@ def test_forward(binary):
         rows, columns = slice(*q_starts[at : at + 2]), slice(*k_starts[at : at + 2])
         visible = causal(len(q[rows]), len(k[columns])) if is_causal else True
         expected, expected_lse = attention(q[rows, head], k[columns, 0], v[columns, 0], scale, visible)
-        # The FP8 kernels round the probabilities to FP8 too.
-        assert worst_row(out[rows, head], expected) < (5e-2 if is_fp8 else 1e-2)
+        assert worst_row(out[rows, head], expected) < 1e-2
         np.testing.assert_allclose(lse[head, rows], expected_lse, atol=1e-2)

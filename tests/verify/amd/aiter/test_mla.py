@@ -6,11 +6,10 @@ import tiers
 from verify.amd.aiter.support import (
     BF16,
     attention,
+    attention_inputs,
     causal,
-    fp8_of,
     launch,
     offsets,
-    quantized,
     v4_rows,
     worst_row,
 )
@@ -64,11 +63,8 @@ class Batch:
     ],
 )
 def test_decode(binary, heads, tokens, tile):
-    batch, scale, is_fp8 = Batch(heads, tokens), 576**-0.5, "a8w8" in binary
-    values = [batch.rng.standard_normal(shape) for shape in ((2 * tokens, heads, 576), (PAGES, 576))]
-    (q, q_scale), (kv, kv_scale) = (
-        quantized(each, fp8_of(binary[:6])) if is_fp8 else (each.astype(BF16), None) for each in values
-    )
+    batch, is_fp8, shapes = Batch(heads, tokens), "a8w8" in binary, ((2 * tokens, heads, 576), (PAGES, 576))
+    (q, kv), (q_scale, kv_scale), scale = attention_inputs(batch.rng, binary[:6], is_fp8, *shapes)
     out, reached = np.full((*q.shape[:2], 512), np.nan, BF16), []
     if tile:
         grid, splits, schedule = (-(-heads * tokens // tile), 2, SPLITS), SPLITS, [batch.split_starts, None]
@@ -78,25 +74,14 @@ def test_decode(binary, heads, tokens, tile):
         table = np.array([each.ctypes.data for each in reached] + [0] * 8, np.uint64)
         grid, splits, schedule = 3, 1, [table, out]
     counts_heads = binary.startswith("gfx950") and (heads == 8 or not tile)  # As the launcher has it.
-    fields = [
-        batch.partial,
-        batch.lse,
-        q,
-        kv,
-        *batch.tables,
-        scale,
-        heads if counts_heads else heads * tokens,
-        splits,
-    ]
+    rows = heads if counts_heads else heads * tokens
+    fields = [batch.partial, batch.lse, q, kv, *batch.tables, scale, rows, splits]
     fields += [tokens * q.strides[0], kv.strides[0], 0, batch.q_starts, *schedule, q_scale, kv_scale]
     launch(binary, grid, 256, [*fields, int(splits == 1), None, None, 1, 0], reached=reached)
 
     if is_fp8:
         q, kv = q.astype(np.float64) * q_scale, kv.astype(np.float64) * kv_scale
-    # The FP8 kernels round the probabilities to FP8 too.
-    assert worst_row(batch.merged() if tile else out, batch.expected(q, kv, scale)) < (
-        5e-2 if is_fp8 else 1e-2
-    )
+    assert worst_row(batch.merged() if tile else out, batch.expected(q, kv, scale)) < 1e-2
 
 
 @pytest.mark.parametrize("heads", [16, 64, 128])
