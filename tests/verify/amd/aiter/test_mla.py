@@ -73,7 +73,8 @@ def test_decode(binary, heads, tokens, tile):
         reached = [offsets([1, 0, 1]), np.array(work, np.int32)]
         table = np.array([each.ctypes.data for each in reached] + [0] * 8, np.uint64)
         grid, splits, schedule = 3, 1, [table, out]
-    counts_heads = binary.startswith("gfx950") and (heads == 8 or not tile)  # As the launcher has it.
+    # Some of gfx950's kernels take the heads where the others take the rows of queries.
+    counts_heads = binary.startswith("gfx950") and (heads == 8 if tile else heads * tokens >= 64)
     rows = heads if counts_heads else heads * tokens
     fields = [batch.partial, batch.lse, q, kv, *batch.tables, scale, rows, splits]
     fields += [tokens * q.strides[0], kv.strides[0], 0, batch.q_starts, *schedule, q_scale, kv_scale]
