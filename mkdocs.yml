@@ -72,6 +72,7 @@ nav:
           - guides/compile-for-gpus.md
           - guides/check-a-binary.md
           - guides/emulate-a-binary.md
+          - guides/estimate-time.md
           - guides/gpu-check.md
   - Reference:
       - reference/language.md

@@ -67,3 +67,22 @@ def test_as_gits_driver(tmp_path):
     assert moved.startswith("a/-gemm.co b/moved.co\nkernel (gfx950): changed")
     assert "Findings gained (1):\n  load-in-flight" in moved
     assert "fresh (gfx1201): added" in new
+
+
+def test_estimates_of_the_main_loop_and_of_a_launch(tmp_path):
+    product = "v_mfma_f32_32x32x8_f16 v[16:31], v[2:3], v[4:5], v[16:31]\n"
+    count = "s_load_dword s20, s[0:1], 8\ns_waitcnt lgkmcnt(0)\ntop:\n"
+    end = "s_sub_u32 s20, s20, 1\ns_cmp_gt_i32 s20, 0\ns_cbranch_scc1 top"
+    for name, products in (("old", 8), ("new", 4)):
+        binary = assemble(count + product * products + end, "gfx942", directives={"kernarg_size": 16})
+        (tmp_path / name).write_bytes(binary)
+    command = ["diff", str(tmp_path / "old"), str(tmp_path / "new")]
+    assert "main loop: 256 -> 128 (an estimate)" in CliRunner().invoke(app, command).stdout
+    command += ["--grid", "2,2", "--workgroup-size", "256", "--json", "--args"]
+    old, new = json.loads(CliRunner().invoke(app, [*command, "f16[8,8] i32=1000"]).stdout)[
+        "estimates"
+    ].values()
+    assert old["microseconds"] - new["microseconds"] == pytest.approx(1000 * 128 / 2100, rel=0.02)
+    for wrong in ("f16[8,", "i8=300", "x9=1"):
+        result = CliRunner().invoke(app, [*command, wrong])
+        assert result.exit_code == 2 and "--args" in result.stderr

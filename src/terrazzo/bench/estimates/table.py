@@ -13,6 +13,7 @@ from terrazzo.bench.estimates.launchers import gemm_launch
 from terrazzo.verify.amd.timing.devices import FITTED, Constants
 from terrazzo.verify.amd.timing.model import time_profile
 from terrazzo.verify.amd.timing.tracing import Profile, profile_code_object
+from terrazzo.verify.emulation.outcomes import EmulationError
 
 MAX_ROWS = 100_000
 _ROTATED_COPIES, _INFINITY_CACHE_BYTES = 101, 256 << 20
@@ -123,7 +124,7 @@ def profile_row(row: Row, checkout: Path) -> Profiled:
         profile = profile_code_object(
             *given, buffers=launch.buffers, chip=row.chip, compute_units=row.cu_count
         )
-    except ValueError as error:
+    except (ValueError, EmulationError) as error:
         raise ValueError(f"line {row.line}: {error}") from None
     tensor_bytes = sum(each.nbytes for each in launch.buffers.values())
     return Profiled(profile, tensor_bytes, launch.buffers["out"].nbytes * launch.clears_output)

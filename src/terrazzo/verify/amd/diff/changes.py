@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from terrazzo.diagnostics import printable
 from terrazzo.verify.amd.checker.findings import Doubt, Finding, by_cause, folded, site_json
 from terrazzo.verify.amd.isa.instructions import Instruction
+from terrazzo.verify.amd.timing.devices import device_of
 
 __all__ = ["Diff", "Edit", "KernelDiff"]
 
@@ -44,6 +45,7 @@ class KernelDiff:
     # By the edit's place in `edits`: the lost findings that it mends, and the gained ones that it causes.
     mends: Mapping[int, Sequence[Finding]] = field(default_factory=dict)
     causes: Mapping[int, Sequence[Finding]] = field(default_factory=dict)
+    loop_cycles: tuple[int | None, int | None] = (None, None)  # Estimates, for a pass of the main loop.
 
     @property
     def status(self) -> str:
@@ -74,6 +76,7 @@ class KernelDiff:
                 for at, edit in enumerate(self.edits)
             ],
             "other_instructions": dict(self.others),
+            "estimated_loop_cycles": dict(zip(("old", "new"), self.loop_cycles, strict=True)),
             "findings_gained": [finding.as_json() for finding in self.gained],
             "findings_lost": [finding.as_json() for finding in self.lost],
             "findings_kept": self.kept,
@@ -106,6 +109,12 @@ class KernelDiff:
         if self.status == "changed":
             others = ", ".join(f"{count} {verb}" for verb, count in self.others.items())
             lines.append(f"Other instructions: {others or 'the same'}")
+        if any(self.loop_cycles):
+            old, new = (f"{cycles:,}" if cycles else "no loop" for cycles in self.loop_cycles)
+            unchecked = (
+                "" if device_of(self.chip).is_calibrated else ", with no measurements to check it against"
+            )
+            lines.append(f"Cycles of a pass of the main loop: {old} -> {new} (an estimate{unchecked})")
         if self.kept and not is_whole:
             lines.append(f"Findings in both builds: {self.kept}")
         return "\n".join(lines)

@@ -14,6 +14,7 @@ from terrazzo.verify.amd.isa.code_object import CodeObject, Kernel, Source, read
 from terrazzo.verify.amd.isa.disassembler import disassemble
 from terrazzo.verify.amd.isa.instructions import Instruction
 from terrazzo.verify.amd.isa.resources import resources_of
+from terrazzo.verify.amd.timing.loops import loop_cycles
 
 try:
     from rapidfuzz.distance import Indel
@@ -37,6 +38,7 @@ class _Build(NamedTuple):
     findings: Sequence[Finding] = ()
     undecided: Sequence[Doubt] = ()
     program: Program | None = None
+    kernel: Kernel | None = None
 
 
 def diff_code_objects(old: Source | None, new: Source | None, workgroup_size: int | None = None) -> Diff:
@@ -107,7 +109,7 @@ def _build(kernel: Kernel | None, code_objects: Sequence[CodeObject], workgroup_
         "properties": hex(descriptor.properties),
         **{f"argument at {a.offset}": f"{a.name} {a.kind}[{a.size}]".strip() for a in kernel.arguments},
     }
-    return _Build(kernel.name, resources, instructions, report.findings, report.undecided, program)
+    return _Build(kernel.name, resources, instructions, report.findings, report.undecided, program, kernel)
 
 
 def _compare(chip: str, old: _Build, new: _Build) -> KernelDiff:
@@ -146,7 +148,12 @@ def _compare(chip: str, old: _Build, new: _Build) -> KernelDiff:
         new.undecided,
         mends,
         causes,
+        (_loop_cycles(old), _loop_cycles(new)) if edits or others else (None, None),
     )
+
+
+def _loop_cycles(build: _Build) -> int | None:
+    return build.kernel and loop_cycles(build.kernel, build.instructions)
 
 
 def _aligned(old: Sequence[Instruction], new: Sequence[Instruction]) -> Iterator[_Pair]:

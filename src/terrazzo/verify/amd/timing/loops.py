@@ -4,6 +4,7 @@ Each SIMD has one wave. Accesses are coalesced, hit the L2 cache, and have no ba
 """
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,10 +19,10 @@ from terrazzo.verify.amd.timing.model import time_profile
 from terrazzo.verify.amd.timing.native import pipeline, tracer
 from terrazzo.verify.amd.timing.tracing import Profile, lds_cycles
 
-_PASSES = 8
+_PASSES, _ENOUGH_INSTRUCTIONS = 8, 4000
 
 
-def _main_loop(kernel: Kernel, instructions: list[Instruction]) -> list[Instruction]:
+def _main_loop(kernel: Kernel, instructions: Sequence[Instruction]) -> list[Instruction]:
     """The innermost loop with most matrix instructions, and then the shortest; or else the longest."""
     index_at = {each.address: index for index, each in enumerate(instructions)}
     spans = [
@@ -85,8 +86,9 @@ def _cycles(kernel: Kernel, body: list[Instruction], passes: int) -> float:
     return time_profile(profile).typical.cycles
 
 
-def loop_cycles(kernel: Kernel, instructions: list[Instruction]) -> int | None:
+def loop_cycles(kernel: Kernel, instructions: Sequence[Instruction]) -> int | None:
     """The estimated cycles of a pass of the main loop, if the kernel has a loop."""
     if not (body := _main_loop(kernel, instructions)):
         return None
-    return round((_cycles(kernel, body, 2 * _PASSES) - _cycles(kernel, body, _PASSES)) / _PASSES)
+    passes = min(_PASSES, -(-_ENOUGH_INSTRUCTIONS // len(body)))
+    return round((_cycles(kernel, body, 2 * passes) - _cycles(kernel, body, passes)) / passes)
