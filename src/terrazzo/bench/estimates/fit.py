@@ -111,7 +111,10 @@ class Fit:
     def report(self) -> str:
         binaries = sorted({row.binary_path for row in self.rows})
         families = np.array([row.family for row in self.rows])
-        lines = [f"{name}={value:.3g}," for name, value in asdict(_constants(self.logarithms)).items()]
+        lines = [
+            f"{name} = {float(f'{value:.3g}'):g}"
+            for name, value in asdict(_constants(self.logarithms)).items()
+        ]
         for title, estimates in (
             ("Nothing left out", self.estimates(self.logarithms, range(len(self.rows)))),
             ("Binaries left out", self.left_out(lambda row: binaries.index(row.binary_path) % _BINARY_FOLDS)),

@@ -54,29 +54,29 @@ class Constants:
     `python -m terrazzo.bench.estimates.fit` prints these values.
     """
 
-    launch_ns: float = 1250
-    dispatch_cycles: float = 466  # From a workgroup's end to the start of the next in its place.
-    fetch_cycles: float = 17.5  # For each 64 bytes of code, the first time that they run.
-    branch_cycles: float = 20.4
-    barrier_cycles: float = 22.9
-    drain_cycles: float = 26.5  # From the matrix unit's last cycle until a packed f32 instruction may start.
-    memory_issue_slots: float = 2.01  # That a vector memory instruction takes of its wave's.
-    lds_latency: float = 34.6
-    lds_queue_cycles: float = 106
-    memory_queue_cycles: float = 184
-    request_cycles: float = 2.11  # Of the address unit, for each cache line.
-    misses_in_flight: float = 218  # Cache lines, for one compute unit.
-    fabric_latency_ns: float = 330  # Beyond the L2 cache, to the Infinity Cache.
-    fabric_ratio: float = 1.34  # Of its bandwidth to DRAM's peak.
-    dram_latency_ns: float = 60.4  # Beyond that.
+    launch_ns: float = 1380
+    dispatch_cycles: float = 418  # From a workgroup's end to the start of the next in its place.
+    fetch_cycles: float = 14.4  # For each 64 bytes of code, the first time that they run.
+    branch_cycles: float = 18.1
+    barrier_cycles: float = 19.8
+    drain_cycles: float = 25.7  # From the matrix unit's last cycle until a packed f32 instruction may start.
+    memory_issue_slots: float = 1.83  # That a vector memory instruction takes of its wave's.
+    lds_latency: float = 35.2
+    lds_queue_cycles: float = 55.6
+    memory_queue_cycles: float = 186
+    request_cycles: float = 2.52  # Of the address unit, for each cache line.
+    misses_in_flight: float = 219  # Cache lines, for one compute unit.
+    fabric_latency_ns: float = 314  # Beyond the L2 cache, to the Infinity Cache.
+    fabric_ratio: float = 1.15  # Of its bandwidth to DRAM's peak.
+    dram_latency_ns: float = 75.3  # Beyond that.
     dram_efficiency: float = 0.749
-    write_latency: float = 454
-    write_efficiency: float = 0.717
-    atomic_cost: float = 4.5  # Of the fabric, in writes.
+    write_latency: float = 450
+    write_efficiency: float = 0.69
+    atomic_cost: float = 3.33  # Of the fabric, in writes.
     # The clock falls once the matrix units' share of busy cycles, plus memory's weighted share, passes this.
-    power_limit: float = 0.474
-    memory_power: float = 0.314
-    throttling: float = 0.39  # The exponent by which it falls.
+    power_limit: float = 0.518
+    memory_power: float = 0.339
+    throttling: float = 0.431  # The exponent by which it falls.
 
 
 FITTED = Constants()

@@ -19,6 +19,9 @@ from terrazzo.verify.amd.timing.tracing import Profile, profile_launch
 from terrazzo.verify.emulation.launches import Buffer, Emulator, Options, aligned_zeros
 from terrazzo.verify.emulation.outcomes import MAX_INSTRUCTIONS
 
+# A larger tensor is taken to hold data. The slice is cautious, and would have whole activations computed.
+MAX_TABLE_BYTES = 2 << 20
+
 
 class _Skipped(NamedTuple):
     """A launch of the current call that has not been run."""
@@ -83,7 +86,8 @@ class Estimator(HostDevice):
             profile = self._profile(launch)
         self.estimates.append(estimate_profile(profile))
         if not np.any(profile.listing.code[:, pipeline.UNIT] == Unit.MATRIX):
-            takes = {each for each in launch.memory if each.is_written and _is_passed(each, launch)}
+            tables = [each for each in launch.memory if each.is_written and each.size <= MAX_TABLE_BYTES]
+            takes = {each for each in tables if _is_passed(each, launch)}
             only_read = _used(
                 launch, profile, lambda uses: uses & tracer.IS_READ and not uses & tracer.IS_WRITTEN
             )

@@ -23,7 +23,7 @@ _MEMORY_BITS = {memory.locate_lds: 1 << 2048, memory.locate_scratch: 1 << 2049}
 _EVERYTHING = (1 << 2050) - 1
 _STEERING = (interpreter.jump, ordering.signal, ordering.wait_at, ordering.end)
 _ACCESS_UNITS = (Unit.MEMORY, Unit.SCALAR_MEMORY)
-_MAX_NESTING = 8
+_EXEC = 3 << EXEC
 
 
 class Plans(NamedTuple):
@@ -40,9 +40,10 @@ class _Effects(NamedTuple):
     address_reads: int
     writes: int
     scalar_kills: int
-    vector_kills: int  # Overwritten in every lane, if every lane is active.
+    vector_kills: int  # Overwritten in every active lane.
     steers: bool
     is_branch: bool
+    crosses_lanes: bool
 
 
 def _rows(first: int, count: int) -> int:
@@ -95,8 +96,10 @@ def _effects(program: Translation, index: int) -> _Effects:
     steers = any(step in _STEERING for step in steps) or not instruction.words
     steers |= instruction.opcode.startswith(("s_trap", "s_barrier", "s_cbranch", "s_branch", UNDECODED))
     scalars = _rows(0, state.VECTOR_ROW)
-    is_branch = interpreter.jump in steps
-    return _Effects(unit, reads, address_reads, writes, kills & scalars, kills & ~scalars, steers, is_branch)
+    is_branch, crosses = interpreter.jump in steps, crosslane.gather in steps
+    return _Effects(
+        unit, reads, address_reads, writes, kills & scalars, kills & ~scalars, steers, is_branch, crosses
+    )
 
 
 def _successors(program: Translation, effects: list[_Effects]) -> list[tuple[int, ...] | None]:
@@ -111,54 +114,84 @@ def _successors(program: Translation, effects: list[_Effects]) -> list[tuple[int
     return found
 
 
-def _nesting_after(instruction: Instruction, depth: int) -> int:
-    """How many conditions mask lanes off, after an instruction that writes EXEC."""
-    sources = instruction.operands[1:]
-    if instruction.opcode.startswith("s_mov") and sources[0][0] == -1:
-        return 0
-    if instruction.opcode in ("s_or_b32", "s_or_b64") and any(each[:2] == ("s", EXEC) for each in sources):
-        return depth if depth == _MAX_NESTING else max(depth - 1, 0)
-    is_else = instruction.opcode.startswith(
-        ("s_or_saveexec", "s_xor_b", "s_andn2_saveexec", "s_and_not1_save")
+class _Masks(NamedTuple):
+    """What is certain of EXEC, in the idioms by which LLVM lowers divergent control flow."""
+
+    is_full: bool  # It has every lane that the wave started with.
+    saved: int  # The scalar registers that would make it so again.
+    exits: int  # Likewise, of a loop: they gather the lanes that have left it.
+
+
+def _masks_after(instruction: Instruction, writes: int, masks: _Masks) -> _Masks:
+    opcode, (is_full, saved, exits) = instruction.opcode, masks
+    if not opcode.startswith("s_") or not instruction.operands:
+        return _Masks(is_full and not writes & _EXEC, saved & ~writes, exits & ~writes)
+    out, *rest = (1 << each.first if isinstance(each, Register) else 0 for each in instruction.operands)
+    sources, constant = sum(set(rest)), instruction.operands[-1][0]
+    restores, moves = bool(sources & (saved | exits)), opcode.startswith("s_mov_b")
+    if "saveexec" in opcode:
+        is_else = restores and not opcode.startswith("s_and_saveexec")
+        return _Masks(False, saved & ~writes | out * (is_full or is_else), 0)
+    if out & _EXEC:
+        widens = opcode.startswith("s_or_b") and (is_full or restores)
+        return _Masks(widens or (moves and (constant == -1 or bool(sources & saved))), saved, exits)
+    if writes & _EXEC:
+        return _Masks(False, saved & ~writes, 0)
+    saves = (moves and is_full) or (opcode.startswith("s_xor_b") and bool(sources & out & saved))
+    gathers = (moves and is_full and constant == 0) or (
+        opcode.startswith("s_or_b") and bool(sources & out & exits)
     )
-    return max(depth, 1) if is_else else min(depth + 1, _MAX_NESTING)
+    return _Masks(
+        is_full, saved & ~writes | out * (saves and bool(sources & _EXEC)), exits & ~writes | out * gathers
+    )
 
 
-def _may_diverge(
+def _has_every_lane(
     listing: list[Instruction], effects: list[_Effects], successors: list[tuple[int, ...] | None]
 ) -> list[bool]:
-    """Whether some lanes may be masked off at each instruction, so that their registers keep old values."""
-    depths, work = [-1] * len(listing), [(each, 0) for each in successors[0] or ()]
+    """Whether each instruction is certain to run with no lane masked off."""
+    known: dict[int, _Masks] = {}
+    work = [(each, _Masks(True, 0, 0)) for each in successors[0] or ()]
     while work:
-        index, depth = work.pop()
-        if depth > depths[index]:
-            depths[index] = depth
-            if effects[index].writes >> EXEC & 3:
-                depth = _nesting_after(listing[index], depth)
-            work += [(each, depth) for each in successors[index] or ()]
-    return [depth != 0 for depth in depths]
+        index, masks = work.pop()
+        if before := known.get(index):
+            masks = _Masks(
+                masks.is_full and before.is_full, masks.saved & before.saved, masks.exits & before.exits
+            )
+        if masks != before:
+            known[index] = masks
+            after = _masks_after(listing[index], effects[index].writes, masks)
+            work += [(each, after) for each in successors[index] or ()]
+    return [index in known and known[index].is_full for index in range(len(listing))]
 
 
 def _needed(
-    effects: list[_Effects], successors: list[tuple[int, ...] | None], diverges: list[bool], addresses: bool
+    effects: list[_Effects], successors: list[tuple[int, ...] | None], is_full: list[bool], addresses: bool
 ) -> tuple[list[bool], int]:
-    """Whether each instruction's result is needed, and all the registers that ever are."""
-    live, needed, ever, is_stale = [0] * len(effects), [False] * len(effects), 0, True
+    """Whether each instruction's result is needed, and all the registers that ever are.
+
+    A register is `near` if it is read before EXEC next changes, and `far` if after. Lanes that are masked off
+    keep their old values, which only a far read can see.
+    """
+    live, needed, ever, is_stale = [(0, 0)] * len(effects), [False] * len(effects), 0, True
     while is_stale:
         is_stale = False
         for index in reversed(range(len(effects))):
-            each, following, after = effects[index], successors[index], 0
+            each, following = effects[index], successors[index]
+            near, far = 0, _EVERYTHING if following is None else 0
             for successor in following or ():
-                after |= live[successor]
-            after = _EVERYTHING if following is None else after
-            needed[index] = each.steers or bool(each.writes & after)
-            before = after & ~(each.scalar_kills | (0 if diverges[index] else each.vector_kills))
-            if needed[index]:
-                before |= each.reads
-            elif addresses and (each.unit in _ACCESS_UNITS or each.unit is Unit.LDS):
-                before |= each.address_reads
-            if before != live[index]:
-                live[index], ever, is_stale = before, ever | before, True
+                near, far = near | live[successor][0], far | live[successor][1]
+            needed[index] = each.steers or bool(each.writes & (near | far))
+            near &= ~(each.scalar_kills | each.vector_kills)
+            far &= ~(each.scalar_kills | each.vector_kills * is_full[index])
+            if each.writes & _EXEC:
+                near, far = 0, near | far
+            reads = (
+                each.reads if needed[index] else each.address_reads * (addresses and each.unit >= Unit.LDS)
+            )
+            near, far = near | reads, far | reads * each.crosses_lanes
+            if (near, far) != live[index]:
+                live[index], ever, is_stale = (near, far), ever | near, True
     return needed, ever
 
 
@@ -169,11 +202,11 @@ def plan_traces(program: Translation) -> Plans:
         key = (each.text, each.banks, each.branch_target)
         effects.append(known.get(key) or known.setdefault(key, _effects(program, index)))
     successors = _successors(program, effects)
-    diverges = _may_diverge(program.listing, effects, successors)
+    is_full = _has_every_lane(program.listing, effects, successors)
     unneeded = {Unit.LDS: tracer.SAMPLE, Unit.MEMORY: tracer.LOCATE, Unit.SCALAR_MEMORY: tracer.LOCATE}
     plans = []
     for addresses in (False, True):
-        needed, ever = _needed(effects, successors, diverges, addresses)
+        needed, ever = _needed(effects, successors, is_full, addresses)
         plan = np.zeros((len(effects) + 1, tracer.PLAN_WORDS), np.int32)
         plan[:, tracer.FIRST_STEP] = program.instructions[:, 0]
         plan[:-1, tracer.MODE] = [
