@@ -58,6 +58,13 @@ def test_each_edit_names_what_it_mended_and_an_idle_one_nothing():
     ]
 
 
+def test_a_finding_that_reordering_mends_is_put_down_to_no_wait():
+    steps = ["s_load_dword s4, s[0:1]", "s_waitcnt lgkmcnt(0)", "ds_read_b32 v1, v0", "v_mov_b32 v2, v1"]
+    kernel = compared("\n".join(steps), "\n".join([steps[2], *steps[:2], steps[3]]))
+    assert (len(kernel.lost), kernel.mends) == (1, {})
+    assert "Findings lost as other instructions moved or changed: 1" in kernel.describe()
+
+
 def test_a_finding_that_moves_or_changes_registers_is_kept():
     kernel = compared(LOOP.format(""), "s_mov_b32 s4, 0" + LOOP.format("").replace("v1", "v7"))
     assert (kernel.gained, kernel.lost, kernel.kept) == ([], [], 1)

@@ -97,6 +97,7 @@ def test_a_tensor_copy_is_known_by_its_first_byte():
     copy = "s_mov_b32 s4, 1; s_mov_b32 s5, s8; tensor_load_to_lds s[4:7], s[12:19];"
     assert broken(copy + "s_wait_tensorcnt 0; BARRIER; READ", "gfx1250") == []
     assert broken(copy + "s_wait_tensorcnt 1; BARRIER; READ", "gfx1250") == ["lds-access-in-flight"]
+    assert broken("v_mov_b32 v2, v1; READ;" + copy, "gfx1250") == ["lds-access-in-flight"]
     assert broken(copy.replace("s4, 1", "s4, 0") + "BARRIER; READ", "gfx1250") == []
 
 

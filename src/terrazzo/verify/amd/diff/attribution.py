@@ -1,5 +1,6 @@
 """Names the edit that mended a finding, or that brought one about."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 
@@ -24,15 +25,19 @@ def attributed(
     if not (findings and edits and program):
         return {}
     edit_at = {ours.address: (at, ours, theirs) for at, (ours, theirs) in enumerate(edits) if ours}
+    kept = sorted(moved)
     before = defaultdict[int, list[int]](list)
     for index, successors in program.successors.items():
         for successor in successors:
             before[program.instructions[successor].address].append(program.instructions[index].address)
 
     def edit_for(finding: Finding) -> int | None:
-        start, stop = (moved.get(each.address) if each else None for each in (finding.second, finding.first))
-        if start is None or stop is None:
+        # An instruction that has itself been moved gives way to its nearest outer neighbour that has not.
+        below = bisect_right(kept, finding.first.address) - 1 if finding.first else -1
+        above = bisect_left(kept, finding.second.address)
+        if below < 0 or above == len(kept):
             return None
+        start, stop = moved[kept[above]], moved[kept[below]]
         # The two accesses of a race may be several laps of a loop apart.
         work, seen = deque([start]), {start} if finding.rule.name in _RACES else {start, stop}
         while work:

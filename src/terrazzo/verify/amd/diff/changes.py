@@ -115,6 +115,8 @@ class KernelDiff:
                 "" if device_of(self.chip).is_calibrated else ", with no measurements to check it against"
             )
             lines.append(f"Cycles of a pass of the main loop: {old} -> {new} (an estimate{unchecked})")
+        if unexplained := len(self.lost) - sum(map(len, self.mends.values())) if not is_whole else 0:
+            lines.append(f"Findings lost as other instructions moved or changed: {unexplained}")
         if self.kept and not is_whole:
             lines.append(f"Findings in both builds: {self.kept}")
         return "\n".join(lines)

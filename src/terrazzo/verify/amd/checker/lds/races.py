@@ -247,10 +247,12 @@ class RaceChecker:
             message = f"it reaches byte {access.end - 1} of LDS, and the kernel has {self.lds_bytes}"
             fix = "raise .amdhsa_group_segment_fixed_size, or state the LDS that the launch adds"
             self.findings[LDS_SIZE] = Finding(LDS_SIZE, None, self.program.instructions[index], message, fix)
+        # A wave's own read is served long before the data of a copy that it starts later comes back. But a
+        # tensor copy's one known byte stands for a tile, of which other waves may read the rest.
+        is_late = access.writes and not self.program.effects[index].kind & kinds.TENSOR
         races = []
         for earlier, issue, in_flight in self.unordered.opposing(access):
-            # A wave's own read is served long before the data of a copy that it starts later comes back.
-            overtakes = in_flight and issue.queue is not queue and (earlier.by_copy or not access.writes)
+            overtakes = in_flight and issue.queue is not queue and (earlier.by_copy or not is_late)
             if found := overlap(earlier, access, waves, same_wave=overtakes):
                 race = self._finding(index, access, earlier, issue, in_flight, found)
                 if RANKS.index(race.rank) < self.unordered.stamps[earlier].reported:
