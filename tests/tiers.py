@@ -23,6 +23,8 @@ NEVER_SAMPLED = (
     "tests/models/test_deepseek_v4.py::test_the_whole_model_on_a_gpu",
     "tests/models/test_deepseek_v4.py::test_the_published_attention_widths",
     "tests/targets/nvidia/test_operators.py",
+    "tests/verify/amd/checker/test_aiter.py",
+    "tests/verify/amd/checker/test_calls.py::test_clangs_calls",
     "tests/test_gpu_check.py",
     "tests/verify/nvidia/test_cute.py",
     "tests/verify/nvidia/test_nvcc.py",
