@@ -25,8 +25,9 @@ BINARY = "fp8gemm_blockscale/gemm_32x128.co"
 TIMINGS = Path(__file__).parents[3] / "shared/vectors/timings/aiter_gemm.csv"
 
 
-@pytest.fixture
-def folder(tmp_path):
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("aiter")
     (tmp_path / BINARY).parent.mkdir()
     (tmp_path / BINARY).write_bytes(assemble(GEMM, "gfx942", directives={"kernarg_size": 256}))
     return tmp_path

@@ -228,3 +228,12 @@ def test_a_file_that_fails_is_bad_input(tmp_path, source, message):
     path = list(sys.path)
     result = run(f"{tmp_path / 'bad.py'}:kernel")
     assert result.exit_code == 2 and message in result.stderr and sys.path == path
+
+
+@tiers.slow
+def test_the_files_own_call_is_estimated(file):
+    file.write_text(SOURCE.replace('SIZES["small"] = 32', "import numpy; double[3](numpy.ones(1024, 'f4'))"))
+    (launch,) = json.loads(run(f"{file}:double", "--json").stdout)["estimate"]["launches"]
+    assert launch["workgroups"] == 3 and 1 < launch["microseconds"] < 10
+    assert "an estimate for MI355X" in run(f"{file}:double").stdout
+    assert "estimate" not in run(f"{file}:double", "--brief").stdout.replace(str(file), "")

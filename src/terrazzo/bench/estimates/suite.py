@@ -26,7 +26,9 @@ def run(options: Options, progress: Progress) -> Report:
     if options.binaries is None or not options.binaries.is_dir():
         raise ValueError("--estimates needs --binaries, the folder from which each binary_path starts")
     table, measured = read_table(options.estimates)
-    rows = [row._asdict() | {"measured_us": each} for row, each in zip(table, measured, strict=True)]
+    rows: list[dict[str, Any]] = [
+        row._asdict() | {"measured_us": each} for row, each in zip(table, measured, strict=True)
+    ]
     for index, profiled in profile_rows(table, options.binaries, progress):
         estimate = estimate_profile(profiled.profile, profiled.is_warm)
         clearing = profiled.clearing_microseconds()

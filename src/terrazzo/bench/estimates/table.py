@@ -84,15 +84,18 @@ def _row(line: int, cells: dict[str, str]) -> Row:
         raise ValueError(f"{empty[0]} is empty")
     if (bias := cells.get("bias", "").lower()) not in ("", "true", "false", "0", "1"):
         raise ValueError(f"bias is {bias!r:.40}; it should be True or False")
+    if (dtype := cells.get("outdtype", "")).removeprefix("torch.") not in ("", "bfloat16", "float32"):
+        raise ValueError(f"outdtype is {dtype!r:.40}; it should be torch.bfloat16 or torch.float32")
     m, n, k, split = (_count(cells, name) or 0 for name in ("M", "N", "K", "split"))
     where = cells.get("chip") or None, _count(cells, "cu_count"), cells["binary_path"]
-    name, dtype = cells.get("kernel_name") or None, cells.get("outdtype", "")
+    name = cells.get("kernel_name") or None
     return Row(line, *where, name, m, n, k, split, bias in ("true", "1"), dtype)
 
 
 def read_table(path: Path) -> tuple[list[Row], list[float | None]]:
     """The rows of a CSV file, and the `measured_us` of each, if it has one."""
-    rows, measured = [], []
+    rows: list[Row] = []
+    measured: list[float | None] = []
     with path.open(encoding="utf-8-sig", newline="") as file:
         reader = csv.reader(file)
         try:
@@ -116,8 +119,10 @@ def read_table(path: Path) -> tuple[list[Row], list[float | None]]:
 
 def profile_row(row: Row, checkout: Path) -> Profiled:
     try:
-        options = {"split": row.split, "bias": row.bias, "out_dtype": row.outdtype}
-        launch = gemm_launch(checkout, row.binary_path, row.M, row.N, row.K, **options)  # type: ignore[arg-type]
+        sizes = row.M, row.N, row.K
+        launch = gemm_launch(
+            checkout, row.binary_path, *sizes, split=row.split, bias=row.bias, out_dtype=row.outdtype
+        )
         if not launch.path.is_file():
             raise ValueError(f"there is no file {str(launch.path)!r}; --binaries should be AITER's checkout")
         given = launch.path, row.kernel_name, launch.grid, launch.block, launch.kernarg

@@ -41,6 +41,7 @@ def test_matrix_instructions_take_their_passes_in_each_round_of_the_grid():
     assert "an estimate for MI300X" in str(found) and "no measurements" not in str(found)
 
 
+@tiers.slow
 def test_a_stream_is_bound_by_dram_unless_workgroups_share_it():
     body, data = loop((LOAD + ADVANCE) * 8 + "s_wait_loadcnt 8", 32), [np.empty(1216 << 20, np.uint8)]
     own = estimate(STREAM + body, 1216, tensors=data)
@@ -49,6 +50,7 @@ def test_a_stream_is_bound_by_dram_unless_workgroups_share_it():
     assert shared.busy["DRAM"] < 0.2 and shared.microseconds < own.microseconds / 2
 
 
+@tiers.slow
 def test_bank_conflicts_bound_a_loop():
     reads = loop("ds_load_b32 v4, v2\n" * 8, 500)
     found = estimate("v_and_b32 v2, 63, v0\nv_lshlrev_b32 v2, 7, v2\n" + reads, 304, lds=8192)

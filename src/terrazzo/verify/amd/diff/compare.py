@@ -153,7 +153,7 @@ def _compare(chip: str, old: _Build, new: _Build) -> KernelDiff:
 
 
 def _loop_cycles(build: _Build) -> int | None:
-    return build.kernel and loop_cycles(build.kernel, build.instructions)
+    return loop_cycles(build.kernel, build.instructions) if build.kernel else None
 
 
 def _aligned(old: Sequence[Instruction], new: Sequence[Instruction]) -> Iterator[_Pair]:

@@ -20,6 +20,11 @@ class Device:
     power_share: float = 1.0  # The part of a full chip's power at its peak clock that this one can draw.
     is_calibrated: bool = False  # Whether measurements of it were fitted to.
 
+    @property
+    def l1_scale(self) -> float:
+        """How much wider its L1 cache is than those that were measured."""
+        return self.bytes_per_cycle / _MI300X.bytes_per_cycle
+
 
 _MI300X = Device("MI300X", "gfx942", 304, 8, 2.1, 5300, 4 << 20, 64, is_calibrated=True)
 # The first of a chip is its default.

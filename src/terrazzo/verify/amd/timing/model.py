@@ -78,9 +78,9 @@ def _time_round(profile: Profile, traffic: _Traffic, running: float, c: Constant
     waves, code[:, p.LDS_BUSY] = groups * len(profile.paths), profile.lds_cycles
     timing = p.Timing(
         bytes_per_cycle=device.bytes_per_cycle,
-        request_cycles=c.request_cycles,
+        request_cycles=c.request_cycles / device.l1_scale,
         memory_queue=c.memory_queue_cycles,
-        misses_in_flight=min(c.misses_in_flight * device.bytes_per_cycle / 64, p.WINDOW - 1),
+        misses_in_flight=min(c.misses_in_flight * device.l1_scale, p.WINDOW - 1),
         l1_latency=_L1_LATENCY,
         l2_latency=_L2_LATENCY,
         scalar_latency=_SCALAR_LATENCY,
@@ -166,7 +166,7 @@ def _busy_cycles(
     peak = device.dram_bytes_per_ns / device.gigahertz
     addressing = np.maximum(
         accesses[..., tracer.BYTES] / device.bytes_per_cycle,
-        accesses[..., tracer.REQUESTS] * c.request_cycles,
+        accesses[..., tracer.REQUESTS] * c.request_cycles / device.l1_scale,
     )
     return {
         "matrix unit": runs @ (code[:, p.BUSY] * (unit == Unit.MATRIX)) / p.SIMDS,

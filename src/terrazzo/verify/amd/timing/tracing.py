@@ -191,7 +191,8 @@ def lds_cycles(listing: Listing, kernel: Kernel, samples: np.ndarray) -> np.ndar
         is_write = bool(listing.writes_lds[pc])
         cycles[pc] += _bank_cycles(banks, lanes, samples[pc, part].tobytes(), is_write)
     # Those with no addresses, such as permutes, still cross it.
-    return np.maximum(cycles, (listing.code[:, pipeline.QUEUE] == pipeline.SHARED) * (lanes // 32))
+    is_lds = listing.code[:, pipeline.QUEUE] == pipeline.SHARED
+    return np.where(is_lds, np.maximum(cycles, lanes // 32), cycles)
 
 
 def profile_launch(

@@ -189,10 +189,7 @@ def run(
                 break
             ready, cause = now, FOR_ISSUE
             if kind >= _LDS:
-                is_lds, room = (
-                    kind == _LDS,
-                    tz.where(queue == SHARED, timing.lds_counter.to(tz.int64), RING - 1),
-                )
+                is_lds, room = kind == _LDS, int(timing.lds_counter) if queue == SHARED else RING - 1
                 ahead = (
                     free[LDS_UNIT] - timing.lds_queue if is_lds else free[ADDRESS_UNIT] - timing.memory_queue
                 )

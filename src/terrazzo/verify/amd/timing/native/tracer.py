@@ -41,6 +41,7 @@ class Wave(NamedTuple):
     record: tz.Tensor
     file: tz.Tensor
     places: tz.Tensor
+    matrices: tz.Tensor  # Empty: no product is computed.
     tables: tz.Tensor
     regions: tz.Tensor
     memory: tz.Tensor  # All of the host's, as bytes from `origin`. Zeros, LDS and scratch come first.
@@ -94,7 +95,8 @@ def _notice_polling(wave: Wave, address: tz.Index) -> None:
 
 @tz.function
 def locate_global(wave: Wave, addresses: tz.Index, counts: tz.Index, writes: tz.Index) -> None:
-    bits, previous, widest, first = tz.where(writes, WRITE_BITS, READ_BITS), -1, 0, 0
+    bits, previous, first = tz.where(writes, WRITE_BITS, READ_BITS), -1, 0
+    widest: tz.Index = 0
     for lane in range(wave.lanes):
         count = word(wave, counts, lane)
         if count == 0:
@@ -106,7 +108,7 @@ def locate_global(wave: Wave, addresses: tz.Index, counts: tz.Index, writes: tz.
         if widest == 0:
             first, wave.access[BUFFER], wave.access[FIRST_LINE] = address, region, place >> READ_BITS
             wave.regions[region, USES] |= tz.where(writes, IS_WRITTEN, IS_READ)
-        widest = max(widest, count)
+        widest = tz.maximum(widest, count)
         if place >> (bits & 7) != previous:
             previous = place >> (bits & 7)
             _request(wave, previous, writes)
@@ -149,7 +151,7 @@ def locate_scratch(wave: Wave, addresses: tz.Index, counts: tz.Index) -> None:
 
 
 @tz.function
-def load(wave: Wave, out: tz.Index, counts: tz.Index, words: tz.Index) -> None:
+def load(wave: Wave, out: tz.Index, counts: tz.Index, words: tz.Scalar) -> None:
     if wave.status[MOVES_DATA]:
         transfers.load(wave, out, counts, words)
 
@@ -288,6 +290,7 @@ def run(
                 record=records.unchecked()[number],
                 file=files.unchecked()[number],
                 places=places.unchecked(),
+                matrices=places[:0],
                 tables=tables.unchecked(),
                 regions=regions.unchecked(),
                 memory=private.unchecked(),
