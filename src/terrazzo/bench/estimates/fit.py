@@ -9,9 +9,11 @@ measurements, and a pull towards `PRIOR`.
 import argparse
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import asdict, astuple
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,7 +47,7 @@ PRIOR = Constants(
 )
 _PRIOR_SPREAD, _NOISE = 0.7, 0.06  # Both of logarithms.
 _PROBE, _MAX_STEP = 0.1, 0.5
-_STEPS, _FOLD_STEPS, _BINARY_FOLDS = 5, 2, 5
+_STEPS = 5
 _MAX_ACCESSES = 20_000  # Of a row that is fitted to, for speed.
 
 
@@ -63,69 +65,68 @@ def _fitted_rows(rows: Sequence[Row], profiles: Sequence[Profiled]) -> list[int]
     return [index for group in shuffled for index in group[: round(3 * len(group) ** 0.5)]]
 
 
-class Fit:
-    def __init__(self, rows: Sequence[Row], profiles: Sequence[Profiled], measured: Sequence[float]) -> None:
-        self.rows, self.profiles, self.measured = rows, profiles, np.array(measured)
-        self.sample = np.array(_fitted_rows(rows, profiles))
-        self.prior = self.logarithms = np.log(astuple(PRIOR))
-        self.slopes = np.zeros((len(self.sample), len(self.prior)))
+def _estimates(constants: Constants, profiles: Sequence[Profiled]) -> np.ndarray:
+    return np.array([each.microseconds(constants) for each in profiles])
 
-    def estimates(self, logarithms: np.ndarray, indices: Iterable[int]) -> np.ndarray:
-        constants = _constants(logarithms)
-        return np.array([self.profiles[index].microseconds(constants) for index in indices])
 
-    def _residuals(self, logarithms: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        return np.asarray(np.log(self.estimates(logarithms, indices) / self.measured[indices]))
+def _step(offsets: np.ndarray, residuals: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    """A step of the logarithms, which are `offsets` from the prior's."""
+    step, pull = np.zeros_like(offsets), np.eye(len(offsets)) / _PRIOR_SPREAD**2
+    damping = 8 * pull  # The slopes hold only nearby.
+    for _ in range(10):  # Reweighted least squares, for the Cauchy loss.
+        weighted = slopes.T / (_NOISE**2 + (residuals + slopes @ step) ** 2)
+        step = -np.linalg.solve(weighted @ slopes + pull + damping, weighted @ residuals + pull @ offsets)
+    return np.asarray(step / max(1.0, np.abs(step).max() / _MAX_STEP))
 
-    def _stepped(self, logarithms: np.ndarray, residuals: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-        step, pull = np.zeros_like(logarithms), np.eye(len(logarithms)) / _PRIOR_SPREAD**2
-        for _ in range(10):  # Reweighted least squares, for the Cauchy loss.
-            weighted = slopes.T / (_NOISE**2 + (residuals + slopes @ step) ** 2)
-            damping = 8 * pull  # The slopes hold only nearby.
-            gradient = weighted @ residuals + pull @ (logarithms - self.prior)
-            step = -np.linalg.solve(weighted @ slopes + pull + damping, gradient)
-        return np.asarray(logarithms + step / max(1.0, np.abs(step).max() / _MAX_STEP))
 
-    def step(self) -> None:
-        residuals = self._residuals(self.logarithms, self.sample)
-        for column, probe in enumerate(_PROBE * np.eye(len(self.prior))):
-            self.slopes[:, column] = (
-                self._residuals(self.logarithms + probe, self.sample) - residuals
-            ) / _PROBE
-        self.logarithms = self._stepped(self.logarithms, residuals, self.slopes)
+def fit(profiles: Sequence[Profiled], measured: np.ndarray) -> Constants:
+    def residuals(logarithms: np.ndarray) -> np.ndarray:
+        return np.asarray(np.log(_estimates(_constants(logarithms), profiles) / measured))
 
-    def left_out(self, fold_of: Callable[[Row], object]) -> np.ndarray:
-        """Each row's estimate, by constants that are fitted again without the measurements of its fold.
+    prior = logarithms = np.log(astuple(PRIOR))
+    for _ in range(_STEPS):
+        here = residuals(logarithms)
+        slopes = [(residuals(logarithms + probe) - here) / _PROBE for probe in _PROBE * np.eye(len(prior))]
+        logarithms = logarithms + _step(logarithms - prior, here, np.transpose(slopes))
+    return _constants(logarithms)
 
-        A fold's fit starts at the whole one and keeps its slopes, which depend on no measurement directly.
-        """
-        folds, estimates = np.array([str(fold_of(row)) for row in self.rows]), np.zeros(len(self.rows))
-        for fold in np.unique(folds):
-            is_kept, logarithms = folds[self.sample] != fold, self.logarithms
-            for _ in range(_FOLD_STEPS):
-                residuals = self._residuals(logarithms, self.sample[is_kept])
-                logarithms = self._stepped(logarithms, residuals, self.slopes[is_kept])
-            estimates[folds == fold] = self.estimates(logarithms, np.flatnonzero(folds == fold))
-        return estimates
 
-    def report(self) -> str:
-        binaries = sorted({row.binary_path for row in self.rows})
-        families = np.array([row.family for row in self.rows])
-        lines = [
-            f"{name} = {float(f'{value:.3g}'):g}"
-            for name, value in asdict(_constants(self.logarithms)).items()
-        ]
-        for title, estimates in (
-            ("Nothing left out", self.estimates(self.logarithms, range(len(self.rows)))),
-            ("Binaries left out", self.left_out(lambda row: binaries.index(row.binary_path) % _BINARY_FOLDS)),
-            ("The family left out", self.left_out(lambda row: row.family)),
-        ):
-            lines += ["", f"{title}: rows, median error, 90th percentile"]
-            for family in ("all", *np.unique(families)):
-                chosen = (families == family) | (family == "all")
-                median, worst = errors_of(estimates[chosen], self.measured[chosen])
-                lines.append(f"  {family:<20}{chosen.sum():>6}{median:>8.1%}{worst:>8.1%}")
+class Measurements(NamedTuple):
+    rows: Sequence[Row]
+    profiles: Sequence[Profiled]
+    measured: np.ndarray
+
+    def fitted(self, keeps: Callable[[Row], bool]) -> Constants:
+        sample = [index for index in _fitted_rows(self.rows, self.profiles) if keeps(self.rows[index])]
+        return fit([self.profiles[index] for index in sample], self.measured[sample])
+
+    def left_out(self, fold_of: Callable[[Row], Hashable]) -> np.ndarray:
+        """Each row's estimate, by constants that were fitted from the prior without its fold."""
+        folds = dict.fromkeys(map(fold_of, self.rows))
+        constants = {fold: self.fitted(partial(_is_outside, fold_of, fold)) for fold in folds}
+        pairs = zip(self.rows, self.profiles, strict=True)
+        return np.array([each.microseconds(constants[fold_of(row)]) for row, each in pairs])
+
+    def errors(self, title: str, estimates: np.ndarray) -> str:
+        lines, families = [f"{title}: rows, median error, 90th percentile"], [row.family for row in self.rows]
+        for family in ("all", *sorted(set(families))):
+            chosen = [family in ("all", each) for each in families]
+            median, worst = errors_of(estimates[chosen], self.measured[chosen])
+            lines.append(f"  {family:<20}{sum(chosen):>6}{median:>8.1%}{worst:>8.1%}")
         return "\n".join(lines)
+
+    def report(self) -> Iterator[str]:
+        constants, binaries = self.fitted(lambda row: True), sorted({row.binary_path for row in self.rows})
+        yield from (f"{name} = {float(f'{value:.3g}'):g}" for name, value in asdict(constants).items())
+        yield self.errors("Nothing left out", _estimates(constants, self.profiles))
+        yield self.errors(
+            "Half of the binaries left out", self.left_out(lambda row: binaries.index(row.binary_path) % 2)
+        )
+        yield self.errors("The family left out", self.left_out(lambda row: row.family))
+
+
+def _is_outside(fold_of: Callable[[Row], Hashable], fold: Hashable, row: Row) -> bool:
+    return fold_of(row) != fold
 
 
 def main() -> None:
@@ -140,11 +141,8 @@ def main() -> None:
         profiles = dict(profile_rows(rows, options.binaries, lambda line: print(line, file=sys.stderr)))
     except (ValueError, OSError) as error:
         parser.error(str(error))
-    fit = Fit(rows, [profiles[index] for index in range(len(rows))], [each or 0.0 for each in measured])
-    for step in range(_STEPS):
-        print(f"fitting, step {step + 1} of {_STEPS}", file=sys.stderr)
-        fit.step()
-    print(fit.report())
+    for text in Measurements(rows, [profiles[at] for at in range(len(rows))], np.array(measured)).report():
+        print(text, flush=True)
 
 
 if __name__ == "__main__":

@@ -99,9 +99,11 @@ def read_table(path: Path) -> tuple[list[Row], list[float | None]]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         reader = csv.reader(file)
         try:
-            names = [name.strip() for name in next(reader, [])]
+            names = [name.strip().lower() for name in next(reader, [])]
+            names = [name.upper() if name.upper() in _REQUIRED else name for name in names]
             if missing := [name for name in _REQUIRED if name not in names]:
-                raise ValueError(f"there is no column {missing[0]}; the header needs {','.join(_REQUIRED)}")
+                wanted = f"the first line should name {', '.join(_REQUIRED)}, separated by commas"
+                raise ValueError(f"there is no column {missing[0]}; {wanted}")
             for values in filter(lambda values: "".join(values).strip(), reader):
                 if len(values) != len(names):
                     raise ValueError(f"it has {len(values)} cells, and the header has {len(names)}")
