@@ -72,11 +72,11 @@ def test_the_fit_finds_a_slower_launch_and_a_fold_never_sees_its_own_times(folde
     rows = [table.Row(0, None, None, BINARY, None, 32, 128, k, 0, False, "") for k in range(16, 1024, 64)]
     profiles = [table.profile_row(row, folder) for row in rows]
     measured = np.array([each.microseconds(fit.PRIOR) + 1 for each in profiles])
-    held_out = fit.Measurements(rows, profiles, measured).left_out(lambda row: row.K > 512)
+    held_out = fit.Measurements(rows, profiles, measured).left_out(lambda row: row.K // 64 % 2)
     np.testing.assert_allclose(held_out, measured, rtol=0.06)
-    measured[8:] *= 2
-    again = fit.Measurements(rows, profiles, measured).left_out(lambda row: row.K > 512)
-    np.testing.assert_array_equal(again[8:], held_out[8:])
+    measured[::2] *= 2
+    again = fit.Measurements(rows, profiles, measured).left_out(lambda row: row.K // 64 % 2)
+    np.testing.assert_array_equal(again[::2], held_out[::2])
 
 
 @tiers.slow
