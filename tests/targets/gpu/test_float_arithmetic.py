@@ -33,11 +33,19 @@ def divide_rows(x, divisors, out):
     out.unchecked()[1, rows, columns] = values / divisors[tz.program_id(0)]
 
 
-@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("chip", [*CHIPS, "sm_90"])
 def test_division_by_a_shared_divisor_is_correctly_rounded(chip):
     x, divisors = numbers((4096, 8), np.float32, 0), numbers(4096, np.float32, 1)
     divisors[:64] = np.arange(2, 130, 2)  # with quotients halfway between two subnormals
     x[:64] = divisors[:64, None] * (np.arange(8) + 0.5) * 2.0**-149
+    # Whole rows of ordinary sizes, and about the limits of the quick path; then with zeros of either sign.
+    random = np.random.default_rng(2)
+    exponents = random.choice([-61, -60, -59, -3, 0, 59, 60], (2, 3072))
+    x[1024:] = np.ldexp(
+        random.uniform(1, 2, (3072, 8)) * random.choice([-1, 1], (3072, 8)), exponents[0, :, None]
+    )
+    divisors[1024:] = np.ldexp(random.uniform(1, 2, 3072), exponents[1])
+    x[3072:, :2], divisors[1024::7], divisors[1025::7] = (0.0, -0.0), 2 - 2.0**-23, -3
     out = np.zeros((2, *x.shape), np.float32)
     with emulated(chip):
         divide_rows[64](x, divisors, out)

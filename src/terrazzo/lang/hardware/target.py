@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Protocol
 
 from terrazzo.formats.dtypes import DType
@@ -45,6 +46,8 @@ class Target(Protocol):
     """The chip's asynchronous matrix instructions that read shared memory, which `tz.dot` uses."""
     tensor_atoms: tuple[TensorAtom, ...] = ()
     """The chip's matrix instructions that add to tensor memory, which `Accumulator.dot` uses."""
+    wave_reductions: Mapping[str, Atom] = MappingProxyType({})
+    """The chip's instructions that reduce over a whole wave, by "add", "min" or "max"."""
     needs_alignment: bool
     """Whether a vector in global memory has to start at a multiple of its size."""
     has_buffers: bool

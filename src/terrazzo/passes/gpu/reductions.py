@@ -16,9 +16,11 @@ from terrazzo.ir.types import pointer_type
 from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.values import Value, emit
+from terrazzo.lang.hardware.atoms import Atom
 from terrazzo.lang.ops.maths import fma
 from terrazzo.lang.ops.sorting import flip_negatives
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
+from terrazzo.lang.ops.vectors import concat
 from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers, moved, synchronize
 from terrazzo.passes.gpu.lanes import lane_bits, permute_lanes
 from terrazzo.passes.gpu.placement import Placement
@@ -77,6 +79,11 @@ def _extreme_as_integer(name: str, read: Reader, position: LinearLayout, kept: l
     return where(has_nan, int32.max if name == "max" else int32.min, flip_negatives(extreme.bitcast(int32)))
 
 
+def _wave_reduction(name: str, total: Value) -> Atom | None:
+    atom = current().target.wave_reductions.get(name)
+    return atom if atom and atom.result[0] is total.dtype else None
+
+
 def _across_lanes(name: str, total: Any, bits: Sequence[int]) -> Any:
     """Reduce along these bits of the lane's index, leaving the result in every lane."""
 
@@ -86,6 +93,8 @@ def _across_lanes(name: str, total: Any, bits: Sequence[int]) -> Any:
             return permuted(lambda lane: lane & ~mask), permuted(lambda lane: lane | mask)
         return total, permuted(lambda lane: lane ^ mask)
 
+    if len(bits) == lane_bits() and (atom := _wave_reduction(name, total)):
+        return concat(*(atom(total[n : n + 1]) for n in range(len(total))))
     done = 0
     for bit in sorted(bits, key=_LANE_ORDER.index):
         total, done = _combine(name, *pair(total, bit, done)), done | 1 << bit
@@ -154,7 +163,7 @@ def expand_reduce(op: Op, fragments: Fragments) -> list[Registers]:
 
     spread = [bit for bit, weight in enumerate(position.threads) if weight in reduced]
     lanes = [bit for bit in spread if bit < lane_bits()]
-    if lanes != spread and lanes[:_ROW_BITS] == list(range(_ROW_BITS)):
+    if lanes != spread and lanes[:_ROW_BITS] == list(range(_ROW_BITS)) and not _wave_reduction(name, total):
         del lanes[_ROW_BITS:]  # rows meet in shared memory too
     total = _across_lanes(name, total, lanes)
     if lanes != spread:

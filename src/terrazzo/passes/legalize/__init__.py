@@ -28,7 +28,7 @@ class Legalizer(Rewriter):
     def __init__(self, function: Function, target: Target) -> None:
         super().__init__(function, target)
         self.fast_math = function.fast_math
-        self.shared_divisors = division.find_shared_divisors(function) if target.fast_float64 else {}
+        self.shared_divisors = division.find_shared_divisors(function) if target.is_gpu else {}
 
     def handle(self, op: Op) -> None:
         is_fast = self.fast_math and len(op.results) == 1 and op.result.type.dtype is float32
@@ -58,7 +58,9 @@ class Legalizer(Rewriter):
         if op.name == "cast":
             return expand_cast(op)
         if op in self.shared_divisors:
-            return division.divide_by_shared(Value(op.operands[0]), self.shared_divisors[op])
+            return division.divide_by_shared(
+                Value(op.operands[0]), Value(op.operands[1]), self.shared_divisors[op]
+            )
         if op.name == "box_muller":
             return normals.box_muller(Value(op.operands[0]), Value(op.operands[1]), op.attrs["phase"])
         if op.name == "rem" and op.result.type.dtype.is_float and self.target.is_gpu:  # a CPU calls libm

@@ -197,6 +197,11 @@ def bfloat16_rounding(name: str, feature: str) -> Atom:
     return Atom(name, ((float32, 2),), (bfloat16, 2), _rounded_to_bfloat16, text, (feature,))
 
 
+@function
+def rounded_to_e4m3(values: Vector) -> Any:
+    return _in_language("narrow", values, float8_e4m3fn)
+
+
 def e4m3_widening(
     name: str, dtype: DType, feature: str, call: str, before: str = "", factor: float = 1.0
 ) -> Atom:

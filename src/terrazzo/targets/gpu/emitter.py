@@ -194,6 +194,15 @@ class GpuEmitter(Emitter):
             self.lines[-1] += ", !invariant.load !{}"
         return value
 
+    def opaque(self, type: Type, value: str) -> str:
+        """Return the result of a masked load, hidden from LLVM if the vendor's masks are branches."""
+        return value
+
+    def emit_if(self, op: Op) -> None:
+        super().emit_if(op)
+        for var in op.results if any(each.name == "load" for each in op.blocks[0].ops[-2:]) else ():
+            self.values[var] = self.opaque(var.type, self.values[var])
+
     def emit_load_matrix(self, op: Op) -> str:
         words = Var(_as_words(op.result.type))
         loaded = self.emit_atom(Op("atom", op.operands, [words], op.attrs))
@@ -226,6 +235,7 @@ class GpuEmitter(Emitter):
             self.start(after)
             if op.results:
                 chosen = self.let(f"phi {scalar} [{loaded}, %{taken}], [{given}, %{before}]")
+                chosen = self.opaque(element, chosen)
                 values = self.let(
                     f"insertelement {self.spell(vector.type)} {values}, {scalar} {chosen}, i32 {lane}"
                 )

@@ -111,6 +111,7 @@ class GpuTarget(Target):
     matrix_loads: tuple[MatrixLoad, ...] = ()
     warpgroup_atoms: tuple[WarpgroupAtom, ...] = ()
     tensor_atoms: tuple[TensorAtom, ...] = ()
+    wave_reductions: Mapping[str, Atom] = field(default_factory=dict)
     swaps_rows: bool = False
     fast_float64: bool = False
     max_drops_nan: bool = False

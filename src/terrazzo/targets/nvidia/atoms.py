@@ -1,21 +1,37 @@
 """The atoms that NVIDIA's chips share. Each one's feature names the first chip that has it."""
 
 from functools import partial
+from typing import Any
 
-from terrazzo.formats.dtypes import DType, bfloat16, float8_e4m3fn, float8_e8m0fnu, float16, int8, uint8
+from terrazzo.formats.dtypes import (
+    DType,
+    bfloat16,
+    float8_e4m3fn,
+    float8_e8m0fnu,
+    float16,
+    float32,
+    int8,
+    int32,
+    uint8,
+)
 from terrazzo.ir.types import vector_type
-from terrazzo.lang.hardware.atoms import CopyAtom, MatrixAtom, MatrixLoad, Operand
+from terrazzo.lang.core.values import Vector
+from terrazzo.lang.frontend.functions import function
+from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom, MatrixLoad, Operand
 from terrazzo.lang.ops.dots import SCALE_BLOCKS
+from terrazzo.lang.ops.grid import lane_id, wave_shuffle
+from terrazzo.lang.ops.maths import maximum, minimum
 from terrazzo.targets.gpu.atoms import (
     FragmentLayout,
     bfloat16_rounding,
     bits,
     copy_for_thread,
     e4m3_widening,
+    rounded_to_e4m3,
     wave_atom,
 )
 from terrazzo.targets.llvm.emitter import element_text, type_text
-from terrazzo.targets.nvidia.pairs import PAIR_ATOMS
+from terrazzo.targets.nvidia.pairs import BFLOAT16_WIDENING, PAIR_ATOMS
 
 # By the scales' dtype, how operand n becomes a register. The instruction would not see the sign of an E4M3
 # scale, so a negative one becomes NaN.
@@ -103,6 +119,24 @@ def _ldmatrix(itemsize: int, lanes: str, values: str, form: str = "") -> MatrixL
     return MatrixLoad(f"ldmatrix.x4{form}", itemsize, tuple(lanes.split()), tuple(values.split()), text)
 
 
+def _redux(name: str) -> Atom:
+    """Build the atom that gives each lane a reduction of an int32 over its whole warp."""
+
+    @function
+    def body(total: Vector) -> Any:
+        for mask in (1, 2, 4, 8, 16):
+            other = wave_shuffle(total, lane_id() ^ mask)
+            total = total + other if name == "add" else (minimum if name == "min" else maximum)(total, other)
+        return total
+
+    text = f"""
+        %own = extractelement <1 x i32> %0, i32 0
+        %total = call i32 @llvm.nvvm.redux.sync.{name}(i32 %own, i32 -1)
+        %result = insertelement <1 x i32> poison, i32 %total, i32 0
+        ret <1 x i32> %result"""
+    return Atom(f"redux.sync.{name}.s32", ((int32, 1),), (int32, 1), body, text, ("sm_80",))
+
+
 # cp.async reads as many bytes as its last operand says, and fills the rest with zeros.
 _CP_ASYNC_TEXT = """
     %positive = call i32 @llvm.umin.i32(i32 %2, i32 2147483647)
@@ -115,6 +149,7 @@ _CP_ASYNC_TEXT = """
     ret void"""
 
 CP_ASYNC = CopyAtom("cp.async", "thread", copy_for_thread, _CP_ASYNC_TEXT, ("sm_80",))
+REDUX = {name: _redux(name) for name in ("add", "min", "max")}
 LDMATRIX = (
     _ldmatrix(2, "r1 r2 l0 l1 l2", "r0 l3 l4"),
     _ldmatrix(1, "r2 r3 l0 l1 l2", "r0 r1 l3 l4"),
@@ -125,10 +160,42 @@ COMMON_ATOMS = (
     _mma("mma.m16n8k16.f16", float16, "f32.f32", "<2 x half>"),
     _mma("mma.m16n8k32.s8", int8, "s8"),
     bfloat16_rounding("cvt.rn.bf16x2.f32", "sm_80"),
+    BFLOAT16_WIDENING,
     *PAIR_ATOMS,
 )
 FP8_MMA = _mma("mma.m16n8k32.e4m3", float8_e4m3fn, "f32.e4m3.e4m3.f32", feature="sm_89")
-FP8_WIDENING = e4m3_widening(
+_FP8_WIDENING = e4m3_widening(
     "cvt.rn.f16x2.e4m3x2", float16, "sm_89", "nvvm.e4m3x2.to.f16x2.rn(i16 %half{half})"
 )
-FP8_ATOMS = (FP8_MMA, FP8_WIDENING)
+# The instruction drops the sign of a NaN, which other targets keep, so the floats' signs are copied in.
+_FP8_ROUNDING_TEXT = (
+    "".join(
+        f"""
+    %x{n} = extractelement <4 x float> %0, i32 {n}
+    %bits{n} = bitcast float %x{n} to i32"""
+        for n in range(4)
+    )
+    + """
+    %low = call i16 @llvm.nvvm.ff.to.e4m3x2.rn(float %x1, float %x0)
+    %high = call i16 @llvm.nvvm.ff.to.e4m3x2.rn(float %x3, float %x2)
+    %half = insertelement <2 x i16> poison, i16 %low, i32 0
+    %halves = insertelement <2 x i16> %half, i16 %high, i32 1
+    %codes = bitcast <2 x i16> %halves to i32
+    %tops01 = call i32 @llvm.nvvm.prmt(i32 %bits0, i32 %bits1, i32 u0x73)
+    %tops23 = call i32 @llvm.nvvm.prmt(i32 %bits2, i32 %bits3, i32 u0x73)
+    %tops = call i32 @llvm.nvvm.prmt(i32 %tops01, i32 %tops23, i32 u0x5410)
+    %signs = and i32 %tops, u0x80808080
+    %signed = or i32 %codes, %signs
+    %result = bitcast i32 %signed to <4 x i8>
+    ret <4 x i8> %result"""
+)
+_FP8_ROUNDING = Atom(
+    "cvt.rn.satfinite.e4m3x2.f32",
+    ((float32, 4),),
+    (float8_e4m3fn, 4),
+    rounded_to_e4m3,
+    _FP8_ROUNDING_TEXT,
+    ("sm_89",),
+)
+FP8_CONVERSIONS = (_FP8_WIDENING, _FP8_ROUNDING)
+FP8_ATOMS = (FP8_MMA, *FP8_CONVERSIONS)

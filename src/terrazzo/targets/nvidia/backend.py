@@ -154,6 +154,22 @@ attributes #1 = {{convergent nounwind {self.attributes()}}}
         pair = super().read(Type(int16), space, pointer, align)
         return self.recast(self.let(f'call i16 asm "", "=h,0"(i16 {pair})'), Type(int16), type)
 
+    def opaque(self, type: Type, value: str) -> str:
+        """LLVM would move the value's uses into the load's branch, and the next load would wait for them."""
+        bits = type.size * type.dtype.bits
+        if type.is_pointer or (bits % 32 and bits != 16):
+            return value
+        word, register = ("i16", "h") if bits == 16 else ("i32", "r")
+        count = -(-bits // 32)
+        words = self.let(f"bitcast {self.spell(type)} {value} to <{count} x {word}>")
+        for n in range(count):
+            own = self.let(f"extractelement <{count} x {word}> {words}, i32 {n}")
+            hidden = self.let(
+                f'call {word} asm "", "={register},0"({word} {own}) nounwind willreturn memory(none)'
+            )
+            words = self.let(f"insertelement <{count} x {word}> {words}, {word} {hidden}, i32 {n}")
+        return self.let(f"bitcast <{count} x {word}> {words} to {self.spell(type)}")
+
     def emit_program_id(self, op: Op) -> str:
         return self.index_from(f"nvvm.read.ptx.sreg.ctaid.{'xyz'[op.attrs['axis']]}")
 

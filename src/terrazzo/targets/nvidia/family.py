@@ -7,7 +7,7 @@ from terrazzo.lang.hardware.atoms import Atom
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.targets.gpu.target import GpuTarget, Unit
 from terrazzo.targets.llvm.codegen import Machine
-from terrazzo.targets.nvidia.atoms import CP_ASYNC, LDMATRIX
+from terrazzo.targets.nvidia.atoms import CP_ASYNC, LDMATRIX, REDUX
 from terrazzo.targets.nvidia.backend import NvidiaBackend
 
 
@@ -37,6 +37,7 @@ def nvidia_chip(architecture: str, ptx: str, atoms: tuple[Atom, ...], **facts: A
         atoms=atoms,
         copy_atoms=(CP_ASYNC,),
         matrix_loads=LDMATRIX,
+        wave_reductions=REDUX,
         # From the PTX ISA. Near 1, it bounds only the absolute error of log2.
         approximations={"exp2": 2.5, "log2": inf, "reciprocal": 1.0, "sqrt": 2.0, "rsqrt": 2.2},
         needs_alignment=True,

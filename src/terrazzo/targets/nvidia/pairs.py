@@ -5,7 +5,7 @@ NVIDIA's integer conversions are slow, so 4-bit codes are moved into a float's f
 
 from typing import Any
 
-from terrazzo.formats.dtypes import DType, bfloat16, float16, int32, uint8
+from terrazzo.formats.dtypes import DType, bfloat16, float16, float32, int32, uint8, uint16
 from terrazzo.ir.types import vector_type
 from terrazzo.lang.core.values import Vector
 from terrazzo.lang.frontend.functions import function
@@ -73,6 +73,25 @@ _PRODUCT_TEXT = """
     %result = bitcast <2 x bfloat> %product to <2 x i16>
     ret <2 x i16> %result"""
 
+# LLVM would first take the halves apart, which is a third instruction.
+_WIDENING_TEXT = """
+    %word = bitcast <2 x i16> %0 to i32
+    %low = shl i32 %word, 16
+    %high = and i32 %word, u0xFFFF0000
+    %half = insertelement <2 x i32> poison, i32 %low, i32 0
+    %both = insertelement <2 x i32> %half, i32 %high, i32 1
+    %result = bitcast <2 x i32> %both to <2 x float>
+    ret <2 x float> %result"""
+
+
+@function
+def _widened(pair: Vector) -> Any:
+    return (pair.bitcast(uint16).to(int32) << 16).bitcast(float32)
+
+
+BFLOAT16_WIDENING = Atom(
+    "bf16x2.to.float32", ((bfloat16, 2),), (float32, 2), _widened, _WIDENING_TEXT, _FEATURES
+)
 PAIR_ATOMS = (
     _int4_pair(bfloat16),
     _int4_pair(float16),
