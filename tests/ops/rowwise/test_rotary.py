@@ -19,7 +19,7 @@ def tables(pairs):
     ("way", "interleaved"), [("natively", True), ("natively", False), (GFX942, False), (SM_90, True)]
 )
 def test_whole_and_partial_rotations(way, interleaved):
-    for shape, pairs in (((2, 2, 9, 128), 64), ((3, 2, 81), 21), ((0, 2, 8), 4)):
+    for shape, pairs in (((2, 2, 19, 128), 64), ((3, 2, 81), 21), ((0, 2, 8), 4)):
         x, positions = signed(shape), np.random.default_rng(0).integers(0, 50, shape[:-2])
         with run(way):
             result = tz.ops.rope(x, *tables(pairs), positions, interleaved=interleaved)
@@ -60,7 +60,7 @@ def test_bad_arguments_are_named(pairs, positions, message):
     ],
 )
 def test_rotating_and_storing_into_two_parts_of_one_pool(way, interleaved, dtype, scales):
-    q, k, v, prefix = (50 * signed((3, *each), np.float32) for each in ((9, 80), (2, 80), (2, 7), (9, 5)))
+    q, k, v, prefix = (50 * signed((3, *each), np.float32) for each in ((19, 80), (2, 80), (2, 7), (19, 5)))
     angles, slots = tuple(each[7:10] for each in tables(35)), np.int32([11, -1, 0])
     pool = np.ones((3, 4, 2, 87), dtype)
     with run(way):

@@ -39,7 +39,7 @@ def test_gather_plain_scaled_and_quantised():
 
 @pytest.mark.parametrize("way", ["natively", GFX1250, SM_90])
 def test_scatter_adds_in_order_and_rounds_once(way):
-    tokens, places = (300, 900) if way == "natively" else (4, 9)
+    tokens, places = (300, 900) if way == "natively" else (4, 300)
     out, x = signed((tokens, 520)), signed((places, 520), np.float32, seed=1)
     indices = np.random.default_rng(0).integers(-1, tokens - 1, places)
     indices[1], indices[-1] = -1, 10**12

@@ -203,13 +203,13 @@ class _Unpermute(NamedTuple):
         return _Unpermute(self.results, self.positions, self.weights, index)
 
     @tz.function
-    def values(self, start: tz.Index) -> tz.Tile:
-        total = tz.zeros(WIDTH)
+    def values(self, start: tz.Index, width: int) -> tz.Tile:
+        total = tz.zeros(width)
         for slot in range(self.positions.shape[1]):
             position = self.positions.unchecked()[self.token, slot]
             if position >= 0:
                 weight = 1.0 if self.weights is None else self.weights.unchecked()[self.token, slot]
-                total = tz.fma(self.results[position, tz.span(start, WIDTH)], weight, total)
+                total = tz.fma(self.results[position, tz.span(start, width)], weight, total)
         return total
 
     @tz.function

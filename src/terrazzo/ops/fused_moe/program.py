@@ -13,7 +13,7 @@ from terrazzo.ops.gemm.program import as_matrix
 from terrazzo.ops.quantization.blocks import Recipe
 from terrazzo.ops.quantization.kernels import Blocks, store_or_quantize
 from terrazzo.ops.quantized_tensor import QuantizedOperand
-from terrazzo.ops.rowwise.rows import WIDTH, prefetch_tile
+from terrazzo.ops.rowwise.rows import prefetch_tile
 
 
 class _Live(NamedTuple):
@@ -28,9 +28,9 @@ class _Live(NamedTuple):
         return _Live(self.matrix, self.end, index)
 
     @tz.function
-    def values(self, start: tz.Index) -> tz.Tile:
+    def values(self, start: tz.Index, width: int) -> tz.Tile:
         live = self.matrix if self.end is None else self.matrix[: max(self.end.unchecked()[0], 0)]
-        return live[tz.span(self.at, 1), tz.span(start, WIDTH)].reshape(WIDTH).to(tz.float32)
+        return live[tz.span(self.at, 1), tz.span(start, width)].reshape(width).to(tz.float32)
 
     @tz.function
     def look_ahead(self, start: tz.Index) -> None:

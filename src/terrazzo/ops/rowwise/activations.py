@@ -12,7 +12,7 @@ from terrazzo.ops.checks import DTypeLike, finite_number, one_of
 from terrazzo.ops.quantization.kernels import FLAT_OUTPUT, Blocks, store_or_quantize
 from terrazzo.ops.quantization.operator import Options, allocate_output, flatten_output, result_of
 from terrazzo.ops.quantized_tensor import QuantizedOperand
-from terrazzo.ops.rowwise.rows import WIDTH, Stored, narrow_width, store_rows
+from terrazzo.ops.rowwise.rows import Stored, store_rows
 
 _LOG2_E = math.log2(math.e)
 # Adding this leaves the nearest integer in a float's low bits, with the bias of an exponent.
@@ -55,7 +55,7 @@ class _Gated(NamedTuple):
         return _Gated(self.gate.row(at), self.up.row(at), self.activation, self.limit)
 
     @tz.function
-    def values(self, start: tz.Index, width: int = WIDTH) -> tz.Tile:
+    def values(self, start: tz.Index, width: int) -> tz.Tile:
         gate, up = self.gate.values(start, width).to(tz.float32), self.up.values(start, width)
         if self.limit is not None:
             gate, up = tz.minimum(gate, self.limit), tz.clamp(up.to(tz.float32), -self.limit, self.limit)
@@ -70,7 +70,7 @@ class _Gated(NamedTuple):
 @tz.program
 @flat_signature(f"gate, up, {FLAT_OUTPUT}")
 def silu_mul_program(gate: tz.Tensor, up: tz.Tensor, out: Blocks) -> None:
-    store_or_quantize(_Gated(Stored(gate), Stored(up)), out, narrow_width())
+    store_or_quantize(_Gated(Stored(gate), Stored(up)), out, is_narrow=True)
 
 
 @tz.operator(ignores_gradient="options")
@@ -104,7 +104,7 @@ def silu_mul(
 def _gated_program(
     gate: tz.Tensor, up: tz.Tensor, limit: float | None, out: tz.Tensor, activation: tz.Const[str]
 ) -> None:
-    store_rows(_Gated(Stored(gate), Stored(up), _ACTIVATIONS[activation], limit), out, narrow_width())
+    store_rows(_Gated(Stored(gate), Stored(up), _ACTIVATIONS[activation], limit), out, is_narrow=True)
 
 
 @tz.operator

@@ -12,8 +12,10 @@ import terrazzo as tz
 from terrazzo.formats.dtypes import float32
 from terrazzo.host.operands import Operand
 from terrazzo.ops.checks import finite_number, whole_number
-from terrazzo.ops.rowwise.rows import THREADS, WIDTH, Stored, my_share, store_rows, workgroups_for
+from terrazzo.ops.rowwise.rows import Stored, my_share, store_rows, tile_width, workgroups_for
 
+# So many that a GPU's tile spans a stream of 4,096.
+_THREADS = 256
 MAX_STREAMS, MAX_ITERATIONS = 16, 1000
 
 
@@ -33,10 +35,10 @@ class _Logits(NamedTuple):
 
 @tz.function
 def _mean_square(rows: tz.Tensor) -> tz.Scalar:
-    squares = tz.zeros(WIDTH)
+    squares = tz.zeros(tile_width())
     for row in range(rows.shape[0]):
-        for start in range(0, rows.shape[1], WIDTH):
-            values = rows[row, tz.span(start, WIDTH)].to(tz.float32)
+        for start in range(0, rows.shape[1], tile_width()):
+            values = rows[row, tz.span(start, tile_width())].to(tz.float32)
             squares += values * values
     return tz.sum(squares) / (rows.shape[0] * rows.shape[1])
 
@@ -74,19 +76,19 @@ def _collapse(
     norm_eps: float,
     n: tz.Const[int],
 ) -> None:
-    tz.set_workgroup(THREADS)
+    tz.set_workgroup(_THREADS)
     (scale, base, gains), (first, last) = parameters, my_share(streams.shape[0])
     for token in range(first, last):
         logits = _Logits(projected[token], scale, base, tz.rsqrt(_mean_square(streams[token]) + norm_eps))
         if mixing is not None:
             _store_mixing(logits, mixing[token], iterations, eps, 1 << (n - 1).bit_length())
         shares = [tz.sigmoid(logits.at(0, i)) + eps for i in range(n)]
-        for start in range(0, out.shape[1], WIDTH):
-            columns = tz.span(start, WIDTH)
+        for start in range(0, out.shape[1], tile_width()):
+            columns = tz.span(start, tile_width())
             out[token, columns] = sum(streams[token, i, columns] * shares[i] for i in range(n))
         factor = tz.rsqrt(_mean_square(out[token : token + 1]) + norm_eps)
-        for start in range(0, out.shape[1], WIDTH):
-            columns = tz.span(start, WIDTH)
+        for start in range(0, out.shape[1], tile_width()):
+            columns = tz.span(start, tile_width())
             out[token, columns] = out[token, columns] * factor * gains[columns]
 
 
@@ -154,10 +156,10 @@ class _NewStream(NamedTuple):
     shares: tz.Tensor
 
     @tz.function
-    def values(self, start: tz.Index) -> tz.Tile:
-        total = self.x.values(start) * self.shares[-1]
+    def values(self, start: tz.Index, width: int) -> tz.Tile:
+        total = self.x.values(start, width) * self.shares[-1]
         for i in range(self.streams.shape[0]):
-            total += self.streams[i, tz.span(start, WIDTH)] * self.shares[i]
+            total += self.streams[i, tz.span(start, width)] * self.shares[i]
         return total
 
     @tz.function

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import terrazzo as tz
 from terrazzo.host.operands import Operand
 from terrazzo.ops.checks import finite_number
-from terrazzo.ops.rowwise.rows import WIDTH, Stored, store_rows
+from terrazzo.ops.rowwise.rows import Stored, store_rows, tile_width
 
 
 class _Standardized(NamedTuple):
@@ -21,19 +21,21 @@ class _Standardized(NamedTuple):
     @tz.function
     def row(self, at: tz.Index) -> "_Standardized":
         x, columns, total, squares = self.x.row(at), self.x.matrix.shape[1], 0.0, 0.0
-        for start in range(0, columns, WIDTH):
-            total += tz.sum(x.values(start).to(tz.float32))
+        width = tile_width()
+        for start in range(0, columns, width):
+            total += tz.sum(x.values(start, width).to(tz.float32))
         mean = total / columns
-        for start in range(0, columns, WIDTH):
-            centered = tz.where(tz.span(start, WIDTH) < columns, x.values(start) - mean, 0.0)
+        for start in range(0, columns, width):
+            centered = tz.where(tz.span(start, width) < columns, x.values(start, width) - mean, 0.0)
             squares += tz.sum(centered * centered)
         factor = tz.rsqrt(squares / columns + self.eps)
         return _Standardized(x, self.weight, self.bias, self.eps, mean, factor)
 
     @tz.function
-    def values(self, start: tz.Index) -> tz.Tile:
-        columns = tz.span(start, WIDTH)
-        return (self.x.values(start) - self.mean) * self.factor * self.weight[columns] + self.bias[columns]
+    def values(self, start: tz.Index, width: int) -> tz.Tile:
+        columns = tz.span(start, width)
+        centered = self.x.values(start, width) - self.mean
+        return centered * self.factor * self.weight[columns] + self.bias[columns]
 
     @tz.function
     def look_ahead(self, start: tz.Index) -> None:
@@ -42,7 +44,7 @@ class _Standardized(NamedTuple):
 
 @tz.program
 def _layer_norm_program(x: tz.Tensor, weight: tz.Tensor, bias: tz.Tensor, eps: float, out: tz.Tensor) -> None:
-    store_rows(_Standardized(Stored(x), weight, bias, eps), out)
+    store_rows(_Standardized(Stored(x), weight, bias, eps), out, whole_rows=True)
 
 
 @tz.operator

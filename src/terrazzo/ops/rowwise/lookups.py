@@ -10,7 +10,7 @@ from terrazzo.ops.checks import INDICES
 from terrazzo.ops.quantization.blocks import Recipe
 from terrazzo.ops.quantization.kernels import Blocks, Decoded
 from terrazzo.ops.quantized_tensor import QuantizedOperand
-from terrazzo.ops.rowwise.rows import WIDTH, store_rows
+from terrazzo.ops.rowwise.rows import store_rows
 
 
 class _TableRows(NamedTuple):
@@ -27,8 +27,8 @@ class _TableRows(NamedTuple):
         return _TableRows(self.table, self.indices, index)
 
     @tz.function
-    def values(self, start: tz.Index) -> tz.Tile:
-        return tz.where(self.token < 0, 0.0, Decoded(self.table, max(self.token, 0)).values(start))
+    def values(self, start: tz.Index, width: int) -> tz.Tile:
+        return tz.where(self.token < 0, 0.0, Decoded(self.table, max(self.token, 0)).values(start, width))
 
     @tz.function
     def look_ahead(self, start: tz.Index) -> None:
@@ -68,8 +68,8 @@ class _Columns(NamedTuple):
         return _Columns(self.x, self.order, at)
 
     @tz.function
-    def values(self, start: tz.Index) -> tz.Tile:
-        return self.x[self.at, self.order[tz.span(start, WIDTH)]]
+    def values(self, start: tz.Index, width: int) -> tz.Tile:
+        return self.x[self.at, self.order[tz.span(start, width)]]
 
     @tz.function
     def look_ahead(self, start: tz.Index) -> None:

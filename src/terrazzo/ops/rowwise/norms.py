@@ -15,8 +15,8 @@ from terrazzo.ops.rowwise.rows import (
     WIDTH,
     Stored,
     my_share,
-    narrow_width,
     prefetch_tile,
+    tile_width,
     workgroups_for,
 )
 
@@ -39,6 +39,12 @@ def _gains(weight: tz.Tensor, columns: tz.Span, offset: float | None) -> tz.Tile
     return gains if offset is None else gains + offset
 
 
+@tz.function
+def _squares(values: tz.Tile) -> tz.Value:
+    """A tile's squares. A GPU sums them at once, since a tile of partial sums would take many registers."""
+    return tz.sum(values * values) if tz.target().is_gpu else values * values
+
+
 class _Normalized(NamedTuple):
     """RMSNorm as a `RowSource`. With a residual, the sum is stored in `total`, and is what is normalised."""
 
@@ -56,8 +62,8 @@ class _Normalized(NamedTuple):
     def row(self, at: tz.Index) -> "_Normalized":
         x, columns = self.x.row(at), self.x.matrix.shape[1]
         residual, total = [None if each is None else each.row(at) for each in (self.residual, self.total)]
-        width = narrow_width()
-        squares = tz.zeros(width)
+        width = tile_width(is_narrow=True)
+        squares = tz.zeros(1 if tz.target().is_gpu else width)
         for start in range(0, columns, width):
             if self.weight is not None and not tz.target().is_gpu:  # in decode, the weight comes from DRAM
                 tz.prefetch(self.weight, start)
@@ -66,22 +72,22 @@ class _Normalized(NamedTuple):
                 values = values if self.x_scale is None else values * self.x_scale
                 values = (values + residual.values(start, width)).to(total.matrix.dtype)
                 total.matrix[at, tz.span(start, width)] = values
-            squares += values * values
+            squares += _squares(values)
         if residual is not None:
             tz.barrier()
         mean_square = tz.sum(squares) / columns
         gain = _gain_for(mean_square + self.eps)
         if gain != 1:
-            squares = tz.zeros(width)
+            squares = tz.zeros(1 if tz.target().is_gpu else width)
             for start in range(0, columns, width):
                 scaled = (x if total is None else total).values(start, width) * gain
-                squares += scaled * scaled
+                squares += _squares(scaled)
             mean_square = tz.sum(squares) / columns
         factor = tz.rsqrt(mean_square + self.eps * gain * gain) * gain
         return _Normalized(x, residual, total, self.weight, self.eps, self.offset, self.x_scale, factor)
 
     @tz.function
-    def values(self, start: tz.Index, width: int = WIDTH) -> tz.Tile:
+    def values(self, start: tz.Index, width: int) -> tz.Tile:
         if width < WIDTH:  # memory would be idle in this second pass
             prefetch_tile(self.x.matrix, min(self.x.at + 1, self.x.matrix.shape[0] - 1), start, width)
         values = (self.x if self.total is None else self.total).values(start, width) * self.factor
@@ -133,7 +139,8 @@ def _normalize(
         _normalize_short_rows[workgroups](x, weight, eps, offset, out.data)
         return
     addend, sums = [None if each is None else Stored(each) for each in (residual, total)]
-    store_or_quantize(_Normalized(Stored(x), addend, sums, weight, eps, offset, x_scale), out, narrow_width())
+    source = _Normalized(Stored(x), addend, sums, weight, eps, offset, x_scale)
+    store_or_quantize(source, out, is_narrow=True, whole_rows=True)
 
 
 @tz.program

@@ -27,12 +27,12 @@ class _MultiplyAdd(NamedTuple):
         return _MultiplyAdd(self.x.row(at), factor, gate, None, addend, self.softcap)
 
     @tz.function
-    def values(self, start: tz.Index) -> tz.Tile:
-        values = self.x.values(start).to(tz.float32) * self.factor
+    def values(self, start: tz.Index, width: int) -> tz.Tile:
+        values = self.x.values(start, width).to(tz.float32) * self.factor
         if self.gate is not None:
-            values *= tz.sigmoid(self.gate.values(start).to(tz.float32))
+            values *= tz.sigmoid(self.gate.values(start, width).to(tz.float32))
         if self.addend is not None:
-            values += self.addend.values(start)
+            values += self.addend.values(start, width)
         return values if self.softcap is None else tz.tanh(values / self.softcap) * self.softcap
 
     @tz.function

@@ -1,39 +1,55 @@
 """Rotary position embeddings: `tz.ops.rope`, and a form of it that also writes a paged KV cache."""
 
+from typing import NamedTuple
+
 import terrazzo as tz
 from terrazzo.host.operands import FLOATS, Operand
 from terrazzo.ops.checks import INDICES, check_optional, finite_number, flag
 from terrazzo.ops.packing import CACHE_LINE
-from terrazzo.ops.rowwise.heads import COLUMNS, copy_heads, heads_at_once, locate_slot, overflow_to_nan
+from terrazzo.ops.rowwise.heads import (
+    HeadShare,
+    copy_heads,
+    head_groups,
+    head_tile,
+    locate_slot,
+    overflow_to_nan,
+)
 from terrazzo.ops.rowwise.rows import THREADS, my_share, workgroups_for
 
 _SLOTS_AHEAD = 2
 
 
-@tz.function
-def _split_pairs(heads: tz.Tensor, pairs: tz.Index, interleaved: bool) -> list[tz.Tensor]:
-    """Split heads, [H, D], into two views [H, pairs]: the first feature of each pair, and the second."""
-    return [
-        heads[:, side : 2 * pairs : 2] if interleaved else heads[:, side * pairs : (side + 1) * pairs]
-        for side in (0, 1)
-    ]
+class _Pairs(NamedTuple):
+    """The first so many pairs of features of each of a token's heads, [H, D]."""
 
+    heads: tz.Tensor
+    pairs: tz.Index
+    interleaved: bool
 
-@tz.function
-def _rotate_heads(
-    old: list[tz.Tensor], new: list[tz.Tensor], cos: tz.Tensor, sin: tz.Tensor, divisor: float | None
-) -> None:
-    """Rotate the pairs of `old` into those of `new`, by the angles of one position."""
-    (real, imaginary), (new_real, new_imaginary) = old, new
-    for head in range(0, real.shape[0], heads_at_once()):
-        for start in range(0, cos.shape[0], COLUMNS):
-            rows, columns = tz.span(head, heads_at_once()), tz.span(start, COLUMNS)
-            a, b = real[rows, columns], imaginary[rows, columns]
-            cosines, sines = cos[columns][None, :], sin[columns][None, :]
-            if divisor is not None:
-                a, b = a.to(tz.float32) / divisor, b.to(tz.float32) / divisor
-            new_real[rows, columns] = overflow_to_nan(a * cosines - b * sines, real, new_real)
-            new_imaginary[rows, columns] = overflow_to_nan(b * cosines + a * sines, real, new_real)
+    @tz.function
+    def _side(self, side: int) -> tz.Tensor:
+        """View the first feature of each pair, or the second, as [H, pairs]."""
+        if self.interleaved:
+            return self.heads[:, side : 2 * self.pairs : 2]
+        return self.heads[:, side * self.pairs : (side + 1) * self.pairs]
+
+    @tz.function
+    def load(self, head: tz.Index, start: tz.Index) -> list[tz.Tile]:
+        height, width = head_tile()
+        if self.interleaved and tz.target().is_gpu:  # a thread loads both sides in one vector
+            both = self.heads[:, : 2 * self.pairs][tz.span(head, height), tz.span(2 * start, 2 * width)]
+            return [both.reshape(height, width, 2)[:, :, side] for side in (0, 1)]
+        return [self._side(side)[tz.span(head, height), tz.span(start, width)] for side in (0, 1)]
+
+    @tz.function
+    def store(self, head: tz.Index, start: tz.Index, sides: list[tz.Tile]) -> None:
+        height, width = head_tile()
+        if self.interleaved and tz.target().is_gpu:
+            both = tz.stack(sides, 2).reshape(height, 2 * width)
+            self.heads[:, : 2 * self.pairs][tz.span(head, height), tz.span(2 * start, 2 * width)] = both
+        else:
+            for side, values in enumerate(sides):
+                self._side(side)[tz.span(head, height), tz.span(start, width)] = values
 
 
 @tz.function
@@ -43,13 +59,21 @@ def _rotate_token(
     cos: tz.Tensor,
     sin: tz.Tensor,
     interleaved: tuple[bool, bool],
+    share: HeadShare,
     divisor: float | None = None,
 ) -> None:
     """Rotate the first features of x's heads, and copy the rest. `interleaved` is for x, and for `out`."""
-    pairs = cos.shape[0]
-    old, new = _split_pairs(x, pairs, interleaved[0]), _split_pairs(out, pairs, interleaved[1])
-    _rotate_heads(old, new, cos, sin, divisor)
-    copy_heads(x[:, 2 * pairs :], out[:, 2 * pairs :], divisor, is_key=True)
+    pairs, width, (top, step) = cos.shape[0], head_tile()[1], share.tops()
+    old, new = _Pairs(x, pairs, interleaved[0]), _Pairs(out, pairs, interleaved[1])
+    for head in range(top, x.shape[0], step):
+        for start in range(0, pairs, width):
+            a, b = old.load(head, start)
+            cosines, sines = cos[tz.span(start, width)][None, :], sin[tz.span(start, width)][None, :]
+            if divisor is not None:
+                a, b = a.to(tz.float32) / divisor, b.to(tz.float32) / divisor
+            rotated = a * cosines - b * sines, b * cosines + a * sines
+            new.store(head, start, [overflow_to_nan(each, x, out) for each in rotated])
+    copy_heads(x[:, 2 * pairs :], out[:, 2 * pairs :], divisor, is_key=True, share=share)
 
 
 @tz.function
@@ -70,12 +94,15 @@ def _rotate(
     interleaved: tz.Const[bool],
 ) -> None:
     tz.set_workgroup(THREADS)
-    known = cos.shape[0]
+    known, share = (
+        cos.shape[0],
+        HeadShare(tz.program_id(1), tz.num_programs(1)) if tz.target().is_gpu else HeadShare(),
+    )
     first, last = my_share(x.shape[0])
     for token in range(first, last):
         position = positions[token]
         tz.require(0 <= position < known, f"positions holds {position}; cos and sin have {known} rows")
-        _rotate_token(x[token], out[token], cos[position], sin[position], (interleaved, interleaved))
+        _rotate_token(x[token], out[token], cos[position], sin[position], (interleaved, interleaved), share)
 
 
 @tz.program
@@ -89,7 +116,8 @@ def rope_program(
 ) -> None:
     tokens, heads, width = x.shape
     _check_pairs(cos, width)
-    _rotate[workgroups_for(tokens, tokens * heads * width)](x, cos, sin, positions, out, interleaved)
+    workgroups = workgroups_for(tokens, tokens * heads * width)
+    _rotate[workgroups, head_groups(heads)](x, cos, sin, positions, out, interleaved)
 
 
 @tz.operator
@@ -134,9 +162,16 @@ def _rotate_and_store(
     out: tz.Tensor,
     k_scale: float | None,
     v_scale: float | None,
+    q_groups: int,
     interleaved: tz.Const[bool],
 ) -> None:
+    """On a GPU, the first `q_groups` along the grid's second axis share q, and the rest k and v."""
     tz.set_workgroup(THREADS)
+    takes_q, takes_kv, q_share, kv_share = True, True, HeadShare(), HeadShare()
+    if tz.target().is_gpu:
+        group, kv_groups = tz.program_id(1), tz.num_programs(1) - q_groups
+        takes_q, takes_kv = group < q_groups, group >= q_groups
+        q_share, kv_share = HeadShare(group, q_groups), HeadShare(group - q_groups, kv_groups)
     (q, k), k_pool, (cos, sin, q_cos, q_sin) = qkv[:2], pools[0], angles
     first, last = my_share(q.shape[0])
     if not tz.target().is_gpu:
@@ -145,17 +180,18 @@ def _rotate_and_store(
     for token in range(first, last):
         if not tz.target().is_gpu and token + _SLOTS_AHEAD < last:
             _prefetch_slot(pools, slots, token + _SLOTS_AHEAD)
-        rotated = out[token, :, out.shape[2] - q.shape[2] :]
-        _rotate_token(q[token], rotated, q_cos[token], q_sin[token], (interleaved, False))
-        if prefix is not None:
-            copy_heads(prefix[token], out[token])
-        page, within = locate_slot(k_pool, slots, token)
-        if page >= 0:
-            _rotate_token(
-                k[token], k_pool[page, within], cos[token], sin[token], (interleaved, False), k_scale
-            )
-            if len(pools) == 2:
-                copy_heads(qkv[2][token], pools[1][page, within], v_scale)
+        if takes_q:
+            rotated = out[token, :, out.shape[2] - q.shape[2] :]
+            _rotate_token(q[token], rotated, q_cos[token], q_sin[token], (interleaved, False), q_share)
+            if prefix is not None:
+                copy_heads(prefix[token], out[token], share=q_share)
+        if takes_kv:
+            page, within = locate_slot(k_pool, slots, token)
+            if page >= 0:
+                keys = k[token], k_pool[page, within]
+                _rotate_token(*keys, cos[token], sin[token], (interleaved, False), kv_share, k_scale)
+                if len(pools) == 2:
+                    copy_heads(qkv[2][token], pools[1][page, within], v_scale, share=kv_share)
 
 
 @tz.program
@@ -173,7 +209,10 @@ def _rotate_and_store_program(
     tokens, heads, width = qkv[0].shape
     _check_pairs(angles[0], width)
     workgroups = workgroups_for(tokens, tokens * heads * width)
-    _rotate_and_store[workgroups](qkv, pools, angles, slots, prefix, out, k_scale, v_scale, interleaved)
+    q_groups, kv_groups = head_groups(heads), head_groups(qkv[1].shape[1]) if tz.target().is_gpu else 0
+    _rotate_and_store[workgroups, q_groups + kv_groups](
+        qkv, pools, angles, slots, prefix, out, k_scale, v_scale, q_groups, interleaved
+    )
 
 
 @tz.operator(mutates="pools")

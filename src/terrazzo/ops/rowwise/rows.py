@@ -4,15 +4,20 @@ Such an operator is a `RowSource`, which computes values. A consumer, such as `s
 runs the loops, so any source fuses with any consumer.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import terrazzo as tz
 from terrazzo.ops.packing import CACHE_LINE
 
-# The width of a tile. The blocks of every scheme divide it, or span the row.
+# The width of a CPU's tile, and the least of a GPU's. The blocks of every scheme divide it, or span the row.
 WIDTH = 512
 # The threads of a GPU workgroup: so few that a tile's reductions stay within a wave or two.
 THREADS = 64
+# A thread's share of a GPU's tile: two loads of 16-bit floats in flight.
+_THREAD_VALUES = 16
+# The workgroups that a GPU chooses from, by the length of a row: for one of its tiles, and for all of it.
+_TILE_THREADS, _ROW_THREADS = (64, 128), (64, 128, 256, 512)
+MAX_GRID_Y = 65535
 
 # Enough elements for a workgroup to be worth handing to another thread.
 _WORKGROUP_ELEMENTS = 1 << 14
@@ -20,8 +25,8 @@ _WORKGROUPS_PER_CORE = 8
 
 
 class Row(Protocol):
-    def values(self, start: tz.Index) -> tz.Tile:
-        """The WIDTH values from column `start` on, with zeros past the row's end."""
+    def values(self, start: tz.Index, width: int) -> tz.Tile:
+        """The `width` values from column `start` on, with zeros past the row's end."""
 
     def look_ahead(self, start: tz.Index) -> None:
         """Prefetch what later rows will read from this column on."""
@@ -34,9 +39,11 @@ class RowSource(Protocol):
 
 
 @tz.function
-def narrow_width() -> int:
-    """A tile that a CPU keeps in registers, and of which rows are mostly multiples. No block limits it."""
-    return WIDTH if tz.target().is_gpu else tz.target().vector_bytes
+def tile_width(is_narrow: bool = False) -> int:
+    """In a kernel: the width of its tiles. A CPU keeps a narrow one in registers, and no block limits it."""
+    if tz.target().is_gpu:
+        return tz.target().threads * _THREAD_VALUES
+    return tz.target().vector_bytes if is_narrow else WIDTH
 
 
 @tz.function
@@ -49,10 +56,38 @@ def workgroups_for(units: tz.Index, elements: tz.Index) -> tz.Index:
 
 @tz.function
 def my_share(units: tz.Index) -> tuple[tz.Index, tz.Index]:
-    """Split `units` evenly over the grid, and return this workgroup's range as (start, stop)."""
+    """Split `units` over the grid that `workgroups_for` chose, and return this workgroup's (start, stop)."""
+    if tz.target().is_gpu:
+        return tz.program_id(0), tz.program_id(0) + 1
     each, spare = divmod(units, tz.num_programs(0))
     first = tz.program_id(0) * each + min(tz.program_id(0), spare)
     return first, first + each + (tz.program_id(0) < spare)
+
+
+@tz.function
+def my_columns(width: int) -> tuple[tz.Index, tz.Index]:
+    """Where this workgroup's first tile of a row starts, and the step to its next."""
+    return (tz.program_id(1) * width, tz.num_programs(1) * width) if tz.target().is_gpu else (0, width)
+
+
+@tz.function
+def launch_on_rows(
+    kernel: Any, shape: tuple[tz.Index, ...], *arguments: Any, whole_rows: bool = False
+) -> None:
+    """In a program: launch a kernel over a matrix. Its last parameter is the size of its workgroups.
+
+    On a GPU a workgroup takes one tile; or with `whole_rows` a row, which mostly fits one tile.
+    """
+    rows, columns = shape
+    if not tz.target().is_gpu:
+        kernel[workgroups_for(rows, rows * columns)](*arguments, THREADS)
+        return
+    choices = _ROW_THREADS if whole_rows else _TILE_THREADS
+    for threads in choices:
+        if threads == choices[-1] or columns <= threads * _THREAD_VALUES:
+            across = 1 if whole_rows else min(max(tz.cdiv(columns, threads * _THREAD_VALUES), 1), MAX_GRID_Y)
+            kernel[rows, across](*arguments, threads)
+            return
 
 
 @tz.function
@@ -75,7 +110,7 @@ class Stored(NamedTuple):
         return Stored(self.matrix, self.lead, index)
 
     @tz.function
-    def values(self, start: tz.Index, width: int = WIDTH) -> tz.Tile:
+    def values(self, start: tz.Index, width: int) -> tz.Tile:
         return self.matrix[self.at, tz.span(start, width)]
 
     @tz.function
@@ -84,24 +119,24 @@ class Stored(NamedTuple):
 
 
 @tz.kernel
-def _store_rows(source: RowSource, out: tz.Tensor, width: tz.Const[int]) -> None:
-    tz.set_workgroup(THREADS)
-    first, last = my_share(out.shape[0])
+def _store_rows(source: RowSource, out: tz.Tensor, is_narrow: tz.Const[bool], threads: tz.Const[int]) -> None:
+    tz.set_workgroup(threads)
+    (first, last), width = my_share(out.shape[0]), tile_width(is_narrow)
+    left, step = my_columns(width)
     for index in range(first, last):
         row = source.row(index)
-        for start in range(0, out.shape[1], width):
-            if width == WIDTH:
+        for start in range(left, out.shape[1], step):
+            if not is_narrow:
                 row.look_ahead(start)
-                out[index, tz.span(start, WIDTH)] = row.values(start)
-            else:
-                out[index, tz.span(start, width)] = row.values(start, width)  # type: ignore[call-arg]
+            out[index, tz.span(start, width)] = row.values(start, width)
 
 
 @tz.function
-def store_rows(source: RowSource, out: tz.Tensor, width: int = WIDTH) -> None:
+def store_rows(
+    source: RowSource, out: tz.Tensor, *, is_narrow: bool = False, whole_rows: bool = False
+) -> None:
     """In a program: fill `out` with the rows of `source`.
 
-    A source may take `narrow_width()` as a second argument of `values`. It is then not asked to look ahead.
+    With `is_narrow` the source is not asked to look ahead. `whole_rows` suits one whose `row` reads the row.
     """
-    rows, columns = out.shape
-    _store_rows[workgroups_for(rows, rows * columns)](source, out, width)
+    launch_on_rows(_store_rows, out.shape, source, out, is_narrow, whole_rows=whole_rows)

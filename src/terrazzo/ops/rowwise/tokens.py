@@ -10,10 +10,17 @@ from terrazzo.ops.checks import INDICES, DTypeLike, check_optional, one_element
 from terrazzo.ops.quantization.kernels import FLAT_OUTPUT, Blocks, store_or_quantize
 from terrazzo.ops.quantization.operator import Options, allocate_output, result_of
 from terrazzo.ops.quantized_tensor import QuantizedOperand
-from terrazzo.ops.rowwise.rows import THREADS, WIDTH, my_share, prefetch_tile, workgroups_for
+from terrazzo.ops.rowwise.rows import (
+    THREADS,
+    launch_on_rows,
+    my_columns,
+    my_share,
+    prefetch_tile,
+    tile_width,
+    workgroups_for,
+)
 
 _NONE = -1
-_LINKERS_ON_GPU = 256
 
 
 @tz.function
@@ -39,8 +46,8 @@ class _GatheredRow(NamedTuple):
     score: tz.Scalar | float
 
     @tz.function
-    def values(self, start: tz.Index) -> tz.Tile:
-        return self.x[tz.span(self.token, 1), tz.span(start, WIDTH)].reshape(WIDTH) * self.score
+    def values(self, start: tz.Index, width: int) -> tz.Tile:
+        return self.x[tz.span(self.token, 1), tz.span(start, width)].reshape(width) * self.score
 
     @tz.function
     def look_ahead(self, start: tz.Index) -> None:
@@ -127,33 +134,70 @@ def gather_scale(
     return result_of(out)
 
 
-@tz.kernel
-def _link(indices: tz.Tensor, live_tokens: tz.Tensor | None, heads: tz.Tensor, following: tz.Tensor) -> None:
-    """Build, for each row of out, a linked list of the rows of x that add to it, in ascending order.
+class _Lists(NamedTuple):
+    """For each row of out, a linked list of the rows of x that add to it."""
 
-    One thread owns each list, so it needs no atomics.
-    """
-    threads = tz.target().threads
-    me, everyone = tz.program_id(0) * threads + tz.thread_id(), tz.num_programs(0) * threads
-    for token in range(me, heads.shape[0], everyone):
+    heads: tz.Tensor
+    following: tz.Tensor
+
+
+@tz.function
+def _my_place() -> tz.Index:
+    return tz.program_id(0) * tz.target().threads + tz.thread_id()
+
+
+@tz.kernel
+def _link_in_order(indices: tz.Tensor, live_tokens: tz.Tensor | None, lists: _Lists) -> None:
+    """Build the lists in ascending order, on a CPU's one thread."""
+    heads, following = lists
+    for token in range(heads.shape[0]):
         heads[token] = _NONE
     for at in range(_live(indices, live_tokens) - 1, -1, -1):
-        if indices[at] >= 0 and indices[at] & (everyone - 1) == me:
+        if indices[at] >= 0:
             row = _checked(indices, "indices", at, heads.shape[0])
             following[at] = heads[row]
             heads[row] = at
 
 
 @tz.kernel
-def _add_lists(out: tz.Tensor, x: tz.Tensor, heads: tz.Tensor, following: tz.Tensor) -> None:
-    tz.set_workgroup(THREADS)
-    first, last = my_share(out.shape[0])
+def _clear(first: tz.Tensor, second: tz.Tensor) -> None:
+    if _my_place() < first.shape[0]:
+        first[_my_place()], second[_my_place()] = _NONE, _NONE
+
+
+@tz.kernel
+def _link_in_any_order(indices: tz.Tensor, live_tokens: tz.Tensor | None, lists: _Lists) -> None:
+    at = _my_place()
+    if at < _live(indices, live_tokens) and indices[at] >= 0:
+        row = _checked(indices, "indices", at, lists.heads.shape[0])
+        lists.following[at] = tz.atomic_exchange(lists.heads, row, at, order="relaxed")
+
+
+@tz.kernel
+def _sort_lists(indices: tz.Tensor, live_tokens: tz.Tensor | None, given: _Lists, ordered: _Lists) -> None:
+    """Each member of a list walks it, to find the next greater member, and whether any is smaller."""
+    at = _my_place()
+    if at < _live(indices, live_tokens) and 0 <= indices[at] < given.heads.shape[0]:
+        other, least, successor = given.heads[indices[at]], at, indices.shape[0]
+        while other != _NONE:
+            least, successor = min(least, other), min(successor, other) if other > at else successor
+            other = given.following[other]
+        ordered.following[at] = successor if successor < indices.shape[0] else _NONE
+        if least == at:
+            ordered.heads[indices[at]] = at
+
+
+@tz.kernel
+def _add_lists(out: tz.Tensor, x: tz.Tensor, lists: _Lists, threads: tz.Const[int]) -> None:
+    tz.set_workgroup(threads)
+    (heads, following), width = lists, tile_width()
+    (first, last), (left, step) = my_share(out.shape[0]), my_columns(width)
     for token in range(first, last):
-        for start in range(0, 0 if heads[token] == _NONE else out.shape[1], WIDTH):
-            columns, at = tz.span(start, WIDTH), heads[token]
+        for start in range(left, 0 if heads[token] == _NONE else out.shape[1], step):
+            columns, at = tz.span(start, width), heads[token]
             total = out[token, columns].to(tz.float32)
             while at != _NONE:
-                prefetch_tile(x, at, start + WIDTH)
+                prefetch_tile(x, at, start + width)
                 total += x[at, columns]
                 at = following[at]
             out[token, columns] = total
@@ -164,12 +208,17 @@ def scatter_add_program(
     out: tz.Tensor, x: tz.Tensor, indices: tz.Tensor, live_tokens: tz.Tensor | None
 ) -> None:
     (tokens, columns), places = out.shape, x.shape[0]
-    heads, following = tz.workspace(tokens, tz.int64), tz.workspace(places, tz.int64)
-    linkers = 1
-    while tz.target().is_gpu and linkers < min(tokens // tz.target().threads, _LINKERS_ON_GPU):
-        linkers *= 2
-    _link[linkers](indices, live_tokens, heads, following)
-    _add_lists[workgroups_for(tokens, places * columns)](out, x, heads, following)
+    lists = _Lists(tz.workspace(tokens, tz.int64), tz.workspace(places, tz.int64))
+    if tz.target().is_gpu:
+        unordered = _Lists(tz.workspace(tokens, tz.int64), tz.workspace(places, tz.int64))
+        linkers = max(tz.cdiv(places, tz.target().threads), 1)
+        _clear[tz.cdiv(tokens, tz.target().threads)](unordered.heads, lists.heads)
+        _link_in_any_order[linkers](indices, live_tokens, unordered)
+        _sort_lists[linkers](indices, live_tokens, unordered, lists)
+        launch_on_rows(_add_lists, out.shape, out, x, lists)
+    else:
+        _link_in_order[1](indices, live_tokens, lists)
+        _add_lists[workgroups_for(tokens, places * columns)](out, x, lists, THREADS)
 
 
 @tz.operator(mutates="out")
