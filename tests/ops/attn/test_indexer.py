@@ -3,6 +3,7 @@ from contextlib import nullcontext
 import ml_dtypes
 import numpy as np
 import pytest
+import tiers
 from gpu_support import BEST_WAYS, running
 from mla_support import BF16, FP8, plain
 from vectors_support import with_vectors
@@ -150,6 +151,15 @@ def test_top_k_with_ties_ranges_and_special_values(way):
     np.testing.assert_array_equal(
         values, np.where(result < 0, -np.inf, np.take_along_axis(logits, result, 1))
     )
+
+
+@tiers.slow
+@pytest.mark.parametrize("way", ["emulated gfx942", "emulated sm_90"])
+def test_top_k_of_rows_that_span_several_tiles(way):
+    logits, starts = awkward_logits(np.random.default_rng(6), 20_000), np.int32([0, 13, 4, 0, 0, 9000])
+    with on(way):
+        result = tz.ops.top_k_indices(logits, 5000, starts=starts)
+    np.testing.assert_array_equal(result, reference.top_k_indices(logits, 5000, starts, np.full(6, 20_000)))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, BF16])

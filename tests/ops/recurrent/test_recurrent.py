@@ -81,6 +81,20 @@ def test_odd_sizes(way):
 
 
 @slow
+@pytest.mark.parametrize("way", [GFX942, SM_90])
+def test_a_gpu_convolves_prompts_in_bulk_with_the_bits_of_decode(way):
+    check("short_conv", conv_inputs(75) | ragged([40, 2, 0, 33], [5, 0, 0, 0], [1, 0, 2, 4]), way)
+    whole, cut = conv_inputs(9), conv_inputs(9)
+    with run(way):
+        expected = tz.ops.short_conv(**whole, **ragged([9], [0], [2]))
+        steps = [
+            tz.ops.short_conv(**cut | {"x": cut["x"][t : t + 1]}, **ragged([1], [t], [2])) for t in range(9)
+        ]
+    assert_same_bits(np.concatenate(steps), expected)
+    assert_same_bits(cut["state"], whole["state"])
+
+
+@slow
 def test_a_conv_state_with_the_tokens_last():
     given = mixed_step("short_conv")
     check("short_conv", given | {"state": given["state"].swapaxes(1, 2).copy().swapaxes(1, 2)})

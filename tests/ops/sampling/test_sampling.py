@@ -43,6 +43,21 @@ def test_a_draw_inverts_the_filtered_distribution(way, vocabulary):
 
 
 @slow
+@pytest.mark.parametrize("way", BEST_WAYS)
+def test_a_gpu_s_shortlist_spans_several_tiles(way):
+    rng = np.random.default_rng(0)
+    logits = rng.standard_normal((6, 20_000), np.float32) * np.float32([4, 0.1, 4, 0, 4, 1])[:, None]
+    logits[4, 30:] = -np.inf
+    options = {"temperature": np.ones(6, np.float32), "min_p": np.zeros(6, np.float32)}
+    options |= {
+        "top_k": np.int32([0, 0, 50, 9, 40, 15_000]),
+        "top_p": np.float32([0.9, 0.99, 0.8, 1, 1, 0.9]),
+    }
+    with running(way):
+        assert_draws(logits, rng.random(6, np.float32), options)
+
+
+@slow
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
 def test_narrow_and_strided_logits(dtype):
     rng = np.random.default_rng(0)

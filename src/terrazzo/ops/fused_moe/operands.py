@@ -9,9 +9,6 @@ from terrazzo.ops.fused_moe.sorting import SortedPairs
 from terrazzo.ops.gemm.operands import Indexer, Matrix
 from terrazzo.ops.rowwise.activations import gelu_tanh
 
-# Abramowitz and Stegun, 7.1.26: erfc(x) to 1.5e-7, as exp(-x**2) times a polynomial in 1 / (1 + p * x).
-_ERFC_P, _ERFC_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
-
 _Softcaps: TypeAlias = tuple[float, float] | Any  # None for the activations that take none
 _Factors: TypeAlias = tuple[tz.Value, tz.Value]
 
@@ -23,12 +20,7 @@ def _silu(gate: tz.Value, up: tz.Value, softcaps: _Softcaps) -> _Factors:
 
 @tz.function
 def _gelu(gate: tz.Value, up: tz.Value, softcaps: _Softcaps) -> _Factors:
-    distance = abs(gate) * math.sqrt(0.5)
-    ratio, polynomial = 1 / (1 + _ERFC_P * distance), 0.0
-    for term in _ERFC_TERMS:
-        polynomial = (polynomial + term) * ratio
-    tail = 0.5 * polynomial * tz.exp(-distance * distance)
-    return gate * tz.where(gate < 0, tail, 1 - tail), up
+    return gate * 0.5 * (1 + tz.erf(gate * math.sqrt(0.5))), up
 
 
 @tz.function

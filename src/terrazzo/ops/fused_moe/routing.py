@@ -10,7 +10,7 @@ from terrazzo.ops.rowwise.rows import my_share, workgroups_for
 _REJECTED, _HIGHEST = -(2**31), 2**31 - 1
 # On a CPU, a workgroup looks at about this many scores.
 _WORKGROUP_SCORES = 1 << 14
-_THREADS = 64
+_THREAD_SCORES = 16
 
 
 @tz.function
@@ -49,6 +49,12 @@ class Router(NamedTuple):
     groups: int
     group_size: int
     slots: int
+
+
+@tz.function
+def _threads(router: Router) -> int:
+    """One wave, whose reductions need no barrier, unless its registers would not hold a token's scores."""
+    return max(tz.target().wave_size, min(router.groups * router.group_size // _THREAD_SCORES, 256))
 
 
 @tz.function
@@ -116,8 +122,9 @@ def _route_kernel(
     scale: float,
     block_m: int,
     router: tz.Const[Router],
+    threads: tz.Const[int],
 ) -> None:
-    tz.set_workgroup(_THREADS)
+    tz.set_workgroup(threads)
     first, slots = tz.program_id(0) * block_m, tz.span(0, router.slots)
     for token in range(first, min(first + block_m, logits.shape[0])):
         row, experts, keys = _candidates(logits[token], bias, groups, top_groups, router)
@@ -144,7 +151,7 @@ def moe_route_program(
     tokens, experts = logits.shape
     block_m = 1 if tz.target().is_gpu else tz.cdiv(_WORKGROUP_SCORES, experts * (ids.shape[1] + 1))
     _route_kernel[tz.cdiv(tokens, block_m)](
-        logits, bias, weights, ids, groups, top_groups, renormalize, scale, block_m, router
+        logits, bias, weights, ids, groups, top_groups, renormalize, scale, block_m, router, _threads(router)
     )
 
 
@@ -157,8 +164,9 @@ def _hash_route_kernel(
     ids: tz.Tensor,
     scale: float,
     router: tz.Const[Router],
+    threads: tz.Const[int],
 ) -> None:
-    tz.set_workgroup(_THREADS)
+    tz.set_workgroup(threads)
     (first, last), experts, slots = my_share(logits.shape[0]), logits.shape[1], tz.span(0, router.slots)
     for token in range(first, last):
         listed = table[token_ids[token]]
@@ -184,4 +192,4 @@ def hash_route_program(
     router: tz.Const[Router],
 ) -> None:
     workgroups = workgroups_for(logits.shape[0], logits.shape[0] * logits.shape[1])
-    _hash_route_kernel[workgroups](logits, table, token_ids, weights, ids, scale, router)
+    _hash_route_kernel[workgroups](logits, table, token_ids, weights, ids, scale, router, _threads(router))

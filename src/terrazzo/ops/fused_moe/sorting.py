@@ -8,7 +8,9 @@ from typing import NamedTuple
 import terrazzo as tz
 
 _LANES = 16
-_TOKENS_PER_WORKGROUP = 256
+_SLOT_LANES = 8  # the threads that share a token's slots
+_CPU_TOKENS = 256  # in a workgroup of _read_ids
+_THREAD_KEYS = 16
 # In AITER's format, a sorted id is (slot << TOKEN_BITS) | token.
 TOKEN_BITS = 24
 
@@ -56,17 +58,23 @@ class SortedPairs(NamedTuple):
         return [self.blocks.unchecked()[index, field].to(tz.int64) for field in range(3)]
 
 
+@tz.function
+def _tokens_per_workgroup() -> int:
+    return tz.target().threads // _SLOT_LANES if tz.target().is_gpu else _CPU_TOKENS
+
+
 @tz.kernel
 def _read_ids(topk: TopK, keys: tz.Tensor, positions: tz.Tensor) -> None:
     """Write each pair's sort key: its expert, or -1.
 
     On a GPU later kernels run even after a failed check, so the checks follow the writes.
     """
-    (tokens, k), first = topk.ids.shape, tz.program_id(0) * _TOKENS_PER_WORKGROUP
+    (tokens, k), first = topk.ids.shape, tz.program_id(0) * _tokens_per_workgroup()
+    lanes = min(tz.target().threads, _SLOT_LANES)
     live, experts, highest = topk.live_count(), topk.global_experts(), -1
-    end = min(first + _TOKENS_PER_WORKGROUP, tokens)
-    for token in range(first + tz.thread_id(), end, tz.target().threads):
-        for slot in range(k):
+    end = min(first + _tokens_per_workgroup(), tokens)
+    for token in range(first + tz.thread_id() // lanes, end, tz.target().threads // lanes):
+        for slot in range(tz.thread_id() % lanes, k, lanes):
             expert = topk.ids.unchecked()[token, slot].to(tz.int64) if token < live else -1
             keys.unchecked()[token * k + slot] = expert if 0 <= expert < experts else -1
             positions.unchecked()[token * k + slot] = -1
@@ -77,6 +85,11 @@ def _read_ids(topk: TopK, keys: tz.Tensor, positions: tz.Tensor) -> None:
 @tz.function
 def _tile_size() -> int:
     return max(_LANES, tz.target().threads)
+
+
+@tz.function
+def _keys_at_once() -> int:
+    return tz.target().threads * _THREAD_KEYS
 
 
 @tz.function
@@ -91,13 +104,13 @@ def _sum_cdiv(values: tz.Tensor, divisor: tz.Index = 1) -> tz.Scalar:
 @tz.kernel
 def _histogram(topk: TopK, keys: tz.Tensor, counts: tz.Tensor, local_ids: tz.Tensor) -> None:
     """Count one global expert's pairs, and find its local id."""
-    expert, matches = tz.program_id(0), tz.zeros(_tile_size(), tz.int32)
+    expert, matches = tz.program_id(0), tz.zeros(_keys_at_once(), tz.int32)
     local, flag = expert, 1
     if topk.mask is not None:
         local, flag = _sum_cdiv(topk.mask[:expert]), topk.mask.unchecked()[expert].to(tz.int64)
     if flag == 1 and 0 <= local < topk.local_experts:
-        for start in range(0, keys.shape[0], _tile_size()):
-            matches += (keys.load(tz.span(start, _tile_size()), -1) == expert.to(tz.int32)).to(tz.int32)
+        for start in range(0, keys.shape[0], _keys_at_once()):
+            matches += (keys.load(tz.span(start, _keys_at_once()), -1) == expert.to(tz.int32)).to(tz.int32)
     count = tz.sum(matches)
     if tz.thread_id() == 0:
         counts.unchecked()[expert], local_ids.unchecked()[expert] = count, local
@@ -105,31 +118,21 @@ def _histogram(topk: TopK, keys: tz.Tensor, counts: tz.Tensor, local_ids: tz.Ten
 
 
 @tz.function
-def _exclusive_scan(value: tz.Scalar) -> tz.Scalar:
-    """The sum of `value` over the workgroup's earlier threads."""
-    thread, total = tz.thread_id(), value
-    for distance in [1 << bit for bit in range(tz.target().threads.bit_length() - 1)]:
-        earlier = tz.shuffle(total, max(thread - distance, 0))
-        total += tz.where(thread >= distance, earlier, 0)
-    return total - value
-
-
-@tz.function
 def _scatter_pairs(keys: tz.Tensor, expert: tz.Scalar, position: tz.Scalar, result: SortedPairs) -> None:
-    """Write an expert's pairs from `position` on, in order. Each thread scans a contiguous part of `keys`."""
-    per_thread = tz.cdiv(keys.shape[0], tz.target().threads * _LANES) * _LANES
-    begin = tz.thread_id() * per_thread
-    end = min(begin + per_thread, keys.shape[0])
-    if tz.target().threads > 1:
-        found = tz.splat(0, _LANES, tz.int32)
-        for start in range(begin, end, _LANES):
-            found += (keys.load(tz.lanes(start, _LANES), -1) == expert).to(tz.int32)
-        position += _exclusive_scan(tz.sum(found))
-    for start in range(begin, end, _LANES):
-        if tz.any(keys.load(tz.lanes(start, _LANES), -1) == expert):
-            for pair in range(start, min(start + _LANES, end)):
+    """Write an expert's pairs from `position` on, in order."""
+    pairs, positions = result.pairs, result.positions
+    for start in range(0, keys.shape[0], _keys_at_once()):
+        if tz.target().is_gpu:
+            places = tz.span(start, _keys_at_once())
+            is_own = keys.load(places, -1) == expert
+            ranks = tz.cumsum(is_own.to(tz.int32))
+            pairs.store(position - 1 + ranks, places.to(tz.int32), is_own)
+            positions.store(places, position - 1 + ranks, is_own)
+            position += tz.max(ranks)
+        elif tz.any(keys.load(tz.lanes(start, _THREAD_KEYS), -1) == expert):
+            for pair in range(start, min(start + _THREAD_KEYS, keys.shape[0])):
                 if keys.unchecked()[pair] == expert:
-                    result.pairs.unchecked()[position], result.positions.unchecked()[pair] = pair, position
+                    pairs.unchecked()[position], positions.unchecked()[pair] = pair, position
                     position += 1
 
 
@@ -177,7 +180,7 @@ class Sorter(NamedTuple):
     def sort(self, topk: TopK) -> SortedPairs:
         (tokens, k), (pairs, positions, blocks, totals) = topk.ids.shape, self.result
         keys, experts = self.keys[: tokens * k], self.counts.shape[0]
-        _read_ids[tz.cdiv(tokens, _TOKENS_PER_WORKGROUP)](topk, keys, positions)
+        _read_ids[tz.cdiv(tokens, _tokens_per_workgroup())](topk, keys, positions)
         _histogram[experts](topk, keys, self.counts, self.local_ids)
         _scatter[experts](keys, self.counts, self.local_ids, self.result, self.block_m)
         most = max_blocks(tokens * k, topk.local_experts, self.block_m)

@@ -1,18 +1,40 @@
 """`tz.ops.short_conv`. A workgroup slides a window down the tokens, for one block of channels."""
 
 from math import prod
+from typing import NamedTuple
 
 import terrazzo as tz
 from terrazzo.host.operands import Operand, surely
 from terrazzo.ops.checks import check_optional
 from terrazzo.ops.recurrent.sequences import Sequences, check_sequences
 from terrazzo.ops.rowwise.activations import silu
-from terrazzo.ops.rowwise.rows import THREADS, prefetch_tile
+from terrazzo.ops.rowwise.rows import MAX_GRID_Y, THREADS, prefetch_tile
 
 MAX_TAPS = 8
 _BLOCK = 128
 _PREFETCH_TOKENS = 4
-_MAX_GRID_Y = 65535
+# The tokens of a GPU's tile, and of its workgroup, which loads the taps once.
+_BLOCK_TOKENS, _BULK_TOKENS = 8, 16
+
+
+class _Filter(NamedTuple):
+    """The taps and the bias of a block of channels."""
+
+    taps: list[tz.Tile]
+    bias: tz.Tile
+
+    @tz.function
+    def apply(self, inputs: list[tz.Tile]) -> tz.Tile:
+        total = self.bias
+        for tap, values in zip(self.taps, inputs, strict=True):
+            total = tz.fma(tap, values.to(tz.float32), total)
+        return silu(total)
+
+
+@tz.function
+def _load_filter(weight: tz.Tensor, bias: tz.Tensor | None, columns: tz.Span, W: int) -> _Filter:
+    taps = [weight[columns, tap].to(tz.float32) for tap in range(W)]
+    return _Filter(taps, tz.zeros(_BLOCK) if bias is None else bias[columns].to(tz.float32))
 
 
 @tz.kernel
@@ -23,30 +45,42 @@ def _convolve(
     state: tz.Tensor,
     sequences: Sequences,
     out: tz.Tensor,
+    is_bulk: bool,
+    has_bulk: bool,
     W: tz.Const[int],
     kept: tz.Const[int],
 ) -> None:
+    """Slide along each sequence; or if `is_bulk`, convolve all tokens at once, as if they were one sequence.
+
+    If it `has_bulk` results, only those of each sequence's first W - 1 tokens are still wrong.
+    """
     tz.set_workgroup(THREADS)
     D = x.shape[-1]
     head, block = divmod(tz.program_id(0), tz.cdiv(D, _BLOCK))
     inputs, outputs = [each[:, head] if each.ndim == 3 else each for each in (x, out)]
     low, high, columns = head * D, (head + 1) * D, tz.span(block * _BLOCK, _BLOCK)
-    taps = [weight[low:high][columns, tap].to(tz.float32) for tap in range(W)]
-    offset = tz.zeros(_BLOCK) if bias is None else bias[low:high][columns].to(tz.float32)
+    parameters = weight[low:high], None if bias is None else bias[low:high], columns, W
+    if tz.target().is_gpu and is_bulk:
+        taps = _load_filter(*parameters)
+        for top in range(tz.program_id(1) * _BLOCK_TOKENS, x.shape[0], tz.num_programs(1) * _BLOCK_TOKENS):
+            shifted = [inputs[tz.span(top - back, _BLOCK_TOKENS), columns] for back in range(W - 1, -1, -1)]
+            outputs[tz.span(top, _BLOCK_TOKENS), columns] = taps.apply(shifted)
+        return
 
+    taps = _load_filter(*parameters)
     for sequence in range(tz.program_id(1), sequences.slots.shape[0], tz.num_programs(1)):
         start, stop, has_past = sequences.extent(sequence)
         if start >= stop:
             continue
         history = state[sequences.slots[sequence], :, low:high]
         window = [tz.where(has_past, history[row, columns].to(tz.float32), 0.0) for row in range(kept)]
-        for token in range(start, stop):
+        end = min(start + kept, stop) if tz.target().is_gpu and has_bulk else stop
+        for token in range(start, end):
             prefetch_tile(inputs, token + _PREFETCH_TOKENS, block * _BLOCK, _BLOCK)
-            recent, total = [*window, inputs[token, columns].to(tz.float32)], offset
-            for tap, values in zip(taps, recent[-W:], strict=True):
-                total = tz.fma(tap, values, total)
-            outputs[token, columns] = silu(total)
-            window = recent[1:]
+            recent = [*window, inputs[token, columns].to(tz.float32)]
+            outputs[token, columns], window = taps.apply(recent[-W:]), recent[1:]
+        if tz.target().is_gpu and end < stop:
+            window = [inputs[stop - kept + row, columns].to(tz.float32) for row in range(kept)]
         for row, values in enumerate(window):
             history[row, columns] = values
 
@@ -69,8 +103,15 @@ def short_conv_program(
     sequences.check(state.shape[0])
     blocks = (x.shape[1] if x.ndim == 3 else 1) * tz.cdiv(x.shape[-1], _BLOCK)
     # A CPU loads a block's taps, which are strided, once for all sequences.
-    side_by_side = min(slots.shape[0], _MAX_GRID_Y if tz.target().is_gpu else 1)
-    _convolve[blocks, side_by_side](x, weight, bias, state, sequences, out, taps, kept)
+    side_by_side = min(slots.shape[0], MAX_GRID_Y if tz.target().is_gpu else 1)
+    tensors, has_bulk = (
+        (x, weight, bias, state, sequences, out),
+        tz.target().is_gpu and x.shape[0] > slots.shape[0],
+    )
+    if has_bulk:
+        token_blocks = min(tz.cdiv(x.shape[0], _BULK_TOKENS), MAX_GRID_Y)
+        _convolve[blocks, token_blocks](*tensors, True, True, taps, kept)
+    _convolve[blocks, side_by_side](*tensors, False, has_bulk, taps, kept)
 
 
 @tz.operator(mutates="state")

@@ -5,20 +5,21 @@ sequence's tokens pass in turn. That takes about as many multiply-adds as the ch
 same bits however the sequence is cut into calls.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.host.operands import Operand, surely
 from terrazzo.ops.attn.gqa.cache import MAX_WIDTH, tile_width
 from terrazzo.ops.checks import finite_number, warn_of_strided_cache
 from terrazzo.ops.recurrent.sequences import Sequences, check_sequences
-from terrazzo.ops.rowwise.rows import THREADS, my_share, prefetch_tile, workgroups_for
+from terrazzo.ops.rowwise.rows import MAX_GRID_Y, THREADS, my_share, prefetch_tile, workgroups_for
 
 _NORM_EPS = 1e-6
 _GATES_AT_ONCE = 16
 # Below this, exp is subnormal, which some CPUs multiply slowly.
 _LEAST_LOG_DECAY = -87.0
-_GPU_STRIP, _DECODE_STRIP = 16, 128
+_GPU_STRIP, _DECODE_STRIP = 32, 128
+_SCAN_THREADS = 128
 _PREFETCH_TOKENS = 2
 
 
@@ -31,9 +32,12 @@ class _Steps(NamedTuple):
     beta: tz.Tensor
 
     @tz.function
-    def of_head(self, head: tz.Index) -> "_Steps":
-        key_head = head // (self.decay.shape[0] // self.k.shape[0])
-        return _Steps(self.q[key_head], self.k[key_head], self.decay[head], self.beta[head])
+    def of_head(self, head: tz.Index, group: int) -> "_Steps":
+        """One value head's, without bounds checks."""
+        key_head = head // group
+        return _Steps(
+            *[each.unchecked()[at] for each, at in zip(self, (key_head, key_head, head, head), strict=True)]
+        )
 
 
 @tz.function
@@ -64,11 +68,11 @@ def _prepare(
     (q, k), (a, b, a_log, dt_bias), features = qk, gates, tz.span(0, tile_width(Dk))
     first, last = my_share(q.shape[0])
     for token in range(first, last):
-        for head in range(q.shape[1]):
+        for head in range(tz.program_id(1), q.shape[1], tz.num_programs(1)):
             for source, unit, gain in (q, steps.q, scale), (k, steps.k, 1.0):
                 x = source[token, head, features].to(tz.float32)
                 unit[head, token, features] = x * (tz.rsqrt(tz.sum(x * x) + _NORM_EPS) * gain)
-        for index in range(group):
+        for index in range(tz.num_programs(1) - 1 - tz.program_id(1), group, tz.num_programs(1)):
             for top in range(0, q.shape[1], _GATES_AT_ONCE):
                 heads = tz.span(top, _GATES_AT_ONCE)
                 dt, logit, log_rate, offset = [
@@ -87,7 +91,7 @@ def _scan_in_cache(
 ) -> None:
     """One head on a CPU. A single pass over a strip updates it, and multiplies it by q and by the next k."""
     (start, stop, has_past), width = extent, tz.target().vector_bytes // 4 * (tz.target().registers // 8)
-    q, k = steps.q.unchecked(), steps.k.unchecked()
+    q, k = steps.q, steps.k
     # A copy, since the rows of a state, a power of two apart, would share a few of the cache's sets.
     strip, whole = tz.private((Dk, width), tz.float32).unchecked(), tz.lanes(0, width)
     zeros = tz.splat(0.0, width, tz.float32)
@@ -116,7 +120,7 @@ def _decode_in_place(
     steps: _Steps, v: tz.Tensor, state: tz.Tensor, out: tz.Tensor, token: tz.Index, Dk: int
 ) -> None:
     """`_scan_in_cache` for one token, bit for bit. Memory bounds it, so it streams through whole rows."""
-    q, k, decay = steps.q[token].unchecked(), steps.k[token].unchecked(), steps.decay[token]
+    q, k, decay = steps.q[token], steps.k[token], steps.decay[token]
     state, zeros = state.unchecked(), tz.splat(0.0, _DECODE_STRIP, tz.float32)
     for left in range(0, v.shape[1], _DECODE_STRIP):
         columns, recalled, result = tz.lanes(left, _DECODE_STRIP), zeros, zeros
@@ -130,33 +134,48 @@ def _decode_in_place(
 
 
 @tz.function
+def _load_step(
+    steps: _Steps, v: tz.Tensor, token: tz.Index, rows: tz.Span, columns: tz.Span
+) -> tuple[Any, ...]:
+    return (steps.k[token, rows], v[token, columns], steps.decay[token], steps.beta[token])
+
+
+@tz.function
 def _scan_in_registers(
     steps: _Steps, v: tz.Tensor, state: tz.Tensor, out: tz.Tensor, extent: tuple[tz.Index, ...], Dk: int
 ) -> None:
-    """One strip of one head on a GPU."""
+    """One strip of one head on a GPU. Each token's operands are loaded while the last one is applied."""
     start, stop, has_past = extent
     rows, columns = tz.span(0, tile_width(Dk)), tz.span(tz.program_id(1) * _GPU_STRIP, _GPU_STRIP)
     strip = tz.where(has_past, state[rows, columns], 0.0)
+    following = _load_step(steps, v, start, rows, columns)
     for token in range(start, stop):
-        q, k = steps.q[token, rows][:, None], steps.k[token, rows][:, None]
-        strip *= steps.decay[token]
-        delta = (v[token, columns] - tz.sum(k * strip, axis=0)) * steps.beta[token]
-        strip = tz.fma(k, delta[None, :], strip)
-        out[token, columns] = tz.sum(q * strip, axis=0)
+        q, (k, values, decay, beta) = steps.q[token, rows], following
+        following = _load_step(steps, v, min(token + 1, stop - 1), rows, columns)
+        strip *= decay
+        delta = (values - tz.sum(k[:, None] * strip, axis=0)) * beta
+        strip = tz.fma(k[:, None], delta[None, :], strip)
+        out[token, columns] = tz.sum(q[:, None] * strip, axis=0)
     state[rows, columns] = strip
 
 
 @tz.kernel
 def _scan(
-    steps: _Steps, v: tz.Tensor, state: tz.Tensor, sequences: Sequences, out: tz.Tensor, Dk: tz.Const[int]
+    steps: _Steps,
+    v: tz.Tensor,
+    state: tz.Tensor,
+    sequences: Sequences,
+    out: tz.Tensor,
+    Dk: tz.Const[int],
+    group: tz.Const[int],
 ) -> None:
-    tz.set_workgroup(THREADS)
+    tz.set_workgroup(_SCAN_THREADS)
     # Neighbouring workgroups take different sequences, which spreads a long prefill over the cores.
     head, sequence = divmod(tz.program_id(0), sequences.slots.shape[0])
     start, stop, has_past = extent = sequences.extent(sequence)
     if start >= stop:
         return
-    operands = steps.of_head(head), v[:, head], state[sequences.slots[sequence], head], out[:, head]
+    operands = steps.of_head(head, group), v[:, head], state[sequences.slots[sequence], head], out[:, head]
     if tz.target().is_gpu:
         _scan_in_registers(*operands, extent, Dk)
     elif stop - start == 1 and has_past and v.shape[2] % _DECODE_STRIP == 0:
@@ -187,12 +206,16 @@ def gated_delta_rule_program(
     (T, H, Dv), key_heads = v.shape, k.shape[1]
     sequences = Sequences(slots, query_indptr, lengths, T)
     sequences.check(state.shape[0])
-    shapes = [(key_heads, T, width)] * 2 + [(H, T)] * 2
+    shapes = [(key_heads, T, tile_width(width))] * 2 + [(H, T)] * 2
     steps = _Steps(*[tz.workspace(shape, tz.float32) for shape in shapes])
     gates = a, b, a_log, dt_bias
-    _prepare[workgroups_for(T, 2 * T * key_heads * width)]((q, k), gates, scale, steps, width, group)
+    grid = (
+        workgroups_for(T, 2 * T * key_heads * width),
+        min(key_heads + group, MAX_GRID_Y) if tz.target().is_gpu else 1,
+    )
+    _prepare[grid]((q, k), gates, scale, steps, width, group)
     strips = tz.cdiv(Dv, _GPU_STRIP) if tz.target().is_gpu else 1
-    _scan[slots.shape[0] * H, strips](steps, v, state, sequences, out, width)
+    _scan[slots.shape[0] * H, strips](steps, v, state, sequences, out, width, group)
 
 
 @tz.operator(mutates="state")

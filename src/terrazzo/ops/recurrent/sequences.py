@@ -42,7 +42,7 @@ def _check(sequences: Sequences, states: int) -> None:
         query_indptr[0] == 0 and query_indptr[B] == T,
         f"query_indptr runs from {query_indptr[0]} to {query_indptr[B]}; it should run from 0 to {T}",
     )
-    first, last = my_share(B)
+    (first, last), width = my_share(B), 4 * max(tz.target().threads, 4)
     for b in range(first, last):
         start, stop, slot = query_indptr[b], query_indptr[b + 1], slots[b]
         tz.require(0 <= start <= stop, f"query_indptr holds {start} and then {stop}; it should ascend from 0")
@@ -52,9 +52,12 @@ def _check(sequences: Sequences, states: int) -> None:
         )
         if start < stop:
             tz.require(0 <= slot < states, f"slots[{b}] is {slot}; state has {states} slots")
-            for other in range(b):
+            for first_other in range(0, b, width):
+                others = tz.span(first_other, width)
+                is_live = query_indptr[others] != query_indptr[1:][others]
+                other = tz.min(tz.where(is_live & (slots[others] == slot), others, b))
                 tz.require(
-                    slots[other] != slot or query_indptr[other] == query_indptr[other + 1],
+                    other >= b,
                     f"slots[{other}] and slots[{b}] are both {slot}; each sequence should have its own",
                 )
 

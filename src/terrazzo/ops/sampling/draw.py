@@ -1,11 +1,12 @@
 """`tz.ops.sample`. A workgroup takes a row, and sorts nothing: each filter is a threshold on the logits."""
 
 import math
+from typing import Any
 
 import terrazzo as tz
 from terrazzo.host.operands import Operand, surely
 from terrazzo.ops.checks import INDICES, check_optional
-from terrazzo.ops.sampling.logits import best_logit, load_logits, tile_width
+from terrazzo.ops.sampling.logits import THREADS, best_logits, load_logits, tile_width, total_weight
 
 # Top-k counts in float32, which is exact up to here.
 MAX_VOCABULARY = 1 << 24
@@ -37,7 +38,7 @@ def _mass_from(row: tz.Tensor, weights: tz.Tensor | None, pivot: tz.Scalar) -> t
 
 @tz.function
 def _threshold(
-    row: tz.Tensor, weights: tz.Tensor | None, low: tz.Scalar, high: tz.Scalar, wanted: tz.Scalar | int
+    row: tz.Tensor, weights: tz.Tensor | None, low: Any, high: tz.Scalar, wanted: tz.Scalar | int
 ) -> tz.Scalar:
     """The largest logit from which up the mass reaches `wanted`, or else `low`.
 
@@ -92,6 +93,37 @@ def _draw(
     return chosen + _invert_in_tile(_kept_weights(row, weights, chosen, floor, min_p), within)
 
 
+@tz.function
+def _lowest_candidate(
+    row: tz.Tensor,
+    bests: tz.Tile,
+    scratch: tz.Tensor,
+    top_k: tz.Index,
+    spare: tz.Scalar,
+    temperature: tz.Scalar | float,
+) -> tz.Scalar:
+    """A logit below which top-k keeps nothing; or without top-k, below which the weight is under `spare`."""
+    best, lowest = tz.max(bests), -tz.float32.max
+    if top_k > 0:
+        scratch[tz.span(0, tile_width())] = bests
+        return _threshold(scratch[: tile_width()], None, lowest, best, top_k)
+    return tz.maximum(best + temperature * tz.log(spare / (2 * row.shape[0])), lowest)
+
+
+@tz.function
+def _shortlist(row: tz.Tensor, lowest: tz.Scalar, logits: tz.Tensor, tokens: tz.Tensor) -> tz.Tensor:
+    """Copy the logits from `lowest` up, and their tokens, in order. Return the logits that were copied."""
+    count = 0
+    for start in range(0, row.shape[0], tile_width()):
+        tile = load_logits(row, start)
+        is_listed = tile >= lowest
+        ranks = tz.cumsum(is_listed.to(tz.int32))
+        places = tz.where(is_listed, ranks + count - 1, -1)
+        logits[places], tokens[places] = tile, tz.span(start, tile_width()).to(tz.int32)
+        count += tz.max(ranks)
+    return logits[:count]
+
+
 @tz.kernel
 def _sample(
     logits: tz.Tensor,
@@ -101,10 +133,13 @@ def _sample(
     top_ps: tz.Tensor | None,
     min_ps: tz.Tensor | None,
     scratch: tz.Tensor | None,
+    shortlists: tuple[tz.Tensor, tz.Tensor] | None,
     out: tz.Tensor,
 ) -> None:
+    tz.set_workgroup(THREADS)
     b = tz.program_id(0)
-    row, best = logits[b], best_logit(logits[b])
+    row, bests = logits[b], best_logits(logits[b])
+    best = tz.max(bests)
     if not -math.inf < best < math.inf:
         out[b] = _NO_TOKEN
         return
@@ -121,7 +156,14 @@ def _sample(
     tz.require(0 <= top_p <= 1, f"top_p[{b}] is {top_p}; it should be from 0 to 1")
     tz.require(0 <= min_p <= 1, f"min_p[{b}] is {min_p}; it should be from 0 to 1")
 
-    weights, least = scratch[b], tz.full(tile_width(), best, tz.float32)
+    total: Any = 0.0
+    if shortlists is not None:
+        if top_k == 0 and top_p < 1:
+            total = total_weight(row, best, temperature)
+        lowest = _lowest_candidate(row, bests, scratch[b], top_k, total * (1 - top_p), temperature)
+        row = _shortlist(row, lowest, shortlists[0][b], shortlists[1][b])
+
+    weights, least = scratch[b, : row.shape[0]], tz.full(tile_width(), best, tz.float32)
     for start in range(0, row.shape[0], tile_width()):
         tile = load_logits(row, start)
         weight = tz.exp((tile - best) / temperature)
@@ -132,8 +174,10 @@ def _sample(
     if top_k > 0:
         floor = _threshold(row, None, floor, best, top_k)
     if top_p < 1:
-        floor = _threshold(row, weights, floor, best, _mass_from(row, weights, floor)[0] * top_p)
-    out[b] = _draw(row, weights, floor, min_p, uniform)
+        total = total if total > 0 else _mass_from(row, weights, floor)[0]
+        floor = _threshold(row, weights, floor, best, total * top_p)
+    drawn = _draw(row, weights, floor, min_p, uniform)
+    out[b] = drawn if shortlists is None else shortlists[1][b, drawn]
 
 
 @tz.program
@@ -147,7 +191,11 @@ def sample_program(
     out: tz.Tensor,
 ) -> None:
     scratch = None if uniforms is None else tz.workspace(logits.shape, tz.float32)
-    _sample[logits.shape[0]](logits, uniforms, temperature, top_k, top_p, min_p, scratch, out)
+    # A filter takes many passes, so a GPU first lists the few tokens that it might keep.
+    shortlists = None
+    if tz.target().is_gpu and (top_k is not None or top_p is not None):
+        shortlists = tz.workspace(logits.shape, tz.float32), tz.workspace(logits.shape, tz.int32)
+    _sample[logits.shape[0]](logits, uniforms, temperature, top_k, top_p, min_p, scratch, shortlists, out)
 
 
 @tz.operator

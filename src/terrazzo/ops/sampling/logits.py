@@ -4,13 +4,15 @@ import math
 
 import terrazzo as tz
 
-_GPU_WIDTH = 1024
+# One workgroup takes a whole row, so it is as large as can be.
+THREADS = 1024
+_THREAD_LOGITS = 4
 
 
 @tz.function
 def tile_width() -> int:
     """A CPU's tile is a few registers, so that a pass can keep several partial results in the others."""
-    return _GPU_WIDTH if tz.target().is_gpu else tz.target().vector_bytes
+    return tz.target().threads * _THREAD_LOGITS if tz.target().is_gpu else tz.target().vector_bytes
 
 
 @tz.function
@@ -20,11 +22,21 @@ def load_logits(row: tz.Tensor, start: tz.Index) -> tz.Tile:
 
 
 @tz.function
-def best_logit(row: tz.Tensor) -> tz.Scalar:
-    """The largest logit, or +inf if there is a NaN."""
+def best_logits(row: tz.Tensor) -> tz.Tile:
+    """For each place in a tile, the largest logit of any of the row's tiles; or +inf if there is a NaN."""
     best = tz.full(tile_width(), -math.inf, tz.float32)
     for start in range(0, row.shape[0], tile_width()):
         logits = load_logits(row, start)
         logits = tz.where(logits < math.inf, logits, math.inf)
         best = tz.where(logits > best, logits, best)
-    return tz.max(best)
+    return best
+
+
+@tz.function
+def total_weight(row: tz.Tensor, best: tz.Scalar, temperature: tz.Scalar | float | None = None) -> tz.Scalar:
+    """The sum of `exp((logit - best) / temperature)` over a row."""
+    sums = tz.zeros(tile_width())
+    for start in range(0, row.shape[0], tile_width()):
+        below = load_logits(row, start) - best
+        sums += tz.exp(below if temperature is None else below / temperature)
+    return tz.sum(sums)

@@ -5,19 +5,18 @@ import math
 import terrazzo as tz
 from terrazzo.host.operands import Operand
 from terrazzo.ops.checks import INDICES
-from terrazzo.ops.sampling.logits import best_logit, load_logits, tile_width
+from terrazzo.ops.sampling.logits import THREADS, best_logits, total_weight
 
 
 @tz.kernel
 def _token_logprobs(logits: tz.Tensor, tokens: tz.Tensor, out: tz.Tensor) -> None:
+    tz.set_workgroup(THREADS)
     b = tz.program_id(0)
-    row, best, sums = logits[b], best_logit(logits[b]), tz.zeros(tile_width())
-    for start in range(0, row.shape[0], tile_width()):
-        sums += tz.exp(load_logits(row, start) - best)
-    log_total = tz.log(tz.sum(sums))
-    for i in range(tz.thread_id(), tokens.shape[1], tz.target().threads):
-        token = tokens[b, i]
-        out[b, i] = row[token].to(tz.float32) - best - log_total if 0 <= token < row.shape[0] else math.nan
+    row, best = logits[b], tz.max(best_logits(logits[b]))
+    log_total = tz.log(total_weight(row, best))
+    for start in range(0, tokens.shape[1], tz.target().threads):
+        listed = tz.span(start, tz.target().threads)
+        out[b, listed] = row.load(tokens[b, listed], math.nan).to(tz.float32) - best - log_total
 
 
 @tz.operator

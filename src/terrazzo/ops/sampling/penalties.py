@@ -1,11 +1,12 @@
 """`tz.ops.penalize`: what changes logits before a token is drawn from them."""
 
 import math
+from typing import NamedTuple
 
 import terrazzo as tz
 from terrazzo.host.operands import Operand
 from terrazzo.ops.checks import INDICES, check_optional
-from terrazzo.ops.sampling.logits import load_logits, tile_width
+from terrazzo.ops.rowwise.rows import MAX_GRID_Y, Stored, store_rows
 
 _WORD_BITS = 32
 
@@ -13,6 +14,28 @@ _WORD_BITS = 32
 @tz.function
 def _is_allowed(words: tz.Tensor, tokens: tz.Value) -> tz.Value:
     return (words[tokens >> 5] >> (tokens & (_WORD_BITS - 1)).to(tz.int32)) & 1 != 0
+
+
+class _Allowed(NamedTuple):
+    """The logits, with -inf for the tokens that are not allowed, as a `RowSource`."""
+
+    logits: Stored
+    allowed: tz.Tensor | None
+
+    @tz.function
+    def row(self, at: tz.Index) -> "_Allowed":
+        return _Allowed(self.logits.row(at), None if self.allowed is None else self.allowed[at])
+
+    @tz.function
+    def values(self, start: tz.Index, width: int) -> tz.Tile:
+        tile = self.logits.values(start, width).to(tz.float32)
+        if self.allowed is None:
+            return tile
+        return tz.where(_is_allowed(self.allowed, tz.span(start, width)), tile, -math.inf)
+
+    @tz.function
+    def look_ahead(self, start: tz.Index) -> None:
+        """Prefetch nothing, since a row is long, and read in order."""
 
 
 @tz.kernel
@@ -26,18 +49,15 @@ def _penalize(
     out: tz.Tensor,
 ) -> None:
     b, V = tz.program_id(0), logits.shape[1]
-    for start in range(0, V, tile_width()):
-        columns, tile = tz.span(start, tile_width()), load_logits(logits[b], start)
-        out[b, columns] = (
-            tile if allowed is None else tz.where(_is_allowed(allowed[b], columns), tile, -math.inf)
-        )
-    tz.barrier()
     repetition, presence, frequency = [
         neutral if each is None else each[b].to(tz.float32)
         for each, neutral in zip(factors, (1.0, 0.0, 0.0), strict=True)
     ]
     tz.require(repetition > 0, f"repetition[{b}] is {repetition}; it should be above 0")
-    for i in range(tz.thread_id(), tokens.shape[1], tz.target().threads):
+    threads = tz.target().threads
+    for i in range(
+        tz.program_id(1) * threads + tz.thread_id(), tokens.shape[1], tz.num_programs(1) * threads
+    ):
         token, count = tokens[b, i].to(tz.int64), counts[b, i]
         tz.require(token < V, f"tokens[{b}, {i}] is {token}; there are {V} logits")
         if 0 <= token < V and (allowed is None or _is_allowed(allowed[b], token)):
@@ -61,7 +81,13 @@ def penalize_program(
     allowed: tz.Tensor | None,
     out: tz.Tensor,
 ) -> None:
-    _penalize[logits.shape[0]](logits, tokens, counts, (repetition, presence, frequency), bias, allowed, out)
+    store_rows(_Allowed(Stored(logits), allowed), out, is_narrow=True)
+    parts = (
+        tz.clamp(tz.cdiv(tokens.shape[1], tz.target().threads), 1, MAX_GRID_Y) if tz.target().is_gpu else 1
+    )
+    _penalize[logits.shape[0], parts](
+        logits, tokens, counts, (repetition, presence, frequency), bias, allowed, out
+    )
 
 
 @tz.operator

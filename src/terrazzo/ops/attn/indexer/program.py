@@ -8,7 +8,7 @@ import math
 import terrazzo as tz
 from terrazzo.ops.attn.gqa.cache import tile_width
 from terrazzo.ops.attn.indexer.kv_cache import BLOCK_M, BatchKeys, ContiguousKeys, KeyCache, PagedKeys, Ranges
-from terrazzo.ops.attn.indexer.top_k import top_k_rows_kernel
+from terrazzo.ops.attn.indexer.top_k import select_rows
 from terrazzo.ops.attn.mla.kv_cache import NO_PAGE, BlockTableKV, Rows
 from terrazzo.ops.gemm.cpu.microkernel import microkernel, register_tile, transpose
 
@@ -260,4 +260,4 @@ def top_k_rows_program(
         if columns > k:
             blocks, scored = tz.cdiv(end - first, BLOCK_M), BatchKeys(keys, None, cache, k)
             _launch(blocks, q[first:end], scored, weights[first:end], logits, depth, fills=False)
-        top_k_rows_kernel[end - first](logits, cache, out[first:end])
+        select_rows(logits, cache, out[first:end])
