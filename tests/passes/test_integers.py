@@ -183,6 +183,23 @@ def test_masks_of_indices(way):
 
 
 @tz.kernel
+def row_limits(limits: tz.Tensor, out: tz.Tensor) -> None:
+    tz.set_workgroup(64)
+    rows, columns = tz.span(0, 8), tz.span(0, 64)
+    a, b = tz.clamp(limits[rows], -99, 99)[:, None], (columns - 8)[None, :]
+    for number, mask in enumerate((a < b, b <= a, a == b, b > a - 3)):
+        out[number, rows, columns] = mask
+
+
+def test_masks_with_a_limit_for_each_row():
+    limits = np.array([-(2**40), -9, -8, 0, 3, 17, 55, 2**32])
+    with running("simulated sm_90"):
+        row_limits[1](limits, out := np.zeros((4, 8, 64), np.float16))
+    a, b = limits[:, None], np.arange(64) - 8
+    np.testing.assert_array_equal(out, [a < b, b <= a, a == b, b > a - 3])
+
+
+@tz.kernel
 def add_rows(
     a: tz.Tensor, b: tz.Tensor, c: tz.Tensor, out: tz.Tensor, first: int, stop: int, row: int
 ) -> None:

@@ -147,6 +147,28 @@ def test_loops_that_follow_each_other(place):
 
 
 @tz.kernel
+def gathered_rows(q, table, picks, out):
+    whole, acc = tz.span(0, B), tz.zeros((B, B))
+    queries = q[whole, whole]
+    for top in range(0, len(picks), B):
+        acc = tz.dot(queries, table[picks.load(tz.span(top, B), -1), whole], acc)
+    out[whole, whole] = acc
+
+
+@pytest.mark.parametrize("place", ["emulated sm_90", *EVERYWHERE])
+def test_gathered_rows_are_zeros_outside_their_view(place):
+    q, table, picks = integers(B, B), integers(9, 48), np.random.default_rng(0).integers(-2, 11, 150)
+    out, rows = np.empty((B, B), np.float32), np.zeros((3 * B, B))
+    with running(place):
+        gathered_rows[1](q, table, picks, out)
+    rows[:150, :48] = wide(table)[picks % 9] * ((picks >= 0) & (picks < 9))[:, None]
+    np.testing.assert_array_equal(out, wide(q) @ rows.reshape(3, B, B).sum(0))
+    if place == "emulated sm_90":
+        found = remarks(gathered_rows, "sm_90", q, table, picks, out)
+        assert found == ["fetched an iteration ahead, through cp.async"]
+
+
+@tz.kernel
 def recurrence(x, w):
     whole = tz.span(0, B)
     for n in range(1, len(x)):

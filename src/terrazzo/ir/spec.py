@@ -260,7 +260,7 @@ SPECS: dict[str, Spec] = {
         has_effects=True,
     ),
     "stage_write": Spec(
-        "tile b into `buffer`, at shared pointer a, arranged as suits the buffer's readers",
+        "tile b into `buffer` at shared pointer a, arranged for its readers; an `atom` copies what b loads",
         lambda i, o, a: i[0].space == "shared" and i[1].is_tile and i[0].dtype is i[1].dtype,
         has_effects=True,
     ),

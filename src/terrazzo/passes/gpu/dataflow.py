@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 
-from terrazzo.ir.nodes import Op, Var
+from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.spec import SPECS
 from terrazzo.passes.layout import VIEWS
 
@@ -26,6 +28,29 @@ class Tensors:
     def may_be_one(self, first: Op, second: Op) -> bool:
         tensors = self.of(first), self.of(second)
         return tensors[0] is tensors[1] or None in tensors
+
+
+def pointer_sources(kernel: Function) -> dict[Var, list[Var]]:
+    """For each pointer that is made from others: those."""
+    sources: defaultdict[Var, list[Var]] = defaultdict(list)
+    for op in kernel.body.walk():
+        moves = (
+            zip(op.receivers, op.operands, strict=False) if op.receivers else product(op.results, op.operands)
+        )
+        for receiver, passed in moves:
+            if receiver.type.is_pointer and passed.type.is_pointer:
+                sources[receiver].append(passed)
+    return sources
+
+
+def arrays_of(pointer: Var, sources: dict[Var, list[Var]]) -> set[Var]:
+    """Find the allocations that a pointer may point into."""
+    seen, pending = set(), [pointer]
+    while pending:
+        if (var := pending.pop()) not in seen:
+            seen.add(var)
+            pending += sources.get(var, ())
+    return seen - sources.keys()
 
 
 def uses_matrix_unit(op: Op) -> bool:
@@ -80,4 +105,6 @@ def wants_whole_rows(ops: list[Op]) -> bool:
             keeps_rows = op.result.type.shape[-1] == op.operands[0].type.shape[-1]
         if op.name == "dot" or (keeps_rows and not results.isdisjoint(op.operands)):
             results.add(op.result)
+        elif op.name == "leave" and op.target is not None and op.target.name == "if":
+            results.update(to for to, var in zip(op.receivers, op.operands, strict=True) if var in results)
     return False

@@ -120,7 +120,8 @@ class GpuExpander(TileExpander):
             op.attrs.setdefault("align", align)
 
     def compute(self, op: Op) -> None:
-        read = index_mask(op, self.definitions, self.known) or partial(self.fragments.compute, op)
+        mask = index_mask(op, self.definitions, self.known, self.fragments)
+        read = mask or partial(self.fragments.compute, op)
         is_lazy = op.name in VIEWS or op in self.deferred or op.result.type.layout is None
         if not is_lazy:
             read = Registers([(piece, read(piece)) for piece in self.pieces(op.result.type)])
@@ -195,7 +196,9 @@ class GpuExpander(TileExpander):
             self.replace(op, values[0])
 
     def expand_reduce(self, op: Op) -> None:
-        self.along_axis(op, expand_ordered_reduce if depends_on_order(op) else expand_reduce)
+        source = self.definitions.get(op.operands[0])
+        unordered = partial(expand_reduce, of_products=source is not None and source.name == "mul")
+        self.along_axis(op, expand_ordered_reduce if depends_on_order(op) else unordered)
 
     def expand_scan(self, op: Op) -> None:
         self.along_axis(op, expand_scan)
@@ -214,6 +217,8 @@ class GpuExpander(TileExpander):
         def load(position: LinearLayout) -> Registers:
             return self.access(op, position).load()
 
+        if "atom" in op.attrs:
+            return  # its `stage_write` copies it
         if op in self.deferred:
             self.fragments.readers[op.result] = self.at_line_of(op, lambda position: load(position)(position))
         else:
@@ -231,7 +236,10 @@ class GpuExpander(TileExpander):
         return read_later
 
     def expand_stage_write(self, op: Op) -> None:
-        self.stages.write(op)
+        if "atom" in op.attrs:
+            self.stages.gather(op, self.definitions[op.operands[1]])
+        else:
+            self.stages.write(op)
 
     def expand_stage_read(self, op: Op) -> None:
         self.fragments.readers[op.result] = self.at_line_of(op, self.stages.reader(op))

@@ -2,6 +2,7 @@
 
 A thread's elements of such a sum differ by constants. So it computes one difference of the two sides, and
 compares that with a constant for each element. Elements that divisibility cannot tell apart share the test.
+One side may instead be any small integers that are broadcast, such as a limit for each row.
 """
 
 from __future__ import annotations
@@ -12,12 +13,12 @@ from typing import Any
 from terrazzo.formats.dtypes import bool_, int32, int64
 from terrazzo.ir.nodes import Op, Var
 from terrazzo.ir.types import INDEX, vector_type
-from terrazzo.lang.core.promotion import coerce
+from terrazzo.lang.core.promotion import cast, coerce
 from terrazzo.lang.core.values import emit
 from terrazzo.lang.ops.maths import clamp
 from terrazzo.lang.ops.vectors import vector
 from terrazzo.passes.gpu.analysis import KnownValues
-from terrazzo.passes.gpu.fragments import Reader, thread_offset
+from terrazzo.passes.gpu.fragments import Fragments, Reader, thread_offset
 from terrazzo.passes.integers.ranges import COMPARISONS, is_within, whole_range
 from terrazzo.passes.layout import VIEWS, BitMap, LinearLayout, onto_source
 
@@ -47,19 +48,33 @@ def _terms(
             yield from _terms(operand, sign * factor, inner, definitions, depth - 1)
 
 
-def index_mask(op: Op, definitions: Mapping[Var, Op], known: KnownValues) -> Reader | None:
+def _side(var: Var, sign: int, definitions: Mapping[Var, Op]) -> list[_Term]:
+    try:
+        return list(_terms(var, sign, [], definitions, _MAX_DEPTH))
+    except _NoSum:
+        return []
+
+
+def index_mask(
+    op: Op, definitions: Mapping[Var, Op], known: KnownValues, fragments: Fragments
+) -> Reader | None:
     """Return a reader of an operation's result, if it is such a comparison, of sides that cannot wrap."""
     if op.name not in COMPARISONS or op.operands[0].type.dtype is not int64:
         return None
     left, right = (known.bounds(var, op) for var in op.operands)
     if not all(is_within(side, (-1 << 61, 1 << 61)) for side in (left, right)):
         return None
-    try:
-        sides = zip(op.operands, (-1, 1), strict=True)
-        terms = [term for var, sign in sides for term in _terms(var, sign, [], definitions, _MAX_DEPTH)]
-    except _NoSum:
+    gap = right[0] - left[1], right[1] - left[0]
+    is_wide, is_small = not is_within(gap, whole_range(int32)), is_within(gap, (-_SMALL, _SMALL))
+    terms, limits = list[_Term](), list[tuple[int, Var]]()
+    for var, sign in zip(op.operands, (-1, 1), strict=True):
+        terms += (side := _side(var, sign, definitions))
+        if not side:
+            if not is_small or var not in definitions or definitions[var].name != "broadcast":
+                return None
+            limits.append((sign, var))
+    if limits and not any(isinstance(term, list) for _, term in terms):
         return None
-    is_wide = not is_within((right[0] - left[1], right[1] - left[0]), whole_range(int32))
 
     def read(position: LinearLayout) -> Any:
         difference: Any = 0
@@ -79,12 +94,15 @@ def index_mask(op: Op, definitions: Mapping[Var, Op], known: KnownValues) -> Rea
                 divisors.append(known.divisor(term))
             value = coerce(value, INDEX)
             difference = difference + value if sign > 0 else difference - value
-        if op.name not in ("eq", "ne"):
+        for sign, limit in limits:
+            difference = fragments.read(limit, position).to(int32) * sign + cast(difference, int32)
+        if op.name not in ("eq", "ne") and not limits:
             step = min(divisors)
             constants = [(each + (step - 1) * (op.name in ("le", "gt"))) & -step for each in constants]
         if is_wide:
             difference = clamp(difference, -_SMALL, _SMALL)
-        operands = vector(constants, int64), coerce(difference, vector_type(int64, len(constants)))
+        dtype = int32 if limits else int64
+        operands = vector(constants, dtype), coerce(difference, vector_type(dtype, len(constants)))
         return emit(op.name, operands, vector_type(bool_, len(constants)))
 
     return read

@@ -163,7 +163,8 @@ class GpuLayouts(LayoutAssignment):
             yield tile, coalesced_layout(tile.type.shape, self.target.threads, lanes, held=self.held[tile])
         readers = readers_of(self.ops)
         for load in (each for each in self.loads if "buffer" in each.attrs):
-            yield load.result, self._staged(load, readers[load.attrs["buffer"]]).layout
+            reads = [] if "atom" in load.attrs else readers[load.attrs["buffer"]]
+            yield load.result, self._staged(load, reads).layout
         for op in (each for each in self.ops if each.name == "stage_write" and "arrangement" in each.attrs):
             type, first = op.operands[1].type, op.attrs["arrangement"].adjacent[0]
             axis = next(axis for axis in range(len(type.shape)) if first in axis_bits(type.shape, axis))

@@ -131,9 +131,13 @@ class Placement:
 
     def write_all(self, position: LinearLayout, read: Reader) -> None:
         """Write without a branch: threads that hold the same elements all store them."""
-        for each, address in self._transfers(position, reads=False):
-            values = read(each.held)
+        for run, address in self.runs(position):
+            values = read(run)
             perform("store", address, values, align=len(values) * values.dtype.itemsize)
+
+    def runs(self, position: LinearLayout) -> list[tuple[LinearLayout, Value]]:
+        """List the runs in which threads write their parts, each with its address."""
+        return [(each.held, address) for each, address in self._transfers(position, reads=False)]
 
     def read(self, position: LinearLayout) -> list[tuple[LinearLayout, Any]]:
         return [each.load(address) for each, address in self._transfers(position, reads=True)]
@@ -223,6 +227,10 @@ class Traffic(NamedTuple):
         # Of two runs that take as many instructions, the shorter leaves more room for the swizzle.
         prefixes = (run[:length] for run in runs for length in range(len(run) + 1))
         run = min(prefixes, key=lambda run: (sum(count for *_, count in self._transfers(run)), len(run)))
+        return self.around(run, bits)
+
+    def around(self, run: Sequence[int], bits: Sequence[int]) -> Arrangement:
+        """Order and swizzle a tile's bits so that those of `run` stay adjacent."""
         return self.swizzled(list(dict.fromkeys([*run, *self._phase_bits(run), *bits])), len(run))
 
 

@@ -61,11 +61,13 @@ def _paired(position: LinearLayout, kept: Sequence[int]) -> LinearLayout:
     return position._replace(values=tuple(dict.fromkeys([*position.values[:1], *kept])))
 
 
-def _within_thread(name: str, read: Reader, position: LinearLayout, kept: list[int]) -> Any:
+def _within_thread(
+    name: str, read: Reader, position: LinearLayout, kept: list[int], fold: Callable[..., Any] = _tree
+) -> Any:
     if name == "add" and (paired := _paired(position, kept)) != position:
-        total = _tree(partial(_combine, name), [read(each) for each in position.split(paired.values)])
+        total = fold(partial(_combine, name), [read(each) for each in position.split(paired.values)])
         read, position = Registers([(paired, total)]), paired
-    return _tree(partial(_combine, name), [read(each) for each in position.split(kept)])
+    return fold(partial(_combine, name), [read(each) for each in position.split(kept)])
 
 
 def _extreme_as_integer(name: str, read: Reader, position: LinearLayout, kept: list[int]) -> Any:
@@ -151,14 +153,15 @@ def _across_waves(name: str, total: Any, position: LinearLayout, reduced: list[i
     return _across_lanes(name, _within_thread(name, read, reader, kept), list(shared))
 
 
-def expand_reduce(op: Op, fragments: Fragments) -> list[Registers]:
-    """Expand a reduction by a commutative operation."""
+def expand_reduce(op: Op, fragments: Fragments, of_products: bool = False) -> list[Registers]:
+    """Expand a reduction by a commutative operation. Products are summed in a chain, so that each fuses."""
     (tile,), name, axis = op.operands, op.attrs["combine"], op.attrs["axis"]
     position, reduced = LinearLayout.of(tile.type.layout), axis_bits(tile.type.shape, axis)
     kept = [bit for bit in position.values if bit not in reduced]
     keeps_nan = name in ("min", "max") and tile.type.dtype is float32 and not current().function.fast_math
     as_integer = keeps_nan and current().target.max_drops_nan
-    fold = _extreme_as_integer if as_integer else _within_thread
+    is_chain = of_products and name == "add" and current().function.fast_math
+    fold = _extreme_as_integer if as_integer else partial(_within_thread, fold=reduce if is_chain else _tree)
     total = fold(name, partial(fragments.read, tile), position, kept)
 
     spread = [bit for bit, weight in enumerate(position.threads) if weight in reduced]

@@ -7,6 +7,7 @@ from functools import partial
 
 from terrazzo.formats.dtypes import int32, uint32, uint64
 from terrazzo.ir.nodes import Op
+from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.promotion import cast
 from terrazzo.lang.core.values import Value
@@ -17,6 +18,7 @@ from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of, mode_of
 from terrazzo.lang.ops.views import byte_view
 from terrazzo.passes.gpu.analysis import KnownValues
 from terrazzo.passes.gpu.fragments import Fragments, Reader, Registers
+from terrazzo.passes.gpu.global_access import GlobalAccess
 from terrazzo.passes.gpu.placement import Arrangement, Placement, Traffic, xor_of
 from terrazzo.passes.layout import LinearLayout
 from terrazzo.passes.pipelining.copies import Source, start_copy
@@ -69,6 +71,19 @@ class Stages:
         arrangement = op.attrs.get("arrangement") or self._traffic(op, held).arranged(bits_of(tile.type.size))
         self.arrangements[op.attrs["buffer"]] = arrangement
         Placement(Value(pointer), arrangement).write(held, partial(self.fragments.read, tile))
+
+    def gather(self, op: Op, load: Op) -> None:
+        """Write a tile that no thread loads: each chunk is copied from where `load` would find it."""
+        held, type = LinearLayout.of(load.result.type.layout), load.result.type
+        access = GlobalAccess(load, held, self.fragments, self.known, CHUNK_BYTES // type.dtype.itemsize)
+        assert access.type.size * type.dtype.itemsize == CHUNK_BYTES
+        arrangement = op.attrs.get("arrangement") or self._traffic(op, held).around(
+            access.run_bits, bits_of(type.size)
+        )
+        self.arrangements[op.attrs["buffer"]], locate = arrangement, access.locator()
+        for run, place in Placement(Value(op.operands[0]), arrangement).runs(held):
+            source, is_inside = locate(run)
+            op.attrs["atom"](byte_view(place), byte_view(source), 0, where(is_inside, CHUNK_BYTES, 0))
 
     def reader(self, op: Op) -> Reader:
         placement = Placement(Value(op.operands[0]), self.arrangements[op.attrs["buffer"]])

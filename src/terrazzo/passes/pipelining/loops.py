@@ -145,6 +145,7 @@ class _Buffer(NamedTuple):
     atom: CopyAtom | None = None
     along: int = 0
     is_matrix: bool = False  # whether a warpgroup atom reads it, which needs it swizzled and not padded
+    by_rows: bool = False  # whether each chunk is copied from an address of its own, as a gather needs
 
 
 def _aligned(size: int, alignment: int = SHARED_ALIGNMENT) -> int:
@@ -154,36 +155,42 @@ def _aligned(size: int, alignment: int = SHARED_ALIGNMENT) -> int:
 def _is_copyable(load: Op, along: int, known: KnownValues) -> bool:
     """Whether a tile is a matrix of aligned 16-byte chunks, each inside its view or else zero."""
     tile, starts, extents, strides, _ = AccessOperands.of(load)
-    if len(starts) != 2 or any(start.type.is_tile for start in starts) or load.attrs["swizzle"]:
+    if len(starts) != 2 or load.attrs["swizzle"]:
         return False
-    offsets = tile.type.shape[along], starts[along], extents[along], strides[1 - along]
-    alignment = min(known.divisor(each) for each in offsets) * tile.type.dtype.itemsize
-    return (
-        min(alignment, known.divisor(load.operands[0])) >= CHUNK_BYTES
-        and load.operands[1] in known.zeros
-        and all(
-            known.divisor(start) >= size or known.bounds(start, at=load)[0] >= 0
-            for start, size in zip(starts, tile.type.shape, strict=True)
-        )
+    rows, edge = starts[1 - along], extents[along] if load.attrs["checked"] else 0
+    offsets = tile.type.shape[along], starts[along], edge
+    step = known.divisor(strides[1 - along]) * (known.divisor(rows) if rows.type.is_tile else 1)
+    alignment = min(step, *(known.divisor(each) for each in offsets)) * tile.type.dtype.itemsize
+    return min(alignment, known.divisor(load.operands[0])) >= CHUNK_BYTES and load.operands[1] in known.zeros
+
+
+def _is_near_block(load: Op, known: KnownValues) -> bool:
+    """Whether 32-bit offsets from one corner reach a tile, which does not straddle its view's start."""
+    tile, starts, *_ = AccessOperands.of(load)
+    return bool(load.attrs.get("near") and load.attrs["checked"]) and all(
+        start.type.is_scalar and (known.divisor(start) >= size or known.bounds(start, at=load)[0] >= 0)
+        for start, size in zip(starts, tile.type.shape, strict=True)
     )
 
 
 def _copied(buffer: _Buffer, known: KnownValues, target: Target) -> _Buffer:
     """Give a buffer the chip's best asynchronous copy that can fill it, if there is one, and room to pad."""
     load, along = buffer.load, contiguous_axis(buffer.load, known)
-    is_near = load.attrs.get("near") and load.attrs["checked"]
-    if along is None or not is_near or not _is_copyable(load, along, known):
+    if along is None or not _is_copyable(load, along, known):
         return buffer
     rows, width = (
         load.result.type.shape[1 - along],
         load.result.type.shape[along] * load.result.type.dtype.itemsize,
     )
     has_row_a_wave = rows * target.wave_size >= target.threads
+    has_chunk_a_thread, is_block = rows * width >= target.threads * CHUNK_BYTES, _is_near_block(load, known)
     for atom in (each for each in target.copy_atoms if each.is_asynchronous):
-        if atom.kind != "tile" and rows * width >= target.threads * CHUNK_BYTES:
+        if atom.kind == "thread" and has_chunk_a_thread and not is_block:
+            return buffer._replace(atom=atom, along=along, by_rows=True)
+        if atom.kind != "tile" and has_chunk_a_thread and is_block:
             size = buffer.size if buffer.is_matrix else _aligned(buffer.size * 17 // 16 + 1)
             return buffer._replace(atom=atom, along=along, size=size)
-        if atom.kind == "tile" and width <= MAX_PADDED_ROW_BYTES and has_row_a_wave:
+        if atom.kind == "tile" and width <= MAX_PADDED_ROW_BYTES and has_row_a_wave and is_block:
             return buffer._replace(atom=atom, along=along, size=_aligned(rows * (width + max(PADDINGS))))
     return buffer
 
@@ -236,7 +243,7 @@ class _Pipeliner:
                 guard.blocks[arm].ops = [Op("leave", location=op.location, target=guard)]
                 return
             copy, buffer = cloned(op, copies), self.buffers.get(op) if fetches else None
-            if buffer is not None and buffer.atom is not None:
+            if buffer is not None and buffer.atom is not None and not buffer.by_rows:
                 operands = [copy.operands[0], self.pointer(op, stage).var, *copy.operands[2:]]
                 attrs: dict[str, Any] = {
                     "atom": buffer.atom,
@@ -247,7 +254,11 @@ class _Pipeliner:
                 builder.emit("stage_copy", operands, buffer=buffer.number, **attrs)
                 return
             builder.block.ops.append(copy)
-            if buffer is not None:
+            if buffer is not None and buffer.by_rows:
+                attrs = {"buffer": buffer.number, "atom": buffer.atom, "along": buffer.along}
+                copy.attrs |= attrs
+                builder.emit("stage_write", [self.pointer(op, stage).var, copy.result], **attrs)
+            elif buffer is not None:
                 copy.attrs["buffer"], tiles[op] = buffer.number, copy.result
 
         with builder.inside(scope.blocks[0]):

@@ -53,6 +53,9 @@ def keep_operands_resident(
             pointer = emit("alloc", (), pointer_type(tile.type.dtype, "shared"), size=tile.type.size)
             barrier(memory="shared")  # an outer loop may bring slower waves here while they still read
             perform("stage_write", pointer, Value(tile), buffer=number)
+            if any("warpgroup" in op.attrs and tile in op.operands for body in inner for op in body.ops):
+                written.ops[0].attrs["is_fenced"] = True  # once, and not by the readers in each iteration
+                perform("proxy_fence")
             barrier(memory="shared")
         at = block.ops.index(definition) + 1
         block.ops[at:at] = written.ops

@@ -31,7 +31,7 @@ from terrazzo.lang.ops.grid import barrier
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
 from terrazzo.lang.ops.views import retype_pointer
 from terrazzo.passes.gpu.analysis import KnownValues
-from terrazzo.passes.gpu.dataflow import wants_whole_rows
+from terrazzo.passes.gpu.dataflow import arrays_of, pointer_sources, wants_whole_rows
 from terrazzo.passes.gpu.dot import A, B
 from terrazzo.passes.gpu.fragments import moved
 from terrazzo.passes.gpu.placement import Arrangement
@@ -114,7 +114,7 @@ class _Binder:
         self.writers: defaultdict[int, list[Op]] = defaultdict(list)
         for op in (each for each in self.ops if each.name in ("stage_copy", "stage_write")):
             self.writers[op.attrs["buffer"]].append(op)
-        self.buffers: dict[int, _Memory] = {}
+        self.sources, self.buffers = pointer_sources(function), dict[int, _Memory]()
         self.numbers = count(-1, -1)  # of new buffers
         # Operands that are written just before their dots all take turns in one buffer.
         self.scratch = Op("alloc", [], [Var(pointer_type(uint8, "shared"))], {"size": 0})
@@ -170,7 +170,7 @@ class _Binder:
                 found = None
             if found is None:
                 return False
-            self.replace(dot, number, *found, is_fenced="by_tma" in self.allocation(source).attrs)
+            self.replace(dot, number, *found, is_fenced=self.is_fenced(source.operands[0]))
         self.insert(before, dot)
         return True
 
@@ -196,6 +196,11 @@ class _Binder:
             op = source
         return source or op
 
+    def is_fenced(self, pointer: Var) -> bool:
+        """Whether the matrix unit sees what is in a buffer with no proxy fence by its readers."""
+        arrays = map(self.definitions.get, arrays_of(pointer, self.sources))
+        return all(each and each.attrs.keys() & {"by_tma", "is_fenced"} for each in arrays)
+
     def enclosing(self, op: Op) -> Iterator[Op]:
         while op in self.parents:
             op = self.parents[op][0]
@@ -210,7 +215,7 @@ class _Binder:
 
     def axes_to_try(self, tile: Var, writer: Op) -> list[int]:
         """List the axes along which a buffer could be contiguous, the best first."""
-        if writer.name == "stage_copy":
+        if "along" in writer.attrs:
             return [writer.attrs["along"]]
         axes = list(range(len(tile.type.shape)))[::-1]
         source, position = self.source_of(tile)
@@ -307,8 +312,9 @@ class _Binder:
             pointer, arrangement = retype_pointer(start, tile.type.dtype), memory.arrangement(matrix.itemsize)
             barrier(memory="shared")  # slower waves may still read what was there
             perform("stage_write", pointer, Value(tile), buffer=next(self.numbers), arrangement=arrangement)
+            perform("proxy_fence")
             barrier(memory="shared")
-            self.replace(dot, B, pointer, matrix)
+            self.replace(dot, B, pointer, matrix, is_fenced=True)
         self.insert(written, loops[-1] if loops else dot)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import product
 from math import prod
 
 from terrazzo.ir.nodes import Block, Function, Op, Var
@@ -12,6 +11,7 @@ from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.target import Target
 from terrazzo.lang.warps.mbarriers import MAX_MBARRIERS
 from terrazzo.lang.warps.roles import Team
+from terrazzo.passes.gpu.dataflow import arrays_of, pointer_sources
 from terrazzo.passes.rewriting import nested
 from terrazzo.passes.warpgroups.waits import releases_operands
 
@@ -26,37 +26,14 @@ def _within(block: Block, team: Team | None = None, loops: int = 0) -> Iterator[
             yield from _within(inner, op.attrs.get("role", team), loops + (op.name == "loop"))
 
 
-def _sources(kernel: Function) -> dict[Var, list[Var]]:
-    """For each pointer that is made from others: those."""
-    sources: defaultdict[Var, list[Var]] = defaultdict(list)
-    for op in kernel.body.walk():
-        moves = (
-            zip(op.receivers, op.operands, strict=False) if op.receivers else product(op.results, op.operands)
-        )
-        for receiver, passed in moves:
-            if receiver.type.is_pointer and passed.type.is_pointer:
-                sources[receiver].append(passed)
-    return sources
-
-
-def _arrays(pointer: Var, sources: dict[Var, list[Var]]) -> set[Var]:
-    """Find the allocations that a pointer may point into."""
-    seen, pending = set(), [pointer]
-    while pending:
-        if (var := pending.pop()) not in seen:
-            seen.add(var)
-            pending += sources.get(var, ())
-    return seen - sources.keys()
-
-
 def count_arrivals(kernel: Function, target: Target) -> None:
     """Give each `mbarrier_init` that lacks them its `arrivals`: the waves of the roles that arrive."""
-    ops, sources, total = list(_within(kernel.body)), _sources(kernel), 0
+    ops, sources, total = list(_within(kernel.body)), pointer_sources(kernel), 0
     counts: defaultdict[Var, set[tuple[Team | None, int]]] = defaultdict(set)
     for op, team, _ in ops:
         if op.name == "mbarrier_arrive":
             waves = (team or kernel).threads // target.wave_size
-            for array in _arrays(op.operands[0], sources):
+            for array in arrays_of(op.operands[0], sources):
                 counts[array].add(
                     (team, waves * (prod(kernel.cluster) if op.attrs["scope"] == "cluster" else 1))
                 )
@@ -87,13 +64,13 @@ def fence_before_refills(kernel: Function) -> None:
     ops = list(kernel.body.walk())
     if not (places := [op.operands[1] for op in ops if op.name == "tma_load"]):
         return
-    sources = _sources(kernel)
-    filled = {array for place in places for array in _arrays(place, sources)}
+    sources = pointer_sources(kernel)
+    filled = {array for place in places for array in arrays_of(place, sources)}
     accesses = {
         op
         for op in ops
         if not (op.name in _ASYNCHRONOUS or op.receivers or any(var in sources for var in op.results))
-        and any(var.type.is_pointer and _arrays(var, sources) & filled for var in op.operands)
+        and any(var.type.is_pointer and arrays_of(var, sources) & filled for var in op.operands)
     }
 
     def fence(block: Block, is_due: bool) -> None:
