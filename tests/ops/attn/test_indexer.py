@@ -6,6 +6,7 @@ import pytest
 import tiers
 from gpu_support import BEST_WAYS, running
 from mla_support import BF16, FP8, plain
+from tiers import slow
 from vectors_support import with_vectors
 
 import terrazzo as tz
@@ -117,6 +118,30 @@ def test_paged_logits(way, size):
     with on(way):
         result = tz.ops.paged_indexer_logits(*problem)
     assert_logits_match(result, reference.paged_logits(*problem))
+
+
+@slow
+@pytest.mark.parametrize("way", [*BEST_WAYS, "emulated sm_89"])
+def test_more_heads_than_a_gpu_takes_at_once(way):
+    problem = paged_problem(np.random.default_rng(3), 48, [700, 0, 65], heads=70)
+    problem[4][0, 1], problem[1][problem[4][2, 0], 3, 9] = -1, np.nan
+    expected = reference.paged_logits(*problem)
+    with on(way):
+        result = tz.ops.paged_indexer_logits(*problem)
+    assert np.isnan(result).sum() == 2 and np.isnan(result[4:, 3]).all()
+    result[4:, 3] = expected[4:, 3] = 0
+    assert_logits_match(result, expected)
+
+
+@slow
+def test_a_gpu_reads_a_reversed_pool_and_no_empty_one():
+    q, keys, scales, *rest = paged_problem(np.random.default_rng(3), 16, [40])
+    backwards = keys[::-1, ::-1].copy()[::-1, ::-1]
+    with on("emulated sm_90"):
+        result = tz.ops.paged_indexer_logits(q, backwards, scales, *rest)
+        assert (tz.ops.paged_indexer_logits(q, keys[:0], scales[:0], *rest) == -np.inf).all()
+        assert tz.ops.paged_indexer_logits(q[:0], keys, scales, *(each[:0] for each in rest)).size == 0
+    assert_logits_match(result, reference.paged_logits(q, keys, scales, *rest))
 
 
 def test_a_page_past_the_cache_is_an_error_on_the_cpu_and_skipped_on_a_gpu():

@@ -1,7 +1,7 @@
 """The indexer's key caches, contiguous or paged. A *block* is the queries of one workgroup."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import terrazzo as tz
 from terrazzo.ops.attn.mla.kv_cache import NO_PAGE, BlockTableKV, locate_in_pages
@@ -23,6 +23,35 @@ class Ranges(NamedTuple):
             default if bounds is None else tz.clamp(bounds.unchecked()[row].to(tz.int64), 0, keys)
             for bounds, default in ((self.starts, 0), (self.ends, keys))
         ]
+
+
+# A tile of keys, their scales, and whether each exists.
+KeyTile: TypeAlias = tuple[tz.Tile, tz.Tile, tz.Tile | bool]
+
+
+@tz.function
+def _locate_tile(keys: tz.Tensor, table: tz.Tensor, positions: tz.Tile) -> tuple[tz.Tile, tz.Tile, tz.Tile]:
+    """The pages and slots of positions that the table covers, and whether each page is in the pool."""
+    size = tz.clamp(keys.shape[1], 1, tz.uint32.max).to(tz.uint32)
+    entries, slots = [each.to(tz.int64) for each in divmod(positions, size)]
+    pages = table[entries].to(tz.int64)
+    exists = (pages >= 0) & (pages < keys.shape[0])
+    return tz.where(exists, pages, 0), slots, exists
+
+
+@tz.function
+def _load_pages(
+    keys: tz.Tensor, scales: tz.Tensor | None, table: tz.Tensor, n: tz.Span, end: Any, width: int
+) -> KeyTile:
+    """Load from a pool that is not empty. The mask has its own lookup, since the loads run ahead of it."""
+    positions, columns = tz.minimum(n.to(tz.uint32), (end - 1).to(tz.uint32)), tz.span(0, width)
+    (pages, slots, _), (between, within, step) = _locate_tile(keys, table, positions), keys.layout.stride
+    # Offsets that are sums of strides show the compiler that rows are aligned.
+    lowest = min((keys.shape[0] - 1) * between, 0) + min((keys.shape[1] - 1) * within, 0)
+    rows = tz.Tensor(keys.address(lowest), tz.Layout((tz.int64.max, keys.shape[2]), (1, step)))
+    tile = rows[pages * between + slots * within - lowest, columns]
+    factors = tz.full(len(n), 1.0, tz.float32) if scales is None else scales[pages, slots]
+    return tile, factors, _locate_tile(keys, table, positions)[2]
 
 
 class ContiguousKeys(NamedTuple):
@@ -49,6 +78,16 @@ class ContiguousKeys(NamedTuple):
     def locate(self, sequence: tz.Index, key: tz.Index) -> tuple[tz.Index, ...]:
         """A key's index into `keys` and `scales`, which starts with NO_PAGE if there is no such key."""
         return (key if key < self.keys.shape[0] else NO_PAGE,)
+
+    @tz.function
+    def load_tile(self, sequence: tz.Index, n: tz.Span, end: tz.Index, width: int) -> KeyTile:
+        """Load a sequence's keys. Those from `end` on may be anything."""
+        return self.keys[n, tz.span(0, width)], self.scales[n], True
+
+    @tz.function
+    def is_shared(self) -> bool:
+        """Whether many queries are sure to have the same keys."""
+        return True
 
 
 class PagedKeys(NamedTuple):
@@ -81,6 +120,14 @@ class PagedKeys(NamedTuple):
         if key >= self._length(sequence):
             return NO_PAGE, 0
         return locate_in_pages(self.table.unchecked()[sequence], key, self.keys, self.keys.shape[1])
+
+    @tz.function
+    def load_tile(self, sequence: tz.Index, n: tz.Span, end: tz.Index, width: int) -> KeyTile:
+        return _load_pages(self.keys, self.scales, self.table.unchecked()[sequence], n, end, width)
+
+    @tz.function
+    def is_shared(self) -> bool:
+        return False
 
     @tz.function
     def check(self, columns: tz.Index) -> None:
@@ -127,6 +174,14 @@ class BatchKeys(NamedTuple):
         if key >= self.cache.capacity():
             return NO_PAGE, 0
         return locate_in_pages(self.cache.table.unchecked()[sequence], key, self.keys, self.keys.shape[1])
+
+    @tz.function
+    def load_tile(self, sequence: tz.Index, n: tz.Span, end: tz.Index, width: int) -> KeyTile:
+        return _load_pages(self.keys, None, self.cache.table.unchecked()[sequence], n, end, width)
+
+    @tz.function
+    def is_shared(self) -> bool:
+        return False
 
 
 KeyCache: TypeAlias = ContiguousKeys | PagedKeys | BatchKeys

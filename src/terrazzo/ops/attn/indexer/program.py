@@ -1,4 +1,4 @@
-"""The indexer's logits, `sum over heads of weight * relu(q @ k)`: a CPU kernel, a GPU kernel, and programs.
+"""The indexer's logits, `sum over heads of weight * relu(q @ k)`: the CPU's kernel, and the programs.
 
 The operators have checked the shapes.
 """
@@ -7,18 +7,15 @@ import math
 
 import terrazzo as tz
 from terrazzo.ops.attn.gqa.cache import tile_width
+from terrazzo.ops.attn.indexer import gpu
 from terrazzo.ops.attn.indexer.kv_cache import BLOCK_M, BatchKeys, ContiguousKeys, KeyCache, PagedKeys, Ranges
 from terrazzo.ops.attn.indexer.top_k import select_rows
 from terrazzo.ops.attn.mla.kv_cache import NO_PAGE, BlockTableKV, Rows
 from terrazzo.ops.gemm.cpu.microkernel import microkernel, register_tile, transpose
 
-# The keys that a workgroup takes, and on a GPU the heads in one MMA.
-CPU_BLOCK_N, GPU_BLOCK_N, GPU_BLOCK_H = 256, 128, 32
+# The keys that a workgroup takes.
+CPU_BLOCK_N = 256
 _DECODE_LANES = 32
-# The bytes that a GPU's thread moves at once, and that pad a row in shared memory.
-_CHUNK_BYTES = 16
-# A GPU takes fewer keys at a time if they would fill more shared memory than this.
-_GPU_TILE_BYTES = 32 << 10
 # `top_k_rows` scores as many whole blocks of tokens at a time as have this many logits, and at least one.
 CPU_LOGITS, GPU_LOGITS = 1 << 22, 1 << 26
 
@@ -120,75 +117,6 @@ def cpu_logits(
 
 
 @tz.function
-def _gpu_block_n(q: tz.Tensor, D: int) -> int:
-    atom = tz.target().matrix_atom(q.dtype)
-    # With no matrix instruction, `tz.dot` needs the rest for copies of its operands.
-    room = _GPU_TILE_BYTES // (4 if atom.threads == 1 else 1)
-    return min(GPU_BLOCK_N, room // (tile_width(D, _DECODE_LANES) * atom.operand_dtype.itemsize))
-
-
-@tz.function
-def _copy_keys(
-    cache: KeyCache,
-    keys: tz.Tensor,
-    sequence: tz.Index,
-    first: tz.Index,
-    tile: tz.Tensor,
-    scales: tz.Tensor,
-    exists: tz.Tensor,
-) -> None:
-    """Copy a tile of keys into shared memory, with their scales and whether each exists."""
-    count = _CHUNK_BYTES // cache.keys.dtype.itemsize
-    D = tile.shape[1] - _CHUNK_BYTES // tile.dtype.itemsize
-    threads_per_key = tz.cdiv(tz.target().threads, tile.shape[0])
-    for item in range(tz.thread_id(), tile.shape[0] * threads_per_key, tz.target().threads):
-        key, part = divmod(item, threads_per_key)
-        index = cache.locate(sequence, first + key)
-        is_valid = index[0] != NO_PAGE
-        if part == 0:
-            exists[key], scales[key] = is_valid, _scale_of(cache, index) if is_valid else 0.0
-        for column in tz.unrolled(0, D, count * threads_per_key):
-            lanes = tz.lanes(column + part * count, count)
-            tile[key, lanes] = keys[index][lanes] if is_valid else 0
-
-
-@tz.kernel
-def gpu_logits(
-    q: tz.Tensor, cache: KeyCache, weights: tz.Tensor, out: tz.Tensor, D: tz.Const[int], fills: tz.Const[bool]
-) -> None:
-    """Score one block of queries against a tile of keys, which is gathered into shared memory."""
-    block_n, width = _gpu_block_n(q, D), tile_width(D, _DECODE_LANES)
-    block, n_tile = divmod(tz.program_id(0), max(tz.cdiv(out.shape[1], block_n), 1))
-    first, (queries, first_row) = n_tile * block_n, cache.queries_of(q, block)
-    dtype = tz.target().matrix_atom(q.dtype).operand_dtype
-    tile = tz.shared((block_n, width + _CHUNK_BYTES // dtype.itemsize), dtype).unchecked()
-    scales, exists = [tz.shared(block_n, each).unchecked() for each in (tz.float32, tz.int32)]
-    n, columns, count = tz.span(0, block_n), tz.span(0, width), queries.shape[0]
-
-    gathered: tz.Index = -1  # the sequence whose keys are in the tile
-    for query in range(count):
-        start, end = cache.range_of(block, query, count)
-        logits = tz.full(block_n, -math.inf, tz.float32)
-        if max(start, first) < min(end, first + block_n):
-            if cache.sequence_of(block, query) != gathered:
-                gathered = cache.sequence_of(block, query)
-                tz.barrier(memory="shared")
-                _copy_keys(cache, _unmasked_if_full(cache.keys, D), gathered, first, tile, scales, exists)
-                tz.barrier(memory="shared")
-            acc = tz.zeros((block_n, GPU_BLOCK_H))
-            for first_head in range(0, queries.shape[1], GPU_BLOCK_H):
-                heads = tz.span(first_head, GPU_BLOCK_H)
-                products = tz.dot(tile[n, columns], queries[query, heads, columns].to(dtype).T)
-                scaled = tz.maximum(products * scales[n][:, None], 0.0)
-                acc = tz.fma(scaled, weights[first_row + query, heads].to(tz.float32)[None, :], acc)
-            is_visible = (n + first >= start) & (n + first < end) & (exists[n] != 0)
-            logits = tz.where(is_visible, tz.sum(acc, axis=1), logits)
-        elif not fills:
-            continue
-        out[first_row + query, n + first] = logits
-
-
-@tz.function
 def _launch(
     blocks: tz.Index,
     q: tz.Tensor,
@@ -199,8 +127,10 @@ def _launch(
     fills: bool = True,
 ) -> None:
     """Without `fills`, a tile that a query does not see at all is not written."""
-    kernel, block_n = (gpu_logits, _gpu_block_n(q, D)) if tz.target().is_gpu else (cpu_logits, CPU_BLOCK_N)
-    kernel[blocks * tz.cdiv(out.shape[1], block_n)](q, cache, weights, out, D, fills)
+    if tz.target().is_gpu:
+        gpu.launch(blocks, q, cache, weights, out, D, fills)
+    else:
+        cpu_logits[blocks * tz.cdiv(out.shape[1], CPU_BLOCK_N)](q, cache, weights, out, D, fills)
 
 
 @tz.program
