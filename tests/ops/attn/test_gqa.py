@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from gemm_support import BF16
+from gpu_support import running, with_workers
 from rows_support import GFX942, GFX950, GFX1250, SM_90, assert_close, assert_same_bits, run
 from tiers import slow
 
@@ -106,6 +107,23 @@ def test_gpus(way, has_pages):
         with run(way):
             result = tz.ops.attention(q, *cache, lengths=lengths, page_table=table)
         assert_close(result, reference.attention(q, k, v, lengths), 1e-2)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("widths", "causal", "has_pages"),
+    [((128, 128), True, False), ((80, 48), False, False), ((256, 256), True, True), ((20, 20), True, False)],
+)
+def test_hopper_prefill_takes_many_tiles_in_turn(widths, causal, has_pages):
+    """Some queries see no key, and some tiles of keys are whole. The last widths are not aligned."""
+    q, k, v, lengths = problem(50, [400, 9, 0], widths)
+    starts = np.int32([7, 0, 0])
+    k[0, :7] = v[0, :7] = np.nan
+    unpadded = [np.stack([np.roll(*pair, 0) for pair in zip(each, -starts, strict=True)]) for each in (k, v)]
+    *cache, table = paged(k, v, lengths) if has_pages else (k, v, None)
+    with running("emulated sm_90") as device, with_workers(device, 5):
+        result = tz.ops.attention(q, *cache, lengths=lengths, starts=starts, page_table=table, causal=causal)
+    assert_close(result, reference.attention(q, *unpadded, lengths - starts, causal=causal), 1e-2)
 
 
 @pytest.mark.parametrize(("way", "has_pages"), [("natively", True), ("natively", False), (GFX950, True)])

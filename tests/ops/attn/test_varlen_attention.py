@@ -108,6 +108,15 @@ def test_gpus(way):
 
 
 @slow
+@pytest.mark.parametrize("way", ["emulated sm_90", "emulated sm_80", "emulated gfx950"])
+def test_batches_of_each_kind_on_a_16_bit_cache(way):
+    """The last has as many tokens as sequences, and so is taken for decode."""
+    for counts, lengths in ((COUNTS, LENGTHS), ([1, 1], [300, 2]), ([0] * 19 + [20], [0] * 19 + [290])):
+        arguments = problem(counts, lengths, window=140, widths=(64, 64), dtypes=(BF16, BF16))
+        check(arguments, 1e-2, way, window=140)
+
+
+@slow
 @pytest.mark.parametrize("way", BEST_WAYS)
 @pytest.mark.parametrize("width", [128, 256])
 def test_wide_heads_of_float32_fit_each_gpu(way, width):

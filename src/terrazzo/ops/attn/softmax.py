@@ -37,7 +37,8 @@ def finalize(row_max: tz.Value, row_sum: Scale, sink: tz.Value | None = None) ->
     """
     if sink is None:
         return tz.where(row_sum == 0, 0.0, 1.0 / row_sum), row_max + tz.log2(row_sum)
-    logit = tz.minimum(sink.to(tz.float32) * LOG2_E, FLOAT_MAX)
+    logit = sink.to(tz.float32) * LOG2_E
+    logit = tz.where(logit > FLOAT_MAX, FLOAT_MAX, logit)  # keeps a NaN, even with `fast_math`
     new_max = tz.maximum(row_max, logit)
     rescale = tz.exp2(row_max - new_max)
     factor, lse = finalize(new_max, row_sum * rescale + tz.exp2(logit - new_max))

@@ -62,7 +62,7 @@ class KVCache(NamedTuple):
             views, rows = [each[sequence, :, head] for each in (self.k, self.v)], keys
         else:
             size = self.geometry.page_size
-            pages = self.table[sequence].unchecked()[keys // size].to(tz.int64)
+            pages = self.table.unchecked()[sequence, keys // size].to(tz.int64)
             views = [each[:, head] for each in (self.k, self.v)]
             rows = tz.clamp(pages * size + keys % size, 0, self.k.shape[0] - 1)
         return [
@@ -85,12 +85,18 @@ class KVCache(NamedTuple):
 
 
 @tz.function
+def _checked_page(table: tz.Tensor, sequence: tz.Index, i: tz.Index, pages: tz.Index) -> tz.Index:
+    page: tz.Scalar = table[sequence, i]
+    tz.require(0 <= page < pages, f"page_table[{sequence}, {i}] is {page}; there are {pages} pages")
+    return page
+
+
+@tz.function
 def _check_pages(
     table: tz.Tensor, sequence: tz.Index, first: tz.Index, last: tz.Index, pages: tz.Index
 ) -> None:
     for i in range(first + tz.thread_id(), last, tz.target().threads):
-        page = table[sequence, i]
-        tz.require(0 <= page < pages, f"page_table[{sequence}, {i}] is {page}; there are {pages} pages")
+        _checked_page(table, sequence, i, pages)
 
 
 @tz.function
@@ -107,14 +113,22 @@ def check_sequence(cache: KVCache, sequence: tz.Index, reach: tz.Index | None) -
         _check_pages(cache.table, sequence, first, tz.cdiv(length, size), cache.k.shape[0] // size)
 
 
-@tz.kernel
-def _check_starts(cache: tz.Tensor, starts: tz.Tensor, table: tz.Tensor | None, tokens: int) -> None:
-    sequence, (pages, size, _, _) = tz.program_id(0), cache.shape
-    start, capacity = starts[sequence].to(tz.int64), size if table is None else table.shape[1] * size
+@tz.function
+def _checked_start(
+    cache: tz.Tensor, starts: tz.Tensor, table: tz.Tensor | None, sequence: tz.Index, tokens: tz.Index
+) -> tz.Index:
+    start, capacity = starts[sequence].to(tz.int64), cache.shape[1] * (1 if table is None else table.shape[1])
     tz.require(
         0 <= start <= capacity - tokens,
         f"starts[{sequence}] is {start}; {tokens} tokens from there do not fit in a cache of {capacity}",
     )
+    return start
+
+
+@tz.kernel
+def _check_starts(cache: tz.Tensor, starts: tz.Tensor, table: tz.Tensor | None, tokens: int) -> None:
+    sequence, (pages, size, _, _) = tz.program_id(0), cache.shape
+    start = _checked_start(cache, starts, table, sequence, tokens)
     if table is not None and tokens > 0:
         _check_pages(table, sequence, start // size, tz.cdiv(start + tokens, size), pages)
 
@@ -124,15 +138,16 @@ def _append(
     caches: tuple[tz.Tensor, ...], updates: tuple[tz.Tensor, ...], starts: tz.Tensor, table: tz.Tensor | None
 ) -> None:
     tz.set_workgroup(THREADS)
-    sequences, tokens, _, _ = updates[0].shape
+    (sequences, tokens, _, _), (pages, size, _, _) = updates[0].shape, caches[0].shape
     first, last = my_share(sequences * tokens)
     for i in range(first, last):
         sequence, token = divmod(i, tokens)
-        page, slot = sequence, starts[sequence] + token
+        page, slot = sequence, _checked_start(caches[0], starts, table, sequence, tokens) + token
         if table is not None:
-            page, slot = table[sequence, slot // caches[0].shape[1]], slot % caches[0].shape[1]
-        for cache, update in zip(caches, updates, strict=True):
-            copy_heads(update[sequence, token], cache[page, slot])
+            page, slot = _checked_page(table, sequence, slot // size, pages), slot % size
+        for number, (cache, update) in enumerate(zip(caches, updates, strict=True)):
+            if not tz.target().is_gpu or tz.program_id(1) == number:
+                copy_heads(update[sequence, token], cache[page, slot])
 
 
 @tz.program
@@ -145,9 +160,12 @@ def append_kv_program(
     table: tz.Tensor | None,
 ) -> None:
     sequences, tokens, heads, width = k.shape
-    _check_starts[sequences](k_cache, starts, table, tokens)
+    is_gpu = tz.target().is_gpu
+    # Checking first keeps a bad call from writing anything, except on a GPU, which runs on after a failure.
+    if not is_gpu or tokens == 0:
+        _check_starts[sequences](k_cache, starts, table, tokens)
     workgroups = workgroups_for(sequences * tokens, sequences * tokens * heads * width)
-    _append[workgroups]((k_cache, v_cache), (k, v), starts, table)
+    _append[workgroups, 2 if is_gpu else 1]((k_cache, v_cache), (k, v), starts, table)
 
 
 @tz.kernel

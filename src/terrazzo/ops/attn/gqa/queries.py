@@ -14,6 +14,12 @@ _DECODE_QUERIES = 32
 MAX_SPLITS = 64
 
 
+@tz.function
+def _divisor(count: Any) -> Any:
+    """A GPU divides unsigned words far faster than indices."""
+    return max(count.to(tz.uint32), 1)
+
+
 class Head(NamedTuple):
     """One KV head of one sequence. Its queries are numbered by token, then by query head."""
 
@@ -63,18 +69,38 @@ class Queries(NamedTuple):
         return queries // block_m + sequences, self.kv_heads
 
     @tz.function
+    def count_tiles(self, sequences: tz.Index, block_m: tz.Index) -> tz.Index:
+        tiles, heads = self.grid(sequences, block_m)
+        return tiles * heads
+
+    @tz.function
     def my_tile(self, block_m: tz.Index) -> tuple[Head, tz.Index]:
         """This workgroup's head in a `grid`, and its first query, which may lie past the head's last."""
         tile = tz.num_programs(0) - 1 - tz.program_id(0)  # the longest go first
         if self.indptr is None:
             return self.my_head(), tile * block_m
+        return self._find(tile, tz.program_id(1), block_m)
+
+    @tz.function
+    def tile_at(self, number: Any, block_m: tz.Index) -> tuple[Head, tz.Index]:
+        """Like `my_tile`, for a `grid` that is numbered by KV head first, so that all long tiles go early."""
+        rest, kv_head = divmod(number.to(tz.uint32), _divisor(self.kv_heads))
+        tiles = self.grid(0 if self.indptr is None else self.indptr.shape[0] - 1, block_m)[0]
+        if self.indptr is not None:
+            return self._find(tiles - 1 - rest, kv_head.to(tz.int64), block_m)
+        sequence, tile = [each.to(tz.int64) for each in divmod(rest, _divisor(tiles))]
+        return self.head(sequence, kv_head.to(tz.int64)), (tiles - 1 - tile) * block_m
+
+    @tz.function
+    def _find(self, tile: tz.Index, kv_head: tz.Index, block_m: tz.Index) -> tuple[Head, tz.Index]:
+        assert self.indptr is not None
         # Sequence b's tiles are numbered from `indptr[b] * group // block_m + b`. Search for the owner.
         low, high, base = 0, self.indptr.shape[0] - 1, 0
         while high - low > 1:
             middle = (low + high) // 2
             start = self.indptr[middle].to(tz.int64) * self.geometry.group // block_m + middle
             low, high, base = (middle, high, start) if 0 <= start <= tile else (low, middle, base)
-        return self.head(low, tz.program_id(1)), (tile - base) * block_m
+        return self.head(low, kv_head), (tile - base) * block_m
 
     @tz.function
     def my_head(self) -> Head:
