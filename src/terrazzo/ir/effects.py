@@ -6,7 +6,16 @@ from collections.abc import Callable, Sequence
 from terrazzo.ir.nodes import Function, Op, Var
 
 ATOMICS = {"atomic", "atomic_buffer", "atomic_tile"}
-WRITES = {"store", "store_part", "scatter", "store_buffer", "store_tile", "tma_store", *ATOMICS}
+WRITES = {
+    "store",
+    "store_matrix",
+    "store_part",
+    "scatter",
+    "store_buffer",
+    "store_tile",
+    "tma_store",
+    *ATOMICS,
+}
 _MOVES = ("offset", "bitcast", "rebase", "tensor_map")
 _READS = {"load", "load_part", "gather", "load_buffer", "load_tile", "stage_copy", "tma_load"}
 

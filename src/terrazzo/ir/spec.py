@@ -357,6 +357,11 @@ SPECS: dict[str, Spec] = {
         "the wave's `atom`: each lane loads a run of shared memory, and the lanes exchange the elements",
         lambda i, o, a: _accesses(i[0], o[0]) and o[0].size * o[0].dtype.itemsize == a["atom"].run_bytes,
     ),
+    "store_matrix": Spec(
+        "the inverse of load_matrix: the lanes exchange the elements of b, and each stores a run to a",
+        lambda i, o, a: _accesses(*i) and i[1].size * i[1].dtype.itemsize == a["atom"].run_bytes,
+        has_effects=True,
+    ),
     "load_part": Spec(
         "(pointer, stride, low, high, fill): lanes low..high from memory, the others from fill",
         lambda i, o, a: _accesses_part(i, o, a) and o == [i[4]],

@@ -103,6 +103,7 @@ class MatrixLoad:
     Each lane gives the address of a run of adjacent elements of `itemsize` bytes. `lanes` and `values` say
     what each bit of the receiving lane and of its value index selects: "l2" is bit 2 of the lane that gave
     the address, and "r0" is bit 0 of the place in the run. `llvm` takes the address, and gives the words.
+    A store such as `stmatrix` is described by the load that it inverts, and its `llvm` takes the words too.
     """
 
     name: str

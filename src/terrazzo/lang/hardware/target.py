@@ -42,6 +42,8 @@ class Target(Protocol):
     """The chip's copies from global memory, the fastest first."""
     matrix_loads: tuple[MatrixLoad, ...] = ()
     """The chip's reads of shared memory that exchange elements between lanes, which the compiler uses."""
+    matrix_stores: tuple[MatrixLoad, ...] = ()
+    """Its writes that do the inverse."""
     warpgroup_atoms: tuple[WarpgroupAtom, ...] = ()
     """The chip's asynchronous matrix instructions that read shared memory, which `tz.dot` uses."""
     tensor_atoms: tuple[TensorAtom, ...] = ()

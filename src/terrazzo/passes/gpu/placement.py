@@ -58,12 +58,24 @@ class Transfer(NamedTuple):
     def of(
         cls, target: Target, position: LinearLayout, adjacent: Sequence[int], dtype: DType, *, reads: bool
     ) -> Transfer:
-        """Choose the widest instruction. `adjacent` are the bits of an aligned run in memory, in order."""
+        """Choose the widest read, or plain write. `adjacent` are the bits of an aligned run, in order."""
+        return cls.among(target.matrix_loads if reads else (), target, position, adjacent, dtype)
+
+    @classmethod
+    def among(
+        cls,
+        atoms: Sequence[MatrixLoad],
+        target: Target,
+        position: LinearLayout,
+        adjacent: Sequence[int],
+        dtype: DType,
+    ) -> Transfer:
+        """Choose the widest of a plain access and `atoms`."""
         adjacent = adjacent[: len(bits_of(target.vector_bytes // dtype.itemsize))]
         count = next((n for n, bit in enumerate(adjacent) if bit not in position.values), len(adjacent))
         plain = LinearLayout(position.threads, tuple(adjacent[:count]))
         best, lane_bits = cls(plain, plain), len(bits_of(target.wave_size))
-        for atom in target.matrix_loads if reads else ():
+        for atom in atoms:
             found = atom.match(dtype, position.threads[:lane_bits], position.values, adjacent)
             if found and len(found[1]) > len(best.held.values):
                 threads, run = (*found[0], *position.threads[lane_bits:]), tuple(adjacent[: len(found[1])])

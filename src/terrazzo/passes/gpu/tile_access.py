@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import takewhile
 from operator import and_, or_
@@ -15,6 +15,7 @@ from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import branch
 from terrazzo.lang.core.promotion import coerce, is_constant
 from terrazzo.lang.core.values import Value, emit, perform
+from terrazzo.lang.hardware.atoms import MatrixLoad
 from terrazzo.lang.ops.tile_layouts import axis_bits, bits_of
 from terrazzo.lang.ops.vectors import vector
 from terrazzo.passes.gpu.analysis import KnownValues
@@ -163,24 +164,24 @@ class TileAccess:
         arms = (lambda: list(map(whole, self.runs)), lambda: list(map(ragged, self.runs)))
         return branch(self.runs_are_whole(), *arms, usually=True)
 
-    def _matrix_load(self) -> Transfer | None:
-        """Return a transposing read of shared memory that serves this access with fewer instructions."""
+    def _by_matrices(self, atoms: Sequence[MatrixLoad]) -> list[tuple[Transfer, Value]]:
+        """List the instructions and their addresses, if one of `atoms` serves this access with fewer."""
         is_plain = not any(
             isinstance(start, Var) or self._is_masked(n) for n, start in enumerate(self.starts)
         )
         if self.along is None or self.pointer.type.space != "shared" or not is_plain:
-            return None
+            return []
         longest = min(self._aligned_elements(), 1 << self.swizzle.base if self.swizzle else self.type.size)
         adjacent = axis_bits(self.type.shape, self.along)[: len(bits_of(longest))]
-        transfer = Transfer.of(current().target, self.position, adjacent, self.type.dtype, reads=True)
-        return transfer if transfer.atom else None
+        transfer = Transfer.among(atoms, current().target, self.position, adjacent, self.type.dtype)
+        if transfer.atom is None:
+            return []
+        runs = TileAccess(self.op, transfer.addressed, self.fragments, self.known, 1)
+        return [(each, runs._address(each.addressed)) for each in transfer.over(self.position)]
 
     def load(self) -> Registers:
-        if transfer := self._matrix_load():
-            runs = TileAccess(self.op, transfer.addressed, self.fragments, self.known, 1)
-            return Registers(
-                each.load(runs._address(each.addressed)) for each in transfer.over(self.position)
-            )
+        if transfers := self._by_matrices(current().target.matrix_loads):
+            return Registers(each.load(address) for each, address in transfers)
         type = vector_type(self.type.dtype, self.run)
         fill = coerce(Value(self.op.operands[1]), type)
 
@@ -195,6 +196,11 @@ class TileAccess:
         return Registers(zip(self.runs, loaded, strict=True))
 
     def store(self, read: Reader) -> None:
+        # Whole waves have to take part, so no thread may hold a mere copy.
+        if transfers := self._by_matrices(current().target.matrix_stores * all(self.position.threads)):
+            for each, address in transfers:
+                perform("store_matrix", address, read(each.held), atom=each.atom, align=each.atom.run_bytes)
+            return
         values = {run: read(run) for run in self.runs}
 
         def whole(run: LinearLayout) -> None:

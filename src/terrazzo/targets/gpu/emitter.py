@@ -210,6 +210,10 @@ class GpuEmitter(Emitter):
         self.lines[-1] += self.load_metadata(op.operands[0].type)
         return self.recast(loaded, words.type, op.result.type)
 
+    def emit_store_matrix(self, op: Op) -> None:
+        pointer, var = op.operands
+        self.emit_atom(Op("atom", [pointer, self.as_words(var)], [], op.attrs))
+
     def emit_store(self, op: Op) -> None:
         pointer, var = op.operands
         align = op.attrs.get("align", var.type.dtype.itemsize)

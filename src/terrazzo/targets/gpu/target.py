@@ -109,6 +109,7 @@ class GpuTarget(Target):
     shuffles_need_whole_wave: bool = False
     threads: int = 256
     matrix_loads: tuple[MatrixLoad, ...] = ()
+    matrix_stores: tuple[MatrixLoad, ...] = ()
     warpgroup_atoms: tuple[WarpgroupAtom, ...] = ()
     tensor_atoms: tuple[TensorAtom, ...] = ()
     wave_reductions: Mapping[str, Atom] = field(default_factory=dict)

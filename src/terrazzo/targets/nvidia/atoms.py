@@ -1,5 +1,6 @@
 """The atoms that NVIDIA's chips share. Each one's feature names the first chip that has it."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -137,6 +138,14 @@ def _redux(name: str) -> Atom:
     return Atom(f"redux.sync.{name}.s32", ((int32, 1),), (int32, 1), body, text, ("sm_80",))
 
 
+def _stmatrix(load: MatrixLoad) -> MatrixLoad:
+    """Build the inverse of an ldmatrix."""
+    form, words = load.name.removeprefix("ldmatrix"), ", ".join(f"i32 %d{n}" for n in range(4))
+    lines = [f"%d{n} = extractelement <4 x i32> %1, i32 {n}" for n in range(4)]
+    lines.append(f"call void @llvm.nvvm.stmatrix.sync.aligned.m8n8{form}.b16(ptr addrspace(3) %0, {words})")
+    return replace(load, name=f"stmatrix{form}", llvm="\n".join([*lines, "ret void"]))
+
+
 # cp.async reads as many bytes as its last operand says, and fills the rest with zeros.
 _CP_ASYNC_TEXT = """
     %positive = call i32 @llvm.umin.i32(i32 %2, i32 2147483647)
@@ -155,6 +164,7 @@ LDMATRIX = (
     _ldmatrix(1, "r2 r3 l0 l1 l2", "r0 r1 l3 l4"),
     _ldmatrix(2, "l1 l2 r0 r1 r2", "l0 l3 l4", ".trans"),
 )
+STMATRIX = tuple(map(_stmatrix, LDMATRIX))
 COMMON_ATOMS = (
     _mma("mma.m16n8k16.bf16", bfloat16, "bf16"),
     _mma("mma.m16n8k16.f16", float16, "f32.f32", "<2 x half>"),

@@ -7,7 +7,7 @@ from terrazzo.lang.hardware.atoms import Atom
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.targets.gpu.target import GpuTarget, Unit
 from terrazzo.targets.llvm.codegen import Machine
-from terrazzo.targets.nvidia.atoms import CP_ASYNC, LDMATRIX, REDUX
+from terrazzo.targets.nvidia.atoms import CP_ASYNC, LDMATRIX, REDUX, STMATRIX
 from terrazzo.targets.nvidia.backend import NvidiaBackend
 
 
@@ -38,6 +38,7 @@ def nvidia_chip(architecture: str, ptx: str, atoms: tuple[Atom, ...], **facts: A
         copy_atoms=(CP_ASYNC,),
         matrix_loads=LDMATRIX,
         wave_reductions=REDUX,
+        matrix_stores=STMATRIX if int(name.removeprefix("sm_")) >= 90 else (),
         # From the PTX ISA. Near 1, it bounds only the absolute error of log2.
         approximations={"exp2": 2.5, "log2": inf, "reciprocal": 1.0, "sqrt": 2.0, "rsqrt": 2.2},
         needs_alignment=True,

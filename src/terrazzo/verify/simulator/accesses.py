@@ -162,6 +162,11 @@ class Accesses:
         data = as_bytes(group.own_rows(value))
         self._write(self._whole(step, group, pointer, data.shape[1]), data)
 
+    def store_matrix(self, step: Step, group: ThreadGroup, pointer: Array, value: Array) -> None:
+        order, held = np.argsort(step.op.attrs["atom"].sources()), group.own_rows(value)
+        runs = np.ascontiguousarray(held.reshape(-1, len(order))[:, order]).reshape(held.shape)
+        self.store(step, group, pointer, group.spread(runs))
+
     def load_part(self, step: Step, group: ThreadGroup, pointer: Array, *operands: Array) -> Array:
         """A masked vector load. Inside a copy instruction, a misaligned one is not split into elements."""
         return (

@@ -28,7 +28,7 @@ from terrazzo.verify.simulator.tensor_maps import TensorCopies
 from terrazzo.verify.simulator.tensor_memory import TensorMemory
 from terrazzo.verify.simulator.threads import ThreadGroup
 
-_COLLECTIVES = frozenset({"barrier", "shuffle", *WAVE_WIDE, "atom", "copy", "load_matrix"})
+_COLLECTIVES = frozenset({"barrier", "shuffle", *WAVE_WIDE, "atom", "copy", "load_matrix", "store_matrix"})
 # A polling loop gives way this often even if it changes memory on each pass.
 _PASSES_PER_TURN = 16
 
@@ -70,6 +70,7 @@ class Interpreter:
             "load": accesses.load,
             "load_matrix": accesses.load_matrix,
             "store": accesses.store,
+            "store_matrix": accesses.store_matrix,
             "atomic": accesses.atomic,
             "atomic_buffer": accesses.atomic_buffer,
             "gather": accesses.gather,
