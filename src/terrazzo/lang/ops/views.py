@@ -40,10 +40,11 @@ _VECTOR_STORES = ("store", "store_part", "scatter")
 
 @dataclass(frozen=True)
 class Access:
-    """The compile-time options of a view: its swizzle, and whether accesses are bounds-checked."""
+    """The compile-time options of a view: its swizzle, and what is tested before an access."""
 
     swizzle: Swizzle | None = None
     checked: bool = True
+    aligned: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -90,6 +91,13 @@ class Tensor(Record, BinaryOperators):
     def unchecked(self) -> Tensor:
         """The same view without bounds checks or masks. An access outside it is then undefined."""
         return replace(self, access=replace(self.access, checked=False))
+
+    def aligned(self) -> Tensor:
+        """The same view, with a promise that each vector of `tz.lanes` starts at a multiple of its size.
+
+        16 bytes are enough for any. Without the promise, NVIDIA's chips test each access, and branch.
+        """
+        return replace(self, access=replace(self.access, aligned=True))
 
     def is_aligned(self, size: int) -> Any:
         """Whether this view of global memory starts at a multiple of `size` bytes."""
@@ -404,6 +412,6 @@ def _access_vector(
     align = min(size & -size, target.vector_bytes)
     if target.needs_alignment and pointer.type.space == "global" and align > view.dtype.itemsize:
         # Such a chip moves a vector element by element, unless it is known to be aligned.
-        is_aligned = emit("address", (pointer,), INDEX) & (align - 1) == 0
+        is_aligned = view.access.aligned or emit("address", (pointer,), INDEX) & (align - 1) == 0
         return branch(is_whole & is_aligned, lambda: issue(whole, pointer, align=align), part, usually=True)
     return branch(is_whole, lambda: issue(whole, pointer), part, usually=True)
