@@ -98,6 +98,7 @@ def test_tiles_of_each_swizzle_have_zeros_outside_their_source(way, shape, dtype
         (signed(0, 300, 64, dtype=dtype)[:, :35], -3 if len(shape) > 1 else 7, -width),
         (signed(1, 5, 32, dtype=dtype), 1 << 32, 0),
         (signed(2, 5, 32, dtype=dtype)[:0], 0, 0),
+        (signed(2, 5, 33, dtype=dtype)[:, 1:][:0], 0, 0),
     ):
         out = aligned(np.ones((2, *shape), dtype))
         with running(way):

@@ -22,6 +22,7 @@ from terrazzo.lang.core.values import Value, emit
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES
 from terrazzo.lang.warps.tensor_maps import MAX_EXTENT, Box
+from terrazzo.passes.gpu.fragments import moved
 from terrazzo.passes.rewriting import Rewriter, recomputed
 
 _MAX_STRIDE_BYTES = 1 << 40
@@ -78,7 +79,9 @@ class MapView:
         sizes, spare = [where(self.is_empty, 1, each) for each in self.extents], [0] * (MAX_MAP_RANK - rank)
         axes = *sizes[::-1], *spare, *self.strides[::-1], *spare
         numbers = self.size, rank, box.swizzle, box.columns, box.rows, *axes, 0
-        return [self.pointer, *(coerce(each, INDEX) for each in numbers)]
+        # An empty view may lie anywhere, but its map, which nothing reaches, may not.
+        start = moved(self.pointer, -(emit("address", (self.pointer,), INDEX) % CHUNK_BYTES // self.size))
+        return [start, *(coerce(each, INDEX) for each in numbers)]
 
 
 def add_parameters(kernel: Function, pointer: Var) -> Var:
