@@ -14,6 +14,8 @@ _MIN_EXPONENT = -80.0
 # Adding this leaves the nearest integer in a float32's low bits, with the exponent's bias.
 _ROUNDER = 1.5 * 2**23 + 127
 _EXP2_SERIES = tuple(math.log(2) ** power / math.factorial(power) for power in range(7))
+# A GPU's merge loads this many splits together, since one at a time it would only wait for memory.
+_SPLITS_AT_ONCE = 16
 
 
 @tz.function
@@ -62,6 +64,13 @@ class Scales(NamedTuple):
         return self.value * (1.0 if self.kv is None else self.kv.unchecked()[0])
 
 
+@tz.function
+def _part(tensor: tz.Tensor, *index: tz.Index) -> tz.Tensor:
+    """The view at an index that is known to exist. A check could make a GPU's warps diverge."""
+    view = tensor.unchecked()[index]
+    return tz.Tensor(view.pointer, view.layout)
+
+
 class SplitKVEpilogue(NamedTuple):
     """Attention's outputs. With several KV splits, each writes partials, which `merge_splits` combines."""
 
@@ -76,7 +85,7 @@ class SplitKVEpilogue(NamedTuple):
         """Add the sink to a whole row's softmax, store its log-sum-exp, and return the normalising factor."""
         factor, lse = finalize(row_max, row_sum, None if self.sink is None else self.sink[heads])
         if self.lse is not None:
-            self.lse[token, heads] = lse / LOG2_E
+            _part(self.lse, token)[heads] = lse / LOG2_E
         return factor
 
     @tz.function
@@ -86,7 +95,7 @@ class SplitKVEpilogue(NamedTuple):
         """Store one split's log-sum-exp, and return the factor that normalises its output."""
         if self.partial_out.shape[0] == 0:
             return self.finalize(token, heads, row_max, row_sum)
-        factor, self.partial_lse[split, token, heads] = finalize(row_max, row_sum)
+        factor, _part(self.partial_lse, split, token)[heads] = finalize(row_max, row_sum)
         return factor
 
     @tz.function
@@ -108,9 +117,16 @@ def merge_splits(epilogue: SplitKVEpilogue, width: tz.Const[int]) -> None:
         each.unchecked()[:, token, head] for each in (epilogue.partial_out, epilogue.partial_lse)
     ]
     row_max, row_sum, acc = tz.full(1, -FLOAT_MAX, tz.float32), tz.zeros(1), tz.zeros(width)
-    for split in range(outputs.shape[0]):
-        row_max = tz.maximum(row_max, lses[split])
-    for split in range(outputs.shape[0]):
-        weight = exp2_diff(lses[split], row_max)
-        row_sum, acc = row_sum + weight, tz.fma(outputs[split, columns], weight, acc)
+    count = outputs.shape[0]
+    whole = count - count % _SPLITS_AT_ONCE
+    runs = [(0, whole, _SPLITS_AT_ONCE), (whole, count, 1)] if tz.target().is_gpu else [(0, count, 1)]
+    for start, end, size in runs:
+        for first in range(start, end, size):
+            for k in tz.unrolled(size):
+                row_max = tz.maximum(row_max, lses[first + k])
+    for start, end, size in runs:
+        for first in range(start, end, size):
+            for lse, values in [(lses[first + k], outputs[first + k, columns]) for k in range(size)]:
+                weight = exp2_diff(lse, row_max)
+                row_sum, acc = row_sum + weight, tz.fma(values, weight, acc)
     epilogue.out[token, head, columns] = acc * epilogue.finalize(token, tz.span(head, 1), row_max, row_sum)
