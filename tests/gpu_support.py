@@ -2,6 +2,7 @@
 
 import functools
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -37,6 +38,12 @@ def watched(device, inspect):
 @contextmanager
 def emulated(chip):
     """Every AMD binary that is launched also has to check clean."""
+    if chip == "xpu":  # which Intel's runtime for CPUs runs, in place of an emulator of ours
+        from targets.intel.opencl import on_opencl
+
+        with on_opencl() as device:
+            yield device
+        return
     is_amd = chip in AMD_CHIPS
     pytest.importorskip("amd_assembly" if is_amd else "llvmlite")
     with tz.emulate(chip) as device, watched(device, lambda binary: is_amd and _assert_clean(binary.code)):
@@ -54,3 +61,15 @@ def running(way):
 def with_workers(device, count):
     """Shrink a simulated or emulated GPU, so that a persistent workgroup takes several tiles."""
     return mock.patch.object(type(device), "workers", lambda self: count)
+
+
+def run_bundle_case(name, options, chip):
+    """Call an operator of the JIT as a bundle's build would, and check it against its reference."""
+    from terrazzo.bundle.library.cases import OPERATORS
+    from terrazzo.bundle.library.shipped import linear
+
+    operators = {each: getattr(tz.ops, each, None) for each in OPERATORS}
+    operators |= {"linear": linear, "quantize": tz.quantize}
+    bundle = SimpleNamespace(**operators, QuantizedTensor=tz.QuantizedTensor, target=lambda: chip)
+    case = OPERATORS[name]
+    case.run(bundle, **{key: each.default for key, each in case.options.items()} | options)

@@ -22,6 +22,7 @@ NEVER_SAMPLED = (
     "tests/models/test_deepseek_v4.py::test_narrow_activations_and_caches",
     "tests/models/test_deepseek_v4.py::test_the_whole_model_on_a_gpu",
     "tests/models/test_deepseek_v4.py::test_the_published_attention_widths",
+    "tests/targets/intel/",
     "tests/targets/nvidia/test_operators.py",
     "tests/verify/amd/checker/test_aiter.py",
     "tests/verify/amd/checker/test_calls.py::test_clangs_calls",
@@ -50,7 +51,7 @@ NEVER_SAMPLED = (
 )
 
 # A case that has one of these chips among its parameters is slow, wherever its list of chips comes from.
-SLOW_CHIPS = re.compile(r"\[.*sm_(80|89|100|120)")
+SLOW_CHIPS = re.compile(r"\[.*(sm_(80|89|100|120)|xpu)")
 
 slow = pytest.mark.slow
 

@@ -7,7 +7,7 @@ import pkgutil
 from importlib import import_module
 from types import ModuleType
 
-from terrazzo.targets import amd, nvidia
+from terrazzo.targets import amd, intel, nvidia
 from terrazzo.targets.cpu.paths import EXTENDED_PATHS, PATHS, CpuTarget
 from terrazzo.targets.gpu.target import GpuTarget
 
@@ -19,7 +19,7 @@ def _chips_in(vendor: ModuleType, prefix: str) -> dict[str, GpuTarget]:
     return {name: getattr(import_module(f"{vendor.__name__}.{name}"), name.upper()) for name in names}
 
 
-CHIPS = _chips_in(amd, "gfx") | _chips_in(nvidia, "sm_")
+CHIPS = _chips_in(amd, "gfx") | _chips_in(nvidia, "sm_") | _chips_in(intel, "xpu")
 
 
 def register(chip: GpuTarget) -> None:

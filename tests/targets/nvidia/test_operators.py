@@ -1,13 +1,10 @@
 """Every operator's PTX on every NVIDIA chip, in the cases by which bundles are checked."""
 
-from types import SimpleNamespace
-
 import pytest
 import tiers
 from gpu_builds import with_tools
-from gpu_support import running, watched
+from gpu_support import run_bundle_case, running, watched
 
-import terrazzo as tz
 from terrazzo.bundle.library.cases import OPERATORS
 from terrazzo.targets.registry import CHIPS
 
@@ -26,14 +23,7 @@ CASES = [
     ("name", "options"), CASES, ids=[f"{name}{'+' * bool(each)}" for name, each in CASES]
 )
 def test_it_is_right_and_does_not_spill(name, options, chip):
-    from terrazzo.bundle.library.shipped import linear
-
-    operators = {each: getattr(tz.ops, each, None) for each in OPERATORS} | {
-        "linear": linear,
-        "quantize": tz.quantize,
-    }
-    bundle = SimpleNamespace(**operators, QuantizedTensor=tz.QuantizedTensor, target=lambda: chip)
-    case, binaries = OPERATORS[name], []
+    binaries = []
     with running(f"emulated {with_tools(chip).name}") as device, watched(device, binaries.append):
-        case.run(bundle, **{key: each.default for key, each in case.options.items()} | options)
+        run_bundle_case(name, options, chip)
     assert binaries and not [each.symbol for each in binaries if each.resources.spilled_registers]

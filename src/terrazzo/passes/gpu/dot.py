@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
@@ -108,7 +108,7 @@ class DotPlan:
     is_swapped: bool
     # The bits of the thread index above those of the atom's lanes.
     groups: tuple[Bit, ...]
-    # The weights in k of the lane's bits. Any order of k gives the same sum, if a and b share it.
+    # The weights in k of the bits of a's lane. Any order of k gives the same sum, if a and b share it.
     k_lanes: tuple[int, ...]
     # The matrices in b. Each takes an equal share of M, whose top bits therefore choose one.
     batch: int
@@ -192,10 +192,15 @@ class DotPlan:
         lanes, values = atom_bits(self.atom, (B, A, C)[operand] if self.is_swapped else operand)
         if self.is_swapped:
             lanes, values = ([Bit((N, M, K)[d], w) for d, w in mode] for mode in (lanes, values))
-        spare = [weight for weight in bits_of(self.shape[K]) if weight not in self.k_lanes]
-        for mode, weights in ((lanes, iter(self.k_lanes)), (values, iter(spare))):
-            mode[:] = [Bit(K, next(weights)) if bit.direction == K else bit for bit in mode]
+        lanes, values = ([self._k_order.get(bit, bit) for bit in mode] for mode in (lanes, values))
         return [lanes + list(self.groups), values]
+
+    @cached_property
+    def _k_order(self) -> dict[Bit, Bit]:
+        """Map the atom's bits of k to the dot's. b follows a, even if it has them in values, not in lanes."""
+        own = [bit for mode in atom_bits(self.atom, A) for bit in mode if bit.direction == K]
+        spare = [weight for weight in bits_of(self.shape[K]) if weight not in self.k_lanes]
+        return {bit: Bit(K, weight) for bit, weight in zip(own, (*self.k_lanes, *spare), strict=False)}
 
     def _weight(self, operand: int, bit: Bit) -> int:
         down, across = AXES[operand]

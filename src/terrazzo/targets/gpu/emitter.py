@@ -1,4 +1,4 @@
-"""The LLVM emitter for GPU kernels: the part that AMD and NVIDIA share."""
+"""The LLVM emitter for GPU kernels: the part that all vendors share."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from terrazzo.targets.llvm.emitter import Emitter, Module, memory_text
 from terrazzo.targets.llvm.line_table import numbered_instructions, with_line_table
 
 
-def _as_words(type: Type) -> Type:
+def as_word_type(type: Type) -> Type:
     """Retype a vector of narrow elements as 32-bit words, lest LLVM give each element its own register."""
     words, spare = divmod(type.size * type.dtype.bits, 32)
     is_narrow = type.is_vector and type.dtype.bits in (8, 16)
@@ -29,6 +29,7 @@ class GpuEmitter(Emitter):
     device_scope: str
     workgroup_scope: str
     private_pointer: str
+    shared_array = "@shared"
 
     def __init__(self, kernel: Function, target: Target) -> None:
         super().__init__(Module())
@@ -113,8 +114,12 @@ class GpuEmitter(Emitter):
             return value
         return self.let(f"bitcast {self.spell(source)} {value} to {self.spell(result)}")
 
+    def with_lane(self, type: Type, vector: str, lane: int, value: str) -> str:
+        element = self.spell(Type(type.dtype))
+        return self.let(f"insertelement {self.spell(type)} {vector}, {element} {value}, i32 {lane}")
+
     def as_words(self, var: Var) -> Var:
-        words = _as_words(var.type)
+        words = as_word_type(var.type)
         return self.bind(words, self.recast(self.values[var], var.type, words))
 
     # Values
@@ -123,7 +128,7 @@ class GpuEmitter(Emitter):
         super().jump(label, list(map(self.as_words, operands)))
 
     def receive(self, label: str, receivers: list[Var]) -> Callable[[], None]:
-        packed = [Var(_as_words(var.type)) for var in receivers]
+        packed = [Var(as_word_type(var.type)) for var in receivers]
         write_phis = super().receive(label, packed)
         for var, words in zip(receivers, packed, strict=True):
             self.values[var] = self.recast(self.values[words], words.type, var.type)
@@ -147,11 +152,15 @@ class GpuEmitter(Emitter):
         step = max(1, 32 // source.dtype.bits)
         firsts = [index // step for index in indices[::step]]
         whole_words = list(indices) == [first * step + n for first in firsts for n in range(step)]
-        if _as_words(source) is source or not whole_words:
+        if as_word_type(source) is source or not whole_words:
             return super().emit_permute(op)
         words = list(map(self.as_words, op.operands))
-        picked = super().emit_permute(Op("permute", words, [Var(_as_words(result))], {"indices": firsts}))
-        return self.recast(picked, _as_words(result), result)
+        picked = super().emit_permute(Op("permute", words, [Var(as_word_type(result))], {"indices": firsts}))
+        return self.recast(picked, as_word_type(result), result)
+
+    def within_wave(self, lane: str) -> str:
+        last = self.target.wave_size - 1
+        return str(int(lane) & last) if lane.isdigit() else self.let(f"and i32 {lane}, {last}")
 
     def emit_wave_shuffle(self, op: Op) -> str:
         type, (value, lane) = op.result.type, (self.values[var] for var in op.operands)
@@ -161,8 +170,7 @@ class GpuEmitter(Emitter):
         if bits % 32:
             number = self.let(f"zext i{bits} {number} to i{32 * count}")
         words = self.let(f"bitcast i{32 * count} {number} to <{count} x i32>")
-        last = self.target.wave_size - 1
-        lane = str(int(lane) & last) if lane.isdigit() else self.let(f"and i32 {lane}, {last}")
+        lane = self.within_wave(lane)
         for n in range(count):
             own = self.let(f"extractelement <{count} x i32> {words}, i32 {n}")
             word = ("sources" in op.attrs and self.permute_word(own, op)) or self.shuffle_word(own, lane)
@@ -181,7 +189,7 @@ class GpuEmitter(Emitter):
         return ""
 
     def read(self, type: Type, space: Type, pointer: str, align: int) -> str:
-        words = _as_words(type)
+        words = as_word_type(type)
         value = self.load(words, pointer, self.spell(space), f"align {align}{self.load_metadata(space)}")
         return self.recast(value, words, type)
 
@@ -204,7 +212,7 @@ class GpuEmitter(Emitter):
             self.values[var] = self.opaque(var.type, self.values[var])
 
     def emit_load_matrix(self, op: Op) -> str:
-        words = Var(_as_words(op.result.type))
+        words = Var(as_word_type(op.result.type))
         loaded = self.emit_atom(Op("atom", op.operands, [words], op.attrs))
         assert loaded is not None
         self.lines[-1] += self.load_metadata(op.operands[0].type)
@@ -226,7 +234,7 @@ class GpuEmitter(Emitter):
         scalar, align = self.spell(element), element.dtype.itemsize
         for lane in range(vector.type.size):
             wanted, offset = self.locate_lane(where, lane)
-            given = self.let(f"extractelement {self.typed(vector)}, i32 {lane}")
+            given = self.lane(vector, lane)
             before, taken, after = self.label, self.fresh("lane"), self.fresh("after")
             self.do(f"br i1 {wanted}, label %{taken}, label %{after}")
             self.start(taken)
@@ -240,9 +248,7 @@ class GpuEmitter(Emitter):
             if op.results:
                 chosen = self.let(f"phi {scalar} [{loaded}, %{taken}], [{given}, %{before}]")
                 chosen = self.opaque(element, chosen)
-                values = self.let(
-                    f"insertelement {self.spell(vector.type)} {values}, {scalar} {chosen}, i32 {lane}"
-                )
+                values = self.with_lane(vector.type, values, lane, chosen)
         return values if op.results else None
 
     emit_store_part = emit_gather = emit_scatter = emit_load_part
@@ -250,7 +256,7 @@ class GpuEmitter(Emitter):
     def locate_lane(self, where: list[Var], lane: int) -> tuple[str, str]:
         """Return a lane's predicate and offset. `where` is (offsets, mask) or (stride, low, high)."""
         if len(where) == 2:
-            offset, wanted = (self.let(f"extractelement {self.typed(var)}, i32 {lane}") for var in where)
+            offset, wanted = (self.lane(var, lane) for var in where)
             return wanted, offset
         stride, low, high = (self.typed(var) for var in where)
         above, below = self.let(f"icmp sle {low}, {lane}"), self.let(f"icmp sgt {high}, {lane}")
@@ -262,7 +268,8 @@ class GpuEmitter(Emitter):
 
     def emit_alloc(self, op: Op) -> str:
         if op.result.type.space == "shared":
-            return self.let(f"getelementptr inbounds i8, ptr addrspace(3) @shared, i32 {op.attrs['offset']}")
+            array = f"ptr addrspace(3) {self.shared_array}"
+            return self.let(f"getelementptr inbounds i8, {array}, i32 {op.attrs['offset']}")
         name, space = self.fresh("%slot"), self.private_pointer.removeprefix("ptr").replace(" ", ", ")
         self.allocas.append(
             f"  {name} = alloca [{op.attrs['size']} x {memory_text(op.result.type.dtype)}], align 16{space}"

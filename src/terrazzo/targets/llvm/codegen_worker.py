@@ -15,18 +15,24 @@ def generate(text: str, triple: str, cpu: str, features: str, output: str) -> by
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # A driver optimises SPIR-V itself, and LLVM's passes would make types that SPIR-V lacks.
+    is_spirv = triple.startswith("spirv")
+    level, model = (0, "default") if is_spirv else (2, "small")
     machine = llvm.Target.from_triple(triple).create_target_machine(
-        cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small"
+        cpu=cpu, features=features, opt=level, reloc="pic", codemodel=model
     )
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = triple, str(machine.target_data)
         module.verify()
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        options = llvm.create_pipeline_tuning_options(speed_level=level)
         # Kernels say what to unroll. More of it costs compile time and spills registers.
         options.loop_unrolling = False
         options.slp_vectorization = False
         passes = llvm.create_pass_builder(machine, options)
-        passes.getModulePassManager().run(module, passes)
+        pipeline = passes.getModulePassManager()
+        if is_spirv:
+            pipeline.add_aggressive_dce_pass()
+        pipeline.run(module, passes)
         for function in module.functions:
             if function.name.startswith("llvm.") and not any(function.attributes):
                 raise RuntimeError(f"LLVM has no intrinsic {function.name}")

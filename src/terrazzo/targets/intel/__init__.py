@@ -1,0 +1,1 @@
+"""Intel GPUs: the target `xpu`, and a backend that builds SPIR-V."""

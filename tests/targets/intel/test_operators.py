@@ -1,0 +1,25 @@
+"""Every operator's SPIR-V on Intel's OpenCL runtime, in the cases by which bundles are checked."""
+
+import pytest
+import tiers
+from gpu_support import run_bundle_case, watched
+from targets.intel.opencl import on_opencl
+
+from terrazzo.bundle.library.cases import OPERATORS
+
+CASES = [
+    *((name, {}) for name in OPERATORS),
+    ("linear", {"x": "f16", "weight": "f16"}),
+    ("linear", {"x": "int8-row", "weight": "int8-row"}),
+]
+
+
+@tiers.slow
+@pytest.mark.parametrize(
+    ("name", "options"), CASES, ids=[" ".join([name, *each.values()]) for name, each in CASES]
+)
+def test_it_is_right(name, options):
+    binaries = []
+    with on_opencl() as device, watched(device, binaries.append):
+        run_bundle_case(name, options, "xpu")
+    assert binaries
