@@ -41,7 +41,7 @@ from terrazzo.host.programs import Code, CpuCode, Dispatcher, KernelDispatcher, 
 from terrazzo.host.provider import Provider, current_target, install, provider
 from terrazzo.host.tensors import Signature, adopt
 
-_BACKENDS = {"nvidia": 1, "amd": 2}  # terrazzo_backend
+_BACKENDS = {"nvidia": 1, "amd": 2, "intel": 3}  # terrazzo_backend
 _PLATFORMS = {"linux": ("linux", "so"), "darwin": ("macos", "dylib")}
 _NAMED_SCHEMES = SCHEMES | REGROUPED
 # C names a variant by its constants, so a field that is newer than a release is left out at its default.
@@ -169,8 +169,8 @@ def _c_device(device: Device | None) -> Any:
     """The device argument of one call, on PyTorch's current stream. It owns the call's workspace."""
     if device is None:
         return None
-    stream = sys.modules["torch"]._C._cuda_getCurrentRawStream(device.ordinal)
-    held = [f"cuda:{device.ordinal}"]
+    stream = getattr(sys.modules["torch"]._C, device.stream_getter)(device.ordinal)
+    held = [device.torch_name]
     return byref(_CDevice(_BACKENDS[device.vendor], device.ordinal, stream, _ALLOCATE, held))
 
 
@@ -320,7 +320,7 @@ def _contiguous(address: int, shape: Sequence[int], strides: Sequence[int], kind
     """A copy of a tensor, as bytes along one more axis. The fast path passes on only its address."""
     import torch
 
-    size, device = kind.dtype.itemsize, torch.device(f"cuda:{kind.device.ordinal}" if kind.device else "cpu")
+    size, device = kind.dtype.itemsize, torch.device(kind.device.torch_name if kind.device else "cpu")
     extent = size * (1 + sum((count - 1) * stride for count, stride in zip(shape, strides, strict=True)))
     storage = torch._C._construct_storage_from_data_pointer(address, device, extent)
     view = torch.empty(0, dtype=torch.uint8, device=device)

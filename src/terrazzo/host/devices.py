@@ -5,9 +5,9 @@ import sys
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-Vendor = Literal["amd", "nvidia"]
+Vendor = Literal["amd", "intel", "nvidia"]
 
-_PREFIXES = {"amd": "rocm", "nvidia": "cuda"}
+_PREFIXES = {"amd": "rocm", "intel": "xpu", "nvidia": "cuda"}
 
 
 class Device(NamedTuple):
@@ -19,13 +19,29 @@ class Device(NamedTuple):
     def __str__(self) -> str:
         return f"{_PREFIXES[self.vendor]}:{self.ordinal}"
 
+    @property
+    def torch_type(self) -> str:
+        """PyTorch's name for this kind of device, and for its module."""
+        return "xpu" if self.vendor == "intel" else "cuda"
+
+    @property
+    def torch_name(self) -> str:
+        return f"{self.torch_type}:{self.ordinal}"
+
+    @property
+    def stream_getter(self) -> str:
+        """The function of `torch._C` that gives an ordinal's current stream, and builds no Python object."""
+        return f"_{self.torch_type}_getCurrentRawStream"
+
 
 def device_named(name: object) -> Device | None:
     """Return the device that a string or a torch.device names. PyTorch for ROCm calls its GPUs "cuda" too."""
     if str(name) == "cpu":
         return None
-    if not (match := re.fullmatch(r"(cuda|rocm)(?::([0-9]{1,4}))?", str(name))):
+    if not (match := re.fullmatch(r"(cuda|rocm|xpu)(?::([0-9]{1,4}))?", str(name))):
         raise ValueError(f'device is {name!r:.80}; it should be "cpu", or such as "cuda:0" or "rocm:0"')
+    if match[1] == "xpu":
+        return Device("intel", int(match[2] or 0))
     is_hip = getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None)
     return Device("amd" if match[1] == "rocm" or is_hip else "nvidia", int(match[2] or 0))
 

@@ -250,9 +250,11 @@ class _Torch(Library):
         return getattr(self.torch, dtype.name)
 
     def _gpu_of(self, tensor: Any, name: str) -> Device:
+        if tensor.is_xpu:
+            return Device("intel", tensor.get_device())
         if not tensor.is_cuda:
             raise ValueError(
-                f"{name} is on device {tensor.device}; it should be on the CPU, or a CUDA or ROCm GPU"
+                f"{name} is on device {tensor.device}; it should be on the CPU, or a CUDA, ROCm or XPU GPU"
             )
         return Device("amd" if self.torch.version.hip else "nvidia", tensor.get_device())
 
@@ -290,14 +292,14 @@ class _Torch(Library):
 
     def allocator(self, shape: Sequence[int], dtype: DType, device: Device | None) -> Callable[[], Any]:
         if (dtype, device) not in self.makers:
-            spelled = "cpu" if device is None else f"cuda:{device.ordinal}"
+            spelled = "cpu" if device is None else device.torch_name
             # new_empty is the quickest public way to a tensor, and ignores the default device.
             seed = self.torch.empty(0, dtype=self.dtype(dtype), device=spelled)
             self.makers[dtype, device] = seed.new_empty
         new = self.makers[dtype, device]
         make = partial(new, *shape) if shape else partial(new, ())
         if device is not None:
-            return self._quickest_on_gpu(make, tuple(map(int, shape)), dtype, device.ordinal)
+            return self._quickest_on_gpu(make, tuple(map(int, shape)), dtype, device)
         if (size := prod(shape) * dtype.itemsize) < memory.MIN_RECYCLED_BYTES:
             return make
 
@@ -312,18 +314,19 @@ class _Torch(Library):
         return make_or_recycle
 
     def _quickest_on_gpu(
-        self, make: Callable[[], Any], shape: tuple[int, ...], dtype: DType, ordinal: int
+        self, make: Callable[[], Any], shape: tuple[int, ...], dtype: DType, device: Device
     ) -> Callable[[], Any]:
         """What torch.compile's code allocates with takes half the time, but serves only the current GPU."""
         try:
-            native = self.torch._C
-            empty, current = native._dynamo.guards._empty_strided_cuda, native._cuda_getDevice
+            native, kind, ordinal = self.torch._C, device.torch_type, device.ordinal
+            empty = getattr(native._dynamo.guards, f"_empty_strided_{kind}")
+            current = getattr(native, f"_{kind}_getDevice")
         except AttributeError:
             return make
         quick = partial(empty, shape, dlpack.row_major_strides(shape), self.dtype(dtype))
         if 0 in shape:  # PyTorch would give it other strides
             return make
-        if self.torch.cuda.device_count() == 1:
+        if getattr(self.torch, kind).device_count() == 1:
             return quick
         return lambda: quick() if current() == ordinal else make()
 

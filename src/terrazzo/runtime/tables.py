@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from ctypes import c_int64
 from functools import reduce
 from itertools import islice
 from operator import or_
@@ -47,7 +48,7 @@ class Table:
         self._tensors = [library.alias(each) for each, library in adopted]
         self._addresses = [row[0] for row in rows]
 
-        described = np.array(rows, np.int64)
+        described = np.array([(c_int64(row[0]).value, *row[1:]) for row in rows], np.int64)  # XPU sets bit 63
         if first.device is not None:
             with use_scope(PRIVATE):  # at once, even while a stream is current or a graph records
                 on_device = adopted[0][1].empty(described.shape, int64, first.device)

@@ -8,22 +8,23 @@ import numpy as np
 import torch
 
 from terrazzo.host import dlpack
+from terrazzo.host.devices import Device
 from terrazzo.host.tensors import fast_keys, libraries, numpy_dtype, torch_library
 
 STREAM = 0x5EED00
 
 
-def install_torch(monkeypatch, machine):
+def install_torch(monkeypatch, machine, streams=None):
     """Makes PyTorch look like its build for this vendor. Gives the function that moves a tensor to a GPU."""
-    empty, current = torch.empty, [STREAM + ordinal for ordinal in range(len(machine.chips))]
-    guards = torch._C._dynamo.guards
+    empty, current = torch.empty, streams or [STREAM + ordinal for ordinal in range(len(machine.chips))]
+    guards, kind = torch._C._dynamo.guards, Device(machine.vendor, 0).torch_type
 
     class OnGpu(torch.Tensor):
-        is_cpu, is_cuda = False, True
+        is_cpu, is_cuda, is_xpu = False, kind == "cuda", kind == "xpu"
 
         @property
         def device(self):
-            return torch.device("cuda", self.ordinal)
+            return torch.device(kind, self.ordinal)
 
         def get_device(self):
             return self.ordinal
@@ -65,13 +66,15 @@ def install_torch(monkeypatch, machine):
 
     libraries[OnGpu], fast_keys[OnGpu] = torch_library(), fast_key
     monkeypatch.setattr(torch, "empty", empty_anywhere)
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(getattr(torch, kind), "is_initialized", lambda: True)
     monkeypatch.setattr(torch.version, "hip", "7.0" if machine.vendor == "amd" else None)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", current.__getitem__, raising=False)
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    monkeypatch.setattr(torch._C, f"_{kind}_getCurrentRawStream", current.__getitem__, raising=False)
+    monkeypatch.setattr(torch._C, f"_{kind}_getDevice", lambda: 0, raising=False)
     monkeypatch.setattr(
-        guards, "_empty_strided_cuda", lambda *form: place(guards._empty_strided_cpu(*form), 0)
+        guards, f"_empty_strided_{kind}", lambda *form: place(guards._empty_strided_cpu(*form), 0)
     )
+    monkeypatch.setattr(torch.xpu, "device_count", lambda: len(current) * (kind == "xpu"))
+    monkeypatch.setattr(torch.xpu, "init", lambda: None)
     monkeypatch.setattr(torch.cuda, "ExternalStream", lambda handle, device: (handle, device))
     monkeypatch.setattr(torch.cuda, "stream", use_stream)
     return lambda tensor, ordinal=0: place(tensor.clone(), ordinal)

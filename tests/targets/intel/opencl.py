@@ -20,7 +20,7 @@ from terrazzo.targets.gpu.emitter import as_word_type
 from terrazzo.targets.intel.backend import IntelEmitter
 from terrazzo.targets.intel.xpu import XPU
 
-OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt"
+OPTIONS = tools.OPTIONS.split()[0]  # a CPU has no choice of registers
 _CPU, _BUILD_LOG = 2, 0x1183
 
 

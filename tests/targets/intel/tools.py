@@ -11,6 +11,8 @@ import pytest
 FOLDER = Path(os.environ.get("TERRAZZO_XPU_TOOLS", "")).resolve()
 IS_INSTALLED = "TERRAZZO_XPU_TOOLS" in os.environ
 DEBIAN = FOLDER / "debian/usr"
+# As host/native/level_zero.c passes them.
+OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt -cl-intel-enable-auto-large-GRF-mode"
 REASON = "needs Intel's tools: run `make test-xpu`"
 
 needed = pytest.mark.skipif(not IS_INSTALLED, reason=REASON)
@@ -44,10 +46,10 @@ def link(*modules):
         return (folder / "all.spv").read_bytes()
 
 
-def machine_code(module, options):
+def machine_code(module):
     """Compile a module of one kernel for the Data Center GPU Max, and disassemble it."""
     with holding(module) as folder:
-        arguments = "-spirv_input", "-file", "0.spv", "-device", "pvc", "-options", options
+        arguments = "-spirv_input", "-file", "0.spv", "-device", "pvc", "-options", OPTIONS
         run(folder, "ocloc", "compile", *arguments, "-output", "kernel", "-output_no_suffix")
         run(folder, "ocloc", "disasm", "-file", "kernel", "-dump", "parts", "-device", "pvc")
         (code,) = [*folder.glob("parts/*_KernelHeap.dat"), *folder.glob("parts/.text.tz_*[!m]")]

@@ -35,7 +35,7 @@ __attribute__((format(printf, 3, 4))) static void append(char *text, size_t room
 }
 
 /* Gives a file's contents, with a zero after them. */
-static int read_file(const char *folder, const char *name, char **contents) {
+static int read_file(const char *folder, const char *name, char **contents, size_t *bytes) {
   char path[PATH_MAX];
   snprintf(path, sizeof path, "%s/%s", folder, name);
   FILE *file = fopen(path, "rb");
@@ -43,7 +43,7 @@ static int read_file(const char *folder, const char *name, char **contents) {
   *contents = size < 0 ? NULL : calloc(size + 1, 1);
   int is_whole = *contents && !fseek(file, 0, SEEK_SET) && fread(*contents, 1, size, file) == (size_t)size;
   if (file) fclose(file);
-  if (is_whole) return TERRAZZO_OK;
+  if (is_whole) return *bytes = size, TERRAZZO_OK;
   free(*contents);
   return tzrt_fail(TERRAZZO_CANNOT_RUN, "cannot read %s; if the bundle was replaced, load it again", path);
 }
@@ -91,7 +91,7 @@ typedef struct {
 TZRT_API int API(open)(const char *folder, bundle **result) {
   char *text;
   size_t count = 0;
-  TRY(read_file(folder, "index.tsv", &text));
+  TRY(read_file(folder, "index.tsv", &text, &(size_t){0}));
   for (const char *at = text; *at; at++) count += *at == '\n';
   bundle *opened = calloc(1, sizeof *opened + count * sizeof(line));
   if (!opened) return NO_MEMORY();
@@ -129,7 +129,8 @@ static int fit_of(const line *each, const gpu *unit) {
 /* Call it with the lock held. All kernels take one flavour, since they share the layouts of packed weights. */
 static int choose(bundle *opened, const terrazzo_device *device, gpu **unit, const char **flavour) {
   *unit = NULL;
-  if (device && device->backend != TERRAZZO_CPU) TRY(tzrt_find_gpu(device->backend, device->ordinal, unit));
+  if (device && device->backend != TERRAZZO_CPU)
+    TRY(tzrt_find_gpu(device->backend, device->ordinal, device->stream, unit));
   else if ((*flavour = opened->cpu_flavour)) return TERRAZZO_OK;
   tzrt_fail(0, "the bundle has no code for this %s", *unit ? "GPU, " : "CPU");
   if (*unit) tzrt_append_error("%s", (*unit)->description.chip);
@@ -218,7 +219,7 @@ static int report_failures(gpu *unit) {
 }
 
 /* Reads a kernel's binary, or its PTX if the chip or the driver cannot take that. */
-static int read_image(const program *variant, const char *listed, char **image) {
+static int read_image(const program *variant, const char *listed, char **image, size_t *bytes) {
   const driver *api = variant->code.unit->api;
   char files[2][NAME_MAX + 1] = {""};
   int major[2] = {13, 13}, minor[2] = {0}; /* for a variant that an earlier release built, which lists none */
@@ -226,7 +227,7 @@ static int read_image(const program *variant, const char *listed, char **image) 
   int version = 100 * api->description.major + api->description.minor, oldest = -1;
   for (int n = variant->takes_ptx; n < 2 && *files[n]; n++) {
     int needed = 100 * major[n] + minor[n];
-    if (!api->is_cuda || version >= needed) return read_file(variant->folder, files[n], image);
+    if (!api->is_cuda || version >= needed) return read_file(variant->folder, files[n], image, bytes);
     oldest = oldest < 0 ? needed : MIN(oldest, needed);
   }
   return tzrt_fail(TERRAZZO_CANNOT_RUN, "NVIDIA's driver is for %s; it should be for CUDA %d.%d or later",
@@ -239,8 +240,9 @@ static int run_on_gpu(program *variant, const uint64_t *slots, const terrazzo_de
   int64_t bytes;
   while ((bytes = tzrt_gpu_plan(&variant->code, slots)) < 0) {
     char *image;
-    TRY(read_image(variant, variant->table->kernels[~bytes].file, &image));
-    TRY(tzrt_gpu_load(unit, variant->kernels + ~bytes, image));
+    size_t image_bytes;
+    TRY(read_image(variant, variant->table->kernels[~bytes].file, &image, &image_bytes));
+    TRY(tzrt_gpu_load(unit, variant->kernels + ~bytes, image, image_bytes));
   }
   if (!bytes || !device->allocate) return run_with_pool(&variant->code, slots, device->stream, bytes, false);
   void *workspace = device->allocate(device->user, bytes);
@@ -255,7 +257,7 @@ TZRT_API int API(run)(program *variant, const uint64_t *slots, const terrazzo_de
 TZRT_API int API(synchronize)(const terrazzo_device *device) {
   gpu *unit;
   if (!device || device->backend == TERRAZZO_CPU) return TERRAZZO_OK;
-  TRY(tzrt_find_gpu(device->backend, device->ordinal, &unit));
+  TRY(tzrt_find_gpu(device->backend, device->ordinal, device->stream, &unit));
   return report_failures(unit);
 }
 

@@ -13,6 +13,7 @@
 enum { OLDEST_CUDA = 12 };
 
 pthread_mutex_t gpu_lock = PTHREAD_MUTEX_INITIALIZER;
+static driver drivers[] = {[TERRAZZO_CUDA] = {.is_cuda = 1}, [TERRAZZO_XPU] = {.is_xpu = 1}};
 static gpu *known_gpus;
 
 /* A forked child inherits neither a GPU's context nor its pinned memory. */
@@ -33,20 +34,29 @@ int check_result(const driver *api, const char *what, const char *subject, int r
     api->hip_clear_error.call(); /* or PyTorch would take the error for its own */
     text = api->hip_error_text ? api->hip_error_text(result) : NULL;
   }
-  tzrt_fail(0, "%s%s failed: %s ", what, subject, text ? text : "unknown error");
-  if (name) tzrt_append_error("(%s)", name);
-  else tzrt_append_error("(%s error %d)", api->is_cuda ? "CUDA" : "HIP", result);
+  tzrt_fail(0, "%s%s failed: %s", what, subject, text ? text : "unknown error");
+  if (name) tzrt_append_error(" (%s)", name);
+  else if (!api->is_xpu) tzrt_append_error(" (%s error %d)", api->is_cuda ? "CUDA" : "HIP", result);
   return result == OUT_OF_DEVICE_MEMORY ? TERRAZZO_OUT_OF_MEMORY : TERRAZZO_CANNOT_RUN;
 }
 
 /* Opening a driver */
 
 #ifdef __linux__
-static int find_loaded_hip(struct dl_phdr_info *library, size_t size, void *path) {
+/* Replaces a prefix by the path that matches it. */
+static int find_loaded(struct dl_phdr_info *library, size_t size, void *text) {
   const char *name = strrchr(library->dlpi_name, '/');
-  return name && !strncmp(name, "/libamdhip64.so", 15) && snprintf(path, PATH_MAX, "%s", library->dlpi_name);
+  return name && !strncmp(name, text, strlen(text)) && snprintf(text, PATH_MAX, "%s", library->dlpi_name);
 }
 #endif
+
+void *open_loaded(const char *prefix) {
+#ifdef __linux__
+  char path[PATH_MAX];
+  if (dl_iterate_phdr(find_loaded, strcpy(path, prefix))) return dlopen(path, RTLD_NOW);
+#endif
+  return NULL;
+}
 
 static void *open_first(const char *const *paths) {
   void *library = NULL;
@@ -56,14 +66,11 @@ static void *open_first(const char *const *paths) {
 
 /* The copy that is already loaded comes first: streams and memory mean nothing to another. */
 static void *open_hip(const char *const *preferred) {
-  char loaded[PATH_MAX] = "", installed[PATH_MAX];
-#ifdef __linux__
-  dl_iterate_phdr(find_loaded_hip, loaded);
-#endif
+  char installed[PATH_MAX];
   const char *root = getenv("ROCM_PATH");
   snprintf(installed, sizeof installed, "%s/lib/libamdhip64.so", root ? root : "/opt/rocm");
   const char *usual[] = {installed, "libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", NULL};
-  void *library = *loaded ? dlopen(loaded, RTLD_NOW) : NULL;
+  void *library = open_loaded("/libamdhip64.so");
   if (!library) library = open_first(preferred);
   return library ? library : open_first(usual);
 }
@@ -83,8 +90,8 @@ static int read_version(driver *api) {
 
 /* Call it with `gpu_lock` held. `hip_paths` is null, or a null-terminated list of libraries to prefer. */
 static int open_driver(terrazzo_backend backend, const char *const *hip_paths, driver **opened) {
-  static driver cuda = {.is_cuda = 1}, hip;
-  driver *api = *opened = backend == TERRAZZO_CUDA ? &cuda : &hip;
+  driver *api = *opened = drivers + backend;
+  if (api->is_xpu) return open_level_zero(api);
   if (!api->library) api->library = api->is_cuda ? dlopen("libcuda.so.1", RTLD_NOW) : open_hip(hip_paths);
   if (!api->library && api->is_cuda)
     return tzrt_fail(TERRAZZO_CANNOT_RUN, "NVIDIA's driver cannot be loaded: %s", dlerror());
@@ -143,23 +150,24 @@ static int describe_hip(const driver *api, gpu *unit) {
   return TERRAZZO_OK;
 }
 
-static int find_or_add_gpu(terrazzo_backend backend, int ordinal, gpu **found) {
+static int find_or_add_gpu(terrazzo_backend backend, int ordinal, void *stream, gpu **found) {
   for (*found = known_gpus; *found; *found = (*found)->next)
-    if ((*found)->ordinal == ordinal && (*found)->api->is_cuda == (backend == TERRAZZO_CUDA)) return TERRAZZO_OK;
+    if ((*found)->ordinal == ordinal && (*found)->api == drivers + backend) return TERRAZZO_OK;
   driver *api;
   TRY(open_driver(backend, NULL, &api));
   gpu described = {.api = api, .ordinal = ordinal, .next = known_gpus};
-  TRY((api->is_cuda ? describe_cuda : describe_hip)(api, &described));
+  if (api->is_xpu) TRY(describe_xpu(api, &described, stream));
+  else TRY((api->is_cuda ? describe_cuda : describe_hip)(api, &described));
   if (!(*found = malloc(sizeof described))) return NO_MEMORY();
   known_gpus = memcpy(*found, &described, sizeof described);
   return TERRAZZO_OK;
 }
 
-int32_t tzrt_find_gpu(terrazzo_backend backend, int ordinal, gpu **found) {
-  if ((backend != TERRAZZO_CUDA && backend != TERRAZZO_ROCM) || ordinal < 0)
+int32_t tzrt_find_gpu(terrazzo_backend backend, int ordinal, void *stream, gpu **found) {
+  if (backend < TERRAZZO_CUDA || backend > TERRAZZO_XPU || ordinal < 0)
     return tzrt_fail(TERRAZZO_BAD_VALUE, "there is no GPU %d of backend %d", ordinal, backend);
   pthread_mutex_lock(&gpu_lock);
-  int status = find_or_add_gpu(backend, ordinal, found);
+  int status = find_or_add_gpu(backend, ordinal, stream, found);
   pthread_mutex_unlock(&gpu_lock);
   return status;
 }

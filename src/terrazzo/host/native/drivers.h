@@ -1,4 +1,5 @@
-/* The one binding of NVIDIA's driver and AMD's HIP runtime. Most of their calls differ only in name. */
+/* The one binding of NVIDIA's driver and AMD's HIP runtime. Most of their calls differ only in name.
+   level_zero.c serves HIP's column for Intel's GPUs. */
 #pragma once
 
 #include <pthread.h>
@@ -70,7 +71,7 @@ typedef struct {
 
 typedef struct {
   void *library;
-  int is_cuda, is_ready;
+  int is_cuda, is_xpu, is_ready;
   driver_description description;
 #define DECLARE(member, parameters, cuda, hip) struct { int (*call) parameters; const char *symbol; } member;
   DRIVER_CALLS(DECLARE)
@@ -105,8 +106,12 @@ _Static_assert(sizeof(hip_properties) == 1472, "hip_properties should match hipD
 
 extern pthread_mutex_t gpu_lock; /* guards all that is set up on first use */
 
-/* The result lasts for good. Finding a GPU makes no context on it. */
-TZRT_API int32_t tzrt_find_gpu(terrazzo_backend, int ordinal, gpu **found);
+/* The result lasts for good. Finding a GPU makes no context on it. An Intel GPU is that of the first `stream`. */
+TZRT_API int32_t tzrt_find_gpu(terrazzo_backend, int ordinal, void *stream, gpu **found);
+/* Opens the library whose file name starts as `prefix`, such as "/libsycl.so", if the process has loaded it. */
+void *open_loaded(const char *prefix);
+int open_level_zero(driver *);
+int describe_xpu(const driver *, gpu *, void *queue);
 /* How well a target's code suits the GPU: 0 if not at all, under RUNS_BINARY if the driver has to compile its PTX, and
    higher for a newer target. `architecture` is empty unless the code also serves later chips. */
 enum { RUNS_BINARY = 1 << 16 };

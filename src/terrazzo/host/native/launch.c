@@ -42,14 +42,18 @@ static int add_error_record(gpu *unit, gpu_kernel *kernel) {
   return TERRAZZO_OK;
 }
 
-static int load_function(gpu *unit, gpu_kernel *kernel, const void *image) {
+static int load_function(gpu *unit, gpu_kernel *kernel, const void *image, size_t bytes) {
   enum { MAX_DYNAMIC_SHARED_BYTES = 8 };
   const driver *api = unit->api;
   const kernel_outline *outline = &kernel->outline;
   void *module, *function;
   if (!api->is_cuda && has_clusters(outline)) TRY(require_hip_clusters(unit, outline));
-  TRY(ASK(api, load_module, &module, image));
-  TRY(ASK(api, get_function, &function, module, outline->symbol));
+  if (api->is_xpu) {
+    TRY(check_result(api, "loading ", outline->symbol, load_spirv(outline, image, bytes, &function)));
+  } else {
+    TRY(ASK(api, load_module, &module, image));
+    TRY(ASK(api, get_function, &function, module, outline->symbol));
+  }
   if (api->is_cuda && outline->dynamic_shared_bytes) /* a function may take only 48 KiB unless it has asked */
     TRY(ASK(api, cuda_set_attribute, function, MAX_DYNAMIC_SHARED_BYTES, outline->dynamic_shared_bytes));
   if (outline->failure_count || kernel->print_log) TRY(add_error_record(unit, kernel));
@@ -57,14 +61,14 @@ static int load_function(gpu *unit, gpu_kernel *kernel, const void *image) {
   return TERRAZZO_OK;
 }
 
-static int load_once(gpu *unit, gpu_kernel *kernel, const void *image) {
+static int load_once(gpu *unit, gpu_kernel *kernel, const void *image, size_t bytes) {
   pthread_mutex_lock(&gpu_lock);
-  int status = kernel->function ? TERRAZZO_OK : load_function(unit, kernel, image);
+  int status = kernel->function ? TERRAZZO_OK : load_function(unit, kernel, image, bytes);
   pthread_mutex_unlock(&gpu_lock);
   return status;
 }
 
-GPU_FUNCTION(load, load_once(unit, kernel, image), gpu_kernel *kernel, const void *image)
+GPU_FUNCTION(load, load_once(unit, kernel, image, bytes), gpu_kernel *kernel, const void *image, size_t bytes)
 
 /* Launching */
 
@@ -152,7 +156,7 @@ static int try_launch(gpu_call *call, int64_t number, uint64_t *slots) {
   gpu_kernel *kernel = call->program->kernels + number;
   if (!slots[0] || !slots[1] || !slots[2]) return TERRAZZO_OK;
   uint64_t limits[3] = {INT32_MAX, UINT16_MAX, UINT16_MAX};
-  /* AMD's dispatch counts the threads along the first axis in 32 bits. */
+  /* AMD's and Intel's dispatches count the threads along the first axis in 32 bits. */
   if (!unit->api->is_cuda) limits[0] = MIN(INT32_MAX, UINT32_MAX / kernel->outline.threads);
   TRY(tzrt_check_grid(kernel, slots, unit->description.chip, limits));
   if (!__atomic_load_n(&kernel->function, __ATOMIC_ACQUIRE)) {

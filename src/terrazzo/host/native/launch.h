@@ -48,8 +48,10 @@ typedef struct {
 /* Gives the bytes of workspace that a call needs, or else the complement of the number of a kernel to load first.
    If the program fails, `tzrt_gpu_run` will fail at the same point and say why. */
 TZRT_API int64_t tzrt_gpu_plan(const gpu_program *, const uint64_t *slots);
-/* `image` is the cubin or the code object. The caller never frees it, since a driver may load it lazily. */
-TZRT_API int32_t tzrt_gpu_load(gpu *, gpu_kernel *, const void *image);
+/* `image` is a cubin, a code object or SPIR-V. The caller never frees it, since a driver may load it lazily. */
+TZRT_API int32_t tzrt_gpu_load(gpu *, gpu_kernel *, const void *image, size_t bytes);
+/* In level_zero.c. Gives the driver's result. */
+int load_spirv(const kernel_outline *, const void *image, size_t bytes, void **function);
 /* Queues a call's launches on the stream. `workspace` is aligned to 256 bytes. */
 TZRT_API int32_t tzrt_gpu_run(const gpu_program *, const uint64_t *slots, void *stream, void *workspace, bool prints);
 /* The fast path: all of a call, in one step. It gives NEEDS_CALLER, and launches nothing, if there is a failure to

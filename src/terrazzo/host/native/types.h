@@ -24,13 +24,13 @@ typedef struct {
   int64_t shape[TERRAZZO_MAX_AXES], strides[TERRAZZO_MAX_AXES];
 } terrazzo_tensor;
 
-typedef enum { TERRAZZO_CPU, TERRAZZO_CUDA, TERRAZZO_ROCM } terrazzo_backend;
+typedef enum { TERRAZZO_CPU, TERRAZZO_CUDA, TERRAZZO_ROCM, TERRAZZO_XPU } terrazzo_backend;
 
 /* Where a call's tensors are. A null pointer to one stands for the CPU. */
 typedef struct {
   terrazzo_backend backend;
   int ordinal;
-  void *stream;
+  void *stream; /* a CUstream, a hipStream_t, or the address of a sycl::queue */
   /* Gives workspace that stays valid in the stream's order. If null, the driver's pool does. */
   void *(*allocate)(void *user, int64_t bytes);
   void *user;

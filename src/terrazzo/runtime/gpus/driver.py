@@ -1,4 +1,4 @@
-"""Python's side of the GPU driver binding, `host/native/drivers.c`, which serves CUDA and HIP alike."""
+"""Python's side of the GPU driver binding, `host/native/drivers.c`, which serves every vendor alike."""
 
 from __future__ import annotations
 
@@ -29,11 +29,14 @@ class Driver(NamedTuple):
     dlpack_default_stream: int
     wheels: tuple[str, ...] = ()  # packages whose own copy of `library` comes before the system's
     library: str = ""
+    # Whether a GPU is reached only through PyTorch's stream, and so has no streams or graphs of Terrazzo's.
+    borrows_stream: bool = False
 
 
 DRIVERS: dict[Vendor, Driver] = {
     "amd": Driver(2, True, 0, ("torch", "_rocm_sdk_core"), "lib/libamdhip64.so*"),
     "nvidia": Driver(1, False, 1),
+    "intel": Driver(3, False, 0, borrows_stream=True),
 }
 
 
@@ -92,10 +95,10 @@ def open_driver(driver: Driver) -> DriverDescription:
 class NativeGpu:
     """One GPU of a driver. Making this object makes no context on the GPU."""
 
-    def __init__(self, driver: Driver, ordinal: int) -> None:
+    def __init__(self, driver: Driver, ordinal: int, stream: int = 0) -> None:
         self.driver, self.driver_description = driver, open_driver(driver)
         self.handle = c_void_p()
-        check(library().tzrt_find_gpu(driver.backend, ordinal, byref(self.handle)))
+        check(library().tzrt_find_gpu(driver.backend, ordinal, c_void_p(stream), byref(self.handle)))
         description = ctypes.cast(self.handle, ctypes.POINTER(_GpuDescription)).contents
         self.name: str = description.name.decode(errors="replace")
         self.chip: str = description.chip.decode()  # as a target would be named, whether or not there is one

@@ -12,7 +12,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_int64, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from functools import partial
 from typing import Any
 
@@ -47,7 +47,7 @@ _NOWHERE = 256  # the address of no bytes: aligned, and not the null of a failed
 _NEEDS_CALLER = -1
 _api = Functions(
     gpu_plan=(c_int64, c_void_p, c_char_p),
-    gpu_load=(c_int32, c_void_p, POINTER(NativeKernel), c_char_p),
+    gpu_load=(c_int32, c_void_p, POINTER(NativeKernel), c_char_p, c_size_t),
     gpu_run=(c_int32, c_void_p, c_char_p, c_void_p, c_void_p, c_bool),
     gpu_failed_kernel=(POINTER(NativeKernel), c_void_p),
     take_failure=(c_int32, POINTER(NativeKernel)),
@@ -81,13 +81,23 @@ def _best_target(gpu: NativeGpu) -> GpuTarget | None:
     return best if _fit(gpu, best) else None
 
 
+def _borrowed_stream(device: Device) -> int:
+    """Start PyTorch on a GPU, and return its current stream."""
+    torch: Any = sys.modules.get("torch")
+    if torch is None or device.ordinal >= (module := getattr(torch, device.torch_type)).device_count():
+        raise DriverError(f"{device} is reached only through PyTorch; import a build of torch that finds it")
+    module.init()
+    return int(getattr(torch._C, device.stream_getter)(device.ordinal))
+
+
 class Gpu(NativeGpu):
     """A GPU that Terrazzo compiles for. It shares PyTorch's streams and allocator once PyTorch uses it."""
 
     def __init__(self, device: Device) -> None:
         from terrazzo.targets.registry import CHIPS  # their atoms take a while to build
 
-        super().__init__(DRIVERS[device.vendor], device.ordinal)
+        driver, self.stream_getter = DRIVERS[device.vendor], device.stream_getter
+        super().__init__(driver, device.ordinal, _borrowed_stream(device) if driver.borrows_stream else 0)
         if (target := _best_target(self)) is None:
             raise ValueError(
                 f"{device} is {self.name} ({self.chip}); Terrazzo compiles for {', '.join(CHIPS)}"
@@ -104,9 +114,9 @@ class Gpu(NativeGpu):
 
     def torch(self) -> Any:
         """Return the torch module once PyTorch has begun to use this vendor's GPUs, and None before."""
-        if self._torch is None and hasattr(torch := sys.modules.get("torch"), "cuda"):
+        if self._torch is None and hasattr(torch := sys.modules.get("torch"), kind := self.device.torch_type):
             assert torch is not None
-            if torch.cuda.is_initialized() and bool(torch.version.hip) == self.driver.is_hip:
+            if getattr(torch, kind).is_initialized() and bool(torch.version.hip) == self.driver.is_hip:
                 self._torch = torch
         return self._torch
 
@@ -122,8 +132,7 @@ class Gpu(NativeGpu):
     def library_stream(self) -> int:
         """Return PyTorch's current stream, or without PyTorch the default stream."""
         torch = self._torch or self.torch()
-        # What torch.compile's own launches use: `torch.cuda.current_stream` builds a Python object.
-        return torch._C._cuda_getCurrentRawStream(self.device.ordinal) if torch else DEFAULT_STREAM
+        return getattr(torch._C, self.stream_getter)(self.device.ordinal) if torch else DEFAULT_STREAM
 
     def is_captured_by_torch(self) -> bool:
         """Whether PyTorch's current stream is being captured, as inside `torch.cuda.graph`."""
@@ -138,8 +147,8 @@ class Gpu(NativeGpu):
         refuse_in_host_function()
         if self.is_captured_by_torch():
             raise RuntimeError(
-                f"{what} is not possible while torch.cuda.graph captures on {self.device}; "
-                "a capture can hold plain calls, and tz.copy within the GPU"
+                f"{what} is not possible while torch.{self.device.torch_type}.graph captures on "
+                f"{self.device}; a capture can hold plain calls, and tz.copy within the GPU"
             )
 
     @safe_contextmanager
@@ -221,7 +230,7 @@ class Gpu(NativeGpu):
                 native.symbol = binary.symbol.encode()
                 native.dynamic_shared_bytes = binary.dynamic_shared_bytes
                 self.loaded[kernel] = native
-                check(_api.gpu_load(self.handle, native, image))
+                check(_api.gpu_load(self.handle, native, image, len(image)))
 
     def _made_print_log(self) -> int:
         if not self._print_log:
@@ -311,7 +320,7 @@ class GpuProgram:
         head, tail = struct.pack("=4Q", 0, 0, size, len(masks)), struct.pack(f"={len(masks)}Q", *masks)
         at = [0, 1, *(4 + each for each in address_slots)]  # in a repeated_call
         call = fastcall(ctypes.addressof(self._program), head + slots + tail, at, "gpu_repeat")
-        scope, ordinal = current_scope.get, gpu.device.ordinal
+        scope, getter, ordinal = current_scope.get, gpu.stream_getter, gpu.device.ordinal
         allocate: Callable[[], Any] | None = None
 
         def repeat(addresses: tuple[int, ...], tensors: object) -> None:
@@ -320,7 +329,7 @@ class GpuProgram:
                 return run(addresses, tensors)
             stream, workspace = DEFAULT_STREAM, None
             if (torch := gpu._torch or gpu.torch()) is not None:  # as `library_stream`, without its frame
-                stream = torch._C._cuda_getCurrentRawStream(ordinal)
+                stream = getattr(torch._C, getter)(ordinal)
                 if size:
                     workspace = (allocate := allocate or gpu.torch_allocator(size))()
             if status := call(stream, 0 if workspace is None else workspace.data_ptr(), addresses):

@@ -72,7 +72,7 @@ def bucketed(key: Any) -> Hashable:
 def _is_capturing(device: Device | None) -> bool:
     """Whether PyTorch is capturing a graph, which waiting for the GPU would end."""
     torch = device and gpu_at(device).torch()
-    return bool(torch and torch.cuda.is_current_stream_capturing())
+    return bool(device and torch and getattr(torch, device.torch_type).is_current_stream_capturing())
 
 
 def _described(device: Device | None) -> tuple[str, object]:

@@ -100,10 +100,12 @@ class ScalarEmitter(GpuEmitter):
         return "|".join(self._where_index_is(index, lane, element, each) for lane, each in lanes)
 
     def emit_bitcast(self, op: Op) -> str:
-        (source,), result = op.operands, op.result.type
-        return self.values[source] if result.space else self.recast(self.values[source], source.type, result)
+        (source,) = op.operands
+        return self.recast(self.values[source], source.type, op.result.type)
 
     def recast(self, value: str, source: Type, result: Type) -> str:
+        if source.is_pointer or source == result:
+            return value
         had, wanted = source.dtype, result.dtype
         lanes = [self._bitcast(each, element_text(had), f"i{had.bits}") for each in _split(value)]
         if had.bits > wanted.bits:
@@ -163,8 +165,7 @@ class ScalarEmitter(GpuEmitter):
         write_phis = Emitter.receive(self, label, scalars)
         phis = (self.values[var] for var in scalars)
         for var, type in zip(receivers, packed, strict=True):
-            value = "|".join(islice(phis, type.size))
-            self.values[var] = value if type is var.type else self.recast(value, type, var.type)
+            self.values[var] = self.recast("|".join(islice(phis, type.size)), type, var.type)
         return write_phis
 
     # Memory
@@ -187,7 +188,7 @@ class ScalarEmitter(GpuEmitter):
         words, lanes = as_word_type(type), []
         for piece, place in self._pieces(words, pointer, self.spell(space), align):
             lanes += self.from_llvm_vector(piece, self.let(f"load {self.spell(piece)}, {place}"))
-        return "|".join(lanes) if words is type else self.recast("|".join(lanes), words, type)
+        return self.recast("|".join(lanes), words, type)
 
     def emit_load(self, op: Op) -> str:
         (pointer,), type = op.operands, op.result.type

@@ -157,6 +157,8 @@ def generate(text: str, machine: Machine, output: Literal["object", "assembly"] 
             _stop()
             raise
         compilations += 1
+        if machine.architecture == "spirv64":  # LLVM keeps its labels' numbers, and may give one out twice
+            _stop()
     if worker.process.returncode == -signal.SIGPROF:
         raise CompileError(
             f"LLVM did not finish {len(text.splitlines()):,} lines of IR for {machine.cpu} in {seconds} s; "
