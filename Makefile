@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv-lowest
+XPU := .xpu-tools
 EXTRAS := cuda,gpu,models,plot,serve,test
 PYTEST_FLAGS ?= --numprocesses 2 --dist worksteal
 
-.PHONY: demo docs setup test test-all test-lowest gpu-check
+.PHONY: demo docs setup test test-all test-lowest test-xpu gpu-check
 
 demo: .venv/core-installed
 	$(BIN)/python examples/09_fp8_linear.py
@@ -24,6 +25,10 @@ test-all:
 
 test-lowest: $(LOWEST)/installed
 	$(LOWEST)/bin/pytest $(PYTEST_FLAGS)
+
+test-xpu: setup $(XPU)/installed
+	TERRAZZO_XPU_TOOLS=$(XPU) TERRAZZO_TEST_SLOW=1 $(BIN)/pytest -k "intel or xpu" $(PYTEST_FLAGS) \
+		tests/lang tests/ops tests/passes tests/targets
 
 docs: .venv/docs-installed
 	$(BIN)/mkdocs build --strict
@@ -55,4 +60,16 @@ $(LOWEST)/installed: pyproject.toml
 	$(LOWEST)/bin/python .ci/requirements.py > $(LOWEST)/overrides.txt
 	$(LOWEST)/bin/uv pip install --python $(LOWEST) --resolution lowest-direct \
 		--overrides $(LOWEST)/overrides.txt --editable ".[$(EXTRAS)]"
+	touch $@
+
+# Intel's OpenCL and SYCL runtimes for CPUs, from PyPI. Its offline compiler, Level Zero's header and SPIRV-Tools come
+# from Debian 12, with those of their libraries that this machine lacks. They are unpacked here, not installed.
+XPU_WHEELS := intel-opencl-rt==2026.2.* intel-cmplr-lib-rt==2026.2.* intel-sycl-rt==2026.2.*
+XPU_DEBS := intel-opencl-icd libigc1 libigc-tools libze-dev spirv-tools
+$(XPU)/installed: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --ignore-installed --prefix $(XPU) $(XPU_WHEELS:%='%')
+	mkdir -p $(XPU)/debs
+	cd $(XPU)/debs && apt-get download $(XPU_DEBS) \
+		$$(apt-get install --simulate --no-install-recommends $(XPU_DEBS) | awk '/^Inst/ {print $$2}')
+	for each in $(XPU)/debs/*.deb; do dpkg --extract $$each $(XPU)/debian || exit; done
 	touch $@

@@ -44,6 +44,8 @@ NEVER_SAMPLED = (
     "test_the_engine_resumes_a_conversation_from_its_states",
     "test_a_whole_model_compiles_to_one_graph",
     "test_inductor",
+    "test_on_intels_runtime",
+    "emulated xpu",
     "test_linear_int8.py::test_every_path",
     "test_a_loaded_model_rounds_in_its_layers_and_in_its_graph",
     "test_the_engine_replays_steps_of_layers_that_share_indices",

@@ -51,6 +51,13 @@ def test_on_emulated_gpus(seed, tmp_path):
     assert_matches_numpy(seed + 1000, tmp_path, dtype, 256, lambda: emulated(chip), (1, 4))
 
 
+@tiers.slow
+@pytest.mark.parametrize("seed", seeds(24))
+def test_on_intels_runtime(seed, tmp_path):
+    dtype, threads = "float32" if seed % 2 else "int32", (256, 16, 64, 128)[seed // 2 % 4]
+    assert_matches_numpy(seed + 3000, tmp_path, dtype, threads, lambda: emulated("xpu"), (1, 4))
+
+
 @pytest.mark.parametrize("seed", seeds(4))
 def test_binaries_with_matrix_instructions_have_no_hazards(seed, tmp_path):
     pytest.importorskip("amd_assembly")

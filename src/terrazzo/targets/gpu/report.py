@@ -95,6 +95,10 @@ class KernelReport:
             "Main loop": self.main_loop.describe_count() if self.main_loop else "none",
             "": self.main_loop.describe_classes() if self.main_loop else "",
         }
+        if not used.vector_registers:  # a driver will allocate them, so any spills are unknown
+            del rows["Spills"]
+        if self._listing is None:
+            del rows["Main loop"]
         lines = [f"{name:12} {text}" for name, text in rows.items() if text]
         lines += self.hot_path.describe() if with_hot_path and self.hot_path else []
         return "\n  ".join([self.symbol + note, *lines])

@@ -51,6 +51,12 @@ CONFIGS: dict[str, tuple[Config, ...]] = {
         Config(512, 64, 128, 128, 4, 512),
         Config(None, 128, 128, 128, 3),
     ),
+    # A lane holds a column of w along all of a K block, which leaves registers for few rows.
+    "xpu": (
+        Config(16, 16, 128, 256, 2, 128),
+        Config(256, 32, 128, 256, 1, 64),
+        Config(None, 32, 128, 256, 1),
+    ),
     # These three fit 99 KiB of shared memory.
     **{
         chip: (
