@@ -8,6 +8,8 @@ from terrazzo.targets.gpu import binary
 from terrazzo.targets.registry import CHIPS
 
 AMD_CHIPS = [name for name, chip in CHIPS.items() if chip.backend.name == "rocm"]
+# The chips whose machine code is built here, not by a driver.
+ASSEMBLED_CHIPS = [name for name, chip in CHIPS.items() if "asm" in chip.backend.stages]
 FLOATS, BYTES = np.zeros((1, 1), np.float32), np.zeros((1, 1), np.uint8)
 
 

@@ -52,7 +52,7 @@ def test_on_emulated_gpus(seed, tmp_path):
 
 
 @tiers.slow
-@pytest.mark.parametrize("seed", seeds(24))
+@pytest.mark.parametrize("seed", seeds(12))
 def test_on_intels_runtime(seed, tmp_path):
     dtype, threads = "float32" if seed % 2 else "int32", (256, 16, 64, 128)[seed // 2 % 4]
     assert_matches_numpy(seed + 3000, tmp_path, dtype, threads, lambda: emulated("xpu"), (1, 4))

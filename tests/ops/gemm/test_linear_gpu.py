@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tiers
 from gemm_support import BF16, FP8, NAN_CODES, exact_values, random_quantized, worst_row
+from gpu_builds import ASSEMBLED_CHIPS
 from gpu_support import BEST_WAYS, WAYS, emulated, running
 from vectors_support import with_vectors
 
@@ -190,7 +191,7 @@ def test_more_tokens_than_one_band():
     assert worst_row(out, x, w) < 1e-5
 
 
-@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("chip", ASSEMBLED_CHIPS)
 def test_no_kernel_spills(chip):
     pytest.importorskip("ziglang" if CHIPS[chip].backend.driver == "amd" else "nvidia.cu13")
     (x, w), out = operands(1, 1, 1), np.empty((1, 1), BF16)

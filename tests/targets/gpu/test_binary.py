@@ -7,7 +7,7 @@ from importlib import metadata
 
 import numpy as np
 import pytest
-from gpu_builds import AMD_CHIPS, FLOATS, built, hoard, lowered, reverse, with_tools
+from gpu_builds import AMD_CHIPS, ASSEMBLED_CHIPS, FLOATS, built, hoard, lowered, reverse, with_tools
 
 import terrazzo as tz
 from terrazzo.ir.nodes import Function
@@ -61,7 +61,7 @@ def test_builds_repeat_whatever_the_folder_and_the_environment(chip, tmp_path, m
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("chip", list(CHIPS))
+@pytest.mark.parametrize("chip", ASSEMBLED_CHIPS)
 def test_one_file_holds_several_kernels_unchanged(chip):
     binaries = [built(reverse, chip, FLOATS, size, symbol=f"size{size}") for size in (256, 512)]
     binaries.append(built(hoard, chip, FLOATS, 16, 64))

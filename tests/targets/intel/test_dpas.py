@@ -1,4 +1,4 @@
-"""Nothing here executes DPAS, so its layouts are held to Khronos' specification, and its use to Intel's compiler."""
+"""Nothing here executes DPAS, so it is held to Khronos' specification, and to Intel's compiler."""
 
 import re
 

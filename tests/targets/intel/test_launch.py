@@ -8,6 +8,7 @@ import tiers
 from targets.intel import tools
 
 import terrazzo as tz
+from terrazzo.engine.placement import placement_on
 from terrazzo.host.devices import Device
 from terrazzo.runtime.gpus import gpu
 
@@ -107,6 +108,8 @@ def test_the_compilers_log_is_shown(machine, to_gpu):
 def test_what_it_refuses(machine, to_gpu, monkeypatch):
     with pytest.raises(ValueError, match=r"xpu:0 has no tz\.Stream"):
         tz.Stream("xpu")
+    with pytest.raises(ValueError, match="xpu:0 has no engine"):
+        placement_on("xpu")
     with pytest.raises(RuntimeError, match="xpu:3 is reached only through PyTorch"):
         tz.Stream("xpu:3")
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="Xe with sub-groups of 8"):

@@ -1,8 +1,9 @@
-"""Every operator's SPIR-V on Intel's OpenCL runtime, in the cases by which bundles are checked."""
+"""Every operator's SPIR-V on Intel's OpenCL runtime and its GPU compiler, in the cases that check bundles."""
 
 import pytest
 import tiers
 from gpu_support import run_bundle_case, watched
+from targets.intel import tools
 from targets.intel.opencl import on_opencl
 
 from terrazzo.bundle.library.cases import OPERATORS
@@ -22,4 +23,4 @@ def test_it_is_right(name, options):
     binaries = []
     with on_opencl() as device, watched(device, binaries.append):
         run_bundle_case(name, options, "xpu")
-    assert binaries
+    assert binaries and all("EOT" in tools.machine_code(each.code) for each in binaries)

@@ -1,5 +1,6 @@
 """Intel's and Khronos' tools, which `make test-xpu` installs in the folder that TERRAZZO_XPU_TOOLS names."""
 
+import functools
 import os
 import subprocess
 import tempfile
@@ -46,11 +47,12 @@ def link(*modules):
         return (folder / "all.spv").read_bytes()
 
 
+@functools.cache
 def machine_code(module):
     """Compile a module of one kernel for the Data Center GPU Max, and disassemble it."""
     with holding(module) as folder:
         arguments = "-spirv_input", "-file", "0.spv", "-device", "pvc", "-options", OPTIONS
         run(folder, "ocloc", "compile", *arguments, "-output", "kernel", "-output_no_suffix")
         run(folder, "ocloc", "disasm", "-file", "kernel", "-dump", "parts", "-device", "pvc")
-        (code,) = [*folder.glob("parts/*_KernelHeap.dat"), *folder.glob("parts/.text.tz_*[!m]")]
+        (code,) = folder.glob("parts/*_KernelHeap.dat")
         return run(folder, "iga64", "-d", "-p=xehpc", code)

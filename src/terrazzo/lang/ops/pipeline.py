@@ -51,14 +51,20 @@ def _reads(
     A target's `operand_load` serves a pipeline that `is_uniform`, with one size of element in all feeds.
     """
     atom = target.matrix_atom({1: int8, 2: bfloat16}.get(dtype.itemsize, dtype))
-    places = [divmod(int(atom.layouts[0][0](lane)), atom.shape[2]) for lane in range(atom.threads)]
-    turns, (rows, columns) = sorted({k for _, k in places}), (int(mode.size) for mode in layout)
-    run = CHUNK_BYTES // dtype.itemsize
-    places = [(line, turns.index(k) * run) for line, k in places]
+    (rows, columns), run = (int(mode.size) for mode in layout), CHUNK_BYTES // dtype.itemsize
+
+    def in_runs(own: list[tuple[int, ...]]) -> list[tuple[int, int]]:
+        turns = sorted({k for _, k in own})
+        return [(line, turns.index(k) * run) for line, k in own]
+
+    a, b = ([int(each[0](lane)) for lane in range(atom.threads)] for each in atom.layouts[:2])
+    places = in_runs([divmod(each, atom.shape[2]) for each in a])
+    places_in_b = in_runs([divmod(each, atom.shape[1])[::-1] for each in b])
     by_rows = is_uniform and target.operand_load(dtype.itemsize)
     reads = [
         (CHUNK_BYTES, [(lane % 16, lane // 16 * run) for lane in range(atom.threads)] if by_rows else places)
     ]
+    reads += [(CHUNK_BYTES, places_in_b)] * (places_in_b != places)  # as DPAS has
     # Transposed, a line is a column, and k is a row.
     lane_weights = [places[bit][1] * columns + places[bit][0] for bit in bits_of(atom.threads)]
     for load in target.matrix_loads if axis == 0 else ():

@@ -120,6 +120,11 @@ class Gpu(NativeGpu):
                 self._torch = torch
         return self._torch
 
+    def require_streams(self, what: str) -> None:
+        """Raise unless the GPU can have streams and graphs of Terrazzo's, which `what` needs."""
+        if self.driver.borrows_stream:
+            raise ValueError(f"{self.device} has no {what}; it takes only plain calls, on PyTorch's streams")
+
     def _current_queue(self) -> Any:
         queue = current_queue()
         return queue if queue is not None and queue.device == self.device else None

@@ -372,12 +372,8 @@ class GpuStreams:
         self.gpu = gpu
 
     def new_queue(self, name: str | None) -> Queue:
-        self._require_streams("tz.Stream")
+        self.gpu.require_streams("tz.Stream")
         return GpuQueue(self.gpu, name)
-
-    def _require_streams(self, what: str) -> None:
-        if self.gpu.driver.borrows_stream:
-            raise ValueError(f"{self.gpu.device} has no {what}; make plain calls, on PyTorch's own streams")
 
     @cached_property
     def _plain_calls(self) -> GpuQueue:
@@ -427,7 +423,7 @@ class GpuStreams:
 
     def prepare_graph(self, work: Work) -> None:
         gpu = self.gpu
-        self._require_streams("tz.Graph")
+        gpu.require_streams("tz.Graph")
         with gpu.building_graph():
             graph = _Capture(gpu, spans_streams(work.steps)).graph_of(work.steps)
 
