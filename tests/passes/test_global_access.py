@@ -164,3 +164,17 @@ def test_atomics_at_starts_that_wrap_in_32_bits(way, dtype):
             add_windows[1](x, out, olds, down, across)
         np.testing.assert_array_equal(out, expected)
         np.testing.assert_array_equal(olds, before)
+
+
+@tz.kernel
+def invert(permutation: tz.Tensor, out: tz.Tensor) -> None:
+    places = tz.span(0, 1024)
+    out[permutation[places]] = places.to(tz.int32)
+
+
+def test_a_scatter_of_positions_takes_the_layout_of_its_indices():
+    permutation, out = np.random.default_rng(0).permutation(1024).astype(np.int32), np.zeros(1024, np.int32)
+    with tz.emulate("sm_90"):
+        invert[1](permutation, out)
+    np.testing.assert_array_equal(out, permutation.argsort())
+    assert invert.report("sm_90")(permutation, out).conversions == 0

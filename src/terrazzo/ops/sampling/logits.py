@@ -4,9 +4,9 @@ import math
 
 import terrazzo as tz
 
-# One workgroup takes a whole row, so it is as large as can be.
-THREADS = 1024
-_THREAD_LOGITS = 4
+# One workgroup takes a whole row, so it is as large as leaves a thread enough registers.
+THREADS = 512
+_THREAD_LOGITS = 8
 
 
 @tz.function

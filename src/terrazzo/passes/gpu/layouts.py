@@ -194,7 +194,7 @@ class GpuLayouts(LayoutAssignment):
         for number in _taken_in_any_layout(op):
             if (tile := op.operands[number]) in self.rematerialized:
                 default = self.target.tile_layout(tile.type.shape)
-                given[number] = self._coalesced(op) if op.name == "store_tile" else default
+                given[number] = self._stored(op) if op.name == "store_tile" else default
         implied = _dot_layouts(op) if op.name == "dot" else {}
         for number, tile, bits in _views(op):
             # The indices of a store follow its value, which is operand 1.
@@ -203,6 +203,12 @@ class GpuLayouts(LayoutAssignment):
                     LinearLayout.of(layout).mapped(bits).covering(op.operands[number].type.size).layout
                 )
         return given | {n: each for n, each in implied.items() if op.operands[n] not in self.rematerialized}
+
+    def _stored(self, store: Op) -> Layout:
+        """Lay out a rematerialized tile for its store. That of a scatter follows its indices."""
+        tile, (index, *_), *_ = AccessOperands.of(store)
+        follows = index.type.shape == tile.type.shape and index not in self.rematerialized
+        return index.type.layout if follows and index.type.layout is not None else self._coalesced(store)
 
     def _coalesced(self, access: Op) -> Layout:
         tile, axis = AccessOperands.of(access).tile, contiguous_axis(access, self.known)

@@ -10,7 +10,7 @@ import terrazzo as tz
 from terrazzo.ops.attn.indexer.kv_cache import Ranges
 from terrazzo.ops.attn.mla.kv_cache import NO_PAGE, BlockTableKV
 
-_GPU_THREADS, _THREAD_LOGITS = 1024, 8
+_GPU_THREADS, _THREAD_LOGITS = 512, 8
 _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
 _INFINITY, _ZERO_KEY, _NAN_KEY = 0x7F800000, 0x80000000, 0xFFFFFFFF
