@@ -72,6 +72,21 @@ def format_of(dtype: Any, name: str, choices: tuple[Any, ...] = (*FP8, torch.int
     return {"code_dtype": dtype} if is_float else {"code_rounding": "toward-zero"}
 
 
+def divided(x: Tensor, scale: Tensor, name: str, dtype: torch.dtype) -> Tensor:
+    """`x / scale` in `dtype`, for a scale of one element that stays on its device. 8-bit codes saturate."""
+    rows, divisor = as_rows(x, "x"), reshape_to(scale, name, 1, 1)
+    if dtype.itemsize == 1:
+        options = format_of(dtype, "the dtype of the result")
+        return quantize_blocks(x, (None, None), scale=divisor, **options)[0]
+    return weighted(rows, divisor[0].reciprocal().expand(len(rows)), dtype).view(x.shape)
+
+
+def weighted(x: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+    """Multiply each row of a matrix by its factor."""
+    result: Tensor = ops.gather_scale(x, torch.arange(len(x), device=x.device), factors, out_dtype=dtype)
+    return result
+
+
 def quantize_blocks(x: Tensor, block: tuple[int | None, int | None], **options: Any) -> Quantized:
     """Quantise x in any block shape, to codes of x's shape and a matrix of scales. See `format_of`."""
     matrix, is_fp8 = as_rows(x, "x"), "code_dtype" in options

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,9 +47,8 @@ def _fingerprint(tensor: Tensor) -> object:
     size = (reach + 1) * tensor.itemsize if tensor.numel() else 0
     if size <= SMALL:
         return tensor.dtype, shape, strides, ctypes.string_at(address, size) if size else b""
-    step = (size - 8) // (SAMPLES - 1)
-    memory = memoryview((ctypes.c_char * size).from_address(address))
-    sample = np.ndarray(SAMPLES, np.uint64, memory, strides=(step,)).tobytes()
+    words = memoryview((ctypes.c_char * (size & -8)).from_address(address)).cast("B").cast("Q")
+    sample = words[:: len(words) // SAMPLES].tobytes()
     return tensor.dtype, shape, strides, sample, address, tensor.is_inference() or tensor._version
 
 

@@ -1,6 +1,6 @@
 """AITER's enums."""
 
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from typing import Any, TypeVar
 
 from terrazzo.compat.adapters import one_of
@@ -32,6 +32,16 @@ class MxScaleRoundMode(IntEnum):
     RoundUp = 1
     Even = 2
     Ceil = 3
+
+
+class GateMode(StrEnum):
+    SEPARATED = "separated"
+    MOCK_GATE_ONLY = "mock_gate_only"
+    GATE_ONLY = "gate_only"
+    INTERLEAVE = "interleave"
+
+
+quant_remap = {QuantType.per_128x128: QuantType.per_1x128}
 
 
 def look_up(table: dict[_Enum, Any], given: Any, name: str) -> Any:

@@ -1,18 +1,22 @@
 """AITER's GEMMs. Each is `XQ @ WQ.T`."""
 
+from types import SimpleNamespace
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from terrazzo.compat.adapters import FP8, adapter, as_rows, check_axes, copy_out, one_of
+from terrazzo import ops
+from terrazzo.compat.adapters import FP8, adapter, as_rows, check_axes, copy_out, one_of, reshape_to
 from terrazzo.compat.aiter.layouts import SCALE_ROW_MULTIPLE
 from terrazzo.compat.operands import linear, operand, plain_weights, row_scheme, scale_of, unshuffled_scale
-from terrazzo.compat.shuffles import GFX950_SCALES
-from terrazzo.compat.weights import check_order, converted, from_shuffled, shuffle_flag
+from terrazzo.compat.shuffles import GFX950_SCALES, WEIGHTS
+from terrazzo.compat.weights import check_order, converted, from_shuffled, shuffle_flag, unshuffled
 from terrazzo.diagnostics import warn_once
 from terrazzo.ops import QuantizedTensor
 
 
-def _shuffled(WQ: Tensor, w_scale: Tensor, scheme: str, K: int | None = None) -> QuantizedTensor:
+def shuffled_fp8(WQ: Tensor, w_scale: Tensor, scheme: str, K: int | None = None) -> QuantizedTensor:
     check_axes(WQ, "WQ", "N", "K")
     one_of(WQ.dtype, "the dtype of WQ", FP8)
     return from_shuffled(WQ, scale_of(WQ, w_scale, scheme, "w_scale"), scheme, "WQ", K)
@@ -48,7 +52,7 @@ def gemm_a8w8_blockscale_bpreshuffle(
         x_scale = x_scale.view(blocks, tokens).T
     elif not x_scale.T.is_contiguous():
         raise ValueError(f"x_scale has strides {x_scale.stride()}; it should be contiguous, or its transpose")
-    weights = converted(_shuffled, WQ, w_scale, "fp8-block128")
+    weights = converted(shuffled_fp8, WQ, w_scale, "fp8-block128")
     return copy_out(out, "out", linear(XQ, x_scale, "fp8-group128", weights, None, dtype))
 
 
@@ -67,6 +71,96 @@ def gemm_a8w8(
     )
 
 
+@adapter(scheduling="splitK")
+def gemm_a8w8_CK(
+    XQ: Tensor,
+    WQ: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    splitK: int | None = None,
+) -> Tensor:
+    return gemm_a8w8(XQ, WQ, x_scale, w_scale, bias, dtype)
+
+
+@adapter(scheduling="splitK", fills="Out")
+def gemm_a8w8_ck(
+    XQ: Tensor,
+    WQ: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    Out: Tensor,
+    bias: Tensor | None = None,
+    splitK: int = 0,
+) -> Tensor:
+    return copy_out(Out, "Out", gemm_a8w8(XQ, WQ, x_scale, w_scale, bias, Out.dtype))
+
+
+@adapter(refuses="scale_c")
+def tuned_mm(
+    inp: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    otype: torch.dtype | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    scale_c: Tensor | None = None,
+) -> Tensor:
+    """`tgemm.mm`: floats, or 8-bit codes with both scales. Weights that are marked as shuffled are so."""
+    return _product(inp, weights, bias, otype, (scale_a, scale_b), bool(shuffle_flag(weights)))
+
+
+tgemm = SimpleNamespace(mm=tuned_mm)
+
+
+@adapter(refuses="scaleOut", allows={"use_gelu": (None, False)}, scheduling="solution_index")
+def hipb_mm(
+    mat1: Tensor,
+    mat2: Tensor,
+    solution_index: int,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    scaleA: Tensor | None = None,
+    scaleB: Tensor | None = None,
+    scaleOut: Tensor | None = None,
+    bpreshuffle: bool | None = None,
+    use_gelu: bool | None = None,
+) -> Tensor:
+    """`mat1 @ mat2`, where `mat2` is the weights' transpose."""
+    check_axes(mat2, "mat2", "K", "N")
+    return _product(mat1, mat2.T, bias, out_dtype, (scaleA, scaleB), bool(bpreshuffle))
+
+
+def _product(
+    x: Tensor, w: Tensor, bias: Tensor | None, dtype: Any, scales: tuple[Any, Any], is_shuffled: bool
+) -> Tensor:
+    if any((each is None) == (w.itemsize == 1) for each in scales):
+        raise ValueError(
+            f"the weights are {w.dtype}; both scales should be given for 8-bit ones, else neither"
+        )
+    if w.itemsize == 1:
+        gemm = gemm_a8w8_bpreshuffle if is_shuffled else gemm_a8w8
+        return gemm(x, w, *scales, bias, dtype or torch.bfloat16)
+    if is_shuffled:
+        check_order(w, "the weights", False)
+    plain = converted(WEIGHTS.undo, w, "the weights") if is_shuffled else unshuffled(w, "the weights")
+    result: Tensor = ops.linear(x, plain, bias, dtype)
+    return result
+
+
+@adapter()
+def batched_gemm_a8w8_mxscale(
+    x: Tensor, wo_a: Tensor, x_scale: Tensor, w_scale: Tensor, dtype: torch.dtype = torch.bfloat16
+) -> Tensor:
+    """x is [M, G, K] and the result [M, G, N]. The scales are E8M0, for 1 x 128 and for 128 x 128."""
+    M, G, K = check_axes(x, "x", "M", "G", "K")
+    scale = reshape_to(x_scale, "x_scale", M, G, -(-K // 128)).transpose(0, 1)
+    rows = operand(x.transpose(0, 1), scale, "fp8-group128", "x_scale")
+    result: Tensor = ops.batched_linear(rows, plain_weights(wo_a, w_scale, "fp8-block128", "G"), None, dtype)
+    return result.transpose(0, 1).contiguous()
+
+
 @adapter(refuses="check")
 def gemm_a8w8_bpreshuffle(
     XQ: Tensor,
@@ -78,7 +172,7 @@ def gemm_a8w8_bpreshuffle(
     check: bool = False,
 ) -> Tensor:
     """The rows of `WQ` may be padded beyond those of `XQ`."""
-    weights = converted(_shuffled, WQ, w_scale, "fp8-row", check_axes(XQ, "XQ", "...", "K")[-1])
+    weights = converted(shuffled_fp8, WQ, w_scale, "fp8-row", check_axes(XQ, "XQ", "...", "K")[-1])
     return linear(XQ, x_scale, row_scheme(XQ, "XQ"), weights, bias, dtype)
 
 

@@ -13,6 +13,7 @@ from terrazzo.compat.aiter.layouts import SCALE_ROW_MULTIPLE
 from terrazzo.compat.operands import FP4_PAIRS, operand, scale_of, unshuffled_scale
 from terrazzo.compat.shuffles import GFX950_SCALES, WEIGHTS, gate_up_shuffle
 from terrazzo.compat.weights import check_order, converted, from_shuffled, shuffle_flag
+from terrazzo.ops.rowwise.pointwise import multiply_add
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _FP4 = (FP4_PAIRS, torch.uint8)
@@ -26,6 +27,8 @@ _SCHEMES: dict[QuantType, dict[torch.dtype, Any]] = {
     QuantType.per_128x128: dict.fromkeys(FP8, ("fp8-block128", "fp8-group128")),
 }
 _ACTIVATIONS = {each: each.name.lower() for each in ActivationType if each is not ActivationType.No}
+# By `quant_dtype_a`, which overrides AITER's choice beside per_1x32 weights.
+_MX_ACTIVATIONS = {None: None, torch.bfloat16: None, torch.float16: None, FP8[0]: "mxfp8", FP4_PAIRS: "mxfp4"}
 _SWIGLU_LIMIT, _SOFTCAPS = 7.0, (4.0, 25.0)
 
 
@@ -100,9 +103,10 @@ def _activation(
 
 
 @adapter(
-    refuses="a2_scale hidden_pad intermediate_pad shared_w1 shared_w2 shared_w1_scale shared_w2_scale "
-    "shared_expert_id stage2_scatter",
-    scheduling="block_size_M moe_sorting_dispatch_policy splitk",
+    refuses="a2_scale shared_w1 shared_w2 shared_w1_scale shared_w2_scale shared_expert_id stage2_scatter",
+    scheduling="block_size_M moe_sorting_dispatch_policy splitk hidden_pad intermediate_pad",
+    allows={"quant_dtype_a": _MX_ACTIVATIONS},
+    fills="output",
 )
 def fused_moe(
     hidden_states: Tensor,
@@ -137,8 +141,13 @@ def fused_moe(
     shared_w2_scale: Tensor | None = None,
     shared_expert_id: int = -1,
     stage2_scatter: Any = None,
+    quant_dtype_a: torch.dtype | None = None,
+    output: Tensor | None = None,
 ) -> Tensor:
-    """The weights are as `shuffle_weight` leaves them, unless their `is_shuffled` is False."""
+    """The weights are as `shuffle_weight` leaves them, unless their `is_shuffled` is False.
+
+    The pads count the weights' last rows and columns, which the caller has made zeros, and AITER may skip.
+    """
     schemes = look_up(_SCHEMES, quant_type, "quant_type")
     scheme, token_scheme = schemes[one_of(w1.dtype, "the dtype of w1, for this quant_type,", schemes)]
     one_of(w2.dtype, "the dtype of w2", [w1.dtype])
@@ -157,6 +166,10 @@ def fused_moe(
         one_of(a1_scale, "a1_scale, but for per_Tensor or quantised hidden_states,", [None])
         if scheme == "mxfp4" and (mode == "interleave" or options["activation"] in ("swiglu", "situv2")):
             token_scheme = None  # as in AITER at small batches
+    if quant_dtype_a is not None and scheme in ("mxfp4", "mxfp8"):
+        token_scheme = _MX_ACTIVATIONS[quant_dtype_a]
+    else:
+        one_of(quant_dtype_a, "quant_dtype_a, for these weights,", (None, w1.dtype))
     first = _weights(w1, w1_scale, scheme, "w1", mode == "interleave")
     second = _weights(w2, w2_scale, scheme, "w2", False)
     result: Tensor = ops.moe(
@@ -174,10 +187,31 @@ def fused_moe(
         out_dtype=dtype,
         **options,
     )
-    return result
+    return copy_out(output, "output", result)
 
 
-@adapter(refuses="return_local_topk_ids flat output_aux", scheduling="dispatch_policy")
+@adapter(refuses="fc2_smooth_scale", scheduling="a16 per_tensor_quant_scale")
+def asm_moe_tkw1(
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weight: Tensor,
+    topk_ids: Tensor,
+    fc1_scale: Tensor | None = None,
+    fc2_scale: Tensor | None = None,
+    fc1_smooth_scale: Tensor | None = None,
+    fc2_smooth_scale: Tensor | None = None,
+    a16: bool = False,
+    per_tensor_quant_scale: Tensor | None = None,
+    expert_mask: Tensor | None = None,
+    activation: ActivationType = ActivationType.Silu,
+) -> Tensor:
+    """`fused_moe` with per_Token and `doweight_stage1`. AITER reads neither `a16` nor the tensor's scale."""
+    given = hidden_states, w1, w2, topk_weight, topk_ids, expert_mask, activation
+    return fused_moe(*given, QuantType.per_Token, True, fc1_scale, fc2_scale, fc1_smooth_scale)
+
+
+@adapter(refuses="return_local_topk_ids flat output_aux", scheduling="dispatch_policy", fills="output")
 def moe_sorting(
     topk_ids: Tensor,
     topk_weights: Tensor,
@@ -192,8 +226,9 @@ def moe_sorting(
     accumulate: bool = True,
     flat: bool = False,
     output_aux: bool = False,
+    output: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """Returns `sorted_ids, sorted_weights, sorted_expert_ids, num_valid_ids, moe_buf`."""
+    """Returns `sorted_ids, sorted_weights, sorted_expert_ids, num_valid_ids, moe_buf`, which may be `output`."""
     results = ops.moe_sort(
         topk_weights,
         topk_ids,
@@ -203,19 +238,34 @@ def moe_sorting(
         live_tokens=num_local_tokens,
     )
     shape = (len(topk_ids), model_dim) if accumulate or expert_mask is not None else (0, 0)
-    return *results, topk_ids.new_zeros(shape, dtype=moebuf_dtype)
+    zeros = topk_ids.new_zeros(shape, dtype=moebuf_dtype)
+    return *results, copy_out(output if shape[1] else None, "output", zeros)
 
 
-def _route(logits: Tensor, weights: Tensor, ids: Tensor, renormalize: bool, **options: Any) -> None:
-    """Run `moe_route`, and fill the caller's weights and ids, both [T, k]."""
+def _route(
+    logits: Tensor, weights: Tensor, ids: Tensor, renormalize: bool, shared: int = 0, **options: Any
+) -> None:
+    """Run `moe_route`, and fill the caller's ids, [T, k], and weights, [T, k + shared].
+
+    The last `shared` logits do not compete: their sigmoids are the last weights.
+    """
     _, slots = check_axes(ids, "the ids", "T", "k")
+    if shared:
+        if not 0 < shared < check_axes(logits, "gating_output", "T", "E")[1]:
+            raise refusal(
+                "num_shared_experts", shared, "from 0 to one less than the columns of gating_output"
+            )
+        logits, gates = logits[:, :-shared], logits[:, -shared:]
     found_weights, found_ids = ops.moe_route(logits, slots, renormalize=bool(renormalize), **options)
+    if shared:
+        sigmoids = multiply_add(torch.ones_like(gates, dtype=torch.float32), gate=gates)
+        found_weights = torch.cat([found_weights, sigmoids], 1)
     copy_out(weights, "topk_weights", found_weights)
     copy_out(ids, "the ids", found_ids)
 
 
 @adapter(
-    refuses="num_shared_experts shared_expert_scoring_func",
+    allows={"shared_expert_scoring_func": ("", "sigmoid")},
     writes="topk_weights topk_indices token_expert_indices",
 )
 def topk_softmax(
@@ -227,7 +277,9 @@ def topk_softmax(
     num_shared_experts: int = 0,
     shared_expert_scoring_func: str = "",
 ) -> None:
-    _route(gating_output, topk_weights, topk_indices, need_renorm)
+    if num_shared_experts:
+        one_of(shared_expert_scoring_func, "shared_expert_scoring_func, with shared experts,", ["sigmoid"])
+    _route(gating_output, topk_weights, topk_indices, need_renorm, num_shared_experts)
     tokens, slots = topk_indices.shape
     pairs = torch.arange(tokens * slots, dtype=torch.int32, device=topk_indices.device)
     copy_out(token_expert_indices, "token_expert_indices", pairs.view(slots, tokens).T)
@@ -293,7 +345,8 @@ def topk_gating(
     need_renorm: bool = True,
     routed_scaling_factor: float = 1.0,
     score_func: str = "sqrtsoftplus",
+    num_shared_experts: int = 0,
 ) -> None:
     score = one_of(score_func, "score_func", ("sqrtsoftplus", "sigmoid", "softmax"))
     options = {"score": score, "bias": correction_bias, "scale": routed_scaling_factor}
-    _route(gating_output, topk_weights, topk_indices, need_renorm, **options)
+    _route(gating_output, topk_weights, topk_indices, need_renorm, num_shared_experts, **options)

@@ -45,7 +45,7 @@ def mla_decode_fwd(
     qo_indptr: Tensor,
     kv_indptr: Tensor,
     kv_indices: Tensor,
-    kv_last_page_lens: Tensor,
+    kv_last_page_lens: Tensor | None,
     max_seqlen_q: int,
     page_size: int = 1,
     nhead_kv: int = 1,
@@ -72,6 +72,8 @@ def mla_decode_fwd(
     """The cache's shape gives the page size. `page_size` has to agree, unless it is left at 1."""
     _check_cap(logit_cap)
     one_of(page_size, "page_size", {1, *kv_buffer.shape[1:2]})
+    if kv_last_page_lens is None and kv_buffer.shape[1:2] != (1,):
+        raise refusal("kv_last_page_lens", None, "a tensor, unless pages hold one token")
     lists = qo_indptr, kv_indptr, kv_indices, kv_last_page_lens
     lse = _attend(
         q, kv_buffer, o, lists, scale=sm_scale, q_scale=q_scale, kv_scale=kv_scale, causal=bool(causal)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from terrazzo import ops
-from terrazzo.compat.adapters import FP8, adapter, as_rows, check_axes, one_of, reshape_to
+from terrazzo.compat.adapters import FP8, adapter, as_rows, check_axes, copy_out, fill, one_of, reshape_to
 from terrazzo.compat.aiter.enums import MxScaleRoundMode, QuantType, look_up
 from terrazzo.compat.aiter.layouts import shuffle_scale
-from terrazzo.compat.operands import E8M0, FP4_PAIRS, Quantized, format_of, quantize_blocks, scale_of
+from terrazzo.compat.operands import E8M0, FP4_PAIRS, Quantized, divided, format_of, quantize_blocks, scale_of
 
 _HIP_MIN_AMAX = 1e-10
 _ROUNDINGS = dict(zip(MxScaleRoundMode, ("floor", "up", "even", "ceil"), strict=True))
@@ -148,6 +148,146 @@ def per_1x32_mx_quant_hip(
         return _quantize_mx(x, "mxfp8", shuffle, min_amax=_HIP_MIN_AMAX, code_dtype=quant_dtype)
     one_of(shuffle, "shuffle, with float32 scales,", [False])
     return per_group_quant_hip(x, quant_dtype=quant_dtype, group_size=32)
+
+
+@adapter(refuses="scale quant_dtype", scheduling="num_rows num_rows_factor")
+def per_1x32_f4_quant_hip(
+    x: Tensor,
+    scale: Tensor | None = None,
+    quant_dtype: torch.dtype = FP4_PAIRS,
+    shuffle: bool = False,
+    num_rows: Tensor | None = None,
+    num_rows_factor: int = 1,
+) -> Quantized:
+    return per_1x32_mx_quant_hip(x, shuffle=shuffle)
+
+
+@adapter(refuses="scaling_mode")
+def dynamic_mxfp4_quant(x: Tensor, scaling_mode: str = "even", shuffle: bool = False) -> Quantized:
+    return per_1x32_f4_quant_triton(x, shuffle=shuffle)
+
+
+@adapter(refuses="scaling_mode")
+def triton_dynamic_mxfp4_quant(x: Tensor, scaling_mode: str = "even") -> Quantized:
+    """`dynamic_mxfp4_quant`, with both results as bytes."""
+    codes, scales = per_1x32_f4_quant_triton(x)
+    return codes.view(torch.uint8), scales.view(torch.uint8)
+
+
+@adapter(scheduling="block_size_m block_size_n")
+def mxfp4_quant(x: Tensor, block_size_m: int = 16, block_size_n: int = 256) -> Quantized:
+    return triton_dynamic_mxfp4_quant(x)
+
+
+@adapter(allows={"quant_dtype": FP8[:1]}, scheduling="backend", fills="scale")
+def dynamic_mxfp8_quant(
+    x: Tensor, scale: Tensor | None = None, quant_dtype: torch.dtype = FP8[0], backend: str | None = None
+) -> Quantized:
+    """The scales are bytes. `scale` is where to write them."""
+    codes, scales = _quantize_mx(x, "mxfp8", False, code_dtype=quant_dtype)
+    return codes, copy_out(scale, "scale", scales.view(torch.uint8)).view(*x.shape[:-1], scales.shape[1])
+
+
+@adapter()
+def downcast_to_static_fp8(x: Tensor, scale: Tensor) -> Tensor:
+    return divided(x, scale, "scale", FP8[0])
+
+
+@adapter(fills="out")
+def static_per_tensor_quant(out: Tensor, input: Tensor, scale: Tensor) -> None:
+    fill(out, "out", per_tensor_quant(input, scale, quant_dtype=out.dtype)[0])
+
+
+def fill_quantized(out: Tensor, scale: Tensor, name: str, result: Quantized) -> None:
+    """Copy codes into `out`, and their scales into the argument called `name`."""
+    fill(out, "the quantised output", result[0])
+    fill(scale, name, result[1])
+
+
+@adapter(fills="out scale")
+def dynamic_per_tensor_quant(out: Tensor, input: Tensor, scale: Tensor) -> None:
+    fill_quantized(out, scale, "scale", per_tensor_quant(input, quant_dtype=out.dtype))
+
+
+@adapter(refuses="scale_ub shuffle_scale", scheduling="num_rows num_rows_factor", fills="out scales")
+def dynamic_per_token_scaled_quant(
+    out: Tensor,
+    input: Tensor,
+    scales: Tensor,
+    scale_ub: Tensor | None = None,
+    shuffle_scale: bool = False,
+    num_rows: Tensor | None = None,
+    num_rows_factor: int = 1,
+) -> None:
+    fill_quantized(out, scales, "scales", pertoken_quant(input, quant_dtype=out.dtype))
+
+
+@adapter(scheduling="num_rows_factor", fills="out scales")
+def dynamic_per_group_scaled_quant(
+    out: Tensor,
+    input: Tensor,
+    scales: Tensor,
+    group_size: int = 32,
+    shuffle_scale: bool = True,
+    num_rows: Tensor | None = None,
+    num_rows_factor: int = 1,
+) -> None:
+    """The dtypes of `out` and `scales` choose the formats. Only MX scales are swizzled; others transpose."""
+    if group_size == 32 and scales.itemsize == 1:
+        dtype = FP4_PAIRS if out.dtype == torch.uint8 else out.dtype
+        result = per_1x32_mx_quant_hip(input, None, dtype, shuffle_scale, scale_type=E8M0)
+    else:
+        options = group_size, shuffle_scale, num_rows, 1, E8M0 if scales.itemsize == 1 else scales.dtype
+        result = per_group_quant_hip(input, None, out.dtype, *options)
+    fill_quantized(out, scales, "scales", result)
+
+
+def fused_quantize(
+    operator: Callable[..., Any], dtype: torch.dtype, group: int | None, is_mx: bool = False, **options: Any
+) -> tuple[Quantized, Any]:
+    """Quantise a row-wise operator's matrix by groups, or by rows, in its own pass if a scheme has them.
+
+    Returns the codes with their scales, and the operator's second result if it has one.
+    """
+    if is_mx or dtype == FP4_PAIRS:
+        one_of(group, "the group size, with E8M0 scales,", [32])
+        scheme = "mxfp4" if dtype == FP4_PAIRS else "mxfp8"
+    else:
+        scheme = {None: "fp8-row", 128: "fp8-group128"}.get(group, "") if dtype in FP8 else ""
+    if dtype != FP4_PAIRS:
+        options |= format_of(dtype, "the dtype of the quantised result")
+    if group is not None:
+        options.setdefault("min_amax", _HIP_MIN_AMAX)
+    results = operator(scheme=scheme, **options) if scheme else operator(out_dtype=torch.float32)
+    first, second = results if isinstance(results, tuple) else (results, None)
+    if scheme:
+        return (first.data.view(dtype), first.scale), second
+    return quantize_blocks(first, (1, group), **options), second
+
+
+def quantize_matrix(x: Tensor, dtype: torch.dtype, group: int | None, **options: Any) -> Quantized:
+    """`fused_quantize` for a matrix that is already in memory."""
+
+    def operator(scheme: str = "", out_dtype: Any = None, **given: Any) -> Any:
+        return ops.quantize(x, scheme, **given) if scheme else x
+
+    return fused_quantize(operator, dtype, group, **options)[0]
+
+
+def by_column(scales: Tensor, is_strided: bool = False) -> Tensor:
+    """Store a matrix of scales column by column. Unless `is_strided`, its strides hide that, as AITER's do."""
+    stored = scales.T.contiguous()
+    return stored.T if is_strided else stored.view(scales.shape)
+
+
+@adapter()
+def fused_flatten_fp8_group_quant(
+    x: Tensor, group_size: int, dtype_quant: torch.dtype = FP8[0], transpose_scale: bool = False
+) -> Quantized:
+    check_axes(x, "x", "M", "N1", "N2")
+    _check_groups(x, group_size)
+    codes, scales = quantize_matrix(x.flatten(1), dtype_quant, group_size)
+    return codes, by_column(scales, is_strided=True) if transpose_scale else scales
 
 
 def _unquantized(x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:

@@ -125,10 +125,12 @@ def pa_prefill_sparse(
     attn_sink: Tensor | None,
     softmax_scale: float,
     has_invalid: bool | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     extend = kv, kv_indices_extend, kv_indptr_extend
     second = None if all(each is None for each in extend) else extend
-    return _attend(q, (unified_kv, kv_indices_prefix, kv_indptr_prefix), second, attn_sink, softmax_scale)
+    prefix = unified_kv, kv_indices_prefix, kv_indptr_prefix
+    return _attend(q, prefix, second, attn_sink, softmax_scale, out)
 
 
 @adapter(

@@ -68,7 +68,7 @@ def _store_mixing(logits: _Logits, mixing: tz.Tensor, iterations: int, eps: floa
 def _collapse(
     streams: tz.Tensor,
     projected: tz.Tensor,
-    parameters: tuple[tz.Tensor, tz.Tensor, tz.Tensor],
+    parameters: tuple[tz.Tensor, tz.Tensor, tz.Tensor | None],
     out: tz.Tensor,
     mixing: tz.Tensor | None,
     iterations: int,
@@ -86,6 +86,8 @@ def _collapse(
         for start in range(0, out.shape[1], tile_width()):
             columns = tz.span(start, tile_width())
             out[token, columns] = sum(streams[token, i, columns] * shares[i] for i in range(n))
+        if gains is None:
+            continue
         factor = tz.rsqrt(_mean_square(out[token : token + 1]) + norm_eps)
         for start in range(0, out.shape[1], tile_width()):
             columns = tz.span(start, tile_width())
@@ -96,7 +98,7 @@ def _collapse(
 def _collapse_program(
     streams: tz.Tensor,
     projected: tz.Tensor,
-    parameters: tuple[tz.Tensor, tz.Tensor, tz.Tensor],
+    parameters: tuple[tz.Tensor, tz.Tensor, tz.Tensor | None],
     out: tz.Tensor,
     mixing: tz.Tensor | None,
     iterations: int,
@@ -115,7 +117,7 @@ def collapse_streams(
     projected: Operand,
     scale: Operand,
     base: Operand,
-    gains: Operand,
+    gains: Operand | None,
     *,
     iterations: int | None,
     eps: float,
@@ -128,7 +130,7 @@ def collapse_streams(
         projected: The GEMM of the flattened streams, in float32: [T, (2 + n) * n], or [T, n] for the head.
         scale: The factors of the logits for reading, writing and mixing: [3], or [1] for the head.
         base: The bias of each logit.
-        gains: The gains of the result's RMSNorm, [D].
+        gains: The gains of the result's RMSNorm, [D]; or None to leave that out.
         iterations: The rounds of Sinkhorn's normalisation; or None for the head, which only reads.
         eps: What is added to the weights for reading and mixing, and to the sums of the latter.
         norm_eps: What both RMSNorms add to the mean square.
@@ -141,7 +143,7 @@ def collapse_streams(
     rounds = 0 if iterations is None else whole_number(iterations, "iterations", 1, MAX_ITERATIONS)
     count, kinds = ((2 + n) * n, 3) if rounds else (n, 1)
     projected.check(T, count, dtypes=(float32,))
-    parameters = scale.check(kinds), base.check(count), gains.check(D)
+    parameters = scale.check(kinds), base.check(count), gains and gains.check(D)
     eps, norm_eps = finite_number(eps, "eps", 1e-30), finite_number(norm_eps, "norm_eps", 0)
     out, mixing = streams.empty((T, D)), streams.empty((T, n + 1, n), float32) if rounds else None
     _collapse_program(streams, projected, parameters, out, mixing, rounds, eps, norm_eps, n)
