@@ -16,6 +16,7 @@ NEVER_SAMPLED = (
     "tests/bench/test_models.py",
     "tests/bench/throughput/",
     "tests/bundle/",
+    "tests/compat/test_aiter_cases.py::test_the_bundle_needs_no_compiler",
     "tests/integrations/distributed/",
     "tests/integrations/test_real_models.py",
     "tests/integrations/test_tensorflow.py",

@@ -220,7 +220,10 @@ def test_mx_gemms(bundle):
     for rows, columns in ((128, 128), (32, 32), (1, 32)):
         ws = exponents(128 // rows, 256 // columns)
         found = aiter.gemm_afp8wfp8(x, w, xs, ws, w_scale_group_size=(rows, columns))
-        close(found, values(x, xs) @ values(w, ws, rows).T)
+        close(found, wanted := values(x, xs) @ values(w, ws, rows).T)
+        if columns == 32:
+            close(aiter.gemm_a8w8_blockscale(x, w, xs, ws), wanted)
+            close(aiter.gemm_a8w8_blockscale_bpreshuffle(x, aiter.shuffle_weight(w), xs, ws), wanted)
     (w, ws), row_scales, floats = fp4(32, 256), scales(3, 1), randn(3, 256)
     weights, shuffled, swizzled = values(w, ws).T, aiter.shuffle_weight(w), aiter.shuffle_scale(ws)
     close(aiter.gemm_a8wfp4(x, w, empty(3, 32), row_scales, ws), values(x, row_scales) @ weights)
@@ -438,6 +441,20 @@ def test_flash_attention(bundle):
         wanted,
         LOOSE,
     )
+
+
+def test_planned_prefill(bundle):
+    aiter, (q, k), v = bundle.package(), randn(2, 7, 2, 192, dtype=FP8), randn(7, 2, 128, dtype=FP8)
+    indptr, rows, one, out = ints(0, 3, 7), ints(6, 5, 4, 3, 2, 1, 0), torch.ones(()), empty(7, 2, 128)
+    sizes = aiter.get_ps_metadata_info_v1(2, 2, 4)
+    plan = [torch.ones(shape, dtype=torch.int64).to(dtype) for shape, dtype in sizes]
+    aiter.get_ps_metadata_v1(indptr, indptr, indptr.diff(), 1, 2, *plan, block_size=1)
+    aiter.mla_prefill_ps_asm_fwd(
+        q, k, v, indptr, indptr, rows, *plan[1:3], 4, 0.1, True, None, None, out, one, one, one
+    )
+    aiter.mla_reduce_v1(None, None, *plan[3:], 256, 0, out)
+    keys, contents = (each.double().flip(0).split([3, 4]) for each in (k, v))
+    close(out, ragged(q, indptr, keys, contents, right=0, scale=0.1)[0], LOOSE)
 
 
 def paged(dtype):

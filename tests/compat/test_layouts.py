@@ -60,7 +60,7 @@ def test_gate_and_up_rows_alternate_in_sixteens():
         ((24, 32), {}, "multiple of 16"),
         ((16, 48), {}, "K should be a multiple of 32"),
         ((32,), {}, "x has shape"),
-        ((32, 32), {"gate_up": True}, "gate_up"),
+        ((16, 32), {"is_guinterleave": True, "gate_up": True}, "interleaved"),
         ((32, 32), {"pad_k_to": -1}, "pad_k_to"),
     ],
 )
@@ -92,3 +92,9 @@ def test_weights_are_converted_once_until_they_change(mode):
         codes = None
         gc.collect()
         assert kept() is None
+
+
+def test_gate_up_matters_only_when_interleaving():
+    codes = integers(0, 256, 64, 32)
+    for shuffle in (aiter.shuffle_weight, aiter.shuffle_scale):
+        assert torch.equal(shuffle(codes, gate_up=True), shuffle(codes))

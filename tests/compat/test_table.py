@@ -25,6 +25,11 @@ every_adapter = pytest.mark.parametrize(
 )
 
 
+def fixed(function):
+    """The arguments that have one supported value, where None and False count as one."""
+    return {name for name, each in function.supported.items() if len({value or None for value in each}) == 1}
+
+
 def row_of(function):
     parts = []
     for name, parameter in inspect.signature(function).parameters.items():
@@ -32,7 +37,7 @@ def row_of(function):
             parts.append(r"\*")
         default = parameter.default.name if isinstance(parameter.default, Enum) else repr(parameter.default)
         text = name if parameter.default is parameter.empty else f"{name}={default.removeprefix('torch.')}"
-        mark = "~~" if name in function.refuses else "*" if name in function.scheduling else ""
+        mark = "~~" if name in fixed(function) else "*" * (name in function.scheduling)
         parts.append(f"{mark}{text}{mark}")
     return f"| `{function.__name__}` | {', '.join(parts)} |"
 
@@ -47,7 +52,8 @@ def test_the_table_is_true(title):
 @every_adapter
 def test_no_argument_is_ignored(function):
     body, names = inspect.unwrap(function), set(inspect.signature(function).parameters)
-    declared = {*function.refuses, *function.scheduling}
+    declared = {*fixed(function), *function.scheduling}
+    assert {*function.supported, *function.writes, *function.fills} <= names
     loads = [each.argval for each in dis.get_instructions(body) if "LOAD_FAST" in each.opname]
     read = {name for each in loads for name in (each if isinstance(each, tuple) else [each])}
     read |= set(body.__code__.co_cellvars)
@@ -57,16 +63,17 @@ def test_no_argument_is_ignored(function):
 @every_adapter
 def test_refusals_name_the_argument(function):
     parameters = inspect.signature(function).parameters
-    for name in function.refuses:
-        by_position = [each.default for each in parameters.values()][: list(parameters).index(name)]
+    valid = {name: next(iter(choices)) for name, choices in function.supported.items()}
+    for name in function.supported:
         for value in (torch.ones(3), 77):
-            for args, kwargs in ((), {name: value}), ((*by_position, value), {}):
+            by_position = [(valid | {name: value}).get(each) for each in parameters]
+            for args, kwargs in ((), valid | {name: value}), (by_position, {}):
                 with pytest.raises(ValueError, match=f"^{name} is .* does not support"):
                     function(*args, **kwargs)
-    first = next(iter(parameters.values()))
-    if first.annotation is torch.Tensor and first.name not in function.scheduling:
+    first = next(iter(parameters.values()), None)
+    if first and first.annotation is torch.Tensor and first.name not in function.scheduling:
         with pytest.raises(TypeError, match=f"^{first.name} is a list"):
-            function([1.0])
+            function([1.0], **valid)
 
 
 def test_without_torch_the_extra_is_named():
@@ -74,3 +81,18 @@ def test_without_torch_the_extra_is_named():
     assert (
         '".[models]"' in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     )
+
+
+@pytest.mark.parametrize(
+    "function", [each for each in adapters_of(aiter) if each.fills], ids=lambda f: f.__name__
+)
+def test_filled_outputs_are_checked(function):
+    valid = {name: next(iter(choices)) for name, choices in function.supported.items()}
+    for name in function.fills:
+        with pytest.raises(ValueError, match=f"^{name} .*should not repeat elements"):
+            function(**valid, **{name: torch.ones(1).expand(3)})
+        with pytest.raises(ValueError, match=f"^{name} requires a gradient"):
+            function(**valid, **{name: torch.ones(3, requires_grad=True)})
+    if len(function.fills) > 1:
+        with pytest.raises(ValueError, match="shares memory with"):
+            function(**valid, **dict.fromkeys(function.fills, torch.ones(3)))

@@ -143,11 +143,12 @@ WRITERS = {
     aiter.mla_sparse_prefill_v4: ("out", SPARSE),
     aiter.mla_sparse_prefill_v41: ("out", MX),
     aiter.mla_v40_decode_fwd: ("o", PAGED_V4),
+    aiter.pa_prefill_sparse: ("out", SPARSE),
     aiter.pa_sparse_prefill_fp8_opus: ("out", SPARSE),
     aiter.pa_sparse_prefill_fp8_opus_fwd: ("out", SPARSE),
     aiter.pa_sparse_prefill_opus: ("out", SPARSE),
     aiter.pa_sparse_prefill_opus_fwd: ("out", SPARSE),
-    aiter.top_k_per_row_decode: ("indices", TOP_K),
+    aiter.top_k_per_row_decode: ("indices values", TOP_K),
     aiter.top_k_per_row_prefill: ("indices values", TOP_K),
     aiter.topk_gating: ("topk_weights topk_indices", ROUTER),
     aiter.topk_softmax: ("topk_weights topk_indices token_expert_indices", ROUTER),
@@ -200,7 +201,7 @@ def test_the_table_has_every_function_that_writes():
     operators = {name for name in tz.ops.__all__ if name.islower()}
     assert operators - {each.__name__ for each in WRITERS} == PURE
     for function in [getattr(library, name) for library in (aiter, fbgemm) for name in library.__all__]:
-        if hasattr(function, "refuses"):
+        if hasattr(function, "refuses") and not function.fills:  # tests/compat/test_table.py has those
             signature = inspect.signature(function)
             names = signature.parameters.keys() - {*function.refuses, *function.scheduling}
             outputs = {name for name in names if re.fullmatch(r"o|out(put)?|out_\w+s|values", name)}

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 from terrazzo.compat import aiter
 from terrazzo.diagnostics import printable
 
-# The pieces from which engines build GPU kernels of their own, in FlyDSL and in Triton. They are no operators.
+# The pieces from which engines build GPU kernels of their own, in FlyDSL and in Triton.
 _KERNEL_PARTS = ("aiter.ops.flydsl.kernels.", "aiter.ops.triton._triton_kernels.")
 _SCOPES = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
 _MISSING = object()
 
-SERVED, QUERY = "computes or converts", "is told that nothing is tuned"
+SERVED, QUERY = "computes or converts", "only asks for tuning or a plan, and gets an empty one"
 REFUSED, UNBOUND = "binds, but passes a literal that is refused", "imports, but does not bind"
 BLOCKED, ABSENT = "is imported beside a name that is missing", "is missing"
 KERNEL_PART = "left out: builds the caller's own GPU kernel"
@@ -61,6 +61,16 @@ def _imports(node: ast.AST) -> dict[str, Binding]:
         paths = {each.asname or each.name: f"{node.module}.{each.name}" for each in node.names}
         return {name: Binding(path, (*paths.values(),)) for name, path in paths.items()}
     return {}
+
+
+def _imported_as_globals(tree: ast.AST) -> dict[str, list[Binding]]:
+    """What functions import into names that they declare `global`."""
+    found = {}
+    for scope in filter(lambda node: isinstance(node, _SCOPES), ast.walk(tree)):
+        nodes = list(_in_scope(scope))
+        declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+        found |= {name: [each] for node in nodes for name, each in _imports(node).items() if name in declared}
+    return found
 
 
 def _calls(scope: ast.AST, outer: dict[str, list[Binding]]) -> Iterator[tuple[ast.Call, list[Binding]]]:
@@ -126,8 +136,8 @@ def _verdict(call: ast.Call, binding: Binding) -> str:
 def calls_in(source: str | bytes, file: str) -> list[Call]:
     """Judge one file's calls. Of several imports of a name, as in try and except, the best one counts."""
     order = [SERVED, QUERY, REFUSED, UNBOUND, BLOCKED, ABSENT, KERNEL_PART]
-    found = []
-    for call, bindings in _calls(ast.parse(source, file), {}):
+    found, tree = [], ast.parse(source, file)
+    for call, bindings in _calls(tree, _imported_as_globals(tree)):
         verdict, path = min(((_verdict(call, b), b.path) for b in bindings), key=lambda x: order.index(x[0]))
         found.append(Call(f"{file}:{call.lineno}", path, verdict, _is_starred(call)))
     return found

@@ -12,6 +12,7 @@ from terrazzo.compat.aiter.attention import (
     flash_attn_with_kvcache,
     mha_batch_prefill_func,
     mha_varlen_fwd,
+    mla_prefill_ps_asm_fwd,
     pa_decode_gluon,
     pa_fwd_asm,
     paged_attention_common,
@@ -101,8 +102,6 @@ from terrazzo.compat.aiter.norms import (
     silu_and_mul,
 )
 from terrazzo.compat.aiter.paged_attention import (
-    get_mla_metadata_info_v1,
-    get_mla_metadata_v1,
     mla_decode_fwd,
     mla_decode_fwd_v4_nm,
     mla_prefill_fwd,
@@ -174,11 +173,16 @@ from terrazzo.compat.aiter.tuning import (
     get_gfx,
     get_inter_dim,
     get_meta_param,
+    get_mla_metadata_info_v1,
+    get_mla_metadata_v1,
     get_mxscale_bpreshuffle_config,
     get_padded_M,
+    get_ps_metadata_info_v1,
+    get_ps_metadata_v1,
     get_recommended_splits,
     hipb_create_extension,
     lookup_mxscale_bmm_config,
+    mla_reduce_v1,
 )
 from terrazzo.compat.weights import forget_weights
 
@@ -256,6 +260,8 @@ __all__ = [
     "get_mla_metadata_v1",
     "get_mxscale_bpreshuffle_config",
     "get_padded_M",
+    "get_ps_metadata_info_v1",
+    "get_ps_metadata_v1",
     "get_recommended_splits",
     "get_torch_quant",
     "get_triton_quant",
@@ -274,6 +280,8 @@ __all__ = [
     "mla_decode_fwd",
     "mla_decode_fwd_v4_nm",
     "mla_prefill_fwd",
+    "mla_prefill_ps_asm_fwd",
+    "mla_reduce_v1",
     "mla_sparse_prefill",
     "mla_sparse_prefill_fp8_asm",
     "mla_sparse_prefill_v4",

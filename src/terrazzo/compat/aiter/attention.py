@@ -1,13 +1,16 @@
 """AITER's flash attention and its paged grouped-query attention. Each reads the caller's cache in place."""
 
+from itertools import pairwise
+from operator import le
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from terrazzo import ops
-from terrazzo.compat.adapters import adapter, check_axes, one_of, refusal, reshape_to
+from terrazzo.compat.adapters import FP8, adapter, check_axes, copy_out, one_of, refusal, reshape_to
 from terrazzo.compat.aiter.caches import CACHE_DTYPES, typed_cache
+from terrazzo.host.provider import can_compile
 from terrazzo.ops.attn.ragged import ragged_attention
 
 Window = tuple[int, ...] | None
@@ -35,6 +38,37 @@ def _one_scale(scale: Tensor | None, name: str) -> Tensor | None:
     return scale.as_strided((1,), (1,))
 
 
+def _suits_tuned_kernel(q: Tensor, k: Tensor, v: Tensor, batch: tuple[Tensor, Tensor], options: Any) -> bool:
+    """Whether `varlen_attention` serves a call. That depends on values, which only a CPU reads for free."""
+    if not q.is_cpu or q.itemsize == 1 or options["window"][1] != 0 or options.get("page_table") is None:
+        return False
+    if options.keys() & {"starts", "k_scale", "v_scale"} or k.dtype != v.dtype:
+        return False
+    for pool in (k, v):
+        if pool.ndim != 4 or pool.dtype not in (q.dtype, FP8[0]):
+            return False
+        if pool.stride(3) != 1 or pool.stride(0) != pool.shape[1] * pool.stride(1):
+            return False
+    ends, lengths = (each.tolist() for each in batch)
+    counts = [last - first for first, last in pairwise(ends)]
+    return ends[:1] == [0] and ends[-1] == len(q) and all(map(le, counts, lengths))
+
+
+def _attend_tuned(q: Tensor, k: Tensor, v: Tensor, batch: Any, descales: Any, options: Any) -> Tensor:
+    factors = [1.0 if each is None else float(each) for each in map(_one_scale, descales[1:], "kv")]
+    left, _ = options["window"]
+    result: Tensor = ops.varlen_attention(
+        *(q, k, v, *batch, options["page_table"]),
+        window=None if left is None else left + 1,
+        sinks=options.get("sinks"),
+        softcap=options.get("softcap") or None,
+        scale=options["scale"],
+        k_scale=factors[0],
+        v_scale=factors[1],
+    )
+    return result
+
+
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -47,6 +81,10 @@ def _attend(
 ) -> Any:
     """Run `ragged_attention`, and return its output, or that and the log-sum-exp as [H, T]."""
     T, H, _ = check_axes(q, "q", "T", "H", "D")
+    is_plain = not has_lse and descales[0] is None and (out is None or out.dtype == q.dtype)
+    # That kernel has a variant for each page size and group, which a bundle could not foresee.
+    if can_compile() and is_plain and _suits_tuned_kernel(q, k, v, batch, options):
+        return copy_out(out, "out", _attend_tuned(q, k, v, batch, descales, options))
     for name, pool, scale in zip("kv", (k, v), descales[1:], strict=True):
         if pool.ndim != 6:
             check_axes(pool, name, "blocks", "block size", "KV heads", "D")
@@ -587,3 +625,29 @@ def pa_decode_gluon(
     window = sliding_window - 1 if sliding_window > 0 else None, 0
     scales = query_scale, key_scale, value_scale
     _decode(query, (key_cache, value_cache), output, batch, scales, window=window, **options)
+
+
+@adapter(scheduling="work_indptr work_info_set max_seqlen_q splitData splitLse", fills="output")
+def mla_prefill_ps_asm_fwd(
+    Q: Tensor,
+    K: Tensor,
+    V: Tensor,
+    qo_indptr: Tensor,
+    kv_indptr: Tensor,
+    kv_page_indices: Tensor,
+    work_indptr: Tensor,
+    work_info_set: Tensor,
+    max_seqlen_q: int,
+    softmax_scale: float,
+    is_causal: bool,
+    splitData: Tensor,
+    splitLse: Tensor,
+    output: Tensor,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> None:
+    """K and V are [tokens, H, D]. No sequence is split, so `output` is complete before `mla_reduce_v1`."""
+    lengths, options = _listed_pages(kv_indptr[: len(qo_indptr)], kv_page_indices, None, 1)
+    options |= {"window": _window(None, is_causal), "scale": softmax_scale}
+    _attend(Q, K[:, None], V[:, None], output, (qo_indptr, lengths), (q_scale, k_scale, v_scale), **options)

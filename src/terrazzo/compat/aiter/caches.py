@@ -118,7 +118,7 @@ def inverse_rope_group_quant(
     x_fp8: Tensor | None = None,
     x_scale: Tensor | None = None,
 ) -> Quantized:
-    """Undo interleaved RoPE on each head's last features, and quantise to [S, groups, -1] with E8M0 scales."""
+    """Undo interleaved RoPE on each head's last features; quantise to [S, groups, -1], with E8M0 scales."""
     S, H, D = check_axes(o, "o", "S", "H", "D")
     if num_groups < 1 or H * D % (num_groups * quant_group_size):
         raise refusal("num_groups", num_groups, f"a number that splits {H * D} features into whole blocks")

@@ -22,6 +22,36 @@ def shuffled_fp8(WQ: Tensor, w_scale: Tensor, scheme: str, K: int | None = None)
     return from_shuffled(WQ, scale_of(WQ, w_scale, scheme, "w_scale"), scheme, "WQ", K)
 
 
+def _with_row_scales(WQ: Tensor, w_scale: Tensor, rows: int, is_shuffled: bool) -> QuantizedTensor:
+    N, K = WQ.shape
+    scale = reshape_to(w_scale.view(torch.uint8), "w_scale", -(-N // rows), -(-K // 32))
+    scale = scale.repeat_interleave(rows, 0)[:N]
+    if is_shuffled:
+        return shuffled_fp8(WQ, scale, "mxfp8")
+    return plain_weights(WQ, scale, "mxfp8").packed()
+
+
+def mxfp8_weights(WQ: Tensor, w_scale: Tensor, rows: int, is_shuffled: bool) -> QuantizedTensor:
+    """Wrap weights that have a plain E8M0 scale for each `rows` x 32."""
+    check_axes(WQ, "WQ", "N", "K")
+    one_of(unshuffled(w_scale, "w_scale").itemsize, "the size of an element of w_scale", [1])
+    if rows == 1 and not is_shuffled:
+        return plain_weights(WQ, w_scale, "mxfp8")
+    weights: QuantizedTensor = converted(_with_row_scales, WQ, w_scale, rows, is_shuffled)
+    return weights
+
+
+def _has_groups_of_32(XQ: Tensor, x_scale: Tensor) -> bool:
+    return x_scale.itemsize == 1 and XQ.shape[-1] > 32 and x_scale.shape[-1:] == (XQ.shape[-1] // 32,)
+
+
+def _mxfp8_gemm(
+    XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, dtype: Any, is_shuffled: bool
+) -> Tensor:
+    weights = mxfp8_weights(WQ, w_scale, 1 if len(w_scale) == len(WQ) else 32, is_shuffled)
+    return linear(XQ, unshuffled(x_scale, "x_scale"), "mxfp8", weights, None, dtype)
+
+
 @adapter()
 def gemm_a8w8_blockscale(
     XQ: Tensor,
@@ -31,7 +61,12 @@ def gemm_a8w8_blockscale(
     dtype: torch.dtype = torch.bfloat16,
     isBpreshuffled: bool = False,
 ) -> Tensor:
-    """With `isBpreshuffled`, `x_scale` is column-major, as in all of AITER's kernels for shuffled weights."""
+    """With `isBpreshuffled`, `x_scale` is column-major, as in all of AITER's kernels for shuffled weights.
+
+    E8M0 scales may instead be for 1 x 32 of XQ, and 1 x 32 or 32 x 32 of WQ. Those are always row-major.
+    """
+    if _has_groups_of_32(XQ, x_scale):
+        return _mxfp8_gemm(XQ, WQ, x_scale, w_scale, dtype, bool(isBpreshuffled))
     if isBpreshuffled:
         return gemm_a8w8_blockscale_bpreshuffle(XQ, WQ, x_scale, w_scale, dtype)
     return linear(XQ, x_scale, "fp8-group128", plain_weights(WQ, w_scale, "fp8-block128"), None, dtype)
@@ -47,6 +82,8 @@ def gemm_a8w8_blockscale_bpreshuffle(
     out: Tensor | None = None,
 ) -> Tensor:
     """`x_scale` has the shape [M, K / 128], but is stored column by column whatever its strides claim."""
+    if _has_groups_of_32(XQ, x_scale):
+        return copy_out(out, "out", _mxfp8_gemm(XQ, WQ, x_scale, w_scale, dtype, True))
     tokens, blocks = check_axes(x_scale, "x_scale", "M", "K / 128")
     if x_scale.is_contiguous():
         x_scale = x_scale.view(blocks, tokens).T

@@ -25,7 +25,7 @@ def mhc_pre(
     large_m_splitk: bool = False,
     is_fn_pack_bf16: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns `post_mix, comb_mix, layer_input`. For the head, with no Sinkhorn rounds, the mixes are zeros."""
+    """Returns `post_mix, comb_mix, layer_input`. With no Sinkhorn rounds, the mixes are zeros."""
     T, n, _ = check_axes(residual, "residual", "T", "streams", "D")
     if sinkhorn_repeat:
         one_of(hc_sinkhorn_eps, "hc_sinkhorn_eps, beside this hc_pre_eps,", [hc_pre_eps])

@@ -15,13 +15,14 @@ _MX_QUANTIZERS = "dynamic_mxfp4_quant=triton_dynamic_mxfp4_quant dynamic_mxfp8_q
 
 # The names in each module below `aiter`. "theirs=ours" renames one, where AITER has two of a name.
 _MODULES = {
-    "fused_moe": "ActivationType GateMode QuantType fused_moe fused_topk get_cu_num get_inter_dim get_padded_M "
-    "moe_sorting quant_remap",
+    "fused_moe": "ActivationType GateMode QuantType fused_moe fused_topk get_cu_num get_inter_dim "
+    "get_padded_M moe_sorting quant_remap",
     "fused_moe_bf16_asm": "asm_moe_tkw1",
     "jit.utils.chip_info": "get_cu_num get_gfx get_gfx_runtime=get_gfx",
     "mla": "get_meta_param mla_decode_fwd mla_decode_fwd_v4_nm mla_prefill_fwd mla_v40_decode_fwd",
     "ops.activation": "gelu_tanh_and_mul silu_and_mul",
-    "ops.attention": "get_mla_metadata_info_v1 get_mla_metadata_v1 pa_fwd_asm paged_attention_common "
+    "ops.attention": "get_mla_metadata_info_v1 get_mla_metadata_v1 get_ps_metadata_info_v1 "
+    "get_ps_metadata_v1 mla_prefill_ps_asm_fwd mla_reduce_v1 pa_fwd_asm paged_attention_common "
     "paged_attention_ragged",
     "ops.batched_gemm_op_a8w8": "batched_gemm_a8w8_mxscale lookup_mxscale_bmm_config",
     "ops.cache": "concat_and_cache_mla fused_qk_rope_concat_and_cache_mla reshape_and_cache "
@@ -91,7 +92,8 @@ _MODULES = {
     "ops.triton.quant": f"{_MX_QUANTIZERS} {_FP8_FUSIONS}",
     "ops.triton.quant.fused_fp8_quant": _FP8_FUSIONS,
     "ops.triton.quant.quant": _MX_QUANTIZERS,
-    "ops.triton.rope.rope": "rope_cached_thd_positions_2c_fwd rope_cached_thd_positions_offsets_2c_fwd_inplace",
+    "ops.triton.rope.rope": "rope_cached_thd_positions_2c_fwd "
+    "rope_cached_thd_positions_offsets_2c_fwd_inplace",
     "ops.triton.utils.device_info": "get_num_sms=get_cu_num",
     "ops.triton.utils.gemm_config_utils": "get_gemm_config",
     "ops.triton.utils.shuffle": "moe_weight_decode_view shuffle_scale_moe",

@@ -228,7 +228,7 @@ def moe_sorting(
     output_aux: bool = False,
     output: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """Returns `sorted_ids, sorted_weights, sorted_expert_ids, num_valid_ids, moe_buf`, which may be `output`."""
+    """Returns `sorted_ids, sorted_weights, sorted_expert_ids, num_valid_ids, moe_buf`."""
     results = ops.moe_sort(
         topk_weights,
         topk_ids,
@@ -252,9 +252,7 @@ def _route(
     _, slots = check_axes(ids, "the ids", "T", "k")
     if shared:
         if not 0 < shared < check_axes(logits, "gating_output", "T", "E")[1]:
-            raise refusal(
-                "num_shared_experts", shared, "from 0 to one less than the columns of gating_output"
-            )
+            raise refusal("num_shared_experts", shared, "less than the columns of gating_output")
         logits, gates = logits[:, :-shared], logits[:, -shared:]
     found_weights, found_ids = ops.moe_route(logits, slots, renormalize=bool(renormalize), **options)
     if shared:

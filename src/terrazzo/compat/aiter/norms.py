@@ -249,7 +249,7 @@ def fused_rms_gated_fp8_group_quant(
     if bias is not None:
         y = multiply_add(y, addend=reshape_to(bias, "bias", x.shape[1]).expand_as(y))
     y = multiply_add(y, gate=z) if activation == "sigmoid" else ops.silu_mul(z, y, out_dtype=torch.float32)
-    codes, scales = quantize_matrix(y, FP8[0], group_size, min_amax=_GATED_MIN_AMAX)
+    codes, scales = quantize_matrix(y, out_dtype or FP8[0], group_size, min_amax=_GATED_MIN_AMAX)
     return codes, scales if group_size else scales[:, 0]
 
 

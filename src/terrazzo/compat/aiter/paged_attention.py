@@ -6,7 +6,6 @@ AITER also returns scratch with an axis for its splits. Here there is one split,
 from math import isclose
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from terrazzo import ops
@@ -155,63 +154,3 @@ def mla_v40_decode_fwd(
     lists, pool = (qo_indptr, kv_indptr, kv_indices, kv_last_page_lens), PackedRows(kv_buffer, kv_buffer_rope)
     lse = _attend(PackedRows(q, q_rope), pool, o, lists, scale=sm_scale, sink=attn_sink)
     return o[:, None], lse if return_lse else None
-
-
-@adapter(
-    scheduling="batch_size max_seqlen_qo num_head_qo q_dtype kv_dtype is_sparse fast_mode num_kv_splits "
-    "intra_batch_mode max_split_per_batch"
-)
-def get_mla_metadata_info_v1(
-    batch_size: int,
-    max_seqlen_qo: int,
-    num_head_qo: int,
-    q_dtype: torch.dtype,
-    kv_dtype: torch.dtype,
-    is_sparse: bool,
-    fast_mode: bool = True,
-    num_kv_splits: int = 32,
-    intra_batch_mode: bool = False,
-    max_split_per_batch: int = -1,
-) -> tuple[tuple[Any, torch.dtype], ...]:
-    """The shape and dtype of each of six metadata buffers. Terrazzo reads none, so they are small."""
-    return (2, torch.uint64), *[(shape, torch.int32) for shape in (1, (1, 8), 1, (1, 2), 1)]
-
-
-@adapter(
-    refuses="topk is_cp_round_robin",
-    scheduling="seqlens_qo_indptr seqlens_kv_indptr kv_last_page_lens num_heads_per_head_k num_heads_k "
-    "is_causal work_metadata_ptrs work_info_set work_indptr reduce_indptr reduce_final_map "
-    "reduce_partial_map page_size kv_granularity max_seqlen_qo uni_seqlen_qo fast_mode max_split_per_batch "
-    "intra_batch_mode mla_version dtype_q_nope dtype_q_rope dtype_kv_nope dtype_kv_rope dtype_q dtype_kv",
-)
-def get_mla_metadata_v1(
-    seqlens_qo_indptr: Tensor,
-    seqlens_kv_indptr: Tensor,
-    kv_last_page_lens: Tensor,
-    num_heads_per_head_k: int,
-    num_heads_k: int,
-    is_causal: bool,
-    work_metadata_ptrs: Tensor,
-    work_info_set: Tensor,
-    work_indptr: Tensor,
-    reduce_indptr: Tensor,
-    reduce_final_map: Tensor,
-    reduce_partial_map: Tensor,
-    page_size: int = 1,
-    kv_granularity: int = 16,
-    max_seqlen_qo: int = -1,
-    uni_seqlen_qo: int = -1,
-    fast_mode: bool = True,
-    topk: int = -1,
-    max_split_per_batch: int = -1,
-    intra_batch_mode: bool = False,
-    is_cp_round_robin: bool = False,
-    mla_version: int = 0,
-    dtype_q_nope: torch.dtype | None = None,
-    dtype_q_rope: torch.dtype | None = None,
-    dtype_kv_nope: torch.dtype | None = None,
-    dtype_kv_rope: torch.dtype | None = None,
-    dtype_q: torch.dtype | None = None,
-    dtype_kv: torch.dtype | None = None,
-) -> None:
-    """Fill nothing, since Terrazzo schedules attention itself. Options that change results are refused."""

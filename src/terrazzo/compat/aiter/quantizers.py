@@ -275,7 +275,7 @@ def quantize_matrix(x: Tensor, dtype: torch.dtype, group: int | None, **options:
 
 
 def by_column(scales: Tensor, is_strided: bool = False) -> Tensor:
-    """Store a matrix of scales column by column. Unless `is_strided`, its strides hide that, as AITER's do."""
+    """Store a matrix of scales column by column. Unless `is_strided`, its strides hide that."""
     stored = scales.T.contiguous()
     return stored.T if is_strided else stored.view(scales.shape)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from terrazzo import ops
 from terrazzo.compat.adapters import FP8, adapter, check_axes, copy_out, one_of, reshape_to
-from terrazzo.compat.aiter.gemms import gemm_a8w8, gemm_a8w8_blockscale, shuffled_fp8
+from terrazzo.compat.aiter.gemms import gemm_a8w8, gemm_a8w8_blockscale, mxfp8_weights, shuffled_fp8
 from terrazzo.compat.aiter.quantizers import per_1x32_f4_quant_triton, quantize_matrix
 from terrazzo.compat.operands import divided, linear, operand, plain_weights
 from terrazzo.compat.shuffles import GFX950_SCALES, as_bytes
@@ -103,13 +103,6 @@ def _as_fp8(codes: Tensor) -> Tensor:
     return codes.view(FP8[0]) if codes.dtype == torch.uint8 else codes
 
 
-def _by_groups_of_32(w: Tensor, scale: Tensor, block: tuple[int, int]) -> QuantizedTensor:
-    N, K = w.shape
-    scale = reshape_to(scale.view(torch.uint8), "w_scales", -(-N // block[0]), -(-K // block[1]))
-    scale = scale.repeat_interleave(block[0], 0).repeat_interleave(block[1] // 32, 1)
-    return QuantizedTensor(w, scale[:N, : -(-K // 32)], "mxfp8").packed()
-
-
 @adapter(
     refuses="skip_reduce",
     allows={"x_scale_group_size": (32, 128), "w_scale_group_size": ((128, 128), (32, 32), (1, 32))},
@@ -130,13 +123,10 @@ def gemm_afp8wfp8(
 ) -> Tensor:
     """Both scales are E8M0."""
     one_of(w_scales.itemsize, "the size of an element of w_scales", [1])
-    if w_scale_group_size == (32, 32):
-        check_axes(w, "w", "N", "K")
-        weights = converted(_by_groups_of_32, unshuffled(_as_fp8(w), "w"), w_scales, w_scale_group_size)
+    if w_scale_group_size == (128, 128):
+        weights = plain_weights(_as_fp8(w), w_scales, "fp8-block128")
     else:
-        weights = plain_weights(
-            _as_fp8(w), w_scales, "mxfp8" if w_scale_group_size[0] == 1 else "fp8-block128"
-        )
+        weights = mxfp8_weights(_as_fp8(w), w_scales, w_scale_group_size[0], False)
     scheme = "mxfp8" if x_scale_group_size == 32 else "fp8-group128"
     return copy_out(y, "y", linear(_as_fp8(x), x_scales, scheme, weights, None, _dtype(y, dtype)))
 

@@ -1,4 +1,4 @@
-"""What callers ask AITER about the chip and its tuning tables. Terrazzo has no such tables."""
+"""What callers ask AITER about the chip, its tuning tables and its plans of work. Terrazzo needs neither."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from terrazzo.compat.adapters import adapter
+from terrazzo.compat.adapters import adapter, refusal
 from terrazzo.host.threads import get_num_threads
 
 _M_TIERS = (32768, 131072)
+_METADATA = (2, torch.uint64), *[(shape, torch.int32) for shape in (1, (1, 8), 1, (1, 2), 1)]
 
 
 @adapter()
@@ -103,3 +104,125 @@ def get_meta_param(
     """The `num_kv_splits` and `num_kv_splits_indptr` of `mla_decode_fwd`, which reads neither."""
     splits, device = num_kv_splits or 1, "cuda" if torch.cuda.is_available() else "cpu"
     return splits, torch.arange(0, (bs + 1) * splits, splits, dtype=torch.int32, device=device)
+
+
+@adapter(
+    scheduling="batch_size max_seqlen_qo num_head_qo q_dtype kv_dtype is_sparse fast_mode num_kv_splits "
+    "intra_batch_mode max_split_per_batch"
+)
+def get_mla_metadata_info_v1(
+    batch_size: int,
+    max_seqlen_qo: int,
+    num_head_qo: int,
+    q_dtype: torch.dtype,
+    kv_dtype: torch.dtype,
+    is_sparse: bool,
+    fast_mode: bool = True,
+    num_kv_splits: int = 32,
+    intra_batch_mode: bool = False,
+    max_split_per_batch: int = -1,
+) -> tuple[tuple[Any, torch.dtype], ...]:
+    """The shape and dtype of each of six metadata buffers. Terrazzo reads none, so they are small."""
+    return _METADATA
+
+
+@adapter(
+    refuses="topk is_cp_round_robin",
+    scheduling="seqlens_qo_indptr seqlens_kv_indptr kv_last_page_lens num_heads_per_head_k num_heads_k "
+    "is_causal work_metadata_ptrs work_info_set work_indptr reduce_indptr reduce_final_map "
+    "reduce_partial_map page_size kv_granularity max_seqlen_qo uni_seqlen_qo fast_mode max_split_per_batch "
+    "intra_batch_mode mla_version dtype_q_nope dtype_q_rope dtype_kv_nope dtype_kv_rope dtype_q dtype_kv",
+)
+def get_mla_metadata_v1(
+    seqlens_qo_indptr: Tensor,
+    seqlens_kv_indptr: Tensor,
+    kv_last_page_lens: Tensor,
+    num_heads_per_head_k: int,
+    num_heads_k: int,
+    is_causal: bool,
+    work_metadata_ptrs: Tensor,
+    work_info_set: Tensor,
+    work_indptr: Tensor,
+    reduce_indptr: Tensor,
+    reduce_final_map: Tensor,
+    reduce_partial_map: Tensor,
+    page_size: int = 1,
+    kv_granularity: int = 16,
+    max_seqlen_qo: int = -1,
+    uni_seqlen_qo: int = -1,
+    fast_mode: bool = True,
+    topk: int = -1,
+    max_split_per_batch: int = -1,
+    intra_batch_mode: bool = False,
+    is_cp_round_robin: bool = False,
+    mla_version: int = 0,
+    dtype_q_nope: torch.dtype | None = None,
+    dtype_q_rope: torch.dtype | None = None,
+    dtype_kv_nope: torch.dtype | None = None,
+    dtype_kv_rope: torch.dtype | None = None,
+    dtype_q: torch.dtype | None = None,
+    dtype_kv: torch.dtype | None = None,
+) -> None:
+    """Fill nothing, since Terrazzo schedules attention itself. Options that change results are refused."""
+
+
+@adapter(scheduling="batch_size num_head_k max_qlen qlen_granularity")
+def get_ps_metadata_info_v1(
+    batch_size: int, num_head_k: int, max_qlen: int, qlen_granularity: int = 256
+) -> tuple[tuple[Any, torch.dtype], ...]:
+    """As `get_mla_metadata_info_v1`."""
+    return _METADATA
+
+
+@adapter(
+    refuses="need_lse",
+    scheduling="seqlens_qo_indptr pages_kv_indptr context_lens gqa_ratio num_heads_k work_metadata_ptrs "
+    "work_indptr work_info reduce_final_map reduce_partial_map qhead_granularity qlen_granularity "
+    "kvlen_granularity is_causal",
+    allows={"block_size": [1]},
+    fills="reduce_indptr",
+)
+def get_ps_metadata_v1(
+    seqlens_qo_indptr: Tensor,
+    pages_kv_indptr: Tensor,
+    context_lens: Tensor,
+    gqa_ratio: int,
+    num_heads_k: int,
+    work_metadata_ptrs: Tensor,
+    work_indptr: Tensor,
+    work_info: Tensor,
+    reduce_indptr: Tensor,
+    reduce_final_map: Tensor,
+    reduce_partial_map: Tensor,
+    qhead_granularity: int = 1,
+    qlen_granularity: int = 256,
+    kvlen_granularity: int = 16,
+    block_size: int = 16,
+    is_causal: bool = True,
+    need_lse: bool = False,
+) -> None:
+    """Plan `mla_prefill_ps_asm_fwd` with no split, and so with nothing to reduce."""
+    reduce_indptr.zero_()
+
+
+@adapter(
+    scheduling="partial_output partial_lse reduce_final_map reduce_partial_map max_seqlen_q num_kv_splits "
+    "final_output",
+    fills="final_lse",
+)
+def mla_reduce_v1(
+    partial_output: Tensor,
+    partial_lse: Tensor,
+    reduce_indptr: Tensor,
+    reduce_final_map: Tensor | None,
+    reduce_partial_map: Tensor,
+    max_seqlen_q: int,
+    num_kv_splits: int,
+    final_output: Tensor,
+    final_lse: Tensor | None = None,
+) -> None:
+    """Take only a plan without splits. AITER writes `final_lse` just for split rows, so here it is NaN."""
+    if any(reduce_indptr.tolist()):
+        raise refusal("reduce_indptr", reduce_indptr, "the zeros that get_ps_metadata_v1 writes")
+    if final_lse is not None:
+        final_lse.fill_(torch.nan)
