@@ -314,7 +314,8 @@ class Slicer:
 
 
 def _is_dunder(name: str) -> bool:
-    return name.startswith("__") and name.endswith("__")
+    """Whether a global is Python's own, as `__name__` is."""
+    return name.startswith("__") and name.endswith("__") and name != "__all__"
 
 
 def _imported(module: str, attribute: str | None) -> Any:
