@@ -199,17 +199,20 @@ class TileAccess:
         # Whole waves have to take part, so no thread may hold a mere copy.
         if transfers := self._by_matrices(current().target.matrix_stores * all(self.position.threads)):
             for each, address in transfers:
-                perform("store_matrix", address, read(each.held), atom=each.atom, align=each.atom.run_bytes)
+                values = read(each.held)
+                perform(
+                    "store_matrix", address, values, atom=each.atom, align=len(values) * values.dtype.itemsize
+                )
             return
-        values = {run: read(run) for run in self.runs}
+        held = {run: read(run) for run in self.runs}
 
         def whole(run: LinearLayout) -> None:
             branch(
                 self._is_inside(run),
-                lambda: perform("store", self._address(run), values[run], align=self.align),
+                lambda: perform("store", self._address(run), held[run], align=self.align),
             )
 
         def store_all() -> None:
-            self._either(whole, lambda run: perform("scatter", *self._elements(run), values[run]))
+            self._either(whole, lambda run: perform("scatter", *self._elements(run), held[run]))
 
         branch(is_first_copy(self.position.threads), store_all)
