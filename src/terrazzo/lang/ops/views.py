@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import and_
 from typing import Any
@@ -44,7 +44,7 @@ class Access:
 
     swizzle: Swizzle | None = None
     checked: bool = True
-    aligned: bool = False
+    aligned: bool = field(default=False, repr=False)  # the repr is part of a released signature
 
 
 @dataclass(frozen=True, eq=False, repr=False)
