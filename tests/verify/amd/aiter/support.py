@@ -52,6 +52,11 @@ def launch(binary, grid, block, fields, slot=16, reached=(), **options):
     return tz.verify.run_code_object(path, None, grid, block, kernarg(fields, slot), 0, buffers, **options)
 
 
+def run(plan):
+    """Runs a launch of `terrazzo.bench.estimates.launchers`, past its faults."""
+    return tz.verify.run_code_object(*plan[:5], buffers=plan.buffers, on_fault="collect")
+
+
 def worst_row(got, expected):
     """The largest relative L2 error along the last axis. NaN if any value is."""
     errors = np.linalg.norm(got.astype(np.float64) - expected, axis=-1)

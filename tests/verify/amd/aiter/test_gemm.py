@@ -4,9 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tiers
-from verify.amd.aiter.support import BF16, checkout, fp8_of, shuffled, worst_row
+from verify.amd.aiter.support import BF16, checkout, fp8_of, run, shuffled, worst_row
 
-import terrazzo as tz
 from terrazzo.bench.estimates.launchers import gemm_launch
 
 pytestmark = tiers.slow
@@ -20,8 +19,7 @@ def multiply(binary, tensors, dtype=BF16, **options):
     """The product, and the kinds of the faults on the way to it."""
     out = np.zeros((M + -M % 32, N), dtype)
     plan = gemm_launch(checkout(), f"hsa/{binary}", M, N, K, tensors={"out": out, **tensors}, **options)
-    run = tz.verify.run_code_object(*plan[:5], buffers=plan.buffers, on_fault="collect")
-    return out[:M], {each.kind for each in run.faults}
+    return out[:M], {each.kind for each in run(plan).faults}
 
 
 @on_both_chips

@@ -3,23 +3,13 @@
 import numpy as np
 import pytest
 import tiers
-from verify.amd.aiter.support import BF16, fp8_of, launch, quantized, shuffled, worst_row
+from verify.amd.aiter.support import BF16, checkout, fp8_of, quantized, run, shuffled, worst_row
+
+from terrazzo.bench.estimates.launchers import moe_launch
 
 pytestmark = tiers.slow
 
-TOKENS, EXPERTS, TOP_K, DIM, INNER, BLOCK_M = 50, 3, 2, 1024, 512, 32
-
-
-def sorted_by_expert(ids, weights):
-    """Each expert's (choice, token) pairs and weights, padded to whole blocks; and each block's expert."""
-    slots, slot_weights, experts = [], [], []
-    for expert in range(EXPERTS):
-        tokens, choices = np.nonzero(ids == expert)
-        padding = -len(tokens) % BLOCK_M
-        slots += [*(choices << 24 | tokens), *[TOP_K << 24 | TOKENS] * padding]
-        slot_weights += [*weights[tokens, choices], *[0] * padding]
-        experts += [expert] * ((len(tokens) + padding) // BLOCK_M)
-    return np.array(slots, np.int32), np.array(slot_weights, np.float32), np.array(experts, np.int32)
+TOKENS, EXPERTS, TOP_K, DIM, INNER = 50, 3, 2, 1024, 512
 
 
 def in_blocks(values, dtype, rows, columns, to_integer=np.rint):
@@ -52,14 +42,11 @@ def test_gated_experts(chip, name, tile):
     w1, w1_scale, w1_values = operand((EXPERTS, 2 * INNER, DIM), 128, DIM**-0.5)
     w2, w2_scale, w2_values = operand((EXPERTS, DIM, INNER), 128, INNER**-0.5)
     ids, weights = rng.random((TOKENS, EXPERTS)).argsort()[:, :TOP_K], rng.uniform(0.2, 1, (TOKENS, TOP_K))
-    slots, slot_weights, experts = sorted_by_expert(ids, weights)
-    out, tiles = np.zeros((TOKENS, DIM), BF16), INNER // tile
-    persistent = 3 * tiles if "_ps_" in name else 0
-    fields = [out, x, shuffled(w1), np.array([len(slots), TOKENS], np.int32), shuffled(w2), x_scale.T.copy()]
-    fields += [w1_scale, w2_scale, None, slots, slot_weights, experts, DIM, INNER, TOKENS, EXPERTS]
-    fields += [DIM, DIM, INNER, 2 * DIM, *(each.strides[0] for each in (w1, w2, w1_scale, w2_scale))]
-    fields += [4 * INNER, TOP_K, persistent, tiles]
-    launch(f"{chip}/fmoe/silu/fmoe_bf16_{name}.co", persistent or (tiles, len(experts)), 256, fields)
+    out = np.zeros((TOKENS, DIM), BF16)
+    tensors = {"out": out, "x": x, "w1": shuffled(w1).reshape(w1.shape), "w2": shuffled(w2).reshape(w2.shape)}
+    tensors |= {"x_scale": x_scale.T.copy(), "w1_scale": w1_scale, "w2_scale": w2_scale}
+    path = checkout() / f"hsa/{chip}/fmoe/silu/fmoe_bf16_{name}.co"
+    run(moe_launch(path, tensors, ids, weights, 3 * INNER // tile))
 
     expected = np.zeros(out.shape)
     for expert in range(EXPERTS):
