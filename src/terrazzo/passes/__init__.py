@@ -110,6 +110,7 @@ def _expand(function: Function, target: Target, *, pipelines: bool) -> None:
     from terrazzo.passes.pieces import cut_into_pieces
     from terrazzo.passes.pipelining.feeds import FeedLowering
     from terrazzo.passes.pipelining.loops import pipeline_loops
+    from terrazzo.passes.pipelining.spreading import spread_copies
     from terrazzo.passes.rewriting import remove_dead_code, tiles_of
     from terrazzo.passes.warpgroups.operands import bind_operands, choose_warpgroup_atoms
     from terrazzo.passes.warpgroups.waits import place_waits
@@ -144,4 +145,5 @@ def _expand(function: Function, target: Target, *, pipelines: bool) -> None:
         CpuExpander(function, target).run()
     Legalizer(function, target).run()
     remove_dead_code(function)
+    spread_copies(function)
     place_waits(function)

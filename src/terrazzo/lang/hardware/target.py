@@ -40,6 +40,8 @@ class Target(Protocol):
     """The chip's atoms, the fastest first."""
     copy_atoms: tuple[CopyAtom, ...]
     """The chip's copies from global memory, the fastest first."""
+    spreads_copies: bool = False
+    """Whether a burst of copies holds up a wave, so that a pipeline's go among the matrix instructions."""
     matrix_loads: tuple[MatrixLoad, ...] = ()
     """The chip's reads of shared memory that exchange elements between lanes, which the compiler uses."""
     matrix_stores: tuple[MatrixLoad, ...] = ()

@@ -147,13 +147,16 @@ class _Ring:
     def _buffers(self, stage: Any) -> Iterator[tuple[_Channel, Tensor]]:
         return zip(self.channels, self.plan.buffers(self.memory, stage), strict=True)
 
-    def _fetch(self, stage: Any, *, is_first: bool = False) -> None:
+    def _fetch(self, stage: Any, *, is_first: bool = False, may_wait: bool = False) -> None:
         number = self.counters[0]
         self.counters[0] = number + (-1 if self.plan.backwards else 1)
         is_whole = not is_first and self.plan.atom is not None
         step = _Step(number, number >= 0, is_whole) if self.plan.backwards else _Step(number)
+        ops, start = current().block.ops, len(current().block.ops)
         for channel, buffer in self._buffers(stage):
             channel.fetch(step, buffer)
+        for op in ops[start:] if may_wait and current().target.spreads_copies else ():
+            op.attrs |= {"may_wait": True} if op.name == "copy" else {}
         if self.is_asynchronous:
             commit_copies()
 
@@ -173,14 +176,14 @@ class _Ring:
             # One barrier says both that this tile has landed, and that the last has been read.
             await_copies(self.plan.stages - 2)
             barrier(memory="shared")
-            self._fetch(self._rotated(stage, self.plan.stages - 1))
+            self._fetch(self._rotated(stage, self.plan.stages - 1), may_wait=True)
         else:
             if self.plan.stages == 1:
                 barrier(memory="shared")
             for channel, buffer in self._buffers(stage):
                 channel.deposit(buffer)
             barrier_arrive(memory="shared")
-            self._fetch(stage)
+            self._fetch(stage, may_wait=True)
             barrier_wait(memory="shared")
         return stage
 

@@ -32,4 +32,5 @@ GFX942 = GpuTarget(
     copy_atoms=(cdna.BUFFER_LOAD,),  # its direct loads move only 4 bytes a lane
     max_drops_nan=True,
     has_buffers=True,
+    spreads_copies=True,
 )

@@ -96,4 +96,5 @@ GFX950 = GpuTarget(
     ),
     swaps_rows=True,
     has_buffers=True,
+    spreads_copies=True,
 )

@@ -77,6 +77,9 @@ CONFIGS: dict[str, tuple[Config, ...]] = {
         Config(None, 128, 64, 256, 3),
     ),
 }
+# Where loads and copies end in one order, a load of scales in each step would drain the pipeline. There, an
+# operand's scales for many steps go through a table in shared memory, of up to this many bytes.
+SCALE_TABLE_BYTES = {"gfx942": 8 << 10, "gfx950": 16 << 10}
 # For the warp-specialised mainloop. Each keeps as many of its stages as fit.
 PERSISTENT = (
     Config(16, 16, 64, 128, 8, 132),

@@ -16,7 +16,8 @@ CHUNK_BYTES = 16
 GROUP_M = 16
 # A split of fewer K blocks costs more to reduce than it saves.
 MIN_SPLIT_BLOCKS = 4
-REDUCE_BLOCK_N = 1024
+# The reduction loads this many splits at once, or it would wait for memory once for each.
+REDUCE_BLOCK_N, REDUCE_SPLITS = 1024, 8
 # A tile's offsets are 32-bit, and so are the sums of int8 products.
 MAX_TILE_ROWS, MAX_K, MAX_INT8_K = 256, 1_000_000, (1 << 17) - 1
 
@@ -141,8 +142,9 @@ def splitk_reduce(partials: tz.Tensor, epilogue: Epilogue) -> None:
     """Sum the split-K partials in a fixed order, so that results repeat bit for bit, and run the epilogue."""
     m, n = tz.program_id(0), tz.span(tz.program_id(1) * REDUCE_BLOCK_N, REDUCE_BLOCK_N)
     acc = tz.zeros(REDUCE_BLOCK_N)
-    for split in range(partials.shape[0]):
-        acc += partials[split, m, n]
+    for first in range(0, partials.shape[0], REDUCE_SPLITS):
+        for part in [partials.load((first + i, m, n), 0.0, first + i < partials.shape[0]) for i in range(REDUCE_SPLITS)]:
+            acc += part
     epilogue.store(m, n, acc)
 
 

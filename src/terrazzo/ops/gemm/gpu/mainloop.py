@@ -4,11 +4,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import terrazzo as tz
 from terrazzo.ops.decoders import code_values
-from terrazzo.ops.gemm.gpu.configs import Config, fitted_configs
+from terrazzo.ops.gemm.gpu.configs import SCALE_TABLE_BYTES, Config, fitted_configs
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix, Scale
 from terrazzo.ops.packing import SQUARE
 
 _FP8 = (tz.float8_e4m3fn, tz.float8_e4m3fnuz)
+_BANKS = _MAX_TABLE_BLOCKS = 32
 
 # One K block's scales and offsets. Each is a scalar, a tile, or None if none vary with K.
 BlockScales: TypeAlias = tuple[tz.Tile | Any, tz.Tile | Any]
@@ -129,6 +130,19 @@ class OperandTile(NamedTuple):
             rows += tz.span(0, self.size // step) * step
         last: Any = self.matrix.rows - 1
         return table.unchecked()[tz.minimum(rows.to(tz.uint32), last.to(tz.uint32)) // height, column]
+
+    @tz.function
+    def scale_rows(self) -> int:
+        """How many rows of scales the tile takes."""
+        return max(self.size // (self.matrix.scale_block()[0] or self.size), 1) if self.is_aligned else self.size
+
+    @tz.function
+    def fill_table(self, table: tz.Tensor, first_block: tz.Index) -> None:
+        """Copy the tile's scales from a K block on into `table`, [K blocks, rows of scales]."""
+        (blocks, rows), matrix = table.shape, self.matrix
+        own: Any = tz.minimum(self.first + tz.span(0, rows) * (self.size // rows), matrix.rows - 1)
+        scales = matrix.scale[own.to(tz.uint32) // matrix.scale_block()[0], tz.span(first_block, blocks)]
+        table[tz.span(0, blocks), tz.span(0, rows)] = scales.T
 
     @tz.function
     def per_row(self, scales: tz.Value | None) -> Scale:
@@ -256,6 +270,29 @@ def multiply_block(
 
 
 @tz.function
+def _table_blocks(a: OperandTile, b: OperandTile, dtype: tz.DType, stages: int) -> int:
+    """For how many K blocks the operands' scales are kept in shared memory, or 0 if they are not."""
+    for each in (a.matrix, b.matrix):
+        if each.scale_block()[1] != BLOCK_K or each.scale.dtype is not tz.float32 or dtype not in _FP8:
+            return 0
+    rows = a.scale_rows(), b.scale_rows()
+    blocks = min(SCALE_TABLE_BYTES.get(tz.target().name, 0) // (4 * max(rows)), _MAX_TABLE_BLOCKS)
+    needed = stages * (a.size + b.size) * BLOCK_K + 4 * (blocks * sum(rows) + 2 * _BANKS)
+    return blocks if needed <= tz.target().shared_bytes else 0
+
+
+@tz.function
+def _allocate_table(blocks: int, rows: int) -> tz.Tensor:
+    """The padding keeps the transposed writes from conflicting."""
+    return tz.shared(tz.Layout((blocks, rows), (rows + _BANKS // blocks, 1)), tz.float32).unchecked()
+
+
+@tz.function
+def _read_table(table: tz.Tensor, at: tz.Index) -> BlockScales:
+    return table[at, tz.span(0, table.shape[1]) if table.shape[1] > 1 else 0], None
+
+
+@tz.function
 def mainloop(
     x: Matrix,
     w: Matrix,
@@ -275,8 +312,21 @@ def mainloop(
     feeds = a.feed(first, end, dtype, multicast=1), b.feed(first, end, dtype, multicast=0)
     pipeline = tz.Pipeline(*feeds, stages=config.stages, backwards=True)
     acc = tz.zeros((config.block_m, config.block_n), tz.int32 if dtype is tz.int8 else tz.float32)
-    if first < end:
-        lowest, k_block = (end * 0 + first).to(tz.int32), (end - 1).to(tz.int32)
+    lowest, k_block = (end * 0 + first).to(tz.int32), (end - 1).to(tz.int32)
+    blocks = _table_blocks(a, b, dtype, config.stages)
+    if blocks:
+        tables = [_allocate_table(blocks, each.scale_rows()) for each in (a, b)]
+        while k_block >= lowest:
+            base = max(k_block - (blocks - 1), lowest)
+            tz.barrier(memory="shared")
+            for operand, table in zip((a, b), tables, strict=True):
+                operand.fill_table(table, base)
+            while k_block >= base:
+                a_stage, b_stage = pipeline.next()
+                a_scales, b_scales = _fold_scales(*[_read_table(each, k_block - base) for each in tables])
+                sides = (a, a_stage, a_scales), (b, b_stage, b_scales)
+                acc, k_block = multiply_block(acc, *sides, dtype, BLOCK_K, config.precision), k_block - 1
+    elif first < end:
         a_scales, b_scales = _fold_scales(a.load_scales(k_block), b.load_scales(k_block))
         while k_block >= lowest:
             a_stage, b_stage = pipeline.next()
