@@ -26,9 +26,9 @@ RAW_BUFFER = 0x27000
 BUFFER_LOAD = buffer_load("buffer_load_dwordx4", RAW_BUFFER, "cdna")
 
 
-def fp8_mfmas(chip: str, dtype: DType) -> list[MatrixAtom]:
+def fp8_mfmas(chip: str, dtype: DType, together: int = 1) -> list[MatrixAtom]:
     """Build the FP8 MFMAs. The same two instructions read e4m3fnuz on CDNA 3, and e4m3fn on CDNA 4."""
-    family = MFMA._replace(feature=chip)
+    family = MFMA._replace(feature=chip, block=(together, 1))
     return [family.atom(f"v_mfma_f32_{shape}_fp8_fp8", dtype, 8, "i64") for shape in ("16x16x32", "32x32x16")]
 
 

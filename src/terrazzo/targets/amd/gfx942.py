@@ -26,7 +26,8 @@ GFX942 = GpuTarget(
     ),
     unit=cdna_unit(shared_bytes=64 << 10),
     units=304,
-    atoms=(*cdna.fp8_mfmas("gfx942", float8_e4m3fnuz), *cdna.COMMON_MFMAS),
+    # A packed multiply-add waits for the matrix unit to drain, so products are scaled four at a time.
+    atoms=(*cdna.fp8_mfmas("gfx942", float8_e4m3fnuz, together=4), *cdna.COMMON_MFMAS),
     fast_float64=True,
     approximations=APPROXIMATIONS,
     copy_atoms=(cdna.BUFFER_LOAD,),  # its direct loads move only 4 bytes a lane

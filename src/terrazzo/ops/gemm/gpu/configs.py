@@ -1,4 +1,4 @@
-"""The GEMM's tile configurations for each GPU. They are chosen from static figures; none has been timed."""
+"""The GEMM's tile configurations for each GPU. They are chosen from static figures and from estimates."""
 
 from typing import Any, NamedTuple
 
@@ -77,9 +77,44 @@ CONFIGS: dict[str, tuple[Config, ...]] = {
         Config(None, 128, 64, 256, 3),
     ),
 }
-# Where loads and copies end in one order, a load of scales in each step would drain the pipeline. There, an
-# operand's scales for many steps go through a table in shared memory, of up to this many bytes.
-SCALE_TABLE_BYTES = {"gfx942": 8 << 10, "gfx950": 16 << 10}
+
+
+class BlockScaled(NamedTuple):
+    """A chip's configurations for FP8 operands whose block scales wait in shared memory.
+
+    Of the `dense` ones that take an M, `heuristics.choose` picks. `experts` are the MoE's.
+    """
+
+    products_per_cycle: int  # Of a compute unit.
+    dense: tuple[Config, ...]
+    experts: tuple[Config, ...]
+
+
+BLOCK_SCALED = {
+    "gfx942": BlockScaled(
+        2048,
+        (
+            Config(32, 16, 64, 256, 1, 1216),
+            Config(256, 32, 64, 256, 1, 1216),
+            Config(2048, 64, 128, 256, 1, 608),
+            Config(4096, 128, 128, 512, 1, 304),
+            Config(None, 128, 256, 512, 1),
+        ),
+        (Config(16, 16, 128, 256, 1), Config(None, 64, 128, 256, 1)),
+    ),
+    "gfx950": BlockScaled(
+        4096,
+        (
+            Config(32, 16, 32, 128, 8, 512),
+            Config(256, 32, 64, 256, 6, 256),
+            Config(512, 64, 64, 256, 6, 256),
+            Config(1024, 64, 128, 256, 4, 256),
+            Config(8192, 128, 128, 512, 4, 256),
+            Config(None, 256, 256, 512, 2),
+        ),
+        (Config(32, 32, 128, 256, 2), Config(None, 64, 128, 256, 3)),
+    ),
+}
 # For the warp-specialised mainloop. Each keeps as many of its stages as fit.
 PERSISTENT = (
     Config(16, 16, 64, 128, 8, 132),

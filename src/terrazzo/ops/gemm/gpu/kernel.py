@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import terrazzo as tz
-from terrazzo.ops.gemm.gpu import persistent
+from terrazzo.ops.gemm.gpu import heuristics, persistent
 from terrazzo.ops.gemm.gpu.configs import Config, GpuOverride, dense_configs
 from terrazzo.ops.gemm.gpu.mainloop import configs_for, mainloop, mma_dtype, needs_fnuz, to_fnuz
 from terrazzo.ops.gemm.gpu.stages import Work
@@ -14,8 +14,6 @@ from terrazzo.ops.gemm.operands import BLOCK_K, Epilogue, Matrix
 CHUNK_BYTES = 16
 # Tile rasterisation: this many M tiles sweep all of N before the next ones start, so that they stay in L2.
 GROUP_M = 16
-# A split of fewer K blocks costs more to reduce than it saves.
-MIN_SPLIT_BLOCKS = 4
 # The reduction loads this many splits at once, or it would wait for memory once for each.
 REDUCE_BLOCK_N, REDUCE_SPLITS = 1024, 8
 # A tile's offsets are 32-bit, and so are the sums of int8 products.
@@ -158,8 +156,7 @@ def _split_k(x: Matrix, w: Matrix, tiles: tz.Index, config: Config) -> tuple[tz.
     """How many ways to split K, and the workspace for the partial sums, which is empty for one way."""
     if not config.split_k_workgroups:
         return 1, None
-    blocks, wanted = tz.cdiv(x.K, BLOCK_K), max(1, config.split_k_workgroups // tiles)
-    splits = max(1, tz.cdiv(blocks, max(MIN_SPLIT_BLOCKS, tz.cdiv(blocks, wanted))))
+    splits = heuristics.splits_of(x, w, tiles, config)
     return splits, tz.workspace((splits if splits > 1 else 0, x.rows, w.rows), tz.float32)
 
 
@@ -210,6 +207,8 @@ def launch_gemm(x: Matrix, w: Matrix, epilogue: Epilogue, config: Config) -> Non
 @tz.function
 def gemm_configs(x: Matrix, w: Matrix, out: tz.Tensor, precision: str) -> tuple[Config, ...]:
     """A plain GEMM's configurations, from the smallest M up: the warp-specialised ones, if those serve."""
+    if heuristics.dense_configs(x, w):
+        return heuristics.dense_configs(x, w)
     return persistent.persistent_configs(dense_configs(), x, w, precision, out) or configs_for(
         x, w, precision
     )
@@ -223,13 +222,14 @@ def gemm(
     precision: str = "exact",
     configs: GpuOverride | tuple[Config, ...] | None = None,
 ) -> None:
-    """Launch `x @ w.T` in the first configuration that takes this M. `configs` replaces the chip's own."""
+    """Launch `x @ w.T` in a configuration that takes this M. `configs` replaces the chip's own."""
     x, w = align_rows(x), align_rows(w)
     own = gemm_configs(x, w, epilogue.out, precision)
-    for config in configs.apply(own) if isinstance(configs, GpuOverride) else configs or own:
-        if config.max_m is None or x.rows <= config.max_m:
+    configs = configs.apply(own) if isinstance(configs, GpuOverride) else configs or own
+    chosen = heuristics.choose(x, w, configs)
+    for number, config in enumerate(configs):
+        if number == chosen:
             launch_gemm(x, w, epilogue, config)
-            break
 
 
 @tz.function

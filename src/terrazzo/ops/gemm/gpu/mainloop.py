@@ -4,12 +4,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import terrazzo as tz
 from terrazzo.ops.decoders import code_values
-from terrazzo.ops.gemm.gpu.configs import SCALE_TABLE_BYTES, Config, fitted_configs
+from terrazzo.ops.gemm.gpu.configs import BLOCK_SCALED, BlockScaled, Config, fitted_configs
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix, Scale
 from terrazzo.ops.packing import SQUARE
 
 _FP8 = (tz.float8_e4m3fn, tz.float8_e4m3fnuz)
-_BANKS = _MAX_TABLE_BLOCKS = 32
+_BANKS, _TABLE_BLOCKS = 32, (32, 16, 8)
 
 # One K block's scales and offsets. Each is a scalar, a tile, or None if none vary with K.
 BlockScales: TypeAlias = tuple[tz.Tile | Any, tz.Tile | Any]
@@ -52,6 +52,17 @@ def mma_dtype(x: Matrix, w: Matrix) -> tz.DType:
         if (x.is_rowwise_int8() and w.is_rowwise_int8()) or x.element() is w.element() is tz.float8_e4m3fn:
             return x.element()
     return (*[dtype for dtype in exact_dtypes(x) if dtype in exact_dtypes(w)], tz.float32)[0]
+
+
+@tz.function
+def block_scaled(x: Matrix, w: Matrix) -> BlockScaled | None:
+    """The chip's configurations that keep these operands' scales in shared memory, if it has any.
+
+    Where loads and copies end in one order, a load of scales in each step would drain the pipeline.
+    """
+    if (x.scale_block()[1], w.scale_block()) != (BLOCK_K, (BLOCK_K, BLOCK_K)) or mma_dtype(x, w) not in _FP8:
+        return None
+    return BLOCK_SCALED.get(tz.target().name) if x.scale.dtype is w.scale.dtype is tz.float32 else None
 
 
 @tz.function
@@ -270,15 +281,13 @@ def multiply_block(
 
 
 @tz.function
-def _table_blocks(a: OperandTile, b: OperandTile, dtype: tz.DType, stages: int) -> int:
-    """For how many K blocks the operands' scales are kept in shared memory, or 0 if they are not."""
-    for each in (a.matrix, b.matrix):
-        if each.scale_block()[1] != BLOCK_K or each.scale.dtype is not tz.float32 or dtype not in _FP8:
-            return 0
-    rows = a.scale_rows(), b.scale_rows()
-    blocks = min(SCALE_TABLE_BYTES.get(tz.target().name, 0) // (4 * max(rows)), _MAX_TABLE_BLOCKS)
-    needed = stages * (a.size + b.size) * BLOCK_K + 4 * (blocks * sum(rows) + 2 * _BANKS)
-    return blocks if needed <= tz.target().shared_bytes else 0
+def _table_blocks(a: OperandTile, b: OperandTile, stages: int) -> int:
+    """For how many K blocks the scales wait in shared memory: as many as cost no occupancy, or 0."""
+    if block_scaled(a.matrix, b.matrix) is None:
+        return 0
+    staged, rows = stages * (a.size + b.size) * BLOCK_K, a.scale_rows() + b.scale_rows()
+    fits = [tz.target().shared_bytes // (staged + 4 * (each * rows + 4 * _BANKS)) for each in _TABLE_BLOCKS]
+    return _TABLE_BLOCKS[fits.index(fits[-1])] if fits[-1] else 0
 
 
 @tz.function
@@ -313,7 +322,7 @@ def mainloop(
     pipeline = tz.Pipeline(*feeds, stages=config.stages, backwards=True)
     acc = tz.zeros((config.block_m, config.block_n), tz.int32 if dtype is tz.int8 else tz.float32)
     lowest, k_block = (end * 0 + first).to(tz.int32), (end - 1).to(tz.int32)
-    blocks = _table_blocks(a, b, dtype, config.stages)
+    blocks = _table_blocks(a, b, config.stages)
     if blocks:
         tables = [_allocate_table(blocks, each.scale_rows()) for each in (a, b)]
         while k_block >= lowest:
