@@ -22,7 +22,7 @@ from mla_support import (
 )
 
 from terrazzo.ops import PackedRows, paged_mla, sparse_mla
-from terrazzo.ops.attn.mla.gpu import CONFIGS
+from terrazzo.ops.attn.mla.prefetching import CONFIGS
 
 
 @pytest.mark.parametrize("way", BEST_WAYS)

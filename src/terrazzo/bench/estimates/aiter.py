@@ -43,7 +43,9 @@ def _codes(device: Device, height: int, *shape: int) -> tuple[np.ndarray, np.nda
     return np.zeros(shape, _fp8(device)), np.ones((*batch, rows // height, columns // _BLOCK), np.float32)
 
 
-def _ours(x: tuple[np.ndarray, np.ndarray], *weights: tuple[np.ndarray, np.ndarray]) -> list[tz.QuantizedTensor]:
+def _ours(
+    x: tuple[np.ndarray, np.ndarray], *weights: tuple[np.ndarray, np.ndarray]
+) -> list[tz.QuantizedTensor]:
     shuffled = [tz.QuantizedTensor.from_shuffled(*each, "fp8-block128") for each in weights]
     return [tz.QuantizedTensor(x[0], x[1], "fp8-group128"), *shuffled]
 
@@ -56,7 +58,9 @@ def _linear(n: int, k: int, device: Device, checkout: Path, m: int) -> Problem:
                 if split == 1 or np.prod(launch.grid) <= 2 * device.compute_units:
                     yield f"{path.stem.rpartition('_')[2]} / {split}", launch
 
-    return Problem(partial(tz.ops.linear, *_ours(_codes(device, 1, m, k), _codes(device, _BLOCK, n, k))), theirs())
+    return Problem(
+        partial(tz.ops.linear, *_ours(_codes(device, 1, m, k), _codes(device, _BLOCK, n, k))), theirs()
+    )
 
 
 def _moe(experts: int, dim: int, inner: int, device: Device, checkout: Path, tokens: int) -> Problem:
@@ -113,7 +117,9 @@ def _sparse_mla(format: str, heads: int, device: Device, checkout: Path, tokens:
     def theirs() -> Iterator[tuple[str, Launch]]:
         for (name, tile), splits in product(_MLA_BINARIES[format, heads].items(), range(1, 17)):
             path = checkout / "hsa" / device.chip / name
-            if path.is_file() and (splits == 1 or tokens * heads // tile * splits <= 2 * device.compute_units):
+            if path.is_file() and (
+                splits == 1 or tokens * heads // tile * splits <= 2 * device.compute_units
+            ):
                 yield f"{tile} heads / {splits}", mla_launch(path, tensors, tile, splits, 1.0)
 
     sink = tensors["sink"] if format == "V4" else None
@@ -125,7 +131,10 @@ Maker = Callable[[Device, Path, int], Problem]
 CASES: dict[str, tuple[tuple[int, ...], dict[str, Maker]]] = {
     "linear": (
         (16, 128, 1024, 4096),
-        {f"{n}x{k}": partial(_linear, n, k) for n, k in ((3072, 1536), (4608, 7168), (7168, 2048), (7168, 16384))},
+        {
+            f"{n}x{k}": partial(_linear, n, k)
+            for n, k in ((3072, 1536), (4608, 7168), (7168, 2048), (7168, 16384))
+        },
     ),
     "moe": ((16, 128, 1024, 4096), {"256 of 7168x256": partial(_moe, 256, 7168, 256)}),
     "sparse_mla": (
@@ -151,13 +160,20 @@ def _row(chip: str, problem: Problem) -> dict[str, Any] | None:
     with tz.verify.estimating(chip) as gpu:
         problem.ours()
     (theirs, binary), launches = min(timed), [each.as_json(0) for each in gpu.estimates]
-    return {"estimated_us": gpu.microseconds, "aiter_estimated_us": theirs, "binary": binary, "launches": launches}
+    return {
+        "estimated_us": gpu.microseconds,
+        "aiter_estimated_us": theirs,
+        "binary": binary,
+        "launches": launches,
+    }
 
 
 def run(options: Options, progress: Progress) -> Report:
     checkout = options.aiter
     if checkout is None or not all((checkout / "hsa" / chip).is_dir() for chip in CHIPS):
-        raise ValueError(f"--aiter is {str(checkout)!r}; it should be a checkout of AITER, with hsa/{CHIPS[0]}")
+        raise ValueError(
+            f"--aiter is {str(checkout)!r}; it should be a checkout of AITER, with hsa/{CHIPS[0]}"
+        )
     operators = split_list(options.op) if options.op is not None else list(CASES)
     if unknown := [each for each in operators if each not in CASES]:
         raise ValueError(f"--op has {unknown[0]!r}; with --aiter it should list some of {', '.join(CASES)}")
@@ -173,11 +189,17 @@ def run(options: Options, progress: Progress) -> Report:
                 rows.append({"op": operator, "chip": chip, "layer": layer, "tokens": tokens} | row)
                 ours, theirs = row["estimated_us"], row["aiter_estimated_us"]
                 ratios.append(ours / theirs)
-                cells.append([layer, row["binary"], tokens, f"{ours:,.1f}", f"{theirs:,.1f}", f"{ratios[-1]:.2f}"])
+                cells.append(
+                    [layer, row["binary"], tokens, f"{ours:,.1f}", f"{theirs:,.1f}", f"{ratios[-1]:.2f}"]
+                )
         if not ratios:
             raise ValueError(f"{str(checkout)!r} has none of AITER's binaries for {operator} on {chip}")
         header = ("Layer", "AITER's best", "Tokens", "Ours, us", "AITER, us", "Ratio")
         tables.append(Table(f"{operator} on {chip}, estimated", header, cells, 2, is_grouped=True))
         worst, case = max(ratios), f"{operator} on {chip}"
-        goals.append(Goal("Estimated time over AITER's", case, f"at most {LEVEL}", worst, f"{worst:.2f}", worst <= LEVEL))
+        goals.append(
+            Goal(
+                "Estimated time over AITER's", case, f"at most {LEVEL}", worst, f"{worst:.2f}", worst <= LEVEL
+            )
+        )
     return Report(goals, {"rows": rows}, [*tables, _CAPTION])

@@ -203,7 +203,14 @@ def mla_launch(path: Path, tensors: Mapping[str, np.ndarray], tile: int, splits:
         buffers["schedule"] = np.array([each.ctypes.data for each in lists] + [0] * 8, np.uint64)
     # Some of gfx950's kernels take the heads where the others take the rows of queries.
     counts_heads = path.parent.parent.name == "gfx950" and (heads == 8 if tile else heads * tokens >= 64)
-    fields: list[str | int | float] = ["out" if is_final else "partial", "lse", "q", "kv", "k_starts", "pages"]
+    fields: list[str | int | float] = [
+        "out" if is_final else "partial",
+        "lse",
+        "q",
+        "kv",
+        "k_starts",
+        "pages",
+    ]
     fields += ["last_lengths", scale, heads if counts_heads else heads * tokens, splits]
     if "q_rope" in tensors:
         fields += [0, 0, 0, "q_starts", "schedule", int(is_final), "q_rope", "kv_rope", "sink", 0, 0]

@@ -7,18 +7,21 @@ from terrazzo.ops.fused_moe.operands import Layer, Routing, Variant
 from terrazzo.ops.gemm.gpu import persistent
 from terrazzo.ops.gemm.gpu.configs import Config, expert_configs
 from terrazzo.ops.gemm.gpu.kernel import align_rows
-from terrazzo.ops.gemm.gpu.mainloop import configs_for, mainloop
+from terrazzo.ops.gemm.gpu.mainloop import block_scaled, configs_for, mainloop
 from terrazzo.ops.gemm.gpu.stages import Work
 from terrazzo.ops.gemm.gpu.widening import WIDENED_ROWS, allocate_wide, widen_tile, widening_grid
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix
 from terrazzo.ops.packing import SQUARE
-from terrazzo.ops.rowwise.rows import THREADS, WIDTH, store_rows
 
 MAX_CHUNK_PAIRS = 1 << 15
 # Rows of workspace are zero-padded to a multiple of this, so that they are whole load chunks in any format.
 PADDING = 32
 # With fewer threads, the gate and up accumulators together would spill.
 _MIN_GEMM1_THREADS = 256
+# A row is copied in tiles of this many bytes, which all load at once.
+_COPY_THREADS, _COPY_BYTES = 128, 8192
+# A token's results are summed in tiles of this width, with this many slots' loads in flight.
+_SUM_WIDTH, _SLOTS, _MAX_ACROSS = 1024, 8, 1024
 
 
 @tz.function
@@ -35,18 +38,19 @@ def _reach(routing: Routing) -> tz.Index:
 @tz.kernel
 def _permute_tokens(x: Matrix, routing: Routing, permuted: Matrix, padded: list[tz.Tensor]) -> None:
     """Copy one token's row of x, and its scales, to a sorted position. Past the last, clear `padded`."""
-    tz.set_workgroup(THREADS)
+    tz.set_workgroup(_COPY_THREADS)
     position = tz.program_id(0)
     if position < routing.sorted.num_positions():
         token = routing.first_token + routing.token_and_slot(position)[0]
-        copies = [(x.data, permuted.data), *([(x.scale, permuted.scale)] if _has_row_scales(x) else [])]
-        for source, copy in copies:
-            for start in range(0, copy.shape[1], WIDTH):
-                copy[position, tz.span(start, WIDTH)] = source[token, tz.span(start, WIDTH)]
+        copies = [(x.data, permuted.data, _COPY_BYTES // x.data.dtype.itemsize)]
+        copies += [(x.scale, permuted.scale, _COPY_THREADS)] if _has_row_scales(x) else []
+        for source, copy, width in copies:
+            for start in range(0, copy.shape[1], width):
+                copy[position, tz.span(start, width)] = source[token, tz.span(start, width)]
     elif padded and position < _reach(routing):
         for rows in padded:
-            for start in range(0, rows.shape[1], WIDTH):
-                rows[position, tz.span(start, WIDTH)] = 0
+            for start in range(0, rows.shape[1], 4 * _COPY_THREADS):
+                rows[position, tz.span(start, 4 * _COPY_THREADS)] = 0
 
 
 @tz.kernel
@@ -181,46 +185,38 @@ class _Launcher(NamedTuple):
 
 
 @tz.function
-def _launcher(x: Matrix, layer: Layer, precision: str) -> _Launcher:
+def _launcher(x: Matrix, layer: Layer, number: int, precision: str) -> _Launcher:
     w, wide = align_rows(layer.weights), None
     configs = persistent.persistent_configs(expert_configs(), x, w, precision)
     dtype = persistent.unit_dtype(x, w, precision)
     if configs and x.data.dtype is not dtype:
         wide = allocate_wide(x, dtype)
+    own = block_scaled(x, w)
+    configs = configs if own is None else own.experts[number]
     return _Launcher(Layer(w, layer.bias), wide, configs or configs_for(x, w, precision)[:2])
 
 
-class _Unpermute(NamedTuple):
-    """A row source: each token's weighted sum of its sorted results, added in the order of its slots."""
-
-    results: tz.Tensor
-    positions: tz.Tensor  # [tokens, k]
-    weights: tz.Tensor | None
-    token: tz.Index = 0
-
-    @tz.function
-    def row(self, index: tz.Index) -> "_Unpermute":
-        return _Unpermute(self.results, self.positions, self.weights, index)
-
-    @tz.function
-    def values(self, start: tz.Index, width: int) -> tz.Tile:
-        total = tz.zeros(width)
-        for slot in range(self.positions.shape[1]):
-            position = self.positions.unchecked()[self.token, slot]
-            if position >= 0:
-                weight = 1.0 if self.weights is None else self.weights.unchecked()[self.token, slot]
-                total = tz.fma(self.results[position, tz.span(start, width)], weight, total)
-        return total
-
-    @tz.function
-    def look_ahead(self, start: tz.Index) -> None:
-        """Prefetch nothing: a GPU hides latency with other waves."""
+@tz.kernel
+def _unpermute(results: tz.Tensor, positions: tz.Tensor, weights: tz.Tensor | None, out: tz.Tensor) -> None:
+    """Write a tile of one token's weighted sum of its sorted results, added in the order of its slots."""
+    (_, k), token = positions.shape, tz.program_id(0)
+    for start in range(tz.program_id(1) * _SUM_WIDTH, out.shape[1], tz.num_programs(1) * _SUM_WIDTH):
+        columns, total = tz.span(start, _SUM_WIDTH), tz.zeros((1, _SUM_WIDTH))
+        for first in range(0, k, _SLOTS):
+            slots = [min(first + i, k - 1) for i in range(_SLOTS)]
+            found = [positions.unchecked()[token, slot] for slot in slots]
+            factors = [1.0 if weights is None else weights.unchecked()[token, slot] for slot in slots]
+            rows = [tz.where(first + i < k, position, -1) for i, position in enumerate(found)]
+            tiles = [results[tz.span(row, 1), columns] for row in rows]
+            for row, tile, factor in zip(rows, tiles, factors, strict=True):
+                total = tz.fma(tile, tz.where(row >= 0, factor, 0.0), total)
+        out[tz.span(token, 1), columns] = total
 
 
 class Schedule(NamedTuple):
     """The workspace and the launches of both GEMMs."""
 
-    launchers: tuple[_Launcher, _Launcher]
+    launchers: list[_Launcher]
     permuted: Matrix
     padded: list[tz.Tensor]  # the GEMMs' inputs, of which more rows are read than are in use
     results: tz.Tensor
@@ -241,7 +237,8 @@ class Schedule(NamedTuple):
         tokens, k = routing.weights.shape
         positions = routing.sorted.positions[: tokens * k].reshape(tokens, k)
         weights = None if variant.weighs_first else routing.weights
-        store_rows(_Unpermute(self.results, positions, weights), out)
+        across = min(tz.cdiv(out.shape[1], _SUM_WIDTH), _MAX_ACROSS)
+        _unpermute[tokens, across](self.results, positions, weights, out)
 
 
 @tz.function
@@ -262,9 +259,10 @@ def prepare(
     data = tz.workspace((pairs, tz.cdiv(x.data.shape[1], PADDING) * PADDING), x.data.dtype)
     scale = tz.workspace((pairs, x.scale.shape[1]), x.scale.dtype) if _has_row_scales(x) else x.scale
     permuted, precision = Matrix(data, scale, x.scheme, None, pairs, x.K, x.extra), variant.precision
-    launchers = _launcher(permuted, layers[0], precision), _launcher(hidden, layers[1], precision)
+    launchers = [_launcher(each, layers[n], n, precision) for n, each in enumerate((permuted, hidden))]
     small, large = [min(each.configs[n].block_m for each in launchers) for n in (0, 1)]
-    is_large, results = pairs > small * experts, tz.workspace((pairs, x.K), tz.float32)
+    most = min(small, launchers[0].configs[0].max_m or small)
+    is_large, results = pairs > most * experts, tz.workspace((pairs, x.K), tz.float32)
     inputs = [data, *([scale] if _has_row_scales(x) else [])], [hidden.data] if hidden.scheme is None else []
     padded = [rows for n in (0, 1) if launchers[n].configs[0].is_persistent for rows in inputs[n]]
     return Schedule(launchers, permuted, padded, results, is_large, large if is_large else small)

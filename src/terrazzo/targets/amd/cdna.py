@@ -1,9 +1,11 @@
 """What the CDNA chips share: MFMAs, buffer loads, the compute unit and hazard fix-ups."""
 
 from functools import partial
+from typing import Any
 
-from terrazzo.formats.dtypes import DType, bfloat16, float16, float32, int8
-from terrazzo.lang.hardware.atoms import MatrixAtom
+from terrazzo.formats.dtypes import DType, bfloat16, float16, float32, int8, uint16
+from terrazzo.lang.frontend.functions import function
+from terrazzo.lang.hardware.atoms import Atom, MatrixAtom
 from terrazzo.targets.amd.atoms import Family, buffer_load
 from terrazzo.targets.amd.backend import TRIPLE, AmdBackend
 from terrazzo.targets.amd.hazards import separate_across_branches, separate_unlike_mfmas
@@ -20,6 +22,25 @@ COMMON_MFMAS = (
     MFMA.atom("v_mfma_f32_32x32x8_f16", float16, 4, "<4 x half>", "mfma.f32.32x32x8f16"),
     MFMA.atom("v_mfma_i32_32x32x16_i8", int8, 8, "i64"),
     MFMA.atom("v_mfma_f32_32x32x2_f32", float32, 1, "float", "mfma.f32.32x32x2f32"),
+)
+
+
+@function
+def _same(values: Any) -> Any:
+    return values
+
+
+# MFMAs read operands from accumulator registers too. Those that wait there leave LLVM's scheduler the others.
+PARK = Atom(
+    "park.b16x8",
+    ((uint16, 8),),
+    (uint16, 8),
+    _same,
+    llvm="""%words = bitcast <8 x i16> %0 to <4 x i32>
+        %parked = call <4 x i32> asm "", "=a,0"(<4 x i32> %words) nounwind willreturn memory(none)
+        %values = bitcast <4 x i32> %parked to <8 x i16>
+        ret <8 x i16> %values""",
+    features=("cdna",),
 )
 
 RAW_BUFFER = 0x27000

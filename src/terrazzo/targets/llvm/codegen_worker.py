@@ -62,7 +62,11 @@ def serve() -> None:
     os.dup2(2, 1)  # whatever LLVM prints must not get between the replies
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=receive, args=(requests,), daemon=True).start()  # LLVM runs without the GIL
-    import llvmlite.binding  # noqa: F401  (loads while the parent is still tracing)
+    import llvmlite.binding as llvm  # loads while the parent is still tracing
+
+    # Else any use of AMD's accumulator registers puts all MFMAs' results there, which vector code cannot read.
+    if llvm.llvm_version_info >= (22,):
+        llvm.set_option("", "-amdgpu-mfma-vgpr-form")
 
     while True:
         seconds, *request = requests.get()

@@ -43,7 +43,6 @@ class Config(NamedTuple):
     heads: int
     keys: int
     threads: int
-    queries_in_registers: bool
     # Against bank conflicts: the padding after a row of keys or queries, and after one of transposed values.
     padding: tuple[int, int]
     # The keys are split until the grid has about this many workgroups.
@@ -52,17 +51,15 @@ class Config(NamedTuple):
 
 
 # For a chip that has no row below. It fits 64 KiB of shared memory, and waves of 32 or 64.
-DEFAULT = Config(16, 16, 128, False, (8, 8), 64)
+DEFAULT = Config(16, 16, 128, (8, 8), 64)
 CONFIGS = {
-    "gfx942": Config(64, 16, 256, True, (16, 4), 608),
-    "gfx950": Config(64, 32, 256, True, (16, 8), 512, multiplies_mxfp8=True),
     "gfx1201": DEFAULT,
-    "gfx1250": Config(64, 32, 256, False, (8, 8), 512, multiplies_mxfp8=True),
-    "sm_80": Config(32, 16, 256, False, (8, 0), 216),
-    "sm_89": Config(32, 16, 256, False, (8, 0), 142),
-    "sm_90": Config(32, 32, 256, False, (8, 0), 264),
-    "sm_100": Config(32, 32, 256, False, (8, 0), 296),
-    "sm_120": Config(32, 16, 256, False, (8, 0), 188, multiplies_mxfp8=True),
+    "gfx1250": Config(64, 32, 256, (8, 8), 512, multiplies_mxfp8=True),
+    "sm_80": Config(32, 16, 256, (8, 0), 216),
+    "sm_89": Config(32, 16, 256, (8, 0), 142),
+    "sm_90": Config(32, 32, 256, (8, 0), 264),
+    "sm_100": Config(32, 32, 256, (8, 0), 296),
+    "sm_120": Config(32, 16, 256, (8, 0), 188, multiplies_mxfp8=True),
 }
 
 
@@ -152,14 +149,14 @@ def _qk(queries: list[_Chunk], keys: list[_Chunk]) -> tz.Tile:
 
 @tz.function
 def _load_queries(
-    q: Rows, token: tz.Index, heads: tz.Span, k0: int, shared: _SharedRows, dtype: tz.DType, widths: Widths
+    q: Rows, token: tz.Index, heads: tz.Span, shared: _SharedRows, dtype: tz.DType, widths: Widths
 ) -> None:
-    """Copy the queries from column k0 on into shared memory. Heads past the end repeat the last."""
+    """Copy the queries into shared memory. Heads past the end repeat the last."""
     tz.barrier(memory="shared")
     for item in range(tz.thread_id(), len(heads) * shared.width // _VECTOR, tz.target().threads):
         head, vector = divmod(_uint32(item), shared.width // _VECTOR)
         location = token, min(heads.start + head, q.data.shape[1] - 1)
-        fragment = q.load([location], k0 + vector * _VECTOR, _VECTOR, dtype, widths)[0]
+        fragment = q.load([location], vector * _VECTOR, _VECTOR, dtype, widths)[0]
         shared.store(head, vector * _VECTOR, fragment)
     tz.barrier(memory="shared")
 
@@ -227,14 +224,9 @@ def attend(
     strip = min(widths.value, _FLOAT32_STRIP) if is_float32 else widths.value
     strips = [tz.span(left, strip) for left in range(0, widths.value, strip)]
 
-    # Load Q. Floats that are bound for registers go through a little shared memory at a time.
-    step = FLOAT_BLOCK_K if config.queries_in_registers and not mx_width else width
-    q_registers: list[_Chunk] = []
     if not is_float32:
-        q_shared = _allocate(config.heads, step, mx_width, dtype, config.padding[0])
-        for k0 in tz.unrolled(0, width, step):
-            _load_queries(q, token, heads, k0, q_shared, dtype, widths)
-            q_registers = q_registers + q_shared.load_chunks() if config.queries_in_registers else q_registers
+        q_shared = _allocate(config.heads, width, mx_width, dtype, config.padding[0])
+        _load_queries(q, token, heads, q_shared, dtype, widths)
 
     keys, scale = token_keys(caches, token, config.keys), scales.of_scores()
     first, end = keys.split_range(split, tz.num_programs(2), config.keys)
@@ -256,7 +248,7 @@ def attend(
                 chunk = tz.span(k0, FLOAT_BLOCK_K)
                 scores = tz.dot(q.data[token][heads, chunk].to(dtype), k_shared.floats[n, chunk].T, scores)
         else:
-            scores = _qk(q_registers or q_shared.load_chunks(), k_shared.load_chunks())
+            scores = _qk(q_shared.load_chunks(), k_shared.load_chunks())
         scores = tz.where(is_valid[None, :], scores * scale, -math.inf)
         old_max, row_max = row_max, tz.maximum(row_max, tz.max(scores, axis=1))
         rescale, p = exp2_diff(old_max, row_max), exp2_diff(scores, row_max[:, None])

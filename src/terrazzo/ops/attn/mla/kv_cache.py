@@ -47,6 +47,11 @@ def _convert_exactly(values: tz.Vector, dtype: tz.DType) -> tz.Vector:
 
 
 @tz.function
+def dequantize(values: tz.Vector, scale: tz.Scalar | None, dtype: tz.DType) -> tz.Vector:
+    return _convert_exactly(values if scale is None else values * scale.to(tz.float32), dtype)
+
+
+@tz.function
 def _row(tensor: tz.Tensor, location: Location, is_masked: bool = False) -> tz.Tensor:
     return (tensor if is_masked else tensor.unchecked())[location[0] if tensor.ndim == 2 else location]
 
@@ -83,20 +88,37 @@ class Rows(NamedTuple):
         return self.data.dtype if self.scales is None else tz.bfloat16
 
     @tz.function
+    def is_rope(self, column: tz.Index) -> bool:
+        return self.rope is not None and column >= PACKED_CODES
+
+    @tz.function
+    def read(
+        self, location: Location, column: tz.Index, count: int, widths: Widths, in_rope: bool
+    ) -> tz.Vector:
+        """Read `count` values of a row as they are stored; padding is 0."""
+        if in_rope:
+            return _row(self.rope, location)[tz.lanes(column - PACKED_CODES, count)]
+        return _row(self.data, location, widths.is_padded)[tz.lanes(column, count)]
+
+    @tz.function
+    def scales_of(self, location: Location) -> tz.Vector:
+        return _row(self.scales, location)[tz.lanes(0, VALUE_WIDTH // SCALE_GROUP)]
+
+    @tz.function
     def load(
         self, locations: list[Location], column: tz.Index, count: int, dtype: tz.DType, widths: Widths
     ) -> list[Fragment]:
-        """Dequantise `count` values of each row; padding is 0. `count` divides `column` and SCALE_GROUP."""
-        if self.rope is not None and column >= PACKED_CODES:
-            stored = [_row(self.rope, each)[tz.lanes(column - PACKED_CODES, count)] for each in locations]
+        """Dequantise `count` values of each row. `count` divides `column` and SCALE_GROUP."""
+        if self.is_rope(column):
+            stored = [self.read(each, column, count, widths, in_rope=True) for each in locations]
             zeros, one = tz.splat(0, count, self.data.dtype), tz.splat(1, 1, tz.float8_e8m0fnu)[0]
             return [Fragment(_convert_exactly(each, dtype), zeros, one) for each in stored]
-        stored = [_row(self.data, each, widths.is_padded)[tz.lanes(column, count)] for each in locations]
+        stored = [self.read(each, column, count, widths, in_rope=False) for each in locations]
         if self.scales is None:
             return [Fragment(_convert_exactly(each, dtype)) for each in stored]
         scales = [_row(self.scales, each)[column // SCALE_GROUP] for each in locations]
         return [
-            Fragment(_convert_exactly(codes * scale.to(tz.float32), dtype), codes, scale)
+            Fragment(dequantize(codes, scale, dtype), codes, scale)
             for codes, scale in zip(stored, scales, strict=True)
         ]
 

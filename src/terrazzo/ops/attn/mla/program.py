@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.host.binder import flat_signature
-from terrazzo.ops.attn.mla import cpu, gpu, warpgroups
+from terrazzo.ops.attn.mla import cpu, gpu, prefetching, warpgroups
 from terrazzo.ops.attn.mla.kv_cache import (
     SCALE_GROUP,
     VALUE_WIDTH,
@@ -74,7 +74,8 @@ def _launch(
     widths = padded_widths(*stored_widths, gpu.FLOAT_BLOCK_K if tz.target().is_gpu else SCALE_GROUP)
     if tz.target().is_gpu:
         dtype = gpu.product_dtype(queries, caches[0].pool)
-        config, has_roles = gpu.config_for(group, dtype), warpgroups.suits(dtype, widths)
+        kernel = prefetching if prefetching.suits(dtype) else gpu
+        config, has_roles = kernel.config_for(group, dtype), warpgroups.suits(dtype, widths)
         group, workgroups, min_keys = config.heads, config.split_kv_workgroups, gpu.MIN_SPLIT_KEYS
         if has_roles:
             group, workgroups = warpgroups.HEADS, warpgroups.SPLIT_KV_WORKGROUPS
@@ -96,7 +97,7 @@ def _launch(
             warpgroups.attend_in_roles[tokens * groups, splits](queries, caches, scales, epilogue, widths)
         else:
             grid = tokens, tz.cdiv(heads, config.heads), splits
-            gpu.attend[grid](queries, caches, scales, epilogue, widths, config)
+            kernel.attend[grid](queries, caches, scales, epilogue, widths, config)
     else:
         share = cpu.heads_per_workgroup(heads, group, tokens * groups * splits)
         cpu.attend[tokens, tz.cdiv(heads, share), splits](

@@ -82,16 +82,19 @@ CONFIGS: dict[str, tuple[Config, ...]] = {
 class BlockScaled(NamedTuple):
     """A chip's configurations for FP8 operands whose block scales wait in shared memory.
 
-    Of the `dense` ones that take an M, `heuristics.choose` picks. `experts` are the MoE's.
+    Of the `dense` ones that take an M, `heuristics.choose` picks. `experts` are for each of the MoE's two
+    GEMMs, by the mean rows of an expert. The second's K is short, so it gains more from occupancy than from stages.
     """
 
+    units: int
     products_per_cycle: int  # Of a compute unit.
     dense: tuple[Config, ...]
-    experts: tuple[Config, ...]
+    experts: tuple[tuple[Config, Config], ...]
 
 
 BLOCK_SCALED = {
     "gfx942": BlockScaled(
+        304,
         2048,
         (
             Config(32, 16, 64, 256, 1, 1216),
@@ -100,9 +103,13 @@ BLOCK_SCALED = {
             Config(4096, 128, 128, 512, 1, 304),
             Config(None, 128, 256, 512, 1),
         ),
-        (Config(16, 16, 128, 256, 1), Config(None, 64, 128, 256, 1)),
+        (
+            (Config(10, 16, 64, 256, 1), Config(None, 64, 128, 256, 1)),
+            (Config(10, 16, 128, 256, 1), Config(None, 64, 128, 256, 1)),
+        ),
     ),
     "gfx950": BlockScaled(
+        256,
         4096,
         (
             Config(32, 16, 32, 128, 8, 512),
@@ -112,7 +119,10 @@ BLOCK_SCALED = {
             Config(8192, 128, 128, 512, 4, 256),
             Config(None, 256, 256, 512, 2),
         ),
-        (Config(32, 32, 128, 256, 2), Config(None, 64, 128, 256, 3)),
+        (
+            (Config(10, 16, 64, 256, 5), Config(None, 64, 128, 256, 3)),
+            (Config(10, 16, 128, 256, 1), Config(None, 64, 128, 256, 1)),
+        ),
     ),
 }
 # For the warp-specialised mainloop. Each keeps as many of its stages as fit.

@@ -62,7 +62,8 @@ def gemm_kernel(
     """Compute one tile of `alpha * x @ w.T`. Grid axis 2 splits K if there are `partials`, else groups M."""
     tz.set_workgroup(config.threads, config.cluster)
     group, split = (tz.program_id(2), 0) if partials is None else (0, tz.program_id(2))
-    m0, n0 = (group * GROUP_M + tz.program_id(0)) * config.block_m, tz.program_id(1) * config.block_n
+    row, column = heuristics.my_tile()
+    m0, n0 = (group * GROUP_M + row) * config.block_m, column * config.block_n
     if m0 >= x.rows and config.cluster == (1, 1):
         return
     blocks = tz.cdiv(x.K, BLOCK_K)
@@ -141,7 +142,9 @@ def splitk_reduce(partials: tz.Tensor, epilogue: Epilogue) -> None:
     m, n = tz.program_id(0), tz.span(tz.program_id(1) * REDUCE_BLOCK_N, REDUCE_BLOCK_N)
     acc = tz.zeros(REDUCE_BLOCK_N)
     for first in range(0, partials.shape[0], REDUCE_SPLITS):
-        for part in [partials.load((first + i, m, n), 0.0, first + i < partials.shape[0]) for i in range(REDUCE_SPLITS)]:
+        for part in [
+            partials.load((first + i, m, n), 0.0, first + i < partials.shape[0]) for i in range(REDUCE_SPLITS)
+        ]:
             acc += part
     epilogue.store(m, n, acc)
 

@@ -8,6 +8,8 @@ from terrazzo.ops.gemm.gpu.configs import BLOCK_SCALED, BlockScaled, Config, fit
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix, Scale
 from terrazzo.ops.packing import SQUARE
 
+# The width and the alignment of a vectorised global load.
+CHUNK_BYTES = 16
 _FP8 = (tz.float8_e4m3fn, tz.float8_e4m3fnuz)
 _BANKS, _TABLE_BLOCKS = 32, (32, 16, 8)
 
@@ -145,15 +147,16 @@ class OperandTile(NamedTuple):
     @tz.function
     def scale_rows(self) -> int:
         """How many rows of scales the tile takes."""
-        return max(self.size // (self.matrix.scale_block()[0] or self.size), 1) if self.is_aligned else self.size
+        return (
+            max(self.size // (self.matrix.scale_block()[0] or self.size), 1) if self.is_aligned else self.size
+        )
 
     @tz.function
-    def fill_table(self, table: tz.Tensor, first_block: tz.Index) -> None:
-        """Copy the tile's scales from a K block on into `table`, [K blocks, rows of scales]."""
-        (blocks, rows), matrix = table.shape, self.matrix
+    def load_table(self, first_block: tz.Index, blocks: int) -> tz.Tile:
+        """Load the tile's scales for a run of K blocks, as [K block, row of scales]."""
+        rows, matrix = self.scale_rows(), self.matrix
         own: Any = tz.minimum(self.first + tz.span(0, rows) * (self.size // rows), matrix.rows - 1)
-        scales = matrix.scale[own.to(tz.uint32) // matrix.scale_block()[0], tz.span(first_block, blocks)]
-        table[tz.span(0, blocks), tz.span(0, rows)] = scales.T
+        return matrix.scale[own.to(tz.uint32) // matrix.scale_block()[0], tz.span(first_block, blocks)].T
 
     @tz.function
     def per_row(self, scales: tz.Value | None) -> Scale:
@@ -285,7 +288,9 @@ def _table_blocks(a: OperandTile, b: OperandTile, stages: int) -> int:
     """For how many K blocks the scales wait in shared memory: as many as cost no occupancy, or 0."""
     if block_scaled(a.matrix, b.matrix) is None:
         return 0
-    staged, rows = stages * (a.size + b.size) * BLOCK_K, a.scale_rows() + b.scale_rows()
+    least = tz.target().threads * CHUNK_BYTES  # of a buffer
+    staged = stages * sum(max(each.size * BLOCK_K, least) for each in (a, b))
+    rows = a.scale_rows() + b.scale_rows()
     fits = [tz.target().shared_bytes // (staged + 4 * (each * rows + 4 * _BANKS)) for each in _TABLE_BLOCKS]
     return _TABLE_BLOCKS[fits.index(fits[-1])] if fits[-1] else 0
 
@@ -327,9 +332,10 @@ def mainloop(
         tables = [_allocate_table(blocks, each.scale_rows()) for each in (a, b)]
         while k_block >= lowest:
             base = max(k_block - (blocks - 1), lowest)
+            loaded = [each.load_table(base, blocks) for each in (a, b)]
             tz.barrier(memory="shared")
-            for operand, table in zip((a, b), tables, strict=True):
-                operand.fill_table(table, base)
+            for table, tile in zip(tables, loaded, strict=True):
+                table[tz.span(0, blocks), tz.span(0, tile.shape[1])] = tile
             while k_block >= base:
                 a_stage, b_stage = pipeline.next()
                 a_scales, b_scales = _fold_scales(*[_read_table(each, k_block - base) for each in tables])
