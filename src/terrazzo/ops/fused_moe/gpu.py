@@ -43,7 +43,7 @@ def _permute_tokens(x: Matrix, routing: Routing, permuted: Matrix, padded: list[
     if position < routing.sorted.num_positions():
         token = routing.first_token + routing.token_and_slot(position)[0]
         copies = [(x.data, permuted.data, _COPY_BYTES // x.data.dtype.itemsize)]
-        copies += [(x.scale, permuted.scale, _COPY_THREADS)] if _has_row_scales(x) else []
+        copies = [*copies, (x.scale, permuted.scale, _COPY_THREADS)] if _has_row_scales(x) else copies
         for source, copy, width in copies:
             for start in range(0, copy.shape[1], width):
                 copy[position, tz.span(start, width)] = source[token, tz.span(start, width)]
