@@ -42,6 +42,7 @@ SUITES = {
     "bundles": Suite("bundles"),
     "plain": Suite("plain", ("threads",)),
     "estimates": Suite("estimates.suite"),
+    "aiter": Suite("estimates.aiter", ("op", "m"), "has fixed layers"),
 }
 # What `--model` runs with `--llama-bench` or `--peers none`, and the options that only it has.
 _THROUGHPUT = Suite("throughput.suite", ("threads", "peers"), "has fixed prompts")
@@ -81,6 +82,7 @@ class Options:
     plain: bool = False
     estimates: Path | None = None
     binaries: Path | None = None
+    aiter: Path | None = None
 
     def __post_init__(self) -> None:
         if not (math.isfinite(self.seconds) and self.seconds > 0):

@@ -82,6 +82,10 @@ def bench(
         typer.Option(help="Instead: estimate the time of each of AITER's GEMMs in this CSV file."),
     ] = None,
     binaries: Annotated[Path | None, typer.Option(help="With --estimates: a checkout of AITER.")] = None,
+    aiter: Annotated[
+        Path | None,
+        typer.Option(help="Instead: estimate our times on AMD's GPUs, beside those of this checkout's binaries."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Also draw the times to a .png, .svg or .pdf.")] = None,
 ) -> None:

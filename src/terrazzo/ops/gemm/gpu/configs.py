@@ -24,6 +24,8 @@ class Config(NamedTuple):
     is_persistent: bool = False
     # Its threads that only decode w, on a chip with tensor memory.
     decoders: int = 0
+    # The K blocks of a stage, with `BLOCK_SCALED`. Copies through registers run only one stage ahead.
+    k_blocks: int = 1
 
 
 # For a chip that has no row below. These fit 64 KiB of shared memory, and waves of 32 or 64.
@@ -97,10 +99,9 @@ BLOCK_SCALED = {
         304,
         2048,
         (
-            Config(32, 16, 64, 256, 1, 1216),
-            Config(256, 32, 64, 256, 1, 1216),
-            Config(2048, 64, 128, 256, 1, 608),
-            Config(4096, 128, 128, 512, 1, 304),
+            Config(32, 16, 32, 128, 1, 608, k_blocks=4),
+            Config(256, 32, 64, 256, 1, 608, k_blocks=2),
+            Config(8192, 64, 128, 256, 1, 608),
             Config(None, 128, 256, 512, 1),
         ),
         (

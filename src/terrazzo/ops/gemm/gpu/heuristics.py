@@ -1,6 +1,6 @@
-"""Chooses a block-scaled FP8 GEMM's tile and its splits of K by a rough count of cycles.
+"""Chooses a GEMM's configuration, its splits of K, and each workgroup's tile.
 
-By M alone, a grid may leave half of the chip idle, or pay for a reduction that takes longer than it saves.
+With `BLOCK_SCALED`, a rough count of cycles decides. By M alone, a grid may leave half of the chip idle, or pay for a reduction that takes longer than it saves.
 The constants follow `tz.verify.estimate`.
 """
 
@@ -36,10 +36,10 @@ def _cycles(x: Matrix, w: Matrix, config: Config, splits: tz.Index) -> tz.Index:
     target, (rows, columns) = tz.target(), config[1:3]
     own = BLOCK_SCALED[target.name]
     loaded, products = (rows + columns) * BLOCK_K, rows * columns * BLOCK_K
-    resident = max((target.shared_bytes - 1) // (config.stages * loaded), 1)
+    resident = max((target.shared_bytes - 1) // (config.stages * config.k_blocks * loaded), 1)
     turns = tz.cdiv(_tiles(x, w, config) * splits, own.units)
     busy = turns * (products // own.products_per_cycle + loaded // _LOAD_RATE)
-    step = max(busy, tz.cdiv(turns, resident) * (_LATENCY // max(config.stages - 1, 1)))
+    step = max(busy, tz.cdiv(turns, resident) * (_LATENCY // (max(config.stages - 1, 1) * config.k_blocks)))
     reduction = _REDUCTION_CYCLES + splits * x.rows * w.rows // _PARTIALS_RATE if splits > 1 else 0
     return (tz.cdiv(x.K, BLOCK_K * splits) + _END_BLOCKS) * step + reduction
 

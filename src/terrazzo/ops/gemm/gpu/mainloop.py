@@ -119,17 +119,19 @@ class OperandTile(NamedTuple):
     k_run: int = 0
 
     @tz.function
-    def feed(self, first_block: tz.Index, end_block: tz.Index, dtype: tz.DType, multicast: int) -> tz.Feed:
-        """Describe the copies of these rows into shared memory, for a range of K blocks."""
+    def feed(
+        self, first_block: tz.Index, end_block: tz.Index, dtype: tz.DType, multicast: int, step: int = 1
+    ) -> tz.Feed:
+        """Describe the copies of these rows into shared memory, for a range of K blocks, `step` at a time."""
         width, panel, layout = BLOCK_K // self.matrix.codes_per_element(), 1, None
         if self.matrix.packing is not None:
-            panel, shape = SQUARE, ((SQUARE, self.size // SQUARE), (SQUARE, width // SQUARE))
-            layout = tz.Layout(shape, ((SQUARE, SQUARE * width), (1, SQUARE * SQUARE)))
+            panel, shape = SQUARE, ((SQUARE, self.size // SQUARE), (SQUARE, step * width // SQUARE))
+            layout = tz.Layout(shape, ((SQUARE, SQUARE * step * width), (1, SQUARE * SQUARE)))
         source = self.matrix.data[
             self.first // panel :, first_block * panel * width : end_block * panel * width
         ]
         convert = to_fnuz if needs_fnuz(self.matrix, dtype) else None
-        return tz.Feed(source, (self.size // panel, panel * width), layout, convert, multicast)
+        return tz.Feed(source, (self.size // panel, panel * step * width), layout, convert, multicast)
 
     @tz.function
     def _load_column(self, table: tz.Tensor, column: tz.Index) -> tz.Tile:
@@ -152,11 +154,13 @@ class OperandTile(NamedTuple):
         )
 
     @tz.function
-    def load_table(self, first_block: tz.Index, blocks: int) -> tz.Tile:
+    def load_table(self, first_block: tz.Index, end_block: tz.Index, blocks: int) -> tz.Tile:
         """Load the tile's scales for a run of K blocks, as [K block, row of scales]."""
         rows, matrix = self.scale_rows(), self.matrix
         own: Any = tz.minimum(self.first + tz.span(0, rows) * (self.size // rows), matrix.rows - 1)
-        return matrix.scale[own.to(tz.uint32) // matrix.scale_block()[0], tz.span(first_block, blocks)].T
+        return matrix.scale[:, :end_block][
+            own.to(tz.uint32) // matrix.scale_block()[0], tz.span(first_block, blocks)
+        ].T
 
     @tz.function
     def per_row(self, scales: tz.Value | None) -> Scale:
@@ -261,13 +265,13 @@ def _fold_scales(a: BlockScales, b: BlockScales) -> tuple[BlockScales, BlockScal
 
 @tz.function
 def multiply_block(
-    acc: tz.Tile, left: Side, right: Side, dtype: tz.DType, k_left: tz.Index, precision: str
+    acc: tz.Tile, left: Side, right: Side, dtype: tz.DType, k_left: tz.Index, precision: str, block: int = 0
 ) -> tz.Tile:
-    """Add one K block's product to the accumulator, whose rows are those of the `left` operand."""
+    """Add the product of the stages' K block number `block` to the accumulator, whose rows are those of the `left` operand."""
     (a, a_stage, a_scales), (b, b_stage, b_scales) = left, right
     always_promotes = dtype is not tz.int8 and tz.target().truncates_sums
     width = min(a.sum_width(dtype), b.sum_width(dtype))
-    for k in tz.unrolled(0, BLOCK_K, width):
+    for k in tz.unrolled(block * BLOCK_K, (block + 1) * BLOCK_K, width):
         a_inputs = a.mma_inputs(a_stage, a_scales, dtype, (k, width), k_left)
         b_inputs = b.mma_inputs(b_stage, b_scales, dtype, (k, width), k_left)
         for a_tile, by_row in a_inputs:
@@ -284,12 +288,12 @@ def multiply_block(
 
 
 @tz.function
-def _table_blocks(a: OperandTile, b: OperandTile, stages: int) -> int:
+def _table_blocks(a: OperandTile, b: OperandTile, config: Config) -> int:
     """For how many K blocks the scales wait in shared memory: as many as cost no occupancy, or 0."""
     if block_scaled(a.matrix, b.matrix) is None:
         return 0
     least = tz.target().threads * CHUNK_BYTES  # of a buffer
-    staged = stages * sum(max(each.size * BLOCK_K, least) for each in (a, b))
+    staged = config.stages * sum(max(each.size * BLOCK_K * config.k_blocks, least) for each in (a, b))
     rows = a.scale_rows() + b.scale_rows()
     fits = [tz.target().shared_bytes // (staged + 4 * (each * rows + 4 * _BANKS)) for each in _TABLE_BLOCKS]
     return _TABLE_BLOCKS[fits.index(fits[-1])] if fits[-1] else 0
@@ -323,24 +327,30 @@ def mainloop(
     first, end = k_blocks or (0, tz.cdiv(x.K, BLOCK_K))
     a, b = OperandTile(x, m0, config.block_m, False), OperandTile(w, n0, config.block_n, is_aligned)
     dtype = mma_dtype(x, w)
-    feeds = a.feed(first, end, dtype, multicast=1), b.feed(first, end, dtype, multicast=0)
+    step = config.k_blocks
+    feeds = a.feed(first, end, dtype, 1, step), b.feed(first, end, dtype, 0, step)
     pipeline = tz.Pipeline(*feeds, stages=config.stages, backwards=True)
     acc = tz.zeros((config.block_m, config.block_n), tz.int32 if dtype is tz.int8 else tz.float32)
     lowest, k_block = (end * 0 + first).to(tz.int32), (end - 1).to(tz.int32)
-    blocks = _table_blocks(a, b, config.stages)
+    blocks = _table_blocks(a, b, config)
     if blocks:
         tables = [_allocate_table(blocks, each.scale_rows()) for each in (a, b)]
+        k_block -= (k_block - lowest) % step  # the first of its stage
         while k_block >= lowest:
-            base = max(k_block - (blocks - 1), lowest)
-            loaded = [each.load_table(base, blocks) for each in (a, b)]
+            base = max(k_block - (blocks - step), lowest)
+            loaded = [each.load_table(base, end, blocks) for each in (a, b)]
             tz.barrier(memory="shared")
             for table, tile in zip(tables, loaded, strict=True):
                 table[tz.span(0, blocks), tz.span(0, tile.shape[1])] = tile
             while k_block >= base:
                 a_stage, b_stage = pipeline.next()
-                a_scales, b_scales = _fold_scales(*[_read_table(each, k_block - base) for each in tables])
-                sides = (a, a_stage, a_scales), (b, b_stage, b_scales)
-                acc, k_block = multiply_block(acc, *sides, dtype, BLOCK_K, config.precision), k_block - 1
+                for at in tz.unrolled(step):
+                    a_scales, b_scales = _fold_scales(
+                        *[_read_table(each, k_block - base + at) for each in tables]
+                    )
+                    sides = (a, a_stage, a_scales), (b, b_stage, b_scales)
+                    acc = multiply_block(acc, *sides, dtype, BLOCK_K, config.precision, at)
+                k_block -= step
     elif first < end:
         a_scales, b_scales = _fold_scales(a.load_scales(k_block), b.load_scales(k_block))
         while k_block >= lowest:
