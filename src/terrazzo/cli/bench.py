@@ -84,7 +84,9 @@ def bench(
     binaries: Annotated[Path | None, typer.Option(help="With --estimates: a checkout of AITER.")] = None,
     aiter: Annotated[
         Path | None,
-        typer.Option(help="Instead: estimate our times on AMD's GPUs, beside those of this checkout's binaries."),
+        typer.Option(
+            help="Instead: estimate our times on AMD's GPUs, beside those of this checkout's binaries."
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Also draw the times to a .png, .svg or .pdf.")] = None,

@@ -11,7 +11,7 @@ from vectors_support import with_vectors
 
 import terrazzo as tz
 from terrazzo.ops import linear
-from terrazzo.ops.gemm.gpu.configs import CONFIGS, Config
+from terrazzo.ops.gemm.gpu.configs import BLOCK_SCALED, CONFIGS, Config
 from terrazzo.ops.gemm.program import linear_program
 from terrazzo.targets.registry import CHIPS
 
@@ -49,7 +49,29 @@ def test_every_configuration_with_ragged_edges(way):
             assert worst_row(result, x, w, bias) < 1e-5, (tokens, depth)
 
 
+@pytest.mark.parametrize(
+    ("chip", "config"),
+    [
+        pytest.param(chip, config, marks=() if (chip, number) == ("gfx942", 0) else tiers.slow)
+        for chip, own in BLOCK_SCALED.items()
+        for number, config in enumerate(own.dense)
+    ],
+)
+def test_scales_in_shared_memory_over_several_refills(chip, config):
+    """K has more blocks than a table, in splits that are no whole number of stages."""
+    x, w = operands(min(config.block_m + 3, 30), 150, 128 * 74 + 16)
+    config, out = config._replace(max_m=1 << 20), np.empty((len(x.data), 150), np.float32)
+    if config.split_k_workgroups:
+        config = config._replace(
+            split_k_workgroups=2 * -(-150 // config.block_n) * -(-len(out) // config.block_m)
+        )
+    with emulated(chip):
+        linear_program(*arguments_for(x, w.packed(), out, (config,)))
+    assert worst_row(out, x, w) < 1e-5
+
+
 def test_a_chip_without_configurations_takes_the_default(monkeypatch):
+    monkeypatch.delitem(BLOCK_SCALED, "gfx942")
     monkeypatch.delitem(CONFIGS, "gfx942")  # its waves are 64 wide, and gfx1201's 32
     x, w = operands(19, 40, 256)
     with running("simulated gfx942"):

@@ -40,8 +40,6 @@ class Target(Protocol):
     """The chip's atoms, the fastest first."""
     copy_atoms: tuple[CopyAtom, ...]
     """The chip's copies from global memory, the fastest first."""
-    dies: int = 1
-    """How many L2 caches a GPU has. Workgroups are dealt to them in turn."""
     spreads_copies: bool = False
     """Whether a burst of copies holds up a wave, so that a pipeline's go among the matrix instructions."""
     matrix_loads: tuple[MatrixLoad, ...] = ()

@@ -26,7 +26,6 @@ GFX942 = GpuTarget(
     ),
     unit=cdna_unit(shared_bytes=64 << 10),
     units=304,
-    dies=8,
     # A packed multiply-add waits for the matrix unit to drain, so products are scaled four at a time.
     atoms=(*cdna.fp8_mfmas("gfx942", float8_e4m3fnuz, together=4), *cdna.COMMON_MFMAS, cdna.PARK),
     fast_float64=True,

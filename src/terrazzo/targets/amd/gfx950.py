@@ -87,7 +87,6 @@ GFX950 = GpuTarget(
     banks=Banks(32, 64, (lane_ranges((0, 3), (12, 15), (20, 27)), lane_ranges((4, 11), (16, 19), (28, 31)))),
     unit=cdna_unit(shared_bytes=160 << 10),
     units=256,
-    dies=8,
     atoms=_ATOMS,
     fast_float64=True,
     approximations=APPROXIMATIONS,

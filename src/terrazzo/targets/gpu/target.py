@@ -108,7 +108,6 @@ class GpuTarget(Target):
     truncates_sums: bool = False
     shuffles_need_whole_wave: bool = False
     threads: int = 256
-    dies: int = 1
     spreads_copies: bool = False
     matrix_loads: tuple[MatrixLoad, ...] = ()
     matrix_stores: tuple[MatrixLoad, ...] = ()

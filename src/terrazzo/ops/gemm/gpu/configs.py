@@ -101,7 +101,7 @@ BLOCK_SCALED = {
         (
             Config(32, 16, 32, 128, 1, 608, k_blocks=4),
             Config(256, 32, 64, 256, 1, 608, k_blocks=2),
-            Config(8192, 64, 128, 256, 1, 608),
+            Config(3072, 64, 128, 256, 1, 608),
             Config(None, 128, 256, 512, 1),
         ),
         (
@@ -117,7 +117,7 @@ BLOCK_SCALED = {
             Config(256, 32, 64, 256, 6, 256),
             Config(512, 64, 64, 256, 6, 256),
             Config(1024, 64, 128, 256, 4, 256),
-            Config(8192, 128, 128, 512, 4, 256),
+            Config(3072, 128, 128, 512, 4, 256),
             Config(None, 256, 256, 512, 2),
         ),
         (
@@ -200,7 +200,8 @@ class GpuOverride(NamedTuple):
 def overrides_for(chip: str) -> list[GpuOverride]:
     """The candidates that the autotuner tries on a chip."""
     found = []
-    for tile, config in enumerate(CONFIGS.get(chip, DEFAULT)):
+    configs = BLOCK_SCALED[chip].dense if chip in BLOCK_SCALED else CONFIGS.get(chip, DEFAULT)
+    for tile, config in enumerate(configs):
         found += [GpuOverride(tile), GpuOverride(tile, extra_stages=1)]
         found += [GpuOverride(tile, split_k_factor=each) for each in (0, 2) if config.split_k_workgroups]
     return found

@@ -1,4 +1,4 @@
-"""Chooses a GEMM's configuration, its splits of K, and each workgroup's tile.
+"""Chooses a GEMM's configuration and its splits of K.
 
 With `BLOCK_SCALED`, a rough count of cycles decides. By M alone, a grid may leave half of the chip idle, or pay for a reduction that takes longer than it saves.
 The constants follow `tz.verify.estimate`.
@@ -38,8 +38,10 @@ def _cycles(x: Matrix, w: Matrix, config: Config, splits: tz.Index) -> tz.Index:
     loaded, products = (rows + columns) * BLOCK_K, rows * columns * BLOCK_K
     resident = max((target.shared_bytes - 1) // (config.stages * config.k_blocks * loaded), 1)
     turns = tz.cdiv(_tiles(x, w, config) * splits, own.units)
-    busy = turns * (products // own.products_per_cycle + loaded // _LOAD_RATE)
-    step = max(busy, tz.cdiv(turns, resident) * (_LATENCY // (max(config.stages - 1, 1) * config.k_blocks)))
+    work = products // own.products_per_cycle + loaded // _LOAD_RATE
+    # A single stage is refilled between two barriers, so only other workgroups hide its latency.
+    alone = _LATENCY // (config.stages - 1) if config.stages > 1 else _LATENCY // config.k_blocks + work
+    step = max(turns * work, tz.cdiv(turns, resident) * alone)
     reduction = _REDUCTION_CYCLES + splits * x.rows * w.rows // _PARTIALS_RATE if splits > 1 else 0
     return (tz.cdiv(x.K, BLOCK_K * splits) + _END_BLOCKS) * step + reduction
 
@@ -65,17 +67,3 @@ def choose(x: Matrix, w: Matrix, configs: tuple[Config, ...]) -> tz.Index:
         if (config.max_m is None or x.rows <= config.max_m) and cycles < least:
             chosen, least = number, cycles
     return chosen
-
-
-@tz.function
-def my_tile() -> tuple[tz.Index, tz.Index]:
-    """This workgroup's place along the grid's first two axes, such that neighbours share an L2 cache."""
-    dies = tz.target().dies
-    if dies == 1:
-        return tz.program_id(0), tz.program_id(1)
-    row, rows, column, columns = [
-        each(axis).to(tz.uint32) for axis in (0, 1) for each in (tz.program_id, tz.num_programs)
-    ]
-    (turn, die), (share, spare) = divmod(column * rows + row, dies), divmod(rows * columns, dies)
-    column, row = divmod(die * share + min(die, spare) + turn, max(rows, 1))
-    return min(row.to(tz.int64), tz.num_programs(0)), min(column.to(tz.int64), tz.num_programs(1))

@@ -62,8 +62,7 @@ def gemm_kernel(
     """Compute one tile of `alpha * x @ w.T`. Grid axis 2 splits K if there are `partials`, else groups M."""
     tz.set_workgroup(config.threads, config.cluster)
     group, split = (tz.program_id(2), 0) if partials is None else (0, tz.program_id(2))
-    row, column = heuristics.my_tile()
-    m0, n0 = (group * GROUP_M + row) * config.block_m, column * config.block_n
+    m0, n0 = (group * GROUP_M + tz.program_id(0)) * config.block_m, tz.program_id(1) * config.block_n
     if m0 >= x.rows and config.cluster == (1, 1):
         return
     blocks = tz.cdiv(x.K, BLOCK_K)

@@ -327,12 +327,12 @@ def mainloop(
     first, end = k_blocks or (0, tz.cdiv(x.K, BLOCK_K))
     a, b = OperandTile(x, m0, config.block_m, False), OperandTile(w, n0, config.block_n, is_aligned)
     dtype = mma_dtype(x, w)
-    step = config.k_blocks
+    blocks = _table_blocks(a, b, config)
+    step = config.k_blocks if blocks else 1
     feeds = a.feed(first, end, dtype, 1, step), b.feed(first, end, dtype, 0, step)
     pipeline = tz.Pipeline(*feeds, stages=config.stages, backwards=True)
     acc = tz.zeros((config.block_m, config.block_n), tz.int32 if dtype is tz.int8 else tz.float32)
     lowest, k_block = (end * 0 + first).to(tz.int32), (end - 1).to(tz.int32)
-    blocks = _table_blocks(a, b, config)
     if blocks:
         tables = [_allocate_table(blocks, each.scale_rows()) for each in (a, b)]
         k_block -= (k_block - lowest) % step  # the first of its stage
