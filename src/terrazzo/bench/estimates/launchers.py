@@ -1,4 +1,4 @@
-"""The grids and kernel arguments with which AITER launches its GEMM, MoE and MLA binaries on gfx942 and gfx950."""
+"""The grids and arguments with which AITER launches its GEMM, MoE and MLA binaries on gfx942 and gfx950."""
 
 import mmap
 import re

@@ -64,7 +64,7 @@ def serve() -> None:
     threading.Thread(target=receive, args=(requests,), daemon=True).start()  # LLVM runs without the GIL
     import llvmlite.binding as llvm  # loads while the parent is still tracing
 
-    # Else any use of AMD's accumulator registers puts all MFMAs' results there, which vector code cannot read.
+    # Else any use of AMD's accumulator registers puts all MFMA results there, out of vector code's reach.
     if llvm.llvm_version_info >= (22,):
         llvm.set_option("", "-amdgpu-mfma-vgpr-form")
 

@@ -85,7 +85,7 @@ class BlockScaled(NamedTuple):
     """A chip's configurations for FP8 operands whose block scales wait in shared memory.
 
     Of the `dense` ones that take an M, `heuristics.choose` picks. `experts` are for each of the MoE's two
-    GEMMs, by the mean rows of an expert. The second's K is short, so it gains more from occupancy than from stages.
+    GEMMs, by the mean rows of an expert. The second's K is short, so occupancy serves it best.
     """
 
     units: int
@@ -115,7 +115,6 @@ BLOCK_SCALED = {
         (
             Config(32, 16, 32, 128, 8, 512),
             Config(256, 32, 64, 256, 6, 256),
-            Config(512, 64, 64, 256, 6, 256),
             Config(1024, 64, 128, 256, 4, 256),
             Config(3072, 128, 128, 512, 4, 256),
             Config(None, 256, 256, 512, 2),

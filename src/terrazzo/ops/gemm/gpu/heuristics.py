@@ -1,7 +1,7 @@
 """Chooses a GEMM's configuration and its splits of K.
 
-With `BLOCK_SCALED`, a rough count of cycles decides. By M alone, a grid may leave half of the chip idle, or pay for a reduction that takes longer than it saves.
-The constants follow `tz.verify.estimate`.
+With `BLOCK_SCALED`, a rough count of cycles decides. By M alone, a grid may leave half of the chip idle, or
+pay for a reduction that takes longer than it saves. The constants follow `tz.verify.estimate`.
 """
 
 import terrazzo as tz

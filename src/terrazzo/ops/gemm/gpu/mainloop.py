@@ -267,7 +267,7 @@ def _fold_scales(a: BlockScales, b: BlockScales) -> tuple[BlockScales, BlockScal
 def multiply_block(
     acc: tz.Tile, left: Side, right: Side, dtype: tz.DType, k_left: tz.Index, precision: str, block: int = 0
 ) -> tz.Tile:
-    """Add the product of the stages' K block number `block` to the accumulator, whose rows are those of the `left` operand."""
+    """Add the product of the stages' K block `block` to the accumulator, whose rows are `left`'s."""
     (a, a_stage, a_scales), (b, b_stage, b_scales) = left, right
     always_promotes = dtype is not tz.int8 and tz.target().truncates_sums
     width = min(a.sum_width(dtype), b.sum_width(dtype))
@@ -302,7 +302,8 @@ def _table_blocks(a: OperandTile, b: OperandTile, config: Config) -> int:
 @tz.function
 def _allocate_table(blocks: int, rows: int) -> tz.Tensor:
     """The padding keeps the transposed writes from conflicting."""
-    return tz.shared(tz.Layout((blocks, rows), (rows + _BANKS // blocks, 1)), tz.float32).unchecked()
+    run = _BANKS // blocks
+    return tz.shared(tz.Layout((blocks, rows), ((tz.cdiv(rows, run) | 1) * run, 1)), tz.float32).unchecked()
 
 
 @tz.function
