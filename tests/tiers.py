@@ -13,6 +13,7 @@ SAMPLE_SIZE = 5
 NEVER_SAMPLED = (
     "tests/bench/operators/test_probes.py",
     "tests/bench/test_engine.py",
+    "tests/bench/test_estimates.py::test_our_estimates",
     "tests/bench/test_models.py",
     "tests/bench/throughput/",
     "tests/bundle/",

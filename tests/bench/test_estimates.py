@@ -87,3 +87,28 @@ def test_estimates_are_near_amds_measurements():
     profiles = dict(table.profile_rows(rows, checkout(), lambda line: None))
     median, worst = table.errors_of([profiles[at].microseconds() for at in range(len(rows))], measured)
     assert median < 0.1 and worst < 0.25
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--op", "softmax"], "--op has 'softmax'"),
+        (["-m", "99999"], "the limit is 16384"),
+        (["--shape", "1x1"], "leave out --shape"),
+        (["--op", "moe", "-m", "1"], "has none of AITER's binaries for moe on gfx942"),
+        (["--aiter", "nowhere"], "it should be a checkout of AITER"),
+    ],
+)
+def test_a_comparison_with_aiter_names_bad_input(tmp_path, options, message):
+    for chip in ("gfx942", "gfx950"):
+        (tmp_path / "hsa" / chip).mkdir(parents=True)
+    result = CliRunner().invoke(app, ["bench", "--aiter", str(tmp_path), *options])
+    assert result.exit_code == 2 and message in " ".join(result.output.split())
+
+
+@tiers.slow
+def test_our_estimates_are_near_those_of_aiters_binaries():
+    options = ["--aiter", str(checkout()), "-m", "16", "--json"]
+    rows = json.loads(CliRunner().invoke(app, ["bench", *options], catch_exceptions=False).stdout)["rows"]
+    assert {row["op"] for row in rows} == {"linear", "moe", "sparse_mla"}
+    assert all(0.5 < row["estimated_us"] / row["aiter_estimated_us"] < 1.6 for row in rows)

@@ -60,6 +60,33 @@ def test_paged_causal_queries_with_split_keys(way, q_dtype, kv_dtype, size):
     assert_close(results, paged_reference(q, problem, kv_scale=0.5))
 
 
+@tiers.slow
+@pytest.mark.parametrize("chip", CONFIGS)
+@pytest.mark.parametrize(("heads", "dtype"), [(70, BF16), (20, np.float16)])
+def test_prefetching_goes_on_past_a_workgroups_worth_of_pages(chip, heads, dtype):
+    rng = np.random.default_rng(5)
+    q, rows = plain(rng, (2, heads, 576), dtype, 3), source(rng, plain(rng, (700, 576), dtype), [600, 256])
+    rows[1][250:260] = -1
+    with running(f"emulated {chip}") as device:
+        run, kernels = device.run, []
+        device.run = lambda launch: (kernels.append(launch.kernel), run(launch))
+        results = sparse_mla(q, *rows, splits=1, return_lse=True)
+    assert_close(results, sparse_reference(q, rows))
+    assert [kernel.binary.resources.spilled_registers for kernel in kernels] == [0]
+
+
+@tiers.slow
+@pytest.mark.parametrize("chip", CONFIGS)
+def test_prefetching_pads_narrow_rows(chip):
+    rng = np.random.default_rng(6)
+    q, rows = plain(rng, (2, 3, 72), BF16, 3), source(rng, plain(rng, (90, 72)), [70, 9])
+    wide = [np.pad(each, [(0, 0)] * (each.ndim - 1) + [(0, 440)]) for each in (q, rows[0])]
+    out, lse = sparse_reference(wide[0], (wide[1], *rows[1:]), scale=0.1)
+    with running(f"emulated {chip}"):
+        results = sparse_mla(q, *rows, scale=0.1, value_width=40, out=q[..., :40], return_lse=True)
+    assert_close(results, (out[..., :40], lse))
+
+
 def test_a_chip_without_a_configuration_takes_the_default(monkeypatch):
     monkeypatch.delitem(CONFIGS, "gfx942")  # its waves are 64 wide, and gfx1201's 32
     rng = np.random.default_rng(4)
@@ -68,14 +95,15 @@ def test_a_chip_without_a_configuration_takes_the_default(monkeypatch):
         assert_close(sparse_mla(q, *rows, return_lse=True), sparse_reference(q, rows))
 
 
-def test_rows_with_separate_scales():
+@pytest.mark.parametrize("way", ["emulated gfx1250", pytest.param("emulated gfx950", marks=tiers.slow)])
+def test_rows_with_separate_scales(way):
     rng = np.random.default_rng(3)
     q, kv = (
         PackedRows(plain(rng, (*shape, 512), FP8, 40), scales=rng.integers(118, 125, (*shape, 16), np.uint8))
         for shape in ((2, 20), (50,))
     )
     rows = source(rng, kv, [40, 3])
-    with running("emulated gfx1250"):
+    with running(way):
         assert_close(sparse_mla(q, *rows, return_lse=True), sparse_reference(q, rows))
 
 

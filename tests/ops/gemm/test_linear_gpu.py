@@ -163,7 +163,7 @@ def test_every_code_is_exact_and_nan_reaches_its_row_and_column(way):
     codes[np.arange(256), np.arange(256) % 128] = np.arange(256)
     every = tz.QuantizedTensor(codes.view(FP8), np.ones((2, 1), np.float32), "fp8-block128")
     bias = np.zeros(256, np.float32)
-    for tokens in (256, 1280):
+    for tokens in (256, 3200 if "gfx942" in way else 1280):
         x = tz.QuantizedTensor(
             np.resize(codes, (tokens, 128)).view(FP8), np.ones((tokens, 1), np.float32), "fp8-group128"
         )

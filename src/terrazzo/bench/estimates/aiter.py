@@ -17,7 +17,7 @@ from terrazzo.verify.amd.timing.devices import FITTED, Device, device_of
 
 CHIPS = ("gfx942", "gfx950")
 MAX_TOKENS = 16384
-LEVEL = 1.1  # The model's median error is about a tenth, so it cannot tell nearer times apart.
+LEVEL = 1.1  # The model's error hides smaller differences.
 _BF16 = np.dtype(ml_dtypes.bfloat16)
 _BLOCK, _TOP_K, _KEYS, _POOL_ROWS = 128, 8, 2048, 1 << 17
 _CAPTION = (
@@ -83,19 +83,35 @@ def _moe(experts: int, dim: int, inner: int, device: Device, checkout: Path, tok
     return Problem(call, theirs())
 
 
-# By the format and the number of heads: binaries, and the heads that a workgroup of each takes.
+# By the format and the number of heads: binaries, and the heads that a workgroup takes, or 0 if it persists.
 _MLA_BINARIES = {
-    ("bf16", 16): {
-        "mla/mla_dec_stage1_bf16_a16w16_subQ16_mqa16.co": 16,
-    },
+    ("bf16", 16): {"mla/mla_dec_stage1_bf16_a16w16_subQ16_mqa16.co": 16},
+    ("bf16", 64): {"mla/mla_a16w16_qh64_qseqlen1_gqaratio64_v3.co": 64},
     ("bf16", 128): {
         "mla/mla_dec_stage1_bf16_a16w16_subQ128_mqa128.co": 128,
-    },
-    ("bf16", 64): {
-        "mla/mla_a16w16_qh64_qseqlen1_gqaratio64_v3.co": 64,
+        "mla/mla_a16w16_qh32_qseqlen4_gqaratio32_ps.co": 0,
     },
     ("V4", 128): {"mla_v4/mla_a8w8_qh64_qseqlen1_gqaratio64_nm.co": 64},
 }
+
+
+def _even_work(tokens: int, splits: int, workgroups: int) -> dict[str, np.ndarray]:
+    """The lists of work of a persistent MLA binary, with each token's keys in about equal parts."""
+    ends = np.linspace(0, _KEYS, splits + 1).astype(int) // 16 * 16
+    work = [
+        [
+            at,
+            at * splits + part if splits > 1 else -1,
+            at,
+            at + 1,
+            *(at * _KEYS + ends[part : part + 2]),
+            _KEYS - ends[part + 1],
+            0,
+        ]
+        for at, part in product(range(tokens), range(splits))
+    ]
+    starts = np.minimum(np.arange(workgroups + 1) * -(-len(work) // workgroups), len(work))
+    return {"work": np.array(work, np.int32), "work_starts": starts.astype(np.int32)}
 
 
 def _sparse_mla(format: str, heads: int, device: Device, checkout: Path, tokens: int) -> Problem:
@@ -117,17 +133,18 @@ def _sparse_mla(format: str, heads: int, device: Device, checkout: Path, tokens:
     def theirs() -> Iterator[tuple[str, Launch]]:
         for (name, tile), splits in product(_MLA_BINARIES[format, heads].items(), range(1, 17)):
             path = checkout / "hsa" / device.chip / name
-            if path.is_file() and (
-                splits == 1 or tokens * heads // tile * splits <= 2 * device.compute_units
-            ):
-                yield f"{tile} heads / {splits}", mla_launch(path, tensors, tile, splits, 1.0)
+            workgroups = tokens * heads // (tile or heads) * splits
+            if path.is_file() and (splits == 1 or workgroups <= 2 * device.compute_units):
+                work = {} if tile else _even_work(tokens, splits, device.compute_units)
+                label = f"{tile} heads" if tile else "persistent"
+                yield f"{label} / {splits}", mla_launch(path, tensors | work, tile, splits, 1.0)
 
     sink = tensors["sink"] if format == "V4" else None
     return Problem(partial(tz.ops.sparse_mla, rows[0], rows[1], indices, sink=sink), theirs())
 
 
 Maker = Callable[[Device, Path, int], Problem]
-# For each operator: its numbers of tokens, and its layers. These are one GPU's of eight, but for the last.
+# For each operator: its numbers of tokens, and its layers, whole or split over GPUs.
 CASES: dict[str, tuple[tuple[int, ...], dict[str, Maker]]] = {
     "linear": (
         (16, 128, 1024, 4096),

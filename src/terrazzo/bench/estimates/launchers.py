@@ -211,10 +211,10 @@ def mla_launch(path: Path, tensors: Mapping[str, np.ndarray], tile: int, splits:
         "k_starts",
         "pages",
     ]
-    fields += ["last_lengths", scale, heads if counts_heads else heads * tokens, splits]
+    fields += ["last_lengths", scale, heads if counts_heads else heads * tokens, splits if tile else 1]
     if "q_rope" in tensors:
         fields += [0, 0, 0, "q_starts", "schedule", int(is_final), "q_rope", "kv_rope", "sink", 0, 0]
     else:
         fields += [tokens * tensors["q"].strides[0], tensors["kv"].strides[0], 0, "q_starts", "schedule"]
-        fields += [0 if tile else "out", "q_scale", "kv_scale", int(is_final), 0, 0, 1, 0]
+        fields += [0 if tile else "out", "q_scale", "kv_scale", int(is_final or not tile), 0, 0, 1, 0]
     return _launch(path, grid, fields, buffers)

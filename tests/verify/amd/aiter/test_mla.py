@@ -72,6 +72,7 @@ class Batch:
         ("gfx950/mla/mla_a8w8_qh128_m32x4_n16x2_msk1.co", 128, 1, 128),
         ("gfx950/mla/mla_a8w8_qh16_qseqlen1_gqaratio16_ps.co", 16, 1, 0),
         ("gfx950/mla/mla_a16w16_qh32_qseqlen4_gqaratio32_ps.co", 32, 4, 0),
+        ("gfx950/mla/mla_a16w16_qh32_qseqlen4_gqaratio32_ps.co", 128, 1, 0),
         # Two of its waves read registers that they have just begun to load again.
         ("gfx950/mla/mla_a8w8_qh16_qseqlen4_gqaratio16_v3_ps.co", 16, 4, 0),
     ],
