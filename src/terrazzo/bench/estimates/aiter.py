@@ -33,8 +33,8 @@ class Problem(NamedTuple):
     theirs: Iterator[tuple[str, Launch]]
 
 
-def _fp8(device: Device) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.float8_e4m3fnuz if device.chip == "gfx942" else ml_dtypes.float8_e4m3fn)
+def _fp8(device: Device) -> Any:
+    return ml_dtypes.float8_e4m3fnuz if device.chip == "gfx942" else ml_dtypes.float8_e4m3fn
 
 
 def _codes(device: Device, height: int, *shape: int) -> tuple[np.ndarray, np.ndarray]:

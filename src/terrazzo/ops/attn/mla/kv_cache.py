@@ -71,8 +71,8 @@ class Rows(NamedTuple):
     """
 
     data: tz.Tensor
-    scales: tz.Tensor | None
-    rope: tz.Tensor | None
+    scales: OptionalTensor
+    rope: OptionalTensor
 
     @tz.function
     def page_size(self) -> tz.Index:

@@ -4,7 +4,7 @@ The queries stay in registers, and a tile lies in shared memory once, as both ke
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.ops.attn.mla.gpu import product_dtype
@@ -118,8 +118,9 @@ class _Gather(NamedTuple):
     widths: Widths
 
     @tz.function
-    def _place(self, start: tz.Index) -> tz.Scalar:
-        return (start - self.first).to(tz.int32) % tz.target().threads
+    def _place(self, start: tz.Index) -> Any:
+        done: Any = start - self.first
+        return done.to(tz.int32) % tz.target().threads
 
     @tz.function
     def look_up(self, start: tz.Index) -> None:
@@ -133,13 +134,13 @@ class _Gather(NamedTuple):
         return [(self.pages[at], self.slots[at]) for at in places]
 
     @tz.function
-    def fetch(self, start: tz.Index, locations: list[Location]) -> list[tuple[tz.Scalar, _Part]]:
+    def fetch(self, start: tz.Index, locations: list[Location]) -> list[tuple[Any, _Part]]:
         """Start to load a tile. So that no load waits behind a branch, a masked key is read from page 0."""
         pool = self.keys.pool(start)
         return [(page != NO_PAGE, _read(pool, (max(page, 0), slot), self.widths)) for page, slot in locations]
 
     @tz.function
-    def deposit(self, fetched: list[tuple[tz.Scalar, _Part]]) -> None:
+    def deposit(self, fetched: list[tuple[Any, _Part]]) -> None:
         for key, (is_valid, part) in zip(_my_rows(self.rows.shape[0]), fetched, strict=True):
             for at in tz.unrolled(len(part.chunks)):
                 words = tz.where(is_valid, part.floats(at, self.rows.dtype).bitcast(tz.uint32), 0)

@@ -59,7 +59,8 @@ def splits_of(x: Matrix, w: Matrix, tiles: tz.Index, config: Config) -> tz.Index
 @tz.function
 def choose(x: Matrix, w: Matrix, configs: tuple[Config, ...]) -> tz.Index:
     """The number of the configuration to launch: of those that take this M, the first or the quickest."""
-    chosen, least = len(configs), 1 << 62
+    chosen = len(configs)
+    least: tz.Index = 1 << 62
     for number, config in enumerate(configs):
         cycles: tz.Index = number
         if configs == dense_configs(x, w):
