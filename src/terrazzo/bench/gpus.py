@@ -322,11 +322,11 @@ def _kernel_names(listed: str | None) -> list[str]:
 
 
 def run(options: Options, progress: Progress) -> Report:
-    counted = [name for name, chip in CHIPS.items() if "asm" in chip.backend.stages]
-    names, peers = counted if options.gpus == "all" else split_list(str(options.gpus)), options.peers
+    assembled = [name for name, chip in CHIPS.items() if "asm" in chip.backend.stages]
+    names, peers = assembled if options.gpus == "all" else split_list(str(options.gpus)), options.peers
     targets = [chip_named(name, "an item of --gpus") for name in names]
-    if others := [name for name in names if name not in counted]:
-        raise ValueError(f"{others[0]} has no instructions to count; --gpus takes {', '.join(counted)}")
+    if others := [name for name in names if name not in assembled]:
+        raise ValueError(f"{others[0]} has no instructions to count; --gpus takes {', '.join(assembled)}")
     kernels = _kernel_names(options.op)
     if peers not in (None, "triton", "none"):
         raise ValueError(f"--peers is {peers!r}; with --gpus it should be triton or none")

@@ -114,6 +114,18 @@ def test_a_workgroup_with_barriers_fails_as_one():
     assert (after_failure == 0.5).all()
 
 
+@pytest.mark.parametrize("value", [True, False, -7, 0.375])
+def test_scalar_arguments(value):
+    @tz.kernel
+    def put(out, value):
+        out[0] = value
+
+    out = np.array([not value], type(value))
+    with on_opencl():
+        put[1](out, value)
+    assert out[0] == value
+
+
 def test_printing(capsys):
     @tz.kernel
     def show(x):

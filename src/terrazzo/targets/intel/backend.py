@@ -105,6 +105,12 @@ attributes #0 = {{convergent nounwind}}
             return self.extreme(op.name, *op.operands)
         return super().operation(op)
 
+    def let(self, instruction: str) -> str:
+        if instruction.startswith("trunc ") and instruction.endswith(" to i1"):  # LLVM may mistype its mask
+            _, type, value, *_ = instruction.split()
+            instruction = f"icmp ne {type} {self.let(f'and {type} {value}, 1')}, 0"
+        return super().let(instruction)
+
     def extreme(self, name: str, a: Var, b: Var) -> str:
         """The minimum or maximum that keeps NaN and orders zeros. LLVM's would become fmin or fmax."""
         text, bits, both = self.spell(a.type), f"i{a.type.dtype.bits}", f"{self.typed(a)}, {self.values[b]}"

@@ -95,7 +95,8 @@ class VotingEmitter(ScalarEmitter):
         if not self._stretch or op not in self._stretch.jumps:
             return super().operation(op)
         given = dict(zip(self._stretch.jumps[op], op.operands, strict=True))
-        return self._go_to_vote(_WENT_ON + 1 + list(self._stretch.jumps).index(op), given)
+        self._go_to_vote(_WENT_ON + 1 + list(self._stretch.jumps).index(op), given)
+        return None
 
     def end_failure(self, failure: Op) -> None:
         return self._go_to_vote(_FAILED, {}) if self._stretch else super().end_failure(failure)
