@@ -29,7 +29,7 @@ DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
 TUTORIAL = sorted((DOCS / "tutorial").glob("*.md"))
 SLOW_PAGES = ("8-ship", "pytorch")
-# TensorFlow needs a process of its own, in which integrations/test_tensorflow.py runs its page and example.
+# TensorFlow needs a process of its own, in which integrations/tensorflow_device/ runs its page and example.
 EXAMPLES = [path for path in sorted((ROOT / "examples").glob("*.py")) if "tensorflow" not in path.name]
 FENCE = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.DOTALL | re.MULTILINE)
 

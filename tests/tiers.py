@@ -20,7 +20,7 @@ NEVER_SAMPLED = (
     "tests/compat/test_aiter_cases.py::test_the_bundle_needs_no_compiler",
     "tests/integrations/distributed/",
     "tests/integrations/test_real_models.py",
-    "tests/integrations/test_tensorflow.py",
+    "tests/integrations/tensorflow_device/test_tensorflow.py",
     "tests/models/test_deepseek_v4.py::test_narrow_activations_and_caches",
     "tests/models/test_deepseek_v4.py::test_the_whole_model_on_a_gpu",
     "tests/models/test_deepseek_v4.py::test_the_published_attention_widths",

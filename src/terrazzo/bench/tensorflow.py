@@ -1,13 +1,15 @@
 """The suite of `--tensorflow`: the Terrazzo device beside TensorFlow's CPU, and a threaded stress test.
 
-Each timed call starts and ends with tensors on the CPU.
+Each timed call or training step starts and ends with tensors on the CPU.
 """
 
 import ctypes
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -24,6 +26,7 @@ from terrazzo.integrations.tensorflow import linear, load, upload
 from terrazzo.integrations.tensorflow.plugin import DEVICE, tensorflow
 from terrazzo.ops import quantize
 from terrazzo.ops.gemm.reference import relative_row_error
+from terrazzo.runtime.streams.profiles import profile
 
 SQUARE, LAYER, OPERATIONS = 2048, (7168, 2048), 10_000
 _CPU = "/CPU:0"
@@ -35,6 +38,10 @@ THREADS = 4
 _SIZES = (1, 7, 24, 96)
 _CASES_OF_A_KIND = 6
 _TOLERANCES = {np.float32: 1e-5, ml_dtypes.bfloat16: 4e-3}
+STEPS, _STEPS_A_TURN, _LOSS_TOLERANCE = 20, 4, 1e-3
+# They hand tensors on, and compute nothing.
+_PLUMBING = {"Const", "Identity", "_Arg", "_Retval", "_Send", "_Recv", "_HostSend", "_HostRecv"}
+_CLASSES = 8
 
 
 def round_trip(tf: Any, device: str, op: Callable[..., Any], *operands: Any) -> Any:
@@ -106,6 +113,115 @@ def _one_token(tf: Any, seconds: float) -> list[Goal]:
     ]
 
 
+class Sizes(NamedTuple):
+    """Of a Keras transformer encoder and its batches."""
+
+    layers: int = 2
+    width: int = 256
+    heads: int = 4
+    vocabulary: int = 4096
+    batch: int = 16
+    length: int = 128
+
+
+def _encoder(keras: Any, sizes: Sizes) -> Any:
+    layers, tokens = keras.layers, keras.Input((sizes.length,), dtype="int32")
+    x = layers.Embedding(sizes.vocabulary, sizes.width)(tokens)
+    for _ in range(sizes.layers):
+        attended = layers.MultiHeadAttention(sizes.heads, sizes.width // sizes.heads, dropout=0.1)(x, x)
+        x = layers.LayerNormalization()(x + layers.Dropout(0.1)(attended))
+        mixed = layers.Dense(sizes.width)(layers.Dense(4 * sizes.width, "gelu")(x))
+        x = layers.LayerNormalization()(x + layers.Dropout(0.1)(mixed))
+    return keras.Model(tokens, layers.Dense(_CLASSES, "softmax")(layers.GlobalAveragePooling1D()(x)))
+
+
+class Training:
+    """A seeded model and its batches, with Adam. The first step, which traces, is taken at once."""
+
+    def __init__(self, tf: Any, device: str, sizes: Sizes) -> None:
+        self._tf, self._device, self._sizes, self._rng = tf, device, sizes, np.random.default_rng(0)
+        self.losses: list[float] = []
+        self.seconds: list[float] = []
+        tf.keras.utils.set_random_seed(0)
+        with tf.device(device):
+            self._model = _encoder(tf.keras, sizes)
+            self._model.compile(
+                "adam", "sparse_categorical_crossentropy", metrics=["accuracy"], jit_compile=False
+            )
+        context = import_module("tensorflow.python.eager.context")
+        context.enable_run_metadata()
+        try:
+            self.step()
+            functions = context.export_run_metadata().function_graphs
+        finally:
+            context.disable_run_metadata()
+        self._nodes = [node for each in functions for graph in each.partition_graphs for node in graph.node]
+
+    def step(self) -> None:
+        """Train on a new batch, from NumPy arrays to the loss as a float."""
+        sizes = self._sizes
+        labels = self._rng.integers(0, _CLASSES, sizes.batch, np.int32)
+        tokens = self._rng.integers(0, sizes.vocabulary, (sizes.batch, sizes.length), np.int32)
+        tokens[:, ::32] = labels[:, None]  # a few tokens give the class away, so there is something to learn
+        start = time.perf_counter()
+        with self._tf.device(self._device):
+            self.losses.append(float(self._model.train_on_batch(tokens, labels)[0]))
+            self.seconds.append(time.perf_counter() - start)
+            self._model.reset_metrics()
+
+    def float_ops(self, device_type: str) -> list[str]:
+        """Return the ops of the optimised graphs that have a float dtype, and are on a type of device."""
+        return [
+            node.op
+            for node in self._nodes
+            if f"device:{device_type}:" in node.device
+            and node.op not in _PLUMBING
+            and any(each.type and self._tf.as_dtype(each.type).is_floating for each in node.attr.values())
+        ]
+
+
+def _encoder_goals(tf: Any) -> list[Goal]:
+    """Train the same model on each device, in turns of a few steps."""
+    sizes = Sizes()
+    ours, theirs = (Training(tf, device, sizes) for device in (DEVICE, _CPU))
+    for training in (ours, theirs) * (STEPS // _STEPS_A_TURN):
+        for _ in range(_STEPS_A_TURN):
+            training.step()
+    our_time, their_time = (statistics.median(each.seconds[1:]) for each in (ours, theirs))
+    ratio, left = their_time / our_time, ours.float_ops("CPU")
+    error = float(np.abs(np.subtract(ours.losses, theirs.losses)).max())
+    name, case = (
+        "Keras encoder",
+        f"{sizes.layers} layers of {sizes.width}, {sizes.batch}x{sizes.length} tokens",
+    )
+    speed = f"{ratio:.2f}x: {our_time * 1e3:.0f} ms against {their_time * 1e3:.0f} ms"
+    placed = f"{len(left)}, and {len(ours.float_ops('TERRAZZO'))} on the device"
+    losses = f"{error:.1e}, as they go from {ours.losses[0]:.3f} to {ours.losses[-1]:.3f}"
+    return [
+        Goal(name, case, "0.9x the speed of a training step on the CPU", ratio, speed, ratio >= 0.9),
+        Goal(name, case, "no float op on the CPU", len(left), placed, not left),
+        Goal(
+            name, case, f"the CPU's losses, within {_LOSS_TOLERANCE}", error, losses, error <= _LOSS_TOLERANCE
+        ),
+    ]
+
+
+def _overlap(tf: Any) -> Goal:
+    """Queue a MatMul, and upload the operand of the next."""
+    host = _on_cpu(tf, np.random.default_rng(0).standard_normal((SQUARE, SQUARE), np.float32))
+    with tf.device(DEVICE):
+        resident = tf.identity(host)
+    for _ in range(2):  # the first time, the memory is new
+        with profile(None, summary=False) as trace, tf.device(DEVICE):
+            round_trip(tf, DEVICE, partial(tf.matmul, tf.matmul(resident, resident)), host)
+    upload_span = next(span for span in trace.spans if span.kind == "copy")
+    product = next(span for span in trace.spans if span.name == "MatMul")
+    whole = upload_span.end - upload_span.start
+    hidden = max(0, min(upload_span.end, product.end) - max(upload_span.start, product.start))
+    measured = f"{hidden * 1e3:.1f} of its {whole * 1e3:.1f} ms"
+    return Goal("Upload", f"{SQUARE}x{SQUARE}", "runs under a MatMul", hidden / whole, measured, hidden > 0)
+
+
 class Outcome(NamedTuple):
     wrong: int
     growth: int  # of resident memory, in bytes, after the first fifth of the operations
@@ -145,8 +261,11 @@ def _cases(tf: Any, rng: np.random.Generator) -> Iterator[_Case]:
         yield case(tf.nn.relu, lambda x: np.maximum(x, 0), dtype, (m, n))
         yield case(tf.nn.softmax, _softmax, dtype, (m, n))
 
-    def layer(x: Any, w: Any) -> Any:  # the tanh runs on the CPU, so the graph copies both ways
-        return tf.nn.softmax(tf.matmul(tf.tanh(tf.matmul(x, w)), w, transpose_b=True) / 8)
+    def layer(x: Any, w: Any) -> Any:  # the graph copies both ways
+        hidden = tf.matmul(x, w)
+        with tf.device(_CPU):
+            hidden = tf.tanh(hidden)
+        return tf.nn.softmax(tf.matmul(hidden, w, transpose_b=True) / 8)
 
     graph = tf.function(layer, autograph=False)
     yield case(graph, lambda x, w: _softmax(np.tanh(x @ w) @ w.T / 8), np.float32, (24, 7), (7, 96))
@@ -186,6 +305,9 @@ def run(options: Options, progress: Progress) -> Report:
     progress("tensorflow: timing")
     goals = [_square(tensorflow(), options.seconds), *_one_token(tensorflow(), options.seconds)]
     is_correct = all(goal.value is not None for goal in goals)
+    progress("tensorflow: training an encoder")
+    speed, placement, losses = _encoder_goals(tensorflow())
+    goals += [speed, placement, losses, _overlap(tensorflow())]
     progress("tensorflow: mixed operations")
     wrong, growth, device_growth = stress(OPERATIONS)
     name, case = "Mixed operations", f"{OPERATIONS:,} from {THREADS} threads"
@@ -195,4 +317,4 @@ def run(options: Options, progress: Progress) -> Report:
         Goal(name, case, "no device memory lost", device_growth, f"{device_growth} B", device_growth <= 0),
         Goal(name, case, flat, growth, f"{growth / 2**20:.2f} MiB", growth < MOST_GROWTH),
     ]
-    return Report(goals, is_correct=is_correct and not wrong)
+    return Report(goals, is_correct=is_correct and bool(losses.met) and not wrong)

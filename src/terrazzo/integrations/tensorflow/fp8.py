@@ -6,8 +6,8 @@ import numpy as np
 
 from terrazzo.host import dlpack
 from terrazzo.host.tensors import numpy_dtype
+from terrazzo.integrations.tensorflow.kernels.products import SCHEME
 from terrazzo.integrations.tensorflow.plugin import DEVICE, loaded_ops, tensorflow
-from terrazzo.integrations.tensorflow.programs import SCHEME
 from terrazzo.ops import QuantizedTensor
 
 
@@ -54,7 +54,7 @@ def _tensor(name: str, value: Any, *dtypes: Any) -> Any:
 def linear(x: Any, w: Weight, bias: Any = None) -> Any:
     """`x @ w.T + bias`, for float32 or bfloat16 x of shape [..., K], and a bias of x's dtype and shape [N].
 
-    It runs on the device, and the result has x's dtype. There is no gradient.
+    It runs on the device, and the result has x's dtype. x and the bias have gradients; w has none.
     """
     if not isinstance(w, Weight):
         raise TypeError(f"w is a {type(w).__name__}; it should be a Weight, such as upload() returns")

@@ -12,12 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from terrazzo.host import build, cache, runtime, threads
+from terrazzo.integrations.tensorflow.ordering import logged_steps
 from terrazzo.integrations.tensorflow.programs import compile_programs
+from terrazzo.integrations.tensorflow.registration import register
+from terrazzo.runtime.streams import profiles, races
+from terrazzo.runtime.streams.cpu import stream_names
 from terrazzo.runtime.streams.dispatch import drain_at_exit
 from terrazzo.targets.gpu.tools import installed_tool, run_tool, work_folder
 
 DEVICE = "/TERRAZZO:0"
 
+_STREAMS = ("compute", "upload", "download")
 _SOURCES = Path(__file__).with_name("glue")
 # IS_SLIM_BUILD leaves out the parts of kernels.h that are not C.
 _COMPILE = ("-std=gnu23", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-Wall", "-c", "-DIS_SLIM_BUILD")
@@ -26,12 +31,6 @@ _LINK = ("-shared", "--allow-multiple-definition", "-z", "now", "-z", "nodelete"
 
 _lock = threading.Lock()
 _ops: Any = None
-
-
-class _Compiled(ctypes.Structure):
-    """One row of the table of programs in glue/calls.c."""
-
-    _fields_ = (("name", ctypes.c_char * 32), ("dtype", ctypes.c_int), ("entry", ctypes.c_void_p))
 
 
 @functools.cache
@@ -65,12 +64,8 @@ def load() -> None:
         _refuse_if_started()
         with ThreadPoolExecutor(1) as builder:
             library, programs = builder.submit(glue_library, tf), compile_programs()
-        table = [
-            _Compiled(name.encode(), tf.as_dtype(dtype.name).as_datatype_enum, program.address)
-            for (name, dtype), program in programs.items()
-        ]
         _refuse_if_started()  # another thread has had some seconds to do so
-        _ops = _install(tf, library.result(), runtime.immortal((_Compiled * len(table))(*table)))
+        _ops = _install(tf, library.result(), programs)
 
 
 def _refuse_if_started() -> None:
@@ -106,6 +101,14 @@ def glue_library(tf: Any) -> bytes:
     return library
 
 
+def _linear_gradient(tf: Any, ops: Any, op: Any, gradient: Any) -> list[Any]:
+    """The gradients of x and the bias. The blocks are square, so the weight's transpose is a weight too."""
+    x, codes, scale, *biases = op.inputs
+    of_x = ops.terrazzo_linear(gradient, tf.transpose(codes), tf.transpose(scale), [])
+    of_x.set_shape(x.shape)
+    return [of_x, None, None, *(tf.reduce_sum(gradient, tf.range(tf.rank(gradient) - 1)) for _ in biases)]
+
+
 def _install(tf: Any, library: bytes, programs: Any) -> Any:
     """Load the glue and register the device. Return the Python functions of the glue's ops."""
     threads.refresh_stream_pool()
@@ -118,6 +121,11 @@ def _install(tf: Any, library: bytes, programs: Any) -> Any:
     glue.terrazzo_connect.restype = ctypes.c_bool
     if not glue.terrazzo_connect():
         raise MemoryError("there is no memory for the device's streams")
-    glue.terrazzo_set_programs(programs, ctypes.c_size_t(len(programs)))
+    register(tf, glue, programs)
+    for address, name in zip((ctypes.c_void_p * 3).in_dll(glue, "terrazzo_streams"), _STREAMS, strict=True):
+        stream_names[address] = f"TensorFlow's {name} stream"
+    profiles.labelled_programs.add(ctypes.cast(glue.terrazzo_run_op, ctypes.c_void_p).value or 0)
+    races.native_logs["TensorFlow"] = functools.partial(logged_steps, glue)
     import_module("tensorflow.python.framework.load_library").load_pluggable_device_library(path)
+    tf.RegisterGradient("TerrazzoLinear")(functools.partial(_linear_gradient, tf, ops))
     return ops

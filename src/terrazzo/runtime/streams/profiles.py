@@ -8,7 +8,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import addressof, c_uint64, c_void_p
+from ctypes import addressof, c_uint64, c_void_p, string_at
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +35,8 @@ _BUILT_IN = {
     "graph_program": ("graph", "graph"),
 }
 
+# Native programs whose first slot is the address of their work's name.
+labelled_programs: set[int] = set()
 active: list[Profile] = []
 # The first of these may go on; the others are refused.
 _claims: list[Profile] = []
@@ -122,6 +124,8 @@ class Profile:
             name, kind = built_in.get(program) or (names.get(program, "native function"), "program")
             if program == PYTHON_PROGRAM:
                 name, kind = self._python_names.get(first, "a function"), "call"
+            elif program in labelled_programs:
+                name = string_at(first).decode()
             if stream in lanes:
                 lane = self._lane(stream, lanes[stream])
             else:

@@ -6,7 +6,8 @@ import threading
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,9 @@ from terrazzo.runtime.streams.torch_guard import watching_torch
 
 # For each stream, how much of its work is known to have ended.
 Clock = dict[Queue, int]
+
+# By their owners' names: blocks that log the steps of streams that C drives, which are checked afterwards.
+native_logs: dict[str, Callable[[], AbstractContextManager[Sequence[Step]]]] = {}
 
 
 class RaceError(RuntimeError):
@@ -107,8 +111,9 @@ def _race(earlier: _Access, later: _Access) -> RaceError:
 class _Checker:
     """The observer that finds races. Python's threads count as one host, since their locks are unseen."""
 
-    def __init__(self, is_inside_graph: bool = False) -> None:
-        self.is_inside_graph, self.lock = is_inside_graph, threading.RLock()
+    def __init__(self, inside: str | None = None) -> None:
+        """`inside` names what recorded the steps, if they are not being taken now."""
+        self.inside, self.lock = inside, threading.RLock()
         self.host: Clock = {}
         self.clocks: dict[Queue, Clock] = {}
         self.marked: weakref.WeakKeyDictionary[Marker, Clock] = weakref.WeakKeyDictionary()
@@ -137,12 +142,10 @@ class _Checker:
                     self.retire()
 
     def run(self, queue: Queue | None, work: Work, clock: Clock) -> None:
-        site = f"{work.site} (in a graph)" if self.is_inside_graph else call_site()
+        site = f"{work.site} (in {self.inside})" if self.inside else call_site()
         time = 0 if queue is None else clock.get(queue, 0) + 1
         if work.steps and work not in self.sound_graphs:
-            inside = _Checker(is_inside_graph=True)
-            for step in work.steps:
-                inside(step)
+            _check_recorded(work.steps, "a graph")
             self.sound_graphs.add(work)
         new = [_Access(queue, time, work, region, site) for region in work.regions() if region.size]
         if work.kind == "empty":
@@ -173,7 +176,7 @@ class _Checker:
     def keep(self, access: _Access) -> None:
         region, work = access.region, access.work
         is_read_on_host = region.device is None and (work.device is None or work.kind == "copy")
-        is_steady = is_read_on_host and not (self.is_inside_graph or region.is_written)
+        is_steady = is_read_on_host and not (self.inside or region.is_written)
         for earlier in self.accesses.meeting(region):
             is_steady &= not earlier.region.is_written
             # Whatever races with the earlier access also races with this one.
@@ -221,6 +224,12 @@ def _merge(clock: Clock, other: Clock) -> Clock:
     return clock
 
 
+def _check_recorded(steps: Sequence[Step], inside: str) -> None:
+    checker = _Checker(inside)
+    for step in steps:
+        checker(step)
+
+
 @safe_contextmanager
 def check_streams() -> Iterator[None]:
     """Raise `tz.RaceError` at a call whose tensors conflict with earlier work that nothing orders it after.
@@ -228,7 +237,10 @@ def check_streams() -> Iterator[None]:
     The checker watches every thread, and waits for all streams when the block begins and when it ends.
     """
     synchronize()
-    with appended(observers, _Checker()):
+    with appended(observers, _Checker()), ExitStack() as stack:
+        logs = {owner: stack.enter_context(log()) for owner, log in native_logs.items()}
         with watching_torch():
             yield
         synchronize()
+    for owner, steps in logs.items():
+        _check_recorded(steps, owner)

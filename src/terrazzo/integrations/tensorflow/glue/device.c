@@ -1,12 +1,15 @@
 // TensorFlow's StreamExecutor interface, over Terrazzo's native streams, events and allocator.
 //
-// TensorFlow gives every device some kernels of its own, such as AssignAddVariableOp and TensorListStack, which
-// touch the device's memory from the calling thread and wait for no stream. So work on the compute stream ends
-// before the op that queued it does. TensorFlow itself holds both ends of a copy until an event follows it.
-// Memory that is freed is therefore idle.
+// Ops only queue work on the compute stream. Three rules order that with everything else:
+//
+// 1. Memory is freed in the compute stream's order. Our ops may have it again at once; others get idle memory.
+// 2. A copy waits for the compute stream, unless it is an upload into memory that was just given out idle.
+//    TensorFlow itself holds both ends of a copy until an event follows it.
+// 3. TensorFlow gives every device some kernels of its own, such as TensorListStack, which touch memory from the
+//    calling thread and wait for no stream. They allocate their results first, and that allocation waits for the
+//    compute stream. The two that work in place, AssignAddVariableOp and AssignSubVariableOp, are replaced.
 #include "device.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,35 +22,46 @@
 static tzrt_stream *ours(SP_Stream stream) { return (tzrt_stream *)stream; }
 static tzrt_event *our_event(SP_Event event) { return (tzrt_event *)event; }
 
-// The first stream that TensorFlow asks for is the one that it computes on.
-static tzrt_stream *compute;
-static atomic_bool compute_is_given;
-// Held for a turn, so that a failure reaches the op that caused it.
-static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+// The first streams that TensorFlow asks for are those for compute, uploads and downloads.
+enum { FIRST_STREAMS = 3 };
+EXPORTED tzrt_stream *terrazzo_streams[FIRST_STREAMS];
+static atomic_int streams_given;
+tzrt_stream *compute;
 
-EXPORTED bool terrazzo_connect(void) { return (compute = tzrt_stream_create()); }
+EXPORTED bool terrazzo_connect(void) {
+  for (int each = 0; each < FIRST_STREAMS; each++)
+    if (!(terrazzo_streams[each] = tzrt_stream_create())) return false;
+  // This starts the stream's thread. One that TensorFlow's threads started would flush subnormals, as they do.
+  static char unused;
+  return !tzrt_stream_fill(compute = terrazzo_streams[0], &unused, 0, 1);
+}
 
-static void require_room(bool granted, TF_Status *status) {
+void require_room(bool granted, TF_Status *status) {
   if (!granted) TF_SetStatus(status, TF_RESOURCE_EXHAUSTED, "the Terrazzo device is out of memory or threads");
 }
 
-// Kernels
-
-void begin_turn(void) { pthread_mutex_lock(&turn); }
-
-void queue_program(tzrt_program program, const uint64_t *slots, size_t count, TF_Status *status) {
-  require_room(!tzrt_stream_launch(compute, program, slots, count * sizeof *slots), status);
-}
-
-void queue_zeros(void *to, size_t bytes, TF_Status *status) {
-  require_room(!tzrt_stream_fill(compute, to, 0, bytes), status);
-}
-
-void end_turn(TF_Status *status) {
+void report_failure(TF_Status *status) {
   char message[TZRT_MESSAGE_BYTES];
-  int32_t error = tzrt_stream_finish(compute, message);
+  int32_t error = tzrt_stream_take_error(compute, INT64_MAX, message);
   if (error) TF_SetStatus(status, error == TERRAZZO_OUT_OF_MEMORY ? TF_RESOURCE_EXHAUSTED : TF_INTERNAL, message);
-  pthread_mutex_unlock(&turn);
+}
+
+static tzrt_event end_of(tzrt_stream *stream) { return (tzrt_event){stream, tzrt_stream_position(stream)}; }
+
+static bool has_reached(tzrt_event point) {
+  bool is_reached = tzrt_event_query(&point);
+  if (is_reached) log_wait(NULL, point);
+  return is_reached;
+}
+
+static void wait_on_host(tzrt_event point) {
+  tzrt_event_synchronize(&point);
+  log_wait(NULL, point);
+}
+
+static void wait_on_stream(tzrt_stream *waiter, tzrt_event point, TF_Status *status) {
+  require_room(!tzrt_stream_wait_event(waiter, &point), status);
+  log_wait(waiter, point);
 }
 
 // Copies
@@ -55,49 +69,61 @@ void end_turn(TF_Status *status) {
 // Copying this much takes less time than waking a thread.
 #define SMALL_COPY (32 << 10)
 
-static void copy(tzrt_stream *stream, void *to, const void *from, uint64_t bytes, TF_Status *status) {
-  bool is_idle = tzrt_stream_has_reached(stream, tzrt_stream_position(stream));
-  if (bytes <= SMALL_COPY && is_idle) return (void)memmove(to, from, bytes);
-  require_room(!tzrt_stream_copy(stream, to, from, bytes), status);
-  if (stream == compute) tzrt_stream_synchronize(stream);
+// The idle block that this thread was given last, until it queues an op or a copy.
+static _Thread_local void *fresh;
+
+// `access` is the end of the copy that lies on the device.
+static void copy(tzrt_stream *stream, void *to, const void *from, Access access, TF_Status *status) {
+  bool is_independent = to == fresh, is_small = access.bytes <= SMALL_COPY;
+  const char *name = access.is_written ? "an upload" : "a download";
+  fresh = NULL;
+  if (is_small && (is_independent || (has_reached(end_of(compute)) && has_reached(end_of(stream))))) {
+    LOGGED(NULL, name, &access, 1, memmove(to, from, access.bytes));
+    return;
+  }
+  if (!is_independent) wait_on_stream(stream, end_of(compute), status);
+  LOGGED(stream, name, &access, 1, require_room(!tzrt_stream_copy(stream, to, from, access.bytes), status));
 }
 
 static void upload(const SP_Device *, SP_Stream stream, SP_DeviceMemoryBase *to, const void *from,
                    uint64_t bytes, TF_Status *status) {
-  copy(ours(stream), to->opaque, from, bytes, status);
+  copy(ours(stream), to->opaque, from, (Access){to->opaque, bytes, true}, status);
 }
 
 static void download(const SP_Device *, SP_Stream stream, void *to, const SP_DeviceMemoryBase *from,
                      uint64_t bytes, TF_Status *status) {
-  copy(ours(stream), to, from->opaque, bytes, status);
+  copy(ours(stream), to, from->opaque, (Access){from->opaque, bytes}, status);
 }
 
-// TensorFlow counts this as done at once, and each further logical device has a compute stream of its own.
-static void copy_within(const SP_Device *, SP_Stream stream, SP_DeviceMemoryBase *to,
-                        const SP_DeviceMemoryBase *from, uint64_t bytes, TF_Status *status) {
-  copy(ours(stream), to->opaque, from->opaque, bytes, status);
-  tzrt_stream_synchronize(ours(stream));
-}
-
-static void upload_now(const SP_Device *, SP_DeviceMemoryBase *to, const void *from, uint64_t bytes,
+static void upload_now(const SP_Device *device, SP_DeviceMemoryBase *to, const void *from, uint64_t bytes,
                        TF_Status *status) {
-  copy(compute, to->opaque, from, bytes, status);
+  upload(device, (SP_Stream)compute, to, from, bytes, status);
+  wait_on_host(end_of(compute));
 }
 
-static void download_now(const SP_Device *, void *to, const SP_DeviceMemoryBase *from, uint64_t bytes,
+static void download_now(const SP_Device *device, void *to, const SP_DeviceMemoryBase *from, uint64_t bytes,
                          TF_Status *status) {
-  copy(compute, to, from->opaque, bytes, status);
+  download(device, (SP_Stream)compute, to, from, bytes, status);
+  wait_on_host(end_of(compute));
 }
 
+// Only TensorFlow's own kernels copy within the device or fill, and in any dtype, so these are done at once.
 static void copy_within_now(const SP_Device *, SP_DeviceMemoryBase *to, const SP_DeviceMemoryBase *from,
-                            uint64_t bytes, TF_Status *status) {
-  copy(compute, to->opaque, from->opaque, bytes, status);
+                            uint64_t bytes, TF_Status *) {
+  wait_on_host(end_of(compute));
+  Access accesses[] = {{to->opaque, bytes, true}, {from->opaque, bytes}};
+  LOGGED(NULL, "a copy", accesses, 2, memmove(to->opaque, from->opaque, bytes));
 }
 
-static void fill_words(const SP_Device *, SP_Stream stream, SP_DeviceMemoryBase *to, uint32_t pattern,
-                       uint64_t bytes, TF_Status *status) {
-  require_room(!tzrt_stream_fill(ours(stream), to->opaque, pattern, bytes), status);
-  tzrt_stream_synchronize(ours(stream));
+static void copy_within(const SP_Device *device, SP_Stream, SP_DeviceMemoryBase *to,
+                        const SP_DeviceMemoryBase *from, uint64_t bytes, TF_Status *status) {
+  copy_within_now(device, to, from, bytes, status);
+}
+
+static void fill_words(const SP_Device *, SP_Stream, SP_DeviceMemoryBase *to, uint32_t pattern, uint64_t bytes,
+                       TF_Status *status) {
+  require_room(!tzrt_stream_fill(compute, to->opaque, pattern, bytes), status);
+  wait_on_host(end_of(compute));
 }
 
 static void fill_bytes(const SP_Device *device, SP_Stream stream, SP_DeviceMemoryBase *to, uint8_t pattern,
@@ -125,7 +151,8 @@ static TF_Bool queue_callback(const SP_Device *, SP_Stream stream, SE_StatusCall
 // Streams and events
 
 static void create_stream(const SP_Device *, SP_Stream *stream, TF_Status *status) {
-  *stream = (SP_Stream)(atomic_exchange(&compute_is_given, true) ? tzrt_stream_create() : compute);
+  int number = streams_given++;
+  *stream = (SP_Stream)(number < FIRST_STREAMS ? terrazzo_streams[number] : tzrt_stream_create());
   require_room(*stream, status);
 }
 
@@ -133,17 +160,25 @@ static void destroy_stream(const SP_Device *, SP_Stream stream) {
   if (ours(stream) != compute) tzrt_stream_destroy(ours(stream));
 }
 
+// TensorFlow has every copy wait for the compute stream. `copy` knows which need to.
 static void wait_for_stream(const SP_Device *, SP_Stream waiter, SP_Stream other, TF_Status *status) {
-  require_room(!tzrt_stream_wait(ours(waiter), ours(other), tzrt_stream_position(ours(other))), status);
+  if (ours(other) != compute) wait_on_stream(ours(waiter), end_of(ours(other)), status);
 }
 
 // A failure belongs to an op, and leaves the streams usable.
 static void stream_status(const SP_Device *, SP_Stream, TF_Status *) {}
 
-static void synchronize(const SP_Device *, SP_Stream stream, TF_Status *) { tzrt_stream_synchronize(ours(stream)); }
-
 // TensorFlow waits for each copy on the other streams before it counts as done.
-static void synchronize_device(const SP_Device *, TF_Status *) { tzrt_stream_synchronize(compute); }
+static void synchronize_device(const SP_Device *, TF_Status *status) {
+  wait_on_host(end_of(compute));
+  report_failure(status);
+}
+
+// The ops of further logical devices share the one compute stream.
+static void synchronize(const SP_Device *device, SP_Stream stream, TF_Status *status) {
+  wait_on_host(end_of(ours(stream)));
+  synchronize_device(device, status);
+}
 
 static void create_event(const SP_Device *, SP_Event *event, TF_Status *status) {
   require_room(*event = calloc(1, sizeof(tzrt_event)), status);
@@ -152,7 +187,7 @@ static void create_event(const SP_Device *, SP_Event *event, TF_Status *status) 
 static void destroy_event(const SP_Device *, SP_Event event) { free(event); }
 
 static SE_EventStatus event_status(const SP_Device *, SP_Event event) {
-  return tzrt_event_query(our_event(event)) ? SE_EVENT_COMPLETE : SE_EVENT_PENDING;
+  return has_reached(*our_event(event)) ? SE_EVENT_COMPLETE : SE_EVENT_PENDING;
 }
 
 static void record_event(const SP_Device *, SP_Stream stream, SP_Event event, TF_Status *) {
@@ -160,11 +195,11 @@ static void record_event(const SP_Device *, SP_Stream stream, SP_Event event, TF
 }
 
 static void wait_for_event(const SP_Device *, SP_Stream stream, SP_Event event, TF_Status *status) {
-  require_room(!tzrt_stream_wait_event(ours(stream), our_event(event)), status);
+  wait_on_stream(ours(stream), *our_event(event), status);
 }
 
 static void synchronize_event(const SP_Device *, SP_Event event, TF_Status *) {
-  tzrt_event_synchronize(our_event(event));
+  wait_on_host(*our_event(event));
 }
 
 // Memory
@@ -177,15 +212,55 @@ static void prefer_huge_pages(uintptr_t address, uint64_t bytes) {
   if (first < end) madvise((void *)first, end - first, MADV_HUGEPAGE);
 }
 
-static void allocate(const SP_Device *, uint64_t bytes, int64_t, SP_DeviceMemoryBase *memory) {
-  void *address = tzrt_allocate(NULL, bytes);
+// The start of tsl::profiler::MemoryDebugAnnotation, in which TensorFlow says what an allocation is for.
+typedef struct {
+  size_t op_length;
+  const char *op;
+  int64_t step;
+  size_t purpose_length;
+} Annotation;
+
+extern const Annotation *thread_annotation(void) __attribute__((weak))
+__asm__("_ZN3tsl8profiler27ScopedMemoryDebugAnnotation27ThreadMemoryDebugAnnotationEv");
+
+static bool is_for_a_kernel(void) {
+  size_t length = thread_annotation ? thread_annotation()->purpose_length : 0;
+  return length == strlen("output") || length == strlen("temp");
+}
+
+// A caller that has freed this much that queued work still uses is too far ahead.
+#define MOST_PENDING_BYTES (1 << 30)
+
+static bool is_far_ahead(void) {
+  int64_t in_use, cached;
+  tzrt_memory_usage(&in_use, &cached);
+  return cached > MOST_PENDING_BYTES;
+}
+
+void *allocate_block(tzrt_stream *stream, uint64_t bytes) {
+  void *address = tzrt_allocate(stream, bytes);
+  if (!address) {
+    wait_on_host(end_of(compute));
+    address = tzrt_allocate(stream, bytes);
+  }
+  if (address && !stream) log_renewal(address);
   if (address) prefer_huge_pages((uintptr_t)address, bytes);
+  fresh = NULL;
+  return address;
+}
+
+static void allocate(const SP_Device *, uint64_t bytes, int64_t, SP_DeviceMemoryBase *memory) {
+  // Until our own ops have shown that this TensorFlow annotates as expected, any caller may be a kernel.
+  static atomic_bool is_annotated;
+  bool is_ours = is_in_an_op();
+  if (is_ours && !is_annotated) is_annotated = is_for_a_kernel();
+  if (!is_ours && (!is_annotated || is_for_a_kernel() || is_far_ahead())) wait_on_host(end_of(compute));
+  void *address = allocate_block(is_ours ? compute : NULL, bytes);
+  if (!is_ours && !is_for_a_kernel()) fresh = address;
   *memory = (SP_DeviceMemoryBase){SP_DEVICE_MEMORY_BASE_STRUCT_SIZE, .opaque = address, .size = bytes};
 }
 
-static void deallocate(const SP_Device *, SP_DeviceMemoryBase *memory) {
-  if (memory->opaque) tzrt_free(NULL, memory->opaque);
-}
+static void deallocate(const SP_Device *, SP_DeviceMemoryBase *memory) { tzrt_free(compute, memory->opaque); }
 
 // TensorFlow keeps a pool of its own in these, and aborts if they are less aligned.
 static void *allocate_staging(const SP_Device *, uint64_t bytes) { return aligned_alloc(256, (bytes | 255) + 1); }

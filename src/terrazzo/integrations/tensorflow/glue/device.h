@@ -1,4 +1,4 @@
-// What the kernels need of the device.
+// What the ops need of the device, and the log that `tz.check_streams` reads.
 #pragma once
 
 #include "runtime.h"
@@ -7,8 +7,34 @@
 #define DEVICE_TYPE "TERRAZZO"
 #define EXPORTED __attribute__((visibility("default")))
 
-// A turn on the compute stream. It ends when all that was queued in it has run, and reports what failed.
-void begin_turn(void);
-void queue_program(tzrt_program program, const uint64_t *slots, size_t count, TF_Status *status);
-void queue_zeros(void *to, size_t bytes, TF_Status *status);
-void end_turn(TF_Status *status);
+extern tzrt_stream *compute;
+
+void require_room(bool granted, TF_Status *status);
+// Reports the failure of queued work. Ops check shapes and reserve memory first, so none is expected.
+void report_failure(TF_Status *status);
+// Memory that is ready in a stream's order, or idle if the stream is null. Null if there is none.
+void *allocate_block(tzrt_stream *stream, uint64_t bytes);
+// Whether this thread is inside one of our ops.
+bool is_in_an_op(void);
+
+// log.c. A null stream stands for the host.
+
+typedef struct {
+  const void *address;
+  uint64_t bytes;
+  bool is_written;
+} Access;
+
+void log_wait(tzrt_stream *waiter, tzrt_event point);
+// Notes that an idle block was given out, so that its earlier uses no longer count.
+void log_renewal(const void *address);
+bool lock_log(void);
+void log_and_unlock(tzrt_stream *stream, const char *name, const Access *accesses, int count);
+
+// Runs a statement that queues work, and logs the work with its ticket.
+#define LOGGED(stream, name, accesses, count, statement)          \
+  do {                                                            \
+    bool is_logging = lock_log();                                 \
+    statement;                                                    \
+    if (is_logging) log_and_unlock(stream, name, accesses, count); \
+  } while (0)

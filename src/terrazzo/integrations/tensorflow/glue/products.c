@@ -1,6 +1,4 @@
-// MatMul, BatchMatMulV2 and TerrazzoLinear: shapes, broadcasting, and calls of programs.py.
-#include <inttypes.h>
-
+// MatMul, BatchMatMulV2 and TerrazzoLinear: shapes, broadcasting, and calls of kernels/products.py.
 #include "calls.h"
 
 // ops.h names these as only C++ may.
@@ -39,7 +37,7 @@ static void launch_stack(Call *call, const Product *p, int64_t members, int64_t 
   PASS(call, b, (members - 1) * stack->b_step + p->n * p->k);
   pass_integer(call, stack->b_step);
   pass_strided(call, out, 3, (int64_t[]){members, m, p->n}, (int64_t[]){stack->out_step, p->n, 1});
-  launch(call, p->transpose_b ? "matmul_nk" : "matmul_kn");
+  launch_with_workspace(call, p->transpose_b ? "matmul_nk" : "matmul_kn");
 }
 
 static void launch_axis(Call *call, const Product *p, int level, char *a, char *b, char *out) {
@@ -58,10 +56,6 @@ static void launch_axis(Call *call, const Product *p, int level, char *a, char *
       launch_stack(call, p, least(together, axis->size - at), least(rows, p->m - top),
                    own_a + top * (p->transpose_a ? 1 : p->k) * bytes, own_b, own_out + top * p->n * bytes);
   }
-}
-
-static int64_t size_from_end(const Shape *shape, int place) {
-  return place <= shape->rank ? shape->sizes[shape->rank - place] : 1;
 }
 
 // Joins the leading axes wherever it can, so that there are few launches.
@@ -88,7 +82,7 @@ static void multiply(Call *call, bool is_batched) {
   if (a.shape.rank < 2 || b.shape.rank < 2 || (shape.rank > 2 && !is_batched))
     return refuse(call, "a has shape %s and b has %s; each should have %s2 axes", shown(&a.shape).text,
                   shown(&b.shape).text, is_batched ? "at least " : "");
-  bool transpose_a = call->attributes.transpose_a, transpose_b = call->attributes.transpose_b;
+  bool transpose_a = attribute(call, 0), transpose_b = attribute(call, 1);
   int64_t m = size_from_end(&a.shape, 2 - transpose_a), k = size_from_end(&a.shape, 1 + transpose_a);
   int64_t n = size_from_end(&b.shape, 1 + transpose_b), b_depth = size_from_end(&b.shape, 2 - transpose_b);
   if (k != b_depth)
@@ -102,9 +96,9 @@ static void multiply(Call *call, bool is_batched) {
     shape.sizes[shape.rank - place] = a_size == 1 ? b_size : a_size;
   }
   shape.sizes[shape.rank - 2] = m, shape.sizes[shape.rank - 1] = n;
-  if (!allocate_output(call, &shape, &out)) return;
-  int64_t item_bytes = TF_DataTypeSize(call->dtype);
-  if (!k) return queue_zeros(out.data, out.count * item_bytes, call->status);
+  if (!allocate_output(call, 0, &shape, &out)) return;
+  int64_t item_bytes = TF_DataTypeSize(out.dtype);
+  if (!k) return fill(call, &out, 0);
 
   // A vector lies the same way in either layout, and is quickest along K.
   Product p = {m, n, k, item_bytes, transpose_a && m > 1, transpose_b || n == 1};
@@ -112,10 +106,10 @@ static void multiply(Call *call, bool is_batched) {
   launch_axis(call, &p, p.axis_count - 1, a.data, b.data, out.data);
 }
 
-KERNEL(matmul) { multiply(call, false); }
-KERNEL(batch_matmul) { multiply(call, true); }
+FAMILY(matmul) { multiply(call, false); }
+FAMILY(batch_matmul) { multiply(call, true); }
 
-KERNEL(linear) {
+FAMILY(linear) {
   Tensor x = input(call, 0), codes = input(call, 1), scale = input(call, 2), out;
   if (codes.shape.rank != 2)
     return refuse(call, "w has shape %s; it should be a matrix, [N, K]", shown(&codes.shape).text);
@@ -133,7 +127,7 @@ KERNEL(linear) {
   if (biases && (bias.shape.rank != 1 || bias.count != n))
     return refuse(call, "bias has shape %s; it should be [%" PRId64 "]", shown(&bias.shape).text, n);
   shape.sizes[shape.rank - 1] = n;
-  if (!allocate_output(call, &shape, &out)) return;
+  if (!allocate_output(call, 0, &shape, &out)) return;
 
   static float zero;  // in either dtype; with a stride of 0, it saves compiling a program without a bias
   PASS(call, x.data, out.count / n, k);
@@ -141,7 +135,7 @@ KERNEL(linear) {
   PASS(call, scale.data, blocks(n), blocks(k));
   pass_strided(call, biases ? bias.data : (char *)&zero, 1, &n, (int64_t[]){biases});
   PASS(call, out.data, out.count / n, n);
-  launch(call, "linear");
+  launch_with_workspace(call, "linear");
 }
 
 // `tf.load_op_library` makes Python functions for the ops that a library defines while it loads.
@@ -159,10 +153,4 @@ __attribute__((constructor)) static void define_linear(void) {
   TF_Status *status = TF_NewStatus();
   TF_RegisterOpDefinition(op, status);
   TF_DeleteStatus(status);
-}
-
-void register_products(void) {
-  register_kernel("MatMul", "matmul_kn", matmul);
-  register_kernel("BatchMatMulV2", "matmul_kn", batch_matmul);
-  register_kernel("TerrazzoLinear", "linear", linear);
 }

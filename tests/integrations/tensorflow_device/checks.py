@@ -3,6 +3,8 @@
 Soft placement is off, so an op under ON_DEVICE that has no kernel there fails.
 """
 
+import ctypes
+import functools
 import itertools
 import json
 import math
@@ -12,25 +14,37 @@ import resource
 import runpy
 import sys
 import tempfile
+import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework import kernels, op_def_registry
 
 import terrazzo as tz
-from terrazzo.bench.tensorflow import round_trip, stress
+from terrazzo.bench.tensorflow import Sizes, Training, round_trip, stress
 from terrazzo.integrations import tensorflow as tz_tf
+from terrazzo.integrations.tensorflow import ordering
+from terrazzo.integrations.tensorflow.table import OPS
 from terrazzo.ops.gemm.reference import relative_row_error, worst_row_error
 from terrazzo.runtime.streams.cpu import native_streams
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 DEVICE, CPU = "/TERRAZZO:0", "/CPU:0"
 TOLERANCES = {np.float32: 1e-5, ml_dtypes.bfloat16: 4e-3}
+OTHER_DTYPES = (ml_dtypes.bfloat16, np.float16, np.int64, np.int32, np.uint8, np.bool_)
+CASES = runpy.run_path(str(Path(__file__).with_name("cases.py")))
+# The other families give the CPU's results exactly.
+ROUNDING_FAMILIES = {
+    *("elementwise", "same_shapes", "add_all", "update", "reduce", "mean", "softmax"),
+    *("cross_entropy", "sparse_cross_entropy", "scatter", "segment_sum"),
+}
 ops = tf.raw_ops
 
 
@@ -236,6 +250,143 @@ def check_bad_shapes():
             on(DEVICE, op, **arguments)
 
 
+def outcome(device, name, inputs, attributes):
+    """Return an op's results and its variables' values, or the error."""
+    op, arguments = getattr(ops, name), op_def_registry.get(name).input_arg
+    with tf.device(device):
+        held = [tf.Variable(inputs[at]) for at, each in enumerate(arguments) if each.type == tf.resource]
+        try:
+            # An op would cast an array to its default dtype, if it has one.
+            rest = tf.nest.map_structure(tf.constant, inputs[len(held) :])
+            results = op.__wrapped__(*[each.handle for each in held], *rest, **attributes)
+        except tf.errors.OpError as error:
+            return error
+        return [each.numpy() for each in [*tf.nest.flatten(results), *held] if each is not None]
+
+
+def has_kernel(name, dtype):
+    ours = [
+        each for each in kernels.get_registered_kernels_for_op(name).kernel if each.device_type == "TERRAZZO"
+    ]
+    taken = {
+        each for kernel in ours for limit in kernel.constraint for each in limit.allowed_values.list.type
+    }
+    if op_def_registry.get(name).input_arg[0].type == tf.resource and dtype in (np.int32, np.uint8):
+        return False  # TensorFlow keeps such variables on the CPU
+    return tf.as_dtype(dtype).as_datatype_enum in (taken or {tf.bool.as_datatype_enum})
+
+
+def difference(name, inputs, attributes, dtype):
+    """Say how the device's answer differs from the CPU's, if it does."""
+    is_rounded = OPS[name].family in ROUNDING_FAMILIES and tf.as_dtype(dtype).is_floating
+    tolerance = is_rounded * {np.float32: 2e-5, np.float16: 2e-3}.get(dtype, 1e-2)
+    # In 16 bits the CPU rounds after each step, and lacks some kernels, so there it is asked in float32.
+    wide = tf.nest.map_structure(
+        lambda x: x.astype(np.float32) if is_rounded and x.dtype == dtype else x, inputs
+    )
+    ours, theirs = outcome(DEVICE, name, inputs, attributes), outcome(CPU, name, wide, attributes)
+    if isinstance(ours, Exception) or isinstance(theirs, Exception):
+        is_refused = isinstance(ours, tf.errors.InvalidArgumentError) and isinstance(theirs, Exception)
+        messages = [getattr(each, "message", "a result")[-200:] for each in (ours, theirs)]
+        return None if is_refused else " against ".join(messages)
+    with np.errstate(over="ignore"):
+        theirs = [each.astype(dtype) if is_rounded and each.dtype == np.float32 else each for each in theirs]
+    for our, their in zip(ours, theirs, strict=True):
+        if (our.shape, our.dtype) != (their.shape, their.dtype):
+            return f"{our.dtype} {our.shape} against {their.dtype} {their.shape}"
+        if tf.as_dtype(our.dtype).is_floating:
+            our, their = our.astype(float), their.astype(float)
+            is_wrong = ~np.isclose(our, their, tolerance, tolerance, equal_nan=True)
+        else:
+            is_wrong = our != their
+        if is_wrong.any():
+            return (
+                f"{our[is_wrong][:5]} against {their[is_wrong][:5]}, at {np.argwhere(is_wrong)[:5].tolist()}"
+            )
+    return None
+
+
+def assert_ops_as_on_the_cpu(dtype, is_wanted=lambda name: True):
+    """Return the names of the ops that were compared."""
+    compared, failures, runs_here = set(), {}, functools.cache(has_kernel)
+    for generator in CASES["GENERATORS"]:
+        for name, *inputs in generator(dtype):
+            attributes = inputs.pop() if isinstance(inputs[-1], dict) else {}
+            if is_wanted(name) and runs_here(name, dtype):
+                compared.add(name)
+                if found := difference(name, inputs, attributes, dtype):
+                    shown = tf.nest.map_structure(lambda x: x.tolist() if x.size < 7 else x.shape, inputs)
+                    failures.setdefault(name, []).append(
+                        f"{name} of {np.dtype(dtype)} {shown} {attributes}: {found}"
+                    )
+    assert not failures, "\n".join(line for lines in failures.values() for line in lines[:5])
+    return compared
+
+
+def check_every_op_against_the_cpu():
+    compared = assert_ops_as_on_the_cpu(np.float32)
+    compared |= assert_ops_as_on_the_cpu(np.bool_, lambda name: name not in compared)
+    checked_above = {"MatMul", "BatchMatMulV2", "TerrazzoLinear", "Softmax", "BiasAdd", "BiasAddGrad"}
+    assert compared == OPS.keys() - checked_above
+
+
+def check_other_dtypes_against_the_cpu():
+    """Each kernel is generic, so a few ops reach all of its code for a dtype."""
+    for dtype in OTHER_DTYPES:
+        few = {"Cast"} if dtype is np.int32 else {"Sub", "Transpose"}
+        assert assert_ops_as_on_the_cpu(dtype, few.__contains__)
+
+
+def slow_check_every_op_in_every_dtype():
+    for dtype in OTHER_DTYPES:
+        assert assert_ops_as_on_the_cpu(dtype)
+
+
+def check_functions_in_their_tails():
+    x = np.linspace(-9, 9, 1001, dtype=np.float32)
+    for op, exact in [(tf.math.erfc, math.erfc), (tf.math.softplus, lambda x: math.log1p(math.exp(x)))]:
+        np.testing.assert_allclose(on(DEVICE, op, x), [exact(each) for each in x.tolist()], rtol=1e-5)
+
+
+def check_dtypes_that_the_device_lacks():
+    """They go to the CPU, or are refused without soft placement."""
+    for call, expected in [
+        (lambda: tf.argmax([1.0, 3.0, 2.0], output_type=tf.int16), 1),
+        (lambda: tf.cast(2.5, tf.float64), 2.5),
+    ]:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="Could not satisfy"):
+            on(DEVICE, call)
+        with soft_placement(), tf.device(DEVICE):
+            assert call().numpy() == expected
+
+
+def check_control_flow_waits_for_its_condition():
+    @tf.function(autograph=False)
+    def halved(x):
+        (x,) = tf.while_loop(lambda x: tf.reduce_max(x) > 1, lambda x: (x / 2,), (x,))
+        return tf.cond(tf.reduce_sum(x) > 0, lambda: tf.py_function(np.negative, [x], tf.float32), lambda: x)
+
+    with soft_placement(), tf.device(DEVICE), compute_held_up(0.03):
+        assert halved(tf.constant([12.0, -4.0])).numpy().tolist() == [-0.75, 0.25]
+
+
+def check_bad_variables():
+    with tf.device(DEVICE):
+        handle = ops.VarHandleOp(dtype=tf.float32, shape=[2], shared_name="never assigned")
+        for update in (
+            lambda: ops.AssignAddVariableOp(resource=handle, value=[1.0, 2.0]),
+            lambda: ops.ResourceGather(resource=handle, indices=[0], dtype=tf.float32),
+        ):
+            with pytest.raises(tf.errors.OpError, match="variable"):
+                update()
+        rows = tf.Variable(normal((5, 3)))
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"should be \[1, 3\]"):  # the CPU reads on
+            ops.ResourceScatterSub(resource=rows.handle, indices=[0], updates=normal((1, 2)))
+        whole = tf.Variable(np.ones(2, np.int64))
+        with pytest.raises(tf.errors.InvalidArgumentError, match="dtype"):
+            ops.AssignAddVariableOp(resource=whole.handle, value=[1.0, 2.0])
+
+
 def check_an_error_reaches_only_its_own_thread():
     def work(thread):
         for _ in range(20):
@@ -325,9 +476,32 @@ def check_linear_refuses():
         tz_tf.upload(x)
     with pytest.raises(ValueError, match="should be an fp8-block128 matrix"):
         tz_tf.upload(tz.QuantizedTensor(np.zeros((2, 4), np.int8), normal((2, 1)), "int8-row"))
-    with pytest.raises(LookupError, match="TerrazzoLinear"), tf.GradientTape() as tape:
-        tape.watch(x := tf.constant(x))
-        tape.gradient(tz_tf.linear(x, weight), x)
+
+
+def check_the_gradient_of_linear():
+    w = quantized(200, 300)
+    weight, values = tz_tf.upload(w), w.dequantize()
+
+    def gradients(x, bias, of_y):
+        with tf.GradientTape() as tape:
+            tape.watch([x, bias, weight.scale])
+            y = tz_tf.linear(x, weight, bias)
+        *wanted, of_scale = tape.gradient(y, [x, bias, weight.scale], of_y)
+        assert of_scale is None
+        return wanted
+
+    for leading, dtype, function in [
+        ((), np.float32, gradients),
+        ((0,), np.float32, gradients),
+        ((3,), ml_dtypes.bfloat16, gradients),
+        ((2, 20), np.float32, tf.function(gradients, autograph=False)),
+    ]:
+        x, bias, of_y = (normal(shape, dtype) for shape in ((*leading, 300), 200, (*leading, 200)))
+        with tf.device(DEVICE):
+            of_x, of_bias = (each.numpy() for each in function(*map(tf.constant, (x, bias, of_y))))
+        assert of_x.shape == x.shape and worst_row_error(of_x, of_y, values.T) <= TOLERANCES[dtype]
+        sums = of_y.astype(float).reshape(-1, 200).sum(0)
+        np.testing.assert_allclose(of_bias.astype(float), sums, rtol=TOLERANCES[dtype], atol=1e-5)
 
 
 def check_linear_casts_no_array():
@@ -398,6 +572,159 @@ def check_tensorflows_own_kernels_see_finished_results():
             items = ops.TensorListFromTensor(tensor=tf.matmul(a, total), element_shape=[400])
             stacked = ops.TensorListStack(input_handle=items, element_shape=[400], element_dtype=tf.float32)
             assert (product.numpy() == 400 * (step - 1)).all() and (stacked.numpy() == 400 * step).all()
+
+
+@contextmanager
+def compute_held_up(seconds=None):
+    """Block the compute stream until the block ends, or for some seconds."""
+    gate, stream = threading.Event(), list(native_streams())[-1]
+
+    @ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
+    def wait(context, slots):
+        gate.wait(seconds or 20)
+        return 0
+
+    enqueue = ctypes.CDLL(None).tzrt_stream_enqueue
+    enqueue(ctypes.byref(stream), wait, None, ctypes.c_size_t(0))
+    try:
+        yield stream
+    finally:
+        gate.set()
+        tz.synchronize()
+
+
+def check_ops_and_uploads_do_not_wait():
+    with tf.device(DEVICE):
+        a, total = tf.constant(normal((200, 200))), tf.Variable(np.zeros(200, np.float32))
+        with tf.device(CPU):
+            b = tf.constant(-normal((200, 200)))
+        with compute_held_up() as stream:
+            held = stream.submitted
+            square = tf.matmul(a, a)
+            total.assign_add(tf.reduce_sum(tf.gather(square + b, [1, 2]), 0))  # b is uploaded meanwhile
+            assert stream.completed < held < stream.submitted
+    a = a.numpy().astype(float)
+    assert relative_row_error(total.numpy(), (a @ a - a)[1:3].sum(0)) <= 1e-5
+
+
+def check_tensor_lists_wait_for_queued_work():
+    """Every kernel of TensorFlow's own that touches a float tensor's elements, behind a stream that is late."""
+    shape, typed = {"element_shape": [3]}, {"element_dtype": tf.float32}
+
+    def listed(x):
+        items = ops.TensorListReserve(num_elements=2, **shape, **typed)
+        for index in range(2):
+            items = ops.TensorListSetItem(input_handle=items, index=index, item=x[index])
+        return items
+
+    def stacked(items):
+        return ops.TensorListStack(input_handle=items, element_shape=-1, **typed)
+
+    for number, copy in enumerate(
+        [
+            lambda x: stacked(listed(x)),
+            lambda x: ops.TensorListGather(input_handle=listed(x), indices=[0, 1], **shape, **typed),
+            lambda x: ops.TensorListConcat(input_handle=listed(x), **shape, **typed)[0],
+            lambda x: stacked(ops.TensorListFromTensor(tensor=x, **shape)),
+            lambda x: stacked(ops.TensorListScatter(tensor=x, indices=[0, 1], **shape)),
+            lambda x: stacked(ops.TensorListSplit(tensor=x, element_shape=[1, 3], lengths=[1, 1])),
+        ]
+    ):
+        with tf.device(DEVICE):
+            x = tf.constant(normal((2, 3)) + number)
+            copy(x)  # makes the kernels
+            with compute_held_up(0.03):
+                result = copy(-x)
+        assert np.array_equal(result.numpy().ravel(), -x.numpy().ravel()), number
+
+
+def pipeline():
+    """Return a function that uploads, computes and downloads, and its input on the CPU."""
+
+    @tf.function(autograph=False)
+    def run(batches):
+        with tf.device(DEVICE):
+            products = [tf.matmul(each, each) + 1 for each in batches]
+        with tf.device(CPU):
+            return tf.add_n([tf.reduce_sum(each) for each in products])
+
+    with tf.device(CPU):
+        return run, [tf.constant(normal((300, 300)) + number) for number in range(3)]
+
+
+def check_the_checker_sees_the_device():
+    run, batches = pipeline()
+    with tz.check_streams(), tz.profile(None, summary=False) as profile, tf.device(CPU):
+        run(batches), run(batches)
+    lanes = {(span.name, span.lane.split()[1]) for span in profile.spans}
+    assert {("MatMul", "compute"), ("copy", "upload"), ("copy", "download")} <= lanes
+    steps_of = ordering.steps_of
+    # Without the host's waits nothing follows an upload, and without a stream's nothing precedes a download.
+    for lacks, message in [(lambda waiter: not waiter, "an upload writes"), (bool, "a download reads")]:
+
+        def faulty(entries, site, lacks=lacks):
+            return steps_of(
+                [each for each in entries if each[0] != ordering.WAIT or not lacks(each[1])], site
+            )
+
+        with mock.patch.object(ordering, "steps_of", faulty), pytest.raises(tz.RaceError, match=message):
+            with tz.check_streams(), compute_held_up(0.1), tf.device(CPU):
+                run(batches)
+
+
+def slow_check_an_encoder_trains_as_on_the_cpu():
+    sizes = Sizes(layers=1, width=16, heads=2, vocabulary=64, batch=5, length=7)
+    with soft_placement():
+        ours, theirs = (Training(tf, device, sizes) for device in (DEVICE, CPU))
+        with tz.check_streams():
+            for training in (ours, theirs) * 3:
+                training.step()
+    assert ours.float_ops("CPU") == [] and "BatchMatMulV2" in ours.float_ops("TERRAZZO")
+    assert theirs.float_ops("TERRAZZO") == [] and theirs.float_ops("CPU")
+    np.testing.assert_allclose(ours.losses, theirs.losses, rtol=1e-4)
+
+
+def slow_check_other_keras_models():
+    """They mix our ops with the CPU's, and with loops over TensorFlow's own tensor lists."""
+    keras, layers = tf.keras, tf.keras.layers
+    tokens = np.random.default_rng(0).integers(0, 20, (22, 6))
+    labels = np.eye(3, dtype=np.float32)[tokens[:, 0] % 3]
+
+    def recurrent(x):
+        return layers.LSTM(8)(x), keras.optimizers.SGD(0.1, 0.9, global_clipnorm=1.0)
+
+    def convolutional(x):
+        x = layers.BatchNormalization()(layers.Conv1D(8, 3, padding="causal", activation="silu")(x))
+        return layers.GlobalMaxPooling1D()(x), keras.optimizers.RMSprop()
+
+    def causal(x):
+        x = layers.MultiHeadAttention(2, 4)(x, x, use_causal_mask=True)
+        return layers.Concatenate()([x[:, 0], x[:, -1]]), keras.optimizers.AdamW()
+
+    def train(device, middle, policy):
+        keras.utils.set_random_seed(0)
+        keras.config.set_dtype_policy(policy)
+        with tf.device(device), tempfile.TemporaryDirectory() as folder:
+            inputs = keras.Input((6,), dtype="int32")
+            x, optimizer = middle(layers.Embedding(20, 8, mask_zero=middle is causal)(inputs))
+            model = keras.Model(inputs, layers.Dense(3, "softmax", dtype="float32")(x))
+            model.compile(optimizer, "categorical_crossentropy", jit_compile=False)
+            history = model.fit(tokens, labels, 8, epochs=2, shuffle=False, verbose=0).history
+            model.save_weights(path := f"{folder}/model.weights.h5")
+            model.load_weights(path)
+            return [*history["loss"], *model(tokens[:2]).numpy().ravel()]
+
+    try:
+        for middle, policy, tolerance in [
+            *[(middle, "float32", 1e-4) for middle in (recurrent, convolutional, causal)],
+            (causal, "mixed_bfloat16", 2e-2),
+        ]:
+            with soft_placement():
+                with tz.check_streams():
+                    ours = train(DEVICE, middle, policy)
+                np.testing.assert_allclose(ours, train(CPU, middle, policy), rtol=tolerance)
+    finally:
+        keras.config.set_dtype_policy("float32")
 
 
 def check_updates_in_place_spare_earlier_values():

@@ -11,14 +11,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from tiers import slow
+from tiers import RUNS_SLOW, slow
 
 from terrazzo.host import cache
 from terrazzo.integrations import tensorflow as tz_tf
 from terrazzo.integrations.tensorflow import plugin
 
-SCRIPT = Path(__file__).with_name("tensorflow_checks.py")
-CHECKS = re.findall(r"^def (check_\w+)", SCRIPT.read_text(), re.MULTILINE)
+SCRIPT = Path(__file__).with_name("checks.py")
+CHECKS = re.findall(r"^def ((?:slow_)?check_\w+)", SCRIPT.read_text(), re.MULTILINE)
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the device needs Linux")
 needs_tensorflow = pytest.mark.skipif(
@@ -38,7 +38,9 @@ def failures():
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not results.exists():
             results.touch()
-            process = python(SCRIPT, results, *CHECKS)
+            process = python(
+                SCRIPT, results, *(each for each in CHECKS if RUNS_SLOW or each.startswith("check"))
+            )
             ending = process.returncode and f"status {process.returncode}\n{process.stderr[-4000:]}"
             with open(results, "a") as file:
                 print(json.dumps(["exit", ending or ""]), file=file)
@@ -46,7 +48,9 @@ def failures():
 
 
 @needs_tensorflow
-@pytest.mark.parametrize("check", [*CHECKS, "exit"])
+@pytest.mark.parametrize(
+    "check", [pytest.param(each, marks=[slow] * each.startswith("slow")) for each in [*CHECKS, "exit"]]
+)
 def test_device(check, failures):
     failure = failures.get(check, f"it did not end; the process gave {failures.get('exit')}")
     assert not failure, failure
@@ -84,5 +88,5 @@ def test_benchmark():
     process = python("-c", "from terrazzo.cli import main; main()", "bench", "--tensorflow", "--json")
     assert process.returncode == 0, process.stderr
     goals = json.loads(process.stdout)["goals"]
-    assert all(goal["value"] > 0 for goal in goals[:3])
-    assert [goal["met"] for goal in goals[3:]] == [True] * 3
+    assert all(goal["value"] > 0 for goal in goals[:4])
+    assert [goal["met"] for goal in goals[4:]] == [True] * 6

@@ -1,0 +1,1 @@
+"""The device's kernels. The glue has checked their shapes and indices."""
