@@ -63,7 +63,9 @@ def mixed_operands(dtype):
 
 
 def casts(dtype):
-    for to, shape in itertools.product("float32 bfloat16 float16 int64 int32 uint8 bool".split(), SHAPES):
+    for to, shape in itertools.product(
+        ["float32", "bfloat16", "float16", "int64", "int32", "uint8", "bool"], SHAPES
+    ):
         x = signed(shape, dtype)
         yield "Cast", np.asarray(abs(x)) if to == "uint8" else x, {"DstT": to}  # else it is undefined
         if "float" in to:
@@ -77,7 +79,7 @@ def reductions(dtype):
         every = range(len(shape))
         subsets = [axes for count in range(len(shape) + 1) for axes in itertools.combinations(every, count)]
         for name, axes in itertools.product(
-            "Sum Mean Prod Max Min All Any".split(), [*subsets, (-1,), (0, 0), (len(shape),)]
+            ["Sum", "Mean", "Prod", "Max", "Min", "All", "Any"], [*subsets, (-1,), (0, 0), (len(shape),)]
         ):
             x = signed(shape, dtype)
             x = np.asarray(np.sign(x) + x / 64).astype(dtype) if name == "Prod" and dtype != np.bool_ else x
@@ -155,7 +157,7 @@ def joins(dtype):
 
 def _strided_slices(count):
     """Yield a shape, three vectors and five masks. Few masks are drawn, since each makes a new kernel."""
-    names = "begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask".split()
+    names = ["begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"]
     for masks in [
         (0, 0, 0, 0, 0),
         (5, 3, 0, 0, 0),
@@ -241,7 +243,7 @@ def variables(dtype):
     for indices in [ints(4, 0, 4), ints(), ints(5), ints(-1), ints([1], [2])]:
         yield "ResourceGather", x, indices, {"dtype": dtype}
         for name, shape in itertools.product(
-            "Update Add Sub Mul Div Min Max".split(), [(), (*indices.shape, 300)]
+            ["Update", "Add", "Sub", "Mul", "Div", "Min", "Max"], [(), (*indices.shape, 300)]
         ):
             yield f"ResourceScatter{name}", x, indices, signed(shape, dtype)
     for shape in [(2, 100), (3, 100)]:
@@ -249,5 +251,15 @@ def variables(dtype):
 
 
 GENERATORS = [
-    elementwise, mixed_operands, casts, reductions, losses, random_numbers, copies, joins, strided_slices, gathers, variables,
-]  # fmt: skip
+    elementwise,
+    mixed_operands,
+    casts,
+    reductions,
+    losses,
+    random_numbers,
+    copies,
+    joins,
+    strided_slices,
+    gathers,
+    variables,
+]

@@ -268,9 +268,8 @@ def has_kernel(name, dtype):
     ours = [
         each for each in kernels.get_registered_kernels_for_op(name).kernel if each.device_type == "TERRAZZO"
     ]
-    taken = {
-        each for kernel in ours for limit in kernel.constraint for each in limit.allowed_values.list.type
-    }
+    limits = [limit for kernel in ours for limit in kernel.constraint if limit.name != "output_type"]
+    taken = {each for limit in limits for each in limit.allowed_values.list.type}
     if op_def_registry.get(name).input_arg[0].type == tf.resource and dtype in (np.int32, np.uint8):
         return False  # TensorFlow keeps such variables on the CPU
     return tf.as_dtype(dtype).as_datatype_enum in (taken or {tf.bool.as_datatype_enum})
@@ -608,7 +607,7 @@ def check_ops_and_uploads_do_not_wait():
 
 
 def check_tensor_lists_wait_for_queued_work():
-    """Every kernel of TensorFlow's own that touches a float tensor's elements, behind a stream that is late."""
+    """TensorFlow's own kernels that touch a float tensor's elements, behind a stream that is late."""
     shape, typed = {"element_shape": [3]}, {"element_dtype": tf.float32}
 
     def listed(x):
@@ -667,9 +666,12 @@ def check_the_checker_sees_the_device():
                 [each for each in entries if each[0] != ordering.WAIT or not lacks(each[1])], site
             )
 
-        with mock.patch.object(ordering, "steps_of", faulty), pytest.raises(tz.RaceError, match=message):
-            with tz.check_streams(), compute_held_up(0.1), tf.device(CPU):
-                run(batches)
+        patched, raising = (
+            mock.patch.object(ordering, "steps_of", faulty),
+            pytest.raises(tz.RaceError, match=message),
+        )
+        with patched, raising, tz.check_streams(), compute_held_up(0.1), tf.device(CPU):
+            run(batches)
 
 
 def slow_check_an_encoder_trains_as_on_the_cpu():

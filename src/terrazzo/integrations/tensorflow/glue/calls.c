@@ -128,7 +128,8 @@ static void copy_variable(TF_OpKernelContext *, TF_Tensor *source, TF_Tensor *de
 static Tensor variable(Call *call, int index) {
   TF_Tensor *handle = NULL;
   TF_Status *unread = TF_NewStatus();
-  if (is_fine(call)) TF_GetInputTensorFromVariable(call->context, index, true, false, false, copy_variable, &handle, unread);
+  if (is_fine(call))
+    TF_GetInputTensorFromVariable(call->context, index, true, false, false, copy_variable, &handle, unread);
   TF_DeleteStatus(unread);
   if (!handle && is_fine(call)) TF_SetStatus(call->status, TF_FAILED_PRECONDITION, "the variable has no value");
   Tensor tensor = read_and_release(handle);
@@ -170,7 +171,8 @@ Shape host_vector(Call *call, int index, const char *name, int length) {
   if (length >= 0 && (vector.shape.rank != 1 || vector.count != length))
     refuse(call, "%s has shape %s; it should be [%d]", name, shown(&vector.shape).text, length);
   if (vector.shape.rank > 1) refuse(call, "%s has shape %s; it should be a vector", name, shown(&vector.shape).text);
-  for (int64_t each = 0; each < vector.count && is_fine(call); each++) add_axis(call, &values, integer_at(&vector, each));
+  for (int64_t each = 0; each < vector.count && is_fine(call); each++)
+    add_axis(call, &values, integer_at(&vector, each));
   return values;
 }
 
@@ -192,7 +194,8 @@ bool allocate_output(Call *call, int index, const Shape *shape, Tensor *output) 
   TF_DataType dtype = TF_ExpectedOutputDataType(call->context, index);
   int64_t bytes = bytes_of(call, dtype, shape);
   if (!is_fine(call)) return adopt(call, NULL, output);
-  return adopt(call, TF_AllocateOutput(call->context, index, dtype, shape->sizes, shape->rank, bytes, call->status), output);
+  return adopt(call, TF_AllocateOutput(call->context, index, dtype, shape->sizes, shape->rank, bytes, call->status),
+               output);
 }
 
 bool allocate_in_place(Call *call, const Shape *shape, Tensor *output) {
@@ -263,7 +266,8 @@ static void *allocate_reserved(tzrt_context *context, int64_t bytes, const char 
 
 EXPORTED int32_t terrazzo_run_op(tzrt_context *context, const uint64_t *slots) {
   running = *(const Header *)slots, slots += HEADER_WORDS;
-  if (context->allocate != allocate_reserved) allocate_unreserved = context->allocate, context->allocate = allocate_reserved;
+  if (context->allocate != allocate_reserved)
+    allocate_unreserved = context->allocate, context->allocate = allocate_reserved;
   uint64_t memory_and_job[] = {0, INT64_MAX, 1, (uintptr_t)slots, running.job_words, 1};
   return running.program(context, running.job_words ? memory_and_job : slots);
 }
@@ -276,12 +280,14 @@ static tzrt_program program_named(const char *name, TF_DataType dtype) {
 
 static void enqueue(Call *call, Header header) {
   List *slots = &call->slots;
-  unsigned most = sizeof call->accesses / sizeof(Access), accesses = call->access_count < most ? call->access_count : most;
+  unsigned most = sizeof call->accesses / sizeof(Access),
+           accesses = call->access_count < most ? call->access_count : most;
   header.op = call->node->op->name;
   if (is_fine(call)) {
     memcpy(slots->words, &header, sizeof header);
     LOGGED(compute, header.op, call->accesses, accesses,
-           require_room(!tzrt_stream_launch(compute, terrazzo_run_op, slots->words, slots->count * sizeof(int64_t)), call->status));
+           require_room(!tzrt_stream_launch(compute, terrazzo_run_op, slots->words, slots->count * sizeof(int64_t)),
+                        call->status));
   }
   slots->count = 0;
 }
@@ -339,7 +345,8 @@ static void run_kernel(void *node, TF_OpKernelContext *context) {
   while (variables < TF_NumInputs(context) && TF_InputDatatype(context, variables) == TF_RESOURCE) variables++;
   TF_VariableInputLockHolder *locks = NULL;
   if (variables)
-    TF_MaybeLockVariableInputMutexesInOrder(context, true, false, (int[]){0, 1, 2}, variables, copy_variable, &locks, call.status);
+    TF_MaybeLockVariableInputMutexesInOrder(context, true, false, (int[]){0, 1, 2}, variables, copy_variable, &locks,
+                                            call.status);
   if (is_fine(&call)) report_failure(call.status);
   if (is_fine(&call)) call.node->op->family(&call);
   TF_ReleaseVariableInputLockHolder(locks);
@@ -398,7 +405,8 @@ static void *create_node(TF_OpKernelConstruction *construction) {
 }
 
 // Registers one kernel. The lists of attributes that `dtypes` constrain, and of inputs on the host, end with null.
-EXPORTED void terrazzo_register(const char *op, const char **attributes, const TF_DataType *dtypes, const char **on_host) {
+EXPORTED void terrazzo_register(const char *op, const char **attributes, const TF_DataType *dtypes,
+                                const char **on_host) {
   TF_Status *status = TF_NewStatus();
   TF_KernelBuilder *builder = TF_NewKernelBuilder(op, DEVICE_TYPE, create_node, run_kernel, free);
   while (*attributes) TF_KernelBuilder_TypeConstraint(builder, *attributes++, *dtypes++, status);

@@ -89,7 +89,8 @@ void copy_tensor(Call *call, const Tensor *to, const Tensor *from) {
 void spread(Call *call, const Tensor *to, const Tensor *from) {
   View own = view_of(from), view = {own.data, own.width, to->shape};
   for (int place = 1; place <= view.shape.rank; place++)
-    if (size_from_end(&own.shape, place) > 1) view.strides[view.shape.rank - place] = own.strides[own.shape.rank - place];
+    if (size_from_end(&own.shape, place) > 1)
+      view.strides[view.shape.rank - place] = own.strides[own.shape.rank - place];
   copy_out(call, to, &view);
 }
 
@@ -98,7 +99,8 @@ void spread(Call *call, const Tensor *to, const Tensor *from) {
 FAMILY(fill) {
   Shape shape = host_vector(call, 0, "dims", -1);
   Tensor value = input(call, 1), out;
-  if (value.count != 1 || value.shape.rank > 1) refuse(call, "value has shape %s; it should be a scalar", shown(&value.shape).text);
+  if (value.count != 1 || value.shape.rank > 1)
+    refuse(call, "value has shape %s; it should be a scalar", shown(&value.shape).text);
   if (allocate_output(call, 0, &shape, &out)) spread(call, &out, &value);
 }
 
@@ -114,7 +116,8 @@ FAMILY(tile) {
   Tensor x = input(call, 0), out;
   Shape multiples = host_vector(call, 1, "multiples", x.shape.rank), shape = x.shape;
   for (int axis = 0; axis < multiples.rank; axis++)
-    if (multiples.sizes[axis] < 0 || __builtin_mul_overflow(shape.sizes[axis], multiples.sizes[axis], &shape.sizes[axis]))
+    if (multiples.sizes[axis] < 0 ||
+        __builtin_mul_overflow(shape.sizes[axis], multiples.sizes[axis], &shape.sizes[axis]))
       refuse(call, "multiples is %s, which is negative or too large", shown(&multiples).text);
   if (!allocate_output(call, 0, &shape, &out)) return;
   View to = view_of(&out), from = view_of(&x);
@@ -163,7 +166,8 @@ FAMILY(bitcast) {
   Shape shape = x.shape;
   if (width > new_width) add_axis(call, &shape, width / new_width);
   if (width < new_width && size_from_end(&shape, 1) != new_width / width)
-    return refuse(call, "the input has shape %s; it should be [..., %" PRId64 "]", shown(&shape).text, new_width / width);
+    return refuse(call, "the input has shape %s; it should be [..., %" PRId64 "]", shown(&shape).text,
+                  new_width / width);
   shape.rank -= width < new_width;
   if (allocate_output(call, 0, &shape, &out)) copy_tensor(call, &(Tensor){out.data, x.dtype}, &x);
 }
@@ -198,7 +202,8 @@ static Shape take_strided_slice(Call *call, View *view) {
   Shape steps = host_vector(call, 3, "strides", begins.rank), whole = view->shape, shape = {};
   uint32_t masks[MAX_ATTRIBUTES];
   for (int each = 0; each < MAX_ATTRIBUTES; each++) masks[each] = (int64_t)attribute(call, each);
-  if (begins.rank > MOST_INDICES) refuse(call, "there are %d indices; there should be at most %d", begins.rank, MOST_INDICES);
+  if (begins.rank > MOST_INDICES)
+    refuse(call, "there are %d indices; there should be at most %d", begins.rank, MOST_INDICES);
   if (masks[ELLIPSIS] & (masks[ELLIPSIS] - 1)) refuse(call, "there should be at most one ellipsis");
   int axis = 0;
   for (int each = 0; each < begins.rank && is_fine(call); each++) {
@@ -213,10 +218,12 @@ static Shape take_strided_slice(Call *call, View *view) {
       refuse(call, "there are too many indices for a tensor of shape %s", shown(&whole).text);
     } else {
       int64_t size = whole.sizes[axis], begin = begins.sizes[each], step = steps.sizes[each], count = 1;
-      if (!step || (masks[SHRINK] & bit && step < 0)) return refuse(call, "a stride should not be %" PRId64, step), shape;
+      if (!step || (masks[SHRINK] & bit && step < 0))
+        return refuse(call, "a stride should not be %" PRId64, step), shape;
       if (masks[SHRINK] & bit) {
         if (begin < -size || begin >= size)
-          refuse(call, "slice index %" PRId64 " of dimension %d out of bounds: the shape is %s", begin, axis, shown(&whole).text);
+          refuse(call, "slice index %" PRId64 " of dimension %d out of bounds: the shape is %s", begin, axis,
+                 shown(&whole).text);
         begin += begin < 0 ? size : 0;
       } else {
         int64_t first = step > 0 ? -size : size, past = step > 0 ? size : -size - 1;
@@ -257,7 +264,8 @@ FAMILY(assign_slice) {
   Shape shape = take_strided_slice(call, &to), common = shape;
   if (!broadcast(&common, &value.shape) || !is_same(&common, &shape))
     refuse(call, "the value has shape %s; it should broadcast to %s", shown(&value.shape).text, shown(&shape).text);
-  if (!is_same(&shape, &value.shape) && allocate_temporary(call, value.dtype, &shape, &dense)) spread(call, &dense, &value);
+  if (!is_same(&shape, &value.shape) && allocate_temporary(call, value.dtype, &shape, &dense))
+    spread(call, &dense, &value);
   copy_in(call, &to, &dense);
 }
 
@@ -277,7 +285,8 @@ FAMILY(pad) {
   if (!allocate_output(call, 0, &shape, &out)) return;
   apply(call, "Snapshot", &out, &value, NULL);
   View to = view_of(&out);
-  for (int axis = 0; axis < shape.rank; axis++) narrow(&to, axis, integer_at(&paddings, 2 * axis), x.shape.sizes[axis], 1);
+  for (int axis = 0; axis < shape.rank; axis++)
+    narrow(&to, axis, integer_at(&paddings, 2 * axis), x.shape.sizes[axis], 1);
   copy_in(call, &to, &x);
 }
 

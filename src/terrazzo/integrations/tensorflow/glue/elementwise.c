@@ -153,7 +153,7 @@ FAMILY(add_all) {
   }
   if (!allocate_in_place(call, &first.shape, &out)) return;
   if (count == 1) return store(call, &out, &first);
-  Tensor total = count > 2 ? float_room(call, &out) : out;
+  Tensor total = count > 2 && is_float(out.dtype) ? float_room(call, &out) : out;
   for (int each = 1; each < count; each++) {
     Tensor term = input(call, each);
     apply(call, "Add", each + 1 < count ? &total : &out, each > 1 ? &total : &first, &term);
@@ -162,7 +162,8 @@ FAMILY(add_all) {
 
 FAMILY(bias_add) {
   Tensor x = input(call, 0), bias = input(call, 1), out;
-  if (x.shape.rank < 2) return refuse(call, "the input has shape %s; it should have at least 2 axes", shown(&x.shape).text);
+  if (x.shape.rank < 2)
+    return refuse(call, "the input has shape %s; it should have at least 2 axes", shown(&x.shape).text);
   int axis = attribute(call, 0) ? 1 : x.shape.rank - 1;
   if (bias.shape.rank != 1 || bias.count != x.shape.sizes[axis])
     return refuse(call, "bias has shape %s; for an input of shape %s it should be [%" PRId64 "]",
@@ -180,7 +181,8 @@ FAMILY(update) {
     const Tensor *tensor = &inputs.tensors[each];
     bool is_variable = TF_InputDatatype(call->context, each) == TF_RESOURCE;
     variables += is_variable;
-    if (is_variable || each == call->node->op->gradient) require_same(call, &inputs.tensors->shape, &tensor->shape, each);
+    if (is_variable || each == call->node->op->gradient)
+      require_same(call, &inputs.tensors->shape, &tensor->shape, each);
     else if (tensor->shape.rank)
       refuse(call, "input %d has shape %s; it should be a scalar", each, shown(&tensor->shape).text);
   }

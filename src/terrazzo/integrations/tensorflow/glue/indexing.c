@@ -49,8 +49,9 @@ FAMILY(gather) {
   add_axes(call, &shape, &indices.shape, batch_axes, indices.shape.rank);
   add_axes(call, &shape, &table.shape, axis + 1, rank);
   if (!allocate_output(call, 0, &shape, &out)) return;
-  int64_t sizes[] = {product(&table.shape, 0, batch_axes), product(&table.shape, batch_axes, axis), table.shape.sizes[axis],
-                     product(&indices.shape, batch_axes, indices.shape.rank), product(&table.shape, axis + 1, rank)};
+  int64_t sizes[] = {product(&table.shape, 0, batch_axes), product(&table.shape, batch_axes, axis),
+                     table.shape.sizes[axis], product(&indices.shape, batch_axes, indices.shape.rank),
+                     product(&table.shape, axis + 1, rank)};
   require_indices(call, &indices, 0, table.shape.sizes[axis]);
   move_rows(call, call->node->op->variant, &table, &out, sizes, &indices);
 }

@@ -47,7 +47,8 @@ FAMILY(mean) { reduce_axes(call, true); }
 
 FAMILY(bias_gradient) {
   Tensor x = input(call, 0), out;
-  if (x.shape.rank < 2) return refuse(call, "the input has shape %s; it should have at least 2 axes", shown(&x.shape).text);
+  if (x.shape.rank < 2)
+    return refuse(call, "the input has shape %s; it should have at least 2 axes", shown(&x.shape).text);
   int channels = attribute(call, 0) ? 1 : x.shape.rank - 1;
   bool is_reduced[MAX_RANK];
   for (int axis = 0; axis < x.shape.rank; axis++) is_reduced[axis] = axis != channels;
@@ -58,7 +59,8 @@ FAMILY(bias_gradient) {
 FAMILY(find_extreme) {
   Tensor x = input(call, 0), out, places;
   int rank = x.shape.rank, axis = axis_within(call, host_scalar(call, 1, "dimension"), rank);
-  if (!x.shape.sizes[axis]) refuse(call, "the input has shape %s; axis %d should not be empty", shown(&x.shape).text, axis);
+  if (!x.shape.sizes[axis])
+    refuse(call, "the input has shape %s; axis %d should not be empty", shown(&x.shape).text, axis);
   Shape shape = {};
   add_axes(call, &shape, &x.shape, 0, axis);
   add_axes(call, &shape, &x.shape, axis + 1, rank);
@@ -113,11 +115,13 @@ FAMILY(sparse_cross_entropy) {
   Tensor logits = input(call, 0), labels = host_input(call, 1), loss, gradient, chosen;
   int64_t classes = size_from_end(&logits.shape, 1);
   if (logits.shape.rank != 2 || !classes || labels.shape.rank != 1 || labels.count != logits.shape.sizes[0])
-    return refuse(call, "logits has shape %s and labels has %s; they should be [N, classes] and [N], with a class or more",
+    return refuse(call,
+                  "logits has shape %s and labels has %s; they should be [N, classes] and [N], with a class or more",
                   shown(&logits.shape).text, shown(&labels.shape).text);
   require_indices(call, &labels, 0, classes);
   allocate_output(call, 1, &logits.shape, &gradient);
-  if (!allocate_output(call, 0, &labels.shape, &loss) || !allocate_temporary(call, TF_FLOAT, &labels.shape, &chosen)) return;
+  if (!allocate_output(call, 0, &labels.shape, &loss) || !allocate_temporary(call, TF_FLOAT, &labels.shape, &chosen))
+    return;
   Tensor whole = widened(call, &logits), terms = float_room(call, &gradient);
   softmax(call, &terms, &whole, true);
   move_chosen(call, "GatherV2", &terms, &chosen, &labels, classes, 1);
