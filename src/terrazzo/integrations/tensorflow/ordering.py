@@ -55,11 +55,11 @@ def steps_of(entries: Sequence[Sequence[int]], site: str) -> Iterator[Step]:
 def logged_steps(glue: Any) -> Iterator[list[Step]]:
     """Give a list that holds the device's steps when the block ends. Of nested blocks, the first has them."""
     steps: list[Step] = []
+    glue.terrazzo_set_log.restype = ctypes.c_uint64
+    entries, site = np.empty((MAX_ENTRIES, 4), np.int64), call_site()
     if not _only_log.acquire(blocking=False):
         yield steps
         return
-    glue.terrazzo_set_log.restype = ctypes.c_uint64
-    entries, site = np.empty((MAX_ENTRIES, 4), np.int64), call_site()
     try:
         glue.terrazzo_set_log(ctypes.c_void_p(entries.ctypes.data), ctypes.c_uint64(MAX_ENTRIES))
         yield steps

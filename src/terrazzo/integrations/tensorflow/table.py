@@ -27,7 +27,7 @@ class Op(NamedTuple):
 
 def _elementwise() -> Iterator[tuple[str, Op]]:
     for name, (formula, family, attribute) in USES.items():
-        dtypes = _DATA if FORMULAS[formula].takes_integers else _FLOATS
+        dtypes: tuple[str, ...] = _DATA if FORMULAS[formula].takes_integers else _FLOATS
         if family == "cast":
             dtypes = _ALL
         elif name.startswith("Assign"):  # TensorFlow's own kernel would not wait for ours, in any dtype
