@@ -16,6 +16,7 @@ import sys
 import tempfile
 import threading
 import traceback
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -305,25 +306,25 @@ def difference(name, inputs, attributes, dtype):
     return None
 
 
-def assert_ops_as_on_the_cpu(dtype, is_wanted=lambda name: True):
-    """Return the names of the ops that were compared."""
-    compared, failures, runs_here = set(), {}, functools.cache(has_kernel)
+def assert_ops_as_on_the_cpu(dtype, is_wanted=lambda name: True, step=1):
+    """Compare one in `step` of each op's cases, and return the names of the ops."""
+    compared, failures, runs_here = Counter(), {}, functools.cache(has_kernel)
     for generator in CASES["GENERATORS"]:
         for name, *inputs in generator(dtype):
             attributes = inputs.pop() if isinstance(inputs[-1], dict) else {}
             if is_wanted(name) and runs_here(name, dtype):
-                compared.add(name)
-                if found := difference(name, inputs, attributes, dtype):
+                compared[name] += 1
+                if not (compared[name] - 1) % step and (found := difference(name, inputs, attributes, dtype)):
                     shown = tf.nest.map_structure(lambda x: x.tolist() if x.size < 7 else x.shape, inputs)
                     failures.setdefault(name, []).append(
                         f"{name} of {np.dtype(dtype)} {shown} {attributes}: {found}"
                     )
     assert not failures, "\n".join(line for lines in failures.values() for line in lines[:5])
-    return compared
+    return set(compared)
 
 
 def check_every_op_against_the_cpu():
-    compared = assert_ops_as_on_the_cpu(np.float32)
+    compared = assert_ops_as_on_the_cpu(np.float32, step=5)
     compared |= assert_ops_as_on_the_cpu(np.bool_, lambda name: name not in compared)
     checked_above = {"MatMul", "BatchMatMulV2", "TerrazzoLinear", "Softmax", "BiasAdd", "BiasAddGrad"}
     assert compared == OPS.keys() - checked_above
@@ -333,11 +334,11 @@ def check_other_dtypes_against_the_cpu():
     """Each kernel is generic, so a few ops reach all of its code for a dtype."""
     for dtype in OTHER_DTYPES:
         few = {"Cast"} if dtype is np.int32 else {"Sub", "Transpose"}
-        assert assert_ops_as_on_the_cpu(dtype, few.__contains__)
+        assert assert_ops_as_on_the_cpu(dtype, few.__contains__, step=5)
 
 
 def slow_check_every_op_in_every_dtype():
-    for dtype in OTHER_DTYPES:
+    for dtype in (np.float32, *OTHER_DTYPES):
         assert assert_ops_as_on_the_cpu(dtype)
 
 
