@@ -625,6 +625,13 @@ def check_tensor_lists_wait_for_queued_work():
             lambda x: stacked(listed(x)),
             lambda x: ops.TensorListGather(input_handle=listed(x), indices=[0, 1], **shape, **typed),
             lambda x: ops.TensorListConcat(input_handle=listed(x), **shape, **typed)[0],
+            lambda x: ops.TensorListConcatV2(input_handle=listed(x), leading_dims=[3, 3], **shape, **typed)[
+                0
+            ],
+            lambda x: stacked(ops.TensorListScatterV2(tensor=x, indices=[0, 1], num_elements=2, **shape)),
+            lambda x: stacked(
+                ops.TensorListScatterIntoExistingList(input_handle=listed(x), tensor=x, indices=[0, 1])
+            ),
             lambda x: stacked(ops.TensorListFromTensor(tensor=x, **shape)),
             lambda x: stacked(ops.TensorListScatter(tensor=x, indices=[0, 1], **shape)),
             lambda x: stacked(ops.TensorListSplit(tensor=x, element_shape=[1, 3], lengths=[1, 1])),
@@ -633,7 +640,7 @@ def check_tensor_lists_wait_for_queued_work():
         with tf.device(DEVICE):
             x = tf.constant(normal((2, 3)) + number)
             copy(x)  # makes the kernels
-            with compute_held_up(0.03):
+            with compute_held_up(0.05):
                 result = copy(-x)
         assert np.array_equal(result.numpy().ravel(), -x.numpy().ravel()), number
 

@@ -5,9 +5,9 @@
 // 1. Memory is freed in the compute stream's order. Our ops may have it again at once; others get idle memory.
 // 2. A copy waits for the compute stream, unless it is an upload into memory that was just given out idle.
 //    TensorFlow itself holds both ends of a copy until an event follows it.
-// 3. TensorFlow gives every device some kernels of its own, such as TensorListStack, which touch memory from the
-//    calling thread and wait for no stream. They allocate their results first, and that allocation waits for the
-//    compute stream. The two that work in place, AssignAddVariableOp and AssignSubVariableOp, are replaced.
+// 3. TensorFlow gives every device some kernels of its own. Those of tensor lists move elements through
+//    `copy_within`, which waits. AssignAddVariableOp and AssignSubVariableOp would touch memory from the calling
+//    thread at once, so table.py replaces them.
 #include "device.h"
 
 #include <stdatomic.h>
@@ -212,22 +212,6 @@ static void prefer_huge_pages(uintptr_t address, uint64_t bytes) {
   if (first < end) madvise((void *)first, end - first, MADV_HUGEPAGE);
 }
 
-// The start of tsl::profiler::MemoryDebugAnnotation, in which TensorFlow says what an allocation is for.
-typedef struct {
-  size_t op_length;
-  const char *op;
-  int64_t step;
-  size_t purpose_length;
-} Annotation;
-
-extern const Annotation *thread_annotation(void) __attribute__((weak))
-__asm__("_ZN3tsl8profiler27ScopedMemoryDebugAnnotation27ThreadMemoryDebugAnnotationEv");
-
-static bool is_for_a_kernel(void) {
-  size_t length = thread_annotation ? thread_annotation()->purpose_length : 0;
-  return length == strlen("output") || length == strlen("temp");
-}
-
 // A caller that has freed this much that queued work still uses is too far ahead.
 #define MOST_PENDING_BYTES (1 << 30)
 
@@ -250,13 +234,10 @@ void *allocate_block(tzrt_stream *stream, uint64_t bytes) {
 }
 
 static void allocate(const SP_Device *, uint64_t bytes, int64_t, SP_DeviceMemoryBase *memory) {
-  // Until our own ops have shown that this TensorFlow annotates as expected, any caller may be a kernel.
-  static atomic_bool is_annotated;
   bool is_ours = is_in_an_op();
-  if (is_ours && !is_annotated) is_annotated = is_for_a_kernel();
-  if (!is_ours && (!is_annotated || is_for_a_kernel() || is_far_ahead())) wait_on_host(end_of(compute));
+  if (!is_ours && is_far_ahead()) wait_on_host(end_of(compute));
   void *address = allocate_block(is_ours ? compute : NULL, bytes);
-  if (!is_ours && !is_for_a_kernel()) fresh = address;
+  if (!is_ours) fresh = address;
   *memory = (SP_DeviceMemoryBase){SP_DEVICE_MEMORY_BASE_STRUCT_SIZE, .opaque = address, .size = bytes};
 }
 
