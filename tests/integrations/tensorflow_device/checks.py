@@ -611,6 +611,9 @@ def check_tensor_lists_wait_for_queued_work():
     """TensorFlow's own kernels that touch a float tensor's elements, behind a stream that is late."""
     shape, typed = {"element_shape": [3]}, {"element_dtype": tf.float32}
 
+    with tf.device(CPU):  # from the device, they would be downloaded, which waits too
+        ones, threes = (tf.constant([each] * 2, tf.int64) for each in (1, 3))
+
     def listed(x):
         items = ops.TensorListReserve(num_elements=2, **shape, **typed)
         for index in range(2):
@@ -625,7 +628,7 @@ def check_tensor_lists_wait_for_queued_work():
             lambda x: stacked(listed(x)),
             lambda x: ops.TensorListGather(input_handle=listed(x), indices=[0, 1], **shape, **typed),
             lambda x: ops.TensorListConcat(input_handle=listed(x), **shape, **typed)[0],
-            lambda x: ops.TensorListConcatV2(input_handle=listed(x), leading_dims=[3, 3], **shape, **typed)[
+            lambda x: ops.TensorListConcatV2(input_handle=listed(x), leading_dims=threes, **shape, **typed)[
                 0
             ],
             lambda x: stacked(ops.TensorListScatterV2(tensor=x, indices=[0, 1], num_elements=2, **shape)),
@@ -634,7 +637,7 @@ def check_tensor_lists_wait_for_queued_work():
             ),
             lambda x: stacked(ops.TensorListFromTensor(tensor=x, **shape)),
             lambda x: stacked(ops.TensorListScatter(tensor=x, indices=[0, 1], **shape)),
-            lambda x: stacked(ops.TensorListSplit(tensor=x, element_shape=[1, 3], lengths=[1, 1])),
+            lambda x: stacked(ops.TensorListSplit(tensor=x, element_shape=[1, 3], lengths=ones)),
         ]
     ):
         with tf.device(DEVICE):
