@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import terrazzo as tz
 from terrazzo.ops.fused_moe.operands import Layer, Routing, Variant
-from terrazzo.ops.gemm.gpu import persistent
+from terrazzo.ops.gemm.gpu import heuristics, persistent
 from terrazzo.ops.gemm.gpu.configs import Config, expert_configs
 from terrazzo.ops.gemm.gpu.kernel import align_rows
 from terrazzo.ops.gemm.gpu.mainloop import block_scaled, configs_for, mainloop
@@ -127,8 +127,9 @@ class _Projection(NamedTuple):
 @tz.function
 def _compute_tile(x: Matrix, problem: _Projection) -> None:
     """Compute this workgroup's one tile, on the mainloop that every chip has."""
-    row, column, config = tz.program_id(0), tz.program_id(1), problem.config
-    if row >= problem.routing.sorted.num_blocks():
+    blocks, config = problem.routing.sorted.num_blocks(), problem.config
+    row, column = heuristics.my_tile(blocks, config)
+    if row >= blocks:
         return
     (expert, m0, M), halves = problem.routing.sorted.block(row), problem.halves()
     x, w = _first_rows(x, m0 + M), problem.layer.weights.member(expert)

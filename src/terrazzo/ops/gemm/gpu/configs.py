@@ -26,6 +26,8 @@ class Config(NamedTuple):
     decoders: int = 0
     # The K blocks of a stage, with `BLOCK_SCALED`. Copies through registers run only one stage ahead.
     k_blocks: int = 1
+    # The chip deals workgroups out to this many dies, each with an L2 cache. Neighbouring tiles go to one.
+    dies: int = 1
 
 
 # For a chip that has no row below. These fit 64 KiB of shared memory, and waves of 32 or 64.
@@ -100,12 +102,12 @@ BLOCK_SCALED = {
         2048,
         (
             Config(32, 16, 32, 128, 1, 608, k_blocks=4),
-            Config(256, 32, 64, 256, 1, 608, k_blocks=2),
-            Config(3072, 64, 128, 256, 1, 608),
-            Config(None, 128, 256, 512, 1),
+            Config(256, 32, 64, 256, 1, 608, k_blocks=2, dies=8),
+            Config(3072, 64, 128, 256, 1, 608, dies=8),
+            Config(None, 128, 256, 512, 1, dies=8),
         ),
         (
-            (Config(10, 16, 64, 256, 1), Config(None, 64, 128, 256, 1)),
+            (Config(10, 16, 64, 256, 1), Config(None, 64, 128, 256, 1, dies=8)),
             (Config(10, 16, 128, 256, 1), Config(None, 64, 128, 256, 1)),
         ),
     ),

@@ -1,8 +1,10 @@
-"""Chooses a GEMM's configuration and its splits of K.
+"""Chooses a GEMM's configuration, its splits of K, and each workgroup's tile.
 
 With `BLOCK_SCALED`, a rough count of cycles decides. By M alone, a grid may leave half of the chip idle, or
 pay for a reduction that takes longer than it saves. The constants follow `tz.verify.estimate`.
 """
+
+from typing import Any
 
 import terrazzo as tz
 from terrazzo.ops.gemm.gpu.configs import BLOCK_SCALED, Config
@@ -68,3 +70,17 @@ def choose(x: Matrix, w: Matrix, configs: tuple[Config, ...]) -> tz.Index:
         if (config.max_m is None or x.rows <= config.max_m) and cycles < least:
             chosen, least = number, cycles
     return chosen
+
+
+@tz.function
+def my_tile(rows: tz.Index, config: Config) -> tuple[tz.Index, tz.Index]:
+    """This workgroup's tile, of `rows` by the grid's second axis. A spare one's row is `rows` or more."""
+    if config.dies == 1:
+        return tz.program_id(0), tz.program_id(1)
+    counts: list[Any] = [tz.program_id(0), tz.program_id(1), tz.num_programs(0), tz.num_programs(1), rows]
+    row, column, height, columns, live = [each.to(tz.uint32) for each in counts]
+    number, total = column * height + row, live * columns
+    (turn, die), (share, spare) = divmod(number, config.dies), divmod(total, config.dies)
+    column, row = divmod(die * share + min(die, spare) + turn, max(live, 1))
+    row = tz.where(number < total, row, live)
+    return min(row.to(tz.int64), tz.num_programs(0)), min(column.to(tz.int64), tz.num_programs(1))

@@ -5,13 +5,11 @@ from typing import Any, NamedTuple
 import terrazzo as tz
 from terrazzo.ops.gemm.gpu import heuristics, persistent
 from terrazzo.ops.gemm.gpu.configs import Config, GpuOverride, dense_configs
-from terrazzo.ops.gemm.gpu.mainloop import configs_for, mainloop, mma_dtype, needs_fnuz, to_fnuz
+from terrazzo.ops.gemm.gpu.mainloop import CHUNK_BYTES, configs_for, mainloop, mma_dtype, needs_fnuz, to_fnuz
 from terrazzo.ops.gemm.gpu.stages import Work
 from terrazzo.ops.gemm.gpu.widening import allocate_wide, widen_rows, widening_grid
 from terrazzo.ops.gemm.operands import BLOCK_K, Epilogue, Matrix
 
-# The width and the alignment of a vectorised global load.
-CHUNK_BYTES = 16
 # Tile rasterisation: this many M tiles sweep all of N before the next ones start, so that they stay in L2.
 GROUP_M = 16
 # The reduction loads this many splits at once, or it would wait for memory once for each.
@@ -62,7 +60,8 @@ def gemm_kernel(
     """Compute one tile of `alpha * x @ w.T`. Grid axis 2 splits K if there are `partials`, else groups M."""
     tz.set_workgroup(config.threads, config.cluster)
     group, split = (tz.program_id(2), 0) if partials is None else (0, tz.program_id(2))
-    m0, n0 = (group * GROUP_M + tz.program_id(0)) * config.block_m, tz.program_id(1) * config.block_n
+    row, column = heuristics.my_tile(tz.num_programs(0), config)
+    m0, n0 = (group * GROUP_M + row) * config.block_m, column * config.block_n
     if m0 >= x.rows and config.cluster == (1, 1):
         return
     blocks = tz.cdiv(x.K, BLOCK_K)
