@@ -30,6 +30,8 @@ def test_outside_vector(vectors):
     [
         ("emulated gfx942", "int8-row", [FEW], {"quantize_activations": "int8-row", "activation": "gelu"}),
         ("emulated gfx1250", "fp8-block128", [MANY], {"quantize_activations": "fp8-group128"}),
+        pytest.param("emulated gfx942", "fp8-block128", [FEW, MANY], W8A8, marks=slow),
+        pytest.param("emulated gfx950", "fp8-block128", [FEW, MANY], W8A8, marks=slow),
         ("emulated gfx1201", BF16, [FEW], {"weigh_first": True}),
         ("simulated sm_90", "mxfp4", [FEW, MANY], {"activation": "swiglu", "limit": 1.5}),
         pytest.param("emulated sm_90", "fp8-block128", [FEW, MANY], W8A8, marks=slow),
