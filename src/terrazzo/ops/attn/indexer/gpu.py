@@ -12,7 +12,7 @@ from terrazzo.ops.attn.indexer.kv_cache import KeyCache
 
 # The keys are shared out until there are this many workgroups, or each would have too few tiles.
 _WORKGROUPS, _FEWEST_TILES = 2048, 4
-_CHUNK, _WAVES, _FEW_HEADS = 16, 4, 32
+_CHUNK, _WAVES, _FEWEST_THREADS, _FEW_HEADS = 16, 4, 128, 32
 # The most that a tile of keys takes in shared memory, and that each of two queries takes in a thread.
 _TILE_BYTES, _QUERY_BYTES = 32 << 10, 128
 
@@ -106,7 +106,7 @@ def _logits(
 @tz.function
 def _config_for(dtype: tz.DType, cache: KeyCache, D: int, block_h: int) -> _Config:
     target, atom, width = tz.target(), tz.target().matrix_atom(dtype), tile_width(D)
-    row_bytes, threads = width * atom.operand_dtype.itemsize, _WAVES * target.wave_size
+    row_bytes, threads = width * atom.operand_dtype.itemsize, max(_WAVES * target.wave_size, _FEWEST_THREADS)
     if atom.threads == 1:  # with no matrix instruction, `tz.dot` copies both operands to shared memory
         return _Config(width, 16, min(128, _TILE_BYTES // 2 // row_bytes), threads, 1)
     if target.warpgroup_atoms:
