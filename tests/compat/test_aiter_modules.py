@@ -93,6 +93,7 @@ def run(x, w, rest, rms_norm):
     amd.get_GEMM_config(1, 2, 3)
 def shadowed(shuffle_weight):
     shuffle_weight(), gemm_a4w4()
+def gemm_a4w4(): ...
 raise SystemExit("it was run")
 """
 

@@ -63,14 +63,11 @@ def _imports(node: ast.AST) -> dict[str, Binding]:
     return {}
 
 
-def _imported_as_globals(tree: ast.AST) -> dict[str, list[Binding]]:
-    """What functions import into names that they declare `global`."""
-    found = {}
-    for scope in filter(lambda node: isinstance(node, _SCOPES), ast.walk(tree)):
-        nodes = list(_in_scope(scope))
-        declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
-        found |= {name: [each] for node in nodes for name, each in _imports(node).items() if name in declared}
-    return found
+def _imported_anywhere(tree: ast.Module) -> dict[str, list[Binding]]:
+    """The names that any scope imports, as a lazy loader does, unless the module defines them itself."""
+    defined = {getattr(node, "name", "") for node in _in_scope(tree) if isinstance(node, _SCOPES)}
+    imported = [pair for node in ast.walk(tree) for pair in _imports(node).items()]
+    return {name: [binding] for name, binding in imported if name not in defined}
 
 
 def _calls(scope: ast.AST, outer: dict[str, list[Binding]]) -> Iterator[tuple[ast.Call, list[Binding]]]:
@@ -87,7 +84,7 @@ def _calls(scope: ast.AST, outer: dict[str, list[Binding]]) -> Iterator[tuple[as
         elif isinstance(node, ast.Call):
             callee, suffix = node.func, ""
             while isinstance(callee, ast.Attribute):
-                callee, suffix = callee.value, f".{callee.attr}{suffix}"
+                suffix, callee = f".{callee.attr}{suffix}", callee.value
             if isinstance(callee, ast.Name) and callee.id in visible:
                 yield node, [each._replace(path=each.path + suffix) for each in visible[callee.id]]
 
@@ -137,7 +134,7 @@ def calls_in(source: str | bytes, file: str) -> list[Call]:
     """Judge one file's calls. Of several imports of a name, as in try and except, the best one counts."""
     order = [SERVED, QUERY, REFUSED, UNBOUND, BLOCKED, ABSENT, KERNEL_PART]
     found, tree = [], ast.parse(source, file)
-    for call, bindings in _calls(tree, _imported_as_globals(tree)):
+    for call, bindings in _calls(tree, _imported_anywhere(tree)):
         verdict, path = min(((_verdict(call, b), b.path) for b in bindings), key=lambda x: order.index(x[0]))
         found.append(Call(f"{file}:{call.lineno}", path, verdict, _is_starred(call)))
     return found

@@ -75,7 +75,7 @@ def _attend(
     v: Tensor,
     out: Tensor | None,
     batch: tuple[Tensor, Tensor],
-    descales: tuple[Any, Any, Any] = (None, None, None),
+    descales: tuple[Any, ...] = (None, None, None),
     has_lse: bool = False,
     **options: Any,
 ) -> Any:
@@ -225,7 +225,11 @@ def flash_attn_varlen_func(
     sink_ptr: Tensor | None = None,
 ) -> Any:
     """Returns the output, or with `return_lse` that and the log-sum-exp, [H, T]."""
-    options = {"window": _window(window_size, causal), "scale": softmax_scale, "softcap": logits_soft_cap}
+    options: Any = {
+        "window": _window(window_size, causal),
+        "scale": softmax_scale,
+        "softcap": logits_soft_cap,
+    }
     given = q, k, v, (cu_seqlens_q, cu_seqlens_k), out, block_table, cu_seqlens_k_padded
     return _attend_varlen(*given, sinks=sink_ptr, has_lse=return_lse, **options)
 
@@ -508,7 +512,7 @@ def _decode(
     caches: tuple[Tensor, Tensor],
     out: Tensor | None,
     batch: tuple[Tensor, Tensor],
-    scales: tuple[Any, Any, Any],
+    scales: tuple[Any, ...],
     **options: Any,
 ) -> Any:
     """Attend over interleaved caches. An 8-bit one has one scale, or [blocks, H, block size] of them."""
@@ -518,7 +522,7 @@ def _decode(
             descales[at] = scales[at]
         else:
             options[name] = reshape_to(scales[at], name, len(k), k.shape[3], k.shape[2]).transpose(1, 2)
-    return _attend(q, k, v, out, batch, (*descales,), **{"window": (None, 0)} | options)  # type: ignore[arg-type]
+    return _attend(q, k, v, out, batch, (*descales,), **{"window": (None, 0)} | options)
 
 
 def _decode_asm(

@@ -126,7 +126,7 @@ def inverse_rope_group_quant(
     plain = _rotated(o.float(), cos, multiply_add(sin, -1.0), torch.arange(S, device=o.device), True, True)
     options: Any = {"scale_rounding": "up", "min_amax": _INVERSE_ROPE_MIN_AMAX}
     codes, scales = quantize_matrix(plain.flatten(1), FP8[0], quant_group_size, **options)
-    codes, scales = (each.unflatten(1, (num_groups, -1)) for each in (codes, scales.to(E8M0)))
+    codes, scales = (torch.unflatten(each, 1, (num_groups, -1)) for each in (codes, scales.to(E8M0)))
     return copy_out(x_fp8, "x_fp8", codes), scales if x_scale is None else fill(x_scale, "x_scale", scales)
 
 

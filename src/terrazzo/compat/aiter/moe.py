@@ -312,7 +312,7 @@ def grouped_topk(
     is_softmax: bool = True,
     routed_scaling_factor: float = 1.0,
 ) -> None:
-    options = {"groups": num_expert_group, "top_groups": topk_group, "scale": routed_scaling_factor}
+    options: Any = {"groups": num_expert_group, "top_groups": topk_group, "scale": routed_scaling_factor}
     score = "softmax" if is_softmax else "sigmoid"
     _route(gating_output, topk_weights, topk_ids, need_renorm, score=score, **options)
 
@@ -328,7 +328,7 @@ def biased_grouped_topk(
     need_renorm: bool,
     routed_scaling_factor: float = 1.0,
 ) -> None:
-    options = {"groups": num_expert_group, "top_groups": topk_group, "scale": routed_scaling_factor}
+    options: Any = {"groups": num_expert_group, "top_groups": topk_group, "scale": routed_scaling_factor}
     _route(
         gating_output, topk_weights, topk_ids, need_renorm, score="sigmoid", bias=correction_bias, **options
     )

@@ -5,7 +5,7 @@ attention call it, since their caches cannot be re-laid on each call.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.formats.dtypes import float8_e4m3fn, float8_e4m3fnuz, float32, int8
@@ -41,7 +41,7 @@ class _Pool(NamedTuple):
         return self.data[:, :, :, head][pages[:, None], rows // run, rows % run, features[0], features[1]]
 
     @tz.function
-    def scaled(self, tile: tz.Tile, pages: tz.Tile, rows: tz.Tile, head: tz.Index) -> tz.Tile:
+    def scaled(self, tile: Any, pages: tz.Tile, rows: tz.Tile, head: tz.Index) -> Any:
         """Multiply each column of a tile by its key's scale."""
         return tile if self.scale is None else tile * self.scale[:, :, head][pages, rows][None, :]
 
@@ -226,7 +226,7 @@ def ragged_attention(
     left, right = (_UNBOUNDED if n is None else whole_number(n, "window", 0, _UNBOUNDED) for n in window)
     factor = D**-0.5 if scale is None else finite_number(scale, "scale")
     softcap = None if softcap is None else finite_number(softcap, "softcap", 1e-30)
-    softmax = _Softmax(factor, one_element(q_scale, (float32,)), softcap, sinks, left, right)
-    batch = _Batch(query_indptr, lengths, starts, page_table)
-    pools = _Pool(k, k_scale), _Pool(v, v_scale)
+    softmax = _Softmax._make((factor, one_element(q_scale, (float32,)), softcap, sinks, left, right))
+    batch = _Batch._make((query_indptr, lengths, starts, page_table))
+    pools = map(_Pool._make, ((k, k_scale), (v, v_scale)))
     _ragged_attention_program(q, *pools, batch, softmax, out, lse, slots[2], (D, v_width))
