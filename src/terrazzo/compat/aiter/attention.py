@@ -522,7 +522,8 @@ def _decode(
             descales[at] = scales[at]
         else:
             options[name] = reshape_to(scales[at], name, len(k), k.shape[3], k.shape[2]).transpose(1, 2)
-    return _attend(q, k, v, out, batch, (*descales,), **{"window": (None, 0)} | options)
+    options.setdefault("window", (None, 0))
+    return _attend(q, k, v, out, batch, (*descales,), **options)
 
 
 def _decode_asm(
