@@ -22,7 +22,15 @@ try:
 except ImportError as error:
     pytest.skip(str(error), allow_module_level=True)
 
-WAVE_SIZES = {"gfx942": 64, "gfx950": 64, "gfx1201": 32, "gfx1250": 32}
+WAVE_SIZES = {
+    "gfx942": 64,
+    "gfx950": 64,
+    "gfx1201": 32,
+    "gfx1250": 32,
+    "gfx1100": 32,
+    "gfx1151": 32,
+    "gfx1200": 32,
+}
 CHIPS = tuple(WAVE_SIZES)
 
 PROLOGUES = {
@@ -37,7 +45,7 @@ PROLOGUES = {
 
 def kernel_text(body, chip, name="kernel", *, vgprs=128, agprs=0, lds=0, prologue=True, directives=None):
     """The code and the descriptor. s[0:1] is the kernarg pointer, v0 holds the packed thread ids, and the
-    workgroup's ids are in s2, s3, s4 (gfx9) or ttmp9 and ttmp7 (gfx12). `s_endpgm` is appended."""
+    workgroup's ids are in s2, s3, s4 (gfx9, gfx11) or ttmp9 and ttmp7 (gfx12). `s_endpgm` is appended."""
     fields = {
         "next_free_vgpr": vgprs + agprs,
         "next_free_sgpr": 96,

@@ -55,7 +55,7 @@ NEVER_SAMPLED = (
 )
 
 # A case that has one of these chips among its parameters is slow, wherever its list of chips comes from.
-SLOW_CHIPS = re.compile(r"\[.*(sm_(80|89|100|120)|xpu)")
+SLOW_CHIPS = re.compile(r"\[.*(sm_(80|89|100|120)|gfx(1100|1151|1200)|xpu)")
 
 slow = pytest.mark.slow
 

@@ -18,7 +18,15 @@ os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 triton = pytest.importorskip("triton")
 tl = triton.language
 
-WAVE_SIZES = {"gfx942": 64, "gfx950": 64, "gfx1250": 32, "gfx1201": 32}
+WAVE_SIZES = {
+    "gfx942": 64,
+    "gfx950": 64,
+    "gfx1250": 32,
+    "gfx1201": 32,
+    "gfx1100": 32,
+    "gfx1151": 32,
+    "gfx1200": 32,
+}
 CHIPS = tuple(WAVE_SIZES)
 
 

@@ -13,7 +13,7 @@ import pytest
 from gemm_support import random_quantized, worst_row
 from gpu_builds import FLOATS, built, reverse, with_tools
 from lang.generated import load_source
-from targets.gfx1200 import GFX1200
+from targets.gfx1102 import GFX1102
 from typer.testing import CliRunner
 
 import terrazzo as tz
@@ -108,10 +108,10 @@ def clear(x: tz.Tensor):
 
 @pytest.fixture
 def new_chips():
-    for chip in (TOY, GFX1200):
+    for chip in (TOY, GFX1102):
         registry.register(chip)
     yield
-    del registry.CHIPS["toy"], registry.CHIPS["gfx1200"]
+    del registry.CHIPS["toy"], registry.CHIPS["gfx1102"]
 
 
 def test_the_compile_command_takes_a_backend_without_llvm(new_chips, tmp_path):
@@ -145,7 +145,7 @@ def test_a_device_runs_the_binaries_of_a_backend_without_llvm(tmp_path):
 def test_linear_simulates_and_compiles_for_a_chip_defined_in_one_file(new_chips):
     rng = np.random.default_rng(0)
     x, w = random_quantized(rng, (5, 256), "fp8-group128"), random_quantized(rng, (40, 256))
-    with tz.simulate("gfx1200"):
+    with tz.simulate("gfx1102"):
         assert worst_row(tz.ops.linear(x, w, out_dtype=np.float32), x, w) < 1e-5
 
     class Builder(HostDevice):
@@ -153,10 +153,10 @@ def test_linear_simulates_and_compiles_for_a_chip_defined_in_one_file(new_chips)
             binaries.append(launch.kernel.binary)
 
     binaries = []
-    with use_device(Builder(with_tools("gfx1200"))):
+    with use_device(Builder(with_tools("gfx1102"))):
         tz.ops.linear(x, w, out_dtype=np.float32)
-    assert all(each.code.startswith(b"\x7fELF") and "--gfx1200" in each.assembly for each in binaries)
-    assert any("v_wmma_f32_16x16x16_fp8_fp8" in each.assembly for each in binaries)
+    assert all(each.code.startswith(b"\x7fELF") and "--gfx1102" in each.assembly for each in binaries)
+    assert any("v_wmma_f32_16x16x16_bf16" in each.assembly for each in binaries)
 
 
 def test_chips_are_found_by_their_files():

@@ -136,7 +136,7 @@ TARGETS: dict[str, tuple[Flavour, ...]] = {
 }
 
 # Only their vendor's group has these: a kernel that builds for `cuda` or `all` need not fit a smaller chip.
-_LATER_CHIPS = ("sm_80", "sm_89", "sm_100", "sm_120", "xpu")
+_LATER_CHIPS = ("gfx1100", "gfx1151", "gfx1200", "sm_80", "sm_89", "sm_100", "sm_120", "xpu")
 
 
 def targets_named(names: Sequence[str], key: str) -> list[str]:

@@ -80,6 +80,8 @@ class Target(Protocol):
     """Whether one instruction gives a lane both its own value and that of the lane 16 or 32 away."""
     fast_float64: bool = False
     """Whether float64 arithmetic runs at about the rate of float32, on a chip that has no fast division."""
+    adds_float16_pairs: bool = True
+    """Whether one atomic instruction adds a pair of 16-bit floats."""
     max_drops_nan: bool = False
     """Whether the chip's only minimum and maximum of floats ignore NaN, so that keeping it costs more."""
 

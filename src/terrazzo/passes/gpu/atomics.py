@@ -30,9 +30,9 @@ def is_packed(atomic: Op) -> bool:
 
 
 def _adds_in_buffer(access: GlobalAccess) -> bool:
-    """Whether buffer instructions can do a tile's atomics. All chips that have them add these types."""
+    """Whether buffer instructions can do a tile's atomics."""
     attrs, run = access.op.attrs, access.type
-    is_word = run.dtype.bits == 32 or run == vector_type(float16, 2)
+    is_word = run.dtype.bits == 32 or (run == vector_type(float16, 2) and access.target.adds_float16_pairs)
     is_addition = attrs["combine"] == "add" and attrs["scope"] != "system" and is_word
     return (
         access.target.has_buffers

@@ -63,7 +63,11 @@ def atom_bits(atom: MatrixAtom, operand: int) -> list[list[Bit]]:
         direction, weight = (across, offset) if offset < width else (down, offset // width)
         return Bit(direction, weight // _packing(atom) if direction == K else weight)
 
-    return [[bit for bit in map(bit_of, weights_of(mode)) if bit.weight] for mode in atom.layouts[operand]]
+    lanes, values = map(weights_of, atom.layouts[operand])
+    return [
+        [bit_of(offset) if offset else Bit(M, 0) for offset in lanes],
+        [bit for bit in map(bit_of, values) if bit.weight],
+    ]
 
 
 def _neighbours(groups: list[Bit], share: list[int]) -> list[Bit]:
@@ -171,9 +175,15 @@ class DotPlan:
         )
 
     @property
+    def steps_along_k(self) -> bool:
+        """Whether K is the outer loop. Lanes that repeat each other's operands have no room for whole lines."""
+        return any(not bit.weight for bit in atom_bits(self.atom, A)[0])
+
+    @property
     def registers(self) -> int:
         """Registers needed: the accumulators, all lines of the smaller operand, and two of the other."""
-        line = self.atom.operand_dtype.itemsize << len(self.line(A).values) >> 2
+        held = self.one(A) if self.steps_along_k else self.line(A)
+        line = self.atom.operand_dtype.itemsize << len(held.values) >> 2
         fewest = min(len(self.steps(M)), len(self.steps(N)))
         return (1 << len(self.whole(C).values)) + line * ((1 << fewest) + 2)
 
@@ -271,7 +281,11 @@ def expand_dot(op: Op, fragments: Fragments) -> Registers:
     dot = _Dot(op, fragments)
     if dot.plan.atom.threads == 1:
         return dot.by_multiply_adds()
-    totals = dot.rescaled() if len(op.operands) > 3 and not dot.plan.atom.is_scaled else dot.accumulated()
+    rescales = len(op.operands) > 3 and not dot.plan.atom.is_scaled
+    if dot.plan.steps_along_k:
+        totals = dot.along_k(rescales=rescales)
+    else:
+        totals = dot.rescaled() if rescales else dot.accumulated()
     return Registers((dot.plan.one(C, *corner), total) for corner, total in totals.items())
 
 
@@ -292,6 +306,12 @@ class _Dot:
             self.lines[position] = Registers([(position, self.fragments.read(self.tiles[operand], position))])
         return self.lines[position]
 
+    def factor(self, operand: int, corner: Corner, k_step: int) -> Any:
+        position = self.plan.one(operand, *corner, k_step)
+        if self.plan.steps_along_k:
+            return self.fragments.read(self.tiles[operand], position)
+        return self.line(operand, corner)(position)
+
     def start(self, corner: Corner) -> Any:
         return self.fragments.read(self.tiles[C], self.plan.one(C, *corner))
 
@@ -303,7 +323,7 @@ class _Dot:
 
     def multiply(self, corner: Corner, k_step: int, total: Any) -> Any:
         plan, order = self.plan, -1 if self.plan.is_swapped else 1
-        factors = [self.line(each, corner)(plan.one(each, *corner, k_step)) for each in (A, B)]
+        factors = [self.factor(each, corner, k_step) for each in (A, B)]
         scales = self.scales(*corner, k_step) if plan.atom.is_scaled else []
         return plan.atom(*factors[::order], total, *scales[::order])
 
@@ -315,6 +335,21 @@ class _Dot:
                     corner, k_step, totals[corner] if k_step else self.start(corner)
                 )
         return totals
+
+    def along_k(self, *, rescales: bool) -> dict[Corner, Any]:
+        """Take each step along K for all atoms. The fences keep LLVM from loading every operand first."""
+        zero = coerce(0, vector_type(*self.plan.atom.result))
+        totals = {corner: zero if rescales else self.start(corner) for corner in self.corners}
+        for k_step in self.k_steps:
+            totals = {corner: self.multiply(corner, k_step, total) for corner, total in totals.items()}
+            schedule_fence()
+        return (
+            {corner: self.promoted(corner, total) for corner, total in totals.items()} if rescales else totals
+        )
+
+    def promoted(self, corner: Corner, partial_product: Any) -> Any:
+        by_row, by_column = self.scales(*corner)
+        return fma(partial_product, by_row * by_column, self.start(corner))
 
     def rescaled(self) -> dict[Corner, Any]:
         """Start each partial product from zero, and scale it into the total while later atoms run.
@@ -340,8 +375,7 @@ class _Dot:
             for operand, corner in product((A, B), group(step + lead)):
                 self.line(operand, corner)
             for corner in group(step - lag):
-                by_row, by_column = self.scales(*corner)
-                totals[corner] = fma(products[corner], by_row * by_column, self.start(corner))
+                totals[corner] = self.promoted(corner, products[corner])
             if step >= -1:
                 schedule_fence()
         return totals

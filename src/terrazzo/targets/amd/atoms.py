@@ -36,6 +36,7 @@ class Family(NamedTuple):
 
         Lane l holds row l % M of a and the same column of b, in runs of `run` adjacent k. The intrinsic takes
         both as `register_type`; `intrinsic` is needed only if LLVM names it unlike the instruction.
+        If a run is all of K, as on RDNA 3, the lanes from M up must repeat those below.
         """
         size, _, K = map(int, re.findall(r"(\d+)x(\d+)x(\d+)", name)[0])
         fragments = [self._fragment(axis, size, "k", K, run) for axis in "mn"]
@@ -48,7 +49,7 @@ class Family(NamedTuple):
 
     def _fragment(self, lane_axis: str, size: int, axis: str, length: int, run: int) -> FragmentLayout:
         spread = run * self.wave_size // size
-        lanes = bits(lane_axis, 1, size) + bits(axis, run, spread)
+        lanes = bits(lane_axis, 1, size) + bits(axis if run < length else "x", run, spread)
         return FragmentLayout(lanes, bits(axis, 1, run) + bits(axis, spread, length))
 
     def _text(self, intrinsic: str, register_type: str, operands: tuple[Operand, ...]) -> str:

@@ -152,6 +152,7 @@ _BARRIER_IDS = {"workgroup": -1, "cluster": -3}
 _MAX_COUNT = 62  # a wait for 63, the most that a counter holds, is no wait at all
 # CDNA's s_waitcnt: vmcnt is in bits 0-3 and 14-15, expcnt in 4-6, and lgkmcnt in 8-11.
 _WAIT_FOR_LDS, _IGNORE_ALL_BUT_VMCNT = 0xC07F, 0x0F70
+_GFX11_WAIT_FOR_LDS = 0xFC07  # lgkmcnt is in bits 4-9
 # Scope !0 is that of direct copies to LDS, and !1 that of loads from it.
 _SCOPES = """
 !0 = !{!2}
@@ -183,6 +184,10 @@ class AmdEmitter(ArithmeticEmitter):
     def is_gfx12(self) -> bool:
         """Whether the chip has a wait counter for each kind of access, and split barriers."""
         return "gfx12" in self.target.features
+
+    @property
+    def is_cdna(self) -> bool:
+        return "cdna" in self.target.features
 
     def definition(self, symbol: str, parameters: str) -> str:
         kernel, target = self.kernel, self.target
@@ -253,15 +258,15 @@ attributes #1 = {{convergent nounwind {listed}}}
     def unfoldable(self) -> set[Var]:
         """The values with a use into which LLVM must not fold DPP.
 
-        On gfx12, LLVM 22 folds it into integer multiply-adds, which have no such form.
+        From gfx11 on, LLVM 22 folds it into integer multiply-adds, which have no such form.
         """
-        ops = self.kernel.body.walk() if self.is_gfx12 else ()
+        ops = () if self.is_cdna else self.kernel.body.walk()
         uses = ((op.name, var) for op in ops if op.name not in _TAKE_DPP for var in op.operands)
         return {var for name, var in uses if not (name == "mul" and var.type.dtype.is_float)}
 
     def permute_word(self, word: str, shuffle: Op) -> str | None:
         sources, alike = shuffle.attrs["sources"], shuffle.attrs["alike"]
-        instructions = select_permutation(sources, alike, self.is_gfx12, self.target.swaps_rows)
+        instructions = select_permutation(sources, alike, self.is_cdna, self.target.swaps_rows)
         for instruction in instructions:
             word = self.let(instruction.replace("%0", word))
         if instructions and "dpp" in instructions[0] and shuffle.result in self.unfoldable:
@@ -346,18 +351,21 @@ attributes #1 = {{convergent nounwind {listed}}}
         return ", !amdgpu.no.fine.grained.memory !{}" if is_local else ""
 
     def emit_atomic(self, op: Op) -> str:
-        """Update a single 16-bit float, or a float's extreme in LDS, by compare-exchanges of its word.
+        """Where the chip has no instruction, update 16-bit floats, or an extreme in LDS, by compare-exchanges.
 
         LLVM's own loop starts with a plain load, which cannot be told from a race or an overrun.
         """
         (pointer, *_, value), type, combine = op.operands, op.result.type, op.attrs["combine"]
         is_half = type.is_scalar and type.dtype.bits == 16
         is_extreme = type.dtype.is_float and combine in ("min", "max")
-        if not (is_half or (is_extreme and pointer.type.space == "shared")):
+        is_pair = type.is_vector and type.dtype.bits == 16 and not self.target.adds_float16_pairs
+        if not (is_half or is_pair or (is_extreme and pointer.type.space == "shared")):
             return super().emit_atomic(op)
         word = Type(int64 if type.dtype.bits == 64 else int32)
         bits, number = self.spell(word), HALVES.get(type.dtype) or self.spell(type)
         lanes, lane = f"<{1 + is_half} x {number}>", "0"
+        if is_pair:
+            lanes = number = f"<2 x {number}>"
         if is_half:
             address = self.let(f"ptrtoint {self.typed(pointer)} to i32")
             lane = self.let(f"and i32 {self.let(f'lshr i32 {address}, 1')}, 1")
@@ -372,12 +380,14 @@ attributes #1 = {{convergent nounwind {listed}}}
         seen = self.fresh("%v")
         guess = self.let(f"phi {bits} [0, %{before}], [{seen}, %{again}]")
         numbers = self.let(f"bitcast {bits} {guess} to {lanes}")
-        old = self.let(f"extractelement {lanes} {numbers}, i32 {lane}")
+        old = numbers if is_pair else self.let(f"extractelement {lanes} {numbers}, i32 {lane}")
         if combine == "add":
             given = self.let(f"fadd {number} {old}, {given}")
         elif is_extreme:
             given = self.let(f"call {number} @llvm.{combine}imum({number} {old}, {number} {given})")
-        numbers = self.let(f"insertelement {lanes} {numbers}, {number} {given}, i32 {lane}")
+        numbers = (
+            given if is_pair else self.let(f"insertelement {lanes} {numbers}, {number} {given}, i32 {lane}")
+        )
         words = [self.bind(word, each) for each in (guess, self.let(f"bitcast {lanes} {numbers} to {bits}"))]
         exchange = Op("atomic", [pointer, *words], [Var(word)], op.attrs | {"combine": "compare_exchange"})
         self.do(f"{seen} = freeze {bits} {super().emit_atomic(exchange)}")
@@ -454,7 +464,7 @@ attributes #1 = {{convergent nounwind {listed}}}
         if self.is_gfx12:
             self.call("s.wait.dscnt", "i16 0")
         else:
-            self.call("s.waitcnt", f"i32 {_WAIT_FOR_LDS}")
+            self.call("s.waitcnt", f"i32 {_WAIT_FOR_LDS if self.is_cdna else _GFX11_WAIT_FOR_LDS}")
 
     def acquire(self, scope: str, memory: str) -> None:
         if memory == "all":

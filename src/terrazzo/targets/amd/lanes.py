@@ -23,15 +23,15 @@ _CDNA_DPP: tuple[_Control, ...] = (
     (0x142, range(1), lambda _, lane: (lane & ~15) - 1),  # row_bcast:15
     (0x143, range(1), lambda _, lane: (lane & ~31) - 1),  # row_bcast:31
 )
-_GFX12_DPP: tuple[_Control, ...] = ((0x160, range(16), lambda mask, lane: lane ^ mask),)  # row_xmask
+_RDNA_DPP: tuple[_Control, ...] = ((0x160, range(16), lambda mask, lane: lane ^ mask),)  # row_xmask
 
 
 def _candidates(
-    sources: Sources, is_gfx12: bool, swaps_rows: bool
+    sources: Sources, is_cdna: bool, swaps_rows: bool
 ) -> Iterator[tuple[Callable[[int], int], tuple[str, ...]]]:
     """Yield the lane that each instruction reads, and its LLVM text, the cheapest first."""
     call = "call i32 @llvm.amdgcn."
-    for first, arguments, read in _DPP + (_GFX12_DPP if is_gfx12 else _CDNA_DPP):
+    for first, arguments, read in _DPP + (_CDNA_DPP if is_cdna else _RDNA_DPP):
         for n in arguments:
             text = f"{call}update.dpp.i32(i32 poison, i32 %0, i32 {first + n}, i32 15, i32 15, i1 true)"
             yield partial(read, n), (text,)
@@ -43,7 +43,7 @@ def _candidates(
         half = partial(lambda size, side, lane: lane & ~size | size * side, size, side)
         yield half, (swap, f"extractvalue {{i32, i32}} %0, {side}")
     picks = sum(pick << 4 * lane for lane, pick in {n & 15: to & 15 for n, to in wanted.items()}.items())
-    for name, across in (("permlane16", 0), ("permlanex16", 16)) if is_gfx12 else ():
+    for name, across in (("permlane16", 0), ("permlanex16", 16)) if not is_cdna else ():
         selectors = f"i32 {picks & 0xFFFFFFFF}, i32 {picks >> 32}"
         picked = partial(lambda across, lane: lane & ~15 ^ across | picks >> 4 * (lane & 15) & 15, across)
         yield picked, (f"{call}{name}.i32(i32 poison, i32 %0, {selectors}, i1 true, i1 false)",)
@@ -56,12 +56,12 @@ def _candidates(
 
 
 @cache
-def select_permutation(sources: Sources, alike: int, is_gfx12: bool, swaps_rows: bool) -> tuple[str, ...]:
+def select_permutation(sources: Sources, alike: int, is_cdna: bool, swaps_rows: bool) -> tuple[str, ...]:
     """Return LLVM instructions that permute a word, each with %0 for the value so far, or none.
 
     Lanes that differ only in the bits `alike` hold the same word.
     """
-    for read, instructions in _candidates(sources, is_gfx12, swaps_rows):
+    for read, instructions in _candidates(sources, is_cdna, swaps_rows):
         if all(to is None or read(lane) | alike == to | alike for lane, to in enumerate(sources)):
             return instructions
     return ()

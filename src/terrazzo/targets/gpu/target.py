@@ -118,6 +118,7 @@ class GpuTarget(Target):
     fast_float64: bool = False
     max_drops_nan: bool = False
     approximations: Mapping[str, float] = field(default_factory=dict)
+    adds_float16_pairs: bool = True
 
     is_gpu = True
     fuses_multiply_add = True

@@ -12,14 +12,17 @@ from amd_assembly import WAVE_SIZES, ZIG, assemble
 import terrazzo as tz
 from terrazzo.targets.llvm import codegen
 
-_GFX9_SPELLINGS = (
+_GFX11_SPELLINGS = (
     ("BARRIER", "s_barrier"),
     (r"s_wait_loadcnt (\d+)", r"s_waitcnt vmcnt(\1)"),
     (r"s_wait_(?:ds|km)cnt (\d+)", r"s_waitcnt lgkmcnt(\1)"),
+    (r"s_(add|sub)_co_", r"s_\1_"),
+)
+_GFX9_SPELLINGS = (
+    *_GFX11_SPELLINGS,
     ("ds_load", "ds_read"),
     ("ds_store", "ds_write"),
     ("_nc_u32", "_u32"),
-    (r"s_(add|sub)_co_", r"s_\1_"),
     *(
         (rf"(load|store)_b{bits}", rf"\1_{name}")
         for bits, name in ((32, "dword"), (64, "dwordx2"), (128, "dwordx4"))
@@ -28,7 +31,7 @@ _GFX9_SPELLINGS = (
 
 
 def compile_llvm(text, chip, true16=False):
-    features = ("real-true16",) if true16 and chip.startswith("gfx12") else ()
+    features = () if WAVE_SIZES[chip] == 64 else ("real-true16" if true16 else "-real-true16",)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.o").write_bytes(
             codegen.generate(text, codegen.Machine("amdgcn-amd-amdhsa", chip, features))
@@ -41,7 +44,7 @@ def spelled(text, chip):
     """gfx12's spelling, which the tests use, as the chip's."""
     if chip.startswith("gfx12"):
         return text.replace("BARRIER", "s_barrier_signal -1\ns_barrier_wait -1")
-    for newer, older in _GFX9_SPELLINGS:
+    for newer, older in _GFX11_SPELLINGS if chip.startswith("gfx11") else _GFX9_SPELLINGS:
         text = re.sub(newer, older, text)
     return text
 

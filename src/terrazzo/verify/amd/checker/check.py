@@ -9,6 +9,7 @@ from terrazzo.verify.amd.checker.baseline import SITE_DIGITS, Baseline, Baseline
 from terrazzo.verify.amd.checker.declarations import check_declarations
 from terrazzo.verify.amd.checker.findings import RULE_NAMES, Doubt, Finding, KernelReport, Report
 from terrazzo.verify.amd.checker.flow import Program
+from terrazzo.verify.amd.checker.forwarding import check_forwarding
 from terrazzo.verify.amd.checker.in_flight import check_in_flight, check_scalar_forwarding, check_tensor_queue
 from terrazzo.verify.amd.checker.lds import MOST_THREADS, check_lds
 from terrazzo.verify.amd.checker.modes import modes_of
@@ -105,6 +106,7 @@ def check_program(program: Program, dynamic_lds: int | None) -> KernelReport:
         *check_declarations(program, dynamic_lds or 0),
         *check_in_flight(program, modes),
         *check_scalar_forwarding(program),
+        *check_forwarding(program),
         *check_tensor_queue(program),
         *check_gaps(program),
         *check_lds(program, modes, dynamic_lds),

@@ -41,6 +41,12 @@ _GFX9 = (
     Queue("lgkmcnt", 15, k.DS, stalls=False),
     Queue("lgkmcnt", 15, k.SMEM | k.FLAT, ordered=False),
 )
+_GFX11 = (
+    Queue("vmcnt", 63, k.LOAD),
+    Queue("vscnt", 63, k.STORE),
+    Queue("lgkmcnt", 63, k.DS | k.FLAT),
+    Queue("lgkmcnt", 63, k.SMEM | k.MESSAGE, ordered=False),
+)
 _GFX12 = (
     Queue("loadcnt", 63, k.LOAD),
     Queue("storecnt", 63, k.STORE),
@@ -62,7 +68,12 @@ _GFX1250 = (
     Queue("xcnt", 63, k.LOAD | k.STORE, drained_by=k.SMEM | k.DRAINS_XCNT, mode=REPLAY),
     Queue("xcnt", 63, k.SMEM, ordered=False, drained_by=k.LOAD | k.STORE | k.DRAINS_XCNT, mode=REPLAY),
 )
-QUEUES = {"gfx942": _GFX9, "gfx950": _GFX9, "gfx1201": _GFX12, "gfx1250": _GFX1250}
+QUEUES = {
+    **dict.fromkeys(("gfx942", "gfx950"), _GFX9),
+    **dict.fromkeys(("gfx1100", "gfx1151"), _GFX11),
+    **dict.fromkeys(("gfx1200", "gfx1201"), _GFX12),
+    "gfx1250": _GFX1250,
+}
 
 
 @functools.cache
@@ -122,7 +133,7 @@ HOLDS = (
     Hold(_LOAD, ("vmcnt",), _writes, _touches_unless_behind(k.VMEM), _LOADING),
     Hold(_LOAD, ("loadcnt", "kmcnt"), _writes, _touches, _LOADING),
     Hold(_LOAD, ("lgkmcnt", "dscnt"), _of(k.DS, _writes), _touches_unless_behind(k.DS), _LOADING),
-    Hold(_LOAD, ("lgkmcnt", "dscnt"), _of(k.SMEM | k.FLAT, _writes), _touches, _LOADING),
+    Hold(_LOAD, ("lgkmcnt", "dscnt"), _of(k.SMEM | k.FLAT | k.MESSAGE, _writes), _touches, _LOADING),
     Hold(
         _REPLAY,
         ("xcnt",),

@@ -21,7 +21,7 @@ _JUMPS = ("s_setpc", "s_set_pc")
 _INDIRECT_JUMPS = (*_JUMPS, "s_add_pc", "s_rfe", "s_cbranch_join", "s_cbranch_g_fork")
 CALLS = ("s_swappc", "s_swap_pc", "s_call")
 _ENDS = ("s_endpgm", "s_code_end")
-_GRAPHICS = ("image_", "export")
+_GRAPHICS = ("image_", "exp", "lds_")
 _CONTROL = (*_INDIRECT_JUMPS, *CALLS, *_ENDS, *_GRAPHICS, "s_branch", "s_cbranch", "s_trap", UNDECODED)
 _ABORT_TRAP = 2
 _MOST_COPIED = 300_000  # Instructions of called functions, over all their calls.
@@ -194,7 +194,7 @@ class Program:
         self, rule: Rule, first: int, second: int, message: str, counter: str, left: int
     ) -> Finding:
         """A finding that a wait on `counter`, which leaves `left` operations in flight, would mend."""
-        fix = f"insert `{wait_text(counter, left)}` before the second"
+        fix = f"insert `{wait_text(counter, left, self.chip.generation)}` before the second"
         return Finding(
             rule, self.instructions[first], self.instructions[second], message, fix, counter=counter
         )

@@ -20,7 +20,7 @@ from terrazzo.verify.amd.checker.effects import Effects, union
 from terrazzo.verify.amd.checker.findings import Doubt, Finding, Rule, Window
 from terrazzo.verify.amd.checker.flow import CALLS, Program
 from terrazzo.verify.amd.checker.modes import reach_of_index
-from terrazzo.verify.amd.checker.registers import EXEC, M0, SGPRS, VCC, names_of
+from terrazzo.verify.amd.checker.registers import EXEC, M0, SGPRS, VCC, both_halves, names_of
 
 __all__ = ["check_in_flight", "check_scalar_forwarding", "check_tensor_queue", "is_finished", "queues_of"]
 
@@ -150,6 +150,10 @@ class _Wave:
             self.clocks[queue] += count
         for group in _groups(queues_of(self.chip, effects.kind, mode)):
             if registers := group.hold.takes(effects):
+                if (
+                    self.program.chip.generation == 11
+                ):  # A 16-bit load disturbs the other half (LLVM PR 157795).
+                    registers = both_halves(registers)
                 pending = self.pending.get(group) or self.pending.setdefault(group, _Pending())
                 pending.held[registers] = index, tuple(map(self.clocks.__getitem__, group.queues))
                 pending.registers |= registers
@@ -235,7 +239,7 @@ class _ScalarWrites(NamedTuple):
 
 
 def check_scalar_forwarding(program: Program) -> Iterable[Finding]:
-    """gfx1201's rule for scalar registers: once the VALU has read a pair, later writes to it need a wait."""
+    """RDNA 4's rule for scalar registers: once the VALU has read a pair, later writes to it need a wait."""
     findings: dict[range, list[Finding]] = {}
 
     def run(block: range, state: _ScalarWrites) -> _ScalarWrites:
@@ -247,7 +251,7 @@ def check_scalar_forwarding(program: Program) -> Iterable[Finding]:
     def join(a: _ScalarWrites, b: _ScalarWrites) -> _ScalarWrites:
         return _ScalarWrites(a.watched | b.watched, b.writes | a.writes)
 
-    if program.chip.name == "gfx1201":
+    if program.chip.misforwards_scalars:
         program.solve(_ScalarWrites(0, {}), run, join)
     return chain.from_iterable(findings.values())
 

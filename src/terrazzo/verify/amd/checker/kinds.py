@@ -31,7 +31,7 @@ _UNITS = (
     ("v_", VALU | PLAIN),
     ("ds_", DS),
     ("tensor_", TENSOR),
-    ("buffer_(inv|wbinvl1)", 0),
+    ("buffer_(inv|wbinvl1|gl[01]_inv)", 0),
     (_VMEM + "prefetch", VMEM | PREFETCH),
     (_VMEM + ".*_async_", VMEM | ASYNC),
     (_VMEM + "(store|wb)", VMEM | STORE),
@@ -62,7 +62,7 @@ _TRAITS = (
     ("s_set_vgpr_msb", SETS_BANKS),
     ("s_(c?branch|call|s(et|wap)_?pc|add_pc|[gs]etreg|sendmsg|barrier_|trap|set_vgpr_msb)", DRAINS_XCNT),
     (
-        r"v_(pk_)?f?mac_|v_dot\dc_|v_s(mf|wm)mac|v_swap|v_permlane\d+_swap|(s_|s_buffer_|buffer_)atomic",
+        r"v_(pk_)?f?mac_|v_dot\d(ac)?c_|v_s(mf|wm)mac|v_swap|v_permlane\d+_swap|(s_|s_buffer_|buffer_)atomic",
         ACCUMULATES,
     ),
     ("s_(addk|mulk|cmov|bitset|fmac)", ACCUMULATES),

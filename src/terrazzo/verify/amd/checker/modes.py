@@ -25,6 +25,7 @@ INDEXED_SOURCE, INDEXED_DESTINATION = 8, 16  # It adds M0 to the numbers of thos
 # By generation: the hardware register and the bit that turn a mode on.
 _SWITCHES = {
     9: {SKIPPING: (MODE_REGISTER, VSKIP_BIT)},
+    11: {},
     12: {EXPERT: (SCHEDULING_REGISTER, 1), REPLAY: (MODE_REGISTER, 25)},
 }
 

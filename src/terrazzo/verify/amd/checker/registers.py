@@ -52,6 +52,11 @@ def agprs_as_vgprs(mask: int, vgprs: int) -> int:
     return mask >> _FILES["a"][0] << _FILES["v"][0] + 2 * vgprs & VGPRS
 
 
+def both_halves(mask: int) -> int:
+    """The mask, with the other half of each of its VGPRs."""
+    return mask | ((mask | mask >> 1) & VGPRS // 3) * 3
+
+
 def mask_of(operand: Operand) -> int:
     if not isinstance(operand, Register) or operand[:2] == ("s", isa.NULL):
         return 0

@@ -130,7 +130,7 @@ def _shadow(effects: Effects, chip: str) -> int:
         return mfma_passes(effects, chip) - 1
     opcode, modifiers = effects.instruction.opcode, effects.instruction.modifiers
     only_fp4 = all(modifiers.get(f"matrix_{name}_fmt") == "MATRIX_FMT_FP4" for name in "ab")
-    return 0 if chip == "gfx1201" else 1 if only_fp4 else _lookup(_WMMA_SLOTS, opcode)
+    return 0 if chip != "gfx1250" else 1 if only_fp4 else _lookup(_WMMA_SLOTS, opcode)
 
 
 Part = Callable[[Effects], int]
@@ -292,7 +292,7 @@ _CDNA4 = (
     Gap(Rule("valu-exec-then-permlane", f"CDNA4 ISA, 4.5; {_LLVM}checkPermlaneHazards"),
         k.COMPARE_EXEC, _writes(EXEC), k.PERMLANE, _reads, 4),
 )
-_GFX12 = (
+_RDNA = (
     Gap(Rule("valu-exec-then-permlane", _LLVM + "fixVcmpxPermlaneHazards"),
         k.COMPARE_EXEC, _writes(EXEC), k.PERMLANE, _reads, 1, filled_by=k.ORDINARY | k.WMMA),
     Gap(Rule("wmma-then-factor", _LLVM + "fixWMMAHazards, checkWMMACoexecutionHazards"),
@@ -314,7 +314,12 @@ _GFX1250 = (
         k.SETREG, _sets_mode_from_literal, k.SETS_BANKS, _mode, 1),
 )
 # fmt: on
-GAPS = {"gfx942": _CDNA, "gfx950": _CDNA + _CDNA4, "gfx1201": _GFX12, "gfx1250": _GFX12 + _GFX1250}
+GAPS = {
+    "gfx942": _CDNA,
+    "gfx950": _CDNA + _CDNA4,
+    **dict.fromkeys(("gfx1100", "gfx1151", "gfx1200", "gfx1201"), _RDNA),
+    "gfx1250": _RDNA + _GFX1250,
+}
 
 
 # Gaps that are measured alike: what fills them, the longest, the kinds that end any, and each one's mask.

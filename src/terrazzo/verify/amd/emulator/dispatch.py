@@ -67,7 +67,7 @@ class Shape:
             ("block has {} threads", math.prod(self.block), threads),
             ("cluster has {} workgroups", math.prod(self.cluster), MAX_CLUSTER if chip.has_clusters else 1),
             ("grid has {} workgroups", math.prod(self.grid), MAX_WORKGROUPS),
-            ("grid has {} along y or z", max(self.clusters[1:]) * (chip.generation > 9), _MAX_PACKED_ID),
+            ("grid has {} along y or z", max(self.clusters[1:]) * (chip.generation >= 12), _MAX_PACKED_ID),
             ("static and dynamic_lds come to {} bytes", self.lds_bytes, chip.lds_bytes),
             ("each lane has {} bytes of scratch", self.scratch_bytes, MAX_SCRATCH_BYTES),
         )

@@ -16,8 +16,14 @@ from terrazzo.verify.emulation.outcomes import EmulationError
 
 _PAGE = 4096
 _UNORDERED = (rows.EARLY_USE, rows.RACE)
+_WAITCNT = {
+    state.VECTOR: "s_waitcnt vmcnt",
+    state.LDS: "s_waitcnt lgkmcnt",
+    state.SCALAR: "s_waitcnt lgkmcnt",
+}
 _WAITS = {
-    9: {state.VECTOR: "s_waitcnt vmcnt", state.LDS: "s_waitcnt lgkmcnt", state.SCALAR: "s_waitcnt lgkmcnt"},
+    9: _WAITCNT,
+    11: _WAITCNT,
     12: {
         state.VECTOR: "s_wait_loadcnt",
         state.LDS: "s_wait_dscnt",
@@ -63,7 +69,7 @@ class _Describer(NamedTuple):
                 else f"LDS byte {note.detail:#x}"
             )
             count = 0 if queue == state.SCALAR else note.issued - number
-            remedy = f"{wait}({count})" if generation == 9 else f"{wait} {count}"
+            remedy = f"{wait}({count})" if generation < 12 else f"{wait} {count}"
             problem = f"{what} is used while an earlier access is in flight"
             return "missing wait", f"{problem}; it needs {remedy} first"
         message = f"wave {member} also accessed LDS byte {note.detail:#x}, and nothing orders the two; "

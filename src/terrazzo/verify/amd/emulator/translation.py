@@ -108,7 +108,7 @@ def _start_wave(translator: Translator) -> None:
     if descriptor.rsrc2 & _WORKGROUP_INFO:
         system.append((wave == 0) & 1 << 31 | waves)
     registers |= enumerate(system, descriptor.user_sgpr_count)
-    if translator.chip.generation > 9:
+    if translator.chip.generation >= 12:
         registers |= {TTMP + 7: _fields(16, *cluster_id[1:]), TTMP + 8: wave << 25, TTMP + 9: cluster_id[0]}
     if translator.chip.has_clusters:
         last = [size - 1 for size in (*cluster, steps.cluster_size)]

@@ -8,7 +8,7 @@ __all__ = ["CHIPS", "Chip", "chip_named", "name_of_machine"]
 @dataclass(frozen=True)
 class Chip:
     name: str
-    generation: int  # Of the instruction encodings: 9 or 12.
+    generation: int  # Of the instruction encodings: 9, 11 or 12.
     lds_bytes: int
     vgpr_granules: dict[int, int]  # By wave size: the unit in which the descriptor counts VGPRs.
     has_agprs: bool = False
@@ -23,13 +23,18 @@ class Chip:
     has_signed_offsets: bool = False  # Of a vector register from a scalar base.
     has_high_bf16_constants: bool = False  # An inline constant is an f32, and op_sel has to pick its top.
     repeats_packed_scalars: bool = False  # Packed f32 instructions read 32 bits of a scalar, for both halves.
+    misforwards_slow_results: bool = False  # Those of transcendentals, and within a 64-bit multiply-add.
+    misforwards_scalars: bool = False  # Writes to a pair of SGPRs that the VALU has read.
 
 
 _GFX950 = Chip("gfx950", 9, 160 << 10, {64: 8}, has_agprs=True, lds_counter=15)
 _GFX942 = replace(
     _GFX950, name="gfx942", lds_bytes=64 << 10, fp8="float8_e4m3fnuz", bf8="float8_e5m2fnuz", m0_lds_bits=16
 )
-_GFX1201 = Chip("gfx1201", 12, 64 << 10, {32: 8, 64: 4})
+_GFX1151 = Chip("gfx1151", 11, 64 << 10, {32: 8, 64: 4})
+_GFX1100 = replace(_GFX1151, name="gfx1100", misforwards_slow_results=True)
+_GFX1201 = Chip("gfx1201", 12, 64 << 10, {32: 8, 64: 4}, misforwards_scalars=True)
+_GFX1200 = replace(_GFX1201, name="gfx1200")
 _GFX1250 = Chip(
     "gfx1250",
     12,
@@ -43,7 +48,7 @@ _GFX1250 = Chip(
     has_high_bf16_constants=True,
     repeats_packed_scalars=True,
 )
-CHIPS = {chip.name: chip for chip in (_GFX942, _GFX950, _GFX1201, _GFX1250)}
+CHIPS = {chip.name: chip for chip in (_GFX942, _GFX950, _GFX1100, _GFX1151, _GFX1200, _GFX1201, _GFX1250)}
 
 # EF_AMDGPU_MACH, from LLVM's AMDGPUUsage. Chips outside CHIPS are here so that a refusal can name them.
 _MACHINES = {

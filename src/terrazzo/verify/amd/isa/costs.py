@@ -31,6 +31,7 @@ _UNITS = (
     ("v_s?(mfma|wmma)", Unit.MATRIX),
     ("v_", Unit.VECTOR),
     ("ds_", Unit.LDS),
+    ("buffer_gl[01]_inv", Unit.NONE),
     ("(t?buffer|global|flat|scratch|cluster|image|tensor)_", Unit.MEMORY),
     ("s_(buffer_|scratch_)?(load|store|atomic)", Unit.SCALAR_MEMORY),
     ("s_(nop|wait|sleep|barrier|setprio|delay_alu|clause|set_vgpr_msb|endpgm)", Unit.NONE),
@@ -50,7 +51,8 @@ _MFMA_PASSES = (
     ("", 8),
 )
 _WMMA_CYCLES = {
-    "gfx1201": ((".*_b?f16$", 16), ("", 8)),
+    **dict.fromkeys(("gfx1100", "gfx1151"), ((".*_iu4", 16), ("", 32))),
+    **dict.fromkeys(("gfx1200", "gfx1201"), ((".*_b?f16$", 16), ("", 8))),
     "gfx1250": ((".*(x4_f32|_iu)", 16), ("v_wmma.*16x16x64_[fb][pf]8", 4), ("", 8)),
 }
 # Of the vector ALU, in issue slots.
@@ -62,7 +64,7 @@ _SLOTS = (
 )
 _FIRST_NARROW_FORMAT = 2  # Of f8f6f4's codes; an 8-bit operand doubles the passes.
 _LATENCIES = {Unit.LDS: (52, 200), Unit.MEMORY: (120, 2000), Unit.SCALAR_MEMORY: (40, 1000)}
-_SLEEP_CYCLES, _GFX12_ALU_LATENCY = 64, 4
+_SLEEP_CYCLES, _RDNA_ALU_LATENCY = 64, 4
 
 
 @functools.cache
@@ -83,7 +85,9 @@ def mfma_passes(instruction: Instruction, chip: str) -> int:
 
 @functools.cache
 def shares_matrix_unit(opcode: str, chip: str) -> bool:
-    """Whether a vector instruction waits for a running MFMA to end (LLVM: isNeverCoissue)."""
+    """Whether a vector instruction waits for a running matrix instruction to end (LLVM: isNeverCoissue)."""
+    if CHIPS[chip].generation == 11:  # Its WMMAs run on the vector ALU.
+        return _look_up(_UNITS, opcode) == Unit.VECTOR
     return CHIPS[chip].generation == 9 and bool(re.match(r"v_pk_\w+_f32|v_dot", opcode))
 
 
@@ -112,5 +116,5 @@ def cost_of(instruction: Instruction, chip: str) -> Cost:
         issue = busy = slot + _SLEEP_CYCLES * (instruction.immediate & 127)
     elif not opcode or opcode in ("s_delay_alu", "s_clause", "s_set_vgpr_msb"):
         issue = busy = 0
-    latency = busy + (_GFX12_ALU_LATENCY if unit and not is_gfx9 else 0)
+    latency = busy + (_RDNA_ALU_LATENCY if unit and not is_gfx9 else 0)
     return Cost(unit, issue, busy, latency, latency)

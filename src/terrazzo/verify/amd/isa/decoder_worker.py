@@ -27,7 +27,7 @@ _FIRST_TTMP_FIELD, _NULL_FIELD = 0x6C, 0x7C
 
 # The second word of these encodings (VOP3, VOP3P) has three 9-bit sources. Newer assemblers fill the unused
 # ones with the constant 0, older ones with s0 or v0, and each disassembler takes only its own filling.
-_THREE_SOURCE_ENCODINGS = {9: range(0xD0, 0xD4), 12: (0xCC, *range(0xD4, 0xD8))}
+_THREE_SOURCE_ENCODINGS = {9: range(0xD0, 0xD4), **dict.fromkeys((11, 12), (0xCC, *range(0xD4, 0xD8)))}
 _FILLINGS = (0x000, 0x080, 0x100)
 _SCALE_PREFIXES = (0xCC35, 0xCC3A)
 
@@ -54,7 +54,7 @@ def _load(paths: list[str]) -> ctypes.CDLL | None:
 @functools.cache
 def _disassembler(library: ctypes.CDLL, chip: str, generation: int, wave_size: int) -> _Decode:
     """A function that gives the size and the text of the first instruction, or a size of 0."""
-    features = f"+wavefrontsize{wave_size},+real-true16" if generation == 12 else ""
+    features = f"+wavefrontsize{wave_size},+real-true16" if generation > 9 else ""
     create, decode = library.LLVMCreateDisasmCPUFeatures, library.LLVMDisasmInstruction
     pointer, number = ctypes.c_void_p, ctypes.c_uint64
     create.restype, decode.restype = pointer, ctypes.c_size_t

@@ -140,13 +140,21 @@ def destination_count(instruction: Instruction) -> int:
 # Counter: its first bit and its count of bits. All ones means no wait.
 _ALU_FIELDS = {"sa_sdst": (0, 1), "va_vcc": (1, 1), "vm_vsrc": (2, 3), "va_sdst": (9, 3), "va_vdst": (12, 4)}
 _OWN_INSTRUCTIONS = ("loadcnt", "storecnt", "dscnt", "kmcnt", "xcnt", "asynccnt", "tensorcnt")
+# gfx11's waits for one counter. They name an SGPR, which takes part in the count unless it is `null`.
+WAITS_BY_REGISTER = {f"s_waitcnt_{name}": name for name in ("vmcnt", "vscnt", "lgkmcnt", "expcnt")}
+_GFX9_WAITCNT = 0xBF8C  # Later encodings of s_waitcnt have other fields.
 _FIELDS = {
+    "s_waitcnt": {"vmcnt": (10, 6), "lgkmcnt": (4, 6)},
+    **{opcode: {counter: (0, 6)} for opcode, counter in WAITS_BY_REGISTER.items()},
+    "s_waitcnt_depctr": _ALU_FIELDS,
     "s_wait_alu": _ALU_FIELDS,
     "s_wait_loadcnt_dscnt": {"loadcnt": (8, 6), "dscnt": (0, 6)},
     "s_wait_storecnt_dscnt": {"storecnt": (8, 6), "dscnt": (0, 6)},
     **{f"s_wait_{counter}": {counter: (0, 16)} for counter in _OWN_INSTRUCTIONS},
 }
-_EVERYTHING = tuple((counter, 0) for counter in (*_OWN_INSTRUCTIONS, *_ALU_FIELDS))
+_EVERYTHING = tuple(
+    (counter, 0) for counter in (*_OWN_INSTRUCTIONS, *_ALU_FIELDS, *WAITS_BY_REGISTER.values())
+)
 
 
 def waits_of(instruction: Instruction) -> tuple[tuple[str, int], ...]:
@@ -156,7 +164,9 @@ def waits_of(instruction: Instruction) -> tuple[tuple[str, int], ...]:
     bits = instruction.immediate
     if instruction.opcode == "s_wait_idle":
         return _EVERYTHING
-    if instruction.opcode == "s_waitcnt":
+    if instruction.opcode in WAITS_BY_REGISTER and instruction.operands[0] != Register("s", NULL):
+        return ()
+    if instruction.words[0] >> 16 == _GFX9_WAITCNT:
         counts = (("vmcnt", bits & 15 | bits >> 14 << 4, 63), ("lgkmcnt", bits >> 8 & 15, 15))
         return tuple((counter, count) for counter, count, most in counts if count < most)
     return tuple(
@@ -166,7 +176,7 @@ def waits_of(instruction: Instruction) -> tuple[tuple[str, int], ...]:
     )
 
 
-def wait_text(counter: str, count: int) -> str:
+def wait_text(counter: str, count: int, generation: int = 12) -> str:
     if counter in _ALU_FIELDS:
-        return f"s_wait_alu depctr_{counter}({count})"
+        return f"{'s_wait_alu' if generation > 11 else 's_waitcnt_depctr'} depctr_{counter}({count})"
     return f"s_wait_{counter} {count}" if counter in _OWN_INSTRUCTIONS else f"s_waitcnt {counter}({count})"

@@ -49,7 +49,7 @@ def parse_instruction(text: str, words: tuple[int, ...]) -> Instruction:
     mnemonic, _, rest = text.partition(" ")
     opcode, encoding = _split_mnemonic(mnemonic)
     operands, modifiers = [], {}
-    expects_operand = not opcode.startswith(_ONLY_MODIFIERS)
+    expects_operand = not opcode.startswith(_ONLY_MODIFIERS) or opcode in isa.WAITS_BY_REGISTER
     for token in _TOKEN.findall(rest):
         if expects_operand and not _is_modifier(token):
             operands.append(_operand(token.removesuffix(",")))

@@ -11,7 +11,7 @@ MAX_COMPUTE_UNITS = 1024
 class Device:
     name: str
     chip: str
-    compute_units: int  # Of four SIMDs each: on gfx12, workgroup processors.
+    compute_units: int  # Of four SIMDs each: from gfx11 on, workgroup processors.
     dies: int  # XCDs. Each has an L2 cache, and workgroups are dealt to them in turn.
     gigahertz: float  # At its peak.
     dram_bytes_per_ns: float
@@ -34,6 +34,9 @@ DEVICES = (
         _MI300X, name="MI308X", compute_units=80, dies=4, gigahertz=1.42, power_share=80 / 304 * 1.42 / 2.1
     ),
     Device("MI355X", "gfx950", 256, 8, 2.4, 8000, 4 << 20, 64, is_calibrated=True),
+    Device("Radeon RX 7900 XTX", "gfx1100", 48, 1, 2.5, 960, 6 << 20, 128),
+    Device("Radeon 8060S", "gfx1151", 20, 1, 2.9, 256, 2 << 20, 128),
+    Device("Radeon RX 9060 XT", "gfx1200", 16, 1, 3.13, 320, 4 << 20, 128),
     Device("Radeon RX 9070 XT", "gfx1201", 32, 1, 2.97, 640, 8 << 20, 128),
     Device("MI455X", "gfx1250", 256, 2, 2.4, 19600, 96 << 20, 128),
 )

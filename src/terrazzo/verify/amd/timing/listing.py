@@ -19,6 +19,7 @@ _COUNTERS = {
     "lgkmcnt": (p.SHARED, p.SCALARS),
     "loadcnt": (p.LOADS,),
     "storecnt": (p.STORES,),
+    "vscnt": (p.STORES,),
     "dscnt": (p.SHARED,),
     "kmcnt": (p.SCALARS,),
     "asynccnt": (p.COPIES,),

@@ -18,6 +18,7 @@ _DEALLOCATE_VGPRS = 3
 
 @instruction("{s,v,ds}_nop s_{clause,delay_alu,setprio,setprio_inc_wg,wakeup,set_vgpr_msb,version}")
 @instruction("s_wait_{alu,xcnt,storecnt,expcnt,samplecnt,bvhcnt,event}")
+@instruction("s_waitcnt_{depctr,vscnt,expcnt} s_set_inst_prefetch_distance {s_gl1,buffer_gl0,buffer_gl1}_inv")
 @instruction("s_icache_inv s_{in,de}cperflevel s_ttracedata{,_imm}")
 @instruction("s_dcache_{inv,wb}{,_vol} s_prefetch_{inst,data}{,_pc_rel} s_buffer_prefetch_data")
 @instruction("{global,flat}_prefetch_b8 global_{wb,wbinv}")
@@ -135,9 +136,9 @@ _QUEUES_OF_COUNTER = {
 }
 
 
-@instruction("s_waitcnt s_wait_{{load,ds,km,async,tensor}cnt,{load,store}cnt_dscnt,idle}")
+@instruction("s_waitcnt{,_vmcnt,_lgkmcnt} s_wait_{{load,ds,km,async,tensor}cnt,{load,store}cnt_dscnt,idle}")
 def _wait(op: Operands) -> None:
-    if op.instruction.opcode == "s_waitcnt" and op.chip.generation != 9:
+    if op.instruction.opcode == "s_waitcnt" and op.chip.generation >= 12:
         raise Unsupported("this chip has a wait instruction for each counter instead")
     op.unread.clear()  # Counts are read from the encoding: LLVM's versions print them differently.
     for counter, count in waits_of(op.instruction):
@@ -192,7 +193,7 @@ def _set_register(op: Operands) -> None:
     register, first, count = op.instruction.hardware_register
     if register == chips.MODE_REGISTER:
         set_mode(op.translator, op.read(1, "u32"), first, count)
-    elif register != chips.SCHEDULING_REGISTER or op.chip.generation == 9:
+    elif register != chips.SCHEDULING_REGISTER or op.chip.generation < 12:
         raise Unsupported("this hardware register is not emulated")
 
 

@@ -102,8 +102,8 @@ for _name in ("minimum", "maximum"):
     packed(f"v_pk_{_name}_f16", 2, _function)
     packed(f"v_pk_{_name}3_f16", 3, _function)
 alu(f"v_med3{{,_num}}_{_NARROW}", "T T T -> T", _median)
-alu(f"v_minmax_num_{_NARROW}", "T T T -> T", lambda a, b, c: largest(smallest(a, b), c))
-alu(f"v_maxmin_num_{_NARROW}", "T T T -> T", lambda a, b, c: smallest(largest(a, b), c))
+alu(f"v_minmax{{,_num}}_{_NARROW}", "T T T -> T", lambda a, b, c: largest(smallest(a, b), c))
+alu(f"v_maxmin{{,_num}}_{_NARROW}", "T T T -> T", lambda a, b, c: smallest(largest(a, b), c))
 alu(f"v_minimummaximum_{_NARROW}", "T T T -> T", lambda a, b, c: a.minimum(b).maximum(c))
 alu(f"v_maximumminimum_{_NARROW}", "T T T -> T", lambda a, b, c: a.maximum(b).minimum(c))
 

@@ -3,9 +3,11 @@
 In every operand a lane holds one row of A, or one column of B, C or D: that of `lane % size`. Its *group*,
 `lane // size`, picks which k (or which rows of C and D): the groups take turns, a run of elements each.
 An A of 32 rows on gfx1250 is two such operands of 16 rows, one after the other.
+On gfx11 each group holds all of A and of B, and a 16-bit element of C or D has a register to itself.
 """
 
-from functools import partial
+import operator
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +35,7 @@ _MIXED = {
 }
 _SCALE_FORMATS = {"E8": "float8_e8m0fnu", "E4M3": "float8_e4m3fn"}
 _UNIT_SCALES = 0x7F7F7F7F
+_RESULT_RUNS = {9: 4, 11: 1, 12: 8}  # By generation: the adjacent rows of C in one lane.
 
 
 class _Product(NamedTuple):
@@ -54,6 +57,10 @@ def _layout(lanes: int, size: int, elements: int, run: int, tiles: int = 1) -> n
     tile, element, lane = np.ogrid[:tiles, : elements // tiles, :lanes:RUN]
     along = (element // run * (lanes // size) + lane // size) * run + element % run
     return np.asarray((along * tiles + tile) * size + lane % size, np.uint32)
+
+
+def _repeated_layout(lanes: int, depth: int) -> np.ndarray:
+    return _layout(RUN, RUN, depth, depth).repeat(lanes // RUN, axis=-1)
 
 
 def _wmma_scale_layout(blocks: int, width: int, half: int) -> np.ndarray:
@@ -81,7 +88,8 @@ def _format(op: Operands, name: str, slot: int) -> str:
 def _unpack_input(op: Operands, product: _Product, slot: int) -> None:
     steps, name = op.steps, _format(op, product.inputs[slot], slot)
     depth = product.depth // 2 if product.is_sparse and slot == 0 else product.depth
-    elements = depth * product.width(slot) // steps.lanes
+    repeats = op.chip.generation == 11
+    elements = depth if repeats else depth * product.width(slot) // steps.lanes
     bits = int(name[-2:]) if name in _WHOLE_WORDS else bits_of(name)
     values = _WHOLE_WORDS[name] if name in _WHOLE_WORDS else steps.table(values_of, name)
     if op.register(1 + slot).width * 32 < elements * bits:
@@ -89,9 +97,17 @@ def _unpack_input(op: Operands, product: _Product, slot: int) -> None:
     rows = op.rows(1 + slot)
     if name == "xf32":  # Only 10 bits of the mantissa take part.
         rows = steps.join(*(rows.word(at) & ~0x1FFF for at in range(elements)))
-    run = min(elements, 128 // bits if bits >= 8 else 32)
-    tiles = product.width(slot) // product.size
-    layout = steps.table(_layout, steps.lanes, product.size, elements, run, tiles)
+    if repeats:
+        differences = (
+            rows.word(at) ^ rows.word(at).from_lane(steps.lane & 15) for at in range(depth * bits // 32)
+        )
+        message = f"lanes 16 to 31 should hold the same {'AB'[slot]} as lanes 0 to 15"
+        steps.fail_if(reduce(operator.or_, differences) != 0, "unsupported", message)
+        layout = steps.table(_repeated_layout, steps.lanes, depth)
+    else:
+        run = min(elements, 128 // bits if bits >= 8 else 32)
+        tiles = product.width(slot) // product.size
+        layout = steps.table(_layout, steps.lanes, product.size, elements, run, tiles)
     steps.do(matrix.unpack, (products.A, products.B)[slot], rows, elements, bits, values, layout)
 
 
@@ -149,6 +165,9 @@ def _unpack_accumulator(op: Operands, index: int, type: str, elements: int, layo
         rows, bits = op.read(index, type), 0
     elif type in _WHOLE_WORDS:
         rows = op.rows(index, elements * bits // 32)
+    elif op.chip.generation == 11:
+        words, first = op.rows(index, elements), 16 * op.selector("op_sel", 2)
+        rows = steps.join(*(op.number(words.word(at) >> first, type) for at in range(elements)))
     else:
         words = op.rows(index, elements // 2)
         rows = steps.join(*(op.number(words.field(16 * at, 16), type) for at in range(elements)))
@@ -169,7 +188,10 @@ def _multiply(product: _Product, op: Operands) -> None:
             (_unpack_mfma_scales if is_mfma else _unpack_wmma_scales)(op, product, slot)
             width, blocks = product.width(slot), product.depth // product.scale_block
             steps.do(products.scale, (products.A, products.B)[slot], width, blocks, product.scale_block)
-    elements, run = product.m * size // steps.lanes, 1 if product.result == "f64" else 4 if is_mfma else 8
+    elements, run = (
+        product.m * size // steps.lanes,
+        1 if product.result == "f64" else _RESULT_RUNS[op.chip.generation],
+    )
     layout = steps.table(_layout, steps.lanes, size, elements, run)
     _unpack_accumulator(op, 0 if product.is_sparse else 3, product.accumulator, elements, layout)
     if product.is_sparse:
@@ -187,7 +209,12 @@ def _multiply(product: _Product, op: Operands) -> None:
         return
     wide = steps.make(matrix.pack, elements, numbers, layout, rows=elements)
     halves: list[Lanes] = [op.encode(wide.word(at).view("f32"), product.result) for at in range(elements)]
-    op.put(0, steps.join(*map(pack, halves[::2], halves[1::2])), elements // 2)
+    if op.chip.generation == 11:
+        first = 16 * op.selector("op_sel", 2)
+        op.mask = steps.constant(0xFFFF << first)
+        op.put(0, steps.join(*(half << first for half in halves)), elements)
+    else:
+        op.put(0, steps.join(*map(pack, halves[::2], halves[1::2])), elements // 2)
 
 
 _EIGHT_BITS = "{fp8,bf8}_{fp8,bf8}"

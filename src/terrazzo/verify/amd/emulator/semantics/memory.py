@@ -45,10 +45,9 @@ def _load(family: str, width: Width, op: Operands) -> None:
         op.put(0, value, width.words, loads=True)
     elif op.chip.generation == 9:  # With ECC, which these chips always have, the other half is cleared.
         op.put(0, (value & 0xFFFF) << 16 * half, loads=True)
-        half = None
     else:
         op.put_field(0, value, 16 * half, 16, loads=True)
-    located.issue(op, op.halves(0, half))
+    located.issue(op, op.halves(0, half if op.chip.generation >= 12 else None))
 
 
 def _store(family: str, width: Width, op: Operands) -> None:

@@ -33,7 +33,7 @@ class Located(NamedTuple):
         for name in _CACHE_POLICIES:
             op.modifier(name)
         for queue, lanes in self.queues:
-            if queue != state.VECTOR or halves or op.chip.generation == 9:  # gfx12 counts stores apart.
+            if queue != state.VECTOR or halves or op.chip.generation == 9:  # RDNA counts stores apart.
                 loading = lanes if queue == state.SCALAR else lanes & op.mask
                 op.translator.issue(queue, lanes, loading, halves)
 
