@@ -87,21 +87,34 @@ amdhsa.kernels:
 
 
 @functools.cache
-def link(text, chip, linked=True):
+def link(text, chip, linked=True, flags=()):
     """A whole assembly file, as the bytes of a code object."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.s").write_text(text)
-        assembler = ["clang", "-target", "amdgcn-amd-amdhsa", f"-mcpu={chip}", "-c", "k.s", "-o", "k.o"]
+        assembler = [
+            "clang",
+            "-target",
+            "amdgcn-amd-amdhsa",
+            f"-mcpu={chip}",
+            *flags,
+            "-c",
+            "k.s",
+            "-o",
+            "k.o",
+        ]
         for command in (assembler, ["ld.lld", "-shared", "k.o", "-o", "k.co"]):
             result = subprocess.run([ZIG, *command], cwd=folder, capture_output=True, text=True)
             assert result.returncode == 0, result.stderr
         return Path(folder, "k.co" if linked else "k.o").read_bytes()
 
 
-def assemble(body, chip, name="kernel", *, arguments="", lds=0, threads=1024, **options):
+def assemble(body, chip, name="kernel", *, arguments="", lds=0, threads=1024, wave_size=None, **options):
     """One kernel, as the bytes of a code object. See `kernel_text` and `metadata_text`."""
+    flags = ()
+    if wave_size == 64:
+        flags, options["directives"] = ("-mwavefrontsize64",), {"wavefront_size32": 0}
     text = kernel_text(body, chip, name, lds=lds, **options)
-    return link(text + metadata_text(chip, name, arguments, lds, threads), chip)
+    return link(text + metadata_text(chip, name, arguments, lds, threads), chip, flags=flags)
 
 
 def checked(body, chip, **options):

@@ -25,7 +25,7 @@ NEVER_SAMPLED = (
     "tests/models/test_deepseek_v4.py::test_the_whole_model_on_a_gpu",
     "tests/models/test_deepseek_v4.py::test_the_published_attention_widths",
     "tests/targets/intel/",
-    "tests/targets/nvidia/test_operators.py",
+    "tests/targets/gpu/test_operators.py",
     "tests/verify/amd/checker/test_aiter.py",
     "tests/verify/amd/checker/test_calls.py::test_clangs_calls",
     "tests/test_gpu_check.py",

@@ -13,6 +13,8 @@ from terrazzo.targets.cpu.host import host_target
 from terrazzo.targets.cpu.paths import PATHS
 from terrazzo.targets.registry import CHIPS
 
+QUICK_AMD_CHIPS = [chip for chip in AMD_CHIPS if not tiers.SLOW_CHIPS.search(f"[{chip}]")]
+
 
 def assert_matches_numpy(seed, folder, dtype, threads, running, sizes):
     compiled, source = random_kernel(seed, folder, dtype, threads)
@@ -46,7 +48,7 @@ def test_on_simulated_gpus(seed, tmp_path):
 
 @pytest.mark.parametrize("seed", seeds(4))
 def test_on_emulated_gpus(seed, tmp_path):
-    chips = AMD_CHIPS if seed < 4 else tuple(CHIPS)
+    chips = QUICK_AMD_CHIPS if seed < 4 else tuple(CHIPS)
     chip, dtype = chips[seed % len(chips)], "float32" if seed % 5 == 4 else "int32"
     assert_matches_numpy(seed + 1000, tmp_path, dtype, 256, lambda: emulated(chip), (1, 4))
 
@@ -61,7 +63,8 @@ def test_on_intels_runtime(seed, tmp_path):
 @pytest.mark.parametrize("seed", seeds(4))
 def test_binaries_with_matrix_instructions_have_no_hazards(seed, tmp_path):
     pytest.importorskip("amd_assembly")
-    chip, threads = AMD_CHIPS[seed % len(AMD_CHIPS)], (256, 64, 128)[seed // 4 % 3]
+    chips = QUICK_AMD_CHIPS if seed < 4 else AMD_CHIPS
+    chip, threads = chips[seed % len(chips)], (256, 64, 128)[seed // 4 % 3]
     kernel, source = random_kernel(seed + 2000, tmp_path, "float32", threads)
     x = np.zeros((40, 40), np.float32)
     report = tz.verify.check_code_object(kernel.report(chip)(x, x, x, x, x, 2).kernels[0].binary.code)

@@ -310,6 +310,8 @@ def test_each_matrix_atoms_body_agrees_with_its_instruction(chip):
             .view(np.uint32)
             for dtype, count in atom.operands
         ]
+        if "rdna3" in atom.features:
+            operands[0][:, 16:], operands[1][:, 16:] = operands[0][:, :16], operands[1][:, :16]
         results = np.zeros((2, *operands[2].shape), np.uint32)
         for out, how in zip(results, ("simulated", "emulated"), strict=True):
             with running(f"{how} {chip}"):

@@ -176,7 +176,7 @@ class DotPlan:
 
     @property
     def steps_along_k(self) -> bool:
-        """Whether K is the outer loop. Lanes that repeat each other's operands have no room for whole lines."""
+        """Whether K is the outer loop. Lanes that repeat each other have no room for whole lines."""
         return any(not bit.weight for bit in atom_bits(self.atom, A)[0])
 
     @property
@@ -277,13 +277,14 @@ class DotPlan:
         return tiles | {3 + n: self.scales(n, var.type.shape[-1]) for n, var in enumerate(dot.operands[3:])}
 
 
-def expand_dot(op: Op, fragments: Fragments) -> Registers:
+def expand_dot(op: Op, fragments: Fragments, *, is_deferred: bool = False) -> Registers:
+    """Expand a dot. `is_deferred` says that it loads its operands from shared memory as it goes."""
     dot = _Dot(op, fragments)
     if dot.plan.atom.threads == 1:
         return dot.by_multiply_adds()
     rescales = len(op.operands) > 3 and not dot.plan.atom.is_scaled
     if dot.plan.steps_along_k:
-        totals = dot.along_k(rescales=rescales)
+        totals = dot.along_k(rescales=rescales, is_deferred=is_deferred)
     else:
         totals = dot.rescaled() if rescales else dot.accumulated()
     return Registers((dot.plan.one(C, *corner), total) for corner, total in totals.items())
@@ -336,13 +337,14 @@ class _Dot:
                 )
         return totals
 
-    def along_k(self, *, rescales: bool) -> dict[Corner, Any]:
+    def along_k(self, *, rescales: bool, is_deferred: bool) -> dict[Corner, Any]:
         """Take each step along K for all atoms. The fences keep LLVM from loading every operand first."""
         zero = coerce(0, vector_type(*self.plan.atom.result))
         totals = {corner: zero if rescales else self.start(corner) for corner in self.corners}
         for k_step in self.k_steps:
             totals = {corner: self.multiply(corner, k_step, total) for corner, total in totals.items()}
-            schedule_fence()
+            if is_deferred and k_step != self.k_steps[-1]:
+                schedule_fence()
         return (
             {corner: self.promoted(corner, total) for corner, total in totals.items()} if rescales else totals
         )

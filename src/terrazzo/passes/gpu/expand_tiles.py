@@ -174,8 +174,9 @@ class GpuExpander(TileExpander):
 
     def expand_dot(self, op: Op) -> None:
         by_waves = "warpgroup" not in op.attrs
+        is_deferred = all(self.definitions.get(each) in self.deferred for each in op.operands[:C])
         self.fragments.readers[op.result] = (
-            expand_dot(op, self.fragments) if by_waves else self.products.expand(op)
+            expand_dot(op, self.fragments, is_deferred=is_deferred) if by_waves else self.products.expand(op)
         )
 
     def expand_shared_matrix(self, op: Op) -> None:

@@ -351,7 +351,7 @@ attributes #1 = {{convergent nounwind {listed}}}
         return ", !amdgpu.no.fine.grained.memory !{}" if is_local else ""
 
     def emit_atomic(self, op: Op) -> str:
-        """Where the chip has no instruction, update 16-bit floats, or an extreme in LDS, by compare-exchanges.
+        """Update 16-bit floats that no instruction takes, or an extreme in LDS, by compare-exchanges.
 
         LLVM's own loop starts with a plain load, which cannot be told from a race or an overrun.
         """

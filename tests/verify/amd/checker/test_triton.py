@@ -83,10 +83,11 @@ def test_an_address_computed_before_a_run_of_wmmas_raises_no_alarm():
     assert tz.verify.check_code_object(compiled.binary, dynamic_lds=compiled.dynamic_lds).clean
 
 
-def test_each_removed_wait_is_flagged_or_was_redundant():
+@pytest.mark.parametrize("chips", ["gfx942 gfx950 gfx1250", "gfx1100", "gfx1151"])
+def test_each_removed_wait_is_flagged_or_was_redundant(chips):
     mutants = [
         (name, chip, wait)
-        for chip in ("gfx942", "gfx950", "gfx1250")
+        for chip in chips.split()
         for name in triton_kernels.NAMES
         for wait in decoded(name, chip)[1]
         if wait.opcode.startswith("s_wait")
@@ -110,7 +111,7 @@ def test_the_trace_that_clears_survivors_condemns_the_flagged():
             ), wait
 
 
-@pytest.mark.parametrize("chip", ["gfx950", "gfx1250"])
+@pytest.mark.parametrize("chip", ["gfx950", "gfx1250", "gfx1100"])
 def test_the_checker_and_the_emulator_agree_on_removed_barriers(chip):
     flagged = 0
     for name in ("softmax", "gemm_bf16", "gemm_fp8"):

@@ -5,9 +5,12 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
+import tiers
 from amd_assembly import WAVE_SIZES
 from isa_vectors import each_case
 from verify.amd.emulator.support import compute
+
+import terrazzo as tz
 
 E4M3, E5M2, E2M3, E3M2, E2M1 = (
     getattr(ml_dtypes, f"float{name}") for name in ("8_e4m3fn", "8_e5m2", "6_e2m3fn", "6_e3m2fn", "4_e2m1fn")
@@ -196,3 +199,38 @@ def test_nan_reaches_its_row_alone():
     got = multiply("gfx942", "v_mfma_f32_16x16x32_fp8_fp8", "", operands, 4).view(np.float32)
     expected = np.where(np.arange(16) == 5, np.nan, 32).astype(np.float32) * np.ones((16, 1), np.float32)
     np.testing.assert_array_equal(got, in_lanes(expected, 64, 4).view(np.float32))
+
+
+def repeated(matrix):
+    """RDNA 3's A or B, as AMD's matrix calculator gives it: lanes i and i + 16 each hold all of row i."""
+    return np.tile(in_lanes(matrix, 16, 16), (2, 1))
+
+
+@pytest.mark.parametrize(
+    ("opcode", "modifiers", "dtypes"),
+    [
+        ("v_wmma_f32_16x16x16_bf16", "", ("bfloat16", "bfloat16", "f4")),
+        pytest.param("v_wmma_i32_16x16x16_iu8", "neg_lo:[0,1,0]", ("u1", "i1", "i4"), marks=tiers.slow),
+        pytest.param("v_wmma_i32_16x16x16_iu4", "neg_lo:[1,0,0]", ("int4", "uint4", "i4"), marks=tiers.slow),
+        pytest.param("v_wmma_f16_16x16x16_f16", "", ("f2", "f2", "f2"), marks=tiers.slow),
+        pytest.param("v_wmma_bf16_16x16x16_bf16", "op_sel:[0,0,1]", ("bfloat16",) * 3, marks=tiers.slow),
+    ],
+)
+def test_rdna3_layouts(opcode, modifiers, dtypes):
+    rng, shift = np.random.default_rng(5), 16 * ("op_sel" in modifiers)
+    a, b, c = (small_numbers(rng, (16, 16), dtype) for dtype in dtypes)
+    d = (a.astype(np.float64) @ b.astype(np.float64).T + c.astype(np.float64)).astype(c.dtype)
+    lane, register = np.ogrid[:32, :8]
+    c, d = (
+        each.view(f"u{each.itemsize}")[2 * register + lane // 16, lane % 16].astype("u4") for each in (c, d)
+    )
+    got = multiply("gfx1100", opcode, modifiers, (repeated(a), repeated(b), c << shift), 8)
+    np.testing.assert_array_equal(got, d << shift | (7 if shift else 0))  # The other half is kept.
+
+
+@tiers.slow
+def test_rdna3_needs_the_same_operands_in_both_halves_of_the_wave():
+    a, b, c = np.zeros((3, 32, 8), np.uint32)
+    b[21, 7] = 1
+    with pytest.raises(tz.verify.EmulationError, match="lanes 16 to 31 should hold the same B"):
+        multiply("gfx1100", "v_wmma_f32_16x16x16_f16", "", (a, b, c), 8)

@@ -44,6 +44,8 @@ def without(binary, *opcodes):
         ("gfx950", "s_barrier", "LDS race"),
         ("gfx950", "s_waitcnt", "missing wait"),
         ("gfx1250", "s_barrier_signal s_barrier_wait", "LDS race"),
+        ("gfx1100", "s_barrier", "LDS race"),
+        ("gfx1100", "s_waitcnt", "missing wait"),
         ("gfx1250", "s_barrier_signal", "deadlock"),
         ("gfx1250", "s_wait_dscnt", "missing wait"),
         ("gfx1250", "s_wait_asynccnt", "missing wait|LDS race"),

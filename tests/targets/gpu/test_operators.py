@@ -1,4 +1,4 @@
-"""Every operator's PTX on every NVIDIA chip, in the cases by which bundles are checked."""
+"""Every operator on every NVIDIA and RDNA chip, in the cases by which bundles are checked."""
 
 import pytest
 import tiers
@@ -8,7 +8,7 @@ from gpu_support import run_bundle_case, running, watched
 from terrazzo.bundle.library.cases import OPERATORS
 from terrazzo.targets.registry import CHIPS
 
-NVIDIA_CHIPS = [name for name, chip in CHIPS.items() if chip.backend.driver == "nvidia"]
+NAMES = [name for name, chip in CHIPS.items() if chip.backend.driver == "nvidia" or "rdna" in chip.features]
 FP8_ROWS = {"q": "e4m3", "kv": "e4m3", "heads": 32}
 CASES = [
     *((name, {}) for name in OPERATORS),
@@ -18,7 +18,7 @@ CASES = [
 
 
 @tiers.slow
-@pytest.mark.parametrize("chip", NVIDIA_CHIPS)
+@pytest.mark.parametrize("chip", NAMES)
 @pytest.mark.parametrize(
     ("name", "options"), CASES, ids=[f"{name}{'+' * bool(each)}" for name, each in CASES]
 )
