@@ -19,6 +19,12 @@ def test_the_groups_hold_no_target_with_optional_atoms():
     assert {*targets_named([*EXTENDED_PATHS], "targets")} == {*EXTENDED_PATHS}
 
 
+def test_later_amd_chips_are_only_in_their_vendors_group():
+    released, later = ["gfx942", "gfx950", "gfx1201", "gfx1250"], {"gfx1100", "gfx1151", "gfx1200"}
+    assert targets_named(["rocm"], "targets") == released
+    assert {*targets_named(["amd"], "targets")} - {*targets_named(["all"], "targets")} == later
+
+
 def test_a_flavour_asks_for_all_that_its_code_may_use():
     for flavour in CPU_FLAVOURS:
         assert flavour.chip.features <= {*flavour.features}

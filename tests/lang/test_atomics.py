@@ -41,7 +41,8 @@ def test_repeated_indices_all_count(way, dtype):
 
 @tiers.slow
 @pytest.mark.parametrize(
-    "way", [None, "simulated sm_90", "emulated gfx950", "emulated gfx1201", "emulated sm_80"]
+    "way",
+    [None, "simulated sm_90", "emulated gfx950", "emulated gfx1201", "emulated gfx1100", "emulated sm_80"],
 )
 @pytest.mark.parametrize("dtype", [np.uint32, np.int64, np.float16, np.float32, np.float64])
 def test_other_dtypes(way, dtype):

@@ -33,7 +33,10 @@ SERVED = {
     "sm_121": ("sm_120", False),
     "sm_130": ("sm_89", True),
 }
-CHIPS = {"amd": ["gfx950", "gfx1250", "gfx90a"], "nvidia": ["sm_90", "sm_90", "sm_75", *SERVED]}
+CHIPS = {
+    "amd": ["gfx950", "gfx1250", "gfx90a", "gfx1100", "gfx1151", "gfx1200", "gfx1102"],
+    "nvidia": ["sm_90", "sm_90", "sm_75", *SERVED],
+}
 only_amd = pytest.mark.parametrize("machine", ["amd"], indirect=True)
 
 
@@ -336,6 +339,12 @@ def test_the_drivers_refusals_reach_the_caller(machine):
 def test_a_chip_takes_the_newest_target_whose_code_it_runs(machine):
     found = {gpu["chip"]: gpu["target"] for gpu in registry.find_gpus() if gpu["chip"].startswith("sm_")}
     assert found == {"sm_90": "sm_90", "sm_75": None} | {chip: each[0] for chip, each in SERVED.items()}
+
+
+@only_amd
+def test_an_amd_chip_takes_only_its_own_target(machine):
+    found = {gpu["chip"]: gpu["target"] for gpu in registry.find_gpus() if gpu["chip"].startswith("gfx")}
+    assert found == {chip: chip for chip in CHIPS["amd"]} | {"gfx90a": None, "gfx1102": None}
 
 
 @tiers.slow

@@ -47,9 +47,10 @@ def accumulate(x, floats, halves):
 @pytest.mark.parametrize("chip", [*AMD_CHIPS, "sm_90"])
 def test_relaxed_sums_are_single_instructions(chip):
     x = np.empty(512, np.float32)
-    assembly = assembly_of(accumulate, chip, x, x, np.empty(512, np.float16))
-    assert len(re.findall(r"atomic_add_f32|atom\.relaxed\S*add\.f32", assembly)) == 2
-    assert len(re.findall(r"atomic_pk_add_f16|add\.noftz\.f16x2", assembly)) == 1
+    pairs = not chip.startswith("gfx11")  # which has no instruction for them
+    assembly = assembly_of(accumulate, chip, x, x, np.empty(512, np.float16) if pairs else x)
+    assert len(re.findall(r"atomic_add_f32|atom\.relaxed\S*add\.f32", assembly)) == (2 if pairs else 4)
+    assert len(re.findall(r"atomic_pk_add_f16|add\.noftz\.f16x2", assembly)) == pairs
     assert not re.search(
         r"cmpswap|\.cas\.|barrier|bar\.sync|fence|_inv|_wb|ATOMIC_RETURN|atomic.* sc0", assembly
     )

@@ -18,7 +18,7 @@ def descriptor(chip, size):
     """In s[20:23], for the tensor at s[12:13]."""
     if chip == "gfx1250":
         return scalars(20, "s12", 0, size >> 7, 0) + f"s_or_b32 s21, s13, {(size & 127) << 25}\n"
-    return scalars(20, "s12", "s13", size, 0x31027000 if chip == "gfx1201" else 0x27000)
+    return scalars(20, "s12", "s13", size, 0x31027000 if WAVE_SIZES[chip] == 32 else 0x27000)
 
 
 @every_chip

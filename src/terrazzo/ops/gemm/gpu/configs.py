@@ -49,7 +49,7 @@ CONFIGS: dict[str, tuple[Config, ...]] = {
         Config(2048, 128, 128, 256, 2),
         Config(None, 256, 256, 512, 2),
     ),
-    "gfx1201": DEFAULT,
+    **dict.fromkeys(("gfx1100", "gfx1151", "gfx1200", "gfx1201"), DEFAULT),
     "gfx1250": (
         Config(16, 16, 128, 128, 4, 1024),
         Config(512, 64, 128, 128, 4, 512),
