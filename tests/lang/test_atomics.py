@@ -113,7 +113,9 @@ def in_shared_memory(x, out):
 
 
 @tiers.slow
-@pytest.mark.parametrize("way", [None, "simulated sm_90", "emulated gfx942", "emulated gfx1250"])
+@pytest.mark.parametrize(
+    "way", [None, "simulated sm_90", "emulated gfx942", "emulated gfx1100", "emulated gfx1250"]
+)
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_floats_in_shared_memory(way, dtype):
     x, out = np.random.default_rng(4).integers(-9, 9, (8, 16)).astype(dtype), np.zeros((3, 16), dtype)

@@ -387,7 +387,7 @@ def test_a_repeated_call_raises_an_earlier_failure(machine, to_gpu):
 
 def test_gpus_are_listed(machines):
     found = [(gpu["device"], gpu["chip"], gpu["units"], gpu["supported"]) for gpu in registry.find_gpus()]
-    assert found[1:4] == [
+    assert [*found[1:3], found[len(CHIPS["amd"])]] == [
         ("rocm:1", "gfx1250", UNITS, True),
         ("rocm:2", "gfx90a", UNITS, False),
         ("cuda:0", "sm_90", UNITS, True),
