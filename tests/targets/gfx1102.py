@@ -3,14 +3,14 @@
 from terrazzo.formats.dtypes import bfloat16, float16
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.targets.amd.atoms import Family, buffer_load
-from terrazzo.targets.amd.backend import TRIPLE, AmdBackend
+from terrazzo.targets.amd.backend import NO_HALF_REGISTERS, TRIPLE, AmdBackend
 from terrazzo.targets.gpu.target import GpuTarget, Unit
 from terrazzo.targets.llvm.codegen import Machine
 
 WMMA = Family("gfx1102", wave_size=32, result_run=1, arguments="{a}, {b}, {c}")
 GFX1102 = GpuTarget(
     name="gfx1102",
-    backend=AmdBackend(Machine(TRIPLE, "gfx1102")),
+    backend=AmdBackend(Machine(TRIPLE, "gfx1102"), feature_fixups=(NO_HALF_REGISTERS,)),
     features=frozenset({"gfx11", "gfx1102"}),
     wave_size=32,
     registers=256,

@@ -75,7 +75,7 @@ def test_sums_and_products_as_multiply_adds(chip):
     )
     assembly = combine.report(chip)(h, singles, out).assembly
     assert "v_fma_mix_f32" in assembly
-    assert "v_sub_f32" not in assembly or chip.startswith("gfx12")
+    assert "v_sub_f32" not in assembly or chip.startswith(("gfx11", "gfx12"))
 
 
 @tz.kernel

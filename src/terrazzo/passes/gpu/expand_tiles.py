@@ -53,7 +53,9 @@ def _deferred_to_dots(block: Block, uses: Counter[Var]) -> set[Op]:
             is_shared_load or op.name in VIEWS or SPECS[op.name].is_elementwise
         ) and op.result.type.is_tile
         if op.name == "dot" and op.attrs["atom"].threads > 1:
-            wanted, budget = Counter(op.operands[:C]), _MAX_DEFERRED
+            # Where operands take twice the registers, a chain of dots defers the loads of all its links.
+            later = wanted if budget and op.attrs["plan"].steps_along_k else Counter[Var]()
+            wanted, budget = later + Counter(op.operands[:C]), _MAX_DEFERRED
         elif SPECS[op.name].has_effects:
             budget = 0
         elif budget and may_wait and wanted[op.result] == uses[op.result]:

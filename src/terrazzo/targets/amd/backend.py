@@ -26,6 +26,8 @@ from terrazzo.targets.llvm.codegen import LlvmBackend
 from terrazzo.targets.llvm.emitter import HALVES, element_text, memory_text, shaped_text
 
 TRIPLE = "amdgcn-amd-amdhsa"
+# A feature fix-up for gfx11, on which LLVM 22 can drop an insertion into the half of a register.
+NO_HALF_REGISTERS = "-real-true16"
 _ZIG = ("ziglang", "ziglang/zig", "gpu")
 _KERNELS_START, _KERNELS_END = "\t.amdgpu_metadata\n---\namdhsa.kernels:\n", "amdhsa.target:"
 _MAX_SPILLED_REGISTERS_BY_PLACES = 500_000
@@ -68,10 +70,11 @@ class AmdBackend(LlvmBackend):
     def assemble(self, stages: Mapping[str, str]) -> tuple[bytes, Resources]:
         (zig, _), assembly = installed_tool(*_ZIG), stages["asm"]
         machine = ("-triple", TRIPLE, "-target-cpu", self.machine.cpu, "-mrelocation-model", "pic")
+        syntax = ("-target-feature", NO_HALF_REGISTERS) * (NO_HALF_REGISTERS in self.feature_fixups)
         with work_folder() as folder:
             (folder / "kernel.s").write_text(assembly)
             assembler = ("clang", "-cc1as", *machine, "-filetype", "obj")  # the driver would look for ROCm
-            run_tool("the assembler", folder, zig, *assembler, "kernel.s", "-o", "kernel.o")
+            run_tool("the assembler", folder, zig, *assembler, *syntax, "kernel.s", "-o", "kernel.o")
             linker = ("ld.lld", "-shared", "--no-undefined", "--threads=1")
             run_tool("the linker", folder, zig, *linker, "kernel.o", "-o", "kernel.co")
             code = (folder / "kernel.co").read_bytes()

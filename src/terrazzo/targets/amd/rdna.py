@@ -4,7 +4,7 @@ from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float16, int8
 from terrazzo.lang.hardware.atoms import Atom
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.targets.amd.atoms import APPROXIMATIONS, E4M3_TO_FLOAT32, Family, buffer_load
-from terrazzo.targets.amd.backend import TRIPLE, AmdBackend
+from terrazzo.targets.amd.backend import NO_HALF_REGISTERS, TRIPLE, AmdBackend
 from terrazzo.targets.amd.hazards import wait_around_vcc_hi
 from terrazzo.targets.gpu.atoms import e4m3_widening
 from terrazzo.targets.gpu.target import GpuTarget, Unit
@@ -69,7 +69,7 @@ def _chip(name: str, units: int, backend: AmdBackend, atoms: tuple[Atom, ...], *
 
 def rdna3(name: str, units: int) -> GpuTarget:
     """Describe a chip of RDNA 3 or 3.5. These have no FP8 instructions."""
-    backend = AmdBackend(Machine(TRIPLE, name), buffer_flags=RAW_BUFFER)
+    backend = AmdBackend(Machine(TRIPLE, name), feature_fixups=(NO_HALF_REGISTERS,), buffer_flags=RAW_BUFFER)
     return _chip(name, units, backend, _RDNA3_ATOMS, "gfx11", "rdna3")
 
 
