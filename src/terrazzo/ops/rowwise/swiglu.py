@@ -5,7 +5,7 @@ from typing import NamedTuple
 import terrazzo as tz
 from terrazzo.host.operands import Operand
 from terrazzo.ops.checks import DTypeLike, finite_number, result_dtype
-from terrazzo.ops.rowwise.rows import WIDTH, Stored, store_rows
+from terrazzo.ops.rowwise.rows import Stored, store_rows
 
 
 class _Swiglu(NamedTuple):
@@ -22,7 +22,7 @@ class _Swiglu(NamedTuple):
         return _Swiglu(self.gate.row(at), self.up.row(at), self.alpha, self.limit, self.offset)
 
     @tz.function
-    def values(self, start: tz.Index, width: int = WIDTH) -> tz.Tile:
+    def values(self, start: tz.Index, width: int) -> tz.Tile:
         gate, up = [each.values(start, width).to(tz.float32) for each in (self.gate, self.up)]
         gate, up = tz.minimum(gate, self.limit), tz.clamp(up, -self.limit, self.limit)
         return gate * tz.sigmoid(self.alpha * gate) * (up + self.offset)
