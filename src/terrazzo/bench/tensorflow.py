@@ -4,11 +4,12 @@ Each timed call or training step starts and ends with tensors on the CPU.
 """
 
 import ctypes
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -180,16 +181,28 @@ class Training:
         ]
 
 
-def _encoder_goals(tf: Any) -> list[Goal]:
-    """Train the same model on each device, in turns of a few steps."""
-    sizes = Sizes()
-    ours, theirs = (Training(tf, device, sizes) for device in (DEVICE, _CPU))
-    for training in (ours, theirs) * (STEPS // _STEPS_A_TURN):
-        for _ in range(_STEPS_A_TURN):
-            training.step()
-    our_time, their_time = (statistics.median(each.seconds[1:]) for each in (ours, theirs))
+@cache
+def _training_on(device: str) -> Training:
+    return Training(tensorflow(), device, Sizes())
+
+
+def _take_turn(device: str) -> tuple[list[float], float]:
+    """Train a few steps more, and return all losses and the median time of a step."""
+    training = _training_on(device)
+    for _ in range(_STEPS_A_TURN):
+        training.step()
+    return training.losses, statistics.median(training.seconds[1:])
+
+
+def _encoder_goals() -> list[Goal]:
+    """Train the same model on each device, in turns. TensorFlow's CPU has a process without the plug-in."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as plain:
+        for _ in range(STEPS // _STEPS_A_TURN):
+            our_losses, our_time = _take_turn(DEVICE)
+            their_losses, their_time = plain.submit(_take_turn, _CPU).result()
+    ours, sizes = _training_on(DEVICE), Sizes()
     ratio, left = their_time / our_time, ours.float_ops("CPU")
-    error = float(np.abs(np.subtract(ours.losses, theirs.losses)).max())
+    error = float(np.abs(np.subtract(our_losses, their_losses)).max())
     name, case = (
         "Keras encoder",
         f"{sizes.layers} layers of {sizes.width}, {sizes.batch}x{sizes.length} tokens",
@@ -306,7 +319,7 @@ def run(options: Options, progress: Progress) -> Report:
     goals = [_square(tensorflow(), options.seconds), *_one_token(tensorflow(), options.seconds)]
     is_correct = all(goal.value is not None for goal in goals)
     progress("tensorflow: training an encoder")
-    speed, placement, losses = _encoder_goals(tensorflow())
+    speed, placement, losses = _encoder_goals()
     goals += [speed, placement, losses, _overlap(tensorflow())]
     progress("tensorflow: mixed operations")
     wrong, growth, device_growth = stress(OPERATIONS)
