@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 from gemm_support import BF16, exact_values, random_quantized
-from gpu_support import running
+from gpu_support import running, with_workers
+from tiers import slow
 
 import terrazzo as tz
 from terrazzo.host.provider import use_target
@@ -13,6 +14,7 @@ from terrazzo.targets.cpu.paths import PATHS
 
 # Empty groups, either side of the change of schedule, and more than a workgroup takes.
 SIZES = [0, 1, 5, 6, 0, 2, 9, 300, 17, 0]
+LIMITS = {np.float32: 1e-5, BF16: 4e-3}
 
 
 def operand(rng, shape, kind):
@@ -23,24 +25,24 @@ def operand(rng, shape, kind):
     )
 
 
-def check_groups(x_kind, w_kind, is_packed, sizes=SIZES, rows=139, depth=208):
+def check_groups(x_kind, w_kind, is_packed, sizes=SIZES, rows=139, depth=208, dtype=np.float32):
     rng, sizes = np.random.default_rng(0), np.array(sizes, np.int64)
     x, w = operand(rng, (sizes.sum() + 3, depth), x_kind), operand(rng, (len(sizes), rows, depth), w_kind)
     bias = rng.standard_normal((len(sizes), rows), np.float32)
-    result = grouped_linear(x, w.packed() if is_packed else w, sizes, bias, np.float32)
+    result = grouped_linear(x, w.packed() if is_packed else w, sizes, bias, dtype)
     expected = reference.grouped_linear(exact_values(x), exact_values(w), sizes, bias)
-    assert reference.relative_row_error(result, expected) < 1e-5
+    assert reference.relative_row_error(result, expected) < LIMITS[dtype]
     return result
 
 
-def check_batches(x_kind, w_kind, is_packed, shape):
+def check_batches(x_kind, w_kind, is_packed, shape, dtype=np.float32):
     rng, (members, count, rows, depth) = np.random.default_rng(0), shape
     x, w = operand(rng, (members, count, depth), x_kind), operand(rng, (members, rows, depth), w_kind)
     bias = rng.standard_normal(rows, np.float32)
-    result = batched_linear(x, w.packed() if is_packed else w, bias, np.float32)
+    result = batched_linear(x, w.packed() if is_packed else w, bias, dtype)
     expected = reference.batched_linear(exact_values(x), exact_values(w), bias)
     assert result.shape == expected.shape
-    assert reference.relative_row_error(result, expected) < 1e-5
+    assert reference.relative_row_error(result, expected) < LIMITS[dtype]
 
 
 @pytest.mark.parametrize("kinds", [("fp8-row", "fp8-row", False), (BF16, "int4-group128", True)])
@@ -85,6 +87,30 @@ def test_groups_on_a_gpu():
 def test_batches_on_a_gpu():
     with running("emulated gfx942"):
         check_batches("int8-row", "int8-row", False, (2, 5, 139, 208))
+
+
+@slow
+@pytest.mark.parametrize("way", ["emulated sm_90", "emulated sm_100"])
+@pytest.mark.parametrize(
+    ("kinds", "dtype"), [((BF16, BF16, False), BF16), (("fp8-group128", "fp8-block128", True), np.float32)]
+)
+def test_stacks_on_the_warp_specialised_mainloop(way, kinds, dtype):
+    """Each tile size. TMA stores whole tiles of bfloat16, and must not reach the next group."""
+    with running(way) as device, with_workers(device, 4):
+        for sizes in ([3, 0, 20], [70, 0, 0, 9], [130, 0, 300, 5], []):
+            check_groups(*kinds, sizes, 136, dtype=dtype)
+        for shape in ((3, 2, 139, 208), (3, 70, 136, 128), (2, 150, 264, 144), (2, 7, 5, 0)):
+            check_batches(*kinds, shape, dtype)
+
+
+@slow
+@pytest.mark.parametrize("way", ["emulated sm_90", "emulated gfx950"])
+def test_a_gpu_names_wrong_sizes_and_goes_on(way):
+    x, w = np.ones((10, 32), BF16), np.ones((2, 8, 32), BF16)
+    with running(way):
+        with pytest.raises(ValueError, match=r"group_sizes\[1\] is -1"):
+            grouped_linear(x, w, np.array([4, -1]))
+        assert (grouped_linear(x, w, np.array([4, 6])) == 32).all()
 
 
 def test_strided_torch_tensors():

@@ -14,7 +14,7 @@ from terrazzo.host.provider import can_compile, current_target, fastest, tunes_o
 from terrazzo.ops.checks import INDICES, DTypeLike, one_of, result_dtype
 from terrazzo.ops.gemm.cpu.dispatch import CpuOverride
 from terrazzo.ops.gemm.gpu.configs import overrides_for
-from terrazzo.ops.gemm.gpu.kernel import CHUNK_BYTES
+from terrazzo.ops.gemm.gpu.mainloop import CHUNK_BYTES
 from terrazzo.ops.gemm.operands import BLOCK_K
 from terrazzo.ops.gemm.program import linear_program, stacked_linear_program, transposed_program
 from terrazzo.ops.packing import check_packed_for

@@ -8,6 +8,7 @@ from terrazzo.host.binder import flat_signature
 from terrazzo.ops.gemm.cpu import dispatch as cpu
 from terrazzo.ops.gemm.cpu import transposed as cpu_transposed
 from terrazzo.ops.gemm.gpu import kernel as gpu
+from terrazzo.ops.gemm.gpu import stacked
 from terrazzo.ops.gemm.gpu import transposed as gpu_transposed
 from terrazzo.ops.gemm.gpu.configs import Config, GpuOverride
 from terrazzo.ops.gemm.operands import Epilogue, Matrix, require_shape
@@ -78,9 +79,9 @@ def stacked_linear_program(
     if not tz.target().is_gpu:
         cpu.grouped_gemm(a, b, Epilogue(out, bias), group_sizes)
     elif group_sizes is None:
-        gpu.batched_gemm(a, b, Epilogue(out, bias))
+        stacked.batched_gemm(a, b, Epilogue(out, bias))
     else:
-        gpu.grouped_gemm(a, b, Epilogue(out, bias), group_sizes)
+        stacked.grouped_gemm(a, b, Epilogue(out, bias), group_sizes)
 
 
 @tz.program

@@ -136,7 +136,13 @@ PERSISTENT = (
 )
 # The MoE's, for few tokens an expert and for many. A tile's gate and up projections both take registers.
 PERSISTENT_EXPERTS = Config(16, 16, 128, 256, 8), Config(None, 64, 128, 256, 8, 0, (1, 2))
-# The same two for a chip with tensor memory, where one side of a tile is an accumulator's 128 rows.
+# For batches and groups, by the mean rows of one.
+PERSISTENT_STACKS = (
+    *PERSISTENT_EXPERTS[:1],
+    Config(96, 64, 128, 256, 8),
+    Config(None, 128, 128, 256, 6, 0, (1, 2)),
+)
+# For a chip with tensor memory, where one side of a tile is an accumulator's 128 rows.
 TENSOR = (
     Config(16, 16, 128, 128, 10, 148),
     Config(64, 64, 128, 256, 8, 148),
@@ -155,6 +161,11 @@ def dense_configs() -> tuple[Config, ...]:
 @tz.function
 def expert_configs() -> tuple[Config, ...]:
     return TENSOR_EXPERTS if tz.target().tensor_atoms else PERSISTENT_EXPERTS
+
+
+@tz.function
+def stack_configs() -> tuple[Config, ...]:
+    return TENSOR_EXPERTS if tz.target().tensor_atoms else PERSISTENT_STACKS
 
 
 @tz.function

@@ -1,13 +1,20 @@
-"""The GPU kernels around the mainloops, and their launches: plain and split-K, batched, and grouped GEMMs."""
+"""The GPU kernels of a plain GEMM around the mainloops, and their launches, with or without split-K."""
 
 from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.ops.gemm.gpu import heuristics, persistent
 from terrazzo.ops.gemm.gpu.configs import Config, GpuOverride, dense_configs
-from terrazzo.ops.gemm.gpu.mainloop import CHUNK_BYTES, configs_for, mainloop, mma_dtype, needs_fnuz, to_fnuz
+from terrazzo.ops.gemm.gpu.mainloop import (
+    CHUNK_BYTES,
+    configs_for,
+    has_aligned_rows,
+    mainloop,
+    mma_dtype,
+    needs_fnuz,
+    to_fnuz,
+)
 from terrazzo.ops.gemm.gpu.stages import Work
-from terrazzo.ops.gemm.gpu.widening import allocate_wide, widen_rows, widening_grid
 from terrazzo.ops.gemm.operands import BLOCK_K, Epilogue, Matrix
 
 # Tile rasterisation: this many M tiles sweep all of N before the next ones start, so that they stay in L2.
@@ -40,12 +47,9 @@ def _padded_copy(matrix: Matrix, dtype: tz.DType) -> Matrix:
 @tz.function
 def align_rows(matrix: Matrix) -> Matrix:
     """In a program: return the operand, or a padded copy if its rows are not whole, aligned chunks."""
-    data, limit = matrix.data.unchecked(), MAX_INT8_K if matrix.element() is tz.int8 else MAX_K
+    limit = MAX_INT8_K if matrix.element() is tz.int8 else MAX_K
     tz.require(matrix.K <= limit, f"K is {matrix.K}; on a GPU it should be at most {limit}")
-    is_aligned = tz.can_feed(data if data.ndim == 2 else data[0], MAX_TILE_ROWS)
-    if data.ndim == 3:
-        is_aligned = is_aligned and data[1].is_aligned(CHUNK_BYTES) and data.layout.stride[0] >= 0
-    return matrix if is_aligned else _padded_copy(matrix, data.dtype)
+    return matrix if has_aligned_rows(matrix.data, MAX_TILE_ROWS) else _padded_copy(matrix, matrix.data.dtype)
 
 
 @tz.kernel
@@ -83,7 +87,7 @@ class _Dense(NamedTuple):
     K: tz.Index
     epilogue: Epilogue
     partials: tz.Tensor | None
-    aligned_out: tz.Tensor | None  # the output if TMA can store to it, and otherwise none of its rows
+    aligned_out: tz.Tensor | None
     config: Config
 
     @tz.function
@@ -110,13 +114,10 @@ class _Dense(NamedTuple):
     @tz.function
     def store(self, row: tz.Index, column: tz.Index, products: list[tz.Tile]) -> None:
         (split, m0, n0), (acc,) = self._locate(row, column), products
-        m, n = tz.span(m0, self.config.block_m), tz.span(n0, self.config.block_n)
         if self.partials is not None and self._splits() > 1:
-            self.partials[split, m, n] = acc
-        elif self.aligned_out is not None and self.aligned_out.shape[0] > 0:
-            tz.TensorMap(self.aligned_out, acc.shape).store((m0, n0), self.epilogue.add_bias(acc, n))
+            self.partials[split, tz.span(m0, self.config.block_m), tz.span(n0, self.config.block_n)] = acc
         else:
-            self.epilogue.store(m, n, acc)
+            persistent.store_tile(acc, (m0, n0), self.epilogue, self.aligned_out)
 
 
 @tz.kernel
@@ -169,13 +170,7 @@ def _reduce_splits(partials: tz.Tensor | None, epilogue: Epilogue) -> None:
 
 @tz.function
 def _launch_persistent(x: Matrix, w: Matrix, epilogue: Epilogue, config: Config) -> None:
-    dtype, out, aligned_out = persistent.unit_dtype(x, w, config.precision), epilogue.out, None
-    k_run = persistent.k_run_for(x, w, dtype)
-    if x.data.dtype is not dtype:
-        x, codes = allocate_wide(x, dtype), x
-        widen_rows[widening_grid(x)](codes, x.data, k_run)
-    if persistent.stores_by_tma(config, out):
-        aligned_out = out[: x.rows if tz.can_feed(out, 1) else 0]
+    (x, k_run), aligned_out = persistent.widened(x, w, config), persistent.aligned_part(epilogue.out, config)
     m_tiles, n_tiles = tz.cdiv(x.rows, config.block_m), tz.cdiv(w.rows, config.block_n)
     splits, partials = _split_k(x, w, m_tiles * n_tiles, config)
     grid = persistent.grid_for(m_tiles * splits, n_tiles, config)
@@ -231,73 +226,3 @@ def gemm(
     for number, config in enumerate(configs):
         if number == chosen:
             launch_gemm(x, w, epilogue, config)
-
-
-@tz.function
-def _batch_configs(x: Matrix, w: Matrix) -> tuple[Config, ...]:
-    """The two smallest configurations, since a batch or a group fills the chip without the larger tiles."""
-    small, medium, *_ = configs_for(x, w)
-    return small, Config(None, *medium[1:])
-
-
-@tz.kernel
-def batched_gemm_kernel(x: Matrix, w: Matrix, epilogue: Epilogue, config: tz.Const[Config]) -> None:
-    tz.set_workgroup(config.threads)
-    m_tiles = tz.cdiv(x.rows, config.block_m).to(tz.uint32)
-    batch, m_tile = divmod(tz.program_id(0).to(tz.uint32), m_tiles)
-    m0, n0 = m_tile.to(tz.int64) * config.block_m, tz.program_id(1) * config.block_n
-    acc = mainloop(x.member(batch), w.member(batch), m0, n0, config)
-    epilogue.member(batch).store(tz.span(m0, config.block_m), tz.span(n0, config.block_n), acc)
-
-
-@tz.function
-def batched_gemm(x: Matrix, w: Matrix, epilogue: Epilogue) -> None:
-    """Launch `x[b] @ w[b].T` for every b."""
-    x, w = align_rows(x), align_rows(w)
-    for config in _batch_configs(x, w):
-        if config.max_m is None or x.rows <= config.max_m:
-            grid = x.data.shape[0] * tz.cdiv(x.rows, config.block_m), tz.cdiv(w.rows, config.block_n)
-            batched_gemm_kernel[grid](x, w, epilogue, config)
-            break
-
-
-@tz.function
-def _find_group_tile(sizes: tz.Tensor, M: tz.Index, block_m: int) -> tuple[tz.Index, tz.Index, tz.Index]:
-    """Find this workgroup's group, its first row, and the group's end. Leftover rows form one last group."""
-    tile, start = tz.program_id(0), 0
-    for group in range(sizes.shape[0]):
-        size = sizes[group].to(tz.int64)
-        tz.require(size >= 0, f"group_sizes[{group}] is {size}; it should not be negative")
-        tz.require(size <= M - start, f"group_sizes add up to more than the {M} rows of x")
-        if tile < tz.cdiv(size, block_m):
-            return group, start + tile * block_m, start + size
-        tile, start = tile - tz.cdiv(size, block_m), start + size
-    return sizes.shape[0], start + tile * block_m, M
-
-
-@tz.kernel
-def grouped_gemm_kernel(
-    x: Matrix, w: Matrix, epilogue: Epilogue, sizes: tz.Tensor, config: tz.Const[Config]
-) -> None:
-    tz.set_workgroup(config.threads)
-    group, m0, m_end = _find_group_tile(sizes, x.rows, config.block_m)
-    if m0 >= m_end:
-        return
-    n0 = tz.program_id(1) * config.block_n
-    m, n = tz.span(m0, config.block_m), tz.span(n0, config.block_n)
-    acc = tz.zeros((config.block_m, config.block_n))
-    if group < sizes.shape[0]:
-        acc = mainloop(x, w.member(group), m0, n0, config)
-        acc = epilogue.member(group).add_bias(acc, n)
-    epilogue.out[:m_end][m, n] = acc
-
-
-@tz.function
-def grouped_gemm(x: Matrix, w: Matrix, epilogue: Epilogue, sizes: tz.Tensor) -> None:
-    """Launch a grouped GEMM. `sizes` stays on the GPU, so the grid covers the worst case."""
-    x, w, groups = align_rows(x), align_rows(w), sizes.shape[0]
-    for config in _batch_configs(x, w):
-        if config.max_m is None or x.rows <= config.max_m * groups:
-            grid = tz.cdiv(x.rows, config.block_m) + groups + 1, tz.cdiv(w.rows, config.block_n)
-            grouped_gemm_kernel[grid](x, w, epilogue, sizes, config)
-            break

@@ -13,9 +13,10 @@ from typing import Any
 import terrazzo as tz
 from terrazzo.ops.gemm.gpu import tensor_memory
 from terrazzo.ops.gemm.gpu.configs import Config
-from terrazzo.ops.gemm.gpu.mainloop import exact_dtypes, mma_dtype, multiply_block
+from terrazzo.ops.gemm.gpu.mainloop import exact_dtypes, has_aligned_rows, mma_dtype, multiply_block
 from terrazzo.ops.gemm.gpu.stages import Problem, Stages, Work, consume, each_pass, scale_shapes
-from terrazzo.ops.gemm.operands import BLOCK_K, Matrix
+from terrazzo.ops.gemm.gpu.widening import allocate_wide, widen_rows, widening_grid
+from terrazzo.ops.gemm.operands import BLOCK_K, Epilogue, Matrix
 
 WARPGROUP = 128
 # The consumers take the registers that the producer gives up.
@@ -57,7 +58,7 @@ def k_run_for(x: Matrix, w: Matrix, dtype: tz.DType) -> int:
 
 
 @tz.function
-def stores_by_tma(config: Config, out: tz.Tensor) -> bool:
+def _stores_by_tma(config: Config, out: tz.Tensor) -> bool:
     """Whether a kernel has room for its output tile in shared memory, and gains by it."""
     step = out.layout.stride[-1]
     is_contiguous = tz.Layout(2, step).is_static and step == 1
@@ -74,7 +75,7 @@ def _fit(config: Config, x: Matrix, w: Matrix, out: tz.Tensor | None, precision:
     w_row = BLOCK_K * w.data.dtype.itemsize // w.codes_per_element()
     scales = sum(4 * prod(shape) for shape in scale_shapes(x, w, config, False) if shape)
     room = tz.target().shared_bytes - _SPARE_BYTES
-    if out is not None and stores_by_tma(config, out):
+    if out is not None and _stores_by_tma(config, out):
         room -= config.block_m * config.block_n * out.dtype.itemsize
     decoders = tensor_memory.decoders_for(config, w, dtype)
     if decoders:
@@ -123,6 +124,25 @@ def _multiply(stages: Stages, ring: tz.Ring, work: Work) -> tz.Tile:
 
 
 @tz.function
+def store_tile(
+    acc: tz.Tile,
+    corner: tuple[tz.Index, ...],
+    epilogue: Epilogue,
+    aligned_out: tz.Tensor | None,
+    may_overrun: Any = True,
+) -> None:
+    """Store a tile to `epilogue.out`, a matrix. `aligned_out` is from `aligned_part`, and may be a stack.
+
+    Unless the tile `may_overrun` the end of that matrix as far as that of `aligned_out`, TMA cannot clip it.
+    """
+    m, n = tz.span(corner[-2], acc.shape[0]), tz.span(corner[-1], acc.shape[1])
+    if aligned_out is not None and aligned_out.shape[0] > 0 and may_overrun:
+        tz.TensorMap(aligned_out, acc.shape).store(corner, epilogue.add_bias(acc, n))
+    else:
+        epilogue.store(m, n, acc)
+
+
+@tz.function
 def set_workgroup(config: Config) -> None:
     """A persistent kernel's first statement. The producer has a warpgroup beside `config.threads`."""
     tz.set_workgroup(config.threads + config.decoders + WARPGROUP, (config.cluster[1],))
@@ -154,8 +174,29 @@ def run(x: Matrix, w: Matrix, problem: Problem, config: Config, k_run: int, is_a
     )
 
 
+# In a program
+
+
+@tz.function
+def widened(x: Matrix, w: Matrix, config: Config) -> tuple[Matrix, int]:
+    """Give x the unit's type, in a workspace if it has another. Also return the kernel's `k_run`."""
+    dtype = unit_dtype(x, w, config.precision)
+    k_run = k_run_for(x, w, dtype)
+    if x.data.dtype is dtype:
+        return x, k_run
+    wide = allocate_wide(x, dtype)
+    widen_rows[widening_grid(x)](x, wide.data, k_run)
+    return wide, k_run
+
+
+@tz.function
+def aligned_part(out: tz.Tensor, config: Config) -> tz.Tensor | None:
+    """The output if TMA can store to it, or else an empty slice of it. None if the kernel never would."""
+    return out[: out.shape[0] if has_aligned_rows(out, 1) else 0] if _stores_by_tma(config, out) else None
+
+
 @tz.function
 def grid_for(rows: tz.Index, columns: tz.Index, config: Config) -> tz.Index:
-    """In a program: the grid of a persistent kernel for at most this many tiles."""
+    """The grid of a persistent kernel for at most this many tiles."""
     cluster = config.cluster[1]
     return tz.persistent_grid(rows * tz.cdiv(columns, cluster) * cluster, cluster)

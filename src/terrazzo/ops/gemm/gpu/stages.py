@@ -17,7 +17,7 @@ TENSOR_ROWS = 128
 
 
 class Work(NamedTuple):
-    """One pass of the mainloop: the tile at (m0, n0) over a range of K blocks, of one member of a stack w."""
+    """One pass of the mainloop: the tile at (m0, n0) over a range of K blocks, in any stack's `member`."""
 
     m0: tz.Index
     n0: tz.Index
@@ -68,9 +68,9 @@ class Stages(NamedTuple):
 
     @tz.function
     def operands(self, work: Work) -> tuple[OperandTile, OperandTile]:
-        w = self.w if work.member is None else self.w.member(work.member)
+        x, w = [each if each.data.ndim == 2 else each.member(work.member) for each in (self.x, self.w)]
         return (
-            OperandTile(self.x, work.m0, self.config.block_m, False),
+            OperandTile(x, work.m0, self.config.block_m, False),
             OperandTile(w, work.n0, self.config.block_n, self.is_aligned, self.k_run),
         )
 
@@ -140,9 +140,9 @@ class Stages(NamedTuple):
     def load(self, ring: tz.Ring, work: Work) -> None:
         """Fill a stage for each K block of a pass."""
         (a, b), (panel, width) = self.operands(work), self._w_tile()
-        member = () if work.member is None else (work.member,)
+        of_x, of_w = [(work.member,) * (each.data.ndim - 2) for each in (self.x, self.w)]
         for k_block in range(work.first_block, work.end_block):
-            corners = (work.m0, k_block * self._x_width()), (*member, work.n0 // panel, k_block * width)
+            corners = (*of_x, work.m0, k_block * self._x_width()), (*of_w, work.n0 // panel, k_block * width)
             ring.put(*corners, *self._load_scales(a, b, k_block))
 
 

@@ -19,17 +19,19 @@ def widen_tile(x: Matrix, wide: tz.Tensor, k_run: int) -> None:
 
 @tz.kernel
 def widen_rows(x: Matrix, wide: tz.Tensor, k_run: tz.Const[int]) -> None:
+    if wide.ndim == 3:
+        x, wide = x.member(tz.program_id(2)), wide[tz.program_id(2)]
     widen_tile(x, wide, k_run)
 
 
 @tz.function
-def widening_grid(x: Matrix) -> tuple[tz.Index, tz.Index]:
-    return tz.cdiv(x.rows, WIDENED_ROWS), tz.cdiv(x.K, BLOCK_K)
+def widening_grid(x: Matrix) -> tuple[tz.Index, ...]:
+    return tz.cdiv(x.rows, WIDENED_ROWS), tz.cdiv(x.K, BLOCK_K), *x.data.shape[:-2]
 
 
 @tz.function
 def allocate_wide(x: Matrix, dtype: tz.DType) -> Matrix:
     """In a program: an operand for `widen_tile` to fill. It keeps the scales that apply to sums."""
-    data = tz.workspace((x.rows, tz.cdiv(x.K, BLOCK_K) * BLOCK_K), dtype)
+    data = tz.workspace((*x.data.shape[:-1], tz.cdiv(x.K, BLOCK_K) * BLOCK_K), dtype)
     scale, scheme = (None, None) if x.has_fine_scales() else (x.scale, x.scheme)
     return Matrix(data, scale, scheme, None, x.rows, x.K, x.extra)
