@@ -7,7 +7,7 @@ from terrazzo.targets.amd.backend import NO_HALF_REGISTERS, TRIPLE, AmdBackend
 from terrazzo.targets.gpu.target import GpuTarget, Unit
 from terrazzo.targets.llvm.codegen import Machine
 
-WMMA = Family("gfx1102", wave_size=32, result_run=1, arguments="{a}, {b}, {c}")
+WMMA = Family("gfx1102", wave_size=32, result_run=1, arguments="{a}, {b}, {c}", steps_along_k=True)
 GFX1102 = GpuTarget(
     name="gfx1102",
     backend=AmdBackend(Machine(TRIPLE, "gfx1102"), feature_fixups=(NO_HALF_REGISTERS,)),

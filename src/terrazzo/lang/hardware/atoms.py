@@ -61,6 +61,7 @@ class MatrixAtom(Atom):
     On a GPU a whole wave runs the atom. A scaled one takes two more operands, the scales of a and b:
     `scale_layout` places them in [m or n, k / `scale_block`], unless b has a `b_scale_layout` of its own.
     FP4 operands are uint8 pairs. An atom that is not `is_exact` sums in fewer bits than its result has.
+    With `steps_along_k`, operands take so many registers that a dot holds them for only one atom's k.
     """
 
     shape: tuple[int, int, int] = field(kw_only=True)
@@ -70,6 +71,7 @@ class MatrixAtom(Atom):
     b_scale_layout: Layout | None = field(default=None, kw_only=True)
     scale_block: int = field(default=32, kw_only=True)
     is_exact: bool = field(default=True, kw_only=True)
+    steps_along_k: bool = field(default=False, kw_only=True)
 
     @property
     def threads(self) -> int:

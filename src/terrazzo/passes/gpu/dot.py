@@ -175,14 +175,9 @@ class DotPlan:
         )
 
     @property
-    def steps_along_k(self) -> bool:
-        """Whether K is the outer loop. Lanes that repeat each other have no room for whole lines."""
-        return any(not bit.weight for bit in atom_bits(self.atom, A)[0])
-
-    @property
     def registers(self) -> int:
         """Registers needed: the accumulators, all lines of the smaller operand, and two of the other."""
-        held = self.one(A) if self.steps_along_k else self.line(A)
+        held = self.one(A) if self.atom.steps_along_k else self.line(A)
         line = self.atom.operand_dtype.itemsize << len(held.values) >> 2
         fewest = min(len(self.steps(M)), len(self.steps(N)))
         return (1 << len(self.whole(C).values)) + line * ((1 << fewest) + 2)
@@ -283,7 +278,7 @@ def expand_dot(op: Op, fragments: Fragments, *, is_deferred: bool = False) -> Re
     if dot.plan.atom.threads == 1:
         return dot.by_multiply_adds()
     rescales = len(op.operands) > 3 and not dot.plan.atom.is_scaled
-    if dot.plan.steps_along_k:
+    if dot.plan.atom.steps_along_k:
         totals = dot.along_k(rescales=rescales, is_deferred=is_deferred)
     else:
         totals = dot.rescaled() if rescales else dot.accumulated()
@@ -309,7 +304,7 @@ class _Dot:
 
     def factor(self, operand: int, corner: Corner, k_step: int) -> Any:
         position = self.plan.one(operand, *corner, k_step)
-        if self.plan.steps_along_k:
+        if self.plan.atom.steps_along_k:
             return self.fragments.read(self.tiles[operand], position)
         return self.line(operand, corner)(position)
 

@@ -53,8 +53,8 @@ def _deferred_to_dots(block: Block, uses: Counter[Var]) -> set[Op]:
             is_shared_load or op.name in VIEWS or SPECS[op.name].is_elementwise
         ) and op.result.type.is_tile
         if op.name == "dot" and op.attrs["atom"].threads > 1:
-            # Where operands take twice the registers, a chain of dots defers the loads of all its links.
-            later = wanted if budget and op.attrs["plan"].steps_along_k else Counter[Var]()
+            # Where operands take many registers, a chain of dots defers the loads of all its links.
+            later = wanted if budget and op.attrs["atom"].steps_along_k else Counter[Var]()
             wanted, budget = later + Counter(op.operands[:C]), _MAX_DEFERRED
         elif SPECS[op.name].has_effects:
             budget = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ class Family(NamedTuple):
     block: tuple[int, int] = (1, 1)
     # LLVM text that makes %{0}.guarded of a scale %{0}, in a form that the instruction cannot misread.
     scale_guard: str = ""
+    steps_along_k: bool = False  # as in `MatrixAtom`
 
     def atom(self, name: str, dtype: DType, run: int, register_type: str, intrinsic: str = "") -> MatrixAtom:
         """Build the atom of an instruction, whose `name` includes its shape. uint8 stands for pairs of FP4.
@@ -45,7 +47,8 @@ class Family(NamedTuple):
             fragments += [FragmentLayout(bits(axis, 1, size) + scales.lanes, scales.values) for axis in "mn"]
         text = partial(self._text, intrinsic or name.removeprefix("v_").replace("_", "."), register_type)
         shape, is_fp4 = (size, size, K), dtype is uint8
-        return wave_atom(name, shape, dtype, fragments, text, self.feature, is_fp4=is_fp4, block=self.block)
+        atom = wave_atom(name, shape, dtype, fragments, text, self.feature, is_fp4=is_fp4, block=self.block)
+        return replace(atom, steps_along_k=self.steps_along_k)
 
     def _fragment(self, lane_axis: str, size: int, axis: str, length: int, run: int) -> FragmentLayout:
         spread = run * self.wave_size // size

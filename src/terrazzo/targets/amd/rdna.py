@@ -27,7 +27,7 @@ _TO_SCALED_HALVES = """
     %scaled{half} = bitcast i32 %bits{half} to <2 x half>"""
 _UNSCALED = "fma.v2f16(<2 x half> %scaled{half}, <2 x half> splat (half 256.0), <2 x half> splat (half -0.0))"
 
-_WMMA3 = Family("rdna3", 32, 1, "{a}, {b}, {c}")
+_WMMA3 = Family("rdna3", 32, 1, "{a}, {b}, {c}", steps_along_k=True)
 _RDNA3_ATOMS = (
     _WMMA3.atom("v_wmma_f32_16x16x16_bf16", bfloat16, 16, "<16 x i16>"),
     _WMMA3.atom("v_wmma_f32_16x16x16_f16", float16, 16, "<16 x half>"),
@@ -36,7 +36,7 @@ _RDNA3_ATOMS = (
 )
 
 _WMMA4 = Family("rdna4", 32, 8, "{a}, {b}, {c}", block=(2, 2))
-_WIDE_WMMA4 = _WMMA4._replace(block=(2, 1))  # 16-bit operands take twice the registers
+_WIDE_WMMA4 = _WMMA4._replace(steps_along_k=True)  # 16-bit operands take twice the registers
 _RDNA4_ATOMS = (
     _WMMA4.atom("v_wmma_f32_16x16x16_fp8_fp8", float8_e4m3fn, 8, "<2 x i32>"),
     _WIDE_WMMA4.atom("v_wmma_f32_16x16x16_bf16", bfloat16, 4, "<8 x i16>"),
