@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import tiers
 
 import terrazzo as tz
 from terrazzo.targets.registry import CHIPS
@@ -13,7 +14,13 @@ from terrazzo.targets.registry import CHIPS
 AMD_CHIPS = tuple(name for name, chip in CHIPS.items() if chip.backend.name == "rocm")
 # Each chip's IR in the simulator, and its binary or PTX in the emulator.
 WAYS = (*(f"simulated {chip}" for chip in CHIPS), *(f"emulated {chip}" for chip in CHIPS))
-BEST_WAYS = tuple(f"emulated {chip}" for chip in (*AMD_CHIPS, "sm_90"))
+# The slow chips come last, so that cases which are dealt out in turn all reach a quick one.
+BEST_WAYS = tuple(
+    sorted(
+        (f"emulated {chip}" for chip in (*AMD_CHIPS, "sm_90")),
+        key=lambda way: bool(tiers.SLOW_CHIPS.search(f"[{way}]")),
+    )
+)
 TMA_WAYS = tuple(way for way in WAYS if CHIPS[way.split()[1]].has_tma)
 
 

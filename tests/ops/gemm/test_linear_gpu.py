@@ -112,7 +112,7 @@ MIXES = [
 @pytest.mark.parametrize(("number", "way"), list(enumerate(BEST_WAYS)))
 def test_float_operands(number, way):
     rng = np.random.default_rng(number)
-    for kinds in (MIXES[0], MIXES[1 + number]):
+    for kinds in (MIXES[0], MIXES[1 + number % (len(MIXES) - 1)]):
         x, w = (
             random_quantized(rng, shape, kind)
             if isinstance(kind, str)
