@@ -55,6 +55,7 @@ def test_rows_keep_their_order_and_ignore_measurements(folder):
     ("text", "message"),
     [
         ("binary_path;M;N;K", "no column binary_path"),
+        (f"binary_path,M,N,K,k\n{BINARY},1,1,1,2", "two columns are named K"),
         (f"binary_path,M,N,K\n{BINARY},1,x,1", "line 2: N is 'x'"),
         (f"binary_path,M,N,K\n{BINARY},1,1", "3 cells"),
         (f"binary_path,M,N,K\n{BINARY},0,1,1", "line 2: M is 0"),
@@ -65,6 +66,19 @@ def test_rows_keep_their_order_and_ignore_measurements(folder):
 def test_bad_tables_are_refused(folder, text, message):
     result = bench(folder, text)
     assert result.exit_code == 2 and message in result.stderr
+
+
+def test_ignored_columns_are_named(folder, caplog):
+    assert estimated(folder, f"binary_path,M,N,K,splitK,\n{BINARY},32,128,128,8,")
+    assert "ignoring the columns ['splitK']" in caplog.text
+
+
+def test_the_fit_reports_no_validation_without_other_rows(folder, monkeypatch, capsys):
+    (folder / "one.csv").write_text(f"binary_path,M,N,K,measured_us\n{BINARY},32,128,16,3")
+    monkeypatch.setattr("sys.argv", ["fit", str(folder / "one.csv"), "--binaries", str(folder)])
+    fit.main()
+    printed = capsys.readouterr().out
+    assert "launch_ns = " in printed and printed.count("left out: no rows would remain") == 2
 
 
 @tiers.slow

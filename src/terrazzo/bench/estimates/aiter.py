@@ -13,6 +13,8 @@ import terrazzo as tz
 from terrazzo.bench.estimates.launchers import Launch, gemm_launch, mla_launch, moe_launch
 from terrazzo.bench.harness import Options, Progress, parse_count, split_list
 from terrazzo.bench.report import Goal, Report, Table
+from terrazzo.host.provider import target_named
+from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.verify.amd.timing.devices import FITTED, Device, device_of
 
 CHIPS = ("gfx942", "gfx950")
@@ -34,7 +36,11 @@ class Problem(NamedTuple):
 
 
 def _fp8(device: Device) -> Any:
-    return ml_dtypes.float8_e4m3fnuz if device.chip == "gfx942" else ml_dtypes.float8_e4m3fn
+    """The FP8 format that the chip's matrix unit reads."""
+    target = target_named(device.chip)
+    assert isinstance(target, GpuTarget)
+    is_fnuz = target.matrix_atom(tz.float8_e4m3fnuz).operand_dtype is tz.float8_e4m3fnuz
+    return ml_dtypes.float8_e4m3fnuz if is_fnuz else ml_dtypes.float8_e4m3fn
 
 
 def _codes(device: Device, height: int, *shape: int) -> tuple[np.ndarray, np.ndarray]:

@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from terrazzo.bench.estimates.table import Profiled, Row, errors_of, profile_rows, read_table
+from terrazzo.diagnostics import printable
 from terrazzo.verify.amd.timing.devices import Constants
 
 # Round figures of the size that microbenchmarks of these chips report.
@@ -91,6 +92,10 @@ def fit(profiles: Sequence[Profiled], measured: np.ndarray) -> Constants:
     return _constants(logarithms)
 
 
+class _NoRows(ValueError):
+    """There is nothing to fit to, so the result would be the prior."""
+
+
 class Measurements(NamedTuple):
     rows: Sequence[Row]
     profiles: Sequence[Profiled]
@@ -98,6 +103,8 @@ class Measurements(NamedTuple):
 
     def fitted(self, keeps: Callable[[Row], bool]) -> Constants:
         sample = [index for index in _fitted_rows(self.rows, self.profiles) if keeps(self.rows[index])]
+        if not sample:
+            raise _NoRows(f"a fit needs a row whose workgroups make at most {_MAX_ACCESSES:,} accesses each")
         return fit([self.profiles[index] for index in sample], self.measured[sample])
 
     def left_out(self, fold_of: Callable[[Row], Hashable]) -> np.ndarray:
@@ -115,14 +122,20 @@ class Measurements(NamedTuple):
             lines.append(f"  {family:<20}{sum(chosen):>6}{median:>8.1%}{worst:>8.1%}")
         return "\n".join(lines)
 
+    def validation(self, title: str, fold_of: Callable[[Row], Hashable]) -> str:
+        try:
+            return self.errors(title, self.left_out(fold_of))
+        except _NoRows:
+            return f"{title}: no rows would remain to fit to"
+
     def report(self) -> Iterator[str]:
         constants, binaries = self.fitted(lambda row: True), sorted({row.binary_path for row in self.rows})
         yield from (f"{name} = {float(f'{value:.3g}'):g}" for name, value in asdict(constants).items())
         yield self.errors("Nothing left out", _estimates(constants, self.profiles))
-        yield self.errors(
-            "Half of the binaries left out", self.left_out(lambda row: binaries.index(row.binary_path) % 2)
+        yield self.validation(
+            "Half of the binaries left out", lambda row: binaries.index(row.binary_path) % 2
         )
-        yield self.errors("The family left out", self.left_out(lambda row: row.family))
+        yield self.validation("The family left out", lambda row: row.family)
 
 
 def _is_outside(fold_of: Callable[[Row], Hashable], fold: Hashable, row: Row) -> bool:
@@ -139,10 +152,11 @@ def main() -> None:
         if not rows or None in measured:
             raise ValueError(f"{options.table} should have rows, each with its measured_us")
         profiles = dict(profile_rows(rows, options.binaries, lambda line: print(line, file=sys.stderr)))
+        measurements = Measurements(rows, [profiles[at] for at in range(len(rows))], np.array(measured))
+        for text in measurements.report():
+            print(text, flush=True)
     except (ValueError, OSError) as error:
-        parser.error(str(error))
-    for text in Measurements(rows, [profiles[at] for at in range(len(rows))], np.array(measured)).report():
-        print(text, flush=True)
+        parser.error(printable(str(error)))
 
 
 if __name__ == "__main__":

@@ -201,8 +201,8 @@ def mla_launch(path: Path, tensors: Mapping[str, np.ndarray], tile: int, splits:
     else:  # Workgroups find their lists of work through a table of pointers.
         grid, lists = (len(tensors["work_starts"]) - 1, 1, 1), (tensors["work_starts"], tensors["work"])
         buffers["schedule"] = np.array([each.ctypes.data for each in lists] + [0] * 8, np.uint64)
-    # Some of gfx950's kernels take the heads where the others take the rows of queries.
-    counts_heads = path.parent.parent.name == "gfx950" and (heads == 8 if tile else heads * tokens >= 64)
+    # Some of the binaries in this folder take the heads where the others take the rows of queries.
+    counts_heads = path.match("gfx950/*/*") and (heads == 8 if tile else heads * tokens >= 64)
     fields: list[str | int | float] = [
         "out" if is_final else "partial",
         "lse",

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from terrazzo.bench.estimates.launchers import gemm_launch
+from terrazzo.diagnostics import warn_once
 from terrazzo.verify.amd.timing.devices import FITTED, Constants
 from terrazzo.verify.amd.timing.model import time_profile
 from terrazzo.verify.amd.timing.tracing import Profile, profile_code_object
@@ -18,6 +19,7 @@ from terrazzo.verify.emulation.outcomes import EmulationError
 MAX_ROWS = 100_000
 _ROTATED_COPIES, _INFINITY_CACHE_BYTES = 101, 256 << 20
 _REQUIRED = ("binary_path", "M", "N", "K")
+_COLUMNS = (*_REQUIRED, "chip", "cu_count", "kernel_name", "split", "bias", "outdtype", "measured_us")
 
 
 class Row(NamedTuple):
@@ -92,6 +94,19 @@ def _row(line: int, cells: dict[str, str]) -> Row:
     return Row(line, *where, name, m, n, k, split, bias in ("true", "1"), dtype)
 
 
+def _column_names(header: list[str]) -> list[str]:
+    spelling = {name.lower(): name for name in _COLUMNS}
+    names = [spelling.get(name.lower(), name) for name in map(str.strip, header)]
+    if missing := [name for name in _REQUIRED if name not in names]:
+        wanted = f"the first line should name {', '.join(_REQUIRED)}, separated by commas"
+        raise ValueError(f"there is no column {missing[0]}; {wanted}")
+    if repeated := [name for name in _COLUMNS if names.count(name) > 1]:
+        raise ValueError(f"two columns are named {repeated[0]}; rename or remove one")
+    if unknown := [name for name in names if name and name not in _COLUMNS]:
+        warn_once("ignoring the columns %.200s; those that are read are %s", unknown, ", ".join(_COLUMNS))
+    return names
+
+
 def read_table(path: Path) -> tuple[list[Row], list[float | None]]:
     """The rows of a CSV file, and the `measured_us` of each, if it has one."""
     rows: list[Row] = []
@@ -99,11 +114,7 @@ def read_table(path: Path) -> tuple[list[Row], list[float | None]]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         reader = csv.reader(file)
         try:
-            names = [name.strip().lower() for name in next(reader, [])]
-            names = [name.upper() if name.upper() in _REQUIRED else name for name in names]
-            if missing := [name for name in _REQUIRED if name not in names]:
-                wanted = f"the first line should name {', '.join(_REQUIRED)}, separated by commas"
-                raise ValueError(f"there is no column {missing[0]}; {wanted}")
+            names = _column_names(next(reader, []))
             for values in filter(lambda values: "".join(values).strip(), reader):
                 if len(values) != len(names):
                     raise ValueError(f"it has {len(values)} cells, and the header has {len(names)}")
