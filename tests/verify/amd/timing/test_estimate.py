@@ -78,6 +78,17 @@ def test_lengths_that_are_loaded_steer_the_estimate_and_nothing_is_written():
     np.testing.assert_array_equal(lengths, before)
 
 
+def test_a_tensor_that_is_left_out_of_buffers_gets_a_warning(caplog, monkeypatch):
+    monkeypatch.setattr("terrazzo.diagnostics._warned", set())
+    binary = kernel("s_load_b32 s22, s[8:9], 0\ns_wait_kmcnt 0\n" + loop(MFMA, "s22"), "gfx942")
+    count = np.array([1000], np.int32)
+    raw = np.uint64(count.ctypes.data).tobytes()
+    tz.verify.estimate(binary, None, 1, 64, raw, buffers=[count])
+    assert not caplog.text
+    tz.verify.estimate(binary, None, 1, 64, raw)
+    assert "outside the tensors given" in caplog.text
+
+
 def test_polling_for_another_workgroup_ends():
     body = "top:\ns_load_b32 s20, s[8:9], 0 glc\ns_wait_kmcnt 0\ns_cmp_eq_u32 s20, 0\ns_cbranch_scc1 top"
     assert estimate(body, tensors=[np.zeros(1, np.int32)]).microseconds < 5

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
+from terrazzo.diagnostics import warn_once
 from terrazzo.verify.amd.isa.chips import CHIPS
 
 if TYPE_CHECKING:
@@ -41,7 +42,14 @@ def estimate(
     from terrazzo.verify.amd.timing import model, tracing
 
     launch = path, kernel_name, grid, block, args, dynamic_lds, buffers, cluster, chip, compute_units
-    return model.estimate_profile(tracing.profile_code_object(*launch), warm)
+    profile = tracing.profile_code_object(*launch)
+    if profile.strays:
+        warn_once(
+            "%s reaches memory outside the tensors given, which reads as zeros, so its estimate may be far "
+            "off: check its arguments, and list in buffers= each tensor that their addresses lead to",
+            profile.listing.kernel_name,
+        )
+    return model.estimate_profile(profile, warm)
 
 
 def estimating(target: str, *, compute_units: int | None = None) -> AbstractContextManager[Estimator]:

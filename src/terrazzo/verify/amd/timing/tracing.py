@@ -54,6 +54,11 @@ class Profile:
     unshared_across_dies: np.ndarray
     uses: np.ndarray
 
+    @property
+    def strays(self) -> bool:
+        """Whether a sample reached the last "buffer", which stands for all memory outside the others."""
+        return bool(self.uses[-1])
+
 
 class _Trace(NamedTuple):
     records: np.ndarray
