@@ -115,11 +115,25 @@ def test_a_baseline_accepts_old_findings_but_no_further_or_likelier_one(check):
         assert check(f"{name} --baseline two").exit_code == 1
 
 
+def test_a_moved_file_is_held_to_the_findings_of_one_file_in_the_baseline(check):
+    Path("old").write_text(check("--json faulty rebuilt clean").stdout)
+    Path("build").mkdir()
+    for name, contents in (("faulty", "worse"), ("clean", "faulty"), ("rebuilt", "late"), ("new", "rebuilt")):
+        Path("build", name).write_bytes(Path(contents).read_bytes())
+    expected = {"build/faulty": 1, "build/clean": 1, "worse": 1, "build/rebuilt": 0, "build/new": 0}
+    assert {name: check(f"{name} --baseline old").exit_code for name in expected} == expected
+
+
 @pytest.mark.parametrize("text", ["", "[]", "{}", '{"kernels": [1]}', "[" * 100_000, "\x7fELF"], ids=len)
 def test_a_bad_baseline_names_the_remedy(check, text):
     Path("bad").write_text(text)
     result = check("clean --baseline bad")
     assert (result.exit_code, "terrazzo check --json" in result.stderr) == (2, True)
+
+
+def test_a_baseline_with_an_unknown_rank_names_it(check):
+    Path("edited").write_text(check("--json faulty").stdout.replace('"high"', '"High"'))
+    assert "a rank is 'High'" in check("faulty --baseline edited").stderr
 
 
 def test_suppressed_sites(check):

@@ -98,3 +98,13 @@ def test_clangs_calls_are_clean_until_a_callee_loses_its_waits(chip, level, tmp_
     )
     findings = tz.verify.check_code_object(binary.replace(code, broken), ignore=ignore).findings
     assert any(finding.second.address in extent for finding in findings)
+
+
+@pytest.mark.parametrize(
+    ("size", "message"), [(".size f, -256", "damaged"), (".fill 1 << 22, 4\n.size f, .-f", "the limit is")]
+)
+def test_a_function_of_too_great_a_size_is_refused(size, message):
+    function = f".text\n.type f,@function\nf:\ns_setpc_b64 s[30:31]\n{size}\n"
+    binary = link(kernel_text("s_swappc_b64 s[30:31], s[6:7]", "gfx942") + function, "gfx942")
+    with pytest.raises(ValueError, match=message):
+        tz.verify.check_code_object(binary)

@@ -6,7 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
+from itertools import takewhile
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from terrazzo.verify.amd.checker.findings import RANKS, Accepted, Doubt, Finding, KernelReport
@@ -20,7 +21,6 @@ BaselineSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
 class _Known(NamedTuple):
-    file: str | None
     site: str
     cause: str
     rank: int  # Its place in RANKS.
@@ -31,11 +31,15 @@ class Baseline:
 
     def __init__(self, report: Mapping[str, Any]) -> None:
         self._files = {kernel.get("file") for kernel in report["kernels"]}
-        self._known = defaultdict[tuple[str, str], list[_Known]](list)
+        # For each kernel and chip, by file: hand-written kernels often share a name.
+        self._known = defaultdict[tuple[str, str], dict[str | None, list[_Known]]](dict)
+        for kernel in report["kernels"]:
+            self._known[kernel["kernel"], kernel["chip"]][kernel.get("file")] = []
         for entry in (*report["findings"], *report["undecided"], *report["accepted"]):
-            rank = RANKS.index(entry.get("rank", "high"))
-            known = _Known(entry.get("file"), str(entry["site"]), str(entry["cause"]), rank)
-            self._known[entry["kernel"], entry["chip"]].append(known)
+            if (rank := entry.get("rank", "high")) not in RANKS:
+                raise ValueError(f"a rank is {rank!r:.40}, and not one of {', '.join(RANKS)}")
+            known = self._known[entry["kernel"], entry["chip"]].setdefault(entry.get("file"), [])
+            known.append(_Known(str(entry["site"]), str(entry["cause"]), RANKS.index(rank)))
 
     @classmethod
     def of(cls, source: "BaselineSource | Baseline | None") -> "Baseline":
@@ -56,10 +60,23 @@ class Baseline:
             ) from None
 
     def entries(self, source: Source, report: KernelReport) -> list[_Known]:
-        """What the baseline has for a kernel: in this file, or in any if it never saw a file of this path."""
+        """What the baseline has for a kernel in this file or, if it never saw the path, in the likest one."""
         file = None if isinstance(source, bytes) else os.fspath(source)
-        known = self._known.get((report.name, report.chip), [])
-        return [entry for entry in known if entry.file == file or file not in self._files]
+        known = self._known.get((report.name, report.chip), {})
+        if file in self._files or not known:
+            return known.get(file, [])
+        sites = {entry.site for entry in report.findings} | {entry.site for entry in report.undecided}
+
+        def likeness(other: str | None) -> tuple[int, int]:
+            return _shared_ending(file, other), -len(sites ^ {entry.site for entry in known[other]})
+
+        return known[max(known, key=likeness)]
+
+
+def _shared_ending(*paths: str | None) -> int:
+    """How many of their last parts two paths share, whichever system wrote them."""
+    pairs = zip(*(reversed(PureWindowsPath(path or "").parts) for path in paths), strict=False)
+    return len([*takewhile(lambda parts: parts[0] == parts[1], pairs)])
 
 
 def _read(path: str | os.PathLike[str]) -> bytes:

@@ -37,7 +37,7 @@ class Functions:
         """The extent of the function that has an instruction at `address`."""
         extent = next((extent for extent in (*self.decoded, *self._extents) if address in extent), None)
         if extent is not None and extent not in self.decoded and self._code_object:
-            code, kernel = self._code_object.read(extent.start, len(extent)), self._kernel
+            code, kernel = self._code_object.read(extent.start, extent.stop - extent.start), self._kernel
             self.decoded[extent] = decode(code, kernel.chip, extent.start, kernel.descriptor.wave_size)
         return extent if extent is not None and address in self.positions(extent) else None
 

@@ -15,12 +15,10 @@ from terrazzo.verify.amd.checker.lds import MOST_THREADS, check_lds
 from terrazzo.verify.amd.checker.modes import modes_of
 from terrazzo.verify.amd.checker.wait_states import check_gaps
 from terrazzo.verify.amd.isa.code_object import CodeObject, Kernel, Source, read_code_objects
-from terrazzo.verify.amd.isa.disassembler import disassemble
+from terrazzo.verify.amd.isa.disassembler import MAX_CODE_BYTES, disassemble
 from terrazzo.verify.amd.isa.instructions import Instruction
 
 __all__ = ["check_code_object", "check_kernel", "rules_named"]
-
-_MAX_CODE_BYTES = 16 << 20
 
 
 def check_code_object(
@@ -92,9 +90,9 @@ def check_kernel(
 def program_of(
     kernel: Kernel, instructions: Sequence[Instruction] | None, code_object: CodeObject | None
 ) -> Program:
-    if not 4 <= len(kernel.code) <= _MAX_CODE_BYTES:
+    if not 4 <= len(kernel.code) <= MAX_CODE_BYTES:
         raise ValueError(
-            f"{kernel.name} has {len(kernel.code)} bytes of code; the checker takes 4 to {_MAX_CODE_BYTES}"
+            f"{kernel.name} has {len(kernel.code)} bytes of code; the checker takes 4 to {MAX_CODE_BYTES}"
         )
     return Program(kernel, _from_entry(kernel, instructions or disassemble(kernel)), code_object)
 

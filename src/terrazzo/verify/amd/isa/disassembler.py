@@ -19,6 +19,8 @@ from terrazzo.verify.amd.isa.syntax import parse_instruction
 
 __all__ = ["decode", "disassemble"]
 
+MAX_CODE_BYTES = 16 << 20
+
 _idle: list["subprocess.Popen[bytes]"] = []  # Workers that nobody is using.
 
 
@@ -31,6 +33,8 @@ def decode(code: bytes, chip: str, address: int = 0, wave_size: int | None = Non
     facts = chip_named(chip)
     if wave_size is not None and wave_size not in facts.vgpr_granules:
         raise ValueError(f"wave_size is {wave_size}, but {chip} has {list(facts.vgpr_granules)}")
+    if len(code) > MAX_CODE_BYTES:
+        raise ValueError(f"the code at {address:#x} has {len(code)} bytes; the limit is {MAX_CODE_BYTES}")
     instructions, at = [], 0
     for size, text in _texts(code[: len(code) // 4 * 4], facts, wave_size or next(iter(facts.vgpr_granules))):
         found = _parsed(text, code[at : at + size])
