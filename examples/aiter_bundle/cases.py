@@ -517,7 +517,7 @@ def test_attention_on_interleaved_caches(bundle):
             "sliding_window": 9,
         }
         aiter.pa_decode_gluon(out, q, *interleaved(*caches, False), lengths, table, 0.1, 1, 1, **options)
-        close(out, ragged(q, queries, *exact, left=8, scale=0.1)[0], LOOSE)
+        close(out, ragged(q, queries, *exact, left=7, scale=0.1)[0], LOOSE)
 
 
 def test_latent_attention(bundle):

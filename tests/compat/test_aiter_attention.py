@@ -87,6 +87,31 @@ def test_v3_pages_of_fp8():
     assert_rows_close(out, torch.stack([attend(each / 4, rows, 576**-0.5) for each in q.double()]), 1e-2)
 
 
+def test_scales_beside_unquantised_tensors_are_ignored():
+    """Engines pass the cache's scale for the queries too, whatever their dtype."""
+    q, codes, half = randn(1, 16, 576).bfloat16(), fp8(5, 1, 1, 576), torch.tensor([0.5])
+    out, lists = torch.empty(1, 16, 512, dtype=torch.bfloat16), (ints(0, 1), ints(0, 3), ints(4, 0, 2), None)
+    for kv, factor in ((codes, 0.5), (codes.bfloat16(), 1)):
+        aiter.mla_decode_fwd(q, kv, out, *lists, 1, q_scale=half, kv_scale=half)
+        assert_rows_close(out[0], attend(q[0], kv.double()[[4, 0, 2], 0, 0] * factor, 576**-0.5), 1e-2)
+    q, kv = q[None, ..., :128], randn(1, 7, 1, 128).bfloat16()
+    found = aiter.flash_attn_with_kvcache(q, kv, kv, q_descale=half, k_descale=half, v_descale=half)
+    assert_rows_close(found[0, 0], attend(q[0, 0], kv[0, :, 0], 128**-0.5), 1e-2)
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_the_gluon_window_counts_from_after_the_last_key(tokens):
+    q, rows, length, window = randn(tokens, 4, 128).bfloat16(), randn(16, 128).bfloat16(), 13, 6
+    caches, out = (rows.view(1, 1, 16, 16, 8).transpose(2, 3), rows.T[None, None]), torch.empty_like(q)
+    given = out, q, *(each.contiguous() for each in caches), ints(length), ints(0)[None], 0.1, tokens, 1
+    aiter.pa_decode_gluon(*given, sliding_window=window)
+    for at in range(tokens):
+        seen = [key for key in range(length - tokens + at + 1) if length + at - key < window]
+        assert_rows_close(out[at], attend(q[at], rows[seen], 0.1), 1e-2)
+    with pytest.raises(ValueError, match=r"^sliding_window is"):
+        aiter.pa_decode_gluon(*given, sliding_window=tokens)
+
+
 def test_v4_decode():
     def packed(*shape):
         codes, exponents, rope = (

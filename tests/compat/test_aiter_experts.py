@@ -169,3 +169,12 @@ def test_routers():
     check(logits.sigmoid(), in_best_group(logits.sigmoid() + bias, 2), 2.5)
     aiter.topk_gating(weights, ids, logits, bias, routed_scaling_factor=1.5)
     check(softplus(logits).sqrt(), softplus(logits).sqrt() + bias, 1.5)
+
+
+def test_shared_experts_leave_a_sentinel_column_alone():
+    """With expert parallelism, vLLM's weights have one more column, and its ids are a view."""
+    logits, weights, ids = randn(3, 10), torch.full((3, 5), 7.0), torch.full((3, 5), 9, dtype=torch.int32)
+    aiter.topk_softmax(weights, ids[:, :2], torch.empty_like(IDS[:3]), logits, False, 2, "sigmoid")
+    best = logits[:, :8].softmax(1).topk(2)
+    torch.testing.assert_close(weights[:, :4], torch.cat([best.values, logits[:, 8:].sigmoid()], 1))
+    assert torch.equal(ids[:, :2], best.indices.int()) and (weights[:, 4] == 7).all()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from terrazzo import ops
 from terrazzo.compat.adapters import FP8, adapter, check_axes, copy_out, one_of, refusal, reshape_to
-from terrazzo.compat.aiter.caches import CACHE_DTYPES, typed_cache
+from terrazzo.compat.aiter.caches import CACHE_DTYPES, scale_if_coded, typed_cache
 from terrazzo.host.provider import can_compile
 from terrazzo.ops.attn.ragged import ragged_attention
 
@@ -459,7 +459,8 @@ def flash_attn_with_kvcache(
     if isinstance(cache_seqlens, int):
         cache_seqlens = q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
     options: Any = {"window": _window(window_size, causal), "scale": softmax_scale, "softcap": softcap}
-    options |= {"descales": (q_descale, k_descale, v_descale), "has_lse": return_softmax_lse}
+    descales = map(scale_if_coded, (q, k_cache, v_cache), (q_descale, k_descale, v_descale))
+    options |= {"descales": (*descales,), "has_lse": return_softmax_lse}
     return _attend_dense(q, k_cache, v_cache, cache_seqlens, page_table, **options)
 
 
@@ -502,7 +503,7 @@ def paged_attention_ragged(
     one_of(block_size, "block_size", k.shape[1:2])
     B = len(query) // one_of(mtp, "mtp", range(1, len(query) + 2))
     lengths, options = _listed_pages(kv_indptr[: B + 1], kv_page_indices, kv_last_page_lens, block_size)
-    descales = (None, k_scale, v_scale) if k.itemsize == 1 else (None, None, None)
+    descales = None, scale_if_coded(k, k_scale), scale_if_coded(v, v_scale)
     options |= {"window": (None, 0), "scale": scale, "softcap": logits_soft_cap}
     return _attend(query, k, v, out, (_evenly(B, mtp, query), lengths), descales, **options)
 
@@ -624,10 +625,12 @@ def pa_decode_gluon(
     sliding_window: int = 0,
     ps: bool = True,
 ) -> None:
-    """A positive `sliding_window` counts the query's own key."""
+    """As in AITER's reference, a positive `sliding_window` counts from the position after the last key."""
+    if 0 < sliding_window <= query_length:
+        raise refusal("sliding_window", sliding_window, f"0, or more than query_length, {query_length}")
     batch = _evenly(len(context_lengths), query_length, query), context_lengths
     options: Any = {"page_table": block_tables, "scale": softmax_scale, "sinks": sinks}
-    window = sliding_window - 1 if sliding_window > 0 else None, 0
+    window = sliding_window - query_length - 1 if sliding_window > 0 else None, 0
     scales = query_scale, key_scale, value_scale
     _decode(query, (key_cache, value_cache), output, batch, scales, window=window, **options)
 

@@ -138,6 +138,11 @@ def typed_cache(cache: Tensor, name: str, kv_cache_dtype: str) -> Tensor:
     return cache.view(FP8[0]) if cache.dtype == torch.uint8 else cache
 
 
+def scale_if_coded(tensor: Tensor, scale: Tensor | None) -> Tensor | None:
+    """Keep only an 8-bit tensor's scale. Engines pass one with any dtype, where AITER ignores it."""
+    return scale if tensor.itemsize == 1 else None
+
+
 def _encoded(rows: Tensor, scale: Tensor | None, name: str, dtype: torch.dtype) -> Tensor:
     """Rows over their scale, for a cache of this dtype. Without a scale, only FP8 needs any work."""
     if scale is None and (dtype == rows.dtype or dtype not in FP8):
@@ -289,8 +294,8 @@ def fused_qk_rope_concat_and_cache_mla(
     angles = cos_cache, sin_cache, positions[:T], not is_neox
     q = torch.cat([q_nope[:T], _rotated(q_pe[:T], *angles)][::order], -1)
     parts = [kv_c[:T], _rotated(k_pe[:T].flatten(1)[:, None], *angles)][::order]
-    q = _encoded(q, q_scale if q_out.dtype in FP8 else None, "q_scale", q_out.dtype)
-    _store_latent(parts, kv_cache, slot_mapping, k_scale if kv_cache.dtype in FP8 else None)
+    q = _encoded(q, scale_if_coded(q_out, q_scale), "q_scale", q_out.dtype)
+    _store_latent(parts, kv_cache, slot_mapping, scale_if_coded(kv_cache, k_scale))
     fill(q_out[:T], "q_out", q)
 
 

@@ -10,6 +10,13 @@ from terrazzo.compat.weights import mark_shuffled
 # `shuffle_scale` pads the rows to a multiple of this.
 SCALE_ROW_MULTIPLE = 256
 _E8M0_ONE = 127
+# By `arch`: the name of the MoE scales' layout, and the values of `scale_kwidth` that it has.
+_MOE_LAYOUTS = {
+    None: ("CDNA4_SCALE", [8]),
+    "gfx942": None,
+    "gfx950": ("CDNA4_SCALE", [8]),
+    "gfx1250": ("GFX1250_SCALE", [4, 8]),
+}
 # By `intype`: MXFP4 and NVFP4.
 _GFX1250_SCALES = {7: Shuffle((32,), (4,), (0, 2, 1, 3)), 8: Shuffle((32,), (8,), (0, 2, 1, 3))}
 
@@ -96,7 +103,7 @@ def moe_shuffle_scale(
     return shuffle_scale(rows, experts_cnt, is_guinterleave, gate_up)
 
 
-@adapter(refuses="preshuffle_factor", allows={"arch": (None, "gfx942", "gfx950", "gfx1250")})
+@adapter(refuses="preshuffle_factor", allows={"arch": _MOE_LAYOUTS})
 def shuffle_scale_moe(
     data: Tensor,
     arch: str | None = None,
@@ -105,12 +112,12 @@ def shuffle_scale_moe(
     return_layout: bool = False,
 ) -> Tensor | tuple[Tensor, str | None]:
     """Swizzle scales [E, K / 32, N] for the `moe_gemm_*` functions, into [E, K, N / 32]."""
-    if arch == "gfx942":
+    if (swizzle := _MOE_LAYOUTS[arch]) is None:
         return (data, None) if return_layout else data
     E, groups, N = check_axes(data, "data", "E", "K / 32", "N")
     one_of(data.itemsize, "the size of an element of data", [1])
-    layout = "GFX1250_SCALE" if arch == "gfx1250" else "CDNA4_SCALE"
-    one_of(scale_kwidth, f"scale_kwidth, for {layout},", (4, 8) if arch == "gfx1250" else [8])
+    layout, widths = swizzle
+    one_of(scale_kwidth, f"scale_kwidth, for {layout},", widths)
     order = moe_scale_order(layout, scale_kwidth)
     scale = order.apply(data.mT, "data").view(E, N // 32, groups * 32).mT
     vars(scale.untyped_storage())["swizzle"] = order

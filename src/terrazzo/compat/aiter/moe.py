@@ -247,7 +247,8 @@ def _route(
 ) -> None:
     """Run `moe_route`, and fill the caller's ids, [T, k], and weights, [T, k + shared].
 
-    The last `shared` logits do not compete: their sigmoids are the last weights.
+    The last `shared` logits do not compete: their sigmoids are the last weights. Columns beyond those,
+    such as an expert-parallel sentinel's, stay as they are.
     """
     _, slots = check_axes(ids, "the ids", "T", "k")
     if shared:
@@ -258,7 +259,8 @@ def _route(
     if shared:
         sigmoids = multiply_add(torch.ones_like(gates, dtype=torch.float32), gate=gates)
         found_weights = torch.cat([found_weights, sigmoids], 1)
-    copy_out(weights, "topk_weights", found_weights)
+    check_axes(weights, "topk_weights", "T", "k")
+    copy_out(weights[:, : slots + shared] if shared else weights, "topk_weights", found_weights)
     copy_out(ids, "the ids", found_ids)
 
 

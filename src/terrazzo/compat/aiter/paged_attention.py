@@ -10,6 +10,7 @@ from torch import Tensor
 
 from terrazzo import ops
 from terrazzo.compat.adapters import adapter, check_axes, one_of, refusal
+from terrazzo.compat.aiter.caches import scale_if_coded
 from terrazzo.ops import PackedRows
 
 _V4_SCALE = 512**-0.5
@@ -74,9 +75,8 @@ def mla_decode_fwd(
     if kv_last_page_lens is None and kv_buffer.shape[1:2] != (1,):
         raise refusal("kv_last_page_lens", None, "a tensor, unless pages hold one token")
     lists = qo_indptr, kv_indptr, kv_indices, kv_last_page_lens
-    lse = _attend(
-        q, kv_buffer, o, lists, scale=sm_scale, q_scale=q_scale, kv_scale=kv_scale, causal=bool(causal)
-    )
+    scales = {"q_scale": scale_if_coded(q, q_scale), "kv_scale": scale_if_coded(kv_buffer, kv_scale)}
+    lse = _attend(q, kv_buffer, o, lists, scale=sm_scale, causal=bool(causal), **scales)
     return o[:, None], lse if return_lse else None
 
 
