@@ -1,6 +1,7 @@
 import pytest
 import torch
 from compat.support import assert_rows_close, fp8, integers, powers, randn, raw, scales, values
+from tiers import slow
 from vectors_support import with_vectors
 
 from terrazzo.compat import aiter
@@ -87,6 +88,7 @@ def test_v3_pages_of_fp8():
     assert_rows_close(out, torch.stack([attend(each / 4, rows, 576**-0.5) for each in q.double()]), 1e-2)
 
 
+@slow
 def test_scales_beside_unquantised_tensors_are_ignored():
     """Engines pass the cache's scale for the queries too, whatever their dtype."""
     q, codes, half = randn(1, 16, 576).bfloat16(), fp8(5, 1, 1, 576), torch.tensor([0.5])
@@ -99,6 +101,7 @@ def test_scales_beside_unquantised_tensors_are_ignored():
     assert_rows_close(found[0, 0], attend(q[0, 0], kv[0, :, 0], 128**-0.5), 1e-2)
 
 
+@slow
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_the_gluon_window_counts_from_after_the_last_key(tokens):
     q, rows, length, window = randn(tokens, 4, 128).bfloat16(), randn(16, 128).bfloat16(), 13, 6

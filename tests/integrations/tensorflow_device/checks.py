@@ -327,7 +327,7 @@ def check_every_op_against_the_cpu():
     compared = assert_ops_as_on_the_cpu(np.float32, step=5)
     compared |= assert_ops_as_on_the_cpu(np.bool_, lambda name: name not in compared)
     checked_above = {"MatMul", "BatchMatMulV2", "TerrazzoLinear", "Softmax", "BiasAdd", "BiasAddGrad"}
-    assert compared == OPS.keys() - checked_above
+    assert compared == OPS.keys() - checked_above - {"Copy", "SyncDevice"}  # see the checks of order
 
 
 def check_other_dtypes_against_the_cpu():
@@ -605,6 +605,16 @@ def check_ops_and_uploads_do_not_wait():
             assert stream.completed < held < stream.submitted
     a = a.numpy().astype(float)
     assert relative_row_error(total.numpy(), (a @ a - a)[1:3].sum(0)) <= 1e-5
+
+
+def check_sync_devices_and_copy_follow_queued_work():
+    with tf.device(DEVICE):
+        x = tf.constant(normal((3, 5)))
+        with compute_held_up(0.03) as stream:
+            copied = ops.Copy(input=x + x)
+            tf.test.experimental.sync_devices()
+            assert stream.completed == stream.submitted
+    assert np.array_equal(copied.numpy(), 2 * x.numpy())
 
 
 def check_tensor_lists_wait_for_queued_work():

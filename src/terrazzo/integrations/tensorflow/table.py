@@ -42,6 +42,7 @@ _MASKS = "begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask"
 OPS = {
     **dict(_elementwise()),
     "StatelessRandomUniformV2": Op("uniform", _FLOATS, "shape key counter alg"),
+    "SyncDevice": Op("synchronize", ()),
     # products.c
     "MatMul": Op("matmul", _MATRICES, "", "transpose_a transpose_b"),
     "BatchMatMulV2": Op("batch_matmul", _MATRICES, "", "adj_x adj_y"),
@@ -65,6 +66,7 @@ OPS = {
     "Transpose": Op("transpose", _DATA, "perm"),
     "ReverseV2": Op("reverse", _DATA, "axis"),
     "Bitcast": Op("bitcast", _ALL),
+    "Copy": Op("bitcast", _ALL),
     "Slice": Op("slice", _DATA, "begin size"),
     "StridedSlice": Op("strided_slice", _DATA, "begin end strides", _MASKS),
     "StridedSliceGrad": Op("strided_slice_gradient", _DATA, "shape begin end strides", _MASKS),

@@ -335,6 +335,8 @@ void launch_with_workspace(Call *call, const char *name) {
   free_temporaries(call, kept, compute);
 }
 
+FAMILY(synchronize) { finish_ops(call->status); }
+
 // Kernels, as TensorFlow calls them
 
 static void run_kernel(void *node, TF_OpKernelContext *context) {

@@ -6,8 +6,8 @@
 // 2. A copy waits for the compute stream, unless it is an upload into memory that was just given out idle.
 //    TensorFlow itself holds both ends of a copy until an event follows it.
 // 3. TensorFlow gives every device some kernels of its own. Those of tensor lists move elements through
-//    `copy_within`, which waits. AssignAddVariableOp and AssignSubVariableOp would touch memory from the calling
-//    thread at once, so table.py replaces them.
+//    `copy_within`, which waits. AssignAddVariableOp, AssignSubVariableOp and Copy would touch memory from the
+//    calling thread at once, and SyncDevice would do nothing, so table.py replaces them.
 #include "device.h"
 
 #include <stdatomic.h>
@@ -74,7 +74,7 @@ static _Thread_local void *fresh;
 
 // `access` is the end of the copy that lies on the device.
 static void copy(tzrt_stream *stream, void *to, const void *from, Access access, TF_Status *status) {
-  bool is_independent = to == fresh, is_small = access.bytes <= SMALL_COPY;
+  bool is_independent = access.is_written && to == fresh, is_small = access.bytes <= SMALL_COPY;
   const char *name = access.is_written ? "an upload" : "a download";
   fresh = NULL;
   if (is_small && (is_independent || (has_reached(end_of(compute)) && has_reached(end_of(stream))))) {
@@ -168,11 +168,13 @@ static void wait_for_stream(const SP_Device *, SP_Stream waiter, SP_Stream other
 // A failure belongs to an op, and leaves the streams usable.
 static void stream_status(const SP_Device *, SP_Stream, TF_Status *) {}
 
-// TensorFlow waits for each copy on the other streams before it counts as done.
-static void synchronize_device(const SP_Device *, TF_Status *status) {
+void finish_ops(TF_Status *status) {
   wait_on_host(end_of(compute));
   report_failure(status);
 }
+
+// TensorFlow waits for each copy on the other streams before it counts as done.
+static void synchronize_device(const SP_Device *, TF_Status *status) { finish_ops(status); }
 
 // The ops of further logical devices share the one compute stream.
 static void synchronize(const SP_Device *device, SP_Stream stream, TF_Status *status) {

@@ -12,6 +12,8 @@ extern tzrt_stream *compute;
 void require_room(bool granted, TF_Status *status);
 // Reports the failure of queued work. Ops check shapes and reserve memory first, so none is expected.
 void report_failure(TF_Status *status);
+// Waits for all queued ops, and then does `report_failure`.
+void finish_ops(TF_Status *status);
 // Memory that is ready in a stream's order, or idle if the stream is null. Null if there is none.
 void *allocate_block(tzrt_stream *stream, uint64_t bytes);
 // Whether this thread is inside one of our ops.
