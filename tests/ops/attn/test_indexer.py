@@ -110,6 +110,22 @@ def test_a_nan_key_reaches_its_own_logits_only():
 
 
 @pytest.mark.parametrize(
+    "way", ["cpu", *(pytest.param(f"emulated {chip}", marks=slow) for chip in ("sm_90", "gfx950"))]
+)
+def test_products_that_are_infinite_or_nearly_so(way):
+    """A negative one counts as 0, and a small scale keeps a huge one finite."""
+    q, keys, scales, weights = operands = plain_problem(np.random.default_rng(2), 2, 24, 20, 64, BF16)
+    q[0, 3, 0], keys[:, 0], keys[5, 0], scales[5], weights[0, 3] = np.inf, -np.sign(scales), 1, 1, 1
+    q[1, 2, 1], keys[:, 1], keys[7, :2], scales[7] = 2.0**127, 0, (-1, 1.5), 2.0**-120
+    with on(way):
+        result = tz.ops.indexer_logits(*operands)
+    expected = reference.logits(*operands, np.zeros(2), np.full(2, 20))
+    assert result[0, 5] == expected[0, 5] == np.inf
+    result[0, 5] = expected[0, 5] = 0
+    assert_logits_match(result, expected)
+
+
+@pytest.mark.parametrize(
     ("way", "size"), [("cpu", 1), ("cpu", 48), ("emulated gfx942", 64), ("emulated gfx1250", 1)]
 )
 def test_paged_logits(way, size):

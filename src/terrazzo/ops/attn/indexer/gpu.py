@@ -90,12 +90,13 @@ def _logits(
     for start in range(begin, end, block_n):
         n = tz.span(start, block_n)
         keys, scales, exists = cache.load_tile(sequence, n, end, config.width)
-        keys, signs = _operand(keys, q, cache), tz.where(scales < 0, -1.0, 1.0)[:, None]
+        keys = _operand(keys, q, cache)
         products = [tz.dot(keys, each) for each in operands]
-        # relu(s x) is |s| / 2 times |x| + sign(s) x, which takes one instruction and keeps a NaN.
+        scaled = [each * scales[:, None] for each in products]
+        # With `fast_math`, `tz.maximum` would drop a NaN.
         sums = [
-            tz.sum(tz.fma(x, signs, abs(x)) * factor, axis=1) * (abs(scales) * 0.5)
-            for x, factor in zip(products, factors, strict=True)
+            tz.sum(tz.where(x < 0, 0.0, x) * factor, axis=1)
+            for x, factor in zip(scaled, factors, strict=True)
         ]
         if adds:
             sums = [each + row[n] for each, row in zip(sums, rows, strict=True)]
