@@ -91,6 +91,17 @@ def test_a_value_that_is_not_finite_spoils_only_the_queries_that_see_it(way, tok
 
 
 @slow
+@pytest.mark.parametrize("way", [SM_90, GFX950])
+def test_huge_scores_beside_a_value_that_is_not_finite(way):
+    q, k, v, *batch = arguments = problem([3, 20], [40, 40], window=400, widths=(64, 64), dtypes=(BF16, BF16))
+    expected = reference.varlen_attention(*arguments, window=400, scale=1e12)
+    v[batch[2][:, 2], 7] = np.inf  # each sequence's last key
+    with run(way):
+        result = tz.ops.varlen_attention(q, k, v, *batch, window=400, scale=1e12)
+    assert_close(np.delete(result, [2, 22], 0), np.delete(expected, [2, 22], 0), 1e-2)
+
+
+@slow
 @pytest.mark.parametrize(
     ("dtypes", "limit"), [((BF16, BF16), 4e-3), ((np.float16, FP8), 6e-4), ((np.float32, BF16), 1e-5)]
 )
@@ -110,10 +121,20 @@ def test_gpus(way):
 @slow
 @pytest.mark.parametrize("way", ["emulated sm_90", "emulated sm_80", "emulated gfx950"])
 def test_batches_of_each_kind_on_a_16_bit_cache(way):
-    """The last has as many tokens as sequences, and so is taken for decode."""
     for counts, lengths in ((COUNTS, LENGTHS), ([1, 1], [300, 2]), ([0] * 19 + [20], [0] * 19 + [290])):
         arguments = problem(counts, lengths, window=140, widths=(64, 64), dtypes=(BF16, BF16))
         check(arguments, 1e-2, way, window=140)
+
+
+@slow
+@pytest.mark.parametrize("way", [SM_90, GFX950])
+def test_empty_sequences_change_no_bit_of_a_prefill(way):
+    """With them, the batch has as many tokens as sequences, as one in decode has."""
+    sizes = {"window": 400, "widths": (64, 64), "dtypes": (BF16, BF16)}
+    q, k, v, indptr, lengths, table = arguments = problem([0] * 19 + [20], [0] * 19 + [290], **sizes)
+    alone = check((q, k, v, indptr[-2:], lengths[-1:], table[-1:]), 1e-2, way, window=400)
+    assert_same_bits(check(arguments, 1e-2, way, window=400), alone)
+    check(problem([2, 0, 1], [300, 4, 9], **sizes), 1e-2, way, window=400)
 
 
 @slow

@@ -184,8 +184,7 @@ def _launch_prefill(problem: Problem, sequences: tz.Index) -> None:
 def attend(queries: Queries, cache: KVCache, softmax: Softmax, sequences: tz.Index) -> None:
     """Check the batch, and attend for its queries, of which there is at least one."""
     is_ragged, tokens = queries.indptr is not None, queries.tokens
-    # With as many tokens as sequences, a ragged batch all but surely has no prefill to launch for.
-    decode_tokens = tokens if is_ragged and tokens == sequences else min(tokens, queries.decode_tokens())
+    decode_tokens = min(tokens, queries.decode_tokens())
     problem = Problem(queries, cache, softmax, decode_tokens)
     if tokens > decode_tokens:
         _launch_prefill(problem, sequences)

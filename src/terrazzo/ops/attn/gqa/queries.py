@@ -122,9 +122,11 @@ class Softmax(NamedTuple):
     @tz.function
     def scores(self, products: tz.Value) -> tz.Value:
         """The logits in base 2."""
-        if self.softcap is None:
-            return products * (self.scale * LOG2_E)
-        return tz.tanh(products * (self.scale / self.softcap)) * (self.softcap * LOG2_E)
+        factor = self.scale * LOG2_E
+        if self.softcap is not None:
+            products, factor = tz.tanh(products * (self.scale / self.softcap)), self.softcap * LOG2_E
+        # `fast_math` could fuse a plain product into `score - max`, which is then far from 0 for a huge max.
+        return tz.fma(products, factor, 0.0) if tz.target().is_gpu else products * factor
 
     @tz.function
     def first_key(self, last_key: tz.Index) -> tz.Index:
