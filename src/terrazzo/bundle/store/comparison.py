@@ -80,11 +80,11 @@ class BundleDiff:
             if any(each and "hazards" in each for each in sides):
                 from terrazzo.verify.amd.diff import diff_code_objects
 
-                paths = (
+                old, new = (
                     each and folder / BUILD / each["file"]
                     for each, folder in zip(sides, self._folders, strict=True)
                 )
-                result.code_objects.append(diff_code_objects(*paths))
+                result.code_objects.append(diff_code_objects(old, new))
             else:
                 figures = ({"bytes": each["bytes"], **each["resources"]} if each else {} for each in sides)
                 yield from (f"{key[0]} {change}" for change in _changes(*figures))

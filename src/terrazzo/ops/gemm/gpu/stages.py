@@ -23,7 +23,7 @@ class Work(NamedTuple):
     n0: tz.Index
     first_block: tz.Index
     end_block: tz.Index
-    member: tz.Index | None = None
+    member: tz.Index = 0
 
 
 class Problem(Protocol):
