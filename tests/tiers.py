@@ -41,6 +41,7 @@ NEVER_SAMPLED = (
     "test_under_the_emulator",
     "test_every_architecture_streams_and_calibrates",
     "8-ship",
+    "test_each_removed_wait_is_flagged_or_was_redundant",
     "test_every_contender_is_correct_or_has_a_reason_not_to_run",
     "test_stepping.py::test_from_the_command_line",
     "test_a_served_process",

@@ -19,8 +19,8 @@ def test_the_command_has_the_options_and_defaults_of_the_harness():
 @pytest.mark.parametrize("name", list(SUITES)[1:])
 def test_a_suite_is_chosen_by_its_option_and_refuses_those_of_the_operators(name):
     assert find_spec(f"terrazzo.bench.{SUITES[name].module}")
-    with pytest.raises(ValueError, match=f"--{name.replace('_', '-')} has .*leave out (--op and )?--m"):
-        run_suite(Options(op="linear", m="1", **{name: "all"}))
+    with pytest.raises(ValueError, match=f"--{name.replace('_', '-')} has .*leave out (--op and )?--shape"):
+        run_suite(Options(op="linear", shape="1x1", **{name: "all"}))
 
 
 def test_a_report_groups_its_goals_and_prints_no_markup_or_nan():

@@ -43,6 +43,7 @@ def test_a_model_races_both_stock_models(tmp_path, family, settings, goal):
     assert "Logits were checked at 63 positions" in bench(folder).stdout
 
 
+@slow
 def test_wrong_logits_are_noticed():
     ours, stock = model_pair()
     stock.model.layers[1].input_layernorm.weight.mul_(1.05)

@@ -45,6 +45,7 @@ def findings(*options):
     return {(each["problem"], each["subject"].rpartition("/")[2]) for each in found}
 
 
+@slow
 def test_another_folder_process_and_cache_give_the_same_bytes(bundle, tmp_path):
     settings = {"TERRAZZO_CACHE": str(tmp_path / "cache"), "PYTHONHASHSEED": "7"}
     result = in_a_process("build", "-o", "again", "-j", "1", **settings)

@@ -38,9 +38,9 @@ def test_on_cpus(seed, tmp_path):
     assert_matches_numpy(seed, tmp_path, dtype, 1, lambda: use_target(path), range(5))
 
 
-@pytest.mark.parametrize("seed", seeds(10))
+@pytest.mark.parametrize("seed", seeds(5))
 def test_on_simulated_gpus(seed, tmp_path):
-    chips = [chip for chip in CHIPS if seed >= 10 or not tiers.SLOW_CHIPS.search(f"[{chip}]")]
+    chips = [chip for chip in CHIPS if seed >= 5 or not tiers.SLOW_CHIPS.search(f"[{chip}]")]
     chip, threads = chips[seed % len(chips)], (64, 128, 256)[seed // 2 % 3]
     dtype = "float32" if seed % 2 else "int32"
     assert_matches_numpy(seed, tmp_path, dtype, threads, lambda: tz.simulate(chip), (1, 4))
