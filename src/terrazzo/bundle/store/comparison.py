@@ -80,11 +80,11 @@ class BundleDiff:
             if any(each and "hazards" in each for each in sides):
                 from terrazzo.verify.amd.diff import diff_code_objects
 
-                old, new = (
+                old_file, new_file = (
                     each and folder / BUILD / each["file"]
                     for each, folder in zip(sides, self._folders, strict=True)
                 )
-                result.code_objects.append(diff_code_objects(old, new))
+                result.code_objects.append(diff_code_objects(old_file, new_file))
             else:
                 figures = ({"bytes": each["bytes"], **each["resources"]} if each else {} for each in sides)
                 yield from (f"{key[0]} {change}" for change in _changes(*figures))
