@@ -82,6 +82,8 @@ def test_groups_on_a_gpu():
     with running("emulated gfx950"):
         for sizes in ([3, 0, 20], []):
             check_groups("fp8-row", "fp8-row", False, sizes)
+        # More groups than one scan takes.
+        check_groups("fp8-row", "fp8-row", False, [2, *[0] * 254, 40, 1, 0, 3], rows=5, depth=32)
 
 
 def test_batches_on_a_gpu():
@@ -110,6 +112,8 @@ def test_a_gpu_names_wrong_sizes_and_goes_on(way):
     with running(way):
         with pytest.raises(ValueError, match=r"group_sizes\[1\] is -1"):
             grouped_linear(x, w, np.array([4, -1]))
+        with pytest.raises(ValueError, match="more than the 10 rows"):
+            grouped_linear(x, w, np.array([2**63 - 1, 2**63 - 1]))
         assert (grouped_linear(x, w, np.array([4, 6])) == 32).all()
 
 

@@ -8,9 +8,9 @@ from terrazzo.host.binder import flat_signature
 from terrazzo.ops.gemm.cpu import dispatch as cpu
 from terrazzo.ops.gemm.cpu import transposed as cpu_transposed
 from terrazzo.ops.gemm.gpu import kernel as gpu
-from terrazzo.ops.gemm.gpu import stacked
 from terrazzo.ops.gemm.gpu import transposed as gpu_transposed
 from terrazzo.ops.gemm.gpu.configs import Config, GpuOverride
+from terrazzo.ops.gemm.gpu.stacked import stacked_gemm
 from terrazzo.ops.gemm.operands import Epilogue, Matrix, require_shape
 from terrazzo.ops.quantized_tensor import QuantizedOperand
 
@@ -76,12 +76,7 @@ def stacked_linear_program(
     require_shape("out", out, (*batch, M, N))
     if N == 0 or (group_sizes is None and count * M == 0):
         return
-    if not tz.target().is_gpu:
-        cpu.grouped_gemm(a, b, Epilogue(out, bias), group_sizes)
-    elif group_sizes is None:
-        stacked.batched_gemm(a, b, Epilogue(out, bias))
-    else:
-        stacked.grouped_gemm(a, b, Epilogue(out, bias), group_sizes)
+    (stacked_gemm if tz.target().is_gpu else cpu.grouped_gemm)(a, b, Epilogue(out, bias), group_sizes)
 
 
 @tz.program

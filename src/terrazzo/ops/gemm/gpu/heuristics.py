@@ -22,7 +22,7 @@ _END_BLOCKS = 2
 
 
 @tz.function
-def dense_configs(x: Matrix, w: Matrix) -> tuple[Config, ...]:
+def costed_configs(x: Matrix, w: Matrix) -> tuple[Config, ...]:
     """The configurations whose cycles can be counted for these operands, which may be none."""
     found = block_scaled(x, w)
     return () if found is None else found.dense
@@ -53,7 +53,7 @@ def splits_of(x: Matrix, w: Matrix, tiles: tz.Index, config: Config) -> tz.Index
     """How many ways to split K, so that the grid has about `config.split_k_workgroups`."""
     blocks, wanted = tz.cdiv(x.K, BLOCK_K), max(1, config.split_k_workgroups // tiles)
     splits = max(1, tz.cdiv(blocks, max(MIN_SPLIT_BLOCKS, tz.cdiv(blocks, wanted))))
-    if config in dense_configs(x, w) and _cycles(x, w, config, 1) <= _cycles(x, w, config, splits):
+    if config in costed_configs(x, w) and _cycles(x, w, config, 1) <= _cycles(x, w, config, splits):
         return 1
     return splits
 
@@ -65,7 +65,7 @@ def choose(x: Matrix, w: Matrix, configs: tuple[Config, ...]) -> tz.Index:
     least: tz.Index = 1 << 62
     for number, config in enumerate(configs):
         cycles: tz.Index = number
-        if configs == dense_configs(x, w):
+        if configs == costed_configs(x, w):
             cycles = _cycles(x, w, config, splits_of(x, w, _tiles(x, w, config), config))
         if (config.max_m is None or x.rows <= config.max_m) and cycles < least:
             chosen, least = number, cycles

@@ -203,10 +203,10 @@ def launch_gemm(x: Matrix, w: Matrix, epilogue: Epilogue, config: Config) -> Non
 @tz.function
 def gemm_configs(x: Matrix, w: Matrix, out: tz.Tensor, precision: str) -> tuple[Config, ...]:
     """A plain GEMM's configurations, from the smallest M up: the warp-specialised ones, if those serve."""
-    if heuristics.dense_configs(x, w):
-        return heuristics.dense_configs(x, w)
-    return persistent.persistent_configs(dense_configs(), x, w, precision, out) or configs_for(
-        x, w, precision
+    return (
+        heuristics.costed_configs(x, w)
+        or persistent.persistent_configs(dense_configs(), x, w, precision, out)
+        or configs_for(x, w, precision)
     )
 
 
