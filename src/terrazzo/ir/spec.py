@@ -412,7 +412,9 @@ SPECS: dict[str, Spec] = {
         "order plain accesses to shared memory, or all `memory`, with asynchronous units'", _untyped, True
     ),
     "mbarrier_init": _on_mbarrier("start `count` mbarriers, whose phases each take `arrivals`"),
-    "mbarrier_expect": _on_mbarrier("keep the phase open for `bytes` more of TMA loads"),
+    "mbarrier_expect": _on_mbarrier(
+        "keep the phase open for `bytes` more of TMA loads; if it `arrives`, this thread counts as an arrival"
+    ),
     "mbarrier_track": _on_mbarrier("keep the phase open until this thread's copies so far have landed"),
     "mbarrier_arrive": _on_mbarrier(
         "arrive once for the whole wave, in each workgroup of the `scope`; if it `commits`, once the wave's "

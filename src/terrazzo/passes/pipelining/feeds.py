@@ -211,8 +211,9 @@ class _MappedRing:
 
     def __init__(self, plan: PipelinePlan) -> None:
         self.plan, self.full = plan, Mbarrier(new_mbarriers(plan.stages, arrivals=1).unchecked())
-        self.filling, self.reading = Cursor(plan.stages), Cursor(plan.stages)
-        self.step = private(1, int32).unchecked()
+        self.reading = Cursor(plan.stages)
+        self.step, self.free_stage, self.in_flight = (private(1, int32).unchecked() for _ in range(3))
+        self.in_flight[0] = 0
 
     def start(self, op: Op) -> _MappedRing:
         self.memory, *operands = map(Value, op.operands)
@@ -225,28 +226,26 @@ class _MappedRing:
         self.drain()
         barrier(memory="shared")
         perform("proxy_fence", memory="all")  # the kernel may have written the sources
-        for _ in range(self.plan.stages - 1):
-            self._fetch()
+        *ahead, last = (self.reading.ahead(count)[0] for count in range(self.plan.stages))
+        for stage in ahead:
+            self._fetch(stage)
+        self.free_stage[0], self.in_flight[0] = cast(last, int32), len(ahead)
         return self
 
-    def _fetch(self) -> None:
-        stage, number = self.filling.stage, self.step[0]
+    def _fetch(self, stage: Value) -> None:
+        number = self.step[0]
         self.step[0] = number + (-1 if self.plan.backwards else 1)
-        self.filling.advance()
         step, full = _Step(number, number >= 0 if self.plan.backwards else True), self.full[stage]
 
         def issue() -> None:
-            perform(
-                "mbarrier_expect", pointer_of(full), bytes=sum(each.stage.size for each in self.plan.feeds)
-            )
+            size = sum(each.stage.size for each in self.plan.feeds)
+            perform("mbarrier_expect", pointer_of(full), bytes=size, arrives=True)
             for feed, buffer in zip(self.feeds, self.plan.buffers(self.memory, stage), strict=True):
                 feed.fetch(step, buffer, full)
 
-        def fill() -> None:
-            by_one_thread(issue)
-            full.arrive()
-
-        branch(wave_id() == 0, fill)
+        branch(
+            wave_id() == 0, lambda: by_one_thread(issue)
+        )  # a uniform branch spares the others the election
 
     def _wait(self, *_: Any) -> None:
         perform("mbarrier_wait", pointer_of(self.full[self.reading.stage]), self.reading.lap, is_uniform=True)
@@ -255,13 +254,14 @@ class _MappedRing:
     def advance(self) -> Value:
         stage: Value = cast(self.reading.stage, int32)
         barrier(memory="shared")
-        self._fetch()
+        self._fetch(cast(self.free_stage[0], int64))
+        self.free_stage[0] = stage
         self._wait()
         return stage
 
     def drain(self) -> None:
         """Wait for the tiles that were fetched ahead, and never asked for."""
-        count_up((self.filling.stage - self.reading.stage) % self.plan.stages, self._wait)
+        count_up(cast(self.in_flight[0], int64), self._wait)
 
 
 class FeedLowering(Rewriter):

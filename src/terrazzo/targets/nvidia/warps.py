@@ -102,8 +102,10 @@ class WarpEmitter(GpuEmitter):
         self.emit_proxy_fence(op)
 
     def emit_mbarrier_expect(self, op: Op) -> None:
-        text = f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], {op.attrs['bytes']}"
-        self.ptx(text, self.shared_address(op.operands[0]))
+        form = "expect_tx.relaxed.cta.shared::cta.b64"
+        if "arrives" in op.attrs:
+            form = "arrive.expect_tx.shared::cta.b64 _,"
+        self.ptx(f"mbarrier.{form} [$0], {op.attrs['bytes']}", self.shared_address(op.operands[0]))
 
     def emit_mbarrier_track(self, op: Op) -> None:
         self.ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0]", self.shared_address(op.operands[0]))

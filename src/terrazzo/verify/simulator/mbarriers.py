@@ -82,21 +82,28 @@ class Mbarriers:
 
     def expect(self, step: Step, group: ThreadGroup, pointer: Array) -> None:
         for thread in group.threads.tolist():
-            self.at(step, pointer, thread).bytes_due += step.op.attrs["bytes"]
+            barrier = self.at(step, pointer, thread)
+            barrier.bytes_due += step.op.attrs["bytes"]
+            if "arrives" in step.op.attrs:
+                self._count_arrival(barrier, thread, step.op, self.ordering.tick(step.op))
 
     def arrive(self, step: Step, group: ThreadGroup, pointer: Array) -> None:
-        clocks, now = self.ordering.clocks, self.ordering.tick(step.op)
+        now = self.ordering.tick(step.op)
         members = range(self.grid.cluster_size) if step.op.attrs["scope"] == "cluster" else (None,)
         for thread in self._waves(step, group, pointer):
-            for barrier in (self.at(step, pointer, thread, member) for member in members):
-                if barrier.arrived == barrier.arrivals:
-                    message = f"more than the {barrier.arrivals} arrivals of an mbarrier come in one phase"
-                    self.batch.findings.stop("phase", message, self.batch.site("arrives", thread, step.op))
-                barrier.arrived += 1
-                clocks.release(thread, barrier.gathered, now)
-                if "commits" in step.op.attrs:
-                    barrier.gathered[:, clocks.column(thread, self.unit_of(thread))] = now
-                self._complete(barrier, thread, step.op)
+            for member in members:
+                self._count_arrival(self.at(step, pointer, thread, member), thread, step.op, now)
+
+    def _count_arrival(self, barrier: _Mbarrier, thread: int, op: Op, now: int) -> None:
+        if barrier.arrived == barrier.arrivals:
+            message = f"more than the {barrier.arrivals} arrivals of an mbarrier come in one phase"
+            self.batch.findings.stop("phase", message, self.batch.site("arrives", thread, op))
+        barrier.arrived += 1
+        clocks = self.ordering.clocks
+        clocks.release(thread, barrier.gathered, now)
+        if "commits" in op.attrs:
+            barrier.gathered[:, clocks.column(thread, self.unit_of(thread))] = now
+        self._complete(barrier, thread, op)
 
     def _complete(self, barrier: _Mbarrier, thread: int, op: Op) -> None:
         self.accesses.writes += 1
