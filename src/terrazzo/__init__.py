@@ -123,7 +123,7 @@ from terrazzo.lang.warps.mbarriers import Mbarrier, mbarriers
 from terrazzo.lang.warps.ring import Ring
 from terrazzo.lang.warps.roles import Role, run_roles
 from terrazzo.lang.warps.scheduler import TileScheduler, persistent_grid
-from terrazzo.lang.warps.tensor_maps import RowGather, TensorMap, await_stores
+from terrazzo.lang.warps.tensor_maps import RowGather, TensorMap, await_stores, can_map
 from terrazzo.lang.warps.tensor_memory import Accumulator, scale_layout, tensor_memory
 from terrazzo.layout import Layout
 
@@ -254,6 +254,7 @@ __all__ = [
     "bool_",
     "broadcast_to",
     "can_feed",
+    "can_map",
     "cdiv",
     "ceil",
     "check_streams",

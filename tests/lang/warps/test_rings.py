@@ -191,3 +191,31 @@ def test_roles_hold_stages_share_a_ring_and_order_global_memory(way):
     with running(way):
         chain[2](x, np.zeros((2, 2, 64), np.int32), np.zeros(2, np.int32), out)
     np.testing.assert_array_equal(out, [(np.diff(x, axis=1) ** n).sum(axis=(0, 1)) for n in (1, 2)])
+
+
+@tz.kernel
+def copy_by_tma(x, out):
+    tz.set_workgroup(32)
+    ring = tz.Ring(tz.TensorMap(x, (8, 8)), stages=1)
+    ring.put((0, 0, 0))
+    (tile,) = ring.wait()
+    out[whole(tile)] = tile[whole(tile)]
+
+
+@tz.program
+def copy_first_tile(x, out):
+    if tz.can_map(x):
+        copy_by_tma[1](x, out)
+
+
+def test_can_map_tells_a_program_which_tensors_a_map_takes():
+    x = signed(0, 2, 9, 24)
+    repeated = np.broadcast_to(x[0], ((1 << 30) + 1, 9, 24))
+    skewed = np.lib.stride_tricks.as_strided(x, (2, 8, 24), (8, 48, 2))
+    taken = [x, x[1:, 1:, 8:], repeated[1:]]
+    refused = [x[..., 1:17], x[..., :12], x[..., ::3], x[::-1], x[:, ::-1], skewed, repeated]
+    for number, view in enumerate([*taken, *refused]):
+        out = np.zeros((8, 8), np.float16)
+        with running("simulated sm_90"):
+            copy_first_tile(view, out)
+        np.testing.assert_array_equal(out, view[0, :8, :8] * (number < len(taken)), str(number))

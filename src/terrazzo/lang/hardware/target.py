@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from terrazzo.lang.hardware.tensor_atoms import TensorAtom
     from terrazzo.lang.hardware.warpgroups import WarpgroupAtom
 
+_RING_OVERHEAD_BYTES = 2048
+
 
 class Target(Protocol):
     """A chip's facts and atoms. A kernel gets its own from `tz.target()`, at compile time."""
@@ -84,6 +86,11 @@ class Target(Protocol):
     """Whether one atomic instruction adds a pair of 16-bit floats."""
     max_drops_nan: bool = False
     """Whether the chip's only minimum and maximum of floats ignore NaN, so that keeping it costs more."""
+
+    @property
+    def ring_bytes(self) -> int:
+        """The shared memory for the stages of `tz.Ring`s, after their mbarriers and alignment gaps."""
+        return self.shared_bytes - _RING_OVERHEAD_BYTES
 
     def with_workgroup(self, threads: int, cluster: tuple[int, int, int] = (1, 1, 1)) -> Target:
         """Return this chip for workgroups of this size. Raise CompileError if the size cannot run."""

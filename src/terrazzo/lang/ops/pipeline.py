@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, reduce
 from itertools import accumulate
 from math import prod
+from operator import or_
 from typing import Any, NamedTuple
 
 from terrazzo.formats.dtypes import DType, bfloat16, int8, int32, int64, uint8
@@ -122,15 +123,19 @@ class Feed(Record):
 
 
 def can_feed(source: Tensor, rows: int) -> Any:
-    """Whether `source` is aligned for a `tz.Feed` of tiles with this many rows. If not, pad a copy of it."""
-    if not isinstance(source, Tensor) or source.ndim != 2 or source.pointer.type.space != "global":
+    """Whether `source` is aligned for a `tz.Feed` of tiles with this many rows. If not, pad a copy of it.
+
+    Of more than two axes: whether each matrix in the last two is, and no stride is negative.
+    """
+    if not isinstance(source, Tensor) or source.ndim < 2 or source.pointer.type.space != "global":
         raise CompileError(f"a feed's source should be a matrix in global memory, not {describe(source)}")
-    (stride, step), size = source.modes.stride, source.dtype.itemsize
+    (*outer, stride, step), size = source.modes.stride, source.dtype.itemsize
     if source.modes.depth > 1 or source.access.swizzle or not (is_constant(step) and step == 1):
         return False
-    width = source.shape[1]
-    is_whole = (stride | width) & (CHUNK_BYTES // size - 1) == 0
-    is_near = (stride >= 0) & (stride < int32.max // (2 * rows * size)) & (width < int32.max // (2 * size))
+    width = source.shape[-1]
+    is_whole = reduce(or_, outer, stride | width) & (CHUNK_BYTES // size - 1) == 0
+    is_forward = reduce(or_, outer, stride) >= 0
+    is_near = is_forward & (stride < int32.max // (2 * rows * size)) & (width < int32.max // (2 * size))
     return is_whole & is_near & source.is_aligned(CHUNK_BYTES)
 
 
@@ -155,6 +160,8 @@ def _check(feed: Feed) -> None:
     shape, layout = checked_tile_shape(feed.shape), feed.layout
     check_powers_of_two(shape, "a feed")
     is_copyable = can_feed(feed.source, shape[0])
+    if feed.source.ndim != 2:
+        raise CompileError(f"a feed's source should be a matrix, not {describe(feed.source)}")
     if is_copyable is False:
         raise CompileError("a feed's source needs a last stride of 1, and no nested or swizzled layout")
     if len(shape) != 2 or shape[1] * feed.source.dtype.itemsize < CHUNK_BYTES:

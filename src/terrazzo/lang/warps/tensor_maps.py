@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 from math import prod
@@ -37,7 +37,26 @@ from terrazzo.lang.warps.buffers import (
 )
 from terrazzo.lang.warps.mbarriers import Mbarrier, by_one_thread, pointer_of, require_tma
 
-MAX_EXTENT = 1 << 30
+MAX_EXTENT, MAX_STRIDE_BYTES = 1 << 30, 1 << 40
+
+
+def is_within_limits(extents: Iterable[Any], strides: Iterable[Any], itemsize: int = 1) -> Any:
+    """Whether a tensor map can have these sizes and strides."""
+    sizes_fit = ((each >= 0) & (each <= MAX_EXTENT) for each in extents)
+    strides_fit = ((each >= 0) & (each < MAX_STRIDE_BYTES // itemsize) for each in strides)
+    return reduce(and_, [*sizes_fit, *strides_fit])
+
+
+def can_map(source: Tensor) -> Any:
+    """Whether a matrix, or a stack of them, suits a `tz.TensorMap`'s loads and stores, and a `tz.RowGather`.
+
+    That is `tz.can_feed`, within a map's limits. If the last stride is not known to be 1, the result is the
+    constant False, so that a branch which maps the source is not compiled.
+    """
+    is_aligned = can_feed(source, 1)
+    if is_aligned is False or source.ndim > MAX_MAP_RANK:
+        return False
+    return is_aligned & is_within_limits(source.shape, source.modes.stride[:-2], source.dtype.itemsize)
 
 
 class Box(NamedTuple):
@@ -213,10 +232,8 @@ class RowGather:
         indices = indices if isinstance(indices, tuple) else (indices,)
         if not (isinstance(source, Tensor) and source.ndim == len(indices) + 1 > 1):
             raise CompileError(f"{len(indices)} indices cannot name the rows of {describe(source)}")
-        is_aligned, size = can_feed(source.unchecked()[(0,) * (source.ndim - 2)], 1), source.dtype.itemsize
-        for mode in list(source.modes)[:-2]:
-            is_aligned &= mode(1) * size % CHUNK_BYTES == 0
-        check(is_aligned, ValueError, "gathered rows should be aligned as tz.can_feed says")
+        check(can_feed(source, 1), ValueError, "gathered rows should be aligned as tz.can_feed says")
+        size = source.dtype.itemsize
         self._shape, self._dtype = _checked_shape(shape, source.dtype), source.dtype
         if len(self._shape) != 2:
             raise CompileError(f"a tz.RowGather's shape is {self._shape}; it should be (rows, columns)")

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import cache, reduce
-from operator import and_, or_
+from operator import or_
 from typing import Any
 
 from terrazzo.host.abi import MAX_MAP_RANK, TensorMapSlots
@@ -21,11 +21,10 @@ from terrazzo.lang.core.promotion import coerce
 from terrazzo.lang.core.values import Value, emit
 from terrazzo.lang.errors import CompileError
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES
-from terrazzo.lang.warps.tensor_maps import MAX_EXTENT, Box
+from terrazzo.lang.warps.tensor_maps import MAX_EXTENT, Box, is_within_limits
 from terrazzo.passes.gpu.fragments import moved
 from terrazzo.passes.rewriting import Rewriter, recomputed
 
-_MAX_STRIDE_BYTES = 1 << 40
 _MAX_DEPTH = 200
 
 
@@ -71,8 +70,7 @@ class MapView:
         return reduce(or_, self.strides, emit("address", (self.pointer,), INDEX) | width) % CHUNK_BYTES == 0
 
     def is_within_limits(self) -> Any:
-        strides = ((each >= 0) & (each < _MAX_STRIDE_BYTES) for each in self.strides)
-        return reduce(and_, [*((each >= 0) & (each <= MAX_EXTENT) for each in self.extents), *strides])
+        return is_within_limits(self.extents, self.strides)
 
     def slots(self) -> list[Value]:
         rank, box = len(self.extents), self.box

@@ -13,9 +13,6 @@ from terrazzo.ops.attn.gqa.tiles import Problem, QueryTile, empty_softmax
 
 BLOCK_M = 128
 _MOST_STAGES = 3
-# What a tensor map allows.
-_CHUNK_BYTES, _MAX_STRIDE_BYTES, _MAX_EXTENT = 16, 1 << 40, 1 << 30
-_SPARE_BYTES = 2 << 10
 
 # Of Q, K and V.
 _Rings: TypeAlias = tuple[tz.Ring, tz.Ring, tz.Ring]
@@ -27,14 +24,8 @@ def suits(problem: Problem) -> bool:
     target, q, cache = tz.target(), problem.queries.q, problem.cache
     if not (target.has_tma and target.warpgroup_atoms and q.dtype.bits == 16 and cache.k.dtype is q.dtype):
         return False
-    is_aligned = tz.can_feed(q, 1)
-    for each, matrix in zip((cache.k, cache.v), cache.matrices(0, 0), strict=True):
-        is_aligned = is_aligned and tz.can_feed(matrix, 1)
-        for stride in each.layout.stride[:-1]:
-            size = stride * q.dtype.itemsize
-            is_aligned = is_aligned and 0 <= size < _MAX_STRIDE_BYTES and size % _CHUNK_BYTES == 0
-        is_aligned = is_aligned and (cache.table is not None or max(each.shape) <= _MAX_EXTENT)
-    return is_aligned
+    fits: bool = tz.can_feed(q, 1) and tz.can_map(cache.k) and tz.can_map(cache.v)
+    return fits
 
 
 class _Rows(NamedTuple):
@@ -150,7 +141,7 @@ def prefill_in_roles(problem: Problem, tiles: int) -> None:
     tz.set_workgroup(384)
     dtype, widths = problem.queries.q.dtype, [tile_width(each) for each in problem.cache.geometry.widths]
     block_n = 128 if max(widths) <= 128 else 64
-    room = (tz.target().shared_bytes - _SPARE_BYTES) // dtype.itemsize - BLOCK_M * widths[0]
+    room = tz.target().ring_bytes // dtype.itemsize - BLOCK_M * widths[0]
     stages = min(room // (block_n * sum(widths)), _MOST_STAGES)
     queries = tz.Ring(((BLOCK_M, widths[0]), dtype), stages=1)
     is_mapped, shapes = problem.cache.table is None, [(block_n, each) for each in widths]

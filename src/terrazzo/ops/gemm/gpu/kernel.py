@@ -8,7 +8,6 @@ from terrazzo.ops.gemm.gpu.configs import Config, GpuOverride, dense_configs
 from terrazzo.ops.gemm.gpu.mainloop import (
     CHUNK_BYTES,
     configs_for,
-    has_aligned_rows,
     mainloop,
     mma_dtype,
     needs_fnuz,
@@ -49,7 +48,7 @@ def align_rows(matrix: Matrix) -> Matrix:
     """In a program: return the operand, or a padded copy if its rows are not whole, aligned chunks."""
     limit = MAX_INT8_K if matrix.element() is tz.int8 else MAX_K
     tz.require(matrix.K <= limit, f"K is {matrix.K}; on a GPU it should be at most {limit}")
-    return matrix if has_aligned_rows(matrix.data, MAX_TILE_ROWS) else _padded_copy(matrix, matrix.data.dtype)
+    return matrix if tz.can_feed(matrix.data, MAX_TILE_ROWS) else _padded_copy(matrix, matrix.data.dtype)
 
 
 @tz.kernel

@@ -18,15 +18,6 @@ BlockScales: TypeAlias = tuple[tz.Tile | Any, tz.Tile | Any]
 
 
 @tz.function
-def has_aligned_rows(data: tz.Tensor, tile_rows: int) -> Any:
-    """Whether `tz.can_feed` holds for a matrix, or for each of a stack."""
-    data = data.unchecked()
-    if data.ndim == 2:
-        return tz.can_feed(data, tile_rows)
-    return tz.can_feed(data[0], tile_rows) and data[1].is_aligned(CHUNK_BYTES) and data.layout.stride[0] >= 0
-
-
-@tz.function
 def _has_mx_atom(matrix: Matrix) -> bool:
     """Whether the operand is in an MX format or NVFP4, which a scaled matrix instruction takes as it is."""
     if not matrix.has_fine_scales() or not matrix.element().is_float:

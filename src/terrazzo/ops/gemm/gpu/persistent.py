@@ -13,7 +13,7 @@ from typing import Any
 import terrazzo as tz
 from terrazzo.ops.gemm.gpu import tensor_memory
 from terrazzo.ops.gemm.gpu.configs import Config
-from terrazzo.ops.gemm.gpu.mainloop import exact_dtypes, has_aligned_rows, mma_dtype, multiply_block
+from terrazzo.ops.gemm.gpu.mainloop import exact_dtypes, mma_dtype, multiply_block
 from terrazzo.ops.gemm.gpu.stages import Problem, Stages, Work, consume, each_pass, scale_shapes
 from terrazzo.ops.gemm.gpu.widening import allocate_wide, widen_rows, widening_grid
 from terrazzo.ops.gemm.operands import BLOCK_K, Epilogue, Matrix
@@ -23,8 +23,6 @@ WARPGROUP = 128
 _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 232, 40
 # This many N tiles sweep all of M before the next ones start, so that they stay in L2.
 _GROUP_N = 16
-# Shared memory for the mbarriers, and for the gaps that align the buffers.
-_SPARE_BYTES = 2048
 # A tile of fewer rows is stored straight from registers.
 _MIN_TMA_STORE_ROWS = 128
 # A `k_run` of 4-bit codes reorders this much of K.
@@ -74,7 +72,7 @@ def _fit(config: Config, x: Matrix, w: Matrix, out: tz.Tensor | None, precision:
     x_row = BLOCK_K // 2 if dtype is tz.uint8 else BLOCK_K * dtype.itemsize
     w_row = BLOCK_K * w.data.dtype.itemsize // w.codes_per_element()
     scales = sum(4 * prod(shape) for shape in scale_shapes(x, w, config, False) if shape)
-    room = tz.target().shared_bytes - _SPARE_BYTES
+    room = tz.target().ring_bytes
     if out is not None and _stores_by_tma(config, out):
         room -= config.block_m * config.block_n * out.dtype.itemsize
     decoders = tensor_memory.decoders_for(config, w, dtype)
@@ -192,7 +190,7 @@ def widened(x: Matrix, w: Matrix, config: Config) -> tuple[Matrix, int]:
 @tz.function
 def aligned_part(out: tz.Tensor, config: Config) -> tz.Tensor | None:
     """The output if TMA can store to it, or else an empty slice of it. None if the kernel never would."""
-    return out[: out.shape[0] if has_aligned_rows(out, 1) else 0] if _stores_by_tma(config, out) else None
+    return out[: out.shape[0] if tz.can_map(out) else 0] if _stores_by_tma(config, out) else None
 
 
 @tz.function
