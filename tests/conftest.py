@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from dataclasses import replace
@@ -9,6 +10,8 @@ import tiers
 _cache = tempfile.TemporaryDirectory(prefix="terrazzo-tests-")
 if "PYTEST_XDIST_WORKER" not in os.environ:  # workers share their parent's
     os.environ["TERRAZZO_CACHE"] = _cache.name
+
+gc.set_threshold(50_000)
 
 from terrazzo.host.provider import use_target  # noqa: E402
 from terrazzo.targets.cpu.host import host_paths  # noqa: E402
@@ -61,6 +64,11 @@ def pytest_collection_modifyitems(items):
     sampled = tiers.sample(slow, tiers.SAMPLE_SEED) if tiers.SAMPLE_SEED else ()
     for name in slow.keys() - sampled:
         slow[name].add_marker(pytest.mark.skip(reason="slow: set TERRAZZO_TEST_SLOW=1"))
+
+
+def pytest_collection_finish():
+    """Garbage collections took a sixth of the time, in walking the million objects that imports leave."""
+    gc.freeze()
 
 
 def pytest_unconfigure():

@@ -30,6 +30,17 @@ from terrazzo.targets.remarks import SourceLine, remarked_lines
 _SCALARS = {int: Slot(INDEX), bool: Slot(BOOL), float: Slot(Type(float64), weak=True)}
 
 
+def _with_room_for_frames(trace: Callable[[], Function]) -> Function:
+    """Call `trace` from a frame so large that CPython maps a chunk of stack which also holds the later ones.
+
+    It maps and unmaps a chunk whenever calls cross the end of one, which took a seventh of a deep trace.
+    """
+    return trace()
+
+
+_with_room_for_frames.__code__ = _with_room_for_frames.__code__.replace(co_stacksize=1 << 16)
+
+
 @dataclass(frozen=True)
 class CompileKey:
     """A function and the kind of each flat argument. `body` traces the program, given its arguments."""
@@ -50,7 +61,9 @@ class CompileKey:
 
         templates = {name: _template(kind) for name, kind in self.kinds.items()}
         try:
-            program = trace_entry(self.function.symbol, "program", templates, target, with_known_strides)
+            program = _with_room_for_frames(
+                partial(trace_entry, self.function.symbol, "program", templates, target, with_known_strides)
+            )
         except CompileError as error:
             raise error.with_traceback(None) from None  # it names the kernel's lines; ours would bury them
         if target.is_gpu and (accesses := global_accesses(program)):

@@ -17,6 +17,7 @@ from terrazzo.verify.simulator.banks import BankConflicts, BankCounter
 from terrazzo.verify.simulator.findings import Finding, SimulationError
 
 DEFAULT_STEP_LIMIT = 5_000_000
+_KEPT_BYTES = 30 << 20
 
 
 class Simulation(HostDevice):
@@ -28,6 +29,8 @@ class Simulation(HostDevice):
         self._raises, self._step_limit = raises, step_limit
         self._banks = BankCounter(target.banks, target.wave_size) if target.banks else None
         self._initialised: WeakKeyDictionary[Region, Array] = WeakKeyDictionary()
+        # Once glibc has freed such a block it keeps smaller ones, so temporaries take no page faults.
+        np.empty(_KEPT_BYTES, np.uint8)
 
     @property
     def bank_conflicts(self) -> list[BankConflicts]:
