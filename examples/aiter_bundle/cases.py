@@ -140,6 +140,8 @@ def test_quantising_norms(bundle):
     for name, gate in (("silu", silu), ("sigmoid", torch.sigmoid)):
         found = aiter.fused_rms_gated_fp8_group_quant(x, w, b, k, 1e-5, activation=name, group_size=128)
         check_codes(*found, (norm(x, w) + b) * gate(k.double()))
+    found = aiter.fused_rms_gated_fp8_group_quant(x, w, b, k, 1e-5, norm_before_gate=False, group_size=128)
+    check_codes(*found, norm(x * silu(k.double()), w) + b)
 
 
 def test_activations(bundle):
@@ -186,12 +188,18 @@ def test_quantisers(bundle):
         codes, scale = function(x)
         same(scale, (wanted + 127).to(torch.uint8))
         close(values(codes, scale), exact, 0.2)
+    rotation = torch.ones(1, 1, dtype=torch.float64)
+    while len(rotation) < 32:
+        rotation = torch.tensor([[1, 1], [1, -1]]).kron(rotation) / 2**0.5
+    wanted = aiter.per_1x32_f4_quant_hip((exact.view(-1, 32) @ rotation).view(x.shape).to(FLOAT))
+    close(values(*aiter.per_1x32_f4_quant_hip(x, hadamard_rotate=True)), values(*wanted))
 
 
 def test_float_gemms(bundle):
     aiter, x, w, bias = bundle.package(), randn(2, 3, 256), randn(2, 32, 256), randn(32)
     wanted = x.double() @ w.double().mT
     close(aiter.gemm_a16w16(x[0], w[0], bias, y=empty(3, 32)), wanted[0] + bias)
+    close(aiter.gemm_a16w16(x[0], w[0], dtype=F32, skip_reduce=True), wanted[0], 1e-5)
     for weights in (w[0], aiter.shuffle_weight(w[0])):
         close(aiter.tgemm.mm(x[0], weights), wanted[0])
     close(aiter.triton_batched_gemm_bf16(x, w, YQ=empty(3, 2, 32).transpose(0, 1)), wanted)
@@ -375,12 +383,13 @@ def test_latent_cache(bundle):
         close(v, heads[..., 32:])
 
 
-def attention(q, k, v, left=-1, right=-1, scale=HEAD**-0.5, cap=0.0, sinks=None):
+def attention(q, k, v, left=-1, right=-1, scale=HEAD**-0.5, cap=0.0, sinks=None, slopes=None):
     """One sequence's output, and its log-sum-exp as [H, T]."""
     k, v = (each.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
     scores = torch.einsum("thd,shd->hts", q.double(), k) * scale
     scores = cap * (scores / cap).tanh() if cap else scores
     lag = torch.arange(len(q))[:, None] + len(k) - len(q) - torch.arange(len(k))
+    scores = scores if slopes is None else scores - slopes[:, None, None] * lag.abs()
     scores = scores.masked_fill((lag > left) & (left >= 0) | (-lag > right) & (right >= 0), -torch.inf)
     lse = scores.logsumexp(-1) if sinks is None else scores.logsumexp(-1).logaddexp(sinks.double()[:, None])
     return torch.einsum("hts,shd->thd", (scores - lse[..., None]).exp().nan_to_num(), v), lse
@@ -402,6 +411,9 @@ def test_varlen_attention(bundle):
         wanted = ragged(q, batch[0], k.split(sizes), v.split(sizes), left=left, right=0 if causal else right)
         close(found, wanted[0], LOOSE)
         torch.testing.assert_close(lse.double(), wanted[1], rtol=0, atol=1e-3)
+    slopes = scales(4)
+    found, _ = aiter.flash_attn_varlen_func(q, k, v, *batch, alibi_slopes=slopes, return_lse=True)
+    close(found, ragged(q, batch[0], k.split(sizes), v.split(sizes), slopes=slopes)[0], LOOSE)
     firsts = ints(5, 0, 80, 1, 83)
     found = aiter.mha_varlen_fwd(
         q, k, v, *batch, 0, 0.0, 0.1, 0.0, False, False, -1, -1, 0, True, False, cu_seqlens_k_padded=firsts
@@ -448,13 +460,16 @@ def test_planned_prefill(bundle):
     indptr, rows, one, out = ints(0, 3, 7), ints(6, 5, 4, 3, 2, 1, 0), torch.ones(()), empty(7, 2, 128)
     sizes = aiter.get_ps_metadata_info_v1(2, 2, 4)
     plan = [torch.ones(shape, dtype=torch.int64).to(dtype) for shape, dtype in sizes]
-    aiter.get_ps_metadata_v1(indptr, indptr, indptr.diff(), 1, 2, *plan, block_size=1)
+    aiter.get_ps_metadata_v1(indptr, indptr, indptr.diff(), 1, 2, *plan, 1, 4, block_size=1, need_lse=True)
+    scratch, lse = empty(int(plan[3][-1]) * 4, 2, dtype=F32), empty(7, 2, dtype=F32)
     aiter.mla_prefill_ps_asm_fwd(
-        q, k, v, indptr, indptr, rows, *plan[1:3], 4, 0.1, True, None, None, out, one, one, one
+        q, k, v, indptr, indptr, rows, *plan[1:3], 4, 0.1, True, None, scratch, out, one, one, one
     )
-    aiter.mla_reduce_v1(None, None, *plan[3:], 256, 0, out)
+    aiter.mla_reduce_v1(None, scratch, *plan[3:], 4, 0, out, lse)
     keys, contents = (each.double().flip(0).split([3, 4]) for each in (k, v))
-    close(out, ragged(q, indptr, keys, contents, right=0, scale=0.1)[0], LOOSE)
+    wanted = ragged(q, indptr, keys, contents, right=0, scale=0.1)
+    close(out, wanted[0], LOOSE)
+    close(lse.T, wanted[1])
 
 
 def paged(dtype):
@@ -498,6 +513,29 @@ def test_paged_attention(bundle):
             out, None, q, *caches, 0.1, *lists, last, 16, 1, None, name, "NHD", 0.0, *factors, mtp=2
         )
         close(out, wanted, LOOSE)
+        for slopes in (None, scales(4)):
+            wanted, _ = ragged(q, queries, *exact, left=20, right=0, scale=0.1, slopes=slopes)
+            given = out, None, q, *caches, 0.1, table, queries[:2], lengths, 48, slopes
+            aiter.paged_attention_v1(*given, name, "NHD", 0.0, *factors, sliding_window=21)
+            close(out, wanted, LOOSE)
+        codes, divisor = empty(4, 4, HEAD, dtype=FP8), torch.tensor([0.02])
+        given = (
+            q,
+            *interleaved(*caches, True),
+            codes,
+            queries,
+            2,
+            lengths,
+            48,
+            0.1,
+            True,
+            (20, 0),
+            table,
+            0,
+            None,
+        )
+        options = {"alibi_slopes": slopes, "output_scale": divisor, "shuffled_kv_cache": True}
+        close(values(aiter.unified_attention(*given, *factors, **options), divisor), wanted, CODES)
 
 
 def test_attention_on_interleaved_caches(bundle):
@@ -526,6 +564,49 @@ def test_latent_attention(bundle):
     aiter.mla_decode_fwd(q, cache, out, ints(0, 1, 2), ints(0, 3, 5), pages, None, 1, sm_scale=0.05)
     keys = cache[pages, 0].split([3, 2])
     close(out, ragged(q, ints(0, 1, 2), keys, [each[..., :512] for each in keys], scale=0.05)[0], LOOSE)
+
+
+def test_context_parallelism(bundle):
+    """Three ranks share sequences of 9 and 4 keys. Their results merge into that of the whole."""
+    aiter, q, cache = bundle.package(), randn(7, 16, 576, dtype=FP8), randn(13, 1, 1, 576, dtype=FP8)
+    queries, ends, outs, lses, one = ints(0, 3, 7), ints(0, 9, 13), empty(3, 7, 16, 512), [], torch.ones(())
+    for rank in range(3):
+        rows = [torch.arange(a + rank, b, 3, dtype=torch.int32) for a, b in pairwise(ends.tolist())]
+        lists = queries, ints(0, *accumulate(map(len, rows))), torch.cat(rows), None
+        options = {"g_kv_indptr": ends, "cp_world_size": 3, "cp_rank": rank, "q_scale": one, "kv_scale": one}
+        lses += [
+            aiter.mla_decode_fwd(q, cache, outs[rank], *lists, 4, sm_scale=0.05, return_lse=True, **options)[
+                1
+            ]
+        ]
+    keys = cache.double()[:, 0].split([9, 4])
+    wanted, _ = ragged(q, queries, keys, [each[..., :512] for each in keys], right=0, scale=0.05)
+    close((torch.stack(lses).softmax(0)[..., None] * outs).sum(0), wanted, LOOSE)
+
+
+def packed_cache(blocks, size):
+    """DeepSeek-V4's cache of 584 bytes a token, with padding after each block, and its rows."""
+    codes, rope = randn(blocks, size, 448, dtype=FP8), randn(blocks, size, 64)
+    powers, data = (
+        exponents(blocks, size, 8),
+        torch.cat([each.view(torch.uint8) for each in (codes, rope)], 2),
+    )
+    cache = torch.cat([data.flatten(1), powers.flatten(1), exponents(blocks, 48)], 1)[:, :-48]
+    rows = torch.cat([values(codes, powers[..., :7]), rope], 2)
+    return cache.view(blocks, size, 584), rows.view(-1, 1, 512)
+
+
+def test_sparse_decode(bundle):
+    aiter, q, sinks = bundle.package(), randn(2, 16, 512), randn(16, dtype=F32)
+    (cache, rows), (extra, more) = packed_cache(3, 4), packed_cache(4, 2)
+    given, keys = (q, cache, ints(9, -1, 2, 11, 4), ints(0, 3, 5), sinks, 0.1), [rows[[9, 2]], rows[[11, 4]]]
+    close(
+        aiter.pa_decode_sparse(*given), ragged(q, ints(0, 1, 2), keys, keys, scale=0.1, sinks=sinks)[0], LOOSE
+    )
+    options = {"extra_cache": extra, "extra_indices": ints(7, 0), "extra_indptr": ints(0, 2, 2)}
+    keys[0] = torch.cat([keys[0], more[[7, 0]]])
+    found = aiter.pa_decode_sparse(*given, skip_reduce=True, **options)
+    close(found, ragged(q, ints(0, 1, 2), keys, keys, scale=0.1, sinks=sinks)[0], LOOSE)
 
 
 def test_indexer(bundle):
@@ -609,6 +690,28 @@ def test_fused_moe(bundle):
     )
 
 
+def test_static_moe(bundle):
+    aiter, x, weights, ids = bundle.package(), randn(3, 256) / 8, scales(3, 2), ints([0, 2], [1, 0], [2, 1])
+    w1, w2, (s1, s2) = randn(3, 256, 256, dtype=FP8), randn(3, 256, 128, dtype=FP8), scales(2, 3, 1, 1) * 4
+    static = {256: torch.tensor([0.003]), 128: torch.tensor([0.002])}  # the second saturates
+
+    def requantize(each):
+        return (each / static[each.shape[-1]]).clamp(-448, 448).to(FP8).double() * static[each.shape[-1]]
+
+    given = (
+        x,
+        aiter.shuffle_weight(w1),
+        aiter.shuffle_weight(w2),
+        weights,
+        ids,
+        None,
+        0,
+        aiter.QuantType.per_Tensor,
+    )
+    found = aiter.fused_moe.fused_moe(*given, False, s1, s2, *static.values())
+    close(found, mixture(x, values(w1, s1), values(w2, s2), weights, ids, requantize), LOOSE)
+
+
 def test_fp4_moe(bundle):
     aiter, x, weights, ids = bundle.package(), randn(3, 256) / 8, scales(3, 2), ints([0, 2], [1, 0], [2, 1])
     (w1, s1), (w2, s2), out = fp4(3, 512, 256), fp4(3, 256, 256), empty(3, 256)
@@ -631,6 +734,19 @@ def test_fp4_moe(bundle):
             is out
         )
         close(out, mixture(x, values(w1, s1), values(w2, s2), weights, ids, requantize), LOOSE)
+    (v1, t1), (v2, t2) = ((randn(1, rows, 256, dtype=FP8), exponents(rows, 8)) for rows in (512, 256))
+    options |= {
+        "shared_w1": aiter.shuffle_weight_a16w4(v1, 16, True),
+        "shared_w2": aiter.shuffle_weight_a16w4(v2, 16, False),
+        "shared_w1_scale": aiter.shuffle_scale_a16w4(t1, 1, True),
+        "shared_w2_scale": aiter.shuffle_scale(t2),
+    }
+    layers = torch.cat([values(w1, s1)[:2], values(v1, t1)]), torch.cat([values(w2, s2)[:2], values(v2, t2)])
+    close(
+        aiter.fused_moe.fused_moe(*given, shared_expert_id=2, **options),
+        mixture(x, *layers, weights, ids, requantize),
+        LOOSE,
+    )
 
 
 def test_triton_routers(bundle):
@@ -656,6 +772,12 @@ def test_triton_routers(bundle):
             scores,
             2,
         ),
+        (
+            aiter.routing_from_hash(logits, table, tokens, 2, 16, renorm=False),
+            table[tokens].long(),
+            scores,
+            None,
+        ),
     ):
         ids = ids.sort().values
         order, gates = ids.flatten().argsort(stable=True), gates.gather(1, ids)
@@ -663,6 +785,7 @@ def test_triton_routers(bundle):
             data.gate_scal, (gates * total / gates.sum(1, keepdim=True) if total else gates).flatten()[order]
         )
         same(torch.stack([gather, scatter]), torch.stack([order, order.argsort()]).int())
+        same(data.topk_ids, ids.int())
         same(data.expt_hist, ids.flatten().bincount(minlength=8).int())
 
 
@@ -699,6 +822,14 @@ def test_triton_moe(bundle):
         rows, w.mT, None, ws.mT, routing_data=data, scatter_indx=scatter, gammas=data.gate_scal
     )
     close(found, empty(5, 64).double().index_add(0, tokens, product(rows) * data.gate_scal[:, None]))
+    expert_map, held = ints(1, -1, -1, 0), (w[[3, 0]].mT, None, ws[[3, 0]].mT, None, None, bias[[3, 0]], data)
+    is_here, local = expert_map[experts, None] >= 0, {"expert_map": expert_map}
+    close(aiter.moe_gemm_a16w4(x, *held, gather, **local), (product(x[tokens]) + bias[experts]) * is_here)
+    valid = (data.topk_ids == 3).int()
+    found = aiter.moe_gemm_a16w4(rows, *held, None, scatter, gate_valid=valid, **local)
+    close(
+        found, empty(5, 64).double().index_add(0, tokens, (product(rows) + bias[3]) * (experts[:, None] == 3))
+    )
     codes = aiter.downcast_to_static_fp8(x, first)
     found = aiter.moe_gemm_a8w4(codes, w.mT, None, ws.mT, first, second, out_dtype=FP8, **gated)
     close(values(found, second), hidden(values(codes, first)), 1.3 * CODES)

@@ -26,6 +26,8 @@ QUICK = {
     "routers",
 }
 QUICK |= {"triton_routers", "other_norms"}
+EMULATED = ["varlen_attention", "attention_on_interleaved_caches", "cache_writes"]
+EMULATED += ["context_parallelism", "sparse_decode", "static_moe"]
 
 
 @pytest.mark.parametrize("name", [pytest.param(each, marks=[slow] * (each not in QUICK)) for each in CASES])
@@ -36,7 +38,7 @@ def test_natively(name):
 
 @slow
 @pytest.mark.parametrize("chip", ["gfx950", "sm_90"])
-@pytest.mark.parametrize("name", ["varlen_attention", "attention_on_interleaved_caches", "cache_writes"])
+@pytest.mark.parametrize("name", EMULATED)
 def test_emulated(name, chip):
     torch.manual_seed(0)
     with tz.emulate(chip):

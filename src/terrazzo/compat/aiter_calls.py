@@ -70,6 +70,19 @@ def _imported_anywhere(tree: ast.Module) -> dict[str, list[Binding]]:
     return {name: [binding] for name, binding in imported if name not in defined}
 
 
+def _shadowed(tree: ast.Module) -> Iterator[ast.AST]:
+    """The uses of names that follow, in the same inner block, an import of them from another library."""
+    for parent in ast.walk(tree):
+        block, foreign = getattr(parent, "body", None), set[str]()
+        for statement in block if isinstance(block, list) and parent is not tree else ():
+            if isinstance(statement, ast.ImportFrom):
+                foreign = (foreign | {each.asname or each.name for each in statement.names}) - {
+                    *_imports(statement)
+                }
+            elif foreign:
+                yield from (each for each in ast.walk(statement) if getattr(each, "id", None) in foreign)
+
+
 def _calls(scope: ast.AST, outer: dict[str, list[Binding]]) -> Iterator[tuple[ast.Call, list[Binding]]]:
     """Each call of a name from AITER, with the imports of it in the nearest scope that has any."""
     nodes, own = list(_in_scope(scope)), dict[str, list[Binding]]()
@@ -134,7 +147,10 @@ def calls_in(source: str | bytes, file: str) -> list[Call]:
     """Judge one file's calls. Of several imports of a name, as in try and except, the best one counts."""
     order = [SERVED, QUERY, REFUSED, UNBOUND, BLOCKED, ABSENT, KERNEL_PART]
     found, tree = [], ast.parse(source, file)
+    shadowed = set(_shadowed(tree))
     for call, bindings in _calls(tree, _imported_anywhere(tree)):
+        if call.func in shadowed:
+            continue
         verdict, path = min(((_verdict(call, b), b.path) for b in bindings), key=lambda x: order.index(x[0]))
         found.append(Call(f"{file}:{call.lineno}", path, verdict, _is_starred(call)))
     return found

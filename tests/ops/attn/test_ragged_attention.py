@@ -2,24 +2,42 @@
 
 import numpy as np
 import pytest
+from tiers import slow
 
+import terrazzo as tz
 from terrazzo.ops.attn.ragged import ragged_attention
 
 
-def problem(seed):
+def problem(seed, is_long=False):
+    """Long sequences have few queries, so that their keys are split."""
     rng = np.random.default_rng(seed)
-    counts, lengths = rng.integers(0, 40, 3), rng.integers(0, 66, 3)
+    pages, most = (160, 5) if is_long else (10, 40)
+    counts, lengths = rng.integers(0, most, 3), rng.integers(0, 7 * pages - 4, 3)
     indptr, group = np.cumsum([1, *counts]), rng.integers(1, 4)
     q = rng.standard_normal((indptr[-1] + 2, 2 * group, 24), np.float32)
-    k, v = (rng.standard_normal((30, 7, 2, width), np.float32) for width in (24, 20))
-    options = {"starts": rng.integers(0, 5, 3), "page_table": rng.permutation(30).reshape(3, 10)}
-    options["window"] = tuple(rng.choice([None, 0, 3, 35]) for _ in range(2))
+    k, v = (rng.standard_normal((3 * pages, 7, 2, width), np.float32) for width in (24, 20))
+    options = {"starts": rng.integers(0, 5, 3), "page_table": rng.permutation(3 * pages).reshape(3, -1)}
+    options["window"] = tuple(rng.choice([None, 600] if is_long else [None, 0, 3, 35]) for _ in range(2))
+    options["alibi_slopes"] = rng.random((3, 2 * group), np.float32) / pages
     return [q, k, v, np.full((*q.shape[:2], 20), 7, np.float32), indptr, lengths], options
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_batches(seed):
-    (q, k, v, out, indptr, lengths), options = problem(seed)
+    check(*problem(seed, is_long=seed % 3 == 0))
+
+
+@slow
+@pytest.mark.parametrize("chip", ["gfx950", "sm_90"])
+def test_split_keys_emulated(chip):
+    given, options = problem(3, is_long=True)
+    given[5] = np.array([300, 0, 37])
+    with tz.emulate(chip):
+        check(given, options)
+
+
+def check(given, options):
+    q, k, v, out, indptr, lengths = given
     wanted, (left, right) = out.astype(float), (np.inf if n is None else n for n in options["window"])
     ragged_attention(q, k, v, out, indptr, lengths, **options)
     for b, (length, start, pages) in enumerate(
@@ -31,6 +49,7 @@ def test_random_batches(seed):
         tokens = np.arange(indptr[b], indptr[b + 1])
         lag = (tokens + length - indptr[b + 1])[:, None] - np.arange(length)
         weights = np.exp(np.einsum("thd,shd->hts", q[tokens].astype(float), keys) / 24**0.5)
+        weights *= np.exp(-options["alibi_slopes"][b, :, None, None] * abs(lag))
         weights *= (lag <= left) & (-lag <= right)
         wanted[tokens] = np.einsum(
             "hts,shd->thd", weights / weights.sum(2, keepdims=True).clip(1e-300), values
@@ -51,4 +70,4 @@ def test_bad_lists_are_refused(at, value, message):
     given = [*given[:4], np.arange(4), np.full(3, 9), options["page_table"]]
     given[at] = np.array(value)
     with pytest.raises(ValueError, match=message):
-        ragged_attention(*given[:6], starts=options["starts"], page_table=given[6])
+        ragged_attention(*given[:6], **options | {"page_table": given[6]})

@@ -4,21 +4,6 @@ from functools import cache
 from types import ModuleType
 
 from terrazzo.compat.aiter import dtypes
-from terrazzo.compat.aiter.attention import (
-    flash_attn_fp8_pertensor_func,
-    flash_attn_func,
-    flash_attn_varlen_fp8_pertensor_func,
-    flash_attn_varlen_func,
-    flash_attn_with_kvcache,
-    mha_batch_prefill_func,
-    mha_varlen_fwd,
-    mla_prefill_ps_asm_fwd,
-    pa_decode_gluon,
-    pa_fwd_asm,
-    paged_attention_common,
-    paged_attention_ragged,
-    unified_attention,
-)
 from terrazzo.compat.aiter.caches import (
     concat_and_cache_mla,
     fused_qk_rope_concat_and_cache_mla,
@@ -33,6 +18,15 @@ from terrazzo.compat.aiter.caches import (
     rope_cached_thd_positions_offsets_2c_fwd_inplace,
 )
 from terrazzo.compat.aiter.enums import ActivationType, GateMode, MxScaleRoundMode, QuantType, quant_remap
+from terrazzo.compat.aiter.flash_attention import (
+    flash_attn_fp8_pertensor_func,
+    flash_attn_func,
+    flash_attn_varlen_fp8_pertensor_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+    mha_varlen_fwd,
+    mla_prefill_ps_asm_fwd,
+)
 from terrazzo.compat.aiter.gemms import (
     batched_gemm_a8w8_mxscale,
     gemm_a4w4,
@@ -53,6 +47,12 @@ from terrazzo.compat.aiter.indexer import (
     top_k_per_row_decode,
     top_k_per_row_prefill,
 )
+from terrazzo.compat.aiter.latent_attention import (
+    mla_decode_fwd,
+    mla_decode_fwd_v4_nm,
+    mla_prefill_fwd,
+    mla_v40_decode_fwd,
+)
 from terrazzo.compat.aiter.layouts import (
     e8m0_shuffle,
     moe_shuffle_scale,
@@ -66,7 +66,7 @@ from terrazzo.compat.aiter.layouts import (
     shuffle_weight_a16w4,
 )
 from terrazzo.compat.aiter.mhc import mhc_fused_post_pre, mhc_post, mhc_pre
-from terrazzo.compat.aiter.modules import build_modules, register_modules
+from terrazzo.compat.aiter.modules import build_modules, register_modules, register_torch_op
 from terrazzo.compat.aiter.moe import (
     asm_moe_tkw1,
     biased_grouped_topk,
@@ -102,10 +102,13 @@ from terrazzo.compat.aiter.norms import (
     silu_and_mul,
 )
 from terrazzo.compat.aiter.paged_attention import (
-    mla_decode_fwd,
-    mla_decode_fwd_v4_nm,
-    mla_prefill_fwd,
-    mla_v40_decode_fwd,
+    mha_batch_prefill_func,
+    pa_decode_gluon,
+    pa_fwd_asm,
+    paged_attention_common,
+    paged_attention_ragged,
+    paged_attention_v1,
+    unified_attention,
 )
 from terrazzo.compat.aiter.quantizers import (
     downcast_to_static_fp8,
@@ -183,6 +186,7 @@ from terrazzo.compat.aiter.tuning import (
     hipb_create_extension,
     lookup_mxscale_bmm_config,
     mla_reduce_v1,
+    supports_dsv4_i384_fhmoe,
 )
 from terrazzo.compat.weights import forget_weights
 
@@ -307,6 +311,7 @@ __all__ = [
     "package",
     "paged_attention_common",
     "paged_attention_ragged",
+    "paged_attention_v1",
     "per_1x32_f4_quant",
     "per_1x32_f4_quant_hip",
     "per_1x32_f4_quant_triton",
@@ -338,6 +343,7 @@ __all__ = [
     "shuffle_weight_a16w4",
     "silu_and_mul",
     "static_per_tensor_quant",
+    "supports_dsv4_i384_fhmoe",
     "tgemm",
     "top_k_per_row_decode",
     "top_k_per_row_prefill",
@@ -367,7 +373,10 @@ def package() -> ModuleType:
 def install() -> None:
     """Make `import aiter`, and the imports of its submodules, give Terrazzo's adapters.
 
+    It also defines `torch.ops.aiter.paged_attention_v1`, which vLLM calls by that name.
+
     Raises:
         RuntimeError: If another `aiter` has already been imported.
     """
     register_modules(_modules())
+    register_torch_op(paged_attention_v1)

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from terrazzo import ops
 from terrazzo.compat.adapters import FP8, adapter, check_axes, copy_out, fill, one_of, refusal, reshape_to
+from terrazzo.compat.aiter.gemms import shuffled_fp8
 from terrazzo.compat.aiter.quantizers import quantize_matrix
 from terrazzo.compat.operands import E8M0, Quantized, divided, operand, plain_weights, row_scheme
-from terrazzo.compat.weights import unshuffled
+from terrazzo.compat.weights import converted, unshuffled
 from terrazzo.ops.rowwise.pointwise import multiply_add
 
 CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")
@@ -299,7 +300,7 @@ def fused_qk_rope_concat_and_cache_mla(
     fill(q_out[:T], "q_out", q)
 
 
-@adapter(refuses="weight_preshuffle shuffled_kv_cache", fills="k_prefix v_prefix")
+@adapter(refuses="shuffled_kv_cache", fills="k_prefix v_prefix")
 def gather_kv_b_proj(
     k_buffer: Tensor,
     k_scale: Tensor,
@@ -328,11 +329,13 @@ def gather_kv_b_proj(
     if latent.dtype in FP8:
         latent = operand(latent, k_scale, "fp8-tensor", "k_scale").dequantize()
     if kv_proj_scale is None:
+        one_of(bool(weight_preshuffle), "weight_preshuffle, without kv_proj_scale,", [False])
         weights: Any = unshuffled(kv_proj_weight, "kv_proj_weight")
     else:
         is_by_row = kv_proj_scale.shape in ((len(kv_proj_weight),), (len(kv_proj_weight), 1))
         scheme = row_scheme(kv_proj_weight, "kv_proj_weight") if is_by_row else "fp8-block128"
-        weights = plain_weights(kv_proj_weight, kv_proj_scale, scheme)
+        given = kv_proj_weight, kv_proj_scale, scheme
+        weights = converted(shuffled_fp8, *given) if weight_preshuffle else plain_weights(*given)
     heads = ops.linear(latent[:, :rank], weights, None, v_prefix.dtype).unflatten(1, (H, -1))
     rope = latent[:, None, rank:].to(heads.dtype).expand(-1, H, -1)
     copy_out(k_prefix, "k_prefix", torch.cat([heads[..., :-Dv], rope], -1))

@@ -1,10 +1,14 @@
 """AITER's tree of modules, as a table of where each adapter is imported from."""
 
+import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+import torch
 
 _BMM = "batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant"
 _FP8_FUSIONS = (
@@ -15,6 +19,7 @@ _MX_QUANTIZERS = "dynamic_mxfp4_quant=triton_dynamic_mxfp4_quant dynamic_mxfp8_q
 
 # The names in each module below `aiter`. "theirs=ours" renames one, where AITER has two of a name.
 _MODULES = {
+    "fhmoe": "supports_dsv4_i384_fhmoe",
     "fused_moe": "ActivationType GateMode QuantType fused_moe fused_topk get_cu_num get_inter_dim "
     "get_padded_M moe_sorting quant_remap",
     "fused_moe_bf16_asm": "asm_moe_tkw1",
@@ -23,7 +28,7 @@ _MODULES = {
     "ops.activation": "gelu_tanh_and_mul silu_and_mul",
     "ops.attention": "get_mla_metadata_info_v1 get_mla_metadata_v1 get_ps_metadata_info_v1 "
     "get_ps_metadata_v1 mla_prefill_ps_asm_fwd mla_reduce_v1 pa_fwd_asm paged_attention_common "
-    "paged_attention_ragged",
+    "paged_attention_ragged paged_attention_v1",
     "ops.batched_gemm_op_a8w8": "batched_gemm_a8w8_mxscale lookup_mxscale_bmm_config",
     "ops.cache": "concat_and_cache_mla fused_qk_rope_concat_and_cache_mla reshape_and_cache "
     "reshape_and_cache_flash",
@@ -143,3 +148,17 @@ def register_modules(modules: Mapping[str, ModuleType]) -> None:
                 "call install() before anything imports aiter"
             )
     sys.modules.update(modules)
+
+
+@cache  # a registration lasts as long as its library does
+def register_torch_op(function: Callable[..., Any]) -> Any:
+    """Define an adapter in `torch.ops.aiter`, as an operator that only fills its outputs."""
+
+    def fill(*args: Any, **kwargs: Any) -> None:
+        function(*args, **kwargs)
+
+    vars(fill)["__signature__"] = inspect.signature(function, eval_str=True).replace(return_annotation=None)
+    library: Any = torch.library.Library("aiter", "FRAGMENT")  # type: ignore[no-untyped-call]
+    library.define(function.__name__ + torch.library.infer_schema(fill, mutates_args=vars(function)["fills"]))
+    library.impl(function.__name__, fill, "CompositeExplicitAutograd")
+    return library

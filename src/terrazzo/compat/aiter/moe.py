@@ -86,6 +86,19 @@ def _weights(codes: Tensor, scale: Tensor | None, scheme: str | None, name: str,
     return codes if scale is None or scheme is None else operand(codes, scale, scheme, f"{name}_scale")
 
 
+def _shared_expert(w1: Any, w1_scale: Any, w2: Any, w2_scale: Any, is_interleaved: bool) -> list[Any]:
+    if any(each is None for each in (w1, w1_scale, w2, w2_scale)):
+        raise ValueError("shared_expert_id, shared_w1, shared_w2 and both scales should be given together")
+    layers = []
+    for name, codes, scale, order in (
+        ("shared_w1", w1, w1_scale, is_interleaved),
+        ("shared_w2", w2, w2_scale, False),
+    ):
+        one_of((len(codes), codes.dtype), f"(experts, dtype) of {name}", [(1, FP8[0])])
+        layers.append(_weights(codes, scale, "mxfp8", name, order))
+    return layers
+
+
 def _activation(
     kind: Any, limit: float | None, beta: float | None, linear_beta: float | None
 ) -> dict[str, Any]:
@@ -103,7 +116,7 @@ def _activation(
 
 
 @adapter(
-    refuses="a2_scale shared_w1 shared_w2 shared_w1_scale shared_w2_scale shared_expert_id stage2_scatter",
+    refuses="stage2_scatter",
     scheduling="block_size_M moe_sorting_dispatch_policy splitk hidden_pad intermediate_pad",
     allows={"quant_dtype_a": _MX_ACTIVATIONS},
     fills="output",
@@ -147,12 +160,17 @@ def fused_moe(
     """The weights are as `shuffle_weight` leaves them, unless their `is_shuffled` is False.
 
     The pads count the weights' last rows and columns, which the caller has made zeros, and AITER may skip.
+    Beside MXFP4 experts, the one that `shared_expert_id` names may instead have MXFP8 weights of its own.
     """
     schemes = look_up(_SCHEMES, quant_type, "quant_type")
     scheme, token_scheme = schemes[one_of(w1.dtype, "the dtype of w1, for this quant_type,", schemes)]
     one_of(w2.dtype, "the dtype of w2", [w1.dtype])
     mode = one_of(getattr(gate_mode, "value", gate_mode), "gate_mode", ("separated", "interleave"))
     options = _activation(activation, swiglu_limit, beta, linear_beta)
+    is_mx = scheme in ("mxfp4", "mxfp8")  # AITER then computes the activations' scales, whatever it is given
+    if a2_scale is not None and not is_mx:
+        one_of(a2_scale if scheme != "fp8-tensor" else None, "a2_scale, for this quant_type,", [None])
+        options["hidden_scale"] = reshape_to(a2_scale, "a2_scale", 1, 1)
 
     x: Any = hidden_states
     if x.dtype not in _FLOATS:
@@ -163,29 +181,45 @@ def fused_moe(
     elif a1_scale is not None and scheme == "fp8-tensor":
         x, dtype = ops.quantize(x, scheme, scale=reshape_to(a1_scale, "a1_scale", 1, 1)), dtype or x.dtype
     else:
-        one_of(a1_scale, "a1_scale, but for per_Tensor or quantised hidden_states,", [None])
+        one_of(None if is_mx else a1_scale, "a1_scale, for float hidden_states of this quant_type,", [None])
         if scheme == "mxfp4" and (mode == "interleave" or options["activation"] in ("swiglu", "situv2")):
             token_scheme = None  # as in AITER at small batches
-    if quant_dtype_a is not None and scheme in ("mxfp4", "mxfp8"):
+    if quant_dtype_a is not None and is_mx:
         token_scheme = _MX_ACTIVATIONS[quant_dtype_a]
     else:
         one_of(quant_dtype_a, "quant_dtype_a, for these weights,", (None, w1.dtype))
     first = _weights(w1, w1_scale, scheme, "w1", mode == "interleave")
     second = _weights(w2, w2_scale, scheme, "w2", False)
-    result: Tensor = ops.moe(
-        x,
-        first,
-        second,
-        topk_weight,
-        topk_ids,
-        expert_mask=expert_mask,
-        bias1=None if bias1 is None else reshape_to(bias1, "bias1", *w1.shape[:2]),
-        bias2=None if bias2 is None else reshape_to(bias2, "bias2", *w2.shape[:2]),
-        quantize_activations=token_scheme,
-        weigh_first=bool(doweight_stage1),
-        live_tokens=num_local_tokens,
-        out_dtype=dtype,
-        **options,
+    options |= {
+        "expert_mask": expert_mask,
+        "bias1": None if bias1 is None else reshape_to(bias1, "bias1", *w1.shape[:2]),
+        "bias2": None if bias2 is None else reshape_to(bias2, "bias2", *w2.shape[:2]),
+        "quantize_activations": token_scheme,
+        "weigh_first": bool(doweight_stage1),
+        "live_tokens": num_local_tokens,
+    }
+    shared = shared_w1, shared_w1_scale, shared_w2, shared_w2_scale
+    if shared_expert_id == -1 and all(each is None for each in shared):
+        return copy_out(
+            output, "output", ops.moe(x, first, second, topk_weight, topk_ids, out_dtype=dtype, **options)
+        )
+
+    one_of(scheme, "the format of w1, beside a shared expert,", ["mxfp4"])
+    one_of(shared_expert_id, "shared_expert_id, beside shared weights,", [len(w1) - 1])
+    for name in ("expert_mask", "bias1", "bias2"):
+        one_of(options[name], f"{name}, beside a shared expert,", [None])
+    if quant_dtype_a is None:
+        options["quantize_activations"] = token_scheme or "mxfp8"  # AITER has no kernel for floats here
+    is_shared = topk_ids == shared_expert_id
+    experts = (
+        ((first, second), topk_ids.masked_fill(is_shared, -1)),
+        (_shared_expert(*shared, mode == "interleave"), is_shared.to(topk_ids.dtype) - 1),
+    )
+    routed, own = (
+        ops.moe(x, *pair, topk_weight, ids, out_dtype=torch.float32, **options) for pair, ids in experts
+    )
+    result = multiply_add(routed, addend=own).to(
+        dtype or (x.dtype if isinstance(x, Tensor) else torch.bfloat16)
     )
     return copy_out(output, "output", result)
 

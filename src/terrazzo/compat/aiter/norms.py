@@ -16,7 +16,6 @@ from terrazzo.ops.rowwise.activations import gated_activation
 from terrazzo.ops.rowwise.layer_norm import layer_norm
 from terrazzo.ops.rowwise.norms import decoder_norm
 from terrazzo.ops.rowwise.pointwise import multiply_add
-from terrazzo.ops.rowwise.swiglu import swiglu
 
 # The least amax of `fused_rms_gated_fp8_group_quant`.
 _GATED_MIN_AMAX = 1 / 512
@@ -224,8 +223,8 @@ def fused_rms_fp8_per_tensor_static_quant(
 
 
 @adapter(
-    refuses="norm_before_gate use_ue8m0 fp8_min fp8_max fp8_min_scaling_factor",
-    allows={"activation": ("silu", "swish", "sigmoid"), "out_dtype": (None, FP8[0])},
+    refuses="use_ue8m0 fp8_min fp8_max fp8_min_scaling_factor",
+    allows={"activation": ("silu", "swish", "sigmoid"), "out_dtype": (None, *FP8)},
 )
 def fused_rms_gated_fp8_group_quant(
     x: Tensor,
@@ -243,12 +242,21 @@ def fused_rms_gated_fp8_group_quant(
     fp8_min_scaling_factor: float | None = None,
     group_size: int | None = None,
 ) -> Quantized:
-    """`(rms_norm(x) + bias) * activation(z)`, quantised. Without groups the scales are [M]."""
+    """`rms_norm(x) + bias`, with the factor `activation(z)` after it or on x, quantised.
+
+    Without groups the scales are [M].
+    """
     check_axes(x, "x", "M", "N")
-    y = ops.rms_norm(x, weight, eps=eps, out_dtype=torch.float32)
+
+    def gated(y: Tensor) -> Any:
+        if activation == "sigmoid":
+            return multiply_add(y.float(), gate=z)
+        return ops.silu_mul(z, y, out_dtype=torch.float32)
+
+    y = ops.rms_norm(x if norm_before_gate else gated(x), weight, eps=eps, out_dtype=torch.float32)
     if bias is not None:
         y = multiply_add(y, addend=reshape_to(bias, "bias", x.shape[1]).expand_as(y))
-    y = multiply_add(y, gate=z) if activation == "sigmoid" else ops.silu_mul(z, y, out_dtype=torch.float32)
+    y = gated(y) if norm_before_gate else y
     codes, scales = quantize_matrix(y, out_dtype or FP8[0], group_size, min_amax=_GATED_MIN_AMAX)
     return codes, scales if group_size else scales[:, 0]
 
@@ -378,9 +386,8 @@ def _halves(x: Tensor, name: str) -> tuple[Tensor, Tensor]:
 @adapter(fills="out")
 def silu_and_mul(out: Tensor, input: Tensor, limit: float = 0.0) -> None:
     """A positive `limit` clamps the gate from above, and the other half from both sides."""
-    fill(
-        out, "out", swiglu(*_halves(input, "input"), limit=limit if limit > 0 else None, out_dtype=out.dtype)
-    )
+    bound = limit if limit > 0 else None
+    fill(out, "out", gated_activation(*_halves(input, "input"), "silu", bound, out_dtype=out.dtype))
 
 
 @adapter(fills="out")
@@ -422,7 +429,9 @@ def fused_clamp_act_mul(
 ) -> Tensor | Quantized:
     """Returns floats, or with `dtype_quant` the codes and their scales."""
     check_axes(inp, "inp", "M", "2 * N")
-    gated = partial(swiglu, *_halves(inp, "inp"), limit=swiglu_limit if swiglu_limit > 0 else None)
+    gated = partial(
+        gated_activation, *_halves(inp, "inp"), "silu", swiglu_limit if swiglu_limit > 0 else None
+    )
     if dtype_quant is None:
         return copy_out(out, "out", gated(out_dtype=inp.dtype if out is None else out.dtype))
     format_of(dtype_quant, "dtype_quant", FP8)

@@ -1,156 +1,356 @@
-"""AITER's latent attention over a paged cache. Results go into the caller's tensor.
+"""AITER's grouped-query attention over a paged cache, which is read in place in each of its layouts."""
 
-AITER also returns scratch with an axis for its splits. Here there is one split, and it is the output.
-"""
-
-from math import isclose
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from terrazzo import ops
-from terrazzo.compat.adapters import adapter, check_axes, one_of, refusal
-from terrazzo.compat.aiter.caches import scale_if_coded
-from terrazzo.ops import PackedRows
+from terrazzo.compat.adapters import adapter, check_axes, copy_out, one_of, refusal, reshape_to
+from terrazzo.compat.aiter.attention import Window, attend, listed_pages, one_scale, window_of
+from terrazzo.compat.aiter.caches import CACHE_DTYPES, scale_if_coded, typed_cache
+from terrazzo.compat.operands import divided
 
-_V4_SCALE = 512**-0.5
-
-
-def _attend(q: Any, kv: Any, out: Tensor, lists: tuple[Any, ...], **options: Any) -> Tensor:
-    """Run `paged_mla` into `out`, and return the log-sum-exp, [T, H]."""
-    qo_indptr, kv_indptr, kv_indices, last_page_lens = lists
-    pages = kv.codes if isinstance(kv, PackedRows) else kv
-    if check_axes(pages, "kv_buffer", "pages", "page size", "1", "width")[1] > 1:
-        options["last_page_lens"] = last_page_lens
-    lse: Tensor = ops.paged_mla(
-        q, kv, kv_indices, kv_indptr, query_indptr=qo_indptr, out=out, return_lse=True, **options
-    )[1]
-    return lse
+_CACHE_OPTIONS = {"kv_cache_dtype": CACHE_DTYPES, "kv_cache_layout": ("NHD", "HND")}
 
 
-def _check_cap(logit_cap: float) -> None:
-    if logit_cap > 0:
-        raise refusal("logit_cap", logit_cap, "0")
+def _attend_scaled(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, divisor: Tensor | None, *more: Any, **options: Any
+) -> Any:
+    """`attend` into an `out` that may be FP8, with the result over any `divisor`."""
+    if divisor is None and out.itemsize > 1:
+        return attend(q, k, v, out, *more, **options)
+    divisor = q.new_ones(1, dtype=torch.float32) if divisor is None else divisor
+    result = divided(attend(q, k, v, None, *more, **options), divisor, "the output's scale", out.dtype)
+    return copy_out(out, "out", result)
+
+
+def _interleaved(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """View the caches of `reshape_and_cache` as `ragged_attention` takes them."""
+    check_axes(k, "the key cache", "blocks", "H", "D / x", "block size", "x")
+    if v.ndim == 4:
+        return k.permute(0, 3, 1, 2, 4).unsqueeze(1), v.permute(0, 3, 1, 2)
+    check_axes(v, "the value cache", "blocks", "H", "block size / x", "D", "x")
+    return k.permute(0, 3, 1, 2, 4).unsqueeze(1), v.permute(0, 2, 4, 1, 3).unsqueeze(4)
 
 
 @adapter(
-    refuses="nhead_kv return_logits g_kv_indptr cp_world_size cp_rank",
-    scheduling="max_seqlen_q num_kv_splits num_kv_splits_indptr work_meta_data work_indptr work_info_set "
-    "reduce_indptr reduce_final_map reduce_partial_map intra_batch_mode",
+    refuses="dropout_p return_attn_probs kv_block_descale sink_size",
+    scheduling="max_seqlen_q max_seqlen_k deterministic",
+    fills="out",
 )
-def mla_decode_fwd(
+def mha_batch_prefill_func(
     q: Tensor,
-    kv_buffer: Tensor,
-    o: Tensor,
-    qo_indptr: Tensor,
-    kv_indptr: Tensor,
-    kv_indices: Tensor,
-    kv_last_page_lens: Tensor | None,
-    max_seqlen_q: int,
-    page_size: int = 1,
-    nhead_kv: int = 1,
-    sm_scale: float | None = None,
-    logit_cap: float = 0.0,
-    num_kv_splits: int | None = None,
-    num_kv_splits_indptr: Tensor | None = None,
-    work_meta_data: Tensor | None = None,
-    work_indptr: Tensor | None = None,
-    work_info_set: Tensor | None = None,
-    reduce_indptr: Tensor | None = None,
-    reduce_final_map: Tensor | None = None,
-    reduce_partial_map: Tensor | None = None,
-    q_scale: Tensor | None = None,
-    kv_scale: Tensor | None = None,
-    intra_batch_mode: bool = False,
-    return_logits: bool = False,
-    return_lse: bool = False,
-    g_kv_indptr: Tensor | None = None,
-    cp_world_size: int = 1,
-    cp_rank: int = 0,
-    causal: bool = True,
-) -> tuple[Tensor, Tensor | None]:
-    """The cache's shape gives the page size. `page_size` has to agree, unless it is left at 1."""
-    _check_cap(logit_cap)
-    one_of(page_size, "page_size", {1, *kv_buffer.shape[1:2]})
-    if kv_last_page_lens is None and kv_buffer.shape[1:2] != (1,):
-        raise refusal("kv_last_page_lens", None, "a tensor, unless pages hold one token")
-    lists = qo_indptr, kv_indptr, kv_indices, kv_last_page_lens
-    scales = {"q_scale": scale_if_coded(q, q_scale), "kv_scale": scale_if_coded(kv_buffer, kv_scale)}
-    lse = _attend(q, kv_buffer, o, lists, scale=sm_scale, causal=bool(causal), **scales)
-    return o[:, None], lse if return_lse else None
-
-
-@adapter(scheduling="max_seqlen_q num_kv_splits")
-def mla_prefill_fwd(
-    q: Tensor,
-    kv_buffer: Tensor,
-    o: Tensor,
-    qo_indptr: Tensor,
-    kv_indptr: Tensor,
-    kv_indices: Tensor,
-    kv_last_page_lens: Tensor,
-    max_seqlen_q: int,
-    sm_scale: float | None = None,
-    logit_cap: float = 0.0,
-    num_kv_splits: int | None = None,
-) -> tuple[Tensor, Tensor]:
-    _check_cap(logit_cap)
-    lse = _attend(q, kv_buffer, o, (qo_indptr, kv_indptr, kv_indices, kv_last_page_lens), scale=sm_scale)
-    return o, lse[:, None, :, None]
-
-
-@adapter(scheduling="max_seqlen_q split_indptr out_16_nosplit num_kv_splits logits attn_lse")
-def mla_decode_fwd_v4_nm(
-    q: Tensor,
-    qrope: Tensor,
-    kv_buffer: Tensor,
-    kvrope: Tensor,
-    output: Tensor,
-    qo_indptr: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
     kv_indptr: Tensor,
     kv_page_indices: Tensor,
     max_seqlen_q: int,
-    *,
-    sink: Tensor,
-    split_indptr: Tensor | None = None,
-    sm_scale: float | None = None,
-    out_16_nosplit: int = 0,
-    num_kv_splits: int | None = None,
-    logits: Tensor | None = None,
-    attn_lse: Tensor | None = None,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    logits_soft_cap: float = 0.0,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    return_attn_probs: bool = False,
+    out: Tensor | None = None,
     kv_last_page_lens: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Decode without a causal mask. AITER ignores `sm_scale`, so only its fixed scale is accepted."""
-    if sm_scale is not None and not isclose(sm_scale, _V4_SCALE, rel_tol=1e-6):
-        raise refusal("sm_scale", sm_scale, "None or 512 ** -0.5, the scale that AITER's kernel always uses")
-    lists = qo_indptr, kv_indptr, kv_page_indices, kv_last_page_lens
-    lse = _attend(PackedRows(q, qrope), PackedRows(kv_buffer, kvrope), output, lists, sink=sink, causal=False)
-    return output[:, None], lse[:, None, :, None]
+    block_table: Tensor | None = None,
+    seqlen_k: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    kv_block_descale: Tensor | None = None,
+    sink_ptr: Tensor | None = None,
+    sink_size: int = 0,
+) -> Any:
+    """The caches are [tokens, H, D], [blocks, block size, H, D], or in `reshape_and_cache`'s asm layout."""
+    k, v = (k[:, None], v[:, None]) if k.ndim == 3 else (k, v)
+    size = k.shape[3] if k.ndim == 5 else check_axes(k, "k", "blocks", "block size", "KV heads", "D")[1]
+    if (block_table is None) != (seqlen_k is None):
+        raise ValueError("block_table and seqlen_k should be given together, or not at all")
+    if seqlen_k is None:
+        lengths, options = listed_pages(
+            kv_indptr[: len(cu_seqlens_q)], kv_page_indices, kv_last_page_lens, size
+        )
+    else:
+        lengths, options = seqlen_k, {"page_table": block_table}
+    options |= {"window": window_of(window_size, causal), "scale": softmax_scale, "softcap": logits_soft_cap}
+    k, v = _interleaved(k, v) if k.ndim == 5 else (k, v)
+    descales = q_descale, k_descale, v_descale
+    return attend(
+        q, k, v, out, (cu_seqlens_q, lengths), descales, return_lse, alibi_slopes, sinks=sink_ptr, **options
+    )
 
 
 @adapter(
-    scheduling="max_seqlen_q work_indptr work_info_set reduce_indptr reduce_final_map reduce_partial_map"
+    refuses="q_scales qq_bias",
+    allows={"causal": [True]},
+    scheduling="max_seqlen_q max_seqlen_k skip_reduce equal_seqlen_q",
+    fills="out",
 )
-def mla_v40_decode_fwd(
+def unified_attention(
     q: Tensor,
-    q_rope: Tensor,
-    kv_buffer: Tensor,
-    kv_buffer_rope: Tensor,
-    o: Tensor,
-    qo_indptr: Tensor,
-    kv_indptr: Tensor,
-    kv_indices: Tensor,
-    kv_last_page_lens: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    cu_seqlens_q: Tensor,
     max_seqlen_q: int,
-    work_indptr: Tensor,
-    work_info_set: Tensor,
-    reduce_indptr: Tensor,
-    reduce_final_map: Tensor,
-    reduce_partial_map: Tensor,
-    sm_scale: float | None = None,
-    return_lse: bool = False,
-    attn_sink: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    lists, pool = (qo_indptr, kv_indptr, kv_indices, kv_last_page_lens), PackedRows(kv_buffer, kv_buffer_rope)
-    lse = _attend(PackedRows(q, q_rope), pool, o, lists, scale=sm_scale, sink=attn_sink)
-    return o[:, None], lse if return_lse else None
+    seqused_k: Tensor,
+    max_seqlen_k: int,
+    softmax_scale: float,
+    causal: bool,
+    window_size: Window,
+    block_table: Tensor,
+    softcap: float | None,
+    q_descale: Tensor | None,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+    q_scales: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    output_scale: Tensor | None = None,
+    qq_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    shuffled_kv_cache: bool = False,
+    skip_reduce: bool = False,
+    equal_seqlen_q: bool = False,
+) -> Any:
+    """`seqused_k` says how many sequences there are. The lists beside it may be longer.
+
+    A shuffled cache is in `reshape_and_cache`'s asm layout. The result is divided by `output_scale`.
+    """
+    B = len(seqused_k)
+    options: Any = {"window": window_of(window_size, True), "scale": softmax_scale, "softcap": softcap}
+    batch, descales = (cu_seqlens_q[: B + 1], seqused_k), (q_descale, k_descale, v_descale)
+    options |= {"page_table": block_table[:B], "sinks": sinks, "slopes": alibi_slopes}
+    k, v = _interleaved(k, v) if shuffled_kv_cache else (k, v)
+    return _attend_scaled(q, k, v, out, output_scale, batch, descales, **options)
+
+
+def _evenly(sequences: int, tokens: int, beside: Tensor) -> Tensor:
+    """The `query_indptr` of sequences that have equally many tokens."""
+    return torch.arange(0, (sequences + 1) * tokens, tokens, dtype=torch.int32, device=beside.device)
+
+
+def _typed_caches(caches: tuple[Tensor, Tensor], dtype: str, layout: str) -> list[Tensor]:
+    typed = [typed_cache(each, "the cache", dtype) for each in caches]
+    return [each.transpose(1, 2) for each in typed] if layout == "HND" else typed
+
+
+@adapter(
+    allows=_CACHE_OPTIONS,
+    scheduling="workspace_buffer max_num_partitions partition_size",
+    fills="out",
+)
+def paged_attention_ragged(
+    out: Tensor,
+    workspace_buffer: Tensor,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    scale: float,
+    kv_indptr: Tensor,
+    kv_page_indices: Tensor,
+    kv_last_page_lens: Tensor | None,
+    block_size: int,
+    max_num_partitions: int,
+    alibi_slopes: Tensor | None,
+    kv_cache_dtype: str,
+    kv_cache_layout: str,
+    logits_soft_cap: float,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    fp8_out_scale: Tensor | None = None,
+    partition_size: int = 256,
+    mtp: int = 1,
+) -> Any:
+    """Each sequence has `mtp` queries. The scales apply to an FP8 cache."""
+    k, v = _typed_caches((key_cache, value_cache), kv_cache_dtype, kv_cache_layout)
+    one_of(block_size, "block_size", k.shape[1:2])
+    B = len(query) // one_of(mtp, "mtp", range(1, len(query) + 2))
+    lengths, options = listed_pages(kv_indptr[: B + 1], kv_page_indices, kv_last_page_lens, block_size)
+    descales = None, scale_if_coded(k, k_scale), scale_if_coded(v, v_scale)
+    options |= {"window": (None, 0), "scale": scale, "softcap": logits_soft_cap}
+    batch = _evenly(B, mtp, query), lengths
+    return _attend_scaled(query, k, v, out, fp8_out_scale, batch, descales, slopes=alibi_slopes, **options)
+
+
+@adapter(allows=_CACHE_OPTIONS, scheduling="workspace_buffer max_context_len partition_size", fills="out")
+def paged_attention_v1(
+    out: Tensor,
+    workspace_buffer: Tensor,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    scale: float,
+    block_tables: Tensor,
+    cu_query_lens: Tensor | None,
+    context_lens: Tensor,
+    max_context_len: int,
+    alibi_slopes: Tensor | None,
+    kv_cache_dtype: str,
+    kv_cache_layout: str,
+    logits_soft_cap: float,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    fp8_out_scale: Tensor | None = None,
+    partition_size: int = 256,
+    mtp: int = 1,
+    sliding_window: int = 0,
+) -> Any:
+    """`paged_attention_ragged` with a block table. A positive `sliding_window` counts the query's own key."""
+    k, v = _typed_caches((key_cache, value_cache), kv_cache_dtype, kv_cache_layout)
+    B = len(block_tables)
+    indptr = (
+        _evenly(B, one_of(mtp, "mtp", range(1, len(query) + 2)), query)
+        if cu_query_lens is None
+        else cu_query_lens
+    )
+    if len(indptr) == B:  # vLLM slices off the end, which AITER reads all the same
+        indptr = pad(indptr, (0, 1), value=len(query))
+    descales = None, scale_if_coded(k, k_scale), scale_if_coded(v, v_scale)
+    options: Any = {
+        "page_table": block_tables,
+        "scale": scale,
+        "softcap": logits_soft_cap,
+        "slopes": alibi_slopes,
+    }
+    options["window"] = window_of((sliding_window - 1, 0), True)
+    return _attend_scaled(
+        query, k, v, out, fp8_out_scale, (indptr[: B + 1], context_lens[:B]), descales, **options
+    )
+
+
+def _decode(
+    q: Tensor,
+    caches: tuple[Tensor, Tensor],
+    out: Tensor | None,
+    batch: tuple[Tensor, Tensor],
+    scales: tuple[Any, ...],
+    **options: Any,
+) -> Any:
+    """Attend over interleaved caches. An 8-bit one has one scale, or [blocks, H, block size] of them."""
+    (k, v), descales = _interleaved(*caches), [scales[0], None, None]
+    for at, name in enumerate(("k_scale", "v_scale") if k.itemsize == 1 else (), 1):
+        if scales[at] is None or scales[at].numel() == 1:
+            descales[at] = scales[at]
+        else:
+            options[name] = reshape_to(scales[at], name, len(k), k.shape[3], k.shape[2]).transpose(1, 2)
+    options.setdefault("window", (None, 0))
+    return attend(q, k, v, out, batch, (*descales,), **options)
+
+
+def _decode_asm(
+    Q: Tensor, K: Tensor, V: Tensor, lists: tuple[Any, ...], scales: Any, out: Any, scale: float | None
+) -> Any:
+    table, stride, lengths, indptr, tokens = lists
+    check_axes(V, "V", "blocks", "H", "block size / x", "D", "x")
+    rows, _ = check_axes(table, "block_tables", "B", "blocks of a sequence")
+    one_of(stride, "block_tables_stride0", [table.stride(0) if rows > 1 else stride])
+    indptr = _evenly(len(lengths), tokens, Q) if indptr is None else indptr
+    return _decode(Q, (K, V), out, (indptr, lengths), (None, *scales), page_table=table, scale=scale)
+
+
+@adapter(scheduling="high_precision kernelName", fills="out_")
+def pa_fwd_asm(
+    Q: Tensor,
+    K: Tensor,
+    V: Tensor,
+    block_tables: Tensor,
+    context_lens: Tensor,
+    block_tables_stride0: int,
+    max_qlen: int = 1,
+    K_QScale: Tensor | None = None,
+    V_QScale: Tensor | None = None,
+    out_: Tensor | None = None,
+    qo_indptr: Tensor | None = None,
+    high_precision: int = 1,
+    kernelName: str | None = None,
+) -> Any:
+    """The caches are in `reshape_and_cache`'s asm layout."""
+    lists = block_tables, block_tables_stride0, context_lens, qo_indptr, max_qlen
+    return _decode_asm(Q, K, V, lists, (K_QScale, V_QScale), out_, None)
+
+
+@adapter(
+    allows={"kv_cache_dtype": CACHE_DTYPES},
+    scheduling="exp_sums max_logits tmp_out max_seq_len high_precision kernelName kv_cache_tensor_dtype",
+    fills="out_",
+)
+def paged_attention_common(
+    Q: Tensor,
+    K: Tensor,
+    V: Tensor,
+    exp_sums: Tensor,
+    max_logits: Tensor,
+    tmp_out: Tensor,
+    block_tables: Tensor,
+    context_lens: Tensor,
+    block_tables_stride0: int,
+    scale: float,
+    max_qlen: int = 1,
+    max_seq_len: int = 1,
+    K_QScale_hip: Tensor | None = None,
+    V_QScale_hip: Tensor | None = None,
+    K_QScale_asm: Tensor | None = None,
+    V_QScale_asm: Tensor | None = None,
+    out_: Tensor | None = None,
+    qo_indptr: Tensor | None = None,
+    high_precision: int = 1,
+    kernelName: str | None = None,
+    kv_cache_dtype: str = "auto",
+    kv_cache_tensor_dtype: torch.dtype | None = None,
+) -> Any:
+    """`pa_fwd_asm` with a `scale`. The two forms of scales say the same, and the asm one is preferred."""
+    pairs = (K_QScale_asm, K_QScale_hip, "K_QScale_hip"), (V_QScale_asm, V_QScale_hip, "V_QScale_hip")
+    scales = [one_scale(hip, name) if asm is None else asm for asm, hip, name in pairs]
+    K, V = (typed_cache(each, "the cache", kv_cache_dtype) for each in (K, V))
+    lists = block_tables, block_tables_stride0, context_lens, qo_indptr, max_qlen
+    return _decode_asm(Q, K, V, lists, scales, out_, scale)
+
+
+@adapter(
+    scheduling="max_context_partition_num context_partition_size compute_type exp_sums max_logits "
+    "temporary_output ps",
+    fills="output",
+)
+def pa_decode_gluon(
+    output: Tensor,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    context_lengths: Tensor,
+    block_tables: Tensor,
+    softmax_scale: float,
+    query_length: int,
+    max_context_partition_num: int,
+    context_partition_size: int = 256,
+    compute_type: Any = torch.bfloat16,
+    query_scale: Tensor | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+    exp_sums: Tensor | None = None,
+    max_logits: Tensor | None = None,
+    temporary_output: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    sliding_window: int = 0,
+    ps: bool = True,
+) -> None:
+    """As in AITER's reference, a positive `sliding_window` counts from the position after the last key."""
+    if 0 < sliding_window <= query_length:
+        raise refusal("sliding_window", sliding_window, f"0, or more than query_length, {query_length}")
+    batch = _evenly(len(context_lengths), query_length, query), context_lengths
+    options: Any = {
+        "page_table": block_tables,
+        "scale": softmax_scale,
+        "sinks": sinks,
+        "slopes": alibi_slopes,
+    }
+    window = sliding_window - query_length - 1 if sliding_window > 0 else None, 0
+    scales = query_scale, key_scale, value_scale
+    _decode(query, (key_cache, value_cache), output, batch, scales, window=window, **options)

@@ -1,7 +1,7 @@
 """AITER's quantisers. Each gives the codes and their scales."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -150,6 +150,13 @@ def per_1x32_mx_quant_hip(
     return per_group_quant_hip(x, quant_dtype=quant_dtype, group_size=32)
 
 
+@cache
+def _hadamard(device: torch.device) -> Tensor:
+    """Sylvester's orthonormal matrix for blocks of 32."""
+    entries = [[(-1) ** (i & j).bit_count() / 32**0.5 for j in range(32)] for i in range(32)]
+    return torch.tensor(entries, dtype=torch.float32, device=device)
+
+
 @adapter(refuses="scale quant_dtype", scheduling="num_rows num_rows_factor")
 def per_1x32_f4_quant_hip(
     x: Tensor,
@@ -158,7 +165,12 @@ def per_1x32_f4_quant_hip(
     shuffle: bool = False,
     num_rows: Tensor | None = None,
     num_rows_factor: int = 1,
+    hadamard_rotate: bool = False,
 ) -> Quantized:
+    """With `hadamard_rotate`, each block is first multiplied by a Hadamard matrix, in x's dtype."""
+    if hadamard_rotate:
+        _check_groups(x, 32)
+        x = ops.linear(x.reshape(-1, 32), _hadamard(x.device)).view(x.shape)
     return per_1x32_mx_quant_hip(x, shuffle=shuffle)
 
 

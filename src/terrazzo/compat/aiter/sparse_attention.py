@@ -4,11 +4,16 @@ from collections.abc import Callable
 from inspect import signature
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from terrazzo import ops
-from terrazzo.compat.adapters import adapter, one_of, refusal
+from terrazzo.compat.adapters import adapter, check_axes, one_of, refusal
 from terrazzo.ops import PackedRows
+from terrazzo.ops.attn.mla.kv_cache import PACKED_CODES, VALUE_WIDTH
+
+# The bytes of a row of `pa_decode_sparse`'s packed cache.
+_PACKED_DATA, _PACKED_SCALES = 576, 8
 
 
 def _check_schedule(splits: int | None, backend: str | None) -> None:
@@ -133,10 +138,19 @@ def pa_prefill_sparse(
     return _attend(q, prefix, second, attn_sink, softmax_scale, out)
 
 
-@adapter(
-    refuses="kv_scales skip_reduce extra_cache extra_indices extra_indptr",
-    scheduling="block_h kv_splits has_invalid USE_EXP2",
-)
+def _decode_cache(cache: Tensor, name: str, dtype: torch.dtype) -> Any:
+    """View a packed cache in place. A block has each row's codes and RoPE part, then each row's scales."""
+    if cache.itemsize > 1:
+        one_of(cache.dtype, f"the dtype of {name}", [dtype])
+        return cache
+    _, size, width = check_axes(cache, f"{name}, in bytes,", "blocks", "block size", "584")
+    one_of(width, f"the bytes of a row of {name}", [_PACKED_DATA + _PACKED_SCALES])
+    parts = cache.view(torch.uint8).flatten(1).split([size * _PACKED_DATA, size * _PACKED_SCALES], 1)
+    rows, scales = (each.unflatten(1, (size, -1)) for each in parts)
+    return PackedRows(rows[..., :VALUE_WIDTH], rows[..., PACKED_CODES:].view(torch.bfloat16), scales)
+
+
+@adapter(refuses="kv_scales", scheduling="block_h kv_splits has_invalid skip_reduce USE_EXP2")
 def pa_decode_sparse(
     q: Tensor,
     unified_kv: Tensor,
@@ -155,9 +169,13 @@ def pa_decode_sparse(
     extra_indices: Tensor | None = None,
     extra_indptr: Tensor | None = None,
 ) -> Tensor:
-    """The cache is of q's dtype: the packed one, of 584 bytes a token, is not supported."""
-    one_of(unified_kv.dtype, "the dtype of unified_kv", [q.dtype])
-    return _attend(q, (unified_kv, kv_indices, kv_indptr), None, attn_sink, softmax_scale)
+    """The caches are both of q's dtype, or both packed, with 584 bytes a token."""
+    first, second = (_decode_cache(unified_kv, "unified_kv", q.dtype), kv_indices, kv_indptr), None
+    if extra_cache is not None:
+        second = _decode_cache(extra_cache, "extra_cache", q.dtype), extra_indices, extra_indptr
+    elif extra_indices is not None or extra_indptr is not None:
+        raise ValueError("extra_indices or extra_indptr is given, so extra_cache should be too")
+    return _attend(q, first, second, attn_sink, softmax_scale)
 
 
 @adapter(scheduling="cu_seqlens_q max_seqlen_q seqused_k max_seqlen_k block_table")

@@ -1,4 +1,7 @@
-"""The GEMMs of `aiter.ops.triton`. Each is `x @ w.T`, and may fill a `y`, whose dtype then prevails."""
+"""The GEMMs of `aiter.ops.triton`. Each is `x @ w.T`, and may fill a `y`, whose dtype then prevails.
+
+None returns the partial sums of split-K, so `skip_reduce` gives the whole product, as AITER's one split does.
+"""
 
 from typing import Any
 
@@ -23,7 +26,7 @@ def _dtype(y: Tensor | None, dtype: Any) -> Any:
     return dtype if y is None else y.dtype
 
 
-@adapter(refuses="activation skip_reduce", scheduling="config kernel_type backend", fills="y")
+@adapter(refuses="activation", scheduling="config skip_reduce kernel_type backend", fills="y")
 def gemm_a16w16(
     x: Tensor,
     w: Tensor,
@@ -39,7 +42,7 @@ def gemm_a16w16(
     return copy_out(y, "y", ops.linear(x, unshuffled(w, "w"), bias, _dtype(y, dtype)))
 
 
-@adapter(refuses="skip_reduce", scheduling="config backend", fills="y")
+@adapter(scheduling="config skip_reduce backend", fills="y")
 def triton_gemm_a8w8(
     x: Tensor,
     w: Tensor,
@@ -55,7 +58,7 @@ def triton_gemm_a8w8(
     return copy_out(y, "y", gemm_a8w8(x, w, x_scale, w_scale, bias, _dtype(y, dtype)))
 
 
-@adapter(refuses="skip_reduce", scheduling="config kernel_type backend", fills="y")
+@adapter(scheduling="config skip_reduce kernel_type backend", fills="y")
 def triton_gemm_a8w8_blockscale(
     x: Tensor,
     w: Tensor,
@@ -77,7 +80,7 @@ def _panels_as_rows(w: Tensor, name: str) -> Tensor:
     return reshape_to(w.flatten(), name, panels * 16, width // 16)
 
 
-@adapter(refuses="skip_reduce", scheduling="config kernel_type backend", fills="y")
+@adapter(scheduling="config skip_reduce kernel_type backend", fills="y")
 def gemm_a8w8_blockscale_preshuffle(
     x: Tensor,
     w: Tensor,
@@ -104,9 +107,8 @@ def _as_fp8(codes: Tensor) -> Tensor:
 
 
 @adapter(
-    refuses="skip_reduce",
     allows={"x_scale_group_size": (32, 128), "w_scale_group_size": ((128, 128), (32, 32), (1, 32))},
-    scheduling="config",
+    scheduling="config skip_reduce",
     fills="y",
 )
 def gemm_afp8wfp8(
@@ -131,7 +133,7 @@ def gemm_afp8wfp8(
     return copy_out(y, "y", linear(_as_fp8(x), x_scales, scheme, weights, None, _dtype(y, dtype)))
 
 
-@adapter(refuses="skip_reduce", scheduling="config", fills="y")
+@adapter(scheduling="config skip_reduce", fills="y")
 def gemm_afp4wfp4(
     x: Tensor,
     w: Tensor,
@@ -174,7 +176,7 @@ def _shuffled_fp4(w: Tensor, scale: Tensor) -> QuantizedTensor:
     return from_shuffled(w, _unswizzled(w, scale, "w_scales"), "mxfp4", "w_preshuf")
 
 
-@adapter(refuses="skip_reduce", scheduling="config", fills="y")
+@adapter(scheduling="config skip_reduce", fills="y")
 def gemm_afp4wfp4_preshuffle(
     x_fp4: Tensor,
     w_preshuf: Tensor,

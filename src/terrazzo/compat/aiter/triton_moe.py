@@ -14,7 +14,7 @@ from terrazzo.compat.operands import divided, operand, weighted
 from terrazzo.compat.shuffles import Shuffle
 from terrazzo.compat.weights import converted, from_shuffled, unshuffled
 from terrazzo.ops.fused_moe.operator import hash_route
-from terrazzo.ops.rowwise.swiglu import swiglu
+from terrazzo.ops.rowwise.activations import gated_activation
 
 _SCORES = ("sqrtsoftplus", "sigmoid")
 _SWIZZLES = {"swizzle_mx_scale": (None, "CDNA4_SCALE", "GFX1250_SCALE")}
@@ -25,7 +25,10 @@ _BF16 = torch.bfloat16
 
 @dataclass
 class RoutingData:
-    """`gate_scal` has the router's weights in sorted order, and `expt_hist` each expert's count of rows."""
+    """`gate_scal` has the router's weights in sorted order, and `expt_hist` each expert's count of rows.
+
+    `topk_ids` has each token's experts, in the order of their slots.
+    """
 
     block_m: int
     gate_scal: Tensor
@@ -33,6 +36,7 @@ class RoutingData:
     n_expts_tot: int
     n_expts_act: int
     expt_data: Any = None
+    topk_ids: Tensor | None = None
 
 
 # The data, each sorted row's `token * k + slot`, and the inverse of that permutation.
@@ -49,7 +53,7 @@ def _sorted(weights: Tensor, ids: Tensor, logits: Tensor, block_m: int) -> Routi
     numbers = torch.arange(max(T * k, experts + 1), dtype=torch.int32, device=ids.device)
     scatter = torch.empty_like(gather).index_put_((gather,), numbers[: T * k])
     counts = torch.searchsorted(owners, numbers[: experts + 1], out_int32=True).diff()
-    return RoutingData(block_m, gates.to(logits.dtype), counts, experts, k), gather, scatter
+    return RoutingData(block_m, gates.to(logits.dtype), counts, experts, k, None, ids), gather, scatter
 
 
 @adapter(refuses="expert_group", allows={"score_mode": (None, *_SCORES)})
@@ -83,7 +87,7 @@ def routing(
     return _sorted(weights, ids, logits, min(max(1 << (rows - 1).bit_length(), 16), 128))
 
 
-@adapter(refuses="renorm", allows={"score_mode": _SCORES})
+@adapter(allows={"score_mode": _SCORES})
 def routing_from_hash(
     router_logits: Tensor,
     tid2eid: Tensor,
@@ -97,7 +101,12 @@ def routing_from_hash(
 ) -> Routing:
     one_of(n_expts_act, "n_expts_act", check_axes(tid2eid, "tid2eid", "vocabulary", "k")[1:])
     weights, ids = hash_route(
-        router_logits, tid2eid, input_ids, score=score_mode, scale=routed_scaling_factor
+        router_logits,
+        tid2eid,
+        input_ids,
+        score=score_mode,
+        renormalize=bool(renorm),
+        scale=routed_scaling_factor,
     )
     return _sorted(weights, ids, router_logits, block_m)
 
@@ -146,6 +155,19 @@ def _activations(x: Tensor, scales: Tensor | None, static: Tensor | None, scheme
     return operand(gathered(x), factor, "fp8-tensor", "x_static_scale")
 
 
+def _local_rows(counts: Tensor, expert_map: Tensor, rows: int, experts: int) -> tuple[Tensor, ...]:
+    """Regroup rows, sorted by global expert, for the local experts. Other ranks' rows go last.
+
+    Returns the new order, the groups' sizes, and each row's new place, which is -1 for another rank's.
+    """
+    one_of(len(expert_map), "the length of expert_map", [len(counts)])
+    numbers = torch.arange(max(rows, experts + 1), device=counts.device)
+    owners = expert_map.long()[torch.searchsorted(counts.cumsum(0), numbers[:rows], right=True)]
+    ordered, order = owners.masked_fill(owners < 0, experts).sort(stable=True)
+    places = torch.empty_like(order).index_put_((order,), numbers[:rows]).masked_fill_(owners < 0, -1)
+    return order, torch.searchsorted(ordered, numbers[: experts + 1], out_int32=True).diff(), places
+
+
 def _gemm(
     x: tuple[Tensor, Tensor | None, Tensor | None, str],
     w: Any,
@@ -154,19 +176,32 @@ def _gemm(
     gate: tuple[bool, float, float | None, bool],
     dtype: torch.dtype,
     out_scale: Tensor | None = None,
+    gate_valid: Tensor | None = None,
+    expert_map: Tensor | None = None,
 ) -> Tensor:
-    """Gather, multiply by each row's expert, apply any SwiGLU and weights, and sum each token's rows."""
+    """Gather, multiply by each row's expert, apply any SwiGLU and weights, and sum each token's rows.
+
+    The sums leave out the slots for which `gate_valid` is 0. Experts that `expert_map` gives -1 yield zeros.
+    """
     (data, gather, scatter, gammas), (is_gated, alpha, limit, has_residual) = route, gate
     if data is None:
         raise refusal("routing_data", None, "what `routing` returned")
-    k = data.n_expts_act
-    rows = _activations(*x, None if gather is None else gather.long() // k)
-    y: Tensor = ops.grouped_linear(rows, w, data.expt_hist, bias, torch.float32)
+    k, counts, places = data.n_expts_act, data.expt_hist, None
+    picks = None if gather is None else gather.long() // k
+    if expert_map is not None:
+        order, counts, places = _local_rows(
+            counts, expert_map, len(x[0] if picks is None else picks), w.shape[0]
+        )
+        picks = order if picks is None else picks[order]
+    y: Tensor = ops.grouped_linear(_activations(*x, picks), w, counts, bias, torch.float32)
+    y = y if places is None else ops.gather_scale(y, places)
     if is_gated:
-        y = swiglu(y[:, ::2], y[:, 1::2], alpha=alpha, limit=limit, offset=float(has_residual))
+        y = gated_activation(y[:, ::2], y[:, 1::2], "silu", limit, alpha=alpha, offset=float(has_residual))
     if gammas is not None:
         y = weighted(y, gammas.float(), torch.float32)
     if scatter is not None:
+        if gate_valid is not None:
+            scatter = scatter.long().masked_fill(reshape_to(gate_valid, "gate_valid", len(scatter)) == 0, -1)
         pairs, y = ops.gather_scale(y, scatter.long()), y.new_zeros(len(scatter) // k, y.shape[1])
         ops.scatter_add(y, pairs, torch.arange(len(scatter), device=y.device) // k)
     if out_scale is None:
@@ -176,7 +211,7 @@ def _gemm(
     return divided(y, out_scale, "quant_static_scale", dtype)
 
 
-@adapter(refuses="residual gate_valid", allows=_SWIZZLES, scheduling=f"{_HINTS} backend")
+@adapter(refuses="residual", allows=_SWIZZLES, scheduling=f"{_HINTS} backend")
 def moe_gemm_a8w4(
     x: Tensor,
     w: Tensor,
@@ -210,14 +245,23 @@ def moe_gemm_a8w4(
         (apply_swiglu, alpha, limit, swiglu_add_residual),
     )
     dtype = torch.float32 if out_mx_quant else out_dtype
-    y = _gemm((x, x_scales, x_static_scale, "mxfp8"), weights, bias, route, gate, dtype, quant_static_scale)
+    y = _gemm(
+        (x, x_scales, x_static_scale, "mxfp8"),
+        weights,
+        bias,
+        route,
+        gate,
+        dtype,
+        quant_static_scale,
+        gate_valid,
+    )
     if not out_mx_quant:
         return y
     codes, scales = quantize_matrix(y, FP8[0], 32, is_mx=True)
     return codes, scales.view(torch.uint8)
 
 
-@adapter(refuses="quant_static_scale expert_map gate_valid", allows=_SWIZZLES, scheduling=f"{_HINTS} backend")
+@adapter(refuses="quant_static_scale", allows=_SWIZZLES, scheduling=f"{_HINTS} backend")
 def moe_gemm_a16w4(
     x: Tensor,
     w: Tensor,
@@ -247,7 +291,17 @@ def moe_gemm_a16w4(
         (routing_data, gather_indx, scatter_indx, gammas),
         (apply_swiglu, alpha, limit, swiglu_add_residual),
     )
-    return _gemm((x, x_scales, x_static_scale, "mxfp8"), weights, bias, route, gate, out_dtype)
+    return _gemm(
+        (x, x_scales, x_static_scale, "mxfp8"),
+        weights,
+        bias,
+        route,
+        gate,
+        out_dtype,
+        None,
+        gate_valid,
+        expert_map,
+    )
 
 
 @adapter(allows={"swizzle_mx_scale": (None, "CDNA4_SCALE")}, scheduling=_HINTS)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from terrazzo.compat.adapters import adapter, refusal
+from terrazzo.compat.adapters import adapter, fill, refusal
 from terrazzo.host.threads import get_num_threads
 
 _M_TIERS = (32768, 131072)
@@ -80,6 +80,12 @@ def lookup_mxscale_bmm_config(
 
 
 @adapter()
+def supports_dsv4_i384_fhmoe(max_tokens: int) -> bool:
+    """Whether `fused_moe` takes an FP8 shared expert for so many tokens, which it does for any."""
+    return max_tokens > 0
+
+
+@adapter()
 def hipb_create_extension() -> None:
     """Do nothing, since `hipb_mm` needs no handle."""
 
@@ -127,11 +133,12 @@ def get_mla_metadata_info_v1(
 
 
 @adapter(
-    refuses="topk is_cp_round_robin",
+    refuses="topk",
     scheduling="seqlens_qo_indptr seqlens_kv_indptr kv_last_page_lens num_heads_per_head_k num_heads_k "
     "is_causal work_metadata_ptrs work_info_set work_indptr reduce_indptr reduce_final_map "
     "reduce_partial_map page_size kv_granularity max_seqlen_qo uni_seqlen_qo fast_mode max_split_per_batch "
-    "intra_batch_mode mla_version dtype_q_nope dtype_q_rope dtype_kv_nope dtype_kv_rope dtype_q dtype_kv",
+    "intra_batch_mode is_cp_round_robin mla_version dtype_q_nope dtype_q_rope dtype_kv_nope dtype_kv_rope "
+    "dtype_q dtype_kv",
 )
 def get_mla_metadata_v1(
     seqlens_qo_indptr: Tensor,
@@ -175,12 +182,10 @@ def get_ps_metadata_info_v1(
 
 
 @adapter(
-    refuses="need_lse",
-    scheduling="seqlens_qo_indptr pages_kv_indptr context_lens gqa_ratio num_heads_k work_metadata_ptrs "
-    "work_indptr work_info reduce_final_map reduce_partial_map qhead_granularity qlen_granularity "
-    "kvlen_granularity is_causal",
+    scheduling="pages_kv_indptr context_lens gqa_ratio num_heads_k work_metadata_ptrs work_indptr work_info "
+    "reduce_final_map qhead_granularity kvlen_granularity is_causal",
     allows={"block_size": [1]},
-    fills="reduce_indptr",
+    fills="reduce_indptr reduce_partial_map",
 )
 def get_ps_metadata_v1(
     seqlens_qo_indptr: Tensor,
@@ -201,18 +206,21 @@ def get_ps_metadata_v1(
     is_causal: bool = True,
     need_lse: bool = False,
 ) -> None:
-    """Plan `mla_prefill_ps_asm_fwd` with no split, and so with nothing to reduce."""
-    reduce_indptr.zero_()
+    """Plan `mla_prefill_ps_asm_fwd` with no split, so that each range of `reduce_indptr` is empty.
+
+    Callers allocate as many tiles of scratch as its last element says. The log-sum-exp passes through those.
+    """
+    reduce_indptr.fill_(max(-(-int(seqlens_qo_indptr[-1]) // qlen_granularity), 1) if need_lse else 0)
+    reduce_partial_map.zero_()
 
 
 @adapter(
-    scheduling="partial_output partial_lse reduce_final_map reduce_partial_map max_seqlen_q num_kv_splits "
-    "final_output",
+    scheduling="partial_output reduce_final_map reduce_partial_map max_seqlen_q num_kv_splits final_output",
     fills="final_lse",
 )
 def mla_reduce_v1(
     partial_output: Tensor,
-    partial_lse: Tensor,
+    partial_lse: Tensor | None,
     reduce_indptr: Tensor,
     reduce_final_map: Tensor | None,
     reduce_partial_map: Tensor,
@@ -221,8 +229,10 @@ def mla_reduce_v1(
     final_output: Tensor,
     final_lse: Tensor | None = None,
 ) -> None:
-    """Take only a plan without splits. AITER writes `final_lse` just for split rows, so here it is NaN."""
-    if any(reduce_indptr.tolist()):
-        raise refusal("reduce_indptr", reduce_indptr, "the zeros that get_ps_metadata_v1 writes")
+    """Take only a plan with no split. Without `need_lse`, AITER leaves `final_lse`; here it is NaN."""
+    if len(reduce_indptr) > 1 and len(set(reduce_indptr.tolist())) > 1:
+        raise refusal("reduce_indptr", reduce_indptr, "what get_ps_metadata_v1 writes")
     if final_lse is not None:
         final_lse.fill_(torch.nan)
+        if partial_lse is not None:
+            fill(final_lse[: len(partial_lse)], "final_lse", partial_lse[: len(final_lse)])

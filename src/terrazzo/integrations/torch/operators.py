@@ -76,9 +76,13 @@ _RETURN_VALUES = Parameter("return_values", Parameter.KEYWORD_ONLY, default=Fals
 # The arguments of CustomOp, for the ops that are not just their declarations.
 _SPECIAL: dict[str, dict[str, Any]] = {
     "linear": {"adapter": _run_linear, "has_gradient": True},
-    "moe": {"appended": ("precision",)},
+    "moe": {"appended": ("precision", "hidden_scale")},
     "sparse_mla": {"replaced": {"out": _OUT_DTYPE}, "adapter": _run_mla, "appended": ("value_width",)},
-    "paged_mla": {"replaced": {"out": _OUT_DTYPE}, "adapter": _run_mla, "appended": ("value_width",)},
+    "paged_mla": {
+        "replaced": {"out": _OUT_DTYPE},
+        "adapter": _run_mla,
+        "appended": ("value_width", "global_indptr", "ranks", "rank"),
+    },
     "indexer_logits": {"replaced": {"out": None}},
     "paged_indexer_logits": {"replaced": {"out": None}},
     "top_k_indices": {

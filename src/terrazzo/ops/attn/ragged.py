@@ -1,7 +1,7 @@
 """Attention for ragged batches with the masks, scales and cache layouts that `varlen_attention` lacks.
 
-It is one plain tile kernel for every target, with no split of the keys. The adapters of other libraries'
-attention call it, since their caches cannot be re-laid on each call.
+It is one plain tile kernel for every target. The adapters of other libraries' attention call it, since their
+caches cannot be re-laid on each call.
 """
 
 import math
@@ -10,12 +10,17 @@ from typing import Any, NamedTuple
 import terrazzo as tz
 from terrazzo.formats.dtypes import float8_e4m3fn, float8_e4m3fnuz, float32, int8
 from terrazzo.host.operands import FLOATS, Operand
-from terrazzo.ops.attn.gqa.cache import MAX_WIDTH, tile_width
-from terrazzo.ops.attn.softmax import FLOAT_MAX, LOG2_E, exp2_diff, finalize
-from terrazzo.ops.checks import INDICES, check_optional, finite_number, one_element, whole_number
+from terrazzo.ops.attn.gqa.cache import tile_width
+from terrazzo.ops.attn.gqa.checks import check_heads, check_scale, check_softcap
+from terrazzo.ops.attn.gqa.queries import MAX_SPLITS, Softmax
+from terrazzo.ops.attn.gqa.tiles import empty_softmax
+from terrazzo.ops.attn.softmax import LOG2_E, SplitKVEpilogue, finalize, merge_head
+from terrazzo.ops.checks import INDICES, check_optional, one_element, whole_number
 
 _BLOCK_M = _BLOCK_N = 32
 _THREADS = 128
+# The keys are split until there are this many workgroups, or the splits would be too short.
+_GPU_WORKGROUPS, _CPU_WORKGROUPS, _MIN_SPLIT_KEYS = 1024, 32, 256
 _UNBOUNDED = 2**40
 _MAX_GRID = 65535
 _CODES = (float8_e4m3fn, float8_e4m3fnuz, int8)
@@ -52,12 +57,18 @@ class _Batch(NamedTuple):
     starts: tz.Tensor | None
     table: tz.Tensor | None
 
+    @tz.function
+    def capacity(self, pool: _Pool) -> tz.Index:
+        return pool.page_size() * (1 if self.table is None else self.table.shape[1])
 
-class _Softmax(NamedTuple):
+
+class _Scoring(NamedTuple):
+    """How products become scores, and how far to each side of its own key a query sees."""
+
     factor: float
     q_scale: tz.Tensor | None
     softcap: float | None
-    sinks: tz.Tensor | None
+    slopes: tz.Tensor | None
     left: int
     right: int
 
@@ -68,14 +79,15 @@ def _attend(
     k: _Pool,
     v: _Pool,
     batch: _Batch,
-    softmax: _Softmax,
-    out: tz.Tensor,
-    lse: tz.Tensor | None,
+    scoring: _Scoring,
+    epilogue: SplitKVEpilogue,
     group: int,
     widths: tz.Const[tuple[int, int]],
 ) -> None:
     tz.set_workgroup(_THREADS)
-    sequence, head, size = tz.program_id(0), tz.program_id(1), k.page_size()
+    out, lse, sinks, partial_out, partial_lse = epilogue
+    splits, size = max(partial_out.shape[0], 1), k.page_size()
+    (sequence, split), head = divmod(tz.program_id(0), splits), tz.program_id(1)
     first, last = [batch.query_indptr[sequence + i].to(tz.int64) for i in (0, 1)]
     tz.require(
         0 <= first <= last <= q.shape[0],
@@ -83,12 +95,13 @@ def _attend(
     )
     length = batch.lengths[sequence].to(tz.int64)
     start = 0 if batch.starts is None else batch.starts[sequence].to(tz.int64)
-    capacity = size * (1 if batch.table is None else batch.table.shape[1])
+    capacity = batch.capacity(k)
     tz.require(
         first == last or 0 <= start <= start + length <= capacity,
         f"sequence {sequence} has {length} keys from {start} on; there is room for {capacity}",
     )
-    factor = softmax.factor if softmax.q_scale is None else softmax.factor * softmax.q_scale[0]
+    factor = scoring.factor if scoring.q_scale is None else scoring.factor * scoring.q_scale[0]
+    softmax = Softmax(factor, False, softcap=scoring.softcap)
     dtype = out.dtype if q.dtype.bits == 8 else q.dtype
     # Probabilities times the small scales of 8-bit values would underflow in float16.
     weight_dtype = tz.bfloat16 if dtype is tz.float16 and v.data.dtype.bits == 8 else dtype
@@ -97,12 +110,12 @@ def _attend(
         tokens, heads = first + queries // group, head * group + queries % group
         own = (tokens + length - last)[:, None]  # the key that each query is aligned with
         tokens = tz.where(tokens < last, tokens, q.shape[0])
-        begin = max(first + top // group + length - last - softmax.left, 0)
-        end = min(first + (top + _BLOCK_M - 1) // group + length - last + softmax.right + 1, length)
+        begin = max(first + top // group + length - last - scoring.left, 0)
+        end = min(first + (top + _BLOCK_M - 1) // group + length - last + scoring.right + 1, length)
         tile = q[tokens, heads, tz.span(0, tile_width(widths[0]))].to(dtype)
-        row_max, row_sum = tz.full(_BLOCK_M, -FLOAT_MAX, tz.float32), tz.zeros(_BLOCK_M)
-        acc = tz.zeros((_BLOCK_M, tile_width(widths[1])))
-        for low in range(begin, end, _BLOCK_N):
+        share = tz.cdiv(max(end - begin, 0), splits * _BLOCK_N) * _BLOCK_N
+        state, acc = empty_softmax(_BLOCK_M), tz.zeros((_BLOCK_M, tile_width(widths[1])))
+        for low in range(begin + split * share, min(begin + (split + 1) * share, end), _BLOCK_N):
             keys = tz.span(low, _BLOCK_N)
             places = start + tz.minimum(keys, end - 1)  # what lies past the end may be anything
             pages, rows = places // size, places % size
@@ -113,25 +126,31 @@ def _attend(
                     f"sequence {sequence} lists a page that is not one of the cache's {k.data.shape[0]}",
                 )
             products = tz.dot(tile, k.load(pages, rows, head, widths[0]).to(dtype).T)
-            scores = k.scaled(products * factor, pages, rows, head)
-            if softmax.softcap is not None:
-                scores = tz.tanh(scores / softmax.softcap) * softmax.softcap
-            lag = own - keys[None, :]
-            is_seen = (keys[None, :] < end) & (lag <= softmax.left) & (-lag <= softmax.right)
-            scores = tz.where(is_seen, scores * LOG2_E, -math.inf)
-            new_max = tz.maximum(row_max, tz.max(scores, axis=1))
-            weights, rescale = exp2_diff(scores, new_max[:, None]), exp2_diff(row_max, new_max)
-            row_max, row_sum = new_max, row_sum * rescale + tz.sum(weights, axis=1)
+            scores, lag = softmax.scores(k.scaled(products, pages, rows, head)), own - keys[None, :]
+            if scoring.slopes is not None:
+                scores -= (scoring.slopes[sequence][heads] * LOG2_E)[:, None] * abs(lag).to(tz.float32)
+            is_seen = (keys[None, :] < end) & (lag <= scoring.left) & (-lag <= scoring.right)
+            state, weights, rescale = state.step(tz.where(is_seen, scores, -math.inf))
             values = v.load(pages, rows, head, widths[1]).to(weight_dtype)
             acc = tz.dot(
                 v.scaled(weights, pages, rows, head).to(weight_dtype), values, acc * rescale[:, None]
             )
-        normalizer, log_sum = finalize(
-            row_max, row_sum, None if softmax.sinks is None else softmax.sinks[heads]
-        )
-        out[tokens, heads, tz.span(0, tile_width(widths[1]))] = acc * normalizer[:, None]
-        if lse is not None:
-            lse[tokens, heads] = log_sum / LOG2_E
+        columns = tz.span(0, acc.shape[1])
+        if splits > 1:
+            normalizer, partial_lse[split][tokens, heads] = finalize(*state)
+            partial_out[split][tokens, heads, columns] = acc * normalizer[:, None]
+        else:
+            normalizer, log_sum = finalize(*state, None if sinks is None else sinks[heads])
+            out[tokens, heads, columns] = acc * normalizer[:, None]
+            if lse is not None:
+                lse[tokens, heads] = log_sum / LOG2_E
+
+
+@tz.kernel
+def _merge(epilogue: SplitKVEpilogue, query_indptr: tz.Tensor, width: tz.Const[int]) -> None:
+    tz.set_workgroup(_THREADS)
+    if query_indptr[0] <= tz.program_id(0) < query_indptr[query_indptr.shape[0] - 1]:
+        merge_head(epilogue, tz.program_id(0), tz.program_id(1), width)
 
 
 @tz.program
@@ -140,17 +159,30 @@ def _ragged_attention_program(
     k: _Pool,
     v: _Pool,
     batch: _Batch,
-    softmax: _Softmax,
-    out: tz.Tensor,
-    lse: tz.Tensor | None,
+    scoring: _Scoring,
+    outputs: tuple[tz.Tensor, tz.Tensor | None, tz.Tensor | None],
     kv_heads: int,
     widths: tz.Const[tuple[int, int]],
 ) -> None:
-    sequences, group = batch.lengths.shape[0], q.shape[1] // kv_heads
+    """`outputs` are `out`, `lse` and `sinks`."""
+    (T, H, _), sequences, width = q.shape, batch.lengths.shape[0], tile_width(widths[1])
+    if sequences == 0 or H == 0:
+        return
     # The host cannot read the sequences' sizes, so it launches for twice their mean, and workgroups loop.
-    tokens = q.shape[0] if sequences <= 1 else tz.cdiv(2 * q.shape[0], sequences)
-    tiles = tz.clamp(tz.cdiv(tokens * group, _BLOCK_M), 1, _MAX_GRID)
-    _attend[sequences, kv_heads, tiles](q, k, v, batch, softmax, out, lse, group, widths)
+    tokens = T if sequences == 1 else tz.cdiv(2 * T, sequences)
+    tiles = tz.clamp(tz.cdiv(tokens * (H // kv_heads), _BLOCK_M), 1, _MAX_GRID)
+    # The splits fix the order of the sums, so they depend on the shapes alone.
+    workgroups = _GPU_WORKGROUPS if tz.target().is_gpu else _CPU_WORKGROUPS
+    keys = min(batch.capacity(k), scoring.left + tokens)
+    splits = tz.clamp(
+        min(workgroups // (sequences * kv_heads * tiles), keys // _MIN_SPLIT_KEYS), 1, MAX_SPLITS
+    )
+    shape = splits if splits > 1 else 0, T, H
+    partials = tz.workspace((*shape, width), tz.float32), tz.workspace(shape, tz.float32)
+    epilogue = SplitKVEpilogue(*outputs, *partials)
+    _attend[sequences * splits, kv_heads, tiles](q, k, v, batch, scoring, epilogue, H // kv_heads, widths)
+    if splits > 1:
+        _merge[T, H](epilogue, batch.query_indptr, width)
 
 
 def _sizes(pool: Operand, dtype: tz.DType) -> tuple[int, ...]:
@@ -159,10 +191,7 @@ def _sizes(pool: Operand, dtype: tz.DType) -> tuple[int, ...]:
         ("runs", "run", "KV heads", "chunks", "chunk") if pool.ndim == 6 else ("page size", "KV heads", "D")
     )
     shape = pool.check("pages", *axes, dtypes=(dtype, *_CODES)).shape
-    sizes = shape if pool.ndim == 4 else (shape[0], shape[1] * shape[2], shape[3], shape[4] * shape[5])
-    if not 1 <= sizes[3] <= MAX_WIDTH:
-        raise ValueError(f"{pool.name} has heads {sizes[3]} wide; they should be 1 to {MAX_WIDTH} wide")
-    return sizes
+    return shape if pool.ndim == 4 else (shape[0], shape[1] * shape[2], shape[3], shape[4] * shape[5])
 
 
 @tz.operator(mutates="out lse")
@@ -180,6 +209,7 @@ def ragged_attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Operand | None = None,
+    alibi_slopes: Operand | None = None,
     q_scale: Operand | None = None,
     k_scale: Operand | None = None,
     v_scale: Operand | None = None,
@@ -201,6 +231,7 @@ def ragged_attention(
         scale: The factor of the scores; by default `D ** -0.5`.
         softcap: If set to c, a scaled score s becomes `c * tanh(s / c)`.
         sinks: [H], a logit for each head that joins its softmax, and has no value.
+        alibi_slopes: Float32 [B, H]. A score loses its head's slope times its key's distance from the query.
         q_scale: One float32 that multiplies q.
         k_scale: Float32 [pages, page size, KV heads], which multiplies k.
         v_scale: As k_scale, for v.
@@ -209,24 +240,25 @@ def ragged_attention(
     T, H, D = q.check("T", "H", "D", dtypes=(*FLOATS, *_CODES[:2])).shape
     dtype = out.check(T, H, "Dv").dtype if q.dtype.bits == 8 else q.dtype
     (*slots, width), (*v_slots, v_width) = _sizes(k, dtype), _sizes(v, dtype)
-    if slots != v_slots or width != D or not slots[2] or H % slots[2]:
+    if slots != v_slots or width != D:
         raise ValueError(
             f"k has [pages, page size, heads, width] = {[*slots, width]}, and v {[*v_slots, v_width]}; "
-            f"beside q of shape {q.shape} they should differ only in v's width, with heads that divide q's"
+            f"beside q of shape {q.shape} they should differ only in v's width"
         )
+    check_heads(q, slots[2], v, v_width)
     out.check(T, H, v_width)
     (B,) = lengths.check("B", dtypes=INDICES).shape
     query_indptr.check(B + 1, dtypes=INDICES)
     check_optional(starts, B, dtypes=INDICES)
     check_optional(page_table, B, "pages of a sequence", dtypes=INDICES)
     check_optional(sinks, H)
+    check_optional(alibi_slopes, B, H, dtypes=(float32,))
     check_optional(lse, T, H, dtypes=(float32,))
     for each in (k_scale, v_scale):
         check_optional(each, *slots, dtypes=(float32,))
     left, right = (_UNBOUNDED if n is None else whole_number(n, "window", 0, _UNBOUNDED) for n in window)
-    factor = D**-0.5 if scale is None else finite_number(scale, "scale")
-    softcap = None if softcap is None else finite_number(softcap, "softcap", 1e-30)
-    softmax = _Softmax._make((factor, one_element(q_scale, (float32,)), softcap, sinks, left, right))
+    factors = check_scale(scale, D), one_element(q_scale, (float32,)), check_softcap(softcap)
+    scoring = _Scoring._make((*factors, alibi_slopes, left, right))
     batch = _Batch._make((query_indptr, lengths, starts, page_table))
     pools = map(_Pool._make, ((k, k_scale), (v, v_scale)))
-    _ragged_attention_program(q, *pools, batch, softmax, out, lse, slots[2], (D, v_width))
+    _ragged_attention_program(q, *pools, batch, scoring, (out, lse, sinks), slots[2], (D, v_width))

@@ -110,9 +110,14 @@ class SplitKVEpilogue(NamedTuple):
 
 @tz.kernel
 def merge_splits(epilogue: SplitKVEpilogue, width: tz.Const[int]) -> None:
-    """Combine one head's split-KV partials in a fixed order, so that results repeat bit for bit."""
     tz.set_workgroup(128)
-    token, head, columns = tz.program_id(0), tz.program_id(1), tz.span(0, width)
+    merge_head(epilogue, tz.program_id(0), tz.program_id(1), width)
+
+
+@tz.function
+def merge_head(epilogue: SplitKVEpilogue, token: tz.Index, head: tz.Index, width: int) -> None:
+    """Combine one head's split-KV partials in a fixed order, so that results repeat bit for bit."""
+    columns = tz.span(0, width)
     outputs, lses = [
         each.unchecked()[:, token, head] for each in (epilogue.partial_out, epilogue.partial_lse)
     ]

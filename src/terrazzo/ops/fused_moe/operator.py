@@ -19,7 +19,7 @@ from terrazzo.ops.checks import (
     whole_number,
 )
 from terrazzo.ops.fused_moe.operands import ACTIVATIONS, Activation, Variant
-from terrazzo.ops.fused_moe.program import moe_program
+from terrazzo.ops.fused_moe.program import moe_program, static_moe_program
 from terrazzo.ops.fused_moe.routing import SCORES, Router, hash_route_program, moe_route_program
 from terrazzo.ops.fused_moe.sorting import TOKEN_BITS, moe_sort_program
 from terrazzo.ops.gemm.operator import (
@@ -59,6 +59,7 @@ def moe(
     weigh_first: bool = False,
     out_dtype: DTypeLike | None = None,
     precision: str = "exact",
+    hidden_scale: Operand | None = None,
 ) -> Operand:
     """A fused mixture of experts: for each token, the weighted sum of its k experts' results.
 
@@ -83,6 +84,8 @@ def moe(
         weigh_first: Whether the router's weights multiply the first GEMM's results, and not the second's.
         out_dtype: The result's dtype; by default x's, or bfloat16 if x is quantised.
         precision: As in `linear`, for both GEMMs. On a CPU, "fast" is exact.
+        hidden_scale: With `quantize_activations="fp8-tensor"`, a static scale for the second GEMM's input:
+            float32 [1, 1].
 
     Returns:
         A new tensor [T, D], of x's library and on its device.
@@ -105,7 +108,13 @@ def moe(
     out, live = x.empty((T, D), product_dtype(x, out_dtype)), one_element(live_tokens, INDICES)
     warn_of_slow_weights(w1)
     warn_of_slow_weights(w2)
-    moe_program(x, w1, w2, topk_weights, topk_ids, expert_mask, live, bias1, bias2, out, scheme, variant)
+    operands = x, w1, w2, topk_weights, topk_ids, expert_mask, live, bias1, bias2
+    if hidden_scale is None:
+        moe_program(*operands, out, scheme, variant)
+    elif scheme is not None and scheme.block == (None, None):
+        static_moe_program(operands, hidden_scale.check(1, 1, dtypes=(float32,)), out, scheme, variant)
+    else:
+        raise ValueError(f"hidden_scale is given, so quantize_activations should be fp8-tensor, not {scheme}")
     return out
 
 
@@ -157,16 +166,24 @@ def moe_route(
 
 @tz.operator
 def hash_route(
-    logits: Operand, table: Operand, token_ids: Operand, *, score: str, scale: float = 1.0
+    logits: Operand,
+    table: Operand,
+    token_ids: Operand,
+    *,
+    score: str,
+    renormalize: bool = True,
+    scale: float = 1.0,
 ) -> tuple[Operand, Operand]:
-    """`moe_route` with `renormalize`, where a token's experts are its row of `table`, [vocabulary, k]."""
+    """`moe_route`, where a token's experts are its row of `table`, [vocabulary, k]."""
     (T, E), (_, k) = logits.check("T", "E").shape, table.check("vocabulary", "k", dtypes=INDICES).shape
     whole_number(E, "the number of experts in logits", 1, MAX_EXPERTS)
     whole_number(k, "the number of slots in table", 1, MAX_TOP_K)
     token_ids.check(T, dtypes=INDICES)
     router, scale = _router(one_of(score, "score", SCORES), E, 1, k), finite_number(scale, "scale")
     weights, ids = logits.empty((T, k), float32), logits.empty((T, k), int32)
-    hash_route_program(logits, table, token_ids, weights, ids, scale, router)
+    hash_route_program(
+        logits, table, token_ids, weights, ids, flag(renormalize, "renormalize"), scale, router
+    )
     return weights, ids
 
 

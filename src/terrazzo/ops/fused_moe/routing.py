@@ -162,6 +162,7 @@ def _hash_route_kernel(
     token_ids: tz.Tensor,
     weights: tz.Tensor,
     ids: tz.Tensor,
+    renormalize: bool,
     scale: float,
     router: tz.Const[Router],
     threads: tz.Const[int],
@@ -177,7 +178,7 @@ def _hash_route_kernel(
             )
         row = logits[token].load(tz.span(0, router.group_size), -math.inf).to(tz.float32)
         chosen = listed.load(slots, -1).to(tz.int32)
-        weights[token, slots] = _weigh(logits[token], row, chosen, True, router) * scale
+        weights[token, slots] = _weigh(logits[token], row, chosen, renormalize, router) * scale
         ids[token, slots] = chosen
 
 
@@ -188,8 +189,11 @@ def hash_route_program(
     token_ids: tz.Tensor,
     weights: tz.Tensor,
     ids: tz.Tensor,
+    renormalize: bool,
     scale: float,
     router: tz.Const[Router],
 ) -> None:
     workgroups = workgroups_for(logits.shape[0], logits.shape[0] * logits.shape[1])
-    _hash_route_kernel[workgroups](logits, table, token_ids, weights, ids, scale, router, _threads(router))
+    _hash_route_kernel[workgroups](
+        logits, table, token_ids, weights, ids, renormalize, scale, router, _threads(router)
+    )

@@ -8,7 +8,7 @@ import terrazzo as tz
 from terrazzo.formats import Scheme
 from terrazzo.host.binder import flat_signature
 from terrazzo.host.operands import Operand
-from terrazzo.ops.checks import DTypeLike, finite_number, one_of
+from terrazzo.ops.checks import DTypeLike, finite_number, one_of, result_dtype
 from terrazzo.ops.quantization.kernels import FLAT_OUTPUT, Blocks, store_or_quantize
 from terrazzo.ops.quantization.operator import Options, allocate_output, flatten_output, result_of
 from terrazzo.ops.quantized_tensor import QuantizedOperand
@@ -22,9 +22,10 @@ _POWER_OF_TWO = (0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1
 
 
 @tz.function
-def silu(x: tz.Tile) -> tz.Tile:
-    """`x * sigmoid(x)`. Its exponential is added to 1, so it skips the gradual underflow of `tz.exp`."""
-    limited = tz.where(x < 87.0, x, 87.0)
+def silu(x: tz.Tile, alpha: float | None = None) -> tz.Tile:
+    """`x * sigmoid(alpha * x)`. Its exponential is added to 1, so it skips `tz.exp`'s gradual underflow."""
+    scaled = x if alpha is None else alpha * x
+    limited = tz.where(scaled < 87.0, scaled, 87.0)
     limited = tz.where(limited > -89.0, limited, -89.0)
     rounded = tz.fma(limited, -_LOG2_E, _ROUNDER)
     fraction, power = tz.fma(limited, -_LOG2_E, _ROUNDER - rounded), _POWER_OF_TWO[0]
@@ -43,23 +44,26 @@ _ACTIVATIONS = {"silu": silu, "gelu_tanh": gelu_tanh}
 
 
 class _Gated(NamedTuple):
-    """`activation(gate) * up`, as a `RowSource`."""
+    """`activation(gate) * up`, as a `RowSource`. `swiglu` is the alpha of silu, and an offset of `up`."""
 
     gate: Stored
     up: Stored
-    activation: Callable[[tz.Tile], tz.Value] = silu
+    activation: Callable[..., tz.Value] = silu
     limit: float | None = None
+    swiglu: tuple[float, float] | None = None
 
     @tz.function
     def row(self, at: tz.Index) -> "_Gated":
-        return _Gated(self.gate.row(at), self.up.row(at), self.activation, self.limit)
+        return _Gated(self.gate.row(at), self.up.row(at), self.activation, self.limit, self.swiglu)
 
     @tz.function
     def values(self, start: tz.Index, width: int) -> tz.Tile:
         gate, up = self.gate.values(start, width).to(tz.float32), self.up.values(start, width)
         if self.limit is not None:
             gate, up = tz.minimum(gate, self.limit), tz.clamp(up.to(tz.float32), -self.limit, self.limit)
-        return self.activation(gate) * up
+        if self.swiglu is None:
+            return self.activation(gate) * up
+        return self.activation(gate, self.swiglu[0]) * (up.to(tz.float32) + self.swiglu[1])
 
     @tz.function
     def look_ahead(self, start: tz.Index) -> None:
@@ -102,16 +106,36 @@ def silu_mul(
 
 @tz.program
 def _gated_program(
-    gate: tz.Tensor, up: tz.Tensor, limit: float | None, out: tz.Tensor, activation: tz.Const[str]
+    gate: tz.Tensor,
+    up: tz.Tensor,
+    limit: float | None,
+    swiglu: tuple[float, float] | None,
+    out: tz.Tensor,
+    activation: tz.Const[str],
 ) -> None:
-    store_rows(_Gated(Stored(gate), Stored(up), _ACTIVATIONS[activation], limit), out, is_narrow=True)
+    store_rows(_Gated(Stored(gate), Stored(up), _ACTIVATIONS[activation], limit, swiglu), out, is_narrow=True)
 
 
 @tz.operator
-def gated_activation(gate: Operand, up: Operand, activation: str, limit: float | None = None) -> Operand:
-    """`activation(gate) * up`, for "silu" or "gelu_tanh". `limit` clamps the inputs, as in `tz.ops.moe`."""
+def gated_activation(
+    gate: Operand,
+    up: Operand,
+    activation: str,
+    limit: float | None = None,
+    *,
+    alpha: float = 1.0,
+    offset: float = 0.0,
+    out_dtype: DTypeLike | None = None,
+) -> Operand:
+    """`activation(gate) * up`, for "silu" or "gelu_tanh". `limit` clamps the inputs, as in `tz.ops.moe`.
+
+    With `alpha` or `offset`, "silu" is gpt-oss's `gate * sigmoid(alpha * gate) * (up + offset)`.
+    """
     up.check(*gate.check(..., "D").shape)
-    out, activation = gate.empty(gate.shape), one_of(activation, "activation", _ACTIVATIONS)
+    out = gate.empty(gate.shape, result_dtype(out_dtype, gate.dtype))
     limit = None if limit is None else finite_number(limit, "limit", 0)
-    _gated_program(gate.flatten(), up.flatten(), limit, out.flatten(), activation)
+    numbers = finite_number(alpha, "alpha"), finite_number(offset, "offset")
+    swiglu = None if numbers == (1, 0) else numbers
+    one_of(activation, "activation", _ACTIVATIONS if swiglu is None else ["silu"])
+    _gated_program(gate.flatten(), up.flatten(), limit, swiglu, out.flatten(), activation)
     return out

@@ -1,9 +1,32 @@
-"""The checks of a batch's lengths, starts and page table, which only a kernel can read."""
+"""Attention's checks: of its heads and numbers on the host, and of a batch's lists in a kernel."""
 
 import terrazzo as tz
-from terrazzo.ops.attn.gqa.cache import KVCache, check_sequence
+from terrazzo.host.operands import Operand, surely
+from terrazzo.ops.attn.gqa.cache import MAX_WIDTH, KVCache, check_sequence
 from terrazzo.ops.attn.gqa.queries import Queries
+from terrazzo.ops.checks import finite_number
 from terrazzo.ops.rowwise.rows import my_share, workgroups_for
+
+MIN_SCALE = 1e-30
+
+
+def check_heads(q: Operand, kv_heads: int, v: Operand, v_width: int) -> int:
+    """Check the number and the widths of the heads, and return how many of q's share a KV head."""
+    H, D = q.shape[-2:]
+    if surely(kv_heads == 0) or surely(H % kv_heads != 0):
+        raise ValueError(f"q has {H} heads; that should be a multiple of k's {kv_heads}")
+    for each, width in ((q, D), (v, v_width)):
+        if surely(width < 1) or surely(width > MAX_WIDTH):
+            raise ValueError(f"{each.name} has shape {each.shape}; a head should be 1 to {MAX_WIDTH} wide")
+    return 1 if surely(H == 0) else H // kv_heads
+
+
+def check_scale(scale: float | None, D: int) -> float:
+    return D**-0.5 if scale is None else finite_number(scale, "scale")
+
+
+def check_softcap(softcap: float | None) -> float | None:
+    return None if softcap is None else finite_number(softcap, "softcap", MIN_SCALE, 1 / MIN_SCALE)
 
 
 @tz.function

@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 import terrazzo as tz
 from terrazzo.host.operands import FLOATS, Operand, surely
-from terrazzo.ops.attn.gqa.cache import MAX_WIDTH, Geometry, append_kv_program, store_kv_program
+from terrazzo.ops.attn.gqa.cache import Geometry, append_kv_program, store_kv_program
+from terrazzo.ops.attn.gqa.checks import MIN_SCALE, check_heads, check_scale, check_softcap
 from terrazzo.ops.attn.gqa.program import attention_program, varlen_attention_program
 from terrazzo.ops.checks import (
     INDICES,
@@ -16,7 +17,6 @@ from terrazzo.ops.checks import (
 )
 
 _MAX_WINDOW = 2**62
-_MIN_SCALE = 1e-30
 
 
 @tz.operator
@@ -53,7 +53,7 @@ def attention(
     geometry = _geometry(q, k, v, 1 if page_table is None else k.shape[1])
     check_optional(lengths, B, dtypes=INDICES)
     check_optional(starts, B, dtypes=INDICES)
-    factor = D**-0.5 if scale is None else finite_number(scale, "scale")
+    factor = check_scale(scale, D)
     if page_table is not None:
         k, v = _slots(k), _slots(v)
     out, causal = q.empty((B, T, H, geometry.widths[1])), flag(causal, "causal")
@@ -107,8 +107,7 @@ def varlen_attention(
     geometry = _geometry(q, k, v, k.shape[1])
     check_optional(sinks, H)
     window = 0 if window is None else whole_number(window, "window", 1, _MAX_WINDOW)
-    softcap = None if softcap is None else finite_number(softcap, "softcap", _MIN_SCALE, 1 / _MIN_SCALE)
-    factor = D**-0.5 if scale is None else finite_number(scale, "scale")
+    softcap, factor = check_softcap(softcap), check_scale(scale, D)
     factor, v_scale = factor * finite_number(k_scale, "k_scale"), finite_number(v_scale, "v_scale")
     out = q.empty((T, H, geometry.widths[1]))
     tensors = q.flatten(), _slots(k), _slots(v), query_indptr, lengths, page_table, sinks, out.flatten()
@@ -128,7 +127,7 @@ def store_kv(pool: Operand, rows: Operand, slots: Operand, *, scale: float = 1.0
     """
     if not 2 <= pool.ndim <= 4:
         raise ValueError(f"pool has shape {pool.shape}; it should be [pages, page size] and 0 to 2 more axes")
-    divisor = None if finite_number(scale, "scale", _MIN_SCALE) == 1 else float(scale)
+    divisor = None if finite_number(scale, "scale", MIN_SCALE) == 1 else float(scale)
     dtypes = dict.fromkeys([*(FLOATS if pool.dtype in (*FLOATS, tz.float8_e4m3fn) else ()), pool.dtype])
     rows.check("T", *pool.shape[2:], dtypes=dtypes)
     if divisor is not None:
@@ -175,16 +174,11 @@ def _check_cache(
 
 def _geometry(q: Operand, k: Operand, v: Operand, page_size: int) -> Geometry:
     """Check q's heads against the cache's."""
-    H, D = q.shape[-2:]
-    kv_heads = k.check(*k.shape[:3], D, dtypes=None).shape[2]
-    if surely(kv_heads == 0) or surely(H % kv_heads != 0):
-        raise ValueError(f"q has {H} heads; that should be a multiple of k's {kv_heads}")
-    for each in (q, v):
-        if surely(each.shape[-1] < 1) or surely(each.shape[-1] > MAX_WIDTH):
-            raise ValueError(f"{each.name} has shape {each.shape}; a head should be 1 to {MAX_WIDTH} wide")
+    D = q.shape[-1]
+    group = check_heads(q, k.check(*k.shape[:3], D, dtypes=None).shape[2], v, v.shape[3])
     warn_of_strided_cache(k)
     warn_of_strided_cache(v)
-    return Geometry(1 if surely(H == 0) else H // kv_heads, page_size, (D, v.shape[3]))
+    return Geometry(group, page_size, (D, v.shape[3]))
 
 
 def _slots(pages: Operand) -> Operand:

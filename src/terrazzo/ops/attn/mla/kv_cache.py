@@ -3,7 +3,7 @@
 Whatever the index tensors hold, a lookup reads only inside them and yields only rows that exist.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import terrazzo as tz
 from terrazzo.ops.attn.gqa.cache import tile_width
@@ -67,12 +67,14 @@ class Fragment(NamedTuple):
 class Rows(NamedTuple):
     """Queries or keys. Each tensor is [pages, slots, columns], or [pages, columns] for pages of one row.
 
-    `scales` has an E8M0 byte for each SCALE_GROUP of `data`. `rope` replaces `data` from PACKED_CODES on.
+    `scales` has an E8M0 byte for each `groups_per_scale` times SCALE_GROUP of `data`. `rope` replaces `data`
+    from PACKED_CODES on.
     """
 
     data: tz.Tensor
     scales: OptionalTensor
     rope: OptionalTensor
+    groups_per_scale: int = 1
 
     @tz.function
     def page_size(self) -> tz.Index:
@@ -102,7 +104,11 @@ class Rows(NamedTuple):
 
     @tz.function
     def scales_of(self, location: Location) -> tz.Vector:
-        return _row(self.scales, location)[tz.lanes(0, VALUE_WIDTH // SCALE_GROUP)]
+        """The scale of each SCALE_GROUP of a row."""
+        stored = _row(self.scales, location)[tz.lanes(0, VALUE_WIDTH // SCALE_GROUP // self.groups_per_scale)]
+        if self.groups_per_scale == 1:
+            return stored
+        return (stored.bitcast(tz.uint8).to(tz.uint16) * 0x101).bitcast(stored.dtype)  # each byte twice
 
     @tz.function
     def load(
@@ -116,7 +122,9 @@ class Rows(NamedTuple):
         stored = [self.read(each, column, count, widths, in_rope=False) for each in locations]
         if self.scales is None:
             return [Fragment(_convert_exactly(each, dtype)) for each in stored]
-        scales = [_row(self.scales, each)[column // SCALE_GROUP] for each in locations]
+        scales = [
+            _row(self.scales, each)[column // (SCALE_GROUP * self.groups_per_scale)] for each in locations
+        ]
         return [
             Fragment(dequantize(codes, scale, dtype), codes, scale)
             for codes, scale in zip(stored, scales, strict=True)
@@ -135,12 +143,13 @@ class Rows(NamedTuple):
 def rows_of(data: tz.Tensor, rope: OptionalTensor, scales: OptionalTensor) -> Rows:
     """Make `Rows` of an operator's tensors, dropping any axis for their one KV head."""
     data, rope, scales = [t[:, :, 0] if t is not None and t.ndim == 4 else t for t in (data, rope, scales)]
-    if rope is not None:
+    groups_per_scale = 1 if rope is None or scales is None else 2
+    if rope is not None and scales is None:
         scales = data[:, PACKED_CODES:] if data.ndim == 2 else data[:, :, PACKED_CODES:]
     if scales is None:
         return Rows(data, None, None)
     codes = data.view(tz.float8_e4m3fn) if data.dtype is tz.uint8 else data
-    return Rows(codes, scales.view(tz.float8_e8m0fnu), rope)
+    return Rows(codes, scales.view(tz.float8_e8m0fnu), rope, groups_per_scale)
 
 
 class KeyList(NamedTuple):
@@ -219,6 +228,20 @@ def locate_in_pages(table: tz.Tensor, position: tz.Index, pool: tz.Tensor, page_
     return page if 0 <= page < pool.shape[0] else NO_PAGE, slot
 
 
+class Shard(NamedTuple):
+    """One rank's part of each sequence, whose keys are dealt in turn to `ranks`. `indptr` counts them all."""
+
+    indptr: Any
+    ranks: int
+    rank: int
+
+    @tz.function
+    def keys_before(self, sequence: tz.Index, later: tz.Index) -> tz.Index:
+        """How many of a sequence's keys this rank holds, but for the `later` last ones."""
+        first, end = [self.indptr.unchecked()[sequence + i].to(tz.int64) for i in (0, 1)]
+        return tz.cdiv(max(end - first - later - self.rank, 0), max(self.ranks, 1))
+
+
 class PagedKV(NamedTuple):
     """A KV pool with a page table for each sequence. A sequence's queries are its last tokens."""
 
@@ -228,6 +251,7 @@ class PagedKV(NamedTuple):
     query_indptr: tz.Tensor | None
     last_page_lens: tz.Tensor | None
     causal: bool
+    shard: Shard | None = None
 
     @tz.function
     def sequences(self) -> tz.Index:
@@ -251,6 +275,8 @@ class PagedKV(NamedTuple):
         length = pages.shape[0] * size
         if self.last_page_lens is not None and size > 1:
             length -= size - tz.clamp(self.last_page_lens.unchecked()[sequence].to(tz.int64), 0, size)
+        if self.shard is not None:
+            later = max(length - self.shard.keys_before(sequence, later), 0)
         return KeyList(pages, max(length - later if self.causal else length, 0))
 
     @tz.function

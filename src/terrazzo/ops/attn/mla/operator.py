@@ -6,8 +6,15 @@ from typing import Any, TypeAlias
 import terrazzo as tz
 from terrazzo.formats.dtypes import bfloat16, float8_e4m3fn, float8_e4m3fnuz, float8_e8m0fnu, float32, uint8
 from terrazzo.host.operands import FLOATS, Operand, as_operand, surely
-from terrazzo.ops.attn.mla.kv_cache import ROPE_WIDTH, SCALE_GROUP, VALUE_WIDTH, WIDTHS
-from terrazzo.ops.attn.mla.program import MAX_SPLITS, Keys, PackedRows, mla_program, varlen_mla_program
+from terrazzo.ops.attn.mla.kv_cache import ROPE_WIDTH, SCALE_GROUP, VALUE_WIDTH, WIDTHS, Shard
+from terrazzo.ops.attn.mla.program import (
+    MAX_SPLITS,
+    Keys,
+    PackedRows,
+    mla_program,
+    sharded_mla_program,
+    varlen_mla_program,
+)
 from terrazzo.ops.checks import (
     INDICES,
     check_optional,
@@ -102,6 +109,9 @@ def paged_mla(
     out: Operand | None = None,
     return_lse: bool = False,
     value_width: int | None = None,
+    global_indptr: Operand | None = None,
+    ranks: int = 1,
+    rank: int = 0,
 ) -> Operand | tuple[Operand, Operand]:
     """Multi-head latent attention over sequences in a paged KV cache, for decode and prefill.
 
@@ -123,6 +133,10 @@ def paged_mla(
             argument.
         return_lse: Whether to return the log of the softmax's denominator too.
         value_width: V, at most 512. By default it is 512, and W is 512 or 576.
+        global_indptr: For context parallelism, [B + 1]: the keys of each sequence on all ranks together. `kv`
+            then holds every `ranks`-th of them, from key `rank` on, and `causal` goes by their global places.
+        ranks: The number of ranks that share each sequence's keys.
+        rank: Which of them this is.
 
     Returns:
         [T, H, V], in q's dtype, or bfloat16 if q is FP8. With `return_lse`, the pair of that and a float32
@@ -137,7 +151,11 @@ def paged_mla(
     indices.check("pages", dtypes=INDICES)
     check_optional(query_indptr, B + 1, dtypes=INDICES)
     check_optional(last_page_lens, B, dtypes=INDICES)
-    keys = Keys(cache, indices, indptr, True, query_indptr, last_page_lens, flag(causal, "causal"))
+    whole_number(rank, "rank", 0, whole_number(ranks, "ranks", 1, MAX_INDEX) - 1)
+    if global_indptr is None and surely(ranks > 1):
+        raise ValueError(f"ranks is {ranks}, so global_indptr should be given")
+    shard = None if global_indptr is None else Shard(global_indptr.check(B + 1, dtypes=INDICES), ranks, rank)
+    keys = Keys(cache, indices, indptr, True, query_indptr, last_page_lens, flag(causal, "causal"), shard)
     return _attend(q, V, keys, None, sink, (scale, q_scale, kv_scale), splits, out, return_lse)
 
 
@@ -229,9 +247,11 @@ def _attend(
     lse = q.codes.empty((T, H), float32) if flag(return_lse, "return_lse") else None
     width = W if V == VALUE_WIDTH else (W, V)
     factors = scale * q_factor, kv_factor, q_scale, kv_scale
-    mla_program(
-        q, keys, out, lse, sink, *factors, 0 if splits is None else splits, width, _head_group(H), extra
-    )
+    splits, group = 0 if splits is None else splits, _head_group(H)
+    if keys.shard is None:
+        mla_program(q, keys, out, lse, sink, *factors, splits, width, group, extra)
+    else:
+        sharded_mla_program(q, keys, (out, lse, sink), factors, splits, (W, V), group)
     return out if lse is None else (out, lse)
 
 
@@ -240,16 +260,16 @@ def _check_rows(given: Any, name: str) -> PackedRows:
     if not (isinstance(given, tuple) and len(given) in (2, 3)):
         return PackedRows(as_operand(given, name).check(..., dtypes=(*FLOATS, *FP8)))
     codes, rope, scales = PackedRows(*given)
-    if (rope is None) == (scales is None):
-        raise ValueError(f"{name} should have either rope or scales beside its codes")
+    if rope is None and scales is None:
+        raise ValueError(f"{name} should have either rope or scales beside its codes, or both")
     codes = as_operand(codes, f"{name}.codes")
     leading = codes.shape[:-1]
     codes.check(*leading, VALUE_WIDTH, dtypes=(*FP8, uint8))
     if rope is not None:
         rope = as_operand(rope, f"{name}.rope").check(*leading, ROPE_WIDTH, dtypes=(bfloat16,))
-    else:
-        scales = as_operand(scales, f"{name}.scales")
-        scales.check(*leading, VALUE_WIDTH // SCALE_GROUP, dtypes=(float8_e8m0fnu, uint8))
+    if scales is not None:
+        scales, group = as_operand(scales, f"{name}.scales"), SCALE_GROUP * (1 if rope is None else 2)
+        scales.check(*leading, VALUE_WIDTH // group, dtypes=(float8_e8m0fnu, uint8))
     return PackedRows(codes, rope, scales)
 
 

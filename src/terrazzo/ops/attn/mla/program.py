@@ -12,6 +12,7 @@ from terrazzo.ops.attn.mla.kv_cache import (
     Caches,
     PagedKV,
     Rows,
+    Shard,
     SparseKV,
     padded_widths,
     rows_of,
@@ -25,13 +26,14 @@ MAX_SPLITS = 64
 class PackedRows(NamedTuple):
     """Queries or a KV cache of MLA in FP8: rows of 512 values, with a power-of-two scale for each 32.
 
-    Give either `rope` or `scales`.
+    Give `rope`, `scales` or both.
 
     Attributes:
         codes: [..., 512], in FP8 or as bytes.
         rope: For DeepSeek-V4's layout, the last 64 values of each row, [..., 64] in bfloat16. A row of
             `codes` then holds 448 codes, 14 E8M0 scales and 50 bytes of padding.
-        scales: [..., 16], in E8M0 or as bytes. All 512 bytes of a row of `codes` are then codes.
+        scales: [..., 16], in E8M0 or as bytes. All 512 bytes of a row of `codes` are then codes. Beside
+            `rope` it is [..., 8], as in FlashMLA: a scale for each 64 of the 448 codes, and a spare byte.
     """
 
     codes: Any
@@ -50,13 +52,16 @@ class Keys(NamedTuple):
     query_indptr: Any = None
     last_page_lens: Any = None
     causal: bool = False
+    shard: Shard | None = None
+
+    @tz.function
+    def paged(self) -> PagedKV:
+        lists = self.indices, self.indptr, self.query_indptr, self.last_page_lens
+        return PagedKV(rows_of(*self.kv), *lists, self.causal, self.shard)
 
     @tz.function
     def cache(self) -> SparseKV | PagedKV:
-        listed = rows_of(*self.kv), self.indices, self.indptr
-        if self.is_paged:
-            return PagedKV(*listed, self.query_indptr, self.last_page_lens, self.causal)
-        return SparseKV(*listed)
+        return self.paged() if self.is_paged else SparseKV(rows_of(*self.kv), self.indices, self.indptr)
 
 
 @tz.function
@@ -145,6 +150,20 @@ def mla_program(
     widths = width if isinstance(width, tuple) else (width, VALUE_WIDTH)
     scales = _scales(score_factor, value_factor, q_scale, kv_scale)
     _launch(rows_of(*q), caches, (out, lse, sink), scales, splits, widths, group)
+
+
+@tz.program
+def sharded_mla_program(
+    q: PackedRows,
+    keys: Keys,
+    outputs: tuple[tz.Tensor, OptionalTensor, OptionalTensor],
+    factors: tuple[float, float, OptionalTensor, OptionalTensor],
+    splits: int,
+    widths: tz.Const[tuple[int, int]],
+    group: tz.Const[int],
+) -> None:
+    """`mla_program` for keys with a `shard`, for which its C function has no parameters."""
+    _launch(rows_of(*q), (keys.paged(),), outputs, _scales(*factors), splits, widths, group)
 
 
 @tz.program
